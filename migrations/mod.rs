@@ -1,0 +1,67 @@
+//! The schema, for SQLite and PostgreSQL alike. Tasks and logs migrate apart, since on SQLite they are two files.
+
+mod logs_0001_chunks;
+mod tasks_0001_spine;
+
+use sea_orm_migration::prelude::*;
+
+pub struct Tasks;
+
+impl MigratorTrait for Tasks {
+    fn migrations() -> Vec<Box<dyn MigrationTrait>> {
+        vec![Box::new(tasks_0001_spine::Migration)]
+    }
+
+    fn migration_table_name() -> DynIden {
+        "task_migrations".into_iden()
+    }
+}
+
+pub struct Logs;
+
+impl MigratorTrait for Logs {
+    fn migrations() -> Vec<Box<dyn MigrationTrait>> {
+        vec![Box::new(logs_0001_chunks::Migration)]
+    }
+
+    fn migration_table_name() -> DynIden {
+        "log_migrations".into_iden()
+    }
+}
+
+fn table(
+    name: &'static str,
+    key: &[&'static str],
+    columns: impl IntoIterator<Item = ColumnDef>,
+) -> TableCreateStatement {
+    let mut table = Table::create().table(name).take();
+    for column in columns {
+        table.col(column);
+    }
+    table.primary_key(&mut with_columns(Index::create(), key)).take()
+}
+
+fn index(table: &'static str, columns: &[&'static str]) -> IndexCreateStatement {
+    with_columns(Index::create().name(format!("{table}_by_{}", columns.join("_"))).table(table).take(), columns)
+}
+
+fn with_columns(mut index: IndexCreateStatement, columns: &[&'static str]) -> IndexCreateStatement {
+    for column in columns {
+        index.col(*column);
+    }
+    index
+}
+
+async fn create(
+    manager: &SchemaManager<'_>,
+    tables: Vec<TableCreateStatement>,
+    indexes: Vec<IndexCreateStatement>,
+) -> Result<(), DbErr> {
+    for table in tables {
+        manager.create_table(table).await?;
+    }
+    for index in indexes {
+        manager.create_index(index).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,66 @@
+//! JobService.
+
+use std::sync::Arc;
+
+use tonic::Request;
+
+use super::{Api, Reply, reply, split};
+use crate::{
+    domain::{Result, access::Caller, lifecycle::Change},
+    proto::{job_service_server::JobService, *},
+};
+
+const KIND: Option<TaskKind> = Some(TaskKind::Job);
+
+pub struct Jobs(pub Arc<Api>);
+
+fn job(task: Task) -> Job {
+    Job { task: Some(task) }
+}
+
+impl Jobs {
+    async fn change(&self, caller: &Caller, id: &str, change: Change) -> Result<Option<Job>> {
+        let permit = self.0.access.task(caller, KIND, "id", id).await?;
+        Ok(Some(job(self.0.store.apply(&permit, change).await?)))
+    }
+}
+
+#[tonic::async_trait]
+impl JobService for Jobs {
+    async fn submit_job(&self, request: Request<SubmitJobRequest>) -> Reply<SubmitJobResponse> {
+        let (caller, SubmitJobRequest { spec, request_id, validate_only }) = split(request)?;
+        let task = self.0.submit(&caller, TaskKind::Job, spec.unwrap_or_default(), &request_id, validate_only).await?;
+        reply(SubmitJobResponse { job: Some(job(task)) })
+    }
+
+    async fn get_job(&self, request: Request<GetJobRequest>) -> Reply<GetJobResponse> {
+        let (caller, request) = split(request)?;
+        reply(GetJobResponse { job: Some(job(self.0.get(&caller, KIND, &request.id, request.last_attempt).await?)) })
+    }
+
+    async fn list_jobs(&self, request: Request<ListJobsRequest>) -> Reply<ListJobsResponse> {
+        let (caller, ListJobsRequest { page_size, page_token, filter }) = split(request)?;
+        let (tasks, next_page_token) =
+            self.0.list(&caller, KIND, filter.unwrap_or_default(), page_size, &page_token).await?;
+        reply(ListJobsResponse { jobs: tasks.into_iter().map(job).collect(), next_page_token })
+    }
+
+    async fn pause_job(&self, request: Request<PauseJobRequest>) -> Reply<PauseJobResponse> {
+        let (caller, request) = split(request)?;
+        reply(PauseJobResponse {
+            job: self.change(&caller, &request.id, Change::Pause { by: caller.user.clone() }).await?,
+        })
+    }
+
+    async fn resume_job(&self, request: Request<ResumeJobRequest>) -> Reply<ResumeJobResponse> {
+        let (caller, request) = split(request)?;
+        reply(ResumeJobResponse { job: self.change(&caller, &request.id, Change::Resume { approved: true }).await? })
+    }
+
+    async fn kill_job(&self, request: Request<KillJobRequest>) -> Reply<KillJobResponse> {
+        let (caller, request) = split(request)?;
+        reply(KillJobResponse {
+            job: self.change(&caller, &request.id, Change::Kill { by: caller.user.clone() }).await?,
+        })
+    }
+}

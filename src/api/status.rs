@@ -1,0 +1,42 @@
+//! The one conversion from our errors to gRPC statuses.
+
+use std::{collections::HashMap, time::Duration};
+
+use tonic::{Code, Status};
+use tonic_types::{ErrorDetails, StatusExt};
+
+use crate::domain::{Error, excerpt};
+
+/// A status travels in a header, twice over with its details, and many clients take no more than 8 KiB of those.
+const MAX_MESSAGE_CHARS: usize = 500;
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        let message = excerpt(&error.to_string(), MAX_MESSAGE_CHARS);
+        let call_again = || ErrorDetails::with_retry_info(Some(Duration::from_secs(1)));
+        match error {
+            Error::Invalid { field, problem } => {
+                let details = ErrorDetails::with_bad_request_violation(field, problem);
+                Self::with_error_details(Code::InvalidArgument, message, details)
+            }
+            Error::Refused { reason, .. } => {
+                let details = ErrorDetails::with_error_info(reason.as_str_name(), "marshalyard.v1", HashMap::new());
+                Self::with_error_details(Code::FailedPrecondition, message, details)
+            }
+            Error::Unauthenticated(_) => Self::unauthenticated(message),
+            Error::NotFound(_) => Self::not_found(message),
+            Error::AlreadyExists(_) => Self::already_exists(message),
+            Error::OutOfRange(_) => Self::out_of_range(message),
+            Error::Exhausted(_) => Self::resource_exhausted(message),
+            Error::ShuttingDown => Self::with_error_details(Code::Unavailable, message, call_again()),
+            Error::Unavailable(_) => {
+                tracing::warn!(%error, "a call failed");
+                Self::with_error_details(Code::Unavailable, "the database is unavailable; call again", call_again())
+            }
+            Error::Internal(_) => {
+                tracing::error!(%error, "a call failed");
+                Self::internal("the server failed; its log has the details")
+            }
+        }
+    }
+}

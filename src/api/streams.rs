@@ -1,0 +1,85 @@
+//! What all streams share: a limit per user, an end on shutdown, and the pace of heartbeats.
+//! A stream reads the store only when its client takes a message, so one that never reads costs nobody anything.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures::{Stream, StreamExt, stream::BoxStream};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, timeout_at},
+};
+use tokio_util::sync::CancellationToken;
+use tonic::Status;
+
+use crate::{
+    bell::lock,
+    domain::{Error, Result, access::Caller},
+};
+
+pub type Outgoing<T> = BoxStream<'static, Result<T, Status>>;
+
+pub struct Streams {
+    per_user: u64,
+    slots: Mutex<HashMap<String, Arc<Semaphore>>>,
+    shutdown: CancellationToken,
+}
+
+impl Streams {
+    pub fn new(per_user: u64, shutdown: CancellationToken) -> Self {
+        Self { per_user, slots: Mutex::default(), shutdown }
+    }
+
+    pub(super) fn open<T: Send + 'static>(
+        &self,
+        caller: &Caller,
+        messages: impl Stream<Item = Result<T>> + Send + 'static,
+    ) -> Result<Outgoing<T>> {
+        let limit = self.per_user;
+        let slots = lock(&self.slots)
+            .entry(caller.user.clone())
+            .or_insert_with(|| Semaphore::new(limit as usize).into())
+            .clone();
+        let full = |_| Error::Exhausted(format!("you have {limit} open streams, which is the limit; close some"));
+        let slot = slots.try_acquire_owned().map_err(full)?;
+        let mut messages = messages.boxed().take_until(Box::pin(self.shutdown.clone().cancelled_owned()));
+        Ok(Box::pin(async_stream::try_stream! {
+            let _slot = slot;
+            while let Some(message) = messages.next().await {
+                yield message?;
+            }
+            if messages.take_result().is_some() {
+                Err(Error::ShuttingDown)?;
+            }
+        }))
+    }
+}
+
+/// Tells a stream when it has been silent for too long.
+pub struct Pulse {
+    interval: Duration,
+    due: Instant,
+}
+
+impl Pulse {
+    pub fn new(interval: Duration) -> Self {
+        Self { interval, due: Instant::now() + interval }
+    }
+
+    pub fn sent(&mut self) {
+        self.due = Instant::now() + self.interval;
+    }
+
+    /// Waits for `news` or the next heartbeat, and returns whether that is due. Read the store after either:
+    /// then a missed wake-up costs only time.
+    pub async fn wait(&mut self, news: impl Future) -> bool {
+        let due = timeout_at(self.due, news).await.is_err() || self.due <= Instant::now();
+        if due {
+            self.sent();
+        }
+        due
+    }
+}

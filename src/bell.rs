@@ -1,0 +1,125 @@
+//! Wake-ups by key. A bell carries no data: whoever it wakes reads the current state, so rings merge
+//! and a slow listener costs nothing.
+
+use std::{
+    collections::{HashMap, HashSet},
+    hash::Hash,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use tokio::sync::{Notify, watch};
+
+/// Locks state whose every update is a single step, so that a panic elsewhere cannot have torn it.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// One bell per key, kept only while someone listens to it.
+pub struct Bells<K>(Arc<Mutex<HashMap<K, watch::Sender<()>>>>);
+
+impl<K> Default for Bells<K> {
+    fn default() -> Self {
+        Self(Arc::default())
+    }
+}
+
+impl<K> Clone for Bells<K> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<K: Hash + Eq + Clone> Bells<K> {
+    /// Listen before reading the state: a ring from now on is never missed.
+    pub fn listen(&self, key: K) -> Bell<K> {
+        let receiver = lock(&self.0).entry(key.clone()).or_default().subscribe();
+        Bell { bells: self.clone(), key, receiver: Some(receiver) }
+    }
+
+    /// Returns whether anyone listens.
+    pub fn ring(&self, key: &K) -> bool {
+        lock(&self.0).get(key).map(|bell| bell.send_replace(())).is_some()
+    }
+
+    pub fn ring_all(&self) {
+        lock(&self.0).values().for_each(|bell| bell.send_replace(()));
+    }
+}
+
+pub struct Bell<K: Hash + Eq> {
+    bells: Bells<K>,
+    key: K,
+    /// `None` only while dropping.
+    receiver: Option<watch::Receiver<()>>,
+}
+
+impl<K: Hash + Eq> Bell<K> {
+    /// Waits for a ring since the last call. Safe to cancel.
+    pub async fn rung(&mut self) {
+        if let Some(receiver) = &mut self.receiver {
+            // The sender lives as long as any receiver does.
+            let _ = receiver.changed().await;
+        }
+    }
+}
+
+impl<K: Hash + Eq> Drop for Bell<K> {
+    fn drop(&mut self) {
+        let mut bells = lock(&self.bells.0);
+        self.receiver = None;
+        if bells.get(&self.key).is_some_and(watch::Sender::is_closed) {
+            bells.remove(&self.key);
+        }
+    }
+}
+
+/// Things that need a look, for one consumer. A thing added twice is there once.
+pub struct Inbox<T> {
+    items: Mutex<HashSet<T>>,
+    filled: Notify,
+}
+
+impl<T> Default for Inbox<T> {
+    fn default() -> Self {
+        Self { items: Mutex::default(), filled: Notify::new() }
+    }
+}
+
+impl<T: Hash + Eq> Inbox<T> {
+    pub fn add(&self, item: T) {
+        lock(&self.items).insert(item);
+        self.filled.notify_one();
+    }
+
+    pub async fn take(&self) -> HashSet<T> {
+        self.filled.notified().await;
+        std::mem::take(&mut lock(&self.items))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn a_ring_wakes_only_its_own_listeners_and_only_once() {
+        let bells = Bells::default();
+        let (mut a, mut b) = (bells.listen("a"), bells.listen("b"));
+        assert!(bells.ring(&"a") && bells.ring(&"a"));
+        assert_eq!(a.rung().now_or_never(), Some(()));
+        assert_eq!(a.rung().now_or_never(), None);
+        assert_eq!(b.rung().now_or_never(), None);
+    }
+
+    #[test]
+    fn a_bell_is_forgotten_with_its_last_listener() {
+        let bells = Bells::default();
+        let (first, second) = (bells.listen(1), bells.listen(1));
+        drop(first);
+        assert!(bells.ring(&1));
+        drop(second);
+        assert!(!bells.ring(&1));
+    }
+}

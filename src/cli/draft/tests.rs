@@ -1,0 +1,108 @@
+use super::*;
+
+const CLEAN: &str = "\
+name: résumé
+script: |
+  echo one
+  echo two
+env: {EPOCHS: 3}
+resources:
+  cpu: 4
+  gpus: 0
+max_run_time: 90m
+";
+
+fn read(text: impl AsRef<[u8]>) -> std::result::Result<TaskSpec, String> {
+    let draft = Draft::read("job.yaml", text.as_ref()).map_err(|error| error.to_string())?;
+    draft.check().map(|()| draft.spec).map_err(|error| error.to_string())
+}
+
+#[test]
+fn a_file_reads_the_same_however_it_was_saved() {
+    let clean = read(CLEAN).unwrap();
+    let resources = clean.resources.clone().unwrap();
+    assert_eq!((resources.cpu(), resources.gpus, clean.script()), ("4", Some(0), "echo one\necho two\n"));
+
+    let utf16: Vec<u8> = format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let json = "{\n\t\"name\": \"résumé\", \"script\": \"echo one\\necho two\\n\", \"env\": {\"EPOCHS\": 3},\n\
+                \t\"resources\": {\"cpu\": 4, \"gpus\": \"0\"}, \"maxRunTime\": \"90m\", \"image\": null\n}";
+    let anchors =
+        CLEAN.replace("resources:\n  cpu: 4\n", "x-small: &small {cpu: 4, gpus: 8}\nresources:\n  <<: *small\n");
+    for (how, bytes) in [
+        ("CRLF", CLEAN.replace('\n', "\r\n").into_bytes()),
+        ("BOM", format!("\u{feff}{CLEAN}").into_bytes()),
+        ("UTF-16", utf16),
+        ("comments", format!("# A job\n---\n{}\n\nlabels:\n...\n", CLEAN.replace("90m", "90m  # long")).into_bytes()),
+        ("JSON", json.into()),
+        ("anchors", anchors.into_bytes()),
+    ] {
+        assert_eq!(read(bytes).as_ref(), Ok(&clean), "{how}");
+    }
+}
+
+#[test]
+fn i3_scalars_keep_their_text() {
+    let texts = ["NO", "on", "3.10", "007", "1e-5", "0x1F", "1_000", "true", "null", "~", "2026-01-01", ".inf", ""];
+    let env: String = texts.iter().enumerate().map(|(index, text)| format!("  V{index:02}: {text}\n")).collect();
+    let spec = read(format!("command: [sleep, 010, no]\nenv:\n{env}")).unwrap();
+    assert_eq!(spec.env.values().collect::<Vec<_>>(), texts);
+    assert_eq!(spec.command, ["sleep", "010", "no"]);
+}
+
+#[test]
+fn i3_a_bad_file_gets_its_line_its_field_and_a_hint() {
+    for (text, expected) in [
+        ("command: [a]\nresouces: {}", "job.yaml:2: resouces: unknown key; did you mean `resources`?"),
+        ("command: [a]\nresources:\n  gpu: 1", "job.yaml:3: resources.gpu: unknown key; did you mean `gpus`?"),
+        ("command: [a]\ngpus: 1", "job.yaml:2: gpus: unknown key; it belongs under `resources`"),
+        (
+            "command: [a]\nresources:\n  memory: 16GB",
+            "job.yaml:3: resources.memory: \"16GB\" is not a quantity; write 16G or 16Gi",
+        ),
+        ("command: [a]\nresources:\n  gpus: 0.5", "job.yaml:3: resources.gpus: \"0.5\" is not a whole number"),
+        (
+            "name: a\ncommand: python train.py",
+            "job.yaml:2: command: is a single value; write a list such as [python, train.py]",
+        ),
+        ("command: [a]\nenv: [A=b]", "job.yaml:2: env: is a list; write `key: value` pairs"),
+        ("command: [a]\nenv:\n  B: {k: 1}", "job.yaml:3: env.B: is a list or a map; write one value, in quotes"),
+        (
+            "command: [a]\ntolerations:\n- key: a\n- key: b\n  effect: x",
+            "job.yaml:5: tolerations[1].effect: \"x\" is not one of",
+        ),
+        ("command: [a]\nmax_retries: 1\nmaxRetries: 2", "job.yaml:3: max_retries: is given twice"),
+        ("command: [a]\nname: a\nname: b", "job.yaml:3: duplicate"),
+        ("command: [a]\nenv:\n\tA: b", "job.yaml:3: "),
+        ("command: [a]\n---\ncommand: [b]", "job.yaml:3: "),
+        ("echo hi", "job.yaml:1: the file is a single value"),
+        ("# nothing\n", "command: there is nothing to run"),
+    ] {
+        let error = read(text).unwrap_err();
+        assert!(error.starts_with(expected), "{text:?} gave: {error}");
+    }
+}
+
+#[test]
+fn a_file_past_a_limit_is_refused() {
+    let levels = (1..30).map(|level| format!("x-{level}: &a{level} [{}]\n", format!("*a{}, ", level - 1).repeat(9)));
+    let laughs = format!("x-0: &a0 ha\n{}command: [a]\n", levels.collect::<String>());
+    let deep = format!("x-deep: {}{}", "[".repeat(10_000), "]".repeat(10_000));
+    for text in [laughs, deep, "#".repeat(yaml::MAX_FILE_BYTES + 1)] {
+        let error = read(text).unwrap_err();
+        assert!(["limit", "too large", "too complex"].iter().any(|words| error.contains(words)), "{error}");
+    }
+}
+
+#[test]
+fn a_flag_overrides_one_value_and_takes_the_blame_for_it() {
+    let mut draft = Draft::read("job.yaml", CLEAN.as_bytes()).unwrap();
+    for (path, text) in
+        [("env.A", "x,y=z"), ("labels.a.b/c", "3.10"), ("tolerations", "[{key: gpu}]"), ("resources.cpu", "x")]
+    {
+        draft.set(path, text).unwrap();
+    }
+    assert_eq!((draft.spec.env["A"].as_str(), draft.spec.env["EPOCHS"].as_str()), ("x,y=z", "3"));
+    assert_eq!((draft.spec.labels["a.b/c"].as_str(), draft.spec.tolerations[0].key()), ("3.10", "gpu"));
+    assert!(draft.check().unwrap_err().to_string().starts_with("resources.cpu: \"x\""));
+    assert_eq!(draft.set("imag", "a").unwrap_err().to_string(), "imag: unknown key; did you mean `image`?");
+}

@@ -1,0 +1,52 @@
+//! Why a command failed, and how that is told.
+
+use std::{error::Error, io, process::ExitCode};
+
+use tonic::{Code, Status};
+
+use super::print;
+
+/// As for a program that SIGINT or SIGPIPE ended.
+pub const INTERRUPTED: u8 = 130;
+const BROKEN_PIPE: u8 = 141;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("{0}")]
+    Input(String),
+    #[error("{}", explain(.0, .1))]
+    Call(Box<Status>, String),
+    #[error("cannot write the output: {0}")]
+    Output(#[from] io::Error),
+}
+
+fn explain(status: &Status, address: &str) -> String {
+    match status.code() {
+        Code::Unauthenticated => {
+            format!(
+                "{address} did not let us in: {}. Set YARD_TOKEN; the admin's is admin.token in the server's data folder",
+                status.message()
+            )
+        }
+        _ if status.source().is_some() => {
+            let cause = std::iter::successors(status.source(), |&cause| cause.source()).last();
+            let cause = cause.map(ToString::to_string).unwrap_or_default();
+            format!("cannot reach a server at {address}: {cause}. Start one with `yard serve`, or set YARD_ADDRESS")
+        }
+        _ => status.message().to_owned(),
+    }
+}
+
+pub fn report(error: &(dyn Error + 'static)) -> ExitCode {
+    match error.downcast_ref() {
+        Some(Failure::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::from(BROKEN_PIPE),
+        _ => {
+            print::note(format_args!(
+                "{} {}",
+                console::style("error:").for_stderr().red().bold(),
+                print::plain(&error.to_string())
+            ));
+            ExitCode::FAILURE
+        }
+    }
+}

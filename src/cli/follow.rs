@@ -1,0 +1,100 @@
+//! Streams that outlast their connection: after a break they go on from the last cursor.
+
+use std::time::Duration;
+
+use futures::Stream;
+use tonic::{Response, Status, Streaming};
+
+use super::{Client, Result, client::may_pass, print};
+use crate::{
+    domain::time::backoff,
+    proto::{Event, StreamLogsRequest, StreamLogsResponse, WatchEventsRequest, WatchEventsResponse},
+};
+
+/// Whether a server has answered already. If so, we wait for it to come back; if not, the address may be wrong.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Contact {
+    Made,
+    NotYet,
+}
+
+pub fn events(
+    client: &Client,
+    request: WatchEventsRequest,
+    contact: Contact,
+) -> impl Stream<Item = Result<WatchEventsResponse>> {
+    let open = move |cursor: Option<String>| {
+        let request =
+            WatchEventsRequest { cursor: cursor.unwrap_or_else(|| request.cursor.clone()), ..request.clone() };
+        async move { client.tasks().watch_events(request).await }
+    };
+    resume(client, contact, open, |message| (&message.cursor, message.heartbeat))
+}
+
+pub fn logs(client: &Client, request: StreamLogsRequest) -> impl Stream<Item = Result<StreamLogsResponse>> {
+    let open = move |cursor: Option<String>| {
+        let request = StreamLogsRequest { cursor: cursor.unwrap_or_else(|| request.cursor.clone()), ..request.clone() };
+        async move { client.tasks().stream_logs(request).await }
+    };
+    resume(client, Contact::Made, open, |message| (&message.cursor, message.heartbeat))
+}
+
+/// Passes each of a task's events but the last to `each`, and returns the last.
+pub async fn to_end(client: &Client, id: &str, mut each: impl FnMut(&Event)) -> Result<Event> {
+    let request = WatchEventsRequest { task_id: id.to_owned(), ..WatchEventsRequest::default() };
+    let mut messages = std::pin::pin!(events(client, request, Contact::Made));
+    while let Some(message) = futures::TryStreamExt::try_next(&mut messages).await? {
+        match message.event {
+            Some(event) if event.state().has_ended() => return Ok(event),
+            event => event.iter().for_each(&mut each),
+        }
+    }
+    Err(client.failure(Status::data_loss(format!("the events of task {id} stop before its end; see `yard get {id}`"))))
+}
+
+/// `mark` gives a message's cursor and whether it is only a heartbeat, which is not passed on.
+fn resume<M, F>(
+    client: &Client,
+    mut contact: Contact,
+    open: impl Fn(Option<String>) -> F,
+    mark: impl Fn(&M) -> (&String, bool),
+) -> impl Stream<Item = Result<M>>
+where
+    F: Future<Output = std::result::Result<Response<Streaming<M>>, Status>>,
+{
+    async_stream::try_stream! {
+        let (mut cursor, mut failures) = (None, 0);
+        'calls: loop {
+            let status = match open(cursor.clone()).await.map(Response::into_inner) {
+                Ok(mut messages) => {
+                    contact = Contact::Made;
+                    print::connection(true);
+                    loop {
+                        match messages.message().await {
+                            Ok(Some(message)) => {
+                                let (position, heartbeat) = mark(&message);
+                                (cursor, failures) = (Some(position.clone()), 0);
+                                if !heartbeat {
+                                    yield message;
+                                }
+                            }
+                            Ok(None) => break 'calls,
+                            // A stream that a proxy cuts inside a message looks like this too, but only once.
+                            Err(status) if status.code() == tonic::Code::Internal && failures == 0 => {
+                                break Status::unavailable(status.message());
+                            }
+                            Err(status) => break status,
+                        }
+                    }
+                }
+                Err(status) => status,
+            };
+            if contact == Contact::NotYet || !may_pass(&status) {
+                Err(client.failure(status))?;
+            }
+            print::connection(false);
+            failures += 1;
+            tokio::time::sleep(backoff(Duration::from_millis(100), Duration::from_secs(3), failures)).await;
+        }
+    }
+}

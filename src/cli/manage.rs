@@ -1,0 +1,96 @@
+//! The commands that take several ids: `wait`, `kill`, `pause`, `resume` and `delete`.
+
+use std::process::ExitCode;
+
+use super::{
+    Client, Connection, Failure, Result, follow,
+    print::{self, Output, plain, short},
+    report,
+};
+use crate::proto::{DeleteTaskRequest, GetTaskResponse, Job, KillJobRequest, PauseJobRequest, ResumeJobRequest};
+
+#[derive(clap::Args)]
+pub struct Ids {
+    /// Task ids, or the first four or more characters of each
+    #[arg(required = true, value_name = "ID")]
+    ids: Vec<String>,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+#[derive(Clone, Copy)]
+pub enum Action {
+    Kill,
+    Pause,
+    Resume,
+    Delete,
+}
+
+impl Ids {
+    /// One id's failure does not keep the others from their turn.
+    pub async fn act(&self, client: &Client, action: Action) -> Result<ExitCode> {
+        let mut code = ExitCode::SUCCESS;
+        for id in &self.ids {
+            if let Err(failure) = self.act_on(client, action, id.clone()).await {
+                code = report(&failure);
+            }
+        }
+        Ok(code)
+    }
+
+    async fn act_on(&self, client: &Client, action: Action, id: String) -> Result<()> {
+        let mut jobs = client.jobs();
+        match action {
+            Action::Kill => {
+                self.tell(client.reply(jobs.kill_job(KillJobRequest { id }).await)?, |reply| status(reply.job))
+            }
+            Action::Pause => {
+                self.tell(client.reply(jobs.pause_job(PauseJobRequest { id }).await)?, |reply| status(reply.job))
+            }
+            Action::Resume => {
+                self.tell(client.reply(jobs.resume_job(ResumeJobRequest { id }).await)?, |reply| status(reply.job))
+            }
+            Action::Delete => {
+                let reply = client.reply(client.tasks().delete_task(DeleteTaskRequest { id }).await)?;
+                self.tell(reply, |reply| format!("{} deleted", short(&reply.id)))
+            }
+        }
+    }
+
+    fn tell<M: prost::Name>(&self, reply: M, text: impl Fn(M) -> String) -> Result<()> {
+        if self.output.is_json() { print::json_line(&reply) } else { print::line(text(reply)) }.map_err(Failure::Output)
+    }
+
+    pub async fn wait(&self, client: &Client) -> Result<ExitCode> {
+        // A mistyped last id must not show only after hours of waiting for the first.
+        let mut ids = Vec::new();
+        for id in &self.ids {
+            ids.push(client.task(id).await?.id);
+        }
+        let mut code = ExitCode::SUCCESS;
+        for id in ids {
+            let end = follow::to_end(client, &id, |_| {}).await?;
+            if self.output.is_json() {
+                print::json_line(&GetTaskResponse { task: Some(client.task(&id).await?) })?;
+            } else {
+                print::progress(&end);
+            }
+            if code == ExitCode::SUCCESS {
+                code = print::exit_code(end.state(), end.exit_code);
+            }
+        }
+        Ok(code)
+    }
+}
+
+fn status(job: Option<Job>) -> String {
+    let task = job.and_then(|job| job.task).unwrap_or_default();
+    format!(
+        "{} {} {}",
+        short(&task.id),
+        print::colour(task.state()).apply_to(task.state().word()),
+        plain(&task.message)
+    )
+}

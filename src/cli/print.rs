@@ -1,0 +1,124 @@
+//! What the client writes: proto JSON for programs, lines and tables for people.
+
+use std::{
+    fmt::Display,
+    io::{self, Write},
+    process::ExitCode,
+    sync::atomic::{AtomicBool, Ordering},
+};
+
+use console::{Style, style};
+use prost_reflect::SerializeOptions;
+
+use crate::{
+    domain::time,
+    proto::{self, Event, EventType, TaskState},
+};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+pub enum Format {
+    #[default]
+    Text,
+    /// The proto JSON of each reply
+    Json,
+}
+
+#[derive(clap::Args)]
+pub struct Output {
+    /// How to print
+    #[arg(short, long, value_name = "FORMAT", default_value = "text", display_order = 99)]
+    output: Format,
+}
+
+impl Output {
+    pub fn is_json(&self) -> bool {
+        self.output == Format::Json
+    }
+}
+
+pub fn line(text: impl Display) -> io::Result<()> {
+    writeln!(io::stdout(), "{text}")
+}
+
+/// A line on stderr. Failing to write it is no reason to fail.
+pub fn note(text: impl Display) {
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+/// A single reply, indented.
+pub fn json(reply: &impl prost::Name) -> io::Result<()> {
+    line(format_args!("{:#}", proto::to_json(reply, &SerializeOptions::new())?))
+}
+
+/// One of several replies, on one line.
+pub fn json_line(reply: &impl prost::Name) -> io::Result<()> {
+    line(proto::to_json(reply, &SerializeOptions::new())?)
+}
+
+/// A message as a spec file would write it.
+pub fn yaml(message: &impl prost::Name) -> io::Result<String> {
+    let options = SerializeOptions::new().use_proto_field_name(true).stringify_64_bit_integers(false);
+    serde_saphyr::to_string(&proto::to_json(message, &options)?).map_err(io::Error::other)
+}
+
+/// Keeps text from a job or a cluster from steering the terminal.
+pub fn plain(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+pub fn short(id: &str) -> &str {
+    id.get(..8).unwrap_or(id)
+}
+
+pub fn colour(state: TaskState) -> Style {
+    match state {
+        TaskState::Running | TaskState::Succeeded => Style::new().green(),
+        TaskState::Failed | TaskState::Killed => Style::new().red(),
+        _ => Style::new().yellow(),
+    }
+}
+
+pub fn clock(time: Option<prost_types::Timestamp>, format: &str) -> String {
+    time::from_proto(time)
+        .map(|time| time.to_zoned(jiff::tz::TimeZone::system()).strftime(format).to_string())
+        .unwrap_or_default()
+}
+
+/// `on_stderr` decides whose terminal the colours depend on.
+pub fn event(event: &Event, time_format: &str, on_stderr: bool) -> String {
+    let (word, colour) = match event.r#type() {
+        EventType::State => (event.state().word(), colour(event.state())),
+        EventType::Warning => ("warning", Style::new().yellow().bold()),
+        EventType::Replica => ("replica", Style::new().dim()),
+        EventType::Readiness => ("readiness", Style::new().dim()),
+        EventType::Deleted => ("deleted", Style::new().dim()),
+        EventType::Unspecified => ("event", Style::new().dim()),
+    };
+    let colour = if on_stderr { colour.for_stderr() } else { colour };
+    format!(
+        "{} {} {:<9} {}",
+        clock(event.time, time_format),
+        short(&event.task_id),
+        colour.apply_to(word),
+        plain(&event.message)
+    )
+}
+
+pub fn progress(what: &Event) {
+    note(event(what, "%H:%M:%S", true));
+}
+
+/// Tells of a lost connection and of its return once, however many streams notice.
+pub fn connection(up: bool) {
+    static UP: AtomicBool = AtomicBool::new(true);
+    if UP.swap(up, Ordering::Relaxed) != up {
+        let news = if up { "Connected again." } else { "Lost the server; tasks run on. Trying to reconnect…" };
+        note(style(news).for_stderr().dim());
+    }
+}
+
+/// The job's own exit code, or 1 if it did not succeed and has none.
+pub fn exit_code(state: TaskState, code: Option<i32>) -> ExitCode {
+    let own = code.and_then(|code| u8::try_from(code).ok()).filter(|code| *code != 0);
+    if state == TaskState::Succeeded { ExitCode::SUCCESS } else { own.map_or(ExitCode::FAILURE, ExitCode::from) }
+}

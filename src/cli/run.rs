@@ -1,0 +1,210 @@
+//! `yard run`.
+
+use std::{fs::File, io::IsTerminal, path::PathBuf, pin::pin, process::ExitCode, time::Duration};
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tonic_types::StatusExt;
+
+use super::{
+    Client, Connection, Endpoint, Failure, Result,
+    client::{may_pass, never_connected},
+    draft::Draft,
+    failure::INTERRUPTED,
+    follow,
+    print::{self, Output, short},
+    watch::copy_log,
+};
+use crate::{
+    domain::{quoted, time::backoff},
+    proto::{
+        Event, EventType, GetJobResponse, Job, KillJobRequest, StreamLogsRequest, SubmitJobRequest, SubmitJobResponse,
+    },
+};
+
+/// How often a submit whose fate is unknown is repeated.
+const SUBMIT_TRIES: u32 = 8;
+
+#[derive(clap::Args)]
+pub struct Run {
+    /// A spec file in YAML or JSON; - reads standard input
+    file: Option<PathBuf>,
+    /// Print the job's id and return at once
+    #[arg(short, long)]
+    detach: bool,
+    /// Print the spec as the server would run it, and submit nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Run it on this machine, in this folder, with no server
+    #[arg(long, conflicts_with = "detach")]
+    pub local: bool,
+    /// The job's name
+    #[arg(long)]
+    name: Option<String>,
+    /// The container image
+    #[arg(long)]
+    image: Option<String>,
+    /// How many GPUs it needs
+    #[arg(long, value_name = "N", allow_hyphen_values = true)]
+    gpus: Option<String>,
+    /// Set any field of the spec, such as resources.memory=16Gi or env.LR=0.1
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    /// Running again with the same ID and spec finds the same job instead of making another
+    #[arg(long, value_name = "ID")]
+    request_id: Option<String>,
+    /// The program and its arguments, in place of the file's command or script
+    #[arg(last = true, value_name = "ARGV")]
+    argv: Vec<String>,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+impl Run {
+    pub fn draft(&self) -> Result<Draft> {
+        let mut draft = match &self.file {
+            None => Draft::default(),
+            Some(path) if path.as_os_str() == "-" => Draft::read("stdin", std::io::stdin())?,
+            Some(path) => {
+                let name = path.display().to_string();
+                let unreadable =
+                    |error| Failure::Input(format!("{name}: {error}. Give a spec file, or a program after --"));
+                Draft::read(&name, File::open(path).map_err(unreadable)?)?
+            }
+        };
+        for assignment in &self.set {
+            let malformed =
+                || Failure::Input(format!("--set {}: write KEY=VALUE, such as env.LR=0.1", quoted(assignment)));
+            let (path, text) = assignment.split_once('=').ok_or_else(malformed)?;
+            draft.set(path, text)?;
+        }
+        for (path, flag) in [("name", &self.name), ("image", &self.image), ("resources.gpus", &self.gpus)] {
+            flag.iter().try_for_each(|text| draft.set(path, text))?;
+        }
+        if !self.argv.is_empty() {
+            (draft.spec.command, draft.spec.script) = (self.argv.clone(), None);
+        }
+        // The server's own folder goes when the job ends, and would take the results with it.
+        if self.local && draft.spec.working_dir.is_none() {
+            let here =
+                std::env::current_dir().map_err(|error| Failure::Input(format!("cannot find this folder: {error}")))?;
+            draft.spec.working_dir = Some(here.to_string_lossy().into_owned());
+        }
+        draft.check()?;
+        Ok(draft)
+    }
+
+    pub async fn execute(&self, draft: Draft, endpoint: &Endpoint) -> Result<ExitCode> {
+        let client = Client::new(endpoint)?;
+        let mut interrupts = Interrupts::listen()?;
+        let request_id = self.request_id.clone().unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
+        let reply = tokio::select! {
+            reply = self.submit(&client, &draft, &request_id) => reply?,
+            () = interrupts.next(), if !self.local => {
+                print::note("Interrupted. The job may have been submitted; see `yard list`.");
+                return Ok(INTERRUPTED.into());
+            }
+        };
+        let task = reply.job.clone().and_then(|job| job.task).unwrap_or_default();
+        match (self.dry_run, self.detach) {
+            (true, _) | (_, true) if self.output.is_json() => print::json(&reply)?,
+            (true, _) => print::line(print::yaml(&task.spec.unwrap_or_default())?.trim_end_matches('\n'))?,
+            (_, true) => print::line(&task.id)?,
+            _ => return self.attach(&client, &task.id, &mut interrupts).await,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+
+    /// The request id makes it safe to repeat a call whose reply was lost.
+    async fn submit(&self, client: &Client, draft: &Draft, request_id: &str) -> Result<SubmitJobResponse> {
+        let request = SubmitJobRequest {
+            spec: Some(draft.spec.clone()),
+            request_id: request_id.into(),
+            validate_only: self.dry_run,
+        };
+        let mut tries = 0;
+        loop {
+            tries += 1;
+            let status = match client.jobs().submit_job(request.clone()).await {
+                Ok(reply) => return Ok(reply.into_inner()),
+                Err(status) => status,
+            };
+            let violation =
+                status.get_details_bad_request().and_then(|details| details.field_violations.into_iter().next());
+            if let Some(violation) = violation {
+                return Err(draft.blame(violation.field.trim_start_matches("spec."), &violation.description));
+            } else if !may_pass(&status) || (tries == 1 && never_connected(&status)) {
+                return Err(client.failure(status));
+            } else if tries == SUBMIT_TRIES {
+                print::note(format_args!(
+                    "The job may have been submitted. To be sure of exactly one, add --request-id {request_id}"
+                ));
+                return Err(client.failure(status));
+            }
+            tokio::time::sleep(backoff(Duration::from_millis(100), Duration::from_secs(3), tries)).await;
+        }
+    }
+
+    async fn attach(&self, client: &Client, id: &str, interrupts: &mut Interrupts) -> Result<ExitCode> {
+        let mut shown = pin!(self.show(client, id));
+        let cut_short = tokio::select! {
+            shown = &mut shown => match shown {
+                Err(failure) => Some(failure),
+                code => return code,
+            },
+            () = interrupts.next() => None,
+        };
+        if self.local {
+            // No server will be left to come back to.
+            print::note("Stopping the job.");
+            client.reply(client.jobs().kill_job(KillJobRequest { id: id.to_owned() }).await)?;
+            tokio::select! {
+                _ = &mut shown, if cut_short.is_none() => {}
+                _ = follow::to_end(client, id, |_| {}), if cut_short.is_some() => {}
+            }
+        } else {
+            let id = short(id);
+            print::note(format_args!(
+                "\nDetached; the job runs on.\n  Come back: yard logs -f {id}\n  Kill it:   yard kill {id}"
+            ));
+        }
+        cut_short.map_or(Ok(INTERRUPTED.into()), Err)
+    }
+
+    /// The last event waits for the log, so that it is the last thing shown.
+    async fn show(&self, client: &Client, id: &str) -> Result<ExitCode> {
+        let progress = |event: &Event| {
+            // For a job these say no more than the states around them.
+            if event.r#type() != EventType::Readiness {
+                print::progress(event);
+            }
+        };
+        let log = async {
+            let request = StreamLogsRequest { task_id: id.to_owned(), follow: true, ..StreamLogsRequest::default() };
+            if self.output.is_json() { Ok(()) } else { copy_log(client, request).await }
+        };
+        let (end, ()) = tokio::try_join!(follow::to_end(client, id, progress), log)?;
+        print::progress(&end);
+        if self.output.is_json() {
+            print::json(&GetJobResponse { job: Some(Job { task: Some(client.task(id).await?) }) })?;
+        }
+        Ok(print::exit_code(end.state(), end.exit_code))
+    }
+}
+
+/// Ctrl-C, a closed terminal, or a polite kill.
+struct Interrupts(Vec<Signal>);
+
+impl Interrupts {
+    fn listen() -> std::io::Result<Self> {
+        // `nohup` takes the terminal away and ignores hang-ups; a handler would undo that.
+        let hangup = std::io::stderr().is_terminal().then(SignalKind::hangup);
+        let kinds = [SignalKind::interrupt(), SignalKind::terminate()].into_iter().chain(hangup);
+        kinds.map(signal).collect::<std::io::Result<_>>().map(Self)
+    }
+
+    async fn next(&mut self) {
+        futures::future::select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
+    }
+}

@@ -1,0 +1,235 @@
+//! Reads YAML or JSON into a message, led by its descriptor. So scalars keep their text, every field that the API
+//! gains works in files at once, and each value's line is known.
+
+use std::{cell::RefCell, collections::HashMap, fmt};
+
+use prost_reflect::{DynamicMessage, FieldDescriptor, Kind, MapKey, MessageDescriptor, Value};
+use serde::{
+    Deserialize, Deserializer,
+    de::{DeserializeSeed, Error, IgnoredAny, MapAccess, SeqAccess, Visitor},
+};
+use serde_saphyr::Spanned;
+
+use crate::domain::{excerpt, quoted, yaml::unknown_key};
+
+/// Where the reader has been.
+#[derive(Default)]
+pub struct Trail {
+    /// The line of each field, by its path.
+    pub lines: RefCell<HashMap<String, u64>>,
+    /// The path and the problem of the first value that could not be read.
+    pub problem: RefCell<Option<(String, String)>>,
+}
+
+/// What to read next.
+#[derive(Clone)]
+pub struct Reader<'a> {
+    shape: Shape,
+    path: String,
+    trail: &'a Trail,
+}
+
+#[derive(Clone)]
+enum Shape {
+    One(Kind),
+    List(Kind),
+    TextMap,
+}
+
+impl<'a> Reader<'a> {
+    pub fn message(message: MessageDescriptor, trail: &'a Trail) -> Self {
+        Self { shape: Shape::One(Kind::Message(message)), path: String::new(), trail }
+    }
+
+    pub fn field(field: &FieldDescriptor, path: String, trail: &'a Trail) -> Self {
+        let shape = match field.kind() {
+            _ if field.is_map() => Shape::TextMap,
+            kind if field.is_list() => Shape::List(kind),
+            kind => Shape::One(kind),
+        };
+        Self { shape, path, trail }
+    }
+
+    fn child(&self, name: &str) -> String {
+        let name = excerpt(name, 60);
+        if self.path.is_empty() { name } else { format!("{}.{name}", self.path) }
+    }
+
+    fn fail<E: Error>(&self, path: &str, problem: impl fmt::Display) -> E {
+        self.trail.problem.borrow_mut().get_or_insert_with(|| (path.to_owned(), problem.to_string()));
+        E::custom(problem)
+    }
+
+    fn key<'de, A: MapAccess<'de>>(&self, map: &mut A) -> Result<Option<(String, u64)>, A::Error> {
+        Ok(map.next_key::<Spanned<String>>()?.map(|key| (key.value, key.referenced.line())))
+    }
+
+    fn wrong<E: Error>(&self, found: &str) -> E {
+        let wanted = match &self.shape {
+            Shape::List(_) if self.path == "command" => {
+                "write a list such as [python, train.py], or use `script:` for a shell line"
+            }
+            Shape::List(_) => "write a list, with `- ` before each item",
+            Shape::TextMap | Shape::One(Kind::Message(_)) => "write `key: value` pairs, with a space after the colon",
+            Shape::One(_) => "write one value, in quotes if it has `: ` in it or starts with [ or {",
+        };
+        self.fail(&self.path, format!("is {found}; {wanted}"))
+    }
+
+    fn read_message<'de, A: MapAccess<'de>>(
+        &self,
+        descriptor: MessageDescriptor,
+        mut map: A,
+    ) -> Result<Value, A::Error> {
+        let mut message = DynamicMessage::new(descriptor.clone());
+        while let Some((key, line)) = self.key(&mut map)? {
+            // A place for anchors.
+            if self.path.is_empty() && key.starts_with("x-") {
+                map.next_value::<IgnoredAny>()?;
+                continue;
+            }
+            let field = find_field(&descriptor, &key);
+            let path = self.child(field.as_ref().map_or(&key, FieldDescriptor::name));
+            self.trail.lines.borrow_mut().insert(path.clone(), line);
+            let field = field.map_err(|problem| self.fail(&path, problem))?;
+            if message.has_field(&field) {
+                return Err(self.fail(&path, "is given twice"));
+            }
+            if let Some(value) = map.next_value_seed(OrNothing(Self::field(&field, path, self.trail)))? {
+                message.set_field(&field, value);
+            }
+        }
+        Ok(Value::Message(message))
+    }
+
+    fn read_text_map<'de, A: MapAccess<'de>>(&self, mut map: A) -> Result<Value, A::Error> {
+        let mut entries = HashMap::new();
+        while let Some((key, line)) = self.key(&mut map)? {
+            let path = self.child(&key);
+            self.trail.lines.borrow_mut().insert(path.clone(), line);
+            entries.insert(
+                MapKey::String(key),
+                map.next_value_seed(Self { shape: Shape::One(Kind::String), path, ..*self })?,
+            );
+        }
+        Ok(Value::Map(entries))
+    }
+}
+
+/// By its name or its JSON name.
+pub fn find_field(message: &MessageDescriptor, key: &str) -> Result<FieldDescriptor, String> {
+    message.get_field_by_name(key).or_else(|| message.get_field_by_json_name(key)).ok_or_else(|| {
+        let holds_it = |field: &FieldDescriptor| {
+            !field.is_map()
+                && !field.is_list()
+                && field.kind().as_message().is_some_and(|inner| inner.get_field_by_name(key).is_some())
+        };
+        let fields: Vec<_> = message.fields().collect();
+        match fields.iter().find(|field| holds_it(field)) {
+            Some(parent) => format!("unknown key; it belongs under `{}`", parent.name()),
+            None => unknown_key(key, &fields.iter().map(FieldDescriptor::name).collect::<Vec<_>>()),
+        }
+    })
+}
+
+pub fn scalar(kind: &Kind, text: String) -> Result<Value, String> {
+    let whole = |_| format!("{} is not a whole number; write one such as 0, 1 or 2", quoted(&text));
+    match kind {
+        Kind::Int32 => text.trim().parse().map(Value::I32).map_err(whole),
+        Kind::Int64 => text.trim().parse().map(Value::I64).map_err(whole),
+        _ => Ok(Value::String(text)),
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Reader<'_> {
+    type Value = Value;
+
+    fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<Value, D::Error> {
+        match &self.shape {
+            Shape::One(kind) if kind.as_message().is_none() => match String::deserialize(from) {
+                Ok(text) => scalar(kind, text).map_err(|problem| self.fail(&self.path, problem)),
+                // The parser's own errors have no other mark by which to tell them from a wrong shape.
+                Err(error) if error.to_string().contains("expected string") => Err(self.wrong("a list or a map")),
+                Err(error) => Err(error),
+            },
+            _ => from.deserialize_any(self),
+        }
+    }
+}
+
+impl<'de> Visitor<'de> for Reader<'_> {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list or a map")
+    }
+
+    fn visit_str<E: Error>(self, _: &str) -> Result<Value, E> {
+        Err(self.wrong("a single value"))
+    }
+
+    fn visit_bool<E: Error>(self, _: bool) -> Result<Value, E> {
+        self.visit_str("")
+    }
+
+    fn visit_i64<E: Error>(self, _: i64) -> Result<Value, E> {
+        self.visit_str("")
+    }
+
+    fn visit_u64<E: Error>(self, _: u64) -> Result<Value, E> {
+        self.visit_str("")
+    }
+
+    fn visit_f64<E: Error>(self, _: f64) -> Result<Value, E> {
+        self.visit_str("")
+    }
+
+    fn visit_unit<E: Error>(self) -> Result<Value, E> {
+        Err(self.wrong("empty"))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Value, A::Error> {
+        match &self.shape {
+            Shape::One(Kind::Message(message)) => self.read_message(message.clone(), map),
+            Shape::TextMap => self.read_text_map(map),
+            _ => Err(self.wrong("a map")),
+        }
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Value, A::Error> {
+        let Shape::List(kind) = &self.shape else { return Err(self.wrong("a list")) };
+        let item = |index| Self { shape: Shape::One(kind.clone()), path: format!("{}[{index}]", self.path), ..self };
+        let mut items = Vec::new();
+        while let Some(value) = list.next_element_seed(item(items.len()))? {
+            items.push(value);
+        }
+        Ok(Value::List(items))
+    }
+}
+
+/// A field with nothing after its colon is not set.
+pub struct OrNothing<'a>(pub Reader<'a>);
+
+impl<'de> DeserializeSeed<'de> for OrNothing<'_> {
+    type Value = Option<Value>;
+
+    fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<Self::Value, D::Error> {
+        from.deserialize_option(self)
+    }
+}
+
+impl<'de> Visitor<'de> for OrNothing<'_> {
+    type Value = Option<Value>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a value")
+    }
+
+    fn visit_none<E: Error>(self) -> Result<Self::Value, E> {
+        Ok(None)
+    }
+
+    fn visit_some<D: Deserializer<'de>>(self, from: D) -> Result<Self::Value, D::Error> {
+        self.0.deserialize(from).map(Some)
+    }
+}

@@ -1,0 +1,287 @@
+//! Drives one task's live attempt: launch what is stored, store what is seen, enforce deadlines, leave nothing behind.
+
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+
+use futures::FutureExt;
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep};
+use tracing::Instrument;
+
+use super::{Control, Retry, Setback, collect::Collectors};
+use crate::{
+    domain::{
+        Error,
+        id::{AttemptId, TaskId},
+        lifecycle::{self, Cause, Change, Sighting},
+        spec::Spec,
+        time::{self, format_duration},
+    },
+    launcher::{Handle, LaunchError, Look},
+    proto::{Attempt, Reason, Replica, ReplicaState, Task, TaskState},
+};
+
+/// Nothing is due: wait for news.
+const IDLE: Duration = Duration::MAX;
+
+/// Runs until it is dropped.
+pub async fn run(control: Arc<Control>, id: TaskId) {
+    let turns = async {
+        let (mut bell, mut retry) = (control.store.listen(Some(id)), Retry::default());
+        loop {
+            let turn = AssertUnwindSafe(drive(&control, id)).catch_unwind().await;
+            match turn.unwrap_or_else(|_| Err(Error::internal("the driver panicked"))) {
+                Ok(()) | Err(Error::NotFound(_)) => bell.rung().await,
+                Err(error) => sleep(retry.after("drive a task", &error)).await,
+            }
+        }
+    };
+    turns.instrument(tracing::info_span!("task", %id)).await;
+}
+
+async fn drive(control: &Arc<Control>, id: TaskId) -> Result<(), Error> {
+    let mut changed = control.store.listen(Some(id));
+    let task = control.store.task(id).await?;
+    let Some(attempt) = task.attempts.last().filter(|_| task.state().is_live()) else { return Ok(()) };
+    let mut driver = Driver {
+        control: control.clone(),
+        id: AttemptId { task: id, number: attempt.number },
+        handles: Handle::all(id, attempt),
+        spec: Spec::parse(task.spec.clone().unwrap_or_default()).ok(),
+        collectors: Collectors::default(),
+        phase: (Phase::Launching, Instant::now()),
+        task,
+    };
+    let (mut news, mut retry) = (control.launcher.news().attempts.listen(driver.id), Retry::default());
+    while driver.task.runs(driver.id.number) {
+        let wait = match driver.step().await {
+            Ok(wait) => {
+                retry = Retry::default();
+                wait
+            }
+            Err(setback) => retry.after("drive a task", &setback),
+        };
+        tokio::select! {
+            biased;
+            () = changed.rung() => driver.reload().await,
+            () = news.rung() => {}
+            () = driver.collectors.one_finished() => {}
+            () = sleep(wait) => driver.reload().await,
+        }
+    }
+    Ok(())
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Phase {
+    Launching,
+    Signalled,
+    Removing,
+}
+
+struct Driver {
+    control: Arc<Control>,
+    id: AttemptId,
+    task: Task,
+    handles: Vec<Handle>,
+    spec: Option<Spec>,
+    collectors: Collectors,
+    /// Deadlines count from when this server began a phase: its own downtime is no replica's fault.
+    phase: (Phase, Instant),
+}
+
+impl Drop for Driver {
+    /// A create that timed out may land at any moment, also while nobody listens.
+    fn drop(&mut self) {
+        self.handles.drain(..).for_each(|replica| self.control.launcher.news().strays.add(replica));
+    }
+}
+
+impl Driver {
+    /// The collectors go on meanwhile.
+    async fn reload(&mut self) {
+        let mut retry = Retry::default();
+        self.task = loop {
+            match self.control.store.task(self.id.task).await {
+                Ok(task) => break task,
+                Err(Error::NotFound(_)) => break Task::default(),
+                Err(error) => sleep(retry.after("read a task", &error)).await,
+            }
+        }
+    }
+
+    fn attempt(&self) -> Option<&Attempt> {
+        self.task.attempts.last()
+    }
+
+    fn replicas(&self) -> impl Iterator<Item = (usize, &Replica, &Handle)> {
+        let replicas = self.attempt().into_iter().flat_map(|attempt| &attempt.replicas);
+        replicas.zip(&self.handles).enumerate().map(|(position, (replica, handle))| (position, replica, handle))
+    }
+
+    fn unended(&self) -> Vec<(usize, Handle)> {
+        let unended = self.replicas().filter(|(_, replica, _)| replica.state() != ReplicaState::Exited);
+        unended.map(|(position, _, handle)| (position, handle.clone())).collect()
+    }
+
+    /// Returns how long nothing needs doing, unless there is news.
+    async fn step(&mut self) -> Result<Duration, Setback> {
+        let overdue = self.time_left().is_zero();
+        let launched = self.launch().await;
+        if launched.is_ok() {
+            self.observe(overdue).await?;
+        }
+        if overdue && self.time_left().is_zero() {
+            self.expire().await?;
+        }
+        launched?;
+        if self.task.state() == TaskState::Stopping {
+            self.stop().await?;
+        }
+        Ok(self.time_left())
+    }
+
+    /// Writes only what changes the task: most news is none.
+    async fn commit(&mut self, change: Change) -> Result<(), Error> {
+        let mut changed = self.task.clone();
+        lifecycle::apply(&mut changed, change.clone(), self.control.settings.retry_rules(), Timestamp::now())?;
+        if changed != self.task {
+            self.task = self.control.store.apply(self.id.task, change).await?;
+        }
+        Ok(())
+    }
+
+    async fn record(&mut self, sightings: Vec<(usize, Sighting)>) -> Result<(), Error> {
+        self.commit(Change::Observe { attempt: self.id.number, sightings }).await
+    }
+
+    async fn launch(&mut self) -> Result<(), Setback> {
+        let pending = self.replicas().filter(|(_, replica, _)| replica.state() == ReplicaState::Pending);
+        let pending: Vec<_> = pending.map(|(position, ..)| position).collect();
+        if pending.is_empty() || self.task.state() != TaskState::Starting {
+            return Ok(());
+        }
+        let intent = self.control.store.intent(self.id).await?.unwrap_or_default();
+        let (mut sightings, mut outcome) = (Vec::new(), Ok(()));
+        for position in pending {
+            let definition = intent.replicas.get(position).map_or("", |replica| &replica.definition);
+            let started = self.control.launcher.start(&self.handles[position], definition).await;
+            let sighting = match started.clone() {
+                Ok(()) => Sighting { state: ReplicaState::Created, ..Sighting::default() },
+                Err(LaunchError::Permanent(cause)) => Sighting::ended(cause),
+                Err(LaunchError::Transient(why)) => {
+                    let obstacle = Cause::new(Reason::LauncherUnavailable, format!("is not created yet, since {why}"));
+                    outcome = Err(LaunchError::Transient(why));
+                    Sighting { obstacle: Some(obstacle), ..Sighting::default() }
+                }
+            };
+            sightings.push((position, sighting));
+            if started.is_err() {
+                break;
+            }
+        }
+        self.record(sightings).await?;
+        Ok(outcome?)
+    }
+
+    async fn observe(&mut self, fresh: bool) -> Result<(), Setback> {
+        let look = Look { stopping: self.task.state() == TaskState::Stopping, fresh };
+        let gone = || Sighting::ended(Cause::new(Reason::ReplicaLost, "was lost: its pod or process no longer exists"));
+        let mut sightings = Vec::new();
+        for (position, handle) in self.unended() {
+            sightings.push((position, self.control.launcher.observe(&handle, look).await?.unwrap_or_else(gone)));
+        }
+        self.record(sightings).await?;
+        let started = self.replicas().filter(|(_, replica, _)| replica.start_time.is_some());
+        for handle in started.map(|(.., handle)| handle.clone()).collect::<Vec<_>>() {
+            self.collectors.ensure(&self.control, handle);
+        }
+        Ok(())
+    }
+
+    /// Until the deadline of the task's present state.
+    fn time_left(&self) -> Duration {
+        let (settings, (phase, since)) = (&self.control.settings, self.phase);
+        let to_stop = settings.stop_deadline + self.spec.as_ref().map(Spec::grace_period).unwrap_or_default();
+        match (self.task.state(), phase) {
+            (TaskState::Starting, _) => settings.start_deadline.saturating_sub(since.elapsed()),
+            (TaskState::Running, _) => {
+                let start = time::from_proto(self.attempt().and_then(|attempt| attempt.start_time));
+                let limit = self.spec.as_ref().and_then(Spec::max_run_time);
+                start.zip(limit).map_or(IDLE, |(start, limit)| time::until(time::after(start, limit), Timestamp::now()))
+            }
+            // Collecting the rest of a log takes as long as it takes.
+            (TaskState::Stopping, Phase::Signalled) if self.unended().is_empty() => IDLE,
+            (TaskState::Stopping, Phase::Signalled | Phase::Removing) => to_stop.saturating_sub(since.elapsed()),
+            _ => IDLE,
+        }
+    }
+
+    async fn expire(&mut self) -> Result<(), Setback> {
+        let cause = match self.task.state() {
+            TaskState::Starting => {
+                let mut late =
+                    self.replicas().map(|(_, replica, _)| replica).filter(|replica| replica.start_time.is_none());
+                let (reason, why) = match late.find(|replica| !replica.message.is_empty()) {
+                    Some(replica) => (replica.reason(), replica.message.as_str()),
+                    None => (Reason::Unspecified, "The cluster gave no reason; tell an admin."),
+                };
+                let reason = if reason == Reason::Unspecified { Reason::StartDeadline } else { reason };
+                let deadline = format_duration(self.control.settings.start_deadline);
+                Cause::new(reason, format!("It did not start within {deadline}. {why}"))
+            }
+            TaskState::Running => {
+                let limit = self.task.spec.as_ref().map_or("", |spec| spec.max_run_time());
+                Cause::new(
+                    Reason::RunTimeExceeded,
+                    format!("It ran past its max_run_time of {limit}. Raise that to give it longer."),
+                )
+            }
+            _ => return self.force().await,
+        };
+        Ok(self.commit(Change::Interrupt { attempt: self.id.number, cause }).await?)
+    }
+
+    /// A node that is gone never confirms that its pods have stopped.
+    async fn force(&mut self) -> Result<(), Setback> {
+        let (phase, unended) = (self.phase.0, self.unended());
+        let stuck: Vec<_> = match phase {
+            Phase::Removing => self.handles.iter().collect(),
+            _ => unended.iter().map(|(_, handle)| handle).collect(),
+        };
+        for handle in stuck {
+            self.control.launcher.remove(handle, true).await?;
+        }
+        self.phase = (phase, Instant::now());
+        let forced = Sighting::ended(Cause::new(
+            Reason::NodeLost,
+            "did not confirm that it had stopped, and was removed by force",
+        ));
+        Ok(self.record(unended.into_iter().map(|(position, _)| (position, forced.clone())).collect()).await?)
+    }
+
+    /// The outcome and the whole log are stored before anything is removed.
+    async fn stop(&mut self) -> Result<(), Setback> {
+        let unended = self.unended();
+        if self.phase.0 == Phase::Launching {
+            for (_, handle) in &unended {
+                self.collectors.attached(handle).await;
+                self.control.launcher.stop(handle).await?;
+            }
+            self.phase = (Phase::Signalled, Instant::now());
+        }
+        if !unended.is_empty() || !self.collectors.is_done() {
+            return Ok(());
+        }
+        let mut gone = true;
+        for handle in &self.handles {
+            gone &= self.control.launcher.remove(handle, false).await?;
+        }
+        if self.phase.0 == Phase::Signalled {
+            self.phase = (Phase::Removing, Instant::now());
+        }
+        if gone {
+            self.commit(Change::Release { attempt: self.id.number }).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,101 @@
+//! The background loops. They take no input but the store and the launcher, so recovery is the normal path.
+
+mod admit;
+mod collect;
+mod drive;
+mod tidy;
+
+use std::{sync::Arc, time::Duration};
+
+use serde::Deserialize;
+
+use crate::{
+    domain::{Error, Result, lifecycle::RetryRules, time::backoff, yaml},
+    launcher::{LaunchError, Launcher},
+    proto::TaskState,
+    store::System,
+};
+
+const LIVE: [TaskState; 3] = [TaskState::Starting, TaskState::Running, TaskState::Stopping];
+
+/// The `tasks` section of the configuration.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    #[serde(deserialize_with = "yaml::duration")]
+    pub start_deadline: Duration,
+    /// How long after its grace period a replica may take to go.
+    #[serde(deserialize_with = "yaml::duration")]
+    pub stop_deadline: Duration,
+    pub max_faults: u16,
+    #[serde(deserialize_with = "yaml::duration")]
+    pub retry_backoff: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            start_deadline: Duration::from_secs(15 * 60),
+            stop_deadline: Duration::from_secs(2 * 60),
+            max_faults: 5,
+            retry_backoff: Duration::from_secs(1),
+        }
+    }
+}
+
+impl Settings {
+    pub fn retry_rules(&self) -> RetryRules {
+        RetryRules { max_faults: self.max_faults, backoff: self.retry_backoff }
+    }
+}
+
+pub struct Control {
+    pub store: System,
+    pub launcher: Arc<dyn Launcher>,
+    pub settings: Settings,
+    pub log_limit: u64,
+}
+
+impl Control {
+    /// Refuses live attempts of another launcher: this one would take them for lost, and run them again.
+    pub async fn check_launcher(&self) -> Result<()> {
+        for state in LIVE {
+            let Some(summary) = self.store.in_state(state, 0).await?.pop() else { continue };
+            let task = self.store.task(summary.id).await?;
+            if let Some(attempt) = task.attempts.last().filter(|attempt| attempt.launcher != self.launcher.name()) {
+                let (id, launcher) = (task.id, &attempt.launcher);
+                return Err(Error::internal(format!(
+                    "task {id} still runs on the {launcher} launcher; start with --launcher {launcher} until it has ended"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Never returns. Dropping it stops every loop, and leaves the tasks running.
+    pub async fn run(self) {
+        let control = Arc::new(self);
+        tokio::join!(admit::run(&control), tidy::sweep(&control), tidy::purge(&control));
+    }
+}
+
+/// Why one turn of a loop failed. The next turn starts from what is stored.
+#[derive(Debug, thiserror::Error)]
+enum Setback {
+    #[error(transparent)]
+    Store(#[from] Error),
+    #[error(transparent)]
+    Launcher(#[from] LaunchError),
+}
+
+/// Counts failures in a row, and logs them.
+#[derive(Default)]
+struct Retry(u32);
+
+impl Retry {
+    fn after(&mut self, what: &str, error: &dyn std::fmt::Display) -> Duration {
+        self.0 = self.0.saturating_add(1);
+        tracing::warn!(%error, "cannot {what}; trying again");
+        backoff(Duration::from_millis(100), Duration::from_secs(10), self.0)
+    }
+}

@@ -1,0 +1,53 @@
+//! Removes what is left over: replicas of attempts that are not live, and the logs and folders of deleted tasks.
+
+use tokio::time::sleep;
+
+use super::{Control, Retry, Setback};
+use crate::{domain::Error, launcher::Handle};
+
+pub async fn sweep(control: &Control) {
+    let (strays, mut retry) = (&control.launcher.news().strays, Retry::default());
+    loop {
+        for replica in strays.take().await {
+            match sweep_one(control, &replica).await {
+                Ok(()) => retry = Retry::default(),
+                Err(setback) => {
+                    strays.add(replica);
+                    sleep(retry.after("remove a left-over replica", &setback)).await;
+                }
+            }
+        }
+    }
+}
+
+/// Intent is stored before anything is launched, so an attempt that is not live now never will be.
+async fn sweep_one(control: &Control, replica: &Handle) -> Result<(), Setback> {
+    match control.store.task(replica.attempt.task).await {
+        Ok(task) if task.runs(replica.attempt.number) => Ok(()),
+        Ok(_) | Err(Error::NotFound(_)) => Ok(control.launcher.remove(replica, false).await.map(drop)?),
+        Err(error) => Err(error.into()),
+    }
+}
+
+pub async fn purge(control: &Control) {
+    let (mut deletions, mut retry) = (control.store.listen_for_deletions(), Retry::default());
+    loop {
+        match purge_some(control).await {
+            Ok(0) => deletions.rung().await,
+            Ok(_) => retry = Retry::default(),
+            Err(error) => sleep(retry.after("purge deleted tasks", &error)).await,
+        }
+    }
+}
+
+async fn purge_some(control: &Control) -> Result<usize, Error> {
+    let deleted = control.store.deleted().await?;
+    for &task in &deleted {
+        // A folder that cannot be removed now would block the others for ever.
+        if let Err(error) = control.launcher.forget(task).await {
+            tracing::warn!(%task, %error, "cannot remove a deleted task's folder; remove it by hand");
+        }
+        control.store.purge(task).await?;
+    }
+    Ok(deleted.len())
+}

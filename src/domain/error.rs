@@ -1,0 +1,73 @@
+//! The one error that crosses module borders. `api::status` turns it into a gRPC status.
+
+use std::fmt::Display;
+
+use crate::proto::Reason;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum Error {
+    /// `field` is a path such as `resources.memory` or `tolerations[0].effect`.
+    #[error("{field}: {problem}")]
+    Invalid { field: String, problem: String },
+    #[error("{0}")]
+    Unauthenticated(&'static str),
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0}")]
+    AlreadyExists(String),
+    /// The request is sound, but the task's state does not allow it.
+    #[error("{message}")]
+    Refused { reason: Reason, message: String },
+    #[error("{0}")]
+    OutOfRange(String),
+    #[error("{0}")]
+    Exhausted(String),
+    #[error("the server is shutting down; call again")]
+    ShuttingDown,
+    /// The detail is for the log, not for clients.
+    #[error("the database is unavailable: {0}")]
+    Unavailable(String),
+    /// The detail is for the log, not for clients.
+    #[error("{0}")]
+    Internal(String),
+}
+
+impl Error {
+    pub fn invalid(field: impl Into<String>, problem: impl Into<String>) -> Self {
+        Self::Invalid { field: field.into(), problem: problem.into() }
+    }
+
+    pub fn internal(detail: impl Display) -> Self {
+        Self::Internal(detail.to_string())
+    }
+
+    pub fn no_task(id: impl Display) -> Self {
+        Self::NotFound(format!("there is no task {id}"))
+    }
+
+    /// Makes the path of an invalid field relative to the message that holds `parent`.
+    pub fn within(self, parent: &str) -> Self {
+        match self {
+            Self::Invalid { field, problem } => Self::invalid(format!("{parent}.{field}"), problem),
+            other => other,
+        }
+    }
+}
+
+/// Attaches a field's path to a problem with its value.
+pub trait AtField<T> {
+    fn at(self, field: impl Display) -> Result<T>;
+}
+
+impl<T> AtField<T> for Result<T, String> {
+    fn at(self, field: impl Display) -> Result<T> {
+        self.map_err(|problem| Error::invalid(field.to_string(), problem))
+    }
+}
+
+/// `Ok` if `holds`, else the problem.
+pub fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(problem()) }
+}

@@ -1,0 +1,61 @@
+//! Why something stopped, and who pays for it.
+
+use crate::{domain::excerpt, proto::Reason};
+
+/// Clusters can say a great deal; this keeps a task's record small.
+const MAX_MESSAGE_CHARS: usize = 1500;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Cause {
+    pub reason: Reason,
+    pub message: String,
+}
+
+impl Cause {
+    pub fn new(reason: Reason, message: impl AsRef<str>) -> Self {
+        Self { reason, message: excerpt(message.as_ref().trim(), MAX_MESSAGE_CHARS) }
+    }
+
+    /// What a replica's own exit means, worded to follow its name.
+    pub fn of_exit(code: i32) -> Self {
+        match code {
+            0 => Self::new(Reason::Completed, "exited with code 0"),
+            137 => Self::new(
+                Reason::Sigkill,
+                "exited with code 137: it got SIGKILL, and nothing says why. Lack of memory is the usual cause",
+            ),
+            _ => Self::new(Reason::NonzeroExit, format!("exited with code {code}")),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Blame {
+    Success,
+    /// Spends `max_retries`.
+    Program,
+    /// Spends the budget for faults.
+    Infrastructure,
+    /// Spends nothing.
+    Scheduler,
+    /// Another attempt would end the same way.
+    Final,
+}
+
+pub(super) fn blame(reason: Reason) -> Blame {
+    use Reason::*;
+    match reason {
+        Completed => Blame::Success,
+        NonzeroExit | OutOfMemory | Sigkill => Blame::Program,
+        Evicted | RejectedByNode | ReplicaLost | NodeLost | NamespaceQuota | Stopped => Blame::Infrastructure,
+        Preempted => Blame::Scheduler,
+        CommandNotStarted | RunTimeExceeded | ImageUnavailable | Unschedulable | VolumeProblem | StartDeadline
+        | ApiRefused | LauncherUnavailable | Internal | Unreadable => Blame::Final,
+        Unspecified | AwaitingApproval | AwaitingCapacity | ExceedsCapacity | Paused | Killed => Blame::Final,
+    }
+}
+
+/// Joins a phrase and what follows it into sentences.
+pub(super) fn sentences(first: &str, second: &str) -> String {
+    format!("{}. {second}", first.trim_end_matches('.')).trim_end().to_owned()
+}

@@ -1,0 +1,288 @@
+//! The one state machine of every task: a task and a change in, the changed task and its events out.
+
+mod cause;
+mod replica;
+mod state;
+
+use std::time::Duration;
+
+pub use cause::Cause;
+use cause::{Blame, blame, sentences};
+use jiff::Timestamp;
+pub use replica::Sighting;
+pub use state::{End, State, Then};
+
+use super::{Error, Result, id::TaskId, spec::Spec, time};
+use crate::proto::{Attempt, Event, EventType, Reason, Task, TaskKind};
+
+const MAX_BACKOFF: Duration = Duration::from_secs(300);
+
+#[derive(Debug, Clone, Copy)]
+pub struct RetryRules {
+    /// How many faults of the infrastructure a task outlives.
+    pub max_faults: u16,
+    /// The wait after the first failure. It doubles with each further one.
+    pub backoff: Duration,
+}
+
+/// A change that names an attempt does nothing unless that attempt is live, so late news is harmless.
+#[derive(Debug, Clone)]
+pub enum Change {
+    Approve,
+    Pause {
+        by: String,
+    },
+    Resume {
+        approved: bool,
+    },
+    Kill {
+        by: String,
+    },
+    /// Says why a queued task waits; `None` is the usual reason.
+    Hold(Option<Cause>),
+    /// Fails a queued task that cannot be launched.
+    Reject(Cause),
+    /// Stores the intent to launch `attempt`. `notes` become warnings.
+    Admit {
+        attempt: Attempt,
+        notes: Vec<String>,
+    },
+    /// What the launcher saw, by the replica's position in the attempt.
+    Observe {
+        attempt: i32,
+        sightings: Vec<(usize, Sighting)>,
+    },
+    /// Stops an attempt: a deadline passed, or it is preempted.
+    Interrupt {
+        attempt: i32,
+        cause: Cause,
+    },
+    /// Nothing of a stopping attempt is left.
+    Release {
+        attempt: i32,
+    },
+}
+
+/// A new task and its first event.
+pub fn submit(
+    id: TaskId,
+    kind: TaskKind,
+    owner: &str,
+    spec: &Spec,
+    approved: bool,
+    now: Timestamp,
+) -> (Task, Vec<Event>) {
+    let mut task = Task {
+        id: id.to_string(),
+        kind: kind.into(),
+        name: spec.message().name().to_owned(),
+        owner: owner.to_owned(),
+        spec: Some(spec.message().clone()),
+        create_time: Some(time::to_proto(now)),
+        ..Task::default()
+    };
+    let mut step = Step { task: &mut task, events: Vec::new(), now };
+    step.enqueue(approved);
+    let events = step.events;
+    (task, events)
+}
+
+/// Changes `task`, of whose attempts only the latest is needed and kept. An error leaves it as it was.
+pub fn apply(task: &mut Task, change: Change, rules: RetryRules, now: Timestamp) -> Result<Vec<Event>> {
+    let state = State::of(task);
+    let mut step = Step { task, events: Vec::new(), now };
+    match change {
+        Change::Approve if state == State::Unapproved => step.enqueue(true),
+        Change::Approve => return Err(refusal(step.task, "only an UNAPPROVED task can be approved")),
+        Change::Resume { approved } if state == State::Paused => step.enqueue(approved),
+        Change::Resume { .. } => return Err(refusal(step.task, "only a PAUSED task can be resumed")),
+        Change::Pause { by } => {
+            let next = state.paused().ok_or_else(|| refusal(step.task, "it cannot be paused"))?;
+            step.task.exit_code = None;
+            step.enter(next, Reason::Paused, format!("Paused by {by}. Resume it to run it again."));
+        }
+        Change::Kill { by } if state.killed() != state => {
+            step.task.exit_code = None;
+            step.enter(state.killed(), Reason::Killed, format!("Killed by {by}."));
+        }
+        Change::Hold(Some(cause)) if state == State::Queued && step.task.message != cause.message => {
+            step.enter(State::Queued, cause.reason, cause.message);
+        }
+        Change::Hold(None) if state == State::Queued && step.task.reason() == Reason::ExceedsCapacity => {
+            step.enqueue(true);
+        }
+        Change::Reject(cause) if state == State::Queued => {
+            step.enter(State::Ended(End::Failed), cause.reason, cause.message);
+        }
+        Change::Admit { attempt, notes }
+            if state == State::Queued && attempt.number == step.task.attempt_number() + 1 =>
+        {
+            step.admit(attempt, notes);
+        }
+        Change::Observe { attempt, sightings } if step.task.runs(attempt) => step.observe(sightings, rules),
+        Change::Interrupt { attempt, cause } if step.task.runs(attempt) && state.released().is_none() => {
+            step.stop(&cause, None, rules);
+        }
+        Change::Release { attempt } if step.task.runs(attempt) => step.release(rules),
+        Change::Kill { .. }
+        | Change::Hold(_)
+        | Change::Reject(_)
+        | Change::Admit { .. }
+        | Change::Observe { .. }
+        | Change::Interrupt { .. }
+        | Change::Release { .. } => {}
+    }
+    Ok(step.events)
+}
+
+/// The last event of a task. Only one that has ended can be deleted.
+pub fn delete(task: &Task, by: &str, now: Timestamp) -> Result<Event> {
+    if !task.state().has_ended() {
+        return Err(refusal(task, "kill it before you delete it"));
+    }
+    Ok(event(task, EventType::Deleted, Reason::Unspecified, format!("Deleted by {by}."), now))
+}
+
+/// An event that tells the task's present state.
+pub fn state_event(task: &Task, now: Timestamp) -> Event {
+    Event { exit_code: task.exit_code, ..event(task, EventType::State, task.reason(), task.message.clone(), now) }
+}
+
+pub fn refusal(task: &Task, why: &str) -> Error {
+    let next = State::of(task).released().map(|next| format!(", on its way to {}", next.to_proto().word()));
+    let message = format!("task {} is {}{}; {why}", task.id, task.state().word(), next.unwrap_or_default());
+    Error::Refused { reason: task.reason(), message }
+}
+
+fn event(task: &Task, kind: EventType, reason: Reason, message: String, now: Timestamp) -> Event {
+    Event {
+        task_id: task.id.clone(),
+        time: Some(time::to_proto(now)),
+        r#type: kind.into(),
+        state: task.state,
+        ready: task.ready,
+        reason: reason.into(),
+        message,
+        attempt: task.attempt_number(),
+        ..Event::default()
+    }
+}
+
+impl Task {
+    /// The number of the latest attempt; 0 before the first.
+    pub fn attempt_number(&self) -> i32 {
+        self.attempts.last().map_or(0, |attempt| attempt.number)
+    }
+
+    /// Whether that attempt is the task's live one.
+    pub fn runs(&self, attempt: i32) -> bool {
+        self.state().is_live() && self.attempt_number() == attempt
+    }
+}
+
+/// One change under way.
+struct Step<'a> {
+    task: &'a mut Task,
+    events: Vec<Event>,
+    now: Timestamp,
+}
+
+impl Step<'_> {
+    fn emit(&mut self, kind: EventType, reason: Reason, message: String) {
+        self.events.push(event(self.task, kind, reason, message, self.now));
+    }
+
+    fn enter(&mut self, state: State, reason: Reason, message: String) {
+        if self.task.ready {
+            self.task.ready = false;
+            self.emit(EventType::Readiness, Reason::Unspecified, "No longer ready.".into());
+        }
+        self.task.set_state(state.to_proto());
+        self.task.set_next_state(state.released().map(State::to_proto).unwrap_or_default());
+        self.task.set_reason(reason);
+        self.task.message = message;
+        if state != State::Queued {
+            self.task.retry_time = None;
+        }
+        if let State::Ended(_) = state {
+            self.task.end_time = Some(time::to_proto(self.now));
+        }
+        if let (State::Stopping(_), Some(attempt)) = (state, self.task.attempts.last_mut())
+            && (attempt.reason() == Reason::Unspecified || reason == Reason::Completed)
+        {
+            attempt.set_reason(reason);
+            attempt.message.clone_from(&self.task.message);
+        }
+        self.events.push(state_event(self.task, self.now));
+    }
+
+    fn enqueue(&mut self, approved: bool) {
+        if approved {
+            self.enter(State::Queued, Reason::AwaitingCapacity, "Waiting for its turn and for free resources.".into());
+        } else {
+            self.enter(State::Unapproved, Reason::AwaitingApproval, "Waiting for an admin's approval.".into());
+        }
+    }
+
+    fn admit(&mut self, mut attempt: Attempt, notes: Vec<String>) {
+        attempt.create_time = Some(time::to_proto(self.now));
+        let message = format!("Starting attempt {}.", attempt.number);
+        self.task.attempts = vec![attempt];
+        self.task.exit_code = None;
+        self.enter(State::Starting, Reason::Unspecified, message);
+        for note in notes {
+            self.emit(EventType::Warning, Reason::Unspecified, note);
+        }
+    }
+
+    /// Decides what follows the attempt, and spends a retry or a fault on it.
+    fn stop(&mut self, cause: &Cause, exit_code: Option<i32>, rules: RetryRules) {
+        let max_retries = self.task.spec.as_ref().map_or(0, |spec| spec.max_retries());
+        let max_faults = i32::from(rules.max_faults);
+        let failed = Then::End(End::Failed);
+        let (then, outlook) = match blame(cause.reason) {
+            Blame::Success => (Then::End(End::Succeeded), String::new()),
+            Blame::Final => (failed, String::new()),
+            Blame::Scheduler => (Then::Requeue, "It goes back to the queue, and keeps its retries.".into()),
+            Blame::Program if self.task.retries < max_retries => {
+                self.task.retries += 1;
+                (Then::Requeue, format!("Retry {} of {max_retries} follows.", self.task.retries))
+            }
+            Blame::Program if max_retries == 0 => (failed, "See its log.".into()),
+            Blame::Program => (failed, format!("No retry is left of {max_retries}. See its log.")),
+            Blame::Infrastructure => {
+                self.task.faults += 1;
+                match self.task.faults {
+                    faults if faults <= max_faults => (
+                        Then::Requeue,
+                        format!("It will run again, and keeps its retries (fault {faults} of {max_faults})."),
+                    ),
+                    faults => {
+                        (failed, format!("That is fault {faults}, past the limit of {max_faults}; tell an admin."))
+                    }
+                }
+            }
+        };
+        self.task.exit_code = exit_code;
+        self.enter(State::Stopping(then), cause.reason, sentences(&cause.message, &outlook));
+    }
+
+    fn release(&mut self, rules: RetryRules) {
+        let Some(next) = State::of(self.task).released() else { return };
+        if let Some(attempt) = self.task.attempts.last_mut() {
+            attempt.end_time = Some(time::to_proto(self.now));
+        }
+        let reason = self.task.reason();
+        if next == State::Queued && blame(reason) != Blame::Scheduler {
+            let failures = (self.task.retries + self.task.faults).unsigned_abs();
+            let wait = time::backoff(rules.backoff, MAX_BACKOFF, failures);
+            self.task.retry_time = Some(time::to_proto(time::after(self.now, wait)));
+        }
+        self.enter(next, reason, self.task.message.clone());
+    }
+}
+
+#[cfg(test)]
+mod properties;
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,196 @@
+//! What the launcher sees of each replica, and what that means for the task.
+
+use jiff::Timestamp;
+
+use super::{Blame, Cause, End, RetryRules, State, Step, Then, blame, cause::sentences, event};
+use crate::{
+    domain::time,
+    proto::{Event, EventType, Reason, Replica, ReplicaState},
+};
+
+const MAX_WARNINGS: usize = 16;
+
+/// One look at a replica. Its messages are worded to follow the replica's name.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Sighting {
+    pub state: ReplicaState,
+    pub node: String,
+    /// Set once the program has started, even if it has exited since.
+    pub start_time: Option<Timestamp>,
+    /// Only a code that the program really exited with.
+    pub exit_code: Option<i32>,
+    /// How it ended or is bound to end: an eviction is known while the program still runs.
+    pub verdict: Option<Cause>,
+    /// What holds up its start, and may yet pass.
+    pub obstacle: Option<Cause>,
+    pub warnings: Vec<String>,
+}
+
+impl Sighting {
+    pub fn ended(verdict: Cause) -> Self {
+        Self { state: ReplicaState::Exited, verdict: Some(verdict), ..Self::default() }
+    }
+}
+
+impl Replica {
+    fn cause(&self) -> Cause {
+        Cause { reason: self.reason(), message: self.message.clone() }
+    }
+
+    fn has_verdict(&self) -> bool {
+        self.state() == ReplicaState::Exited || blame(self.reason()) == Blame::Infrastructure
+    }
+}
+
+impl Step<'_> {
+    pub(super) fn observe(&mut self, sightings: Vec<(usize, Sighting)>, rules: RetryRules) {
+        let mut exits = Vec::new();
+        let mut failure = None;
+        for (position, sighting) in sightings {
+            let Some(mut replica) = self.replicas().get(position).cloned() else { continue };
+            if replica.state() == ReplicaState::Exited {
+                continue;
+            }
+            self.advance(&mut replica, &sighting);
+            if let Some(verdict) = self.verdict(&replica, &sighting) {
+                replica.set_reason(verdict.reason);
+                replica.message = format!("Replica {} {}", replica.name, sentences(&verdict.message, ""));
+                if verdict.reason != Reason::Completed {
+                    failure.get_or_insert((replica.cause(), sighting.exit_code));
+                }
+            }
+            if sighting.state == ReplicaState::Exited {
+                replica.set_state(ReplicaState::Exited);
+                replica.exit_code = sighting.exit_code;
+                exits.push(replica.clone());
+            }
+            if let Some(attempt) = self.task.attempts.last_mut() {
+                attempt.replicas[position] = replica;
+            }
+        }
+
+        // A short program is first seen when it has already exited. Its events still come in order.
+        if State::of(self.task) == State::Starting && self.replicas().iter().all(|replica| replica.start_time.is_some())
+        {
+            self.run();
+        }
+        for replica in exits {
+            self.report(&replica, EventType::Replica, replica.cause());
+        }
+        self.conclude(failure, rules);
+    }
+
+    fn replicas(&self) -> &[Replica] {
+        self.task.attempts.last().map_or(&[], |attempt| &attempt.replicas)
+    }
+
+    fn report(&mut self, replica: &Replica, kind: EventType, cause: Cause) {
+        self.events.push(Event {
+            replica: replica.name.clone(),
+            replica_state: replica.state,
+            node: replica.node.clone(),
+            exit_code: replica.exit_code,
+            ..event(self.task, kind, cause.reason, cause.message, self.now)
+        });
+    }
+
+    /// Records the steps up to running that are news, and what stands in their way.
+    fn advance(&mut self, replica: &mut Replica, seen: &Sighting) {
+        if seen.state >= ReplicaState::Created && replica.state() < ReplicaState::Created {
+            self.reach(replica, ReplicaState::Created, None);
+        }
+        if !seen.node.is_empty() && replica.state() < ReplicaState::Placed {
+            replica.node.clone_from(&seen.node);
+            self.reach(replica, ReplicaState::Placed, Some(format!("was placed on {}", seen.node)));
+        }
+        if seen.state == ReplicaState::Pulling && replica.state() < ReplicaState::Pulling {
+            self.reach(replica, ReplicaState::Pulling, Some("is pulling its image".into()));
+        }
+        if let (Some(start), None) = (seen.start_time, replica.start_time) {
+            replica.start_time = Some(time::to_proto(start));
+            self.reach(replica, ReplicaState::Running, Some("started".into()));
+        }
+        if let Some(obstacle) = &seen.obstacle
+            && State::of(self.task) == State::Starting
+            && replica.state() < ReplicaState::Running
+        {
+            replica.set_reason(obstacle.reason);
+            replica.message = format!("Replica {} {}", replica.name, sentences(&obstacle.message, ""));
+            self.task.reason = replica.reason;
+            self.task.message.clone_from(&replica.message);
+            self.warn(replica, replica.cause());
+        }
+        for warning in &seen.warnings {
+            self.warn(replica, Cause::new(Reason::Unspecified, format!("Replica {}: {warning}", replica.name)));
+        }
+    }
+
+    fn reach(&mut self, replica: &mut Replica, state: ReplicaState, news: Option<String>) {
+        if !replica.has_verdict() {
+            replica.set_reason(Reason::Unspecified);
+            replica.message.clear();
+        }
+        replica.set_state(state);
+        let Some(news) = news else { return };
+        let cause = Cause::new(Reason::Unspecified, format!("Replica {} {news}.", replica.name));
+        if State::of(self.task) == State::Starting {
+            self.task.set_reason(cause.reason);
+            self.task.message.clone_from(&cause.message);
+        }
+        self.report(replica, EventType::Replica, cause);
+    }
+
+    /// Clusters repeat themselves. The stored list makes each warning one event, across restarts too.
+    fn warn(&mut self, replica: &mut Replica, cause: Cause) {
+        if replica.warnings.len() < MAX_WARNINGS && !replica.warnings.contains(&cause.message) {
+            replica.warnings.push(cause.message.clone());
+            self.report(replica, EventType::Warning, cause);
+        }
+    }
+
+    /// The verdict that `seen` adds, if any. A replica keeps its first.
+    fn verdict(&self, replica: &Replica, seen: &Sighting) -> Option<Cause> {
+        let stopping = State::of(self.task).released().is_some();
+        match &seen.verdict {
+            _ if replica.has_verdict() => None,
+            // The launcher cannot tell our own deletion from someone else's.
+            Some(verdict) if stopping && verdict.reason == Reason::ReplicaLost => {
+                Some(Cause::new(Reason::Stopped, "was stopped"))
+            }
+            None if seen.state == ReplicaState::Exited => {
+                Some(Cause::new(Reason::ReplicaLost, "ended without a trace"))
+            }
+            verdict => verdict.clone(),
+        }
+    }
+
+    fn run(&mut self) {
+        let now = time::to_proto(self.now);
+        self.task.start_time.get_or_insert(now);
+        if let Some(attempt) = self.task.attempts.last_mut() {
+            // A server that was down for the start still counts run time from it.
+            let last = attempt.replicas.iter().filter_map(|replica| time::from_proto(replica.start_time)).max();
+            let missed = last.filter(|last| time::until(self.now, *last).as_secs() >= 5);
+            attempt.start_time = Some(missed.map_or(now, time::to_proto));
+        }
+        self.enter(State::Running, Reason::Unspecified, "Running.".into());
+        self.task.ready = true;
+        self.emit(EventType::Readiness, Reason::Unspecified, "Ready.".into());
+    }
+
+    fn conclude(&mut self, failure: Option<(Cause, Option<i32>)>, rules: RetryRules) {
+        let completed = self.replicas().iter().all(|replica| replica.reason() == Reason::Completed);
+        match (State::of(self.task), failure) {
+            (State::Starting | State::Running, Some((cause, exit_code))) => {
+                // A program that was told to stop did not choose its exit code.
+                self.stop(&cause, exit_code.filter(|_| blame(cause.reason) == Blame::Program), rules);
+            }
+            // Work that finished before a pause or preemption reached it must not run again.
+            (State::Starting | State::Running | State::Stopping(Then::Pause | Then::Requeue), None) if completed => {
+                self.task.exit_code = Some(0);
+                self.enter(State::Stopping(Then::End(End::Succeeded)), Reason::Completed, "Exited with code 0.".into());
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,140 @@
+use super::*;
+use crate::proto::{Replica, ReplicaState, TaskSpec, TaskState};
+
+pub const RULES: RetryRules = RetryRules { max_faults: 2, backoff: Duration::from_secs(10) };
+pub const NOW: Timestamp = Timestamp::constant(1_800_000_000, 0);
+
+pub fn submitted(max_retries: i32, approved: bool) -> Task {
+    let spec = TaskSpec { command: vec!["true".into()], max_retries: Some(max_retries), ..TaskSpec::default() };
+    submit(TaskId(uuid::Uuid::nil()), TaskKind::Job, "ana", &Spec::parse(spec).unwrap(), approved, NOW).0
+}
+
+pub fn admit(task: &Task, replicas: usize) -> Change {
+    let replica =
+        |index| Replica { name: format!("main-{index}"), state: ReplicaState::Pending.into(), ..Replica::default() };
+    let replicas = (0..replicas).map(replica).collect();
+    Change::Admit {
+        attempt: Attempt { number: task.attempt_number() + 1, replicas, ..Attempt::default() },
+        notes: vec![],
+    }
+}
+
+pub fn running() -> Sighting {
+    Sighting { state: ReplicaState::Running, node: "n1".into(), start_time: Some(NOW), ..Sighting::default() }
+}
+
+pub fn exited(code: i32, verdict: Cause) -> Sighting {
+    Sighting { state: ReplicaState::Exited, exit_code: Some(code), verdict: Some(verdict), ..running() }
+}
+
+fn change(task: &mut Task, change: Change) -> Vec<Event> {
+    apply(task, change, RULES, NOW).unwrap()
+}
+
+fn start(task: &mut Task, replicas: usize) {
+    change(task, admit(task, replicas));
+}
+
+fn see(task: &mut Task, position: usize, sighting: Sighting) -> Vec<Event> {
+    change(task, Change::Observe { attempt: task.attempt_number(), sightings: vec![(position, sighting)] })
+}
+
+fn release(task: &mut Task) -> TaskState {
+    change(task, Change::Release { attempt: task.attempt_number() });
+    task.state()
+}
+
+#[test]
+fn a_program_first_seen_after_its_exit_has_all_its_events_in_order() {
+    let mut task = submitted(0, true);
+    start(&mut task, 1);
+    let messages: Vec<_> =
+        see(&mut task, 0, exited(0, Cause::of_exit(0))).into_iter().map(|event| event.message).collect();
+    let expected = [
+        "Replica main-0 was placed on n1.",
+        "Replica main-0 started.",
+        "Running.",
+        "Ready.",
+        "Replica main-0 exited with code 0.",
+        "No longer ready.",
+        "Exited with code 0.",
+    ];
+    assert_eq!(messages, expected);
+    assert_eq!((release(&mut task), task.exit_code), (TaskState::Succeeded, Some(0)));
+}
+
+#[test]
+fn failures_and_faults_spend_separate_budgets_and_back_off() {
+    let evicted = || exited(0, Cause::new(Reason::Evicted, "was evicted"));
+    let failed = || exited(3, Cause::of_exit(3));
+    for (last, exit_code) in [(evicted(), None), (failed(), Some(3))] {
+        let mut task = submitted(1, true);
+        for (sighting, wait) in [(evicted(), 10), (failed(), 20), (evicted(), 40)] {
+            start(&mut task, 1);
+            see(&mut task, 0, sighting);
+            assert_eq!(release(&mut task), TaskState::Queued);
+            assert_eq!(task.retry_time.unwrap().seconds - NOW.as_second(), wait);
+        }
+        assert_eq!((task.retries, task.faults), (1, 2));
+        start(&mut task, 1);
+        see(&mut task, 0, last);
+        assert_eq!((release(&mut task), task.exit_code), (TaskState::Failed, exit_code));
+    }
+}
+
+#[test]
+fn a_preempted_job_that_exits_0_is_requeued_at_no_cost() {
+    let mut task = submitted(0, true);
+    start(&mut task, 1);
+    see(&mut task, 0, running());
+    change(&mut task, Change::Interrupt { attempt: 1, cause: Cause::new(Reason::Preempted, "Preempted") });
+    see(&mut task, 0, exited(0, Cause::new(Reason::ReplicaLost, "was deleted")));
+    assert_eq!(release(&mut task), TaskState::Queued);
+    assert_eq!((task.retries, task.faults, task.retry_time), (0, 0, None));
+    assert_eq!(task.attempts[0].replicas[0].reason(), Reason::Stopped);
+}
+
+#[test]
+fn work_that_finished_before_a_pause_reached_it_has_succeeded() {
+    let mut task = submitted(0, true);
+    start(&mut task, 1);
+    change(&mut task, Change::Pause { by: "ana".into() });
+    see(&mut task, 0, exited(0, Cause::of_exit(0)));
+    assert_eq!(release(&mut task), TaskState::Succeeded);
+}
+
+#[test]
+fn the_first_failure_is_named_and_not_those_it_caused() {
+    let mut task = submitted(0, true);
+    start(&mut task, 2);
+    see(&mut task, 1, exited(7, Cause::of_exit(7)));
+    see(&mut task, 0, exited(1, Cause::of_exit(1)));
+    assert_eq!((task.message.as_str(), task.exit_code), ("Replica main-1 exited with code 7. See its log.", Some(7)));
+}
+
+#[test]
+fn an_obstacle_shows_in_the_status_once_and_goes_when_the_replica_moves_on() {
+    let mut task = submitted(0, true);
+    start(&mut task, 1);
+    let obstacle = Some(Cause::new(Reason::Unschedulable, "has no node: 0/1 nodes are available"));
+    let stuck = Sighting { state: ReplicaState::Created, obstacle, ..Sighting::default() };
+    assert_eq!(see(&mut task, 0, stuck.clone()).len(), 1);
+    assert_eq!(see(&mut task, 0, stuck), []);
+    assert_eq!(task.reason(), Reason::Unschedulable);
+    see(&mut task, 0, Sighting { state: ReplicaState::Placed, node: "n1".into(), ..Sighting::default() });
+    assert_eq!((task.reason(), task.message.as_str()), (Reason::Unspecified, "Replica main-0 was placed on n1."));
+}
+
+#[test]
+fn a_task_that_launched_nothing_pauses_and_dies_at_once() {
+    let mut task = submitted(0, false);
+    change(&mut task, Change::Pause { by: "ana".into() });
+    assert_eq!(task.state(), TaskState::Paused);
+    change(&mut task, Change::Resume { approved: false });
+    assert_eq!(task.state(), TaskState::Unapproved);
+    change(&mut task, Change::Approve);
+    assert!(delete(&task, "ana", NOW).is_err());
+    change(&mut task, Change::Kill { by: "ana".into() });
+    assert_eq!(task.state(), TaskState::Killed);
+    assert!(delete(&task, "ana", NOW).is_ok());
+}

@@ -1,0 +1,35 @@
+//! The bounds that an admin can change: the `limits` section of the configuration.
+
+use serde::Deserialize;
+
+use super::yaml;
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    #[serde(deserialize_with = "yaml::size")]
+    pub message_size: u64,
+    #[serde(deserialize_with = "yaml::size")]
+    pub spec_size: u64,
+    #[serde(deserialize_with = "yaml::positive")]
+    pub page_rows: u64,
+    #[serde(deserialize_with = "yaml::size")]
+    pub page_size: u64,
+    #[serde(deserialize_with = "yaml::size")]
+    pub log_size_per_task: u64,
+    #[serde(deserialize_with = "yaml::positive")]
+    pub streams_per_user: u64,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            message_size: 4 << 20,
+            spec_size: 256 << 10,
+            page_rows: 1000,
+            page_size: 2 << 20,
+            log_size_per_task: 1 << 30,
+            streams_per_user: 10_000,
+        }
+    }
+}

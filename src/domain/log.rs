@@ -1,0 +1,73 @@
+//! A run of a replica's output, with the times at which it was written.
+
+/// This is also the stored form, before compression: fields keep their tags.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct LogText {
+    #[prost(bytes = "vec", tag = "1")]
+    data: Vec<u8>,
+    /// Where in `data` each of `times` begins to apply. Ascending, and starts with 0.
+    #[prost(uint32, repeated, tag = "2")]
+    offsets: Vec<u32>,
+    /// Unix milliseconds, ascending.
+    #[prost(int64, repeated, tag = "3")]
+    times: Vec<i64>,
+}
+
+impl LogText {
+    /// A note of the server's own, on a line of its own, that output is missing.
+    pub fn gap(time: i64, what: &str) -> Self {
+        let mut text = Self::default();
+        text.push(time, format!("\n[yard: {what}]\n").as_bytes());
+        text
+    }
+
+    pub fn push(&mut self, time: i64, bytes: &[u8]) {
+        if bytes.is_empty() {
+            return;
+        }
+        if self.times.last().is_none_or(|last| *last < time) {
+            self.offsets.push(self.data.len() as u32);
+            self.times.push(time);
+        }
+        self.data.extend_from_slice(bytes);
+    }
+
+    pub fn append(&mut self, other: &Self) {
+        let ends = other.offsets.iter().skip(1).map(|end| *end as usize).chain([other.data.len()]);
+        for ((start, end), time) in other.offsets.iter().zip(ends).zip(&other.times) {
+            self.push(*time, &other.data[*start as usize..end]);
+        }
+    }
+
+    pub fn data(&self) -> &[u8] {
+        &self.data
+    }
+
+    pub fn last_time(&self) -> Option<i64> {
+        self.times.last().copied()
+    }
+
+    /// How many bytes were written before `time`.
+    pub fn bytes_before(&self, time: i64) -> usize {
+        let first = self.times.partition_point(|written| *written < time);
+        self.offsets.get(first).map_or(self.data.len(), |offset| *offset as usize)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn appended_text_keeps_the_time_of_each_byte() {
+        let (mut text, mut more) = (LogText::default(), LogText::default());
+        text.push(10, b"a\n");
+        text.push(10, b"b\n");
+        more.push(20, b"c\n");
+        more.push(19, b"late\n");
+        more.push(30, b"d\n");
+        text.append(&more);
+        assert_eq!(text.data(), b"a\nb\nc\nlate\nd\n");
+        assert_eq!([0, 10, 11, 20, 21, 31].map(|time| text.bytes_before(time)), [0, 0, 4, 4, 11, 13]);
+    }
+}

@@ -1,0 +1,148 @@
+//! A spec that has been checked, with its defaults filled in and its strings parsed.
+
+mod names;
+mod placement;
+
+use std::{collections::BTreeMap, time::Duration};
+
+pub use names::{check_dns_label, check_image, check_label_key};
+
+use super::{
+    Error, Result,
+    amount::Amount,
+    error::{AtField, require},
+    excerpt, quantity, quoted, time,
+};
+use crate::proto::{Resources, TaskSpec};
+
+const MAX_NAME_CHARS: usize = 256;
+const MAX_LABELS: usize = 64;
+const MAX_GPUS: i32 = 4096;
+const MAX_RETRIES: i32 = 1000;
+/// Linux refuses to execute a program with a longer argument or environment entry.
+const MAX_ARGUMENT_BYTES: usize = (128 << 10) - 1;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Spec {
+    message: TaskSpec,
+    need: Amount,
+    grace_period: Duration,
+    max_run_time: Option<Duration>,
+}
+
+impl Spec {
+    /// Parsing the `message()` of a spec gives that spec again.
+    pub fn parse(mut message: TaskSpec) -> Result<Self> {
+        check_program(&message)?;
+        if message.name.as_deref().is_none_or(str::is_empty) {
+            message.name = Some(default_name(&message));
+        }
+        check_name(message.name()).at("name")?;
+        check_labels(&message.labels)?;
+        if let Some(image) = &message.image {
+            check_image(image).at("image")?;
+        }
+        for (name, value) in &message.env {
+            let field = format!("env.{}", excerpt(name, 60));
+            names::check_env_name(name).and_then(|()| check_argument(value, name.len() + 1)).at(field)?;
+        }
+        if let Some(folder) = &message.working_dir {
+            let absolute = require(folder.starts_with('/'), || format!("{} must start with /", quoted(folder)));
+            absolute.and_then(|()| check_line(folder, 4096)).at("working_dir")?;
+        }
+        placement::check(&message)?;
+        check_count(*message.max_retries.get_or_insert(0), MAX_RETRIES).at("max_retries")?;
+
+        let need = need(&message.resources.clone().unwrap_or_default()).map_err(|error| error.within("resources"))?;
+        let grace_period =
+            time::duration(message.grace_period.get_or_insert_with(|| "30s".into())).at("grace_period")?;
+        let max_run_time = message.max_run_time.as_deref().map(time::duration).transpose().at("max_run_time")?;
+        if max_run_time == Some(Duration::ZERO) {
+            return Err(Error::invalid("max_run_time", "must be more than 0; leave it out for no limit"));
+        }
+        Ok(Self { message, need, grace_period, max_run_time })
+    }
+
+    pub fn message(&self) -> &TaskSpec {
+        &self.message
+    }
+
+    pub fn need(&self) -> Amount {
+        self.need
+    }
+
+    pub fn grace_period(&self) -> Duration {
+        self.grace_period
+    }
+
+    pub fn max_run_time(&self) -> Option<Duration> {
+        self.max_run_time
+    }
+}
+
+fn check_program(spec: &TaskSpec) -> Result<()> {
+    match (spec.command.first(), &spec.script) {
+        (None, None) => Err(Error::invalid("command", "there is nothing to run; give `command` or `script`")),
+        (Some(_), Some(_)) => Err(Error::invalid("script", "give `command` or `script`, not both")),
+        (None, Some(script)) if script.trim().is_empty() => Err(Error::invalid("script", "is empty")),
+        (None, Some(script)) => check_argument(script, 0).at("script"),
+        (Some(program), None) if program.is_empty() => Err(Error::invalid("command[0]", "the program's name is empty")),
+        (Some(_), None) => (spec.command.iter().enumerate())
+            .try_for_each(|(index, argument)| check_argument(argument, 0).at(format_args!("command[{index}]"))),
+    }
+}
+
+fn default_name(spec: &TaskSpec) -> String {
+    let program = spec.command.first().and_then(|program| program.rsplit('/').next());
+    program.filter(|name| !name.is_empty() && check_name(name).is_ok()).unwrap_or("script").to_owned()
+}
+
+fn check_name(name: &str) -> Result<(), String> {
+    require(name.chars().count() <= MAX_NAME_CHARS, || {
+        format!("is longer than the limit of {MAX_NAME_CHARS} characters")
+    })?;
+    check_line(name, usize::MAX)
+}
+
+/// Also checks a filter's labels, since one that no task can have is a mistake.
+pub fn check_labels(labels: &BTreeMap<String, String>) -> Result<()> {
+    require(labels.len() <= MAX_LABELS, || format!("there are more than the limit of {MAX_LABELS}")).at("labels")?;
+    labels.iter().try_for_each(|(key, value)| {
+        require(!key.is_empty(), || "a key is empty".into()).at("labels")?;
+        check_line(key, 128).and_then(|()| check_line(value, 256)).at(format_args!("labels.{}", excerpt(key, 60)))
+    })
+}
+
+/// Text that is shown in tables and stored in indexes.
+pub fn check_line(text: &str, max_bytes: usize) -> Result<(), String> {
+    require(text.len() <= max_bytes, || format!("{} is longer than the limit of {max_bytes} bytes", quoted(text)))?;
+    require(!text.contains(char::is_control), || format!("{} has a line break or control character", quoted(text)))
+}
+
+fn check_argument(text: &str, overhead: usize) -> Result<(), String> {
+    require(!text.contains('\0'), || "has a NUL character, which no program can be given".into())?;
+    require(text.len() + overhead <= MAX_ARGUMENT_BYTES, || {
+        "is longer than the limit of 128Ki that Linux sets; put it in a file".into()
+    })
+}
+
+fn check_count(count: i32, most: i32) -> Result<u64, String> {
+    require((0..=most).contains(&count), || format!("{count} is out of range; write a whole number from 0 to {most}"))?;
+    Ok(count as u64)
+}
+
+fn need(resources: &Resources) -> Result<Amount> {
+    if let Some(gpu_type) = &resources.gpu_type {
+        require(!gpu_type.is_empty(), || "is empty".into()).at("gpu_type")?;
+        names::check_label_value(gpu_type).at("gpu_type")?;
+    }
+    Ok(Amount {
+        gpus: check_count(resources.gpus(), MAX_GPUS).at("gpus")?,
+        cpu_millis: resources.cpu.as_deref().map_or(Ok(0), quantity::cpu_millis).at("cpu")?,
+        memory_bytes: resources.memory.as_deref().map_or(Ok(0), quantity::bytes).at("memory")?,
+        replicas: 1,
+    })
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,55 @@
+//! The grammars of names that Kubernetes and container runtimes enforce, checked before anything is stored.
+
+use std::sync::LazyLock;
+
+use regex_lite::Regex;
+
+use crate::domain::{error::require, quoted};
+
+fn whole(pattern: &str) -> Regex {
+    Regex::new(&format!("^(?:{pattern})$")).expect("the pattern is valid")
+}
+
+const DNS_LABEL: &str = "[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?";
+const LABEL_WORD: &str = "[A-Za-z0-9](?:[A-Za-z0-9._-]{0,61}[A-Za-z0-9])?";
+
+pub fn check_image(image: &str) -> Result<(), String> {
+    static IMAGE: LazyLock<Regex> = LazyLock::new(|| {
+        let word = "[A-Za-z0-9](?:[A-Za-z0-9-]*[A-Za-z0-9])?";
+        let registry = format!(r"(?:{word}(?:\.{word})+|\[[0-9A-Fa-f:]+\])(?::[0-9]+)?|{word}:[0-9]+");
+        let part = "[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*";
+        let digest = "sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128}";
+        whole(&format!(r"(?:(?:{registry})/)?{part}(?:/{part})*(?::\w[\w.-]{{0,127}})?(?:@(?:{digest}))?"))
+    });
+    require(image.len() <= 512 && IMAGE.is_match(image), || {
+        format!("{} is not an image name; write [REGISTRY/]NAME[:TAG], with NAME in lower case", quoted(image))
+    })
+}
+
+pub fn check_dns_label(name: &str) -> Result<(), String> {
+    static NAME: LazyLock<Regex> = LazyLock::new(|| whole(DNS_LABEL));
+    require(name.len() <= 63 && NAME.is_match(name), || {
+        format!("{} must be up to 63 lower-case letters, digits and dashes", quoted(name))
+    })
+}
+
+pub fn check_label_key(key: &str) -> Result<(), String> {
+    static KEY: LazyLock<Regex> = LazyLock::new(|| whole(&format!(r"(?:{DNS_LABEL}(?:\.{DNS_LABEL})*/)?{LABEL_WORD}")));
+    require(key.len() <= 253 + 64 && KEY.is_match(key), || {
+        format!("{} is not a Kubernetes label key; write it like `pool` or `example.com/pool`", quoted(key))
+    })
+}
+
+pub fn check_label_value(value: &str) -> Result<(), String> {
+    static VALUE: LazyLock<Regex> = LazyLock::new(|| whole(&format!("(?:{LABEL_WORD})?")));
+    require(value.len() <= 63 && VALUE.is_match(value), || {
+        format!("{} is not a Kubernetes label value; use up to 63 letters, digits, `-`, `_` and `.`", quoted(value))
+    })
+}
+
+pub fn check_env_name(name: &str) -> Result<(), String> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
+    require(name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_') && name.chars().all(allowed), || {
+        format!("{} is not a variable's name; use letters, digits and `_`, and no digit first", quoted(name))
+    })
+}

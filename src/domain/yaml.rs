@@ -1,0 +1,78 @@
+//! How every YAML or JSON file is read: its limits, its errors, and its sizes and durations.
+
+use std::{io::Read, time::Duration};
+
+use serde::{Deserialize, Deserializer, de::Error as _};
+use serde_saphyr::UserMessageFormatter;
+
+use super::{excerpt, quantity, time};
+
+pub const MAX_FILE_BYTES: usize = 1 << 20;
+
+/// Reads one document from `file`, in UTF-8 or with a byte-order mark in UTF-16.
+/// The error starts with `name` and the line.
+pub fn read<T>(
+    name: &str,
+    file: impl Read,
+    with: impl for<'de, 'e> FnOnce(serde_saphyr::Deserializer<'de, 'e>) -> Result<T, serde_saphyr::Error>,
+) -> Result<T, String> {
+    let mut bytes = Vec::new();
+    file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes).map_err(|error| format!("{name}: {error}"))?;
+    if bytes.len() > MAX_FILE_BYTES {
+        return Err(format!("{name}: the file is larger than the limit of 1Mi"));
+    }
+    let options = serde_saphyr::options! {
+        strict_booleans: true,
+        null_as_string: true,
+        with_snippet: false,
+        budget: serde_saphyr::budget! {
+            max_depth: 32,
+            max_aliases: 10_000,
+            max_total_scalar_bytes: 4 * MAX_FILE_BYTES,
+            enforce_alias_anchor_ratio: false,
+        },
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: 100_000 },
+    };
+    serde_saphyr::with_deserializer_from_reader_with_options(bytes.as_slice(), options, with).map_err(|error| {
+        let text = error.original_error().render_with_formatter(&UserMessageFormatter);
+        match error.location() {
+            Some(at) => {
+                let text = text.rsplit_once(" at line ").map_or(&*text, |(text, _)| text);
+                format!("{name}:{}: {}", at.line(), excerpt(text, 600))
+            }
+            None => format!("{name}: {}", excerpt(&text, 600)),
+        }
+    })
+}
+
+pub fn size<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
+    match quantity::bytes(&String::deserialize(from)?) {
+        Ok(0) => Err(D::Error::custom("the size must be more than 0")),
+        size => size.map_err(D::Error::custom),
+    }
+}
+
+pub fn some_size<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
+    size(from).map(Some)
+}
+
+pub fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+    match time::duration(&String::deserialize(from)?) {
+        Ok(Duration::ZERO) => Err(D::Error::custom("the duration must be more than 0")),
+        duration => duration.map_err(D::Error::custom),
+    }
+}
+
+pub fn positive<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
+    std::num::NonZeroU32::deserialize(from).map(|count| count.get().into())
+}
+
+/// Says that `key` is not among `known`, and which of them is nearest.
+pub fn unknown_key(key: &str, known: &[&str]) -> String {
+    let distance = |name: &&&str| strsim::normalized_damerau_levenshtein(&key.to_lowercase(), name);
+    let nearest = known.iter().max_by(|a, b| distance(a).total_cmp(&distance(b)));
+    match nearest.filter(|nearest| distance(nearest) >= 0.5 || key.starts_with(**nearest) || nearest.starts_with(key)) {
+        Some(nearest) => format!("unknown key; did you mean `{nearest}`?"),
+        None => format!("unknown key; the keys here are {}", known.join(", ")),
+    }
+}

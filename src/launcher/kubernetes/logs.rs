@@ -1,0 +1,142 @@
+//! Collects a pod's log until its container has ended, through broken connections and rotation.
+
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use futures::{AsyncReadExt, Stream};
+use jiff::Timestamp;
+use kube::api::LogParams;
+use tokio::time::{sleep, timeout};
+
+use super::{
+    api::{Cluster, describe},
+    log_lines::{Decoder, Position},
+    pod::CONTAINER,
+    pods::Pods,
+    sighting,
+};
+use crate::{
+    bell::Bell,
+    domain::{id::AttemptId, time::backoff},
+    launcher::{Handle, Output},
+};
+
+const READ_BYTES: usize = 64 << 10;
+/// A stream that has carried less is not in the midst of a file that has been rotated away.
+const LITTLE: usize = 1 << 20;
+/// How often a node may fail to give the log of an ended container.
+const LAST_TRIES: u32 = 5;
+const LOST: &str = "the end of this log may be missing: the node no longer had it";
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Stage {
+    Running,
+    Ended,
+    /// Ended and deleted. The node drops the log at once, and only a stream that is already open gets the rest.
+    Deleted,
+    Gone,
+}
+
+/// `None` while the API is out of reach.
+async fn stage(pods: &Pods, replica: &Handle) -> Option<Stage> {
+    Some(match pods.get(replica, false).await.ok()? {
+        None => Stage::Gone,
+        Some(known) if !sighting::has_ended(&known.pod) => Stage::Running,
+        Some(known) if sighting::is_deleted(&known.pod) => Stage::Deleted,
+        Some(_) => Stage::Ended,
+    })
+}
+
+async fn end(pods: &Pods, replica: &Handle, bell: &mut Bell<AttemptId>) -> Stage {
+    loop {
+        match stage(pods, replica).await {
+            Some(Stage::Running) => bell.rung().await,
+            Some(ended) => return ended,
+            None => sleep(Duration::from_secs(1)).await,
+        }
+    }
+}
+
+pub fn collect(
+    cluster: Cluster,
+    pods: Arc<Pods>,
+    replica: Handle,
+    mut position: Position,
+    mut bell: Bell<AttemptId>,
+) -> impl Stream<Item = Output> + Send {
+    async_stream::stream! {
+        let (api, name) = (cluster.pods(&replica.namespace), replica.object_name());
+        let mut buffer = vec![0; READ_BYTES];
+        // Whether the last stream that followed the container was in order up to its own end.
+        let mut followed_to_end = false;
+        let (mut failures, mut last_tries) = (0, 0);
+        let whole = loop {
+            let now = stage(&pods, &replica).await.unwrap_or(Stage::Running);
+            if now == Stage::Gone {
+                break followed_to_end;
+            }
+            let follow = now == Stage::Running;
+            let options = LogParams {
+                container: Some(CONTAINER.into()),
+                follow,
+                since_time: position.since(),
+                timestamps: true,
+                ..LogParams::default()
+            };
+            let mut decoder = Decoder::new(position);
+            let (mut answered, mut finished, mut carried) = (true, false, 0);
+            match cluster.call(api.log_stream(&name, &options)).await {
+                Ok(response) => {
+                    let (mut response, mut ended) = (pin!(response), pin!(end(&pods, &replica, &mut bell)));
+                    let mut running = follow;
+                    loop {
+                        let patience = if running { Duration::MAX } else { cluster.request_timeout };
+                        let read = tokio::select! {
+                            read = timeout(patience, response.read(&mut buffer)) => read,
+                            stage = &mut ended, if running => {
+                                running = false;
+                                // The kubelet takes up to a second to end the stream. A new read is quicker.
+                                if stage == Stage::Ended && carried < LITTLE { break } else { continue }
+                            }
+                        };
+                        let Ok(Ok(count @ 1..)) = read else {
+                            finished = matches!(read, Ok(Ok(_)));
+                            break;
+                        };
+                        carried += count;
+                        let output = decoder.feed(&buffer[..count], Timestamp::now());
+                        if output.gap.is_some() || !output.text.data().is_empty() {
+                            failures = 0;
+                            yield output;
+                        }
+                    }
+                }
+                Err(error) => {
+                    tracing::debug!(pod = name, error = describe(&error), "cannot read a log");
+                    // An outage of the API says nothing about the log; the pod waits for us.
+                    answered = matches!(&error, kube::Error::Api(status) if status.code <= 500 && status.code != 429)
+                        || cluster.get(&replica).await.is_ok();
+                }
+            }
+            position = decoder.position;
+            let in_order = finished && decoder.has_caught_up();
+            failures += 1;
+            let pause = backoff(Duration::from_millis(200), Duration::from_secs(10), failures);
+            if follow {
+                followed_to_end = in_order;
+                // A stream usually ends because its container has, which the watch tells a moment later.
+                let _ = timeout(pause.max(Duration::from_secs(finished.into())), end(&pods, &replica, &mut bell)).await;
+                continue;
+            }
+            last_tries += u32::from(answered);
+            if in_order && !decoder.has_failed() {
+                break true;
+            } else if (finished && (now == Stage::Deleted || !decoder.has_failed())) || last_tries >= LAST_TRIES {
+                break followed_to_end;
+            }
+            sleep(pause).await;
+        };
+        if !whole {
+            yield Output { gap: Some(LOST), position: position.encode(), ..Output::default() };
+        }
+    }
+}

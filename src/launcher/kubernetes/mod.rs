@@ -1,0 +1,197 @@
+//! Runs replicas as plain pods. A finalizer keeps each pod's outcome until it has been stored.
+
+mod api;
+mod log_lines;
+mod logs;
+mod nodes;
+mod pod;
+mod pods;
+mod sighting;
+mod watch;
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use futures::stream::BoxStream;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{Client, Config};
+use serde::Deserialize;
+use tokio_util::task::AbortOnDropHandle;
+use uuid::Uuid;
+
+use self::{api::Cluster, pods::Pods};
+use super::{Definitions, Handle, LaunchError, Launcher, Look, News, Output};
+use crate::{
+    bell::lock,
+    domain::{
+        Error, Result,
+        amount::Capacity,
+        error::AtField,
+        lifecycle::{Cause, Sighting},
+        spec::{check_dns_label, check_image, check_label_key},
+        yaml,
+    },
+    plan::Plan,
+    proto::Reason,
+};
+
+pub const NAME: &str = "kubernetes";
+
+/// The `kubernetes` section of the configuration.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    pub namespace: Option<String>,
+    pub helper_image: String,
+    pub gpu_resource: String,
+    pub gpu_type_label: String,
+    #[serde(deserialize_with = "yaml::some_size")]
+    pub shared_memory: Option<u64>,
+    #[serde(deserialize_with = "yaml::duration")]
+    pub request_timeout: Duration,
+    #[serde(deserialize_with = "yaml::duration")]
+    pub watch_timeout: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            namespace: None,
+            helper_image: "busybox:1.37.0-musl".into(),
+            gpu_resource: "nvidia.com/gpu".into(),
+            gpu_type_label: "nvidia.com/gpu.product".into(),
+            shared_memory: None,
+            request_timeout: Duration::from_secs(20),
+            watch_timeout: Duration::from_secs(60),
+        }
+    }
+}
+
+impl Settings {
+    pub fn check(&self) -> Result<()> {
+        self.namespace.as_deref().map_or(Ok(()), check_dns_label).at("namespace")?;
+        check_image(&self.helper_image).at("helper_image")?;
+        check_label_key(&self.gpu_resource).at("gpu_resource")?;
+        check_label_key(&self.gpu_type_label).at("gpu_type_label")
+    }
+}
+
+pub struct Kubernetes {
+    cluster: Cluster,
+    settings: Settings,
+    namespace: String,
+    news: Arc<News>,
+    capacity: tokio::sync::watch::Receiver<Option<Capacity>>,
+    /// By namespace: ours, and any that an attempt was launched in before the setting changed.
+    watched: Mutex<HashMap<String, Arc<Pods>>>,
+    watches: Mutex<Vec<AbortOnDropHandle<()>>>,
+}
+
+impl Kubernetes {
+    /// Uses the kubeconfig, or the pod's service account.
+    pub async fn connect(settings: &Settings, installation: Uuid) -> Result<Self> {
+        let unusable =
+            |error: &dyn std::error::Error| Error::internal(format!("cannot use Kubernetes: {error}; set KUBECONFIG"));
+        let mut config = Config::infer().await.map_err(|error| unusable(&error))?;
+        // The control loop retries, and can notice a kill between tries.
+        config.default_retry = false;
+        Self::with_client(Client::try_from(config).map_err(|error| unusable(&error))?, settings, installation).await
+    }
+
+    pub async fn with_client(client: Client, settings: &Settings, installation: Uuid) -> Result<Self> {
+        let namespace = settings.namespace.clone().unwrap_or_else(|| client.default_namespace().to_owned());
+        let cluster = Cluster::new(client, installation, settings);
+        cluster.check_access(&namespace).await?;
+        let (capacity, nodes) = nodes::watch(&cluster, settings.gpu_resource.clone());
+        let launcher = Self {
+            cluster,
+            settings: settings.clone(),
+            namespace,
+            news: Arc::default(),
+            capacity,
+            watched: Mutex::default(),
+            watches: Mutex::new(vec![AbortOnDropHandle::new(tokio::spawn(nodes))]),
+        };
+        launcher.pods(&launcher.namespace);
+        Ok(launcher)
+    }
+
+    fn pods(&self, namespace: &str) -> Arc<Pods> {
+        let start = || {
+            let pods = Arc::new(Pods::new(self.cluster.clone(), namespace, self.news.clone()));
+            lock(&self.watches).push(AbortOnDropHandle::new(tokio::spawn(pods.clone().watch())));
+            pods
+        };
+        lock(&self.watched).entry(namespace.to_owned()).or_insert_with(start).clone()
+    }
+}
+
+#[async_trait]
+impl Launcher for Kubernetes {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn capacity(&self) -> tokio::sync::watch::Receiver<Option<Capacity>> {
+        self.capacity.clone()
+    }
+
+    fn news(&self) -> &News {
+        &self.news
+    }
+
+    fn define(&self, plan: &Plan) -> Definitions {
+        let site = pod::Site {
+            settings: &self.settings,
+            namespace: &self.namespace,
+            installation: self.cluster.installation(),
+        };
+        let replicas = plan.replicas.iter().map(|replica| pod::define(plan, replica, &site).to_string());
+        Definitions { namespace: self.namespace.clone(), replicas: replicas.collect(), notes: Vec::new() }
+    }
+
+    async fn start(&self, replica: &Handle, definition: &str) -> Result<(), LaunchError> {
+        let damaged = |error| Cause::new(Reason::Unreadable, format!("has a damaged definition: {error}"));
+        let pod: Pod = serde_json::from_str(definition).map_err(|error| LaunchError::Permanent(damaged(error)))?;
+        self.cluster.create(replica, &pod).await
+    }
+
+    async fn observe(&self, replica: &Handle, look: Look) -> Result<Option<Sighting>, LaunchError> {
+        let Some(known) = self.pods(&replica.namespace).get(replica, look.fresh).await? else { return Ok(None) };
+        let interrupted = match known.interrupted.or_else(|| sighting::was_interrupted(&known.pod)) {
+            Some(interrupted) => interrupted,
+            None => look.stopping || self.cluster.kubelet_stopped(replica, &known.pod).await?,
+        };
+        Ok(Some(sighting::of(&known.pod, &known.notices, interrupted)))
+    }
+
+    async fn stop(&self, replica: &Handle) -> Result<(), LaunchError> {
+        match self.pods(&replica.namespace).get(replica, true).await? {
+            // Deleting a pod that has ended would cost its log, and make its exit look like our doing.
+            Some(known) if !sighting::has_ended(&known.pod) => self.cluster.delete(replica, &known.pod, false).await,
+            _ => Ok(()),
+        }
+    }
+
+    async fn remove(&self, replica: &Handle, force: bool) -> Result<bool, LaunchError> {
+        let Some(known) = self.pods(&replica.namespace).get(replica, true).await? else { return Ok(true) };
+        self.cluster.drop_finalizer(replica, &known.pod).await?;
+        self.cluster.delete(replica, &known.pod, force).await?;
+        Ok(self.cluster.get(replica).await?.is_none())
+    }
+
+    fn output(&self, replica: &Handle, position: &[u8]) -> BoxStream<'static, Output> {
+        let bell = self.news.attempts.listen(replica.attempt);
+        Box::pin(logs::collect(
+            self.cluster.clone(),
+            self.pods(&replica.namespace),
+            replica.clone(),
+            position.into(),
+            bell,
+        ))
+    }
+}

@@ -1,0 +1,249 @@
+//! What a pod's status and events mean for its replica. Only our own container counts, never a sidecar.
+
+use k8s_openapi::api::core::v1::{ContainerState, ContainerStateTerminated, Event, Pod, PodCondition};
+
+use super::pod::CONTAINER;
+use crate::{
+    domain::{
+        excerpt,
+        lifecycle::{Cause, Sighting},
+    },
+    proto::{Reason, ReplicaState},
+};
+
+const MAX_WARNINGS: usize = 16;
+
+/// What the cluster's events add to a pod's status.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Notices {
+    pulling: bool,
+    obstacle: Option<Cause>,
+    warnings: Vec<String>,
+}
+
+impl Notices {
+    /// Returns whether the event is news.
+    pub fn add(&mut self, event: &Event) -> bool {
+        let before = self.clone();
+        let (reason, message) = (text(&event.reason), text(&event.message));
+        match reason {
+            "Pulling" => self.pulling = true,
+            "FailedMount" | "FailedAttachVolume" => {
+                self.obstacle = Some(Cause::new(Reason::VolumeProblem, format!("has a volume problem: {message}")));
+            }
+            "FailedCreatePodSandBox" => {
+                self.obstacle =
+                    Some(Cause::new(Reason::Unspecified, format!("cannot be set up by its node: {message}")));
+            }
+            // The pod's status tells these too.
+            "FailedScheduling" | "BackOff" => {}
+            "Failed" if message.starts_with("Error: ") => {}
+            _ if text(&event.type_) == "Warning" && self.warnings.len() < MAX_WARNINGS => {
+                let warning = format!("{reason}: {}", excerpt(message, 1000));
+                if !self.warnings.contains(&warning) {
+                    self.warnings.push(warning);
+                }
+            }
+            _ => {}
+        }
+        *self != before
+    }
+}
+
+fn text(field: &Option<String>) -> &str {
+    field.as_deref().unwrap_or_default()
+}
+
+fn container(pod: &Pod) -> Option<&ContainerState> {
+    let statuses = pod.status.as_ref()?.container_statuses.as_ref()?;
+    statuses.iter().find(|status| status.name == CONTAINER)?.state.as_ref()
+}
+
+fn termination(pod: &Pod) -> Option<&ContainerStateTerminated> {
+    container(pod)?.terminated.as_ref()
+}
+
+fn condition<'a>(pod: &'a Pod, kind: &str, status: &str) -> Option<&'a PodCondition> {
+    pod.status
+        .as_ref()?
+        .conditions
+        .as_ref()?
+        .iter()
+        .find(|condition| condition.type_ == kind && condition.status == status)
+}
+
+fn node(pod: &Pod) -> &str {
+    pod.spec.as_ref().map_or("", |spec| text(&spec.node_name))
+}
+
+/// Why the cluster itself ended the pod, as a reason and a message.
+fn failure(pod: &Pod) -> Option<(&str, &str)> {
+    let status = pod.status.as_ref().filter(|status| text(&status.phase) == "Failed")?;
+    Some((status.reason.as_deref()?, text(&status.message)))
+}
+
+pub fn is_deleted(pod: &Pod) -> bool {
+    pod.metadata.deletion_timestamp.is_some()
+}
+
+pub fn has_ended(pod: &Pod) -> bool {
+    let phase = pod.status.as_ref().map_or("", |status| text(&status.phase));
+    termination(pod).is_some() || matches!(phase, "Succeeded" | "Failed") || (is_deleted(pod) && node(pod).is_empty())
+}
+
+/// Whether `was_interrupted` has its last word.
+pub fn is_settled(pod: &Pod) -> bool {
+    has_ended(pod) || is_deleted(pod)
+}
+
+/// Whether the pod was told to stop before its container ended, which makes even exit code 0 no success.
+/// `None` if it has both ended and been deleted, and its status does not show which came first.
+pub fn was_interrupted(pod: &Pod) -> Option<bool> {
+    let Some(exit) = termination(pod) else { return Some(is_settled(pod)) };
+    let disrupted = condition(pod, "DisruptionTarget", "True")
+        .is_some_and(|disruption| exit.finished_at.is_none() || disruption.last_transition_time <= exit.finished_at);
+    if disrupted || failure(pod).is_some() {
+        Some(true)
+    } else if is_deleted(pod) {
+        // The codes of SIGKILL and SIGTERM.
+        (matches!(exit.exit_code, 137 | 143) && text(&exit.reason) != "OOMKilled").then_some(true)
+    } else {
+        Some(false)
+    }
+}
+
+pub fn of(pod: &Pod, notices: &Notices, interrupted: bool) -> Sighting {
+    let mut seen = Sighting { node: node(pod).to_owned(), warnings: notices.warnings.clone(), ..Sighting::default() };
+    let running = container(pod).and_then(|state| state.running.as_ref());
+    let started = termination(pod).map_or_else(|| running?.started_at.as_ref(), |exit| exit.started_at.as_ref());
+    // A container that never started has the start of the epoch.
+    seen.start_time = started.map(|time| time.0).filter(|time| time.as_second() > 0);
+    seen.verdict = interrupted.then(|| interruption(pod));
+
+    if has_ended(pod) {
+        seen.state = ReplicaState::Exited;
+        if let Some(exit) = termination(pod) {
+            let (exit_code, verdict) = judge(exit);
+            seen.exit_code = exit_code;
+            seen.verdict.get_or_insert(verdict);
+        }
+    } else if running.is_some() {
+        seen.state = ReplicaState::Running;
+    } else if seen.node.is_empty() {
+        seen.state = ReplicaState::Created;
+        seen.obstacle = condition(pod, "PodScheduled", "False").map(|unplaced| {
+            let message = text(&unplaced.message);
+            if message.to_lowercase().contains("persistentvolume") || message.contains("volume node affinity") {
+                Cause::new(Reason::VolumeProblem, format!("has a volume problem: {message}"))
+            } else {
+                Cause::new(Reason::Unschedulable, format!("has no node: {message}"))
+            }
+        });
+    } else {
+        seen.state = if notices.pulling { ReplicaState::Pulling } else { ReplicaState::Placed };
+        wait(pod, notices, &mut seen);
+    }
+    seen
+}
+
+/// Kubernetes fills in a code also where no program gave one.
+fn judge(exit: &ContainerStateTerminated) -> (Option<i32>, Cause) {
+    let (code, message) = (exit.exit_code, text(&exit.message));
+    match text(&exit.reason) {
+        "StartError" | "ContainerCannotRun" => {
+            (None, Cause::new(Reason::CommandNotStarted, format!("could not run: {message}")))
+        }
+        "ContainerStatusUnknown" | "Unknown" => (
+            None,
+            Cause::new(Reason::ReplicaLost, format!("was lost by its node, which may have restarted. {message}")),
+        ),
+        "OOMKilled" if code != 0 => (
+            Some(code),
+            Cause::new(Reason::OutOfMemory, "was killed for using too much memory; raise resources.memory"),
+        ),
+        _ => (Some(code), Cause::of_exit(code)),
+    }
+}
+
+fn interruption(pod: &Pod) -> Cause {
+    let disruption =
+        condition(pod, "DisruptionTarget", "True").map(|condition| (text(&condition.reason), text(&condition.message)));
+    let node = node(pod);
+    match failure(pod).or(disruption) {
+        Some(("NodeLost" | "Terminated" | "NodeShutdown" | "DeletionByPodGC" | "DeletionByTaintManager", message)) => {
+            Cause::new(Reason::NodeLost, format!("lost its node {node}: {message}"))
+        }
+        Some((reason, message)) if matches!(reason, "Evicted" | "Preempting") || failure(pod).is_none() => {
+            Cause::new(Reason::Evicted, format!("was evicted: {message}"))
+        }
+        Some((reason, message)) => {
+            Cause::new(Reason::RejectedByNode, format!("was rejected by node {node} ({reason}): {message}"))
+        }
+        None if is_deleted(pod) => Cause::new(Reason::ReplicaLost, "was lost: someone deleted its pod"),
+        None => Cause::new(Reason::ReplicaLost, "was lost: its pod ended, and the cluster does not say why"),
+    }
+}
+
+/// Why a pod that has a node has not started.
+fn wait(pod: &Pod, notices: &Notices, seen: &mut Sighting) {
+    let waiting = container(pod).and_then(|state| state.waiting.as_ref());
+    let (reason, message) = waiting.map_or(("", ""), |waiting| (text(&waiting.reason), text(&waiting.message)));
+    let no_image = || Cause::new(Reason::ImageUnavailable, format!("cannot get its image ({reason}): {message}"));
+    match reason {
+        "" | "ContainerCreating" | "PodInitializing" => {
+            seen.obstacle = notices.obstacle.clone().filter(|_| !notices.pulling)
+        }
+        "InvalidImageName" | "ErrImageNeverPull" => drop(seen.verdict.get_or_insert_with(no_image)),
+        _ if reason.contains("Image") || reason == "RegistryUnavailable" => {
+            seen.state = ReplicaState::Pulling;
+            seen.obstacle = Some(no_image());
+        }
+        _ => seen.obstacle = Some(Cause::new(Reason::Unspecified, format!("cannot start ({reason}): {message}"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    const EARLY: &str = "2026-01-01T00:00:10Z";
+    const LATE: &str = "2026-01-01T00:00:20Z";
+
+    fn exited(code: i32, reason: &str, mut status: Value, deleted: bool) -> Pod {
+        let exit = json!({"exitCode": code, "reason": reason, "startedAt": "2026-01-01T00:00:00Z", "finishedAt": "2026-01-01T00:00:15Z"});
+        status["containerStatuses"] = json!([
+            {"name": "istio-proxy", "state": {"terminated": {"exitCode": 9}}},
+            {"name": CONTAINER, "state": {"terminated": exit}},
+        ]);
+        let metadata = json!({"deletionTimestamp": deleted.then_some(LATE)});
+        serde_json::from_value(json!({"metadata": metadata, "spec": {"nodeName": "n1"}, "status": status})).unwrap()
+    }
+
+    #[test]
+    fn each_way_to_end_has_its_own_reason() {
+        let disrupted = |reason, time| json!({"conditions": [{"type": "DisruptionTarget", "status": "True", "reason": reason, "lastTransitionTime": time}]});
+        let failed = |reason| json!({"phase": "Failed", "reason": reason});
+        for (pod, reason, code) in [
+            (exited(0, "Completed", json!({}), false), Reason::Completed, Some(0)),
+            (exited(137, "OOMKilled", json!({}), false), Reason::OutOfMemory, Some(137)),
+            (exited(137, "Error", json!({}), false), Reason::Sigkill, Some(137)),
+            (exited(128, "StartError", json!({}), false), Reason::CommandNotStarted, None),
+            (exited(255, "Unknown", json!({}), false), Reason::ReplicaLost, None),
+            (exited(143, "Error", json!({}), true), Reason::ReplicaLost, Some(143)),
+            (exited(137, "ContainerStatusUnknown", failed("Evicted"), false), Reason::Evicted, None),
+            (exited(0, "Completed", failed("Terminated"), false), Reason::NodeLost, Some(0)),
+            (exited(0, "Completed", disrupted("PreemptionByScheduler", EARLY), true), Reason::Evicted, Some(0)),
+            (exited(0, "Completed", disrupted("EvictionByEvictionAPI", LATE), false), Reason::Completed, Some(0)),
+        ] {
+            let seen = of(&pod, &Notices::default(), was_interrupted(&pod).unwrap());
+            assert_eq!((seen.verdict.unwrap().reason, seen.exit_code), (reason, code), "{:?}", pod.status);
+        }
+    }
+
+    #[test]
+    fn a_deleted_pod_that_exited_0_does_not_show_whether_it_finished() {
+        assert_eq!(was_interrupted(&exited(0, "Completed", json!({}), true)), None);
+    }
+}

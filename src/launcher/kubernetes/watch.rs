@@ -1,0 +1,47 @@
+//! A watch that never ends: after any error it backs off and lists again.
+
+use std::{fmt::Debug, time::Duration};
+
+use futures::{Stream, StreamExt};
+use kube::{
+    Api, Resource,
+    runtime::watcher::{Config, Event, watcher},
+};
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::api::Cluster;
+use crate::domain::time::backoff;
+
+const FIRST_WAIT: Duration = Duration::from_millis(200);
+const LONGEST_WAIT: Duration = Duration::from_secs(15);
+
+pub fn endless<K>(cluster: &Cluster, api: Api<K>, config: Config) -> impl Stream<Item = Event<K>> + Send + use<K>
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+{
+    // kube reconnects a watch that stays silent past this. Kubernetes takes less than 295 seconds.
+    let config = config.timeout(cluster.watch_timeout.as_secs().clamp(1, 290) as u32);
+    let list_timeout = cluster.request_timeout;
+    async_stream::stream! {
+        let mut failures = 0;
+        loop {
+            // A new watcher each time: kube's own recovery would retry a refused resource version for ever.
+            let mut events = watcher(api.clone(), config.clone()).boxed();
+            let (began, mut listed) = (Instant::now(), false);
+            let error = loop {
+                match timeout(if listed { Duration::MAX } else { list_timeout }, events.next()).await {
+                    Ok(Some(Ok(event))) => {
+                        listed |= matches!(event, Event::InitDone);
+                        yield event;
+                    }
+                    Ok(Some(Err(error))) => break error.to_string(),
+                    Ok(None) | Err(_) => break "no answer".to_owned(),
+                }
+            };
+            failures = if listed && began.elapsed() > LONGEST_WAIT { 1 } else { failures + 1 };
+            tracing::warn!(kind = %K::kind(&()), error, "a watch broke; listing again");
+            sleep(backoff(FIRST_WAIT, LONGEST_WAIT, failures)).await;
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! The folder that a keeper and the server share.
+//!
+//! `definition.json` is what to run, `status.json` how far that has come, and `output.N` what it wrote.
+//! Two named pipes carry only wake-ups: `bell` to the server, `stop` to the keeper. The keeper holds `bell` open
+//! from the moment that it is forked, so end-of-file there means that it is gone. No process id is trusted for that.
+
+use std::{
+    fs::{self, File, OpenOptions},
+    io::{self, ErrorKind, Read, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+};
+
+use nix::{errno::Errno, fcntl::OFlag, sys::stat::Mode};
+use serde::{Deserialize, Serialize};
+use tokio::net::unix::pipe;
+
+use super::definition::Definition;
+
+pub const STATUS_CHANGED: u8 = b's';
+pub const OUTPUT_GREW: u8 = b'o';
+
+/// Times are Unix milliseconds.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    /// Written before the program is started, so that it never starts twice.
+    Starting,
+    NotStarted {
+        why: String,
+    },
+    Running {
+        start: i64,
+        group: i32,
+    },
+    Exited {
+        start: i64,
+        code: i32,
+        stopped: bool,
+    },
+}
+
+#[derive(Clone)]
+pub struct Folder(pub PathBuf);
+
+impl Folder {
+    /// Returns the keeper's ends of `stop` and `bell`.
+    pub fn create(&self, definition: &Definition) -> io::Result<(File, File)> {
+        fs::create_dir_all(&self.0)?;
+        fs::write(self.0.join("definition.json"), serde_json::to_vec(definition)?)?;
+        // Opened both ways, a pipe neither waits for the other side nor breaks without it.
+        let pipe = |name, flags: OFlag| match nix::unistd::mkfifo(&self.0.join(name), Mode::S_IRUSR | Mode::S_IWUSR) {
+            Ok(()) | Err(Errno::EEXIST) => open(&self.0.join(name), true, true, flags),
+            Err(error) => Err(error.into()),
+        };
+        Ok((pipe("stop", OFlag::empty())?, pipe("bell", OFlag::O_NONBLOCK)?))
+    }
+
+    pub fn definition(&self) -> io::Result<Definition> {
+        Ok(serde_json::from_slice(&fs::read(self.0.join("definition.json"))?)?)
+    }
+
+    /// A damaged status tells only that the program may have started.
+    pub fn status(&self) -> io::Result<Option<Status>> {
+        let status = unless_missing(fs::read(self.0.join("status.json")))?;
+        Ok(status.map(|status| serde_json::from_slice(&status).unwrap_or(Status::Starting)))
+    }
+
+    pub fn set_status(&self, status: &Status) -> io::Result<()> {
+        let mut file = tempfile::NamedTempFile::new_in(&self.0)?;
+        file.write_all(&serde_json::to_vec(status)?)?;
+        file.as_file().sync_data()?;
+        file.persist(self.0.join("status.json"))?;
+        File::open(&self.0)?.sync_all()
+    }
+
+    pub fn segment(&self, number: u64) -> PathBuf {
+        self.0.join(format!("output.{number}"))
+    }
+
+    /// The numbers of the output files.
+    pub fn segments(&self) -> io::Result<Vec<u64>> {
+        let number = |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("output.")?.parse().ok();
+        Ok(fs::read_dir(&self.0)?.flatten().filter_map(number).collect())
+    }
+
+    /// The server's end of `bell`, if a keeper holds the other. Read the status afterwards: a ring may be swallowed.
+    pub fn listen(&self) -> io::Result<Option<pipe::Receiver>> {
+        let Some(mut bell) = unless_missing(open(&self.0.join("bell"), true, false, OFlag::O_NONBLOCK))? else {
+            return Ok(None);
+        };
+        match bell.read_to_end(&mut Vec::new()) {
+            Ok(_) => Ok(None),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => pipe::Receiver::from_file(bell).map(Some),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Does nothing if there is no keeper.
+    pub fn ask_to_stop(&self) -> io::Result<()> {
+        let asked = open(&self.0.join("stop"), false, true, OFlag::O_NONBLOCK).and_then(|mut stop| stop.write(b"."));
+        match asked.map_err(|error| (error.raw_os_error().map(Errno::from_raw), error)) {
+            Ok(_) | Err((Some(Errno::ENOENT | Errno::ENXIO | Errno::EPIPE | Errno::EAGAIN), _)) => Ok(()),
+            Err((_, error)) => Err(error),
+        }
+    }
+}
+
+fn open(path: &Path, read: bool, write: bool, flags: OFlag) -> io::Result<File> {
+    OpenOptions::new().read(read).write(write).custom_flags(flags.bits()).open(path)
+}
+
+pub fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}

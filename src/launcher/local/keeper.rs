@@ -1,0 +1,164 @@
+//! The process that runs one replica for the server: it starts the program, records its output and exit code,
+//! and stops it when asked. Its standard input is the folder's `stop` pipe, its standard output the `bell`.
+
+use std::{
+    io::{self, PipeReader, Read},
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    sync::mpsc::{self, Receiver, Sender},
+    thread,
+    time::{Duration, Instant},
+};
+
+use nix::{
+    errno::Errno,
+    sys::{
+        signal::{Signal, killpg},
+        wait::{WaitStatus, wait},
+    },
+    unistd::{Pid, getpgid},
+};
+
+use super::{
+    definition::Definition,
+    folder::{Folder, OUTPUT_GREW, STATUS_CHANGED, Status},
+    output::Recorder,
+};
+use crate::domain::{id::TaskId, quoted};
+
+/// The name that our program is a keeper under. It is not `yard`, so that stopping the server by name spares it.
+pub const PROGRAM_NAME: &str = "keeper";
+
+/// How long a process that left the program's group, and so cannot be killed, may hold its output open.
+const DRAIN: Duration = Duration::from_secs(1);
+
+pub(super) fn spawn(program: &Path, folder: &Folder, definition: &Definition) -> io::Result<tokio::process::Child> {
+    let (stop, bell) = folder.create(definition)?;
+    let mut keeper = tokio::process::Command::new(program);
+    keeper
+        .arg0(PROGRAM_NAME)
+        .arg(&folder.0)
+        .env_clear()
+        .current_dir("/")
+        .stdin(stop)
+        .stdout(bell)
+        .stderr(Stdio::null())
+        .spawn()
+}
+
+enum Happening {
+    AskedToStop,
+    Exited(i32),
+    AllExited,
+}
+
+/// The keeper's `main`.
+pub fn keep(folder: PathBuf) -> io::Result<()> {
+    // Leaves the server's terminal, and with it the signals of Ctrl-C and hang-up.
+    nix::unistd::setsid()?;
+    // Orphans of the program become our children, so that we know when the last is gone.
+    #[cfg(target_os = "linux")]
+    nix::sys::prctl::set_child_subreaper(true)?;
+
+    let folder = Folder(folder);
+    let definition = folder.definition()?;
+    let report = |status| folder.set_status(&status).map(|()| ring(STATUS_CHANGED));
+    folder.set_status(&Status::Starting)?;
+    let start = jiff::Timestamp::now().as_millisecond();
+    let (group, output) = match start_program(&definition) {
+        Ok(started) => started,
+        Err(why) => return report(Status::NotStarted { why }),
+    };
+    // With a full disk the server learns of the start late, but the program is still kept.
+    let _ = report(Status::Running { start, group: group.as_raw() });
+
+    let (recording, recorded) = mpsc::channel::<()>();
+    let recorder = Recorder::new(folder.clone());
+    thread::spawn(move || {
+        recorder.record(output, || ring(OUTPUT_GREW));
+        drop(recording);
+    });
+    let (code, stopped) = supervise(group, &watch(group), Duration::from_millis(definition.grace_millis));
+    let _ = recorded.recv_timeout(DRAIN);
+    report(Status::Exited { start, code, stopped })
+}
+
+/// A full pipe means that no server listens; the next one reads the folder when it starts.
+fn ring(why: u8) {
+    let _ = nix::unistd::write(io::stdout(), &[why]);
+}
+
+fn start_program(definition: &Definition) -> Result<(Pid, PipeReader), String> {
+    let folder = &definition.working_dir;
+    let entered = if definition.create_working_dir { std::fs::create_dir_all(folder) } else { Ok(()) };
+    entered
+        .and_then(|()| std::env::set_current_dir(folder))
+        .map_err(|error| format!("could not enter {folder}: {error}"))?;
+
+    let (program, arguments) = definition.command.split_first().ok_or("has no command")?;
+    let start = || {
+        // A pipe rather than a file, which `echo >/dev/stderr` would truncate.
+        let (output, input) = io::pipe()?;
+        let mut command = Command::new(program);
+        command.args(arguments).env_clear().envs(&definition.env).env("PWD", folder).process_group(0);
+        let child = command.stdin(Stdio::null()).stdout(input.try_clone()?).stderr(input).spawn()?;
+        Ok((Pid::from_raw(child.id() as i32), output))
+    };
+    start().map_err(|error: io::Error| format!("could not run {}: {error}", quoted(program)))
+}
+
+fn watch(leader: Pid) -> Receiver<Happening> {
+    let (tell, happenings) = mpsc::channel();
+    let asked = tell.clone();
+    thread::spawn(move || io::stdin().read_exact(&mut [0]).map(|()| asked.send(Happening::AskedToStop)));
+    thread::spawn(move || reap(leader, &tell));
+    happenings
+}
+
+fn reap(leader: Pid, tell: &Sender<Happening>) -> Result<(), mpsc::SendError<Happening>> {
+    loop {
+        match wait() {
+            Ok(WaitStatus::Exited(pid, code)) if pid == leader => tell.send(Happening::Exited(code))?,
+            // As shells and container runtimes report it.
+            Ok(WaitStatus::Signaled(pid, signal, _)) if pid == leader => {
+                tell.send(Happening::Exited(128 + signal as i32))?
+            }
+            Err(Errno::ECHILD) => return tell.send(Happening::AllExited),
+            _ => {}
+        }
+    }
+}
+
+/// Returns the program's exit code, and whether it was told to stop. Its whole group is dead by then.
+fn supervise(group: Pid, happenings: &Receiver<Happening>, grace: Duration) -> (i32, bool) {
+    let signal = |signal| _ = killpg(group, signal);
+    let exit = |happening| if let Happening::Exited(code) = happening { Some(code) } else { None };
+    let mut code = happenings.recv().ok().and_then(exit);
+    let stopped = code.is_none();
+    if stopped {
+        // A script's shell dies at once, but its children have the whole grace period to save.
+        signal(Signal::SIGTERM);
+        let end = Instant::now() + grace;
+        while let Ok(Happening::Exited(exited)) = happenings.recv_timeout(end.saturating_duration_since(Instant::now()))
+        {
+            code = Some(exited);
+        }
+    }
+    signal(Signal::SIGKILL);
+    let code = code.or_else(|| happenings.iter().find_map(exit));
+    (code.unwrap_or(128 + Signal::SIGKILL as i32), stopped)
+}
+
+/// Kills what a dead keeper left running. A group's id can be reused, so a member must show the task's id.
+pub(super) fn kill_orphans(group: i32, task: TaskId) {
+    let (group, mark) = (Pid::from_raw(group), format!("YARD_TASK_ID={task}"));
+    let is_ours = |entry: std::fs::DirEntry| {
+        let pid = entry.file_name().to_str().and_then(|pid| pid.parse().ok()).map(Pid::from_raw);
+        let marked = |env: Vec<u8>| env.split(|byte| *byte == 0).any(|entry| entry == mark.as_bytes());
+        pid.is_some() && getpgid(pid) == Ok(group) && std::fs::read(entry.path().join("environ")).is_ok_and(marked)
+    };
+    if std::fs::read_dir("/proc").into_iter().flatten().flatten().any(is_ours) {
+        let _ = killpg(group, Signal::SIGKILL);
+    }
+}

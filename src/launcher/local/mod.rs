@@ -1,0 +1,293 @@
+//! Runs replicas as processes of this machine. Each has a keeper process that outlives the server, and a folder
+//! through which the two talk.
+
+mod definition;
+mod folder;
+pub mod keeper;
+mod output;
+
+use std::{
+    collections::{HashMap, HashSet},
+    io,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+};
+
+use async_trait::async_trait;
+use futures::stream::BoxStream;
+use serde::Deserialize;
+use tokio::{io::AsyncReadExt, sync::watch};
+use uuid::Uuid;
+
+use self::{
+    definition::Definition,
+    folder::{Folder, STATUS_CHANGED, Status},
+};
+use super::{Definitions, Handle, LaunchError, Launcher, Look, News, Output};
+use crate::{
+    bell::{Bells, lock},
+    domain::{
+        amount::{Amount, Capacity},
+        id::TaskId,
+        lifecycle::{Cause, Sighting},
+        yaml,
+    },
+    plan::Plan,
+    proto::{Reason, ReplicaState},
+};
+
+pub const NAME: &str = "local";
+
+/// The `local` section of the configuration.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    pub gpus: u16,
+    #[serde(deserialize_with = "yaml::positive")]
+    pub max_tasks: u64,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { gpus: 0, max_tasks: 256 }
+    }
+}
+
+#[derive(Clone)]
+pub struct Local(Arc<Inner>);
+
+struct Inner {
+    /// Our own program, which is also the keeper.
+    program: PathBuf,
+    run: PathBuf,
+    work: PathBuf,
+    /// The GPUs to hand out, as CUDA names them.
+    devices: Vec<String>,
+    capacity: watch::Sender<Option<Capacity>>,
+    /// The devices of every replica that has a folder.
+    assigned: Mutex<HashMap<Handle, Vec<String>>>,
+    /// The replicas whose keeper lives.
+    alive: Mutex<HashSet<Handle>>,
+    news: News,
+    output: Bells<Handle>,
+}
+
+impl Local {
+    /// Adopts whatever an earlier server of this installation left in `data_dir`.
+    pub fn open(settings: &Settings, data_dir: &Path, installation: Uuid, program: PathBuf) -> io::Result<Self> {
+        let gpus = u64::from(settings.gpus);
+        let machine = Amount { gpus, replicas: settings.max_tasks, ..Amount::UNLIMITED };
+        let launcher = Self(Arc::new(Inner {
+            program,
+            run: data_dir.join("run").join(installation.to_string()),
+            work: data_dir.join("work"),
+            devices: devices(settings.gpus, std::env::var("CUDA_VISIBLE_DEVICES").ok())?,
+            capacity: watch::Sender::new(Some(Capacity::of([machine]))),
+            assigned: Mutex::default(),
+            alive: Mutex::default(),
+            news: News::default(),
+            output: Bells::default(),
+        }));
+        std::fs::create_dir_all(&launcher.0.run)?;
+        for entry in std::fs::read_dir(&launcher.0.run)? {
+            let Some(replica) = Handle::from_object_name("", &entry?.file_name().to_string_lossy()) else { continue };
+            let devices = launcher.folder(&replica).definition().map(|definition| definition.devices());
+            lock(&launcher.0.assigned).insert(replica.clone(), devices.unwrap_or_default());
+            launcher.attach(&replica)?;
+            launcher.0.news.tell(replica);
+        }
+        Ok(launcher)
+    }
+
+    fn folder(&self, replica: &Handle) -> Folder {
+        Folder(self.0.run.join(replica.object_name()))
+    }
+
+    fn is_alive(&self, replica: &Handle) -> bool {
+        lock(&self.0.alive).contains(replica)
+    }
+
+    /// Passes a living keeper's rings on, until it is gone.
+    fn attach(&self, replica: &Handle) -> io::Result<()> {
+        let Some(mut bell) = self.folder(replica).listen()? else { return Ok(()) };
+        lock(&self.0.alive).insert(replica.clone());
+        let (launcher, replica) = (self.0.clone(), replica.clone());
+        tokio::spawn(async move {
+            let mut rings = [0; 4096];
+            while let Ok(count @ 1..) = bell.read(&mut rings).await {
+                if rings[..count].contains(&STATUS_CHANGED) {
+                    launcher.news.tell(replica.clone());
+                }
+                launcher.output.ring(&replica);
+            }
+            lock(&launcher.alive).remove(&replica);
+            launcher.output.ring(&replica);
+            launcher.news.tell(replica);
+        });
+        Ok(())
+    }
+
+    fn assign(&self, replica: &Handle, count: usize) -> io::Result<Vec<String>> {
+        let mut assigned = lock(&self.0.assigned);
+        assigned.remove(replica);
+        let free = self.0.devices.iter().filter(|device| !assigned.values().flatten().any(|taken| taken == *device));
+        let devices: Vec<_> = free.take(count).cloned().collect();
+        if devices.len() < count {
+            return Err(io::Error::other(format!("only {} of the {count} GPUs that it needs are free", devices.len())));
+        }
+        assigned.insert(replica.clone(), devices.clone());
+        Ok(devices)
+    }
+
+    fn launch(&self, replica: &Handle, mut definition: Definition) -> io::Result<()> {
+        let folder = self.folder(replica);
+        if self.is_alive(replica) || folder.status()?.is_some() {
+            return Ok(());
+        }
+        definition.set_devices(&self.assign(replica, definition.gpus)?);
+        let mut keeper = keeper::spawn(&self.0.program, &folder, &definition)?;
+        tokio::spawn(async move { keeper.wait().await });
+        self.attach(replica)?;
+        self.0.news.tell(replica.clone());
+        Ok(())
+    }
+
+    fn sight(&self, replica: &Handle) -> io::Result<Option<Sighting>> {
+        // A keeper writes its last status before it exits, so liveness is read first.
+        let alive = self.is_alive(replica);
+        let status = self.folder(replica).status()?;
+        let (start_time, exit_code, verdict) = match status {
+            None if !alive => return Ok(None),
+            None | Some(Status::Starting) if alive => (None, None, None),
+            Some(Status::Running { start, .. }) if alive => (Some(start), None, None),
+            Some(Status::NotStarted { why }) => (None, None, Some(Cause::new(Reason::CommandNotStarted, why))),
+            Some(Status::Exited { start, code, stopped }) => {
+                let verdict = if stopped { Cause::new(Reason::Stopped, "was stopped") } else { Cause::of_exit(code) };
+                (Some(start), Some(code), Some(verdict))
+            }
+            orphaned => {
+                let start = if let Some(Status::Running { start, .. }) = orphaned { Some(start) } else { None };
+                let why = "was lost: the machine restarted, or the process that kept it was killed";
+                (start, None, Some(Cause::new(Reason::ReplicaLost, why)))
+            }
+        };
+        let state = match (&verdict, start_time) {
+            (Some(_), _) => ReplicaState::Exited,
+            (None, Some(_)) => ReplicaState::Running,
+            (None, None) => ReplicaState::Placed,
+        };
+        let start_time = start_time.and_then(|time| jiff::Timestamp::from_millisecond(time).ok());
+        Ok(Some(Sighting { state, node: "localhost".into(), start_time, exit_code, verdict, ..Sighting::default() }))
+    }
+
+    fn clear(&self, replica: &Handle, force: bool) -> io::Result<bool> {
+        let folder = self.folder(replica);
+        let alive = self.is_alive(replica);
+        if alive && !force {
+            return folder.ask_to_stop().map(|()| false);
+        }
+        if let Some(Status::Running { group, .. }) = folder.status()? {
+            keeper::kill_orphans(group, replica.attempt.task);
+        }
+        remove_tree(&folder.0)?;
+        lock(&self.0.assigned).remove(replica);
+        Ok(true)
+    }
+
+    async fn blocking<T: Send + 'static>(
+        &self,
+        replica: &Handle,
+        work: impl FnOnce(&Self, &Handle) -> io::Result<T> + Send + 'static,
+    ) -> Result<T, LaunchError> {
+        let (launcher, replica) = (self.clone(), replica.clone());
+        Ok(tokio::task::spawn_blocking(move || work(&launcher, &replica)).await.map_err(io::Error::from)??)
+    }
+}
+
+#[async_trait]
+impl Launcher for Local {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn capacity(&self) -> watch::Receiver<Option<Capacity>> {
+        self.0.capacity.subscribe()
+    }
+
+    fn news(&self) -> &News {
+        &self.0.news
+    }
+
+    fn define(&self, plan: &Plan) -> Definitions {
+        definition::define(plan, &self.0.work.join(plan.attempt.task.to_string()))
+    }
+
+    async fn start(&self, replica: &Handle, definition: &str) -> Result<(), LaunchError> {
+        let damaged = |error| Cause::new(Reason::Unreadable, format!("has a damaged definition: {error}"));
+        let definition = serde_json::from_str(definition).map_err(|error| LaunchError::Permanent(damaged(error)))?;
+        self.blocking(replica, move |launcher, replica| launcher.launch(replica, definition)).await
+    }
+
+    async fn observe(&self, replica: &Handle, _: Look) -> Result<Option<Sighting>, LaunchError> {
+        self.blocking(replica, Self::sight).await
+    }
+
+    async fn stop(&self, replica: &Handle) -> Result<(), LaunchError> {
+        Ok(self.folder(replica).ask_to_stop()?)
+    }
+
+    async fn remove(&self, replica: &Handle, force: bool) -> Result<bool, LaunchError> {
+        self.blocking(replica, move |launcher, replica| launcher.clear(replica, force)).await
+    }
+
+    fn output(&self, replica: &Handle, position: &[u8]) -> BoxStream<'static, Output> {
+        let (launcher, handle) = (self.clone(), replica.clone());
+        let bell = self.0.output.listen(replica.clone());
+        Box::pin(output::follow(self.folder(replica), position.into(), bell, move || launcher.is_alive(&handle)))
+    }
+
+    async fn output_stored(&self, replica: &Handle, position: &[u8]) {
+        output::discard_before(&self.folder(replica), position.into()).await;
+    }
+
+    async fn forget(&self, task: TaskId) -> Result<(), LaunchError> {
+        let folder = self.0.work.join(task.to_string());
+        Ok(tokio::task::spawn_blocking(move || remove_tree(&folder)).await.map_err(io::Error::from)??)
+    }
+}
+
+impl From<io::Error> for LaunchError {
+    fn from(error: io::Error) -> Self {
+        Self::Transient(error.to_string())
+    }
+}
+
+fn remove_tree(folder: &Path) -> io::Result<()> {
+    folder::unless_missing(std::fs::remove_dir_all(folder)).map(drop)
+}
+
+/// The first `count` of the devices that the server itself may use.
+fn devices(count: u16, visible: Option<String>) -> io::Result<Vec<String>> {
+    let Some(visible) = visible else { return Ok((0..count).map(|index| index.to_string()).collect()) };
+    let named = visible.split(',').map(str::trim).filter(|device| !device.is_empty());
+    let devices: Vec<_> = named.take(count.into()).map(str::to_owned).collect();
+    if devices.len() < count.into() {
+        return Err(io::Error::other(format!(
+            "{count} GPUs are wanted, but CUDA_VISIBLE_DEVICES names {}",
+            devices.len()
+        )));
+    }
+    Ok(devices)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::devices;
+
+    #[test]
+    fn only_devices_that_the_server_may_use_are_handed_out() {
+        assert_eq!(devices(2, None).unwrap(), ["0", "1"]);
+        assert_eq!(devices(2, Some("3, 5,7".into())).unwrap(), ["3", "5"]);
+        assert!(devices(1, Some(String::new())).unwrap_err().to_string().contains("names 0"));
+    }
+}

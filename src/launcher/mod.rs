@@ -1,0 +1,159 @@
+//! What runs replicas. Every call can be repeated, and every launcher finds its replicas again after a restart.
+
+pub mod kubernetes;
+pub mod local;
+
+use async_trait::async_trait;
+use futures::stream::BoxStream;
+use tokio::sync::watch;
+
+use crate::{
+    bell::{Bells, Inbox},
+    domain::{
+        amount::Capacity,
+        id::{AttemptId, TaskId},
+        lifecycle::{Cause, Change, Sighting},
+        log::LogText,
+    },
+    plan::Plan,
+    proto::{Attempt, Replica, ReplicaState},
+};
+
+#[async_trait]
+pub trait Launcher: Send + Sync {
+    fn name(&self) -> &'static str;
+
+    /// `None` until it is known.
+    fn capacity(&self) -> watch::Receiver<Option<Capacity>>;
+
+    fn news(&self) -> &News;
+
+    /// What `start` would create for each of the plan's replicas. Creates nothing.
+    fn define(&self, plan: &Plan) -> Definitions;
+
+    /// Creates the replica, or adopts it if it exists.
+    async fn start(&self, replica: &Handle, definition: &str) -> Result<(), LaunchError>;
+
+    /// `None` only if the replica certainly does not exist.
+    async fn observe(&self, replica: &Handle, look: Look) -> Result<Option<Sighting>, LaunchError>;
+
+    /// Sends SIGTERM now, and SIGKILL after the grace period. The outcome stays observable until `remove`.
+    async fn stop(&self, replica: &Handle) -> Result<(), LaunchError>;
+
+    /// Works towards leaving nothing of the replica, and returns whether that is done. If not, there will be news.
+    /// With `force` it does not wait for a node to confirm.
+    async fn remove(&self, replica: &Handle, force: bool) -> Result<bool, LaunchError>;
+
+    /// What a started replica writes after `position`, which is empty or from an earlier `Output`.
+    /// Ends when there will be no more.
+    fn output(&self, replica: &Handle, position: &[u8]) -> BoxStream<'static, Output>;
+
+    /// The output up to `position` is stored, and will not be asked for again.
+    async fn output_stored(&self, _replica: &Handle, _position: &[u8]) {}
+
+    /// Removes what outlives a task's attempts.
+    async fn forget(&self, _task: TaskId) -> Result<(), LaunchError> {
+        Ok(())
+    }
+}
+
+/// Names one replica of one attempt.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Handle {
+    pub attempt: AttemptId,
+    pub replica: String,
+    pub namespace: String,
+}
+
+impl Handle {
+    pub fn all(task: TaskId, attempt: &Attempt) -> Vec<Self> {
+        let id = AttemptId { task, number: attempt.number };
+        let handle = |replica: &Replica| Self {
+            attempt: id,
+            replica: replica.name.clone(),
+            namespace: attempt.namespace.clone(),
+        };
+        attempt.replicas.iter().map(handle).collect()
+    }
+
+    /// The name of its pod or folder. No text of a user's is in it.
+    pub fn object_name(&self) -> String {
+        format!("yard-{}-{}-{}", self.attempt.task.0.simple(), self.attempt.number, self.replica)
+    }
+
+    pub fn from_object_name(namespace: &str, name: &str) -> Option<Self> {
+        let mut parts = name.strip_prefix("yard-")?.splitn(3, '-');
+        let attempt = AttemptId { task: parts.next()?.parse().ok()?, number: parts.next()?.parse().ok()? };
+        Some(Self { attempt, replica: parts.next()?.to_owned(), namespace: namespace.to_owned() })
+    }
+}
+
+pub struct Definitions {
+    pub namespace: String,
+    /// JSON, in the order of the plan's replicas.
+    pub replicas: Vec<String>,
+    /// What the owner should know, such as parts of the spec that are ignored.
+    pub notes: Vec<String>,
+}
+
+/// The change that stores the intent to launch `plan`.
+pub fn admission(launcher: &dyn Launcher, plan: &Plan) -> Change {
+    let Definitions { namespace, replicas, notes } = launcher.define(plan);
+    let replicas = plan.replicas.iter().zip(replicas).map(|(replica, definition)| Replica {
+        name: replica.name(),
+        role: replica.role.to_owned(),
+        index: replica.index,
+        state: ReplicaState::Pending.into(),
+        definition,
+        ..Replica::default()
+    });
+    let (number, launcher) = (plan.attempt.number, launcher.name().to_owned());
+    let attempt = Attempt { number, launcher, namespace, replicas: replicas.collect(), ..Attempt::default() };
+    let notes = if number == 1 { [plan.notes.clone(), notes].concat() } else { Vec::new() };
+    Change::Admit { attempt, notes }
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Look {
+    /// We may have told the replica to stop, also before a restart.
+    pub stopping: bool,
+    /// Trust no cache: much depends on the answer.
+    pub fresh: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum LaunchError {
+    /// The call may have taken effect. Try again.
+    #[error("{0}")]
+    Transient(String),
+    /// Only from `start`: the replica was not created. The message is worded to follow its name.
+    #[error("{}", .0.message)]
+    Permanent(Cause),
+}
+
+/// At most `MAX_OUTPUT_BYTES` of a replica's output.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Output {
+    /// Says what is missing before `text`.
+    pub gap: Option<&'static str>,
+    pub text: LogText,
+    pub position: Vec<u8>,
+}
+
+pub const MAX_OUTPUT_BYTES: usize = 256 << 10;
+
+/// How a launcher tells that a replica may have changed.
+#[derive(Default)]
+pub struct News {
+    pub attempts: Bells<AttemptId>,
+    /// Replicas with news that nobody listened for. They may be left over.
+    pub strays: Inbox<Handle>,
+}
+
+impl News {
+    pub fn tell(&self, replica: Handle) {
+        if !self.attempts.ring(&replica.attempt) {
+            self.strays.add(replica);
+        }
+    }
+}

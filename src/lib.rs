@@ -1,0 +1,15 @@
+//! Marshalyard: a gRPC control plane that lets teams share a GPU cluster.
+//! `docs/architecture.md` is the map; `tests/local/floors.rs` holds the rule for who may import whom.
+
+pub mod api;
+pub mod auth;
+pub mod bell;
+pub mod cli;
+pub mod control;
+pub mod domain;
+pub mod launcher;
+pub mod plan;
+pub mod proto;
+pub mod scheduler;
+pub mod server;
+pub mod store;

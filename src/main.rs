@@ -1,0 +1,69 @@
+//! `yard`: the server, its client, or for `run --local` both.
+
+use std::{error::Error, path::PathBuf, process::ExitCode};
+
+use clap::{CommandFactory, Parser};
+use marshalyard::{
+    cli::{self, Endpoint},
+    launcher::local::keeper,
+    server::{self, Config, Flags, Server},
+};
+
+/// Share a GPU cluster: queue jobs, run them, and stream back what happens.
+#[derive(Parser)]
+#[command(name = "yard", version)]
+struct Yard {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Run the server
+    Serve(Flags),
+    #[command(flatten)]
+    Client(cli::Command),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+fn main() -> ExitCode {
+    let mut arguments = std::env::args_os();
+    if arguments.next().is_some_and(|name| name == keeper::PROGRAM_NAME) {
+        return ExitCode::from(u8::from(keeper::keep(arguments.next().unwrap_or_default().into()).is_err()));
+    }
+    let command = Yard::parse().command;
+    let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(run(command, dirs::data_local_dir().map(|data| data.join("marshalyard"))));
+        // A write to a full pipe would otherwise hold up the exit.
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.unwrap_or_else(|error| cli::report(&*error))
+}
+
+async fn run(command: Command, data_dir: Option<PathBuf>) -> Result<ExitCode, Box<dyn Error>> {
+    match command {
+        Command::Serve(flags) => server::serve(&Config::load(flags, data_dir)?).await?,
+        Command::Client(cli::Command::Run(run)) if run.local => return run_locally(&run).await,
+        Command::Client(command) => return Ok(cli::execute(command, data_dir.as_deref()).await?),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Yard::command(), "yard", &mut script);
+            std::io::Write::write_all(&mut std::io::stdout(), &script).map_err(cli::Failure::Output)?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Runs one job on a server of its own, which leaves nothing behind.
+async fn run_locally(run: &cli::Run) -> Result<ExitCode, Box<dyn Error>> {
+    let draft = run.draft()?;
+    let folder = tempfile::Builder::new().prefix("yard-").tempdir()?;
+    let flags = Flags { listen: Some("127.0.0.1:0".into()), local_gpus: Some(draft.gpus()), ..Flags::default() };
+    let server = Server::start(&Config::load(flags, Some(folder.path().join("data")))?).await?;
+    let endpoint = Endpoint { address: server.address.to_string(), token: Some(server.admin_token.clone()) };
+    let outcome = run.execute(draft, &endpoint).await;
+    server.stop().await;
+    Ok(outcome?)
+}

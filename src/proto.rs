@@ -1,0 +1,23 @@
+//! The generated messages, clients and servers of `marshalyard.v1`, and their descriptors.
+
+use std::sync::LazyLock;
+
+use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, SerializeOptions};
+
+tonic::include_proto!("marshalyard.v1");
+
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+static POOL: LazyLock<DescriptorPool> =
+    LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).expect("build.rs wrote valid descriptors"));
+
+pub fn descriptor<M: prost::Name>() -> MessageDescriptor {
+    POOL.get_message_by_name(&M::full_name()).expect("every generated message has a descriptor")
+}
+
+/// The proto JSON form of a message.
+pub fn to_json<M: prost::Name>(message: &M, options: &SerializeOptions) -> serde_json::Result<serde_json::Value> {
+    let mut dynamic = DynamicMessage::new(descriptor::<M>());
+    dynamic.transcode_from(message).map_err(serde::ser::Error::custom)?;
+    dynamic.serialize_with_options(serde_json::value::Serializer, options)
+}

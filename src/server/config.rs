@@ -1,0 +1,159 @@
+//! The server's configuration: defaults, then the file, then the flags.
+
+use std::{
+    fs::File,
+    net::{SocketAddr, ToSocketAddrs},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use serde::Deserialize;
+
+use crate::{
+    control,
+    domain::{DEFAULT_ADDRESS, Error, Result, error::AtField, limits::Limits, quoted, yaml},
+    launcher::{kubernetes, local},
+    store::Database,
+};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum LauncherKind {
+    /// Processes on this machine, with no isolation
+    #[default]
+    Local,
+    /// Pods, through your kubeconfig or the pod's service account
+    Kubernetes,
+}
+
+#[derive(Default, clap::Args)]
+pub struct Flags {
+    /// Where to listen [default: 127.0.0.1:50051]
+    #[arg(long, value_name = "HOST:PORT")]
+    pub listen: Option<String>,
+    /// The folder for the admin's token, SQLite and local tasks [default: marshalyard in your data folder]
+    #[arg(long, value_name = "DIR")]
+    pub data_dir: Option<PathBuf>,
+    /// postgres://USER:PASSWORD@HOST/DATABASE [default: SQLite in the data folder]
+    #[arg(long, value_name = "URL", env = "YARD_DATABASE_URL", hide_env_values = true)]
+    pub database_url: Option<String>,
+    /// A YAML or JSON configuration file; flags override it
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// What runs the tasks [default: local]
+    #[arg(long)]
+    pub launcher: Option<LauncherKind>,
+    /// The Kubernetes namespace for pods [default: that of the kubeconfig's context]
+    #[arg(long, value_name = "NS")]
+    pub namespace: Option<String>,
+    /// How many of this machine's GPUs the local launcher hands out [default: 0]
+    #[arg(long, value_name = "N")]
+    pub local_gpus: Option<u16>,
+    /// Accept that with the local launcher, anyone who reaches --listen with a token runs programs as you
+    #[arg(long)]
+    pub allow_remote_without_isolation: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    listen: Option<String>,
+    data_dir: Option<PathBuf>,
+    database_url: Option<String>,
+    allow_remote_without_isolation: bool,
+    pub launcher: LauncherKind,
+    pub local: local::Settings,
+    pub kubernetes: kubernetes::Settings,
+    pub tasks: control::Settings,
+    pub limits: Limits,
+    pub grpc: Grpc,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Grpc {
+    #[serde(deserialize_with = "yaml::duration")]
+    pub call_timeout: Duration,
+    #[serde(deserialize_with = "yaml::duration")]
+    pub heartbeat: Duration,
+    #[serde(deserialize_with = "yaml::duration")]
+    pub keepalive: Duration,
+}
+
+impl Default for Grpc {
+    fn default() -> Self {
+        Self {
+            call_timeout: Duration::from_secs(30),
+            heartbeat: Duration::from_secs(15),
+            keepalive: Duration::from_secs(30),
+        }
+    }
+}
+
+impl Config {
+    pub fn load(flags: Flags, default_data_dir: Option<PathBuf>) -> Result<Self> {
+        let mut config = flags.config.as_deref().map_or_else(|| Ok(Self::default()), Self::read)?;
+        config.listen = flags.listen.or(config.listen);
+        config.data_dir = flags.data_dir.or(config.data_dir).or(default_data_dir);
+        config.database_url = flags.database_url.or(config.database_url).filter(|url| !url.is_empty());
+        config.allow_remote_without_isolation |= flags.allow_remote_without_isolation;
+        config.launcher = flags.launcher.unwrap_or(config.launcher);
+        match config.launcher {
+            LauncherKind::Local if flags.namespace.is_some() => {
+                Err("needs --launcher kubernetes".to_owned()).at("--namespace")
+            }
+            LauncherKind::Kubernetes if flags.local_gpus.is_some() => {
+                Err("needs --launcher local".to_owned()).at("--local-gpus")
+            }
+            _ => Ok(()),
+        }?;
+        config.local.gpus = flags.local_gpus.unwrap_or(config.local.gpus);
+        config.kubernetes.namespace = flags.namespace.or(config.kubernetes.namespace);
+        config.kubernetes.check().map_err(|error| error.within("kubernetes"))?;
+        Ok(config)
+    }
+
+    fn read(path: &Path) -> Result<Self> {
+        let name = path.display().to_string();
+        let file = File::open(path).map_err(|error| Error::internal(format!("{name}: {error}")))?;
+        let config = yaml::read(&name, file, |from| Option::<Self>::deserialize(from)).map_err(Error::Internal)?;
+        let mut config = config.unwrap_or_default();
+        config.data_dir = config.data_dir.map(|folder| path.parent().unwrap_or(path).join(folder));
+        Ok(config)
+    }
+
+    pub fn data_dir(&self) -> Result<PathBuf> {
+        let folder = self
+            .data_dir
+            .as_ref()
+            .ok_or_else(|| Error::invalid("data_dir", "there is no home folder; give --data-dir"))?;
+        std::path::absolute(folder).map_err(|error| error.to_string()).at("data_dir")
+    }
+
+    pub fn database(&self) -> Result<Database> {
+        match &self.database_url {
+            Some(url) => Database::from_url(url).at("database_url"),
+            None => Ok(Database::Sqlite(self.data_dir()?.join("yard.db"))),
+        }
+    }
+
+    pub fn address(&self) -> Result<SocketAddr> {
+        let listen = self.listen.as_deref().unwrap_or(DEFAULT_ADDRESS);
+        let unusable = || {
+            Error::invalid("listen", format!("{} is not an address; write it like {DEFAULT_ADDRESS}", quoted(listen)))
+        };
+        let address = listen
+            .to_socket_addrs()
+            .ok()
+            .and_then(|found| found.min_by_key(SocketAddr::is_ipv6))
+            .ok_or_else(unusable)?;
+        if self.launcher == LauncherKind::Local && !address.ip().is_loopback() && !self.allow_remote_without_isolation {
+            let problem = format!(
+                "{address} is not a loopback address, and the local launcher gives no isolation: whoever has a token \
+                 runs programs as you. Listen on 127.0.0.1, or accept that with --allow-remote-without-isolation"
+            );
+            return Err(Error::invalid("listen", problem));
+        }
+        Ok(address)
+    }
+}

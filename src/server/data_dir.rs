@@ -1,0 +1,55 @@
+//! The files that the server keeps for clients on its own machine: the admin's token and its address.
+
+use std::{
+    fs::{self, DirBuilder},
+    io::{self, Write},
+    net::SocketAddr,
+    os::unix::fs::DirBuilderExt,
+    path::Path,
+};
+
+use crate::{
+    auth,
+    domain::{ADDRESS_FILE, Error, Result, TOKEN_FILE, access::Caller},
+    store::Store,
+};
+
+const MIN_TOKEN_CHARS: usize = 32;
+
+fn failed(path: &Path) -> impl Fn(io::Error) -> Error {
+    move |error| Error::internal(format!("{}: {error}", path.display()))
+}
+
+/// Specs and logs can hold secrets, so the folder is the server's alone.
+pub fn create(folder: &Path) -> Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder).map_err(failed(folder))
+}
+
+/// The file is written before the store learns of it, so a crash between the two locks nobody out.
+pub async fn admin_token(folder: &Path, store: &Store) -> Result<String> {
+    let path = folder.join(TOKEN_FILE);
+    if !path.exists() {
+        write(folder, TOKEN_FILE, &auth::new_token()?)?;
+    }
+    let token = fs::read_to_string(&path).map_err(failed(&path))?.trim().to_owned();
+    if token.len() < MIN_TOKEN_CHARS || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Err(Error::internal(format!("{} holds no usable token; delete it to get a new one", path.display())));
+    }
+    store.system().add_token(&Caller { user: "admin".into(), is_admin: true }, &auth::hash(&token)).await?;
+    Ok(token)
+}
+
+pub fn record_address(folder: &Path, address: SocketAddr) -> Result<()> {
+    write(folder, ADDRESS_FILE, &address.to_string())
+}
+
+/// Whole or not at all, with mode 0600.
+fn write(folder: &Path, name: &str, line: &str) -> Result<()> {
+    let path = folder.join(name);
+    let written = tempfile::NamedTempFile::new_in(folder).and_then(|mut file| {
+        writeln!(file, "{line}")?;
+        file.as_file().sync_data()?;
+        Ok(file.persist(&path)?)
+    });
+    written.map(drop).map_err(failed(&path))
+}

@@ -1,0 +1,132 @@
+//! The transport and the layers around the services: tracing, deadlines, authentication, health and reflection.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use axum::{
+    extract::{Request, State},
+    middleware::{Next, from_fn, from_fn_with_state},
+    response::Response,
+};
+use http::{HeaderValue, header::AUTHORIZATION};
+use tokio::time::{Instant, timeout};
+use tokio_util::sync::CancellationToken;
+use tonic::{
+    Code, Status,
+    service::Routes,
+    transport::{Server, server::TcpIncoming},
+};
+use tonic_health::ServingStatus;
+use tower::ServiceBuilder;
+use tracing::{Instrument, Span, field::Empty};
+
+use super::config::Grpc;
+use crate::{
+    api::{self, Api},
+    domain::{Error, Result, excerpt},
+    proto,
+};
+
+const REQUEST_ID: &str = "x-request-id";
+/// Health and reflection, which need no token.
+const PUBLIC: &str = "/grpc.";
+
+pub fn bind(address: SocketAddr, settings: &Grpc) -> Result<TcpIncoming> {
+    let incoming = TcpIncoming::bind(address).map_err(|error| {
+        Error::internal(format!("cannot listen on {address}: {error}; choose another with --listen"))
+    })?;
+    Ok(incoming.with_nodelay(Some(true)).with_keepalive(Some(settings.keepalive.max(Duration::from_secs(1)))))
+}
+
+pub async fn serve(api: Arc<Api>, settings: Grpc, incoming: TcpIncoming, shutdown: CancellationToken) -> Result<()> {
+    let (health, health_service) = tonic_health::server::health_reporter();
+    let report = async |status| {
+        for service in api::SERVICES.into_iter().chain([""]) {
+            health.set_service_status(service, status).await;
+        }
+    };
+    report(ServingStatus::Serving).await;
+    let reflection = || {
+        [proto::DESCRIPTORS, tonic_health::pb::FILE_DESCRIPTOR_SET, tonic_types::pb::FILE_DESCRIPTOR_SET]
+            .into_iter()
+            .fold(tonic_reflection::server::Builder::configure(), |builder, set| {
+                builder.register_encoded_file_descriptor_set(set)
+            })
+    };
+    let routes = api::routes(&api)
+        .add_service(health_service)
+        .add_service(reflection().build_v1().map_err(Error::internal)?)
+        .add_service(reflection().build_v1alpha().map_err(Error::internal)?);
+    let layers = ServiceBuilder::new()
+        .layer(from_fn(trace))
+        .layer(from_fn_with_state(settings.call_timeout, deadline))
+        .layer(from_fn_with_state(api.clone(), authenticate));
+
+    let stopping = async {
+        shutdown.cancelled().await;
+        report(ServingStatus::NotServing).await;
+    };
+    Server::builder()
+        .http2_keepalive_interval(Some(settings.keepalive))
+        // The limit that counts is the one per user; a mesh carries many users' streams on one connection.
+        .max_concurrent_streams(u32::try_from(api.limits.streams_per_user + 1000).ok())
+        .add_routes(Routes::from(routes.into_axum_router().layer(layers)))
+        .serve_with_incoming_shutdown(incoming, stopping)
+        .await
+        .map_err(Error::internal)
+}
+
+/// One span and one line per call, under an id that the caller chose or is told. For a stream, the line is its start.
+async fn trace(request: Request, next: Next) -> Response {
+    let given = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok()).filter(|id| id.len() <= 64);
+    let id = given.map_or_else(|| uuid::Uuid::new_v4().simple().to_string(), str::to_owned);
+    let method = request.uri().path();
+    let (span, public) =
+        (tracing::info_span!("call", method = excerpt(method, 100), id, user = Empty), method.starts_with(PUBLIC));
+    let began = Instant::now();
+    let mut response = next.run(request).instrument(span.clone()).await;
+    let code = response.headers().get(Status::GRPC_STATUS).map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
+    if !public {
+        tracing::info!(parent: &span, ?code, elapsed = ?began.elapsed(), "answered");
+    }
+    response.headers_mut().extend(HeaderValue::try_from(id).map(|id| (http::HeaderName::from_static(REQUEST_ID), id)));
+    response
+}
+
+/// Bounds the time until a reply, or until a stream opens.
+async fn deadline(State(longest): State<Duration>, request: Request, next: Next) -> Response {
+    let asked = request.headers().get("grpc-timeout").and_then(|value| grpc_timeout(value.to_str().ok()?));
+    // tonic watches the caller's deadline too, but calls it CANCELLED. Being a moment earlier gets the right code out.
+    let limit = asked.map_or(longest, |asked| asked.saturating_sub(Duration::from_millis(2)).min(longest));
+    let late =
+        |_| Status::deadline_exceeded("the call ran out of time; what it asked for may still happen").into_http();
+    timeout(limit, next.run(request)).await.unwrap_or_else(late)
+}
+
+fn grpc_timeout(value: &str) -> Option<Duration> {
+    let (count, unit) = value.split_at_checked(value.len().checked_sub(1)?)?;
+    let unit = match unit {
+        "H" => Duration::from_secs(3600),
+        "M" => Duration::from_secs(60),
+        "S" => Duration::from_secs(1),
+        "m" => Duration::from_millis(1),
+        "u" => Duration::from_micros(1),
+        "n" => Duration::from_nanos(1),
+        _ => return None,
+    };
+    unit.checked_mul(count.parse().ok()?)
+}
+
+/// Runs before the request's body is read, so a stranger costs no decoding.
+async fn authenticate(State(api): State<Arc<Api>>, mut request: Request, next: Next) -> Response {
+    if !request.uri().path().starts_with(PUBLIC) {
+        let header = request.headers_mut().remove(AUTHORIZATION);
+        match api.access.authenticate(header.as_ref().and_then(|header| header.to_str().ok())).await {
+            Ok(caller) => {
+                Span::current().record("user", &caller.user);
+                request.extensions_mut().insert(caller);
+            }
+            Err(error) => return Status::from(error).into_http(),
+        }
+    }
+    next.run(request).await
+}

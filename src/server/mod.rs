@@ -1,0 +1,150 @@
+//! Wiring: from a configuration to a running server, and back to none.
+
+mod config;
+mod data_dir;
+mod grpc;
+
+use std::{
+    io::IsTerminal,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+pub use config::{Config, Flags, LauncherKind};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tracing_subscriber::EnvFilter;
+
+use crate::{
+    api::{Api, Streams},
+    auth::Access,
+    control::Control,
+    domain::{Error, Result, TOKEN_FILE},
+    launcher::{Launcher, kubernetes::Kubernetes, local::Local},
+    store::{Claim, Store},
+};
+
+/// How long a shutdown waits for clients that do not read.
+const DRAIN: Duration = Duration::from_secs(3);
+
+pub struct Server {
+    /// Where a client on this machine reaches it.
+    pub address: SocketAddr,
+    pub admin_token: String,
+    listening: SocketAddr,
+    shutdown: CancellationToken,
+    grpc: AbortOnDropHandle<Result<()>>,
+    control: AbortOnDropHandle<()>,
+    _claim: Claim,
+}
+
+impl Server {
+    pub async fn start(config: &Config) -> Result<Self> {
+        let (wanted, folder, database) = (config.address()?, config.data_dir()?, config.database()?);
+        data_dir::create(&folder)?;
+        let claim = database.claim().await?;
+        let incoming = grpc::bind(wanted, &config.grpc)?;
+        let listening = incoming.local_addr().map_err(Error::internal)?;
+        let store = Store::open(&database, config.tasks.retry_rules()).await?;
+        let admin_token = data_dir::admin_token(&folder, &store).await?;
+
+        let launcher: Arc<dyn Launcher> = match config.launcher {
+            LauncherKind::Kubernetes => Arc::new(Kubernetes::connect(&config.kubernetes, store.installation()).await?),
+            LauncherKind::Local => {
+                let local = own_program()
+                    .and_then(|program| Local::open(&config.local, &folder, store.installation(), program));
+                Arc::new(local.map_err(|error| Error::internal(format!("cannot start the local launcher: {error}")))?)
+            }
+        };
+        let is_local = config.launcher == LauncherKind::Local;
+        let shutdown = CancellationToken::new();
+        let api = Api {
+            store: store.clone(),
+            access: Access::new(store.clone()),
+            limits: config.limits.clone(),
+            streams: Streams::new(config.limits.streams_per_user, shutdown.clone()),
+            heartbeat: config.grpc.heartbeat,
+            default_image: (!is_local).then(|| config.kubernetes.helper_image.clone()),
+            fixed_capacity: launcher.capacity().borrow().clone().filter(|_| is_local),
+        };
+        let (settings, log_limit) = (config.tasks.clone(), config.limits.log_size_per_task);
+        let control = Control { store: store.system(), launcher, settings, log_limit };
+        control.check_launcher().await?;
+
+        let address = reachable(listening);
+        data_dir::record_address(&folder, address)?;
+        let grpc = grpc::serve(Arc::new(api), config.grpc.clone(), incoming, shutdown.clone());
+        let (grpc, control) =
+            (AbortOnDropHandle::new(tokio::spawn(grpc)), AbortOnDropHandle::new(tokio::spawn(control.run())));
+        Ok(Self { address, admin_token, listening, shutdown, grpc, control, _claim: claim })
+    }
+
+    /// Ends streams with UNAVAILABLE and lets calls finish. Tasks run on.
+    pub async fn stop(self) {
+        self.shutdown.cancel();
+        self.control.abort();
+        let _ = tokio::time::timeout(DRAIN, self.grpc).await;
+    }
+}
+
+/// `yard serve`: runs until SIGTERM or Ctrl-C.
+pub async fn serve(config: &Config) -> Result<()> {
+    let filter = EnvFilter::try_from_env("YARD_LOG").unwrap_or_else(|_| "warn,marshalyard=info,kube=off".into());
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .init();
+    // Each connection and each running task takes a descriptor, and the usual soft limit is 1,024.
+    if let Err(error) =
+        getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard))
+    {
+        tracing::debug!(%error, "cannot raise the limit on open files");
+    }
+    let listen = |kind| signal(kind).map_err(Error::internal);
+    let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+
+    let mut server = Server::start(config).await?;
+    // Nobody may be reading, and the server must not die of that.
+    let _ = std::io::Write::write_all(&mut std::io::stdout(), banner(&server, &config.data_dir()?).as_bytes());
+    tokio::select! {
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+        ended = &mut server.grpc => return ended.map_err(Error::internal)?,
+        ended = &mut server.control => return ended.map_err(Error::internal),
+    }
+    tracing::info!("shutting down; tasks run on, and the next start adopts them");
+    server.stop().await;
+    Ok(())
+}
+
+/// On Linux, a name that still works after an upgrade has replaced the file.
+fn own_program() -> std::io::Result<PathBuf> {
+    if cfg!(target_os = "linux") { Ok("/proc/self/exe".into()) } else { std::env::current_exe() }
+}
+
+fn reachable(listening: SocketAddr) -> SocketAddr {
+    match listening {
+        SocketAddr::V4(any) if any.ip().is_unspecified() => (Ipv4Addr::LOCALHOST, any.port()).into(),
+        SocketAddr::V6(any) if any.ip().is_unspecified() => (Ipv6Addr::LOCALHOST, any.port()).into(),
+        address => address,
+    }
+}
+
+fn banner(server: &Server, data_dir: &Path) -> String {
+    let quote = |text: &str| shlex::try_quote(text).map(String::from).unwrap_or_default();
+    let token = format!("$(cat {})", quote(&data_dir.join(TOKEN_FILE).to_string_lossy()));
+    // Under `cargo run` we are not on the PATH.
+    let called = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    let program = if called.components().count() > 1 { std::path::absolute(&called).unwrap_or(called) } else { called };
+    let (listening, address, yard) =
+        (server.listening, quote(&server.address.to_string()), quote(&program.to_string_lossy()));
+    format!(
+        "Marshalyard is listening on {listening}. Try:\n  \
+         YARD_ADDRESS={address} YARD_TOKEN=\"{token}\" {yard} list\n  \
+         grpcurl -plaintext -H \"authorization: Bearer {token}\" {address} marshalyard.v1.JobService/ListJobs\n"
+    )
+}

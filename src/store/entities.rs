@@ -1,0 +1,218 @@
+//! The tables. Blobs are protobuf messages; columns repeat what queries filter and sort by.
+
+use sea_orm::entity::prelude::*;
+
+/// What SeaORM asks of an entity that has no relations and no hooks.
+macro_rules! standalone {
+    () => {
+        #[derive(Copy, Clone, Debug, EnumIter, DeriveRelation)]
+        pub enum Relation {}
+
+        impl ActiveModelBehavior for ActiveModel {}
+    };
+}
+
+/// One row. Every write locks it first, so events are numbered in the order of their commits.
+pub mod installation {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "installation")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub row: i32,
+        /// Tells our pods and processes from those of other servers.
+        pub id: Uuid,
+        pub last_event: i64,
+    }
+
+    standalone!();
+}
+
+/// Who may call.
+pub mod user {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "users")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub name: String,
+        pub is_admin: bool,
+    }
+
+    standalone!();
+}
+
+/// Bearer tokens.
+pub mod token {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "tokens")]
+    pub struct Model {
+        /// SHA-256 of the token.
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub hash: Vec<u8>,
+        pub user_name: String,
+    }
+
+    standalone!();
+}
+
+/// Tasks of every kind.
+pub mod task {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "tasks")]
+    pub struct Model {
+        /// The number of its first event: its place in lists and in the queue.
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub seq: i64,
+        pub id: Uuid,
+        pub kind: i32,
+        pub owner: String,
+        pub state: i32,
+        pub version: i64,
+        pub request_id: Option<String>,
+        pub gpus: i64,
+        pub cpu_millis: i64,
+        pub memory_bytes: i64,
+        pub replicas: i64,
+        /// Unix milliseconds.
+        pub retry_time: Option<i64>,
+        /// The bytes of `status` and `spec`, so that a page can be cut before it is read.
+        pub size: i64,
+        /// A hash of the spec as it was sent. Empty without a request id.
+        pub request_digest: Vec<u8>,
+        /// A `Task` with its latest attempt, but without spec and definitions.
+        pub status: Vec<u8>,
+        /// A `TaskSpec`. It never changes.
+        pub spec: Vec<u8>,
+    }
+
+    standalone!();
+}
+
+/// The labels of tasks, ordered for lists.
+pub mod label {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "labels")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub key: String,
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub value: String,
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub task_seq: i64,
+    }
+
+    standalone!();
+}
+
+/// Every attempt of a task.
+pub mod attempt {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "attempts")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub task_id: Uuid,
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub number: i32,
+        /// The `Attempt` when it ended, without definitions.
+        pub outcome: Option<Vec<u8>>,
+        /// The `Attempt` when it was admitted, with definitions.
+        pub intent: Vec<u8>,
+    }
+
+    standalone!();
+}
+
+/// The event log.
+pub mod event {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "events")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub seq: i64,
+        pub task_id: Uuid,
+        pub owner: String,
+        /// An `EventType`.
+        pub kind: i32,
+        /// An `Event`.
+        pub body: Vec<u8>,
+    }
+
+    standalone!();
+}
+
+/// Deleted tasks whose logs and folders may still exist.
+pub mod deleted_task {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "deleted_tasks")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub id: Uuid,
+    }
+
+    standalone!();
+}
+
+/// The pieces of a task's log, in one order across attempts and replicas.
+pub mod log_chunk {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "log_chunks")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub task_id: Uuid,
+        /// The bytes of the task's log up to the end of this chunk, dropped ones included. It is the cursor.
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub end_offset: i64,
+        pub attempt: i32,
+        pub replica: String,
+        /// A `logs::Kind`.
+        pub kind: i32,
+        /// The bytes of text in it; for a cut, the bytes that were dropped.
+        pub size: i64,
+        /// The line feeds in it.
+        pub lines: i64,
+        /// Unix milliseconds.
+        pub last_time: i64,
+        /// A `LogText`, compressed with zstd.
+        pub body: Vec<u8>,
+    }
+
+    standalone!();
+}
+
+/// How far a replica's output is stored. It commits with the chunks, so nothing repeats.
+pub mod log_source {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "log_sources")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub task_id: Uuid,
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub attempt: i32,
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub replica: String,
+        pub complete: bool,
+        /// Only the launcher can read it.
+        pub position: Vec<u8>,
+    }
+
+    standalone!();
+}

@@ -1,0 +1,133 @@
+//! Serving a log a page at a time, from its start, a cursor or its last lines.
+
+use prost::Message;
+use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, QueryTrait, Select};
+
+use super::Kind;
+use crate::{
+    bell::Bell,
+    domain::{Error, Result, access::Permit, id::TaskId, log::LogText, quantity::format_bytes},
+    store::{
+        Store,
+        entities::log_chunk::{self, Column},
+    },
+};
+
+const PAGE_ROWS: u64 = 256;
+/// Bounds what a reader holds in memory, give or take one chunk.
+const PAGE_BYTES: i64 = 1 << 20;
+
+#[derive(Debug, Clone, Default)]
+pub struct LogFilter {
+    pub attempt: Option<i32>,
+    pub replica: Option<String>,
+    /// Unix milliseconds.
+    pub since: Option<i64>,
+}
+
+/// A number of bytes into a task's log, counting all attempts and replicas and what was dropped.
+pub type LogPlace = i64;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Chunk {
+    pub data: Vec<u8>,
+    pub attempt: i32,
+    pub replica: String,
+    pub end: LogPlace,
+    pub gap: bool,
+}
+
+impl Store {
+    pub fn listen_to_log(&self, permit: &Permit<TaskId>) -> Bell<TaskId> {
+        self.0.logs.grown.listen(*permit.subject())
+    }
+
+    pub async fn log_end(&self, permit: &Permit<TaskId>) -> Result<LogPlace> {
+        let last = super::ends(*permit.subject()).order_by_desc(Column::EndOffset).into_tuple();
+        Ok(last.one(&self.0.logs.connections.readers).await?.unwrap_or(0))
+    }
+
+    /// Some of what follows `after`. Empty at the end of what is stored.
+    pub async fn log(&self, permit: &Permit<TaskId>, filter: &LogFilter, after: LogPlace) -> Result<Vec<Chunk>> {
+        let readers = &self.0.logs.connections.readers;
+        let following = chunks(permit, filter).filter(Column::EndOffset.gt(after)).order_by_asc(Column::EndOffset);
+        loop {
+            let sizes = following.clone().select_only().columns([Column::EndOffset, Column::Size]).limit(PAGE_ROWS);
+            let mut bytes = 0;
+            let room = |(_, size): &(i64, i64)| {
+                bytes += size;
+                bytes - size < PAGE_BYTES
+            };
+            let Some((last, _)) = sizes.into_tuple().all(readers).await?.into_iter().take_while(room).last() else {
+                return Ok(Vec::new());
+            };
+            let rows = following.clone().filter(Column::EndOffset.lte(last)).all(readers).await?;
+            // None are left only if the limit dropped them between the two reads.
+            if !rows.is_empty() {
+                let since = filter.since;
+                let unpack = move || rows.into_iter().map(|row| chunk(row, after, since)).collect();
+                return tokio::task::spawn_blocking(unpack).await.map_err(Error::internal);
+            }
+        }
+    }
+
+    /// Where the last `lines` lines begin. A last line with no line feed counts.
+    pub async fn log_tail(&self, permit: &Permit<TaskId>, filter: &LogFilter, lines: i64) -> Result<LogPlace> {
+        let readers = &self.0.logs.connections.readers;
+        let newest_first =
+            chunks(permit, filter).filter(Column::Kind.ne(Kind::Cut as i32)).order_by_desc(Column::EndOffset);
+        let up_to = |end: i64| newest_first.clone().filter(Column::EndOffset.lte(end));
+        let Some(last) = up_to(i64::MAX).one(readers).await? else { return Ok(0) };
+        if lines == 0 {
+            return Ok(last.end_offset);
+        }
+        let mut feeds_to_pass = lines.saturating_add(text(&last).data().ends_with(b"\n").into());
+        let mut end = last.end_offset;
+        loop {
+            let page = up_to(end).select_only().columns([Column::EndOffset, Column::Lines]).limit(PAGE_ROWS);
+            let page: Vec<(i64, i64)> = page.into_tuple().all(readers).await?;
+            let Some(&(oldest, _)) = page.last() else { return Ok(0) };
+            for (chunk_end, feeds) in page {
+                if feeds >= feeds_to_pass {
+                    let row = up_to(chunk_end).one(readers).await?.filter(|row| row.end_offset == chunk_end);
+                    let text = row.as_ref().map(text).unwrap_or_default();
+                    let mut feeds = (0..).zip(text.data().iter().rev()).filter(|(_, byte)| **byte == b'\n');
+                    return Ok(chunk_end - feeds.nth(feeds_to_pass as usize - 1).map_or(1, |(behind, _)| behind));
+                }
+                feeds_to_pass -= feeds;
+            }
+            end = oldest - 1;
+        }
+    }
+}
+
+fn chunks(permit: &Permit<TaskId>, filter: &LogFilter) -> Select<log_chunk::Entity> {
+    log_chunk::Entity::find()
+        .filter(Column::TaskId.eq(permit.subject().0))
+        .apply_if(filter.attempt, |query, attempt| query.filter(Column::Attempt.eq(attempt)))
+        .apply_if(filter.replica.as_ref(), |query, replica| query.filter(Column::Replica.eq(replica)))
+        .apply_if(filter.since, |query, since| query.filter(Column::LastTime.gte(since)))
+}
+
+fn unpack(row: &log_chunk::Model) -> Option<LogText> {
+    LogText::decode(zstd::decode_all(row.body.as_slice()).ok()?.as_slice()).ok()
+}
+
+fn text(row: &log_chunk::Model) -> LogText {
+    unpack(row).unwrap_or_default()
+}
+
+fn chunk(row: log_chunk::Model, after: LogPlace, since: Option<i64>) -> Chunk {
+    let size = format_bytes(row.size.unsigned_abs());
+    let note = |what: String| (LogText::gap(row.last_time, &what).data().to_vec(), true);
+    let (data, gap) = if row.kind == Kind::Cut as i32 {
+        note(format!("{size} of output were dropped here, since the log passed its size limit"))
+    } else if let Some(text) = unpack(&row) {
+        let read = usize::try_from(after - (row.end_offset - row.size)).unwrap_or(0);
+        let skip = read.max(since.map_or(0, |since| text.bytes_before(since)));
+        (text.data().get(skip..).unwrap_or_default().to_vec(), row.kind == Kind::Gap as i32)
+    } else {
+        note(format!("{size} of stored output are damaged"))
+    };
+    Chunk { data, attempt: row.attempt, replica: row.replica, end: row.end_offset, gap }
+}

@@ -1,0 +1,90 @@
+//! Everything durable. Calls made for a user take a `Permit`; the control loops go through `System`.
+
+mod batch;
+mod connect;
+mod entities;
+mod events;
+mod list;
+mod logs;
+#[path = "../../migrations/mod.rs"]
+mod migrations;
+mod record;
+mod system;
+mod tasks;
+mod tokens;
+mod writer;
+
+use std::sync::Arc;
+
+pub use connect::{Claim, Database};
+pub use events::Subject;
+pub use list::{Page, Query};
+pub use logs::{Chunk, LogFilter, LogPlace, Source, SourceState};
+use sea_orm::{DatabaseConnection, DbErr, EntityTrait, RuntimeErr, Set, sea_query::OnConflict, sqlx};
+pub use system::{Summary, System};
+pub use tasks::Submission;
+use uuid::Uuid;
+
+use self::{entities::installation, events::Feed, logs::Logs, writer::Writer};
+use crate::{
+    bell::Bells,
+    domain::{Error, Result, lifecycle::RetryRules},
+};
+
+#[derive(Clone)]
+pub struct Store(Arc<Inner>);
+
+struct Inner {
+    installation: Uuid,
+    readers: DatabaseConnection,
+    writer: Writer,
+    feed: Feed,
+    deletions: Bells<()>,
+    logs: Logs,
+}
+
+impl Store {
+    /// Connects, and brings the schema up to date.
+    pub async fn open(database: &Database, rules: RetryRules) -> Result<Self> {
+        let tasks = database.tasks().await?;
+        let fresh = installation::ActiveModel { row: Set(1), id: Set(Uuid::new_v4()), last_event: Set(0) };
+        let keep = OnConflict::column(installation::Column::Row).do_nothing().to_owned();
+        installation::Entity::insert(fresh).on_conflict(keep).exec_without_returning(&tasks.writer).await?;
+        let feed = Feed::default();
+        Ok(Self(Arc::new(Inner {
+            installation: installation::Entity::find().require_one(&tasks.readers).await?.id,
+            readers: tasks.readers,
+            writer: Writer::start(tasks.writer, feed.clone(), rules),
+            feed,
+            deletions: Bells::default(),
+            logs: Logs::new(database.logs().await?),
+        })))
+    }
+
+    pub fn installation(&self) -> Uuid {
+        self.0.installation
+    }
+
+    /// Access without permits. It is for the control loops, never for a caller's request.
+    pub fn system(&self) -> System {
+        System(self.clone())
+    }
+}
+
+impl From<DbErr> for Error {
+    fn from(error: DbErr) -> Self {
+        let passing = match &error {
+            DbErr::ConnectionAcquire(_) | DbErr::Conn(_) => true,
+            DbErr::Exec(RuntimeErr::SqlxError(cause)) | DbErr::Query(RuntimeErr::SqlxError(cause)) => match &**cause {
+                sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut | sqlx::Error::PoolClosed => true,
+                // PostgreSQL's classes for a broken connection and for a server that shuts down.
+                sqlx::Error::Database(cause) => {
+                    cause.code().is_some_and(|code| code.starts_with("08") || code.starts_with("57P"))
+                }
+                _ => false,
+            },
+            _ => false,
+        };
+        if passing { Self::Unavailable(error.to_string()) } else { Self::internal(error) }
+    }
+}

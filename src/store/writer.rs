@@ -1,0 +1,98 @@
+//! The one writer of the task tables. Writes that arrive during a commit share the next one.
+
+use sea_orm::{DatabaseConnection, DatabaseTransaction};
+use tokio::sync::{mpsc, oneshot};
+
+use super::{
+    batch::{Batch, Write},
+    connect::begin,
+    events::Feed,
+};
+use crate::{
+    domain::{Error, Result, lifecycle::RetryRules},
+    proto::Task,
+};
+
+const MAX_BATCH: usize = 128;
+
+type Request = (Write, oneshot::Sender<Result<Task>>);
+
+pub struct Writer {
+    requests: mpsc::Sender<Request>,
+    connection: DatabaseConnection,
+}
+
+impl Writer {
+    /// It runs until the last handle to the store is dropped.
+    pub fn start(connection: DatabaseConnection, feed: Feed, rules: RetryRules) -> Self {
+        let (sender, mut receiver) = mpsc::channel(4 * MAX_BATCH);
+        let worker = Worker { connection: connection.clone(), feed, rules };
+        tokio::spawn(async move {
+            let mut requests = Vec::new();
+            while receiver.recv_many(&mut requests, MAX_BATCH).await > 0 {
+                let (writes, replies): (Vec<_>, Vec<oneshot::Sender<_>>) = requests.drain(..).unzip();
+                for (reply, outcome) in replies.into_iter().zip(worker.write(&writes).await) {
+                    // A caller who gave up finds the outcome by its request id.
+                    let _ = reply.send(outcome);
+                }
+            }
+        });
+        Self { requests: sender, connection }
+    }
+
+    /// The writer's one connection, for the rare write that concerns no task and makes no event.
+    pub fn connection(&self) -> &DatabaseConnection {
+        &self.connection
+    }
+
+    /// Returns the task as the write left it, once that is on disk.
+    pub async fn write(&self, write: Write) -> Result<Task> {
+        let (reply, outcome) = oneshot::channel();
+        self.requests.send((write, reply)).await.map_err(|_| Error::ShuttingDown)?;
+        outcome.await.map_err(|_| Error::ShuttingDown)?
+    }
+}
+
+struct Worker {
+    connection: DatabaseConnection,
+    feed: Feed,
+    rules: RetryRules,
+}
+
+type Staged = (DatabaseTransaction, Batch, Vec<Result<Task>>);
+
+impl Worker {
+    async fn write(&self, writes: &[Write]) -> Vec<Result<Task>> {
+        match self.stage(writes).await {
+            // Nothing was committed, and one write that the database rejects must not fail its neighbours.
+            Err(Error::Internal(_)) if writes.len() > 1 => {
+                let mut outcomes = Vec::new();
+                for write in writes.chunks(1) {
+                    outcomes.extend(self.commit(self.stage(write).await, 1).await);
+                }
+                outcomes
+            }
+            staged => self.commit(staged, writes.len()).await,
+        }
+    }
+
+    async fn stage(&self, writes: &[Write]) -> Result<Staged> {
+        let transaction = begin(&self.connection).await?;
+        let mut batch = Batch::load(&transaction, writes).await?;
+        let now = jiff::Timestamp::now();
+        let outcomes = writes.iter().map(|write| batch.apply(write, self.rules, now)).collect();
+        batch.save(&transaction).await?;
+        Ok((transaction, batch, outcomes))
+    }
+
+    async fn commit(&self, staged: Result<Staged>, count: usize) -> Vec<Result<Task>> {
+        let (transaction, batch, outcomes) = match staged {
+            Ok(staged) => staged,
+            Err(error) => return vec![Err(error); count],
+        };
+        let committed = transaction.commit().await;
+        // A commit whose reply was lost may have happened, and a needless ring costs only a read.
+        self.feed.ring(batch.changed());
+        committed.map_or_else(|error| vec![Err(error.into()); count], |()| outcomes)
+    }
+}
