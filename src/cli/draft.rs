@@ -25,9 +25,8 @@ pub struct Draft {
 impl Draft {
     pub fn read(name: &str, file: impl Read) -> Result<Self> {
         let trail = Trail::default();
-        let read = yaml::read(name, file, |from| {
-            OrNothing(Reader::message(descriptor::<TaskSpec>(), &trail)).deserialize(from)
-        });
+        let read =
+            yaml::read(file, |from| OrNothing(Reader::message(descriptor::<TaskSpec>(), &trail)).deserialize(from));
         let mut draft = Self { file: name.to_owned(), lines: trail.lines.take(), ..Self::default() };
         match (read, trail.problem.take()) {
             (Ok(Some(Value::Message(message))), _) => draft.spec = from_dynamic(&message)?,
@@ -36,7 +35,7 @@ impl Draft {
                 return Err(Failure::Input(format!("{name}:1: the file {problem}")));
             }
             (Err(_), Some((path, problem))) => return Err(draft.blame(&path, &problem)),
-            (Err(syntax), None) => return Err(Failure::Input(syntax)),
+            (Err(syntax), None) => return Err(Failure::Input(syntax.in_file(name))),
         }
         Ok(draft)
     }
@@ -94,13 +93,12 @@ fn set(message: &mut DynamicMessage, path: &str, text: &str) -> std::result::Res
         (_, Some(rest)) => return Err(format!("`{name}` has no part {}; set it whole", quoted(rest))),
         (whole @ (Value::Map(_) | Value::Message(_) | Value::List(_)), None) => {
             let trail = Trail::default();
-            let read = yaml::read("the value", text.as_bytes(), |from| {
-                Reader::field(&field, name.to_owned(), &trail).deserialize(from)
-            });
+            let read =
+                yaml::read(text.as_bytes(), |from| Reader::field(&field, name.to_owned(), &trail).deserialize(from));
             *whole = read.map_err(|syntax| match trail.problem.take() {
                 Some((at, problem)) if at == name => problem,
                 Some((at, problem)) => format!("{at}: {problem}"),
-                None => syntax,
+                None => syntax.in_file("the value"),
             })?;
         }
         (value, None) => *value = scalar(&field.kind(), text.to_owned())?,

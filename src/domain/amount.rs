@@ -40,14 +40,12 @@ impl Amount {
 
     /// The first part of `self` that `available` cannot cover, as "needed" and "available" in words.
     fn shortfall(self, available: Self) -> Option<(String, String)> {
+        let short = |need, have, words: fn(u64) -> String| (need > have).then(|| (words(need), words(have)));
         let gpus = |count| if count == 1 { "1 GPU".to_owned() } else { format!("{count} GPUs") };
-        let parts: [(u64, u64, &dyn Fn(u64) -> String); 4] = [
-            (self.gpus, available.gpus, &gpus),
-            (self.cpu_millis, available.cpu_millis, &|millis| format!("{} CPUs", format_cores(millis))),
-            (self.memory_bytes, available.memory_bytes, &|bytes| format!("{} of memory", format_bytes(bytes))),
-            (self.replicas, available.replicas, &|count| format!("room for {count} replicas")),
-        ];
-        parts.into_iter().find(|(need, have, _)| need > have).map(|(need, have, words)| (words(need), words(have)))
+        short(self.gpus, available.gpus, gpus)
+            .or(short(self.cpu_millis, available.cpu_millis, |millis| format!("{} CPUs", format_cores(millis))))
+            .or(short(self.memory_bytes, available.memory_bytes, |bytes| format!("{} of memory", format_bytes(bytes))))
+            .or(short(self.replicas, available.replicas, |count| format!("room for {count} replicas")))
     }
 }
 

@@ -2,24 +2,62 @@
 
 use std::{io::Read, time::Duration};
 
-use serde::{Deserialize, Deserializer, de::Error as _};
+use serde::{
+    Deserialize, Deserializer,
+    de::{DeserializeOwned, Error as _},
+};
 use serde_saphyr::UserMessageFormatter;
 
 use super::{excerpt, quantity, time};
 
 pub const MAX_FILE_BYTES: usize = 1 << 20;
 
+#[derive(Debug)]
+pub struct Unreadable {
+    line: Option<u64>,
+    problem: String,
+}
+
+impl Unreadable {
+    /// In the form `job.yaml:3: the problem`.
+    pub fn in_file(&self, name: &str) -> String {
+        format!("{name}{}: {}", self.line.map(|line| format!(":{line}")).unwrap_or_default(), self.problem)
+    }
+}
+
+impl From<serde_saphyr::Error> for Unreadable {
+    fn from(error: serde_saphyr::Error) -> Self {
+        let problem = match error.original_error() {
+            serde_saphyr::Error::SerdeUnknownField { field, expected, .. } => unknown_key(field, expected),
+            other => other.render_with_formatter(&UserMessageFormatter),
+        };
+        let problem = excerpt(problem.rsplit_once(" at line ").map_or(&problem, |(problem, _)| problem), 600);
+        Self { line: error.location().map(|at| at.line()), problem }
+    }
+}
+
+/// Reads settings, of which an empty file has none. A problem starts with the path of its key.
+pub fn read_settings<T: DeserializeOwned + Default>(file: impl Read) -> Result<T, Unreadable> {
+    let mut track = serde_path_to_error::Track::new();
+    let settings = read(file, |from| Option::deserialize(serde_path_to_error::Deserializer::new(from, &mut track)));
+    settings.map(Option::unwrap_or_default).map_err(|error| {
+        match track.path().to_string().trim_end_matches(['.', '?']) {
+            "" => error,
+            key => Unreadable { problem: format!("{key}: {}", error.problem), ..error },
+        }
+    })
+}
+
 /// Reads one document from `file`, in UTF-8 or with a byte-order mark in UTF-16.
-/// The error starts with `name` and the line.
 pub fn read<T>(
-    name: &str,
     file: impl Read,
     with: impl for<'de, 'e> FnOnce(serde_saphyr::Deserializer<'de, 'e>) -> Result<T, serde_saphyr::Error>,
-) -> Result<T, String> {
+) -> Result<T, Unreadable> {
+    let whole_file = |problem| Unreadable { line: None, problem };
     let mut bytes = Vec::new();
-    file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes).map_err(|error| format!("{name}: {error}"))?;
+    file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes).map_err(|error| whole_file(error.to_string()))?;
     if bytes.len() > MAX_FILE_BYTES {
-        return Err(format!("{name}: the file is larger than the limit of 1Mi"));
+        return Err(whole_file("the file is larger than the limit of 1Mi".into()));
     }
     let options = serde_saphyr::options! {
         strict_booleans: true,
@@ -33,16 +71,7 @@ pub fn read<T>(
         },
         alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: 100_000 },
     };
-    serde_saphyr::with_deserializer_from_reader_with_options(bytes.as_slice(), options, with).map_err(|error| {
-        let text = error.original_error().render_with_formatter(&UserMessageFormatter);
-        match error.location() {
-            Some(at) => {
-                let text = text.rsplit_once(" at line ").map_or(&*text, |(text, _)| text);
-                format!("{name}:{}: {}", at.line(), excerpt(text, 600))
-            }
-            None => format!("{name}: {}", excerpt(&text, 600)),
-        }
-    })
+    Ok(serde_saphyr::with_deserializer_from_reader_with_options(bytes.as_slice(), options, with)?)
 }
 
 pub fn size<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {

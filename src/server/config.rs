@@ -116,8 +116,7 @@ impl Config {
     fn read(path: &Path) -> Result<Self> {
         let name = path.display().to_string();
         let file = File::open(path).map_err(|error| Error::internal(format!("{name}: {error}")))?;
-        let config = yaml::read(&name, file, |from| Option::<Self>::deserialize(from)).map_err(Error::Internal)?;
-        let mut config = config.unwrap_or_default();
+        let mut config: Self = yaml::read_settings(file).map_err(|error| Error::Internal(error.in_file(&name)))?;
         config.data_dir = config.data_dir.map(|folder| path.parent().unwrap_or(path).join(folder));
         Ok(config)
     }

@@ -17,6 +17,7 @@ use async_trait::async_trait;
 use futures::stream::BoxStream;
 use serde::Deserialize;
 use tokio::{io::AsyncReadExt, sync::watch};
+use tokio_util::sync::{CancellationToken, DropGuard};
 use uuid::Uuid;
 
 use self::{
@@ -70,6 +71,7 @@ struct Inner {
     alive: Mutex<HashSet<Handle>>,
     news: News,
     output: Bells<Handle>,
+    closed: DropGuard,
 }
 
 impl Local {
@@ -87,6 +89,7 @@ impl Local {
             alive: Mutex::default(),
             news: News::default(),
             output: Bells::default(),
+            closed: CancellationToken::new().drop_guard(),
         }));
         std::fs::create_dir_all(&launcher.0.run)?;
         for entry in std::fs::read_dir(&launcher.0.run)? {
@@ -111,19 +114,25 @@ impl Local {
     fn attach(&self, replica: &Handle) -> io::Result<()> {
         let Some(mut bell) = self.folder(replica).listen()? else { return Ok(()) };
         lock(&self.0.alive).insert(replica.clone());
-        let (launcher, replica) = (self.0.clone(), replica.clone());
-        tokio::spawn(async move {
+        // Weakly held: a launcher that was dropped must not take rings from its successor.
+        let (launcher, replica, closed) = (Arc::downgrade(&self.0), replica.clone(), self.0.closed.token().clone());
+        tokio::spawn(closed.run_until_cancelled_owned(async move {
             let mut rings = [0; 4096];
-            while let Ok(count @ 1..) = bell.read(&mut rings).await {
-                if rings[..count].contains(&STATUS_CHANGED) {
-                    launcher.news.tell(replica.clone());
+            loop {
+                let count = bell.read(&mut rings).await.unwrap_or(0);
+                let Some(launcher) = launcher.upgrade() else { return };
+                if count == 0 {
+                    lock(&launcher.alive).remove(&replica);
                 }
                 launcher.output.ring(&replica);
+                if count == 0 || rings[..count].contains(&STATUS_CHANGED) {
+                    launcher.news.tell(replica.clone());
+                }
+                if count == 0 {
+                    return;
+                }
             }
-            lock(&launcher.alive).remove(&replica);
-            launcher.output.ring(&replica);
-            launcher.news.tell(replica);
-        });
+        }));
         Ok(())
     }
 
