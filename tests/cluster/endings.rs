@@ -1,0 +1,146 @@
+//! Pods that end, or are ended, in ways that only a cluster has.
+
+use kube::api::{DeleteParams, EvictParams, Patch, PatchParams};
+use marshalyard::proto::{Reason, ReplicaState, Task, TaskState};
+use serde_json::{Value, json};
+
+use crate::{
+    site::{Site, pod_name},
+    support::*,
+};
+
+/// Saves and exits 0 on SIGTERM in its first attempt, and finishes in its second.
+const SAVER: &str =
+    "[ $YARD_ATTEMPT = 2 ] && exec echo done; trap 'echo saved; exit 0' TERM; echo up; sleep 300 & wait";
+
+async fn placed(client: &Client, id: &str) -> Task {
+    let is_placed =
+        |task: &Task| task.attempts.last().is_some_and(|attempt| attempt.replicas[0].state() == ReplicaState::Placed);
+    client.until(id, "placed", is_placed).await
+}
+
+async fn report(site: &Site, task: &Task, status: Value) {
+    site.pods
+        .patch_status(&pod_name(task), &PatchParams::default(), &Patch::Merge(json!({"status": status})))
+        .await
+        .unwrap();
+}
+
+fn container(state: Value) -> Value {
+    json!([{"name": "main", "image": "x", "imageID": "", "ready": false, "restartCount": 0, "state": state}])
+}
+
+async fn has_ended(site: &Site, task: &Task) {
+    until("the pod to end", async || {
+        json!(site.pods.get(&pod_name(task)).await.unwrap())["status"]["phase"] == "Succeeded"
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn l2_four_ways_to_die_have_four_reasons_and_no_invented_exit_code() {
+    let mut site = Site::new().await;
+    site.server.config["tasks"]["max_faults"] = json!(0);
+    let job = site.add_pretend_node().await;
+    let client = site.server.start().await;
+    let killed = |reason| container(json!({"terminated": {"exitCode": 137, "reason": reason}}));
+    let evicted = json!({"reason": "Evicted", "message": "The node was low on memory.", "containerStatuses": killed("ContainerStatusUnknown")});
+    for (mut status, reason, exit_code, faults, words) in [
+        (
+            json!({"containerStatuses": killed("OOMKilled")}),
+            Reason::OutOfMemory,
+            Some(137),
+            0,
+            "raise resources.memory",
+        ),
+        (evicted, Reason::Evicted, None, 1, "The node was low on memory."),
+        (
+            json!({"reason": "UnexpectedAdmissionError", "message": "no healthy devices"}),
+            Reason::RejectedByNode,
+            None,
+            1,
+            "no healthy devices",
+        ),
+        (json!({"containerStatuses": killed("Error")}), Reason::Sigkill, Some(137), 0, "nothing says why"),
+    ] {
+        let id = client.submit(job.clone()).await;
+        status["phase"] = json!("Failed");
+        report(&site, &placed(&client, &id).await, status).await;
+        let task = client.reaches(&id, TaskState::Failed).await;
+        assert_eq!(
+            (task.reason(), task.exit_code, task.attempts[0].replicas[0].exit_code, task.faults),
+            (reason, exit_code, exit_code, faults)
+        );
+        assert!(task.message.starts_with("Replica main-0 ") && task.message.contains(words), "{}", task.message);
+    }
+}
+
+#[tokio::test]
+async fn l3_a_pod_that_succeeds_and_is_deleted_while_the_server_is_down_does_not_run_again() {
+    let (mut site, client) = Site::started().await;
+    let task = client.reaches(&client.submit(script(GATE)).await, TaskState::Running).await;
+    site.server.crash().await;
+    site.open_gate(&task).await;
+    has_ended(&site, &task).await;
+    site.pods.delete(&pod_name(&task), &DeleteParams::default()).await.unwrap();
+
+    let client = site.server.start().await;
+    let task = client.reaches(&task.id, TaskState::Succeeded).await;
+    assert_eq!((task.attempts.len(), task.exit_code, site.replicas().await), (1, Some(0), vec![]));
+}
+
+#[tokio::test]
+async fn l9_an_evicted_job_that_saves_and_exits_0_is_requeued() {
+    let (site, client) = Site::started().await;
+    let id = client.submit(json!({"command": ["sh", "-c", SAVER]})).await;
+    client.has_logged(&id, "up").await;
+    site.pods.evict(&pod_name(&client.get(&id).await), &EvictParams::default()).await.unwrap();
+    let task = client.reaches(&id, TaskState::Succeeded).await;
+    assert_eq!((task.attempts[0].reason(), task.retries, task.faults), (Reason::Evicted, 0, 1));
+    assert_eq!(client.log(&id).await, "up\nsaved\ndone\n");
+}
+
+#[tokio::test]
+async fn l9_a_job_whose_pod_is_deleted_while_the_server_is_down_has_not_succeeded_by_exiting_0() {
+    let (mut site, client) = Site::started().await;
+    let id = client.submit(script(SAVER)).await;
+    client.has_logged(&id, "up").await;
+    let task = client.get(&id).await;
+    site.server.crash().await;
+    site.pods.delete(&pod_name(&task), &DeleteParams::default()).await.unwrap();
+    until("the pod to end", async || {
+        site.pods.get(&pod_name(&task)).await.unwrap().status.unwrap().phase.unwrap() != "Running"
+    })
+    .await;
+
+    let client = site.server.start().await;
+    let task = client.reaches(&id, TaskState::Succeeded).await;
+    assert_eq!((task.attempts.len(), task.attempts[0].reason()), (2, Reason::ReplicaLost));
+}
+
+#[tokio::test]
+async fn a_job_on_a_node_that_is_gone_is_removed_by_force_and_runs_again() {
+    let mut site = Site::new().await;
+    site.server.config["tasks"]["stop_deadline"] = json!("1s");
+    let mut job = site.add_pretend_node().await;
+    job["grace_period"] = json!("1s");
+    let client = site.server.start().await;
+    let id = client.submit(job).await;
+    let task = placed(&client, &id).await;
+    let now = jiff::Timestamp::now().to_string();
+    let running = container(json!({"running": {"startedAt": now}}));
+    report(&site, &task, json!({"phase": "Running", "containerStatuses": running})).await;
+    client.reaches(&id, TaskState::Running).await;
+
+    // What the node controller does once a node has been unreachable for long enough.
+    let doomed = json!({"type": "DisruptionTarget", "status": "True", "reason": "DeletionByTaintManager", "lastTransitionTime": now});
+    report(&site, &task, json!({"conditions": [doomed]})).await;
+    site.pods.delete(&pod_name(&task), &DeleteParams::default()).await.unwrap();
+    let next = client.until(&id, "tried again", |task| task.attempt_number() == 2).await;
+    assert_eq!(
+        (next.attempts[0].reason(), next.attempts[0].replicas[0].exit_code, next.faults),
+        (Reason::NodeLost, None, 1)
+    );
+    assert!(site.pods.get_opt(&pod_name(&task)).await.unwrap().is_none());
+    assert_contains(client.log(&id).await, "the end of this log may be missing");
+}

@@ -1,0 +1,138 @@
+//! What the pods are like, and how many run at once.
+
+use k8s_openapi::api::core::v1::{Node, Service};
+use kube::{
+    Api,
+    api::{ListParams, PostParams},
+};
+use marshalyard::proto::{Reason, TaskState};
+use serde_json::{Value, json};
+
+use crate::{
+    proxy::{ALWAYS, Call, Fault},
+    site::{Site, object, pod_name},
+    support::*,
+};
+
+#[tokio::test]
+async fn on_sqlite_too_a_job_survives_a_crash_and_its_log_outlives_its_pod() {
+    let mut site = Site::new().await;
+    site.server.config["database_url"] = Value::Null;
+    let client = site.server.start().await;
+    let id = client.submit(script(&format!("echo before; {GATE}; echo after"))).await;
+    client.has_logged(&id, "before").await;
+    let task = client.get(&id).await;
+    site.server.crash().await;
+    site.open_gate(&task).await;
+
+    site.server.config["launcher"] = json!("local");
+    assert_contains(Ran::of(&mut site.server.serve("127.0.0.1:0")).await.error(), "start with --launcher kubernetes");
+    site.server.config["launcher"] = json!("kubernetes");
+    let client = site.server.start().await;
+    assert_eq!(client.reaches(&id, TaskState::Succeeded).await.attempts.len(), 1);
+    assert_eq!((site.replicas().await, client.log(&id).await), (vec![], "before\nafter\n".into()));
+}
+
+#[tokio::test]
+async fn i2_resources_and_placement_reach_the_pod_exactly() {
+    let mut site = Site::new().await;
+    site.server.config["kubernetes"]["gpu_type_label"] = json!("kubernetes.io/os");
+    let client = site.server.start().await;
+    let exists = json!([{"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]}]);
+    let apart = json!({"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"a": "b"}}});
+    let affinity = json!({
+        "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": exists}},
+        "podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 5, "podAffinityTerm": apart}]},
+    });
+    let toleration = json!({"key": "spot", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 60});
+    let resources = json!({"cpu": "0.5", "memory": "1.5Gi", "gpu_type": "linux"});
+    let job = json!({"script": "sleep 300", "resources": resources, "affinity": affinity, "tolerations": [toleration], "grace_period": "2m"});
+    let task = client.reaches(&client.submit(job).await, TaskState::Running).await;
+
+    let pod = &json!(site.pods.get(&pod_name(&task)).await.unwrap())["spec"];
+    let memory = "1610612736";
+    assert_eq!(
+        pod["containers"][0]["resources"],
+        json!({"requests": {"cpu": "500m", "memory": memory}, "limits": {"memory": memory}})
+    );
+    assert_eq!((&pod["affinity"], &pod["tolerations"][0]), (&affinity, &toleration));
+    assert_eq!(
+        (&pod["nodeSelector"], &pod["terminationGracePeriodSeconds"]),
+        (&json!({"kubernetes.io/os": "linux"}), &json!(120))
+    );
+    let stored: Value = serde_json::from_str(&task.attempts[0].replicas[0].definition).unwrap();
+    assert_eq!(stored["spec"]["containers"][0]["command"], pod["containers"][0]["command"]);
+}
+
+#[tokio::test]
+async fn l11_a_pod_has_shared_memory_and_neither_service_links_nor_a_token() {
+    let mut site = Site::new().await;
+    site.server.config["kubernetes"]["shared_memory"] = json!("200Mi");
+    let service = object(json!({"metadata": {"name": "neighbour"}, "spec": {"ports": [{"port": 80}]}}));
+    Api::<Service>::namespaced(site.cluster.clone(), site.namespace())
+        .create(&PostParams::default(), &service)
+        .await
+        .unwrap();
+    let client = site.server.start().await;
+    let seen =
+        client.output_of(script("grep ' /dev/shm ' /proc/mounts; env; ! grep serviceaccount /proc/mounts")).await;
+    assert!(seen.contains("/dev/shm tmpfs") && seen.contains("size=204800k") && !seen.contains("NEIGHBOUR"), "{seen}");
+}
+
+#[tokio::test]
+async fn l8_a_job_ends_with_its_own_container_while_a_sidecar_runs_on() {
+    let mut site = Site::new().await;
+    let proxy = site.add_proxy().await;
+    let inject_sidecar = |pod: &mut Value| {
+        let containers = pod["spec"]["containers"].as_array_mut().unwrap();
+        containers.insert(0, json!({"name": "a-proxy", "image": containers[0]["image"], "command": ["sleep", "300"]}));
+    };
+    proxy.inject(Call::CreatePod, ALWAYS, Fault::Rewrite(inject_sidecar));
+    let client = site.server.start().await;
+    assert_eq!(client.output_of(json!({"command": ["echo", "ours"]})).await, "ours\n");
+    assert_eq!(site.replicas().await, Vec::<String>::new());
+}
+
+/// The only test that takes GPUs, so it has them all.
+#[tokio::test]
+async fn jobs_wait_their_turn_for_gpus_and_one_that_fits_no_node_blocks_nobody() {
+    let (site, client) = Site::started().await;
+    let nodes = Api::<Node>::all(site.cluster.clone()).list(&ListParams::default()).await.unwrap();
+    let gpus_of = |node: &Node| json!(node)["status"]["allocatable"]["nvidia.com/gpu"].as_str()?.parse::<i32>().ok();
+    let gpus: Vec<_> = nodes.iter().filter_map(gpus_of).collect();
+    let job = |gpus: i32| json!({"script": "echo [$NVIDIA_VISIBLE_DEVICES]; sleep 300", "resources": {"gpus": gpus}});
+
+    let too_big = client.submit(job(gpus.iter().max().expect("no node has GPUs") + 1)).await;
+    let mut holders = Vec::new();
+    for all_of_a_node in gpus {
+        holders.push(client.reaches(&client.submit(job(all_of_a_node)).await, TaskState::Running).await);
+    }
+    let waiting = client.submit(job(1)).await;
+    client.has_logged(&holders[0].id, "]").await;
+    assert_ne!(client.log(&holders[0].id).await, "[void]\n");
+    assert_eq!(
+        (client.get(&waiting).await.reason(), site.replicas().await.len()),
+        (Reason::AwaitingCapacity, holders.len())
+    );
+
+    client.kill(&holders[0].id).await;
+    client.reaches(&waiting, TaskState::Running).await;
+    assert_eq!(client.get(&holders[0].id).await.state(), TaskState::Killed);
+    let task = client.get(&too_big).await;
+    assert_eq!((task.state(), task.reason()), (TaskState::Queued, Reason::ExceedsCapacity));
+}
+
+#[tokio::test]
+async fn pods_in_a_former_namespace_are_still_followed_and_a_missing_namespace_is_created() {
+    let (mut site, client) = Site::started().await;
+    let task = client.reaches(&client.submit(script(GATE)).await, TaskState::Running).await;
+    site.server.crash().await;
+    let namespaces = Api::<k8s_openapi::api::core::v1::Namespace>::all(site.cluster.clone());
+    let new = format!("{}-new", site.namespace());
+    site.server.config["kubernetes"]["namespace"] = json!(new);
+    let client = site.server.start().await;
+    namespaces.delete(&new, &Default::default()).await.unwrap();
+    site.open_gate(&task).await;
+    client.reaches(&task.id, TaskState::Succeeded).await;
+    assert_eq!(site.replicas().await, Vec::<String>::new());
+}

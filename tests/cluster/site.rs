@@ -1,0 +1,170 @@
+//! Where tests run in this suite: a namespace and a PostgreSQL database of their own.
+
+use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
+use kube::{
+    Api, ResourceExt,
+    api::{AttachParams, DeleteParams, ListParams, Patch, PatchParams, PostParams},
+};
+use marshalyard::{
+    launcher::{
+        Handle, Launcher,
+        kubernetes::{Kubernetes, Settings},
+    },
+    proto::Task,
+    store::{Database, Store},
+};
+use sea_orm::{ConnectionTrait, DatabaseConnection};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::{proxy::Proxy, support::*};
+
+fn required(name: &str) -> String {
+    std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set; use tests/cluster/run, or see docs/testing.md"))
+}
+
+/// Any image with busybox's commands.
+fn image() -> String {
+    std::env::var("YARD_TEST_IMAGE").unwrap_or_else(|_| "test/busybox:1".into())
+}
+
+async fn cluster() -> kube::Client {
+    required("KUBECONFIG");
+    kube::Client::try_default().await.unwrap()
+}
+
+async fn postgres() -> DatabaseConnection {
+    sea_orm::Database::connect(required("YARD_TEST_DATABASE_URL")).await.unwrap()
+}
+
+pub fn object<T: DeserializeOwned>(fields: Value) -> T {
+    serde_json::from_value(fields).unwrap()
+}
+
+pub fn pod_name(task: &Task) -> String {
+    Handle::all(id_of(task), task.attempts.last().unwrap())[0].object_name()
+}
+
+pub struct Site {
+    pub server: Server,
+    pub cluster: kube::Client,
+    pub pods: Api<Pod>,
+    /// Of the namespace, the database and the pretend node.
+    name: String,
+    database_url: String,
+}
+
+impl Site {
+    pub async fn new() -> Self {
+        let name = format!("yard-test-{}", &uuid::Uuid::new_v4().to_string()[..8]);
+        let (cluster, given) = (cluster().await, required("YARD_TEST_DATABASE_URL"));
+        let (address, options) = given.split_once('?').unwrap_or((&given, ""));
+        let database_url = format!("{}/{name}?{options}", address.rsplit_once('/').unwrap().0);
+        postgres().await.execute_unprepared(&format!(r#"CREATE DATABASE "{name}""#)).await.unwrap();
+        Api::<Namespace>::all(cluster.clone())
+            .create(&PostParams::default(), &object(json!({"metadata": {"name": name}})))
+            .await
+            .unwrap();
+
+        let kubernetes = json!({"namespace": name, "helper_image": image()});
+        let server =
+            Server::new(json!({"launcher": "kubernetes", "database_url": database_url, "kubernetes": kubernetes}));
+        std::fs::create_dir(server.data_dir()).unwrap();
+        Self { server, pods: Api::namespaced(cluster.clone(), &name), cluster, name, database_url }
+    }
+
+    pub async fn started() -> (Self, Client) {
+        let mut site = Self::new().await;
+        let client = site.server.start().await;
+        (site, client)
+    }
+
+    /// Makes the server, once started, reach the cluster through a proxy that can misbehave.
+    pub async fn add_proxy(&mut self) -> Proxy {
+        let (proxy, file) = (Proxy::start(self.cluster.clone()).await, self.server.folder.path().join("kubeconfig"));
+        let kubeconfig = json!({
+            "clusters": [{"name": "proxy", "cluster": {"server": proxy.url()}}],
+            "contexts": [{"name": "proxy", "context": {"cluster": "proxy"}}],
+            "current-context": "proxy",
+        });
+        std::fs::write(&file, kubeconfig.to_string()).unwrap();
+        self.server.env.push(("KUBECONFIG", file.to_str().unwrap().into()));
+        proxy
+    }
+
+    /// Adds a node that has no kubelet, so that a test can play one. Returns a spec that only fits there.
+    pub async fn add_pretend_node(&self) -> Value {
+        let node = json!({
+            "metadata": {"name": self.name, "labels": {"pretend": self.name}},
+            "spec": {"taints": [{"key": "pretend", "effect": "NoSchedule"}]},
+            "status": {"capacity": {"pods": "20"}, "allocatable": {"pods": "20"}},
+        });
+        Api::<Node>::all(self.cluster.clone()).create(&PostParams::default(), &object(node)).await.unwrap();
+        json!({"command": ["true"], "node_selector": {"pretend": self.name}, "tolerations": [{"operator": "Exists"}]})
+    }
+
+    pub fn namespace(&self) -> &str {
+        &self.name
+    }
+
+    pub fn database(&self) -> Database {
+        Database::Postgres(self.database_url.clone())
+    }
+
+    pub async fn store(&self) -> Store {
+        Store::open(&self.database(), RULES).await.unwrap()
+    }
+
+    pub async fn connection(&self) -> DatabaseConnection {
+        sea_orm::Database::connect(&self.database_url).await.unwrap()
+    }
+
+    pub async fn launcher(&self, store: &Store) -> Box<dyn Launcher> {
+        let settings = Settings { namespace: Some(self.name.clone()), helper_image: image(), ..Settings::default() };
+        let accounts = Api::<k8s_openapi::api::core::v1::ServiceAccount>::namespaced(self.cluster.clone(), &self.name);
+        until("the namespace to take pods", async || accounts.get_opt("default").await.unwrap().is_some()).await;
+        Box::new(Kubernetes::connect(&settings, store.installation()).await.unwrap())
+    }
+
+    /// One entry for each pod, which would differ if it were made again.
+    pub async fn replicas(&self) -> Vec<String> {
+        let pods = self.pods.list_metadata(&ListParams::default()).await.unwrap();
+        pods.iter().map(|pod| format!("{} {:?}", pod.name_any(), pod.uid())).collect()
+    }
+
+    pub async fn open_gate(&self, task: &Task) {
+        let exec = self.pods.exec(&pod_name(task), ["touch", "gate"], &AttachParams::default().container("main")).await;
+        // The job may end, and take this command with it, before it has reported.
+        let _ = exec.unwrap().join().await;
+    }
+
+    /// Makes the task's pod vanish in one step, finalizer or not.
+    pub async fn destroy(&self, task: &Task) {
+        remove(&self.pods, &pod_name(task)).await.unwrap();
+    }
+}
+
+async fn remove(pods: &Api<Pod>, name: &str) -> kube::Result<()> {
+    pods.patch(name, &PatchParams::default(), &Patch::Merge(json!({"metadata": {"finalizers": null}}))).await?;
+    pods.delete(name, &DeleteParams::default().grace_period(0)).await.map(drop)
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        self.server.abandon();
+        let name = self.name.clone();
+        let clean_up = async move {
+            let cluster = cluster().await;
+            let pods = Api::<Pod>::namespaced(cluster.clone(), &name);
+            for pod in pods.list_metadata(&ListParams::default()).await.unwrap() {
+                let _ = remove(&pods, &pod.name_any()).await;
+            }
+            let _ = Api::<Node>::all(cluster.clone()).delete(&name, &DeleteParams::default()).await;
+            Api::<Namespace>::all(cluster).delete(&name, &DeleteParams::default()).await.unwrap();
+            postgres().await.execute_unprepared(&format!(r#"DROP DATABASE "{name}" WITH (FORCE)"#)).await.unwrap();
+        };
+        // The test's own runtime cannot be blocked on.
+        let cleaned = std::thread::spawn(|| tokio::runtime::Runtime::new().unwrap().block_on(clean_up)).join();
+        assert!(cleaned.is_ok() || std::thread::panicking(), "cannot clean up {}", self.name);
+    }
+}

@@ -1,0 +1,244 @@
+//! Tasks and events in the store.
+
+use std::collections::HashSet;
+
+use futures::future::join_all;
+use marshalyard::{
+    domain::{
+        Error,
+        lifecycle::{Cause, Change},
+    },
+    proto::{Attempt, EventType, Reason, Replica, Task, TaskState},
+    store::{Query, Store, Subject},
+};
+use sea_orm::{
+    ConnectionTrait,
+    sea_query::{Expr, ExprTrait},
+};
+use serde_json::json;
+
+use crate::{site::Site, support::*};
+
+/// Overwrites one of a task's blobs with bytes that are no message.
+pub async fn damage(site: &Site, id: &str, column: &'static str) {
+    let id: uuid::Uuid = id.parse().unwrap();
+    let update = sea_orm::sea_query::Query::update()
+        .table("tasks")
+        .value(column, vec![0xffu8; 9])
+        .and_where(Expr::col("id").eq(id))
+        .take();
+    assert_eq!(site.connection().await.execute(&update).await.unwrap().rows_affected(), 1);
+}
+
+fn kill() -> Change {
+    Change::Kill { by: "admin".into() }
+}
+
+async fn list(store: &Store, caller: &str, query: Query) -> Vec<Vec<Task>> {
+    let (mut pages, mut query) = (Vec::new(), query);
+    loop {
+        let page = store.list(&user(caller).may_see(), &query).await.unwrap();
+        pages.push(page.tasks);
+        query.before = page.next;
+        if page.next.is_none() {
+            return pages;
+        }
+    }
+}
+
+fn pages_of(max_rows: u64) -> Query {
+    Query { max_rows, max_bytes: 2 << 20, ..Query::default() }
+}
+
+#[tokio::test]
+async fn what_was_acknowledged_is_there_after_reopening() {
+    let site = Site::new().await;
+    let store = site.store().await;
+    let task = store_task(&store, "ana'; --", json!({"name": "模型", "script": "x", "labels": {"a'b": "%"}})).await;
+    let reopened = site.store().await;
+    assert_eq!(reopened.installation(), store.installation());
+    assert_eq!(reopened.system().task(id_of(&task)).await, Ok(task));
+}
+
+#[tokio::test]
+async fn a_second_server_is_refused_until_the_first_lets_go() {
+    let site = Site::new().await;
+    let claim = site.database().claim().await.unwrap();
+    assert_contains(site.database().claim().await.err().unwrap().to_string(), "another server is using");
+    drop(claim);
+    site.database().claim().await.unwrap();
+}
+
+#[tokio::test]
+async fn concurrent_writes_share_commits_and_a_refusal_spoils_none() {
+    let site = Site::new().await;
+    let (store, labels) =
+        (site.store().await, (0..64).map(|key| (key.to_string(), "v")).collect::<std::collections::BTreeMap<_, _>>());
+    let (queued, system) = (id_of(&store_task(&store, "ana", script("x")).await), store.system());
+    let submits = join_all((0..300).map(|_| store_task(&store, "ana", json!({"script": "x", "labels": labels}))));
+    let (refused, tasks) = tokio::join!(system.apply(queued, Change::Resume { approved: true }), submits);
+    assert!(matches!(refused, Err(Error::Refused { .. })));
+    // All that one commit holds has the same time.
+    let commits: HashSet<_> = tasks.iter().map(|task| task.create_time).collect();
+    assert!(commits.len() <= 30, "{} commits", commits.len());
+    assert_eq!(list(&store, "ana", pages_of(1000)).await.concat().len(), 301);
+}
+
+#[tokio::test]
+async fn a_reader_that_follows_two_writers_misses_no_event_and_sees_none_twice() {
+    let site = Site::new().await;
+    let stores = [site.store().await, site.store().await];
+    let write = async |store: &Store| {
+        for _ in 0..25 {
+            let task = store_task(store, "ana", script("x")).await;
+            store.system().apply(id_of(&task), kill()).await.unwrap();
+        }
+    };
+    let read = async {
+        let (mut seen, all) = (Vec::new(), Subject::All(user("admin").may_see()));
+        while seen.last() != Some(&200) {
+            let (events, _) = stores[0].events(&all, seen.last().copied().unwrap_or(0)).await.unwrap();
+            seen.extend(events.into_iter().map(|(seq, _)| seq));
+        }
+        seen
+    };
+    let (_, seen) = tokio::join!(join_all(stores.iter().chain(&stores).map(write)), in_time("all events", read));
+    assert_eq!(seen, (1..=200).collect::<Vec<_>>());
+}
+
+#[tokio::test]
+async fn l6_one_request_id_makes_one_task_per_user_and_refuses_another_spec() {
+    let site = Site::new().await;
+    let stores = [site.store().await, site.store().await];
+    let submit = async |store: &Store, owner, text| {
+        store
+            .submit(&user(owner).may_submit(), submission(script(text)).with_request_id("r1", &spec(script(text))))
+            .await
+    };
+    let tasks = join_all(stores.iter().cycle().take(8).map(|store| submit(store, "ana", "x"))).await;
+    let ids: HashSet<_> = tasks.iter().map(|task| &task.as_ref().unwrap().id).collect();
+    assert_eq!((ids.len(), stores[0].last_event().await), (1, Ok(1)));
+    assert!(matches!(submit(&stores[1], "ana", "y").await, Err(Error::AlreadyExists(_))));
+    assert!(!ids.contains(&submit(&stores[1], "ben", "x").await.unwrap().id));
+}
+
+#[tokio::test]
+async fn lists_page_and_filter_as_a_scan_would() {
+    let site = Site::new().await;
+    let store = site.store().await;
+    let mut all = Vec::new();
+    for n in 0..30 {
+        let labels = json!({"two": (n % 2).to_string(), "three": (n % 3).to_string()});
+        let task =
+            store_task(&store, if n % 7 == 0 { "ben" } else { "ana" }, json!({"script": "x", "labels": labels})).await;
+        let change =
+            [kill(), Change::Pause { by: "ana".into() }, kill(), Change::Hold(None), Change::Hold(None)][n % 5].clone();
+        all.insert(0, store.system().apply(id_of(&task), change).await.unwrap());
+    }
+    for caller in ["admin", "ana", "nobody"] {
+        for states in [&[][..], &[TaskState::Queued], &[TaskState::Killed, TaskState::Paused]] {
+            for labels in [&[][..], &[("two", "1")], &[("two", "0"), ("three", "0")], &[("two", "%")]] {
+                let matches = |task: &&Task| {
+                    let has = |(key, value): &(&str, &str)| task.spec.as_ref().unwrap().labels[*key] == *value;
+                    (caller == "admin" || task.owner == caller)
+                        && (states.is_empty() || states.contains(&task.state()))
+                        && labels.iter().all(has)
+                };
+                let wanted = labels.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
+                let pages = list(
+                    &store,
+                    caller,
+                    Query { states: states.iter().copied().collect(), labels: wanted, ..pages_of(4) },
+                )
+                .await;
+                let expected: Vec<_> = all.iter().filter(matches).cloned().collect();
+                assert_eq!(pages.len(), expected.len().div_ceil(4).max(1));
+                assert_eq!(pages.concat(), expected, "{caller} {states:?} {labels:?}");
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_page_of_large_tasks_is_cut_by_size_but_never_empty() {
+    let site = Site::new().await;
+    let store = site.store().await;
+    for _ in 0..5 {
+        store_task(&store, "ana", script(&"#".repeat(100_000))).await;
+    }
+    for (max_bytes, lengths) in [(250_000, vec![2, 2, 1]), (1, vec![1; 5])] {
+        let pages = list(&store, "ana", Query { max_bytes, ..pages_of(100) }).await;
+        assert_eq!(pages.iter().map(Vec::len).collect::<Vec<_>>(), lengths);
+    }
+}
+
+#[tokio::test]
+async fn a_prefix_must_be_unique_only_among_what_the_caller_can_see() {
+    let site = Site::new().await;
+    let store = site.store().await;
+    for (owner, id) in [("ana", 0xabcd_1000_u128 << 96), ("ben", 0xabcd_2000 << 96)] {
+        let id = uuid::Uuid::from_u128(id);
+        store_task(&store, owner, script("x")).await;
+        let rename = sea_orm::sea_query::Query::update()
+            .table("tasks")
+            .value("id", id)
+            .and_where(Expr::col("owner").eq(owner))
+            .take();
+        site.connection().await.execute(&rename).await.unwrap();
+    }
+    let owner = async |caller, prefix: &str| {
+        store
+            .find(&user(caller).may_see(), &prefix.parse().unwrap(), None)
+            .await
+            .map(|found| found.map(|(_, owner)| owner))
+    };
+    assert_eq!(owner("admin", "abcd").await, Ok(None));
+    assert_eq!(owner("admin", "ABCD2").await, Ok(Some("ben".into())));
+    assert_eq!(owner("ana", "abcd").await, Ok(Some("ana".into())));
+    assert_eq!(owner("ana", "abcd2").await, Err(Error::no_task("abcd2")));
+}
+
+#[tokio::test]
+async fn every_attempt_keeps_its_outcome_and_definition_but_a_reply_holds_only_ten() {
+    let site = Site::new().await;
+    let store = site.store().await;
+    let id = id_of(&store_task(&store, "ana", script("x")).await);
+    for number in 1..=12 {
+        let replicas = vec![Replica { definition: format!("pod {number}"), ..Replica::default() }];
+        let admit = Change::Admit { attempt: Attempt { number, replicas, ..Attempt::default() }, notes: vec![] };
+        let preempt = Change::Interrupt { attempt: number, cause: Cause::new(Reason::Preempted, "x") };
+        let system = store.system();
+        join_all([admit, preempt, Change::Release { attempt: number }].map(|change| system.apply(id, change))).await;
+    }
+    let permit = user("ana").may_use(id, "ana").unwrap();
+    for (last, numbers) in [(None, 3..=12), (Some(2), 1..=2)] {
+        let attempts = store.task_in_full(&permit, last).await.unwrap().attempts;
+        let shown: Vec<_> =
+            attempts.iter().map(|attempt| (attempt.reason(), attempt.replicas[0].definition.clone())).collect();
+        assert_eq!(shown, numbers.map(|number| (Reason::Preempted, format!("pod {number}"))).collect::<Vec<_>>());
+    }
+    assert_eq!(store.task(&permit).await.unwrap().attempts[0].replicas[0].definition, "");
+}
+
+#[tokio::test]
+async fn i5_a_task_that_cannot_be_decoded_fails_alone_and_can_be_deleted() {
+    let site = Site::new().await;
+    let store = site.store().await;
+    let sound = store_task(&store, "ana", script("x")).await;
+    for column in ["spec", "status"] {
+        let task = store_task(&store, "ana", script("x")).await;
+        damage(&site, &task.id, column).await;
+        let listed = list(&store, "ana", pages_of(10)).await.concat();
+        assert_eq!(
+            (listed[0].state(), listed[0].reason(), &listed[1]),
+            (TaskState::Failed, Reason::Unreadable, &sound)
+        );
+
+        let permit = user("ana").may_use(id_of(&task), "ana").unwrap();
+        store.delete(&permit).await.unwrap();
+        assert_eq!(store.task(&permit).await, Err(Error::no_task(&task.id)));
+        let (events, _) = store.events(&Subject::Task(permit), 0).await.unwrap();
+        let story: Vec<_> = events.iter().map(|(_, event)| (event.r#type(), event.state().word())).collect();
+        assert_eq!(story, [(EventType::State, "QUEUED"), (EventType::State, "FAILED"), (EventType::Deleted, "FAILED")]);
+    }
+}

@@ -1,0 +1,105 @@
+//! Logs in the store.
+
+use marshalyard::{
+    domain::{
+        access::Permit,
+        id::{AttemptId, TaskId},
+        log::LogText,
+    },
+    store::{Chunk, LogFilter, Source, SourceState, Store},
+};
+
+use crate::{site::Site, support::*};
+
+const TASK: TaskId = TaskId(uuid::Uuid::from_u128(7));
+
+struct Log {
+    store: Store,
+    permit: Permit<TaskId>,
+    limit: u64,
+}
+
+fn source(number: i32, replica: &str) -> Source {
+    Source { attempt: AttemptId { task: TASK, number }, replica: replica.into() }
+}
+
+impl Log {
+    async fn new(site: &Site, limit: u64) -> Self {
+        Self { store: site.store().await, permit: user("ana").may_use(TASK, "ana").unwrap(), limit }
+    }
+
+    async fn append(&self, source: &Source, pieces: &[(i64, &str)]) {
+        let mut text = LogText::default();
+        pieces.iter().for_each(|(time, piece)| text.push(*time, piece.as_bytes()));
+        let state = SourceState { position: text.data().to_vec(), complete: false };
+        self.store.system().append_log(source, LogText::default(), text, state, self.limit).await.unwrap();
+    }
+
+    async fn chunks(&self, filter: &LogFilter, mut after: i64) -> Vec<Chunk> {
+        let mut chunks = Vec::new();
+        while let page @ [.., last] = self.store.log(&self.permit, filter, after).await.unwrap().as_slice() {
+            after = last.end;
+            chunks.extend_from_slice(page);
+        }
+        chunks
+    }
+
+    async fn text(&self, filter: &LogFilter, after: i64) -> String {
+        String::from_utf8(self.chunks(filter, after).await.into_iter().flat_map(|chunk| chunk.data).collect()).unwrap()
+    }
+}
+
+#[tokio::test]
+async fn a_log_is_read_by_attempt_replica_time_and_cursor() {
+    let site = Site::new().await;
+    let log = Log::new(&site, 1 << 30).await;
+    log.append(&source(1, "main-0"), &[(10, "a\n"), (20, "b\n")]).await;
+    log.append(&source(1, "main-1"), &[(30, "c\n")]).await;
+    log.append(&source(2, "main-0"), &[(40, "d\n")]).await;
+
+    let all = LogFilter::default();
+    assert_eq!(log.text(&all, 0).await, "a\nb\nc\nd\n");
+    assert_eq!(log.text(&LogFilter { attempt: Some(1), ..all.clone() }, 0).await, "a\nb\nc\n");
+    assert_eq!(log.text(&LogFilter { replica: Some("main-0".into()), ..all.clone() }, 0).await, "a\nb\nd\n");
+    assert_eq!(log.text(&LogFilter { since: Some(11), ..all.clone() }, 0).await, "b\nc\nd\n");
+    assert_eq!(log.text(&all, log.chunks(&all, 0).await[0].end).await, "c\nd\n");
+    assert_eq!(log.store.system().log_source(&source(1, "main-1")).await.unwrap().position, b"c\n");
+
+    log.store.system().purge(TASK).await.unwrap();
+    assert_eq!(log.text(&all, 0).await, "");
+    assert_eq!(log.store.system().log_source(&source(1, "main-1")).await, Ok(SourceState::default()));
+}
+
+#[tokio::test]
+async fn a_tail_counts_lines_wherever_chunks_end() {
+    let site = Site::new().await;
+    let (log, all, mut written) = (Log::new(&site, 1 << 30).await, LogFilter::default(), String::new());
+    for piece in ["one\ntw", "o", "\n", "\nfour\nfive\n", "six"] {
+        log.append(&source(1, "main-0"), &[(1, piece)]).await;
+        written += piece;
+        let lines: Vec<_> = written.split_inclusive('\n').collect();
+        for count in 0..8 {
+            let start = log.store.log_tail(&log.permit, &all, count as i64).await.unwrap();
+            assert_eq!(
+                log.text(&all, start).await,
+                lines[lines.len().saturating_sub(count)..].concat(),
+                "{count} of {written:?}"
+            );
+        }
+    }
+}
+
+#[tokio::test]
+async fn past_its_limit_a_log_keeps_its_head_and_its_newest_part_with_a_marker_between() {
+    let site = Site::new().await;
+    let (log, all) = (Log::new(&site, 80).await, LogFilter::default());
+    let lines = |numbers: std::ops::Range<i32>| numbers.map(|number| format!("{number:09}\n")).collect::<String>();
+    for number in 0..30 {
+        log.append(&source(1, "main-0"), &[(1, &lines(number..number + 1))]).await;
+    }
+    let marker = "\n[yard: 220 bytes of output were dropped here, since the log passed its size limit]\n";
+    assert_eq!(log.text(&all, 0).await, [&lines(0..2), marker, &lines(24..30)].concat());
+    // A reader whose place was dropped is told so too.
+    assert_eq!(log.text(&all, 100).await, [marker, &lines(24..30)].concat());
+    assert_eq!(log.chunks(&all, 0).await.iter().filter(|chunk| chunk.gap).count(), 1);
+}

@@ -1,0 +1,80 @@
+//! What is particular to local processes.
+
+use marshalyard::proto::{Reason, TaskState};
+use nix::{errno::Errno, sys::signal::killpg};
+use serde_json::json;
+use tonic::Code;
+
+use crate::{site::Site, support::*};
+
+#[tokio::test]
+async fn a_job_gets_none_of_the_servers_secrets() {
+    let mut site = Site::new().await;
+    site.server.env = vec![("AWS_SECRET_ACCESS_KEY", "hunter2".into()), ("YARD_TOKEN", "hunter2".into())];
+    let client = site.server.start().await;
+    let env = client.output_of(json!({"command": ["env"]})).await;
+    assert!(env.contains("PATH=") && !env.contains("hunter2") && !env.contains(&site.server.token()), "{env}");
+}
+
+#[tokio::test]
+async fn gpus_are_handed_out_once_and_in_order_of_arrival_also_across_a_restart() {
+    let (mut site, client) = Site::started_with(json!({"local": {"gpus": 3}})).await;
+    let job = |gpus: i32| json!({"script": "echo \"[$CUDA_VISIBLE_DEVICES]\"; sleep 300", "resources": {"gpus": gpus}, "env": {"CUDA_VISIBLE_DEVICES": "7"}});
+    let (none, two) = (client.submit(job(0)).await, client.submit(job(2)).await);
+    client.has_logged(&none, "[]").await;
+    client.has_logged(&two, "[0,1]").await;
+    site.server.crash().await;
+
+    let client = site.server.start().await;
+    let (one, big, small) = (client.submit(job(1)).await, client.submit(job(3)).await, client.submit(job(1)).await);
+    client.has_logged(&one, "[2]").await;
+    for id in [&two, &one] {
+        assert_eq!([client.get(&big).await.state(), client.get(&small).await.state()], [TaskState::Queued; 2]);
+        client.kill(id).await;
+        client.reaches(id, TaskState::Killed).await;
+    }
+    client.has_logged(&big, "[0,1,2]").await;
+    assert_eq!(client.kill(&small).await.state(), TaskState::Killed);
+
+    let status = client.try_submit(job(4), "").await.unwrap_err();
+    assert_eq!(status.code(), Code::FailedPrecondition);
+    assert_contains(status.message(), "it needs 4 GPUs, and the largest node has 3 GPUs");
+}
+
+#[tokio::test]
+async fn what_is_ignored_is_said_once_and_the_working_folder_lasts_across_attempts() {
+    let (_site, client) = Site::started().await;
+    let job = json!({"script": "cat note || { echo kept >note; false; }", "image": "a/b", "node_selector": {"a": "b"}, "max_retries": 1});
+    let id = client.submit(job).await;
+    assert_eq!(client.reaches(&id, TaskState::Succeeded).await.attempts.len(), 2);
+    assert_eq!(
+        client.warnings(&id).await,
+        ["The local launcher runs a plain process, and ignores: image, node_selector."]
+    );
+}
+
+#[tokio::test]
+async fn no_process_outlives_its_job_even_if_the_keeper_is_killed() {
+    let (site, client) = Site::started_with(json!({"tasks": {"max_faults": 0}})).await;
+    for (keeper_dies, end) in [(false, TaskState::Succeeded), (true, TaskState::Failed)] {
+        let id = client.submit(script(&format!("sleep 300 & {GATE}"))).await;
+        let (task, group) = (client.reaches(&id, TaskState::Running).await, site.group());
+        if keeper_dies {
+            site.destroy(&task).await
+        } else {
+            site.open_gate(&task).await
+        }
+        client.reaches(&id, end).await;
+        until("the group to be empty", async || killpg(group, None) == Err(Errno::ESRCH)).await;
+    }
+}
+
+#[tokio::test]
+async fn a_working_folder_that_is_missing_is_named() {
+    let (_site, client) = Site::started().await;
+    let task = client
+        .reaches(&client.submit(json!({"script": "true", "working_dir": "/no/such"})).await, TaskState::Failed)
+        .await;
+    assert_eq!(task.reason(), Reason::CommandNotStarted);
+    assert_contains(task.message, "could not enter /no/such");
+}

@@ -1,0 +1,14 @@
+//! The suite that needs nothing installed: the real server on SQLite, running local processes.
+
+#[path = "../contract/mod.rs"]
+mod contract;
+#[path = "../support/mod.rs"]
+pub mod support;
+
+mod api;
+mod cli;
+mod floors;
+mod launcher;
+mod serve;
+mod site;
+mod streams;

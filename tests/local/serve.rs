@@ -1,0 +1,131 @@
+//! Starting and stopping the server, and what it offers without a token.
+
+use std::{fs, os::unix::fs::PermissionsExt};
+
+use marshalyard::proto::{TaskState, WatchEventsRequest};
+use nix::sys::signal::Signal;
+use prost::Message;
+use serde_json::json;
+use tonic::Code;
+use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
+
+use crate::{site::Site, support::*};
+
+#[tokio::test]
+async fn the_printed_yard_line_works_and_the_token_is_only_in_its_file() {
+    let (site, client) = Site::started().await;
+    let (server, token) = (&site.server, site.server.token());
+    client.output_of(json!({"name": "pasted", "script": "true"})).await;
+    assert_contains(Ran::of(tokio::process::Command::new("sh").args(["-c", &server.banner[1]])).await.ok(), "pasted");
+
+    let mode = |name| fs::metadata(server.data_dir().join(name)).unwrap().permissions().mode() & 0o777;
+    assert_eq!((mode("admin.token"), mode("")), (0o600, 0o700));
+    let stored = ["yard.db", "yard.db-wal"]
+        .map(|name| String::from_utf8_lossy(&fs::read(server.data_dir().join(name)).unwrap()).into_owned());
+    assert!(stored.concat().contains("pasted"));
+    assert!(![server.banner.concat(), server.log(), stored.concat()].concat().contains(&token));
+    assert_contains(server.log(), r#"user="admin""#);
+}
+
+#[tokio::test]
+async fn health_needs_no_token() {
+    let (_site, client) = Site::started().await;
+    for service in ["", "marshalyard.v1.JobService", "marshalyard.v1.TaskService"] {
+        let reply =
+            HealthClient::new(client.channel.clone()).check(HealthCheckRequest { service: service.into() }).await;
+        assert_eq!(reply.unwrap().into_inner().status(), ServingStatus::Serving);
+    }
+}
+
+macro_rules! reflect {
+    ($version:ident, $channel:expr, $symbol:expr) => {{
+        use tonic_reflection::pb::$version::{
+            server_reflection_client::ServerReflectionClient, server_reflection_request::MessageRequest,
+            server_reflection_response::MessageResponse, *,
+        };
+        let message_request = Some(MessageRequest::FileContainingSymbol($symbol.into()));
+        let requests = futures::stream::iter([ServerReflectionRequest { host: String::new(), message_request }]);
+        let replies =
+            collect(ServerReflectionClient::new($channel).server_reflection_info(requests).await).await.unwrap();
+        let Some(MessageResponse::FileDescriptorResponse(files)) = &replies[0].message_response else {
+            panic!("{replies:?}")
+        };
+        prost_types::FileDescriptorProto::decode(files.file_descriptor_proto[0].as_slice()).unwrap()
+    }};
+}
+
+#[tokio::test]
+async fn both_versions_of_reflection_serve_the_manual_and_the_error_details() {
+    let (_site, client) = Site::started().await;
+    for symbol in ["marshalyard.v1.JobService", "google.rpc.BadRequest", "grpc.health.v1.Health"] {
+        assert_eq!(reflect!(v1, client.channel.clone(), symbol), reflect!(v1alpha, client.channel.clone(), symbol));
+    }
+    let comments = reflect!(v1, client.channel.clone(), "marshalyard.v1.JobService").source_code_info.unwrap().location;
+    assert!(comments.iter().any(|location| location.leading_comments().contains("Queues a job")));
+}
+
+#[tokio::test]
+async fn sigterm_ends_streams_with_unavailable_and_leaves_tasks_running() {
+    let (mut site, client) = Site::started().await;
+    let id = client.submit(script(GATE)).await;
+    let task = client.reaches(&id, TaskState::Running).await;
+    let watch = client.tasks().watch_events(WatchEventsRequest::default()).await;
+    let (exit, ended) = tokio::join!(site.server.stop(Signal::SIGTERM), collect(watch));
+    let status = ended.unwrap_err();
+    assert_eq!((exit.code(), status.code()), (Some(0), Code::Unavailable));
+    assert_contains(status.message(), "shutting down");
+
+    let client = site.server.start().await;
+    site.open_gate(&task).await;
+    assert_eq!(client.reaches(&id, TaskState::Succeeded).await.attempts.len(), 1);
+}
+
+#[tokio::test]
+async fn a_second_server_on_the_same_file_is_refused() {
+    let (site, client) = Site::started().await;
+    assert_contains(Ran::of(&mut site.server.serve("127.0.0.1:0")).await.error(), "another server is using");
+    assert_eq!(client.output_of(script("echo still here")).await, "still here\n");
+}
+
+#[test]
+fn the_local_launcher_listens_beyond_loopback_only_when_told() {
+    use marshalyard::server::{Config, Flags, LauncherKind};
+    let address =
+        |flags: Flags| Config::load(Flags { listen: Some("0.0.0.0:1".into()), ..flags }, None).unwrap().address();
+    assert_contains(address(Flags::default()).unwrap_err().to_string(), "--allow-remote-without-isolation");
+    assert!(address(Flags { allow_remote_without_isolation: true, ..Flags::default() }).is_ok());
+    assert!(address(Flags { launcher: Some(LauncherKind::Kubernetes), ..Flags::default() }).is_ok());
+}
+
+#[tokio::test]
+async fn a_bad_configuration_is_refused_with_its_line_and_key() {
+    let server = Server::new(json!({}));
+    for (text, expected) in [
+        (
+            "launcher: local\ntasks:\n  start_dedline: 5m",
+            "c.yaml:3: tasks.start_dedline: unknown key; did you mean `start_deadline`?",
+        ),
+        ("\u{feff}tasks:\r\n  start_deadline: 300\r\n", "c.yaml:2: tasks.start_deadline: \"300\" has no unit"),
+        ("limits: {spec_size: 1MB}", "c.yaml:1: limits.spec_size: \"1MB\" is not a quantity; write 1M or 1Mi"),
+        ("kubernetes: {helper_image: Busy Box}", "kubernetes.helper_image: \"Busy Box\" is not an image name"),
+        ("database_url: mysql://secret@host", "database_url: write postgres://"),
+    ] {
+        fs::write(server.folder.path().join("c.yaml"), text).unwrap();
+        assert_contains(
+            Ran::of(&mut server.bare_yard(&["serve", "--config", "c.yaml", "--listen", "127.0.0.1:0"])).await.error(),
+            expected,
+        );
+    }
+}
+
+#[tokio::test]
+async fn the_documented_configuration_is_accepted() {
+    let page = fs::read_to_string("docs/configuration.md").unwrap();
+    let example = page.split_once("```yaml\n").unwrap().1.split_once("```").unwrap().0;
+    let mut server = Server::new(json!({}));
+    fs::write(server.folder.path().join("c.yaml"), example).unwrap();
+    server
+        .start_as(server.bare_yard(&["serve", "--config", "c.yaml", "--listen", "127.0.0.1:0", "--data-dir", "data"]))
+        .await;
+    assert_eq!(server.run(&["run", "--", "echo", "hi"]).await.ok(), "hi\n");
+}

@@ -1,0 +1,93 @@
+//! Where the contract's tests run in this suite: SQLite and local processes.
+
+use std::{fs, os::unix::fs::MetadataExt};
+
+use marshalyard::{
+    launcher::{Launcher, local},
+    proto::Task,
+    store::{Database, Store},
+};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::{Pid, getsid},
+};
+use sea_orm::{ConnectOptions, DatabaseConnection};
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+pub struct Site {
+    pub server: Server,
+}
+
+impl Site {
+    pub async fn new() -> Self {
+        let server = Server::new(json!({}));
+        fs::create_dir(server.data_dir()).unwrap();
+        Self { server }
+    }
+
+    pub async fn started() -> (Self, Client) {
+        Self::started_with(json!({})).await
+    }
+
+    pub async fn started_with(config: Value) -> (Self, Client) {
+        let mut server = Server::new(config);
+        let client = server.start().await;
+        (Self { server }, client)
+    }
+
+    pub fn namespace(&self) -> &str {
+        ""
+    }
+
+    pub fn database(&self) -> Database {
+        Database::Sqlite(self.server.data_dir().join("yard.db"))
+    }
+
+    pub async fn store(&self) -> Store {
+        Store::open(&self.database(), RULES).await.unwrap()
+    }
+
+    pub async fn connection(&self) -> DatabaseConnection {
+        self.connection_to("yard.db").await
+    }
+
+    pub async fn connection_to(&self, file: &str) -> DatabaseConnection {
+        let (mut options, file) = (ConnectOptions::new("sqlite:"), self.server.data_dir().join(file));
+        options.map_sqlx_sqlite_opts(move |options| options.filename(&file));
+        sea_orm::Database::connect(options).await.unwrap()
+    }
+
+    pub async fn launcher(&self, store: &Store) -> Box<dyn Launcher> {
+        Box::new(
+            local::Local::open(&local::Settings::default(), &self.server.data_dir(), store.installation(), YARD.into())
+                .unwrap(),
+        )
+    }
+
+    /// One entry for each replica that exists, which would differ if it were made again.
+    pub async fn replicas(&self) -> Vec<String> {
+        let born = |folder: std::path::PathBuf| {
+            let written = fs::metadata(folder.join("definition.json")).map(|file| (file.mtime(), file.mtime_nsec()));
+            format!("{} {:?}", folder.display(), written.ok())
+        };
+        self.server.replica_folders().into_iter().map(born).collect()
+    }
+
+    pub async fn open_gate(&self, task: &Task) {
+        fs::write(self.server.data_dir().join("work").join(&task.id).join("gate"), "").unwrap();
+    }
+
+    /// The process group of the one running replica.
+    pub fn group(&self) -> Pid {
+        let status: Value =
+            serde_json::from_slice(&fs::read(self.server.replica_folders()[0].join("status.json")).unwrap()).unwrap();
+        Pid::from_raw(status["running"]["group"].as_i64().unwrap() as i32)
+    }
+
+    /// Kills the keeper, which leads the session of the task's processes.
+    pub async fn destroy(&self, _task: &Task) {
+        kill(getsid(Some(self.group())).unwrap(), Signal::SIGKILL).unwrap();
+    }
+}

@@ -1,0 +1,174 @@
+//! `yard serve` as a child process, and `yard` as its client.
+
+use std::{
+    fs::{self, File},
+    path::PathBuf,
+    process::{ExitStatus, Stdio},
+};
+
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    process::{Child, Command},
+};
+
+use super::{Client, in_time};
+
+pub const YARD: &str = env!("CARGO_BIN_EXE_yard");
+
+pub struct Server {
+    /// Stands in for the home folder too, so that nothing of the real one is read or written.
+    pub folder: tempfile::TempDir,
+    pub config: Value,
+    pub env: Vec<(&'static str, String)>,
+    pub address: String,
+    pub banner: Vec<String>,
+    process: Option<Child>,
+}
+
+impl Server {
+    /// Not yet started.
+    pub fn new(mut config: Value) -> Self {
+        let folder = tempfile::Builder::new().prefix("yard test's ").tempdir().unwrap();
+        config["data_dir"] = json!("data");
+        config["tasks"]["retry_backoff"] = json!("10ms");
+        Self { folder, config, env: Vec::new(), address: "127.0.0.1:0".into(), banner: Vec::new(), process: None }
+    }
+
+    pub fn data_dir(&self) -> PathBuf {
+        self.folder.path().join("data")
+    }
+
+    pub fn token(&self) -> String {
+        fs::read_to_string(self.data_dir().join("admin.token")).unwrap().trim().to_owned()
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.folder.path().join("server.log")).unwrap_or_default()
+    }
+
+    /// `yard` with no settings from our own environment.
+    pub fn bare_yard(&self, arguments: &[&str]) -> Command {
+        let mut yard = Command::new(YARD);
+        for name in ["YARD_ADDRESS", "YARD_TOKEN", "YARD_DATABASE_URL", "XDG_DATA_HOME", "CUDA_VISIBLE_DEVICES"] {
+            yard.env_remove(name);
+        }
+        yard.args(arguments).env("HOME", self.folder.path()).current_dir(self.folder.path()).kill_on_drop(true);
+        yard.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        yard
+    }
+
+    pub fn yard(&self, arguments: &[&str]) -> Command {
+        let mut yard = self.bare_yard(arguments);
+        yard.env("YARD_ADDRESS", &self.address).env("YARD_TOKEN", self.token());
+        yard
+    }
+
+    pub async fn run(&self, arguments: &[&str]) -> Ran {
+        Ran::of(&mut self.yard(arguments)).await
+    }
+
+    pub fn serve(&self, listen: &str) -> Command {
+        fs::write(self.folder.path().join("config.json"), self.config.to_string()).unwrap();
+        let mut serve = self.bare_yard(&["serve", "--config", "config.json", "--listen", listen]);
+        serve.envs(self.env.iter().cloned());
+        serve
+    }
+
+    /// A restart listens where the first start did.
+    pub async fn start(&mut self) -> Client {
+        self.start_as(self.serve(&self.address)).await;
+        Client::new(&self.address, &self.token())
+    }
+
+    pub async fn start_as(&mut self, mut serve: Command) {
+        let log = File::options().append(true).create(true).open(self.folder.path().join("server.log")).unwrap();
+        let mut process = serve.stderr(log).spawn().unwrap();
+        let mut lines = BufReader::new(process.stdout.take().unwrap()).lines();
+        self.banner.clear();
+        while self.banner.len() < 3 {
+            self.banner
+                .push(in_time("the server to start", lines.next_line()).await.unwrap().expect("the server exited"));
+        }
+        self.address = self.banner[0].split_once("listening on ").unwrap().1.trim_end_matches(". Try:").to_owned();
+        self.process = Some(process);
+    }
+
+    pub async fn stop(&mut self, signal: Signal) -> ExitStatus {
+        let mut process = self.process.take().unwrap();
+        kill(Pid::from_raw(process.id().unwrap() as i32), signal).unwrap();
+        in_time("the server to exit", process.wait()).await.unwrap()
+    }
+
+    /// `kill -9`.
+    pub async fn crash(&mut self) {
+        self.stop(Signal::SIGKILL).await;
+    }
+
+    /// Kills it without waiting.
+    pub fn abandon(&mut self) {
+        self.process = None;
+    }
+
+    /// The folders of local replicas.
+    pub fn replica_folders(&self) -> Vec<PathBuf> {
+        let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        entries(self.data_dir().join("run")).flat_map(entries).collect()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.abandon();
+        // Local jobs would outlive the test, as they are meant to outlive the server.
+        for folder in self.replica_folders() {
+            let stop = File::options().read(true).write(true).open(folder.join("stop"));
+            let _ = stop.and_then(|mut stop| std::io::Write::write_all(&mut stop, b"."));
+        }
+        if std::thread::panicking() {
+            let log = self.log();
+            eprintln!(
+                "The server's log:\n{}",
+                log.lines().filter(|line| !line.contains("answered")).collect::<Vec<_>>().join("\n")
+            );
+        }
+    }
+}
+
+/// A command that has ended.
+#[derive(Debug)]
+pub struct Ran {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ran {
+    pub async fn of(command: &mut Command) -> Self {
+        Self::after(command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()).await
+    }
+
+    pub async fn after(child: Child) -> Self {
+        let output = in_time("a command to end", child.wait_with_output()).await.unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self { code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    }
+
+    /// Its output, if it succeeded.
+    #[track_caller]
+    pub fn ok(self) -> String {
+        assert_eq!(self.code, Some(0), "{self:?}");
+        self.stdout
+    }
+
+    /// Its error, if it failed with nothing on stdout.
+    #[track_caller]
+    pub fn error(self) -> String {
+        assert_eq!((self.code, self.stdout.as_str()), (Some(1), ""), "{self:?}");
+        self.stderr
+    }
+}
