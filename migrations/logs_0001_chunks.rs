@@ -26,6 +26,10 @@ impl MigrationTrait for Migration {
             table("log_chunks", &["task_id", "end_offset"], chunks),
             table("log_sources", &["task_id", "attempt", "replica"], sources),
         ];
-        create(manager, tables, vec![index("log_chunks", &["task_id", "attempt", "end_offset"])]).await
+        let indexes = vec![
+            index("log_chunks", &["task_id", "attempt", "end_offset"]),
+            index("log_chunks", &["task_id", "last_time"]),
+        ];
+        create(manager, tables, indexes).await
     }
 }

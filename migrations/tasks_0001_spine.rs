@@ -17,6 +17,7 @@ impl MigrationTrait for Migration {
             integer("kind"),
             text("owner"),
             integer("state"),
+            integer("reason"),
             big_integer("version"),
             text_null("request_id"),
             big_integer("gpus"),

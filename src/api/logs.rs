@@ -49,6 +49,9 @@ pub async fn stream(
         (None, Some(lines)) => api.store.log_tail(&permit, &filter, lines).await?,
         (None, None) => 0,
     };
+    if let Some(since) = filter.since {
+        cursor = cursor.max(api.store.log_since(&permit, since).await?.unwrap_or(end));
+    }
 
     Ok(async_stream::try_stream! {
         let mut pulse = Pulse::new(api.heartbeat);
@@ -78,6 +81,9 @@ pub async fn stream(
             }
             for Chunk { data, attempt, replica, end, gap } in chunks {
                 cursor = end;
+                if data.is_empty() {
+                    continue;
+                }
                 yield StreamLogsResponse { data, attempt, replica, cursor: cursor.to_string(), gap, heartbeat: false };
                 pulse.sent();
             }

@@ -65,6 +65,7 @@ impl Draft {
         let around = self.lines.iter().filter(|(path, _)| is_within(field, path));
         Failure::Input(match around.max_by_key(|(path, _)| path.len()) {
             Some((_, line)) => format!("{}:{line}: {field}: {problem}", self.file),
+            None if self.spec == TaskSpec::default() && !self.file.is_empty() => format!("{}: {problem}", self.file),
             None => format!("{field}: {problem}"),
         })
     }

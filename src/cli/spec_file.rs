@@ -10,7 +10,10 @@ use serde::{
 };
 use serde_saphyr::Spanned;
 
-use crate::domain::{excerpt, quoted, yaml::unknown_key};
+use crate::domain::{
+    excerpt, quoted,
+    yaml::{unknown_key, whole_number},
+};
 
 /// Where the reader has been.
 #[derive(Default)]
@@ -133,10 +136,10 @@ pub fn find_field(message: &MessageDescriptor, key: &str) -> Result<FieldDescrip
 }
 
 pub fn scalar(kind: &Kind, text: String) -> Result<Value, String> {
-    let whole = |_| format!("{} is not a whole number; write one such as 0, 1 or 2", quoted(&text));
+    let problem = || format!("{} is not a whole number; write one such as 0, 1 or 2", quoted(&text));
     match kind {
-        Kind::Int32 => text.trim().parse().map(Value::I32).map_err(whole),
-        Kind::Int64 => text.trim().parse().map(Value::I64).map_err(whole),
+        Kind::Int32 => whole_number(&text).map(Value::I32).ok_or_else(problem),
+        Kind::Int64 => whole_number(&text).map(Value::I64).ok_or_else(problem),
         _ => Ok(Value::String(text)),
     }
 }

@@ -91,7 +91,8 @@ impl Admission {
         let standing = match summary {
             Some(task) if task.state.is_live() => Standing::Holds(task.need),
             Some(task) if task.state == TaskState::Queued => {
-                Standing::Waits(Claim { place: task.place, need: task.need, not_before: task.retry_time })
+                let set_aside = task.reason == Reason::ExceedsCapacity;
+                Standing::Waits(Claim { place: task.place, need: task.need, not_before: task.retry_time, set_aside })
             }
             _ => Standing::Absent,
         };

@@ -4,7 +4,7 @@ use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures::FutureExt;
 use jiff::Timestamp;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout_at};
 use tracing::Instrument;
 
 use super::{Control, Retry, Setback, collect::Collectors};
@@ -58,7 +58,14 @@ async fn drive(control: &Arc<Control>, id: TaskId) -> Result<(), Error> {
                 retry = Retry::default();
                 wait
             }
-            Err(setback) => retry.after("drive a task", &setback),
+            Err(setback) => {
+                // Recording a setback rings the bell too, so only a change of state cuts the wait short.
+                let (until, state) = (Instant::now() + retry.after("drive a task", &setback), driver.task.state());
+                while driver.task.state() == state && timeout_at(until, changed.rung()).await.is_ok() {
+                    driver.reload().await;
+                }
+                Duration::ZERO
+            }
         };
         tokio::select! {
             biased;

@@ -27,6 +27,7 @@ pub struct Settings {
     /// How long after its grace period a replica may take to go.
     #[serde(deserialize_with = "yaml::duration")]
     pub stop_deadline: Duration,
+    #[serde(deserialize_with = "yaml::count")]
     pub max_faults: u16,
     #[serde(deserialize_with = "yaml::duration")]
     pub retry_backoff: Duration,

@@ -1,6 +1,6 @@
 //! How every YAML or JSON file is read: its limits, its errors, and its sizes and durations.
 
-use std::{io::Read, time::Duration};
+use std::{io::Read, num::NonZeroU32, str::FromStr, time::Duration};
 
 use serde::{
     Deserialize, Deserializer,
@@ -8,7 +8,7 @@ use serde::{
 };
 use serde_saphyr::UserMessageFormatter;
 
-use super::{excerpt, quantity, time};
+use super::{excerpt, quantity, quoted, time};
 
 pub const MAX_FILE_BYTES: usize = 1 << 20;
 
@@ -92,8 +92,22 @@ pub fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error
     }
 }
 
+/// Reads `2`, and also the `2.0` that some programs write.
+pub fn whole_number<T: FromStr>(text: &str) -> Option<T> {
+    let text = text.trim();
+    text.strip_suffix(".0").unwrap_or(text).parse().ok()
+}
+
+pub fn count<'de, D: Deserializer<'de>>(from: D) -> Result<u16, D::Error> {
+    let text = String::deserialize(from)?;
+    whole_number(&text)
+        .ok_or_else(|| D::Error::custom(format!("{} is not a whole number from 0 to 65535", quoted(&text))))
+}
+
 pub fn positive<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
-    std::num::NonZeroU32::deserialize(from).map(|count| count.get().into())
+    let text = String::deserialize(from)?;
+    let count = whole_number::<NonZeroU32>(&text).map(|count| count.get().into());
+    count.ok_or_else(|| D::Error::custom(format!("{} is not a whole number of at least 1", quoted(&text))))
 }
 
 /// Says that `key` is not among `known`, and which of them is nearest.

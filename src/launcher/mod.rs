@@ -16,7 +16,7 @@ use crate::{
         log::LogText,
     },
     plan::Plan,
-    proto::{Attempt, Replica, ReplicaState},
+    proto::{Attempt, Reason, Replica, ReplicaState},
 };
 
 #[async_trait]
@@ -94,6 +94,11 @@ pub struct Definitions {
     pub replicas: Vec<String>,
     /// What the owner should know, such as parts of the spec that are ignored.
     pub notes: Vec<String>,
+}
+
+fn read_definition<T: serde::de::DeserializeOwned>(definition: &str) -> Result<T, LaunchError> {
+    let damaged = |error| Cause::new(Reason::Unreadable, format!("has a damaged definition: {error}"));
+    serde_json::from_str(definition).map_err(|error| LaunchError::Permanent(damaged(error)))
 }
 
 /// The change that stores the intent to launch `plan`.

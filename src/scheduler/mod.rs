@@ -16,6 +16,8 @@ pub struct Claim {
     pub place: i64,
     pub need: Amount,
     pub not_before: Option<Timestamp>,
+    /// Whether it has been told that it fits no node.
+    pub set_aside: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -34,7 +36,7 @@ pub enum Decision {
     Restore(TaskId),
 }
 
-/// Each waiting task is in exactly one of `line`, `delayed` and `aside`.
+/// A waiting task passes through `delayed`, and is then sorted into `line` or `aside`.
 #[derive(Default)]
 pub struct Scheduler {
     capacity: Capacity,
@@ -62,6 +64,7 @@ impl Scheduler {
         match standing {
             Standing::Waits(claim) => {
                 self.claims.insert(task, claim);
+                self.aside.extend(claim.set_aside.then_some((claim.place, task)));
                 self.delayed.insert((claim.not_before.unwrap_or_default(), task));
             }
             Standing::Holds(need) => drop(self.holders.insert(task, need)),

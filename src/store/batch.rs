@@ -162,6 +162,7 @@ impl Batch {
             kind: task.kind,
             owner: owner.to_owned(),
             state: task.state,
+            reason: task.reason,
             version: task.version,
             request_id: submission.request_id.clone(),
             gpus: need.gpus as i64,
@@ -247,6 +248,10 @@ impl Batch {
         Ok(())
     }
 
+    pub fn deletes(&self) -> bool {
+        self.entries.values().any(|entry| entry.save == Save::Delete)
+    }
+
     pub fn changed(&self) -> impl Iterator<Item = TaskId> {
         let changed = |entry: &Entry| entry.save != Save::Nothing || matches!(entry.origin, Origin::New(_));
         self.entries.iter().filter(move |(_, entry)| changed(entry)).map(|(id, _)| *id)
@@ -272,6 +277,7 @@ async fn update(transaction: &DatabaseTransaction, entry: &mut Entry, stored_ver
     let mut row = task::ActiveModel { state: Set(task.state), version: Set(task.version), ..Default::default() };
     if entry.save == Save::Status {
         row.retry_time = Set(time::from_proto(task.retry_time).map(Timestamp::as_millisecond));
+        row.reason = Set(task.reason);
         row.size = Set(task.encoded_len() as i64);
         row.status = Set(encode_status(task));
     }

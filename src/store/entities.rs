@@ -74,6 +74,7 @@ pub mod task {
         pub kind: i32,
         pub owner: String,
         pub state: i32,
+        pub reason: i32,
         pub version: i64,
         pub request_id: Option<String>,
         pub gpus: i64,

@@ -25,19 +25,22 @@ pub enum Subject {
     All(Permit<Visible>),
 }
 
-/// Rings for a task when it changes, and for `None` when any does.
+/// `changes` rings for a task when it changes, and for `None` when any does.
 #[derive(Clone, Default)]
-pub struct Feed(Bells<Option<TaskId>>);
+pub struct Feed {
+    changes: Bells<Option<TaskId>>,
+    pub deletions: Bells<()>,
+}
 
 impl Feed {
     pub fn ring(&self, tasks: impl Iterator<Item = TaskId>) {
-        if tasks.inspect(|task| _ = self.0.ring(&Some(*task))).count() > 0 {
-            self.0.ring(&None);
+        if tasks.inspect(|task| _ = self.changes.ring(&Some(*task))).count() > 0 {
+            self.changes.ring(&None);
         }
     }
 
     pub fn listen(&self, task: Option<TaskId>) -> Bell<Option<TaskId>> {
-        self.0.listen(task)
+        self.changes.listen(task)
     }
 }
 

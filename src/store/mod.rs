@@ -26,10 +26,7 @@ pub use tasks::Submission;
 use uuid::Uuid;
 
 use self::{entities::installation, events::Feed, logs::Logs, writer::Writer};
-use crate::{
-    bell::Bells,
-    domain::{Error, Result, lifecycle::RetryRules},
-};
+use crate::domain::{Error, Result, lifecycle::RetryRules};
 
 #[derive(Clone)]
 pub struct Store(Arc<Inner>);
@@ -39,7 +36,7 @@ struct Inner {
     readers: DatabaseConnection,
     writer: Writer,
     feed: Feed,
-    deletions: Bells<()>,
+
     logs: Logs,
 }
 
@@ -56,7 +53,7 @@ impl Store {
             readers: tasks.readers,
             writer: Writer::start(tasks.writer, feed.clone(), rules),
             feed,
-            deletions: Bells::default(),
+
             logs: Logs::new(database.logs().await?),
         })))
     }

@@ -20,7 +20,7 @@ use crate::{
         id::{AttemptId, TaskId},
         lifecycle::Change,
     },
-    proto::{Attempt, EventType, Task, TaskState},
+    proto::{Attempt, EventType, Reason, Task, TaskState},
 };
 
 const PAGE: u64 = 1000;
@@ -34,6 +34,7 @@ pub struct Summary {
     pub id: TaskId,
     pub place: i64,
     pub state: TaskState,
+    pub reason: Reason,
     pub need: Amount,
     pub retry_time: Option<Timestamp>,
 }
@@ -44,6 +45,7 @@ struct SummaryRow {
     id: Uuid,
     seq: i64,
     state: i32,
+    reason: i32,
     gpus: i64,
     cpu_millis: i64,
     memory_bytes: i64,
@@ -59,6 +61,7 @@ impl From<SummaryRow> for Summary {
             id: TaskId(row.id),
             place: row.seq,
             state: row.state.try_into().unwrap_or_default(),
+            reason: row.reason.try_into().unwrap_or_default(),
             need: Amount { gpus, cpu_millis, memory_bytes, replicas },
             retry_time: row.retry_time.and_then(|time| Timestamp::from_millisecond(time).ok()),
         }
@@ -125,7 +128,7 @@ impl System {
 
     /// Rings after a task is deleted.
     pub fn listen_for_deletions(&self) -> Bell<()> {
-        self.0.0.deletions.listen(())
+        self.0.0.feed.deletions.listen(())
     }
 
     /// Some deleted tasks that have not been purged.

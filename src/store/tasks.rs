@@ -118,9 +118,7 @@ impl Store {
     }
 
     pub async fn delete(&self, permit: &Permit<TaskId>) -> Result<Task> {
-        let deleted = self.0.writer.write(Write::Delete { id: *permit.subject(), by: permit.user().to_owned() }).await;
-        self.0.deletions.ring(&());
-        deleted
+        self.0.writer.write(Write::Delete { id: *permit.subject(), by: permit.user().to_owned() }).await
     }
 
     pub(super) async fn load(&self, id: TaskId) -> Result<Task> {

@@ -93,6 +93,9 @@ impl Worker {
         let committed = transaction.commit().await;
         // A commit whose reply was lost may have happened, and a needless ring costs only a read.
         self.feed.ring(batch.changed());
+        if batch.deletes() {
+            self.feed.deletions.ring(&());
+        }
         committed.map_or_else(|error| vec![Err(error.into()); count], |()| outcomes)
     }
 }

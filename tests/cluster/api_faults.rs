@@ -34,6 +34,7 @@ async fn passing_errors_and_a_lost_reply_are_retried_and_make_one_pod() {
     proxy.inject(Call::CreatePod, 2, Fault::refuse(500, "etcd is tired"));
     proxy.inject(Call::CreatePod, 1, Fault::refuse(429, "too many requests"));
     proxy.inject(Call::CreatePod, 1, Fault::LoseReply);
+    proxy.inject(Call::CreatePod, ALWAYS, Fault::refuse(500, "a webhook is down"));
     let id = client.submit(script("echo once")).await;
     let task = client.reaches(&id, TaskState::Succeeded).await;
     assert_eq!((task.attempts.len(), client.log(&id).await.as_str(), proxy.hits()), (1, "once\n", 4));

@@ -1,10 +1,11 @@
 //! Log streams that break.
 
+use kube::api::LogParams;
 use marshalyard::proto::{StreamLogsRequest, TaskState};
 
 use crate::{
     proxy::{ALWAYS, Call, Fault},
-    site::Site,
+    site::{Site, pod_name},
     support::*,
 };
 
@@ -46,4 +47,31 @@ async fn s2_what_was_rotated_away_during_a_break_is_marked() {
         .unwrap();
     let told: Vec<_> = messages.iter().map(|message| if message.gap { &b"gap"[..] } else { &message.data }).collect();
     assert_eq!(told, [&b"seen\n"[..], b"gap", b"kept\n"]);
+}
+
+#[tokio::test]
+async fn s2_a_stream_that_falls_silent_is_opened_again() {
+    let mut site = Site::new().await;
+    site.server.config["kubernetes"]["watch_timeout"] = "1s".into();
+    let proxy = site.add_proxy().await;
+    proxy.inject(Call::Log, 1, Fault::Stall(String::new()));
+    let client = site.server.start().await;
+    client.has_logged(&client.submit(script("echo live; sleep 300")).await, "live\n").await;
+    assert_eq!(proxy.hits(), 1);
+}
+
+#[tokio::test]
+async fn s2_a_log_is_followed_through_the_kubelets_own_rotation() {
+    let (site, client) = Site::started().await;
+    let line = format!("{}\n", "x".repeat(9999));
+    let id =
+        client.submit(script(&format!("yes {} | head -n 1200; echo before; {GATE}; echo after", line.trim()))).await;
+    let task = client.reaches(&id, TaskState::Running).await;
+    let last_line = LogParams { tail_lines: Some(1), ..LogParams::default() };
+    let is_empty = async || site.pods.logs(&pod_name(&task), &last_line).await.is_ok_and(|log| log.is_empty());
+    client.has_logged(&id, "before").await;
+    until("the rotation", is_empty).await;
+    site.open_gate(&task).await;
+    client.reaches(&id, TaskState::Succeeded).await;
+    assert_eq!(client.log(&id).await.strip_prefix(&line.repeat(1200)), Some("before\nafter\n"));
 }

@@ -5,7 +5,14 @@ use kube::{
     Api,
     api::{ListParams, PostParams},
 };
-use marshalyard::proto::{Reason, TaskState};
+use marshalyard::{
+    launcher::{
+        Launcher,
+        kubernetes::{Kubernetes, Settings},
+    },
+    plan,
+    proto::{Reason, TaskState},
+};
 use serde_json::{Value, json};
 
 use crate::{
@@ -135,4 +142,26 @@ async fn pods_in_a_former_namespace_are_still_followed_and_a_missing_namespace_i
     site.open_gate(&task).await;
     client.reaches(&task.id, TaskState::Succeeded).await;
     assert_eq!(site.replicas().await, Vec::<String>::new());
+}
+
+#[tokio::test]
+async fn the_gpu_resource_has_the_name_that_the_configuration_gives_it() {
+    let mut site = Site::new().await;
+    site.server.config["kubernetes"]["gpu_resource"] = json!("example.com/tpu");
+    let store = site.store().await;
+    let task = store_task(&store, "admin", json!({"script": "true", "resources": {"gpus": 1}})).await;
+    let settings = Settings {
+        gpu_resource: "example.com/tpu".into(),
+        namespace: Some(site.namespace().into()),
+        ..Settings::default()
+    };
+    let launcher = Kubernetes::connect(&settings, store.installation()).await.unwrap();
+    assert_contains(
+        &launcher.define(&plan::next_attempt(&task).unwrap()).replicas[0],
+        r#""limits":{"example.com/tpu":"1"}"#,
+    );
+
+    let client = site.server.start().await;
+    let task = client.until(&task.id, "set aside", |task| task.reason() == Reason::ExceedsCapacity).await;
+    assert_contains(task.message, "it needs 1 GPU, and the largest node has 0 GPUs");
 }

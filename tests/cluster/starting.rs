@@ -96,9 +96,9 @@ async fn a_volume_problem_and_a_fault_of_ours_are_told_apart_from_a_refusal() {
 }
 
 #[tokio::test]
-async fn a_full_resource_quota_is_a_fault_that_the_job_outlasts() {
+async fn a_job_outlasts_a_full_resource_quota_at_no_cost() {
     let mut site = Site::new().await;
-    site.server.config["tasks"] = json!({"max_faults": 100, "retry_backoff": "200ms"});
+    site.server.config["tasks"] = json!({"max_faults": 0, "retry_backoff": "200ms"});
     let quotas = Api::<ResourceQuota>::namespaced(site.cluster.clone(), site.namespace());
     quotas
         .create(&PostParams::default(), &object(json!({"metadata": {"name": "none"}, "spec": {"hard": {"pods": "0"}}})))
@@ -107,8 +107,10 @@ async fn a_full_resource_quota_is_a_fault_that_the_job_outlasts() {
     until("the quota to count", async || json!(quotas.get("none").await.unwrap())["status"]["hard"].is_object()).await;
     let client = site.server.start().await;
     let id = client.submit(script("true")).await;
-    let task = client.until(&id, "refused twice", |task| task.faults >= 2 && task.state() == TaskState::Queued).await;
-    assert_eq!((task.reason(), task.retries), (Reason::NamespaceQuota, 0));
+    let task = client
+        .until(&id, "refused twice", |task| task.attempt_number() >= 2 && task.state() == TaskState::Queued)
+        .await;
+    assert_eq!((task.reason(), task.retries, task.faults), (Reason::NamespaceQuota, 0, 0));
     assert_contains(task.message, "exceeded quota: none");
     quotas.delete("none", &DeleteParams::default()).await.unwrap();
     client.reaches(&id, TaskState::Succeeded).await;

@@ -13,7 +13,7 @@ async fn l9_sigterm_reaches_a_command_and_the_children_of_a_script_and_they_have
     let (site, client) = Site::started().await;
     for fields in [
         json!({"command": ["sh", "-c", SAVER]}),
-        json!({"script": "sh -c \"$SAVER\"; echo more", "env": {"SAVER": SAVER}}),
+        json!({"script": "setsid sh -c \"$SAVER\"; echo more", "env": {"SAVER": SAVER}}),
     ] {
         let id = client.submit(fields).await;
         client.has_logged(&id, "up").await;

@@ -160,6 +160,20 @@ async fn lists_page_and_filter_as_a_scan_would() {
 }
 
 #[tokio::test]
+async fn a_search_among_many_tasks_with_one_label_goes_on_in_short_pages() {
+    let site = Site::new().await;
+    let store = site.store().await;
+    let labels =
+        |n| json!({"script": "x", "labels": {"common": "yes", "rare": if n % 2100 == 0 { "yes" } else { "no" }}});
+    join_all((0..=2100).map(|n| store_task(&store, "ana", labels(n)))).await;
+    for states in [vec![], vec![TaskState::Queued, TaskState::Failed]] {
+        let labels = ["common", "rare"].map(|key| (key.to_owned(), "yes".to_owned())).into();
+        let pages = list(&store, "ana", Query { labels, states: states.into_iter().collect(), ..pages_of(10) }).await;
+        assert_eq!(pages.iter().map(Vec::len).collect::<Vec<_>>(), [1, 1]);
+    }
+}
+
+#[tokio::test]
 async fn a_page_of_large_tasks_is_cut_by_size_but_never_empty() {
     let site = Site::new().await;
     let store = site.store().await;

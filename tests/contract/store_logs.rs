@@ -62,6 +62,10 @@ async fn a_log_is_read_by_attempt_replica_time_and_cursor() {
     assert_eq!(log.text(&LogFilter { attempt: Some(1), ..all.clone() }, 0).await, "a\nb\nc\n");
     assert_eq!(log.text(&LogFilter { replica: Some("main-0".into()), ..all.clone() }, 0).await, "a\nb\nd\n");
     assert_eq!(log.text(&LogFilter { since: Some(11), ..all.clone() }, 0).await, "b\nc\nd\n");
+    assert_eq!(
+        (log.store.log_since(&log.permit, 21).await, log.store.log_since(&log.permit, 41).await),
+        (Ok(Some(4)), Ok(None))
+    );
     assert_eq!(log.text(&all, log.chunks(&all, 0).await[0].end).await, "c\nd\n");
     assert_eq!(log.store.system().log_source(&source(1, "main-1")).await.unwrap().position, b"c\n");
 

@@ -1,7 +1,10 @@
 //! What is particular to local processes.
 
 use marshalyard::proto::{Reason, TaskState};
-use nix::{errno::Errno, sys::signal::killpg};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::{Pid, getsid},
+};
 use serde_json::json;
 use tonic::Code;
 
@@ -53,19 +56,47 @@ async fn what_is_ignored_is_said_once_and_the_working_folder_lasts_across_attemp
     );
 }
 
+/// Zombies do not count: in a container, nobody may be there to reap them.
+fn is_alive(group: Pid) -> bool {
+    let stats = std::fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .filter_map(|entry| std::fs::read_to_string(entry.path().join("stat")).ok());
+    stats.into_iter().any(|stat| {
+        let fields: Vec<_> = stat.rsplit(')').next().unwrap().split_whitespace().collect();
+        fields[0] != "Z" && fields[2] == group.to_string()
+    })
+}
+
+#[tokio::test]
+async fn a_job_whose_keeper_is_stuck_is_ended_by_force() {
+    let (site, client) = Site::started_with(json!({"tasks": {"stop_deadline": "100ms"}})).await;
+    let id = client.submit(json!({"command": ["sleep", "300"], "grace_period": "0"})).await;
+    client.reaches(&id, TaskState::Running).await;
+    let (group, keeper) = (site.group(), getsid(Some(site.group())).unwrap());
+    kill(keeper, Signal::SIGSTOP).unwrap();
+    client.kill(&id).await;
+    client.reaches(&id, TaskState::Killed).await;
+    until("the job to die", async || !is_alive(group)).await;
+    kill(keeper, Signal::SIGCONT).unwrap();
+    until("the keeper to exit", async || !is_alive(keeper)).await;
+}
+
 #[tokio::test]
 async fn no_process_outlives_its_job_even_if_the_keeper_is_killed() {
     let (site, client) = Site::started_with(json!({"tasks": {"max_faults": 0}})).await;
     for (keeper_dies, end) in [(false, TaskState::Succeeded), (true, TaskState::Failed)] {
-        let id = client.submit(script(&format!("sleep 300 & {GATE}"))).await;
-        let (task, group) = (client.reaches(&id, TaskState::Running).await, site.group());
+        let id = client.submit(script(&format!("sleep 300 & setsid sh -c 'echo $$; exec sleep 300' & {GATE}"))).await;
+        client.has_logged(&id, "\n").await;
+        let groups = [site.group(), Pid::from_raw(client.log(&id).await.trim().parse().unwrap())];
+        let task = client.get(&id).await;
         if keeper_dies {
             site.destroy(&task).await
         } else {
             site.open_gate(&task).await
         }
         client.reaches(&id, end).await;
-        until("the group to be empty", async || killpg(group, None) == Err(Errno::ESRCH)).await;
+        until("both groups to be empty", async || groups.iter().all(|group| !is_alive(*group))).await;
     }
 }
 

@@ -106,6 +106,7 @@ async fn a_bad_configuration_is_refused_with_its_line_and_key() {
             "c.yaml:3: tasks.start_dedline: unknown key; did you mean `start_deadline`?",
         ),
         ("\u{feff}tasks:\r\n  start_deadline: 300\r\n", "c.yaml:2: tasks.start_deadline: \"300\" has no unit"),
+        ("local: {gpus: -1}", "c.yaml:1: local.gpus: \"-1\" is not a whole number"),
         ("limits: {spec_size: 1MB}", "c.yaml:1: limits.spec_size: \"1MB\" is not a quantity; write 1M or 1Mi"),
         ("kubernetes: {helper_image: Busy Box}", "kubernetes.helper_image: \"Busy Box\" is not an image name"),
         ("database_url: mysql://secret@host", "database_url: write postgres://"),

@@ -25,7 +25,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
 
     let utf16: Vec<u8> = format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let json = "{\n\t\"name\": \"résumé\", \"script\": \"echo one\\necho two\\n\", \"env\": {\"EPOCHS\": 3},\n\
-                \t\"resources\": {\"cpu\": 4, \"gpus\": \"0\"}, \"maxRunTime\": \"90m\", \"image\": null\n}";
+                \t\"resources\": {\"cpu\": 4, \"gpus\": \"0.0\"}, \"maxRunTime\": \"90m\", \"image\": null\n}";
     let anchors =
         CLEAN.replace("resources:\n  cpu: 4\n", "x-small: &small {cpu: 4, gpus: 8}\nresources:\n  <<: *small\n");
     for (how, bytes) in [
@@ -75,7 +75,7 @@ fn i3_a_bad_file_gets_its_line_its_field_and_a_hint() {
         ("command: [a]\nenv:\n\tA: b", "job.yaml:3: "),
         ("command: [a]\n---\ncommand: [b]", "job.yaml:3: "),
         ("echo hi", "job.yaml:1: the file is a single value"),
-        ("# nothing\n", "command: there is nothing to run"),
+        ("# nothing\n", "job.yaml: there is nothing to run"),
     ] {
         let error = read(text).unwrap_err();
         assert!(error.starts_with(expected), "{text:?} gave: {error}");

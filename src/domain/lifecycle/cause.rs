@@ -38,6 +38,8 @@ pub(super) enum Blame {
     Infrastructure,
     /// Spends nothing.
     Scheduler,
+    /// Spends nothing either: other work may hold the room for days.
+    Crowding,
     /// Another attempt would end the same way.
     Final,
 }
@@ -47,8 +49,9 @@ pub(super) fn blame(reason: Reason) -> Blame {
     match reason {
         Completed => Blame::Success,
         NonzeroExit | OutOfMemory | Sigkill => Blame::Program,
-        Evicted | RejectedByNode | ReplicaLost | NodeLost | NamespaceQuota | Stopped => Blame::Infrastructure,
+        Evicted | RejectedByNode | ReplicaLost | NodeLost | Stopped => Blame::Infrastructure,
         Preempted => Blame::Scheduler,
+        NamespaceQuota => Blame::Crowding,
         CommandNotStarted | RunTimeExceeded | ImageUnavailable | Unschedulable | VolumeProblem | StartDeadline
         | ApiRefused | LauncherUnavailable | Internal | Unreadable => Blame::Final,
         Unspecified | AwaitingApproval | AwaitingCapacity | ExceedsCapacity | Paused | Killed => Blame::Final,

@@ -9,13 +9,14 @@ use std::time::Duration;
 pub use cause::Cause;
 use cause::{Blame, blame, sentences};
 use jiff::Timestamp;
-pub use replica::Sighting;
+pub use replica::{MAX_WARNINGS, Sighting};
 pub use state::{End, State, Then};
 
 use super::{Error, Result, id::TaskId, spec::Spec, time};
 use crate::proto::{Attempt, Event, EventType, Reason, Task, TaskKind};
 
 const MAX_BACKOFF: Duration = Duration::from_secs(300);
+const MAX_WAIT_FOR_ROOM: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Copy)]
 pub struct RetryRules {
@@ -243,7 +244,9 @@ impl Step<'_> {
         let (then, outlook) = match blame(cause.reason) {
             Blame::Success => (Then::End(End::Succeeded), String::new()),
             Blame::Final => (failed, String::new()),
-            Blame::Scheduler => (Then::Requeue, "It goes back to the queue, and keeps its retries.".into()),
+            Blame::Scheduler | Blame::Crowding => {
+                (Then::Requeue, "It goes back to the queue, and keeps its retries.".into())
+            }
             Blame::Program if self.task.retries < max_retries => {
                 self.task.retries += 1;
                 (Then::Requeue, format!("Retry {} of {max_retries} follows.", self.task.retries))
@@ -274,8 +277,11 @@ impl Step<'_> {
         }
         let reason = self.task.reason();
         if next == State::Queued && blame(reason) != Blame::Scheduler {
-            let failures = (self.task.retries + self.task.faults).unsigned_abs();
-            let wait = time::backoff(rules.backoff, MAX_BACKOFF, failures);
+            let (most, failures) = match blame(reason) {
+                Blame::Crowding => (MAX_WAIT_FOR_ROOM, self.task.attempt_number()),
+                _ => (MAX_BACKOFF, self.task.retries + self.task.faults),
+            };
+            let wait = time::backoff(rules.backoff, most, failures.unsigned_abs());
             self.task.retry_time = Some(time::to_proto(time::after(self.now, wait)));
         }
         self.enter(next, reason, self.task.message.clone());

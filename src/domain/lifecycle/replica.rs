@@ -8,7 +8,8 @@ use crate::{
     proto::{Event, EventType, Reason, Replica, ReplicaState},
 };
 
-const MAX_WARNINGS: usize = 16;
+/// Per replica.
+pub const MAX_WARNINGS: usize = 16;
 
 /// One look at a replica. Its messages are worded to follow the replica's name.
 #[derive(Debug, Clone, Default, PartialEq)]

@@ -89,9 +89,12 @@ impl Cluster {
     pub async fn create(&self, replica: &Handle, pod: &Pod) -> Result<(), LaunchError> {
         match self.call(self.pods(&replica.namespace).create(&PostParams::default(), pod)).await {
             Ok(_) => Ok(()),
-            // Admission comes before the check for a duplicate, so a repeat can meet any refusal.
-            Err(KubeError::Api(status)) if status.code < 500 && self.get(replica).await?.is_some() => Ok(()),
-            Err(error) => Err(refusal(&error).map_or_else(|| error.into(), LaunchError::Permanent)),
+            // Admission comes before the check for a duplicate, so a repeat can meet any error.
+            Err(error) => match (self.get(replica).await, refusal(&error)) {
+                (Ok(Some(_)), _) => Ok(()),
+                (Ok(None), Some(refusal)) => Err(LaunchError::Permanent(refusal)),
+                _ => Err(error.into()),
+            },
         }
     }
 

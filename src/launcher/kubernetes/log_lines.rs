@@ -3,6 +3,9 @@
 //! The kubelet can only resume at a whole second. Many lines may share a time, and stdout and stderr are stamped
 //! apart, so times do not even ascend. Our place is therefore an anchor, the first line with the highest time so
 //! far, and the lines and bytes that we have had since it began.
+//!
+//! At the end of a rotated file the kubelet goes on with the newest one. If it is far behind, it skips those between
+//! without a word. That shows only as a leap in time, so after such a leap the anchor has to be found again.
 
 use bytes::Buf;
 use jiff::{SignedDuration, Timestamp};
@@ -11,6 +14,8 @@ use crate::launcher::Output;
 
 /// More than lines are ever out of order by.
 const DISORDER: SignedDuration = SignedDuration::from_secs(2);
+/// The least time between two rotations that a kubelet can be set to, in nanoseconds.
+const FILE_LIFE: i64 = 3_000_000_000;
 const MAX_STAMP: usize = 40;
 pub const ROTATED: &str = "output may be missing here: the node rotated the log before it was collected";
 
@@ -23,18 +28,20 @@ pub struct Position {
     bytes: i64,
     /// When we last got any, in Unix nanoseconds.
     received: i64,
+    /// The time that a doubted response leapt to. We have had any part of a line from before it.
+    leap: i64,
 }
 
 impl From<&[u8]> for Position {
     fn from(mut bytes: &[u8]) -> Self {
-        let [anchor, lines, bytes, received] = [(); 4].map(|()| bytes.try_get_i64_le().unwrap_or(0));
-        Self { anchor, lines, bytes, received }
+        let [anchor, lines, bytes, received, leap] = [(); 5].map(|()| bytes.try_get_i64_le().unwrap_or(0));
+        Self { anchor, lines, bytes, received, leap }
     }
 }
 
 impl Position {
     pub fn encode(self) -> Vec<u8> {
-        [self.anchor, self.lines, self.bytes, self.received].map(i64::to_le_bytes).concat()
+        [self.anchor, self.lines, self.bytes, self.received, self.leap].map(i64::to_le_bytes).concat()
     }
 
     /// Where to ask the kubelet to begin.
@@ -55,6 +62,8 @@ enum Mode {
     /// The rest of a line whose beginning was rotated away, and of which we may have had any part.
     Dropping,
     Live,
+    /// The response may have skipped a file, and is of no more use.
+    Doubting,
 }
 
 /// Reads one response.
@@ -65,12 +74,14 @@ pub struct Decoder {
     /// The time of the line under way, in Unix milliseconds, once its stamp has been read.
     line: Option<i64>,
     failed: bool,
+    /// When the response began, in Unix nanoseconds. No rotation before that can have made it skip.
+    opened: i64,
 }
 
 impl Decoder {
-    pub fn new(position: Position) -> Self {
+    pub fn new(position: Position, now: Timestamp) -> Self {
         let mode = if position.anchor == 0 { Mode::Live } else { Mode::Seeking };
-        Self { position, mode, stamp: Vec::new(), line: None, failed: false }
+        Self { position, mode, stamp: Vec::new(), line: None, failed: false, opened: now.as_nanosecond() as i64 }
     }
 
     /// Whether everything before the point that the response has reached is accounted for.
@@ -78,21 +89,35 @@ impl Decoder {
         matches!(self.mode, Mode::Live | Mode::Dropping)
     }
 
+    /// Whether the last line came so late that whole files may have come and gone since it was written.
+    pub fn is_behind(&self) -> bool {
+        self.position.received - self.position.anchor.max(self.opened) >= FILE_LIFE
+    }
+
+    pub fn is_in_doubt(&self) -> bool {
+        self.mode == Mode::Doubting
+    }
+
     /// Whether the kubelet wrote an error into the response. It has no stamp, and is not the job's output.
     pub fn has_failed(&self) -> bool {
         self.failed || !self.stamp.is_empty()
     }
 
+    /// Whether that error came from the container runtime, which the kubelet asks only at the end of the file.
+    pub fn lost_its_container(&self) -> bool {
+        self.failed && self.stamp == b"rpc"
+    }
+
     pub fn feed(&mut self, mut bytes: &[u8], now: Timestamp) -> Output {
         let mut output = Output::default();
-        while !bytes.is_empty() && !self.failed {
+        while !bytes.is_empty() && !self.failed && !self.is_in_doubt() {
             bytes = match self.line {
                 None => self.read_stamp(bytes, &mut output),
                 Some(time) => self.read_text(bytes, time, &mut output),
             };
-        }
-        if !output.text.data().is_empty() {
-            self.position.received = now.as_nanosecond() as i64;
+            if !output.text.data().is_empty() {
+                self.position.received = now.as_nanosecond() as i64;
+            }
         }
         Output { position: self.position.encode(), ..output }
     }
@@ -106,17 +131,23 @@ impl Decoder {
         let (stamp, rest) = bytes.split_at(end.unwrap_or(0));
         self.stamp.extend(stamp);
         let time = str::from_utf8(&self.stamp).ok().and_then(|stamp| stamp.parse::<Timestamp>().ok());
-        self.stamp.clear();
         let Some((time, text)) = time.zip(rest.strip_prefix(b" ")) else {
             // A response can begin inside a long line. Later, only an error has no stamp.
             self.failed = self.mode != Mode::Seeking;
+            if !self.failed {
+                self.stamp.clear();
+            }
             self.line = Some(0);
             return rest;
         };
+        self.stamp.clear();
         self.line = Some(time.as_millisecond());
         let time = time.as_nanosecond() as i64;
-        if time > self.position.anchor {
-            let (torn, in_place) = (self.position.bytes > 0 && time <= self.position.received, self.mode == Mode::Live);
+        if self.mode == Mode::Live && time - self.position.anchor >= FILE_LIFE && self.is_behind() {
+            (self.mode, self.position.leap) = (Mode::Doubting, time);
+        } else if time > self.position.anchor {
+            let torn = (self.position.bytes > 0 && time <= self.position.received) || time < self.position.leap;
+            let in_place = self.mode == Mode::Live;
             output.gap = output.gap.or((!in_place).then_some(ROTATED));
             self.mode = if torn && !in_place { Mode::Dropping } else { Mode::Live };
             self.position = Position { anchor: time, lines: 0, bytes: 0, ..self.position };
@@ -141,7 +172,7 @@ impl Decoder {
             self.line = None;
         }
         match self.mode {
-            Mode::Seeking => {}
+            Mode::Seeking | Mode::Doubting => {}
             Mode::Replaying { lines: 0, bytes } => self.replay(0, bytes - length as i64),
             Mode::Replaying { lines, bytes } => self.replay(lines - i64::from(whole), bytes),
             Mode::Dropping | Mode::Live => {
@@ -174,7 +205,7 @@ mod tests {
     fn collect(responses: &[&[u8]], piece: usize) -> Vec<u8> {
         let (mut collected, mut position) = (Vec::new(), Vec::new());
         for response in responses {
-            let mut decoder = Decoder::new(position.as_slice().into());
+            let mut decoder = Decoder::new(position.as_slice().into(), NOW);
             for piece in response.chunks(piece) {
                 let output = decoder.feed(piece, NOW);
                 collected.extend(output.gap.map_or(&b""[..], |_| b"<gap>"));
@@ -209,6 +240,17 @@ mod tests {
     }
 
     #[test]
+    fn a_leap_in_time_is_doubted_only_in_a_response_that_has_fallen_behind() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        for (received, expected) in [(2, &b"a\nz\n"[..]), (30, b"a\n")] {
+            let mut decoder = Decoder::new(Position::default(), at(1));
+            let outputs = [decoder.feed(&line(1, b"a\n"), at(received)), decoder.feed(&line(25, b"z\n"), at(31))];
+            assert_eq!(outputs.map(|output| output.text.data().to_vec()).concat(), expected);
+            assert_eq!(decoder.is_in_doubt(), received == 30);
+        }
+    }
+
+    #[test]
     fn a_line_that_a_rotation_tore_is_not_repeated() {
         let after = [line(5, b"20%\r30%\n"), line(6, b"done\n")].concat();
         assert_eq!(collect(&[&line(1, b"10%\r20%\r"), &after], 7), b"10%\r20%\r<gap>done\n");
@@ -222,8 +264,8 @@ mod tests {
 
     #[test]
     fn the_kubelets_own_errors_are_not_output() {
-        let mut decoder = Decoder::new(Position::default());
+        let mut decoder = Decoder::new(Position::default(), NOW);
         let output = decoder.feed(&[&line(1, b"a\n")[..], b"rpc error: code = NotFound"].concat(), NOW);
-        assert_eq!((output.text.data(), decoder.has_failed()), (&b"a\n"[..], true));
+        assert_eq!((output.text.data(), decoder.has_failed(), decoder.lost_its_container()), (&b"a\n"[..], true, true));
     }
 }

@@ -82,14 +82,15 @@ pub fn collect(
                 timestamps: true,
                 ..LogParams::default()
             };
-            let mut decoder = Decoder::new(position);
+            let mut decoder = Decoder::new(position, Timestamp::now());
             let (mut answered, mut finished, mut carried) = (true, false, 0);
             match cluster.call(api.log_stream(&name, &options)).await {
                 Ok(response) => {
                     let (mut response, mut ended) = (pin!(response), pin!(end(&pods, &replica, &mut bell)));
                     let mut running = follow;
                     loop {
-                        let patience = if running { Duration::MAX } else { cluster.request_timeout };
+                        // A connection that was dropped without a word looks like a silent job.
+                        let patience = if running { cluster.watch_timeout * 5 } else { cluster.request_timeout };
                         let read = tokio::select! {
                             read = timeout(patience, response.read(&mut buffer)) => read,
                             stage = &mut ended, if running => {
@@ -100,6 +101,9 @@ pub fn collect(
                         };
                         let Ok(Ok(count @ 1..)) = read else {
                             finished = matches!(read, Ok(Ok(_)));
+                            if read.is_err() {
+                                failures = 0;
+                            }
                             break;
                         };
                         carried += count;
@@ -107,6 +111,9 @@ pub fn collect(
                         if output.gap.is_some() || !output.text.data().is_empty() {
                             failures = 0;
                             yield output;
+                        }
+                        if decoder.is_in_doubt() {
+                            break;
                         }
                     }
                 }
@@ -122,7 +129,7 @@ pub fn collect(
             failures += 1;
             let pause = backoff(Duration::from_millis(200), Duration::from_secs(10), failures);
             if follow {
-                followed_to_end = in_order;
+                followed_to_end = in_order && !decoder.is_behind() && (!decoder.has_failed() || decoder.lost_its_container());
                 // A stream usually ends because its container has, which the watch tells a moment later.
                 let _ = timeout(pause.max(Duration::from_secs(finished.into())), end(&pods, &replica, &mut bell)).await;
                 continue;

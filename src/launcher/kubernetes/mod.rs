@@ -17,7 +17,7 @@ use std::{
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
-use k8s_openapi::api::core::v1::Pod;
+
 use kube::{Client, Config};
 use serde::Deserialize;
 use tokio_util::task::AbortOnDropHandle;
@@ -31,12 +31,11 @@ use crate::{
         Error, Result,
         amount::Capacity,
         error::AtField,
-        lifecycle::{Cause, Sighting},
+        lifecycle::Sighting,
         spec::{check_dns_label, check_image, check_label_key},
         yaml,
     },
     plan::Plan,
-    proto::Reason,
 };
 
 pub const NAME: &str = "kubernetes";
@@ -155,9 +154,7 @@ impl Launcher for Kubernetes {
     }
 
     async fn start(&self, replica: &Handle, definition: &str) -> Result<(), LaunchError> {
-        let damaged = |error| Cause::new(Reason::Unreadable, format!("has a damaged definition: {error}"));
-        let pod: Pod = serde_json::from_str(definition).map_err(|error| LaunchError::Permanent(damaged(error)))?;
-        self.cluster.create(replica, &pod).await
+        self.cluster.create(replica, &super::read_definition(definition)?).await
     }
 
     async fn observe(&self, replica: &Handle, look: Look) -> Result<Option<Sighting>, LaunchError> {

@@ -6,12 +6,10 @@ use super::pod::CONTAINER;
 use crate::{
     domain::{
         excerpt,
-        lifecycle::{Cause, Sighting},
+        lifecycle::{Cause, MAX_WARNINGS, Sighting},
     },
     proto::{Reason, ReplicaState},
 };
-
-const MAX_WARNINGS: usize = 16;
 
 /// What the cluster's events add to a pod's status.
 #[derive(Debug, Clone, Default, PartialEq)]

@@ -14,23 +14,26 @@ use std::{
 use nix::{
     errno::Errno,
     sys::{
-        signal::{Signal, killpg},
+        signal::Signal,
         wait::{WaitStatus, wait},
     },
-    unistd::{Pid, getpgid},
+    unistd::Pid,
 };
 
 use super::{
     definition::Definition,
     folder::{Folder, OUTPUT_GREW, STATUS_CHANGED, Status},
     output::Recorder,
+    processes::signal_descendants,
 };
-use crate::domain::{id::TaskId, quoted};
+use crate::domain::quoted;
 
 /// The name that our program is a keeper under. It is not `yard`, so that stopping the server by name spares it.
 pub const PROGRAM_NAME: &str = "keeper";
 
-/// How long a process that left the program's group, and so cannot be killed, may hold its output open.
+/// How often to try before leaving alone a process that cannot be killed, such as another user's.
+const KILLS: u32 = 50;
+/// How long such a process may hold the output open.
 const DRAIN: Duration = Duration::from_secs(1);
 
 pub(super) fn spawn(program: &Path, folder: &Folder, definition: &Definition) -> io::Result<tokio::process::Child> {
@@ -63,15 +66,20 @@ pub fn keep(folder: PathBuf) -> io::Result<()> {
 
     let folder = Folder(folder);
     let definition = folder.definition()?;
-    let report = |status| folder.set_status(&status).map(|()| ring(STATUS_CHANGED));
+    let report = |status| {
+        // A full disk may pass. Giving up would make a finished job look lost, and run again.
+        while folder.set_status(&status).is_err() && folder.0.exists() {
+            thread::sleep(Duration::from_secs(1));
+        }
+        ring(STATUS_CHANGED);
+        Ok(())
+    };
     folder.set_status(&Status::Starting)?;
     let start = jiff::Timestamp::now().as_millisecond();
     let (group, output) = match start_program(&definition) {
         Ok(started) => started,
         Err(why) => return report(Status::NotStarted { why }),
     };
-    // With a full disk the server learns of the start late, but the program is still kept.
-    let _ = report(Status::Running { start, group: group.as_raw() });
 
     let (recording, recorded) = mpsc::channel::<()>();
     let recorder = Recorder::new(folder.clone());
@@ -79,6 +87,7 @@ pub fn keep(folder: PathBuf) -> io::Result<()> {
         recorder.record(output, || ring(OUTPUT_GREW));
         drop(recording);
     });
+    report(Status::Running { start, group: group.as_raw() })?;
     let (code, stopped) = supervise(group, &watch(group), Duration::from_millis(definition.grace_millis));
     let _ = recorded.recv_timeout(DRAIN);
     report(Status::Exited { start, code, stopped })
@@ -130,35 +139,34 @@ fn reap(leader: Pid, tell: &Sender<Happening>) -> Result<(), mpsc::SendError<Hap
     }
 }
 
-/// Returns the program's exit code, and whether it was told to stop. Its whole group is dead by then.
+/// Returns the program's exit code, and whether it was told to stop. All that it started is dead by then.
 fn supervise(group: Pid, happenings: &Receiver<Happening>, grace: Duration) -> (i32, bool) {
-    let signal = |signal| _ = killpg(group, signal);
     let exit = |happening| if let Happening::Exited(code) = happening { Some(code) } else { None };
     let mut code = happenings.recv().ok().and_then(exit);
     let stopped = code.is_none();
+    let mut all_exit_within = |time: Duration| {
+        let end = Instant::now() + time;
+        loop {
+            match happenings.recv_timeout(end.saturating_duration_since(Instant::now())) {
+                Ok(Happening::Exited(exited)) => code = Some(exited),
+                Ok(Happening::AskedToStop) => {}
+                Ok(Happening::AllExited) => return true,
+                Err(_) => return false,
+            }
+        }
+    };
     if stopped {
         // A script's shell dies at once, but its children have the whole grace period to save.
-        signal(Signal::SIGTERM);
-        let end = Instant::now() + grace;
-        while let Ok(Happening::Exited(exited)) = happenings.recv_timeout(end.saturating_duration_since(Instant::now()))
-        {
-            code = Some(exited);
-        }
+        signal_descendants(group, Signal::SIGTERM);
     }
-    signal(Signal::SIGKILL);
+    let mut wait = if stopped { grace } else { Duration::from_millis(5) };
+    // Again and again, since a process may fork while it is being found.
+    for _ in 0..KILLS {
+        if all_exit_within(std::mem::replace(&mut wait, Duration::from_millis(100))) {
+            break;
+        }
+        signal_descendants(group, Signal::SIGKILL);
+    }
     let code = code.or_else(|| happenings.iter().find_map(exit));
     (code.unwrap_or(128 + Signal::SIGKILL as i32), stopped)
-}
-
-/// Kills what a dead keeper left running. A group's id can be reused, so a member must show the task's id.
-pub(super) fn kill_orphans(group: i32, task: TaskId) {
-    let (group, mark) = (Pid::from_raw(group), format!("YARD_TASK_ID={task}"));
-    let is_ours = |entry: std::fs::DirEntry| {
-        let pid = entry.file_name().to_str().and_then(|pid| pid.parse().ok()).map(Pid::from_raw);
-        let marked = |env: Vec<u8>| env.split(|byte| *byte == 0).any(|entry| entry == mark.as_bytes());
-        pid.is_some() && getpgid(pid) == Ok(group) && std::fs::read(entry.path().join("environ")).is_ok_and(marked)
-    };
-    if std::fs::read_dir("/proc").into_iter().flatten().flatten().any(is_ours) {
-        let _ = killpg(group, Signal::SIGKILL);
-    }
 }

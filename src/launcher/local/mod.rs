@@ -5,6 +5,7 @@ mod definition;
 mod folder;
 pub mod keeper;
 mod output;
+mod processes;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -43,6 +44,7 @@ pub const NAME: &str = "local";
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
+    #[serde(deserialize_with = "yaml::count")]
     pub gpus: u16,
     #[serde(deserialize_with = "yaml::positive")]
     pub max_tasks: u64,
@@ -196,10 +198,13 @@ impl Local {
             return folder.ask_to_stop().map(|()| false);
         }
         if let Some(Status::Running { group, .. }) = folder.status()? {
-            keeper::kill_orphans(group, replica.attempt.task);
+            processes::kill_orphans(nix::unistd::Pid::from_raw(group), replica.attempt);
         }
         remove_tree(&folder.0)?;
         lock(&self.0.assigned).remove(replica);
+        // A keeper that is stuck would otherwise be waited for.
+        lock(&self.0.alive).remove(replica);
+        self.0.output.ring(replica);
         Ok(true)
     }
 
@@ -232,8 +237,7 @@ impl Launcher for Local {
     }
 
     async fn start(&self, replica: &Handle, definition: &str) -> Result<(), LaunchError> {
-        let damaged = |error| Cause::new(Reason::Unreadable, format!("has a damaged definition: {error}"));
-        let definition = serde_json::from_str(definition).map_err(|error| LaunchError::Permanent(damaged(error)))?;
+        let definition = super::read_definition(definition)?;
         self.blocking(replica, move |launcher, replica| launcher.launch(replica, definition)).await
     }
 

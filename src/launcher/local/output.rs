@@ -1,5 +1,6 @@
 //! A replica's output on its way from the keeper to the server: numbered files of frames, each a time in Unix
-//! milliseconds (8 bytes), a length (4 bytes) and that many bytes. Numbers are little-endian.
+//! milliseconds (8 bytes), a length (4 bytes) and that many bytes. Numbers are little-endian. An empty frame stands
+//! for output that the disk had no room for.
 
 use std::{
     fs::{self, File},
@@ -36,23 +37,20 @@ impl Recorder {
 
     pub fn record(mut self, mut output: impl Read, grew: impl Fn()) {
         let mut frame = vec![0; HEADER + MAX_FRAME];
+        let mut lost = false;
         while let Ok(length @ 1..) = output.read(&mut frame[HEADER..]) {
             let mut header = &mut frame[..HEADER];
             header.put_i64_le(jiff::Timestamp::now().as_millisecond());
             header.put_u32_le(length as u32);
-            if self.write(&frame[..HEADER + length]).is_err() {
-                // The disk is full. A skipped number tells the reader that something is missing.
-                self.segment += 2;
-                (self.file, self.written) = (None, 0);
-            }
+            lost = self.write(&frame[..HEADER + length], lost).is_err();
             grew();
         }
-        if let Some(file) = self.file {
-            let _ = file.sync_data();
-        }
+        let _ = self.write(&[], lost);
+        let _ = self.file.map(|file| file.sync_data());
     }
 
-    fn write(&mut self, frame: &[u8]) -> io::Result<()> {
+    /// Whole or not at all.
+    fn write(&mut self, frame: &[u8], after_gap: bool) -> io::Result<()> {
         if self.written >= SEGMENT_BYTES {
             (self.segment, self.file, self.written) = (self.segment + 1, None, 0);
             if let Some(oldest) = self.segment.checked_sub(MAX_SEGMENTS) {
@@ -61,10 +59,12 @@ impl Recorder {
         }
         let file = match &mut self.file {
             Some(file) => file,
-            none => none.insert(File::create(self.folder.segment(self.segment))?),
+            none => none.insert(File::options().append(true).create(true).open(self.folder.segment(self.segment))?),
         };
-        self.written += frame.len();
-        file.write_all(frame)
+        let bytes = if after_gap { &[&[0; HEADER], frame].concat() } else { frame };
+        file.write_all(bytes).inspect_err(|_| _ = file.set_len(self.written as u64))?;
+        self.written += bytes.len();
+        Ok(())
     }
 }
 
@@ -133,6 +133,11 @@ fn read(folder: &Folder, from: Position) -> io::Result<Option<Output>> {
     while let (Ok(time), Ok(length)) = (rest.try_get_i64_le(), rest.try_get_u32_le())
         && let Some((data, more)) = rest.split_at_checked(length as usize)
     {
+        if data.is_empty() && to != from {
+            break;
+        } else if data.is_empty() {
+            output.gap = Some("output is missing here: the disk was full");
+        }
         output.text.push(time, data);
         to.offset += (HEADER + data.len()) as u64;
         rest = more;
@@ -140,7 +145,7 @@ fn read(folder: &Folder, from: Position) -> io::Result<Option<Output>> {
     if to == from {
         let Some(next) = next else { return Ok(None) };
         let whole = file.is_some() && bytes.is_empty() && next == from.segment + 1;
-        output.gap = (!whole).then_some("output is missing here: the server fell too far behind, or the disk was full");
+        output.gap = (!whole).then_some("output is missing here: the server fell too far behind");
         to = Position { segment: next, offset: 0 };
     }
     Ok(Some(Output { position: to.encode(), ..output }))
@@ -166,6 +171,19 @@ mod tests {
             position = output.position.as_slice().into();
         }
         (data, gaps)
+    }
+
+    #[test]
+    fn what_could_not_be_written_is_one_gap() {
+        let temporary = tempfile::tempdir().unwrap();
+        let folder = Folder(temporary.path().join("not yet"));
+        let (tries, pieces) = (std::cell::Cell::new(0), Read::chain(&b"lost"[..], &b"lost"[..]).chain(&b"kept"[..]));
+        Recorder::new(folder.clone()).record(pieces, || {
+            if tries.replace(tries.get() + 1) == 1 {
+                fs::create_dir(&folder.0).unwrap();
+            }
+        });
+        assert_eq!((read_all(&folder), folder.segments().unwrap()), ((b"kept".to_vec(), 1), vec![0]));
     }
 
     #[test]

@@ -1,7 +1,10 @@
 //! Serving a log a page at a time, from its start, a cursor or its last lines.
 
 use prost::Message;
-use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, QueryTrait, Select};
+use sea_orm::{
+    ColumnTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, QueryTrait, Select,
+    sea_query::{Expr, Func},
+};
 
 use super::Kind;
 use crate::{
@@ -47,7 +50,16 @@ impl Store {
         Ok(last.one(&self.0.logs.connections.readers).await?.unwrap_or(0))
     }
 
-    /// Some of what follows `after`. Empty at the end of what is stored.
+    /// A place before all that was written since `time`, if anything was. Finding it reads nothing older.
+    pub async fn log_since(&self, permit: &Permit<TaskId>, time: i64) -> Result<Option<LogPlace>> {
+        let start = Func::min(sea_orm::ExprTrait::sub(Expr::col(Column::EndOffset), Expr::col(Column::Size)));
+        let since =
+            log_chunk::Entity::find().filter(Column::TaskId.eq(permit.subject().0)).filter(Column::LastTime.gte(time));
+        let start = since.select_only().expr(start).into_tuple::<Option<i64>>();
+        Ok(start.one(&self.0.logs.connections.readers).await?.flatten())
+    }
+
+    /// Some of what follows `after`; none at the end of what is stored. A chunk from before `since` has no data.
     pub async fn log(&self, permit: &Permit<TaskId>, filter: &LogFilter, after: LogPlace) -> Result<Vec<Chunk>> {
         let readers = &self.0.logs.connections.readers;
         let following = chunks(permit, filter).filter(Column::EndOffset.gt(after)).order_by_asc(Column::EndOffset);
@@ -106,7 +118,6 @@ fn chunks(permit: &Permit<TaskId>, filter: &LogFilter) -> Select<log_chunk::Enti
         .filter(Column::TaskId.eq(permit.subject().0))
         .apply_if(filter.attempt, |query, attempt| query.filter(Column::Attempt.eq(attempt)))
         .apply_if(filter.replica.as_ref(), |query, replica| query.filter(Column::Replica.eq(replica)))
-        .apply_if(filter.since, |query, since| query.filter(Column::LastTime.gte(since)))
 }
 
 fn unpack(row: &log_chunk::Model) -> Option<LogText> {
@@ -120,7 +131,9 @@ fn text(row: &log_chunk::Model) -> LogText {
 fn chunk(row: log_chunk::Model, after: LogPlace, since: Option<i64>) -> Chunk {
     let size = format_bytes(row.size.unsigned_abs());
     let note = |what: String| (LogText::gap(row.last_time, &what).data().to_vec(), true);
-    let (data, gap) = if row.kind == Kind::Cut as i32 {
+    let (data, gap) = if since.is_some_and(|since| row.last_time < since) {
+        (Vec::new(), false)
+    } else if row.kind == Kind::Cut as i32 {
         note(format!("{size} of output were dropped here, since the log passed its size limit"))
     } else if let Some(text) = unpack(&row) {
         let read = usize::try_from(after - (row.end_offset - row.size)).unwrap_or(0);
