@@ -72,7 +72,7 @@ impl Client {
         let url = if address.contains("://") { address.clone() } else { format!("http://{address}") };
         let mut endpoint = transport::Endpoint::from_shared(url).map_err(|_| unusable())?;
         match endpoint.uri().scheme_str() {
-            Some("http") => {}
+            Some("http") if address.contains("://") || endpoint.uri().port().is_some() => {}
             Some("https") => {
                 let tls = endpoint.tls_config(ClientTlsConfig::new().with_native_roots());
                 endpoint = tls.map_err(|error| Failure::Input(format!("cannot set up TLS: {error:?}")))?;

@@ -47,6 +47,11 @@ impl Draft {
         set(&mut message, path, text)
             .map_err(|problem| Failure::Input(format!("{}: {problem}", path.escape_debug())))?;
         self.spec = from_dynamic(&message)?;
+        match path {
+            "command" => self.spec.script = None,
+            "script" => self.spec.command.clear(),
+            _ => {}
+        }
         self.lines.retain(|field, _| !is_within(field, path) && !is_within(path, field));
         Ok(())
     }

@@ -31,7 +31,12 @@ fn explain(status: &Status, address: &str) -> String {
         _ if status.source().is_some() => {
             let cause = std::iter::successors(status.source(), |&cause| cause.source()).last();
             let cause = cause.map(ToString::to_string).unwrap_or_default();
-            format!("cannot reach a server at {address}: {cause}. Start one with `yard serve`, or set YARD_ADDRESS")
+            let hint = if address.starts_with("https://") {
+                "Without a proxy that adds TLS, write http://"
+            } else {
+                "Start one with `yard serve`, or set YARD_ADDRESS"
+            };
+            format!("cannot reach a server at {address}: {cause}. {hint}")
         }
         _ => status.message().to_owned(),
     }

@@ -2,6 +2,7 @@
 
 use std::process::ExitCode;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use comfy_table::{Table, presets::NOTHING};
 use jiff::Timestamp;
 
@@ -19,7 +20,7 @@ const FULL_TIME: &str = "%F %T %Z";
 #[derive(clap::Args)]
 pub struct List {
     /// Only tasks in these states, such as queued,running
-    #[arg(long, value_delimiter = ',', value_parser = state)]
+    #[arg(long, value_delimiter = ',', ignore_case = true, value_parser = state())]
     state: Vec<TaskState>,
     /// Only tasks with this label
     #[arg(short, long, value_name = "KEY=VALUE", value_parser = label)]
@@ -33,13 +34,11 @@ pub struct List {
     pub connection: Connection,
 }
 
-fn state(text: &str) -> std::result::Result<TaskState, String> {
-    let states = (1..).map_while(|number| TaskState::try_from(number).ok());
-    let found =
-        states.clone().find(|state| [state.word(), state.as_str_name()].contains(&text.trim().to_uppercase().as_str()));
-    found.ok_or_else(|| {
-        format!("the states are {}", states.map(|state| state.word().to_lowercase()).collect::<Vec<_>>().join(", "))
-    })
+fn state() -> impl TypedValueParser<Value = TaskState> {
+    let words = (1..).map_while(|number| TaskState::try_from(number).ok()).map(TaskState::word);
+    let state =
+        |word: String| TaskState::from_str_name(&format!("TASK_STATE_{}", word.to_uppercase())).unwrap_or_default();
+    PossibleValuesParser::new(words).map(state)
 }
 
 fn label(text: &str) -> std::result::Result<(String, String), &'static str> {

@@ -67,7 +67,9 @@ impl Ids {
         // A mistyped last id must not show only after hours of waiting for the first.
         let mut ids = Vec::new();
         for id in &self.ids {
-            ids.push(client.task(id).await?.id);
+            let task = client.task(id).await?;
+            print::note_if_paused(&task);
+            ids.push(task.id);
         }
         let mut code = ExitCode::SUCCESS;
         for id in ids {

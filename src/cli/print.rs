@@ -12,7 +12,7 @@ use prost_reflect::SerializeOptions;
 
 use crate::{
     domain::time,
-    proto::{self, Event, EventType, TaskState},
+    proto::{self, Event, EventType, Task, TaskState},
 };
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, clap::ValueEnum)]
@@ -106,6 +106,13 @@ pub fn event(event: &Event, time_format: &str, on_stderr: bool) -> String {
 
 pub fn progress(what: &Event) {
     note(event(what, "%H:%M:%S", true));
+}
+
+/// For a command that is about to wait for the task.
+pub fn note_if_paused(task: &Task) {
+    if task.state() == TaskState::Paused {
+        note(format_args!("{} is PAUSED; waiting until it is resumed and ends.", short(&task.id)));
+    }
 }
 
 /// Tells of a lost connection and of its return once, however many streams notice.

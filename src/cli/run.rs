@@ -17,7 +17,8 @@ use super::{
 use crate::{
     domain::{quoted, time::backoff},
     proto::{
-        Event, EventType, GetJobResponse, Job, KillJobRequest, StreamLogsRequest, SubmitJobRequest, SubmitJobResponse,
+        Event, EventType, GetJobResponse, Job, KillJobRequest, ReplicaState, StreamLogsRequest, SubmitJobRequest,
+        SubmitJobResponse,
     },
 };
 
@@ -28,6 +29,9 @@ const SUBMIT_TRIES: u32 = 8;
 pub struct Run {
     /// A spec file in YAML or JSON; - reads standard input
     file: Option<PathBuf>,
+    /// Catches a program's arguments when the `--` was left out.
+    #[arg(hide = true)]
+    stray: Vec<String>,
     /// Print the job's id and return at once
     #[arg(short, long)]
     detach: bool,
@@ -63,6 +67,11 @@ pub struct Run {
 
 impl Run {
     pub fn draft(&self) -> Result<Draft> {
+        if !self.stray.is_empty() {
+            return Err(Failure::Input(
+                "give one spec file, or put -- before a program: yard run -- python train.py".into(),
+            ));
+        }
         let mut draft = match &self.file {
             None => Draft::default(),
             Some(path) if path.as_os_str() == "-" => Draft::read("stdin", std::io::stdin())?,
@@ -157,11 +166,12 @@ impl Run {
         };
         if self.local {
             // No server will be left to come back to.
-            print::note("Stopping the job.");
+            print::note("Stopping the job, which may take its grace period. Ctrl-C again leaves without waiting.");
             client.reply(client.jobs().kill_job(KillJobRequest { id: id.to_owned() }).await)?;
             tokio::select! {
                 _ = &mut shown, if cut_short.is_none() => {}
                 _ = follow::to_end(client, id, |_| {}), if cut_short.is_some() => {}
+                () = interrupts.next() => {}
             }
         } else {
             let id = short(id);
@@ -172,12 +182,15 @@ impl Run {
         cut_short.map_or(Ok(INTERRUPTED.into()), Err)
     }
 
-    /// The last event waits for the log, so that it is the last thing shown.
+    /// News of an exit waits for the log, so that it follows the job's last words.
     async fn show(&self, client: &Client, id: &str) -> Result<ExitCode> {
+        let mut held = Vec::new();
         let progress = |event: &Event| {
             // For a job these say no more than the states around them.
-            if event.r#type() != EventType::Readiness {
-                print::progress(event);
+            held.extend((event.r#type() != EventType::Readiness).then(|| event.clone()));
+            let has_exited = held.first().is_some_and(|first| first.replica_state() == ReplicaState::Exited);
+            if !has_exited || !event.state().is_live() {
+                held.drain(..).for_each(|event| print::progress(&event));
             }
         };
         let log = async {
@@ -185,7 +198,7 @@ impl Run {
             if self.output.is_json() { Ok(()) } else { copy_log(client, request).await }
         };
         let (end, ()) = tokio::try_join!(follow::to_end(client, id, progress), log)?;
-        print::progress(&end);
+        held.iter().chain([&end]).for_each(print::progress);
         if self.output.is_json() {
             print::json(&GetJobResponse { job: Some(Job { task: Some(client.task(id).await?) }) })?;
         }

@@ -49,9 +49,13 @@ fn since(text: &str) -> std::result::Result<Timestamp, String> {
 
 impl Logs {
     pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
+        let task = client.task(&self.id).await?;
+        if self.follow {
+            print::note_if_paused(&task);
+        }
         let request = StreamLogsRequest {
             // In full, since a prefix may have become ambiguous by the time of a reconnect.
-            task_id: client.task(&self.id).await?.id,
+            task_id: task.id,
             follow: self.follow,
             tail: self.tail.map(i64::from),
             since: self.since.map(time::to_proto),

@@ -10,7 +10,7 @@ use std::{sync::Arc, time::Duration};
 use serde::Deserialize;
 
 use crate::{
-    domain::{Error, Result, lifecycle::RetryRules, time::backoff, yaml},
+    domain::{Error, Result, id::AttemptId, lifecycle::RetryRules, time::backoff, yaml},
     launcher::{LaunchError, Launcher},
     proto::TaskState,
     store::System,
@@ -58,15 +58,18 @@ pub struct Control {
 }
 
 impl Control {
-    /// Refuses live attempts of another launcher: this one would take them for lost, and run them again.
+    /// Refuses live attempts that the launcher cannot see: it would take them for lost, and run them again.
+    /// Since every start checks this, one task of each state speaks for all.
     pub async fn check_launcher(&self) -> Result<()> {
         for state in LIVE {
             let Some(summary) = self.store.in_state(state, 0).await?.pop() else { continue };
-            let task = self.store.task(summary.id).await?;
-            if let Some(attempt) = task.attempts.last().filter(|attempt| attempt.launcher != self.launcher.name()) {
-                let (id, launcher) = (task.id, &attempt.launcher);
+            let number = self.store.task(summary.id).await?.attempt_number();
+            let Some(intent) = self.store.intent(AttemptId { task: summary.id, number }).await? else { continue };
+            let other = (intent.launcher != self.launcher.name()).then(|| format!("--launcher {}", intent.launcher));
+            if let Some(flag) = other.or_else(|| self.launcher.cannot_adopt(&intent.replicas.first()?.definition)) {
                 return Err(Error::internal(format!(
-                    "task {id} still runs on the {launcher} launcher; start with --launcher {launcher} until it has ended"
+                    "task {} is still live; start with {flag} until it has ended",
+                    summary.id
                 )));
             }
         }

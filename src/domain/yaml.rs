@@ -29,9 +29,17 @@ impl From<serde_saphyr::Error> for Unreadable {
     fn from(error: serde_saphyr::Error) -> Self {
         let problem = match error.original_error() {
             serde_saphyr::Error::SerdeUnknownField { field, expected, .. } => unknown_key(field, expected),
+            // The bytes are in memory, so only decoding them can fail.
+            serde_saphyr::Error::IOError { .. } => "the file is not UTF-8 text; save it as that".into(),
             other => other.render_with_formatter(&UserMessageFormatter),
         };
         let problem = excerpt(problem.rsplit_once(" at line ").map_or(&problem, |(problem, _)| problem), 600);
+        let hint = if problem.starts_with("mapping values") {
+            "; put text that has `: ` in quotes, or check the indentation"
+        } else {
+            ""
+        };
+        let problem = problem + hint;
         Self { line: error.location().map(|at| at.line()), problem }
     }
 }

@@ -31,6 +31,11 @@ pub trait Launcher: Send + Sync {
     /// What `start` would create for each of the plan's replicas. Creates nothing.
     fn define(&self, plan: &Plan) -> Definitions;
 
+    /// If a live replica with this definition is out of this launcher's sight, the flag that would bring it in.
+    fn cannot_adopt(&self, _definition: &str) -> Option<String> {
+        None
+    }
+
     /// Creates the replica, or adopts it if it exists.
     async fn start(&self, replica: &Handle, definition: &str) -> Result<(), LaunchError>;
 

@@ -1,7 +1,7 @@
 //! The files that the server keeps for clients on its own machine: the admin's token and its address.
 
 use std::{
-    fs::{self, DirBuilder},
+    fs::{self, DirBuilder, File, TryLockError},
     io::{self, Write},
     net::SocketAddr,
     os::unix::fs::DirBuilderExt,
@@ -10,7 +10,7 @@ use std::{
 
 use crate::{
     auth,
-    domain::{ADDRESS_FILE, Error, Result, TOKEN_FILE, access::Caller},
+    domain::{ADDRESS_FILE, Error, Result, TOKEN_FILE, access::Caller, error::AtField},
     store::Store,
 };
 
@@ -22,7 +22,12 @@ fn failed(path: &Path) -> impl Fn(io::Error) -> Error {
 
 /// Specs and logs can hold secrets, so the folder is the server's alone.
 pub fn create(folder: &Path) -> Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(folder).map_err(failed(folder))
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(folder)
+        .map_err(|error| format!("cannot make {} a folder: {error}", folder.display()))
+        .at("data_dir")
 }
 
 /// The file is written before the store learns of it, so a crash between the two locks nobody out.
@@ -39,8 +44,13 @@ pub async fn admin_token(folder: &Path, store: &Store) -> Result<String> {
     Ok(token)
 }
 
-pub fn record_address(folder: &Path, address: SocketAddr) -> Result<()> {
-    write(folder, ADDRESS_FILE, &address.to_string())
+/// Of several servers that share the folder, clients find the first. That lasts while it holds what this returns.
+pub fn record_address(folder: &Path, address: SocketAddr) -> Result<File> {
+    let lock = File::open(folder).map_err(failed(folder))?;
+    if !matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) {
+        write(folder, ADDRESS_FILE, &address.to_string())?;
+    }
+    Ok(lock)
 }
 
 /// Whole or not at all, with mode 0600.

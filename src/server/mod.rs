@@ -38,7 +38,7 @@ pub struct Server {
     shutdown: CancellationToken,
     grpc: AbortOnDropHandle<Result<()>>,
     control: AbortOnDropHandle<()>,
-    _claim: Claim,
+    _claims: (Claim, std::fs::File),
 }
 
 impl Server {
@@ -75,11 +75,11 @@ impl Server {
         control.check_launcher().await?;
 
         let address = reachable(listening);
-        data_dir::record_address(&folder, address)?;
+        let recorded = data_dir::record_address(&folder, address)?;
         let grpc = grpc::serve(Arc::new(api), config.grpc.clone(), incoming, shutdown.clone());
         let (grpc, control) =
             (AbortOnDropHandle::new(tokio::spawn(grpc)), AbortOnDropHandle::new(tokio::spawn(control.run())));
-        Ok(Self { address, admin_token, listening, shutdown, grpc, control, _claim: claim })
+        Ok(Self { address, admin_token, listening, shutdown, grpc, control, _claims: (claim, recorded) })
     }
 
     /// Ends streams with UNAVAILABLE and lets calls finish. Tasks run on.

@@ -11,6 +11,7 @@ use sea_orm::{
     TransactionOptions, TransactionTrait,
     sqlx::{
         self, Connection, PgConnection,
+        postgres::PgConnectOptions,
         sqlite::{SqliteJournalMode, SqliteSynchronous},
     },
 };
@@ -83,8 +84,12 @@ impl Database {
                 }
             }
             Self::Postgres(url) => {
-                let failed = |error| Error::Unavailable(format!("{error}"));
-                let connecting = tokio::time::timeout(Duration::from_secs(10), PgConnection::connect(url));
+                let options: PgConnectOptions =
+                    url.parse().map_err(|error| Error::invalid("database_url", format!("{error}")))?;
+                let (host, port) = (options.get_host(), options.get_port());
+                let failed =
+                    |error| Error::invalid("database_url", format!("cannot use PostgreSQL at {host}:{port}: {error}"));
+                let connecting = tokio::time::timeout(Duration::from_secs(10), PgConnection::connect_with(&options));
                 let mut session = connecting.await.unwrap_or(Err(sqlx::Error::PoolTimedOut)).map_err(failed)?;
                 let locked: bool = sqlx::query_scalar(SERVER_LOCK).fetch_one(&mut session).await.map_err(failed)?;
                 Ok(locked.then_some(Claim::Session(session)))

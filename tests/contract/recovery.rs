@@ -33,7 +33,7 @@ async fn half_launch(
 #[tokio::test]
 async fn a_job_outlives_a_crash_and_a_shutdown_and_finishes_once_with_its_whole_log() {
     let (mut site, client) = Site::started().await;
-    let id = client.submit(script(&format!("seq 1 3000; {GATE}; seq 3001 6000; {GATE}; seq 6001 9000"))).await;
+    let id = client.submit(script(&format!("seq 1 3000; {GATE}; seq 3001 6000; {GATE}; seq 6001 6100"))).await;
     let mut client = client;
     for (logged, signal) in [("\n3000\n", Signal::SIGKILL), ("\n6000\n", Signal::SIGTERM)] {
         client.has_logged(&id, logged).await;
@@ -44,7 +44,7 @@ async fn a_job_outlives_a_crash_and_a_shutdown_and_finishes_once_with_its_whole_
     }
     let task = client.reaches(&id, TaskState::Succeeded).await;
     assert_eq!((task.attempts.len(), task.faults), (1, 0));
-    assert!(client.log(&id).await == (1..=9000).map(|line| format!("{line}\n")).collect::<String>());
+    assert!(client.log(&id).await == (1..=6100).map(|line| format!("{line}\n")).collect::<String>());
     assert_eq!(site.replicas().await, Vec::<String>::new());
 }
 

@@ -119,6 +119,8 @@ async fn flags_override_the_file_and_a_dry_run_prints_a_file_that_means_the_same
         server.run(&["run", "job.yaml"]).await.error(),
         "job.yaml:2: max_runtime: unknown key; did you mean `max_run_time`?",
     );
+    assert_contains(server.run(&["run", "python", "train.py"]).await.error(), "put -- before a program");
+    assert_contains(server.run(&["list", "--address", "127.0.0.1"]).await.error(), "write HOST:PORT");
     for gpus in ["0.5", "-1"] {
         assert_contains(server.run(&["run", "--gpus", gpus, "--", "ls"]).await.error(), "whole number");
     }

@@ -101,11 +101,17 @@ async fn no_process_outlives_its_job_even_if_the_keeper_is_killed() {
 }
 
 #[tokio::test]
-async fn a_working_folder_that_is_missing_is_named() {
+async fn a_folder_or_program_that_is_missing_is_named_with_a_hint() {
     let (_site, client) = Site::started().await;
     let task = client
         .reaches(&client.submit(json!({"script": "true", "working_dir": "/no/such"})).await, TaskState::Failed)
         .await;
     assert_eq!(task.reason(), Reason::CommandNotStarted);
     assert_contains(task.message, "could not enter /no/such");
+    for (program, hint) in [("./train.sh", "set `working_dir`"), ("echo hi", "use `script`")] {
+        assert_contains(
+            client.reaches(&client.submit(json!({"command": [program]})).await, TaskState::Failed).await.message,
+            hint,
+        );
+    }
 }

@@ -130,3 +130,32 @@ async fn the_documented_configuration_is_accepted() {
         .await;
     assert_eq!(server.run(&["run", "--", "echo", "hi"]).await.ok(), "hi\n");
 }
+
+#[tokio::test]
+async fn a_server_that_could_not_see_a_running_job_does_not_start() {
+    let (mut site, client) = Site::started().await;
+    client.reaches(&client.submit(script("sleep 300")).await, TaskState::Running).await;
+    site.server.crash().await;
+    let mut elsewhere = site.server.serve("127.0.0.1:0");
+    elsewhere.args(["--data-dir", "other", "--database-url", "sqlite://data/yard.db"]);
+    assert_contains(
+        Ran::of(&mut elsewhere).await.error(),
+        &format!("start with --data-dir {}", site.server.data_dir().display()),
+    );
+}
+
+#[tokio::test]
+async fn a_second_server_in_one_data_folder_leaves_the_first_ones_address() {
+    let ((site, _), mut second) = (Site::started().await, Server::new(json!({})));
+    let mut serve = site.server.serve("127.0.0.1:0");
+    serve.args(["--database-url", "sqlite://second.db"]);
+    second.start_as(serve).await;
+    assert_eq!(fs::read_to_string(site.server.data_dir().join("address")).unwrap().trim(), site.server.address);
+}
+
+#[tokio::test]
+async fn a_tilde_in_the_configuration_is_the_home_folder() {
+    let mut server = Server::new(json!({}));
+    server.config["data_dir"] = json!("~/data");
+    assert_eq!(server.start().await.list().await, []);
+}

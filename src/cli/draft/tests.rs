@@ -74,12 +74,14 @@ fn i3_a_bad_file_gets_its_line_its_field_and_a_hint() {
         ("command: [a]\nname: a\nname: b", "job.yaml:3: duplicate"),
         ("command: [a]\nenv:\n\tA: b", "job.yaml:3: "),
         ("command: [a]\n---\ncommand: [b]", "job.yaml:3: "),
+        ("script: echo a: b", "job.yaml:1: mapping values are not allowed in this context; put text"),
         ("echo hi", "job.yaml:1: the file is a single value"),
         ("# nothing\n", "job.yaml: there is nothing to run"),
     ] {
         let error = read(text).unwrap_err();
         assert!(error.starts_with(expected), "{text:?} gave: {error}");
     }
+    assert_eq!(read(b"script: caf\xe9").unwrap_err(), "job.yaml: the file is not UTF-8 text; save it as that");
 }
 
 #[test]
@@ -104,5 +106,7 @@ fn a_flag_overrides_one_value_and_takes_the_blame_for_it() {
     assert_eq!((draft.spec.env["A"].as_str(), draft.spec.env["EPOCHS"].as_str()), ("x,y=z", "3"));
     assert_eq!((draft.spec.labels["a.b/c"].as_str(), draft.spec.tolerations[0].key()), ("3.10", "gpu"));
     assert!(draft.check().unwrap_err().to_string().starts_with("resources.cpu: \"x\""));
+    draft.set("command", "[ls]").unwrap();
+    assert_eq!((draft.spec.command.len(), &draft.spec.script), (1, &None));
     assert_eq!(draft.set("imag", "a").unwrap_err().to_string(), "imag: unknown key; did you mean `image`?");
 }

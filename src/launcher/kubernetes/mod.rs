@@ -30,7 +30,7 @@ use crate::{
     domain::{
         Error, Result,
         amount::Capacity,
-        error::AtField,
+        error::{AtField, require},
         lifecycle::Sighting,
         spec::{check_dns_label, check_image, check_label_key},
         yaml,
@@ -73,6 +73,7 @@ impl Default for Settings {
 impl Settings {
     pub fn check(&self) -> Result<()> {
         self.namespace.as_deref().map_or(Ok(()), check_dns_label).at("namespace")?;
+        require(self.watch_timeout.as_secs() <= 290, || "must be at most 290s".into()).at("watch_timeout")?;
         check_image(&self.helper_image).at("helper_image")?;
         check_label_key(&self.gpu_resource).at("gpu_resource")?;
         check_label_key(&self.gpu_type_label).at("gpu_type_label")

@@ -17,16 +17,19 @@ pub const FINALIZER: &str = "marshalyard.io/outcome";
 pub const INSTALLATION_LABEL: &str = "marshalyard.io/installation";
 
 /// Runs the script `$1`. A shell passes no signal on, and a container dies with its first process. So this one
-/// sends SIGTERM to everything else in the container, and stays until all of that has ended.
+/// sends SIGTERM to everything else in the container, and stays until all of that has ended. It also lingers,
+/// since containerd can drop the output that it has not read by the time a container exits.
 const SCRIPT_RUNNER: &str = r#"[ $$ = 1 ] || exec /bin/sh -c "$1" sh
 trap 'yard_stopping=1; kill -TERM -1' TERM
 /bin/sh -c "$1" sh &
 wait $! 2>/dev/null
 code=$?
-[ -n "$yard_stopping" ] || exit $code
-wait $! 2>/dev/null
-code=$?
-while kill -0 -1 2>/dev/null; do sleep 0.2 2>/dev/null || sleep 1; done
+if [ -n "$yard_stopping" ]; then
+  wait $! 2>/dev/null
+  code=$?
+  while kill -0 -1 2>/dev/null; do sleep 0.2 2>/dev/null || sleep 1; done
+fi
+sleep 0.2 2>/dev/null
 exit $code"#;
 
 pub struct Site<'a> {

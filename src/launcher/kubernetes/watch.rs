@@ -20,8 +20,8 @@ pub fn endless<K>(cluster: &Cluster, api: Api<K>, config: Config) -> impl Stream
 where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
 {
-    // kube reconnects a watch that stays silent past this. Kubernetes takes less than 295 seconds.
-    let config = config.timeout(cluster.watch_timeout.as_secs().clamp(1, 290) as u32);
+    // kube reconnects a watch that stays silent past this.
+    let config = config.timeout(cluster.watch_timeout.as_secs().max(1) as u32);
     let list_timeout = cluster.request_timeout;
     async_stream::stream! {
         let mut failures = 0;

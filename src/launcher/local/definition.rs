@@ -22,6 +22,8 @@ pub struct Definition {
     pub create_working_dir: bool,
     pub gpus: usize,
     pub grace_millis: u64,
+    /// The server's, which holds the replica's folder.
+    pub data_dir: String,
 }
 
 impl Definition {
@@ -34,7 +36,7 @@ impl Definition {
     }
 }
 
-pub fn define(plan: &Plan, own_folder: &Path) -> Definitions {
+pub fn define(plan: &Plan, data_dir: &Path, own_folder: &Path) -> Definitions {
     let spec = plan.spec.message();
     let inherited = INHERITED.into_iter().filter_map(|name| Some((name.to_owned(), std::env::var(name).ok()?)));
     let replicas = plan.replicas.iter().map(|replica| {
@@ -48,6 +50,7 @@ pub fn define(plan: &Plan, own_folder: &Path) -> Definitions {
             create_working_dir: spec.working_dir.is_none(),
             gpus: plan.spec.need().gpus as usize,
             grace_millis: plan.spec.grace_period().as_millis() as u64,
+            data_dir: data_dir.to_string_lossy().into_owned(),
         };
         serde_json::json!(definition).to_string()
     });

@@ -114,7 +114,14 @@ fn start_program(definition: &Definition) -> Result<(Pid, PipeReader), String> {
         let child = command.stdin(Stdio::null()).stdout(input.try_clone()?).stderr(input).spawn()?;
         Ok((Pid::from_raw(child.id() as i32), output))
     };
-    start().map_err(|error: io::Error| format!("could not run {}: {error}", quoted(program)))
+    let hint = match program {
+        _ if program.contains(' ') => ". Give each argument by itself, or use `script` for a shell line".to_owned(),
+        _ if program.contains('/') && !program.starts_with('/') => {
+            format!(". It starts in {folder}; set `working_dir` for another")
+        }
+        _ => String::new(),
+    };
+    start().map_err(|error: io::Error| format!("could not run {}: {error}{hint}", quoted(program)))
 }
 
 fn watch(leader: Pid) -> Receiver<Happening> {

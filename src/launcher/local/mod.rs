@@ -62,6 +62,7 @@ pub struct Local(Arc<Inner>);
 struct Inner {
     /// Our own program, which is also the keeper.
     program: PathBuf,
+    data_dir: PathBuf,
     run: PathBuf,
     work: PathBuf,
     /// The GPUs to hand out, as CUDA names them.
@@ -83,6 +84,7 @@ impl Local {
         let machine = Amount { gpus, replicas: settings.max_tasks, ..Amount::UNLIMITED };
         let launcher = Self(Arc::new(Inner {
             program,
+            data_dir: data_dir.to_owned(),
             run: data_dir.join("run").join(installation.to_string()),
             work: data_dir.join("work"),
             devices: devices(settings.gpus, std::env::var("CUDA_VISIBLE_DEVICES").ok())?,
@@ -233,7 +235,14 @@ impl Launcher for Local {
     }
 
     fn define(&self, plan: &Plan) -> Definitions {
-        definition::define(plan, &self.0.work.join(plan.attempt.task.to_string()))
+        definition::define(plan, &self.0.data_dir, &self.0.work.join(plan.attempt.task.to_string()))
+    }
+
+    /// A folder that is gone was moved here, or took its replicas with it.
+    fn cannot_adopt(&self, definition: &str) -> Option<String> {
+        let Definition { data_dir, .. } = super::read_definition(definition).ok()?;
+        let theirs = Path::new(&data_dir).join("run").join(self.0.run.file_name()?).canonicalize().ok()?;
+        (theirs != self.0.run.canonicalize().ok()?).then(|| format!("--data-dir {data_dir}"))
     }
 
     async fn start(&self, replica: &Handle, definition: &str) -> Result<(), LaunchError> {
