@@ -36,7 +36,9 @@ impl Server {
         let folder = tempfile::Builder::new().prefix("yard test's ").tempdir().unwrap();
         config["data_dir"] = json!("data");
         config["tasks"]["retry_backoff"] = json!("10ms");
-        Self { folder, config, env: Vec::new(), address: "127.0.0.1:0".into(), banner: Vec::new(), process: None }
+        // A loopback address of its own, so that nobody takes its port while it restarts.
+        let [a, b, ..] = uuid::Uuid::new_v4().into_bytes();
+        Self { folder, config, env: Vec::new(), address: format!("127.{a}.{b}.2:0"), banner: Vec::new(), process: None }
     }
 
     pub fn data_dir(&self) -> PathBuf {
