@@ -5,7 +5,7 @@ use std::{error::Error, path::PathBuf, process::ExitCode};
 use clap::{CommandFactory, Parser};
 use marshalyard::{
     cli::{self, Endpoint},
-    launcher::local::keeper,
+    launcher::local::{self, keeper},
     server::{self, Config, Flags, Server},
 };
 
@@ -61,9 +61,11 @@ async fn run_locally(run: &cli::Run) -> Result<ExitCode, Box<dyn Error>> {
     let draft = run.draft()?;
     let folder = tempfile::Builder::new().prefix("yard-").tempdir()?;
     let flags = Flags { listen: Some("127.0.0.1:0".into()), local_gpus: Some(draft.gpus()), ..Flags::default() };
-    let server = Server::start(&Config::load(flags, Some(folder.path().join("data")))?).await?;
+    let data_dir = folder.path().join("data");
+    let server = Server::start(&Config::load(flags, Some(data_dir.clone()))?).await?;
     let endpoint = Endpoint { address: server.address.to_string(), token: Some(server.admin_token.clone()) };
     let outcome = run.execute(draft, &endpoint).await;
     server.stop().await;
+    local::stop_all(&data_dir);
     Ok(outcome?)
 }

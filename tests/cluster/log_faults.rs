@@ -1,7 +1,10 @@
 //! Log streams that break.
 
+use std::collections::HashSet;
+
 use kube::api::LogParams;
-use marshalyard::proto::{StreamLogsRequest, TaskState};
+use marshalyard::proto::{StreamLogsRequest, Task, TaskState};
+use nix::sys::signal::Signal;
 
 use crate::{
     proxy::{ALWAYS, Call, Fault},
@@ -60,18 +63,58 @@ async fn s2_a_stream_that_falls_silent_is_opened_again() {
     assert_eq!(proxy.hits(), 1);
 }
 
+/// A command that writes so many megabytes, in lines that the kubelet serves quickly, and those lines.
+fn megabytes(count: usize) -> (String, String) {
+    let line = "x".repeat(9999);
+    (format!("yes {line} | head -n {count}00"), format!("{line}\n").repeat(count * 100))
+}
+
+/// How the newest file of the pod's log begins. A rotation changes it.
+async fn head(site: &Site, task: &Task) -> String {
+    let first_stamp = LogParams { limit_bytes: Some(30), timestamps: true, ..LogParams::default() };
+    // Asked in the midst of a rotation, the kubelet has no file.
+    site.pods.logs(&pod_name(task), &first_stamp).await.unwrap_or_default()
+}
+
 #[tokio::test]
 async fn s2_a_log_is_followed_through_the_kubelets_own_rotation() {
     let (site, client) = Site::started().await;
-    let line = format!("{}\n", "x".repeat(9999));
-    let id =
-        client.submit(script(&format!("yes {} | head -n 1200; echo before; {GATE}; echo after", line.trim()))).await;
-    let task = client.reaches(&id, TaskState::Running).await;
-    let last_line = LogParams { tail_lines: Some(1), ..LogParams::default() };
-    let is_empty = async || site.pods.logs(&pod_name(&task), &last_line).await.is_ok_and(|log| log.is_empty());
-    client.has_logged(&id, "before").await;
-    until("the rotation", is_empty).await;
+    let (write, written) = megabytes(11);
+    let id = client.submit(script(&format!("echo up; {GATE}; {write}; {GATE}; echo after"))).await;
+    client.has_logged(&id, "up").await;
+    let task = client.get(&id).await;
+    let first = head(&site, &task).await;
+    site.open_gate(&task).await;
+    until("a rotation", async || head(&site, &task).await != first).await;
     site.open_gate(&task).await;
     client.reaches(&id, TaskState::Succeeded).await;
-    assert_eq!(client.log(&id).await.strip_prefix(&line.repeat(1200)), Some("before\nafter\n"));
+    assert_eq!(client.log(&id).await.strip_prefix(&format!("up\n{written}")), Some("after\n"));
+}
+
+#[tokio::test]
+async fn s2_a_file_that_the_kubelet_skips_for_a_slow_reader_is_marked() {
+    let (site, client) = Site::started().await;
+    // The burst is more than the buffers on its way can hold.
+    let (burst, more) = (megabytes(40).0, megabytes(2).0);
+    let job = format!("echo up; {GATE}; {burst}; until [ -e gate ]; do {more}; sleep 1; done; echo after; sleep 300");
+    let id = client.submit(script(&job)).await;
+    client.has_logged(&id, "up").await;
+    let task = client.get(&id).await;
+    site.server.signal(Signal::SIGSTOP);
+    site.open_gate(&task).await;
+    let mut files = HashSet::new();
+    let three_rotations = async || {
+        files.extend(head(&site, &task).await.parse::<jiff::Timestamp>());
+        files.len() == 4
+    };
+    until("three rotations", three_rotations).await;
+    site.open_gate(&task).await;
+    site.server.signal(Signal::SIGCONT);
+
+    let request = StreamLogsRequest { task_id: id, follow: true, ..Default::default() };
+    let (mut log, mut gaps) = (client.tasks().stream_logs(request).await.unwrap().into_inner(), 0);
+    while let Some(message) = next(&mut log).await.unwrap().filter(|message| !message.data.ends_with(b"after\n")) {
+        gaps += usize::from(message.gap);
+    }
+    assert!(gaps > 0);
 }

@@ -52,6 +52,16 @@ async fn a_local_run_works_in_this_folder_and_ctrl_c_stops_it() {
 }
 
 #[tokio::test]
+async fn a_local_run_that_is_left_at_once_still_stops_its_job() {
+    let home = Server::new(json!({}));
+    let script = "trap 'touch stopped; exit' TERM; echo up; sleep 300 & wait";
+    let run = printing(&mut home.bare_yard(&["run", "--local", "--", "sh", "-c", script]), "up\n").await;
+    kill(Pid::from_raw(run.id().unwrap() as i32), Signal::SIGTERM).unwrap();
+    assert_eq!(interrupt(run).await.code, Some(130));
+    until("the job to stop", async || home.folder.path().join("stopped").exists()).await;
+}
+
+#[tokio::test]
 async fn a_client_finds_the_server_on_its_machine_but_sends_that_token_nowhere_else() {
     let mut server = Server::new(json!({}));
     server.start_as(server.bare_yard(&["serve", "--listen", "127.0.0.1:0"])).await;

@@ -115,3 +115,12 @@ async fn a_folder_or_program_that_is_missing_is_named_with_a_hint() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_signal_of_any_number_is_an_exit_code() {
+    let (_site, client) = Site::started().await;
+    for signal in [11, 34] {
+        let id = client.submit(script(&format!("ulimit -c 0; kill -{signal} $$"))).await;
+        assert_eq!(client.reaches(&id, TaskState::Failed).await.exit_code, Some(128 + signal));
+    }
+}

@@ -100,9 +100,13 @@ impl Server {
         self.process = Some(process);
     }
 
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.process.as_ref().unwrap().id().unwrap() as i32), signal).unwrap();
+    }
+
     pub async fn stop(&mut self, signal: Signal) -> ExitStatus {
+        self.signal(signal);
         let mut process = self.process.take().unwrap();
-        kill(Pid::from_raw(process.id().unwrap() as i32), signal).unwrap();
         in_time("the server to exit", process.wait()).await.unwrap()
     }
 
@@ -127,10 +131,7 @@ impl Drop for Server {
     fn drop(&mut self) {
         self.abandon();
         // Local jobs would outlive the test, as they are meant to outlive the server.
-        for folder in self.replica_folders() {
-            let stop = File::options().read(true).write(true).open(folder.join("stop"));
-            let _ = stop.and_then(|mut stop| std::io::Write::write_all(&mut stop, b"."));
-        }
+        marshalyard::launcher::local::stop_all(&self.data_dir());
         if std::thread::panicking() {
             let log = self.log();
             eprintln!(

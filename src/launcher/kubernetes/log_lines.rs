@@ -5,7 +5,7 @@
 //! far, and the lines and bytes that we have had since it began.
 //!
 //! At the end of a rotated file the kubelet goes on with the newest one. If it is far behind, it skips those between
-//! without a word. That shows only as a leap in time, so after such a leap the anchor has to be found again.
+//! without a word. That shows only as a leap in time after a line that came late.
 
 use bytes::Buf;
 use jiff::{SignedDuration, Timestamp};
@@ -28,20 +28,18 @@ pub struct Position {
     bytes: i64,
     /// When we last got any, in Unix nanoseconds.
     received: i64,
-    /// The time that a doubted response leapt to. We have had any part of a line from before it.
-    leap: i64,
 }
 
 impl From<&[u8]> for Position {
     fn from(mut bytes: &[u8]) -> Self {
-        let [anchor, lines, bytes, received, leap] = [(); 5].map(|()| bytes.try_get_i64_le().unwrap_or(0));
-        Self { anchor, lines, bytes, received, leap }
+        let [anchor, lines, bytes, received] = [(); 4].map(|()| bytes.try_get_i64_le().unwrap_or(0));
+        Self { anchor, lines, bytes, received }
     }
 }
 
 impl Position {
     pub fn encode(self) -> Vec<u8> {
-        [self.anchor, self.lines, self.bytes, self.received, self.leap].map(i64::to_le_bytes).concat()
+        [self.anchor, self.lines, self.bytes, self.received].map(i64::to_le_bytes).concat()
     }
 
     /// Where to ask the kubelet to begin.
@@ -62,8 +60,6 @@ enum Mode {
     /// The rest of a line whose beginning was rotated away, and of which we may have had any part.
     Dropping,
     Live,
-    /// The response may have skipped a file, and is of no more use.
-    Doubting,
 }
 
 /// Reads one response.
@@ -76,26 +72,30 @@ pub struct Decoder {
     failed: bool,
     /// When the response began, in Unix nanoseconds. No rotation before that can have made it skip.
     opened: i64,
+    /// The anchor came so late that whole files may have come and gone since it was written.
+    pub is_behind: bool,
+    /// The time of the last line before a leap. `feed` stops there, for its caller to take this.
+    pub leap: Option<Timestamp>,
 }
 
 impl Decoder {
     pub fn new(position: Position, now: Timestamp) -> Self {
         let mode = if position.anchor == 0 { Mode::Live } else { Mode::Seeking };
-        Self { position, mode, stamp: Vec::new(), line: None, failed: false, opened: now.as_nanosecond() as i64 }
+        Self {
+            position,
+            mode,
+            stamp: Vec::new(),
+            line: None,
+            failed: false,
+            opened: now.as_nanosecond() as i64,
+            is_behind: false,
+            leap: None,
+        }
     }
 
     /// Whether everything before the point that the response has reached is accounted for.
     pub fn has_caught_up(&self) -> bool {
         matches!(self.mode, Mode::Live | Mode::Dropping)
-    }
-
-    /// Whether the last line came so late that whole files may have come and gone since it was written.
-    pub fn is_behind(&self) -> bool {
-        self.position.received - self.position.anchor.max(self.opened) >= FILE_LIFE
-    }
-
-    pub fn is_in_doubt(&self) -> bool {
-        self.mode == Mode::Doubting
     }
 
     /// Whether the kubelet wrote an error into the response. It has no stamp, and is not the job's output.
@@ -108,21 +108,23 @@ impl Decoder {
         self.failed && self.stamp == b"rpc"
     }
 
-    pub fn feed(&mut self, mut bytes: &[u8], now: Timestamp) -> Output {
-        let mut output = Output::default();
-        while !bytes.is_empty() && !self.failed && !self.is_in_doubt() {
-            bytes = match self.line {
-                None => self.read_stamp(bytes, &mut output),
+    /// Takes all of `bytes`, or those up to a leap.
+    pub fn feed(&mut self, bytes: &mut &[u8], now: Timestamp) -> Output {
+        let (mut output, now) = (Output::default(), now.as_nanosecond() as i64);
+        while !bytes.is_empty() && self.leap.is_none() {
+            *bytes = match self.line {
+                _ if self.failed => &[],
+                None => self.read_stamp(bytes, now, &mut output),
                 Some(time) => self.read_text(bytes, time, &mut output),
             };
-            if !output.text.data().is_empty() {
-                self.position.received = now.as_nanosecond() as i64;
-            }
+        }
+        if !output.text.data().is_empty() {
+            self.position.received = now;
         }
         Output { position: self.position.encode(), ..output }
     }
 
-    fn read_stamp<'a>(&mut self, bytes: &'a [u8], output: &mut Output) -> &'a [u8] {
+    fn read_stamp<'a>(&mut self, bytes: &'a [u8], now: i64, output: &mut Output) -> &'a [u8] {
         let end = bytes.iter().take(MAX_STAMP).position(|byte| matches!(byte, b' ' | b'\n'));
         if end.is_none() && self.stamp.len() + bytes.len() < MAX_STAMP {
             self.stamp.extend(bytes);
@@ -143,10 +145,12 @@ impl Decoder {
         self.stamp.clear();
         self.line = Some(time.as_millisecond());
         let time = time.as_nanosecond() as i64;
-        if self.mode == Mode::Live && time - self.position.anchor >= FILE_LIFE && self.is_behind() {
-            (self.mode, self.position.leap) = (Mode::Doubting, time);
-        } else if time > self.position.anchor {
-            let torn = (self.position.bytes > 0 && time <= self.position.received) || time < self.position.leap;
+        if time > self.position.anchor {
+            if self.is_behind && time - self.position.anchor >= FILE_LIFE {
+                self.leap = Timestamp::from_nanosecond(self.position.anchor.into()).ok();
+            }
+            self.is_behind = now - time.max(self.opened) >= FILE_LIFE;
+            let torn = self.position.bytes > 0 && time <= self.position.received;
             let in_place = self.mode == Mode::Live;
             output.gap = output.gap.or((!in_place).then_some(ROTATED));
             self.mode = if torn && !in_place { Mode::Dropping } else { Mode::Live };
@@ -172,7 +176,7 @@ impl Decoder {
             self.line = None;
         }
         match self.mode {
-            Mode::Seeking | Mode::Doubting => {}
+            Mode::Seeking => {}
             Mode::Replaying { lines: 0, bytes } => self.replay(0, bytes - length as i64),
             Mode::Replaying { lines, bytes } => self.replay(lines - i64::from(whole), bytes),
             Mode::Dropping | Mode::Live => {
@@ -206,8 +210,8 @@ mod tests {
         let (mut collected, mut position) = (Vec::new(), Vec::new());
         for response in responses {
             let mut decoder = Decoder::new(position.as_slice().into(), NOW);
-            for piece in response.chunks(piece) {
-                let output = decoder.feed(piece, NOW);
+            for mut piece in response.chunks(piece) {
+                let output = decoder.feed(&mut piece, NOW);
                 collected.extend(output.gap.map_or(&b""[..], |_| b"<gap>"));
                 collected.extend(output.text.data());
                 position = output.position;
@@ -240,13 +244,16 @@ mod tests {
     }
 
     #[test]
-    fn a_leap_in_time_is_doubted_only_in_a_response_that_has_fallen_behind() {
+    fn a_leap_in_time_counts_only_after_a_line_that_began_late_and_costs_no_output() {
         let at = |second| Timestamp::from_second(second).unwrap();
-        for (received, expected) in [(2, &b"a\nz\n"[..]), (30, b"a\n")] {
+        for (began, leap) in [(2, None), (30, Some(at(1)))] {
             let mut decoder = Decoder::new(Position::default(), at(1));
-            let outputs = [decoder.feed(&line(1, b"a\n"), at(received)), decoder.feed(&line(25, b"z\n"), at(31))];
-            assert_eq!(outputs.map(|output| output.text.data().to_vec()).concat(), expected);
-            assert_eq!(decoder.is_in_doubt(), received == 30);
+            decoder.feed(&mut line(1, b"10%\r").as_slice(), at(began));
+            let bytes = [b"100%\n".to_vec(), line(25, b"saved\n")].concat();
+            let mut rest = bytes.as_slice();
+            let before = decoder.feed(&mut rest, at(31));
+            assert_eq!(decoder.leap.take(), leap);
+            assert_eq!([before.text.data(), decoder.feed(&mut rest, at(31)).text.data()].concat(), b"100%\nsaved\n");
         }
     }
 
@@ -265,7 +272,7 @@ mod tests {
     #[test]
     fn the_kubelets_own_errors_are_not_output() {
         let mut decoder = Decoder::new(Position::default(), NOW);
-        let output = decoder.feed(&[&line(1, b"a\n")[..], b"rpc error: code = NotFound"].concat(), NOW);
+        let output = decoder.feed(&mut [&line(1, b"a\n")[..], b"rpc error: code = NotFound"].concat().as_slice(), NOW);
         assert_eq!((output.text.data(), decoder.has_failed(), decoder.lost_its_container()), (&b"a\n"[..], true, true));
     }
 }

@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{
     api::{Cluster, describe},
-    log_lines::{Decoder, Position},
+    log_lines::{Decoder, Position, ROTATED},
     pod::CONTAINER,
     pods::Pods,
     sighting,
@@ -23,6 +23,8 @@ use crate::{
 const READ_BYTES: usize = 64 << 10;
 /// A stream that has carried less is not in the midst of a file that has been rotated away.
 const LITTLE: usize = 1 << 20;
+/// The longest stamp: with nanoseconds and a zone's offset.
+const STAMP_BYTES: i64 = 35;
 /// How often a node may fail to give the log of an ended container.
 const LAST_TRIES: u32 = 5;
 const LOST: &str = "the end of this log may be missing: the node no longer had it";
@@ -54,6 +56,28 @@ async fn end(pods: &Pods, replica: &Handle, bell: &mut Bell<AttemptId>) -> Stage
             None => sleep(Duration::from_secs(1)).await,
         }
     }
+}
+
+/// Whether the newest file of the log reaches back to `time`. If so, there has been no rotation since.
+async fn still_has(cluster: &Cluster, replica: &Handle, time: Timestamp) -> bool {
+    let first = LogParams {
+        container: Some(CONTAINER.into()),
+        timestamps: true,
+        limit_bytes: Some(STAMP_BYTES),
+        ..LogParams::default()
+    };
+    let mut head = Vec::new();
+    let read = async {
+        let response = cluster.pods(&replica.namespace).log_stream(&replica.object_name(), &first).await?;
+        pin!(response).read_to_end(&mut head).await.map_err(kube::Error::ReadEvents)
+    };
+    // With no answer there is no stamp, and so no assurance.
+    let _ = cluster.call(read).await;
+    String::from_utf8_lossy(&head)
+        .split(' ')
+        .next()
+        .and_then(|stamp| stamp.parse::<Timestamp>().ok())
+        .is_some_and(|first| first <= time)
 }
 
 pub fn collect(
@@ -107,13 +131,17 @@ pub fn collect(
                             break;
                         };
                         carried += count;
-                        let output = decoder.feed(&buffer[..count], Timestamp::now());
-                        if output.gap.is_some() || !output.text.data().is_empty() {
-                            failures = 0;
-                            yield output;
-                        }
-                        if decoder.is_in_doubt() {
-                            break;
+                        let mut bytes = &buffer[..count];
+                        while !bytes.is_empty() {
+                            let output = decoder.feed(&mut bytes, Timestamp::now());
+                            if output.gap.is_some() || !output.text.data().is_empty() {
+                                failures = 0;
+                                yield output;
+                            }
+                            // A response that does not follow stays in one file.
+                            if let Some(before) = decoder.leap.take() && follow && !still_has(&cluster, &replica, before).await {
+                                yield Output { gap: Some(ROTATED), position: decoder.position.encode(), ..Output::default() };
+                            }
                         }
                     }
                 }
@@ -129,7 +157,7 @@ pub fn collect(
             failures += 1;
             let pause = backoff(Duration::from_millis(200), Duration::from_secs(10), failures);
             if follow {
-                followed_to_end = in_order && !decoder.is_behind() && (!decoder.has_failed() || decoder.lost_its_container());
+                followed_to_end = in_order && !decoder.is_behind && (!decoder.has_failed() || decoder.lost_its_container());
                 // A stream usually ends because its container has, which the watch tells a moment later.
                 let _ = timeout(pause.max(Duration::from_secs(finished.into())), end(&pods, &replica, &mut bell)).await;
                 continue;

@@ -11,13 +11,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nix::{
-    errno::Errno,
-    sys::{
-        signal::Signal,
-        wait::{WaitStatus, wait},
-    },
-    unistd::Pid,
+use nix::{sys::signal::Signal, unistd::Pid};
+use rustix::{
+    io::Errno,
+    process::{WaitOptions, wait},
 };
 
 use super::{
@@ -87,8 +84,11 @@ pub fn keep(folder: PathBuf) -> io::Result<()> {
         recorder.record(output, || ring(OUTPUT_GREW));
         drop(recording);
     });
-    report(Status::Running { start, group: group.as_raw() })?;
-    let (code, stopped) = supervise(group, &watch(group), Duration::from_millis(definition.grace_millis));
+    // Apart from the report, so that a full disk cannot keep the program from being stopped.
+    let (code, stopped) = thread::scope(|scope| {
+        scope.spawn(|| report(Status::Running { start, group: group.as_raw() }));
+        supervise(group, &watch(group), Duration::from_millis(definition.grace_millis))
+    });
     let _ = recorded.recv_timeout(DRAIN);
     report(Status::Exited { start, code, stopped })
 }
@@ -134,13 +134,14 @@ fn watch(leader: Pid) -> Receiver<Happening> {
 
 fn reap(leader: Pid, tell: &Sender<Happening>) -> Result<(), mpsc::SendError<Happening>> {
     loop {
-        match wait() {
-            Ok(WaitStatus::Exited(pid, code)) if pid == leader => tell.send(Happening::Exited(code))?,
-            // As shells and container runtimes report it.
-            Ok(WaitStatus::Signaled(pid, signal, _)) if pid == leader => {
-                tell.send(Happening::Exited(128 + signal as i32))?
+        // nix's `wait` would lose the status of a process that a real-time signal ended.
+        match wait(WaitOptions::empty()) {
+            Ok(Some((pid, status))) if pid.as_raw_pid() == leader.as_raw() => {
+                // A signal is reported as shells and container runtimes do.
+                let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+                code.map_or(Ok(()), |code| tell.send(Happening::Exited(code)))?;
             }
-            Err(Errno::ECHILD) => return tell.send(Happening::AllExited),
+            Err(Errno::CHILD) => return tell.send(Happening::AllExited),
             _ => {}
         }
     }

@@ -16,6 +16,7 @@ use std::{
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
+use nix::unistd::Pid;
 use serde::Deserialize;
 use tokio::{io::AsyncReadExt, sync::watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -199,8 +200,10 @@ impl Local {
         if alive && !force {
             return folder.ask_to_stop().map(|()| false);
         }
-        if let Some(Status::Running { group, .. }) = folder.status()? {
-            processes::kill_orphans(nix::unistd::Pid::from_raw(group), replica.attempt);
+        match folder.status()? {
+            Some(Status::Running { group, .. }) => processes::kill_orphans(Some(Pid::from_raw(group)), replica.attempt),
+            Some(Status::Starting) => processes::kill_orphans(None, replica.attempt),
+            _ => {}
         }
         remove_tree(&folder.0)?;
         lock(&self.0.assigned).remove(replica);
@@ -275,6 +278,14 @@ impl Launcher for Local {
     async fn forget(&self, task: TaskId) -> Result<(), LaunchError> {
         let folder = self.0.work.join(task.to_string());
         Ok(tokio::task::spawn_blocking(move || remove_tree(&folder)).await.map_err(io::Error::from)??)
+    }
+}
+
+/// Asks every keeper in `data_dir` to stop its job, for when no server will come back to that folder.
+pub fn stop_all(data_dir: &Path) {
+    let entries = |folder: PathBuf| std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    for folder in entries(data_dir.join("run")).flat_map(entries) {
+        let _ = Folder(folder).ask_to_stop();
     }
 }
 

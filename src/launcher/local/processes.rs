@@ -26,25 +26,28 @@ pub fn signal_descendants(group: Pid, signal: Signal) {
         let parent = stat.rsplit(')').next().and_then(|rest| rest.split_whitespace().nth(1)?.parse().ok());
         children.entry(Pid::from_raw(parent.unwrap_or(0))).or_default().push(pid);
     }
-    let _ = killpg(group, signal);
-    let mut descendants = children.remove(&Pid::this()).unwrap_or_default();
+    let (mut descendants, mut group_is_ours) = (children.remove(&Pid::this()).unwrap_or_default(), false);
     while let Some(pid) = descendants.pop() {
         descendants.extend(children.remove(&pid).unwrap_or_default());
-        if getpgid(Some(pid)).is_ok_and(|own| own != group) {
-            let _ = kill(pid, signal);
+        match getpgid(Some(pid)) {
+            Ok(own) if own == group => group_is_ours = true,
+            _ => _ = kill(pid, signal),
         }
+    }
+    // The id of a group that has emptied may be someone else's by now.
+    if group_is_ours {
+        let _ = killpg(group, signal);
     }
 }
 
 /// Kills what a dead keeper left running. Process ids are reused, so only the environment proves whose a process is.
-pub fn kill_orphans(group: Pid, attempt: AttemptId) {
+pub fn kill_orphans(group: Option<Pid>, attempt: AttemptId) {
     let marks = [format!("YARD_TASK_ID={}", attempt.task), format!("YARD_ATTEMPT={}", attempt.number)];
     for (pid, env) in all("environ") {
         if marks.iter().all(|mark| env.split(|byte| *byte == 0).any(|entry| entry == mark.as_bytes())) {
-            let _ = if getpgid(Some(pid)) == Ok(group) {
-                killpg(group, Signal::SIGKILL)
-            } else {
-                kill(pid, Signal::SIGKILL)
+            let _ = match group.filter(|group| getpgid(Some(pid)) == Ok(*group)) {
+                Some(group) => killpg(group, Signal::SIGKILL),
+                None => kill(pid, Signal::SIGKILL),
             };
         }
     }
