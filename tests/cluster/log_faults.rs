@@ -118,3 +118,21 @@ async fn s2_a_file_that_the_kubelet_skips_for_a_slow_reader_is_marked() {
     }
     assert!(gaps > 0);
 }
+
+#[tokio::test]
+async fn a_killed_jobs_log_is_whole_even_if_the_watch_is_slow_to_tell_of_its_end() {
+    let mut site = Site::new().await;
+    let proxy = site.add_proxy().await;
+    let client = site.server.start().await;
+    let id = client.submit(script("trap 'echo saved; exit' TERM; echo up; sleep 300 & wait")).await;
+    client.has_logged(&id, "up").await;
+    proxy.inject(Call::WatchPods, ALWAYS, Fault::Stall(String::new()));
+    proxy.break_open(Call::WatchPods);
+    proxy.has_hit(1).await;
+    client.kill(&id).await;
+    until("the log to be asked for again and again", async || proxy.count(Call::Log) >= 5).await;
+    proxy.heal();
+    proxy.break_open(Call::WatchPods);
+    client.reaches(&id, TaskState::Killed).await;
+    assert_eq!(client.log(&id).await, "up\nsaved\n");
+}

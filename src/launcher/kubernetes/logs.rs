@@ -107,7 +107,7 @@ pub fn collect(
                 ..LogParams::default()
             };
             let mut decoder = Decoder::new(position, Timestamp::now());
-            let (mut answered, mut finished, mut carried) = (true, false, 0);
+            let (mut answered, mut finished, mut refused, mut carried) = (true, false, false, 0);
             match cluster.call(api.log_stream(&name, &options)).await {
                 Ok(response) => {
                     let (mut response, mut ended) = (pin!(response), pin!(end(&pods, &replica, &mut bell)));
@@ -147,17 +147,22 @@ pub fn collect(
                 }
                 Err(error) => {
                     tracing::debug!(pod = name, error = describe(&error), "cannot read a log");
+                    refused = matches!(&error, kube::Error::Api(status) if matches!(status.code, 400 | 404));
                     // An outage of the API says nothing about the log; the pod waits for us.
                     answered = matches!(&error, kube::Error::Api(status) if status.code <= 500 && status.code != 429)
                         || cluster.get(&replica).await.is_ok();
                 }
             }
+            let nothing_left = refused || (finished && decoder.position == position);
             position = decoder.position;
+            tracing::debug!(pod = name, ?now, finished, carried, failed = decoder.has_failed(), "a log response ended");
             let in_order = finished && decoder.has_caught_up();
             failures += 1;
             let pause = backoff(Duration::from_millis(200), Duration::from_secs(10), failures);
             if follow {
-                followed_to_end = in_order && !decoder.is_behind && (!decoder.has_failed() || decoder.lost_its_container());
+                let sound = in_order && !decoder.is_behind && (!decoder.has_failed() || decoder.lost_its_container());
+                // A slow watch makes us ask again when the container is gone. That casts no doubt on the stream before.
+                followed_to_end = sound || (followed_to_end && nothing_left);
                 // A stream usually ends because its container has, which the watch tells a moment later.
                 let _ = timeout(pause.max(Duration::from_secs(finished.into())), end(&pods, &replica, &mut bell)).await;
                 continue;
