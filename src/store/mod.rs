@@ -36,7 +36,6 @@ struct Inner {
     readers: DatabaseConnection,
     writer: Writer,
     feed: Feed,
-
     logs: Logs,
 }
 
@@ -53,7 +52,6 @@ impl Store {
             readers: tasks.readers,
             writer: Writer::start(tasks.writer, feed.clone(), rules),
             feed,
-
             logs: Logs::new(database.logs().await?),
         })))
     }

@@ -17,7 +17,6 @@ use std::{
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
-
 use kube::{Client, Config};
 use serde::Deserialize;
 use tokio_util::task::AbortOnDropHandle;

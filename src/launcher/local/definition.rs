@@ -1,10 +1,14 @@
 //! From a plan to the processes that run it.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    domain::id::TaskId,
     launcher::Definitions,
     plan::{Plan, Program},
 };
@@ -36,7 +40,13 @@ impl Definition {
     }
 }
 
-pub fn define(plan: &Plan, data_dir: &Path, own_folder: &Path) -> Definitions {
+/// Where a task works unless its spec names a folder.
+pub fn own_folder(data_dir: &Path, task: TaskId) -> PathBuf {
+    data_dir.join("work").join(task.to_string())
+}
+
+pub fn define(plan: &Plan, data_dir: &Path) -> Definitions {
+    let own_folder = own_folder(data_dir, plan.attempt.task);
     let spec = plan.spec.message();
     let inherited = INHERITED.into_iter().filter_map(|name| Some((name.to_owned(), std::env::var(name).ok()?)));
     let replicas = plan.replicas.iter().map(|replica| {

@@ -69,13 +69,15 @@ pub fn keep(folder: PathBuf) -> io::Result<()> {
             thread::sleep(Duration::from_secs(1));
         }
         ring(STATUS_CHANGED);
-        Ok(())
     };
     folder.set_status(&Status::Starting)?;
     let start = jiff::Timestamp::now().as_millisecond();
     let (group, output) = match start_program(&definition) {
         Ok(started) => started,
-        Err(why) => return report(Status::NotStarted { why }),
+        Err(why) => {
+            report(Status::NotStarted { why });
+            return Ok(());
+        }
     };
 
     let (recording, recorded) = mpsc::channel::<()>();
@@ -90,7 +92,8 @@ pub fn keep(folder: PathBuf) -> io::Result<()> {
         supervise(group, &watch(group), Duration::from_millis(definition.grace_millis))
     });
     let _ = recorded.recv_timeout(DRAIN);
-    report(Status::Exited { start, code, stopped })
+    report(Status::Exited { start, code, stopped });
+    Ok(())
 }
 
 /// A full pipe means that no server listens; the next one reads the folder when it starts.

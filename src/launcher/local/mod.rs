@@ -65,7 +65,6 @@ struct Inner {
     program: PathBuf,
     data_dir: PathBuf,
     run: PathBuf,
-    work: PathBuf,
     /// The GPUs to hand out, as CUDA names them.
     devices: Vec<String>,
     capacity: watch::Sender<Option<Capacity>>,
@@ -87,7 +86,6 @@ impl Local {
             program,
             data_dir: data_dir.to_owned(),
             run: data_dir.join("run").join(installation.to_string()),
-            work: data_dir.join("work"),
             devices: devices(settings.gpus, std::env::var("CUDA_VISIBLE_DEVICES").ok())?,
             capacity: watch::Sender::new(Some(Capacity::of([machine]))),
             assigned: Mutex::default(),
@@ -238,7 +236,7 @@ impl Launcher for Local {
     }
 
     fn define(&self, plan: &Plan) -> Definitions {
-        definition::define(plan, &self.0.data_dir, &self.0.work.join(plan.attempt.task.to_string()))
+        definition::define(plan, &self.0.data_dir)
     }
 
     /// A folder that is gone was moved here, or took its replicas with it.
@@ -276,7 +274,7 @@ impl Launcher for Local {
     }
 
     async fn forget(&self, task: TaskId) -> Result<(), LaunchError> {
-        let folder = self.0.work.join(task.to_string());
+        let folder = definition::own_folder(&self.0.data_dir, task);
         Ok(tokio::task::spawn_blocking(move || remove_tree(&folder)).await.map_err(io::Error::from)??)
     }
 }
