@@ -1,4 +1,4 @@
-//! Tasks, their attempts and events, and who may call. `store::entities` says what each column holds.
+//! Tasks, their attempts and events, the directory and the audit log. `store::entities` says what each column holds.
 
 use sea_orm_migration::{prelude::*, schema::*};
 
@@ -15,15 +15,21 @@ impl MigrationTrait for Migration {
             big_integer("seq"),
             uuid("id"),
             integer("kind"),
+            big_integer("vc"),
             text("owner"),
             integer("state"),
             integer("reason"),
             big_integer("version"),
             text_null("request_id"),
+            big_integer("create_time"),
+            integer("priority"),
+            boolean("preemptible"),
             big_integer("gpus"),
+            text("gpu_type"),
             big_integer("cpu_millis"),
             big_integer("memory_bytes"),
             big_integer("replicas"),
+            big_integer_null("charge"),
             big_integer_null("retry_time"),
             big_integer("size"),
             blob("request_digest"),
@@ -31,11 +37,29 @@ impl MigrationTrait for Migration {
             blob("spec"),
         ];
         let tables = vec![
-            table("installation", &["row"], [integer("row"), uuid("id"), big_integer("last_event")]),
-            table("users", &["name"], [text("name"), boolean("is_admin")]),
-            table("tokens", &["hash"], [blob("hash"), text("user_name")]),
+            table(
+                "installation",
+                &["row"],
+                [
+                    integer("row"),
+                    uuid("id"),
+                    big_integer("last_event"),
+                    big_integer("last_record"),
+                    big_integer("revision"),
+                ],
+            ),
+            table(
+                "directory",
+                &["kind", "key"],
+                [text("kind"), text("key"), big_integer("revision"), blob_null("body")],
+            ),
+            table("audit", &["seq"], [big_integer("seq"), big_integer_null("vc"), text("user_name"), blob("body")]),
             table("tasks", &["seq"], tasks),
-            table("labels", &["key", "value", "task_seq"], [text("key"), text("value"), big_integer("task_seq")]),
+            table(
+                "labels",
+                &["key", "value", "task_seq"],
+                [text("key"), text("value"), big_integer("task_seq"), big_integer("vc"), text("owner")],
+            ),
             table(
                 "attempts",
                 &["task_id", "number"],
@@ -44,7 +68,7 @@ impl MigrationTrait for Migration {
             table(
                 "events",
                 &["seq"],
-                [big_integer("seq"), uuid("task_id"), text("owner"), integer("kind"), blob("body")],
+                [big_integer("seq"), uuid("task_id"), big_integer("vc"), text("owner"), integer("kind"), blob("body")],
             ),
             table("deleted_tasks", &["id"], [uuid("id")]),
         ];
@@ -54,9 +78,19 @@ impl MigrationTrait for Migration {
             index("tasks", &["state", "seq"]),
             index("tasks", &["owner", "seq"]),
             index("tasks", &["owner", "state", "seq"]),
+            index("tasks", &["vc", "seq"]),
+            index("tasks", &["vc", "state", "seq"]),
+            index("tasks", &["create_time", "seq"]),
+            index("tasks", &["vc", "owner", "charge"]).and_where(Expr::col("charge").is_not_null()).take(),
             index("labels", &["task_seq"]),
+            index("labels", &["owner", "key", "value", "task_seq"]),
+            index("labels", &["vc", "key", "value", "task_seq"]),
             index("events", &["task_id", "seq"]),
             index("events", &["owner", "seq"]),
+            index("events", &["vc", "seq"]),
+            index("directory", &["revision"]),
+            index("audit", &["vc", "seq"]),
+            index("audit", &["user_name", "seq"]),
         ];
         create(manager, tables, indexes).await
     }

@@ -1,12 +1,12 @@
 //! `yard`: the server, its client, or for `run --local` both.
 
-use std::{error::Error, path::PathBuf, process::ExitCode};
+use std::{error::Error, io::Write, path::PathBuf, process::ExitCode};
 
 use clap::{CommandFactory, Parser};
 use marshalyard::{
     cli::{self, Endpoint},
     launcher::local::{self, keeper},
-    server::{self, Config, Flags, Server},
+    server::{self, Config, DatabaseFlags, Flags, Server},
 };
 
 /// Share a GPU cluster: queue jobs, run them, and stream back what happens.
@@ -23,6 +23,14 @@ enum Command {
     Serve(Flags),
     #[command(flatten)]
     Client(cli::Command),
+    /// Print a new token for a cluster admin, straight from the database: the way back in when all are lost
+    MintAdminToken {
+        /// The user, who is created, enabled and made a cluster admin if need be
+        #[arg(long, default_value = marshalyard::domain::edit::ADMIN)]
+        user: String,
+        #[command(flatten)]
+        database: DatabaseFlags,
+    },
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -45,12 +53,16 @@ fn main() -> ExitCode {
 async fn run(command: Command, data_dir: Option<PathBuf>) -> Result<ExitCode, Box<dyn Error>> {
     match command {
         Command::Serve(flags) => server::serve(&Config::load(flags, data_dir)?).await?,
+        Command::MintAdminToken { user, database } => {
+            let token = server::mint(&Config::load(Flags { database, ..Flags::default() }, data_dir)?, &user).await?;
+            writeln!(std::io::stdout(), "{token}").map_err(cli::Failure::Output)?;
+        }
         Command::Client(cli::Command::Run(run)) if run.local => return run_locally(&run).await,
         Command::Client(command) => return Ok(cli::execute(command, data_dir.as_deref()).await?),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Yard::command(), "yard", &mut script);
-            std::io::Write::write_all(&mut std::io::stdout(), &script).map_err(cli::Failure::Output)?;
+            std::io::stdout().write_all(&script).map_err(cli::Failure::Output)?;
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -63,7 +75,7 @@ async fn run_locally(run: &cli::Run) -> Result<ExitCode, Box<dyn Error>> {
     let flags = Flags { listen: Some("127.0.0.1:0".into()), local_gpus: Some(draft.gpus()), ..Flags::default() };
     let data_dir = folder.path().join("data");
     let server = Server::start(&Config::load(flags, Some(data_dir.clone()))?).await?;
-    let endpoint = Endpoint { address: server.address.to_string(), token: Some(server.admin_token.clone()) };
+    let endpoint = Endpoint { address: server.address.to_string(), token: server.admin_token.clone() };
     let outcome = run.execute(draft, &endpoint).await;
     server.stop().await;
     local::stop_all(&data_dir);

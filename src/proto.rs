@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, SerializeOptions};
+use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, SerializeOptions, ServiceDescriptor};
 
 tonic::include_proto!("marshalyard.v1");
 
@@ -13,6 +13,10 @@ static POOL: LazyLock<DescriptorPool> =
 
 pub fn descriptor<M: prost::Name>() -> MessageDescriptor {
     POOL.get_message_by_name(&M::full_name()).expect("every generated message has a descriptor")
+}
+
+pub fn services() -> impl Iterator<Item = ServiceDescriptor> {
+    POOL.services()
 }
 
 /// The proto JSON form of a message.

@@ -6,21 +6,28 @@ use futures::Stream;
 
 use super::{Api, streams::Pulse};
 use crate::{
-    domain::{Error, Result, access::Caller, error::AtField, id::position},
+    domain::{
+        Error, Result,
+        access::{Caller, TaskHead},
+        error::AtField,
+        id::position,
+    },
     proto::{WatchEventsRequest, WatchEventsResponse},
-    store::Subject,
+    store::{Events, Subject},
 };
 
 pub async fn watch(
     api: Arc<Api>,
     caller: &Caller,
+    task: Option<&TaskHead>,
     request: WatchEventsRequest,
 ) -> Result<impl Stream<Item = Result<WatchEventsResponse>> + use<>> {
     let given = position(&request.cursor).at("cursor")?;
-    let subject = match request.task_id.as_str() {
-        "" => Subject::All(caller.may_see()),
-        id => Subject::Task(api.access.task(caller, None, "task_id", id).await?),
+    let mut subject = match task {
+        None => Subject::All(caller.may_search()),
+        Some(task) => Subject::Task(caller.may_read(task)?),
     };
+    let (mut following, mut revision) = (api.access.follow(caller), caller.directory().revision());
     let last = api.store.last_event().await?;
     let mut cursor = given.unwrap_or(if request.skip_history { last } else { 0 });
     if cursor > last {
@@ -41,14 +48,26 @@ pub async fn watch(
             // Gives the client a cursor to come back with.
             yield heartbeat(cursor);
         }
-        loop {
-            let (events, more) = api.store.events(&subject, cursor).await?;
-            for (seq, event) in events {
+        // It runs ahead of the cursor over events that the client must not learn of.
+        let mut scanned = cursor;
+        'pages: loop {
+            let Events { events, reached, more } = api.store.events(&subject, scanned).await?;
+            for event in events.into_iter().map(Some).chain([None]) {
+                // What the caller can see may have changed while the page was read, or while they did not read.
+                let caller = following.caller()?;
+                if let Subject::All(visible) = &mut subject
+                    && std::mem::replace(&mut revision, caller.directory().revision()) != revision
+                    && std::mem::replace(visible, caller.may_search()).subject() != visible.subject()
+                {
+                    continue 'pages;
+                }
+                let Some((seq, event)) = event else { break };
                 done |= matches!(subject, Subject::Task(_)) && event.state().has_ended();
-                cursor = seq;
+                (cursor, scanned) = (seq, seq);
                 yield WatchEventsResponse { event: Some(event), cursor: cursor.to_string(), heartbeat: false };
                 pulse.sent();
             }
+            scanned = reached;
             if more {
                 continue;
             } else if done {

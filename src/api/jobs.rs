@@ -6,7 +6,10 @@ use tonic::Request;
 
 use super::{Api, Reply, reply, split};
 use crate::{
-    domain::{Result, access::Caller, lifecycle::Change},
+    domain::{
+        Result,
+        access::{Caller, Command},
+    },
     proto::{job_service_server::JobService, *},
 };
 
@@ -19,9 +22,8 @@ fn job(task: Task) -> Job {
 }
 
 impl Jobs {
-    async fn change(&self, caller: &Caller, id: &str, change: Change) -> Result<Option<Job>> {
-        let permit = self.0.access.task(caller, KIND, "id", id).await?;
-        Ok(Some(job(self.0.store.apply(&permit, change).await?)))
+    async fn order(&self, caller: &Caller, id: &str, command: Command) -> Result<Option<Job>> {
+        Ok(Some(job(self.0.order(caller, KIND, id, command).await?)))
     }
 }
 
@@ -29,7 +31,12 @@ impl Jobs {
 impl JobService for Jobs {
     async fn submit_job(&self, request: Request<SubmitJobRequest>) -> Reply<SubmitJobResponse> {
         let (caller, SubmitJobRequest { spec, request_id, validate_only }) = split(request)?;
-        let task = self.0.submit(&caller, TaskKind::Job, spec.unwrap_or_default(), &request_id, validate_only).await?;
+        let spec = spec.unwrap_or_default();
+        let task = if validate_only {
+            self.0.validate(&caller, TaskKind::Job, &spec)?
+        } else {
+            self.0.submit(&caller, TaskKind::Job, &spec, &request_id).await?
+        };
         reply(SubmitJobResponse { job: Some(job(task)) })
     }
 
@@ -45,22 +52,28 @@ impl JobService for Jobs {
         reply(ListJobsResponse { jobs: tasks.into_iter().map(job).collect(), next_page_token })
     }
 
+    async fn approve_job(&self, request: Request<ApproveJobRequest>) -> Reply<ApproveJobResponse> {
+        let (caller, request) = split(request)?;
+        reply(ApproveJobResponse { job: self.order(&caller, &request.id, Command::Approve).await? })
+    }
+
     async fn pause_job(&self, request: Request<PauseJobRequest>) -> Reply<PauseJobResponse> {
         let (caller, request) = split(request)?;
-        reply(PauseJobResponse {
-            job: self.change(&caller, &request.id, Change::Pause { by: caller.user.clone() }).await?,
-        })
+        reply(PauseJobResponse { job: self.order(&caller, &request.id, Command::Pause).await? })
     }
 
     async fn resume_job(&self, request: Request<ResumeJobRequest>) -> Reply<ResumeJobResponse> {
         let (caller, request) = split(request)?;
-        reply(ResumeJobResponse { job: self.change(&caller, &request.id, Change::Resume { approved: true }).await? })
+        reply(ResumeJobResponse { job: self.order(&caller, &request.id, Command::Resume).await? })
     }
 
     async fn kill_job(&self, request: Request<KillJobRequest>) -> Reply<KillJobResponse> {
         let (caller, request) = split(request)?;
-        reply(KillJobResponse {
-            job: self.change(&caller, &request.id, Change::Kill { by: caller.user.clone() }).await?,
-        })
+        reply(KillJobResponse { job: self.order(&caller, &request.id, Command::Kill).await? })
+    }
+
+    async fn set_job_priorities(&self, request: Request<SetJobPrioritiesRequest>) -> Reply<SetJobPrioritiesResponse> {
+        let (caller, request) = split(request)?;
+        reply(SetJobPrioritiesResponse { priorities: self.0.prioritize(&caller, KIND, request.priorities).await? })
     }
 }

@@ -4,16 +4,19 @@ use std::sync::Arc;
 
 use futures::Stream;
 
-use super::{Api, requests::attempt_number, streams::Pulse};
+use super::{
+    Api,
+    reads::{attempt_number, moment},
+    streams::Pulse,
+};
 use crate::{
     domain::{
         Error, Result,
-        access::Caller,
+        access::Permit,
         error::{AtField, require},
-        id::position,
+        id::{TaskId, position},
         quoted,
         spec::check_line,
-        time,
     },
     proto::{StreamLogsRequest, StreamLogsResponse, Task},
     store::{Chunk, LogFilter, Subject},
@@ -21,19 +24,19 @@ use crate::{
 
 pub async fn stream(
     api: Arc<Api>,
-    caller: &Caller,
+    permit: Permit<TaskId>,
     request: StreamLogsRequest,
 ) -> Result<impl Stream<Item = Result<StreamLogsResponse>> + use<>> {
     let given = position(&request.cursor).at("cursor")?;
     require(request.tail() >= 0, || "must not be negative".into()).at("tail")?;
-    let since = request.since.map(|since| time::from_proto(Some(since)).ok_or("is not a valid time".to_owned()));
+
     check_line(&request.replica, 63).at("replica")?;
     let filter = LogFilter {
         attempt: attempt_number(request.attempt).at("attempt")?,
         replica: Some(request.replica.clone()).filter(|replica| !replica.is_empty()),
-        since: since.transpose().at("since")?.map(|since| since.as_millisecond()),
+        since: moment(request.since).at("since")?.map(|since| since.as_millisecond()),
     };
-    let permit = api.access.task(caller, None, "task_id", &request.task_id).await?;
+
     let (mut grown, mut changed) = (api.store.listen_to_log(&permit), api.store.listen(&Subject::Task(permit.clone())));
     let task = api.store.task(&permit).await?;
     check_exists(&task, &filter, request.follow)?;

@@ -1,13 +1,19 @@
 //! The gRPC services. A request goes one way: authenticate, validate, authorize, commit, reply.
 
+mod acl;
+mod changes;
+mod cluster;
 mod events;
+mod identity;
 mod jobs;
 mod logs;
 mod readiness;
-mod requests;
+mod reads;
 mod status;
 mod streams;
+mod submit;
 mod tasks;
+mod templates;
 
 use std::{sync::Arc, time::Duration};
 
@@ -16,8 +22,13 @@ use tonic::{Request, Response, Status, service::Routes};
 
 use crate::{
     auth::Access,
-    domain::{Error, access::Caller, amount::Capacity, limits::Limits},
-    proto::{job_service_server::JobServiceServer, task_service_server::TaskServiceServer},
+    domain::{Error, access::Caller, amount::Capacity, limits::Limits, probe::Images},
+    launcher::Launcher,
+    proto::{
+        acl_service_server::AclServiceServer, cluster_service_server::ClusterServiceServer,
+        identity_service_server::IdentityServiceServer, job_service_server::JobServiceServer,
+        task_service_server::TaskServiceServer, template_service_server::TemplateServiceServer,
+    },
     store::Store,
 };
 
@@ -29,8 +40,9 @@ pub struct Api {
     pub streams: Streams,
     /// The longest that a stream stays silent.
     pub heartbeat: Duration,
-    /// For a spec that names none.
-    pub default_image: Option<String>,
+    /// It keeps secrets' values and knows the nodes. Only the control loops tell it to run anything.
+    pub launcher: Arc<dyn Launcher>,
+    pub images: Images,
     /// The launcher's capacity, if it cannot grow: then a task that exceeds it would wait for ever.
     pub fixed_capacity: Option<Capacity>,
 }
@@ -39,17 +51,19 @@ pub struct Api {
 pub fn routes(api: &Arc<Api>) -> Routes {
     let limit = api.limits.message_size as usize;
     Routes::new(JobServiceServer::new(jobs::Jobs(api.clone())).max_decoding_message_size(limit))
+        .add_service(AclServiceServer::new(acl::Acl(api.clone())).max_decoding_message_size(limit))
+        .add_service(IdentityServiceServer::new(identity::Identity(api.clone())).max_decoding_message_size(limit))
+        .add_service(ClusterServiceServer::new(cluster::Cluster(api.clone())).max_decoding_message_size(limit))
+        .add_service(TemplateServiceServer::new(templates::Templates(api.clone())).max_decoding_message_size(limit))
         .add_service(TaskServiceServer::new(tasks::Tasks(api.clone())).max_decoding_message_size(limit))
 }
 
-pub const SERVICES: [&str; 2] =
-    [crate::proto::job_service_server::SERVICE_NAME, crate::proto::task_service_server::SERVICE_NAME];
-
 type Reply<T> = Result<Response<T>, Status>;
 
-fn split<T>(request: Request<T>) -> Result<(Caller, T), Error> {
+fn split<T: prost::Name>(request: Request<T>) -> Result<(Caller, T), Error> {
     let (_, mut extensions, message) = request.into_parts();
-    Ok((extensions.remove().ok_or_else(|| Error::internal("a request passed no authentication"))?, message))
+    let caller: Caller = extensions.remove().ok_or_else(|| Error::internal("a request passed no authentication"))?;
+    Ok((caller.calling(T::NAME.trim_end_matches("Request")), message))
 }
 
 fn reply<T>(message: T) -> Reply<T> {

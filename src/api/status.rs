@@ -24,11 +24,14 @@ impl From<Error> for Status {
                 Self::with_error_details(Code::FailedPrecondition, message, details)
             }
             Error::Unauthenticated(_) => Self::unauthenticated(message),
+            Error::Denied(_) => Self::permission_denied(message),
             Error::NotFound(_) => Self::not_found(message),
             Error::AlreadyExists(_) => Self::already_exists(message),
             Error::OutOfRange(_) => Self::out_of_range(message),
             Error::Exhausted(_) => Self::resource_exhausted(message),
-            Error::ShuttingDown => Self::with_error_details(Code::Unavailable, message, call_again()),
+            Error::ShuttingDown | Error::Launcher(_) => {
+                Self::with_error_details(Code::Unavailable, message, call_again())
+            }
             Error::Unavailable(_) => {
                 tracing::warn!(%error, "a call failed");
                 Self::with_error_details(Code::Unavailable, "the database is unavailable; call again", call_again())

@@ -1,4 +1,4 @@
-//! What all streams share: a limit per user, an end on shutdown, and the pace of heartbeats.
+//! What all streams share: a limit per user, an end on shutdown or when access is lost, and the pace of heartbeats.
 //! A stream reads the store only when its client takes a message, so one that never reads costs nobody anything.
 
 use std::{
@@ -9,15 +9,19 @@ use std::{
 
 use futures::{Stream, StreamExt, stream::BoxStream};
 use tokio::{
-    sync::Semaphore,
+    sync::{OwnedSemaphorePermit, Semaphore},
     time::{Instant, timeout_at},
 };
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
+use super::Api;
 use crate::{
     bell::lock,
-    domain::{Error, Result, access::Caller},
+    domain::{
+        Error, Result,
+        access::{Caller, TaskHead},
+    },
 };
 
 pub type Outgoing<T> = BoxStream<'static, Result<T, Status>>;
@@ -33,23 +37,39 @@ impl Streams {
         Self { per_user, slots: Mutex::default(), shutdown }
     }
 
+    fn slot(&self, user: &str) -> Result<OwnedSemaphorePermit> {
+        let limit = self.per_user;
+        let slots =
+            lock(&self.slots).entry(user.to_owned()).or_insert_with(|| Semaphore::new(limit as usize).into()).clone();
+        let full = |_| Error::Exhausted(format!("you have {limit} open streams, which is the limit; close some"));
+        slots.try_acquire_owned().map_err(full)
+    }
+}
+
+impl Api {
+    /// Passes `messages` on for as long as the caller's credentials last, and their right to read `task`.
     pub(super) fn open<T: Send + 'static>(
         &self,
         caller: &Caller,
+        task: Option<TaskHead>,
         messages: impl Stream<Item = Result<T>> + Send + 'static,
     ) -> Result<Outgoing<T>> {
-        let limit = self.per_user;
-        let slots = lock(&self.slots)
-            .entry(caller.user.clone())
-            .or_insert_with(|| Semaphore::new(limit as usize).into())
-            .clone();
-        let full = |_| Error::Exhausted(format!("you have {limit} open streams, which is the limit; close some"));
-        let slot = slots.try_acquire_owned().map_err(full)?;
-        let mut messages = messages.boxed().take_until(Box::pin(self.shutdown.clone().cancelled_owned()));
+        let (slot, mut following) = (self.streams.slot(caller.user())?, self.access.follow(caller));
+        let mut messages = messages.boxed().take_until(Box::pin(self.streams.shutdown.clone().cancelled_owned()));
+        let mut checked = caller.directory().revision();
         Ok(Box::pin(async_stream::try_stream! {
             let _slot = slot;
-            while let Some(message) = messages.next().await {
-                yield message?;
+            loop {
+                let next = tokio::select! { next = messages.next() => Some(next), () = following.changed() => None };
+                let caller = following.caller()?;
+                if std::mem::replace(&mut checked, caller.directory().revision()) != checked {
+                    task.iter().try_for_each(|task| caller.may_read(task).map(drop))?;
+                }
+                match next {
+                    Some(Some(message)) => yield message?,
+                    Some(None) => break,
+                    None => {}
+                }
             }
             if messages.take_result().is_some() {
                 Err(Error::ShuttingDown)?;

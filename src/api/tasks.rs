@@ -5,7 +5,10 @@ use std::sync::Arc;
 use tonic::Request;
 
 use super::{Api, Reply, events, logs, readiness, reply, split, streams::Outgoing};
-use crate::proto::{task_service_server::TaskService, *};
+use crate::{
+    domain::access::Command,
+    proto::{task_service_server::TaskService, *},
+};
 
 pub struct Tasks(pub Arc<Api>);
 
@@ -27,25 +30,45 @@ impl TaskService for Tasks {
         reply(ListTasksResponse { tasks, next_page_token })
     }
 
+    async fn approve_task(&self, request: Request<ApproveTaskRequest>) -> Reply<ApproveTaskResponse> {
+        let (caller, request) = split(request)?;
+        reply(ApproveTaskResponse { task: Some(self.0.order(&caller, None, &request.id, Command::Approve).await?) })
+    }
+
+    async fn set_task_priorities(
+        &self,
+        request: Request<SetTaskPrioritiesRequest>,
+    ) -> Reply<SetTaskPrioritiesResponse> {
+        let (caller, request) = split(request)?;
+        reply(SetTaskPrioritiesResponse { priorities: self.0.prioritize(&caller, None, request.priorities).await? })
+    }
+
     async fn delete_task(&self, request: Request<DeleteTaskRequest>) -> Reply<DeleteTaskResponse> {
         let (caller, request) = split(request)?;
-        let permit = self.0.access.task(&caller, None, "id", &request.id).await?;
-        reply(DeleteTaskResponse { id: self.0.store.delete(&permit).await?.id })
+        reply(DeleteTaskResponse { id: self.0.order(&caller, None, &request.id, Command::Delete).await?.id })
     }
 
     async fn watch_events(&self, request: Request<WatchEventsRequest>) -> Reply<Self::WatchEventsStream> {
         let (caller, request) = split(request)?;
-        reply(self.0.streams.open(&caller, events::watch(self.0.clone(), &caller, request).await?)?)
+        let task = match request.task_id.as_str() {
+            "" => None,
+            id => Some(self.0.access.task(&caller, None, "task_id", id).await?),
+        };
+        let events = events::watch(self.0.clone(), &caller, task.as_ref(), request).await?;
+        reply(self.0.open(&caller, task, events)?)
     }
 
     async fn watch_readiness(&self, request: Request<WatchReadinessRequest>) -> Reply<Self::WatchReadinessStream> {
         let (caller, request) = split(request)?;
-        let permit = self.0.access.task(&caller, None, "task_id", &request.task_id).await?;
-        reply(self.0.streams.open(&caller, readiness::watch(self.0.clone(), permit))?)
+        let task = self.0.access.task(&caller, None, "task_id", &request.task_id).await?;
+        let statuses = readiness::watch(self.0.clone(), caller.may_read(&task)?);
+        reply(self.0.open(&caller, Some(task), statuses)?)
     }
 
     async fn stream_logs(&self, request: Request<StreamLogsRequest>) -> Reply<Self::StreamLogsStream> {
         let (caller, request) = split(request)?;
-        reply(self.0.streams.open(&caller, logs::stream(self.0.clone(), &caller, request).await?)?)
+        let task = self.0.access.task(&caller, None, "task_id", &request.task_id).await?;
+        let chunks = logs::stream(self.0.clone(), caller.may_read(&task)?, request).await?;
+        reply(self.0.open(&caller, Some(task), chunks)?)
     }
 }

@@ -1,29 +1,23 @@
-//! Who is calling, and which task they mean and may use.
+//! Who is calling, and which task they mean.
 
-use std::{
-    collections::HashMap,
-    sync::Mutex,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
+use jiff::Timestamp;
 use sha2::{Digest, Sha256};
+use tokio::sync::watch;
 
 use crate::{
-    bell::lock,
     domain::{
         Error, Result,
-        access::{Caller, Permit},
+        access::{Caller, Permit, TaskHead},
+        directory::Directory,
         error::AtField,
         id::{IdPrefix, TaskId},
+        time,
     },
     proto::TaskKind,
-    store::Store,
+    store::{Store, TRUST},
 };
-
-/// How long a token that was found is believed without asking the store again.
-const TRUST: Duration = Duration::from_secs(1);
-
-type Hash = [u8; 32];
 
 pub fn new_token() -> Result<String> {
     let mut secret = [0; 32];
@@ -32,19 +26,43 @@ pub fn new_token() -> Result<String> {
 }
 
 /// Tokens are random and long, so a fast hash without salt is enough.
-pub fn hash(token: &str) -> Hash {
-    Sha256::digest(token).into()
+pub fn token_id(token: &str) -> String {
+    hex::encode(Sha256::digest(token))
 }
 
 pub struct Access {
     store: Store,
-    /// Holds only real tokens, so callers cannot make it grow.
-    trusted: Mutex<HashMap<Hash, (Caller, Instant)>>,
+    /// Has a receiver for each open stream.
+    streams: watch::Sender<()>,
+}
+
+/// The tasks that an id in a request could mean, whoever may see them.
+pub struct Candidates {
+    field: String,
+    prefix: IdPrefix,
+    heads: Vec<TaskHead>,
+}
+
+impl Candidates {
+    /// The one that the caller can see. The answer does not depend on any other.
+    pub fn pick(&self, caller: &Caller) -> Result<&TaskHead> {
+        let (mut visible, prefix) = (self.heads.iter().filter(|task| caller.may_read(task).is_ok()), &self.prefix);
+        match (visible.next(), visible.next()) {
+            (Some(only), None) => Ok(only),
+            (None, _) => Err(Error::no_task(prefix)),
+            _ => Err(Error::invalid(&self.field, format!("several tasks start with {prefix}; give more of the id"))),
+        }
+    }
+
+    /// The one that the call was about, for the audit log: also if the caller cannot see it.
+    pub fn meant(&self, caller: &Caller) -> Option<&TaskHead> {
+        self.pick(caller).ok().or(self.heads.first().filter(|_| self.heads.len() == 1))
+    }
 }
 
 impl Access {
     pub fn new(store: Store) -> Self {
-        Self { store, trusted: Mutex::default() }
+        Self { store, streams: watch::Sender::default() }
     }
 
     /// `authorization` is the value of that header.
@@ -53,24 +71,77 @@ impl Access {
             .and_then(|value| value.split_once(' '))
             .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
         let (_, token) = bearer.ok_or(Error::Unauthenticated("send the header `authorization: Bearer TOKEN`"))?;
-        let hash = hash(token.trim());
-        if let Some((caller, _)) = lock(&self.trusted).get(&hash).filter(|(_, since)| since.elapsed() < TRUST) {
-            return Ok(caller.clone());
-        }
-        let caller = self
-            .store
-            .token_holder(&hash)
-            .await?
-            .ok_or(Error::Unauthenticated("this server does not know that token"))?;
-        lock(&self.trusted).insert(hash, (caller.clone(), Instant::now()));
-        Ok(caller)
+        Caller::with_token(self.store.directory().await?, &token_id(token.trim()), Timestamp::now())
     }
 
-    /// The task that `id`, the request's `field`, stands for among those of `kind` that the caller can see.
-    pub async fn task(&self, caller: &Caller, kind: Option<TaskKind>, field: &str, id: &str) -> Result<Permit<TaskId>> {
+    /// `id` is the request's `field`.
+    pub async fn candidates(&self, kind: Option<TaskKind>, field: &str, id: &str) -> Result<Candidates> {
         let prefix: IdPrefix = id.parse().at(field)?;
-        let several = || Error::invalid(field, format!("several tasks start with {prefix}; give more of the id"));
-        let (id, owner) = self.store.find(&caller.may_see(), &prefix, kind).await?.ok_or_else(several)?;
-        caller.may_use(id, &owner)
+        Ok(Candidates { heads: self.store.heads(&prefix, kind).await?, field: field.to_owned(), prefix })
+    }
+
+    /// The task that `id` stands for among those of `kind` that the caller can see.
+    pub async fn task(&self, caller: &Caller, kind: Option<TaskKind>, field: &str, id: &str) -> Result<TaskHead> {
+        self.candidates(kind, field, id).await?.pick(caller).cloned()
+    }
+
+    pub async fn readable(
+        &self,
+        caller: &Caller,
+        kind: Option<TaskKind>,
+        field: &str,
+        id: &str,
+    ) -> Result<Permit<TaskId>> {
+        caller.may_read(&self.task(caller, kind, field, id).await?)
+    }
+
+    /// Follows the caller through the directory's changes, for a call that lasts.
+    pub fn follow(&self, caller: &Caller) -> Following {
+        let counted = self.streams.subscribe();
+        self.streams.send_replace(());
+        Following { caller: caller.clone(), directories: self.store.watch_directory(), _counted: counted }
+    }
+
+    /// Never returns. While any stream is open, it keeps another process's edits from going unnoticed.
+    pub async fn keep_current(&self) {
+        loop {
+            if self.streams.is_closed() {
+                // Our own receiver is dropped before the next look.
+                let mut opened = self.streams.subscribe();
+                if self.streams.receiver_count() == 1 {
+                    let _ = opened.changed().await;
+                }
+            }
+            tokio::time::sleep(TRUST).await;
+            if let Err(error) = self.store.directory().await {
+                tracing::debug!(%error, "cannot look for changes to the directory");
+            }
+        }
+    }
+}
+
+pub struct Following {
+    caller: Caller,
+    directories: watch::Receiver<Arc<Directory>>,
+    _counted: watch::Receiver<()>,
+}
+
+impl Following {
+    /// The caller as they stand now.
+    pub fn caller(&mut self) -> Result<&Caller> {
+        let (directory, now) = (self.directories.borrow_and_update().clone(), Timestamp::now());
+        if directory.revision() > self.caller.directory().revision()
+            || self.caller.expiry().is_some_and(|end| end <= now)
+        {
+            self.caller = self.caller.renewed(directory, now)?;
+        }
+        Ok(&self.caller)
+    }
+
+    /// Returns once `caller` may give another answer. Safe to cancel.
+    pub async fn changed(&mut self) {
+        let left = self.caller.expiry().map_or(Duration::MAX, |end| time::until(end, Timestamp::now()));
+        // The store that sends outlives every call.
+        let _ = tokio::time::timeout(left, self.directories.changed()).await;
     }
 }

@@ -9,41 +9,74 @@ use tonic::{
     transport::{self, Channel, ClientTlsConfig},
 };
 
-use super::{Failure, Result};
+use super::{Common, Failure, Result, login};
 use crate::{
     domain::{ADDRESS_FILE, DEFAULT_ADDRESS, TOKEN_FILE, quoted},
-    proto::{GetTaskRequest, Task, job_service_client::JobServiceClient, task_service_client::TaskServiceClient},
+    proto::{self, GetTaskRequest, Task},
 };
 
 /// Admins can raise the server's limits; the client need not stand in the way.
 const MAX_REPLY_BYTES: usize = 256 << 20;
 
-#[derive(clap::Args)]
-pub struct Connection {
-    /// The server, as HOST:PORT or a URL. The token comes from YARD_TOKEN [default: the server on this machine]
-    #[arg(long, env = "YARD_ADDRESS", display_order = 100)]
-    address: Option<String>,
-}
-
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct Endpoint {
     pub address: String,
     pub token: Option<String>,
 }
 
-impl Connection {
-    pub fn endpoint(&self, data_dir: Option<&Path>) -> Endpoint {
-        let given = |text: Option<String>| text.map(|text| text.trim().to_owned()).filter(|text| !text.is_empty());
+/// Without the spaces and line ends that pasting adds.
+pub fn given(text: Option<String>) -> Option<String> {
+    text.map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
+}
+
+pub fn same_server(a: &str, b: &str) -> bool {
+    let [a, b] = [a, b]
+        .map(|address| address.trim_start_matches("http://").trim_end_matches('/').replace("localhost", "127.0.0.1"));
+    a == b
+}
+
+impl Common {
+    pub fn endpoint(&self, data_dir: Option<&Path>) -> Result<Endpoint> {
+        let (address, token) = (given(self.address.clone()), given(std::env::var("YARD_TOKEN").ok()));
+        let login = if address.is_some() && token.is_some() { None } else { login::saved()? };
         let saved = |name| given(std::fs::read_to_string(data_dir?.join(name)).ok());
-        let own = saved(ADDRESS_FILE).unwrap_or_else(|| DEFAULT_ADDRESS.into());
-        let address = given(self.address.clone()).unwrap_or_else(|| own.clone());
-        // The admin's token goes to no server but the one that it belongs to.
-        let is_own =
-            address.trim_start_matches("http://").trim_end_matches('/').replace("localhost", "127.0.0.1") == own;
-        Endpoint {
-            address,
-            token: given(std::env::var("YARD_TOKEN").ok()).or_else(|| saved(TOKEN_FILE).filter(|_| is_own)),
-        }
+        let own = Endpoint {
+            address: saved(ADDRESS_FILE).unwrap_or_else(|| DEFAULT_ADDRESS.into()),
+            token: saved(TOKEN_FILE),
+        };
+        let address = address.unwrap_or_else(|| login.as_ref().unwrap_or(&own).address.clone());
+        // A saved token goes to no server but the one that it belongs to.
+        let known = login.into_iter().chain([own]).find(|known| same_server(&known.address, &address));
+        Ok(Endpoint { address, token: token.or_else(|| known?.token) })
     }
+}
+
+/// Calls a List RPC until it has all of `$items`, or `$limit` of them, and gives one reply that holds those.
+macro_rules! all_pages {
+    ($client:ident, $service:ident.$list:ident($request:ident { $($field:ident: $value:expr),* }), $items:ident) => {
+        all_pages!($client, $service.$list($request { $($field: $value),* }), $items, i32::MAX)
+    };
+    ($client:ident, $service:ident.$list:ident($request:ident { $($field:ident: $value:expr),* }), $items:ident, $limit:expr) => {{
+        let mut request = $request { page_size: $limit, page_token: String::new(), $($field: $value),* };
+        let mut all = $client.reply($service.$list(request.clone()).await)?;
+        while !all.next_page_token.is_empty() && all.$items.len() < $limit as usize {
+            (request.page_size, request.page_token) = ($limit - all.$items.len() as i32, all.next_page_token);
+            let page = $client.reply($service.$list(request.clone()).await)?;
+            all.$items.extend(page.$items);
+            all.next_page_token = page.next_page_token;
+        }
+        all
+    }};
+}
+pub(super) use all_pages;
+
+/// A method of `Client` for each service.
+macro_rules! services {
+    ($($name:ident: $module:ident::$client:ident),*) => {$(
+        pub fn $name(&self) -> proto::$module::$client<Service> {
+            proto::$module::$client::new(self.service.clone()).max_decoding_message_size(MAX_REPLY_BYTES)
+        }
+    )*};
 }
 
 #[derive(Clone)]
@@ -90,12 +123,17 @@ impl Client {
         Ok(Self { service: InterceptedService::new(channel, Bearer(header)), address: address.clone() })
     }
 
-    pub fn jobs(&self) -> JobServiceClient<Service> {
-        JobServiceClient::new(self.service.clone()).max_decoding_message_size(MAX_REPLY_BYTES)
+    services! {
+        jobs: job_service_client::JobServiceClient,
+        tasks: task_service_client::TaskServiceClient,
+        acl: acl_service_client::AclServiceClient,
+        identity: identity_service_client::IdentityServiceClient,
+        cluster: cluster_service_client::ClusterServiceClient,
+        templates: template_service_client::TemplateServiceClient
     }
 
-    pub fn tasks(&self) -> TaskServiceClient<Service> {
-        TaskServiceClient::new(self.service.clone()).max_decoding_message_size(MAX_REPLY_BYTES)
+    pub fn address(&self) -> &str {
+        &self.address
     }
 
     pub fn failure(&self, status: Status) -> Failure {

@@ -24,7 +24,8 @@ fn explain(status: &Status, address: &str) -> String {
     match status.code() {
         Code::Unauthenticated => {
             format!(
-                "{address} did not let us in: {}. Set YARD_TOKEN; the admin's is admin.token in the server's data folder",
+                "{address} did not let us in: {}. Use `yard login`, or set YARD_TOKEN; the admin's is admin.token in the \
+                 server's data folder",
                 status.message()
             )
         }

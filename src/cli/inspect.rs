@@ -3,22 +3,39 @@
 use std::process::ExitCode;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use comfy_table::{Table, presets::NOTHING};
+
 use jiff::Timestamp;
 
 use super::{
-    Client, Connection, Result,
-    print::{self, Output, clock, plain, short},
+    Client, Common, Result, all_pages,
+    print::{self, FULL_TIME, clock, or_blank, short, table},
+    watch::moment,
 };
 use crate::{
     domain::{excerpt, time},
-    proto::{Attempt, GetTaskRequest, ListTasksRequest, ListTasksResponse, Reason, Task, TaskFilter, TaskState},
+    proto::{Attempt, GetTaskRequest, ListTasksRequest, Reason, Replica, Task, TaskFilter, TaskKind, TaskState},
 };
-
-const FULL_TIME: &str = "%F %T %Z";
 
 #[derive(clap::Args)]
 pub struct List {
+    /// Others' tasks too: those shared with you, and everyone's where you are a collaborator
+    #[arg(short, long)]
+    all: bool,
+    /// This user's tasks, as far as you can see them
+    #[arg(long, value_name = "USER")]
+    owner: Option<String>,
+    /// Only tasks in this virtual cluster
+    #[arg(long)]
+    vc: Option<String>,
+    /// Only tasks of this kind
+    #[arg(long, ignore_case = true, value_parser = kind())]
+    kind: Option<TaskKind>,
+    /// Only tasks submitted since then: a duration such as 2d, or a time such as 2030-01-31T12:00
+    #[arg(long, value_name = "WHEN", value_parser = moment)]
+    since: Option<Timestamp>,
+    /// Only tasks submitted before then
+    #[arg(long, value_name = "WHEN", value_parser = moment)]
+    until: Option<Timestamp>,
     /// Only tasks in these states, such as queued,running
     #[arg(long, value_delimiter = ',', ignore_case = true, value_parser = state())]
     state: Vec<TaskState>,
@@ -29,9 +46,7 @@ pub struct List {
     #[arg(short = 'n', long, value_name = "N", default_value = "100", value_parser = clap::value_parser!(i32).range(1..))]
     limit: i32,
     #[command(flatten)]
-    output: Output,
-    #[command(flatten)]
-    pub connection: Connection,
+    pub common: Common,
 }
 
 fn state() -> impl TypedValueParser<Value = TaskState> {
@@ -41,39 +56,41 @@ fn state() -> impl TypedValueParser<Value = TaskState> {
     PossibleValuesParser::new(words).map(state)
 }
 
+fn kind() -> impl TypedValueParser<Value = TaskKind> {
+    let kinds = (1..).map_while(|number| TaskKind::try_from(number).ok());
+    let kind =
+        |word: String| TaskKind::from_str_name(&format!("TASK_KIND_{}", word.to_uppercase())).unwrap_or_default();
+    PossibleValuesParser::new(kinds.map(|kind| kind.as_str_name().trim_start_matches("TASK_KIND_"))).map(kind)
+}
+
 fn label(text: &str) -> std::result::Result<(String, String), &'static str> {
     text.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned())).ok_or("write KEY=VALUE")
 }
 
 impl List {
     pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
-        let states = self.state.iter().map(|state| i32::from(*state)).collect();
-        let filter = Some(TaskFilter { states, labels: self.label.iter().cloned().collect() });
-        let mut all = ListTasksResponse::default();
-        loop {
-            let page_size = self.limit - all.tasks.len() as i32;
-            let request = ListTasksRequest { page_size, page_token: all.next_page_token, filter: filter.clone() };
-            let page = client.reply(client.tasks().list_tasks(request).await)?;
-            all.tasks.extend(page.tasks);
-            all.next_page_token = page.next_page_token;
-            if all.next_page_token.is_empty() || all.tasks.len() >= self.limit as usize {
-                break;
-            }
-        }
-        if self.output.is_json() {
-            print::json(&all)?;
-            return Ok(ExitCode::SUCCESS);
-        }
-        let header = ["ID", "NAME", "OWNER", "STATE", "GPUS", "AGE", "MESSAGE"].map(String::from);
-        print::line(columns([header].into_iter().chain(all.tasks.iter().map(row))))?;
-        if !all.next_page_token.is_empty() {
+        let filter = TaskFilter {
+            states: self.state.iter().map(|state| i32::from(*state)).collect(),
+            labels: self.label.iter().cloned().collect(),
+            all_owners: self.all,
+            owner: self.owner.clone().unwrap_or_default(),
+            virtual_cluster: self.vc.clone().unwrap_or_default(),
+            kind: self.kind.unwrap_or_default().into(),
+            since: self.since.map(time::to_proto),
+            until: self.until.map(time::to_proto),
+        };
+        let mut tasks = client.tasks();
+        let all = all_pages!(client, tasks.list_tasks(ListTasksRequest { filter: Some(filter) }), tasks, self.limit);
+        let header = ["ID", "NAME", "OWNER", "VC", "STATE", "GPUS", "PRIORITY", "AGE", "MESSAGE"];
+        let shown = self.common.show(&all, |all| table(header, all.tasks.iter().map(row)));
+        if !all.next_page_token.is_empty() && !self.common.is_json() {
             print::note("There are more; raise --limit, or filter by --state or --label.");
         }
-        Ok(ExitCode::SUCCESS)
+        shown
     }
 }
 
-fn row(task: &Task) -> [String; 7] {
+fn row(task: &Task) -> [String; 9] {
     let gpus = task.spec.as_ref().and_then(|spec| spec.resources.as_ref()?.gpus).unwrap_or(0);
     let age =
         time::from_proto(task.create_time).map(|created| match time::until(Timestamp::now(), created).as_secs() {
@@ -83,15 +100,9 @@ fn row(task: &Task) -> [String; 7] {
             seconds => format!("{}d", seconds / 86_400),
         });
     let (name, message) = (excerpt(&task.name, 40), excerpt(&task.message, 70));
-    [short(&task.id), &name, &task.owner, task.state().word(), &gpus.to_string(), &age.unwrap_or_default(), &message]
-        .map(plain)
-}
-
-fn columns<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let mut table = Table::new();
-    table.load_preset(NOTHING).add_rows(rows);
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    table.trim_fmt()
+    let (id, owner, vc, state) =
+        (short(&task.id).into(), task.owner.clone(), task.virtual_cluster.clone(), task.state().word().into());
+    [id, name, owner, vc, state, gpus.to_string(), task.priority.to_string(), age.unwrap_or_default(), message]
 }
 
 #[derive(clap::Args)]
@@ -105,9 +116,7 @@ pub struct Get {
     #[arg(long, conflicts_with = "output")]
     definition: bool,
     #[command(flatten)]
-    output: Output,
-    #[command(flatten)]
-    pub connection: Connection,
+    pub common: Common,
 }
 
 impl Get {
@@ -126,7 +135,7 @@ impl Get {
                     print::line(format_args!("{definition:#}"))?;
                 }
             }
-            Some(task) if !self.output.is_json() => describe(task)?,
+            Some(task) if !self.common.is_json() => describe(task)?,
             _ => print::json(&reply)?,
         }
         Ok(ExitCode::SUCCESS)
@@ -140,13 +149,15 @@ fn describe(task: &Task) -> std::io::Result<()> {
         ("ID", task.id.clone()),
         ("Name", task.name.clone()),
         ("Owner", task.owner.clone()),
+        ("VC", task.virtual_cluster.clone()),
+        ("Priority", task.priority.to_string()),
         ("State", format!("{}{}", task.state().word(), if task.ready { ", ready" } else { "" })),
         (
             "Reason",
             reason.map(|reason| reason.as_str_name().trim_start_matches("REASON_").to_owned()).unwrap_or_default(),
         ),
         ("Message", task.message.clone()),
-        ("Exit code", task.exit_code.map(|code| code.to_string()).unwrap_or_default()),
+        ("Exit code", or_blank(task.exit_code)),
         ("Retries", count(task.retries)),
         ("Faults", count(task.faults)),
         ("Submitted", clock(task.create_time, FULL_TIME)),
@@ -154,32 +165,18 @@ fn describe(task: &Task) -> std::io::Result<()> {
         ("Next try", clock(task.retry_time, FULL_TIME)),
         ("Ended", clock(task.end_time, FULL_TIME)),
     ];
-    for (name, value) in fields.iter().filter(|(_, value)| !value.is_empty()) {
-        print::line(format_args!("{:<11}{}", format!("{name}:"), plain(value)))?;
-    }
+    print::line(print::fields(fields))?;
     if !task.attempts.is_empty() {
-        let header = ["ATTEMPT", "REPLICA", "STATE", "NAMESPACE", "NODE", "EXIT", "MESSAGE"].map(String::from);
-        print::line(format_args!(
-            "\n{}",
-            columns([header].into_iter().chain(task.attempts.iter().flat_map(replica_rows)))
-        ))?;
+        let header = ["ATTEMPT", "REPLICA", "STATE", "NAMESPACE", "NODE", "EXIT", "MESSAGE"];
+        print::line(format_args!("\n{}", table(header, task.attempts.iter().flat_map(replica_rows))))?;
     }
-    task.spec.iter().try_for_each(|spec| print::line(format_args!("\n{}", print::yaml(spec)?.trim_end_matches('\n'))))
+    task.spec.iter().try_for_each(|spec| print::line(format_args!("\n{}", print::yaml(spec)?)))
 }
 
 fn replica_rows(attempt: &Attempt) -> impl Iterator<Item = [String; 7]> {
     attempt.replicas.iter().map(|replica| {
-        let state = replica.state().as_str_name().trim_start_matches("REPLICA_STATE_");
-        let exit_code = replica.exit_code.map(|code| code.to_string()).unwrap_or_default();
-        [
-            &attempt.number.to_string(),
-            &replica.name,
-            state,
-            &attempt.namespace,
-            &replica.node,
-            &exit_code,
-            &replica.message,
-        ]
-        .map(plain)
+        let state = replica.state().as_str_name().trim_start_matches("REPLICA_STATE_").to_owned();
+        let Replica { name, node, exit_code, message, .. } = replica.clone();
+        [attempt.number.to_string(), name, state, attempt.namespace.clone(), node, or_blank(exit_code), message]
     })
 }

@@ -1,13 +1,13 @@
-//! The commands that take several ids: `wait`, `kill`, `pause`, `resume` and `delete`.
+//! The commands that take several ids: `wait`, `kill`, `pause`, `resume`, `approve`, `priority` and `delete`.
 
 use std::process::ExitCode;
 
 use super::{
-    Client, Connection, Failure, Result, follow,
-    print::{self, Output, plain, short},
+    Client, Common, Failure, Result, follow,
+    print::{self, plain, short},
     report,
 };
-use crate::proto::{DeleteTaskRequest, GetTaskResponse, Job, KillJobRequest, PauseJobRequest, ResumeJobRequest};
+use crate::proto::*;
 
 #[derive(clap::Args)]
 pub struct Ids {
@@ -15,9 +15,7 @@ pub struct Ids {
     #[arg(required = true, value_name = "ID")]
     ids: Vec<String>,
     #[command(flatten)]
-    output: Output,
-    #[command(flatten)]
-    pub connection: Connection,
+    pub common: Common,
 }
 
 #[derive(Clone, Copy)]
@@ -25,6 +23,7 @@ pub enum Action {
     Kill,
     Pause,
     Resume,
+    Approve,
     Delete,
 }
 
@@ -52,6 +51,10 @@ impl Ids {
             Action::Resume => {
                 self.tell(client.reply(jobs.resume_job(ResumeJobRequest { id }).await)?, |reply| status(reply.job))
             }
+            Action::Approve => {
+                let reply = client.reply(client.tasks().approve_task(ApproveTaskRequest { id }).await)?;
+                self.tell(reply, |reply| status(Some(Job { task: reply.task })))
+            }
             Action::Delete => {
                 let reply = client.reply(client.tasks().delete_task(DeleteTaskRequest { id }).await)?;
                 self.tell(reply, |reply| format!("{} deleted", short(&reply.id)))
@@ -60,7 +63,7 @@ impl Ids {
     }
 
     fn tell<M: prost::Name>(&self, reply: M, text: impl Fn(M) -> String) -> Result<()> {
-        if self.output.is_json() { print::json_line(&reply) } else { print::line(text(reply)) }.map_err(Failure::Output)
+        if self.common.is_json() { print::json_line(&reply) } else { print::line(text(reply)) }.map_err(Failure::Output)
     }
 
     pub async fn wait(&self, client: &Client) -> Result<ExitCode> {
@@ -74,7 +77,7 @@ impl Ids {
         let mut code = ExitCode::SUCCESS;
         for id in ids {
             let end = follow::to_end(client, &id, |_| {}).await?;
-            if self.output.is_json() {
+            if self.common.is_json() {
                 print::json_line(&GetTaskResponse { task: Some(client.task(&id).await?) })?;
             } else {
                 print::progress(&end);
@@ -84,6 +87,29 @@ impl Ids {
             }
         }
         Ok(code)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Priority {
+    /// Larger starts sooner: from 100 to 200, or for an admin of the virtual cluster from 1 to 1000
+    #[arg(allow_negative_numbers = true)]
+    priority: i32,
+    #[command(flatten)]
+    pub ids: Ids,
+}
+
+impl Priority {
+    pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
+        let priorities =
+            self.ids.ids.iter().map(|id| TaskPriority { id: id.clone(), priority: self.priority }).collect();
+        let reply = client.reply(client.tasks().set_task_priorities(SetTaskPrioritiesRequest { priorities }).await)?;
+        let line = |TaskPriority { id, priority }: &TaskPriority| {
+            let why =
+                if *priority == self.priority { "" } else { " (that is the end of your range, or the task has ended)" };
+            format!("{} has priority {priority}{why}", short(id))
+        };
+        self.ids.common.show(&reply, |reply| Vec::from_iter(reply.priorities.iter().map(line)).join("\n"))
     }
 }
 

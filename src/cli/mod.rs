@@ -1,21 +1,30 @@
 //! The client's commands. They speak only gRPC.
 
+mod acl;
 mod client;
 mod draft;
 mod failure;
 mod follow;
 mod inspect;
+mod login;
 mod manage;
+mod people;
 mod print;
 mod run;
 mod spec_file;
+mod storages;
+mod templates;
+mod top;
+mod vcs;
 mod watch;
 
 use std::{path::Path, process::ExitCode};
 
 pub use client::Endpoint;
-use client::{Client, Connection};
+use client::{Client, all_pages};
 pub use failure::{Failure, report};
+use print::Format;
+use prost_types::FieldMask;
 pub use run::Run;
 
 use self::manage::{Action, Ids};
@@ -26,7 +35,7 @@ type Result<T> = std::result::Result<T, Failure>;
 pub enum Command {
     /// Run a job: events go to stderr and its output to stdout, and its exit code becomes ours
     Run(Box<Run>),
-    /// List tasks, newest first
+    /// List your tasks, newest first
     List(inspect::List),
     /// Show one task
     Get(inspect::Get),
@@ -42,23 +51,106 @@ pub enum Command {
     Pause(Ids),
     /// Queue paused jobs again
     Resume(Ids),
+    /// Let tasks past their owners' quota into the queue
+    Approve(Ids),
+    /// Set the priority of tasks: of all of them, or of none
+    Priority(manage::Priority),
     /// Delete ended tasks with their logs
     Delete(Ids),
+    /// Show who uses the GPUs: by node, virtual cluster and user
+    Top(top::Top),
+    /// Virtual clusters: a team's quota and rules
+    Vc(Box<Family<vcs::Vcs>>),
+    /// Places for files that tasks can mount
+    Storage(Family<storages::Storages>),
+    /// Named parts of specs
+    Template(Family<templates::Templates>),
+    /// Your personal secrets, for your own tasks
+    Secret(Family<people::Secrets>),
+    /// Who may do what
+    Acl(Family<acl::Acl>),
+    /// Users
+    User(Family<people::Users>),
+    /// Groups of users
+    Group(Family<people::Groups>),
+    /// Tokens to call the server with
+    Token(Family<people::Tokens>),
+    /// List changes and refused changes, newest first
+    Audit(acl::Audit),
+    /// Check a token, and save it with the server's address
+    Login(login::Login),
+    /// Forget the saved login; its token stays valid
+    Logout,
+    /// Show who the server takes you for, and your access
+    Whoami(Common),
+}
+
+// The flags of every command.
+#[derive(clap::Args)]
+pub struct Common {
+    /// How to print
+    #[arg(short, long, global = true, value_name = "FORMAT", default_value = "text", display_order = 99)]
+    output: Format,
+    /// The server, as HOST:PORT or a URL. The token comes from YARD_TOKEN [default: those of `yard login`, or else the
+    /// server on this machine]
+    #[arg(long, global = true, env = "YARD_ADDRESS", display_order = 100)]
+    address: Option<String>,
+}
+
+// A command that has commands of its own.
+#[derive(clap::Args)]
+pub struct Family<C: clap::Subcommand> {
+    #[command(subcommand)]
+    command: C,
+    #[command(flatten)]
+    common: Common,
+}
+
+trait Subcommand: clap::Subcommand + Sized {
+    async fn execute(self, client: &Client, common: &Common) -> Result<ExitCode>;
+}
+
+/// An empty mask would mean all fields that have a value.
+fn mask(paths: Vec<String>) -> Result<Option<FieldMask>> {
+    if paths.is_empty() {
+        Err(Failure::Input("nothing to change; see --help".into()))
+    } else {
+        Ok(Some(FieldMask { paths }))
+    }
+}
+
+async fn family(Family { command, common }: Family<impl Subcommand>, data_dir: Option<&Path>) -> Result<ExitCode> {
+    command.execute(&Client::new(&common.endpoint(data_dir)?)?, &common).await
 }
 
 /// `data_dir` is where a server on this machine keeps its files by default.
 pub async fn execute(command: Command, data_dir: Option<&Path>) -> Result<ExitCode> {
-    let connect = |connection: &Connection| Client::new(&connection.endpoint(data_dir));
+    let connect = |common: &Common| Client::new(&common.endpoint(data_dir)?);
     match command {
-        Command::Run(run) => run.execute(run.draft()?, &run.connection.endpoint(data_dir)).await,
-        Command::List(list) => list.execute(&connect(&list.connection)?).await,
-        Command::Get(get) => get.execute(&connect(&get.connection)?).await,
-        Command::Logs(logs) => logs.execute(&connect(&logs.connection)?).await,
-        Command::Events(events) => events.execute(&connect(&events.connection)?).await,
-        Command::Wait(ids) => ids.wait(&connect(&ids.connection)?).await,
-        Command::Kill(ids) => ids.act(&connect(&ids.connection)?, Action::Kill).await,
-        Command::Pause(ids) => ids.act(&connect(&ids.connection)?, Action::Pause).await,
-        Command::Resume(ids) => ids.act(&connect(&ids.connection)?, Action::Resume).await,
-        Command::Delete(ids) => ids.act(&connect(&ids.connection)?, Action::Delete).await,
+        Command::Run(run) => run.execute(run.draft()?, &run.common.endpoint(data_dir)?).await,
+        Command::List(list) => list.execute(&connect(&list.common)?).await,
+        Command::Get(get) => get.execute(&connect(&get.common)?).await,
+        Command::Logs(logs) => logs.execute(&connect(&logs.common)?).await,
+        Command::Events(events) => events.execute(&connect(&events.common)?).await,
+        Command::Wait(ids) => ids.wait(&connect(&ids.common)?).await,
+        Command::Kill(ids) => ids.act(&connect(&ids.common)?, Action::Kill).await,
+        Command::Pause(ids) => ids.act(&connect(&ids.common)?, Action::Pause).await,
+        Command::Resume(ids) => ids.act(&connect(&ids.common)?, Action::Resume).await,
+        Command::Approve(ids) => ids.act(&connect(&ids.common)?, Action::Approve).await,
+        Command::Priority(priority) => priority.execute(&connect(&priority.ids.common)?).await,
+        Command::Delete(ids) => ids.act(&connect(&ids.common)?, Action::Delete).await,
+        Command::Top(top) => top.execute(&connect(&top.common)?).await,
+        Command::Vc(vc) => family(*vc, data_dir).await,
+        Command::Storage(storage) => family(storage, data_dir).await,
+        Command::Template(template) => family(template, data_dir).await,
+        Command::Secret(secret) => family(secret, data_dir).await,
+        Command::Acl(acl) => family(acl, data_dir).await,
+        Command::User(user) => family(user, data_dir).await,
+        Command::Group(group) => family(group, data_dir).await,
+        Command::Token(token) => family(token, data_dir).await,
+        Command::Audit(audit) => audit.execute(&connect(&audit.common)?).await,
+        Command::Login(login) => login.execute(|| login.common.endpoint(data_dir)).await,
+        Command::Logout => login::logout(),
+        Command::Whoami(common) => login::whoami(&connect(&common)?, &common).await,
     }
 }

@@ -7,9 +7,11 @@ use std::{
     sync::atomic::{AtomicBool, Ordering},
 };
 
+use comfy_table::{Table, presets::NOTHING};
 use console::{Style, style};
 use prost_reflect::SerializeOptions;
 
+use super::{Common, Result};
 use crate::{
     domain::time,
     proto::{self, Event, EventType, Task, TaskState},
@@ -23,17 +25,39 @@ pub enum Format {
     Json,
 }
 
-#[derive(clap::Args)]
-pub struct Output {
-    /// How to print
-    #[arg(short, long, value_name = "FORMAT", default_value = "text", display_order = 99)]
-    output: Format,
-}
+pub const FULL_TIME: &str = "%F %T %Z";
 
-impl Output {
+impl Common {
     pub fn is_json(&self) -> bool {
         self.output == Format::Json
     }
+
+    /// Prints the reply, as JSON or as `text` has it.
+    pub fn show<M: prost::Name>(&self, reply: &M, text: impl FnOnce(&M) -> String) -> Result<ExitCode> {
+        if self.is_json() { json(reply) } else { line(text(reply)) }?;
+        Ok(ExitCode::SUCCESS)
+    }
+
+    pub fn deleted(&self, reply: &impl prost::Name, what: &str, name: &str) -> Result<ExitCode> {
+        self.show(reply, |_| plain(&format!("Deleted {what} {name}.")))
+    }
+}
+
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_preset(NOTHING).add_row(header).add_rows(rows.into_iter().map(|row| row.map(|cell| plain(&cell))));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt()
+}
+
+/// A line for each that has a value.
+pub fn fields<'a>(fields: impl IntoIterator<Item = (&'a str, String)>) -> String {
+    let given = fields.into_iter().filter(|(_, value)| !value.is_empty());
+    Vec::from_iter(given.map(|(name, value)| format!("{:<11}{}", format!("{name}:"), plain(&value)))).join("\n")
+}
+
+pub fn or_blank(value: Option<impl Display>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
 }
 
 pub fn line(text: impl Display) -> io::Result<()> {
@@ -55,10 +79,11 @@ pub fn json_line(reply: &impl prost::Name) -> io::Result<()> {
     line(proto::to_json(reply, &SerializeOptions::new())?)
 }
 
-/// A message as a spec file would write it.
+/// A message as a spec file would write it, but for the last line end.
 pub fn yaml(message: &impl prost::Name) -> io::Result<String> {
     let options = SerializeOptions::new().use_proto_field_name(true).stringify_64_bit_integers(false);
-    serde_saphyr::to_string(&proto::to_json(message, &options)?).map_err(io::Error::other)
+    let yaml = serde_saphyr::to_string(&proto::to_json(message, &options)?).map_err(io::Error::other)?;
+    Ok(yaml.strip_suffix('\n').unwrap_or(&yaml).to_owned())
 }
 
 /// Keeps text from a job or a cluster from steering the terminal.
@@ -91,6 +116,7 @@ pub fn event(event: &Event, time_format: &str, on_stderr: bool) -> String {
         EventType::Warning => ("warning", Style::new().yellow().bold()),
         EventType::Replica => ("replica", Style::new().dim()),
         EventType::Readiness => ("readiness", Style::new().dim()),
+        EventType::Priority => ("priority", Style::new().dim()),
         EventType::Deleted => ("deleted", Style::new().dim()),
         EventType::Unspecified => ("event", Style::new().dim()),
     };

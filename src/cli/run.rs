@@ -1,24 +1,23 @@
 //! `yard run`.
 
-use std::{fs::File, io::IsTerminal, path::PathBuf, pin::pin, process::ExitCode, time::Duration};
+use std::{io::IsTerminal, path::PathBuf, pin::pin, process::ExitCode, time::Duration};
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tonic_types::StatusExt;
 
 use super::{
-    Client, Connection, Endpoint, Failure, Result,
+    Client, Common, Endpoint, Failure, Result,
     client::{may_pass, never_connected},
     draft::Draft,
     failure::INTERRUPTED,
     follow,
-    print::{self, Output, short},
+    print::{self, short},
     watch::copy_log,
 };
 use crate::{
-    domain::{quoted, time::backoff},
+    domain::time::backoff,
     proto::{
-        Event, EventType, GetJobResponse, Job, KillJobRequest, ReplicaState, StreamLogsRequest, SubmitJobRequest,
-        SubmitJobResponse,
+        Event, EventType, GetJobResponse, Job, KillJobRequest, Mount, ReplicaState, StreamLogsRequest,
+        SubmitJobRequest, SubmitJobResponse,
     },
 };
 
@@ -44,12 +43,27 @@ pub struct Run {
     /// The job's name
     #[arg(long)]
     name: Option<String>,
+    /// The virtual cluster to run in [default: your only one, or else `default`]
+    #[arg(long)]
+    vc: Option<String>,
+    /// A template to start from
+    #[arg(long, value_name = "NAME")]
+    template: Option<String>,
     /// The container image
     #[arg(long)]
     image: Option<String>,
     /// How many GPUs it needs
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     gpus: Option<String>,
+    /// Mount a storage of the virtual cluster: STORAGE[/FOLDER][:PATH][:ro]
+    #[arg(long, value_name = "STORAGE:PATH", value_parser = mount)]
+    mount: Vec<Mount>,
+    /// Larger starts sooner [default: 100]
+    #[arg(long, value_name = "N", allow_hyphen_values = true)]
+    priority: Option<String>,
+    /// Run on idle resources, outside the quotas and without approval
+    #[arg(long)]
+    preemptible: bool,
     /// Set any field of the spec, such as resources.memory=16Gi or env.LR=0.1
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
@@ -60,9 +74,16 @@ pub struct Run {
     #[arg(last = true, value_name = "ARGV")]
     argv: Vec<String>,
     #[command(flatten)]
-    output: Output,
-    #[command(flatten)]
-    pub connection: Connection,
+    pub common: Common,
+}
+
+fn mount(text: &str) -> std::result::Result<Mount, std::convert::Infallible> {
+    let (text, read_only) = text.strip_suffix(":ro").map_or((text, None), |rest| (rest, Some(true)));
+    let split =
+        |text: &str, mark| text.split_once(mark).map_or((text.to_owned(), None), |(a, b)| (a.into(), Some(b.into())));
+    let (source, path) = split(text, ':');
+    let (storage, sub_path) = split(&source, '/');
+    Ok(Mount { storage: Some(storage), path, sub_path, read_only })
 }
 
 impl Run {
@@ -72,33 +93,33 @@ impl Run {
                 "give one spec file, or put -- before a program: yard run -- python train.py".into(),
             ));
         }
-        let mut draft = match &self.file {
-            None => Draft::default(),
-            Some(path) if path.as_os_str() == "-" => Draft::read("stdin", std::io::stdin())?,
-            Some(path) => {
-                let name = path.display().to_string();
-                let unreadable =
-                    |error| Failure::Input(format!("{name}: {error}. Give a spec file, or a program after --"));
-                Draft::read(&name, File::open(path).map_err(unreadable)?)?
-            }
-        };
-        for assignment in &self.set {
-            let malformed =
-                || Failure::Input(format!("--set {}: write KEY=VALUE, such as env.LR=0.1", quoted(assignment)));
-            let (path, text) = assignment.split_once('=').ok_or_else(malformed)?;
-            draft.set(path, text)?;
-        }
-        for (path, flag) in [("name", &self.name), ("image", &self.image), ("resources.gpus", &self.gpus)] {
-            flag.iter().try_for_each(|text| draft.set(path, text))?;
+        let open = |path| Draft::open(path, ". Give a spec file, or a program after --");
+        let mut draft: Draft = self.file.as_deref().map_or_else(|| Ok(Draft::default()), open)?;
+        draft.assign(&self.set)?;
+        draft.set_flags([
+            ("name", &self.name),
+            ("virtual_cluster", &self.vc),
+            ("template", &self.template),
+            ("image", &self.image),
+            ("resources.gpus", &self.gpus),
+            ("priority", &self.priority),
+            ("preemptible", &self.preemptible.then(|| "true".into())),
+        ])?;
+        for mount in &self.mount {
+            draft
+                .message
+                .mounts
+                .retain(|other| other.path != mount.path || (mount.path.is_none() && other.storage != mount.storage));
+            draft.message.mounts.push(mount.clone());
         }
         if !self.argv.is_empty() {
-            (draft.spec.command, draft.spec.script) = (self.argv.clone(), None);
+            (draft.message.command, draft.message.script) = (self.argv.clone(), None);
         }
         // The server's own folder goes when the job ends, and would take the results with it.
-        if self.local && draft.spec.working_dir.is_none() {
+        if self.local && draft.message.working_dir.is_none() {
             let here =
                 std::env::current_dir().map_err(|error| Failure::Input(format!("cannot find this folder: {error}")))?;
-            draft.spec.working_dir = Some(here.to_string_lossy().into_owned());
+            draft.message.working_dir = Some(here.to_string_lossy().into_owned());
         }
         draft.check()?;
         Ok(draft)
@@ -117,8 +138,8 @@ impl Run {
         };
         let task = reply.job.clone().and_then(|job| job.task).unwrap_or_default();
         match (self.dry_run, self.detach) {
-            (true, _) | (_, true) if self.output.is_json() => print::json(&reply)?,
-            (true, _) => print::line(print::yaml(&task.spec.unwrap_or_default())?.trim_end_matches('\n'))?,
+            (true, _) | (_, true) if self.common.is_json() => print::json(&reply)?,
+            (true, _) => print::line(print::yaml(&task.spec.unwrap_or_default())?)?,
             (_, true) => print::line(&task.id)?,
             _ => return self.attach(&client, &task.id, &mut interrupts).await,
         }
@@ -128,7 +149,7 @@ impl Run {
     /// The request id makes it safe to repeat a call whose reply was lost.
     async fn submit(&self, client: &Client, draft: &Draft, request_id: &str) -> Result<SubmitJobResponse> {
         let request = SubmitJobRequest {
-            spec: Some(draft.spec.clone()),
+            spec: Some(draft.message.clone()),
             request_id: request_id.into(),
             validate_only: self.dry_run,
         };
@@ -139,10 +160,8 @@ impl Run {
                 Ok(reply) => return Ok(reply.into_inner()),
                 Err(status) => status,
             };
-            let violation =
-                status.get_details_bad_request().and_then(|details| details.field_violations.into_iter().next());
-            if let Some(violation) = violation {
-                return Err(draft.blame(violation.field.trim_start_matches("spec."), &violation.description));
+            if let Some(complaint) = draft.complaint("spec", &status) {
+                return Err(complaint);
             } else if !may_pass(&status) || (tries == 1 && never_connected(&status)) {
                 return Err(client.failure(status));
             } else if tries == SUBMIT_TRIES {
@@ -156,7 +175,7 @@ impl Run {
     }
 
     async fn attach(&self, client: &Client, id: &str, interrupts: &mut Interrupts) -> Result<ExitCode> {
-        let mut shown = pin!(self.show(client, id));
+        let mut shown = pin!(show(client, id, &self.common));
         let cut_short = tokio::select! {
             shown = &mut shown => match shown {
                 Err(failure) => Some(failure),
@@ -181,29 +200,29 @@ impl Run {
         }
         cut_short.map_or(Ok(INTERRUPTED.into()), Err)
     }
+}
 
-    /// News of an exit waits for the log, so that it follows the job's last words.
-    async fn show(&self, client: &Client, id: &str) -> Result<ExitCode> {
-        let mut held = Vec::new();
-        let progress = |event: &Event| {
-            // For a job these say no more than the states around them.
-            held.extend((event.r#type() != EventType::Readiness).then(|| event.clone()));
-            let has_exited = held.first().is_some_and(|first| first.replica_state() == ReplicaState::Exited);
-            if !has_exited || !event.state().is_live() {
-                held.drain(..).for_each(|event| print::progress(&event));
-            }
-        };
-        let log = async {
-            let request = StreamLogsRequest { task_id: id.to_owned(), follow: true, ..StreamLogsRequest::default() };
-            if self.output.is_json() { Ok(()) } else { copy_log(client, request).await }
-        };
-        let (end, ()) = tokio::try_join!(follow::to_end(client, id, progress), log)?;
-        held.iter().chain([&end]).for_each(print::progress);
-        if self.output.is_json() {
-            print::json(&GetJobResponse { job: Some(Job { task: Some(client.task(id).await?) }) })?;
+/// News of an exit waits for the log, so that it follows the job's last words.
+pub async fn show(client: &Client, id: &str, common: &Common) -> Result<ExitCode> {
+    let mut held = Vec::new();
+    let progress = |event: &Event| {
+        // For a job these say no more than the states around them.
+        held.extend((event.r#type() != EventType::Readiness).then(|| event.clone()));
+        let has_exited = held.first().is_some_and(|first| first.replica_state() == ReplicaState::Exited);
+        if !has_exited || !event.state().is_live() {
+            held.drain(..).for_each(|event| print::progress(&event));
         }
-        Ok(print::exit_code(end.state(), end.exit_code))
+    };
+    let log = async {
+        let request = StreamLogsRequest { task_id: id.to_owned(), follow: true, ..StreamLogsRequest::default() };
+        if common.is_json() { Ok(()) } else { copy_log(client, request).await }
+    };
+    let (end, ()) = tokio::try_join!(follow::to_end(client, id, progress), log)?;
+    held.iter().chain([&end]).for_each(print::progress);
+    if common.is_json() {
+        print::json(&GetJobResponse { job: Some(Job { task: Some(client.task(id).await?) }) })?;
     }
+    Ok(print::exit_code(end.state(), end.exit_code))
 }
 
 /// Ctrl-C, a closed terminal, or a polite kill.

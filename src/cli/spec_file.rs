@@ -36,7 +36,8 @@ pub struct Reader<'a> {
 enum Shape {
     One(Kind),
     List(Kind),
-    TextMap,
+    /// From text to values of this kind.
+    Map(Kind),
 }
 
 impl<'a> Reader<'a> {
@@ -46,7 +47,7 @@ impl<'a> Reader<'a> {
 
     pub fn field(field: &FieldDescriptor, path: String, trail: &'a Trail) -> Self {
         let shape = match field.kind() {
-            _ if field.is_map() => Shape::TextMap,
+            _ if field.is_map() => Shape::Map(value_kind(field)),
             kind if field.is_list() => Shape::List(kind),
             kind => Shape::One(kind),
         };
@@ -73,7 +74,7 @@ impl<'a> Reader<'a> {
                 "write a list such as [python, train.py], or use `script:` for a shell line"
             }
             Shape::List(_) => "write a list, with `- ` before each item",
-            Shape::TextMap | Shape::One(Kind::Message(_)) => "write `key: value` pairs, with a space after the colon",
+            Shape::Map(_) | Shape::One(Kind::Message(_)) => "write `key: value` pairs, with a space after the colon",
             Shape::One(_) => "write one value, in quotes if it has `: ` in it or starts with [ or {",
         };
         self.fail(&self.path, format!("is {found}; {wanted}"))
@@ -105,14 +106,14 @@ impl<'a> Reader<'a> {
         Ok(Value::Message(message))
     }
 
-    fn read_text_map<'de, A: MapAccess<'de>>(&self, mut map: A) -> Result<Value, A::Error> {
+    fn read_map<'de, A: MapAccess<'de>>(&self, kind: &Kind, mut map: A) -> Result<Value, A::Error> {
         let mut entries = HashMap::new();
         while let Some((key, line)) = self.key(&mut map)? {
             let path = self.child(&key);
             self.trail.lines.borrow_mut().insert(path.clone(), line);
             entries.insert(
                 MapKey::String(key),
-                map.next_value_seed(Self { shape: Shape::One(Kind::String), path, ..*self })?,
+                map.next_value_seed(Self { shape: Shape::One(kind.clone()), path, ..*self })?,
             );
         }
         Ok(Value::Map(entries))
@@ -135,11 +136,20 @@ pub fn find_field(message: &MessageDescriptor, key: &str) -> Result<FieldDescrip
     })
 }
 
+pub fn value_kind(map: &FieldDescriptor) -> Kind {
+    map.kind().as_message().map_or(Kind::String, |entry| entry.map_entry_value_field().kind())
+}
+
 pub fn scalar(kind: &Kind, text: String) -> Result<Value, String> {
     let problem = || format!("{} is not a whole number; write one such as 0, 1 or 2", quoted(&text));
     match kind {
         Kind::Int32 => whole_number(&text).map(Value::I32).ok_or_else(problem),
         Kind::Int64 => whole_number(&text).map(Value::I64).ok_or_else(problem),
+        Kind::Bool => match text.trim().to_ascii_lowercase().as_str() {
+            "true" | "yes" | "on" => Ok(Value::Bool(true)),
+            "false" | "no" | "off" => Ok(Value::Bool(false)),
+            _ => Err(format!("{} is neither true nor false", quoted(&text))),
+        },
         _ => Ok(Value::String(text)),
     }
 }
@@ -194,7 +204,7 @@ impl<'de> Visitor<'de> for Reader<'_> {
     fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Value, A::Error> {
         match &self.shape {
             Shape::One(Kind::Message(message)) => self.read_message(message.clone(), map),
-            Shape::TextMap => self.read_text_map(map),
+            Shape::Map(kind) => self.read_map(kind, map),
             _ => Err(self.wrong("a map")),
         }
     }

@@ -7,9 +7,9 @@ use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
 use tokio::io::AsyncWriteExt;
 
 use super::{
-    Client, Connection, Result,
+    Client, Common, Result,
     follow::{self, Contact},
-    print::{self, Output},
+    print::{self},
 };
 use crate::{
     domain::time,
@@ -27,7 +27,7 @@ pub struct Logs {
     #[arg(long, value_name = "N")]
     tail: Option<u32>,
     /// Only what was written since then: a duration such as 10m, or a time such as 2030-01-31T12:00
-    #[arg(long, value_name = "WHEN", value_parser = since)]
+    #[arg(long, value_name = "WHEN", value_parser = moment)]
     since: Option<Timestamp>,
     /// Only this replica, such as main-0
     #[arg(long, value_name = "NAME")]
@@ -36,13 +36,11 @@ pub struct Logs {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(i32).range(1..))]
     attempt: Option<i32>,
     #[command(flatten)]
-    output: Output,
-    #[command(flatten)]
-    pub connection: Connection,
+    pub common: Common,
 }
 
 /// A time with no offset is in this machine's zone.
-fn since(text: &str) -> std::result::Result<Timestamp, String> {
+pub fn moment(text: &str) -> std::result::Result<Timestamp, String> {
     let local = || text.parse::<DateTime>()?.to_zoned(TimeZone::system()).map(|time| time.timestamp());
     text.parse::<Timestamp>().or_else(|_| local()).or_else(|_| Ok(Timestamp::now() - time::duration(text)?))
 }
@@ -63,7 +61,7 @@ impl Logs {
             attempt: self.attempt.unwrap_or_default(),
             cursor: String::new(),
         };
-        if self.output.is_json() {
+        if self.common.is_json() {
             follow::logs(client, request).try_for_each(async |message| Ok(print::json_line(&message)?)).await?;
         } else {
             copy_log(client, request).await?;
@@ -96,9 +94,7 @@ pub struct Events {
     #[arg(long)]
     cursor: Option<String>,
     #[command(flatten)]
-    output: Output,
-    #[command(flatten)]
-    pub connection: Connection,
+    pub common: Common,
 }
 
 impl Events {
@@ -112,7 +108,7 @@ impl Events {
         let mut messages = pin!(follow::events(client, request, contact));
         while let Some(message) = messages.try_next().await? {
             match &message.event {
-                Some(event) if !self.output.is_json() => print::line(print::event(event, "%F %T", false))?,
+                Some(event) if !self.common.is_json() => print::line(print::event(event, "%F %T", false))?,
                 _ => print::json_line(&message)?,
             }
         }

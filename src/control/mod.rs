@@ -16,8 +16,6 @@ use crate::{
     store::System,
 };
 
-const LIVE: [TaskState; 3] = [TaskState::Starting, TaskState::Running, TaskState::Stopping];
-
 /// The `tasks` section of the configuration.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -61,7 +59,7 @@ impl Control {
     /// Refuses live attempts that the launcher cannot see: it would take them for lost, and run them again.
     /// Since every start checks this, one task of each state speaks for all.
     pub async fn check_launcher(&self) -> Result<()> {
-        for state in LIVE {
+        for state in TaskState::LIVE {
             let Some(summary) = self.store.in_state(state, 0).await?.pop() else { continue };
             let number = self.store.task(summary.id).await?.attempt_number();
             let Some(intent) = self.store.intent(AttemptId { task: summary.id, number }).await? else { continue };

@@ -1,5 +1,7 @@
 //! Amounts of resources: what a task needs, and what there is.
 
+use std::sync::Arc;
+
 use super::quantity::{format_bytes, format_cores};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -39,49 +41,93 @@ impl Amount {
     }
 
     /// The first part of `self` that `available` cannot cover, as "needed" and "available" in words.
-    fn shortfall(self, available: Self) -> Option<(String, String)> {
+    pub(super) fn shortfall(self, available: Self) -> Option<(String, String)> {
         let short = |need, have, words: fn(u64) -> String| (need > have).then(|| (words(need), words(have)));
-        let gpus = |count| if count == 1 { "1 GPU".to_owned() } else { format!("{count} GPUs") };
-        short(self.gpus, available.gpus, gpus)
+
+        short(self.gpus, available.gpus, gpu_words)
             .or(short(self.cpu_millis, available.cpu_millis, |millis| format!("{} CPUs", format_cores(millis))))
             .or(short(self.memory_bytes, available.memory_bytes, |bytes| format!("{} of memory", format_bytes(bytes))))
             .or(short(self.replicas, available.replicas, |count| format!("room for {count} replicas")))
     }
 }
 
-/// What the launcher's machines offer when nothing runs on them.
+pub fn gpu_words(count: u64) -> String {
+    if count == 1 { "1 GPU".to_owned() } else { format!("{count} GPUs") }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Node {
+    pub name: String,
+    /// `None` if the launcher knows no types, so that it passes for any.
+    pub gpu_type: Option<String>,
+    /// What it has when nothing runs on it.
+    pub offer: Amount,
+    pub ready: bool,
+    pub cordoned: bool,
+}
+
+impl Node {
+    pub fn takes_work(&self) -> bool {
+        self.ready && !self.cordoned
+    }
+
+    /// Every node is of the type `""`.
+    pub fn is_of_type(&self, gpu_type: &str) -> bool {
+        gpu_type.is_empty() || self.gpu_type.as_ref().is_none_or(|own| own == gpu_type)
+    }
+}
+
+/// The launcher's machines.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Capacity {
+    /// By name.
+    nodes: Arc<[Node]>,
+    /// One node of each type and size that takes work, and how many such there are. Fewest GPUs first.
+    shapes: Vec<(Node, u64)>,
     total: Amount,
-    /// The distinct sizes of node, fewest GPUs first.
-    shapes: Vec<Amount>,
 }
 
 impl Capacity {
-    pub fn of(nodes: impl IntoIterator<Item = Amount>) -> Self {
-        let mut capacity = Self::default();
-        for node in nodes {
-            capacity.total = capacity.total.checked_add(node).unwrap_or(Amount::UNLIMITED);
-            if !capacity.shapes.contains(&node) {
-                capacity.shapes.push(node);
+    pub fn of(nodes: impl IntoIterator<Item = Node>) -> Self {
+        let mut nodes: Vec<_> = nodes.into_iter().collect();
+        nodes.sort_by(|a, b| a.name.cmp(&b.name));
+        let (mut shapes, mut total) = (Vec::<(Node, u64)>::new(), Amount::default());
+        for node in nodes.iter().filter(|node| node.takes_work()) {
+            total = total.checked_add(node.offer).unwrap_or(Amount::UNLIMITED);
+            match shapes.iter_mut().find(|(like, _)| like.offer == node.offer && like.gpu_type == node.gpu_type) {
+                Some((_, count)) => *count += 1,
+                None => shapes.push((node.clone(), 1)),
             }
         }
-        capacity.shapes.sort_by_key(|node| (node.gpus, node.cpu_millis, node.memory_bytes, node.replicas));
-        capacity
+        shapes
+            .sort_by_key(|(Node { offer, .. }, _)| (offer.gpus, offer.cpu_millis, offer.memory_bytes, offer.replicas));
+        Self { nodes: nodes.into(), shapes, total }
     }
 
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    /// Of the nodes that take work.
     pub fn total(&self) -> Amount {
         self.total
     }
 
-    /// Why `need` fits no node even when that is empty, with both numbers. `None` if it fits one.
-    pub fn excess(&self, need: Amount) -> Option<String> {
-        if self.shapes.iter().any(|node| node.checked_sub(need).is_some()) {
+    pub fn gpus_of_type(&self, gpu_type: &str) -> u64 {
+        let shapes = self.shapes.iter().filter(|(node, _)| node.is_of_type(gpu_type));
+        shapes.fold(0, |sum, (node, count)| sum.saturating_add(node.offer.gpus.saturating_mul(*count)))
+    }
+
+    /// Why `need` fits no node of that type even when it is empty, with both numbers. `None` if it fits one.
+    pub fn excess(&self, need: Amount, gpu_type: &str) -> Option<String> {
+        let mut offers = self.shapes.iter().filter(|(node, _)| node.is_of_type(gpu_type)).map(|(node, _)| node.offer);
+        if offers.clone().any(|offer| offer.checked_sub(need).is_some()) {
             return None;
         }
-        Some(match self.shapes.last().and_then(|largest| need.shortfall(*largest)) {
-            Some((need, have)) => format!("it needs {need}, and the largest node has {have}"),
-            None => "no node is ready to take work".to_owned(),
+        let node = if gpu_type.is_empty() { "node".to_owned() } else { format!("node with GPU type {gpu_type}") };
+        Some(match offers.next_back().and_then(|largest| need.shortfall(largest)) {
+            Some((need, have)) => format!("it needs {need}, and the largest {node} has {have}"),
+            None => format!("no {node} is ready to take work"),
         })
     }
 }
@@ -89,14 +135,16 @@ impl Capacity {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::domain::fixtures::{gpus, node};
 
     #[test]
     fn a_need_that_only_several_nodes_together_could_meet_is_an_excess() {
-        let gpus = |gpus| Amount { gpus, ..Amount::default() };
-        let capacity = Capacity::of([gpus(4), gpus(2), gpus(4)]);
-        assert_eq!(capacity.total(), gpus(10));
-        assert_eq!(capacity.excess(gpus(4)), None);
-        assert_eq!(capacity.excess(gpus(8)).unwrap(), "it needs 8 GPUs, and the largest node has 4 GPUs");
-        assert_eq!(Capacity::of([]).excess(gpus(0)).unwrap(), "no node is ready to take work");
+        let cordoned = Node { cordoned: true, ..node("d", "a100", 8) };
+        let capacity = Capacity::of([node("a", "a100", 4), node("b", "t4", 2), node("c", "a100", 4), cordoned]);
+        assert_eq!((capacity.total(), capacity.gpus_of_type("a100")), (gpus(10), 8));
+        assert_eq!(capacity.excess(gpus(4), ""), None);
+        assert_eq!(capacity.excess(gpus(8), "").unwrap(), "it needs 8 GPUs, and the largest node has 4 GPUs");
+        assert!(capacity.excess(gpus(4), "t4").unwrap().ends_with("the largest node with GPU type t4 has 2 GPUs"));
+        assert_eq!(Capacity::of([]).excess(gpus(0), "").unwrap(), "no node is ready to take work");
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use super::quoted;
 use crate::proto::Reason;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -14,10 +15,12 @@ pub enum Error {
     #[error("{0}")]
     Unauthenticated(&'static str),
     #[error("{0}")]
+    Denied(String),
+    #[error("{0}")]
     NotFound(String),
     #[error("{0}")]
     AlreadyExists(String),
-    /// The request is sound, but the task's state does not allow it.
+    /// The request is sound, but the state of what it is about does not allow it.
     #[error("{message}")]
     Refused { reason: Reason, message: String },
     #[error("{0}")]
@@ -26,6 +29,9 @@ pub enum Error {
     Exhausted(String),
     #[error("the server is shutting down; call again")]
     ShuttingDown,
+    /// The launcher did not do what a call needs of it.
+    #[error("{0}")]
+    Launcher(String),
     /// The detail is for the log, not for clients.
     #[error("the database is unavailable: {0}")]
     Unavailable(String),
@@ -45,6 +51,39 @@ impl Error {
 
     pub fn no_task(id: impl Display) -> Self {
         Self::NotFound(format!("there is no task {id}"))
+    }
+
+    pub fn missing(what: &str, name: &str) -> Self {
+        Self::NotFound(format!("there is no {what} {}", quoted(name)))
+    }
+
+    pub fn missing_in(what: &str, name: &str, vc: &str) -> Self {
+        Self::NotFound(format!("there is no {what} {} in virtual cluster {vc}", quoted(name)))
+    }
+
+    pub fn refused(message: impl Into<String>) -> Self {
+        Self::Refused { reason: Reason::Unspecified, message: message.into() }
+    }
+
+    /// The name of its gRPC status code.
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::Invalid { .. } => "INVALID_ARGUMENT",
+            Self::Unauthenticated(_) => "UNAUTHENTICATED",
+            Self::Denied(_) => "PERMISSION_DENIED",
+            Self::NotFound(_) => "NOT_FOUND",
+            Self::AlreadyExists(_) => "ALREADY_EXISTS",
+            Self::Refused { .. } => "FAILED_PRECONDITION",
+            Self::OutOfRange(_) => "OUT_OF_RANGE",
+            Self::Exhausted(_) => "RESOURCE_EXHAUSTED",
+            Self::ShuttingDown | Self::Launcher(_) | Self::Unavailable(_) => "UNAVAILABLE",
+            Self::Internal(_) => "INTERNAL",
+        }
+    }
+
+    /// Whether the answer is no, rather than that there is none.
+    pub fn is_refusal(&self) -> bool {
+        !matches!(self, Self::ShuttingDown | Self::Launcher(_) | Self::Unavailable(_) | Self::Internal(_))
     }
 
     /// Makes the path of an invalid field relative to the message that holds `parent`.

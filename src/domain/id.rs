@@ -6,7 +6,7 @@ use uuid::Uuid;
 
 use super::quoted;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct TaskId(pub Uuid);
 
 impl fmt::Display for TaskId {

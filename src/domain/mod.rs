@@ -2,14 +2,28 @@
 
 pub mod access;
 pub mod amount;
+pub mod audit;
+pub mod directory;
+pub mod edit;
 pub mod error;
+#[cfg(test)]
+pub mod fixtures;
 pub mod id;
 pub mod lifecycle;
 pub mod limits;
 pub mod log;
+pub mod overlay;
+pub mod path;
+pub mod probe;
 pub mod quantity;
+pub mod quota;
 pub mod spec;
+pub mod storage;
+pub mod submit;
+pub mod supplies;
 pub mod time;
+pub mod usage;
+pub mod vc;
 pub mod yaml;
 
 pub use error::{Error, Result};

@@ -5,6 +5,7 @@ pub mod local;
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
+use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 
 use crate::{
@@ -14,6 +15,7 @@ use crate::{
         id::{AttemptId, TaskId},
         lifecycle::{Cause, Change, Sighting},
         log::LogText,
+        supplies::Supplies,
     },
     plan::Plan,
     proto::{Attempt, Reason, Replica, ReplicaState},
@@ -27,6 +29,17 @@ pub trait Launcher: Send + Sync {
     fn capacity(&self) -> watch::Receiver<Option<Capacity>>;
 
     fn news(&self) -> &News;
+
+    /// Why it could not give a task these, if it could not.
+    fn check(&self, _supplies: &Supplies) -> Result<(), String> {
+        Ok(())
+    }
+
+    /// Replicas may be left over in this namespace; `""` is the launcher's own.
+    fn attend(&self, _namespace: &str) {}
+
+    /// Keeps the value of a user's personal secret for their tasks, or with `None` forgets it.
+    async fn keep_secret(&self, user: &str, name: &str, value: Option<&str>) -> Result<(), LaunchError>;
 
     /// What `start` would create for each of the plan's replicas. Creates nothing.
     fn define(&self, plan: &Plan) -> Definitions;
@@ -106,6 +119,18 @@ fn read_definition<T: serde::de::DeserializeOwned>(definition: &str) -> Result<T
     serde_json::from_str(definition).map_err(|error| LaunchError::Permanent(damaged(error)))
 }
 
+/// The name of the Secret or file that holds a personal secret's value.
+fn secret_object(installation: &str, user: &str, name: &str) -> String {
+    format!("yard-personal-{}", hex::encode(&Sha256::digest([installation, user, name].join("\n"))[..20]))
+}
+
+fn lost_secret(name: &str) -> Cause {
+    Cause::new(
+        Reason::CommandNotStarted,
+        format!("needs the personal secret {name}, whose value is gone; set it again"),
+    )
+}
+
 /// The change that stores the intent to launch `plan`.
 pub fn admission(launcher: &dyn Launcher, plan: &Plan) -> Change {
     let Definitions { namespace, replicas, notes } = launcher.define(plan);
@@ -118,7 +143,14 @@ pub fn admission(launcher: &dyn Launcher, plan: &Plan) -> Change {
         ..Replica::default()
     });
     let (number, launcher) = (plan.attempt.number, launcher.name().to_owned());
-    let attempt = Attempt { number, launcher, namespace, replicas: replicas.collect(), ..Attempt::default() };
+    let attempt = Attempt {
+        number,
+        launcher,
+        namespace,
+        gpu_type: plan.gpu_type.clone(),
+        replicas: replicas.collect(),
+        ..Attempt::default()
+    };
     let notes = if number == 1 { [plan.notes.clone(), notes].concat() } else { Vec::new() };
     Change::Admit { attempt, notes }
 }

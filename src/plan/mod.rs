@@ -5,8 +5,17 @@ mod job;
 use std::collections::BTreeMap;
 
 use crate::{
-    domain::{Error, Result, id::AttemptId, spec::Spec},
-    proto::{Task, TaskKind},
+    domain::{
+        Error, Result,
+        directory::Directory,
+        id::AttemptId,
+        path::{JOB_DIR, WORK_DIR},
+        spec::Spec,
+        storage::Location,
+        supplies::{JOB_VARIABLE, Supplies, WORK_VARIABLE, standing},
+        vc::Vc,
+    },
+    proto::{Task, TaskKind, User},
 };
 
 /// Launchers set these from the GPUs that a task was given; a spec cannot reach other GPUs through them.
@@ -15,8 +24,12 @@ const GPU_VARIABLE: &str = "NVIDIA_VISIBLE_DEVICES";
 #[derive(Debug, Clone)]
 pub struct Plan {
     pub attempt: AttemptId,
-    pub owner: String,
+    pub owner: User,
+    pub vc: Vc,
     pub spec: Spec,
+    /// Empty if any will do.
+    pub gpu_type: String,
+    pub supplies: Supplies,
     pub replicas: Vec<ReplicaPlan>,
     /// What the owner should be told about the difference between the spec and the plan.
     pub notes: Vec<String>,
@@ -42,10 +55,12 @@ impl ReplicaPlan {
     }
 }
 
-/// The plan of the task's next attempt.
-pub fn next_attempt(task: &Task) -> Result<Plan> {
+/// The plan of the task's next attempt. `Error::Internal` if it can never run, and another if it may not as things stand.
+pub fn next_attempt(task: &Task, directory: &Directory, gpu_type: &str) -> Result<Plan> {
     let attempt = AttemptId { task: task.id.parse().map_err(Error::internal)?, number: task.attempt_number() + 1 };
-    let spec = Spec::parse(task.spec.clone().unwrap_or_default())?;
+    let spec = Spec::parse(task.spec.clone().unwrap_or_default()).map_err(Error::internal)?;
+    let (vc, owner) = standing(directory, &task.virtual_cluster, &task.owner)?;
+    let supplies = Supplies::of(directory, vc, owner, task.kind(), &spec)?;
     let mut replicas = match task.kind() {
         TaskKind::Job => job::replicas(&spec),
         TaskKind::Unspecified => return Err(Error::internal(format!("no plan for task kind {}", task.kind))),
@@ -60,10 +75,13 @@ pub fn next_attempt(task: &Task) -> Result<Plan> {
             ("YARD_TASK_ID", task.id.clone()),
             ("YARD_ATTEMPT", attempt.number.to_string()),
             ("YARD_OWNER", task.owner.clone()),
+            ("YARD_VIRTUAL_CLUSTER", task.virtual_cluster.clone()),
             ("YARD_ROLE", replica.role.to_owned()),
             ("YARD_INDEX", replica.index.to_string()),
         ];
         replica.env.extend(identity.map(|(name, value)| (name.to_owned(), value)));
+        replica.env.extend(places(&supplies));
+        replica.env.retain(|name, _| !supplies.secrets.contains_key(name));
     }
 
     let overridden =
@@ -71,13 +89,35 @@ pub fn next_attempt(task: &Task) -> Result<Plan> {
     let notes = (spec.message().env.iter().filter(overridden))
         .map(|(name, _)| format!("env.{name} is ignored: Marshalyard sets that variable."))
         .collect();
-    Ok(Plan { attempt, owner: task.owner.clone(), spec, replicas, notes })
+    Ok(Plan {
+        attempt,
+        owner: owner.clone(),
+        vc: vc.clone(),
+        gpu_type: gpu_type.to_owned(),
+        spec,
+        supplies,
+        replicas,
+        notes,
+    })
+}
+
+/// The variables that name the task's folders and buckets, as a container has them. Of two with one name, the last counts.
+fn places(supplies: &Supplies) -> impl Iterator<Item = (String, String)> {
+    let folders = supplies.home.iter().flat_map(|_| [(JOB_VARIABLE, JOB_DIR), (WORK_VARIABLE, WORK_DIR)]);
+    let volumes = supplies.volumes.iter().rev().map(|volume| match &volume.location {
+        Location::Bucket { url, .. } => (volume.variable.clone(), volume.sub_path.below(url)),
+        _ => (volume.variable.clone(), volume.path.clone()),
+    });
+    folders.map(|(name, path)| (name.to_owned(), path.to_owned())).chain(volumes)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::proto::{Resources, TaskSpec};
+    use crate::{
+        domain::fixtures::Teams,
+        proto::{Resources, TaskSpec},
+    };
 
     #[test]
     fn a_spec_cannot_choose_its_visible_gpus() {
@@ -89,8 +129,10 @@ mod tests {
                 ..TaskSpec::default()
             };
             let id = uuid::Uuid::nil().to_string();
-            let plan =
-                next_attempt(&Task { id, kind: TaskKind::Job.into(), spec: Some(spec), ..Task::default() }).unwrap();
+            let (owner, virtual_cluster) = ("admin".into(), "default".into());
+            let task =
+                Task { id, kind: TaskKind::Job.into(), owner, virtual_cluster, spec: Some(spec), ..Task::default() };
+            let plan = next_attempt(&task, &Teams::default().directory, "").unwrap();
             assert_eq!(plan.replicas[0].env.get(GPU_VARIABLE).map(String::as_str), visible);
             assert_eq!(plan.notes, ["env.NVIDIA_VISIBLE_DEVICES is ignored: Marshalyard sets that variable."]);
         }

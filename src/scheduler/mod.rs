@@ -1,73 +1,136 @@
-//! First come, first served within capacity. Pure: standings, capacity and the time in, decisions out.
+//! Who starts next. Pure: standings, capacity, quotas and the time in, decisions out.
+//!
+//! Tasks that draw on the same quota form a line, by priority and then by age, and nobody overtakes in it. A line
+//! that waits for its quota holds up no other. One that waits for the cluster holds up all, so that it is not starved.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+mod approvals;
 
-use jiff::Timestamp;
-
-use crate::domain::{
-    amount::{Amount, Capacity},
-    id::TaskId,
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet, HashMap},
 };
 
-/// A queued task's claim.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Claim {
-    /// The order of submission, which a task keeps through retries and pauses.
+pub use approvals::{Account, Approvals, Stake};
+use jiff::Timestamp;
+
+use crate::{
+    domain::{
+        amount::Capacity,
+        directory::Directory,
+        id::TaskId,
+        lifecycle::Cause,
+        quota::{Demand, Held, Quota},
+        vc::VcId,
+    },
+    proto::Reason,
+};
+
+/// Smaller goes first. The place is the order of submission, which a task keeps through retries and pauses.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank {
+    pub priority: Reverse<i32>,
     pub place: i64,
-    pub need: Amount,
+}
+
+/// A queued task's claim.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Claim {
+    pub rank: Rank,
+    pub demand: Demand,
     pub not_before: Option<Timestamp>,
-    /// Whether it has been told that it fits no node.
+    /// Whether it has been told that it is out of the line.
     pub set_aside: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 pub enum Standing {
     Waits(Claim),
-    Holds(Amount),
+    Holds(Demand),
     Absent,
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Decision {
-    Admit(TaskId),
-    /// It fits no node, so it is set aside and blocks nobody.
-    SetAside(TaskId, String),
+    /// On this GPU type; `""` leaves the choice to Kubernetes.
+    Admit(TaskId, String),
+    /// It cannot start however long it waits, so it blocks nobody.
+    SetAside(TaskId, Cause),
     /// It was set aside, and now waits its turn again.
     Restore(TaskId),
 }
 
-/// A waiting task passes through `delayed`, and is then sorted into `line` or `aside`.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Line {
+    preemptible: bool,
+    vc: VcId,
+    /// `None` for tasks that need no GPU.
+    gpu_type: Option<String>,
+}
+
+impl Line {
+    fn of(demand: &Demand) -> Self {
+        let gpu_type = (demand.need.gpus > 0).then(|| demand.gpu_type.clone());
+        Self { preemptible: demand.preemptible, vc: demand.vc, gpu_type }
+    }
+}
+
+#[derive(PartialEq)]
+struct Rules {
+    quota: Quota,
+    drained: bool,
+}
+
+/// What the live tasks hold.
+#[derive(Default)]
+struct Load {
+    cluster: Held,
+    /// Without preemptible tasks.
+    vcs: HashMap<VcId, Held>,
+}
+
+impl Load {
+    fn add(&mut self, demand: &Demand) {
+        self.cluster.add(demand);
+        if !demand.preemptible {
+            self.vcs.entry(demand.vc).or_default().add(demand);
+        }
+    }
+}
+
+/// A waiting task passes through `delayed`, and is then sorted into `lines` or `aside`.
 #[derive(Default)]
 pub struct Scheduler {
     capacity: Capacity,
+    /// As of `revision` of the directory.
+    rules: HashMap<VcId, Rules>,
+    revision: i64,
     claims: HashMap<TaskId, Claim>,
-    line: BTreeMap<i64, TaskId>,
+    lines: BTreeMap<Line, BTreeMap<Rank, TaskId>>,
     delayed: BTreeSet<(Timestamp, TaskId)>,
-    aside: BTreeMap<i64, TaskId>,
-    holders: HashMap<TaskId, Amount>,
-    /// Waiting tasks that have not yet been compared with the capacity.
+    aside: HashMap<TaskId, Cause>,
+    holders: HashMap<TaskId, Demand>,
+    /// Waiting tasks that have not yet been compared with the capacity and the rules.
     unchecked: BTreeSet<TaskId>,
 }
 
 impl Scheduler {
     pub fn set(&mut self, task: TaskId, standing: Standing) {
-        if matches!(standing, Standing::Waits(claim) if self.claims.get(&task) == Some(&claim)) {
+        if matches!(&standing, Standing::Waits(claim) if self.claims.get(&task) == Some(claim)) {
             return;
         }
         self.holders.remove(&task);
         self.unchecked.remove(&task);
+        self.aside.remove(&task);
         if let Some(claim) = self.claims.remove(&task) {
-            self.line.remove(&claim.place);
-            self.aside.remove(&claim.place);
+            leave(&mut self.lines, &claim);
             self.delayed.remove(&(claim.not_before.unwrap_or_default(), task));
         }
         match standing {
             Standing::Waits(claim) => {
-                self.claims.insert(task, claim);
-                self.aside.extend(claim.set_aside.then_some((claim.place, task)));
                 self.delayed.insert((claim.not_before.unwrap_or_default(), task));
+                self.claims.insert(task, claim);
             }
-            Standing::Holds(need) => drop(self.holders.insert(task, need)),
+            Standing::Holds(demand) => drop(self.holders.insert(task, demand)),
             Standing::Absent => {}
         }
     }
@@ -78,10 +141,10 @@ impl Scheduler {
     }
 
     /// An admitted task holds its resources from now on.
-    pub fn decide(&mut self, capacity: &Capacity, now: Timestamp) -> Vec<Decision> {
-        if *capacity != self.capacity {
+    pub fn decide(&mut self, capacity: &Capacity, directory: &Directory, now: Timestamp) -> Vec<Decision> {
+        if self.take_rules(directory) | (*capacity != self.capacity) {
             self.capacity = capacity.clone();
-            self.unchecked.extend(self.line.values().chain(self.aside.values()));
+            self.unchecked.extend(self.lines.values().flat_map(BTreeMap::values).chain(self.aside.keys()));
         }
         while let Some(&(time, task)) = self.delayed.first().filter(|(time, _)| *time <= now) {
             self.delayed.remove(&(time, task));
@@ -90,30 +153,104 @@ impl Scheduler {
         let mut decisions: Vec<_> =
             std::mem::take(&mut self.unchecked).into_iter().filter_map(|task| self.sort(task)).collect();
 
-        let mut free = self.holders.values().fold(capacity.total(), |free, held| free.left_after(*held));
-        while let Some((_, &task)) = self.line.first_key_value() {
-            let need = self.claims[&task].need;
-            let Some(rest) = free.checked_sub(need) else { break };
-            free = rest;
-            self.set(task, Standing::Holds(need));
-            decisions.push(Decision::Admit(task));
+        let mut load = Load::default();
+        self.holders.values().for_each(|demand| load.add(demand));
+        while let Some((task, demand)) = self.next(&load) {
+            if capacity.total().left_after(load.cluster.total).checked_sub(demand.need).is_none() {
+                break;
+            }
+            load.add(&demand);
+            decisions.push(Decision::Admit(task, demand.gpu_type.clone()));
+            self.set(task, Standing::Holds(demand));
         }
         decisions
     }
 
-    /// Puts a task in the line or aside. Only a move to or from aside is a decision.
+    /// Returns whether they have changed.
+    fn take_rules(&mut self, directory: &Directory) -> bool {
+        if std::mem::replace(&mut self.revision, directory.revision()) == directory.revision() {
+            return false;
+        }
+        let rules =
+            directory.all_vcs().map(|vc| (vc.id(), Rules { quota: vc.quota.clone(), drained: vc.message().drained }));
+        std::mem::replace(&mut self.rules, rules.collect()) != self.rules
+    }
+
+    /// The task whose turn it is, with the GPU type that it gets. Priorities count only within a virtual cluster;
+    /// between them the older task goes first, and preemptible ones go last.
+    fn next(&self, load: &Load) -> Option<(TaskId, Demand)> {
+        let (nothing, mut firsts) = (Held::default(), HashMap::new());
+        for (line, (&rank, &task)) in
+            self.lines.iter().filter_map(|(line, tasks)| Some((line, tasks.first_key_value()?)))
+        {
+            let (demand, held) = (&self.claims[&task].demand, load.vcs.get(&line.vc).unwrap_or(&nothing));
+            let is_free = |gpu_type: &str| {
+                let free = self.capacity.gpus_of_type(gpu_type).saturating_sub(load.cluster.of_type(gpu_type));
+                gpu_type.is_empty() || demand.need.gpus <= free
+            };
+            let Some(gpu_type) = self.options(demand, held).find(|gpu_type| is_free(gpu_type)) else { continue };
+            let first = firsts.entry((line.preemptible, line.vc)).or_insert((rank, task, gpu_type));
+            *first = (*first).min((rank, task, gpu_type));
+        }
+        let (_, (_, task, gpu_type)) =
+            firsts.into_iter().min_by_key(|((preemptible, _), (rank, ..))| (*preemptible, rank.place))?;
+        Some((task, Demand { gpu_type: gpu_type.to_owned(), ..self.claims[&task].demand.clone() }))
+    }
+
+    /// The GPU types that fit the quota beside `held`, and that some node could give.
+    fn options<'a>(&'a self, demand: &'a Demand, held: &Held) -> impl Iterator<Item = &'a str> {
+        self.rules.get(&demand.vc).into_iter().flat_map(move |Rules { quota, .. }| {
+            let fits = move |gpu_type: &&str| {
+                quota.has_room(held, demand, gpu_type) && self.capacity.excess(demand.need, gpu_type).is_none()
+            };
+            quota.choices(demand).into_iter().filter(fits)
+        })
+    }
+
+    /// Why the task could not start even if nothing else ran.
+    fn obstacle(&self, demand: &Demand) -> Option<Cause> {
+        let Rules { quota, drained } = self.rules.get(&demand.vc)?;
+        let nothing = Held::default();
+        if *drained {
+            return Some(Cause::new(
+                Reason::Drained,
+                "Its virtual cluster is drained. It starts when an admin ends that.",
+            ));
+        } else if self.options(demand, &nothing).next().is_some() {
+            return None;
+        }
+        let within_quota =
+            quota.choices(demand).into_iter().find(|gpu_type| quota.has_room(&nothing, demand, gpu_type));
+        let excess = within_quota
+            .map_or_else(|| quota.excess(demand), |gpu_type| self.capacity.excess(demand.need, gpu_type))?;
+        let message = format!("It cannot start: {excess}. It waits until that changes; or kill it and ask for less.");
+        Some(Cause::new(Reason::ExceedsCapacity, message))
+    }
+
+    /// Puts a task in its line or aside. Only news for its owner is a decision.
     fn sort(&mut self, task: TaskId) -> Option<Decision> {
-        let Claim { place, need, .. } = self.claims[&task];
-        match self.capacity.excess(need) {
-            Some(excess) => {
-                self.line.remove(&place);
-                self.aside.insert(place, task).is_none().then_some(Decision::SetAside(task, excess))
+        let obstacle = self.obstacle(&self.claims.get(&task)?.demand);
+        let claim = self.claims.get_mut(&task)?;
+        let was_aside = std::mem::replace(&mut claim.set_aside, obstacle.is_some());
+        match obstacle {
+            Some(cause) => {
+                leave(&mut self.lines, claim);
+                (self.aside.insert(task, cause.clone()).as_ref() != Some(&cause))
+                    .then_some(Decision::SetAside(task, cause))
             }
             None => {
-                self.line.insert(place, task);
-                self.aside.remove(&place).map(Decision::Restore)
+                self.aside.remove(&task);
+                self.lines.entry(Line::of(&claim.demand)).or_default().insert(claim.rank, task);
+                was_aside.then_some(Decision::Restore(task))
             }
         }
+    }
+}
+
+fn leave(lines: &mut BTreeMap<Line, BTreeMap<Rank, TaskId>>, claim: &Claim) {
+    let line = Line::of(&claim.demand);
+    if lines.get_mut(&line).is_some_and(|tasks| tasks.remove(&claim.rank).is_some() && tasks.is_empty()) {
+        lines.remove(&line);
     }
 }
 

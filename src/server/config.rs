@@ -27,10 +27,7 @@ pub enum LauncherKind {
 }
 
 #[derive(Default, clap::Args)]
-pub struct Flags {
-    /// Where to listen [default: 127.0.0.1:50051]
-    #[arg(long, value_name = "HOST:PORT")]
-    pub listen: Option<String>,
+pub struct DatabaseFlags {
     /// The folder for the admin's token, SQLite and local tasks [default: marshalyard in your data folder]
     #[arg(long, value_name = "DIR")]
     pub data_dir: Option<PathBuf>,
@@ -40,6 +37,15 @@ pub struct Flags {
     /// A YAML or JSON configuration file; flags override it
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
+}
+
+#[derive(Default, clap::Args)]
+pub struct Flags {
+    /// Where to listen [default: 127.0.0.1:50051]
+    #[arg(long, value_name = "HOST:PORT")]
+    pub listen: Option<String>,
+    #[command(flatten)]
+    pub database: DatabaseFlags,
     /// What runs the tasks [default: local]
     #[arg(long)]
     pub launcher: Option<LauncherKind>,
@@ -92,10 +98,10 @@ impl Default for Grpc {
 
 impl Config {
     pub fn load(flags: Flags, default_data_dir: Option<PathBuf>) -> Result<Self> {
-        let mut config = flags.config.as_deref().map_or_else(|| Ok(Self::default()), Self::read)?;
+        let mut config = flags.database.config.as_deref().map_or_else(|| Ok(Self::default()), Self::read)?;
         config.listen = flags.listen.or(config.listen);
-        config.data_dir = flags.data_dir.or(config.data_dir).or(default_data_dir);
-        config.database_url = flags.database_url.or(config.database_url).filter(|url| !url.is_empty());
+        config.data_dir = flags.database.data_dir.or(config.data_dir).or(default_data_dir);
+        config.database_url = flags.database.database_url.or(config.database_url).filter(|url| !url.is_empty());
         config.allow_remote_without_isolation |= flags.allow_remote_without_isolation;
         config.launcher = flags.launcher.unwrap_or(config.launcher);
         match config.launcher {

@@ -8,11 +8,7 @@ use std::{
     path::Path,
 };
 
-use crate::{
-    auth,
-    domain::{ADDRESS_FILE, Error, Result, TOKEN_FILE, access::Caller, error::AtField},
-    store::Store,
-};
+use crate::domain::{ADDRESS_FILE, Error, Result, TOKEN_FILE, error::AtField};
 
 const MIN_TOKEN_CHARS: usize = 32;
 
@@ -30,18 +26,17 @@ pub fn create(folder: &Path) -> Result<()> {
         .at("data_dir")
 }
 
-/// The file is written before the store learns of it, so a crash between the two locks nobody out.
-pub async fn admin_token(folder: &Path, store: &Store) -> Result<String> {
+/// `None` if the file is missing.
+pub fn read_token(folder: &Path) -> Result<Option<String>> {
     let path = folder.join(TOKEN_FILE);
     if !path.exists() {
-        write(folder, TOKEN_FILE, &auth::new_token()?)?;
+        return Ok(None);
     }
     let token = fs::read_to_string(&path).map_err(failed(&path))?.trim().to_owned();
     if token.len() < MIN_TOKEN_CHARS || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
         return Err(Error::internal(format!("{} holds no usable token; delete it to get a new one", path.display())));
     }
-    store.system().add_token(&Caller { user: "admin".into(), is_admin: true }, &auth::hash(&token)).await?;
-    Ok(token)
+    Ok(Some(token))
 }
 
 /// Of several servers that share the folder, clients find the first. That lasts while it holds what this returns.
@@ -54,7 +49,7 @@ pub fn record_address(folder: &Path, address: SocketAddr) -> Result<File> {
 }
 
 /// Whole or not at all, with mode 0600.
-fn write(folder: &Path, name: &str, line: &str) -> Result<()> {
+pub fn write(folder: &Path, name: &str, line: &str) -> Result<()> {
     let path = folder.join(name);
     let written = tempfile::NamedTempFile::new_in(folder).and_then(|mut file| {
         writeln!(file, "{line}")?;

@@ -40,7 +40,9 @@ pub fn bind(address: SocketAddr, settings: &Grpc) -> Result<TcpIncoming> {
 pub async fn serve(api: Arc<Api>, settings: Grpc, incoming: TcpIncoming, shutdown: CancellationToken) -> Result<()> {
     let (health, health_service) = tonic_health::server::health_reporter();
     let report = async |status| {
-        for service in api::SERVICES.into_iter().chain([""]) {
+        for service in
+            proto::services().map(|service| service.full_name().to_owned()).chain([String::new()]).collect::<Vec<_>>()
+        {
             health.set_service_status(service, status).await;
         }
     };
@@ -62,7 +64,7 @@ pub async fn serve(api: Arc<Api>, settings: Grpc, incoming: TcpIncoming, shutdow
         .layer(from_fn_with_state(api.clone(), authenticate));
 
     let stopping = async {
-        shutdown.cancelled().await;
+        shutdown.run_until_cancelled(api.access.keep_current()).await;
         report(ServingStatus::NotServing).await;
     };
     Server::builder()
@@ -122,7 +124,7 @@ async fn authenticate(State(api): State<Arc<Api>>, mut request: Request, next: N
         let header = request.headers_mut().remove(AUTHORIZATION);
         match api.access.authenticate(header.as_ref().and_then(|header| header.to_str().ok())).await {
             Ok(caller) => {
-                Span::current().record("user", &caller.user);
+                Span::current().record("user", caller.user());
                 request.extensions_mut().insert(caller);
             }
             Err(error) => return Status::from(error).into_http(),

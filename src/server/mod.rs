@@ -3,6 +3,7 @@
 mod config;
 mod data_dir;
 mod grpc;
+mod operator;
 
 use std::{
     io::IsTerminal,
@@ -12,8 +13,9 @@ use std::{
     time::Duration,
 };
 
-pub use config::{Config, Flags, LauncherKind};
+pub use config::{Config, DatabaseFlags, Flags, LauncherKind};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+pub use operator::mint;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tracing_subscriber::EnvFilter;
@@ -22,7 +24,7 @@ use crate::{
     api::{Api, Streams},
     auth::Access,
     control::Control,
-    domain::{Error, Result, TOKEN_FILE},
+    domain::{Error, Result, TOKEN_FILE, probe::Images},
     launcher::{Launcher, kubernetes::Kubernetes, local::Local},
     store::{Claim, Store},
 };
@@ -33,7 +35,7 @@ const DRAIN: Duration = Duration::from_secs(3);
 pub struct Server {
     /// Where a client on this machine reaches it.
     pub address: SocketAddr,
-    pub admin_token: String,
+    pub admin_token: Option<String>,
     listening: SocketAddr,
     shutdown: CancellationToken,
     grpc: AbortOnDropHandle<Result<()>>,
@@ -49,7 +51,7 @@ impl Server {
         let incoming = grpc::bind(wanted, &config.grpc)?;
         let listening = incoming.local_addr().map_err(Error::internal)?;
         let store = Store::open(&database, config.tasks.retry_rules()).await?;
-        let admin_token = data_dir::admin_token(&folder, &store).await?;
+        let admin_token = operator::first_token(&folder, &store).await?;
 
         let launcher: Arc<dyn Launcher> = match config.launcher {
             LauncherKind::Kubernetes => Arc::new(Kubernetes::connect(&config.kubernetes, store.installation()).await?),
@@ -60,6 +62,7 @@ impl Server {
             }
         };
         let is_local = config.launcher == LauncherKind::Local;
+        let image = |image: &String| (!is_local).then(|| image.clone());
         let shutdown = CancellationToken::new();
         let api = Api {
             store: store.clone(),
@@ -67,7 +70,11 @@ impl Server {
             limits: config.limits.clone(),
             streams: Streams::new(config.limits.streams_per_user, shutdown.clone()),
             heartbeat: config.grpc.heartbeat,
-            default_image: (!is_local).then(|| config.kubernetes.helper_image.clone()),
+            launcher: launcher.clone(),
+            images: Images {
+                helper: image(&config.kubernetes.helper_image),
+                rclone: image(&config.kubernetes.rclone_image),
+            },
             fixed_capacity: launcher.capacity().borrow().clone().filter(|_| is_local),
         };
         let (settings, log_limit) = (config.tasks.clone(), config.limits.log_size_per_task);

@@ -1,36 +1,47 @@
 //! One transaction's worth of writes: load the tasks concerned, change them in memory, save them with their events.
+//! Users' limits are judged here, under the write lock, so that no burst of calls gets past them.
 
 use std::{collections::HashMap, mem::take, sync::Arc};
 
 use jiff::Timestamp;
 use prost::Message;
-use sea_orm::{
-    ActiveModelTrait, ColumnTrait, Condition, DatabaseTransaction, EntityTrait, IntoActiveModel, QueryFilter,
-    QuerySelect, Set,
-};
+use sea_orm::{ColumnTrait, Condition, DatabaseTransaction, EntityTrait, QueryFilter, Set};
 
 use super::{
-    Submission,
-    entities::{attempt, deleted_task, event, installation, label, task},
-    record::{Record, encode_status},
+    Submission, audit,
+    directory::Mirror,
+    entities::{self, attempt, event, installation, task},
+    record::Record,
+    rows::{self, insert},
+    usage::{Tally, tally},
 };
 use crate::{
     domain::{
         Error, Result,
+        access::{Command, Order, Permit},
+        audit::Deed,
+        directory::Directory,
         id::TaskId,
-        lifecycle::{self, Change, RetryRules},
-        quoted, time,
+        lifecycle::{self, Approval, Change, RetryRules},
+        vc::VcId,
     },
-    proto::{Event, Task},
+    proto::{Event, Task, TaskState},
 };
 
-/// Keeps a statement well below both databases' limits on parameters.
-const ROWS_PER_INSERT: usize = 500;
-
 pub enum Write {
-    Submit { id: TaskId, owner: String, submission: Arc<Submission> },
-    Change { id: TaskId, change: Change },
-    Delete { id: TaskId, by: String },
+    Submit(Arc<Submission>),
+    /// All of them or none. Only one that nothing but a missing task can refuse may come with others.
+    Orders(Vec<Permit<Order>>),
+    Change {
+        id: TaskId,
+        change: Change,
+    },
+    /// Approves an unapproved task if that keeps its owner within their quota.
+    Reconsider(TaskId),
+    Refusal {
+        deed: Deed,
+        refusal: Error,
+    },
 }
 
 struct Entry {
@@ -55,37 +66,69 @@ enum Save {
     Delete,
 }
 
-#[derive(Default)]
 pub struct Batch {
-    last_event: i64,
+    head: installation::Model,
+    directory: Arc<Directory>,
+    rules: RetryRules,
+    now: Timestamp,
     entries: HashMap<TaskId, Entry>,
     by_request: HashMap<(String, String), TaskId>,
+    /// By virtual cluster and owner, for the writes that need one.
+    tallies: HashMap<(VcId, String), Tally>,
     events: Vec<event::Model>,
+    records: Vec<entities::audit::Model>,
     admitted: Vec<attempt::Model>,
     released: Vec<attempt::ActiveModel>,
 }
 
 impl Batch {
-    pub async fn load(transaction: &DatabaseTransaction, writes: &[Write]) -> Result<Self> {
-        let last_event = installation::Entity::find().lock_exclusive().require_one(transaction).await?.last_event;
-        let mut batch = Self { last_event, ..Self::default() };
+    pub async fn load(
+        transaction: &DatabaseTransaction,
+        mirror: &Mirror,
+        rules: RetryRules,
+        writes: &[Write],
+    ) -> Result<Self> {
+        let (head, directory) = mirror.lock(transaction).await?;
+        let (entries, by_request, tallies) = Default::default();
+        let (events, records, admitted, released) = Default::default();
+        let now = Timestamp::now();
+        let mut batch =
+            Self { head, directory, rules, now, entries, by_request, tallies, events, records, admitted, released };
 
         let (mut ids, mut requests) = (Vec::new(), HashMap::<_, Vec<_>>::new());
+        let (mut accounts, mut to_approve) = (Vec::new(), Vec::new());
         for write in writes {
             match write {
-                Write::Change { id, .. } | Write::Delete { id, .. } => ids.push(id.0),
-                Write::Submit { owner, submission, .. } => {
+                Write::Submit(submission) => {
+                    let owner = submission.permit.user();
                     submission.request_id.iter().for_each(|id| requests.entry(owner).or_default().push(id));
+                    accounts.push((submission.permit.subject().demand.vc, owner.to_owned()));
                 }
+                Write::Orders(orders) => {
+                    for Order { task, command } in orders.iter().map(Permit::subject) {
+                        if *command == Command::Resume { &mut to_approve } else { &mut ids }.push(task.0);
+                    }
+                }
+                Write::Change { id, .. } => ids.push(id.0),
+                Write::Reconsider(id) => to_approve.push(id.0),
+                Write::Refusal { .. } => {}
             }
         }
-        let by_id = (!ids.is_empty()).then(|| Condition::all().add(task::Column::Id.is_in(ids)));
+        ids.extend(&to_approve);
+        let by_id = ids.chunks(10_000).map(|ids| Condition::all().add(task::Column::Id.is_in(ids.iter().copied())));
         let by_request = requests.into_iter().map(|(owner, ids)| {
             Condition::all().add(task::Column::Owner.eq(owner)).add(task::Column::RequestId.is_in(ids))
         });
-        for condition in by_id.into_iter().chain(by_request).collect::<Vec<_>>() {
+        for condition in by_id.chain(by_request).collect::<Vec<_>>() {
             for row in task::Entity::find().filter(condition).all(transaction).await? {
                 batch.adopt(row);
+            }
+        }
+        accounts.extend(to_approve.iter().filter_map(|id| Some(batch.entries.get(&TaskId(*id))?.record.account())));
+        for account in accounts {
+            if let Some(vc) = batch.directory.vc_by_id(account.0).filter(|_| !batch.tallies.contains_key(&account)) {
+                let counted = tally(transaction, vc, &account.1).await?;
+                batch.tallies.insert(account, counted);
             }
         }
         Ok(batch)
@@ -103,88 +146,124 @@ impl Batch {
             tracing::error!(task = %id, "the stored task is damaged, so it has failed");
             entry.save = Save::StateOnly;
             entry.record.task.version += 1;
-            self.log(id, &entry.record.task.owner, vec![lifecycle::state_event(&entry.record.task, Timestamp::now())]);
+            self.log(id, &entry.record.account(), vec![lifecycle::state_event(&entry.record.task, self.now)]);
         }
         self.entries.insert(id, entry);
     }
 
-    /// A refused write changes nothing, and the rest of the batch goes on.
-    pub fn apply(&mut self, write: &Write, rules: RetryRules, now: Timestamp) -> Result<Task> {
-        match write {
-            Write::Submit { id, owner, submission } => self.submit(*id, owner, submission, now),
-            Write::Change { id, change } => self.change(*id, change.clone(), rules, now),
-            Write::Delete { id, by } => {
-                let entry = self.entry(*id)?;
-                let event = lifecycle::delete(&entry.record.task, by, now)?;
-                entry.save = Save::Delete;
-                let task = entry.record.task.clone();
-                self.log(*id, &task.owner, vec![event]);
-                Ok(task)
+    /// Returns the tasks as the write leaves them. A refused write changes nothing, and the rest of the batch goes on.
+    pub fn apply(&mut self, write: &Write) -> Result<Vec<Task>> {
+        let task = match write {
+            Write::Submit(submission) => self.submit(submission),
+            Write::Orders(orders) => {
+                orders.iter().try_for_each(|order| self.entry(order.subject().task).map(drop))?;
+                return orders.iter().map(|order| self.obey(order)).collect();
             }
-        }
+            Write::Change { id, change } => self.change(*id, change.clone()),
+            Write::Reconsider(id) => match (self.entry(*id)?.record.task.state(), self.approval_of(*id)?) {
+                (TaskState::Unapproved, Approval::Given) => self.change(*id, Change::Approve { by: None }),
+                _ => return Ok(Vec::new()),
+            },
+            Write::Refusal { deed, refusal } => {
+                self.records.push(audit::row(&mut self.head, deed, Some(refusal), self.now));
+                return Ok(Vec::new());
+            }
+        };
+        Ok(vec![task?])
     }
 
     fn entry(&mut self, id: TaskId) -> Result<&mut Entry> {
         self.entries.get_mut(&id).filter(|entry| entry.save != Save::Delete).ok_or_else(|| Error::no_task(id))
     }
 
-    fn log(&mut self, id: TaskId, owner: &str, events: Vec<Event>) {
+    fn log(&mut self, id: TaskId, (vc, owner): &(VcId, String), events: Vec<Event>) {
         for event in events {
-            self.last_event += 1;
-            let (kind, body) = (event.r#type, event.encode_to_vec());
-            self.events.push(event::Model { seq: self.last_event, task_id: id.0, owner: owner.to_owned(), kind, body });
+            self.head.last_event += 1;
+            let (seq, kind, body) = (self.head.last_event, event.r#type, event.encode_to_vec());
+            self.events.push(event::Model { seq, task_id: id.0, vc: vc.0, owner: owner.clone(), kind, body });
         }
     }
 
-    fn submit(&mut self, id: TaskId, owner: &str, submission: &Submission, now: Timestamp) -> Result<Task> {
-        if let Some(request) = &submission.request_id {
-            let key = (owner.to_owned(), request.clone());
-            match self.by_request.get(&key).copied().and_then(|earlier| self.entry(earlier).ok()) {
-                Some(entry) if entry.request_digest == submission.digest => return Ok(entry.record.task.clone()),
-                Some(entry) => {
-                    let (request, task) = (quoted(request), &entry.record.task.id);
-                    let problem = format!("request_id {request} made task {task} from another spec; use a new one");
-                    return Err(Error::AlreadyExists(problem));
-                }
-                None => drop(self.by_request.insert(key, id)),
-            }
-        }
-        let (mut task, events) = lifecycle::submit(id, submission.kind, owner, &submission.spec, true, now);
-        task.version = 1;
-        let seq = self.last_event + 1;
-        self.log(id, owner, events);
+    fn record(&mut self, deed: Deed, vc: VcId) {
+        self.records.push(audit::row(&mut self.head, &deed.within(self.directory.vc_by_id(vc)), None, self.now));
+    }
 
-        let (need, status, spec) =
-            (submission.spec.need(), encode_status(&mut task), submission.spec.message().encode_to_vec());
-        let row = task::Model {
-            seq,
-            id: id.0,
-            kind: task.kind,
-            owner: owner.to_owned(),
-            state: task.state,
-            reason: task.reason,
-            version: task.version,
-            request_id: submission.request_id.clone(),
-            gpus: need.gpus as i64,
-            cpu_millis: need.cpu_millis as i64,
-            memory_bytes: need.memory_bytes as i64,
-            replicas: need.replicas as i64,
-            retry_time: None,
-            size: (status.len() + spec.len()) as i64,
-            request_digest: submission.digest.clone(),
-            status,
-            spec,
-        };
-        let record = Record { task: task.clone(), seq, newly_damaged: false };
-        let origin = Origin::New(Box::new(row));
+    fn approval(&self, account: &(VcId, String), gpus: u64) -> Approval {
+        let charged = self.tallies.get(account).map_or(0, |tally| tally.charged_gpus);
+        let quota = self.directory.vc_by_id(account.0).map(|vc| &vc.quota);
+        quota
+            .and_then(|quota| quota.needs_approval(&account.1, charged, gpus))
+            .map_or(Approval::Given, Approval::Needed)
+    }
+
+    fn approval_of(&mut self, id: TaskId) -> Result<Approval> {
+        let record = &self.entry(id)?.record;
+        let (account, gpus) = (record.account(), record.quota_gpus);
+        Ok(self.approval(&account, gpus))
+    }
+
+    /// Keeps a tally true when a task's `Record::charge` changes.
+    fn count(&mut self, account: &(VcId, String), before: Option<u64>, after: Option<u64>) {
+        if let Some(Tally { active_tasks, charged_gpus }) = self.tallies.get_mut(account) {
+            *active_tasks = (*active_tasks + u64::from(after.is_some())).saturating_sub(before.is_some().into());
+            *charged_gpus = (*charged_gpus + after.unwrap_or(0)).saturating_sub(before.unwrap_or(0));
+        }
+    }
+
+    fn submit(&mut self, submission: &Submission) -> Result<Task> {
+        let (permit, new) = (&submission.permit, submission.permit.subject());
+        let request = submission.request_id.clone().map(|request| (permit.user().to_owned(), request));
+        let earlier = request.as_ref().and_then(|request| self.by_request.get(request).copied());
+        if let Some(entry) = earlier.and_then(|earlier| self.entry(earlier).ok()) {
+            // In another virtual cluster, its owner may have lost the right to see it.
+            let same = entry.request_digest == submission.digest && entry.record.vc == new.demand.vc;
+            return if same { Ok(entry.record.task.clone()) } else { Err(submission.conflict()) };
+        }
+
+        let account = (new.demand.vc, permit.user().to_owned());
+        let gone = || Error::missing("virtual cluster", new.spec.message().virtual_cluster());
+        let vc = self.directory.vc_by_id(account.0).ok_or_else(gone)?;
+        vc.check_active_tasks(permit.user(), self.tallies.get(&account).map_or(0, |tally| tally.active_tasks))?;
+        let approval = self.approval(&account, new.demand.charge());
+        let (mut task, events) = lifecycle::submit(new.id, new.kind, permit.user(), &new.spec, approval, self.now);
+        task.version = 1;
+
+        let (seq, quota_gpus) = (self.head.last_event + 1, new.demand.charge());
+        let mut record = Record { task: task.clone(), seq, vc: account.0, quota_gpus, newly_damaged: false };
+        self.log(new.id, &account, events);
+        self.record(permit.deed(format!("task {}", new.id)), account.0);
+        self.count(&account, None, record.charge());
+        self.by_request.extend(request.map(|request| (request, new.id)));
+        let origin = Origin::New(Box::new(rows::new_task(&mut record, submission, self.now)));
         self.entries
-            .insert(id, Entry { record, request_digest: submission.digest.clone(), origin, save: Save::Nothing });
+            .insert(new.id, Entry { record, request_digest: submission.digest.clone(), origin, save: Save::Nothing });
         Ok(task)
     }
 
-    fn change(&mut self, id: TaskId, change: Change, rules: RetryRules, now: Timestamp) -> Result<Task> {
-        let entry = self.entry(id)?;
-        let before = entry.record.task.clone();
+    fn obey(&mut self, permit: &Permit<Order>) -> Result<Task> {
+        let (&Order { task: id, command }, by) = (permit.subject(), permit.user().to_owned());
+        let account = self.entry(id)?.record.account();
+        let task = match command {
+            Command::Approve => self.change(id, Change::Approve { by: Some(by) }),
+            Command::Pause => self.change(id, Change::Pause { by }),
+            Command::Resume => self.approval_of(id).and_then(|approval| self.change(id, Change::Resume(approval))),
+            Command::Kill => self.change(id, Change::Kill { by }),
+            Command::Prioritize(priority) => self.change(id, Change::Prioritize { priority, by }),
+            Command::Delete => {
+                let (now, entry) = (self.now, self.entry(id)?);
+                let (event, task) = (lifecycle::delete(&entry.record.task, &by, now)?, entry.record.task.clone());
+                entry.save = Save::Delete;
+                self.log(id, &account, vec![event]);
+                Ok(task)
+            }
+        }?;
+        self.record(permit.deed(command.target(id)), account.0);
+        Ok(task)
+    }
+
+    fn change(&mut self, id: TaskId, change: Change) -> Result<Task> {
+        let (rules, now, entry) = (self.rules, self.now, self.entry(id)?);
+        let (before, charged) = (entry.record.task.clone(), entry.record.charge());
         let task = &mut entry.record.task;
         let events = lifecycle::apply(task, change, rules, now)?;
         if *task == before {
@@ -199,7 +278,7 @@ impl Batch {
                 attempt.replicas.iter_mut().for_each(|replica| replica.definition.clear());
                 attempt::Model { task_id: id.0, number: attempt.number, outcome: None, intent }
             });
-        let task = task.clone();
+        let (task, account, charge) = (task.clone(), entry.record.account(), entry.record.charge());
         self.admitted.extend(intent);
         if let Some(attempt) = task.attempts.last().filter(|_| before.state().is_live() && !task.state().is_live()) {
             let outcome = Set(Some(attempt.encode_to_vec()));
@@ -210,39 +289,38 @@ impl Batch {
                 ..Default::default()
             });
         }
-        self.log(id, &task.owner, events);
+        self.count(&account, charged, charge);
+        self.log(id, &account, events);
         Ok(task)
     }
 
     pub async fn save(&mut self, transaction: &DatabaseTransaction) -> Result<()> {
         insert(transaction, take(&mut self.admitted)).await?;
         for attempt in take(&mut self.released) {
-            attempt::Entity::update_many()
-                .filter(attempt::Column::TaskId.eq(*attempt.task_id.as_ref()))
-                .filter(attempt::Column::Number.eq(*attempt.number.as_ref()))
-                .set(attempt)
-                .exec(transaction)
-                .await?;
+            rows::release(transaction, attempt).await?;
         }
         // Deletions go first, since a new task may take over a deleted one's request id.
         let (mut tasks, mut labels) = (Vec::new(), Vec::new());
-        for (id, entry) in &mut self.entries {
-            match &entry.origin {
-                Origin::Stored(_) if entry.save == Save::Nothing => {}
-                Origin::Stored(_) if entry.save == Save::Delete => delete(transaction, *id, entry.record.seq).await?,
-                &Origin::Stored(version) => update(transaction, entry, version).await?,
-                Origin::New(row) => {
-                    let pairs = entry.record.task.spec.iter().flat_map(|spec| spec.labels.clone());
-                    labels.extend(pairs.map(|(key, value)| label::Model { key, value, task_seq: row.seq }));
+        for (id, Entry { record, origin, save, .. }) in &mut self.entries {
+            match (&*origin, &*save) {
+                (Origin::Stored(_), Save::Nothing) => {}
+                (Origin::Stored(_), Save::Delete) => rows::delete(transaction, id.0, record.seq).await?,
+                (&Origin::Stored(version), save) => {
+                    rows::update(transaction, record, version, *save == Save::Status).await?
+                }
+                (Origin::New(row), _) => {
+                    labels.extend(rows::labels(record));
                     tasks.push((**row).clone());
                 }
             }
         }
         insert(transaction, tasks).await?;
         insert(transaction, labels).await?;
-        if !self.events.is_empty() {
+        if !self.events.is_empty() || !self.records.is_empty() {
             insert(transaction, take(&mut self.events)).await?;
-            let head = installation::ActiveModel { last_event: Set(self.last_event), ..Default::default() };
+            insert(transaction, take(&mut self.records)).await?;
+            let (last_event, last_record) = (Set(self.head.last_event), Set(self.head.last_record));
+            let head = installation::ActiveModel { last_event, last_record, ..Default::default() };
             installation::Entity::update_many().set(head).exec(transaction).await?;
         }
         Ok(())
@@ -256,43 +334,4 @@ impl Batch {
         let changed = |entry: &Entry| entry.save != Save::Nothing || matches!(entry.origin, Origin::New(_));
         self.entries.iter().filter(move |(_, entry)| changed(entry)).map(|(id, _)| *id)
     }
-}
-
-async fn insert<M, A>(transaction: &DatabaseTransaction, rows: Vec<M>) -> Result<()>
-where
-    M: IntoActiveModel<A>,
-    A: ActiveModelTrait + Send,
-    <A::Entity as EntityTrait>::Model: IntoActiveModel<A>,
-{
-    let mut rows: Vec<A> = rows.into_iter().map(M::into_active_model).collect();
-    while !rows.is_empty() {
-        let some = rows.drain(..rows.len().min(ROWS_PER_INSERT)).collect::<Vec<_>>();
-        <A::Entity as EntityTrait>::insert_many(some).exec_without_returning(transaction).await?;
-    }
-    Ok(())
-}
-
-async fn update(transaction: &DatabaseTransaction, entry: &mut Entry, stored_version: i64) -> Result<()> {
-    let task = &mut entry.record.task;
-    let mut row = task::ActiveModel { state: Set(task.state), version: Set(task.version), ..Default::default() };
-    if entry.save == Save::Status {
-        row.retry_time = Set(time::from_proto(task.retry_time).map(Timestamp::as_millisecond));
-        row.reason = Set(task.reason);
-        row.size = Set(task.encoded_len() as i64);
-        row.status = Set(encode_status(task));
-    }
-    let guard =
-        Condition::all().add(task::Column::Seq.eq(entry.record.seq)).add(task::Column::Version.eq(stored_version));
-    match task::Entity::update_many().set(row).filter(guard).exec(transaction).await?.rows_affected {
-        1 => Ok(()),
-        _ => Err(Error::internal(format!("task {} changed behind the writer's back", task.id))),
-    }
-}
-
-/// Its events stay, so that no stream has a gap.
-async fn delete(transaction: &DatabaseTransaction, id: TaskId, seq: i64) -> Result<()> {
-    task::Entity::delete_by_id(seq).exec(transaction).await?;
-    label::Entity::delete_many().filter(label::Column::TaskSeq.eq(seq)).exec(transaction).await?;
-    attempt::Entity::delete_many().filter(attempt::Column::TaskId.eq(id.0)).exec(transaction).await?;
-    insert(transaction, vec![deleted_task::Model { id: id.0 }]).await
 }

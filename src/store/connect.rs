@@ -70,7 +70,8 @@ impl Database {
         }))
     }
 
-    async fn try_claim(&self) -> Result<Option<Claim>> {
+    /// `None` if a server has it.
+    pub async fn try_claim(&self) -> Result<Option<Claim>> {
         match self {
             Self::Sqlite(file) => {
                 let failed = |error| Error::internal(format!("cannot open {}: {error}", file.display()));

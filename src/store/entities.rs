@@ -24,37 +24,48 @@ pub mod installation {
         /// Tells our pods and processes from those of other servers.
         pub id: Uuid,
         pub last_event: i64,
+        /// Of the audit log.
+        pub last_record: i64,
+        /// Of the directory.
+        pub revision: i64,
     }
 
     standalone!();
 }
 
-/// Who may call.
-pub mod user {
+/// The entries of the directory. One that is deleted keeps its row, so that every copy learns of that.
+pub mod entry {
     use super::*;
 
     #[derive(Clone, Debug, DeriveEntityModel)]
-    #[sea_orm(table_name = "users")]
+    #[sea_orm(table_name = "directory")]
     pub struct Model {
+        /// The name of the message in `body`.
         #[sea_orm(primary_key, auto_increment = false)]
-        pub name: String,
-        pub is_admin: bool,
+        pub kind: String,
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub key: String,
+        /// The edit that last changed it.
+        pub revision: i64,
+        pub body: Option<Vec<u8>>,
     }
 
     standalone!();
 }
 
-/// Bearer tokens.
-pub mod token {
+/// The audit log.
+pub mod audit {
     use super::*;
 
     #[derive(Clone, Debug, DeriveEntityModel)]
-    #[sea_orm(table_name = "tokens")]
+    #[sea_orm(table_name = "audit")]
     pub struct Model {
-        /// SHA-256 of the token.
         #[sea_orm(primary_key, auto_increment = false)]
-        pub hash: Vec<u8>,
+        pub seq: i64,
+        pub vc: Option<i64>,
         pub user_name: String,
+        /// An `AuditRecord`.
+        pub body: Vec<u8>,
     }
 
     standalone!();
@@ -72,15 +83,25 @@ pub mod task {
         pub seq: i64,
         pub id: Uuid,
         pub kind: i32,
+        /// The uid of its virtual cluster.
+        pub vc: i64,
         pub owner: String,
         pub state: i32,
         pub reason: i32,
         pub version: i64,
         pub request_id: Option<String>,
+        /// Unix nanoseconds.
+        pub create_time: i64,
+        pub priority: i32,
+        pub preemptible: bool,
         pub gpus: i64,
+        /// That of its live attempt, or else of its spec.
+        pub gpu_type: String,
         pub cpu_millis: i64,
         pub memory_bytes: i64,
         pub replicas: i64,
+        /// The GPUs that count towards its owner's quota now. Null once it has ended.
+        pub charge: Option<i64>,
         /// Unix milliseconds.
         pub retry_time: Option<i64>,
         /// The bytes of `status` and `spec`, so that a page can be cut before it is read.
@@ -89,7 +110,7 @@ pub mod task {
         pub request_digest: Vec<u8>,
         /// A `Task` with its latest attempt, but without spec and definitions.
         pub status: Vec<u8>,
-        /// A `TaskSpec`. It never changes.
+        /// A `TaskSpec`. It never changes, so its priority is the first.
         pub spec: Vec<u8>,
     }
 
@@ -109,6 +130,8 @@ pub mod label {
         pub value: String,
         #[sea_orm(primary_key, auto_increment = false)]
         pub task_seq: i64,
+        pub vc: i64,
+        pub owner: String,
     }
 
     standalone!();
@@ -144,6 +167,7 @@ pub mod event {
         #[sea_orm(primary_key, auto_increment = false)]
         pub seq: i64,
         pub task_id: Uuid,
+        pub vc: i64,
         pub owner: String,
         /// An `EventType`.
         pub kind: i32,

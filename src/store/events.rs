@@ -1,11 +1,14 @@
 //! Reading the event log, and being woken when it grows.
 
+use std::collections::BTreeMap;
+
 use prost::Message;
 use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, QueryTrait};
 
 use super::{
     Store,
     entities::{event, installation},
+    sight::{Part, parts},
 };
 use crate::{
     bell::{Bell, Bells},
@@ -17,7 +20,16 @@ use crate::{
     proto::{Event, EventType, Reason},
 };
 
-const PAGE: u64 = 256;
+const PAGE: usize = 256;
+
+pub struct Events {
+    /// With their numbers.
+    pub events: Vec<(i64, Event)>,
+    /// Where to go on from. It may lie past the last of them, behind events that are not the subject's.
+    pub reached: i64,
+    /// Whether more are stored already.
+    pub more: bool,
+}
 
 /// Whose events.
 pub enum Subject {
@@ -57,17 +69,28 @@ impl Store {
         Ok(installation::Entity::find().require_one(&self.0.readers).await?.last_event)
     }
 
-    /// Some of the events that follow `after`, with their numbers, and whether more are stored already.
-    pub async fn events(&self, subject: &Subject, after: i64) -> Result<(Vec<(i64, Event)>, bool)> {
-        let query = match subject {
-            Subject::Task(permit) => event::Entity::find().filter(event::Column::TaskId.eq(permit.subject().0)),
-            Subject::All(permit) => event::Entity::find()
-                .apply_if(permit.subject().owner.as_ref(), |query, owner| query.filter(event::Column::Owner.eq(owner))),
+    /// Some of the events that follow `after`.
+    pub async fn events(&self, subject: &Subject, after: i64) -> Result<Events> {
+        let (parts, last) = match subject {
+            Subject::Task(permit) => (vec![Part { tasks: Some(vec![permit.subject().0]), ..Part::default() }], None),
+            Subject::All(permit) if *permit.subject() == Visible::Everything => (vec![Part::default()], None),
+            // The parts are read one after another, and a later one must not see what an earlier one could not.
+            Subject::All(permit) => (parts(permit, None, None), Some(self.last_event().await?)),
         };
-        let query = query.filter(event::Column::Seq.gt(after)).order_by_asc(event::Column::Seq).limit(PAGE);
-        let rows = query.all(&self.0.readers).await?;
-        let more = rows.len() as u64 == PAGE;
-        Ok((rows.into_iter().map(|row| (row.seq, decode(&row))).collect(), more))
+        let (mut rows, mut more) = (BTreeMap::new(), false);
+        for part in parts {
+            let conditions = part.guide("events", "task_id").into_iter().chain(part.rest("events"));
+            let found = (conditions.fold(event::Entity::find(), QueryFilter::filter))
+                .filter(event::Column::Seq.gt(after))
+                .apply_if(last, |query, last| query.filter(event::Column::Seq.lte(last)))
+                .order_by_asc(event::Column::Seq)
+                .limit(PAGE as u64);
+            rows.extend(found.all(&self.0.readers).await?.into_iter().map(|row| (row.seq, row)));
+            more |= rows.len() >= PAGE;
+            rows = rows.into_iter().take(PAGE).collect();
+        }
+        let reached = last.filter(|_| !more).or(rows.last_key_value().map(|(seq, _)| *seq)).unwrap_or(after);
+        Ok(Events { events: rows.into_iter().map(|(seq, row)| (seq, decode(&row))).collect(), reached, more })
     }
 }
 

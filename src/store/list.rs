@@ -2,32 +2,40 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use jiff::Timestamp;
 use sea_orm::{
-    ColumnTrait, ConnectionTrait, EntityTrait, QueryFilter, QueryOrder,
+    ColumnTrait, ConnectionTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect,
     sea_query::{self, Expr, ExprTrait, Order, SelectStatement},
 };
 
 use super::{
     Store,
     entities::{label, task},
+    rows::nanos,
+    sight::{Part, parts},
 };
 use crate::{
     domain::{
         Error, Result,
         access::{Permit, Visible},
+        vc::VcId,
     },
     proto::{Task, TaskKind, TaskState},
 };
 
-/// No index serves a label together with another condition. Past so many candidates, a page ends short.
+/// No index serves every combination of conditions. Past so many candidates, a page ends short.
 const MAX_EXAMINED: u64 = 2000;
 
 #[derive(Debug, Clone, Default)]
 pub struct Query {
     pub kind: Option<TaskKind>,
+    pub owner: Option<String>,
+    pub vc: Option<VcId>,
     /// Any of these; empty for all.
     pub states: BTreeSet<TaskState>,
     pub labels: BTreeMap<String, String>,
+    pub since: Option<Timestamp>,
+    pub until: Option<Timestamp>,
     /// The `next` of the page before.
     pub before: Option<i64>,
     pub max_rows: u64,
@@ -45,15 +53,20 @@ impl Store {
         // An index is in order only within one state, so each state gets its own walk.
         let states: Vec<_> =
             if query.states.is_empty() { vec![None] } else { query.states.iter().copied().map(Some).collect() };
+        let first = self.first_since(query.since).await?.unwrap_or(0);
+        let before = self.first_since(query.until).await?.into_iter().chain(query.before).min().unwrap_or(i64::MAX);
         let (mut sizes, mut floor) = (BTreeMap::new(), None);
-        for state in states {
-            let walk = Walk { query, visible: permit.subject(), state };
-            if !query.labels.is_empty() {
-                let limit = self.0.readers.query_one(&walk.guide().0.offset(MAX_EXAMINED - 1).limit(1).take()).await?;
-                floor = Ord::max(floor, limit.map(|row| row.try_get_by_index::<i64>(0)).transpose()?);
-            }
-            for row in self.0.readers.query_all(&walk.keys(floor)).await? {
-                sizes.insert(row.try_get_by_index::<i64>(0)?, row.try_get_by_index::<i64>(1)?.unsigned_abs());
+        for part in &parts(permit, query.owner.as_deref(), query.vc) {
+            for &state in &states {
+                let walk = Walk { query, part, state, first, before };
+                if walk.may_discard() {
+                    let limit =
+                        self.0.readers.query_one(&walk.guide().0.offset(MAX_EXAMINED - 1).limit(1).take()).await?;
+                    floor = Ord::max(floor, limit.map(|row| row.try_get_by_index::<i64>(0)).transpose()?);
+                }
+                for row in self.0.readers.query_all(&walk.keys(floor)).await? {
+                    sizes.insert(row.try_get_by_index::<i64>(0)?, row.try_get_by_index::<i64>(1)?.unsigned_abs());
+                }
             }
         }
         let sizes = sizes.split_off(&floor.unwrap_or(0));
@@ -77,13 +90,24 @@ impl Store {
         }
         Ok(Page { tasks, next })
     }
+
+    /// Tasks are numbered in the order of their times, so a time is a place in every index.
+    async fn first_since(&self, time: Option<Timestamp>) -> Result<Option<i64>> {
+        let Some(time) = time else { return Ok(None) };
+        let later = task::Entity::find().select_only().column(task::Column::Seq);
+        let later = later.filter(ColumnTrait::gte(&task::Column::CreateTime, nanos(time)));
+        let first = later.order_by_asc(task::Column::CreateTime).order_by_asc(task::Column::Seq).into_tuple();
+        Ok(Some(first.one(&self.0.readers).await?.unwrap_or(i64::MAX)))
+    }
 }
 
-/// One pass down one index.
+/// One pass down one index, over the `seq`s from `first` up to `before`.
 struct Walk<'a> {
     query: &'a Query,
-    visible: &'a Visible,
+    part: &'a Part,
     state: Option<TaskState>,
+    first: i64,
+    before: i64,
 }
 
 fn column(column: task::Column) -> Expr {
@@ -101,47 +125,63 @@ fn labelled((key, value): (&String, &String)) -> Expr {
 impl Walk<'_> {
     /// Ended tasks pile up, so a label is the better guide among them. Other states are small by themselves.
     fn guiding_label(&self) -> Option<(&String, &String)> {
-        self.query.labels.first_key_value().filter(|_| self.state.is_none_or(TaskState::has_ended))
+        let piles_up = self.state.is_none_or(TaskState::has_ended) && self.part.tasks.is_none();
+        self.query.labels.first_key_value().filter(|_| piles_up)
     }
 
-    fn owner_and_state(&self, select: &mut SelectStatement) {
-        select.and_where_option(self.visible.owner.as_ref().map(|owner| task::Column::Owner.eq(owner)));
-        select.and_where_option(self.state.map(|state| task::Column::State.eq(i32::from(state))));
+    /// Whether its index may lead to any number of tasks that are not wanted.
+    fn may_discard(&self) -> bool {
+        let has_rest =
+            !self.query.labels.is_empty() || self.query.kind.is_some() || !self.part.rest("tasks").is_empty();
+        has_rest && self.part.tasks.is_none()
     }
 
     /// The `seq` of each candidate in order, from the index alone; and the column that it comes from.
     fn guide(&self) -> (SelectStatement, Expr) {
         let mut select = sea_query::Query::select();
-        let seq = if let Some(label) = self.guiding_label() {
-            select.from(label::Entity).and_where(labelled(label));
+        let mut seq = if let Some(label) = self.guiding_label() {
+            select.from(label::Entity).and_where(labelled(label)).and_where_option(self.part.guide("labels", ""));
             label_seq()
         } else {
-            self.owner_and_state(select.from(task::Entity));
+            select.from(task::Entity).and_where_option(self.part.guide("tasks", "id"));
             column(task::Column::Seq)
         };
-        select.expr(seq.clone()).and_where_option(self.query.before.map(|before| seq.clone().lt(before)));
+        if self.part.tasks.is_some() {
+            // A few tasks by id are best fetched and then sorted.
+            seq = seq.add(0);
+        } else if self.guiding_label().is_none() {
+            select.and_where_option(self.state.map(|state| task::Column::State.eq(i32::from(state))));
+        }
+        select.expr(seq.clone()).and_where(seq.clone().gte(self.first)).and_where(seq.clone().lt(self.before));
         (select.order_by_expr(seq.clone(), Order::Desc).take(), seq)
     }
 
     /// The `seq` and `size` of one more task than a page may hold, none of them below `floor`.
     fn keys(&self, floor: Option<i64>) -> SelectStatement {
-        let (mut select, seq) = self.guide();
+        let (mut select, _) = Self { first: Ord::max(floor.unwrap_or(0), self.first), ..*self }.guide();
         let guided = self.guiding_label().is_some();
         if guided {
             // SQLite keeps the order of a CROSS JOIN; PostgreSQL goes by its statistics.
-            self.owner_and_state(select.cross_join(task::Entity).and_where(column(task::Column::Seq).eq(label_seq())));
+            select.cross_join(task::Entity).and_where(column(task::Column::Seq).eq(label_seq()));
         }
         for label in self.query.labels.iter().skip(guided.into()) {
             let mut has = sea_query::Query::select();
             has.expr(Expr::cust("1")).from(label::Entity).and_where(labelled(label));
             select.and_where(Expr::exists(has.and_where(label_seq().eq(column(task::Column::Seq))).take()));
         }
-        select
-            .expr(column(task::Column::Size))
-            .and_where_option(floor.map(|floor| seq.gte(floor)))
-            .and_where_option(self.query.kind.map(|kind| task::Column::Kind.eq(i32::from(kind))))
-            .limit(self.query.max_rows + 1)
-            .take()
+        // Adding 0 keeps a planner from leaving the guide for another index.
+        let (state, time) = (column(task::Column::State).add(0), || column(task::Column::CreateTime).add(0));
+        let conditions = [
+            self.state.map(|wanted| state.eq(i32::from(wanted))),
+            self.query.kind.map(|kind| task::Column::Kind.eq(i32::from(kind))),
+            // The bounds on `seq` are these too, unless the clock was ever set back.
+            self.query.since.map(|since| time().gte(nanos(since))),
+            self.query.until.map(|until| time().lt(nanos(until))),
+        ];
+        for condition in conditions.into_iter().flatten().chain(self.part.rest("tasks")) {
+            select.and_where(condition);
+        }
+        select.expr(column(task::Column::Size)).limit(self.query.max_rows + 1).take()
     }
 }
 
@@ -153,26 +193,31 @@ mod tests {
     use crate::store::Database;
 
     #[tokio::test]
-    async fn every_list_walks_an_index_in_order() {
+    async fn every_list_walks_the_index_of_what_its_caller_can_see() {
         let folder = tempfile::tempdir().unwrap();
         let database = Database::Sqlite(folder.path().join("yard.db")).tasks().await.unwrap().readers;
-        for labels in 0..3 {
-            for owner in [None, Some("ana".to_owned())] {
+        let (owner, vc, all) = (Some("ana".to_owned()), Some(VcId(2)), Part::default);
+        for (part, guide) in [
+            (all(), "SEARCH"),
+            (Part { owner: owner.clone(), among: Some(vec![VcId(2)]), ..all() }, "owner=?"),
+            (Part { owner: owner.clone(), vc, ..all() }, "vc=?"),
+            (Part { owner, vc, tasks: Some(vec![uuid::Uuid::nil(), uuid::Uuid::max()]), ..all() }, "id=?"),
+        ] {
+            for labels in 0..3 {
                 for state in [None, Some(TaskState::Running), Some(TaskState::Failed)] {
                     let labels = (0..labels).map(|n| (n.to_string(), "v".to_owned())).collect();
-                    let query =
-                        Query { labels, kind: Some(TaskKind::Job), before: Some(9), max_rows: 9, ..Query::default() };
-                    let mut statement = DbBackend::Sqlite.build(
-                        &Walk { query: &query, visible: &Visible { owner: owner.clone() }, state }.keys(Some(1)),
-                    );
+                    let (kind, since) = (Some(TaskKind::Job), Some(Timestamp::UNIX_EPOCH));
+                    let query = Query { labels, kind, since, max_rows: 9, ..Query::default() };
+                    let walk = Walk { query: &query, part: &part, state, first: 0, before: 9 };
+                    let mut statement = DbBackend::Sqlite.build(&walk.keys(Some(1)));
                     statement.sql.insert_str(0, "EXPLAIN QUERY PLAN ");
-                    for step in database.query_all_raw(statement).await.unwrap() {
-                        let step: String = step.try_get("", "detail").unwrap();
-                        assert!(
-                            !step.contains("SCAN") && !step.contains("TEMP"),
-                            "{step}: {query:?} {owner:?} {state:?}"
-                        );
-                    }
+                    let steps = database.query_all_raw(statement).await.unwrap();
+                    let steps: Vec<String> = steps.iter().map(|step| step.try_get("", "detail").unwrap()).collect();
+                    let sorts = part.tasks.is_none() && steps.concat().contains("TEMP");
+                    assert!(
+                        steps[0].contains(guide) && !steps.concat().contains("SCAN") && !sorts,
+                        "{steps:?} {part:?} {query:?}"
+                    );
                 }
             }
         }

@@ -1,7 +1,9 @@
 //! Everything durable. Calls made for a user take a `Permit`; the control loops go through `System`.
 
+mod audit;
 mod batch;
 mod connect;
+mod directory;
 mod entities;
 mod events;
 mod list;
@@ -9,15 +11,18 @@ mod logs;
 #[path = "../../migrations/mod.rs"]
 mod migrations;
 mod record;
+mod rows;
+mod sight;
 mod system;
 mod tasks;
-mod tokens;
+mod usage;
 mod writer;
 
 use std::sync::Arc;
 
 pub use connect::{Claim, Database};
-pub use events::Subject;
+pub use directory::TRUST;
+pub use events::{Events, Subject};
 pub use list::{Page, Query};
 pub use logs::{Chunk, LogFilter, LogPlace, Source, SourceState};
 use sea_orm::{DatabaseConnection, DbErr, EntityTrait, RuntimeErr, Set, sea_query::OnConflict, sqlx};
@@ -25,7 +30,7 @@ pub use system::{Summary, System};
 pub use tasks::Submission;
 use uuid::Uuid;
 
-use self::{entities::installation, events::Feed, logs::Logs, writer::Writer};
+use self::{directory::Mirror, entities::installation, events::Feed, logs::Logs, writer::Writer};
 use crate::domain::{Error, Result, lifecycle::RetryRules};
 
 #[derive(Clone)]
@@ -36,6 +41,7 @@ struct Inner {
     readers: DatabaseConnection,
     writer: Writer,
     feed: Feed,
+    mirror: Arc<Mirror>,
     logs: Logs,
 }
 
@@ -43,15 +49,22 @@ impl Store {
     /// Connects, and brings the schema up to date.
     pub async fn open(database: &Database, rules: RetryRules) -> Result<Self> {
         let tasks = database.tasks().await?;
-        let fresh = installation::ActiveModel { row: Set(1), id: Set(Uuid::new_v4()), last_event: Set(0) };
+        let fresh = installation::ActiveModel {
+            row: Set(1),
+            id: Set(Uuid::new_v4()),
+            last_event: Set(0),
+            last_record: Set(0),
+            revision: Set(0),
+        };
         let keep = OnConflict::column(installation::Column::Row).do_nothing().to_owned();
         installation::Entity::insert(fresh).on_conflict(keep).exec_without_returning(&tasks.writer).await?;
-        let feed = Feed::default();
+        let (feed, mirror) = (Feed::default(), Arc::<Mirror>::default());
         Ok(Self(Arc::new(Inner {
             installation: installation::Entity::find().require_one(&tasks.readers).await?.id,
             readers: tasks.readers,
-            writer: Writer::start(tasks.writer, feed.clone(), rules),
+            writer: Writer::start(tasks.writer, feed.clone(), mirror.clone(), rules),
             feed,
+            mirror,
             logs: Logs::new(database.logs().await?),
         })))
     }

@@ -3,24 +3,44 @@
 use prost::Message;
 
 use super::entities::task;
-use crate::proto::{Reason, Task, TaskSpec, TaskState};
+use crate::{
+    domain::vc::VcId,
+    proto::{Reason, Task, TaskSpec, TaskState},
+};
 
 pub struct Record {
     pub task: Task,
     pub seq: i64,
+    pub vc: VcId,
+    /// The GPUs that count towards its owner's quota while it is queued or live.
+    pub quota_gpus: u64,
     /// The row is damaged, and its `state` column does not yet say that the task has ended.
     pub newly_damaged: bool,
+}
+
+impl Record {
+    pub fn account(&self) -> (VcId, String) {
+        (self.vc, self.task.owner.clone())
+    }
+
+    /// The `charge` column.
+    pub fn charge(&self) -> Option<u64> {
+        let state = self.task.state();
+        (!state.has_ended()).then_some(if state.is_charged() { self.quota_gpus } else { 0 })
+    }
 }
 
 impl From<task::Model> for Record {
     fn from(row: task::Model) -> Self {
         let id = row.id.to_string();
+        let (seq, vc, quota_gpus) = (row.seq, VcId(row.vc), if row.preemptible { 0 } else { row.gpus.unsigned_abs() });
         let spec = TaskSpec::decode(row.spec.as_slice()).ok().filter(|spec| spec.name.is_some());
         let status = Task::decode(row.status.as_slice()).ok().filter(|task| task.id == id && task.state == row.state);
         let (status, spec) = match (status, spec) {
             (Some(status), Some(spec)) if status.state() != TaskState::Unspecified => {
-                let task = Task { spec: Some(spec), version: row.version, ..status };
-                return Self { task, seq: row.seq, newly_damaged: false };
+                let mut task = Task { spec: Some(spec), version: row.version, ..status };
+                task.set_priority(task.priority);
+                return Self { task, seq, vc, quota_gpus, newly_damaged: false };
             }
             damaged => damaged,
         };
@@ -30,6 +50,7 @@ impl From<task::Model> for Record {
             kind: row.kind,
             name: spec.as_ref().map(|spec| spec.name().to_owned()).unwrap_or_default(),
             owner: row.owner,
+            virtual_cluster: spec.as_ref().map(|spec| spec.virtual_cluster().to_owned()).unwrap_or_default(),
             state: ended.unwrap_or(TaskState::Failed).into(),
             reason: Reason::Unreadable.into(),
             message: "Its stored record is damaged. Delete it, and submit it again if it did not finish.".into(),
@@ -38,7 +59,7 @@ impl From<task::Model> for Record {
             version: row.version,
             ..Task::default()
         };
-        Self { task, seq: row.seq, newly_damaged: ended.is_none() }
+        Self { task, seq, vc, quota_gpus, newly_damaged: ended.is_none() }
     }
 }
 

@@ -19,6 +19,8 @@ use crate::{
         amount::Amount,
         id::{AttemptId, TaskId},
         lifecycle::Change,
+        quota::Demand,
+        vc::VcId,
     },
     proto::{Attempt, EventType, Reason, Task, TaskState},
 };
@@ -32,10 +34,12 @@ pub struct System(pub(super) Store);
 #[derive(Debug, Clone)]
 pub struct Summary {
     pub id: TaskId,
+    pub owner: String,
     pub place: i64,
+    pub priority: i32,
     pub state: TaskState,
     pub reason: Reason,
-    pub need: Amount,
+    pub demand: Demand,
     pub retry_time: Option<Timestamp>,
 }
 
@@ -44,6 +48,11 @@ pub struct Summary {
 struct SummaryRow {
     id: Uuid,
     seq: i64,
+    vc: i64,
+    owner: String,
+    priority: i32,
+    preemptible: bool,
+    gpu_type: String,
     state: i32,
     reason: i32,
     gpus: i64,
@@ -59,10 +68,17 @@ impl From<SummaryRow> for Summary {
             [row.gpus, row.cpu_millis, row.memory_bytes, row.replicas].map(i64::unsigned_abs);
         Self {
             id: TaskId(row.id),
+            owner: row.owner,
             place: row.seq,
+            priority: row.priority,
             state: row.state.try_into().unwrap_or_default(),
             reason: row.reason.try_into().unwrap_or_default(),
-            need: Amount { gpus, cpu_millis, memory_bytes, replicas },
+            demand: Demand {
+                vc: VcId(row.vc),
+                need: Amount { gpus, cpu_millis, memory_bytes, replicas },
+                gpu_type: row.gpu_type,
+                preemptible: row.preemptible,
+            },
             retry_time: row.retry_time.and_then(|time| Timestamp::from_millisecond(time).ok()),
         }
     }
@@ -82,6 +98,11 @@ impl System {
         self.0.0.writer.write(Write::Change { id, change }).await
     }
 
+    /// Approves an unapproved task if that keeps its owner within their quota.
+    pub async fn reconsider(&self, id: TaskId) -> Result<()> {
+        self.0.0.writer.write_many(Write::Reconsider(id)).await.map(drop)
+    }
+
     /// The attempt as it was admitted, with its definitions. `None` if that record is missing or damaged.
     pub async fn intent(&self, id: AttemptId) -> Result<Option<Attempt>> {
         let row = attempt::Entity::find_by_id((id.task.0, id.number)).one(&self.0.0.readers).await?;
@@ -99,8 +120,8 @@ impl System {
         self.summaries(query.order_by_asc(task::Column::Seq).limit(PAGE)).await
     }
 
-    /// Moves `cursor` over some events. Returns the tasks whose state they changed, as they are now, and whether more
-    /// events are stored already. A task that is gone has no summary.
+    /// Moves `cursor` over some events. Returns the tasks whose state or priority they changed, as they are now, and
+    /// whether more events are stored already. A task that is gone has no summary.
     pub async fn changed(&self, cursor: &mut i64) -> Result<(HashMap<TaskId, Option<Summary>>, bool)> {
         let events: Vec<(i64, Uuid, i32)> = event::Entity::find()
             .select_only()
@@ -111,7 +132,8 @@ impl System {
             .into_tuple()
             .all(&self.0.0.readers)
             .await?;
-        let states = events.iter().filter(|(.., kind)| *kind == i32::from(EventType::State));
+        let states =
+            events.iter().filter(|(.., kind)| [EventType::State, EventType::Priority].map(i32::from).contains(kind));
         let mut changed: HashMap<_, _> = states.map(|(_, id, _)| (TaskId(*id), None)).collect();
         if !changed.is_empty() {
             let query = task::Entity::find().filter(task::Column::Id.is_in(changed.keys().map(|id| id.0)));
@@ -137,9 +159,16 @@ impl System {
         Ok(rows.into_iter().map(|row| TaskId(row.id)).collect())
     }
 
-    /// Removes a deleted task's log, and then the reminder to do so.
+    /// Removes a deleted task's log and the entries that shared it, and then the reminder to do so.
     pub async fn purge(&self, id: TaskId) -> Result<()> {
         self.0.0.logs.remove(id).await?;
+        if self.directory().await?.is_shared(&id.to_string()) {
+            self.edit(None, move |edit| {
+                edit.unshare(&id.to_string());
+                Ok(())
+            })
+            .await?;
+        }
         deleted_task::Entity::delete_by_id(id.0).exec(self.0.0.writer.connection()).await?;
         Ok(())
     }

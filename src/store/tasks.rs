@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use prost::Message;
-use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, QueryTrait};
+use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, QueryTrait, Select};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
@@ -16,10 +16,12 @@ use super::{
 use crate::{
     domain::{
         Error, Result,
-        access::{NewTasks, Permit, Visible},
+        access::{Caller, Order, Permit, TaskHead},
         id::{IdPrefix, TaskId},
         lifecycle::Change,
-        spec::Spec,
+        quoted,
+        submit::NewTask,
+        vc::VcId,
     },
     proto::{Attempt, Task, TaskKind, TaskSpec},
 };
@@ -29,54 +31,63 @@ const SHOWN_ATTEMPTS: u64 = 10;
 const SHOWN_DEFINITION_BYTES: usize = 1 << 20;
 
 pub struct Submission {
-    pub(super) kind: TaskKind,
-    pub(super) spec: Spec,
+    pub(super) permit: Permit<NewTask>,
     pub(super) request_id: Option<String>,
     pub(super) digest: Vec<u8>,
 }
 
+/// Repeats are compared by the spec as it was `sent`, so a change of templates or defaults does not make them differ.
+fn digest(kind: TaskKind, sent: &TaskSpec) -> Vec<u8> {
+    Sha256::new_with_prefix(kind.as_str_name()).chain_update(sent.encode_to_vec()).finalize().to_vec()
+}
+
 impl Submission {
-    pub fn new(kind: TaskKind, spec: Spec) -> Self {
-        Self { kind, spec, request_id: None, digest: Vec::new() }
+    /// An empty `request_id` is none.
+    pub fn new(permit: Permit<NewTask>, request_id: &str, sent: &TaskSpec) -> Self {
+        let request_id = Some(request_id.to_owned()).filter(|id| !id.is_empty());
+        let digest = request_id.as_ref().map(|_| digest(permit.subject().kind, sent)).unwrap_or_default();
+        Self { permit, request_id, digest }
     }
 
-    /// Repeats are compared by the spec as it was `sent`, so a change of defaults does not make them differ.
-    pub fn with_request_id(self, request_id: &str, sent: &TaskSpec) -> Self {
-        if request_id.is_empty() {
-            return self;
-        }
-        let digest = Sha256::new_with_prefix(self.kind.as_str_name()).chain_update(sent.encode_to_vec()).finalize();
-        Self { request_id: Some(request_id.to_owned()), digest: digest.to_vec(), ..self }
+    /// It does not name the other task, which its owner may no longer be allowed to see.
+    pub(super) fn conflict(&self) -> Error {
+        let request = quoted(self.request_id.as_deref().unwrap_or_default());
+        Error::AlreadyExists(format!("request_id {request} has made a task from another spec; use a new one"))
     }
 }
 
 impl Store {
-    pub async fn submit(&self, permit: &Permit<NewTasks>, submission: Submission) -> Result<Task> {
-        let (id, owner) = (TaskId(Uuid::new_v4()), permit.user().to_owned());
-        self.0.writer.write(Write::Submit { id, owner, submission: Arc::new(submission) }).await
+    pub async fn submit(&self, submission: Submission) -> Result<Task> {
+        self.0.writer.write(Write::Submit(Arc::new(submission))).await
     }
 
-    /// The id and the owner of the one visible task that starts with `prefix`; `None` if there are several.
-    pub async fn find(
-        &self,
-        permit: &Permit<Visible>,
-        prefix: &IdPrefix,
-        kind: Option<TaskKind>,
-    ) -> Result<Option<(TaskId, String)>> {
-        let found: Vec<(Uuid, String)> = task::Entity::find()
-            .select_only()
-            .columns([task::Column::Id, task::Column::Owner])
+    /// The tasks whose ids start with `prefix`, to check a caller's rights by. The shortest matches one in 65,536.
+    pub async fn heads(&self, prefix: &IdPrefix, kind: Option<TaskKind>) -> Result<Vec<TaskHead>> {
+        let query = task::Entity::find()
             .filter(task::Column::Id.between(*prefix.ids().start(), *prefix.ids().end()))
-            .apply_if(kind, |query, kind| query.filter(task::Column::Kind.eq(i32::from(kind))))
-            .into_tuple()
-            .all(&self.0.readers)
-            .await?;
-        // Filtering by owner in SQL would invite a plan that reads all of the owner's tasks.
-        // The shortest prefix matches one task in 65,536.
-        let visible = |(_, owner): &(Uuid, String)| permit.subject().owner.as_ref().is_none_or(|only| only == owner);
-        let mut found = found.into_iter().filter(visible);
-        let (id, owner) = found.next().ok_or_else(|| Error::no_task(prefix))?;
-        Ok(found.next().is_none().then_some((TaskId(id), owner)))
+            .apply_if(kind, |query, kind| query.filter(task::Column::Kind.eq(i32::from(kind))));
+        self.heads_of(query).await
+    }
+
+    /// The task that the caller has made from the same spec under this request id.
+    pub async fn repeated(
+        &self,
+        caller: &Caller,
+        request_id: &str,
+        kind: TaskKind,
+        sent: &TaskSpec,
+    ) -> Result<Option<TaskHead>> {
+        let query = task::Entity::find()
+            .filter(task::Column::Owner.eq(caller.user()))
+            .filter(task::Column::RequestId.eq(request_id))
+            .filter(task::Column::RequestDigest.eq(digest(kind, sent)));
+        Ok(self.heads_of(query).await?.pop())
+    }
+
+    async fn heads_of(&self, query: Select<task::Entity>) -> Result<Vec<TaskHead>> {
+        let query = query.select_only().columns([task::Column::Id, task::Column::Owner, task::Column::Vc]);
+        let rows: Vec<(Uuid, String, i64)> = query.into_tuple().all(&self.0.readers).await?;
+        Ok(rows.into_iter().map(|(id, owner, vc)| TaskHead { id: TaskId(id), owner, vc: VcId(vc) }).collect())
     }
 
     /// The task with its latest attempt.
@@ -113,12 +124,9 @@ impl Store {
         Ok(task)
     }
 
-    pub async fn apply(&self, permit: &Permit<TaskId>, change: Change) -> Result<Task> {
-        self.0.writer.write(Write::Change { id: *permit.subject(), change }).await
-    }
-
-    pub async fn delete(&self, permit: &Permit<TaskId>) -> Result<Task> {
-        self.0.writer.write(Write::Delete { id: *permit.subject(), by: permit.user().to_owned() }).await
+    /// Returns the tasks in the same order. Several orders, which must all be for priorities, are obeyed all or none.
+    pub async fn obey(&self, orders: Vec<Permit<Order>>) -> Result<Vec<Task>> {
+        self.0.writer.write_many(Write::Orders(orders)).await
     }
 
     pub(super) async fn load(&self, id: TaskId) -> Result<Task> {

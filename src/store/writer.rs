@@ -1,11 +1,14 @@
 //! The one writer of the task tables. Writes that arrive during a commit share the next one.
 
+use std::sync::Arc;
+
 use sea_orm::{DatabaseConnection, DatabaseTransaction};
 use tokio::sync::{mpsc, oneshot};
 
 use super::{
     batch::{Batch, Write},
     connect::begin,
+    directory::Mirror,
     events::Feed,
 };
 use crate::{
@@ -15,7 +18,8 @@ use crate::{
 
 const MAX_BATCH: usize = 128;
 
-type Request = (Write, oneshot::Sender<Result<Task>>);
+type Outcome = Result<Vec<Task>>;
+type Request = (Write, oneshot::Sender<Outcome>);
 
 pub struct Writer {
     requests: mpsc::Sender<Request>,
@@ -24,9 +28,9 @@ pub struct Writer {
 
 impl Writer {
     /// It runs until the last handle to the store is dropped.
-    pub fn start(connection: DatabaseConnection, feed: Feed, rules: RetryRules) -> Self {
+    pub fn start(connection: DatabaseConnection, feed: Feed, mirror: Arc<Mirror>, rules: RetryRules) -> Self {
         let (sender, mut receiver) = mpsc::channel(4 * MAX_BATCH);
-        let worker = Worker { connection: connection.clone(), feed, rules };
+        let worker = Worker { connection: connection.clone(), feed, mirror, rules };
         tokio::spawn(async move {
             let mut requests = Vec::new();
             while receiver.recv_many(&mut requests, MAX_BATCH).await > 0 {
@@ -47,6 +51,10 @@ impl Writer {
 
     /// Returns the task as the write left it, once that is on disk.
     pub async fn write(&self, write: Write) -> Result<Task> {
+        self.write_many(write).await?.pop().ok_or_else(|| Error::internal("a write concerned no task"))
+    }
+
+    pub async fn write_many(&self, write: Write) -> Outcome {
         let (reply, outcome) = oneshot::channel();
         self.requests.send((write, reply)).await.map_err(|_| Error::ShuttingDown)?;
         outcome.await.map_err(|_| Error::ShuttingDown)?
@@ -56,13 +64,14 @@ impl Writer {
 struct Worker {
     connection: DatabaseConnection,
     feed: Feed,
+    mirror: Arc<Mirror>,
     rules: RetryRules,
 }
 
-type Staged = (DatabaseTransaction, Batch, Vec<Result<Task>>);
+type Staged = (DatabaseTransaction, Batch, Vec<Outcome>);
 
 impl Worker {
-    async fn write(&self, writes: &[Write]) -> Vec<Result<Task>> {
+    async fn write(&self, writes: &[Write]) -> Vec<Outcome> {
         match self.stage(writes).await {
             // Nothing was committed, and one write that the database rejects must not fail its neighbours.
             Err(Error::Internal(_)) if writes.len() > 1 => {
@@ -78,14 +87,14 @@ impl Worker {
 
     async fn stage(&self, writes: &[Write]) -> Result<Staged> {
         let transaction = begin(&self.connection).await?;
-        let mut batch = Batch::load(&transaction, writes).await?;
-        let now = jiff::Timestamp::now();
-        let outcomes = writes.iter().map(|write| batch.apply(write, self.rules, now)).collect();
+        let mut batch = Batch::load(&transaction, &self.mirror, self.rules, writes).await?;
+
+        let outcomes = writes.iter().map(|write| batch.apply(write)).collect();
         batch.save(&transaction).await?;
         Ok((transaction, batch, outcomes))
     }
 
-    async fn commit(&self, staged: Result<Staged>, count: usize) -> Vec<Result<Task>> {
+    async fn commit(&self, staged: Result<Staged>, count: usize) -> Vec<Outcome> {
         let (transaction, batch, outcomes) = match staged {
             Ok(staged) => staged,
             Err(error) => return vec![Err(error); count],

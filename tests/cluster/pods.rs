@@ -10,7 +10,6 @@ use marshalyard::{
         Launcher,
         kubernetes::{Kubernetes, Settings},
     },
-    plan,
     proto::{Reason, TaskState},
 };
 use serde_json::{Value, json};
@@ -157,7 +156,7 @@ async fn the_gpu_resource_has_the_name_that_the_configuration_gives_it() {
     };
     let launcher = Kubernetes::connect(&settings, store.installation()).await.unwrap();
     assert_contains(
-        &launcher.define(&plan::next_attempt(&task).unwrap()).replicas[0],
+        &launcher.define(&next_plan(&store, &task).await).replicas[0],
         r#""limits":{"example.com/tpu":"1"}"#,
     );
 

@@ -13,7 +13,7 @@ use marshalyard::{
     proto::Task,
     store::{Database, Store},
 };
-use sea_orm::{ConnectionTrait, DatabaseConnection};
+use sea_orm::{ConnectionTrait, DatabaseConnection, DbBackend, Statement};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -117,6 +117,17 @@ impl Site {
 
     pub async fn connection(&self) -> DatabaseConnection {
         sea_orm::Database::connect(&self.database_url).await.unwrap()
+    }
+
+    /// All that the database holds, as text where it is text.
+    pub async fn dump(&self) -> String {
+        let sql = "SELECT string_agg(query_to_xml(format('TABLE %I', tablename), true, false, '')::text, '') \
+                   FROM pg_tables, set_config('xmlbinary', 'hex', true) WHERE schemaname = 'public'";
+        let row =
+            self.connection().await.query_one_raw(Statement::from_string(DbBackend::Postgres, sql)).await.unwrap();
+        let xml: String = row.unwrap().try_get_by_index(0).unwrap();
+        let blobs: Vec<_> = xml.split(['<', '>']).filter_map(|text| hex::decode(text).ok()).flatten().collect();
+        xml + &String::from_utf8_lossy(&blobs)
     }
 
     pub async fn launcher(&self, store: &Store) -> Box<dyn Launcher> {

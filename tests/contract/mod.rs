@@ -1,9 +1,12 @@
 //! What must hold whichever launcher and database are used. Each suite runs these with its own `Site`.
 //! A name that starts like `l4_` is a row of the table of failures in `docs/testing.md`.
 
+mod folders;
 mod jobs;
+mod limits;
 mod logs;
 mod recovery;
 mod stopping;
 mod store;
 mod store_logs;
+mod walkthrough;

@@ -3,7 +3,7 @@
 use marshalyard::{
     domain::lifecycle::Change,
     launcher::{Handle, Launcher, Look, admission},
-    plan::{self, ReplicaPlan},
+    plan::ReplicaPlan,
     proto::{Reason, ReplicaState, StreamLogsRequest, Task, TaskState},
     store::Store,
 };
@@ -19,7 +19,7 @@ async fn half_launch(
     replicas: i32,
     started: usize,
 ) -> Vec<Handle> {
-    let mut plan = plan::next_attempt(task).unwrap();
+    let mut plan = next_plan(store, task).await;
     plan.replicas = (0..replicas).map(|index| ReplicaPlan { index, ..plan.replicas[0].clone() }).collect();
     store.system().apply(id_of(task), admission(launcher, &plan)).await.unwrap();
     let intent = store.system().intent(plan.attempt).await.unwrap().unwrap();

@@ -4,18 +4,21 @@ use std::collections::HashSet;
 
 use futures::future::join_all;
 use marshalyard::{
+    auth::Access,
     domain::{
         Error,
+        access::{Command, TaskHead},
         lifecycle::{Cause, Change},
+        time::from_proto,
     },
-    proto::{Attempt, EventType, Reason, Replica, Task, TaskState},
+    proto::{Attempt, EventType, Reason, Replica, Task, TaskKind, TaskState},
     store::{Query, Store, Subject},
 };
 use sea_orm::{
     ConnectionTrait,
     sea_query::{Expr, ExprTrait},
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{site::Site, support::*};
 
@@ -37,7 +40,7 @@ fn kill() -> Change {
 async fn list(store: &Store, caller: &str, query: Query) -> Vec<Vec<Task>> {
     let (mut pages, mut query) = (Vec::new(), query);
     loop {
-        let page = store.list(&user(caller).may_see(), &query).await.unwrap();
+        let page = store.list(&user(store, caller).await.may_search(), &query).await.unwrap();
         pages.push(page.tasks);
         query.before = page.next;
         if page.next.is_none() {
@@ -76,7 +79,7 @@ async fn concurrent_writes_share_commits_and_a_refusal_spoils_none() {
         (site.store().await, (0..64).map(|key| (key.to_string(), "v")).collect::<std::collections::BTreeMap<_, _>>());
     let (queued, system) = (id_of(&store_task(&store, "ana", script("x")).await), store.system());
     let submits = join_all((0..300).map(|_| store_task(&store, "ana", json!({"script": "x", "labels": labels}))));
-    let (refused, tasks) = tokio::join!(system.apply(queued, Change::Resume { approved: true }), submits);
+    let (refused, tasks) = tokio::join!(system.apply(queued, Change::Approve { by: None }), submits);
     assert!(matches!(refused, Err(Error::Refused { .. })));
     // All that one commit holds has the same time.
     let commits: HashSet<_> = tasks.iter().map(|task| task.create_time).collect();
@@ -95,9 +98,9 @@ async fn a_reader_that_follows_two_writers_misses_no_event_and_sees_none_twice()
         }
     };
     let read = async {
-        let (mut seen, all) = (Vec::new(), Subject::All(user("admin").may_see()));
+        let (mut seen, all) = (Vec::new(), Subject::All(user(&stores[0], "admin").await.may_search()));
         while seen.last() != Some(&200) {
-            let (events, _) = stores[0].events(&all, seen.last().copied().unwrap_or(0)).await.unwrap();
+            let events = stores[0].events(&all, seen.last().copied().unwrap_or(0)).await.unwrap().events;
             seen.extend(events.into_iter().map(|(seq, _)| seq));
         }
         seen
@@ -110,11 +113,8 @@ async fn a_reader_that_follows_two_writers_misses_no_event_and_sees_none_twice()
 async fn l6_one_request_id_makes_one_task_per_user_and_refuses_another_spec() {
     let site = Site::new().await;
     let stores = [site.store().await, site.store().await];
-    let submit = async |store: &Store, owner, text| {
-        store
-            .submit(&user(owner).may_submit(), submission(script(text)).with_request_id("r1", &spec(script(text))))
-            .await
-    };
+    let submit =
+        async |store: &Store, owner, text| store.submit(submission(store, owner, script(text), "r1").await).await;
     let tasks = join_all(stores.iter().cycle().take(8).map(|store| submit(store, "ana", "x"))).await;
     let ids: HashSet<_> = tasks.iter().map(|task| &task.as_ref().unwrap().id).collect();
     assert_eq!((ids.len(), stores[0].last_event().await), (1, Ok(1)));
@@ -123,40 +123,97 @@ async fn l6_one_request_id_makes_one_task_per_user_and_refuses_another_spec() {
 }
 
 #[tokio::test]
-async fn lists_page_and_filter_as_a_scan_would() {
+async fn lists_and_events_page_and_filter_as_a_scan_would() {
     let site = Site::new().await;
     let store = site.store().await;
-    let mut all = Vec::new();
-    for n in 0..30 {
+    let grant = async |user: &str, level: &str, scope: Value, task: Option<TaskHead>| {
+        let ace = message(json!({"principal": {"user": user}, "scope": scope, "level": format!("LEVEL_{level}")}));
+        as_admin(&store, move |editor| editor.set_ace(ace, task.as_ref())).await.unwrap();
+    };
+    as_admin(&store, |editor| editor.create_vc(message(json!({"name": "other"})))).await.unwrap();
+    for name in ["ana", "ben", "cy", "nobody"] {
+        user(&store, name).await;
+        grant(name, "USER", json!({"virtualCluster": "other"}), None).await;
+    }
+    let (mut all, mut shared) = (Vec::new(), Vec::new());
+    for n in 0..40 {
         let labels = json!({"two": (n % 2).to_string(), "three": (n % 3).to_string()});
-        let task =
-            store_task(&store, if n % 7 == 0 { "ben" } else { "ana" }, json!({"script": "x", "labels": labels})).await;
+        let fields =
+            json!({"script": "x", "labels": labels, "virtualCluster": if n % 11 < 4 { "other" } else { "default" }});
+        let task = store_task(&store, ["ben", "ana", "cy", "ana", "ana", "ben", "ana"][n % 7], fields).await;
+        if n % 8 == 0 {
+            grant("ana", "COLLABORATOR", json!({}), store.heads(&task.id.parse().unwrap(), None).await.unwrap().pop())
+                .await;
+            shared.push(task.id.clone());
+        }
         let change =
             [kill(), Change::Pause { by: "ana".into() }, kill(), Change::Hold(None), Change::Hold(None)][n % 5].clone();
         all.insert(0, store.system().apply(id_of(&task), change).await.unwrap());
     }
-    for caller in ["admin", "ana", "nobody"] {
-        for states in [&[][..], &[TaskState::Queued], &[TaskState::Killed, TaskState::Paused]] {
-            for labels in [&[][..], &[("two", "1")], &[("two", "0"), ("three", "0")], &[("two", "%")]] {
+    // So ana has left `other`, ben sees all of it, and cy is a user everywhere.
+    let left = message(json!({"principal": {"user": "ana"}, "scope": {"virtualCluster": "other"}}));
+    as_admin(&store, |editor| editor.delete_ace(left, None)).await.unwrap();
+    grant("ben", "COLLABORATOR", json!({"virtualCluster": "other"}), None).await;
+    grant("cy", "USER", json!({}), None).await;
+    let sees = |caller: &str, task: &Task| match caller {
+        "admin" => true,
+        "ana" => shared.contains(&task.id) || (task.owner == "ana" && task.virtual_cluster == "default"),
+        _ => task.owner == caller || (caller == "ben" && task.virtual_cluster == "other"),
+    };
+
+    let (other, time) =
+        (store.directory().await.unwrap().vc("other").unwrap().id(), |task: &Task| from_proto(task.create_time));
+    let labelled =
+        |labels: &[(&str, &str)]| labels.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
+    let wide = [
+        Query { labels: labelled(&[("two", "1")]), ..pages_of(4) },
+        Query { labels: labelled(&[("two", "0"), ("three", "0")]), ..pages_of(4) },
+        Query { labels: labelled(&[("two", "%")]), ..pages_of(4) },
+        Query { since: time(&all[30]), until: time(&all[5]), kind: Some(TaskKind::Job), ..pages_of(4) },
+        Query { states: [TaskState::Queued].into(), ..pages_of(4) },
+        Query {
+            states: [TaskState::Killed, TaskState::Paused].into(),
+            labels: labelled(&[("two", "0")]),
+            ..pages_of(4)
+        },
+        pages_of(4),
+    ];
+    for caller in ["admin", "ana", "ben", "cy", "nobody"] {
+        for (owner, vc) in
+            [None, Some(caller), Some("ben")].into_iter().flat_map(|owner| [(owner, None), (owner, Some(other))])
+        {
+            for query in wide.iter().map(|query| Query { owner: owner.map(str::to_owned), vc, ..query.clone() }) {
                 let matches = |task: &&Task| {
-                    let has = |(key, value): &(&str, &str)| task.spec.as_ref().unwrap().labels[*key] == *value;
-                    (caller == "admin" || task.owner == caller)
-                        && (states.is_empty() || states.contains(&task.state()))
-                        && labels.iter().all(has)
+                    sees(caller, task)
+                        && owner.is_none_or(|owner| task.owner == owner)
+                        && (vc.is_none() || task.virtual_cluster == "other")
+                        && (query.states.is_empty() || query.states.contains(&task.state()))
+                        && (query.since.is_none() || (query.since..query.until).contains(&time(task)))
+                        && query.labels.iter().all(|(key, value)| task.spec.as_ref().unwrap().labels[key] == *value)
                 };
-                let wanted = labels.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
-                let pages = list(
-                    &store,
-                    caller,
-                    Query { states: states.iter().copied().collect(), labels: wanted, ..pages_of(4) },
-                )
-                .await;
                 let expected: Vec<_> = all.iter().filter(matches).cloned().collect();
+                let pages = list(&store, caller, query.clone()).await;
                 assert_eq!(pages.len(), expected.len().div_ceil(4).max(1));
-                assert_eq!(pages.concat(), expected, "{caller} {states:?} {labels:?}");
+                assert_eq!(pages.concat(), expected, "{caller} {query:?}");
             }
         }
+        let events_of = async |caller| {
+            store.events(&Subject::All(user(&store, caller).await.may_search()), 0).await.unwrap().events
+        };
+        let mut expected = events_of("admin").await;
+        expected.retain(|(_, event)| all.iter().any(|task| task.id == event.task_id && sees(caller, task)));
+        assert_eq!(events_of(caller).await, expected, "{caller}");
     }
+}
+
+#[tokio::test]
+async fn another_teams_tasks_end_no_page_short() {
+    let site = Site::new().await;
+    let (store, labelled) = (site.store().await, json!({"script": "x", "labels": {"project": "secret"}}));
+    user(&store, "ana").await;
+    join_all((0..2100).map(|_| store_task(&store, "ana", labelled.clone()))).await;
+    let query = Query { labels: [("project".into(), "secret".into())].into(), ..pages_of(10) };
+    assert_eq!(list(&store, "ben", query).await, [[]]);
 }
 
 #[tokio::test]
@@ -165,6 +222,7 @@ async fn a_search_among_many_tasks_with_one_label_goes_on_in_short_pages() {
     let store = site.store().await;
     let labels =
         |n| json!({"script": "x", "labels": {"common": "yes", "rare": if n % 2100 == 0 { "yes" } else { "no" }}});
+    user(&store, "ana").await;
     join_all((0..=2100).map(|n| store_task(&store, "ana", labels(n)))).await;
     for states in [vec![], vec![TaskState::Queued, TaskState::Failed]] {
         let labels = ["common", "rare"].map(|key| (key.to_owned(), "yes".to_owned())).into();
@@ -201,14 +259,11 @@ async fn a_prefix_must_be_unique_only_among_what_the_caller_can_see() {
         site.connection().await.execute(&rename).await.unwrap();
     }
     let owner = async |caller, prefix: &str| {
-        store
-            .find(&user(caller).may_see(), &prefix.parse().unwrap(), None)
-            .await
-            .map(|found| found.map(|(_, owner)| owner))
+        Access::new(store.clone()).task(&user(&store, caller).await, None, "id", prefix).await.map(|task| task.owner)
     };
-    assert_eq!(owner("admin", "abcd").await, Ok(None));
-    assert_eq!(owner("admin", "ABCD2").await, Ok(Some("ben".into())));
-    assert_eq!(owner("ana", "abcd").await, Ok(Some("ana".into())));
+    assert_contains(owner("admin", "abcd").await.unwrap_err().to_string(), "several tasks start with abcd");
+    assert_eq!(owner("admin", "ABCD2").await, Ok("ben".into()));
+    assert_eq!(owner("ana", "abcd").await, Ok("ana".into()));
     assert_eq!(owner("ana", "abcd2").await, Err(Error::no_task("abcd2")));
 }
 
@@ -224,7 +279,7 @@ async fn every_attempt_keeps_its_outcome_and_definition_but_a_reply_holds_only_t
         let system = store.system();
         join_all([admit, preempt, Change::Release { attempt: number }].map(|change| system.apply(id, change))).await;
     }
-    let permit = user("ana").may_use(id, "ana").unwrap();
+    let permit = reader(&store, id).await;
     for (last, numbers) in [(None, 3..=12), (Some(2), 1..=2)] {
         let attempts = store.task_in_full(&permit, last).await.unwrap().attempts;
         let shown: Vec<_> =
@@ -248,10 +303,11 @@ async fn i5_a_task_that_cannot_be_decoded_fails_alone_and_can_be_deleted() {
             (TaskState::Failed, Reason::Unreadable, &sound)
         );
 
-        let permit = user("ana").may_use(id_of(&task), "ana").unwrap();
-        store.delete(&permit).await.unwrap();
+        let permit = reader(&store, id_of(&task)).await;
+        let head = store.heads(&task.id.parse().unwrap(), None).await.unwrap().remove(0);
+        store.obey(vec![user(&store, "ana").await.may_order(&head, Command::Delete).unwrap()]).await.unwrap();
         assert_eq!(store.task(&permit).await, Err(Error::no_task(&task.id)));
-        let (events, _) = store.events(&Subject::Task(permit), 0).await.unwrap();
+        let events = store.events(&Subject::Task(permit), 0).await.unwrap().events;
         let story: Vec<_> = events.iter().map(|(_, event)| (event.r#type(), event.state().word())).collect();
         assert_eq!(story, [(EventType::State, "QUEUED"), (EventType::State, "FAILED"), (EventType::Deleted, "FAILED")]);
     }

@@ -25,7 +25,8 @@ fn source(number: i32, replica: &str) -> Source {
 
 impl Log {
     async fn new(site: &Site, limit: u64) -> Self {
-        Self { store: site.store().await, permit: user("ana").may_use(TASK, "ana").unwrap(), limit }
+        let store = site.store().await;
+        Self { permit: reader(&store, TASK).await, store, limit }
     }
 
     async fn append(&self, source: &Source, pieces: &[(i64, &str)]) {

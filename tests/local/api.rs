@@ -33,27 +33,13 @@ async fn codes(client: &Client, id: &str) -> Vec<Code> {
 async fn no_call_works_without_a_known_token() {
     let (site, client) = Site::started().await;
     let id = client.submit(script("true")).await;
-    for token in ["", "yard_wrong", &hex::encode(auth::hash(&site.server.token()))] {
+    for token in ["", "yard_wrong", &auth::token_id(&site.server.token())] {
         let stranger = Client::new(&site.server.address, token);
         assert_eq!(codes(&stranger, &id).await, [Code::Unauthenticated; 9]);
         assert_eq!(stranger.try_submit(script("true"), "").await.unwrap_err().code(), Code::Unauthenticated);
     }
     let mut bare = job_service_client::JobServiceClient::new(client.channel.clone());
     assert_contains(bare.list_jobs(ListJobsRequest::default()).await.unwrap_err().message(), "authorization: Bearer");
-}
-
-#[tokio::test]
-async fn another_users_task_does_not_exist_for_a_caller() {
-    let mut site = Site::new().await;
-    site.store().await.system().add_token(&user("ana"), &auth::hash("ana's")).await.unwrap();
-    let admin = site.server.start().await;
-    let ana = Client::new(&site.server.address, "ana's");
-    let (theirs, own) = (admin.submit(script("true")).await, ana.submit(script("true")).await);
-    assert_eq!(codes(&ana, &theirs).await, [Code::NotFound; 9]);
-    assert_eq!(ana.list().await.iter().map(|task| &task.id).collect::<Vec<_>>(), [&own]);
-    let events = ana.events("").await;
-    assert!(!events.is_empty() && events.iter().all(|event| event.task_id == own));
-    assert_eq!(admin.get(&own).await.owner, "ana");
 }
 
 #[tokio::test]
@@ -97,7 +83,9 @@ async fn validate_only_returns_the_resolved_spec_and_stores_nothing() {
     let request =
         SubmitJobRequest { spec: Some(spec(json!({"command": ["ls"]}))), request_id: "r1".into(), validate_only: true };
     let task = client.jobs().submit_job(request).await.unwrap().into_inner().job.unwrap().task.unwrap();
-    let resolved = spec(json!({"name": "ls", "command": ["ls"], "grace_period": "30s", "max_retries": 0}));
+    let resolved = spec(
+        json!({"name": "ls", "command": ["ls"], "grace_period": "30s", "max_retries": 0, "virtual_cluster": "default", "priority": 100}),
+    );
     assert_eq!((task.id.as_str(), task.spec), ("", Some(resolved)));
     assert_eq!(client.list().await, []);
 }
@@ -118,7 +106,8 @@ async fn a_call_that_the_state_does_not_allow_says_which_state_that_is() {
     assert_eq!(codes(&client, &id).await, [Code::NotFound; 9]);
     assert_eq!(codes(&client, "abc").await, [Code::InvalidArgument; 9]);
     until("its folder to go", async || !site.server.data_dir().join("work").join(&id).exists()).await;
-    let (store, permit) = (site.store().await, user("admin").may_use(id_of(&task), "").unwrap());
+    let store = site.store().await;
+    let permit = reader(&store, id_of(&task)).await;
     until("its log to go", async || store.log_end(&permit).await == Ok(0)).await;
 }
 

@@ -71,7 +71,7 @@ async fn a_client_finds_the_server_on_its_machine_but_sends_that_token_nowhere_e
 
     let (other, _) = Site::started().await;
     let error = Ran::of(&mut server.bare_yard(&["list", "--address", &other.server.address])).await.error();
-    assert_contains(error, "send the header `authorization: Bearer TOKEN`. Set YARD_TOKEN");
+    assert_contains(error, "send the header `authorization: Bearer TOKEN`. Use `yard login`, or set YARD_TOKEN");
     server.crash().await;
     for command in [&["list"][..], &["events", "-f"], &["run", "--", "true"]] {
         assert_contains(Ran::of(&mut server.bare_yard(command)).await.error(), "Start one with `yard serve`");
@@ -121,7 +121,7 @@ async fn flags_override_the_file_and_a_dry_run_prints_a_file_that_means_the_same
     let reply: Value =
         serde_json::from_str(&server.run(&["run", "job.yaml", "--dry-run", "-o", "json"]).await.ok()).unwrap();
     let env = json!({"V": "3.10", "N": "NO", "E": "1e-5", "T": "~", "A": "x,y=z"});
-    let expected = json!({"name": "b", "command": ["ls", "-l"], "env": env, "resources": {"cpu": "4"}, "gracePeriod": "30s", "maxRetries": 0});
+    let expected = json!({"name": "b", "command": ["ls", "-l"], "env": env, "resources": {"cpu": "4"}, "gracePeriod": "30s", "maxRetries": 0, "priority": 100, "virtualCluster": "default"});
     assert_eq!(reply["job"]["task"]["spec"], expected);
 
     fs::write(&file, "script: x\nmax_runtime: 1h\n").unwrap();

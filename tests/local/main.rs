@@ -5,10 +5,15 @@ mod contract;
 #[path = "../support/mod.rs"]
 pub mod support;
 
+mod access;
 mod api;
 mod cli;
 mod floors;
 mod launcher;
+mod matrix;
+mod secrecy;
 mod serve;
 mod site;
 mod streams;
+mod team_commands;
+mod teams;

@@ -59,6 +59,14 @@ impl Site {
         sea_orm::Database::connect(options).await.unwrap()
     }
 
+    /// All that the database holds, as text where it is text.
+    pub async fn dump(&self) -> String {
+        let files = ["yard.db", "yard.db-wal", "yard.logs.db", "yard.logs.db-wal"];
+        files
+            .map(|name| String::from_utf8_lossy(&fs::read(self.server.data_dir().join(name)).unwrap()).into_owned())
+            .concat()
+    }
+
     pub async fn launcher(&self, store: &Store) -> Box<dyn Launcher> {
         Box::new(
             local::Local::open(&local::Settings::default(), &self.server.data_dir(), store.installation(), YARD.into())

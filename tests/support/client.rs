@@ -12,7 +12,7 @@ use tonic::{
 use super::{in_time, spec, until};
 
 #[derive(Clone)]
-pub struct Bearer(String);
+pub struct Bearer(pub(super) String);
 
 impl Interceptor for Bearer {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
@@ -24,7 +24,7 @@ impl Interceptor for Bearer {
 #[derive(Clone)]
 pub struct Client {
     pub channel: Channel,
-    bearer: Bearer,
+    pub(super) bearer: Bearer,
 }
 
 pub async fn next<T>(stream: &mut Streaming<T>) -> Result<Option<T>, Status> {

@@ -1,19 +1,22 @@
 //! What both suites drive the product with: a real server process, and real clients.
 
+mod calls;
 mod client;
 mod server;
+mod stored;
 
 use std::time::Duration;
 
+pub use calls::{rpcs, scope};
 pub use client::{Client, collect, next};
 use marshalyard::{
-    domain::{access::Caller, id::TaskId, lifecycle::RetryRules, spec::Spec},
-    proto::{Task, TaskKind, TaskSpec, descriptor},
-    store::{Store, Submission},
+    domain::{id::TaskId, lifecycle::RetryRules},
+    proto::{Task, TaskSpec, descriptor},
 };
 use prost_reflect::DynamicMessage;
 use serde_json::{Value, json};
 pub use server::{Ran, Server, YARD};
+pub use stored::{as_admin, next_plan, reader, store_task, submission, user};
 
 /// Longer than anything takes on a slow, busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(90);
@@ -21,25 +24,16 @@ pub const RULES: RetryRules = RetryRules { max_faults: 5, backoff: Duration::fro
 /// Holds a script up until `Site::open_gate`.
 pub const GATE: &str = "until [ -e gate ]; do sleep 0.1; done; rm gate";
 
+pub fn message<M: prost::Name + Default>(fields: Value) -> M {
+    DynamicMessage::deserialize(descriptor::<M>(), fields).unwrap().transcode_to().unwrap()
+}
+
 pub fn spec(fields: Value) -> TaskSpec {
-    DynamicMessage::deserialize(descriptor::<TaskSpec>(), fields).unwrap().transcode_to().unwrap()
+    message(fields)
 }
 
 pub fn script(script: &str) -> Value {
     json!({"script": script})
-}
-
-pub fn user(name: &str) -> Caller {
-    Caller { user: name.into(), is_admin: name == "admin" }
-}
-
-pub fn submission(fields: Value) -> Submission {
-    Submission::new(TaskKind::Job, Spec::parse(spec(fields)).unwrap())
-}
-
-/// Submits past the API, as a server did that then died.
-pub async fn store_task(store: &Store, owner: &str, fields: Value) -> Task {
-    store.submit(&user(owner).may_submit(), submission(fields)).await.unwrap()
 }
 
 pub fn id_of(task: &Task) -> TaskId {

@@ -56,7 +56,14 @@ impl Server {
     /// `yard` with no settings from our own environment.
     pub fn bare_yard(&self, arguments: &[&str]) -> Command {
         let mut yard = Command::new(YARD);
-        for name in ["YARD_ADDRESS", "YARD_TOKEN", "YARD_DATABASE_URL", "XDG_DATA_HOME", "CUDA_VISIBLE_DEVICES"] {
+        for name in [
+            "YARD_ADDRESS",
+            "YARD_TOKEN",
+            "YARD_DATABASE_URL",
+            "XDG_DATA_HOME",
+            "XDG_CONFIG_HOME",
+            "CUDA_VISIBLE_DEVICES",
+        ] {
             yard.env_remove(name);
         }
         yard.args(arguments).env("HOME", self.folder.path()).current_dir(self.folder.path()).kill_on_drop(true);

@@ -13,8 +13,8 @@ max_run_time: 90m
 ";
 
 fn read(text: impl AsRef<[u8]>) -> std::result::Result<TaskSpec, String> {
-    let draft = Draft::read("job.yaml", text.as_ref()).map_err(|error| error.to_string())?;
-    draft.check().map(|()| draft.spec).map_err(|error| error.to_string())
+    let draft = <Draft>::read("job.yaml", text.as_ref()).map_err(|error| error.to_string())?;
+    draft.check().map(|()| draft.message).map_err(|error| error.to_string())
 }
 
 #[test]
@@ -97,16 +97,16 @@ fn a_file_past_a_limit_is_refused() {
 
 #[test]
 fn a_flag_overrides_one_value_and_takes_the_blame_for_it() {
-    let mut draft = Draft::read("job.yaml", CLEAN.as_bytes()).unwrap();
+    let mut draft = <Draft>::read("job.yaml", CLEAN.as_bytes()).unwrap();
     for (path, text) in
         [("env.A", "x,y=z"), ("labels.a.b/c", "3.10"), ("tolerations", "[{key: gpu}]"), ("resources.cpu", "x")]
     {
         draft.set(path, text).unwrap();
     }
-    assert_eq!((draft.spec.env["A"].as_str(), draft.spec.env["EPOCHS"].as_str()), ("x,y=z", "3"));
-    assert_eq!((draft.spec.labels["a.b/c"].as_str(), draft.spec.tolerations[0].key()), ("3.10", "gpu"));
+    assert_eq!((draft.message.env["A"].as_str(), draft.message.env["EPOCHS"].as_str()), ("x,y=z", "3"));
+    assert_eq!((draft.message.labels["a.b/c"].as_str(), draft.message.tolerations[0].key()), ("3.10", "gpu"));
     assert!(draft.check().unwrap_err().to_string().starts_with("resources.cpu: \"x\""));
     draft.set("command", "[ls]").unwrap();
-    assert_eq!((draft.spec.command.len(), &draft.spec.script), (1, &None));
+    assert_eq!((draft.message.command.len(), &draft.message.script), (1, &None));
     assert_eq!(draft.set("imag", "a").unwrap_err().to_string(), "imag: unknown key; did you mean `image`?");
 }

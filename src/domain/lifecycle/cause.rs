@@ -54,7 +54,15 @@ pub(super) fn blame(reason: Reason) -> Blame {
         NamespaceQuota => Blame::Crowding,
         CommandNotStarted | RunTimeExceeded | ImageUnavailable | Unschedulable | VolumeProblem | StartDeadline
         | ApiRefused | LauncherUnavailable | Internal | Unreadable => Blame::Final,
-        Unspecified | AwaitingApproval | AwaitingCapacity | ExceedsCapacity | Paused | Killed => Blame::Final,
+        Unspecified | AwaitingApproval | AwaitingCapacity | ExceedsCapacity | Drained | NotAllowed | Paused
+        | Killed => Blame::Final,
+    }
+}
+
+impl Reason {
+    /// Whether a queued task with this reason is out of the line, and so holds up nobody.
+    pub fn sets_aside(self) -> bool {
+        matches!(self, Self::ExceedsCapacity | Self::Drained | Self::NotAllowed)
     }
 }
 

@@ -15,6 +15,7 @@ pub use state::{End, State, Then};
 use super::{Error, Result, id::TaskId, spec::Spec, time};
 use crate::proto::{Attempt, Event, EventType, Reason, Task, TaskKind};
 
+const WAITING: &str = "Waiting for its turn and for free resources.";
 const MAX_BACKOFF: Duration = Duration::from_secs(300);
 const MAX_WAIT_FOR_ROOM: Duration = Duration::from_secs(60);
 
@@ -26,17 +27,29 @@ pub struct RetryRules {
     pub backoff: Duration,
 }
 
+#[derive(Debug, Clone, PartialEq)]
+pub enum Approval {
+    Given,
+    /// Says why, with the numbers.
+    Needed(String),
+}
+
 /// A change that names an attempt does nothing unless that attempt is live, so late news is harmless.
 #[derive(Debug, Clone)]
 pub enum Change {
-    Approve,
+    /// By an admin, or with `None` because its owner's use has dropped.
+    Approve {
+        by: Option<String>,
+    },
     Pause {
         by: String,
     },
-    Resume {
-        approved: bool,
-    },
+    Resume(Approval),
     Kill {
+        by: String,
+    },
+    Prioritize {
+        priority: i32,
         by: String,
     },
     /// Says why a queued task waits; `None` is the usual reason.
@@ -64,26 +77,32 @@ pub enum Change {
     },
 }
 
+/// As much of a task as follows from its spec.
+pub fn outline(kind: TaskKind, owner: &str, spec: &Spec) -> Task {
+    let spec = spec.message();
+    Task {
+        kind: kind.into(),
+        name: spec.name().to_owned(),
+        owner: owner.to_owned(),
+        virtual_cluster: spec.virtual_cluster().to_owned(),
+        priority: spec.priority(),
+        spec: Some(spec.clone()),
+        ..Task::default()
+    }
+}
+
 /// A new task and its first event.
 pub fn submit(
     id: TaskId,
     kind: TaskKind,
     owner: &str,
     spec: &Spec,
-    approved: bool,
+    approval: Approval,
     now: Timestamp,
 ) -> (Task, Vec<Event>) {
-    let mut task = Task {
-        id: id.to_string(),
-        kind: kind.into(),
-        name: spec.message().name().to_owned(),
-        owner: owner.to_owned(),
-        spec: Some(spec.message().clone()),
-        create_time: Some(time::to_proto(now)),
-        ..Task::default()
-    };
+    let mut task = Task { id: id.to_string(), create_time: Some(time::to_proto(now)), ..outline(kind, owner, spec) };
     let mut step = Step { task: &mut task, events: Vec::new(), now };
-    step.enqueue(approved);
+    step.enqueue(approval);
     let events = step.events;
     (task, events)
 }
@@ -93,10 +112,17 @@ pub fn apply(task: &mut Task, change: Change, rules: RetryRules, now: Timestamp)
     let state = State::of(task);
     let mut step = Step { task, events: Vec::new(), now };
     match change {
-        Change::Approve if state == State::Unapproved => step.enqueue(true),
-        Change::Approve => return Err(refusal(step.task, "only an UNAPPROVED task can be approved")),
-        Change::Resume { approved } if state == State::Paused => step.enqueue(approved),
-        Change::Resume { .. } => return Err(refusal(step.task, "only a PAUSED task can be resumed")),
+        Change::Approve { by } if state == State::Unapproved => {
+            let how = by.map_or("Its owner is within the quota now".into(), |by| format!("Approved by {by}"));
+            step.enter(State::Queued, Reason::AwaitingCapacity, sentences(&how, WAITING));
+        }
+        Change::Approve { .. } => return Err(refusal(step.task, "only an UNAPPROVED task can be approved")),
+        Change::Prioritize { priority, by } if !step.task.state().has_ended() && step.task.priority != priority => {
+            step.task.set_priority(priority);
+            step.emit(EventType::Priority, Reason::Unspecified, format!("Priority set to {priority} by {by}."));
+        }
+        Change::Resume(approval) if state == State::Paused => step.enqueue(approval),
+        Change::Resume(_) => return Err(refusal(step.task, "only a PAUSED task can be resumed")),
         Change::Pause { by } => {
             let next = state.paused().ok_or_else(|| refusal(step.task, "it cannot be paused"))?;
             step.task.exit_code = None;
@@ -109,8 +135,8 @@ pub fn apply(task: &mut Task, change: Change, rules: RetryRules, now: Timestamp)
         Change::Hold(Some(cause)) if state == State::Queued && step.task.message != cause.message => {
             step.enter(State::Queued, cause.reason, cause.message);
         }
-        Change::Hold(None) if state == State::Queued && step.task.reason() == Reason::ExceedsCapacity => {
-            step.enqueue(true);
+        Change::Hold(None) if state == State::Queued && step.task.reason().sets_aside() => {
+            step.enqueue(Approval::Given);
         }
         Change::Reject(cause) if state == State::Queued => {
             step.enter(State::Ended(End::Failed), cause.reason, cause.message);
@@ -126,6 +152,7 @@ pub fn apply(task: &mut Task, change: Change, rules: RetryRules, now: Timestamp)
         }
         Change::Release { attempt } if step.task.runs(attempt) => step.release(rules),
         Change::Kill { .. }
+        | Change::Prioritize { .. }
         | Change::Hold(_)
         | Change::Reject(_)
         | Change::Admit { .. }
@@ -175,6 +202,12 @@ impl Task {
         self.attempts.last().map_or(0, |attempt| attempt.number)
     }
 
+    /// The spec shows the priority in effect too.
+    pub fn set_priority(&mut self, priority: i32) {
+        self.priority = priority;
+        self.spec.iter_mut().for_each(|spec| spec.priority = Some(priority));
+    }
+
     /// Whether that attempt is the task's live one.
     pub fn runs(&self, attempt: i32) -> bool {
         self.state().is_live() && self.attempt_number() == attempt
@@ -217,11 +250,10 @@ impl Step<'_> {
         self.events.push(state_event(self.task, self.now));
     }
 
-    fn enqueue(&mut self, approved: bool) {
-        if approved {
-            self.enter(State::Queued, Reason::AwaitingCapacity, "Waiting for its turn and for free resources.".into());
-        } else {
-            self.enter(State::Unapproved, Reason::AwaitingApproval, "Waiting for an admin's approval.".into());
+    fn enqueue(&mut self, approval: Approval) {
+        match approval {
+            Approval::Given => self.enter(State::Queued, Reason::AwaitingCapacity, WAITING.into()),
+            Approval::Needed(why) => self.enter(State::Unapproved, Reason::AwaitingApproval, why),
         }
     }
 

@@ -29,9 +29,10 @@ fn change() -> impl Strategy<Value = Option<Change>> {
     let reason = prop::sample::select(vec![Reason::Preempted, Reason::Preempted, Reason::StartDeadline]);
     prop_oneof![
         12 => Just(None),
-        3 => Just(Some(Change::Approve)),
+        3 => Just(Some(Change::Approve { by: None })),
+        1 => (1..3).prop_map(|priority| Some(Change::Prioritize { priority, by: "ana".into() })),
         2 => Just(Some(Change::Pause { by: "ana".into() })),
-        6 => any::<bool>().prop_map(|approved| Some(Change::Resume { approved })),
+        6 => any::<bool>().prop_map(|approved| Some(Change::Resume(approval(approved)))),
         1 => Just(Some(Change::Kill { by: "ana".into() })),
         2 => any::<bool>().prop_map(|held| Some(Change::Hold(held.then(|| Cause::new(Reason::ExceedsCapacity, "x"))))),
         24 => (age(), prop::collection::vec((0..3usize, sighting()), 1..3))

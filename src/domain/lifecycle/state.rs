@@ -97,9 +97,16 @@ impl State {
 }
 
 impl TaskState {
+    pub const LIVE: [Self; 3] = [Self::Starting, Self::Running, Self::Stopping];
+
     /// Whether a task in this state has a live attempt, and so holds its resources.
     pub fn is_live(self) -> bool {
-        matches!(self, Self::Starting | Self::Running | Self::Stopping)
+        Self::LIVE.contains(&self)
+    }
+
+    /// Whether a task in this state counts towards its owner's quota.
+    pub fn is_charged(self) -> bool {
+        self == Self::Queued || self.is_live()
     }
 
     pub fn has_ended(self) -> bool {

@@ -1,12 +1,16 @@
 use super::*;
+pub use crate::domain::fixtures::NOW;
 use crate::proto::{Replica, ReplicaState, TaskSpec, TaskState};
 
 pub const RULES: RetryRules = RetryRules { max_faults: 2, backoff: Duration::from_secs(10) };
-pub const NOW: Timestamp = Timestamp::constant(1_800_000_000, 0);
 
 pub fn submitted(max_retries: i32, approved: bool) -> Task {
     let spec = TaskSpec { command: vec!["true".into()], max_retries: Some(max_retries), ..TaskSpec::default() };
-    submit(TaskId(uuid::Uuid::nil()), TaskKind::Job, "ana", &Spec::parse(spec).unwrap(), approved, NOW).0
+    submit(TaskId(uuid::Uuid::nil()), TaskKind::Job, "ana", &Spec::parse(spec).unwrap(), approval(approved), NOW).0
+}
+
+pub fn approval(given: bool) -> Approval {
+    if given { Approval::Given } else { Approval::Needed("Over the quota.".into()) }
 }
 
 pub fn admit(task: &Task, replicas: usize) -> Change {
@@ -130,9 +134,9 @@ fn a_task_that_launched_nothing_pauses_and_dies_at_once() {
     let mut task = submitted(0, false);
     change(&mut task, Change::Pause { by: "ana".into() });
     assert_eq!(task.state(), TaskState::Paused);
-    change(&mut task, Change::Resume { approved: false });
+    change(&mut task, Change::Resume(approval(false)));
     assert_eq!(task.state(), TaskState::Unapproved);
-    change(&mut task, Change::Approve);
+    change(&mut task, Change::Approve { by: None });
     assert!(delete(&task, "ana", NOW).is_err());
     change(&mut task, Change::Kill { by: "ana".into() });
     assert_eq!(task.state(), TaskState::Killed);

@@ -1,17 +1,23 @@
 //! A spec that has been checked, with its defaults filled in and its strings parsed.
 
+mod files;
 mod names;
 mod placement;
 
 use std::{collections::BTreeMap, time::Duration};
 
-pub use names::{check_dns_label, check_image, check_label_key};
+pub use files::{Folders, Mount, SecretSource};
+pub use names::{check_dns_label, check_dns_name, check_image, check_label_key, check_shell_name, check_word};
+pub use placement::check_tolerations;
 
 use super::{
     Error, Result,
     amount::Amount,
     error::{AtField, require},
-    excerpt, quantity, quoted, time,
+    excerpt, quantity,
+    quota::{ANY_GPU, Demand},
+    quoted, time,
+    vc::VcId,
 };
 use crate::proto::{Resources, TaskSpec};
 
@@ -28,6 +34,9 @@ pub struct Spec {
     need: Amount,
     grace_period: Duration,
     max_run_time: Option<Duration>,
+    mounts: Vec<Mount>,
+    folders: Folders,
+    secrets: BTreeMap<String, SecretSource>,
 }
 
 impl Spec {
@@ -38,7 +47,7 @@ impl Spec {
             message.name = Some(default_name(&message));
         }
         check_name(message.name()).at("name")?;
-        check_labels(&message.labels)?;
+        check_tags("labels", &message.labels)?;
         if let Some(image) = &message.image {
             check_image(image).at("image")?;
         }
@@ -60,7 +69,9 @@ impl Spec {
         if max_run_time == Some(Duration::ZERO) {
             return Err(Error::invalid("max_run_time", "must be more than 0; leave it out for no limit"));
         }
-        Ok(Self { message, need, grace_period, max_run_time })
+        let (mounts, folders, secrets) =
+            (files::mounts(&message)?, files::folders(&message)?, files::secrets(&message)?);
+        Ok(Self { message, need, grace_period, max_run_time, mounts, folders, secrets })
     }
 
     pub fn message(&self) -> &TaskSpec {
@@ -78,6 +89,38 @@ impl Spec {
     pub fn max_run_time(&self) -> Option<Duration> {
         self.max_run_time
     }
+
+    pub fn mounts(&self) -> &[Mount] {
+        &self.mounts
+    }
+
+    pub fn folders(&self) -> &Folders {
+        &self.folders
+    }
+
+    pub fn secrets(&self) -> &BTreeMap<String, SecretSource> {
+        &self.secrets
+    }
+
+    pub fn demand(&self, vc: VcId) -> Demand {
+        let (gpu_type, preemptible) = (self.message.gpu_type().to_owned(), self.message.preemptible());
+        Demand { vc, need: self.need, gpu_type, preemptible }
+    }
+}
+
+impl TaskSpec {
+    /// Empty if any will do.
+    pub fn gpu_type(&self) -> &str {
+        self.resources.as_ref().map_or("", Resources::gpu_type)
+    }
+}
+
+/// Checks a spec that another may complete, and that so need not say what to run.
+pub fn check_part(mut part: TaskSpec) -> Result<Spec> {
+    if part.command.is_empty() {
+        part.script.get_or_insert_with(|| "true".into());
+    }
+    Spec::parse(part)
 }
 
 fn check_program(spec: &TaskSpec) -> Result<()> {
@@ -104,12 +147,12 @@ fn check_name(name: &str) -> Result<(), String> {
     check_line(name, usize::MAX)
 }
 
-/// Also checks a filter's labels, since one that no task can have is a mistake.
-pub fn check_labels(labels: &BTreeMap<String, String>) -> Result<()> {
-    require(labels.len() <= MAX_LABELS, || format!("there are more than the limit of {MAX_LABELS}")).at("labels")?;
-    labels.iter().try_for_each(|(key, value)| {
-        require(!key.is_empty(), || "a key is empty".into()).at("labels")?;
-        check_line(key, 128).and_then(|()| check_line(value, 256)).at(format_args!("labels.{}", excerpt(key, 60)))
+/// Labels, and other maps of short texts.
+pub fn check_tags(field: &str, tags: &BTreeMap<String, String>) -> Result<()> {
+    require(tags.len() <= MAX_LABELS, || format!("there are more than the limit of {MAX_LABELS}")).at(field)?;
+    tags.iter().try_for_each(|(key, value)| {
+        require(!key.is_empty(), || "a key is empty".into()).at(field)?;
+        check_line(key, 128).and_then(|()| check_line(value, 256)).at(format_args!("{field}.{}", excerpt(key, 60)))
     })
 }
 
@@ -119,22 +162,27 @@ pub fn check_line(text: &str, max_bytes: usize) -> Result<(), String> {
     require(!text.contains(char::is_control), || format!("{} has a line break or control character", quoted(text)))
 }
 
-fn check_argument(text: &str, overhead: usize) -> Result<(), String> {
+pub(super) fn check_argument(text: &str, overhead: usize) -> Result<(), String> {
     require(!text.contains('\0'), || "has a NUL character, which no program can be given".into())?;
     require(text.len() + overhead <= MAX_ARGUMENT_BYTES, || {
         "is longer than the limit of 128Ki that Linux sets; put it in a file".into()
     })
 }
 
-fn check_count(count: i32, most: i32) -> Result<u64, String> {
+pub(super) fn check_count(count: i32, most: i32) -> Result<u64, String> {
     require((0..=most).contains(&count), || format!("{count} is out of range; write a whole number from 0 to {most}"))?;
     Ok(count as u64)
 }
 
+pub(super) fn check_gpu_type(gpu_type: &str) -> Result<(), String> {
+    require(!gpu_type.is_empty(), || "is empty".into())?;
+    names::check_label_value(gpu_type)
+}
+
 fn need(resources: &Resources) -> Result<Amount> {
     if let Some(gpu_type) = &resources.gpu_type {
-        require(!gpu_type.is_empty(), || "is empty".into()).at("gpu_type")?;
-        names::check_label_value(gpu_type).at("gpu_type")?;
+        check_gpu_type(gpu_type).at("gpu_type")?;
+        require(gpu_type != ANY_GPU, || "leave it out to take any type".into()).at("gpu_type")?;
     }
     Ok(Amount {
         gpus: check_count(resources.gpus(), MAX_GPUS).at("gpus")?,

@@ -33,6 +33,23 @@ pub fn check_dns_label(name: &str) -> Result<(), String> {
     })
 }
 
+/// The name of a Secret, a claim or a host.
+pub fn check_dns_name(name: &str) -> Result<(), String> {
+    static NAME: LazyLock<Regex> =
+        LazyLock::new(|| whole(r"[a-z0-9](?:[a-z0-9-]*[a-z0-9])?(?:\.[a-z0-9](?:[a-z0-9-]*[a-z0-9])?)*"));
+    require(name.len() <= 253 && NAME.is_match(name), || {
+        format!("{} must be up to 253 lower-case letters, digits, dashes and dots", quoted(name))
+    })
+}
+
+/// The name of a template, a personal secret or a Secret's key.
+pub fn check_word(name: &str) -> Result<(), String> {
+    let allowed = name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c));
+    require(allowed && (1..=128).contains(&name.len()) && name != "." && !name.starts_with(".."), || {
+        format!("{} must be up to 128 letters, digits, `-`, `_` and `.`", quoted(name))
+    })
+}
+
 pub fn check_label_key(key: &str) -> Result<(), String> {
     static KEY: LazyLock<Regex> = LazyLock::new(|| whole(&format!(r"(?:{DNS_LABEL}(?:\.{DNS_LABEL})*/)?{LABEL_WORD}")));
     require(key.len() <= 253 + 64 && KEY.is_match(key), || {
@@ -52,4 +69,10 @@ pub fn check_env_name(name: &str) -> Result<(), String> {
     require(name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_') && name.chars().all(allowed), || {
         format!("{} is not a variable's name; use letters, digits and `_`, and no digit first", quoted(name))
     })
+}
+
+/// A variable's name that a shell passes on.
+pub fn check_shell_name(name: &str) -> Result<(), String> {
+    check_env_name(name)?;
+    require(!name.contains(['.', '-']), || format!("{} has `.` or `-`; use letters, digits and `_`", quoted(name)))
 }

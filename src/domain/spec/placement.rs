@@ -19,12 +19,16 @@ const POD_OPERATORS: &[&str] = &["In", "NotIn", "Exists", "DoesNotExist"];
 
 pub fn check(spec: &TaskSpec) -> Result<()> {
     labels("node_selector", &spec.node_selector)?;
-    each("tolerations", &spec.tolerations, toleration)?;
+    check_tolerations("tolerations", &spec.tolerations)?;
     optional("affinity", &spec.affinity, |affinity| {
         optional("node_affinity", &affinity.node_affinity, node_affinity)?;
         optional("pod_affinity", &affinity.pod_affinity, pod_affinity)?;
         optional("pod_anti_affinity", &affinity.pod_anti_affinity, pod_affinity)
     })
+}
+
+pub fn check_tolerations(field: &str, tolerations: &[Toleration]) -> Result<()> {
+    each(field, tolerations, toleration)
 }
 
 fn each<T>(field: &str, items: &[T], check: impl Fn(&T) -> Result<()>) -> Result<()> {

@@ -59,12 +59,9 @@ impl Cluster {
             self.pods(namespace).list_metadata(&one).await?;
             self.events(namespace).list_metadata(&one).await?;
             Api::<Node>::all(self.client.clone()).list_metadata(&one).await?;
-            let namespaces = Api::<Namespace>::all(self.client.clone());
             // Reading namespaces is a right that we can do without.
-            if let Ok(None) = namespaces.get_metadata_opt(namespace).await {
-                tracing::info!(namespace, "creating the namespace");
-                let metadata = ObjectMeta { name: Some(namespace.to_owned()), ..ObjectMeta::default() };
-                namespaces.create(&PostParams::default(), &Namespace { metadata, ..Namespace::default() }).await?;
+            if let Ok(None) = Api::<Namespace>::all(self.client.clone()).get_metadata_opt(namespace).await {
+                self.create_namespace(namespace).await?;
             }
             Ok(())
         };
@@ -86,15 +83,33 @@ impl Cluster {
         Ok(pod.filter(|pod| pod.labels().get(INSTALLATION_LABEL) == Some(&self.installation)))
     }
 
-    pub async fn create(&self, replica: &Handle, pod: &Pod) -> Result<(), LaunchError> {
-        match self.call(self.pods(&replica.namespace).create(&PostParams::default(), pod)).await {
-            Ok(_) => Ok(()),
-            // Admission comes before the check for a duplicate, so a repeat can meet any error.
-            Err(error) => match (self.get(replica).await, refusal(&error)) {
-                (Ok(Some(_)), _) => Ok(()),
-                (Ok(None), Some(refusal)) => Err(LaunchError::Permanent(refusal)),
-                _ => Err(error.into()),
-            },
+    async fn create_namespace(&self, namespace: &str) -> kube::Result<()> {
+        tracing::info!(namespace, "creating the namespace");
+        let metadata = ObjectMeta { name: Some(namespace.to_owned()), ..ObjectMeta::default() };
+        let namespace = Namespace { metadata, ..Namespace::default() };
+        match Api::all(self.client.clone()).create(&PostParams::default(), &namespace).await {
+            Err(KubeError::Api(status)) if status.is_already_exists() => Ok(()),
+            created => created.map(drop),
+        }
+    }
+
+    /// Returns the pod as the API has it. Creates a missing namespace, if we may.
+    pub async fn create(&self, replica: &Handle, pod: &Pod) -> Result<Pod, LaunchError> {
+        let error = match self.call(self.pods(&replica.namespace).create(&PostParams::default(), pod)).await {
+            Ok(created) => return Ok(created),
+            Err(error) => error,
+        };
+        if matches!(&error, KubeError::Api(status) if status.is_not_found()) {
+            match self.call(self.create_namespace(&replica.namespace)).await {
+                Err(denied) if refusal(&denied).is_some() => {}
+                created => return created.and(Err(error)).map_err(Into::into),
+            }
+        }
+        // Admission comes before the check for a duplicate, so a repeat can meet any error.
+        match (self.get(replica).await, refusal(&error)) {
+            (Ok(Some(adopted)), _) => Ok(adopted),
+            (Ok(None), Some(refusal)) => Err(LaunchError::Permanent(refusal)),
+            _ => Err(error.into()),
         }
     }
 
@@ -131,7 +146,7 @@ impl Cluster {
     }
 }
 
-fn unless_gone<T>(outcome: kube::Result<T>) -> Result<(), LaunchError> {
+pub fn unless_gone<T>(outcome: kube::Result<T>) -> Result<(), LaunchError> {
     match outcome {
         Err(KubeError::Api(status)) if status.is_not_found() => Ok(()),
         outcome => Ok(outcome.map(drop)?),
@@ -155,7 +170,7 @@ pub fn describe(error: &KubeError) -> String {
 }
 
 /// Why a pod will not be created however often we ask, and whose problem that is. `None` if it may pass.
-fn refusal(error: &KubeError) -> Option<Cause> {
+pub fn refusal(error: &KubeError) -> Option<Cause> {
     let ours = |what: &str| {
         Cause::new(
             Reason::Internal,

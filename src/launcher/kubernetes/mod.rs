@@ -1,12 +1,15 @@
 //! Runs replicas as plain pods. A finalizer keeps each pod's outcome until it has been stored.
 
 mod api;
+mod home;
 mod log_lines;
 mod logs;
 mod nodes;
 mod pod;
 mod pods;
+mod secrets;
 mod sighting;
+mod volumes;
 mod watch;
 
 use std::{
@@ -45,6 +48,8 @@ pub const NAME: &str = "kubernetes";
 pub struct Settings {
     pub namespace: Option<String>,
     pub helper_image: String,
+    /// For probing buckets.
+    pub rclone_image: String,
     pub gpu_resource: String,
     pub gpu_type_label: String,
     #[serde(deserialize_with = "yaml::some_size")]
@@ -60,6 +65,7 @@ impl Default for Settings {
         Self {
             namespace: None,
             helper_image: "busybox:1.37.0-musl".into(),
+            rclone_image: "rclone/rclone:1.73".into(),
             gpu_resource: "nvidia.com/gpu".into(),
             gpu_type_label: "nvidia.com/gpu.product".into(),
             shared_memory: None,
@@ -74,6 +80,7 @@ impl Settings {
         self.namespace.as_deref().map_or(Ok(()), check_dns_label).at("namespace")?;
         require(self.watch_timeout.as_secs() <= 290, || "must be at most 290s".into()).at("watch_timeout")?;
         check_image(&self.helper_image).at("helper_image")?;
+        check_image(&self.rclone_image).at("rclone_image")?;
         check_label_key(&self.gpu_resource).at("gpu_resource")?;
         check_label_key(&self.gpu_type_label).at("gpu_type_label")
     }
@@ -85,7 +92,7 @@ pub struct Kubernetes {
     namespace: String,
     news: Arc<News>,
     capacity: tokio::sync::watch::Receiver<Option<Capacity>>,
-    /// By namespace: ours, and any that an attempt was launched in before the setting changed.
+    /// By namespace: ours, the virtual clusters', and any that an attempt was launched in before a setting changed.
     watched: Mutex<HashMap<String, Arc<Pods>>>,
     watches: Mutex<Vec<AbortOnDropHandle<()>>>,
 }
@@ -105,7 +112,7 @@ impl Kubernetes {
         let namespace = settings.namespace.clone().unwrap_or_else(|| client.default_namespace().to_owned());
         let cluster = Cluster::new(client, installation, settings);
         cluster.check_access(&namespace).await?;
-        let (capacity, nodes) = nodes::watch(&cluster, settings.gpu_resource.clone());
+        let (capacity, nodes) = nodes::watch(&cluster, settings.clone());
         let launcher = Self {
             cluster,
             settings: settings.clone(),
@@ -117,6 +124,10 @@ impl Kubernetes {
         };
         launcher.pods(&launcher.namespace);
         Ok(launcher)
+    }
+
+    fn namespace_or_ours<'a>(&'a self, namespace: &'a str) -> &'a str {
+        if namespace.is_empty() { &self.namespace } else { namespace }
     }
 
     fn pods(&self, namespace: &str) -> Arc<Pods> {
@@ -143,18 +154,26 @@ impl Launcher for Kubernetes {
         &self.news
     }
 
+    fn attend(&self, namespace: &str) {
+        self.pods(self.namespace_or_ours(namespace));
+    }
+
+    async fn keep_secret(&self, user: &str, name: &str, value: Option<&str>) -> Result<(), LaunchError> {
+        self.cluster.keep_secret(&self.namespace, user, name, value).await
+    }
+
     fn define(&self, plan: &Plan) -> Definitions {
-        let site = pod::Site {
-            settings: &self.settings,
-            namespace: &self.namespace,
-            installation: self.cluster.installation(),
-        };
+        let namespace = self.namespace_or_ours(&plan.vc.message().namespace);
+        let site = pod::Site { settings: &self.settings, namespace, installation: self.cluster.installation() };
         let replicas = plan.replicas.iter().map(|replica| pod::define(plan, replica, &site).to_string());
-        Definitions { namespace: self.namespace.clone(), replicas: replicas.collect(), notes: Vec::new() }
+        Definitions { namespace: namespace.to_owned(), replicas: replicas.collect(), notes: Vec::new() }
     }
 
     async fn start(&self, replica: &Handle, definition: &str) -> Result<(), LaunchError> {
-        self.cluster.create(replica, &super::read_definition(definition)?).await
+        let pod = super::read_definition(definition)?;
+        let values = self.cluster.personal_values(&self.namespace, &pod).await?;
+        let created = self.cluster.create(replica, &pod).await?;
+        self.cluster.give_values(replica, &created, values).await
     }
 
     async fn observe(&self, replica: &Handle, look: Look) -> Result<Option<Sighting>, LaunchError> {
@@ -176,6 +195,7 @@ impl Launcher for Kubernetes {
 
     async fn remove(&self, replica: &Handle, force: bool) -> Result<bool, LaunchError> {
         let Some(known) = self.pods(&replica.namespace).get(replica, true).await? else { return Ok(true) };
+        self.cluster.take_values(replica, &known.pod).await?;
         self.cluster.drop_finalizer(replica, &known.pod).await?;
         self.cluster.delete(replica, &known.pod, force).await?;
         Ok(self.cluster.get(replica).await?.is_none())

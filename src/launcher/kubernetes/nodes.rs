@@ -10,17 +10,14 @@ use kube::{
 };
 use tokio::sync::watch::{Receiver, channel};
 
-use super::{api::Cluster, watch::endless};
+use super::{Settings, api::Cluster, watch::endless};
 use crate::domain::{
-    amount::{Amount, Capacity},
+    amount::{self, Amount, Capacity},
     quantity::Quantity,
 };
 
 /// The capacity, and the work that keeps it current.
-pub fn watch(
-    cluster: &Cluster,
-    gpu_resource: String,
-) -> (Receiver<Option<Capacity>>, impl Future<Output = ()> + use<>) {
+pub fn watch(cluster: &Cluster, settings: Settings) -> (Receiver<Option<Capacity>>, impl Future<Output = ()> + use<>) {
     let (publish, capacity) = channel(None);
     let events = endless(cluster, Api::<Node>::all(cluster.client.clone()), Config::default());
     let work = async move {
@@ -33,7 +30,7 @@ pub fn watch(
                     false
                 }
                 Event::InitApply(node) => {
-                    listed.insert(node.name_any(), offer(&node, &gpu_resource));
+                    listed.insert(node.name_any(), describe(&node, &settings));
                     false
                 }
                 Event::InitDone => {
@@ -41,30 +38,32 @@ pub fn watch(
                     true
                 }
                 Event::Apply(node) => {
-                    let offer = offer(&node, &gpu_resource);
-                    nodes.insert(node.name_any(), offer) != Some(offer)
+                    let described = describe(&node, &settings);
+                    nodes.insert(node.name_any(), described.clone()) != Some(described)
                 }
                 Event::Delete(node) => nodes.remove(&node.name_any()).is_some(),
             };
             if changed {
-                publish.send_replace(Some(Capacity::of(nodes.values().flatten().copied())));
+                publish.send_replace(Some(Capacity::of(nodes.values().cloned())));
             }
         }
     };
     (capacity, work)
 }
 
-/// `None` for a node that is cordoned or not ready.
-fn offer(node: &Node, gpu_resource: &str) -> Option<Amount> {
-    let status = node.status.as_ref()?;
-    let ready =
-        status.conditions.iter().flatten().any(|condition| condition.type_ == "Ready" && condition.status == "True");
-    let cordoned = node.spec.as_ref().and_then(|spec| spec.unschedulable).unwrap_or(false);
-    let has = |resource: &str| Quantity::parse(&status.allocatable.as_ref()?.get(resource)?.0);
-    (ready && !cordoned).then(|| Amount {
-        gpus: has(gpu_resource).map_or(0, Quantity::units),
-        cpu_millis: has("cpu").map_or(0, Quantity::millis),
-        memory_bytes: has("memory").map_or(0, Quantity::units),
-        replicas: has("pods").map_or(0, Quantity::units),
-    })
+fn describe(node: &Node, settings: &Settings) -> amount::Node {
+    let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let has = |resource: &str| Quantity::parse(&node.status.as_ref()?.allocatable.as_ref()?.get(resource)?.0);
+    amount::Node {
+        name: node.name_any(),
+        gpu_type: Some(node.labels().get(&settings.gpu_type_label).cloned().unwrap_or_default()),
+        offer: Amount {
+            gpus: has(&settings.gpu_resource).map_or(0, Quantity::units),
+            cpu_millis: has("cpu").map_or(0, Quantity::millis),
+            memory_bytes: has("memory").map_or(0, Quantity::units),
+            replicas: has("pods").map_or(0, Quantity::units),
+        },
+        ready: conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True"),
+        cordoned: node.spec.as_ref().and_then(|spec| spec.unschedulable).unwrap_or(false),
+    }
 }

@@ -1,26 +1,39 @@
 //! From a replica's plan to its pod.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use prost_reflect::SerializeOptions;
 use serde_json::{Value, json};
 
-use super::Settings;
+use super::{
+    Settings,
+    home::{self, Entrance},
+    volumes::Parts,
+};
 use crate::{
+    domain::{
+        path::WORK_DIR,
+        spec::{SecretSource, check_shell_name},
+    },
     launcher::Handle,
     plan::{Plan, Program, ReplicaPlan},
-    proto::to_json,
+    proto::{PodSettings, User, to_json},
 };
 
 pub const CONTAINER: &str = "main";
 pub const FINALIZER: &str = "marshalyard.io/outcome";
 pub const INSTALLATION_LABEL: &str = "marshalyard.io/installation";
+pub const OWNER_ANNOTATION: &str = "marshalyard.io/owner";
+/// The names of the personal secrets that the pod needs, with commas between.
+pub const SECRETS_ANNOTATION: &str = "marshalyard.io/personal-secrets";
+
+/// Where somebody else has made the pod share its processes, not all of them are ours to signal.
+const UNLESS_SHARED: &str = "[ $$ = 1 ] || exec /bin/sh -c \"$1\" sh\n";
 
 /// Runs the script `$1`. A shell passes no signal on, and a container dies with its first process. So this one
 /// sends SIGTERM to everything else in the container, and stays until all of that has ended. It also lingers,
 /// since containerd can drop the output that it has not read by the time a container exits.
-const SCRIPT_RUNNER: &str = r#"[ $$ = 1 ] || exec /bin/sh -c "$1" sh
-trap 'yard_stopping=1; kill -TERM -1' TERM
+const SCRIPT_RUNNER: &str = r#"trap 'yard_stopping=1; kill -TERM -1' TERM
 /bin/sh -c "$1" sh &
 wait $! 2>/dev/null
 code=$?
@@ -39,69 +52,126 @@ pub struct Site<'a> {
 }
 
 pub fn define(plan: &Plan, replica: &ReplicaPlan, site: &Site) -> Value {
-    let spec = plan.spec.message();
+    let (spec, helper_image) = (plan.spec.message(), &site.settings.helper_image);
     let handle = Handle { attempt: plan.attempt, replica: replica.name(), namespace: site.namespace.to_owned() };
-    let command = match &replica.program {
-        Program::Command(command) => command.iter().map(String::as_str).collect(),
-        Program::Script(script) => vec!["/bin/sh", "-c", SCRIPT_RUNNER, "sh", script],
-    };
-    let env = replica.env.iter().map(|(name, value)| json!({"name": name, "value": literal(value)}));
+    let mut parts = Parts::of(&plan.supplies, &handle.object_name());
+    let shared_memory =
+        json!({"medium": "Memory", "sizeLimit": site.settings.shared_memory.map(|bytes| bytes.to_string())});
+    let shared_memory = parts.volume(json!({"emptyDir": shared_memory}));
+    parts.mounts.push(json!({"name": shared_memory, "mountPath": "/dev/shm"}));
+    let entrance = (plan.supplies.home.as_ref())
+        .map(|home| home::entrance(home, &plan.owner, spec.working_dir.as_deref(), helper_image, &mut parts));
+    let linker = entrance.as_ref().and_then(|entrance| entrance.linker.clone());
+    // Process 1 ignores a signal that it has no handler for. Sharing makes a command an ordinary process.
+    let shares_processes = linker.is_some() || matches!(replica.program, Program::Command(_));
+
+    let main = json!({
+        "name": CONTAINER,
+        "image": spec.image.as_ref().unwrap_or(helper_image),
+        "command": command(replica, entrance.as_ref()).iter().map(|text| literal(text)).collect::<Vec<_>>(),
+        "env": env(plan, replica).chain(parts.env).collect::<Vec<_>>(),
+        "envFrom": parts.env_from,
+        "workingDir": entrance.as_ref().map_or(&spec.working_dir, |entrance| &entrance.working_dir),
+        "resources": resources(plan, site.settings),
+        "volumeMounts": parts.mounts,
+        "securityContext": identity(&plan.owner),
+    });
     let mut node_selector = spec.node_selector.clone();
-    let gpu_type = spec.resources.as_ref().and_then(|resources| resources.gpu_type.clone());
-    node_selector.extend(gpu_type.map(|gpu_type| (site.settings.gpu_type_label.clone(), gpu_type)));
+    node_selector
+        .extend(given(&plan.gpu_type).map(|gpu_type| (site.settings.gpu_type_label.clone(), gpu_type.to_owned())));
+    let (vc, settings) = (plan.vc.message(), plan.vc.message().pod.clone().unwrap_or_default());
 
     let mut pod = json!({
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": {
-            "name": handle.object_name(),
-            "namespace": site.namespace,
-            "labels": {
-                "app.kubernetes.io/managed-by": "marshalyard",
-                INSTALLATION_LABEL: site.installation,
-                "marshalyard.io/task": plan.attempt.task.to_string(),
-                "marshalyard.io/attempt": plan.attempt.number.to_string(),
-                "marshalyard.io/replica": handle.replica,
-            },
-            "annotations": {
-                "marshalyard.io/name": spec.name,
-                "marshalyard.io/owner": plan.owner,
-                "kubectl.kubernetes.io/default-container": CONTAINER,
-            },
-            "finalizers": [FINALIZER],
-        },
+        "metadata": metadata(plan, &handle, &settings, site),
         "spec": {
             "restartPolicy": "Never",
-            "automountServiceAccountToken": false,
+            "serviceAccountName": given(&settings.service_account),
+            "automountServiceAccountToken": settings.service_account.is_empty().then_some(false),
+            "runtimeClassName": given(&settings.runtime_class),
+            "hostNetwork": settings.host_network.then_some(true),
+            "dnsPolicy": settings.host_network.then_some("ClusterFirstWithHostNet"),
+            "imagePullSecrets": vc.image_pull_secrets.iter().map(|name| json!({"name": name})).collect::<Vec<_>>(),
             "enableServiceLinks": false,
-            // Process 1 ignores a signal that it has no handler for. Sharing makes a command an ordinary process.
-            "shareProcessNamespace": matches!(replica.program, Program::Command(_)),
+            "shareProcessNamespace": shares_processes,
             // With 0, Kubernetes would forget a pod without waiting for its container to end.
             "terminationGracePeriodSeconds": plan.spec.grace_period().as_millis().div_ceil(1000).max(1) as u64,
             "nodeSelector": node_selector,
             "affinity": spec.affinity.as_ref().map(same_shape),
             "tolerations": spec.tolerations.iter().map(same_shape).collect::<Vec<_>>(),
-            "volumes": [{"name": "shm", "emptyDir": {
-                "medium": "Memory",
-                "sizeLimit": site.settings.shared_memory.map(|bytes| bytes.to_string()),
-            }}],
-            "containers": [{
-                "name": CONTAINER,
-                "image": spec.image.as_ref().unwrap_or(&site.settings.helper_image),
-                "command": command.into_iter().map(literal).collect::<Vec<_>>(),
-                "env": env.collect::<Vec<_>>(),
-                "workingDir": spec.working_dir,
-                "resources": resources(plan, site.settings),
-                "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
-            }],
+            "volumes": parts.volumes,
+            "initContainers": entrance.map(|entrance| [entrance.init_container]),
+            "containers": Vec::from_iter([main].into_iter().chain(linker)),
         },
     });
     drop_nulls(&mut pod);
     pod
 }
 
+fn given(text: &str) -> Option<&str> {
+    Some(text).filter(|text| !text.is_empty())
+}
+
+fn metadata(plan: &Plan, handle: &Handle, settings: &PodSettings, site: &Site) -> Value {
+    let personal = plan.supplies.secrets.values().filter_map(SecretSource::personal).collect::<BTreeSet<_>>();
+    let mut annotations = json!(settings.annotations);
+    annotations["marshalyard.io/name"] = json!(plan.spec.message().name);
+    annotations[OWNER_ANNOTATION] = json!(plan.owner.name);
+    annotations[SECRETS_ANNOTATION] = json!(given(&Vec::from_iter(personal).join(",")));
+    annotations["kubectl.kubernetes.io/default-container"] = json!(CONTAINER);
+    json!({
+        "name": handle.object_name(),
+        "namespace": site.namespace,
+        "labels": {
+            "app.kubernetes.io/managed-by": "marshalyard",
+            INSTALLATION_LABEL: site.installation,
+            "marshalyard.io/virtual-cluster": plan.vc.name(),
+            "marshalyard.io/task": plan.attempt.task.to_string(),
+            "marshalyard.io/attempt": plan.attempt.number.to_string(),
+            "marshalyard.io/replica": handle.replica,
+        },
+        "annotations": annotations,
+        "finalizers": [FINALIZER],
+    })
+}
+
+fn command(replica: &ReplicaPlan, entrance: Option<&Entrance>) -> Vec<String> {
+    let mut command = entrance.map(|entrance| entrance.command.clone()).unwrap_or_default();
+    match &replica.program {
+        Program::Command(program) => {
+            // The entrance is a shell, which drops variables whose names it could not use.
+            let odd = replica.env.iter().filter(|(name, _)| entrance.is_some() && check_shell_name(name).is_err());
+            let odd: Vec<_> = odd.map(|(name, value)| format!("{name}={value}")).collect();
+            if !odd.is_empty() {
+                command.extend([home::BUSYBOX, "env"].map(str::to_owned).into_iter().chain(odd));
+            }
+            command.extend(program.iter().cloned());
+        }
+        Program::Script(script) => {
+            let guard = if entrance.is_some_and(|entrance| entrance.linker.is_some()) { "" } else { UNLESS_SHARED };
+            command.extend(["/bin/sh", "-c", &format!("{guard}{SCRIPT_RUNNER}"), "sh", script].map(str::to_owned));
+        }
+    }
+    command
+}
+
+fn env(plan: &Plan, replica: &ReplicaPlan) -> impl Iterator<Item = Value> {
+    // The image knows no home for a uid of ours, and the runtime would say `/`.
+    let homeless = plan.owner.uid.is_some_and(|uid| uid != 0) && plan.supplies.home.is_some();
+    let mut env: BTreeMap<_, _> = homeless.then_some(("HOME", WORK_DIR)).into_iter().collect();
+    env.extend(replica.env.iter().map(|(name, value)| (name.as_str(), value.as_str())));
+    env.into_iter().map(|(name, value)| json!({"name": name, "value": literal(value)}))
+}
+
+/// A uid means little if a program of the user's own image can become root.
+fn identity(owner: &User) -> Option<Value> {
+    let (uid, gid) = (owner.uid, owner.gid.or(owner.uid)?);
+    Some(json!({"runAsUser": uid, "runAsGroup": gid, "allowPrivilegeEscalation": uid.map(|_| false)}))
+}
+
 /// Kubernetes expands `$(NAME)` in commands and env values, and turns `$$` into `$`.
-fn literal(text: &str) -> String {
+pub fn literal(text: &str) -> String {
     text.replace('$', "$$")
 }
 
@@ -115,10 +185,15 @@ fn same_shape(message: &impl prost::Name) -> Value {
 fn resources(plan: &Plan, settings: &Settings) -> Value {
     let need = plan.spec.need();
     let wanted = [("memory", need.memory_bytes), (settings.gpu_resource.as_str(), need.gpus)];
-    let limits: BTreeMap<_, _> =
+    let mut limits: BTreeMap<_, _> =
         wanted.into_iter().filter(|(_, count)| *count > 0).map(|(name, count)| (name, count.to_string())).collect();
     let mut requests = limits.clone();
     requests.extend((need.cpu_millis > 0).then(|| ("cpu", format!("{}m", need.cpu_millis))));
+    if let Some(most) = plan.vc.most.memory_bytes.filter(|_| need.memory_bytes == 0) {
+        // Without a request, Kubernetes would reserve the whole limit.
+        requests.insert("memory", "0".into());
+        limits.insert("memory", most.to_string());
+    }
     json!({"requests": requests, "limits": limits})
 }
 

@@ -2,7 +2,10 @@
 
 use k8s_openapi::api::core::v1::{ContainerState, ContainerStateTerminated, Event, Pod, PodCondition};
 
-use super::pod::CONTAINER;
+use super::{
+    home::{NO_FOLDER, NO_PROGRAM},
+    pod::CONTAINER,
+};
 use crate::{
     domain::{
         excerpt,
@@ -55,6 +58,13 @@ fn text(field: &Option<String>) -> &str {
 fn container(pod: &Pod) -> Option<&ContainerState> {
     let statuses = pod.status.as_ref()?.container_statuses.as_ref()?;
     statuses.iter().find(|status| status.name == CONTAINER)?.state.as_ref()
+}
+
+/// The state of the first init container that has not succeeded.
+fn preparation(pod: &Pod) -> Option<&ContainerState> {
+    let mut states =
+        pod.status.as_ref()?.init_container_statuses.iter().flatten().filter_map(|status| status.state.as_ref());
+    states.find(|state| state.running.is_none() && state.terminated.as_ref().is_none_or(|exit| exit.exit_code != 0))
 }
 
 fn termination(pod: &Pod) -> Option<&ContainerStateTerminated> {
@@ -148,6 +158,16 @@ pub fn of(pod: &Pod, notices: &Notices, interrupted: bool) -> Sighting {
 fn judge(exit: &ContainerStateTerminated) -> (Option<i32>, Cause) {
     let (code, message) = (exit.exit_code, text(&exit.message));
     match text(&exit.reason) {
+        _ if code != 0
+            && let Some(why) = message.strip_prefix(NO_FOLDER) =>
+        {
+            (None, Cause::new(Reason::VolumeProblem, format!("cannot have its job folders: {why}")))
+        }
+        _ if code != 0
+            && let Some(why) = message.strip_prefix(NO_PROGRAM) =>
+        {
+            (None, Cause::new(Reason::CommandNotStarted, format!("could not run: {why}")))
+        }
         "StartError" | "ContainerCannotRun" => {
             (None, Cause::new(Reason::CommandNotStarted, format!("could not run: {message}")))
         }
@@ -178,13 +198,19 @@ fn interruption(pod: &Pod) -> Cause {
             Cause::new(Reason::RejectedByNode, format!("was rejected by node {node} ({reason}): {message}"))
         }
         None if is_deleted(pod) => Cause::new(Reason::ReplicaLost, "was lost: someone deleted its pod"),
-        None => Cause::new(Reason::ReplicaLost, "was lost: its pod ended, and the cluster does not say why"),
+        None => match preparation(pod).and_then(|state| state.terminated.as_ref()) {
+            Some(exit) if !text(&exit.reason).ends_with("Unknown") => {
+                let why = format!("could not be prepared: an init container failed. {}", text(&exit.message));
+                Cause::new(Reason::CommandNotStarted, why)
+            }
+            _ => Cause::new(Reason::ReplicaLost, "was lost: its pod ended, and the cluster does not say why"),
+        },
     }
 }
 
 /// Why a pod that has a node has not started.
 fn wait(pod: &Pod, notices: &Notices, seen: &mut Sighting) {
-    let waiting = container(pod).and_then(|state| state.waiting.as_ref());
+    let waiting = preparation(pod).or(container(pod)).and_then(|state| state.waiting.as_ref());
     let (reason, message) = waiting.map_or(("", ""), |waiting| (text(&waiting.reason), text(&waiting.message)));
     let no_image = || Cause::new(Reason::ImageUnavailable, format!("cannot get its image ({reason}): {message}"));
     match reason {
@@ -195,6 +221,9 @@ fn wait(pod: &Pod, notices: &Notices, seen: &mut Sighting) {
         _ if reason.contains("Image") || reason == "RegistryUnavailable" => {
             seen.state = ReplicaState::Pulling;
             seen.obstacle = Some(no_image());
+        }
+        _ if message.contains("subPath") => {
+            seen.obstacle = Some(Cause::new(Reason::VolumeProblem, format!("has a volume problem: {message}")));
         }
         _ => seen.obstacle = Some(Cause::new(Reason::Unspecified, format!("cannot start ({reason}): {message}"))),
     }

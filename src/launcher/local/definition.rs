@@ -7,6 +7,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+use super::supplies::{Place, Vault, locate, mappings};
 use crate::{
     domain::id::TaskId,
     launcher::Definitions,
@@ -24,6 +25,12 @@ pub struct Definition {
     pub working_dir: String,
     /// The folder is the task's own, rather than one that the spec names.
     pub create_working_dir: bool,
+    /// To make or to check before it starts.
+    pub places: Vec<Place>,
+    /// Variables, and the names of the owner's secrets that they get.
+    pub secrets: BTreeMap<String, String>,
+    pub owner: String,
+    pub vault: Vault,
     pub gpus: usize,
     pub grace_millis: u64,
     /// The server's, which holds the replica's folder.
@@ -45,19 +52,37 @@ pub fn own_folder(data_dir: &Path, task: TaskId) -> PathBuf {
     data_dir.join("work").join(task.to_string())
 }
 
-pub fn define(plan: &Plan, data_dir: &Path) -> Definitions {
+pub fn define(plan: &Plan, data_dir: &Path, vault: &Vault) -> Definitions {
     let own_folder = own_folder(data_dir, plan.attempt.task);
     let spec = plan.spec.message();
     let inherited = INHERITED.into_iter().filter_map(|name| Some((name.to_owned(), std::env::var(name).ok()?)));
+    let mappings = mappings(&plan.supplies);
+    let folders = mappings.iter().map(|mapping| (mapping.variable.to_owned(), mapping.place.path.clone()));
+    let start = spec.working_dir.as_ref().and_then(|folder| locate(&mappings, folder));
+    let named = start.as_ref().map(|place| &place.path).or(spec.working_dir.as_ref());
+    let secrets = plan
+        .supplies
+        .secrets
+        .iter()
+        .filter_map(|(variable, source)| Some((variable.clone(), source.personal()?.to_owned())));
     let replicas = plan.replicas.iter().map(|replica| {
         let definition = Definition {
             command: match &replica.program {
                 Program::Command(command) => command.clone(),
                 Program::Script(script) => vec!["/bin/sh".into(), "-c".into(), script.clone(), "sh".into()],
             },
-            env: inherited.clone().chain(replica.env.clone()).filter(|(name, _)| name != DEVICES).collect(),
-            working_dir: spec.working_dir.clone().unwrap_or_else(|| own_folder.to_string_lossy().into_owned()),
+            env: inherited
+                .clone()
+                .chain(replica.env.clone())
+                .chain(folders.clone())
+                .filter(|(name, _)| name != DEVICES)
+                .collect(),
+            working_dir: named.cloned().unwrap_or_else(|| own_folder.to_string_lossy().into_owned()),
             create_working_dir: spec.working_dir.is_none(),
+            places: mappings.iter().map(|mapping| mapping.place.clone()).chain(start.clone()).collect(),
+            secrets: secrets.clone().collect(),
+            owner: plan.owner.name.clone(),
+            vault: vault.clone(),
             gpus: plan.spec.need().gpus as usize,
             grace_millis: plan.spec.grace_period().as_millis() as u64,
             data_dir: data_dir.to_string_lossy().into_owned(),
@@ -74,10 +99,18 @@ pub fn define(plan: &Plan, data_dir: &Path) -> Definitions {
         ("node_selector", !spec.node_selector.is_empty()),
         ("affinity", spec.affinity.is_some()),
         ("tolerations", !spec.tolerations.is_empty()),
+        ("read_only", plan.supplies.volumes.iter().any(|volume| volume.read_only)),
+        ("a bucket's Secret", plan.supplies.volumes.iter().any(|volume| !volume.secret.is_empty())),
+        ("the owner's uid and gid", plan.owner.uid.or(plan.owner.gid).is_some()),
         ("env.CUDA_VISIBLE_DEVICES", spec.env.contains_key(DEVICES)),
     ];
     let ignored: Vec<_> = ignorable.into_iter().filter_map(|(field, given)| given.then_some(field)).collect();
     let note = format!("The local launcher runs a plain process, and ignores: {}.", ignored.join(", "));
-    let notes = if ignored.is_empty() { Vec::new() } else { vec![note] };
+    let mut notes = if ignored.is_empty() { Vec::new() } else { vec![note] };
+    if !mappings.is_empty() {
+        let mut variables: Vec<_> = mappings.iter().map(|mapping| format!("${}", mapping.variable)).collect();
+        variables.dedup();
+        notes.push(format!("The local launcher mounts nothing. The folders are at {}.", variables.join(", ")));
+    }
     Definitions { namespace: String::new(), replicas: replicas.collect(), notes }
 }

@@ -27,6 +27,8 @@ pub enum Status {
     /// Written before the program is started, so that it never starts twice.
     Starting,
     NotStarted {
+        /// A `Reason`.
+        reason: i32,
         why: String,
     },
     Running {

@@ -2,6 +2,7 @@
 //! and stops it when asked. Its standard input is the folder's `stop` pipe, its standard output the `bell`.
 
 use std::{
+    collections::BTreeMap,
     io::{self, PipeReader, Read},
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
@@ -22,8 +23,12 @@ use super::{
     folder::{Folder, OUTPUT_GREW, STATUS_CHANGED, Status},
     output::Recorder,
     processes::signal_descendants,
+    supplies::Place,
 };
-use crate::domain::quoted;
+use crate::{
+    domain::{lifecycle::Cause, quoted},
+    proto::Reason,
+};
 
 /// The name that our program is a keeper under. It is not `yard`, so that stopping the server by name spares it.
 pub const PROGRAM_NAME: &str = "keeper";
@@ -74,8 +79,8 @@ pub fn keep(folder: PathBuf) -> io::Result<()> {
     let start = jiff::Timestamp::now().as_millisecond();
     let (group, output) = match start_program(&definition) {
         Ok(started) => started,
-        Err(why) => {
-            report(Status::NotStarted { why });
+        Err(Cause { reason, message }) => {
+            report(Status::NotStarted { reason: reason.into(), why: message });
             return Ok(());
         }
     };
@@ -101,7 +106,13 @@ fn ring(why: u8) {
     let _ = nix::unistd::write(io::stdout(), &[why]);
 }
 
-fn start_program(definition: &Definition) -> Result<(Pid, PipeReader), String> {
+fn start_program(definition: &Definition) -> Result<(Pid, PipeReader), Cause> {
+    definition.places.iter().try_for_each(Place::prepare)?;
+    let secrets = definition.vault.read(&definition.owner, &definition.secrets)?;
+    spawn_program(definition, &secrets).map_err(|why| Cause::new(Reason::CommandNotStarted, why))
+}
+
+fn spawn_program(definition: &Definition, secrets: &BTreeMap<String, String>) -> Result<(Pid, PipeReader), String> {
     let folder = &definition.working_dir;
     let entered = if definition.create_working_dir { std::fs::create_dir_all(folder) } else { Ok(()) };
     entered
@@ -113,7 +124,7 @@ fn start_program(definition: &Definition) -> Result<(Pid, PipeReader), String> {
         // A pipe rather than a file, which `echo >/dev/stderr` would truncate.
         let (output, input) = io::pipe()?;
         let mut command = Command::new(program);
-        command.args(arguments).env_clear().envs(&definition.env).env("PWD", folder).process_group(0);
+        command.args(arguments).env_clear().envs(&definition.env).envs(secrets).env("PWD", folder).process_group(0);
         let child = command.stdin(Stdio::null()).stdout(input.try_clone()?).stderr(input).spawn()?;
         Ok((Pid::from_raw(child.id() as i32), output))
     };

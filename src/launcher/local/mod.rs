@@ -6,6 +6,7 @@ mod folder;
 pub mod keeper;
 mod output;
 mod processes;
+mod supplies;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -25,14 +26,16 @@ use uuid::Uuid;
 use self::{
     definition::Definition,
     folder::{Folder, STATUS_CHANGED, Status},
+    supplies::Vault,
 };
 use super::{Definitions, Handle, LaunchError, Launcher, Look, News, Output};
 use crate::{
     bell::{Bells, lock},
     domain::{
-        amount::{Amount, Capacity},
+        amount::{Amount, Capacity, Node},
         id::TaskId,
         lifecycle::{Cause, Sighting},
+        supplies::Supplies,
         yaml,
     },
     plan::Plan,
@@ -40,6 +43,7 @@ use crate::{
 };
 
 pub const NAME: &str = "local";
+const NODE: &str = "localhost";
 
 /// The `local` section of the configuration.
 #[derive(Debug, Clone, Deserialize)]
@@ -65,6 +69,7 @@ struct Inner {
     program: PathBuf,
     data_dir: PathBuf,
     run: PathBuf,
+    vault: Vault,
     /// The GPUs to hand out, as CUDA names them.
     devices: Vec<String>,
     capacity: watch::Sender<Option<Capacity>>,
@@ -81,11 +86,13 @@ impl Local {
     /// Adopts whatever an earlier server of this installation left in `data_dir`.
     pub fn open(settings: &Settings, data_dir: &Path, installation: Uuid, program: PathBuf) -> io::Result<Self> {
         let gpus = u64::from(settings.gpus);
-        let machine = Amount { gpus, replicas: settings.max_tasks, ..Amount::UNLIMITED };
+        let offer = Amount { gpus, replicas: settings.max_tasks, ..Amount::UNLIMITED };
+        let machine = Node { name: NODE.into(), gpu_type: None, offer, ready: true, cordoned: false };
         let launcher = Self(Arc::new(Inner {
             program,
             data_dir: data_dir.to_owned(),
             run: data_dir.join("run").join(installation.to_string()),
+            vault: Vault { folder: data_dir.join("secrets"), installation: installation.to_string() },
             devices: devices(settings.gpus, std::env::var("CUDA_VISIBLE_DEVICES").ok())?,
             capacity: watch::Sender::new(Some(Capacity::of([machine]))),
             assigned: Mutex::default(),
@@ -172,7 +179,9 @@ impl Local {
             None if !alive => return Ok(None),
             None | Some(Status::Starting) if alive => (None, None, None),
             Some(Status::Running { start, .. }) if alive => (Some(start), None, None),
-            Some(Status::NotStarted { why }) => (None, None, Some(Cause::new(Reason::CommandNotStarted, why))),
+            Some(Status::NotStarted { reason, why }) => {
+                (None, None, Some(Cause::new(reason.try_into().unwrap_or_default(), why)))
+            }
             Some(Status::Exited { start, code, stopped }) => {
                 let verdict = if stopped { Cause::new(Reason::Stopped, "was stopped") } else { Cause::of_exit(code) };
                 (Some(start), Some(code), Some(verdict))
@@ -189,7 +198,7 @@ impl Local {
             (None, None) => ReplicaState::Placed,
         };
         let start_time = start_time.and_then(|time| jiff::Timestamp::from_millisecond(time).ok());
-        Ok(Some(Sighting { state, node: "localhost".into(), start_time, exit_code, verdict, ..Sighting::default() }))
+        Ok(Some(Sighting { state, node: NODE.into(), start_time, exit_code, verdict, ..Sighting::default() }))
     }
 
     fn clear(&self, replica: &Handle, force: bool) -> io::Result<bool> {
@@ -235,8 +244,19 @@ impl Launcher for Local {
         &self.0.news
     }
 
+    fn check(&self, supplies: &Supplies) -> Result<(), String> {
+        supplies::check(supplies)
+    }
+
+    async fn keep_secret(&self, user: &str, name: &str, value: Option<&str>) -> Result<(), LaunchError> {
+        let (vault, user, name, value) =
+            (self.0.vault.clone(), user.to_owned(), name.to_owned(), value.map(str::to_owned));
+        let keep = move || vault.keep(&user, &name, value.as_deref());
+        Ok(tokio::task::spawn_blocking(keep).await.map_err(io::Error::from)??)
+    }
+
     fn define(&self, plan: &Plan) -> Definitions {
-        definition::define(plan, &self.0.data_dir)
+        definition::define(plan, &self.0.data_dir, &self.0.vault)
     }
 
     /// A folder that is gone was moved here, or took its replicas with it.

@@ -1,0 +1,102 @@
+//! AclService.
+
+use std::sync::Arc;
+
+use tonic::Request;
+
+use super::{Api, Reply, reply, split};
+use crate::{
+    domain::{
+        Error, Result,
+        access::{Caller, TaskHead},
+        edit::Editor,
+        error::AtField,
+        id::position,
+        spec::check_line,
+    },
+    proto::{acl_service_server::AclService, *},
+};
+
+pub struct Acl(pub Arc<Api>);
+
+fn one_place(scope: &Scope, field: &str) -> Result<()> {
+    let both = !scope.task_id.is_empty() && !scope.virtual_cluster.is_empty();
+    if both { Err(Error::invalid(field, "name a virtual cluster or a task, not both")) } else { Ok(()) }
+}
+
+impl Acl {
+    /// The task that the scope names, if it names one.
+    async fn task(&self, caller: &Caller, scope: &Scope) -> Result<Option<TaskHead>> {
+        one_place(scope, "scope")?;
+        match scope.task_id.as_str() {
+            "" => Ok(None),
+            id => self.0.access.task(caller, None, "scope.task_id", id).await.map(Some),
+        }
+    }
+
+    /// `field` is where the request has the entry's scope.
+    async fn change(
+        &self,
+        caller: &Caller,
+        (field, ace): (&'static str, Ace),
+        rule: impl FnOnce(&mut Editor, Ace, Option<&TaskHead>) -> Result<Ace> + Send + 'static,
+    ) -> Result<Option<Ace>> {
+        let scope = ace.scope.clone().unwrap_or_default();
+        let (task, deed) = match (scope.task_id.as_str(), scope.virtual_cluster.as_str()) {
+            ("", vc) => (None, caller.deed(ace.words()).within(caller.directory().vc(vc))),
+            (id, _) => {
+                let target =
+                    |task_id| Ace { scope: Some(Scope { task_id, ..Scope::default() }), ..ace.clone() }.words();
+                let (task, deed) = self.0.aim(caller, None, (&format!("{field}.task_id"), id), target).await?;
+                (Some(task), deed)
+            }
+        };
+        let rule = move |editor: &mut Editor| one_place(&scope, field).and_then(|()| rule(editor, ace, task.as_ref()));
+        self.0.edit(caller, deed, rule).await.map(Some)
+    }
+}
+
+#[tonic::async_trait]
+impl AclService for Acl {
+    async fn set_ace(&self, request: Request<SetAceRequest>) -> Reply<SetAceResponse> {
+        let (caller, SetAceRequest { ace }) = split(request)?;
+        let ace = ("ace.scope", ace.unwrap_or_default());
+        reply(SetAceResponse { ace: self.change(&caller, ace, |editor, ace, task| editor.set_ace(ace, task)).await? })
+    }
+
+    async fn delete_ace(&self, request: Request<DeleteAceRequest>) -> Reply<DeleteAceResponse> {
+        let (caller, DeleteAceRequest { principal, scope, level }) = split(request)?;
+        let ace = ("scope", Ace { principal, scope, level, ..Ace::default() });
+        reply(DeleteAceResponse {
+            ace: self.change(&caller, ace, |editor, ace, task| editor.delete_ace(ace, task)).await?,
+        })
+    }
+
+    async fn list_aces(&self, request: Request<ListAcesRequest>) -> Reply<ListAcesResponse> {
+        let (caller, ListAcesRequest { page_size, page_token, scope }) = split(request)?;
+        let scope = scope.unwrap_or_default();
+        let aces = caller.aces(&scope.virtual_cluster, self.task(&caller, &scope).await?.as_ref())?;
+        let (aces, next_page_token) = self.0.page(aces, page_size, &page_token)?;
+        reply(ListAcesResponse { aces, next_page_token })
+    }
+
+    async fn check_access(&self, request: Request<CheckAccessRequest>) -> Reply<CheckAccessResponse> {
+        let (caller, CheckAccessRequest { user, scope, level }) = split(request)?;
+        let level = Level::try_from(level).map_err(|error| error.to_string()).at("level")?;
+        let scope = scope.unwrap_or_default();
+        reply(caller.explain(&user, &scope.virtual_cluster, self.task(&caller, &scope).await?.as_ref(), level)?)
+    }
+
+    async fn list_audit_records(&self, request: Request<ListAuditRecordsRequest>) -> Reply<ListAuditRecordsResponse> {
+        let (caller, ListAuditRecordsRequest { page_size, page_token, virtual_cluster, user }) = split(request)?;
+        check_line(&user, 256).at("user")?;
+        let (before, user) =
+            (position(&page_token).at("page_token")?, Some(user.as_str()).filter(|user| !user.is_empty()));
+        let (permit, rows) = (caller.may_audit(&virtual_cluster)?, self.0.page_rows(page_size)?);
+        let (records, next) = self.0.store.audit_records(&permit, user, before, rows, self.0.limits.page_size).await?;
+        reply(ListAuditRecordsResponse {
+            records,
+            next_page_token: next.map(|next| next.to_string()).unwrap_or_default(),
+        })
+    }
+}

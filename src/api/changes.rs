@@ -1,0 +1,83 @@
+//! The steps that every call which changes something shares. Each leaves one audit record: the store commits that of a
+//! change with the change, and that of a refusal is written here before the caller is told.
+
+use super::Api;
+use crate::{
+    domain::{
+        Error, Result,
+        access::{Caller, Command, TaskHead},
+        audit::Deed,
+        edit::Editor,
+        error::{AtField, require},
+        quoted,
+    },
+    proto::{Task, TaskKind, TaskPriority},
+};
+
+const MAX_PRIORITIES: usize = 1000;
+
+impl Api {
+    pub(super) async fn audited<T>(&self, deed: Deed, outcome: Result<T>) -> Result<T> {
+        if let Some(refusal) = outcome.as_ref().err().filter(|error| error.is_refusal()) {
+            self.store.record_refusal(deed, refusal.clone()).await?;
+        }
+        outcome
+    }
+
+    pub(super) async fn edit<T: Send + 'static>(
+        &self,
+        caller: &Caller,
+        deed: Deed,
+        rule: impl FnOnce(&mut Editor) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.audited(deed.clone(), self.store.edit(caller, deed, rule).await).await
+    }
+
+    /// The task that a change is for, and the deed in the log of its virtual cluster. `target` gets the task's id.
+    pub(super) async fn aim(
+        &self,
+        caller: &Caller,
+        kind: Option<TaskKind>,
+        (field, id): (&str, &str),
+        target: impl Fn(String) -> String,
+    ) -> Result<(TaskHead, Deed)> {
+        let candidates = self.access.candidates(kind, field, id).await;
+        let deed = match candidates.as_ref().ok().and_then(|candidates| candidates.meant(caller)) {
+            Some(task) => caller.deed(target(task.id.to_string())).within(caller.directory().vc_by_id(task.vc)),
+            None => caller.deed(target(quoted(id))),
+        };
+        let task = candidates.and_then(|candidates| candidates.pick(caller).cloned());
+        Ok((self.audited(deed.clone(), task).await?, deed))
+    }
+
+    pub(super) async fn order(
+        &self,
+        caller: &Caller,
+        kind: Option<TaskKind>,
+        id: &str,
+        command: Command,
+    ) -> Result<Task> {
+        let (task, deed) = self.aim(caller, kind, ("id", id), |id| command.target(id)).await?;
+        let obeyed = async { self.store.obey(vec![caller.may_order(&task, command)?]).await };
+        self.audited(deed, obeyed.await).await?.pop().ok_or_else(|| Error::no_task(id))
+    }
+
+    pub(super) async fn prioritize(
+        &self,
+        caller: &Caller,
+        kind: Option<TaskKind>,
+        wanted: Vec<TaskPriority>,
+    ) -> Result<Vec<TaskPriority>> {
+        let all = caller.deed(format!("{} tasks", wanted.len()));
+        let few = require((1..=MAX_PRIORITIES).contains(&wanted.len()), || format!("give from 1 to {MAX_PRIORITIES}"));
+        self.audited(all.clone(), few.at("priorities")).await?;
+        let mut orders = Vec::new();
+        for (index, TaskPriority { id, priority }) in wanted.iter().enumerate() {
+            let (field, command) = (format!("priorities[{index}].id"), Command::Prioritize(*priority));
+            let (task, deed) = self.aim(caller, kind, (&field, id), |id| command.target(id)).await?;
+            orders.push(self.audited(deed, caller.may_order(&task, command)).await?);
+        }
+        let tasks = self.audited(all, self.store.obey(orders).await).await?;
+        Ok(tasks.into_iter().map(|task| TaskPriority { id: task.id, priority: task.priority }).collect())
+    }
+}

@@ -1,0 +1,141 @@
+//! IdentityService.
+
+use std::sync::Arc;
+
+use tonic::Request;
+
+use super::{Api, Reply, reply, split};
+use crate::{
+    auth,
+    domain::{Error, Result, access::Caller, audit::Deed, edit::is_token_id},
+    proto::{identity_service_server::IdentityService, *},
+};
+
+pub struct Identity(pub Arc<Api>);
+
+impl Identity {
+    /// Goes before the edit of its name, so that a failure leaves no deleted secret's value behind.
+    async fn keep(&self, caller: &Caller, name: &str, value: Option<&str>) -> Result<Deed> {
+        let deed = caller.deed(format!("personal secret {name}"));
+        let checked = value.map_or_else(|| caller.secret(name).map(drop), |value| caller.check_secret(name, value));
+        self.0.audited(deed.clone(), checked).await?;
+        let kept = self.0.launcher.keep_secret(caller.user(), name, value).await;
+        kept.map(|()| deed).map_err(|error| Error::Launcher(format!("cannot change the secret's value: {error}")))
+    }
+}
+
+#[tonic::async_trait]
+impl IdentityService for Identity {
+    async fn who_am_i(&self, request: Request<WhoAmIRequest>) -> Reply<WhoAmIResponse> {
+        reply(split(request)?.0.introduce())
+    }
+
+    async fn create_user(&self, request: Request<CreateUserRequest>) -> Reply<CreateUserResponse> {
+        let (caller, CreateUserRequest { user }) = split(request)?;
+        let user = user.unwrap_or_default();
+        let deed = caller.deed(format!("user {}", user.name)).with_detail(&user);
+        reply(CreateUserResponse { user: Some(self.0.edit(&caller, deed, |editor| editor.create_user(user)).await?) })
+    }
+
+    async fn get_user(&self, request: Request<GetUserRequest>) -> Reply<GetUserResponse> {
+        let (caller, request) = split(request)?;
+        reply(GetUserResponse { user: Some(caller.find_user(&request.name)?.clone()) })
+    }
+
+    async fn list_users(&self, request: Request<ListUsersRequest>) -> Reply<ListUsersResponse> {
+        let (caller, request) = split(request)?;
+        let (users, next_page_token) = self.0.page(caller.users()?, request.page_size, &request.page_token)?;
+        reply(ListUsersResponse { users, next_page_token })
+    }
+
+    async fn update_user(&self, request: Request<UpdateUserRequest>) -> Reply<UpdateUserResponse> {
+        let (caller, request) = split(request)?;
+        let user = request.user.clone().unwrap_or_default();
+        let deed = caller.deed(format!("user {}", user.name)).with_detail(&request);
+        let user = self.0.edit(&caller, deed, move |editor| editor.update_user(&user, request.update_mask)).await?;
+        reply(UpdateUserResponse { user: Some(user) })
+    }
+
+    async fn create_group(&self, request: Request<CreateGroupRequest>) -> Reply<CreateGroupResponse> {
+        let (caller, CreateGroupRequest { group }) = split(request)?;
+        let group = group.unwrap_or_default();
+        let deed = caller.deed(format!("group {}", group.name)).with_detail(&group);
+        reply(CreateGroupResponse {
+            group: Some(self.0.edit(&caller, deed, |editor| editor.create_group(group)).await?),
+        })
+    }
+
+    async fn get_group(&self, request: Request<GetGroupRequest>) -> Reply<GetGroupResponse> {
+        let (caller, request) = split(request)?;
+        reply(GetGroupResponse { group: Some(caller.group(&request.name)?.clone()) })
+    }
+
+    async fn list_groups(&self, request: Request<ListGroupsRequest>) -> Reply<ListGroupsResponse> {
+        let (caller, request) = split(request)?;
+        let (groups, next_page_token) = self.0.page(caller.groups()?, request.page_size, &request.page_token)?;
+        reply(ListGroupsResponse { groups, next_page_token })
+    }
+
+    async fn change_group_members(
+        &self,
+        request: Request<ChangeGroupMembersRequest>,
+    ) -> Reply<ChangeGroupMembersResponse> {
+        let (caller, request) = split(request)?;
+        let deed = caller.deed(format!("group {}", request.name)).with_detail(&request);
+        let ChangeGroupMembersRequest { name, add, remove } = request;
+        let group = self.0.edit(&caller, deed, move |editor| editor.change_members(&name, &add, &remove)).await?;
+        reply(ChangeGroupMembersResponse { group: Some(group) })
+    }
+
+    async fn delete_group(&self, request: Request<DeleteGroupRequest>) -> Reply<DeleteGroupResponse> {
+        let (caller, DeleteGroupRequest { name }) = split(request)?;
+        self.0.edit(&caller, caller.deed(format!("group {name}")), move |editor| editor.delete_group(&name)).await?;
+        reply(DeleteGroupResponse {})
+    }
+
+    async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<CreateTokenResponse> {
+        let (caller, request) = split(request)?;
+        let secret = auth::new_token()?;
+        let (id, user) = (auth::token_id(&secret), if request.user.is_empty() { caller.user() } else { &request.user });
+        let deed = caller.deed(format!("token {} of user {user}", &id[..12])).with_detail(&request);
+        let token = self.0.edit(&caller, deed, move |editor| editor.create_token(&request, id)).await?;
+        reply(CreateTokenResponse { token: Some(token), secret })
+    }
+
+    async fn list_tokens(&self, request: Request<ListTokensRequest>) -> Reply<ListTokensResponse> {
+        let (caller, request) = split(request)?;
+        let (tokens, next_page_token) =
+            self.0.page(caller.tokens(&request.user)?, request.page_size, &request.page_token)?;
+        reply(ListTokensResponse { tokens, next_page_token })
+    }
+
+    async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Reply<RevokeTokenResponse> {
+        let (caller, RevokeTokenRequest { id }) = split(request)?;
+        // What is not an id may be a token itself.
+        let deed = caller.deed(if is_token_id(id.trim()) { format!("token {}", id.trim()) } else { "a token".into() });
+        reply(RevokeTokenResponse {
+            token: Some(self.0.edit(&caller, deed, move |editor| editor.revoke_token(&id)).await?),
+        })
+    }
+
+    async fn set_secret(&self, request: Request<SetSecretRequest>) -> Reply<SetSecretResponse> {
+        let (caller, SetSecretRequest { name, value }) = split(request)?;
+        let deed = self.keep(&caller, &name, Some(&value)).await?;
+        reply(SetSecretResponse {
+            secret: Some(self.0.edit(&caller, deed, move |editor| editor.name_secret(&name)).await?),
+        })
+    }
+
+    async fn list_secrets(&self, request: Request<ListSecretsRequest>) -> Reply<ListSecretsResponse> {
+        let (caller, request) = split(request)?;
+        let (secrets, next_page_token) = self.0.page(caller.secrets(), request.page_size, &request.page_token)?;
+        reply(ListSecretsResponse { secrets, next_page_token })
+    }
+
+    async fn delete_secret(&self, request: Request<DeleteSecretRequest>) -> Reply<DeleteSecretResponse> {
+        let (caller, DeleteSecretRequest { name }) = split(request)?;
+        let deed = self.keep(&caller, &name, None).await?;
+        self.0.edit(&caller, deed, move |editor| editor.delete_secret(&name)).await?;
+        reply(DeleteSecretResponse {})
+    }
+}

@@ -1,0 +1,118 @@
+//! The reads that the services share: a task, a page of tasks, and a page of the directory.
+
+use jiff::Timestamp;
+
+use super::Api;
+use crate::{
+    domain::{
+        Error, Result,
+        access::Caller,
+        directory::Entry,
+        error::{AtField, require},
+        id::position,
+        spec::{check_line, check_tags},
+        time,
+    },
+    proto::{Task, TaskFilter, TaskKind, TaskState},
+    store::Query,
+};
+
+const DEFAULT_PAGE_ROWS: u64 = 100;
+
+impl Api {
+    pub(super) async fn get(
+        &self,
+        caller: &Caller,
+        kind: Option<TaskKind>,
+        id: &str,
+        last_attempt: i32,
+    ) -> Result<Task> {
+        let last_attempt = attempt_number(last_attempt).at("last_attempt")?;
+        let permit = self.access.readable(caller, kind, "id", id).await?;
+        self.store.task_in_full(&permit, last_attempt).await
+    }
+
+    /// A page of tasks, and the token of the next.
+    pub(super) async fn list(
+        &self,
+        caller: &Caller,
+        kind: Option<TaskKind>,
+        filter: TaskFilter,
+        page_size: i32,
+        page_token: &str,
+    ) -> Result<(Vec<Task>, String)> {
+        let query = Query {
+            before: position(page_token).at("page_token")?,
+            max_rows: self.page_rows(page_size)?,
+            max_bytes: self.limits.page_size,
+            ..query(caller, kind, filter).map_err(|error| error.within("filter"))?
+        };
+        let page = self.store.list(&caller.may_search(), &query).await?;
+        Ok((page.tasks, page.next.map(|next| next.to_string()).unwrap_or_default()))
+    }
+
+    pub(super) fn page_rows(&self, page_size: i32) -> Result<u64> {
+        let rows = u64::try_from(page_size).map_err(|_| Error::invalid("page_size", "must not be negative"))?;
+        Ok(if rows == 0 { DEFAULT_PAGE_ROWS } else { rows }.min(self.limits.page_rows))
+    }
+
+    /// A page of `entries`, which are in the order of their keys, and the token of the next.
+    pub(super) fn page<'a, E: Entry + 'a>(
+        &self,
+        entries: impl IntoIterator<Item = &'a E>,
+        page_size: i32,
+        page_token: &str,
+    ) -> Result<(Vec<E>, String)> {
+        let rows = self.page_rows(page_size)?;
+        let foreign = "it did not come from this call; pass the value from its last reply";
+        let after = hex::decode(page_token).map_err(|_| Error::invalid("page_token", foreign))?;
+        let (mut page, mut bytes) = (Vec::<E>::new(), 0);
+        for entry in entries.into_iter().skip_while(|entry| entry.key().as_bytes() <= after.as_slice()) {
+            bytes += entry.encoded_len() as u64;
+            if let Some(last) = page.last().filter(|_| page.len() as u64 == rows || bytes > self.limits.page_size) {
+                let token = hex::encode(last.key());
+                return Ok((page, token));
+            }
+            page.push(entry.clone());
+        }
+        Ok((page, String::new()))
+    }
+}
+
+fn query(caller: &Caller, kind: Option<TaskKind>, filter: TaskFilter) -> Result<Query> {
+    // A label that no task can have is a mistake.
+    check_tags("labels", &filter.labels)?;
+    check_line(&filter.owner, 256).at("owner")?;
+    let state = |number: &i32| {
+        let state = TaskState::try_from(*number).ok().filter(|state| *state != TaskState::Unspecified);
+        state.ok_or_else(|| Error::invalid("states", format!("{number} is not a state")))
+    };
+    let asked =
+        TaskKind::try_from(filter.kind).ok().filter(|asked| [None, Some(*asked)].contains(&kind) || filter.kind == 0);
+    let asked =
+        asked.ok_or_else(|| Error::invalid("kind", format!("{} is not a kind that this call lists", filter.kind)))?;
+    let vc = Some(filter.virtual_cluster.as_str()).filter(|name| !name.is_empty());
+    Ok(Query {
+        kind: kind.or(Some(asked).filter(|asked| *asked != TaskKind::Unspecified)),
+        owner: match filter.owner.as_str() {
+            "" => (!filter.all_owners).then(|| caller.user().to_owned()),
+            owner => Some(owner.to_owned()),
+        },
+        vc: vc.map(|name| caller.vc(name)).transpose()?.map(|vc| vc.id()),
+        states: filter.states.iter().map(state).collect::<Result<_>>()?,
+        since: moment(filter.since).at("since")?,
+        until: moment(filter.until).at("until")?,
+        labels: filter.labels,
+        ..Query::default()
+    })
+}
+
+pub fn moment(time: Option<prost_types::Timestamp>) -> Result<Option<Timestamp>, String> {
+    time.map(|time| time::from_proto(Some(time)).ok_or("is not a valid time".to_owned())).transpose()
+}
+
+/// `None` for 0, which is how a request leaves the number out.
+pub fn attempt_number(number: i32) -> Result<Option<i32>, String> {
+    require(number >= 0, || format!("{number} is no attempt; they count from 1"))?;
+    Ok((number > 0).then_some(number))
+}

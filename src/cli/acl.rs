@@ -1,0 +1,178 @@
+//! `yard acl` and `yard audit`.
+
+use std::process::ExitCode;
+
+use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
+
+use super::{
+    Client, Common, Result, Subcommand, all_pages,
+    print::{self, FULL_TIME, clock, plain, table},
+};
+use crate::proto::*;
+
+#[derive(clap::Subcommand)]
+pub enum Acl {
+    /// Give a user or a group a level, in place of the one they had there
+    Grant {
+        #[arg(ignore_case = true, value_parser = level())]
+        level: Level,
+        #[command(flatten)]
+        who: Who,
+        #[command(flatten)]
+        on: On,
+    },
+    /// Take an entry away
+    Revoke {
+        /// Only if it has this level
+        #[arg(ignore_case = true, value_parser = level())]
+        level: Option<Level>,
+        #[command(flatten)]
+        who: Who,
+        #[command(flatten)]
+        on: On,
+    },
+    /// List the entries on a virtual cluster or a task; by default, on all that you are an admin of but tasks
+    List(On),
+    /// Say which level a user has and which entry gives it; exits with 1 if it is not enough
+    Check {
+        /// The level that is enough [default: any that allows something]
+        #[arg(ignore_case = true, value_parser = level())]
+        level: Option<Level>,
+        /// Whom to ask about [default: you]
+        #[arg(long)]
+        user: Option<String>,
+        #[command(flatten)]
+        on: On,
+    },
+}
+
+fn level() -> impl TypedValueParser<Value = Level> {
+    let levels = [Level::User, Level::Collaborator, Level::Admin];
+    let level = move |word: String| levels.into_iter().find(|level| word.eq_ignore_ascii_case(level.word()));
+    PossibleValuesParser::new(levels.map(Level::word)).map(move |word| level(word).unwrap_or_default())
+}
+
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+pub struct Who {
+    /// A user's name
+    #[arg(long)]
+    user: Option<String>,
+    /// A group's name
+    #[arg(long)]
+    group: Option<String>,
+}
+
+impl From<Who> for Option<Principal> {
+    fn from(Who { user, group }: Who) -> Self {
+        Some(Principal { user: user.unwrap_or_default(), group: group.unwrap_or_default() })
+    }
+}
+
+// An empty value, as from an unset variable, must not come to mean the whole cluster.
+#[derive(clap::Args)]
+#[group(multiple = false)]
+pub struct On {
+    /// On this virtual cluster [default: on the whole cluster]
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
+    vc: Option<String>,
+    /// On this task
+    #[arg(long, value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
+    task: Option<String>,
+}
+
+impl From<On> for Option<Scope> {
+    fn from(On { vc, task }: On) -> Self {
+        Some(Scope { virtual_cluster: vc.unwrap_or_default(), task_id: task.unwrap_or_default() })
+    }
+}
+
+fn done(verb: &str, ace: &Option<Ace>) -> String {
+    plain(&format!("{verb} {}.", ace.as_ref().map(Ace::words).unwrap_or_default()))
+}
+
+impl Subcommand for Acl {
+    async fn execute(self, client: &Client, common: &Common) -> Result<ExitCode> {
+        let mut acl = client.acl();
+        match self {
+            Self::Grant { level, who, on } => {
+                let is_idle = level == Level::User && on.task.is_some();
+                let ace = Ace { principal: who.into(), scope: on.into(), level: level.into(), ..Ace::default() };
+                let reply = client.reply(acl.set_ace(SetAceRequest { ace: Some(ace) }).await)?;
+                if is_idle {
+                    print::note("On a task the level user allows nothing; a collaborator can read it.");
+                }
+                common.show(&reply, |reply| done("Granted", &reply.ace))
+            }
+            Self::Revoke { level, who, on } => {
+                let request = DeleteAceRequest {
+                    principal: who.into(),
+                    scope: on.into(),
+                    level: level.unwrap_or_default().into(),
+                };
+                common.show(&client.reply(acl.delete_ace(request).await)?, |reply| done("Revoked", &reply.ace))
+            }
+            Self::List(on) => {
+                let all = all_pages!(client, acl.list_aces(ListAcesRequest { scope: on.into() }), aces);
+                let row = |ace: &Ace| {
+                    [
+                        ace.scope_words(),
+                        ace.principal_words(),
+                        ace.level().word().into(),
+                        ace.set_by.clone(),
+                        clock(ace.set_time, FULL_TIME),
+                    ]
+                };
+                common.show(&all, |all| table(["ON", "FOR", "LEVEL", "SET BY", "SET"], all.aces.iter().map(row)))
+            }
+            Self::Check { level, user, on } => {
+                let (user, level) = (user.unwrap_or_default(), level.unwrap_or_default().into());
+                let reply =
+                    client.reply(acl.check_access(CheckAccessRequest { user, scope: on.into(), level }).await)?;
+                let verdict = if reply.allowed { "Allowed" } else { "Not allowed" };
+                common.show(&reply, |reply| plain(&format!("{verdict}. {}", reply.message)))?;
+                Ok(if reply.allowed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+            }
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Audit {
+    /// Only this virtual cluster's records
+    #[arg(long)]
+    vc: Option<String>,
+    /// Only this user's calls
+    #[arg(long)]
+    user: Option<String>,
+    /// The most records to show
+    #[arg(short = 'n', long, value_name = "N", default_value = "100", value_parser = clap::value_parser!(i32).range(1..))]
+    limit: i32,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+impl Audit {
+    pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
+        let ([virtual_cluster, user], mut acl) =
+            ([&self.vc, &self.user].map(|name| name.clone().unwrap_or_default()), client.acl());
+        let all = all_pages!(
+            client,
+            acl.list_audit_records(ListAuditRecordsRequest { virtual_cluster: virtual_cluster, user: user }),
+            records,
+            self.limit
+        );
+        let row = |record: &AuditRecord| {
+            let AuditRecord { user, action, target, virtual_cluster, outcome, message, .. } = record.clone();
+            let outcome = if message.is_empty() { outcome } else { format!("{outcome}: {message}") };
+            [clock(record.time, FULL_TIME), user, action, virtual_cluster, target, outcome]
+        };
+        let shown = self.common.show(&all, |all| {
+            table(["TIME", "USER", "ACTION", "VC", "TARGET", "OUTCOME"], all.records.iter().map(row))
+        });
+        if !all.next_page_token.is_empty() && !self.common.is_json() {
+            print::note("There are more; raise --limit, or filter by --vc or --user.");
+        }
+        shown
+    }
+}

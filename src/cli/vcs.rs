@@ -1,0 +1,179 @@
+//! `yard vc`.
+
+use std::{path::PathBuf, process::ExitCode};
+
+use super::{
+    Client, Common, Failure, Result, Subcommand, all_pages,
+    draft::Draft,
+    mask,
+    print::{self, or_blank, table},
+    top,
+};
+use crate::{
+    domain::{quota::ANY_GPU, quoted},
+    proto::*,
+};
+
+#[derive(clap::Subcommand)]
+pub enum Vcs {
+    /// Add a virtual cluster; then let users in with `yard acl grant`
+    Create {
+        name: String,
+        #[command(flatten)]
+        settings: Settings,
+    },
+    /// List the virtual clusters that you may use
+    List,
+    /// Show what a virtual cluster has and uses, and its settings
+    Get {
+        /// [default: as for `yard run`]
+        name: Option<String>,
+        /// Print only its settings, as a file for `update --file`
+        #[arg(long, conflicts_with = "output")]
+        settings: bool,
+    },
+    /// Change or drain a virtual cluster
+    Update {
+        name: String,
+        #[command(flatten)]
+        settings: Settings,
+        /// Clear a setting, such as quota.gpus_per_user
+        #[arg(long, value_name = "KEY")]
+        unset: Vec<String>,
+        /// Let running tasks go on, and start no others
+        #[arg(long, conflicts_with = "undrain")]
+        drain: bool,
+        /// Start tasks again
+        #[arg(long)]
+        undrain: bool,
+    },
+    /// Delete a virtual cluster that has no active tasks, with its entries, storages and templates
+    Delete { name: String },
+}
+
+#[derive(clap::Args)]
+pub struct Settings {
+    /// All its settings, in YAML or JSON; flags override it, and - reads standard input
+    #[arg(short, long)]
+    file: Option<PathBuf>,
+    /// Its whole GPU quota: one count, or one for each type [default: no limit]
+    #[arg(long, value_name = "[TYPE=]N", value_delimiter = ',', allow_hyphen_values = true)]
+    gpus: Vec<String>,
+    /// The GPUs that one user may have without approval
+    #[arg(long, value_name = "N", allow_hyphen_values = true)]
+    user_gpus: Option<String>,
+    /// Its quota of CPU cores
+    #[arg(long, value_name = "CORES")]
+    cpu: Option<String>,
+    /// Its quota of memory, such as 1Ti
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<String>,
+    /// The Kubernetes namespace of its pods [default: the server's]
+    #[arg(long, value_name = "NS")]
+    namespace: Option<String>,
+    /// The storage for /job and /work
+    #[arg(long, value_name = "STORAGE")]
+    home_storage: Option<String>,
+    /// The storage for /data
+    #[arg(long, value_name = "STORAGE")]
+    data_storage: Option<String>,
+    /// Set any setting, such as maximums.run_time=7d or 'secrets=[wandb]'
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+impl Settings {
+    /// Over the file, or with none over `stored`.
+    fn draft(&self, name: &str, stored: VirtualCluster) -> Result<Draft<VirtualCluster>> {
+        let mut draft = self.file.as_deref().map_or_else(|| Ok(Draft::of(stored)), |file| Draft::open(file, ""))?;
+        draft.assign(&self.set)?;
+        if !self.gpus.is_empty() {
+            draft.unset("quota.gpus")?;
+        }
+        for entry in &self.gpus {
+            let (gpu_type, count) = entry.split_once('=').unwrap_or((ANY_GPU, entry));
+            let path = format!("quota.gpus.{}", gpu_type.trim());
+            if draft.message.quota.as_ref().is_some_and(|quota| quota.gpus.contains_key(gpu_type.trim())) {
+                return Err(Failure::Input(format!("--gpus: {} is given twice", quoted(gpu_type))));
+            }
+            draft.set(&path, count)?;
+        }
+        draft.set_flags([
+            ("quota.gpus_per_user", &self.user_gpus),
+            ("quota.cpu", &self.cpu),
+            ("quota.memory", &self.memory),
+            ("namespace", &self.namespace),
+            ("home_storage", &self.home_storage),
+            ("data_storage", &self.data_storage),
+        ])?;
+        draft.message.name = name.to_owned();
+        Ok(draft)
+    }
+}
+
+pub async fn memberships(client: &Client) -> Result<ListVirtualClustersResponse> {
+    let mut cluster = client.cluster();
+    Ok(all_pages!(client, cluster.list_virtual_clusters(ListVirtualClustersRequest {}), memberships))
+}
+
+pub async fn get(client: &Client, name: String) -> Result<GetVirtualClusterResponse> {
+    client.reply(client.cluster().get_virtual_cluster(GetVirtualClusterRequest { name }).await)
+}
+
+fn summary(vc: &Option<VirtualCluster>, level: Level) -> [String; 6] {
+    let VirtualCluster { name, namespace, drained, quota, .. } = vc.clone().unwrap_or_default();
+    let quota = quota.unwrap_or_default();
+    let count = |(key, count): (&String, _)| if key == ANY_GPU { format!("{count}") } else { format!("{key}={count}") };
+    let gpus =
+        if quota.gpus.is_empty() { "no limit".into() } else { Vec::from_iter(quota.gpus.iter().map(count)).join(",") };
+    let state = if drained { "drained" } else { "open" };
+    [name, level.word().into(), state.into(), gpus, or_blank(quota.gpus_per_user), namespace]
+}
+
+fn summaries(rows: impl IntoIterator<Item = [String; 6]>) -> String {
+    table(["NAME", "YOUR LEVEL", "STATE", "GPUS", "PER USER", "NAMESPACE"], rows)
+}
+
+fn describe(reply: &GetVirtualClusterResponse, settings: &str) -> String {
+    let (vcs, nodes) = (std::slice::from_ref(reply), reply.usage.iter().flat_map(|usage| &usage.nodes));
+    let summary = summaries([summary(&reply.virtual_cluster, reply.level())]);
+    [&summary, &top::gpus(vcs), &top::users(vcs), &top::nodes(nodes), settings].join("\n\n")
+}
+
+impl Subcommand for Vcs {
+    async fn execute(self, client: &Client, common: &Common) -> Result<ExitCode> {
+        let (mut cluster, changed) = (client.cluster(), |vc| summaries([summary(&vc, Level::Admin)]));
+        match self {
+            Self::Create { name, settings } => {
+                let draft = settings.draft(&name, VirtualCluster::default())?;
+                let request = CreateVirtualClusterRequest { virtual_cluster: Some(draft.message.clone()) };
+                let reply = draft.reply(client, "virtual_cluster", cluster.create_virtual_cluster(request).await)?;
+                common.show(&reply, |reply| changed(reply.virtual_cluster.clone()))
+            }
+            Self::List => common.show(&memberships(client).await?, |all| {
+                summaries(all.memberships.iter().map(|each| summary(&each.virtual_cluster, each.level())))
+            }),
+            Self::Get { name, settings: only_settings } => {
+                let reply = get(client, name.unwrap_or_default()).await?;
+                let settings =
+                    print::yaml(&VirtualCluster { uid: 0, ..reply.virtual_cluster.clone().unwrap_or_default() })?;
+                common.show(&reply, |reply| if only_settings { settings } else { describe(reply, &settings) })
+            }
+            Self::Update { name, settings, unset, drain, undrain } => {
+                // A mask cannot name one key of a map, so such a map is sent whole.
+                let mut draft =
+                    settings.draft(&name, get(client, name.clone()).await?.virtual_cluster.unwrap_or_default())?;
+                unset.iter().try_for_each(|path| draft.unset(path))?;
+                draft.set_flags([("drained", &(drain || undrain).then(|| drain.to_string()))])?;
+                let update_mask = mask(if settings.file.is_some() { vec!["*".into()] } else { draft.changed() })?;
+                let request = UpdateVirtualClusterRequest { virtual_cluster: Some(draft.message.clone()), update_mask };
+                let reply = draft.reply(client, "virtual_cluster", cluster.update_virtual_cluster(request).await)?;
+                common.show(&reply, |reply| changed(reply.virtual_cluster.clone()))
+            }
+            Self::Delete { name } => {
+                let reply = cluster.delete_virtual_cluster(DeleteVirtualClusterRequest { name: name.clone() }).await;
+                common.deleted(&client.reply(reply)?, "virtual cluster", &name)
+            }
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! What a caller may do with tasks. One that they may not read does not exist for them.
+
+use std::collections::BTreeSet;
+
+use super::{Caller, Permit};
+use crate::{
+    domain::{Error, Result, id::TaskId, vc::VcId},
+    proto::{Ace, Level},
+};
+
+/// As much of a task as decides who may use it. It never changes.
+#[derive(Debug, Clone, PartialEq)]
+pub struct TaskHead {
+    pub id: TaskId,
+    pub owner: String,
+    pub vc: VcId,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Command {
+    Approve,
+    Pause,
+    Resume,
+    Kill,
+    Delete,
+    Prioritize(i32),
+}
+
+impl Command {
+    /// What the audit log says that it is about.
+    pub fn target(self, task: impl std::fmt::Display) -> String {
+        match self {
+            Self::Prioritize(priority) => format!("task {task}, to priority {priority}"),
+            _ => format!("task {task}"),
+        }
+    }
+}
+
+/// The subject of a permit to change a task.
+#[derive(Debug, Clone)]
+pub struct Order {
+    pub task: TaskId,
+    pub command: Command,
+}
+
+/// The subject of a permit to search.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Visible {
+    Everything,
+    Some {
+        /// Where the caller's own tasks are visible, and no others.
+        own_in: BTreeSet<VcId>,
+        all_in: BTreeSet<VcId>,
+        shared: BTreeSet<TaskId>,
+    },
+}
+
+/// The entries that reach from one user to one task.
+pub(super) struct Standing<'a> {
+    /// On its virtual cluster or above.
+    pub grant: Option<&'a Ace>,
+    pub share: Option<&'a Ace>,
+    /// An owner's rights last only while they are a user of the virtual cluster.
+    pub owns: bool,
+}
+
+impl Standing<'_> {
+    pub fn level(&self) -> Level {
+        if self.owns { Level::Admin } else { Level::of(self.grant).max(Level::of(self.share)) }
+    }
+}
+
+impl Caller {
+    pub(super) fn standing(&self, task: &TaskHead) -> Standing<'_> {
+        let vc = self.directory.vc_by_id(task.vc).map_or("", |vc| vc.name());
+        let grant = self.directory.grant(&self.user, vc);
+        let share = self.directory.share(&self.user, &task.id.to_string());
+        Standing { grant, share, owns: task.owner == self.user && grant.is_some() }
+    }
+
+    pub fn may_read(&self, task: &TaskHead) -> Result<Permit<TaskId>> {
+        let readable = self.standing(task).level() >= Level::Collaborator;
+        if readable { Ok(self.permit(task.id)) } else { Err(Error::no_task(task.id)) }
+    }
+
+    /// `to` completes "only its owner or an admin may".
+    pub(in crate::domain) fn manage(&self, task: &TaskHead, to: &str) -> Result<()> {
+        self.may_read(task)?;
+        match self.standing(task).level() {
+            Level::Admin => Ok(()),
+            _ => Err(Error::Denied(format!("only the owner of task {} or an admin may {to}", task.id))),
+        }
+    }
+
+    /// A priority in the permit is the one that will be in effect.
+    pub fn may_order(&self, task: &TaskHead, mut command: Command) -> Result<Permit<Order>> {
+        self.may_read(task)?;
+        let on_vc = Level::of(self.standing(task).grant);
+        match &mut command {
+            Command::Approve if on_vc == Level::Admin => {}
+            Command::Approve => {
+                return Err(Error::Denied(format!(
+                    "only an admin of its virtual cluster may approve task {}",
+                    task.id
+                )));
+            }
+            Command::Resume if on_vc >= Level::Collaborator => {}
+            Command::Resume => self.manage(task, "resume it, or a collaborator of its virtual cluster")?,
+            Command::Pause => self.manage(task, "pause it")?,
+            Command::Kill => self.manage(task, "kill it")?,
+            Command::Delete => self.manage(task, "delete it")?,
+            Command::Prioritize(priority) => {
+                self.manage(task, "set its priority")?;
+                *priority = on_vc.clamp_priority(*priority);
+            }
+        }
+        Ok(self.permit(Order { task: task.id, command }))
+    }
+
+    pub fn may_search(&self) -> Permit<Visible> {
+        if self.level("") >= Level::Collaborator {
+            return self.permit(Visible::Everything);
+        }
+        let (mut own_in, mut all_in) = (BTreeSet::new(), BTreeSet::new());
+        for vc in self.vcs() {
+            if self.level(vc.name()) >= Level::Collaborator { &mut all_in } else { &mut own_in }.insert(vc.id());
+        }
+        // A user of the whole cluster also keeps their tasks in virtual clusters that were deleted.
+        own_in.extend((self.level("") == Level::User).then_some(VcId::ANY));
+        let shares = self.directory.shares_of(&self.user).filter(|ace| ace.level() >= Level::Collaborator);
+        self.permit(Visible::Some {
+            own_in,
+            all_in,
+            shared: shares.filter_map(|ace| ace.on()[1].parse().ok()).collect(),
+        })
+    }
+}
+
+impl Level {
+    /// For a caller with this level on the task's virtual cluster.
+    pub(in crate::domain) fn clamp_priority(self, priority: i32) -> i32 {
+        if self == Self::Admin { priority.clamp(1, 1000) } else { priority.clamp(100, 200) }
+    }
+}

@@ -1,0 +1,61 @@
+//! What the directory is made of, and the key that each thing has.
+
+use super::table::key;
+use crate::proto::{Ace, Group, Node, Secret, Storage, Template, TemplateScope, Token, User, VirtualCluster};
+
+/// One entry as it is stored.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Row {
+    /// The name of its message.
+    pub kind: String,
+    pub key: String,
+    /// `None` if it was deleted.
+    pub body: Option<Vec<u8>>,
+}
+
+pub trait Entry: prost::Name + Clone {
+    /// Tells it from the others of its kind, and orders lists of them.
+    fn key(&self) -> String;
+}
+
+macro_rules! keys {
+    ($($kind:ty: |$it:ident| $parts:expr;)*) => {$(
+        impl Entry for $kind {
+            fn key(&self) -> String {
+                let $it = self;
+                key(&$parts)
+            }
+        }
+    )*};
+}
+
+keys! {
+    User: |user| [&user.name];
+    Group: |group| [&group.name];
+    Token: |token| [&token.id];
+    Secret: |secret| [&secret.user, &secret.name];
+    Ace: |ace| [ace.on(), ace.who()].concat();
+    VirtualCluster: |vc| [&vc.name];
+    Storage: |storage| [&storage.virtual_cluster, &storage.name];
+    Template: |template| [template.scope().word(), template.holder(), &template.name];
+    // Only listed, never stored.
+    Node: |node| [&node.name];
+}
+
+impl Template {
+    /// The user or the virtual cluster that it belongs to.
+    pub fn holder(&self) -> &str {
+        if self.scope() == TemplateScope::User { &self.put_by } else { &self.virtual_cluster }
+    }
+}
+
+impl TemplateScope {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Unspecified => "",
+            Self::User => "user",
+            Self::VirtualCluster => "virtual cluster",
+            Self::Cluster => "cluster",
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! Everything about teams, in memory: users, groups, tokens, access-control entries, virtual clusters, storages and
+//! templates. It is small beside the tasks, so no check needs the database. A copy shares all that it does not change.
+
+mod entries;
+mod table;
+
+use prost::{Message, Name};
+
+pub use self::entries::{Entry, Row};
+use self::table::Table;
+use super::vc::{Vc, VcId};
+use crate::proto::{Ace, Group, Level, Principal, Scope, Secret, Storage, Template, Token, User, VirtualCluster};
+
+#[derive(Debug, Clone, Default)]
+pub struct Directory {
+    revision: i64,
+    pub(super) users: Table<User>,
+    pub(super) groups: Table<Group>,
+    pub(super) tokens: Table<Token>,
+    pub(super) secrets: Table<Secret>,
+    pub(super) aces: Table<Ace>,
+    pub(super) vcs: Table<Vc>,
+    pub(super) storages: Table<Storage>,
+    pub(super) templates: Table<Template>,
+    /// Groups' names, by member.
+    memberships: Table<String>,
+    /// Entries on the cluster and on virtual clusters, by principal.
+    grants: Table<Ace>,
+    /// Entries on tasks, by principal.
+    shares: Table<Ace>,
+    /// Virtual clusters' names, by uid.
+    vc_names: Table<String>,
+}
+
+impl Directory {
+    /// How many edits it has had.
+    pub fn revision(&self) -> i64 {
+        self.revision
+    }
+
+    /// Takes in a row of edit number `revision`. A damaged row counts as deleted, so it allows nothing.
+    pub fn apply(&mut self, revision: i64, row: &Row) -> Result<(), String> {
+        self.revision = self.revision.max(revision);
+        self.set(row).inspect_err(|_| _ = self.set(&Row { body: None, ..row.clone() }))
+    }
+
+    fn set(&mut self, row: &Row) -> Result<(), String> {
+        match row.kind.as_str() {
+            User::NAME => self.users.set(&row.key, decode(row)?),
+            Token::NAME => self.tokens.set(&row.key, decode(row)?),
+            Secret::NAME => self.secrets.set(&row.key, decode(row)?),
+            Storage::NAME => self.storages.set(&row.key, decode(row)?),
+            Template::NAME => self.templates.set(&row.key, decode(row)?),
+            Group::NAME => self.set_group(&row.key, decode(row)?),
+            Ace::NAME => self.set_ace(&row.key, decode(row)?),
+            VirtualCluster::NAME => {
+                let vc = decode(row)?.map(Vc::parse).transpose().map_err(|error| error.to_string())?;
+                self.set_vc(&row.key, vc);
+            }
+            other => return Err(format!("this version knows no {other}")),
+        }
+        Ok(())
+    }
+
+    fn set_group(&mut self, key: &str, group: Option<Group>) {
+        for (group, stays) in [(self.groups.at(key), false), (group.as_ref(), true)] {
+            for (member, name) in group.iter().flat_map(|group| group.members.iter().map(|user| (user, &group.name))) {
+                self.memberships.set(&table::key(&[member, name]), stays.then(|| name.clone()));
+            }
+        }
+        self.groups.set(key, group);
+    }
+
+    fn set_ace(&mut self, key: &str, ace: Option<Ace>) {
+        if let Some(either) = ace.as_ref().or(self.aces.at(key)) {
+            let ([user, group], [vc, task]) = (either.who(), either.on());
+            let index = if task.is_empty() { &mut self.grants } else { &mut self.shares };
+            index.set(&table::key(&[user, group, vc, task]), ace.clone());
+        }
+        self.aces.set(key, ace);
+    }
+
+    fn set_vc(&mut self, key: &str, vc: Option<Vc>) {
+        for (vc, stays) in [(self.vcs.at(key), false), (vc.as_ref(), true)] {
+            if let Some(vc) = vc {
+                self.vc_names.set(&table::key(&[&vc.id().0.to_string()]), stays.then(|| vc.name().to_owned()));
+            }
+        }
+        self.vcs.set(key, vc);
+    }
+
+    pub fn user(&self, name: &str) -> Option<&User> {
+        self.users.get(&[name])
+    }
+
+    pub fn vc(&self, name: &str) -> Option<&Vc> {
+        self.vcs.get(&[name])
+    }
+
+    /// `None` once it is deleted, even if another has its name.
+    pub fn vc_by_id(&self, id: VcId) -> Option<&Vc> {
+        self.vc(self.vc_names.get(&[&id.0.to_string()])?)
+    }
+
+    pub fn all_vcs(&self) -> impl Iterator<Item = &Vc> {
+        self.vcs.under(&[])
+    }
+
+    pub fn knows_token(&self, id: &str) -> bool {
+        self.tokens.get(&[id]).is_some()
+    }
+
+    pub fn is_shared(&self, task: &str) -> bool {
+        self.aces.under(&["", task]).next().is_some()
+    }
+
+    pub(super) fn groups_of(&self, user: &str) -> impl Iterator<Item = &str> + use<'_> {
+        self.memberships.under(&[user]).map(String::as_str)
+    }
+
+    /// The user and each of their groups, as `Ace::who` gives them.
+    fn principals<'a>(&'a self, user: &'a str) -> impl Iterator<Item = [&'a str; 2]> {
+        [[user, ""]].into_iter().chain(self.groups_of(user).map(|group| ["", group]))
+    }
+
+    pub(super) fn grants_to(&self, principal: [&str; 2]) -> impl Iterator<Item = &Ace> + use<'_> {
+        self.grants.under(&principal)
+    }
+
+    pub(super) fn shares_with(&self, principal: [&str; 2]) -> impl Iterator<Item = &Ace> + use<'_> {
+        self.shares.under(&principal)
+    }
+
+    /// The entries on the cluster and on virtual clusters that reach the user.
+    pub(super) fn grants_of<'a>(&'a self, user: &'a str) -> impl Iterator<Item = &'a Ace> {
+        self.principals(user).flat_map(|principal| self.grants_to(principal))
+    }
+
+    /// The entries on tasks that reach the user. Those that they set themselves do not count, or an owner could
+    /// keep a task after leaving its virtual cluster.
+    pub(super) fn shares_of<'a>(&'a self, user: &'a str) -> impl Iterator<Item = &'a Ace> {
+        self.principals(user).flat_map(|principal| self.shares_with(principal)).filter(move |ace| ace.set_by != user)
+    }
+
+    /// The entry that gives the user most on a virtual cluster, or with `""` on the cluster. Of equals, the widest.
+    pub(super) fn grant<'a>(&'a self, user: &'a str, vc: &str) -> Option<&'a Ace> {
+        let on = |vc| self.principals(user).filter_map(move |[user, group]| self.grants.get(&[user, group, vc, ""]));
+        on(vc).chain(on("")).max_by_key(|ace| ace.level)
+    }
+
+    pub(super) fn share<'a>(&'a self, user: &'a str, task: &str) -> Option<&'a Ace> {
+        let entries = self.principals(user).filter_map(|[user, group]| self.shares.get(&[user, group, "", task]));
+        entries.filter(|ace| ace.set_by != user).max_by_key(|ace| ace.level)
+    }
+
+    pub(super) fn has_cluster_admin(&self) -> bool {
+        let enabled = |user: &str| self.user(user).is_some_and(|user| !user.disabled);
+        self.aces.under(&["", ""]).filter(|ace| ace.level() == Level::Admin).any(|ace| {
+            let [user, group] = ace.who();
+            enabled(user)
+                || self.groups.get(&[group]).is_some_and(|group| group.members.iter().any(|user| enabled(user)))
+        })
+    }
+}
+
+fn decode<M: Message + Default>(row: &Row) -> Result<Option<M>, String> {
+    row.body.as_deref().map(M::decode).transpose().map_err(|error| error.to_string())
+}
+
+impl Ace {
+    /// Its user and its group, of which one is empty.
+    pub fn who(&self) -> [&str; 2] {
+        self.principal.as_ref().map_or(["", ""], |Principal { user, group }| [user, group])
+    }
+
+    /// Its virtual cluster and its task, of which at least one is empty.
+    pub fn on(&self) -> [&str; 2] {
+        self.scope.as_ref().map_or(["", ""], |Scope { virtual_cluster, task_id }| [virtual_cluster, task_id])
+    }
+
+    pub fn principal_words(&self) -> String {
+        match self.who() {
+            [user, ""] => format!("user {user}"),
+            [_, group] => format!("group {group}"),
+        }
+    }
+
+    pub fn scope_words(&self) -> String {
+        match self.on() {
+            ["", ""] => "the cluster".to_owned(),
+            [vc, ""] => format!("virtual cluster {vc}"),
+            [_, task] => format!("task {task}"),
+        }
+    }
+
+    /// Such as `admin for group leads on the cluster`.
+    pub fn words(&self) -> String {
+        format!("{} for {} on {}", self.level().word(), self.principal_words(), self.scope_words())
+    }
+}
+
+impl Level {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Unspecified => "no level",
+            Self::User => "user",
+            Self::Collaborator => "collaborator",
+            Self::Admin => "admin",
+        }
+    }
+
+    pub(super) fn of(ace: Option<&Ace>) -> Self {
+        ace.map_or(Self::Unspecified, Ace::level)
+    }
+}

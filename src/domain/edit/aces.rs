@@ -1,0 +1,55 @@
+//! Setting and deleting access-control entries.
+
+use super::{Editor, within_limit};
+use crate::{
+    domain::{Error, Result, access::TaskHead},
+    proto::{Ace, Level, Scope},
+};
+
+const MAX_PER_TASK: usize = 100;
+
+impl Editor<'_> {
+    /// `task` is the one that the entry's scope names.
+    pub fn set_ace(&mut self, ace: Ace, task: Option<&TaskHead>) -> Result<Ace> {
+        let ace = self.scoped(ace, task).map_err(|error| error.within("ace"))?;
+        if ace.level() == Level::Unspecified {
+            return Err(Error::invalid("ace.level", "give USER, COLLABORATOR or ADMIN"));
+        }
+        match ace.who() {
+            [user, ""] if task.is_some() && user == self.caller.user() => {
+                return Err(Error::invalid("ace.principal.user", "a task cannot be shared with oneself"));
+            }
+            [user, ""] => self.directory.user(user).map(drop).ok_or_else(|| Error::missing("user", user)),
+            [_, group] => self.directory.groups.get(&[group]).map(drop).ok_or_else(|| Error::missing("group", group)),
+        }?;
+        if task.is_some() {
+            let others = self.directory.aces.under(&ace.on()).filter(|other| other.who() != ace.who());
+            within_limit(others.count(), MAX_PER_TASK, "entries on one task")?;
+        }
+        Ok(self.edit.put(Ace { set_by: self.caller.user().to_owned(), set_time: self.edit.timestamp(), ..ace }))
+    }
+
+    /// If `ace` has a level, the entry must have it too.
+    pub fn delete_ace(&mut self, ace: Ace, task: Option<&TaskHead>) -> Result<Ace> {
+        let ace = self.scoped(ace, task)?;
+        let Some(stored) = self.directory.aces.get(&[ace.on(), ace.who()].concat()) else {
+            let (principal, scope) = (ace.principal_words(), ace.scope_words());
+            return Err(Error::NotFound(format!("{principal} has no entry on {scope}")));
+        };
+        if ![0, stored.level].contains(&ace.level) {
+            return Err(Error::refused(format!("the entry has another level: {}", stored.words())));
+        }
+        self.edit.remove([stored]);
+        Ok(stored.clone())
+    }
+
+    /// Checks the caller's right to the scope, and writes a task's id in full.
+    fn scoped(&self, ace: Ace, task: Option<&TaskHead>) -> Result<Ace> {
+        self.caller.administer(ace.on()[0], task, "change who has access to it")?;
+        if ace.who().iter().filter(|name| name.is_empty()).count() != 1 {
+            return Err(Error::invalid("principal", "name either a user or a group"));
+        }
+        let on_task = task.map(|task| Scope { virtual_cluster: String::new(), task_id: task.id.to_string() });
+        Ok(Ace { scope: on_task.or(ace.scope), ..ace })
+    }
+}

@@ -1,0 +1,130 @@
+//! Changes to the directory. Each rule checks the caller's right and then the values, and says which rows follow.
+//! The store runs a rule under its write lock, on the newest directory, so no two edits break an invariant together.
+
+mod aces;
+mod people;
+mod storages;
+mod templates;
+mod tokens;
+mod vcs;
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+
+pub use tokens::is_token_id;
+
+use super::{
+    Error, Result,
+    access::Caller,
+    directory::{Directory, Entry, Row},
+    vc::{DEFAULT_VC, VcId},
+};
+use crate::proto::{Ace, Level, Principal, Token, Toleration, User, VirtualCluster};
+
+/// The user that the first start creates.
+pub const ADMIN: &str = "admin";
+/// Stands for whoever has the database, in entries and audit records. No user can have this name.
+pub const OPERATOR: &str = "(operator)";
+
+/// The rows of one edit. Only the rules in this module can add to them.
+pub struct Edit {
+    /// As it was before the edit.
+    directory: Arc<Directory>,
+    now: Timestamp,
+    rows: Vec<Row>,
+    retired: Option<VcId>,
+}
+
+impl Edit {
+    pub fn new(directory: Arc<Directory>, now: Timestamp) -> Self {
+        Self { directory, now, rows: Vec::new(), retired: None }
+    }
+
+    pub fn directory(&self) -> &Arc<Directory> {
+        &self.directory
+    }
+
+    /// A virtual cluster that the edit deletes, and that so must have no active task.
+    pub fn retired(&self) -> Option<VcId> {
+        self.retired
+    }
+
+    fn put<E: Entry>(&mut self, entry: E) -> E {
+        self.rows.push(Row { kind: E::NAME.into(), key: entry.key(), body: Some(entry.encode_to_vec()) });
+        entry
+    }
+
+    fn remove<'a, E: Entry + 'a>(&mut self, entries: impl IntoIterator<Item = &'a E>) {
+        self.rows.extend(entries.into_iter().map(|entry| Row { kind: E::NAME.into(), key: entry.key(), body: None }));
+    }
+
+    fn timestamp(&self) -> Option<prost_types::Timestamp> {
+        Some(super::time::to_proto(self.now))
+    }
+
+    /// The rows, and the directory that they lead to.
+    pub fn finish(self) -> Result<(Vec<Row>, Directory)> {
+        let mut after = Directory::clone(&self.directory);
+        for row in &self.rows {
+            after.apply(self.directory.revision() + 1, row).map_err(Error::Internal)?;
+        }
+        if self.directory.has_cluster_admin() && !after.has_cluster_admin() {
+            return Err(Error::refused("that would leave no cluster admin; make another first"));
+        }
+        Ok((self.rows, after))
+    }
+
+    /// For the operator: makes `user` an enabled cluster admin with this token. An empty directory also gets the
+    /// virtual cluster `default`.
+    pub fn enthrone(&mut self, user: &str, token_id: String, note: &str) -> Result<()> {
+        let known = self.directory.user(user).cloned();
+        self.put(people::checked(User { name: user.to_owned(), disabled: false, ..known.unwrap_or_default() })?);
+        if Level::of(self.directory.grant(user, "")) < Level::Admin {
+            let principal = Some(Principal { user: user.to_owned(), group: String::new() });
+            let (level, set_by, set_time) = (Level::Admin.into(), OPERATOR.into(), self.timestamp());
+            self.put(Ace { principal, scope: None, level, set_by, set_time });
+        }
+        let (user, note, create_time) = (user.to_owned(), note.to_owned(), self.timestamp());
+        self.put(Token { id: token_id, user, note, create_time, expire_time: None });
+        if self.directory.revision() == 0 {
+            self.put(VirtualCluster {
+                name: DEFAULT_VC.into(),
+                uid: 1,
+                allowed_tolerations: vec![Toleration { operator: Some("Exists".into()), ..Toleration::default() }],
+                allow_pod_affinity: true,
+                ..VirtualCluster::default()
+            });
+        }
+        Ok(())
+    }
+
+    /// For the server, once the task is deleted.
+    pub fn unshare(&mut self, task: &str) {
+        self.remove(self.directory.clone().aces.under(&["", task]));
+    }
+}
+
+/// An edit that a caller asks for.
+pub struct Editor<'a> {
+    caller: &'a Caller,
+    /// The caller's, and the edit's.
+    directory: &'a Directory,
+    edit: &'a mut Edit,
+}
+
+impl<'a> Editor<'a> {
+    /// Runs `rule` for the caller as the edit's directory knows them.
+    pub fn run<T>(caller: &Caller, edit: &mut Edit, rule: impl FnOnce(&mut Editor) -> Result<T>) -> Result<T> {
+        let caller = caller.renewed(edit.directory.clone(), edit.now)?;
+        rule(&mut Editor { caller: &caller, directory: caller.directory(), edit })
+    }
+}
+
+fn within_limit(count: usize, limit: usize, what: &str) -> Result<()> {
+    if count < limit { Ok(()) } else { Err(Error::Exhausted(format!("the limit of {limit} {what} is reached"))) }
+}
+
+fn unless_taken<T>(existing: Option<T>, what: &str, name: &str) -> Result<()> {
+    existing.map_or(Ok(()), |_| Err(Error::AlreadyExists(format!("there is already a {what} {name}"))))
+}

@@ -1,0 +1,81 @@
+//! Users and groups.
+
+use std::collections::BTreeSet;
+
+use prost_types::FieldMask;
+
+use super::{Editor, OPERATOR, unless_taken};
+use crate::{
+    domain::{
+        Error, Result,
+        error::{AtField, require},
+        overlay, path, quoted,
+        spec::check_line,
+    },
+    proto::{Group, User},
+};
+
+const MAX_MEMBERS: usize = 10_000;
+
+fn check_name(name: &str) -> Result<()> {
+    require(!name.is_empty(), || "is empty".into()).at("name")?;
+    require(name.trim() == name, || format!("{} starts or ends with a space", quoted(name))).at("name")?;
+    require(name != OPERATOR, || "stands for whoever has the database".into()).at("name")?;
+    check_line(name, 256).at("name")
+}
+
+/// With its home filled in.
+pub(super) fn checked(user: User) -> Result<User> {
+    check_name(&user.name)?;
+    for (field, id) in [("uid", user.uid), ("gid", user.gid)] {
+        let fits = id.is_none_or(|id| (0..=i32::MAX.into()).contains(&id));
+        require(fits, || format!("must be from 0 to {}", i32::MAX)).at(field)?;
+    }
+    Ok(User { home: path::home_of(&user.name), ..user })
+}
+
+impl Editor<'_> {
+    pub fn create_user(&mut self, user: User) -> Result<User> {
+        self.caller.be_cluster_admin("create users")?;
+        let user = checked(user).map_err(|error| error.within("user"))?;
+        unless_taken(self.directory.user(&user.name), "user", &user.name)?;
+        Ok(self.edit.put(user))
+    }
+
+    pub fn update_user(&mut self, given: &User, mask: Option<FieldMask>) -> Result<User> {
+        self.caller.be_cluster_admin("change users")?;
+        let stored = self.directory.user(&given.name).ok_or_else(|| Error::missing("user", &given.name))?;
+        Ok(self.edit.put(checked(overlay::update(stored, given, mask)?).map_err(|error| error.within("user"))?))
+    }
+
+    pub fn create_group(&mut self, Group { name, members }: Group) -> Result<Group> {
+        self.caller.be_cluster_admin("create groups")?;
+        check_name(&name).map_err(|error| error.within("group"))?;
+        unless_taken(self.directory.groups.get(&[&name]), "group", &name)?;
+        self.put_members(&Group { name, members: Vec::new() }, &members, &[])
+    }
+
+    pub fn change_members(&mut self, group: &str, add: &[String], remove: &[String]) -> Result<Group> {
+        self.put_members(self.caller.group(group)?, add, remove)
+    }
+
+    fn put_members(&mut self, group: &Group, add: &[String], remove: &[String]) -> Result<Group> {
+        // A mistyped name must not look like a removal that worked.
+        if let Some(unknown) = add.iter().chain(remove).find(|user| self.directory.user(user).is_none()) {
+            return Err(Error::missing("user", unknown));
+        }
+        let members: BTreeSet<_> = group.members.iter().chain(add).collect();
+        let members: Vec<_> = members.difference(&remove.iter().collect()).map(|&user| user.clone()).collect();
+        if members.len() > MAX_MEMBERS {
+            return Err(Error::Exhausted(format!("a group has at most {MAX_MEMBERS} members")));
+        }
+        Ok(self.edit.put(Group { name: group.name.clone(), members }))
+    }
+
+    /// Its entries go too, or a new group of that name would inherit them.
+    pub fn delete_group(&mut self, name: &str) -> Result<()> {
+        self.edit.remove([self.caller.group(name)?]);
+        self.edit.remove(self.directory.grants_to(["", name]).chain(self.directory.shares_with(["", name])));
+        Ok(())
+    }
+}

@@ -1,0 +1,88 @@
+//! Tokens, and the names of personal secrets.
+
+use std::time::Duration;
+
+use super::{Editor, within_limit};
+use crate::{
+    domain::{
+        Error, Result,
+        access::Caller,
+        error::{AtField, require},
+        quoted,
+        spec::{check_argument, check_line, check_word},
+        time,
+    },
+    proto::{CreateTokenRequest, Level, Secret, Token},
+};
+
+const MAX_TOKENS: usize = 1000;
+const MAX_SECRETS: usize = 100;
+const MAX_SECRET_BYTES: usize = 64 << 10;
+
+impl Editor<'_> {
+    /// Also forgets the user's expired tokens.
+    pub fn create_token(&mut self, request: &CreateTokenRequest, id: String) -> Result<Token> {
+        let (user, now) = (self.caller.self_or_admin(&request.user, "make tokens for others")?, self.edit.now);
+        check_line(&request.note, 256).at("note")?;
+        let lifetime = Some(request.lifetime.as_str()).filter(|text| !text.is_empty());
+        let lifetime = lifetime.map(time::duration).transpose().at("lifetime")?;
+        require(lifetime != Some(Duration::ZERO), || "must be more than 0; leave it out for no end".into())
+            .at("lifetime")?;
+        // Otherwise whoever holds a token could outlast its expiry.
+        let latest = self.caller.expiry().filter(|_| user == self.caller.user());
+        let end = lifetime.map(|lifetime| time::after(now, lifetime)).into_iter().chain(latest).min();
+
+        let has_expired = |token: &&Token| time::from_proto(token.expire_time).is_some_and(|end| end <= now);
+        let (expired, valid): (Vec<_>, Vec<_>) = self.caller.tokens(user)?.partition(has_expired);
+        within_limit(valid.len(), MAX_TOKENS, "tokens for one user")?;
+        self.edit.remove(expired);
+        let (user, note, create_time) = (user.to_owned(), request.note.clone(), self.edit.timestamp());
+        Ok(self.edit.put(Token { id, user, note, create_time, expire_time: end.map(time::to_proto) }))
+    }
+
+    pub fn revoke_token(&mut self, id: &str) -> Result<Token> {
+        let prefix = id.trim().to_lowercase();
+        // The text is not repeated, since it may be a token itself.
+        require(is_token_id(&prefix), || "is not a token's id, or its first four or more characters".into())
+            .at("id")?;
+        let is_admin = self.caller.level("") == Level::Admin;
+        let mut found = self.directory.tokens.starting(prefix.clone());
+        let mut next = || found.find(|token| is_admin || token.user == self.caller.user());
+        let token = next().ok_or_else(|| Error::missing("token", &prefix))?;
+        require(next().is_none(), || format!("several tokens start with {prefix}; give more of the id")).at("id")?;
+        self.edit.remove([token]);
+        Ok(token.clone())
+    }
+
+    /// The launcher has the value by now.
+    pub fn name_secret(&mut self, name: &str) -> Result<Secret> {
+        self.caller.check_secret(name, "-")?;
+        let (name, user) = (name.to_owned(), self.caller.user().to_owned());
+        Ok(self.edit.put(Secret { name, user, update_time: self.edit.timestamp() }))
+    }
+
+    pub fn delete_secret(&mut self, name: &str) -> Result<()> {
+        self.edit.remove([self.caller.secret(name)?]);
+        Ok(())
+    }
+}
+
+pub fn is_token_id(text: &str) -> bool {
+    (4..=64).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+impl Caller {
+    pub fn secret(&self, name: &str) -> Result<&Secret> {
+        let missing = || Error::NotFound(format!("you have no secret {}", quoted(name)));
+        self.directory().secrets.get(&[self.user(), name]).ok_or_else(missing)
+    }
+
+    /// No message quotes the value.
+    pub fn check_secret(&self, name: &str, value: &str) -> Result<()> {
+        check_word(name).at("name")?;
+        require(!value.is_empty(), || "is empty".into()).at("value")?;
+        require(value.len() <= MAX_SECRET_BYTES, || "is longer than the limit of 64Ki".into()).at("value")?;
+        check_argument(value, 0).at("value")?;
+        within_limit(self.secrets().filter(|secret| secret.name != name).count(), MAX_SECRETS, "personal secrets")
+    }
+}

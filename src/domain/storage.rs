@@ -1,0 +1,153 @@
+//! What a storage points at.
+
+use super::{
+    Error, Result,
+    directory::Directory,
+    error::{AtField, require},
+    path::{self, within},
+    spec::{check_dns_label, check_dns_name, check_line, check_tags},
+    vc::Vc,
+};
+use crate::proto::{Storage, StorageType};
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Location {
+    /// Always a whole claim: the kubelet keeps symlinks inside a volume, but not inside a part of one.
+    Claim(String),
+    Nfs {
+        server: String,
+        path: String,
+    },
+    HostPath(String),
+    Bucket {
+        kind: StorageType,
+        url: String,
+    },
+}
+
+impl Location {
+    pub fn of(storage: &Storage) -> Result<Self> {
+        Self::parse(&storage.url).at("url")
+    }
+
+    fn parse(url: &str) -> Result<Self, String> {
+        check_line(url, 1024)?;
+        let (scheme, rest) = url.split_once("://").unwrap_or((if url.starts_with('/') { "file" } else { "" }, url));
+        let (host, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+        let bucket = |kind, scheme: &str| {
+            let plain = !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+            require(plain, || "has no bucket's name after `://`; credentials belong in a Secret".into())?;
+            Ok(Self::Bucket { kind, url: format!("{scheme}://{}", rest.trim_end_matches('/')) })
+        };
+        match scheme.to_ascii_lowercase().as_str() {
+            "pvc" if path.len() > 1 => Err("a storage is a whole claim; a mount's `sub_path` picks a folder".into()),
+            "pvc" => check_dns_name(host).map(|()| Self::Claim(host.to_owned())),
+            "nfs" => {
+                // `mount` writes SERVER:/PATH.
+                let server = host.trim_end_matches(':').to_ascii_lowercase();
+                let address = server.trim_matches(['[', ']']);
+                address.parse::<core::net::IpAddr>().map(drop).or_else(|_| check_dns_name(&server))?;
+                let path = path::absolute(if path.is_empty() { "/" } else { path })?;
+                Ok(Self::Nfs { server: address.to_owned(), path })
+            }
+            "file" => path::absolute(rest).map(Self::HostPath),
+            "s3" => bucket(StorageType::S3, "s3"),
+            "gs" => bucket(StorageType::Gcs, "gs"),
+            _ => Err("write pvc://CLAIM, nfs://SERVER/PATH, file:///PATH, s3://BUCKET or gs://BUCKET".into()),
+        }
+    }
+
+    pub fn kind(&self) -> StorageType {
+        match self {
+            Self::Claim(_) => StorageType::Pvc,
+            Self::Nfs { .. } => StorageType::Nfs,
+            Self::HostPath(_) => StorageType::HostPath,
+            Self::Bucket { kind, .. } => *kind,
+        }
+    }
+}
+
+impl Storage {
+    /// Without a URL that is refused, since that may be for having a password in it.
+    pub fn for_the_log(&self) -> Self {
+        Self { url: Location::of(self).map(|_| self.url.clone()).unwrap_or_default(), ..self.clone() }
+    }
+}
+
+impl StorageType {
+    pub fn word(self) -> &'static str {
+        self.as_str_name().trim_start_matches("STORAGE_TYPE_")
+    }
+}
+
+/// With its type and its mount path filled in.
+pub fn checked(mut storage: Storage) -> Result<Storage> {
+    check_dns_label(&storage.name).at("name")?;
+    let location = Location::of(&storage)?;
+    let kind = location.kind();
+    require([0, kind.into()].contains(&storage.r#type), || format!("the URL is of type {}", kind.word())).at("type")?;
+    storage.set_type(kind);
+    match location {
+        _ if storage.secret.is_empty() => {}
+        Location::Bucket { .. } => check_dns_name(&storage.secret).at("secret")?,
+        _ => return Err(Error::invalid("secret", "only S3 and GCS take one")),
+    }
+    check_tags("metadata", &storage.metadata)?;
+    if storage.mount_path.is_empty() {
+        storage.mount_path = format!("/mnt/{}", storage.name);
+    }
+    storage.mount_path = path::mount_point(&storage.mount_path).at("mount_path")?;
+    Ok(storage)
+}
+
+impl Vc {
+    /// Whether a location of this virtual cluster and one of `other` share files, as far as their URLs tell.
+    pub(super) fn overlap(&self, ours: &Location, other: &Vc, theirs: &Location) -> bool {
+        let nested = |a: &str, b: &str| within(a, b).or(within(b, a)).is_some();
+        match (ours, theirs) {
+            (Location::Claim(a), Location::Claim(b)) => {
+                // An empty namespace is the server's, which could be any.
+                let namespaces = [self, other].map(|vc| vc.message().namespace.as_str());
+                a == b && (namespaces[0] == namespaces[1] || namespaces.contains(&""))
+            }
+            (Location::Nfs { server, path }, Location::Nfs { server: other_server, path: other_path }) => {
+                server == other_server && nested(path, other_path)
+            }
+            (Location::HostPath(a), Location::HostPath(b)) => nested(a, b),
+            _ => false,
+        }
+    }
+}
+
+impl Directory {
+    /// Every place that holds users' homes.
+    pub(super) fn homes(&self) -> impl Iterator<Item = (&Vc, Location)> {
+        self.all_vcs().filter(|vc| !vc.message().home_storage.is_empty()).filter_map(|vc| {
+            Some((vc, Location::of(self.storages.get(&[vc.name(), &vc.message().home_storage])?).ok()?))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn urls_read_as_people_write_them() {
+        let nfs = |server: &str| Location::Nfs { server: server.into(), path: "/export/a".into() };
+        for (url, location) in [
+            ("pvc://homes/", Location::Claim("homes".into())),
+            ("nfs://Files.example.com/export//a/", nfs("files.example.com")),
+            ("nfs://10.0.0.2:/export/a", nfs("10.0.0.2")),
+            ("nfs://[fd00::2]/export/a", nfs("fd00::2")),
+            ("file:///srv/a b", Location::HostPath("/srv/a b".into())),
+            ("/srv/", Location::HostPath("/srv".into())),
+            ("S3://bucket/a/", Location::Bucket { kind: StorageType::S3, url: "s3://bucket/a".into() }),
+        ] {
+            assert_eq!(Location::parse(url), Ok(location));
+        }
+        for url in ["", "homes", "pvc://", "pvc://a/b", "nfs:///a", "file://srv", "/a/../b", "s3://k:s@b", "http://a"] {
+            assert!(Location::parse(url).is_err(), "{url}");
+        }
+    }
+}

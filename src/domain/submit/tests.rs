@@ -1,0 +1,227 @@
+use serde_json::{Value, json};
+
+use super::*;
+use crate::domain::fixtures::{NOW, Teams, message};
+
+/// `ana` and `al` are users of `vision`, and `lead` is its admin.
+fn vision(settings: Value) -> Teams {
+    let mut teams = Teams::default();
+    teams.add_vc(json!({"name": "vision"}));
+    for (name, url) in [("homes", "/srv/homes"), ("sets", "/srv/sets"), ("scratch", "pvc://scratch")] {
+        teams.add_storage("vision", name, url);
+    }
+    for (user, level) in [("ana", "USER"), ("al", "USER"), ("lead", "ADMIN")] {
+        teams.grant(user, level, "vision");
+    }
+    let mut vc = settings;
+    vc["name"] = json!("vision");
+    teams.update_vc(vc).unwrap();
+    teams
+}
+
+fn resolve(teams: &Teams, user: &str, mut fields: Value) -> Result<NewTask> {
+    if fields.get("template").is_none() {
+        fields["script"] = json!("true");
+    }
+    let proposal = Proposal { id: None, kind: TaskKind::Job, sent: &message(fields), image: Some("helper"), now: NOW };
+    teams.caller(user).may_submit(&proposal).map(|permit| permit.subject().clone())
+}
+
+fn spec(teams: &Teams, user: &str, fields: Value) -> TaskSpec {
+    resolve(teams, user, fields).unwrap().spec.message().clone()
+}
+
+#[track_caller]
+fn refused(outcome: Result<impl std::fmt::Debug>, code: &str, words: &str) {
+    let error = outcome.unwrap_err();
+    assert!(error.code() == code && error.to_string().contains(words), "{error:?}");
+}
+
+fn put(teams: &mut Teams, user: &str, scope: &str, spec: Value) {
+    let template = message(json!({"name": "t", "scope": format!("TEMPLATE_SCOPE_{scope}"), "spec": spec}));
+    teams.edit(user, |editor| editor.put_template(template)).unwrap();
+}
+
+#[test]
+fn the_request_overrides_the_template_which_overrides_the_defaults() {
+    let defaults = json!({
+        "image": "base", "env": {"A": "vc", "B": "vc", "C": "vc"}, "resources": {"cpu": "1", "memory": "1Gi"},
+        "maxRunTime": "1h", "mounts": [{"storage": "scratch"}, {"storage": "sets", "path": "/in"}],
+    });
+    let mut teams = vision(json!({"defaults": {"job": defaults}, "secrets": ["wandb"]}));
+    let template = json!({
+        "command": ["python", "train.py"], "env": {"B": "template", "C": "template"}, "secretEnv": {"D": "wandb/key"},
+        "resources": {"cpu": "2", "gpus": 4}, "preemptible": true, "mounts": [{"storage": "sets", "path": "/mnt/scratch/"}],
+    });
+    put(&mut teams, "lead", "VIRTUAL_CLUSTER", template);
+    let request = json!({
+        "template": "t", "script": "ls", "env": {"C": "request", "D": "plain"}, "resources": {"gpus": 0},
+        "preemptible": false, "mounts": [{"storage": "scratch", "path": "//in", "readOnly": true}],
+    });
+    let expected = json!({
+        "name": "script", "template": "t", "virtualCluster": "vision", "script": "ls", "image": "base",
+        "env": {"A": "vc", "B": "template", "C": "request", "D": "plain"},
+        "resources": {"cpu": "2", "memory": "1Gi", "gpus": 0}, "preemptible": false, "priority": 100,
+        "mounts": [{"storage": "scratch", "path": "/in", "readOnly": true}, {"storage": "sets", "path": "/mnt/scratch"}],
+        "maxRunTime": "1h", "gracePeriod": "30s", "maxRetries": 0,
+    });
+    assert_eq!(spec(&teams, "ana", request), message(expected));
+    assert_eq!(spec(&teams, "ana", json!({"template": "t", "command": ["ls"]})).command, ["ls"]);
+}
+
+#[test]
+fn a_templates_name_resolves_user_first_then_virtual_cluster_then_cluster() {
+    let mut teams = vision(json!({}));
+    refused(
+        resolve(&teams, "ana", json!({"template": "t"})),
+        "INVALID_ARGUMENT",
+        "spec.template: there is no template",
+    );
+    for (user, scope) in [("admin", "CLUSTER"), ("lead", "VIRTUAL_CLUSTER"), ("ana", "USER")] {
+        put(&mut teams, user, scope, json!({"script": scope}));
+        assert_eq!(spec(&teams, "ana", json!({"template": "t"})).script(), scope);
+    }
+    assert_eq!(spec(&teams, "al", json!({"template": "t"})).script(), "VIRTUAL_CLUSTER");
+}
+
+#[test]
+fn a_template_grants_nothing_that_its_user_could_not_ask_for() {
+    let mut teams = vision(json!({"homeStorage": "homes", "maximums": {"gpus": 2}, "secrets": ["wandb"]}));
+    let term = json!({"topologyKey": "zone", "labelSelector": {}});
+    let apart = json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}});
+    for (mut fields, code, words) in [
+        (json!({"resources": {"gpus": 3}}), "INVALID_ARGUMENT", "3 is more than the maximum of 2 in vision"),
+        (json!({"tolerations": [{"operator": "Exists"}]}), "PERMISSION_DENIED", "tolerating every taint"),
+        (json!({"affinity": apart}), "PERMISSION_DENIED", "pod affinity is not allowed"),
+        (json!({"secretEnv": {"K": "database/password"}}), "PERMISSION_DENIED", "Secret database is not allowed"),
+        (json!({"secretEnv": {"K": "hf"}}), "INVALID_ARGUMENT", "ana has no personal secret"),
+        (json!({"mounts": [{"storage": "homes"}]}), "PERMISSION_DENIED", "holds users' homes"),
+        (json!({"mounts": [{"storage": "set"}]}), "INVALID_ARGUMENT", "it has homes, scratch, sets"),
+    ] {
+        refused(resolve(&teams, "ana", fields.clone()), code, words);
+        fields["script"] = json!("true");
+        put(&mut teams, "admin", "CLUSTER", fields);
+        refused(resolve(&teams, "ana", json!({"template": "t"})), code, words);
+    }
+    put(&mut teams, "admin", "CLUSTER", json!({"script": "true", "priority": 900, "workPath": "al/x"}));
+    let spec = spec(&teams, "ana", json!({"template": "t"}));
+    assert_eq!((spec.priority(), spec.work_path()), (200, "ana/al/x"));
+    put(&mut teams, "ana", "USER", json!({"script": "true", "virtualCluster": "default"}));
+    refused(resolve(&teams, "ana", json!({"template": "t"})), "PERMISSION_DENIED", "not a user of");
+}
+
+#[test]
+fn a_user_with_one_virtual_cluster_need_not_name_it() {
+    let mut teams = vision(json!({}));
+    let vc_of =
+        |teams: &Teams, user| resolve(teams, user, json!({})).map(|task| task.spec.message().virtual_cluster.clone());
+    assert_eq!((vc_of(&teams, "ana"), vc_of(&teams, "admin")), (Ok(Some("vision".into())), Ok(Some("default".into()))));
+    teams.add_vc(json!({"name": "speech"}));
+    teams.grant("ana", "USER", "speech");
+    refused(
+        vc_of(&teams, "ana"),
+        "INVALID_ARGUMENT",
+        "spec.virtual_cluster: name one (--vc); yours include speech, vision",
+    );
+    teams.edit("admin", |editor| editor.create_user(message(json!({"name": "new"})))).unwrap();
+    refused(vc_of(&teams, "new"), "PERMISSION_DENIED", "a user of no virtual cluster");
+}
+
+#[test]
+fn priorities_are_brought_into_the_callers_range() {
+    let teams = vision(json!({}));
+    let in_effect =
+        |user| [i32::MIN, 1, 150, 201, i32::MAX].map(|asked| spec(&teams, user, json!({"priority": asked})).priority());
+    assert_eq!((in_effect("ana"), in_effect("lead")), ([100, 100, 150, 200, 200], [1, 1, 150, 201, 1000]));
+}
+
+#[test]
+fn maximums_and_quotas_refuse_with_both_numbers() {
+    let maximums = json!({"cpu": "8", "memory": "32Gi", "runTime": "2d"});
+    let teams = vision(json!({"maximums": maximums, "quota": {"gpus": {"a100": 4, "t4": 2}, "memory": "16Gi"}}));
+    assert_eq!(spec(&teams, "ana", json!({})).max_run_time(), "2d");
+    for (fields, code, words) in [
+        (json!({"resources": {"cpu": "8.5"}}), "INVALID_ARGUMENT", "resources.cpu: 8.5 is more than the maximum of 8"),
+        (json!({"resources": {"memory": "1Ti"}}), "INVALID_ARGUMENT", "1Ti is more than the maximum of 32Gi"),
+        (json!({"maxRunTime": "49h"}), "INVALID_ARGUMENT", "49h is more than the maximum of 48h"),
+        (
+            json!({"resources": {"gpus": 5}}),
+            "FAILED_PRECONDITION",
+            "needs 5 GPUs, and its virtual cluster's quota is 4 GPUs of type a100",
+        ),
+        (json!({"resources": {"gpus": 3, "gpuType": "t4"}}), "FAILED_PRECONDITION", "quota is 2 GPUs of type t4"),
+        (json!({"resources": {"memory": "20Gi"}}), "FAILED_PRECONDITION", "quota is 16Gi of memory"),
+    ] {
+        refused(resolve(&teams, "ana", fields), code, words);
+    }
+    resolve(&teams, "ana", json!({"resources": {"gpus": 5}, "preemptible": true})).unwrap();
+}
+
+#[test]
+fn the_default_virtual_cluster_restricts_nothing() {
+    let near = json!({"podAffinity": {}});
+    let fields = json!({"resources": {"gpus": 4096}, "tolerations": [{"operator": "Exists"}], "affinity": near});
+    assert_eq!(resolve(&Teams::default(), "admin", fields).unwrap().demand.need.gpus, 4096);
+}
+
+#[test]
+fn a6_job_and_work_folders_always_lie_in_the_owners_home() {
+    let teams = vision(json!({"homeStorage": "homes", "dataStorage": "sets"}));
+    let paths = |fields| {
+        let spec = spec(&teams, "al", fields);
+        [spec.job_path, spec.work_path, spec.data_path].map(Option::unwrap)
+    };
+    assert_eq!(paths(json!({})), ["al/jobs/270115/{id}", "al", "."]);
+    assert_eq!(
+        paths(json!({"jobPath": "alice/x", "workPath": r"al\a..b", "dataPath": r"a\b/"})),
+        ["al/alice/x", "al/a..b", "a/b"]
+    );
+    for field in ["job_path", "work_path", "data_path"] {
+        for (path, words) in
+            [("/al", "is absolute"), (r"\al", "is absolute"), ("al/../alice", "`..`"), (r"..\alice", "`..`")]
+        {
+            refused(resolve(&teams, "al", json!({field: path})), "INVALID_ARGUMENT", words);
+        }
+        refused(resolve(&vision(json!({})), "al", json!({field: "x"})), "INVALID_ARGUMENT", "vision has no");
+    }
+    let mounted_at = |path| resolve(&teams, "al", json!({"mounts": [{"storage": "scratch", "path": path}]}));
+    mounted_at("/data2/logs").unwrap();
+    refused(mounted_at("/data/logs"), "INVALID_ARGUMENT", "/data is one of the job folders");
+}
+
+#[test]
+fn no_storage_of_any_team_leads_into_the_homes() {
+    let mut teams = vision(json!({"homeStorage": "homes"}));
+    teams.add_vc(json!({"name": "speech"}));
+    teams.grant("ben", "USER", "speech");
+    for (name, url, leads_there) in [
+        ("same", "file:///srv//homes/", true),
+        ("around", "/srv", true),
+        ("inside", "/srv/homes/ana", true),
+        ("beside", "/srv/homes2", false),
+    ] {
+        teams.add_storage("speech", name, url);
+        assert_eq!(resolve(&teams, "ben", json!({"mounts": [{"storage": name}]})).is_err(), leads_there, "{name}");
+        assert_eq!(teams.update_vc(json!({"name": "speech", "dataStorage": name})).is_err(), leads_there, "{name}");
+    }
+    refused(
+        teams.update_vc(json!({"name": "speech", "homeStorage": "inside"})),
+        "INVALID_ARGUMENT",
+        "inside or around",
+    );
+    teams.update_vc(json!({"name": "speech", "homeStorage": "same"})).unwrap();
+}
+
+#[test]
+fn buckets_of_one_kind_must_share_their_credentials() {
+    let mut teams = vision(json!({}));
+    for (name, url, secret) in
+        [("a", "s3://a", "one"), ("b", "s3://b", "one"), ("c", "s3://c", "two"), ("g", "gs://g", "two")]
+    {
+        let storage = message(json!({"name": name, "virtualCluster": "vision", "url": url, "secret": secret}));
+        teams.edit("admin", |editor| editor.create_storage(storage)).unwrap();
+    }
+    let with = |names: [&str; 3]| resolve(&teams, "ana", json!({"mounts": names.map(|name| json!({"storage": name}))}));
+    with(["a", "b", "g"]).unwrap();
+    refused(with(["a", "g", "c"]), "INVALID_ARGUMENT", "mounts[2].storage: a and c need different credentials");
+}

@@ -1,0 +1,161 @@
+//! What a task is given beside its program: folders, storages and secrets. Whether its owner may have them is checked
+//! when it is submitted, and again before each attempt.
+
+use std::collections::BTreeMap;
+
+use super::{
+    Error, Result,
+    directory::Directory,
+    error::{AtField, require},
+    path::{DATA_DIR, JOB_DIR, RelativePath, WORK_DIR, within},
+    quoted,
+    spec::{Mount, SecretSource, Spec},
+    storage::Location,
+    vc::Vc,
+};
+use crate::proto::{Level, Storage, TaskKind, User};
+
+#[derive(Debug, Clone, Default)]
+pub struct Supplies {
+    pub home: Option<Home>,
+    /// The spec's mounts, and the data folder.
+    pub volumes: Vec<Volume>,
+    /// By the name of the variable.
+    pub secrets: BTreeMap<String, SecretSource>,
+}
+
+/// The owner's folder on the home storage. Only this may be mounted: they can put a symlink at any path inside it.
+#[derive(Debug, Clone)]
+pub struct Home {
+    pub storage: String,
+    pub location: Location,
+    pub folder: String,
+    /// These two start inside `folder`.
+    pub job: RelativePath,
+    pub work: RelativePath,
+}
+
+#[derive(Debug, Clone)]
+pub struct Volume {
+    pub storage: String,
+    pub location: Location,
+    /// For a bucket, the Kubernetes Secret with its credentials. May be empty.
+    pub secret: String,
+    pub sub_path: RelativePath,
+    pub path: String,
+    pub read_only: bool,
+    /// Tells the task where it is.
+    pub variable: String,
+}
+
+pub const JOB_VARIABLE: &str = "YARD_JOB_DIR";
+pub const WORK_VARIABLE: &str = "YARD_WORK_DIR";
+const DATA_VARIABLE: &str = "YARD_DATA_DIR";
+
+pub fn storage_variable(storage: &str) -> String {
+    format!("YARD_STORAGE_{}", storage.to_ascii_uppercase().replace('-', "_"))
+}
+
+/// The task's virtual cluster and its owner, while the one is a user of the other.
+pub fn standing<'a>(directory: &'a Directory, vc: &str, owner: &str) -> Result<(&'a Vc, &'a User)> {
+    let user = directory.user(owner).filter(|user| !user.disabled);
+    let user = user.ok_or_else(|| Error::Denied(format!("its owner {owner} is disabled")))?;
+    let found = directory.vc(vc).filter(|_| Level::of(directory.grant(owner, vc)) >= Level::User);
+    Ok((found.ok_or_else(|| Error::Denied(format!("its owner {owner} is no longer a user of {vc}")))?, user))
+}
+
+impl Supplies {
+    pub fn of(directory: &Directory, vc: &Vc, owner: &User, kind: TaskKind, spec: &Spec) -> Result<Self> {
+        vc.check_placement(kind, spec.message())?;
+        let mut supplies = Self { home: home(directory, vc, owner, spec)?, ..Self::default() };
+        let mut taken = if supplies.home.is_some() { vec![JOB_DIR, WORK_DIR] } else { Vec::new() };
+        if let Some(sub_path) = spec.folders().data.clone() {
+            let storage = vc_storage(directory, vc, &vc.message().data_storage, "data").at("data_path")?;
+            let mount =
+                Mount { storage: storage.name.clone(), path: Some(DATA_DIR.into()), sub_path, read_only: false };
+            supplies.volumes.push(Volume { variable: DATA_VARIABLE.into(), ..volume(directory, vc, &mount)? });
+            taken.push(DATA_DIR);
+        }
+        for (index, mount) in spec.mounts().iter().enumerate() {
+            let volume = volume(directory, vc, mount).and_then(|volume| supplies.check_beside(volume, &taken));
+            supplies.volumes.push(volume.map_err(|error| error.within(&format!("mounts[{index}]")))?);
+        }
+        for (variable, source) in spec.secrets() {
+            check_secret(directory, vc, owner, variable, source)?;
+        }
+        Ok(Self { secrets: spec.secrets().clone(), ..supplies })
+    }
+
+    fn check_beside(&self, volume: Volume, taken: &[&str]) -> Result<Volume> {
+        if let Some(folder) = taken.iter().find(|folder| within(&volume.path, folder).is_some()) {
+            return Err(Error::invalid("path", format!("{folder} is one of the job folders; mount it elsewhere")));
+        }
+        // A program finds one set of credentials for each kind of store.
+        let clash = |other: &&Volume| other.location.kind() == volume.location.kind() && other.secret != volume.secret;
+        match self.volumes.iter().find(clash) {
+            Some(other) => {
+                let problem = format!("{} and {} need different credentials; use one", other.storage, volume.storage);
+                Err(Error::invalid("storage", problem))
+            }
+            None => Ok(volume),
+        }
+    }
+}
+
+fn vc_storage<'a>(directory: &'a Directory, vc: &Vc, name: &str, role: &str) -> Result<&'a Storage, String> {
+    directory
+        .storages
+        .get(&[vc.name(), name])
+        .ok_or_else(|| format!("virtual cluster {} has no {role} storage", vc.name()))
+}
+
+fn home(directory: &Directory, vc: &Vc, owner: &User, spec: &Spec) -> Result<Option<Home>> {
+    let (job, work) = (&spec.folders().job, &spec.folders().work);
+    if job.is_none() && work.is_none() {
+        return Ok(None);
+    }
+    let field = if job.is_some() { "job_path" } else { "work_path" };
+    let storage = vc_storage(directory, vc, &vc.message().home_storage, "home").at(field)?;
+    let [job, work] = [job, work].map(|path| path.clone().unwrap_or_default().inside(&owner.home));
+    let (location, folder) = (Location::of(storage)?, owner.home.clone());
+    Ok(Some(Home { storage: storage.name.clone(), location, folder, job, work }))
+}
+
+fn volume(directory: &Directory, vc: &Vc, mount: &Mount) -> Result<Volume> {
+    let Some(storage) = directory.storages.get(&[vc.name(), &mount.storage]) else {
+        let names: Vec<_> = directory.storages.under(&[vc.name()]).take(10).map(|known| known.name.as_str()).collect();
+        let known = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
+        let missing = Error::missing_in("storage", &mount.storage, vc.name());
+        return Err(Error::invalid("storage", format!("{missing}; it has {known}")));
+    };
+    let location = Location::of(storage)?;
+    if directory.homes().any(|(other, homes)| vc.overlap(&location, other, &homes)) {
+        let name = &storage.name;
+        return Err(Error::Denied(format!(
+            "storage {name} holds users' homes, and cannot be mounted; yours is {WORK_DIR}"
+        )));
+    }
+    Ok(Volume {
+        storage: storage.name.clone(),
+        location,
+        secret: storage.secret.clone(),
+        sub_path: mount.sub_path.clone(),
+        path: mount.path.clone().unwrap_or_else(|| storage.mount_path.clone()),
+        read_only: mount.read_only || storage.read_only,
+        variable: storage_variable(&storage.name),
+    })
+}
+
+fn check_secret(directory: &Directory, vc: &Vc, owner: &User, variable: &str, source: &SecretSource) -> Result<()> {
+    match source {
+        SecretSource::Personal(name) => require(directory.secrets.get(&[&owner.name, name]).is_some(), || {
+            format!("{} has no personal secret {}; set it with `yard secret set`", owner.name, quoted(name))
+        })
+        .at(format_args!("secret_env.{variable}")),
+        SecretSource::Shared { secret, .. } if vc.message().secrets.contains(secret) => Ok(()),
+        SecretSource::Shared { secret, .. } => Err(Error::Denied(format!(
+            "secret_env.{variable}: the Secret {secret} is not allowed in virtual cluster {}; ask a cluster admin",
+            vc.name()
+        ))),
+    }
+}

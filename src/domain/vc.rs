@@ -1,0 +1,208 @@
+//! A virtual cluster that has been checked, and the rules that it sets for one task.
+
+use std::time::Duration;
+
+use prost::Message;
+
+use super::{
+    Error, Result,
+    error::{AtField, require},
+    excerpt,
+    quantity::{self, format_bytes, format_cores},
+    quota::Quota,
+    spec::{self, Spec, check_count, check_dns_label, check_dns_name, check_label_key},
+    time::{self, format_duration},
+};
+use crate::proto::{Maximums, PodSettings, TaskKind, TaskSpec, Toleration, VirtualCluster};
+
+/// The virtual cluster that the first start creates.
+pub const DEFAULT_VC: &str = "default";
+const MAX_BYTES: usize = 256 << 10;
+
+/// Unlike its name, never used again.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct VcId(pub i64);
+
+impl VcId {
+    /// In a set of virtual clusters, stands for all that ever were.
+    pub const ANY: Self = Self(0);
+}
+
+#[derive(Debug, Clone)]
+pub struct Vc {
+    message: VirtualCluster,
+    pub quota: Quota,
+    pub most: Most,
+}
+
+/// Its `Maximums`, parsed.
+#[derive(Debug, Clone)]
+pub struct Most {
+    cpu_millis: Option<u64>,
+    pub memory_bytes: Option<u64>,
+    gpus: Option<u64>,
+    run_time: Option<Duration>,
+    pub active_tasks: Option<u64>,
+}
+
+impl Vc {
+    pub fn parse(message: VirtualCluster) -> Result<Self> {
+        check_dns_label(&message.name).at("name")?;
+        require(message.encoded_len() <= MAX_BYTES, || "the settings are larger than the limit of 256Ki".into())
+            .at("name")?;
+        if !message.namespace.is_empty() {
+            check_dns_label(&message.namespace).at("namespace")?;
+        }
+        for (field, names) in [("secrets", &message.secrets), ("image_pull_secrets", &message.image_pull_secrets)] {
+            names.iter().try_for_each(|name| check_dns_name(name)).at(field)?;
+        }
+        spec::check_tolerations("allowed_tolerations", &message.allowed_tolerations)?;
+        message.pod.iter().try_for_each(check_pod).map_err(|error| error.within("pod"))?;
+        let quota = Quota::parse(&message.quota.clone().unwrap_or_default()).map_err(|error| error.within("quota"))?;
+        let most = most(&message.maximums.clone().unwrap_or_default()).map_err(|error| error.within("maximums"))?;
+        Ok(Self { message, quota, most })
+    }
+
+    pub fn message(&self) -> &VirtualCluster {
+        &self.message
+    }
+
+    pub fn id(&self) -> VcId {
+        VcId(self.message.uid)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.message.name
+    }
+
+    pub fn defaults(&self, kind: TaskKind) -> Option<&TaskSpec> {
+        let defaults = self.message.defaults.as_ref()?;
+        match kind {
+            TaskKind::Job => defaults.job.as_ref(),
+            TaskKind::Unspecified => None,
+        }
+    }
+
+    /// Defaults that its own rules refuse would refuse every task.
+    pub(super) fn check_defaults(&self) -> Result<()> {
+        let Some(defaults) = self.defaults(TaskKind::Job) else { return Ok(()) };
+        let check = || {
+            for (field, given) in [
+                ("command", !defaults.command.is_empty()),
+                ("script", defaults.script.is_some()),
+                ("template", defaults.template.is_some()),
+                ("virtual_cluster", defaults.virtual_cluster.is_some()),
+            ] {
+                require(!given, || "cannot have a default".into()).at(field)?;
+            }
+            self.check_maximums(&spec::check_part(defaults.clone())?)?;
+            require(self.allows_affinity(defaults), || "pod affinity needs `allow_pod_affinity`".into()).at("affinity")
+        };
+        check().map_err(|error: Error| error.within("defaults.job"))
+    }
+
+    pub(super) fn check_maximums(&self, spec: &Spec) -> Result<()> {
+        fn at_most<T: Ord + Copy>(vc: &Vc, asked: T, most: Option<T>, words: fn(T) -> String) -> Result<(), String> {
+            most.filter(|most| asked > *most).map_or(Ok(()), |most| {
+                Err(format!("{} is more than the maximum of {} in {}", words(asked), words(most), vc.name()))
+            })
+        }
+        let (need, most) = (spec.need(), &self.most);
+        at_most(self, need.gpus, most.gpus, |gpus| gpus.to_string()).at("resources.gpus")?;
+        at_most(self, need.cpu_millis, most.cpu_millis, format_cores).at("resources.cpu")?;
+        at_most(self, need.memory_bytes, most.memory_bytes, format_bytes).at("resources.memory")?;
+        at_most(self, spec.max_run_time().unwrap_or_default(), most.run_time, format_duration).at("max_run_time")
+    }
+
+    /// Whether a user who has `active` tasks may have one more.
+    pub fn check_active_tasks(&self, user: &str, active: u64) -> Result<()> {
+        self.most.active_tasks.filter(|most| active >= *most).map_or(Ok(()), |most| {
+            let vc = self.name();
+            Err(Error::Exhausted(format!(
+                "{user} has {active} tasks in {vc} that have not ended, and the maximum is {most}; wait, or kill one"
+            )))
+        })
+    }
+
+    fn allows_affinity(&self, spec: &TaskSpec) -> bool {
+        let has_pod_rules =
+            spec.affinity.iter().any(|rules| rules.pod_affinity.is_some() || rules.pod_anti_affinity.is_some());
+        self.message.allow_pod_affinity || !has_pod_rules
+    }
+
+    pub(super) fn check_placement(&self, kind: TaskKind, spec: &TaskSpec) -> Result<()> {
+        let denied =
+            |what: String| Error::Denied(format!("{what} in virtual cluster {}; ask a cluster admin", self.name()));
+        let by_default = self.defaults(kind).into_iter().flat_map(|defaults| &defaults.tolerations);
+        let allowed: Vec<_> = self.message.allowed_tolerations.iter().chain(by_default).collect();
+        if let Some(asked) = spec.tolerations.iter().find(|asked| !allowed.iter().any(|allowed| covers(allowed, asked)))
+        {
+            let taint = if asked.key().is_empty() { "every taint" } else { asked.key() };
+            return Err(denied(format!("tolerations: tolerating {taint} in this way is not allowed")));
+        }
+        if self.allows_affinity(spec) { Ok(()) } else { Err(denied("affinity: pod affinity is not allowed".into())) }
+    }
+}
+
+/// Whether `allowed` tolerates every taint that `asked` does, for at least as long.
+fn covers(allowed: &Toleration, asked: &Toleration) -> bool {
+    let any_value = |toleration: &Toleration| toleration.operator() == "Exists";
+    let seconds = |toleration: &Toleration| toleration.toleration_seconds.unwrap_or(i64::MAX);
+    ["", asked.key()].contains(&allowed.key())
+        && ["", asked.effect()].contains(&allowed.effect())
+        && (any_value(allowed) || (!any_value(asked) && allowed.value() == asked.value()))
+        && seconds(asked) <= seconds(allowed)
+}
+
+fn most(maximums: &Maximums) -> Result<Most> {
+    let count = |count: Option<i32>| count.map(|count| check_count(count, i32::MAX)).transpose();
+    let most = Most {
+        cpu_millis: maximums.cpu.as_deref().map(quantity::cpu_millis).transpose().at("cpu")?,
+        memory_bytes: maximums.memory.as_deref().map(quantity::bytes).transpose().at("memory")?,
+        gpus: count(maximums.gpus).at("gpus")?,
+        run_time: maximums.run_time.as_deref().map(time::duration).transpose().at("run_time")?,
+        active_tasks: count(maximums.active_tasks_per_user).at("active_tasks_per_user")?,
+    };
+    for (field, zero) in [("memory", most.memory_bytes == Some(0)), ("run_time", most.run_time == Some(Duration::ZERO))]
+    {
+        require(!zero, || "must be more than 0; leave it out for no limit".into()).at(field)?;
+    }
+    Ok(most)
+}
+
+fn check_pod(pod: &PodSettings) -> Result<()> {
+    for (field, name) in [("service_account", &pod.service_account), ("runtime_class", &pod.runtime_class)] {
+        if !name.is_empty() {
+            check_dns_name(name).at(field)?;
+        }
+    }
+    pod.annotations.keys().try_for_each(|key| {
+        let ours = require(!key.starts_with("marshalyard.io/"), || "is Marshalyard's own".into());
+        ours.and(check_label_key(key)).at(format_args!("annotations.{}", excerpt(key, 60)))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::domain::fixtures::message;
+
+    #[test]
+    fn a_toleration_is_allowed_only_if_it_opens_no_further_node() {
+        let spot = json!({"key": "spot", "value": "yes", "effect": "NoExecute", "tolerationSeconds": 60});
+        let any_spot = json!({"key": "spot", "operator": "Exists"});
+        let (all, other) = (json!({"operator": "Exists"}), json!({"key": "spot2", "operator": "Exists"}));
+        let for_ever = json!({"key": "spot", "value": "yes", "effect": "NoExecute"});
+        let any_effect = json!({"key": "spot", "value": "yes"});
+        // Each covers those before it, and none after it.
+        let widening = [spot, for_ever, any_effect, any_spot.clone(), all].map(message::<Toleration>);
+        for (row, allowed) in widening.iter().enumerate() {
+            for (column, asked) in widening.iter().enumerate() {
+                assert_eq!(covers(allowed, asked), column <= row, "{allowed:?} {asked:?}");
+            }
+        }
+        assert!(!covers(&message(any_spot), &message(other)));
+    }
+}

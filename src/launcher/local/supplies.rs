@@ -1,0 +1,137 @@
+//! Job folders, storages and secrets for a plain process. Nothing can be mounted for it, so its variables name the
+//! folders where they really are.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    io::{self, Write},
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::folder::unless_missing;
+use crate::{
+    domain::{
+        lifecycle::Cause,
+        path::{JOB_DIR, WORK_DIR, absolute, within},
+        spec::SecretSource,
+        storage::Location,
+        supplies::{JOB_VARIABLE, Supplies, WORK_VARIABLE},
+    },
+    launcher::{lost_secret, secret_object},
+    proto::Reason,
+};
+
+/// A folder that a process is given.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Place {
+    /// The storage's folder, which must exist.
+    root: String,
+    /// What no symlink may lead out of.
+    fence: String,
+    pub path: String,
+    create: bool,
+}
+
+/// What a pod would have at `mounted`, and `variable` names.
+pub struct Mapping<'a> {
+    pub variable: &'a str,
+    mounted: &'a str,
+    pub place: Place,
+}
+
+pub fn check(supplies: &Supplies) -> Result<(), String> {
+    let storages = supplies.volumes.iter().map(|volume| (&volume.storage, &volume.location));
+    for (name, location) in supplies.home.iter().map(|home| (&home.storage, &home.location)).chain(storages) {
+        if let Location::Claim(_) | Location::Nfs { .. } = location {
+            return Err(format!(
+                "storage {name} is of type {}, which needs --launcher kubernetes",
+                location.kind().word()
+            ));
+        }
+    }
+    match supplies.secrets.iter().find(|(_, source)| matches!(source, SecretSource::Shared { .. })) {
+        Some((variable, _)) => {
+            Err(format!("secret_env.{variable} names a Kubernetes Secret, and this server runs no pods"))
+        }
+        None => Ok(()),
+    }
+}
+
+/// Of two with one variable, the last counts.
+pub fn mappings(supplies: &Supplies) -> Vec<Mapping<'_>> {
+    let mut mappings = Vec::new();
+    if let Some(home) = &supplies.home
+        && let Location::HostPath(root) = &home.location
+    {
+        let fence = format!("{}/{}", root.trim_end_matches('/'), home.folder);
+        for (variable, mounted, path) in [(JOB_VARIABLE, JOB_DIR, &home.job), (WORK_VARIABLE, WORK_DIR, &home.work)] {
+            let place = Place { root: root.clone(), fence: fence.clone(), path: path.below(&fence), create: true };
+            mappings.push(Mapping { variable, mounted, place });
+        }
+    }
+    for volume in supplies.volumes.iter().rev() {
+        if let Location::HostPath(root) = &volume.location {
+            let (path, create) = (volume.sub_path.below(root), !volume.read_only);
+            let place = Place { root: root.clone(), fence: root.clone(), path, create };
+            mappings.push(Mapping { variable: &volume.variable, mounted: &volume.path, place });
+        }
+    }
+    mappings
+}
+
+/// Where a path of a container's is, if it lies on one of the mappings.
+pub fn locate(mappings: &[Mapping], path: &str) -> Option<Place> {
+    let path = absolute(path).ok()?;
+    let holding = mappings.iter().filter_map(|mapping| Some((within(&path, mapping.mounted)?, &mapping.place)));
+    let (rest, place) = holding.min_by_key(|(rest, _)| rest.len())?;
+    Some(Place { path: format!("{}/{rest}", place.path).trim_end_matches('/').to_owned(), ..place.clone() })
+}
+
+impl Place {
+    pub fn prepare(&self) -> Result<(), Cause> {
+        let prepare = || {
+            fs::read_dir(&self.root).map_err(|error| io::Error::other(format!("{}: {error}", self.root)))?;
+            fs::create_dir_all(&self.fence)?;
+            let existing = Path::new(&self.path).ancestors().find(|folder| folder.exists()).unwrap_or(Path::new("/"));
+            if !existing.canonicalize()?.starts_with(Path::new(&self.fence).canonicalize()?) {
+                return Err(io::Error::other(format!("a symlink leads out of {}", self.fence)));
+            }
+            if self.create { fs::create_dir_all(&self.path) } else { fs::read_dir(&self.path).map(drop) }
+        };
+        prepare().map_err(|error| {
+            Cause::new(Reason::VolumeProblem, format!("cannot have its folder {}: {error}", self.path))
+        })
+    }
+}
+
+/// The values of personal secrets, one to a file, in a folder of the data folder.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Vault {
+    pub folder: PathBuf,
+    pub installation: String,
+}
+
+impl Vault {
+    fn file(&self, user: &str, name: &str) -> PathBuf {
+        self.folder.join(secret_object(&self.installation, user, name))
+    }
+
+    /// With mode 0600, whole or not at all.
+    pub fn keep(&self, user: &str, name: &str, value: Option<&str>) -> io::Result<()> {
+        let Some(value) = value else { return unless_missing(fs::remove_file(self.file(user, name))).map(drop) };
+        fs::create_dir_all(&self.folder)?;
+        let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
+        file.write_all(value.as_bytes())?;
+        file.as_file().sync_data()?;
+        file.persist(self.file(user, name))?;
+        fs::File::open(&self.folder)?.sync_all()
+    }
+
+    /// From the names of `user`'s secrets to their values.
+    pub fn read(&self, user: &str, names: &BTreeMap<String, String>) -> Result<BTreeMap<String, String>, Cause> {
+        let read = |name| fs::read_to_string(self.file(user, name)).map_err(|_| lost_secret(name));
+        names.iter().map(|(variable, name)| Ok((variable.clone(), read(name)?))).collect()
+    }
+}

@@ -1,0 +1,175 @@
+//! The directory's rows, and the copy in memory that every check reads.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+use sea_orm::{
+    ColumnTrait, ConnectionTrait, DatabaseTransaction, EntityTrait, IntoActiveModel, QueryFilter, QuerySelect, Set,
+    sea_query::OnConflict,
+};
+use tokio::sync::{Mutex, watch};
+
+use super::{
+    Store, System, audit,
+    connect::begin,
+    entities::{entry, installation},
+    rows::{ROWS_PER_INSERT, insert},
+    usage::active_tasks,
+};
+use crate::domain::{
+    Error, Result,
+    access::Caller,
+    audit::Deed,
+    directory::{Directory, Row},
+    edit::{Edit, Editor},
+};
+
+/// How long the copy is believed. Only an edit by another process can take so long to show.
+pub const TRUST: Duration = Duration::from_millis(750);
+
+#[derive(Default)]
+pub struct Mirror {
+    current: watch::Sender<Arc<Directory>>,
+    /// When the last look at the database began. Its lock makes callers share a look.
+    looked: Mutex<Option<Instant>>,
+}
+
+impl Mirror {
+    fn get(&self) -> Arc<Directory> {
+        self.current.borrow().clone()
+    }
+
+    fn publish(&self, directory: Directory) -> Arc<Directory> {
+        let directory = Arc::new(directory);
+        self.current.send_if_modified(|current| {
+            let is_newer = directory.revision() > current.revision();
+            if is_newer {
+                *current = directory.clone();
+            }
+            is_newer
+        });
+        directory
+    }
+
+    /// One query reads every row that has changed, so the result is the directory of one moment.
+    async fn catch_up(&self, connection: &impl ConnectionTrait) -> Result<Arc<Directory>> {
+        let mut directory = Directory::clone(&self.get());
+        let rows = entry::Entity::find().filter(entry::Column::Revision.gt(directory.revision()));
+        for entry::Model { kind, key, revision, body } in rows.all(connection).await? {
+            let row = Row { kind, key, body };
+            if let Err(error) = directory.apply(revision, &row) {
+                tracing::error!(kind = row.kind, key = ?row.key, error, "a stored entry is damaged, so it is left out");
+            }
+        }
+        Ok(self.publish(directory))
+    }
+
+    /// Takes the write lock. Until the transaction ends, what this returns is the newest.
+    pub(super) async fn lock(
+        &self,
+        transaction: &DatabaseTransaction,
+    ) -> Result<(installation::Model, Arc<Directory>)> {
+        let head = installation::Entity::find().lock_exclusive().require_one(transaction).await?;
+        let known = self.get();
+        let directory = if known.revision() == head.revision { known } else { self.catch_up(transaction).await? };
+        Ok((head, directory))
+    }
+}
+
+impl Store {
+    /// At most `TRUST` old. It asks the database once in that time, however many call.
+    pub async fn directory(&self) -> Result<Arc<Directory>> {
+        let mirror = &self.0.mirror;
+        let mut looked = mirror.looked.lock().await;
+        if looked.is_none_or(|looked| looked.elapsed() >= TRUST) {
+            let began = Instant::now();
+            tracing::debug!("looking for changes to the directory");
+            mirror.catch_up(&self.0.readers).await?;
+            *looked = Some(began);
+        }
+        Ok(mirror.get())
+    }
+
+    /// Changes with each edit of this process, and with each of another that `directory` or a write has noticed.
+    pub fn watch_directory(&self) -> watch::Receiver<Arc<Directory>> {
+        self.0.mirror.current.subscribe()
+    }
+
+    /// Commits what `rule` does together with the record of `deed`.
+    pub async fn edit<T: Send + 'static>(
+        &self,
+        caller: &Caller,
+        deed: Deed,
+        rule: impl FnOnce(&mut Editor) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let caller = caller.clone();
+        self.system_edit(Some(deed), move |edit| Editor::run(&caller, edit, rule)).await
+    }
+
+    async fn system_edit<T: Send + 'static>(
+        &self,
+        deed: Option<Deed>,
+        rule: impl FnOnce(&mut Edit) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let store = self.clone();
+        // Apart from the caller, who may give up between the commit and the copy's update.
+        tokio::spawn(async move { store.commit_edit(deed, rule).await }).await.map_err(Error::internal)?
+    }
+
+    async fn commit_edit<T>(&self, deed: Option<Deed>, rule: impl FnOnce(&mut Edit) -> Result<T>) -> Result<T> {
+        let transaction = begin(self.0.writer.connection()).await?;
+        let (mut head, directory) = self.0.mirror.lock(&transaction).await?;
+        let now = Timestamp::now();
+        let mut edit = Edit::new(directory, now);
+        let outcome = rule(&mut edit)?;
+        if let Some(vc) = edit.retired()
+            && let active @ 1.. = active_tasks(&transaction, vc).await?
+        {
+            return Err(Error::refused(format!("it still has tasks that have not ended ({active}); kill them first")));
+        }
+        let (rows, directory) = edit.finish()?;
+        head.revision = directory.revision();
+        let newest = OnConflict::columns([entry::Column::Kind, entry::Column::Key])
+            .update_columns([entry::Column::Revision, entry::Column::Body])
+            .to_owned();
+        for rows in rows.chunks(ROWS_PER_INSERT) {
+            let stored = |Row { kind, key, body }| entry::Model { kind, key, revision: head.revision, body };
+            let rows = entry::Entity::insert_many(rows.iter().cloned().map(|row| stored(row).into_active_model()));
+            rows.on_conflict(newest.clone()).exec_without_returning(&transaction).await?;
+        }
+        // The record of a new virtual cluster belongs in that one's log.
+        let deed = deed.map(|deed| deed.settled_in(&directory));
+        insert(&transaction, deed.iter().map(|deed| audit::row(&mut head, deed, None, now)).collect()).await?;
+        let head = installation::ActiveModel {
+            revision: Set(head.revision),
+            last_record: Set(head.last_record),
+            ..Default::default()
+        };
+        installation::Entity::update_many().set(head).exec(&transaction).await?;
+        transaction.commit().await?;
+        self.0.mirror.publish(directory);
+        Ok(outcome)
+    }
+}
+
+impl System {
+    pub async fn directory(&self) -> Result<Arc<Directory>> {
+        self.0.directory().await
+    }
+
+    pub fn watch_directory(&self) -> watch::Receiver<Arc<Directory>> {
+        self.0.watch_directory()
+    }
+
+    /// An edit by the operator or the server itself.
+    pub async fn edit<T: Send + 'static>(
+        &self,
+        deed: Option<Deed>,
+        rule: impl FnOnce(&mut Edit) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.0.system_edit(deed, rule).await
+    }
+}

@@ -1,0 +1,123 @@
+//! A task's rows: inserting, updating and deleting them.
+
+use jiff::Timestamp;
+use prost::Message;
+use sea_orm::{
+    ActiveModelTrait, ColumnTrait, Condition, DatabaseTransaction, EntityTrait, IntoActiveModel, QueryFilter, Set,
+};
+
+use super::{
+    Submission,
+    entities::{attempt, deleted_task, label, task},
+    record::{Record, encode_status},
+};
+use crate::domain::{Error, Result, time};
+
+/// Keeps a statement well below both databases' limits on parameters.
+pub const ROWS_PER_INSERT: usize = 500;
+
+pub async fn insert<M, A>(transaction: &DatabaseTransaction, rows: Vec<M>) -> Result<()>
+where
+    M: IntoActiveModel<A>,
+    A: ActiveModelTrait + Send,
+    <A::Entity as EntityTrait>::Model: IntoActiveModel<A>,
+{
+    let mut rows: Vec<A> = rows.into_iter().map(M::into_active_model).collect();
+    while !rows.is_empty() {
+        let some = rows.drain(..rows.len().min(ROWS_PER_INSERT)).collect::<Vec<_>>();
+        <A::Entity as EntityTrait>::insert_many(some).exec_without_returning(transaction).await?;
+    }
+    Ok(())
+}
+
+/// The `create_time` column.
+pub fn nanos(time: Timestamp) -> i64 {
+    time.as_nanosecond().clamp(i64::MIN.into(), i64::MAX.into()) as i64
+}
+
+pub fn new_task(record: &mut Record, submission: &Submission, now: Timestamp) -> task::Model {
+    let new = submission.permit.subject();
+    let (need, status, spec) = (new.demand.need, encode_status(&mut record.task), new.spec.message().encode_to_vec());
+    let task = &record.task;
+    task::Model {
+        seq: record.seq,
+        id: new.id.0,
+        kind: task.kind,
+        vc: record.vc.0,
+        owner: task.owner.clone(),
+        state: task.state,
+        reason: task.reason,
+        version: task.version,
+        request_id: submission.request_id.clone(),
+        create_time: nanos(now),
+        priority: task.priority,
+        preemptible: new.demand.preemptible,
+        gpus: need.gpus as i64,
+        gpu_type: new.demand.gpu_type.clone(),
+        cpu_millis: need.cpu_millis as i64,
+        memory_bytes: need.memory_bytes as i64,
+        replicas: need.replicas as i64,
+        charge: record.charge().map(|gpus| gpus as i64),
+        retry_time: None,
+        size: (status.len() + spec.len()) as i64,
+        request_digest: submission.digest.clone(),
+        status,
+        spec,
+    }
+}
+
+pub fn labels(record: &Record) -> impl Iterator<Item = label::Model> {
+    record.task.spec.iter().flat_map(|spec| spec.labels.clone()).map(|(key, value)| label::Model {
+        key,
+        value,
+        task_seq: record.seq,
+        vc: record.vc.0,
+        owner: record.task.owner.clone(),
+    })
+}
+
+/// Without `whole`, only the columns that say that it has ended.
+pub async fn update(
+    transaction: &DatabaseTransaction,
+    record: &mut Record,
+    stored_version: i64,
+    whole: bool,
+) -> Result<()> {
+    let charge = Set(record.charge().map(|gpus| gpus as i64));
+    let task = &mut record.task;
+    let mut row =
+        task::ActiveModel { state: Set(task.state), version: Set(task.version), charge, ..Default::default() };
+    if whole {
+        let live = task.attempts.last().filter(|_| task.state().is_live());
+        let asked = task.spec.as_ref().map_or("", |spec| spec.gpu_type());
+        row.gpu_type = Set(live.map_or(asked, |attempt| &attempt.gpu_type).to_owned());
+        row.retry_time = Set(time::from_proto(task.retry_time).map(Timestamp::as_millisecond));
+        row.reason = Set(task.reason);
+        row.priority = Set(task.priority);
+        row.size = Set(task.encoded_len() as i64);
+        row.status = Set(encode_status(task));
+    }
+    let guard = Condition::all().add(task::Column::Seq.eq(record.seq)).add(task::Column::Version.eq(stored_version));
+    match task::Entity::update_many().set(row).filter(guard).exec(transaction).await?.rows_affected {
+        1 => Ok(()),
+        _ => Err(Error::internal(format!("task {} changed behind the writer's back", task.id))),
+    }
+}
+
+pub async fn release(transaction: &DatabaseTransaction, attempt: attempt::ActiveModel) -> Result<()> {
+    attempt::Entity::update_many()
+        .filter(attempt::Column::TaskId.eq(*attempt.task_id.as_ref()))
+        .filter(attempt::Column::Number.eq(*attempt.number.as_ref()))
+        .set(attempt)
+        .exec(transaction)
+        .await?;
+    Ok(())
+}
+
+/// Its events stay, so that no stream has a gap.
+pub async fn delete(transaction: &DatabaseTransaction, id: uuid::Uuid, seq: i64) -> Result<()> {
+    task::Entity::delete_by_id(seq).exec(transaction).await?;
+    label::Entity::delete_many().filter(label::Column::TaskSeq.eq(seq)).exec(transaction).await?;
+    attempt::Entity::delete_many().filter(attempt::Column::TaskId.eq(id)).exec(transaction).await?;
+    insert(transaction, vec![deleted_task::Model { id }]).await
+}

@@ -1,0 +1,81 @@
+//! What is in use, derived from the tasks that have not ended.
+
+use std::collections::HashSet;
+
+use prost::Message;
+use sea_orm::{
+    ColumnTrait, ConnectionTrait, EntityTrait, PaginatorTrait, QueryFilter, QuerySelect, QueryTrait, Select,
+    sea_query::{Expr, ExprTrait, Func},
+};
+
+use super::{Store, entities::task};
+use crate::{
+    domain::{
+        Result,
+        access::Permit,
+        amount::Amount,
+        quota::Demand,
+        usage::Holder,
+        vc::{Vc, VcId},
+    },
+    proto::{Task, TaskState},
+};
+
+/// What one user has in one virtual cluster. Each part is counted only where a limit needs it.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Tally {
+    pub active_tasks: u64,
+    pub charged_gpus: u64,
+}
+
+fn active(vc: VcId) -> Select<task::Entity> {
+    task::Entity::find().select_only().filter(task::Column::Vc.eq(vc.0)).filter(task::Column::Charge.is_not_null())
+}
+
+pub async fn active_tasks(connection: &impl ConnectionTrait, vc: VcId) -> Result<u64> {
+    Ok(active(vc).column(task::Column::Vc).count(connection).await?)
+}
+
+/// The limits themselves bound how many index entries this reads.
+pub async fn tally(connection: &impl ConnectionTrait, vc: &Vc, owner: &str) -> Result<Tally> {
+    let (mut tally, owned) = (Tally::default(), || active(vc.id()).filter(task::Column::Owner.eq(owner)));
+    if vc.most.active_tasks.is_some() {
+        tally.active_tasks = owned().column(task::Column::Vc).count(connection).await?;
+    }
+    if vc.quota.gpus_per_user.is_some() {
+        let sum = Expr::from(Func::sum(Expr::col(task::Column::Charge))).cast_as("bigint");
+        let sum = owned().filter(task::Column::Charge.gt(0)).expr(sum).into_tuple::<Option<i64>>().one(connection);
+        tally.charged_gpus = sum.await?.flatten().map_or(0, i64::unsigned_abs);
+    }
+    Ok(tally)
+}
+
+impl Store {
+    pub async fn active_tasks(&self, permit: &Permit<VcId>) -> Result<u64> {
+        active_tasks(&self.0.readers, *permit.subject()).await
+    }
+
+    /// The live tasks with GPUs in these virtual clusters. There are no more of them than the cluster can run.
+    pub async fn holders(&self, permits: &[Permit<VcId>]) -> Result<Vec<Holder>> {
+        use task::Column::*;
+        let vcs: HashSet<_> = permits.iter().map(|permit| permit.subject().0).collect();
+        let rows: Vec<(i64, String, i64, String, bool, Vec<u8>)> = task::Entity::find()
+            .select_only()
+            .columns([Vc, Owner, Gpus, GpuType, Preemptible, Status])
+            .filter(State.is_in(TaskState::LIVE.map(i32::from)))
+            .filter(ColumnTrait::gt(&Gpus, 0))
+            .apply_if(permits.first().filter(|_| permits.len() == 1), |query, only| {
+                query.filter(ColumnTrait::eq(&Vc, only.subject().0))
+            })
+            .into_tuple()
+            .all(&self.0.readers)
+            .await?;
+        let holder = |(vc, owner, gpus, gpu_type, preemptible, status): (_, _, i64, _, _, Vec<u8>)| {
+            let attempt = Task::decode(status.as_slice()).unwrap_or_default().attempts.pop().unwrap_or_default();
+            let need = Amount { gpus: gpus.unsigned_abs(), ..Amount::default() };
+            let nodes = attempt.replicas.into_iter().map(|replica| replica.node).collect();
+            Holder { owner, demand: Demand { vc: VcId(vc), need, gpu_type, preemptible }, nodes }
+        };
+        Ok(rows.into_iter().filter(|(vc, ..)| vcs.contains(vc)).map(holder).collect())
+    }
+}

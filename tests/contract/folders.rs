@@ -1,0 +1,160 @@
+//! Job folders, mounts, probes and personal secrets, on folders of this machine.
+
+use std::{
+    fs,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+};
+
+use marshalyard::proto::{Reason, TaskState};
+use serde_json::json;
+
+use crate::{site::Site, support::*};
+
+/// The virtual cluster `default` gets the storages `homes`, `sets` and `spare`, which are in the folder returned.
+async fn with_storages() -> (Site, Client, PathBuf) {
+    let (site, admin) = Site::started().await;
+    let root = site.server.folder.path().to_owned();
+    for name in ["homes", "sets", "spare"] {
+        fs::create_dir(root.join(name)).unwrap();
+        admin.add_storage("default", name, root.join(name).to_str().unwrap()).await;
+    }
+    admin.update_vc(json!({"name": "default", "homeStorage": "homes", "dataStorage": "sets"}), "").await;
+    (site, admin, root)
+}
+
+fn read(path: impl AsRef<Path>) -> String {
+    fs::read_to_string(&path).unwrap_or_else(|error| panic!("{}: {error}", path.as_ref().display()))
+}
+
+const WRITE_EVERYWHERE: &str = r#"set -e; for folder in "$YARD_JOB_DIR" "$YARD_WORK_DIR" "$YARD_DATA_DIR"; do
+  echo "$YARD_OWNER" >>"$folder/mark"; done"#;
+
+#[tokio::test]
+async fn a_job_gets_a_new_folder_its_owners_home_and_the_data() {
+    let (_site, admin, root) = with_storages().await;
+    for user in ["ana@example.com", "CORP/ana"] {
+        let client = admin.add_member(user, "USER", "default").await;
+        let task = client.reaches(&client.submit(script(WRITE_EVERYWHERE)).await, TaskState::Succeeded).await;
+        let home = client.call("WhoAmI", json!({})).await["user"]["home"].as_str().unwrap().to_owned();
+        let job_path = task.spec.unwrap().job_path.unwrap();
+        assert!(
+            regex_lite::Regex::new(&format!(r"^{home}/jobs/\d{{6}}/{}$", task.id)).unwrap().is_match(&job_path),
+            "{job_path}"
+        );
+        for folder in [job_path, home] {
+            assert_eq!(read(root.join("homes").join(folder).join("mark")), format!("{user}\n"));
+        }
+    }
+    assert_eq!(read(root.join("sets/mark")), "ana@example.com\nCORP/ana\n");
+}
+
+#[tokio::test]
+async fn a6_paths_lead_where_their_components_say() {
+    let (_site, admin, root) = with_storages().await;
+    let al = admin.add_member("al", "USER", "default").await;
+    let job = json!({
+        "script": format!(r#"{WRITE_EVERYWHERE}; echo here >started; echo spare >"$YARD_STORAGE_SPARE/mark""#),
+        "jobPath": "alice/x", "workPath": r"al\a..b", "dataPath": "$(A) `b`", "workingDir": "/data2/logs",
+        "mounts": [{"storage": "spare", "path": "/data2", "subPath": "part"}],
+    });
+    al.output_of(job).await;
+    for (file, text) in [
+        ("homes/al/alice/x/mark", "al\n"),
+        ("homes/al/a..b/mark", "al\n"),
+        ("sets/$(A) `b`/mark", "al\n"),
+        ("spare/part/mark", "spare\n"),
+        ("spare/part/logs/started", "here\n"),
+    ] {
+        assert_eq!(read(root.join(file)), text);
+    }
+    assert!(!root.join("homes/alice").exists());
+    al.output_of(json!({"command": ["touch", "started"], "jobPath": "it's $HOME", "workingDir": "/job/new"})).await;
+    read(root.join("homes/al/it's $HOME/new/started"));
+}
+
+#[tokio::test]
+async fn a_symlink_in_ones_home_leads_no_job_folder_into_anothers() {
+    let (_site, admin, root) = with_storages().await;
+    let eve = admin.add_member("eve", "USER", "default").await;
+    for home in ["ana", "eve"] {
+        fs::create_dir(root.join("homes").join(home)).unwrap();
+    }
+    for (link, target) in [("jobs", "../ana".into()), ("up", "..".into()), ("whole", root.join("homes/ana"))] {
+        symlink::<PathBuf, _>(target, root.join("homes/eve").join(link)).unwrap();
+    }
+    for (job_path, work_path) in [(None, None), (Some("own"), Some("jobs")), (Some("whole/x"), None)] {
+        let id = eve.submit(json!({"script": WRITE_EVERYWHERE, "jobPath": job_path, "workPath": work_path})).await;
+        let task = eve.reaches(&id, TaskState::Failed).await;
+        assert_eq!((task.reason(), task.exit_code), (Reason::VolumeProblem, None), "{}", task.message);
+    }
+    let through_the_root = eve.submit(json!({"script": WRITE_EVERYWHERE, "jobPath": "up/ana"})).await;
+    eve.until(&through_the_root, "ended", |task| task.state().has_ended()).await;
+    assert_eq!(fs::read_dir(root.join("homes/ana")).unwrap().count(), 0);
+    let by_name = json!({"spec": {"script": "true", "mounts": [{"storage": "homes", "subPath": "ana"}]}});
+    assert_contains(eve.refusal("SubmitJob", by_name).await, "PermissionDenied: storage homes holds users' homes");
+}
+
+#[tokio::test]
+async fn with_job_folders_too_values_arrive_unchanged_and_a_missing_program_is_named() {
+    let (_site, admin, _) = with_storages().await;
+    let env = json!({"a.b-c": "$(A) $$", "A": "two\nlines"});
+    let printed = admin.output_of(json!({"command": ["/usr/bin/env"], "env": env})).await;
+    assert!(printed.contains("a.b-c=$(A) $$\n") && printed.contains("A=two\nlines\n"), "{printed}");
+    assert_eq!(
+        admin.output_of(json!({"command": ["printf", "[%s]", "a  b", "", "*", "$(A)"]})).await,
+        "[a  b][][*][$(A)]"
+    );
+    let task = admin.reaches(&admin.submit(json!({"command": ["no-such-program"]})).await, TaskState::Failed).await;
+    assert_eq!((task.reason(), task.exit_code), (Reason::CommandNotStarted, None));
+    assert_contains(task.message, "no-such-program");
+}
+
+#[tokio::test]
+async fn a_probe_writes_reads_and_deletes_and_fails_where_that_cannot_be_done() {
+    let (mut site, admin, root) = with_storages().await;
+    admin.call("UpdateStorage", json!({"storage": {"name": "sets", "readOnly": true}})).await;
+    for (name, said) in
+        [("spare", "read it back and deleted it"), ("homes", "read it back"), ("sets", "nothing was written")]
+    {
+        assert_contains(site.server.run(&["storage", "probe", name]).await.ok(), said);
+    }
+    let left = ["spare", "homes/admin", "sets"].map(|name| fs::read_dir(root.join(name)).unwrap().count());
+    assert_eq!(left, [0; 3]);
+
+    site.server.crash().await;
+    site.server.config["tasks"]["start_deadline"] = json!("8s");
+    site.server.start().await.add_storage("default", "typo", root.join("spaer").to_str().unwrap()).await;
+    assert_contains(site.server.run(&["storage", "probe", "typo"]).await.error(), "spaer");
+    assert!(!root.join("spaer").exists());
+}
+
+#[tokio::test]
+async fn a8_a_personal_secret_shows_in_its_owners_container_and_nowhere_else() {
+    let mut site = Site::new().await;
+    site.server.env.push(("YARD_LOG", "marshalyard=trace,info".into()));
+    let admin = site.server.start().await;
+    let (ana, ben) =
+        (admin.add_member("ana", "USER", "default").await, admin.add_member("ben", "ADMIN", "default").await);
+    let (value, mark) = ("hf_Zx81 \"$(A)\" é\nsecond line", "hf_Zx81");
+    let mut shown = vec![ana.call("SetSecret", json!({"name": "hf-token", "value": value})).await];
+    ana.refusal("SetSecret", json!({"name": "bad name", "value": value})).await;
+
+    let job = json!({"script": r#"printf %s "$HF" | sha256sum"#, "secretEnv": {"HF": "hf-token"}});
+    let id = ana.submit(job.clone()).await;
+    ana.reaches(&id, TaskState::Succeeded).await;
+    assert_contains(ana.log(&id).await, &marshalyard::auth::token_id(value));
+    assert_contains(ben.refusal("SubmitJob", json!({"spec": job})).await, "ben has no personal secret");
+
+    for (client, rpc, request) in [
+        (&ana, "GetTask", json!({"id": id})),
+        (&ana, "ListSecrets", json!({})),
+        (&admin, "ListAuditRecords", json!({})),
+    ] {
+        shown.push(client.call(rpc, request).await);
+    }
+    let places =
+        [json!(shown).to_string(), format!("{:?}", ana.events(&id).await), site.server.log(), site.dump().await];
+    assert!(places[0].contains("hf-token") && places[3].contains("hf-token"));
+    assert_eq!(places.map(|place| place.contains(mark)), [false; 4]);
+}

@@ -1,0 +1,121 @@
+//! An outsider can learn nothing of another team's tasks.
+
+use marshalyard::proto::TaskState;
+use serde_json::{Value, json};
+
+use crate::{site::Site, support::*};
+
+/// Every answer that `client` gets when asking about task `id` and virtual cluster `vc`, without those two names.
+async fn answers(client: &Client, id: &str, vc: &str) -> Vec<String> {
+    let mut calls = vec![
+        ("GetVirtualCluster", json!({"name": vc})),
+        ("ListTasks", json!({"filter": {"virtualCluster": vc}})),
+        ("ListTasks", json!({"filter": {"allOwners": true}})),
+        ("ListJobs", json!({"filter": {"owner": "ana", "labels": {"project": "hidden"}}})),
+        ("WatchEvents", json!({"replayOnly": true})),
+        ("SubmitJob", json!({"spec": {"script": "true", "virtualCluster": vc}})),
+        ("ListAuditRecords", json!({"virtualCluster": vc})),
+        ("ListAces", json!({"scope": {"virtualCluster": vc}})),
+        ("CheckAccess", json!({"scope": {"virtualCluster": vc}})),
+        ("ListNodes", json!({})),
+    ];
+    for id in [id, &id[..4], &id[..13]] {
+        let by_id =
+            ["GetJob", "GetTask", "ApproveJob", "ApproveTask", "PauseJob", "ResumeJob", "KillJob", "DeleteTask"];
+        calls.extend(by_id.map(|rpc| (rpc, json!({"id": id}))));
+        calls.extend(["WatchEvents", "WatchReadiness", "StreamLogs"].map(|rpc| (rpc, json!({"taskId": id}))));
+        calls.extend(["ListAces", "CheckAccess", "DeleteAce"].map(|rpc| (rpc, json!({"scope": {"taskId": id}}))));
+        calls.extend([
+            ("StreamLogs", json!({"taskId": id, "cursor": "999999", "attempt": 9, "replica": "x"})),
+            ("SetJobPriorities", json!({"priorities": [{"id": id, "priority": 200}]})),
+            ("SetAce", json!({"ace": {"scope": {"taskId": id}, "principal": {"user": "eve"}, "level": "LEVEL_ADMIN"}})),
+        ]);
+    }
+    let mut answers = Vec::new();
+    for (rpc, request) in calls {
+        let answer = client.try_call(rpc, request).await.map_err(|status| (status.code(), status.message().to_owned()));
+        answers.push(
+            [id, &id[..13], &id[..4], vc]
+                .iter()
+                .fold(format!("{rpc} {answer:?}"), |text, name| text.replace(name, "*")),
+        );
+    }
+    answers
+}
+
+async fn two_teams() -> (Site, Client, Client, Client) {
+    let (site, admin) = Site::started_with(json!({"local": {"gpus": 2}})).await;
+    for name in ["vision", "speech"] {
+        admin.add_vc(json!({"name": name})).await;
+    }
+    let (ana, eve) =
+        (admin.add_member("ana", "USER", "vision").await, admin.add_member("eve", "ADMIN", "speech").await);
+    (site, admin, ana, eve)
+}
+
+fn hidden() -> Value {
+    json!({"name": "hidden", "labels": {"project": "hidden"}, "script": "echo hidden; sleep 300", "resources": {"gpus": 1}})
+}
+
+#[tokio::test]
+async fn an_outsider_is_answered_the_same_whether_or_not_a_task_exists() {
+    let (_site, admin, ana, eve) = two_teams().await;
+    let without = answers(&eve, "fedcba98-7654-4321-8fed-cba987654321", "nowhere").await;
+    let id = ana.submit(hidden()).await;
+    ana.has_logged(&id, "hidden").await;
+    assert_eq!(answers(&eve, &id, "vision").await, without);
+    assert_eq!(ana.get(&id).await.state(), TaskState::Running);
+
+    assert!(!eve.call("ListAuditRecords", json!({"pageSize": 1000})).await.to_string().contains(&id[..13]));
+    let theirs = admin.audit(json!({"virtualCluster": "vision", "user": "eve"})).await;
+    assert!(theirs.contains(&"eve KillJob NOT_FOUND".to_owned()), "{theirs:?}");
+}
+
+#[tokio::test]
+async fn a_stream_of_all_events_carries_only_ones_own() {
+    let (_site, _, ana, eve) = two_teams().await;
+    let mut stream = eve.open("WatchEvents", json!({})).await.unwrap();
+    ana.output_of(script("true")).await;
+    let own = eve.submit(script("true")).await;
+    assert_eq!(next(&mut stream).await.unwrap().unwrap()["event"]["taskId"], own);
+}
+
+#[tokio::test]
+async fn a_request_id_leads_to_no_task_that_its_sender_cannot_see() {
+    let (_site, admin, ana, eve) = two_teams().await;
+    let first = ana.try_submit(hidden(), "r1").await.unwrap();
+    assert_ne!(eve.try_submit(hidden(), "r1").await.unwrap().id, first.id);
+
+    admin.revoke("ana", "vision").await;
+    admin.grant("ana", "USER", "speech").await;
+    for spec in [hidden(), script("false")] {
+        let refusal = ana.refusal("SubmitJob", json!({"spec": spec, "requestId": "r1"})).await;
+        assert!(refusal.starts_with("AlreadyExists") && !refusal.contains(&first.id[..8]), "{refusal}");
+    }
+}
+
+#[tokio::test]
+async fn a_new_team_inherits_nothing_from_one_that_had_its_name() {
+    let (_site, admin, ana, eve) = two_teams().await;
+    let id = ana.submit(hidden()).await;
+    admin.add_storage("vision", "sets", "/srv/sets").await;
+    admin.call("PutTemplate", json!({"template": {"name": "hidden", "virtualCluster": "vision"}})).await;
+    assert_contains(admin.refusal("DeleteVirtualCluster", json!({"name": "vision"})).await, "have not ended (1)");
+    ana.kill(&id).await;
+    admin.reaches(&id, TaskState::Killed).await;
+    admin.call("DeleteVirtualCluster", json!({"name": "vision"})).await;
+    admin.add_vc(json!({"name": "vision"})).await;
+    admin.grant("eve", "ADMIN", "vision").await;
+
+    assert_contains(eve.refusal("GetTask", json!({"id": id})).await, "NotFound");
+    assert_eq!((eve.listed(json!({"allOwners": true})).await, eve.events("").await), (vec![], vec![]));
+    assert_eq!(
+        eve.audit(json!({"virtualCluster": "vision"})).await,
+        ["admin CreateVirtualCluster OK", "admin SetAce OK"]
+    );
+    for list in ["ListStorages", "ListTemplates"] {
+        assert_eq!(eve.call(list, json!({})).await, json!({}));
+    }
+    assert_contains(ana.refusal("GetVirtualCluster", json!({"name": "vision"})).await, "PermissionDenied");
+    assert_eq!(admin.get(&id).await.virtual_cluster, "vision");
+}

@@ -1,0 +1,151 @@
+//! The commands for teams, where they do more than pass a request on. `contract::walkthrough` runs the rest.
+
+use std::{fs, os::unix::fs::PermissionsExt, process::Stdio};
+
+use serde_json::{Value, json};
+use tokio::io::AsyncWriteExt;
+
+use crate::{site::Site, support::*};
+
+async fn with_input(mut command: tokio::process::Command, input: &str) -> Ran {
+    let mut child = command.stdin(Stdio::piped()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(input.as_bytes()).await.unwrap();
+    Ran::after(child).await
+}
+
+async fn run(server: &Server, line: &str) -> Ran {
+    server.run(&Vec::from_iter(shlex::split(line).unwrap().iter().map(String::as_str))).await
+}
+
+async fn json_of(server: &Server, line: &str) -> Value {
+    serde_json::from_str(&run(server, line).await.ok()).unwrap()
+}
+
+#[tokio::test]
+async fn a_login_is_checked_and_saved_for_its_owner_alone_and_goes_to_no_other_server() {
+    let ((site, admin), (other, _)) = (Site::started().await, Site::started().await);
+    let (server, ana) = (&site.server, admin.add_member("CORP/ana", "USER", "default").await);
+    let (login, file) =
+        (|| server.bare_yard(&["login", &server.address]), server.folder.path().join(".config/marshalyard/login.json"));
+    assert_contains(with_input(login(), "yard_wrong\n").await.error(), "does not know that token");
+    assert!(!file.exists());
+    assert_contains(with_input(login(), &format!("{}\r\n", ana.token())).await.ok(), "as CORP/ana");
+    assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);
+
+    assert_contains(
+        Ran::of(&mut server.bare_yard(&["whoami"])).await.ok(),
+        "user for user CORP/ana on virtual cluster default",
+    );
+    assert_contains(run(server, "whoami").await.ok(), "User:      admin");
+    let elsewhere = Ran::of(&mut server.bare_yard(&["whoami", "--address", &other.server.address])).await;
+    assert_contains(elsewhere.error(), "send the header");
+    fs::write(&file, "{").unwrap();
+    assert_contains(Ran::of(&mut server.bare_yard(&["list"])).await.error(), "`yard logout` removes it");
+    Ran::of(&mut server.bare_yard(&["logout"])).await.ok();
+    assert!(!file.exists());
+}
+
+#[tokio::test]
+async fn a_secret_comes_from_standard_input_without_its_last_line_end() {
+    let (site, admin) = Site::started().await;
+    with_input(site.server.yard(&["secret", "set", "key"]), "two\nlines \r\n").await.ok();
+    assert_eq!(admin.output_of(json!({"script": "echo \"[$K]\"", "secretEnv": {"K": "key"}})).await, "[two\nlines ]\n");
+    for line in ["secret set key hunter2", "secret set key=hunter2"] {
+        let error = run(&site.server, line).await.error();
+        assert!(error.contains("standard input") && !error.contains("hunter2"), "{error}");
+    }
+    assert_contains(run(&site.server, "secret list").await.ok(), "key");
+    run(&site.server, "secret delete key").await.ok();
+    assert_eq!(fs::read_dir(site.server.data_dir().join("secrets")).unwrap().count(), 0);
+}
+
+#[tokio::test]
+async fn a_virtual_clusters_flags_change_only_what_they_name_and_its_settings_make_a_file() {
+    let (site, _) = Site::started().await;
+    let server = &site.server;
+    run(server, "vc create v --gpus a100=8,t4=2 --user-gpus 2 --cpu 64 --set pod.annotations.example.com/a=1")
+        .await
+        .ok();
+    run(server, "vc update v --gpus 4 --unset quota.cpu --set pod.annotations.b=NO --set allowPodAffinity=yes --drain")
+        .await
+        .ok();
+    let expected = json!({
+        "name": "v", "uid": "2", "drained": true, "allowPodAffinity": true,
+        "quota": {"gpus": {"any": 4}, "gpusPerUser": 2}, "pod": {"annotations": {"example.com/a": "1", "b": "NO"}},
+    });
+    assert_eq!(json_of(server, "vc get v -o json").await["virtualCluster"], expected);
+
+    let file = server.folder.path().join("v.yaml");
+    fs::write(&file, run(server, "vc get v --settings").await.ok()).unwrap();
+    run(server, "vc update v --undrain --namespace n").await.ok();
+    assert_eq!(json_of(server, "vc -o json update v -f v.yaml").await["virtualCluster"], expected);
+    fs::write(&file, "quota:\n  gpus: {a100: 8}\nmaximums:\n  run_time: 7\n").unwrap();
+    for (line, words) in [
+        ("vc update v -f v.yaml", "v.yaml:4: maximums.run_time: \"7\" has no unit"),
+        ("vc update v", "nothing to change"),
+        ("vc update v --gpus 1 --gpus 2", "given twice"),
+        ("vc update v --set drained=maybe", "neither true nor false"),
+    ] {
+        assert_contains(run(server, line).await.error(), words);
+    }
+}
+
+#[tokio::test]
+async fn a_dry_run_shows_the_template_the_defaults_and_the_mounts_merged() {
+    let (site, _) = Site::started().await;
+    let server = &site.server;
+    fs::write(
+        server.folder.path().join("t.yaml"),
+        "command: [ls]\nenv: {A: 3.10}\nmounts: [{storage: sets, path: /in}]\n",
+    )
+    .unwrap();
+    for line in [
+        "vc update default --set defaults.job.env.B=007",
+        "storage create sets --url /srv/sets --read-only --metadata by=vision",
+        "storage update sets --writable --mount-path /sets --unset metadata.by",
+        "template put t t.yaml --cluster",
+    ] {
+        run(server, line).await.ok();
+    }
+    let spec =
+        &json_of(server, "run --template t --mount sets/a/b:/in:ro --mount sets --priority 5000 --dry-run -o json")
+            .await["job"]["task"]["spec"];
+    let mounts = json!([{"storage": "sets", "path": "/in", "subPath": "a/b", "readOnly": true}, {"storage": "sets", "path": "/sets"}]);
+    assert_eq!(
+        (&spec["env"], &spec["mounts"], &spec["priority"]),
+        (&json!({"A": "3.10", "B": "007"}), &mounts, &json!(1000))
+    );
+    assert_eq!(run(server, "storage get sets").await.ok().lines().count(), 5);
+    assert_contains(run(server, "template get t").await.ok(), "\"3.10\"");
+    fs::write(server.folder.path().join("j.yaml"), "script: ls\nmounts:\n  - storage: stes\n").unwrap();
+    assert_contains(
+        run(server, "run j.yaml").await.error(),
+        "j.yaml:3: mounts[0].storage: there is no storage \"stes\"",
+    );
+}
+
+#[tokio::test]
+async fn an_empty_scope_is_not_the_cluster_and_a_check_exits_with_its_answer() {
+    let (site, admin) = Site::started().await;
+    admin.add_member("ana", "USER", "default").await;
+    assert_eq!(run(&site.server, "acl grant admin --user ana --vc ''").await.code, Some(2));
+    for (line, code) in [
+        ("acl check --user ana --vc default", 0),
+        ("acl check admin --user ana --vc default", 1),
+        ("acl check --user ana", 1),
+    ] {
+        assert_eq!(run(&site.server, line).await.code, Some(code), "{line}");
+    }
+    assert_contains(run(&site.server, "acl revoke admin --user ana --vc default").await.error(), "has another level");
+    assert_contains(run(&site.server, "acl revoke --user ana --vc default").await.ok(), "Revoked user for user ana");
+}
+
+#[tokio::test]
+async fn a_list_is_whole_whatever_the_servers_page_size() {
+    let (site, admin) = Site::started_with(json!({"limits": {"page_rows": 2}})).await;
+    for name in ["a", "b", "c", "d"] {
+        admin.add_user(name).await;
+    }
+    assert_eq!(run(&site.server, "user list").await.ok().lines().count(), 6);
+    assert_eq!(run(&site.server, "audit -n 5").await.ok().lines().count(), 6);
+}

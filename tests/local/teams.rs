@@ -1,0 +1,217 @@
+//! Quotas, approval, priority and drains, with tasks that really run.
+
+use marshalyard::proto::{Reason, TaskState};
+use serde_json::{Value, json};
+
+use crate::{site::Site, support::*};
+
+/// A server with 8 GPUs, the virtual cluster `team`, and its user `ana`.
+async fn team(mut settings: Value) -> (Site, Client, Client) {
+    let (site, admin) = Site::started_with(json!({"local": {"gpus": 8}})).await;
+    settings["name"] = json!("team");
+    admin.add_vc(settings).await;
+    let ana = admin.add_member("ana", "USER", "team").await;
+    (site, admin, ana)
+}
+
+fn holding(gpus: i32) -> Value {
+    json!({"script": "sleep 300", "resources": {"gpus": gpus}})
+}
+
+async fn waits_for(client: &Client, id: &str, reason: Reason) -> String {
+    let task = client.until(id, reason.as_str_name(), |task| task.reason() == reason).await;
+    assert_eq!(task.state(), TaskState::Queued);
+    task.message
+}
+
+#[tokio::test]
+async fn a_task_past_the_per_user_quota_shows_the_numbers_and_starts_when_use_drops() {
+    let (mut site, admin, ana) = team(json!({"quota": {"gpusPerUser": 3}})).await;
+    let first = ana.submit(holding(2)).await;
+    let second = ana.try_submit(holding(2), "").await.unwrap();
+    let numbers = "It needs 2 GPUs; ana had 2 queued or running, of a per-user quota of 3. \
+                   It waits until that drops, or for an admin's approval.";
+    assert_eq!(
+        (second.state(), second.reason(), second.message.as_str()),
+        (TaskState::Unapproved, Reason::AwaitingApproval, numbers)
+    );
+    let mut preemptible = holding(4);
+    preemptible["preemptible"] = json!(true);
+    for free in [holding(0), preemptible, holding(1)] {
+        ana.reaches(&ana.submit(free).await, TaskState::Running).await;
+    }
+
+    site.server.crash().await;
+    let ana = site.server.start().await.with_token(ana.token());
+    assert_eq!(ana.get(&second.id).await.state(), TaskState::Unapproved);
+    ana.kill(&first).await;
+    ana.reaches(&second.id, TaskState::Running).await;
+    let third = ana.submit(holding(1)).await;
+    ana.with_token(admin.token()).update_vc(json!({"name": "team"}), "quota.gpusPerUser").await;
+    ana.reaches(&third, TaskState::Running).await;
+}
+
+#[tokio::test]
+async fn an_admins_approval_lasts_through_a_retry_but_not_through_a_pause() {
+    let (_site, admin, ana) = team(json!({"quota": {"gpusPerUser": 1}})).await;
+    let script = "[ $YARD_ATTEMPT = 1 ] && exit 1; sleep 300";
+    let id = ana.submit(json!({"script": script, "resources": {"gpus": 2}, "maxRetries": 1})).await;
+    assert_contains(ana.get(&id).await.message, "It waits for an admin's approval.");
+    assert_contains(admin.call("ApproveJob", json!({"id": id})).await.to_string(), "Approved by admin.");
+    ana.runs_attempt(&id, 2).await;
+    assert_contains(admin.refusal("ApproveJob", json!({"id": id})).await, "only an UNAPPROVED task");
+    ana.pause(&id).await;
+    ana.reaches(&id, TaskState::Paused).await;
+    admin.resume(&id).await;
+    assert_eq!(ana.get(&id).await.state(), TaskState::Unapproved);
+}
+
+#[tokio::test]
+async fn priorities_order_the_queue_and_change_all_or_not_at_all() {
+    let (site, admin, ana) = team(json!({"quota": {"gpus": {"any": 1}}})).await;
+    let blocker = ana.reaches(&ana.submit(holding(1)).await, TaskState::Running).await.id;
+    let order = site.server.folder.path().join("order");
+    let job = |name: &str, priority| json!({"script": "echo $NAME >>\"$FILE\"", "env": {"NAME": name, "FILE": order}, "resources": {"gpus": 1}, "priority": priority});
+    let [a, b, c] = [ana.submit(job("a", 1)).await, ana.submit(job("b", 150)).await, ana.submit(job("c", 100)).await];
+    let ben = admin.add_member("ben", "COLLABORATOR", "team").await;
+    let (bens, unknown) = (ben.submit(job("d", 120)).await, "0000ffff".to_owned());
+
+    let set = |ids: &[&String], to: i32| json!({"priorities": Vec::from_iter(ids.iter().map(|id| json!({"id": id, "priority": to})))});
+    assert_contains(ana.refusal("SetJobPriorities", set(&[&a, &unknown], 200)).await, "NotFound");
+    assert_contains(ben.refusal("SetJobPriorities", set(&[&bens, &a], 200)).await, "PermissionDenied");
+    assert_eq!((ana.get(&a).await.priority, ben.get(&bens).await.priority), (100, 120));
+    assert_eq!(ana.call("SetJobPriorities", set(&[&c], 999)).await, set(&[&c], 200));
+    assert_eq!(admin.call("SetTaskPriorities", set(&[&b], -5)).await, set(&[&b], 1));
+    assert_eq!(ana.get(&b).await.spec.unwrap().priority, Some(1));
+    assert_eq!(ana.events(&b).await.pop().unwrap().message, "Priority set to 1 by admin.");
+
+    ana.kill(&blocker).await;
+    ana.reaches(&b, TaskState::Succeeded).await;
+    assert_eq!(std::fs::read_to_string(&order).unwrap(), "c\nd\na\nb\n");
+}
+
+#[tokio::test]
+async fn a_drained_team_runs_on_and_starts_nothing_while_others_do() {
+    let (_site, admin, ana) = team(json!({})).await;
+    let running = ana.reaches(&ana.submit(holding(1)).await, TaskState::Running).await.id;
+    admin.update_vc(json!({"name": "team", "drained": true}), "").await;
+    let waiting = ana.submit(script("echo $YARD_VIRTUAL_CLUSTER")).await;
+    waits_for(&ana, &waiting, Reason::Drained).await;
+    assert_eq!(admin.output_of(script("echo $YARD_VIRTUAL_CLUSTER")).await, "default\n");
+    assert_eq!(
+        (ana.get(&running).await.state(), ana.get(&waiting).await.state()),
+        (TaskState::Running, TaskState::Queued)
+    );
+    admin.update_vc(json!({"name": "team"}), "drained").await;
+    ana.reaches(&waiting, TaskState::Succeeded).await;
+    assert_eq!(ana.log(&waiting).await, "team\n");
+}
+
+#[tokio::test]
+async fn a_queued_task_does_not_start_without_what_its_owner_has_lost_and_does_when_it_is_back() {
+    let (site, admin, ana) = team(json!({"drained": true})).await;
+    let folder = site.server.folder.path().to_str().unwrap();
+    admin.add_storage("team", "sets", folder).await;
+    ana.call("SetSecret", json!({"name": "hf", "value": "first"})).await;
+    let id =
+        ana.submit(json!({"script": "echo $HF", "secretEnv": {"HF": "hf"}, "mounts": [{"storage": "sets"}]})).await;
+    ana.call("DeleteSecret", json!({"name": "hf"})).await;
+    admin.call("DeleteStorage", json!({"name": "sets", "virtualCluster": "team"})).await;
+    admin.revoke("ana", "team").await;
+    admin.call("UpdateUser", json!({"user": {"name": "ana", "disabled": true}})).await;
+    admin.update_vc(json!({"name": "team"}), "drained").await;
+
+    let says = async |words: &str| {
+        admin.until(&id, words, |task| task.reason() == Reason::NotAllowed && task.message.contains(words)).await;
+    };
+    says("its owner ana is disabled").await;
+    admin.call("UpdateUser", json!({"user": {"name": "ana"}, "updateMask": "disabled"})).await;
+    says("no longer a user of team").await;
+    admin.grant("ana", "USER", "team").await;
+    says("there is no storage \"sets\"").await;
+    admin.add_storage("team", "sets", folder).await;
+    says("no personal secret \"hf\"").await;
+    ana.call("SetSecret", json!({"name": "hf", "value": "second"})).await;
+    assert_eq!(ana.reaches(&id, TaskState::Succeeded).await.attempts.len(), 1);
+    assert_eq!(ana.log(&id).await, "second\n");
+}
+
+#[tokio::test]
+async fn get_shows_what_a_team_uses_and_a_lowered_quota_evicts_nobody() {
+    let (_site, admin, ana) = team(json!({"quota": {"gpus": {"a100": 4}}})).await;
+    let ben = admin.add_member("ben", "USER", "team").await;
+    let mut borrowing = holding(2);
+    borrowing["preemptible"] = json!(true);
+    for (client, job) in [(&ana, holding(3)), (&ben, borrowing), (&admin, holding(1))] {
+        assert_eq!(
+            client.reaches(&client.submit(job).await, TaskState::Running).await.attempts[0].gpu_type.is_empty(),
+            client.token() == admin.token()
+        );
+    }
+    let queued = ben.submit(holding(3)).await;
+    let expected = json!({
+        "gpus": [{"gpuType": "a100", "capacity": "4", "used": "3", "preemptible": "2", "available": "1"}],
+        "activeTasks": "3",
+        "users": [{"user": "ana", "gpus": "3"}, {"user": "ben", "preemptibleGpus": "2"}],
+        "nodes": [{"name": "localhost", "gpus": "8", "usedGpus": "5", "ready": true}],
+    });
+    let reply = ben.call("GetVirtualCluster", json!({})).await;
+    assert_eq!((&reply["usage"], &reply["level"]), (&expected, &json!("LEVEL_USER")));
+    assert_eq!(admin.call("ListNodes", json!({})).await["nodes"][0]["usedGpus"], "6");
+
+    admin.update_vc(json!({"name": "team", "quota": {"gpus": {"a100": 2}}}), "").await;
+    assert_contains(
+        waits_for(&ben, &queued, Reason::ExceedsCapacity).await,
+        "it needs 3 GPUs, and its virtual cluster's quota is 2",
+    );
+    let row = ben.call("GetVirtualCluster", json!({})).await["usage"]["gpus"][0].take();
+    assert_eq!(row, json!({"gpuType": "a100", "capacity": "2", "used": "3", "preemptible": "2"}));
+}
+
+#[tokio::test]
+async fn a_list_has_ones_own_tasks_unless_it_asks_for_more() {
+    let (_site, admin, ana) = team(json!({"drained": true})).await;
+    let ben = admin.add_member("ben", "COLLABORATOR", "team").await;
+    let [anas, bens, admins] =
+        [ana.submit(script("true")).await, ben.submit(script("true")).await, admin.submit(script("true")).await];
+    let since = json!(ben.call("GetTask", json!({"id": bens})).await["task"]["createTime"]);
+    for (client, filter, expected) in [
+        (&ben, json!({}), vec![&bens]),
+        (&ben, json!({"allOwners": true, "kind": "TASK_KIND_JOB"}), vec![&bens, &anas]),
+        (&ben, json!({"owner": "ana"}), vec![&anas]),
+        (&ana, json!({"allOwners": true}), vec![&anas]),
+        (&admin, json!({}), vec![&admins]),
+        (&admin, json!({"allOwners": true, "virtualCluster": "team", "since": since}), vec![&bens]),
+        (&admin, json!({"allOwners": true, "until": since}), vec![&anas]),
+    ] {
+        assert_eq!(Vec::from_iter(&client.listed(filter.clone()).await), expected, "{filter}");
+    }
+    assert_contains(
+        admin.refusal("ListTasks", json!({"filter": {"virtualCluster": "taem"}})).await,
+        "no virtual cluster \"taem\"",
+    );
+}
+
+#[tokio::test]
+async fn a_repeated_request_finds_its_task_although_the_rules_have_changed() {
+    let (_site, admin, ana) = team(json!({"drained": true, "maximums": {"activeTasksPerUser": 1}})).await;
+    ana.call("PutTemplate", json!({"template": {"name": "t", "spec": holding(2)}})).await;
+    let submit = async || ana.try_submit(json!({"template": "t"}), "r1").await.unwrap().id;
+    let first = submit().await;
+    assert_eq!(submit().await, first);
+    ana.call("DeleteTemplate", json!({"name": "t"})).await;
+    admin.update_vc(json!({"name": "team", "maximums": {"gpus": 1}}), "").await;
+    assert_eq!(submit().await, first);
+}
+
+#[tokio::test]
+async fn the_local_launcher_refuses_what_only_a_pod_can_have() {
+    let (_site, admin, ana) = team(json!({"secrets": ["wandb"]})).await;
+    admin.add_storage("team", "claim", "pvc://claim").await;
+    for (field, value, words) in [
+        ("mounts", json!([{"storage": "claim"}]), "storage claim is of type PVC, which needs --launcher kubernetes"),
+        ("secretEnv", json!({"K": "wandb/key"}), "this server runs no pods"),
+    ] {
+        assert_contains(ana.refusal("SubmitJob", json!({"spec": {"script": "true", field: value}})).await, words);
+    }
+}
