@@ -4,6 +4,22 @@ use sea_orm_migration::{prelude::*, schema::*};
 
 use super::{create, index, table};
 
+/// Without statistics SQLite takes a condition to leave ten rows, and so one index of `tasks` to be as good as another.
+/// These are of a large installation: its rows, then how many share each further column of the index.
+const SQLITE_STATISTICS: &str = "
+    ANALYZE sqlite_schema;
+    INSERT INTO sqlite_stat1 (tbl, idx, stat) VALUES
+        ('tasks', 'tasks_by_id', '10000000 1'),
+        ('tasks', 'tasks_by_owner_request_id', '10000000 100000 1'),
+        ('tasks', 'tasks_by_state_seq', '10000000 1000000 1'),
+        ('tasks', 'tasks_by_owner_seq', '10000000 100000 1'),
+        ('tasks', 'tasks_by_owner_state_seq', '10000000 100000 10000 1'),
+        ('tasks', 'tasks_by_vc_seq', '10000000 300000 1'),
+        ('tasks', 'tasks_by_vc_state_seq', '10000000 300000 30000 1'),
+        ('tasks', 'tasks_by_create_time_seq', '10000000 2 1'),
+        ('tasks', 'tasks_by_vc_owner_charge', '10000 300 30 10');
+    ANALYZE sqlite_schema";
+
 #[derive(DeriveMigrationName)]
 pub struct Migration;
 
@@ -92,6 +108,10 @@ impl MigrationTrait for Migration {
             index("audit", &["vc", "seq"]),
             index("audit", &["user_name", "seq"]),
         ];
-        create(manager, tables, indexes).await
+        create(manager, tables, indexes).await?;
+        if manager.get_database_backend() == sea_orm::DbBackend::Sqlite {
+            manager.get_connection().execute_unprepared(SQLITE_STATISTICS).await?;
+        }
+        Ok(())
     }
 }

@@ -213,6 +213,8 @@ mod tests {
                     statement.sql.insert_str(0, "EXPLAIN QUERY PLAN ");
                     let steps = database.query_all_raw(statement).await.unwrap();
                     let steps: Vec<String> = steps.iter().map(|step| step.try_get("", "detail").unwrap()).collect();
+                    let by_state = state.is_some() && part.tasks.is_none() && walk.guiding_label().is_none();
+                    assert_eq!(steps[0].contains("state=?"), by_state, "{steps:?} {part:?} {query:?}");
                     let sorts = part.tasks.is_none() && steps.concat().contains("TEMP");
                     assert!(
                         steps[0].contains(guide) && !steps.concat().contains("SCAN") && !sorts,

@@ -7,6 +7,7 @@ mod contract;
 pub mod support;
 
 mod api_faults;
+mod buckets;
 mod endings;
 mod grpcurl;
 mod log_faults;
@@ -14,3 +15,4 @@ mod pods;
 mod proxy;
 mod site;
 mod starting;
+mod teams;

@@ -1,6 +1,6 @@
 //! Where tests run in this suite: a namespace and a PostgreSQL database of their own.
 
-use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
+use k8s_openapi::api::core::v1::{Namespace, Node, PersistentVolume, Pod};
 use kube::{
     Api, ResourceExt,
     api::{AttachParams, DeleteParams, ListParams, Patch, PatchParams, PostParams},
@@ -49,7 +49,7 @@ pub struct Site {
     pub server: Server,
     pub cluster: kube::Client,
     pub pods: Api<Pod>,
-    /// Of the namespace, the database and the pretend node.
+    /// Of the namespace, the database, the pretend node and the volume.
     name: String,
     database_url: String,
 }
@@ -105,6 +105,22 @@ impl Site {
 
     pub fn namespace(&self) -> &str {
         &self.name
+    }
+
+    /// One that does not exist yet, and that is cleaned up too.
+    pub fn second_namespace(&self) -> String {
+        format!("{}-2", self.name)
+    }
+
+    pub async fn create<K>(&self, fields: Value) -> K
+    where
+        K: kube::Resource<Scope = kube::core::NamespaceResourceScope, DynamicType = ()>
+            + Clone
+            + DeserializeOwned
+            + serde::Serialize
+            + std::fmt::Debug,
+    {
+        Api::namespaced(self.cluster.clone(), &self.name).create(&PostParams::default(), &object(fields)).await.unwrap()
     }
 
     pub fn database(&self) -> Database {
@@ -166,12 +182,18 @@ impl Drop for Site {
         let name = self.name.clone();
         let clean_up = async move {
             let cluster = cluster().await;
-            let pods = Api::<Pod>::namespaced(cluster.clone(), &name);
-            for pod in pods.list_metadata(&ListParams::default()).await.unwrap() {
-                let _ = remove(&pods, &pod.name_any()).await;
+            let second = format!("{name}-2");
+            for namespace in [&name, &second] {
+                let pods = Api::<Pod>::namespaced(cluster.clone(), namespace);
+                for pod in pods.list_metadata(&ListParams::default()).await.unwrap() {
+                    let _ = remove(&pods, &pod.name_any()).await;
+                }
             }
-            let _ = Api::<Node>::all(cluster.clone()).delete(&name, &DeleteParams::default()).await;
-            Api::<Namespace>::all(cluster).delete(&name, &DeleteParams::default()).await.unwrap();
+            let now = DeleteParams::default();
+            let _ = Api::<Node>::all(cluster.clone()).delete(&name, &now).await;
+            let _ = Api::<PersistentVolume>::all(cluster.clone()).delete(&name, &now).await;
+            let _ = Api::<Namespace>::all(cluster.clone()).delete(&second, &now).await;
+            Api::<Namespace>::all(cluster).delete(&name, &now).await.unwrap();
             postgres().await.execute_unprepared(&format!(r#"DROP DATABASE "{name}" WITH (FORCE)"#)).await.unwrap();
         };
         // The test's own runtime cannot be blocked on.

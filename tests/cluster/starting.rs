@@ -23,7 +23,7 @@ async fn l1_every_form_of_waiting_shows_the_clusters_reason_and_ends_at_the_dead
     let client = site.server.start().await;
 
     let add_volume =
-        |pod: &mut Value| pod["spec"]["volumes"][0] = json!({"name": "shm", "configMap": {"name": "missing"}});
+        |pod: &mut Value| pod["spec"]["volumes"][0] = json!({"name": "volume-0", "configMap": {"name": "missing"}});
     // The first call of a new namespace may be refused, so one job goes ahead.
     client.output_of(script("true")).await;
     proxy.inject(Call::CreatePod, 1, Fault::Rewrite(add_volume));

@@ -145,7 +145,13 @@ async fn the_spec_in_the_docs_is_valid() {
     assert!(!examples.is_empty());
     for example in examples {
         fs::write(site.server.folder.path().join("job.yaml"), example).unwrap();
-        site.server.run(&["run", "job.yaml", "--dry-run"]).await.ok();
+        let ran = site.server.run(&["run", "job.yaml", "--dry-run"]).await;
+        // Only what the server lacks can be wrong with that one.
+        if example.contains("secret_env") {
+            assert_contains(ran.error(), "admin has no personal secret \"hf\"");
+        } else {
+            ran.ok();
+        }
     }
 }
 

@@ -1,5 +1,5 @@
 //! Every role calls every RPC on a real server. `matrix.txt` holds what they are answered.
-//! After a change that is meant, write it anew with `UPDATE_GOLDEN=1 cargo test matrix`, and read the difference.
+//! After a change that is meant, write it anew with `UPDATE_GOLDEN=1 cargo test every_role`, and read the difference.
 
 use std::{collections::BTreeSet, fmt::Write};
 
@@ -91,13 +91,13 @@ fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
         ("WatchEvents: of all tasks", json!({"replayOnly": true}), task),
         ("WatchReadiness", json!({"taskId": task}), ""),
         ("StreamLogs", json!({"taskId": ended}), ""),
+        ("ListAces", json!({}), "\"team\""),
         ("SetAce: on the task", ace(task), ""),
         ("SetAce: on team", ace("team"), ""),
         ("SetAce: on the cluster", ace(""), ""),
         ("DeleteAce: on the task", entry(task), ""),
         ("DeleteAce: on team", entry("team"), ""),
         ("DeleteAce: on the cluster", entry(""), ""),
-        ("ListAces", json!({}), "\"team\""),
         ("ListAces: on the task", json!({"scope": scope(task)}), ""),
         ("ListAces: on team", json!({"scope": scope("team")}), ""),
         ("CheckAccess: own, to the task", json!({"scope": scope(task)}), "allowed"),

@@ -91,6 +91,25 @@ async fn a_virtual_clusters_flags_change_only_what_they_name_and_its_settings_ma
 }
 
 #[tokio::test]
+async fn the_documented_settings_and_mounts_are_accepted() {
+    let (site, _) = Site::started().await;
+    for page in ["virtual-clusters", "storage"] {
+        let text = fs::read_to_string(format!("docs/{page}.md")).unwrap();
+        let example = text.split_once("```yaml\n").unwrap().1.split_once("```").unwrap().0;
+        fs::write(site.server.folder.path().join(page), example).unwrap();
+    }
+    for line in [
+        "vc create v -f virtual-clusters",
+        "storage create images --vc v --url /a",
+        "storage create scratch --vc v --url /b",
+    ] {
+        run(&site.server, line).await.ok();
+    }
+    let resolved = run(&site.server, "run storage --vc v --dry-run").await.ok();
+    assert!(resolved.contains("path: /mnt/scratch") && resolved.contains("max_run_time: 24h"), "{resolved}");
+}
+
+#[tokio::test]
 async fn a_dry_run_shows_the_template_the_defaults_and_the_mounts_merged() {
     let (site, _) = Site::started().await;
     let server = &site.server;

@@ -33,14 +33,22 @@ const UNLESS_SHARED: &str = "[ $$ = 1 ] || exec /bin/sh -c \"$1\" sh\n";
 /// Runs the script `$1`. A shell passes no signal on, and a container dies with its first process. So this one
 /// sends SIGTERM to everything else in the container, and stays until all of that has ended. It also lingers,
 /// since containerd can drop the output that it has not read by the time a container exits.
-const SCRIPT_RUNNER: &str = r#"trap 'yard_stopping=1; kill -TERM -1' TERM
+const SCRIPT_RUNNER: &str = r#"others() {
+  for yard_process in /proc/[0-9]*; do
+    case ${yard_process#/proc/} in 1|$$) continue ;; esac
+    kill -0 "${yard_process#/proc/}" && read -r yard_status <"$yard_process/stat" || continue
+    case ${yard_status##*) } in Z*) ;; *) return 0 ;; esac
+  done
+  return 1
+} 2>/dev/null
+trap 'yard_stopping=1; kill -TERM -1' TERM
 /bin/sh -c "$1" sh &
 wait $! 2>/dev/null
 code=$?
 if [ -n "$yard_stopping" ]; then
   wait $! 2>/dev/null
   code=$?
-  while kill -0 -1 2>/dev/null; do sleep 0.2 2>/dev/null || sleep 1; done
+  while others; do sleep 0.2 2>/dev/null || sleep 1; done
 fi
 sleep 0.2 2>/dev/null
 exit $code"#;

@@ -1,0 +1,257 @@
+//! What only pods show of teams: homes on a claim, uids, namespaces, Secrets and an admin's pod settings.
+
+use std::{fs, os::unix::fs::MetadataExt, path::PathBuf};
+
+use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Pod, Secret, ServiceAccount};
+use kube::{
+    Api, ResourceExt,
+    api::{ListParams, PostParams},
+};
+use marshalyard::proto::{Reason, TaskState};
+use serde_json::{Value, json};
+
+use crate::{
+    proxy::{ALWAYS, Call, Fault},
+    site::{Site, object, pod_name},
+    support::*,
+};
+
+/// The virtual cluster `vision`, whose homes are on a claim. Returns the folder behind that.
+async fn homes_on_a_claim(site: &Site, admin: &Client) -> PathBuf {
+    let folder = site.server.folder.path().join("volume");
+    fs::create_dir(&folder).unwrap();
+    let (size, modes) = (json!({"storage": "1Gi"}), ["ReadWriteMany"]);
+    let claim = json!({"name": "homes", "namespace": site.namespace()});
+    let volume = json!({"capacity": size, "accessModes": modes, "hostPath": {"path": folder}, "claimRef": claim});
+    let volume = object(json!({"metadata": {"name": site.namespace()}, "spec": volume}));
+    Api::<PersistentVolume>::all(site.cluster.clone()).create(&PostParams::default(), &volume).await.unwrap();
+    let wanted = json!({"accessModes": modes, "resources": {"requests": size}, "storageClassName": ""});
+    site.create::<PersistentVolumeClaim>(json!({"metadata": claim, "spec": wanted})).await;
+    admin.add_vc(json!({"name": "vision"})).await;
+    admin.add_storage("vision", "homes", "pvc://homes").await;
+    admin.update_vc(json!({"name": "vision", "homeStorage": "homes"}), "").await;
+    folder
+}
+
+async fn with_uid(admin: &Client, name: &str) -> Client {
+    let client = admin.add_member(name, "USER", "vision").await;
+    admin.call("UpdateUser", json!({"user": {"name": name, "uid": 1234, "gid": 99}})).await;
+    client
+}
+
+#[tokio::test]
+async fn two_users_write_to_their_own_homes_on_a_claim_and_neither_can_reach_the_others() {
+    let (site, admin) = Site::started().await;
+    let volume = homes_on_a_claim(&site, &admin).await;
+    let (ana, ben) = (with_uid(&admin, "ana").await, admin.add_member("ben", "USER", "vision").await);
+    for (client, name, ids) in [(&ana, "ana", (1234, 99)), (&ben, "ben", (0, 0))] {
+        let write = r#"set -e; echo "private to $YARD_OWNER" | tee /job/result >/work/notes; id -u; id -g"#;
+        let task = client.reaches(&client.submit(script(write)).await, TaskState::Succeeded).await;
+        assert_eq!(client.log(&task.id).await, format!("{}\n{}\n", ids.0, ids.1));
+        for file in [volume.join(name).join("notes"), volume.join(task.spec.unwrap().job_path()).join("result")] {
+            assert_eq!(fs::read_to_string(&file).unwrap(), format!("private to {name}\n"));
+            assert_eq!(fs::metadata(&file).map(|file| (file.uid(), file.gid())).unwrap(), ids);
+        }
+    }
+
+    let search = r#"for folder in /job/ /work/ /.yard/ /work/../; do grep -rhs "private t[o]" $folder*/notes $folder/notes; done; true"#;
+    for (client, own, other) in [(&ana, "ana", "ben"), (&ben, "ben", "ana")] {
+        client.output_of(script(&format!("ln -s ../{other} /work/theirs && ln -s .. /work/all"))).await;
+        for work_path in [".", other, "theirs", "all", &format!("all/{other}")] {
+            let id = client.submit(json!({"script": search, "workPath": work_path})).await;
+            let task = client.until(&id, "ended", |task| task.state().has_ended()).await;
+            let found = client.log(&id).await;
+            assert!(
+                !found.contains(other) && (found.contains(own) || task.reason() == Reason::VolumeProblem),
+                "{found} {task:?}"
+            );
+
+            let pod: Value = serde_json::from_str(&task.attempts[0].replicas[0].definition).unwrap();
+            let containers =
+                ["initContainers", "containers"].map(|list| pod["spec"][list].as_array().unwrap().clone()).concat();
+            let claim = pod["spec"]["volumes"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .find(|volume| volume["persistentVolumeClaim"].is_object());
+            let mounts = containers.iter().flat_map(|container| container["volumeMounts"].as_array().unwrap());
+            let of_claim: Vec<_> =
+                mounts.filter(|mount| mount["name"] == claim.unwrap()["name"]).map(|mount| &mount["subPath"]).collect();
+            assert_eq!(of_claim, [own, own]);
+        }
+    }
+}
+
+#[tokio::test]
+async fn l9_a_job_with_a_uid_and_a_home_saves_on_sigterm_and_finds_its_folder_again() {
+    let (site, admin) = Site::started().await;
+    homes_on_a_claim(&site, &admin).await;
+    let ana = with_uid(&admin, "ana").await;
+    let program = "cat saved 2>/dev/null && exit; trap 'sleep 1; echo $HOME >saved; exit' TERM; echo up; while :; do sleep 0.1; done";
+    for mut job in [script(&format!("( {program} ); true")), json!({"command": ["sh", "-c", program]})] {
+        (job["workingDir"], job["workPath"], job["gracePeriod"]) = (json!("/job"), json!("part"), json!("10m"));
+        let id = ana.submit(job).await;
+        ana.has_logged(&id, "up").await;
+        ana.pause(&id).await;
+        ana.reaches(&id, TaskState::Paused).await;
+        ana.resume(&id).await;
+        ana.reaches(&id, TaskState::Succeeded).await;
+        assert!(ana.log(&id).await.ends_with("\n/work\n"), "{}", ana.log(&id).await);
+    }
+    assert_eq!(site.replicas().await, Vec::<String>::new());
+}
+
+#[tokio::test]
+async fn an_image_that_runs_as_another_user_is_told_where_its_job_folder_is() {
+    let mut site = Site::new().await;
+    let as_the_image_says =
+        |pod: &mut Value| pod["spec"]["containers"][0]["securityContext"] = json!({"runAsUser": 4321});
+    let proxy = site.add_proxy().await;
+    proxy.inject(Call::CreatePod, ALWAYS, Fault::Rewrite(as_the_image_says));
+    let admin = site.server.start().await;
+    let (volume, ben) = (homes_on_a_claim(&site, &admin).await, admin.add_member("ben", "USER", "vision").await);
+    let job = json!({"script": "echo $YARD_JOB_DIR", "jobPath": "run"});
+    let task = ben.reaches(&ben.submit(job.clone()).await, TaskState::Failed).await;
+    assert_eq!(task.reason(), Reason::VolumeProblem);
+    assert_contains(task.message, "Permission denied");
+
+    std::os::unix::fs::chown(volume.join("ben"), Some(4321), None).unwrap();
+    let printed = ben.output_of(job).await;
+    assert!(printed.contains("only root can make /job") && printed.contains("/work/run\n"), "{printed}");
+}
+
+#[tokio::test]
+async fn a_missing_helper_image_is_named() {
+    let mut site = Site::new().await;
+    let image = site.server.config["kubernetes"]["helper_image"].take();
+    site.server.config["kubernetes"]["helper_image"] = json!("127.0.0.1:1/none:1");
+    let admin = site.server.start().await;
+    homes_on_a_claim(&site, &admin).await;
+    let id = admin.submit(json!({"script": "true", "image": image, "virtualCluster": "vision"})).await;
+    let task = admin.until(&id, "stuck", |task| task.reason() == Reason::ImageUnavailable).await;
+    assert_contains(task.message, "127.0.0.1:1/none");
+}
+
+#[tokio::test]
+async fn a_read_only_storage_cannot_be_written_and_one_storage_can_be_mounted_twice() {
+    let (site, admin) = Site::started().await;
+    let volume = homes_on_a_claim(&site, &admin).await;
+    admin.update_vc(json!({"name": "vision"}), "homeStorage").await;
+    fs::create_dir(volume.join("in")).unwrap();
+    fs::write(volume.join("in/set"), "data\n").unwrap();
+    let mounts = json!([{"storage": "homes", "subPath": "in", "path": "/in", "readOnly": true}, {"storage": "homes", "readOnly": false}]);
+    let job = json!({"script": "cat /in/set; touch /in/x /mnt/homes/x 2>&1; true", "mounts": mounts, "virtualCluster": "vision"});
+    assert_eq!(admin.output_of(job.clone()).await, "data\ntouch: /in/x: Read-only file system\n");
+    admin
+        .call("UpdateStorage", json!({"storage": {"name": "homes", "virtualCluster": "vision", "readOnly": true}}))
+        .await;
+    assert_contains(admin.output_of(job).await, "/mnt/homes/x: Read-only file system");
+}
+
+#[tokio::test]
+async fn a_second_virtual_cluster_runs_in_its_own_namespace_and_leaves_no_secret_there() {
+    let (mut site, admin) = Site::started().await;
+    let namespace = site.second_namespace();
+    admin.add_vc(json!({"name": "speech", "namespace": namespace})).await;
+    let cy = admin.add_member("cy", "USER", "speech").await;
+    cy.call("SetSecret", json!({"name": "hf", "value": "cy's"})).await;
+    let id = cy.submit(json!({"script": "echo $HF; sleep 300", "secretEnv": {"HF": "hf"}})).await;
+    cy.has_logged(&id, "cy's").await;
+    let (pods, secrets) = (
+        Api::<Pod>::namespaced(site.cluster.clone(), &namespace),
+        Api::<Secret>::namespaced(site.cluster.clone(), &namespace),
+    );
+    let name = pod_name(&cy.get(&id).await);
+    let (pod, copy) = (pods.get(&name).await.unwrap(), secrets.get(&name).await.unwrap());
+    assert_eq!((Some(copy.owner_references()[0].uid.clone()), site.replicas().await), (pod.uid(), vec![]));
+
+    site.server.crash().await;
+    let cy = site.server.start().await.with_token(cy.token());
+    cy.kill(&id).await;
+    assert_eq!(cy.reaches(&id, TaskState::Killed).await.attempts[0].namespace, namespace);
+    let all = ListParams::default();
+    assert_eq!((pods.list(&all).await.unwrap().items.len(), secrets.list(&all).await.unwrap().items.len()), (0, 0));
+
+    let kept = Api::<Secret>::namespaced(site.cluster.clone(), site.namespace());
+    assert_eq!(kept.list(&all).await.unwrap().items.len(), 1);
+    cy.call("DeleteSecret", json!({"name": "hf"})).await;
+    assert_eq!(kept.list(&all).await.unwrap().items.len(), 0);
+}
+
+#[tokio::test]
+async fn a8_an_allowed_secret_shows_in_the_container_only_and_an_admins_settings_reach_the_pod() {
+    let (site, admin) = Site::started().await;
+    site.create::<Secret>(json!({"metadata": {"name": "wandb"}, "stringData": {"key": "wb_Qz77"}})).await;
+    site.create::<ServiceAccount>(json!({"metadata": {"name": "trainer"}, "automountServiceAccountToken": false}))
+        .await;
+    let settings =
+        json!({"serviceAccount": "trainer", "hostNetwork": true, "annotations": {"example.com/cost": "$(x) 7"}});
+    let vc = json!({"name": "vision", "secrets": ["wandb"], "imagePullSecrets": ["registry"], "pod": settings, "maximums": {"memory": "2Gi"}});
+    admin.add_vc(vc).await;
+    let ana = admin.add_member("ana", "USER", "vision").await;
+    let job = |source| json!({"script": format!("echo $KEY | rev; hostname; {GATE}"), "secretEnv": {"KEY": source}});
+    assert_contains(
+        ana.refusal("SubmitJob", json!({"spec": job("registry/.dockerconfigjson")})).await,
+        "PermissionDenied",
+    );
+    let id = ana.submit(job("wandb/key")).await;
+    ana.has_logged(&id, "77zQ_bw").await;
+
+    let task = ana.get(&id).await;
+    let pod = json!(site.pods.get(&pod_name(&task)).await.unwrap());
+    let shown = ["serviceAccountName", "hostNetwork", "imagePullSecrets"].map(|field| pod["spec"][field].clone());
+    assert_eq!(shown, [json!("trainer"), json!(true), json!([{"name": "registry"}])]);
+    assert_eq!(pod["metadata"]["annotations"]["example.com/cost"], "$(x) 7");
+    assert_eq!(
+        pod["spec"]["containers"][0]["resources"],
+        json!({"requests": {"memory": "0"}, "limits": {"memory": "2147483648"}})
+    );
+    let places = [format!("{task:?} {:?} {pod}", ana.events(&id).await), site.server.log(), site.dump().await];
+    assert_eq!(places.map(|place| place.contains("wb_Qz77")), [false; 3]);
+
+    admin.update_vc(json!({"name": "vision", "pod": {"runtimeClass": "sandboxed"}}), "").await;
+    let task = ana.reaches(&ana.submit(script("true")).await, TaskState::Failed).await;
+    assert_contains(task.message, "RuntimeClass \"sandboxed\" not found");
+}
+
+/// These GPUs have a name of their own, so that no other test counts them.
+#[tokio::test]
+async fn gpus_on_cordoned_and_unready_nodes_are_shared_out_and_a_type_pins_the_pod() {
+    let mut site = Site::new().await;
+    let resource = format!("example.com/{}", site.namespace());
+    site.server.config["kubernetes"]["gpu_resource"] = json!(resource);
+    let offer = json!({"pods": "9", &resource: "8"});
+    let status = json!({"capacity": offer, "allocatable": offer, "conditions": [{"type": "Ready", "status": "True"}]});
+    let labels = json!({"nvidia.com/gpu.product": "a100"});
+    let closed = json!({"unschedulable": true, "taints": [{"key": "pretend", "effect": "NoSchedule"}]});
+    let node =
+        object(json!({"metadata": {"name": site.namespace(), "labels": labels}, "spec": closed, "status": status}));
+    let nodes = Api::<Node>::all(site.cluster.clone());
+    nodes.create(&PostParams::default(), &node).await.unwrap();
+    let admin = site.server.start().await;
+    for (name, gpus) in [("big", 9), ("small", 3)] {
+        admin.add_vc(json!({"name": name, "quota": {"gpus": {"a100": gpus}}})).await;
+    }
+    let lost = async |vc| {
+        admin.call("GetVirtualCluster", json!({"name": vc})).await["usage"]["gpus"][0]["unschedulable"].clone()
+    };
+    until("the cordon to count", async || [lost("big").await, lost("small").await] == ["6", "2"]).await;
+    let id = admin.submit(json!({"script": "true", "virtualCluster": "small", "resources": {"gpus": 1}})).await;
+    assert_contains(
+        admin.until(&id, "set aside", |task| task.reason() == Reason::ExceedsCapacity).await.message,
+        "GPU type a100",
+    );
+
+    let patch = |fields| kube::api::Patch::Merge::<Value>(fields);
+    nodes
+        .patch(site.namespace(), &Default::default(), &patch(json!({"spec": {"unschedulable": false}})))
+        .await
+        .unwrap();
+    let task = admin.reaches(&id, TaskState::Starting).await;
+    assert_contains(&task.attempts[0].replicas[0].definition, r#""nodeSelector":{"nvidia.com/gpu.product":"a100"}"#);
+    let row = admin.call("GetVirtualCluster", json!({"name": "small"})).await["usage"]["gpus"][0].take();
+    assert_eq!(row, json!({"gpuType": "a100", "capacity": "3", "used": "1", "available": "2"}));
+    let unready = patch(json!({"status": {"conditions": [{"type": "Ready", "status": "False"}]}}));
+    nodes.patch_status(site.namespace(), &Default::default(), &unready).await.unwrap();
+    until("the unready node to count", async || lost("big").await == "6").await;
+}
