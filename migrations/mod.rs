@@ -1,7 +1,7 @@
 //! The schema, for SQLite and PostgreSQL alike. Tasks and logs migrate apart, since on SQLite they are two files.
 
 mod logs_0001_chunks;
-mod tasks_0001_spine;
+mod tasks_0001_tables;
 
 use sea_orm_migration::prelude::*;
 
@@ -9,7 +9,7 @@ pub struct Tasks;
 
 impl MigratorTrait for Tasks {
     fn migrations() -> Vec<Box<dyn MigrationTrait>> {
-        vec![Box::new(tasks_0001_spine::Migration)]
+        vec![Box::new(tasks_0001_tables::Migration)]
     }
 
     fn migration_table_name() -> DynIden {

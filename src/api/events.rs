@@ -27,7 +27,7 @@ pub async fn watch(
         None => Subject::All(caller.may_search()),
         Some(task) => Subject::Task(caller.may_read(task)?),
     };
-    let (mut following, mut revision) = (api.access.follow(caller), caller.directory().revision());
+    let mut following = api.access.follow(caller);
     let last = api.store.last_event().await?;
     let mut cursor = given.unwrap_or(if request.skip_history { last } else { 0 });
     if cursor > last {
@@ -54,12 +54,11 @@ pub async fn watch(
             let Events { events, reached, more } = api.store.events(&subject, scanned).await?;
             for event in events.into_iter().map(Some).chain([None]) {
                 // What the caller can see may have changed while the page was read, or while they did not read.
-                let caller = following.caller()?;
-                if let Subject::All(visible) = &mut subject
-                    && std::mem::replace(&mut revision, caller.directory().revision()) != revision
-                    && std::mem::replace(visible, caller.may_search()).subject() != visible.subject()
-                {
-                    continue 'pages;
+                if let (Some(caller), Subject::All(visible)) = (following.news()?, &mut subject) {
+                    let before = std::mem::replace(visible, caller.may_search());
+                    if before.subject() != visible.subject() {
+                        continue 'pages;
+                    }
                 }
                 let Some((seq, event)) = event else { break };
                 done |= matches!(subject, Subject::Task(_)) && event.state().has_ended();

@@ -7,20 +7,46 @@ use tonic::Request;
 use super::{Api, Reply, reply, split};
 use crate::{
     auth,
-    domain::{Error, Result, access::Caller, audit::Deed, edit::is_token_id},
+    domain::{
+        Error, Result,
+        access::Caller,
+        edit::Editor,
+        token::{is_token_id, short_id},
+    },
     proto::{identity_service_server::IdentityService, *},
 };
 
 pub struct Identity(pub Arc<Api>);
 
 impl Identity {
-    /// Goes before the edit of its name, so that a failure leaves no deleted secret's value behind.
-    async fn keep(&self, caller: &Caller, name: &str, value: Option<&str>) -> Result<Deed> {
-        let deed = caller.deed(format!("personal secret {name}"));
-        let checked = value.map_or_else(|| caller.secret(name).map(drop), |value| caller.check_secret(name, value));
-        self.0.audited(deed.clone(), checked).await?;
-        let kept = self.0.launcher.keep_secret(caller.user(), name, value).await;
-        kept.map(|()| deed).map_err(|error| Error::Launcher(format!("cannot change the secret's value: {error}")))
+    /// Sets a personal secret, or with no `value` deletes it. The launcher goes first, so that no task finds a name
+    /// without its value. One change runs at a time, and to its end, so that no value stays without its name.
+    async fn change_secret(&self, caller: Caller, name: String, value: Option<String>) -> Result<Option<Secret>> {
+        let (api, turn) = (self.0.clone(), self.0.secrets.clone().lock_owned().await);
+        let change = async move {
+            let (_turn, deed) = (turn, caller.deed(format!("personal secret {name}")));
+            let caller = caller.renewed(api.store.directory().await?, jiff::Timestamp::now())?;
+            let (known, user) = (caller.secret(&name).map(drop), caller.user());
+            api.audited(deed.clone(), value.as_ref().map_or(known.clone(), |value| caller.check_secret(&name, value)))
+                .await?;
+            let kept = api.launcher.keep_secret(user, &name, value.as_deref()).await;
+            kept.map_err(|error| Error::Launcher(error.to_string()))?;
+
+            let named = name.clone();
+            let rule = move |editor: &mut Editor| match value {
+                Some(_) => editor.name_secret(&named).map(Some),
+                None => editor.delete_secret(&named).map(|()| None),
+            };
+            let outcome = api.edit(&caller, deed, rule).await;
+            if outcome.as_ref().is_err_and(Error::is_refusal) && known.is_err() {
+                api.launcher
+                    .keep_secret(user, &name, None)
+                    .await
+                    .map_err(|error| Error::Launcher(error.to_string()))?;
+            }
+            outcome
+        };
+        tokio::spawn(change).await.map_err(Error::internal)?
     }
 }
 
@@ -80,7 +106,11 @@ impl IdentityService for Identity {
         &self,
         request: Request<ChangeGroupMembersRequest>,
     ) -> Reply<ChangeGroupMembersResponse> {
-        let (caller, request) = split(request)?;
+        let (caller, mut request) = split(request)?;
+        for names in [&mut request.add, &mut request.remove] {
+            names.sort();
+            names.dedup();
+        }
         let deed = caller.deed(format!("group {}", request.name)).with_detail(&request);
         let ChangeGroupMembersRequest { name, add, remove } = request;
         let group = self.0.edit(&caller, deed, move |editor| editor.change_members(&name, &add, &remove)).await?;
@@ -97,7 +127,7 @@ impl IdentityService for Identity {
         let (caller, request) = split(request)?;
         let secret = auth::new_token()?;
         let (id, user) = (auth::token_id(&secret), if request.user.is_empty() { caller.user() } else { &request.user });
-        let deed = caller.deed(format!("token {} of user {user}", &id[..12])).with_detail(&request);
+        let deed = caller.deed(format!("token {} of user {user}", short_id(&id))).with_detail(&request);
         let token = self.0.edit(&caller, deed, move |editor| editor.create_token(&request, id)).await?;
         reply(CreateTokenResponse { token: Some(token), secret })
     }
@@ -112,7 +142,11 @@ impl IdentityService for Identity {
     async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Reply<RevokeTokenResponse> {
         let (caller, RevokeTokenRequest { id }) = split(request)?;
         // What is not an id may be a token itself.
-        let deed = caller.deed(if is_token_id(id.trim()) { format!("token {}", id.trim()) } else { "a token".into() });
+        let deed = caller.deed(if is_token_id(id.trim()) {
+            format!("token {}", short_id(id.trim()))
+        } else {
+            "a token".into()
+        });
         reply(RevokeTokenResponse {
             token: Some(self.0.edit(&caller, deed, move |editor| editor.revoke_token(&id)).await?),
         })
@@ -120,10 +154,7 @@ impl IdentityService for Identity {
 
     async fn set_secret(&self, request: Request<SetSecretRequest>) -> Reply<SetSecretResponse> {
         let (caller, SetSecretRequest { name, value }) = split(request)?;
-        let deed = self.keep(&caller, &name, Some(&value)).await?;
-        reply(SetSecretResponse {
-            secret: Some(self.0.edit(&caller, deed, move |editor| editor.name_secret(&name)).await?),
-        })
+        reply(SetSecretResponse { secret: self.change_secret(caller, name, Some(value)).await? })
     }
 
     async fn list_secrets(&self, request: Request<ListSecretsRequest>) -> Reply<ListSecretsResponse> {
@@ -134,8 +165,7 @@ impl IdentityService for Identity {
 
     async fn delete_secret(&self, request: Request<DeleteSecretRequest>) -> Reply<DeleteSecretResponse> {
         let (caller, DeleteSecretRequest { name }) = split(request)?;
-        let deed = self.keep(&caller, &name, None).await?;
-        self.0.edit(&caller, deed, move |editor| editor.delete_secret(&name)).await?;
+        self.change_secret(caller, name, None).await?;
         reply(DeleteSecretResponse {})
     }
 }

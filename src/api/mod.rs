@@ -21,7 +21,7 @@ pub use streams::Streams;
 use tonic::{Request, Response, Status, service::Routes};
 
 use crate::{
-    auth::Access,
+    auth::{Access, Following},
     domain::{Error, access::Caller, amount::Capacity, limits::Limits, probe::Images},
     launcher::Launcher,
     proto::{
@@ -43,11 +43,13 @@ pub struct Api {
     /// It keeps secrets' values and knows the nodes. Only the control loops tell it to run anything.
     pub launcher: Arc<dyn Launcher>,
     pub images: Images,
+    /// Held while a personal secret changes.
+    pub secrets: Arc<tokio::sync::Mutex<()>>,
     /// The launcher's capacity, if it cannot grow: then a task that exceeds it would wait for ever.
     pub fixed_capacity: Option<Capacity>,
 }
 
-/// The services. They expect a layer that has put the `Caller` into each request.
+/// The services. They expect a layer that has put the caller, as a `Following`, into each request.
 pub fn routes(api: &Arc<Api>) -> Routes {
     let limit = api.limits.message_size as usize;
     Routes::new(JobServiceServer::new(jobs::Jobs(api.clone())).max_decoding_message_size(limit))
@@ -60,10 +62,12 @@ pub fn routes(api: &Arc<Api>) -> Routes {
 
 type Reply<T> = Result<Response<T>, Status>;
 
+/// The caller as they stand now: they chose how long after its headers the request's body came.
 fn split<T: prost::Name>(request: Request<T>) -> Result<(Caller, T), Error> {
     let (_, mut extensions, message) = request.into_parts();
-    let caller: Caller = extensions.remove().ok_or_else(|| Error::internal("a request passed no authentication"))?;
-    Ok((caller.calling(T::NAME.trim_end_matches("Request")), message))
+    let mut following: Following =
+        extensions.remove().ok_or_else(|| Error::internal("a request passed no authentication"))?;
+    Ok((following.caller()?.clone().calling(T::NAME.trim_end_matches("Request")), message))
 }
 
 fn reply<T>(message: T) -> Reply<T> {

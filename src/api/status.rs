@@ -29,12 +29,16 @@ impl From<Error> for Status {
             Error::AlreadyExists(_) => Self::already_exists(message),
             Error::OutOfRange(_) => Self::out_of_range(message),
             Error::Exhausted(_) => Self::resource_exhausted(message),
-            Error::ShuttingDown | Error::Launcher(_) => {
-                Self::with_error_details(Code::Unavailable, message, call_again())
-            }
-            Error::Unavailable(_) => {
+            Error::ShuttingDown => Self::with_error_details(Code::Unavailable, message, call_again()),
+            Error::Unavailable(_) | Error::Launcher(_) => {
                 tracing::warn!(%error, "a call failed");
-                Self::with_error_details(Code::Unavailable, "the database is unavailable; call again", call_again())
+                let message = match error {
+                    Error::Launcher(_) => {
+                        "the launcher is unavailable, or was refused; the server's log has the details"
+                    }
+                    _ => "the database is unavailable; call again",
+                };
+                Self::with_error_details(Code::Unavailable, message, call_again())
             }
             Error::Internal(_) => {
                 tracing::error!(%error, "a call failed");

@@ -56,14 +56,13 @@ impl Api {
     ) -> Result<Outgoing<T>> {
         let (slot, mut following) = (self.streams.slot(caller.user())?, self.access.follow(caller));
         let mut messages = messages.boxed().take_until(Box::pin(self.streams.shutdown.clone().cancelled_owned()));
-        let mut checked = caller.directory().revision();
+
         Ok(Box::pin(async_stream::try_stream! {
             let _slot = slot;
             loop {
                 let next = tokio::select! { next = messages.next() => Some(next), () = following.changed() => None };
-                let caller = following.caller()?;
-                if std::mem::replace(&mut checked, caller.directory().revision()) != checked {
-                    task.iter().try_for_each(|task| caller.may_read(task).map(drop))?;
+                if let (Some(caller), Some(task)) = (following.news()?, &task) {
+                    caller.may_read(task)?;
                 }
                 match next {
                     Some(Some(message)) => yield message?,

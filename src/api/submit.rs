@@ -14,6 +14,7 @@ use crate::{
         quantity::format_bytes,
         spec::check_line,
         submit::{NewTask, Proposal},
+        time::format_duration,
     },
     proto::{Reason, Task, TaskKind, TaskSpec},
     store::Submission,
@@ -63,6 +64,9 @@ impl Api {
         })?;
         let NewTask { spec, supplies, .. } = permit.subject();
         self.check_size(spec.message()).at("spec")?;
+        let longest = self.limits.grace_period;
+        require(spec.grace_period() <= longest, || format!("is more than the limit of {}", format_duration(longest)))
+            .at("spec.grace_period")?;
         self.launcher.check(supplies).map_err(Error::refused)?;
         match self.fixed_capacity.as_ref().and_then(|capacity| capacity.excess(spec.need(), "")) {
             Some(excess) => Err(Error::Refused {

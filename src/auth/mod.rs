@@ -3,9 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use sha2::{Digest, Sha256};
+
 use tokio::sync::watch;
 
+pub use crate::domain::token::token_id;
 use crate::{
     domain::{
         Error, Result,
@@ -14,6 +15,7 @@ use crate::{
         error::AtField,
         id::{IdPrefix, TaskId},
         time,
+        token::TOKEN_PREFIX,
     },
     proto::TaskKind,
     store::{Store, TRUST},
@@ -22,18 +24,13 @@ use crate::{
 pub fn new_token() -> Result<String> {
     let mut secret = [0; 32];
     getrandom::fill(&mut secret).map_err(Error::internal)?;
-    Ok(format!("yard_{}", hex::encode(secret)))
-}
-
-/// Tokens are random and long, so a fast hash without salt is enough.
-pub fn token_id(token: &str) -> String {
-    hex::encode(Sha256::digest(token))
+    Ok(format!("{TOKEN_PREFIX}{}", hex::encode(secret)))
 }
 
 pub struct Access {
     store: Store,
-    /// Has a receiver for each open stream.
-    streams: watch::Sender<()>,
+    /// Has a receiver for each open call.
+    calls: watch::Sender<()>,
 }
 
 /// The tasks that an id in a request could mean, whoever may see them.
@@ -62,7 +59,7 @@ impl Candidates {
 
 impl Access {
     pub fn new(store: Store) -> Self {
-        Self { store, streams: watch::Sender::default() }
+        Self { store, calls: watch::Sender::default() }
     }
 
     /// `authorization` is the value of that header.
@@ -95,20 +92,20 @@ impl Access {
         caller.may_read(&self.task(caller, kind, field, id).await?)
     }
 
-    /// Follows the caller through the directory's changes, for a call that lasts.
+    /// Follows the caller through the directory's changes, for as long as their call lasts.
     pub fn follow(&self, caller: &Caller) -> Following {
-        let counted = self.streams.subscribe();
-        self.streams.send_replace(());
+        let counted = self.calls.subscribe();
+        self.calls.send_replace(());
         Following { caller: caller.clone(), directories: self.store.watch_directory(), _counted: counted }
     }
 
-    /// Never returns. While any stream is open, it keeps another process's edits from going unnoticed.
+    /// Never returns. While any call is open, it keeps another process's edits from going unnoticed.
     pub async fn keep_current(&self) {
         loop {
-            if self.streams.is_closed() {
+            if self.calls.is_closed() {
                 // Our own receiver is dropped before the next look.
-                let mut opened = self.streams.subscribe();
-                if self.streams.receiver_count() == 1 {
+                let mut opened = self.calls.subscribe();
+                if self.calls.receiver_count() == 1 {
                     let _ = opened.changed().await;
                 }
             }
@@ -120,6 +117,7 @@ impl Access {
     }
 }
 
+#[derive(Clone)]
 pub struct Following {
     caller: Caller,
     directories: watch::Receiver<Arc<Directory>>,
@@ -136,6 +134,12 @@ impl Following {
             self.caller = self.caller.renewed(directory, now)?;
         }
         Ok(&self.caller)
+    }
+
+    /// The caller as they stand now, if that may differ from the last answer.
+    pub fn news(&mut self) -> Result<Option<&Caller>> {
+        let before = self.caller.directory().revision();
+        Ok(Some(self.caller()?).filter(|caller| caller.directory().revision() != before))
     }
 
     /// Returns once `caller` may give another answer. Safe to cancel.

@@ -96,12 +96,16 @@ impl Subcommand for Acl {
         let mut acl = client.acl();
         match self {
             Self::Grant { level, who, on } => {
-                let is_idle = level == Level::User && on.task.is_some();
+                let remark = match (&on.vc, &on.task) {
+                    (None, None) => Some("That reaches every virtual cluster. For one only, revoke it and add --vc."),
+                    (_, Some(_)) if level == Level::User => {
+                        Some("On a task the level user allows nothing; a collaborator can read it.")
+                    }
+                    _ => None,
+                };
                 let ace = Ace { principal: who.into(), scope: on.into(), level: level.into(), ..Ace::default() };
                 let reply = client.reply(acl.set_ace(SetAceRequest { ace: Some(ace) }).await)?;
-                if is_idle {
-                    print::note("On a task the level user allows nothing; a collaborator can read it.");
-                }
+                remark.iter().for_each(print::note);
                 common.show(&reply, |reply| done("Granted", &reply.ace))
             }
             Self::Revoke { level, who, on } => {
@@ -154,11 +158,10 @@ pub struct Audit {
 
 impl Audit {
     pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
-        let ([virtual_cluster, user], mut acl) =
-            ([&self.vc, &self.user].map(|name| name.clone().unwrap_or_default()), client.acl());
+        let ([vc, user], mut acl) = ([&self.vc, &self.user].map(|name| name.clone().unwrap_or_default()), client.acl());
         let all = all_pages!(
             client,
-            acl.list_audit_records(ListAuditRecordsRequest { virtual_cluster: virtual_cluster, user: user }),
+            acl.list_audit_records(ListAuditRecordsRequest { virtual_cluster: vc, user: user }),
             records,
             self.limit
         );

@@ -49,6 +49,12 @@ impl<M: prost::Name + Default + PartialEq> Draft<M> {
         Self::read(&name, File::open(path).map_err(|error| Failure::Input(format!("{name}: {error}{hint}")))?)
     }
 
+    /// For a file that replaces what is stored: an empty one is more likely a failed export than a wish.
+    pub fn open_filled(path: &Path) -> Result<Self> {
+        let draft = Self::open(path, "")?;
+        if draft.message == M::default() { Err(draft.blame("", "the file sets nothing")) } else { Ok(draft) }
+    }
+
     pub fn read(name: &str, file: impl Read) -> Result<Self> {
         let trail = Trail::default();
         let read = yaml::read(file, |from| OrNothing(Reader::message(descriptor::<M>(), &trail)).deserialize(from));

@@ -22,13 +22,12 @@ pub enum Failure {
 
 fn explain(status: &Status, address: &str) -> String {
     match status.code() {
-        Code::Unauthenticated => {
-            format!(
-                "{address} did not let us in: {}. Use `yard login`, or set YARD_TOKEN; the admin's is admin.token in the \
-                 server's data folder",
-                status.message()
-            )
+        // The server asks for the header only if we had no token to send.
+        Code::Unauthenticated if status.message().contains("header") => {
+            let hint = "Use `yard login`, or set YARD_TOKEN; the admin's is admin.token in the server's data folder";
+            format!("{address} did not let us in: {}. {hint}", status.message())
         }
+        Code::Unauthenticated => format!("{address} did not let us in: {}", status.message()),
         _ if status.source().is_some() => {
             let cause = std::iter::successors(status.source(), |&cause| cause.source()).last();
             let cause = cause.map(ToString::to_string).unwrap_or_default();

@@ -105,8 +105,11 @@ impl Priority {
             self.ids.ids.iter().map(|id| TaskPriority { id: id.clone(), priority: self.priority }).collect();
         let reply = client.reply(client.tasks().set_task_priorities(SetTaskPrioritiesRequest { priorities }).await)?;
         let line = |TaskPriority { id, priority }: &TaskPriority| {
-            let why =
-                if *priority == self.priority { "" } else { " (that is the end of your range, or the task has ended)" };
+            let why = match *priority {
+                same if same == self.priority => "",
+                1 | 1000 => " (the range is 1 to 1000, and a task that has ended keeps its own)",
+                _ => " (all but admins have the range 100 to 200, and a task that has ended keeps its own)",
+            };
             format!("{} has priority {priority}{why}", short(id))
         };
         self.ids.common.show(&reply, |reply| Vec::from_iter(reply.priorities.iter().map(line)).join("\n"))

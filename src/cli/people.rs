@@ -6,7 +6,13 @@ use super::{
     Client, Common, Failure, Result, Subcommand, all_pages, login, mask,
     print::{self, FULL_TIME, clock, or_blank, table},
 };
-use crate::proto::*;
+use crate::{
+    domain::{
+        time,
+        token::{TOKEN_PREFIX, short_id, token_id},
+    },
+    proto::*,
+};
 
 #[derive(clap::Subcommand)]
 pub enum Users {
@@ -31,6 +37,8 @@ pub enum Users {
     },
     /// Refuse a user's tokens, and start none of their tasks; those that run go on
     Disable { name: String },
+    #[command(hide = true)]
+    Delete { name: String },
     /// Undo `disable`
     Enable { name: String },
 }
@@ -76,6 +84,11 @@ impl Subcommand for Users {
             Self::Update { name, ids, mut unset } => {
                 unset.extend([ids.uid.map(|_| "uid".into()), ids.gid.map(|_| "gid".into())].into_iter().flatten());
                 (user(name, ids), unset)
+            }
+            Self::Delete { name } => {
+                return Err(Failure::Input(format!(
+                    "users are kept, so that nobody inherits a home; run `yard user disable {name}`"
+                )));
             }
             Self::Disable { name } => (User { name, disabled: true, ..User::default() }, vec!["disabled".into()]),
             Self::Enable { name } => (User { name, ..User::default() }, vec!["disabled".into()]),
@@ -166,13 +179,9 @@ pub enum Tokens {
     },
     /// End a token, and the streams that were opened with it
     Revoke {
-        /// Its id in `yard token list`
+        /// Its id in `yard token list`, or the token itself
         id: String,
     },
-}
-
-fn token_id(token: &Token) -> String {
-    token.id.chars().take(12).collect()
 }
 
 impl Subcommand for Tokens {
@@ -181,8 +190,20 @@ impl Subcommand for Tokens {
         match self {
             Self::Create { user, expires, note } => {
                 let [user, lifetime, note] = [user, expires, note].map(Option::unwrap_or_default);
-                let reply = identity.create_token(CreateTokenRequest { user, lifetime, note }).await;
-                common.show(&client.reply(reply)?, |reply| reply.secret.clone())
+                let wanted = time::duration(&lifetime).ok();
+                let reply = client.reply(identity.create_token(CreateTokenRequest { user, lifetime, note }).await)?;
+                let Token { create_time, expire_time, .. } = reply.token.clone().unwrap_or_default();
+                if time::from_proto(expire_time)
+                    .zip(time::from_proto(create_time))
+                    .map(|(end, start)| time::until(end, start))
+                    != wanted
+                {
+                    print::note(format_args!(
+                        "It expires at {}, as does the token that made it.",
+                        clock(expire_time, FULL_TIME)
+                    ));
+                }
+                common.show(&reply, |reply| reply.secret.clone())
             }
             Self::List { user } => {
                 let all = all_pages!(
@@ -192,14 +213,15 @@ impl Subcommand for Tokens {
                 );
                 let row = |token: &Token| {
                     let [made, ends] = [token.create_time, token.expire_time].map(|time| clock(time, FULL_TIME));
-                    [token_id(token), token.user.clone(), made, ends, token.note.clone()]
+                    [short_id(&token.id).to_owned(), token.user.clone(), made, ends, token.note.clone()]
                 };
                 common.show(&all, |all| table(["ID", "USER", "MADE", "EXPIRES", "NOTE"], all.tokens.iter().map(row)))
             }
             Self::Revoke { id } => {
+                let id = if id.starts_with(TOKEN_PREFIX) { token_id(id.trim()) } else { id };
                 common.show(&client.reply(identity.revoke_token(RevokeTokenRequest { id }).await)?, |reply| {
                     let token = reply.token.clone().unwrap_or_default();
-                    print::plain(&format!("Revoked token {} of {}.", token_id(&token), token.user))
+                    print::plain(&format!("Revoked token {} of {}.", short_id(&token.id), token.user))
                 })
             }
         }

@@ -78,7 +78,8 @@ pub struct Run {
 }
 
 fn mount(text: &str) -> std::result::Result<Mount, std::convert::Infallible> {
-    let (text, read_only) = text.strip_suffix(":ro").map_or((text, None), |rest| (rest, Some(true)));
+    let (text, read_only) =
+        text.strip_suffix(":ro").map_or((text.trim_end_matches(":rw"), None), |rest| (rest, Some(true)));
     let split =
         |text: &str, mark| text.split_once(mark).map_or((text.to_owned(), None), |(a, b)| (a.into(), Some(b.into())));
     let (source, path) = split(text, ':');

@@ -1,15 +1,15 @@
 //! `yard storage`.
 
-use std::process::ExitCode;
+use std::{process::ExitCode, time::Duration};
 
 use super::{
-    Client, Common, Result, Subcommand, all_pages,
+    Client, Common, Failure, Result, Subcommand, all_pages,
     draft::Draft,
     mask,
     print::{self, table},
     run,
 };
-use crate::proto::*;
+use crate::{domain::time, proto::*};
 
 #[derive(clap::Subcommand)]
 pub enum Storages {
@@ -38,7 +38,13 @@ pub enum Storages {
     /// Forget a storage; its files stay
     Delete(Which),
     /// Run a job that writes a random id to a storage, reads it back and deletes it
-    Probe(Which),
+    Probe {
+        #[command(flatten)]
+        which: Which,
+        /// When to give up and kill the job, since Kubernetes waits for a missing volume
+        #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = time::duration)]
+        timeout: Duration,
+    },
 }
 
 #[derive(clap::Args)]
@@ -65,6 +71,9 @@ pub struct Settings {
     /// Mount it read-only in every task
     #[arg(long)]
     read_only: bool,
+    /// It is for users' homes: let no task mount it
+    #[arg(long)]
+    holds_homes: bool,
     /// A note for people
     #[arg(long, value_name = "KEY=VALUE")]
     metadata: Vec<String>,
@@ -74,12 +83,13 @@ impl Settings {
     fn draft(&self, stored: Storage) -> Result<Draft<Storage>> {
         let mut draft =
             Draft::of(Storage { name: self.which.name.clone(), virtual_cluster: self.which.vc.clone(), ..stored });
-        let read_only = self.read_only.then(|| "true".into());
+        let [read_only, holds_homes] = [self.read_only, self.holds_homes].map(|flag| flag.then(|| "true".into()));
         draft.set_flags([
             ("url", &self.url),
             ("secret", &self.secret),
             ("mount_path", &self.mount_path),
             ("read_only", &read_only),
+            ("holds_homes", &holds_homes),
         ])?;
         draft.assign(&Vec::from_iter(self.metadata.iter().map(|entry| format!("metadata.{entry}"))))?;
         Ok(draft)
@@ -89,7 +99,11 @@ impl Settings {
 fn storages<'a>(storages: impl IntoIterator<Item = &'a Storage>) -> String {
     let row = |storage: &Storage| {
         let Storage { name, virtual_cluster, url, mount_path, read_only, .. } = storage.clone();
-        let mode = if read_only { "read-only" } else { "writable" };
+        let mode = match (storage.holds_homes, read_only) {
+            (true, _) => "homes",
+            (_, true) => "read-only",
+            _ => "writable",
+        };
         [name, virtual_cluster, storage.r#type().word().into(), url, mount_path, mode.into()]
     };
     table(["NAME", "VC", "TYPE", "URL", "MOUNT PATH", "MODE"], storages.into_iter().map(row))
@@ -140,10 +154,18 @@ impl Subcommand for Storages {
                     cluster.delete_storage(DeleteStorageRequest { name: name.clone(), virtual_cluster: vc }).await;
                 common.deleted(&client.reply(reply)?, "storage", &name)
             }
-            Self::Probe(Which { name, vc }) => {
+            Self::Probe { which: Which { name, vc }, timeout } => {
                 let reply =
                     client.reply(cluster.probe_storage(ProbeStorageRequest { name, virtual_cluster: vc }).await)?;
-                run::show(client, &reply.task.unwrap_or_default().id, common).await
+                let id = reply.task.unwrap_or_default().id;
+                if let Ok(ended) = tokio::time::timeout(timeout, run::show(client, &id, common)).await {
+                    return ended;
+                }
+                let (why, timeout) = (client.task(&id).await?.message, time::format_duration(timeout));
+                client.reply(client.jobs().kill_job(KillJobRequest { id }).await)?;
+                Err(Failure::Input(format!(
+                    "the probe did not end within its --timeout of {timeout}, and was killed. {why}"
+                )))
             }
         }
     }

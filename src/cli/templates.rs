@@ -69,7 +69,8 @@ impl Subcommand for Templates {
         let mut service = client.templates();
         match self {
             Self::Put { which, file, set } => {
-                let mut draft = file.map_or_else(|| Ok(Draft::<TaskSpec>::default()), |file| Draft::open(&file, ""))?;
+                let mut draft =
+                    file.map_or_else(|| Ok(Draft::<TaskSpec>::default()), |file| Draft::open_filled(&file))?;
                 draft.assign(&set)?;
                 let (name, scope, virtual_cluster) = which.parts();
                 let template =

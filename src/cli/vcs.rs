@@ -17,6 +17,7 @@ use crate::{
 #[derive(clap::Subcommand)]
 pub enum Vcs {
     /// Add a virtual cluster; then let users in with `yard acl grant`
+    #[command(mut_arg("home_storage", |flag| flag.hide(true)), mut_arg("data_storage", |flag| flag.hide(true)))]
     Create {
         name: String,
         #[command(flatten)]
@@ -53,7 +54,7 @@ pub enum Vcs {
 
 #[derive(clap::Args)]
 pub struct Settings {
-    /// All its settings, in YAML or JSON; flags override it, and - reads standard input
+    /// All its settings, in YAML or JSON: what it leaves out is cleared. Flags override it; - reads standard input
     #[arg(short, long)]
     file: Option<PathBuf>,
     /// Its whole GPU quota: one count, or one for each type [default: no limit]
@@ -85,7 +86,7 @@ pub struct Settings {
 impl Settings {
     /// Over the file, or with none over `stored`.
     fn draft(&self, name: &str, stored: VirtualCluster) -> Result<Draft<VirtualCluster>> {
-        let mut draft = self.file.as_deref().map_or_else(|| Ok(Draft::of(stored)), |file| Draft::open(file, ""))?;
+        let mut draft = self.file.as_deref().map_or_else(|| Ok(Draft::of(stored)), Draft::open_filled)?;
         draft.assign(&self.set)?;
         if !self.gpus.is_empty() {
             draft.unset("quota.gpus")?;
@@ -120,18 +121,33 @@ pub async fn get(client: &Client, name: String) -> Result<GetVirtualClusterRespo
     client.reply(client.cluster().get_virtual_cluster(GetVirtualClusterRequest { name }).await)
 }
 
-fn summary(vc: &Option<VirtualCluster>, level: Level) -> [String; 6] {
-    let VirtualCluster { name, namespace, drained, quota, .. } = vc.clone().unwrap_or_default();
+fn summary(vc: &Option<VirtualCluster>, level: Level) -> [String; 8] {
+    let VirtualCluster { name, namespace, drained, quota, home_storage, data_storage, .. } =
+        vc.clone().unwrap_or_default();
     let quota = quota.unwrap_or_default();
     let count = |(key, count): (&String, _)| if key == ANY_GPU { format!("{count}") } else { format!("{key}={count}") };
     let gpus =
         if quota.gpus.is_empty() { "no limit".into() } else { Vec::from_iter(quota.gpus.iter().map(count)).join(",") };
     let state = if drained { "drained" } else { "open" };
-    [name, level.word().into(), state.into(), gpus, or_blank(quota.gpus_per_user), namespace]
+    [
+        name,
+        level.word().into(),
+        state.into(),
+        gpus,
+        or_blank(quota.gpus_per_user),
+        namespace,
+        home_storage,
+        data_storage,
+    ]
 }
 
-fn summaries(rows: impl IntoIterator<Item = [String; 6]>) -> String {
-    table(["NAME", "YOUR LEVEL", "STATE", "GPUS", "PER USER", "NAMESPACE"], rows)
+fn summaries(rows: impl IntoIterator<Item = [String; 8]>) -> String {
+    table(["NAME", "YOUR LEVEL", "STATE", "GPUS", "PER USER", "NAMESPACE", "HOMES", "DATA"], rows)
+}
+
+fn top_fields(vc: &VirtualCluster) -> serde_json::Map<String, serde_json::Value> {
+    let json = to_json(vc, &prost_reflect::SerializeOptions::new().use_proto_field_name(true));
+    json.ok().and_then(|json| json.as_object().cloned()).unwrap_or_default()
 }
 
 fn describe(reply: &GetVirtualClusterResponse, settings: &str) -> String {
@@ -161,13 +177,28 @@ impl Subcommand for Vcs {
             }
             Self::Update { name, settings, unset, drain, undrain } => {
                 // A mask cannot name one key of a map, so such a map is sent whole.
-                let mut draft =
-                    settings.draft(&name, get(client, name.clone()).await?.virtual_cluster.unwrap_or_default())?;
+                let stored = get(client, name.clone()).await?.virtual_cluster.unwrap_or_default();
+                let mut draft = settings.draft(&name, stored.clone())?;
+                // A file that was written before a drain must not end it.
+                draft.message.drained |= settings.file.is_some() && stored.drained;
                 unset.iter().try_for_each(|path| draft.unset(path))?;
+                let has_none = draft.message.quota.as_ref().is_none_or(|quota| quota.gpus.is_empty());
+                if has_none && unset.iter().any(|path| path.starts_with("quota.gpus.")) {
+                    let problem =
+                        "with no GPU type left there is no limit; write --gpus 0 for no GPUs, or --unset quota.gpus";
+                    return Err(Failure::Input(problem.into()));
+                }
                 draft.set_flags([("drained", &(drain || undrain).then(|| drain.to_string()))])?;
                 let update_mask = mask(if settings.file.is_some() { vec!["*".into()] } else { draft.changed() })?;
                 let request = UpdateVirtualClusterRequest { virtual_cluster: Some(draft.message.clone()), update_mask };
                 let reply = draft.reply(client, "virtual_cluster", cluster.update_virtual_cluster(request).await)?;
+                let (before, after) =
+                    (top_fields(&stored), top_fields(&reply.virtual_cluster.clone().unwrap_or_default()));
+                let cleared =
+                    Vec::from_iter(before.keys().filter(|field| !after.contains_key(*field)).map(String::as_str));
+                if settings.file.is_some() && !cleared.is_empty() {
+                    print::note(format_args!("Cleared, since the file leaves them out: {}.", cleared.join(", ")));
+                }
                 common.show(&reply, |reply| changed(reply.virtual_cluster.clone()))
             }
             Self::Delete { name } => {

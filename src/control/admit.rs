@@ -101,7 +101,7 @@ impl Admission {
             let (control, Queue { scheduler, approvals, barred, to_retry }) = (&self.control, &mut self.queue);
             if revision.replace(directory.revision()) != Some(directory.revision()) {
                 to_retry.clone_from(barred);
-                directory.all_vcs().for_each(|vc| control.launcher.attend(&vc.message().namespace));
+                control.launcher.attend(&Vec::from_iter(directory.all_vcs().map(|vc| vc.message().namespace.as_str())));
             }
             let decisions = known.iter().flat_map(|capacity| scheduler.decide(capacity, &directory, Timestamp::now()));
             let mut steps: Vec<_> = decisions.map(Step::Decided).collect();

@@ -175,7 +175,7 @@ impl Driver {
             let sighting = match started.clone() {
                 Ok(()) => Sighting { state: ReplicaState::Created, ..Sighting::default() },
                 Err(LaunchError::Permanent(cause)) => Sighting::ended(cause),
-                Err(LaunchError::Transient(why)) => {
+                Err(LaunchError::Transient(why) | LaunchError::Forbidden(why)) => {
                     let obstacle = Cause::new(Reason::LauncherUnavailable, format!("is not created yet, since {why}"));
                     outcome = Err(LaunchError::Transient(why));
                     Sighting { obstacle: Some(obstacle), ..Sighting::default() }
@@ -191,11 +191,14 @@ impl Driver {
     }
 
     async fn observe(&mut self, fresh: bool) -> Result<(), Setback> {
-        let look = Look { stopping: self.task.state() == TaskState::Stopping, fresh };
+        let stopping = self.task.state() == TaskState::Stopping;
         let gone = || Sighting::ended(Cause::new(Reason::ReplicaLost, "was lost: its pod or process no longer exists"));
         let mut sightings = Vec::new();
-        for (position, handle) in self.unended() {
-            sightings.push((position, self.control.launcher.observe(&handle, look).await?.unwrap_or_else(gone)));
+        for (position, replica, handle) in
+            self.replicas().filter(|(_, replica, _)| replica.state() != ReplicaState::Exited)
+        {
+            let look = Look { stopping, fresh, unconfirmed: replica.state() == ReplicaState::Pending };
+            sightings.push((position, self.control.launcher.observe(handle, look).await?.unwrap_or_else(gone)));
         }
         self.record(sightings).await?;
         let started = self.replicas().filter(|(_, replica, _)| replica.start_time.is_some());

@@ -36,14 +36,15 @@ impl Deed {
         self
     }
 
-    /// For a virtual cluster that the deed creates, and that so has no id before `settled_in`.
+    /// For a virtual cluster that the deed creates, and that so has no id before it is `settled`.
     pub fn within_new(mut self, name: &str) -> Self {
         self.new_vc = Some(name.to_owned());
         self
     }
 
-    /// Once it is done, with the directory that it led to.
-    pub fn settled_in(mut self, directory: &Directory) -> Self {
+    /// Once it is done: with what it turned out to be about, and the directory that it led to.
+    pub fn settled(mut self, target: Option<&str>, directory: &Directory) -> Self {
+        self.record.target = target.map_or(self.record.target, str::to_owned);
         match self.new_vc.take() {
             Some(name) => self.within(directory.vc(&name)),
             None => self,
@@ -52,7 +53,7 @@ impl Deed {
 
     pub fn with_detail(mut self, request: &impl prost::Name) -> Self {
         let json = to_json(request, &SerializeOptions::new().use_proto_field_name(true));
-        self.record.detail = excerpt(&json.map(|json| json.to_string()).unwrap_or_default(), 2000);
+        self.record.detail = json.map(|json| json.to_string()).unwrap_or_default();
         self
     }
 
@@ -65,6 +66,8 @@ impl Deed {
             time: Some(time::to_proto(now)),
             outcome: refusal.map_or("OK", Error::code).to_owned(),
             message: refusal.map(|error| excerpt(&error.to_string(), 500)).unwrap_or_default(),
+            // Anyone can be refused, with a request of any size.
+            detail: excerpt(&self.record.detail, refusal.map_or(usize::MAX, |_| 2000)),
             ..self.record.clone()
         }
     }

@@ -29,8 +29,8 @@ pub enum Error {
     Exhausted(String),
     #[error("the server is shutting down; call again")]
     ShuttingDown,
-    /// The launcher did not do what a call needs of it.
-    #[error("{0}")]
+    /// The detail is for the log, not for clients.
+    #[error("the launcher failed: {0}")]
     Launcher(String),
     /// The detail is for the log, not for clients.
     #[error("the database is unavailable: {0}")]

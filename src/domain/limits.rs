@@ -1,5 +1,7 @@
 //! The bounds that an admin can change: the `limits` section of the configuration.
 
+use std::time::Duration;
+
 use serde::Deserialize;
 
 use super::yaml;
@@ -19,6 +21,9 @@ pub struct Limits {
     pub log_size_per_task: u64,
     #[serde(deserialize_with = "yaml::positive")]
     pub streams_per_user: u64,
+    /// A task that ignores SIGTERM keeps its GPUs for this long after a kill.
+    #[serde(deserialize_with = "yaml::duration")]
+    pub grace_period: Duration,
 }
 
 impl Default for Limits {
@@ -30,6 +35,7 @@ impl Default for Limits {
             page_size: 2 << 20,
             log_size_per_task: 1 << 30,
             streams_per_user: 10_000,
+            grace_period: Duration::from_secs(3600),
         }
     }
 }

@@ -22,6 +22,7 @@ pub mod storage;
 pub mod submit;
 pub mod supplies;
 pub mod time;
+pub mod token;
 pub mod usage;
 pub mod vc;
 pub mod yaml;

@@ -2,7 +2,6 @@
 
 use super::{
     Error, Result,
-    directory::Directory,
     error::{AtField, require},
     path::{self, within},
     spec::{check_dns_label, check_dns_name, check_line, check_tags},
@@ -34,9 +33,10 @@ impl Location {
         check_line(url, 1024)?;
         let (scheme, rest) = url.split_once("://").unwrap_or((if url.starts_with('/') { "file" } else { "" }, url));
         let (host, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+        require(!host.contains('@'), || "has a user or a password in it; credentials belong in a Secret".into())?;
         let bucket = |kind, scheme: &str| {
             let plain = !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
-            require(plain, || "has no bucket's name after `://`; credentials belong in a Secret".into())?;
+            require(plain, || "has no bucket's name after `://`".into())?;
             Ok(Self::Bucket { kind, url: format!("{scheme}://{}", rest.trim_end_matches('/')) })
         };
         match scheme.to_ascii_lowercase().as_str() {
@@ -92,6 +92,9 @@ pub fn checked(mut storage: Storage) -> Result<Storage> {
         Location::Bucket { .. } => check_dns_name(&storage.secret).at("secret")?,
         _ => return Err(Error::invalid("secret", "only S3 and GCS take one")),
     }
+    let has_folders = !matches!(location, Location::Bucket { .. });
+    require(has_folders || !storage.holds_homes, || "a bucket cannot be mounted, so it cannot hold homes".into())
+        .at("holds_homes")?;
     check_tags("metadata", &storage.metadata)?;
     if storage.mount_path.is_empty() {
         storage.mount_path = format!("/mnt/{}", storage.name);
@@ -116,15 +119,6 @@ impl Vc {
             (Location::HostPath(a), Location::HostPath(b)) => nested(a, b),
             _ => false,
         }
-    }
-}
-
-impl Directory {
-    /// Every place that holds users' homes.
-    pub(super) fn homes(&self) -> impl Iterator<Item = (&Vc, Location)> {
-        self.all_vcs().filter(|vc| !vc.message().home_storage.is_empty()).filter_map(|vc| {
-            Some((vc, Location::of(self.storages.get(&[vc.name(), &vc.message().home_storage])?).ok()?))
-        })
     }
 }
 

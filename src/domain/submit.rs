@@ -70,6 +70,7 @@ impl Caller {
 
         let spec = Spec::parse(spec)?;
         vc.check_maximums(&spec)?;
+        vc.check_counted(kind, &spec)?;
         let supplies = Supplies::of(self.directory(), vc, owner, kind, &spec)?;
         let demand = spec.demand(vc.id());
         if let Some(excess) = vc.quota.excess(&demand) {

@@ -8,7 +8,6 @@ use super::{
     directory::Directory,
     error::{AtField, require},
     path::{DATA_DIR, JOB_DIR, RelativePath, WORK_DIR, within},
-    quoted,
     spec::{Mount, SecretSource, Spec},
     storage::Location,
     vc::Vc,
@@ -129,7 +128,7 @@ fn volume(directory: &Directory, vc: &Vc, mount: &Mount) -> Result<Volume> {
         return Err(Error::invalid("storage", format!("{missing}; it has {known}")));
     };
     let location = Location::of(storage)?;
-    if directory.homes().any(|(other, homes)| vc.overlap(&location, other, &homes)) {
+    if directory.homes().any(|(other, homes)| vc.overlap(&location, other, homes)) {
         let name = &storage.name;
         return Err(Error::Denied(format!(
             "storage {name} holds users' homes, and cannot be mounted; yours is {WORK_DIR}"
@@ -146,15 +145,16 @@ fn volume(directory: &Directory, vc: &Vc, mount: &Mount) -> Result<Volume> {
     })
 }
 
+/// No message quotes what the variable names: someone may have put the secret itself there.
 fn check_secret(directory: &Directory, vc: &Vc, owner: &User, variable: &str, source: &SecretSource) -> Result<()> {
     match source {
         SecretSource::Personal(name) => require(directory.secrets.get(&[&owner.name, name]).is_some(), || {
-            format!("{} has no personal secret {}; set it with `yard secret set`", owner.name, quoted(name))
+            format!("{} has no personal secret of that name; see `yard secret list`", owner.name)
         })
         .at(format_args!("secret_env.{variable}")),
         SecretSource::Shared { secret, .. } if vc.message().secrets.contains(secret) => Ok(()),
-        SecretSource::Shared { secret, .. } => Err(Error::Denied(format!(
-            "secret_env.{variable}: the Secret {secret} is not allowed in virtual cluster {}; ask a cluster admin",
+        SecretSource::Shared { .. } => Err(Error::Denied(format!(
+            "secret_env.{variable}: that Secret is not allowed in virtual cluster {}; ask a cluster admin",
             vc.name()
         ))),
     }

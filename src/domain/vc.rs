@@ -83,24 +83,6 @@ impl Vc {
         }
     }
 
-    /// Defaults that its own rules refuse would refuse every task.
-    pub(super) fn check_defaults(&self) -> Result<()> {
-        let Some(defaults) = self.defaults(TaskKind::Job) else { return Ok(()) };
-        let check = || {
-            for (field, given) in [
-                ("command", !defaults.command.is_empty()),
-                ("script", defaults.script.is_some()),
-                ("template", defaults.template.is_some()),
-                ("virtual_cluster", defaults.virtual_cluster.is_some()),
-            ] {
-                require(!given, || "cannot have a default".into()).at(field)?;
-            }
-            self.check_maximums(&spec::check_part(defaults.clone())?)?;
-            require(self.allows_affinity(defaults), || "pod affinity needs `allow_pod_affinity`".into()).at("affinity")
-        };
-        check().map_err(|error: Error| error.within("defaults.job"))
-    }
-
     pub(super) fn check_maximums(&self, spec: &Spec) -> Result<()> {
         fn at_most<T: Ord + Copy>(vc: &Vc, asked: T, most: Option<T>, words: fn(T) -> String) -> Result<(), String> {
             most.filter(|most| asked > *most).map_or(Ok(()), |most| {
@@ -112,6 +94,21 @@ impl Vc {
         at_most(self, need.cpu_millis, most.cpu_millis, format_cores).at("resources.cpu")?;
         at_most(self, need.memory_bytes, most.memory_bytes, format_bytes).at("resources.memory")?;
         at_most(self, spec.max_run_time().unwrap_or_default(), most.run_time, format_duration).at("max_run_time")
+    }
+
+    /// A quota counts what tasks ask for. A default makes every task ask, so none may undo that with a 0.
+    pub(super) fn check_counted(&self, kind: TaskKind, spec: &Spec) -> Result<()> {
+        let (Some(quota), Some(default)) =
+            (&self.message.quota, self.defaults(kind).and_then(|spec| spec.resources.as_ref()))
+        else {
+            return Ok(());
+        };
+        let counted = |quota: &Option<String>, default: &Option<String>, need: u64| {
+            let problem = || format!("must be more than 0, since {} has a quota for it", self.name());
+            require(need > 0 || quota.is_none() || default.is_none(), problem)
+        };
+        counted(&quota.cpu, &default.cpu, spec.need().cpu_millis).at("resources.cpu")?;
+        counted(&quota.memory, &default.memory, spec.need().memory_bytes).at("resources.memory")
     }
 
     /// Whether a user who has `active` tasks may have one more.

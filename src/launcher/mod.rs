@@ -35,8 +35,8 @@ pub trait Launcher: Send + Sync {
         Ok(())
     }
 
-    /// Replicas may be left over in this namespace; `""` is the launcher's own.
-    fn attend(&self, _namespace: &str) {}
+    /// The virtual clusters' namespaces, where replicas may be left over; `""` is the launcher's own.
+    fn attend(&self, _namespaces: &[&str]) {}
 
     /// Keeps the value of a user's personal secret for their tasks, or with `None` forgets it.
     async fn keep_secret(&self, user: &str, name: &str, value: Option<&str>) -> Result<(), LaunchError>;
@@ -161,6 +161,8 @@ pub struct Look {
     pub stopping: bool,
     /// Trust no cache: much depends on the answer.
     pub fresh: bool,
+    /// No start of it is known to have worked.
+    pub unconfirmed: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
@@ -168,6 +170,9 @@ pub enum LaunchError {
     /// The call may have taken effect. Try again.
     #[error("{0}")]
     Transient(String),
+    /// We lack the right. An admin may give it.
+    #[error("{0}")]
+    Forbidden(String),
     /// Only from `start`: the replica was not created. The message is worded to follow its name.
     #[error("{}", .0.message)]
     Permanent(Cause),

@@ -55,7 +55,8 @@ impl ReplicaPlan {
     }
 }
 
-/// The plan of the task's next attempt. `Error::Internal` if it can never run, and another if it may not as things stand.
+/// The plan of the task's next attempt. `Error::Internal` if it can never run, and another if it may not as things
+/// stand.
 pub fn next_attempt(task: &Task, directory: &Directory, gpu_type: &str) -> Result<Plan> {
     let attempt = AttemptId { task: task.id.parse().map_err(Error::internal)?, number: task.attempt_number() + 1 };
     let spec = Spec::parse(task.spec.clone().unwrap_or_default()).map_err(Error::internal)?;
@@ -101,7 +102,8 @@ pub fn next_attempt(task: &Task, directory: &Directory, gpu_type: &str) -> Resul
     })
 }
 
-/// The variables that name the task's folders and buckets, as a container has them. Of two with one name, the last counts.
+/// The variables that name the task's folders and buckets, as a container has them. Of two with one name, the last
+/// counts.
 fn places(supplies: &Supplies) -> impl Iterator<Item = (String, String)> {
     let folders = supplies.home.iter().flat_map(|_| [(JOB_VARIABLE, JOB_DIR), (WORK_VARIABLE, WORK_DIR)]);
     let volumes = supplies.volumes.iter().rev().map(|volume| match &volume.location {

@@ -1,7 +1,7 @@
 //! Who starts next. Pure: standings, capacity, quotas and the time in, decisions out.
 //!
-//! Tasks that draw on the same quota form a line, by priority and then by age, and nobody overtakes in it. A line
-//! that waits for its quota holds up no other. One that waits for the cluster holds up all, so that it is not starved.
+//! Tasks that ask for the same form a line, by priority and then by age, and nobody overtakes in it. The head of
+//! another line passes one that waits only if there is room for both, so no task is starved.
 
 mod approvals;
 
@@ -179,26 +179,41 @@ impl Scheduler {
     /// The task whose turn it is, with the GPU type that it gets. Priorities count only within a virtual cluster;
     /// between them the older task goes first, and preemptible ones go last.
     fn next(&self, load: &Load) -> Option<(TaskId, Demand)> {
-        let (nothing, mut firsts) = (Held::default(), HashMap::new());
-        for (line, (&rank, &task)) in
-            self.lines.iter().filter_map(|(line, tasks)| Some((line, tasks.first_key_value()?)))
-        {
-            let (demand, held) = (&self.claims[&task].demand, load.vcs.get(&line.vc).unwrap_or(&nothing));
-            let is_free = |gpu_type: &str| {
-                let free = self.capacity.gpus_of_type(gpu_type).saturating_sub(load.cluster.of_type(gpu_type));
-                gpu_type.is_empty() || demand.need.gpus <= free
-            };
-            let Some(gpu_type) = self.options(demand, held).find(|gpu_type| is_free(gpu_type)) else { continue };
-            let first = firsts.entry((line.preemptible, line.vc)).or_insert((rank, task, gpu_type));
-            *first = (*first).min((rank, task, gpu_type));
+        let mut teams = BTreeMap::<_, Vec<_>>::new();
+        for (line, tasks) in &self.lines {
+            teams.entry((line.preemptible, line.vc)).or_default().extend(tasks.first_key_value());
         }
-        let (_, (_, task, gpu_type)) =
-            firsts.into_iter().min_by_key(|((preemptible, _), (rank, ..))| (*preemptible, rank.place))?;
-        Some((task, Demand { gpu_type: gpu_type.to_owned(), ..self.claims[&task].demand.clone() }))
+        let mut turns = Vec::new();
+        for ((preemptible, vc), mut heads) in teams {
+            heads.sort();
+            let (mut held, mut place) = (load.vcs.get(&vc).cloned().unwrap_or_default(), 0);
+            for (rank, task) in heads {
+                let demand = &self.claims[task].demand;
+                let options: Vec<_> = self.options(demand, &held).collect();
+                held.add(demand);
+                if !options.is_empty() {
+                    // No earlier than a better one of its own virtual cluster.
+                    place = rank.place.max(place);
+                    turns.push(((preemptible, place, *rank), *task, options));
+                }
+            }
+        }
+        turns.sort();
+        let mut held = load.cluster.clone();
+        for (_, task, options) in turns {
+            let on = |gpu_type: &str| Demand { gpu_type: gpu_type.to_owned(), ..self.claims[&task].demand.clone() };
+            let free = |gpu_type| self.capacity.gpus_of_type(gpu_type).saturating_sub(held.of_type(gpu_type));
+            let mut demands = options.iter().map(|gpu_type| (free(gpu_type), on(gpu_type)));
+            match demands.find(|(free, demand)| demand.gpu_type.is_empty() || demand.need.gpus <= *free) {
+                Some((_, demand)) => return Some((task, demand)),
+                None => held.add(&on(options[0])),
+            }
+        }
+        None
     }
 
     /// The GPU types that fit the quota beside `held`, and that some node could give.
-    fn options<'a>(&'a self, demand: &'a Demand, held: &Held) -> impl Iterator<Item = &'a str> {
+    fn options<'a: 'b, 'b>(&'a self, demand: &'a Demand, held: &'b Held) -> impl Iterator<Item = &'a str> + 'b {
         self.rules.get(&demand.vc).into_iter().flat_map(move |Rules { quota, .. }| {
             let fits = move |gpu_type: &&str| {
                 quota.has_room(held, demand, gpu_type) && self.capacity.excess(demand.need, gpu_type).is_none()
@@ -223,7 +238,8 @@ impl Scheduler {
             quota.choices(demand).into_iter().find(|gpu_type| quota.has_room(&nothing, demand, gpu_type));
         let excess = within_quota
             .map_or_else(|| quota.excess(demand), |gpu_type| self.capacity.excess(demand.need, gpu_type))?;
-        let message = format!("It cannot start: {excess}. It waits until that changes; or kill it and ask for less.");
+        let message =
+            format!("It cannot start: {excess}. It waits until that changes; or kill it and change its spec.");
         Some(Cause::new(Reason::ExceedsCapacity, message))
     }
 

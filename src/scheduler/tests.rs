@@ -109,6 +109,22 @@ fn a_team_at_its_quota_holds_up_neither_other_teams_nor_its_own_work_without_gpu
 }
 
 #[test]
+fn no_other_line_takes_the_quota_or_the_gpus_that_a_task_waits_for() {
+    for quota in [json!({"any": 8}), json!({"a100": 8})] {
+        let mut yard = Yard::new(&[("a100", 8), ("a100", 8)], &[vc("a", quota)]);
+        yard.queue("a", &[1, 8]);
+        yard.queue_with("a", 1, |claim| claim.demand.gpu_type = "a100".into());
+        assert_eq!(yard.decide().len(), 1);
+    }
+    let both = json!({"a100": 8, "t4": 8});
+    let mut yard = Yard::new(&[("a100", 8), ("t4", 8)], &[vc("a", both.clone()), vc("b", both)]);
+    for (vc, need, gpu_type) in [("b", 1, "a100"), ("a", 8, "a100"), ("b", 1, "a100"), ("b", 1, "t4"), ("a", 1, "t4")] {
+        yard.queue_with(vc, need, |claim| claim.demand.gpu_type = gpu_type.into());
+    }
+    assert_eq!(yard.decide(), ["admit 0 a100", "admit 3 t4", "admit 4 t4"]);
+}
+
+#[test]
 fn cpu_counts_against_its_quota_too() {
     let mut yard = Yard::new(&[("", 8)], &[json!({"name": "a", "quota": {"cpu": "4"}})]);
     for _ in 0..2 {

@@ -125,7 +125,7 @@ async fn authenticate(State(api): State<Arc<Api>>, mut request: Request, next: N
         match api.access.authenticate(header.as_ref().and_then(|header| header.to_str().ok())).await {
             Ok(caller) => {
                 Span::current().record("user", caller.user());
-                request.extensions_mut().insert(caller);
+                request.extensions_mut().insert(api.access.follow(&caller));
             }
             Err(error) => return Status::from(error).into_http(),
         }

@@ -71,6 +71,7 @@ impl Server {
             streams: Streams::new(config.limits.streams_per_user, shutdown.clone()),
             heartbeat: config.grpc.heartbeat,
             launcher: launcher.clone(),
+            secrets: Default::default(),
             images: Images {
                 helper: image(&config.kubernetes.helper_image),
                 rclone: image(&config.kubernetes.rclone_image),

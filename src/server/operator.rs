@@ -5,14 +5,14 @@ use std::path::Path;
 use super::{Config, data_dir};
 use crate::{
     auth,
-    domain::{Error, Result, TOKEN_FILE, access::Caller, audit::Deed, edit::ADMIN},
+    domain::{Error, Result, TOKEN_FILE, access::Caller, audit::Deed, edit::ADMIN, token::short_id},
     proto::Level,
     store::{Database, Store},
 };
 
 async fn enthrone(store: &Store, action: &str, user: &str, token: &str, note: &'static str) -> Result<()> {
     let (user, id) = (user.to_owned(), auth::token_id(token));
-    let deed = Deed::of_operator(action, format!("token {} of cluster admin {user}", &id[..12]));
+    let deed = Deed::of_operator(action, format!("token {} of cluster admin {user}", short_id(&id)));
     store.system().edit(Some(deed), move |edit| edit.enthrone(&user, id, note)).await
 }
 

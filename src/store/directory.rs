@@ -30,11 +30,16 @@ use crate::domain::{
 /// How long the copy is believed. Only an edit by another process can take so long to show.
 pub const TRUST: Duration = Duration::from_millis(750);
 
+// A stream may look just before the copy has grown old, and again `TRUST` later. Two seconds are promised.
+const _: () = assert!(2 * TRUST.as_millis() < 2000);
+
 #[derive(Default)]
 pub struct Mirror {
     current: watch::Sender<Arc<Directory>>,
-    /// When the last look at the database began. Its lock makes callers share a look.
-    looked: Mutex<Option<Instant>>,
+    /// The last look at the database: from when it counts, and how it went. Its lock makes callers share a look.
+    looked: Mutex<Option<(Instant, Result<()>)>>,
+    /// Edits wait here, where they can give up, so that the writer of tasks gets every other turn.
+    turn: Arc<Mutex<()>>,
 }
 
 impl Mirror {
@@ -54,11 +59,17 @@ impl Mirror {
         directory
     }
 
-    /// One query reads every row that has changed, so the result is the directory of one moment.
+    /// The last query reads every row that has changed, so the result is the directory of one moment.
     async fn catch_up(&self, connection: &impl ConnectionTrait) -> Result<Arc<Directory>> {
         let mut directory = Directory::clone(&self.get());
-        let rows = entry::Entity::find().filter(entry::Column::Revision.gt(directory.revision()));
-        for entry::Model { kind, key, revision, body } in rows.all(connection).await? {
+        let mut rows = Vec::new();
+        if directory.revision() == 0 {
+            // What was deleted before the last of these need never be read.
+            rows = entry::Entity::find().filter(entry::Column::Body.is_not_null()).all(connection).await?;
+        }
+        let known = rows.iter().map(|row| row.revision).fold(directory.revision(), i64::max);
+        rows.extend(entry::Entity::find().filter(entry::Column::Revision.gt(known)).all(connection).await?);
+        for entry::Model { kind, key, revision, body } in rows {
             let row = Row { kind, key, body };
             if let Err(error) = directory.apply(revision, &row) {
                 tracing::error!(kind = row.kind, key = ?row.key, error, "a stored entry is damaged, so it is left out");
@@ -84,13 +95,13 @@ impl Store {
     pub async fn directory(&self) -> Result<Arc<Directory>> {
         let mirror = &self.0.mirror;
         let mut looked = mirror.looked.lock().await;
-        if looked.is_none_or(|looked| looked.elapsed() >= TRUST) {
+        if looked.as_ref().is_none_or(|(since, _)| since.elapsed() >= TRUST) {
             let began = Instant::now();
             tracing::debug!("looking for changes to the directory");
-            mirror.catch_up(&self.0.readers).await?;
-            *looked = Some(began);
+            let outcome = mirror.catch_up(&self.0.readers).await.map(drop);
+            *looked = Some((if outcome.is_ok() { began } else { Instant::now() }, outcome));
         }
-        Ok(mirror.get())
+        looked.as_ref().map_or(Ok(()), |(_, outcome)| outcome.clone()).map(|()| mirror.get())
     }
 
     /// Changes with each edit of this process, and with each of another that `directory` or a write has noticed.
@@ -114,9 +125,14 @@ impl Store {
         deed: Option<Deed>,
         rule: impl FnOnce(&mut Edit) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let store = self.clone();
+        let (store, turn) = (self.clone(), self.0.mirror.turn.clone().lock_owned().await);
         // Apart from the caller, who may give up between the commit and the copy's update.
-        tokio::spawn(async move { store.commit_edit(deed, rule).await }).await.map_err(Error::internal)?
+        tokio::spawn(async move {
+            let _turn = turn;
+            store.commit_edit(deed, rule).await
+        })
+        .await
+        .map_err(Error::internal)?
     }
 
     async fn commit_edit<T>(&self, deed: Option<Deed>, rule: impl FnOnce(&mut Edit) -> Result<T>) -> Result<T> {
@@ -130,6 +146,7 @@ impl Store {
         {
             return Err(Error::refused(format!("it still has tasks that have not ended ({active}); kill them first")));
         }
+        let target = edit.target().map(str::to_owned);
         let (rows, directory) = edit.finish()?;
         head.revision = directory.revision();
         let newest = OnConflict::columns([entry::Column::Kind, entry::Column::Key])
@@ -140,8 +157,8 @@ impl Store {
             let rows = entry::Entity::insert_many(rows.iter().cloned().map(|row| stored(row).into_active_model()));
             rows.on_conflict(newest.clone()).exec_without_returning(&transaction).await?;
         }
-        // The record of a new virtual cluster belongs in that one's log.
-        let deed = deed.map(|deed| deed.settled_in(&directory));
+
+        let deed = deed.map(|deed| deed.settled(target.as_deref(), &directory));
         insert(&transaction, deed.iter().map(|deed| audit::row(&mut head, deed, None, now)).collect()).await?;
         let head = installation::ActiveModel {
             revision: Set(head.revision),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use prost::Message;
-use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, QueryTrait};
+use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, QueryTrait, Select};
 
 use super::{
     Store,
@@ -79,19 +79,23 @@ impl Store {
         };
         let (mut rows, mut more) = (BTreeMap::new(), false);
         for part in parts {
-            let conditions = part.guide("events", "task_id").into_iter().chain(part.rest("events"));
-            let found = (conditions.fold(event::Entity::find(), QueryFilter::filter))
-                .filter(event::Column::Seq.gt(after))
-                .apply_if(last, |query, last| query.filter(event::Column::Seq.lte(last)))
-                .order_by_asc(event::Column::Seq)
-                .limit(PAGE as u64);
-            rows.extend(found.all(&self.0.readers).await?.into_iter().map(|row| (row.seq, row)));
+            let found = page(&part, after, last).all(&self.0.readers).await?;
+            rows.extend(found.into_iter().map(|row| (row.seq, row)));
             more |= rows.len() >= PAGE;
             rows = rows.into_iter().take(PAGE).collect();
         }
         let reached = last.filter(|_| !more).or(rows.last_key_value().map(|(seq, _)| *seq)).unwrap_or(after);
         Ok(Events { events: rows.into_iter().map(|(seq, row)| (seq, decode(&row))).collect(), reached, more })
     }
+}
+
+fn page(part: &Part, after: i64, last: Option<i64>) -> Select<event::Entity> {
+    let conditions = part.guide("events", "task_id").into_iter().chain(part.rest("events"));
+    (conditions.fold(event::Entity::find(), QueryFilter::filter))
+        .filter(event::Column::Seq.gt(after))
+        .apply_if(last, |query, last| query.filter(event::Column::Seq.lte(last)))
+        .order_by_asc(event::Column::Seq)
+        .limit(PAGE as u64)
 }
 
 fn decode(row: &event::Model) -> Event {
@@ -102,4 +106,31 @@ fn decode(row: &event::Model) -> Event {
         message: "A stored event is damaged.".into(),
         ..Event::default()
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use sea_orm::{ConnectionTrait, DbBackend};
+
+    use super::*;
+    use crate::{domain::vc::VcId, store::Database};
+
+    #[tokio::test]
+    async fn each_part_of_what_a_caller_sees_is_read_from_its_own_index() {
+        let folder = tempfile::tempdir().unwrap();
+        let database = Database::Sqlite(folder.path().join("yard.db")).tasks().await.unwrap().readers;
+        for (part, guide) in [
+            (Part { owner: Some("ana".into()), among: Some(vec![VcId(2)]), ..Part::default() }, "(owner=? AND seq>?"),
+            (Part { vc: Some(VcId(2)), ..Part::default() }, "(vc=? AND seq>?"),
+            (
+                Part { tasks: Some((0..1000).map(uuid::Uuid::from_u128).collect()), ..Part::default() },
+                "(task_id=? AND seq>?",
+            ),
+        ] {
+            let mut statement = page(&part, 1, Some(9)).build(DbBackend::Sqlite);
+            statement.sql.insert_str(0, "EXPLAIN QUERY PLAN ");
+            let step: String = database.query_one_raw(statement).await.unwrap().unwrap().try_get("", "detail").unwrap();
+            assert!(step.contains(guide), "{step}");
+        }
+    }
 }

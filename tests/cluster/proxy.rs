@@ -1,4 +1,5 @@
-//! A layer between the server's real kube client and the real API, for faults that a cluster will not produce on demand.
+//! A layer between the server's real kube client and the real API, for faults that a cluster will not produce on
+//! demand.
 
 use std::{
     convert::Infallible,

@@ -2,7 +2,10 @@
 
 use std::{fs, os::unix::fs::MetadataExt, path::PathBuf};
 
-use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Pod, Secret, ServiceAccount};
+use k8s_openapi::api::{
+    core::v1::{Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod, Secret, ServiceAccount},
+    rbac::v1::{ClusterRole, ClusterRoleBinding, Role, RoleBinding},
+};
 use kube::{
     Api, ResourceExt,
     api::{ListParams, PostParams},
@@ -83,6 +86,23 @@ async fn two_users_write_to_their_own_homes_on_a_claim_and_neither_can_reach_the
 }
 
 #[tokio::test]
+async fn a_user_who_gets_a_uid_gets_roots_files_in_their_home_and_nobody_elses() {
+    let (site, admin) = Site::started().await;
+    let home = homes_on_a_claim(&site, &admin).await.join("ana");
+    let ana = admin.add_member("ana", "USER", "vision").await;
+    ana.output_of(script("touch /work/own /work/colleagues; chown 555 /work/colleagues")).await;
+    let set_uid = async |uid: u32| admin.call("UpdateUser", json!({"user": {"name": "ana", "uid": uid}})).await;
+    set_uid(1234).await;
+    ana.output_of(script("touch /job/result")).await;
+    assert_eq!(["", "own", "colleagues"].map(|name| fs::metadata(home.join(name)).unwrap().uid()), [1234, 1234, 555]);
+    set_uid(4321).await;
+    assert_contains(
+        ana.reaches(&ana.submit(script("true")).await, TaskState::Failed).await.message,
+        "It runs as uid 4321",
+    );
+}
+
+#[tokio::test]
 async fn l9_a_job_with_a_uid_and_a_home_saves_on_sigterm_and_finds_its_folder_again() {
     let (site, admin) = Site::started().await;
     homes_on_a_claim(&site, &admin).await;
@@ -137,6 +157,7 @@ async fn a_read_only_storage_cannot_be_written_and_one_storage_can_be_mounted_tw
     let (site, admin) = Site::started().await;
     let volume = homes_on_a_claim(&site, &admin).await;
     admin.update_vc(json!({"name": "vision"}), "homeStorage").await;
+    site.server.run(&["storage", "update", "homes", "--vc", "vision", "--unset", "holds_homes"]).await.ok();
     fs::create_dir(volume.join("in")).unwrap();
     fs::write(volume.join("in/set"), "data\n").unwrap();
     let mounts = json!([{"storage": "homes", "subPath": "in", "path": "/in", "readOnly": true}, {"storage": "homes", "readOnly": false}]);
@@ -176,6 +197,54 @@ async fn a_second_virtual_cluster_runs_in_its_own_namespace_and_leaves_no_secret
     assert_eq!(kept.list(&all).await.unwrap().items.len(), 1);
     cy.call("DeleteSecret", json!({"name": "hf"})).await;
     assert_eq!(kept.list(&all).await.unwrap().items.len(), 0);
+}
+
+/// The server acts as a service account with exactly the rights that `docs/launchers.md` lists.
+#[tokio::test]
+async fn the_documented_rights_are_enough_and_a_namespace_without_them_holds_no_task_up() {
+    let mut site = Site::new().await;
+    let account = json!([{"kind": "ServiceAccount", "name": "yard", "namespace": site.namespace()}]);
+    let rule = |resource: &str, verbs: &str| json!({"apiGroups": [""], "resources": [resource], "verbs": Vec::from_iter(verbs.split(' '))});
+    let rules = [
+        rule("pods", "create get list watch patch delete"),
+        rule("pods/log", "get"),
+        rule("events", "list watch"),
+        rule("secrets", "create delete get patch"),
+    ];
+    let (name, refer) = (
+        json!({"name": site.namespace()}),
+        |kind| json!({"apiGroup": "rbac.authorization.k8s.io", "kind": kind, "name": site.namespace()}),
+    );
+    site.create::<Role>(json!({"metadata": name, "rules": rules})).await;
+    site.create::<RoleBinding>(json!({"metadata": name, "subjects": account, "roleRef": refer("Role")})).await;
+    // The namespace owns what is outside it, so that goes too.
+    let namespace = Api::<Namespace>::all(site.cluster.clone()).get(site.namespace()).await.unwrap();
+    let owned = json!({"name": site.namespace(), "ownerReferences": [kube::Resource::owner_ref(&namespace, &())]});
+    let (nodes, post) =
+        (object(json!({"metadata": owned, "rules": [rule("nodes", "list watch")]})), PostParams::default());
+    Api::<ClusterRole>::all(site.cluster.clone()).create(&post, &nodes).await.unwrap();
+    let binding = object(json!({"metadata": owned, "subjects": account, "roleRef": refer("ClusterRole")}));
+    Api::<ClusterRoleBinding>::all(site.cluster.clone()).create(&post, &binding).await.unwrap();
+
+    let (mut kubeconfig, file) =
+        (kube::config::Kubeconfig::read().unwrap(), site.server.folder.path().join("kubeconfig"));
+    for user in kubeconfig.auth_infos.iter_mut().filter_map(|user| user.auth_info.as_mut()) {
+        user.impersonate = Some(format!("system:serviceaccount:{}:yard", site.namespace()));
+    }
+    fs::write(&file, json!(kubeconfig).to_string()).unwrap();
+    site.server.env.push(("KUBECONFIG", file.to_str().unwrap().into()));
+    let admin = site.server.start().await;
+    admin.call("SetSecret", json!({"name": "hf", "value": "kept"})).await;
+    assert_eq!(admin.output_of(json!({"script": "echo $HF", "secretEnv": {"HF": "hf"}})).await, "kept\n");
+
+    admin.add_vc(json!({"name": "typo", "namespace": site.second_namespace()})).await;
+    let job = json!({"script": "true", "virtualCluster": "typo"});
+    let task = admin.reaches(&admin.submit(job.clone()).await, TaskState::Failed).await;
+    assert_eq!(task.reason(), Reason::ApiRefused);
+    assert_contains(task.message, "cannot create resource \"pods\"");
+    let id = admin.submit(job).await;
+    admin.kill(&id).await;
+    admin.until(&id, "ended", |task| task.state().has_ended()).await;
 }
 
 #[tokio::test]

@@ -74,6 +74,21 @@ async fn a6_paths_lead_where_their_components_say() {
 }
 
 #[tokio::test]
+async fn a_missing_folder_on_a_read_only_storage_fails_the_job_and_is_not_made() {
+    let (_site, admin, root) = with_storages().await;
+    admin.call("UpdateStorage", json!({"storage": {"name": "sets", "readOnly": true}})).await;
+    fs::create_dir(root.join("sets/train")).unwrap();
+    admin.output_of(json!({"script": "true", "dataPath": "train"})).await;
+    let mounts = json!([{"storage": "spare", "subPath": "trian", "readOnly": true}]);
+    for job in [json!({"script": "true", "dataPath": "trian"}), json!({"script": "true", "mounts": mounts})] {
+        let task = admin.reaches(&admin.submit(job).await, TaskState::Failed).await;
+        assert_eq!((task.reason(), task.attempts.len()), (Reason::VolumeProblem, 1));
+        assert_contains(task.message, "trian");
+    }
+    assert!(!root.join("sets/trian").exists() && !root.join("spare/trian").exists());
+}
+
+#[tokio::test]
 async fn a_symlink_in_ones_home_leads_no_job_folder_into_anothers() {
     let (_site, admin, root) = with_storages().await;
     let eve = admin.add_member("eve", "USER", "default").await;
@@ -98,21 +113,25 @@ async fn a_symlink_in_ones_home_leads_no_job_folder_into_anothers() {
 #[tokio::test]
 async fn with_job_folders_too_values_arrive_unchanged_and_a_missing_program_is_named() {
     let (_site, admin, _) = with_storages().await;
-    let env = json!({"a.b-c": "$(A) $$", "A": "two\nlines"});
+    let env = json!({"a.b-c": "$(A) $$", "A": "two\nlines", "IFS": ":", "yard_job": "mine"});
     let printed = admin.output_of(json!({"command": ["/usr/bin/env"], "env": env})).await;
-    assert!(printed.contains("a.b-c=$(A) $$\n") && printed.contains("A=two\nlines\n"), "{printed}");
+    for line in ["a.b-c=$(A) $$\n", "A=two\nlines\n", "IFS=:\n", "yard_job=mine\n"] {
+        assert_contains(&printed, line);
+    }
     assert_eq!(
         admin.output_of(json!({"command": ["printf", "[%s]", "a  b", "", "*", "$(A)"]})).await,
         "[a  b][][*][$(A)]"
     );
-    let task = admin.reaches(&admin.submit(json!({"command": ["no-such-program"]})).await, TaskState::Failed).await;
+    let task = admin
+        .reaches(&admin.submit(json!({"command": ["no-such-program"], "env": env})).await, TaskState::Failed)
+        .await;
     assert_eq!((task.reason(), task.exit_code), (Reason::CommandNotStarted, None));
     assert_contains(task.message, "no-such-program");
 }
 
 #[tokio::test]
 async fn a_probe_writes_reads_and_deletes_and_fails_where_that_cannot_be_done() {
-    let (mut site, admin, root) = with_storages().await;
+    let (site, admin, root) = with_storages().await;
     admin.call("UpdateStorage", json!({"storage": {"name": "sets", "readOnly": true}})).await;
     for (name, said) in
         [("spare", "read it back and deleted it"), ("homes", "read it back"), ("sets", "nothing was written")]
@@ -122,10 +141,9 @@ async fn a_probe_writes_reads_and_deletes_and_fails_where_that_cannot_be_done() 
     let left = ["spare", "homes/admin", "sets"].map(|name| fs::read_dir(root.join(name)).unwrap().count());
     assert_eq!(left, [0; 3]);
 
-    site.server.crash().await;
-    site.server.config["tasks"]["start_deadline"] = json!("8s");
-    site.server.start().await.add_storage("default", "typo", root.join("spaer").to_str().unwrap()).await;
-    assert_contains(site.server.run(&["storage", "probe", "typo"]).await.error(), "spaer");
+    admin.add_storage("default", "typo", root.join("spaer").to_str().unwrap()).await;
+    let mut probe = site.server.yard(&["storage", "probe", "typo", "--timeout", "15s"]);
+    assert_contains(Ran::of(&mut probe).await.error(), "spaer");
     assert!(!root.join("spaer").exists());
 }
 
@@ -139,6 +157,8 @@ async fn a8_a_personal_secret_shows_in_its_owners_container_and_nowhere_else() {
     let (value, mark) = ("hf_Zx81 \"$(A)\" é\nsecond line", "hf_Zx81");
     let mut shown = vec![ana.call("SetSecret", json!({"name": "hf-token", "value": value})).await];
     ana.refusal("SetSecret", json!({"name": "bad name", "value": value})).await;
+
+    ana.refusal("SubmitJob", json!({"spec": {"script": "true", "secretEnv": {"HF": mark}}})).await;
 
     let job = json!({"script": r#"printf %s "$HF" | sha256sum"#, "secretEnv": {"HF": "hf-token"}});
     let id = ana.submit(job.clone()).await;

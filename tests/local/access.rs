@@ -93,6 +93,21 @@ async fn a_stream_of_all_events_follows_what_its_caller_can_see() {
 }
 
 #[tokio::test]
+async fn a_call_is_judged_when_its_body_has_come_and_not_when_its_headers_did() {
+    let (_site, admin, id) = still().await;
+    let (ana, (send, body)) = (admin.add_member("ana", "ADMIN", "default").await, tokio::sync::oneshot::channel());
+    let request = futures::stream::once(async { body.await.unwrap() });
+    let late = async {
+        // Calls on one connection arrive in order, so the other's headers have been read by now.
+        admin.call("WhoAmI", json!({})).await;
+        admin.revoke("ana", "default").await;
+        send.send(json!({"id": id})).unwrap();
+    };
+    let (killed, ()) = tokio::join!(ana.open_with("KillJob", request), late);
+    assert_eq!((killed.unwrap_err().code(), admin.get(&id).await.state()), (Code::NotFound, TaskState::Queued));
+}
+
+#[tokio::test]
 async fn an_edit_by_another_process_ends_a_stream_though_nobody_calls() {
     let (site, admin, id) = still().await;
     let open = streams(&admin.add_member("ana", "COLLABORATOR", "default").await, &id).await;
@@ -209,6 +224,11 @@ async fn a_check_names_the_entry_that_decided() {
     admin.call("CreateGroup", json!({"group": {"name": "ops", "members": ["ben"]}})).await;
     admin.call("SetAce", json!({"ace": {"principal": {"group": "ops"}, "level": "LEVEL_ADMIN"}})).await;
     assert_contains(check("ben", &id, "ADMIN").await.1, "admin for group ops on the cluster");
+    let told = ana.call("CheckAccess", json!({"user": "ben", "scope": scope(&id)})).await;
+    assert_eq!(
+        told,
+        json!({"allowed": true, "level": "LEVEL_ADMIN", "message": "ben has the level admin by an entry above the task."})
+    );
 }
 
 #[tokio::test]
@@ -222,6 +242,7 @@ async fn an_owner_cannot_keep_a_task_by_sharing_it_and_its_entries_go_with_it() 
     assert_contains(ana.refusal("SetAce", share(json!({"user": "ana"}))).await, "with oneself");
     ana.call("SetAce", share(json!({"group": "friends"}))).await;
     admin.revoke("ana", "default").await;
+    ben.call("SetAce", share(json!({"group": "friends"}))).await;
     assert_eq!(ana.try_get(&id).await.unwrap_err().code(), Code::NotFound);
 
     assert_eq!(ben.kill(&id).await.state(), TaskState::Killed);
@@ -282,7 +303,7 @@ async fn bad_settings_are_refused_with_their_field_and_change_nothing() {
         ("CreateVirtualCluster", vc("quota", json!({"gpus": {"a100": 1, "any": 2}})), "or one for each"),
         ("CreateVirtualCluster", vc("quota", json!({"memory": "1TB"})), "quota.memory: \"1TB\" is not a quantity"),
         ("CreateVirtualCluster", vc("defaults", json!({"job": {"image": "A B"}})), "defaults.job.image"),
-        ("CreateVirtualCluster", vc("homeStorage", json!("homes")), "add it first"),
+        ("CreateVirtualCluster", vc("homeStorage", json!("homes")), "home_storage: there is no storage"),
         ("CreateVirtualCluster", vc("pod", json!({"annotations": {"marshalyard.io/owner": "x"}})), "Marshalyard's own"),
         (
             "UpdateVirtualCluster",
@@ -299,6 +320,11 @@ async fn bad_settings_are_refused_with_their_field_and_change_nothing() {
         ("CreateStorage", storage("s3://key:hunter2@b", "readOnly", json!(true)), "credentials belong in a Secret"),
         ("PutTemplate", json!({"template": {"name": "t", "spec": {"maxRunTime": "1"}}}), "template.spec.max_run_time"),
         ("PutTemplate", json!({"template": {"name": "t", "spec": {"template": "u"}}}), "cannot name another"),
+        (
+            "CreateStorage",
+            storage("nfs://me:hunter2@host/a", "readOnly", json!(true)),
+            "credentials belong in a Secret",
+        ),
         ("RevokeToken", json!({"id": "yard_hunter2"}), "is not a token's id"),
     ] {
         assert_contains(admin.refusal(rpc, request).await, words);

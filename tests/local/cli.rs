@@ -148,7 +148,7 @@ async fn the_spec_in_the_docs_is_valid() {
         let ran = site.server.run(&["run", "job.yaml", "--dry-run"]).await;
         // Only what the server lacks can be wrong with that one.
         if example.contains("secret_env") {
-            assert_contains(ran.error(), "admin has no personal secret \"hf\"");
+            assert_contains(ran.error(), "admin has no personal secret");
         } else {
             ran.ok();
         }

@@ -18,7 +18,7 @@ What each role is answered. The tasks are another user's in the virtual cluster 
   unknown   has no valid token             t-collab  collaborator on the task    c-user    user on the cluster
   disabled  a disabled cluster admin       t-admin   admin on the task           c-collab  collaborator on the cluster
   nobody    has no entry                   user      user of `team`              c-admin   admin on the cluster
-  outsider  admin of another team          collab    collaborator of `team`
+  outsider  admin of another team          collab    collaborator of `team`, by a group
   ex-owner  owner, and no longer a user    admin     admin of `team`
   owner     owner, and a user of `team`
 
@@ -140,6 +140,11 @@ fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
         ("UpdateStorage", storage("readOnly", json!(true)), ""),
         ("UpdateStorage: its URL", storage("url", json!("s3://sets")), ""),
         ("UpdateStorage: its Secret", storage("secret", json!("keys")), ""),
+        (
+            "UpdateStorage: whether it holds homes",
+            json!({"storage": {"name": "idle", "virtualCluster": "team", "holdsHomes": true}}),
+            "",
+        ),
         ("DeleteStorage", in_team("sets"), ""),
         ("ListNodes", json!({}), ""),
         ("GetTemplate: another user's", own.clone(), ""),
@@ -165,7 +170,9 @@ async fn build(admin: &Client, (role, level, on): (&str, &str, &str)) -> (World,
     for name in ["other", "idle"] {
         admin.add_vc(json!({"name": name})).await;
     }
-    admin.add_storage("team", "sets", "/srv/sets").await;
+    for name in ["sets", "idle"] {
+        admin.add_storage("team", name, &format!("/srv/{name}")).await;
+    }
     let (caller, guest) = (admin.add_user("caller").await, admin.add_member("guest", "USER", "team").await);
     admin.call("CreateGroup", json!({"group": {"name": "guests"}})).await;
     guest.call("SetSecret", json!({"name": "guests-secret", "value": "x"})).await;
@@ -182,7 +189,12 @@ async fn build(admin: &Client, (role, level, on): (&str, &str, &str)) -> (World,
     join_all(tasks[5..].iter().map(|task| owner.kill(task))).await;
     admin.revoke("caller", "team").await;
     for on in if on == "task" { tasks.clone() } else { vec![on.to_owned()] }.iter().filter(|_| !level.is_empty()) {
-        admin.grant("caller", level, on).await;
+        if role == "collab" {
+            admin.call("CreateGroup", json!({"group": {"name": "leads", "members": ["caller"]}})).await;
+            admin.call("SetAce", json!({"ace": {"principal": {"group": "leads"}, "scope": scope(on), "level": "LEVEL_COLLABORATOR"}})).await;
+        } else {
+            admin.grant("caller", level, on).await;
+        }
     }
 
     let token =

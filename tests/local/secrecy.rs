@@ -19,18 +19,27 @@ async fn answers(client: &Client, id: &str, vc: &str) -> Vec<String> {
         ("CheckAccess", json!({"scope": {"virtualCluster": vc}})),
         ("ListNodes", json!({})),
     ];
+    let mut by_id = Vec::new();
     for id in [id, &id[..4], &id[..13]] {
-        let by_id =
-            ["GetJob", "GetTask", "ApproveJob", "ApproveTask", "PauseJob", "ResumeJob", "KillJob", "DeleteTask"];
-        calls.extend(by_id.map(|rpc| (rpc, json!({"id": id}))));
-        calls.extend(["WatchEvents", "WatchReadiness", "StreamLogs"].map(|rpc| (rpc, json!({"taskId": id}))));
-        calls.extend(["ListAces", "CheckAccess", "DeleteAce"].map(|rpc| (rpc, json!({"scope": {"taskId": id}}))));
-        calls.extend([
-            ("StreamLogs", json!({"taskId": id, "cursor": "999999", "attempt": 9, "replica": "x"})),
-            ("SetJobPriorities", json!({"priorities": [{"id": id, "priority": 200}]})),
-            ("SetAce", json!({"ace": {"scope": {"taskId": id}, "principal": {"user": "eve"}, "level": "LEVEL_ADMIN"}})),
-        ]);
+        for rpc in rpcs() {
+            let naming = [
+                ("id", json!(id)),
+                ("task_id", json!(id)),
+                ("scope", json!({"taskId": id})),
+                ("priorities", json!([{"id": id, "priority": 200}])),
+                ("ace", json!({"scope": {"taskId": id}, "principal": {"user": "eve"}, "level": "LEVEL_ADMIN"})),
+            ];
+            let takes = |field: &str| {
+                rpc.input().get_field_by_name(field).is_some_and(|field| field.kind().as_enum().is_none())
+            };
+            let requests =
+                naming.into_iter().filter(|(field, _)| takes(field)).map(|(field, value)| json!({field: value}));
+            by_id.extend(requests.map(|request| (rpc.name().to_owned(), request)));
+        }
+        calls.push(("StreamLogs", json!({"taskId": id, "cursor": "999999", "attempt": 9, "replica": "x"})));
     }
+    assert!(by_id.len() >= 3 * 17);
+    calls.extend(by_id.iter().map(|(rpc, request)| (rpc.as_str(), request.clone())));
     let mut answers = Vec::new();
     for (rpc, request) in calls {
         let answer = client.try_call(rpc, request).await.map_err(|status| (status.code(), status.message().to_owned()));

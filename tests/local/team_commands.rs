@@ -46,6 +46,18 @@ async fn a_login_is_checked_and_saved_for_its_owner_alone_and_goes_to_no_other_s
 }
 
 #[tokio::test]
+async fn a_leaked_token_is_revoked_by_its_own_text_and_a_shortened_one_says_so() {
+    let (site, admin) = Site::started().await;
+    let made = run(&site.server, "token create --expires 1h").await;
+    assert_eq!(made.stderr, "");
+    let token = made.ok().trim().to_owned();
+    let heir = Ran::of(site.server.yard(&["token", "create", "--expires", "2h"]).env("YARD_TOKEN", &token)).await;
+    assert_contains(heir.stderr, "as does the token that made it");
+    run(&site.server, &format!("token revoke {token}")).await.ok();
+    assert_contains(admin.with_token(&token).refusal("WhoAmI", json!({})).await, "revoked");
+}
+
+#[tokio::test]
 async fn a_secret_comes_from_standard_input_without_its_last_line_end() {
     let (site, admin) = Site::started().await;
     with_input(site.server.yard(&["secret", "set", "key"]), "two\nlines \r\n").await.ok();
@@ -79,10 +91,16 @@ async fn a_virtual_clusters_flags_change_only_what_they_name_and_its_settings_ma
     fs::write(&file, run(server, "vc get v --settings").await.ok()).unwrap();
     run(server, "vc update v --undrain --namespace n").await.ok();
     assert_eq!(json_of(server, "vc -o json update v -f v.yaml").await["virtualCluster"], expected);
+    fs::write(&file, "quota: {gpus: {any: 1}}").unwrap();
+    let replaced = run(server, "vc update v -f v.yaml").await;
+    assert_eq!(replaced.stderr, "Cleared, since the file leaves them out: allow_pod_affinity, pod.\n");
+    assert_contains(replaced.ok(), "drained");
     fs::write(&file, "quota:\n  gpus: {a100: 8}\nmaximums:\n  run_time: 7\n").unwrap();
     for (line, words) in [
         ("vc update v -f v.yaml", "v.yaml:4: maximums.run_time: \"7\" has no unit"),
         ("vc update v", "nothing to change"),
+        ("vc update v -f /dev/null", "the file sets nothing"),
+        ("vc update v --unset quota.gpus.any", "write --gpus 0"),
         ("vc update v --gpus 1 --gpus 2", "given twice"),
         ("vc update v --set drained=maybe", "neither true nor false"),
     ] {

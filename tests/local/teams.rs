@@ -130,7 +130,7 @@ async fn a_queued_task_does_not_start_without_what_its_owner_has_lost_and_does_w
     admin.grant("ana", "USER", "team").await;
     says("there is no storage \"sets\"").await;
     admin.add_storage("team", "sets", folder).await;
-    says("no personal secret \"hf\"").await;
+    says("secret_env.HF: ana has no personal secret").await;
     ana.call("SetSecret", json!({"name": "hf", "value": "second"})).await;
     assert_eq!(ana.reaches(&id, TaskState::Succeeded).await.attempts.len(), 1);
     assert_eq!(ana.log(&id).await, "second\n");
@@ -202,6 +202,21 @@ async fn a_repeated_request_finds_its_task_although_the_rules_have_changed() {
     ana.call("DeleteTemplate", json!({"name": "t"})).await;
     admin.update_vc(json!({"name": "team", "maximums": {"gpus": 1}}), "").await;
     assert_eq!(submit().await, first);
+}
+
+#[tokio::test]
+async fn a_grace_period_cannot_outlast_a_kill_by_more_than_the_limit() {
+    let (_site, _, ana) = team(json!({})).await;
+    let refusal = ana.refusal("SubmitJob", json!({"spec": {"script": "true", "gracePeriod": "61m"}})).await;
+    assert_eq!(refusal, "InvalidArgument: spec.grace_period: is more than the limit of 1h");
+}
+
+#[tokio::test]
+async fn a_burst_of_secrets_stops_at_the_limit_and_leaves_no_value_without_a_name() {
+    let (site, _, ana) = team(json!({})).await;
+    let set = async |n: i32| ana.try_call("SetSecret", json!({"name": n.to_string(), "value": "x"})).await;
+    let made = futures::future::join_all((0..120).map(set)).await.into_iter().flatten().count();
+    assert_eq!((made, std::fs::read_dir(site.server.data_dir().join("secrets")).unwrap().count()), (100, 100));
 }
 
 #[tokio::test]

@@ -1,5 +1,6 @@
 //! Any RPC by its name and in JSON, as grpcurl would call it; and the teams that tests are set among.
 
+use futures::{Stream, StreamExt};
 use marshalyard::proto::services;
 use prost::Message;
 use prost_reflect::{DynamicMessage, MessageDescriptor, MethodDescriptor};
@@ -59,12 +60,22 @@ pub fn scope(on: &str) -> Value {
 
 impl Client {
     pub async fn open(&self, name: &str, request: Value) -> Result<Streaming<Value>, Status> {
+        self.open_with(name, futures::stream::iter([request])).await
+    }
+
+    pub async fn open_with(
+        &self,
+        name: &str,
+        requests: impl Stream<Item = Value> + Send + 'static,
+    ) -> Result<Streaming<Value>, Status> {
         let rpc = rpcs().into_iter().find(|rpc| rpc.name() == name).unwrap_or_else(|| panic!("there is no {name}"));
-        let request = Request::new(DynamicMessage::deserialize(rpc.input(), request).unwrap());
+        let input = rpc.input();
+        let request =
+            Request::new(requests.map(move |request| DynamicMessage::deserialize(input.clone(), request).unwrap()));
         let mut grpc = tonic::client::Grpc::new(InterceptedService::new(self.channel.clone(), self.bearer.clone()));
         grpc.ready().await.unwrap();
         let path = format!("/{}/{name}", rpc.parent_service().full_name()).parse().unwrap();
-        Ok(grpc.server_streaming(request, path, Dynamic(rpc.output())).await?.into_inner())
+        Ok(grpc.streaming(request, path, Dynamic(rpc.output())).await?.into_inner())
     }
 
     /// The reply, or a stream's first message.

@@ -58,7 +58,7 @@ impl Caller {
         let unknown = Error::Unauthenticated("this server does not know that token, or it was revoked");
         let token = directory.tokens.get(&[id]).ok_or(unknown)?.clone();
         if time::from_proto(token.expire_time).is_some_and(|end| end <= now) {
-            return Err(Error::Unauthenticated("that token has expired"));
+            return Err(Error::Unauthenticated("that token has expired; ask an admin for another"));
         }
         let caller = Self::named(directory, &token.user)?;
         Ok(Self { token: Some(token), ..caller })
@@ -67,7 +67,7 @@ impl Caller {
     /// A user who is known by other means than a token.
     pub fn named(directory: Arc<Directory>, user: &str) -> Result<Self> {
         if directory.user(user).is_none_or(|user| user.disabled) {
-            return Err(Error::Unauthenticated("that user is disabled"));
+            return Err(Error::Unauthenticated("that user is disabled; ask an admin"));
         }
         Ok(Self { user: user.to_owned(), token: None, call: "", directory })
     }

@@ -105,7 +105,12 @@ impl Caller {
                 )));
             }
             Command::Resume if on_vc >= Level::Collaborator => {}
-            Command::Resume => self.manage(task, "resume it, or a collaborator of its virtual cluster")?,
+            Command::Resume => self.manage(task, "").map_err(|_| {
+                Error::Denied(format!(
+                    "only the owner, an admin or a collaborator of its virtual cluster may resume task {}",
+                    task.id
+                ))
+            })?,
             Command::Pause => self.manage(task, "pause it")?,
             Command::Kill => self.manage(task, "kill it")?,
             Command::Delete => self.manage(task, "delete it")?,

@@ -45,7 +45,7 @@ impl Caller {
 
     pub fn tokens<'a>(&'a self, user: &'a str) -> Result<impl Iterator<Item = &'a Token>> {
         let user = self.self_or_admin(user, "list others' tokens")?;
-        Ok(self.directory.tokens.under(&[]).filter(move |token| token.user == user))
+        Ok(self.directory.held_tokens.under(&[user]))
     }
 
     pub fn secrets(&self) -> impl Iterator<Item = &Secret> {
@@ -56,7 +56,7 @@ impl Caller {
     pub fn aces(&self, vc: &str, task: Option<&TaskHead>) -> Result<Vec<&Ace>> {
         let aces = &self.directory.aces;
         if task.is_some() || !vc.is_empty() {
-            self.administer(vc, task, "list the entries on it")?;
+            self.administer(vc, task, "list the entries on")?;
             return Ok(aces.under(&[vc, &task.map(|task| task.id.to_string()).unwrap_or_default()]).collect());
         }
         let mut scopes: Vec<_> = [""].into_iter().chain(self.vcs().into_iter().map(Vc::name)).collect();
@@ -75,6 +75,7 @@ impl Caller {
         let vc = match (vc, run.as_slice()) {
             ("", []) => return Err(Error::Denied("only an admin may read the audit log".into())),
             ("", [only]) => only,
+            ("", _) => return Err(Error::invalid("virtual_cluster", "name one (--vc); you are an admin of several")),
             (vc, _) => self.administered_vc(vc, "read its audit log")?,
         };
         Ok(self.permit(AuditLog(Some(vc.id()))))
@@ -116,7 +117,14 @@ impl Caller {
         };
         let all = [TemplateScope::User, TemplateScope::VirtualCluster, TemplateScope::Cluster];
         let mut found = all.into_iter().filter(|each| [TemplateScope::Unspecified, *each].contains(&scope)).map(find);
-        found.find_map(Result::transpose).unwrap_or_else(|| Err(Error::missing("template", name)))
+        found.find_map(Result::transpose).unwrap_or_else(|| {
+            let place = if scope == TemplateScope::Unspecified {
+                String::new()
+            } else {
+                format!(" in the {} scope; `yard template list` shows each one's", scope.word())
+            };
+            Err(Error::NotFound(format!("{}{place}", Error::missing("template", name))))
+        })
     }
 
     pub fn templates(&self, vc: &str) -> Result<impl Iterator<Item = &Template>> {

@@ -8,7 +8,10 @@ use prost::{Message, Name};
 
 pub use self::entries::{Entry, Row};
 use self::table::Table;
-use super::vc::{Vc, VcId};
+use super::{
+    storage::Location,
+    vc::{Vc, VcId},
+};
 use crate::proto::{Ace, Group, Level, Principal, Scope, Secret, Storage, Template, Token, User, VirtualCluster};
 
 #[derive(Debug, Clone, Default)]
@@ -22,6 +25,10 @@ pub struct Directory {
     pub(super) vcs: Table<Vc>,
     pub(super) storages: Table<Storage>,
     pub(super) templates: Table<Template>,
+    /// Tokens, by user.
+    pub(super) held_tokens: Table<Token>,
+    /// The storages that hold homes, each with the name of its virtual cluster.
+    homes: Table<(String, Location)>,
     /// Groups' names, by member.
     memberships: Table<String>,
     /// Entries on the cluster and on virtual clusters, by principal.
@@ -47,9 +54,17 @@ impl Directory {
     fn set(&mut self, row: &Row) -> Result<(), String> {
         match row.kind.as_str() {
             User::NAME => self.users.set(&row.key, decode(row)?),
-            Token::NAME => self.tokens.set(&row.key, decode(row)?),
+            Token::NAME => self.set_token(&row.key, decode(row)?),
             Secret::NAME => self.secrets.set(&row.key, decode(row)?),
-            Storage::NAME => self.storages.set(&row.key, decode(row)?),
+            Storage::NAME => {
+                let storage: Option<Storage> = decode(row)?;
+                let homes = storage.as_ref().filter(|storage| storage.holds_homes);
+                self.homes.set(
+                    &row.key,
+                    homes.and_then(|homes| Some((homes.virtual_cluster.clone(), Location::of(homes).ok()?))),
+                );
+                self.storages.set(&row.key, storage);
+            }
             Template::NAME => self.templates.set(&row.key, decode(row)?),
             Group::NAME => self.set_group(&row.key, decode(row)?),
             Ace::NAME => self.set_ace(&row.key, decode(row)?),
@@ -69,6 +84,13 @@ impl Directory {
             }
         }
         self.groups.set(key, group);
+    }
+
+    fn set_token(&mut self, key: &str, token: Option<Token>) {
+        if let Some(either) = token.as_ref().or(self.tokens.at(key)) {
+            self.held_tokens.set(&table::key(&[&either.user, &either.id]), token.clone());
+        }
+        self.tokens.set(key, token);
     }
 
     fn set_ace(&mut self, key: &str, ace: Option<Ace>) {
@@ -106,8 +128,8 @@ impl Directory {
         self.vcs.under(&[])
     }
 
-    pub fn knows_token(&self, id: &str) -> bool {
-        self.tokens.get(&[id]).is_some()
+    pub(super) fn homes(&self) -> impl Iterator<Item = (&Vc, &Location)> {
+        self.homes.under(&[]).filter_map(|(vc, location)| Some((self.vc(vc)?, location)))
     }
 
     pub fn is_shared(&self, task: &str) -> bool {

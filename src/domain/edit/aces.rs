@@ -7,6 +7,8 @@ use crate::{
 };
 
 const MAX_PER_TASK: usize = 100;
+/// Every search reads all that is shared with its caller.
+const MAX_SHARES: usize = 10_000;
 
 impl Editor<'_> {
     /// `task` is the one that the entry's scope names.
@@ -22,9 +24,17 @@ impl Editor<'_> {
             [user, ""] => self.directory.user(user).map(drop).ok_or_else(|| Error::missing("user", user)),
             [_, group] => self.directory.groups.get(&[group]).map(drop).ok_or_else(|| Error::missing("group", group)),
         }?;
-        if task.is_some() {
-            let others = self.directory.aces.under(&ace.on()).filter(|other| other.who() != ace.who());
-            within_limit(others.count(), MAX_PER_TASK, "entries on one task")?;
+        match self.directory.aces.get(&[ace.on(), ace.who()].concat()) {
+            Some(same) if same.level == ace.level => return Ok(same.clone()),
+            None if task.is_some() => {
+                within_limit(self.directory.aces.under(&ace.on()).count(), MAX_PER_TASK, "entries on one task")?;
+                within_limit(
+                    self.directory.shares_with(ace.who()).count(),
+                    MAX_SHARES,
+                    "tasks shared with one user or group",
+                )?;
+            }
+            _ => {}
         }
         Ok(self.edit.put(Ace { set_by: self.caller.user().to_owned(), set_time: self.edit.timestamp(), ..ace }))
     }
@@ -34,18 +44,21 @@ impl Editor<'_> {
         let ace = self.scoped(ace, task)?;
         let Some(stored) = self.directory.aces.get(&[ace.on(), ace.who()].concat()) else {
             let (principal, scope) = (ace.principal_words(), ace.scope_words());
-            return Err(Error::NotFound(format!("{principal} has no entry on {scope}")));
+            return Err(Error::NotFound(format!(
+                "{principal} has no entry of its own on {scope}; `yard acl check` tells which one counts"
+            )));
         };
         if ![0, stored.level].contains(&ace.level) {
             return Err(Error::refused(format!("the entry has another level: {}", stored.words())));
         }
         self.edit.remove([stored]);
+        self.edit.target = Some(stored.words());
         Ok(stored.clone())
     }
 
     /// Checks the caller's right to the scope, and writes a task's id in full.
     fn scoped(&self, ace: Ace, task: Option<&TaskHead>) -> Result<Ace> {
-        self.caller.administer(ace.on()[0], task, "change who has access to it")?;
+        self.caller.administer(ace.on()[0], task, "change who has access to")?;
         if ace.who().iter().filter(|name| name.is_empty()).count() != 1 {
             return Err(Error::invalid("principal", "name either a user or a group"));
         }

@@ -12,8 +12,6 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
-pub use tokens::is_token_id;
-
 use super::{
     Error, Result,
     access::Caller,
@@ -34,11 +32,12 @@ pub struct Edit {
     now: Timestamp,
     rows: Vec<Row>,
     retired: Option<VcId>,
+    target: Option<String>,
 }
 
 impl Edit {
     pub fn new(directory: Arc<Directory>, now: Timestamp) -> Self {
-        Self { directory, now, rows: Vec::new(), retired: None }
+        Self { directory, now, rows: Vec::new(), retired: None, target: None }
     }
 
     pub fn directory(&self) -> &Arc<Directory> {
@@ -63,12 +62,22 @@ impl Edit {
         Some(super::time::to_proto(self.now))
     }
 
-    /// The rows, and the directory that they lead to.
-    pub fn finish(self) -> Result<(Vec<Row>, Directory)> {
+    /// What the audit log should say that it was about, if the rule knows that better than the request.
+    pub fn target(&self) -> Option<&str> {
+        self.target.as_deref()
+    }
+
+    fn preview(&self) -> Result<Directory> {
         let mut after = Directory::clone(&self.directory);
         for row in &self.rows {
             after.apply(self.directory.revision() + 1, row).map_err(Error::Internal)?;
         }
+        Ok(after)
+    }
+
+    /// The rows, and the directory that they lead to.
+    pub fn finish(self) -> Result<(Vec<Row>, Directory)> {
+        let after = self.preview()?;
         if self.directory.has_cluster_admin() && !after.has_cluster_admin() {
             return Err(Error::refused("that would leave no cluster admin; make another first"));
         }

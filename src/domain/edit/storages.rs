@@ -4,7 +4,7 @@ use prost_types::FieldMask;
 
 use super::{Editor, unless_taken};
 use crate::{
-    domain::{Error, Result, overlay, storage},
+    domain::{Result, overlay, storage},
     proto::Storage,
 };
 
@@ -19,7 +19,7 @@ impl Editor<'_> {
             "storage",
             &storage.name,
         )?;
-        Ok(self.edit.put(storage))
+        self.put_storage(storage)
     }
 
     pub fn update_storage(&mut self, given: &Storage, mask: Option<FieldMask>) -> Result<Storage> {
@@ -27,24 +27,22 @@ impl Editor<'_> {
         let stored = self.caller.storage(vc.name(), &given.name)?;
         // The stored type only repeats the stored URL, which may change.
         let storage = overlay::update(&Storage { r#type: 0, ..stored.clone() }, given, mask)?;
-        if (&storage.url, &storage.secret) != (&stored.url, &stored.secret) {
-            self.caller.be_cluster_admin("change a storage's URL or Secret")?;
+        if (&storage.url, &storage.secret, storage.holds_homes) != (&stored.url, &stored.secret, stored.holds_homes) {
+            self.caller.be_cluster_admin("change a storage's URL or Secret, or whether it holds homes")?;
         }
         let storage = Storage { virtual_cluster: vc.name().to_owned(), ..storage };
         let storage = storage::checked(storage).map_err(|error| error.within("storage"))?;
-        self.check_folders(vc, Some(&storage))
-            .map_err(|error| Error::refused(format!("virtual cluster {} could not use it so: {error}", vc.name())))?;
-        Ok(self.edit.put(storage))
+        self.put_storage(storage)
+    }
+
+    fn put_storage(&mut self, storage: Storage) -> Result<Storage> {
+        let storage = self.edit.put(storage);
+        self.spoil_no_vc().map(|()| storage)
     }
 
     pub fn delete_storage(&mut self, vc: &str, name: &str) -> Result<()> {
         let vc = self.caller.administered_vc(vc, "delete its storages")?;
-        let stored = self.caller.storage(vc.name(), name)?;
-        if [&vc.message().home_storage, &vc.message().data_storage].contains(&&stored.name) {
-            let vc = vc.name();
-            return Err(Error::refused(format!("{name} is the home or data storage of {vc}; change that first")));
-        }
-        self.edit.remove([stored]);
-        Ok(())
+        self.edit.remove([self.caller.storage(vc.name(), name)?]);
+        self.spoil_no_vc()
     }
 }

@@ -5,7 +5,6 @@ use crate::{
     domain::{
         Error, Result,
         error::{AtField, require},
-        quoted,
         spec::{check_part, check_word},
     },
     proto::{Template, TemplateScope},
@@ -32,9 +31,7 @@ impl Editor<'_> {
     /// Only the name, the scope and the virtual cluster of `which` count.
     pub fn delete_template(&mut self, which: Template) -> Result<()> {
         let which = self.placed(which)?;
-        let missing = |_| format!("the {} scope has no template {}", which.scope().word(), quoted(&which.name));
-        let stored = self.caller.template(which.scope(), &which.virtual_cluster, &which.name);
-        self.edit.remove([stored.map_err(missing).map_err(Error::NotFound)?]);
+        self.edit.remove([self.caller.template(which.scope(), &which.virtual_cluster, &which.name)?]);
         Ok(())
     }
 

@@ -11,6 +11,7 @@ use crate::{
         quoted,
         spec::{check_argument, check_line, check_word},
         time,
+        token::{is_token_id, short_id},
     },
     proto::{CreateTokenRequest, Level, Secret, Token},
 };
@@ -43,14 +44,14 @@ impl Editor<'_> {
     pub fn revoke_token(&mut self, id: &str) -> Result<Token> {
         let prefix = id.trim().to_lowercase();
         // The text is not repeated, since it may be a token itself.
-        require(is_token_id(&prefix), || "is not a token's id, or its first four or more characters".into())
-            .at("id")?;
+        require(is_token_id(&prefix), || "is not a token's id; `yard token list` shows those".into()).at("id")?;
         let is_admin = self.caller.level("") == Level::Admin;
         let mut found = self.directory.tokens.starting(prefix.clone());
         let mut next = || found.find(|token| is_admin || token.user == self.caller.user());
-        let token = next().ok_or_else(|| Error::missing("token", &prefix))?;
+        let token = next().ok_or_else(|| Error::missing("token", short_id(&prefix)))?;
         require(next().is_none(), || format!("several tokens start with {prefix}; give more of the id")).at("id")?;
         self.edit.remove([token]);
+        self.edit.target = Some(format!("token {} of user {}", short_id(&token.id), token.user));
         Ok(token.clone())
     }
 
@@ -65,10 +66,6 @@ impl Editor<'_> {
         self.edit.remove([self.caller.secret(name)?]);
         Ok(())
     }
-}
-
-pub fn is_token_id(text: &str) -> bool {
-    (4..=64).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 impl Caller {

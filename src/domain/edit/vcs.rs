@@ -1,11 +1,20 @@
-//! Virtual clusters.
+//! Virtual clusters, and what they need of their storages.
 
 use prost_types::FieldMask;
 
 use super::{Editor, unless_taken};
 use crate::{
-    domain::{Error, Result, overlay, storage::Location, vc::Vc},
-    proto::{Storage, TemplateScope, VirtualCluster},
+    domain::{
+        Error, Result,
+        directory::Directory,
+        error::{AtField, require},
+        overlay,
+        spec::check_part,
+        storage::Location,
+        supplies::Supplies,
+        vc::Vc,
+    },
+    proto::{Storage, TaskKind, TaskSpec, TemplateScope, User, VirtualCluster},
 };
 
 impl Editor<'_> {
@@ -36,43 +45,82 @@ impl Editor<'_> {
     }
 
     fn put_vc(&mut self, message: VirtualCluster) -> Result<VirtualCluster> {
-        let checked = Vc::parse(message).and_then(|vc| {
-            vc.check_defaults()?;
-            self.check_folders(&vc, None)?;
-            Ok(vc)
-        });
-        Ok(self.edit.put(checked.map_err(|error| error.within("virtual_cluster"))?.message().clone()))
+        let in_request = |error: Error| error.within("virtual_cluster");
+        let vc = self.edit.put(Vc::parse(message).map_err(in_request)?.message().clone());
+        if let Some(homes) =
+            self.directory.storages.get(&[&vc.name, &vc.home_storage]).filter(|homes| !homes.holds_homes)
+        {
+            self.edit.put(Storage { holds_homes: true, ..homes.clone() });
+        }
+        let after = self.edit.preview()?;
+        after.vc(&vc.name).map_or(Ok(()), |vc| vc.check_in(&after)).map_err(in_request)?;
+        self.spoil_no_vc()?;
+        Ok(vc)
     }
 
-    /// Whether its home and data storages can serve as those, if `changed` replaces the storage of its name.
-    pub(super) fn check_folders(&self, vc: &Vc, changed: Option<&Storage>) -> Result<()> {
+    /// Refuses an edit after which some virtual cluster would refuse every task.
+    pub(super) fn spoil_no_vc(&self) -> Result<()> {
+        let after = self.edit.preview()?;
+        after.all_vcs().try_for_each(|vc| {
+            let spoilt =
+                |error| Error::refused(format!("virtual cluster {} relies on things as they are: {error}", vc.name()));
+            vc.check_in(&after).map_err(spoilt)
+        })
+    }
+}
+
+impl Vc {
+    /// Whether a task that asks for nothing of its own gets what these settings give it.
+    fn check_in(&self, directory: &Directory) -> Result<()> {
         let find = |field: &str, name: &str| {
-            let stored = || self.directory.storages.get(&[vc.name(), name]);
-            let problem = match changed.filter(|storage| storage.name == name).or_else(stored) {
+            let problem = match directory.storages.get(&[self.name(), name]) {
                 _ if name.is_empty() => return Ok(None),
-                None => format!("{}; add it first", Error::missing_in("storage", name, vc.name())),
-                Some(storage) if field == "home_storage" && storage.read_only => format!("{name} is read-only"),
+                None => Error::missing_in("storage", name, self.name()).to_string(),
                 Some(storage) => match Location::of(storage)? {
                     Location::Bucket { .. } => format!("{name} is a bucket, and only folders can be mounted"),
+                    _ if field == "home_storage" && storage.read_only => format!("{name} is read-only"),
+                    _ if field == "home_storage" && !storage.holds_homes => {
+                        format!("{name} must be marked as holding homes")
+                    }
                     location => return Ok(Some(location)),
                 },
             };
             Err(Error::invalid(field, problem))
         };
-        let message = vc.message();
-        let (home, data) = (find("home_storage", &message.home_storage)?, find("data_storage", &message.data_storage)?);
-        let others = || self.directory.homes().filter(|(other, _)| other.id() != vc.id());
+        let overlapping = |ours: Option<Location>, wrong: fn(&Location, &Location) -> bool| {
+            let ours = ours?;
+            directory.homes().find(|(other, homes)| wrong(&ours, homes) && self.overlap(&ours, other, homes))
+        };
         // Teams may share one set of homes, but one set inside another would be somebody's folder.
-        if let Some(home) = &home
-            && let Some((other, _)) = others().find(|(other, homes)| homes != home && vc.overlap(home, other, homes))
-        {
-            let problem = format!("it lies inside or around the homes of virtual cluster {}", other.name());
-            return Err(Error::invalid("home_storage", problem));
+        if overlapping(find("home_storage", &self.message().home_storage)?, Location::ne).is_some() {
+            return Err(Error::invalid("home_storage", "it lies inside or around another storage that holds homes"));
         }
-        let mut homes = others().chain(home.map(|home| (vc, home)));
-        if data.is_some_and(|data| homes.any(|(other, homes)| vc.overlap(&data, other, &homes))) {
+        if overlapping(find("data_storage", &self.message().data_storage)?, |_, _| true).is_some() {
             return Err(Error::invalid("data_storage", "it would lead into users' homes; give it a place of its own"));
         }
-        Ok(())
+        let defaults =
+            self.defaults(TaskKind::Job).map_or(Ok(()), |defaults| self.check_defaults(directory, defaults.clone()));
+        defaults.map_err(|error| match error {
+            Error::Denied(problem) => Error::invalid("defaults.job", problem),
+            other => other.within("defaults.job"),
+        })
+    }
+
+    fn check_defaults(&self, directory: &Directory, mut defaults: TaskSpec) -> Result<()> {
+        for (field, given) in [
+            ("command", !defaults.command.is_empty()),
+            ("script", defaults.script.is_some()),
+            ("template", defaults.template.is_some()),
+            ("virtual_cluster", defaults.virtual_cluster.is_some()),
+        ] {
+            require(!given, || "cannot have a default".into()).at(field)?;
+        }
+        check_part(defaults.clone())?;
+        // Whether a user has a personal secret is their own affair.
+        defaults.secret_env.retain(|_, source| source.contains('/'));
+        let spec = check_part(defaults)?;
+        self.check_maximums(&spec)?;
+        self.check_counted(TaskKind::Job, &spec)?;
+        Supplies::of(directory, self, &User::default(), TaskKind::Job, &spec).map(drop)
     }
 }

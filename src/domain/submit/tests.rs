@@ -93,7 +93,11 @@ fn a_template_grants_nothing_that_its_user_could_not_ask_for() {
         (json!({"resources": {"gpus": 3}}), "INVALID_ARGUMENT", "3 is more than the maximum of 2 in vision"),
         (json!({"tolerations": [{"operator": "Exists"}]}), "PERMISSION_DENIED", "tolerating every taint"),
         (json!({"affinity": apart}), "PERMISSION_DENIED", "pod affinity is not allowed"),
-        (json!({"secretEnv": {"K": "database/password"}}), "PERMISSION_DENIED", "Secret database is not allowed"),
+        (
+            json!({"secretEnv": {"K": "database/password"}}),
+            "PERMISSION_DENIED",
+            "secret_env.K: that Secret is not allowed",
+        ),
         (json!({"secretEnv": {"K": "hf"}}), "INVALID_ARGUMENT", "ana has no personal secret"),
         (json!({"mounts": [{"storage": "homes"}]}), "PERMISSION_DENIED", "holds users' homes"),
         (json!({"mounts": [{"storage": "set"}]}), "INVALID_ARGUMENT", "it has homes, scratch, sets"),
@@ -210,6 +214,67 @@ fn no_storage_of_any_team_leads_into_the_homes() {
         "inside or around",
     );
     teams.update_vc(json!({"name": "speech", "homeStorage": "same"})).unwrap();
+}
+
+#[test]
+fn homes_stay_closed_when_their_storage_is_retired_until_a_cluster_admin_opens_them() {
+    let mut teams = vision(json!({"homeStorage": "homes"}));
+    let open = |teams: &mut Teams, user| {
+        let mask = prost_types::FieldMask { paths: vec!["holds_homes".into()] };
+        teams.edit(user, |editor| {
+            editor.update_storage(&message(json!({"name": "homes", "virtualCluster": "vision"})), Some(mask))
+        })
+    };
+    refused(open(&mut teams, "admin"), "FAILED_PRECONDITION", "must be marked");
+    teams.update_vc(json!({"name": "vision", "homeStorage": "scratch"})).unwrap();
+    refused(
+        resolve(&teams, "ana", json!({"mounts": [{"storage": "homes"}]})),
+        "PERMISSION_DENIED",
+        "holds users' homes",
+    );
+    refused(open(&mut teams, "lead"), "PERMISSION_DENIED", "only a cluster admin");
+    open(&mut teams, "admin").unwrap();
+    resolve(&teams, "ana", json!({"mounts": [{"storage": "homes"}]})).unwrap();
+}
+
+#[test]
+fn no_edit_leaves_a_virtual_cluster_that_refuses_every_task() {
+    let mut teams = vision(
+        json!({"dataStorage": "sets", "defaults": {"job": {"mounts": [{"storage": "scratch"}], "secretEnv": {"HF": "hf"}}}}),
+    );
+    for name in ["sets", "scratch"] {
+        refused(
+            teams.edit("lead", |editor| editor.delete_storage("", name)),
+            "FAILED_PRECONDITION",
+            "vision relies on",
+        );
+    }
+    for (defaults, words) in [
+        (json!({"mounts": [{"storage": "typo"}]}), "defaults.job.mounts[0].storage"),
+        (json!({"secretEnv": {"K": "wandb/key"}}), "not allowed"),
+        (json!({"jobPath": "x"}), "has no home storage"),
+        (json!({"command": ["ls"]}), "cannot have a default"),
+    ] {
+        refused(teams.update_vc(json!({"name": "vision", "defaults": {"job": defaults}})), "INVALID_ARGUMENT", words);
+    }
+    teams.add_storage("default", "theirs", "/srv/sets/people");
+    refused(
+        teams.update_vc(json!({"name": "default", "homeStorage": "theirs"})),
+        "FAILED_PRECONDITION",
+        "vision relies on",
+    );
+}
+
+#[test]
+fn a_zero_does_not_get_a_task_past_a_quota_that_has_a_default() {
+    let teams =
+        vision(json!({"quota": {"memory": "16Gi"}, "defaults": {"job": {"resources": {"cpu": "1", "memory": "1Gi"}}}}));
+    refused(
+        resolve(&teams, "ana", json!({"resources": {"memory": "0"}})),
+        "INVALID_ARGUMENT",
+        "resources.memory: must be more",
+    );
+    resolve(&teams, "ana", json!({"resources": {"cpu": "0"}})).unwrap();
 }
 
 #[test]

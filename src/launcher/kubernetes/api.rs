@@ -59,11 +59,7 @@ impl Cluster {
             self.pods(namespace).list_metadata(&one).await?;
             self.events(namespace).list_metadata(&one).await?;
             Api::<Node>::all(self.client.clone()).list_metadata(&one).await?;
-            // Reading namespaces is a right that we can do without.
-            if let Ok(None) = Api::<Namespace>::all(self.client.clone()).get_metadata_opt(namespace).await {
-                self.create_namespace(namespace).await?;
-            }
-            Ok(())
+            self.ensure_namespace(namespace).await
         };
         match self.call(check).await {
             Err(KubeError::Api(status)) if matches!(status.code, 401 | 403) => {
@@ -81,6 +77,14 @@ impl Cluster {
     pub async fn get(&self, replica: &Handle) -> Result<Option<Pod>, LaunchError> {
         let pod = self.call(self.pods(&replica.namespace).get_opt(&replica.object_name())).await?;
         Ok(pod.filter(|pod| pod.labels().get(INSTALLATION_LABEL) == Some(&self.installation)))
+    }
+
+    /// Reading namespaces is a right that we can do without.
+    pub async fn ensure_namespace(&self, namespace: &str) -> kube::Result<()> {
+        match Api::<Namespace>::all(self.client.clone()).get_metadata_opt(namespace).await {
+            Ok(None) => self.create_namespace(namespace).await,
+            _ => Ok(()),
+        }
     }
 
     async fn create_namespace(&self, namespace: &str) -> kube::Result<()> {
@@ -108,7 +112,7 @@ impl Cluster {
         // Admission comes before the check for a duplicate, so a repeat can meet any error.
         match (self.get(replica).await, refusal(&error)) {
             (Ok(Some(adopted)), _) => Ok(adopted),
-            (Ok(None), Some(refusal)) => Err(LaunchError::Permanent(refusal)),
+            (Ok(None) | Err(LaunchError::Forbidden(_)), Some(refusal)) => Err(LaunchError::Permanent(refusal)),
             _ => Err(error.into()),
         }
     }
@@ -155,7 +159,12 @@ pub fn unless_gone<T>(outcome: kube::Result<T>) -> Result<(), LaunchError> {
 
 impl From<KubeError> for LaunchError {
     fn from(error: KubeError) -> Self {
-        Self::Transient(format!("the Kubernetes API failed: {}", describe(&error)))
+        let why = format!("the Kubernetes API failed: {}", describe(&error));
+        if matches!(error, KubeError::Api(status) if status.code == 403) {
+            Self::Forbidden(why)
+        } else {
+            Self::Transient(why)
+        }
     }
 }
 

@@ -4,22 +4,25 @@
 //! home. So the only sub-path is the home itself. The rest are symlinks that are made inside the container, where they
 //! can lead to nothing that is not mounted. A busybox from the helper image does that, then becomes the program.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 
 use super::{
-    pod::literal,
+    pod::helper,
     volumes::{Parts, source},
 };
 use crate::{
     domain::{
         path::{JOB_DIR, WORK_DIR, absolute, within},
+        spec::check_shell_name,
         supplies::Home,
     },
     proto::User,
 };
 
 const TOOLS: &str = "/.yard/tools";
-pub const BUSYBOX: &str = "/.yard/tools/busybox";
+const BUSYBOX: &str = "/.yard/tools/busybox";
 /// Where the home is when `/work` is only a part of it.
 const WHOLE_HOME: &str = "/.yard/home";
 
@@ -27,10 +30,12 @@ const WHOLE_HOME: &str = "/.yard/home";
 pub const NO_FOLDER: &str = "yard-folder: ";
 pub const NO_PROGRAM: &str = "yard-program: ";
 
-/// The init container. The kubelet makes a new home as root, so it goes to the owner `$1`, if there is one.
-/// Where root may not do that, the folder's mode has to do.
+/// The init container. The kubelet makes a new home as root, so root's files in it go to the owner `$1`, if there is
+/// one; the home itself last, so that an interrupted change is finished. Where root may not do that, the folder's mode
+/// has to do.
 const PREPARE: &str = r#"cp -L /proc/self/exe /.yard/tools/busybox && chmod 755 /.yard/tools/busybox || exit
-[ -z "$1" ] || [ "$(stat -c %u /.yard/home)" != 0 ] || chown -R -h "$1" /.yard/home || true"#;
+[ -n "$1" ] && [ "$(stat -c %u /.yard/home)" = 0 ] && chown 0 /.yard/home || exit 0
+find /.yard/home -depth -user 0 -exec chown -h "$1" {} + || true"#;
 
 /// Defines `link ROOT JOB WORK`. It removes nothing that has contents.
 const LINK: &str = r#"replace() { $yard_box rmdir "$1" || $yard_box rm -f "$1"; $yard_box ln -sT "$2" "$1"; }
@@ -43,11 +48,16 @@ read -r pid </.yard/tools/pid
 case $pid in ''|*[!0-9]*) ;; *) link "/proc/$pid/root" "$1" "$2" 2>/dev/null ;; esac
 mkdir /.yard/tools/linked"#;
 
-/// Takes the job folder, the work folder, the folder to start in, whether a linker runs, and the program.
+/// Takes the job folder, the work folder, the folder to start in, whether a linker runs, the program's name, and the
+/// command.
 const ENTER: &str = r#"yard_box=$0 yard_job=$1 yard_work=$2 yard_start=$3 yard_linker=$4 yard_waits=1200
 shift 4
 fail() { printf '%s' "$1" >/dev/termination-log; exit 1; }
-make() { yard_why=$($yard_box mkdir -p "$@" 2>&1) || fail "yard-folder: $yard_why"; }
+make() {
+  yard_why=$($yard_box mkdir -p "$@" 2>&1) && return
+  case $yard_why in *denied*) yard_why="$yard_why. It runs as uid $($yard_box id -u); ask an admin who owns your home" ;; esac
+  fail "yard-folder: $yard_why"
+}
 name() {
   [ "$2" -ef "$3" ] && return
   [ -e "$2" ] && fail "yard-folder: its image has a $2 of its own, which is in the way"
@@ -68,17 +78,32 @@ if [ -n "$yard_start" ]; then
   cd "$yard_start" || fail "yard-folder: cannot enter $yard_start"
 fi
 yard_program=$($yard_box which -- "$1") || fail "yard-program: $1 was not found, or is not executable"
-shift
+[ "$2" != "$yard_box" ] || { shift; exec "$@"; }
+shift 2
 exec "$yard_program" "$@""#;
 
+/// Variables that the entrance, being a shell, would change.
+const SHELLS_OWN: [&str; 9] = ["IFS", "OPTIND", "PPID", "PWD", "OLDPWD", "SHLVL", "LINENO", "RANDOM", "_"];
+
 pub struct Entrance {
-    /// Goes before the program.
-    pub command: Vec<String>,
+    command: Vec<String>,
     /// What is left of the spec's for the runtime to enter.
     pub working_dir: Option<String>,
     pub init_container: Value,
     /// If there is one, the pod must share its process namespace.
     pub linker: Option<Value>,
+}
+
+impl Entrance {
+    /// What to run so that `command` gets its folders, and `env` unchanged.
+    pub fn around(&self, command: Vec<String>, env: &BTreeMap<String, String>) -> Vec<String> {
+        let is_at_risk =
+            |name: &str| check_shell_name(name).is_err() || SHELLS_OWN.contains(&name) || name.starts_with("yard_");
+        let again: Vec<_> =
+            env.iter().filter(|(name, _)| is_at_risk(name)).map(|(name, value)| format!("{name}={value}")).collect();
+        let setter = if again.is_empty() { Vec::new() } else { vec![BUSYBOX.to_owned(), "env".to_owned()] };
+        [self.command.clone(), command.iter().take(1).cloned().collect(), setter, again, command].concat()
+    }
 }
 
 pub fn entrance(
@@ -96,18 +121,8 @@ pub fn entrance(
     let tools = json!({"name": tools, "mountPath": TOOLS});
     parts.mounts.extend([home_at(base), tools.clone()]);
 
-    let helper = |name: &str, script: String, arguments: &[&str], mounts: Value, security: Option<Value>| {
-        let command: Vec<_> = ["sh", "-c", &script, "sh"].iter().chain(arguments).map(|text| literal(text)).collect();
-        json!({
-            "name": name,
-            "image": helper_image,
-            "command": command,
-            "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}],
-            "volumeMounts": mounts,
-            "securityContext": security,
-            "resources": {"requests": {"cpu": "0", "memory": "0"}, "limits": {"memory": "64Mi"}},
-            "terminationMessagePolicy": "FallbackToLogsOnError",
-        })
+    let helper = |name, script: String, arguments: &[&str], mounts, security| {
+        helper(name, helper_image, &script, arguments, mounts, security)
     };
     let as_root = |capabilities: &[&str]| {
         let capabilities = json!({"drop": ["ALL"], "add": capabilities});

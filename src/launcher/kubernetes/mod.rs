@@ -13,7 +13,7 @@ mod volumes;
 mod watch;
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -25,7 +25,10 @@ use serde::Deserialize;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
-use self::{api::Cluster, pods::Pods};
+use self::{
+    api::Cluster,
+    pods::{Known, Pods},
+};
 use super::{Definitions, Handle, LaunchError, Launcher, Look, News, Output};
 use crate::{
     bell::lock,
@@ -86,6 +89,8 @@ impl Settings {
     }
 }
 
+type Watch = AbortOnDropHandle<()>;
+
 pub struct Kubernetes {
     cluster: Cluster,
     settings: Settings,
@@ -93,8 +98,8 @@ pub struct Kubernetes {
     news: Arc<News>,
     capacity: tokio::sync::watch::Receiver<Option<Capacity>>,
     /// By namespace: ours, the virtual clusters', and any that an attempt was launched in before a setting changed.
-    watched: Mutex<HashMap<String, Arc<Pods>>>,
-    watches: Mutex<Vec<AbortOnDropHandle<()>>>,
+    watched: Mutex<HashMap<String, (Arc<Pods>, Watch)>>,
+    _nodes: Watch,
 }
 
 impl Kubernetes {
@@ -120,7 +125,7 @@ impl Kubernetes {
             news: Arc::default(),
             capacity,
             watched: Mutex::default(),
-            watches: Mutex::new(vec![AbortOnDropHandle::new(tokio::spawn(nodes))]),
+            _nodes: AbortOnDropHandle::new(tokio::spawn(nodes)),
         };
         launcher.pods(&launcher.namespace);
         Ok(launcher)
@@ -133,11 +138,16 @@ impl Kubernetes {
     fn pods(&self, namespace: &str) -> Arc<Pods> {
         let start = || {
             let pods = Arc::new(Pods::new(self.cluster.clone(), namespace, self.news.clone()));
-            lock(&self.watches).push(AbortOnDropHandle::new(tokio::spawn(pods.clone().watch())));
-            pods
+            (pods.clone(), AbortOnDropHandle::new(tokio::spawn(pods.watch())))
         };
-        lock(&self.watched).entry(namespace.to_owned()).or_insert_with(start).clone()
+        lock(&self.watched).entry(namespace.to_owned()).or_insert_with(start).0.clone()
     }
+}
+
+/// A namespace where we may not even read a pod is one where we could not make it, or where the watch will find it
+/// once we may again. Waiting there would hold the task's quota for ever.
+fn unless_forbidden(known: Result<Option<Known>, LaunchError>) -> Result<Option<Known>, LaunchError> {
+    if let Err(LaunchError::Forbidden(_)) = known { Ok(None) } else { known }
 }
 
 #[async_trait]
@@ -154,8 +164,23 @@ impl Launcher for Kubernetes {
         &self.news
     }
 
-    fn attend(&self, namespace: &str) {
-        self.pods(self.namespace_or_ours(namespace));
+    fn attend(&self, namespaces: &[&str]) {
+        let wanted: HashSet<_> =
+            namespaces.iter().chain([&""]).map(|namespace| self.namespace_or_ours(namespace)).collect();
+        for namespace in wanted.iter().filter(|namespace| !lock(&self.watched).contains_key(**namespace)) {
+            self.pods(namespace);
+            // So that it is there for an admin's claims and Secrets. If this fails, the first pod tries again and tells
+            // why.
+            let (cluster, namespace) = (self.cluster.clone(), (*namespace).to_owned());
+            tokio::spawn(async move { cluster.call(cluster.ensure_namespace(&namespace)).await });
+        }
+        let mut watched = lock(&self.watched);
+        if watched.extract_if(|namespace, (pods, _)| !wanted.contains(namespace.as_str()) && pods.is_empty()).count()
+            > 0
+        {
+            // An attempt whose pod the watch had not yet shown looks again, which starts another.
+            self.news.attempts.ring_all();
+        }
     }
 
     async fn keep_secret(&self, user: &str, name: &str, value: Option<&str>) -> Result<(), LaunchError> {
@@ -177,7 +202,8 @@ impl Launcher for Kubernetes {
     }
 
     async fn observe(&self, replica: &Handle, look: Look) -> Result<Option<Sighting>, LaunchError> {
-        let Some(known) = self.pods(&replica.namespace).get(replica, look.fresh).await? else { return Ok(None) };
+        let known = self.pods(&replica.namespace).get(replica, look.fresh).await;
+        let Some(known) = if look.unconfirmed { unless_forbidden(known) } else { known }? else { return Ok(None) };
         let interrupted = match known.interrupted.or_else(|| sighting::was_interrupted(&known.pod)) {
             Some(interrupted) => interrupted,
             None => look.stopping || self.cluster.kubelet_stopped(replica, &known.pod).await?,
@@ -194,7 +220,9 @@ impl Launcher for Kubernetes {
     }
 
     async fn remove(&self, replica: &Handle, force: bool) -> Result<bool, LaunchError> {
-        let Some(known) = self.pods(&replica.namespace).get(replica, true).await? else { return Ok(true) };
+        let Some(known) = unless_forbidden(self.pods(&replica.namespace).get(replica, true).await)? else {
+            return Ok(true);
+        };
         self.cluster.take_values(replica, &known.pod).await?;
         self.cluster.drop_finalizer(replica, &known.pod).await?;
         self.cluster.delete(replica, &known.pod, force).await?;

@@ -11,10 +11,7 @@ use super::{
     volumes::Parts,
 };
 use crate::{
-    domain::{
-        path::WORK_DIR,
-        spec::{SecretSource, check_shell_name},
-    },
+    domain::{path::WORK_DIR, spec::SecretSource},
     launcher::Handle,
     plan::{Plan, Program, ReplicaPlan},
     proto::{PodSettings, User, to_json},
@@ -73,6 +70,7 @@ pub fn define(plan: &Plan, replica: &ReplicaPlan, site: &Site) -> Value {
     // Process 1 ignores a signal that it has no handler for. Sharing makes a command an ordinary process.
     let shares_processes = linker.is_some() || matches!(replica.program, Program::Command(_));
 
+    let checker = parts.checker(&plan.supplies, helper_image, identity(&plan.owner));
     let main = json!({
         "name": CONTAINER,
         "image": spec.image.as_ref().unwrap_or(helper_image),
@@ -109,12 +107,34 @@ pub fn define(plan: &Plan, replica: &ReplicaPlan, site: &Site) -> Value {
             "affinity": spec.affinity.as_ref().map(same_shape),
             "tolerations": spec.tolerations.iter().map(same_shape).collect::<Vec<_>>(),
             "volumes": parts.volumes,
-            "initContainers": entrance.map(|entrance| [entrance.init_container]),
+            "initContainers": Vec::from_iter(checker.into_iter().chain(entrance.map(|entrance| entrance.init_container))),
             "containers": Vec::from_iter([main].into_iter().chain(linker)),
         },
     });
     drop_nulls(&mut pod);
     pod
+}
+
+/// A container that runs `script` in the helper image, and reserves nothing.
+pub fn helper(
+    name: &str,
+    image: &str,
+    script: &str,
+    arguments: &[&str],
+    mounts: Value,
+    security: Option<Value>,
+) -> Value {
+    let command: Vec<_> = ["sh", "-c", script, "sh"].iter().chain(arguments).map(|text| literal(text)).collect();
+    json!({
+        "name": name,
+        "image": image,
+        "command": command,
+        "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}],
+        "volumeMounts": mounts,
+        "securityContext": security,
+        "resources": {"requests": {"cpu": "0", "memory": "0"}, "limits": {"memory": "64Mi"}},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    })
 }
 
 fn given(text: &str) -> Option<&str> {
@@ -145,23 +165,17 @@ fn metadata(plan: &Plan, handle: &Handle, settings: &PodSettings, site: &Site) -
 }
 
 fn command(replica: &ReplicaPlan, entrance: Option<&Entrance>) -> Vec<String> {
-    let mut command = entrance.map(|entrance| entrance.command.clone()).unwrap_or_default();
-    match &replica.program {
-        Program::Command(program) => {
-            // The entrance is a shell, which drops variables whose names it could not use.
-            let odd = replica.env.iter().filter(|(name, _)| entrance.is_some() && check_shell_name(name).is_err());
-            let odd: Vec<_> = odd.map(|(name, value)| format!("{name}={value}")).collect();
-            if !odd.is_empty() {
-                command.extend([home::BUSYBOX, "env"].map(str::to_owned).into_iter().chain(odd));
-            }
-            command.extend(program.iter().cloned());
-        }
+    let command = match &replica.program {
+        Program::Command(command) => command.clone(),
         Program::Script(script) => {
             let guard = if entrance.is_some_and(|entrance| entrance.linker.is_some()) { "" } else { UNLESS_SHARED };
-            command.extend(["/bin/sh", "-c", &format!("{guard}{SCRIPT_RUNNER}"), "sh", script].map(str::to_owned));
+            ["/bin/sh", "-c", &format!("{guard}{SCRIPT_RUNNER}"), "sh", script].map(str::to_owned).into()
         }
+    };
+    match entrance {
+        Some(entrance) => entrance.around(command, &replica.env),
+        None => command,
     }
-    command
 }
 
 fn env(plan: &Plan, replica: &ReplicaPlan) -> impl Iterator<Item = Value> {

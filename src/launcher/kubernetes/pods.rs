@@ -54,6 +54,10 @@ impl Pods {
         Ok(self.cluster.get(replica).await?.map(|pod| updated(cached(), pod)))
     }
 
+    pub fn is_empty(&self) -> bool {
+        lock(&self.known).is_empty()
+    }
+
     pub async fn watch(self: Arc<Self>) {
         let listed = Notify::new();
         let events = async {

@@ -1,5 +1,5 @@
-//! Personal secrets. Each is a Secret in the server's namespace. A pod, which may be in another, gets a Secret of its own
-//! with copies of those that it names. The pod owns that, so it cannot be left behind.
+//! Personal secrets. Each is a Secret in the server's namespace. A pod, which may be in another, gets a Secret of its
+//! own with copies of those that it names. The pod owns that, so it cannot be left behind.
 
 use std::collections::BTreeMap;
 

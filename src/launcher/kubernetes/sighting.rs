@@ -161,7 +161,7 @@ fn judge(exit: &ContainerStateTerminated) -> (Option<i32>, Cause) {
         _ if code != 0
             && let Some(why) = message.strip_prefix(NO_FOLDER) =>
         {
-            (None, Cause::new(Reason::VolumeProblem, format!("cannot have its job folders: {why}")))
+            (None, Cause::new(Reason::VolumeProblem, format!("cannot have its folders: {why}")))
         }
         _ if code != 0
             && let Some(why) = message.strip_prefix(NO_PROGRAM) =>
@@ -199,6 +199,7 @@ fn interruption(pod: &Pod) -> Cause {
         }
         None if is_deleted(pod) => Cause::new(Reason::ReplicaLost, "was lost: someone deleted its pod"),
         None => match preparation(pod).and_then(|state| state.terminated.as_ref()) {
+            Some(exit) if text(&exit.message).starts_with(NO_FOLDER) => judge(exit).1,
             Some(exit) if !text(&exit.reason).ends_with("Unknown") => {
                 let why = format!("could not be prepared: an init container failed. {}", text(&exit.message));
                 Cause::new(Reason::CommandNotStarted, why)

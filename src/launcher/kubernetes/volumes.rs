@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::pod::literal;
+use super::pod::helper;
 use crate::{
     domain::{
         path::OWN_DIR,
@@ -12,6 +12,12 @@ use crate::{
     },
     proto::StorageType,
 };
+
+/// Takes pairs of a path and of what to call it.
+const CHECK: &str = r#"while [ $# -gt 0 ]; do
+  [ -e "$1" ] || { printf 'yard-folder: %s' "$2" >/dev/termination-log; exit 1; }
+  shift 2
+done"#;
 
 /// What the pod and its main container get.
 #[derive(Default)]
@@ -52,6 +58,23 @@ impl Parts {
         parts
     }
 
+    /// An init container that fails if a folder to be read is missing. The kubelet would make it, also on a storage
+    /// that is read-only, and the task would run on no data.
+    pub fn checker(&mut self, supplies: &Supplies, image: &str, security: Option<Value>) -> Option<Value> {
+        let (mut mounts, mut arguments) = (Vec::new(), Vec::new());
+        for volume in supplies.volumes.iter().filter(|volume| volume.read_only && !volume.sub_path.is_empty()) {
+            let Some(source) = source(&volume.location) else { continue };
+            let whole = format!("{OWN_DIR}/{}", mounts.len());
+            mounts.push(json!({"name": self.volume(source), "mountPath": whole, "readOnly": true}));
+            arguments.extend([
+                volume.sub_path.below(&whole),
+                format!("storage {} has no {}", volume.storage, volume.sub_path),
+            ]);
+        }
+        let arguments = Vec::from_iter(arguments.iter().map(String::as_str));
+        (!mounts.is_empty()).then(|| helper("check", image, CHECK, &arguments, json!(mounts), security))
+    }
+
     /// The name of the volume with this source.
     pub fn volume(&mut self, source: Value) -> String {
         let known = self.sources.iter().position(|known| *known == source);
@@ -75,9 +98,7 @@ impl Parts {
         let name = self.volume(json!({"secret": {"secretName": bucket.secret}}));
         if self.volumes.len() > volumes {
             self.mounts.push(json!({"name": name, "mountPath": folder, "readOnly": true}));
-            self.env.push(
-                json!({"name": "GOOGLE_APPLICATION_CREDENTIALS", "value": literal(&format!("{folder}/key.json"))}),
-            );
+            self.env.push(json!({"name": "GOOGLE_APPLICATION_CREDENTIALS", "value": format!("{folder}/key.json")}));
         }
     }
 }

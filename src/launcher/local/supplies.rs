@@ -92,7 +92,7 @@ pub fn locate(mappings: &[Mapping], path: &str) -> Option<Place> {
 impl Place {
     pub fn prepare(&self) -> Result<(), Cause> {
         let prepare = || {
-            fs::read_dir(&self.root).map_err(|error| io::Error::other(format!("{}: {error}", self.root)))?;
+            fs::read_dir(&self.root)?;
             fs::create_dir_all(&self.fence)?;
             let existing = Path::new(&self.path).ancestors().find(|folder| folder.exists()).unwrap_or(Path::new("/"));
             if !existing.canonicalize()?.starts_with(Path::new(&self.fence).canonicalize()?) {

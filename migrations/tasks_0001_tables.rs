@@ -4,7 +4,7 @@ use sea_orm_migration::{prelude::*, schema::*};
 
 use super::{create, index, table};
 
-/// Without statistics SQLite takes a condition to leave ten rows, and so one index of `tasks` to be as good as another.
+/// Without statistics SQLite takes a condition to leave ten rows, and so one index to be as good as another.
 /// These are of a large installation: its rows, then how many share each further column of the index.
 const SQLITE_STATISTICS: &str = "
     ANALYZE sqlite_schema;
@@ -17,7 +17,10 @@ const SQLITE_STATISTICS: &str = "
         ('tasks', 'tasks_by_vc_seq', '10000000 300000 1'),
         ('tasks', 'tasks_by_vc_state_seq', '10000000 300000 30000 1'),
         ('tasks', 'tasks_by_create_time_seq', '10000000 2 1'),
-        ('tasks', 'tasks_by_vc_owner_charge', '10000 300 30 10');
+        ('tasks', 'tasks_by_vc_owner_charge', '10000 300 30 10'),
+        ('events', 'events_by_task_id_seq', '100000000 10 1'),
+        ('events', 'events_by_owner_seq', '100000000 1000000 1'),
+        ('events', 'events_by_vc_seq', '100000000 3000000 1');
     ANALYZE sqlite_schema";
 
 #[derive(DeriveMigrationName)]
