@@ -7,6 +7,7 @@ pub mod bell;
 pub mod cli;
 pub mod control;
 pub mod domain;
+pub mod gateway;
 pub mod launcher;
 pub mod plan;
 pub mod proto;

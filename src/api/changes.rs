@@ -19,7 +19,7 @@ const MAX_PRIORITIES: usize = 1000;
 impl Api {
     pub(super) async fn audited<T>(&self, deed: Deed, outcome: Result<T>) -> Result<T> {
         if let Some(refusal) = outcome.as_ref().err().filter(|error| error.is_refusal()) {
-            self.store.record_refusal(deed, refusal.clone()).await?;
+            self.store.record(deed, Some(refusal.clone())).await?;
         }
         outcome
     }

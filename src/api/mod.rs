@@ -9,6 +9,7 @@ mod jobs;
 mod logs;
 mod readiness;
 mod reads;
+mod sessions;
 mod status;
 mod streams;
 mod submit;
@@ -23,6 +24,7 @@ use tonic::{Request, Response, Status, service::Routes};
 use crate::{
     auth::{Access, Following},
     domain::{Error, access::Caller, amount::Capacity, limits::Limits, probe::Images},
+    gateway::Gateway,
     launcher::Launcher,
     proto::{
         acl_service_server::AclServiceServer, cluster_service_server::ClusterServiceServer,
@@ -36,6 +38,7 @@ use crate::{
 pub struct Api {
     pub store: Store,
     pub access: Access,
+    pub gateway: Gateway,
     pub limits: Limits,
     pub streams: Streams,
     /// The longest that a stream stays silent.

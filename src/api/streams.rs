@@ -17,6 +17,7 @@ use tonic::Status;
 
 use super::Api;
 use crate::{
+    auth::Following,
     bell::lock,
     domain::{
         Error, Result,
@@ -37,7 +38,7 @@ impl Streams {
         Self { per_user, slots: Mutex::default(), shutdown }
     }
 
-    fn slot(&self, user: &str) -> Result<OwnedSemaphorePermit> {
+    pub(super) fn slot(&self, user: &str) -> Result<OwnedSemaphorePermit> {
         let limit = self.per_user;
         let slots =
             lock(&self.slots).entry(user.to_owned()).or_insert_with(|| Semaphore::new(limit as usize).into()).clone();
@@ -47,33 +48,55 @@ impl Streams {
 }
 
 impl Api {
-    /// Passes `messages` on for as long as the caller's credentials last, and their right to read `task`.
+    /// A stream about `task`, or about whatever the caller can see.
     pub(super) fn open<T: Send + 'static>(
         &self,
         caller: &Caller,
         task: Option<TaskHead>,
         messages: impl Stream<Item = Result<T>> + Send + 'static,
     ) -> Result<Outgoing<T>> {
-        let (slot, mut following) = (self.streams.slot(caller.user())?, self.access.follow(caller));
-        let mut messages = messages.boxed().take_until(Box::pin(self.streams.shutdown.clone().cancelled_owned()));
+        let may_stay = move |caller: &Caller| task.iter().try_for_each(|task| caller.may_read(task).map(drop));
+        Ok(self.send(self.streams.slot(caller.user())?, caller, may_stay, messages))
+    }
 
-        Ok(Box::pin(async_stream::try_stream! {
+    pub(super) fn send<T: Send + 'static>(
+        &self,
+        slot: OwnedSemaphorePermit,
+        caller: &Caller,
+        may_stay: impl Fn(&Caller) -> Result<()> + Send + 'static,
+        messages: impl Stream<Item = Result<T>> + Send + 'static,
+    ) -> Outgoing<T> {
+        let messages = guarded(self.access.follow(caller), may_stay, messages).boxed();
+        let mut messages = messages.take_until(Box::pin(self.streams.shutdown.clone().cancelled_owned()));
+        Box::pin(async_stream::try_stream! {
             let _slot = slot;
-            loop {
-                let next = tokio::select! { next = messages.next() => Some(next), () = following.changed() => None };
-                if let (Some(caller), Some(task)) = (following.news()?, &task) {
-                    caller.may_read(task)?;
-                }
-                match next {
-                    Some(Some(message)) => yield message?,
-                    Some(None) => break,
-                    None => {}
-                }
+            while let Some(message) = messages.next().await {
+                yield message?;
             }
             if messages.take_result().is_some() {
                 Err(Error::ShuttingDown)?;
             }
-        }))
+        })
+    }
+}
+
+/// Passes `messages` on for as long as the caller's credentials last, and `may_stay` holds.
+pub fn guarded<T: Send + 'static>(
+    mut following: Following,
+    may_stay: impl Fn(&Caller) -> Result<()> + Send + 'static,
+    messages: impl Stream<Item = Result<T>> + Send + 'static,
+) -> impl Stream<Item = Result<T>> + Send {
+    let mut messages = messages.boxed();
+    async_stream::try_stream! {
+        loop {
+            let next = tokio::select! { next = messages.next() => Some(next), () = following.changed() => None };
+            following.news()?.map_or(Ok(()), &may_stay)?;
+            match next {
+                Some(Some(message)) => yield message?,
+                Some(None) => break,
+                None => {}
+            }
+        }
     }
 }
 

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use tonic::Request;
+use tonic::{Request, Streaming};
 
-use super::{Api, Reply, events, logs, readiness, reply, split, streams::Outgoing};
+use super::{Api, Reply, events, logs, readiness, reply, sessions, split, streams::Outgoing};
 use crate::{
     domain::access::Command,
     proto::{task_service_server::TaskService, *},
@@ -17,6 +17,8 @@ impl TaskService for Tasks {
     type WatchEventsStream = Outgoing<WatchEventsResponse>;
     type WatchReadinessStream = Outgoing<WatchReadinessResponse>;
     type StreamLogsStream = Outgoing<StreamLogsResponse>;
+    type ExecStream = Outgoing<ExecResponse>;
+    type TunnelStream = Outgoing<TunnelResponse>;
 
     async fn get_task(&self, request: Request<GetTaskRequest>) -> Reply<GetTaskResponse> {
         let (caller, request) = split(request)?;
@@ -70,5 +72,13 @@ impl TaskService for Tasks {
         let task = self.0.access.task(&caller, None, "task_id", &request.task_id).await?;
         let chunks = logs::stream(self.0.clone(), caller.may_read(&task)?, request).await?;
         reply(self.0.open(&caller, Some(task), chunks)?)
+    }
+
+    async fn exec(&self, request: Request<Streaming<ExecRequest>>) -> Reply<Self::ExecStream> {
+        reply(sessions::exec(&self.0, request).await?)
+    }
+
+    async fn tunnel(&self, request: Request<Streaming<TunnelRequest>>) -> Reply<Self::TunnelStream> {
+        reply(sessions::tunnel(&self.0, request).await?)
     }
 }

@@ -3,6 +3,7 @@
 mod acl;
 mod client;
 mod draft;
+mod enter;
 mod failure;
 mod follow;
 mod inspect;
@@ -45,6 +46,10 @@ pub enum Command {
     Events(watch::Events),
     /// Wait for tasks to end, and exit as the first that did not succeed
     Wait(Ids),
+    /// Run a command, or a shell, inside a running task
+    Exec(enter::Exec),
+    /// Reach a port of a running task from this machine
+    Forward(enter::Forward),
     /// End jobs for good
     Kill(Ids),
     /// Stop jobs until they are resumed
@@ -133,6 +138,8 @@ pub async fn execute(command: Command, data_dir: Option<&Path>) -> Result<ExitCo
         Command::Logs(logs) => logs.execute(&connect(&logs.common)?).await,
         Command::Events(events) => events.execute(&connect(&events.common)?).await,
         Command::Wait(ids) => ids.wait(&connect(&ids.common)?).await,
+        Command::Exec(exec) => exec.execute(&connect(&exec.which.common)?).await,
+        Command::Forward(forward) => forward.execute(&connect(&forward.which.common)?).await,
         Command::Kill(ids) => ids.act(&connect(&ids.common)?, Action::Kill).await,
         Command::Pause(ids) => ids.act(&connect(&ids.common)?, Action::Pause).await,
         Command::Resume(ids) => ids.act(&connect(&ids.common)?, Action::Resume).await,

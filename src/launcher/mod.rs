@@ -2,12 +2,14 @@
 
 pub mod kubernetes;
 pub mod local;
+pub mod session;
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
 use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 
+use self::session::{Inflows, Outflows, Target};
 use crate::{
     bell::{Bells, Inbox},
     domain::{
@@ -65,6 +67,9 @@ pub trait Launcher: Send + Sync {
     /// What a started replica writes after `position`, which is empty or from an earlier `Output`.
     /// Ends when there will be no more.
     fn output(&self, replica: &Handle, position: &[u8]) -> BoxStream<'static, Output>;
+
+    /// A command or a connection inside a replica that runs.
+    async fn open(&self, replica: &Handle, target: Target, inflows: Inflows) -> Result<Outflows, LaunchError>;
 
     /// The output up to `position` is stored, and will not be asked for again.
     async fn output_stored(&self, _replica: &Handle, _position: &[u8]) {}
@@ -173,9 +178,15 @@ pub enum LaunchError {
     /// We lack the right. An admin may give it.
     #[error("{0}")]
     Forbidden(String),
-    /// Only from `start`: the replica was not created. The message is worded to follow its name.
+    /// Trying again is no use. From `start`: the replica was not created, and the message is worded to follow its name.
     #[error("{}", .0.message)]
     Permanent(Cause),
+}
+
+impl LaunchError {
+    fn refused(message: impl AsRef<str>) -> Self {
+        Self::Permanent(Cause::new(Reason::Unspecified, message))
+    }
 }
 
 /// At most `MAX_OUTPUT_BYTES` of a replica's output.

@@ -25,6 +25,7 @@ use crate::{
     auth::Access,
     control::Control,
     domain::{Error, Result, TOKEN_FILE, probe::Images},
+    gateway::Gateway,
     launcher::{Launcher, kubernetes::Kubernetes, local::Local},
     store::{Claim, Store},
 };
@@ -70,6 +71,7 @@ impl Server {
             limits: config.limits.clone(),
             streams: Streams::new(config.limits.streams_per_user, shutdown.clone()),
             heartbeat: config.grpc.heartbeat,
+            gateway: Gateway { store: store.clone(), launcher: launcher.clone() },
             launcher: launcher.clone(),
             secrets: Default::default(),
             images: Images {

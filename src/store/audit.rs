@@ -27,8 +27,9 @@ pub fn row(head: &mut installation::Model, deed: &Deed, refusal: Option<&Error>,
 }
 
 impl Store {
-    pub async fn record_refusal(&self, deed: Deed, refusal: Error) -> Result<()> {
-        self.0.writer.write_many(Write::Refusal { deed, refusal }).await.map(drop)
+    /// For a deed that is refused, or that changes nothing in the store.
+    pub async fn record(&self, deed: Deed, refusal: Option<Error>) -> Result<()> {
+        self.0.writer.write_many(Write::Record { deed, refusal }).await.map(drop)
     }
 
     /// Up to `rows` records and `bytes` before `before`, newest first, and the `before` of the next page.

@@ -38,9 +38,9 @@ pub enum Write {
     },
     /// Approves an unapproved task if that keeps its owner within their quota.
     Reconsider(TaskId),
-    Refusal {
+    Record {
         deed: Deed,
-        refusal: Error,
+        refusal: Option<Error>,
     },
 }
 
@@ -111,7 +111,7 @@ impl Batch {
                 }
                 Write::Change { id, .. } => ids.push(id.0),
                 Write::Reconsider(id) => to_approve.push(id.0),
-                Write::Refusal { .. } => {}
+                Write::Record { .. } => {}
             }
         }
         ids.extend(&to_approve);
@@ -164,8 +164,8 @@ impl Batch {
                 (TaskState::Unapproved, Approval::Given) => self.change(*id, Change::Approve { by: None }),
                 _ => return Ok(Vec::new()),
             },
-            Write::Refusal { deed, refusal } => {
-                self.records.push(audit::row(&mut self.head, deed, Some(refusal), self.now));
+            Write::Record { deed, refusal } => {
+                self.records.push(audit::row(&mut self.head, deed, refusal.as_ref(), self.now));
                 return Ok(Vec::new());
             }
         };

@@ -165,6 +165,18 @@ impl Site {
         let _ = exec.unwrap().join().await;
     }
 
+    /// A running job, and a port on its loopback that echoes.
+    pub async fn echoing_job(&self, client: &Client) -> (String, u16) {
+        let serve = "nc -ll -p 7007 -e cat & until netstat -ltn | grep -q 7007; do sleep 0.1; done; echo up; wait";
+        let id = client.submit(script(serve)).await;
+        client.has_logged(&id, "up").await;
+        (id, 7007)
+    }
+
+    pub fn closed_port(&self) -> u16 {
+        7008
+    }
+
     /// Makes the task's pod vanish in one step, finalizer or not.
     pub async fn destroy(&self, task: &Task) {
         remove(&self.pods, &pod_name(task)).await.unwrap();

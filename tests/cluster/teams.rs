@@ -112,6 +112,8 @@ async fn l9_a_job_with_a_uid_and_a_home_saves_on_sigterm_and_finds_its_folder_ag
         (job["workingDir"], job["workPath"], job["gracePeriod"]) = (json!("/job"), json!("part"), json!("10m"));
         let id = ana.submit(job).await;
         ana.has_logged(&id, "up").await;
+        let inside = site.server.run(&["exec", &id, "sh", "-c", "id -u; [ . -ef /job ]"]).await;
+        assert_eq!(inside.ok(), "1234\n");
         ana.pause(&id).await;
         ana.reaches(&id, TaskState::Paused).await;
         ana.resume(&id).await;
@@ -208,6 +210,8 @@ async fn the_documented_rights_are_enough_and_a_namespace_without_them_holds_no_
     let rules = [
         rule("pods", "create get list watch patch delete"),
         rule("pods/log", "get"),
+        rule("pods/exec", "get create"),
+        rule("pods/portforward", "get create"),
         rule("events", "list watch"),
         rule("secrets", "create delete get patch"),
     ];
@@ -236,6 +240,10 @@ async fn the_documented_rights_are_enough_and_a_namespace_without_them_holds_no_
     let admin = site.server.start().await;
     admin.call("SetSecret", json!({"name": "hf", "value": "kept"})).await;
     assert_eq!(admin.output_of(json!({"script": "echo $HF", "secretEnv": {"HF": "hf"}})).await, "kept\n");
+
+    let (id, port) = site.echoing_job(&admin).await;
+    site.server.run(&["exec", &id, "true"]).await.ok();
+    admin.call("Tunnel", json!({"taskId": id, "port": port})).await;
 
     admin.add_vc(json!({"name": "typo", "namespace": site.second_namespace()})).await;
     let job = json!({"script": "true", "virtualCluster": "typo"});

@@ -6,6 +6,7 @@ mod jobs;
 mod limits;
 mod logs;
 mod recovery;
+mod sessions;
 mod stopping;
 mod store;
 mod store_logs;

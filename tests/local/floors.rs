@@ -10,7 +10,7 @@ const FLOORS: &[&[&str]] = &[
     &["plan", "scheduler"],
     &["store", "launcher"],
     &["auth"],
-    &["control"],
+    &["control", "gateway"],
     &["api"],
     &["server", "cli"],
     &["main", "lib"],

@@ -11,6 +11,23 @@ use tonic::Code;
 use crate::{site::Site, support::*};
 
 #[tokio::test]
+async fn what_a_command_leaves_running_ends_with_the_job_and_a_command_with_its_caller() {
+    let (site, client) = Site::started().await;
+    let id = client.reaches(&client.submit(script("sleep 300")).await, TaskState::Running).await.id;
+    let is_gone = |pid: &str| std::fs::read(format!("/proc/{}/cmdline", pid.trim())).unwrap_or_default().is_empty();
+    let left = site.server.run(&["exec", &id, "sh", "-c", "sleep 300 & echo $!"]).await.ok();
+
+    let mut caller = site.server.yard(&["exec", &id, "sh", "-c", "echo $$; exec sleep 300"]).spawn().unwrap();
+    let mut lines = tokio::io::AsyncBufReadExt::lines(tokio::io::BufReader::new(caller.stdout.take().unwrap()));
+    let command = in_time("its pid", lines.next_line()).await.unwrap().unwrap();
+    caller.kill().await.unwrap();
+    until("the command to go", async || is_gone(&command)).await;
+    assert!(!is_gone(&left));
+    client.kill(&id).await;
+    until("what was left to go", async || is_gone(&left)).await;
+}
+
+#[tokio::test]
 async fn a_job_gets_none_of_the_servers_secrets() {
     let mut site = Site::new().await;
     site.server.env = vec![("AWS_SECRET_ACCESS_KEY", "hunter2".into()), ("YARD_TOKEN", "hunter2".into())];

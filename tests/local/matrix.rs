@@ -4,6 +4,7 @@
 use std::{collections::BTreeSet, fmt::Write};
 
 use futures::future::join_all;
+use marshalyard::proto::TaskState;
 use prost_types::method_options::IdempotencyLevel;
 use serde_json::{Value, json};
 use tonic::Code;
@@ -50,13 +51,17 @@ struct World {
     unapproved: [String; 4],
     paused: String,
     ended: [String; 2],
+    running: String,
+    /// One that listens.
+    port: u16,
     /// The ids of a token of the caller's and of another user's.
     tokens: [String; 2],
 }
 
 /// The RPC and what sets this call apart; the request; and for a list, text that shows the thing in question.
 fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
-    let World { unapproved: [task, first, second, third], paused, ended: [ended, to_delete], tokens } = world;
+    let World { unapproved: [task, first, second, third], paused, ended: [ended, to_delete], running, port, tokens } =
+        world;
     let job = json!({"script": "true", "virtualCluster": "team"});
     let ace =
         |on: &str| json!({"ace": {"principal": {"user": "guest"}, "scope": scope(on), "level": "LEVEL_COLLABORATOR"}});
@@ -88,9 +93,11 @@ fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
         ("SetTaskPriorities", priority(160), ""),
         ("DeleteTask", json!({"id": to_delete}), ""),
         ("WatchEvents", json!({"taskId": task}), ""),
-        ("WatchEvents: of all tasks", json!({"replayOnly": true}), task),
+        ("WatchEvents: of all tasks", json!({"replayOnly": true}), running),
         ("WatchReadiness", json!({"taskId": task}), ""),
         ("StreamLogs", json!({"taskId": ended}), ""),
+        ("Exec", json!({"taskId": running, "command": ["true"]}), ""),
+        ("Tunnel", json!({"taskId": running, "port": port}), ""),
         ("ListAces", json!({}), "\"team\""),
         ("SetAce: on the task", ace(task), ""),
         ("SetAce: on team", ace("team"), ""),
@@ -164,9 +171,9 @@ fn rpc_of(call: &str) -> &str {
     call.split(':').next().unwrap()
 }
 
-/// The virtual cluster is drained, so no task's state changes by itself.
-async fn build(admin: &Client, (role, level, on): (&str, &str, &str)) -> (World, Client) {
-    admin.add_vc(json!({"name": "team", "drained": true, "quota": {"gpusPerUser": 0}})).await;
+/// The virtual cluster is drained once one task runs, so no task's state changes by itself.
+async fn build(admin: &Client, port: u16, (role, level, on): (&str, &str, &str)) -> (World, Client) {
+    admin.add_vc(json!({"name": "team", "quota": {"gpusPerUser": 0}})).await;
     for name in ["other", "idle"] {
         admin.add_vc(json!({"name": name})).await;
     }
@@ -182,13 +189,18 @@ async fn build(admin: &Client, (role, level, on): (&str, &str, &str)) -> (World,
 
     admin.grant("caller", "USER", "team").await;
     let (owner, mut tasks) = (if role.ends_with("owner") { &caller } else { &guest }, Vec::new());
+    let running = owner.reaches(&owner.submit(script("sleep 300")).await, TaskState::Running).await.id;
+    admin.update_vc(json!({"name": "team", "drained": true}), "").await;
     for _ in 0..7 {
         tasks.push(owner.submit(json!({"script": "true", "resources": {"gpus": 1}})).await);
     }
     owner.pause(&tasks[4]).await;
     join_all(tasks[5..].iter().map(|task| owner.kill(task))).await;
     admin.revoke("caller", "team").await;
-    for on in if on == "task" { tasks.clone() } else { vec![on.to_owned()] }.iter().filter(|_| !level.is_empty()) {
+    for on in if on == "task" { [&tasks[..], std::slice::from_ref(&running)].concat() } else { vec![on.to_owned()] }
+        .iter()
+        .filter(|_| !level.is_empty())
+    {
         if role == "collab" {
             admin.call("CreateGroup", json!({"group": {"name": "leads", "members": ["caller"]}})).await;
             admin.call("SetAce", json!({"ace": {"principal": {"group": "leads"}, "scope": scope(on), "level": "LEVEL_COLLABORATOR"}})).await;
@@ -204,20 +216,22 @@ async fn build(admin: &Client, (role, level, on): (&str, &str, &str)) -> (World,
     if role == "disabled" {
         admin.call("UpdateUser", json!({"user": {"name": "caller", "disabled": true}})).await;
     }
-    let world = World { unapproved: [task, first, second, third], paused, ended: [ended, to_delete], tokens };
+    let world =
+        World { unapproved: [task, first, second, third], paused, ended: [ended, to_delete], running, port, tokens };
     (world, if role == "unknown" { admin.with_token("yard_wrong") } else { caller })
 }
 
 /// Also checks that each call that would change something leaves one audit record, and that no other leaves any.
 async fn column(role: (&str, &str, &str)) -> Vec<(&'static str, &'static str)> {
     let (_site, admin) = Site::started_with(json!({"local": {"gpus": 1}})).await;
-    let (world, caller) = build(&admin, role).await;
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let (world, caller) = build(&admin, listener.local_addr().unwrap().port(), role).await;
     let log = async || admin.audit(json!({"user": "caller", "pageSize": 1000})).await;
     let (mut cells, mut expected) = (Vec::new(), log().await);
     for (call, request, thing) in calls(&world) {
         let rpc = rpcs().into_iter().find(|rpc| rpc.name() == rpc_of(call)).unwrap();
         let level = rpc.method_descriptor_proto().options.as_ref().map(|options| options.idempotency_level());
-        let only_reads = rpc.is_server_streaming()
+        let only_reads = (rpc.is_server_streaming() && !rpc.is_client_streaming())
             || level == Some(IdempotencyLevel::NoSideEffects)
             || request["validateOnly"] == true;
         let (cell, outcome) = match caller.try_call(rpc.name(), request).await {

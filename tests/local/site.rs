@@ -4,7 +4,7 @@ use std::{fs, os::unix::fs::MetadataExt};
 
 use marshalyard::{
     launcher::{Launcher, local},
-    proto::Task,
+    proto::{Task, TaskState},
     store::{Database, Store},
 };
 use nix::{
@@ -85,6 +85,28 @@ impl Site {
 
     pub async fn open_gate(&self, task: &Task) {
         fs::write(self.server.data_dir().join("work").join(&task.id).join("gate"), "").unwrap();
+    }
+
+    /// A running job, and a port on its loopback that echoes. That is this machine's, so the test itself can serve it.
+    pub async fn echoing_job(&self, client: &Client) -> (String, u16) {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let port = listener.local_addr().unwrap().port();
+        tokio::spawn(async move {
+            while let Ok((mut socket, _)) = listener.accept().await {
+                tokio::spawn(async move {
+                    let (mut from, mut to) = socket.split();
+                    tokio::io::copy(&mut from, &mut to).await
+                });
+            }
+        });
+        (client.reaches(&client.submit(script("sleep 300")).await, TaskState::Running).await.id, port)
+    }
+
+    /// One that is ours while the test runs, and that nothing listens on.
+    pub fn closed_port(&self) -> u16 {
+        let socket = Box::leak(Box::new(tokio::net::TcpSocket::new_v4().unwrap()));
+        socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+        socket.local_addr().unwrap().port()
     }
 
     /// The process group of the one running replica.

@@ -7,7 +7,7 @@ mod views;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-pub use tasks::{Command, Order, TaskHead, Visible};
+pub use tasks::{Command, Inside, Order, TaskHead, Visible};
 pub use views::AuditLog;
 
 use super::{

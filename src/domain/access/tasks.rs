@@ -43,6 +43,16 @@ pub struct Order {
     pub command: Command,
 }
 
+/// The subject of a permit to act inside a task, as its owner could.
+#[derive(Debug, Clone)]
+pub struct Inside(pub TaskId);
+
+impl Permit<Inside> {
+    pub fn reading(&self) -> Permit<TaskId> {
+        Permit { user: self.user.clone(), call: self.call, subject: self.subject.0 }
+    }
+}
+
 /// The subject of a permit to search.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Visible {
@@ -90,6 +100,10 @@ impl Caller {
             Level::Admin => Ok(()),
             _ => Err(Error::Denied(format!("only the owner of task {} or an admin may {to}", task.id))),
         }
+    }
+
+    pub fn may_enter(&self, task: &TaskHead) -> Result<Permit<Inside>> {
+        self.manage(task, "enter it").map(|()| self.permit(Inside(task.id)))
     }
 
     /// A priority in the permit is the one that will be in effect.

@@ -82,6 +82,12 @@ yard_program=$($yard_box which -- "$1") || fail "yard-program: $1 was not found,
 shift 2
 exec "$yard_program" "$@""#;
 
+/// Takes a folder and a command.
+const START_IN: &str = r#"cd "$1" || exit
+yard_program=$($0 which -- "$2") || { echo "$2 was not found, or is not executable" >&2; exit 127; }
+shift 2
+exec "$yard_program" "$@""#;
+
 /// Variables that the entrance, being a shell, would change.
 const SHELLS_OWN: [&str; 9] = ["IFS", "OPTIND", "PPID", "PWD", "OLDPWD", "SHLVL", "LINENO", "RANDOM", "_"];
 
@@ -89,9 +95,20 @@ pub struct Entrance {
     command: Vec<String>,
     /// What is left of the spec's for the runtime to enter.
     pub working_dir: Option<String>,
+    /// The spec's, if it lies in a job folder.
+    pub start: Option<String>,
     pub init_container: Value,
     /// If there is one, the pod must share its process namespace.
     pub linker: Option<Value>,
+}
+
+/// What to run, in a pod that has an entrance, so that `argv` starts in `folder`.
+pub fn in_folder(folder: &str, argv: &[String]) -> Vec<String> {
+    [BUSYBOX, "sh", "-c", START_IN, BUSYBOX, folder]
+        .map(str::to_owned)
+        .into_iter()
+        .chain(argv.iter().cloned())
+        .collect()
 }
 
 impl Entrance {
@@ -145,5 +162,5 @@ pub fn entrance(
     let command =
         [BUSYBOX, "sh", "-c", &format!("{LINK}\n{ENTER}"), BUSYBOX, &job, &work, start, waits].map(str::to_owned);
     let working_dir = working_dir.filter(|_| inside.is_none()).map(str::to_owned);
-    Entrance { command: command.into(), working_dir, init_container, linker }
+    Entrance { command: command.into(), working_dir, start: inside, init_container, linker }
 }

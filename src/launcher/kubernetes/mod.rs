@@ -8,6 +8,7 @@ mod nodes;
 mod pod;
 mod pods;
 mod secrets;
+mod session;
 mod sighting;
 mod volumes;
 mod watch;
@@ -20,7 +21,7 @@ use std::{
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
-use kube::{Client, Config};
+use kube::{Client, Config, ResourceExt};
 use serde::Deserialize;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
@@ -29,7 +30,10 @@ use self::{
     api::Cluster,
     pods::{Known, Pods},
 };
-use super::{Definitions, Handle, LaunchError, Launcher, Look, News, Output};
+use super::{
+    Definitions, Handle, LaunchError, Launcher, Look, News, Output,
+    session::{Inflows, Outflows, Target},
+};
 use crate::{
     bell::lock,
     domain::{
@@ -227,6 +231,18 @@ impl Launcher for Kubernetes {
         self.cluster.drop_finalizer(replica, &known.pod).await?;
         self.cluster.delete(replica, &known.pod, force).await?;
         Ok(self.cluster.get(replica).await?.is_none())
+    }
+
+    async fn open(&self, replica: &Handle, mut target: Target, inflows: Inflows) -> Result<Outflows, LaunchError> {
+        // This also shows that the pod is ours.
+        let known = self.pods(&replica.namespace).get(replica, false).await?;
+        let known = known.ok_or_else(|| LaunchError::refused("its pod is gone"))?;
+        if let (Target::Command { argv, .. }, Some(folder)) =
+            (&mut target, known.pod.annotations().get(pod::START_ANNOTATION))
+        {
+            *argv = home::in_folder(folder, argv);
+        }
+        self.cluster.open(replica, target, inflows).await
     }
 
     fn output(&self, replica: &Handle, position: &[u8]) -> BoxStream<'static, Output> {

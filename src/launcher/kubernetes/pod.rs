@@ -21,6 +21,8 @@ pub const CONTAINER: &str = "main";
 pub const FINALIZER: &str = "marshalyard.io/outcome";
 pub const INSTALLATION_LABEL: &str = "marshalyard.io/installation";
 pub const OWNER_ANNOTATION: &str = "marshalyard.io/owner";
+/// The folder that the program starts in, where the runtime does not know that.
+pub const START_ANNOTATION: &str = "marshalyard.io/working-dir";
 /// The names of the personal secrets that the pod needs, with commas between.
 pub const SECRETS_ANNOTATION: &str = "marshalyard.io/personal-secrets";
 
@@ -90,7 +92,7 @@ pub fn define(plan: &Plan, replica: &ReplicaPlan, site: &Site) -> Value {
     let mut pod = json!({
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": metadata(plan, &handle, &settings, site),
+        "metadata": metadata(plan, &handle, &settings, entrance.as_ref(), site),
         "spec": {
             "restartPolicy": "Never",
             "serviceAccountName": given(&settings.service_account),
@@ -141,10 +143,11 @@ fn given(text: &str) -> Option<&str> {
     Some(text).filter(|text| !text.is_empty())
 }
 
-fn metadata(plan: &Plan, handle: &Handle, settings: &PodSettings, site: &Site) -> Value {
+fn metadata(plan: &Plan, handle: &Handle, settings: &PodSettings, entrance: Option<&Entrance>, site: &Site) -> Value {
     let personal = plan.supplies.secrets.values().filter_map(SecretSource::personal).collect::<BTreeSet<_>>();
     let mut annotations = json!(settings.annotations);
     annotations["marshalyard.io/name"] = json!(plan.spec.message().name);
+    annotations[START_ANNOTATION] = json!(entrance.and_then(|entrance| entrance.start.as_ref()));
     annotations[OWNER_ANNOTATION] = json!(plan.owner.name);
     annotations[SECRETS_ANNOTATION] = json!(given(&Vec::from_iter(personal).join(",")));
     annotations["kubectl.kubernetes.io/default-container"] = json!(CONTAINER);

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::supplies::{Place, Vault, locate, mappings};
 use crate::{
-    domain::id::TaskId,
+    domain::{id::TaskId, lifecycle::Cause},
     launcher::Definitions,
     plan::{Plan, Program},
 };
@@ -40,6 +40,14 @@ pub struct Definition {
 impl Definition {
     pub fn devices(&self) -> Vec<String> {
         self.env.get(DEVICES).into_iter().flat_map(|devices| devices.split_terminator(',')).map(str::to_owned).collect()
+    }
+
+    /// With the values of its secrets.
+    pub fn environment(&self) -> Result<BTreeMap<String, String>, Cause> {
+        let mut env = self.env.clone();
+        env.extend(self.vault.read(&self.owner, &self.secrets)?);
+        env.insert("PWD".into(), self.working_dir.clone());
+        Ok(env)
     }
 
     pub fn set_devices(&mut self, devices: &[String]) {

@@ -62,6 +62,16 @@ impl Folder {
         Ok(serde_json::from_slice(&fs::read(self.0.join("definition.json"))?)?)
     }
 
+    /// Notes that a command is run beside the program, and returns what that is to share with it.
+    pub fn enter(&self) -> io::Result<Definition> {
+        fs::write(self.0.join("entered"), "")?;
+        self.definition()
+    }
+
+    pub fn was_entered(&self) -> bool {
+        self.0.join("entered").exists()
+    }
+
     /// A damaged status tells only that the program may have started.
     pub fn status(&self) -> io::Result<Option<Status>> {
         let status = unless_missing(fs::read(self.0.join("status.json")))?;

@@ -108,11 +108,10 @@ fn ring(why: u8) {
 
 fn start_program(definition: &Definition) -> Result<(Pid, PipeReader), Cause> {
     definition.places.iter().try_for_each(Place::prepare)?;
-    let secrets = definition.vault.read(&definition.owner, &definition.secrets)?;
-    spawn_program(definition, &secrets).map_err(|why| Cause::new(Reason::CommandNotStarted, why))
+    spawn_program(definition, &definition.environment()?).map_err(|why| Cause::new(Reason::CommandNotStarted, why))
 }
 
-fn spawn_program(definition: &Definition, secrets: &BTreeMap<String, String>) -> Result<(Pid, PipeReader), String> {
+fn spawn_program(definition: &Definition, env: &BTreeMap<String, String>) -> Result<(Pid, PipeReader), String> {
     let folder = &definition.working_dir;
     let entered = if definition.create_working_dir { std::fs::create_dir_all(folder) } else { Ok(()) };
     entered
@@ -124,7 +123,7 @@ fn spawn_program(definition: &Definition, secrets: &BTreeMap<String, String>) ->
         // A pipe rather than a file, which `echo >/dev/stderr` would truncate.
         let (output, input) = io::pipe()?;
         let mut command = Command::new(program);
-        command.args(arguments).env_clear().envs(&definition.env).envs(secrets).env("PWD", folder).process_group(0);
+        command.args(arguments).env_clear().envs(env).process_group(0);
         let child = command.stdin(Stdio::null()).stdout(input.try_clone()?).stderr(input).spawn()?;
         Ok((Pid::from_raw(child.id() as i32), output))
     };

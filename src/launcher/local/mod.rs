@@ -6,6 +6,7 @@ mod folder;
 pub mod keeper;
 mod output;
 mod processes;
+mod session;
 mod supplies;
 
 use std::{
@@ -28,7 +29,10 @@ use self::{
     folder::{Folder, STATUS_CHANGED, Status},
     supplies::Vault,
 };
-use super::{Definitions, Handle, LaunchError, Launcher, Look, News, Output};
+use super::{
+    Definitions, Handle, LaunchError, Launcher, Look, News, Output,
+    session::{Inflows, Outflows, Target},
+};
 use crate::{
     bell::{Bells, lock},
     domain::{
@@ -210,6 +214,8 @@ impl Local {
         match folder.status()? {
             Some(Status::Running { group, .. }) => processes::kill_orphans(Some(Pid::from_raw(group)), replica.attempt),
             Some(Status::Starting) => processes::kill_orphans(None, replica.attempt),
+            // The keeper knows nothing of commands that the server ran beside the program.
+            _ if folder.was_entered() => processes::kill_orphans(None, replica.attempt),
             _ => {}
         }
         remove_tree(&folder.0)?;
@@ -287,6 +293,16 @@ impl Launcher for Local {
         let (launcher, handle) = (self.clone(), replica.clone());
         let bell = self.0.output.listen(replica.clone());
         Box::pin(output::follow(self.folder(replica), position.into(), bell, move || launcher.is_alive(&handle)))
+    }
+
+    async fn open(&self, replica: &Handle, target: Target, inflows: Inflows) -> Result<Outflows, LaunchError> {
+        match target {
+            Target::Port(port) => session::connect(port, inflows).await,
+            Target::Command { argv, terminal } => {
+                let definition = self.blocking(replica, |launcher, replica| launcher.folder(replica).enter()).await?;
+                session::run(&definition, &argv, terminal, inflows)
+            }
+        }
     }
 
     async fn output_stored(&self, replica: &Handle, position: &[u8]) {

@@ -40,7 +40,7 @@ pub fn signal_descendants(group: Pid, signal: Signal) {
     }
 }
 
-/// Kills what a dead keeper left running. Process ids are reused, so only the environment proves whose a process is.
+/// Kills what no keeper watches over. Process ids are reused, so only the environment proves whose a process is.
 pub fn kill_orphans(group: Option<Pid>, attempt: AttemptId) {
     let marks = [format!("YARD_TASK_ID={}", attempt.task), format!("YARD_ATTEMPT={}", attempt.number)];
     for (pid, env) in all("environ") {

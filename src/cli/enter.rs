@@ -1,0 +1,175 @@
+//! `yard exec` and `yard forward`.
+
+use std::{
+    io::{self, IsTerminal},
+    net::Ipv4Addr,
+    process::ExitCode,
+};
+
+use futures::{Stream, StreamExt, future::ready, stream};
+use nix::sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
+use tokio::{
+    io::{AsyncRead, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+    signal::unix::{SignalKind, signal},
+};
+use tokio_util::io::ReaderStream;
+
+use super::{
+    Client, Common, Failure, Result,
+    print::{self, short},
+    report,
+};
+use crate::proto::{ExecRequest, TerminalSize, TunnelRequest};
+
+const CHUNK_BYTES: usize = 64 << 10;
+
+#[derive(clap::Args)]
+pub struct Which {
+    /// The task's id, or its first four or more characters
+    id: String,
+    /// The replica, such as main-0 [default: the first]
+    #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
+    replica: String,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(clap::Args)]
+pub struct Exec {
+    #[command(flatten)]
+    pub which: Which,
+    /// Give it a terminal [default: if both our input and our output are one]
+    #[arg(short, long, conflicts_with = "no_tty")]
+    tty: bool,
+    /// Give it no terminal
+    #[arg(short = 'T', long)]
+    no_tty: bool,
+    /// The program and its arguments
+    #[arg(trailing_var_arg = true, value_name = "ARGV", default_value = "sh")]
+    argv: Vec<String>,
+}
+
+/// A read that fails ends it, as the end of the input does.
+fn chunks(from: impl AsyncRead) -> impl Stream<Item = Vec<u8>> {
+    ReaderStream::with_capacity(from, CHUNK_BYTES).filter_map(|chunk| ready(chunk.ok().map(Vec::from)))
+}
+
+/// While it lasts, every key goes to the other end, Ctrl-C too.
+struct RawMode(Termios);
+
+impl RawMode {
+    fn enter() -> Option<Self> {
+        let before = tcgetattr(io::stdin()).ok()?;
+        let mut raw = before.clone();
+        cfmakeraw(&mut raw);
+        tcsetattr(io::stdin(), SetArg::TCSANOW, &raw).ok().map(|()| Self(before))
+    }
+}
+
+impl Drop for RawMode {
+    fn drop(&mut self) {
+        let _ = tcsetattr(io::stdin(), SetArg::TCSANOW, &self.0);
+    }
+}
+
+fn terminal_size() -> Option<TerminalSize> {
+    let (rows, columns) = console::Term::stdout().size();
+    Some(TerminalSize { columns: columns.into(), rows: rows.into() })
+}
+
+impl Exec {
+    pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
+        let has_terminal = self.tty || (!self.no_tty && io::stdin().is_terminal() && io::stdout().is_terminal());
+        let (Which { id, replica, .. }, terminal) = (&self.which, terminal_size().filter(|_| has_terminal));
+        let first = ExecRequest {
+            task_id: id.clone(),
+            replica: replica.clone(),
+            command: self.argv.clone(),
+            terminal,
+            stdin: Vec::new(),
+        };
+        let mut resizes = signal(SignalKind::window_change())?;
+        let resizes = stream::poll_fn(move |context| resizes.poll_recv(context));
+        let resizes = resizes.map(|()| ExecRequest { terminal: terminal_size(), ..ExecRequest::default() });
+        let input = chunks(tokio::io::stdin()).map(|stdin| ExecRequest { stdin, ..ExecRequest::default() });
+        let rest = if has_terminal { stream::select(input, resizes).boxed() } else { input.boxed() };
+
+        let mut replies = client.reply(client.tasks().exec(stream::once(ready(first)).chain(rest)).await)?;
+        let _raw = has_terminal.then(RawMode::enter);
+        let (mut stdout, mut stderr) = (tokio::io::stdout(), tokio::io::stderr());
+        while let Some(reply) = replies.message().await.map_err(|status| client.failure(status))? {
+            stdout.write_all(&reply.stdout).await?;
+            stderr.write_all(&reply.stderr).await?;
+            tokio::try_join!(stdout.flush(), stderr.flush())?;
+            if let Some(code) = reply.exit_code {
+                return Ok(u8::try_from(code).map_or(ExitCode::FAILURE, ExitCode::from));
+            }
+        }
+        Err(Failure::Input("the command's stream ended without an exit code".into()))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Forward {
+    #[command(flatten)]
+    pub which: Which,
+    /// The task's port, after the one to listen on here if that differs; 0 takes any that is free
+    #[arg(value_name = "[LOCAL:]PORT", value_parser = ports)]
+    ports: (u16, u16),
+}
+
+fn ports(text: &str) -> std::result::Result<(u16, u16), &'static str> {
+    let (local, remote) = text.split_once(':').unwrap_or((text, text));
+    let ports = local.parse().ok().zip(remote.parse().ok().filter(|port| *port > 0));
+    ports.ok_or("write a port such as 8888, or two such as 9000:8888")
+}
+
+impl Forward {
+    /// Runs until it is interrupted. Each connection finds the attempt that runs at that moment.
+    pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
+        let (task, (local, port)) = (client.task(&self.which.id).await?, self.ports);
+        if task.state().has_ended() {
+            return Err(Failure::Input(format!("task {} is {}, so it has no ports", task.id, task.state().word())));
+        }
+        let taken =
+            |error| Failure::Input(format!("cannot listen on port {local}: {error}; choose another, as in 0:{port}"));
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local)).await.map_err(taken)?;
+        print::line(listener.local_addr()?)?;
+        print::note(format_args!(
+            "That leads to port {port} of {}, for anyone on this machine. Ctrl-C ends it.",
+            short(&task.id)
+        ));
+        let first = TunnelRequest {
+            task_id: task.id,
+            replica: self.which.replica.clone(),
+            port: port.into(),
+            data: Vec::new(),
+        };
+        let sockets = stream::poll_fn(|context| listener.poll_accept(context).map(io::Result::ok));
+        let carry = async |(socket, _)| match carry(client, first.clone(), socket).await {
+            // The program on this side has hung up.
+            Ok(()) | Err(Failure::Output(_)) => {}
+            Err(failure) => drop(report(&failure)),
+        };
+        sockets.for_each_concurrent(None, carry).await;
+        Err(Failure::Input("cannot accept connections any more".into()))
+    }
+}
+
+async fn carry(client: &Client, first: TunnelRequest, socket: TcpStream) -> Result<()> {
+    socket.set_nodelay(true)?;
+    let (from, mut to) = socket.into_split();
+    // Ends the input with the output, or the socket would stay open for a peer that says no more.
+    let (input, stop) = stream::abortable(chunks(from).map(|data| TunnelRequest { data, ..TunnelRequest::default() }));
+    let copy = async {
+        let mut replies = client.reply(client.tasks().tunnel(stream::once(ready(first)).chain(input)).await)?;
+        while let Some(reply) = replies.message().await.map_err(|status| client.failure(status))? {
+            to.write_all(&reply.data).await?;
+        }
+        Ok(())
+    };
+    let outcome = copy.await;
+    stop.abort();
+    outcome
+}

@@ -1,0 +1,138 @@
+//! A command in a pod, or a connection to one of its ports, through the API server.
+//!
+//! Both are a WebSocket whose messages start with the number of a channel. kube's own readers of that serve both
+//! directions from one loop, where a write that waits stops the reading too.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{SinkExt, StreamExt, stream};
+use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Status};
+use kube::{Resource, api::AttachParams, core::Request};
+use serde_json::json;
+use tokio::time::{sleep, timeout};
+use tokio_tungstenite::tungstenite::Message;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    api::{Cluster, describe},
+    pod::CONTAINER,
+};
+use crate::launcher::{
+    Handle, LaunchError,
+    session::{Inflow, Inflows, Outflow, Outflows, Size, Target, with_feed},
+};
+
+const STDIN: u8 = 0;
+const STDOUT: u8 = 1;
+const STDERR: u8 = 2;
+const STATUS: u8 = 3;
+const RESIZE: u8 = 4;
+const CLOSE: u8 = 255;
+const PORT_DATA: u8 = 0;
+
+/// A forwarded port cannot be told that its input has ended. So after that, this much silence ends the connection.
+const LINGER: Duration = Duration::from_secs(10);
+/// Keeps proxies on the way from dropping an idle session.
+const PING: Duration = Duration::from_secs(30);
+
+fn frame(inflow: Inflow) -> Vec<u8> {
+    match inflow {
+        Inflow::Data(data) => [&[STDIN], &data[..]].concat(),
+        Inflow::Resize(Size { columns, rows }) => {
+            [&[RESIZE], json!({"Width": columns, "Height": rows}).to_string().as_bytes()].concat()
+        }
+    }
+}
+
+impl Cluster {
+    pub async fn open(&self, replica: &Handle, target: Target, inflows: Inflows) -> Result<Outflows, LaunchError> {
+        let (pods, name) = (Request::new(Pod::url_path(&(), Some(&replica.namespace))), replica.object_name());
+        let (request, terminal) = match &target {
+            Target::Command { argv, terminal } => {
+                let how = AttachParams::default().container(CONTAINER).stdin(true);
+                (pods.exec(&name, argv, &how.tty(terminal.is_some()).stderr(terminal.is_none())), *terminal)
+            }
+            Target::Port(port) => (pods.portforward(&name, &[*port]), None),
+        };
+        let connection =
+            self.call(async { self.client.connect(request.map_err(kube::Error::BuildRequest)?).await }).await;
+        let connection = connection.map_err(|error| match &error {
+            kube::Error::Api(status) if status.code < 500 => {
+                LaunchError::refused(format!("Kubernetes refused: {}", describe(&error)))
+            }
+            _ => error.into(),
+        })?;
+        let is_port = matches!(target, Target::Port(_));
+        // A terminal has no end of input.
+        let can_close = connection.supports_stream_close() && terminal.is_none() && !is_port;
+        let (mut to, mut from) = connection.into_stream().split();
+
+        let fed = CancellationToken::new();
+        let feeding = fed.clone().drop_guard();
+        let first = stream::iter(terminal.map(Inflow::Resize)).chain(inflows).map(frame);
+        let last = stream::once(async move {
+            drop(feeding);
+            can_close.then(|| vec![CLOSE, STDIN])
+        });
+        let mut frames = first.chain(last.filter_map(std::future::ready)).chain(stream::pending()).boxed();
+        let feed = async move {
+            loop {
+                let frame = timeout(PING, frames.next()).await.ok().flatten();
+                if to.send(frame.map_or(Message::Ping(Bytes::new()), Message::binary)).await.is_err() {
+                    return;
+                }
+            }
+        };
+        let outflows = async_stream::try_stream! {
+            // Each of a port's two channels first repeats the port's number.
+            let mut greetings = if is_port { 2 } else { 0 };
+            loop {
+                let message = tokio::select! {
+                    message = from.next() => message,
+                    () = async { fed.cancelled().await; sleep(LINGER).await }, if is_port => None,
+                };
+                let message = message.transpose().map_err(|error| LaunchError::Transient(error.to_string()))?;
+                let Some(message) = message.filter(|message| !message.is_close()) else { break };
+                if !message.is_binary() || message.len() < 2 {
+                    continue;
+                } else if greetings > 0 {
+                    greetings -= 1;
+                    continue;
+                }
+                let outflow = read(message.into_data(), is_port)?;
+                let is_last = matches!(outflow, Outflow::Exit(_));
+                yield outflow;
+                if is_last {
+                    return;
+                }
+            }
+            if !is_port {
+                Err(LaunchError::Transient("the command's connection ended before its exit code came".into()))?;
+            }
+        };
+        Ok(with_feed(feed, outflows))
+    }
+}
+
+fn read(mut message: Bytes, is_port: bool) -> Result<Outflow, LaunchError> {
+    match (message.split_to(1)[0], is_port) {
+        (PORT_DATA, true) | (STDOUT, false) => Ok(Outflow::Data(message)),
+        (_, true) => Err(LaunchError::refused(format!("its port failed: {}", String::from_utf8_lossy(&message)))),
+        (STDERR, false) => Ok(Outflow::Stderr(message)),
+        (STATUS, false) => {
+            let status: Status = serde_json::from_slice(&message).unwrap_or_default();
+            let mut causes = status.details.iter().flat_map(|details| details.causes.iter().flatten());
+            let code = causes
+                .find(|cause| cause.reason.as_deref() == Some("ExitCode"))
+                .and_then(|cause| cause.message.as_ref()?.parse().ok());
+            let code = code.or((status.status.as_deref() == Some("Success")).then_some(0));
+            let failed =
+                || LaunchError::refused(format!("could not run the command: {}", status.message.unwrap_or_default()));
+            code.map(Outflow::Exit).ok_or_else(failed)
+        }
+        (channel, false) => {
+            Err(LaunchError::Transient(format!("Kubernetes sent a message on the unknown channel {channel}")))
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! A command beside a local replica's program, or a connection to one of this machine's ports.
+
+use std::{io, net::Ipv4Addr, os::unix::process::ExitStatusExt, process::Stdio, time::Duration};
+
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use nix::{
+    sys::signal::{Signal, killpg},
+    unistd::Pid,
+};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, AsyncWriteExt},
+    net::TcpStream,
+    process::{Child, Command},
+    time::timeout,
+};
+use tokio_util::io::ReaderStream;
+
+use super::definition::Definition;
+use crate::{
+    domain::quoted,
+    launcher::{
+        LaunchError,
+        session::{Inflow, Inflows, Outflow, Outflows, Size, with_feed},
+    },
+};
+
+const CHUNK_BYTES: usize = 64 << 10;
+/// How long what a command left running may hold its output open.
+const DRAIN: Duration = Duration::from_millis(200);
+
+pub async fn connect(port: u16, inflows: Inflows) -> Result<Outflows, LaunchError> {
+    let connected = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await;
+    let socket =
+        connected.map_err(|error| LaunchError::refused(format!("cannot connect to its port {port}: {error}")))?;
+    socket.set_nodelay(true)?;
+    let (from, to) = socket.into_split();
+    Ok(with_feed(feed(inflows, to, |_, _| {}), chunks(from, Outflow::Data).err_into()))
+}
+
+/// With the environment and the folder of the replica's own program.
+pub fn run(
+    definition: &Definition,
+    argv: &[String],
+    terminal: Option<Size>,
+    inflows: Inflows,
+) -> Result<Outflows, LaunchError> {
+    let env = definition.environment().map_err(LaunchError::Permanent)?;
+    let (program, arguments) = argv.split_first().ok_or_else(|| LaunchError::refused("there is no command"))?;
+    let failed =
+        |error: &dyn std::error::Error| LaunchError::refused(format!("could not run {}: {error}", quoted(program)));
+    let Some(size) = terminal else {
+        let mut command = Command::new(program);
+        command.args(arguments).env_clear().envs(env).current_dir(&definition.working_dir).process_group(0);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().map_err(|error| failed(&error))?;
+        let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
+        let ((stdin, stdout), stderr) = pipes.ok_or_else(|| io::Error::other("a pipe is missing"))?;
+        let output = stream::select(chunks(stdout, Outflow::Data), chunks(stderr, Outflow::Stderr));
+        return Ok(with_feed(feed(inflows, stdin, |_, _| {}), until_exit(Group(child), output)));
+    };
+    let (pty, pts) = pty_process::open().map_err(|error| failed(&error))?;
+    let size_of = |Size { columns, rows }| pty_process::Size::new(rows, columns);
+    pty.resize(size_of(size)).map_err(|error| failed(&error))?;
+    let command = pty_process::Command::new(program).args(arguments).env_clear().env("TERM", "xterm").envs(env);
+    let child = command.current_dir(&definition.working_dir).spawn(pts).map_err(|error| failed(&error))?;
+    let (from, to) = pty.into_split();
+    let feed = feed(inflows, to, move |to, size| drop(to.resize(size_of(size))));
+    Ok(with_feed(feed, until_exit(Group(child), chunks(from, Outflow::Data))))
+}
+
+fn chunks(from: impl AsyncRead, wrap: fn(bytes::Bytes) -> Outflow) -> impl Stream<Item = io::Result<Outflow>> {
+    ReaderStream::with_capacity(from, CHUNK_BYTES).map_ok(wrap)
+}
+
+async fn feed<W: AsyncWrite + Unpin>(mut inflows: Inflows, mut to: W, resize: impl Fn(&W, Size)) -> io::Result<()> {
+    while let Some(inflow) = inflows.next().await {
+        match inflow {
+            Inflow::Data(data) => to.write_all(&data).await?,
+            Inflow::Resize(size) => resize(&to, size),
+        }
+    }
+    to.shutdown().await
+}
+
+/// A child that leads a process group, which is killed if it is dropped before it has exited.
+struct Group(Child);
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        if let Some(leader) = self.0.id() {
+            let _ = killpg(Pid::from_raw(leader as i32), Signal::SIGKILL);
+        }
+    }
+}
+
+fn until_exit(
+    mut group: Group,
+    output: impl Stream<Item = io::Result<Outflow>> + Send + 'static,
+) -> impl Stream<Item = Result<Outflow, LaunchError>> {
+    // A terminal that has been closed reads as an error.
+    let mut output = output.filter_map(async |chunk| chunk.ok()).boxed().fuse();
+    async_stream::try_stream! {
+        let status = loop {
+            tokio::select! {
+                Some(chunk) = output.next() => yield chunk,
+                status = group.0.wait() => break status,
+            }
+        }?;
+        // All that it wrote fits in its pipes, so anything past this much is another process's.
+        for _ in 0..64 {
+            let Ok(Some(chunk)) = timeout(DRAIN, output.next()).await else { break };
+            yield chunk;
+        }
+        yield Outflow::Exit(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)));
+    }
+}
