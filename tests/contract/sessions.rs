@@ -69,7 +69,8 @@ async fn a_command_has_the_jobs_environment_and_folder_and_its_own_outputs_and_e
         (ran.code, &*ran.stdout, &*ran.stderr),
         (Some(7), "[$(B) x][hidden][/usr][a  b&c=%20][][$(A)][]", "aside\n")
     );
-    assert_contains(site.server.run(&["exec", &id, "no-such-program", "-x"]).await.error(), "no-such-program");
+    let missing = site.server.run(&["exec", &id, "no-such-program", "-x"]).await;
+    assert!(missing.code != Some(0) && missing.stderr.contains("no-such-program"), "{missing:?}");
     assert_contains(
         site.server.run(&["exec", &id, "--replica", "main-9", "true"]).await.error(),
         "has no replica \"main-9\"",
@@ -93,6 +94,22 @@ async fn a_command_that_echoes_passes_on_more_than_any_buffer_holds_unchanged() 
     let ((), output) = in_time("the echo", async { tokio::join!(write, exec.wait_with_output()) }).await;
     let output = output.unwrap();
     assert!(output.status.success() && output.stdout == *sent, "{} bytes, {:?}", output.stdout.len(), output.status);
+}
+
+#[tokio::test]
+async fn a_command_that_closes_its_output_gets_all_its_input_and_one_that_leaves_input_unread_ends() {
+    let (site, client) = Site::started().await;
+    let (id, file) = (running(&client, script("sleep 300")).await, site.server.folder.path().join("input"));
+    std::fs::write(&file, payload(16 << 20)).unwrap();
+    let fed = async |script| {
+        Ran::of(site.server.yard(&["exec", &id, "sh", "-c", script]).stdin(std::fs::File::open(&file).unwrap())).await
+    };
+    fed("exec cat >copy 2>&1").await.ok();
+    assert_eq!(site.server.run(&["exec", &id, "wc", "-c", "copy"]).await.ok(), "16777216 copy\n");
+    for _ in 0..5 {
+        let ran = fed("echo early; exit 5").await;
+        assert!(ran.code == Some(5) || (ran.code == Some(1) && ran.stderr.contains("left unread")), "{ran:?}");
+    }
 }
 
 #[tokio::test]

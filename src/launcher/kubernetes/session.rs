@@ -36,6 +36,14 @@ const LINGER: Duration = Duration::from_secs(10);
 /// Keeps proxies on the way from dropping an idle session.
 const PING: Duration = Duration::from_secs(30);
 
+/// Runs a command that has no terminal. containerd ends a command's input as soon as its output is closed, as by
+/// `cat >file`, and reports no exit while it has input left to write. So this holds the one open, and drains the other.
+const KEEP_PIPES: &str = r#"(exec "$@")
+code=$?
+exec 3<&0
+cat <&3 >/dev/null 2>&1 &
+exit $code"#;
+
 fn frame(inflow: Inflow) -> Vec<u8> {
     match inflow {
         Inflow::Data(data) => [&[STDIN], &data[..]].concat(),
@@ -51,6 +59,8 @@ impl Cluster {
         let (request, terminal) = match &target {
             Target::Command { argv, terminal } => {
                 let how = AttachParams::default().container(CONTAINER).stdin(true);
+                let keeper = ["/bin/sh", "-c", KEEP_PIPES, "sh"].into_iter().filter(|_| terminal.is_none());
+                let argv = keeper.chain(argv.iter().map(String::as_str));
                 (pods.exec(&name, argv, &how.tty(terminal.is_some()).stderr(terminal.is_none())), *terminal)
             }
             Target::Port(port) => (pods.portforward(&name, &[*port]), None),
@@ -92,7 +102,7 @@ impl Cluster {
                     message = from.next() => message,
                     () = async { fed.cancelled().await; sleep(LINGER).await }, if is_port => None,
                 };
-                let message = message.transpose().map_err(|error| LaunchError::Transient(error.to_string()))?;
+                let message = message.transpose().map_err(|error| broken(is_port, &error))?;
                 let Some(message) = message.filter(|message| !message.is_close()) else { break };
                 if !message.is_binary() || message.len() < 2 {
                     continue;
@@ -108,11 +118,21 @@ impl Cluster {
                 }
             }
             if !is_port {
-                Err(LaunchError::Transient("the command's connection ended before its exit code came".into()))?;
+                Err(broken(is_port, &"it was closed"))?;
             }
         };
         Ok(with_feed(feed, outflows))
     }
+}
+
+/// Not worth a retry: the command may have done its work.
+fn broken(is_port: bool, cause: &dyn std::fmt::Display) -> LaunchError {
+    tracing::debug!(%cause, "a session's connection broke");
+    LaunchError::refused(if is_port {
+        "the connection to its port broke"
+    } else {
+        "the connection to the command broke before its exit code came, as it can if much of its input is left unread"
+    })
 }
 
 fn read(mut message: Bytes, is_port: bool) -> Result<Outflow, LaunchError> {
