@@ -156,9 +156,6 @@ impl Scheduler {
         let mut load = Load::default();
         self.holders.values().for_each(|demand| load.add(demand));
         while let Some((task, demand)) = self.next(&load) {
-            if capacity.total().left_after(load.cluster.total).checked_sub(demand.need).is_none() {
-                break;
-            }
             load.add(&demand);
             decisions.push(Decision::Admit(task, demand.gpu_type.clone()));
             self.set(task, Standing::Holds(demand));
@@ -205,7 +202,14 @@ impl Scheduler {
             let free = |gpu_type| self.capacity.gpus_of_type(gpu_type).saturating_sub(held.of_type(gpu_type));
             let mut demands = options.iter().map(|gpu_type| (free(gpu_type), on(gpu_type)));
             match demands.find(|(free, demand)| demand.gpu_type.is_empty() || demand.need.gpus <= *free) {
-                Some((_, demand)) => return Some((task, demand)),
+                Some((_, demand)) => {
+                    return self
+                        .capacity
+                        .total()
+                        .left_after(held.total)
+                        .checked_sub(demand.need)
+                        .map(|_| (task, demand));
+                }
                 None => held.add(&on(options[0])),
             }
         }

@@ -122,6 +122,13 @@ fn no_other_line_takes_the_quota_or_the_gpus_that_a_task_waits_for() {
         yard.queue_with(vc, need, |claim| claim.demand.gpu_type = gpu_type.into());
     }
     assert_eq!(yard.decide(), ["admit 0 a100", "admit 3 t4", "admit 4 t4"]);
+
+    let mut yard = Yard::new(&[("a100", 8)], &[]);
+    for need in [1, 8] {
+        yard.queue_with("default", need, |claim| claim.demand.gpu_type = "a100".into());
+    }
+    yard.queue("default", &[1]);
+    assert_eq!(yard.decide(), ["admit 0 a100"]);
 }
 
 #[test]
