@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures::{Stream, StreamExt, TryStreamExt, future::ready, stream};
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tonic::{Request, Status, Streaming};
 
 use super::{
@@ -122,7 +122,7 @@ async fn open<R: Opening, T: Send + 'static>(
     api.store.record(deed, None).await?;
 
     // The input is guarded by itself, since a caller who does not read would never meet the guard of the output.
-    // A refusal or a damaged message is not passed on as its end, or a program would take a part for the whole.
+    // A refusal or a damaged message ends the session, not only its input.
     let (may_stay, broken) = (move |caller: &Caller| caller.may_enter(&task).map(drop), CancellationToken::new());
     let requests = stream::once(ready(Ok(first))).chain(requests).map_err(Error::internal);
     let (inflows, breaks) = (guarded(api.access.follow(&caller), may_stay.clone(), requests), broken.clone());
@@ -133,9 +133,26 @@ async fn open<R: Opening, T: Send + 'static>(
             stream::pending().right_stream()
         }
     });
-    let outflows = api.gateway.open(door, target, inflows.boxed()).await?;
+    let mut lost = guarded(api.access.follow(&caller), may_stay.clone(), stream::pending::<Result<()>>()).boxed();
+    let outflows =
+        until_lost(api.gateway.open(door, target, inflows.boxed()).await?, async move { lost.next().await?.err() });
     let messages = with_heartbeats(outflows, Pulse::new(api.heartbeat), broken).map_ok(message);
     Ok(api.send(slot, &caller, may_stay, messages))
+}
+
+/// Drops `outflows`, and with that the session, when `lost` gives an error: also while the caller reads nothing.
+fn until_lost(
+    outflows: impl Stream<Item = Result<Outflow>> + Send + 'static,
+    lost: impl Future<Output = Option<Error>> + Send + 'static,
+) -> impl Stream<Item = Result<Outflow>> {
+    let (send, received) = futures::channel::mpsc::channel(0);
+    let session = AbortOnDropHandle::new(tokio::spawn(async move {
+        tokio::select! { _ = outflows.map(Ok).forward(send) => None, error = lost => error }
+    }));
+    received.chain(
+        stream::once(session)
+            .filter_map(|ended| ready(ended.unwrap_or_else(|error| Some(Error::internal(error))).map(Err))),
+    )
 }
 
 fn with_heartbeats(

@@ -116,6 +116,9 @@ impl Client {
             .connect_timeout(Duration::from_secs(10))
             .timeout(Duration::from_secs(60))
             .http2_keep_alive_interval(Duration::from_secs(20))
+            // So that a few forwarded connections that are not read leave room for the others.
+            .initial_stream_window_size(1 << 20)
+            .initial_connection_window_size(32 << 20)
             .connect_lazy();
         let header = token.as_ref().map(|token| format!("Bearer {token}").parse()).transpose();
         let header = header

@@ -146,7 +146,13 @@ impl Forward {
             port: port.into(),
             data: Vec::new(),
         };
-        let sockets = stream::poll_fn(|context| listener.poll_accept(context).map(io::Result::ok));
+        let sockets = stream::poll_fn(|context| listener.poll_accept(context).map(Some)).filter_map(async |accepted| {
+            if let Err(error) = &accepted {
+                print::note(format_args!("Cannot accept a connection: {error}"));
+                tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+            }
+            accepted.ok()
+        });
         let carry = async |(socket, _)| match carry(client, first.clone(), socket).await {
             // The program on this side has hung up.
             Ok(()) | Err(Failure::Output(_)) => {}

@@ -15,7 +15,7 @@ use jiff::Timestamp;
 
 use crate::{
     domain::{
-        amount::Capacity,
+        amount::{Amount, Capacity},
         directory::Directory,
         id::TaskId,
         lifecycle::Cause,
@@ -210,7 +210,12 @@ impl Scheduler {
                         .checked_sub(demand.need)
                         .map(|_| (task, demand));
                 }
-                None => held.add(&on(options[0])),
+                None => {
+                    // It can keep from others only those of its type that are free.
+                    let waiting = on(options[0]);
+                    let need = Amount { gpus: free(options[0]), ..waiting.need };
+                    held.add(&Demand { need, ..waiting });
+                }
             }
         }
         None

@@ -1,10 +1,7 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::domain::{
-    amount::Amount,
-    fixtures::{NOW, Teams, gpus, node},
-};
+use crate::domain::fixtures::{NOW, Teams, gpus, node};
 
 fn id(place: i64) -> TaskId {
     TaskId(uuid::Uuid::from_u128(place as u128))
@@ -118,7 +115,7 @@ fn no_other_line_takes_the_quota_or_the_gpus_that_a_task_waits_for() {
     }
     let both = json!({"a100": 8, "t4": 8});
     let mut yard = Yard::new(&[("a100", 8), ("t4", 8)], &[vc("a", both.clone()), vc("b", both)]);
-    for (vc, need, gpu_type) in [("b", 1, "a100"), ("a", 8, "a100"), ("b", 1, "a100"), ("b", 1, "t4"), ("a", 1, "t4")] {
+    for (vc, need, gpu_type) in [("b", 1, "a100"), ("a", 8, "a100"), ("b", 1, "a100"), ("b", 1, "t4"), ("a", 7, "t4")] {
         yard.queue_with(vc, need, |claim| claim.demand.gpu_type = gpu_type.into());
     }
     assert_eq!(yard.decide(), ["admit 0 a100", "admit 3 t4", "admit 4 t4"]);

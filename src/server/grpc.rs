@@ -69,6 +69,9 @@ pub async fn serve(api: Arc<Api>, settings: Grpc, incoming: TcpIncoming, shutdow
     };
     Server::builder()
         .http2_keepalive_interval(Some(settings.keepalive))
+        // By default one stream that is not read could take its connection's whole window.
+        .initial_stream_window_size(1 << 20)
+        .initial_connection_window_size(32 << 20)
         // The limit that counts is the one per user; a mesh carries many users' streams on one connection.
         .max_concurrent_streams(u32::try_from(api.limits.streams_per_user + 1000).ok())
         .add_routes(Routes::from(routes.into_axum_router().layer(layers)))

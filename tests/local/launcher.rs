@@ -11,6 +11,26 @@ use tonic::Code;
 use crate::{site::Site, support::*};
 
 #[tokio::test]
+async fn a_revocation_ends_a_command_whose_caller_reads_nothing() {
+    let (site, admin) = Site::started().await;
+    let id = admin.reaches(&admin.submit(script("sleep 300")).await, TaskState::Running).await.id;
+    let deaf = Client::new(&site.server.address, admin.add_member("ana", "ADMIN", "default").await.token());
+    let _unread = deaf.open("Exec", json!({"taskId": id, "command": ["sh", "-c", "echo $$ >pid; exec yes"]})).await;
+    let (file, mut written) = (site.server.data_dir().join("work").join(&id).join("pid"), None);
+    let progress = || {
+        let counts =
+            std::fs::read_to_string(format!("/proc/{}/io", std::fs::read_to_string(&file).ok()?.trim())).ok()?;
+        counts.lines().nth(1)?.strip_prefix("wchar: ")?.parse::<u64>().ok()
+    };
+    until("its output to back up", async || {
+        std::mem::replace(&mut written, progress()) == written && written > Some(2_000_000)
+    })
+    .await;
+    admin.revoke("ana", "default").await;
+    until("the command to go", async || progress().is_none()).await;
+}
+
+#[tokio::test]
 async fn what_a_command_leaves_running_ends_with_the_job_and_a_command_with_its_caller() {
     let (site, client) = Site::started().await;
     let id = client.reaches(&client.submit(script("sleep 300")).await, TaskState::Running).await.id;
