@@ -1,4 +1,4 @@
-//! Tasks, their attempts and events, the directory and the audit log. `store::entities` says what each column holds.
+//! Tasks with what belongs to them, the directory and the audit log. `store::entities` says what each column holds.
 
 use sea_orm_migration::{prelude::*, schema::*};
 
@@ -18,6 +18,7 @@ const SQLITE_STATISTICS: &str = "
         ('tasks', 'tasks_by_vc_state_seq', '10000000 300000 30000 1'),
         ('tasks', 'tasks_by_create_time_seq', '10000000 2 1'),
         ('tasks', 'tasks_by_vc_owner_charge', '10000 300 30 10'),
+        ('tasks', 'tasks_by_parent', '1000000 2'),
         ('events', 'events_by_task_id_seq', '100000000 10 1'),
         ('events', 'events_by_owner_seq', '100000000 1000000 1'),
         ('events', 'events_by_vc_seq', '100000000 3000000 1');
@@ -51,6 +52,7 @@ impl MigrationTrait for Migration {
             big_integer_null("charge"),
             big_integer_null("retry_time"),
             big_integer("size"),
+            uuid_null("parent"),
             blob("request_digest"),
             blob("status"),
             blob("spec"),
@@ -65,6 +67,7 @@ impl MigrationTrait for Migration {
                     big_integer("last_event"),
                     big_integer("last_record"),
                     big_integer("revision"),
+                    blob("secret_key"),
                 ],
             ),
             table(
@@ -90,6 +93,24 @@ impl MigrationTrait for Migration {
                 [big_integer("seq"), uuid("task_id"), big_integer("vc"), text("owner"), integer("kind"), blob("body")],
             ),
             table("deleted_tasks", &["id"], [uuid("id")]),
+            table(
+                "commands",
+                &["task_id", "number"],
+                [uuid("task_id"), integer("number"), integer("state"), text_null("request_id"), blob("body")],
+            ),
+            table(
+                "passes",
+                &["hash"],
+                [
+                    text("hash"),
+                    uuid("task_id"),
+                    text("endpoint"),
+                    text("user_name"),
+                    text("token_id"),
+                    boolean("is_link"),
+                    big_integer("expire_time"),
+                ],
+            ),
         ];
         let indexes = vec![
             index("tasks", &["id"]).unique().take(),
@@ -101,12 +122,16 @@ impl MigrationTrait for Migration {
             index("tasks", &["vc", "state", "seq"]),
             index("tasks", &["create_time", "seq"]),
             index("tasks", &["vc", "owner", "charge"]).and_where(Expr::col("charge").is_not_null()).take(),
+            index("tasks", &["parent"]).and_where(Expr::col("parent").is_not_null()).take(),
             index("labels", &["task_seq"]),
             index("labels", &["owner", "key", "value", "task_seq"]),
             index("labels", &["vc", "key", "value", "task_seq"]),
             index("events", &["task_id", "seq"]),
             index("events", &["owner", "seq"]),
             index("events", &["vc", "seq"]),
+            index("commands", &["state"]),
+            index("commands", &["task_id", "request_id"]).unique().take(),
+            index("passes", &["expire_time"]),
             index("directory", &["revision"]),
             index("audit", &["vc", "seq"]),
             index("audit", &["user_name", "seq"]),

@@ -10,6 +10,7 @@ pub mod domain;
 pub mod gateway;
 pub mod launcher;
 pub mod plan;
+pub mod private_file;
 pub mod proto;
 pub mod scheduler;
 pub mod server;

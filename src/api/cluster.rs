@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tonic::Request;
 
-use super::{Api, Reply, reply, split};
+use super::{Api, Reply, reply, split, submit::Launch};
 use crate::{
     domain::{access::Caller, amount::Capacity, audit::Deed, usage},
     proto::{cluster_service_server::ClusterService, *},
@@ -126,7 +126,9 @@ impl ClusterService for Cluster {
         let (caller, ProbeStorageRequest { name, virtual_cluster }) = split(request)?;
         let spec = caller.probe(&virtual_cluster, &name, &self.0.images);
         let spec = self.0.audited(on_storage(&caller, &virtual_cluster, &name), spec).await?;
-        reply(ProbeStorageResponse { task: Some(self.0.submit(&caller, TaskKind::Job, &spec, "").await?) })
+        reply(ProbeStorageResponse {
+            task: Some(self.0.launch(&caller, Launch::new(TaskKind::Job, Some(spec), String::new(), false)).await?),
+        })
     }
 
     async fn list_nodes(&self, request: Request<ListNodesRequest>) -> Reply<ListNodesResponse> {

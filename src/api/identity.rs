@@ -164,6 +164,25 @@ impl IdentityService for Identity {
         reply(ListSecretsResponse { secrets, next_page_token })
     }
 
+    async fn add_ssh_key(&self, request: Request<AddSshKeyRequest>) -> Reply<AddSshKeyResponse> {
+        let (caller, AddSshKeyRequest { public_key }) = split(request)?;
+        let key = self.0.edit(&caller, caller.deed("an SSH key".into()), move |editor| editor.add_ssh_key(&public_key));
+        reply(AddSshKeyResponse { ssh_key: Some(key.await?) })
+    }
+
+    async fn list_ssh_keys(&self, request: Request<ListSshKeysRequest>) -> Reply<ListSshKeysResponse> {
+        let ssh_keys = split(request)?.0.ssh_keys().cloned().collect();
+        reply(ListSshKeysResponse { ssh_keys, host_key: self.0.gateway.public_host_key() })
+    }
+
+    async fn delete_ssh_key(&self, request: Request<DeleteSshKeyRequest>) -> Reply<DeleteSshKeyResponse> {
+        let (caller, DeleteSshKeyRequest { fingerprint }) = split(request)?;
+        self.0
+            .edit(&caller, caller.deed("an SSH key".into()), move |editor| editor.delete_ssh_key(&fingerprint))
+            .await?;
+        reply(DeleteSshKeyResponse {})
+    }
+
     async fn delete_secret(&self, request: Request<DeleteSecretRequest>) -> Reply<DeleteSecretResponse> {
         let (caller, DeleteSecretRequest { name }) = split(request)?;
         self.change_secret(caller, name, None).await?;

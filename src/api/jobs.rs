@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tonic::Request;
 
-use super::{Api, Reply, reply, split};
+use super::{Api, Reply, reply, split, submit::Launch};
 use crate::{
     domain::{
         Result,
@@ -31,12 +31,7 @@ impl Jobs {
 impl JobService for Jobs {
     async fn submit_job(&self, request: Request<SubmitJobRequest>) -> Reply<SubmitJobResponse> {
         let (caller, SubmitJobRequest { spec, request_id, validate_only }) = split(request)?;
-        let spec = spec.unwrap_or_default();
-        let task = if validate_only {
-            self.0.validate(&caller, TaskKind::Job, &spec)?
-        } else {
-            self.0.submit(&caller, TaskKind::Job, &spec, &request_id).await?
-        };
+        let task = self.0.launch(&caller, Launch::new(TaskKind::Job, spec, request_id, validate_only)).await?;
         reply(SubmitJobResponse { job: Some(job(task)) })
     }
 
@@ -70,6 +65,28 @@ impl JobService for Jobs {
     async fn kill_job(&self, request: Request<KillJobRequest>) -> Reply<KillJobResponse> {
         let (caller, request) = split(request)?;
         reply(KillJobResponse { job: self.order(&caller, &request.id, Command::Kill).await? })
+    }
+
+    async fn add_command(&self, request: Request<AddCommandRequest>) -> Reply<AddCommandResponse> {
+        let (caller, request) = split(request)?;
+        reply(AddCommandResponse { command: Some(self.0.add_command(&caller, request).await?) })
+    }
+
+    async fn list_commands(&self, request: Request<ListCommandsRequest>) -> Reply<ListCommandsResponse> {
+        let (caller, request) = split(request)?;
+        reply(self.0.commands(&caller, request).await?)
+    }
+
+    async fn add_endpoint(&self, request: Request<AddEndpointRequest>) -> Reply<AddEndpointResponse> {
+        let (caller, AddEndpointRequest { id, port }) = split(request)?;
+        reply(AddEndpointResponse {
+            endpoint: Some(self.0.add_endpoint(&caller, &id, port.unwrap_or_default()).await?),
+        })
+    }
+
+    async fn list_endpoints(&self, request: Request<ListEndpointsRequest>) -> Reply<ListEndpointsResponse> {
+        let (caller, request) = split(request)?;
+        reply(ListEndpointsResponse { endpoints: self.0.endpoints(&caller, &request.id).await? })
     }
 
     async fn set_job_priorities(&self, request: Request<SetJobPrioritiesRequest>) -> Reply<SetJobPrioritiesResponse> {

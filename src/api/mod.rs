@@ -5,20 +5,24 @@ mod changes;
 mod cluster;
 mod events;
 mod identity;
+mod inside;
 mod jobs;
 mod logs;
+mod notebooks;
 mod readiness;
 mod reads;
 mod sessions;
+mod shells;
 mod status;
 mod streams;
 mod submit;
 mod tasks;
 mod templates;
+mod tensorboards;
 
 use std::{sync::Arc, time::Duration};
 
-pub use streams::Streams;
+use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status, service::Routes};
 
 use crate::{
@@ -29,7 +33,9 @@ use crate::{
     proto::{
         acl_service_server::AclServiceServer, cluster_service_server::ClusterServiceServer,
         identity_service_server::IdentityServiceServer, job_service_server::JobServiceServer,
+        notebook_service_server::NotebookServiceServer, shell_service_server::ShellServiceServer,
         task_service_server::TaskServiceServer, template_service_server::TemplateServiceServer,
+        tensorboard_service_server::TensorboardServiceServer,
     },
     store::Store,
 };
@@ -37,10 +43,10 @@ use crate::{
 /// What every service needs.
 pub struct Api {
     pub store: Store,
-    pub access: Access,
-    pub gateway: Gateway,
+    pub access: Arc<Access>,
+    pub gateway: Arc<Gateway>,
     pub limits: Limits,
-    pub streams: Streams,
+    pub shutdown: CancellationToken,
     /// The longest that a stream stays silent.
     pub heartbeat: Duration,
     /// It keeps secrets' values and knows the nodes. Only the control loops tell it to run anything.
@@ -60,6 +66,11 @@ pub fn routes(api: &Arc<Api>) -> Routes {
         .add_service(IdentityServiceServer::new(identity::Identity(api.clone())).max_decoding_message_size(limit))
         .add_service(ClusterServiceServer::new(cluster::Cluster(api.clone())).max_decoding_message_size(limit))
         .add_service(TemplateServiceServer::new(templates::Templates(api.clone())).max_decoding_message_size(limit))
+        .add_service(NotebookServiceServer::new(notebooks::Notebooks(api.clone())).max_decoding_message_size(limit))
+        .add_service(ShellServiceServer::new(shells::Shells(api.clone())).max_decoding_message_size(limit))
+        .add_service(
+            TensorboardServiceServer::new(tensorboards::Tensorboards(api.clone())).max_decoding_message_size(limit),
+        )
         .add_service(TaskServiceServer::new(tasks::Tasks(api.clone())).max_decoding_message_size(limit))
 }
 

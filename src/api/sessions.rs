@@ -2,39 +2,36 @@
 
 use std::sync::Arc;
 
-use futures::{Stream, StreamExt, TryStreamExt, future::ready, stream};
-use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use futures::{Stream, StreamExt, TryStreamExt, channel::mpsc, future::ready, stream};
+use tokio_util::task::AbortOnDropHandle;
 use tonic::{Request, Status, Streaming};
 
 use super::{
     Api, split,
-    streams::{Outgoing, Pulse, guarded},
+    streams::{Outgoing, Pulse},
 };
 use crate::{
     domain::{
         Error, Result,
         access::Caller,
-        error::{AtField, require},
+        error::AtField,
         excerpt,
-        spec::check_line,
+        spec::{check_command, check_line},
     },
-    launcher::session::{Inflow, Outflow, Size, Target},
+    launcher::session::{Inflow, Outflow, Outflows, Size, Target},
     proto::{ExecRequest, ExecResponse, TerminalSize, TunnelRequest, TunnelResponse},
 };
-
-/// Kubernetes takes a command in a URL.
-const MAX_COMMAND_BYTES: usize = 32 << 10;
 
 /// A request of either stream. Only the first says where it goes.
 trait Opening: prost::Name + Default + Send + 'static {
     fn place(&self) -> (&str, &str);
-    fn target(&self) -> Result<Target>;
+    /// `None` is the server's own SSH.
+    fn target(&self) -> Result<Option<Target>>;
     fn inflows(self) -> Vec<Inflow>;
 }
 
 fn size(&TerminalSize { columns, rows }: &TerminalSize) -> Size {
-    let fit = |count: i32, usual| u16::try_from(count).ok().filter(|count| *count > 0).unwrap_or(usual);
-    Size { columns: fit(columns, 80), rows: fit(rows, 24) }
+    Size::of(columns.into(), rows.into())
 }
 
 fn data(data: Vec<u8>) -> Option<Inflow> {
@@ -46,13 +43,9 @@ impl Opening for ExecRequest {
         (&self.task_id, &self.replica)
     }
 
-    fn target(&self) -> Result<Target> {
-        let (argv, bytes) = (self.command.clone(), self.command.iter().map(|word| word.len() + 1).sum::<usize>());
-        require(argv.first().is_some_and(|program| !program.is_empty()), || "names no program".into()).at("command")?;
-        require(bytes <= MAX_COMMAND_BYTES, || "is longer than the limit of 32Ki; send it as input".into())
-            .at("command")?;
-        require(!argv.iter().any(|word| word.contains('\0')), || "has a NUL character".into()).at("command")?;
-        Ok(Target::Command { argv, terminal: self.terminal.as_ref().map(size) })
+    fn target(&self) -> Result<Option<Target>> {
+        check_command(&self.command).at("command")?;
+        Ok(Some(Target::Command { argv: self.command.clone(), terminal: self.terminal.as_ref().map(size) }))
     }
 
     fn inflows(self) -> Vec<Inflow> {
@@ -65,9 +58,13 @@ impl Opening for TunnelRequest {
         (&self.task_id, &self.replica)
     }
 
-    fn target(&self) -> Result<Target> {
-        let port = u16::try_from(self.port).ok().filter(|port| *port > 0);
-        port.map(Target::Port).ok_or_else(|| Error::invalid("port", "must be from 1 to 65535"))
+    fn target(&self) -> Result<Option<Target>> {
+        match (self.ssh, u16::try_from(self.port)) {
+            (true, Ok(0)) => Ok(None),
+            (true, _) => Err(Error::invalid("port", "goes without `ssh`")),
+            (false, Ok(port @ 1..)) => Ok(Some(Target::Port(port))),
+            (false, _) => Err(Error::invalid("port", "must be from 1 to 65535")),
+        }
     }
 
     fn inflows(self) -> Vec<Inflow> {
@@ -80,7 +77,7 @@ pub async fn exec(api: &Arc<Api>, request: Request<Streaming<ExecRequest>>) -> R
         Some(Outflow::Data(data)) => ExecResponse { stdout: data.into(), ..ExecResponse::default() },
         Some(Outflow::Stderr(data)) => ExecResponse { stderr: data.into(), ..ExecResponse::default() },
         Some(Outflow::Exit(code)) => ExecResponse { exit_code: Some(code), ..ExecResponse::default() },
-        None => ExecResponse::default(),
+        Some(Outflow::Finished) | None => ExecResponse::default(),
     })
     .await
 }
@@ -90,8 +87,8 @@ pub async fn tunnel(
     request: Request<Streaming<TunnelRequest>>,
 ) -> Result<Outgoing<TunnelResponse>, Status> {
     open(api, request, |outflow| match outflow {
-        Some(Outflow::Data(data)) => TunnelResponse { data: data.into() },
-        _ => TunnelResponse::default(),
+        Some(Outflow::Data(data)) => TunnelResponse { data: data.into(), finished: false },
+        other => TunnelResponse { data: Vec::new(), finished: other == Some(Outflow::Finished) },
     })
     .await
 }
@@ -106,48 +103,55 @@ async fn open<R: Opening, T: Send + 'static>(
     let first = requests.message().await?.unwrap_or_default();
     let (caller, first) = split(Request::from_parts(metadata, extensions, first))?;
     let ((id, replica), target) = (first.place(), first.target());
-    // Arguments may hold passwords.
     let what = match &target {
-        Ok(Target::Command { argv, .. }) => format!(", to run {}", excerpt(&argv[0], 100)),
-        Ok(Target::Port(port)) => format!(", port {port}"),
+        Ok(Some(Target::Command { argv, .. })) => to_run(argv),
+        Ok(Some(Target::Port(port))) => format!(", port {port}"),
+        Ok(None) => ", by SSH".into(),
         Err(_) => String::new(),
     };
     let (task, deed) = api.aim(&caller, None, ("task_id", id), |id| format!("task {id}{what}")).await?;
     let entry = async {
         check_line(replica, 63).at("replica")?;
         let (permit, target) = (caller.may_enter(&task)?, target?);
-        Ok((api.streams.slot(caller.user())?, api.gateway.door(permit, replica).await?, target))
+        Ok((api.access.slot(caller.user())?, api.gateway.door(permit, replica).await?, target))
     };
     let (slot, door, target) = api.audited(deed.clone(), entry.await).await?;
     api.store.record(deed, None).await?;
 
-    // The input is guarded by itself, since a caller who does not read would never meet the guard of the output.
-    // A refusal or a damaged message ends the session, not only its input.
-    let (may_stay, broken) = (move |caller: &Caller| caller.may_enter(&task).map(drop), CancellationToken::new());
-    let requests = stream::once(ready(Ok(first))).chain(requests).map_err(Error::internal);
-    let (inflows, breaks) = (guarded(api.access.follow(&caller), may_stay.clone(), requests), broken.clone());
-    let inflows = inflows.flat_map(move |request| match request {
+    // Each message is checked as it passes. A refusal or a damaged message ends the session, not only its input.
+    let (may_stay, (report, mut broken)) =
+        (move |caller: &Caller| caller.may_enter(&task).map(drop), mpsc::unbounded());
+    let unreadable = |_| Error::invalid("request", "a later message could not be read; is it within the size limit?");
+    let requests = stream::once(ready(Ok(first))).chain(requests).map_err(unreadable);
+    let inflows = api.access.follow(&caller).guard(may_stay.clone(), requests).flat_map(move |request| match request {
         Ok(request) => stream::iter(request.inflows()).left_stream(),
-        Err(_) => {
-            breaks.cancel();
+        Err(error) => {
+            let _ = report.unbounded_send(error);
             stream::pending().right_stream()
         }
     });
-    let mut lost = guarded(api.access.follow(&caller), may_stay.clone(), stream::pending::<Result<()>>()).boxed();
-    let outflows =
-        until_lost(api.gateway.open(door, target, inflows.boxed()).await?, async move { lost.next().await?.err() });
-    let messages = with_heartbeats(outflows, Pulse::new(api.heartbeat), broken).map_ok(message);
+    let (lost, closed) = (api.access.follow(&caller).lost(may_stay.clone()), api.gateway.closed(&door));
+    let end = async move {
+        tokio::select! { end = lost => end, end = closed => end, Some(end) = broken.next() => end }
+    };
+    let outflows = match target {
+        Some(target) => api.gateway.open(&door, target, inflows.boxed()).await?,
+        None => api.gateway.ssh(door, caller.clone(), inflows.boxed()),
+    };
+    let messages = with_heartbeats(until(end, outflows), Pulse::new(api.heartbeat)).map_ok(message);
     Ok(api.send(slot, &caller, may_stay, messages))
 }
 
-/// Drops `outflows`, and with that the session, when `lost` gives an error: also while the caller reads nothing.
-fn until_lost(
-    outflows: impl Stream<Item = Result<Outflow>> + Send + 'static,
-    lost: impl Future<Output = Option<Error>> + Send + 'static,
-) -> impl Stream<Item = Result<Outflow>> {
-    let (send, received) = futures::channel::mpsc::channel(0);
+/// What the audit log says of a command. Its arguments may hold passwords.
+pub fn to_run(argv: &[String]) -> String {
+    argv.first().map(|program| format!(", to run {}", excerpt(program, 100))).unwrap_or_default()
+}
+
+/// Drops `outflows`, and with that the session, at its `end`: also while the caller reads nothing.
+fn until(end: impl Future<Output = Error> + Send + 'static, outflows: Outflows) -> impl Stream<Item = Result<Outflow>> {
+    let (send, received) = mpsc::channel(0);
     let session = AbortOnDropHandle::new(tokio::spawn(async move {
-        tokio::select! { _ = outflows.map(Ok).forward(send) => None, error = lost => error }
+        tokio::select! { _ = outflows.err_into().map(Ok).forward(send) => None, error = end => Some(error) }
     }));
     received.chain(
         stream::once(session)
@@ -158,21 +162,19 @@ fn until_lost(
 fn with_heartbeats(
     outflows: impl Stream<Item = Result<Outflow>> + Send + 'static,
     mut pulse: Pulse,
-    broken: CancellationToken,
 ) -> impl Stream<Item = Result<Option<Outflow>>> {
     let mut outflows = outflows.boxed();
     async_stream::try_stream! {
         yield None;
         loop {
             let mut next = None;
-            pulse.wait(async { next = Some(broken.run_until_cancelled(outflows.next()).await) }).await;
+            pulse.wait(async { next = Some(outflows.next().await) }).await;
             match next {
-                Some(Some(Some(outflow))) => {
+                Some(Some(outflow)) => {
                     yield Some(outflow?);
                     pulse.sent();
                 }
-                Some(Some(None)) => break,
-                Some(None) => Err(Error::invalid("request", "a later message could not be read; is it within the size limit?"))?,
+                Some(None) => break,
                 None => yield None,
             }
         }

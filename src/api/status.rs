@@ -12,7 +12,7 @@ const MAX_MESSAGE_CHARS: usize = 500;
 
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
-        let message = excerpt(&error.to_string(), MAX_MESSAGE_CHARS);
+        let message = excerpt(&error.for_clients(), MAX_MESSAGE_CHARS);
         let call_again = || ErrorDetails::with_retry_info(Some(Duration::from_secs(1)));
         match error {
             Error::Invalid { field, problem } => {
@@ -32,17 +32,11 @@ impl From<Error> for Status {
             Error::ShuttingDown => Self::with_error_details(Code::Unavailable, message, call_again()),
             Error::Unavailable(_) | Error::Launcher(_) => {
                 tracing::warn!(%error, "a call failed");
-                let message = match error {
-                    Error::Launcher(_) => {
-                        "the launcher is unavailable, or was refused; the server's log has the details"
-                    }
-                    _ => "the database is unavailable; call again",
-                };
                 Self::with_error_details(Code::Unavailable, message, call_again())
             }
             Error::Internal(_) => {
                 tracing::error!(%error, "a call failed");
-                Self::internal("the server failed; its log has the details")
+                Self::internal(message)
             }
         }
     }

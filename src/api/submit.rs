@@ -1,5 +1,7 @@
 //! Submitting a task of any kind.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use prost::Message;
 
@@ -8,34 +10,51 @@ use crate::{
     domain::{
         Error, Result,
         access::{Caller, Permit},
+        audit::Deed,
         error::{AtField, require},
         id::TaskId,
         lifecycle,
+        log_folders::check_sources,
         quantity::format_bytes,
         spec::check_line,
-        submit::{NewTask, Proposal},
+        submit::{Named, NewTask, Proposal},
         time::format_duration,
     },
     proto::{Reason, Task, TaskKind, TaskSpec},
     store::Submission,
 };
 
-impl Api {
-    /// The task that `submit` would make, without an id or a state.
-    pub(super) fn validate(&self, caller: &Caller, kind: TaskKind, sent: &TaskSpec) -> Result<Task> {
-        Ok(lifecycle::outline(kind, caller.user(), &self.resolve(caller, None, kind, sent)?.subject().spec))
+/// A request to submit or launch.
+pub struct Launch {
+    pub kind: TaskKind,
+    pub sent: TaskSpec,
+    pub request_id: String,
+    pub validate_only: bool,
+    pub ssh_public_key: String,
+}
+
+impl Launch {
+    pub fn new(kind: TaskKind, spec: Option<TaskSpec>, request_id: String, validate_only: bool) -> Self {
+        Self { kind, sent: spec.unwrap_or_default(), request_id, validate_only, ssh_public_key: String::new() }
     }
 
-    pub(super) async fn submit(
-        &self,
-        caller: &Caller,
-        kind: TaskKind,
-        sent: &TaskSpec,
-        request_id: &str,
-    ) -> Result<Task> {
+    /// For one that is refused.
+    pub fn deed(&self, caller: &Caller) -> Deed {
+        caller.deed_in(caller.vc_named_by(&self.sent), "a new task".into())
+    }
+}
+
+impl Api {
+    /// With `validate_only`, the task has no id and no state.
+    pub(super) async fn launch(&self, caller: &Caller, launch: Launch) -> Result<Task> {
+        let Launch { kind, sent, request_id, .. } = &launch;
+        if launch.validate_only {
+            let task = lifecycle::outline(caller.user(), self.resolve(caller, None, &launch).await?.subject());
+            return Ok(Task { id: String::new(), tensorboard_id: String::new(), ..task });
+        }
         let submitted = async {
             check_line(request_id, 128).at("request_id")?;
-            let permit = self.resolve(caller, Some(TaskId(uuid::Uuid::new_v4())), kind, sent)?;
+            let permit = self.resolve(caller, Some(TaskId(uuid::Uuid::new_v4())), &launch).await?;
             self.store.submit(Submission::new(permit, request_id, sent)).await
         };
         let refusal = match submitted.await {
@@ -45,24 +64,35 @@ impl Api {
         // A repeat gets its task even if the rules have changed since, as long as its owner may see that.
         if !request_id.is_empty()
             && check_line(request_id, 128).is_ok()
-            && let Some(earlier) = self.store.repeated(caller, request_id, kind, sent).await?
+            && let Some(earlier) = self.store.repeated(caller, request_id, *kind, sent).await?
             && let Ok(permit) = caller.may_read(&earlier)
         {
             return self.store.task(&permit).await;
         }
-        self.audited(caller.deed_in(caller.vc_named_by(sent), "a new task".into()), Err(refusal)).await
+        self.audited(launch.deed(caller), Err(refusal)).await
     }
 
-    fn resolve(&self, caller: &Caller, id: Option<TaskId>, kind: TaskKind, sent: &TaskSpec) -> Result<Permit<NewTask>> {
+    async fn named_by(&self, caller: &Caller, sent: &TaskSpec) -> Result<BTreeMap<String, Named>> {
+        sent.tensorboard.iter().try_for_each(|board| check_sources(&board.sources))?;
+        let mut named = BTreeMap::new();
+        for (field, id) in Vec::from_iter(sent.named_tasks()) {
+            let head = self.access.task(caller, None, &field, id).await?;
+            named.insert(id.to_owned(), Named { task: self.store.task(&caller.may_read(&head)?).await?, head });
+        }
+        Ok(named)
+    }
+
+    async fn resolve(&self, caller: &Caller, id: Option<TaskId>, launch: &Launch) -> Result<Permit<NewTask>> {
+        let Launch { kind, sent, ssh_public_key, .. } = launch;
         self.check_size(sent).at("spec")?;
-        let permit = caller.may_submit(&Proposal {
-            id,
-            kind,
-            sent,
-            image: self.images.helper.as_deref(),
-            now: Timestamp::now(),
-        })?;
-        let NewTask { spec, supplies, .. } = permit.subject();
+        let named = &self.named_by(caller, sent).await.map_err(|error| error.within("spec"))?;
+        let (images, now) = (&self.images, Timestamp::now());
+        let permit = caller.may_submit(&Proposal { id, kind: *kind, sent, named, images, ssh_public_key, now })?;
+        permit.subject().all().try_for_each(|task| self.check_launchable(task))?;
+        Ok(permit)
+    }
+
+    fn check_launchable(&self, NewTask { spec, supplies, .. }: &NewTask) -> Result<()> {
         self.check_size(spec.message()).at("spec")?;
         let longest = self.limits.grace_period;
         require(spec.grace_period() <= longest, || format!("is more than the limit of {}", format_duration(longest)))
@@ -75,7 +105,7 @@ impl Api {
                     "this task could never start: {excess}. Ask for fewer, or start the server with --local-gpus"
                 ),
             }),
-            None => Ok(permit),
+            None => Ok(()),
         }
     }
 

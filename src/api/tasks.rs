@@ -50,6 +50,11 @@ impl TaskService for Tasks {
         reply(DeleteTaskResponse { id: self.0.order(&caller, None, &request.id, Command::Delete).await?.id })
     }
 
+    async fn create_open_link(&self, request: Request<CreateOpenLinkRequest>) -> Reply<CreateOpenLinkResponse> {
+        let (caller, request) = split(request)?;
+        reply(self.0.link(&caller, request).await?)
+    }
+
     async fn watch_events(&self, request: Request<WatchEventsRequest>) -> Reply<Self::WatchEventsStream> {
         let (caller, request) = split(request)?;
         let task = match request.task_id.as_str() {

@@ -1,13 +1,18 @@
 //! Who is calling, and which task they mean.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
+use futures::{Stream, StreamExt};
 use jiff::Timestamp;
-
-use tokio::sync::watch;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 pub use crate::domain::token::token_id;
 use crate::{
+    bell::lock,
     domain::{
         Error, Result,
         access::{Caller, Permit, TaskHead},
@@ -22,15 +27,21 @@ use crate::{
 };
 
 pub fn new_token() -> Result<String> {
+    Ok(format!("{TOKEN_PREFIX}{}", new_secret()?))
+}
+
+pub fn new_secret() -> Result<String> {
     let mut secret = [0; 32];
     getrandom::fill(&mut secret).map_err(Error::internal)?;
-    Ok(format!("{TOKEN_PREFIX}{}", hex::encode(secret)))
+    Ok(hex::encode(secret))
 }
 
 pub struct Access {
     store: Store,
     /// Has a receiver for each open call.
     calls: watch::Sender<()>,
+    streams_per_user: u64,
+    slots: Mutex<HashMap<String, Arc<Semaphore>>>,
 }
 
 /// The tasks that an id in a request could mean, whoever may see them.
@@ -58,8 +69,17 @@ impl Candidates {
 }
 
 impl Access {
-    pub fn new(store: Store) -> Self {
-        Self { store, calls: watch::Sender::default() }
+    pub fn new(store: Store, streams_per_user: u64) -> Self {
+        Self { store, calls: watch::Sender::default(), streams_per_user, slots: Mutex::default() }
+    }
+
+    /// Room for one more stream of the user's, or one more request to an endpoint.
+    pub fn slot(&self, user: &str) -> Result<OwnedSemaphorePermit> {
+        let limit = self.streams_per_user;
+        let slots =
+            lock(&self.slots).entry(user.to_owned()).or_insert_with(|| Semaphore::new(limit as usize).into()).clone();
+        let full = |_| Error::Exhausted(format!("you have {limit} open streams, which is the limit; close some"));
+        slots.try_acquire_owned().map_err(full)
     }
 
     /// `authorization` is the value of that header.
@@ -140,6 +160,36 @@ impl Following {
     pub fn news(&mut self) -> Result<Option<&Caller>> {
         let before = self.caller.directory().revision();
         Ok(Some(self.caller()?).filter(|caller| caller.directory().revision() != before))
+    }
+
+    /// Passes `messages` on for as long as the caller's credentials last, and `may_stay` holds.
+    pub fn guard<T: Send + 'static>(
+        mut self,
+        may_stay: impl Fn(&Caller) -> Result<()> + Send + 'static,
+        messages: impl Stream<Item = Result<T>> + Send + 'static,
+    ) -> impl Stream<Item = Result<T>> + Send {
+        let mut messages = messages.boxed();
+        async_stream::try_stream! {
+            loop {
+                let next = tokio::select! { next = messages.next() => Some(next), () = self.changed() => None };
+                self.news()?.map_or(Ok(()), &may_stay)?;
+                match next {
+                    Some(Some(message)) => yield message?,
+                    Some(None) => break,
+                    None => {}
+                }
+            }
+        }
+    }
+
+    /// Returns once their credentials have stopped working, or `may_stay` fails.
+    pub async fn lost(mut self, may_stay: impl Fn(&Caller) -> Result<()>) -> Error {
+        loop {
+            if let Err(error) = self.news().and_then(|caller| caller.map_or(Ok(()), &may_stay)) {
+                return error;
+            }
+            self.changed().await;
+        }
     }
 
     /// Returns once `caller` may give another answer. Safe to cancel.

@@ -29,10 +29,13 @@ pub fn given(text: Option<String>) -> Option<String> {
     text.map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
 }
 
+/// One spelling for the ways to write an address.
+pub fn canonical(address: &str) -> String {
+    address.trim_start_matches("http://").trim_end_matches('/').replace("localhost", "127.0.0.1")
+}
+
 pub fn same_server(a: &str, b: &str) -> bool {
-    let [a, b] = [a, b]
-        .map(|address| address.trim_start_matches("http://").trim_end_matches('/').replace("localhost", "127.0.0.1"));
-    a == b
+    canonical(a) == canonical(b)
 }
 
 impl Common {
@@ -129,6 +132,9 @@ impl Client {
     services! {
         jobs: job_service_client::JobServiceClient,
         tasks: task_service_client::TaskServiceClient,
+        notebooks: notebook_service_client::NotebookServiceClient,
+        shells: shell_service_client::ShellServiceClient,
+        tensorboards: tensorboard_service_client::TensorboardServiceClient,
         acl: acl_service_client::AclServiceClient,
         identity: identity_service_client::IdentityServiceClient,
         cluster: cluster_service_client::ClusterServiceClient,

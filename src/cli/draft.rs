@@ -17,12 +17,8 @@ use super::{
     spec_file::{OrNothing, Reader, Trail, find_field, scalar, value_kind},
 };
 use crate::{
-    domain::{
-        Error, quoted,
-        spec::{Spec, check_part},
-        yaml,
-    },
-    proto::{TaskSpec, descriptor},
+    domain::{Error, quoted, spec::Spec, yaml},
+    proto::{TaskKind, TaskSpec, descriptor},
 };
 
 #[derive(Default)]
@@ -141,9 +137,10 @@ impl<M: prost::Name + Default + PartialEq> Draft<M> {
 
 impl Draft {
     /// Finds much of what the server would refuse, without needing one.
-    pub fn check(&self) -> Result<()> {
-        let check = if self.message.template.is_some() { check_part } else { Spec::parse };
-        match check(self.message.clone()) {
+    pub fn check(&self, kind: TaskKind) -> Result<()> {
+        let is_whole = kind == TaskKind::Job && self.message.template.is_none();
+        let parse = if is_whole { Spec::parse } else { Spec::parse_part };
+        match kind.check_fields(&self.message).and_then(|()| parse(self.message.clone())) {
             Ok(_) => Ok(()),
             Err(Error::Invalid { field, problem }) => Err(self.blame(&field, &problem)),
             Err(other) => Err(Failure::Input(other.to_string())),

@@ -6,31 +6,32 @@ use std::{
     process::ExitCode,
 };
 
-use futures::{Stream, StreamExt, future::ready, stream};
+use futures::{Stream, StreamExt, channel::mpsc, future::ready, stream};
 use nix::sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
 use tokio::{
-    io::{AsyncRead, AsyncWriteExt},
+    io::{AsyncRead, AsyncWrite, AsyncWriteExt},
     net::{TcpListener, TcpStream},
     signal::unix::{SignalKind, signal},
 };
 use tokio_util::io::ReaderStream;
+use tonic::Streaming;
 
 use super::{
-    Client, Common, Failure, Result,
+    Client, Common, Failure, Result, commands,
     print::{self, short},
     report,
 };
-use crate::proto::{ExecRequest, TerminalSize, TunnelRequest};
+use crate::proto::{ExecRequest, ExecResponse, Task, TaskKind, TerminalSize, TunnelRequest};
 
 const CHUNK_BYTES: usize = 64 << 10;
 
 #[derive(clap::Args)]
 pub struct Which {
     /// The task's id, or its first four or more characters
-    id: String,
+    pub id: String,
     /// The replica, such as main-0 [default: the first]
     #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
-    replica: String,
+    pub replica: String,
     #[command(flatten)]
     pub common: Common,
 }
@@ -45,14 +46,30 @@ pub struct Exec {
     /// Give it no terminal
     #[arg(short = 'T', long)]
     no_tty: bool,
+    /// In a job: store it, print its number, and return; `yard commands` shows what became of it
+    #[arg(short, long, conflicts_with = "tty")]
+    detach: bool,
+    /// With --detach: running again with the same ID adds no second command
+    #[arg(long, value_name = "ID", requires = "detach")]
+    request_id: Option<String>,
     /// The program and its arguments
+
     #[arg(trailing_var_arg = true, value_name = "ARGV", default_value = "sh")]
     argv: Vec<String>,
 }
 
-/// A read that fails ends it, as the end of the input does.
-fn chunks(from: impl AsyncRead) -> impl Stream<Item = Vec<u8>> {
-    ReaderStream::with_capacity(from, CHUNK_BYTES).filter_map(|chunk| ready(chunk.ok().map(Vec::from)))
+/// What `from` reads, and a future that ends if that fails. The chunks then stall, since their end would say that all
+/// was read.
+fn chunks(from: impl AsyncRead) -> (impl Stream<Item = Vec<u8>>, impl Future<Output = io::Error>) {
+    let (report, failures) = mpsc::unbounded();
+    let chunks = ReaderStream::with_capacity(from, CHUNK_BYTES).flat_map(move |chunk| match chunk {
+        Ok(chunk) => stream::iter([chunk.into()]).left_stream(),
+        Err(error) => {
+            let _ = report.unbounded_send(error);
+            stream::pending().right_stream()
+        }
+    });
+    (chunks, async { failures.chain(stream::pending()).fuse().select_next_some().await })
 }
 
 /// While it lasts, every key goes to the other end, Ctrl-C too.
@@ -80,6 +97,9 @@ fn terminal_size() -> Option<TerminalSize> {
 
 impl Exec {
     pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
+        if self.detach {
+            return commands::add(client, &self.which, self.argv.clone(), self.request_id.clone()).await;
+        }
         let has_terminal = self.tty || (!self.no_tty && io::stdin().is_terminal() && io::stdout().is_terminal());
         let (Which { id, replica, .. }, terminal) = (&self.which, terminal_size().filter(|_| has_terminal));
         let first = ExecRequest {
@@ -92,11 +112,19 @@ impl Exec {
         let mut resizes = signal(SignalKind::window_change())?;
         let resizes = stream::poll_fn(move |context| resizes.poll_recv(context));
         let resizes = resizes.map(|()| ExecRequest { terminal: terminal_size(), ..ExecRequest::default() });
-        let input = chunks(tokio::io::stdin()).map(|stdin| ExecRequest { stdin, ..ExecRequest::default() });
+        let (input, broken) = chunks(tokio::io::stdin());
+        let input = input.map(|stdin| ExecRequest { stdin, ..ExecRequest::default() });
         let rest = if has_terminal { stream::select(input, resizes).boxed() } else { input.boxed() };
 
-        let mut replies = client.reply(client.tasks().exec(stream::once(ready(first)).chain(rest)).await)?;
+        let replies = client.reply(client.tasks().exec(stream::once(ready(first)).chain(rest)).await)?;
         let _raw = has_terminal.then(RawMode::enter);
+        tokio::select! {
+            code = Self::show(client, replies) => code,
+            error = broken => Err(Failure::Input(format!("cannot read standard input: {error}"))),
+        }
+    }
+
+    async fn show(client: &Client, mut replies: Streaming<ExecResponse>) -> Result<ExitCode> {
         let (mut stdout, mut stderr) = (tokio::io::stdout(), tokio::io::stderr());
         while let Some(reply) = replies.message().await.map_err(|status| client.failure(status))? {
             stdout.write_all(&reply.stdout).await?;
@@ -114,9 +142,11 @@ impl Exec {
 pub struct Forward {
     #[command(flatten)]
     pub which: Which,
-    /// The task's port, after the one to listen on here if that differs; 0 takes any that is free
+    /// The task's port, after the one to listen on here if that differs; 0 takes any that is free [default: that of
+    /// Jupyter, of TensorBoard, or of its only endpoint]
+
     #[arg(value_name = "[LOCAL:]PORT", value_parser = ports)]
-    ports: (u16, u16),
+    ports: Option<(u16, u16)>,
 }
 
 fn ports(text: &str) -> std::result::Result<(u16, u16), &'static str> {
@@ -128,10 +158,12 @@ fn ports(text: &str) -> std::result::Result<(u16, u16), &'static str> {
 impl Forward {
     /// Runs until it is interrupted. Each connection finds the attempt that runs at that moment.
     pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
-        let (task, (local, port)) = (client.task(&self.which.id).await?, self.ports);
+        let task = client.task(&self.which.id).await?;
         if task.state().has_ended() {
             return Err(Failure::Input(format!("task {} is {}, so it has no ports", task.id, task.state().word())));
         }
+        let usual = || task.port("").map(|port| (0, port.number())).map_err(|_| Failure::Input("name the port".into()));
+        let (local, port) = self.ports.map_or_else(usual, Ok)?;
         let taken =
             |error| Failure::Input(format!("cannot listen on port {local}: {error}; choose another, as in 0:{port}"));
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local)).await.map_err(taken)?;
@@ -140,12 +172,12 @@ impl Forward {
             "That leads to port {port} of {}, for anyone on this machine. Ctrl-C ends it.",
             short(&task.id)
         ));
-        let first = TunnelRequest {
-            task_id: task.id,
-            replica: self.which.replica.clone(),
-            port: port.into(),
-            data: Vec::new(),
-        };
+        if task.kind() == TaskKind::Notebook && task.own_port().is_some_and(|own| own.number() == port) {
+            let token = jupyter_token(client, &task).await?;
+            print::note(format_args!("Open http://{}/?token={}", listener.local_addr()?, print::plain(&token)));
+        }
+        let (task_id, replica) = (task.id, self.which.replica.clone());
+        let first = TunnelRequest { task_id, replica, port: port.into(), ..TunnelRequest::default() };
         let sockets = stream::poll_fn(|context| listener.poll_accept(context).map(Some)).filter_map(async |accepted| {
             if let Err(error) = &accepted {
                 print::note(format_args!("Cannot accept a connection: {error}"));
@@ -153,7 +185,7 @@ impl Forward {
             }
             accepted.ok()
         });
-        let carry = async |(socket, _)| match carry(client, first.clone(), socket).await {
+        let carry = async |(socket, _)| match carry_socket(client, first.clone(), socket).await {
             // The program on this side has hung up.
             Ok(()) | Err(Failure::Output(_)) => {}
             Err(failure) => drop(report(&failure)),
@@ -163,19 +195,42 @@ impl Forward {
     }
 }
 
-async fn carry(client: &Client, first: TunnelRequest, socket: TcpStream) -> Result<()> {
+/// Past the gateway nothing adds it.
+async fn jupyter_token(client: &Client, notebook: &Task) -> Result<String> {
+    let command = ["/bin/sh", "-c", r#"printf %s "$JUPYTER_TOKEN""#].map(str::to_owned).into();
+    let request = ExecRequest { task_id: notebook.id.clone(), command, ..ExecRequest::default() };
+    let (mut replies, mut token) = (client.reply(client.tasks().exec(stream::iter([request])).await)?, Vec::new());
+    while let Some(reply) = replies.message().await.map_err(|status| client.failure(status))? {
+        token.extend(reply.stdout);
+    }
+    Ok(String::from_utf8_lossy(&token).into_owned())
+}
+
+async fn carry_socket(client: &Client, first: TunnelRequest, socket: TcpStream) -> Result<()> {
     socket.set_nodelay(true)?;
-    let (from, mut to) = socket.into_split();
+    let (from, to) = socket.into_split();
+    carry(client, first, from, to).await
+}
+
+/// One tunnel, to its end.
+pub async fn carry(
+    client: &Client,
+    first: TunnelRequest,
+    from: impl AsyncRead + Send + 'static,
+    mut to: impl AsyncWrite + Unpin,
+) -> Result<()> {
+    let (input, broken) = chunks(from);
     // Ends the input with the output, or the socket would stay open for a peer that says no more.
-    let (input, stop) = stream::abortable(chunks(from).map(|data| TunnelRequest { data, ..TunnelRequest::default() }));
+    let (input, stop) = stream::abortable(input.map(|data| TunnelRequest { data, ..TunnelRequest::default() }));
     let copy = async {
         let mut replies = client.reply(client.tasks().tunnel(stream::once(ready(first)).chain(input)).await)?;
         while let Some(reply) = replies.message().await.map_err(|status| client.failure(status))? {
             to.write_all(&reply.data).await?;
+            if reply.finished { to.shutdown().await } else { to.flush().await }?;
         }
         Ok(())
     };
-    let outcome = copy.await;
+    let outcome = tokio::select! { outcome = copy => outcome, error = broken => Err(error.into()) };
     stop.abort();
     outcome
 }

@@ -40,12 +40,22 @@ pub fn logs(client: &Client, request: StreamLogsRequest) -> impl Stream<Item = R
 }
 
 /// Passes each of a task's events but the last to `each`, and returns the last.
-pub async fn to_end(client: &Client, id: &str, mut each: impl FnMut(&Event)) -> Result<Event> {
+pub async fn to_end(client: &Client, id: &str, each: impl FnMut(&Event)) -> Result<Event> {
+    until(client, id, |_| false, each).await
+}
+
+/// As `to_end`, but it stops sooner at an event that `is_awaited`.
+pub async fn until(
+    client: &Client,
+    id: &str,
+    is_awaited: impl Fn(&Event) -> bool,
+    mut each: impl FnMut(&Event),
+) -> Result<Event> {
     let request = WatchEventsRequest { task_id: id.to_owned(), ..WatchEventsRequest::default() };
     let mut messages = std::pin::pin!(events(client, request, Contact::Made));
     while let Some(message) = futures::TryStreamExt::try_next(&mut messages).await? {
         match message.event {
-            Some(event) if event.state().has_ended() => return Ok(event),
+            Some(event) if event.state().has_ended() || is_awaited(&event) => return Ok(event),
             event => event.iter().for_each(&mut each),
         }
     }

@@ -81,7 +81,7 @@ impl List {
         };
         let mut tasks = client.tasks();
         let all = all_pages!(client, tasks.list_tasks(ListTasksRequest { filter: Some(filter) }), tasks, self.limit);
-        let header = ["ID", "NAME", "OWNER", "VC", "STATE", "GPUS", "PRIORITY", "AGE", "MESSAGE"];
+        let header = ["ID", "NAME", "KIND", "OWNER", "VC", "STATE", "GPUS", "PRIORITY", "AGE", "MESSAGE"];
         let shown = self.common.show(&all, |all| table(header, all.tasks.iter().map(row)));
         if !all.next_page_token.is_empty() && !self.common.is_json() {
             print::note("There are more; raise --limit, or filter by --state or --label.");
@@ -90,7 +90,7 @@ impl List {
     }
 }
 
-fn row(task: &Task) -> [String; 9] {
+fn row(task: &Task) -> [String; 10] {
     let gpus = task.spec.as_ref().and_then(|spec| spec.resources.as_ref()?.gpus).unwrap_or(0);
     let age =
         time::from_proto(task.create_time).map(|created| match time::until(Timestamp::now(), created).as_secs() {
@@ -102,7 +102,18 @@ fn row(task: &Task) -> [String; 9] {
     let (name, message) = (excerpt(&task.name, 40), excerpt(&task.message, 70));
     let (id, owner, vc, state) =
         (short(&task.id).into(), task.owner.clone(), task.virtual_cluster.clone(), task.state().word().into());
-    [id, name, owner, vc, state, gpus.to_string(), task.priority.to_string(), age.unwrap_or_default(), message]
+    [
+        id,
+        name,
+        task.kind().word().into(),
+        owner,
+        vc,
+        state,
+        gpus.to_string(),
+        task.priority.to_string(),
+        age.unwrap_or_default(),
+        message,
+    ]
 }
 
 #[derive(clap::Args)]
@@ -148,6 +159,9 @@ fn describe(task: &Task) -> std::io::Result<()> {
     let fields = [
         ("ID", task.id.clone()),
         ("Name", task.name.clone()),
+        ("Kind", task.kind().word().into()),
+        ("Parent", task.parent_id.clone()),
+        ("Board", task.tensorboard_id.clone()),
         ("Owner", task.owner.clone()),
         ("VC", task.virtual_cluster.clone()),
         ("Priority", task.priority.to_string()),
@@ -163,9 +177,10 @@ fn describe(task: &Task) -> std::io::Result<()> {
         ("Submitted", clock(task.create_time, FULL_TIME)),
         ("Started", clock(task.start_time, FULL_TIME)),
         ("Next try", clock(task.retry_time, FULL_TIME)),
+        ("Idle stop", clock(task.idle_stop_time, FULL_TIME)),
         ("Ended", clock(task.end_time, FULL_TIME)),
     ];
-    print::line(print::fields(fields))?;
+    print::line(print::fields(fields.into_iter().chain(task.notices.iter().map(|notice| ("Notice", notice.clone())))))?;
     if !task.attempts.is_empty() {
         let header = ["ATTEMPT", "REPLICA", "STATE", "NAMESPACE", "NODE", "EXIT", "MESSAGE"];
         print::line(format_args!("\n{}", table(header, task.attempts.iter().flat_map(replica_rows))))?;

@@ -1,9 +1,8 @@
 //! `yard login`, `logout` and `whoami`, and the file that a login is saved in.
 
 use std::{
-    fs::{self, DirBuilder},
-    io::{self, IsTerminal, Read, Write},
-    os::unix::fs::DirBuilderExt,
+    fs,
+    io::{self, IsTerminal, Read},
     path::PathBuf,
     process::ExitCode,
 };
@@ -13,7 +12,7 @@ use super::{
     client::{given, same_server},
     print::{self, FULL_TIME, clock},
 };
-use crate::proto::WhoAmIRequest;
+use crate::{private_file, proto::WhoAmIRequest};
 
 /// More than any token or secret has.
 const MAX_INPUT_BYTES: u64 = 1 << 20;
@@ -28,15 +27,9 @@ pub fn saved() -> Result<Option<Endpoint>> {
     read.map_err(|error| Failure::Input(format!("{}: {error}; `yard logout` removes it", file.display())))
 }
 
-/// Whole or not at all, with mode 0600.
 fn save(login: &Endpoint) -> io::Result<PathBuf> {
     let file = file().ok_or_else(|| io::Error::other("there is no home folder"))?;
-    let folder = file.parent().unwrap_or(&file);
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-    let mut new = tempfile::NamedTempFile::new_in(folder)?;
-    writeln!(new, "{}", serde_json::to_string(login)?)?;
-    new.persist(&file)?;
-    Ok(file)
+    private_file::write(&file, serde_json::to_string(login)? + "\n").map(|()| file)
 }
 
 /// From a prompt that does not echo, or else all of standard input but its last line end.

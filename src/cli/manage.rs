@@ -40,22 +40,35 @@ impl Ids {
     }
 
     async fn act_on(&self, client: &Client, action: Action, id: String) -> Result<()> {
-        let mut jobs = client.jobs();
-        match action {
-            Action::Kill => {
-                self.tell(client.reply(jobs.kill_job(KillJobRequest { id }).await)?, |reply| status(reply.job))
+        macro_rules! order {
+            ($service:ident.$call:ident($request:ident).$field:ident) => {
+                self.tell(client.reply(client.$service().$call($request { id }).await)?, |reply| {
+                    status(reply.$field.and_then(|it| it.task))
+                })
+            };
+        }
+        // Each kind has a service of its own for these.
+        let by_kind = matches!(action, Action::Kill | Action::Pause | Action::Resume);
+        let kind = if by_kind { client.task(&id).await?.kind() } else { TaskKind::Unspecified };
+        match (action, kind) {
+            (Action::Kill, TaskKind::Notebook) => order!(notebooks.kill_notebook(KillNotebookRequest).notebook),
+            (Action::Kill, TaskKind::Shell) => order!(shells.kill_shell(KillShellRequest).shell),
+            (Action::Kill, TaskKind::Tensorboard) => {
+                order!(tensorboards.kill_tensorboard(KillTensorboardRequest).tensorboard)
             }
-            Action::Pause => {
-                self.tell(client.reply(jobs.pause_job(PauseJobRequest { id }).await)?, |reply| status(reply.job))
+            (Action::Kill, _) => order!(jobs.kill_job(KillJobRequest).job),
+            (Action::Pause, TaskKind::Job) => order!(jobs.pause_job(PauseJobRequest).job),
+            (Action::Pause, TaskKind::Notebook) => order!(notebooks.pause_notebook(PauseNotebookRequest).notebook),
+            (Action::Resume, TaskKind::Job) => order!(jobs.resume_job(ResumeJobRequest).job),
+            (Action::Resume, TaskKind::Notebook) => order!(notebooks.resume_notebook(ResumeNotebookRequest).notebook),
+            (Action::Pause | Action::Resume, _) => {
+                Err(Failure::Input(format!("{id} is a {}; only jobs and notebooks pause and resume", kind.word())))
             }
-            Action::Resume => {
-                self.tell(client.reply(jobs.resume_job(ResumeJobRequest { id }).await)?, |reply| status(reply.job))
-            }
-            Action::Approve => {
+            (Action::Approve, _) => {
                 let reply = client.reply(client.tasks().approve_task(ApproveTaskRequest { id }).await)?;
-                self.tell(reply, |reply| status(Some(Job { task: reply.task })))
+                self.tell(reply, |reply| status(reply.task))
             }
-            Action::Delete => {
+            (Action::Delete, _) => {
                 let reply = client.reply(client.tasks().delete_task(DeleteTaskRequest { id }).await)?;
                 self.tell(reply, |reply| format!("{} deleted", short(&reply.id)))
             }
@@ -116,8 +129,8 @@ impl Priority {
     }
 }
 
-fn status(job: Option<Job>) -> String {
-    let task = job.and_then(|job| job.task).unwrap_or_default();
+fn status(task: Option<Task>) -> String {
+    let task = task.unwrap_or_default();
     format!(
         "{} {} {}",
         short(&task.id),

@@ -2,7 +2,9 @@
 
 mod acl;
 mod client;
+mod commands;
 mod draft;
+mod endpoints;
 mod enter;
 mod failure;
 mod follow;
@@ -13,7 +15,10 @@ mod people;
 mod print;
 mod run;
 mod spec_file;
+mod ssh;
+mod start;
 mod storages;
+mod submit;
 mod templates;
 mod top;
 mod vcs;
@@ -36,6 +41,23 @@ type Result<T> = std::result::Result<T, Failure>;
 pub enum Command {
     /// Run a job: events go to stderr and its output to stdout, and its exit code becomes ours
     Run(Box<Run>),
+    /// JupyterLab, in your browser
+    Notebook(Box<Family<start::Notebooks>>),
+    /// TensorBoard, in your browser
+    Tensorboard(Box<Family<start::Tensorboards>>),
+    /// A place to log in to with SSH
+    Shell(Box<Family<start::Shells>>),
+    /// Open a notebook, a TensorBoard or an endpoint in your browser
+    Open(endpoints::Open),
+    /// Log in to a running task of any kind with OpenSSH
+    Ssh(ssh::Ssh),
+    /// Print a Host block for ssh, scp, rsync and editors
+    SshConfig(ssh::Config),
+    /// Your public keys for SSH
+    SshKey(Family<ssh::Keys>),
+    /// The ProxyCommand of `ssh` and `ssh-config`
+    #[command(hide = true)]
+    SshProxy(ssh::Proxy),
     /// List your tasks, newest first
     List(inspect::List),
     /// Show one task
@@ -50,11 +72,15 @@ pub enum Command {
     Exec(enter::Exec),
     /// Reach a port of a running task from this machine
     Forward(enter::Forward),
-    /// End jobs for good
+    /// List the commands that `exec --detach` added to a job, or show one's output
+    Commands(commands::Commands),
+    /// The named HTTP ports of a task
+    Endpoint(Family<endpoints::Endpoints>),
+    /// End tasks for good, with their descendants
     Kill(Ids),
-    /// Stop jobs until they are resumed
+    /// Stop jobs or notebooks until they are resumed
     Pause(Ids),
-    /// Queue paused jobs again
+    /// Queue paused jobs or notebooks again
     Resume(Ids),
     /// Let tasks past their owners' quota into the queue
     Approve(Ids),
@@ -133,6 +159,16 @@ pub async fn execute(command: Command, data_dir: Option<&Path>) -> Result<ExitCo
     let connect = |common: &Common| Client::new(&common.endpoint(data_dir)?);
     match command {
         Command::Run(run) => run.execute(run.draft()?, &run.common.endpoint(data_dir)?).await,
+        Command::Notebook(notebook) => family(*notebook, data_dir).await,
+        Command::Tensorboard(tensorboard) => family(*tensorboard, data_dir).await,
+        Command::Shell(shell) => family(*shell, data_dir).await,
+        Command::Open(open) => open.execute(&connect(&open.common)?).await,
+        Command::Ssh(ssh) => ssh.execute(&connect(&ssh.which.common)?).await,
+        Command::SshConfig(config) => config.execute(&connect(&config.common)?).await,
+        Command::SshKey(key) => family(key, data_dir).await,
+        Command::SshProxy(proxy) => proxy.execute(proxy.common.endpoint(data_dir)?).await,
+        Command::Commands(commands) => commands.execute(&connect(&commands.common)?).await,
+        Command::Endpoint(endpoint) => family(endpoint, data_dir).await,
         Command::List(list) => list.execute(&connect(&list.common)?).await,
         Command::Get(get) => get.execute(&connect(&get.common)?).await,
         Command::Logs(logs) => logs.execute(&connect(&logs.common)?).await,

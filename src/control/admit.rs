@@ -144,7 +144,7 @@ impl Admission {
 
         let standing = match (summary, queued) {
             (Some(task), _) if task.state.is_live() => Standing::Holds(task.demand.clone()),
-            (_, Some(task)) if !is_barred => Standing::Waits(Claim {
+            (_, Some(task)) if !is_barred && task.reason != Reason::AwaitingJob => Standing::Waits(Claim {
                 rank: rank(task),
                 demand: task.demand.clone(),
                 not_before: task.retry_time,
@@ -163,7 +163,7 @@ impl Admission {
 }
 
 /// A task that has changed meanwhile ignores the step, and its event corrects the scheduler.
-async fn commit(control: &Control, directory: &Directory, step: Step) -> Result<()> {
+async fn commit(control: &Control, directory: &Arc<Directory>, step: Step) -> Result<()> {
     let committed = async {
         let (id, change) = match step {
             Step::Approve(id) => return control.store.reconsider(id).await,
@@ -184,7 +184,12 @@ async fn commit(control: &Control, directory: &Directory, step: Step) -> Result<
 }
 
 /// The plan of the task's next attempt, or the change that says why it has none.
-async fn plan(control: &Control, directory: &Directory, id: TaskId, gpu_type: &str) -> Result<Result<Plan, Change>> {
+async fn plan(
+    control: &Control,
+    directory: &Arc<Directory>,
+    id: TaskId,
+    gpu_type: &str,
+) -> Result<Result<Plan, Change>> {
     let plan = plan::next_attempt(&control.store.task(id).await?, directory, gpu_type);
     let plan = plan.and_then(|plan| control.launcher.check(&plan.supplies).map(|()| plan).map_err(Error::refused));
     Ok(plan.map_err(|error| match error {

@@ -5,9 +5,10 @@ use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 use futures::FutureExt;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep, timeout_at};
+use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::{Control, Retry, Setback, collect::Collectors};
+use super::{Control, Retry, Setback, attend, collect::Collectors, expose};
 use crate::{
     domain::{
         Error,
@@ -16,8 +17,8 @@ use crate::{
         spec::Spec,
         time::{self, format_duration},
     },
-    launcher::{Handle, LaunchError, Look},
-    proto::{Attempt, Reason, Replica, ReplicaState, Task, TaskState},
+    launcher::{Exposure, Handle, LaunchError, Look},
+    proto::{Attempt, Reason, Replica, ReplicaState, Task, TaskKind, TaskState},
 };
 
 /// Nothing is due: wait for news.
@@ -46,8 +47,10 @@ async fn drive(control: &Arc<Control>, id: TaskId) -> Result<(), Error> {
         control: control.clone(),
         id: AttemptId { task: id, number: attempt.number },
         handles: Handle::all(id, attempt),
-        spec: Spec::parse(task.spec.clone().unwrap_or_default()).ok(),
+        spec: Spec::parse_part(task.spec.clone().unwrap_or_default()).ok(),
         collectors: Collectors::default(),
+        attendant: None,
+        exposer: None,
         phase: (Phase::Launching, Instant::now()),
         task,
     };
@@ -92,6 +95,10 @@ struct Driver {
     handles: Vec<Handle>,
     spec: Option<Spec>,
     collectors: Collectors,
+    /// These two run while the task is RUNNING, if it needs them.
+    attendant: Option<AbortOnDropHandle<()>>,
+    exposer: Option<AbortOnDropHandle<()>>,
+
     /// Deadlines count from when this server began a phase: its own downtime is no replica's fault.
     phase: (Phase, Instant),
 }
@@ -141,10 +148,25 @@ impl Driver {
             self.expire().await?;
         }
         launched?;
+        self.keep_company();
         if self.task.state() == TaskState::Stopping {
             self.stop().await?;
         }
         Ok(self.time_left())
+    }
+
+    fn keep_company(&mut self) {
+        fn keep(
+            slot: &mut Option<AbortOnDropHandle<()>>,
+            needed: bool,
+            work: impl Future<Output = ()> + Send + 'static,
+        ) {
+            *slot = needed
+                .then(|| slot.take().unwrap_or_else(|| AbortOnDropHandle::new(tokio::spawn(work.in_current_span()))));
+        }
+        let (runs, control) = (self.task.state() == TaskState::Running, || self.control.clone());
+        keep(&mut self.attendant, runs && self.task.kind() != TaskKind::Job, attend::run(control(), self.id));
+        keep(&mut self.exposer, runs && !Exposure::all(&self.task).is_empty(), expose::run(control(), self.id));
     }
 
     /// Writes only what changes the task: most news is none.
@@ -168,10 +190,11 @@ impl Driver {
             return Ok(());
         }
         let intent = self.control.store.intent(self.id).await?.unwrap_or_default();
+        let token = self.control.store.keys().notebook_token(self.id);
         let (mut sightings, mut outcome) = (Vec::new(), Ok(()));
         for position in pending {
             let definition = intent.replicas.get(position).map_or("", |replica| &replica.definition);
-            let started = self.control.launcher.start(&self.handles[position], definition).await;
+            let started = self.control.launcher.start(&self.handles[position], definition, &token).await;
             let sighting = match started.clone() {
                 Ok(()) => Sighting { state: ReplicaState::Created, ..Sighting::default() },
                 Err(LaunchError::Permanent(cause)) => Sighting::ended(cause),
@@ -276,6 +299,9 @@ impl Driver {
             for (_, handle) in &unended {
                 self.collectors.attached(handle).await;
                 self.control.launcher.stop(handle).await?;
+            }
+            for (handle, exposure) in Exposure::all(&self.task) {
+                self.control.launcher.conceal(&handle, &exposure).await?;
             }
             self.phase = (Phase::Signalled, Instant::now());
         }

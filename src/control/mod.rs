@@ -1,8 +1,11 @@
 //! The background loops. They take no input but the store and the launcher, so recovery is the normal path.
 
 mod admit;
+mod attend;
 mod collect;
 mod drive;
+mod errands;
+mod expose;
 mod tidy;
 
 use std::{sync::Arc, time::Duration};
@@ -11,7 +14,7 @@ use serde::Deserialize;
 
 use crate::{
     domain::{Error, Result, id::AttemptId, lifecycle::RetryRules, time::backoff, yaml},
-    launcher::{LaunchError, Launcher},
+    launcher::{LaunchError, Launcher, Prober},
     proto::TaskState,
     store::System,
 };
@@ -29,6 +32,9 @@ pub struct Settings {
     pub max_faults: u16,
     #[serde(deserialize_with = "yaml::duration")]
     pub retry_backoff: Duration,
+    /// For a notebook or a TensorBoard that answers.
+    #[serde(deserialize_with = "yaml::duration")]
+    pub probe_interval: Duration,
 }
 
 impl Default for Settings {
@@ -38,6 +44,7 @@ impl Default for Settings {
             stop_deadline: Duration::from_secs(2 * 60),
             max_faults: 5,
             retry_backoff: Duration::from_secs(1),
+            probe_interval: Duration::from_secs(30),
         }
     }
 }
@@ -51,6 +58,7 @@ impl Settings {
 pub struct Control {
     pub store: System,
     pub launcher: Arc<dyn Launcher>,
+    pub prober: Arc<dyn Prober>,
     pub settings: Settings,
     pub log_limit: u64,
 }
@@ -77,7 +85,7 @@ impl Control {
     /// Never returns. Dropping it stops every loop, and leaves the tasks running.
     pub async fn run(self) {
         let control = Arc::new(self);
-        tokio::join!(admit::run(&control), tidy::sweep(&control), tidy::purge(&control));
+        tokio::join!(admit::run(&control), tidy::sweep(&control), tidy::purge(&control), errands::run(&control));
     }
 }
 

@@ -64,6 +64,8 @@ pub struct Node {
     pub offer: Amount,
     pub ready: bool,
     pub cordoned: bool,
+    /// Where it is best reached from outside the cluster.
+    pub address: Option<String>,
 }
 
 impl Node {

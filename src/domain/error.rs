@@ -86,6 +86,16 @@ impl Error {
         !matches!(self, Self::ShuttingDown | Self::Launcher(_) | Self::Unavailable(_) | Self::Internal(_))
     }
 
+    /// Its message, without detail that is only for the log.
+    pub fn for_clients(&self) -> String {
+        match self {
+            Self::Launcher(_) => "the launcher is unavailable, or was refused; the server's log has the details".into(),
+            Self::Unavailable(_) => "the database is unavailable; call again".into(),
+            Self::Internal(_) => "the server failed; its log has the details".into(),
+            other => other.to_string(),
+        }
+    }
+
     /// Makes the path of an invalid field relative to the message that holds `parent`.
     pub fn within(self, parent: &str) -> Self {
         match self {

@@ -27,7 +27,14 @@ pub fn gpus(gpus: u64) -> Amount {
 }
 
 pub fn node(name: &str, gpu_type: &str, count: u64) -> Node {
-    Node { name: name.into(), gpu_type: Some(gpu_type.into()), offer: gpus(count), ready: true, cordoned: false }
+    Node {
+        name: name.into(),
+        gpu_type: Some(gpu_type.into()),
+        offer: gpus(count),
+        ready: true,
+        cordoned: false,
+        address: None,
+    }
 }
 
 /// A directory that starts as after a server's first start.

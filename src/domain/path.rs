@@ -11,6 +11,8 @@ pub const JOB_DIR: &str = "/job";
 pub const WORK_DIR: &str = "/work";
 pub const DATA_DIR: &str = "/data";
 pub const OWN_DIR: &str = "/.yard";
+/// In a pod that has an entrance, whatever its image has.
+pub const BUSYBOX: &str = "/.yard/tools/busybox";
 
 /// A path that cannot leave the folder that it starts in: names joined by single slashes, or none.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

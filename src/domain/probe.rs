@@ -1,7 +1,7 @@
 //! The job that proves that a storage works.
 
 use super::{Result, access::Caller, storage::Location, supplies};
-use crate::proto::{Mount, Resources, StorageType, TaskSpec};
+use crate::proto::{Mount, Resources, StorageType, TaskKind, TaskSpec};
 
 /// Each way defines `put`, `get`, `del` and `list` for a file named `$1` in `$place`.
 const ON_FOLDER: &str = r#"put() { cat >"$place/$1"; }
@@ -31,10 +31,23 @@ echo "Listed $place. It is read-only, so nothing was written.""#;
 /// The server's own images, if the launcher uses images.
 #[derive(Debug, Clone, Default)]
 pub struct Images {
-    /// Has `sh`. It is also the image of a task that names none.
+    /// Has `sh`.
     pub helper: Option<String>,
     /// Has `sh` and `rclone`.
     pub rclone: Option<String>,
+    pub notebook: Option<String>,
+    pub tensorboard: Option<String>,
+}
+
+impl Images {
+    /// For a task that names none.
+    pub fn for_kind(&self, kind: TaskKind) -> Option<&String> {
+        match kind {
+            TaskKind::Notebook => self.notebook.as_ref(),
+            TaskKind::Tensorboard => self.tensorboard.as_ref(),
+            _ => self.helper.as_ref(),
+        }
+    }
 }
 
 impl Caller {

@@ -57,6 +57,10 @@ impl Location {
         }
     }
 
+    pub fn is_bucket(&self) -> bool {
+        matches!(self, Self::Bucket { .. })
+    }
+
     pub fn kind(&self) -> StorageType {
         match self {
             Self::Claim(_) => StorageType::Pvc,
@@ -92,9 +96,10 @@ pub fn checked(mut storage: Storage) -> Result<Storage> {
         Location::Bucket { .. } => check_dns_name(&storage.secret).at("secret")?,
         _ => return Err(Error::invalid("secret", "only S3 and GCS take one")),
     }
-    let has_folders = !matches!(location, Location::Bucket { .. });
-    require(has_folders || !storage.holds_homes, || "a bucket cannot be mounted, so it cannot hold homes".into())
-        .at("holds_homes")?;
+    require(!location.is_bucket() || !storage.holds_homes, || {
+        "a bucket cannot be mounted, so it cannot hold homes".into()
+    })
+    .at("holds_homes")?;
     check_tags("metadata", &storage.metadata)?;
     if storage.mount_path.is_empty() {
         storage.mount_path = format!("/mnt/{}", storage.name);

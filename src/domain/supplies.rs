@@ -12,15 +12,17 @@ use super::{
     storage::Location,
     vc::Vc,
 };
-use crate::proto::{Level, Storage, TaskKind, User};
+use crate::proto::{Level, Storage, User};
 
 #[derive(Debug, Clone, Default)]
 pub struct Supplies {
     pub home: Option<Home>,
-    /// The spec's mounts, and the data folder.
+    /// The data folder, the spec's mounts, and log folders.
     pub volumes: Vec<Volume>,
     /// By the name of the variable.
     pub secrets: BTreeMap<String, SecretSource>,
+    /// Whether it asks for a Service.
+    pub exposed: bool,
 }
 
 /// The owner's folder on the home storage. Only this may be mounted: they can put a symlink at any path inside it.
@@ -45,6 +47,18 @@ pub struct Volume {
     pub read_only: bool,
     /// Tells the task where it is.
     pub variable: String,
+    /// The home that `sub_path` starts in. Then it must not be mounted as a sub-path: see `Home`.
+    pub home: Option<String>,
+    /// Whether a read-only folder that is missing is waited for.
+    pub awaited: bool,
+}
+
+impl Volume {
+    /// It has no path and no variable yet.
+    pub(super) fn of(storage: &str, location: Location, sub_path: RelativePath) -> Self {
+        let (secret, path, read_only, variable, home, awaited) = Default::default();
+        Self { storage: storage.to_owned(), location, secret, sub_path, path, read_only, variable, home, awaited }
+    }
 }
 
 pub const JOB_VARIABLE: &str = "YARD_JOB_DIR";
@@ -64,8 +78,9 @@ pub fn standing<'a>(directory: &'a Directory, vc: &str, owner: &str) -> Result<(
 }
 
 impl Supplies {
-    pub fn of(directory: &Directory, vc: &Vc, owner: &User, kind: TaskKind, spec: &Spec) -> Result<Self> {
-        vc.check_placement(kind, spec.message())?;
+    pub fn of(directory: &Directory, vc: &Vc, owner: &User, spec: &Spec) -> Result<Self> {
+        vc.check_placement(spec.message())?;
+        spec.message().exposures().try_for_each(|service_type| vc.check_exposure(service_type))?;
         let mut supplies = Self { home: home(directory, vc, owner, spec)?, ..Self::default() };
         let mut taken = if supplies.home.is_some() { vec![JOB_DIR, WORK_DIR] } else { Vec::new() };
         if let Some(sub_path) = spec.folders().data.clone() {
@@ -82,7 +97,7 @@ impl Supplies {
         for (variable, source) in spec.secrets() {
             check_secret(directory, vc, owner, variable, source)?;
         }
-        Ok(Self { secrets: spec.secrets().clone(), ..supplies })
+        Ok(Self { secrets: spec.secrets().clone(), exposed: spec.message().exposures().next().is_some(), ..supplies })
     }
 
     fn check_beside(&self, volume: Volume, taken: &[&str]) -> Result<Volume> {
@@ -120,7 +135,7 @@ fn home(directory: &Directory, vc: &Vc, owner: &User, spec: &Spec) -> Result<Opt
     Ok(Some(Home { storage: storage.name.clone(), location, folder, job, work }))
 }
 
-fn volume(directory: &Directory, vc: &Vc, mount: &Mount) -> Result<Volume> {
+pub(super) fn volume(directory: &Directory, vc: &Vc, mount: &Mount) -> Result<Volume> {
     let Some(storage) = directory.storages.get(&[vc.name(), &mount.storage]) else {
         let names: Vec<_> = directory.storages.under(&[vc.name()]).take(10).map(|known| known.name.as_str()).collect();
         let known = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
@@ -135,13 +150,11 @@ fn volume(directory: &Directory, vc: &Vc, mount: &Mount) -> Result<Volume> {
         )));
     }
     Ok(Volume {
-        storage: storage.name.clone(),
-        location,
         secret: storage.secret.clone(),
-        sub_path: mount.sub_path.clone(),
         path: mount.path.clone().unwrap_or_else(|| storage.mount_path.clone()),
         read_only: mount.read_only || storage.read_only,
         variable: storage_variable(&storage.name),
+        ..Volume::of(&storage.name, location, mount.sub_path.clone())
     })
 }
 

@@ -7,7 +7,8 @@ use prost::Message;
 use super::{
     Error, Result,
     error::{AtField, require},
-    excerpt,
+    excerpt, path,
+    ports::check_service_type,
     quantity::{self, format_bytes, format_cores},
     quota::Quota,
     spec::{self, Spec, check_count, check_dns_label, check_dns_name, check_label_key},
@@ -43,6 +44,7 @@ pub struct Most {
     gpus: Option<u64>,
     run_time: Option<Duration>,
     pub active_tasks: Option<u64>,
+    pub idle_timeout: Option<Duration>,
 }
 
 impl Vc {
@@ -57,6 +59,14 @@ impl Vc {
             names.iter().try_for_each(|name| check_dns_name(name)).at(field)?;
         }
         spec::check_tolerations("allowed_tolerations", &message.allowed_tolerations)?;
+        if !message.node_log_root.is_empty() {
+            path::absolute(&message.node_log_root).at("node_log_root")?;
+        }
+        message
+            .allowed_service_types
+            .iter()
+            .try_for_each(|text| check_service_type(text))
+            .at("allowed_service_types")?;
         message.pod.iter().try_for_each(check_pod).map_err(|error| error.within("pod"))?;
         let quota = Quota::parse(&message.quota.clone().unwrap_or_default()).map_err(|error| error.within("quota"))?;
         let most = most(&message.maximums.clone().unwrap_or_default()).map_err(|error| error.within("maximums"))?;
@@ -79,6 +89,9 @@ impl Vc {
         let defaults = self.message.defaults.as_ref()?;
         match kind {
             TaskKind::Job => defaults.job.as_ref(),
+            TaskKind::Notebook => defaults.notebook.as_ref(),
+            TaskKind::Shell => defaults.shell.as_ref(),
+            TaskKind::Tensorboard => defaults.tensorboard.as_ref(),
             TaskKind::Unspecified => None,
         }
     }
@@ -111,12 +124,12 @@ impl Vc {
         counted(&quota.memory, &default.memory, spec.need().memory_bytes).at("resources.memory")
     }
 
-    /// Whether a user who has `active` tasks may have one more.
-    pub fn check_active_tasks(&self, user: &str, active: u64) -> Result<()> {
-        self.most.active_tasks.filter(|most| active >= *most).map_or(Ok(()), |most| {
-            let vc = self.name();
+    /// Whether a user who has `active` tasks may have `more`.
+    pub fn check_active_tasks(&self, user: &str, active: u64, more: u64) -> Result<()> {
+        self.most.active_tasks.filter(|most| active + more > *most).map_or(Ok(()), |most| {
+            let (vc, both) = (self.name(), if more > 1 { ". A job with a log_dir counts twice" } else { "" });
             Err(Error::Exhausted(format!(
-                "{user} has {active} tasks in {vc} that have not ended, and the maximum is {most}; wait, or kill one"
+                "{user} has {active} tasks in {vc} that have not ended, and the maximum is {most}; wait, or kill one{both}"
             )))
         })
     }
@@ -127,10 +140,18 @@ impl Vc {
         self.message.allow_pod_affinity || !has_pod_rules
     }
 
-    pub(super) fn check_placement(&self, kind: TaskKind, spec: &TaskSpec) -> Result<()> {
+    pub fn check_exposure(&self, service_type: &str) -> Result<()> {
+        let allowed = self.message.allowed_service_types.iter().any(|allowed| allowed == service_type);
+        let vc = self.name();
+        let problem = || format!("expose: {service_type} is not allowed in virtual cluster {vc}; ask a cluster admin");
+        require(allowed, problem).map_err(Error::Denied)
+    }
+
+    pub(super) fn check_placement(&self, spec: &TaskSpec) -> Result<()> {
         let denied =
             |what: String| Error::Denied(format!("{what} in virtual cluster {}; ask a cluster admin", self.name()));
-        let by_default = self.defaults(kind).into_iter().flat_map(|defaults| &defaults.tolerations);
+        let by_default =
+            TaskKind::ALL.into_iter().filter_map(|kind| self.defaults(kind)).flat_map(|spec| &spec.tolerations);
         let allowed: Vec<_> = self.message.allowed_tolerations.iter().chain(by_default).collect();
         if let Some(asked) = spec.tolerations.iter().find(|asked| !allowed.iter().any(|allowed| covers(allowed, asked)))
         {
@@ -159,9 +180,13 @@ fn most(maximums: &Maximums) -> Result<Most> {
         gpus: count(maximums.gpus).at("gpus")?,
         run_time: maximums.run_time.as_deref().map(time::duration).transpose().at("run_time")?,
         active_tasks: count(maximums.active_tasks_per_user).at("active_tasks_per_user")?,
+        idle_timeout: maximums.idle_timeout.as_deref().map(time::duration).transpose().at("idle_timeout")?,
     };
-    for (field, zero) in [("memory", most.memory_bytes == Some(0)), ("run_time", most.run_time == Some(Duration::ZERO))]
-    {
+    for (field, zero) in [
+        ("memory", most.memory_bytes == Some(0)),
+        ("run_time", most.run_time == Some(Duration::ZERO)),
+        ("idle_timeout", most.idle_timeout == Some(Duration::ZERO)),
+    ] {
         require(!zero, || "must be more than 0; leave it out for no limit".into()).at(field)?;
     }
     Ok(most)

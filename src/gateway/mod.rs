@@ -1,93 +1,115 @@
-//! Ways into a running task.
+//! Ways into a running task: commands and ports, HTTP at an origin for each endpoint, and SSH.
 
-use std::sync::Arc;
+mod endpoints;
+mod origin;
+mod probe;
+mod proxy;
+mod ssh;
+mod upstream;
+mod visitor;
 
-use futures::{Stream, StreamExt};
+use std::{sync::Arc, time::Duration};
 
+use futures::{StreamExt, TryStreamExt};
+pub use origin::{Origin, Settings};
+use tokio_util::sync::CancellationToken;
+
+use self::upstream::Upstream;
 use crate::{
+    auth::Access,
     domain::{
         Error, Result,
         access::{Inside, Permit},
+        id::TaskId,
         lifecycle::refusal,
-        quoted,
     },
     launcher::{
         Handle, LaunchError, Launcher,
-        session::{Inflows, Outflow, Target},
+        session::{Inflows, Outflows, Target},
     },
-    proto::{ReplicaState, Task},
     store::{Store, Subject},
 };
 
+/// How long after a replica's end its last output may take to arrive.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
 pub struct Gateway {
-    pub store: Store,
-    pub launcher: Arc<dyn Launcher>,
+    store: Store,
+    launcher: Arc<dyn Launcher>,
+    access: Arc<Access>,
+    settings: Settings,
+    upstream: Upstream,
+    shutdown: CancellationToken,
 }
 
 /// A replica that runs, and that the caller may enter.
+#[derive(Clone)]
 pub struct Door {
     permit: Permit<Inside>,
     handle: Handle,
-}
-
-fn runs(task: &Task, handle: &Handle) -> bool {
-    let mut replicas = task.attempts.iter().flat_map(|attempt| &attempt.replicas);
-    task.runs(handle.attempt.number)
-        && replicas.any(|replica| replica.name == handle.replica && replica.state() == ReplicaState::Running)
+    /// A shell's own public key.
+    key: String,
 }
 
 impl Gateway {
+    pub fn new(
+        store: Store,
+        launcher: Arc<dyn Launcher>,
+        access: Arc<Access>,
+        settings: Settings,
+        shutdown: CancellationToken,
+    ) -> Self {
+        Self { store, upstream: Upstream::new(&launcher), launcher, access, settings, shutdown }
+    }
+
     /// The replica of that name; for `""`, the first.
     pub async fn door(&self, permit: Permit<Inside>, replica: &str) -> Result<Door> {
         let task = self.store.task(&permit.reading()).await?;
-        let handles = task.attempts.last().map(|attempt| Handle::all(permit.subject().0, attempt)).unwrap_or_default();
-        match handles.iter().find(|handle| replica.is_empty() || handle.replica == replica) {
-            Some(handle) if runs(&task, handle) => Ok(Door { handle: handle.clone(), permit }),
-            None if !handles.is_empty() => {
-                Err(Error::NotFound(format!("task {} has no replica {}", task.id, quoted(replica))))
-            }
-            _ => Err(refusal(&task, "only a replica that runs can be entered")),
+        task.replica(replica)?;
+        match Handle::of(&task, replica).filter(|handle| handle.runs_in(&task)) {
+            Some(handle) => Ok(Door { permit, handle, key: task.ssh_public_key }),
+            None => Err(refusal(&task, "only a replica that runs can be entered")),
         }
     }
 
-    /// The session ends with the replica, at the latest.
-    pub async fn open(
-        &self,
-        door: Door,
-        target: Target,
-        inflows: Inflows,
-    ) -> Result<impl Stream<Item = Result<Outflow>> + use<>> {
-        let (store, permit, handle) = (self.store.clone(), door.permit.reading(), door.handle);
-        let mut changed = store.listen(&Subject::Task(permit.clone()));
-        let mut outflows = self.launcher.open(&handle, target, inflows).await.map_err(failure)?;
-        let ended = async move {
+    /// A command counts as use of the task for as long as it runs, and a port while it carries something.
+    pub async fn open(&self, door: &Door, target: Target, inflows: Inflows) -> Result<Outflows> {
+        let presence = self.store.presence(door.handle.attempt.task);
+        let (stay, incoming) =
+            (matches!(target, Target::Command { .. }).then(|| presence.clone().stay()), presence.clone());
+        let inflows = inflows.inspect(move |_| incoming.touch()).boxed();
+        let outflows = self.launcher.open(&door.handle, target, inflows).await?;
+        Ok(outflows.inspect_ok(move |_| (presence.touch(), &stay).0).boxed())
+    }
+
+    /// Why a session through `door` must end, once it must.
+    pub fn closed(&self, door: &Door) -> impl Future<Output = Error> + use<> {
+        self.stopped(door.permit.reading(), door.handle.clone())
+    }
+
+    fn stopped(&self, permit: Permit<TaskId>, replica: Handle) -> impl Future<Output = Error> + use<> {
+        let store = self.store.clone();
+        async move {
+            let mut changed = store.listen(&Subject::Task(permit.clone()));
             loop {
+                // Most requests are over by now, and have cost no read.
+                tokio::time::sleep(LAST_WORDS).await;
                 match store.task(&permit).await {
-                    Ok(task) if !runs(&task, &handle) => return refusal(&task, "its replica has stopped"),
+                    Ok(task) if !replica.runs_in(&task) => return refusal(&task, "its replica has stopped"),
                     Err(error) if error.is_refusal() => return error,
                     // A session does not need the database.
                     _ => changed.rung().await,
                 }
             }
-        };
-        Ok(async_stream::try_stream! {
-            let mut ended = std::pin::pin!(ended);
-            loop {
-                let next = tokio::select! {
-                    biased;
-                    outflow = outflows.next() => outflow.transpose().map_err(failure),
-                    error = &mut ended => Err(error),
-                };
-                let Some(outflow) = next? else { break };
-                yield outflow;
-            }
-        })
+        }
     }
 }
 
-fn failure(error: LaunchError) -> Error {
-    match error {
-        LaunchError::Permanent(cause) => Error::Refused { reason: cause.reason, message: cause.message },
-        passing => Error::Launcher(passing.to_string()),
+impl From<LaunchError> for Error {
+    fn from(error: LaunchError) -> Self {
+        match error {
+            LaunchError::Permanent(cause) => Self::Refused { reason: cause.reason, message: cause.message },
+            passing => Self::Launcher(passing.to_string()),
+        }
     }
 }

@@ -9,7 +9,7 @@ use futures::stream::BoxStream;
 use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 
-use self::session::{Inflows, Outflows, Target};
+use self::session::{Inflows, Outflows, Socket, Target};
 use crate::{
     bell::{Bells, Inbox},
     domain::{
@@ -20,7 +20,7 @@ use crate::{
         supplies::Supplies,
     },
     plan::Plan,
-    proto::{Attempt, Reason, Replica, ReplicaState},
+    proto::{Attempt, Port, Reason, Replica, ReplicaState, Task},
 };
 
 #[async_trait]
@@ -51,8 +51,8 @@ pub trait Launcher: Send + Sync {
         None
     }
 
-    /// Creates the replica, or adopts it if it exists.
-    async fn start(&self, replica: &Handle, definition: &str) -> Result<(), LaunchError>;
+    /// Creates the replica, or adopts it if it exists. A notebook gets `token`, which no definition may show.
+    async fn start(&self, replica: &Handle, definition: &str, token: &str) -> Result<(), LaunchError>;
 
     /// `None` only if the replica certainly does not exist.
     async fn observe(&self, replica: &Handle, look: Look) -> Result<Option<Sighting>, LaunchError>;
@@ -71,6 +71,23 @@ pub trait Launcher: Send + Sync {
     /// A command or a connection inside a replica that runs.
     async fn open(&self, replica: &Handle, target: Target, inflows: Inflows) -> Result<Outflows, LaunchError>;
 
+    /// A connection to a port of a replica that runs, by the shortest way.
+    async fn connect(&self, replica: &Handle, port: u16) -> Result<Box<dyn Socket>, LaunchError>;
+
+    /// Opens a port of a replica that runs to all, if `check` allows that.
+    async fn expose(&self, _replica: &Handle, _exposure: &Exposure) -> Result<(), LaunchError> {
+        Ok(())
+    }
+
+    /// Undoes `expose`, or does nothing.
+    async fn conceal(&self, _replica: &Handle, _exposure: &Exposure) -> Result<(), LaunchError> {
+        Ok(())
+    }
+
+    async fn address(&self, _replica: &Handle, _exposure: &Exposure) -> Result<Address, LaunchError> {
+        Ok(Address::NotYet)
+    }
+
     /// The output up to `position` is stored, and will not be asked for again.
     async fn output_stored(&self, _replica: &Handle, _position: &[u8]) {}
 
@@ -78,6 +95,52 @@ pub trait Launcher: Send + Sync {
     async fn forget(&self, _task: TaskId) -> Result<(), LaunchError> {
         Ok(())
     }
+}
+
+/// What asks a notebook, a shell or a TensorBoard how it is.
+#[async_trait]
+pub trait Prober: Send + Sync {
+    /// An error says for people how it failed.
+    async fn probe(&self, task: &Task, replica: &Handle) -> Result<Signs, String>;
+}
+
+/// What an answer tells of use that does not pass through the gateway.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Signs {
+    pub busy: bool,
+    /// When its kernels and terminals were last active, by their own clock.
+    pub last_active: String,
+}
+
+/// A port that is opened to all.
+#[derive(Debug, Clone)]
+pub struct Exposure {
+    /// Among the task's ports.
+    pub place: usize,
+    pub port: u16,
+    pub service_type: String,
+}
+
+impl Exposure {
+    pub fn of(place: usize, port: &Port) -> Option<Self> {
+        Some(Self { place, port: port.number(), service_type: port.expose.clone()? })
+    }
+
+    /// Those of the task's latest attempt.
+    pub fn all(task: &Task) -> Vec<(Handle, Self)> {
+        let exposed = |(place, port): (_, &Port)| {
+            Self::of(place, port).and_then(|it| Some((Handle::of(task, port.replica())?, it)))
+        };
+        task.ports().iter().enumerate().filter_map(exposed).collect()
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Address {
+    /// A URL.
+    At(String),
+    NotYet,
+    NoReadyNode,
 }
 
 /// Names one replica of one attempt.
@@ -99,6 +162,19 @@ impl Handle {
         attempt.replicas.iter().map(handle).collect()
     }
 
+    /// The replica of that name in the task's latest attempt; for `""`, the first.
+    pub fn of(task: &Task, replica: &str) -> Option<Self> {
+        let (attempt, replica) = (task.attempts.last()?, task.replica(replica).ok()??.name.clone());
+        let id = AttemptId { task: task.id.parse().ok()?, number: attempt.number };
+        Some(Self { attempt: id, replica, namespace: attempt.namespace.clone() })
+    }
+
+    /// Whether its program runs, as far as `task` knows.
+    pub fn runs_in(&self, task: &Task) -> bool {
+        let replica = task.replica(&self.replica).ok().flatten();
+        task.runs(self.attempt.number) && replica.is_some_and(|replica| replica.state() == ReplicaState::Running)
+    }
+
     /// The name of its pod or folder. No text of a user's is in it.
     pub fn object_name(&self) -> String {
         format!("yard-{}-{}-{}", self.attempt.task.0.simple(), self.attempt.number, self.replica)
@@ -113,6 +189,8 @@ impl Handle {
 
 pub struct Definitions {
     pub namespace: String,
+    /// That of a kind that serves HTTP; else 0.
+    pub port: u16,
     /// JSON, in the order of the plan's replicas.
     pub replicas: Vec<String>,
     /// What the owner should know, such as parts of the spec that are ignored.
@@ -138,7 +216,7 @@ fn lost_secret(name: &str) -> Cause {
 
 /// The change that stores the intent to launch `plan`.
 pub fn admission(launcher: &dyn Launcher, plan: &Plan) -> Change {
-    let Definitions { namespace, replicas, notes } = launcher.define(plan);
+    let Definitions { namespace, port, replicas, notes } = launcher.define(plan);
     let replicas = plan.replicas.iter().zip(replicas).map(|(replica, definition)| Replica {
         name: replica.name(),
         role: replica.role.to_owned(),
@@ -152,6 +230,7 @@ pub fn admission(launcher: &dyn Launcher, plan: &Plan) -> Change {
         number,
         launcher,
         namespace,
+        port: port.into(),
         gpu_type: plan.gpu_type.clone(),
         replicas: replicas.collect(),
         ..Attempt::default()

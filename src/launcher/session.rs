@@ -1,15 +1,33 @@
 //! What passes between a caller and a command or a port inside a replica.
 
+use std::{io, time::Duration};
+
 use bytes::Bytes;
-use futures::{Stream, StreamExt, stream::BoxStream};
-use tokio_util::task::AbortOnDropHandle;
+use futures::{Stream, StreamExt, TryStreamExt, future::ready, stream::BoxStream};
+use tokio::io::{AsyncRead, AsyncWrite, DuplexStream};
+use tokio_util::{
+    io::{ReaderStream, StreamReader},
+    task::AbortOnDropHandle,
+};
 
 use super::LaunchError;
+
+pub const CHUNK_BYTES: usize = 64 << 10;
+/// Once one side of a port's connection has finished, this much silence ends the other.
+pub const LINGER: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Size {
     pub columns: u16,
     pub rows: u16,
+}
+
+impl Size {
+    /// A count that no terminal has becomes the usual one.
+    pub fn of(columns: i64, rows: i64) -> Self {
+        let fit = |count, usual| u16::try_from(count).ok().filter(|count| *count > 0).unwrap_or(usual);
+        Self { columns: fit(columns, 80), rows: fit(rows, 24) }
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -33,6 +51,8 @@ pub enum Outflow {
     /// A command's standard output, all that a terminal shows, or what a port sends.
     Data(Bytes),
     Stderr(Bytes),
+    /// A port has finished sending, and may still take input.
+    Finished,
     /// The last of a command.
     Exit(i32),
 }
@@ -50,4 +70,20 @@ pub fn with_feed(
 ) -> Outflows {
     let feed = AbortOnDropHandle::new(tokio::spawn(async { drop(feed.await) }));
     outflows.inspect(move |_| _ = &feed).boxed()
+}
+
+pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
+
+/// Inflows, and what writes them.
+pub fn input() -> (DuplexStream, Inflows) {
+    let (to, from) = tokio::io::duplex(4 * CHUNK_BYTES);
+    (to, ReaderStream::with_capacity(from, CHUNK_BYTES).filter_map(|chunk| ready(chunk.ok().map(Inflow::Data))).boxed())
+}
+
+/// Reads the `Data` of `outflows`.
+pub fn reader(outflows: Outflows) -> impl AsyncRead + Send + Unpin {
+    let data = |outflow| ready(Ok(if let Outflow::Data(data) = outflow { Some(data) } else { None }));
+    StreamReader::new(outflows.try_filter_map(data).map_err(io::Error::other))
 }

@@ -1,14 +1,19 @@
 //! From a task to what each of its replicas runs, in terms that any launcher understands. Pure.
 
 mod job;
+mod service;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
+
+pub use service::{RUNS, TOKEN_VARIABLE};
 
 use crate::{
     domain::{
         Error, Result,
+        access::Caller,
         directory::Directory,
         id::AttemptId,
+        log_folders::{LOG_VARIABLE, is_url},
         path::{JOB_DIR, WORK_DIR},
         spec::Spec,
         storage::Location,
@@ -24,6 +29,7 @@ const GPU_VARIABLE: &str = "NVIDIA_VISIBLE_DEVICES";
 #[derive(Debug, Clone)]
 pub struct Plan {
     pub attempt: AttemptId,
+    pub kind: TaskKind,
     pub owner: User,
     pub vc: Vc,
     pub spec: Spec,
@@ -31,8 +37,21 @@ pub struct Plan {
     pub gpu_type: String,
     pub supplies: Supplies,
     pub replicas: Vec<ReplicaPlan>,
+    /// A folder to make, as the task sees it.
+    pub log_dir: Option<String>,
+    /// A TensorBoard's, to make in `RUNS`.
+    pub links: Vec<Link>,
+    /// The one node that has its log folder.
+    pub node: Option<String>,
     /// What the owner should be told about the difference between the spec and the plan.
     pub notes: Vec<String>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Link {
+    pub name: String,
+    /// The path of one of the volumes.
+    pub target: String,
 }
 
 #[derive(Debug, Clone)]
@@ -47,6 +66,8 @@ pub struct ReplicaPlan {
 pub enum Program {
     Command(Vec<String>),
     Script(String),
+    /// Does nothing until it is stopped.
+    Wait,
 }
 
 impl ReplicaPlan {
@@ -57,13 +78,17 @@ impl ReplicaPlan {
 
 /// The plan of the task's next attempt. `Error::Internal` if it can never run, and another if it may not as things
 /// stand.
-pub fn next_attempt(task: &Task, directory: &Directory, gpu_type: &str) -> Result<Plan> {
+pub fn next_attempt(task: &Task, directory: &Arc<Directory>, gpu_type: &str) -> Result<Plan> {
     let attempt = AttemptId { task: task.id.parse().map_err(Error::internal)?, number: task.attempt_number() + 1 };
-    let spec = Spec::parse(task.spec.clone().unwrap_or_default()).map_err(Error::internal)?;
+    let spec = Spec::parse_part(task.spec.clone().unwrap_or_default()).map_err(Error::internal)?;
     let (vc, owner) = standing(directory, &task.virtual_cluster, &task.owner)?;
-    let supplies = Supplies::of(directory, vc, owner, task.kind(), &spec)?;
-    let mut replicas = match task.kind() {
+    let (kind, folders, log_dir) = (task.kind(), &task.log_folders, spec.message().log_dir.clone());
+    let mut supplies = Supplies::of(directory, vc, owner, &spec)?;
+    supplies.add_logs(&Caller::named(directory.clone(), &task.owner)?, vc, log_dir.as_deref(), folders)?;
+    supplies.secrets.retain(|name, _| kind != TaskKind::Notebook || name != TOKEN_VARIABLE);
+    let mut replicas = match kind {
         TaskKind::Job => job::replicas(&spec),
+        TaskKind::Notebook | TaskKind::Shell | TaskKind::Tensorboard => service::replicas(kind, &spec, folders),
         TaskKind::Unspecified => return Err(Error::internal(format!("no plan for task kind {}", task.kind))),
     };
     for replica in &mut replicas {
@@ -82,6 +107,8 @@ pub fn next_attempt(task: &Task, directory: &Directory, gpu_type: &str) -> Resul
         ];
         replica.env.extend(identity.map(|(name, value)| (name.to_owned(), value)));
         replica.env.extend(places(&supplies));
+        replica.env.extend(log_dir.clone().map(|folder| (LOG_VARIABLE.into(), folder)));
+        replica.env.retain(|name, _| kind != TaskKind::Notebook || name != TOKEN_VARIABLE);
         replica.env.retain(|name, _| !supplies.secrets.contains_key(name));
     }
 
@@ -92,6 +119,10 @@ pub fn next_attempt(task: &Task, directory: &Directory, gpu_type: &str) -> Resul
         .collect();
     Ok(Plan {
         attempt,
+        kind,
+        log_dir: log_dir.filter(|text| !is_url(text)),
+        links: if kind == TaskKind::Tensorboard { service::links(folders) } else { Vec::new() },
+        node: folders.iter().map(|folder| folder.node.clone()).find(|node| !node.is_empty()),
         owner: owner.clone(),
         vc: vc.clone(),
         gpu_type: gpu_type.to_owned(),

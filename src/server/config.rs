@@ -12,6 +12,7 @@ use serde::Deserialize;
 use crate::{
     control,
     domain::{DEFAULT_ADDRESS, Error, Result, error::AtField, limits::Limits, quoted, yaml},
+    gateway,
     launcher::{kubernetes, local},
     store::Database,
 };
@@ -73,6 +74,7 @@ pub struct Config {
     pub tasks: control::Settings,
     pub limits: Limits,
     pub grpc: Grpc,
+    pub gateway: gateway::Settings,
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -115,6 +117,7 @@ impl Config {
         }?;
         config.local.gpus = flags.local_gpus.unwrap_or(config.local.gpus);
         config.kubernetes.namespace = flags.namespace.or(config.kubernetes.namespace);
+        config.gateway.check().map_err(|error| error.within("gateway"))?;
         config.kubernetes.check().map_err(|error| error.within("kubernetes"))?;
         Ok(config)
     }

@@ -1,14 +1,16 @@
 //! The files that the server keeps for clients on its own machine: the admin's token and its address.
 
 use std::{
-    fs::{self, DirBuilder, File, TryLockError},
-    io::{self, Write},
+    fs::{self, File, TryLockError},
+    io,
     net::SocketAddr,
-    os::unix::fs::DirBuilderExt,
     path::Path,
 };
 
-use crate::domain::{ADDRESS_FILE, Error, Result, TOKEN_FILE, error::AtField};
+use crate::{
+    domain::{ADDRESS_FILE, Error, Result, TOKEN_FILE, error::AtField},
+    private_file,
+};
 
 const MIN_TOKEN_CHARS: usize = 32;
 
@@ -18,10 +20,7 @@ fn failed(path: &Path) -> impl Fn(io::Error) -> Error {
 
 /// Specs and logs can hold secrets, so the folder is the server's alone.
 pub fn create(folder: &Path) -> Result<()> {
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(folder)
+    private_file::make_folder(folder)
         .map_err(|error| format!("cannot make {} a folder: {error}", folder.display()))
         .at("data_dir")
 }
@@ -48,13 +47,7 @@ pub fn record_address(folder: &Path, address: SocketAddr) -> Result<File> {
     Ok(lock)
 }
 
-/// Whole or not at all, with mode 0600.
 pub fn write(folder: &Path, name: &str, line: &str) -> Result<()> {
     let path = folder.join(name);
-    let written = tempfile::NamedTempFile::new_in(folder).and_then(|mut file| {
-        writeln!(file, "{line}")?;
-        file.as_file().sync_data()?;
-        Ok(file.persist(&path)?)
-    });
-    written.map(drop).map_err(failed(&path))
+    private_file::write(&path, format!("{line}\n")).map_err(failed(&path))
 }

@@ -1,6 +1,6 @@
-//! The transport and the layers around the services: tracing, deadlines, authentication, health and reflection.
+//! The layers around the services: tracing, deadlines, authentication, health and reflection.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use axum::{
     extract::{Request, State},
@@ -9,17 +9,13 @@ use axum::{
 };
 use http::{HeaderValue, header::AUTHORIZATION};
 use tokio::time::{Instant, timeout};
-use tokio_util::sync::CancellationToken;
-use tonic::{
-    Code, Status,
-    service::Routes,
-    transport::{Server, server::TcpIncoming},
-};
+
+use tonic::{Code, Status, transport::server::TcpIncoming};
 use tonic_health::ServingStatus;
 use tower::ServiceBuilder;
 use tracing::{Instrument, Span, field::Empty};
 
-use super::config::Grpc;
+use super::{config::Grpc, listen};
 use crate::{
     api::{self, Api},
     domain::{Error, Result, excerpt},
@@ -30,14 +26,7 @@ const REQUEST_ID: &str = "x-request-id";
 /// Health and reflection, which need no token.
 const PUBLIC: &str = "/grpc.";
 
-pub fn bind(address: SocketAddr, settings: &Grpc) -> Result<TcpIncoming> {
-    let incoming = TcpIncoming::bind(address).map_err(|error| {
-        Error::internal(format!("cannot listen on {address}: {error}; choose another with --listen"))
-    })?;
-    Ok(incoming.with_nodelay(Some(true)).with_keepalive(Some(settings.keepalive.max(Duration::from_secs(1)))))
-}
-
-pub async fn serve(api: Arc<Api>, settings: Grpc, incoming: TcpIncoming, shutdown: CancellationToken) -> Result<()> {
+pub async fn serve(api: Arc<Api>, settings: Grpc, incoming: TcpIncoming) -> Result<()> {
     let (health, health_service) = tonic_health::server::health_reporter();
     let report = async |status| {
         for service in
@@ -64,20 +53,12 @@ pub async fn serve(api: Arc<Api>, settings: Grpc, incoming: TcpIncoming, shutdow
         .layer(from_fn_with_state(api.clone(), authenticate));
 
     let stopping = async {
-        shutdown.run_until_cancelled(api.access.keep_current()).await;
+        api.shutdown.run_until_cancelled(api.access.keep_current()).await;
         report(ServingStatus::NotServing).await;
     };
-    Server::builder()
-        .http2_keepalive_interval(Some(settings.keepalive))
-        // By default one stream that is not read could take its connection's whole window.
-        .initial_stream_window_size(1 << 20)
-        .initial_connection_window_size(32 << 20)
-        // The limit that counts is the one per user; a mesh carries many users' streams on one connection.
-        .max_concurrent_streams(u32::try_from(api.limits.streams_per_user + 1000).ok())
-        .add_routes(Routes::from(routes.into_axum_router().layer(layers)))
-        .serve_with_incoming_shutdown(incoming, stopping)
-        .await
-        .map_err(Error::internal)
+    let router = routes.prepare().into_axum_router().layer(layers);
+    listen::serve(api.clone(), router, &settings, incoming, stopping).await;
+    Ok(())
 }
 
 /// One span and one line per call, under an id that the caller chose or is told. For a stream, the line is its start.
@@ -100,7 +81,7 @@ async fn trace(request: Request, next: Next) -> Response {
 /// Bounds the time until a reply, or until a stream opens.
 async fn deadline(State(longest): State<Duration>, request: Request, next: Next) -> Response {
     let asked = request.headers().get("grpc-timeout").and_then(|value| grpc_timeout(value.to_str().ok()?));
-    // tonic watches the caller's deadline too, but calls it CANCELLED. Being a moment earlier gets the right code out.
+    // A tonic client watches its deadline too, but calls it CANCELLED. Being a moment earlier gets the right code out.
     let limit = asked.map_or(longest, |asked| asked.saturating_sub(Duration::from_millis(2)).min(longest));
     let late =
         |_| Status::deadline_exceeded("the call ran out of time; what it asked for may still happen").into_http();

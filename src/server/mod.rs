@@ -3,6 +3,7 @@
 mod config;
 mod data_dir;
 mod grpc;
+mod listen;
 mod operator;
 
 use std::{
@@ -21,7 +22,7 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tracing_subscriber::EnvFilter;
 
 use crate::{
-    api::{Api, Streams},
+    api::Api,
     auth::Access,
     control::Control,
     domain::{Error, Result, TOKEN_FILE, probe::Images},
@@ -49,7 +50,7 @@ impl Server {
         let (wanted, folder, database) = (config.address()?, config.data_dir()?, config.database()?);
         data_dir::create(&folder)?;
         let claim = database.claim().await?;
-        let incoming = grpc::bind(wanted, &config.grpc)?;
+        let incoming = listen::bind(wanted, &config.grpc)?;
         let listening = incoming.local_addr().map_err(Error::internal)?;
         let store = Store::open(&database, config.tasks.retry_rules()).await?;
         let admin_token = operator::first_token(&folder, &store).await?;
@@ -65,28 +66,34 @@ impl Server {
         let is_local = config.launcher == LauncherKind::Local;
         let image = |image: &String| (!is_local).then(|| image.clone());
         let shutdown = CancellationToken::new();
+        let access = Arc::new(Access::new(store.clone(), config.limits.streams_per_user));
+        let origins = config.gateway.clone().listening_on(listening.port());
+        let gateway =
+            Arc::new(Gateway::new(store.clone(), launcher.clone(), access.clone(), origins, shutdown.clone()));
         let api = Api {
             store: store.clone(),
-            access: Access::new(store.clone()),
+            access,
             limits: config.limits.clone(),
-            streams: Streams::new(config.limits.streams_per_user, shutdown.clone()),
+            shutdown: shutdown.clone(),
             heartbeat: config.grpc.heartbeat,
-            gateway: Gateway { store: store.clone(), launcher: launcher.clone() },
+            gateway: gateway.clone(),
             launcher: launcher.clone(),
             secrets: Default::default(),
             images: Images {
                 helper: image(&config.kubernetes.helper_image),
                 rclone: image(&config.kubernetes.rclone_image),
+                notebook: image(&config.kubernetes.notebook_image),
+                tensorboard: image(&config.kubernetes.tensorboard_image),
             },
             fixed_capacity: launcher.capacity().borrow().clone().filter(|_| is_local),
         };
         let (settings, log_limit) = (config.tasks.clone(), config.limits.log_size_per_task);
-        let control = Control { store: store.system(), launcher, settings, log_limit };
+        let control = Control { store: store.system(), launcher, prober: gateway, settings, log_limit };
         control.check_launcher().await?;
 
         let address = reachable(listening);
         let recorded = data_dir::record_address(&folder, address)?;
-        let grpc = grpc::serve(Arc::new(api), config.grpc.clone(), incoming, shutdown.clone());
+        let grpc = grpc::serve(Arc::new(api), config.grpc.clone(), incoming);
         let (grpc, control) =
             (AbortOnDropHandle::new(tokio::spawn(grpc)), AbortOnDropHandle::new(tokio::spawn(control.run())));
         Ok(Self { address, admin_token, listening, shutdown, grpc, control, _claims: (claim, recorded) })

@@ -11,6 +11,7 @@ use super::{
     Submission, audit,
     directory::Mirror,
     entities::{self, attempt, event, installation, task},
+    family::Family,
     record::Record,
     rows::{self, insert},
     usage::{Tally, tally},
@@ -18,11 +19,12 @@ use super::{
 use crate::{
     domain::{
         Error, Result,
-        access::{Command, Order, Permit},
+        access::{Command, NewPort, Order, Permit},
         audit::Deed,
         directory::Directory,
         id::TaskId,
         lifecycle::{self, Approval, Change, RetryRules},
+        submit::{NewTask, check_parent},
         vc::VcId,
     },
     proto::{Event, Task, TaskState},
@@ -36,6 +38,7 @@ pub enum Write {
         id: TaskId,
         change: Change,
     },
+    AddPort(Permit<NewPort>),
     /// Approves an unapproved task if that keeps its owner within their quota.
     Reconsider(TaskId),
     Record {
@@ -75,10 +78,16 @@ pub struct Batch {
     by_request: HashMap<(String, String), TaskId>,
     /// By virtual cluster and owner, for the writes that need one.
     tallies: HashMap<(VcId, String), Tally>,
+    /// Below the tasks that are to be killed.
+    family: Family,
     events: Vec<event::Model>,
     records: Vec<entities::audit::Model>,
     admitted: Vec<attempt::Model>,
     released: Vec<attempt::ActiveModel>,
+}
+
+fn by_id(ids: &[uuid::Uuid]) -> Vec<Condition> {
+    ids.chunks(10_000).map(|ids| Condition::all().add(task::Column::Id.is_in(ids.iter().copied()))).collect()
 }
 
 impl Batch {
@@ -89,41 +98,57 @@ impl Batch {
         writes: &[Write],
     ) -> Result<Self> {
         let (head, directory) = mirror.lock(transaction).await?;
-        let (entries, by_request, tallies) = Default::default();
+        let (entries, by_request, tallies, family) = Default::default();
         let (events, records, admitted, released) = Default::default();
         let now = Timestamp::now();
-        let mut batch =
-            Self { head, directory, rules, now, entries, by_request, tallies, events, records, admitted, released };
+        let mut batch = Self {
+            head,
+            directory,
+            rules,
+            now,
+            entries,
+            by_request,
+            tallies,
+            family,
+            events,
+            records,
+            admitted,
+            released,
+        };
 
         let (mut ids, mut requests) = (Vec::new(), HashMap::<_, Vec<_>>::new());
-        let (mut accounts, mut to_approve) = (Vec::new(), Vec::new());
+        let (mut accounts, mut to_approve, mut to_kill) = (Vec::new(), Vec::new(), Vec::new());
         for write in writes {
             match write {
                 Write::Submit(submission) => {
                     let owner = submission.permit.user();
                     submission.request_id.iter().for_each(|id| requests.entry(owner).or_default().push(id));
                     accounts.push((submission.permit.subject().demand.vc, owner.to_owned()));
+                    ids.extend(submission.permit.subject().parent.map(|parent| parent.0));
                 }
                 Write::Orders(orders) => {
                     for Order { task, command } in orders.iter().map(Permit::subject) {
                         if *command == Command::Resume { &mut to_approve } else { &mut ids }.push(task.0);
+                        to_kill.extend((*command == Command::Kill).then_some(task.0));
                     }
                 }
                 Write::Change { id, .. } => ids.push(id.0),
+                Write::AddPort(permit) => ids.push(permit.subject().0.0),
                 Write::Reconsider(id) => to_approve.push(id.0),
                 Write::Record { .. } => {}
             }
         }
         ids.extend(&to_approve);
-        let by_id = ids.chunks(10_000).map(|ids| Condition::all().add(task::Column::Id.is_in(ids.iter().copied())));
+        let (family, descendants) = Family::load(transaction, &to_kill).await?;
+        batch.family = family;
+        ids.extend(descendants);
         let by_request = requests.into_iter().map(|(owner, ids)| {
             Condition::all().add(task::Column::Owner.eq(owner)).add(task::Column::RequestId.is_in(ids))
         });
-        for condition in by_id.chain(by_request).collect::<Vec<_>>() {
-            for row in task::Entity::find().filter(condition).all(transaction).await? {
-                batch.adopt(row);
-            }
-        }
+        batch.fetch(transaction, by_id(&ids).into_iter().chain(by_request).collect()).await?;
+        let awaited = batch.entries.values().map(|entry| &entry.record.task).filter(|task| task.is_awaited());
+        let waiting: Vec<_> = awaited.filter_map(|job| job.tensorboard_id.parse().ok()).collect();
+        batch.fetch(transaction, by_id(&waiting)).await?;
         accounts.extend(to_approve.iter().filter_map(|id| Some(batch.entries.get(&TaskId(*id))?.record.account())));
         for account in accounts {
             if let Some(vc) = batch.directory.vc_by_id(account.0).filter(|_| !batch.tallies.contains_key(&account)) {
@@ -132,6 +157,15 @@ impl Batch {
             }
         }
         Ok(batch)
+    }
+
+    async fn fetch(&mut self, transaction: &DatabaseTransaction, conditions: Vec<Condition>) -> Result<()> {
+        for condition in conditions {
+            for row in task::Entity::find().filter(condition).all(transaction).await? {
+                self.adopt(row);
+            }
+        }
+        Ok(())
     }
 
     fn adopt(&mut self, mut row: task::Model) {
@@ -160,6 +194,12 @@ impl Batch {
                 return orders.iter().map(|order| self.obey(order)).collect();
             }
             Write::Change { id, change } => self.change(*id, change.clone()),
+            Write::AddPort(permit) => {
+                let NewPort(id, port) = permit.subject();
+                let (task, vc) = (self.change(*id, Change::AddPort(port.clone()))?, self.entry(*id)?.record.vc);
+                self.record(permit.deed(format!("task {id}")).with_detail(port), vc);
+                Ok(task)
+            }
             Write::Reconsider(id) => match (self.entry(*id)?.record.task.state(), self.approval_of(*id)?) {
                 (TaskState::Unapproved, Approval::Given) => self.change(*id, Change::Approve { by: None }),
                 _ => return Ok(Vec::new()),
@@ -223,21 +263,35 @@ impl Batch {
         let account = (new.demand.vc, permit.user().to_owned());
         let gone = || Error::missing("virtual cluster", new.spec.message().virtual_cluster());
         let vc = self.directory.vc_by_id(account.0).ok_or_else(gone)?;
-        vc.check_active_tasks(permit.user(), self.tallies.get(&account).map_or(0, |tally| tally.active_tasks))?;
-        let approval = self.approval(&account, new.demand.charge());
-        let (mut task, events) = lifecycle::submit(new.id, new.kind, permit.user(), &new.spec, approval, self.now);
-        task.version = 1;
-
-        let (seq, quota_gpus) = (self.head.last_event + 1, new.demand.charge());
-        let mut record = Record { task: task.clone(), seq, vc: account.0, quota_gpus, newly_damaged: false };
-        self.log(new.id, &account, events);
+        let active = self.tallies.get(&account).map_or(0, |tally| tally.active_tasks);
+        vc.check_active_tasks(permit.user(), active, new.all().count() as u64)?;
+        if let Some(parent) = new.parent {
+            check_parent(&self.entry(parent)?.record.task)?;
+        }
+        let task = self.create(new, &account, Some(submission));
+        if let Some(own) = &new.tensorboard {
+            self.create(own, &account, None);
+        }
         self.record(permit.deed(format!("task {}", new.id)), account.0);
-        self.count(&account, None, record.charge());
         self.by_request.extend(request.map(|request| (request, new.id)));
-        let origin = Origin::New(Box::new(rows::new_task(&mut record, submission, self.now)));
-        self.entries
-            .insert(new.id, Entry { record, request_digest: submission.digest.clone(), origin, save: Save::Nothing });
         Ok(task)
+    }
+
+    /// A job's own TensorBoard has no `submission` of its own.
+    fn create(&mut self, new: &NewTask, account: &(VcId, String), submission: Option<&Submission>) -> Task {
+        let (seq, quota_gpus) = (self.head.last_event + 1, new.demand.charge());
+        let mut task = Task { version: 1, ..lifecycle::outline(&account.1, new) };
+        let events = lifecycle::submit(&mut task, submission.map(|_| self.approval(account, quota_gpus)), self.now);
+        let mut record = Record { task: task.clone(), seq, vc: account.0, quota_gpus, newly_damaged: false };
+        self.log(new.id, account, events);
+        self.count(account, None, record.charge());
+        new.parent.into_iter().for_each(|parent| self.family.add(parent, new.id));
+        let (request_id, request_digest) =
+            submission.map(|submission| (submission.request_id.clone(), submission.digest.clone())).unwrap_or_default();
+        let row = rows::new_task(&mut record, new, self.now);
+        let origin = Origin::New(Box::new(task::Model { request_id, request_digest: request_digest.clone(), ..row }));
+        self.entries.insert(new.id, Entry { record, request_digest, origin, save: Save::Nothing });
+        task
     }
 
     fn obey(&mut self, permit: &Permit<Order>) -> Result<Task> {
@@ -247,7 +301,13 @@ impl Batch {
             Command::Approve => self.change(id, Change::Approve { by: Some(by) }),
             Command::Pause => self.change(id, Change::Pause { by }),
             Command::Resume => self.approval_of(id).and_then(|approval| self.change(id, Change::Resume(approval))),
-            Command::Kill => self.change(id, Change::Kill { by }),
+            Command::Kill => {
+                for descendant in self.family.descendants(id) {
+                    // One that is not loaded has ended.
+                    let _ = self.change(descendant, Change::Kill { by: format!("{by}, with task {id}") });
+                }
+                self.change(id, Change::Kill { by })
+            }
             Command::Prioritize(priority) => self.change(id, Change::Prioritize { priority, by }),
             Command::Delete => {
                 let (now, entry) = (self.now, self.entry(id)?);
@@ -291,6 +351,10 @@ impl Batch {
         }
         self.count(&account, charged, charge);
         self.log(id, &account, events);
+        if let Some(own) = task.tensorboard_id.parse().ok().filter(|_| before.is_awaited() && !task.is_awaited()) {
+            // It may have been deleted.
+            let _ = self.change(own, Change::Follow(task.clone().into()));
+        }
         Ok(task)
     }
 
@@ -308,9 +372,15 @@ impl Batch {
                 (&Origin::Stored(version), save) => {
                     rows::update(transaction, record, version, *save == Save::Status).await?
                 }
-                (Origin::New(row), _) => {
+                (Origin::New(row), Save::Nothing) => {
                     labels.extend(rows::labels(record));
                     tasks.push((**row).clone());
+                }
+                // Its parent was killed in this batch.
+                (Origin::New(row), _) => {
+                    labels.extend(rows::labels(record));
+                    insert(transaction, vec![(**row).clone()]).await?;
+                    rows::update(transaction, record, row.version, true).await?;
                 }
             }
         }

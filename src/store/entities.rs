@@ -28,6 +28,8 @@ pub mod installation {
         pub last_record: i64,
         /// Of the directory.
         pub revision: i64,
+        /// See `Keys`.
+        pub secret_key: Vec<u8>,
     }
 
     standalone!();
@@ -106,6 +108,8 @@ pub mod task {
         pub retry_time: Option<i64>,
         /// The bytes of `status` and `spec`, so that a page can be cut before it is read.
         pub size: i64,
+        /// Its nearest ancestor that is not deleted.
+        pub parent: Option<Uuid>,
         /// A hash of the spec as it was sent. Empty without a request id.
         pub request_digest: Vec<u8>,
         /// A `Task` with its latest attempt, but without spec and definitions.
@@ -173,6 +177,48 @@ pub mod event {
         pub kind: i32,
         /// An `Event`.
         pub body: Vec<u8>,
+    }
+
+    standalone!();
+}
+
+/// The commands that were added to jobs.
+pub mod command {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "commands")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub task_id: Uuid,
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub number: i32,
+        /// A `CommandState`.
+        pub state: i32,
+        pub request_id: Option<String>,
+        /// A `JobCommand`.
+        pub body: Vec<u8>,
+    }
+
+    standalone!();
+}
+
+/// The gateway's links and cookies.
+pub mod pass {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "passes")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub hash: String,
+        pub task_id: Uuid,
+        pub endpoint: String,
+        pub user_name: String,
+        pub token_id: String,
+        pub is_link: bool,
+        /// Unix milliseconds.
+        pub expire_time: i64,
     }
 
     standalone!();

@@ -42,6 +42,7 @@ pub enum Subject {
 pub struct Feed {
     changes: Bells<Option<TaskId>>,
     pub deletions: Bells<()>,
+    pub commands: Bells<()>,
 }
 
 impl Feed {

@@ -2,14 +2,19 @@
 
 mod audit;
 mod batch;
+mod commands;
 mod connect;
 mod directory;
 mod entities;
 mod events;
+mod family;
+mod keys;
 mod list;
 mod logs;
 #[path = "../../migrations/mod.rs"]
 mod migrations;
+mod passes;
+mod presence;
 mod record;
 mod rows;
 mod sight;
@@ -23,21 +28,26 @@ use std::sync::Arc;
 pub use connect::{Claim, Database};
 pub use directory::TRUST;
 pub use events::{Events, Subject};
+pub use keys::Keys;
 pub use list::{Page, Query};
 pub use logs::{Chunk, LogFilter, LogPlace, Source, SourceState};
+pub use passes::{Holder, Pass};
+pub use presence::{Presence, Stay};
 use sea_orm::{DatabaseConnection, DbErr, EntityTrait, RuntimeErr, Set, sea_query::OnConflict, sqlx};
 pub use system::{Summary, System};
 pub use tasks::Submission;
 use uuid::Uuid;
 
 use self::{directory::Mirror, entities::installation, events::Feed, logs::Logs, writer::Writer};
-use crate::domain::{Error, Result, lifecycle::RetryRules};
+use crate::domain::{Error, Result, id::TaskId, lifecycle::RetryRules};
 
 #[derive(Clone)]
 pub struct Store(Arc<Inner>);
 
 struct Inner {
     installation: Uuid,
+    keys: Keys,
+    presences: presence::Presences,
     readers: DatabaseConnection,
     writer: Writer,
     feed: Feed,
@@ -49,18 +59,24 @@ impl Store {
     /// Connects, and brings the schema up to date.
     pub async fn open(database: &Database, rules: RetryRules) -> Result<Self> {
         let tasks = database.tasks().await?;
+        let mut secret_key = vec![0; 32];
+        getrandom::fill(&mut secret_key).map_err(Error::internal)?;
         let fresh = installation::ActiveModel {
             row: Set(1),
             id: Set(Uuid::new_v4()),
             last_event: Set(0),
             last_record: Set(0),
             revision: Set(0),
+            secret_key: Set(secret_key),
         };
         let keep = OnConflict::column(installation::Column::Row).do_nothing().to_owned();
         installation::Entity::insert(fresh).on_conflict(keep).exec_without_returning(&tasks.writer).await?;
         let (feed, mirror) = (Feed::default(), Arc::<Mirror>::default());
+        let stored = installation::Entity::find().require_one(&tasks.readers).await?;
         Ok(Self(Arc::new(Inner {
-            installation: installation::Entity::find().require_one(&tasks.readers).await?.id,
+            installation: stored.id,
+            keys: Keys(stored.secret_key),
+            presences: Default::default(),
             readers: tasks.readers,
             writer: Writer::start(tasks.writer, feed.clone(), mirror.clone(), rules),
             feed,
@@ -71,6 +87,14 @@ impl Store {
 
     pub fn installation(&self) -> Uuid {
         self.0.installation
+    }
+
+    pub fn keys(&self) -> &Keys {
+        &self.0.keys
+    }
+
+    pub fn presence(&self, task: TaskId) -> Arc<Presence> {
+        self.0.presences.of(task)
     }
 
     /// Access without permits. It is for the control loops, never for a caller's request.

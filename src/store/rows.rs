@@ -3,15 +3,15 @@
 use jiff::Timestamp;
 use prost::Message;
 use sea_orm::{
-    ActiveModelTrait, ColumnTrait, Condition, DatabaseTransaction, EntityTrait, IntoActiveModel, QueryFilter, Set,
+    ActiveModelTrait, ColumnTrait, Condition, DatabaseTransaction, EntityTrait, IntoActiveModel, QueryFilter,
+    QuerySelect, Set,
 };
 
 use super::{
-    Submission,
-    entities::{attempt, deleted_task, label, task},
+    entities::{attempt, command, deleted_task, label, task},
     record::{Record, encode_status},
 };
-use crate::domain::{Error, Result, time};
+use crate::domain::{Error, Result, submit::NewTask, time};
 
 /// Keeps a statement well below both databases' limits on parameters.
 pub const ROWS_PER_INSERT: usize = 500;
@@ -35,8 +35,8 @@ pub fn nanos(time: Timestamp) -> i64 {
     time.as_nanosecond().clamp(i64::MIN.into(), i64::MAX.into()) as i64
 }
 
-pub fn new_task(record: &mut Record, submission: &Submission, now: Timestamp) -> task::Model {
-    let new = submission.permit.subject();
+/// It has no request id yet.
+pub fn new_task(record: &mut Record, new: &NewTask, now: Timestamp) -> task::Model {
     let (need, status, spec) = (new.demand.need, encode_status(&mut record.task), new.spec.message().encode_to_vec());
     let task = &record.task;
     task::Model {
@@ -48,7 +48,8 @@ pub fn new_task(record: &mut Record, submission: &Submission, now: Timestamp) ->
         state: task.state,
         reason: task.reason,
         version: task.version,
-        request_id: submission.request_id.clone(),
+        request_id: None,
+        parent: new.parent.map(|parent| parent.0),
         create_time: nanos(now),
         priority: task.priority,
         preemptible: new.demand.preemptible,
@@ -60,7 +61,7 @@ pub fn new_task(record: &mut Record, submission: &Submission, now: Timestamp) ->
         charge: record.charge().map(|gpus| gpus as i64),
         retry_time: None,
         size: (status.len() + spec.len()) as i64,
-        request_digest: submission.digest.clone(),
+        request_digest: Vec::new(),
         status,
         spec,
     }
@@ -114,9 +115,13 @@ pub async fn release(transaction: &DatabaseTransaction, attempt: attempt::Active
     Ok(())
 }
 
-/// Its events stay, so that no stream has a gap.
+/// Its events stay, so that no stream has a gap. Its children pass to its parent.
 pub async fn delete(transaction: &DatabaseTransaction, id: uuid::Uuid, seq: i64) -> Result<()> {
+    let parent = task::Entity::find_by_id(seq).select_only().column(task::Column::Parent).into_tuple();
+    let heirs = task::ActiveModel { parent: Set(parent.one(transaction).await?.flatten()), ..Default::default() };
+    task::Entity::update_many().set(heirs).filter(task::Column::Parent.eq(id)).exec(transaction).await?;
     task::Entity::delete_by_id(seq).exec(transaction).await?;
+    command::Entity::delete_many().filter(command::Column::TaskId.eq(id)).exec(transaction).await?;
     label::Entity::delete_many().filter(label::Column::TaskSeq.eq(seq)).exec(transaction).await?;
     attempt::Entity::delete_many().filter(attempt::Column::TaskId.eq(id)).exec(transaction).await?;
     insert(transaction, vec![deleted_task::Model { id }]).await

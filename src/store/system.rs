@@ -1,6 +1,6 @@
 //! What the control loops read and write. They act for no user, so they need no permit.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use jiff::Timestamp;
 use prost::Message;
@@ -8,7 +8,7 @@ use sea_orm::{ColumnTrait, DerivePartialModel, EntityTrait, QueryFilter, QueryOr
 use uuid::Uuid;
 
 use super::{
-    Store,
+    Keys, Presence, Store,
     batch::Write,
     entities::{attempt, deleted_task, event, task},
 };
@@ -88,6 +88,14 @@ impl System {
     /// Rings when the task changes; for `None`, when any does.
     pub fn listen(&self, task: Option<TaskId>) -> Bell<Option<TaskId>> {
         self.0.0.feed.listen(task)
+    }
+
+    pub fn keys(&self) -> &Keys {
+        self.0.keys()
+    }
+
+    pub fn presence(&self, task: TaskId) -> Arc<Presence> {
+        self.0.presence(task)
     }
 
     pub async fn task(&self, id: TaskId) -> Result<Task> {

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     domain::{
         Error, Result,
-        access::{Caller, Order, Permit, TaskHead},
+        access::{Caller, NewPort, Order, Permit, TaskHead},
         id::{IdPrefix, TaskId},
         lifecycle::Change,
         quoted,
@@ -85,9 +85,16 @@ impl Store {
     }
 
     async fn heads_of(&self, query: Select<task::Entity>) -> Result<Vec<TaskHead>> {
-        let query = query.select_only().columns([task::Column::Id, task::Column::Owner, task::Column::Vc]);
-        let rows: Vec<(Uuid, String, i64)> = query.into_tuple().all(&self.0.readers).await?;
-        Ok(rows.into_iter().map(|(id, owner, vc)| TaskHead { id: TaskId(id), owner, vc: VcId(vc) }).collect())
+        let query =
+            query.select_only().columns([task::Column::Id, task::Column::Kind, task::Column::Owner, task::Column::Vc]);
+        let rows: Vec<(Uuid, i32, String, i64)> = query.into_tuple().all(&self.0.readers).await?;
+        let head = |(id, kind, owner, vc): (_, i32, _, _)| TaskHead {
+            id: TaskId(id),
+            kind: kind.try_into().unwrap_or_default(),
+            owner,
+            vc: VcId(vc),
+        };
+        Ok(rows.into_iter().map(head).collect())
     }
 
     /// The task with its latest attempt.
@@ -127,6 +134,10 @@ impl Store {
     /// Returns the tasks in the same order. Several orders, which must all be for priorities, are obeyed all or none.
     pub async fn obey(&self, orders: Vec<Permit<Order>>) -> Result<Vec<Task>> {
         self.0.writer.write_many(Write::Orders(orders)).await
+    }
+
+    pub async fn add_port(&self, permit: Permit<NewPort>) -> Result<Task> {
+        self.0.writer.write(Write::AddPort(permit)).await
     }
 
     pub(super) async fn load(&self, id: TaskId) -> Result<Task> {

@@ -259,7 +259,7 @@ async fn a_prefix_must_be_unique_only_among_what_the_caller_can_see() {
         site.connection().await.execute(&rename).await.unwrap();
     }
     let owner = async |caller, prefix: &str| {
-        Access::new(store.clone()).task(&user(&store, caller).await, None, "id", prefix).await.map(|task| task.owner)
+        Access::new(store.clone(), 1).task(&user(&store, caller).await, None, "id", prefix).await.map(|task| task.owner)
     };
     assert_contains(owner("admin", "abcd").await.unwrap_err().to_string(), "several tasks start with abcd");
     assert_eq!(owner("admin", "ABCD2").await, Ok("ben".into()));

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use regex_lite::Regex;
 
 const FLOORS: &[&[&str]] = &[
-    &["proto", "bell"],
+    &["proto", "bell", "private_file"],
     &["domain"],
     &["plan", "scheduler"],
     &["store", "launcher"],
@@ -22,9 +22,11 @@ const CONFINED: &[(&str, &[&str])] = &[
     (r"\b(kube|k8s_openapi)::", &["launcher/kubernetes"]),
     (r"\btonic", &["proto", "api", "server", "cli"]),
     (r"\.system\(\)", &["server"]),
+    (r"\b(russh|russh_sftp)::", &["gateway"]),
 ];
 
-const IMPURE: &str = r"\basync\b|\btokio|::now\(|std::(fs|env|net|process|thread)|new_v4|\bbell\b";
+const IMPURE: &str =
+    r"\basync\b|\btokio|::now\(|std::(fs|env|net|process|thread)|new_v4|\bbell\b|private_file|getrandom";
 
 fn files(folder: &Path) -> Vec<PathBuf> {
     let entries = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
@@ -62,7 +64,8 @@ fn violations(path: &str, code: &str) -> Vec<String> {
     let module = path.split(['/', '.']).next().unwrap();
     let has = |pattern: &str| Regex::new(pattern).unwrap().find(&code).map(|found| found.as_str().to_owned());
     let allowed = |used: &str| {
-        used == module || (floor(used) < floor(module) && (module != "cli" || ["domain", "proto"].contains(&used)))
+        used == module
+            || (floor(used) < floor(module) && (module != "cli" || ["domain", "proto", "private_file"].contains(&used)))
     };
 
     let mut found: Vec<_> = imports(&code).into_iter().filter(|used| !allowed(used)).collect();

@@ -40,12 +40,16 @@ pub async fn user(store: &Store, name: &str) -> Caller {
 }
 
 pub async fn reader(store: &Store, id: TaskId) -> Permit<TaskId> {
-    user(store, ADMIN).await.may_read(&TaskHead { id, owner: String::new(), vc: Default::default() }).unwrap()
+    user(store, ADMIN)
+        .await
+        .may_read(&TaskHead { id, kind: TaskKind::Job, owner: String::new(), vc: Default::default() })
+        .unwrap()
 }
 
 pub async fn submission(store: &Store, owner: &str, fields: Value, request_id: &str) -> Submission {
     let (sent, id) = (spec(fields), Some(TaskId(uuid::Uuid::new_v4())));
-    let proposal = Proposal { id, kind: TaskKind::Job, sent: &sent, image: None, now: jiff::Timestamp::now() };
+    let (named, images, now) = (&Default::default(), &Default::default(), jiff::Timestamp::now());
+    let proposal = Proposal { id, kind: TaskKind::Job, sent: &sent, named, images, ssh_public_key: "", now };
     Submission::new(user(store, owner).await.may_submit(&proposal).unwrap(), request_id, &sent)
 }
 

@@ -14,7 +14,7 @@ max_run_time: 90m
 
 fn read(text: impl AsRef<[u8]>) -> std::result::Result<TaskSpec, String> {
     let draft = <Draft>::read("job.yaml", text.as_ref()).map_err(|error| error.to_string())?;
-    draft.check().map(|()| draft.message).map_err(|error| error.to_string())
+    draft.check(TaskKind::Job).map(|()| draft.message).map_err(|error| error.to_string())
 }
 
 #[test]
@@ -105,7 +105,7 @@ fn a_flag_overrides_one_value_and_takes_the_blame_for_it() {
     }
     assert_eq!((draft.message.env["A"].as_str(), draft.message.env["EPOCHS"].as_str()), ("x,y=z", "3"));
     assert_eq!((draft.message.labels["a.b/c"].as_str(), draft.message.tolerations[0].key()), ("3.10", "gpu"));
-    assert!(draft.check().unwrap_err().to_string().starts_with("resources.cpu: \"x\""));
+    assert!(draft.check(TaskKind::Job).unwrap_err().to_string().starts_with("resources.cpu: \"x\""));
     draft.set("command", "[ls]").unwrap();
     assert_eq!((draft.message.command.len(), &draft.message.script), (1, &None));
     assert_eq!(draft.set("imag", "a").unwrap_err().to_string(), "imag: unknown key; did you mean `image`?");

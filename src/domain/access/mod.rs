@@ -7,7 +7,7 @@ mod views;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-pub use tasks::{Command, Inside, Order, TaskHead, Visible};
+pub use tasks::{Command, Errand, Inside, NewPort, Order, TaskHead, Visible, Visit};
 pub use views::AuditLog;
 
 use super::{
@@ -91,6 +91,11 @@ impl Caller {
 
     pub fn directory(&self) -> &Arc<Directory> {
         &self.directory
+    }
+
+    /// Empty if they are known by other means.
+    pub fn token_id(&self) -> &str {
+        self.token.as_ref().map_or("", |token| &token.id)
     }
 
     /// When their credentials stop working.

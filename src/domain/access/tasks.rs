@@ -4,14 +4,20 @@ use std::collections::BTreeSet;
 
 use super::{Caller, Permit};
 use crate::{
-    domain::{Error, Result, id::TaskId, vc::VcId},
-    proto::{Ace, Level},
+    domain::{
+        Error, Result,
+        error::{AtField, require},
+        id::TaskId,
+        vc::VcId,
+    },
+    proto::{Ace, Level, Port, TaskKind},
 };
 
 /// As much of a task as decides who may use it. It never changes.
 #[derive(Debug, Clone, PartialEq)]
 pub struct TaskHead {
     pub id: TaskId,
+    pub kind: TaskKind,
     pub owner: String,
     pub vc: VcId,
 }
@@ -47,11 +53,30 @@ pub struct Order {
 #[derive(Debug, Clone)]
 pub struct Inside(pub TaskId);
 
-impl Permit<Inside> {
-    pub fn reading(&self) -> Permit<TaskId> {
-        Permit { user: self.user.clone(), call: self.call, subject: self.subject.0 }
-    }
+/// The subject of a permit to reach a task's endpoints.
+#[derive(Debug, Clone)]
+pub struct Visit(pub TaskId);
+
+/// The subject of a permit to have a command run in a job.
+#[derive(Debug, Clone)]
+pub struct Errand(pub TaskId);
+
+/// The subject of a permit to add an endpoint.
+#[derive(Debug, Clone)]
+pub struct NewPort(pub TaskId, pub Port);
+
+/// Each of these rights includes that to read the task.
+macro_rules! reading {
+    ($($subject:ty),*) => {$(
+        impl Permit<$subject> {
+            pub fn reading(&self) -> Permit<TaskId> {
+                Permit { user: self.user.clone(), call: self.call, subject: self.subject.0 }
+            }
+        }
+    )*};
 }
+
+reading!(Inside, Visit);
 
 /// The subject of a permit to search.
 #[derive(Debug, Clone, PartialEq)]
@@ -106,6 +131,41 @@ impl Caller {
         self.manage(task, "enter it").map(|()| self.permit(Inside(task.id)))
     }
 
+    /// A TensorBoard has no endpoint but its own, which only shows things.
+    pub fn may_visit(&self, task: &TaskHead) -> Result<Permit<Visit>> {
+        match task.kind {
+            TaskKind::Tensorboard => self.may_read(task).map(drop),
+            _ => self.manage(task, "see or open its endpoints"),
+        }?;
+        Ok(self.permit(Visit(task.id)))
+    }
+
+    pub fn may_add_port(&self, task: &TaskHead, mut port: Port) -> Result<Permit<NewPort>> {
+        self.manage(task, "add endpoints")?;
+        require(task.kind != TaskKind::Tensorboard, || "a TensorBoard has only its own endpoint".into()).at("id")?;
+        port.check()
+            .and_then(|()| task.kind.check_port_name(&port).at("name"))
+            .map_err(|error| error.within("port"))?;
+        port.replica.take_if(|replica| replica.is_empty());
+        if let (Some(service_type), Some(vc)) = (&port.expose, self.directory.vc_by_id(task.vc)) {
+            vc.check_exposure(service_type)?;
+        }
+        Ok(self.permit(NewPort(task.id, port)))
+    }
+
+    pub fn may_add_command(&self, task: &TaskHead) -> Result<Permit<Errand>> {
+        self.collaborate(task, "add commands to").map(|()| self.permit(Errand(task.id)))
+    }
+
+    /// `to` lacks only its object.
+    fn collaborate(&self, task: &TaskHead, to: &str) -> Result<()> {
+        self.may_read(task)?;
+        let standing = self.standing(task);
+        let allowed = Level::of(standing.grant) >= Level::Collaborator || standing.level() == Level::Admin;
+        let who = "only the owner, an admin or a collaborator of its virtual cluster";
+        require(allowed, || format!("{who} may {to} task {}", task.id)).map_err(Error::Denied)
+    }
+
     /// A priority in the permit is the one that will be in effect.
     pub fn may_order(&self, task: &TaskHead, mut command: Command) -> Result<Permit<Order>> {
         self.may_read(task)?;
@@ -118,13 +178,7 @@ impl Caller {
                     task.id
                 )));
             }
-            Command::Resume if on_vc >= Level::Collaborator => {}
-            Command::Resume => self.manage(task, "").map_err(|_| {
-                Error::Denied(format!(
-                    "only the owner, an admin or a collaborator of its virtual cluster may resume task {}",
-                    task.id
-                ))
-            })?,
+            Command::Resume => self.collaborate(task, "resume")?,
             Command::Pause => self.manage(task, "pause it")?,
             Command::Kill => self.manage(task, "kill it")?,
             Command::Delete => self.manage(task, "delete it")?,

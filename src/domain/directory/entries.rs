@@ -1,7 +1,7 @@
 //! What the directory is made of, and the key that each thing has.
 
 use super::table::key;
-use crate::proto::{Ace, Group, Node, Secret, Storage, Template, TemplateScope, Token, User, VirtualCluster};
+use crate::proto::{Ace, Group, Node, Secret, SshKey, Storage, Template, TemplateScope, Token, User, VirtualCluster};
 
 /// One entry as it is stored.
 #[derive(Debug, Clone, PartialEq)]
@@ -34,6 +34,7 @@ keys! {
     Group: |group| [&group.name];
     Token: |token| [&token.id];
     Secret: |secret| [&secret.user, &secret.name];
+    SshKey: |key| [&key.user, &key.fingerprint];
     Ace: |ace| [ace.on(), ace.who()].concat();
     VirtualCluster: |vc| [&vc.name];
     Storage: |storage| [&storage.virtual_cluster, &storage.name];

@@ -12,7 +12,9 @@ use super::{
     storage::Location,
     vc::{Vc, VcId},
 };
-use crate::proto::{Ace, Group, Level, Principal, Scope, Secret, Storage, Template, Token, User, VirtualCluster};
+use crate::proto::{
+    Ace, Group, Level, Principal, Scope, Secret, SshKey, Storage, Template, Token, User, VirtualCluster,
+};
 
 #[derive(Debug, Clone, Default)]
 pub struct Directory {
@@ -21,6 +23,7 @@ pub struct Directory {
     pub(super) groups: Table<Group>,
     pub(super) tokens: Table<Token>,
     pub(super) secrets: Table<Secret>,
+    pub(super) ssh_keys: Table<SshKey>,
     pub(super) aces: Table<Ace>,
     pub(super) vcs: Table<Vc>,
     pub(super) storages: Table<Storage>,
@@ -56,6 +59,7 @@ impl Directory {
             User::NAME => self.users.set(&row.key, decode(row)?),
             Token::NAME => self.set_token(&row.key, decode(row)?),
             Secret::NAME => self.secrets.set(&row.key, decode(row)?),
+            SshKey::NAME => self.ssh_keys.set(&row.key, decode(row)?),
             Storage::NAME => {
                 let storage: Option<Storage> = decode(row)?;
                 let homes = storage.as_ref().filter(|storage| storage.holds_homes);

@@ -5,7 +5,7 @@ use crate::{
     domain::{
         Error, Result,
         error::{AtField, require},
-        spec::{check_part, check_word},
+        spec::{Spec, check_word},
     },
     proto::{Template, TemplateScope},
 };
@@ -21,7 +21,9 @@ impl Editor<'_> {
         let own = template.scope() == TemplateScope::User;
         require(own || spec.virtual_cluster.is_none(), || "only a user's own template may name one".into())
             .at("template.spec.virtual_cluster")?;
-        check_part(spec).map_err(|error| error.within("template.spec"))?;
+        spec.check_names_no_task()
+            .and_then(|()| Spec::parse_part(spec))
+            .map_err(|error| error.within("template.spec"))?;
 
         let beside = self.directory.templates.under(&[template.scope().word(), template.holder()]);
         within_limit(beside.filter(|other| other.name != template.name).count(), MAX_PER_HOLDER, "templates")?;

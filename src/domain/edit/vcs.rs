@@ -9,7 +9,7 @@ use crate::{
         directory::Directory,
         error::{AtField, require},
         overlay,
-        spec::check_part,
+        spec::Spec,
         storage::Location,
         supplies::Supplies,
         vc::Vc,
@@ -54,17 +54,23 @@ impl Editor<'_> {
         }
         let after = self.edit.preview()?;
         after.vc(&vc.name).map_or(Ok(()), |vc| vc.check_in(&after)).map_err(in_request)?;
-        self.spoil_no_vc()?;
+        self.spoil_none_of(after.all_vcs().filter(|other| other.name() != vc.name), &after)?;
         Ok(vc)
     }
 
     /// Refuses an edit after which some virtual cluster would refuse every task.
     pub(super) fn spoil_no_vc(&self) -> Result<()> {
         let after = self.edit.preview()?;
-        after.all_vcs().try_for_each(|vc| {
+        self.spoil_none_of(after.all_vcs(), &after)
+    }
+
+    /// One that is spoilt already, as by a damaged row, holds up no edit.
+    fn spoil_none_of<'a>(&self, vcs: impl Iterator<Item = &'a Vc>, after: &Directory) -> Result<()> {
+        let was_sound = |vc: &Vc| self.directory.vc(vc.name()).is_none_or(|vc| vc.check_in(self.directory).is_ok());
+        vcs.into_iter().try_for_each(|vc| {
             let spoilt =
                 |error| Error::refused(format!("virtual cluster {} relies on things as they are: {error}", vc.name()));
-            vc.check_in(&after).map_err(spoilt)
+            vc.check_in(after).or_else(|error| if was_sound(vc) { Err(spoilt(error)) } else { Ok(()) })
         })
     }
 }
@@ -98,29 +104,32 @@ impl Vc {
         if overlapping(find("data_storage", &self.message().data_storage)?, |_, _| true).is_some() {
             return Err(Error::invalid("data_storage", "it would lead into users' homes; give it a place of its own"));
         }
-        let defaults =
-            self.defaults(TaskKind::Job).map_or(Ok(()), |defaults| self.check_defaults(directory, defaults.clone()));
-        defaults.map_err(|error| match error {
-            Error::Denied(problem) => Error::invalid("defaults.job", problem),
-            other => other.within("defaults.job"),
+        TaskKind::ALL.into_iter().try_for_each(|kind| {
+            let field = format!("defaults.{}", kind.word());
+            let checked = self.defaults(kind).map(|defaults| self.check_defaults(directory, kind, defaults.clone()));
+            checked.unwrap_or(Ok(())).map_err(|error| match error {
+                Error::Denied(problem) => Error::invalid(field, problem),
+                other => other.within(&field),
+            })
         })
     }
 
-    fn check_defaults(&self, directory: &Directory, mut defaults: TaskSpec) -> Result<()> {
+    fn check_defaults(&self, directory: &Directory, kind: TaskKind, mut defaults: TaskSpec) -> Result<()> {
         for (field, given) in [
-            ("command", !defaults.command.is_empty()),
+            ("command", kind == TaskKind::Job && !defaults.command.is_empty()),
             ("script", defaults.script.is_some()),
             ("template", defaults.template.is_some()),
             ("virtual_cluster", defaults.virtual_cluster.is_some()),
         ] {
             require(!given, || "cannot have a default".into()).at(field)?;
         }
-        check_part(defaults.clone())?;
+        kind.check_fields(&defaults).and(defaults.check_names_no_task())?;
+        Spec::parse_part(defaults.clone())?;
         // Whether a user has a personal secret is their own affair.
         defaults.secret_env.retain(|_, source| source.contains('/'));
-        let spec = check_part(defaults)?;
+        let spec = Spec::parse_part(defaults)?;
         self.check_maximums(&spec)?;
-        self.check_counted(TaskKind::Job, &spec)?;
-        Supplies::of(directory, self, &User::default(), TaskKind::Job, &spec).map(drop)
+        self.check_counted(kind, &spec)?;
+        Supplies::of(directory, self, &User::default(), &spec).map(drop)
     }
 }

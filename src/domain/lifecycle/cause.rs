@@ -55,7 +55,7 @@ pub(super) fn blame(reason: Reason) -> Blame {
         CommandNotStarted | RunTimeExceeded | ImageUnavailable | Unschedulable | VolumeProblem | StartDeadline
         | ApiRefused | LauncherUnavailable | Internal | Unreadable => Blame::Final,
         Unspecified | AwaitingApproval | AwaitingCapacity | ExceedsCapacity | Drained | NotAllowed | Paused
-        | Killed => Blame::Final,
+        | Killed | Idle | AwaitingJob => Blame::Final,
     }
 }
 

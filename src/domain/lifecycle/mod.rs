@@ -2,6 +2,7 @@
 
 mod cause;
 mod replica;
+mod service;
 mod state;
 
 use std::time::Duration;
@@ -10,10 +11,11 @@ pub use cause::Cause;
 use cause::{Blame, blame, sentences};
 use jiff::Timestamp;
 pub use replica::{MAX_WARNINGS, Sighting};
+pub use service::Finding;
 pub use state::{End, State, Then};
 
-use super::{Error, Result, id::TaskId, spec::Spec, time};
-use crate::proto::{Attempt, Event, EventType, Reason, Task, TaskKind};
+use super::{Error, Result, quoted, submit::NewTask, time};
+use crate::proto::{Attempt, Event, EventType, Port, Reason, Replica, Task};
 
 const WAITING: &str = "Waiting for its turn and for free resources.";
 const MAX_BACKOFF: Duration = Duration::from_secs(300);
@@ -71,40 +73,52 @@ pub enum Change {
         attempt: i32,
         cause: Cause,
     },
+    /// About an attempt that is RUNNING.
+    Note {
+        attempt: i32,
+        finding: Finding,
+    },
+    /// For a job's own TensorBoard: this job has run, or has ended.
+    Follow(Box<Task>),
+    AddPort(Port),
     /// Nothing of a stopping attempt is left.
     Release {
         attempt: i32,
     },
 }
 
-/// As much of a task as follows from its spec.
-pub fn outline(kind: TaskKind, owner: &str, spec: &Spec) -> Task {
-    let spec = spec.message();
+/// As much of a task as follows from what was submitted.
+pub fn outline(owner: &str, new: &NewTask) -> Task {
+    let spec = new.spec.message();
     Task {
-        kind: kind.into(),
+        id: new.id.to_string(),
+        kind: new.kind.into(),
         name: spec.name().to_owned(),
         owner: owner.to_owned(),
         virtual_cluster: spec.virtual_cluster().to_owned(),
         priority: spec.priority(),
         spec: Some(spec.clone()),
+        parent_id: spec.parent().to_owned(),
+        tensorboard_id: new.tensorboard.as_ref().map(|own| own.id.to_string()).unwrap_or_default(),
+        log_folders: new.log_folders.clone(),
+        notices: new.notices.clone(),
+        ssh_public_key: new.ssh_public_key.clone(),
         ..Task::default()
     }
 }
 
-/// A new task and its first event.
-pub fn submit(
-    id: TaskId,
-    kind: TaskKind,
-    owner: &str,
-    spec: &Spec,
-    approval: Approval,
-    now: Timestamp,
-) -> (Task, Vec<Event>) {
-    let mut task = Task { id: id.to_string(), create_time: Some(time::to_proto(now)), ..outline(kind, owner, spec) };
-    let mut step = Step { task: &mut task, events: Vec::new(), now };
-    step.enqueue(approval);
-    let events = step.events;
-    (task, events)
+/// The first events of an `outline`. Without an `approval` it is a job's own TensorBoard, and waits for that job.
+pub fn submit(task: &mut Task, approval: Option<Approval>, now: Timestamp) -> Vec<Event> {
+    task.create_time = Some(time::to_proto(now));
+    let mut step = Step { task, events: Vec::new(), now };
+    match approval {
+        Some(approval) => step.enqueue(approval),
+        None => step.enter(State::Queued, Reason::AwaitingJob, "Waiting for its job to start.".into()),
+    }
+    for notice in step.task.notices.clone() {
+        step.emit(EventType::Warning, Reason::Unspecified, notice);
+    }
+    step.events
 }
 
 /// Changes `task`, of whose attempts only the latest is needed and kept. An error leaves it as it was.
@@ -151,7 +165,13 @@ pub fn apply(task: &mut Task, change: Change, rules: RetryRules, now: Timestamp)
             step.stop(&cause, None, rules);
         }
         Change::Release { attempt } if step.task.runs(attempt) => step.release(rules),
+        Change::Note { attempt, finding } if step.task.runs(attempt) && state == State::Running => step.note(finding),
+        Change::Follow(job) if step.task.reason() == Reason::AwaitingJob => step.follow(&job),
+        Change::AddPort(_) if step.task.state().has_ended() => return Err(refusal(step.task, "it takes no endpoint")),
+        Change::AddPort(port) => step.task.add_port(port)?,
         Change::Kill { .. }
+        | Change::Note { .. }
+        | Change::Follow(_)
         | Change::Prioritize { .. }
         | Change::Hold(_)
         | Change::Reject(_)
@@ -208,6 +228,13 @@ impl Task {
         self.spec.iter_mut().for_each(|spec| spec.priority = Some(priority));
     }
 
+    /// That of the latest attempt with this name; for `""`, the first. `None` before the first attempt.
+    pub fn replica(&self, name: &str) -> Result<Option<&Replica>> {
+        let Some(attempt) = self.attempts.last() else { return Ok(None) };
+        let found = attempt.replicas.iter().find(|replica| name.is_empty() || replica.name == name);
+        found.map(Some).ok_or_else(|| Error::NotFound(format!("task {} has no replica {}", self.id, quoted(name))))
+    }
+
     /// Whether that attempt is the task's live one.
     pub fn runs(&self, attempt: i32) -> bool {
         self.state().is_live() && self.attempt_number() == attempt
@@ -234,7 +261,7 @@ impl Step<'_> {
         self.task.set_state(state.to_proto());
         self.task.set_next_state(state.released().map(State::to_proto).unwrap_or_default());
         self.task.set_reason(reason);
-        self.task.message = message;
+        (self.task.message, self.task.idle_stop_time) = (message, None);
         if state != State::Queued {
             self.task.retry_time = None;
         }

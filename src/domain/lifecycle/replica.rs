@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use super::{Blame, Cause, End, RetryRules, State, Step, Then, blame, cause::sentences, event};
 use crate::{
     domain::time,
-    proto::{Event, EventType, Reason, Replica, ReplicaState},
+    proto::{Event, EventType, Reason, Replica, ReplicaState, TaskKind},
 };
 
 /// Per replica.
@@ -174,9 +174,17 @@ impl Step<'_> {
             let missed = last.filter(|last| time::until(self.now, *last).as_secs() >= 5);
             attempt.start_time = Some(missed.map_or(now, time::to_proto));
         }
-        self.enter(State::Running, Reason::Unspecified, "Running.".into());
-        self.task.ready = true;
-        self.emit(EventType::Readiness, Reason::Unspecified, "Ready.".into());
+        let node = self.replicas().first().map(|replica| replica.node.clone()).unwrap_or_default();
+        for folder in self.task.log_folders.iter_mut().filter(|folder| !folder.node_path.is_empty()) {
+            folder.node.clone_from(&node);
+        }
+        if self.task.kind() == TaskKind::Job {
+            self.enter(State::Running, Reason::Unspecified, "Running.".into());
+            self.become_ready();
+        } else {
+            let awaited = self.task.kind().service().map_or("its shell", |service| service.title);
+            self.enter(State::Running, Reason::Unspecified, format!("Waiting for {awaited} to answer."));
+        }
     }
 
     fn conclude(&mut self, failure: Option<(Cause, Option<i32>)>, rules: RetryRules) {

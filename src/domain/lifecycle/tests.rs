@@ -1,12 +1,14 @@
 use super::*;
 pub use crate::domain::fixtures::NOW;
-use crate::proto::{Replica, ReplicaState, TaskSpec, TaskState};
+use crate::proto::{Replica, ReplicaState, TaskKind, TaskSpec, TaskState};
 
 pub const RULES: RetryRules = RetryRules { max_faults: 2, backoff: Duration::from_secs(10) };
 
 pub fn submitted(max_retries: i32, approved: bool) -> Task {
     let spec = TaskSpec { command: vec!["true".into()], max_retries: Some(max_retries), ..TaskSpec::default() };
-    submit(TaskId(uuid::Uuid::nil()), TaskKind::Job, "ana", &Spec::parse(spec).unwrap(), approval(approved), NOW).0
+    let mut task = Task { kind: TaskKind::Job.into(), spec: Some(spec), ..Task::default() };
+    submit(&mut task, Some(approval(approved)), NOW);
+    task
 }
 
 pub fn approval(given: bool) -> Approval {

@@ -14,12 +14,12 @@ use super::{
     Error, Result,
     amount::Amount,
     error::{AtField, require},
-    excerpt, quantity,
+    excerpt, log_folders, ports, quantity,
     quota::{ANY_GPU, Demand},
     quoted, time,
     vc::VcId,
 };
-use crate::proto::{Resources, TaskSpec};
+use crate::proto::{Resources, TaskSpec, TensorboardSpec};
 
 const MAX_NAME_CHARS: usize = 256;
 const MAX_LABELS: usize = 64;
@@ -34,6 +34,7 @@ pub struct Spec {
     need: Amount,
     grace_period: Duration,
     max_run_time: Option<Duration>,
+    idle_timeout: Option<Duration>,
     mounts: Vec<Mount>,
     folders: Folders,
     secrets: BTreeMap<String, SecretSource>,
@@ -41,7 +42,14 @@ pub struct Spec {
 
 impl Spec {
     /// Parsing the `message()` of a spec gives that spec again.
-    pub fn parse(mut message: TaskSpec) -> Result<Self> {
+    pub fn parse(message: TaskSpec) -> Result<Self> {
+        let has_program = !message.command.is_empty() || message.script.is_some();
+        require(has_program, || "there is nothing to run; give `command` or `script`".into()).at("command")?;
+        Self::parse_part(message)
+    }
+
+    /// For a spec that need not say what to run: another completes it, or its kind does.
+    pub fn parse_part(mut message: TaskSpec) -> Result<Self> {
         check_program(&message)?;
         if message.name.as_deref().is_none_or(str::is_empty) {
             message.name = Some(default_name(&message));
@@ -69,9 +77,14 @@ impl Spec {
         if max_run_time == Some(Duration::ZERO) {
             return Err(Error::invalid("max_run_time", "must be more than 0; leave it out for no limit"));
         }
+        let idle_timeout = message.idle_timeout.as_deref().map(time::duration).transpose().at("idle_timeout")?;
+        let idle_timeout = idle_timeout.filter(|timeout| !timeout.is_zero());
+        message.log_dir.as_deref().map_or(Ok(()), log_folders::check_log_dir).at("log_dir")?;
+        message.tensorboard.iter().try_for_each(check_tensorboard)?;
+        ports::check_all(&message.ports)?;
         let (mounts, folders, secrets) =
             (files::mounts(&message)?, files::folders(&message)?, files::secrets(&message)?);
-        Ok(Self { message, need, grace_period, max_run_time, mounts, folders, secrets })
+        Ok(Self { message, need, grace_period, max_run_time, idle_timeout, mounts, folders, secrets })
     }
 
     pub fn message(&self) -> &TaskSpec {
@@ -88,6 +101,10 @@ impl Spec {
 
     pub fn max_run_time(&self) -> Option<Duration> {
         self.max_run_time
+    }
+
+    pub fn idle_timeout(&self) -> Option<Duration> {
+        self.idle_timeout
     }
 
     pub fn mounts(&self) -> &[Mount] {
@@ -113,19 +130,31 @@ impl TaskSpec {
     pub fn gpu_type(&self) -> &str {
         self.resources.as_ref().map_or("", Resources::gpu_type)
     }
+
+    /// The types of Service that it asks for.
+    pub fn exposures(&self) -> impl Iterator<Item = &str> {
+        let own = self.tensorboard.iter().filter_map(|board| board.expose.as_deref());
+        self.ports.iter().filter_map(|port| port.expose.as_deref()).chain(own)
+    }
 }
 
-/// Checks a spec that another may complete, and that so need not say what to run.
-pub fn check_part(mut part: TaskSpec) -> Result<Spec> {
-    if part.command.is_empty() {
-        part.script.get_or_insert_with(|| "true".into());
-    }
-    Spec::parse(part)
+fn check_tensorboard(board: &TensorboardSpec) -> Result<()> {
+    board.image.as_deref().map_or(Ok(()), check_image).at("tensorboard.image")?;
+    board.expose.as_deref().map_or(Ok(()), ports::check_service_type).at("tensorboard.expose")?;
+    log_folders::check_sources(&board.sources)
+}
+
+/// A command for a replica that runs. Kubernetes takes it in a URL.
+pub fn check_command(argv: &[String]) -> Result<(), String> {
+    require(argv.first().is_some_and(|program| !program.is_empty()), || "names no program".into())?;
+    let bytes: usize = argv.iter().map(|word| word.len() + 1).sum();
+    require(bytes <= 32 << 10, || "is longer than the limit of 32Ki; send it as input".into())?;
+    require(!argv.iter().any(|word| word.contains('\0')), || "has a NUL character".into())
 }
 
 fn check_program(spec: &TaskSpec) -> Result<()> {
     match (spec.command.first(), &spec.script) {
-        (None, None) => Err(Error::invalid("command", "there is nothing to run; give `command` or `script`")),
+        (None, None) => Ok(()),
         (Some(_), Some(_)) => Err(Error::invalid("script", "give `command` or `script`, not both")),
         (None, Some(script)) if script.trim().is_empty() => Err(Error::invalid("script", "is empty")),
         (None, Some(script)) => check_argument(script, 0).at("script"),

@@ -1,13 +1,15 @@
 //! Runs replicas as plain pods. A finalizer keeps each pod's outcome until it has been stored.
 
 mod api;
-mod home;
+mod copier;
+mod entrance;
 mod log_lines;
 mod logs;
 mod nodes;
 mod pod;
 mod pods;
 mod secrets;
+mod services;
 mod session;
 mod sighting;
 mod volumes;
@@ -21,8 +23,10 @@ use std::{
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
+use k8s_openapi::api::core::v1::Pod;
 use kube::{Client, Config, ResourceExt};
 use serde::Deserialize;
+use tokio::{net::TcpStream, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
@@ -31,8 +35,8 @@ use self::{
     pods::{Known, Pods},
 };
 use super::{
-    Definitions, Handle, LaunchError, Launcher, Look, News, Output,
-    session::{Inflows, Outflows, Target},
+    Address, Definitions, Exposure, Handle, LaunchError, Launcher, Look, News, Output,
+    session::{Inflows, Outflows, Socket, Target, input, reader},
 };
 use crate::{
     bell::lock,
@@ -48,6 +52,7 @@ use crate::{
 };
 
 pub const NAME: &str = "kubernetes";
+const DIRECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The `kubernetes` section of the configuration.
 #[derive(Debug, Clone, Deserialize)]
@@ -57,6 +62,9 @@ pub struct Settings {
     pub helper_image: String,
     /// For probing buckets.
     pub rclone_image: String,
+    pub notebook_image: String,
+    pub tensorboard_image: String,
+    pub reach: Reach,
     pub gpu_resource: String,
     pub gpu_type_label: String,
     #[serde(deserialize_with = "yaml::some_size")]
@@ -67,12 +75,26 @@ pub struct Settings {
     pub watch_timeout: Duration,
 }
 
+/// How the gateway gets to a pod's port.
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Reach {
+    /// Directly if the server is a pod itself.
+    Auto,
+    Direct,
+    /// Through the API server.
+    Forward,
+}
+
 impl Default for Settings {
     fn default() -> Self {
         Self {
             namespace: None,
             helper_image: "busybox:1.37.0-musl".into(),
             rclone_image: "rclone/rclone:1.73".into(),
+            notebook_image: "quay.io/jupyter/base-notebook:python-3.12".into(),
+            tensorboard_image: "tensorflow/tensorflow:2.19.0".into(),
+            reach: Reach::Auto,
             gpu_resource: "nvidia.com/gpu".into(),
             gpu_type_label: "nvidia.com/gpu.product".into(),
             shared_memory: None,
@@ -88,6 +110,8 @@ impl Settings {
         require(self.watch_timeout.as_secs() <= 290, || "must be at most 290s".into()).at("watch_timeout")?;
         check_image(&self.helper_image).at("helper_image")?;
         check_image(&self.rclone_image).at("rclone_image")?;
+        check_image(&self.notebook_image).at("notebook_image")?;
+        check_image(&self.tensorboard_image).at("tensorboard_image")?;
         check_label_key(&self.gpu_resource).at("gpu_resource")?;
         check_label_key(&self.gpu_type_label).at("gpu_type_label")
     }
@@ -137,6 +161,17 @@ impl Kubernetes {
 
     fn namespace_or_ours<'a>(&'a self, namespace: &'a str) -> &'a str {
         if namespace.is_empty() { &self.namespace } else { namespace }
+    }
+
+    /// This also shows that it is ours.
+    async fn pod(&self, replica: &Handle) -> Result<Arc<Pod>, LaunchError> {
+        let known = self.pods(&replica.namespace).get(replica, false).await?;
+        Ok(known.ok_or_else(|| LaunchError::refused("its pod is gone"))?.pod)
+    }
+
+    fn reaches_pods(&self) -> bool {
+        let in_cluster = || std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
+        self.settings.reach == Reach::Direct || (self.settings.reach == Reach::Auto && in_cluster())
     }
 
     fn pods(&self, namespace: &str) -> Arc<Pods> {
@@ -195,12 +230,17 @@ impl Launcher for Kubernetes {
         let namespace = self.namespace_or_ours(&plan.vc.message().namespace);
         let site = pod::Site { settings: &self.settings, namespace, installation: self.cluster.installation() };
         let replicas = plan.replicas.iter().map(|replica| pod::define(plan, replica, &site).to_string());
-        Definitions { namespace: namespace.to_owned(), replicas: replicas.collect(), notes: Vec::new() }
+        Definitions {
+            namespace: namespace.to_owned(),
+            port: pod::port(plan),
+            replicas: replicas.collect(),
+            notes: Vec::new(),
+        }
     }
 
-    async fn start(&self, replica: &Handle, definition: &str) -> Result<(), LaunchError> {
+    async fn start(&self, replica: &Handle, definition: &str, token: &str) -> Result<(), LaunchError> {
         let pod = super::read_definition(definition)?;
-        let values = self.cluster.personal_values(&self.namespace, &pod).await?;
+        let values = self.cluster.values(&self.namespace, &pod, token).await?;
         let created = self.cluster.create(replica, &pod).await?;
         self.cluster.give_values(replica, &created, values).await
     }
@@ -234,15 +274,45 @@ impl Launcher for Kubernetes {
     }
 
     async fn open(&self, replica: &Handle, mut target: Target, inflows: Inflows) -> Result<Outflows, LaunchError> {
-        // This also shows that the pod is ours.
-        let known = self.pods(&replica.namespace).get(replica, false).await?;
-        let known = known.ok_or_else(|| LaunchError::refused("its pod is gone"))?;
+        let pod = self.pod(replica).await?;
         if let (Target::Command { argv, .. }, Some(folder)) =
-            (&mut target, known.pod.annotations().get(pod::START_ANNOTATION))
+            (&mut target, pod.annotations().get(pod::START_ANNOTATION))
         {
-            *argv = home::in_folder(folder, argv);
+            *argv = entrance::in_folder(folder, argv);
         }
         self.cluster.open(replica, target, inflows).await
+    }
+
+    async fn connect(&self, replica: &Handle, port: u16) -> Result<Box<dyn Socket>, LaunchError> {
+        let pod = self.pod(replica).await?;
+        // The address of a pod that has ended may be another's by now.
+        let address = pod.status.as_ref().and_then(|status| status.pod_ip.as_deref());
+        if let Some(address) = address.filter(|_| self.reaches_pods() && !sighting::has_ended(&pod)) {
+            match timeout(DIRECT_TIMEOUT, TcpStream::connect((address, port))).await {
+                Ok(Ok(socket)) => return Ok(socket.set_nodelay(true).map(|()| Box::new(socket))?),
+                // It may listen only on its loopback.
+                Ok(Err(error)) if error.kind() == std::io::ErrorKind::ConnectionRefused => {}
+                _ => {
+                    let hint = "an admin should check the network's policies, or set kubernetes.reach to forward";
+                    return Err(LaunchError::refused(format!("the server cannot reach its pod; {hint}")));
+                }
+            }
+        }
+        let (to, inflows) = input();
+        Ok(Box::new(tokio::io::join(reader(self.cluster.open(replica, Target::Port(port), inflows).await?), to)))
+    }
+
+    async fn expose(&self, replica: &Handle, exposure: &Exposure) -> Result<(), LaunchError> {
+        self.cluster.expose(replica, &*self.pod(replica).await?, exposure).await
+    }
+
+    async fn conceal(&self, replica: &Handle, exposure: &Exposure) -> Result<(), LaunchError> {
+        self.cluster.conceal(replica, exposure).await
+    }
+
+    async fn address(&self, replica: &Handle, exposure: &Exposure) -> Result<Address, LaunchError> {
+        let nodes = self.capacity.borrow().clone().unwrap_or_else(|| Capacity::of([]));
+        self.cluster.address(replica, &*self.pod(replica).await?, exposure, &nodes).await
     }
 
     fn output(&self, replica: &Handle, position: &[u8]) -> BoxStream<'static, Output> {

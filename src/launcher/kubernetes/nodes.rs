@@ -54,8 +54,13 @@ pub fn watch(cluster: &Cluster, settings: Settings) -> (Receiver<Option<Capacity
 fn describe(node: &Node, settings: &Settings) -> amount::Node {
     let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
     let has = |resource: &str| Quantity::parse(&node.status.as_ref()?.allocatable.as_ref()?.get(resource)?.0);
+    let address = |kind: &str| {
+        let found = node.status.as_ref()?.addresses.as_ref()?.iter().find(|address| address.type_ == kind)?;
+        Some(found.address.clone())
+    };
     amount::Node {
         name: node.name_any(),
+        address: ["ExternalIP", "InternalIP", "Hostname"].into_iter().find_map(address),
         gpu_type: Some(node.labels().get(&settings.gpu_type_label).cloned().unwrap_or_default()),
         offer: Amount {
             gpus: has(&settings.gpu_resource).map_or(0, Quantity::units),

@@ -5,13 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use prost_reflect::SerializeOptions;
 use serde_json::{Value, json};
 
-use super::{
-    Settings,
-    home::{self, Entrance},
-    volumes::Parts,
-};
+use super::{Settings, copier, entrance::Entrance, volumes::Parts};
 use crate::{
-    domain::{path::WORK_DIR, spec::SecretSource},
+    domain::{path::BUSYBOX, spec::SecretSource},
     launcher::Handle,
     plan::{Plan, Program, ReplicaPlan},
     proto::{PodSettings, User, to_json},
@@ -20,6 +16,7 @@ use crate::{
 pub const CONTAINER: &str = "main";
 pub const FINALIZER: &str = "marshalyard.io/outcome";
 pub const INSTALLATION_LABEL: &str = "marshalyard.io/installation";
+pub const KIND_LABEL: &str = "marshalyard.io/kind";
 pub const OWNER_ANNOTATION: &str = "marshalyard.io/owner";
 /// The folder that the program starts in, where the runtime does not know that.
 pub const START_ANNOTATION: &str = "marshalyard.io/working-dir";
@@ -58,26 +55,35 @@ pub struct Site<'a> {
     pub installation: &'a str,
 }
 
+/// Where Jupyter or TensorBoard listens; else 0.
+pub fn port(plan: &Plan) -> u16 {
+    let on_host_network = plan.vc.message().pod.as_ref().is_some_and(|pod| pod.host_network);
+    let shared = plan.shared_ports().next().filter(|_| on_host_network);
+    plan.kind.service().map_or(0, |service| shared.unwrap_or(service.usual_port))
+}
+
 pub fn define(plan: &Plan, replica: &ReplicaPlan, site: &Site) -> Value {
     let (spec, helper_image) = (plan.spec.message(), &site.settings.helper_image);
     let handle = Handle { attempt: plan.attempt, replica: replica.name(), namespace: site.namespace.to_owned() };
-    let mut parts = Parts::of(&plan.supplies, &handle.object_name());
+    let mut parts = Parts::of(plan, &handle.object_name());
     let shared_memory =
         json!({"medium": "Memory", "sizeLimit": site.settings.shared_memory.map(|bytes| bytes.to_string())});
     let shared_memory = parts.volume(json!({"emptyDir": shared_memory}));
     parts.mounts.push(json!({"name": shared_memory, "mountPath": "/dev/shm"}));
-    let entrance = (plan.supplies.home.as_ref())
-        .map(|home| home::entrance(home, &plan.owner, spec.working_dir.as_deref(), helper_image, &mut parts));
+    let entrance = Entrance::of(plan, helper_image, &mut parts);
+    let (first_copies, copiers) = copier::containers(&plan.supplies, helper_image, &mut parts);
     let linker = entrance.as_ref().and_then(|entrance| entrance.linker.clone());
     // Process 1 ignores a signal that it has no handler for. Sharing makes a command an ordinary process.
-    let shares_processes = linker.is_some() || matches!(replica.program, Program::Command(_));
+    let shares_processes = copiers.is_empty() && (linker.is_some() || !matches!(replica.program, Program::Script(_)));
 
     let checker = parts.checker(&plan.supplies, helper_image, identity(&plan.owner));
     let main = json!({
         "name": CONTAINER,
         "image": spec.image.as_ref().unwrap_or(helper_image),
-        "command": command(replica, entrance.as_ref()).iter().map(|text| literal(text)).collect::<Vec<_>>(),
-        "env": env(plan, replica).chain(parts.env).collect::<Vec<_>>(),
+        "command": command(plan, replica, entrance.as_ref()).iter().map(|text| literal(text)).collect::<Vec<_>>(),
+        // On the host's network this keeps two that want one port apart.
+        "ports": plan.kind.service().map(|_| [json!({"containerPort": port(plan)})]),
+        "env": env(replica, entrance.as_ref()).chain(parts.env).collect::<Vec<_>>(),
         "envFrom": parts.env_from,
         "workingDir": entrance.as_ref().map_or(&spec.working_dir, |entrance| &entrance.working_dir),
         "resources": resources(plan, site.settings),
@@ -106,11 +112,11 @@ pub fn define(plan: &Plan, replica: &ReplicaPlan, site: &Site) -> Value {
             // With 0, Kubernetes would forget a pod without waiting for its container to end.
             "terminationGracePeriodSeconds": plan.spec.grace_period().as_millis().div_ceil(1000).max(1) as u64,
             "nodeSelector": node_selector,
-            "affinity": spec.affinity.as_ref().map(same_shape),
+            "affinity": affinity(plan),
             "tolerations": spec.tolerations.iter().map(same_shape).collect::<Vec<_>>(),
             "volumes": parts.volumes,
-            "initContainers": Vec::from_iter(checker.into_iter().chain(entrance.map(|entrance| entrance.init_container))),
-            "containers": Vec::from_iter([main].into_iter().chain(linker)),
+            "initContainers": Vec::from_iter(checker.into_iter().chain(first_copies).chain(entrance.map(|entrance| entrance.init_container))),
+            "containers": Vec::from_iter([main].into_iter().chain(linker).chain(copiers)),
         },
     });
     drop_nulls(&mut pod);
@@ -157,6 +163,7 @@ fn metadata(plan: &Plan, handle: &Handle, settings: &PodSettings, entrance: Opti
         "labels": {
             "app.kubernetes.io/managed-by": "marshalyard",
             INSTALLATION_LABEL: site.installation,
+            KIND_LABEL: plan.kind.word(),
             "marshalyard.io/virtual-cluster": plan.vc.name(),
             "marshalyard.io/task": plan.attempt.task.to_string(),
             "marshalyard.io/attempt": plan.attempt.number.to_string(),
@@ -167,9 +174,10 @@ fn metadata(plan: &Plan, handle: &Handle, settings: &PodSettings, entrance: Opti
     })
 }
 
-fn command(replica: &ReplicaPlan, entrance: Option<&Entrance>) -> Vec<String> {
+fn command(plan: &Plan, replica: &ReplicaPlan, entrance: Option<&Entrance>) -> Vec<String> {
     let command = match &replica.program {
-        Program::Command(command) => command.clone(),
+        Program::Command(command) => [command.clone(), plan.listening_flags(false, port(plan))].concat(),
+        Program::Wait => [BUSYBOX, "sleep", &i32::MAX.to_string()].map(str::to_owned).into(),
         Program::Script(script) => {
             let guard = if entrance.is_some_and(|entrance| entrance.linker.is_some()) { "" } else { UNLESS_SHARED };
             ["/bin/sh", "-c", &format!("{guard}{SCRIPT_RUNNER}"), "sh", script].map(str::to_owned).into()
@@ -181,10 +189,8 @@ fn command(replica: &ReplicaPlan, entrance: Option<&Entrance>) -> Vec<String> {
     }
 }
 
-fn env(plan: &Plan, replica: &ReplicaPlan) -> impl Iterator<Item = Value> {
-    // The image knows no home for a uid of ours, and the runtime would say `/`.
-    let homeless = plan.owner.uid.is_some_and(|uid| uid != 0) && plan.supplies.home.is_some();
-    let mut env: BTreeMap<_, _> = homeless.then_some(("HOME", WORK_DIR)).into_iter().collect();
+fn env<'a>(replica: &'a ReplicaPlan, entrance: Option<&Entrance>) -> impl Iterator<Item = Value> + use<'a> {
+    let mut env = BTreeMap::from_iter(entrance.and_then(|entrance| entrance.home).map(|home| ("HOME", home)));
     env.extend(replica.env.iter().map(|(name, value)| (name.as_str(), value.as_str())));
     env.into_iter().map(|(name, value)| json!({"name": name, "value": literal(value)}))
 }
@@ -198,6 +204,21 @@ fn identity(owner: &User) -> Option<Value> {
 /// Kubernetes expands `$(NAME)` in commands and env values, and turns `$$` into `$`.
 pub fn literal(text: &str) -> String {
     text.replace('$', "$$")
+}
+
+/// The spec's, with each of its terms narrowed to the plan's node if there is one.
+fn affinity(plan: &Plan) -> Option<Value> {
+    let affinity = plan.spec.message().affinity.as_ref().map(same_shape);
+    let Some(node) = &plan.node else { return affinity };
+    let mut affinity = affinity.unwrap_or_default();
+    let terms = &mut affinity["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"];
+    if terms.is_null() {
+        *terms = json!([{}]);
+    }
+    for term in terms.as_array_mut().into_iter().flatten() {
+        term["matchFields"] = json!([{"key": "metadata.name", "operator": "In", "values": [node]}]);
+    }
+    Some(affinity)
 }
 
 /// The JSON of our placement messages is that of Kubernetes' own.

@@ -125,12 +125,13 @@ impl Pods {
     }
 }
 
-/// Of the spec, which is most of a pod's size, only the node is kept.
+/// Of the spec, which is most of a pod's size, only the node and the network are kept.
 fn updated(earlier: Option<Known>, mut pod: Pod) -> Known {
     let Known { notices, interrupted, .. } =
         earlier.filter(|known| known.pod.metadata.uid == pod.metadata.uid).unwrap_or_default();
     pod.metadata.managed_fields = None;
-    pod.spec = Some(PodSpec { node_name: pod.spec.and_then(|spec| spec.node_name), ..PodSpec::default() });
+    let PodSpec { node_name, host_network, .. } = pod.spec.unwrap_or_default();
+    pod.spec = Some(PodSpec { node_name, host_network, ..PodSpec::default() });
     Known {
         interrupted: interrupted.or_else(|| sighting::was_interrupted(&pod).filter(|_| sighting::is_settled(&pod))),
         notices,

@@ -1,5 +1,5 @@
 //! Personal secrets. Each is a Secret in the server's namespace. A pod, which may be in another, gets a Secret of its
-//! own with copies of those that it names. The pod owns that, so it cannot be left behind.
+//! own with copies of those that it names, and for a notebook its token. The pod owns that, so it cannot be left behind.
 
 use std::collections::BTreeMap;
 
@@ -14,11 +14,24 @@ use kube::{
 
 use super::{
     api::{Cluster, refusal, unless_gone},
-    pod::{INSTALLATION_LABEL, OWNER_ANNOTATION, SECRETS_ANNOTATION},
+    pod::{INSTALLATION_LABEL, KIND_LABEL, OWNER_ANNOTATION, SECRETS_ANNOTATION},
 };
-use crate::launcher::{Handle, LaunchError, lost_secret, secret_object};
+use crate::{
+    launcher::{Handle, LaunchError, lost_secret, secret_object},
+    proto::TaskKind,
+};
 
 const VALUE: &str = "value";
+/// Keys of a pod's own Secret.
+pub const TOKEN_KEY: &str = "token";
+
+pub fn personal_key(name: &str) -> String {
+    format!("personal.{name}")
+}
+
+fn is_notebook(pod: &Pod) -> bool {
+    pod.labels().get(KIND_LABEL).is_some_and(|kind| kind == TaskKind::Notebook.word())
+}
 
 type Values = BTreeMap<String, ByteString>;
 
@@ -53,14 +66,14 @@ impl Cluster {
     }
 
     /// The values that `pod` needs, from the server's `namespace`.
-    pub async fn personal_values(&self, namespace: &str, pod: &Pod) -> Result<Values, LaunchError> {
+    pub async fn values(&self, namespace: &str, pod: &Pod, token: &str) -> Result<Values, LaunchError> {
         let annotation = |key| pod.annotations().get(key).map_or("", String::as_str);
-        let mut values = Values::new();
+        let mut values = Values::from_iter(is_notebook(pod).then(|| (TOKEN_KEY.to_owned(), ByteString(token.into()))));
         for name in annotation(SECRETS_ANNOTATION).split_terminator(',') {
             let object = secret_object(self.installation(), annotation(OWNER_ANNOTATION), name);
             let secret = self.call(self.secrets(namespace).get_opt(&object)).await.map_err(for_good_or_not)?;
             let value = secret.and_then(|secret| secret.data?.remove(VALUE));
-            values.insert(name.to_owned(), value.ok_or_else(|| LaunchError::Permanent(lost_secret(name)))?);
+            values.insert(personal_key(name), value.ok_or_else(|| LaunchError::Permanent(lost_secret(name)))?);
         }
         Ok(values)
     }
@@ -80,7 +93,7 @@ impl Cluster {
 
     /// If we may not, we could not have made it either.
     pub async fn take_values(&self, replica: &Handle, pod: &Pod) -> Result<(), LaunchError> {
-        if !pod.annotations().contains_key(SECRETS_ANNOTATION) {
+        if !pod.annotations().contains_key(SECRETS_ANNOTATION) && !is_notebook(pod) {
             return Ok(());
         }
         match self.call(self.secrets(&replica.namespace).delete(&replica.object_name(), &DeleteParams::default())).await

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::launcher::{
     Handle, LaunchError,
-    session::{Inflow, Inflows, Outflow, Outflows, Size, Target, with_feed},
+    session::{Inflow, Inflows, LINGER, Outflow, Outflows, Size, Target, with_feed},
 };
 
 const STDIN: u8 = 0;
@@ -31,8 +31,6 @@ const RESIZE: u8 = 4;
 const CLOSE: u8 = 255;
 const PORT_DATA: u8 = 0;
 
-/// A forwarded port cannot be told that its input has ended. So after that, this much silence ends the connection.
-const LINGER: Duration = Duration::from_secs(10);
 /// Keeps proxies on the way from dropping an idle session.
 const PING: Duration = Duration::from_secs(30);
 
@@ -100,6 +98,7 @@ impl Cluster {
             loop {
                 let message = tokio::select! {
                     message = from.next() => message,
+                    // A forwarded port cannot be told that its input has ended.
                     () = async { fed.cancelled().await; sleep(LINGER).await }, if is_port => None,
                 };
                 let message = message.transpose().map_err(|error| broken(is_port, &error))?;

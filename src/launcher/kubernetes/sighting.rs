@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::{ContainerState, ContainerStateTerminated, Event, Pod, PodCondition};
 
 use super::{
-    home::{NO_FOLDER, NO_PROGRAM},
+    entrance::{NO_FOLDER, NO_PROGRAM},
     pod::CONTAINER,
 };
 use crate::{

@@ -2,7 +2,10 @@
 
 use serde_json::{Value, json};
 
-use super::pod::helper;
+use super::{
+    pod::helper,
+    secrets::{TOKEN_KEY, personal_key},
+};
 use crate::{
     domain::{
         path::OWN_DIR,
@@ -10,11 +13,14 @@ use crate::{
         storage::Location,
         supplies::{Supplies, Volume},
     },
-    proto::StorageType,
+    plan::{Plan, TOKEN_VARIABLE},
+    proto::{StorageType, TaskKind},
 };
 
-/// Takes pairs of a path and of what to call it.
-const CHECK: &str = r#"while [ $# -gt 0 ]; do
+/// Takes pairs of a path and of what to say if it is missing: nothing, if it is to be waited for.
+const CHECK: &str = r#"trap 'exit 1' TERM
+while [ $# -gt 0 ]; do
+  while [ -z "$2" ] && [ ! -e "$1" ]; do sleep 0.2; done
   [ -e "$1" ] || { printf 'yard-folder: %s' "$2" >/dev/termination-log; exit 1; }
   shift 2
 done"#;
@@ -31,10 +37,10 @@ pub struct Parts {
 }
 
 impl Parts {
-    /// `own_secret` names the Secret that will hold the replica's personal secrets.
-    pub fn of(supplies: &Supplies, own_secret: &str) -> Self {
-        let mut parts = Self::default();
-        for volume in &supplies.volumes {
+    /// `own_secret` names the Secret that will hold the replica's personal secrets and token.
+    pub fn of(plan: &Plan, own_secret: &str) -> Self {
+        let (mut parts, supplies) = (Self::default(), &plan.supplies);
+        for volume in supplies.volumes.iter().filter(|volume| volume.home.is_none()) {
             match source(&volume.location) {
                 Some(source) => {
                     let name = parts.volume(source);
@@ -48,11 +54,12 @@ impl Parts {
                 None => parts.add_credentials(volume),
             }
         }
-        parts.env.extend(supplies.secrets.iter().map(|(variable, source)| {
-            let (name, key) = match source {
-                SecretSource::Personal(name) => (own_secret, name),
-                SecretSource::Shared { secret, key } => (secret.as_str(), key),
-            };
+        let secrets = supplies.secrets.iter().map(|(variable, source)| match source {
+            SecretSource::Personal(name) => (variable.as_str(), own_secret, personal_key(name)),
+            SecretSource::Shared { secret, key } => (variable.as_str(), secret.as_str(), key.clone()),
+        });
+        let token = (plan.kind == TaskKind::Notebook).then(|| (TOKEN_VARIABLE, own_secret, TOKEN_KEY.to_owned()));
+        parts.env.extend(secrets.chain(token).map(|(variable, name, key)| {
             json!({"name": variable, "valueFrom": {"secretKeyRef": {"name": name, "key": key}}})
         }));
         parts
@@ -62,17 +69,27 @@ impl Parts {
     /// that is read-only, and the task would run on no data.
     pub fn checker(&mut self, supplies: &Supplies, image: &str, security: Option<Value>) -> Option<Value> {
         let (mut mounts, mut arguments) = (Vec::new(), Vec::new());
-        for volume in supplies.volumes.iter().filter(|volume| volume.read_only && !volume.sub_path.is_empty()) {
+        for volume in supplies
+            .volumes
+            .iter()
+            .filter(|volume| volume.read_only && !volume.sub_path.is_empty() && volume.home.is_none())
+        {
             let Some(source) = source(&volume.location) else { continue };
             let whole = format!("{OWN_DIR}/{}", mounts.len());
             mounts.push(json!({"name": self.volume(source), "mountPath": whole, "readOnly": true}));
-            arguments.extend([
-                volume.sub_path.below(&whole),
-                format!("storage {} has no {}", volume.storage, volume.sub_path),
-            ]);
+            let missing = format!("storage {} has no {}", volume.storage, volume.sub_path);
+            arguments.extend([volume.sub_path.below(&whole), if volume.awaited { String::new() } else { missing }]);
         }
         let arguments = Vec::from_iter(arguments.iter().map(String::as_str));
         (!mounts.is_empty()).then(|| helper("check", image, CHECK, &arguments, json!(mounts), security))
+    }
+
+    /// The name of a new one.
+    pub fn empty_dir(&mut self) -> String {
+        let name = format!("volume-{}", self.volumes.len());
+        self.volumes.push(json!({"name": name, "emptyDir": {}}));
+        self.sources.push(Value::Null);
+        name
     }
 
     /// The name of the volume with this source.

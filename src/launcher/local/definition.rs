@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    net::{Ipv4Addr, TcpListener},
     path::{Path, PathBuf},
 };
 
@@ -9,9 +10,10 @@ use serde::{Deserialize, Serialize};
 
 use super::supplies::{Place, Vault, locate, mappings};
 use crate::{
-    domain::{id::TaskId, lifecycle::Cause},
+    domain::{id::TaskId, lifecycle::Cause, log_folders::LOG_VARIABLE},
     launcher::Definitions,
-    plan::{Plan, Program},
+    plan::{Plan, Program, TOKEN_VARIABLE},
+    proto::TaskKind,
 };
 
 /// All that a task gets of the server's environment.
@@ -27,6 +29,9 @@ pub struct Definition {
     pub create_working_dir: bool,
     /// To make or to check before it starts.
     pub places: Vec<Place>,
+    /// Symlinks to make in `RUNS`, from their names to their targets.
+    pub links: Option<BTreeMap<String, String>>,
+    pub is_notebook: bool,
     /// Variables, and the names of the owner's secrets that they get.
     pub secrets: BTreeMap<String, String>,
     pub owner: String,
@@ -50,6 +55,11 @@ impl Definition {
         Ok(env)
     }
 
+    /// Only in the replica's folder, not in what is stored.
+    pub fn set_token(&mut self, token: &str) {
+        self.env.extend(self.is_notebook.then(|| (TOKEN_VARIABLE.into(), token.into())));
+    }
+
     pub fn set_devices(&mut self, devices: &[String]) {
         self.env.insert(DEVICES.into(), devices.join(","));
     }
@@ -66,6 +76,12 @@ pub fn define(plan: &Plan, data_dir: &Path, vault: &Vault) -> Definitions {
     let inherited = INHERITED.into_iter().filter_map(|name| Some((name.to_owned(), std::env::var(name).ok()?)));
     let mappings = mappings(&plan.supplies);
     let folders = mappings.iter().map(|mapping| (mapping.variable.to_owned(), mapping.place.path.clone()));
+    let logs = plan.log_dir.as_ref().and_then(|folder| locate(&mappings, folder));
+    let folders = folders.chain(logs.iter().map(|place| (LOG_VARIABLE.to_owned(), place.path.clone())));
+    let is_board = plan.kind == TaskKind::Tensorboard;
+    let links = plan.links.iter().filter_map(|link| Some((link.name.clone(), locate(&mappings, &link.target)?.path)));
+    let is_free = |port: &u16| TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok();
+    let port = plan.kind.service().map_or(0, |service| plan.shared_ports().find(is_free).unwrap_or(service.usual_port));
     let start = spec.working_dir.as_ref().and_then(|folder| locate(&mappings, folder));
     let named = start.as_ref().map(|place| &place.path).or(spec.working_dir.as_ref());
     let secrets = plan
@@ -76,7 +92,8 @@ pub fn define(plan: &Plan, data_dir: &Path, vault: &Vault) -> Definitions {
     let replicas = plan.replicas.iter().map(|replica| {
         let definition = Definition {
             command: match &replica.program {
-                Program::Command(command) => command.clone(),
+                Program::Command(command) => [command.clone(), plan.listening_flags(true, port)].concat(),
+                Program::Wait => vec!["/bin/sleep".into(), i32::MAX.to_string()],
                 Program::Script(script) => vec!["/bin/sh".into(), "-c".into(), script.clone(), "sh".into()],
             },
             env: inherited
@@ -87,7 +104,14 @@ pub fn define(plan: &Plan, data_dir: &Path, vault: &Vault) -> Definitions {
                 .collect(),
             working_dir: named.cloned().unwrap_or_else(|| own_folder.to_string_lossy().into_owned()),
             create_working_dir: spec.working_dir.is_none(),
-            places: mappings.iter().map(|mapping| mapping.place.clone()).chain(start.clone()).collect(),
+            places: mappings
+                .iter()
+                .map(|mapping| mapping.place.clone())
+                .chain(start.clone())
+                .chain(logs.clone())
+                .collect(),
+            links: is_board.then(|| links.clone().collect()),
+            is_notebook: plan.kind == TaskKind::Notebook,
             secrets: secrets.clone().collect(),
             owner: plan.owner.name.clone(),
             vault: vault.clone(),
@@ -107,7 +131,7 @@ pub fn define(plan: &Plan, data_dir: &Path, vault: &Vault) -> Definitions {
         ("node_selector", !spec.node_selector.is_empty()),
         ("affinity", spec.affinity.is_some()),
         ("tolerations", !spec.tolerations.is_empty()),
-        ("read_only", plan.supplies.volumes.iter().any(|volume| volume.read_only)),
+        ("read_only", !is_board && plan.supplies.volumes.iter().any(|volume| volume.read_only)),
         ("a bucket's Secret", plan.supplies.volumes.iter().any(|volume| !volume.secret.is_empty())),
         ("the owner's uid and gid", plan.owner.uid.or(plan.owner.gid).is_some()),
         ("env.CUDA_VISIBLE_DEVICES", spec.env.contains_key(DEVICES)),
@@ -115,10 +139,10 @@ pub fn define(plan: &Plan, data_dir: &Path, vault: &Vault) -> Definitions {
     let ignored: Vec<_> = ignorable.into_iter().filter_map(|(field, given)| given.then_some(field)).collect();
     let note = format!("The local launcher runs a plain process, and ignores: {}.", ignored.join(", "));
     let mut notes = if ignored.is_empty() { Vec::new() } else { vec![note] };
-    if !mappings.is_empty() {
-        let mut variables: Vec<_> = mappings.iter().map(|mapping| format!("${}", mapping.variable)).collect();
+    if !mappings.is_empty() && !is_board {
+        let mut variables: Vec<_> = folders.clone().map(|(variable, _)| format!("${variable}")).collect();
         variables.dedup();
         notes.push(format!("The local launcher mounts nothing. The folders are at {}.", variables.join(", ")));
     }
-    Definitions { namespace: String::new(), replicas: replicas.collect(), notes }
+    Definitions { namespace: String::new(), port, replicas: replicas.collect(), notes }
 }

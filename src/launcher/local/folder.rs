@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use tokio::net::unix::pipe;
 
 use super::definition::Definition;
+use crate::private_file;
 
 pub const STATUS_CHANGED: u8 = b's';
 pub const OUTPUT_GREW: u8 = b'o';
@@ -79,11 +80,7 @@ impl Folder {
     }
 
     pub fn set_status(&self, status: &Status) -> io::Result<()> {
-        let mut file = tempfile::NamedTempFile::new_in(&self.0)?;
-        file.write_all(&serde_json::to_vec(status)?)?;
-        file.as_file().sync_data()?;
-        file.persist(self.0.join("status.json"))?;
-        File::open(&self.0)?.sync_all()
+        private_file::replace(&self.0.join("status.json"), serde_json::to_vec(status)?)
     }
 
     pub fn segment(&self, number: u64) -> PathBuf {

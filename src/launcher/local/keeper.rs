@@ -20,14 +20,15 @@ use rustix::{
 
 use super::{
     definition::Definition,
-    folder::{Folder, OUTPUT_GREW, STATUS_CHANGED, Status},
+    folder::{Folder, OUTPUT_GREW, STATUS_CHANGED, Status, unless_missing},
     output::Recorder,
     processes::signal_descendants,
     supplies::Place,
 };
 use crate::{
     domain::{lifecycle::Cause, quoted},
-    proto::Reason,
+    plan::RUNS,
+    proto::{Reason, TaskKind},
 };
 
 /// The name that our program is a keeper under. It is not `yard`, so that stopping the server by name spares it.
@@ -118,6 +119,10 @@ fn spawn_program(definition: &Definition, env: &BTreeMap<String, String>) -> Res
         .and_then(|()| std::env::set_current_dir(folder))
         .map_err(|error| format!("could not enter {folder}: {error}"))?;
 
+    if let Some(links) = &definition.links {
+        make_links(links).map_err(|error| format!("could not link its sources in {folder}: {error}"))?;
+    }
+
     let (program, arguments) = definition.command.split_first().ok_or("has no command")?;
     let start = || {
         // A pipe rather than a file, which `echo >/dev/stderr` would truncate.
@@ -127,7 +132,9 @@ fn spawn_program(definition: &Definition, env: &BTreeMap<String, String>) -> Res
         let child = command.stdin(Stdio::null()).stdout(input.try_clone()?).stderr(input).spawn()?;
         Ok((Pid::from_raw(child.id() as i32), output))
     };
+    let service = TaskKind::ALL.into_iter().filter_map(TaskKind::service).find(|service| service.program == program);
     let hint = match program {
+        _ if let Some(service) = service => format!(". The server's PATH has no {program}; install {}", service.title),
         _ if program.contains(' ') => ". Give each argument by itself, or use `script` for a shell line".to_owned(),
         _ if program.contains('/') && !program.starts_with('/') => {
             format!(". It starts in {folder}; set `working_dir` for another")
@@ -135,6 +142,13 @@ fn spawn_program(definition: &Definition, env: &BTreeMap<String, String>) -> Res
         _ => String::new(),
     };
     start().map_err(|error: io::Error| format!("could not run {}: {error}{hint}", quoted(program)))
+}
+
+/// An earlier attempt may have made them.
+fn make_links(links: &BTreeMap<String, String>) -> io::Result<()> {
+    unless_missing(std::fs::remove_dir_all(RUNS))?;
+    std::fs::create_dir(RUNS)?;
+    links.iter().try_for_each(|(name, target)| std::os::unix::fs::symlink(target, Path::new(RUNS).join(name)))
 }
 
 fn watch(leader: Pid) -> Receiver<Happening> {

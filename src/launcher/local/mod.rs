@@ -31,7 +31,7 @@ use self::{
 };
 use super::{
     Definitions, Handle, LaunchError, Launcher, Look, News, Output,
-    session::{Inflows, Outflows, Target},
+    session::{Inflows, Outflows, Socket, Target},
 };
 use crate::{
     bell::{Bells, lock},
@@ -91,7 +91,7 @@ impl Local {
     pub fn open(settings: &Settings, data_dir: &Path, installation: Uuid, program: PathBuf) -> io::Result<Self> {
         let gpus = u64::from(settings.gpus);
         let offer = Amount { gpus, replicas: settings.max_tasks, ..Amount::UNLIMITED };
-        let machine = Node { name: NODE.into(), gpu_type: None, offer, ready: true, cordoned: false };
+        let machine = Node { name: NODE.into(), gpu_type: None, offer, ready: true, cordoned: false, address: None };
         let launcher = Self(Arc::new(Inner {
             program,
             data_dir: data_dir.to_owned(),
@@ -272,8 +272,9 @@ impl Launcher for Local {
         (theirs != self.0.run.canonicalize().ok()?).then(|| format!("--data-dir {data_dir}"))
     }
 
-    async fn start(&self, replica: &Handle, definition: &str) -> Result<(), LaunchError> {
-        let definition = super::read_definition(definition)?;
+    async fn start(&self, replica: &Handle, definition: &str, token: &str) -> Result<(), LaunchError> {
+        let mut definition: Definition = super::read_definition(definition)?;
+        definition.set_token(token);
         self.blocking(replica, move |launcher, replica| launcher.launch(replica, definition)).await
     }
 
@@ -297,12 +298,16 @@ impl Launcher for Local {
 
     async fn open(&self, replica: &Handle, target: Target, inflows: Inflows) -> Result<Outflows, LaunchError> {
         match target {
-            Target::Port(port) => session::connect(port, inflows).await,
+            Target::Port(port) => Ok(session::carry(session::connect(port).await?, inflows)),
             Target::Command { argv, terminal } => {
                 let definition = self.blocking(replica, |launcher, replica| launcher.folder(replica).enter()).await?;
                 session::run(&definition, &argv, terminal, inflows)
             }
         }
+    }
+
+    async fn connect(&self, _replica: &Handle, port: u16) -> Result<Box<dyn Socket>, LaunchError> {
+        Ok(Box::new(session::connect(port).await?))
     }
 
     async fn output_stored(&self, replica: &Handle, position: &[u8]) {

@@ -11,30 +11,48 @@ use tokio::{
     io::{AsyncRead, AsyncWrite, AsyncWriteExt},
     net::TcpStream,
     process::{Child, Command},
-    time::timeout,
+    time::{sleep, timeout},
 };
-use tokio_util::io::ReaderStream;
+use tokio_util::{io::ReaderStream, sync::CancellationToken};
 
 use super::definition::Definition;
 use crate::{
     domain::quoted,
     launcher::{
         LaunchError,
-        session::{Inflow, Inflows, Outflow, Outflows, Size, with_feed},
+        session::{CHUNK_BYTES, Inflow, Inflows, LINGER, Outflow, Outflows, Size, with_feed},
     },
 };
 
-const CHUNK_BYTES: usize = 64 << 10;
 /// How long what a command left running may hold its output open.
 const DRAIN: Duration = Duration::from_millis(200);
 
-pub async fn connect(port: u16, inflows: Inflows) -> Result<Outflows, LaunchError> {
+pub async fn connect(port: u16) -> Result<TcpStream, LaunchError> {
     let connected = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await;
     let socket =
         connected.map_err(|error| LaunchError::refused(format!("cannot connect to its port {port}: {error}")))?;
     socket.set_nodelay(true)?;
-    let (from, to) = socket.into_split();
-    Ok(with_feed(feed(inflows, to, |_, _| {}), chunks(from, Outflow::Data).err_into()))
+    Ok(socket)
+}
+
+/// Ends when both directions have.
+pub fn carry(socket: TcpStream, mut inflows: Inflows) -> Outflows {
+    let ((from, to), finished, fed) = (socket.into_split(), CancellationToken::new(), CancellationToken::new());
+    let (quiet, feeding) = (finished.clone(), fed.clone().drop_guard());
+    let inflows = async_stream::stream! {
+        loop {
+            let silence = async { quiet.cancelled().await; sleep(LINGER).await };
+            let Some(inflow) = (tokio::select! { inflow = inflows.next() => inflow, () = silence => None }) else { break };
+            yield inflow;
+        }
+    };
+    let feed = async move { (feed(inflows.boxed(), to, |_, _| {}).await, drop(feeding)) };
+    let rest = async_stream::stream! {
+        finished.cancel();
+        yield Ok(Outflow::Finished);
+        fed.cancelled().await;
+    };
+    with_feed(feed, chunks(from, Outflow::Data).err_into().chain(rest))
 }
 
 /// With the environment and the folder of the replica's own program.

@@ -3,8 +3,7 @@
 
 use std::{
     collections::BTreeMap,
-    fs,
-    io::{self, Write},
+    fs, io,
     path::{Path, PathBuf},
 };
 
@@ -20,6 +19,7 @@ use crate::{
         supplies::{JOB_VARIABLE, Supplies, WORK_VARIABLE},
     },
     launcher::{lost_secret, secret_object},
+    private_file,
     proto::Reason,
 };
 
@@ -42,6 +42,9 @@ pub struct Mapping<'a> {
 }
 
 pub fn check(supplies: &Supplies) -> Result<(), String> {
+    if supplies.exposed {
+        return Err("`expose` makes a Kubernetes Service, and this server runs no pods".into());
+    }
     let storages = supplies.volumes.iter().map(|volume| (&volume.storage, &volume.location));
     for (name, location) in supplies.home.iter().map(|home| (&home.storage, &home.location)).chain(storages) {
         if let Location::Claim(_) | Location::Nfs { .. } = location {
@@ -73,8 +76,10 @@ pub fn mappings(supplies: &Supplies) -> Vec<Mapping<'_>> {
     }
     for volume in supplies.volumes.iter().rev() {
         if let Location::HostPath(root) = &volume.location {
-            let (path, create) = (volume.sub_path.below(root), !volume.read_only);
-            let place = Place { root: root.clone(), fence: root.clone(), path, create };
+            let fence =
+                volume.home.as_ref().map_or(root.clone(), |home| format!("{}/{home}", root.trim_end_matches('/')));
+            let (path, create) = (volume.sub_path.below(&fence), !volume.read_only || volume.awaited);
+            let place = Place { root: root.clone(), fence, path, create };
             mappings.push(Mapping { variable: &volume.variable, mounted: &volume.path, place });
         }
     }
@@ -118,15 +123,9 @@ impl Vault {
         self.folder.join(secret_object(&self.installation, user, name))
     }
 
-    /// With mode 0600, whole or not at all.
     pub fn keep(&self, user: &str, name: &str, value: Option<&str>) -> io::Result<()> {
         let Some(value) = value else { return unless_missing(fs::remove_file(self.file(user, name))).map(drop) };
-        fs::create_dir_all(&self.folder)?;
-        let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
-        file.write_all(value.as_bytes())?;
-        file.as_file().sync_data()?;
-        file.persist(self.file(user, name))?;
-        fs::File::open(&self.folder)?.sync_all()
+        private_file::write(&self.file(user, name), value)
     }
 
     /// From the names of `user`'s secrets to their values.

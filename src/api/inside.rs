@@ -1,0 +1,66 @@
+//! The calls about what a task has inside that are not streams: commands, endpoints, and links to those.
+
+use super::{Api, sessions::to_run};
+use crate::{
+    domain::{
+        Error, Result,
+        access::Caller,
+        error::AtField,
+        id::position,
+        spec::{check_command, check_line},
+        supplies::Supplies,
+    },
+    proto::*,
+};
+
+/// A command's output and arguments, at their limits.
+const LARGEST_COMMAND_BYTES: u64 = 100 << 10;
+
+impl Api {
+    pub(super) async fn add_command(&self, caller: &Caller, request: AddCommandRequest) -> Result<JobCommand> {
+        let AddCommandRequest { id, command, replica, request_id } = request;
+        let target = |id| format!("task {id}{}", to_run(&command));
+        let (job, deed) = self.aim(caller, Some(TaskKind::Job), ("id", &id), target).await?;
+        let added = async {
+            let permit = caller.may_add_command(&job)?;
+            check_command(&command).at("command")?;
+            check_line(&request_id, 128).at("request_id")?;
+            self.store.add_command(&permit, &deed, (command, &replica), &request_id).await
+        };
+        self.audited(deed.clone(), added.await).await
+    }
+
+    pub(super) async fn commands(&self, caller: &Caller, request: ListCommandsRequest) -> Result<ListCommandsResponse> {
+        let after = position(&request.page_token).at("page_token")?.unwrap_or(0);
+        let rows = self.page_rows(request.page_size)?.min(self.limits.page_size / LARGEST_COMMAND_BYTES).max(1);
+        let permit = self.access.readable(caller, Some(TaskKind::Job), "id", &request.id).await?;
+        let mut commands = self.store.commands(&permit, after, rows + 1).await?;
+        let more = commands.split_off(commands.len().min(rows as usize));
+        let last = commands.last().filter(|_| !more.is_empty()).map(|last| last.number.to_string());
+        Ok(ListCommandsResponse { next_page_token: last.unwrap_or_default(), commands })
+    }
+
+    pub(super) async fn add_endpoint(&self, caller: &Caller, id: &str, port: Port) -> Result<Endpoint> {
+        let (task, deed) = self.aim(caller, None, ("id", id), |id| format!("task {id}")).await?;
+        let added = async {
+            let permit = caller.may_add_port(&task, port.clone())?;
+            let asked = Supplies { exposed: port.expose.is_some(), ..Supplies::default() };
+            self.launcher.check(&asked).map_err(Error::refused)?;
+            self.store.add_port(permit).await
+        };
+        let task = self.audited(deed, added.await).await?;
+        let place = task.ports().iter().position(|each| each.name == port.name).unwrap_or_default();
+        self.gateway.endpoint(&task, place, &port).await
+    }
+
+    pub(super) async fn endpoints(&self, caller: &Caller, id: &str) -> Result<Vec<Endpoint>> {
+        self.gateway.endpoints(&caller.may_visit(&self.access.task(caller, None, "id", id).await?)?).await
+    }
+
+    pub(super) async fn link(&self, caller: &Caller, request: CreateOpenLinkRequest) -> Result<CreateOpenLinkResponse> {
+        let (task, deed) = self.aim(caller, None, ("task_id", &request.task_id), |id| format!("task {id}")).await?;
+        let link = async { self.gateway.create_link(caller, &caller.may_visit(&task)?, &request.endpoint).await };
+        let link = self.audited(deed.clone(), link.await).await?;
+        self.store.record(deed.with_detail(&request), None).await.map(|()| link)
+    }
+}

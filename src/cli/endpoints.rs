@@ -1,0 +1,114 @@
+//! `yard open` and `yard endpoint`.
+
+use std::{
+    io::{IsTerminal, stdout},
+    process::ExitCode,
+};
+
+use super::{
+    Client, Common, Result, Subcommand,
+    print::{self, short, table},
+    ssh::{Login, Passphrase},
+};
+use crate::{domain::ports::SERVICE_TYPES, proto::*};
+
+#[derive(clap::Args)]
+pub struct Open {
+    /// The task's id, or its first four or more characters
+    id: String,
+    /// Which of its endpoints [default: its only one; for a job that has none, its TensorBoard]
+    endpoint: Option<String>,
+    /// Print the link instead of opening a browser
+    #[arg(long)]
+    print: bool,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+impl Open {
+    pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
+        let task = client.task(&self.id).await?;
+        let has_none = self.endpoint.is_none() && task.ports().is_empty();
+        if has_none && task.kind() == TaskKind::Shell && task.ready && !self.print {
+            return Login::prepare(client, &Passphrase::default()).await?.run(&task.id, "", &[]).await;
+        }
+        let id = if has_none && !task.tensorboard_id.is_empty() { task.tensorboard_id } else { task.id };
+        open(client, &self.common, id, self.endpoint.clone().unwrap_or_default(), self.print).await
+    }
+}
+
+/// Without a desktop the browser would be one for the terminal, in which these pages do not work.
+fn has_browser() -> bool {
+    let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
+    let has_desktop = cfg!(target_os = "macos") || is_set("DISPLAY") || is_set("WAYLAND_DISPLAY");
+    is_set("BROWSER") || (has_desktop && stdout().is_terminal())
+}
+
+pub async fn open(
+    client: &Client,
+    common: &Common,
+    task_id: String,
+    endpoint: String,
+    print: bool,
+) -> Result<ExitCode> {
+    let again = format!("For another: yard open {} {endpoint}", short(&task_id));
+    let link = client.reply(client.tasks().create_open_link(CreateOpenLinkRequest { task_id, endpoint }).await)?;
+    if !print && !common.is_json() && has_browser() && webbrowser::open(&link.url).is_ok() {
+        print::note("Opened it in your browser.");
+        return Ok(ExitCode::SUCCESS);
+    }
+    let code = common.show(&link, |link| link.url.clone())?;
+    if stdout().is_terminal() {
+        let until = print::clock(link.expire_time, "%H:%M:%S");
+        print::note(format_args!("That link works once, until {until}. {}", again.trim_end()));
+    }
+    Ok(code)
+}
+
+#[derive(clap::Subcommand)]
+pub enum Endpoints {
+    /// Name a port of a task, so that `yard open ID NAME` leads to it
+    Add {
+        /// The task's id, or its first four or more characters
+        id: String,
+        /// Up to 24 lower-case letters, digits and dashes
+        name: String,
+        port: i32,
+        /// The replica, such as main-0 [default: the first]
+        #[arg(long, value_name = "NAME")]
+        replica: Option<String>,
+        /// Also open it to all, with no login, through a Kubernetes Service of this type
+        #[arg(long, value_name = "TYPE", value_parser = SERVICE_TYPES)]
+        expose: Option<String>,
+    },
+    /// List a task's endpoints
+    List {
+        /// The task's id, or its first four or more characters
+        id: String,
+    },
+}
+
+fn endpoints<'a>(endpoints: impl IntoIterator<Item = &'a Endpoint>) -> String {
+    let row = |endpoint: &Endpoint| {
+        let status = endpoint.status().as_str_name().trim_start_matches("ENDPOINT_STATUS_").to_owned();
+        let Endpoint { name, replica, node, port, url, message, .. } = endpoint.clone();
+        [name, status, replica, node, port.to_string(), url, message]
+    };
+    table(["NAME", "STATUS", "REPLICA", "NODE", "PORT", "URL", "MESSAGE"], endpoints.into_iter().map(row))
+}
+
+impl Subcommand for Endpoints {
+    async fn execute(self, client: &Client, common: &Common) -> Result<ExitCode> {
+        match self {
+            Self::Add { id, name, port, replica, expose } => {
+                let port = Some(Port { name: Some(name), port: Some(port), replica, expose });
+                let reply = client.reply(client.jobs().add_endpoint(AddEndpointRequest { id, port }).await)?;
+                common.show(&reply, |reply| endpoints(&reply.endpoint))
+            }
+            Self::List { id } => {
+                let reply = client.reply(client.jobs().list_endpoints(ListEndpointsRequest { id }).await)?;
+                common.show(&reply, |reply| endpoints(&reply.endpoints))
+            }
+        }
+    }
+}

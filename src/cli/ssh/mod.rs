@@ -1,0 +1,99 @@
+//! `yard ssh`, `ssh-config` and `ssh-key`, and the ProxyCommand that carries OpenSSH's connection to the server.
+
+mod keys;
+mod login;
+
+use std::{path::PathBuf, process::ExitCode};
+
+pub use keys::{Keys, Passphrase};
+pub use login::Login;
+
+use self::login::{SUFFIX, host};
+use super::{
+    Client, Common, Endpoint, Failure, Result,
+    client::given,
+    enter::{Which, carry},
+    print::{self, short},
+};
+use crate::{domain::lifecycle::refusal, proto::*};
+
+#[derive(clap::Args)]
+pub struct Ssh {
+    #[command(flatten)]
+    pub which: Which,
+    /// Print the ssh command instead of running it
+    #[arg(long)]
+    show_command: bool,
+    #[command(flatten)]
+    passphrase: Passphrase,
+    /// Options and a command for ssh
+    #[arg(last = true, value_name = "SSH ARGS")]
+    arguments: Vec<String>,
+}
+
+impl Ssh {
+    pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
+        let (task, replica) = (client.task(&self.which.id).await?, &self.which.replica);
+        let found = task.replica(replica).map_err(|missing| Failure::Input(missing.to_string()))?;
+        let runs = task.state().is_live() && found.is_some_and(|replica| replica.state() == ReplicaState::Running);
+        if task.state().has_ended() || !(runs || self.show_command) {
+            return Err(Failure::Input(refusal(&task, "only a replica that runs can be entered").to_string()));
+        }
+        let login = Login::prepare(client, &self.passphrase).await?;
+        if !self.show_command {
+            return login.run(&task.id, replica, &self.arguments).await;
+        }
+        let words = login.lasting()?.arguments(&task.id, replica, &self.arguments)?;
+        print::line(format_args!("ssh {}", login::shell_words(&words)?))?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Config {
+    /// A task to name, for editors that list hosts [default: any, as ID.yard or REPLICA.ID.yard]
+    id: Option<String>,
+    #[command(flatten)]
+    passphrase: Passphrase,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+impl Config {
+    pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
+        let heading = match &self.id {
+            Some(id) => client
+                .task(id)
+                .await
+                .map(|task| format!("Host {}\n  HostName {}", host(short(&task.id), ""), host(&task.id, "")))?,
+            None => format!("Host *{SUFFIX}"),
+        };
+        let options = Login::prepare(client, &self.passphrase).await?.lasting()?.options()?;
+        print::line(heading + &options.map(|(name, value)| format!("\n  {name} {value}")).concat())?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Proxy {
+    /// ID.yard or REPLICA.ID.yard
+    host: String,
+    /// Holds the token, unless YARD_TOKEN does
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+impl Proxy {
+    pub async fn execute(&self, mut endpoint: Endpoint) -> Result<ExitCode> {
+        let saved = self.token_file.as_ref().and_then(|file| given(std::fs::read_to_string(file).ok()));
+        endpoint.token = given(std::env::var("YARD_TOKEN").ok()).or(saved).or(endpoint.token);
+        let name = self.host.strip_suffix(SUFFIX).unwrap_or(&self.host);
+        let (replica, id) = name.split_once('.').unwrap_or(("", name));
+        let first =
+            TunnelRequest { task_id: id.into(), replica: replica.into(), ssh: true, ..TunnelRequest::default() };
+        carry(&Client::new(&endpoint)?, first, tokio::io::stdin(), tokio::io::stdout()).await?;
+        Ok(ExitCode::SUCCESS)
+    }
+}

@@ -1,0 +1,178 @@
+//! What `run` and `start` share: the flags that make a spec, and submitting it exactly once.
+
+use std::{io::IsTerminal, path::PathBuf, time::Duration};
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tonic::{Response, Status};
+
+use super::{
+    Client, Common, Failure, Result,
+    client::{may_pass, never_connected},
+    draft::Draft,
+    print,
+};
+use crate::{
+    domain::time::backoff,
+    proto::{Mount, Task, TaskKind, TaskSpec},
+};
+
+/// How often a submit whose fate is unknown is repeated.
+const SUBMIT_TRIES: u32 = 8;
+
+#[derive(clap::Args)]
+pub struct SpecFlags {
+    /// A spec file in YAML or JSON; - reads standard input
+    file: Option<PathBuf>,
+    /// Catches a program's arguments when the `--` was left out.
+    #[arg(hide = true)]
+    stray: Vec<String>,
+    /// Print its id and return at once
+    #[arg(short, long)]
+    pub detach: bool,
+    /// Print the spec as the server would run it, and submit nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Its name
+    #[arg(long)]
+    name: Option<String>,
+    /// The virtual cluster to run in [default: your only one, or else `default`]
+    #[arg(long)]
+    vc: Option<String>,
+    /// A template to start from
+    #[arg(long, value_name = "NAME")]
+    template: Option<String>,
+    /// The container image
+    #[arg(long)]
+    image: Option<String>,
+    /// How many GPUs it needs
+    #[arg(long, value_name = "N", allow_hyphen_values = true)]
+    gpus: Option<String>,
+    /// Mount a storage of the virtual cluster: STORAGE[/FOLDER][:PATH][:ro]
+    #[arg(long, value_name = "STORAGE:PATH", value_parser = mount)]
+    mount: Vec<Mount>,
+    /// Larger starts sooner [default: 100]
+    #[arg(long, value_name = "N", allow_hyphen_values = true)]
+    priority: Option<String>,
+    /// Run on idle resources, outside the quotas and without approval
+    #[arg(long)]
+    preemptible: bool,
+    /// Where TensorBoard's event files are; a job then gets a TensorBoard
+    #[arg(long, value_name = "PATH")]
+    log_dir: Option<String>,
+    /// A task of yours that it is killed with
+    #[arg(long, value_name = "ID")]
+    parent: Option<String>,
+    /// Set any field of the spec, such as resources.memory=16Gi or env.LR=0.1
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    /// Running again with the same ID and spec finds the same task instead of making another
+    #[arg(long, value_name = "ID")]
+    request_id: Option<String>,
+    /// The program and its arguments, in place of the file's; for a shell, options and a command for ssh
+    #[arg(last = true, value_name = "ARGV")]
+    pub argv: Vec<String>,
+}
+
+fn mount(text: &str) -> std::result::Result<Mount, std::convert::Infallible> {
+    let (text, read_only) =
+        text.strip_suffix(":ro").map_or((text.trim_end_matches(":rw"), None), |rest| (rest, Some(true)));
+    let split =
+        |text: &str, mark| text.split_once(mark).map_or((text.to_owned(), None), |(a, b)| (a.into(), Some(b.into())));
+    let (source, path) = split(text, ':');
+    let (storage, sub_path) = split(&source, '/');
+    Ok(Mount { storage: Some(storage), path, sub_path, read_only })
+}
+
+impl SpecFlags {
+    /// It has not been checked.
+    pub fn draft(&self, kind: TaskKind) -> Result<Draft> {
+        if !self.stray.is_empty() {
+            return Err(Failure::Input(
+                "give one spec file, or put -- before a program: yard run -- python train.py".into(),
+            ));
+        }
+        let open = |path| Draft::open(path, ". Give a spec file, or a program after --");
+        let mut draft: Draft = self.file.as_deref().map_or_else(|| Ok(Draft::default()), open)?;
+        draft.assign(&self.set)?;
+        draft.set_flags([
+            ("name", &self.name),
+            ("virtual_cluster", &self.vc),
+            ("template", &self.template),
+            ("image", &self.image),
+            ("resources.gpus", &self.gpus),
+            ("priority", &self.priority),
+            ("log_dir", &self.log_dir),
+            ("parent", &self.parent),
+            ("preemptible", &self.preemptible.then(|| "true".into())),
+        ])?;
+        for mount in &self.mount {
+            draft
+                .message
+                .mounts
+                .retain(|other| other.path != mount.path || (mount.path.is_none() && other.storage != mount.storage));
+            draft.message.mounts.push(mount.clone());
+        }
+        if !self.argv.is_empty() && kind != TaskKind::Shell {
+            (draft.message.command, draft.message.script) = (self.argv.clone(), None);
+        }
+        Ok(draft)
+    }
+
+    /// `call` takes the spec, the request id, and whether only to validate. That id makes it safe to repeat a call
+    /// whose reply was lost.
+    pub async fn submit<R>(
+        &self,
+        client: &Client,
+        draft: &Draft,
+        call: impl AsyncFn(Option<TaskSpec>, String, bool) -> std::result::Result<Response<R>, Status>,
+    ) -> Result<R> {
+        let request_id = self.request_id.clone().unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
+        let mut tries = 0;
+        loop {
+            tries += 1;
+            let status = match call(Some(draft.message.clone()), request_id.clone(), self.dry_run).await {
+                Ok(reply) => return Ok(reply.into_inner()),
+                Err(status) => status,
+            };
+            if let Some(complaint) = draft.complaint("spec", &status) {
+                return Err(complaint);
+            } else if !may_pass(&status) || (tries == 1 && never_connected(&status)) {
+                return Err(client.failure(status));
+            } else if tries == SUBMIT_TRIES {
+                print::note(format_args!(
+                    "The task may have been submitted. To be sure of exactly one, add --request-id {request_id}"
+                ));
+                return Err(client.failure(status));
+            }
+            tokio::time::sleep(backoff(Duration::from_millis(100), Duration::from_secs(3), tries)).await;
+        }
+    }
+
+    /// Prints the reply if that is all that was asked for, and returns whether it is.
+    pub fn report(&self, common: &Common, reply: &impl prost::Name, task: &Task) -> Result<bool> {
+        match (self.dry_run, self.detach) {
+            (false, false) => return Ok(false),
+            _ if common.is_json() => print::json(reply)?,
+            (true, _) => print::line(print::yaml(&task.spec.clone().unwrap_or_default())?)?,
+            (_, true) => print::line(&task.id)?,
+        }
+        task.notices.iter().for_each(|notice| print::note(print::plain(notice)));
+        Ok(true)
+    }
+}
+
+/// Ctrl-C, a closed terminal, or a polite kill.
+pub struct Interrupts(Vec<Signal>);
+
+impl Interrupts {
+    pub fn listen() -> std::io::Result<Self> {
+        // `nohup` takes the terminal away and ignores hang-ups; a handler would undo that.
+        let hangup = std::io::stderr().is_terminal().then(SignalKind::hangup);
+        let kinds = [SignalKind::interrupt(), SignalKind::terminate()].into_iter().chain(hangup);
+        kinds.map(signal).collect::<std::io::Result<_>>().map(Self)
+    }
+
+    pub async fn next(&mut self) {
+        futures::future::select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
+    }
+}

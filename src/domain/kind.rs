@@ -1,0 +1,81 @@
+//! What sets the kinds of task apart: their names, their programs, and the fields of a spec that each has a use for.
+
+use super::{Error, Result};
+use crate::proto::{TaskKind, TaskSpec};
+
+/// The program of a kind that serves HTTP.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Service {
+    /// As people call it.
+    pub title: &'static str,
+    pub program: &'static str,
+    pub endpoint: &'static str,
+    /// Where it listens if it has a network of its own.
+    pub usual_port: u16,
+}
+
+impl TaskKind {
+    pub const ALL: [Self; 4] = [Self::Job, Self::Notebook, Self::Shell, Self::Tensorboard];
+
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Unspecified => "task",
+            Self::Job => "job",
+            Self::Notebook => "notebook",
+            Self::Shell => "shell",
+            Self::Tensorboard => "tensorboard",
+        }
+    }
+
+    pub fn service(self) -> Option<Service> {
+        let (title, program, endpoint, usual_port) = match self {
+            Self::Notebook => ("JupyterLab", "jupyter-lab", "jupyter", 8888),
+            Self::Tensorboard => ("TensorBoard", "tensorboard", "tensorboard", 6006),
+            _ => return None,
+        };
+        Some(Service { title, program, endpoint, usual_port })
+    }
+
+    /// Clears the fields that this kind has no use for, and returns the first of them that was set.
+    fn trim(self, spec: &mut TaskSpec) -> Option<&'static str> {
+        use TaskKind::*;
+        fn clear<T: Default + PartialEq>(unless: bool, field: &mut T) -> bool {
+            !unless && std::mem::take(field) != T::default()
+        }
+        let mut board = spec.tensorboard.take().unwrap_or_default();
+        let has_board = self == Tensorboard || self == Job;
+        let cleared = [
+            ("command", clear(self != Shell, &mut spec.command)),
+            ("script", clear(self == Job, &mut spec.script)),
+            ("idle_timeout", clear(self != Job, &mut spec.idle_timeout)),
+            ("log_dir", clear(has_board, &mut spec.log_dir)),
+            ("ports", clear(self != Tensorboard, &mut spec.ports)),
+            ("working_dir", clear(self != Tensorboard, &mut spec.working_dir)),
+            ("tensorboard.sources", clear(self == Tensorboard, &mut board.sources)),
+            ("tensorboard.image", clear(self == Job, &mut board.image)),
+            ("tensorboard.expose", clear(has_board, &mut board.expose)),
+        ];
+        spec.tensorboard = Some(board).filter(|board| *board != Default::default());
+        let gpus = spec.resources.as_mut().filter(|_| self == Tensorboard).and_then(|resources| {
+            resources.gpu_type = None;
+            resources.gpus.take()
+        });
+        let mut cleared = cleared.into_iter().chain([("resources.gpus", gpus.is_some_and(|gpus| gpus != 0))]);
+        cleared.find_map(|(field, was_set)| was_set.then_some(field))
+    }
+
+    /// For a spec that was written for this kind.
+    pub fn check_fields(self, spec: &TaskSpec) -> Result<()> {
+        let unused = self.trim(&mut spec.clone());
+        unused.map_or(Ok(()), |field| Err(Error::invalid(field, format!("a {} takes none; leave it out", self.word()))))
+    }
+
+    /// What this kind takes of a template, which may have been written for another. Its program is a job's.
+    pub(super) fn share_of(self, mut template: TaskSpec) -> TaskSpec {
+        if self != Self::Job {
+            (template.command, template.log_dir) = (Vec::new(), None);
+        }
+        self.trim(&mut template);
+        template
+    }
+}

@@ -1,0 +1,80 @@
+//! What only notebooks, shells and TensorBoards go through: probes, idleness, and waiting for a job.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::{Approval, State, Step};
+use crate::{
+    domain::time::{self, format_duration},
+    proto::{EventType, Reason, Task, TaskKind},
+};
+
+/// What the one who looks after a running task has found.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Finding {
+    Answers,
+    /// Says how the probe failed.
+    Silent(String),
+    /// Unused for so long, and to be stopped at that time.
+    Idle(Duration, Timestamp),
+    UsedAgain,
+    Expired(Duration),
+}
+
+impl Task {
+    /// Whether it is a job whose own TensorBoard waits for it.
+    pub fn is_awaited(&self) -> bool {
+        !self.tensorboard_id.is_empty() && self.start_time.is_none() && !self.state().has_ended()
+    }
+}
+
+impl Step<'_> {
+    pub(super) fn become_ready(&mut self) {
+        let now = time::to_proto(self.now);
+        self.task.attempts.last_mut().into_iter().for_each(|attempt| _ = attempt.ready_time.get_or_insert(now));
+        (self.task.ready, self.task.message) = (true, "Running.".into());
+        self.emit(EventType::Readiness, Reason::Unspecified, "Ready.".into());
+    }
+
+    pub(super) fn note(&mut self, finding: Finding) {
+        let pauses = self.task.kind() == TaskKind::Notebook;
+        match finding {
+            Finding::Answers if !self.task.ready => self.become_ready(),
+            Finding::Silent(why) if self.task.ready => {
+                (self.task.ready, self.task.message) = (false, format!("It has stopped answering: {why}."));
+                self.emit(EventType::Readiness, Reason::Unspecified, self.task.message.clone());
+            }
+            Finding::Answers | Finding::Silent(_) => {}
+            Finding::Idle(unused, stop) => {
+                self.task.idle_stop_time = Some(time::to_proto(stop));
+                let [unused, left] = [unused, time::until(stop, self.now)]
+                    .map(|time| format_duration(Duration::from_secs(time.as_secs_f64().round() as u64)));
+                let fate = if pauses { "paused" } else { "stopped" };
+                let message =
+                    format!("Nobody has used it for {unused}. It will be {fate} in {left} unless someone does.");
+                self.emit(EventType::Warning, Reason::Idle, message);
+            }
+            Finding::UsedAgain => self.task.idle_stop_time = None,
+            Finding::Expired(timeout) => {
+                let (timeout, running) = (format_duration(timeout), State::Running);
+                let (next, message) = match running.paused().filter(|_| pauses) {
+                    Some(next) => (next, format!("Paused, since nobody used it for {timeout}. Resume it to go on.")),
+                    None => (running.killed(), format!("Stopped, since nobody used it for {timeout}.")),
+                };
+                self.enter(next, Reason::Idle, message);
+            }
+        }
+    }
+
+    /// For a job's own TensorBoard, once that `job` has run or never will.
+    pub(super) fn follow(&mut self, job: &Task) {
+        if job.start_time.is_none() {
+            return self.enter(State::Queued.killed(), Reason::Killed, "Its job ended without having run.".into());
+        }
+        for (ours, theirs) in self.task.log_folders.iter_mut().zip(&job.log_folders) {
+            ours.node.clone_from(&theirs.node);
+        }
+        self.enqueue(Approval::Given);
+    }
+}

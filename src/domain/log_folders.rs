@@ -1,0 +1,216 @@
+//! Where event files are. A path in a spec is settled once, at submit, into a place that does not depend on any mount;
+//! each attempt then asks again whether its owner may have that.
+
+use std::collections::HashSet;
+
+use super::{
+    Error, Result,
+    access::{Caller, TaskHead},
+    directory::Directory,
+    error::{AtField, require},
+    id::TaskId,
+    path::{self, JOB_DIR, OWN_DIR, RelativePath, WORK_DIR, within},
+    quoted,
+    spec::{Mount, check_line},
+    storage::Location,
+    supplies::{Supplies, Volume, volume},
+    vc::{Vc, VcId},
+};
+use crate::proto::{LogFolder, LogSource, TaskKind};
+
+pub const LOG_VARIABLE: &str = "YARD_LOG_DIR";
+const MAX_SOURCES: usize = 64;
+/// Leaves room for a number in a file's name.
+const MAX_LABEL_BYTES: usize = 200;
+
+pub fn is_url(text: &str) -> bool {
+    text.split_once("://").is_some_and(|(scheme, _)| !scheme.is_empty() && scheme.chars().all(char::is_alphanumeric))
+}
+
+pub(super) fn check_log_dir(text: &str) -> Result<(), String> {
+    let Some((scheme, rest)) = text.split_once("://").filter(|_| is_url(text)) else {
+        return path::absolute(text).map(drop);
+    };
+    let has_password = rest.split('/').next().is_some_and(|host| host.contains('@') && host.contains(':'));
+    require(!has_password, || "has a password in it; credentials belong in a Secret".into())?;
+    require(!scheme.eq_ignore_ascii_case("file"), || "write the path without file://".into())?;
+    check_line(text, 1024)
+}
+
+pub fn check_sources(sources: &[LogSource]) -> Result<()> {
+    let few = require(sources.len() <= MAX_SOURCES, || format!("there are more than the limit of {MAX_SOURCES}"));
+    few.at("tensorboard.sources")?;
+    let check = |source: &LogSource| {
+        check_line(source.name(), 1024).at("name")?;
+        match (&source.job, &source.storage, &source.path) {
+            (Some(_), None, None) => Ok(()),
+            (Some(_), ..) => Err(Error::invalid("job", "goes without `storage` and `path`")),
+            (None, Some(_), _) => RelativePath::parse(source.path()).map(drop).at("path"),
+            (None, None, Some(path)) => check_log_dir(path).at("path"),
+            (None, None, None) => Err(Error::invalid("path", "give a `job`, a `path` or a `storage`")),
+        }
+    };
+    let mut numbered = sources.iter().enumerate();
+    numbered.try_for_each(|(index, source)| check(source).map_err(|error| error.within(&source_field(index))))
+}
+
+pub(super) fn source_field(index: usize) -> String {
+    format!("tensorboard.sources[{index}]")
+}
+
+impl Supplies {
+    /// The storage and folder that a path of the task's lies in, and whether the task can write there.
+    pub(super) fn holding(&self, text: &str) -> Option<(LogFolder, bool)> {
+        let path = path::absolute(text).ok()?;
+        let in_home = self.home.iter().flat_map(|home| {
+            [(JOB_DIR, &home.job), (WORK_DIR, &home.work)]
+                .map(|(at, folder)| (at, folder, &home.storage, home.folder.as_str(), true))
+        });
+        let on_volume = (self.volumes.iter().filter(|volume| !volume.location.is_bucket()))
+            .map(|volume| (volume.path.as_str(), &volume.sub_path, &volume.storage, "", !volume.read_only));
+        let holders = in_home.chain(on_volume).filter_map(|holder| Some((within(&path, holder.0)?, holder)));
+        let (rest, (_, folder, storage, home, writable)) = holders.min_by_key(|(rest, _)| rest.len())?;
+        let path = [folder.as_str(), rest].join("/").trim_matches('/').to_owned();
+        Some((LogFolder { storage: storage.clone(), home: home.to_owned(), path, ..LogFolder::default() }, writable))
+    }
+
+    /// Where `text` leads for a task that has these supplies. A `job` writes there, and so may have a node's folder.
+    pub(super) fn log_folder(&self, vc: &Vc, text: &str, job: Option<TaskId>) -> Result<LogFolder, String> {
+        let folder = match (self.holding(text), job) {
+            _ if is_url(text) => LogFolder { url: text.to_owned(), ..LogFolder::default() },
+            (Some((folder, false)), Some(_)) => {
+                return Err(format!("{} lies on storage {}, which is mounted read-only", quoted(text), folder.storage));
+            }
+            (Some((folder, _)), _) => folder,
+            (None, Some(job)) if !vc.message().node_log_root.is_empty() => {
+                path::mount_point(text)?;
+                let root = path::absolute(&vc.message().node_log_root)?;
+                LogFolder { node_path: format!("{}/{job}", root.trim_end_matches('/')), ..LogFolder::default() }
+            }
+            (None, _) => {
+                let home = self.home.iter().flat_map(|_| [JOB_DIR, WORK_DIR]);
+                let usable = |volume: &&Volume| !volume.location.is_bucket() && (job.is_none() || !volume.read_only);
+                let places: Vec<_> =
+                    home.chain(self.volumes.iter().filter(usable).map(|volume| &*volume.path)).collect();
+                let remedy = match places.as_slice() {
+                    [] => "The task has no mount that would work; mount a storage, or give a URL".to_owned(),
+                    _ => format!("Put it in one of {}, or give a URL", places.join(", ")),
+                };
+                return Err(format!("{} is on no storage, so TensorBoard could not read it. {remedy}", quoted(text)));
+            }
+        };
+        Ok(LogFolder { virtual_cluster_uid: vc.id().0, ..folder })
+    }
+
+    /// Gives a job the node's folder that it writes to, or a TensorBoard all that it reads.
+    pub fn add_logs(&mut self, owner: &Caller, vc: &Vc, log_dir: Option<&str>, folders: &[LogFolder]) -> Result<()> {
+        let directory = owner.directory();
+        if let Some(path) = log_dir {
+            for folder in folders.iter().filter(|folder| !folder.node_path.is_empty()) {
+                let place = Volume { path: path::absolute(path).at("log_dir")?, ..on_node(vc, folder)? };
+                self.volumes.push(Volume { variable: LOG_VARIABLE.into(), ..place });
+            }
+            return Ok(());
+        }
+        let mut credentials: Vec<(&LogFolder, Volume)> = Vec::new();
+        for (index, folder) in folders.iter().enumerate() {
+            let theirs = directory.vc_by_id(VcId(folder.virtual_cluster_uid));
+            let gone = || Error::refused(format!("the virtual cluster of {} is deleted", quoted(&folder.name)));
+            if let Ok(id) = folder.job_id.parse() {
+                let (job_owner, vc) = (folder.job_owner.clone(), VcId(folder.virtual_cluster_uid));
+                owner.may_read(&TaskHead { id, kind: TaskKind::Job, owner: job_owner, vc })?;
+            }
+            if folder.url.is_empty() {
+                let (path, variable) = (source_path(index), format!("YARD_SOURCE_{index}"));
+                let source = readable(directory, vc, theirs.ok_or_else(gone)?, folder)?;
+                self.volumes.push(Volume { path, variable, read_only: true, awaited: folder.awaited, ..source });
+                continue;
+            }
+            let Some(bucket) = credentials_for(directory, vc, &folder.url)? else { continue };
+            let clash =
+                |other: &Volume| other.location.kind() == bucket.location.kind() && other.secret != bucket.secret;
+            if let Some((first, other)) = credentials.iter().find(|(_, other)| clash(other)) {
+                let [first, second] = [(*first, other), (folder, &bucket)]
+                    .map(|(folder, bucket)| format!("{} on storage {}", quoted(&folder.name), bucket.storage));
+                let problem = format!("{first} and {second} need different credentials; start a TensorBoard for each");
+                return Err(Error::invalid("tensorboard.sources", problem));
+            }
+            credentials.push((folder, bucket));
+        }
+        self.volumes.extend(credentials.into_iter().map(|(_, bucket)| bucket));
+        Ok(())
+    }
+}
+
+/// Where a TensorBoard has the folder that is its source of that number.
+pub fn source_path(index: usize) -> String {
+    format!("{OWN_DIR}/sources/{index}")
+}
+
+fn on_node(vc: &Vc, folder: &LogFolder) -> Result<Volume> {
+    let root = path::absolute(&vc.message().node_log_root).ok();
+    let rest = root.as_ref().and_then(|root| RelativePath::parse(within(&folder.node_path, root)?).ok());
+    let (root, sub_path) = root.zip(rest).ok_or_else(|| {
+        Error::Denied(format!("{} is no longer below the node_log_root of {}", folder.node_path, vc.name()))
+    })?;
+    Ok(Volume::of("node_log_root", Location::HostPath(root), sub_path))
+}
+
+/// `ours` is the TensorBoard's virtual cluster, and `theirs` the folder's.
+fn readable(directory: &Directory, ours: &Vc, theirs: &Vc, folder: &LogFolder) -> Result<Volume> {
+    let sub_path = RelativePath::parse(&folder.path).at("path")?;
+    let source = if !folder.node_path.is_empty() {
+        on_node(theirs, folder)?
+    } else if folder.home.is_empty() {
+        volume(directory, theirs, &Mount { storage: folder.storage.clone(), path: None, sub_path, read_only: true })?
+    } else {
+        let storage = directory.storages.get(&[theirs.name(), &folder.storage]);
+        let storage = storage.ok_or_else(|| Error::missing_in("storage", &folder.storage, theirs.name()))?;
+        Volume { home: Some(folder.home.clone()), ..Volume::of(&storage.name, Location::of(storage)?, sub_path) }
+    };
+    let problem = match source.location {
+        Location::Bucket { .. } => "has become a bucket",
+        Location::Claim(_) if ours.message().namespace != theirs.message().namespace => {
+            "is a claim in another namespace; start the TensorBoard in that virtual cluster"
+        }
+        _ => return Ok(source),
+    };
+    Err(Error::refused(format!(
+        "{} is on storage {} of {}, which {problem}",
+        quoted(&folder.name),
+        source.storage,
+        theirs.name()
+    )))
+}
+
+/// The bucket of `vc` that holds `url` most closely, if that has a Secret.
+fn credentials_for(directory: &Directory, vc: &Vc, url: &str) -> Result<Option<Volume>> {
+    let holding = directory.storages.under(&[vc.name()]).filter_map(|storage| match Location::of(storage) {
+        Ok(Location::Bucket { url: bucket, .. }) => Some((within(url, &bucket)?.len(), storage)),
+        _ => None,
+    });
+    let closest = holding.min_by_key(|(rest, _)| *rest).filter(|(_, storage)| !storage.secret.is_empty());
+    let mount = |storage| Mount { storage, path: None, sub_path: RelativePath::default(), read_only: true };
+    closest.map(|(_, storage)| volume(directory, vc, &mount(storage.name.clone()))).transpose()
+}
+
+/// Makes each name one that TensorBoard keeps apart: a file's name, or for a URL a label in `--logdir_spec`.
+pub(super) fn label(folders: &mut [LogFolder]) {
+    for folder in folders.iter_mut() {
+        let reserved: &[char] = if folder.url.is_empty() { &['/'] } else { &['/', ',', ':'] };
+        let mut name = folder.name.replace(reserved, "_");
+        name.truncate(name.floor_char_boundary(MAX_LABEL_BYTES));
+        folder.name = if name.trim_matches('.').is_empty() { "logs".into() } else { name };
+    }
+    let names: Vec<_> = folders.iter().map(|folder| folder.name.clone()).collect();
+    let mut taken = HashSet::new();
+    for folder in folders {
+        let is_shared = names.iter().filter(|name| **name == folder.name).count() > 1;
+        if let Some(job) = folder.job_id.get(..8).filter(|_| is_shared) {
+            folder.name = format!("{}-{job}", folder.name);
+        }
+        let numbered = (2..).map(|number| format!("{}-{number}", folder.name));
+        let free = [folder.name.clone()].into_iter().chain(numbered).find(|name| taken.insert(name.clone()));
+        folder.name = free.unwrap_or_default();
+    }
+}

@@ -1,0 +1,156 @@
+//! What submitting adds for TensorBoards: their sources, and the one that a job gets as its child.
+
+use sha2::{Digest, Sha256};
+
+use super::{Named, NewTask, Proposal};
+use crate::{
+    domain::{
+        Error, Result,
+        access::{Caller, TaskHead},
+        error::{AtField, require},
+        excerpt,
+        id::TaskId,
+        lifecycle::outline,
+        log_folders::{label, source_field},
+        path::{RelativePath, WORK_DIR},
+        quoted,
+        spec::Mount,
+        storage::Location,
+        supplies::{Supplies, volume},
+        vc::Vc,
+    },
+    proto::{LogFolder, LogSource, TaskKind, TaskSpec, TensorboardSpec},
+};
+
+/// The image that a job's TensorBoard has, unless the job has only the helper's.
+fn image_for(job: &TaskSpec, proposal: &Proposal) -> Option<String> {
+    let own = job.image.clone().filter(|image| Some(image) != proposal.images.helper.as_ref());
+    job.tensorboard.as_ref().and_then(|board| board.image.clone()).or(own)
+}
+
+impl Caller {
+    pub(super) fn own_tensorboard(&self, job: &NewTask, proposal: &Proposal) -> Result<NewTask> {
+        let (spec, id) = (job.spec.message(), job.id.to_string());
+        let source = LogSource { job: Some(id.clone()), ..LogSource::default() };
+        let expose = spec.tensorboard.as_ref().and_then(|board| board.expose.clone());
+        let mut sent = TaskSpec {
+            name: Some(excerpt(&format!("tensorboard-{}", spec.name()), 255)),
+            virtual_cluster: spec.virtual_cluster.clone(),
+            priority: spec.priority,
+            image: image_for(spec, proposal),
+            parent: Some(id.clone()),
+            tensorboard: Some(TensorboardSpec { sources: vec![source], image: None, expose }),
+            ..TaskSpec::default()
+        };
+        // The job's own variables may be what opens the store.
+        if job.log_folders.iter().any(|folder| !folder.url.is_empty()) {
+            (sent.env, sent.secret_env) = (spec.env.clone(), spec.secret_env.clone());
+        }
+        let head = TaskHead { id: job.id, kind: job.kind, owner: self.user().to_owned(), vc: job.demand.vc };
+        let named = [(id, Named { head, task: outline(self.user(), job) })].into();
+        let mut random = [0; 16];
+        random.copy_from_slice(&Sha256::digest(job.id.0)[..16]);
+        let id = Some(TaskId(uuid::Builder::from_random_bytes(random).into_uuid()));
+        let proposal = Proposal { id, kind: TaskKind::Tensorboard, sent: &sent, named: &named, ..*proposal };
+        self.resolve(&proposal, true).map_err(|error| match error {
+            Error::Invalid { .. } => Error::invalid("log_dir", format!("its TensorBoard is refused: {error}")),
+            other => other,
+        })
+    }
+
+    /// Settles what `spec` is to show. `seen` is what it would have if it were not a TensorBoard; the spec is left
+    /// with none of that.
+    pub(super) fn settle_sources(
+        &self,
+        vc: &Vc,
+        spec: &mut TaskSpec,
+        seen: &Supplies,
+        proposal: &Proposal,
+        is_own: bool,
+    ) -> Result<Vec<LogFolder>> {
+        let mut board = spec.tensorboard.take().unwrap_or_default();
+        let listed = board.sources.len();
+        board.sources.extend(spec.log_dir.take().map(|path| LogSource { path: Some(path), ..LogSource::default() }));
+        require(!board.sources.is_empty(), || "there is nothing to show; give a job, a folder or a URL".into())
+            .at("tensorboard.sources")?;
+        let mut folders: Vec<LogFolder> = Vec::new();
+        for (index, source) in board.sources.iter_mut().enumerate() {
+            let folder = match source.job.clone() {
+                Some(id) => proposal.task("job", &id).and_then(|job| {
+                    source.job = Some(job.task.id.clone());
+                    self.follow_job(job, spec, proposal, is_own)
+                }),
+                None => self.folder_of(vc, source, seen),
+            };
+            let mut folder = folder.map_err(|error| match error {
+                Error::Invalid { problem, .. } if index == listed => Error::invalid("log_dir", problem),
+                error => error.within(&source_field(index)),
+            })?;
+            folder.name = source.name.clone().unwrap_or(folder.name);
+            let apart =
+                |other: &&LogFolder| !other.node.is_empty() && !folder.node.is_empty() && other.node != folder.node;
+            if let Some(other) = folders.iter().find(apart) {
+                let [first, second] =
+                    [other, &folder].map(|folder| format!("{} on {}", quoted(&folder.name), folder.node));
+                let problem = format!("{first} and {second} are on different nodes; start a TensorBoard for each");
+                return Err(Error::invalid("tensorboard.sources", problem));
+            }
+            folders.push(folder);
+        }
+        let has_comma = folders.len() > 1 && folders.iter().any(|folder| folder.url.contains(','));
+        require(!has_comma, || "TensorBoard cannot show a URL with a comma beside other sources".into())
+            .at("tensorboard.sources")?;
+        label(&mut folders);
+        spec.tensorboard = Some(board);
+        (spec.mounts, spec.job_path, spec.work_path, spec.data_path) = Default::default();
+        Ok(folders)
+    }
+
+    /// The job's log folder. The TensorBoard's `spec` gets what it needs to read that.
+    fn follow_job(&self, job: &Named, spec: &mut TaskSpec, proposal: &Proposal, is_own: bool) -> Result<LogFolder> {
+        self.may_read(&job.head)?;
+        let (task, theirs) = (&job.task, job.task.spec.clone().unwrap_or_default());
+        let folder = task.log_folders.first().filter(|_| task.kind() == TaskKind::Job);
+        let folder = folder.ok_or_else(|| Error::invalid("job", format!("{} is not a job with a log_dir", task.id)))?;
+        let (has_run, has_ended) = (task.start_time.is_some(), task.state().has_ended());
+        if !has_run && !is_own && (has_ended || !folder.node_path.is_empty()) {
+            let state = task.state().word();
+            return Err(Error::refused(format!("job {} is {state} and has not run, so it has no logs", task.id)));
+        }
+        // Another's image would run with the caller's rights.
+        if task.owner == self.user() {
+            spec.image = spec.image.take().or_else(|| image_for(&theirs, proposal));
+        }
+        if !folder.node_path.is_empty() {
+            (spec.node_selector, spec.affinity) = Default::default();
+            let lacking: Vec<_> =
+                theirs.tolerations.into_iter().filter(|one| !spec.tolerations.contains(one)).collect();
+            spec.tolerations.extend(lacking);
+        }
+        let (name, job_id, job_owner) = (task.name.clone(), task.id.clone(), task.owner.clone());
+        Ok(LogFolder { name, job_id, job_owner, awaited: !has_ended, ..folder.clone() })
+    }
+
+    /// Rewrites a `source` that relies on a mount, so that it does without.
+    fn folder_of(&self, vc: &Vc, source: &mut LogSource, seen: &Supplies) -> Result<LogFolder> {
+        let named = source.path().rsplit('/').find(|name| !name.is_empty()).unwrap_or(source.storage()).to_owned();
+        let folder = match source.storage.clone() {
+            None => seen.log_folder(vc, source.path(), None).at("path")?,
+            Some(storage) => {
+                let sub_path = RelativePath::parse(source.path()).at("path")?;
+                let found = volume(self.directory(), vc, &Mount { storage, path: None, sub_path, read_only: true })?;
+                let folder = LogFolder { virtual_cluster_uid: vc.id().0, ..LogFolder::default() };
+                match &found.location {
+                    Location::Bucket { url, .. } => LogFolder { url: found.sub_path.below(url), ..folder },
+                    _ => LogFolder { storage: found.storage, path: found.sub_path.as_str().into(), ..folder },
+                }
+            }
+        };
+        if !folder.home.is_empty() {
+            source.path = Some(format!("{WORK_DIR}/{}", folder.path));
+        } else if !folder.storage.is_empty() {
+            (source.storage, source.path) = (Some(folder.storage.clone()), Some(folder.path.clone()));
+        }
+        Ok(LogFolder { name: named, ..folder })
+    }
+}

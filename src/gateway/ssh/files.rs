@@ -1,0 +1,96 @@
+//! A replica's files, through one shell there that runs `files.sh`. Names reach it as input, never as part of a command.
+
+use russh_sftp::{
+    protocol::{File, FileAttributes, StatusCode},
+    server::StatusReply,
+};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, DuplexStream};
+
+use crate::launcher::session::CHUNK_BYTES;
+
+pub const SCRIPT: &str = include_str!("files.sh");
+/// Bounds the listing of a folder, at some hundred thousand names.
+const MAX_REPLY_BYTES: usize = 32 << 20;
+
+pub type Answer<T> = Result<T, StatusReply>;
+
+pub struct Files {
+    /// `None` once a request or a reply has broken off, since nobody knows where the next would start.
+    shell: Option<(DuplexStream, Box<dyn AsyncRead + Send + Unpin>)>,
+    /// No file holds it, so it can end a reply.
+    mark: String,
+}
+
+pub fn failure(why: impl Into<String>) -> StatusReply {
+    StatusCode::Failure.with_message(why)
+}
+
+/// So that no program takes it for a flag.
+pub fn place(path: &str) -> String {
+    if path.starts_with('/') { path.to_owned() } else { format!("./{path}") }
+}
+
+impl Files {
+    pub fn new(to: DuplexStream, from: Box<dyn AsyncRead + Send + Unpin>, mark: String) -> Self {
+        Self { shell: Some((to, from)), mark }
+    }
+
+    /// Returns the output of one of the script's operations.
+    pub async fn ask(&mut self, operation: &str, path: &str, [b, c]: [&str; 2], data: &[u8]) -> Answer<Vec<u8>> {
+        let words = [&self.mark, operation, &place(path), b, c];
+        if words.iter().any(|word| word.contains('\0')) {
+            return Err(StatusCode::BadMessage.into());
+        }
+        let request: String = words.map(|word| word.replace('\\', r"\\").replace('\n', r"\n") + "\n").concat();
+        let gone = || failure("the task's shell has ended; the image may lack `dd`");
+        let (mut to, mut from) = self.shell.take().ok_or_else(gone)?;
+        to.write_all(&[request.as_bytes(), data].concat()).await.map_err(|_| gone())?;
+
+        let (mark, mut reply) = (self.mark.as_bytes(), Vec::new());
+        while !matches!(reply.as_slice(), [rest @ .., b'0' | b'1'] if rest.ends_with(mark)) {
+            reply.reserve(CHUNK_BYTES);
+            if from.read_buf(&mut reply).await.unwrap_or(0) == 0 {
+                return Err(gone());
+            } else if reply.len() > MAX_REPLY_BYTES {
+                return Err(failure("the folder's listing is longer than the limit of 32Mi"));
+            }
+        }
+        self.shell = Some((to, from));
+        let (failed, end) = (reply.ends_with(b"1"), reply.len() - mark.len() - 1);
+        let output = reply[..end].windows(mark.len()).rposition(|window| window == mark).ok_or_else(gone)?;
+        let errors = String::from_utf8_lossy(&reply[output + mark.len() + 1..end]).into_owned();
+        reply.truncate(output);
+        let says = |words: [&str; 2]| words.iter().any(|word| errors.to_lowercase().contains(word));
+        // A file that goes while its folder is listed spoils nothing.
+        match failed && (operation != "list" || reply.is_empty()) {
+            false => Ok(reply),
+            true if says(["no such file", "nonexistent"]) => Err(StatusCode::NoSuchFile.with_message(errors)),
+            true if says(["denied", "not permitted"]) => Err(StatusCode::PermissionDenied.with_message(errors)),
+            true => Err(failure(errors)),
+        }
+    }
+
+    /// The output without its last line end.
+    pub async fn text(&mut self, operation: &str, path: &str, arguments: [&str; 2]) -> Answer<String> {
+        let output = self.ask(operation, path, arguments, &[]).await?;
+        Ok(String::from_utf8_lossy(output.strip_suffix(b"\n").unwrap_or(&output)).into_owned())
+    }
+
+    pub async fn attributes(&mut self, operation: &str, path: &str) -> Answer<FileAttributes> {
+        let line = self.text(operation, path, ["", ""]).await?;
+        attributes(&line).ok_or_else(|| failure("the image's `stat` gives an unknown format"))
+    }
+
+    pub async fn list(&mut self, folder: &str) -> Answer<Vec<File>> {
+        let listing = self.text("list", folder, ["", ""]).await?;
+        let parts: Vec<_> = listing.split('/').collect();
+        Ok(parts.chunks_exact(2).filter_map(|file| Some(File::new(file[1], attributes(file[0])?))).collect())
+    }
+}
+
+fn attributes(line: &str) -> Option<FileAttributes> {
+    let [mode, size, uid, gid, atime, mtime, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else { return None };
+    let [uid, gid, atime, mtime] = [uid, gid, atime, mtime].map(|number| Some(number.parse().unwrap_or(0)));
+    let (size, permissions) = (Some(size.parse().ok()?), Some(u32::from_str_radix(mode, 16).ok()?));
+    Some(FileAttributes { size, uid, user: None, gid, group: None, permissions, atime, mtime })
+}

@@ -1,0 +1,63 @@
+# shellcheck shell=sh disable=SC2086,SC2317
+# Does what SFTP asks of a replica's files, with the busybox $2 if that is there, or else with the image's own programs.
+# A request is five lines: the mark $1, an operation, and its three arguments, with `\` and line ends escaped.
+# A reply is the operation's output, the mark, `-`, its errors, the mark again, and 0 or 1.
+mark=$1 box=$2 format='%f %s %u %g %X %Y'
+[ -x "$box" ] || box=
+export LC_ALL=C
+
+take() {
+  IFS= read -r line || exit 0
+  case $line in *\\*) line=$(printf '%b.' "$line") && line=${line%.} ;; esac
+}
+refuse() { echo "$1" >&2 && return 1; }
+masked() { echo $(($1 & ~$(umask))); }
+set_mode() { $box chmod "$(printf %o "$1")" "$a"; }
+
+do_stat() { $box stat -L -c "$format" "$a"; }
+do_lstat() { $box stat -c "$format" "$a"; }
+# No name has a slash, so slashes part them from the rest.
+do_list() { $box find "$a/." -maxdepth 0 >/dev/null && cd "$a" && $box find . -mindepth 1 -maxdepth 1 -exec $box stat -c "$format %n/" {} +; }
+do_realpath() { $box readlink -f "$a" || refuse 'No such file or directory'; }
+do_readlink() { $box readlink "$a"; }
+do_symlink() { $box ln -sT -- "$b" "$a"; }
+do_mkdir() { $box mkdir -m "$(printf %o "$(masked "$b")")" "$a"; }
+do_rmdir() { $box rmdir "$a"; }
+do_remove() { $box rm "$a"; }
+do_replace() { $box mv -fT "$a" "$b"; }
+do_rename() { if [ -e "$b" ] || [ -L "$b" ]; then refuse 'File exists'; else do_replace; fi; }
+do_chmod() { set_mode "$b"; }
+do_chown() { $box chown "$b:$c" "$a"; }
+do_truncate() { $box truncate -c -s "$b" "$a"; }
+do_touch() { $box touch -c -d "@$b" "$a"; }
+
+# $b has a letter for each of write, create, truncate and exclusive. A new file prints the mode that it is to have once
+# it is closed; until then its owner can write to it.
+do_open() {
+  if [ -d "$a" ]; then
+    refuse 'Is a directory'
+  elif [ -e "$a" ]; then
+    case $b in *x*) refuse 'File exists' ;; *t*) true >"$a" ;; *w*) true >>"$a" ;; *) true <"$a" ;; esac
+  else
+    case $b in
+      *c*) (umask 077 && true >"$a") && masked "$c" && { set_mode $(($(masked "$c") | 0600)) || true; } ;;
+      *) true <"$a" ;;
+    esac
+  fi
+}
+do_read() { $box dd if="$a" skip="$b" bs="$c" count=1 iflag=skip_bytes,fullblock status=none; }
+# $c bytes follow the request. All of them are read, whatever becomes of them.
+receive() { $box dd bs="$c" count=1 iflag=fullblock status=none <&4 | { "$@" || { $box cat >/dev/null; false; }; }; }
+add() { $box cat >>"$a"; }
+do_write() { receive $box dd of="$a" seek="$b" bs=64k oflag=seek_bytes conv=notrunc status=none; }
+do_append() { receive add; }
+
+exec 3>&1 4<&0
+while take && [ "$line" = "$mark" ]; do
+  take && operation=$line
+  take && a=$line
+  take && b=$line
+  take && c=$line
+  errors=$("do_$operation" 2>&1 >&3 </dev/null)
+  printf '%s-%s%s%d' "$mark" "$errors" "$mark" $(($? != 0))
+done

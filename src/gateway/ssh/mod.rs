@@ -1,0 +1,168 @@
+//! An SSH server for one replica, at the end of a tunnel. Nothing of it runs in the task: each channel becomes a
+//! command or a port there.
+
+mod channels;
+mod files;
+mod sftp;
+
+use std::{io, sync::Arc, time::Duration};
+
+use futures::{StreamExt, future::ready};
+use russh::{
+    Channel, ChannelId, MethodKind, MethodSet, Pty, SshId,
+    server::{Auth, ChannelOpenHandle, Config, Handler, Msg, PublicKeyOffer, Session, VerifiedPublicKey, start_stream},
+};
+use ssh_key::{PrivateKey, PublicKey};
+use tokio::task::JoinSet;
+use tokio_util::io::StreamReader;
+
+use self::channels::Entry;
+use super::{Door, Gateway};
+use crate::{
+    domain::{access::Caller, ssh},
+    launcher::session::{Inflow, Inflows, Outflow, Outflows, input, with_feed},
+};
+
+/// Each may hold a connection to the cluster.
+const MAX_CHANNELS: usize = 256;
+
+type Outcome<T = ()> = Result<T, russh::Error>;
+
+fn data(inflow: Inflow) -> Option<bytes::Bytes> {
+    if let Inflow::Data(data) = inflow { Some(data) } else { None }
+}
+
+impl Gateway {
+    fn host_key(&self) -> PrivateKey {
+        ssh::key_from(&self.store.keys().ssh_host_seed())
+    }
+
+    pub fn public_host_key(&self) -> String {
+        ssh::public_text(self.host_key().public_key())
+    }
+
+    /// The connection counts as use of the task, however silent it is.
+    pub fn ssh(self: &Arc<Self>, door: Door, caller: Caller, inflows: Inflows) -> Outflows {
+        let mut config = Config::default();
+        config.server_id = SshId::Standard("SSH-2.0-Marshalyard".into());
+        config.methods = MethodSet::from(&[MethodKind::PublicKey][..]);
+        config.keys = vec![self.host_key()];
+        // The tunnel's own login has kept out whoever could guess.
+        (config.auth_rejection_time, config.max_auth_attempts) = (Duration::ZERO, 32);
+        (config.max_channels, config.inactivity_timeout) = (MAX_CHANNELS, None);
+        let stay = self.store.presence(door.handle.attempt.task).stay();
+        let connection = Connection { entry: Entry { gateway: self.clone(), door }, caller, channels: JoinSet::new() };
+        let from = StreamReader::new(inflows.filter_map(|inflow| ready(data(inflow).map(io::Result::Ok))));
+        let (to, written) = input();
+        let serve = async move {
+            let _stay = stay;
+            let served = async { start_stream(config.into(), tokio::io::join(from, to), connection).await?.1.await };
+            if let Err(error) = served.await {
+                tracing::debug!(%error, "an SSH connection failed");
+            }
+        };
+        with_feed(serve, written.filter_map(|chunk| ready(data(chunk).map(|data| Ok(Outflow::Data(data))))))
+    }
+}
+
+struct Connection {
+    entry: Entry,
+    caller: Caller,
+    channels: JoinSet<()>,
+}
+
+impl Connection {
+    fn judge(&self, key: &PublicKey) -> Auth {
+        let is_the_shells = ssh::public_key(&self.entry.door.key).is_ok_and(|own| own.key_data() == key.key_data());
+        if is_the_shells || self.caller.ssh_key(&ssh::fingerprint(key)).is_some() {
+            Auth::Accept
+        } else {
+            Auth::reject()
+        }
+    }
+
+    fn serve(&mut self, channel: impl Future<Output = ()> + Send + 'static) {
+        while self.channels.try_join_next().is_some() {}
+        self.channels.spawn(channel);
+    }
+}
+
+/// Requests are only answered here. A channel's own task gets them too, in order with its data, and acts on them.
+impl Handler for Connection {
+    type Error = russh::Error;
+
+    async fn auth_publickey_offered(&mut self, _: &str, offer: PublicKeyOffer<'_>) -> Outcome<Auth> {
+        Ok(self.judge(offer.public_key))
+    }
+
+    async fn auth_publickey(&mut self, _: &str, key: VerifiedPublicKey<'_>) -> Outcome<Auth> {
+        Ok(self.judge(key.public_key))
+    }
+
+    async fn channel_open_session(
+        &mut self,
+        channel: Channel<Msg>,
+        reply: ChannelOpenHandle,
+        _: &mut Session,
+    ) -> Outcome {
+        reply.accept().await;
+        self.serve(self.entry.clone().session(channel));
+        Ok(())
+    }
+
+    async fn channel_open_direct_tcpip(
+        &mut self,
+        channel: Channel<Msg>,
+        host: &str,
+        port: u32,
+        _: &str,
+        _: u32,
+        reply: ChannelOpenHandle,
+        _: &mut Session,
+    ) -> Outcome {
+        self.serve(self.entry.clone().forward(channel, reply, host.to_owned(), port));
+        Ok(())
+    }
+
+    async fn pty_request(
+        &mut self,
+        channel: ChannelId,
+        _: &str,
+        _: u32,
+        _: u32,
+        _: u32,
+        _: u32,
+        _: &[(Pty, u32)],
+        session: &mut Session,
+    ) -> Outcome {
+        session.channel_success(channel)
+    }
+
+    async fn env_request(&mut self, channel: ChannelId, _: &str, _: &str, session: &mut Session) -> Outcome {
+        session.channel_success(channel)
+    }
+
+    async fn shell_request(&mut self, channel: ChannelId, session: &mut Session) -> Outcome {
+        session.channel_success(channel)
+    }
+
+    async fn exec_request(&mut self, channel: ChannelId, _: &[u8], session: &mut Session) -> Outcome {
+        session.channel_success(channel)
+    }
+
+    async fn subsystem_request(&mut self, channel: ChannelId, name: &str, session: &mut Session) -> Outcome {
+        if name == channels::SFTP { session.channel_success(channel) } else { session.channel_failure(channel) }
+    }
+
+    async fn x11_request(
+        &mut self,
+        channel: ChannelId,
+        _: bool,
+        _: &str,
+        _: &str,
+        _: u32,
+        session: &mut Session,
+    ) -> Outcome {
+        session.channel_failure(channel)
+    }
+}

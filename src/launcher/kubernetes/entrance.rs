@@ -1,0 +1,218 @@
+//! What a pod does before its program: it makes `/job` and `/work`, a log folder or a TensorBoard's links, and says so
+//! if the program is missing. A busybox from the helper image does that as the task's user, then becomes the program.
+//!
+//! The kubelet follows a symlink in a sub-path to anywhere on the volume, and a user can put one at any path in their
+//! home. So the only sub-path is the home itself. The rest are symlinks that are made inside the container, where they
+//! can lead to nothing that is not mounted.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::{
+    pod::helper,
+    volumes::{Parts, source},
+};
+use crate::{
+    domain::{
+        path::{BUSYBOX, JOB_DIR, WORK_DIR, absolute, within},
+        spec::check_shell_name,
+        supplies::Home,
+    },
+    plan::{Plan, RUNS},
+    proto::TaskKind,
+};
+
+const TOOLS: &str = "/.yard/tools";
+/// Where the home is when `/work` is only a part of it.
+const WHOLE_HOME: &str = "/.yard/home";
+/// A folder that any user can write to, and that goes with the pod.
+const SCRATCH: &str = "/.yard/scratch";
+
+/// How a termination message starts when the program was never reached.
+pub const NO_FOLDER: &str = "yard-folder: ";
+pub const NO_PROGRAM: &str = "yard-program: ";
+
+/// The init container. The kubelet makes a new home as root, so root's files in it go to the owner `$1`, if there is
+/// one; the home itself last, so that an interrupted change is finished. Where root may not do that, the folder's mode
+/// has to do.
+const PREPARE: &str = r#"cp -L /proc/self/exe /.yard/tools/busybox && chmod 755 /.yard/tools/busybox || exit
+[ -n "$1" ] && [ "$(stat -c %u /.yard/home)" = 0 ] && chown 0 /.yard/home || exit 0
+find /.yard/home -depth -user 0 -exec chown -h "$1" {} + || true"#;
+
+/// Defines `link ROOT JOB WORK`. It removes nothing that has contents.
+const LINK: &str = r#"replace() { $yard_box rmdir "$1" || $yard_box rm -f "$1"; $yard_box ln -sT "$2" "$1"; }
+link() { replace "$1/job" "$2"; [ "$3" = /work ] || replace "$1/work" "$3"; }"#;
+
+/// A container that runs as a user cannot write to its own `/`, so this one does it through `/proc`, and exits.
+/// It has no storage, and believes nothing of the other but a number.
+const LINKER: &str = r#"until [ -s /.yard/tools/pid ]; do sleep 0.05; done
+read -r pid </.yard/tools/pid
+case $pid in ''|*[!0-9]*) ;; *) link "/proc/$pid/root" "$1" "$2" 2>/dev/null ;; esac
+mkdir /.yard/tools/linked"#;
+
+/// Takes steps, each a function's name and two arguments; then `--`, the program's name, and the command.
+const ENTER: &str = r#"yard_box=$0 yard_waits=1200
+fail() { printf '%s' "$1" >/dev/termination-log; exit 1; }
+make() {
+  yard_why=$($yard_box mkdir -p "$1" 2>&1) && return
+  case $yard_why in *denied*) yard_why="$yard_why. It runs as uid $($yard_box id -u); ask an admin who owns that place" ;; esac
+  fail "yard-folder: $yard_why"
+}
+link_here() { link "" "$1" "$2" 2>/dev/null; }
+await_linker() {
+  echo $$ >/.yard/tools/pid
+  until [ -e /.yard/tools/linked ] || [ $((yard_waits -= 1)) = 0 ]; do $yard_box usleep 50000; done
+}
+name() {
+  [ "$2" -ef "$3" ] && return
+  [ -e "$2" ] && fail "yard-folder: its image has a $2 of its own, which is in the way"
+  echo "[yard: only root can make $2 in this image; use \$$1, or have an admin give you a uid]" >&2
+  export "$1=$3"
+}
+name_both() { name YARD_JOB_DIR /job "$1"; name YARD_WORK_DIR /work "$2"; }
+enter() { make "$1"; cd "$1" || fail "yard-folder: cannot enter $1"; }
+show() { $yard_box ln -sT "$1" "$2" || fail "yard-folder: cannot make $2"; }
+need() { yard_program=$($yard_box which -- "$1") || fail "yard-program: $2"; }
+while [ "$1" != -- ]; do "$1" "$2" "$3"; shift 3; done
+shift
+need "$1" "$1 was not found, or is not executable"
+[ "$2" != "$yard_box" ] || { shift; exec "$@"; }
+shift 2
+exec "$yard_program" "$@""#;
+
+/// Takes a folder and a command.
+const START_IN: &str = r#"cd "$1" || exit
+yard_program=$($0 which -- "$2") || { echo "$2 was not found, or is not executable" >&2; exit 127; }
+shift 2
+exec "$yard_program" "$@""#;
+
+/// Variables that the entrance, being a shell, would change.
+const SHELLS_OWN: [&str; 9] = ["IFS", "OPTIND", "PPID", "PWD", "OLDPWD", "SHLVL", "LINENO", "RANDOM", "_"];
+
+#[derive(Default)]
+pub struct Entrance {
+    steps: Vec<String>,
+    /// What is left of the spec's for the runtime to enter.
+    pub working_dir: Option<String>,
+    /// The spec's, if it lies in a job folder.
+    pub start: Option<String>,
+    /// For a uid of ours, which the image knows no home for.
+    pub home: Option<&'static str>,
+    pub init_container: Value,
+    /// If there is one, the pod must share its process namespace.
+    pub linker: Option<Value>,
+}
+
+/// What to run, in a pod that has an entrance, so that `argv` starts in `folder`.
+pub fn in_folder(folder: &str, argv: &[String]) -> Vec<String> {
+    [BUSYBOX, "sh", "-c", START_IN, BUSYBOX, folder]
+        .map(str::to_owned)
+        .into_iter()
+        .chain(argv.iter().cloned())
+        .collect()
+}
+
+fn as_root(capabilities: &[&str]) -> Value {
+    let capabilities = json!({"drop": ["ALL"], "add": capabilities});
+    json!({"runAsUser": 0, "allowPrivilegeEscalation": false, "capabilities": capabilities})
+}
+
+/// Where `/job` and `/work` lead, and where the home is mounted for that.
+fn folders(home: &Home) -> [String; 3] {
+    let base = if home.work.is_empty() { WORK_DIR } else { WHOLE_HOME };
+    [home.job.below(base), home.work.below(base), base.to_owned()]
+}
+
+/// `path` without a symlink of ours in it, if it lies in a job folder.
+fn rebased(plan: &Plan, path: &str) -> Option<String> {
+    let ([job, work, _], path) = (folders(plan.supplies.home.as_ref()?), absolute(path).ok()?);
+    [(JOB_DIR, job), (WORK_DIR, work)].into_iter().find_map(|(from, to)| Some(format!("{to}/{}", within(&path, from)?)))
+}
+
+impl Entrance {
+    /// `None` for a job that needs nothing done.
+    pub fn of(plan: &Plan, helper_image: &str, parts: &mut Parts) -> Option<Self> {
+        if plan.kind == TaskKind::Job && plan.supplies.home.is_none() && plan.log_dir.is_none() {
+            return None;
+        }
+        let (spec, owner, mut entrance) = (plan.spec.message(), &plan.owner, Self::default());
+        let user = owner.uid.filter(|uid| *uid != 0).map(|uid| format!("{uid}:{}", owner.gid.unwrap_or(uid)));
+        let tools = json!({"name": parts.empty_dir(), "mountPath": TOOLS});
+        parts.mounts.push(tools.clone());
+        entrance.init_container = match &plan.supplies.home {
+            Some(home) => entrance.add_home(home, user.as_deref(), tools, helper_image, parts),
+            None => helper("prepare", helper_image, PREPARE, &[], json!([tools]), None),
+        };
+
+        // The runtime would make such a folder before the symlinks exist, and as root.
+        entrance.start = spec.working_dir.as_ref().and_then(|folder| rebased(plan, folder));
+        entrance.working_dir = spec.working_dir.clone().filter(|_| entrance.start.is_none());
+        let is_homeless = user.is_some() && plan.supplies.home.is_none() && plan.kind != TaskKind::Job;
+        if is_homeless || plan.kind == TaskKind::Tensorboard {
+            let scratch = json!({"name": parts.empty_dir(), "mountPath": SCRATCH});
+            parts.mounts.push(scratch);
+            entrance.working_dir.get_or_insert_with(|| SCRATCH.into());
+            entrance.home = is_homeless.then_some(SCRATCH);
+        }
+        if let Some(folder) = entrance.start.clone() {
+            entrance.step("enter", &folder, "");
+        }
+        if let Some(folder) = &plan.log_dir {
+            entrance.step("make", rebased(plan, folder).as_ref().unwrap_or(folder), "");
+        }
+        if plan.kind == TaskKind::Tensorboard {
+            entrance.step("make", RUNS, "");
+        }
+        for link in &plan.links {
+            entrance.step("show", &link.target, &format!("{RUNS}/{}", link.name));
+        }
+        let needed = match plan.kind.service() {
+            Some(service) => spec.command.is_empty().then_some((service.program, service.title)),
+            None => (plan.kind == TaskKind::Shell).then_some(("/bin/sh", "a shell")),
+        };
+        if let Some((program, title)) = needed {
+            let image = spec.image.as_deref().unwrap_or(helper_image);
+            entrance.step(
+                "need",
+                program,
+                &format!("its image {image} has no {program}; name an image that has {title}"),
+            );
+        }
+        Some(entrance)
+    }
+
+    fn step(&mut self, function: &str, first: &str, second: &str) {
+        self.steps.extend([function, first, second].map(str::to_owned));
+    }
+
+    /// Returns the init container.
+    fn add_home(&mut self, home: &Home, user: Option<&str>, tools: Value, image: &str, parts: &mut Parts) -> Value {
+        let ([job, work, base], homes) = (folders(home), parts.volume(source(&home.location).unwrap_or_default()));
+        let home_at = |path: &str| json!({"name": homes, "mountPath": path, "subPath": home.folder});
+        parts.mounts.push(home_at(&base));
+        self.step("make", &job, "");
+        self.step("make", &work, "");
+        self.step(if user.is_some() { "await_linker" } else { "link_here" }, &job, &work);
+        self.step("name_both", &job, &work);
+        self.home = user.map(|_| WORK_DIR);
+        self.linker = user.map(|_| {
+            let script = format!("{LINK}\n{LINKER}");
+            helper("link", image, &script, &[&job, &work], json!([tools]), Some(as_root(&["SYS_PTRACE"])))
+        });
+        let security = user.map(|_| as_root(&["CHOWN", "DAC_OVERRIDE"]));
+        helper("prepare", image, PREPARE, &[user.unwrap_or_default()], json!([home_at(WHOLE_HOME), tools]), security)
+    }
+
+    /// What to run so that `command` gets its folders, and `env` unchanged.
+    pub fn around(&self, command: Vec<String>, env: &BTreeMap<String, String>) -> Vec<String> {
+        let is_at_risk =
+            |name: &str| check_shell_name(name).is_err() || SHELLS_OWN.contains(&name) || name.starts_with("yard_");
+        let again: Vec<_> =
+            env.iter().filter(|(name, _)| is_at_risk(name)).map(|(name, value)| format!("{name}={value}")).collect();
+        let setter = if again.is_empty() { Vec::new() } else { vec![BUSYBOX.to_owned(), "env".to_owned()] };
+        let shell = [BUSYBOX, "sh", "-c", &format!("{LINK}\n{ENTER}"), BUSYBOX].map(str::to_owned).into();
+        let program = ["--".to_owned()].into_iter().chain(command.first().cloned()).collect();
+        [shell, self.steps.clone(), program, setter, again, command].concat()
+    }
+}

@@ -1,0 +1,70 @@
+//! A notebook, a TensorBoard or a shell: one replica that runs until it is stopped.
+
+use super::{Link, Plan, Program, ReplicaPlan};
+use crate::{
+    domain::{log_folders::source_path, spec::Spec},
+    proto::{LogFolder, TaskKind},
+};
+
+/// Jupyter reads its token there. The launcher sets it, since it is in no stored definition.
+pub const TOKEN_VARIABLE: &str = "JUPYTER_TOKEN";
+/// The folder of a TensorBoard's links, in the one that it starts in.
+pub const RUNS: &str = "runs";
+
+const JUPYTER_FLAGS: [&str; 5] = [
+    "--no-browser",
+    "--allow-root",
+    "--ServerApp.base_url=/",
+    "--ServerApp.port_retries=0",
+    // Requests keep the gateway's host name.
+    "--ServerApp.allow_remote_access=True",
+];
+
+pub fn replicas(kind: TaskKind, spec: &Spec, folders: &[LogFolder]) -> Vec<ReplicaPlan> {
+    let spec = spec.message();
+    let program = kind.service().map_or(Program::Wait, |service| {
+        let command = if spec.command.is_empty() { vec![service.program.to_owned()] } else { spec.command.clone() };
+        let flags =
+            if kind == TaskKind::Notebook { JUPYTER_FLAGS.map(str::to_owned).into() } else { vec![logdir(folders)] };
+        Program::Command([command, flags].concat())
+    });
+    vec![ReplicaPlan { role: "main", index: 0, program, env: spec.env.clone() }]
+}
+
+/// Folders are named by their links, which may have any name. Only URLs need the list that `--logdir_spec` takes.
+fn logdir(folders: &[LogFolder]) -> String {
+    let (urls, linked): (Vec<_>, Vec<_>) = folders.iter().partition(|folder| !folder.url.is_empty());
+    match urls.as_slice() {
+        [] => format!("--logdir={RUNS}"),
+        [only] if only.url.contains(',') => format!("--logdir={}", only.url),
+        _ => {
+            let labelled = urls.iter().map(|folder| format!("{}:{}", folder.name, folder.url));
+            format!("--logdir_spec={}", Vec::from_iter(labelled.chain(linked.first().map(|_| RUNS.into()))).join(","))
+        }
+    }
+}
+
+pub fn links(folders: &[LogFolder]) -> Vec<Link> {
+    let linked = folders.iter().enumerate().filter(|(_, folder)| folder.url.is_empty());
+    linked.map(|(index, folder)| Link { name: folder.name.clone(), target: source_path(index) }).collect()
+}
+
+impl Plan {
+    /// What to add to the command of a kind that serves HTTP.
+    pub fn listening_flags(&self, only_loopback: bool, port: u16) -> Vec<String> {
+        let address = match (self.kind, only_loopback) {
+            (TaskKind::Notebook, true) => "--ip=127.0.0.1",
+            (TaskKind::Notebook, false) => "--ip=*",
+            (TaskKind::Tensorboard, true) => "--host=127.0.0.1",
+            (TaskKind::Tensorboard, false) => "--bind_all",
+            _ => return Vec::new(),
+        };
+        vec![address.to_owned(), format!("--port={port}")]
+    }
+
+    /// Ports to try on a network that other tasks share, below those that Kubernetes and Linux hand out.
+    pub fn shared_ports(&self) -> impl Iterator<Item = u16> + use<> {
+        let first = (self.attempt.task.0.as_u128() >> 96) + self.attempt.number.unsigned_abs() as u128;
+        (first..first + 100).map(|number| 20_000 + (number % 10_000) as u16)
+    }
+}
