@@ -21,7 +21,7 @@ use crate::{domain::log_folders::is_url, proto::*};
 const LAST_LINES: i64 = 20;
 
 #[derive(clap::Args)]
-pub struct Start {
+pub struct StartFlags {
     #[command(flatten)]
     flags: SpecFlags,
     /// How long it may go unused, such as 2h; 0 is for ever [default: as the virtual cluster sets; 30m for TensorBoard]
@@ -34,7 +34,7 @@ pub enum Notebooks {
     /// Start one, wait until it is ready, and open it
     Start {
         #[command(flatten)]
-        start: Start,
+        start: StartFlags,
         /// Print the link instead of opening a browser
         #[arg(long)]
         print: bool,
@@ -52,7 +52,7 @@ pub enum Tensorboards {
         #[arg(long)]
         path: Vec<String>,
         #[command(flatten)]
-        start: Start,
+        start: StartFlags,
         /// Print the link instead of opening a browser
         #[arg(long)]
         print: bool,
@@ -64,13 +64,13 @@ pub enum Shells {
     /// Start one, wait until it is ready, and log in
     Start {
         #[command(flatten)]
-        start: Start,
+        start: StartFlags,
         #[command(flatten)]
         passphrase: Passphrase,
     },
 }
 
-impl Start {
+impl StartFlags {
     fn draft(&self, kind: TaskKind) -> Result<Draft> {
         let mut draft = self.flags.draft(kind)?;
         draft.set_flags([("idle_timeout", &self.idle_timeout)])?;

@@ -40,6 +40,8 @@ const CONNECT: &str = r#"[ -x "$1" ] && exec "$1" nc "$2" "$3"
 command -v nc >/dev/null && exec nc "$2" "$3"
 exec bash -c 'exec 3<>"/dev/tcp/$0/$1" && { cat <&0 >&3 & exec cat <&3; }' "$2" "$3""#;
 
+const SCP: &str = include_str!("scp.sh");
+
 #[derive(Clone)]
 pub struct Entry {
     pub gateway: Arc<Gateway>,
@@ -93,6 +95,9 @@ impl Entry {
         let started = async {
             let command =
                 command.map(String::from_utf8).transpose().map_err(|_| "is not UTF-8".to_owned()).at("command")?;
+            if let Some(line) = command.clone().filter(|line| line.starts_with("scp ")) {
+                return self.run(SCP, &[BUSYBOX.into(), line], terminal, inflows.boxed()).await;
+            }
             arguments.extend(command.into_iter().flat_map(|command| ["-c".into(), command]));
             self.run(SHELL, &arguments, terminal, inflows.boxed()).await
         };
