@@ -11,6 +11,7 @@ use super::{
     Client, Common, Endpoint, Failure, Result,
     client::{given, same_server},
     print::{self, FULL_TIME, clock},
+    ssh::forget_token,
 };
 use crate::{private_file, proto::WhoAmIRequest};
 
@@ -72,6 +73,7 @@ impl Login {
         let client = Client::new(&login)?;
         let reply = client.reply(client.identity().who_am_i(WhoAmIRequest {}).await)?;
         let file = save(&login).map_err(|error| Failure::Input(format!("cannot save the login: {error}")))?;
+        forget_token(&login.address)?;
         let elsewhere =
             given(std::env::var("YARD_ADDRESS").ok()).is_some_and(|address| !same_server(&address, &login.address));
         if elsewhere || (from_env.is_some() && from_env != login.token) {
@@ -85,6 +87,8 @@ impl Login {
 }
 
 pub fn logout() -> Result<ExitCode> {
+    // A damaged login names no server, and is removed all the same.
+    saved().ok().flatten().map_or(Ok(()), |login| forget_token(&login.address))?;
     match file().filter(|file| file.exists()) {
         Some(file) => fs::remove_file(&file).map_err(|error| Failure::Input(format!("{}: {error}", file.display())))?,
         None => print::note("No login was saved."),

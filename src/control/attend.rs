@@ -100,13 +100,13 @@ impl Attendant {
         Ok(())
     }
 
-    /// Whether `task` is the own TensorBoard of a job that has not ended.
+    /// Whether `task` is the own TensorBoard of a job that is queued or live.
     async fn job_goes_on(&self, task: &Task) -> Result<bool> {
         let parent = task.parent_id.parse().ok().filter(|_| task.kind() == TaskKind::Tensorboard);
         let Some(parent) = parent else { return Ok(false) };
         match self.control.store.task(parent).await {
             Err(Error::NotFound(_)) => Ok(false),
-            job => job.map(|job| job.tensorboard_id == task.id && !job.state().has_ended()),
+            job => job.map(|job| job.tensorboard_id == task.id && job.state().is_charged()),
         }
     }
 

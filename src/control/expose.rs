@@ -1,6 +1,6 @@
-//! Opens the exposed ports of an attempt while it runs. Its driver closes them.
+//! Keeps the exposed ports of a running attempt open for as long as that is allowed. Its driver closes them at the end.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
 use tokio::time::sleep;
 
@@ -15,37 +15,44 @@ use crate::{
 
 /// Runs until it is dropped.
 pub async fn run(control: Arc<Control>, id: AttemptId) {
-    let (mut changed, mut opened, mut retry) = (control.store.listen(Some(id.task)), HashSet::new(), Retry::default());
+    let (mut changed, mut directories) = (control.store.listen(Some(id.task)), control.store.watch_directory());
+    let (mut open, mut retry) = (HashMap::new(), Retry::default());
     loop {
-        match open_new(&control, id, &mut opened).await {
-            Ok(()) => changed.rung().await,
+        match settle(&control, id, &mut open).await {
+            Ok(()) => tokio::select! { () = changed.rung() => {}, Ok(()) = directories.changed() => {} },
             Err(setback) => sleep(retry.after("expose a port", &setback)).await,
         }
     }
 }
 
-/// `opened` holds the places of the ports that need nothing more. One that fails holds up no other.
-async fn open_new(control: &Control, id: AttemptId, opened: &mut HashSet<usize>) -> Result<(), Setback> {
+/// `open` says by their places which ports are known to be open or closed. One that fails holds up no other.
+async fn settle(control: &Control, id: AttemptId, open: &mut HashMap<usize, bool>) -> Result<(), Setback> {
     let (task, directory) = (control.store.task(id.task).await?, control.store.directory().await?);
     let mut outcome = Ok(());
-    for (replica, exposure) in Exposure::all(&task) {
-        if replica.attempt != id || opened.contains(&exposure.place) {
+    for (replica, exposure) in Exposure::all(&task).into_iter().filter(|(replica, _)| replica.attempt == id) {
+        let denial = directory.vc(&task.virtual_cluster).and_then(|vc| vc.check_exposure(&exposure.service_type).err());
+        if open.get(&exposure.place) == Some(&denial.is_none()) {
             continue;
         }
-        let allowed =
-            directory.vc(&task.virtual_cluster).map_or(Ok(()), |vc| vc.check_exposure(&exposure.service_type));
-        let exposed = match allowed {
-            Ok(()) => control.launcher.expose(&replica, &exposure).await.map_err(Setback::from),
-            Err(denied) => Err(denied.into()),
+        open.remove(&exposure.place);
+        let done = match denial {
+            None => control.launcher.expose(&replica, &exposure).await,
+            Some(_) => control.launcher.conceal(&replica, &exposure).await,
         };
-        let Err(setback) = exposed else {
-            opened.insert(exposure.place);
-            continue;
+        let problem = match (&done, &denial) {
+            (Err(error), None) => Some(format!("is not exposed yet: {error}")),
+            (Ok(()), Some(denial)) => Some(format!("is not exposed: {denial}")),
+            _ => None,
         };
-        let warnings = vec![format!("port {} is not exposed yet: {setback}", exposure.port)];
-        let sightings = vec![(0, Sighting { warnings, ..Sighting::default() })];
-        control.store.apply(id.task, Change::Observe { attempt: id.number, sightings }).await?;
-        outcome = Err(setback);
+        if let Some(problem) = problem {
+            let sighting =
+                Sighting { warnings: vec![format!("port {} {problem}", exposure.port)], ..Sighting::default() };
+            control
+                .store
+                .apply(id.task, Change::Observe { attempt: id.number, sightings: vec![(0, sighting)] })
+                .await?;
+        }
+        outcome = done.map(|()| _ = open.insert(exposure.place, denial.is_none())).map_err(Setback::from).and(outcome);
     }
     outcome
 }

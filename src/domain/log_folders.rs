@@ -122,7 +122,7 @@ impl Supplies {
             }
             if folder.url.is_empty() {
                 let (path, variable) = (source_path(index), format!("YARD_SOURCE_{index}"));
-                let source = readable(directory, vc, theirs.ok_or_else(gone)?, folder)?;
+                let source = readable(owner, vc, theirs.ok_or_else(gone)?, folder)?;
                 self.volumes.push(Volume { path, variable, read_only: true, awaited: folder.awaited, ..source });
                 continue;
             }
@@ -157,8 +157,8 @@ fn on_node(vc: &Vc, folder: &LogFolder) -> Result<Volume> {
 }
 
 /// `ours` is the TensorBoard's virtual cluster, and `theirs` the folder's.
-fn readable(directory: &Directory, ours: &Vc, theirs: &Vc, folder: &LogFolder) -> Result<Volume> {
-    let sub_path = RelativePath::parse(&folder.path).at("path")?;
+fn readable(reader: &Caller, ours: &Vc, theirs: &Vc, folder: &LogFolder) -> Result<Volume> {
+    let (directory, sub_path) = (reader.directory(), RelativePath::parse(&folder.path).at("path")?);
     let source = if !folder.node_path.is_empty() {
         on_node(theirs, folder)?
     } else if folder.home.is_empty() {
@@ -166,7 +166,9 @@ fn readable(directory: &Directory, ours: &Vc, theirs: &Vc, folder: &LogFolder) -
     } else {
         let storage = directory.storages.get(&[theirs.name(), &folder.storage]);
         let storage = storage.ok_or_else(|| Error::missing_in("storage", &folder.storage, theirs.name()))?;
-        Volume { home: Some(folder.home.clone()), ..Volume::of(&storage.name, Location::of(storage)?, sub_path) }
+        let user = if folder.job_id.is_empty() { reader.user() } else { &folder.job_owner };
+        let user = directory.user(user).ok_or_else(|| Error::missing("user", user))?;
+        Volume { home_of: Some(user.clone()), ..Volume::of(&storage.name, Location::of(storage)?, sub_path) }
     };
     let problem = match source.location {
         Location::Bucket { .. } => "has become a bucket",

@@ -47,8 +47,8 @@ pub struct Volume {
     pub read_only: bool,
     /// Tells the task where it is.
     pub variable: String,
-    /// The home that `sub_path` starts in. Then it must not be mounted as a sub-path: see `Home`.
-    pub home: Option<String>,
+    /// Whose home `sub_path` starts in, if anyone's. Then it must not be mounted as a sub-path: see `Home`.
+    pub home_of: Option<User>,
     /// Whether a read-only folder that is missing is waited for.
     pub awaited: bool,
 }
@@ -56,8 +56,8 @@ pub struct Volume {
 impl Volume {
     /// It has no path and no variable yet.
     pub(super) fn of(storage: &str, location: Location, sub_path: RelativePath) -> Self {
-        let (secret, path, read_only, variable, home, awaited) = Default::default();
-        Self { storage: storage.to_owned(), location, secret, sub_path, path, read_only, variable, home, awaited }
+        let (secret, path, read_only, variable, home_of, awaited) = Default::default();
+        Self { storage: storage.to_owned(), location, secret, sub_path, path, read_only, variable, home_of, awaited }
     }
 }
 

@@ -14,7 +14,7 @@ use super::{
     spec::{self, Spec, check_count, check_dns_label, check_dns_name, check_label_key},
     time::{self, format_duration},
 };
-use crate::proto::{Maximums, PodSettings, TaskKind, TaskSpec, Toleration, VirtualCluster};
+use crate::proto::{Maximums, PodSettings, Resources, TaskKind, TaskSpec, Toleration, VirtualCluster};
 
 /// The virtual cluster that the first start creates.
 pub const DEFAULT_VC: &str = "default";
@@ -109,19 +109,35 @@ impl Vc {
         at_most(self, spec.max_run_time().unwrap_or_default(), most.run_time, format_duration).at("max_run_time")
     }
 
+    /// The defaults for what the quota counts. A kind that has none takes a job's, or it would be a way around the quota.
+    fn counted_defaults(&self, kind: TaskKind) -> Resources {
+        let quota = self.message.quota.clone().unwrap_or_default();
+        let defaults = || [kind, TaskKind::Job].into_iter().filter_map(|kind| self.defaults(kind)?.resources.as_ref());
+        Resources {
+            cpu: quota.cpu.and_then(|_| defaults().find_map(|default| default.cpu.clone())),
+            memory: quota.memory.and_then(|_| defaults().find_map(|default| default.memory.clone())),
+            ..Resources::default()
+        }
+    }
+
+    /// Gives `spec` those, where it asks for nothing.
+    pub(super) fn count(&self, kind: TaskKind, spec: &mut TaskSpec) {
+        let (default, asked) = (self.counted_defaults(kind), spec.resources.clone().unwrap_or_default());
+        if default != Resources::default() {
+            spec.resources =
+                Some(Resources { cpu: asked.cpu.or(default.cpu), memory: asked.memory.or(default.memory), ..asked });
+        }
+    }
+
     /// A quota counts what tasks ask for. A default makes every task ask, so none may undo that with a 0.
     pub(super) fn check_counted(&self, kind: TaskKind, spec: &Spec) -> Result<()> {
-        let (Some(quota), Some(default)) =
-            (&self.message.quota, self.defaults(kind).and_then(|spec| spec.resources.as_ref()))
-        else {
-            return Ok(());
-        };
-        let counted = |quota: &Option<String>, default: &Option<String>, need: u64| {
+        let default = self.counted_defaults(kind);
+        let counted = |default: Option<String>, need: u64| {
             let problem = || format!("must be more than 0, since {} has a quota for it", self.name());
-            require(need > 0 || quota.is_none() || default.is_none(), problem)
+            require(need > 0 || default.is_none(), problem)
         };
-        counted(&quota.cpu, &default.cpu, spec.need().cpu_millis).at("resources.cpu")?;
-        counted(&quota.memory, &default.memory, spec.need().memory_bytes).at("resources.memory")
+        counted(default.cpu, spec.need().cpu_millis).at("resources.cpu")?;
+        counted(default.memory, spec.need().memory_bytes).at("resources.memory")
     }
 
     /// Whether a user who has `active` tasks may have `more`.

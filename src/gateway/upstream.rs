@@ -56,7 +56,9 @@ impl Gateway {
         let is_jupyter = task.kind() == TaskKind::Notebook && task.own_port().is_some_and(|own| own.number() == port);
         if is_jupyter {
             let token = format!("token {}", self.store.keys().notebook_token(replica.attempt));
-            request.headers_mut().extend(HeaderValue::try_from(token).map(|token| (AUTHORIZATION, token)));
+            request
+                .headers_mut()
+                .insert(AUTHORIZATION, HeaderValue::try_from(token).map_err(|error| error.to_string())?);
         }
         // The pool keeps connections apart by this.
         let authority = format!("{}.{}:{port}", replica.object_name(), replica.namespace);

@@ -149,7 +149,7 @@ impl Gateway {
             (None, Some(_)) => reads && header("sec-fetch-dest") == Some("document"),
             // Without TLS a browser says no more than this, except to `localhost`.
             (None, None) => {
-                let wants_page = reads && header("accept").is_some_and(|accept| accept.starts_with("text/html"));
+                let wants_page = reads && header("upgrade-insecure-requests").is_some();
                 wants_page || header(REFERER.as_str()).is_none_or(is_own)
             }
         };

@@ -41,7 +41,7 @@ pub struct Plan {
     pub log_dir: Option<String>,
     /// A TensorBoard's, to make in `RUNS`.
     pub links: Vec<Link>,
-    /// The one node that has its log folder.
+    /// The node that has its log folder.
     pub node: Option<String>,
     /// What the owner should be told about the difference between the spec and the plan.
     pub notes: Vec<String>,

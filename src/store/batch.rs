@@ -146,9 +146,9 @@ impl Batch {
             Condition::all().add(task::Column::Owner.eq(owner)).add(task::Column::RequestId.is_in(ids))
         });
         batch.fetch(transaction, by_id(&ids).into_iter().chain(by_request).collect()).await?;
-        let awaited = batch.entries.values().map(|entry| &entry.record.task).filter(|task| task.is_awaited());
-        let waiting: Vec<_> = awaited.filter_map(|job| job.tensorboard_id.parse().ok()).collect();
-        batch.fetch(transaction, by_id(&waiting)).await?;
+        let leading = batch.entries.values().map(|entry| &entry.record.task).filter(|task| task.leads());
+        let following: Vec<_> = leading.filter_map(|job| job.tensorboard_id.parse().ok()).collect();
+        batch.fetch(transaction, by_id(&following)).await?;
         accounts.extend(to_approve.iter().filter_map(|id| Some(batch.entries.get(&TaskId(*id))?.record.account())));
         for account in accounts {
             if let Some(vc) = batch.directory.vc_by_id(account.0).filter(|_| !batch.tallies.contains_key(&account)) {
@@ -351,7 +351,7 @@ impl Batch {
         }
         self.count(&account, charged, charge);
         self.log(id, &account, events);
-        if let Some(own) = task.tensorboard_id.parse().ok().filter(|_| before.is_awaited() && !task.is_awaited()) {
+        if let Some(own) = task.tensorboard_id.parse().ok().filter(|_| before.leads() && !task.leads()) {
             // It may have been deleted.
             let _ = self.change(own, Change::Follow(task.clone().into()));
         }

@@ -1,33 +1,20 @@
 //! Storages that are buckets, against rclone's own S3 server in a pod.
 
-use k8s_openapi::api::core::v1::{Pod, Secret};
+use k8s_openapi::api::core::v1::Secret;
 use serde_json::json;
 
-use crate::{site::Site, support::*};
-
-fn rclone_image() -> String {
-    std::env::var("YARD_TEST_RCLONE_IMAGE").unwrap_or_else(|_| "test/rclone:1".into())
-}
+use crate::{
+    site::{Site, named_image},
+    support::*,
+};
 
 #[tokio::test]
 async fn a_probe_of_an_s3_bucket_passes_only_with_the_right_credentials() {
     let mut site = Site::new().await;
-    site.server.config["kubernetes"]["rclone_image"] = json!(rclone_image());
-    let serve = "mkdir -p /tmp/s3/runs; exec rclone serve s3 /tmp/s3 --addr :9000 --auth-key tester,right";
-    let ready = json!({"tcpSocket": {"port": 9000}, "periodSeconds": 1});
-    let server =
-        json!({"name": "s3", "image": rclone_image(), "command": ["sh", "-c", serve], "readinessProbe": ready});
+    site.server.config["kubernetes"]["rclone_image"] = json!(named_image("rclone"));
     let admin = site.server.start().await;
-    // Only a namespace that has run a pod surely takes one.
-    admin.output_of(script("true")).await;
-    site.create::<Pod>(json!({"metadata": {"name": "s3"}, "spec": {"containers": [server]}})).await;
-    let status = async || json!(site.pods.get("s3").await.unwrap().status);
-    until("the S3 server", async || status().await["containerStatuses"][0]["ready"] == true).await;
-
-    let endpoint = format!("http://{}:9000", status().await["podIP"].as_str().unwrap());
+    site.add_s3(&admin).await;
     for key in ["right", "wrong"] {
-        let keys = json!({"AWS_ENDPOINT_URL": endpoint, "AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": key});
-        site.create::<Secret>(json!({"metadata": {"name": key}, "stringData": keys})).await;
         site.server.run(&["storage", "create", key, "--url", "s3://runs/a team", "--secret", key]).await.ok();
     }
     assert_contains(

@@ -1,5 +1,5 @@
-//! The suite that needs a Kubernetes cluster, PostgreSQL and grpcurl. It fails if any is missing.
-//! `tests/cluster/run` provides all three; `docs/testing.md` says how to bring your own.
+//! The suite that needs a Kubernetes cluster, PostgreSQL, and the real programs that talk to the server. It fails if
+//! any is missing. `tests/cluster/run` provides them all; `docs/testing.md` says how to bring your own.
 
 #[path = "../contract/mod.rs"]
 mod contract;
@@ -7,12 +7,17 @@ mod contract;
 pub mod support;
 
 mod api_faults;
+mod browser;
 mod buckets;
 mod endings;
+mod endpoints;
 mod grpcurl;
 mod log_faults;
+mod notebooks;
 mod pods;
 mod proxy;
 mod site;
+mod ssh;
 mod starting;
 mod teams;
+mod tensorboards;

@@ -1,6 +1,6 @@
 //! Where tests run in this suite: a namespace and a PostgreSQL database of their own.
 
-use k8s_openapi::api::core::v1::{Namespace, Node, PersistentVolume, Pod};
+use k8s_openapi::api::core::v1::{Namespace, Node, PersistentVolume, Pod, Secret};
 use kube::{
     Api, ResourceExt,
     api::{AttachParams, DeleteParams, ListParams, Patch, PatchParams, PostParams},
@@ -19,13 +19,25 @@ use serde_json::{Value, json};
 
 use crate::{proxy::Proxy, support::*};
 
-fn required(name: &str) -> String {
+pub fn required(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set; use tests/cluster/run, or see docs/testing.md"))
 }
 
 /// Any image with busybox's commands.
 fn image() -> String {
     std::env::var("YARD_TEST_IMAGE").unwrap_or_else(|_| "test/busybox:1".into())
+}
+
+/// One of those that `test-cluster image` builds.
+pub fn named_image(name: &str) -> String {
+    std::env::var(format!("YARD_TEST_{}_IMAGE", name.to_uppercase())).unwrap_or_else(|_| format!("test/{name}:1"))
+}
+
+/// Runs a program on the node's network.
+pub fn on_node(arguments: &[&str]) -> tokio::process::Command {
+    let mut command = tokio::process::Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cluster/test-cluster"));
+    command.arg("exec").args(arguments).kill_on_drop(true);
+    command
 }
 
 async fn cluster() -> kube::Client {
@@ -66,7 +78,7 @@ impl Site {
             .await
             .unwrap();
 
-        let kubernetes = json!({"namespace": name, "helper_image": image()});
+        let kubernetes = json!({"namespace": name, "helper_image": image(), "notebook_image": named_image("ml"), "tensorboard_image": named_image("ml")});
         let server =
             Server::new(json!({"launcher": "kubernetes", "database_url": database_url, "kubernetes": kubernetes}));
         std::fs::create_dir(server.data_dir()).unwrap();
@@ -77,6 +89,33 @@ impl Site {
         let mut site = Self::new().await;
         let client = site.server.start().await;
         (site, client)
+    }
+
+    /// With the storages `homes` and `sets`, and a user whose uid is 1000.
+    pub async fn with_ana(mut self) -> (Self, Client, Client) {
+        let admin = self.server.start().await;
+        admin.add_folders(&self.server).await;
+        let ana = admin.add_member("ana", "USER", "default").await;
+        admin.call("UpdateUser", json!({"user": {"name": "ana", "uid": 1000}})).await;
+        (self, admin, ana)
+    }
+
+    /// Starts rclone's S3 server with the bucket `runs`, and the Secrets `right` and `wrong` for it.
+    pub async fn add_s3(&self, client: &Client) {
+        let serve = "mkdir -p /tmp/s3/runs; exec rclone serve s3 /tmp/s3 --addr :9000 --auth-key tester,right";
+        let ready = json!({"tcpSocket": {"port": 9000}, "periodSeconds": 1});
+        let server = json!({"name": "s3", "image": named_image("rclone"), "command": ["sh", "-c", serve], "readinessProbe": ready});
+        // Only a namespace that has run a pod surely takes one.
+        client.output_of(script("true")).await;
+        self.create::<Pod>(json!({"metadata": {"name": "s3"}, "spec": {"containers": [server]}})).await;
+        let status = async || json!(self.pods.get("s3").await.unwrap().status);
+        until("the S3 server", async || status().await["containerStatuses"][0]["ready"] == true).await;
+        let endpoint = format!("http://{}:9000", status().await["podIP"].as_str().unwrap());
+        for key in ["right", "wrong"] {
+            let keys =
+                json!({"AWS_ENDPOINT_URL": endpoint, "AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": key});
+            self.create::<Secret>(json!({"metadata": {"name": key}, "stringData": keys})).await;
+        }
     }
 
     /// Makes the server, once started, reach the cluster through a proxy that can misbehave.

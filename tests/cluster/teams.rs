@@ -213,6 +213,7 @@ async fn the_documented_rights_are_enough_and_a_namespace_without_them_holds_no_
         rule("pods/exec", "get create"),
         rule("pods/portforward", "get create"),
         rule("events", "list watch"),
+        rule("services", "create get delete"),
         rule("secrets", "create delete get patch"),
     ];
     let (name, refer) = (
@@ -244,6 +245,12 @@ async fn the_documented_rights_are_enough_and_a_namespace_without_them_holds_no_
     let (id, port) = site.echoing_job(&admin).await;
     site.server.run(&["exec", &id, "true"]).await.ok();
     admin.call("Tunnel", json!({"taskId": id, "port": port})).await;
+    admin.update_vc(json!({"name": "default", "allowedServiceTypes": ["NodePort"]}), "").await;
+    admin.call("AddEndpoint", json!({"id": id, "port": {"name": "echo", "port": port, "expose": "NodePort"}})).await;
+    until("a node port", async || {
+        admin.call("ListEndpoints", json!({"id": id})).await["endpoints"][0]["url"].is_string()
+    })
+    .await;
 
     admin.add_vc(json!({"name": "typo", "namespace": site.second_namespace()})).await;
     let job = json!({"script": "true", "virtualCluster": "typo"});

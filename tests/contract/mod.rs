@@ -1,6 +1,8 @@
 //! What must hold whichever launcher and database are used. Each suite runs these with its own `Site`.
 //! A name that starts like `l4_` is a row of the table of failures in `docs/testing.md`.
 
+mod commands;
+mod family;
 mod folders;
 mod jobs;
 mod limits;

@@ -108,8 +108,12 @@ async fn a_command_that_closes_its_output_gets_all_its_input_and_one_that_leaves
     assert_eq!(site.server.run(&["exec", &id, "wc", "-c", "copy"]).await.ok(), "16777216 copy\n");
     for _ in 0..5 {
         let ran = fed("echo early; exit 5").await;
-        assert!(ran.code == Some(5) || (ran.code == Some(1) && ran.stderr.contains("left unread")), "{ran:?}");
+        let lost_by_kubernetes =
+            !site.namespace().is_empty() && ran.code == Some(1) && ran.stderr.contains("left unread");
+        assert!(ran.code == Some(5) || lost_by_kubernetes, "{ran:?}");
     }
+    let unreadable = Ran::of(site.server.yard(&["exec", &id, "cat"]).stdin(std::fs::File::open("/").unwrap())).await;
+    assert_contains(unreadable.error(), "cannot read standard input");
 }
 
 #[tokio::test]
@@ -153,14 +157,18 @@ async fn a_caller_who_stops_reading_cannot_go_on_writing_after_a_revocation() {
     let (ana, id) = (admin.add_member("ana", "ADMIN", "default").await, running(&admin, script("sleep 300")).await);
     // Its own connection, which the unread output fills.
     let deaf = Client::new(&site.server.address, ana.token());
-    let session = Session::open(&deaf, &id, "yes & while read -r line; do echo $line >>typed; done", None).await;
+    let listen = "yes & while read -r line; do echo $line >>typed; done; echo ended >>typed";
+    let session = Session::open(&deaf, &id, listen, None).await;
     let typed = async || site.server.run(&["exec", &id, "cat", "typed"]).await.stdout;
     session.write("before\n");
     until("the first line", async || typed().await == "before\n").await;
     admin.revoke("ana", "default").await;
     session.write("after\n");
-    deaf.refusal("GetTask", json!({"id": "0000"})).await;
-    assert_eq!(typed().await, "before\n");
+    // The local launcher kills the command, and in a pod its input ends.
+    let is_over = "grep -q ended typed || ! grep -qs 'yes [&] while' /proc/[0-9]*/cmdline";
+    until("the session to end", async || site.server.run(&["exec", &id, "sh", "-c", is_over]).await.code == Some(0))
+        .await;
+    assert_eq!(typed().await.replace("ended\n", ""), "before\n");
 }
 
 #[tokio::test]

@@ -4,12 +4,16 @@
 use std::{collections::BTreeSet, fmt::Write};
 
 use futures::future::join_all;
-use marshalyard::proto::TaskState;
+use marshalyard::{domain::ssh, proto::TaskState};
 use prost_types::method_options::IdempotencyLevel;
 use serde_json::{Value, json};
 use tonic::Code;
 
-use crate::{site::Site, support::*};
+use crate::{
+    mock::{Mock, stand_in},
+    site::Site,
+    support::*,
+};
 
 const GOLDEN: &str = "tests/local/matrix.txt";
 
@@ -52,6 +56,8 @@ struct World {
     paused: String,
     ended: [String; 2],
     running: String,
+    /// A notebook and a TensorBoard that are ready, a shell, and a paused notebook.
+    services: [String; 4],
     /// One that listens.
     port: u16,
     /// The ids of a token of the caller's and of another user's.
@@ -60,8 +66,19 @@ struct World {
 
 /// The RPC and what sets this call apart; the request; and for a list, text that shows the thing in question.
 fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
-    let World { unapproved: [task, first, second, third], paused, ended: [ended, to_delete], running, port, tokens } =
-        world;
+    let World {
+        unapproved: [task, first, second, third],
+        paused,
+        ended: [ended, to_delete],
+        running,
+        services,
+        port,
+        tokens,
+    } = world;
+    let [notebook, board, shell, paused_notebook] = services;
+    let (in_team_only, key) =
+        (json!({"spec": {"virtualCluster": "team"}}), ssh::key_from(&[1; 32]).public_key().clone());
+    let board_of = |source| json!({"spec": {"virtualCluster": "team", "tensorboard": {"sources": [source]}}});
     let job = json!({"script": "true", "virtualCluster": "team"});
     let ace =
         |on: &str| json!({"ace": {"principal": {"user": "guest"}, "scope": scope(on), "level": "LEVEL_COLLABORATOR"}});
@@ -88,7 +105,7 @@ fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
         ("KillJob", json!({"id": third}), ""),
         ("GetTask", json!({"id": task}), ""),
         ("ListTasks", json!({}), task),
-        ("ListTasks: all owners", everyones, task),
+        ("ListTasks: all owners", everyones.clone(), task),
         ("ApproveTask", json!({"id": second}), ""),
         ("SetTaskPriorities", priority(160), ""),
         ("DeleteTask", json!({"id": to_delete}), ""),
@@ -98,6 +115,33 @@ fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
         ("StreamLogs", json!({"taskId": ended}), ""),
         ("Exec", json!({"taskId": running, "command": ["true"]}), ""),
         ("Tunnel", json!({"taskId": running, "port": port}), ""),
+        ("Tunnel: SSH", json!({"taskId": running, "ssh": true}), ""),
+        ("AddCommand", json!({"id": running, "command": ["true"]}), ""),
+        ("ListCommands", json!({"id": running}), ""),
+        ("AddEndpoint", json!({"id": running, "port": {"name": "new", "port": 1}}), ""),
+        ("ListEndpoints", json!({"id": running}), ""),
+        ("CreateOpenLink: an endpoint", json!({"taskId": running, "endpoint": "web"}), ""),
+        ("CreateOpenLink: a notebook", json!({"taskId": notebook}), ""),
+        ("CreateOpenLink: a TensorBoard", json!({"taskId": board}), ""),
+        ("LaunchNotebook", in_team_only.clone(), ""),
+        ("GetNotebook", json!({"id": notebook}), ""),
+        ("ListNotebooks: all owners", everyones.clone(), notebook),
+        ("PauseNotebook", json!({"id": notebook}), ""),
+        ("ResumeNotebook", json!({"id": paused_notebook}), ""),
+        ("KillNotebook", json!({"id": notebook}), ""),
+        ("LaunchShell", in_team_only, ""),
+        ("LaunchShell: as the task's child", json!({"spec": {"virtualCluster": "team", "parent": task}}), ""),
+        ("GetShell", json!({"id": shell}), ""),
+        ("ListShells: all owners", everyones.clone(), shell),
+        ("KillShell", json!({"id": shell}), ""),
+        ("LaunchTensorboard: of a storage", board_of(json!({"storage": "sets"})), ""),
+        ("LaunchTensorboard: of the task", board_of(json!({"job": running})), ""),
+        ("GetTensorboard", json!({"id": board}), ""),
+        ("ListTensorboards: all owners", everyones, board),
+        ("KillTensorboard", json!({"id": board}), ""),
+        ("AddSshKey", json!({"publicKey": ssh::public_text(&key)}), ""),
+        ("ListSshKeys", json!({}), ""),
+        ("DeleteSshKey", json!({"fingerprint": ssh::fingerprint(&key)}), ""),
         ("ListAces", json!({}), "\"team\""),
         ("SetAce: on the task", ace(task), ""),
         ("SetAce: on team", ace("team"), ""),
@@ -171,7 +215,7 @@ fn rpc_of(call: &str) -> &str {
     call.split(':').next().unwrap()
 }
 
-/// The virtual cluster is drained once one task runs, so no task's state changes by itself.
+/// The virtual cluster is drained once three tasks run, so no task's state changes by itself.
 async fn build(admin: &Client, port: u16, (role, level, on): (&str, &str, &str)) -> (World, Client) {
     admin.add_vc(json!({"name": "team", "quota": {"gpusPerUser": 0}})).await;
     for name in ["other", "idle"] {
@@ -189,17 +233,31 @@ async fn build(admin: &Client, port: u16, (role, level, on): (&str, &str, &str))
 
     admin.grant("caller", "USER", "team").await;
     let (owner, mut tasks) = (if role.ends_with("owner") { &caller } else { &guest }, Vec::new());
-    let running = owner.reaches(&owner.submit(script("sleep 300")).await, TaskState::Running).await.id;
+    admin.update_vc(json!({"name": "team", "defaults": {"tensorboard": {"command": stand_in()}}}), "").await;
+    let job = json!({"script": "sleep 300", "logDir": "s3://logs", "ports": [{"name": "web", "port": port}]});
+    let job = owner.reaches(&owner.submit(job).await, TaskState::Running).await;
+    let (running, board, notebook) =
+        (job.id, job.tensorboard_id, owner.launch("Notebook", json!({"command": stand_in()})).await);
+    for id in [&board, &notebook] {
+        Mock::behind(owner, id).await;
+        owner.until(id, "ready", |task| task.ready).await;
+    }
     admin.update_vc(json!({"name": "team", "drained": true}), "").await;
+    let services = [notebook, board, owner.launch("Shell", json!({})).await, owner.launch("Notebook", json!({})).await];
+    owner.call("PauseNotebook", json!({"id": services[3]})).await;
     for _ in 0..7 {
         tasks.push(owner.submit(json!({"script": "true", "resources": {"gpus": 1}})).await);
     }
     owner.pause(&tasks[4]).await;
     join_all(tasks[5..].iter().map(|task| owner.kill(task))).await;
     admin.revoke("caller", "team").await;
-    for on in if on == "task" { [&tasks[..], std::slice::from_ref(&running)].concat() } else { vec![on.to_owned()] }
-        .iter()
-        .filter(|_| !level.is_empty())
+    for on in if on == "task" {
+        [&tasks[..], &services, std::slice::from_ref(&running)].concat()
+    } else {
+        vec![on.to_owned()]
+    }
+    .iter()
+    .filter(|_| !level.is_empty())
     {
         if role == "collab" {
             admin.call("CreateGroup", json!({"group": {"name": "leads", "members": ["caller"]}})).await;
@@ -216,8 +274,15 @@ async fn build(admin: &Client, port: u16, (role, level, on): (&str, &str, &str))
     if role == "disabled" {
         admin.call("UpdateUser", json!({"user": {"name": "caller", "disabled": true}})).await;
     }
-    let world =
-        World { unapproved: [task, first, second, third], paused, ended: [ended, to_delete], running, port, tokens };
+    let world = World {
+        unapproved: [task, first, second, third],
+        paused,
+        ended: [ended, to_delete],
+        running,
+        services,
+        port,
+        tokens,
+    };
     (world, if role == "unknown" { admin.with_token("yard_wrong") } else { caller })
 }
 

@@ -170,3 +170,35 @@ async fn a_user_has_a_limited_number_of_streams() {
     drop(first);
     until("the slot to be free", async || open().await.is_ok()).await;
 }
+
+#[tokio::test]
+async fn a_port_that_has_finished_sending_still_gets_its_input_and_steady_output_does_not_outlast_the_job() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    let (_site, client) = Site::started().await;
+    let id = client.reaches(&client.submit(script("sleep 300")).await, TaskState::Running).await.id;
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let first = json!({"taskId": id, "port": listener.local_addr().unwrap().port()});
+    let (send, requests) = futures::channel::mpsc::unbounded();
+    send.unbounded_send(first.clone()).unwrap();
+    let mut tunnel = client.open_with("Tunnel", requests).await.unwrap();
+    let (mut port, mut received) = (listener.accept().await.unwrap().0, String::new());
+    port.shutdown().await.unwrap();
+    while next(&mut tunnel).await.unwrap().unwrap()["finished"] != true {}
+    send.unbounded_send(json!({"data": "aGk="})).unwrap();
+    drop(send);
+    in_time("the input", port.read_to_string(&mut received)).await.unwrap();
+    assert_eq!((received.as_str(), next(&mut tunnel).await.unwrap()), ("hi", None));
+
+    let mut tunnel = client.open("Tunnel", first).await.unwrap();
+    let mut port = listener.accept().await.unwrap().0;
+    tokio::spawn(async move { while port.write_all(&[0; 4096]).await.is_ok() {} });
+    client.kill(&id).await;
+    let end = async {
+        loop {
+            if let Err(status) = next(&mut tunnel).await {
+                break status;
+            }
+        }
+    };
+    assert_contains(in_time("the tunnel to end", end).await.message(), "its replica has stopped");
+}

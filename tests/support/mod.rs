@@ -4,6 +4,7 @@ mod calls;
 mod client;
 mod server;
 mod stored;
+mod web;
 
 use std::time::Duration;
 
@@ -17,6 +18,8 @@ use prost_reflect::DynamicMessage;
 use serde_json::{Value, json};
 pub use server::{Ran, Server, YARD};
 pub use stored::{as_admin, next_plan, reader, store_task, submission, user};
+
+pub use web::Visitor;
 
 /// Longer than anything takes on a slow, busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(90);

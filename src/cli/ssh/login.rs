@@ -25,6 +25,7 @@ use crate::{
 pub const SUFFIX: &str = ".yard";
 /// What the host key is filed under, whichever task it is.
 const ALIAS: &str = "marshalyard";
+const TOKEN_FILE: &str = "token";
 
 pub fn host(id: &str, replica: &str) -> String {
     format!("{replica}.{id}{SUFFIX}").trim_start_matches('.').to_owned()
@@ -43,9 +44,20 @@ fn file_option(path: &Path) -> String {
     format!("\"{}\"", literal(&path.to_string_lossy()).replace('\\', r"\\").replace('"', "\\\""))
 }
 
+/// For the files that are about one server.
+fn folder_of(address: &str) -> Result<PathBuf> {
+    Ok(folder()?.join(short_id(&token_id(&canonical(address)))))
+}
+
+/// The one that `Login::lasting` saved would come before a later login, and outlast a logout.
+pub fn forget_token(address: &str) -> Result<()> {
+    let file = folder_of(address)?.join(TOKEN_FILE);
+    file.exists().then(|| fs::remove_file(&file)).transpose().map(drop).map_err(failed(&file))
+}
+
 pub struct Login {
     address: String,
-    /// For the files that are about this server.
+
     folder: PathBuf,
     token_file: Option<PathBuf>,
 }
@@ -59,8 +71,7 @@ impl Login {
         if !known.ssh_keys.iter().any(|key| key.fingerprint == fingerprint) {
             client.reply(client.identity().add_ssh_key(AddSshKeyRequest { public_key }).await)?;
         }
-        let login =
-            Self { folder: folder()?.join(short_id(&token_id(&canonical(&address)))), address, token_file: None };
+        let login = Self { folder: folder_of(&address)?, address, token_file: None };
         let host_key =
             ssh::public_key(&known.host_key).map_err(|problem| Failure::Input(format!("the host key {problem}")))?;
         let (file, line) = (login.known_hosts(), format!("{ALIAS} {}\n", ssh::public_text(&host_key)));
@@ -88,7 +99,7 @@ impl Login {
     /// For options that are used later, where our environment is not.
     pub fn lasting(self) -> Result<Self> {
         let Some(token) = given(std::env::var("YARD_TOKEN").ok()) else { return Ok(self) };
-        let file = self.folder.join("token");
+        let file = self.folder.join(TOKEN_FILE);
         private_file::write(&file, token).map_err(failed(&file))?;
         print::note(format_args!("Saved YARD_TOKEN in {}, for where it is not set.", file.display()));
         Ok(Self { token_file: Some(file), ..self })

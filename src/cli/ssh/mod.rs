@@ -6,7 +6,7 @@ mod login;
 use std::{path::PathBuf, process::ExitCode};
 
 pub use keys::{Keys, Passphrase};
-pub use login::Login;
+pub use login::{Login, forget_token};
 
 use self::login::{SUFFIX, host};
 use super::{

@@ -127,6 +127,7 @@ impl Vc {
         Spec::parse_part(defaults.clone())?;
         // Whether a user has a personal secret is their own affair.
         defaults.secret_env.retain(|_, source| source.contains('/'));
+        self.count(kind, &mut defaults);
         let spec = Spec::parse_part(defaults)?;
         self.check_maximums(&spec)?;
         self.check_counted(kind, &spec)?;

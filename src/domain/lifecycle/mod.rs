@@ -78,7 +78,7 @@ pub enum Change {
         attempt: i32,
         finding: Finding,
     },
-    /// For a job's own TensorBoard: this job has run, or has ended.
+    /// For a job's own TensorBoard: that job as it is now.
     Follow(Box<Task>),
     AddPort(Port),
     /// Nothing of a stopping attempt is left.
@@ -166,12 +166,11 @@ pub fn apply(task: &mut Task, change: Change, rules: RetryRules, now: Timestamp)
         }
         Change::Release { attempt } if step.task.runs(attempt) => step.release(rules),
         Change::Note { attempt, finding } if step.task.runs(attempt) && state == State::Running => step.note(finding),
-        Change::Follow(job) if step.task.reason() == Reason::AwaitingJob => step.follow(&job),
+        Change::Follow(job) => step.follow(&job, rules),
         Change::AddPort(_) if step.task.state().has_ended() => return Err(refusal(step.task, "it takes no endpoint")),
         Change::AddPort(port) => step.task.add_port(port)?,
         Change::Kill { .. }
         | Change::Note { .. }
-        | Change::Follow(_)
         | Change::Prioritize { .. }
         | Change::Hold(_)
         | Change::Reject(_)

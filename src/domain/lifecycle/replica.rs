@@ -175,10 +175,13 @@ impl Step<'_> {
             attempt.start_time = Some(missed.map_or(now, time::to_proto));
         }
         let node = self.replicas().first().map(|replica| replica.node.clone()).unwrap_or_default();
-        for folder in self.task.log_folders.iter_mut().filter(|folder| !folder.node_path.is_empty()) {
-            folder.node.clone_from(&node);
-        }
         if self.task.kind() == TaskKind::Job {
+            let on_node = self.task.log_folders.first_mut().filter(|folder| !folder.node_path.is_empty());
+            let earlier = on_node.map(|folder| std::mem::replace(&mut folder.node, node.clone())).unwrap_or_default();
+            if !earlier.is_empty() && earlier != node {
+                let message = format!("Its log_dir starts empty on {node}; what it wrote before stays on {earlier}.");
+                self.emit(EventType::Warning, Reason::Unspecified, message);
+            }
             self.enter(State::Running, Reason::Unspecified, "Running.".into());
             self.become_ready();
         } else {

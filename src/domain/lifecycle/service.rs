@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{Approval, State, Step};
+use super::{Approval, Cause, RetryRules, State, Step};
 use crate::{
     domain::time::{self, format_duration},
-    proto::{EventType, Reason, Task, TaskKind},
+    proto::{EventType, Reason, Task, TaskKind, TaskState},
 };
 
 /// What the one who looks after a running task has found.
@@ -23,9 +23,10 @@ pub enum Finding {
 }
 
 impl Task {
-    /// Whether it is a job whose own TensorBoard waits for it.
-    pub fn is_awaited(&self) -> bool {
-        !self.tensorboard_id.is_empty() && self.start_time.is_none() && !self.state().has_ended()
+    /// Whether it is a job whose own TensorBoard may have to follow its next change.
+    pub fn leads(&self) -> bool {
+        let may_start = self.state() == TaskState::Starting || (self.start_time.is_none() && !self.state().has_ended());
+        may_start && !self.tensorboard_id.is_empty()
     }
 }
 
@@ -67,14 +68,23 @@ impl Step<'_> {
         }
     }
 
-    /// For a job's own TensorBoard, once that `job` has run or never will.
-    pub(super) fn follow(&mut self, job: &Task) {
+    /// For a job's own TensorBoard. It starts when that `job` has run, and moves when that has run on another node.
+    pub(super) fn follow(&mut self, job: &Task, rules: RetryRules) {
+        let (state, waits) = (State::of(self.task), self.task.reason() == Reason::AwaitingJob);
         if job.start_time.is_none() {
-            return self.enter(State::Queued.killed(), Reason::Killed, "Its job ended without having run.".into());
+            if waits && job.state().has_ended() {
+                self.enter(state.killed(), Reason::Killed, "Its job ended without having run.".into());
+            }
+            return;
         }
-        for (ours, theirs) in self.task.log_folders.iter_mut().zip(&job.log_folders) {
-            ours.node.clone_from(&theirs.node);
+        let node = job.log_folders.first().map_or("", |folder| &folder.node);
+        let stale =
+            self.task.log_folders.first_mut().filter(|folder| folder.node != node && !matches!(state, State::Ended(_)));
+        let has_moved = stale.map(|folder| folder.node = node.to_owned()).is_some();
+        if waits {
+            self.enqueue(Approval::Given);
+        } else if has_moved && matches!(state, State::Starting | State::Running) {
+            self.stop(&Cause::new(Reason::Preempted, format!("It follows its job to {node}")), None, rules);
         }
-        self.enqueue(Approval::Given);
     }
 }

@@ -135,6 +135,7 @@ impl Caller {
         for base in template.into_iter().chain(vc.defaults(kind).cloned()) {
             spec = lay_over(self.with_mount_paths(vc, base), spec)?;
         }
+        vc.count(kind, &mut spec);
         spec.virtual_cluster = Some(vc.name().to_owned());
         spec.priority = Some(self.level(vc.name()).clamp_priority(spec.priority.unwrap_or(DEFAULT_PRIORITY)));
         spec.max_run_time = spec.max_run_time.or_else(|| vc.message().maximums.as_ref()?.run_time.clone());
@@ -196,7 +197,7 @@ impl Caller {
             tensorboard: None,
         };
         if task.spec.message().log_dir.is_some() {
-            task.tensorboard = Some(self.own_tensorboard(&task, proposal)?.into());
+            task.tensorboard = Some(self.own_tensorboard(vc, &task, proposal)?.into());
         }
         Ok(task)
     }
@@ -248,5 +249,7 @@ fn fill_folders(spec: &mut TaskSpec, vc: &Vc, home: &str, proposal: &Proposal) -
     Ok(())
 }
 
+#[cfg(test)]
+mod service_tests;
 #[cfg(test)]
 mod tests;

@@ -1,5 +1,7 @@
 //! What submitting adds for TensorBoards: their sources, and the one that a job gets as its child.
 
+use std::collections::BTreeMap;
+
 use sha2::{Digest, Sha256};
 
 use super::{Named, NewTask, Proposal};
@@ -19,7 +21,7 @@ use crate::{
         supplies::{Supplies, volume},
         vc::Vc,
     },
-    proto::{LogFolder, LogSource, TaskKind, TaskSpec, TensorboardSpec},
+    proto::{LogFolder, LogSource, Task, TaskKind, TaskSpec, TaskState, TensorboardSpec},
 };
 
 /// The image that a job's TensorBoard has, unless the job has only the helper's.
@@ -28,8 +30,45 @@ fn image_for(job: &TaskSpec, proposal: &Proposal) -> Option<String> {
     job.tensorboard.as_ref().and_then(|board| board.image.clone()).or(own)
 }
 
+/// How the variables start that tell a program how to reach an object store.
+const STORE_VARIABLES: [&str; 5] = ["AWS_", "S3_", "GOOGLE_", "GCS_", "AZURE_"];
+
+/// Those of the caller's own jobs, by name: whether it is secret, its value, and the job that it is from.
+#[derive(Default)]
+struct Credentials(BTreeMap<String, (bool, String, String)>);
+
+impl Credentials {
+    /// All but those that the TensorBoard's `spec` sets itself.
+    fn borrow_from(&mut self, job: &Task, spec: &TaskSpec) -> Result<()> {
+        let theirs = job.spec.iter().flat_map(|spec| [(false, &spec.env), (true, &spec.secret_env)]);
+        for (is_secret, (name, value)) in
+            theirs.flat_map(|(is_secret, all)| all.iter().map(move |one| (is_secret, one)))
+        {
+            let is_own = spec.env.contains_key(name) || spec.secret_env.contains_key(name);
+            if !is_own && STORE_VARIABLES.iter().any(|start| name.starts_with(start)) {
+                let this = format!("{} ({})", quoted(&job.name), job.id);
+                let first = self.0.entry(name.clone()).or_insert_with(|| (is_secret, value.clone(), this.clone()));
+                let problem = || {
+                    format!(
+                        "jobs {} and {this} need different credentials ({name}); start a TensorBoard for each",
+                        first.2
+                    )
+                };
+                require((first.0, &first.1) == (is_secret, value), problem).at("job")?;
+            }
+        }
+        Ok(())
+    }
+
+    fn give(self, spec: &mut TaskSpec) {
+        for (name, (is_secret, value, _)) in self.0 {
+            if is_secret { &mut spec.secret_env } else { &mut spec.env }.insert(name, value);
+        }
+    }
+}
+
 impl Caller {
-    pub(super) fn own_tensorboard(&self, job: &NewTask, proposal: &Proposal) -> Result<NewTask> {
+    pub(super) fn own_tensorboard(&self, vc: &Vc, job: &NewTask, proposal: &Proposal) -> Result<NewTask> {
         let (spec, id) = (job.spec.message(), job.id.to_string());
         let source = LogSource { job: Some(id.clone()), ..LogSource::default() };
         let expose = spec.tensorboard.as_ref().and_then(|board| board.expose.clone());
@@ -42,9 +81,12 @@ impl Caller {
             tensorboard: Some(TensorboardSpec { sources: vec![source], image: None, expose }),
             ..TaskSpec::default()
         };
-        // The job's own variables may be what opens the store.
-        if job.log_folders.iter().any(|folder| !folder.url.is_empty()) {
-            (sent.env, sent.secret_env) = (spec.env.clone(), spec.secret_env.clone());
+        // Where the job can go, its image runs and its storage is.
+        let is_placed = |defaults: &TaskSpec| {
+            !defaults.node_selector.is_empty() || !defaults.tolerations.is_empty() || defaults.affinity.is_some()
+        };
+        if !vc.defaults(TaskKind::Tensorboard).is_some_and(is_placed) {
+            (sent.node_selector, sent.tolerations) = (spec.node_selector.clone(), spec.tolerations.clone());
         }
         let head = TaskHead { id: job.id, kind: job.kind, owner: self.user().to_owned(), vc: job.demand.vc };
         let named = [(id, Named { head, task: outline(self.user(), job) })].into();
@@ -73,12 +115,16 @@ impl Caller {
         board.sources.extend(spec.log_dir.take().map(|path| LogSource { path: Some(path), ..LogSource::default() }));
         require(!board.sources.is_empty(), || "there is nothing to show; give a job, a folder or a URL".into())
             .at("tensorboard.sources")?;
-        let mut folders: Vec<LogFolder> = Vec::new();
+        let (mut folders, mut credentials) = (Vec::<LogFolder>::new(), Credentials::default());
         for (index, source) in board.sources.iter_mut().enumerate() {
             let folder = match source.job.clone() {
                 Some(id) => proposal.task("job", &id).and_then(|job| {
                     source.job = Some(job.task.id.clone());
-                    self.follow_job(job, spec, proposal, is_own)
+                    let folder = self.follow_job(job, spec, proposal, is_own)?;
+                    if !folder.url.is_empty() && job.task.owner == self.user() {
+                        credentials.borrow_from(&job.task, spec)?;
+                    }
+                    Ok(folder)
                 }),
                 None => self.folder_of(vc, source, seen),
             };
@@ -101,6 +147,7 @@ impl Caller {
         require(!has_comma, || "TensorBoard cannot show a URL with a comma beside other sources".into())
             .at("tensorboard.sources")?;
         label(&mut folders);
+        credentials.give(spec);
         spec.tensorboard = Some(board);
         (spec.mounts, spec.job_path, spec.work_path, spec.data_path) = Default::default();
         Ok(folders)
@@ -113,7 +160,12 @@ impl Caller {
         let folder = task.log_folders.first().filter(|_| task.kind() == TaskKind::Job);
         let folder = folder.ok_or_else(|| Error::invalid("job", format!("{} is not a job with a log_dir", task.id)))?;
         let (has_run, has_ended) = (task.start_time.is_some(), task.state().has_ended());
-        if !has_run && !is_own && (has_ended || !folder.node_path.is_empty()) {
+        // A folder that is mounted must exist, and one on a node needs that node.
+        let can_wait = match folder {
+            _ if !folder.home.is_empty() || !folder.url.is_empty() => !has_ended,
+            _ => folder.node_path.is_empty() && task.state() == TaskState::Starting,
+        };
+        if !(has_run || is_own || can_wait) {
             let state = task.state().word();
             return Err(Error::refused(format!("job {} is {state} and has not run, so it has no logs", task.id)));
         }

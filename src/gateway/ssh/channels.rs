@@ -28,8 +28,10 @@ const MAX_VARIABLES: usize = 64;
 /// How long what a client sent before it closed a channel may take to arrive.
 const DELIVERY: Duration = Duration::from_secs(1);
 
-/// Takes variables, `--`, and the shell's arguments. It is no login shell, whose profile would replace the image's PATH.
-const SHELL: &str = r#"while [ "$1" != -- ]; do export "$1"; shift; done
+/// Takes the rows and columns of its terminal, which Kubernetes sets only after the start; then variables, `--`, and the shell's arguments. It is no login shell, whose profile would replace the image's PATH.
+const SHELL: &str = r#"[ "$1" = 0 ] || stty rows "$1" cols "$2" 2>/dev/null
+shift 2
+while [ "$1" != -- ]; do export "$1"; shift; done
 shift
 SHELL=$(command -v "${SHELL:-bash}" || command -v sh || echo /bin/sh)
 export SHELL
@@ -99,7 +101,8 @@ impl Entry {
                 return self.run(SCP, &[BUSYBOX.into(), line], terminal, inflows.boxed()).await;
             }
             arguments.extend(command.into_iter().flat_map(|command| ["-c".into(), command]));
-            self.run(SHELL, &arguments, terminal, inflows.boxed()).await
+            let size = terminal.map_or([0; 2], |size| [size.rows, size.columns]).map(|count| count.to_string());
+            self.run(SHELL, &[&size, &arguments[..]].concat(), terminal, inflows.boxed()).await
         };
         carry(from, send, &to, started.await, true).await;
     }

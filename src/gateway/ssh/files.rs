@@ -6,11 +6,13 @@ use russh_sftp::{
 };
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, DuplexStream};
 
+use tokio_util::sync::CancellationToken;
+
 use crate::launcher::session::CHUNK_BYTES;
 
 pub const SCRIPT: &str = include_str!("files.sh");
 /// Bounds the listing of a folder, at some hundred thousand names.
-const MAX_REPLY_BYTES: usize = 32 << 20;
+const MAX_REPLY_BYTES: usize = 16 << 20;
 
 pub type Answer<T> = Result<T, StatusReply>;
 
@@ -19,6 +21,8 @@ pub struct Files {
     shell: Option<(DuplexStream, Box<dyn AsyncRead + Send + Unpin>)>,
     /// No file holds it, so it can end a reply.
     mark: String,
+    /// Ends a request that the replica does not answer.
+    pub closed: CancellationToken,
 }
 
 pub fn failure(why: impl Into<String>) -> StatusReply {
@@ -32,7 +36,7 @@ pub fn place(path: &str) -> String {
 
 impl Files {
     pub fn new(to: DuplexStream, from: Box<dyn AsyncRead + Send + Unpin>, mark: String) -> Self {
-        Self { shell: Some((to, from)), mark }
+        Self { shell: Some((to, from)), mark, closed: CancellationToken::new() }
     }
 
     /// Returns the output of one of the script's operations.
@@ -42,20 +46,25 @@ impl Files {
             return Err(StatusCode::BadMessage.into());
         }
         let request: String = words.map(|word| word.replace('\\', r"\\").replace('\n', r"\n") + "\n").concat();
-        let gone = || failure("the task's shell has ended; the image may lack `dd`");
-        let (mut to, mut from) = self.shell.take().ok_or_else(gone)?;
-        to.write_all(&[request.as_bytes(), data].concat()).await.map_err(|_| gone())?;
-
-        let (mark, mut reply) = (self.mark.as_bytes(), Vec::new());
-        while !matches!(reply.as_slice(), [rest @ .., b'0' | b'1'] if rest.ends_with(mark)) {
-            reply.reserve(CHUNK_BYTES);
-            if from.read_buf(&mut reply).await.unwrap_or(0) == 0 {
-                return Err(gone());
-            } else if reply.len() > MAX_REPLY_BYTES {
-                return Err(failure("the folder's listing is longer than the limit of 32Mi"));
+        let gone = || failure("the connection to the task's files has ended");
+        let ((mut to, mut from), mark) = (self.shell.take().ok_or_else(gone)?, self.mark.as_bytes());
+        let (mut reply, mut is_cut) = (Vec::new(), false);
+        let exchange = async {
+            to.write_all(&[request.as_bytes(), data].concat()).await.ok()?;
+            while !matches!(reply.as_slice(), [rest @ .., b'0' | b'1'] if rest.ends_with(mark)) {
+                if reply.len() > MAX_REPLY_BYTES {
+                    (reply, is_cut) = (reply.split_off(reply.len() - mark.len()), true);
+                }
+                reply.reserve(CHUNK_BYTES);
+                from.read_buf(&mut reply).await.ok().filter(|count| *count > 0)?;
             }
-        }
+            Some(())
+        };
+        self.closed.run_until_cancelled(exchange).await.flatten().ok_or_else(gone)?;
         self.shell = Some((to, from));
+        if is_cut {
+            return Err(failure("the folder's listing is longer than the limit of 16Mi"));
+        }
         let (failed, end) = (reply.ends_with(b"1"), reply.len() - mark.len() - 1);
         let output = reply[..end].windows(mark.len()).rposition(|window| window == mark).ok_or_else(gone)?;
         let errors = String::from_utf8_lossy(&reply[output + mark.len() + 1..end]).into_owned();

@@ -17,11 +17,12 @@ set_mode() { $box chmod "$(printf %o "$1")" "$a"; }
 do_stat() { $box stat -L -c "$format" "$a"; }
 do_lstat() { $box stat -c "$format" "$a"; }
 # No name has a slash, so slashes part them from the rest.
-do_list() { $box find "$a/." -maxdepth 0 >/dev/null && cd "$a" && $box find . -mindepth 1 -maxdepth 1 -exec $box stat -c "$format %n/" {} +; }
+do_list() { $box find "$a/." -maxdepth 0 >/dev/null && cd -P "$a" && $box find . -mindepth 1 -maxdepth 1 -exec $box stat -c "$format %n/" {} +; }
 do_realpath() { $box readlink -f "$a" || refuse 'No such file or directory'; }
 do_readlink() { $box readlink "$a"; }
 do_symlink() { $box ln -sT -- "$b" "$a"; }
-do_mkdir() { $box mkdir -m "$(printf %o "$(masked "$b")")" "$a"; }
+# `-m` would clear the set-group-id bit that a team's folder hands down.
+do_mkdir() { umask "$(printf %o $((0777 & ~$(masked "$b"))))" && $box mkdir "$a"; }
 do_rmdir() { $box rmdir "$a"; }
 do_remove() { $box rm "$a"; }
 do_replace() { $box mv -fT "$a" "$b"; }
@@ -34,6 +35,7 @@ do_touch() { $box touch -c -d "@$b" "$a"; }
 # $b has a letter for each of write, create, truncate and exclusive. A new file prints the mode that it is to have once
 # it is closed; until then its owner can write to it.
 do_open() {
+  $box dd if=/dev/null iflag=fullblock status=none || return
   if [ -d "$a" ]; then
     refuse 'Is a directory'
   elif [ -e "$a" ]; then

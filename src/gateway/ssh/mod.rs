@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// Each may hold a connection to the cluster.
-const MAX_CHANNELS: usize = 256;
+const MAX_CHANNELS: usize = 1024;
 
 type Outcome<T = ()> = Result<T, russh::Error>;
 

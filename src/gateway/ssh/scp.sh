@@ -19,7 +19,7 @@ bytes() { [ "$1" = 0 ] || $box dd bs=1M count="$1" iflag=count_bytes,fullblock s
 finish() {
   if [ -n "$preserve" ]; then
     $box chmod "$mode" "$path" && $box touch -c -d "@${time:-$($box date +%s)}" "$path"
-  elif [ -n "$is_new" ]; then
+  elif [ -n "$is_new" ] && [ -f "$path" ]; then
     $box chmod "$(printf %o $((mode & ~$(umask))))" "$path"
   fi
 }
@@ -38,7 +38,7 @@ receive() {
     [ -d "$1" ] && path=$1/${rest#* }
     [ -e "$path" ] || is_new=yes
     if [ "${line%%[0-7]*}" = D ]; then
-      why=$([ -d "$path" ] || $box mkdir "$path" 2>&1) || { complain "$why" && continue; }
+      why=$(umask "$(printf %o $((077 & ~mode | $(umask))))" && [ -d "$path" ] || $box mkdir "$path" 2>&1) || { complain "$why" && continue; }
       (receive "$path") || failed=1
       finish
     else

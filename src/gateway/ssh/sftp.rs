@@ -20,6 +20,7 @@ const BLOCK_BYTES: usize = 2 << 20;
 /// With its header it fits the 256 KiB that OpenSSH takes.
 const MAX_READ_BYTES: usize = 255 << 10;
 const NAMES_PER_REPLY: usize = 100;
+const MAX_HELD_NAMES: usize = 100_000;
 const MAX_HANDLES: usize = 1024;
 const POSIX_RENAME: &str = "posix-rename@openssh.com";
 const OWNER_READS_AND_WRITES: u32 = 0o600;
@@ -27,7 +28,7 @@ const OWNER_READS_AND_WRITES: u32 = 0o600;
 /// Ends when `requests` do.
 pub async fn serve(files: Files, mut requests: Inflows) -> Outflows {
     let (ours, theirs) = tokio::io::duplex(4 * CHUNK_BYTES);
-    let (written, read) = Default::default();
+    let ((written, read), closing) = (Default::default(), files.closed.clone().drop_guard());
     russh_sftp::server::run(theirs, Sftp { files, handles: HashMap::new(), opened: 0, written, read }).await;
     let (from, mut to) = tokio::io::split(ours);
     let feed = async move {
@@ -39,7 +40,7 @@ pub async fn serve(files: Files, mut requests: Inflows) -> Outflows {
         to.shutdown().await
     };
     let replies = ReaderStream::with_capacity(from, CHUNK_BYTES).map_ok(Outflow::Data).err_into();
-    with_feed(feed, replies.chain(stream::iter([Ok(Outflow::Exit(0))])))
+    with_feed(feed, replies.chain(stream::iter([Ok(Outflow::Exit(0))])).inspect(move |_| _ = &closing))
 }
 
 /// A handle stands for a path: the replica holds nothing open.
@@ -150,10 +151,11 @@ impl Handler for Sftp {
     }
 
     async fn read(&mut self, id: u32, handle: String, offset: u64, length: u32) -> Answer<Data> {
-        let Block { offset: start, data, .. } = &self.read;
-        // A short block ends with the file, so a read past it needs no turn of its own.
-        let reach = start.saturating_add(BLOCK_BYTES as u64);
-        let is_near = if data.len() < BLOCK_BYTES { offset >= *start } else { (*start..reach).contains(&offset) };
+        let (Block { offset: start, data, .. }, length) = (&self.read, MAX_READ_BYTES.min(length as usize));
+        // A short block ends with the file, so a read past it needs no turn of its own. Any other must be read whole,
+        // since clients take a short read for the end.
+        let fits = |skipped| data.len() < BLOCK_BYTES || skipped <= (BLOCK_BYTES - length) as u64;
+        let is_near = offset.checked_sub(*start).is_some_and(fits);
         if self.read.handle != handle || !is_near {
             let (path, [from, count]) =
                 (self.open_as(&handle)?.path.clone(), [offset, BLOCK_BYTES as u64].map(|it| it.to_string()));
@@ -162,7 +164,7 @@ impl Handler for Sftp {
         }
         match self.read.data.get(usize::try_from(offset - self.read.offset).unwrap_or(usize::MAX)..) {
             None | Some([]) => Err(StatusCode::Eof.into()),
-            Some(rest) => Ok(Data { id, data: rest[..rest.len().min(length as usize).min(MAX_READ_BYTES)].to_vec() }),
+            Some(rest) => Ok(Data { id, data: rest[..rest.len().min(length)].to_vec() }),
         }
     }
 
@@ -208,13 +210,19 @@ impl Handler for Sftp {
     }
 
     async fn fsetstat(&mut self, id: u32, handle: String, wanted: FileAttributes) -> Answer<Status> {
+        self.settled().await;
         let open = self.open_as(&handle)?;
+        // `scp` sets the size that it believes to have written, which would fill what is missing with zeros.
+        open.failure.clone().map_or(Ok(()), Err)?;
         open.last_mode.take_if(|_| wanted.permissions.is_some());
         let path = open.path.clone();
         self.setstat(id, path, wanted).await
     }
 
     async fn opendir(&mut self, id: u32, path: String) -> Answer<Handle> {
+        if self.handles.values().map(|open| open.names.len()).sum::<usize>() > MAX_HELD_NAMES {
+            return Err(failure("too many large folders are open; read or close some"));
+        }
         let names = self.settled().await.list(&path).await?;
         self.add(id, Open { path, names, ..Open::default() })
     }
@@ -222,6 +230,9 @@ impl Handler for Sftp {
     async fn readdir(&mut self, id: u32, handle: String) -> Answer<Name> {
         let names = &mut self.open_as(&handle)?.names;
         let files = names.split_off(names.len().saturating_sub(NAMES_PER_REPLY));
+        if names.is_empty() {
+            names.shrink_to_fit();
+        }
         if files.is_empty() { Err(StatusCode::Eof.into()) } else { Ok(Name { id, files }) }
     }
 

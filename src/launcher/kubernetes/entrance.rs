@@ -72,6 +72,7 @@ name() {
 }
 name_both() { name YARD_JOB_DIR /job "$1"; name YARD_WORK_DIR /work "$2"; }
 enter() { make "$1"; cd "$1" || fail "yard-folder: cannot enter $1"; }
+logs() { make "$1"; [ "$YARD_LOG_DIR" -ef "$1" ] || export "YARD_LOG_DIR=$1"; }
 show() { $yard_box ln -sT "$1" "$2" || fail "yard-folder: cannot make $2"; }
 need() { yard_program=$($yard_box which -- "$1") || fail "yard-program: $2"; }
 while [ "$1" != -- ]; do "$1" "$2" "$3"; shift 3; done
@@ -97,7 +98,7 @@ pub struct Entrance {
     pub working_dir: Option<String>,
     /// The spec's, if it lies in a job folder.
     pub start: Option<String>,
-    /// For a uid of ours, which the image knows no home for.
+    /// HOME, where that is not the image's: it knows none for a uid of ours.
     pub home: Option<&'static str>,
     pub init_container: Value,
     /// If there is one, the pod must share its process namespace.
@@ -154,12 +155,15 @@ impl Entrance {
             parts.mounts.push(scratch);
             entrance.working_dir.get_or_insert_with(|| SCRATCH.into());
             entrance.home = is_homeless.then_some(SCRATCH);
+        } else if plan.kind == TaskKind::Shell && plan.supplies.home.is_some() {
+            // Editors take the folder that SSH starts in for the home.
+            entrance.home = Some(WORK_DIR);
         }
         if let Some(folder) = entrance.start.clone() {
             entrance.step("enter", &folder, "");
         }
         if let Some(folder) = &plan.log_dir {
-            entrance.step("make", rebased(plan, folder).as_ref().unwrap_or(folder), "");
+            entrance.step("logs", rebased(plan, folder).as_ref().unwrap_or(folder), "");
         }
         if plan.kind == TaskKind::Tensorboard {
             entrance.step("make", RUNS, "");

@@ -228,7 +228,12 @@ impl Launcher for Kubernetes {
 
     fn define(&self, plan: &Plan) -> Definitions {
         let namespace = self.namespace_or_ours(&plan.vc.message().namespace);
-        let site = pod::Site { settings: &self.settings, namespace, installation: self.cluster.installation() };
+        let site = pod::Site {
+            settings: &self.settings,
+            namespace,
+            installation: self.cluster.installation(),
+            is_direct: self.reaches_pods(),
+        };
         let replicas = plan.replicas.iter().map(|replica| pod::define(plan, replica, &site).to_string());
         Definitions {
             namespace: namespace.to_owned(),

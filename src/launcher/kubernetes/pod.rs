@@ -10,7 +10,7 @@ use crate::{
     domain::{path::BUSYBOX, spec::SecretSource},
     launcher::Handle,
     plan::{Plan, Program, ReplicaPlan},
-    proto::{PodSettings, User, to_json},
+    proto::{PodSettings, TaskKind, User, to_json},
 };
 
 pub const CONTAINER: &str = "main";
@@ -53,12 +53,23 @@ pub struct Site<'a> {
     pub settings: &'a Settings,
     pub namespace: &'a str,
     pub installation: &'a str,
+    /// Whether the server connects to pods' own addresses.
+    pub is_direct: bool,
+}
+
+fn on_host_network(plan: &Plan) -> bool {
+    plan.vc.message().pod.as_ref().is_some_and(|pod| pod.host_network)
+}
+
+/// TensorBoard has no login of its own, so it listens no wider than it must.
+fn listening_flags(plan: &Plan, site: &Site) -> Vec<String> {
+    let must = plan.supplies.exposed || (site.is_direct && !on_host_network(plan));
+    plan.listening_flags(plan.kind == TaskKind::Tensorboard && !must, port(plan))
 }
 
 /// Where Jupyter or TensorBoard listens; else 0.
 pub fn port(plan: &Plan) -> u16 {
-    let on_host_network = plan.vc.message().pod.as_ref().is_some_and(|pod| pod.host_network);
-    let shared = plan.shared_ports().next().filter(|_| on_host_network);
+    let shared = plan.shared_ports().next().filter(|_| on_host_network(plan));
     plan.kind.service().map_or(0, |service| shared.unwrap_or(service.usual_port))
 }
 
@@ -80,7 +91,7 @@ pub fn define(plan: &Plan, replica: &ReplicaPlan, site: &Site) -> Value {
     let main = json!({
         "name": CONTAINER,
         "image": spec.image.as_ref().unwrap_or(helper_image),
-        "command": command(plan, replica, entrance.as_ref()).iter().map(|text| literal(text)).collect::<Vec<_>>(),
+        "command": command(replica, listening_flags(plan, site), entrance.as_ref()).iter().map(|text| literal(text)).collect::<Vec<_>>(),
         // On the host's network this keeps two that want one port apart.
         "ports": plan.kind.service().map(|_| [json!({"containerPort": port(plan)})]),
         "env": env(replica, entrance.as_ref()).chain(parts.env).collect::<Vec<_>>(),
@@ -174,9 +185,9 @@ fn metadata(plan: &Plan, handle: &Handle, settings: &PodSettings, entrance: Opti
     })
 }
 
-fn command(plan: &Plan, replica: &ReplicaPlan, entrance: Option<&Entrance>) -> Vec<String> {
+fn command(replica: &ReplicaPlan, flags: Vec<String>, entrance: Option<&Entrance>) -> Vec<String> {
     let command = match &replica.program {
-        Program::Command(command) => [command.clone(), plan.listening_flags(false, port(plan))].concat(),
+        Program::Command(command) => [command.clone(), flags].concat(),
         Program::Wait => [BUSYBOX, "sleep", &i32::MAX.to_string()].map(str::to_owned).into(),
         Program::Script(script) => {
             let guard = if entrance.is_some_and(|entrance| entrance.linker.is_some()) { "" } else { UNLESS_SHARED };
@@ -196,7 +207,7 @@ fn env<'a>(replica: &'a ReplicaPlan, entrance: Option<&Entrance>) -> impl Iterat
 }
 
 /// A uid means little if a program of the user's own image can become root.
-fn identity(owner: &User) -> Option<Value> {
+pub fn identity(owner: &User) -> Option<Value> {
     let (uid, gid) = (owner.uid, owner.gid.or(owner.uid)?);
     Some(json!({"runAsUser": uid, "runAsGroup": gid, "allowPrivilegeEscalation": uid.map(|_| false)}))
 }
@@ -206,17 +217,24 @@ pub fn literal(text: &str) -> String {
     text.replace('$', "$$")
 }
 
-/// The spec's, with each of its terms narrowed to the plan's node if there is one.
+/// The spec's, and the node of its log folder: a TensorBoard must go there, and a job would rather.
 fn affinity(plan: &Plan) -> Option<Value> {
     let affinity = plan.spec.message().affinity.as_ref().map(same_shape);
     let Some(node) = &plan.node else { return affinity };
     let mut affinity = affinity.unwrap_or_default();
+    let there = json!([{"key": "metadata.name", "operator": "In", "values": [node]}]);
+    if plan.kind == TaskKind::Job {
+        let wishes = &mut affinity["nodeAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"];
+        let ours = json!({"weight": 100, "preference": {"matchFields": there}});
+        *wishes = wishes.as_array().into_iter().flatten().cloned().chain([ours]).collect();
+        return Some(affinity);
+    }
     let terms = &mut affinity["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"];
     if terms.is_null() {
         *terms = json!([{}]);
     }
     for term in terms.as_array_mut().into_iter().flatten() {
-        term["matchFields"] = json!([{"key": "metadata.name", "operator": "In", "values": [node]}]);
+        term["matchFields"] = there.clone();
     }
     Some(affinity)
 }

@@ -40,7 +40,7 @@ impl Parts {
     /// `own_secret` names the Secret that will hold the replica's personal secrets and token.
     pub fn of(plan: &Plan, own_secret: &str) -> Self {
         let (mut parts, supplies) = (Self::default(), &plan.supplies);
-        for volume in supplies.volumes.iter().filter(|volume| volume.home.is_none()) {
+        for volume in supplies.volumes.iter().filter(|volume| volume.home_of.is_none()) {
             match source(&volume.location) {
                 Some(source) => {
                     let name = parts.volume(source);
@@ -72,7 +72,7 @@ impl Parts {
         for volume in supplies
             .volumes
             .iter()
-            .filter(|volume| volume.read_only && !volume.sub_path.is_empty() && volume.home.is_none())
+            .filter(|volume| volume.read_only && !volume.sub_path.is_empty() && volume.home_of.is_none())
         {
             let Some(source) = source(&volume.location) else { continue };
             let whole = format!("{OWN_DIR}/{}", mounts.len());

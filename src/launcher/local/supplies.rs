@@ -76,8 +76,10 @@ pub fn mappings(supplies: &Supplies) -> Vec<Mapping<'_>> {
     }
     for volume in supplies.volumes.iter().rev() {
         if let Location::HostPath(root) = &volume.location {
-            let fence =
-                volume.home.as_ref().map_or(root.clone(), |home| format!("{}/{home}", root.trim_end_matches('/')));
+            let fence = volume
+                .home_of
+                .as_ref()
+                .map_or(root.clone(), |user| format!("{}/{}", root.trim_end_matches('/'), user.home));
             let (path, create) = (volume.sub_path.below(&fence), !volume.read_only || volume.awaited);
             let place = Place { root: root.clone(), fence, path, create };
             mappings.push(Mapping { variable: &volume.variable, mounted: &volume.path, place });

@@ -1,0 +1,171 @@
+//! Headless Chromium at the real JupyterLab and TensorBoard. It leaves its screenshots in `target/tmp`.
+
+use std::{path::Path, process::Stdio};
+
+use futures::{SinkExt, StreamExt};
+use marshalyard::proto::TaskState;
+use prost_reflect::DynamicMessage;
+use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    net::TcpStream,
+    process::{Child, Command},
+};
+use tokio_tungstenite::WebSocketStream;
+
+use crate::{site::Site, support::*, tensorboards::training};
+
+/// One tab of a browser that has a profile of its own.
+struct Browser {
+    socket: WebSocketStream<TcpStream>,
+    tab: Value,
+    calls: u64,
+    _process: (Child, tempfile::TempDir),
+}
+
+impl Browser {
+    async fn start() -> Self {
+        let profile = tempfile::tempdir().unwrap();
+        let mut chromium = Command::new("chromium");
+        chromium.args(["--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage", "--no-proxy-server"]);
+        // It resolves nothing but our own hosts, so that it calls nobody else.
+        chromium.args([
+            "--disable-background-networking",
+            "--host-resolver-rules=MAP *.localhost 127.0.0.1, MAP * ~NOTFOUND",
+        ]);
+        chromium
+            .args(["--window-size=1280,900", "--remote-debugging-port=0"])
+            .arg(format!("--user-data-dir={}", profile.path().display()));
+        let mut process =
+            chromium.stderr(Stdio::piped()).stdout(Stdio::null()).kill_on_drop(true).spawn().expect("chromium");
+        let mut lines = BufReader::new(process.stderr.take().unwrap()).lines();
+        let url = loop {
+            let line = in_time("Chromium to start", lines.next_line()).await.unwrap().expect("Chromium exited");
+            if let Some(url) = line.strip_prefix("DevTools listening on ") {
+                break url.to_owned();
+            }
+        };
+        tokio::spawn(async move { while let Ok(Some(_)) = lines.next_line().await {} });
+        let connection = TcpStream::connect(url.split('/').nth(2).unwrap()).await.unwrap();
+        let (socket, _) = tokio_tungstenite::client_async(url, connection).await.unwrap();
+        let mut browser = Self { socket, tab: Value::Null, calls: 0, _process: (process, profile) };
+        let target = browser.call("Target.createTarget", json!({"url": "about:blank"})).await["targetId"].take();
+        browser.tab =
+            browser.call("Target.attachToTarget", json!({"targetId": target, "flatten": true})).await["sessionId"]
+                .take();
+        browser
+    }
+
+    async fn call(&mut self, method: &str, params: Value) -> Value {
+        self.calls += 1;
+        let mut call = json!({"id": self.calls, "method": method, "params": params});
+        if !self.tab.is_null() {
+            call["sessionId"] = self.tab.clone();
+        }
+        self.socket.send(call.to_string().into()).await.unwrap();
+        loop {
+            let message = in_time(method, self.socket.next()).await.unwrap().unwrap();
+            let mut message: Value = serde_json::from_slice(&message.into_data()).unwrap();
+            if message["id"] == self.calls {
+                return message["result"].take();
+            }
+        }
+    }
+
+    async fn visit(&mut self, url: &str) {
+        self.call("Page.navigate", json!({"url": url.trim()})).await;
+    }
+
+    async fn evaluate(&mut self, expression: &str) -> Value {
+        let how = json!({"expression": expression, "returnByValue": true, "awaitPromise": true});
+        self.call("Runtime.evaluate", how).await["result"]["value"].take()
+    }
+
+    async fn until(&mut self, expression: &str) {
+        until(expression, async || self.evaluate(&format!("!!({expression})")).await == true).await;
+    }
+
+    async fn shows(&mut self, text: &str) {
+        self.until(&format!("document.body.innerText.includes({})", json!(text))).await;
+    }
+
+    async fn click(&mut self, selector: &str) {
+        let element = format!("document.querySelector({})", json!(selector));
+        self.until(&format!("{element}.offsetWidth")).await;
+        let place = self.evaluate(&format!("{element}.getBoundingClientRect().toJSON()")).await;
+        let [x, y] = ["x", "y"].map(|axis| place[axis].as_f64().unwrap() + 8.0);
+        for kind in ["mousePressed", "mouseReleased"] {
+            self.call(
+                "Input.dispatchMouseEvent",
+                json!({"type": kind, "x": x, "y": y, "button": "left", "clickCount": 1}),
+            )
+            .await;
+        }
+    }
+
+    async fn screenshot(&mut self, name: &str) {
+        // Proto JSON has bytes in base64 too.
+        let picture = json!({"data": self.call("Page.captureScreenshot", json!({})).await["data"]});
+        let descriptor = marshalyard::proto::descriptor::<marshalyard::proto::TunnelResponse>();
+        let picture = DynamicMessage::deserialize(descriptor, picture).unwrap();
+        let picture = picture.get_field_by_name("data").unwrap().as_bytes().unwrap().clone();
+        std::fs::write(Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{name}.png")), picture).unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_link_lands_in_jupyterlab_and_tensorboard_and_neither_a_stranger_nor_a_sibling_page_gets_in() {
+    let mut site = Site::new().await;
+    site.server.address = "127.0.0.1:0".into();
+    let (site, _, ana) = site.with_ana().await;
+    let job = ana.try_submit(training("resnet", "/job/logs", 0.1), "").await.unwrap();
+    let link = Ran::of(site.server.yard(&["notebook", "start"]).env("YARD_TOKEN", ana.token()).env_remove("BROWSER"))
+        .await
+        .ok();
+    let (lab, mut browser) = (Visitor::at(&site.server, &link).origin, Browser::start().await);
+
+    browser.visit(&link).await;
+    browser.click(".jp-LauncherCard[data-category=Notebook]").await;
+    browser.shows("| Idle").await;
+    browser.click(".jp-Notebook .cm-content").await;
+    browser.call("Input.insertText", json!({"text": "import os; f'{6 * 7} as uid {os.getuid()}'"})).await;
+    for kind in ["rawKeyDown", "keyUp"] {
+        let shift_enter =
+            json!({"type": kind, "key": "Enter", "code": "Enter", "windowsVirtualKeyCode": 13, "modifiers": 8});
+        browser.call("Input.dispatchKeyEvent", shift_enter).await;
+    }
+    browser.shows("42 as uid 1000").await;
+    browser.screenshot("jupyterlab").await;
+
+    ana.reaches(&job.id, TaskState::Succeeded).await;
+    let board = ana.visit(&site.server, &job.tensorboard_id).await;
+    until("the loss", async || board.get("/data/plugin/scalars/tags").await.contains("loss")).await;
+    browser.visit(&ana.link(&job.tensorboard_id, "").await).await;
+    browser.shows("resnet").await;
+    browser
+        .until(
+            "[...document.querySelectorAll('scalar-card line-chart path')].some(line => line.getTotalLength() > 200)",
+        )
+        .await;
+    browser.screenshot("tensorboard").await;
+
+    // This page is of the same site as the notebook, whose cookie the browser has.
+    let tries = format!(
+        "fetch('{lab}/api/contents', {{method: 'POST', mode: 'no-cors', credentials: 'include'}}).catch(() => {{}}).then(() =>
+         new Promise(end => {{ const socket = new WebSocket('{}/api/events/subscribe');
+             socket.onopen = () => end('open'); socket.onerror = () => end('refused'); }}))",
+        lab.replace("http", "ws")
+    );
+    browser.call("Page.setBypassCSP", json!({"enabled": true})).await;
+    browser.visit(&format!("{}/data/runs", board.origin)).await;
+    browser.shows("resnet").await;
+    assert_eq!(browser.evaluate(&tries).await, "refused");
+    assert!(!site.server.folder.path().join("homes/ana/untitled").exists());
+
+    let mut stranger = Browser::start().await;
+    for (url, text) in [(&link, "used already"), (&lab, "needs a login"), (&board.origin, "needs a login")] {
+        stranger.visit(url).await;
+        stranger.shows(text).await;
+    }
+    stranger.screenshot("stranger").await;
+}

@@ -1,0 +1,67 @@
+//! Commands that are added to a running job.
+
+use marshalyard::proto::{CommandState, JobCommand, ListCommandsRequest, TaskState};
+use serde_json::json;
+
+use crate::{site::Site, support::*};
+
+async fn command(client: &Client, id: &str, number: usize, holds: impl Fn(&JobCommand) -> bool) -> JobCommand {
+    let (request, mut found) = (ListCommandsRequest { id: id.into(), ..Default::default() }, JobCommand::default());
+    let check = async || {
+        found = client.jobs().list_commands(request.clone()).await.unwrap().into_inner().commands.remove(number - 1);
+        holds(&found)
+    };
+    until("a command", check).await;
+    found
+}
+
+fn has_ended(command: &JobCommand) -> bool {
+    command.end_time.is_some()
+}
+
+#[tokio::test]
+async fn a_command_runs_once_and_shows_who_ran_it_its_exit_code_and_the_end_of_its_output() {
+    let (site, admin) = Site::started().await;
+    let bo = admin.add_member("bo", "COLLABORATOR", "default").await;
+    let id = admin.reaches(&admin.submit(script("sleep 300")).await, TaskState::Running).await.id;
+    let script = r#"echo "$1" >>runs; seq 100000; cat runs; exit 4"#;
+    let request = json!({"id": id, "command": ["sh", "-c", script, "sh", "$(a) b"], "requestId": "r"});
+    for reply in futures::future::join_all((0..4).map(|_| bo.call("AddCommand", request.clone()))).await {
+        assert_eq!(reply["command"]["number"], 1);
+    }
+    let ran = command(&admin, &id, 1, has_ended).await;
+    assert_eq!((&*ran.user, ran.state(), ran.exit_code), ("bo", CommandState::Exited, Some(4)));
+    assert_eq!((ran.output.len(), ran.output_size), (64 << 10, 588_895 + 7));
+    assert!(ran.output.ends_with(b"\n100000\n$(a) b\n"));
+    assert_contains(
+        bo.refusal("AddCommand", json!({"id": id, "command": ["ls"], "requestId": "r"})).await,
+        "AlreadyExists",
+    );
+
+    assert_eq!(site.server.run(&["exec", "--detach", &id, "cat", "runs"]).await.ok(), "2\n");
+    command(&admin, &id, 2, has_ended).await;
+    assert_eq!(site.server.run(&["commands", &id, "2"]).await.ok(), "$(a) b\n");
+    assert_contains(site.server.run(&["commands", &id]).await.ok(), "cat runs");
+    let page = admin.call("ListCommands", json!({"id": id, "pageSize": 1})).await;
+    let next = admin.call("ListCommands", json!({"id": id, "pageSize": 1, "pageToken": page["nextPageToken"]})).await;
+    assert_eq!((&next["commands"][0]["number"], next.get("nextPageToken")), (&json!(2), None));
+}
+
+#[tokio::test]
+async fn a_command_is_not_run_again_after_a_crash_and_ends_with_its_job() {
+    let (mut site, client) = Site::started().await;
+    let id = client.reaches(&client.submit(script("sleep 300")).await, TaskState::Running).await.id;
+    let request = json!({"id": id, "command": ["sh", "-c", "echo once >>runs; cat runs; sleep 300"]});
+    client.call("AddCommand", request.clone()).await;
+    command(&client, &id, 1, |command| command.output == b"once\n").await;
+    site.server.crash().await;
+    let client = site.server.start().await;
+    let lost = command(&client, &id, 1, has_ended).await;
+    assert_eq!((lost.state(), lost.exit_code, &*lost.output), (CommandState::Lost, None, &b"once\n"[..]));
+
+    client.call("AddCommand", request.clone()).await;
+    assert_eq!(command(&client, &id, 2, |command| !command.output.is_empty()).await.output, b"once\nonce\n");
+    client.kill(&id).await;
+    command(&client, &id, 2, has_ended).await;
+    assert_contains(client.refusal("AddCommand", request).await, "only a RUNNING job");
+}
