@@ -188,7 +188,7 @@ async fn a_key_is_made_by_the_client_or_given_once_by_the_server_and_no_other_lo
     let (id, private) = (first["shell"]["task"]["id"].as_str().unwrap(), first["privateKey"].as_str().unwrap());
     assert_eq!((again["shell"]["task"]["id"].as_str(), again.get("privateKey")), (Some(id), None));
     let stored = ["yard.db", "yard.db-wal"].map(|file| fs::read(server.data_dir().join(file)).unwrap()).concat();
-    let stored = String::from_utf8_lossy(&stored) + &*server.log();
+    let stored = String::from_utf8_lossy(&stored).into_owned() + &server.log();
     assert!(!stored.contains("sesame") && !stored.contains(private.lines().nth(4).unwrap()));
 
     let desk = Desk::at(&server, &admin, id).await;
