@@ -1,8 +1,8 @@
 //! Headless Chromium at the real JupyterLab and TensorBoard. It leaves its screenshots in `target/tmp`.
 
-use std::{path::Path, process::Stdio};
+use std::{panic::AssertUnwindSafe, path::Path, process::Stdio};
 
-use futures::{SinkExt, StreamExt};
+use futures::{FutureExt, SinkExt, StreamExt};
 use marshalyard::proto::TaskState;
 use prost_reflect::DynamicMessage;
 use serde_json::{Value, json};
@@ -15,7 +15,7 @@ use tokio_tungstenite::WebSocketStream;
 
 use crate::{site::Site, support::*, tensorboards::training};
 
-/// One tab of a browser that has a profile of its own.
+/// The newest tab of a browser that has a profile of its own.
 struct Browser {
     socket: WebSocketStream<TcpStream>,
     tab: Value,
@@ -82,7 +82,11 @@ impl Browser {
     }
 
     async fn until(&mut self, expression: &str) {
-        until(expression, async || self.evaluate(&format!("!!({expression})")).await == true).await;
+        let shown = until(expression, async || self.evaluate(&format!("!!({expression})")).await == true);
+        if let Err(failure) = AssertUnwindSafe(shown).catch_unwind().await {
+            self.screenshot("failure").await;
+            std::panic::resume_unwind(failure);
+        }
     }
 
     async fn shows(&mut self, text: &str) {
@@ -140,6 +144,7 @@ async fn a_link_lands_in_jupyterlab_and_tensorboard_and_neither_a_stranger_nor_a
     ana.reaches(&job.id, TaskState::Succeeded).await;
     let board = ana.visit(&site.server, &job.tensorboard_id).await;
     until("the loss", async || board.get("/data/plugin/scalars/tags").await.contains("loss")).await;
+    browser.new_tab().await;
     browser.visit(&ana.link(&job.tensorboard_id, "").await).await;
     browser.shows("resnet").await;
     browser

@@ -140,6 +140,9 @@ async fn a_bucket_shows_beside_a_folder_with_the_credentials_of_its_storage() {
     admin.add_folders(&site.server).await;
     site.server.run(&["storage", "create", "bucket", "--url", "s3://runs", "--secret", "right"]).await.ok();
     let mut remote = writing("far, away", "s3://runs/first");
+    // TensorBoard's own writer starts with an object named as a folder, which rclone's server cannot have.
+    let upload = "import boto3\nfor name in os.listdir('/tmp/l'): boto3.client('s3').upload_file('/tmp/l/' + name, 'runs', 'first/' + name)";
+    remote["command"][2] = json!(WRITE_EVENTS.replace("os.environ['YARD_LOG_DIR']", "'/tmp/l'") + upload);
     remote["mounts"] = json!([{"storage": "bucket"}]);
     let (remote, near) = tokio::join!(finished(&admin, remote), finished(&admin, writing("near", "/job")));
     let both = json!({"tensorboard": {"sources": [{"job": remote.id}, {"job": near.id}]}});

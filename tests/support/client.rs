@@ -90,7 +90,9 @@ impl Client {
         let mut task = Task::default();
         let check = async || {
             task = self.get(id).await;
-            assert!(holds(&task) || !task.state().has_ended(), "it ended before it was {what}: {task:#?}");
+            if !holds(&task) && task.state().has_ended() {
+                panic!("it was {} before it was {what}: {}\n{}", task.state().word(), task.message, self.log(id).await);
+            }
             holds(&task)
         };
         until(what, check).await;

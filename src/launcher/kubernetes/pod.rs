@@ -94,7 +94,7 @@ pub fn define(plan: &Plan, replica: &ReplicaPlan, site: &Site) -> Value {
         "command": command(replica, listening_flags(plan, site), entrance.as_ref()).iter().map(|text| literal(text)).collect::<Vec<_>>(),
         // On the host's network this keeps two that want one port apart.
         "ports": plan.kind.service().map(|_| [json!({"containerPort": port(plan)})]),
-        "env": env(replica, entrance.as_ref()).chain(parts.env).collect::<Vec<_>>(),
+        "env": env(&plan.owner, replica, entrance.as_ref()).chain(parts.env).collect::<Vec<_>>(),
         "envFrom": parts.env_from,
         "workingDir": entrance.as_ref().map_or(&spec.working_dir, |entrance| &entrance.working_dir),
         "resources": resources(plan, site.settings),
@@ -200,8 +200,15 @@ fn command(replica: &ReplicaPlan, flags: Vec<String>, entrance: Option<&Entrance
     }
 }
 
-fn env<'a>(replica: &'a ReplicaPlan, entrance: Option<&Entrance>) -> impl Iterator<Item = Value> + use<'a> {
+fn env<'a>(
+    owner: &'a User,
+    replica: &'a ReplicaPlan,
+    entrance: Option<&Entrance>,
+) -> impl Iterator<Item = Value> + use<'a> {
     let mut env = BTreeMap::from_iter(entrance.and_then(|entrance| entrance.home).map(|home| ("HOME", home)));
+    // The image knows no name for a uid of ours either, and without these PyTorch fails to make an optimizer.
+    let has_uid = owner.uid.is_some_and(|uid| uid != 0);
+    env.extend(["USER", "LOGNAME"].into_iter().filter(|_| has_uid).map(|name| (name, owner.home.as_str())));
     env.extend(replica.env.iter().map(|(name, value)| (name.as_str(), value.as_str())));
     env.into_iter().map(|(name, value)| json!({"name": name, "value": literal(value)}))
 }
