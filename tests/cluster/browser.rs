@@ -49,11 +49,15 @@ impl Browser {
         let connection = TcpStream::connect(url.split('/').nth(2).unwrap()).await.unwrap();
         let (socket, _) = tokio_tungstenite::client_async(url, connection).await.unwrap();
         let mut browser = Self { socket, tab: Value::Null, calls: 0, _process: (process, profile) };
-        let target = browser.call("Target.createTarget", json!({"url": "about:blank"})).await["targetId"].take();
-        browser.tab =
-            browser.call("Target.attachToTarget", json!({"targetId": target, "flatten": true})).await["sessionId"]
-                .take();
+        browser.new_tab().await;
         browser
+    }
+
+    async fn new_tab(&mut self) {
+        self.tab = Value::Null;
+        let target = self.call("Target.createTarget", json!({"url": "about:blank"})).await["targetId"].take();
+        self.tab =
+            self.call("Target.attachToTarget", json!({"targetId": target, "flatten": true})).await["sessionId"].take();
     }
 
     async fn call(&mut self, method: &str, params: Value) -> Value {
@@ -107,6 +111,16 @@ impl Browser {
         }
     }
 
+    /// Types into the cell that has the focus.
+    async fn run_cell(&mut self, code: &str) {
+        self.call("Input.insertText", json!({"text": code})).await;
+        for kind in ["rawKeyDown", "keyUp"] {
+            let shift_enter =
+                json!({"type": kind, "key": "Enter", "code": "Enter", "windowsVirtualKeyCode": 13, "modifiers": 8});
+            self.call("Input.dispatchKeyEvent", shift_enter).await;
+        }
+    }
+
     async fn screenshot(&mut self, name: &str) {
         // Proto JSON has bytes in base64 too.
         let picture = json!({"data": self.call("Page.captureScreenshot", json!({})).await["data"]});
@@ -121,7 +135,7 @@ impl Browser {
 async fn a_link_lands_in_jupyterlab_and_tensorboard_and_neither_a_stranger_nor_a_sibling_page_gets_in() {
     let mut site = Site::new().await;
     site.server.address = "127.0.0.1:0".into();
-    let (site, _, ana) = site.with_ana().await;
+    let (mut site, _, ana) = site.with_ana().await;
     let job = ana.try_submit(training("resnet", "/job/logs", 0.1), "").await.unwrap();
     let link = Ran::of(site.server.yard(&["notebook", "start"]).env("YARD_TOKEN", ana.token()).env_remove("BROWSER"))
         .await
@@ -132,13 +146,12 @@ async fn a_link_lands_in_jupyterlab_and_tensorboard_and_neither_a_stranger_nor_a
     browser.click(".jp-LauncherCard[data-category=Notebook]").await;
     browser.shows("| Idle").await;
     browser.click(".jp-Notebook .cm-content").await;
-    browser.call("Input.insertText", json!({"text": "import os; f'{6 * 7} as uid {os.getuid()}'"})).await;
-    for kind in ["rawKeyDown", "keyUp"] {
-        let shift_enter =
-            json!({"type": kind, "key": "Enter", "code": "Enter", "windowsVirtualKeyCode": 13, "modifiers": 8});
-        browser.call("Input.dispatchKeyEvent", shift_enter).await;
-    }
+    browser.run_cell("import os; kept = 6 * 7; f'{kept} as uid {os.getuid()}'").await;
     browser.shows("42 as uid 1000").await;
+    site.server.crash().await;
+    site.server.start().await;
+    browser.run_cell("f'still {kept} after a restart'").await;
+    browser.shows("still 42 after a restart").await;
     browser.screenshot("jupyterlab").await;
 
     ana.reaches(&job.id, TaskState::Succeeded).await;
