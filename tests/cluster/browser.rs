@@ -160,11 +160,9 @@ async fn a_link_lands_in_jupyterlab_and_tensorboard_and_neither_a_stranger_nor_a
     browser.new_tab().await;
     browser.visit(&ana.link(&job.tensorboard_id, "").await).await;
     browser.shows("resnet").await;
-    browser
-        .until(
-            "[...document.querySelectorAll('scalar-card line-chart path')].some(line => line.getTotalLength() > 200)",
-        )
-        .await;
+    // The curve is on a canvas. Below it stands its last step.
+    browser.until("document.querySelector('scalar-card line-chart').offsetWidth").await;
+    browser.until("/resnet[^]*\\b49\\b/.test(document.querySelector('scalar-card-data-table').innerText)").await;
     browser.screenshot("tensorboard").await;
 
     // This page is of the same site as the notebook, whose cookie the browser has.
