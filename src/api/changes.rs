@@ -3,6 +3,7 @@
 
 use super::Api;
 use crate::{
+    auth::Candidates,
     domain::{
         Error, Result,
         access::{Caller, Command, TaskHead},
@@ -11,10 +12,10 @@ use crate::{
         error::{AtField, require},
         quoted,
     },
-    proto::{Task, TaskKind, TaskPriority},
+    proto::{KillTasksRequest, Task, TaskKind, TaskPriority},
 };
 
-const MAX_PRIORITIES: usize = 1000;
+const MAX_ORDERS: usize = 1000;
 
 impl Api {
     pub(super) async fn audited<T>(&self, deed: Deed, outcome: Result<T>) -> Result<T> {
@@ -41,7 +42,16 @@ impl Api {
         (field, id): (&str, &str),
         target: impl Fn(String) -> String,
     ) -> Result<(TaskHead, Deed)> {
-        let candidates = self.access.candidates(kind, field, id).await;
+        self.aim_among(caller, self.access.candidates(kind, field, id).await, id, target).await
+    }
+
+    pub(super) async fn aim_among(
+        &self,
+        caller: &Caller,
+        candidates: Result<Candidates>,
+        id: &str,
+        target: impl Fn(String) -> String,
+    ) -> Result<(TaskHead, Deed)> {
         let deed = match candidates.as_ref().ok().and_then(|candidates| candidates.meant(caller)) {
             Some(task) => caller.deed(target(task.id.to_string())).within(caller.directory().vc_by_id(task.vc)),
             None => caller.deed(target(quoted(id))),
@@ -62,6 +72,31 @@ impl Api {
         self.audited(deed, obeyed.await).await?.pop().ok_or_else(|| Error::no_task(id))
     }
 
+    /// Returns how many.
+    pub(super) async fn kill(
+        &self,
+        caller: &Caller,
+        KillTasksRequest { ids, sweep_id }: KillTasksRequest,
+    ) -> Result<usize> {
+        let all = caller.deed(format!("{} tasks", ids.len()));
+        let is_one = ids.len() <= MAX_ORDERS && ids.is_empty() != sweep_id.is_empty();
+        self.audited(
+            all.clone(),
+            require(is_one, || format!("give from 1 to {MAX_ORDERS}, or else a sweep_id")).at("ids"),
+        )
+        .await?;
+        if ids.is_empty() {
+            return self.kill_sweep(caller, &sweep_id).await;
+        }
+        let mut orders = Vec::new();
+        for (index, id) in ids.iter().enumerate() {
+            let (task, deed) =
+                self.aim(caller, None, (&format!("ids[{index}]"), id), |id| Command::Kill.target(id)).await?;
+            orders.push(self.audited(deed, caller.may_order(&task, Command::Kill)).await?);
+        }
+        self.audited(all, self.store.obey(orders).await).await.map(|tasks| tasks.len())
+    }
+
     pub(super) async fn prioritize(
         &self,
         caller: &Caller,
@@ -69,7 +104,7 @@ impl Api {
         wanted: Vec<TaskPriority>,
     ) -> Result<Vec<TaskPriority>> {
         let all = caller.deed(format!("{} tasks", wanted.len()));
-        let few = require((1..=MAX_PRIORITIES).contains(&wanted.len()), || format!("give from 1 to {MAX_PRIORITIES}"));
+        let few = require((1..=MAX_ORDERS).contains(&wanted.len()), || format!("give from 1 to {MAX_ORDERS}"));
         self.audited(all.clone(), few.at("priorities")).await?;
         let mut orders = Vec::new();
         for (index, TaskPriority { id, priority }) in wanted.iter().enumerate() {

@@ -5,7 +5,7 @@ use crate::{
     domain::{
         Error, Result,
         access::Caller,
-        error::AtField,
+        error::{AtField, require},
         id::position,
         spec::{check_command, check_line},
         supplies::Supplies,
@@ -20,9 +20,13 @@ impl Api {
     pub(super) async fn add_command(&self, caller: &Caller, request: AddCommandRequest) -> Result<JobCommand> {
         let AddCommandRequest { id, command, replica, request_id } = request;
         let target = |id| format!("task {id}{}", to_run(&command));
-        let (job, deed) = self.aim(caller, Some(TaskKind::Job), ("id", &id), target).await?;
+        let (job, deed) = self.aim(caller, None, ("id", &id), target).await?;
         let added = async {
             let permit = caller.may_add_command(&job)?;
+            require(job.kind == TaskKind::Job, || {
+                format!("it is a {}, and only a job takes added commands", job.kind.word())
+            })
+            .at("id")?;
             check_command(&command).at("command")?;
             check_line(&request_id, 128).at("request_id")?;
             self.store.add_command(&permit, &deed, (command, &replica), &request_id).await

@@ -7,7 +7,7 @@ use tonic::Request;
 use super::{Api, Reply, reply, split, submit::Launch};
 use crate::{
     domain::{
-        Result,
+        Error, Result,
         access::{Caller, Command},
     },
     proto::{job_service_server::JobService, *},
@@ -33,6 +33,34 @@ impl JobService for Jobs {
         let (caller, SubmitJobRequest { spec, request_id, validate_only }) = split(request)?;
         let task = self.0.launch(&caller, Launch::new(TaskKind::Job, spec, request_id, validate_only)).await?;
         reply(SubmitJobResponse { job: Some(job(task)) })
+    }
+
+    async fn submit_jobs(&self, request: Request<SubmitJobsRequest>) -> Reply<SubmitJobsResponse> {
+        let (caller, request) = split(request)?;
+        reply(self.0.submit_sweep(&caller, request).await?)
+    }
+
+    async fn get_sweep(&self, request: Request<GetSweepRequest>) -> Reply<GetSweepResponse> {
+        let (caller, request) = split(request)?;
+        let permit = self.0.access.readable_sweep(&caller, "id", &request.id).await?;
+        reply(GetSweepResponse { sweep: Some(self.0.store.sweep(&permit).await?) })
+    }
+
+    async fn report_progress(&self, request: Request<ReportProgressRequest>) -> Reply<ReportProgressResponse> {
+        let (_, extensions, request) = request.into_parts();
+        let replica = extensions.get().ok_or_else(|| Error::internal("a request passed no authentication"))?;
+        self.0.store.report(replica, request.report.unwrap_or_default()).await?;
+        reply(ReportProgressResponse {})
+    }
+
+    async fn list_metrics(&self, request: Request<ListMetricsRequest>) -> Reply<ListMetricsResponse> {
+        let (caller, request) = split(request)?;
+        reply(self.0.metrics(&caller, request).await?)
+    }
+
+    async fn list_checkpoints(&self, request: Request<ListCheckpointsRequest>) -> Reply<ListCheckpointsResponse> {
+        let (caller, request) = split(request)?;
+        reply(self.0.checkpoints(&caller, request).await?)
     }
 
     async fn get_job(&self, request: Request<GetJobRequest>) -> Reply<GetJobResponse> {

@@ -16,7 +16,7 @@ use crate::{
         error::{AtField, require},
         id::{TaskId, position},
         quoted,
-        spec::check_line,
+        spec::{check_line, replicas::canonical},
     },
     proto::{StreamLogsRequest, StreamLogsResponse, Task},
     store::{Chunk, LogFilter, Subject},
@@ -33,7 +33,7 @@ pub async fn stream(
     check_line(&request.replica, 63).at("replica")?;
     let filter = LogFilter {
         attempt: attempt_number(request.attempt).at("attempt")?,
-        replica: Some(request.replica.clone()).filter(|replica| !replica.is_empty()),
+        replica: Some(canonical(&request.replica)).filter(|replica| !replica.is_empty()),
         since: moment(request.since).at("since")?.map(|since| since.as_millisecond()),
     };
 

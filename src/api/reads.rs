@@ -37,16 +37,22 @@ impl Api {
         &self,
         caller: &Caller,
         kind: Option<TaskKind>,
-        filter: TaskFilter,
+        mut filter: TaskFilter,
         page_size: i32,
         page_token: &str,
     ) -> Result<(Vec<Task>, String)> {
-        let query = Query {
+        let sweep = match filter.sweep_id.as_str() {
+            "" => None,
+            id => Some(self.access.readable_sweep(caller, "filter.sweep_id", id).await?),
+        };
+        filter.all_owners |= sweep.is_some();
+        let mut query = Query {
             before: position(page_token).at("page_token")?,
             max_rows: self.page_rows(page_size)?,
             max_bytes: self.limits.page_size,
             ..query(caller, kind, filter).map_err(|error| error.within("filter"))?
         };
+        sweep.iter().for_each(|sweep| query.only_of_sweep(*sweep.subject()));
         let page = self.store.list(&caller.may_search(), &query).await?;
         Ok((page.tasks, page.next.map(|next| next.to_string()).unwrap_or_default()))
     }

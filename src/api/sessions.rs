@@ -159,7 +159,7 @@ fn until(end: impl Future<Output = Error> + Send + 'static, outflows: Outflows) 
     )
 }
 
-fn with_heartbeats(
+pub fn with_heartbeats(
     outflows: impl Stream<Item = Result<Outflow>> + Send + 'static,
     mut pulse: Pulse,
 ) -> impl Stream<Item = Result<Option<Outflow>>> {

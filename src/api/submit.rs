@@ -11,11 +11,13 @@ use crate::{
         Error, Result,
         access::{Caller, Permit},
         audit::Deed,
+        dependency::{self, Dependency},
         error::{AtField, require},
         id::TaskId,
         lifecycle,
         log_folders::check_sources,
         quantity::format_bytes,
+        quoted,
         spec::check_line,
         submit::{Named, NewTask, Proposal},
         time::format_duration,
@@ -72,12 +74,17 @@ impl Api {
         self.audited(launch.deed(caller), Err(refusal)).await
     }
 
-    async fn named_by(&self, caller: &Caller, sent: &TaskSpec) -> Result<BTreeMap<String, Named>> {
+    pub(super) async fn named_by(&self, caller: &Caller, sent: &TaskSpec) -> Result<BTreeMap<String, Named>> {
         sent.tensorboard.iter().try_for_each(|board| check_sources(&board.sources))?;
         let mut named = BTreeMap::new();
         for (field, id) in Vec::from_iter(sent.named_tasks()) {
             let head = self.access.task(caller, None, &field, id).await?;
             named.insert(id.to_owned(), Named { task: self.store.task(&caller.may_read(&head)?).await?, head });
+        }
+        dependency::check_all(&sent.after)?;
+        for (index, Dependency { id, .. }) in sent.after.iter().flat_map(|text| Dependency::parse(text)).enumerate() {
+            let head = self.access.job_or_sweep(caller, &format!("after[{index}]"), id).await?;
+            named.entry(id.to_owned()).or_insert(Named { head, task: Task::default() });
         }
         Ok(named)
     }
@@ -85,20 +92,43 @@ impl Api {
     async fn resolve(&self, caller: &Caller, id: Option<TaskId>, launch: &Launch) -> Result<Permit<NewTask>> {
         let Launch { kind, sent, ssh_public_key, .. } = launch;
         self.check_size(sent).at("spec")?;
+        let (sent, notices) = &self.with_jobs_of_sweeps(caller, sent).await.map_err(|error| error.within("spec"))?;
         let named = &self.named_by(caller, sent).await.map_err(|error| error.within("spec"))?;
         let (images, now) = (&self.images, Timestamp::now());
-        let permit = caller.may_submit(&Proposal { id, kind: *kind, sent, named, images, ssh_public_key, now })?;
+        let permit = caller.may_submit(&Proposal {
+            id,
+            kind: *kind,
+            sent,
+            named,
+            images,
+            ssh_public_key,
+            now,
+            member: None,
+            notices,
+        })?;
         permit.subject().all().try_for_each(|task| self.check_launchable(task))?;
         Ok(permit)
     }
 
-    fn check_launchable(&self, NewTask { spec, supplies, .. }: &NewTask) -> Result<()> {
+    pub(super) fn check_launchable(&self, NewTask { id, spec, supplies, demand, .. }: &NewTask) -> Result<()> {
+        let (message, replicas, most) = (spec.message(), demand.need.replicas, self.limits.replicas);
+        require(replicas <= most, || format!("{replicas} replicas are more than the limit of {most}"))
+            .at(format_args!("spec.{}", message.framework().unwrap_or("roles")))?;
+        if let Some(folder) =
+            message.checkpoint_folder().filter(|folder| self.launcher.locate(*id, message, supplies, folder).is_none())
+        {
+            let problem = format!(
+                "{} is on no storage, so it would go with the pod. Put it in /job, or on a mount",
+                quoted(&folder)
+            );
+            return Err(Error::invalid("spec.checkpoint_dir", problem));
+        }
         self.check_size(spec.message()).at("spec")?;
         let longest = self.limits.grace_period;
         require(spec.grace_period() <= longest, || format!("is more than the limit of {}", format_duration(longest)))
             .at("spec.grace_period")?;
         self.launcher.check(supplies).map_err(Error::refused)?;
-        match self.fixed_capacity.as_ref().and_then(|capacity| capacity.excess(spec.need(), "")) {
+        match self.fixed_capacity.as_ref().and_then(|capacity| capacity.excess(demand, "")) {
             Some(excess) => Err(Error::Refused {
                 reason: Reason::ExceedsCapacity,
                 message: format!(

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tonic::{Request, Streaming};
 
-use super::{Api, Reply, events, logs, readiness, reply, sessions, split, streams::Outgoing};
+use super::{Api, Reply, code, events, files, logs, readiness, reply, sessions, split, streams::Outgoing};
 use crate::{
     domain::access::Command,
     proto::{task_service_server::TaskService, *},
@@ -17,6 +17,7 @@ impl TaskService for Tasks {
     type WatchEventsStream = Outgoing<WatchEventsResponse>;
     type WatchReadinessStream = Outgoing<WatchReadinessResponse>;
     type StreamLogsStream = Outgoing<StreamLogsResponse>;
+    type DownloadFilesStream = Outgoing<DownloadFilesResponse>;
     type ExecStream = Outgoing<ExecResponse>;
     type TunnelStream = Outgoing<TunnelResponse>;
 
@@ -43,6 +44,20 @@ impl TaskService for Tasks {
     ) -> Reply<SetTaskPrioritiesResponse> {
         let (caller, request) = split(request)?;
         reply(SetTaskPrioritiesResponse { priorities: self.0.prioritize(&caller, None, request.priorities).await? })
+    }
+
+    async fn kill_tasks(&self, request: Request<KillTasksRequest>) -> Reply<KillTasksResponse> {
+        let (caller, request) = split(request)?;
+        reply(KillTasksResponse { count: self.0.kill(&caller, request).await? as i32 })
+    }
+
+    async fn upload_code(&self, request: Request<Streaming<UploadCodeRequest>>) -> Reply<UploadCodeResponse> {
+        reply(code::upload(&self.0, request).await?)
+    }
+
+    async fn download_files(&self, request: Request<DownloadFilesRequest>) -> Reply<Self::DownloadFilesStream> {
+        let (caller, request) = split(request)?;
+        reply(files::download(&self.0, &caller, request).await?)
     }
 
     async fn delete_task(&self, request: Request<DeleteTaskRequest>) -> Reply<DeleteTaskResponse> {

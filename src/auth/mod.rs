@@ -23,8 +23,17 @@ use crate::{
         token::TOKEN_PREFIX,
     },
     proto::TaskKind,
-    store::{Store, TRUST},
+    store::{Source, Store, TRUST},
 };
+
+const TURNS_PER_USER: usize = 4;
+
+fn bearer(authorization: Option<&str>) -> Result<&str> {
+    let bearer = authorization
+        .and_then(|value| value.split_once(' '))
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    bearer.map(|(_, token)| token.trim()).ok_or(Error::Unauthenticated("send the header `authorization: Bearer TOKEN`"))
+}
 
 pub fn new_token() -> Result<String> {
     Ok(format!("{TOKEN_PREFIX}{}", new_secret()?))
@@ -42,10 +51,13 @@ pub struct Access {
     calls: watch::Sender<()>,
     streams_per_user: u64,
     slots: Mutex<HashMap<String, Arc<Semaphore>>>,
+    turns: Mutex<HashMap<String, Arc<Semaphore>>>,
 }
 
 /// The tasks that an id in a request could mean, whoever may see them.
 pub struct Candidates {
+    /// Such as `task` or `sweep`.
+    what: &'static str,
     field: String,
     prefix: IdPrefix,
     heads: Vec<TaskHead>,
@@ -57,8 +69,11 @@ impl Candidates {
         let (mut visible, prefix) = (self.heads.iter().filter(|task| caller.may_read(task).is_ok()), &self.prefix);
         match (visible.next(), visible.next()) {
             (Some(only), None) => Ok(only),
-            (None, _) => Err(Error::no_task(prefix)),
-            _ => Err(Error::invalid(&self.field, format!("several tasks start with {prefix}; give more of the id"))),
+            (None, _) => Err(Error::NotFound(format!("there is no {} {prefix}", self.what))),
+            _ => Err(Error::invalid(
+                &self.field,
+                format!("several {}s start with {prefix}; give more of the id", self.what),
+            )),
         }
     }
 
@@ -70,7 +85,13 @@ impl Candidates {
 
 impl Access {
     pub fn new(store: Store, streams_per_user: u64) -> Self {
-        Self { store, calls: watch::Sender::default(), streams_per_user, slots: Mutex::default() }
+        Self {
+            store,
+            calls: watch::Sender::default(),
+            streams_per_user,
+            slots: Mutex::default(),
+            turns: Mutex::default(),
+        }
     }
 
     /// Room for one more stream of the user's, or one more request to an endpoint.
@@ -82,19 +103,45 @@ impl Access {
         slots.try_acquire_owned().map_err(full)
     }
 
+    /// Waits for the user's turn at something that takes disk or a pod: an upload, a download, or a sweep.
+    pub async fn turn(&self, user: &str) -> Result<OwnedSemaphorePermit> {
+        let turns =
+            lock(&self.turns).entry(user.to_owned()).or_insert_with(|| Semaphore::new(TURNS_PER_USER).into()).clone();
+        turns.acquire_owned().await.map_err(Error::internal)
+    }
+
+    /// The replica that the value of that header speaks for. Its attempt may have ended.
+    pub fn reporter(&self, authorization: Option<&str>) -> Result<Source> {
+        let unknown = Error::Unauthenticated("this call takes only a job's own token, from YARD_REPORT_TOKEN");
+        self.store.keys().reporter(bearer(authorization)?).ok_or(unknown)
+    }
+
     /// `authorization` is the value of that header.
     pub async fn authenticate(&self, authorization: Option<&str>) -> Result<Caller> {
-        let bearer = authorization
-            .and_then(|value| value.split_once(' '))
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        let (_, token) = bearer.ok_or(Error::Unauthenticated("send the header `authorization: Bearer TOKEN`"))?;
-        Caller::with_token(self.store.directory().await?, &token_id(token.trim()), Timestamp::now())
+        let token = bearer(authorization)?;
+        Caller::with_token(self.store.directory().await?, &token_id(token), Timestamp::now())
     }
 
     /// `id` is the request's `field`.
     pub async fn candidates(&self, kind: Option<TaskKind>, field: &str, id: &str) -> Result<Candidates> {
         let prefix: IdPrefix = id.parse().at(field)?;
-        Ok(Candidates { heads: self.store.heads(&prefix, kind).await?, field: field.to_owned(), prefix })
+        Ok(Candidates { what: "task", heads: self.store.heads(&prefix, kind).await?, field: field.to_owned(), prefix })
+    }
+
+    /// As `candidates`.
+    pub async fn sweeps(&self, field: &str, id: &str) -> Result<Candidates> {
+        let prefix: IdPrefix = id.parse().at(field)?;
+        Ok(Candidates { what: "sweep", heads: self.store.sweep_heads(&prefix).await?, field: field.to_owned(), prefix })
+    }
+
+    pub async fn readable_sweep(&self, caller: &Caller, field: &str, id: &str) -> Result<Permit<TaskId>> {
+        caller.may_read(self.sweeps(field, id).await?.pick(caller)?)
+    }
+
+    pub async fn job_or_sweep(&self, caller: &Caller, field: &str, id: &str) -> Result<TaskHead> {
+        let mut both = Candidates { what: "job or sweep", ..self.sweeps(field, id).await? };
+        both.heads.extend(self.store.heads(&both.prefix, Some(TaskKind::Job)).await?);
+        both.pick(caller).cloned()
     }
 
     /// The task that `id` stands for among those of `kind` that the caller can see.

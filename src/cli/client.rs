@@ -99,6 +99,8 @@ type Service = InterceptedService<Channel, Bearer>;
 /// Connects on the first call, and again whenever the connection is lost.
 pub struct Client {
     service: Service,
+    /// With no limit on the time until a reply.
+    patient: Service,
     address: String,
 }
 
@@ -115,18 +117,22 @@ impl Client {
             }
             _ => return Err(unusable()),
         }
-        let channel = endpoint
+        let endpoint = endpoint
             .connect_timeout(Duration::from_secs(10))
-            .timeout(Duration::from_secs(60))
             .http2_keep_alive_interval(Duration::from_secs(20))
             // So that a few forwarded connections that are not read leave room for the others.
             .initial_stream_window_size(1 << 20)
-            .initial_connection_window_size(32 << 20)
-            .connect_lazy();
+            .initial_connection_window_size(32 << 20);
         let header = token.as_ref().map(|token| format!("Bearer {token}").parse()).transpose();
         let header = header
             .map_err(|_| Failure::Input("the token has characters that no token has; check YARD_TOKEN".into()))?;
-        Ok(Self { service: InterceptedService::new(channel, Bearer(header)), address: address.clone() })
+        let [service, patient] = [endpoint.clone().timeout(Duration::from_secs(60)), endpoint]
+            .map(|endpoint| InterceptedService::new(endpoint.connect_lazy(), Bearer(header.clone())));
+        Ok(Self { service, patient, address: address.clone() })
+    }
+
+    pub fn uploads(&self) -> proto::task_service_client::TaskServiceClient<Service> {
+        proto::task_service_client::TaskServiceClient::new(self.patient.clone())
     }
 
     services! {

@@ -7,7 +7,7 @@ use std::{
     path::Path,
 };
 
-use prost_reflect::{DynamicMessage, MapKey, ReflectMessage, Value};
+use prost_reflect::{DynamicMessage, Kind, MapKey, ReflectMessage, Value};
 use serde::de::DeserializeSeed;
 use tonic::{Response, Status};
 use tonic_types::StatusExt;
@@ -148,7 +148,7 @@ impl Draft {
     }
 
     pub fn gpus(&self) -> u16 {
-        self.message.resources.as_ref().and_then(|resources| resources.gpus().try_into().ok()).unwrap_or(0)
+        self.message.total().gpus.try_into().unwrap_or(u16::MAX)
     }
 }
 
@@ -160,11 +160,40 @@ fn from_dynamic<M: prost::Message + Default>(message: &DynamicMessage) -> Result
     message.transcode_to().map_err(|error| Failure::Input(error.to_string()))
 }
 
+/// The value of the field `name`, written as YAML.
+fn read_value(name: &str, text: &str, reader: impl FnOnce(&Trail) -> Reader) -> std::result::Result<Value, String> {
+    let trail = Trail::default();
+    yaml::read(text.as_bytes(), |from| reader(&trail).deserialize(from)).map_err(|syntax| match trail.problem.take() {
+        Some((at, problem)) if at == name => problem,
+        Some((at, problem)) => format!("{at}: {problem}"),
+        None => syntax.in_file("the value"),
+    })
+}
+
 /// With no `text`, clears it. Returns the path of the field that has changed, which for a map's key is the map.
 fn put(message: &mut DynamicMessage, path: &str, text: Option<&str>) -> std::result::Result<String, String> {
     let (name, rest) = path.split_once('.').map_or((path, None), |(name, rest)| (name, Some(rest)));
     let field = find_field(&message.descriptor(), name)?;
     match (message.get_field_mut(&field), rest, text) {
+        (Value::Map(entries), Some(rest), Some(text)) if let Kind::Message(inner) = value_kind(&field) => {
+            // A variable of a matrix may have a dot in its name.
+            let (key, below) = rest
+                .split_once('.')
+                .filter(|_| inner.package_name() != "google.protobuf")
+                .map_or((rest, None), |(key, below)| (key, Some(below)));
+            match (
+                entries
+                    .entry(MapKey::String(key.to_owned()))
+                    .or_insert_with(|| Value::Message(DynamicMessage::new(inner.clone()))),
+                below,
+            ) {
+                (Value::Message(entry), Some(below)) => drop(put(entry, below, Some(text))?),
+                (entry, _) => {
+                    *entry =
+                        read_value(name, text, |trail| Reader::value(Kind::Message(inner), name.to_owned(), trail))?
+                }
+            }
+        }
         (Value::Map(entries), Some(key), Some(text)) => {
             drop(entries.insert(MapKey::String(key.to_owned()), scalar(&value_kind(&field), text.to_owned())?));
         }
@@ -175,14 +204,7 @@ fn put(message: &mut DynamicMessage, path: &str, text: Option<&str>) -> std::res
         (_, Some(rest), _) => return Err(format!("`{name}` has no part {}; set it whole", quoted(rest))),
         (_, None, None) => message.clear_field(&field),
         (whole @ (Value::Map(_) | Value::Message(_) | Value::List(_)), None, Some(text)) => {
-            let trail = Trail::default();
-            let read =
-                yaml::read(text.as_bytes(), |from| Reader::field(&field, name.to_owned(), &trail).deserialize(from));
-            *whole = read.map_err(|syntax| match trail.problem.take() {
-                Some((at, problem)) if at == name => problem,
-                Some((at, problem)) => format!("{at}: {problem}"),
-                None => syntax.in_file("the value"),
-            })?;
+            *whole = read_value(name, text, |trail| Reader::field(&field, name.to_owned(), trail))?;
         }
         (value, None, Some(text)) => *value = scalar(&field.kind(), text.to_owned())?,
     }

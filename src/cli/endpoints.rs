@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    Client, Common, Result, Subcommand,
+    Client, Common, Failure, Result, Subcommand,
     print::{self, short, table},
     ssh::{Login, Passphrase},
 };
@@ -32,7 +32,17 @@ impl Open {
         if has_none && task.kind() == TaskKind::Shell && task.ready && !self.print {
             return Login::prepare(client, &Passphrase::default()).await?.run(&task.id, "", &[]).await;
         }
-        let id = if has_none && !task.tensorboard_id.is_empty() { task.tensorboard_id } else { task.id };
+        let is_its_board = has_none && !task.tensorboard_id.is_empty();
+        if is_its_board
+            && matches!(client.task(&task.tensorboard_id).await, Err(Failure::Call(status, _)) if status.code() == tonic::Code::NotFound)
+        {
+            let why = "its TensorBoard is deleted, or is not shared with you";
+            return Err(Failure::Input(format!(
+                "{why}; start your own: yard tensorboard start --job {}",
+                short(&task.id)
+            )));
+        }
+        let id = if is_its_board { task.tensorboard_id } else { task.id };
         open(client, &self.common, id, self.endpoint.clone().unwrap_or_default(), self.print).await
     }
 }

@@ -54,7 +54,7 @@ pub struct Exec {
     request_id: Option<String>,
     /// The program and its arguments
 
-    #[arg(trailing_var_arg = true, value_name = "ARGV", default_value = "sh")]
+    #[arg(trailing_var_arg = true, value_name = "ARGV", default_value = "sh", required_if_eq("detach", "true"))]
     argv: Vec<String>,
 }
 

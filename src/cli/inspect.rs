@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use super::{
     Client, Common, Result, all_pages,
     print::{self, FULL_TIME, clock, or_blank, short, table},
+    sweep::{self, Named},
     watch::moment,
 };
 use crate::{
@@ -27,6 +28,9 @@ pub struct List {
     /// Only tasks in this virtual cluster
     #[arg(long)]
     vc: Option<String>,
+    /// Only the jobs of this sweep, whoever owns it
+    #[arg(long, value_name = "ID")]
+    sweep: Option<String>,
     /// Only tasks of this kind
     #[arg(long, ignore_case = true, value_parser = kind())]
     kind: Option<TaskKind>,
@@ -73,6 +77,7 @@ impl List {
             states: self.state.iter().map(|state| i32::from(*state)).collect(),
             labels: self.label.iter().cloned().collect(),
             all_owners: self.all,
+            sweep_id: self.sweep.clone().unwrap_or_default(),
             owner: self.owner.clone().unwrap_or_default(),
             virtual_cluster: self.vc.clone().unwrap_or_default(),
             kind: self.kind.unwrap_or_default().into(),
@@ -91,7 +96,7 @@ impl List {
 }
 
 fn row(task: &Task) -> [String; 10] {
-    let gpus = task.spec.as_ref().and_then(|spec| spec.resources.as_ref()?.gpus).unwrap_or(0);
+    let gpus = task.spec.as_ref().map_or(0, |spec| spec.total().gpus);
     let age =
         time::from_proto(task.create_time).map(|created| match time::until(Timestamp::now(), created).as_secs() {
             seconds @ ..120 => format!("{seconds}s"),
@@ -118,7 +123,7 @@ fn row(task: &Task) -> [String; 10] {
 
 #[derive(clap::Args)]
 pub struct Get {
-    /// The task's id, or its first four or more characters
+    /// The id of a task or a sweep, or its first four or more characters
     id: String,
     /// Show the attempts up to this one instead of the newest
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(i32).range(1..))]
@@ -133,14 +138,22 @@ pub struct Get {
 impl Get {
     pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
         let request = GetTaskRequest { id: self.id.clone(), last_attempt: self.attempt.unwrap_or_default() };
-        let reply = client.reply(client.tasks().get_task(request).await)?;
+        let reply = match client.tasks().get_task(request).await {
+            Err(status)
+                if status.code() == tonic::Code::NotFound
+                    && let Named::Sweep(sweep) = sweep::find(client, &self.id).await? =>
+            {
+                return sweep::show(&self.common, sweep);
+            }
+            reply => client.reply(reply)?,
+        };
         match &reply.task {
             Some(task) if self.definition => {
                 let attempt = task
                     .attempts
                     .last()
                     .ok_or_else(|| super::Failure::Input("the task has launched nothing yet".into()))?;
-                for replica in &attempt.replicas {
+                for replica in attempt.replicas.iter().filter(|replica| !replica.definition.is_empty()) {
                     let definition: serde_json::Value =
                         serde_json::from_str(&replica.definition).map_err(std::io::Error::from)?;
                     print::line(format_args!("{definition:#}"))?;
@@ -161,6 +174,7 @@ fn describe(task: &Task) -> std::io::Result<()> {
         ("Name", task.name.clone()),
         ("Kind", task.kind().word().into()),
         ("Parent", task.parent_id.clone()),
+        ("Sweep", task.sweep_id.clone()),
         ("Board", task.tensorboard_id.clone()),
         ("Owner", task.owner.clone()),
         ("VC", task.virtual_cluster.clone()),
@@ -172,6 +186,7 @@ fn describe(task: &Task) -> std::io::Result<()> {
         ),
         ("Message", task.message.clone()),
         ("Exit code", or_blank(task.exit_code)),
+        ("From", task.attempts.last().map(|attempt| attempt.latest_checkpoint().to_owned()).unwrap_or_default()),
         ("Retries", count(task.retries)),
         ("Faults", count(task.faults)),
         ("Submitted", clock(task.create_time, FULL_TIME)),

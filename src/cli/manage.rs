@@ -6,6 +6,7 @@ use super::{
     Client, Common, Failure, Result, follow,
     print::{self, plain, short},
     report,
+    sweep::{self, Named},
 };
 use crate::proto::*;
 
@@ -49,7 +50,21 @@ impl Ids {
         }
         // Each kind has a service of its own for these.
         let by_kind = matches!(action, Action::Kill | Action::Pause | Action::Resume);
-        let kind = if by_kind { client.task(&id).await?.kind() } else { TaskKind::Unspecified };
+        let kind = match if by_kind { Some(sweep::find(client, &id).await?) } else { None } {
+            Some(Named::Sweep(Sweep { id: sweep_id, .. })) if matches!(action, Action::Kill) => {
+                let reply = client.reply(
+                    client.tasks().kill_tasks(KillTasksRequest { ids: Vec::new(), sweep_id: sweep_id.clone() }).await,
+                )?;
+                return self.tell(reply, |reply| {
+                    format!("{} Killed the {} of its jobs that had not ended.", short(&sweep_id), reply.count)
+                });
+            }
+            Some(Named::Sweep(_)) => {
+                return Err(Failure::Input(format!("{id} is a sweep; name its jobs, from `yard list --sweep {id}`")));
+            }
+            Some(Named::Task(task)) => task.kind(),
+            None => TaskKind::Unspecified,
+        };
         match (action, kind) {
             (Action::Kill, TaskKind::Notebook) => order!(notebooks.kill_notebook(KillNotebookRequest).notebook),
             (Action::Kill, TaskKind::Shell) => order!(shells.kill_shell(KillShellRequest).shell),
@@ -79,24 +94,34 @@ impl Ids {
         if self.common.is_json() { print::json_line(&reply) } else { print::line(text(reply)) }.map_err(Failure::Output)
     }
 
+    async fn wait_for(&self, client: &Client, id: &str) -> Result<ExitCode> {
+        let end = follow::to_end(client, id, |_| {}).await?;
+        if self.common.is_json() {
+            print::json_line(&GetTaskResponse { task: Some(client.task(id).await?) })?;
+        } else {
+            print::progress(&end);
+        }
+        Ok(print::exit_code(end.state(), end.exit_code))
+    }
+
     pub async fn wait(&self, client: &Client) -> Result<ExitCode> {
         // A mistyped last id must not show only after hours of waiting for the first.
         let mut ids = Vec::new();
         for id in &self.ids {
-            let task = client.task(id).await?;
-            print::note_if_paused(&task);
-            ids.push(task.id);
+            let named = sweep::find(client, id).await?;
+            if let Named::Task(task) = &named {
+                print::note_if_paused(task);
+            }
+            ids.push(named);
         }
         let mut code = ExitCode::SUCCESS;
-        for id in ids {
-            let end = follow::to_end(client, &id, |_| {}).await?;
-            if self.common.is_json() {
-                print::json_line(&GetTaskResponse { task: Some(client.task(&id).await?) })?;
-            } else {
-                print::progress(&end);
-            }
+        for named in ids {
+            let own = match named {
+                Named::Task(task) => self.wait_for(client, &task.id).await,
+                Named::Sweep(it) => sweep::wait(client, &self.common, &it.id).await,
+            }?;
             if code == ExitCode::SUCCESS {
-                code = print::exit_code(end.state(), end.exit_code);
+                code = own;
             }
         }
         Ok(code)

@@ -1,8 +1,11 @@
 //! The client's commands. They speak only gRPC.
 
 mod acl;
+mod chart;
 mod client;
+mod code;
 mod commands;
+mod copy;
 mod draft;
 mod endpoints;
 mod enter;
@@ -11,6 +14,7 @@ mod follow;
 mod inspect;
 mod login;
 mod manage;
+mod metrics;
 mod people;
 mod print;
 mod run;
@@ -19,6 +23,7 @@ mod ssh;
 mod start;
 mod storages;
 mod submit;
+mod sweep;
 mod templates;
 mod top;
 mod vcs;
@@ -39,7 +44,7 @@ type Result<T> = std::result::Result<T, Failure>;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Run a job: events go to stderr and its output to stdout, and its exit code becomes ours
+    /// Run a job, or with a `matrix` a sweep: events go to stderr and its output to stdout, and its exit code becomes ours
     Run(Box<Run>),
     /// JupyterLab, in your browser
     Notebook(Box<Family<start::Notebooks>>),
@@ -60,13 +65,19 @@ pub enum Command {
     SshProxy(ssh::Proxy),
     /// List your tasks, newest first
     List(inspect::List),
-    /// Show one task
+    /// Show one task, or a sweep
     Get(inspect::Get),
     /// Print a task's output
     Logs(watch::Logs),
     /// Print the events of one task, or of all
     Events(watch::Events),
-    /// Wait for tasks to end, and exit as the first that did not succeed
+    /// Draw a job's metrics, or rank the jobs of a sweep
+    Metrics(metrics::Metrics),
+    /// List a job's checkpoints
+    Checkpoints(metrics::Checkpoints),
+    /// Copy a file or a folder out of a task, also after it has ended
+    Cp(copy::Copy),
+    /// Wait for tasks or sweeps to end, and exit as the first that did not succeed
     Wait(Ids),
     /// Run a command, or a shell, inside a running task
     Exec(enter::Exec),
@@ -76,7 +87,7 @@ pub enum Command {
     Commands(commands::Commands),
     /// The named HTTP ports of a task
     Endpoint(Family<endpoints::Endpoints>),
-    /// End tasks for good, with their descendants
+    /// End tasks or sweeps for good, with their descendants
     Kill(Ids),
     /// Stop jobs or notebooks until they are resumed
     Pause(Ids),
@@ -173,6 +184,9 @@ pub async fn execute(command: Command, data_dir: Option<&Path>) -> Result<ExitCo
         Command::Get(get) => get.execute(&connect(&get.common)?).await,
         Command::Logs(logs) => logs.execute(&connect(&logs.common)?).await,
         Command::Events(events) => events.execute(&connect(&events.common)?).await,
+        Command::Metrics(metrics) => metrics.execute(&connect(&metrics.common)?).await,
+        Command::Checkpoints(checkpoints) => checkpoints.execute(&connect(&checkpoints.common)?).await,
+        Command::Cp(copy) => copy.execute(&connect(&copy.common)?).await,
         Command::Wait(ids) => ids.wait(&connect(&ids.common)?).await,
         Command::Exec(exec) => exec.execute(&connect(&exec.which.common)?).await,
         Command::Forward(forward) => forward.execute(&connect(&forward.which.common)?).await,

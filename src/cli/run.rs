@@ -9,13 +9,14 @@ use super::{
     follow,
     print::{self, short},
     submit::{Interrupts, SpecFlags},
+    sweep,
     watch::copy_log,
 };
 use crate::{
     domain::log_folders::LOG_VARIABLE,
     proto::{
         Event, EventType, GetJobResponse, Job, KillJobRequest, ReplicaState, StreamLogsRequest, SubmitJobRequest,
-        TaskKind,
+        SubmitJobsRequest, Task, TaskKind,
     },
 };
 
@@ -33,11 +34,15 @@ pub struct Run {
 impl Run {
     pub fn draft(&self) -> Result<Draft> {
         let mut draft = self.flags.draft(TaskKind::Job)?;
+        if self.local && !draft.message.matrix.is_empty() {
+            return Err(draft.blame("matrix", "--local runs one job; for a sweep, start `yard serve`"));
+        }
         // The server's own folder goes when the job ends, and would take the results with it.
-        if self.local && draft.message.working_dir.is_none() {
-            let here =
-                std::env::current_dir().map_err(|error| Failure::Input(format!("cannot find this folder: {error}")))?;
-            draft.message.working_dir = Some(here.to_string_lossy().into_owned());
+        if self.local {
+            let named = draft.message.code.take().unwrap_or_else(|| ".".into());
+            let folder = std::fs::canonicalize(&named)
+                .map_err(|error| Failure::Input(format!("cannot find the folder {named}: {error}")))?;
+            draft.message.working_dir.get_or_insert_with(|| folder.to_string_lossy().into_owned());
         }
         draft.check(TaskKind::Job)?;
         // So would a TensorBoard.
@@ -50,6 +55,9 @@ impl Run {
 
     pub async fn execute(&self, draft: Draft, endpoint: &Endpoint) -> Result<ExitCode> {
         let (client, mut interrupts) = (Client::new(endpoint)?, Interrupts::listen()?);
+        if !draft.message.matrix.is_empty() {
+            return self.sweep(&client, &draft, &mut interrupts).await;
+        }
         let call = async |spec, request_id, validate_only| {
             client.jobs().submit_job(SubmitJobRequest { spec, request_id, validate_only }).await
         };
@@ -71,6 +79,42 @@ impl Run {
             ));
         }
         self.attach(&client, &task.id, &mut interrupts).await
+    }
+
+    async fn sweep(&self, client: &Client, draft: &Draft, interrupts: &mut Interrupts) -> Result<ExitCode> {
+        let call = async |spec, request_id, validate_only| {
+            client
+                .jobs()
+                .submit_jobs(SubmitJobsRequest { specs: Vec::from_iter(spec), request_id, validate_only })
+                .await
+        };
+        let reply = tokio::select! {
+            reply = self.flags.submit(client, draft, call) => reply?,
+            () = interrupts.next() => {
+                print::note("Interrupted. The sweep may have been submitted; see `yard list`.");
+                return Ok(INTERRUPTED.into());
+            }
+        };
+        let (id, count) = (short(&reply.sweep_id), reply.count);
+        print::note(if self.flags.dry_run {
+            format!("{count} jobs, of which this is the first:")
+        } else {
+            format!("Sweep {id} has {count} jobs: yard list --sweep {id}")
+        });
+        if self.flags.report(
+            &self.common,
+            &reply,
+            &Task { id: reply.sweep_id.clone(), spec: reply.first_spec.clone(), ..Task::default() },
+        )? {
+            return Ok(ExitCode::SUCCESS);
+        }
+        tokio::select! {
+            code = sweep::wait(client, &self.common, &reply.sweep_id) => code,
+            () = interrupts.next() => {
+                print::note(format_args!("\nDetached; it runs on.\n  Come back: yard wait {id}\n  Kill it:   yard kill {id}"));
+                Ok(INTERRUPTED.into())
+            }
+        }
     }
 
     async fn attach(&self, client: &Client, id: &str, interrupts: &mut Interrupts) -> Result<ExitCode> {
@@ -114,7 +158,7 @@ pub async fn show(client: &Client, id: &str, common: &Common) -> Result<ExitCode
     };
     let log = async {
         let request = StreamLogsRequest { task_id: id.to_owned(), follow: true, ..StreamLogsRequest::default() };
-        if common.is_json() { Ok(()) } else { copy_log(client, request).await }
+        if common.is_json() { Ok(()) } else { copy_log(client, &client.task(id).await?, request).await }
     };
     let (end, ()) = tokio::try_join!(follow::to_end(client, id, progress), log)?;
     held.iter().chain([&end]).for_each(print::progress);

@@ -45,6 +45,11 @@ impl<'a> Reader<'a> {
         Self { shape: Shape::One(Kind::Message(message)), path: String::new(), trail }
     }
 
+    /// For one value of a map.
+    pub fn value(kind: Kind, path: String, trail: &'a Trail) -> Self {
+        Self { shape: Shape::One(kind), path, trail }
+    }
+
     pub fn field(field: &FieldDescriptor, path: String, trail: &'a Trail) -> Self {
         let shape = match field.kind() {
             _ if field.is_map() => Shape::Map(value_kind(field)),
@@ -166,6 +171,15 @@ impl<'de> DeserializeSeed<'de> for Reader<'_> {
                 Err(error) if error.to_string().contains("expected string") => Err(self.wrong("a list or a map")),
                 Err(error) => Err(error),
             },
+            Shape::One(Kind::Message(list)) if list.full_name() == "google.protobuf.ListValue" => {
+                let texts = from.deserialize_any(Self { shape: Shape::List(Kind::String), ..self.clone() })?;
+                let texts = texts.as_list().into_iter().flatten().filter_map(Value::as_str);
+                let mut message = DynamicMessage::new(list.clone());
+                message
+                    .transcode_from(&prost_types::ListValue { values: texts.map(Into::into).collect() })
+                    .map_err(D::Error::custom)?;
+                Ok(Value::Message(message))
+            }
             _ => from.deserialize_any(self),
         }
     }

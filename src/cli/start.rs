@@ -6,7 +6,7 @@ use futures::TryStreamExt;
 use tonic::{Response, Status};
 
 use super::{
-    Client, Common, Result, Subcommand,
+    Client, Common, Failure, Result, Subcommand,
     draft::Draft,
     endpoints::open,
     failure::INTERRUPTED,
@@ -48,6 +48,9 @@ pub enum Tensorboards {
         /// Show a job that has a log_dir; give several to compare them
         #[arg(long, value_name = "ID")]
         job: Vec<String>,
+        /// Show the jobs of a sweep
+        #[arg(long, value_name = "ID")]
+        sweep: Vec<String>,
         /// Show a folder: STORAGE[/FOLDER], a path as a job would see it, such as /work/runs, or a URL
         #[arg(long)]
         path: Vec<String>,
@@ -136,12 +139,13 @@ fn source(path: String) -> LogSource {
 
 impl Subcommand for Tensorboards {
     async fn execute(self, client: &Client, common: &Common) -> Result<ExitCode> {
-        let Self::Start { job, path, start, print } = self;
+        let Self::Start { job, sweep, path, start, print } = self;
         let call = async |spec, request_id, validate_only| {
             client.tensorboards().launch_tensorboard(LaunchTensorboardRequest { spec, request_id, validate_only }).await
         };
         let mut draft = start.draft(TaskKind::Tensorboard)?;
         let jobs = job.into_iter().map(|id| LogSource { job: Some(id), ..LogSource::default() });
+        let jobs = jobs.chain(sweep.into_iter().map(|id| LogSource { sweep: Some(id), ..LogSource::default() }));
         draft.message.tensorboard.get_or_insert_default().sources.extend(jobs.chain(path.into_iter().map(source)));
         match start.launch((client, common), &draft, call, |reply| reply.tensorboard?.task).await? {
             Ok(id) => open(client, common, id, String::new(), print).await,
@@ -153,6 +157,9 @@ impl Subcommand for Tensorboards {
 impl Subcommand for Shells {
     async fn execute(self, client: &Client, common: &Common) -> Result<ExitCode> {
         let Self::Start { start, passphrase } = self;
+        if start.flags.detach && !start.flags.argv.is_empty() {
+            return Err(Failure::Input("--detach does not log in, so nothing would run what follows --".into()));
+        }
         let draft = start.draft(TaskKind::Shell)?;
         let public_key = if start.flags.dry_run { String::new() } else { passphrase.own_key()? };
         let call = async |spec, request_id, validate_only| {

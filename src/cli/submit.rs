@@ -8,6 +8,7 @@ use tonic::{Response, Status};
 use super::{
     Client, Common, Failure, Result,
     client::{may_pass, never_connected},
+    code,
     draft::Draft,
     print,
 };
@@ -59,6 +60,12 @@ pub struct SpecFlags {
     /// Where TensorBoard's event files are; a job then gets a TensorBoard
     #[arg(long, value_name = "PATH")]
     log_dir: Option<String>,
+    /// A folder to upload, without what .gitignore and .yardignore name; it starts in a copy
+    #[arg(long, value_name = "DIR")]
+    code: Option<String>,
+    /// Wait until a job or a sweep has succeeded; with ID:ended, until it has ended in any way
+    #[arg(long, value_name = "ID")]
+    after: Vec<String>,
     /// A task of yours that it is killed with
     #[arg(long, value_name = "ID")]
     parent: Option<String>,
@@ -93,7 +100,12 @@ impl SpecFlags {
         }
         let open = |path| Draft::open(path, ". Give a spec file, or a program after --");
         let mut draft: Draft = self.file.as_deref().map_or_else(|| Ok(Draft::default()), open)?;
+        if let (Some(folder), Some(file)) = (draft.message.code.as_mut().filter(|code| !code::is_id(code)), &self.file)
+        {
+            *folder = code::named_in(file, folder).to_string_lossy().into_owned();
+        }
         draft.assign(&self.set)?;
+        draft.message.after.extend(self.after.clone());
         draft.set_flags([
             ("name", &self.name),
             ("virtual_cluster", &self.vc),
@@ -103,6 +115,7 @@ impl SpecFlags {
             ("priority", &self.priority),
             ("log_dir", &self.log_dir),
             ("parent", &self.parent),
+            ("code", &self.code),
             ("preemptible", &self.preemptible.then(|| "true".into())),
         ])?;
         for mount in &self.mount {
@@ -127,14 +140,18 @@ impl SpecFlags {
         call: impl AsyncFn(Option<TaskSpec>, String, bool) -> std::result::Result<Response<R>, Status>,
     ) -> Result<R> {
         let request_id = self.request_id.clone().unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
-        let mut tries = 0;
+        let (mut spec, mut tries) = (draft.message.clone(), 0);
+        if let Some(folder) = spec.code.as_mut().filter(|code| !code::is_id(code)) {
+            *folder = code::upload(client, folder.as_ref(), self.dry_run).await?;
+        }
         loop {
             tries += 1;
-            let status = match call(Some(draft.message.clone()), request_id.clone(), self.dry_run).await {
+            let status = match call(Some(spec.clone()), request_id.clone(), self.dry_run).await {
                 Ok(reply) => return Ok(reply.into_inner()),
                 Err(status) => status,
             };
-            if let Some(complaint) = draft.complaint("spec", &status) {
+            if let Some(complaint) = draft.complaint(if spec.matrix.is_empty() { "spec" } else { "specs[0]" }, &status)
+            {
                 return Err(complaint);
             } else if !may_pass(&status) || (tries == 1 && never_connected(&status)) {
                 return Err(client.failure(status));

@@ -1,6 +1,6 @@
 //! `yard logs` and `yard events`.
 
-use std::{pin::pin, process::ExitCode};
+use std::{collections::BTreeMap, pin::pin, process::ExitCode};
 
 use futures::TryStreamExt;
 use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     domain::time,
-    proto::{StreamLogsRequest, WatchEventsRequest},
+    proto::{StreamLogsRequest, Task, WatchEventsRequest},
 };
 
 #[derive(clap::Args)]
@@ -29,7 +29,7 @@ pub struct Logs {
     /// Only what was written since then: a duration such as 10m, or a time such as 2030-01-31T12:00
     #[arg(long, value_name = "WHEN", value_parser = moment)]
     since: Option<Timestamp>,
-    /// Only this replica, such as main-0
+    /// Only this replica, such as worker-1, and without its name before each line
     #[arg(long, value_name = "NAME")]
     replica: Option<String>,
     /// Only this attempt [default: all, in order]
@@ -53,7 +53,7 @@ impl Logs {
         }
         let request = StreamLogsRequest {
             // In full, since a prefix may have become ambiguous by the time of a reconnect.
-            task_id: task.id,
+            task_id: task.id.clone(),
             follow: self.follow,
             tail: self.tail.map(i64::from),
             since: self.since.map(time::to_proto),
@@ -64,20 +64,66 @@ impl Logs {
         if self.common.is_json() {
             follow::logs(client, request).try_for_each(async |message| Ok(print::json_line(&message)?)).await?;
         } else {
-            copy_log(client, request).await?;
+            copy_log(client, &task, request).await?;
         }
         Ok(ExitCode::SUCCESS)
     }
 }
 
-/// Writes the log's bytes to stdout, unchanged.
-pub async fn copy_log(client: &Client, request: StreamLogsRequest) -> Result<()> {
-    let (mut messages, mut stdout) = (pin!(follow::logs(client, request)), tokio::io::stdout());
+/// A line that is longer is shown in parts.
+const LONGEST_LINE: usize = 64 << 10;
+
+/// Puts each replica's name before its lines, and keeps them whole.
+#[derive(Default)]
+struct Prefixer {
+    /// What has no line end yet, by attempt and replica.
+    open: BTreeMap<(i32, String), Vec<u8>>,
+}
+
+impl Prefixer {
+    fn feed(&mut self, attempt: i32, replica: &str, data: &[u8]) -> Vec<u8> {
+        let mut shown = if self.open.keys().next().is_some_and(|(earlier, _)| *earlier < attempt) {
+            self.finish()
+        } else {
+            Vec::new()
+        };
+        let open = self.open.entry((attempt, replica.to_owned())).or_default();
+        for part in data.split_inclusive(|byte| b"\r\n".contains(byte)) {
+            open.extend(part);
+            // After a carriage return, the name stands there already.
+            if *open == b"\n" && shown.ends_with(b"\r") {
+                shown.append(open);
+            }
+            if open.len() > LONGEST_LINE && !open.ends_with(b"\n") {
+                open.push(b'\n');
+            }
+            if open.ends_with(b"\n") || open.ends_with(b"\r") {
+                shown.extend(format!("[{replica}] ").bytes().chain(open.drain(..)));
+            }
+        }
+        shown
+    }
+
+    fn finish(&mut self) -> Vec<u8> {
+        let open = std::mem::take(&mut self.open).into_iter().filter(|(_, line)| !line.is_empty());
+        open.flat_map(|((_, replica), line)| [format!("[{replica}] ").into_bytes(), line, b"\n".into()].concat())
+            .collect()
+    }
+}
+
+/// Writes the log's bytes to stdout: unchanged, unless they are of several replicas.
+pub async fn copy_log(client: &Client, task: &Task, request: StreamLogsRequest) -> Result<()> {
+    let is_merged = request.replica.is_empty() && task.spec.as_ref().is_some_and(|spec| spec.total().replicas > 1);
+    let (mut messages, mut stdout, mut prefixer) =
+        (pin!(follow::logs(client, request)), tokio::io::stdout(), Prefixer::default());
     while let Some(message) = messages.try_next().await? {
-        stdout.write_all(&message.data).await?;
+        let data =
+            if is_merged { prefixer.feed(message.attempt, &message.replica, &message.data) } else { message.data };
+        stdout.write_all(&data).await?;
         stdout.flush().await?;
     }
-    Ok(())
+    stdout.write_all(&prefixer.finish()).await?;
+    Ok(stdout.flush().await?)
 }
 
 #[derive(clap::Args)]
@@ -113,5 +159,19 @@ impl Events {
             }
         }
         Ok(ExitCode::SUCCESS)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lines_stay_whole_and_each_has_its_replicas_name() {
+        let mut prefixer = Prefixer::default();
+        let chunks = [(1, "a-0", "one "), (1, "b-0", "1%\r2%\r\n\nlast"), (1, "a-0", "two\n"), (2, "a-0", "again")];
+        let shown = chunks.map(|(attempt, replica, data)| prefixer.feed(attempt, replica, data.as_bytes())).concat();
+        let expected = "[b-0] 1%\r[b-0] 2%\r\n[b-0] \n[a-0] one two\n[b-0] last\n[a-0] again\n";
+        assert_eq!(String::from_utf8([shown, prefixer.finish()].concat()).unwrap(), expected);
     }
 }

@@ -25,7 +25,7 @@ use crate::{
     launcher,
     plan::{self, Plan},
     proto::{Reason, TaskState},
-    scheduler::{Approvals, Claim, Decision, Rank, Scheduler, Stake, Standing},
+    scheduler::{Approvals, Claim, Decision, Rank, Scheduler, Stake, Standing, Sweeps},
     store::Summary,
 };
 
@@ -37,6 +37,7 @@ const CONCURRENT_DECISIONS: usize = 64;
 struct Queue {
     scheduler: Scheduler,
     approvals: Approvals,
+    sweeps: Sweeps,
     /// Queued tasks that their owners may not run as things stand. They are out of the scheduler.
     barred: HashSet<TaskId>,
     /// Those of them that have not been tried against the directory as it is.
@@ -98,7 +99,7 @@ impl Admission {
                 continue;
             }
             let (known, directory) = (capacity.borrow_and_update().clone(), directories.borrow_and_update().clone());
-            let (control, Queue { scheduler, approvals, barred, to_retry }) = (&self.control, &mut self.queue);
+            let (control, Queue { scheduler, approvals, barred, to_retry, .. }) = (&self.control, &mut self.queue);
             if revision.replace(directory.revision()) != Some(directory.revision()) {
                 to_retry.clone_from(barred);
                 control.launcher.attend(&Vec::from_iter(directory.all_vcs().map(|vc| vc.message().namespace.as_str())));
@@ -131,7 +132,7 @@ impl Admission {
         }
 
         let stake = |task: &Summary| match task.demand.charge() {
-            gpus @ 1.. if task.state.is_charged() => Some(Stake::Charged(gpus)),
+            gpus @ 1.. if task.state.is_charged(task.reason) => Some(Stake::Charged(gpus)),
             gpus if task.state == TaskState::Unapproved => Some(Stake::Unapproved(gpus, rank(task))),
             _ => None,
         };
@@ -144,7 +145,7 @@ impl Admission {
 
         let standing = match (summary, queued) {
             (Some(task), _) if task.state.is_live() => Standing::Holds(task.demand.clone()),
-            (_, Some(task)) if !is_barred && task.reason != Reason::AwaitingJob => Standing::Waits(Claim {
+            (_, Some(task)) if !is_barred && !task.reason.awaits_others() => Standing::Waits(Claim {
                 rank: rank(task),
                 demand: task.demand.clone(),
                 not_before: task.retry_time,
@@ -158,7 +159,9 @@ impl Admission {
         } else {
             self.drivers.remove(&id);
         }
-        self.queue.scheduler.set(id, standing);
+        for (id, standing) in self.queue.sweeps.set(id, summary.and_then(|task| task.cap), standing) {
+            self.queue.scheduler.set(id, standing);
+        }
     }
 }
 

@@ -3,19 +3,20 @@
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 use super::{Control, Retry};
 use crate::{
     domain::{
         Error, Result,
+        access::Caller,
         id::AttemptId,
         lifecycle::{Cause, Change, Finding},
         spec::Spec,
         time::{self, backoff, format_duration},
     },
     launcher::{Handle, Signs},
-    proto::{Reason, Task, TaskKind},
+    proto::{LogFolder, Reason, Task, TaskKind, TaskState},
     store::Presence,
 };
 
@@ -40,10 +41,12 @@ struct Attendant {
 /// Runs until it is dropped.
 pub async fn run(control: Arc<Control>, id: AttemptId) {
     let (presence, began, mut retry) = (control.store.presence(id.task), Instant::now(), Retry::default());
+    let mut directories = control.store.watch_directory();
     let mut attendant = Attendant { control, id, presence, began, last_used: began, signs: None, failures: 0 };
     loop {
         let wait = attendant.look().await.inspect(|_| retry = Retry::default());
-        sleep(wait.unwrap_or_else(|error| retry.after("look after a task", &error))).await;
+        let _ =
+            timeout(wait.unwrap_or_else(|error| retry.after("look after a task", &error)), directories.changed()).await;
     }
 }
 
@@ -55,6 +58,7 @@ impl Attendant {
     /// Returns how long to wait for the next look.
     async fn look(&mut self) -> Result<Duration> {
         let task = self.control.store.task(self.id.task).await?;
+        self.check_sources(&task).await?;
         let answer = self.probe(&task).await;
         self.failures = if answer.is_ok() { 0 } else { self.failures.saturating_add(1) };
         match &answer {
@@ -78,6 +82,18 @@ impl Attendant {
             // Most programs answer within a few seconds of their start.
             failures => backoff(2 * SHORTEST_WAIT, usual, failures / 20).max(SHORTEST_WAIT),
         })
+    }
+
+    /// A TensorBoard would go on showing what a job writes, also once that is no longer shared with its owner.
+    async fn check_sources(&self, task: &Task) -> Result<()> {
+        let owner = Caller::named(self.control.store.directory().await?, &task.owner);
+        let mut theirs =
+            task.log_folders.iter().filter(|folder| folder.job_owner != task.owner).filter_map(LogFolder::job);
+        let Some(job) = theirs.find(|job| !owner.as_ref().is_ok_and(|owner| owner.may_read(job).is_ok())) else {
+            return Ok(());
+        };
+        let cause = Cause::new(Reason::NotAllowed, format!("Its owner may no longer read job {}.", job.id));
+        self.control.store.apply(self.id.task, Change::Interrupt { attempt: self.id.number, cause }).await.map(drop)
     }
 
     async fn probe(&self, task: &Task) -> Result<Signs, String> {
@@ -106,7 +122,9 @@ impl Attendant {
         let Some(parent) = parent else { return Ok(false) };
         match self.control.store.task(parent).await {
             Err(Error::NotFound(_)) => Ok(false),
-            job => job.map(|job| job.tensorboard_id == task.id && job.state().is_charged()),
+            job => job.map(|job| {
+                job.tensorboard_id == task.id && (job.state() == TaskState::Queued || job.state().is_live())
+            }),
         }
     }
 

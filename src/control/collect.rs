@@ -1,6 +1,10 @@
 //! Moves each started replica's output into the store, in chunks that are flushed by size and by time.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::StreamExt;
 use tokio::{
@@ -12,7 +16,11 @@ use tracing::Instrument;
 
 use super::{Control, Retry};
 use crate::{
-    domain::{Result, log::LogText},
+    domain::{
+        Result,
+        lifecycle::{Change, MAX_WARNINGS},
+        log::LogText,
+    },
     launcher::{Handle, MAX_OUTPUT_BYTES},
     store::{Source, SourceState},
 };
@@ -75,7 +83,7 @@ async fn collect(control: &Control, replica: &Handle, turn: &Mutex<()>) -> Resul
     }
     let mut outputs = control.launcher.output(replica, &position).fuse();
     // An output with a gap before it, which must open the next chunk.
-    let mut held = None;
+    let (mut held, mut told) = (None, HashSet::new());
     // A small limit needs small chunks, since they are dropped whole.
     let full = MAX_OUTPUT_BYTES.min(control.log_limit as usize / 16);
     while !outputs.is_done() {
@@ -98,8 +106,14 @@ async fn collect(control: &Control, replica: &Handle, turn: &Mutex<()>) -> Resul
         }
         let state = SourceState { position: position.clone(), complete: outputs.is_done() };
         let turn = turn.lock().await;
-        control.store.append_log(&source, gap, text, state, control.log_limit).await?;
+        let mut warnings = control.store.append_log(&source, gap, text, state, control.log_limit).await?;
         drop(turn);
+        // A job can print any number of bad reports, and only so many are told.
+        warnings.retain(|warning| told.len() < MAX_WARNINGS && told.insert(warning.clone()));
+        if !warnings.is_empty() {
+            let change = Change::Warn { attempt: source.attempt.number, replica: source.replica.clone(), warnings };
+            control.store.apply(source.attempt.task, change).await?;
+        }
         control.launcher.output_stored(replica, &position).await;
     }
     Ok(())

@@ -6,10 +6,7 @@ use tokio::time::sleep;
 
 use super::{Control, Retry, Setback};
 use crate::{
-    domain::{
-        id::AttemptId,
-        lifecycle::{Change, Sighting},
-    },
+    domain::{id::AttemptId, lifecycle::Change},
     launcher::Exposure,
 };
 
@@ -45,11 +42,10 @@ async fn settle(control: &Control, id: AttemptId, open: &mut HashMap<usize, bool
             _ => None,
         };
         if let Some(problem) = problem {
-            let sighting =
-                Sighting { warnings: vec![format!("port {} {problem}", exposure.port)], ..Sighting::default() };
+            let warnings = vec![format!("port {} {problem}", exposure.port)];
             control
                 .store
-                .apply(id.task, Change::Observe { attempt: id.number, sightings: vec![(0, sighting)] })
+                .apply(id.task, Change::Warn { attempt: id.number, replica: replica.replica.clone(), warnings })
                 .await?;
         }
         outcome = done.map(|()| _ = open.insert(exposure.place, denial.is_none())).map_err(Setback::from).and(outcome);

@@ -3,9 +3,12 @@
 mod admit;
 mod attend;
 mod collect;
+mod courier;
+mod depend;
 mod drive;
 mod errands;
 mod expose;
+mod restore;
 mod tidy;
 
 use std::{sync::Arc, time::Duration};
@@ -25,6 +28,9 @@ use crate::{
 pub struct Settings {
     #[serde(deserialize_with = "yaml::duration")]
     pub start_deadline: Duration,
+    /// How long some replicas of a job may hold their resources while another has no node.
+    #[serde(deserialize_with = "yaml::duration")]
+    pub placement_deadline: Duration,
     /// How long after its grace period a replica may take to go.
     #[serde(deserialize_with = "yaml::duration")]
     pub stop_deadline: Duration,
@@ -35,6 +41,11 @@ pub struct Settings {
     /// For a notebook or a TensorBoard that answers.
     #[serde(deserialize_with = "yaml::duration")]
     pub probe_interval: Duration,
+    /// For an upload that no task uses.
+    #[serde(deserialize_with = "yaml::duration")]
+    pub code_expiry: Duration,
+    /// Where a job can reach this server, if it can.
+    pub report_address: Option<String>,
 }
 
 impl Default for Settings {
@@ -45,6 +56,9 @@ impl Default for Settings {
             max_faults: 5,
             retry_backoff: Duration::from_secs(1),
             probe_interval: Duration::from_secs(30),
+            placement_deadline: Duration::from_secs(5 * 60),
+            code_expiry: Duration::from_secs(24 * 3600),
+            report_address: None,
         }
     }
 }
@@ -85,7 +99,14 @@ impl Control {
     /// Never returns. Dropping it stops every loop, and leaves the tasks running.
     pub async fn run(self) {
         let control = Arc::new(self);
-        tokio::join!(admit::run(&control), tidy::sweep(&control), tidy::purge(&control), errands::run(&control));
+        tokio::join!(
+            admit::run(&control),
+            tidy::sweep(&control),
+            tidy::purge(&control),
+            tidy::expire(&control),
+            errands::run(&control),
+            depend::run(&control)
+        );
     }
 }
 

@@ -1,9 +1,15 @@
-//! Removes what is left over: replicas of attempts that are not live, and the logs and folders of deleted tasks.
+//! Removes what is left over: replicas of attempts that are not live, the logs and folders of deleted tasks, and
+//! code that no task uses.
+
+use std::time::Duration;
 
 use tokio::time::sleep;
 
 use super::{Control, Retry, Setback};
-use crate::{domain::Error, launcher::Handle};
+use crate::{
+    domain::{Error, spec::replicas::MAIN},
+    launcher::Handle,
+};
 
 pub async fn sweep(control: &Control) {
     let (strays, mut retry) = (&control.launcher.news().strays, Retry::default());
@@ -24,8 +30,23 @@ pub async fn sweep(control: &Control) {
 async fn sweep_one(control: &Control, replica: &Handle) -> Result<(), Setback> {
     match control.store.task(replica.attempt.task).await {
         Ok(task) if task.runs(replica.attempt.number) => Ok(()),
-        Ok(_) | Err(Error::NotFound(_)) => Ok(control.launcher.remove(replica, false).await.map(drop)?),
+        Ok(_) | Err(Error::NotFound(_)) => {
+            if replica.replica.strip_suffix("-0").is_some_and(|role| role != MAIN) {
+                control.launcher.disperse(replica).await?;
+            }
+            Ok(control.launcher.remove(replica, false).await.map(drop)?)
+        }
         Err(error) => Err(error.into()),
+    }
+}
+
+pub async fn expire(control: &Control) {
+    let expiry = control.settings.code_expiry;
+    loop {
+        if let Err(error) = control.store.expire_code(expiry).await {
+            tracing::warn!(%error, "cannot remove expired code");
+        }
+        sleep((expiry / 4).min(Duration::from_secs(600))).await;
     }
 }
 

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use super::quantity::{format_bytes, format_cores};
+use super::{
+    quantity::{format_bytes, format_cores},
+    quota::Demand,
+};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Amount {
@@ -28,6 +31,10 @@ impl Amount {
 
     pub fn checked_add(self, other: Self) -> Option<Self> {
         self.zip(other, u64::checked_add)
+    }
+
+    pub fn times(self, count: u64) -> Option<Self> {
+        self.zip(self, |each, _| each.checked_mul(count))
     }
 
     /// `None` if any part of `other` does not fit.
@@ -120,15 +127,23 @@ impl Capacity {
         shapes.fold(0, |sum, (node, count)| sum.saturating_add(node.offer.gpus.saturating_mul(*count)))
     }
 
-    /// Why `need` fits no node of that type even when it is empty, with both numbers. `None` if it fits one.
-    pub fn excess(&self, need: Amount, gpu_type: &str) -> Option<String> {
+    /// Why `demand` would not fit the nodes of that type even if they were empty, with both numbers.
+    pub fn excess(&self, demand: &Demand, gpu_type: &str) -> Option<String> {
+        let Some(largest) = demand.largest else { return self.excess_on_a_node("it", demand.need, gpu_type) };
+        self.excess_on_a_node("one of its replicas", largest, gpu_type).or_else(|| {
+            let (need, have) = demand.need.shortfall(Amount { gpus: self.gpus_of_type(gpu_type), ..self.total })?;
+            Some(format!("its replicas need {need}, and all nodes together have {have}"))
+        })
+    }
+
+    fn excess_on_a_node(&self, who: &str, need: Amount, gpu_type: &str) -> Option<String> {
         let mut offers = self.shapes.iter().filter(|(node, _)| node.is_of_type(gpu_type)).map(|(node, _)| node.offer);
         if offers.clone().any(|offer| offer.checked_sub(need).is_some()) {
             return None;
         }
         let node = if gpu_type.is_empty() { "node".to_owned() } else { format!("node with GPU type {gpu_type}") };
         Some(match offers.next_back().and_then(|largest| need.shortfall(largest)) {
-            Some((need, have)) => format!("it needs {need}, and the largest {node} has {have}"),
+            Some((need, have)) => format!("{who} needs {need}, and the largest {node} has {have}"),
             None => format!("no {node} is ready to take work"),
         })
     }
@@ -144,9 +159,26 @@ mod tests {
         let cordoned = Node { cordoned: true, ..node("d", "a100", 8) };
         let capacity = Capacity::of([node("a", "a100", 4), node("b", "t4", 2), node("c", "a100", 4), cordoned]);
         assert_eq!((capacity.total(), capacity.gpus_of_type("a100")), (gpus(10), 8));
-        assert_eq!(capacity.excess(gpus(4), ""), None);
-        assert_eq!(capacity.excess(gpus(8), "").unwrap(), "it needs 8 GPUs, and the largest node has 4 GPUs");
-        assert!(capacity.excess(gpus(4), "t4").unwrap().ends_with("the largest node with GPU type t4 has 2 GPUs"));
-        assert_eq!(Capacity::of([]).excess(gpus(0), "").unwrap(), "no node is ready to take work");
+        assert_eq!(capacity.excess(&Demand { need: gpus(4), ..Demand::default() }, ""), None);
+        assert_eq!(
+            capacity.excess(&Demand { need: gpus(8), ..Demand::default() }, "").unwrap(),
+            "it needs 8 GPUs, and the largest node has 4 GPUs"
+        );
+        assert!(
+            capacity
+                .excess(&Demand { need: gpus(4), ..Demand::default() }, "t4")
+                .unwrap()
+                .ends_with("the largest node with GPU type t4 has 2 GPUs")
+        );
+        let spread = |all, each| {
+            capacity.excess(&Demand { need: gpus(all), largest: Some(gpus(each)), ..Demand::default() }, "a100")
+        };
+        assert_eq!(spread(8, 4), None);
+        assert_eq!(spread(9, 3).unwrap(), "its replicas need 9 GPUs, and all nodes together have 8 GPUs");
+        assert!(spread(6, 5).unwrap().starts_with("one of its replicas needs 5 GPUs"));
+        assert_eq!(
+            Capacity::of([]).excess(&Demand { need: gpus(0), ..Demand::default() }, "").unwrap(),
+            "no node is ready to take work"
+        );
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{fmt, ops::RangeInclusive, str::FromStr};
 
+use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
 use super::quoted;
@@ -27,6 +28,19 @@ impl FromStr for TaskId {
 pub struct AttemptId {
     pub task: TaskId,
     pub number: i32,
+}
+
+/// A UUID that looks random, and is the same for the same `seed`.
+pub fn derived(seed: impl AsRef<[u8]>) -> Uuid {
+    let mut random = [0; 16];
+    random.copy_from_slice(&Sha256::digest(seed)[..16]);
+    uuid::Builder::from_random_bytes(random).into_uuid()
+}
+
+impl AttemptId {
+    pub fn replica_id(self, name: &str) -> Uuid {
+        derived(format!("{} {} {name}", self.task, self.number))
+    }
 }
 
 /// A whole id or its beginning, as a user typed it.

@@ -24,6 +24,18 @@ pub struct Limits {
     /// A task that ignores SIGTERM keeps its GPUs for this long after a kill.
     #[serde(deserialize_with = "yaml::duration")]
     pub grace_period: Duration,
+    #[serde(deserialize_with = "yaml::positive")]
+    pub replicas: u64,
+    #[serde(deserialize_with = "yaml::positive")]
+    pub specs_per_batch: u64,
+    #[serde(deserialize_with = "yaml::positive")]
+    pub jobs_per_sweep: u64,
+    #[serde(deserialize_with = "yaml::size")]
+    pub code_size: u64,
+    #[serde(deserialize_with = "yaml::size")]
+    pub code_size_unpacked: u64,
+    #[serde(deserialize_with = "yaml::size")]
+    pub code_size_per_user: u64,
 }
 
 impl Default for Limits {
@@ -36,6 +48,12 @@ impl Default for Limits {
             log_size_per_task: 1 << 30,
             streams_per_user: 10_000,
             grace_period: Duration::from_secs(3600),
+            replicas: 4096,
+            specs_per_batch: 1000,
+            jobs_per_sweep: 100_000,
+            code_size: 256 << 20,
+            code_size_unpacked: 2 << 30,
+            code_size_per_user: 10 << 30,
         }
     }
 }

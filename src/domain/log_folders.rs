@@ -19,7 +19,7 @@ use super::{
 use crate::proto::{LogFolder, LogSource, TaskKind};
 
 pub const LOG_VARIABLE: &str = "YARD_LOG_DIR";
-const MAX_SOURCES: usize = 64;
+pub const MAX_SOURCES: usize = 256;
 /// Leaves room for a number in a file's name.
 const MAX_LABEL_BYTES: usize = 200;
 
@@ -42,25 +42,37 @@ pub fn check_sources(sources: &[LogSource]) -> Result<()> {
     few.at("tensorboard.sources")?;
     let check = |source: &LogSource| {
         check_line(source.name(), 1024).at("name")?;
+        if source.sweep.is_some() {
+            let alone = LogSource { sweep: None, ..source.clone() } == LogSource::default();
+            return require(alone, || "goes alone; its jobs are shown under their own names".into()).at("sweep");
+        }
         match (&source.job, &source.storage, &source.path) {
             (Some(_), None, None) => Ok(()),
             (Some(_), ..) => Err(Error::invalid("job", "goes without `storage` and `path`")),
             (None, Some(_), _) => RelativePath::parse(source.path()).map(drop).at("path"),
             (None, None, Some(path)) => check_log_dir(path).at("path"),
-            (None, None, None) => Err(Error::invalid("path", "give a `job`, a `path` or a `storage`")),
+            (None, None, None) => Err(Error::invalid("path", "give a `job`, a `sweep`, a `path` or a `storage`")),
         }
     };
     let mut numbered = sources.iter().enumerate();
     numbered.try_for_each(|(index, source)| check(source).map_err(|error| error.within(&source_field(index))))
 }
 
-pub(super) fn source_field(index: usize) -> String {
+pub fn source_field(index: usize) -> String {
     format!("tensorboard.sources[{index}]")
+}
+
+impl LogFolder {
+    /// The job that a TensorBoard has it from.
+    pub fn job(&self) -> Option<TaskHead> {
+        let (owner, vc) = (self.job_owner.clone(), VcId(self.virtual_cluster_uid));
+        Some(TaskHead { id: self.job_id.parse().ok()?, kind: TaskKind::Job, owner, vc })
+    }
 }
 
 impl Supplies {
     /// The storage and folder that a path of the task's lies in, and whether the task can write there.
-    pub(super) fn holding(&self, text: &str) -> Option<(LogFolder, bool)> {
+    pub fn holding(&self, text: &str) -> Option<(LogFolder, bool)> {
         let path = path::absolute(text).ok()?;
         let in_home = self.home.iter().flat_map(|home| {
             [(JOB_DIR, &home.job), (WORK_DIR, &home.work)]
@@ -116,10 +128,7 @@ impl Supplies {
         for (index, folder) in folders.iter().enumerate() {
             let theirs = directory.vc_by_id(VcId(folder.virtual_cluster_uid));
             let gone = || Error::refused(format!("the virtual cluster of {} is deleted", quoted(&folder.name)));
-            if let Ok(id) = folder.job_id.parse() {
-                let (job_owner, vc) = (folder.job_owner.clone(), VcId(folder.virtual_cluster_uid));
-                owner.may_read(&TaskHead { id, kind: TaskKind::Job, owner: job_owner, vc })?;
-            }
+            folder.job().iter().try_for_each(|job| owner.may_read(job).map(drop))?;
             if folder.url.is_empty() {
                 let (path, variable) = (source_path(index), format!("YARD_SOURCE_{index}"));
                 let source = readable(owner, vc, theirs.ok_or_else(gone)?, folder)?;

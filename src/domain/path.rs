@@ -10,9 +10,20 @@ use super::{error::require, quoted, spec::check_line};
 pub const JOB_DIR: &str = "/job";
 pub const WORK_DIR: &str = "/work";
 pub const DATA_DIR: &str = "/data";
+/// Uploaded code, for a task that has no job folder.
+pub const CODE_DIR: &str = "/code";
 pub const OWN_DIR: &str = "/.yard";
 /// In a pod that has an entrance, whatever its image has.
 pub const BUSYBOX: &str = "/.yard/tools/busybox";
+
+/// Where a launcher has one of a task's paths.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Located {
+    /// What the task is told.
+    pub told: String,
+    /// The same without the launcher's own symlinks.
+    pub real: String,
+}
 
 /// A path that cannot leave the folder that it starts in: names joined by single slashes, or none.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

@@ -6,7 +6,10 @@ use super::{
     Error, Result,
     error::{AtField, require},
     quoted,
-    spec::check_dns_label,
+    spec::{
+        check_dns_label,
+        replicas::{Replicas, canonical},
+    },
 };
 use crate::proto::{Port, Task, TaskKind};
 
@@ -14,8 +17,6 @@ pub const MAX_PORTS: usize = 32;
 /// With a task's id it must fit the 63 characters of a label in a host name.
 const MAX_NAME_BYTES: usize = 24;
 pub const SERVICE_TYPES: [&str; 2] = ["NodePort", "LoadBalancer"];
-/// The one replica of a task that is not distributed.
-pub const FIRST_REPLICA: &str = "main-0";
 
 pub fn check_service_type(text: &str) -> Result<(), String> {
     require(SERVICE_TYPES.contains(&text), || format!("{} is neither NodePort nor LoadBalancer", quoted(text)))
@@ -28,10 +29,13 @@ impl Port {
             || format!("{} must be up to {MAX_NAME_BYTES} lower-case letters, digits and dashes", quoted(self.name()));
         require(fits, form).at("name")?;
         require((1..=65535).contains(&self.port()), || "must be from 1 to 65535".into()).at("port")?;
-        let known = ["", FIRST_REPLICA].contains(&self.replica());
-        require(known, || format!("there is no {}; the task has only {FIRST_REPLICA}", quoted(self.replica())))
-            .at("replica")?;
         self.expose.as_deref().map_or(Ok(()), check_service_type).at("expose")
+    }
+
+    /// Gives the replica its one spelling.
+    fn settle_replica(&mut self, replicas: &Replicas) -> Result<()> {
+        self.replica = self.replica.as_deref().map(canonical);
+        replicas.check_name(self.replica()).at("replica")
     }
 
     /// Of a port that was checked.
@@ -40,12 +44,15 @@ impl Port {
     }
 }
 
-pub(super) fn check_all(ports: &[Port]) -> Result<()> {
+pub(super) fn check_all(ports: &mut [Port], replicas: &Replicas) -> Result<()> {
     require(ports.len() <= MAX_PORTS, || format!("there are more than the limit of {MAX_PORTS}")).at("ports")?;
     let mut names = HashSet::new();
-    ports.iter().enumerate().try_for_each(|(index, port)| {
-        let unique = require(names.insert(port.name()), || "another port has that name".into()).at("name");
-        port.check().and(unique).map_err(|error| error.within(&format!("ports[{index}]")))
+    ports.iter_mut().enumerate().try_for_each(|(index, port)| {
+        let unique = require(names.insert(port.name.clone()), || "another port has that name".into()).at("name");
+        port.check()
+            .and(port.settle_replica(replicas))
+            .and(unique)
+            .map_err(|error| error.within(&format!("ports[{index}]")))
     })
 }
 
@@ -94,7 +101,9 @@ impl Task {
     }
 
     /// Adding a port that it has changes nothing.
-    pub(super) fn add_port(&mut self, port: Port) -> Result<()> {
+    pub(super) fn add_port(&mut self, mut port: Port) -> Result<()> {
+        let replicas = Replicas::of(&self.spec.clone().unwrap_or_default())?;
+        port.settle_replica(&replicas).map_err(|error| error.within("port"))?;
         let ports = self.ports();
         match ports.iter().find(|other| other.name == port.name) {
             Some(other) if *other == port => Ok(()),

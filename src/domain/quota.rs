@@ -19,7 +19,10 @@ pub const ANY_GPU: &str = "any";
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Demand {
     pub vc: VcId,
+    /// Of all its replicas.
     pub need: Amount,
+    /// If it has several: what the one with most GPUs needs.
+    pub largest: Option<Amount>,
     /// Empty if any will do.
     pub gpu_type: String,
     pub preemptible: bool,

@@ -7,7 +7,7 @@ use super::{
     Error, Result,
     directory::Directory,
     error::{AtField, require},
-    path::{DATA_DIR, JOB_DIR, RelativePath, WORK_DIR, within},
+    path::{CODE_DIR, DATA_DIR, JOB_DIR, RelativePath, WORK_DIR, within},
     spec::{Mount, SecretSource, Spec},
     storage::Location,
     vc::Vc,
@@ -23,6 +23,8 @@ pub struct Supplies {
     pub secrets: BTreeMap<String, SecretSource>,
     /// Whether it asks for a Service.
     pub exposed: bool,
+    /// Where its copy of its uploaded code is.
+    pub code: Option<String>,
 }
 
 /// The owner's folder on the home storage. Only this may be mounted: they can put a symlink at any path inside it.
@@ -79,10 +81,11 @@ pub fn standing<'a>(directory: &'a Directory, vc: &str, owner: &str) -> Result<(
 
 impl Supplies {
     pub fn of(directory: &Directory, vc: &Vc, owner: &User, spec: &Spec) -> Result<Self> {
-        vc.check_placement(spec.message())?;
+        spec.replicas().seats().try_for_each(|(seat, _)| vc.check_placement(&seat.placement))?;
         spec.message().exposures().try_for_each(|service_type| vc.check_exposure(service_type))?;
         let mut supplies = Self { home: home(directory, vc, owner, spec)?, ..Self::default() };
         let mut taken = if supplies.home.is_some() { vec![JOB_DIR, WORK_DIR] } else { Vec::new() };
+        taken.extend(spec.message().code.as_ref().map(|_| CODE_DIR));
         if let Some(sub_path) = spec.folders().data.clone() {
             let storage = vc_storage(directory, vc, &vc.message().data_storage, "data").at("data_path")?;
             let mount =

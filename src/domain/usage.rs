@@ -16,8 +16,8 @@ use crate::proto::{self, GpuUsage, Usage, UserUsage};
 pub struct Holder {
     pub owner: String,
     pub demand: Demand,
-    /// The node of each replica; empty for one that has none yet.
-    pub nodes: Vec<String>,
+    /// The node and the GPUs of each replica. One that has no node yet has an empty name.
+    pub nodes: Vec<(String, u64)>,
 }
 
 fn count(count: u64) -> i64 {
@@ -84,8 +84,8 @@ fn unschedulable(vc: &Vc, key: &str, directory: &Directory, capacity: &Capacity)
 pub fn nodes<'a>(nodes: impl IntoIterator<Item = &'a Node>, holders: &[Holder]) -> Vec<proto::Node> {
     let mut used = HashMap::<_, u64>::new();
     for holder in holders {
-        for node in &holder.nodes {
-            *used.entry(node).or_default() += holder.demand.need.gpus / holder.nodes.len() as u64;
+        for (node, gpus) in &holder.nodes {
+            *used.entry(node).or_default() += gpus;
         }
     }
     let words = |amount, words: fn(u64) -> String| if amount == u64::MAX { String::new() } else { words(amount) };
@@ -123,7 +123,7 @@ mod tests {
         let holder = |owner: &str, count, gpu_type: &str, preemptible| Holder {
             owner: owner.into(),
             demand: Demand { need: gpus(count), gpu_type: gpu_type.into(), preemptible, ..Demand::default() },
-            nodes: vec!["n1".into()],
+            nodes: vec![("n1".into(), count)],
         };
         let holders = [holder("ana", 2, "a100", false), holder("ana", 3, "a100", true), holder("ben", 1, "h100", true)];
         let usage = |name, holders| of(teams.directory.vc(name).unwrap(), &teams.directory, &capacity, holders, 0);

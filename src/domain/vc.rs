@@ -11,7 +11,7 @@ use super::{
     ports::check_service_type,
     quantity::{self, format_bytes, format_cores},
     quota::Quota,
-    spec::{self, Spec, check_count, check_dns_label, check_dns_name, check_label_key},
+    spec::{self, Spec, check_count, check_dns_label, check_dns_name, check_label_key, replicas::Placement},
     time::{self, format_duration},
 };
 use crate::proto::{Maximums, PodSettings, Resources, TaskKind, TaskSpec, Toleration, VirtualCluster};
@@ -103,9 +103,12 @@ impl Vc {
             })
         }
         let (need, most) = (spec.need(), &self.most);
-        at_most(self, need.gpus, most.gpus, |gpus| gpus.to_string()).at("resources.gpus")?;
-        at_most(self, need.cpu_millis, most.cpu_millis, format_cores).at("resources.cpu")?;
-        at_most(self, need.memory_bytes, most.memory_bytes, format_bytes).at("resources.memory")?;
+        let of_all = |problem| {
+            if need.replicas > 1 { format!("{problem}, counting all {} replicas", need.replicas) } else { problem }
+        };
+        at_most(self, need.gpus, most.gpus, |gpus| gpus.to_string()).map_err(of_all).at("resources.gpus")?;
+        at_most(self, need.cpu_millis, most.cpu_millis, format_cores).map_err(of_all).at("resources.cpu")?;
+        at_most(self, need.memory_bytes, most.memory_bytes, format_bytes).map_err(of_all).at("resources.memory")?;
         at_most(self, spec.max_run_time().unwrap_or_default(), most.run_time, format_duration).at("max_run_time")
     }
 
@@ -132,25 +135,28 @@ impl Vc {
     /// A quota counts what tasks ask for. A default makes every task ask, so none may undo that with a 0.
     pub(super) fn check_counted(&self, kind: TaskKind, spec: &Spec) -> Result<()> {
         let default = self.counted_defaults(kind);
-        let counted = |default: Option<String>, need: u64| {
+        let counted = |default: &Option<String>, need: u64| {
             let problem = || format!("must be more than 0, since {} has a quota for it", self.name());
             require(need > 0 || default.is_none(), problem)
         };
-        counted(default.cpu, spec.need().cpu_millis).at("resources.cpu")?;
-        counted(default.memory, spec.need().memory_bytes).at("resources.memory")
+        spec.replicas().seats().try_for_each(|(seat, _)| {
+            counted(&default.cpu, seat.need.cpu_millis).at("resources.cpu")?;
+            counted(&default.memory, seat.need.memory_bytes).at("resources.memory")
+        })
     }
 
     /// Whether a user who has `active` tasks may have `more`.
     pub fn check_active_tasks(&self, user: &str, active: u64, more: u64) -> Result<()> {
         self.most.active_tasks.filter(|most| active + more > *most).map_or(Ok(()), |most| {
-            let (vc, both) = (self.name(), if more > 1 { ". A job with a log_dir counts twice" } else { "" });
+            let vc = self.name();
+let both = match more { 1 => String::new(), 2 => ". These are 2 more: a job with a log_dir counts twice".into(), _ => format!(". These are {more} more") };
             Err(Error::Exhausted(format!(
                 "{user} has {active} tasks in {vc} that have not ended, and the maximum is {most}; wait, or kill one{both}"
             )))
         })
     }
 
-    fn allows_affinity(&self, spec: &TaskSpec) -> bool {
+    fn allows_affinity(&self, spec: &Placement) -> bool {
         let has_pod_rules =
             spec.affinity.iter().any(|rules| rules.pod_affinity.is_some() || rules.pod_anti_affinity.is_some());
         self.message.allow_pod_affinity || !has_pod_rules
@@ -163,7 +169,7 @@ impl Vc {
         require(allowed, problem).map_err(Error::Denied)
     }
 
-    pub(super) fn check_placement(&self, spec: &TaskSpec) -> Result<()> {
+    pub(super) fn check_placement(&self, spec: &Placement) -> Result<()> {
         let denied =
             |what: String| Error::Denied(format!("{what} in virtual cluster {}; ask a cluster admin", self.name()));
         let by_default =

@@ -7,7 +7,7 @@ use crate::{
     domain::{
         Result,
         access::{Permit, Visit},
-        ports::FIRST_REPLICA,
+        spec::replicas::Replicas,
     },
     launcher::{Address, Exposure, Handle, LaunchError},
     proto::{Endpoint, EndpointStatus, Port, Task},
@@ -51,11 +51,12 @@ impl Gateway {
             Address::NoReadyNode => (EndpointStatus::NoReadyNode, "No node is ready to take its traffic.".into()),
         };
         let replica = task.replica(port.replica()).ok().flatten().filter(|_| task.state().is_live());
+        let first = || Some(format!("{}-0", Replicas::of(task.spec.as_ref()?).ok()?.first().0));
         Ok(Endpoint {
             name: port.name().to_owned(),
             status: status.into(),
             message,
-            replica: replica.map_or(FIRST_REPLICA, |replica| &replica.name).to_owned(),
+            replica: port.replica.clone().filter(|name| !name.is_empty()).or_else(first).unwrap_or_default(),
             node: replica.map(|replica| replica.node.clone()).unwrap_or_default(),
             port: port.port(),
             url: if let Address::At(url) = address { url } else { String::new() },

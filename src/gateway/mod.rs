@@ -1,6 +1,7 @@
 //! Ways into a running task: commands and ports, HTTP at an origin for each endpoint, and SSH.
 
 mod endpoints;
+mod folders;
 mod origin;
 mod probe;
 mod proxy;

@@ -3,6 +3,9 @@
 pub mod kubernetes;
 pub mod local;
 pub mod session;
+pub mod visit;
+
+use std::{collections::BTreeMap, time::Duration};
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
@@ -17,10 +20,11 @@ use crate::{
         id::{AttemptId, TaskId},
         lifecycle::{Cause, Change, Sighting},
         log::LogText,
+        path::Located,
         supplies::Supplies,
     },
-    plan::Plan,
-    proto::{Attempt, Port, Reason, Replica, ReplicaState, Task},
+    plan::{Peer, Plan},
+    proto::{Attempt, Port, Reason, Replica, ReplicaState, Task, TaskSpec},
 };
 
 #[async_trait]
@@ -43,6 +47,33 @@ pub trait Launcher: Send + Sync {
     /// Keeps the value of a user's personal secret for their tasks, or with `None` forgets it.
     async fn keep_secret(&self, user: &str, name: &str, value: Option<&str>) -> Result<(), LaunchError>;
 
+    /// Where a task with these has `path`, if that outlasts its replicas.
+    fn locate(&self, task: TaskId, spec: &TaskSpec, supplies: &Supplies, path: &str) -> Option<Located>;
+
+    /// Where each of the plan's replicas would listen for the others.
+    fn peers(&self, plan: &Plan) -> Vec<Peer>;
+
+    /// How much later than one replica's end an earlier one's may be seen.
+    fn lag(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// Lets the replicas of an attempt find each other. It comes before any of them, and takes any as their handle.
+    async fn gather(&self, _replica: &Handle) -> Result<(), LaunchError> {
+        Ok(())
+    }
+
+    /// Undoes `gather`, or does nothing.
+    async fn disperse(&self, _replica: &Handle) -> Result<(), LaunchError> {
+        Ok(())
+    }
+
+    /// What a replica waits for before its program starts. When that changes, there is news.
+    async fn want(&self, replica: &Handle) -> Result<Option<Want>, LaunchError>;
+
+    /// It takes effect only if `bytes` has exactly `size`.
+    async fn deliver(&self, replica: &Handle, want: Want, size: u64, bytes: Inflows) -> Result<(), LaunchError>;
+
     /// What `start` would create for each of the plan's replicas. Creates nothing.
     fn define(&self, plan: &Plan) -> Definitions;
 
@@ -51,8 +82,8 @@ pub trait Launcher: Send + Sync {
         None
     }
 
-    /// Creates the replica, or adopts it if it exists. A notebook gets `token`, which no definition may show.
-    async fn start(&self, replica: &Handle, definition: &str, token: &str) -> Result<(), LaunchError>;
+    /// Creates the replica, or adopts it if it exists.
+    async fn start(&self, replica: &Handle, definition: &str, given: &Given) -> Result<(), LaunchError>;
 
     /// `None` only if the replica certainly does not exist.
     async fn observe(&self, replica: &Handle, look: Look) -> Result<Option<Sighting>, LaunchError>;
@@ -95,6 +126,22 @@ pub trait Launcher: Send + Sync {
     async fn forget(&self, _task: TaskId) -> Result<(), LaunchError> {
         Ok(())
     }
+}
+
+/// What a replica gets that no definition shows.
+#[derive(Debug, Clone, Default)]
+pub struct Given {
+    /// For a notebook.
+    pub token: String,
+    pub env: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Want {
+    /// Its archive.
+    Code,
+    /// For their names to resolve. An empty delivery lets it go on without.
+    Peers,
 }
 
 /// What asks a notebook, a shell or a TensorBoard how it is.
@@ -175,7 +222,7 @@ impl Handle {
         task.runs(self.attempt.number) && replica.is_some_and(|replica| replica.state() == ReplicaState::Running)
     }
 
-    /// The name of its pod or folder. No text of a user's is in it.
+    /// The name of its pod or folder. Of a user's text it has only a role, which is plain letters.
     pub fn object_name(&self) -> String {
         format!("yard-{}-{}-{}", self.attempt.task.0.simple(), self.attempt.number, self.replica)
     }
@@ -216,10 +263,17 @@ fn lost_secret(name: &str) -> Cause {
 
 /// The change that stores the intent to launch `plan`.
 pub fn admission(launcher: &dyn Launcher, plan: &Plan) -> Change {
-    let Definitions { namespace, port, replicas, notes } = launcher.define(plan);
+    let mut plan = plan.clone();
+    let ignored = plan.wire(&if plan.is_group() { launcher.peers(&plan) } else { Vec::new() });
+    let Definitions { namespace, port, replicas, notes } = launcher.define(&plan);
     let replicas = plan.replicas.iter().zip(replicas).map(|(replica, definition)| Replica {
         name: replica.name(),
-        role: replica.role.to_owned(),
+        id: plan.attempt.replica_id(&replica.name()).to_string(),
+        role: replica.role.clone(),
+        resources: Some(replica.seat.placement.resources.clone()),
+        node_selector: replica.seat.placement.node_selector.clone(),
+        affinity: replica.seat.placement.affinity.clone(),
+        tolerations: replica.seat.placement.tolerations.clone(),
         index: replica.index,
         state: ReplicaState::Pending.into(),
         definition,
@@ -235,8 +289,8 @@ pub fn admission(launcher: &dyn Launcher, plan: &Plan) -> Change {
         replicas: replicas.collect(),
         ..Attempt::default()
     };
-    let notes = if number == 1 { [plan.notes.clone(), notes].concat() } else { Vec::new() };
-    Change::Admit { attempt, notes }
+    let notes = if number == 1 { [ignored, notes].concat() } else { Vec::new() };
+    Change::Admit { attempt: attempt.into(), notes }
 }
 
 #[derive(Debug, Clone, Copy, Default)]

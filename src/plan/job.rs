@@ -1,10 +1,8 @@
-//! A plain job: one replica that runs the user's program.
+//! A job: each of its replicas runs the user's program.
 
-use super::{Program, ReplicaPlan};
-use crate::domain::spec::Spec;
+use super::Program;
+use crate::proto::TaskSpec;
 
-pub fn replicas(spec: &Spec) -> Vec<ReplicaPlan> {
-    let spec = spec.message();
-    let program = spec.script.clone().map_or_else(|| Program::Command(spec.command.clone()), Program::Script);
-    vec![ReplicaPlan { role: "main", index: 0, program, env: spec.env.clone() }]
+pub fn program(spec: &TaskSpec) -> Program {
+    spec.script.clone().map_or_else(|| Program::Command(spec.command.clone()), Program::Script)
 }

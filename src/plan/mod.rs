@@ -1,21 +1,31 @@
 //! From a task to what each of its replicas runs, in terms that any launcher understands. Pure.
 
+mod jax;
 mod job;
+mod peers;
+mod pytorch;
 mod service;
+mod tensorflow;
+mod visit;
 
 use std::{collections::BTreeMap, sync::Arc};
 
+pub use peers::Peer;
 pub use service::{RUNS, TOKEN_VARIABLE};
+pub use visit::visit;
 
 use crate::{
     domain::{
         Error, Result,
         access::Caller,
+        checkpoints,
+        code::{self, CODE_VARIABLE},
         directory::Directory,
         id::AttemptId,
         log_folders::{LOG_VARIABLE, is_url},
         path::{JOB_DIR, WORK_DIR},
-        spec::Spec,
+        report,
+        spec::{Spec, replicas::Seat},
         storage::Location,
         supplies::{JOB_VARIABLE, Supplies, WORK_VARIABLE, standing},
         vc::Vc,
@@ -43,8 +53,8 @@ pub struct Plan {
     pub links: Vec<Link>,
     /// The node that has its log folder.
     pub node: Option<String>,
-    /// What the owner should be told about the difference between the spec and the plan.
-    pub notes: Vec<String>,
+    /// The node that failed the attempt before.
+    pub avoid: Option<String>,
 }
 
 #[derive(Debug, Clone)]
@@ -56,8 +66,9 @@ pub struct Link {
 
 #[derive(Debug, Clone)]
 pub struct ReplicaPlan {
-    pub role: &'static str,
+    pub role: String,
     pub index: i32,
+    pub seat: Seat,
     pub program: Program,
     pub env: BTreeMap<String, String>,
 }
@@ -86,37 +97,47 @@ pub fn next_attempt(task: &Task, directory: &Arc<Directory>, gpu_type: &str) -> 
     let mut supplies = Supplies::of(directory, vc, owner, &spec)?;
     supplies.add_logs(&Caller::named(directory.clone(), &task.owner)?, vc, log_dir.as_deref(), folders)?;
     supplies.secrets.retain(|name, _| kind != TaskKind::Notebook || name != TOKEN_VARIABLE);
-    let mut replicas = match kind {
-        TaskKind::Job => job::replicas(&spec),
-        TaskKind::Notebook | TaskKind::Shell | TaskKind::Tensorboard => service::replicas(kind, &spec, folders),
+    supplies.code = code::folder(spec.message(), &task.id);
+    let program = match kind {
+        TaskKind::Job => job::program(spec.message()),
+        TaskKind::Notebook | TaskKind::Shell | TaskKind::Tensorboard => service::program(kind, spec.message(), folders),
         TaskKind::Unspecified => return Err(Error::internal(format!("no plan for task kind {}", task.kind))),
     };
+    let plan = |(role, index, seat): (&str, _, &Seat)| ReplicaPlan {
+        role: role.to_owned(),
+        index,
+        seat: seat.clone(),
+        program: program.clone(),
+        env: spec.message().env.clone(),
+    };
+    let mut replicas = Vec::from_iter(spec.replicas().iter().map(plan));
     for replica in &mut replicas {
         // Without it Python keeps its output back, and the log is neither live nor whole.
         replica.env.entry("PYTHONUNBUFFERED".into()).or_insert_with(|| "1".into());
         replica.env.remove(GPU_VARIABLE);
         // CUDA images ask for all of a node's GPUs unless told otherwise.
-        replica.env.extend((spec.need().gpus == 0).then(|| (GPU_VARIABLE.into(), "void".into())));
+        replica.env.extend((replica.seat.need.gpus == 0).then(|| (GPU_VARIABLE.into(), "void".into())));
         let identity = [
             ("YARD_TASK_ID", task.id.clone()),
             ("YARD_ATTEMPT", attempt.number.to_string()),
             ("YARD_OWNER", task.owner.clone()),
             ("YARD_VIRTUAL_CLUSTER", task.virtual_cluster.clone()),
-            ("YARD_ROLE", replica.role.to_owned()),
+            ("YARD_ROLE", replica.role.clone()),
             ("YARD_INDEX", replica.index.to_string()),
         ];
         replica.env.extend(identity.map(|(name, value)| (name.to_owned(), value)));
         replica.env.extend(places(&supplies));
         replica.env.extend(log_dir.clone().map(|folder| (LOG_VARIABLE.into(), folder)));
+        replica
+            .env
+            .extend(spec.message().checkpoint_dir.clone().map(|folder| (checkpoints::DIR_VARIABLE.into(), folder)));
+        replica.env.extend(supplies.code.clone().map(|folder| (CODE_VARIABLE.into(), folder)));
+        // The launcher sets these when it starts the replica.
+        replica.env.retain(|name, _| ![report::TOKEN_VARIABLE, checkpoints::LATEST_VARIABLE].contains(&name.as_str()));
         replica.env.retain(|name, _| kind != TaskKind::Notebook || name != TOKEN_VARIABLE);
         replica.env.retain(|name, _| !supplies.secrets.contains_key(name));
     }
 
-    let overridden =
-        |(name, value): &(&String, &String)| replicas.iter().any(|replica| replica.env.get(*name) != Some(value));
-    let notes = (spec.message().env.iter().filter(overridden))
-        .map(|(name, _)| format!("env.{name} is ignored: Marshalyard sets that variable."))
-        .collect();
     Ok(Plan {
         attempt,
         kind,
@@ -129,7 +150,7 @@ pub fn next_attempt(task: &Task, directory: &Arc<Directory>, gpu_type: &str) -> 
         spec,
         supplies,
         replicas,
-        notes,
+        avoid: task.attempts.last().map(|last| last.failed_node.clone()).filter(|node| !node.is_empty()),
     })
 }
 
@@ -165,9 +186,9 @@ mod tests {
             let (owner, virtual_cluster) = ("admin".into(), "default".into());
             let task =
                 Task { id, kind: TaskKind::Job.into(), owner, virtual_cluster, spec: Some(spec), ..Task::default() };
-            let plan = next_attempt(&task, &Teams::default().directory, "").unwrap();
+            let mut plan = next_attempt(&task, &Teams::default().directory, "").unwrap();
             assert_eq!(plan.replicas[0].env.get(GPU_VARIABLE).map(String::as_str), visible);
-            assert_eq!(plan.notes, ["env.NVIDIA_VISIBLE_DEVICES is ignored: Marshalyard sets that variable."]);
+            assert_eq!(plan.wire(&[]), ["env.NVIDIA_VISIBLE_DEVICES is ignored: Marshalyard sets that variable."]);
         }
     }
 }

@@ -1,9 +1,9 @@
 //! A notebook, a TensorBoard or a shell: one replica that runs until it is stopped.
 
-use super::{Link, Plan, Program, ReplicaPlan};
+use super::{Link, Plan, Program};
 use crate::{
-    domain::{log_folders::source_path, spec::Spec},
-    proto::{LogFolder, TaskKind},
+    domain::log_folders::source_path,
+    proto::{LogFolder, TaskKind, TaskSpec},
 };
 
 /// Jupyter reads its token there. The launcher sets it, since it is in no stored definition.
@@ -20,15 +20,13 @@ const JUPYTER_FLAGS: [&str; 5] = [
     "--ServerApp.allow_remote_access=True",
 ];
 
-pub fn replicas(kind: TaskKind, spec: &Spec, folders: &[LogFolder]) -> Vec<ReplicaPlan> {
-    let spec = spec.message();
-    let program = kind.service().map_or(Program::Wait, |service| {
+pub fn program(kind: TaskKind, spec: &TaskSpec, folders: &[LogFolder]) -> Program {
+    kind.service().map_or(Program::Wait, |service| {
         let command = if spec.command.is_empty() { vec![service.program.to_owned()] } else { spec.command.clone() };
         let flags =
             if kind == TaskKind::Notebook { JUPYTER_FLAGS.map(str::to_owned).into() } else { vec![logdir(folders)] };
         Program::Command([command, flags].concat())
-    });
-    vec![ReplicaPlan { role: "main", index: 0, program, env: spec.env.clone() }]
+    })
 }
 
 /// Folders are named by their links, which may have any name. Only URLs need the list that `--logdir_spec` takes.
@@ -65,6 +63,6 @@ impl Plan {
     /// Ports to try on a network that other tasks share, below those that Kubernetes and Linux hand out.
     pub fn shared_ports(&self) -> impl Iterator<Item = u16> + use<> {
         let first = (self.attempt.task.0.as_u128() >> 96) + self.attempt.number.unsigned_abs() as u128;
-        (first..first + 100).map(|number| 20_000 + (number % 10_000) as u16)
+        (first..first + 10_000).map(|number| 20_000 + (number % 10_000) as u16)
     }
 }

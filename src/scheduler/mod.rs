@@ -4,6 +4,7 @@
 //! another line passes one that waits only if there is room for both, so no task is starved.
 
 mod approvals;
+mod sweeps;
 
 use std::{
     cmp::Reverse,
@@ -12,6 +13,7 @@ use std::{
 
 pub use approvals::{Account, Approvals, Stake};
 use jiff::Timestamp;
+pub use sweeps::{Cap, Sweeps};
 
 use crate::{
     domain::{
@@ -225,7 +227,7 @@ impl Scheduler {
     fn options<'a: 'b, 'b>(&'a self, demand: &'a Demand, held: &'b Held) -> impl Iterator<Item = &'a str> + 'b {
         self.rules.get(&demand.vc).into_iter().flat_map(move |Rules { quota, .. }| {
             let fits = move |gpu_type: &&str| {
-                quota.has_room(held, demand, gpu_type) && self.capacity.excess(demand.need, gpu_type).is_none()
+                quota.has_room(held, demand, gpu_type) && self.capacity.excess(demand, gpu_type).is_none()
             };
             quota.choices(demand).into_iter().filter(fits)
         })
@@ -245,8 +247,8 @@ impl Scheduler {
         }
         let within_quota =
             quota.choices(demand).into_iter().find(|gpu_type| quota.has_room(&nothing, demand, gpu_type));
-        let excess = within_quota
-            .map_or_else(|| quota.excess(demand), |gpu_type| self.capacity.excess(demand.need, gpu_type))?;
+        let excess =
+            within_quota.map_or_else(|| quota.excess(demand), |gpu_type| self.capacity.excess(demand, gpu_type))?;
         let message =
             format!("It cannot start: {excess}. It waits until that changes; or kill it and change its spec.");
         Some(Cause::new(Reason::ExceedsCapacity, message))

@@ -25,6 +25,9 @@ use crate::{
 const REQUEST_ID: &str = "x-request-id";
 /// Health and reflection, which need no token.
 const PUBLIC: &str = "/grpc.";
+const REPORT: &str = "/marshalyard.v1.JobService/ReportProgress";
+/// It lasts as long as its caller sends.
+const UPLOAD: &str = "/marshalyard.v1.TaskService/UploadCode";
 
 pub async fn serve(api: Arc<Api>, settings: Grpc, incoming: TcpIncoming) -> Result<()> {
     let (health, health_service) = tonic_health::server::health_reporter();
@@ -80,6 +83,7 @@ async fn trace(request: Request, next: Next) -> Response {
 
 /// Bounds the time until a reply, or until a stream opens.
 async fn deadline(State(longest): State<Duration>, request: Request, next: Next) -> Response {
+    let longest = if request.uri().path() == UPLOAD { Duration::from_secs(3600).max(longest) } else { longest };
     let asked = request.headers().get("grpc-timeout").and_then(|value| grpc_timeout(value.to_str().ok()?));
     // A tonic client watches its deadline too, but calls it CANCELLED. Being a moment earlier gets the right code out.
     let limit = asked.map_or(longest, |asked| asked.saturating_sub(Duration::from_millis(2)).min(longest));
@@ -104,15 +108,18 @@ fn grpc_timeout(value: &str) -> Option<Duration> {
 
 /// Runs before the request's body is read, so a stranger costs no decoding.
 async fn authenticate(State(api): State<Arc<Api>>, mut request: Request, next: Next) -> Response {
-    if !request.uri().path().starts_with(PUBLIC) {
-        let header = request.headers_mut().remove(AUTHORIZATION);
-        match api.access.authenticate(header.as_ref().and_then(|header| header.to_str().ok())).await {
-            Ok(caller) => {
-                Span::current().record("user", caller.user());
-                request.extensions_mut().insert(api.access.follow(&caller));
-            }
-            Err(error) => return Status::from(error).into_http(),
-        }
+    let header = request.headers_mut().remove(AUTHORIZATION);
+    let header = header.as_ref().and_then(|header| header.to_str().ok());
+    let known = match request.uri().path() {
+        path if path.starts_with(PUBLIC) => Ok(()),
+        REPORT => api.access.reporter(header).map(|replica| drop(request.extensions_mut().insert(replica))),
+        _ => api.access.authenticate(header).await.map(|caller| {
+            Span::current().record("user", caller.user());
+            request.extensions_mut().insert(api.access.follow(&caller));
+        }),
+    };
+    match known {
+        Ok(()) => next.run(request).await,
+        Err(error) => Status::from(error).into_http(),
     }
-    next.run(request).await
 }

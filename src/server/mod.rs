@@ -87,11 +87,12 @@ impl Server {
             },
             fixed_capacity: launcher.capacity().borrow().clone().filter(|_| is_local),
         };
-        let (settings, log_limit) = (config.tasks.clone(), config.limits.log_size_per_task);
+        let (address, mut settings, log_limit) =
+            (reachable(listening), config.tasks.clone(), config.limits.log_size_per_task);
+        settings.report_address = settings.report_address.or(is_local.then(|| address.to_string()));
         let control = Control { store: store.system(), launcher, prober: gateway, settings, log_limit };
         control.check_launcher().await?;
 
-        let address = reachable(listening);
         let recorded = data_dir::record_address(&folder, address)?;
         let grpc = grpc::serve(Arc::new(api), config.grpc.clone(), incoming);
         let (grpc, control) =

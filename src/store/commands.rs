@@ -19,7 +19,9 @@ use crate::{
         audit::Deed,
         id::TaskId,
         lifecycle::refusal,
-        quoted, time,
+        quoted,
+        spec::replicas::canonical,
+        time,
     },
     proto::{CommandState, JobCommand, TaskState},
 };
@@ -47,8 +49,9 @@ impl Store {
         let of_job = || command::Entity::find().filter(command::Column::TaskId.eq(id.0));
         let repeated = of_job().filter(command::Column::RequestId.eq(request_id));
         if let Some(earlier) = repeated.one(&transaction).await?.map(decode) {
-            let same =
-                earlier.user == permit.user() && earlier.command == argv && ["", &earlier.replica].contains(&replica);
+            let same = earlier.user == permit.user()
+                && earlier.command == argv
+                && ["", &earlier.replica].contains(&&*canonical(replica));
             let conflict = || format!("request_id {} has made another command; use a new one", quoted(request_id));
             return if same { Ok(earlier) } else { Err(Error::AlreadyExists(conflict())) };
         }

@@ -43,6 +43,7 @@ pub struct Feed {
     changes: Bells<Option<TaskId>>,
     pub deletions: Bells<()>,
     pub commands: Bells<()>,
+    pub fates: Bells<()>,
 }
 
 impl Feed {

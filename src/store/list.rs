@@ -11,13 +11,14 @@ use sea_orm::{
 use super::{
     Store,
     entities::{label, task},
-    rows::nanos,
+    rows::{SWEEP_LABEL, nanos},
     sight::{Part, parts},
 };
 use crate::{
     domain::{
         Error, Result,
         access::{Permit, Visible},
+        id::TaskId,
         vc::VcId,
     },
     proto::{Task, TaskKind, TaskState},
@@ -46,6 +47,12 @@ pub struct Query {
 pub struct Page {
     pub tasks: Vec<Task>,
     pub next: Option<i64>,
+}
+
+impl Query {
+    pub fn only_of_sweep(&mut self, sweep: TaskId) {
+        self.labels.insert(SWEEP_LABEL.into(), sweep.to_string());
+    }
 }
 
 impl Store {

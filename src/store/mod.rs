@@ -2,6 +2,7 @@
 
 mod audit;
 mod batch;
+mod code;
 mod commands;
 mod connect;
 mod directory;
@@ -18,25 +19,30 @@ mod presence;
 mod record;
 mod rows;
 mod sight;
+mod sweeps;
 mod system;
 mod tasks;
 mod usage;
+mod waits;
 mod writer;
 
 use std::sync::Arc;
 
+pub use code::Code;
 pub use connect::{Claim, Database};
 pub use directory::TRUST;
 pub use events::{Events, Subject};
 pub use keys::Keys;
 pub use list::{Page, Query};
-pub use logs::{Chunk, LogFilter, LogPlace, Source, SourceState};
+pub use logs::{Chunk, LogFilter, LogPlace, MetricPlace, Source, SourceState};
 pub use passes::{Holder, Pass};
 pub use presence::{Presence, Stay};
 use sea_orm::{DatabaseConnection, DbErr, EntityTrait, RuntimeErr, Set, sea_query::OnConflict, sqlx};
+pub use sweeps::SweepSubmission;
 pub use system::{Summary, System};
 pub use tasks::Submission;
 use uuid::Uuid;
+pub use waits::Told;
 
 use self::{directory::Mirror, entities::installation, events::Feed, logs::Logs, writer::Writer};
 use crate::domain::{Error, Result, id::TaskId, lifecycle::RetryRules};

@@ -11,6 +11,7 @@ use crate::{
 pub struct Record {
     pub task: Task,
     pub seq: i64,
+    pub sweep: Option<uuid::Uuid>,
     pub vc: VcId,
     /// The GPUs that count towards its owner's quota while it is queued or live.
     pub quota_gpus: u64,
@@ -26,13 +27,13 @@ impl Record {
     /// The `charge` column.
     pub fn charge(&self) -> Option<u64> {
         let state = self.task.state();
-        (!state.has_ended()).then_some(if state.is_charged() { self.quota_gpus } else { 0 })
+        (!state.has_ended()).then_some(if state.is_charged(self.task.reason()) { self.quota_gpus } else { 0 })
     }
 }
 
 impl From<task::Model> for Record {
     fn from(row: task::Model) -> Self {
-        let id = row.id.to_string();
+        let (id, sweep) = (row.id.to_string(), row.sweep);
         let (seq, vc, quota_gpus) = (row.seq, VcId(row.vc), if row.preemptible { 0 } else { row.gpus.unsigned_abs() });
         let spec = TaskSpec::decode(row.spec.as_slice()).ok().filter(|spec| spec.name.is_some());
         let status = Task::decode(row.status.as_slice()).ok().filter(|task| task.id == id && task.state == row.state);
@@ -40,7 +41,7 @@ impl From<task::Model> for Record {
             (Some(status), Some(spec)) if status.state() != TaskState::Unspecified => {
                 let mut task = Task { spec: Some(spec), version: row.version, ..status };
                 task.set_priority(task.priority);
-                return Self { task, seq, vc, quota_gpus, newly_damaged: false };
+                return Self { task, seq, sweep, vc, quota_gpus, newly_damaged: false };
             }
             damaged => damaged,
         };
@@ -59,7 +60,7 @@ impl From<task::Model> for Record {
             version: row.version,
             ..Task::default()
         };
-        Self { task, seq, vc, quota_gpus, newly_damaged: ended.is_none() }
+        Self { task, seq, sweep, vc, quota_gpus, newly_damaged: ended.is_none() }
     }
 }
 

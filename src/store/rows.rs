@@ -3,8 +3,8 @@
 use jiff::Timestamp;
 use prost::Message;
 use sea_orm::{
-    ActiveModelTrait, ColumnTrait, Condition, DatabaseTransaction, EntityTrait, IntoActiveModel, QueryFilter,
-    QuerySelect, Set,
+    ActiveModelTrait, ColumnTrait, Condition, DatabaseTransaction, EntityTrait, IntoActiveModel, Iterable,
+    PrimaryKeyToColumn, QueryFilter, QuerySelect, Set, sea_query::OnConflict,
 };
 
 use super::{
@@ -15,6 +15,8 @@ use crate::domain::{Error, Result, submit::NewTask, time};
 
 /// Keeps a statement well below both databases' limits on parameters.
 pub const ROWS_PER_INSERT: usize = 500;
+/// The key under which the table of labels has the jobs of a sweep.
+pub const SWEEP_LABEL: &str = "";
 
 pub async fn insert<M, A>(transaction: &DatabaseTransaction, rows: Vec<M>) -> Result<()>
 where
@@ -22,10 +24,29 @@ where
     A: ActiveModelTrait + Send,
     <A::Entity as EntityTrait>::Model: IntoActiveModel<A>,
 {
-    let mut rows: Vec<A> = rows.into_iter().map(M::into_active_model).collect();
-    while !rows.is_empty() {
-        let some = rows.drain(..rows.len().min(ROWS_PER_INSERT)).collect::<Vec<_>>();
+    let mut rows = rows.into_iter().map(M::into_active_model).peekable();
+    while rows.peek().is_some() {
+        let some = Vec::from_iter(rows.by_ref().take(ROWS_PER_INSERT));
         <A::Entity as EntityTrait>::insert_many(some).exec_without_returning(transaction).await?;
+    }
+    Ok(())
+}
+
+/// Inserts `rows`, each in place of any that has its key.
+pub async fn replace<M, A>(transaction: &DatabaseTransaction, rows: Vec<M>) -> Result<()>
+where
+    M: IntoActiveModel<A>,
+    A: ActiveModelTrait + Send,
+    <A::Entity as EntityTrait>::Model: IntoActiveModel<A>,
+{
+    let key = <A::Entity as EntityTrait>::PrimaryKey::iter().map(PrimaryKeyToColumn::into_column);
+    let rest = <A::Entity as EntityTrait>::Column::iter()
+        .filter(|column| <A::Entity as EntityTrait>::PrimaryKey::from_column(*column).is_none());
+    let conflict = OnConflict::columns(key).update_columns(rest).to_owned();
+    let mut rows = rows.into_iter().map(M::into_active_model).peekable();
+    while rows.peek().is_some() {
+        let some = <A::Entity as EntityTrait>::insert_many(Vec::from_iter(rows.by_ref().take(ROWS_PER_INSERT)));
+        some.on_conflict(conflict.clone()).exec_without_returning(transaction).await?;
     }
     Ok(())
 }
@@ -38,7 +59,7 @@ pub fn nanos(time: Timestamp) -> i64 {
 /// It has no request id yet.
 pub fn new_task(record: &mut Record, new: &NewTask, now: Timestamp) -> task::Model {
     let (need, status, spec) = (new.demand.need, encode_status(&mut record.task), new.spec.message().encode_to_vec());
-    let task = &record.task;
+    let (task, largest) = (&record.task, new.demand.largest.unwrap_or_default());
     task::Model {
         seq: record.seq,
         id: new.id.0,
@@ -58,6 +79,12 @@ pub fn new_task(record: &mut Record, new: &NewTask, now: Timestamp) -> task::Mod
         cpu_millis: need.cpu_millis as i64,
         memory_bytes: need.memory_bytes as i64,
         replicas: need.replicas as i64,
+        largest_gpus: largest.gpus as i64,
+        largest_cpu_millis: largest.cpu_millis as i64,
+        largest_memory_bytes: largest.memory_bytes as i64,
+        sweep: record.sweep,
+        max_parallel: new.spec.message().max_parallel,
+        code: new.spec.message().code.clone(),
         charge: record.charge().map(|gpus| gpus as i64),
         retry_time: None,
         size: (status.len() + spec.len()) as i64,
@@ -68,7 +95,8 @@ pub fn new_task(record: &mut Record, new: &NewTask, now: Timestamp) -> task::Mod
 }
 
 pub fn labels(record: &Record) -> impl Iterator<Item = label::Model> {
-    record.task.spec.iter().flat_map(|spec| spec.labels.clone()).map(|(key, value)| label::Model {
+    let sweep = record.sweep.map(|sweep| (SWEEP_LABEL.to_owned(), sweep.to_string()));
+    record.task.spec.iter().flat_map(|spec| spec.labels.clone()).chain(sweep).map(|(key, value)| label::Model {
         key,
         value,
         task_seq: record.seq,
@@ -88,10 +116,13 @@ pub async fn update(
     let task = &mut record.task;
     let mut row =
         task::ActiveModel { state: Set(task.state), version: Set(task.version), charge, ..Default::default() };
+    if task.state().has_ended() {
+        row.code = Set(None);
+    }
     if whole {
         let live = task.attempts.last().filter(|_| task.state().is_live());
-        let asked = task.spec.as_ref().map_or("", |spec| spec.gpu_type());
-        row.gpu_type = Set(live.map_or(asked, |attempt| &attempt.gpu_type).to_owned());
+        let asked = || task.spec.as_ref().map(|spec| spec.gpu_type()).unwrap_or_default();
+        row.gpu_type = Set(live.map_or_else(asked, |attempt| attempt.gpu_type.clone()));
         row.retry_time = Set(time::from_proto(task.retry_time).map(Timestamp::as_millisecond));
         row.reason = Set(task.reason);
         row.priority = Set(task.priority);

@@ -23,6 +23,7 @@ use crate::{
         vc::VcId,
     },
     proto::{Attempt, EventType, Reason, Task, TaskState},
+    scheduler::Cap,
 };
 
 const PAGE: u64 = 1000;
@@ -41,6 +42,7 @@ pub struct Summary {
     pub reason: Reason,
     pub demand: Demand,
     pub retry_time: Option<Timestamp>,
+    pub cap: Option<Cap>,
 }
 
 #[derive(DerivePartialModel)]
@@ -59,6 +61,11 @@ struct SummaryRow {
     cpu_millis: i64,
     memory_bytes: i64,
     replicas: i64,
+    largest_gpus: i64,
+    largest_cpu_millis: i64,
+    largest_memory_bytes: i64,
+    sweep: Option<Uuid>,
+    max_parallel: Option<i32>,
     retry_time: Option<i64>,
 }
 
@@ -66,7 +73,14 @@ impl From<SummaryRow> for Summary {
     fn from(row: SummaryRow) -> Self {
         let [gpus, cpu_millis, memory_bytes, replicas] =
             [row.gpus, row.cpu_millis, row.memory_bytes, row.replicas].map(i64::unsigned_abs);
+        let largest = Amount {
+            gpus: row.largest_gpus.unsigned_abs(),
+            cpu_millis: row.largest_cpu_millis.unsigned_abs(),
+            memory_bytes: row.largest_memory_bytes.unsigned_abs(),
+            replicas: 1,
+        };
         Self {
+            cap: row.sweep.zip(row.max_parallel).map(|(sweep, most)| Cap { sweep: TaskId(sweep), most: most as usize }),
             id: TaskId(row.id),
             owner: row.owner,
             place: row.seq,
@@ -76,6 +90,7 @@ impl From<SummaryRow> for Summary {
             demand: Demand {
                 vc: VcId(row.vc),
                 need: Amount { gpus, cpu_millis, memory_bytes, replicas },
+                largest: (replicas > 1).then_some(largest),
                 gpu_type: row.gpu_type,
                 preemptible: row.preemptible,
             },
@@ -167,7 +182,7 @@ impl System {
         Ok(rows.into_iter().map(|row| TaskId(row.id)).collect())
     }
 
-    /// Removes a deleted task's log and the entries that shared it, and then the reminder to do so.
+    /// Removes a deleted task's log, its reports and the entries that shared it, and then the reminder to do so.
     pub async fn purge(&self, id: TaskId) -> Result<()> {
         self.0.0.logs.remove(id).await?;
         if self.directory().await?.is_shared(&id.to_string()) {

@@ -27,8 +27,8 @@ use crate::{
 };
 
 const SHOWN_ATTEMPTS: u64 = 10;
-/// Older attempts are shown without definitions once these have come to so many bytes.
-const SHOWN_DEFINITION_BYTES: usize = 1 << 20;
+/// Of definitions, and of older attempts without them. The reply must fit a client's usual limit.
+const SHOWN_BYTES: usize = 1 << 20;
 
 pub struct Submission {
     pub(super) permit: Permit<NewTask>,
@@ -113,17 +113,23 @@ impl Store {
             .all(&self.0.readers)
             .await?;
         let mut latest = task.attempts.pop();
-        let mut shown_bytes = 0;
+        let (mut defined_bytes, mut older_bytes) = (0, 0);
         for row in rows {
             let stored = || Attempt::decode(row.outcome.as_deref()?).ok();
             let Some(mut attempt) = latest.take_if(|latest| latest.number == row.number).or_else(stored) else {
                 continue;
             };
-            if shown_bytes < SHOWN_DEFINITION_BYTES {
-                shown_bytes += row.intent.len();
+            older_bytes += if task.attempts.is_empty() { 0 } else { attempt.encoded_len() };
+            if older_bytes > SHOWN_BYTES {
+                break;
+            }
+            if defined_bytes < SHOWN_BYTES {
                 let intent = Attempt::decode(row.intent.as_slice()).unwrap_or_default();
-                for (replica, intent) in attempt.replicas.iter_mut().zip(intent.replicas) {
-                    replica.definition = intent.definition;
+                for (replica, mut intent) in attempt.replicas.iter_mut().zip(intent.replicas) {
+                    if defined_bytes < SHOWN_BYTES {
+                        defined_bytes += intent.encoded_len();
+                        replica.swap_details(&mut intent);
+                    }
                 }
             }
             task.attempts.insert(0, attempt);
@@ -131,7 +137,7 @@ impl Store {
         Ok(task)
     }
 
-    /// Returns the tasks in the same order. Several orders, which must all be for priorities, are obeyed all or none.
+    /// Returns the tasks in the same order. Several orders, which must all kill or set priorities, are obeyed all or none.
     pub async fn obey(&self, orders: Vec<Permit<Order>>) -> Result<Vec<Task>> {
         self.0.writer.write_many(Write::Orders(orders)).await
     }

@@ -73,8 +73,12 @@ impl Store {
         let holder = |(vc, owner, gpus, gpu_type, preemptible, status): (_, _, i64, _, _, Vec<u8>)| {
             let attempt = Task::decode(status.as_slice()).unwrap_or_default().attempts.pop().unwrap_or_default();
             let need = Amount { gpus: gpus.unsigned_abs(), ..Amount::default() };
-            let nodes = attempt.replicas.into_iter().map(|replica| replica.node).collect();
-            Holder { owner, demand: Demand { vc: VcId(vc), need, gpu_type, preemptible }, nodes }
+            let nodes = attempt
+                .replicas
+                .into_iter()
+                .map(|replica| (replica.node, replica.resources.unwrap_or_default().gpus().unsigned_abs().into()))
+                .collect();
+            Holder { owner, demand: Demand { vc: VcId(vc), need, largest: None, gpu_type, preemptible }, nodes }
         };
         Ok(rows.into_iter().filter(|(vc, ..)| vcs.contains(vc)).map(holder).collect())
     }

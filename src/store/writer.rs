@@ -105,6 +105,9 @@ impl Worker {
         if batch.deletes() {
             self.feed.deletions.ring(&());
         }
+        if batch.settles_waits() {
+            self.feed.fates.ring(&());
+        }
         committed.map_or_else(|error| vec![Err(error.into()); count], |()| outcomes)
     }
 }

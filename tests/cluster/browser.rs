@@ -121,6 +121,21 @@ impl Browser {
         }
     }
 
+    /// Pixels of the first run's colour in the chart, as the screen has them.
+    async fn dots_of_the_curve(&mut self) -> u64 {
+        let screen = self.call("Page.captureScreenshot", json!({})).await["data"].take();
+        let count = format!(
+            "createImageBitmap(new Blob([Uint8Array.from(atob({screen}), c => c.charCodeAt(0))])).then(screen => {{
+                const at = document.querySelector('scalar-card line-chart').getBoundingClientRect();
+                const paper = new OffscreenCanvas(screen.width, screen.height).getContext('2d');
+                paper.drawImage(screen, 0, 0);
+                const dots = new Uint32Array(paper.getImageData(at.x, at.y, at.width * 0.8, at.height).data.buffer);
+                return dots.filter(dot => dot == 0xff665042).length;
+            }})"
+        );
+        self.evaluate(&count).await.as_u64().unwrap()
+    }
+
     async fn screenshot(&mut self, name: &str) {
         // Proto JSON has bytes in base64 too.
         let picture = json!({"data": self.call("Page.captureScreenshot", json!({})).await["data"]});
@@ -163,6 +178,7 @@ async fn a_link_lands_in_jupyterlab_and_tensorboard_and_neither_a_stranger_nor_a
     // The curve is on a canvas. Below it stands its last step.
     browser.until("document.querySelector('scalar-card line-chart').offsetWidth").await;
     browser.until("/resnet[^]*\\b49\\b/.test(document.querySelector('scalar-card-data-table').innerText)").await;
+    until("the curve", async || browser.dots_of_the_curve().await > 100).await;
     browser.screenshot("tensorboard").await;
 
     // This page is of the same site as the notebook, whose cookie the browser has.

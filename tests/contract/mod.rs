@@ -1,15 +1,20 @@
 //! What must hold whichever launcher and database are used. Each suite runs these with its own `Site`.
 //! A name that starts like `l4_` is a row of the table of failures in `docs/testing.md`.
 
+mod checkpoints;
+mod code;
 mod commands;
 mod family;
 mod folders;
 mod jobs;
 mod limits;
 mod logs;
+mod metrics;
 mod recovery;
+mod replicas;
 mod sessions;
 mod stopping;
 mod store;
 mod store_logs;
+mod sweeps;
 mod walkthrough;

@@ -25,7 +25,7 @@ async fn half_launch(
     let intent = store.system().intent(plan.attempt).await.unwrap().unwrap();
     let handles = Handle::all(id_of(task), &intent);
     for (handle, replica) in handles.iter().zip(&intent.replicas).take(started) {
-        launcher.start(handle, &replica.definition, "").await.unwrap();
+        launcher.start(handle, &replica.definition, &Default::default()).await.unwrap();
     }
     handles
 }

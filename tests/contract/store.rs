@@ -274,7 +274,7 @@ async fn every_attempt_keeps_its_outcome_and_definition_but_a_reply_holds_only_t
     let id = id_of(&store_task(&store, "ana", script("x")).await);
     for number in 1..=12 {
         let replicas = vec![Replica { definition: format!("pod {number}"), ..Replica::default() }];
-        let admit = Change::Admit { attempt: Attempt { number, replicas, ..Attempt::default() }, notes: vec![] };
+        let admit = Change::Admit { attempt: Attempt { number, replicas, ..Attempt::default() }.into(), notes: vec![] };
         let preempt = Change::Interrupt { attempt: number, cause: Cause::new(Reason::Preempted, "x") };
         let system = store.system();
         join_all([admit, preempt, Change::Release { attempt: number }].map(|change| system.apply(id, change))).await;

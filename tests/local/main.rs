@@ -14,6 +14,7 @@ mod idle;
 mod launcher;
 mod matrix;
 mod mock;
+mod research;
 mod secrecy;
 mod serve;
 mod site;

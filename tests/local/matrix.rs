@@ -4,7 +4,10 @@
 use std::{collections::BTreeSet, fmt::Write};
 
 use futures::future::join_all;
-use marshalyard::{domain::ssh, proto::TaskState};
+use marshalyard::{
+    domain::ssh,
+    proto::{TaskState, UploadCodeRequest, to_json},
+};
 use prost_types::method_options::IdempotencyLevel;
 use serde_json::{Value, json};
 use tonic::Code;
@@ -56,6 +59,7 @@ struct World {
     paused: String,
     ended: [String; 2],
     running: String,
+    sweep: String,
     /// A notebook and a TensorBoard that are ready, a shell, and a paused notebook.
     services: [String; 4],
     /// One that listens.
@@ -71,6 +75,7 @@ fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
         paused,
         ended: [ended, to_delete],
         running,
+        sweep,
         services,
         port,
         tokens,
@@ -94,6 +99,32 @@ fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
     vec![
         ("SubmitJob", json!({"spec": job}), ""),
         ("SubmitJob: validate only", json!({"spec": job, "validateOnly": true}), ""),
+        (
+            "SubmitJob: after the task",
+            json!({"spec": {"script": "true", "virtualCluster": "team", "after": [task]}}),
+            "",
+        ),
+        (
+            "SubmitJob: after a sweep",
+            json!({"spec": {"script": "true", "virtualCluster": "team", "after": [sweep]}}),
+            "",
+        ),
+        ("SubmitJobs", json!({"specs": [job]}), ""),
+        ("GetSweep", json!({"id": sweep}), ""),
+        ("ListJobs: of a sweep", json!({"filter": {"sweepId": sweep}}), sweep),
+        ("KillTasks: a sweep", json!({"sweepId": sweep}), ""),
+        ("KillTasks", json!({"ids": [ended]}), ""),
+        ("ReportProgress", json!({"report": {"step": 1, "checkpoint": "a"}}), ""),
+        ("ListMetrics", json!({"id": task}), ""),
+        ("ListCheckpoints", json!({"id": task}), ""),
+        (
+            "UploadCode",
+            json!(
+                to_json(&UploadCodeRequest { data: archive(&[]), ..Default::default() }, &Default::default()).unwrap()
+            ),
+            "",
+        ),
+        ("DownloadFiles", json!({"taskId": running, "path": "."}), ""),
         ("GetJob", json!({"id": task}), ""),
         ("ListJobs", json!({}), task),
         ("ListJobs: all owners", everyones.clone(), task),
@@ -248,6 +279,7 @@ async fn build(admin: &Client, port: u16, (role, level, on): (&str, &str, &str))
     for _ in 0..7 {
         tasks.push(owner.submit(json!({"script": "true", "resources": {"gpus": 1}})).await);
     }
+    let sweep = owner.sweep(json!([{"script": "true", "virtualCluster": "team"}])).await;
     owner.pause(&tasks[4]).await;
     join_all(tasks[5..].iter().map(|task| owner.kill(task))).await;
     admin.revoke("caller", "team").await;
@@ -279,6 +311,7 @@ async fn build(admin: &Client, port: u16, (role, level, on): (&str, &str, &str))
         paused,
         ended: [ended, to_delete],
         running,
+        sweep,
         services,
         port,
         tokens,
@@ -296,7 +329,7 @@ async fn column(role: (&str, &str, &str)) -> Vec<(&'static str, &'static str)> {
     for (call, request, thing) in calls(&world) {
         let rpc = rpcs().into_iter().find(|rpc| rpc.name() == rpc_of(call)).unwrap();
         let level = rpc.method_descriptor_proto().options.as_ref().map(|options| options.idempotency_level());
-        let only_reads = (rpc.is_server_streaming() && !rpc.is_client_streaming())
+        let only_reads = (rpc.is_server_streaming() && !rpc.is_client_streaming() && rpc.name() != "DownloadFiles")
             || level == Some(IdempotencyLevel::NoSideEffects)
             || request["validateOnly"] == true;
         let (cell, outcome) = match caller.try_call(rpc.name(), request).await {

@@ -2,6 +2,7 @@
 
 mod calls;
 mod client;
+mod research;
 mod server;
 mod stored;
 mod web;
@@ -15,6 +16,7 @@ use marshalyard::{
     proto::{Task, TaskSpec, descriptor},
 };
 use prost_reflect::DynamicMessage;
+pub use research::{archive, points, reporting};
 use serde_json::{Value, json};
 pub use server::{Ran, Server, YARD};
 pub use stored::{as_admin, next_plan, reader, store_task, submission, user};

@@ -49,7 +49,17 @@ pub async fn reader(store: &Store, id: TaskId) -> Permit<TaskId> {
 pub async fn submission(store: &Store, owner: &str, fields: Value, request_id: &str) -> Submission {
     let (sent, id) = (spec(fields), Some(TaskId(uuid::Uuid::new_v4())));
     let (named, images, now) = (&Default::default(), &Default::default(), jiff::Timestamp::now());
-    let proposal = Proposal { id, kind: TaskKind::Job, sent: &sent, named, images, ssh_public_key: "", now };
+    let proposal = Proposal {
+        id,
+        kind: TaskKind::Job,
+        sent: &sent,
+        named,
+        images,
+        ssh_public_key: "",
+        now,
+        member: None,
+        notices: &[],
+    };
     Submission::new(user(store, owner).await.may_submit(&proposal).unwrap(), request_id, &sent)
 }
 

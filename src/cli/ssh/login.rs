@@ -101,7 +101,7 @@ impl Login {
         let Some(token) = given(std::env::var("YARD_TOKEN").ok()) else { return Ok(self) };
         let file = self.folder.join(TOKEN_FILE);
         private_file::write(&file, token).map_err(failed(&file))?;
-        print::note(format_args!("Saved YARD_TOKEN in {}, for where it is not set.", file.display()));
+        print::note(format_args!("Saved YARD_TOKEN in {}, for ssh to use.", file.display()));
         Ok(Self { token_file: Some(file), ..self })
     }
 

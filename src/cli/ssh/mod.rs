@@ -78,7 +78,7 @@ impl Config {
 pub struct Proxy {
     /// ID.yard or REPLICA.ID.yard
     host: String,
-    /// Holds the token, unless YARD_TOKEN does
+    /// Holds the token; YARD_TOKEN may be for another server, and counts only without it
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
     #[command(flatten)]
@@ -88,7 +88,7 @@ pub struct Proxy {
 impl Proxy {
     pub async fn execute(&self, mut endpoint: Endpoint) -> Result<ExitCode> {
         let saved = self.token_file.as_ref().and_then(|file| given(std::fs::read_to_string(file).ok()));
-        endpoint.token = given(std::env::var("YARD_TOKEN").ok()).or(saved).or(endpoint.token);
+        endpoint.token = saved.or(endpoint.token);
         let name = self.host.strip_suffix(SUFFIX).unwrap_or(&self.host);
         let (replica, id) = name.split_once('.').unwrap_or(("", name));
         let first =

@@ -7,7 +7,7 @@ mod views;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-pub use tasks::{Command, Errand, Inside, NewPort, Order, TaskHead, Visible, Visit};
+pub use tasks::{Command, Errand, Inside, NewPort, Order, TaskHead, Upload, Visible, Visit};
 pub use views::AuditLog;
 
 use super::{

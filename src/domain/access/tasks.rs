@@ -13,7 +13,7 @@ use crate::{
     proto::{Ace, Level, Port, TaskKind},
 };
 
-/// As much of a task as decides who may use it. It never changes.
+/// As much of a task as decides who may use it. It never changes. A sweep has one too, of no kind.
 #[derive(Debug, Clone, PartialEq)]
 pub struct TaskHead {
     pub id: TaskId,
@@ -60,6 +60,10 @@ pub struct Visit(pub TaskId);
 /// The subject of a permit to have a command run in a job.
 #[derive(Debug, Clone)]
 pub struct Errand(pub TaskId);
+
+/// The subject of a permit to store code, which is only ever the caller's own.
+#[derive(Debug, Clone)]
+pub struct Upload;
 
 /// The subject of a permit to add an endpoint.
 #[derive(Debug, Clone)]
@@ -188,6 +192,10 @@ impl Caller {
             }
         }
         Ok(self.permit(Order { task: task.id, command }))
+    }
+
+    pub fn may_upload(&self) -> Result<Permit<Upload>> {
+        self.be_a_user_somewhere().map(|()| self.permit(Upload))
     }
 
     pub fn may_search(&self) -> Permit<Visible> {

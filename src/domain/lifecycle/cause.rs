@@ -49,17 +49,22 @@ pub(super) fn blame(reason: Reason) -> Blame {
     match reason {
         Completed => Blame::Success,
         NonzeroExit | OutOfMemory | Sigkill => Blame::Program,
-        Evicted | RejectedByNode | ReplicaLost | NodeLost | Stopped => Blame::Infrastructure,
+        Evicted | RejectedByNode | ReplicaLost | NodeLost | Stopped | PeerUnreachable => Blame::Infrastructure,
         Preempted => Blame::Scheduler,
         NamespaceQuota => Blame::Crowding,
         CommandNotStarted | RunTimeExceeded | ImageUnavailable | Unschedulable | VolumeProblem | StartDeadline
         | ApiRefused | LauncherUnavailable | Internal | Unreadable => Blame::Final,
         Unspecified | AwaitingApproval | AwaitingCapacity | ExceedsCapacity | Drained | NotAllowed | Paused
-        | Killed | Idle | AwaitingJob => Blame::Final,
+        | Killed | Idle | AwaitingJob | AwaitingDependency | DependencyFailed => Blame::Final,
     }
 }
 
 impl Reason {
+    /// Whether a queued task with this reason waits for other tasks, and so is not yet in any line.
+    pub fn awaits_others(self) -> bool {
+        matches!(self, Self::AwaitingJob | Self::AwaitingDependency)
+    }
+
     /// Whether a queued task with this reason is out of the line, and so holds up nobody.
     pub fn sets_aside(self) -> bool {
         matches!(self, Self::ExceedsCapacity | Self::Drained | Self::NotAllowed)

@@ -1,6 +1,7 @@
 //! The one state machine of every task: a task and a change in, the changed task and its events out.
 
 mod cause;
+mod dependency;
 mod replica;
 mod service;
 mod state;
@@ -14,7 +15,7 @@ pub use replica::{MAX_WARNINGS, Sighting};
 pub use service::Finding;
 pub use state::{End, State, Then};
 
-use super::{Error, Result, quoted, submit::NewTask, time};
+use super::{Error, Result, dependency::Fate, id::TaskId, quoted, spec::replicas::canonical, submit::NewTask, time};
 use crate::proto::{Attempt, Event, EventType, Port, Reason, Replica, Task};
 
 const WAITING: &str = "Waiting for its turn and for free resources.";
@@ -60,7 +61,7 @@ pub enum Change {
     Reject(Cause),
     /// Stores the intent to launch `attempt`. `notes` become warnings.
     Admit {
-        attempt: Attempt,
+        attempt: Box<Attempt>,
         notes: Vec<String>,
     },
     /// What the launcher saw, by the replica's position in the attempt.
@@ -81,6 +82,24 @@ pub enum Change {
     /// For a job's own TensorBoard: that job as it is now.
     Follow(Box<Task>),
     AddPort(Port),
+    /// What has become of a job or a sweep in `after`. The approval is for when that was the last.
+    Outlast {
+        other: TaskId,
+        fate: Fate,
+        approval: Approval,
+    },
+    /// The checkpoint that a starting attempt goes on from; empty for none.
+    Restore {
+        attempt: i32,
+        checkpoint: String,
+        warning: Option<String>,
+    },
+    /// About a replica, also one that has exited. Each is told once, and only the first few are.
+    Warn {
+        attempt: i32,
+        replica: String,
+        warnings: Vec<String>,
+    },
     /// Nothing of a stopping attempt is left.
     Release {
         attempt: i32,
@@ -103,6 +122,8 @@ pub fn outline(owner: &str, new: &NewTask) -> Task {
         log_folders: new.log_folders.clone(),
         notices: new.notices.clone(),
         ssh_public_key: new.ssh_public_key.clone(),
+        sweep_id: new.sweep.map(|sweep| sweep.to_string()).unwrap_or_default(),
+        awaited: spec.after.clone(),
         ..Task::default()
     }
 }
@@ -158,7 +179,7 @@ pub fn apply(task: &mut Task, change: Change, rules: RetryRules, now: Timestamp)
         Change::Admit { attempt, notes }
             if state == State::Queued && attempt.number == step.task.attempt_number() + 1 =>
         {
-            step.admit(attempt, notes);
+            step.admit(*attempt, notes);
         }
         Change::Observe { attempt, sightings } if step.task.runs(attempt) => step.observe(sightings, rules),
         Change::Interrupt { attempt, cause } if step.task.runs(attempt) && state.released().is_none() => {
@@ -166,11 +187,18 @@ pub fn apply(task: &mut Task, change: Change, rules: RetryRules, now: Timestamp)
         }
         Change::Release { attempt } if step.task.runs(attempt) => step.release(rules),
         Change::Note { attempt, finding } if step.task.runs(attempt) && state == State::Running => step.note(finding),
+        Change::Restore { attempt, checkpoint, warning } if step.task.runs(attempt) => {
+            step.restore(checkpoint, warning)
+        }
+        Change::Warn { attempt, replica, warnings } if step.task.runs(attempt) => step.warn_of(&replica, warnings),
+        Change::Outlast { other, fate, approval } => step.outlast(other, fate, approval),
         Change::Follow(job) => step.follow(&job, rules),
         Change::AddPort(_) if step.task.state().has_ended() => return Err(refusal(step.task, "it takes no endpoint")),
         Change::AddPort(port) => step.task.add_port(port)?,
         Change::Kill { .. }
         | Change::Note { .. }
+        | Change::Restore { .. }
+        | Change::Warn { .. }
         | Change::Prioritize { .. }
         | Change::Hold(_)
         | Change::Reject(_)
@@ -230,7 +258,8 @@ impl Task {
     /// That of the latest attempt with this name; for `""`, the first. `None` before the first attempt.
     pub fn replica(&self, name: &str) -> Result<Option<&Replica>> {
         let Some(attempt) = self.attempts.last() else { return Ok(None) };
-        let found = attempt.replicas.iter().find(|replica| name.is_empty() || replica.name == name);
+        let wanted = canonical(name);
+        let found = attempt.replicas.iter().find(|replica| name.is_empty() || replica.name == wanted);
         found.map(Some).ok_or_else(|| Error::NotFound(format!("task {} has no replica {}", self.id, quoted(name))))
     }
 
@@ -277,8 +306,11 @@ impl Step<'_> {
     }
 
     fn enqueue(&mut self, approval: Approval) {
+        let most = self.task.spec.as_ref().and_then(|spec| spec.max_parallel);
+        let cap = most.map(|most| format!("Its sweep runs {most} at a time.")).unwrap_or_default();
         match approval {
-            Approval::Given => self.enter(State::Queued, Reason::AwaitingCapacity, WAITING.into()),
+            _ if !self.task.awaited.is_empty() => self.await_others(),
+            Approval::Given => self.enter(State::Queued, Reason::AwaitingCapacity, sentences(WAITING, &cap)),
             Approval::Needed(why) => self.enter(State::Unapproved, Reason::AwaitingApproval, why),
         }
     }
@@ -294,12 +326,26 @@ impl Step<'_> {
         }
     }
 
+    fn restore(&mut self, checkpoint: String, warning: Option<String>) {
+        let Some(attempt) = self.task.attempts.last_mut().filter(|attempt| attempt.latest_checkpoint.is_none()) else {
+            return;
+        };
+        attempt.latest_checkpoint = Some(checkpoint);
+        warning.into_iter().for_each(|warning| self.emit(EventType::Warning, Reason::Unspecified, warning));
+    }
+
+    /// A job with several replicas may find room for all another time, when others have left.
+    fn blame(&self, reason: Reason) -> Blame {
+        let is_group = self.task.attempts.last().is_some_and(|attempt| attempt.replicas.len() > 1);
+        if is_group && reason == Reason::Unschedulable { Blame::Infrastructure } else { blame(reason) }
+    }
+
     /// Decides what follows the attempt, and spends a retry or a fault on it.
     fn stop(&mut self, cause: &Cause, exit_code: Option<i32>, rules: RetryRules) {
         let max_retries = self.task.spec.as_ref().map_or(0, |spec| spec.max_retries());
         let max_faults = i32::from(rules.max_faults);
         let failed = Then::End(End::Failed);
-        let (then, outlook) = match blame(cause.reason) {
+        let (then, outlook) = match self.blame(cause.reason) {
             Blame::Success => (Then::End(End::Succeeded), String::new()),
             Blame::Final => (failed, String::new()),
             Blame::Scheduler | Blame::Crowding => {

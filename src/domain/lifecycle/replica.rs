@@ -1,11 +1,13 @@
 //! What the launcher sees of each replica, and what that means for the task.
 
+use std::mem::swap;
+
 use jiff::Timestamp;
 
 use super::{Blame, Cause, End, RetryRules, State, Step, Then, blame, cause::sentences, event};
 use crate::{
     domain::time,
-    proto::{Event, EventType, Reason, Replica, ReplicaState, TaskKind},
+    proto::{Event, EventType, Reason, Replica, ReplicaState, TaskKind, TaskSpec},
 };
 
 /// Per replica.
@@ -18,6 +20,8 @@ pub struct Sighting {
     pub node: String,
     /// Set once the program has started, even if it has exited since.
     pub start_time: Option<Timestamp>,
+    /// When the program exited, as closely as the launcher knows.
+    pub end_time: Option<Timestamp>,
     /// Only a code that the program really exited with.
     pub exit_code: Option<i32>,
     /// How it ended or is bound to end: an eviction is known while the program still runs.
@@ -28,12 +32,39 @@ pub struct Sighting {
 }
 
 impl Sighting {
+    pub fn has_failed(&self) -> bool {
+        self.verdict.as_ref().is_some_and(|verdict| verdict.reason != Reason::Completed)
+    }
+
     pub fn ended(verdict: Cause) -> Self {
         Self { state: ReplicaState::Exited, verdict: Some(verdict), ..Self::default() }
     }
 }
 
+/// A replica that has just failed.
+struct Failure {
+    cause: Cause,
+    exit_code: Option<i32>,
+    node: String,
+    time: Option<Timestamp>,
+}
+
+impl Failure {
+    /// Smaller came first. A fault of the cluster makes the others' programs fail, and never the other way round.
+    fn order(&self) -> (bool, Option<Timestamp>) {
+        (blame(self.cause.reason) == Blame::Program, self.time)
+    }
+}
+
 impl Replica {
+    /// The bulky fields that never change, and that only an attempt's intent stores.
+    pub fn swap_details(&mut self, other: &mut Self) {
+        swap(&mut self.definition, &mut other.definition);
+        swap(&mut self.node_selector, &mut other.node_selector);
+        swap(&mut self.affinity, &mut other.affinity);
+        swap(&mut self.tolerations, &mut other.tolerations);
+    }
+
     fn cause(&self) -> Cause {
         Cause { reason: self.reason(), message: self.message.clone() }
     }
@@ -46,7 +77,7 @@ impl Replica {
 impl Step<'_> {
     pub(super) fn observe(&mut self, sightings: Vec<(usize, Sighting)>, rules: RetryRules) {
         let mut exits = Vec::new();
-        let mut failure = None;
+        let (mut failures, mut chief_done) = (Vec::new(), None);
         for (position, sighting) in sightings {
             let Some(mut replica) = self.replicas().get(position).cloned() else { continue };
             if replica.state() == ReplicaState::Exited {
@@ -56,8 +87,11 @@ impl Step<'_> {
             if let Some(verdict) = self.verdict(&replica, &sighting) {
                 replica.set_reason(verdict.reason);
                 replica.message = format!("Replica {} {}", replica.name, sentences(&verdict.message, ""));
+                let (exit_code, node, time) = (sighting.exit_code, replica.node.clone(), sighting.end_time);
                 if verdict.reason != Reason::Completed {
-                    failure.get_or_insert((replica.cause(), sighting.exit_code));
+                    failures.push(Failure { cause: replica.cause(), exit_code, node, time });
+                } else if position == 0 && self.task.spec.as_ref().is_some_and(TaskSpec::ends_with_its_chief) {
+                    chief_done = Some(time);
                 }
             }
             if sighting.state == ReplicaState::Exited {
@@ -78,7 +112,20 @@ impl Step<'_> {
         for replica in exits {
             self.report(&replica, EventType::Replica, replica.cause());
         }
-        self.conclude(failure, rules);
+        // What fails once the chief has gone fails for that reason.
+        failures.retain(|failure| chief_done.is_none_or(|done| failure.order().0 && failure.time < done));
+        self.conclude(failures.into_iter().min_by_key(Failure::order), chief_done.is_some(), rules);
+    }
+
+    pub(super) fn warn_of(&mut self, name: &str, warnings: Vec<String>) {
+        let Some(position) = self.replicas().iter().position(|replica| replica.name == name) else { return };
+        let mut replica = self.replicas()[position].clone();
+        for warning in warnings {
+            self.warn(&mut replica, Cause::new(Reason::Unspecified, format!("Replica {name}: {warning}")));
+        }
+        if let Some(attempt) = self.task.attempts.last_mut() {
+            attempt.replicas[position] = replica;
+        }
     }
 
     fn replicas(&self) -> &[Replica] {
@@ -190,10 +237,15 @@ impl Step<'_> {
         }
     }
 
-    fn conclude(&mut self, failure: Option<(Cause, Option<i32>)>, rules: RetryRules) {
-        let completed = self.replicas().iter().all(|replica| replica.reason() == Reason::Completed);
+    fn conclude(&mut self, failure: Option<Failure>, chief_done: bool, rules: RetryRules) {
+        // Once another has failed, the chief may only have given up.
+        let has_failed =
+            State::of(self.task) == State::Stopping(Then::Requeue) && blame(self.task.reason()) != Blame::Scheduler;
+        let completed =
+            (chief_done && !has_failed) || self.replicas().iter().all(|replica| replica.reason() == Reason::Completed);
         match (State::of(self.task), failure) {
-            (State::Starting | State::Running, Some((cause, exit_code))) => {
+            (State::Starting | State::Running, Some(Failure { cause, exit_code, node, .. })) => {
+                self.task.attempts.last_mut().into_iter().for_each(|attempt| attempt.failed_node.clone_from(&node));
                 // A program that was told to stop did not choose its exit code.
                 self.stop(&cause, exit_code.filter(|_| blame(cause.reason) == Blame::Program), rules);
             }

@@ -1,6 +1,6 @@
 //! The states of a task, and where each request leads from each of them.
 
-use crate::proto::{Task, TaskState};
+use crate::proto::{Reason, Task, TaskState};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum State {
@@ -104,9 +104,10 @@ impl TaskState {
         Self::LIVE.contains(&self)
     }
 
-    /// Whether a task in this state counts towards its owner's quota.
-    pub fn is_charged(self) -> bool {
-        self == Self::Queued || self.is_live()
+    /// Whether a task in this state counts towards its owner's quota. One that waits for another must not, or it could
+    /// keep that from being approved.
+    pub fn is_charged(self, reason: Reason) -> bool {
+        (self == Self::Queued && !reason.awaits_others()) || self.is_live()
     }
 
     pub fn has_ended(self) -> bool {

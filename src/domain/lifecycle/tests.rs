@@ -20,7 +20,7 @@ pub fn admit(task: &Task, replicas: usize) -> Change {
         |index| Replica { name: format!("main-{index}"), state: ReplicaState::Pending.into(), ..Replica::default() };
     let replicas = (0..replicas).map(replica).collect();
     Change::Admit {
-        attempt: Attempt { number: task.attempt_number() + 1, replicas, ..Attempt::default() },
+        attempt: Attempt { number: task.attempt_number() + 1, replicas, ..Attempt::default() }.into(),
         notes: vec![],
     }
 }
@@ -116,6 +116,47 @@ fn the_first_failure_is_named_and_not_those_it_caused() {
     see(&mut task, 1, exited(7, Cause::of_exit(7)));
     see(&mut task, 0, exited(1, Cause::of_exit(1)));
     assert_eq!((task.message.as_str(), task.exit_code), ("Replica main-1 exited with code 7. See its log.", Some(7)));
+}
+
+/// Sees the replicas exit with these codes, at these seconds, in one look.
+fn see_exits(task: &mut Task, exits: &[(usize, i32, u64)]) {
+    let sighting = |&(position, code, second): &(_, _, _)| {
+        let (end_time, node) = (Some(time::after(NOW, Duration::from_secs(second))), format!("n{position}"));
+        (position, Sighting { end_time, node, ..exited(code, Cause::of_exit(code)) })
+    };
+    change(task, Change::Observe { attempt: task.attempt_number(), sightings: exits.iter().map(sighting).collect() });
+}
+
+#[test]
+fn of_failures_that_are_seen_together_a_fault_or_else_the_earliest_is_named_with_its_node() {
+    let mut task = submitted(0, true);
+    start(&mut task, 3);
+    let mut evicted = task.clone();
+    see_exits(&mut task, &[(0, 1, 5), (1, 7, 4), (2, 1, 6)]);
+    assert_eq!((task.exit_code, &*task.attempts[0].failed_node), (Some(7), "n1"));
+    let sightings =
+        vec![(0, exited(1, Cause::of_exit(1))), (2, exited(143, Cause::new(Reason::Evicted, "was evicted")))];
+    change(&mut evicted, Change::Observe { attempt: 1, sightings });
+    assert_eq!((release(&mut evicted), evicted.retries, evicted.faults), (TaskState::Queued, 0, 1));
+}
+
+#[test]
+fn a_tensorflow_job_ends_with_its_chief_unless_another_had_failed_before() {
+    let cases: [(&[&[_]], _); 5] = [
+        (&[&[(0, 0, 5)]], TaskState::Succeeded),
+        (&[&[(0, 0, 5), (1, 1, 5)]], TaskState::Succeeded),
+        (&[&[(0, 0, 5), (1, 1, 4)]], TaskState::Queued),
+        (&[&[(1, 1, 4)], &[(0, 0, 5)]], TaskState::Queued),
+        (&[&[(1, 0, 4), (2, 0, 4)]], TaskState::Running),
+    ];
+    for (looks, expected) in cases {
+        let mut task = submitted(1, true);
+        task.spec.as_mut().unwrap().tensorflow = Some(Default::default());
+        start(&mut task, 3);
+        (0..3).for_each(|position| drop(see(&mut task, position, running())));
+        looks.iter().for_each(|exits| see_exits(&mut task, exits));
+        assert_eq!(release(&mut task), expected, "{looks:?}");
+    }
 }
 
 #[test]

@@ -3,20 +3,25 @@
 mod files;
 mod names;
 mod placement;
+pub mod replicas;
 
 use std::{collections::BTreeMap, time::Duration};
 
 pub use files::{Folders, Mount, SecretSource};
-pub use names::{check_dns_label, check_dns_name, check_image, check_label_key, check_shell_name, check_word};
+pub use names::{
+    check_dns_label, check_dns_name, check_env_name, check_image, check_label_key, check_shell_name, check_word,
+};
 pub use placement::check_tolerations;
 
+use self::replicas::Replicas;
 use super::{
     Error, Result,
     amount::Amount,
+    checkpoints, dependency,
     error::{AtField, require},
     excerpt, log_folders, ports, quantity,
     quota::{ANY_GPU, Demand},
-    quoted, time,
+    quoted, sweep, time,
     vc::VcId,
 };
 use crate::proto::{Resources, TaskSpec, TensorboardSpec};
@@ -31,6 +36,7 @@ const MAX_ARGUMENT_BYTES: usize = (128 << 10) - 1;
 #[derive(Debug, Clone, PartialEq)]
 pub struct Spec {
     message: TaskSpec,
+    replicas: Replicas,
     need: Amount,
     grace_period: Duration,
     max_run_time: Option<Duration>,
@@ -67,10 +73,11 @@ impl Spec {
             let absolute = require(folder.starts_with('/'), || format!("{} must start with /", quoted(folder)));
             absolute.and_then(|()| check_line(folder, 4096)).at("working_dir")?;
         }
-        placement::check(&message)?;
+        message.rename_master()?;
+        let replicas = Replicas::of(&message)?;
         check_count(*message.max_retries.get_or_insert(0), MAX_RETRIES).at("max_retries")?;
 
-        let need = need(&message.resources.clone().unwrap_or_default()).map_err(|error| error.within("resources"))?;
+        let need = replicas.need()?;
         let grace_period =
             time::duration(message.grace_period.get_or_insert_with(|| "30s".into())).at("grace_period")?;
         let max_run_time = message.max_run_time.as_deref().map(time::duration).transpose().at("max_run_time")?;
@@ -81,16 +88,24 @@ impl Spec {
         let idle_timeout = idle_timeout.filter(|timeout| !timeout.is_zero());
         message.log_dir.as_deref().map_or(Ok(()), log_folders::check_log_dir).at("log_dir")?;
         message.tensorboard.iter().try_for_each(check_tensorboard)?;
-        ports::check_all(&message.ports)?;
+        ports::check_all(&mut message.ports, &replicas)?;
+        message.checkpoint_dir.as_deref().map_or(Ok(()), checkpoints::check_dir).at("checkpoint_dir")?;
+        dependency::check_all(&message.after)?;
+        sweep::check(&message)?;
         let (mounts, folders, secrets) =
             (files::mounts(&message)?, files::folders(&message)?, files::secrets(&message)?);
-        Ok(Self { message, need, grace_period, max_run_time, idle_timeout, mounts, folders, secrets })
+        Ok(Self { message, replicas, need, grace_period, max_run_time, idle_timeout, mounts, folders, secrets })
     }
 
     pub fn message(&self) -> &TaskSpec {
         &self.message
     }
 
+    pub fn replicas(&self) -> &Replicas {
+        &self.replicas
+    }
+
+    /// Of all its replicas.
     pub fn need(&self) -> Amount {
         self.need
     }
@@ -120,17 +135,14 @@ impl Spec {
     }
 
     pub fn demand(&self, vc: VcId) -> Demand {
-        let (gpu_type, preemptible) = (self.message.gpu_type().to_owned(), self.message.preemptible());
-        Demand { vc, need: self.need, gpu_type, preemptible }
+        let (gpu_type, preemptible) = (self.replicas.gpu_type().to_owned(), self.message.preemptible());
+        let needs = self.replicas.seats().map(|(seat, _)| seat.need).filter(|_| self.need.replicas > 1);
+        let largest = needs.max_by_key(|need| (need.gpus, need.cpu_millis, need.memory_bytes));
+        Demand { vc, need: self.need, largest, gpu_type, preemptible }
     }
 }
 
 impl TaskSpec {
-    /// Empty if any will do.
-    pub fn gpu_type(&self) -> &str {
-        self.resources.as_ref().map_or("", Resources::gpu_type)
-    }
-
     /// The types of Service that it asks for.
     pub fn exposures(&self) -> impl Iterator<Item = &str> {
         let own = self.tensorboard.iter().filter_map(|board| board.expose.as_deref());
@@ -164,7 +176,7 @@ fn check_program(spec: &TaskSpec) -> Result<()> {
     }
 }
 
-fn default_name(spec: &TaskSpec) -> String {
+pub(super) fn default_name(spec: &TaskSpec) -> String {
     let program = spec.command.first().and_then(|program| program.rsplit('/').next());
     program.filter(|name| !name.is_empty() && check_name(name).is_ok()).unwrap_or("script").to_owned()
 }

@@ -2,14 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use super::names::{check_label_key, check_label_value};
+use super::{
+    names::{check_label_key, check_label_value},
+    replicas::Placement,
+};
 use crate::{
     domain::{
         Error, Result,
         error::{AtField, require},
         excerpt, quoted,
     },
-    proto::{NodeAffinity, NodeSelectorTerm, PodAffinity, PodAffinityTerm, Requirement, TaskSpec, Toleration},
+    proto::{NodeAffinity, NodeSelectorTerm, PodAffinity, PodAffinityTerm, Requirement, Toleration},
 };
 
 const REQUIRED: &str = "required_during_scheduling_ignored_during_execution";
@@ -17,7 +20,7 @@ const PREFERRED: &str = "preferred_during_scheduling_ignored_during_execution";
 const NODE_OPERATORS: &[&str] = &["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"];
 const POD_OPERATORS: &[&str] = &["In", "NotIn", "Exists", "DoesNotExist"];
 
-pub fn check(spec: &TaskSpec) -> Result<()> {
+pub fn check(spec: &Placement) -> Result<()> {
     labels("node_selector", &spec.node_selector)?;
     check_tolerations("tolerations", &spec.tolerations)?;
     optional("affinity", &spec.affinity, |affinity| {

@@ -2,6 +2,7 @@
 //! under it, and the whole is checked as if they had written it.
 
 mod idle;
+mod research;
 mod tensorboard;
 
 use std::collections::BTreeMap;
@@ -25,7 +26,7 @@ use super::{
 use crate::proto::{Level, LogFolder, Mount, Reason, Task, TaskKind, TaskSpec, TemplateScope};
 
 const DEFAULT_PRIORITY: i32 = 100;
-/// In a job or work path, stands for the task's id.
+/// In a path, stands for the task's id.
 const ID: &str = "{id}";
 
 #[derive(Debug, Clone, Copy)]
@@ -40,15 +41,30 @@ pub struct Proposal<'a> {
     /// For a shell. It has been checked.
     pub ssh_public_key: &'a str,
     pub now: Timestamp,
+    pub member: Option<Member<'a>>,
+    /// What the owner should know of how `sent` came about.
+    pub notices: &'a [String],
+}
+
+/// A job's part in a sweep.
+#[derive(Debug, Clone, Copy)]
+pub struct Member<'a> {
+    pub sweep: TaskId,
+    /// Its combination, which `sent` has in its `env` already.
+    pub values: &'a [(String, String)],
 }
 
 #[derive(Debug, Clone)]
 pub struct Named {
     pub head: TaskHead,
+    /// Empty for an entry of `after`, which may be a sweep.
     pub task: Task,
 }
 
 impl Proposal<'_> {
+    fn id_text(&self) -> String {
+        self.id.map_or_else(|| ID.to_owned(), |id| id.to_string())
+    }
     fn task(&self, field: &str, id: &str) -> Result<&Named> {
         self.named.get(id).ok_or_else(|| Error::invalid(field, "names no task"))
     }
@@ -64,8 +80,20 @@ impl TaskSpec {
 
     /// For templates and defaults, which outlast any task.
     pub(super) fn check_names_no_task(&self) -> Result<()> {
-        let named = self.named_tasks().next();
-        named.map_or(Ok(()), |(field, _)| Err(Error::invalid(field, "only a task's own spec can name another task")))
+        let has_sweep = self.tensorboard.iter().flat_map(|board| &board.sources).any(|source| source.sweep.is_some());
+        let others = [("after", !self.after.is_empty()), ("tensorboard.sources", has_sweep)];
+        let mut named = self
+            .named_tasks()
+            .map(|(field, _)| field)
+            .chain(others.into_iter().filter(|(_, is_set)| *is_set).map(|(field, _)| field.into()));
+        named.try_for_each(|field| Err(Error::invalid(field, "only a task's own spec can name another task")))?;
+        let own = [
+            ("code", self.code.is_some()),
+            ("matrix", !self.matrix.is_empty()),
+            ("max_parallel", self.max_parallel.is_some()),
+        ];
+        own.into_iter()
+            .try_for_each(|(field, is_set)| require(!is_set, || "belongs in a task's own spec".into()).at(field))
     }
 }
 
@@ -78,6 +106,7 @@ pub struct NewTask {
     pub demand: Demand,
     pub supplies: Supplies,
     pub parent: Option<TaskId>,
+    pub sweep: Option<TaskId>,
     pub log_folders: Vec<LogFolder>,
     pub notices: Vec<String>,
     pub ssh_public_key: String,
@@ -135,6 +164,8 @@ impl Caller {
         for base in template.into_iter().chain(vc.defaults(kind).cloned()) {
             spec = lay_over(self.with_mount_paths(vc, base), spec)?;
         }
+        spec.rename_master()?;
+        spec.check_roles_of(sent)?;
         vc.count(kind, &mut spec);
         spec.virtual_cluster = Some(vc.name().to_owned());
         spec.priority = Some(self.level(vc.name()).clamp_priority(spec.priority.unwrap_or(DEFAULT_PRIORITY)));
@@ -151,6 +182,10 @@ impl Caller {
         let (vc, owner) = standing(directory, self.vc_for(proposal)?.name(), self.user())?;
         let mut spec = self.merged(vc, proposal)?;
         fill_folders(&mut spec, vc, &owner.home, proposal)?;
+        let code = research::settle_code(&mut spec, proposal)?;
+        if kind == TaskKind::Job {
+            self.settle_job(&mut spec, proposal)?;
+        }
         let parent = spec.parent.as_deref().map(|id| proposal.task("parent", id)).transpose()?.map(|named| &named.head);
         parent.iter().try_for_each(|parent| self.manage(parent, "make it a parent"))?;
         spec.parent = parent.map(|parent| parent.id.to_string());
@@ -174,15 +209,21 @@ impl Caller {
         let (mut supplies, log_dir) = (Supplies::of(directory, vc, owner, &spec)?, spec.message().log_dir.as_deref());
         log_folders.extend(log_dir.map(|text| supplies.log_folder(vc, text, Some(id))).transpose().at("log_dir")?);
         supplies.add_logs(self, vc, log_dir, &log_folders)?;
+        supplies.code = code;
         let has_use = kind != TaskKind::Job || log_dir.is_some() || proposal.sent.tensorboard.is_none();
         require(has_use, || "a job has none without a `log_dir`".into()).at("tensorboard")?;
+        let is_alone = proposal.member.is_none() || proposal.sent.tensorboard.is_none();
+        require(is_alone, || "the jobs of a sweep have none of their own; start one for the sweep".into())
+            .at("tensorboard")?;
 
         let demand = spec.demand(vc.id());
         if let Some(excess) = vc.quota.excess(&demand) {
             let message = format!("this task could never start in {}: {excess}. Ask for less", vc.name());
             return Err(Error::Refused { reason: Reason::ExceedsCapacity, message });
         }
-        let (parent, notices) = (parent.map(|parent| parent.id), notice.into_iter().collect());
+        let (parent, notices) =
+            (parent.map(|parent| parent.id), notice.into_iter().chain(proposal.notices.to_vec()).collect());
+        let sweep = proposal.member.map(|member| member.sweep);
         let ssh_public_key = proposal.ssh_public_key.to_owned();
         let mut task = NewTask {
             id,
@@ -191,12 +232,13 @@ impl Caller {
             demand,
             supplies,
             parent,
+            sweep,
             log_folders,
             notices,
             ssh_public_key,
             tensorboard: None,
         };
-        if task.spec.message().log_dir.is_some() {
+        if task.spec.message().log_dir.is_some() && sweep.is_none() {
             task.tensorboard = Some(self.own_tensorboard(vc, &task, proposal)?.into());
         }
         Ok(task)
@@ -216,6 +258,17 @@ fn lay_over(mut base: TaskSpec, mut top: TaskSpec) -> Result<TaskSpec> {
     if !top.command.is_empty() || top.script.is_some() {
         (base.command, base.script) = (Vec::new(), None);
     }
+    if top.code.is_some() {
+        base.working_dir = None;
+    }
+    // One way of having replicas replaces another.
+    if top.roles.values().any(|role| role.count.is_some())
+        || top.framework().is_some_and(|own| Some(own) != base.framework())
+    {
+        (base.tensorflow, base.pytorch, base.jax) = (None, None, None);
+        base.roles.values_mut().for_each(|role| role.count = None);
+    }
+    base.rename_master().and(top.rename_master())?;
     base.env.retain(|name, _| !top.secret_env.contains_key(name));
     base.secret_env.retain(|name, _| !top.env.contains_key(name));
     let paths: std::collections::HashSet<_> = top.mounts.iter().filter_map(|mount| mount.path.clone()).collect();
@@ -242,7 +295,7 @@ fn fill_folders(spec: &mut TaskSpec, vc: &Vc, home: &str, proposal: &Proposal) -
     }
     let folders =
         Spec::parse_part(TaskSpec { job_path, work_path, data_path, ..TaskSpec::default() })?.folders().clone();
-    let id = proposal.id.map_or_else(|| ID.to_owned(), |id| id.to_string());
+    let id = proposal.id_text();
     let in_home = |path: path::RelativePath| path.inside(home).below(home).replace(ID, &id);
     (spec.job_path, spec.work_path) = (folders.job.map(in_home), folders.work.map(in_home));
     spec.data_path = folders.data.map(|path| path.to_string());

@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use sha2::{Digest, Sha256};
-
 use super::{Named, NewTask, Proposal};
 use crate::{
     domain::{
@@ -11,7 +9,7 @@ use crate::{
         access::{Caller, TaskHead},
         error::{AtField, require},
         excerpt,
-        id::TaskId,
+        id::{TaskId, derived},
         lifecycle::outline,
         log_folders::{label, source_field},
         path::{RelativePath, WORK_DIR},
@@ -67,6 +65,18 @@ impl Credentials {
     }
 }
 
+impl Task {
+    /// Whether it is a job that a TensorBoard could show now. A folder that is mounted must exist, and one on a node
+    /// needs that node.
+    pub fn has_logs_to_show(&self) -> bool {
+        let can_wait = |folder: &LogFolder| match folder {
+            _ if !folder.home.is_empty() || !folder.url.is_empty() => !self.state().has_ended(),
+            _ => folder.node_path.is_empty() && self.state() == TaskState::Starting,
+        };
+        self.log_folders.first().is_some_and(|folder| self.start_time.is_some() || can_wait(folder))
+    }
+}
+
 impl Caller {
     pub(super) fn own_tensorboard(&self, vc: &Vc, job: &NewTask, proposal: &Proposal) -> Result<NewTask> {
         let (spec, id) = (job.spec.message(), job.id.to_string());
@@ -86,13 +96,12 @@ impl Caller {
             !defaults.node_selector.is_empty() || !defaults.tolerations.is_empty() || defaults.affinity.is_some()
         };
         if !vc.defaults(TaskKind::Tensorboard).is_some_and(is_placed) {
-            (sent.node_selector, sent.tolerations) = (spec.node_selector.clone(), spec.tolerations.clone());
+            let chief = spec.first_placement();
+            (sent.node_selector, sent.tolerations) = (chief.node_selector, chief.tolerations);
         }
         let head = TaskHead { id: job.id, kind: job.kind, owner: self.user().to_owned(), vc: job.demand.vc };
         let named = [(id, Named { head, task: outline(self.user(), job) })].into();
-        let mut random = [0; 16];
-        random.copy_from_slice(&Sha256::digest(job.id.0)[..16]);
-        let id = Some(TaskId(uuid::Builder::from_random_bytes(random).into_uuid()));
+        let id = Some(TaskId(derived(job.id.0)));
         let proposal = Proposal { id, kind: TaskKind::Tensorboard, sent: &sent, named: &named, ..*proposal };
         self.resolve(&proposal, true).map_err(|error| match error {
             Error::Invalid { .. } => Error::invalid("log_dir", format!("its TensorBoard is refused: {error}")),
@@ -159,13 +168,7 @@ impl Caller {
         let (task, theirs) = (&job.task, job.task.spec.clone().unwrap_or_default());
         let folder = task.log_folders.first().filter(|_| task.kind() == TaskKind::Job);
         let folder = folder.ok_or_else(|| Error::invalid("job", format!("{} is not a job with a log_dir", task.id)))?;
-        let (has_run, has_ended) = (task.start_time.is_some(), task.state().has_ended());
-        // A folder that is mounted must exist, and one on a node needs that node.
-        let can_wait = match folder {
-            _ if !folder.home.is_empty() || !folder.url.is_empty() => !has_ended,
-            _ => folder.node_path.is_empty() && task.state() == TaskState::Starting,
-        };
-        if !(has_run || is_own || can_wait) {
+        if !(is_own || task.has_logs_to_show()) {
             let state = task.state().word();
             return Err(Error::refused(format!("job {} is {state} and has not run, so it has no logs", task.id)));
         }
@@ -175,12 +178,16 @@ impl Caller {
         }
         if !folder.node_path.is_empty() {
             (spec.node_selector, spec.affinity) = Default::default();
-            let lacking: Vec<_> =
-                theirs.tolerations.into_iter().filter(|one| !spec.tolerations.contains(one)).collect();
+            let lacking: Vec<_> = theirs
+                .first_placement()
+                .tolerations
+                .into_iter()
+                .filter(|one| !spec.tolerations.contains(one))
+                .collect();
             spec.tolerations.extend(lacking);
         }
         let (name, job_id, job_owner) = (task.name.clone(), task.id.clone(), task.owner.clone());
-        Ok(LogFolder { name, job_id, job_owner, awaited: !has_ended, ..folder.clone() })
+        Ok(LogFolder { name, job_id, job_owner, awaited: !task.state().has_ended(), ..folder.clone() })
     }
 
     /// Rewrites a `source` that relies on a mount, so that it does without.

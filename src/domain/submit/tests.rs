@@ -29,7 +29,17 @@ fn resolve(teams: &Teams, user: &str, mut fields: Value) -> Result<NewTask> {
 pub(super) fn resolve_as(teams: &Teams, user: &str, kind: TaskKind, fields: Value, known: &[Named]) -> Result<NewTask> {
     let images = &Images { helper: Some("helper".into()), tensorboard: Some("board".into()), ..Images::default() };
     let named = &known.iter().map(|named| (named.task.id.clone(), named.clone())).collect();
-    let proposal = Proposal { id: None, kind, sent: &message(fields), named, images, ssh_public_key: "", now: NOW };
+    let proposal = Proposal {
+        id: None,
+        kind,
+        sent: &message(fields),
+        named,
+        images,
+        ssh_public_key: "",
+        now: NOW,
+        member: None,
+        notices: &[],
+    };
     teams.caller(user).may_submit(&proposal).map(|permit| permit.subject().clone())
 }
 

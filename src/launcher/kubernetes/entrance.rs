@@ -1,5 +1,6 @@
-//! What a pod does before its program: it makes `/job` and `/work`, a log folder or a TensorBoard's links, and says so
-//! if the program is missing. A busybox from the helper image does that as the task's user, then becomes the program.
+//! What a pod does before its program: it makes `/job` and `/work`, unpacks its code, makes its other folders or a
+//! TensorBoard's links, and says so if the program is missing. A busybox from the helper image does that as the task's
+//! user, then becomes the program.
 //!
 //! The kubelet follows a symlink in a sub-path to anywhere on the volume, and a user can put one at any path in their
 //! home. So the only sub-path is the home itself. The rest are symlinks that are made inside the container, where they
@@ -10,14 +11,16 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::{
+    gates,
     pod::helper,
     volumes::{Parts, source},
 };
 use crate::{
     domain::{
-        path::{BUSYBOX, JOB_DIR, WORK_DIR, absolute, within},
+        code::MARK,
+        path::{BUSYBOX, CODE_DIR, JOB_DIR, WORK_DIR, absolute, within},
         spec::check_shell_name,
-        supplies::Home,
+        supplies::{Home, Supplies},
     },
     plan::{Plan, RUNS},
     proto::TaskKind,
@@ -73,6 +76,27 @@ name() {
 name_both() { name YARD_JOB_DIR /job "$1"; name YARD_WORK_DIR /work "$2"; }
 enter() { make "$1"; cd "$1" || fail "yard-folder: cannot enter $1"; }
 logs() { make "$1"; [ "$YARD_LOG_DIR" -ef "$1" ] || export "YARD_LOG_DIR=$1"; }
+checkpoints() {
+  make "$1"
+  [ "$2" -ef "$1" ] && yard_at=$2 || yard_at=$1
+  export "YARD_CHECKPOINT_DIR=$yard_at"
+  [ -z "$YARD_LATEST_CHECKPOINT" ] || YARD_LATEST_CHECKPOINT=$yard_at${YARD_LATEST_CHECKPOINT#"$2"}
+}
+untar() {
+  yard_why=$($yard_box tar -xzof /.yard/tools/code -C "$1" 2>&1 && $yard_box touch "$1/$2" 2>&1) ||
+    fail "yard-folder: cannot unpack its code in $1: $yard_why"
+}
+unpack() {
+  if [ ! -e "$1" ]; then
+    yard_new=$1.$YARD_ATTEMPT-$YARD_ROLE-$YARD_INDEX
+    make "$yard_new"
+    untar "$yard_new" "$2"
+    $yard_box mv -T "$yard_new" "$1" 2>/dev/null || $yard_box rm -rf "$yard_new"
+  fi
+  [ -e "$1/$2" ] || untar "$1" "$2"
+  $yard_box rm -f /.yard/tools/code
+  [ "$YARD_CODE_DIR" -ef "$1" ] || export "YARD_CODE_DIR=$1"
+}
 show() { $yard_box ln -sT "$1" "$2" || fail "yard-folder: cannot make $2"; }
 need() { yard_program=$($yard_box which -- "$1") || fail "yard-program: $2"; }
 while [ "$1" != -- ]; do "$1" "$2" "$3"; shift 3; done
@@ -100,7 +124,7 @@ pub struct Entrance {
     pub start: Option<String>,
     /// HOME, where that is not the image's: it knows none for a uid of ours.
     pub home: Option<&'static str>,
-    pub init_container: Value,
+    pub init_containers: Vec<Value>,
     /// If there is one, the pod must share its process namespace.
     pub linker: Option<Value>,
 }
@@ -126,28 +150,48 @@ fn folders(home: &Home) -> [String; 3] {
 }
 
 /// `path` without a symlink of ours in it, if it lies in a job folder.
-fn rebased(plan: &Plan, path: &str) -> Option<String> {
-    let ([job, work, _], path) = (folders(plan.supplies.home.as_ref()?), absolute(path).ok()?);
+pub fn rebased(supplies: &Supplies, path: &str) -> Option<String> {
+    let ([job, work, _], path) = (folders(supplies.home.as_ref()?), absolute(path).ok()?);
     [(JOB_DIR, job), (WORK_DIR, work)].into_iter().find_map(|(from, to)| Some(format!("{to}/{}", within(&path, from)?)))
 }
 
 impl Entrance {
     /// `None` for a job that needs nothing done.
     pub fn of(plan: &Plan, helper_image: &str, parts: &mut Parts) -> Option<Self> {
-        if plan.kind == TaskKind::Job && plan.supplies.home.is_none() && plan.log_dir.is_none() {
+        let (supplies, checkpoints) =
+            (&plan.supplies, plan.spec.message().checkpoint_folder().and_then(|folder| absolute(&folder).ok()));
+        if plan.kind == TaskKind::Job
+            && supplies.home.is_none()
+            && [&plan.log_dir, &supplies.code, &checkpoints] == [&None; 3]
+        {
             return None;
         }
+        let real = |folder: &String| rebased(supplies, folder).unwrap_or(folder.clone());
         let (spec, owner, mut entrance) = (plan.spec.message(), &plan.owner, Self::default());
         let user = owner.uid.filter(|uid| *uid != 0).map(|uid| format!("{uid}:{}", owner.gid.unwrap_or(uid)));
         let tools = json!({"name": parts.empty_dir(), "mountPath": TOOLS});
         parts.mounts.push(tools.clone());
-        entrance.init_container = match &plan.supplies.home {
+        let first_of_ours = parts.mounts.len() - 1;
+        entrance.init_containers = vec![match &plan.supplies.home {
             Some(home) => entrance.add_home(home, user.as_deref(), tools, helper_image, parts),
             None => helper("prepare", helper_image, PREPARE, &[], json!([tools]), None),
-        };
+        }];
+        if let Some(folder) = supplies.code.as_ref().map(real) {
+            entrance.init_containers.push(gates::for_code(
+                plan,
+                helper_image,
+                &folder,
+                json!(parts.mounts[first_of_ours..]),
+            ));
+            entrance.step("unpack", &folder, MARK);
+            if folder == CODE_DIR {
+                let copy = json!({"name": parts.empty_dir(), "mountPath": CODE_DIR});
+                parts.mounts.push(copy);
+            }
+        }
 
         // The runtime would make such a folder before the symlinks exist, and as root.
-        entrance.start = spec.working_dir.as_ref().and_then(|folder| rebased(plan, folder));
+        entrance.start = spec.working_dir.as_ref().and_then(|folder| rebased(supplies, folder));
         entrance.working_dir = spec.working_dir.clone().filter(|_| entrance.start.is_none());
         let is_homeless = user.is_some() && plan.supplies.home.is_none() && plan.kind != TaskKind::Job;
         if is_homeless || plan.kind == TaskKind::Tensorboard {
@@ -163,7 +207,10 @@ impl Entrance {
             entrance.step("enter", &folder, "");
         }
         if let Some(folder) = &plan.log_dir {
-            entrance.step("logs", rebased(plan, folder).as_ref().unwrap_or(folder), "");
+            entrance.step("logs", &real(folder), "");
+        }
+        if let Some(folder) = &checkpoints {
+            entrance.step("checkpoints", &real(folder), folder);
         }
         if plan.kind == TaskKind::Tensorboard {
             entrance.step("make", RUNS, "");

@@ -60,9 +60,15 @@ async fn end(pods: &Pods, replica: &Handle, bell: &mut Bell<AttemptId>) -> Stage
 
 /// Whether the newest file of the log reaches back to `time`. If so, there has been no rotation since.
 async fn still_has(cluster: &Cluster, replica: &Handle, time: Timestamp) -> bool {
+    first_stamp(cluster, replica, None).await.is_some_and(|first| first <= time)
+}
+
+/// When the first line was written: of the newest file, or of so many last lines.
+pub async fn first_stamp(cluster: &Cluster, replica: &Handle, tail_lines: Option<i64>) -> Option<Timestamp> {
     let first = LogParams {
         container: Some(CONTAINER.into()),
         timestamps: true,
+        tail_lines,
         limit_bytes: Some(STAMP_BYTES),
         ..LogParams::default()
     };
@@ -73,11 +79,7 @@ async fn still_has(cluster: &Cluster, replica: &Handle, time: Timestamp) -> bool
     };
     // With no answer there is no stamp, and so no assurance.
     let _ = cluster.call(read).await;
-    String::from_utf8_lossy(&head)
-        .split(' ')
-        .next()
-        .and_then(|stamp| stamp.parse::<Timestamp>().ok())
-        .is_some_and(|first| first <= time)
+    String::from_utf8_lossy(&head).split(' ').next().and_then(|stamp| stamp.parse().ok())
 }
 
 pub fn collect(

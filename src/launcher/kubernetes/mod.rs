@@ -3,9 +3,11 @@
 mod api;
 mod copier;
 mod entrance;
+mod gates;
 mod log_lines;
 mod logs;
 mod nodes;
+mod peers;
 mod pod;
 mod pods;
 mod secrets;
@@ -23,7 +25,7 @@ use std::{
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{EnvVar, Pod};
 use kube::{Client, Config, ResourceExt};
 use serde::Deserialize;
 use tokio::{net::TcpStream, time::timeout};
@@ -35,7 +37,7 @@ use self::{
     pods::{Known, Pods},
 };
 use super::{
-    Address, Definitions, Exposure, Handle, LaunchError, Launcher, Look, News, Output,
+    Address, Definitions, Exposure, Given, Handle, LaunchError, Launcher, Look, News, Output, Want,
     session::{Inflows, Outflows, Socket, Target, input, reader},
 };
 use crate::{
@@ -44,11 +46,15 @@ use crate::{
         Error, Result,
         amount::Capacity,
         error::{AtField, require},
+        id::TaskId,
         lifecycle::Sighting,
+        path::{Located, absolute},
         spec::{check_dns_label, check_image, check_label_key},
+        supplies::Supplies,
         yaml,
     },
-    plan::Plan,
+    plan::{Peer, Plan},
+    proto::TaskSpec,
 };
 
 pub const NAME: &str = "kubernetes";
@@ -73,6 +79,8 @@ pub struct Settings {
     pub request_timeout: Duration,
     #[serde(deserialize_with = "yaml::duration")]
     pub watch_timeout: Duration,
+    #[serde(deserialize_with = "yaml::duration")]
+    pub peer_timeout: Duration,
 }
 
 /// How the gateway gets to a pod's port.
@@ -100,6 +108,7 @@ impl Default for Settings {
             shared_memory: None,
             request_timeout: Duration::from_secs(20),
             watch_timeout: Duration::from_secs(60),
+            peer_timeout: Duration::from_secs(600),
         }
     }
 }
@@ -226,6 +235,36 @@ impl Launcher for Kubernetes {
         self.cluster.keep_secret(&self.namespace, user, name, value).await
     }
 
+    fn locate(&self, _: TaskId, spec: &TaskSpec, supplies: &Supplies, path: &str) -> Option<Located> {
+        let told = absolute(&spec.resolve(path)).ok().filter(|path| supplies.holding(path).is_some())?;
+        Some(Located { real: entrance::rebased(supplies, &told).unwrap_or(told.clone()), told })
+    }
+
+    fn peers(&self, plan: &Plan) -> Vec<Peer> {
+        peers::all(plan)
+    }
+
+    /// A kubelet looks at its containers once a second.
+    fn lag(&self) -> Duration {
+        Duration::from_secs(2)
+    }
+
+    async fn gather(&self, replica: &Handle) -> Result<(), LaunchError> {
+        self.cluster.gather(replica).await
+    }
+
+    async fn disperse(&self, replica: &Handle) -> Result<(), LaunchError> {
+        self.cluster.delete_service(replica, &peers::service_name(replica.attempt)).await
+    }
+
+    async fn want(&self, replica: &Handle) -> Result<Option<Want>, LaunchError> {
+        Ok(self.pods(&replica.namespace).get(replica, false).await?.and_then(|known| gates::want(&known.pod)))
+    }
+
+    async fn deliver(&self, replica: &Handle, want: Want, size: u64, bytes: Inflows) -> Result<(), LaunchError> {
+        self.cluster.deliver(replica, want, size, bytes).await
+    }
+
     fn define(&self, plan: &Plan) -> Definitions {
         let namespace = self.namespace_or_ours(&plan.vc.message().namespace);
         let site = pod::Site {
@@ -234,7 +273,7 @@ impl Launcher for Kubernetes {
             installation: self.cluster.installation(),
             is_direct: self.reaches_pods(),
         };
-        let replicas = plan.replicas.iter().map(|replica| pod::define(plan, replica, &site).to_string());
+        let replicas = (0..plan.replicas.len()).map(|rank| pod::define(plan, rank, &site).to_string());
         Definitions {
             namespace: namespace.to_owned(),
             port: pod::port(plan),
@@ -243,9 +282,17 @@ impl Launcher for Kubernetes {
         }
     }
 
-    async fn start(&self, replica: &Handle, definition: &str, token: &str) -> Result<(), LaunchError> {
-        let pod = super::read_definition(definition)?;
-        let values = self.cluster.values(&self.namespace, &pod, token).await?;
+    async fn start(&self, replica: &Handle, definition: &str, given: &Given) -> Result<(), LaunchError> {
+        let mut pod: Pod = super::read_definition(definition)?;
+        let variable = |(name, value): (&String, &String)| EnvVar {
+            name: name.clone(),
+            value: Some(pod::literal(value)),
+            value_from: None,
+        };
+        if let Some(main) = pod.spec.as_mut().and_then(|spec| spec.containers.first_mut()) {
+            main.env.get_or_insert_default().extend(given.env.iter().map(variable));
+        }
+        let values = self.cluster.values(&self.namespace, &pod, &given.token).await?;
         let created = self.cluster.create(replica, &pod).await?;
         self.cluster.give_values(replica, &created, values).await
     }
@@ -257,7 +304,13 @@ impl Launcher for Kubernetes {
             Some(interrupted) => interrupted,
             None => look.stopping || self.cluster.kubelet_stopped(replica, &known.pod).await?,
         };
-        Ok(Some(sighting::of(&known.pod, &known.notices, interrupted)))
+        let mut seen = sighting::of(&known.pod, &known.notices, interrupted);
+        // Kubernetes gives whole seconds, in which one failure can cause others. Last words tell which came first.
+        let has_peers = known.pod.spec.as_ref().is_some_and(|spec| spec.subdomain.is_some());
+        if has_peers && !look.stopping && seen.exit_code.is_some_and(|code| code != 0) {
+            seen.end_time = seen.end_time.max(logs::first_stamp(&self.cluster, replica, Some(1)).await);
+        }
+        Ok(Some(seen))
     }
 
     async fn stop(&self, replica: &Handle) -> Result<(), LaunchError> {
@@ -285,7 +338,7 @@ impl Launcher for Kubernetes {
         {
             *argv = entrance::in_folder(folder, argv);
         }
-        self.cluster.open(replica, target, inflows).await
+        self.cluster.open(replica, pod::CONTAINER, target, inflows).await
     }
 
     async fn connect(&self, replica: &Handle, port: u16) -> Result<Box<dyn Socket>, LaunchError> {
@@ -304,7 +357,10 @@ impl Launcher for Kubernetes {
             }
         }
         let (to, inflows) = input();
-        Ok(Box::new(tokio::io::join(reader(self.cluster.open(replica, Target::Port(port), inflows).await?), to)))
+        Ok(Box::new(tokio::io::join(
+            reader(self.cluster.open(replica, pod::CONTAINER, Target::Port(port), inflows).await?),
+            to,
+        )))
     }
 
     async fn expose(&self, replica: &Handle, exposure: &Exposure) -> Result<(), LaunchError> {
@@ -312,7 +368,7 @@ impl Launcher for Kubernetes {
     }
 
     async fn conceal(&self, replica: &Handle, exposure: &Exposure) -> Result<(), LaunchError> {
-        self.cluster.conceal(replica, exposure).await
+        self.cluster.delete_service(replica, &services::name(replica, exposure)).await
     }
 
     async fn address(&self, replica: &Handle, exposure: &Exposure) -> Result<Address, LaunchError> {

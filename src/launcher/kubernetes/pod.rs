@@ -5,9 +5,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use prost_reflect::SerializeOptions;
 use serde_json::{Value, json};
 
-use super::{Settings, copier, entrance::Entrance, volumes::Parts};
+use super::{Settings, copier, entrance::Entrance, gates, peers, volumes::Parts};
 use crate::{
-    domain::{path::BUSYBOX, spec::SecretSource},
+    domain::{
+        amount::Amount,
+        path::BUSYBOX,
+        spec::{
+            SecretSource,
+            replicas::{Placement, Seat},
+        },
+    },
     launcher::Handle,
     plan::{Plan, Program, ReplicaPlan},
     proto::{PodSettings, TaskKind, User, to_json},
@@ -17,6 +24,8 @@ pub const CONTAINER: &str = "main";
 pub const FINALIZER: &str = "marshalyard.io/outcome";
 pub const INSTALLATION_LABEL: &str = "marshalyard.io/installation";
 pub const KIND_LABEL: &str = "marshalyard.io/kind";
+pub const TASK_LABEL: &str = "marshalyard.io/task";
+pub const ATTEMPT_LABEL: &str = "marshalyard.io/attempt";
 pub const OWNER_ANNOTATION: &str = "marshalyard.io/owner";
 /// The folder that the program starts in, where the runtime does not know that.
 pub const START_ANNOTATION: &str = "marshalyard.io/working-dir";
@@ -57,7 +66,7 @@ pub struct Site<'a> {
     pub is_direct: bool,
 }
 
-fn on_host_network(plan: &Plan) -> bool {
+pub fn on_host_network(plan: &Plan) -> bool {
     plan.vc.message().pod.as_ref().is_some_and(|pod| pod.host_network)
 }
 
@@ -73,8 +82,11 @@ pub fn port(plan: &Plan) -> u16 {
     plan.kind.service().map_or(0, |service| shared.unwrap_or(service.usual_port))
 }
 
-pub fn define(plan: &Plan, replica: &ReplicaPlan, site: &Site) -> Value {
+pub fn define(plan: &Plan, rank: usize, site: &Site) -> Value {
     let (spec, helper_image) = (plan.spec.message(), &site.settings.helper_image);
+    let (replica, has_peers) = (&plan.replicas[rank], plan.replicas.len() > 1);
+    let Seat { placement, need } = &replica.seat;
+    let own_port = plan.kind.service().map(|_| port(plan)).or(plan.is_group().then(|| peers::port(plan, rank)));
     let handle = Handle { attempt: plan.attempt, replica: replica.name(), namespace: site.namespace.to_owned() };
     let mut parts = Parts::of(plan, &handle.object_name());
     let shared_memory =
@@ -93,25 +105,32 @@ pub fn define(plan: &Plan, replica: &ReplicaPlan, site: &Site) -> Value {
         "image": spec.image.as_ref().unwrap_or(helper_image),
         "command": command(replica, listening_flags(plan, site), entrance.as_ref()).iter().map(|text| literal(text)).collect::<Vec<_>>(),
         // On the host's network this keeps two that want one port apart.
-        "ports": plan.kind.service().map(|_| [json!({"containerPort": port(plan)})]),
+        "ports": own_port.map(|port| [json!({"containerPort": port})]),
         "env": env(&plan.owner, replica, entrance.as_ref()).chain(parts.env).collect::<Vec<_>>(),
         "envFrom": parts.env_from,
         "workingDir": entrance.as_ref().map_or(&spec.working_dir, |entrance| &entrance.working_dir),
-        "resources": resources(plan, site.settings),
+        "resources": resources(plan, *need, site.settings),
         "volumeMounts": parts.mounts,
         "securityContext": identity(&plan.owner),
     });
-    let mut node_selector = spec.node_selector.clone();
-    node_selector
-        .extend(given(&plan.gpu_type).map(|gpu_type| (site.settings.gpu_type_label.clone(), gpu_type.to_owned())));
+    let mut node_selector = placement.node_selector.clone();
+    // A parameter server need not take room on a node with GPUs.
+    let gpu_type = given(&plan.gpu_type).filter(|_| need.gpus > 0 || plan.spec.need().gpus == 0);
+    node_selector.extend(gpu_type.map(|gpu_type| (site.settings.gpu_type_label.clone(), gpu_type.to_owned())));
     let (vc, settings) = (plan.vc.message(), plan.vc.message().pod.clone().unwrap_or_default());
 
+    let preparations = entrance
+        .iter()
+        .flat_map(|entrance| entrance.init_containers.clone())
+        .chain(gates::for_peers(plan, site.settings));
     let mut pod = json!({
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": metadata(plan, &handle, &settings, entrance.as_ref(), site),
         "spec": {
             "restartPolicy": "Never",
+            "hostname": has_peers.then(|| replica.name()),
+            "subdomain": has_peers.then(|| peers::service_name(plan.attempt)),
             "serviceAccountName": given(&settings.service_account),
             "automountServiceAccountToken": settings.service_account.is_empty().then_some(false),
             "runtimeClassName": given(&settings.runtime_class),
@@ -123,10 +142,10 @@ pub fn define(plan: &Plan, replica: &ReplicaPlan, site: &Site) -> Value {
             // With 0, Kubernetes would forget a pod without waiting for its container to end.
             "terminationGracePeriodSeconds": plan.spec.grace_period().as_millis().div_ceil(1000).max(1) as u64,
             "nodeSelector": node_selector,
-            "affinity": affinity(plan),
-            "tolerations": spec.tolerations.iter().map(same_shape).collect::<Vec<_>>(),
+            "affinity": affinity(plan, placement, rank),
+            "tolerations": placement.tolerations.iter().map(same_shape).collect::<Vec<_>>(),
             "volumes": parts.volumes,
-            "initContainers": Vec::from_iter(checker.into_iter().chain(first_copies).chain(entrance.map(|entrance| entrance.init_container))),
+            "initContainers": Vec::from_iter(checker.into_iter().chain(first_copies).chain(preparations)),
             "containers": Vec::from_iter([main].into_iter().chain(linker).chain(copiers)),
         },
     });
@@ -176,8 +195,8 @@ fn metadata(plan: &Plan, handle: &Handle, settings: &PodSettings, entrance: Opti
             INSTALLATION_LABEL: site.installation,
             KIND_LABEL: plan.kind.word(),
             "marshalyard.io/virtual-cluster": plan.vc.name(),
-            "marshalyard.io/task": plan.attempt.task.to_string(),
-            "marshalyard.io/attempt": plan.attempt.number.to_string(),
+            TASK_LABEL: plan.attempt.task.to_string(),
+            ATTEMPT_LABEL: plan.attempt.number.to_string(),
             "marshalyard.io/replica": handle.replica,
         },
         "annotations": annotations,
@@ -224,18 +243,23 @@ pub fn literal(text: &str) -> String {
     text.replace('$', "$$")
 }
 
-/// The spec's, and the node of its log folder: a TensorBoard must go there, and a job would rather.
-fn affinity(plan: &Plan) -> Option<Value> {
-    let affinity = plan.spec.message().affinity.as_ref().map(same_shape);
-    let Some(node) = &plan.node else { return affinity };
-    let mut affinity = affinity.unwrap_or_default();
-    let there = json!([{"key": "metadata.name", "operator": "In", "values": [node]}]);
-    if plan.kind == TaskKind::Job {
-        let wishes = &mut affinity["nodeAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"];
-        let ours = json!({"weight": 100, "preference": {"matchFields": there}});
+/// The replica's own, and the node of its log folder: a TensorBoard must go there, and a job's first replica would
+/// rather. All would rather not go where the last attempt failed.
+fn affinity(plan: &Plan, placement: &Placement, rank: usize) -> Option<Value> {
+    let named = |operator, node: &String| json!([{"key": "metadata.name", "operator": operator, "values": [node]}]);
+    let (there, mut affinity) = (
+        plan.node.as_ref().filter(|_| rank == 0).map(|node| named("In", node)),
+        placement.affinity.as_ref().map(same_shape),
+    );
+    let wanted = there.clone().filter(|_| plan.kind == TaskKind::Job);
+    for wish in wanted.into_iter().chain(plan.avoid.as_ref().map(|node| named("NotIn", node))) {
+        let wishes =
+            &mut affinity.get_or_insert_default()["nodeAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"];
+        let ours = json!({"weight": 100, "preference": {"matchFields": wish}});
         *wishes = wishes.as_array().into_iter().flatten().cloned().chain([ours]).collect();
-        return Some(affinity);
     }
+    let Some(there) = there.filter(|_| plan.kind != TaskKind::Job) else { return affinity };
+    let mut affinity = affinity.unwrap_or_default();
     let terms = &mut affinity["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"];
     if terms.is_null() {
         *terms = json!([{}]);
@@ -253,8 +277,7 @@ fn same_shape(message: &impl prost::Name) -> Value {
 }
 
 /// CPU has no limit, so that a job may use cores that nobody else wants.
-fn resources(plan: &Plan, settings: &Settings) -> Value {
-    let need = plan.spec.need();
+fn resources(plan: &Plan, need: Amount, settings: &Settings) -> Value {
     let wanted = [("memory", need.memory_bytes), (settings.gpu_resource.as_str(), need.gpus)];
     let mut limits: BTreeMap<_, _> =
         wanted.into_iter().filter(|(_, count)| *count > 0).map(|(name, count)| (name, count.to_string())).collect();

@@ -130,8 +130,8 @@ fn updated(earlier: Option<Known>, mut pod: Pod) -> Known {
     let Known { notices, interrupted, .. } =
         earlier.filter(|known| known.pod.metadata.uid == pod.metadata.uid).unwrap_or_default();
     pod.metadata.managed_fields = None;
-    let PodSpec { node_name, host_network, .. } = pod.spec.unwrap_or_default();
-    pod.spec = Some(PodSpec { node_name, host_network, ..PodSpec::default() });
+    let PodSpec { node_name, host_network, subdomain, .. } = pod.spec.unwrap_or_default();
+    pod.spec = Some(PodSpec { node_name, host_network, subdomain, ..PodSpec::default() });
     Known {
         interrupted: interrupted.or_else(|| sighting::was_interrupted(&pod).filter(|_| sighting::is_settled(&pod))),
         notices,

@@ -16,7 +16,7 @@ use crate::{
     launcher::{Address, Exposure, Handle, LaunchError},
 };
 
-fn name(replica: &Handle, exposure: &Exposure) -> String {
+pub fn name(replica: &Handle, exposure: &Exposure) -> String {
     format!("yard-{}-{}-{}", replica.attempt.task.0.simple(), replica.attempt.number, exposure.place)
 }
 
@@ -25,7 +25,7 @@ fn on_host_network(pod: &Pod) -> bool {
 }
 
 impl Cluster {
-    fn services(&self, replica: &Handle) -> Api<Service> {
+    pub fn services(&self, replica: &Handle) -> Api<Service> {
         Api::namespaced(self.client.clone(), &replica.namespace)
     }
 
@@ -46,10 +46,10 @@ impl Cluster {
         }
     }
 
-    async fn service(&self, replica: &Handle, exposure: &Exposure) -> Result<Option<Service>, LaunchError> {
+    pub async fn service(&self, replica: &Handle, name: &str) -> Result<Option<Service>, LaunchError> {
         let is_ours =
             |service: &Service| service.labels().get(INSTALLATION_LABEL).is_some_and(|id| id == self.installation());
-        match self.call(self.services(replica).get_opt(&name(replica, exposure))).await {
+        match self.call(self.services(replica).get_opt(name)).await {
             // If we may not, we could not have made it either.
             Err(kube::Error::Api(status)) if status.code == 403 => Ok(None),
             found => Ok(found?.filter(is_ours)),
@@ -57,8 +57,8 @@ impl Cluster {
     }
 
     /// A balancer's finalizer is not waited for: it leads nowhere by now.
-    pub async fn conceal(&self, replica: &Handle, exposure: &Exposure) -> Result<(), LaunchError> {
-        let Some(service) = self.service(replica, exposure).await? else { return Ok(()) };
+    pub async fn delete_service(&self, replica: &Handle, name: &str) -> Result<(), LaunchError> {
+        let Some(service) = self.service(replica, name).await? else { return Ok(()) };
         match self.call(self.services(replica).delete(&service.name_any(), &DeleteParams::default())).await {
             Err(kube::Error::Api(status)) if matches!(status.code, 403 | 404) => Ok(()),
             deleted => Ok(deleted.map(drop)?),
@@ -72,7 +72,7 @@ impl Cluster {
         exposure: &Exposure,
         nodes: &Capacity,
     ) -> Result<Address, LaunchError> {
-        let service = if on_host_network(pod) { None } else { self.service(replica, exposure).await? };
+        let service = if on_host_network(pod) { None } else { self.service(replica, &name(replica, exposure)).await? };
         Ok(address(pod, service.as_ref(), exposure.port, nodes))
     }
 }

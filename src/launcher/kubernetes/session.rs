@@ -14,10 +14,7 @@ use tokio::time::{sleep, timeout};
 use tokio_tungstenite::tungstenite::Message;
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    api::{Cluster, describe},
-    pod::CONTAINER,
-};
+use super::api::{Cluster, describe};
 use crate::launcher::{
     Handle, LaunchError,
     session::{Inflow, Inflows, LINGER, Outflow, Outflows, Size, Target, with_feed},
@@ -52,11 +49,17 @@ fn frame(inflow: Inflow) -> Vec<u8> {
 }
 
 impl Cluster {
-    pub async fn open(&self, replica: &Handle, target: Target, inflows: Inflows) -> Result<Outflows, LaunchError> {
+    pub async fn open(
+        &self,
+        replica: &Handle,
+        container: &str,
+        target: Target,
+        inflows: Inflows,
+    ) -> Result<Outflows, LaunchError> {
         let (pods, name) = (Request::new(Pod::url_path(&(), Some(&replica.namespace))), replica.object_name());
         let (request, terminal) = match &target {
             Target::Command { argv, terminal } => {
-                let how = AttachParams::default().container(CONTAINER).stdin(true);
+                let how = AttachParams::default().container(container).stdin(true);
                 let keeper = ["/bin/sh", "-c", KEEP_PIPES, "sh"].into_iter().filter(|_| terminal.is_none());
                 let argv = keeper.chain(argv.iter().map(String::as_str));
                 (pods.exec(&name, argv, &how.tty(terminal.is_some()).stderr(terminal.is_none())), *terminal)

@@ -4,6 +4,7 @@ use k8s_openapi::api::core::v1::{ContainerState, ContainerStateTerminated, Event
 
 use super::{
     entrance::{NO_FOLDER, NO_PROGRAM},
+    gates::NO_PEER,
     pod::CONTAINER,
 };
 use crate::{
@@ -132,7 +133,7 @@ pub fn of(pod: &Pod, notices: &Notices, interrupted: bool) -> Sighting {
         seen.state = ReplicaState::Exited;
         if let Some(exit) = termination(pod) {
             let (exit_code, verdict) = judge(exit);
-            seen.exit_code = exit_code;
+            (seen.exit_code, seen.end_time) = (exit_code, exit.finished_at.as_ref().map(|time| time.0));
             seen.verdict.get_or_insert(verdict);
         }
     } else if running.is_some() {
@@ -200,6 +201,9 @@ fn interruption(pod: &Pod) -> Cause {
         None if is_deleted(pod) => Cause::new(Reason::ReplicaLost, "was lost: someone deleted its pod"),
         None => match preparation(pod).and_then(|state| state.terminated.as_ref()) {
             Some(exit) if text(&exit.message).starts_with(NO_FOLDER) => judge(exit).1,
+            Some(exit) if let Some(name) = text(&exit.message).strip_prefix(NO_PEER) => {
+                Cause::new(Reason::PeerUnreachable, format!("waited in vain for the name {name} to resolve"))
+            }
             Some(exit) if !text(&exit.reason).ends_with("Unknown") => {
                 let why = format!("could not be prepared: an init container failed. {}", text(&exit.message));
                 Cause::new(Reason::CommandNotStarted, why)

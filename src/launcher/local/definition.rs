@@ -2,17 +2,23 @@
 
 use std::{
     collections::BTreeMap,
-    net::{Ipv4Addr, TcpListener},
+    net::Ipv4Addr,
     path::{Path, PathBuf},
 };
 
 use serde::{Deserialize, Serialize};
 
-use super::supplies::{Place, Vault, locate, mappings};
+use super::{
+    ports::free_ports,
+    supplies::{Place, Vault, find, locate, mappings},
+};
 use crate::{
-    domain::{id::TaskId, lifecycle::Cause, log_folders::LOG_VARIABLE},
-    launcher::Definitions,
-    plan::{Plan, Program, TOKEN_VARIABLE},
+    domain::{
+        checkpoints, code::CODE_VARIABLE, id::TaskId, lifecycle::Cause, log_folders::LOG_VARIABLE,
+        spec::replicas::Placement,
+    },
+    launcher::{Definitions, Given},
+    plan::{Peer, Plan, Program, TOKEN_VARIABLE},
     proto::TaskKind,
 };
 
@@ -29,6 +35,8 @@ pub struct Definition {
     pub create_working_dir: bool,
     /// To make or to check before it starts.
     pub places: Vec<Place>,
+    /// Where its uploaded code goes.
+    pub code: Option<Place>,
     /// Symlinks to make in `RUNS`, from their names to their targets.
     pub links: Option<BTreeMap<String, String>>,
     pub is_notebook: bool,
@@ -56,8 +64,9 @@ impl Definition {
     }
 
     /// Only in the replica's folder, not in what is stored.
-    pub fn set_token(&mut self, token: &str) {
-        self.env.extend(self.is_notebook.then(|| (TOKEN_VARIABLE.into(), token.into())));
+    pub fn add(&mut self, given: &Given) {
+        self.env.extend(self.is_notebook.then(|| (TOKEN_VARIABLE.into(), given.token.clone())));
+        self.env.extend(given.env.clone());
     }
 
     pub fn set_devices(&mut self, devices: &[String]) {
@@ -70,6 +79,13 @@ pub fn own_folder(data_dir: &Path, task: TaskId) -> PathBuf {
     data_dir.join("work").join(task.to_string())
 }
 
+pub fn peers(plan: &Plan) -> Vec<Peer> {
+    free_ports(plan)
+        .take(plan.replicas.len())
+        .map(|port| Peer { host: Ipv4Addr::LOCALHOST.to_string(), port })
+        .collect()
+}
+
 pub fn define(plan: &Plan, data_dir: &Path, vault: &Vault) -> Definitions {
     let own_folder = own_folder(data_dir, plan.attempt.task);
     let spec = plan.spec.message();
@@ -80,9 +96,14 @@ pub fn define(plan: &Plan, data_dir: &Path, vault: &Vault) -> Definitions {
     let folders = folders.chain(logs.iter().map(|place| (LOG_VARIABLE.to_owned(), place.path.clone())));
     let is_board = plan.kind == TaskKind::Tensorboard;
     let links = plan.links.iter().filter_map(|link| Some((link.name.clone(), locate(&mappings, &link.target)?.path)));
-    let is_free = |port: &u16| TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok();
-    let port = plan.kind.service().map_or(0, |service| plan.shared_ports().find(is_free).unwrap_or(service.usual_port));
-    let start = spec.working_dir.as_ref().and_then(|folder| locate(&mappings, folder));
+
+    let port = plan.kind.service().map_or(0, |service| free_ports(plan).next().unwrap_or(service.usual_port));
+    let place = |folder: &String| find(&mappings, &own_folder, spec, folder);
+    let (start, code) = (spec.working_dir.as_ref().and_then(place), plan.supplies.code.as_ref().and_then(place));
+    let saved = spec.checkpoint_folder().map(|folder| place(&folder).unwrap_or_else(|| Place::anywhere(&folder)));
+    let research = [(CODE_VARIABLE, &code), (checkpoints::DIR_VARIABLE, &saved)];
+    let research =
+        research.into_iter().filter_map(|(variable, place)| Some((variable.to_owned(), place.as_ref()?.path.clone())));
     let named = start.as_ref().map(|place| &place.path).or(spec.working_dir.as_ref());
     let secrets = plan
         .supplies
@@ -100,6 +121,7 @@ pub fn define(plan: &Plan, data_dir: &Path, vault: &Vault) -> Definitions {
                 .clone()
                 .chain(replica.env.clone())
                 .chain(folders.clone())
+                .chain(research.clone())
                 .filter(|(name, _)| name != DEVICES)
                 .collect(),
             working_dir: named.cloned().unwrap_or_else(|| own_folder.to_string_lossy().into_owned()),
@@ -109,28 +131,30 @@ pub fn define(plan: &Plan, data_dir: &Path, vault: &Vault) -> Definitions {
                 .map(|mapping| mapping.place.clone())
                 .chain(start.clone())
                 .chain(logs.clone())
+                .chain(saved.clone())
                 .collect(),
+            code: code.clone(),
             links: is_board.then(|| links.clone().collect()),
             is_notebook: plan.kind == TaskKind::Notebook,
             secrets: secrets.clone().collect(),
             owner: plan.owner.name.clone(),
             vault: vault.clone(),
-            gpus: plan.spec.need().gpus as usize,
+            gpus: replica.seat.need.gpus as usize,
             grace_millis: plan.spec.grace_period().as_millis() as u64,
             data_dir: data_dir.to_string_lossy().into_owned(),
         };
         serde_json::json!(definition).to_string()
     });
 
-    let resources = spec.resources.clone().unwrap_or_default();
+    let any = |is_set: fn(&Placement) -> bool| plan.spec.replicas().seats().any(|(seat, _)| is_set(&seat.placement));
     let ignorable = [
         ("image", spec.image.is_some()),
-        ("resources.cpu", resources.cpu.is_some()),
-        ("resources.memory", resources.memory.is_some()),
-        ("resources.gpu_type", resources.gpu_type.is_some()),
-        ("node_selector", !spec.node_selector.is_empty()),
-        ("affinity", spec.affinity.is_some()),
-        ("tolerations", !spec.tolerations.is_empty()),
+        ("resources.cpu", any(|it| it.resources.cpu.is_some())),
+        ("resources.memory", any(|it| it.resources.memory.is_some())),
+        ("resources.gpu_type", any(|it| it.resources.gpu_type.is_some())),
+        ("node_selector", any(|it| !it.node_selector.is_empty())),
+        ("affinity", any(|it| it.affinity.is_some())),
+        ("tolerations", any(|it| !it.tolerations.is_empty())),
         ("read_only", !is_board && plan.supplies.volumes.iter().any(|volume| volume.read_only)),
         ("a bucket's Secret", plan.supplies.volumes.iter().any(|volume| !volume.secret.is_empty())),
         ("the owner's uid and gid", plan.owner.uid.or(plan.owner.gid).is_some()),

@@ -27,6 +27,8 @@ pub const OUTPUT_GREW: u8 = b'o';
 pub enum Status {
     /// Written before the program is started, so that it never starts twice.
     Starting,
+    /// Until the server has put its archive in `code`.
+    AwaitingCode,
     NotStarted {
         /// A `Reason`.
         reason: i32,
@@ -38,6 +40,7 @@ pub enum Status {
     },
     Exited {
         start: i64,
+        end: i64,
         code: i32,
         stopped: bool,
     },
@@ -81,6 +84,10 @@ impl Folder {
 
     pub fn set_status(&self, status: &Status) -> io::Result<()> {
         private_file::replace(&self.0.join("status.json"), serde_json::to_vec(status)?)
+    }
+
+    pub fn code(&self) -> PathBuf {
+        self.0.join("code")
     }
 
     pub fn segment(&self, number: u64) -> PathBuf {

@@ -19,6 +19,7 @@ use rustix::{
 };
 
 use super::{
+    code,
     definition::Definition,
     folder::{Folder, OUTPUT_GREW, STATUS_CHANGED, Status, unless_missing},
     output::Recorder,
@@ -77,8 +78,12 @@ pub fn keep(folder: PathBuf) -> io::Result<()> {
         ring(STATUS_CHANGED);
     };
     folder.set_status(&Status::Starting)?;
+    let (tell, happenings) = mpsc::channel();
+    let asked = tell.clone();
+    thread::spawn(move || io::stdin().read_exact(&mut [0]).map(|()| asked.send(Happening::AskedToStop)));
+    let has_code = definition.code.iter().try_for_each(|copy| get_code(&folder, copy, &happenings, report));
     let start = jiff::Timestamp::now().as_millisecond();
-    let (group, output) = match start_program(&definition) {
+    let (group, output) = match has_code.and_then(|()| start_program(&definition)) {
         Ok(started) => started,
         Err(Cause { reason, message }) => {
             report(Status::NotStarted { reason: reason.into(), why: message });
@@ -95,16 +100,40 @@ pub fn keep(folder: PathBuf) -> io::Result<()> {
     // Apart from the report, so that a full disk cannot keep the program from being stopped.
     let (code, stopped) = thread::scope(|scope| {
         scope.spawn(|| report(Status::Running { start, group: group.as_raw() }));
-        supervise(group, &watch(group), Duration::from_millis(definition.grace_millis))
+        thread::spawn(move || reap(group, &tell));
+        supervise(group, &happenings, Duration::from_millis(definition.grace_millis))
     });
+    let end = jiff::Timestamp::now().as_millisecond();
     let _ = recorded.recv_timeout(DRAIN);
-    report(Status::Exited { start, code, stopped });
+    report(Status::Exited { start, end, code, stopped });
     Ok(())
 }
 
 /// A full pipe means that no server listens; the next one reads the folder when it starts.
 fn ring(why: u8) {
     let _ = nix::unistd::write(io::stdout(), &[why]);
+}
+
+fn get_code(
+    folder: &Folder,
+    copy: &Place,
+    happenings: &Receiver<Happening>,
+    report: impl Fn(Status),
+) -> Result<(), Cause> {
+    copy.parent().prepare()?;
+    let path = Path::new(&copy.path);
+    if code::is_unpacked(path) {
+        return Ok(());
+    }
+    report(Status::AwaitingCode);
+    while !folder.code().exists() && !code::is_unpacked(path) {
+        if happenings.recv_timeout(Duration::from_millis(20)).is_ok() {
+            return Err(Cause::new(Reason::Stopped, "was stopped"));
+        }
+    }
+    report(Status::Starting);
+    code::unpack(folder, path)
+        .map_err(|error| Cause::new(Reason::VolumeProblem, format!("cannot unpack its code in {}: {error}", copy.path)))
 }
 
 fn start_program(definition: &Definition) -> Result<(Pid, PipeReader), Cause> {
@@ -149,14 +178,6 @@ fn make_links(links: &BTreeMap<String, String>) -> io::Result<()> {
     unless_missing(std::fs::remove_dir_all(RUNS))?;
     std::fs::create_dir(RUNS)?;
     links.iter().try_for_each(|(name, target)| std::os::unix::fs::symlink(target, Path::new(RUNS).join(name)))
-}
-
-fn watch(leader: Pid) -> Receiver<Happening> {
-    let (tell, happenings) = mpsc::channel();
-    let asked = tell.clone();
-    thread::spawn(move || io::stdin().read_exact(&mut [0]).map(|()| asked.send(Happening::AskedToStop)));
-    thread::spawn(move || reap(leader, &tell));
-    happenings
 }
 
 fn reap(leader: Pid, tell: &Sender<Happening>) -> Result<(), mpsc::SendError<Happening>> {

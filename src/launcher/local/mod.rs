@@ -1,10 +1,12 @@
 //! Runs replicas as processes of this machine. Each has a keeper process that outlives the server, and a folder
 //! through which the two talk.
 
+mod code;
 mod definition;
 mod folder;
 pub mod keeper;
 mod output;
+mod ports;
 mod processes;
 mod session;
 mod supplies;
@@ -30,7 +32,7 @@ use self::{
     supplies::Vault,
 };
 use super::{
-    Definitions, Handle, LaunchError, Launcher, Look, News, Output,
+    Definitions, Given, Handle, LaunchError, Launcher, Look, News, Output, Want,
     session::{Inflows, Outflows, Socket, Target},
 };
 use crate::{
@@ -39,11 +41,12 @@ use crate::{
         amount::{Amount, Capacity, Node},
         id::TaskId,
         lifecycle::{Cause, Sighting},
+        path::Located,
         supplies::Supplies,
         yaml,
     },
-    plan::Plan,
-    proto::{Reason, ReplicaState},
+    plan::{Peer, Plan},
+    proto::{Reason, ReplicaState, TaskSpec},
 };
 
 pub const NAME: &str = "local";
@@ -179,14 +182,19 @@ impl Local {
         // A keeper writes its last status before it exits, so liveness is read first.
         let alive = self.is_alive(replica);
         let status = self.folder(replica).status()?;
+        let end_time = if let Some(Status::Exited { end, .. }) = status {
+            jiff::Timestamp::from_millisecond(end).ok()
+        } else {
+            None
+        };
         let (start_time, exit_code, verdict) = match status {
             None if !alive => return Ok(None),
-            None | Some(Status::Starting) if alive => (None, None, None),
+            None | Some(Status::Starting | Status::AwaitingCode) if alive => (None, None, None),
             Some(Status::Running { start, .. }) if alive => (Some(start), None, None),
             Some(Status::NotStarted { reason, why }) => {
                 (None, None, Some(Cause::new(reason.try_into().unwrap_or_default(), why)))
             }
-            Some(Status::Exited { start, code, stopped }) => {
+            Some(Status::Exited { start, code, stopped, .. }) => {
                 let verdict = if stopped { Cause::new(Reason::Stopped, "was stopped") } else { Cause::of_exit(code) };
                 (Some(start), Some(code), Some(verdict))
             }
@@ -202,7 +210,7 @@ impl Local {
             (None, None) => ReplicaState::Placed,
         };
         let start_time = start_time.and_then(|time| jiff::Timestamp::from_millisecond(time).ok());
-        Ok(Some(Sighting { state, node: NODE.into(), start_time, exit_code, verdict, ..Sighting::default() }))
+        Ok(Some(Sighting { state, node: NODE.into(), start_time, end_time, exit_code, verdict, ..Sighting::default() }))
     }
 
     fn clear(&self, replica: &Handle, force: bool) -> io::Result<bool> {
@@ -261,6 +269,28 @@ impl Launcher for Local {
         Ok(tokio::task::spawn_blocking(keep).await.map_err(io::Error::from)??)
     }
 
+    fn locate(&self, task: TaskId, spec: &TaskSpec, supplies: &Supplies, path: &str) -> Option<Located> {
+        let place =
+            supplies::find(&supplies::mappings(supplies), &definition::own_folder(&self.0.data_dir, task), spec, path);
+        let told = place.map_or_else(|| spec.resolve(path), |place| place.path);
+        // A program that asks where it is gets no symlinks.
+        let real = Path::new(&told).canonicalize().map_or(told.clone(), |real| real.to_string_lossy().into_owned());
+        Some(Located { told, real })
+    }
+
+    fn peers(&self, plan: &Plan) -> Vec<Peer> {
+        definition::peers(plan)
+    }
+
+    async fn want(&self, replica: &Handle) -> Result<Option<Want>, LaunchError> {
+        let status = self.blocking(replica, |launcher, replica| launcher.folder(replica).status()).await?;
+        Ok(matches!(status, Some(Status::AwaitingCode)).then_some(Want::Code))
+    }
+
+    async fn deliver(&self, replica: &Handle, _: Want, size: u64, bytes: Inflows) -> Result<(), LaunchError> {
+        Ok(code::receive(&self.folder(replica), size, bytes).await?)
+    }
+
     fn define(&self, plan: &Plan) -> Definitions {
         definition::define(plan, &self.0.data_dir, &self.0.vault)
     }
@@ -272,9 +302,9 @@ impl Launcher for Local {
         (theirs != self.0.run.canonicalize().ok()?).then(|| format!("--data-dir {data_dir}"))
     }
 
-    async fn start(&self, replica: &Handle, definition: &str, token: &str) -> Result<(), LaunchError> {
+    async fn start(&self, replica: &Handle, definition: &str, given: &Given) -> Result<(), LaunchError> {
         let mut definition: Definition = super::read_definition(definition)?;
-        definition.set_token(token);
+        definition.add(given);
         self.blocking(replica, move |launcher, replica| launcher.launch(replica, definition)).await
     }
 

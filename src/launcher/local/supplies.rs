@@ -13,14 +13,14 @@ use super::folder::unless_missing;
 use crate::{
     domain::{
         lifecycle::Cause,
-        path::{JOB_DIR, WORK_DIR, absolute, within},
+        path::{CODE_DIR, JOB_DIR, RelativePath, WORK_DIR, absolute, within},
         spec::SecretSource,
         storage::Location,
         supplies::{JOB_VARIABLE, Supplies, WORK_VARIABLE},
     },
     launcher::{lost_secret, secret_object},
     private_file,
-    proto::Reason,
+    proto::{Reason, TaskSpec},
 };
 
 /// A folder that a process is given.
@@ -96,7 +96,28 @@ pub fn locate(mappings: &[Mapping], path: &str) -> Option<Place> {
     Some(Place { path: format!("{}/{rest}", place.path).trim_end_matches('/').to_owned(), ..place.clone() })
 }
 
+/// As `locate`, and also for what lies in the task's `own` folder: its code, and a path that stays relative.
+pub fn find(mappings: &[Mapping], own: &Path, spec: &TaskSpec, path: &str) -> Option<Place> {
+    let (path, fence) = (spec.resolve(path), own.to_string_lossy().into_owned());
+    let is_own =
+        !path.starts_with('/') || (spec.code.is_some() && spec.job_path.is_none() && within(&path, CODE_DIR).is_some());
+    if !is_own {
+        return locate(mappings, &path);
+    }
+    let path = RelativePath::parse(path.trim_start_matches('/')).ok()?.below(&fence);
+    Some(Place { root: "/".into(), fence, path, create: true })
+}
+
 impl Place {
+    /// One that the spec names on no storage.
+    pub fn anywhere(path: &str) -> Self {
+        Self { root: "/".into(), fence: "/".into(), path: path.to_owned(), create: true }
+    }
+
+    pub fn parent(&self) -> Self {
+        Self { path: self.path.rsplit_once('/').map_or("/", |(parent, _)| parent).to_owned(), ..self.clone() }
+    }
+
     pub fn prepare(&self) -> Result<(), Cause> {
         let prepare = || {
             fs::read_dir(&self.root)?;

@@ -1,12 +1,17 @@
-//! Logs: compressed chunks in tables of their own. This file writes them; `read` serves them.
+//! Logs: compressed chunks in tables of their own. This file writes them, and `read` serves them.
+//! What jobs report is kept beside them, since it commits with the output that it was found in.
 
+mod checkpoints;
+mod metrics;
 mod read;
+mod reports;
 
+pub use metrics::MetricPlace;
 use prost::Message;
 pub use read::{Chunk, LogFilter, LogPlace};
 use sea_orm::{
-    ColumnTrait, Condition, DatabaseTransaction, EntityTrait, IntoActiveModel, QueryFilter, QueryOrder, QuerySelect,
-    sea_query::OnConflict,
+    ColumnTrait, Condition, DatabaseConnection, DatabaseTransaction, EntityTrait, IntoActiveModel, QueryFilter,
+    QueryOrder, QuerySelect,
 };
 
 use super::{
@@ -16,6 +21,7 @@ use super::{
         log_chunk::{self, Column},
         log_source,
     },
+    rows,
 };
 use crate::{
     bell::Bells,
@@ -23,6 +29,7 @@ use crate::{
         Error, Result,
         id::{AttemptId, TaskId},
         log::LogText,
+        report,
     },
 };
 
@@ -47,6 +54,12 @@ pub struct Source {
     pub replica: String,
 }
 
+impl Source {
+    fn key(&self) -> (uuid::Uuid, i32, String) {
+        (self.attempt.task.0, self.attempt.number, self.replica.clone())
+    }
+}
+
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct SourceState {
     pub position: Vec<u8>,
@@ -55,13 +68,12 @@ pub struct SourceState {
 
 impl System {
     pub async fn log_source(&self, source: &Source) -> Result<SourceState> {
-        let key = (source.attempt.task.0, source.attempt.number, source.replica.clone());
-        let row = log_source::Entity::find_by_id(key).one(&self.0.0.logs.connections.readers).await?;
+        let row = log_source::Entity::find_by_id(source.key()).one(&self.0.0.logs.connections.readers).await?;
         Ok(row.map(|row| SourceState { position: row.position, complete: row.complete }).unwrap_or_default())
     }
 
     /// Stores a `gap` note, then `text`, then the source's `state`, all or nothing, and keeps the task's log within
-    /// `limit` bytes. Appends to one task must take turns.
+    /// `limit` bytes. Appends to one task must take turns. Returns why some of the reports in `text` were left out.
     pub async fn append_log(
         &self,
         source: &Source,
@@ -69,9 +81,13 @@ impl System {
         text: LogText,
         state: SourceState,
         limit: u64,
-    ) -> Result<()> {
+    ) -> Result<Vec<String>> {
         let logs = &self.0.0.logs;
         let task = source.attempt.task;
+        let pending =
+            log_source::Entity::find_by_id(source.key()).one(logs.readers()).await?.filter(|_| gap.data().is_empty());
+        let mut pending = pending.map(|row| row.pending).unwrap_or_default();
+        let found = report::scan(&mut pending, text.data(), state.complete);
         let owned = source.clone();
         let parts = [(Kind::Gap, gap), (Kind::Output, text)].into_iter().filter(|(_, text)| !text.data().is_empty());
         let pack = move || parts.map(|(kind, text)| pack(&owned, kind, &text)).collect::<Result<Vec<_>>>();
@@ -90,21 +106,30 @@ impl System {
         }
         let SourceState { position, complete } = state;
         let (attempt, replica) = (source.attempt.number, source.replica.clone());
-        let row = log_source::Model { task_id: task.0, attempt, replica, complete, position }.into_active_model();
-        let replace =
-            OnConflict::columns([log_source::Column::TaskId, log_source::Column::Attempt, log_source::Column::Replica])
-                .update_columns([log_source::Column::Position, log_source::Column::Complete])
-                .to_owned();
-        log_source::Entity::insert(row).on_conflict(replace).exec_without_returning(&transaction).await?;
+        rows::replace(
+            &transaction,
+            vec![log_source::Model { task_id: task.0, attempt, replica, complete, position, pending }],
+        )
+        .await?;
+        let mut refusals = Vec::from_iter(found.iter().filter_map(|report| report.as_ref().err().cloned()));
+        refusals.extend(reports::take(&transaction, source, found.into_iter().flatten().collect()).await?);
         transaction.commit().await?;
         logs.grown.ring(&task);
-        Ok(())
+        Ok(refusals)
     }
 }
 
 impl Logs {
     pub(super) fn new(connections: Connections) -> Self {
         Self { connections, grown: Bells::default() }
+    }
+
+    pub(super) fn writer(&self) -> &DatabaseConnection {
+        &self.connections.writer
+    }
+
+    pub(super) fn readers(&self) -> &DatabaseConnection {
+        &self.connections.readers
     }
 
     /// In small steps, so that the logs of running tasks get their turns at the writer.
@@ -117,7 +142,7 @@ impl Logs {
             log_chunk::Entity::delete_many().filter(some).exec(writer).await?;
         }
         log_source::Entity::delete_many().filter(log_source::Column::TaskId.eq(task.0)).exec(writer).await?;
-        Ok(())
+        reports::remove(writer, task).await
     }
 }
 

@@ -1,14 +1,16 @@
 //! Drives one task's live attempt: launch what is stored, store what is seen, enforce deadlines, leave nothing behind.
 
+mod launch;
+
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
-use futures::FutureExt;
+use futures::{FutureExt, StreamExt, stream};
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::{Control, Retry, Setback, attend, collect::Collectors, expose};
+use super::{Control, Retry, Setback, attend, collect::Collectors, courier, expose};
 use crate::{
     domain::{
         Error,
@@ -17,12 +19,20 @@ use crate::{
         spec::Spec,
         time::{self, format_duration},
     },
-    launcher::{Exposure, Handle, LaunchError, Look},
+    launcher::{Exposure, Handle},
     proto::{Attempt, Reason, Replica, ReplicaState, Task, TaskKind, TaskState},
 };
 
 /// Nothing is due: wait for news.
 const IDLE: Duration = Duration::MAX;
+
+/// Calls to the launcher that one attempt has in flight.
+const AT_ONCE: usize = 8;
+
+/// The outcomes, in the order of `items`.
+async fn each<T, F: Future>(items: Vec<T>, work: impl FnMut(T) -> F) -> Vec<F::Output> {
+    stream::iter(items).map(work).buffered(AT_ONCE).collect().await
+}
 
 /// Runs until it is dropped.
 pub async fn run(control: Arc<Control>, id: TaskId) {
@@ -49,6 +59,8 @@ async fn drive(control: &Arc<Control>, id: TaskId) -> Result<(), Error> {
         handles: Handle::all(id, attempt),
         spec: Spec::parse_part(task.spec.clone().unwrap_or_default()).ok(),
         collectors: Collectors::default(),
+        intent: None,
+        courier: None,
         attendant: None,
         exposer: None,
         phase: (Phase::Launching, Instant::now()),
@@ -95,6 +107,10 @@ struct Driver {
     handles: Vec<Handle>,
     spec: Option<Spec>,
     collectors: Collectors,
+    /// With its definitions, while some replicas are still to be launched.
+    intent: Option<Attempt>,
+    /// Runs while the task is STARTING, if it needs one.
+    courier: Option<AbortOnDropHandle<()>>,
     /// These two run while the task is RUNNING, if it needs them.
     attendant: Option<AbortOnDropHandle<()>>,
     exposer: Option<AbortOnDropHandle<()>>,
@@ -147,12 +163,12 @@ impl Driver {
         if overdue && self.time_left().is_zero() {
             self.expire().await?;
         }
-        launched?;
+        let has_more = launched?;
         self.keep_company();
         if self.task.state() == TaskState::Stopping {
             self.stop().await?;
         }
-        Ok(self.time_left())
+        Ok(if has_more { Duration::ZERO } else { self.time_left() })
     }
 
     fn keep_company(&mut self) {
@@ -165,6 +181,8 @@ impl Driver {
                 .then(|| slot.take().unwrap_or_else(|| AbortOnDropHandle::new(tokio::spawn(work.in_current_span()))));
         }
         let (runs, control) = (self.task.state() == TaskState::Running, || self.control.clone());
+        let starts = self.task.state() == TaskState::Starting;
+        keep(&mut self.courier, starts && courier::is_needed(&self.task), courier::run(control(), self.id));
         keep(&mut self.attendant, runs && self.task.kind() != TaskKind::Job, attend::run(control(), self.id));
         keep(&mut self.exposer, runs && !Exposure::all(&self.task).is_empty(), expose::run(control(), self.id));
     }
@@ -183,52 +201,11 @@ impl Driver {
         self.commit(Change::Observe { attempt: self.id.number, sightings }).await
     }
 
-    async fn launch(&mut self) -> Result<(), Setback> {
-        let pending = self.replicas().filter(|(_, replica, _)| replica.state() == ReplicaState::Pending);
-        let pending: Vec<_> = pending.map(|(position, ..)| position).collect();
-        if pending.is_empty() || self.task.state() != TaskState::Starting {
-            return Ok(());
-        }
-        let intent = self.control.store.intent(self.id).await?.unwrap_or_default();
-        let token = self.control.store.keys().notebook_token(self.id);
-        let (mut sightings, mut outcome) = (Vec::new(), Ok(()));
-        for position in pending {
-            let definition = intent.replicas.get(position).map_or("", |replica| &replica.definition);
-            let started = self.control.launcher.start(&self.handles[position], definition, &token).await;
-            let sighting = match started.clone() {
-                Ok(()) => Sighting { state: ReplicaState::Created, ..Sighting::default() },
-                Err(LaunchError::Permanent(cause)) => Sighting::ended(cause),
-                Err(LaunchError::Transient(why) | LaunchError::Forbidden(why)) => {
-                    let obstacle = Cause::new(Reason::LauncherUnavailable, format!("is not created yet, since {why}"));
-                    outcome = Err(LaunchError::Transient(why));
-                    Sighting { obstacle: Some(obstacle), ..Sighting::default() }
-                }
-            };
-            sightings.push((position, sighting));
-            if started.is_err() {
-                break;
-            }
-        }
-        self.record(sightings).await?;
-        Ok(outcome?)
-    }
-
-    async fn observe(&mut self, fresh: bool) -> Result<(), Setback> {
-        let stopping = self.task.state() == TaskState::Stopping;
-        let gone = || Sighting::ended(Cause::new(Reason::ReplicaLost, "was lost: its pod or process no longer exists"));
-        let mut sightings = Vec::new();
-        for (position, replica, handle) in
-            self.replicas().filter(|(_, replica, _)| replica.state() != ReplicaState::Exited)
-        {
-            let look = Look { stopping, fresh, unconfirmed: replica.state() == ReplicaState::Pending };
-            sightings.push((position, self.control.launcher.observe(handle, look).await?.unwrap_or_else(gone)));
-        }
-        self.record(sightings).await?;
-        let started = self.replicas().filter(|(_, replica, _)| replica.start_time.is_some());
-        for handle in started.map(|(.., handle)| handle.clone()).collect::<Vec<_>>() {
-            self.collectors.ensure(&self.control, handle);
-        }
-        Ok(())
+    fn start_deadline(&self) -> Duration {
+        let settings = &self.control.settings;
+        let is_unplaced = |replica: &Replica| replica.reason() == Reason::Unschedulable;
+        let is_split = self.handles.len() > 1 && self.replicas().any(|(_, replica, _)| is_unplaced(replica));
+        if is_split { settings.start_deadline.min(settings.placement_deadline) } else { settings.start_deadline }
     }
 
     /// Until the deadline of the task's present state.
@@ -236,7 +213,7 @@ impl Driver {
         let (settings, (phase, since)) = (&self.control.settings, self.phase);
         let to_stop = settings.stop_deadline + self.spec.as_ref().map(Spec::grace_period).unwrap_or_default();
         match (self.task.state(), phase) {
-            (TaskState::Starting, _) => settings.start_deadline.saturating_sub(since.elapsed()),
+            (TaskState::Starting, _) => self.start_deadline().saturating_sub(since.elapsed()),
             (TaskState::Running, _) => {
                 let start = time::from_proto(self.attempt().and_then(|attempt| attempt.start_time));
                 let limit = self.spec.as_ref().and_then(Spec::max_run_time);
@@ -252,14 +229,17 @@ impl Driver {
     async fn expire(&mut self) -> Result<(), Setback> {
         let cause = match self.task.state() {
             TaskState::Starting => {
-                let mut late =
+                let late =
                     self.replicas().map(|(_, replica, _)| replica).filter(|replica| replica.start_time.is_none());
-                let (reason, why) = match late.find(|replica| !replica.message.is_empty()) {
+                let (reason, why) = match late
+                    .filter(|replica| !replica.message.is_empty())
+                    .min_by_key(|replica| replica.reason() != Reason::Unschedulable)
+                {
                     Some(replica) => (replica.reason(), replica.message.as_str()),
                     None => (Reason::Unspecified, "The cluster gave no reason; tell an admin."),
                 };
                 let reason = if reason == Reason::Unspecified { Reason::StartDeadline } else { reason };
-                let deadline = format_duration(self.control.settings.start_deadline);
+                let deadline = format_duration(self.start_deadline());
                 Cause::new(reason, format!("It did not start within {deadline}. {why}"))
             }
             TaskState::Running => {
@@ -296,10 +276,15 @@ impl Driver {
     async fn stop(&mut self) -> Result<(), Setback> {
         let unended = self.unended();
         if self.phase.0 == Phase::Launching {
-            for (_, handle) in &unended {
-                self.collectors.attached(handle).await;
-                self.control.launcher.stop(handle).await?;
-            }
+            let (collectors, launcher) = (&self.collectors, &self.control.launcher);
+            let stop = |handle| async move {
+                collectors.attached(&handle).await;
+                launcher.stop(&handle).await
+            };
+            each(unended.iter().map(|(_, handle)| handle.clone()).collect(), stop)
+                .await
+                .into_iter()
+                .collect::<Result<(), _>>()?;
             for (handle, exposure) in Exposure::all(&self.task) {
                 self.control.launcher.conceal(&handle, &exposure).await?;
             }
@@ -308,14 +293,16 @@ impl Driver {
         if !unended.is_empty() || !self.collectors.is_done() {
             return Ok(());
         }
-        let mut gone = true;
-        for handle in &self.handles {
-            gone &= self.control.launcher.remove(handle, false).await?;
-        }
+        let launcher = &self.control.launcher;
+        let removed = each(self.handles.clone(), |handle| async move { launcher.remove(&handle, false).await }).await;
+        let gone = removed.into_iter().try_fold(true, |all, gone| gone.map(|gone| all && gone))?;
         if self.phase.0 == Phase::Signalled {
             self.phase = (Phase::Removing, Instant::now());
         }
         if gone {
+            if let [first, _, ..] = self.handles.as_slice() {
+                self.control.launcher.disperse(first).await?;
+            }
             self.commit(Change::Release { attempt: self.id.number }).await?;
         }
         Ok(())

@@ -12,6 +12,9 @@ macro_rules! standalone {
     };
 }
 
+mod bulk;
+pub use bulk::*;
+
 /// One row. Every write locks it first, so events are numbered in the order of their commits.
 pub mod installation {
     use super::*;
@@ -102,6 +105,10 @@ pub mod task {
         pub cpu_millis: i64,
         pub memory_bytes: i64,
         pub replicas: i64,
+        /// These three are of the replica with most GPUs, if there are several.
+        pub largest_gpus: i64,
+        pub largest_cpu_millis: i64,
+        pub largest_memory_bytes: i64,
         /// The GPUs that count towards its owner's quota now. Null once it has ended.
         pub charge: Option<i64>,
         /// Unix milliseconds.
@@ -110,6 +117,10 @@ pub mod task {
         pub size: i64,
         /// Its nearest ancestor that is not deleted.
         pub parent: Option<Uuid>,
+        pub sweep: Option<Uuid>,
+        pub max_parallel: Option<i32>,
+        /// The upload that it uses. Null once it has ended.
+        pub code: Option<String>,
         /// A hash of the spec as it was sent. Empty without a request id.
         pub request_digest: Vec<u8>,
         /// A `Task` with its latest attempt, but without spec and definitions.
@@ -121,7 +132,7 @@ pub mod task {
     standalone!();
 }
 
-/// The labels of tasks, ordered for lists.
+/// The labels of tasks, ordered for lists. The empty key, which no user can give, has the id of its sweep.
 pub mod label {
     use super::*;
 
@@ -238,52 +249,67 @@ pub mod deleted_task {
     standalone!();
 }
 
-/// The pieces of a task's log, in one order across attempts and replicas.
-pub mod log_chunk {
+/// The counts outlast the jobs. The row goes with the last of them.
+pub mod sweep {
     use super::*;
 
     #[derive(Clone, Debug, DeriveEntityModel)]
-    #[sea_orm(table_name = "log_chunks")]
+    #[sea_orm(table_name = "sweeps")]
     pub struct Model {
         #[sea_orm(primary_key, auto_increment = false)]
-        pub task_id: Uuid,
-        /// The bytes of the task's log up to the end of this chunk, dropped ones included. It is the cursor.
-        #[sea_orm(primary_key, auto_increment = false)]
-        pub end_offset: i64,
-        pub attempt: i32,
-        pub replica: String,
-        /// A `logs::Kind`.
-        pub kind: i32,
-        /// The bytes of text in it; for a cut, the bytes that were dropped.
-        pub size: i64,
-        /// The line feeds in it.
-        pub lines: i64,
+        pub id: Uuid,
+        pub vc: i64,
+        pub owner: String,
+        pub request_id: Option<String>,
         /// Unix milliseconds.
-        pub last_time: i64,
-        /// A `LogText`, compressed with zstd.
-        pub body: Vec<u8>,
+        pub create_time: i64,
+        pub max_parallel: i32,
+        pub count: i32,
+        pub succeeded: i32,
+        pub failed: i32,
+        pub killed: i32,
+        pub deleted: i32,
+        pub request_digest: Vec<u8>,
     }
-
     standalone!();
 }
 
-/// How far a replica's output is stored. It commits with the chunks, so nothing repeats.
-pub mod log_source {
+/// The entries of `after` that their jobs have not been told of.
+pub mod wait {
     use super::*;
 
     #[derive(Clone, Debug, DeriveEntityModel)]
-    #[sea_orm(table_name = "log_sources")]
+    #[sea_orm(table_name = "waits")]
+    pub struct Model {
+        /// A job or a sweep.
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub awaited: Uuid,
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub waiter: Uuid,
+        pub any_end: bool,
+        /// A `Fate`. It commits with the end that it tells of.
+        pub fate: Option<i32>,
+    }
+    standalone!();
+}
+
+/// Uploaded code.
+pub mod upload {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "uploads")]
     pub struct Model {
         #[sea_orm(primary_key, auto_increment = false)]
-        pub task_id: Uuid,
-        #[sea_orm(primary_key, auto_increment = false)]
-        pub attempt: i32,
-        #[sea_orm(primary_key, auto_increment = false)]
-        pub replica: String,
-        pub complete: bool,
-        /// Only the launcher can read it.
-        pub position: Vec<u8>,
+        pub id: Uuid,
+        pub owner: String,
+        /// What specs call it.
+        pub code: String,
+        pub size: i64,
+        /// False while its chunks are being written or removed.
+        pub whole: bool,
+        /// Unix milliseconds: when it was last asked for, or found to be in use.
+        pub use_time: i64,
     }
-
     standalone!();
 }

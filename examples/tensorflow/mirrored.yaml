@@ -1,0 +1,7 @@
+# MultiWorkerMirroredStrategy on a chief and a worker. On Kubernetes, the checkpoints need a home storage.
+name: mirrored
+image: tensorflow/tensorflow:2.19.0
+code: .
+command: [python, mirrored.py]
+tensorflow: {workers: 1}
+checkpoint_dir: checkpoints

@@ -1,0 +1,62 @@
+//! ListMetrics and ListCheckpoints.
+
+use prost::Message;
+
+use super::Api;
+use crate::{
+    domain::{
+        Error, Result,
+        access::Caller,
+        error::{AtField, require},
+        id::position,
+        report::MAX_NAMES,
+    },
+    proto::{ListCheckpointsRequest, ListCheckpointsResponse, ListMetricsRequest, ListMetricsResponse, TaskKind},
+    store::MetricPlace,
+};
+
+fn place(token: &str) -> Option<MetricPlace> {
+    let (step, name) = token.split_once('.').or(token.is_empty().then_some(("0", "")))?;
+    Some((String::from_utf8(hex::decode(name).ok()?).ok()?, step.parse().ok()?))
+}
+
+impl Api {
+    pub(super) async fn metrics(&self, caller: &Caller, request: ListMetricsRequest) -> Result<ListMetricsResponse> {
+        let foreign =
+            || Error::invalid("page_token", "it did not come from this call; pass the value from its last reply");
+        let (from, rows) = (place(&request.page_token).ok_or_else(foreign)?, self.page_rows(request.page_size)?);
+        require(request.names.len() <= MAX_NAMES, || format!("there are more than the limit of {MAX_NAMES}"))
+            .at("names")?;
+        let most =
+            u64::try_from(request.max_points).map_err(|_| Error::invalid("max_points", "must not be negative"))?;
+        let thin_to = (most > 0).then(|| most.min(self.limits.page_rows));
+        let permit = self.access.readable(caller, Some(TaskKind::Job), "id", &request.id).await?;
+        let (series, next) = self.store.metrics(&permit, &request.names, thin_to, &from, rows).await?;
+        Ok(ListMetricsResponse {
+            series,
+            next_page_token: next.map(|(name, step)| format!("{step}.{}", hex::encode(name))).unwrap_or_default(),
+        })
+    }
+
+    pub(super) async fn checkpoints(
+        &self,
+        caller: &Caller,
+        request: ListCheckpointsRequest,
+    ) -> Result<ListCheckpointsResponse> {
+        let (passed, rows) =
+            (position(&request.page_token).at("page_token")?.unwrap_or(0) as usize, self.page_rows(request.page_size)?);
+        let permit = self.access.readable(caller, Some(TaskKind::Job), "id", &request.id).await?;
+        let (all, mut bytes) = (self.store.checkpoints(&permit).await?, 0);
+        let page = all.iter().skip(passed).take(rows as usize).take_while(|it| {
+            let has_room = bytes < self.limits.page_size;
+            bytes += it.encoded_len() as u64;
+            has_room
+        });
+        let checkpoints = Vec::from_iter(page.cloned());
+        let next = Some(passed + checkpoints.len()).filter(|next| *next < all.len());
+        Ok(ListCheckpointsResponse {
+            checkpoints,
+            next_page_token: next.map(|next| next.to_string()).unwrap_or_default(),
+        })
+    }
+}

@@ -1,0 +1,194 @@
+//! `yard metrics` and `yard checkpoints`.
+
+use std::{collections::BTreeSet, process::ExitCode};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use prost_reflect::SerializeOptions;
+use serde_json::json;
+
+use super::{
+    Client, Common, Failure, Result, all_pages,
+    chart::{draw, number},
+    print::{self, FULL_TIME, clock, or_blank, plain, short, table},
+    sweep::{self, Named},
+};
+use crate::{domain::quoted, proto::*};
+
+/// Without a name, more than these are only listed.
+const MOST_CURVES: usize = 4;
+
+#[derive(clap::Args)]
+pub struct Metrics {
+    /// The id of a job or a sweep, or its first four or more characters
+    id: String,
+    /// The metric [default: for a job, all; for a sweep, its only one, or else `loss`]
+    name: Option<String>,
+    /// For a sweep: the highest last value is the best, and not the lowest
+    #[arg(long)]
+    highest: bool,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+fn unknown<'a>(name: &str, known: impl IntoIterator<Item = &'a String>) -> Failure {
+    let known = Vec::from_iter(known.into_iter().map(String::as_str)).join(", ");
+    Failure::Input(match known.as_str() {
+        "" => "no metrics have been reported; a job prints lines such as YARD_REPORT {\"step\": 1, \"metrics\": {\"loss\": 0.5}}".into(),
+        _ => format!("there is no metric {}; name one of {known}", quoted(name)),
+    })
+}
+
+/// With `max_points` of 0, all points.
+async fn series(client: &Client, id: &str, names: Option<&String>, max_points: i32) -> Result<Vec<MetricSeries>> {
+    let (mut jobs, names) = (client.jobs(), Vec::from_iter(names.cloned()));
+    let pages = all_pages!(
+        client,
+        jobs.list_metrics(ListMetricsRequest { id: id.to_owned(), names: names, max_points: max_points }),
+        series
+    );
+    let mut whole = Vec::<MetricSeries>::new();
+    for part in pages.series {
+        match whole.last_mut().filter(|last| last.name == part.name) {
+            Some(last) => last.points.extend(part.points),
+            None => whole.push(part),
+        }
+    }
+    Ok(whole)
+}
+
+impl Metrics {
+    pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
+        match sweep::find(client, &self.id).await? {
+            Named::Task(job) => self.curves(client, &job.id).await,
+            Named::Sweep(sweep) => self.ranking(client, sweep.id).await,
+        }
+    }
+
+    async fn curves(&self, client: &Client, id: &str) -> Result<ExitCode> {
+        let columns = usize::from(console::Term::stdout().size().1).clamp(40, 120) - 14;
+        let found =
+            series(client, id, self.name.as_ref(), if self.common.is_json() { 0 } else { 2 * columns as i32 }).await?;
+        if found.is_empty() && (self.name.is_some() || !self.common.is_json()) {
+            let known = series(client, id, None, 1).await?;
+            return Err(unknown(self.name.as_deref().unwrap_or_default(), known.iter().map(|it| &it.name)));
+        }
+        self.common.show(
+            &ListMetricsResponse { series: found, next_page_token: String::new() },
+            |ListMetricsResponse { series, .. }| {
+                let drawn = series.iter().filter(|_| series.len() <= MOST_CURVES);
+                let curves = String::from_iter(
+                    drawn.map(|it| format!("{}\n{}\n\n", plain(&it.name), draw(&it.points, columns, 12))),
+                );
+                let row = |it: &MetricSeries| {
+                    let last = it.points.last().copied().unwrap_or_default();
+                    let (low, high) = it
+                        .points
+                        .iter()
+                        .fold((f64::NAN, f64::NAN), |(low, high), point| (low.min(point.low), high.max(point.high)));
+                    [
+                        it.name.clone(),
+                        last.step.to_string(),
+                        number(last.value),
+                        number(low),
+                        number(high),
+                        it.total_points.to_string(),
+                        it.reduce.clone(),
+                    ]
+                };
+                curves + &table(["NAME", "STEP", "LAST", "LOW", "HIGH", "POINTS", "REDUCE"], series.iter().map(row))
+            },
+        )
+    }
+
+    /// By each job's last value. NaN comes after all numbers, and a job with no value last.
+    async fn ranking(&self, client: &Client, sweep_id: String) -> Result<ExitCode> {
+        let (mut jobs, filter) = (client.jobs(), Some(TaskFilter { sweep_id, ..TaskFilter::default() }));
+        let listed = all_pages!(client, jobs.list_jobs(ListJobsRequest { filter: filter }), jobs).jobs;
+        let with_series =
+            async |job: Task| series(client, &job.id, self.name.as_ref(), 1).await.map(|series| (job, series));
+        let all: Vec<_> = stream::iter(listed.into_iter().rev().filter_map(|job| job.task))
+            .map(with_series)
+            .buffered(16)
+            .try_collect()
+            .await?;
+        let names = BTreeSet::from_iter(all.iter().flat_map(|(_, series)| series).map(|it| &it.name));
+        let name =
+            self.name.as_ref().or(names.first().copied().filter(|_| names.len() == 1)).map_or("loss", String::as_str);
+        if !names.iter().any(|known| *known == name) {
+            let others = match all.first() {
+                Some((job, _)) if names.is_empty() => series(client, &job.id, None, 1).await?,
+                _ => Vec::new(),
+            };
+            return Err(unknown(name, names.into_iter().chain(others.iter().map(|it| &it.name))));
+        }
+        let last =
+            |series: &[MetricSeries]| series.iter().find(|it| it.name == name).and_then(|it| it.points.last().copied());
+        let mut ranked = Vec::from_iter(all.iter().map(|(job, series)| (job, last(series))));
+        let key = |point: Option<MetricPoint>| {
+            let value = point
+                .map(|point| if self.highest { -point.value } else { point.value })
+                .filter(|value| !value.is_nan());
+            ((point.is_none(), value.is_none()), value.unwrap_or(0.0))
+        };
+        ranked.sort_by(|a, b| key(a.1).0.cmp(&key(b.1).0).then(key(a.1).1.total_cmp(&key(b.1).1)));
+        if self.common.is_json() {
+            for (job, point) in ranked {
+                let point = point
+                    .map(|point| to_json(&point, &SerializeOptions::new()))
+                    .transpose()
+                    .map_err(std::io::Error::from)?;
+                print::line(
+                    json!({"id": job.id, "name": job.name, "state": job.state().as_str_name(), "last": point}),
+                )?;
+            }
+            return Ok(ExitCode::SUCCESS);
+        }
+        let row = |(rank, &(job, point)): (usize, &(&Task, Option<MetricPoint>))| {
+            let [value, low, high] =
+                point.map(|point| [point.value, point.low, point.high].map(number)).unwrap_or_default();
+            let (rank, step) = (or_blank(point.map(|_| rank + 1)), or_blank(point.map(|point| point.step)));
+            [rank, short(&job.id).into(), job.name.clone(), job.state().word().into(), step, value, low, high]
+        };
+        print::line(table(
+            ["RANK", "ID", "NAME", "STATE", "STEP", "LAST", "LOW", "HIGH"],
+            ranked.iter().enumerate().map(row),
+        ))?;
+        if let Some((job, Some(point))) =
+            ranked.first().filter(|(_, point)| point.is_some_and(|point| !point.value.is_nan()))
+        {
+            let way = if self.highest { "highest" } else { "lowest" };
+            print::line(format_args!(
+                "\n{}",
+                plain(&format!(
+                    "Best: {} ({}), with the {way} last {name}, {}.",
+                    job.name,
+                    short(&job.id),
+                    number(point.value)
+                ))
+            ))?;
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Checkpoints {
+    /// The job's id, or its first four or more characters
+    id: String,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+impl Checkpoints {
+    pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
+        let mut jobs = client.jobs();
+        let all =
+            all_pages!(client, jobs.list_checkpoints(ListCheckpointsRequest { id: self.id.clone() }), checkpoints);
+        let row = |it: &Checkpoint| {
+            let known = if it.reported { "reported" } else { "unreported" };
+            [or_blank(it.step), it.attempt.to_string(), known.into(), clock(it.time, FULL_TIME), it.path.clone()]
+        };
+        self.common
+            .show(&all, |all| table(["STEP", "ATTEMPT", "STATUS", "TIME", "PATH"], all.checkpoints.iter().map(row)))
+    }
+}

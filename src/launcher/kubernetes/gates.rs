@@ -1,0 +1,122 @@
+//! Init containers that hold a program back: until the server has pushed its code, and until its peers' names resolve.
+
+use futures::TryStreamExt;
+use k8s_openapi::api::core::v1::Pod;
+use serde_json::{Value, json};
+
+use super::{
+    Settings,
+    api::Cluster,
+    peers::service_name,
+    pod::{helper, identity},
+};
+use crate::{
+    domain::{code::MARK, spec::replicas::MAX_LISTED},
+    launcher::{
+        Handle, LaunchError, Want,
+        session::{Inflows, Outflow, Target},
+    },
+    plan::Plan,
+};
+
+/// How a termination message starts when a peer's name never resolved.
+pub const NO_PEER: &str = "yard-peer: ";
+
+/// Takes two files, and waits for either.
+const AWAIT_CODE: &str = r#"trap 'exit 1' TERM
+until [ -e "$1" ] || [ -e "$2" ]; do sleep 0.05; done"#;
+
+/// Takes the file that ends the wait, its seconds, the Service, and then pairs of a role and a count.
+const AWAIT_PEERS: &str = r#"trap 'exit 1' TERM
+release=$1 end=$(($(date +%s) + $2))
+domain=$3.$(awk '$1 == "search" { print $2 }' /etc/resolv.conf)
+shift 3
+while [ $# -gt 0 ]; do
+  for index in $(seq 0 $(($2 - 1))); do
+    until [ -e "$release" ] || nslookup -type=a "$1-$index.$domain" 2>/dev/null | grep -q '^Name:'; do
+      [ "$(date +%s)" -lt "$end" ] || { printf 'yard-peer: %s' "$1-$index.$domain" >/dev/termination-log; exit 1; }
+      sleep 0.2
+    done
+  done
+  shift 2
+done"#;
+
+/// Takes a file and its size. A connection that breaks looks like the end of the input.
+const RECEIVE: &str = r#"cat >"$1.$$" && [ "$(stat -c %s "$1.$$")" = "$2" ] && exec mv "$1.$$" "$1"
+rm -f "$1.$$"
+exit 1"#;
+
+impl Want {
+    fn container(self) -> &'static str {
+        match self {
+            Self::Code => "await-code",
+            Self::Peers => "await-peers",
+        }
+    }
+
+    fn file(self) -> &'static str {
+        match self {
+            Self::Code => "/.yard/tools/code",
+            Self::Peers => "/dev/shm/.yard-release",
+        }
+    }
+}
+
+/// It also ends once another replica, or an earlier attempt, has unpacked the code in `folder`.
+pub fn for_code(plan: &Plan, image: &str, folder: &str, mounts: Value) -> Value {
+    helper(
+        Want::Code.container(),
+        image,
+        AWAIT_CODE,
+        &[Want::Code.file(), &format!("{folder}/{MARK}")],
+        mounts,
+        identity(&plan.owner),
+    )
+}
+
+pub fn for_peers(plan: &Plan, settings: &Settings) -> Option<Value> {
+    let mut arguments =
+        vec![Want::Peers.file().to_owned(), settings.peer_timeout.as_secs().to_string(), service_name(plan.attempt)];
+    let mut left = MAX_LISTED as i32;
+    for (role, count) in plan.spec.replicas().roles() {
+        arguments.extend([role.to_owned(), count.min(left).to_string()]);
+        left -= count.min(left);
+    }
+    let arguments = Vec::from_iter(arguments.iter().map(String::as_str));
+    let gate = || {
+        helper(
+            Want::Peers.container(),
+            &settings.helper_image,
+            AWAIT_PEERS,
+            &arguments,
+            json!([]),
+            identity(&plan.owner),
+        )
+    };
+    (plan.spec.need().replicas > 1).then(gate)
+}
+
+pub fn want(pod: &Pod) -> Option<Want> {
+    let mut statuses = pod.status.as_ref()?.init_container_statuses.iter().flatten();
+    let running = statuses.find(|status| status.state.as_ref().is_some_and(|state| state.running.is_some()))?;
+    [Want::Code, Want::Peers].into_iter().find(|want| want.container() == running.name)
+}
+
+impl Cluster {
+    pub async fn deliver(&self, replica: &Handle, want: Want, size: u64, bytes: Inflows) -> Result<(), LaunchError> {
+        let argv = ["sh", "-c", RECEIVE, "sh", want.file(), &size.to_string()].map(str::to_owned).into();
+        let mut outflows =
+            self.open(replica, want.container(), Target::Command { argv, terminal: None }, bytes).await?;
+        let mut complaint = String::new();
+        while let Some(outflow) = outflows.try_next().await? {
+            match outflow {
+                Outflow::Exit(0) => return Ok(()),
+                Outflow::Stderr(text) if complaint.is_empty() => {
+                    complaint = String::from_utf8_lossy(&text).into_owned()
+                }
+                _ => {}
+            }
+        }
+        Err(LaunchError::Transient(format!("its pod did not take all of it. {}", complaint.trim())))
+    }
+}

@@ -1,0 +1,32 @@
+//! Ports of this machine for tasks to listen on. A program takes a while to bind its port, so each is claimed until then.
+
+use std::{
+    collections::VecDeque,
+    net::{Ipv4Addr, TcpListener},
+    os::{
+        linux::net::SocketAddrExt,
+        unix::net::{SocketAddr, UnixDatagram},
+    },
+    sync::Mutex,
+};
+
+use crate::{bell::lock, plan::Plan};
+
+/// A claim ends when so many newer ones have been made.
+const MAX_CLAIMS: usize = 512;
+
+/// Each is a socket's name, which other servers see too, and which goes with this process.
+static CLAIMS: Mutex<VecDeque<UnixDatagram>> = Mutex::new(VecDeque::new());
+
+fn claim(port: u16) -> std::io::Result<()> {
+    let claim = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("marshalyard-port-{port}"))?)?;
+    TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
+    let mut claims = lock(&CLAIMS);
+    claims.push_front(claim);
+    claims.truncate(MAX_CLAIMS);
+    Ok(())
+}
+
+pub fn free_ports(plan: &Plan) -> impl Iterator<Item = u16> {
+    plan.shared_ports().filter(|port| claim(*port).is_ok())
+}

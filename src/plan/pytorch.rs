@@ -1,0 +1,24 @@
+//! `torchrun` reads its flags from PET_*, and sets the other variables anew for each process that it starts. Without it
+//! a replica is one process.
+
+use super::peers::{Group, Variables};
+use crate::proto::PytorchSpec;
+
+pub fn variables(spec: &PytorchSpec, &Group { replicas, peers, rank }: &Group) -> Variables {
+    let processes = spec.processes_per_node.map_or(replicas[rank].seat.need.gpus.max(1), |count| count as u64);
+    let (host, port, nodes, rank) =
+        (&peers[0].host, peers[0].port.to_string(), peers.len().to_string(), rank.to_string());
+    vec![
+        ("PET_MASTER_ADDR", host.clone()),
+        ("PET_MASTER_PORT", port.clone()),
+        ("PET_NNODES", nodes.clone()),
+        ("PET_NODE_RANK", rank.clone()),
+        ("PET_NPROC_PER_NODE", processes.to_string()),
+        ("MASTER_ADDR", host.clone()),
+        ("MASTER_PORT", port),
+        ("WORLD_SIZE", nodes),
+        ("NODE_RANK", rank.clone()),
+        ("RANK", rank),
+        ("LOCAL_RANK", "0".into()),
+    ]
+}

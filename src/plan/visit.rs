@@ -1,0 +1,47 @@
+//! A replica that has a task's folders and nothing else of it, to read them while the task does not run.
+
+use std::sync::Arc;
+
+use super::{Plan, next_attempt};
+use crate::{
+    domain::{Result, directory::Directory, spec::replicas::Placement},
+    proto::{Resources, Task, TaskKind, TaskSpec},
+};
+
+/// No real attempt has a number this high. So a visit is a stray as soon as nobody listens for it.
+const FIRST_NUMBER: i32 = 1 << 30;
+
+/// `random` keeps visits to one task apart.
+pub fn visit(task: &Task, replica: &str, directory: &Arc<Directory>, random: u32) -> Result<Plan> {
+    let (spec, last) = (task.spec.clone().unwrap_or_default(), task.replica(replica)?);
+    let Placement { node_selector, tolerations, .. } = spec.first_placement();
+    let spec = TaskSpec {
+        name: spec.name,
+        // Its line says that the folders are there. It ends by itself if no server is left to end it.
+        command: ["sh", "-c", "echo; exec sleep 86400"].map(str::to_owned).into(),
+        resources: Some(Resources { cpu: Some("1m".into()), memory: Some("128Mi".into()), ..Resources::default() }),
+        grace_period: Some("1s".into()),
+        node_selector,
+        tolerations,
+        mounts: spec.mounts,
+        job_path: spec.job_path,
+        work_path: spec.work_path,
+        data_path: spec.data_path,
+        ..TaskSpec::default()
+    };
+    let stand_in = Task {
+        kind: TaskKind::Job.into(),
+        spec: Some(spec),
+        log_folders: Vec::new(),
+        attempts: Vec::new(),
+        ..task.clone()
+    };
+    let mut plan = next_attempt(&stand_in, directory, "")?;
+    plan.attempt.number = FIRST_NUMBER + (random >> 2) as i32;
+    plan.node = last.map(|replica| replica.node.clone()).filter(|node| !node.is_empty());
+    plan.supplies.volumes.retain(|volume| !volume.location.is_bucket());
+    for replica in &mut plan.replicas {
+        replica.env.insert("YARD_ATTEMPT".into(), plan.attempt.number.to_string());
+    }
+    Ok(plan)
+}

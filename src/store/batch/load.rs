@@ -1,0 +1,150 @@
+//! Reading all that a batch's writes will need.
+
+use std::{
+    collections::{HashMap, HashSet},
+    mem::take,
+};
+
+use jiff::Timestamp;
+use sea_orm::{ColumnTrait, Condition, DatabaseTransaction, EntityTrait, QueryFilter};
+
+use super::{Batch, Entry, Origin, Save, Write};
+use crate::{
+    domain::{
+        Result,
+        access::{Command, Order, Permit},
+        id::TaskId,
+        lifecycle::{self, RetryRules},
+    },
+    store::{SweepSubmission, code, directory::Mirror, entities::task, family::Family, sweeps, usage::tally},
+};
+
+fn by_id(ids: &[uuid::Uuid]) -> Vec<Condition> {
+    ids.chunks(10_000).map(|ids| Condition::all().add(task::Column::Id.is_in(ids.iter().copied()))).collect()
+}
+
+impl Batch {
+    pub async fn load(
+        transaction: &DatabaseTransaction,
+        mirror: &Mirror,
+        rules: RetryRules,
+        writes: &[Write],
+    ) -> Result<Self> {
+        let (head, directory) = mirror.lock(transaction).await?;
+        let (entries, by_request, tallies, family) = Default::default();
+        let (events, records, admitted, released) = Default::default();
+        let (uploads, sweep_requests, sweeps, waits, ended, settles_waits) = Default::default();
+        let now = Timestamp::now();
+        let mut batch = Self {
+            head,
+            directory,
+            rules,
+            now,
+            entries,
+            by_request,
+            tallies,
+            uploads,
+            sweep_requests,
+            sweeps,
+            waits,
+            ended,
+            settles_waits,
+            family,
+            events,
+            records,
+            admitted,
+            released,
+        };
+
+        let (mut ids, mut requests) = (Vec::new(), HashMap::<_, Vec<_>>::new());
+        let (mut accounts, mut to_approve, mut to_kill) = (Vec::new(), Vec::new(), Vec::new());
+        let mut new = Vec::new();
+        for write in writes {
+            match write {
+                Write::Submit(submission) => {
+                    let owner = submission.permit.user();
+                    submission.request_id.iter().for_each(|id| requests.entry(owner).or_default().push(id));
+                    new.push(&submission.permit);
+                }
+                Write::Sweep(sweep) => {
+                    new.extend(&sweep.jobs);
+                    batch.fetch_sweep(transaction, sweep).await?;
+                }
+                Write::Tell(told) => to_approve.push(told.waiter.0),
+                Write::Orders(orders) => {
+                    for Order { task, command } in orders.iter().map(Permit::subject) {
+                        if *command == Command::Resume { &mut to_approve } else { &mut ids }.push(task.0);
+                        to_kill.extend((*command == Command::Kill).then_some(task.0));
+                    }
+                }
+                Write::Change { id, .. } => ids.push(id.0),
+                Write::AddPort(permit) => ids.push(permit.subject().0.0),
+                Write::Reconsider(id) => to_approve.push(id.0),
+                Write::Record { .. } => {}
+            }
+        }
+        ids.extend(&to_approve);
+        ids.extend(HashSet::<_>::from_iter(new.iter().filter_map(|new| Some(new.subject().parent?.0))));
+        accounts
+            .extend(HashSet::<_>::from_iter(new.iter().map(|new| (new.subject().demand.vc, new.user().to_owned()))));
+        let codes =
+            new.iter().filter_map(|new| Some((new.user().to_owned(), new.subject().spec.message().code.clone()?)));
+        for (owner, code) in HashSet::<_>::from_iter(codes) {
+            batch.uploads.extend(code::find(transaction, &owner, &code).await?.map(|_| (owner, code)));
+        }
+        let (family, descendants) = Family::load(transaction, &to_kill).await?;
+        batch.family = family;
+        ids.extend(descendants);
+        let by_request = requests.into_iter().map(|(owner, ids)| {
+            Condition::all().add(task::Column::Owner.eq(owner)).add(task::Column::RequestId.is_in(ids))
+        });
+        batch.fetch(transaction, by_id(&ids).into_iter().chain(by_request).collect()).await?;
+        let leading = batch.entries.values().map(|entry| &entry.record.task).filter(|task| task.leads());
+        let following: Vec<_> = leading.filter_map(|job| job.tensorboard_id.parse().ok()).collect();
+        batch.fetch(transaction, by_id(&following)).await?;
+        accounts.extend(to_approve.iter().filter_map(|id| Some(batch.entries.get(&TaskId(*id))?.record.account())));
+        for account in accounts {
+            if let Some(vc) = batch.directory.vc_by_id(account.0).filter(|_| !batch.tallies.contains_key(&account)) {
+                let counted = tally(transaction, vc, &account.1).await?;
+                batch.tallies.insert(account, counted);
+            }
+        }
+        Ok(batch)
+    }
+
+    async fn fetch(&mut self, transaction: &DatabaseTransaction, conditions: Vec<Condition>) -> Result<()> {
+        for condition in conditions {
+            for row in task::Entity::find().filter(condition).all(transaction).await? {
+                self.adopt(row);
+            }
+        }
+        Ok(())
+    }
+
+    async fn fetch_sweep(&mut self, transaction: &DatabaseTransaction, sweep: &SweepSubmission) -> Result<()> {
+        if let Some(request) = sweep.request()
+            && sweeps::by_request(transaction, &request.0, &request.1).await?.is_some()
+        {
+            self.sweep_requests.insert(request);
+        }
+        Ok(())
+    }
+
+    fn adopt(&mut self, mut row: task::Model) {
+        let id = TaskId(row.id);
+        if self.entries.contains_key(&id) {
+            return;
+        }
+        self.by_request.extend(row.request_id.take().map(|request| ((row.owner.clone(), request), id)));
+        let (request_digest, origin) = (take(&mut row.request_digest), Origin::Stored(row.version));
+        let mut entry = Entry { record: row.into(), request_digest, origin, save: Save::Nothing };
+        if entry.record.newly_damaged {
+            tracing::error!(task = %id, "the stored task is damaged, so it has failed");
+            entry.save = Save::StateOnly;
+            entry.record.task.version += 1;
+            self.ended.insert(id, entry.record.task.state());
+            self.log(id, &entry.record.account(), vec![lifecycle::state_event(&entry.record.task, self.now)]);
+        }
+        self.entries.insert(id, entry);
+    }
+}

@@ -1,0 +1,239 @@
+//! One transaction's worth of writes: load the tasks concerned, change them in memory, save them with their events.
+//! Users' limits are judged here, under the write lock, so that no burst of calls gets past them.
+
+mod create;
+mod load;
+mod save;
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
+
+use jiff::Timestamp;
+use prost::Message;
+use sea_orm::Set;
+
+use super::{
+    Submission, SweepSubmission, Told, audit,
+    entities::{self, attempt, event, installation, sweep, task, wait},
+    family::Family,
+    record::Record,
+    usage::Tally,
+};
+use crate::{
+    domain::{
+        Error, Result,
+        access::{Command, NewPort, Order, Permit},
+        audit::Deed,
+        directory::Directory,
+        id::TaskId,
+        lifecycle::{self, Approval, Change, RetryRules},
+        vc::VcId,
+    },
+    proto::{Event, Replica, Task, TaskState},
+};
+
+pub enum Write {
+    Submit(Arc<Submission>),
+    /// Gives no tasks back.
+    Sweep(Arc<SweepSubmission>),
+    Tell(Told),
+    /// All of them or none. Only one that nothing but a missing task can refuse may come with others.
+    Orders(Vec<Permit<Order>>),
+    Change {
+        id: TaskId,
+        change: Change,
+    },
+    AddPort(Permit<NewPort>),
+    /// Approves an unapproved task if that keeps its owner within their quota.
+    Reconsider(TaskId),
+    Record {
+        deed: Deed,
+        refusal: Option<Error>,
+    },
+}
+
+struct Entry {
+    record: Record,
+    request_digest: Vec<u8>,
+    /// The version in the database, or for a new task the row to insert.
+    origin: Origin,
+    save: Save,
+}
+
+enum Origin {
+    Stored(i64),
+    New(Box<task::Model>),
+}
+
+#[derive(PartialEq)]
+enum Save {
+    Nothing,
+    Status,
+    /// A damaged row keeps its blobs, for whoever wants to rescue them.
+    StateOnly,
+    Delete,
+}
+
+pub struct Batch {
+    head: installation::Model,
+    directory: Arc<Directory>,
+    rules: RetryRules,
+    now: Timestamp,
+    entries: HashMap<TaskId, Entry>,
+    by_request: HashMap<(String, String), TaskId>,
+    /// By virtual cluster and owner, for the writes that need one.
+    tallies: HashMap<(VcId, String), Tally>,
+    /// Those that these writes name, by owner.
+    uploads: HashSet<(String, String)>,
+    /// The owners and request ids of sweeps.
+    sweep_requests: HashSet<(String, String)>,
+    sweeps: Vec<sweep::Model>,
+    waits: Vec<wait::Model>,
+    /// The tasks that have ended in this batch, and how.
+    ended: HashMap<TaskId, TaskState>,
+    settles_waits: bool,
+    /// Below the tasks that are to be killed.
+    family: Family,
+    events: Vec<event::Model>,
+    records: Vec<entities::audit::Model>,
+    admitted: Vec<attempt::Model>,
+    released: Vec<attempt::ActiveModel>,
+}
+
+impl Batch {
+    /// Returns the tasks as the write leaves them. A refused write changes nothing, and the rest of the batch goes on.
+    pub fn apply(&mut self, write: &Write) -> Result<Vec<Task>> {
+        let task = match write {
+            Write::Submit(submission) => self.submit(submission),
+            Write::Sweep(sweep) => return self.submit_sweep(sweep).map(|()| Vec::new()),
+            &Write::Tell(Told { waiter, awaited: other, fate }) => self
+                .approval_of(waiter)
+                .and_then(|approval| self.change(waiter, Change::Outlast { other, fate, approval })),
+            Write::Orders(orders) => {
+                orders.iter().try_for_each(|order| self.entry(order.subject().task).map(drop))?;
+                return orders.iter().map(|order| self.obey(order)).collect();
+            }
+            Write::Change { id, change } => self.change(*id, change.clone()),
+            Write::AddPort(permit) => {
+                let NewPort(id, port) = permit.subject();
+                let (task, vc) = (self.change(*id, Change::AddPort(port.clone()))?, self.entry(*id)?.record.vc);
+                self.record(permit.deed(format!("task {id}")).with_detail(port), vc);
+                Ok(task)
+            }
+            Write::Reconsider(id) => match (self.entry(*id)?.record.task.state(), self.approval_of(*id)?) {
+                (TaskState::Unapproved, Approval::Given) => self.change(*id, Change::Approve { by: None }),
+                _ => return Ok(Vec::new()),
+            },
+            Write::Record { deed, refusal } => {
+                self.records.push(audit::row(&mut self.head, deed, refusal.as_ref(), self.now));
+                return Ok(Vec::new());
+            }
+        };
+        Ok(vec![task?])
+    }
+
+    fn entry(&mut self, id: TaskId) -> Result<&mut Entry> {
+        self.entries.get_mut(&id).filter(|entry| entry.save != Save::Delete).ok_or_else(|| Error::no_task(id))
+    }
+
+    fn log(&mut self, id: TaskId, (vc, owner): &(VcId, String), events: Vec<Event>) {
+        for event in events {
+            self.head.last_event += 1;
+            let (seq, kind, body) = (self.head.last_event, event.r#type, event.encode_to_vec());
+            self.events.push(event::Model { seq, task_id: id.0, vc: vc.0, owner: owner.clone(), kind, body });
+        }
+    }
+
+    fn record(&mut self, deed: Deed, vc: VcId) {
+        self.records.push(audit::row(&mut self.head, &deed.within(self.directory.vc_by_id(vc)), None, self.now));
+    }
+
+    fn approval(&self, account: &(VcId, String), gpus: u64) -> Approval {
+        let charged = self.tallies.get(account).map_or(0, |tally| tally.charged_gpus);
+        let quota = self.directory.vc_by_id(account.0).map(|vc| &vc.quota);
+        quota
+            .and_then(|quota| quota.needs_approval(&account.1, charged, gpus))
+            .map_or(Approval::Given, Approval::Needed)
+    }
+
+    fn approval_of(&mut self, id: TaskId) -> Result<Approval> {
+        let record = &self.entry(id)?.record;
+        let (account, gpus) = (record.account(), record.quota_gpus);
+        Ok(self.approval(&account, gpus))
+    }
+
+    /// Keeps a tally true when a task's `Record::charge` changes.
+    fn count(&mut self, account: &(VcId, String), before: Option<u64>, after: Option<u64>) {
+        if let Some(Tally { active_tasks, charged_gpus }) = self.tallies.get_mut(account) {
+            *active_tasks = (*active_tasks + u64::from(after.is_some())).saturating_sub(before.is_some().into());
+            *charged_gpus = (*charged_gpus + after.unwrap_or(0)).saturating_sub(before.unwrap_or(0));
+        }
+    }
+
+    fn obey(&mut self, permit: &Permit<Order>) -> Result<Task> {
+        let (&Order { task: id, command }, by) = (permit.subject(), permit.user().to_owned());
+        let account = self.entry(id)?.record.account();
+        let task = match command {
+            Command::Approve => self.change(id, Change::Approve { by: Some(by) }),
+            Command::Pause => self.change(id, Change::Pause { by }),
+            Command::Resume => self.approval_of(id).and_then(|approval| self.change(id, Change::Resume(approval))),
+            Command::Kill => {
+                for descendant in self.family.descendants(id) {
+                    // One that is not loaded has ended.
+                    let _ = self.change(descendant, Change::Kill { by: format!("{by}, with task {id}") });
+                }
+                self.change(id, Change::Kill { by })
+            }
+            Command::Prioritize(priority) => self.change(id, Change::Prioritize { priority, by }),
+            Command::Delete => {
+                let (now, entry) = (self.now, self.entry(id)?);
+                let (event, task) = (lifecycle::delete(&entry.record.task, &by, now)?, entry.record.task.clone());
+                entry.save = Save::Delete;
+                self.log(id, &account, vec![event]);
+                Ok(task)
+            }
+        }?;
+        self.record(permit.deed(command.target(id)), account.0);
+        Ok(task)
+    }
+
+    fn change(&mut self, id: TaskId, change: Change) -> Result<Task> {
+        let (rules, now, entry) = (self.rules, self.now, self.entry(id)?);
+        let (before, charged) = (entry.record.task.clone(), entry.record.charge());
+        let task = &mut entry.record.task;
+        let events = lifecycle::apply(task, change, rules, now)?;
+        if *task == before {
+            return Ok(before);
+        }
+        task.version += 1;
+        entry.save = Save::Status;
+
+        let intent =
+            task.attempts.last_mut().filter(|attempt| attempt.number > before.attempt_number()).map(|attempt| {
+                let intent = attempt.encode_to_vec();
+                attempt.replicas.iter_mut().for_each(|replica| replica.swap_details(&mut Replica::default()));
+                attempt::Model { task_id: id.0, number: attempt.number, outcome: None, intent }
+            });
+        let (task, account, charge) = (task.clone(), entry.record.account(), entry.record.charge());
+        self.admitted.extend(intent);
+        if let Some(attempt) = task.attempts.last().filter(|_| before.state().is_live() && !task.state().is_live()) {
+            let outcome = Set(Some(attempt.encode_to_vec()));
+            self.released.push(attempt::ActiveModel {
+                task_id: Set(id.0),
+                number: Set(attempt.number),
+                outcome,
+                ..Default::default()
+            });
+        }
+        self.ended.extend((task.state().has_ended() && !before.state().has_ended()).then_some((id, task.state())));
+        self.count(&account, charged, charge);
+        self.log(id, &account, events);
+        if let Some(own) = task.tensorboard_id.parse().ok().filter(|_| before.leads() && !task.leads()) {
+            // It may have been deleted.
+            let _ = self.change(own, Change::Follow(task.clone().into()));
+        }
+        Ok(task)
+    }
+}

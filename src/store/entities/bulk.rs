@@ -1,0 +1,153 @@
+//! The tables that have a file or connections of their own, so that their size slows no call.
+
+use super::*;
+
+/// The pieces of a task's log, in one order across attempts and replicas.
+pub mod log_chunk {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "log_chunks")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub task_id: Uuid,
+        /// The bytes of the task's log up to the end of this chunk, dropped ones included. It is the cursor.
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub end_offset: i64,
+        pub attempt: i32,
+        pub replica: String,
+        /// A `logs::Kind`.
+        pub kind: i32,
+        /// The bytes of text in it; for a cut, the bytes that were dropped.
+        pub size: i64,
+        /// The line feeds in it.
+        pub lines: i64,
+        /// Unix milliseconds.
+        pub last_time: i64,
+        /// A `LogText`, compressed with zstd.
+        pub body: Vec<u8>,
+    }
+
+    standalone!();
+}
+
+/// How far a replica's output is stored. It commits with the chunks, so nothing repeats.
+pub mod log_source {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "log_sources")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub task_id: Uuid,
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub attempt: i32,
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub replica: String,
+        pub complete: bool,
+        /// Only the launcher can read it.
+        pub position: Vec<u8>,
+        /// The end of what is stored, if that may be the beginning of a report.
+        pub pending: Vec<u8>,
+    }
+
+    standalone!();
+}
+
+/// How far each replica has reported. Writers first lock the row of attempt 0.
+pub mod reporter {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "reporters")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub task_id: Uuid,
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub attempt: i32,
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub replica: String,
+        pub step: i64,
+        /// Those that it has reported at that step, one to a line.
+        pub names: String,
+    }
+    standalone!();
+}
+
+/// The names of a job's metrics.
+pub mod series {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "series")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub task_id: Uuid,
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub name: String,
+        /// A `Reduction`.
+        pub reduction: i32,
+        pub points: i64,
+    }
+    standalone!();
+}
+
+/// Metrics, reduced over replicas as they come.
+pub mod point {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "points")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub task_id: Uuid,
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub name: String,
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub step: i64,
+        pub attempt: i32,
+        /// Null for NaN, which SQLite cannot hold.
+        pub value: Option<f64>,
+        pub weight: f64,
+        pub replicas: i32,
+        /// Unix milliseconds.
+        pub time: i64,
+    }
+    standalone!();
+}
+
+/// A job's list of checkpoints.
+pub mod checkpoint {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "checkpoints")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub task_id: Uuid,
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub path: String,
+        pub reported: bool,
+        pub attempt: i32,
+        pub step: Option<i64>,
+        /// Unix milliseconds.
+        pub time: i64,
+    }
+    standalone!();
+}
+
+/// The archives of `uploads`.
+pub mod code_chunk {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "code_chunks")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub upload: Uuid,
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub number: i32,
+        pub body: Vec<u8>,
+    }
+    standalone!();
+}

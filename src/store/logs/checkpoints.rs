@@ -1,0 +1,94 @@
+//! A job's list of checkpoints.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use sea_orm::{ColumnTrait, ConnectionTrait, DatabaseTransaction, EntityTrait, PaginatorTrait, QueryFilter};
+
+use super::reports::lock;
+use crate::{
+    domain::{
+        Result,
+        access::Permit,
+        checkpoints::{MAX_CHECKPOINTS, sort},
+        id::{AttemptId, TaskId},
+        time,
+    },
+    proto::{Checkpoint, Report},
+    store::{
+        Store, System,
+        connect::begin,
+        entities::checkpoint::{self, Column},
+        rows::{insert, replace},
+    },
+};
+
+/// Sorted.
+async fn all(connection: &impl ConnectionTrait, task: TaskId) -> Result<Vec<Checkpoint>> {
+    let message = |checkpoint::Model { path, step, reported, attempt, time, .. }| Checkpoint {
+        path,
+        step,
+        reported,
+        attempt,
+        time: Timestamp::from_millisecond(time).ok().map(time::to_proto),
+    };
+    let rows = checkpoint::Entity::find().filter(Column::TaskId.eq(task.0)).all(connection).await?;
+    let mut checkpoints = Vec::from_iter(rows.into_iter().map(message));
+    sort(&mut checkpoints);
+    Ok(checkpoints)
+}
+
+async fn set(transaction: &DatabaseTransaction, task: TaskId, checkpoints: Vec<Checkpoint>) -> Result<()> {
+    let row = |Checkpoint { path, step, reported, attempt, time }| checkpoint::Model {
+        task_id: task.0,
+        path,
+        reported,
+        attempt,
+        step,
+        time: time::from_proto(time).unwrap_or_default().as_millisecond(),
+    };
+    checkpoint::Entity::delete_many().filter(Column::TaskId.eq(task.0)).exec(transaction).await?;
+    insert(transaction, checkpoints.into_iter().map(row).collect()).await
+}
+
+/// A path that is reported again has been written anew.
+pub(super) async fn add(
+    transaction: &DatabaseTransaction,
+    AttemptId { task, number: attempt }: AttemptId,
+    reports: &[Report],
+) -> Result<()> {
+    let steps: BTreeMap<_, _> =
+        reports.iter().filter(|it| !it.checkpoint.is_empty()).map(|it| (it.checkpoint.clone(), it.step)).collect();
+    if steps.is_empty() {
+        return Ok(());
+    }
+    let time = Timestamp::now().as_millisecond();
+    let row = |(path, step)| checkpoint::Model { task_id: task.0, path, reported: true, attempt, step, time };
+    replace(transaction, steps.into_iter().map(row).collect()).await?;
+    if checkpoint::Entity::find().filter(Column::TaskId.eq(task.0)).count(transaction).await? > MAX_CHECKPOINTS as u64 {
+        let mut newest = all(transaction, task).await?;
+        newest.truncate(MAX_CHECKPOINTS * 9 / 10);
+        set(transaction, task, newest).await?;
+    }
+    Ok(())
+}
+
+impl Store {
+    /// The reported ones, newest first, then the others.
+    pub async fn checkpoints(&self, permit: &Permit<TaskId>) -> Result<Vec<Checkpoint>> {
+        all(self.0.logs.readers(), *permit.subject()).await
+    }
+}
+
+impl System {
+    pub async fn checkpoints(&self, task: TaskId) -> Result<Vec<Checkpoint>> {
+        all(self.0.0.logs.readers(), task).await
+    }
+
+    pub async fn set_checkpoints(&self, task: TaskId, checkpoints: Vec<Checkpoint>) -> Result<()> {
+        let transaction = begin(self.0.0.logs.writer()).await?;
+        lock(&transaction, task).await?;
+        set(&transaction, task, checkpoints).await?;
+        Ok(transaction.commit().await?)
+    }
+}

@@ -1,0 +1,107 @@
+//! Serving metrics a page at a time, whole or thinned.
+
+use std::collections::HashMap;
+
+use jiff::Timestamp;
+use sea_orm::{
+    ColumnTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect,
+    sea_query::{Expr, Func},
+};
+
+use super::reports::points;
+use crate::{
+    domain::{Result, access::Permit, id::TaskId, report::Reduction, time},
+    proto::{MetricPoint, MetricSeries},
+    store::{
+        Store,
+        entities::{
+            point::{self, Column},
+            series,
+        },
+    },
+};
+
+/// A name, and the first of its steps that is still to come.
+pub type MetricPlace = (String, i64);
+
+fn message(row: point::Model) -> MetricPoint {
+    let (value, time) = (row.value.unwrap_or(f64::NAN), Timestamp::from_millisecond(row.time).ok().map(time::to_proto));
+    MetricPoint { step: row.step, value, low: value, high: value, replicas: row.replicas, attempt: row.attempt, time }
+}
+
+impl Store {
+    /// Up to `rows` points from `from` on, and where the next page starts. With `thin_to`, a series is given whole.
+    pub async fn metrics(
+        &self,
+        permit: &Permit<TaskId>,
+        names: &[String],
+        thin_to: Option<u64>,
+        from: &MetricPlace,
+        rows: u64,
+    ) -> Result<(Vec<MetricSeries>, Option<MetricPlace>)> {
+        let readers = self.0.logs.readers();
+        let mut all = series::Entity::find().filter(series::Column::TaskId.eq(permit.subject().0)).all(readers).await?;
+        all.retain(|series| {
+            series.points > 0 && series.name >= from.0 && (names.is_empty() || names.contains(&series.name))
+        });
+        all.sort_by(|a, b| a.name.cmp(&b.name));
+        let (mut page, mut room) = (Vec::new(), rows);
+        for series in all {
+            let first = if series.name == from.0 { from.1 } else { 0 };
+            if !page.is_empty() && room < thin_to.unwrap_or(1).min(series.points.unsigned_abs()) {
+                return Ok((page, Some((series.name, first))));
+            }
+            let (points, next) = match thin_to {
+                Some(most) => (self.thinned(&series, most).await?, None),
+                None => {
+                    let query = point::Entity::find().filter(points(&series)).filter(Column::Step.gte(first));
+                    let mut found = query.order_by_asc(Column::Step).limit(room + 1).all(readers).await?;
+                    let next = found.split_off(found.len().min(room as usize)).pop();
+                    (found.into_iter().map(message).collect(), next.map(|next| (next.name, next.step)))
+                }
+            };
+            room = room.saturating_sub(points.len() as u64);
+            let reduce = Reduction::from_number(series.reduction).word().into();
+            page.push(MetricSeries { name: series.name, reduce, points, total_points: series.points });
+            if next.is_some() {
+                return Ok((page, next));
+            }
+        }
+        Ok((page, None))
+    }
+
+    async fn thinned(&self, series: &series::Model, most: u64) -> Result<Vec<MetricPoint>> {
+        let (readers, all) = (self.0.logs.readers(), || point::Entity::find().filter(points(series)));
+        if series.points.unsigned_abs() <= most {
+            return Ok(all()
+                .order_by_asc(Column::Step)
+                .limit(most)
+                .all(readers)
+                .await?
+                .into_iter()
+                .map(message)
+                .collect());
+        }
+        let first = all().order_by_asc(Column::Step).one(readers).await?;
+        let Some((first, last)) = first.zip(all().order_by_desc(Column::Step).one(readers).await?) else {
+            return Ok(Vec::new());
+        };
+        let width = (last.step - first.step) / most as i64 + 1;
+        let [value, step] = [Column::Value, Column::Step].map(|column| move || Expr::col(column));
+        let ranges = all().select_only().expr(Func::max(step())).expr(Func::min(value())).expr(Func::max(value()));
+        let ranges = ranges
+            .filter(Column::Step.between(first.step, last.step))
+            .group_by(Expr::cust(format!("(step - {}) / {width}", first.step)));
+        let ranges = ranges.into_tuple::<(i64, Option<f64>, Option<f64>)>().all(readers).await?;
+        let ranges: HashMap<_, _> = ranges
+            .into_iter()
+            .map(|(step, low, high)| (step, [low, high].map(|end| end.unwrap_or(f64::NAN))))
+            .collect();
+        let lasts =
+            all().filter(Column::Step.is_in(ranges.keys().copied())).order_by_asc(Column::Step).all(readers).await?;
+        Ok(lasts
+            .into_iter()
+            .map(|row| MetricPoint { low: ranges[&row.step][0], high: ranges[&row.step][1], ..message(row) })
+            .collect())
+    }
+}

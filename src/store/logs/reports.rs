@@ -1,0 +1,210 @@
+//! Taking in what a replica reports. Its values are reduced with the other replicas' at once, so a point is one row.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use jiff::Timestamp;
+use sea_orm::{ColumnTrait, DatabaseConnection, DatabaseTransaction, EntityTrait, QueryFilter};
+
+use super::{Source, checkpoints};
+use crate::{
+    domain::{
+        Error, Result,
+        error::require,
+        id::TaskId,
+        lifecycle::Change,
+        quoted,
+        report::{MAX_NAMES, Reduced, Reduction},
+    },
+    proto::Report,
+    store::{
+        Store,
+        batch::Write,
+        connect::begin,
+        entities::{checkpoint, point, reporter, series},
+        rows::replace,
+    },
+};
+
+/// Bounds what it takes to thin one.
+const MAX_POINTS_PER_SERIES: i64 = 1_000_000;
+
+/// Makes all other writers of the task's reports wait for this transaction.
+pub(super) async fn lock(transaction: &DatabaseTransaction, task: TaskId) -> Result<()> {
+    let row = reporter::Model { task_id: task.0, attempt: 0, replica: String::new(), step: 0, names: String::new() };
+    replace(transaction, vec![row]).await
+}
+
+/// One replica's reports on their way in.
+struct Intake {
+    task: TaskId,
+    series: BTreeMap<String, series::Model>,
+    /// Its last step, and the names that it has reported at that.
+    last: Option<(i64, BTreeSet<String>)>,
+    /// By name: each step, value and weight.
+    values: BTreeMap<String, Vec<(i64, f64, f64)>>,
+}
+
+impl Intake {
+    /// All of it or nothing. A name that is repeated at its step keeps its first value.
+    fn accept(&mut self, report: &Report) -> Result<(), String> {
+        let step = report.step();
+        if report.metrics.is_empty() {
+            return Ok(());
+        }
+        if let Some((last, _)) = self.last.as_ref().filter(|(last, _)| *last > step) {
+            return Err(format!("step {step} was refused, since it came after step {last}; steps only move forward"));
+        }
+        let asked = |name: &String| report.reduce.get(name).and_then(|how| Reduction::parse(how).ok());
+        let new = report.metrics.keys().filter(|name| !self.series.contains_key(*name)).count();
+        require(self.series.len() + new <= MAX_NAMES, || {
+            format!("a report was refused: a job has at most {MAX_NAMES} names")
+        })?;
+        for known in report.metrics.keys().filter_map(|name| self.series.get(name)) {
+            let (name, how) = (quoted(&known.name), Reduction::from_number(known.reduction));
+            require(asked(&known.name).is_none_or(|asked| asked == how), || {
+                format!("a report was refused: {name} is reduced by {}", how.word())
+            })?;
+            // An attempt's first report may make room.
+            let has_room = known.points < MAX_POINTS_PER_SERIES || self.last.is_none();
+            require(has_room, || {
+                format!("a report was refused: {name} has the limit of {MAX_POINTS_PER_SERIES} points")
+            })?;
+        }
+        let mut names = self.last.take().filter(|(last, _)| *last == step).map(|(_, names)| names).unwrap_or_default();
+        for (name, value) in report.metrics.iter().filter(|(name, _)| names.insert((*name).clone())) {
+            let reduction = asked(name).unwrap_or_default() as i32;
+            self.series.entry(name.clone()).or_insert_with(|| series::Model {
+                task_id: self.task.0,
+                name: name.clone(),
+                reduction,
+                points: 0,
+            });
+            self.values.entry(name.clone()).or_default().push((step, *value, report.batches.unwrap_or(1.0)));
+        }
+        self.last = Some((step, names));
+        Ok(())
+    }
+}
+
+pub(super) fn points(series: &series::Model) -> sea_orm::Condition {
+    sea_orm::Condition::all().add(point::Column::TaskId.eq(series.task_id)).add(point::Column::Name.eq(&series.name))
+}
+
+/// An earlier attempt's point at the same step gives way.
+async fn add_points(
+    transaction: &DatabaseTransaction,
+    series: &mut series::Model,
+    attempt: i32,
+    values: &[(i64, f64, f64)],
+) -> Result<()> {
+    let (how, time) = (Reduction::from_number(series.reduction), Timestamp::now().as_millisecond());
+    for values in values.chunks(1000) {
+        let stored = point::Entity::find()
+            .filter(points(series))
+            .filter(point::Column::Step.is_in(values.iter().map(|(step, ..)| *step)));
+        let stored: HashMap<_, _> = stored.all(transaction).await?.into_iter().map(|row| (row.step, row)).collect();
+        series.points += (values.len() - stored.len()) as i64;
+        let row = |&(step, value, weight): &(_, _, _)| {
+            let earlier = stored.get(&step).filter(|row| row.attempt == attempt);
+            let earlier = earlier.map(|row| Reduced {
+                value: row.value.unwrap_or(f64::NAN),
+                weight: row.weight,
+                replicas: row.replicas,
+            });
+            let Reduced { value, weight, replicas } = earlier.unwrap_or_default().and(how, value, weight);
+            let value = Some(value).filter(|value| !value.is_nan());
+            point::Model {
+                task_id: series.task_id,
+                name: series.name.clone(),
+                step,
+                attempt,
+                value,
+                weight,
+                replicas,
+                time,
+            }
+        };
+        replace(transaction, values.iter().map(row).collect()).await?;
+    }
+    Ok(())
+}
+
+/// `reports` have been checked. Returns why some were refused.
+pub(super) async fn take(
+    transaction: &DatabaseTransaction,
+    source: &Source,
+    mut reports: Vec<Report>,
+) -> Result<Vec<String>> {
+    if reports.is_empty() {
+        return Ok(Vec::new());
+    }
+    let (task, attempt) = (source.attempt.task, source.attempt.number);
+    lock(transaction, task).await?;
+    let known = series::Entity::find().filter(series::Column::TaskId.eq(task.0)).all(transaction).await?;
+    let last = reporter::Entity::find_by_id(source.key()).one(transaction).await?;
+    let (is_first, mut refusals) = (last.is_none(), Vec::new());
+    let mut intake = Intake {
+        task,
+        series: known.into_iter().map(|series| (series.name.clone(), series)).collect(),
+        last: last.map(|last| (last.step, last.names.split('\n').map(str::to_owned).collect())),
+        values: BTreeMap::new(),
+    };
+    reports.retain(|report| intake.accept(report).map_err(|why| refusals.push(why)).is_ok());
+    checkpoints::add(transaction, source.attempt, &reports).await?;
+
+    let Some(first) = intake.values.values().map(|values| values[0].0).min() else { return Ok(refusals) };
+    let goes_back = is_first && attempt > 1;
+    intake.series.retain(|name, _| goes_back || intake.values.contains_key(name));
+    for series in intake.series.values_mut() {
+        if goes_back {
+            let followed = point::Entity::delete_many().filter(points(series)).filter(point::Column::Step.gt(first));
+            series.points -=
+                followed.filter(point::Column::Attempt.lt(attempt)).exec(transaction).await?.rows_affected as i64;
+        }
+        add_points(transaction, series, attempt, intake.values.get(&series.name).map_or(&[], Vec::as_slice)).await?;
+    }
+    replace(transaction, intake.series.into_values().collect()).await?;
+    let row = |(step, names): (_, BTreeSet<_>)| reporter::Model {
+        task_id: task.0,
+        attempt,
+        replica: source.replica.clone(),
+        step,
+        names: Vec::from_iter(names).join("\n"),
+    };
+    replace(transaction, intake.last.map(row).into_iter().collect()).await.map(|()| refusals)
+}
+
+/// A name at a time, so that others get their turns at the writer.
+pub(super) async fn remove(writer: &DatabaseConnection, task: TaskId) -> Result<()> {
+    for series in series::Entity::find().filter(series::Column::TaskId.eq(task.0)).all(writer).await? {
+        point::Entity::delete_many().filter(points(&series)).exec(writer).await?;
+    }
+    series::Entity::delete_many().filter(series::Column::TaskId.eq(task.0)).exec(writer).await?;
+    checkpoint::Entity::delete_many().filter(checkpoint::Column::TaskId.eq(task.0)).exec(writer).await?;
+    reporter::Entity::delete_many().filter(reporter::Column::TaskId.eq(task.0)).exec(writer).await?;
+    Ok(())
+}
+
+impl Store {
+    /// For the replica that a token names, while its attempt is live. A refusal is also a warning event.
+    pub async fn report(&self, source: &Source, report: Report) -> Result<()> {
+        let (id, attempt) = (source.attempt.task, source.attempt.number);
+        match self.load(id).await {
+            Ok(task) if task.runs(attempt) => {}
+            Ok(_) | Err(Error::NotFound(_)) => {
+                return Err(Error::Unauthenticated("the attempt of that token has ended"));
+            }
+            Err(error) => return Err(error),
+        }
+        report.check().map_err(|error| error.within("report"))?;
+        let transaction = begin(self.0.logs.writer()).await?;
+        let warnings = take(&transaction, source, vec![report]).await?;
+        transaction.commit().await?;
+        let Some(why) = warnings.first().cloned() else { return Ok(()) };
+        self.0
+            .writer
+            .write(Write::Change { id, change: Change::Warn { attempt, replica: source.replica.clone(), warnings } })
+            .await?;
+        Err(Error::refused(why))
+    }
+}

@@ -1,0 +1,186 @@
+//! Sweeps: submitting one, finding it, and counting its jobs as they end.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use prost::Message;
+use sea_orm::{
+    ColumnTrait, ConnectionTrait, DatabaseTransaction, EntityTrait, QueryFilter,
+    sea_query::{Expr, ExprTrait},
+};
+use sha2::{Digest, Sha256};
+use uuid::Uuid;
+
+use super::{
+    Store,
+    batch::Write,
+    entities::sweep::{self, Column},
+};
+use crate::{
+    domain::{
+        Error, Result,
+        access::{Caller, Permit, TaskHead},
+        id::{IdPrefix, TaskId},
+        quoted,
+        submit::NewTask,
+        time,
+        vc::VcId,
+    },
+    proto::{Sweep, TaskKind, TaskSpec, TaskState},
+};
+
+/// It has at least one job, and all are in one virtual cluster.
+pub struct SweepSubmission {
+    pub(super) id: TaskId,
+    pub(super) jobs: Vec<Permit<NewTask>>,
+    request_id: Option<String>,
+    digest: Vec<u8>,
+}
+
+fn digest(sent: &[TaskSpec]) -> Vec<u8> {
+    sent.iter()
+        .fold(Sha256::new(), |hash, spec| hash.chain_update(spec.encode_length_delimited_to_vec()))
+        .finalize()
+        .to_vec()
+}
+
+impl SweepSubmission {
+    /// An empty `request_id` is none.
+    pub fn new(id: TaskId, jobs: Vec<Permit<NewTask>>, request_id: &str, sent: &[TaskSpec]) -> Result<Self> {
+        let vc = jobs.first().ok_or_else(|| Error::invalid("specs", "there is nothing to run"))?.subject().demand.vc;
+        if let Some(other) = jobs.iter().find(|job| job.subject().demand.vc != vc) {
+            let [one, other] = [&jobs[0], other].map(|job| job.subject().spec.message().virtual_cluster());
+            return Err(Error::invalid(
+                "specs",
+                format!("a sweep is in one virtual cluster, not in {one} and {other}"),
+            ));
+        }
+        Ok(Self { id, jobs, request_id: Some(request_id.to_owned()).filter(|id| !id.is_empty()), digest: digest(sent) })
+    }
+
+    pub fn first(&self) -> &NewTask {
+        self.jobs[0].subject()
+    }
+
+    pub(super) fn request(&self) -> Option<(String, String)> {
+        Some((self.jobs[0].user().to_owned(), self.request_id.clone()?))
+    }
+
+    pub(super) fn row(&self, now: Timestamp) -> sweep::Model {
+        sweep::Model {
+            id: self.id.0,
+            vc: self.first().demand.vc.0,
+            owner: self.jobs[0].user().to_owned(),
+            request_id: self.request_id.clone(),
+            create_time: now.as_millisecond(),
+            max_parallel: self.first().spec.message().max_parallel(),
+            count: self.jobs.len() as i32,
+            succeeded: 0,
+            failed: 0,
+            killed: 0,
+            deleted: 0,
+            request_digest: self.digest.clone(),
+        }
+    }
+}
+
+impl sweep::Model {
+    fn head(&self) -> TaskHead {
+        TaskHead { id: TaskId(self.id), kind: TaskKind::Unspecified, owner: self.owner.clone(), vc: VcId(self.vc) }
+    }
+
+    /// Without its virtual cluster's name.
+    pub(super) fn message(&self) -> Sweep {
+        let Self { max_parallel, count, succeeded, failed, killed, .. } = *self;
+        let create_time = Timestamp::from_millisecond(self.create_time).ok().map(time::to_proto);
+        let (id, owner) = (self.id.to_string(), self.owner.clone());
+        Sweep { id, owner, virtual_cluster: String::new(), create_time, max_parallel, count, succeeded, failed, killed }
+    }
+}
+
+pub(super) async fn by_request(
+    connection: &impl ConnectionTrait,
+    owner: &str,
+    request_id: &str,
+) -> Result<Option<sweep::Model>> {
+    let owned = sweep::Entity::find().filter(ColumnTrait::eq(&Column::Owner, owner));
+    Ok(owned.filter(ColumnTrait::eq(&Column::RequestId, request_id)).one(connection).await?)
+}
+
+impl Store {
+    /// Does nothing if its request id has made a sweep already.
+    pub async fn submit_sweep(&self, submission: SweepSubmission) -> Result<()> {
+        self.0.writer.write_many(Write::Sweep(Arc::new(submission))).await.map(drop)
+    }
+
+    /// The sweep that the caller has made under this request id. An error if that was from other specs.
+    pub async fn repeated_sweep(
+        &self,
+        caller: &Caller,
+        request_id: &str,
+        sent: &[TaskSpec],
+    ) -> Result<Option<TaskHead>> {
+        match by_request(&self.0.readers, caller.user(), request_id).await? {
+            Some(earlier) if earlier.request_digest != digest(sent) => Err(Error::AlreadyExists(format!(
+                "request_id {} has made a sweep from other specs; use a new one",
+                quoted(request_id)
+            ))),
+            earlier => Ok(earlier.map(|sweep| sweep.head())),
+        }
+    }
+
+    /// As `heads`.
+    pub async fn sweep_heads(&self, prefix: &IdPrefix) -> Result<Vec<TaskHead>> {
+        let query =
+            sweep::Entity::find().filter(ColumnTrait::between(&Column::Id, *prefix.ids().start(), *prefix.ids().end()));
+        Ok(query.all(&self.0.readers).await?.iter().map(sweep::Model::head).collect())
+    }
+
+    pub async fn sweep(&self, permit: &Permit<TaskId>) -> Result<Sweep> {
+        let row = sweep::Entity::find_by_id(permit.subject().0).one(&self.0.readers).await?;
+        let row = row.ok_or_else(|| Error::NotFound(format!("there is no sweep {}", permit.subject())))?;
+        let vc = self.directory().await?.vc_by_id(VcId(row.vc)).map(|vc| vc.name().to_owned());
+        Ok(Sweep { virtual_cluster: vc.unwrap_or_default(), ..row.message() })
+    }
+}
+
+/// What one commit adds to a sweep's.
+#[derive(Default)]
+pub(super) struct Counts {
+    succeeded: i32,
+    failed: i32,
+    killed: i32,
+    pub deleted: i32,
+}
+
+impl Counts {
+    pub fn add(&mut self, end: Option<TaskState>, is_deleted: bool) {
+        self.succeeded += i32::from(end == Some(TaskState::Succeeded));
+        self.failed += i32::from(end == Some(TaskState::Failed));
+        self.killed += i32::from(end == Some(TaskState::Killed));
+        self.deleted += i32::from(is_deleted);
+    }
+}
+
+pub(super) async fn count(transaction: &DatabaseTransaction, id: Uuid, more: &Counts) -> Result<()> {
+    let columns = [
+        (Column::Succeeded, more.succeeded),
+        (Column::Failed, more.failed),
+        (Column::Killed, more.killed),
+        (Column::Deleted, more.deleted),
+    ];
+    let update = sweep::Entity::update_many().filter(ColumnTrait::eq(&Column::Id, id));
+    let update =
+        columns.into_iter().fold(update, |update, (column, more)| update.col_expr(column, Expr::col(column).add(more)));
+    Ok(update.exec(transaction).await.map(drop)?)
+}
+
+pub(super) async fn drop_if_empty(transaction: &DatabaseTransaction, id: Uuid) -> Result<()> {
+    let is_empty = Expr::col(Column::Deleted).eq(Expr::col(Column::Count));
+    Ok(sweep::Entity::delete_many()
+        .filter(ColumnTrait::eq(&Column::Id, id))
+        .filter(is_empty)
+        .exec(transaction)
+        .await
+        .map(drop)?)
+}

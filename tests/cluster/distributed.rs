@@ -1,0 +1,153 @@
+//! What only a cluster can do to a job with several pods.
+
+use k8s_openapi::api::core::v1::{Node, ResourceQuota, Service};
+use kube::{
+    Api,
+    api::{DeleteParams, ListParams, Patch, PatchParams},
+};
+use marshalyard::proto::{Reason, ReplicaState, Task, TaskState};
+use serde_json::{Value, json};
+
+use crate::{site::Site, support::*};
+
+async fn services(site: &Site) -> Vec<Service> {
+    Api::namespaced(site.cluster.clone(), site.namespace()).list(&ListParams::default()).await.unwrap().items
+}
+
+/// A job whose replica of that role and index has no node until `let_in`.
+fn held_back(site: &Site, mut spec: Value, role: &str, index: i32) -> Value {
+    spec["roles"][role] = json!({"replicas": [{"index": index, "nodeSelector": {site.namespace(): "yes"}}]});
+    spec
+}
+
+async fn let_in(site: &Site) {
+    let nodes = Api::<Node>::all(site.cluster.clone());
+    for node in nodes.list_metadata(&ListParams::default().labels("!pretend")).await.unwrap() {
+        let label = Patch::Merge(json!({"metadata": {"labels": {site.namespace(): "yes"}}}));
+        nodes.patch(node.metadata.name.as_ref().unwrap(), &PatchParams::default(), &label).await.unwrap();
+    }
+}
+
+/// The job once it backs off for the first time, by when nothing of it is left.
+async fn requeued(site: &Site, client: &Client, id: &str) -> Task {
+    let task = client.until(id, "requeued", |task| task.retry_time.is_some()).await;
+    assert_eq!(
+        (task.state(), task.retries, site.replicas().await, services(site).await),
+        (TaskState::Queued, 0, vec![], vec![])
+    );
+    assert_eq!(client.log(id).await, "");
+    task
+}
+
+#[tokio::test]
+async fn d1_a_quota_that_refuses_the_third_of_four_pods_costs_all_of_them_and_no_retry() {
+    let mut site = Site::new().await;
+    site.server.config["tasks"]["retry_backoff"] = json!("5s");
+    let client = site.server.start().await;
+    site.create::<ResourceQuota>(json!({"metadata": {"name": "two"}, "spec": {"hard": {"pods": "2"}}})).await;
+    let id = client.submit(json!({"script": "echo ran", "pytorch": {"nodes": 4}})).await;
+    let task = requeued(&site, &client, &id).await;
+    assert!(task.reason() == Reason::NamespaceQuota && task.message.contains("exceeded quota: two"), "{task:?}");
+    Api::<ResourceQuota>::namespaced(site.cluster.clone(), site.namespace())
+        .delete("two", &DeleteParams::default())
+        .await
+        .unwrap();
+    assert_eq!((client.reaches(&id, TaskState::Succeeded).await.faults, client.log(&id).await), (0, "ran\n".repeat(4)));
+}
+
+#[tokio::test]
+async fn d1_a_pod_that_is_never_placed_costs_all_of_them_and_no_retry() {
+    let mut site = Site::new().await;
+    site.server.config["tasks"] = json!({"placement_deadline": "4s", "retry_backoff": "5s"});
+    let client = site.server.start().await;
+    let id = client.submit(held_back(&site, json!({"script": "echo ran", "pytorch": {"nodes": 3}}), "worker", 2)).await;
+    let task = requeued(&site, &client, &id).await;
+    assert_eq!(task.reason(), Reason::Unschedulable);
+    assert!(
+        task.message.contains("worker-2 has no node") && task.message.contains("node affinity/selector"),
+        "{}",
+        task.message
+    );
+    let_in(&site).await;
+    client.reaches(&id, TaskState::Succeeded).await;
+}
+
+#[tokio::test]
+async fn d2_workers_wait_for_a_chief_that_is_a_minute_late_and_then_reach_it_by_name() {
+    let (site, client) = Site::started().await;
+    let script = r#"if [ $YARD_ROLE = chief ]; then for worker in 1 2; do echo hello | nc -l -p $YARD_PORT; done; exit; fi
+        nslookup -type=a "${YARD_FIRST_PEER%:*}.$(awk '$1 == "search" { print $2 }' /etc/resolv.conf)" >/dev/null || exit 9
+        until echo "from $YARD_INDEX" | nc "${YARD_FIRST_PEER%:*}" "${YARD_FIRST_PEER#*:}" 2>/dev/null; do sleep 0.2; done"#;
+    let id = client.submit(held_back(&site, json!({"script": script, "tensorflow": {"workers": 2}}), "chief", 0)).await;
+    let states = |task: &Task| {
+        Vec::from_iter(task.attempts.iter().flat_map(|attempt| &attempt.replicas).map(|replica| replica.state()))
+    };
+    let waiting = [ReplicaState::Created, ReplicaState::Placed, ReplicaState::Placed];
+    client.until(&id, "placed but for the chief", |task| states(task) == waiting).await;
+    let service = services(&site).await.remove(0);
+    let spec = service.spec.unwrap();
+    assert_eq!((spec.cluster_ip.as_deref(), spec.publish_not_ready_addresses), (Some("None"), Some(true)));
+    let pods = site.pods.list(&ListParams::default()).await.unwrap();
+    assert!(pods.iter().all(|pod| pod.metadata.creation_timestamp >= service.metadata.creation_timestamp));
+
+    tokio::time::sleep(std::time::Duration::from_secs(60)).await;
+    assert_eq!(states(&client.get(&id).await), waiting);
+    let_in(&site).await;
+    assert_eq!(client.reaches(&id, TaskState::Succeeded).await.attempt_number(), 1);
+    let log = client.log(&id).await;
+    assert!(log.contains("from 0") && log.contains("from 1"), "{log}");
+    assert_eq!(services(&site).await, []);
+}
+
+#[tokio::test]
+async fn d2_the_wait_for_peers_is_bounded_and_names_who_is_missing() {
+    let mut site = Site::new().await;
+    (site.server.config["kubernetes"]["peer_timeout"], site.server.config["tasks"]["max_faults"]) =
+        (json!("2s"), json!(0));
+    let client = site.server.start().await;
+    let id = client.submit(held_back(&site, json!({"script": "true", "tensorflow": {"workers": 1}}), "chief", 0)).await;
+    let task = client.reaches(&id, TaskState::Failed).await;
+    assert!(
+        task.reason() == Reason::PeerUnreachable && task.message.contains("the name chief-0.yard-"),
+        "{}",
+        task.message
+    );
+}
+
+#[tokio::test]
+async fn a_retry_would_rather_avoid_the_node_that_failed_it_and_each_pod_has_its_own_placement() {
+    let (site, client) = Site::started().await;
+    let_in(&site).await;
+    let spec = json!({"script": "[ $YARD_ATTEMPT = 2 ]", "pytorch": {"nodes": 2}, "maxRetries": 1});
+    let task = client.reaches(&client.submit(held_back(&site, spec, "worker", 1)).await, TaskState::Succeeded).await;
+    let pod = |attempt: usize, rank: usize| {
+        serde_json::from_str::<Value>(&task.attempts[attempt].replicas[rank].definition).unwrap()["spec"].take()
+    };
+    let avoided = json!([{"key": "metadata.name", "operator": "NotIn", "values": [task.attempts[0].replicas[0].node]}]);
+    for rank in 0..2 {
+        assert_eq!(pod(0, rank)["affinity"], Value::Null);
+        assert_eq!(
+            pod(1, rank)["affinity"]["nodeAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"][0]["preference"]
+                ["matchFields"],
+            avoided
+        );
+        assert_eq!(
+            (
+                pod(1, rank)["nodeSelector"].as_object().unwrap().len(),
+                task.attempts[1].replicas[rank].node_selector.len()
+            ),
+            (rank, rank)
+        );
+    }
+}
+
+#[tokio::test]
+async fn what_would_go_with_its_pod_is_refused_as_a_checkpoint_dir_and_cannot_be_copied_later() {
+    let (site, client) = Site::started().await;
+    assert_contains(
+        client.refusal("SubmitJob", json!({"spec": {"script": "true", "checkpointDir": "/tmp/saved"}})).await,
+        "is on no storage",
+    );
+    let id = client.reaches(&client.submit(script("touch /tmp/result")).await, TaskState::Succeeded).await.id;
+    assert_contains(site.server.run(&["cp", &format!("{id}:/tmp/result")]).await.error(), "is on no storage");
+}

@@ -1,0 +1,116 @@
+//! The files in `examples/`, run from their uploaded folders by a user with a uid, on real PyTorch and TensorFlow.
+
+use marshalyard::{
+    domain::time::from_proto,
+    proto::{Reason, Task, TaskState},
+};
+use serde_json::{Value, json};
+
+use crate::{
+    site::{Site, named_image},
+    support::*,
+};
+
+async fn yard(site: &Site, user: &Client, arguments: &[&str]) -> String {
+    Ran::of(site.server.yard(arguments).env("YARD_TOKEN", user.token())).await.ok()
+}
+
+/// Returns its id.
+async fn start(site: &Site, user: &Client, example: &str, image: &str, flags: &[&str]) -> String {
+    let file = format!("{}/examples/{example}", env!("CARGO_MANIFEST_DIR"));
+    yard(site, user, &[&["run", &file, "--detach", "--image", &named_image(image)], flags].concat())
+        .await
+        .trim()
+        .to_owned()
+}
+
+/// Its loss has every step once, from that many replicas, and falls.
+async fn assert_has_trained(user: &Client, id: &str, steps: i64, replicas: i32) -> Vec<f64> {
+    let points = user.series(id, "loss").await.points;
+    assert_eq!(
+        Vec::from_iter(points.iter().map(|point| (point.step, point.replicas))),
+        Vec::from_iter((1..=steps).map(|step| (step, replicas)))
+    );
+    assert!(points[points.len() - 1].value < points[0].value / 100.0, "{points:?}");
+    points.iter().map(|point| point.value).collect()
+}
+
+#[tokio::test]
+async fn pytorch_trains_in_two_pods_and_after_a_pause_draws_the_curve_of_a_run_that_had_none() {
+    let (site, _, ana) = Site::new().await.with_ana().await;
+    let plain = start(&site, &ana, "pytorch/job.yaml", "ml", &["--", "python", "train.py"]).await;
+    ana.reaches(&plain, TaskState::Succeeded).await;
+    let id = start(&site, &ana, "pytorch/job.yaml", "ml", &["--set", "env.SECONDS_PER_STEP=0.2"]).await;
+    ana.has_logged(&id, "{\"step\": 25,").await;
+    ana.pause(&id).await;
+    ana.reaches(&id, TaskState::Paused).await;
+    ana.resume(&id).await;
+    let task = ana.reaches(&id, TaskState::Succeeded).await;
+
+    let done = task.attempts[1]
+        .latest_checkpoint()
+        .strip_prefix("/job/code/checkpoints/step-")
+        .unwrap()
+        .trim_end_matches(".pt");
+    assert_contains(
+        yard(&site, &ana, &["logs", &id, "--attempt", "2"]).await,
+        &format!("[worker-1] rank 1 of 2 starts after step {done}\n"),
+    );
+    assert_eq!(assert_has_trained(&ana, &id, 100, 2).await, assert_has_trained(&ana, &plain, 100, 2).await);
+    assert_eq!((task.retries, ana.warnings(&id).await), (0, vec![]));
+    yard(&site, &ana, &["cp", &format!("{id}:result.json")]).await;
+    let result: Value =
+        serde_json::from_slice(&std::fs::read(site.server.folder.path().join("result.json")).unwrap()).unwrap();
+    assert!((result["slope"].as_f64().unwrap() - 3.0).abs() < 0.05, "{result}");
+}
+
+#[tokio::test]
+async fn tensorflow_trains_mirrored_and_a_retry_finds_its_own_checkpoint() {
+    let (site, _, ana) = Site::new().await.with_ana().await;
+    let script = "script=python mirrored.py && [ $YARD_ATTEMPT = 2 -o $YARD_ROLE = worker ]";
+    let id = start(&site, &ana, "tensorflow/mirrored.yaml", "tensorflow", &["--set", script, "--set", "max_retries=1"])
+        .await;
+    ana.runs_attempt(&id, 2).await;
+    ana.reaches(&id, TaskState::Succeeded).await;
+    assert_has_trained(&ana, &id, 60, 2).await;
+    assert_contains(ana.log(&id).await, "one of 2 starts after step 60");
+    assert_eq!(ana.checkpoints(&id).await, "ckpt-60@60 ckpt-40@40");
+}
+
+#[tokio::test]
+async fn d4_tensorflow_trains_with_a_parameter_server_that_never_exits() {
+    let (site, _, ana) = Site::new().await.with_ana().await;
+    let id = start(&site, &ana, "tensorflow/parameter-server.yaml", "tensorflow", &[]).await;
+    let replicas = ana.reaches(&id, TaskState::Succeeded).await.attempts.remove(0).replicas;
+    assert_eq!(
+        Vec::from_iter(replicas.iter().map(|replica| replica.reason())),
+        [Reason::Completed, Reason::Stopped, Reason::Stopped]
+    );
+    assert_contains(ana.log(&id).await, "the model is on /job:ps");
+    assert_has_trained(&ana, &id, 60, 1).await;
+}
+
+#[tokio::test]
+async fn a_sweep_of_six_runs_two_at_a_time_a_seventh_job_waits_for_it_and_the_best_is_named() {
+    let (site, _, ana) = Site::new().await.with_ana().await;
+    let sweep = start(&site, &ana, "pytorch/sweep.yaml", "ml", &[]).await;
+    let seventh = ana.submit(json!({"script": "true", "after": [sweep]})).await;
+    let mut jobs = Vec::new();
+    for job in ana.jobs_of(&sweep).await {
+        jobs.push((
+            ana.reaches(&job.id, TaskState::Succeeded).await,
+            ana.series(&job.id, "loss").await.points.pop().unwrap().value,
+        ));
+    }
+    yard(&site, &ana, &["wait", &sweep]).await;
+    let span = |job: &Task| from_proto(job.attempts[0].create_time).unwrap()..from_proto(job.end_time).unwrap();
+    let at_once =
+        |(job, _): &(Task, _)| jobs.iter().filter(|(other, _)| span(other).contains(&span(job).start)).count();
+    assert_eq!((jobs.len(), jobs.iter().map(at_once).max()), (6, Some(2)));
+    let seventh = ana.reaches(&seventh, TaskState::Succeeded).await;
+    assert!(jobs.iter().all(|(job, _)| span(job).end <= span(&seventh).start));
+
+    let (best, _) = jobs.iter().min_by(|a, b| a.1.total_cmp(&b.1)).unwrap();
+    assert!(best.name.starts_with("line LR=0.1 SEED="));
+    assert_contains(yard(&site, &ana, &["metrics", &sweep]).await, &format!("Best: {} ({})", best.name, &best.id[..8]));
+}

@@ -1,0 +1,49 @@
+//! What a later attempt goes on from.
+
+use std::fs;
+
+use marshalyard::proto::TaskState;
+use serde_json::json;
+
+use crate::{site::Site, support::*};
+
+#[tokio::test]
+async fn a_resumed_job_gets_the_newest_reported_checkpoint_that_still_exists_and_no_file_is_touched() {
+    let (site, client) = Site::started().await;
+    client.add_folders(&site.server).await;
+    let script = reporting(
+        r#"if [ $YARD_ATTEMPT = 2 ]; then echo "from $(cat "$YARD_LATEST_CHECKPOINT/weights")"; exit; fi
+        cd "$YARD_CHECKPOINT_DIR"; [ -z "$YARD_LATEST_CHECKPOINT" ] || exit 9
+        mkdir 'step 2' emptied; echo 1 >first.pt; echo 2 >'step 2/weights'; echo 4 >newest.pt; echo 5 >stray.pt
+        report 1 '"checkpoint": "first.pt"'; report 2 "\"checkpoint\": \"$(pwd -P)/step 2\""
+        report 3 '"checkpoint": "emptied"'; report 4 "\"checkpoint\": \"$YARD_CHECKPOINT_DIR/newest.pt\""
+        sleep 300"#,
+    );
+    let id = client.submit(json!({"script": script, "jobPath": "run", "checkpointDir": "/job/saved"})).await;
+    until("the reports", async || client.checkpoints(&id).await == "newest.pt@4 emptied@3 step 2@2 first.pt@1").await;
+    client.pause(&id).await;
+    client.reaches(&id, TaskState::Paused).await;
+    let saved = site.server.folder.path().join("homes/admin/run/saved");
+    fs::remove_file(saved.join("newest.pt")).unwrap();
+    client.resume(&id).await;
+    client.reaches(&id, TaskState::Succeeded).await;
+    assert_contains(client.log(&id).await, "from 2\n");
+    assert_eq!(client.checkpoints(&id).await, "step 2@2 first.pt@1 stray.pt?");
+    assert_contains(client.warnings(&id).await.concat(), "/saved/newest.pt, has vanished. This attempt goes back to /");
+    assert_eq!(fs::read_dir(saved).unwrap().count(), 4);
+    until("the helper to go", async || site.replicas().await.is_empty()).await;
+}
+
+#[tokio::test]
+async fn a_retry_goes_on_from_what_tensorflows_state_file_names() {
+    let (site, client) = Site::started().await;
+    client.add_folders(&site.server).await;
+    let script = r#"[ $YARD_ATTEMPT = 1 ] || exec echo "${YARD_LATEST_CHECKPOINT#"$YARD_CHECKPOINT_DIR"}"
+        cd "$YARD_CHECKPOINT_DIR"; touch ckpt-100.index ckpt-100.data-00000-of-00001 ckpt-200.data-00000-of-00001
+        echo 'model_checkpoint_path: "ckpt-100"' >checkpoint; exit 1"#;
+    let spec =
+        json!({"script": script, "mounts": [{"storage": "sets"}], "checkpointDir": "/mnt/sets/{id}", "maxRetries": 1});
+    let id = client.reaches(&client.submit(spec).await, TaskState::Succeeded).await.id;
+    assert_eq!((&*client.log(&id).await, &*client.checkpoints(&id).await), ("/ckpt-100\n", "ckpt-100@100 ckpt-200?"));
+    assert!(site.server.folder.path().join("sets").join(id).join("checkpoint").exists());
+}

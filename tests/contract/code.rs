@@ -1,0 +1,125 @@
+//! Uploaded code on its way in, and results on their way out.
+
+use std::{
+    fs,
+    os::unix::fs::{PermissionsExt, symlink},
+};
+
+use marshalyard::proto::TaskState;
+use serde_json::json;
+
+use crate::{site::Site, support::*};
+
+#[tokio::test]
+async fn a_folder_goes_up_once_without_what_it_ignores_and_results_come_back_after_the_end() {
+    let (site, client) = Site::started().await;
+    client.add_folders(&site.server).await;
+    let (root, program) = (
+        site.server.folder.path(),
+        "#!/bin/sh\nfind . ! -type d | sort; cat link; mkdir -p 'out put'; echo done >'out put/a b'",
+    );
+    let project = root.join("my project");
+    for (name, text) in [
+        ("run.sh", program),
+        (".gitignore", "*.log\r\n"),
+        (".yardignore", "data/\n!kept.log\n"),
+        ("a.log", ""),
+        ("kept.log", ""),
+        ("data/big", ""),
+        (".git/HEAD", ""),
+        ("src/模型.py", "hello\n"),
+        ("job.yaml", "code: .\ncommand: [./run.sh]\n"),
+    ] {
+        fs::create_dir_all(project.join(name).parent().unwrap()).unwrap();
+        fs::write(project.join(name), text).unwrap();
+    }
+    fs::set_permissions(project.join("run.sh"), fs::Permissions::from_mode(0o755)).unwrap();
+    symlink("src/模型.py", project.join("link")).unwrap();
+
+    let first = site.server.run(&["run", "my project/job.yaml"]).await;
+    assert_contains(&first.stderr, "Uploaded");
+    let mut listed = Vec::from_iter(first.ok().lines().map(str::to_owned));
+    listed.sort();
+    assert_eq!(
+        listed.join(" "),
+        "./.gitignore ./.yard-unpacked ./.yardignore ./job.yaml ./kept.log ./link ./run.sh ./src/模型.py hello"
+    );
+    fs::write(project.join("run.sh"), program).unwrap();
+    let second = site.server.run(&["run", "--code", "my project", "-d", "--", "./run.sh"]).await;
+    assert_eq!(second.stderr, "");
+
+    let id = client.reaches(second.ok().trim(), TaskState::Succeeded).await.id;
+    site.server.run(&["cp", &format!("{id}:out put"), "."]).await.ok();
+    site.server.run(&["cp", &format!("{id}:/job/code/link"), "copy"]).await.ok();
+    site.server.run(&["cp", &format!("{id}:/job"), "all"]).await.ok();
+    assert_eq!(
+        ["out put/a b", "copy", "all/code/link"].map(|name| fs::read_to_string(root.join(name)).unwrap()),
+        ["done\n", "hello\n", "hello\n"]
+    );
+    assert_contains(site.server.run(&["cp", &format!("{id}:nothing")]).await.error(), "the task has no \"nothing\"");
+    until("the helpers to go", async || site.replicas().await.is_empty()).await;
+
+    symlink("/etc", project.join("outside")).unwrap();
+    assert_contains(
+        site.server.run(&["run", "my project/job.yaml"]).await.error(),
+        "the link \"outside\" leads to \"/etc\"",
+    );
+    assert_eq!(client.list().await.len(), 2);
+}
+
+#[tokio::test]
+async fn every_replica_and_a_shell_start_in_a_large_upload_also_without_a_home() {
+    let (site, client) = Site::started().await;
+    let mut noise = vec![0; 8 << 20];
+    getrandom::fill(&mut noise).unwrap();
+    let code = client.upload(&archive(&[("noise", &noise), ("deep/er/note", b"here\n")])).await.unwrap();
+    let script = r#"[ . -ef "$YARD_CODE_DIR" ] && wc -c <noise"#;
+    assert_eq!(
+        client.output_of(json!({"script": script, "code": code, "jax": {"processes": 2}})).await,
+        "8388608\n8388608\n"
+    );
+
+    let shell = client.launch("Shell", json!({"code": code})).await;
+    client.until(&shell, "ready", |task| task.ready).await;
+    assert_eq!(site.server.run(&["exec", &shell, "--", "cat", "deep/er/note"]).await.ok(), "here\n");
+    site.server.run(&["cp", &format!("{shell}:noise"), "back/"]).await.ok();
+    assert!(fs::read(site.server.folder.path().join("back/noise")).unwrap() == noise);
+}
+
+#[tokio::test]
+async fn a_later_attempt_finds_the_copy_as_the_earlier_one_left_it() {
+    let (site, client) = Site::started().await;
+    client.add_folders(&site.server).await;
+    let code = client.upload(&archive(&[("note", b"uploaded\n")])).await.unwrap();
+    let script = "cat note; echo edited >note; [ $YARD_ATTEMPT = 2 ]";
+    assert_eq!(client.output_of(json!({"script": script, "code": code, "maxRetries": 1})).await, "uploaded\nedited\n");
+}
+
+#[tokio::test]
+async fn an_upload_is_its_owners_alone_and_expires_once_no_task_uses_it() {
+    let mut site = Site::new().await;
+    site.server.config["tasks"]["code_expiry"] = json!("2s");
+    let admin = site.server.start().await;
+    admin.update_vc(json!({"name": "default", "drained": true}), "").await;
+    let ana = admin.add_member("ana", "USER", "default").await;
+    let used = ana.upload(&archive(&[("note", b"used\n")])).await.unwrap();
+    let job = ana.submit(json!({"script": "cat note", "code": used})).await;
+    let unused = ana.upload(&archive(&[("note", b"unused\n")])).await.unwrap();
+    assert_contains(
+        admin.refusal("SubmitJob", json!({"spec": {"script": "true", "code": used}})).await,
+        "admin has uploaded no code",
+    );
+    assert_contains(admin.refusal("UploadCode", json!({"id": used})).await, "NotFound");
+
+    // A submit that is refused does not renew it.
+    let is_gone = async |code: &str| {
+        let specs =
+            json!([{"script": "true", "code": code}, {"script": "true", "code": format!("sha256:{}", "0".repeat(64))}]);
+        ana.refusal("SubmitJobs", json!({"specs": specs})).await.contains(code)
+    };
+    until("the unused one to expire", async || is_gone(&unused).await).await;
+    admin.update_vc(json!({"name": "default"}), "drained").await;
+    ana.reaches(&job, TaskState::Succeeded).await;
+    assert_eq!(ana.log(&job).await, "used\n");
+    until("the used one to expire", async || is_gone(&used).await).await;
+}

@@ -1,0 +1,112 @@
+//! What jobs report, by a line or by a call, and how it is read back.
+
+use marshalyard::proto::{ListMetricsRequest, TaskState};
+use serde_json::json;
+
+use crate::{site::Site, support::*};
+
+#[tokio::test]
+async fn the_values_of_several_replicas_reduce_as_each_name_says() {
+    let (_site, client) = Site::started().await;
+    let script = reporting(
+        r#"value=$((YARD_INDEX * 3 + 1))
+        report 1 "\"metrics\": {\"mean\": $value, \"all\": $value, \"least\": $value, \"most\": $value}, \"batches\": $YARD_INDEX,
+          \"reduce\": {\"all\": \"sum\", \"least\": \"minimum\", \"most\": \"max\"}" | tr -d '\n'; echo
+        [ $YARD_INDEX = 1 ] && loss 2 NaN || loss 2 1
+        loss 3 Infinity"#,
+    );
+    let id = client.submit(json!({"script": script, "jax": {"processes": 3}})).await;
+    client.reaches(&id, TaskState::Succeeded).await;
+    for (name, expected) in
+        [("mean", "1=6"), ("all", "1=12"), ("least", "1=1"), ("most", "1=7"), ("loss", "2=NaN 3=inf")]
+    {
+        let series = client.series(&id, name).await;
+        assert_eq!((&*points(&series), series.points[0].replicas), (expected, 3), "{name}");
+    }
+}
+
+#[tokio::test]
+async fn a_repeat_is_harmless_a_step_backwards_warns_and_a_new_attempt_supersedes_what_followed() {
+    let (mut site, client) = Site::started().await;
+    let script = reporting(&format!(
+        r#"if [ $YARD_ATTEMPT = 2 ]; then loss 3 30; loss 4 40; exit; fi
+        loss 1 1; loss 2 2; loss 2 9; report 2 '"metrics": {{"other": 2}}'; loss 3 3; {GATE}
+        loss 2 9; echo 'YARD_REPORT {{oops'; loss 4 4; loss 5 5; report 6 '"metrics": {{"other": 6}}'; exit 1"#
+    ));
+    let id = client.submit(json!({"script": script, "maxRetries": 1})).await;
+    until("the first points", async || points(&client.series(&id, "loss").await) == "1=1 2=2 3=3").await;
+    let task = client.get(&id).await;
+    site.server.crash().await;
+    site.open_gate(&task).await;
+    let client = site.server.start().await;
+    client.reaches(&id, TaskState::Succeeded).await;
+    let (loss, other) = (client.series(&id, "loss").await, client.series(&id, "other").await);
+    assert_eq!((&*points(&loss), loss.total_points, &*points(&other)), ("1=1 2=2 3=30 4=40", 4, "2=2"));
+    assert!(loss.points.iter().all(|point| point.replicas == 1));
+    let warnings = client.warnings(&id).await;
+    assert_eq!(warnings.len(), 2, "{warnings:?}");
+    assert_contains(warnings.concat(), "Replica main-0: step 2 was refused, since it came after step 3");
+    assert_contains(warnings.concat(), "a YARD_REPORT line was left out");
+}
+
+#[tokio::test]
+async fn a_token_reports_for_its_replica_and_only_while_its_attempt_lives() {
+    let (site, client) = Site::started().await;
+    let id = client.submit(script("echo \"$YARD_REPORT_TOKEN\"; sleep 300")).await;
+    client.has_logged(&id, "\n").await;
+    let token = client.log(&id).await.trim().to_owned();
+    let (job, report) =
+        (client.with_token(&token), |step, loss| json!({"report": {"step": step, "metrics": {"loss": loss}}}));
+    for request in [report(5, 0.5), report(5, 0.5), json!({"report": {"step": 4, "checkpoint": "/late"}})] {
+        job.call("ReportProgress", request).await;
+    }
+    assert_contains(job.refusal("ReportProgress", report(4, 0.4)).await, "FailedPrecondition: step 4 was refused");
+    assert_contains(job.refusal("ReportProgress", report(-1, 0.4)).await, "InvalidArgument: report.step");
+    assert_contains(client.warnings(&id).await.concat(), "step 4 was refused");
+    assert_eq!((&*points(&client.series(&id, "loss").await), &*client.checkpoints(&id).await), ("5=0.5", "late@4"));
+
+    assert_contains(job.refusal("GetTask", json!({"id": id})).await, "Unauthenticated");
+    assert!(!format!("{:?}", client.get(&id).await).contains(&token));
+    client.pause(&id).await;
+    client.reaches(&id, TaskState::Paused).await;
+    client.resume(&id).await;
+    assert_eq!(client.runs_attempt(&id, 2).await.attempts[1].latest_checkpoint(), "/late");
+    for stale in [&job, &client, &client.with_token(&token.replace("_1_", "_2_"))] {
+        assert_contains(stale.refusal("ReportProgress", report(6, 0.6)).await, "Unauthenticated");
+    }
+    assert_contains(site.server.run(&["checkpoints", &id]).await.ok(), "/late");
+}
+
+#[tokio::test]
+async fn pages_hold_every_point_once_and_a_thinned_series_keeps_its_spike_and_its_end() {
+    let (site, client) = Site::started().await;
+    let script = reporting(
+        r#"for step in $(seq 0 2499); do report $step "\"metrics\": {\"a\": $((step == 1234 ? 9 : 1)), \"b\": $step}"; done"#,
+    );
+    let id = client.submit(json!({"script": script})).await;
+    client.reaches(&id, TaskState::Succeeded).await;
+    let (mut request, mut seen) = (message::<ListMetricsRequest>(json!({"id": id, "pageSize": 625})), Vec::new());
+    loop {
+        let page = client.jobs().list_metrics(request.clone()).await.unwrap().into_inner();
+        seen.extend(
+            page.series.iter().flat_map(|series| series.points.iter().map(|point| (series.name.clone(), point.step))),
+        );
+        request.page_token = page.next_page_token;
+        if request.page_token.is_empty() {
+            break;
+        }
+    }
+    assert!(
+        seen == Vec::from_iter(
+            ["a", "b"].into_iter().flat_map(|name| (0..2500).map(move |step| (name.to_owned(), step)))
+        )
+    );
+
+    let thinned =
+        client.jobs().list_metrics(ListMetricsRequest { max_points: 5, ..request }).await.unwrap().into_inner().series;
+    assert_eq!(points(&thinned[1]), "499=499 999=999 1499=1499 1999=1999 2499=2499");
+    assert_eq!(Vec::from_iter(thinned[0].points.iter().map(|point| point.high)), [1.0, 1.0, 9.0, 1.0, 1.0]);
+    let drawn = site.server.run(&["metrics", &id, "b"]).await.ok();
+    assert!(drawn.contains("2499 │") && drawn.contains("   0 │⣠") && drawn.contains("2500"), "{drawn}");
+    assert_contains(site.server.run(&["metrics", &id, "c"]).await.error(), "name one of a, b");
+}

@@ -1,0 +1,142 @@
+//! What needs no pod to show of uploads, sweeps and dependencies: limits, files, quotas and rankings.
+
+use std::fs;
+
+use marshalyard::proto::{Reason, TaskState};
+use serde_json::json;
+
+use crate::{
+    mock::{Mock, stand_in},
+    site::Site,
+    support::*,
+};
+
+#[tokio::test]
+async fn an_archive_that_leaves_its_folder_or_passes_a_limit_is_refused() {
+    let limits = json!({"code_size": "1Mi", "code_size_unpacked": "4Mi", "code_size_per_user": "1Mi"});
+    let (site, client) = Site::started_with(json!({"limits": limits})).await;
+    let mut noise = vec![0; 2 << 20];
+    getrandom::fill(&mut noise).unwrap();
+    client.upload(&archive(&[("a", &noise[..600_000])])).await.unwrap();
+    for (archive, expected) in [
+        (archive(&[("../a", b"")]), "leaves the folder"),
+        (archive(&[("a", &noise)]), "packed, it is larger than the limit of 1Mi"),
+        (archive(&[("a", &vec![0; 5 << 20])]), "unpacked, it is larger than the limit of 4Mi"),
+        (archive(&[("b", &noise[..600_000])]), "would pass the limit of 1Mi"),
+        (b"not an archive".to_vec(), "not a whole tar archive"),
+    ] {
+        assert_contains(client.upload(&archive).await.unwrap_err().message(), expected);
+    }
+    let project = site.server.folder.path().join("project");
+    fs::create_dir(&project).unwrap();
+    fs::File::create(project.join("data.bin")).unwrap().set_len(1 << 40).unwrap();
+    assert_contains(
+        site.server.run(&["run", "--code", "project", "--", "true"]).await.error(),
+        "the largest file is data.bin",
+    );
+    assert_contains(site.server.run(&["run", "--code", "nowhere", "--", "true"]).await.error(), "code: nowhere");
+}
+
+#[tokio::test]
+async fn a_matrix_keeps_its_text_and_its_jobs_are_ranked_with_nan_and_silence_last() {
+    let (site, client) = Site::started().await;
+    let spec = format!(
+        "name: try\nscript: {}\nmatrix:\n  V: [0.10, NaN, none, -1e-5]\n",
+        json!(reporting("[ $V = none ] || loss 2 $V"))
+    );
+    fs::write(site.server.folder.path().join("sweep.yaml"), spec).unwrap();
+    let dry = site
+        .server
+        .run(&["run", "sweep.yaml", "--set", "matrix.W=[a, b]", "--set", "roles.x.count=2", "--dry-run"])
+        .await;
+    assert!(
+        dry.stderr.contains("8 jobs") && dry.stdout.contains("try V=0.10 W=a") && dry.stdout.contains("count: 2"),
+        "{dry:?}"
+    );
+    assert_contains(
+        site.server.run(&["run", "sweep.yaml", "--set", "max_parallel=0"]).await.error(),
+        "max_parallel: must be at least 1",
+    );
+    assert_contains(site.server.run(&["run", "sweep.yaml"]).await.stderr, "4 succeeded.");
+
+    let sweep = client.list().await.remove(0).sweep_id;
+    let order = |table: &str| {
+        Vec::from_iter(table.split("V=").skip(1).map(|rest| rest.split(' ').next().unwrap().to_owned())).join(" ")
+    };
+    assert_eq!(order(&site.server.run(&["metrics", &sweep]).await.ok()), "-1e-5 0.10 NaN none -1e-5");
+    assert_eq!(
+        order(&site.server.run(&["metrics", &sweep, "loss", "--highest"]).await.ok()),
+        "0.10 -1e-5 NaN none 0.10"
+    );
+    assert_eq!(site.server.run(&["list", "--sweep", &sweep[..6]]).await.ok().lines().count(), 5);
+    assert_contains(site.server.run(&["get", &sweep]).await.ok(), "4: 4 succeeded");
+}
+
+#[tokio::test]
+async fn a_job_that_waits_takes_no_quota_from_the_one_that_it_waits_for() {
+    let (site, admin) = Site::started_with(json!({"local": {"gpus": 4}})).await;
+    admin.update_vc(json!({"name": "default", "quota": {"gpusPerUser": 2}}), "").await;
+    let job = |script, gpus, after: &[&String]| json!({"script": script, "resources": {"gpus": gpus}, "after": after});
+    let holder = admin.reaches(&admin.submit(job(GATE, 1, &[])).await, TaskState::Running).await;
+    let large = admin.submit(job("true", 2, &[])).await;
+    let (small, too_large) =
+        (admin.submit(job("true", 1, &[&large])).await, admin.submit(job("true", 3, &[&large])).await);
+    assert_eq!(admin.get(&large).await.state(), TaskState::Unapproved);
+    site.open_gate(&holder).await;
+    admin.reaches(&small, TaskState::Succeeded).await;
+    admin.reaches(&too_large, TaskState::Unapproved).await;
+}
+
+#[tokio::test]
+async fn a_sweeps_first_failure_ends_who_needs_its_success_and_kill_tasks_is_all_or_none() {
+    let (_site, client) = Site::started().await;
+    let sweep = client.sweep(json!([{"script": "exit 1"}, {"script": "sleep 300"}])).await;
+    let waiter = client.submit(json!({"script": "true", "after": [sweep]})).await;
+    assert_contains(
+        client.reaches(&waiter, TaskState::Failed).await.message,
+        &format!("a job of sweep {sweep} has failed"),
+    );
+    let (job, shell) = (client.jobs_of(&sweep).await.remove(1).id, client.launch("Shell", json!({})).await);
+    assert_contains(
+        client.refusal("KillTasks", json!({"ids": [job, uuid::Uuid::nil().to_string()]})).await,
+        "NotFound",
+    );
+    client.reaches(&job, TaskState::Running).await;
+    assert_eq!(client.call("KillTasks", json!({"ids": [job, shell]})).await["count"], 2);
+    client.reaches(&shell, TaskState::Killed).await;
+}
+
+#[tokio::test]
+async fn a_sweep_opens_in_one_tensorboard_which_ends_when_its_owner_may_no_longer_read_the_jobs() {
+    let (site, admin) = Site::started().await;
+    admin.add_folders(&site.server).await;
+    let ana = admin.add_member("ana", "COLLABORATOR", "default").await;
+    let sweep = admin.sweep(json!([{"name": "s", "script": "sleep 300", "logDir": "/job/logs", "matrix": {"N": [1, 2, 3]}, "maxParallel": 1}])).await;
+    admin.kill(&admin.jobs_of(&sweep).await[2].id).await;
+    assert_eq!(admin.list().await.len(), 3);
+    let id =
+        ana.launch("Tensorboard", json!({"command": stand_in(), "tensorboard": {"sources": [{"sweep": sweep}]}})).await;
+    Mock::behind(&ana, &id).await;
+    let board = ana.until(&id, "ready", |task| task.ready).await;
+    assert_eq!(Vec::from_iter(board.log_folders.iter().map(|folder| &*folder.name)), ["s N=1", "s N=2"]);
+    assert_contains(board.notices.concat(), "leaves out 1 of the sweep's 3 jobs");
+    admin.grant("ana", "USER", "default").await;
+    assert_eq!(ana.reaches(&id, TaskState::Failed).await.reason(), Reason::NotAllowed);
+}
+
+#[tokio::test]
+async fn run_local_runs_every_replica_in_the_code_folder_itself() {
+    let site = Site::new().await;
+    let project = site.server.folder.path().join("project");
+    fs::create_dir(&project).unwrap();
+    fs::write(
+        project.join("job.yaml"),
+        "code: .\nscript: echo $YARD_PORT >port-$RANK\npytorch: {nodes: 3}\nresources: {gpus: 1}",
+    )
+    .unwrap();
+    Ran::of(&mut site.server.bare_yard(&["run", "--local", "project/job.yaml"])).await.ok();
+    let ports = std::collections::HashSet::from(
+        [0, 1, 2].map(|rank| fs::read_to_string(project.join(format!("port-{rank}"))).unwrap()),
+    );
+    assert_eq!(ports.len(), 3);
+}
