@@ -15,7 +15,7 @@ use crate::{
     proto::{Reason, ReplicaState, Task},
 };
 
-const AT_ONCE: usize = 4;
+const AT_ONCE: usize = 8;
 /// A delivery that is slower has lost its connection.
 const BYTES_PER_SECOND: u64 = 256 << 10;
 /// Failures in a row before the owner is told. One is usual: a pod's wait may end before its answer is out.
@@ -52,15 +52,20 @@ async fn round(
     if restore::is_due(&task) {
         return Ok(restore::run(control, &task, id).await?);
     }
-    // A replica that has finished has no name any more, and had seen those of all the others.
-    let releases = attempt.replicas.iter().any(|replica| replica.reason() == Reason::Completed);
-    let mut wants = Vec::new();
+    let (mut wants, mut all_are_there) = (Vec::new(), true);
     for (replica, handle) in attempt.replicas.iter().zip(Handle::all(id.task, attempt)) {
-        if (ReplicaState::Created..ReplicaState::Running).contains(&replica.state()) {
-            let want = control.launcher.want(&handle).await?.filter(|want| *want == Want::Code || releases);
-            wants.extend(want.map(|want| (handle, want)).filter(|want| !served.contains(want)));
-        }
+        let may_wait = (ReplicaState::Created..ReplicaState::Running).contains(&replica.state());
+        let want = if may_wait { control.launcher.want(&handle).await? } else { None };
+        all_are_there &= want == Some(Want::Peers)
+            || replica.start_time.is_some()
+            || served.contains(&(handle.clone(), Want::Peers));
+        wants.extend(want.map(|want| (handle, want)));
     }
+    // A replica that has finished has no name any more, and had seen those of all the others.
+    if attempt.replicas.iter().any(|replica| replica.reason() == Reason::Completed) {
+        wants.iter_mut().filter(|(_, want)| *want == Want::Peers).for_each(|(_, want)| *want = Want::Release);
+    }
+    wants.retain(|want| !served.contains(want) && (want.1 != Want::Peers || all_are_there));
     let task = &task;
     let deliver = |(handle, want)| async move { (deliver(control, task, &handle, want).await, handle, want) };
     let (mut deliveries, mut outcome) = (stream::iter(wants).map(deliver).buffer_unordered(AT_ONCE), Ok(()));
@@ -83,11 +88,11 @@ async fn round(
 
 async fn deliver(control: &Control, task: &Task, replica: &Handle, want: Want) -> Result<(), Setback> {
     // Another replica may have unpacked it for all meanwhile.
-    if control.launcher.want(replica).await? != Some(want) {
+    if want == Want::Code && control.launcher.want(replica).await? != Some(want) {
         return Ok(());
     }
     let (size, bytes) = match want {
-        Want::Peers => (0, stream::empty().boxed()),
+        Want::Peers | Want::Release => (0, stream::empty().boxed()),
         Want::Code => {
             let Some(code) = control.store.code(&task.owner, task.spec.as_ref().map_or("", |spec| spec.code())).await?
             else {

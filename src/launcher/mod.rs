@@ -140,8 +140,10 @@ pub struct Given {
 pub enum Want {
     /// Its archive.
     Code,
-    /// For their names to resolve. An empty delivery lets it go on without.
+    /// For their names to resolve. An empty delivery says that all have addresses, so that it is time to look.
     Peers,
+    /// The same wait. An empty delivery lets it go on without looking.
+    Release,
 }
 
 /// What asks a notebook, a shell or a TensorBoard how it is.

@@ -101,7 +101,7 @@ fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
         ("SubmitJob: validate only", json!({"spec": job, "validateOnly": true}), ""),
         (
             "SubmitJob: after the task",
-            json!({"spec": {"script": "true", "virtualCluster": "team", "after": [task]}}),
+            json!({"spec": {"script": "true", "virtualCluster": "team", "after": [paused]}}),
             "",
         ),
         (

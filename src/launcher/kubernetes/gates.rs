@@ -26,11 +26,14 @@ pub const NO_PEER: &str = "yard-peer: ";
 const AWAIT_CODE: &str = r#"trap 'exit 1' TERM
 until [ -e "$1" ] || [ -e "$2" ]; do sleep 0.05; done"#;
 
-/// Takes the file that ends the wait, its seconds, the Service, and then pairs of a role and a count.
+/// Takes the files of `Want::Peers` and `Want::Release`, its seconds, the Service, and then pairs of a role and a count.
+/// It asks for no name too early, since DNS servers remember for a while that there is none.
 const AWAIT_PEERS: &str = r#"trap 'exit 1' TERM
-release=$1 end=$(($(date +%s) + $2))
-domain=$3.$(awk '$1 == "search" { print $2 }' /etc/resolv.conf)
-shift 3
+release=$2 end=$(($(date +%s) + $3))
+domain=$4.$(awk '$1 == "search" { print $2 }' /etc/resolv.conf)
+until [ -e "$1" ] || [ -e "$release" ] || [ "$(date +%s)" -ge "$end" ]; do sleep 0.1; done
+sleep 0.2
+shift 4
 while [ $# -gt 0 ]; do
   for index in $(seq 0 $(($2 - 1))); do
     until [ -e "$release" ] || nslookup -type=a "$1-$index.$domain" 2>/dev/null | grep -q '^Name:'; do
@@ -50,14 +53,15 @@ impl Want {
     fn container(self) -> &'static str {
         match self {
             Self::Code => "await-code",
-            Self::Peers => "await-peers",
+            Self::Peers | Self::Release => "await-peers",
         }
     }
 
     fn file(self) -> &'static str {
         match self {
             Self::Code => "/.yard/tools/code",
-            Self::Peers => "/dev/shm/.yard-release",
+            Self::Peers => "/dev/shm/.yard-peers",
+            Self::Release => "/dev/shm/.yard-release",
         }
     }
 }
@@ -75,8 +79,12 @@ pub fn for_code(plan: &Plan, image: &str, folder: &str, mounts: Value) -> Value 
 }
 
 pub fn for_peers(plan: &Plan, settings: &Settings) -> Option<Value> {
-    let mut arguments =
-        vec![Want::Peers.file().to_owned(), settings.peer_timeout.as_secs().to_string(), service_name(plan.attempt)];
+    let mut arguments = vec![
+        Want::Peers.file().to_owned(),
+        Want::Release.file().to_owned(),
+        settings.peer_timeout.as_secs().to_string(),
+        service_name(plan.attempt),
+    ];
     let mut left = MAX_LISTED as i32;
     for (role, count) in plan.spec.replicas().roles() {
         arguments.extend([role.to_owned(), count.min(left).to_string()]);
