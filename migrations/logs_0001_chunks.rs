@@ -60,6 +60,7 @@ impl MigrationTrait for Migration {
                     uuid("task_id"),
                     text("path"),
                     boolean("reported"),
+                    boolean("from_state_file"),
                     integer("attempt"),
                     big_integer_null("step"),
                     big_integer("time"),

@@ -15,7 +15,7 @@ def main() -> None:
     state = tf.train.Checkpoint(line=line, done=done)
     if latest := os.environ.get("YARD_LATEST_CHECKPOINT"):
         state.restore(latest)
-    # All must save, and only the chief's is kept. The manager's own list counts as a report.
+    # All must save, and only the chief's is kept. At a retry, the manager's own list counts as a report.
     folder = os.environ["YARD_CHECKPOINT_DIR"] if os.environ["YARD_ROLE"] == "chief" else tempfile.mkdtemp()
     manager = tf.train.CheckpointManager(state, folder, max_to_keep=2)
     print(f"one of {strategy.num_replicas_in_sync} starts after step {int(done)}")

@@ -79,7 +79,9 @@ impl Api {
         let mut named = BTreeMap::new();
         for (field, id) in Vec::from_iter(sent.named_tasks()) {
             let head = self.access.task(caller, None, &field, id).await?;
-            named.insert(id.to_owned(), Named { task: self.store.task(&caller.may_read(&head)?).await?, head });
+            let task =
+                if field == "parent" { Task::default() } else { self.store.task(&caller.may_read(&head)?).await? };
+            named.insert(id.to_owned(), Named { task, head });
         }
         dependency::check_all(&sent.after)?;
         for (index, Dependency { id, .. }) in sent.after.iter().flat_map(|text| Dependency::parse(text)).enumerate() {
@@ -117,10 +119,12 @@ impl Api {
         if let Some(folder) =
             message.checkpoint_folder().filter(|folder| self.launcher.locate(*id, message, supplies, folder).is_none())
         {
-            let problem = format!(
-                "{} is on no storage, so it would go with the pod. Put it in /job, or on a mount",
-                quoted(&folder)
-            );
+            let remedy = if supplies.home.is_some() {
+                "Put it in /job, or on a mount"
+            } else {
+                "Put it on a mount, or have an admin give the virtual cluster a home storage"
+            };
+            let problem = format!("{} is on no storage, so it would not last. {remedy}", quoted(&folder));
             return Err(Error::invalid("spec.checkpoint_dir", problem));
         }
         self.check_size(spec.message()).at("spec")?;

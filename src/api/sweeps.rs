@@ -23,6 +23,9 @@ use crate::{
     store::{Query, SweepSubmission},
 };
 
+/// Each is a row in the one commit, for which all other writes wait.
+const MAX_ENTRIES: usize = 500_000;
+
 /// One spec of a request, without its matrix.
 struct Part {
     spec: TaskSpec,
@@ -63,6 +66,10 @@ impl Api {
                     "differs from an earlier spec's".into()
                 })
                 .at("max_parallel")?;
+                require(sent.tensorboard.is_none(), || {
+                    "the jobs of a sweep have none of their own; start one for the sweep".into()
+                })
+                .at("tensorboard")?;
                 let (matrix, spec) =
                     (Matrix::of(sent)?, TaskSpec { matrix: BTreeMap::new(), max_parallel: cap, ..sent.clone() });
                 jobs = jobs.saturating_add(matrix.jobs());
@@ -79,7 +86,7 @@ impl Api {
     }
 
     fn expand(&self, caller: &Caller, sweep: TaskId, parts: &[Part], is_real: bool) -> Result<Vec<Permit<NewTask>>> {
-        let (mut jobs, mut bytes, now) = (Vec::new(), 0, Timestamp::now());
+        let (mut jobs, mut bytes, mut entries, now) = (Vec::new(), 0, 0, Timestamp::now());
         for (index, Part { spec, matrix, named }) in parts.iter().enumerate() {
             for number in 0..matrix.jobs() {
                 let (values, mut sent) = (&matrix.combination(number), spec.clone());
@@ -100,8 +107,13 @@ impl Api {
                     .may_submit(&proposal)
                     .and_then(|job| self.check_launchable(job.subject()).map(|()| job))
                     .map_err(in_specs(index))?;
-                bytes += job.subject().spec.message().encoded_len() as u64;
-                check_bytes(bytes)?;
+                let stored = job.subject().spec.message();
+                (bytes, entries) =
+                    (bytes + stored.encoded_len() as u64, entries + stored.labels.len() + stored.after.len());
+                let too_many = || {
+                    format!("the jobs' labels and entries of `after` together are more than the limit of {MAX_ENTRIES}")
+                };
+                check_bytes(bytes).and(require(entries <= MAX_ENTRIES, too_many).at("specs"))?;
                 jobs.push(job);
             }
         }
@@ -110,7 +122,7 @@ impl Api {
 
     async fn new_sweep(self: &Arc<Self>, caller: &Caller, request: &SubmitJobsRequest) -> Result<SubmitJobsResponse> {
         check_line(&request.request_id, 128).at("request_id")?;
-        let (parts, turn) = (self.parts(caller, &request.specs).await?, self.access.turn(caller.user()).await?);
+        let (turn, parts) = (self.access.turn(caller.user()).await?, self.parts(caller, &request.specs).await?);
         let (api, owner, id, is_real) = (self.clone(), caller.clone(), TaskId(Uuid::new_v4()), !request.validate_only);
         let expanded = tokio::task::spawn_blocking(move || (api.expand(&owner, id, &parts, is_real), turn));
         let (jobs, _turn) = expanded.await.map_err(Error::internal)?;

@@ -119,6 +119,9 @@ impl Access {
     /// `authorization` is the value of that header.
     pub async fn authenticate(&self, authorization: Option<&str>) -> Result<Caller> {
         let token = bearer(authorization)?;
+        if self.store.keys().reporter(token).is_some() {
+            return Err(Error::Unauthenticated("a job's token is good only for ReportProgress"));
+        }
         Caller::with_token(self.store.directory().await?, &token_id(token), Timestamp::now())
     }
 

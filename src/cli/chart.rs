@@ -43,6 +43,7 @@ pub fn draw(points: &[MetricPoint], columns: usize, rows: usize) -> String {
             [((point.step, point.low), (point.step, point.high)), ((point.step, point.value), (next.step, next.value))];
         strokes
             .into_iter()
+            .take(if next.has_nan { 1 } else { 2 })
             .filter(|(from, to)| from.1.is_finite() && to.1.is_finite())
             .for_each(|(from, to)| line(from, to));
     }

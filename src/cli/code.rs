@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    io::{self, BufWriter, Seek},
+    io::{self, BufWriter, Read, Seek},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -88,17 +88,25 @@ fn pack(folder: &Path, entries: &[(PathBuf, u64)]) -> io::Result<(File, String)>
     let mut archive = tar::Builder::new(GzEncoder::new(BufWriter::new(tempfile::tempfile()?), Compression::new(3)));
     archive.mode(tar::HeaderMode::Deterministic);
     archive.follow_symlinks(false);
-    archive.sparse(false);
-    for (path, size) in entries {
-        archive
-            .append_path_with_name(folder.join(path), path)
-            .map_err(|error| io::Error::other(format!("{}: {error}", path.display())))?;
-        progress.inc(*size);
+
+    for (path, _) in entries {
+        let mut add = || {
+            let (source, mut header) = (folder.join(path), tar::Header::new_gnu());
+            let about = source.symlink_metadata()?;
+            if !about.is_file() {
+                return archive.append_path_with_name(source, path);
+            }
+            header.set_metadata_in_mode(&about, tar::HeaderMode::Deterministic);
+            let mut contents = File::open(source)?.take(about.len());
+            archive.append_data(&mut header, path, progress.wrap_read(&mut contents))?;
+            if contents.limit() > 0 { Err(io::Error::other("it shrank while it was being packed")) } else { Ok(()) }
+        };
+        add().map_err(|error| io::Error::other(format!("{}: {error}", path.display())))?;
     }
     let (mut file, mut hash) = (archive.into_inner()?.finish()?.into_inner()?, Sha256::new());
     file.rewind()?;
     let mut buffer = vec![0; CHUNK_BYTES];
-    while let count @ 1.. = io::Read::read(&mut file, &mut buffer)? {
+    while let count @ 1.. = file.read(&mut buffer)? {
         hash.update(&buffer[..count]);
     }
     Ok((file, code::id_of(&hash.finalize())))
@@ -114,6 +122,9 @@ pub async fn upload(client: &Client, named: &Path, only_check: bool) -> Result<S
     let folder = named.canonicalize().map_err(failed)?;
     let (folder, entries) =
         blocking(move || entries(&folder).map(|entries| (folder, entries))).await.map_err(failed)?;
+    if entries.is_empty() {
+        print::note(format_args!("{} has nothing that is not ignored.", named.display()));
+    }
     let largest =
         entries.iter().max_by_key(|(_, size)| *size).map(|(path, _)| path.display().to_string()).unwrap_or_default();
     let refused = |status: Status| match status
@@ -126,7 +137,7 @@ pub async fn upload(client: &Client, named: &Path, only_check: bool) -> Result<S
         None => client.failure(status),
     };
     let ask = async |request| client.tasks().upload_code(stream::iter([request])).await;
-    let (count, unpacked_size) = (entries.len(), entries.iter().map(|(_, size)| *size as i64).sum());
+    let unpacked_size = entries.iter().map(|(_, size)| *size as i64).sum();
     ask(UploadCodeRequest { unpacked_size, ..UploadCodeRequest::default() }).await.map_err(refused)?;
 
     let (mut file, id) = blocking(move || pack(&folder, &entries)).await.map_err(failed)?;
@@ -152,7 +163,8 @@ pub async fn upload(client: &Client, named: &Path, only_check: bool) -> Result<S
                 let sent = client.uploads().upload_code(stream::iter([first.clone()]).chain(chunks)).await;
                 sent.inspect(|_| {
                     print::note(format_args!(
-                        "Uploaded {count} files and folders, {}.",
+                        "Uploaded {}, {}.",
+                        named.display(),
                         indicatif::HumanBytes(first.size as u64)
                     ))
                 })

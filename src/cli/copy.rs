@@ -31,16 +31,19 @@ pub struct Copy {
     pub common: Common,
 }
 
-/// Files that are in the way are replaced, and folders merged. No link that is there already is followed.
-fn merge(from: &Path, to: &Path) -> io::Result<()> {
-    let is_folder = |path: &Path| path.symlink_metadata().is_ok_and(|about| about.is_dir());
-    if !is_folder(from) || !is_folder(to) {
-        return fs::rename(from, to);
+/// Calls `put` for each file or new folder of `from`, with its place in `to`. No link that is there already is followed.
+fn merge(from: &Path, to: &Path, put: fn(&Path, &Path) -> io::Result<()>) -> io::Result<()> {
+    match [from, to].map(|path| path.symlink_metadata().ok().map(|about| about.is_dir())) {
+        [Some(true), Some(true)] => fs::read_dir(from)?
+            .try_for_each(|entry| entry.and_then(|entry| merge(&entry.path(), &to.join(entry.file_name()), put))),
+        [Some(theirs), Some(ours)] if theirs != ours => {
+            Err(io::Error::other(format!("{} is a folder on one side only", to.display())))
+        }
+        _ => put(from, to),
     }
-    fs::read_dir(from)?.try_for_each(|entry| entry.and_then(|entry| merge(&entry.path(), &to.join(entry.file_name()))))
 }
 
-/// The task wrote the archive, so it is unpacked apart, where it can reach nothing. `to` changes only if all of it came.
+/// The task wrote the archive, so it is unpacked apart, where it can reach nothing. `to` changes only if all came.
 fn unpack(archive: impl Read, to: &Path) -> io::Result<()> {
     let near =
         if to.is_dir() { to } else { to.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new(".")) };
@@ -54,7 +57,7 @@ fn unpack(archive: impl Read, to: &Path) -> io::Result<()> {
     // Whether all went well is told last.
     io::copy(&mut archive.into_inner(), &mut io::sink())?;
     if is_folder {
-        return merge(&all, to);
+        return merge(&all, to, |_, _| Ok(())).and_then(|()| merge(&all, to, |from, to| fs::rename(from, to)));
     }
     fs::rename(fs::read_dir(&all)?.next().ok_or_else(|| io::Error::other("nothing came"))??.path(), to)
 }
@@ -65,6 +68,11 @@ impl Copy {
             Failure::Input("write ID:PATH first. To copy into a task, use --code, or scp with `yard ssh-config`".into())
         };
         let (id, path) = self.source.split_once(':').ok_or_else(unusable)?;
+        if self.destination == Path::new("-") {
+            return Err(Failure::Input(
+                "name a file or a folder to copy to; for standard output, use `yard exec ID -- cat`".into(),
+            ));
+        }
         let (task, path) = (client.task(id).await?, if path.is_empty() { "." } else { path });
         let name = Path::new(path).file_name().map_or(short(&task.id).into(), PathBuf::from);
         let is_folder = self.destination.is_dir() || self.destination.as_os_str().as_encoded_bytes().ends_with(b"/");

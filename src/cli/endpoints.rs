@@ -33,9 +33,7 @@ impl Open {
             return Login::prepare(client, &Passphrase::default()).await?.run(&task.id, "", &[]).await;
         }
         let is_its_board = has_none && !task.tensorboard_id.is_empty();
-        if is_its_board
-            && matches!(client.task(&task.tensorboard_id).await, Err(Failure::Call(status, _)) if status.code() == tonic::Code::NotFound)
-        {
+        if is_its_board && client.task(&task.tensorboard_id).await.is_err_and(|failure| failure.is_not_found()) {
             let why = "its TensorBoard is deleted, or is not shared with you";
             return Err(Failure::Input(format!(
                 "{why}; start your own: yard tensorboard start --job {}",

@@ -20,6 +20,12 @@ pub enum Failure {
     Output(#[from] io::Error),
 }
 
+impl Failure {
+    pub fn is_not_found(&self) -> bool {
+        matches!(self, Self::Call(status, _) if status.code() == Code::NotFound)
+    }
+}
+
 fn explain(status: &Status, address: &str) -> String {
     match status.code() {
         // The server asks for the header only if we had no token to send.

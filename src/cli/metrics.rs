@@ -1,6 +1,6 @@
 //! `yard metrics` and `yard checkpoints`.
 
-use std::{collections::BTreeSet, process::ExitCode};
+use std::process::ExitCode;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use prost_reflect::SerializeOptions;
@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{domain::quoted, proto::*};
 
+const EXAMPLE: &str = r#"YARD_REPORT {"step": 1, "metrics": {"loss": 0.5}}"#;
 /// Without a name, more than these are only listed.
 const MOST_CURVES: usize = 4;
 
@@ -33,7 +34,7 @@ pub struct Metrics {
 fn unknown<'a>(name: &str, known: impl IntoIterator<Item = &'a String>) -> Failure {
     let known = Vec::from_iter(known.into_iter().map(String::as_str)).join(", ");
     Failure::Input(match known.as_str() {
-        "" => "no metrics have been reported; a job prints lines such as YARD_REPORT {\"step\": 1, \"metrics\": {\"loss\": 0.5}}".into(),
+        "" => format!("no metrics have been reported; a job prints lines such as {EXAMPLE}"),
         _ => format!("there is no metric {}; name one of {known}", quoted(name)),
     })
 }
@@ -54,6 +55,17 @@ async fn series(client: &Client, id: &str, names: Option<&String>, max_points: i
         }
     }
     Ok(whole)
+}
+
+/// Those of the first job that has any.
+async fn first_names(client: &Client, jobs: impl Iterator<Item = &Task>) -> Result<Vec<String>> {
+    for job in jobs.filter(|job| !job.attempts.is_empty()) {
+        let names = Vec::from_iter(series(client, &job.id, None, 1).await?.into_iter().map(|it| it.name));
+        if !names.is_empty() {
+            return Ok(names);
+        }
+    }
+    Ok(Vec::new())
 }
 
 impl Metrics {
@@ -100,29 +112,26 @@ impl Metrics {
         )
     }
 
+    async fn name_among(&self, client: &Client, jobs: &[Task]) -> Result<String> {
+        let Some(name) = &self.name else {
+            let only = <[String; 1]>::try_from(first_names(client, jobs.iter()).await?);
+            return Ok(only.map_or("loss".into(), |[only]| only));
+        };
+        Ok(name.clone())
+    }
+
     /// By each job's last value. NaN comes after all numbers, and a job with no value last.
     async fn ranking(&self, client: &Client, sweep_id: String) -> Result<ExitCode> {
         let (mut jobs, filter) = (client.jobs(), Some(TaskFilter { sweep_id, ..TaskFilter::default() }));
         let listed = all_pages!(client, jobs.list_jobs(ListJobsRequest { filter: filter }), jobs).jobs;
-        let with_series =
-            async |job: Task| series(client, &job.id, self.name.as_ref(), 1).await.map(|series| (job, series));
-        let all: Vec<_> = stream::iter(listed.into_iter().rev().filter_map(|job| job.task))
-            .map(with_series)
-            .buffered(16)
-            .try_collect()
-            .await?;
-        let names = BTreeSet::from_iter(all.iter().flat_map(|(_, series)| series).map(|it| &it.name));
-        let name =
-            self.name.as_ref().or(names.first().copied().filter(|_| names.len() == 1)).map_or("loss", String::as_str);
-        if !names.iter().any(|known| *known == name) {
-            let others = match all.first() {
-                Some((job, _)) if names.is_empty() => series(client, &job.id, None, 1).await?,
-                _ => Vec::new(),
-            };
-            return Err(unknown(name, names.into_iter().chain(others.iter().map(|it| &it.name))));
+        let listed = Vec::from_iter(listed.into_iter().rev().filter_map(|job| job.task));
+        let name = &self.name_among(client, &listed).await?;
+        let with_series = async |job: Task| series(client, &job.id, Some(name), 1).await.map(|series| (job, series));
+        let all: Vec<_> = stream::iter(listed).map(with_series).buffered(4).try_collect().await?;
+        if all.iter().all(|(_, series)| series.is_empty()) {
+            return Err(unknown(name, &first_names(client, all.iter().map(|(job, _)| job)).await?));
         }
-        let last =
-            |series: &[MetricSeries]| series.iter().find(|it| it.name == name).and_then(|it| it.points.last().copied());
+        let last = |series: &[MetricSeries]| series.first().and_then(|it| it.points.last().copied());
         let mut ranked = Vec::from_iter(all.iter().map(|(job, series)| (job, last(series))));
         let key = |point: Option<MetricPoint>| {
             let value = point
@@ -184,6 +193,9 @@ impl Checkpoints {
         let mut jobs = client.jobs();
         let all =
             all_pages!(client, jobs.list_checkpoints(ListCheckpointsRequest { id: self.id.clone() }), checkpoints);
+        if all.checkpoints.is_empty() && !self.common.is_json() {
+            print::note("None is reported. Its checkpoint_dir is listed only before a retry or a resume.");
+        }
         let row = |it: &Checkpoint| {
             let known = if it.reported { "reported" } else { "unreported" };
             [or_blank(it.step), it.attempt.to_string(), known.into(), clock(it.time, FULL_TIME), it.path.clone()]

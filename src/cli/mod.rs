@@ -44,7 +44,7 @@ type Result<T> = std::result::Result<T, Failure>;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Run a job, or with a `matrix` a sweep: events go to stderr and its output to stdout, and its exit code becomes ours
+    /// Run a job or a sweep: events go to stderr and its output to stdout, and its exit code becomes ours
     Run(Box<Run>),
     /// JupyterLab, in your browser
     Notebook(Box<Family<start::Notebooks>>),

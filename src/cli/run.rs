@@ -13,7 +13,7 @@ use super::{
     watch::copy_log,
 };
 use crate::{
-    domain::log_folders::LOG_VARIABLE,
+    domain::{code::CODE_VARIABLE, log_folders::LOG_VARIABLE},
     proto::{
         Event, EventType, GetJobResponse, Job, KillJobRequest, ReplicaState, StreamLogsRequest, SubmitJobRequest,
         SubmitJobsRequest, Task, TaskKind,
@@ -39,10 +39,13 @@ impl Run {
         }
         // The server's own folder goes when the job ends, and would take the results with it.
         if self.local {
-            let named = draft.message.code.take().unwrap_or_else(|| ".".into());
-            let folder = std::fs::canonicalize(&named)
+            let code = draft.message.code.take();
+            let named = code.as_deref().unwrap_or(".");
+            let folder = std::fs::canonicalize(named)
                 .map_err(|error| Failure::Input(format!("cannot find the folder {named}: {error}")))?;
-            draft.message.working_dir.get_or_insert_with(|| folder.to_string_lossy().into_owned());
+            let folder = folder.to_string_lossy().into_owned();
+            draft.message.env.extend(code.map(|_| (CODE_VARIABLE.into(), folder.clone())));
+            draft.message.working_dir.get_or_insert(folder);
         }
         draft.check(TaskKind::Job)?;
         // So would a TensorBoard.
@@ -111,7 +114,8 @@ impl Run {
         tokio::select! {
             code = sweep::wait(client, &self.common, &reply.sweep_id) => code,
             () = interrupts.next() => {
-                print::note(format_args!("\nDetached; it runs on.\n  Come back: yard wait {id}\n  Kill it:   yard kill {id}"));
+                let ways = format!("  Come back: yard wait {id}\n  Kill it:   yard kill {id}");
+                print::note(format_args!("\nDetached; it runs on.\n{ways}"));
                 Ok(INTERRUPTED.into())
             }
         }

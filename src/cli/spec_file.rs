@@ -78,7 +78,7 @@ impl<'a> Reader<'a> {
             Shape::List(_) if self.path == "command" => {
                 "write a list such as [python, train.py], or use `script:` for a shell line"
             }
-            Shape::List(_) => "write a list, with `- ` before each item",
+            Shape::List(_) => "write a list, as [a, b] or with `- ` before each item",
             Shape::Map(Kind::Int32) => "write a count for each type, such as {a100: 8}, or {any: 8}",
             Shape::Map(_) | Shape::One(Kind::Message(_)) => "write `key: value` pairs, with a space after the colon",
             Shape::One(_) => "write one value, in quotes if it has `: ` in it or starts with [ or {",

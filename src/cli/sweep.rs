@@ -21,12 +21,14 @@ pub enum Named {
 }
 
 pub async fn find(client: &Client, id: &str) -> Result<Named> {
+    let sweep = async || match client.jobs().get_sweep(GetSweepRequest { id: id.to_owned() }).await {
+        Err(status) if status.code() == Code::NotFound => Ok(None),
+        reply => client.reply(reply).map(|reply| reply.sweep),
+    };
     match client.task(id).await {
-        Err(Failure::Call(no_task, _)) if no_task.code() == Code::NotFound => {
-            let sweep = client.jobs().get_sweep(GetSweepRequest { id: id.to_owned() }).await;
-            let sweep = client
-                .reply(sweep.map_err(|status| if status.code() == Code::NotFound { *no_task } else { status }))?;
-            Ok(Named::Sweep(sweep.sweep.unwrap_or_default()))
+        Err(failure) if failure.is_not_found() => sweep().await?.map(Named::Sweep).ok_or(failure),
+        Ok(task) if task.id != id && sweep().await?.is_some() => {
+            Err(Failure::Input(format!("a task and a sweep start with {id}; give more of the id")))
         }
         task => Ok(Named::Task(task?.into())),
     }
@@ -78,6 +80,9 @@ pub async fn wait(client: &Client, common: &Common, id: &str) -> Result<ExitCode
                     ));
                 }
                 if sweep.has_ended() {
+                    if sweep.failed > 0 {
+                        print::note(format_args!("To see why: yard list --sweep {} --state failed", short(id)));
+                    }
                     let code = if sweep.succeeded == sweep.count { ExitCode::SUCCESS } else { ExitCode::FAILURE };
                     common.is_json().then(|| print::json_line(&GetSweepResponse { sweep: Some(sweep) })).transpose()?;
                     return Ok(code);

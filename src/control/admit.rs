@@ -25,7 +25,7 @@ use crate::{
     launcher,
     plan::{self, Plan},
     proto::{Reason, TaskState},
-    scheduler::{Approvals, Claim, Decision, Rank, Scheduler, Stake, Standing, Sweeps},
+    scheduler::{Approvals, Claim, Decision, Rank, Scheduler, Stake, Standing, Sweeps, Turn},
     store::Summary,
 };
 
@@ -53,6 +53,7 @@ struct Admission {
 
 enum Step {
     Approve(TaskId),
+    TakeTurn(TaskId),
     Retry(TaskId),
     Decided(Decision),
 }
@@ -99,7 +100,7 @@ impl Admission {
                 continue;
             }
             let (known, directory) = (capacity.borrow_and_update().clone(), directories.borrow_and_update().clone());
-            let (control, Queue { scheduler, approvals, barred, to_retry, .. }) = (&self.control, &mut self.queue);
+            let (control, Queue { scheduler, approvals, sweeps, barred, to_retry }) = (&self.control, &mut self.queue);
             if revision.replace(directory.revision()) != Some(directory.revision()) {
                 to_retry.clone_from(barred);
                 control.launcher.attend(&Vec::from_iter(directory.all_vcs().map(|vc| vc.message().namespace.as_str())));
@@ -109,6 +110,7 @@ impl Admission {
             steps.extend(
                 approvals.due(&directory).into_iter().map(Step::Approve).chain(to_retry.drain().map(Step::Retry)),
             );
+            steps.extend(sweeps.due().into_iter().map(Step::TakeTurn));
             let commit = |step| commit(control, &directory, step);
             stream::iter(steps).map(Ok).try_for_each_concurrent(CONCURRENT_DECISIONS, commit).await?;
             self.retry = Retry::default();
@@ -159,9 +161,12 @@ impl Admission {
         } else {
             self.drivers.remove(&id);
         }
-        for (id, standing) in self.queue.sweeps.set(id, summary.and_then(|task| task.cap), standing) {
-            self.queue.scheduler.set(id, standing);
-        }
+        self.queue.scheduler.set(id, standing);
+        let turn = |task: &Summary| match task.reason {
+            Reason::AwaitingSweep => Some(Turn::Awaited(rank(task))),
+            reason => (task.state == TaskState::Unapproved || task.state.is_charged(reason)).then_some(Turn::Taken),
+        };
+        self.queue.sweeps.set(id, summary.and_then(|task| task.cap.zip(turn(task))));
     }
 }
 
@@ -170,6 +175,7 @@ async fn commit(control: &Control, directory: &Arc<Directory>, step: Step) -> Re
     let committed = async {
         let (id, change) = match step {
             Step::Approve(id) => return control.store.reconsider(id).await,
+            Step::TakeTurn(id) => return control.store.take_turn(id).await,
             Step::Retry(id) => (id, plan(control, directory, id, "").await?.err().unwrap_or(Change::Hold(None))),
             Step::Decided(Decision::Admit(id, gpu_type)) => match plan(control, directory, id, &gpu_type).await? {
                 Ok(plan) => (id, launcher::admission(&*control.launcher, &plan)),

@@ -3,21 +3,29 @@
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use futures::{StreamExt, future::ready, stream};
-use tokio::time::{sleep, timeout};
+use jiff::Timestamp;
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
 
 use super::{Control, Retry, Setback, restore};
 use crate::{
     domain::{
         id::AttemptId,
         lifecycle::{Cause, Change},
+        time,
     },
     launcher::{Handle, LaunchError, Want, session::Inflow},
-    proto::{Reason, ReplicaState, Task},
+    proto::{Reason, Replica, ReplicaState, Task},
 };
 
 const AT_ONCE: usize = 8;
-/// A delivery that is slower has lost its connection.
-const BYTES_PER_SECOND: u64 = 256 << 10;
+/// A delivery that takes nothing for this long has lost its connection.
+const STALL: Duration = Duration::from_secs(120);
+/// How long the first replica has to unpack code for all: this, and a second for so many packed bytes.
+const HEAD_START: Duration = Duration::from_secs(3);
+const BYTES_PER_SECOND: u64 = 8 << 20;
 /// Failures in a row before the owner is told. One is usual: a pod's wait may end before its answer is out.
 const QUIET_FAILURES: u32 = 3;
 
@@ -32,33 +40,45 @@ pub async fn run(control: Arc<Control>, id: AttemptId) {
     let (mut served, mut retry) = (HashSet::new(), Retry::default());
     loop {
         match round(&control, id, &mut served, retry.0 >= QUIET_FAILURES).await {
-            Ok(()) => {
+            Ok(wait) => {
                 retry = Retry::default();
-                tokio::select! { () = changed.rung() => {}, () = news.rung() => {} }
+                tokio::select! { () = changed.rung() => {}, () = news.rung() => {}, () = sleep(wait) => {} }
             }
             Err(setback) => sleep(retry.after("prepare a replica", &setback)).await,
         }
     }
 }
 
+/// How long the others still wait for the copy in the job folder. They get their own if they turn out not to share that.
+async fn head_start(control: &Control, task: &Task, first: &Replica) -> Result<Duration, Setback> {
+    let Some(spec) = task.spec.as_ref().filter(|spec| spec.job_path.is_some() && spec.code.is_some()) else {
+        return Ok(Duration::ZERO);
+    };
+    let Some(start) = time::from_proto(first.start_time) else { return Ok(Duration::MAX) };
+    let size = control.store.code(&task.owner, spec.code()).await?.map_or(0, |code| code.size);
+    Ok(time::until(time::after(start, HEAD_START + Duration::from_secs(size / BYTES_PER_SECOND)), Timestamp::now()))
+}
+
+/// Returns how long nothing needs doing, unless there is news.
 async fn round(
     control: &Control,
     id: AttemptId,
     served: &mut HashSet<(Handle, Want)>,
     warn: bool,
-) -> Result<(), Setback> {
+) -> Result<Duration, Setback> {
     let task = control.store.task(id.task).await?;
-    let Some(attempt) = task.attempts.last().filter(|_| task.runs(id.number)) else { return Ok(()) };
+    let Some(attempt) = task.attempts.last().filter(|_| task.runs(id.number)) else { return Ok(Duration::MAX) };
     if restore::is_due(&task) {
-        return Ok(restore::run(control, &task, id).await?);
+        return Ok(restore::run(control, &task, id).await.map(|()| Duration::MAX)?);
     }
+    let (first, shares_code) = (&attempt.replicas[0], task.spec.as_ref().is_some_and(|spec| spec.job_path.is_some()));
     let (mut wants, mut all_are_there) = (Vec::new(), true);
     for (replica, handle) in attempt.replicas.iter().zip(Handle::all(id.task, attempt)) {
         let may_wait = (ReplicaState::Created..ReplicaState::Running).contains(&replica.state());
         let want = if may_wait { control.launcher.want(&handle).await? } else { None };
-        all_are_there &= want == Some(Want::Peers)
-            || replica.start_time.is_some()
-            || served.contains(&(handle.clone(), Want::Peers));
+        // Those that share the code wait for their peers before they wait for that.
+        let has_passed = replica.start_time.is_some() || (want == Some(Want::Code) && shares_code && replica != first);
+        all_are_there &= want == Some(Want::Peers) || has_passed || served.contains(&(handle.clone(), Want::Peers));
         wants.extend(want.map(|want| (handle, want)));
     }
     // A replica that has finished has no name any more, and had seen those of all the others.
@@ -67,6 +87,8 @@ async fn round(
     }
     wants.retain(|want| !served.contains(want) && (want.1 != Want::Peers || all_are_there));
     let task = &task;
+    let wait = head_start(control, task, first).await?;
+    wants.retain(|(handle, want)| *want != Want::Code || wait.is_zero() || handle.replica == first.name);
     let deliver = |(handle, want)| async move { (deliver(control, task, &handle, want).await, handle, want) };
     let (mut deliveries, mut outcome) = (stream::iter(wants).map(deliver).buffer_unordered(AT_ONCE), Ok(()));
     while let Some((delivered, handle, want)) = deliveries.next().await {
@@ -83,7 +105,7 @@ async fn round(
             Err(setback) => outcome = Err(setback),
         }
     }
-    outcome
+    outcome.map(|()| if wait.is_zero() { Duration::MAX } else { wait })
 }
 
 async fn deliver(control: &Control, task: &Task, replica: &Handle, want: Want) -> Result<(), Setback> {
@@ -106,9 +128,15 @@ async fn deliver(control: &Control, task: &Task, replica: &Handle, want: Want) -
             (code.size, code.chunks.scan((), |(), chunk| ready(chunk.ok().map(Inflow::Data))).boxed())
         }
     };
-    let delivery = timeout(
-        Duration::from_secs(30 + size / BYTES_PER_SECOND),
-        control.launcher.deliver(replica, want, size, bytes),
-    );
-    Ok(delivery.await.unwrap_or_else(|_| Err(LaunchError::Transient("the transfer stalled".into())))?)
+    let taken = Arc::new(Notify::new());
+    let bytes = bytes.inspect({
+        let taken = taken.clone();
+        move |_| taken.notify_one()
+    });
+    tokio::select! {
+        delivered = control.launcher.deliver(replica, want, size, bytes.boxed()) => Ok(delivered?),
+        () = async { while timeout(STALL, taken.notified()).await.is_ok() {} } => {
+            Err(LaunchError::Transient("the transfer stalled".into()).into())
+        }
+    }
 }

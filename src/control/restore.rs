@@ -4,22 +4,23 @@ use std::{collections::BTreeSet, time::Duration};
 
 use futures::TryStreamExt;
 use jiff::Timestamp;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::Control;
 use crate::{
     domain::{
-        Result,
+        Error, Result,
         checkpoints::{Folder, Listing, Reconciled, STATE_FILE},
         id::AttemptId,
-        lifecycle::Change,
+        lifecycle::{Cause, Change},
     },
     launcher::{session::Outflow, visit},
     plan::{self, Plan},
-    proto::{Checkpoint, Task, TaskKind},
+    proto::{Checkpoint, Reason, Task, TaskKind},
 };
 
-const PATIENCE: Duration = Duration::from_secs(300);
+const PATIENCE: Duration = Duration::from_secs(240);
+const TRIES: u32 = 3;
 const MAX_LISTING_BYTES: usize = 32 << 20;
 
 /// Takes the top, the state file, and folders. Prints that file, then each name, with a NUL after each. It only reads.
@@ -46,55 +47,80 @@ pub fn is_due(task: &Task) -> bool {
 
 pub async fn run(control: &Control, task: &Task, id: AttemptId) -> Result<()> {
     let known = control.store.checkpoints(id.task).await?;
-    let newest = known.first().filter(|newest| newest.reported).map(|newest| newest.path.clone()).unwrap_or_default();
     let has_run = task.start_time.is_some() || !known.is_empty();
-    let (checkpoint, warning) = match task.spec.as_ref().and_then(|spec| spec.checkpoint_folder()).filter(|_| has_run) {
-        None => (newest, None),
-        Some(folder) => {
-            let plan = plan::visit(task, "", &control.store.directory().await?, uuid::Uuid::new_v4().as_fields().0);
-            let reconciled =
-                async { reconcile(control, task, &plan.map_err(|error| error.to_string())?, &folder, &known).await };
-            match timeout(PATIENCE, reconciled).await.unwrap_or_else(|_| Err("listing it took too long".into())) {
-                Ok(Reconciled { checkpoints, latest, warning }) => {
-                    control.store.set_checkpoints(id.task, checkpoints).await?;
-                    (latest, warning)
-                }
-                // Starting from nothing would be worse.
-                Err(why) => {
-                    (newest, Some(format!("Its checkpoint_dir could not be read, so the reports are trusted: {why}")))
-                }
-            }
+    let Reconciled { checkpoints, latest, warning } = match task
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.checkpoint_folder())
+        .filter(|_| has_run)
+    {
+        None => {
+            let latest = known.first().filter(|newest| newest.reported).map(|newest| newest.path.clone());
+            Reconciled { latest: latest.unwrap_or_default(), checkpoints: known, warning: None }
         }
+        Some(folder) => match persist(control, task, &folder, &known).await {
+            Ok(reconciled) => {
+                control.store.set_checkpoints(id.task, reconciled.checkpoints.clone()).await.map(|()| reconciled)?
+            }
+            // A job that started from nothing could write over all that it has saved.
+            Err(cause) => {
+                return control.store.apply(id.task, Change::Interrupt { attempt: id.number, cause }).await.map(drop);
+            }
+        },
     };
-    control.store.apply(id.task, Change::Restore { attempt: id.number, checkpoint, warning }).await.map(drop)
+    // The number in a name may only count saves.
+    if let Some(step) = checkpoints.iter().find(|it| it.path == latest && !it.from_state_file).and_then(|it| it.step) {
+        control.store.resumes_at(id, step).await?;
+    }
+    control.store.apply(id.task, Change::Restore { attempt: id.number, checkpoint: latest, warning }).await.map(drop)
 }
 
-async fn reconcile(
-    control: &Control,
-    task: &Task,
-    plan: &Plan,
-    folder: &str,
-    known: &[Checkpoint],
-) -> Result<Reconciled, String> {
+/// Tries a few times.
+async fn persist(control: &Control, task: &Task, folder: &str, known: &[Checkpoint]) -> Result<Reconciled, Cause> {
+    let mut tries = 0;
+    loop {
+        tries += 1;
+        let late = |_| Err(Error::refused("listing it took too long"));
+        let error = match timeout(PATIENCE, reconcile(control, task, folder, known)).await.unwrap_or_else(late) {
+            Ok(reconciled) => return Ok(reconciled),
+            Err(error) => error,
+        };
+        let is_crowded = matches!(error, Error::Refused { reason: Reason::NamespaceQuota, .. });
+        if is_crowded || tries == TRIES {
+            let reason = if is_crowded { Reason::NamespaceQuota } else { Reason::CheckpointsUnreadable };
+            return Err(Cause::new(reason, format!("Its checkpoint_dir could not be read: {}", error.for_clients())));
+        }
+        tracing::warn!(%error, "cannot list a job's checkpoints; trying again");
+        sleep(Duration::from_secs(1)).await;
+    }
+}
+
+async fn reconcile(control: &Control, task: &Task, folder: &str, known: &[Checkpoint]) -> Result<Reconciled> {
+    let plan = &plan::visit(task, "", &control.store.directory().await?, uuid::Uuid::new_v4().as_fields().0)?;
     let spec = &task.spec.clone().unwrap_or_default();
-    let at = &control.launcher.locate(plan.attempt.task, spec, &plan.supplies, folder).ok_or("it is on no storage")?;
+    let at = &control
+        .launcher
+        .locate(plan.attempt.task, spec, &plan.supplies, folder)
+        .ok_or_else(|| Error::refused("it is on no storage"))?;
     let folder = Folder { spec, at };
     let listing = list(control, plan, &at.real, folder.folders_to_list(known)).await?;
     Ok(folder.reconcile(known, &listing, task.attempt_number() - 1, Timestamp::now()))
 }
 
-async fn list(control: &Control, plan: &Plan, top: &str, folders: BTreeSet<String>) -> Result<Listing, String> {
+async fn list(control: &Control, plan: &Plan, top: &str, folders: BTreeSet<String>) -> Result<Listing> {
     let argv =
         ["sh", "-c", LIST, "sh", top, STATE_FILE].map(str::to_owned).into_iter().chain(folders.clone()).collect();
-    let mut outflows = visit::run(&control.launcher, plan, argv).await.map_err(|error| error.to_string())?;
+    let mut outflows = visit::run(&control.launcher, plan, argv).await?;
     let (mut output, mut complaint) = (Vec::new(), String::new());
     loop {
-        match outflows.try_next().await.map_err(|error| error.to_string())? {
-            Some(Outflow::Data(_)) if output.len() > MAX_LISTING_BYTES => return Err("it has too many files".into()),
+        match outflows.try_next().await? {
+            Some(Outflow::Data(_)) if output.len() > MAX_LISTING_BYTES => {
+                return Err(Error::refused("it has too many files"));
+            }
             Some(Outflow::Data(data)) => output.extend(data),
             Some(Outflow::Stderr(text)) => complaint = String::from_utf8_lossy(&text).trim().to_owned(),
             Some(Outflow::Exit(0)) => break,
-            _ => return Err(complaint),
+            _ => return Err(Error::refused(complaint)),
         }
     }
     let output = String::from_utf8_lossy(&output);

@@ -9,6 +9,7 @@ use std::{
 use jiff::Timestamp;
 
 use super::{
+    error::require,
     log_folders::{check_log_dir, is_url},
     path::{Located, RelativePath, absolute, within},
     spec::check_line,
@@ -26,6 +27,7 @@ pub const STATE_FILE: &str = "checkpoint";
 const MAX_BYTES_OF_FOLDERS: usize = 8 << 10;
 
 pub(super) fn check_dir(text: &str) -> Result<(), String> {
+    require(!text.starts_with(['$', '~']), || "no shell reads it; write a path such as /job/checkpoints".into())?;
     if text.starts_with('/') || is_url(text) { check_log_dir(text) } else { RelativePath::parse(text).map(drop) }
 }
 
@@ -158,7 +160,7 @@ impl Folder<'_> {
         let found = Checkpoint { attempt, time: Some(time::to_proto(now)), ..Checkpoint::default() };
         let stated = listing.stated().map(|path| {
             let step = path.rsplit_once('-').and_then(|(_, step)| step.parse().ok());
-            Checkpoint { path: path.to_owned(), step, reported: true, ..found.clone() }
+            Checkpoint { path: path.to_owned(), step, reported: true, from_state_file: true, ..found.clone() }
         });
         let mut by_path = BTreeMap::new();
         for checkpoint in known.iter().filter(|it| it.reported).cloned().chain(stated) {
@@ -185,12 +187,9 @@ impl Folder<'_> {
         let names = Vec::from_iter(checkpoints.iter().filter_map(|it| self.name_of(&it.path)));
         let files = names.iter().flat_map(|name| listing.files_of(name));
         let covered = BTreeSet::from_iter(files.map(|file| file.split('/').next().unwrap_or_default().to_owned()));
+        let is_one = names.contains(&String::new());
         let others = listing.names.iter().filter(|name| {
-            !name.contains('/')
-                && !name.starts_with('.')
-                && *name != STATE_FILE
-                && !covered.contains(*name)
-                && !names.contains(&String::new())
+            !name.contains('/') && !name.starts_with('.') && *name != STATE_FILE && !covered.contains(*name) && !is_one
         });
         let earlier = BTreeMap::from_iter(known.iter().filter(|it| !it.reported).map(|it| (&it.path, it)));
         for name in BTreeSet::from_iter(others.map(|name| tensorflow_prefix(name).unwrap_or(name))) {
@@ -221,7 +220,7 @@ mod tests {
             step: Some(step),
             reported: true,
             attempt,
-            time: None,
+            ..Checkpoint::default()
         };
         let mut known = Vec::from_iter(known.iter().map(reported));
         sort(&mut known);

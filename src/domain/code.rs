@@ -38,7 +38,7 @@ pub fn check_id(id: &str) -> Result<(), String> {
     })
 }
 
-/// In the job folder if there is one, so that what the task writes beside its code lasts. `spec` has its paths filled in.
+/// In the job folder if there is one, so that what the task writes there lasts. `spec` has its paths filled in.
 pub fn folder(spec: &TaskSpec, task_id: &str) -> Option<String> {
     spec.code.as_ref().map(|_| match &spec.job_path {
         None => CODE_DIR.to_owned(),

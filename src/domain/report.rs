@@ -16,7 +16,9 @@ use crate::proto::Report;
 pub const TOKEN_VARIABLE: &str = "YARD_REPORT_TOKEN";
 pub const ADDRESS_VARIABLE: &str = "YARD_REPORT_ADDRESS";
 /// It need not start its line: a progress bar or a launcher's label may stand before it.
-const OPENING: &[u8] = b"YARD_REPORT {";
+const OPENING: &[u8] = b"YARD_REPORT";
+/// Of spaces and colons between that and the brace.
+const MAX_GAP: usize = 4;
 const MAX_LINE_BYTES: usize = 64 << 10;
 pub const MAX_NAMES: usize = 256;
 /// So that JSON's numbers hold it, and no difference of two overflows.
@@ -64,7 +66,7 @@ pub struct Reduced {
 }
 
 impl Reduced {
-    /// NaN spreads, so that one replica's divergence shows. An average leaves out what has no weight, unless nothing has.
+    /// NaN spreads, so that a divergence shows. An average leaves out what has no weight, unless nothing has.
     pub fn and(self, how: Reduction, value: f64, weight: f64) -> Self {
         let mix = |ours: f64, theirs: f64| match ours + theirs {
             _ if value == self.value => value,
@@ -126,8 +128,10 @@ struct Line {
 /// As JSON5, since Python writes NaN and Infinity bare.
 fn parse(json: &[u8]) -> Result<Report, String> {
     require(json.len() <= MAX_LINE_BYTES, || "it is longer than the limit of 64Ki".into())?;
+    // What follows it on its line may be another process's.
     let line: Line =
-        json5::from_str(&String::from_utf8_lossy(json)).map_err(|error| excerpt(&error.to_string(), 200))?;
+        serde_path_to_error::deserialize(&mut json5::Deserializer::from_str(&String::from_utf8_lossy(json)))
+            .map_err(|error| excerpt(&error.to_string(), 200))?;
     require(line.step.is_none_or(|step| step.fract() == 0.0), || "step: must be a whole number".into())?;
     let report = Report {
         step: line.step.map(|step| step as i64),
@@ -145,7 +149,12 @@ pub fn scan(pending: &mut Vec<u8>, output: &[u8], is_last: bool) -> Vec<Result<R
     let all = [pending.as_slice(), output].concat();
     let (mut rest, mut found) = (all.as_slice(), Vec::new());
     while let Some(start) = memmem::find(rest, OPENING) {
-        let line = &rest[start + OPENING.len() - 1..];
+        let after = &rest[start + OPENING.len()..];
+        let line = &after[after.iter().take(MAX_GAP).take_while(|byte| b" \t:".contains(byte)).count()..];
+        if line.first().map_or(is_last, |first| *first != b'{') {
+            rest = line;
+            continue;
+        }
         let Some(end) = memchr(b'\n', line).or((is_last || line.len() > MAX_LINE_BYTES).then_some(line.len())) else {
             *pending = rest[start..].to_vec();
             return found;
@@ -188,8 +197,9 @@ mod tests {
     #[test]
     fn the_same_reports_are_found_wherever_the_output_is_cut() {
         let output = b"\xff 50%\rYARD_REPORT {\"step\": 1, \"metrics\": {\"loss\": NaN}}\r\nYARD_REPORT is a word\n\
-            YARD_REPORT {\"step\": 2.0, \"metrics\": {\"a\": -Infinity}}YARD_REPORT {\"step\": 3, \"checkpoint\": \"c\"}\n\n\
-            YARD_REPORT {\"step\": 4, \"loss\": 1}\nYARD_REPORT {\"step\": 5, \"metrics\": {\"a\": 1e-5}}";
+            YARD_REPORT {\"step\": 2.0, \"metrics\": {\"a\": -Infinity}}\
+            YARD_REPORT {\"step\": 3, \"checkpoint\": \"c\"}rank 1\n\n\
+            YARD_REPORT {\"step\": 4, \"loss\": 1}\nYARD_REPORT:  {\"step\": 5, \"metrics\": {\"a\": 1e-5}}";
         for size in 1..output.len() {
             let mut pending = Vec::new();
             let mut found = Vec::from_iter(output.chunks(size).flat_map(|chunk| scan(&mut pending, chunk, false)));
@@ -202,9 +212,9 @@ mod tests {
     #[test]
     fn a_line_that_is_endless_or_deep_costs_one_warning_and_no_memory() {
         let mut pending = Vec::new();
-        let found = scan(&mut pending, &[OPENING, &[b' '; MAX_LINE_BYTES]].concat(), false);
+        let found = scan(&mut pending, &[OPENING, b"{", &[b' '; MAX_LINE_BYTES]].concat(), false);
         assert!(matches!(found.as_slice(), [Err(why)] if why.contains("64Ki")) && pending.is_empty());
-        let deep = [OPENING, b"\"metrics\": {\"a\": ", &[b'['; 60_000], b"\n"].concat();
+        let deep = [OPENING, b" {\"metrics\": {\"a\": ", &[b'['; 60_000], b"\n"].concat();
         assert!(matches!(scan(&mut pending, &deep, false).as_slice(), [Err(_)]));
     }
 }

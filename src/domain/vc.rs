@@ -147,13 +147,14 @@ impl Vc {
 
     /// Whether a user who has `active` tasks may have `more`.
     pub fn check_active_tasks(&self, user: &str, active: u64, more: u64) -> Result<()> {
-        self.most.active_tasks.filter(|most| active + more > *most).map_or(Ok(()), |most| {
-            let vc = self.name();
-let both = match more { 1 => String::new(), 2 => ". These are 2 more: a job with a log_dir counts twice".into(), _ => format!(". These are {more} more") };
-            Err(Error::Exhausted(format!(
-                "{user} has {active} tasks in {vc} that have not ended, and the maximum is {most}; wait, or kill one{both}"
-            )))
-        })
+        let Some(most) = self.most.active_tasks.filter(|most| active + more > *most) else { return Ok(()) };
+        let many = match more {
+            1 => String::new(),
+            2 => ". These are 2 more: a job with a log_dir counts twice".into(),
+            _ => format!(". These are {more} more"),
+        };
+        let has = format!("{user} has {active} tasks in {} that have not ended", self.name());
+        Err(Error::Exhausted(format!("{has}, and the maximum is {most}; wait, or kill one{many}")))
     }
 
     fn allows_affinity(&self, spec: &Placement) -> bool {

@@ -25,7 +25,7 @@ use crate::{
         lifecycle::refusal,
     },
     launcher::{
-        Handle, LaunchError, Launcher,
+        Handle, Launcher,
         session::{Inflows, Outflows, Target},
     },
     store::{Store, Subject},
@@ -102,15 +102,6 @@ impl Gateway {
                     _ => changed.rung().await,
                 }
             }
-        }
-    }
-}
-
-impl From<LaunchError> for Error {
-    fn from(error: LaunchError) -> Self {
-        match error {
-            LaunchError::Permanent(cause) => Self::Refused { reason: cause.reason, message: cause.message },
-            passing => Self::Launcher(passing.to_string()),
         }
     }
 }

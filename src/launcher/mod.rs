@@ -16,6 +16,7 @@ use self::session::{Inflows, Outflows, Socket, Target};
 use crate::{
     bell::{Bells, Inbox},
     domain::{
+        Error,
         amount::Capacity,
         id::{AttemptId, TaskId},
         lifecycle::{Cause, Change, Sighting},
@@ -288,6 +289,7 @@ pub fn admission(launcher: &dyn Launcher, plan: &Plan) -> Change {
         namespace,
         port: port.into(),
         gpu_type: plan.gpu_type.clone(),
+        avoided_node: plan.avoid.clone().unwrap_or_default(),
         replicas: replicas.collect(),
         ..Attempt::default()
     };
@@ -321,6 +323,15 @@ pub enum LaunchError {
 impl LaunchError {
     fn refused(message: impl AsRef<str>) -> Self {
         Self::Permanent(Cause::new(Reason::Unspecified, message))
+    }
+}
+
+impl From<LaunchError> for Error {
+    fn from(error: LaunchError) -> Self {
+        match error {
+            LaunchError::Permanent(cause) => Self::Refused { reason: cause.reason, message: cause.message },
+            passing => Self::Launcher(passing.to_string()),
+        }
     }
 }
 

@@ -11,8 +11,9 @@ use super::{
 };
 use crate::{
     bell::Bell,
-    domain::{id::AttemptId, time::format_duration},
+    domain::{id::AttemptId, lifecycle::Cause, time::format_duration},
     plan::Plan,
+    proto::Reason,
 };
 
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -34,25 +35,23 @@ impl Drop for Visitor {
 
 impl Visitor {
     async fn arrive(&mut self, definition: &str) -> Result<(), LaunchError> {
-        let failed = |why: &str| LaunchError::refused(format!("the helper that reads its folders {why}"));
+        let failed = |reason, why: &str| {
+            LaunchError::Permanent(Cause::new(reason, format!("the helper that reads its folders {why}")))
+        };
+        let lost = || failed(Reason::ReplicaLost, "was lost");
         while let Err(error) = self.launcher.start(&self.replica, definition, &Given::default()).await {
-            let LaunchError::Transient(why) = error else { return Err(failed(&error.to_string())) };
-            self.obstacle = why;
+            self.obstacle = match error {
+                LaunchError::Permanent(cause) => return Err(failed(cause.reason, &cause.message)),
+                passing => passing.to_string(),
+            };
             sleep(Duration::from_secs(1)).await;
         }
         loop {
-            let seen =
-                self.launcher.observe(&self.replica, Look::default()).await?.ok_or_else(|| failed("was lost"))?;
+            let seen = self.launcher.observe(&self.replica, Look::default()).await?.ok_or_else(lost)?;
             if let Some(verdict) = seen.verdict {
-                return Err(failed(&verdict.message));
+                return Err(failed(verdict.reason, &verdict.message));
             } else if seen.start_time.is_some() {
-                return self
-                    .launcher
-                    .output(&self.replica, &[])
-                    .next()
-                    .await
-                    .map(drop)
-                    .ok_or_else(|| failed("has ended"));
+                return self.launcher.output(&self.replica, &[]).next().await.map(drop).ok_or_else(lost);
             }
             self.obstacle = seen.obstacle.map(|obstacle| obstacle.message).unwrap_or_default();
             self.news.rung().await;

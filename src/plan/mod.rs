@@ -30,7 +30,7 @@ use crate::{
         supplies::{JOB_VARIABLE, Supplies, WORK_VARIABLE, standing},
         vc::Vc,
     },
-    proto::{Task, TaskKind, User},
+    proto::{Attempt, Task, TaskKind, User},
 };
 
 /// Launchers set these from the GPUs that a task was given; a spec cannot reach other GPUs through them.
@@ -150,8 +150,14 @@ pub fn next_attempt(task: &Task, directory: &Arc<Directory>, gpu_type: &str) -> 
         spec,
         supplies,
         replicas,
-        avoid: task.attempts.last().map(|last| last.failed_node.clone()).filter(|node| !node.is_empty()),
+        avoid: task.attempts.last().and_then(node_to_avoid),
     })
+}
+
+/// An attempt that never ran passes on the node that it was to avoid.
+fn node_to_avoid(last: &Attempt) -> Option<String> {
+    let inherited = Some(&last.avoided_node).filter(|_| last.start_time.is_none());
+    [&last.failed_node].into_iter().chain(inherited).find(|node| !node.is_empty()).cloned()
 }
 
 /// The variables that name the task's folders and buckets, as a container has them. Of two with one name, the last

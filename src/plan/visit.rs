@@ -15,7 +15,11 @@ const FIRST_NUMBER: i32 = 1 << 30;
 pub fn visit(task: &Task, replica: &str, directory: &Arc<Directory>, random: u32) -> Result<Plan> {
     let (spec, last) = (task.spec.clone().unwrap_or_default(), task.replica(replica)?);
     let Placement { node_selector, tolerations, .. } = spec.first_placement();
+    let log_folders = Vec::from_iter(
+        task.log_folders.iter().filter(|folder| task.kind() == TaskKind::Job && !folder.node_path.is_empty()).cloned(),
+    );
     let spec = TaskSpec {
+        log_dir: spec.log_dir.filter(|_| !log_folders.is_empty()),
         name: spec.name,
         // Its line says that the folders are there. It ends by itself if no server is left to end it.
         command: ["sh", "-c", "echo; exec sleep 86400"].map(str::to_owned).into(),
@@ -29,13 +33,8 @@ pub fn visit(task: &Task, replica: &str, directory: &Arc<Directory>, random: u32
         data_path: spec.data_path,
         ..TaskSpec::default()
     };
-    let stand_in = Task {
-        kind: TaskKind::Job.into(),
-        spec: Some(spec),
-        log_folders: Vec::new(),
-        attempts: Vec::new(),
-        ..task.clone()
-    };
+    let stand_in =
+        Task { kind: TaskKind::Job.into(), spec: Some(spec), log_folders, attempts: Vec::new(), ..task.clone() };
     let mut plan = next_attempt(&stand_in, directory, "")?;
     plan.attempt.number = FIRST_NUMBER + (random >> 2) as i32;
     plan.node = last.map(|replica| replica.node.clone()).filter(|node| !node.is_empty());

@@ -13,7 +13,7 @@ use std::{
 
 pub use approvals::{Account, Approvals, Stake};
 use jiff::Timestamp;
-pub use sweeps::{Cap, Sweeps};
+pub use sweeps::{Cap, Sweeps, Turn};
 
 use crate::{
     domain::{

@@ -1,77 +1,74 @@
-//! A sweep's `max_parallel`. The scheduler is shown only as many of a sweep's waiting jobs as may start, so the others
-//! hold up nobody.
+//! A sweep's `max_parallel`: which of the jobs that wait for their sweep may go on to approval and the queue.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::{Claim, Rank, Standing};
+use super::Rank;
 use crate::domain::id::TaskId;
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Cap {
     pub sweep: TaskId,
     pub most: usize,
 }
 
-/// Every one of `shown` ranks before every one of `held`.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Turn {
+    Awaited(Rank),
+    /// Until the job ends or is paused.
+    Taken,
+}
+
 #[derive(Default)]
 struct Sweep {
-    live: HashSet<TaskId>,
-    shown: BTreeMap<Rank, (TaskId, Claim)>,
-    held: BTreeMap<Rank, (TaskId, Claim)>,
+    taken: usize,
+    waiting: BTreeMap<Rank, TaskId>,
 }
 
 #[derive(Default)]
 pub struct Sweeps {
-    sweeps: HashMap<TaskId, Sweep>,
-    /// With the rank of one that waits.
-    members: HashMap<TaskId, (Cap, Option<Rank>)>,
+    sweeps: HashMap<Cap, Sweep>,
+    members: HashMap<TaskId, (Cap, Turn)>,
+    changed: HashSet<Cap>,
 }
 
 impl Sweeps {
-    /// Returns what to tell the scheduler, in order. A task that is gone needs no `cap`.
-    pub fn set(&mut self, task: TaskId, cap: Option<Cap>, standing: Standing) -> Vec<(TaskId, Standing)> {
-        let earlier = self.members.remove(&task);
-        let Some(cap) = cap.or(earlier.map(|(cap, _)| cap)) else { return vec![(task, standing)] };
-        let (sweep, mut news) = (self.sweeps.entry(cap.sweep).or_default(), Vec::new());
-        sweep.live.remove(&task);
-        if let Some((_, Some(rank))) = earlier {
-            sweep.shown.remove(&rank).or_else(|| sweep.held.remove(&rank));
-        }
-        match standing {
-            Standing::Waits(claim) => {
-                self.members.insert(task, (cap, Some(claim.rank)));
-                if sweep.held.first_key_value().is_some_and(|(first, _)| *first < claim.rank) {
-                    news.push((task, Standing::Absent));
-                    sweep.held.insert(claim.rank, (task, claim));
-                } else {
-                    news.push((task, Standing::Waits(claim.clone())));
-                    sweep.shown.insert(claim.rank, (task, claim));
-                }
+    pub fn set(&mut self, task: TaskId, now: Option<(Cap, Turn)>) {
+        if let Some((cap, turn)) = self.members.remove(&task) {
+            let sweep = self.sweeps.entry(cap).or_default();
+            match turn {
+                Turn::Awaited(rank) => drop(sweep.waiting.remove(&rank)),
+                Turn::Taken => sweep.taken -= 1,
             }
-            Standing::Holds(_) => {
-                self.members.insert(task, (cap, None));
-                sweep.live.insert(task);
-                news.push((task, standing));
+            self.changed.insert(cap);
+        }
+        if let Some((cap, turn)) = now {
+            let sweep = self.sweeps.entry(cap).or_default();
+            match turn {
+                Turn::Awaited(rank) => drop(sweep.waiting.insert(rank, task)),
+                Turn::Taken => sweep.taken += 1,
             }
-            Standing::Absent => news.push((task, standing)),
+            self.members.insert(task, (cap, turn));
+            self.changed.insert(cap);
         }
-        let room = cap.most.saturating_sub(sweep.live.len());
-        while sweep.shown.len() > room
-            && let Some((rank, waiting)) = sweep.shown.pop_last()
-        {
-            news.push((waiting.0, Standing::Absent));
-            sweep.held.insert(rank, waiting);
+    }
+
+    /// Those whose turn has come. They count as having taken it.
+    pub fn due(&mut self) -> Vec<TaskId> {
+        let mut due = Vec::new();
+        for cap in self.changed.drain() {
+            let sweep = self.sweeps.entry(cap).or_default();
+            while sweep.taken < cap.most
+                && let Some((_, task)) = sweep.waiting.pop_first()
+            {
+                sweep.taken += 1;
+                self.members.insert(task, (cap, Turn::Taken));
+                due.push(task);
+            }
+            if sweep.taken == 0 {
+                self.sweeps.remove(&cap);
+            }
         }
-        while sweep.shown.len() < room
-            && let Some((rank, waiting)) = sweep.held.pop_first()
-        {
-            news.push((waiting.0, Standing::Waits(waiting.1.clone())));
-            sweep.shown.insert(rank, waiting);
-        }
-        if sweep.live.is_empty() && sweep.shown.is_empty() {
-            self.sweeps.remove(&cap.sweep);
-        }
-        news
+        due
     }
 }
 
@@ -79,38 +76,21 @@ impl Sweeps {
 mod tests {
     use std::cmp::Reverse;
 
-    use proptest::{prelude::*, test_runner::RngSeed};
-
     use super::*;
 
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..ProptestConfig::default() })]
-
-        #[test]
-        fn the_scheduler_sees_every_live_job_and_just_the_best_that_may_join_them(
-            most in 1..4usize,
-            changes in prop::collection::vec((0..8i64, 0..4u8, 0..3i32), 1..60),
-        ) {
-            let (mut sweeps, mut truth, mut seen) = (Sweeps::default(), HashMap::new(), HashMap::new());
-            for (place, state, priority) in changes {
-                let (task, rank) = (TaskId(uuid::Uuid::from_u128(place as u128)), Rank { priority: Reverse(priority), place });
-                let standing = match state {
-                    0 => Standing::Absent,
-                    1 => Standing::Holds(Default::default()),
-                    _ => Standing::Waits(Claim { rank, demand: Default::default(), not_before: None, set_aside: false }),
-                };
-                truth.insert(task, standing.clone());
-                seen.extend(sweeps.set(task, (state > 0).then_some(Cap { sweep: TaskId::default(), most }), standing));
-
-                let split = |all: &HashMap<TaskId, Standing>| {
-                    let mut ranks = Vec::from_iter(all.values().filter_map(|it| if let Standing::Waits(claim) = it { Some(claim.rank) } else { None }));
-                    ranks.sort();
-                    (all.values().filter(|it| matches!(it, Standing::Holds(_))).count(), ranks)
-                };
-                let (live, mut best) = split(&truth);
-                best.truncate(most.saturating_sub(live));
-                prop_assert_eq!(split(&seen), (live, best));
-            }
-        }
+    #[test]
+    fn a_turn_that_ends_goes_to_the_best_that_waits_and_nothing_is_kept_after_the_last() {
+        let id = |number: i64| TaskId(uuid::Uuid::from_u128(number as u128));
+        let (mut sweeps, cap) = (Sweeps::default(), Cap { sweep: id(0), most: 2 });
+        let waits = |place, priority| Some((cap, Turn::Awaited(Rank { priority: Reverse(priority), place })));
+        (1..=5).for_each(|place| sweeps.set(id(place), waits(place, 100)));
+        assert_eq!(sweeps.due(), [id(1), id(2)]);
+        sweeps.set(id(1), Some((cap, Turn::Taken)));
+        sweeps.set(id(5), waits(5, 200));
+        assert_eq!(sweeps.due(), []);
+        [2, 3].into_iter().for_each(|gone| sweeps.set(id(gone), None));
+        assert_eq!(sweeps.due(), [id(5)]);
+        [1, 4, 5].into_iter().for_each(|gone| sweeps.set(id(gone), None));
+        assert!(sweeps.due().is_empty() && sweeps.sweeps.is_empty() && sweeps.members.is_empty());
     }
 }

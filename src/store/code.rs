@@ -87,7 +87,7 @@ impl Store {
         let used = used.one(&transaction).await?.flatten().unwrap_or(0).unsigned_abs();
         if used + size > most {
             return Err(Error::Exhausted(format!(
-                "your uploads have {used} bytes, and {size} more would pass the limit of {}; those that no task uses expire",
+                "your uploads have {used} bytes, and {size} more would pass the limit of {}; unused ones expire",
                 format_bytes(most)
             )));
         }

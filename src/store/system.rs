@@ -126,6 +126,11 @@ impl System {
         self.0.0.writer.write_many(Write::Reconsider(id)).await.map(drop)
     }
 
+    /// Lets a job that waits for its sweep go on.
+    pub async fn take_turn(&self, id: TaskId) -> Result<()> {
+        self.0.0.writer.write(Write::TakeTurn(id)).await.map(drop)
+    }
+
     /// The attempt as it was admitted, with its definitions. `None` if that record is missing or damaged.
     pub async fn intent(&self, id: AttemptId) -> Result<Option<Attempt>> {
         let row = attempt::Entity::find_by_id((id.task.0, id.number)).one(&self.0.0.readers).await?;

@@ -137,7 +137,7 @@ impl Store {
         Ok(task)
     }
 
-    /// Returns the tasks in the same order. Several orders, which must all kill or set priorities, are obeyed all or none.
+    /// Returns the tasks in the same order. Several, which must all kill or set priorities, are obeyed all or none.
     pub async fn obey(&self, orders: Vec<Permit<Order>>) -> Result<Vec<Task>> {
         self.0.writer.write_many(Write::Orders(orders)).await
     }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use marshalyard::proto::TaskState;
+use marshalyard::proto::{Reason, TaskState};
 use serde_json::json;
 
 use crate::{site::Site, support::*};
@@ -46,4 +46,18 @@ async fn a_retry_goes_on_from_what_tensorflows_state_file_names() {
     let id = client.reaches(&client.submit(spec).await, TaskState::Succeeded).await.id;
     assert_eq!((&*client.log(&id).await, &*client.checkpoints(&id).await), ("/ckpt-100\n", "ckpt-100@100 ckpt-200?"));
     assert!(site.server.folder.path().join("sets").join(id).join("checkpoint").exists());
+}
+
+#[tokio::test]
+async fn a_job_whose_checkpoints_cannot_be_listed_is_not_started_from_nothing() {
+    let mut site = Site::new().await;
+    site.server.config["tasks"]["max_faults"] = json!(0);
+    let client = site.server.start().await;
+    client.add_folders(&site.server).await;
+    let script = r#"echo ran; rmdir "$YARD_CHECKPOINT_DIR"; touch "$YARD_CHECKPOINT_DIR"; exit 1"#;
+    let id = client.submit(json!({"script": script, "checkpointDir": "/job/saved", "maxRetries": 1})).await;
+    assert_eq!(
+        (client.reaches(&id, TaskState::Failed).await.reason(), &*client.log(&id).await),
+        (Reason::CheckpointsUnreadable, "ran\n")
+    );
 }

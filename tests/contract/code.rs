@@ -123,3 +123,29 @@ async fn an_upload_is_its_owners_alone_and_expires_once_no_task_uses_it() {
     assert_eq!(ana.log(&job).await, "used\n");
     until("the used one to expire", async || is_gone(&used).await).await;
 }
+
+#[tokio::test]
+async fn replicas_share_the_one_copy_in_their_job_folder_and_leave_nothing_beside_it() {
+    let (site, client) = Site::started().await;
+    client.add_folders(&site.server).await;
+    let code = client.upload(&archive(&[("note", b"shared\n")])).await.unwrap();
+    let spec =
+        json!({"script": "cat note; touch $YARD_INDEX", "code": code, "jobPath": "{id}", "jax": {"processes": 3}});
+    let id = client.reaches(&client.submit(spec).await, TaskState::Succeeded).await.id;
+    assert_eq!(client.log(&id).await, "shared\n".repeat(3));
+    let count =
+        |folder| fs::read_dir(site.server.folder.path().join("homes/admin").join(&id).join(folder)).unwrap().count();
+    assert_eq!((count(""), count("code")), (1, 5));
+}
+
+#[tokio::test]
+async fn a_user_with_a_uid_and_no_home_can_start_in_a_part_of_their_code() {
+    let (_site, admin) = Site::started().await;
+    let ana = admin.add_member("ana", "USER", "default").await;
+    admin.call("UpdateUser", json!({"user": {"name": "ana", "uid": 1000}})).await;
+    let code = ana.upload(&archive(&[("part/note", b"here\n")])).await.unwrap();
+    assert_eq!(
+        ana.output_of(json!({"script": "cat note && touch new", "code": code, "workingDir": "/code/part"})).await,
+        "here\n"
+    );
+}

@@ -29,9 +29,10 @@ async fn the_values_of_several_replicas_reduce_as_each_name_says() {
 async fn a_repeat_is_harmless_a_step_backwards_warns_and_a_new_attempt_supersedes_what_followed() {
     let (mut site, client) = Site::started().await;
     let script = reporting(&format!(
-        r#"if [ $YARD_ATTEMPT = 2 ]; then loss 3 30; loss 4 40; exit; fi
+        r#"if [ $YARD_ATTEMPT = 2 ]; then report 0 '"metrics": {{"size": 1}}'; loss 5 50; loss 6 60; exit; fi
         loss 1 1; loss 2 2; loss 2 9; report 2 '"metrics": {{"other": 2}}'; loss 3 3; {GATE}
-        loss 2 9; echo 'YARD_REPORT {{oops'; loss 4 4; loss 5 5; report 6 '"metrics": {{"other": 6}}'; exit 1"#
+        report 3 '"checkpoint": "c"'; loss 2 9; echo 'YARD_REPORT {{oops'; loss 4 4; loss 5 5
+        report 6 '"metrics": {{"other": 6}}'; exit 1"#
     ));
     let id = client.submit(json!({"script": script, "maxRetries": 1})).await;
     until("the first points", async || points(&client.series(&id, "loss").await) == "1=1 2=2 3=3").await;
@@ -41,12 +42,21 @@ async fn a_repeat_is_harmless_a_step_backwards_warns_and_a_new_attempt_supersede
     let client = site.server.start().await;
     client.reaches(&id, TaskState::Succeeded).await;
     let (loss, other) = (client.series(&id, "loss").await, client.series(&id, "other").await);
-    assert_eq!((&*points(&loss), loss.total_points, &*points(&other)), ("1=1 2=2 3=30 4=40", 4, "2=2"));
+    assert_eq!((&*points(&loss), loss.total_points, &*points(&other)), ("1=1 2=2 3=3 5=50 6=60", 5, "2=2"));
     assert!(loss.points.iter().all(|point| point.replicas == 1));
     let warnings = client.warnings(&id).await;
     assert_eq!(warnings.len(), 2, "{warnings:?}");
     assert_contains(warnings.concat(), "Replica main-0: step 2 was refused, since it came after step 3");
     assert_contains(warnings.concat(), "a YARD_REPORT line was left out");
+}
+
+#[tokio::test]
+async fn with_no_checkpoint_a_new_attempt_supersedes_each_name_from_where_it_reports_that() {
+    let (_site, client) = Site::started().await;
+    let script = reporting("[ $YARD_ATTEMPT = 1 ] || { loss 2 20; exit; }; loss 1 1; loss 2 2; loss 3 3; exit 1");
+    let id = client.submit(json!({"script": script, "maxRetries": 1})).await;
+    client.reaches(&id, TaskState::Succeeded).await;
+    assert_eq!(points(&client.series(&id, "loss").await), "1=1 2=20");
 }
 
 #[tokio::test]
@@ -81,7 +91,10 @@ async fn a_token_reports_for_its_replica_and_only_while_its_attempt_lives() {
 async fn pages_hold_every_point_once_and_a_thinned_series_keeps_its_spike_and_its_end() {
     let (site, client) = Site::started().await;
     let script = reporting(
-        r#"for step in $(seq 0 2499); do report $step "\"metrics\": {\"a\": $((step == 1234 ? 9 : 1)), \"b\": $step}"; done"#,
+        r#"for step in $(seq 0 2499); do
+          case $step in 7) a=NaN ;; 1234) a=9 ;; *) a=1 ;; esac
+          report $step "\"metrics\": {\"a\": $a, \"b\": $step}"
+        done"#,
     );
     let id = client.submit(json!({"script": script})).await;
     client.reaches(&id, TaskState::Succeeded).await;
@@ -106,6 +119,7 @@ async fn pages_hold_every_point_once_and_a_thinned_series_keeps_its_spike_and_it
         client.jobs().list_metrics(ListMetricsRequest { max_points: 5, ..request }).await.unwrap().into_inner().series;
     assert_eq!(points(&thinned[1]), "499=499 999=999 1499=1499 1999=1999 2499=2499");
     assert_eq!(Vec::from_iter(thinned[0].points.iter().map(|point| point.high)), [1.0, 1.0, 9.0, 1.0, 1.0]);
+    assert_eq!(thinned[0].points.iter().rposition(|point| point.has_nan), Some(0));
     let drawn = site.server.run(&["metrics", &id, "b"]).await.ok();
     assert!(drawn.contains("2499 │") && drawn.contains("   0 │⣠") && drawn.contains("2500"), "{drawn}");
     assert_contains(site.server.run(&["metrics", &id, "c"]).await.error(), "name one of a, b");

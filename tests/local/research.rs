@@ -140,3 +140,31 @@ async fn run_local_runs_every_replica_in_the_code_folder_itself() {
     );
     assert_eq!(ports.len(), 3);
 }
+
+#[tokio::test]
+async fn the_jobs_that_a_cap_holds_back_take_none_of_their_owners_quota() {
+    let (_site, client) = Site::started_with(json!({"local": {"gpus": 4}})).await;
+    client.update_vc(json!({"name": "default", "quota": {"gpusPerUser": 4}}), "").await;
+    let spec = json!({"script": "sleep 300", "resources": {"gpus": 1}, "matrix": {"N": vec![1; 9]}, "maxParallel": 2});
+    let jobs = client.jobs_of(&client.sweep(json!([spec])).await).await;
+    client.reaches(&jobs[1].id, TaskState::Running).await;
+    client.output_of(json!({"script": "true", "resources": {"gpus": 2}})).await;
+    client.pause(&jobs[0].id).await;
+    client.reaches(&jobs[2].id, TaskState::Running).await;
+    client.resume(&jobs[0].id).await;
+    assert_eq!(client.get(&jobs[0].id).await.reason(), Reason::AwaitingSweep);
+}
+
+#[tokio::test]
+async fn a_copy_that_cannot_be_merged_changes_nothing_and_names_what_is_in_the_way() {
+    let (site, client) = Site::started().await;
+    let id = client.reaches(&client.submit(script("mkdir r; touch r/a r/m r/z")).await, TaskState::Succeeded).await.id;
+    let here = site.server.folder.path().join("r");
+    fs::create_dir_all(here.join("m")).unwrap();
+    assert_contains(site.server.run(&["cp", &format!("{id}:r")]).await.error(), "r/m is a folder on one side only");
+    assert_eq!(fs::read_dir(here).unwrap().count(), 1);
+    assert_contains(
+        client.refusal("SubmitJob", json!({"spec": {"script": "true", "checkpointDir": "/job/saved"}})).await,
+        "is on no storage",
+    );
+}

@@ -49,20 +49,22 @@ pub(super) fn blame(reason: Reason) -> Blame {
     match reason {
         Completed => Blame::Success,
         NonzeroExit | OutOfMemory | Sigkill => Blame::Program,
-        Evicted | RejectedByNode | ReplicaLost | NodeLost | Stopped | PeerUnreachable => Blame::Infrastructure,
+        Evicted | RejectedByNode | ReplicaLost | NodeLost | Stopped | PeerUnreachable | CheckpointsUnreadable => {
+            Blame::Infrastructure
+        }
         Preempted => Blame::Scheduler,
         NamespaceQuota => Blame::Crowding,
         CommandNotStarted | RunTimeExceeded | ImageUnavailable | Unschedulable | VolumeProblem | StartDeadline
         | ApiRefused | LauncherUnavailable | Internal | Unreadable => Blame::Final,
         Unspecified | AwaitingApproval | AwaitingCapacity | ExceedsCapacity | Drained | NotAllowed | Paused
-        | Killed | Idle | AwaitingJob | AwaitingDependency | DependencyFailed => Blame::Final,
+        | Killed | Idle | AwaitingJob | AwaitingDependency | AwaitingSweep | DependencyFailed => Blame::Final,
     }
 }
 
 impl Reason {
     /// Whether a queued task with this reason waits for other tasks, and so is not yet in any line.
     pub fn awaits_others(self) -> bool {
-        matches!(self, Self::AwaitingJob | Self::AwaitingDependency)
+        matches!(self, Self::AwaitingJob | Self::AwaitingDependency | Self::AwaitingSweep)
     }
 
     /// Whether a queued task with this reason is out of the line, and so holds up nobody.

@@ -48,6 +48,8 @@ pub enum Change {
         by: String,
     },
     Resume(Approval),
+    /// Its sweep has room for it.
+    TakeTurn(Approval),
     Kill {
         by: String,
     },
@@ -171,8 +173,9 @@ pub fn apply(task: &mut Task, change: Change, rules: RetryRules, now: Timestamp)
             step.enter(State::Queued, cause.reason, cause.message);
         }
         Change::Hold(None) if state == State::Queued && step.task.reason().sets_aside() => {
-            step.enqueue(Approval::Given);
+            step.join_line(Approval::Given);
         }
+        Change::TakeTurn(approval) if step.task.reason() == Reason::AwaitingSweep => step.join_line(approval),
         Change::Reject(cause) if state == State::Queued => {
             step.enter(State::Ended(End::Failed), cause.reason, cause.message);
         }
@@ -200,6 +203,7 @@ pub fn apply(task: &mut Task, change: Change, rules: RetryRules, now: Timestamp)
         | Change::Restore { .. }
         | Change::Warn { .. }
         | Change::Prioritize { .. }
+        | Change::TakeTurn(_)
         | Change::Hold(_)
         | Change::Reject(_)
         | Change::Admit { .. }
@@ -306,11 +310,20 @@ impl Step<'_> {
     }
 
     fn enqueue(&mut self, approval: Approval) {
-        let most = self.task.spec.as_ref().and_then(|spec| spec.max_parallel);
-        let cap = most.map(|most| format!("Its sweep runs {most} at a time.")).unwrap_or_default();
-        match approval {
+        match self.task.spec.as_ref().and_then(|spec| spec.max_parallel) {
             _ if !self.task.awaited.is_empty() => self.await_others(),
-            Approval::Given => self.enter(State::Queued, Reason::AwaitingCapacity, sentences(WAITING, &cap)),
+            Some(most) => self.enter(
+                State::Queued,
+                Reason::AwaitingSweep,
+                format!("Waiting for its turn in its sweep, which runs {most} at a time."),
+            ),
+            None => self.join_line(approval),
+        }
+    }
+
+    fn join_line(&mut self, approval: Approval) {
+        match approval {
+            Approval::Given => self.enter(State::Queued, Reason::AwaitingCapacity, WAITING.into()),
             Approval::Needed(why) => self.enter(State::Unapproved, Reason::AwaitingApproval, why),
         }
     }

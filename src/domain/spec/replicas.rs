@@ -107,8 +107,8 @@ pub fn canonical(name: &str) -> String {
 
 fn in_range(count: Option<i32>, least: i32, field: &str) -> Result<i32> {
     let count = count.unwrap_or(least);
-    let problem = || format!("{count} is out of range; write a whole number from {least} to {MAX_COUNT}");
-    require((least..=MAX_COUNT).contains(&count), problem).at(field).map(|()| count)
+    require(count >= least, || format!("{count} is out of range; write at least {least}")).at(field)?;
+    require(count <= MAX_COUNT, || format!("{count} is past the limit of replicas in a job")).at(field).map(|()| count)
 }
 
 fn role_field(name: &str) -> String {

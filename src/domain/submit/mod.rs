@@ -57,7 +57,7 @@ pub struct Member<'a> {
 #[derive(Debug, Clone)]
 pub struct Named {
     pub head: TaskHead,
-    /// Empty for an entry of `after`, which may be a sweep.
+    /// Only for a source of a TensorBoard.
     pub task: Task,
 }
 
@@ -212,10 +212,6 @@ impl Caller {
         supplies.code = code;
         let has_use = kind != TaskKind::Job || log_dir.is_some() || proposal.sent.tensorboard.is_none();
         require(has_use, || "a job has none without a `log_dir`".into()).at("tensorboard")?;
-        let is_alone = proposal.member.is_none() || proposal.sent.tensorboard.is_none();
-        require(is_alone, || "the jobs of a sweep have none of their own; start one for the sweep".into())
-            .at("tensorboard")?;
-
         let demand = spec.demand(vc.id());
         if let Some(excess) = vc.quota.excess(&demand) {
             let message = format!("this task could never start in {}: {excess}. Ask for less", vc.name());

@@ -26,6 +26,8 @@ pub fn settle_code(spec: &mut TaskSpec, proposal: &Proposal) -> Result<Option<St
 
 impl Caller {
     pub(super) fn settle_job(&self, spec: &mut TaskSpec, proposal: &Proposal) -> Result<()> {
+        // So an empty one undoes that of a file or a template.
+        spec.checkpoint_dir.take_if(|folder| folder.is_empty());
         for folder in [&mut spec.log_dir, &mut spec.checkpoint_dir].into_iter().flatten() {
             *folder = folder.replace(ID, &proposal.id_text());
         }

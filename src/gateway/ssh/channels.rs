@@ -28,7 +28,8 @@ const MAX_VARIABLES: usize = 64;
 /// How long what a client sent before it closed a channel may take to arrive.
 const DELIVERY: Duration = Duration::from_secs(1);
 
-/// Takes the rows and columns of its terminal, which Kubernetes sets only after the start; then variables, `--`, and the shell's arguments. It is no login shell, whose profile would replace the image's PATH.
+/// Takes the rows and columns of its terminal, which Kubernetes sets only after the start; then variables, `--`,
+/// and the shell's arguments. It is no login shell, whose profile would replace the image's PATH.
 const SHELL: &str = r#"[ "$1" = 0 ] || stty rows "$1" cols "$2" 2>/dev/null
 shift 2
 while [ "$1" != -- ]; do export "$1"; shift; done

@@ -59,7 +59,9 @@ const ENTER: &str = r#"yard_box=$0 yard_waits=1200
 fail() { printf '%s' "$1" >/dev/termination-log; exit 1; }
 make() {
   yard_why=$($yard_box mkdir -p "$1" 2>&1) && return
-  case $yard_why in *denied*) yard_why="$yard_why. It runs as uid $($yard_box id -u); ask an admin who owns that place" ;; esac
+  case $yard_why in *denied*)
+    yard_why="$yard_why. It runs as uid $($yard_box id -u); ask an admin who owns that place" ;;
+  esac
   fail "yard-folder: $yard_why"
 }
 link_here() { link "" "$1" "$2" 2>/dev/null; }
@@ -82,18 +84,18 @@ checkpoints() {
   export "YARD_CHECKPOINT_DIR=$yard_at"
   [ -z "$YARD_LATEST_CHECKPOINT" ] || YARD_LATEST_CHECKPOINT=$yard_at${YARD_LATEST_CHECKPOINT#"$2"}
 }
-untar() {
-  yard_why=$($yard_box tar -xzof /.yard/tools/code -C "$1" 2>&1 && $yard_box touch "$1/$2" 2>&1) ||
-    fail "yard-folder: cannot unpack its code in $1: $yard_why"
-}
+untar() { yard_why=$($yard_box tar -xzof /.yard/tools/code -C "$1" 2>&1 && $yard_box touch "$1/$2" 2>&1); }
 unpack() {
   if [ ! -e "$1" ]; then
-    yard_new=$1.$YARD_ATTEMPT-$YARD_ROLE-$YARD_INDEX
+    yard_new=${1%/*}/.yard-unpacking-$YARD_TASK_ID
+    for yard_old in "$yard_new"-*; do
+      case $yard_old in "$yard_new-$YARD_ATTEMPT"-*) ;; *) $yard_box rm -rf "$yard_old" ;; esac
+    done
+    yard_new=$yard_new-$YARD_ATTEMPT-$YARD_ROLE-$YARD_INDEX
     make "$yard_new"
-    untar "$yard_new" "$2"
-    $yard_box mv -T "$yard_new" "$1" 2>/dev/null || $yard_box rm -rf "$yard_new"
+    untar "$yard_new" "$2" && $yard_box mv -T "$yard_new" "$1" 2>/dev/null || $yard_box rm -rf "$yard_new"
   fi
-  [ -e "$1/$2" ] || untar "$1" "$2"
+  [ -e "$1/$2" ] || { [ -e "$1" ] && untar "$1" "$2"; } || fail "yard-folder: cannot unpack its code in $1: $yard_why"
   $yard_box rm -f /.yard/tools/code
   [ "$YARD_CODE_DIR" -ef "$1" ] || export "YARD_CODE_DIR=$1"
 }
@@ -124,7 +126,8 @@ pub struct Entrance {
     pub start: Option<String>,
     /// HOME, where that is not the image's: it knows none for a uid of ours.
     pub home: Option<&'static str>,
-    pub init_containers: Vec<Value>,
+    pub init_container: Value,
+    pub code_gate: Option<Value>,
     /// If there is one, the pod must share its process namespace.
     pub linker: Option<Value>,
 }
@@ -172,17 +175,13 @@ impl Entrance {
         let tools = json!({"name": parts.empty_dir(), "mountPath": TOOLS});
         parts.mounts.push(tools.clone());
         let first_of_ours = parts.mounts.len() - 1;
-        entrance.init_containers = vec![match &plan.supplies.home {
+        entrance.init_container = match &plan.supplies.home {
             Some(home) => entrance.add_home(home, user.as_deref(), tools, helper_image, parts),
             None => helper("prepare", helper_image, PREPARE, &[], json!([tools]), None),
-        }];
+        };
         if let Some(folder) = supplies.code.as_ref().map(real) {
-            entrance.init_containers.push(gates::for_code(
-                plan,
-                helper_image,
-                &folder,
-                json!(parts.mounts[first_of_ours..]),
-            ));
+            entrance.code_gate =
+                Some(gates::for_code(plan, helper_image, &folder, json!(parts.mounts[first_of_ours..])));
             entrance.step("unpack", &folder, MARK);
             if folder == CODE_DIR {
                 let copy = json!({"name": parts.empty_dir(), "mountPath": CODE_DIR});
@@ -190,8 +189,12 @@ impl Entrance {
             }
         }
 
-        // The runtime would make such a folder before the symlinks exist, and as root.
-        entrance.start = spec.working_dir.as_ref().and_then(|folder| rebased(supplies, folder));
+        // The runtime would make such a folder before the symlinks and the code exist, and as root.
+        let in_code = |folder: &String| {
+            absolute(folder).ok().filter(|folder| supplies.code.iter().any(|code| within(folder, code).is_some()))
+        };
+        entrance.start =
+            spec.working_dir.as_ref().and_then(|folder| rebased(supplies, folder).or_else(|| in_code(folder)));
         entrance.working_dir = spec.working_dir.clone().filter(|_| entrance.start.is_none());
         let is_homeless = user.is_some() && plan.supplies.home.is_none() && plan.kind != TaskKind::Job;
         if is_homeless || plan.kind == TaskKind::Tensorboard {

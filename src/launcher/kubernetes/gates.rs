@@ -26,7 +26,7 @@ pub const NO_PEER: &str = "yard-peer: ";
 const AWAIT_CODE: &str = r#"trap 'exit 1' TERM
 until [ -e "$1" ] || [ -e "$2" ]; do sleep 0.05; done"#;
 
-/// Takes the files of `Want::Peers` and `Want::Release`, its seconds, the Service, and then pairs of a role and a count.
+/// Takes the files of `Want::Peers` and `Want::Release`, its seconds, the Service, and pairs of a role and a count.
 /// It asks for no name too early, since DNS servers remember for a while that there is none.
 const AWAIT_PEERS: &str = r#"trap 'exit 1' TERM
 release=$2 end=$(($(date +%s) + $3))

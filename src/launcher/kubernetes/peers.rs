@@ -39,7 +39,8 @@ pub fn all(plan: &Plan) -> Vec<Peer> {
 impl Cluster {
     pub async fn gather(&self, replica: &Handle) -> Result<(), LaunchError> {
         let AttemptId { task, number } = replica.attempt;
-        let ours = json!({INSTALLATION_LABEL: self.installation(), TASK_LABEL: task.to_string(), ATTEMPT_LABEL: number.to_string()});
+        let (task, number) = (task.to_string(), number.to_string());
+        let ours = json!({INSTALLATION_LABEL: self.installation(), TASK_LABEL: task, ATTEMPT_LABEL: number});
         let service = json!({
             "metadata": {"name": service_name(replica.attempt), "labels": ours},
             "spec": {"clusterIP": "None", "publishNotReadyAddresses": true, "selector": ours},

@@ -100,10 +100,11 @@ pub fn define(plan: &Plan, rank: usize, site: &Site) -> Value {
     let shares_processes = copiers.is_empty() && (linker.is_some() || !matches!(replica.program, Program::Script(_)));
 
     let checker = parts.checker(&plan.supplies, helper_image, identity(&plan.owner));
+    let argv = command(replica, listening_flags(plan, site), entrance.as_ref());
     let main = json!({
         "name": CONTAINER,
         "image": spec.image.as_ref().unwrap_or(helper_image),
-        "command": command(replica, listening_flags(plan, site), entrance.as_ref()).iter().map(|text| literal(text)).collect::<Vec<_>>(),
+        "command": Vec::from_iter(argv.iter().map(|text| literal(text))),
         // On the host's network this keeps two that want one port apart.
         "ports": own_port.map(|port| [json!({"containerPort": port})]),
         "env": env(&plan.owner, replica, entrance.as_ref()).chain(parts.env).collect::<Vec<_>>(),
@@ -119,10 +120,14 @@ pub fn define(plan: &Plan, rank: usize, site: &Site) -> Value {
     node_selector.extend(gpu_type.map(|gpu_type| (site.settings.gpu_type_label.clone(), gpu_type.to_owned())));
     let (vc, settings) = (plan.vc.message(), plan.vc.message().pod.clone().unwrap_or_default());
 
-    let preparations = entrance
-        .iter()
-        .flat_map(|entrance| entrance.init_containers.clone())
-        .chain(gates::for_peers(plan, site.settings));
+    let mut gates =
+        [entrance.as_ref().and_then(|entrance| entrance.code_gate.clone()), gates::for_peers(plan, site.settings)];
+    // In a job folder the first replica unpacks the code for all, once it has passed both.
+    if rank > 0 && plan.supplies.home.is_some() {
+        gates.reverse();
+    }
+    let preparations =
+        entrance.iter().map(|entrance| entrance.init_container.clone()).chain(gates.into_iter().flatten());
     let mut pod = json!({
         "apiVersion": "v1",
         "kind": "Pod",
@@ -251,7 +256,7 @@ fn affinity(plan: &Plan, placement: &Placement, rank: usize) -> Option<Value> {
         plan.node.as_ref().filter(|_| rank == 0).map(|node| named("In", node)),
         placement.affinity.as_ref().map(same_shape),
     );
-    let wanted = there.clone().filter(|_| plan.kind == TaskKind::Job);
+    let wanted = there.clone().filter(|_| plan.kind == TaskKind::Job && plan.node != plan.avoid);
     for wish in wanted.into_iter().chain(plan.avoid.as_ref().map(|node| named("NotIn", node))) {
         let wishes =
             &mut affinity.get_or_insert_default()["nodeAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"];

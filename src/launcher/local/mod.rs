@@ -41,7 +41,7 @@ use crate::{
         amount::{Amount, Capacity, Node},
         id::TaskId,
         lifecycle::{Cause, Sighting},
-        path::Located,
+        path::{JOB_DIR, Located, WORK_DIR, within},
         supplies::Supplies,
         yaml,
     },
@@ -272,7 +272,11 @@ impl Launcher for Local {
     fn locate(&self, task: TaskId, spec: &TaskSpec, supplies: &Supplies, path: &str) -> Option<Located> {
         let place =
             supplies::find(&supplies::mappings(supplies), &definition::own_folder(&self.0.data_dir, task), spec, path);
-        let told = place.map_or_else(|| spec.resolve(path), |place| place.path);
+        // A spec that was written for pods must not make these at this machine's root.
+        let is_this_machines = |path: &String| {
+            [JOB_DIR, WORK_DIR].iter().all(|folder| within(path, folder).is_none() || Path::new(folder).exists())
+        };
+        let told = place.map(|place| place.path).or_else(|| Some(spec.resolve(path)).filter(is_this_machines))?;
         // A program that asks where it is gets no symlinks.
         let real = Path::new(&told).canonicalize().map_or(told.clone(), |real| real.to_string_lossy().into_owned());
         Some(Located { told, real })

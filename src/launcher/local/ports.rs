@@ -1,4 +1,4 @@
-//! Ports of this machine for tasks to listen on. A program takes a while to bind its port, so each is claimed until then.
+//! Ports of this machine for tasks to listen on. A program takes a while to bind its port, so each is claimed.
 
 use std::{
     collections::VecDeque,

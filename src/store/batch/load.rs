@@ -79,7 +79,7 @@ impl Batch {
                 }
                 Write::Change { id, .. } => ids.push(id.0),
                 Write::AddPort(permit) => ids.push(permit.subject().0.0),
-                Write::Reconsider(id) => to_approve.push(id.0),
+                Write::Reconsider(id) | Write::TakeTurn(id) => to_approve.push(id.0),
                 Write::Record { .. } => {}
             }
         }

@@ -39,6 +39,8 @@ pub enum Write {
     /// Gives no tasks back.
     Sweep(Arc<SweepSubmission>),
     Tell(Told),
+    /// Lets a job that waits for its sweep go on.
+    TakeTurn(TaskId),
     /// All of them or none. Only one that nothing but a missing task can refuse may come with others.
     Orders(Vec<Permit<Order>>),
     Change {
@@ -121,6 +123,9 @@ impl Batch {
                 let (task, vc) = (self.change(*id, Change::AddPort(port.clone()))?, self.entry(*id)?.record.vc);
                 self.record(permit.deed(format!("task {id}")).with_detail(port), vc);
                 Ok(task)
+            }
+            Write::TakeTurn(id) => {
+                self.approval_of(*id).and_then(|approval| self.change(*id, Change::TakeTurn(approval)))
             }
             Write::Reconsider(id) => match (self.entry(*id)?.record.task.state(), self.approval_of(*id)?) {
                 (TaskState::Unapproved, Approval::Given) => self.change(*id, Change::Approve { by: None }),

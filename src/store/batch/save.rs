@@ -44,6 +44,9 @@ impl Batch {
                 }
             }
         }
+        // In the order of most indexes, which is several times as fast for a sweep.
+        tasks.sort_by_key(|row| row.seq);
+        labels.sort_by_key(|row| row.task_seq);
         insert(transaction, tasks).await?;
         insert(transaction, labels).await?;
         insert(transaction, take(&mut self.sweeps)).await?;

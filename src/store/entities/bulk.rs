@@ -54,7 +54,8 @@ pub mod log_source {
     standalone!();
 }
 
-/// How far each replica has reported. Writers first lock the row of attempt 0.
+/// How far each replica has reported. Writers first lock the row of attempt 0. In another attempt, the row with no
+/// replica has the step of the checkpoint that it was given.
 pub mod reporter {
     use super::*;
 
@@ -128,6 +129,7 @@ pub mod checkpoint {
         #[sea_orm(primary_key, auto_increment = false)]
         pub path: String,
         pub reported: bool,
+        pub from_state_file: bool,
         pub attempt: i32,
         pub step: Option<i64>,
         /// Unix milliseconds.

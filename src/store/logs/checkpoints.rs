@@ -25,10 +25,11 @@ use crate::{
 
 /// Sorted.
 async fn all(connection: &impl ConnectionTrait, task: TaskId) -> Result<Vec<Checkpoint>> {
-    let message = |checkpoint::Model { path, step, reported, attempt, time, .. }| Checkpoint {
+    let message = |checkpoint::Model { path, step, reported, from_state_file, attempt, time, .. }| Checkpoint {
         path,
         step,
         reported,
+        from_state_file,
         attempt,
         time: Timestamp::from_millisecond(time).ok().map(time::to_proto),
     };
@@ -39,10 +40,11 @@ async fn all(connection: &impl ConnectionTrait, task: TaskId) -> Result<Vec<Chec
 }
 
 async fn set(transaction: &DatabaseTransaction, task: TaskId, checkpoints: Vec<Checkpoint>) -> Result<()> {
-    let row = |Checkpoint { path, step, reported, attempt, time }| checkpoint::Model {
+    let row = |Checkpoint { path, step, reported, from_state_file, attempt, time }| checkpoint::Model {
         task_id: task.0,
         path,
         reported,
+        from_state_file,
         attempt,
         step,
         time: time::from_proto(time).unwrap_or_default().as_millisecond(),
@@ -63,7 +65,15 @@ pub(super) async fn add(
         return Ok(());
     }
     let time = Timestamp::now().as_millisecond();
-    let row = |(path, step)| checkpoint::Model { task_id: task.0, path, reported: true, attempt, step, time };
+    let row = |(path, step)| checkpoint::Model {
+        task_id: task.0,
+        path,
+        reported: true,
+        from_state_file: false,
+        attempt,
+        step,
+        time,
+    };
     replace(transaction, steps.into_iter().map(row).collect()).await?;
     if checkpoint::Entity::find().filter(Column::TaskId.eq(task.0)).count(transaction).await? > MAX_CHECKPOINTS as u64 {
         let mut newest = all(transaction, task).await?;

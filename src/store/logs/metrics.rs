@@ -21,12 +21,24 @@ use crate::{
     },
 };
 
+/// The points that one page reads, unless its first series has more.
+const MAX_THINNED: i64 = 1_000_000;
+
 /// A name, and the first of its steps that is still to come.
 pub type MetricPlace = (String, i64);
 
 fn message(row: point::Model) -> MetricPoint {
     let (value, time) = (row.value.unwrap_or(f64::NAN), Timestamp::from_millisecond(row.time).ok().map(time::to_proto));
-    MetricPoint { step: row.step, value, low: value, high: value, replicas: row.replicas, attempt: row.attempt, time }
+    MetricPoint {
+        has_nan: value.is_nan(),
+        step: row.step,
+        value,
+        low: value,
+        high: value,
+        replicas: row.replicas,
+        attempt: row.attempt,
+        time,
+    }
 }
 
 impl Store {
@@ -45,10 +57,13 @@ impl Store {
             series.points > 0 && series.name >= from.0 && (names.is_empty() || names.contains(&series.name))
         });
         all.sort_by(|a, b| a.name.cmp(&b.name));
-        let (mut page, mut room) = (Vec::new(), rows);
+        let (mut page, mut room, mut thinned) = (Vec::new(), rows, 0);
         for series in all {
             let first = if series.name == from.0 { from.1 } else { 0 };
-            if !page.is_empty() && room < thin_to.unwrap_or(1).min(series.points.unsigned_abs()) {
+            thinned += thin_to.map_or(0, |_| series.points);
+            if !page.is_empty()
+                && (room < thin_to.unwrap_or(1).min(series.points.unsigned_abs()) || thinned > MAX_THINNED)
+            {
                 return Ok((page, Some((series.name, first))));
             }
             let (points, next) = match thin_to {
@@ -92,16 +107,19 @@ impl Store {
         let ranges = ranges
             .filter(Column::Step.between(first.step, last.step))
             .group_by(Expr::cust(format!("(step - {}) / {width}", first.step)));
-        let ranges = ranges.into_tuple::<(i64, Option<f64>, Option<f64>)>().all(readers).await?;
-        let ranges: HashMap<_, _> = ranges
-            .into_iter()
-            .map(|(step, low, high)| (step, [low, high].map(|end| end.unwrap_or(f64::NAN))))
-            .collect();
+        let ranges = ranges
+            .expr(Expr::cust("count(*) - count(value)"))
+            .into_tuple::<(i64, Option<f64>, Option<f64>, i64)>()
+            .all(readers)
+            .await?;
+        let ranges: HashMap<_, _> =
+            ranges.into_iter().map(|(step, low, high, nans)| (step, (low, high, nans > 0))).collect();
         let lasts =
             all().filter(Column::Step.is_in(ranges.keys().copied())).order_by_asc(Column::Step).all(readers).await?;
-        Ok(lasts
-            .into_iter()
-            .map(|row| MetricPoint { low: ranges[&row.step][0], high: ranges[&row.step][1], ..message(row) })
-            .collect())
+        let point = |row: point::Model| {
+            let (low, high, has_nan) = ranges[&row.step];
+            MetricPoint { low: low.unwrap_or(f64::NAN), high: high.unwrap_or(f64::NAN), has_nan, ..message(row) }
+        };
+        Ok(lasts.into_iter().map(point).collect())
     }
 }

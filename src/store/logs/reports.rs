@@ -10,14 +10,14 @@ use crate::{
     domain::{
         Error, Result,
         error::require,
-        id::TaskId,
+        id::{AttemptId, TaskId},
         lifecycle::Change,
         quoted,
         report::{MAX_NAMES, Reduced, Reduction},
     },
     proto::Report,
     store::{
-        Store,
+        Store, System,
         batch::Write,
         connect::begin,
         entities::{checkpoint, point, reporter, series},
@@ -129,11 +129,11 @@ async fn add_points(
     Ok(())
 }
 
-/// `reports` have been checked. Returns why some were refused.
+/// `reports` have been checked. Returns why the metrics of some were refused; their checkpoints count all the same.
 pub(super) async fn take(
     transaction: &DatabaseTransaction,
     source: &Source,
-    mut reports: Vec<Report>,
+    reports: Vec<Report>,
 ) -> Result<Vec<String>> {
     if reports.is_empty() {
         return Ok(Vec::new());
@@ -149,19 +149,29 @@ pub(super) async fn take(
         last: last.map(|last| (last.step, last.names.split('\n').map(str::to_owned).collect())),
         values: BTreeMap::new(),
     };
-    reports.retain(|report| intake.accept(report).map_err(|why| refusals.push(why)).is_ok());
+    refusals.extend(reports.iter().filter_map(|report| intake.accept(report).err()));
     checkpoints::add(transaction, source.attempt, &reports).await?;
 
-    let Some(first) = intake.values.values().map(|values| values[0].0).min() else { return Ok(refusals) };
-    let goes_back = is_first && attempt > 1;
-    intake.series.retain(|name, _| goes_back || intake.values.contains_key(name));
+    if intake.values.is_empty() {
+        return Ok(refusals);
+    }
+    let resumed = match is_first && attempt > 1 {
+        true => {
+            reporter::Entity::find_by_id((task.0, attempt, String::new())).one(transaction).await?.map(|row| row.step)
+        }
+        false => None,
+    };
+    intake.series.retain(|name, _| resumed.is_some() || intake.values.contains_key(name));
     for series in intake.series.values_mut() {
-        if goes_back {
-            let followed = point::Entity::delete_many().filter(points(series)).filter(point::Column::Step.gt(first));
+        let values = intake.values.get(&series.name).map_or(&[][..], Vec::as_slice);
+        if let Some(step) =
+            values.first().map(|(step, ..)| *step).into_iter().chain(resumed).min().filter(|_| attempt > 1)
+        {
+            let followed = point::Entity::delete_many().filter(points(series)).filter(point::Column::Step.gt(step));
             series.points -=
                 followed.filter(point::Column::Attempt.lt(attempt)).exec(transaction).await?.rows_affected as i64;
         }
-        add_points(transaction, series, attempt, intake.values.get(&series.name).map_or(&[], Vec::as_slice)).await?;
+        add_points(transaction, series, attempt, values).await?;
     }
     replace(transaction, intake.series.into_values().collect()).await?;
     let row = |(step, names): (_, BTreeSet<_>)| reporter::Model {
@@ -183,6 +193,19 @@ pub(super) async fn remove(writer: &DatabaseConnection, task: TaskId) -> Result<
     checkpoint::Entity::delete_many().filter(checkpoint::Column::TaskId.eq(task.0)).exec(writer).await?;
     reporter::Entity::delete_many().filter(reporter::Column::TaskId.eq(task.0)).exec(writer).await?;
     Ok(())
+}
+
+impl System {
+    /// Notes the step of the checkpoint that an attempt is given. Its first metrics supersede all that followed that.
+    pub async fn resumes_at(&self, AttemptId { task, number: attempt }: AttemptId, step: i64) -> Result<()> {
+        let transaction = begin(self.0.0.logs.writer()).await?;
+        replace(
+            &transaction,
+            vec![reporter::Model { task_id: task.0, attempt, replica: String::new(), step, names: String::new() }],
+        )
+        .await?;
+        Ok(transaction.commit().await?)
+    }
 }
 
 impl Store {
