@@ -69,9 +69,8 @@ pub async fn run(control: &Control, task: &Task, id: AttemptId) -> Result<()> {
         },
     };
     // The number in a name may only count saves.
-    if let Some(step) = checkpoints.iter().find(|it| it.path == latest && !it.from_state_file).and_then(|it| it.step) {
-        control.store.resumes_at(id, step).await?;
-    }
+    let step = checkpoints.iter().find(|it| it.path == latest && !it.from_state_file).and_then(|it| it.step);
+    control.store.resumes_at(id, step).await?;
     control.store.apply(id.task, Change::Restore { attempt: id.number, checkpoint: latest, warning }).await.map(drop)
 }
 
@@ -104,7 +103,8 @@ async fn reconcile(control: &Control, task: &Task, folder: &str, known: &[Checkp
         .ok_or_else(|| Error::refused("it is on no storage"))?;
     let folder = Folder { spec, at };
     let listing = list(control, plan, &at.real, folder.folders_to_list(known)).await?;
-    Ok(folder.reconcile(known, &listing, task.attempt_number() - 1, Timestamp::now()))
+    let last = control.store.last_resumed(AttemptId { number: task.attempt_number(), ..plan.attempt }).await?;
+    Ok(folder.reconcile(known, &listing, last, Timestamp::now()))
 }
 
 async fn list(control: &Control, plan: &Plan, top: &str, folders: BTreeSet<String>) -> Result<Listing> {

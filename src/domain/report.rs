@@ -143,14 +143,18 @@ fn parse(json: &[u8]) -> Result<Report, String> {
     report.check().map(|()| report).map_err(|error| error.to_string())
 }
 
+fn past_opening(text: &[u8]) -> &[u8] {
+    let after = &text[OPENING.len()..];
+    &after[after.iter().take(MAX_GAP).take_while(|byte| b" \t:".contains(byte)).count()..]
+}
+
 /// The reports that end in `output`, or why each is none. `pending` carries from one call to the next what may be the
 /// beginning of another.
 pub fn scan(pending: &mut Vec<u8>, output: &[u8], is_last: bool) -> Vec<Result<Report, String>> {
     let all = [pending.as_slice(), output].concat();
     let (mut rest, mut found) = (all.as_slice(), Vec::new());
     while let Some(start) = memmem::find(rest, OPENING) {
-        let after = &rest[start + OPENING.len()..];
-        let line = &after[after.iter().take(MAX_GAP).take_while(|byte| b" \t:".contains(byte)).count()..];
+        let line = past_opening(&rest[start..]);
         if line.first().map_or(is_last, |first| *first != b'{') {
             rest = line;
             continue;
@@ -160,7 +164,9 @@ pub fn scan(pending: &mut Vec<u8>, output: &[u8], is_last: bool) -> Vec<Result<R
             return found;
         };
         // Processes that share an output may each write their text before either writes its line end.
-        let end = memmem::find(&line[..end], OPENING).unwrap_or(end);
+        let end = memmem::find_iter(&line[..end], OPENING)
+            .find(|next| past_opening(&line[*next..]).starts_with(b"{"))
+            .unwrap_or(end);
         found.push(parse(&line[..end]).map_err(|why| format!("a YARD_REPORT line was left out: {why}")));
         rest = &line[end..];
     }
@@ -198,7 +204,7 @@ mod tests {
     fn the_same_reports_are_found_wherever_the_output_is_cut() {
         let output = b"\xff 50%\rYARD_REPORT {\"step\": 1, \"metrics\": {\"loss\": NaN}}\r\nYARD_REPORT is a word\n\
             YARD_REPORT {\"step\": 2.0, \"metrics\": {\"a\": -Infinity}}\
-            YARD_REPORT {\"step\": 3, \"checkpoint\": \"c\"}rank 1\n\n\
+            YARD_REPORT {\"step\": 3, \"checkpoint\": \"YARD_REPORTS\"}rank 1\n\n\
             YARD_REPORT {\"step\": 4, \"loss\": 1}\nYARD_REPORT:  {\"step\": 5, \"metrics\": {\"a\": 1e-5}}";
         for size in 1..output.len() {
             let mut pending = Vec::new();

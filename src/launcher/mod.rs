@@ -5,7 +5,7 @@ pub mod local;
 pub mod session;
 pub mod visit;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
@@ -53,11 +53,6 @@ pub trait Launcher: Send + Sync {
 
     /// Where each of the plan's replicas would listen for the others.
     fn peers(&self, plan: &Plan) -> Vec<Peer>;
-
-    /// How much later than one replica's end an earlier one's may be seen.
-    fn lag(&self) -> Duration {
-        Duration::ZERO
-    }
 
     /// Lets the replicas of an attempt find each other. It comes before any of them, and takes any as their handle.
     async fn gather(&self, _replica: &Handle) -> Result<(), LaunchError> {

@@ -60,6 +60,16 @@ async fn with_no_checkpoint_a_new_attempt_supersedes_each_name_from_where_it_rep
 }
 
 #[tokio::test]
+async fn an_attempt_that_goes_on_from_later_than_its_checkpoint_loses_no_point() {
+    let (_site, client) = Site::started().await;
+    let first = r#"loss 1 1; report 1 '"checkpoint": "last.pt"'; loss 2 2; loss 3 3; exit 1"#;
+    let script = reporting(&format!("[ $YARD_ATTEMPT = 1 ] || {{ loss 4 40; exit; }}; {first}"));
+    let id = client.submit(json!({"script": script, "maxRetries": 1})).await;
+    client.reaches(&id, TaskState::Succeeded).await;
+    assert_eq!(points(&client.series(&id, "loss").await), "1=1 2=2 3=3 4=40");
+}
+
+#[tokio::test]
 async fn a_token_reports_for_its_replica_and_only_while_its_attempt_lives() {
     let (site, client) = Site::started().await;
     let id = client.submit(script("echo \"$YARD_REPORT_TOKEN\"; sleep 300")).await;

@@ -1,5 +1,7 @@
 //! Creating an attempt's replicas, and looking at them.
 
+use std::time::Duration;
+
 use tokio::time::sleep;
 
 use super::{Driver, each};
@@ -17,6 +19,8 @@ use crate::{
 
 /// Between so many, a kill or a refusal is noticed.
 const PER_ROUND: usize = 64;
+/// How much later than a failure its cause may be seen. A kubelet looks at its containers once a second.
+const LAG: Duration = Duration::from_secs(2);
 
 fn sighting_of(started: &Result<(), LaunchError>) -> Sighting {
     match started {
@@ -102,7 +106,7 @@ impl Driver {
         // The failure that caused this one may not have been seen yet.
         let may_have_cause = self.handles.len() > 1 && self.task.state() != TaskState::Stopping;
         if may_have_cause && sightings.iter().any(|(_, sighting)| sighting.has_failed()) {
-            sleep(self.control.launcher.lag()).await;
+            sleep(LAG).await;
             sightings = self.look(fresh).await?;
         }
         self.record(sightings).await?;

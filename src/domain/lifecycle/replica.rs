@@ -1,6 +1,6 @@
 //! What the launcher sees of each replica, and what that means for the task.
 
-use std::mem::swap;
+use std::{mem::swap, time::Duration};
 
 use jiff::Timestamp;
 
@@ -13,6 +13,8 @@ use crate::{
 /// Per replica.
 pub const MAX_WARNINGS: usize = 16;
 
+const LAST_WORDS: Duration = Duration::from_secs(2);
+
 /// One look at a replica. Its messages are worded to follow the replica's name.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Sighting {
@@ -22,6 +24,8 @@ pub struct Sighting {
     pub start_time: Option<Timestamp>,
     /// When the program exited, as closely as the launcher knows.
     pub end_time: Option<Timestamp>,
+    /// When a program that has failed last wrote something.
+    pub last_output: Option<Timestamp>,
     /// Only a code that the program really exited with.
     pub exit_code: Option<i32>,
     /// How it ended or is bound to end: an eviction is known while the program still runs.
@@ -32,6 +36,16 @@ pub struct Sighting {
 }
 
 impl Sighting {
+    /// A program says why it fails before it lets go of its peers, and may then take longer to exit than they do.
+    /// What it wrote long before its end, or as it started, is not that.
+    fn failure_time(&self) -> Option<Timestamp> {
+        let is_last_words = |written: &Timestamp| {
+            self.end_time.is_some_and(|end| end < time::after(*written, LAST_WORDS))
+                && self.start_time.is_some_and(|start| time::after(start, LAST_WORDS) < *written)
+        };
+        self.last_output.filter(is_last_words).or(self.end_time.max(self.last_output))
+    }
+
     pub fn has_failed(&self) -> bool {
         self.verdict.as_ref().is_some_and(|verdict| verdict.reason != Reason::Completed)
     }
@@ -47,8 +61,8 @@ struct Failure {
     exit_code: Option<i32>,
     node: String,
     time: Option<Timestamp>,
+    end_time: Option<Timestamp>,
 }
-
 impl Failure {
     /// Smaller came first. A fault of the cluster makes the others' programs fail, and never the other way round.
     fn order(&self) -> (bool, Option<Timestamp>) {
@@ -87,11 +101,18 @@ impl Step<'_> {
             if let Some(verdict) = self.verdict(&replica, &sighting) {
                 replica.set_reason(verdict.reason);
                 replica.message = format!("Replica {} {}", replica.name, sentences(&verdict.message, ""));
-                let (exit_code, node, time) = (sighting.exit_code, replica.node.clone(), sighting.end_time);
+                let (Sighting { exit_code, end_time, .. }, node, time) =
+                    (&sighting, replica.node.clone(), sighting.failure_time());
                 if verdict.reason != Reason::Completed {
-                    failures.push(Failure { cause: replica.cause(), exit_code, node, time });
+                    failures.push(Failure {
+                        cause: replica.cause(),
+                        exit_code: *exit_code,
+                        node,
+                        time,
+                        end_time: *end_time,
+                    });
                 } else if position == 0 && self.task.spec.as_ref().is_some_and(TaskSpec::ends_with_its_chief) {
-                    chief_done = Some(time);
+                    chief_done = Some(*end_time);
                 }
             }
             if sighting.state == ReplicaState::Exited {
@@ -113,7 +134,7 @@ impl Step<'_> {
             self.report(&replica, EventType::Replica, replica.cause());
         }
         // What fails once the chief has gone fails for that reason.
-        failures.retain(|failure| chief_done.is_none_or(|done| failure.order().0 && failure.time < done));
+        failures.retain(|failure| chief_done.is_none_or(|done| failure.order().0 && failure.end_time < done));
         self.conclude(failures.into_iter().min_by_key(Failure::order), chief_done.is_some(), rules);
     }
 

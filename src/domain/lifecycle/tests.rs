@@ -141,6 +141,26 @@ fn of_failures_that_are_seen_together_a_fault_or_else_the_earliest_is_named_with
 }
 
 #[test]
+fn last_words_tell_who_failed_first_unless_they_are_old_or_its_first() {
+    let at = |millis| Some(time::after(NOW, Duration::from_millis(millis)));
+    // Each is the time of its last output and of its end. The second one is the cause.
+    for times in [[(9600, 9000), (9400, 10_000)], [(5000, 10_000), (9400, 9000)], [(10, 1000), (20, 0)]] {
+        let mut task = submitted(0, true);
+        start(&mut task, 2);
+        let sighting = |(code, (written, end))| Sighting {
+            last_output: at(written),
+            end_time: at(end),
+            ..exited(code, Cause::of_exit(code))
+        };
+        change(
+            &mut task,
+            Change::Observe { attempt: 1, sightings: (1..).zip(times).map(sighting).enumerate().collect() },
+        );
+        assert_eq!(task.exit_code, Some(2), "{times:?}");
+    }
+}
+
+#[test]
 fn a_tensorflow_job_ends_with_its_chief_unless_another_had_failed_before() {
     let cases: [(&[&[_]], _); 5] = [
         (&[&[(0, 0, 5)]], TaskState::Succeeded),

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::{
     gates,
-    pod::helper,
+    pod::{helper, identity},
     volumes::{Parts, source},
 };
 use crate::{
@@ -126,7 +126,7 @@ pub struct Entrance {
     pub start: Option<String>,
     /// HOME, where that is not the image's: it knows none for a uid of ours.
     pub home: Option<&'static str>,
-    pub init_container: Value,
+    pub init_containers: Vec<Value>,
     pub code_gate: Option<Value>,
     /// If there is one, the pod must share its process namespace.
     pub linker: Option<Value>,
@@ -175,11 +175,25 @@ impl Entrance {
         let tools = json!({"name": parts.empty_dir(), "mountPath": TOOLS});
         parts.mounts.push(tools.clone());
         let first_of_ours = parts.mounts.len() - 1;
-        entrance.init_container = match &plan.supplies.home {
+        let prepare = match &plan.supplies.home {
             Some(home) => entrance.add_home(home, user.as_deref(), tools, helper_image, parts),
             None => helper("prepare", helper_image, PREPARE, &[], json!([tools]), None),
         };
+        entrance.init_containers.push(prepare);
         if let Some(folder) = supplies.code.as_ref().map(real) {
+            // The others wait for the first to unpack it, and would only then begin to pull their image.
+            if plan.replicas.len() > 1 && supplies.home.is_some() {
+                let mut pull = helper(
+                    "pull",
+                    spec.image.as_deref().unwrap_or(helper_image),
+                    "",
+                    &[],
+                    json!([parts.mounts[first_of_ours]]),
+                    identity(owner),
+                );
+                pull["command"] = json!([BUSYBOX, "true"]);
+                entrance.init_containers.push(pull);
+            }
             entrance.code_gate =
                 Some(gates::for_code(plan, helper_image, &folder, json!(parts.mounts[first_of_ours..])));
             entrance.step("unpack", &folder, MARK);

@@ -244,11 +244,6 @@ impl Launcher for Kubernetes {
         peers::all(plan)
     }
 
-    /// A kubelet looks at its containers once a second.
-    fn lag(&self) -> Duration {
-        Duration::from_secs(2)
-    }
-
     async fn gather(&self, replica: &Handle) -> Result<(), LaunchError> {
         self.cluster.gather(replica).await
     }
@@ -305,10 +300,10 @@ impl Launcher for Kubernetes {
             None => look.stopping || self.cluster.kubelet_stopped(replica, &known.pod).await?,
         };
         let mut seen = sighting::of(&known.pod, &known.notices, interrupted);
-        // Kubernetes gives whole seconds, in which one failure can cause others. Last words tell which came first.
+        // It costs a call, and only tells which of several failures came first.
         let has_peers = known.pod.spec.as_ref().is_some_and(|spec| spec.subdomain.is_some());
         if has_peers && !look.stopping && seen.exit_code.is_some_and(|code| code != 0) {
-            seen.end_time = seen.end_time.max(logs::first_stamp(&self.cluster, replica, Some(1)).await);
+            seen.last_output = logs::first_stamp(&self.cluster, replica, Some(1)).await;
         }
         Ok(Some(seen))
     }

@@ -127,7 +127,7 @@ pub fn define(plan: &Plan, rank: usize, site: &Site) -> Value {
         gates.reverse();
     }
     let preparations =
-        entrance.iter().map(|entrance| entrance.init_container.clone()).chain(gates.into_iter().flatten());
+        entrance.iter().flat_map(|entrance| entrance.init_containers.clone()).chain(gates.into_iter().flatten());
     let mut pod = json!({
         "apiVersion": "v1",
         "kind": "Pod",

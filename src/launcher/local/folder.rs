@@ -94,6 +94,11 @@ impl Folder {
         self.0.join(format!("output.{number}"))
     }
 
+    pub fn last_output(&self) -> Option<jiff::Timestamp> {
+        let newest = self.segments().ok()?.into_iter().max()?;
+        fs::metadata(self.segment(newest)).ok()?.modified().ok()?.try_into().ok()
+    }
+
     /// The numbers of the output files.
     pub fn segments(&self) -> io::Result<Vec<u64>> {
         let number = |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("output.")?.parse().ok();

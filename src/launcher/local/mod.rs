@@ -210,7 +210,16 @@ impl Local {
             (None, None) => ReplicaState::Placed,
         };
         let start_time = start_time.and_then(|time| jiff::Timestamp::from_millisecond(time).ok());
-        Ok(Some(Sighting { state, node: NODE.into(), start_time, end_time, exit_code, verdict, ..Sighting::default() }))
+        Ok(Some(Sighting {
+            state,
+            node: NODE.into(),
+            start_time,
+            end_time,
+            last_output: exit_code.and_then(|_| self.folder(replica).last_output()),
+            exit_code,
+            verdict,
+            ..Sighting::default()
+        }))
     }
 
     fn clear(&self, replica: &Handle, force: bool) -> io::Result<bool> {

@@ -55,7 +55,7 @@ pub mod log_source {
 }
 
 /// How far each replica has reported. Writers first lock the row of attempt 0. In another attempt, the row with no
-/// replica has the step of the checkpoint that it was given.
+/// replica has the step of the checkpoint that it was given, or -1.
 pub mod reporter {
     use super::*;
 

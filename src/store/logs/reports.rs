@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use jiff::Timestamp;
-use sea_orm::{ColumnTrait, DatabaseConnection, DatabaseTransaction, EntityTrait, QueryFilter};
+use sea_orm::{ColumnTrait, DatabaseConnection, DatabaseTransaction, EntityTrait, QueryFilter, QueryOrder};
 
 use super::{Source, checkpoints};
 use crate::{
@@ -27,6 +27,7 @@ use crate::{
 
 /// Bounds what it takes to thin one.
 const MAX_POINTS_PER_SERIES: i64 = 1_000_000;
+const NO_STEP: i64 = -1;
 
 /// Makes all other writers of the task's reports wait for this transaction.
 pub(super) async fn lock(transaction: &DatabaseTransaction, task: TaskId) -> Result<()> {
@@ -152,15 +153,14 @@ pub(super) async fn take(
     refusals.extend(reports.iter().filter_map(|report| intake.accept(report).err()));
     checkpoints::add(transaction, source.attempt, &reports).await?;
 
-    if intake.values.is_empty() {
-        return Ok(refusals);
-    }
-    let resumed = match is_first && attempt > 1 {
-        true => {
-            reporter::Entity::find_by_id((task.0, attempt, String::new())).one(transaction).await?.map(|row| row.step)
-        }
-        false => None,
+    let Some(first) = intake.values.values().map(|values| values[0].0).min() else { return Ok(refusals) };
+    let given = if is_first {
+        reporter::Entity::find_by_id((task.0, attempt, String::new())).one(transaction).await?
+    } else {
+        None
     };
+    // It may have gone on from something later than it was given.
+    let resumed = given.filter(|given| given.step != NO_STEP).map(|given| given.step.max(first - 1));
     intake.series.retain(|name, _| resumed.is_some() || intake.values.contains_key(name));
     for series in intake.series.values_mut() {
         let values = intake.values.get(&series.name).map_or(&[][..], Vec::as_slice);
@@ -196,8 +196,21 @@ pub(super) async fn remove(writer: &DatabaseConnection, task: TaskId) -> Result<
 }
 
 impl System {
-    /// Notes the step of the checkpoint that an attempt is given. Its first metrics supersede all that followed that.
-    pub async fn resumes_at(&self, AttemptId { task, number: attempt }: AttemptId, step: i64) -> Result<()> {
+    /// The last attempt before this one that got as far as `resumes_at`; or the first. No later one can have run.
+    pub async fn last_resumed(&self, AttemptId { task, number }: AttemptId) -> Result<i32> {
+        let rows = reporter::Entity::find()
+            .filter(reporter::Column::TaskId.eq(task.0))
+            .filter(reporter::Column::Attempt.lt(number));
+        Ok(rows
+            .order_by_desc(reporter::Column::Attempt)
+            .one(self.0.0.logs.readers())
+            .await?
+            .map_or(1, |row| row.attempt.max(1)))
+    }
+
+    /// Notes the step of the checkpoint that an attempt is given. Its first metrics supersede what followed that.
+    pub async fn resumes_at(&self, AttemptId { task, number: attempt }: AttemptId, step: Option<i64>) -> Result<()> {
+        let step = step.unwrap_or(NO_STEP);
         let transaction = begin(self.0.0.logs.writer()).await?;
         replace(
             &transaction,
