@@ -97,6 +97,22 @@ async fn a_command_that_echoes_passes_on_more_than_any_buffer_holds_unchanged() 
 }
 
 #[tokio::test]
+async fn a_reader_that_stalls_while_a_command_ends_gets_all_of_its_output() {
+    let (site, client) = Site::started().await;
+    let id = running(&client, script("sleep 300")).await;
+    // Which of these leaves the buffers on the way full depends on their sizes.
+    let read = async |mebibytes: usize| {
+        let size = mebibytes << 20;
+        let exec =
+            site.server.yard(&["exec", &id, "--", "head", "-c", &size.to_string(), "/dev/zero"]).spawn().unwrap();
+        tokio::time::sleep(std::time::Duration::from_secs(12)).await;
+        let output = in_time("the output", exec.wait_with_output()).await.unwrap();
+        assert_eq!((output.status.code(), output.stdout.len()), (Some(0), size));
+    };
+    futures::future::join_all([1, 8, 16, 20, 24, 28].map(read)).await;
+}
+
+#[tokio::test]
 async fn a_command_that_closes_its_output_gets_all_its_input_and_one_that_leaves_input_unread_ends() {
     let (site, client) = Site::started().await;
     let (id, file) = (running(&client, script("sleep 300")).await, site.server.folder.path().join("input"));
@@ -108,9 +124,7 @@ async fn a_command_that_closes_its_output_gets_all_its_input_and_one_that_leaves
     assert_eq!(site.server.run(&["exec", &id, "wc", "-c", "copy"]).await.ok(), "16777216 copy\n");
     for _ in 0..5 {
         let ran = fed("echo early; exit 5").await;
-        let lost_by_kubernetes =
-            !site.namespace().is_empty() && ran.code == Some(1) && ran.stderr.contains("left unread");
-        assert!(ran.code == Some(5) || lost_by_kubernetes, "{ran:?}");
+        assert_eq!((ran.code, &*ran.stdout), (Some(5), "early\n"), "{ran:?}");
     }
     let unreadable = Ran::of(site.server.yard(&["exec", &id, "cat"]).stdin(std::fs::File::open("/").unwrap())).await;
     assert_contains(unreadable.error(), "cannot read standard input");

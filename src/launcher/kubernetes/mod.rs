@@ -14,6 +14,7 @@ mod secrets;
 mod services;
 mod session;
 mod sighting;
+mod trailer;
 mod volumes;
 mod watch;
 

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::{SinkExt, StreamExt, stream};
+use futures::{SinkExt, Stream, StreamExt, stream};
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Status};
 use kube::{Resource, api::AttachParams, core::Request};
 use serde_json::json;
@@ -14,7 +14,10 @@ use tokio::time::{sleep, timeout};
 use tokio_tungstenite::tungstenite::Message;
 use tokio_util::sync::CancellationToken;
 
-use super::api::{Cluster, describe};
+use super::{
+    api::{Cluster, describe},
+    trailer::Trailer,
+};
 use crate::launcher::{
     Handle, LaunchError,
     session::{Inflow, Inflows, LINGER, Outflow, Outflows, Size, Target, with_feed},
@@ -31,13 +34,21 @@ const PORT_DATA: u8 = 0;
 /// Keeps proxies on the way from dropping an idle session.
 const PING: Duration = Duration::from_secs(30);
 
-/// Runs a command that has no terminal. containerd ends a command's input as soon as its output is closed, as by
-/// `cat >file`, and reports no exit while it has input left to write. So this holds the one open, and drains the other.
-const KEEP_PIPES: &str = r#"(exec "$@")
+/// How long what may be the beginning of a trailer waits for the rest.
+const HOLD: Duration = Duration::from_millis(200);
+
+/// Takes the word of a `Trailer`, and a command that has no terminal. containerd ends a command's input as soon as its
+/// output is closed, as by `cat >file`, and reports no exit while it has input left to write. So this holds the one
+/// open, and drains the other.
+const KEEP_PIPES: &str = r#"yard_word=$1
+shift
+(exec "$@")
 code=$?
 exec 3<&0
 cat <&3 >/dev/null 2>&1 &
-exit $code"#;
+printf '\365%s%03d' "$yard_word" $code
+printf '\365%s%03d' "$yard_word" $code >&2
+command -v sleep >/dev/null && exec sleep 60"#;
 
 fn frame(inflow: Inflow) -> Vec<u8> {
     match inflow {
@@ -57,10 +68,11 @@ impl Cluster {
         inflows: Inflows,
     ) -> Result<Outflows, LaunchError> {
         let (pods, name) = (Request::new(Pod::url_path(&(), Some(&replica.namespace))), replica.object_name());
+        let word = uuid::Uuid::new_v4().simple().to_string();
         let (request, terminal) = match &target {
             Target::Command { argv, terminal } => {
                 let how = AttachParams::default().container(container).stdin(true);
-                let keeper = ["/bin/sh", "-c", KEEP_PIPES, "sh"].into_iter().filter(|_| terminal.is_none());
+                let keeper = ["/bin/sh", "-c", KEEP_PIPES, "sh", &word].into_iter().filter(|_| terminal.is_none());
                 let argv = keeper.chain(argv.iter().map(String::as_str));
                 (pods.exec(&name, argv, &how.tty(terminal.is_some()).stderr(terminal.is_none())), *terminal)
             }
@@ -123,8 +135,41 @@ impl Cluster {
                 Err(broken(is_port, &"it was closed"))?;
             }
         };
-        Ok(with_feed(feed, outflows))
+        Ok(if is_port || terminal.is_some() {
+            with_feed(feed, outflows)
+        } else {
+            with_feed(feed, to_trailers(outflows, &word))
+        })
     }
+}
+
+/// Ends when both outputs have, without waiting for the shell that stays.
+fn to_trailers(outflows: impl Stream<Item = Result<Outflow, LaunchError>> + Send + 'static, word: &str) -> Outflows {
+    let (mut outflows, mut stdout, mut stderr) = (outflows.boxed(), Trailer::new(word), Trailer::new(word));
+    let outflows = async_stream::try_stream! {
+        let code = loop {
+            let patience = if stdout.is_holding() || stderr.is_holding() { HOLD } else { Duration::MAX };
+            match timeout(patience, outflows.next()).await.map(Option::transpose) {
+                Err(_) => {
+                    yield Outflow::Data(stdout.release());
+                    yield Outflow::Stderr(stderr.release());
+                }
+                Ok(outflow) => match outflow? {
+                    Some(Outflow::Data(data)) => yield Outflow::Data(stdout.pass(&data)),
+                    Some(Outflow::Stderr(data)) => yield Outflow::Stderr(stderr.pass(&data)),
+                    // The shell was killed, or never ran.
+                    Some(Outflow::Exit(code @ 1..)) => break stdout.code.unwrap_or(code),
+                    _ => Err(LaunchError::refused("Kubernetes dropped the end of the command's output"))?,
+                },
+            }
+            if let (Some(code), Some(_)) = (stdout.code, stderr.code) {
+                break code;
+            }
+        };
+        yield Outflow::Exit(code);
+    };
+    let is_empty = |outflow: &_| matches!(outflow, Ok(Outflow::Data(data) | Outflow::Stderr(data)) if data.is_empty());
+    outflows.filter(move |outflow| std::future::ready(!is_empty(outflow))).boxed()
 }
 
 /// Not worth a retry: the command may have done its work.
