@@ -164,3 +164,11 @@ async fn the_gpu_resource_has_the_name_that_the_configuration_gives_it() {
     let task = client.until(&task.id, "set aside", |task| task.reason() == Reason::ExceedsCapacity).await;
     assert_contains(task.message, "it needs 1 GPU, and the largest node has 0 GPUs");
 }
+
+#[tokio::test]
+async fn the_mark_that_ends_a_commands_output_waits_for_a_full_pipe_while_its_input_ends() {
+    let (_site, client) = Site::started().await;
+    let keeper = include_str!("../../src/launcher/kubernetes/keeper.sh").replace("sleep 60", "true");
+    let fill = r#"sleep 1 | sh -c "$KEEPER" sh word head -c 65536 /dev/zero 2>/dev/null | (sleep 2; tail -c 7)"#;
+    assert_eq!(client.output_of(json!({"script": fill, "env": {"KEEPER": keeper}})).await, "word000");
+}

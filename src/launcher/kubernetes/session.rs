@@ -37,18 +37,7 @@ const PING: Duration = Duration::from_secs(30);
 /// How long what may be the beginning of a trailer waits for the rest.
 const HOLD: Duration = Duration::from_millis(200);
 
-/// Takes the word of a `Trailer`, and a command that has no terminal. containerd ends a command's input as soon as its
-/// output is closed, as by `cat >file`, and reports no exit while it has input left to write. So this holds the one
-/// open, and drains the other.
-const KEEP_PIPES: &str = r#"yard_word=$1
-shift
-(exec "$@")
-code=$?
-exec 3<&0
-cat <&3 >/dev/null 2>&1 &
-printf '\365%s%03d' "$yard_word" $code
-printf '\365%s%03d' "$yard_word" $code >&2
-command -v sleep >/dev/null && exec sleep 60"#;
+const KEEPER: &str = include_str!("keeper.sh");
 
 fn frame(inflow: Inflow) -> Vec<u8> {
     match inflow {
@@ -72,7 +61,7 @@ impl Cluster {
         let (request, terminal) = match &target {
             Target::Command { argv, terminal } => {
                 let how = AttachParams::default().container(container).stdin(true);
-                let keeper = ["/bin/sh", "-c", KEEP_PIPES, "sh", &word].into_iter().filter(|_| terminal.is_none());
+                let keeper = ["/bin/sh", "-c", KEEPER, "sh", &word].into_iter().filter(|_| terminal.is_none());
                 let argv = keeper.chain(argv.iter().map(String::as_str));
                 (pods.exec(&name, argv, &how.tty(terminal.is_some()).stderr(terminal.is_none())), *terminal)
             }
