@@ -23,9 +23,12 @@ const PATIENCE: Duration = Duration::from_secs(240);
 const TRIES: u32 = 3;
 const MAX_LISTING_BYTES: usize = 32 << 20;
 
-/// Takes the top, the state file, and folders. Prints that file, then each name, with a NUL after each. It only reads.
-const LIST: &str = r#"[ -e "$1" ] || exit 0
-cd -- "$1" || exit
+/// Takes the absolute top, the state file, and folders. Prints that file, then each name, with a NUL after each.
+/// It only reads. The top is missing only if a folder above it can be searched.
+const LIST: &str = r#"top=$1
+until [ -e "${top:-/}" ]; do top=${top%/*}; done
+cd -- "${top:-/}" || exit
+[ "$top" = "$1" ] || exit 0
 [ ! -f "$2" ] || head -c 1048576 -- "$2" | tr -d '\000'
 printf '\0'
 shift 2

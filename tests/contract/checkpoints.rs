@@ -54,10 +54,12 @@ async fn a_job_whose_checkpoints_cannot_be_listed_is_not_started_from_nothing() 
     site.server.config["tasks"]["max_faults"] = json!(0);
     let client = site.server.start().await;
     client.add_folders(&site.server).await;
-    let script = r#"echo ran; rmdir "$YARD_CHECKPOINT_DIR"; touch "$YARD_CHECKPOINT_DIR"; exit 1"#;
-    let id = client.submit(json!({"script": script, "checkpointDir": "/job/saved", "maxRetries": 1})).await;
-    assert_eq!(
-        (client.reaches(&id, TaskState::Failed).await.reason(), &*client.log(&id).await),
-        (Reason::CheckpointsUnreadable, "ran\n")
-    );
+    for spoilt in ["$YARD_CHECKPOINT_DIR", "${YARD_CHECKPOINT_DIR%/*}"] {
+        let script = format!(r#"echo ran; rm -r "{spoilt}"; touch "{spoilt}"; exit 1"#);
+        let id = client.submit(json!({"script": script, "checkpointDir": "/job/all/saved", "maxRetries": 1})).await;
+        assert_eq!(
+            (client.reaches(&id, TaskState::Failed).await.reason(), &*client.log(&id).await),
+            (Reason::CheckpointsUnreadable, "ran\n")
+        );
+    }
 }
