@@ -2,11 +2,19 @@
 
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use tonic::Request;
 
-use super::{Api, Reply, reply, split, submit::Launch};
+use super::{Api, Reply, reads::moment, reply, split, submit::Launch};
 use crate::{
-    domain::{access::Caller, amount::Capacity, audit::Deed, usage},
+    domain::{
+        access::Caller,
+        audit::Deed,
+        error::{AtField, require},
+        node::Capacity,
+        spec::check_line,
+        usage,
+    },
     proto::{cluster_service_server::ClusterService, *},
 };
 
@@ -129,6 +137,19 @@ impl ClusterService for Cluster {
         reply(ProbeStorageResponse {
             task: Some(self.0.launch(&caller, Launch::new(TaskKind::Job, Some(spec), String::new(), false)).await?),
         })
+    }
+
+    async fn list_usage(&self, request: Request<ListUsageRequest>) -> Reply<ListUsageResponse> {
+        let (caller, ListUsageRequest { page_size, page_token, virtual_cluster, user, since, until }) = split(request)?;
+        check_line(&user, 256).at("user")?;
+        let (since, until) = (
+            moment(since).at("since")?.unwrap_or(Timestamp::MIN),
+            moment(until).at("until")?.unwrap_or(Timestamp::MAX),
+        );
+        require(since < until, || "must be later than `since`".into()).at("until")?;
+        let all = self.0.store.gpu_hours(&caller.may_account(&virtual_cluster)?, &user, since, until).await?;
+        let (usage, next_page_token) = self.0.page(&all, page_size, &page_token)?;
+        reply(ListUsageResponse { usage, next_page_token })
     }
 
     async fn list_nodes(&self, request: Request<ListNodesRequest>) -> Reply<ListNodesResponse> {

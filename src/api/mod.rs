@@ -5,6 +5,7 @@ mod changes;
 mod cluster;
 mod code;
 mod events;
+mod explain;
 mod files;
 mod identity;
 mod inside;
@@ -31,7 +32,8 @@ use tonic::{Request, Response, Status, service::Routes};
 
 use crate::{
     auth::{Access, Following},
-    domain::{Error, access::Caller, amount::Capacity, limits::Limits, probe::Images},
+    control::Oracle,
+    domain::{Error, access::Caller, amount::Amount, limits::Limits, probe::Images},
     gateway::Gateway,
     launcher::Launcher,
     proto::{
@@ -58,8 +60,9 @@ pub struct Api {
     pub images: Images,
     /// Held while a personal secret changes.
     pub secrets: Arc<tokio::sync::Mutex<()>>,
-    /// The launcher's capacity, if it cannot grow: then a task that exceeds it would wait for ever.
-    pub fixed_capacity: Option<Capacity>,
+    pub oracle: Oracle,
+    /// What the launcher has, if that cannot grow: then a task that exceeds it would wait for ever.
+    pub fixed_capacity: Option<Amount>,
 }
 
 /// The services. They expect a layer that has put the caller, as a `Following`, into each request.

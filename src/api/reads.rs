@@ -53,7 +53,8 @@ impl Api {
             ..query(caller, kind, filter).map_err(|error| error.within("filter"))?
         };
         sweep.iter().for_each(|sweep| query.only_of_sweep(*sweep.subject()));
-        let page = self.store.list(&caller.may_search(), &query).await?;
+        let mut page = self.store.list(&caller.may_search(), &query).await?;
+        self.explain_briefly(&mut page.tasks).await;
         Ok((page.tasks, page.next.map(|next| next.to_string()).unwrap_or_default()))
     }
 

@@ -14,7 +14,6 @@ use crate::{
         dependency::{self, Dependency},
         error::{AtField, require},
         id::TaskId,
-        lifecycle,
         log_folders::check_sources,
         quantity::format_bytes,
         quoted,
@@ -51,8 +50,7 @@ impl Api {
     pub(super) async fn launch(&self, caller: &Caller, launch: Launch) -> Result<Task> {
         let Launch { kind, sent, request_id, .. } = &launch;
         if launch.validate_only {
-            let task = lifecycle::outline(caller.user(), self.resolve(caller, None, &launch).await?.subject());
-            return Ok(Task { id: String::new(), tensorboard_id: String::new(), ..task });
+            return self.preview(caller, &self.resolve(caller, None, &launch).await?).await;
         }
         let submitted = async {
             check_line(request_id, 128).at("request_id")?;
@@ -132,11 +130,12 @@ impl Api {
         require(spec.grace_period() <= longest, || format!("is more than the limit of {}", format_duration(longest)))
             .at("spec.grace_period")?;
         self.launcher.check(supplies).map_err(Error::refused)?;
-        match self.fixed_capacity.as_ref().and_then(|capacity| capacity.excess(demand, "")) {
-            Some(excess) => Err(Error::Refused {
+        match self.fixed_capacity.and_then(|capacity| demand.need.shortfall(capacity)) {
+            Some((need, have)) => Err(Error::Refused {
                 reason: Reason::ExceedsCapacity,
                 message: format!(
-                    "this task could never start: {excess}. Ask for fewer, or start the server with --local-gpus"
+                    "this task could never start: it needs {need}, and this machine has {have}. \
+                     Ask for fewer, or start the server with --local-gpus"
                 ),
             }),
             None => Ok(()),

@@ -127,16 +127,15 @@ impl Api {
         let expanded = tokio::task::spawn_blocking(move || (api.expand(&owner, id, &parts, is_real), turn));
         let (jobs, _turn) = expanded.await.map_err(Error::internal)?;
         let (count, jobs) = jobs.map(|jobs| (jobs.len() as i32, jobs))?;
+
         let sweep = SweepSubmission::new(id, jobs, &request.request_id, &request.specs)?;
         if request.validate_only {
-            return Ok(SubmitJobsResponse {
-                sweep_id: String::new(),
-                count,
-                first_spec: Some(sweep.first().spec.message().clone()),
-            });
+            let Task { spec: first_spec, explanation: first_explanation, .. } =
+                self.preview(caller, sweep.first()).await?;
+            return Ok(SubmitJobsResponse { sweep_id: String::new(), count, first_spec, first_explanation });
         }
         self.store.submit_sweep(sweep).await?;
-        Ok(SubmitJobsResponse { sweep_id: id.to_string(), count, first_spec: None })
+        Ok(SubmitJobsResponse { sweep_id: id.to_string(), count, ..Default::default() })
     }
 
     /// What the request's id has made, even if the rules have changed since, as long as its owner may see that.
@@ -149,7 +148,7 @@ impl Api {
         };
         let unseen = |_| Error::AlreadyExists("that request_id has made a sweep that you may no longer see".into());
         let sweep = self.store.sweep(&caller.may_read(&earlier).map_err(unseen)?).await?;
-        Ok(Some(SubmitJobsResponse { sweep_id: sweep.id, count: sweep.count, first_spec: None }))
+        Ok(Some(SubmitJobsResponse { sweep_id: sweep.id, count: sweep.count, ..Default::default() }))
     }
 
     pub(super) async fn submit_sweep(

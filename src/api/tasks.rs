@@ -33,6 +33,11 @@ impl TaskService for Tasks {
         reply(ListTasksResponse { tasks, next_page_token })
     }
 
+    async fn explain_task(&self, request: Request<ExplainTaskRequest>) -> Reply<ExplainTaskResponse> {
+        let (caller, request) = split(request)?;
+        reply(ExplainTaskResponse { explanation: Some(self.0.explain(&caller, &request.id).await?) })
+    }
+
     async fn approve_task(&self, request: Request<ApproveTaskRequest>) -> Reply<ApproveTaskResponse> {
         let (caller, request) = split(request)?;
         reply(ApproveTaskResponse { task: Some(self.0.order(&caller, None, &request.id, Command::Approve).await?) })

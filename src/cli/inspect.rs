@@ -104,7 +104,8 @@ fn row(task: &Task) -> [String; 10] {
             seconds @ ..172_800 => format!("{}h", seconds / 3600),
             seconds => format!("{}d", seconds / 86_400),
         });
-    let (name, message) = (excerpt(&task.name, 40), excerpt(&task.message, 70));
+    let message = task.explanation.as_ref().map_or(&task.message, |explanation| &explanation.summary);
+    let (name, message) = (excerpt(&task.name, 40), excerpt(message, 80));
     let (id, owner, vc, state) =
         (short(&task.id).into(), task.owner.clone(), task.virtual_cluster.clone(), task.state().word().into());
     [

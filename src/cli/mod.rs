@@ -9,6 +9,7 @@ mod copy;
 mod draft;
 mod endpoints;
 mod enter;
+mod explain;
 mod failure;
 mod follow;
 mod inspect;
@@ -26,6 +27,7 @@ mod submit;
 mod sweep;
 mod templates;
 mod top;
+mod usage;
 mod vcs;
 mod watch;
 
@@ -67,6 +69,8 @@ pub enum Command {
     List(inspect::List),
     /// Show one task, or a sweep
     Get(inspect::Get),
+    /// Say why a task waits, what would help, and when it may start
+    Explain(explain::Explain),
     /// Print a task's output
     Logs(watch::Logs),
     /// Print the events of one task, or of all
@@ -101,6 +105,8 @@ pub enum Command {
     Delete(Ids),
     /// Show who uses the GPUs: by node, virtual cluster and user
     Top(top::Top),
+    /// Sum up GPU-hours by virtual cluster, user and GPU type
+    Usage(usage::Usage),
     /// Virtual clusters: a team's quota and rules
     Vc(Box<Family<vcs::Vcs>>),
     /// Places for files that tasks can mount
@@ -182,6 +188,8 @@ pub async fn execute(command: Command, data_dir: Option<&Path>) -> Result<ExitCo
         Command::Endpoint(endpoint) => family(endpoint, data_dir).await,
         Command::List(list) => list.execute(&connect(&list.common)?).await,
         Command::Get(get) => get.execute(&connect(&get.common)?).await,
+        Command::Explain(explain) => explain.execute(&connect(&explain.common)?).await,
+        Command::Usage(usage) => usage.execute(&connect(&usage.common)?).await,
         Command::Logs(logs) => logs.execute(&connect(&logs.common)?).await,
         Command::Events(events) => events.execute(&connect(&events.common)?).await,
         Command::Metrics(metrics) => metrics.execute(&connect(&metrics.common)?).await,

@@ -44,8 +44,16 @@ impl Common {
 }
 
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    ragged_table(header.into(), rows.into_iter().map(Vec::from))
+}
+
+/// For columns that are known only at run time.
+pub fn ragged_table(header: Vec<&str>, rows: impl Iterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
-    table.load_preset(NOTHING).add_row(header).add_rows(rows.into_iter().map(|row| row.map(|cell| plain(&cell))));
+    table
+        .load_preset(NOTHING)
+        .add_row(header)
+        .add_rows(rows.map(|row| Vec::from_iter(row.iter().map(|cell| plain(cell)))));
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     table.trim_fmt()
 }

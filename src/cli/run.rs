@@ -107,7 +107,12 @@ impl Run {
         if self.flags.report(
             &self.common,
             &reply,
-            &Task { id: reply.sweep_id.clone(), spec: reply.first_spec.clone(), ..Task::default() },
+            &Task {
+                id: reply.sweep_id.clone(),
+                spec: reply.first_spec.clone(),
+                explanation: reply.first_explanation.clone(),
+                ..Task::default()
+            },
         )? {
             return Ok(ExitCode::SUCCESS);
         }

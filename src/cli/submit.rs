@@ -10,7 +10,7 @@ use super::{
     client::{may_pass, never_connected},
     code,
     draft::Draft,
-    print,
+    explain, print,
 };
 use crate::{
     domain::time::backoff,
@@ -30,7 +30,7 @@ pub struct SpecFlags {
     /// Print its id and return at once
     #[arg(short, long)]
     pub detach: bool,
-    /// Print the spec as the server would run it, and submit nothing
+    /// Print the spec as the server would run it and what it would wait for, and submit nothing
     #[arg(long)]
     pub dry_run: bool,
     /// Its name
@@ -54,7 +54,7 @@ pub struct SpecFlags {
     /// Larger starts sooner [default: 100]
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     priority: Option<String>,
-    /// Run on idle resources, outside the quotas and without approval
+    /// Run on idle resources, outside the quota and without approval, until they are needed
     #[arg(long)]
     preemptible: bool,
     /// Where TensorBoard's event files are; a job then gets a TensorBoard
@@ -174,6 +174,7 @@ impl SpecFlags {
             (_, true) => print::line(&task.id)?,
         }
         task.notices.iter().for_each(|notice| print::note(print::plain(notice)));
+        task.explanation.iter().filter(|_| !common.is_json()).for_each(|it| print::note(explain::describe(it)));
         Ok(true)
     }
 }

@@ -63,6 +63,9 @@ pub struct Settings {
     /// The GPUs that one user may have without approval
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     user_gpus: Option<String>,
+    /// The GPUs that its preemptible tasks may hold together [default: all that are idle]
+    #[arg(long, value_name = "N", allow_hyphen_values = true)]
+    preemptible_gpus: Option<String>,
     /// Its quota of CPU cores
     #[arg(long, value_name = "CORES")]
     cpu: Option<String>,
@@ -101,6 +104,7 @@ impl Settings {
         }
         draft.set_flags([
             ("quota.gpus_per_user", &self.user_gpus),
+            ("quota.preemptible_gpus", &self.preemptible_gpus),
             ("quota.cpu", &self.cpu),
             ("quota.memory", &self.memory),
             ("namespace", &self.namespace),

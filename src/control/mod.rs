@@ -13,12 +13,14 @@ mod tidy;
 
 use std::{sync::Arc, time::Duration};
 
+pub use admit::{Oracle, Questions};
 use serde::Deserialize;
 
 use crate::{
     domain::{Error, Result, id::AttemptId, lifecycle::RetryRules, time::backoff, yaml},
     launcher::{LaunchError, Launcher, Prober},
     proto::TaskState,
+    scheduler,
     store::System,
 };
 
@@ -31,6 +33,9 @@ pub struct Settings {
     /// How long some replicas of a job may hold their resources while another has no node.
     #[serde(deserialize_with = "yaml::duration")]
     pub placement_deadline: Duration,
+    /// How long Kubernetes may leave a pod off the node that it is pinned to.
+    #[serde(deserialize_with = "yaml::duration")]
+    pub pin_deadline: Duration,
     /// How long after its grace period a replica may take to go.
     #[serde(deserialize_with = "yaml::duration")]
     pub stop_deadline: Duration,
@@ -57,6 +62,7 @@ impl Default for Settings {
             retry_backoff: Duration::from_secs(1),
             probe_interval: Duration::from_secs(30),
             placement_deadline: Duration::from_secs(5 * 60),
+            pin_deadline: Duration::from_secs(30),
             code_expiry: Duration::from_secs(24 * 3600),
             report_address: None,
         }
@@ -74,6 +80,7 @@ pub struct Control {
     pub launcher: Arc<dyn Launcher>,
     pub prober: Arc<dyn Prober>,
     pub settings: Settings,
+    pub scheduling: scheduler::Settings,
     pub log_limit: u64,
 }
 
@@ -97,10 +104,10 @@ impl Control {
     }
 
     /// Never returns. Dropping it stops every loop, and leaves the tasks running.
-    pub async fn run(self) {
+    pub async fn run(self, questions: Questions) {
         let control = Arc::new(self);
         tokio::join!(
-            admit::run(&control),
+            admit::run(&control, questions),
             tidy::sweep(&control),
             tidy::purge(&control),
             tidy::expire(&control),

@@ -9,9 +9,10 @@ use serde_json::{Value, json};
 use super::{
     Result,
     access::Caller,
-    amount::{Amount, Node},
+    amount::Amount,
     directory::Directory,
     edit::{ADMIN, Edit, Editor},
+    node::Node,
 };
 use crate::proto::descriptor;
 
@@ -27,14 +28,7 @@ pub fn gpus(gpus: u64) -> Amount {
 }
 
 pub fn node(name: &str, gpu_type: &str, count: u64) -> Node {
-    Node {
-        name: name.into(),
-        gpu_type: Some(gpu_type.into()),
-        offer: gpus(count),
-        ready: true,
-        cordoned: false,
-        address: None,
-    }
+    Node { name: name.into(), gpu_type: Some(gpu_type.into()), offer: gpus(count), ready: true, ..Node::default() }
 }
 
 /// A directory that starts as after a server's first start.

@@ -16,13 +16,12 @@ use crate::proto;
 pub const ANY_GPU: &str = "any";
 
 /// What a task asks of the cluster, or holds of it.
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct Demand {
     pub vc: VcId,
     /// Of all its replicas.
     pub need: Amount,
-    /// If it has several: what the one with most GPUs needs.
-    pub largest: Option<Amount>,
+
     /// Empty if any will do.
     pub gpu_type: String,
     pub preemptible: bool,
@@ -35,28 +34,30 @@ impl Demand {
     }
 }
 
-/// A sum of demands.
+/// The GPUs of some demands, by type.
 #[derive(Debug, Clone, Default)]
 pub struct Held {
-    pub total: Amount,
     pub gpus: BTreeMap<String, u64>,
 }
 
 impl Held {
     pub fn add(&mut self, demand: &Demand) {
-        self.total = self.total.checked_add(demand.need).unwrap_or(Amount::UNLIMITED);
         let gpus = self.gpus.entry(demand.gpu_type.clone()).or_default();
         *gpus = gpus.saturating_add(demand.need.gpus);
     }
 
-    pub fn of_type(&self, gpu_type: &str) -> u64 {
-        self.gpus.get(gpu_type).copied().unwrap_or(0)
-    }
-
-    /// Against the quota with this key. GPUs that were taken before the quota was by type could be of any.
+    /// Against the quota with this key.
     pub fn against(&self, key: &str) -> u64 {
-        if key == ANY_GPU { self.total.gpus } else { self.of_type(key).saturating_add(self.of_type("")) }
+        self.gpus
+            .iter()
+            .filter(|(held, _)| counts_against(key, held))
+            .fold(0, |sum, (_, gpus)| sum.saturating_add(*gpus))
     }
+}
+
+/// Whether GPUs of the type `held` count against the quota with this key. Those of no known type could be of any.
+pub fn counts_against(key: &str, held: &str) -> bool {
+    key == ANY_GPU || key == held || held.is_empty()
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -66,6 +67,7 @@ pub struct Quota {
     /// CPU and memory.
     others: Amount,
     pub gpus_per_user: Option<u64>,
+    preemptible_gpus: Option<u64>,
 }
 
 impl Quota {
@@ -84,42 +86,51 @@ impl Quota {
             memory_bytes: quota.memory.as_deref().map_or(Ok(u64::MAX), quantity::bytes).at("memory")?,
             ..Amount::UNLIMITED
         };
-        let per_user = quota.gpus_per_user.map(|count| check_count(count, i32::MAX));
-        Ok(Self { gpus, others, gpus_per_user: per_user.transpose().at("gpus_per_user")? })
+        let count = |count: Option<i32>| count.map(|count| check_count(count, i32::MAX)).transpose();
+        let gpus_per_user = count(quota.gpus_per_user).at("gpus_per_user")?;
+        Ok(Self {
+            gpus,
+            others,
+            gpus_per_user,
+            preemptible_gpus: count(quota.preemptible_gpus).at("preemptible_gpus")?,
+        })
     }
 
-    fn is_by_type(&self) -> bool {
+    pub fn is_by_type(&self) -> bool {
         !self.gpus.is_empty() && !self.gpus.contains_key(ANY_GPU)
     }
 
-    /// The GPU types that the task may be started on; `""` leaves the choice to Kubernetes.
-    pub fn choices<'a>(&'a self, demand: &'a Demand) -> Vec<&'a str> {
-        if self.is_by_type() && demand.need.gpus > 0 && demand.gpu_type.is_empty() {
-            self.gpus.keys().map(String::as_str).collect()
-        } else {
-            vec![&demand.gpu_type]
+    /// All the GPUs that it promises, of any type.
+    pub fn promised(&self) -> u64 {
+        self.gpus.values().sum()
+    }
+
+    /// The key that tasks of this type count against.
+    pub fn key<'a>(&self, preemptible: bool, gpu_type: &'a str) -> &'a str {
+        if self.is_by_type() && !preemptible { gpu_type } else { ANY_GPU }
+    }
+
+    /// What the preemptible tasks, or the others, may hold together, as a task of this type sees it.
+    pub fn limit(&self, preemptible: bool, gpu_type: &str) -> Amount {
+        if preemptible {
+            return Amount { gpus: self.preemptible_gpus.unwrap_or(u64::MAX), ..Amount::UNLIMITED };
         }
-    }
-
-    /// What is left for a task that starts on `gpu_type`.
-    fn left(&self, held: &Held, gpu_type: &str) -> Amount {
-        let key = if self.is_by_type() { gpu_type } else { ANY_GPU };
-        let most = self.gpus.get(key).copied().unwrap_or(if self.gpus.is_empty() { u64::MAX } else { 0 });
-        Amount { gpus: most.saturating_sub(held.against(key)), ..self.others.left_after(held.total) }
-    }
-
-    pub fn has_room(&self, held: &Held, demand: &Demand, gpu_type: &str) -> bool {
-        demand.preemptible || self.left(held, gpu_type).checked_sub(demand.need).is_some()
+        let otherwise = if self.gpus.is_empty() { u64::MAX } else { 0 };
+        Amount { gpus: self.gpus.get(self.key(false, gpu_type)).copied().unwrap_or(otherwise), ..self.others }
     }
 
     /// Why the task would not fit even if nothing else ran, with both numbers.
     pub fn excess(&self, demand: &Demand) -> Option<String> {
-        let room = |gpu_type: &&str| self.left(&Held::default(), gpu_type).gpus;
-        let roomiest = self.choices(demand).into_iter().max_by_key(room).filter(|_| !demand.preemptible)?;
-        let (need, have) = demand.need.shortfall(self.left(&Held::default(), roomiest))?;
-        let of_type = self.is_by_type() && demand.need.gpus > room(&roomiest);
-        let have = if of_type { format!("{} of type {roomiest}", gpu_words(room(&roomiest))) } else { have };
-        Some(format!("it needs {need}, and its virtual cluster's quota is {have}"))
+        let roomiest = self.gpus.iter().max_by_key(|(_, gpus)| **gpus).map_or("", |(key, _)| key);
+        let gpu_type = if demand.gpu_type.is_empty() { roomiest } else { &demand.gpu_type };
+        let limit = self.limit(demand.preemptible, gpu_type);
+        let (need, have) = demand.need.shortfall(limit)?;
+        let is_of_type = self.key(demand.preemptible, gpu_type) != ANY_GPU && demand.need.gpus > limit.gpus;
+        let of_type = if is_of_type { format!(" of type {gpu_type}") } else { String::new() };
+        Some(format!(
+            "it needs {need}, and its virtual cluster's {} is {have}{of_type}",
+            limit_name(demand.preemptible)
+        ))
     }
 
     /// Why a task that is charged `asked` GPUs needs approval, when its owner's approved tasks have `charged`.
@@ -132,4 +143,8 @@ impl Quota {
             gpu_words(asked)
         ))
     }
+}
+
+pub fn limit_name(preemptible: bool) -> &'static str {
+    if preemptible { "cap for preemptible tasks" } else { "quota" }
 }

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::{
-    amount::{Capacity, Node},
     directory::Directory,
+    node::{Capacity, Node},
     quantity::{format_bytes, format_cores},
     quota::{ANY_GPU, Demand, Held},
     vc::Vc,

@@ -157,12 +157,6 @@ impl Vc {
         Err(Error::Exhausted(format!("{has}, and the maximum is {most}; wait, or kill one{many}")))
     }
 
-    fn allows_affinity(&self, spec: &Placement) -> bool {
-        let has_pod_rules =
-            spec.affinity.iter().any(|rules| rules.pod_affinity.is_some() || rules.pod_anti_affinity.is_some());
-        self.message.allow_pod_affinity || !has_pod_rules
-    }
-
     pub fn check_exposure(&self, service_type: &str) -> Result<()> {
         let allowed = self.message.allowed_service_types.iter().any(|allowed| allowed == service_type);
         let vc = self.name();
@@ -181,7 +175,11 @@ impl Vc {
             let taint = if asked.key().is_empty() { "every taint" } else { asked.key() };
             return Err(denied(format!("tolerations: tolerating {taint} in this way is not allowed")));
         }
-        if self.allows_affinity(spec) { Ok(()) } else { Err(denied("affinity: pod affinity is not allowed".into())) }
+        if self.message.allow_pod_affinity || !spec.has_pod_affinity() {
+            Ok(())
+        } else {
+            Err(denied("affinity: pod affinity is not allowed".into()))
+        }
     }
 }
 

@@ -17,10 +17,10 @@ use crate::{
     bell::{Bells, Inbox},
     domain::{
         Error,
-        amount::Capacity,
         id::{AttemptId, TaskId},
         lifecycle::{Cause, Change, Sighting},
         log::LogText,
+        node::Capacity,
         path::Located,
         supplies::Supplies,
     },
@@ -273,6 +273,7 @@ pub fn admission(launcher: &dyn Launcher, plan: &Plan) -> Change {
         affinity: replica.seat.placement.affinity.clone(),
         tolerations: replica.seat.placement.tolerations.clone(),
         index: replica.index,
+        assigned_node: replica.node.clone(),
         state: ReplicaState::Pending.into(),
         definition,
         ..Replica::default()
@@ -284,7 +285,8 @@ pub fn admission(launcher: &dyn Launcher, plan: &Plan) -> Change {
         namespace,
         port: port.into(),
         gpu_type: plan.gpu_type.clone(),
-        avoided_node: plan.avoid.clone().unwrap_or_default(),
+        avoided_node: plan.steering.avoid.clone(),
+        pinned: plan.pinned,
         replicas: replicas.collect(),
         ..Attempt::default()
     };

@@ -25,12 +25,13 @@ use crate::{
         log_folders::{LOG_VARIABLE, is_url},
         path::{JOB_DIR, WORK_DIR},
         report,
+        shape::Steering,
         spec::{Spec, replicas::Seat},
         storage::Location,
         supplies::{JOB_VARIABLE, Supplies, WORK_VARIABLE, standing},
         vc::Vc,
     },
-    proto::{Attempt, Task, TaskKind, User},
+    proto::{Assignment, Attempt, Reason, Task, TaskKind, User},
 };
 
 /// Launchers set these from the GPUs that a task was given; a spec cannot reach other GPUs through them.
@@ -51,10 +52,9 @@ pub struct Plan {
     pub log_dir: Option<String>,
     /// A TensorBoard's, to make in `RUNS`.
     pub links: Vec<Link>,
-    /// The node that has its log folder.
-    pub node: Option<String>,
-    /// The node that failed the attempt before.
-    pub avoid: Option<String>,
+    pub steering: Steering,
+    /// Whether each replica must go to its `node`.
+    pub pinned: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -69,6 +69,8 @@ pub struct ReplicaPlan {
     pub role: String,
     pub index: i32,
     pub seat: Seat,
+    /// Empty if the scheduler has chosen none.
+    pub node: String,
     pub program: Program,
     pub env: BTreeMap<String, String>,
 }
@@ -89,7 +91,7 @@ impl ReplicaPlan {
 
 /// The plan of the task's next attempt. `Error::Internal` if it can never run, and another if it may not as things
 /// stand.
-pub fn next_attempt(task: &Task, directory: &Arc<Directory>, gpu_type: &str) -> Result<Plan> {
+pub fn next_attempt(task: &Task, directory: &Arc<Directory>, assignment: &Assignment) -> Result<Plan> {
     let attempt = AttemptId { task: task.id.parse().map_err(Error::internal)?, number: task.attempt_number() + 1 };
     let spec = Spec::parse_part(task.spec.clone().unwrap_or_default()).map_err(Error::internal)?;
     let (vc, owner) = standing(directory, &task.virtual_cluster, &task.owner)?;
@@ -103,14 +105,15 @@ pub fn next_attempt(task: &Task, directory: &Arc<Directory>, gpu_type: &str) -> 
         TaskKind::Notebook | TaskKind::Shell | TaskKind::Tensorboard => service::program(kind, spec.message(), folders),
         TaskKind::Unspecified => return Err(Error::internal(format!("no plan for task kind {}", task.kind))),
     };
-    let plan = |(role, index, seat): (&str, _, &Seat)| ReplicaPlan {
+    let plan = |(rank, (role, index, seat)): (usize, (&str, _, &Seat))| ReplicaPlan {
+        node: assignment.nodes.get(rank).cloned().unwrap_or_default(),
         role: role.to_owned(),
         index,
         seat: seat.clone(),
         program: program.clone(),
         env: spec.message().env.clone(),
     };
-    let mut replicas = Vec::from_iter(spec.replicas().iter().map(plan));
+    let mut replicas = Vec::from_iter(spec.replicas().iter().enumerate().map(plan));
     for replica in &mut replicas {
         // Without it Python keeps its output back, and the log is neither live nor whole.
         replica.env.entry("PYTHONUNBUFFERED".into()).or_insert_with(|| "1".into());
@@ -138,26 +141,33 @@ pub fn next_attempt(task: &Task, directory: &Arc<Directory>, gpu_type: &str) -> 
         replica.env.retain(|name, _| !supplies.secrets.contains_key(name));
     }
 
+    let pinned = replicas.iter().all(can_pin) && !task.attempts.last().is_some_and(was_misplaced);
+    // Where Kubernetes chooses the node, it also chooses the type, unless the spec or the quota has a say.
+    let is_free = !pinned && spec.replicas().gpu_type().is_empty() && !vc.quota.is_by_type();
     Ok(Plan {
         attempt,
         kind,
         log_dir: log_dir.filter(|text| !is_url(text)),
         links: if kind == TaskKind::Tensorboard { service::links(folders) } else { Vec::new() },
-        node: folders.iter().map(|folder| folder.node.clone()).find(|node| !node.is_empty()),
+        steering: Steering::of(task),
+        pinned,
         owner: owner.clone(),
         vc: vc.clone(),
-        gpu_type: gpu_type.to_owned(),
+        gpu_type: if is_free { String::new() } else { assignment.gpu_type.clone() },
         spec,
         supplies,
         replicas,
-        avoid: task.attempts.last().and_then(node_to_avoid),
     })
 }
 
-/// An attempt that never ran passes on the node that it was to avoid.
-fn node_to_avoid(last: &Attempt) -> Option<String> {
-    let inherited = Some(&last.avoided_node).filter(|_| last.start_time.is_none());
-    [&last.failed_node].into_iter().chain(inherited).find(|node| !node.is_empty()).cloned()
+/// The scheduler knows nothing of where other pods' labels are.
+fn can_pin(replica: &ReplicaPlan) -> bool {
+    !replica.node.is_empty() && !replica.seat.placement.has_pod_affinity()
+}
+
+/// One that followed it and never ran either passes that on.
+fn was_misplaced(last: &Attempt) -> bool {
+    last.reason() == Reason::Misplaced || (!last.pinned && last.start_time.is_none())
 }
 
 /// The variables that name the task's folders and buckets, as a container has them. Of two with one name, the last
@@ -192,7 +202,7 @@ mod tests {
             let (owner, virtual_cluster) = ("admin".into(), "default".into());
             let task =
                 Task { id, kind: TaskKind::Job.into(), owner, virtual_cluster, spec: Some(spec), ..Task::default() };
-            let mut plan = next_attempt(&task, &Teams::default().directory, "").unwrap();
+            let mut plan = next_attempt(&task, &Teams::default().directory, &Assignment::default()).unwrap();
             assert_eq!(plan.replicas[0].env.get(GPU_VARIABLE).map(String::as_str), visible);
             assert_eq!(plan.wire(&[]), ["env.NVIDIA_VISIBLE_DEVICES is ignored: Marshalyard sets that variable."]);
         }

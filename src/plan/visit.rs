@@ -35,9 +35,9 @@ pub fn visit(task: &Task, replica: &str, directory: &Arc<Directory>, random: u32
     };
     let stand_in =
         Task { kind: TaskKind::Job.into(), spec: Some(spec), log_folders, attempts: Vec::new(), ..task.clone() };
-    let mut plan = next_attempt(&stand_in, directory, "")?;
+    let mut plan = next_attempt(&stand_in, directory, &Default::default())?;
     plan.attempt.number = FIRST_NUMBER + (random >> 2) as i32;
-    plan.node = last.map(|replica| replica.node.clone()).filter(|node| !node.is_empty());
+    plan.steering.node = last.map(|replica| replica.node.clone()).unwrap_or_default();
     plan.supplies.volumes.retain(|volume| !volume.location.is_bucket());
     for replica in &mut plan.replicas {
         replica.env.insert("YARD_ATTEMPT".into(), plan.attempt.number.to_string());

@@ -82,3 +82,38 @@ impl Approvals {
         due
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::cmp::Reverse;
+
+    use serde_json::json;
+
+    use super::*;
+    use crate::domain::fixtures::Teams;
+
+    fn id(place: i64) -> TaskId {
+        TaskId(uuid::Uuid::from_u128(place as u128))
+    }
+
+    #[test]
+    fn as_use_drops_the_best_unapproved_tasks_that_fit_are_due() {
+        let (mut teams, mut approvals) = (Teams::default(), Approvals::default());
+        teams.add_vc(json!({"name": "a", "quota": {"gpusPerUser": 4}}));
+        let account = |user: &str| (VcId(2), user.to_owned());
+        approvals.set(id(0), Some((account("ana"), Stake::Charged(3))));
+        approvals.set(id(1), Some((account("ana"), Stake::Charged(1))));
+        approvals.set(id(2), Some((account("ben"), Stake::Charged(4))));
+        for (place, gpus, priority) in [(3, 8, 200), (4, 2, 100), (5, 2, 150), (6, 1, 100)] {
+            approvals.set(
+                id(place),
+                Some((account("ana"), Stake::Unapproved(gpus, Rank { priority: Reverse(priority), place }))),
+            );
+        }
+        assert_eq!(approvals.due(&teams.directory), []);
+        approvals.set(id(0), None);
+        assert_eq!(approvals.due(&teams.directory), [id(5), id(6)]);
+        teams.update_vc(json!({"name": "a", "quota": {"gpusPerUser": 9}})).unwrap();
+        assert_eq!(approvals.due(&teams.directory), [id(3)]);
+    }
+}

@@ -1,285 +1,333 @@
-//! Who starts next. Pure: standings, capacity, quotas and the time in, decisions out.
+//! Who starts when and where, and who gives way. Pure: standings, nodes, quotas and the time in, decisions out.
 //!
-//! Tasks that ask for the same form a line, by priority and then by age, and nobody overtakes in it. The head of
-//! another line passes one that waits only if there is room for both, so no task is starved.
+//! It keeps only what it is told. All else is derived anew in each `Round`, and a decision counts once it has come back
+//! as a standing. So a restart changes nothing.
 
 mod approvals;
+mod explain;
+mod fleet;
+mod queue;
+mod recent;
+mod review;
+mod room;
+mod round;
+mod standing;
 mod sweeps;
 
 use std::{
-    cmp::Reverse,
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
+    mem::take,
+    sync::Arc,
+    time::Duration,
 };
 
 pub use approvals::{Account, Approvals, Stake};
+pub use explain::{Answer, Depth, Question, Subject};
 use jiff::Timestamp;
+pub use recent::Span;
+use serde::Deserialize;
+pub use standing::{Ask, Claim, Mark, Rank, Standing, Tenure};
 pub use sweeps::{Cap, Sweeps, Turn};
 
+use self::{
+    explain::Explainer,
+    fleet::{Berths, Fleet},
+    queue::Queue,
+    recent::Recent,
+    room::Room,
+    round::{Looks, Round},
+};
 use crate::{
     domain::{
-        amount::{Amount, Capacity},
-        directory::Directory,
+        error::{AtField, require},
         id::TaskId,
         lifecycle::Cause,
-        quota::{Demand, Held, Quota},
-        vc::VcId,
+        node::Capacity,
+        quota::Quota,
+        vc::{Vc, VcId},
+        yaml,
     },
-    proto::Reason,
+    proto::Assignment,
 };
 
-/// Smaller goes first. The place is the order of submission, which a task keeps through retries and pauses.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Rank {
-    pub priority: Reverse<i32>,
-    pub place: i64,
+/// Unix milliseconds, or a span of them.
+type Millis = i64;
+
+fn millis(duration: Duration) -> Millis {
+    duration.as_millis() as Millis
 }
 
-/// A queued task's claim.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Claim {
-    pub rank: Rank,
-    pub demand: Demand,
-    pub not_before: Option<Timestamp>,
-    /// Whether it has been told that it is out of the line.
-    pub set_aside: bool,
+fn timestamp(time: Millis) -> Timestamp {
+    Timestamp::from_millisecond(time).unwrap_or(Timestamp::MAX)
 }
 
-#[derive(Debug, Clone, PartialEq)]
-pub enum Standing {
-    Waits(Claim),
-    Holds(Demand),
-    Absent,
+/// The `scheduler` section of the configuration.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// Without it the cluster is one pool of GPUs, and Kubernetes chooses the nodes.
+    pub node_fit: bool,
+    /// How long a preemptible task runs before it can be evicted.
+    #[serde(deserialize_with = "yaml::duration")]
+    pub min_run_time: Duration,
+    /// Until a task is so old, any other may pass it.
+    #[serde(deserialize_with = "yaml::duration")]
+    pub reserve_after: Duration,
+    #[serde(deserialize_with = "yaml::duration")]
+    pub usage_half_life: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            node_fit: true,
+            min_run_time: Duration::from_secs(30),
+            reserve_after: Duration::from_secs(5 * 60),
+            usage_half_life: Duration::from_secs(24 * 3600),
+        }
+    }
+}
+
+impl Settings {
+    pub fn check(&self) -> crate::domain::Result<()> {
+        require(millis(self.usage_half_life) > 0, || "must be more than 0".into()).at("usage_half_life")
+    }
+
+    /// Use that ended longer ago counts too little to be read.
+    pub fn memory(&self) -> Duration {
+        self.usage_half_life * 10
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Decision {
-    /// On this GPU type; `""` leaves the choice to Kubernetes.
-    Admit(TaskId, String),
+    Admit(TaskId, Assignment),
+    /// All of it or nothing.
+    Evict(Eviction),
+    /// What comes free is kept for it, and it stays ahead of the others of its priority.
+    Reserve(TaskId),
     /// It cannot start however long it waits, so it blocks nobody.
     SetAside(TaskId, Cause),
-    /// It was set aside, and now waits its turn again.
+    /// It was set aside, or its room is gone. It waits its turn again.
     Restore(TaskId),
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-struct Line {
-    preemptible: bool,
-    vc: VcId,
-    /// `None` for tasks that need no GPU.
-    gpu_type: Option<String>,
+#[derive(Debug, Clone, PartialEq)]
+pub struct Eviction {
+    pub heir: TaskId,
+    pub assignment: Assignment,
+    pub victims: Vec<Victim>,
 }
 
-impl Line {
-    fn of(demand: &Demand) -> Self {
-        let gpu_type = (demand.need.gpus > 0).then(|| demand.gpu_type.clone());
-        Self { preemptible: demand.preemptible, vc: demand.vc, gpu_type }
-    }
+#[derive(Debug, Clone, PartialEq)]
+pub struct Victim {
+    pub task: TaskId,
+    pub attempt: i32,
+    pub cause: Cause,
 }
 
-#[derive(PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Outcome {
+    pub decisions: Vec<Decision>,
+    /// When to decide again if nothing changes.
+    pub wake: Option<Timestamp>,
+}
+
+#[derive(Debug, PartialEq)]
 struct Rules {
+    vc: VcId,
+    name: String,
     quota: Quota,
     drained: bool,
 }
 
-/// What the live tasks hold.
-#[derive(Default)]
-struct Load {
-    cluster: Held,
-    /// Without preemptible tasks.
-    vcs: HashMap<VcId, Held>,
+/// What every round reads of it is not behind a pointer.
+struct Holder {
+    task: TaskId,
+    tenure: Tenure,
+    berths: Berths,
+    need: Room,
+    preemptible: bool,
+    gpu_type: Arc<str>,
+    run_time: Option<Millis>,
 }
 
-impl Load {
-    fn add(&mut self, demand: &Demand) {
-        self.cluster.add(demand);
-        if !demand.preemptible {
-            self.vcs.entry(demand.vc).or_default().add(demand);
-        }
-    }
+/// Where a task is kept that is not in the queue.
+enum Shelf {
+    Holders(VcId, i64),
+    Heirs(i64),
+    Delayed(Timestamp),
 }
 
-/// A waiting task passes through `delayed`, and is then sorted into `lines` or `aside`.
-#[derive(Default)]
 pub struct Scheduler {
-    capacity: Capacity,
-    /// As of `revision` of the directory.
-    rules: HashMap<VcId, Rules>,
-    revision: i64,
-    claims: HashMap<TaskId, Claim>,
-    lines: BTreeMap<Line, BTreeMap<Rank, TaskId>>,
-    delayed: BTreeSet<(Timestamp, TaskId)>,
-    aside: HashMap<TaskId, Cause>,
-    holders: HashMap<TaskId, Demand>,
-    /// Waiting tasks that have not yet been compared with the capacity and the rules.
-    unchecked: BTreeSet<TaskId>,
+    settings: Settings,
+    fleet: Fleet,
+
+    /// By virtual cluster. Team 0 stands for those that are not among them, and team 1 is the first that is.
+    rules: Vec<Rules>,
+    looks: Looks,
+
+    queue: Queue,
+    /// These two are in the order of their places, so that no decision depends on the order of the news.
+    holders: BTreeMap<(VcId, i64), Holder>,
+    heirs: BTreeMap<i64, (TaskId, Claim)>,
+    delayed: BTreeMap<(Timestamp, TaskId), Claim>,
+    shelves: HashMap<TaskId, Shelf>,
+    /// Those that holders have had.
+    gpu_types: HashSet<Arc<str>>,
+    recent: Recent,
+    now: Timestamp,
 }
 
 impl Scheduler {
+    pub fn new(settings: Settings) -> Self {
+        let (fleet, rules, looks, gpu_types, queue, holders, heirs, delayed, shelves, now) = Default::default();
+        let recent = Recent::new(settings.usage_half_life);
+        Self { settings, fleet, rules, looks, gpu_types, queue, holders, heirs, delayed, shelves, recent, now }
+    }
+
     pub fn set(&mut self, task: TaskId, standing: Standing) {
-        if matches!(&standing, Standing::Waits(claim) if self.claims.get(&task) == Some(claim)) {
-            return;
+        self.stir(&Subject::Known(task));
+        match self.shelves.remove(&task) {
+            Some(Shelf::Holders(vc, place)) => drop(self.holders.remove(&(vc, place))),
+            Some(Shelf::Heirs(place)) => drop(self.heirs.remove(&place)),
+            Some(Shelf::Delayed(time)) => drop(self.delayed.remove(&(time, task))),
+            None => self.queue.remove(task),
         }
-        self.holders.remove(&task);
-        self.unchecked.remove(&task);
-        self.aside.remove(&task);
-        if let Some(claim) = self.claims.remove(&task) {
-            leave(&mut self.lines, &claim);
-            self.delayed.remove(&(claim.not_before.unwrap_or_default(), task));
-        }
-        match standing {
-            Standing::Waits(claim) => {
-                self.delayed.insert((claim.not_before.unwrap_or_default(), task));
-                self.claims.insert(task, claim);
+        let shelf = match standing {
+            Standing::Absent => return,
+            Standing::Holds(tenure) => {
+                let (Ask { demand, run_time, .. }, berths) = (&*tenure.ask, self.fleet.berths_of(&tenure));
+                let (vc, place, need, preemptible) =
+                    (demand.vc, tenure.rank.place, demand.need.into(), demand.preemptible);
+                let gpu_type = self
+                    .gpu_types
+                    .get(&*tenure.assignment.gpu_type)
+                    .cloned()
+                    .unwrap_or_else(|| tenure.assignment.gpu_type.as_str().into());
+                self.gpu_types.insert(gpu_type.clone());
+                self.holders.insert(
+                    (vc, place),
+                    Holder { task, berths, need, preemptible, gpu_type, run_time: run_time.map(millis), tenure },
+                );
+                Shelf::Holders(vc, place)
             }
-            Standing::Holds(demand) => drop(self.holders.insert(task, demand)),
-            Standing::Absent => {}
-        }
-    }
-
-    /// When a backoff ends next.
-    pub fn next_wake(&self) -> Option<Timestamp> {
-        self.delayed.first().map(|(time, _)| *time)
-    }
-
-    /// An admitted task holds its resources from now on.
-    pub fn decide(&mut self, capacity: &Capacity, directory: &Directory, now: Timestamp) -> Vec<Decision> {
-        if self.take_rules(directory) | (*capacity != self.capacity) {
-            self.capacity = capacity.clone();
-            self.unchecked.extend(self.lines.values().flat_map(BTreeMap::values).chain(self.aside.keys()));
-        }
-        while let Some(&(time, task)) = self.delayed.first().filter(|(time, _)| *time <= now) {
-            self.delayed.remove(&(time, task));
-            self.unchecked.insert(task);
-        }
-        let mut decisions: Vec<_> =
-            std::mem::take(&mut self.unchecked).into_iter().filter_map(|task| self.sort(task)).collect();
-
-        let mut load = Load::default();
-        self.holders.values().for_each(|demand| load.add(demand));
-        while let Some((task, demand)) = self.next(&load) {
-            load.add(&demand);
-            decisions.push(Decision::Admit(task, demand.gpu_type.clone()));
-            self.set(task, Standing::Holds(demand));
-        }
-        decisions
-    }
-
-    /// Returns whether they have changed.
-    fn take_rules(&mut self, directory: &Directory) -> bool {
-        if std::mem::replace(&mut self.revision, directory.revision()) == directory.revision() {
-            return false;
-        }
-        let rules =
-            directory.all_vcs().map(|vc| (vc.id(), Rules { quota: vc.quota.clone(), drained: vc.message().drained }));
-        std::mem::replace(&mut self.rules, rules.collect()) != self.rules
-    }
-
-    /// The task whose turn it is, with the GPU type that it gets. Priorities count only within a virtual cluster;
-    /// between them the older task goes first, and preemptible ones go last.
-    fn next(&self, load: &Load) -> Option<(TaskId, Demand)> {
-        let mut teams = BTreeMap::<_, Vec<_>>::new();
-        for (line, tasks) in &self.lines {
-            teams.entry((line.preemptible, line.vc)).or_default().extend(tasks.first_key_value());
-        }
-        let mut turns = Vec::new();
-        for ((preemptible, vc), mut heads) in teams {
-            heads.sort();
-            let (mut held, mut place) = (load.vcs.get(&vc).cloned().unwrap_or_default(), 0);
-            for (rank, task) in heads {
-                let demand = &self.claims[task].demand;
-                let options: Vec<_> = self.options(demand, &held).collect();
-                held.add(demand);
-                if !options.is_empty() {
-                    // No earlier than a better one of its own virtual cluster.
-                    place = rank.place.max(place);
-                    turns.push(((preemptible, place, *rank), *task, options));
-                }
+            Standing::Waits(claim @ Claim { mark: Mark::Heir(_), rank, .. }) => {
+                self.heirs.insert(rank.place, (task, claim));
+                Shelf::Heirs(rank.place)
             }
-        }
-        turns.sort();
-        let mut held = load.cluster.clone();
-        for (_, task, options) in turns {
-            let on = |gpu_type: &str| Demand { gpu_type: gpu_type.to_owned(), ..self.claims[&task].demand.clone() };
-            let free = |gpu_type| self.capacity.gpus_of_type(gpu_type).saturating_sub(held.of_type(gpu_type));
-            let mut demands = options.iter().map(|gpu_type| (free(gpu_type), on(gpu_type)));
-            match demands.find(|(free, demand)| demand.gpu_type.is_empty() || demand.need.gpus <= *free) {
-                Some((_, demand)) => {
-                    return self
-                        .capacity
-                        .total()
-                        .left_after(held.total)
-                        .checked_sub(demand.need)
-                        .map(|_| (task, demand));
-                }
-                None => {
-                    // It can keep from others only those of its type that are free.
-                    let waiting = on(options[0]);
-                    let need = Amount { gpus: free(options[0]), ..waiting.need };
-                    held.add(&Demand { need, ..waiting });
-                }
+            Standing::Waits(claim @ Claim { not_before: Some(time), .. }) if time > self.now => {
+                self.delayed.insert((time, task), claim);
+                Shelf::Delayed(time)
             }
-        }
-        None
+            Standing::Waits(claim) => return self.queue.insert(task, claim),
+        };
+        self.shelves.insert(task, shelf);
+        self.stir(&Subject::Known(task));
     }
 
-    /// The GPU types that fit the quota beside `held`, and that some node could give.
-    fn options<'a: 'b, 'b>(&'a self, demand: &'a Demand, held: &'b Held) -> impl Iterator<Item = &'a str> + 'b {
-        self.rules.get(&demand.vc).into_iter().flat_map(move |Rules { quota, .. }| {
-            let fits = move |gpu_type: &&str| {
-                quota.has_room(held, demand, gpu_type) && self.capacity.excess(demand, gpu_type).is_none()
-            };
-            quota.choices(demand).into_iter().filter(fits)
-        })
+    /// Makes the next round look at its virtual cluster. The queue tells of its own changes.
+    fn stir(&mut self, subject: &Subject) {
+        let vc = match subject {
+            Subject::Proposed(claim) => Some(claim.ask.demand.vc),
+            Subject::Known(task) => match self.shelves.get(task) {
+                Some(Shelf::Holders(vc, _)) => Some(*vc),
+                Some(Shelf::Heirs(place)) => Some(self.heirs[place].1.ask.demand.vc),
+                Some(Shelf::Delayed(_)) => None,
+                None => self.queue.find(*task).map(|(line, _)| line.ask.demand.vc),
+            },
+        };
+        self.queue.stirred.extend(vc);
     }
 
-    /// Why the task could not start even if nothing else ran.
-    fn obstacle(&self, demand: &Demand) -> Option<Cause> {
-        let Rules { quota, drained } = self.rules.get(&demand.vc)?;
-        let nothing = Held::default();
-        if *drained {
-            return Some(Cause::new(
-                Reason::Drained,
-                "Its virtual cluster is drained. It starts when an admin ends that.",
-            ));
-        } else if self.options(demand, &nothing).next().is_some() {
-            return None;
+    /// Counts an attempt that has ended towards its owner's recent use.
+    pub fn charge(&mut self, span: &Span) {
+        self.recent.add(span);
+    }
+
+    /// Takes all virtual clusters.
+    pub fn set_rules<'v>(&mut self, vcs: impl IntoIterator<Item = &'v Vc>) {
+        let rules = |vc: &Vc| Rules {
+            vc: vc.id(),
+            name: vc.name().to_owned(),
+            quota: vc.quota.clone(),
+            drained: vc.message().drained,
+        };
+        let mut rules = Vec::from_iter(vcs.into_iter().map(rules));
+        rules.sort_by_key(|rules| rules.vc);
+        if rules.len() != self.rules.len() || rules.iter().zip(&self.rules).any(|(new, old)| new.vc != old.vc) {
+            self.looks = Looks::new(rules.len() + 1);
         }
-        let within_quota =
-            quota.choices(demand).into_iter().find(|gpu_type| quota.has_room(&nothing, demand, gpu_type));
-        let excess =
-            within_quota.map_or_else(|| quota.excess(demand), |gpu_type| self.capacity.excess(demand, gpu_type))?;
-        let message =
-            format!("It cannot start: {excess}. It waits until that changes; or kill it and change its spec.");
-        Some(Cause::new(Reason::ExceedsCapacity, message))
+        if rules != self.rules {
+            self.queue
+                .stirred
+                .extend(rules.iter().zip(&self.rules).filter(|(new, old)| new != old).map(|(new, _)| new.vc));
+            self.queue.doubt_all();
+        }
+        self.rules = rules;
     }
 
-    /// Puts a task in its line or aside. Only news for its owner is a decision.
-    fn sort(&mut self, task: TaskId) -> Option<Decision> {
-        let obstacle = self.obstacle(&self.claims.get(&task)?.demand);
-        let claim = self.claims.get_mut(&task)?;
-        let was_aside = std::mem::replace(&mut claim.set_aside, obstacle.is_some());
-        match obstacle {
-            Some(cause) => {
-                leave(&mut self.lines, claim);
-                (self.aside.insert(task, cause.clone()).as_ref() != Some(&cause))
-                    .then_some(Decision::SetAside(task, cause))
-            }
-            None => {
-                self.aside.remove(&task);
-                self.lines.entry(Line::of(&claim.demand)).or_default().insert(claim.rank, task);
-                was_aside.then_some(Decision::Restore(task))
-            }
+    pub fn decide(&mut self, capacity: &Capacity, now: Timestamp) -> Outcome {
+        self.decide_and_explain(capacity, now, &[]).0
+    }
+
+    /// The answers are about what the decisions leave. A task that is in no line has none.
+    pub fn decide_and_explain(
+        &mut self,
+        capacity: &Capacity,
+        now: Timestamp,
+        questions: &[Question],
+    ) -> (Outcome, Vec<Vec<Option<Answer>>>) {
+        self.now = now;
+        self.set_nodes(capacity);
+        while let Some(due) = self.delayed.first_entry().filter(|first| first.key().0 <= now) {
+            let ((_, task), claim) = due.remove_entry();
+            self.shelves.remove(&task);
+            self.queue.insert(task, claim);
+        }
+        let notices = self.review();
+        questions.iter().flat_map(|question| &question.subjects).for_each(|subject| self.stir(subject));
+        take(&mut self.queue.stirred).into_iter().for_each(|vc| self.looks.forget(team_of(&self.rules, vc)));
+        let mut round = Round::play(self);
+        let answers = questions.iter().map(|question| Explainer(&round).answer(question)).collect();
+        let backoff = self.delayed.keys().next().map(|(time, _)| *time);
+        let wake = [self.queue.needs_review().then_some(now), backoff, round.wake().map(timestamp)];
+        let (mut decisions, looks) = (take(&mut round.decisions), take(&mut round.looks));
+        drop(round);
+        self.looks.keep(looks);
+        // Whatever else is decided for a task makes a notice needless.
+        let decided = HashSet::<_>::from_iter(decisions.iter().map(Decision::task));
+        decisions.extend(notices.into_iter().filter(|notice| !decided.contains(&notice.task())));
+        (Outcome { decisions, wake: wake.into_iter().flatten().min() }, answers)
+    }
+
+    fn set_nodes(&mut self, capacity: &Capacity) {
+        let types = self.fleet.types();
+        let has_new_nodes = if self.settings.node_fit {
+            self.fleet.update(capacity)
+        } else {
+            self.fleet.update_pool(capacity, self.rules.iter().map(|rules| &rules.quota))
+        };
+        if has_new_nodes {
+            self.holders.values_mut().for_each(|holder| holder.berths = self.fleet.berths_of(&holder.tenure));
+            self.queue.doubt_all();
+        }
+        if types != self.fleet.types() {
+            self.looks.forget_all();
         }
     }
 }
 
-fn leave(lines: &mut BTreeMap<Line, BTreeMap<Rank, TaskId>>, claim: &Claim) {
-    let line = Line::of(&claim.demand);
-    if lines.get_mut(&line).is_some_and(|tasks| tasks.remove(&claim.rank).is_some() && tasks.is_empty()) {
-        lines.remove(&line);
-    }
+fn team_of(rules: &[Rules], vc: VcId) -> usize {
+    rules.binary_search_by_key(&vc, |rules| rules.vc).map_or(0, |index| index + 1)
 }
 
-#[cfg(test)]
-mod tests;
+impl Decision {
+    /// The waiting task that it is about.
+    pub fn task(&self) -> TaskId {
+        match self {
+            Self::Admit(task, _) | Self::Reserve(task) | Self::SetAside(task, _) | Self::Restore(task) => *task,
+            Self::Evict(eviction) => eviction.heir,
+        }
+    }
+}

@@ -14,6 +14,7 @@ use crate::{
     domain::{DEFAULT_ADDRESS, Error, Result, error::AtField, limits::Limits, quoted, yaml},
     gateway,
     launcher::{kubernetes, local},
+    scheduler,
     store::Database,
 };
 
@@ -72,6 +73,7 @@ pub struct Config {
     pub local: local::Settings,
     pub kubernetes: kubernetes::Settings,
     pub tasks: control::Settings,
+    pub scheduler: scheduler::Settings,
     pub limits: Limits,
     pub grpc: Grpc,
     pub gateway: gateway::Settings,
@@ -117,6 +119,8 @@ impl Config {
         }?;
         config.local.gpus = flags.local_gpus.unwrap_or(config.local.gpus);
         config.kubernetes.namespace = flags.namespace.or(config.kubernetes.namespace);
+        config.kubernetes.counts_other_pods = config.scheduler.node_fit;
+        config.scheduler.check().map_err(|error| error.within("scheduler"))?;
         config.gateway.check().map_err(|error| error.within("gateway"))?;
         config.kubernetes.check().map_err(|error| error.within("kubernetes"))?;
         Ok(config)

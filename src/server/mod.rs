@@ -24,10 +24,11 @@ use tracing_subscriber::EnvFilter;
 use crate::{
     api::Api,
     auth::Access,
-    control::Control,
+    control::{Control, Oracle},
     domain::{Error, Result, TOKEN_FILE, probe::Images},
     gateway::Gateway,
     launcher::{Launcher, kubernetes::Kubernetes, local::Local},
+    scheduler,
     store::{Claim, Store},
 };
 
@@ -70,7 +71,9 @@ impl Server {
         let origins = config.gateway.clone().listening_on(listening.port());
         let gateway =
             Arc::new(Gateway::new(store.clone(), launcher.clone(), access.clone(), origins, shutdown.clone()));
+        let (oracle, questions) = Oracle::new();
         let api = Api {
+            oracle,
             store: store.clone(),
             access,
             limits: config.limits.clone(),
@@ -85,18 +88,21 @@ impl Server {
                 notebook: image(&config.kubernetes.notebook_image),
                 tensorboard: image(&config.kubernetes.tensorboard_image),
             },
-            fixed_capacity: launcher.capacity().borrow().clone().filter(|_| is_local),
+            fixed_capacity: launcher.capacity().borrow().as_ref().filter(|_| is_local).map(|it| it.nodes()[0].offer),
         };
         let (address, mut settings, log_limit) =
             (reachable(listening), config.tasks.clone(), config.limits.log_size_per_task);
         settings.report_address = settings.report_address.or(is_local.then(|| address.to_string()));
-        let control = Control { store: store.system(), launcher, prober: gateway, settings, log_limit };
+        // One machine has no use for a pool, and could not give what a pool promises.
+        let scheduling =
+            scheduler::Settings { node_fit: config.scheduler.node_fit || is_local, ..config.scheduler.clone() };
+        let control = Control { store: store.system(), launcher, prober: gateway, settings, scheduling, log_limit };
         control.check_launcher().await?;
 
         let recorded = data_dir::record_address(&folder, address)?;
         let grpc = grpc::serve(Arc::new(api), config.grpc.clone(), incoming);
         let (grpc, control) =
-            (AbortOnDropHandle::new(tokio::spawn(grpc)), AbortOnDropHandle::new(tokio::spawn(control.run())));
+            (AbortOnDropHandle::new(tokio::spawn(grpc)), AbortOnDropHandle::new(tokio::spawn(control.run(questions))));
         Ok(Self { address, admin_token, listening, shutdown, grpc, control, _claims: (claim, recorded) })
     }
 

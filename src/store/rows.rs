@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use prost::Message;
 use sea_orm::{
-    ActiveModelTrait, ColumnTrait, Condition, DatabaseTransaction, EntityTrait, IntoActiveModel, Iterable,
+    ActiveModelTrait, ColumnTrait, Condition, DatabaseTransaction, EntityTrait, InsertMany, IntoActiveModel, Iterable,
     PrimaryKeyToColumn, QueryFilter, QuerySelect, Set, sea_query::OnConflict,
 };
 
@@ -11,7 +11,7 @@ use super::{
     entities::{attempt, command, deleted_task, label, task},
     record::{Record, encode_status},
 };
-use crate::domain::{Error, Result, submit::NewTask, time};
+use crate::domain::{Error, Result, shape::Shape, submit::NewTask, time};
 
 /// Keeps a statement well below both databases' limits on parameters.
 pub const ROWS_PER_INSERT: usize = 500;
@@ -24,10 +24,23 @@ where
     A: ActiveModelTrait + Send,
     <A::Entity as EntityTrait>::Model: IntoActiveModel<A>,
 {
+    insert_in_parts(transaction, rows, None).await
+}
+
+async fn insert_in_parts<M, A>(
+    transaction: &DatabaseTransaction,
+    rows: Vec<M>,
+    conflict: Option<OnConflict>,
+) -> Result<()>
+where
+    M: IntoActiveModel<A>,
+    A: ActiveModelTrait + Send,
+    <A::Entity as EntityTrait>::Model: IntoActiveModel<A>,
+{
     let mut rows = rows.into_iter().map(M::into_active_model).peekable();
     while rows.peek().is_some() {
-        let some = Vec::from_iter(rows.by_ref().take(ROWS_PER_INSERT));
-        <A::Entity as EntityTrait>::insert_many(some).exec_without_returning(transaction).await?;
+        let some = <A::Entity as EntityTrait>::insert_many(Vec::from_iter(rows.by_ref().take(ROWS_PER_INSERT)));
+        conflict.iter().cloned().fold(some, InsertMany::on_conflict).exec_without_returning(transaction).await?;
     }
     Ok(())
 }
@@ -42,13 +55,7 @@ where
     let key = <A::Entity as EntityTrait>::PrimaryKey::iter().map(PrimaryKeyToColumn::into_column);
     let rest = <A::Entity as EntityTrait>::Column::iter()
         .filter(|column| <A::Entity as EntityTrait>::PrimaryKey::from_column(*column).is_none());
-    let conflict = OnConflict::columns(key).update_columns(rest).to_owned();
-    let mut rows = rows.into_iter().map(M::into_active_model).peekable();
-    while rows.peek().is_some() {
-        let some = <A::Entity as EntityTrait>::insert_many(Vec::from_iter(rows.by_ref().take(ROWS_PER_INSERT)));
-        some.on_conflict(conflict.clone()).exec_without_returning(transaction).await?;
-    }
-    Ok(())
+    insert_in_parts(transaction, rows, Some(OnConflict::columns(key).update_columns(rest).to_owned())).await
 }
 
 /// The `create_time` column.
@@ -59,7 +66,7 @@ pub fn nanos(time: Timestamp) -> i64 {
 /// It has no request id yet.
 pub fn new_task(record: &mut Record, new: &NewTask, now: Timestamp) -> task::Model {
     let (need, status, spec) = (new.demand.need, encode_status(&mut record.task), new.spec.message().encode_to_vec());
-    let (task, largest) = (&record.task, new.demand.largest.unwrap_or_default());
+    let task = &record.task;
     task::Model {
         seq: record.seq,
         id: new.id.0,
@@ -75,13 +82,9 @@ pub fn new_task(record: &mut Record, new: &NewTask, now: Timestamp) -> task::Mod
         priority: task.priority,
         preemptible: new.demand.preemptible,
         gpus: need.gpus as i64,
-        gpu_type: new.demand.gpu_type.clone(),
-        cpu_millis: need.cpu_millis as i64,
-        memory_bytes: need.memory_bytes as i64,
-        replicas: need.replicas as i64,
-        largest_gpus: largest.gpus as i64,
-        largest_cpu_millis: largest.cpu_millis as i64,
-        largest_memory_bytes: largest.memory_bytes as i64,
+        gpu_type: String::new(),
+        run_time: new.spec.max_run_time().map(|limit| limit.as_millis() as i64),
+        shape: Shape::encode(task),
         sweep: record.sweep,
         max_parallel: new.spec.message().max_parallel,
         code: new.spec.message().code.clone(),
@@ -120,9 +123,10 @@ pub async fn update(
         row.code = Set(None);
     }
     if whole {
-        let live = task.attempts.last().filter(|_| task.state().is_live());
-        let asked = || task.spec.as_ref().map(|spec| spec.gpu_type()).unwrap_or_default();
-        row.gpu_type = Set(live.map_or_else(asked, |attempt| attempt.gpu_type.clone()));
+        row.gpu_type = Set(task.attempts.last().map(|attempt| attempt.gpu_type.clone()).unwrap_or_default());
+        if task.is_in_line() {
+            row.shape = Set(Shape::encode(task));
+        }
         row.retry_time = Set(time::from_proto(task.retry_time).map(Timestamp::as_millisecond));
         row.reason = Set(task.reason);
         row.priority = Set(task.priority);

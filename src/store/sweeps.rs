@@ -58,8 +58,8 @@ impl SweepSubmission {
         Ok(Self { id, jobs, request_id: Some(request_id.to_owned()).filter(|id| !id.is_empty()), digest: digest(sent) })
     }
 
-    pub fn first(&self) -> &NewTask {
-        self.jobs[0].subject()
+    pub fn first(&self) -> &Permit<NewTask> {
+        &self.jobs[0]
     }
 
     pub(super) fn request(&self) -> Option<(String, String)> {
@@ -69,11 +69,11 @@ impl SweepSubmission {
     pub(super) fn row(&self, now: Timestamp) -> sweep::Model {
         sweep::Model {
             id: self.id.0,
-            vc: self.first().demand.vc.0,
+            vc: self.first().subject().demand.vc.0,
             owner: self.jobs[0].user().to_owned(),
             request_id: self.request_id.clone(),
             create_time: now.as_millisecond(),
-            max_parallel: self.first().spec.message().max_parallel(),
+            max_parallel: self.first().subject().spec.message().max_parallel(),
             count: self.jobs.len() as i32,
             succeeded: 0,
             failed: 0,

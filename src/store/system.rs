@@ -2,102 +2,31 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use jiff::Timestamp;
 use prost::Message;
-use sea_orm::{ColumnTrait, DerivePartialModel, EntityTrait, QueryFilter, QueryOrder, QuerySelect};
+use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect};
 use uuid::Uuid;
 
 use super::{
     Keys, Presence, Store,
     batch::Write,
     entities::{attempt, deleted_task, event, task},
+    summary::{self, Summary},
 };
 use crate::{
     bell::Bell,
     domain::{
         Result,
-        amount::Amount,
         id::{AttemptId, TaskId},
         lifecycle::Change,
-        quota::Demand,
-        vc::VcId,
     },
-    proto::{Attempt, EventType, Reason, Task, TaskState},
-    scheduler::Cap,
+    proto::{Attempt, EventType, Task, TaskState},
+    scheduler::Eviction,
 };
 
 const PAGE: u64 = 1000;
 
 #[derive(Clone)]
 pub struct System(pub(super) Store);
-
-/// As much of a task as admission needs. Reading it decodes no blob.
-#[derive(Debug, Clone)]
-pub struct Summary {
-    pub id: TaskId,
-    pub owner: String,
-    pub place: i64,
-    pub priority: i32,
-    pub state: TaskState,
-    pub reason: Reason,
-    pub demand: Demand,
-    pub retry_time: Option<Timestamp>,
-    pub cap: Option<Cap>,
-}
-
-#[derive(DerivePartialModel)]
-#[sea_orm(entity = "task::Entity")]
-struct SummaryRow {
-    id: Uuid,
-    seq: i64,
-    vc: i64,
-    owner: String,
-    priority: i32,
-    preemptible: bool,
-    gpu_type: String,
-    state: i32,
-    reason: i32,
-    gpus: i64,
-    cpu_millis: i64,
-    memory_bytes: i64,
-    replicas: i64,
-    largest_gpus: i64,
-    largest_cpu_millis: i64,
-    largest_memory_bytes: i64,
-    sweep: Option<Uuid>,
-    max_parallel: Option<i32>,
-    retry_time: Option<i64>,
-}
-
-impl From<SummaryRow> for Summary {
-    fn from(row: SummaryRow) -> Self {
-        let [gpus, cpu_millis, memory_bytes, replicas] =
-            [row.gpus, row.cpu_millis, row.memory_bytes, row.replicas].map(i64::unsigned_abs);
-        let largest = Amount {
-            gpus: row.largest_gpus.unsigned_abs(),
-            cpu_millis: row.largest_cpu_millis.unsigned_abs(),
-            memory_bytes: row.largest_memory_bytes.unsigned_abs(),
-            replicas: 1,
-        };
-        Self {
-            cap: row.sweep.zip(row.max_parallel).map(|(sweep, most)| Cap { sweep: TaskId(sweep), most: most as usize }),
-            id: TaskId(row.id),
-            owner: row.owner,
-            place: row.seq,
-            priority: row.priority,
-            state: row.state.try_into().unwrap_or_default(),
-            reason: row.reason.try_into().unwrap_or_default(),
-            demand: Demand {
-                vc: VcId(row.vc),
-                need: Amount { gpus, cpu_millis, memory_bytes, replicas },
-                largest: (replicas > 1).then_some(largest),
-                gpu_type: row.gpu_type,
-                preemptible: row.preemptible,
-            },
-            retry_time: row.retry_time.and_then(|time| Timestamp::from_millisecond(time).ok()),
-        }
-    }
-}
 
 impl System {
     /// Rings when the task changes; for `None`, when any does.
@@ -126,6 +55,11 @@ impl System {
         self.0.0.writer.write_many(Write::Reconsider(id)).await.map(drop)
     }
 
+    /// Stops the victims and keeps their room for the heir, unless that no longer waits.
+    pub async fn evict(&self, eviction: Eviction) -> Result<()> {
+        self.0.0.writer.write_many(Write::Evict(eviction)).await.map(drop)
+    }
+
     /// Lets a job that waits for its sweep go on.
     pub async fn take_turn(&self, id: TaskId) -> Result<()> {
         self.0.0.writer.write(Write::TakeTurn(id)).await.map(drop)
@@ -145,7 +79,7 @@ impl System {
     pub async fn in_state(&self, state: TaskState, after: i64) -> Result<Vec<Summary>> {
         let query =
             task::Entity::find().filter(task::Column::State.eq(i32::from(state))).filter(task::Column::Seq.gt(after));
-        self.summaries(query.order_by_asc(task::Column::Seq).limit(PAGE)).await
+        summary::read(&self.0.0.readers, query.order_by_asc(task::Column::Seq).limit(PAGE)).await
     }
 
     /// Moves `cursor` over some events. Returns the tasks whose state or priority they changed, as they are now, and
@@ -165,15 +99,12 @@ impl System {
         let mut changed: HashMap<_, _> = states.map(|(_, id, _)| (TaskId(*id), None)).collect();
         if !changed.is_empty() {
             let query = task::Entity::find().filter(task::Column::Id.is_in(changed.keys().map(|id| id.0)));
-            changed.extend(self.summaries(query).await?.into_iter().map(|summary| (summary.id, Some(summary))));
+            changed.extend(
+                summary::read(&self.0.0.readers, query).await?.into_iter().map(|summary| (summary.id, Some(summary))),
+            );
         }
         *cursor = events.last().map_or(*cursor, |(seq, ..)| *seq);
         Ok((changed, events.len() as u64 == PAGE))
-    }
-
-    async fn summaries(&self, query: sea_orm::Select<task::Entity>) -> Result<Vec<Summary>> {
-        let rows = query.into_partial_model::<SummaryRow>().all(&self.0.0.readers).await?;
-        Ok(rows.into_iter().map(Summary::from).collect())
     }
 
     /// Rings after a task is deleted.

@@ -15,6 +15,7 @@ use crate::{
         access::Permit,
         amount::Amount,
         quota::Demand,
+        submit::NewTask,
         usage::Holder,
         vc::{Vc, VcId},
     },
@@ -55,6 +56,11 @@ impl Store {
         active_tasks(&self.0.readers, *permit.subject()).await
     }
 
+    /// What the owner of a new task has queued or running, if `vc` limits that.
+    pub async fn charged_gpus(&self, permit: &Permit<NewTask>, vc: &Vc) -> Result<u64> {
+        Ok(tally(&self.0.readers, vc, permit.user()).await?.charged_gpus)
+    }
+
     /// The live tasks with GPUs in these virtual clusters. There are no more of them than the cluster can run.
     pub async fn holders(&self, permits: &[Permit<VcId>]) -> Result<Vec<Holder>> {
         use task::Column::*;
@@ -78,7 +84,7 @@ impl Store {
                 .into_iter()
                 .map(|replica| (replica.node, replica.resources.unwrap_or_default().gpus().unsigned_abs().into()))
                 .collect();
-            Holder { owner, demand: Demand { vc: VcId(vc), need, largest: None, gpu_type, preemptible }, nodes }
+            Holder { owner, demand: Demand { vc: VcId(vc), need, gpu_type, preemptible }, nodes }
         };
         Ok(rows.into_iter().filter(|(vc, ..)| vcs.contains(vc)).map(holder).collect())
     }

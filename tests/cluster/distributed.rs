@@ -59,6 +59,7 @@ async fn d1_a_quota_that_refuses_the_third_of_four_pods_costs_all_of_them_and_no
 async fn d1_a_pod_that_is_never_placed_costs_all_of_them_and_no_retry() {
     let mut site = Site::new().await;
     site.server.config["tasks"] = json!({"placement_deadline": "4s", "retry_backoff": "5s"});
+    site.leave_nodes_to_kubernetes();
     let client = site.server.start().await;
     let id = client.submit(held_back(&site, json!({"script": "echo ran", "pytorch": {"nodes": 3}}), "worker", 2)).await;
     let task = requeued(&site, &client, &id).await;
@@ -74,7 +75,9 @@ async fn d1_a_pod_that_is_never_placed_costs_all_of_them_and_no_retry() {
 
 #[tokio::test]
 async fn d2_workers_wait_for_a_chief_that_is_a_minute_late_and_then_reach_it_by_name() {
-    let (site, client) = Site::started().await;
+    let mut site = Site::new().await;
+    site.leave_nodes_to_kubernetes();
+    let client = site.server.start().await;
     let script = r#"if [ $YARD_ROLE = chief ]; then for worker in 1 2; do echo hello | nc -l -p $YARD_PORT; done; exit; fi
         nslookup -type=a "${YARD_FIRST_PEER%:*}.$(awk '$1 == "search" { print $2 }' /etc/resolv.conf)" >/dev/null || exit 9
         until echo "from $YARD_INDEX" | nc "${YARD_FIRST_PEER%:*}" "${YARD_FIRST_PEER#*:}" 2>/dev/null; do sleep 0.2; done"#;
@@ -104,6 +107,7 @@ async fn d2_the_wait_for_peers_is_bounded_and_names_who_is_missing() {
     let mut site = Site::new().await;
     (site.server.config["kubernetes"]["peer_timeout"], site.server.config["tasks"]["max_faults"]) =
         (json!("2s"), json!(0));
+    site.leave_nodes_to_kubernetes();
     let client = site.server.start().await;
     let id = client.submit(held_back(&site, json!({"script": "true", "tensorflow": {"workers": 1}}), "chief", 0)).await;
     let task = client.reaches(&id, TaskState::Failed).await;
@@ -116,7 +120,9 @@ async fn d2_the_wait_for_peers_is_bounded_and_names_who_is_missing() {
 
 #[tokio::test]
 async fn a_retry_would_rather_avoid_the_node_that_failed_it_and_each_pod_has_its_own_placement() {
-    let (site, client) = Site::started().await;
+    let mut site = Site::new().await;
+    site.leave_nodes_to_kubernetes();
+    let client = site.server.start().await;
     let_in(&site).await;
     let spec = json!({"script": "[ $YARD_ATTEMPT = 2 ]", "pytorch": {"nodes": 2}, "maxRetries": 1});
     let task = client.reaches(&client.submit(held_back(&site, spec, "worker", 1)).await, TaskState::Succeeded).await;

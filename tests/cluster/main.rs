@@ -18,6 +18,7 @@ mod log_faults;
 mod notebooks;
 mod pods;
 mod proxy;
+mod scheduling;
 mod site;
 mod ssh;
 mod starting;

@@ -59,7 +59,7 @@ async fn outlives_a_restart(server: &mut Server, lab: &Visitor) {
 
 #[tokio::test]
 async fn a1_a_cell_runs_an_odd_name_is_saved_200_mb_are_uploaded_and_the_kernel_outlives_a_restart() {
-    let (mut site, _, ana) = Site::new().await.with_ana().await;
+    let (_gpus, (mut site, _, ana)) = (crate::site::GPUS.lock().await, Site::new().await.with_ana().await);
     let id = ana.launch("Notebook", json!({"resources": {"gpus": 1}})).await;
     let (lab, home) = (ana.visit(&site.server, &id).await, site.server.folder.path().join("homes/ana"));
     let notebook =

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use crate::{
     proxy::{ALWAYS, Call, Fault},
-    site::{Site, object, pod_name},
+    site::{GPUS, Site, object, pod_name},
     support::*,
 };
 
@@ -99,10 +99,9 @@ async fn l8_a_job_ends_with_its_own_container_while_a_sidecar_runs_on() {
     assert_eq!(site.replicas().await, Vec::<String>::new());
 }
 
-/// The only test that takes GPUs, so it has them all.
 #[tokio::test]
 async fn jobs_wait_their_turn_for_gpus_and_one_that_fits_no_node_blocks_nobody() {
-    let (site, client) = Site::started().await;
+    let (_gpus, (site, client)) = (GPUS.lock().await, Site::started().await);
     let nodes = Api::<Node>::all(site.cluster.clone()).list(&ListParams::default()).await.unwrap();
     let gpus_of = |node: &Node| json!(node)["status"]["allocatable"]["nvidia.com/gpu"].as_str()?.parse::<i32>().ok();
     let gpus: Vec<_> = nodes.iter().filter_map(gpus_of).collect();

@@ -19,6 +19,9 @@ use serde_json::{Value, json};
 
 use crate::{proxy::Proxy, support::*};
 
+/// Held by a test that needs all of the cluster's GPUs, or that runs near one that does.
+pub static GPUS: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
 pub fn required(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set; use tests/cluster/run, or see docs/testing.md"))
 }
@@ -132,7 +135,9 @@ impl Site {
     }
 
     /// Adds a node that has no kubelet, so that a test can play one. Returns a spec that only fits there.
-    pub async fn add_pretend_node(&self) -> Value {
+    pub async fn add_pretend_node(&mut self) -> Value {
+        // It is never ready.
+        self.leave_nodes_to_kubernetes();
         let node = json!({
             "metadata": {"name": self.name, "labels": {"pretend": self.name}},
             "spec": {"taints": [{"key": "pretend", "effect": "NoSchedule"}]},
@@ -140,6 +145,10 @@ impl Site {
         });
         Api::<Node>::all(self.cluster.clone()).create(&PostParams::default(), &object(node)).await.unwrap();
         json!({"command": ["true"], "node_selector": {"pretend": self.name}, "tolerations": [{"operator": "Exists"}]})
+    }
+
+    pub fn leave_nodes_to_kubernetes(&mut self) {
+        self.server.config["scheduler"]["node_fit"] = json!(false);
     }
 
     pub fn namespace(&self) -> &str {
@@ -241,7 +250,9 @@ impl Drop for Site {
                 }
             }
             let now = DeleteParams::default();
-            let _ = Api::<Node>::all(cluster.clone()).delete(&name, &now).await;
+            for node in [&name, &second] {
+                let _ = Api::<Node>::all(cluster.clone()).delete(node, &now).await;
+            }
             let _ = Api::<PersistentVolume>::all(cluster.clone()).delete(&name, &now).await;
             let _ = Api::<Namespace>::all(cluster.clone()).delete(&second, &now).await;
             Api::<Namespace>::all(cluster).delete(&name, &now).await.unwrap();

@@ -320,7 +320,9 @@ async fn gpus_on_cordoned_and_unready_nodes_are_shared_out_and_a_type_pins_the_p
         admin.call("GetVirtualCluster", json!({"name": vc})).await["usage"]["gpus"][0]["unschedulable"].clone()
     };
     until("the cordon to count", async || [lost("big").await, lost("small").await] == ["6", "2"]).await;
-    let id = admin.submit(json!({"script": "true", "virtualCluster": "small", "resources": {"gpus": 1}})).await;
+    admin.update_vc(json!({"name": "small", "allowedTolerations": [{"operator": "Exists"}]}), "").await;
+    let spec = json!({"script": "true", "virtualCluster": "small", "resources": {"gpus": 1}, "tolerations": [{"operator": "Exists"}]});
+    let id = admin.submit(spec).await;
     assert_contains(
         admin.until(&id, "set aside", |task| task.reason() == Reason::ExceedsCapacity).await.message,
         "GPU type a100",

@@ -78,7 +78,7 @@ async fn gpus_are_handed_out_once_and_in_order_of_arrival_also_across_a_restart(
 
     let status = client.try_submit(job(4), "").await.unwrap_err();
     assert_eq!(status.code(), Code::FailedPrecondition);
-    assert_contains(status.message(), "it needs 4 GPUs, and the largest node has 3 GPUs");
+    assert_contains(status.message(), "it needs 4 GPUs, and this machine has 3 GPUs");
 }
 
 #[tokio::test]

@@ -6,6 +6,7 @@ mod research;
 mod server;
 mod stored;
 mod web;
+pub mod world;
 
 use std::time::Duration;
 

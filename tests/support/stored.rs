@@ -68,5 +68,5 @@ pub async fn store_task(store: &Store, owner: &str, fields: Value) -> Task {
 }
 
 pub async fn next_plan(store: &Store, task: &Task) -> Plan {
-    plan::next_attempt(task, &store.directory().await.unwrap(), "").unwrap()
+    plan::next_attempt(task, &store.directory().await.unwrap(), &Default::default()).unwrap()
 }

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::{Control, Retry, Setback, attend, collect::Collectors, courier, expose};
+use super::{Control, Retry, Setback, Settings, attend, collect::Collectors, courier, expose};
 use crate::{
     domain::{
         Error,
@@ -201,8 +201,22 @@ impl Driver {
         self.commit(Change::Observe { attempt: self.id.number, sightings }).await
     }
 
+    /// A replica that Kubernetes keeps off the node that it is pinned to, if it is that which limits the start.
+    fn misplaced(&self) -> Option<&Replica> {
+        let Settings { pin_deadline, start_deadline, placement_deadline, .. } = self.control.settings;
+        let attempt =
+            self.attempt().filter(|attempt| attempt.pinned && pin_deadline < start_deadline.min(placement_deadline))?;
+        attempt
+            .replicas
+            .iter()
+            .find(|replica| replica.state() == ReplicaState::Created && replica.reason() != Reason::Unspecified)
+    }
+
     fn start_deadline(&self) -> Duration {
         let settings = &self.control.settings;
+        if self.misplaced().is_some() {
+            return settings.pin_deadline;
+        }
         let is_unplaced = |replica: &Replica| replica.reason() == Reason::Unschedulable;
         let is_split = self.handles.len() > 1 && self.replicas().any(|(_, replica, _)| is_unplaced(replica));
         if is_split { settings.start_deadline.min(settings.placement_deadline) } else { settings.start_deadline }
@@ -228,6 +242,10 @@ impl Driver {
 
     async fn expire(&mut self) -> Result<(), Setback> {
         let cause = match self.task.state() {
+            TaskState::Starting if let Some(Replica { assigned_node, message, .. }) = self.misplaced() => Cause::new(
+                Reason::Misplaced,
+                format!("Kubernetes would not use {assigned_node}, so next time it chooses. {message}"),
+            ),
             TaskState::Starting => {
                 let late =
                     self.replicas().map(|(_, replica, _)| replica).filter(|replica| replica.start_time.is_none());

@@ -91,6 +91,16 @@ impl Caller {
         Ok(self.permit(self.vc(vc.name())?.id()))
     }
 
+    /// To sum up what was used in the virtual cluster that is named, or with `""` in all that the caller may use.
+    pub fn may_account(&self, vc: &str) -> Result<Permit<Vec<VcId>>> {
+        if vc.is_empty() && self.level("") >= Level::User {
+            return Ok(self.permit(vec![VcId::ANY]));
+        } else if vc.is_empty() {
+            self.be_a_user_somewhere()?;
+        }
+        Ok(self.permit(self.vcs_among(vc)?.into_iter().map(Vc::id).collect()))
+    }
+
     pub fn may_see_nodes(&self) -> Result<Vec<Permit<VcId>>> {
         self.be_a_user_somewhere()?;
         Ok(self.vcs().into_iter().map(|vc| self.permit(vc.id())).collect())

@@ -1,7 +1,9 @@
 //! What the directory is made of, and the key that each thing has.
 
 use super::table::key;
-use crate::proto::{Ace, Group, Node, Secret, SshKey, Storage, Template, TemplateScope, Token, User, VirtualCluster};
+use crate::proto::{
+    Ace, GpuHours, Group, Node, Secret, SshKey, Storage, Template, TemplateScope, Token, User, VirtualCluster,
+};
 
 /// One entry as it is stored.
 #[derive(Debug, Clone, PartialEq)]
@@ -41,6 +43,7 @@ keys! {
     Template: |template| [template.scope().word(), template.holder(), &template.name];
     // Only listed, never stored.
     Node: |node| [&node.name];
+    GpuHours: |row| [&row.virtual_cluster, &row.user, &row.gpu_type];
 }
 
 impl Template {

@@ -52,12 +52,13 @@ pub(super) fn blame(reason: Reason) -> Blame {
         Evicted | RejectedByNode | ReplicaLost | NodeLost | Stopped | PeerUnreachable | CheckpointsUnreadable => {
             Blame::Infrastructure
         }
-        Preempted => Blame::Scheduler,
+        Preempted | Misplaced => Blame::Scheduler,
         NamespaceQuota => Blame::Crowding,
         CommandNotStarted | RunTimeExceeded | ImageUnavailable | Unschedulable | VolumeProblem | StartDeadline
         | ApiRefused | LauncherUnavailable | Internal | Unreadable => Blame::Final,
         Unspecified | AwaitingApproval | AwaitingCapacity | ExceedsCapacity | Drained | NotAllowed | Paused
-        | Killed | Idle | AwaitingJob | AwaitingDependency | AwaitingSweep | DependencyFailed => Blame::Final,
+        | Killed | Idle | AwaitingJob | AwaitingDependency | AwaitingSweep | DependencyFailed | MakingRoom
+        | Reserved => Blame::Final,
     }
 }
 

@@ -15,10 +15,13 @@ pub use replica::{MAX_WARNINGS, Sighting};
 pub use service::Finding;
 pub use state::{End, State, Then};
 
-use super::{Error, Result, dependency::Fate, id::TaskId, quoted, spec::replicas::canonical, submit::NewTask, time};
-use crate::proto::{Attempt, Event, EventType, Port, Reason, Replica, Task};
+use super::{
+    Error, Result, amount::counted, dependency::Fate, id::TaskId, quoted, spec::replicas::canonical, submit::NewTask,
+    time,
+};
+use crate::proto::{Assignment, Attempt, Event, EventType, Port, Reason, Replica, Task, TaskState};
 
-const WAITING: &str = "Waiting for its turn and for free resources.";
+const WAITING: &str = "Waiting for its turn; `yard explain` says for what.";
 const MAX_BACKOFF: Duration = Duration::from_secs(300);
 const MAX_WAIT_FOR_ROOM: Duration = Duration::from_secs(60);
 
@@ -59,6 +62,11 @@ pub enum Change {
     },
     /// Says why a queued task waits; `None` is the usual reason.
     Hold(Option<Cause>),
+    /// So many tasks are evicted for a queued one, which is to start there.
+    MakeRoom {
+        assignment: Assignment,
+        victims: usize,
+    },
     /// Fails a queued task that cannot be launched.
     Reject(Cause),
     /// Stores the intent to launch `attempt`. `notes` become warnings.
@@ -147,6 +155,7 @@ pub fn submit(task: &mut Task, approval: Option<Approval>, now: Timestamp) -> Ve
 /// Changes `task`, of whose attempts only the latest is needed and kept. An error leaves it as it was.
 pub fn apply(task: &mut Task, change: Change, rules: RetryRules, now: Timestamp) -> Result<Vec<Event>> {
     let state = State::of(task);
+    let is_in_line = task.is_in_line();
     let mut step = Step { task, events: Vec::new(), now };
     match change {
         Change::Approve { by } if state == State::Unapproved => {
@@ -169,19 +178,22 @@ pub fn apply(task: &mut Task, change: Change, rules: RetryRules, now: Timestamp)
             step.task.exit_code = None;
             step.enter(state.killed(), Reason::Killed, format!("Killed by {by}."));
         }
-        Change::Hold(Some(cause)) if state == State::Queued && step.task.message != cause.message => {
+        Change::Hold(Some(cause)) if is_in_line && step.task.message != cause.message => {
             step.enter(State::Queued, cause.reason, cause.message);
         }
-        Change::Hold(None) if state == State::Queued && step.task.reason().sets_aside() => {
+        Change::MakeRoom { assignment, victims } if is_in_line => {
+            let message = format!("Making room: {} must stop first.", counted(victims as u64, "preemptible task"));
+            step.enter(State::Queued, Reason::MakingRoom, message);
+            step.task.assignment = Some(assignment);
+        }
+        Change::Hold(None) if is_in_line && (step.task.reason().sets_aside() || step.task.assignment.is_some()) => {
             step.join_line(Approval::Given);
         }
         Change::TakeTurn(approval) if step.task.reason() == Reason::AwaitingSweep => step.join_line(approval),
         Change::Reject(cause) if state == State::Queued => {
             step.enter(State::Ended(End::Failed), cause.reason, cause.message);
         }
-        Change::Admit { attempt, notes }
-            if state == State::Queued && attempt.number == step.task.attempt_number() + 1 =>
-        {
+        Change::Admit { attempt, notes } if is_in_line && attempt.number == step.task.attempt_number() + 1 => {
             step.admit(*attempt, notes);
         }
         Change::Observe { attempt, sightings } if step.task.runs(attempt) => step.observe(sightings, rules),
@@ -205,6 +217,7 @@ pub fn apply(task: &mut Task, change: Change, rules: RetryRules, now: Timestamp)
         | Change::Prioritize { .. }
         | Change::TakeTurn(_)
         | Change::Hold(_)
+        | Change::MakeRoom { .. }
         | Change::Reject(_)
         | Change::Admit { .. }
         | Change::Observe { .. }
@@ -267,6 +280,11 @@ impl Task {
         found.map(Some).ok_or_else(|| Error::NotFound(format!("task {} has no replica {}", self.id, quoted(name))))
     }
 
+    /// Whether it is for the scheduler to say when it starts.
+    pub fn is_in_line(&self) -> bool {
+        self.state() == TaskState::Queued && !self.reason().awaits_others()
+    }
+
     /// Whether that attempt is the task's live one.
     pub fn runs(&self, attempt: i32) -> bool {
         self.state().is_live() && self.attempt_number() == attempt
@@ -293,7 +311,7 @@ impl Step<'_> {
         self.task.set_state(state.to_proto());
         self.task.set_next_state(state.released().map(State::to_proto).unwrap_or_default());
         self.task.set_reason(reason);
-        (self.task.message, self.task.idle_stop_time) = (message, None);
+        (self.task.message, self.task.idle_stop_time, self.task.assignment) = (message, None, None);
         if state != State::Queued {
             self.task.retry_time = None;
         }

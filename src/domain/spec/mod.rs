@@ -136,9 +136,7 @@ impl Spec {
 
     pub fn demand(&self, vc: VcId) -> Demand {
         let (gpu_type, preemptible) = (self.replicas.gpu_type().to_owned(), self.message.preemptible());
-        let needs = self.replicas.seats().map(|(seat, _)| seat.need).filter(|_| self.need.replicas > 1);
-        let largest = needs.max_by_key(|need| (need.gpus, need.cpu_millis, need.memory_bytes));
-        Demand { vc, need: self.need, largest, gpu_type, preemptible }
+        Demand { vc, need: self.need, gpu_type, preemptible }
     }
 }
 

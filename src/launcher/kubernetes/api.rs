@@ -53,17 +53,23 @@ impl Cluster {
     }
 
     /// Fails if our credentials are refused, but not if the cluster is only out of reach. Creates a missing namespace.
-    pub async fn check_access(&self, namespace: &str) -> Result<()> {
+    pub async fn check_access(&self, namespace: &str, to_all_pods: bool) -> Result<()> {
         let one = ListParams::default().limit(1);
         let check = async {
             self.pods(namespace).list_metadata(&one).await?;
             self.events(namespace).list_metadata(&one).await?;
             Api::<Node>::all(self.client.clone()).list_metadata(&one).await?;
+            if to_all_pods {
+                Api::<Pod>::all(self.client.clone()).list_metadata(&one).await?;
+            }
             self.ensure_namespace(namespace).await
         };
         match self.call(check).await {
             Err(KubeError::Api(status)) if matches!(status.code, 401 | 403) => {
-                Err(Error::internal(format!("Kubernetes refuses this server: {}", status.message)))
+                let is_about_all_pods =
+                    status.message.contains(r#""pods""#) && status.message.contains("cluster scope");
+                let hint = if is_about_all_pods { "; allow that, or set scheduler.node_fit to false" } else { "" };
+                Err(Error::internal(format!("Kubernetes refuses this server: {}{hint}", status.message)))
             }
             Err(error) => {
                 tracing::warn!(error = describe(&error), "Kubernetes is out of reach; tasks wait until it answers");

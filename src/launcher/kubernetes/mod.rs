@@ -45,10 +45,10 @@ use crate::{
     bell::lock,
     domain::{
         Error, Result,
-        amount::Capacity,
         error::{AtField, require},
         id::TaskId,
         lifecycle::Sighting,
+        node::Capacity,
         path::{Located, absolute},
         spec::{check_dns_label, check_image, check_label_key},
         supplies::Supplies,
@@ -82,6 +82,9 @@ pub struct Settings {
     pub watch_timeout: Duration,
     #[serde(deserialize_with = "yaml::duration")]
     pub peer_timeout: Duration,
+    /// Follows `scheduler.node_fit`.
+    #[serde(skip)]
+    pub counts_other_pods: bool,
 }
 
 /// How the gateway gets to a pod's port.
@@ -110,6 +113,7 @@ impl Default for Settings {
             request_timeout: Duration::from_secs(20),
             watch_timeout: Duration::from_secs(60),
             peer_timeout: Duration::from_secs(600),
+            counts_other_pods: true,
         }
     }
 }
@@ -154,7 +158,7 @@ impl Kubernetes {
     pub async fn with_client(client: Client, settings: &Settings, installation: Uuid) -> Result<Self> {
         let namespace = settings.namespace.clone().unwrap_or_else(|| client.default_namespace().to_owned());
         let cluster = Cluster::new(client, installation, settings);
-        cluster.check_access(&namespace).await?;
+        cluster.check_access(&namespace, settings.counts_other_pods).await?;
         let (capacity, nodes) = nodes::watch(&cluster, settings.clone());
         let launcher = Self {
             cluster,

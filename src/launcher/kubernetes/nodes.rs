@@ -1,74 +1,168 @@
-//! The cluster's capacity, from a watch of its nodes.
+//! The cluster's capacity, from a watch of its nodes and one of other people's pods.
 
-use std::{collections::HashMap, pin::pin};
+use std::{collections::HashMap, pin::pin, sync::Arc};
 
-use futures::StreamExt;
-use k8s_openapi::api::core::v1::Node;
+use futures::{StreamExt, stream};
+use k8s_openapi::{
+    api::core::v1::{Container, Node, Pod},
+    apimachinery::pkg::api::resource,
+};
 use kube::{
     Api, ResourceExt,
     runtime::watcher::{Config, Event},
 };
 use tokio::sync::watch::{Receiver, channel};
 
-use super::{Settings, api::Cluster, watch::endless};
+use super::{Settings, api::Cluster, pod::INSTALLATION_LABEL, watch::endless};
 use crate::domain::{
-    amount::{self, Amount, Capacity},
+    amount::Amount,
+    node::{self, Capacity, Taint},
     quantity::Quantity,
 };
+
+/// Events that are waiting together are published once.
+const AT_ONCE: usize = 256;
+
+/// What is kept of each object of one kind.
+struct Mirror<T> {
+    /// `None` until they have been listed.
+    known: Option<HashMap<String, T>>,
+    listed: HashMap<String, T>,
+}
+
+impl<T: PartialEq + Clone> Mirror<T> {
+    /// Returns whether that has changed.
+    fn apply<K: ResourceExt>(&mut self, event: Event<K>, keep: impl Fn(&K) -> T) -> bool {
+        let key = |object: &K| format!("{}/{}", object.namespace().unwrap_or_default(), object.name_any());
+        match (event, &mut self.known) {
+            (Event::Init, _) => self.listed.clear(),
+            (Event::InitApply(object), _) => drop(self.listed.insert(key(&object), keep(&object))),
+            (Event::InitDone, known) => {
+                *known = Some(std::mem::take(&mut self.listed));
+                return true;
+            }
+            (Event::Apply(object), Some(known)) => {
+                let kept = keep(&object);
+                return known.insert(key(&object), kept.clone()) != Some(kept);
+            }
+            (Event::Delete(object), Some(known)) => return known.remove(&key(&object)).is_some(),
+            (_, None) => {}
+        }
+        false
+    }
+}
+
+enum News {
+    Node(Box<Event<Node>>),
+    Pod(Box<Event<Pod>>),
+}
 
 /// The capacity, and the work that keeps it current.
 pub fn watch(cluster: &Cluster, settings: Settings) -> (Receiver<Option<Capacity>>, impl Future<Output = ()> + use<>) {
     let (publish, capacity) = channel(None);
-    let events = endless(cluster, Api::<Node>::all(cluster.client.clone()), Config::default());
+    let nodes = endless(cluster, Api::<Node>::all(cluster.client.clone()), Config::default());
+    let foreign = Config::default()
+        .labels(&format!("{INSTALLATION_LABEL}!={}", cluster.installation()))
+        .fields("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed");
+    let pods = settings.counts_other_pods.then(|| endless(cluster, Api::<Pod>::all(cluster.client.clone()), foreign));
+    let news = stream::select(
+        nodes.map(|event| News::Node(event.into())),
+        stream::iter(pods).flatten().map(|event| News::Pod(event.into())),
+    );
     let work = async move {
-        let mut events = pin!(events);
-        let (mut nodes, mut listed) = (HashMap::new(), HashMap::new());
-        while let Some(event) = events.next().await {
-            let changed = match event {
-                Event::Init => {
-                    listed.clear();
-                    false
-                }
-                Event::InitApply(node) => {
-                    listed.insert(node.name_any(), describe(&node, &settings));
-                    false
-                }
-                Event::InitDone => {
-                    nodes = std::mem::take(&mut listed);
-                    true
-                }
-                Event::Apply(node) => {
-                    let described = describe(&node, &settings);
-                    nodes.insert(node.name_any(), described.clone()) != Some(described)
-                }
-                Event::Delete(node) => nodes.remove(&node.name_any()).is_some(),
+        let mut news = pin!(news.ready_chunks(AT_ONCE));
+        let mut nodes = Mirror { known: None, listed: HashMap::new() };
+        let mut pods = Mirror { known: (!settings.counts_other_pods).then(HashMap::new), listed: HashMap::new() };
+        while let Some(events) = news.next().await {
+            let apply = |event| match event {
+                News::Node(event) => nodes.apply(*event, |node| describe(node, &settings)),
+                News::Pod(event) => pods.apply(*event, |pod| requests(pod, &settings)),
             };
-            if changed {
-                publish.send_replace(Some(Capacity::of(nodes.values().cloned())));
+            let changes = events.into_iter().map(apply).filter(|changed| *changed).count();
+            if let (1.., Some(nodes), Some(pods)) = (changes, &nodes.known, &pods.known) {
+                let mut taken = HashMap::<_, Amount>::new();
+                for (node, amount) in pods.values() {
+                    taken.entry(node).and_modify(|sum| *sum = sum.saturating_add(*amount)).or_insert(*amount);
+                }
+                let loaded = |it: &node::Node| node::Node {
+                    taken: taken.get(&it.name).copied().unwrap_or_default(),
+                    ..it.clone()
+                };
+                publish.send_replace(Some(Capacity::of(nodes.values().map(loaded))));
             }
         }
     };
     (capacity, work)
 }
 
-fn describe(node: &Node, settings: &Settings) -> amount::Node {
+fn amount(quantities: Option<&std::collections::BTreeMap<String, resource::Quantity>>, settings: &Settings) -> Amount {
+    let has = |resource: &str| Quantity::parse(&quantities?.get(resource)?.0);
+    Amount {
+        gpus: has(&settings.gpu_resource).map_or(0, Quantity::units),
+        cpu_millis: has("cpu").map_or(0, Quantity::millis),
+        memory_bytes: has("memory").map_or(0, Quantity::units),
+        replicas: has("pods").map_or(0, Quantity::units),
+    }
+}
+
+/// Its node, and what Kubernetes' scheduler counts for it there.
+fn requests(pod: &Pod, settings: &Settings) -> (String, Amount) {
+    let Some(spec) = &pod.spec else { return Default::default() };
+    let of = |container: &Container| amount(container.resources.as_ref().and_then(|it| it.requests.as_ref()), settings);
+    // An init container runs beside the sidecars before it, and the others beside all of those.
+    let (mut sidecars, mut peak) = (Amount::default(), Amount::default());
+    for container in spec.init_containers.iter().flatten() {
+        let sum = sidecars.saturating_add(of(container));
+        (peak, sidecars) =
+            (peak.max(sum), if container.restart_policy.as_deref() == Some("Always") { sum } else { sidecars });
+    }
+    let running = spec.containers.iter().map(of).fold(sidecars, Amount::saturating_add);
+    let own = amount(spec.resources.as_ref().and_then(|it| it.requests.as_ref()), settings);
+    let all = running.max(peak).max(own).saturating_add(amount(spec.overhead.as_ref(), settings));
+    (spec.node_name.clone().unwrap_or_default(), Amount { replicas: 1, ..all })
+}
+
+fn describe(node: &Node, settings: &Settings) -> node::Node {
     let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    let has = |resource: &str| Quantity::parse(&node.status.as_ref()?.allocatable.as_ref()?.get(resource)?.0);
     let address = |kind: &str| {
         let found = node.status.as_ref()?.addresses.as_ref()?.iter().find(|address| address.type_ == kind)?;
         Some(found.address.clone())
     };
-    amount::Node {
+    let taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten()).cloned();
+    node::Node {
         name: node.name_any(),
         address: ["ExternalIP", "InternalIP", "Hostname"].into_iter().find_map(address),
         gpu_type: Some(node.labels().get(&settings.gpu_type_label).cloned().unwrap_or_default()),
-        offer: Amount {
-            gpus: has(&settings.gpu_resource).map_or(0, Quantity::units),
-            cpu_millis: has("cpu").map_or(0, Quantity::millis),
-            memory_bytes: has("memory").map_or(0, Quantity::units),
-            replicas: has("pods").map_or(0, Quantity::units),
-        },
+        offer: amount(node.status.as_ref().and_then(|status| status.allocatable.as_ref()), settings),
+        taken: Amount::default(),
         ready: conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True"),
         cordoned: node.spec.as_ref().and_then(|spec| spec.unschedulable).unwrap_or(false),
+        labels: Arc::new(node.labels().clone()),
+        taints: taints
+            .map(|it| Taint { key: it.key, value: it.value.unwrap_or_default(), effect: it.effect })
+            .collect(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_pod_counts_with_its_sidecars_its_largest_init_container_and_its_overhead() {
+        let with = |cpu: &str, policy: Option<&str>| json!({"name": "c", "restartPolicy": policy, "resources": {"requests": {"cpu": cpu}}});
+        let gpus = json!({"name": "g", "resources": {"requests": {"nvidia.com/gpu": "2", "memory": "1Ki"}}});
+        for (init, expected) in [(["1", "500m", "2"], 3010), (["1", "500m", "4"], 4510), (["7", "500m", "4"], 7010)] {
+            let init = [with(init[0], None), with(init[1], Some("Always")), with(init[2], None)];
+            let spec = json!({"nodeName": "n", "initContainers": init, "containers": [with("2500m", None), gpus], "overhead": {"cpu": "10m"}});
+            let (node, amount) =
+                requests(&serde_json::from_value(json!({"spec": spec})).unwrap(), &Settings::default());
+            assert_eq!(
+                (&*node, amount),
+                ("n", Amount { gpus: 2, cpu_millis: expected, memory_bytes: 1024, replicas: 1 })
+            );
+        }
     }
 }

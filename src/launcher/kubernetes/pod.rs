@@ -9,7 +9,9 @@ use super::{Settings, copier, entrance::Entrance, gates, peers, volumes::Parts};
 use crate::{
     domain::{
         amount::Amount,
+        node::STRONG_WISH,
         path::BUSYBOX,
+        shape::Steering,
         spec::{
             SecretSource,
             replicas::{Placement, Seat},
@@ -248,31 +250,32 @@ pub fn literal(text: &str) -> String {
     text.replace('$', "$$")
 }
 
-/// The replica's own, and the node of its log folder: a TensorBoard must go there, and a job's first replica would
-/// rather. All would rather not go where the last attempt failed.
+/// The replica's own, and the node that it must go to. One that is not pinned is told what the scheduler heeded.
 fn affinity(plan: &Plan, placement: &Placement, rank: usize) -> Option<Value> {
-    let named = |operator, node: &String| json!([{"key": "metadata.name", "operator": operator, "values": [node]}]);
-    let (there, mut affinity) = (
-        plan.node.as_ref().filter(|_| rank == 0).map(|node| named("In", node)),
-        placement.affinity.as_ref().map(same_shape),
-    );
-    let wanted = there.clone().filter(|_| plan.kind == TaskKind::Job && plan.node != plan.avoid);
-    for wish in wanted.into_iter().chain(plan.avoid.as_ref().map(|node| named("NotIn", node))) {
-        let wishes =
-            &mut affinity.get_or_insert_default()["nodeAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"];
-        let ours = json!({"weight": 100, "preference": {"matchFields": wish}});
-        *wishes = wishes.as_array().into_iter().flatten().cloned().chain([ours]).collect();
+    let named = |operator, node: &str| json!({"key": "metadata.name", "operator": operator, "values": [node]});
+    let (Steering { node, must, avoid }, mut affinity) = (&plan.steering, placement.affinity.as_ref().map(same_shape));
+    let mut required = given(&plan.replicas[rank].node).filter(|_| plan.pinned);
+    if required.is_none() {
+        let there = given(node).filter(|_| rank == 0);
+        let wanted = there.filter(|_| !must).map(|node| named("In", node));
+        for wish in wanted.into_iter().chain(given(avoid).map(|node| named("NotIn", node))) {
+            let wishes = &mut affinity.get_or_insert_default()["nodeAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"];
+            append(wishes, json!({"weight": STRONG_WISH, "preference": {"matchFields": [wish]}}));
+        }
+        required = there.filter(|_| *must);
     }
-    let Some(there) = there.filter(|_| plan.kind != TaskKind::Job) else { return affinity };
+    let Some(node) = required else { return affinity };
     let mut affinity = affinity.unwrap_or_default();
     let terms = &mut affinity["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"];
     if terms.is_null() {
         *terms = json!([{}]);
     }
-    for term in terms.as_array_mut().into_iter().flatten() {
-        term["matchFields"] = there.clone();
-    }
+    terms.as_array_mut().into_iter().flatten().for_each(|term| append(&mut term["matchFields"], named("In", node)));
     Some(affinity)
+}
+
+fn append(list: &mut Value, item: Value) {
+    *list = list.as_array().into_iter().flatten().cloned().chain([item]).collect();
 }
 
 /// The JSON of our placement messages is that of Kubernetes' own.

@@ -12,7 +12,7 @@ use super::{
     pod::INSTALLATION_LABEL,
 };
 use crate::{
-    domain::amount::Capacity,
+    domain::node::Capacity,
     launcher::{Address, Exposure, Handle, LaunchError},
 };
 
@@ -105,7 +105,7 @@ mod tests {
     use serde_json::Value;
 
     use super::*;
-    use crate::domain::{amount::Node, fixtures::node};
+    use crate::domain::{fixtures::node, node::Node};
 
     #[test]
     fn an_address_is_the_balancers_or_else_a_ready_nodes_and_on_the_host_network_the_pods_own() {

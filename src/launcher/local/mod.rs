@@ -38,9 +38,10 @@ use super::{
 use crate::{
     bell::{Bells, lock},
     domain::{
-        amount::{Amount, Capacity, Node},
+        amount::Amount,
         id::TaskId,
         lifecycle::{Cause, Sighting},
+        node::{Capacity, Node},
         path::{JOB_DIR, Located, WORK_DIR, within},
         supplies::Supplies,
         yaml,
@@ -94,7 +95,7 @@ impl Local {
     pub fn open(settings: &Settings, data_dir: &Path, installation: Uuid, program: PathBuf) -> io::Result<Self> {
         let gpus = u64::from(settings.gpus);
         let offer = Amount { gpus, replicas: settings.max_tasks, ..Amount::UNLIMITED };
-        let machine = Node { name: NODE.into(), gpu_type: None, offer, ready: true, cordoned: false, address: None };
+        let machine = Node { name: NODE.into(), offer, ready: true, ..Node::default() };
         let launcher = Self(Arc::new(Inner {
             program,
             data_dir: data_dir.to_owned(),

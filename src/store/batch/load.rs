@@ -32,7 +32,7 @@ impl Batch {
     ) -> Result<Self> {
         let (head, directory) = mirror.lock(transaction).await?;
         let (entries, by_request, tallies, family) = Default::default();
-        let (events, records, admitted, released) = Default::default();
+        let (events, records, admitted, released, spans) = Default::default();
         let (uploads, sweep_requests, sweeps, waits, ended, settles_waits) = Default::default();
         let now = Timestamp::now();
         let mut batch = Self {
@@ -54,6 +54,7 @@ impl Batch {
             records,
             admitted,
             released,
+            spans,
         };
 
         let (mut ids, mut requests) = (Vec::new(), HashMap::<_, Vec<_>>::new());
@@ -78,6 +79,7 @@ impl Batch {
                     }
                 }
                 Write::Change { id, .. } => ids.push(id.0),
+                Write::Evict(it) => ids.extend(it.victims.iter().map(|victim| victim.task.0).chain([it.heir.0])),
                 Write::AddPort(permit) => ids.push(permit.subject().0.0),
                 Write::Reconsider(id) | Write::TakeTurn(id) => to_approve.push(id.0),
                 Write::Record { .. } => {}

@@ -19,6 +19,7 @@ use super::{
     entities::{self, attempt, event, installation, sweep, task, wait},
     family::Family,
     record::Record,
+    spans,
     usage::Tally,
 };
 use crate::{
@@ -32,6 +33,7 @@ use crate::{
         vc::VcId,
     },
     proto::{Event, Replica, Task, TaskState},
+    scheduler::{Eviction, Victim},
 };
 
 pub enum Write {
@@ -47,6 +49,8 @@ pub enum Write {
         id: TaskId,
         change: Change,
     },
+    /// Gives no tasks back.
+    Evict(Eviction),
     AddPort(Permit<NewPort>),
     /// Approves an unapproved task if that keeps its owner within their quota.
     Reconsider(TaskId),
@@ -102,6 +106,7 @@ pub struct Batch {
     records: Vec<entities::audit::Model>,
     admitted: Vec<attempt::Model>,
     released: Vec<attempt::ActiveModel>,
+    spans: Vec<entities::span::Model>,
 }
 
 impl Batch {
@@ -118,6 +123,7 @@ impl Batch {
                 return orders.iter().map(|order| self.obey(order)).collect();
             }
             Write::Change { id, change } => self.change(*id, change.clone()),
+            Write::Evict(eviction) => return self.evict(eviction).map(|()| Vec::new()),
             Write::AddPort(permit) => {
                 let NewPort(id, port) = permit.subject();
                 let (task, vc) = (self.change(*id, Change::AddPort(port.clone()))?, self.entry(*id)?.record.vc);
@@ -204,6 +210,20 @@ impl Batch {
         Ok(task)
     }
 
+    fn evict(&mut self, Eviction { heir, assignment, victims }: &Eviction) -> Result<()> {
+        if self
+            .change(*heir, Change::MakeRoom { assignment: assignment.clone(), victims: victims.len() })?
+            .assignment
+            .is_some()
+        {
+            for Victim { task, attempt, cause } in victims {
+                // One that is gone has made room too.
+                let _ = self.change(*task, Change::Interrupt { attempt: *attempt, cause: cause.clone() });
+            }
+        }
+        Ok(())
+    }
+
     fn change(&mut self, id: TaskId, change: Change) -> Result<Task> {
         let (rules, now, entry) = (self.rules, self.now, self.entry(id)?);
         let (before, charged) = (entry.record.task.clone(), entry.record.charge());
@@ -224,6 +244,8 @@ impl Batch {
         let (task, account, charge) = (task.clone(), entry.record.account(), entry.record.charge());
         self.admitted.extend(intent);
         if let Some(attempt) = task.attempts.last().filter(|_| before.state().is_live() && !task.state().is_live()) {
+            let preemptible = task.spec.as_ref().is_some_and(|spec| spec.preemptible());
+            self.spans.extend(spans::row(self.head.last_event + 1, &task, account.0, preemptible, now));
             let outcome = Set(Some(attempt.encode_to_vec()));
             self.released.push(attempt::ActiveModel {
                 task_id: Set(id.0),

@@ -20,6 +20,7 @@ use crate::{
 impl Batch {
     pub async fn save(&mut self, transaction: &DatabaseTransaction) -> Result<()> {
         insert(transaction, take(&mut self.admitted)).await?;
+        insert(transaction, take(&mut self.spans)).await?;
         for attempt in take(&mut self.released) {
             rows::release(transaction, attempt).await?;
         }

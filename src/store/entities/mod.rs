@@ -100,15 +100,10 @@ pub mod task {
         pub priority: i32,
         pub preemptible: bool,
         pub gpus: i64,
-        /// That of its live attempt, or else of its spec.
+        /// That of its latest attempt.
         pub gpu_type: String,
-        pub cpu_millis: i64,
-        pub memory_bytes: i64,
-        pub replicas: i64,
-        /// These three are of the replica with most GPUs, if there are several.
-        pub largest_gpus: i64,
-        pub largest_cpu_millis: i64,
-        pub largest_memory_bytes: i64,
+        /// Its `max_run_time`, in milliseconds.
+        pub run_time: Option<i64>,
         /// The GPUs that count towards its owner's quota now. Null once it has ended.
         pub charge: Option<i64>,
         /// Unix milliseconds.
@@ -121,6 +116,8 @@ pub mod task {
         pub max_parallel: Option<i32>,
         /// The upload that it uses. Null once it has ended.
         pub code: Option<String>,
+        /// Its `Shape` when it last joined the queue.
+        pub shape: Vec<u8>,
         /// A hash of the spec as it was sent. Empty without a request id.
         pub request_digest: Vec<u8>,
         /// A `Task` with its latest attempt, but without spec and definitions.
@@ -167,6 +164,30 @@ pub mod attempt {
         pub outcome: Option<Vec<u8>>,
         /// The `Attempt` when it was admitted, with definitions.
         pub intent: Vec<u8>,
+    }
+
+    standalone!();
+}
+
+/// The attempts that held GPUs and have ended. Nothing deletes them.
+pub mod span {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "spans")]
+    pub struct Model {
+        /// The number of the event that ended it.
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub seq: i64,
+        pub vc: i64,
+        pub vc_name: String,
+        pub owner: String,
+        pub gpu_type: String,
+        pub preemptible: bool,
+        pub gpus: i64,
+        /// These two are Unix milliseconds.
+        pub start_time: i64,
+        pub end_time: i64,
     }
 
     standalone!();

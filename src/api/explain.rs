@@ -1,0 +1,122 @@
+//! Why a task waits: for ExplainTask, for `validate_only`, and in short for lists.
+
+use std::{cmp::Reverse, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use tokio::time::timeout;
+
+use super::Api;
+use crate::{
+    domain::{
+        Error, Result,
+        access::{Caller, Permit},
+        lifecycle,
+        quota::Demand,
+        shape::Shape,
+        submit::NewTask,
+        time,
+    },
+    proto::{Explanation, Reason, Task, TaskState, Wait},
+    scheduler::{Answer, Ask, Claim, Depth, Mark, Rank, Subject},
+};
+
+const MAX_BLOCKERS: usize = 20;
+/// How long a list waits for a scheduler that is busy.
+const LIST_PATIENCE: Duration = Duration::from_secs(1);
+
+fn plain(wait: Wait, summary: impl Into<String>) -> Explanation {
+    Explanation { wait: wait.into(), summary: summary.into(), ..Explanation::default() }
+}
+
+/// As if it were submitted now.
+fn proposal(task: &Task, demand: &Demand) -> Subject {
+    let run_time = task.spec.as_ref().and_then(|spec| time::duration(spec.max_run_time.as_ref()?).ok());
+    let ask =
+        Ask::new((demand.vc, task.owner.clone()), task.kind(), demand.preemptible, Arc::new(Shape::of(task)), run_time);
+    let rank = Rank { priority: Reverse(task.priority), place: i64::MAX };
+    Subject::Proposed(Claim { ask: ask.into(), rank, submitted: Timestamp::now(), not_before: None, mark: Mark::None })
+}
+
+fn as_seen_by(caller: &Caller, Answer { mut explanation, blockers }: Answer) -> Explanation {
+    for (head, blocker) in blockers {
+        if explanation.blockers.len() < MAX_BLOCKERS && caller.may_read(&head).is_ok() {
+            explanation.blockers.push(blocker);
+        } else {
+            explanation.other_blockers += 1;
+            explanation.other_gpus += blocker.gpus;
+        }
+    }
+    explanation
+}
+
+impl Api {
+    /// `None` if the task is in no line.
+    async fn ask(&self, caller: &Caller, subject: Subject) -> Option<Explanation> {
+        match self.oracle.ask(vec![subject], Depth::Full).await {
+            Some(mut answers) => answers.pop()?.map(|answer| as_seen_by(caller, answer)),
+            None => Some(plain(
+                Wait::Change,
+                "The server has not heard of the cluster's nodes yet. If that lasts, tell an admin.",
+            )),
+        }
+    }
+
+    async fn unapproved(&self, caller: &Caller, task: &Task, demand: Demand, why: String) -> Explanation {
+        let borrowing = self.ask(caller, proposal(task, &Demand { preemptible: true, ..demand })).await;
+        let starts = borrowing.is_some_and(|it| it.wait() == Wait::Nothing);
+        let remedy =
+            format!("As preemptible it would need no approval{}.", if starts { ", and would start now" } else { "" });
+        Explanation { remedies: vec![remedy], ..plain(Wait::OutsideQueue, why) }
+    }
+
+    pub(super) async fn explain(&self, caller: &Caller, id: &str) -> Result<Explanation> {
+        let head = self.access.task(caller, None, "id", id).await?;
+        let permit = caller.may_read(&head)?;
+        let mut task = self.store.task(&permit).await?;
+        if task.is_in_line() && task.reason() != Reason::NotAllowed {
+            match self.ask(caller, Subject::Known(head.id)).await {
+                Some(explanation) => return Ok(explanation),
+                None => task = self.store.task(&permit).await?,
+            }
+        }
+        Ok(match task.state() {
+            TaskState::Unapproved => {
+                let demand = Demand { vc: head.vc, ..Demand::default() };
+                self.unapproved(caller, &task, demand, task.message.clone()).await
+            }
+            TaskState::Queued | TaskState::Paused => plain(Wait::OutsideQueue, task.message),
+            state => plain(Wait::Nothing, format!("It is {}. {}", state.word(), task.message)),
+        })
+    }
+
+    /// The task as it would be stored, but with no id and no state, and with what it would wait for.
+    pub(super) async fn preview(&self, caller: &Caller, permit: &Permit<NewTask>) -> Result<Task> {
+        let new = permit.subject();
+        let task = Task { id: String::new(), tensorboard_id: String::new(), ..lifecycle::outline(caller.user(), new) };
+        let vc = caller
+            .directory()
+            .vc_by_id(new.demand.vc)
+            .ok_or_else(|| Error::missing("virtual cluster", &task.virtual_cluster))?;
+        let charged = self.store.charged_gpus(permit, vc).await?;
+        let explanation = match vc.quota.needs_approval(caller.user(), charged, new.demand.charge()) {
+            _ if !task.awaited.is_empty() => {
+                Some(plain(Wait::OutsideQueue, "It would join the queue once all that `after` names has ended."))
+            }
+            Some(why) => Some(self.unapproved(caller, &task, new.demand.clone(), why).await),
+            None => self.ask(caller, proposal(&task, &new.demand)).await,
+        };
+        Ok(Task { explanation, ..task })
+    }
+
+    pub(super) async fn explain_briefly(&self, tasks: &mut [Task]) {
+        let mut waiting = Vec::from_iter(tasks.iter_mut().filter(|task| task.is_in_line()));
+        if waiting.is_empty() {
+            return;
+        }
+        let subjects = waiting.iter().map(|task| Subject::Known(task.id.parse().unwrap_or_default())).collect();
+        let answers = timeout(LIST_PATIENCE, self.oracle.ask(subjects, Depth::Brief)).await.ok().flatten();
+        for (task, answer) in waiting.iter_mut().zip(answers.into_iter().flatten()) {
+            task.explanation = answer.map(|answer| answer.explanation);
+        }
+    }
+}

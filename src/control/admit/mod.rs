@@ -1,0 +1,163 @@
+//! Feeds the scheduler from the event log, asks it after each change, and keeps a driver for every live task.
+
+mod commit;
+mod questions;
+
+use std::{
+    collections::{HashMap, HashSet},
+    convert::Infallible,
+    sync::Arc,
+    time::Duration,
+};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
+pub use questions::{Oracle, Questions};
+use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
+
+use self::commit::{Step, commit};
+use super::{Control, Retry, drive};
+use crate::{
+    domain::{Result, id::TaskId, time},
+    proto::{Reason, TaskState},
+    scheduler::{Approvals, Outcome, Scheduler, Stake, Standing, Sweeps, Turn},
+    store::Summary,
+};
+
+/// Decisions in flight together share a commit.
+const CONCURRENT_DECISIONS: usize = 64;
+
+/// All that is derived from the store.
+struct Queue {
+    scheduler: Scheduler,
+    approvals: Approvals,
+    sweeps: Sweeps,
+    /// Queued tasks that their owners may not run as things stand. They are out of the scheduler.
+    barred: HashSet<TaskId>,
+    /// Those of them that have not been tried against the directory as it is.
+    to_retry: HashSet<TaskId>,
+}
+
+struct Admission {
+    control: Arc<Control>,
+    questions: Questions,
+    drivers: HashMap<TaskId, AbortOnDropHandle<()>>,
+    retry: Retry,
+}
+
+pub async fn run(control: &Arc<Control>, questions: Questions) {
+    let mut admission =
+        Admission { control: control.clone(), questions, drivers: HashMap::new(), retry: Retry::default() };
+    loop {
+        let Err(error) = admission.follow().await;
+        sleep(admission.retry.after("admit tasks", &error)).await;
+    }
+}
+
+impl Admission {
+    async fn load(&mut self) -> Result<Queue> {
+        let (approvals, sweeps, barred, to_retry) = Default::default();
+        let mut queue =
+            Queue { scheduler: Scheduler::new(self.control.scheduling.clone()), approvals, sweeps, barred, to_retry };
+        let mut earlier = std::mem::take(&mut self.drivers);
+        for state in TaskState::LIVE.into_iter().chain([TaskState::Queued, TaskState::Unapproved]) {
+            let mut after = 0;
+            while let page @ [.., last] = self.control.store.in_state(state, after).await?.as_slice() {
+                after = last.rank.place;
+                for summary in page {
+                    self.drivers.extend(earlier.remove_entry(&summary.id));
+                    self.note(&mut queue, summary.id, Some(summary));
+                }
+            }
+        }
+        Ok(queue)
+    }
+
+    /// After an error nobody knows what was committed, so the queue is built anew.
+    async fn follow(&mut self) -> Result<Infallible> {
+        let (control, store) = (self.control.clone(), self.control.store.clone());
+        let (mut bell, mut capacity) = (store.listen(None), control.launcher.capacity());
+        let (mut directories, mut revision) = (store.watch_directory(), None);
+        store.directory().await?;
+        let mut cursor = store.last_event().await?;
+        let horizon = Timestamp::now().checked_sub(control.scheduling.memory()).unwrap_or_default();
+        let (mut spans, mut has_new_spans) = (store.spans_before(horizon, cursor).await?, true);
+        let mut queue = self.load().await?;
+        loop {
+            // Whoever asks now is answered from all that was committed before.
+            self.questions.collect();
+            let (changed, more) = store.changed(&mut cursor).await?;
+            for (id, summary) in &changed {
+                has_new_spans |= self.drivers.contains_key(id);
+                self.note(&mut queue, *id, summary.as_ref());
+            }
+            if more {
+                continue;
+            }
+            while has_new_spans {
+                let (page, more) = store.spans(&mut spans).await?;
+                page.iter().for_each(|span| queue.scheduler.charge(span));
+                has_new_spans = more;
+            }
+            let (known, directory) = (capacity.borrow_and_update().clone(), directories.borrow_and_update().clone());
+            let Queue { scheduler, approvals, sweeps, barred, to_retry } = &mut queue;
+            if revision.replace(directory.revision()) != Some(directory.revision()) {
+                to_retry.clone_from(barred);
+                scheduler.set_rules(directory.all_vcs());
+                control.launcher.attend(&Vec::from_iter(directory.all_vcs().map(|vc| vc.message().namespace.as_str())));
+            }
+            let (questions, replies) = self.questions.take();
+            let decide = |capacity| scheduler.decide_and_explain(capacity, Timestamp::now(), &questions);
+            let (Outcome { decisions, wake }, answers) = known.as_ref().map(decide).unwrap_or_default();
+            replies.into_iter().zip(answers).for_each(|(reply, answers)| _ = reply.send(answers));
+            let mut steps: Vec<_> = decisions.into_iter().map(Step::Decided).collect();
+            steps.extend(
+                approvals.due(&directory).into_iter().map(Step::Approve).chain(to_retry.drain().map(Step::Retry)),
+            );
+            steps.extend(sweeps.due().into_iter().map(Step::TakeTurn));
+            let commit = |step| commit(&control, &directory, step);
+            stream::iter(steps).map(Ok).try_for_each_concurrent(CONCURRENT_DECISIONS, commit).await?;
+            self.retry = Retry::default();
+
+            tokio::select! {
+                () = bell.rung() => {}
+                Ok(()) = capacity.changed() => {}
+                Ok(()) = directories.changed() => {}
+                () = self.questions.arrive() => {}
+                () = sleep(wake.map_or(Duration::MAX, |wake| time::until(wake, Timestamp::now()))) => {}
+            }
+        }
+    }
+
+    fn note(&mut self, queue: &mut Queue, id: TaskId, summary: Option<&Summary>) {
+        let is_barred =
+            summary.is_some_and(|task| task.state == TaskState::Queued && task.reason == Reason::NotAllowed);
+        for set in [&mut queue.barred, &mut queue.to_retry] {
+            _ = if is_barred { set.insert(id) } else { set.remove(&id) };
+        }
+        let stake = |task: &Summary| {
+            let stake = match task.ask.demand.charge() {
+                gpus @ 1.. if task.state.is_charged(task.reason) => Stake::Charged(gpus),
+                gpus if task.state == TaskState::Unapproved => Stake::Unapproved(gpus, task.rank),
+                _ => return None,
+            };
+            Some(((task.ask.demand.vc, task.ask.owner.clone()), stake))
+        };
+        queue.approvals.set(id, summary.and_then(stake));
+
+        let standing = summary.filter(|_| !is_barred).map_or(Standing::Absent, Summary::standing);
+        if let Standing::Holds(_) = standing {
+            let driver = || AbortOnDropHandle::new(tokio::spawn(drive::run(self.control.clone(), id)));
+            self.drivers.entry(id).or_insert_with(driver);
+        } else {
+            self.drivers.remove(&id);
+        }
+        queue.scheduler.set(id, standing);
+        let turn = |task: &Summary| match task.reason {
+            Reason::AwaitingSweep => Some(Turn::Awaited(task.rank)),
+            reason => (task.state == TaskState::Unapproved || task.state.is_charged(reason)).then_some(Turn::Taken),
+        };
+        queue.sweeps.set(id, summary.and_then(|task| task.cap.zip(turn(task))));
+    }
+}

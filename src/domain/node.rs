@@ -1,0 +1,180 @@
+//! The launcher's machines, and which of them a replica may use.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use super::{amount::Amount, spec::replicas::Placement};
+use crate::proto::{NodeSelectorTerm, Requirement, Toleration};
+
+/// The greatest weight of a preference in Kubernetes.
+pub const STRONG_WISH: i32 = 100;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Node {
+    pub name: String,
+    /// `None` if the launcher knows neither types nor labels, so that it passes for any.
+    pub gpu_type: Option<String>,
+    /// What it has when nothing runs on it.
+    pub offer: Amount,
+    /// What pods that are not this installation's hold of that.
+    pub taken: Amount,
+    pub ready: bool,
+    pub cordoned: bool,
+    pub labels: Arc<BTreeMap<String, String>>,
+    pub taints: Vec<Taint>,
+    /// Where it is best reached from outside the cluster.
+    pub address: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Taint {
+    pub key: String,
+    pub value: String,
+    pub effect: String,
+}
+
+/// Why a replica may not use a node.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Refusal {
+    NotReady,
+    Cordoned,
+    NotSelected,
+    Tainted,
+}
+
+impl Node {
+    pub fn takes_work(&self) -> bool {
+        self.ready && !self.cordoned
+    }
+
+    /// Every node is of the type `""`.
+    pub fn is_of_type(&self, gpu_type: &str) -> bool {
+        gpu_type.is_empty() || self.gpu_type.as_ref().is_none_or(|own| own == gpu_type)
+    }
+
+    /// Whether the same replicas could use both, if nothing ran on them.
+    pub fn is_like(&self, other: &Self) -> bool {
+        (&self.name, &self.gpu_type, self.offer, self.ready, self.cordoned, &self.labels, &self.taints)
+            == (&other.name, &other.gpu_type, other.offer, other.ready, other.cordoned, &other.labels, &other.taints)
+    }
+
+    /// How much a replica would rather be here, by Kubernetes' rules for selectors, node affinity and taints.
+    pub fn appeal(&self, placement: &Placement) -> Result<i32, Refusal> {
+        if !self.takes_work() {
+            return Err(if self.ready { Refusal::Cordoned } else { Refusal::NotReady });
+        } else if self.gpu_type.is_none() {
+            return Ok(0);
+        }
+        let affinity = placement.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
+        let required =
+            affinity.and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution.as_ref());
+        if !placement.node_selector.iter().all(|(key, value)| self.labels.get(key) == Some(value))
+            || required.is_some_and(|terms| !terms.node_selector_terms.iter().any(|term| self.matches(term)))
+        {
+            return Err(Refusal::NotSelected);
+        }
+        let wishes =
+            affinity.iter().flat_map(|affinity| &affinity.preferred_during_scheduling_ignored_during_execution);
+        let granted = wishes.filter(|wish| wish.preference.as_ref().is_some_and(|term| self.matches(term)));
+        let mut untolerated =
+            self.taints.iter().filter(|taint| !placement.tolerations.iter().any(|it| tolerates(it, taint)));
+        untolerated.try_fold(granted.map(|wish| wish.weight()).sum(), |appeal: i32, taint| {
+            if taint.effect == "PreferNoSchedule" { Ok(appeal - STRONG_WISH) } else { Err(Refusal::Tainted) }
+        })
+    }
+
+    fn matches(&self, term: &NodeSelectorTerm) -> bool {
+        term.match_expressions.iter().all(|rule| meets(self.labels.get(rule.key()), rule))
+            && term.match_fields.iter().all(|rule| meets(Some(&self.name), rule))
+    }
+}
+
+fn meets(value: Option<&String>, rule: &Requirement) -> bool {
+    let numbers = || Some((value?.parse::<i64>().ok()?, rule.values.first()?.parse::<i64>().ok()?));
+    match rule.operator() {
+        "In" => value.is_some_and(|value| rule.values.contains(value)),
+        "NotIn" => value.is_none_or(|value| !rule.values.contains(value)),
+        "Exists" => value.is_some(),
+        "DoesNotExist" => value.is_none(),
+        "Gt" => numbers().is_some_and(|(value, bound)| value > bound),
+        _ => numbers().is_some_and(|(value, bound)| value < bound),
+    }
+}
+
+fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
+    ["", &taint.key].contains(&toleration.key())
+        && ["", &taint.effect].contains(&toleration.effect())
+        && (toleration.operator() == "Exists" || toleration.value() == taint.value)
+}
+
+/// All nodes, by name.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Capacity(Arc<[Node]>);
+
+impl Capacity {
+    pub fn of(nodes: impl IntoIterator<Item = Node>) -> Self {
+        let mut nodes = Vec::from_iter(nodes);
+        nodes.sort_by(|a, b| a.name.cmp(&b.name));
+        Self(nodes.into())
+    }
+
+    pub fn nodes(&self) -> &[Node] {
+        &self.0
+    }
+
+    /// Without a look at the nodes.
+    pub fn is_copy_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::{
+        domain::fixtures::{message, node},
+        proto::TaskSpec,
+    };
+
+    #[test]
+    fn selectors_affinity_and_taints_mean_what_they_do_in_kubernetes() {
+        let labels = Arc::new([("pool", "a"), ("slots", "8")].map(|(key, value)| (key.into(), value.into())).into());
+        let plain = Node { labels, ..node("n1", "", 8) };
+        let appeal = |node: &Node, spec: Value| node.appeal(&(&message::<TaskSpec>(spec)).into());
+        let term = |key, operator, values: &[&str]| json!({"matchExpressions": [{"key": key, "operator": operator, "values": values}]});
+        let required = |terms| json!({"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}});
+        let named = |name| json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [name]}]});
+        for (spec, matches) in [
+            (json!({"nodeSelector": {"pool": "a"}}), true),
+            (json!({"nodeSelector": {"pool": "a", "zone": ""}}), false),
+            (required(json!([term("pool", "In", &["b"]), term("zone", "NotIn", &["x"])])), true),
+            (required(json!([term("pool", "NotIn", &["a"]), term("zone", "Exists", &[])])), false),
+            (required(json!([term("pool", "DoesNotExist", &[]), term("pool", "Lt", &["9"])])), false),
+            (required(json!([term("slots", "Gt", &["7"])])), true),
+            (required(json!([term("slots", "Lt", &["8"]), named("n2")])), false),
+            (required(json!([named("n1")])), true),
+        ] {
+            assert_eq!(appeal(&plain, spec.clone()), if matches { Ok(0) } else { Err(Refusal::NotSelected) }, "{spec}");
+        }
+        let wishes = json!([{"weight": 7, "preference": named("n1")}, {"weight": 9, "preference": named("n2")}]);
+        let wishing =
+            json!({"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": wishes}}});
+        assert_eq!(appeal(&plain, wishing), Ok(7));
+
+        let tainted = |effect: &str| Node {
+            taints: vec![Taint { key: "k".into(), value: "v".into(), effect: effect.into() }],
+            ..plain.clone()
+        };
+        for (toleration, expected) in [
+            (json!({"operator": "Exists"}), Ok(0)),
+            (json!({"key": "k", "value": "v"}), Ok(0)),
+            (json!({"key": "k", "value": "w"}), Err(Refusal::Tainted)),
+            (json!({"key": "k", "operator": "Exists", "effect": "NoExecute"}), Err(Refusal::Tainted)),
+        ] {
+            assert_eq!(appeal(&tainted("NoSchedule"), json!({"tolerations": [toleration]})), expected, "{toleration}");
+        }
+        assert_eq!(appeal(&tainted("PreferNoSchedule"), json!({})), Ok(-STRONG_WISH));
+        assert_eq!(appeal(&Node { cordoned: true, ..plain }, json!({})), Err(Refusal::Cordoned));
+    }
+}

@@ -1,0 +1,132 @@
+//! Who may be evicted for whom, and at what cost.
+
+use super::{
+    Bid, Round, Stage, Tenant, View,
+    reserve::outranks,
+    victims::{Hunt, Plan},
+};
+use crate::{
+    domain::lifecycle::Cause,
+    proto::Reason,
+    scheduler::{
+        Decision, Eviction, Victim,
+        fleet::{Choice, Spot},
+        room::Room,
+    },
+};
+
+/// More than any lost work.
+const LAST_RESORT: u64 = 1 << 50;
+
+impl<'a> Round<'a> {
+    /// The GPU-milliseconds that are lost. A task that could in turn evict another is a last resort, since then both
+    /// would lose theirs.
+    pub(super) fn cost(&self, bid: &Bid, tenant: &Tenant) -> u64 {
+        let (team, ran) = (&self.teams[tenant.team], tenant.started.map_or(0, |start| (self.now - start).max(0)));
+        let work = if tenant.need.gpus() > 0 { ran.saturating_mul(tenant.need.gpus()) } else { ran / 16 };
+        let is_within_quota =
+            tenant.team != bid.team && tenant.need.gpus() > 0 && team.borrowed(tenant.gpu_type, false) <= 0;
+        let could_evict = is_within_quota || team.lowest.is_some_and(|lowest| lowest < tenant.slot.priority.0);
+        1 + work.unsigned_abs().min(LAST_RESORT / 2) + if could_evict { LAST_RESORT } else { 0 }
+    }
+
+    /// Whether its team would still be within its quota with it, counting all its tasks.
+    pub(super) fn may_reclaim(&self, bid: &Bid, choice: Choice) -> bool {
+        let gpus = bid.need().gpus();
+        gpus > 0 && self.teams[bid.team].borrowed(choice.gpu_type, true) + gpus <= 0
+    }
+
+    pub(super) fn has_failed_to_reclaim(&self, bid: &Bid, choice: Choice) -> bool {
+        self.failures.borrow().contains(&(bid.ask.shape.id, choice.kind, None, self.binding(bid)))
+    }
+
+    pub(super) fn borrowed(&self) -> &[Room] {
+        self.borrowed.get_or_init(|| {
+            let mut borrowed = vec![Room::default(); self.sites.len()];
+            let evictable = self.tenants.iter().filter(|it| self.is_evictable(it) && it.need.gpus() > 0);
+            for tenant in evictable.filter(|it| self.teams[it.team].borrowed(it.gpu_type, false) > 0) {
+                tenant.berths.iter().for_each(|(node, room)| borrowed[*node] += *room);
+            }
+            borrowed
+        })
+    }
+
+    pub(super) fn plan_eviction<'b>(&self, bid: &Bid<'b>, choice: Choice<'b>, binding: u64) -> Option<Plan<'b>> {
+        let (team, gpus) = (&self.teams[bid.team], bid.need().gpus());
+        let has_lower = team.lowest.is_some_and(|lowest| outranks(bid, bid.team, lowest));
+        let may_reclaim = self.may_reclaim(bid, choice);
+        if bid.ask.demand.preemptible && !has_lower && !may_reclaim {
+            return None;
+        }
+
+        let hunt = |reclaims| Hunt { round: self, bid, choice, binding, reclaims };
+        if !bid.ask.demand.preemptible {
+            let with_all = self.find(bid, choice, View::Evicted, binding)?;
+            return hunt(false).plan(&self.fleet.all).or_else(|| hunt(false).clear(with_all));
+        }
+        // Only under its cap can it borrow at all, and only there does a failure say anything about other tasks.
+        let search = (bid.ask.shape.id, choice.kind, None, binding);
+        let reclaimed = match (may_reclaim, team.left_soon(bid.ask, choice.gpu_type).covers(bid.need())) {
+            (true, true) if has_lower || self.has_room(bid, choice, View::Reclaimed) => {
+                self.remembering(search, || hunt(true).plan(&self.fleet.all))
+            }
+            (true, false) if has_lower => hunt(true).plan(&self.fleet.all),
+            _ => None,
+        };
+        reclaimed.or_else(|| {
+            let own = team.tenants.iter().map(|index| &self.tenants[*index]).filter(|it| hunt(false).is_prey(it));
+            let (mut nodes, mut within_reach) = (Vec::new(), 0);
+            for tenant in own {
+                nodes.extend(tenant.berths.iter().map(|(node, _)| *node));
+                within_reach += tenant.need.gpus();
+            }
+            let free =
+                || self.open.iter().map(|node| self.sites[*node].soon().gpus().max(0)).fold(0, i64::saturating_add);
+            if nodes.is_empty() || (within_reach < gpus && free() < gpus - within_reach) {
+                return None;
+            }
+            nodes.extend(&self.open);
+            nodes.sort_unstable();
+            nodes.dedup();
+            hunt(false).plan(&nodes)
+        })
+    }
+
+    pub(super) fn evict(&mut self, bid: &Bid<'a>, spot: &Spot<'a>, victims: &[usize]) {
+        let mut told = Vec::new();
+        for index in victims {
+            let tenant = &mut self.tenants[*index];
+            (tenant.stage, tenant.end) = (Stage::Stopping, Some(self.now));
+            for &(node, room) in tenant.berths.iter() {
+                self.sites[node].evictable -= room;
+                self.sites[node].leaving += room;
+                if let Err(place) = self.open.binary_search(&node) {
+                    self.open.insert(place, node);
+                }
+            }
+            self.teams[tenant.team].let_go(tenant);
+            // Its owner may have no right to know of the other task, or of its virtual cluster.
+            let why = match (tenant.team == bid.team, bid.ask.demand.preemptible) {
+                (true, true) => {
+                    format!("a task of its virtual cluster with priority {} needs the room", bid.slot.priority.0)
+                }
+                (true, false) => "a task within its virtual cluster's quota needs the room".to_owned(),
+                (false, _) => "another virtual cluster needs its quota back".to_owned(),
+            };
+            let cause = Cause::new(Reason::Preempted, format!("Preempted: {why}"));
+            told.push(Victim { task: tenant.task, attempt: tenant.attempt, cause });
+            let team = tenant.team;
+            let left =
+                self.teams[team].tenants.iter().map(|index| &self.tenants[*index]).filter(|it| self.is_evictable(it));
+            self.teams[team].lowest = left.map(|tenant| tenant.slot.priority.0).min();
+        }
+        self.failures.get_mut().clear();
+        self.borrowed.take();
+        self.seat(bid, spot, Stage::Coming);
+        self.decisions.push(Decision::Evict(Eviction {
+            heir: bid.task,
+            assignment: self.fleet.assignment(spot),
+            victims: told,
+        }));
+    }
+}

@@ -1,0 +1,215 @@
+//! The scheduler in a real server: evictions, explanations and GPU-hours.
+
+use marshalyard::{
+    domain::time,
+    proto::{EventType, Reason, Task, TaskState},
+};
+use serde_json::{Value, json};
+
+use crate::{site::Site, support::*};
+
+/// Eight GPUs, and the teams `a` of ana and `b` of ben, with these quotas.
+async fn teams(scheduler: Value, quotas: [u8; 2]) -> (Site, Client, Client, Client) {
+    let (site, admin) = Site::started_with(json!({"local": {"gpus": 8}, "scheduler": scheduler})).await;
+    for (name, gpus) in ["a", "b"].into_iter().zip(quotas) {
+        admin.add_vc(json!({"name": name, "quota": {"gpus": {"any": gpus}}})).await;
+    }
+    let (ana, ben) = (admin.add_member("ana", "USER", "a").await, admin.add_member("ben", "USER", "b").await);
+    (site, admin, ana, ben)
+}
+
+fn job(gpus: u8, mut fields: Value) -> Value {
+    fields["resources"] = json!({"gpus": gpus});
+    fields.as_object_mut().unwrap().entry("script").or_insert("sleep 300".into());
+    fields
+}
+
+async fn running(client: &Client, spec: Value) -> Task {
+    client.reaches(&client.submit(spec).await, TaskState::Running).await
+}
+
+async fn explain(client: &Client, id: &str) -> Value {
+    client.call("ExplainTask", json!({"id": id})).await["explanation"].take()
+}
+
+async fn yard(site: &Site, client: &Client, arguments: &[&str]) -> Ran {
+    Ran::of(site.server.yard(arguments).env("YARD_TOKEN", client.token())).await
+}
+
+#[tokio::test]
+async fn q4_what_victims_free_is_held_across_a_restart_and_they_keep_their_retries() {
+    let (mut site, admin, ana, ben) = teams(json!({"min_run_time": "0"}), [4, 8]).await;
+    let lingering = format!("trap '{GATE}; exit' TERM; echo up; sleep 300 & wait");
+    let quick = running(&ana, job(4, json!({"preemptible": true}))).await;
+    let slow = running(&ana, job(4, json!({"preemptible": true, "script": lingering, "gracePeriod": "5m"}))).await;
+    ana.has_logged(&slow.id, "up").await;
+    let heir = ben.submit(job(8, json!({"script": GATE}))).await;
+    let requeued = ana.reaches(&quick.id, TaskState::Queued).await;
+    assert_eq!((requeued.reason(), requeued.retry_time), (Reason::Preempted, None));
+    assert_contains(requeued.message, "another virtual cluster needs its quota back");
+
+    site.server.crash().await;
+    site.server.start().await;
+    until("the server", async || admin.try_get(&heir).await.is_ok()).await;
+    let small = ana.submit(job(1, json!({}))).await;
+    assert_eq!(
+        (&explain(&ana, &small).await["wait"], ben.get(&heir).await.reason()),
+        (&json!("WAIT_NODES"), Reason::MakingRoom)
+    );
+    let told = explain(&ben, &heir).await;
+    assert_eq!(
+        (&told["wait"], &told["blockers"], &told["otherGpus"]),
+        (&json!("WAIT_STOPPING_TASKS"), &Value::Null, &json!("4"))
+    );
+    ana.kill(&small).await;
+    site.open_gate(&slow).await;
+    site.open_gate(&ben.reaches(&heir, TaskState::Running).await).await;
+    for victim in [quick, slow] {
+        let task = ana.runs_attempt(&victim.id, 2).await;
+        assert_eq!((task.retries, task.faults, task.attempts[0].reason()), (0, 0, Reason::Preempted));
+    }
+}
+
+#[tokio::test]
+async fn nobody_is_evicted_for_a_task_that_its_owner_may_no_longer_run() {
+    let (_site, admin, ana, ben) = teams(json!({"min_run_time": "0"}), [0, 8]).await;
+    let borrower = running(&ana, job(8, json!({"preemptible": true}))).await;
+    admin.update_vc(json!({"name": "b", "drained": true}), "").await;
+    let barred = ben.submit(job(8, json!({}))).await;
+    admin.revoke("ben", "b").await;
+    admin.update_vc(json!({"name": "b"}), "drained").await;
+    admin.until(&barred, "barred", |task| task.reason() == Reason::NotAllowed).await;
+    assert_eq!(
+        (ana.get(&borrower.id).await.version, &explain(&admin, &barred).await["wait"]),
+        (borrower.version, &json!("WAIT_OUTSIDE_QUEUE"))
+    );
+}
+
+#[tokio::test]
+async fn q1_jobs_that_are_held_for_a_large_one_are_told_so_and_a_short_one_passes() {
+    let (site, _admin, ana, ben) = teams(json!({"reserve_after": "0"}), [8, 8]).await;
+    let first = running(&ana, job(1, json!({"maxRunTime": "1h"}))).await;
+    let large = ana.submit(job(8, json!({}))).await;
+    ana.until(&large, "reserved", |task| task.reason() == Reason::Reserved).await;
+    let small = ben.submit(job(1, json!({}))).await;
+    let told = yard(&site, &ben, &["explain", &small[..8]]).await.ok();
+    assert!(
+        told.starts_with("The free room is held for a task ahead of it that needs 8 GPUs.\n")
+            && !told.contains(&large[..8]),
+        "{told}"
+    );
+    assert_contains(&told, "With a max_run_time of 58m or less it would start now.");
+    assert_contains(told, "It waits for 1 task with 8 GPUs that you may not see.");
+    ben.output_of(job(1, json!({"script": "true", "maxRunTime": "58m"}))).await;
+    ana.kill(&first.id).await;
+    ana.reaches(&large, TaskState::Running).await;
+    assert_eq!(ben.get(&small).await.state(), TaskState::Queued);
+}
+
+#[tokio::test]
+async fn a_wait_is_explained_alike_before_and_after_submitting_and_in_a_list_and_asking_writes_nothing() {
+    let (site, admin, ana, _) = teams(json!({}), [4, 4]).await;
+    let holder = running(&ana, job(3, json!({"maxRunTime": "2h"}))).await;
+    let request = json!({"spec": job(2, json!({})), "validateOnly": true});
+    let before = ana.call("SubmitJob", request).await["job"]["task"]["explanation"].take();
+    let dry_run = yard(&site, &ana, &["run", "--dry-run", "--gpus", "2", "--", "true"]).await;
+    let id = ana.submit(job(2, json!({}))).await;
+    let others = futures::future::join_all((0..30).map(|_| ana.submit(job(4, json!({}))))).await;
+    let mut after = explain(&ana, &id).await;
+    assert_eq!((after["queueLength"].take(), &after["blockers"][0]["taskId"]), (json!("31"), &json!(holder.id)));
+    after["queueLength"] = json!("1");
+    assert_eq!(after, before);
+
+    let summary = "It needs 2 GPUs, and the quota of a has 1 left of 4.";
+    let told = yard(&site, &ana, &["explain", &id]).await.ok();
+    for part in [
+        summary,
+        "Position:  1 of 31",
+        "Start:     in about 1h59m",
+        "Hint:      As preemptible it would start now.",
+        &holder.id[..8],
+    ] {
+        assert_contains(&told, part);
+    }
+    assert_contains(dry_run.stderr, summary);
+    assert_contains(yard(&site, &ana, &["list"]).await.ok(), summary);
+    for id in others.iter().chain([&id]) {
+        assert_eq!(ana.get(id).await.version, 1);
+    }
+    assert_eq!(explain(&ana, &holder.id).await, json!({"wait": "WAIT_NOTHING", "summary": "It is RUNNING. Running."}));
+
+    admin.update_vc(json!({"name": "a", "quota": {"gpusPerUser": 1}}), "quota.gpusPerUser").await;
+    let sweep = json!({"specs": [job(1, json!({"matrix": {"X": ["1", "2"]}}))], "validateOnly": true});
+    let before = ana.call("SubmitJobs", sweep).await["firstExplanation"].take();
+    assert_eq!(before["remedies"], json!(["As preemptible it would need no approval, and would start now."]));
+    assert_eq!(explain(&ana, &ana.submit(job(1, json!({}))).await).await, before);
+}
+
+#[tokio::test]
+async fn recent_use_orders_the_queue_also_after_a_restart() {
+    let (mut site, admin, ana, _) = teams(json!({}), [8, 0]).await;
+    let cy = admin.add_member("cy", "USER", "a").await;
+    ana.output_of(job(8, json!({"script": "sleep 0.2"}))).await;
+    admin.update_vc(json!({"name": "a", "drained": true}), "").await;
+    let (older, newer) = (ana.submit(job(8, json!({}))).await, cy.submit(job(8, json!({}))).await);
+    site.server.crash().await;
+    let admin = site.server.start().await;
+    admin.update_vc(json!({"name": "a"}), "drained").await;
+    admin.reaches(&newer, TaskState::Running).await;
+    assert!(
+        admin
+            .events(&older)
+            .await
+            .iter()
+            .all(|event| event.r#type() == EventType::State && event.state() == TaskState::Queued)
+    );
+}
+
+#[tokio::test]
+async fn gpu_hours_are_exact_for_any_period_and_outlast_their_tasks_and_their_virtual_cluster() {
+    let (site, admin, ana, ben) = teams(json!({}), [4, 4]).await;
+    let odd = admin.add_member("007", "USER", "a").await;
+    let mut spans = Vec::new();
+    for (client, gpus, fields) in
+        [(&ana, 3, json!({"script": "sleep 0.3"})), (&odd, 2, json!({"script": "sleep 0.1", "preemptible": true}))]
+    {
+        let task = client.reaches(&client.submit(job(gpus, fields)).await, TaskState::Succeeded).await;
+        spans.push(
+            [task.attempts[0].create_time, task.attempts[0].end_time].map(|time| time::from_proto(time).unwrap()),
+        );
+        client.call("DeleteTask", json!({"id": task.id})).await;
+    }
+    running(&ben, job(1, json!({}))).await;
+    let rows = async |client: &Client, request| {
+        let millis = |hours: &Value| (hours.as_f64().unwrap_or(0.0) * 3_600_000.0).round() as i64;
+        let row = |row: &Value| {
+            (row["user"].as_str().unwrap().to_owned(), millis(&row["gpuHours"]), millis(&row["preemptibleGpuHours"]))
+        };
+        Vec::from_iter(client.call("ListUsage", request).await["usage"].as_array().into_iter().flatten().map(row))
+    };
+    let [of_ana, of_odd] = [0, 1].map(|index| spans[index][1].as_millisecond() - spans[index][0].as_millisecond());
+    let all = vec![("007".to_owned(), 2 * of_odd, 2 * of_odd), ("ana".to_owned(), 3 * of_ana, 0)];
+    assert_eq!(rows(&ana, json!({})).await, all);
+    let [since, until] = [100, 250].map(|millis| (spans[0][0] + std::time::Duration::from_millis(millis)).to_string());
+    assert_eq!(rows(&ana, json!({"since": since, "until": until})).await, [("ana".to_owned(), 450, 0)]);
+    assert_eq!(rows(&ana, json!({"user": "007"})).await, all[..1]);
+    assert!(matches!(&rows(&ben, json!({})).await[..], [(user, 1.., 0)] if user == "ben"));
+    assert_contains(ben.refusal("ListUsage", json!({"virtualCluster": "a"})).await, "PermissionDenied");
+    assert_contains(ana.refusal("ListUsage", json!({"since": until, "until": since})).await, "until: must be later");
+
+    let hours = 2.0 * of_odd as f64 / 3_600_000.0;
+    let csv = yard(&site, &ana, &["usage", "--csv", "--user", "007", "--since", "1d"]).await.ok();
+    assert_eq!(
+        csv,
+        format!("virtual_cluster,user,gpu_type,gpu_hours,preemptible_gpu_hours\na,'007,,{hours:.6},{hours:.6}\n")
+    );
+    admin.call("DeleteVirtualCluster", json!({"name": "a"})).await;
+    admin.add_vc(json!({"name": "a"})).await;
+    admin.grant("ben", "USER", "a").await;
+    assert_eq!(
+        (&rows(&admin, json!({})).await[..2], rows(&ben, json!({"virtualCluster": "a"})).await),
+        (&all[..], vec![])
+    );
+    let table = site.server.run(&["usage", "--by", "vc"]).await.ok();
+    assert_eq!(Vec::from_iter(table.lines().map(|line| line.split(' ').next().unwrap())), ["VC", "a", "b"]);
+}
