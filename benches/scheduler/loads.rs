@@ -64,7 +64,9 @@ pub fn burst(is_full: bool) {
         let mut world = World::new(settings, (0..teams * 20 / size).map(|index| node(index, "a100", size as u64)));
         world.set_vcs(vcs(teams, Some(20)));
         arrivals.sort_by_key(|arrival| arrival.time);
-        replay::report(&format!("Burst, {layout}"), &replay::run(world, &arrivals, false), teams * 20, (1000, "s"));
+        let (end, _) =
+            replay::report(&format!("Burst, {layout}"), &replay::run(world, &arrivals, false), teams * 20, (1000, "s"));
+        assert!(!is_full || end <= 69_000, "it is to be done within 69 s");
     }
 }
 
@@ -91,7 +93,12 @@ pub fn day(is_full: bool) {
         arrivals.sort_by_key(|arrival| arrival.time);
         let mut world = World::new(Settings::default(), (0..nodes).map(|index| node(index, "a100", 8)));
         world.set_vcs(vcs(teams, quota));
-        replay::report(&format!("Day, {title}"), &replay::run(world, &arrivals, saves), nodes * 8, (MINUTE, "min"));
+        let (_, busy) =
+            replay::report(&format!("Day, {title}"), &replay::run(world, &arrivals, saves), nodes * 8, (MINUTE, "min"));
+        assert!(
+            !is_full || busy >= 90.0 || (preemptible > 0.0 && !saves),
+            "90% of the GPUs are to be busy while work waits"
+        );
         if quota.is_none() {
             replay::report(
                 "The same jobs in strict first-come order",

@@ -56,8 +56,14 @@ pub fn run(mut world: World, arrivals: &[Arrival], saves: bool) -> Replay {
     Replay { runs, evictions: world.jobs.iter().map(|job| job.attempts - 1).sum(), lost }
 }
 
-/// Work that was lost counts as idle GPUs, and as waiting.
-pub fn report(title: &str, Replay { runs, evictions, lost }: &Replay, gpus: i64, (unit, name): (Millis, &str)) {
+/// Returns when all was done, and the utilisation while work waited. Work that was lost counts as idle GPUs, and as
+/// waiting.
+pub fn report(
+    title: &str,
+    Replay { runs, evictions, lost }: &Replay,
+    gpus: i64,
+    (unit, name): (Millis, &str),
+) -> (Millis, f64) {
     let (mut steps, mut waits) = (BTreeMap::<Millis, (i64, i64)>::new(), BTreeMap::<_, BTreeMap<_, i64>>::new());
     for run in runs {
         for (time, waiting, busy) in [(run.submitted, 1, 0), (run.start, -1, run.gpus), (run.end, 0, -run.gpus)] {
@@ -98,4 +104,5 @@ pub fn report(title: &str, Replay { runs, evictions, lost }: &Replay, gpus: i64,
             shown(longest)
         );
     }
+    (end, percent(while_waiting.0, while_waiting.1))
 }

@@ -8,7 +8,7 @@ use std::{
 
 use fastrand::Rng;
 use marshalyard::{
-    domain::node::{Capacity, Node},
+    domain::node::Capacity,
     proto::TaskKind,
     scheduler::{Ask, Mark, Settings, Standing},
 };
@@ -66,7 +66,7 @@ fn measure(queued: usize, teams: i64, changes: usize) -> f64 {
 
     let (mut rng, mut times, mut decisions) = (Rng::with_seed(3), Vec::new(), 0);
     while times.len() < changes {
-        let (job, began) = (rng.usize(..world.jobs.len()), Instant::now());
+        let (job, mut began) = (rng.usize(..world.jobs.len()), Instant::now());
         let waits = matches!(&world.jobs[job].standing, Standing::Waits(claim) if claim.mark == Mark::None);
         match rng.u8(..100) {
             ..45 => drop(world.advance(Millis::MAX)),
@@ -76,11 +76,18 @@ fn measure(queued: usize, teams: i64, changes: usize) -> f64 {
                 world.jobs[job].priority = 300;
                 world.queue(job, Mark::None, None);
             }
-            95.. => {
+            95 => world.set_vcs(vcs(teams, Some(rng.i32(16..18))).skip(rng.usize(..teams as usize)).take(1)),
+            kind @ 96.. => {
                 let mut nodes = world.capacity.nodes().to_vec();
-                let Node { taken, .. } = &mut nodes[rng.usize(..teams as usize * 2)];
-                taken.cpu_millis = rng.u64(..2000);
+                let node = &mut nodes[rng.usize(..teams as usize * 2)];
+                if kind == 96 {
+                    node.cordoned ^= true;
+                } else {
+                    node.taken.cpu_millis = rng.u64(..2000);
+                }
                 world.capacity = Capacity::of(nodes);
+                // The launcher's work, not the scheduler's.
+                began = Instant::now();
             }
             _ => continue,
         }

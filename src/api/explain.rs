@@ -17,7 +17,7 @@ use crate::{
         time,
     },
     proto::{Explanation, Reason, Task, TaskState, Wait},
-    scheduler::{Answer, Ask, Claim, Depth, Mark, Rank, Subject},
+    scheduler::{Answer, Ask, Claim, Depth, Mark, Question, Rank, Subject},
 };
 
 const MAX_BLOCKERS: usize = 20;
@@ -51,8 +51,9 @@ fn as_seen_by(caller: &Caller, Answer { mut explanation, blockers }: Answer) -> 
 
 impl Api {
     /// `None` if the task is in no line.
-    async fn ask(&self, caller: &Caller, subject: Subject) -> Option<Explanation> {
-        match self.oracle.ask(vec![subject], Depth::Full).await {
+    async fn ask(&self, caller: &Caller, task: &Task, subject: Subject) -> Option<Explanation> {
+        let depth = Depth::Full(caller.level(&task.virtual_cluster).clamp_priority(i32::MAX));
+        match self.oracle.ask(Question { subjects: vec![subject], depth }).await {
             Some(mut answers) => answers.pop()?.map(|answer| as_seen_by(caller, answer)),
             None => Some(plain(
                 Wait::Change,
@@ -62,7 +63,7 @@ impl Api {
     }
 
     async fn unapproved(&self, caller: &Caller, task: &Task, demand: Demand, why: String) -> Explanation {
-        let borrowing = self.ask(caller, proposal(task, &Demand { preemptible: true, ..demand })).await;
+        let borrowing = self.ask(caller, task, proposal(task, &Demand { preemptible: true, ..demand })).await;
         let starts = borrowing.is_some_and(|it| it.wait() == Wait::Nothing);
         let remedy =
             format!("As preemptible it would need no approval{}.", if starts { ", and would start now" } else { "" });
@@ -74,7 +75,7 @@ impl Api {
         let permit = caller.may_read(&head)?;
         let mut task = self.store.task(&permit).await?;
         if task.is_in_line() && task.reason() != Reason::NotAllowed {
-            match self.ask(caller, Subject::Known(head.id)).await {
+            match self.ask(caller, &task, Subject::Known(head.id)).await {
                 Some(explanation) => return Ok(explanation),
                 None => task = self.store.task(&permit).await?,
             }
@@ -103,7 +104,7 @@ impl Api {
                 Some(plain(Wait::OutsideQueue, "It would join the queue once all that `after` names has ended."))
             }
             Some(why) => Some(self.unapproved(caller, &task, new.demand.clone(), why).await),
-            None => self.ask(caller, proposal(&task, &new.demand)).await,
+            None => self.ask(caller, &task, proposal(&task, &new.demand)).await,
         };
         Ok(Task { explanation, ..task })
     }
@@ -114,7 +115,8 @@ impl Api {
             return;
         }
         let subjects = waiting.iter().map(|task| Subject::Known(task.id.parse().unwrap_or_default())).collect();
-        let answers = timeout(LIST_PATIENCE, self.oracle.ask(subjects, Depth::Brief)).await.ok().flatten();
+        let answers =
+            timeout(LIST_PATIENCE, self.oracle.ask(Question { subjects, depth: Depth::Brief })).await.ok().flatten();
         for (task, answer) in waiting.iter_mut().zip(answers.into_iter().flatten()) {
             task.explanation = answer.map(|answer| answer.explanation);
         }

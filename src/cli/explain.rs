@@ -42,7 +42,7 @@ pub fn describe(it: &Explanation) -> String {
                     time::format_duration(Duration::from_secs(if seconds > 600 { seconds / 60 * 60 } else { seconds }));
                 format!("in about {left}, at {}, going by run-time limits", clock(it.estimated_start_time, FULL_TIME))
             }
-            None if waits_for_room => "unknown: it depends on tasks with no max_run_time, or on too many".into(),
+            None if waits_for_room => "unknown: run-time limits do not tell".into(),
             _ => String::new(),
         };
     let remedies = it.remedies.iter().map(|remedy| ("Hint", remedy.clone()));

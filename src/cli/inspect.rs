@@ -105,7 +105,8 @@ fn row(task: &Task) -> [String; 10] {
             seconds => format!("{}d", seconds / 86_400),
         });
     let message = task.explanation.as_ref().map_or(&task.message, |explanation| &explanation.summary);
-    let (name, message) = (excerpt(&task.name, 40), excerpt(message, 80));
+    let (name, message) =
+        (excerpt(&task.name, 40), excerpt(message, if task.explanation.is_some() { 110 } else { 70 }));
     let (id, owner, vc, state) =
         (short(&task.id).into(), task.owner.clone(), task.virtual_cluster.clone(), task.state().word().into());
     [

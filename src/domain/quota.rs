@@ -64,6 +64,9 @@ pub fn counts_against(key: &str, held: &str) -> bool {
 pub struct Quota {
     /// By type, or under `ANY_GPU` alone. Empty for no limit.
     pub gpus: BTreeMap<String, u64>,
+    /// These two follow from `gpus`, and every decision reads them.
+    is_by_type: bool,
+    promised: u64,
     /// CPU and memory.
     others: Amount,
     pub gpus_per_user: Option<u64>,
@@ -88,8 +91,11 @@ impl Quota {
         };
         let count = |count: Option<i32>| count.map(|count| check_count(count, i32::MAX)).transpose();
         let gpus_per_user = count(quota.gpus_per_user).at("gpus_per_user")?;
+        let (is_by_type, promised) = (!gpus.is_empty() && !gpus.contains_key(ANY_GPU), gpus.values().sum());
         Ok(Self {
             gpus,
+            is_by_type,
+            promised,
             others,
             gpus_per_user,
             preemptible_gpus: count(quota.preemptible_gpus).at("preemptible_gpus")?,
@@ -97,12 +103,17 @@ impl Quota {
     }
 
     pub fn is_by_type(&self) -> bool {
-        !self.gpus.is_empty() && !self.gpus.contains_key(ANY_GPU)
+        self.is_by_type
     }
 
     /// All the GPUs that it promises, of any type.
     pub fn promised(&self) -> u64 {
-        self.gpus.values().sum()
+        self.promised
+    }
+
+    /// Those that a task of this type could have.
+    pub fn promised_of(&self, gpu_type: &str) -> u64 {
+        if self.is_by_type { self.gpus.get(gpu_type).copied().unwrap_or(0) } else { self.promised }
     }
 
     /// The key that tasks of this type count against.
@@ -115,8 +126,7 @@ impl Quota {
         if preemptible {
             return Amount { gpus: self.preemptible_gpus.unwrap_or(u64::MAX), ..Amount::UNLIMITED };
         }
-        let otherwise = if self.gpus.is_empty() { u64::MAX } else { 0 };
-        Amount { gpus: self.gpus.get(self.key(false, gpu_type)).copied().unwrap_or(otherwise), ..self.others }
+        Amount { gpus: if self.gpus.is_empty() { u64::MAX } else { self.promised_of(gpu_type) }, ..self.others }
     }
 
     /// Why the task would not fit even if nothing else ran, with both numbers.

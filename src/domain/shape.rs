@@ -10,7 +10,7 @@ use super::{
     node::{Node, Refusal, STRONG_WISH},
     spec::replicas::{Placement, Replicas, Seat},
 };
-use crate::proto::{Attempt, Task, TaskKind, TaskSpec};
+use crate::proto::{Attempt, Reason, Task, TaskKind, TaskSpec};
 
 /// What a task's past says about its next nodes. An empty name is none.
 #[derive(Clone, PartialEq, Message)]
@@ -30,6 +30,12 @@ impl Steering {
     pub fn of(task: &Task) -> Self {
         // An attempt that never ran passes on the node that it was to avoid.
         let avoided = |last: &Attempt| match (&last.failed_node[..], last.start_time) {
+            _ if last.reason() == Reason::Misplaced => last
+                .replicas
+                .iter()
+                .find(|it| it.node.is_empty())
+                .map(|it| it.assigned_node.clone())
+                .unwrap_or_default(),
             ("", None) => last.avoided_node.clone(),
             (failed, _) => failed.to_owned(),
         };
@@ -47,6 +53,8 @@ struct Stored {
     spec: TaskSpec,
     #[prost(message, required, tag = "2")]
     steering: Steering,
+    #[prost(bool, tag = "3")]
+    is_crowded_out: bool,
 }
 
 #[derive(Debug)]
@@ -58,6 +66,8 @@ pub struct Shape {
     /// Empty if any will do.
     pub gpu_type: String,
     pub groups: Vec<Group>,
+    /// Not after its namespace's ResourceQuota has refused it: that is likely to do so again.
+    pub may_evict: bool,
 }
 
 /// Replicas that are alike.
@@ -90,8 +100,13 @@ impl Shape {
             jax: spec.jax,
             ..TaskSpec::default()
         };
-        Stored { spec: task.spec.as_ref().map(layout).unwrap_or_default(), steering: Steering::of(task) }
-            .encode_to_vec()
+        let is_crowded_out = task.attempts.last().is_some_and(|last| last.reason() == Reason::NamespaceQuota);
+        Stored {
+            spec: task.spec.as_ref().map(layout).unwrap_or_default(),
+            steering: Steering::of(task),
+            is_crowded_out,
+        }
+        .encode_to_vec()
     }
 
     pub fn of(task: &Task) -> Self {
@@ -101,7 +116,7 @@ impl Shape {
     /// A damaged one needs nothing. So its turn comes, and shows what is wrong with its task.
     pub fn decode(bytes: &[u8]) -> Self {
         let read = || {
-            let Stored { spec, steering } = Stored::decode(bytes).ok()?;
+            let Stored { spec, steering, is_crowded_out } = Stored::decode(bytes).ok()?;
             let replicas = Replicas::of(&spec).ok()?;
             let mut groups = Vec::<(&Seat, Vec<usize>)>::new();
             for (rank, (.., seat)) in replicas.iter().enumerate() {
@@ -113,10 +128,10 @@ impl Shape {
                 }
             }
             let groups = groups.into_iter().map(|(seat, ranks)| Group::of(seat, ranks, &steering)).collect();
-            Some((replicas.need().ok()?, replicas.gpu_type().to_owned(), groups))
+            Some((replicas.need().ok()?, replicas.gpu_type().to_owned(), groups, !is_crowded_out))
         };
-        let (need, gpu_type, groups) = read().unwrap_or_default();
-        Self { id: digest(bytes), need, gpu_type, groups }
+        let (need, gpu_type, groups, may_evict) = read().unwrap_or_default();
+        Self { id: digest(bytes), need, gpu_type, groups, may_evict }
     }
 
     /// The same with another GPU type, and perhaps another number of GPUs for each replica.
@@ -124,7 +139,7 @@ impl Shape {
         let resized = |need: Amount| Amount { gpus: gpus.map_or(need.gpus, |gpus| gpus * need.replicas), ..need };
         let groups = self.groups.iter().map(|group| Group { need: resized(group.need), ..group.clone() }).collect();
         let id = digest(format!("{} {gpus:?} {gpu_type}", self.id).as_bytes());
-        Self { id, need: resized(self.need), gpu_type: gpu_type.to_owned(), groups }
+        Self { id, need: resized(self.need), gpu_type: gpu_type.to_owned(), groups, ..*self }
     }
 
     /// A parameter server need not be on a node with the job's GPUs.
@@ -158,7 +173,11 @@ impl Group {
             Steering { avoid: steering.avoid.clone(), ..Steering::default() }
         };
         let Placement { node_selector, affinity, tolerations, .. } = seat.placement.clone();
-        let rules = Stored { spec: TaskSpec { node_selector, affinity, tolerations, ..TaskSpec::default() }, steering };
+        let rules = Stored {
+            spec: TaskSpec { node_selector, affinity, tolerations, ..TaskSpec::default() },
+            steering,
+            is_crowded_out: false,
+        };
         let taste = digest(&rules.encode_to_vec());
         Self { ranks, need: seat.need, taste, placement: seat.placement.clone(), steering: rules.steering }
     }

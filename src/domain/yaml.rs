@@ -94,10 +94,13 @@ pub fn some_size<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::E
 }
 
 pub fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
-    match time::duration(&String::deserialize(from)?) {
-        Ok(Duration::ZERO) => Err(D::Error::custom("the duration must be more than 0")),
-        duration => duration.map_err(D::Error::custom),
-    }
+    Some(duration_or_zero(from)?)
+        .filter(|duration| !duration.is_zero())
+        .ok_or_else(|| D::Error::custom("the duration must be more than 0"))
+}
+
+pub fn duration_or_zero<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+    time::duration(&String::deserialize(from)?).map_err(D::Error::custom)
 }
 
 /// Reads `2`, and also the `2.0` that some programs write.

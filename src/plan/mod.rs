@@ -142,8 +142,8 @@ pub fn next_attempt(task: &Task, directory: &Arc<Directory>, assignment: &Assign
     }
 
     let pinned = replicas.iter().all(can_pin) && !task.attempts.last().is_some_and(was_misplaced);
-    // Where Kubernetes chooses the node, it also chooses the type, unless the spec or the quota has a say.
-    let is_free = !pinned && spec.replicas().gpu_type().is_empty() && !vc.quota.is_by_type();
+    // Where Kubernetes chooses the node of a lone replica, it chooses the type too, unless spec or quota has a say.
+    let is_free = !pinned && replicas.len() == 1 && spec.replicas().gpu_type().is_empty() && !vc.quota.is_by_type();
     Ok(Plan {
         attempt,
         kind,

@@ -68,10 +68,10 @@ pub struct Settings {
     /// Without it the cluster is one pool of GPUs, and Kubernetes chooses the nodes.
     pub node_fit: bool,
     /// How long a preemptible task runs before it can be evicted.
-    #[serde(deserialize_with = "yaml::duration")]
+    #[serde(deserialize_with = "yaml::duration_or_zero")]
     pub min_run_time: Duration,
     /// Until a task is so old, any other may pass it.
-    #[serde(deserialize_with = "yaml::duration")]
+    #[serde(deserialize_with = "yaml::duration_or_zero")]
     pub reserve_after: Duration,
     #[serde(deserialize_with = "yaml::duration")]
     pub usage_half_life: Duration,
@@ -258,11 +258,9 @@ impl Scheduler {
         if rules.len() != self.rules.len() || rules.iter().zip(&self.rules).any(|(new, old)| new.vc != old.vc) {
             self.looks = Looks::new(rules.len() + 1);
         }
-        if rules != self.rules {
-            self.queue
-                .stirred
-                .extend(rules.iter().zip(&self.rules).filter(|(new, old)| new != old).map(|(new, _)| new.vc));
-            self.queue.doubt_all();
+        for new in rules.iter().filter(|new| self.rules.get(team_of(&self.rules, new.vc).wrapping_sub(1)) != Some(new))
+        {
+            self.queue.doubt(new.vc);
         }
         self.rules = rules;
     }
@@ -302,18 +300,23 @@ impl Scheduler {
     }
 
     fn set_nodes(&mut self, capacity: &Capacity) {
-        let types = self.fleet.types();
+        let (types, before) = (self.fleet.types(), self.fleet.capacity.clone());
         let has_new_nodes = if self.settings.node_fit {
             self.fleet.update(capacity)
         } else {
             self.fleet.update_pool(capacity, self.rules.iter().map(|rules| &rules.quota))
         };
         if has_new_nodes {
-            self.holders.values_mut().for_each(|holder| holder.berths = self.fleet.berths_of(&holder.tenure));
-            self.queue.doubt_all();
-        }
-        if types != self.fleet.types() {
-            self.looks.forget_all();
+            if !before.nodes().iter().map(|node| &node.name).eq(self.fleet.nodes().iter().map(|node| &node.name)) {
+                self.holders.values_mut().for_each(|holder| holder.berths = self.fleet.berths_of(&holder.tenure));
+            }
+            let has_new_types = types != self.fleet.types();
+            if has_new_types {
+                self.looks.forget_all();
+            }
+            if !self.fleet.holds_the_same(has_new_types) {
+                self.queue.doubt_all();
+            }
         }
     }
 }

@@ -11,7 +11,10 @@ use std::{
 use slab::Slab;
 
 use super::{Ask, Claim, Decision, Mark, Millis};
-use crate::domain::{id::TaskId, lifecycle::Cause, vc::VcId};
+use crate::{
+    domain::{id::TaskId, lifecycle::Cause, vc::VcId},
+    proto::Reason,
+};
 
 /// The order among the tasks of one owner.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -61,10 +64,13 @@ pub struct Queue {
     /// Virtual clusters that have changed since the last round.
     pub stirred: BTreeSet<VcId>,
     by_ask: HashMap<Arc<Ask>, usize>,
-    /// Its line, its slot, and whether it has been told that it is set aside.
-    tasks: HashMap<TaskId, (u32, Slot, bool)>,
-    /// Lines whose obstacle may be out of date.
-    doubted: Vec<usize>,
+    by_vc: BTreeSet<(VcId, usize)>,
+    /// Its line, its slot, and why it has been told that it is set aside.
+    tasks: HashMap<TaskId, (u32, Slot, Option<Reason>)>,
+    /// Lines that are new, or whose virtual cluster's rules are.
+    doubted: BTreeSet<usize>,
+    /// The line that was last reviewed again, and how many more must be.
+    sweep: (usize, usize),
     /// Tasks that may not know of theirs.
     untold: BTreeSet<TaskId>,
 }
@@ -76,12 +82,19 @@ impl Queue {
 
     pub fn insert(&mut self, task: TaskId, claim: Claim) {
         let line = *self.by_ask.entry(claim.ask.clone()).or_insert_with(|| {
-            self.doubted.push(self.lines.vacant_key());
+            self.doubted.insert(self.lines.vacant_key());
+            self.by_vc.insert((claim.ask.demand.vc, self.lines.vacant_key()));
+            // A sweep that is under way has further to go if this adds places.
+            self.sweep.1 += if self.sweep.1 > 0 && self.lines.len() == self.lines.capacity() {
+                self.lines.capacity().max(4)
+            } else {
+                0
+            };
             self.lines.insert(Line { ask: claim.ask.clone(), tasks: BTreeMap::new(), obstacle: None })
         });
-        let (slot, is_aside) = (Slot::of(&claim), claim.mark == Mark::Aside);
-        self.untold.extend((is_aside != self.lines[line].obstacle.is_some()).then_some(task));
-        self.tasks.insert(task, (line as u32, slot, is_aside));
+        let (slot, told) = (Slot::of(&claim), if let Mark::Aside(reason) = claim.mark { Some(reason) } else { None });
+        self.untold.extend((told != reason(&self.lines[line].obstacle)).then_some(task));
+        self.tasks.insert(task, (line as u32, slot, told));
         self.edit(line, |line| _ = line.tasks.insert(slot, (task, claim.submitted.as_millisecond())));
     }
 
@@ -90,7 +103,9 @@ impl Queue {
         self.untold.remove(&task);
         self.edit(line as usize, |line| _ = line.tasks.remove(&slot));
         if self.lines[line as usize].tasks.is_empty() {
-            self.by_ask.remove(&self.lines.remove(line as usize).ask);
+            let ask = self.lines.remove(line as usize).ask;
+            self.by_vc.remove(&(ask.demand.vc, line as usize));
+            self.by_ask.remove(&ask);
         }
     }
 
@@ -114,34 +129,54 @@ impl Queue {
         }
     }
 
+    pub fn doubt(&mut self, vc: VcId) {
+        self.stirred.insert(vc);
+        self.doubted.extend(self.by_vc.range((vc, 0)..=(vc, usize::MAX)).map(|(_, line)| line));
+    }
+
     pub fn doubt_all(&mut self) {
-        self.doubted = self.lines.iter().map(|(index, _)| index).collect();
+        self.sweep.1 = self.lines.capacity();
     }
 
     pub fn needs_review(&self) -> bool {
-        !self.doubted.is_empty() || !self.untold.is_empty()
+        !self.doubted.is_empty() || self.sweep.1 > 0 || !self.untold.is_empty()
     }
 
-    /// Renews the obstacles of up to `most` lines.
+    /// Renews the obstacles of up to `most` doubted lines, and of as many in the sweep.
     pub fn review(&mut self, most: usize, mut obstacle: impl FnMut(&Ask) -> Option<Cause>) {
-        for index in self.doubted.split_off(self.doubted.len().saturating_sub(most)) {
+        let mut due = Vec::from_iter(std::iter::from_fn(|| self.doubted.pop_first()).take(most));
+        for _ in 0..most.min(self.sweep.1) {
+            self.sweep = ((self.sweep.0 + 1) % self.lines.capacity(), self.sweep.1 - 1);
+            due.push(self.sweep.0);
+        }
+        for index in due {
             let Some(line) = self.lines.get(index) else { continue };
             let found = obstacle(&line.ask);
-            if found != line.obstacle {
+            // New numbers are for those who ask. Telling them would be a write for every task.
+            if reason(&found) != reason(&line.obstacle) {
                 self.untold.extend(line.tasks.values().map(|(task, _)| *task));
                 self.edit(index, |line| line.obstacle = found);
             }
         }
     }
 
-    /// For up to `most` tasks, once no obstacle is in doubt.
-    pub fn notices(&mut self, most: usize) -> Vec<Decision> {
+    /// For up to `most` tasks, once no line is doubted.
+    pub fn notices(&mut self, most: usize, obstacle: impl Fn(&Ask) -> Option<Cause>) -> Vec<Decision> {
         let due = std::iter::from_fn(|| self.untold.pop_first()).take(if self.doubted.is_empty() { most } else { 0 });
         let notice = |task| {
-            let (line, _, is_aside) = self.tasks.get(&task)?;
-            let obstacle = self.lines[*line as usize].obstacle.clone();
-            obstacle.map(|cause| Decision::SetAside(task, cause)).or(is_aside.then_some(Decision::Restore(task)))
+            let (line, _, told) = self.tasks.get(&task)?;
+            let line = Some(&self.lines[*line as usize]).filter(|line| reason(&line.obstacle) != *told)?;
+            // With the numbers as they are now.
+            let cause = line
+                .obstacle
+                .as_ref()
+                .map(|known| obstacle(&line.ask).filter(|now| now.reason == known.reason).unwrap_or(known.clone()));
+            Some(cause.map_or(Decision::Restore(task), |cause| Decision::SetAside(task, cause)))
         };
         due.filter_map(notice).collect()
     }
+}
+
+fn reason(obstacle: &Option<Cause>) -> Option<Reason> {
+    obstacle.as_ref().map(|cause| cause.reason)
 }

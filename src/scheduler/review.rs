@@ -4,13 +4,14 @@ use super::{Ask, Decision, Rules, Scheduler, fleet::Fleet, team_of};
 use crate::{domain::lifecycle::Cause, proto::Reason};
 
 /// These two bound what a change of the nodes adds to one round. The next rounds do the rest.
-const LINES_PER_ROUND: usize = 1024;
-const NOTICES_PER_ROUND: usize = 1024;
+const LINES_PER_ROUND: usize = 256;
+const NOTICES_PER_ROUND: usize = 256;
 
 impl Scheduler {
     pub(super) fn review(&mut self) -> Vec<Decision> {
-        self.queue.review(LINES_PER_ROUND, |ask| obstacle(&self.fleet, &self.rules, ask));
-        self.queue.notices(NOTICES_PER_ROUND)
+        let obstacle = |ask: &Ask| obstacle(&self.fleet, &self.rules, ask);
+        self.queue.review(LINES_PER_ROUND, obstacle);
+        self.queue.notices(NOTICES_PER_ROUND, obstacle)
     }
 }
 

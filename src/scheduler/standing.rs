@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use crate::{
     domain::{quota::Demand, shape::Shape, vc::VcId},
-    proto::{Assignment, TaskKind},
+    proto::{Assignment, Reason, TaskKind},
 };
 
 /// Smaller goes first. The place is the order of submission, which a task keeps through retries, evictions and pauses.
@@ -44,7 +44,7 @@ impl Ask {
 pub enum Mark {
     #[default]
     None,
-    Aside,
+    Aside(Reason),
     Reserved,
     Heir(Box<Assignment>),
 }

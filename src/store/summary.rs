@@ -112,7 +112,7 @@ impl Summary {
         let mark = match self.status.as_ref().and_then(|status| status.assignment.clone()) {
             Some(assignment) => Mark::Heir(assignment.into()),
             None if self.reason == Reason::Reserved => Mark::Reserved,
-            None if self.reason.sets_aside() => Mark::Aside,
+            None if self.reason.sets_aside() => Mark::Aside(self.reason),
             None => Mark::None,
         };
         Standing::Waits(Claim { ask, rank, submitted: self.submitted, not_before: self.retry_time, mark })

@@ -58,7 +58,8 @@ async fn a_job_gets_none_of_the_servers_secrets() {
 
 #[tokio::test]
 async fn gpus_are_handed_out_once_and_in_order_of_arrival_also_across_a_restart() {
-    let (mut site, client) = Site::started_with(json!({"local": {"gpus": 3}})).await;
+    let (mut site, client) =
+        Site::started_with(json!({"local": {"gpus": 3}, "scheduler": {"reserve_after": "0"}})).await;
     let job = |gpus: i32| json!({"script": "echo \"[$CUDA_VISIBLE_DEVICES]\"; sleep 300", "resources": {"gpus": gpus}, "env": {"CUDA_VISIBLE_DEVICES": "7"}});
     let (none, two) = (client.submit(job(0)).await, client.submit(job(2)).await);
     client.has_logged(&none, "[]").await;

@@ -353,7 +353,7 @@ async fn column(role: (&str, &str, &str)) -> Vec<(&'static str, &'static str)> {
 
 #[tokio::test]
 async fn every_role_is_answered_as_the_golden_file_says_and_every_change_is_audited() {
-    let columns = join_all(ROLES.map(column)).await;
+    let columns = join_all(ROLES.map(|role| Box::pin(column(role)))).await;
     let mut matrix = LEGEND.to_owned();
     let mut line = |label: &str, cells: Vec<&str>| {
         let cells: String = cells.iter().map(|cell| format!("{cell:<9}")).collect();

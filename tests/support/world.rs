@@ -191,7 +191,7 @@ impl World {
                 Mark::Heir(eviction.assignment.into())
             }
             Decision::Reserve(_) => Mark::Reserved,
-            Decision::SetAside(..) => Mark::Aside,
+            Decision::SetAside(_, cause) => Mark::Aside(cause.reason),
             Decision::Restore(_) => Mark::None,
         };
         // As in the store, what changes nothing makes no event.

@@ -16,7 +16,7 @@ use crate::{
     scheduler::Decision,
 };
 
-const RESERVED: &str = "It is next in its line, and what comes free is kept for it.";
+const RESERVED: &str = "It has a reservation: what comes free is kept for it, unless a task ahead of it needs that.";
 
 pub enum Step {
     Approve(TaskId),

@@ -27,6 +27,7 @@ use crate::{
 
 /// Decisions in flight together share a commit.
 const CONCURRENT_DECISIONS: usize = 64;
+const RETRIES_PER_ROUND: usize = 256;
 
 /// All that is derived from the store.
 struct Queue {
@@ -113,7 +114,11 @@ impl Admission {
             replies.into_iter().zip(answers).for_each(|(reply, answers)| _ = reply.send(answers));
             let mut steps: Vec<_> = decisions.into_iter().map(Step::Decided).collect();
             steps.extend(
-                approvals.due(&directory).into_iter().map(Step::Approve).chain(to_retry.drain().map(Step::Retry)),
+                approvals
+                    .due(&directory)
+                    .into_iter()
+                    .map(Step::Approve)
+                    .chain(to_retry.extract_if(|_| true).take(RETRIES_PER_ROUND).map(Step::Retry)),
             );
             steps.extend(sweeps.due().into_iter().map(Step::TakeTurn));
             let commit = |step| commit(&control, &directory, step);
@@ -121,12 +126,13 @@ impl Admission {
             self.retry = Retry::default();
 
             tokio::select! {
-                () = bell.rung() => {}
-                Ok(()) = capacity.changed() => {}
-                Ok(()) = directories.changed() => {}
-                () = self.questions.arrive() => {}
-                () = sleep(wake.map_or(Duration::MAX, |wake| time::until(wake, Timestamp::now()))) => {}
-            }
+                            () = bell.rung() => {}
+            () = tokio::task::yield_now(), if !to_retry.is_empty() => {}
+                            Ok(()) = capacity.changed() => {}
+                            Ok(()) = directories.changed() => {}
+                            () = self.questions.arrive() => {}
+                            () = sleep(wake.map_or(Duration::MAX, |wake| time::until(wake, Timestamp::now()))) => {}
+                        }
         }
     }
 

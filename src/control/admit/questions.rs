@@ -2,7 +2,7 @@
 
 use tokio::sync::{mpsc, oneshot};
 
-use crate::scheduler::{Answer, Depth, Question, Subject};
+use crate::scheduler::{Answer, Question};
 
 /// So many share a round. Then the scheduler's own work goes on.
 const PER_ROUND: usize = 8;
@@ -25,9 +25,9 @@ impl Oracle {
     }
 
     /// An answer for each subject that is in a line. `None` while the scheduler knows of no nodes.
-    pub async fn ask(&self, subjects: Vec<Subject>, depth: Depth) -> Option<Answers> {
+    pub async fn ask(&self, question: Question) -> Option<Answers> {
         let (reply, answers) = oneshot::channel();
-        self.0.send((Question { subjects, depth }, reply)).await.ok()?;
+        self.0.send((question, reply)).await.ok()?;
         answers.await.ok()
     }
 }

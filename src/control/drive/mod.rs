@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::{Control, Retry, Setback, Settings, attend, collect::Collectors, courier, expose};
+use super::{Control, Retry, Setback, attend, collect::Collectors, courier, expose};
 use crate::{
     domain::{
         Error,
@@ -64,6 +64,7 @@ async fn drive(control: &Arc<Control>, id: TaskId) -> Result<(), Error> {
         attendant: None,
         exposer: None,
         phase: (Phase::Launching, Instant::now()),
+        refused: None,
         task,
     };
     let (mut news, mut retry) = (control.launcher.news().attempts.listen(driver.id), Retry::default());
@@ -117,6 +118,8 @@ struct Driver {
 
     /// Deadlines count from when this server began a phase: its own downtime is no replica's fault.
     phase: (Phase, Instant),
+    /// Since when a replica has been `misplaced`.
+    refused: Option<Instant>,
 }
 
 impl Drop for Driver {
@@ -160,6 +163,7 @@ impl Driver {
         if launched.is_ok() {
             self.observe(overdue).await?;
         }
+        self.refused = self.misplaced().map(|_| self.refused.unwrap_or_else(Instant::now));
         if overdue && self.time_left().is_zero() {
             self.expire().await?;
         }
@@ -201,22 +205,22 @@ impl Driver {
         self.commit(Change::Observe { attempt: self.id.number, sightings }).await
     }
 
-    /// A replica that Kubernetes keeps off the node that it is pinned to, if it is that which limits the start.
+    /// A replica that Kubernetes keeps off the node that it is pinned to.
     fn misplaced(&self) -> Option<&Replica> {
-        let Settings { pin_deadline, start_deadline, placement_deadline, .. } = self.control.settings;
-        let attempt =
-            self.attempt().filter(|attempt| attempt.pinned && pin_deadline < start_deadline.min(placement_deadline))?;
+        let attempt = self.attempt().filter(|attempt| attempt.pinned)?;
         attempt
             .replicas
             .iter()
             .find(|replica| replica.state() == ReplicaState::Created && replica.reason() != Reason::Unspecified)
     }
 
+    fn pin_time_left(&self) -> Duration {
+        self.refused.map_or(IDLE, |since| self.control.settings.pin_deadline.saturating_sub(since.elapsed()))
+    }
+
     fn start_deadline(&self) -> Duration {
         let settings = &self.control.settings;
-        if self.misplaced().is_some() {
-            return settings.pin_deadline;
-        }
+
         let is_unplaced = |replica: &Replica| replica.reason() == Reason::Unschedulable;
         let is_split = self.handles.len() > 1 && self.replicas().any(|(_, replica, _)| is_unplaced(replica));
         if is_split { settings.start_deadline.min(settings.placement_deadline) } else { settings.start_deadline }
@@ -227,7 +231,7 @@ impl Driver {
         let (settings, (phase, since)) = (&self.control.settings, self.phase);
         let to_stop = settings.stop_deadline + self.spec.as_ref().map(Spec::grace_period).unwrap_or_default();
         match (self.task.state(), phase) {
-            (TaskState::Starting, _) => self.start_deadline().saturating_sub(since.elapsed()),
+            (TaskState::Starting, _) => self.start_deadline().saturating_sub(since.elapsed()).min(self.pin_time_left()),
             (TaskState::Running, _) => {
                 let start = time::from_proto(self.attempt().and_then(|attempt| attempt.start_time));
                 let limit = self.spec.as_ref().and_then(Spec::max_run_time);
@@ -242,10 +246,15 @@ impl Driver {
 
     async fn expire(&mut self) -> Result<(), Setback> {
         let cause = match self.task.state() {
-            TaskState::Starting if let Some(Replica { assigned_node, message, .. }) = self.misplaced() => Cause::new(
-                Reason::Misplaced,
-                format!("Kubernetes would not use {assigned_node}, so next time it chooses. {message}"),
-            ),
+            TaskState::Starting
+                if let Some(Replica { assigned_node, message, .. }) =
+                    self.misplaced().filter(|_| self.pin_time_left().is_zero()) =>
+            {
+                Cause::new(
+                    Reason::Misplaced,
+                    format!("Kubernetes would not use {assigned_node}, so next time it chooses. {message}"),
+                )
+            }
             TaskState::Starting => {
                 let late =
                     self.replicas().map(|(_, replica, _)| replica).filter(|replica| replica.start_time.is_none());

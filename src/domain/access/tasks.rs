@@ -219,7 +219,7 @@ impl Caller {
 
 impl Level {
     /// For a caller with this level on the task's virtual cluster.
-    pub(in crate::domain) fn clamp_priority(self, priority: i32) -> i32 {
+    pub fn clamp_priority(self, priority: i32) -> i32 {
         if self == Self::Admin { priority.clamp(1, 1000) } else { priority.clamp(100, 200) }
     }
 }

@@ -83,6 +83,10 @@ impl Replica {
         Cause { reason: self.reason(), message: self.message.clone() }
     }
 
+    fn is_astray(&self) -> bool {
+        !self.node.is_empty() && !self.assigned_node.is_empty() && self.node != self.assigned_node
+    }
+
     fn has_verdict(&self) -> bool {
         self.state() == ReplicaState::Exited || blame(self.reason()) == Blame::Infrastructure
     }
@@ -90,7 +94,8 @@ impl Replica {
 
 impl Step<'_> {
     pub(super) fn observe(&mut self, sightings: Vec<(usize, Sighting)>, rules: RetryRules) {
-        let mut exits = Vec::new();
+        let strays = |replicas: &[Replica]| replicas.iter().filter(|it| it.is_astray()).count();
+        let (mut exits, astray) = (Vec::new(), strays(self.replicas()));
         let (mut failures, mut chief_done) = (Vec::new(), None);
         for (position, sighting) in sightings {
             let Some(mut replica) = self.replicas().get(position).cloned() else { continue };
@@ -129,6 +134,9 @@ impl Step<'_> {
         if State::of(self.task) == State::Starting && self.replicas().iter().all(|replica| replica.start_time.is_some())
         {
             self.run();
+        } else if strays(self.replicas()) > astray {
+            // The scheduler counts on another node.
+            self.events.push(super::state_event(self.task, self.now));
         }
         for replica in exits {
             self.report(&replica, EventType::Replica, replica.cause());

@@ -85,6 +85,9 @@ impl Step<'_> {
             self.enqueue(Approval::Given);
         } else if has_moved && matches!(state, State::Starting | State::Running) {
             self.stop(&Cause::new(Reason::Preempted, format!("It follows its job to {node}")), None, rules);
+        } else if has_moved && state == State::Queued {
+            // For the scheduler.
+            self.events.push(super::state_event(self.task, self.now));
         }
     }
 }

@@ -8,7 +8,7 @@ use crate::scheduler::{
     fleet::Berth,
     millis,
     room::Room,
-    round::{Bid, Stage},
+    round::{Bid, Stage, View},
 };
 
 const MAX_AHEAD: usize = 200;
@@ -32,7 +32,16 @@ impl<'a> Explainer<'_, 'a> {
     /// Those of its virtual cluster, after those of others that have a hold. `None` if they are too many.
     fn rivals(&self, bid: &Bid) -> Option<Vec<Bid<'a>>> {
         let round = self.0;
-        let lines = self.ahead(bid).filter(|(line, _)| compete(&line.ask, bid.ask));
+        let could_start = |ask| {
+            round
+                .choices(&Bid { ask, ..*bid })
+                .into_iter()
+                .any(|choice| round.has_room(&Bid { ask, ..*bid }, choice, View::Ever))
+        };
+        let lines = self.ahead(bid).map(|(line, slots)| (line, slots.peekable()));
+        let lines = lines.filter_map(|(line, mut slots)| {
+            (slots.peek().is_some() && compete(&line.ask, bid.ask) && could_start(&line.ask)).then_some((line, slots))
+        });
         let all = lines.flat_map(|(line, slots)| slots.map(|slot| round.bid_in(line, slot)));
         let mut own = Vec::from_iter(all.filter(|other| self.seat_of(other).is_none()).take(MAX_AHEAD + 1));
         own.sort_by_key(Bid::order);

@@ -21,6 +21,9 @@ use crate::{
     proto::{Blocker, Explanation, Shortage, Wait},
 };
 
+/// Answers hold up the round, so a list gets no more different ones.
+const MAX_BRIEFS: usize = 32;
+
 #[derive(Debug, Clone)]
 pub enum Subject {
     Known(TaskId),
@@ -30,9 +33,10 @@ pub enum Subject {
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Depth {
-    /// Only the wait, the summary and the shortage.
+    /// Only the wait, the summary and the shortage, and only for the first few kinds of task.
     Brief,
-    Full,
+    /// With the highest priority that the asker could give.
+    Full(i32),
 }
 
 /// The explanation names no other task. Its caller adds those of `blockers` that its reader may see.
@@ -75,8 +79,18 @@ impl<'a> Explainer<'_, 'a> {
                 Some(bid) if depth == Depth::Brief && self.seat_of(&bid).is_none() => {
                     let kept =
                         self.0.choices(&bid).into_iter().map(|choice| self.0.keeper_of_quota(&bid, choice).is_some());
-                    let key = (bid.ask, bid.slot.priority, self.0.binding(&bid), Vec::from_iter(kept));
-                    briefs.entry(key).or_insert_with(|| self.explain(subject, depth)).clone()
+                    let key = (
+                        bid.ask.shape.id,
+                        &bid.ask.demand,
+                        bid.slot.priority,
+                        self.0.binding(&bid),
+                        Vec::from_iter(kept),
+                    );
+                    let has_time = briefs.len() < MAX_BRIEFS;
+                    briefs
+                        .entry(key)
+                        .or_insert_with(|| has_time.then(|| self.explain(subject, depth)).flatten())
+                        .clone()
                 }
                 _ => self.explain(subject, depth),
             }
@@ -114,19 +128,10 @@ impl<'a> Explainer<'_, 'a> {
             shortage: shortage.clone(),
             ..Explanation::default()
         };
-        if depth == Depth::Brief {
-            return Some(Answer { explanation, blockers: Vec::new() });
-        }
+        let Depth::Full(top_priority) = depth else { return Some(Answer { explanation, blockers: Vec::new() }) };
         let start = match wait {
             Wait::Nothing => Some(round.now),
-            Wait::StoppingTasks => finding
-                .holders
-                .iter()
-                .map(|index| {
-                    round.tenants[*index].end.filter(|_| round.tenants[*index].is_leaving()).unwrap_or(round.now)
-                })
-                .max(),
-            Wait::Change => None,
+            Wait::Change | Wait::StoppingTasks => None,
             _ => {
                 (explanation.position, explanation.queue_length) = self.position(&bid);
                 self.estimate(&bid, not_before.map_or(round.now, |time| time.as_millisecond()))
@@ -134,7 +139,7 @@ impl<'a> Explainer<'_, 'a> {
         };
         explanation.estimated_start_time = start.map(|start| time::to_proto(timestamp(start)));
         if seat.is_none() && not_before.is_none() {
-            explanation.remedies = self.remedies(&bid, &finding);
+            explanation.remedies = self.remedies(&bid, &finding, top_priority);
         }
         Some(Answer { explanation, blockers: self.blockers(&finding) })
     }
@@ -164,10 +169,7 @@ impl<'a> Explainer<'_, 'a> {
 
     fn find(&self, bid: &Bid, is_proposed: bool) -> Finding<'a> {
         let scheduler = self.0.scheduler;
-        let known = scheduler.queue.find(bid.task).filter(|_| !scheduler.queue.needs_review());
-        let obstacle = known
-            .map_or_else(|| obstacle(&scheduler.fleet, &scheduler.rules, bid.ask), |(line, _)| line.obstacle.clone());
-        if let Some(cause) = obstacle {
+        if let Some(cause) = obstacle(&scheduler.fleet, &scheduler.rules, bid.ask) {
             return Finding::of(Wait::Change, cause.message);
         }
         let is_restored = || self.0.decisions.contains(&Decision::Restore(bid.task));

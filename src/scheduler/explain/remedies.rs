@@ -28,7 +28,7 @@ impl<'a> Explainer<'_, 'a> {
         obstacle(self.0.fleet, &self.0.scheduler.rules, bid.ask).is_none().then_some(when)
     }
 
-    pub(super) fn remedies(&self, bid: &Bid, finding: &Finding) -> Vec<String> {
+    pub(super) fn remedies(&self, bid: &Bid, finding: &Finding, top_priority: i32) -> Vec<String> {
         if matches!(finding.wait, Wait::Nothing | Wait::StoppingTasks) {
             return Vec::new();
         }
@@ -42,7 +42,11 @@ impl<'a> Explainer<'_, 'a> {
             with(how, Ask::new((demand.vc, ask.owner.clone()), ask.kind, demand.preemptible, shape, ask.run_time))
         };
 
-        let class = if demand.preemptible { "Within the quota, not as preemptible," } else { "As preemptible" };
+        let class = match round.teams[bid.team].quota().and_then(|quota| quota.gpus_per_user) {
+            _ if !demand.preemptible => "As preemptible",
+            None => "Within the quota, not as preemptible,",
+            Some(_) => "Within the quota, not as preemptible, and once approved,",
+        };
         let flipped = Ask { demand: Demand { preemptible: !demand.preemptible, ..demand.clone() }, ..ask.clone() };
         let mut remedies = vec![with(class.into(), flipped)];
         let gap = finding.keepers.iter().map(|hold| (hold.due.time - round.now) / 1000).min();
@@ -59,12 +63,16 @@ impl<'a> Explainer<'_, 'a> {
         let own = finding.keepers.iter().map(|hold| (hold.bid.team, hold.bid.slot));
         let evictable = finding.holders.iter().map(|index| &round.tenants[*index]).filter(|it| it.preemptible);
         let rivals = own.chain(evictable.map(|it| (it.team, it.slot))).filter(|(team, _)| *team == bid.team);
-        remedies.extend(rivals.map(|(_, slot)| slot.priority.0).max().filter(|top| *top >= bid.slot.priority.0).map(
-            |top| {
-                let slot = Slot { priority: Reverse(top.saturating_add(1)), ..bid.slot };
-                say(format!("With a priority above {top}"), &Bid { slot, ..*bid })
-            },
-        ));
+        remedies.extend(
+            rivals
+                .map(|(_, slot)| slot.priority.0)
+                .max()
+                .filter(|top| (bid.slot.priority.0..top_priority).contains(top))
+                .map(|top| {
+                    let slot = Slot { priority: Reverse(top.saturating_add(1)), ..bid.slot };
+                    say(format!("With a priority above {top}"), &Bid { slot, ..*bid })
+                }),
+        );
         if !demand.gpu_type.is_empty() && demand.need.gpus > 0 {
             let other = |(gpu_type, _): (String, _)| reshaped(format!("With GPU type {gpu_type}"), None, &gpu_type);
             remedies.push(

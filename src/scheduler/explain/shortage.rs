@@ -137,7 +137,12 @@ impl<'a> Explainer<'_, 'a> {
         let foreign =
             lack.nodes.iter().map(|node| round.fleet.nodes()[*node].taken.of(short)).fold(0, u64::saturating_add);
         let others = if foreign > 0 {
-            format!(" Pods that are not Marshalyard's hold {}.", short.number(foreign))
+            let could_start = round.choices(bid).into_iter().any(|choice| round.has_room(bid, choice, View::Ever));
+            format!(
+                " Pods that are not Marshalyard's hold {}{}.",
+                short.number(foreign),
+                if could_start { "" } else { ", and it cannot start until some of them go" }
+            )
         } else {
             String::new()
         };

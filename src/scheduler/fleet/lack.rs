@@ -45,10 +45,7 @@ impl Fleet {
                 group.need.lacks(room(*node)).map_or((usize::MAX, 0), |short| (short as usize, room(*node).of(short))),
             )
         });
-        let (count, mut refusals) = (group.ranks.len(), BTreeMap::new());
-        for refusal in self.nodes().iter().filter_map(|node| group.appeal(node).err()) {
-            *refusals.entry(refusal).or_default() += 1;
-        }
+        let (count, refusals) = (group.ranks.len(), sites.liking.refusals.clone());
         Some(Lack {
             each: group.need,
             all: group.need.times(count as u64).unwrap_or(Amount::UNLIMITED),

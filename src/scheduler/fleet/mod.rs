@@ -10,7 +10,7 @@ use std::{
 };
 
 pub use fit::Spot;
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 pub use lack::Lack;
 use smallvec::SmallVec;
 
@@ -18,7 +18,7 @@ use super::{Ask, Tenure, room::Room};
 use crate::{
     domain::{
         amount::Amount,
-        node::{Capacity, Node},
+        node::{Capacity, Node, Refusal},
         quota::Quota,
         shape::{Group, Shape},
     },
@@ -27,7 +27,7 @@ use crate::{
 
 /// Likings that are kept, and shapes.
 const MAX_LIKINGS: usize = 2048;
-const MAX_SHAPES: usize = 65_536;
+const MAX_SHAPES: usize = 4096;
 
 /// A node, and what a task has of it.
 pub type Berth = (usize, Room);
@@ -45,6 +45,7 @@ struct Liking {
     /// By node. `None` where it may not go.
     appeals: Vec<Option<i16>>,
     usable: usize,
+    refusals: BTreeMap<Refusal, u64>,
 }
 
 /// The nodes of one `Choice` as one group sees them.
@@ -62,7 +63,7 @@ impl Sites<'_> {
 
 #[derive(Default)]
 pub struct Fleet {
-    capacity: Capacity,
+    pub capacity: Capacity,
     /// One node with no name stands for all.
     is_pool: bool,
     pub offers: Vec<Room>,
@@ -74,8 +75,8 @@ pub struct Fleet {
     kinds: Vec<Option<usize>>,
     kinds_with_gpus: BTreeSet<usize>,
     likings: RefCell<HashMap<u128, Arc<Liking>>>,
-    /// Shapes and types that the empty nodes could hold.
-    fitting: RefCell<HashSet<(u128, Option<usize>)>>,
+    /// By shape and type: whether the empty nodes could hold it. It has all that were asked about, unless it is full.
+    fitting: RefCell<HashMap<(Arc<Shape>, Option<usize>), bool>>,
 }
 
 impl Fleet {
@@ -117,7 +118,7 @@ impl Fleet {
             types,
             kinds,
             likings: RefCell::default(),
-            fitting: RefCell::default(),
+            fitting: self.fitting.take().into(),
         };
         true
     }
@@ -161,9 +162,12 @@ impl Fleet {
             likings.clear();
         }
         let liking = likings.entry(group.taste).or_insert_with(|| {
-            let appeal = |node| group.appeal(node).ok().map(|appeal| appeal.clamp(-30_000, 30_000) as i16);
-            let appeals = Vec::from_iter(self.nodes().iter().map(appeal));
-            Liking { usable: appeals.iter().flatten().count(), appeals }.into()
+            let (mut appeals, mut refusals) = (Vec::new(), BTreeMap::new());
+            for appeal in self.nodes().iter().map(|node| group.appeal(node)) {
+                appeals.push(appeal.ok().map(|appeal| appeal.clamp(-30_000, 30_000) as i16));
+                appeal.err().into_iter().for_each(|refusal| *refusals.entry(refusal).or_default() += 1);
+            }
+            Liking { usable: appeals.iter().flatten().count(), appeals, refusals }.into()
         });
         Sites { liking: liking.clone(), kinds: &self.kinds, kind: choice.kind.filter(|_| shape.is_typed(group)) }
     }
@@ -178,13 +182,25 @@ impl Fleet {
     }
 
     /// If nothing ran.
-    pub fn could_hold(&self, shape: &Shape, choice: Choice) -> bool {
-        let (mut fitting, key) = (self.fitting.borrow_mut(), (shape.id, choice.kind));
-        if fitting.len() > MAX_SHAPES {
-            fitting.clear();
+    pub fn could_hold(&self, shape: &Arc<Shape>, choice: Choice) -> bool {
+        let (mut fitting, key) = (self.fitting.borrow_mut(), (shape.clone(), choice.kind));
+        let fits = fitting
+            .get(&key)
+            .copied()
+            .unwrap_or_else(|| self.has_room(shape, choice, &self.all, |node| self.offers[node]));
+        if fitting.len() < MAX_SHAPES {
+            fitting.insert(key, fits);
         }
-        fitting.contains(&key)
-            || (self.has_room(shape, choice, &self.all, |node| self.offers[node]) && fitting.insert(key))
+        fits
+    }
+
+    /// After an update: whether `could_hold` would answer all as before. If not, or with `has_new_types`, it starts anew.
+    pub fn holds_the_same(&mut self, has_new_types: bool) -> bool {
+        let known = self.fitting.take();
+        let is_same = |((shape, kind), fits): (&(Arc<Shape>, _), &bool)| {
+            self.could_hold(shape, Choice { gpu_type: "", kind: *kind }) == *fits
+        };
+        !has_new_types && known.len() < MAX_SHAPES && known.iter().all(is_same)
     }
 
     fn number(&self, name: &str) -> Option<usize> {

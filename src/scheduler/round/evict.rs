@@ -1,5 +1,7 @@
 //! Who may be evicted for whom, and at what cost.
 
+use std::collections::BTreeSet;
+
 use super::{
     Bid, Round, Stage, Tenant, View,
     reserve::outranks,
@@ -16,7 +18,7 @@ use crate::{
 };
 
 /// More than any lost work.
-const LAST_RESORT: u64 = 1 << 50;
+pub const LAST_RESORT: u64 = 1 << 50;
 
 impl<'a> Round<'a> {
     /// The GPU-milliseconds that are lost. A task that could in turn evict another is a last resort, since then both
@@ -34,6 +36,22 @@ impl<'a> Round<'a> {
     pub(super) fn may_reclaim(&self, bid: &Bid, choice: Choice) -> bool {
         let gpus = bid.need().gpus();
         gpus > 0 && self.teams[bid.team].borrowed(choice.gpu_type, true) + gpus <= 0
+    }
+
+    /// By how many GPUs a preemptible task's team may grow through evicting its own. While another team waits for its
+    /// quota, not past its own: that team would take it back, and the two could evict for ever.
+    pub(super) fn leeway(&self, bid: &Bid, choice: Choice) -> i64 {
+        let contenders = self.contenders.get_or_init(|| {
+            let lanes = self.scheduler.queue.lanes.keys().filter(|key| key.preemptible);
+            let owed = lanes.filter_map(|key| Some((self.team_of(key.vc), key.gpu_type.as_ref()?)));
+            let mut teams = Vec::from_iter(
+                owed.filter(|(team, gpu_type)| self.teams[*team].unused(gpu_type) > 0).map(|(team, _)| team).take(16),
+            );
+            teams.dedup();
+            teams
+        });
+        let is_contested = bid.ask.demand.preemptible && contenders.iter().any(|team| *team != bid.team);
+        if is_contested { (-self.teams[bid.team].borrowed(choice.gpu_type, false)).max(0) } else { i64::MAX }
     }
 
     pub(super) fn has_failed_to_reclaim(&self, bid: &Bid, choice: Choice) -> bool {
@@ -55,7 +73,7 @@ impl<'a> Round<'a> {
         let (team, gpus) = (&self.teams[bid.team], bid.need().gpus());
         let has_lower = team.lowest.is_some_and(|lowest| outranks(bid, bid.team, lowest));
         let may_reclaim = self.may_reclaim(bid, choice);
-        if bid.ask.demand.preemptible && !has_lower && !may_reclaim {
+        if !bid.ask.shape.may_evict || (bid.ask.demand.preemptible && !has_lower && !may_reclaim) {
             return None;
         }
 
@@ -64,15 +82,13 @@ impl<'a> Round<'a> {
             let with_all = self.find(bid, choice, View::Evicted, binding)?;
             return hunt(false).plan(&self.fleet.all).or_else(|| hunt(false).clear(with_all));
         }
-        // Only under its cap can it borrow at all, and only there does a failure say anything about other tasks.
+        // What fails with its own lower priorities among the victims fails for other teams without. Then only the
+        // nodes of their own are worth a look.
         let search = (bid.ask.shape.id, choice.kind, None, binding);
-        let reclaimed = match (may_reclaim, team.left_soon(bid.ask, choice.gpu_type).covers(bid.need())) {
-            (true, true) if has_lower || self.has_room(bid, choice, View::Reclaimed) => {
-                self.remembering(search, || hunt(true).plan(&self.fleet.all))
-            }
-            (true, false) if has_lower => hunt(true).plan(&self.fleet.all),
-            _ => None,
-        };
+        let could_reclaim = may_reclaim
+            && team.left_soon(bid.ask, choice.gpu_type).covers(bid.need())
+            && self.has_room(bid, choice, View::Reclaimed);
+        let reclaimed = could_reclaim.then(|| self.remembering(search, || hunt(true).plan(&self.fleet.all))).flatten();
         reclaimed.or_else(|| {
             let own = team.tenants.iter().map(|index| &self.tenants[*index]).filter(|it| hunt(false).is_prey(it));
             let (mut nodes, mut within_reach) = (Vec::new(), 0);
@@ -82,13 +98,13 @@ impl<'a> Round<'a> {
             }
             let free =
                 || self.open.iter().map(|node| self.sites[*node].soon().gpus().max(0)).fold(0, i64::saturating_add);
-            if nodes.is_empty() || (within_reach < gpus && free() < gpus - within_reach) {
+            if nodes.is_empty() || (!may_reclaim && within_reach < gpus && free() < gpus - within_reach) {
                 return None;
             }
             nodes.extend(&self.open);
             nodes.sort_unstable();
             nodes.dedup();
-            hunt(false).plan(&nodes)
+            hunt(may_reclaim).plan(&nodes)
         })
     }
 
@@ -99,6 +115,7 @@ impl<'a> Round<'a> {
             (tenant.stage, tenant.end) = (Stage::Stopping, Some(self.now));
             for &(node, room) in tenant.berths.iter() {
                 self.sites[node].evictable -= room;
+                self.sites[node].cleared[1] = 0;
                 self.sites[node].leaving += room;
                 if let Err(place) = self.open.binary_search(&node) {
                     self.open.insert(place, node);
@@ -115,7 +132,8 @@ impl<'a> Round<'a> {
             };
             let cause = Cause::new(Reason::Preempted, format!("Preempted: {why}"));
             told.push(Victim { task: tenant.task, attempt: tenant.attempt, cause });
-            let team = tenant.team;
+        }
+        for team in BTreeSet::from_iter(victims.iter().map(|index| self.tenants[*index].team)) {
             let left =
                 self.teams[team].tenants.iter().map(|index| &self.tenants[*index]).filter(|it| self.is_evictable(it));
             self.teams[team].lowest = left.map(|tenant| tenant.slot.priority.0).min();

@@ -80,7 +80,11 @@ impl Round<'_> {
             let choice = Choice { gpu_type: "", kind: want.kind };
             let bid = Bid { task: TaskId::default(), ask: &want.ask, team, slot: want.slot, submitted: 0, used: 0 };
             let mut may_have = |view| {
-                *chances.entry((want.shape, want.kind, view)).or_insert_with(|| self.has_room(&bid, choice, view))
+                let key = (want.shape, want.kind, view);
+                chances
+                    .get(&key)
+                    .copied()
+                    .unwrap_or_else(|| *chances.entry(key).or_insert(self.has_room(&bid, choice, view)))
             };
             let mut has = |view| may_have(view) && self.find(&bid, choice, view, self.binding(&bid)).is_some();
             has(if preemptible { View::Now } else { View::Evicted })

@@ -5,6 +5,7 @@ mod judge;
 mod looks;
 mod order;
 mod reserve;
+mod subsets;
 mod team;
 mod victims;
 
@@ -81,6 +82,8 @@ pub struct Site {
     /// By all holds together.
     reserved: Room,
     pub tenants: SmallVec<[(usize, Room); 4]>,
+    /// Its last GPU is not free before this: if all preemptible tasks yield and if none does.
+    cleared: [Millis; 2],
     /// For each hold on it, what those whom that binds may still take.
     pub holds: Vec<(usize, Room)>,
 }
@@ -113,6 +116,10 @@ pub struct Round<'a> {
     failures: RefCell<HashSet<judge::Search>>,
     /// By node: what could be evicted now of virtual clusters that are past their quotas.
     borrowed: OnceCell<Vec<Room>>,
+    /// Some of the teams that have preemptible tasks waiting, and quota unused.
+    contenders: OnceCell<Vec<usize>>,
+    /// When the next reservation falls due.
+    next_due: Millis,
     /// For the next round: by team and class, what a look has found.
     pub looks: Vec<(usize, bool, Option<looks::Look>)>,
     pub decisions: Vec<Decision>,
@@ -136,6 +143,8 @@ impl<'a> Round<'a> {
             holds: Vec::new(),
             failures: RefCell::default(),
             borrowed: OnceCell::new(),
+            contenders: OnceCell::new(),
+            next_due: Millis::MAX,
             looks: Vec::new(),
             decisions: Vec::new(),
         };
@@ -151,10 +160,14 @@ impl<'a> Round<'a> {
         round
     }
 
-    /// When a task that is too young to evict no longer is.
+    /// When a task that is too young to evict no longer is, or one that waits is old enough for a reservation.
     pub fn wake(&self) -> Option<Millis> {
         let young = self.tenants.iter().filter(|it| it.preemptible && it.stage == Stage::Staying && it.ripe > self.now);
-        young.map(|tenant| tenant.ripe).min().filter(|_| !self.scheduler.queue.lanes.is_empty())
+        young
+            .map(|tenant| tenant.ripe)
+            .chain([self.next_due])
+            .min()
+            .filter(|time| *time < Millis::MAX && !self.scheduler.queue.lanes.is_empty())
     }
 
     pub fn team_of(&self, vc: VcId) -> usize {
@@ -196,9 +209,14 @@ impl<'a> Round<'a> {
 
     fn add(&mut self, tenant: Tenant<'a>) {
         let (index, is_evictable) = (self.tenants.len(), self.is_evictable(&tenant));
+        let end = tenant.end.unwrap_or(Millis::MAX);
+        let yields = if tenant.preemptible { end.min(tenant.ripe) } else { end };
         for &(node, room) in tenant.berths.iter() {
             let site = &mut self.sites[node];
             site.tenants.push((index, room));
+            if room.gpus() > 0 {
+                site.cleared = [site.cleared[0].max(yields), site.cleared[1].max(end)];
+            }
             if tenant.stage == Stage::Coming {
                 site.promised += room;
             } else {

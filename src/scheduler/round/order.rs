@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// About so many lines that cannot start are looked at in a round, shared among the lanes.
-const LOOKS: usize = 4096;
+const LOOKS: usize = 2048;
 const LOOKS_PER_LANE: (usize, usize) = (3, 256);
 
 /// A waiting task.
@@ -56,6 +56,7 @@ impl Bid<'_> {
 struct Lane {
     misses: usize,
     has_firm_hold: bool,
+    has_nodes: bool,
 }
 
 /// A task whose turn comes when those before it have had theirs.
@@ -81,8 +82,11 @@ struct Front<'a> {
 }
 
 impl Front<'_> {
+    /// It counts as reserved while any that is still to come is, or a task that waits for other GPUs would cost that one
+    /// its turn.
     fn head(&self) -> Option<Slot> {
-        self.next.peek().map(|next| next.0.slot)
+        let reserved = Reverse(self.next.iter().any(|next| next.0.slot.reserved.0));
+        self.next.peek().map(|next| Slot { reserved, ..next.0.slot })
     }
 }
 
@@ -130,8 +134,8 @@ impl<'a> Round<'a> {
             }
             front.lanes.push(Lane::default());
         }
-        let ripening =
-            self.teams[team].tenants.iter().map(|index| self.tenants[*index].ripe).filter(|ripe| *ripe > self.now);
+        let own = self.teams[team].tenants.iter().map(|index| &self.tenants[*index]);
+        let ripening = own.filter(|it| it.preemptible && it.ripe > self.now).map(|it| it.ripe);
         front.look = Some(Look { head: front.head(), wants: Vec::new(), until: ripening.min().unwrap_or(Millis::MAX) });
         front
     }
@@ -139,8 +143,8 @@ impl<'a> Round<'a> {
     /// Between virtual clusters, smaller goes first. No priority is part of it.
     fn precedence(&self, team: usize, head: Slot, preemptible: bool) -> Reverse<(impl Ord + use<>, usize)> {
         let it = &self.teams[team];
-        let share = if preemptible { it.share() } else { ((!it.is_promised_gpus()).into(), 0) };
-        Reverse(((head.reserved, share, head.place), team))
+        let share = if preemptible { it.share() } else { ((!head.reserved.0).into(), (!it.is_promised_gpus()).into()) };
+        Reverse(((share, head.place), team))
     }
 
     /// Serves the preemptible tasks, or the others.
@@ -150,7 +154,10 @@ impl<'a> Round<'a> {
         let (mut fronts, mut turns, mut chances) = (BTreeMap::new(), BinaryHeap::new(), Chances::default());
         for team in 0..self.teams.len() {
             let head = match scheduler.looks.get(team, preemptible, now) {
-                Some(look) => look.head.filter(|_| !look.wants.is_empty()),
+                Some(look) => {
+                    self.next_due = self.next_due.min(look.until);
+                    look.head.filter(|_| !look.wants.is_empty())
+                }
                 None => fronts.entry(team).or_insert(self.front(team, preemptible)).head(),
             };
             turns.extend(head.map(|head| self.precedence(team, head, preemptible)));
@@ -209,9 +216,11 @@ impl<'a> Round<'a> {
         let (due_time, is_head, preemptible) = (self.due_time(bid), lane.misses == 0, bid.ask.demand.preemptible);
         let is_due = due_time <= self.now;
         // A quota is kept from borrowers from the first moment.
-        let reserves = (!lane.has_firm_hold && (is_due || (is_head && !preemptible))).then_some(is_due);
+        let is_firm = is_due && !lane.has_firm_hold;
+        let reserves = (is_firm || !(preemptible || lane.has_nodes)).then_some(is_firm);
+        self.next_due = if is_due || lane.has_firm_hold { self.next_due } else { self.next_due.min(due_time) };
         if let Some(Look { wants, until, .. }) = look {
-            *until = if is_due { *until } else { due_time.min(*until) };
+            *until = if is_due || lane.has_firm_hold { *until } else { due_time.min(*until) };
             for choice in self.choices(bid).into_iter().filter(|choice| self.is_allowed(bid, *choice)) {
                 let (shape, reclaims) = (bid.ask.shape.id, preemptible && self.may_reclaim(bid, choice));
                 wants.push(Want {
@@ -224,9 +233,11 @@ impl<'a> Round<'a> {
                 });
             }
         }
+        let holds = self.holds.len();
         if let Some(keeps_gpus_idle) = reserves.and_then(|is_firm| self.reserve(bid, is_firm)) {
-            lane.has_firm_hold = is_due;
-            if is_due && is_head && keeps_gpus_idle && !bid.slot.reserved.0 {
+            (lane.has_firm_hold, lane.has_nodes) =
+                (lane.has_firm_hold || is_firm, lane.has_nodes || self.holds.len() > holds);
+            if is_head && keeps_gpus_idle && !bid.slot.reserved.0 {
                 self.decisions.push(Decision::Reserve(bid.task));
                 *look = None;
             }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BinaryHeap};
 
+use foldhash::HashSet;
 use smallvec::SmallVec;
 
 use super::{
@@ -36,6 +37,8 @@ pub struct Hold<'a> {
     pub due: Due,
     /// If not, it binds only preemptible tasks.
     is_firm: bool,
+    /// Whether it is preemptible, and would take its team past its quota.
+    borrows: bool,
     kind: Option<usize>,
 }
 
@@ -88,7 +91,7 @@ impl<'a> Round<'a> {
         tenant.end.into_iter().chain(yields.then_some(tenant.ripe.max(self.now))).min()
     }
 
-    pub fn binds(&self, Hold { bid: head, due, is_firm, .. }: &Hold, bid: &Bid) -> bool {
+    pub fn binds(&self, Hold { bid: head, due, is_firm, borrows, .. }: &Hold, bid: &Bid) -> bool {
         let preemptible = bid.ask.demand.preemptible;
         let is_behind = if head.team == bid.team {
             head.order() < bid.order()
@@ -99,7 +102,14 @@ impl<'a> Round<'a> {
         let yields_in_time = preemptible
             && outranks(head, bid.team, bid.slot.priority.0)
             && (due.is_open_ended || self.now + self.min_run_time <= due.time);
-        head.task != bid.task && is_behind && (*is_firm || preemptible) && !ends_in_time && !yields_in_time
+        // It would only evict the other, once that had started.
+        let is_owed = || *borrows && head.team != bid.team && self.teams[bid.team].has_quota_for(bid.ask);
+        head.task != bid.task
+            && is_behind
+            && (*is_firm || preemptible)
+            && !ends_in_time
+            && !yields_in_time
+            && !is_owed()
     }
 
     /// A bit for each hold on nodes that binds it.
@@ -174,8 +184,12 @@ impl<'a> Round<'a> {
     }
 
     /// Cheaper than a `Prospect`.
-    fn has_room_by(&self, bid: &Bid, node: usize, need: Room, time: Millis) -> bool {
+    fn has_room_by(&self, bid: &Bid, node: usize, need: Room, time: Millis, outranks_none: bool) -> bool {
         let site = &self.sites[node];
+        // Large tasks need whole nodes, which shows without a look at the tenants.
+        if need.gpus() >= site.ours.gpus().max(1) && site.cleared[usize::from(outranks_none)] > time {
+            return false;
+        }
         let gone = site
             .tenants
             .iter()
@@ -186,12 +200,24 @@ impl<'a> Round<'a> {
     /// The nodes that have room first.
     fn soonest<'b>(&self, bid: &Bid, choice: Choice<'b>) -> Option<Spot<'b>> {
         let (mut spot, mut taken) = (Spot::blank(&bid.ask.shape, choice), BTreeMap::<usize, Room>::new());
-        for (group, sites) in self.fleet.in_turn(&bid.ask.shape, choice) {
+        let own = self.teams[bid.team]
+            .tenants
+            .iter()
+            .flat_map(|index| self.tenants[*index].berths.iter().map(|(node, _)| *node));
+        let own = HashSet::from_iter(own.filter(|_| bid.ask.demand.preemptible));
+        // With one node, every replica is on it already.
+        for (group, sites) in self.fleet.in_turn(&bid.ask.shape, choice).into_iter().filter(|_| self.sites.len() > 1) {
             let (mut best, each, count) = (BinaryHeap::new(), Room::from(group.need), group.ranks.len());
             for (node, appeal) in self.fleet.all.iter().filter_map(|node| Some((*node, sites.appeal(*node)?))) {
                 let mut need = taken.get(&node).copied().unwrap_or_default();
                 if let Some(&((0, last, _), _, _)) = best.peek().filter(|_| best.len() == count)
-                    && !self.has_room_by(bid, node, need + each, last)
+                    && !self.has_room_by(
+                        bid,
+                        node,
+                        need + each,
+                        last,
+                        bid.ask.demand.preemptible && !own.contains(&node),
+                    )
                 {
                     continue;
                 }
@@ -214,6 +240,16 @@ impl<'a> Round<'a> {
             }
         }
         Some(spot)
+    }
+
+    fn hold(&self, bid: &Bid<'a>, due: Due, is_firm: bool, choice: Choice) -> Hold<'a> {
+        Hold {
+            bid: *bid,
+            due,
+            is_firm,
+            borrows: bid.ask.demand.preemptible && !self.may_reclaim(bid, choice),
+            kind: choice.kind,
+        }
     }
 
     pub(super) fn has_slot(&self, preemptible: bool, is_firm: bool, kind: Option<usize>) -> bool {
@@ -244,41 +280,44 @@ impl<'a> Round<'a> {
             is_open_ended: dues.iter().any(|due| due.is_open_ended),
             time: dues.iter().map(|due| due.time).max()?,
         };
-        Some((Hold { bid: *bid, due, is_firm, kind: choice.kind }, berths))
+        Some((self.hold(bid, due, is_firm, choice), berths))
+    }
+
+    /// Returns when they are free, their GPU type, and the GPUs that this leaves idle.
+    fn keep_nodes(&mut self, bid: &Bid<'a>, choices: &[Choice<'a>], is_firm: bool) -> Option<(Due, Choice<'a>, i64)> {
+        let plans = choices.iter().filter_map(|choice| Some((self.plan_hold(bid, *choice, is_firm)?, *choice)));
+        let ((hold, berths), choice) = plans.min_by_key(|((hold, _), _)| hold.due)?;
+        for ((node, need), prospect) in &berths {
+            self.sites[*node].holds.push((self.holds.len(), prospect.at(hold.due.time) - *need));
+            self.sites[*node].reserved += *need;
+        }
+        self.holds.push(hold);
+        Some((hold.due, choice, berths.iter().map(|(_, prospect)| prospect.free.gpus().max(0)).sum()))
     }
 
     /// Keeps its quota for it and, once it has that, its nodes. Returns whether that leaves GPUs idle, or `None` if
     /// nothing is kept.
     pub(super) fn reserve(&mut self, bid: &Bid<'a>, is_firm: bool) -> Option<bool> {
-        let (within, beyond): (Vec<_>, Vec<_>) =
-            self.choices(bid).into_iter().partition(|choice| self.is_allowed(bid, *choice));
-        let on_nodes = within.iter().filter_map(|choice| Some((self.plan_hold(bid, *choice, is_firm)?, *choice)));
-        let (hold, choice, idle) = if let Some(((hold, berths), choice)) =
-            on_nodes.min_by_key(|((hold, _), _)| hold.due)
-        {
-            for ((node, need), prospect) in &berths {
-                self.sites[*node].holds.push((self.holds.len(), prospect.at(hold.due.time) - *need));
-                self.sites[*node].reserved += *need;
-            }
-            self.holds.push(hold);
-            (hold, choice, berths.iter().map(|(_, prospect)| prospect.free.gpus().max(0)).sum())
-        } else {
-            let usable = beyond.into_iter().filter(|choice| is_firm && self.has_room(bid, *choice, View::Ever));
-            let dues = usable
+        let choices = self.choices(bid);
+        let within = Vec::from_iter(choices.iter().copied().filter(|choice| self.is_allowed(bid, *choice)));
+        let on_nodes = self.keep_nodes(bid, &within, is_firm);
+        if !is_firm {
+            return on_nodes.map(|_| false);
+        } else if on_nodes.is_none() && !bid.ask.demand.preemptible {
+            self.keep_nodes(bid, &within, false);
+        }
+        let (due, choice, idle) = on_nodes.or_else(|| {
+            let possible = choices.into_iter().filter(|choice| self.has_room(bid, *choice, View::Ever));
+            let dues = possible
                 .filter_map(|choice| Some((self.prospect_of_quota(bid, choice).due(bid.need(), self.now)?, choice)));
             let (due, choice) = dues.min_by_key(|(due, _)| *due)?;
-            (
-                Hold { bid: *bid, due, is_firm, kind: None },
-                choice,
-                self.teams[bid.team].left(bid.ask, choice.gpu_type).gpus(),
-            )
-        };
-        if is_firm {
-            let spare = self.prospect_of_quota(bid, choice).at(hold.due.time) - bid.need();
-            let team = &mut self.teams[bid.team];
-            let key = team.key(bid.ask.demand.preemptible, choice.gpu_type);
-            team.holds.push(QuotaHold { hold, key, spare });
-        }
+            let left = self.teams[bid.team].left(bid.ask, choice.gpu_type);
+            Some((due, choice, if left.covers(bid.need()) { 0 } else { left.gpus() }))
+        })?;
+        let (hold, spare) =
+            (self.hold(bid, due, true, choice), self.prospect_of_quota(bid, choice).at(due.time) - bid.need());
+        let team = &mut self.teams[bid.team];
+        team.holds.push(QuotaHold { hold, key: team.key(bid.ask.demand.preemptible, choice.gpu_type), spare });
         Some(idle > 0 && bid.need().gpus() > 1)
     }
 }

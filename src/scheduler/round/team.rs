@@ -19,7 +19,7 @@ pub struct Tally<'a>(SmallVec<[(&'a str, Room); 2]>);
 
 impl<'a> Tally<'a> {
     pub fn of_type(&mut self, gpu_type: &'a str) -> &mut Room {
-        let known = self.0.iter().position(|(known, _)| *known == gpu_type);
+        let known = self.0.iter().position(|(known, _)| std::ptr::eq(*known, gpu_type) || *known == gpu_type);
         self.0.extend(known.is_none().then_some((gpu_type, Room::default())));
         let index = known.unwrap_or(self.0.len() - 1);
         &mut self.0[index].1
@@ -61,7 +61,7 @@ pub struct Team<'a> {
     /// These two are of its other tasks, and of its preemptible ones. What is promised counts as held.
     pub held: [Tally<'a>; 2],
     leaving: [Tally<'a>; 2],
-    pub tenants: SmallVec<[usize; 8]>,
+    pub tenants: SmallVec<[usize; 12]>,
     /// The lowest priority that could be evicted now.
     pub lowest: Option<i32>,
     /// By owner: what its tenants add to their recent use.
@@ -122,8 +122,18 @@ impl<'a> Team<'a> {
     pub fn borrowed(&self, gpu_type: &str, with_leaving: bool) -> i64 {
         let key = self.key(false, gpu_type);
         let sum = |tallies: &[Tally; 2]| tallies.iter().map(|tally| tally.against(key).gpus()).sum::<i64>();
-        let promised = self.rules.and_then(|rules| rules.quota.gpus.get(key)).map_or(0, |gpus| *gpus as i64);
+        let promised = self.rules.map_or(0, |rules| rules.quota.promised_of(gpu_type) as i64);
         sum(&self.held) - if with_leaving { 0 } else { sum(&self.leaving) } - promised
+    }
+
+    /// The most GPUs of a type that it would take, of its quota, that none of its tasks holds.
+    pub fn unused(&self, wanted: &str) -> i64 {
+        let keys = self.rules.iter().flat_map(|rules| rules.quota.gpus.keys());
+        keys.filter(|key| counts_against(key, wanted)).map(|key| -self.borrowed(key, true)).max().unwrap_or(0)
+    }
+
+    pub fn has_quota_for(&self, ask: &Ask) -> bool {
+        (1..=self.unused(&ask.demand.gpu_type)).contains(&(ask.demand.need.gpus as i64))
     }
 
     pub fn is_promised_gpus(&self) -> bool {

@@ -7,14 +7,19 @@ use std::{
     collections::{BTreeMap, BTreeSet, BinaryHeap},
 };
 
-use super::{Bid, Round, Tenant, reserve::outranks};
-use crate::scheduler::{
-    fleet::{Choice, Spot},
-    room::Room,
+use super::{
+    Bid, Round, Tenant,
+    evict::LAST_RESORT,
+    reserve::outranks,
+    subsets::{self, Prey},
 };
-
-/// Sets that are tried on one node. All of eight tasks make 256.
-const MAX_TRIES: usize = 1024;
+use crate::{
+    domain::amount::Amount,
+    scheduler::{
+        fleet::{Choice, Spot},
+        room::Room,
+    },
+};
 
 pub struct Plan<'b> {
     pub cost: u64,
@@ -41,40 +46,36 @@ struct Bag<'a> {
     taken: BTreeMap<(usize, &'a str), i64>,
 }
 
-/// A tenant of one node.
-#[derive(Clone, Copy)]
-struct Prey {
-    cost: u64,
-    tenant: usize,
-    room: Room,
-}
-
 impl<'a, 'b> Hunt<'_, 'a, 'b> {
     pub fn is_prey(&self, tenant: &Tenant) -> bool {
         self.round.is_evictable(tenant)
-            && (outranks(self.bid, tenant.team, tenant.slot.priority.0) || self.is_borrower(tenant, 0))
+            && (outranks(self.bid, tenant.team, tenant.slot.priority.0) || self.is_borrower(tenant))
     }
 
-    /// Whether its team is still past its quota without `taken` GPUs.
-    fn is_borrower(&self, tenant: &Tenant, taken: i64) -> bool {
+    fn is_borrower(&self, tenant: &Tenant) -> bool {
         let is_of_another = self.reclaims && tenant.team != self.bid.team && tenant.need.gpus() > 0;
-        is_of_another && self.round.teams[tenant.team].borrowed(tenant.gpu_type, false) > taken
+        is_of_another && self.round.teams[tenant.team].borrowed(tenant.gpu_type, false) > 0
     }
 
     fn account(&self, tenant: &Tenant<'a>) -> (usize, &'a str) {
         (tenant.team, self.round.teams[tenant.team].key(false, tenant.gpu_type))
     }
 
-    fn may_take(&self, index: usize, bag: &Bag, beside: &[Prey]) -> bool {
-        let tenant = &self.round.tenants[index];
-        outranks(self.bid, tenant.team, tenant.slot.priority.0) || {
-            let alike = beside
-                .iter()
-                .map(|prey| &self.round.tenants[prey.tenant])
-                .filter(|it| self.account(it) == self.account(tenant));
-            let taken =
-                bag.taken.get(&self.account(tenant)).unwrap_or(&0) + alike.map(|it| it.need.gpus()).sum::<i64>();
-            self.is_borrower(tenant, taken)
+    /// What it costs on top of its own, beside the other victims. `None` if it may not be taken then.
+    fn surcharge(&self, prey: &Prey, bag: &Bag, beside: &[Prey]) -> Option<u64> {
+        let tenant = &self.round.tenants[prey.tenant];
+        if tenant.team == self.bid.team || tenant.need.gpus() == 0 {
+            return Some(0);
+        }
+        let alike = beside
+            .iter()
+            .map(|prey| &self.round.tenants[prey.tenant])
+            .filter(|it| self.account(it) == self.account(tenant));
+        let taken = bag.taken.get(&self.account(tenant)).unwrap_or(&0) + alike.map(|it| it.need.gpus()).sum::<i64>();
+        match self.round.teams[tenant.team].borrowed(tenant.gpu_type, false) {
+            borrowed if borrowed > taken => Some(0),
+            _ if self.reclaims => None,
+            borrowed => Some(if borrowed > 0 { LAST_RESORT } else { 0 }),
         }
     }
 
@@ -126,11 +127,12 @@ impl<'a, 'b> Hunt<'_, 'a, 'b> {
         if !self.round.spare(node, self.binding).covers(need) {
             return None;
         }
-        let mut prey = Vec::from_iter(self.prey(bag, node, shared));
+        self.choose(bag, self.prey(bag, node, shared).collect(), self.freed(bag, node), need)
+    }
+
+    fn choose(&self, bag: &Bag, mut prey: Vec<Prey>, have: Room, need: Room) -> Option<(u64, Vec<Prey>)> {
         prey.sort_by_key(|prey| (prey.cost, Reverse(self.round.tenants[prey.tenant].slot.place)));
-        let mut search = Subsets { need, chosen: Vec::new(), best: None, tries: MAX_TRIES + prey.len() };
-        search.descend(&prey, self.freed(bag, node), 0, &|prey, beside| self.may_take(prey.tenant, bag, beside));
-        search.best
+        subsets::cheapest(&prey, have, need, |prey, beside| self.surcharge(prey, bag, beside))
     }
 
     fn gather(&self, with_gpus: &[usize], shared: bool) -> Option<Plan<'b>> {
@@ -138,18 +140,21 @@ impl<'a, 'b> Hunt<'_, 'a, 'b> {
         let (mut bag, mut spot, mut placed) =
             (Bag::default(), Spot::blank(shape, self.choice), BTreeMap::<usize, Room>::new());
         for (group, sites) in self.round.fleet.in_turn(shape, self.choice) {
-            let each = Room::from(group.need);
-            let need = |placed: &BTreeMap<_, Room>, node| each + placed.get(&node).copied().unwrap_or_default();
+            // With one node there is none to choose, and many replicas share a search.
+            let together = if self.round.sites.len() == 1 { group.ranks.len().min(64) } else { 1 };
+            let mut each = Room::from(group.need);
+            let need = |placed: &BTreeMap<_, Room>, each, node| placed.get(&node).copied().unwrap_or_default() + each;
             let bounded = |&node: &usize| {
                 let appeal = sites.appeal(node)?;
-                Some(Reverse((self.bound(&bag, node, need(&placed, node), shared)?, Reverse(appeal), node)))
+                Some(Reverse((self.bound(&bag, node, need(&placed, each, node), shared)?, Reverse(appeal), node)))
             };
             let nodes = if each.gpus() > 0 { with_gpus } else { &self.round.fleet.all };
             let mut nodes = BinaryHeap::from_iter(nodes.iter().filter_map(bounded));
-            for rank in &group.ranks {
+            for ranks in group.ranks.chunks(together) {
+                each = group.need.times(ranks.len() as u64)?.into();
                 let (node, victims) = loop {
                     let Reverse((bound, appeal, node)) = nodes.pop()?;
-                    match self.cheapest(&bag, node, need(&placed, node), shared) {
+                    match self.cheapest(&bag, node, need(&placed, each, node), shared) {
                         Some((cost, victims)) if cost <= bound => break (node, victims),
                         Some((cost, _)) => nodes.push(Reverse((cost, appeal, node))),
                         None => {}
@@ -162,16 +167,17 @@ impl<'a, 'b> Hunt<'_, 'a, 'b> {
                     changed.into_iter().filter_map(|node| Some(Reverse((0, Reverse(sites.appeal(node)?), node)))),
                 );
                 *placed.entry(node).or_default() += each;
-                spot.nodes[*rank] = node;
+                ranks.iter().for_each(|rank| spot.nodes[*rank] = node);
             }
         }
         self.trim(bag, spot)
     }
 
-    /// The GPUs by which it would still exceed its cap.
+    /// The GPUs by which its team would still exceed its cap, or its leeway.
     fn over_cap(&self, bag: &Bag) -> i64 {
         let own = bag.taken.iter().filter(|((team, _), _)| *team == self.bid.team).map(|(_, gpus)| gpus).sum::<i64>();
         let left = self.round.teams[self.bid.team].left_soon(self.bid.ask, self.choice.gpu_type).gpus();
+        let left = left.min(self.round.leeway(self.bid, self.choice));
         if self.bid.need().gpus() == 0 { 0 } else { (self.bid.need().gpus() - own).saturating_sub(left) }
     }
 
@@ -180,20 +186,28 @@ impl<'a, 'b> Hunt<'_, 'a, 'b> {
         let (round, shape) = (self.round, &self.bid.ask.shape);
         let dearness =
             |index: &usize| (round.cost(self.bid, &round.tenants[*index]), Reverse(round.tenants[*index].slot.place));
-        if self.over_cap(&bag) > 0 {
-            let mut own = round.teams[self.bid.team].tenants.to_vec();
-            own.retain(|index| self.is_prey(&round.tenants[*index]) && !bag.victims.contains(index));
-            own.sort_by_cached_key(|index| Reverse(dearness(index)));
-            while self.over_cap(&bag) > 0 {
-                self.toggle(&mut bag, own.pop()?);
-            }
+        if let excess @ 1.. = self.over_cap(&bag) {
+            let own = round.teams[self.bid.team]
+                .tenants
+                .iter()
+                .filter(|index| self.is_prey(&round.tenants[**index]) && !bag.victims.contains(index));
+            let own = own
+                .map(|index| Prey { cost: dearness(index).0, tenant: *index, room: round.tenants[*index].need })
+                .collect();
+            let need = Amount { gpus: excess.unsigned_abs(), ..Amount::default() };
+            self.choose(&bag, own, Room::default(), need.into())?
+                .1
+                .iter()
+                .for_each(|prey| self.toggle(&mut bag, prey.tenant));
         }
         let nodes = Vec::from_iter(BTreeSet::from_iter(round.open.iter().chain(bag.freed.keys()).copied()));
         let (mut victims, mut berths) = (Vec::from_iter(bag.victims.iter().copied()), spot.berths(shape));
         victims.sort_by_cached_key(|index| Reverse(dearness(index)));
+        let spare_gpus = nodes.iter().map(|node| round.sites[*node].soon().gpus().clamp(0, 1 << 40)).sum::<i64>();
         for victim in victims {
             self.toggle(&mut bag, victim);
-            if self.over_cap(&bag) > 0 {
+            let is_too_little = spare_gpus + bag.taken.values().sum::<i64>() < self.bid.need().gpus();
+            if is_too_little || self.over_cap(&bag) > 0 {
                 self.toggle(&mut bag, victim);
             } else if !berths.iter().all(|(node, need)| self.room(&bag, *node).covers(*need)) {
                 match round.fleet.fit(shape, self.choice, &nodes, |node| self.room(&bag, node)) {
@@ -219,40 +233,5 @@ impl<'a, 'b> Hunt<'_, 'a, 'b> {
             Vec::from_iter(self.prey(&bag, *node, false)).iter().for_each(|prey| self.toggle(&mut bag, prey.tenant));
         }
         self.trim(bag, spot)
-    }
-}
-
-/// A search for the cheapest set that leaves room for `need`.
-struct Subsets {
-    need: Room,
-    chosen: Vec<Prey>,
-    best: Option<(u64, Vec<Prey>)>,
-    tries: usize,
-}
-
-impl Subsets {
-    /// `rest` is by cost.
-    fn descend(&mut self, rest: &[Prey], have: Room, cost: u64, may_take: &impl Fn(&Prey, &[Prey]) -> bool) {
-        if have.covers(self.need) {
-            self.best = Some((cost, self.chosen.clone()));
-            return;
-        }
-        let mut within_reach = have + rest.iter().map(|prey| prey.room).sum();
-        for (index, prey) in rest.iter().enumerate() {
-            let cost = cost.saturating_add(prey.cost);
-            if self.tries == 0
-                || !within_reach.covers(self.need)
-                || self.best.as_ref().is_some_and(|(best, _)| *best <= cost)
-            {
-                return;
-            }
-            within_reach -= prey.room;
-            if have.gains_by(prey.room, self.need) && may_take(prey, &self.chosen) {
-                self.tries -= 1;
-                self.chosen.push(*prey);
-                self.descend(&rest[index + 1..], have + prey.room, cost, may_take);
-                self.chosen.pop();
-            }
-        }
     }
 }

@@ -31,8 +31,7 @@ fn reserved(gpus: u64) -> Scene {
     let mut scene = Scene::new(&[8], &[json!({}), json!({})]);
     scene.start(1, 4, json!({"maxRunTime": "61m"}));
     scene.submit(1, gpus, plain());
-    scene.pass(MINUTE);
-    assert_eq!(scene.pass(0), ["reserve 1"]);
+    assert_eq!(scene.pass(MINUTE), ["reserve 1"]);
     scene
 }
 
@@ -95,4 +94,29 @@ fn a_task_that_only_other_peoples_pods_keep_out_reserves_nothing() {
     scene.submit(1, 8, plain());
     assert_eq!(scene.pass(HOUR), NOTHING);
     scene.start(1, 7, plain());
+}
+
+#[test]
+fn a_task_that_waits_for_other_gpus_does_not_cost_its_team_a_reservation() {
+    let mut scene = Scene::on([node("n0", "a100", 8), node("n1", "t4", 1)], &[json!({}), json!({})]);
+    let [a100, t4] = ["a100", "t4"].map(|gpu_type| json!({"resources": {"gpuType": gpu_type}}));
+    scene.start(1, 1, t4.clone());
+    scene.start(1, 4, a100.clone());
+    scene.submit(1, 8, a100.clone());
+    assert_eq!(scene.pass(MINUTE), ["reserve 2"]);
+    scene.submit(2, 1, a100);
+    scene.submit(1, 1, both(t4, json!({"priority": 200})));
+    assert_eq!(scene.pass(HOUR), NOTHING);
+}
+
+#[test]
+fn jobs_of_mixed_sizes_share_in_proportion_to_quota_over_time_too() {
+    let mut scene = Scene::new(&[8; 12], &[any(8), any(24)]);
+    for index in 0..1200 {
+        let job = scene.submit(index % 2 + 1, [1, 8, 2, 4, 8][index as usize / 2 % 5], preemptible());
+        scene.0.jobs[job].length = HOUR + index * 7919 % HOUR;
+    }
+    let held = (0..24).map(|_| (scene.pass(HOUR), scene.gpus_of(1), scene.gpus_of(2)));
+    let (small, large) = held.fold((0, 0), |sums, (_, small, large)| (sums.0 + small, sums.1 + large));
+    assert!((2.5..3.5).contains(&(large as f64 / small as f64)), "{small} to {large}");
 }

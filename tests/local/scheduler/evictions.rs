@@ -1,5 +1,7 @@
 //! Who gives way, when, and to whom.
 
+use marshalyard::{domain::shape::Shape, scheduler::Ask};
+
 use super::*;
 
 #[test]
@@ -150,4 +152,56 @@ fn a_task_whose_room_is_lost_while_it_waits_for_it_looks_again() {
     assert_eq!(scene.pass(0), ["evict [0] for 2"]);
     scene.edit_node(0, |node| node.cordoned = true);
     assert_eq!(scene.pass(MINUTE), ["restore 2", "evict [1] for 2", "start 2"]);
+}
+
+#[test]
+fn a_borrowers_reservation_does_not_keep_a_team_from_its_quota() {
+    let mut scene = Scene::new(&[8], &[any(4), any(4)]);
+    scene.start(1, 8, preemptible());
+    scene.pass(HOUR);
+    scene.submit_all(2, &[1; 4], preemptible());
+    scene.pass(HOUR);
+    assert_eq!((scene.gpus_of(2), scene.0.jobs[0].attempts), (4, 1));
+}
+
+#[test]
+fn two_teams_do_not_take_turns_at_evicting_for_quota_and_for_priority() {
+    let mut scene = Scene::new(&[8], &[any(4), any(4)]);
+    for vc in [1, 2] {
+        scene.submit(vc, 8, json!({"preemptible": true, "priority": 200, "maxRunTime": "1h"}));
+        scene.submit(vc, 4, json!({"preemptible": true, "maxRunTime": "4h", "resources": {"cpu": "40"}}));
+    }
+    assert_eq!(scene.pass(HOUR).iter().filter(|told| told.starts_with("evict")).count(), 1);
+}
+
+#[test]
+fn a_team_is_taken_below_its_quota_only_as_a_last_resort() {
+    let mut scene = Scene::new(&[8], &[any(1), any(3), any(4)]);
+    for vc in [1, 2] {
+        scene.submit_all(vc, &[1; 4], preemptible());
+        scene.pass(HOUR);
+    }
+    scene.submit(3, 4, plain());
+    assert_eq!(scene.pass(HOUR), ["evict [1, 2, 3, 7] for 8", "start 8"]);
+}
+
+#[test]
+fn under_a_cap_too_the_cheapest_set_is_evicted() {
+    let mut scene = Scene::new(&[16], &[json!({"preemptibleGpus": 8})]);
+    scene.submit_all(1, &[1; 4], preemptible());
+    scene.pass(6 * MINUTE);
+    scene.start(1, 4, preemptible());
+    scene.pass(4 * MINUTE);
+    scene.submit(1, 4, json!({"preemptible": true, "priority": 200}));
+    assert_eq!(scene.pass(HOUR), ["evict [4] for 5", "start 5"]);
+}
+
+#[test]
+fn a_task_that_its_namespace_has_refused_evicts_nobody_for_its_next_try() {
+    let mut scene = Scene::new(&[8], &[any(0), any(8)]);
+    scene.start(1, 8, preemptible());
+    let task = message(json!({"spec": {"resources": {"gpus": 1}}, "attempts": [{"reason": "REASON_NAMESPACE_QUOTA"}]}));
+    let usual = ask(2, "ana", TaskKind::Job, message(json!({"resources": {"gpus": 1}})));
+    scene.0.submit(Ask { shape: Shape::of(&task).into(), ..(*usual).clone() }.into(), 100, HOUR, 0);
+    assert_eq!((scene.pass(HOUR), scene.end(0)), (vec![], vec!["start 1".into()]));
 }

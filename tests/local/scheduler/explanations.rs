@@ -18,7 +18,7 @@ impl Scene {
     /// With the jobs that it waits for.
     fn explain(&mut self, job: usize) -> (Explanation, Vec<usize>) {
         self.pass(0);
-        let answer = ask_about(&mut self.0, &[Subject::Known(id(job))], Depth::Full).pop().unwrap().unwrap();
+        let answer = ask_about(&mut self.0, &[Subject::Known(id(job))], Depth::Full(200)).pop().unwrap().unwrap();
         (answer.explanation, answer.blockers.iter().map(|(head, _)| number(head.id)).collect())
     }
 }
@@ -115,7 +115,7 @@ fn a_proposal_gets_the_answer_that_it_gets_once_it_is_submitted() {
     };
     scene.0.stop(job, false);
     assert_eq!(
-        ask_about(&mut scene.0, &[Subject::Proposed(claim)], Depth::Full).pop().unwrap().unwrap().explanation,
+        ask_about(&mut scene.0, &[Subject::Proposed(claim)], Depth::Full(200)).pop().unwrap().unwrap().explanation,
         submitted
     );
 }

@@ -106,9 +106,29 @@ fn check_eviction(world: &World, Eviction { heir, assignment, victims }: &Evicti
         } else if heir.ask.demand.preemptible {
             let quota = &world.vcs[&heir.ask.demand.vc.0].quota;
             assert!(heir.ask.demand.need.gpus <= quota.promised(), "it reclaims what is not its own");
+            let (lender, of_lender) = (
+                &world.vcs[&victim.ask.demand.vc.0].quota,
+                live(world).map(|(_, it)| (&*it.ask, &it.assignment)).chain(heirs(world)),
+            );
+            let key = lender.key(false, &tenure.assignment.gpu_type);
+            let held = of_lender
+                .filter(|(ask, it)| ask.demand.vc == victim.ask.demand.vc && counts_against(key, &it.gpu_type));
+            let is_past_quota =
+                held.map(|(ask, _)| ask.demand.need.gpus).sum::<u64>() > lender.gpus.get(key).copied().unwrap_or(0);
+            assert!(is_past_quota || live(world).any(|(_, it)| is_leaving(it)), "{job} is within its team's quota");
         }
         // The room of those that wait for others to leave is promised without a trace in the standings.
-        if !live(world).any(|(_, it)| is_leaving(it)) {
+        // And a borrower may have to keep its team from growing.
+        let lost = victims
+            .iter()
+            .map(|it| &world.jobs[number(it.task)].ask.demand)
+            .filter(|it| it.vc == heir.ask.demand.vc)
+            .map(|it| it.need.gpus)
+            .sum::<u64>();
+        let would_grow = heir.ask.demand.preemptible
+            && victim.ask.demand.vc == heir.ask.demand.vc
+            && lost - victim.ask.demand.need.gpus < heir.ask.demand.need.gpus;
+        if !would_grow && !live(world).any(|(_, it)| is_leaving(it)) {
             assert!(!fits_sparing(Some(job)), "{job} could have been spared");
         }
     }
@@ -175,15 +195,11 @@ pub fn restarted(world: &World, order: &[usize]) -> Scheduler {
 }
 
 /// What it decides once it has looked at all its lines, but for telling tasks of their obstacles.
-pub fn verdict(
-    scheduler: &mut Scheduler,
-    world: &marshalyard::domain::node::Capacity,
-    now: i64,
-) -> (Vec<Decision>, Option<i64>) {
+pub fn verdict(scheduler: &mut Scheduler, world: &marshalyard::domain::node::Capacity, now: i64) -> Vec<Decision> {
     loop {
         let outcome = scheduler.decide(world, at(now));
         if outcome.wake != Some(at(now)) {
-            return (scheduler.decide(world, at(now)).decisions, outcome.wake.map(millis));
+            return scheduler.decide(world, at(now)).decisions;
         }
     }
 }

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use marshalyard::domain::node::Taint;
+use marshalyard::{
+    domain::{node::Taint, shape::Shape},
+    scheduler::Ask,
+};
 
 use super::*;
 use crate::support::assert_contains;
@@ -102,4 +105,30 @@ fn without_node_fit_the_quotas_are_the_cluster_and_no_node_is_named() {
     scene.submit(2, 4, plain());
     assert_eq!(scene.pass(MINUTE), ["evict [1] for 3", "start 3"]);
     Scene::with(settings, [], &[json!({})]).start(1, 4096, plain());
+}
+
+#[test]
+fn tasks_that_are_set_aside_are_not_told_again_when_only_the_numbers_change() {
+    let mut scene = Scene::new(&[8, 8], &[json!({})]);
+    scene.submit_all(1, &[9; 3], plain());
+    assert_eq!(scene.pass(0).len(), 3);
+    scene.edit_node(0, |node| node.cordoned = true);
+    assert_eq!(scene.pass(HOUR), NOTHING);
+}
+
+#[test]
+fn a_retry_avoids_the_node_that_failed_or_refused_it_and_a_tensorboard_goes_to_its_logs() {
+    let replicas = json!([{"assignedNode": "n0"}]);
+    for (mut task, expected) in [
+        (json!({"attempts": [{"failedNode": "n0"}]}), "n1"),
+        (json!({"attempts": [{"reason": "REASON_MISPLACED", "replicas": replicas}]}), "n1"),
+        (json!({"kind": "TASK_KIND_TENSORBOARD", "logFolders": [{"node": "n2"}]}), "n2"),
+        (json!({"kind": "TASK_KIND_JOB", "logFolders": [{"node": "gone"}]}), "n0"),
+    ] {
+        let (mut scene, usual) = (Scene::new(&[8; 3], &[json!({})]), ask(1, "ana", TaskKind::Job, message(plain())));
+        task["spec"] = plain();
+        scene.0.submit(Ask { shape: Shape::of(&message(task)).into(), ..(*usual).clone() }.into(), 100, HOUR, 0);
+        scene.pass(0);
+        assert_eq!(scene.place(0).1, expected);
+    }
 }

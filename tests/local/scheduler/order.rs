@@ -86,7 +86,7 @@ fn q2_a_lowered_quota_or_a_drain_sets_a_task_aside_which_then_blocks_and_evicts_
     scene.start(1, 1, plain());
     scene.start(2, 4, preemptible());
     let large = scene.submit(1, 8, plain());
-    assert_eq!(scene.pass(HOUR), NOTHING);
+    assert_eq!(scene.pass(HOUR), ["reserve 2"]);
     scene.set_vc(1, json!({"quota": any(4)}));
     assert_contains(
         scene.pass(HOUR).concat(),

@@ -27,6 +27,8 @@ struct History {
     disturbed: Vec<usize>,
     /// Admissions, evictions, reservations and tasks set aside.
     counts: [usize; 4],
+    /// Of a job. Long ones give evictions the time to go in circles.
+    longest: Millis,
 }
 
 fn pick<T: Clone>(rng: &mut Rng, choices: &[T]) -> T {
@@ -65,7 +67,14 @@ impl History {
         let mut scene = Scene::with(settings, nodes, &[]);
         // Among many virtual clusters, a round does not look at all.
         (1..=if seed.is_multiple_of(3) { 20 } else { TEAMS }).for_each(|vc| scene.set_vc(vc, random_vc(&mut rng)));
-        Self { scene, rng, paused: Vec::new(), disturbed: Vec::new(), counts: [0; 4] }
+        Self {
+            scene,
+            rng,
+            paused: Vec::new(),
+            disturbed: Vec::new(),
+            counts: [0; 4],
+            longest: if seed % 4 == 1 { 24 * HOUR } else { 15 * MINUTE },
+        }
     }
 
     fn submit(&mut self) {
@@ -87,7 +96,7 @@ impl History {
         let layout = layouts[rng.usize(..9).saturating_sub(4)].clone();
         let job = self.scene.submit(rng.i64(1..=TEAMS), pick(rng, &[0, 1, 1, 1, 2, 2, 4, 8]), both(fields, layout));
         (self.scene.0.jobs[job].length, self.scene.0.jobs[job].grace) =
-            (rng.i64(1..15 * MINUTE), pick(rng, &[0, SECOND, 30 * SECOND]));
+            (rng.i64(1..self.longest), pick(rng, &[0, SECOND, 30 * SECOND]));
     }
 
     fn disturb(&mut self) {
@@ -196,10 +205,11 @@ impl History {
         let waiting =
             Vec::from_iter((0..world.jobs.len()).filter(|job| matches!(world.jobs[*job].standing, Standing::Waits(_))));
         let subjects = Vec::from_iter(waiting.iter().map(|job| Subject::Known(id(*job))));
-        let (briefs, answers) = (ask_about(world, &subjects, Depth::Brief), ask_about(world, &subjects, Depth::Full));
-        for (brief, answer) in briefs.into_iter().flatten().zip(answers) {
+        let (briefs, answers) =
+            (ask_about(world, &subjects, Depth::Brief), ask_about(world, &subjects, Depth::Full(200)));
+        for (brief, answer) in briefs.into_iter().zip(answers) {
             let (told, blockers) = answer.map(|it| (it.explanation, it.blockers)).unwrap();
-            assert_eq!(brief.explanation.wait, told.wait, "{told:?}");
+            assert!(brief.is_none_or(|brief| brief.explanation.wait == told.wait), "{told:?}");
             assert!(![Wait::Unspecified, Wait::Nothing, Wait::Turn].contains(&told.wait()), "{told:?}");
             assert!(
                 told.shortage.as_ref().is_none_or(|it| it.available < it.needed) && told.position <= told.queue_length,
@@ -221,18 +231,24 @@ impl History {
             }
             let limit = self.scene.0.now + pick(&mut self.rng, &[0, 0, SECOND, 10 * SECOND, MINUTE, 3 * MINUTE]);
             self.run_until(limit);
-            if self.rng.u8(..30) == 0 {
+            if self.rng.u8(..20) == 0 {
                 self.run_until(limit);
                 self.check_explanations();
             }
         }
         (0..self.scene.0.capacity.nodes().len())
             .for_each(|index| self.scene.edit_node(index, |node| node.taken = Amount::default()));
+        // With nothing new and nothing ending, all comes to rest.
+        for _ in 0..10 {
+            let ended = |world: &World| world.jobs.iter().filter(|job| job.ended.is_some()).count();
+            let (before, evictions) = (ended(&self.scene.0), self.counts[1]);
+            self.run_until(self.scene.0.now + HOUR);
+            assert!(self.counts[1] - evictions <= 25 * (1 + ended(&self.scene.0) - before), "evictions go in circles");
+        }
         self.run_until(Millis::MAX);
-
         let world = &self.scene.0;
         for (job, it) in world.jobs.iter().enumerate().filter(|(_, it)| it.standing != Standing::Absent) {
-            let is_aside = matches!(it.standing, Standing::Waits(Claim { mark: Mark::Aside, .. }));
+            let is_aside = matches!(it.standing, Standing::Waits(Claim { mark: Mark::Aside(_), .. }));
             assert!(
                 is_aside && (it.ask.shape.groups.len() > 1 || !could_ever_start(world, &it.ask)),
                 "{job} never started"
