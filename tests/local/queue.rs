@@ -87,7 +87,7 @@ async fn nobody_is_evicted_for_a_task_that_its_owner_may_no_longer_run() {
 
 #[tokio::test]
 async fn q1_jobs_that_are_held_for_a_large_one_are_told_so_and_a_short_one_passes() {
-    let (site, _admin, ana, ben) = teams(json!({"reserve_after": "0"}), [8, 8]).await;
+    let (site, _admin, ana, ben) = teams(json!({"reserve_after": "0"}), [16, 8]).await;
     let first = running(&ana, job(1, json!({"maxRunTime": "1h"}))).await;
     let large = ana.submit(job(8, json!({}))).await;
     ana.until(&large, "reserved", |task| task.reason() == Reason::Reserved).await;
