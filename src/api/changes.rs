@@ -88,13 +88,24 @@ impl Api {
         if ids.is_empty() {
             return self.kill_sweep(caller, &sweep_id).await;
         }
+        let orders = ids.into_iter().enumerate().map(|(index, id)| (format!("ids[{index}]"), id, Command::Kill));
+        self.order_all(caller, None, all, orders.collect()).await.map(|tasks| tasks.len())
+    }
+
+    /// All of them or none. Each has the field that names its task, and that text.
+    async fn order_all(
+        &self,
+        caller: &Caller,
+        kind: Option<TaskKind>,
+        all: Deed,
+        wanted: Vec<(String, String, Command)>,
+    ) -> Result<Vec<Task>> {
         let mut orders = Vec::new();
-        for (index, id) in ids.iter().enumerate() {
-            let (task, deed) =
-                self.aim(caller, None, (&format!("ids[{index}]"), id), |id| Command::Kill.target(id)).await?;
-            orders.push(self.audited(deed, caller.may_order(&task, Command::Kill)).await?);
+        for (field, id, command) in wanted {
+            let (task, deed) = self.aim(caller, kind, (&field, &id), |id| command.target(id)).await?;
+            orders.push(self.audited(deed, caller.may_order(&task, command)).await?);
         }
-        self.audited(all, self.store.obey(orders).await).await.map(|tasks| tasks.len())
+        self.audited(all, self.store.obey(orders).await).await
     }
 
     pub(super) async fn prioritize(
@@ -106,13 +117,10 @@ impl Api {
         let all = caller.deed(format!("{} tasks", wanted.len()));
         let few = require((1..=MAX_ORDERS).contains(&wanted.len()), || format!("give from 1 to {MAX_ORDERS}"));
         self.audited(all.clone(), few.at("priorities")).await?;
-        let mut orders = Vec::new();
-        for (index, TaskPriority { id, priority }) in wanted.iter().enumerate() {
-            let (field, command) = (format!("priorities[{index}].id"), Command::Prioritize(*priority));
-            let (task, deed) = self.aim(caller, kind, (&field, id), |id| command.target(id)).await?;
-            orders.push(self.audited(deed, caller.may_order(&task, command)).await?);
-        }
-        let tasks = self.audited(all, self.store.obey(orders).await).await?;
+        let order = |(index, it): (_, TaskPriority)| {
+            (format!("priorities[{index}].id"), it.id, Command::Prioritize(it.priority))
+        };
+        let tasks = self.order_all(caller, kind, all, wanted.into_iter().enumerate().map(order).collect()).await?;
         Ok(tasks.into_iter().map(|task| TaskPriority { id: task.id, priority: task.priority }).collect())
     }
 }

@@ -37,14 +37,6 @@ pub fn is_id(code: &str) -> bool {
     code.starts_with(ID_PREFIX)
 }
 
-/// A folder as a spec file means it: from where that file is.
-pub fn named_in(file: &Path, folder: &str) -> PathBuf {
-    match (Path::new(folder).strip_prefix("~"), std::env::home_dir()) {
-        (Ok(below), Some(home)) => home.join(below),
-        _ => file.parent().unwrap_or(file).join(folder),
-    }
-}
-
 /// From the folder, in the order of their names, each with its size.
 fn entries(folder: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
     fs::read_dir(folder)?;

@@ -13,7 +13,7 @@ use super::{
     explain, print,
 };
 use crate::{
-    domain::time::backoff,
+    domain::{time::backoff, yaml::named_in},
     proto::{Mount, Task, TaskKind, TaskSpec},
 };
 
@@ -102,7 +102,7 @@ impl SpecFlags {
         let mut draft: Draft = self.file.as_deref().map_or_else(|| Ok(Draft::default()), open)?;
         if let (Some(folder), Some(file)) = (draft.message.code.as_mut().filter(|code| !code::is_id(code)), &self.file)
         {
-            *folder = code::named_in(file, folder).to_string_lossy().into_owned();
+            *folder = named_in(file, folder.as_ref(), std::env::home_dir()).to_string_lossy().into_owned();
         }
         draft.assign(&self.set)?;
         draft.message.after.extend(self.after.clone());

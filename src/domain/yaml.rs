@@ -1,6 +1,12 @@
 //! How every YAML or JSON file is read: its limits, its errors, and its sizes and durations.
 
-use std::{io::Read, num::NonZeroU32, str::FromStr, time::Duration};
+use std::{
+    io::Read,
+    num::NonZeroU32,
+    path::{Path, PathBuf},
+    str::FromStr,
+    time::Duration,
+};
 
 use serde::{
     Deserialize, Deserializer,
@@ -101,6 +107,14 @@ pub fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error
 
 pub fn duration_or_zero<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
     time::duration(&String::deserialize(from)?).map_err(D::Error::custom)
+}
+
+/// A folder as a file means it: from where that file is, or with `~` from `home`.
+pub fn named_in(file: &Path, folder: &Path, home: Option<PathBuf>) -> PathBuf {
+    match (folder.strip_prefix("~"), home) {
+        (Ok(below), Some(home)) => home.join(below),
+        _ => file.parent().unwrap_or(file).join(folder),
+    }
 }
 
 /// Reads `2`, and also the `2.0` that some programs write.

@@ -130,10 +130,7 @@ impl Config {
         let name = path.display().to_string();
         let file = File::open(path).map_err(|error| Error::internal(format!("{name}: {error}")))?;
         let mut config: Self = yaml::read_settings(file).map_err(|error| Error::Internal(error.in_file(&name)))?;
-        config.data_dir = config.data_dir.map(|folder| match (folder.strip_prefix("~"), std::env::home_dir()) {
-            (Ok(below), Some(home)) => home.join(below),
-            _ => path.parent().unwrap_or(path).join(&folder),
-        });
+        config.data_dir = config.data_dir.map(|folder| yaml::named_in(path, &folder, std::env::home_dir()));
         Ok(config)
     }
 
