@@ -64,10 +64,12 @@ impl Api {
 
     async fn unapproved(&self, caller: &Caller, task: &Task, demand: Demand, why: String) -> Explanation {
         let borrowing = self.ask(caller, task, proposal(task, &Demand { preemptible: true, ..demand })).await;
-        let starts = borrowing.is_some_and(|it| it.wait() == Wait::Nothing);
-        let remedy =
-            format!("As preemptible it would need no approval{}.", if starts { ", and would start now" } else { "" });
-        Explanation { remedies: vec![remedy], ..plain(Wait::OutsideQueue, why) }
+        let remedy = borrowing.and_then(|it| match it.wait() {
+            Wait::Change => None,
+            Wait::Nothing => Some("As preemptible it would need no approval, and would start now.".into()),
+            _ => Some("As preemptible it would need no approval.".into()),
+        });
+        Explanation { remedies: Vec::from_iter(remedy), ..plain(Wait::OutsideQueue, why) }
     }
 
     pub(super) async fn explain(&self, caller: &Caller, id: &str) -> Result<Explanation> {
@@ -86,6 +88,7 @@ impl Api {
                 self.unapproved(caller, &task, demand, task.message.clone()).await
             }
             TaskState::Queued | TaskState::Paused => plain(Wait::OutsideQueue, task.message),
+            TaskState::Running => plain(Wait::Nothing, "It is RUNNING."),
             state => plain(Wait::Nothing, format!("It is {}. {}", state.word(), task.message)),
         })
     }
@@ -100,9 +103,10 @@ impl Api {
             .ok_or_else(|| Error::missing("virtual cluster", &task.virtual_cluster))?;
         let charged = self.store.charged_gpus(permit, vc).await?;
         let explanation = match vc.quota.needs_approval(caller.user(), charged, new.demand.charge()) {
-            _ if !task.awaited.is_empty() => {
-                Some(plain(Wait::OutsideQueue, "It would join the queue once all that `after` names has ended."))
-            }
+            _ if !task.awaited.is_empty() => Some(plain(
+                Wait::OutsideQueue,
+                "It would first wait for what `after` names, and fail if a success that it needs does not come.",
+            )),
             Some(why) => Some(self.unapproved(caller, &task, new.demand.clone(), why).await),
             None => self.ask(caller, &task, proposal(&task, &new.demand)).await,
         };

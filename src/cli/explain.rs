@@ -42,7 +42,7 @@ pub fn describe(it: &Explanation) -> String {
                     time::format_duration(Duration::from_secs(if seconds > 600 { seconds / 60 * 60 } else { seconds }));
                 format!("in about {left}, at {}, going by run-time limits", clock(it.estimated_start_time, FULL_TIME))
             }
-            None if waits_for_room => "unknown: run-time limits do not tell".into(),
+            None if waits_for_room => "unknown; it may depend on tasks that have no max_run_time".into(),
             _ => String::new(),
         };
     let remedies = it.remedies.iter().map(|remedy| ("Hint", remedy.clone()));
@@ -52,9 +52,12 @@ pub fn describe(it: &Explanation) -> String {
     let blockers = (!it.blockers.is_empty()).then(|| table(header, it.blockers.iter().map(row)));
     let others = (it.other_blockers > 0).then(|| {
         let (tasks, gpus) = (it.other_blockers.unsigned_abs(), gpu_words(it.other_gpus.unsigned_abs()));
-        match blockers {
-            Some(_) => format!("And {} with {gpus}.", counted(tasks, "other task")),
-            None => format!("It waits for {} with {gpus} that you may not see.", counted(tasks, "task")),
+        match it.blockers.len() {
+            0 => format!("It waits for {} with {gpus} that you may not see.", counted(tasks, "task")),
+            _ => format!(
+                "And for {} with {gpus}, which you may not see or which are past the first 20.",
+                counted(tasks, "more task")
+            ),
         }
     });
     let holders = Vec::from_iter(blockers.into_iter().chain(others)).join("\n");

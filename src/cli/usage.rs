@@ -26,13 +26,13 @@ pub struct Usage {
     /// Only this user
     #[arg(long)]
     user: Option<String>,
-    /// The start of the period: a duration such as 30d, or a date or time such as 2030-01-31 [default: the beginning]
+    /// The start of the period: a duration such as 30d, or a local date or time such as 2030-01-31 [default: the beginning]
     #[arg(long, value_name = "WHEN", value_parser = moment)]
     since: Option<Timestamp>,
     /// Its end; a date is the start of that day [default: now]
     #[arg(long, value_name = "WHEN", value_parser = moment)]
     until: Option<Timestamp>,
-    /// What to sum up by
+    /// What to sum up by; JSON is always by all three
     #[arg(long, value_delimiter = ',', default_value = "vc,user,type", conflicts_with = "output")]
     by: Vec<Key>,
     /// Print CSV, with an apostrophe before each name that a spreadsheet would take for something else
@@ -43,8 +43,13 @@ pub struct Usage {
 }
 
 impl Key {
-    fn of(self, row: &GpuHours) -> &str {
-        [&row.virtual_cluster, &row.user, &row.gpu_type][self as usize]
+    fn of(self, row: &GpuHours) -> String {
+        match self {
+            Self::Vc if row.virtual_cluster_deleted => format!("{} (deleted)", row.virtual_cluster),
+            Self::Vc => row.virtual_cluster.clone(),
+            Self::User => row.user.clone(),
+            Self::Type => row.gpu_type.clone(),
+        }
     }
 }
 

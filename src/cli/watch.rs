@@ -12,7 +12,7 @@ use super::{
     print::{self},
 };
 use crate::{
-    domain::time,
+    domain::{quoted, time},
     proto::{StreamLogsRequest, Task, WatchEventsRequest},
 };
 
@@ -42,7 +42,14 @@ pub struct Logs {
 /// A time with no offset is in this machine's zone.
 pub fn moment(text: &str) -> std::result::Result<Timestamp, String> {
     let local = || text.parse::<DateTime>()?.to_zoned(TimeZone::system()).map(|time| time.timestamp());
-    text.parse::<Timestamp>().or_else(|_| local()).or_else(|_| Ok(Timestamp::now() - time::duration(text)?))
+    let ago = || match text.trim_start_matches('-').contains('-') {
+        true => Err(format!(
+            "{} is not a date or a time; write it like 2030-01-31, 2030-01-31T12:00 or 2030-01-31T12:00Z",
+            quoted(text)
+        )),
+        false => Ok(Timestamp::now() - time::duration(text)?),
+    };
+    text.parse::<Timestamp>().or_else(|_| local()).or_else(|_| ago())
 }
 
 impl Logs {

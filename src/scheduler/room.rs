@@ -46,6 +46,10 @@ impl Room {
         self.zip(other, i64::min)
     }
 
+    pub fn without_debt(self) -> Self {
+        self.zip(Self::default(), i64::max)
+    }
+
     /// A debt in what `need` does not need is no matter.
     pub fn covers(self, need: Self) -> bool {
         self.0.iter().zip(need.0).all(|(have, need)| need == 0 || *have >= need)

@@ -83,6 +83,7 @@ impl Store {
             .filter(|vcs| !vcs.contains(&VcId::ANY))
             .map(|vcs| Vec::from_iter(vcs.iter().map(|vc| vc.0)));
         let user = Some(user).filter(|user| !user.is_empty());
+        let directory = self.directory().await?;
         // One snapshot, so that an attempt that ends meanwhile counts once.
         let is_postgres = self.0.readers.get_database_backend() == DbBackend::Postgres;
         let (level, mode) =
@@ -91,14 +92,15 @@ impl Store {
 
         let length = Expr::from(Func::least([Expr::col(EndTime), until.into()]))
             .sub(Func::greatest([Expr::col(StartTime), since.into()]));
-        let mut sums: Vec<(String, String, String, bool, i64)> = span::Entity::find()
+        let mut sums: Vec<(i64, String, String, String, bool, i64)> = span::Entity::find()
             .select_only()
-            .columns([VcName, Owner, GpuType, Preemptible])
+            .columns([Vc, VcName, Owner, GpuType, Preemptible])
             .expr(Expr::from(Func::sum(length.mul(Expr::col(Gpus)))).cast_as("bigint"))
             .filter(ColumnTrait::gt(&EndTime, since))
             .filter(ColumnTrait::lt(&StartTime, until))
             .apply_if(vcs.clone(), |query, vcs| query.filter(ColumnTrait::is_in(&Vc, vcs)))
             .apply_if(user, |query, user| query.filter(ColumnTrait::eq(&Owner, user)))
+            .group_by(Vc)
             .group_by(VcName)
             .group_by(Owner)
             .group_by(GpuType)
@@ -121,20 +123,24 @@ impl Store {
                 continue;
             };
             let length = Ord::min(it.end_time, until) - Ord::max(it.start_time, since);
-            sums.extend((length > 0).then(|| (it.vc_name, it.owner, it.gpu_type, preemptible, it.gpus * length)));
+            sums.extend((length > 0).then(|| (vc, it.vc_name, it.owner, it.gpu_type, preemptible, it.gpus * length)));
         }
 
         let mut rows = BTreeMap::<_, [i64; 2]>::new();
-        for (vc, user, gpu_type, preemptible, millis) in sums {
-            rows.entry((vc, user, gpu_type)).or_default()[usize::from(preemptible)] += millis;
+        for (vc, name, user, gpu_type, preemptible, millis) in sums {
+            rows.entry((name, directory.vc_by_id(VcId(vc)).is_none(), user, gpu_type)).or_default()
+                [usize::from(preemptible)] += millis;
         }
         let hours = |millis: i64| millis as f64 / MILLIS_PER_HOUR;
-        let row = |((virtual_cluster, user, gpu_type), [firm, preemptible]): (_, [i64; 2])| GpuHours {
-            virtual_cluster,
-            user,
-            gpu_type,
-            gpu_hours: hours(firm + preemptible),
-            preemptible_gpu_hours: hours(preemptible),
+        let row = |((virtual_cluster, virtual_cluster_deleted, user, gpu_type), [firm, preemptible]): (_, [i64; 2])| {
+            GpuHours {
+                virtual_cluster,
+                virtual_cluster_deleted,
+                user,
+                gpu_type,
+                gpu_hours: hours(firm + preemptible),
+                preemptible_gpu_hours: hours(preemptible),
+            }
         };
         Ok(rows.into_iter().map(row).collect())
     }

@@ -144,6 +144,8 @@ impl Proxy {
 fn classify<B>(request: &Request<B>) -> Call {
     let (path, query) = (request.uri().path(), request.uri().query().unwrap_or_default());
     match (request.method(), path.rsplit('/').next()) {
+        // Other people's pods.
+        _ if path == "/api/v1/pods" => Call::Other,
         (&Method::POST, Some("pods")) => Call::CreatePod,
         (&Method::GET, Some("pods")) if query.contains("watch=true") => Call::WatchPods,
         (&Method::GET, Some("pods")) => Call::ListPods,

@@ -137,5 +137,8 @@ async fn a_pod_that_kubernetes_keeps_off_its_node_is_tried_again_unpinned_at_no_
         (true, Reason::Misplaced, false, 0, 0)
     );
     assert_contains(&first.message, "didn't match Pod's node affinity/selector");
-    assert_eq!([first, second].map(|attempt| attempt.replicas[0].definition.contains("metadata.name")), [true, false]);
+    assert_eq!(
+        [first, second].map(|attempt| attempt.replicas[0].definition.contains("requiredDuringScheduling")),
+        [true, false]
+    );
 }

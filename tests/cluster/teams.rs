@@ -225,8 +225,10 @@ async fn the_documented_rights_are_enough_and_a_namespace_without_them_holds_no_
     // The namespace owns what is outside it, so that goes too.
     let namespace = Api::<Namespace>::all(site.cluster.clone()).get(site.namespace()).await.unwrap();
     let owned = json!({"name": site.namespace(), "ownerReferences": [kube::Resource::owner_ref(&namespace, &())]});
-    let (nodes, post) =
-        (object(json!({"metadata": owned, "rules": [rule("nodes", "list watch")]})), PostParams::default());
+    let (nodes, post) = (
+        object(json!({"metadata": owned, "rules": [rule("nodes", "list watch"), rule("pods", "list watch")]})),
+        PostParams::default(),
+    );
     Api::<ClusterRole>::all(site.cluster.clone()).create(&post, &nodes).await.unwrap();
     let binding = object(json!({"metadata": owned, "subjects": account, "roleRef": refer("ClusterRole")}));
     Api::<ClusterRoleBinding>::all(site.cluster.clone()).create(&post, &binding).await.unwrap();

@@ -136,13 +136,16 @@ async fn a_wait_is_explained_alike_before_and_after_submitting_and_in_a_list_and
     for id in others.iter().chain([&id]) {
         assert_eq!(ana.get(id).await.version, 1);
     }
-    assert_eq!(explain(&ana, &holder.id).await, json!({"wait": "WAIT_NOTHING", "summary": "It is RUNNING. Running."}));
+    assert_eq!(explain(&ana, &holder.id).await, json!({"wait": "WAIT_NOTHING", "summary": "It is RUNNING."}));
 
     admin.update_vc(json!({"name": "a", "quota": {"gpusPerUser": 1}}), "quota.gpusPerUser").await;
     let sweep = json!({"specs": [job(1, json!({"matrix": {"X": ["1", "2"]}}))], "validateOnly": true});
     let before = ana.call("SubmitJobs", sweep).await["firstExplanation"].take();
     assert_eq!(before["remedies"], json!(["As preemptible it would need no approval, and would start now."]));
-    assert_eq!(explain(&ana, &ana.submit(job(1, json!({}))).await).await, before);
+    let unapproved = ana.submit(job(1, json!({}))).await;
+    assert_eq!(explain(&ana, &unapproved).await, before);
+    admin.update_vc(json!({"name": "a", "quota": {"preemptibleGpus": 0}}), "quota.preemptibleGpus").await;
+    assert_eq!(explain(&ana, &unapproved).await["remedies"], Value::Null);
 }
 
 #[tokio::test]
@@ -211,5 +214,7 @@ async fn gpu_hours_are_exact_for_any_period_and_outlast_their_tasks_and_their_vi
         (&all[..], vec![])
     );
     let table = site.server.run(&["usage", "--by", "vc"]).await.ok();
-    assert_eq!(Vec::from_iter(table.lines().map(|line| line.split(' ').next().unwrap())), ["VC", "a", "b"]);
+    assert_eq!(Vec::from_iter(table.lines().map(|line| line.split("  ").next().unwrap())), ["VC", "a (deleted)", "b"]);
+    let wrong = site.server.run(&["usage", "--since", "2030-02-30"]).await.stderr;
+    assert_contains(wrong, "write it like 2030-01-31");
 }

@@ -43,7 +43,7 @@ keys! {
     Template: |template| [template.scope().word(), template.holder(), &template.name];
     // Only listed, never stored.
     Node: |node| [&node.name];
-    GpuHours: |row| [&row.virtual_cluster, &row.user, &row.gpu_type];
+    GpuHours: |row| [&row.virtual_cluster, if row.virtual_cluster_deleted { "1" } else { "0" }, &row.user, &row.gpu_type];
 }
 
 impl Template {

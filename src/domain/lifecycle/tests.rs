@@ -205,3 +205,23 @@ fn a_task_that_launched_nothing_pauses_and_dies_at_once() {
     assert_eq!(task.state(), TaskState::Killed);
     assert!(delete(&task, "ana", NOW).is_ok());
 }
+
+#[test]
+fn the_scheduler_hears_of_a_replica_on_another_node_and_of_a_queued_tensorboard_whose_logs_move() {
+    use serde_json::json;
+
+    use crate::domain::fixtures::{NOW, message};
+    let states = |mut task: Task, change| {
+        let events = apply(&mut task, change, RetryRules { max_faults: 0, backoff: Duration::ZERO }, NOW).unwrap();
+        events.iter().filter(|event| event.r#type() == EventType::State).count()
+    };
+    let starting =
+        json!({"state": "TASK_STATE_STARTING", "attempts": [{"number": 1, "replicas": [{"assignedNode": "n1"}]}]});
+    let board = json!({"state": "TASK_STATE_QUEUED", "logFolders": [{"node": "n1"}]});
+    for (node, expected) in [("n1", 0), ("n2", 1)] {
+        let sightings = vec![(0, Sighting { node: node.into(), ..Sighting::default() })];
+        assert_eq!(states(message(starting.clone()), Change::Observe { attempt: 1, sightings }), expected);
+        let job: Task = message(json!({"startTime": NOW.to_string(), "logFolders": [{"node": node}]}));
+        assert_eq!(states(message(board.clone()), Change::Follow(job.into())), expected);
+    }
+}

@@ -129,6 +129,9 @@ impl<'a> Explainer<'_, 'a> {
             ..Explanation::default()
         };
         let Depth::Full(top_priority) = depth else { return Some(Answer { explanation, blockers: Vec::new() }) };
+        if bid.slot.reserved.0 && seat.is_none() {
+            explanation.summary += " It has a reservation.";
+        }
         let start = match wait {
             Wait::Nothing => Some(round.now),
             Wait::Change | Wait::StoppingTasks => None,

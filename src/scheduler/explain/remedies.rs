@@ -45,7 +45,7 @@ impl<'a> Explainer<'_, 'a> {
         let class = match round.teams[bid.team].quota().and_then(|quota| quota.gpus_per_user) {
             _ if !demand.preemptible => "As preemptible",
             None => "Within the quota, not as preemptible,",
-            Some(_) => "Within the quota, not as preemptible, and once approved,",
+            Some(_) => "Within the quota, not as preemptible, and if it then needs no approval,",
         };
         let flipped = Ask { demand: Demand { preemptible: !demand.preemptible, ..demand.clone() }, ..ask.clone() };
         let mut remedies = vec![with(class.into(), flipped)];

@@ -79,7 +79,7 @@ impl<'a> Explainer<'_, 'a> {
     fn kept(&self, bid: &Bid, choice: Choice) -> Finding<'a> {
         let round = self.0;
         let (what, keepers): (_, Vec<Hold>) = match round.keeper_of_quota(bid, choice) {
-            Some(hold) => (limit_name(bid.ask.demand.preemptible), vec![*hold]),
+            Some(hold) => (format!("What is left of the {}", limit_name(bid.ask.demand.preemptible)), vec![*hold]),
             None => {
                 let nodes =
                     round.find(bid, choice, View::Now, 0).into_iter().flat_map(|spot| spot.berths(&bid.ask.shape));
@@ -88,15 +88,14 @@ impl<'a> Explainer<'_, 'a> {
                 });
                 let holds = std::collections::BTreeSet::from_iter(short.map(|(hold, _)| *hold));
                 (
-                    "room",
+                    "The free room".to_owned(),
                     holds.into_iter().map(|hold| round.holds[hold]).filter(|hold| round.binds(hold, bid)).collect(),
                 )
             }
         };
         let need = keepers.first().map(|hold| hold.bid.ask.demand.need).unwrap_or_default();
         let most = Resource::ALL.into_iter().find(|resource| need.of(*resource) > 0).unwrap_or(Resource::Gpus);
-        let summary =
-            format!("The free {what} is held for a task ahead of it that needs {}.", most.words(need.of(most)));
+        let summary = format!("{what} is held for a task ahead of it that needs {}.", most.words(need.of(most)));
         Finding { keepers, ..Finding::of(Wait::Reservation, summary) }
     }
 

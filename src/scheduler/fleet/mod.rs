@@ -41,6 +41,9 @@ pub struct Choice<'a> {
     pub kind: Option<usize>,
 }
 
+/// A shape, and the number of a GPU type.
+type Typed = (Arc<Shape>, Option<usize>);
+
 struct Liking {
     /// By node. `None` where it may not go.
     appeals: Vec<Option<i16>>,
@@ -76,7 +79,7 @@ pub struct Fleet {
     kinds_with_gpus: BTreeSet<usize>,
     likings: RefCell<HashMap<u128, Arc<Liking>>>,
     /// By shape and type: whether the empty nodes could hold it. It has all that were asked about, unless it is full.
-    fitting: RefCell<HashMap<(Arc<Shape>, Option<usize>), bool>>,
+    fitting: RefCell<HashMap<Typed, bool>>,
 }
 
 impl Fleet {
@@ -197,7 +200,7 @@ impl Fleet {
     /// After an update: whether `could_hold` would answer all as before. If not, or with `has_new_types`, it starts anew.
     pub fn holds_the_same(&mut self, has_new_types: bool) -> bool {
         let known = self.fitting.take();
-        let is_same = |((shape, kind), fits): (&(Arc<Shape>, _), &bool)| {
+        let is_same = |((shape, kind), fits): (&Typed, &bool)| {
             self.could_hold(shape, Choice { gpu_type: "", kind: *kind }) == *fits
         };
         !has_new_types && known.len() < MAX_SHAPES && known.iter().all(is_same)

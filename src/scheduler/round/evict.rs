@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{
-    Bid, Round, Stage, Tenant, View,
+    Bid, Hold, Round, Stage, Tenant, View,
     reserve::outranks,
     victims::{Hunt, Plan},
 };
@@ -77,7 +77,10 @@ impl<'a> Round<'a> {
             return None;
         }
 
-        let hunt = |reclaims| Hunt { round: self, bid, choice, binding, reclaims };
+        let is_lenient = |hold: &Hold| hold.bid.ask.demand.preemptible && hold.bid.team != bid.team;
+        let lenient = binding
+            & self.holds.iter().enumerate().map(|(index, hold)| u64::from(is_lenient(hold)) << index).sum::<u64>();
+        let hunt = |reclaims| Hunt { round: self, bid, choice, binding: binding & !lenient, lenient, reclaims };
         if !bid.ask.demand.preemptible {
             let with_all = self.find(bid, choice, View::Evicted, binding)?;
             return hunt(false).plan(&self.fleet.all).or_else(|| hunt(false).clear(with_all));

@@ -32,6 +32,8 @@ pub struct Hunt<'r, 'a, 'b> {
     pub bid: &'r Bid<'b>,
     pub choice: Choice<'b>,
     pub binding: u64,
+    /// Holds that keep only what is free from it, and not what its victims have: those of other teams' borrowers.
+    pub lenient: u64,
     /// Whether a preemptible task may also take what other virtual clusters hold past their quotas.
     pub reclaims: bool,
 }
@@ -90,7 +92,8 @@ impl<'a, 'b> Hunt<'_, 'a, 'b> {
     }
 
     fn freed(&self, bag: &Bag, node: usize) -> Room {
-        self.round.sites[node].soon() + bag.freed.get(&node).copied().unwrap_or_default()
+        self.round.sites[node].soon().min(self.round.spare(node, self.lenient).without_debt())
+            + bag.freed.get(&node).copied().unwrap_or_default()
     }
 
     fn room(&self, bag: &Bag, node: usize) -> Room {

@@ -205,3 +205,16 @@ fn a_task_that_its_namespace_has_refused_evicts_nobody_for_its_next_try() {
     scene.0.submit(Ask { shape: Shape::of(&task).into(), ..(*usual).clone() }.into(), 100, HOUR, 0);
     assert_eq!((scene.pass(HOUR), scene.end(0)), (vec![], vec!["start 1".into()]));
 }
+
+#[test]
+fn another_teams_reservation_does_not_keep_a_higher_priority_from_the_place_of_a_lower_one() {
+    for quota in [0, 4] {
+        let mut scene = Scene::new(&[9], &[any(quota), any(4)]);
+        scene.start(1, 4, preemptible());
+        scene.submit_all(2, &[4, 2], preemptible());
+        scene.pass(HOUR);
+        scene.submit(1, 4, json!({"preemptible": true, "priority": 200}));
+        assert_eq!(scene.pass(HOUR)[..1], ["evict [0] for 3"]);
+        assert_eq!((scene.gpus_of(1), scene.0.jobs[3].attempts), (4, 1));
+    }
+}
