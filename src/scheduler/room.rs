@@ -46,8 +46,9 @@ impl Room {
         self.zip(other, i64::min)
     }
 
-    pub fn without_debt(self) -> Self {
-        self.zip(Self::default(), i64::max)
+    pub fn with_at_most(mut self, gpus: i64) -> Self {
+        self.0[0] = self.0[0].min(gpus);
+        self
     }
 
     /// A debt in what `need` does not need is no matter.

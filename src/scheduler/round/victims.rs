@@ -32,7 +32,7 @@ pub struct Hunt<'r, 'a, 'b> {
     pub bid: &'r Bid<'b>,
     pub choice: Choice<'b>,
     pub binding: u64,
-    /// Holds that keep only what is free from it, and not what its victims have: those of other teams' borrowers.
+    /// Holds that keep only free GPUs from it, and not what its victims have: those of other teams' borrowers.
     pub lenient: u64,
     /// Whether a preemptible task may also take what other virtual clusters hold past their quotas.
     pub reclaims: bool,
@@ -92,7 +92,7 @@ impl<'a, 'b> Hunt<'_, 'a, 'b> {
     }
 
     fn freed(&self, bag: &Bag, node: usize) -> Room {
-        self.round.sites[node].soon().min(self.round.spare(node, self.lenient).without_debt())
+        self.round.sites[node].soon().with_at_most(self.round.spare(node, self.lenient).gpus().max(0))
             + bag.freed.get(&node).copied().unwrap_or_default()
     }
 

@@ -118,18 +118,13 @@ fn check_eviction(world: &World, Eviction { heir, assignment, victims }: &Evicti
             assert!(is_past_quota || live(world).any(|(_, it)| is_leaving(it)), "{job} is within its team's quota");
         }
         // The room of those that wait for others to leave is promised without a trace in the standings.
-        // And a borrower may have to keep its team from growing.
-        let lost = victims
-            .iter()
-            .map(|it| &world.jobs[number(it.task)].ask.demand)
-            .filter(|it| it.vc == heir.ask.demand.vc)
-            .map(|it| it.need.gpus)
-            .sum::<u64>();
-        let would_grow = heir.ask.demand.preemptible
-            && victim.ask.demand.vc == heir.ask.demand.vc
-            && lost - victim.ask.demand.need.gpus < heir.ask.demand.need.gpus;
-        if !would_grow && !live(world).any(|(_, it)| is_leaving(it)) {
-            assert!(!fits_sparing(Some(job)), "{job} could have been spared");
+        // Nor does it show which free GPUs a preemptible task must leave to another team's.
+        let rivals = world.jobs.iter().filter(|it| it.ask.demand.preemptible && it.ask.demand.vc != heir.ask.demand.vc);
+        let has_rival = rivals
+            .into_iter()
+            .any(|it| matches!(it.standing, Standing::Waits(Claim { mark: Mark::None | Mark::Reserved, .. })));
+        if !(heir.ask.demand.preemptible && has_rival) && !live(world).any(|(_, it)| is_leaving(it)) {
+            assert!(!fits_sparing(Some(job)), "{job} could have been spared, of {victims:?}");
         }
     }
 }
