@@ -39,6 +39,8 @@ pub struct Hold<'a> {
     is_firm: bool,
     /// Whether it is preemptible, and would take its team past its quota.
     borrows: bool,
+    /// Its team's, when its turn came.
+    share: (i64, i64),
     kind: Option<usize>,
 }
 
@@ -91,12 +93,13 @@ impl<'a> Round<'a> {
         tenant.end.into_iter().chain(yields.then_some(tenant.ripe.max(self.now))).min()
     }
 
-    pub fn binds(&self, Hold { bid: head, due, is_firm, borrows, .. }: &Hold, bid: &Bid) -> bool {
+    pub fn binds(&self, Hold { bid: head, due, is_firm, borrows, share, .. }: &Hold, bid: &Bid) -> bool {
         let preemptible = bid.ask.demand.preemptible;
+        // True of all that come later in a round. An explanation also asks for those that came earlier.
         let is_behind = if head.team == bid.team {
             head.order() < bid.order()
         } else {
-            preemptible || !head.ask.demand.preemptible
+            !head.ask.demand.preemptible || (preemptible && *share <= self.teams[bid.team].share())
         };
         let ends_in_time = bid.ask.run_time.is_some_and(|limit| self.now + millis(limit) <= due.time);
         let yields_in_time = preemptible
@@ -248,6 +251,7 @@ impl<'a> Round<'a> {
             due,
             is_firm,
             borrows: bid.ask.demand.preemptible && !self.may_reclaim(bid, choice),
+            share: self.teams[bid.team].share(),
             kind: choice.kind,
         }
     }
