@@ -1,11 +1,11 @@
 //! What a look at a virtual cluster's queue found, if none of its tasks could start. With many virtual clusters, later
 //! rounds look again only once it has changed, or once the nodes have what one of those tasks lacked.
 
-use std::sync::Arc;
+use std::{hash::BuildHasher, sync::Arc};
 
-use foldhash::HashMap;
+use foldhash::{HashSet, quality::FixedState};
 
-use super::{Bid, Round, View};
+use super::{Bid, Round, View, order::Turn};
 use crate::{
     domain::id::TaskId,
     scheduler::{Ask, Millis, fleet::Choice, queue::Slot},
@@ -16,19 +16,35 @@ const FEW: usize = 16;
 
 /// A task that had its quota, and lacked nodes of one type.
 pub struct Want {
-    pub shape: u128,
-    pub kind: Option<usize>,
-    pub ask: Arc<Ask>,
-    pub slot: Slot,
+    /// A hash of all that decides it, in a team that has no hold.
+    key: u64,
+    kind: Option<usize>,
+    ask: Arc<Ask>,
+    slot: Slot,
+    /// The latest of those up to it: it is reached only after them.
+    pub turn: Turn,
     /// If it would take a hold on nodes: whether a firm one.
-    pub reserves: Option<bool>,
+    reserves: Option<bool>,
     /// Whether it could take back its quota from borrowers.
-    pub reclaims: bool,
+    reclaims: bool,
+}
+
+impl Want {
+    pub fn new(
+        ask: &Arc<Ask>,
+        slot: Slot,
+        turn: Turn,
+        kind: Option<usize>,
+        reserves: Option<bool>,
+        reclaims: bool,
+    ) -> Self {
+        let key = FixedState::default().hash_one((ask.shape.id, ask.run_time, kind, reserves, reclaims));
+        Self { key, kind, ask: ask.clone(), slot, turn, reserves, reclaims }
+    }
 }
 
 pub struct Look {
-    /// The first task. `None` if none waits.
-    pub head: Option<Slot>,
+    /// In the order of their turns.
     pub wants: Vec<Want>,
     /// When time alone changes what it may do.
     pub until: Millis,
@@ -71,27 +87,33 @@ impl Looks {
     }
 }
 
-/// By shape, type and view: false if no node had room for it. Room only shrinks in a round.
-pub type Chances = HashMap<(u128, Option<usize>, View), bool>;
+/// The keys of wants that cannot be met. Room only shrinks in a round.
+pub type Hopeless = HashSet<u64>;
 
 impl Round<'_> {
-    pub(super) fn is_worth_another(&self, look: &Look, team: usize, preemptible: bool, chances: &mut Chances) -> bool {
-        look.wants.iter().any(|want| {
-            let choice = Choice { gpu_type: "", kind: want.kind };
-            let bid = Bid { task: TaskId::default(), ask: &want.ask, team, slot: want.slot, submitted: 0, used: 0 };
-            let mut may_have = |view| {
-                let key = (want.shape, want.kind, view);
-                chances
-                    .get(&key)
-                    .copied()
-                    .unwrap_or_else(|| *chances.entry(key).or_insert(self.has_room(&bid, choice, view)))
-            };
-            let mut has = |view| may_have(view) && self.find(&bid, choice, view, self.binding(&bid)).is_some();
-            has(if preemptible { View::Now } else { View::Evicted })
-                || (want.reclaims && has(View::Reclaimed) && !self.has_failed_to_reclaim(&bid, choice))
-                || want
-                    .reserves
-                    .is_some_and(|is_firm| self.has_slot(preemptible, is_firm, want.kind) && may_have(View::Unreserved))
-        })
+    /// That of the first want that could be met as things stand.
+    pub(super) fn next_turn(
+        &self,
+        look: &Look,
+        team: usize,
+        preemptible: bool,
+        hopeless: &mut Hopeless,
+    ) -> Option<Turn> {
+        let mut is_hopeful = |want: &Want| {
+            !hopeless.contains(&want.key) && (self.could_meet(want, team, preemptible) || !hopeless.insert(want.key))
+        };
+        look.wants.iter().find(|want| is_hopeful(want)).map(|want| want.turn)
+    }
+
+    fn could_meet(&self, want: &Want, team: usize, preemptible: bool) -> bool {
+        let choice = Choice { gpu_type: "", kind: want.kind };
+        let bid = Bid { task: TaskId::default(), ask: &want.ask, team, slot: want.slot, submitted: 0, used: 0 };
+        let has =
+            |view| self.has_room(&bid, choice, view) && self.find(&bid, choice, view, self.binding(&bid)).is_some();
+        has(if preemptible { View::Now } else { View::Evicted })
+            || (want.reclaims && !has(View::Soon) && has(View::Reclaimed) && !self.has_failed_to_reclaim(&bid, choice))
+            || want.reserves.is_some_and(|is_firm| {
+                self.has_slot(preemptible, is_firm, want.kind) && self.has_room(&bid, choice, View::Unreserved)
+            })
     }
 }

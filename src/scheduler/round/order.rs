@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     Round, Stage, Verdict,
-    looks::{Chances, Look, Want},
+    looks::{Hopeless, Look, Want},
 };
 use crate::{
     domain::id::TaskId,
@@ -34,6 +34,9 @@ pub struct Bid<'a> {
     /// Its owner's recent use.
     pub used: u64,
 }
+
+/// Of a virtual cluster's next task: whether it has no reservation, and its place.
+pub type Turn = (bool, i64);
 
 /// Within a virtual cluster, smaller goes first.
 pub type Order = (bool, Reverse<i32>, Reverse<bool>, u64, i64);
@@ -79,14 +82,16 @@ struct Front<'a> {
     next: BinaryHeap<Reverse<Next>>,
     /// `None` once anything has come of it.
     look: Option<Look>,
+    /// Of those that have had theirs.
+    latest: Turn,
 }
 
 impl Front<'_> {
     /// It counts as reserved while any that is still to come is, or a task that waits for other GPUs would cost that one
-    /// its turn.
-    fn head(&self) -> Option<Slot> {
-        let reserved = Reverse(self.next.iter().any(|next| next.0.slot.reserved.0));
-        self.next.peek().map(|next| Slot { reserved, ..next.0.slot })
+    /// its turn. Among borrowers only the share counts.
+    fn turn(&self) -> Option<Turn> {
+        let (preemptible, .., place) = self.next.peek()?.0.order;
+        Some((!preemptible && !self.next.iter().any(|next| next.0.slot.reserved.0), place))
     }
 }
 
@@ -120,7 +125,13 @@ impl<'a> Round<'a> {
     }
 
     fn front(&self, team: usize, preemptible: bool) -> Front<'a> {
-        let mut front = Front { lanes: Vec::new(), owners: Vec::new(), next: BinaryHeap::new(), look: None };
+        let mut front = Front {
+            lanes: Vec::new(),
+            owners: Vec::new(),
+            next: BinaryHeap::new(),
+            look: None,
+            latest: Turn::default(),
+        };
         let (vc, is_open) = (self.teams[team].vc, self.teams[team].quota().is_some());
         let lanes = self.scheduler.queue.lanes.range(LaneKey { vc, preemptible, gpu_type: None }..);
         for (_, owners) in lanes.take_while(|(key, _)| is_open && (key.vc, key.preemptible) == (vc, preemptible)) {
@@ -136,45 +147,49 @@ impl<'a> Round<'a> {
         }
         let own = self.teams[team].tenants.iter().map(|index| &self.tenants[*index]);
         let ripening = own.filter(|it| it.preemptible && it.ripe > self.now).map(|it| it.ripe);
-        front.look = Some(Look { head: front.head(), wants: Vec::new(), until: ripening.min().unwrap_or(Millis::MAX) });
+        front.look = Some(Look { wants: Vec::new(), until: ripening.min().unwrap_or(Millis::MAX) });
         front
     }
 
     /// Between virtual clusters, smaller goes first. No priority is part of it.
-    fn precedence(&self, team: usize, head: Slot, preemptible: bool) -> Reverse<(impl Ord + use<>, usize)> {
+    fn precedence(&self, team: usize, turn: Turn, preemptible: bool) -> Reverse<(impl Ord + use<>, Turn, usize)> {
         let it = &self.teams[team];
-        let share = if preemptible { it.share() } else { ((!head.reserved.0).into(), (!it.is_promised_gpus()).into()) };
-        Reverse(((share, head.place), team))
+        let share = if preemptible { it.share() } else { (turn.0.into(), (!it.is_promised_gpus()).into()) };
+        Reverse((share, turn, team))
     }
 
     /// Serves the preemptible tasks, or the others.
     pub(super) fn serve(&mut self, preemptible: bool) {
         let looks = (LOOKS / self.scheduler.queue.lanes.len().max(1)).clamp(LOOKS_PER_LANE.0, LOOKS_PER_LANE.1);
         let (scheduler, now) = (self.scheduler, self.now);
-        let (mut fronts, mut turns, mut chances) = (BTreeMap::new(), BinaryHeap::new(), Chances::default());
+        let (mut fronts, mut turns, mut hopeless) = (BTreeMap::new(), BinaryHeap::new(), Hopeless::default());
         for team in 0..self.teams.len() {
-            let head = match scheduler.looks.get(team, preemptible, now) {
+            let turn = match scheduler.looks.get(team, preemptible, now) {
                 Some(look) => {
                     self.next_due = self.next_due.min(look.until);
-                    look.head.filter(|_| !look.wants.is_empty())
+                    look.wants.first().map(|want| want.turn)
                 }
-                None => fronts.entry(team).or_insert(self.front(team, preemptible)).head(),
+                None => fronts.entry(team).or_insert(self.front(team, preemptible)).turn(),
             };
-            turns.extend(head.map(|head| self.precedence(team, head, preemptible)));
+            turns.extend(turn.map(|turn| self.precedence(team, turn, preemptible)));
         }
-
-        while let Some(Reverse((_, team))) = turns.pop() {
+        while let Some(Reverse((_, turn, team))) = turns.pop() {
             let kept = scheduler.looks.get(team, preemptible, now).filter(|_| !fronts.contains_key(&team));
-            if kept.is_none_or(|look| self.is_worth_another(look, team, preemptible, &mut chances)) {
-                let front = fronts.entry(team).or_insert_with(|| self.front(team, preemptible));
-                self.serve_next(front, looks);
-                turns.extend(front.head().map(|head| self.precedence(team, head, preemptible)));
-            }
+            let next = match kept.map(|look| self.next_turn(look, team, preemptible, &mut hopeless)) {
+                Some(later) if later.is_none_or(|later| later > turn) => later,
+                _ => {
+                    let front = fronts.entry(team).or_insert_with(|| self.front(team, preemptible));
+                    self.serve_next(front, looks);
+                    front.turn()
+                }
+            };
+            turns.extend(next.map(|turn| self.precedence(team, turn, preemptible)));
         }
         self.looks.extend(fronts.into_iter().map(|(team, front)| (team, preemptible, front.look)));
     }
 
     fn serve_next(&mut self, front: &mut Front<'a>, looks: usize) {
+        front.latest = front.latest.max(front.turn().unwrap_or_default());
         let Some(Reverse(next)) = front.next.pop() else { return };
         let ((lane, heads), line) = (front.owners[next.owner], &self.scheduler.queue.lines[next.line]);
         let bid = self.bid_in(line, next.slot);
@@ -189,7 +204,7 @@ impl<'a> Round<'a> {
             front.look = None;
             front.next.extend(line.tasks.range(after).next().map(|(slot, _)| follower(*slot, next.line, false)));
         } else {
-            self.leave_waiting(&bid, line, &mut front.lanes[lane], &mut front.look);
+            self.leave_waiting(&bid, line, front.latest, &mut front.lanes[lane], &mut front.look);
         }
         if front.lanes[lane].misses >= looks {
             front.next.retain(|next| front.owners[next.0.owner].0 != lane);
@@ -212,7 +227,7 @@ impl<'a> Round<'a> {
         true
     }
 
-    fn leave_waiting(&mut self, bid: &Bid<'a>, line: &Line, lane: &mut Lane, look: &mut Option<Look>) {
+    fn leave_waiting(&mut self, bid: &Bid<'a>, line: &Line, turn: Turn, lane: &mut Lane, look: &mut Option<Look>) {
         let (due_time, is_head, preemptible) = (self.due_time(bid), lane.misses == 0, bid.ask.demand.preemptible);
         let is_due = due_time <= self.now;
         // A quota is kept from borrowers from the first moment.
@@ -222,15 +237,14 @@ impl<'a> Round<'a> {
         if let Some(Look { wants, until, .. }) = look {
             *until = if is_due || lane.has_firm_hold { *until } else { due_time.min(*until) };
             for choice in self.choices(bid).into_iter().filter(|choice| self.is_allowed(bid, *choice)) {
-                let (shape, reclaims) = (bid.ask.shape.id, preemptible && self.may_reclaim(bid, choice));
-                wants.push(Want {
-                    shape,
-                    kind: choice.kind,
-                    ask: line.ask.clone(),
-                    slot: bid.slot,
+                wants.push(Want::new(
+                    &line.ask,
+                    bid.slot,
+                    turn,
+                    choice.kind,
                     reserves,
-                    reclaims,
-                });
+                    preemptible && self.may_reclaim(bid, choice),
+                ));
             }
         }
         let holds = self.holds.len();
