@@ -87,8 +87,8 @@ struct Front<'a> {
 }
 
 impl Front<'_> {
-    /// It counts as reserved while any that is still to come is, or a task that waits for other GPUs would cost that one
-    /// its turn. Among borrowers only the share counts.
+    /// It counts as reserved while any that is still to come is, or a task that waits for other GPUs would cost that
+    /// one its turn. Among borrowers only the share counts.
     fn turn(&self) -> Option<Turn> {
         let (preemptible, .., place) = self.next.peek()?.0.order;
         Some((!preemptible && !self.next.iter().any(|next| next.0.slot.reserved.0), place))
@@ -230,8 +230,8 @@ impl<'a> Round<'a> {
     fn leave_waiting(&mut self, bid: &Bid<'a>, line: &Line, turn: Turn, lane: &mut Lane, look: &mut Option<Look>) {
         let (due_time, is_head, preemptible) = (self.due_time(bid), lane.misses == 0, bid.ask.demand.preemptible);
         let is_due = due_time <= self.now;
-        // A quota is kept from borrowers from the first moment.
         let is_firm = is_due && !lane.has_firm_hold;
+        // A quota is kept from borrowers from the first moment.
         let reserves = (is_firm || !(preemptible || lane.has_nodes)).then_some(is_firm);
         self.next_due = if is_due || lane.has_firm_hold { self.next_due } else { self.next_due.min(due_time) };
         if let Some(Look { wants, until, .. }) = look {

@@ -123,7 +123,8 @@ fn check_eviction(world: &World, Eviction { heir, assignment, victims }: &Evicti
         let has_rival = rivals
             .into_iter()
             .any(|it| matches!(it.standing, Standing::Waits(Claim { mark: Mark::None | Mark::Reserved, .. })));
-        if !(heir.ask.demand.preemptible && has_rival) && !live(world).any(|(_, it)| is_leaving(it)) {
+        let is_hidden = (heir.ask.demand.preemptible && has_rival) || live(world).any(|(_, it)| is_leaving(it));
+        if !is_hidden {
             assert!(!fits_sparing(Some(job)), "{job} could have been spared, of {victims:?}");
         }
     }
