@@ -9,6 +9,7 @@ pub mod control;
 pub mod domain;
 pub mod gateway;
 pub mod launcher;
+pub mod metrics;
 pub mod plan;
 pub mod private_file;
 pub mod proto;

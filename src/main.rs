@@ -31,6 +31,14 @@ enum Command {
         #[command(flatten)]
         database: DatabaseFlags,
     },
+    /// Copy the SQLite database, also while its server runs, into a new data folder
+    Backup {
+        /// The folder to make
+        #[arg(value_name = "DIR")]
+        to: PathBuf,
+        #[command(flatten)]
+        database: DatabaseFlags,
+    },
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -57,6 +65,9 @@ async fn run(command: Command, data_dir: Option<PathBuf>) -> Result<ExitCode, Bo
             let token = server::mint(&Config::load(Flags { database, ..Flags::default() }, data_dir)?, &user).await?;
             writeln!(std::io::stdout(), "{token}").map_err(cli::Failure::Output)?;
         }
+        Command::Backup { to, database } => {
+            server::back_up(&Config::load(Flags { database, ..Flags::default() }, data_dir)?, &to).await?;
+        }
         Command::Client(cli::Command::Run(run)) if run.local => return run_locally(&run).await,
         Command::Client(command) => return Ok(cli::execute(command, data_dir.as_deref()).await?),
         Command::Completions { shell } => {
@@ -75,7 +86,8 @@ async fn run_locally(run: &cli::Run) -> Result<ExitCode, Box<dyn Error>> {
     let flags = Flags { listen: Some("127.0.0.1:0".into()), local_gpus: Some(draft.gpus()), ..Flags::default() };
     let data_dir = folder.path().join("data");
     let server = Server::start(&Config::load(flags, Some(data_dir.clone()))?).await?;
-    let endpoint = Endpoint { address: server.address.to_string(), token: server.admin_token.clone() };
+    let endpoint =
+        Endpoint { address: server.address.clone(), token: server.admin_token.clone(), ..Endpoint::default() };
     let outcome = run.execute(draft, &endpoint).await;
     server.stop().await;
     local::stop_all(&data_dir);

@@ -152,6 +152,10 @@ impl ClusterService for Cluster {
         reply(ListUsageResponse { usage, next_page_token })
     }
 
+    async fn diagnose(&self, request: Request<DiagnoseRequest>) -> Reply<DiagnoseResponse> {
+        reply(DiagnoseResponse { checks: self.0.control.diagnose(&split(request)?.0.may_diagnose()?).await? })
+    }
+
     async fn list_nodes(&self, request: Request<ListNodesRequest>) -> Reply<ListNodesResponse> {
         let (caller, request) = split(request)?;
         let holders = self.0.store.holders(&caller.may_see_nodes()?).await?;

@@ -77,7 +77,7 @@ async fn store(
     mut messages: Streaming<UploadCodeRequest>,
     caller: impl Fn() -> Result<Caller>,
 ) -> Result<UploadCodeResponse> {
-    let _turn = api.access.turn(permit.user()).await?;
+    let _turn = api.access.shares.turn(permit.user()).await?;
     let failed = |error| Error::internal(format!("cannot keep an upload in a temporary file: {error}"));
     let (mut file, mut hash, mut size) = (File::from_std(tempfile::tempfile().map_err(failed)?), Sha256::new(), 0);
     let mut data = Some(first.data);

@@ -29,6 +29,8 @@ pub async fn watch(
     };
     let mut following = api.access.follow(caller);
     let last = api.store.last_event().await?;
+    // Whoever has no cursor gets what is left.
+    let missed = if given.is_none() { api.store.pruned_event().await? } else { 0 };
     let mut cursor = given.unwrap_or(if request.skip_history { last } else { 0 });
     if cursor > last {
         return Err(Error::OutOfRange(format!(
@@ -42,38 +44,45 @@ pub async fn watch(
     }
 
     Ok(async_stream::try_stream! {
-        let (mut bell, mut pulse) = (api.store.listen(&subject), Pulse::new(api.heartbeat));
-        let heartbeat = |cursor: i64| WatchEventsResponse { event: None, cursor: cursor.to_string(), heartbeat: true };
-        if given.is_none() && request.skip_history {
-            // Gives the client a cursor to come back with.
-            yield heartbeat(cursor);
-        }
-        // It runs ahead of the cursor over events that the client must not learn of.
-        let mut scanned = cursor;
-        'pages: loop {
-            let Events { events, reached, more } = api.store.events(&subject, scanned).await?;
-            for event in events.into_iter().map(Some).chain([None]) {
-                // What the caller can see may have changed while the page was read, or while they did not read.
-                if let (Some(caller), Subject::All(visible)) = (following.news()?, &mut subject) {
-                    let before = std::mem::replace(visible, caller.may_search());
-                    if before.subject() != visible.subject() {
-                        continue 'pages;
-                    }
-                }
-                let Some((seq, event)) = event else { break };
-                done |= matches!(subject, Subject::Task(_)) && event.state().has_ended();
-                (cursor, scanned) = (seq, seq);
-                yield WatchEventsResponse { event: Some(event), cursor: cursor.to_string(), heartbeat: false };
-                pulse.sent();
-            }
-            scanned = reached;
-            if more {
-                continue;
-            } else if done {
-                break;
-            } else if pulse.wait(bell.rung()).await {
+            let (mut bell, mut pulse) = (api.store.listen(&subject), Pulse::new(api.heartbeat));
+            let heartbeat = |cursor: i64| WatchEventsResponse { event: None, cursor: cursor.to_string(), heartbeat: true };
+            if given.is_none() && request.skip_history {
+                // Gives the client a cursor to come back with.
                 yield heartbeat(cursor);
             }
-        }
-    })
+            // It runs ahead of the cursor over events that the client must not learn of.
+            let mut scanned = cursor;
+            'pages: loop {
+                let Events { events, reached, more, pruned } = api.store.events(&subject, scanned).await?;
+    if pruned > scanned.max(missed) {
+    Err(Error::OutOfRange(format!("events after cursor {cursor} have expired; start again without one")))?;
+    }
+                for event in events.into_iter().map(Some).chain([None]) {
+                    // What the caller can see may have changed while the page was read, or while they did not read.
+                    if let (Some(caller), Subject::All(visible)) = (following.news()?, &mut subject) {
+                        let before = std::mem::replace(visible, caller.may_search());
+                        if before.subject() != visible.subject() {
+                            continue 'pages;
+                        }
+                    }
+                    let Some((seq, event)) = event else { break };
+                    done |= matches!(subject, Subject::Task(_)) && event.state().has_ended();
+                    (cursor, scanned) = (seq, seq);
+                    yield WatchEventsResponse { event: Some(event), cursor: cursor.to_string(), heartbeat: false };
+                    pulse.sent();
+                }
+                scanned = reached;
+    if pruned > 0 && cursor <= pruned {
+    // Or the cursor of one who has seen nothing for long would expire, although they have missed nothing.
+    cursor = scanned;
+    }
+                if more {
+                    continue;
+                } else if done {
+                    break;
+                } else if pulse.wait(bell.rung()).await {
+                    yield heartbeat(cursor);
+                }
+            }
+        })
 }

@@ -37,14 +37,14 @@ pub async fn download(
     let entry = async {
         let permit = caller.may_enter(&task)?;
         check_line(&path, 4096).at("path").and(check_line(&replica, 63).at("replica"))?;
-        Ok((api.access.slot(caller.user())?, api.gateway.way_to(permit, &replica, &path).await?))
+        Ok((api.access.shares.slot(caller.user())?, api.gateway.way_to(permit, &replica, &path).await?))
     };
     let (slot, (way, real)) = api.audited(deed.clone(), entry.await).await?;
     api.store.record(deed, None).await?;
 
     let (reader, user) = (api.clone(), caller.user().to_owned());
     let archive = async_stream::try_stream! {
-        let _turn = reader.access.turn(&user).await?;
+        let _turn = reader.access.shares.turn(&user).await?;
         let argv = ["sh", "-c", PACK, "sh", &real].map(str::to_owned).into();
         let (mut outflows, mut complaint) = (reader.gateway.run(way, argv).await?, String::new());
         loop {

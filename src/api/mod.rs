@@ -32,7 +32,7 @@ use tonic::{Request, Response, Status, service::Routes};
 
 use crate::{
     auth::{Access, Following},
-    control::Oracle,
+    control::{Control, Oracle},
     domain::{Error, access::Caller, amount::Amount, limits::Limits, probe::Images},
     gateway::Gateway,
     launcher::Launcher,
@@ -61,6 +61,8 @@ pub struct Api {
     /// Held while a personal secret changes.
     pub secrets: Arc<tokio::sync::Mutex<()>>,
     pub oracle: Oracle,
+    /// For its diagnosis.
+    pub control: Control,
     /// What the launcher has, if that cannot grow: then a task that exceeds it would wait for ever.
     pub fixed_capacity: Option<Amount>,
 }

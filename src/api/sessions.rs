@@ -113,7 +113,7 @@ async fn open<R: Opening, T: Send + 'static>(
     let entry = async {
         check_line(replica, 63).at("replica")?;
         let (permit, target) = (caller.may_enter(&task)?, target?);
-        Ok((api.access.slot(caller.user())?, api.gateway.door(permit, replica).await?, target))
+        Ok((api.access.shares.slot(caller.user())?, api.gateway.door(permit, replica).await?, target))
     };
     let (slot, door, target) = api.audited(deed.clone(), entry.await).await?;
     api.store.record(deed, None).await?;

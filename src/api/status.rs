@@ -29,8 +29,13 @@ impl From<Error> for Status {
             Error::AlreadyExists(_) => Self::already_exists(message),
             Error::OutOfRange(_) => Self::out_of_range(message),
             Error::Exhausted(_) => Self::resource_exhausted(message),
-            Error::ShuttingDown => Self::with_error_details(Code::Unavailable, message, call_again()),
-            Error::Unavailable(_) | Error::Launcher(_) => {
+            Error::Throttled(delay) => {
+                Self::with_error_details(Code::ResourceExhausted, message, ErrorDetails::with_retry_info(Some(delay)))
+            }
+            Error::ShuttingDown | Error::Overloaded => {
+                Self::with_error_details(Code::Unavailable, message, call_again())
+            }
+            Error::Unavailable(_) | Error::Launcher(_) | Error::Issuer(_) => {
                 tracing::warn!(%error, "a call failed");
                 Self::with_error_details(Code::Unavailable, message, call_again())
             }

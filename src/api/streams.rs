@@ -27,7 +27,7 @@ impl Api {
         messages: impl Stream<Item = Result<T>> + Send + 'static,
     ) -> Result<Outgoing<T>> {
         let may_stay = move |caller: &Caller| task.iter().try_for_each(|task| caller.may_read(task).map(drop));
-        Ok(self.send(self.access.slot(caller.user())?, caller, may_stay, messages))
+        Ok(self.send(self.access.shares.slot(caller.user())?, caller, may_stay, messages))
     }
 
     pub(super) fn send<T: Send + 'static>(

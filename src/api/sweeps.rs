@@ -122,7 +122,7 @@ impl Api {
 
     async fn new_sweep(self: &Arc<Self>, caller: &Caller, request: &SubmitJobsRequest) -> Result<SubmitJobsResponse> {
         check_line(&request.request_id, 128).at("request_id")?;
-        let (turn, parts) = (self.access.turn(caller.user()).await?, self.parts(caller, &request.specs).await?);
+        let (turn, parts) = (self.access.shares.turn(caller.user()).await?, self.parts(caller, &request.specs).await?);
         let (api, owner, id, is_real) = (self.clone(), caller.clone(), TaskId(Uuid::new_v4()), !request.validate_only);
         let expanded = tokio::task::spawn_blocking(move || (api.expand(&owner, id, &parts, is_real), turn));
         let (jobs, _turn) = expanded.await.map_err(Error::internal)?;

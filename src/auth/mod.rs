@@ -1,38 +1,47 @@
 //! Who is calling, and which task they mean.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+mod accounts;
+mod following;
+mod oidc;
+mod shares;
+mod sources;
 
-use futures::{Stream, StreamExt};
+pub use following::Following;
+use http::HeaderMap;
 use jiff::Timestamp;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+pub use shares::Shares;
+pub use sources::{Peer, Settings, Sources};
+use tokio::sync::watch;
 
 pub use crate::domain::token::token_id;
 use crate::{
-    bell::lock,
     domain::{
         Error, Result,
         access::{Caller, Permit, TaskHead},
-        directory::Directory,
         error::AtField,
+        external::Claimed,
         id::{IdPrefix, TaskId},
-        time,
+        limits::Limits,
         token::TOKEN_PREFIX,
     },
     proto::TaskKind,
-    store::{Source, Store, TRUST},
+    store::{Source, Store},
 };
-
-const TURNS_PER_USER: usize = 4;
 
 fn bearer(authorization: Option<&str>) -> Result<&str> {
     let bearer = authorization
         .and_then(|value| value.split_once(' '))
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     bearer.map(|(_, token)| token.trim()).ok_or(Error::Unauthenticated("send the header `authorization: Bearer TOKEN`"))
+}
+
+/// What TLS is made of, here as in the clients for Kubernetes and PostgreSQL.
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but a second library would double the C to build"
+)]
+pub fn cryptography() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
 }
 
 pub fn new_token() -> Result<String> {
@@ -49,9 +58,8 @@ pub struct Access {
     store: Store,
     /// Has a receiver for each open call.
     calls: watch::Sender<()>,
-    streams_per_user: u64,
-    slots: Mutex<HashMap<String, Arc<Semaphore>>>,
-    turns: Mutex<HashMap<String, Arc<Semaphore>>>,
+    sources: Sources,
+    pub shares: Shares,
 }
 
 /// The tasks that an id in a request could mean, whoever may see them.
@@ -84,30 +92,8 @@ impl Candidates {
 }
 
 impl Access {
-    pub fn new(store: Store, streams_per_user: u64) -> Self {
-        Self {
-            store,
-            calls: watch::Sender::default(),
-            streams_per_user,
-            slots: Mutex::default(),
-            turns: Mutex::default(),
-        }
-    }
-
-    /// Room for one more stream of the user's, or one more request to an endpoint.
-    pub fn slot(&self, user: &str) -> Result<OwnedSemaphorePermit> {
-        let limit = self.streams_per_user;
-        let slots =
-            lock(&self.slots).entry(user.to_owned()).or_insert_with(|| Semaphore::new(limit as usize).into()).clone();
-        let full = |_| Error::Exhausted(format!("you have {limit} open streams, which is the limit; close some"));
-        slots.try_acquire_owned().map_err(full)
-    }
-
-    /// Waits for the user's turn at something that takes disk or a pod: an upload, a download, or a sweep.
-    pub async fn turn(&self, user: &str) -> Result<OwnedSemaphorePermit> {
-        let turns =
-            lock(&self.turns).entry(user.to_owned()).or_insert_with(|| Semaphore::new(TURNS_PER_USER).into()).clone();
-        turns.acquire_owned().await.map_err(Error::internal)
+    pub fn new(store: Store, sources: Sources, limits: &Limits) -> Self {
+        Self { store, calls: watch::Sender::default(), sources, shares: Shares::new(limits) }
     }
 
     /// The replica that the value of that header speaks for. Its attempt may have ended.
@@ -122,7 +108,27 @@ impl Access {
         if self.store.keys().reporter(token).is_some() {
             return Err(Error::Unauthenticated("a job's token is good only for ReportProgress"));
         }
-        Caller::with_token(self.store.directory().await?, &token_id(token), Timestamp::now())
+        match self.sources.verify(token).await? {
+            Some(claimed) => self.vouched_for(&claimed).await,
+            None => Caller::with_token(self.store.directory().await?, &token_id(token), Timestamp::now()),
+        }
+    }
+
+    /// A token comes first, so that a service can act for someone through a connection that has a name of its own.
+    pub async fn identify(&self, authorization: Option<&str>, headers: &HeaderMap, peer: &Peer) -> Result<Caller> {
+        match authorization.is_none().then(|| self.sources.vouch(headers, peer)).flatten() {
+            Some(claimed) => self.vouched_for(&claimed?).await,
+            None => self.authenticate(authorization).await,
+        }
+    }
+
+    async fn vouched_for(&self, claimed: &Claimed) -> Result<Caller> {
+        Caller::vouched_for(self.store.enrol(claimed).await?, claimed, Timestamp::now())
+    }
+
+    /// Whether an endpoint could use the header's value to call us, or another server like us.
+    pub fn is_credential(&self, authorization: &str) -> bool {
+        authorization.contains(TOKEN_PREFIX) || bearer(Some(authorization)).is_ok_and(|token| self.sources.knows(token))
     }
 
     /// `id` is the request's `field`.
@@ -160,92 +166,5 @@ impl Access {
         id: &str,
     ) -> Result<Permit<TaskId>> {
         caller.may_read(&self.task(caller, kind, field, id).await?)
-    }
-
-    /// Follows the caller through the directory's changes, for as long as their call lasts.
-    pub fn follow(&self, caller: &Caller) -> Following {
-        let counted = self.calls.subscribe();
-        self.calls.send_replace(());
-        Following { caller: caller.clone(), directories: self.store.watch_directory(), _counted: counted }
-    }
-
-    /// Never returns. While any call is open, it keeps another process's edits from going unnoticed.
-    pub async fn keep_current(&self) {
-        loop {
-            if self.calls.is_closed() {
-                // Our own receiver is dropped before the next look.
-                let mut opened = self.calls.subscribe();
-                if self.calls.receiver_count() == 1 {
-                    let _ = opened.changed().await;
-                }
-            }
-            tokio::time::sleep(TRUST).await;
-            if let Err(error) = self.store.directory().await {
-                tracing::debug!(%error, "cannot look for changes to the directory");
-            }
-        }
-    }
-}
-
-#[derive(Clone)]
-pub struct Following {
-    caller: Caller,
-    directories: watch::Receiver<Arc<Directory>>,
-    _counted: watch::Receiver<()>,
-}
-
-impl Following {
-    /// The caller as they stand now.
-    pub fn caller(&mut self) -> Result<&Caller> {
-        let (directory, now) = (self.directories.borrow_and_update().clone(), Timestamp::now());
-        if directory.revision() > self.caller.directory().revision()
-            || self.caller.expiry().is_some_and(|end| end <= now)
-        {
-            self.caller = self.caller.renewed(directory, now)?;
-        }
-        Ok(&self.caller)
-    }
-
-    /// The caller as they stand now, if that may differ from the last answer.
-    pub fn news(&mut self) -> Result<Option<&Caller>> {
-        let before = self.caller.directory().revision();
-        Ok(Some(self.caller()?).filter(|caller| caller.directory().revision() != before))
-    }
-
-    /// Passes `messages` on for as long as the caller's credentials last, and `may_stay` holds.
-    pub fn guard<T: Send + 'static>(
-        mut self,
-        may_stay: impl Fn(&Caller) -> Result<()> + Send + 'static,
-        messages: impl Stream<Item = Result<T>> + Send + 'static,
-    ) -> impl Stream<Item = Result<T>> + Send {
-        let mut messages = messages.boxed();
-        async_stream::try_stream! {
-            loop {
-                let next = tokio::select! { next = messages.next() => Some(next), () = self.changed() => None };
-                self.news()?.map_or(Ok(()), &may_stay)?;
-                match next {
-                    Some(Some(message)) => yield message?,
-                    Some(None) => break,
-                    None => {}
-                }
-            }
-        }
-    }
-
-    /// Returns once their credentials have stopped working, or `may_stay` fails.
-    pub async fn lost(mut self, may_stay: impl Fn(&Caller) -> Result<()>) -> Error {
-        loop {
-            if let Err(error) = self.news().and_then(|caller| caller.map_or(Ok(()), &may_stay)) {
-                return error;
-            }
-            self.changed().await;
-        }
-    }
-
-    /// Returns once `caller` may give another answer. Safe to cancel.
-    pub async fn changed(&mut self) {
-        let left = self.caller.expiry().map_or(Duration::MAX, |end| time::until(end, Timestamp::now()));
-        // The store that sends outlives every call.
-        let _ = tokio::time::timeout(left, self.directories.changed()).await;
     }
 }

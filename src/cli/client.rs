@@ -6,22 +6,25 @@ use tonic::{
     Code, Request, Response, Status,
     metadata::AsciiMetadataValue,
     service::{Interceptor, interceptor::InterceptedService},
-    transport::{self, Channel, ClientTlsConfig},
+    transport::{self, Channel},
 };
+use tonic_types::StatusExt;
 
-use super::{Common, Failure, Result, login};
+use super::{Common, Failure, Result, login, tls::TlsFiles};
 use crate::{
-    domain::{ADDRESS_FILE, DEFAULT_ADDRESS, TOKEN_FILE, quoted},
+    domain::{ADDRESS_FILE, DEFAULT_ADDRESS, TOKEN_FILE, quoted, time::backoff},
     proto::{self, GetTaskRequest, Task},
 };
 
 /// Admins can raise the server's limits; the client need not stand in the way.
 const MAX_REPLY_BYTES: usize = 256 << 20;
 
-#[derive(Clone, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub struct Endpoint {
     pub address: String,
     pub token: Option<String>,
+    #[serde(flatten)]
+    pub tls: TlsFiles,
 }
 
 /// Without the spaces and line ends that pasting adds.
@@ -41,16 +44,22 @@ pub fn same_server(a: &str, b: &str) -> bool {
 impl Common {
     pub fn endpoint(&self, data_dir: Option<&Path>) -> Result<Endpoint> {
         let (address, token) = (given(self.address.clone()), given(std::env::var("YARD_TOKEN").ok()));
-        let login = if address.is_some() && token.is_some() { None } else { login::saved()? };
+        // A damaged login is no hindrance to those who need none.
+        let login =
+            if address.is_some() && token.is_some() { login::saved().unwrap_or_default() } else { login::saved()? };
         let saved = |name| given(std::fs::read_to_string(data_dir?.join(name)).ok());
         let own = Endpoint {
             address: saved(ADDRESS_FILE).unwrap_or_else(|| DEFAULT_ADDRESS.into()),
             token: saved(TOKEN_FILE),
+            tls: TlsFiles::default(),
         };
         let address = address.unwrap_or_else(|| login.as_ref().unwrap_or(&own).address.clone());
         // A saved token goes to no server but the one that it belongs to.
         let known = login.into_iter().chain([own]).find(|known| same_server(&known.address, &address));
-        Ok(Endpoint { address, token: token.or_else(|| known?.token) })
+        let (known, tls) = (known.unwrap_or_default(), TlsFiles::from_env());
+        // The server would go by a token, and not by the certificate that was just given.
+        let token = token.or(known.token.filter(|_| !tls.has_certificate()));
+        Ok(Endpoint { address, token, tls: tls.or(known.tls) })
     }
 }
 
@@ -105,15 +114,14 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(Endpoint { address, token }: &Endpoint) -> Result<Self> {
+    pub fn new(Endpoint { address, token, tls }: &Endpoint) -> Result<Self> {
         let unusable = || Failure::Input(format!("{} is not an address; write HOST:PORT or a URL", quoted(address)));
         let url = if address.contains("://") { address.clone() } else { format!("http://{address}") };
         let mut endpoint = transport::Endpoint::from_shared(url).map_err(|_| unusable())?;
         match endpoint.uri().scheme_str() {
             Some("http") if address.contains("://") || endpoint.uri().port().is_some() => {}
             Some("https") => {
-                let tls = endpoint.tls_config(ClientTlsConfig::new().with_native_roots());
-                endpoint = tls.map_err(|error| Failure::Input(format!("cannot set up TLS: {error:?}")))?;
+                endpoint = tls.apply(endpoint)?;
             }
             _ => return Err(unusable()),
         }
@@ -169,6 +177,14 @@ impl Client {
 pub fn may_pass(status: &Status) -> bool {
     matches!(status.code(), Code::Unavailable | Code::DeadlineExceeded | Code::Cancelled | Code::Unknown)
         || status.source().is_some()
+        || status.get_details_retry_info().is_some()
+}
+
+/// Waits before try number `failures + 1`, and at least as long as a rate limit asks.
+pub async fn pause(status: &Status, failures: u32) {
+    let limited = status.get_details_retry_info().filter(|_| status.code() == Code::ResourceExhausted);
+    let asked = limited.and_then(|info| info.retry_delay).unwrap_or_default();
+    tokio::time::sleep(backoff(Duration::from_millis(100), Duration::from_secs(3), failures).max(asked)).await;
 }
 
 /// Whether the call certainly never reached a server.

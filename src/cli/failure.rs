@@ -4,7 +4,7 @@ use std::{error::Error, io, process::ExitCode};
 
 use tonic::{Code, Status};
 
-use super::print;
+use super::{client::never_connected, print};
 
 /// As for a program that SIGINT or SIGPIPE ended.
 pub const INTERRUPTED: u8 = 130;
@@ -37,10 +37,14 @@ fn explain(status: &Status, address: &str) -> String {
         _ if status.source().is_some() => {
             let cause = std::iter::successors(status.source(), |&cause| cause.source()).last();
             let cause = cause.map(ToString::to_string).unwrap_or_default();
-            let hint = if address.starts_with("https://") {
-                "Without a proxy that adds TLS, write http://"
-            } else {
-                "Start one with `yard serve`, or set YARD_ADDRESS"
+            let hint = match address.starts_with("https://") {
+                true if cause.contains("invalid peer certificate") => {
+                    "Use a name that its certificate has, and YARD_CA_FILE for a private authority"
+                }
+                true if cause.contains("alert") => "It may want a certificate, from YARD_CERT_FILE and YARD_KEY_FILE",
+                true => "If it has no TLS, write http://",
+                false if !never_connected(status) => "If it has TLS, write https://",
+                false => "Start one with `yard serve`, or set YARD_ADDRESS",
             };
             format!("cannot reach a server at {address}: {cause}. {hint}")
         }

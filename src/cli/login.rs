@@ -12,6 +12,7 @@ use super::{
     client::{given, same_server},
     print::{self, FULL_TIME, clock},
     ssh::forget_token,
+    tls::TlsFiles,
 };
 use crate::{private_file, proto::WhoAmIRequest};
 
@@ -65,11 +66,15 @@ impl Login {
     pub async fn execute(&self, usual: impl FnOnce() -> Result<Endpoint>) -> Result<ExitCode> {
         let address = given(self.server.clone()).map_or_else(|| usual().map(|usual| usual.address), Ok)?;
         let from_env = given(std::env::var("YARD_TOKEN").ok());
-        let token = given(self.token.clone()).or(from_env.clone()).map_or_else(|| read_hidden("Token"), Ok)?;
+        let (token, tls) = (given(self.token.clone()).or(from_env.clone()), TlsFiles::from_env());
         let none = || {
             Failure::Input("there is no token on standard input; an admin makes one with `yard token create`".into())
         };
-        let login = Endpoint { address, token: Some(given(Some(token)).ok_or_else(none)?) };
+        let token = match token {
+            None if !tls.has_certificate() => Some(given(Some(read_hidden("Token")?)).ok_or_else(none)?),
+            token => token,
+        };
+        let login = Endpoint { address, token, tls };
         let client = Client::new(&login)?;
         let reply = client.reply(client.identity().who_am_i(WhoAmIRequest {}).await)?;
         let file = save(&login).map_err(|error| Failure::Input(format!("cannot save the login: {error}")))?;
@@ -106,7 +111,7 @@ pub async fn whoami(client: &Client, common: &Common) -> Result<ExitCode> {
             ("Uid", print::or_blank(user.uid)),
             ("Gid", print::or_blank(user.gid)),
             ("Groups", reply.groups.join(", ")),
-            ("Expires", clock(reply.token.as_ref().and_then(|token| token.expire_time), FULL_TIME)),
+            ("Expires", clock(reply.expire_time, FULL_TIME)),
         ];
         let none = reply.aces.is_empty().then(|| "none; ask an admin".to_owned());
         print::fields(

@@ -6,6 +6,7 @@ mod client;
 mod code;
 mod commands;
 mod copy;
+mod doctor;
 mod draft;
 mod endpoints;
 mod enter;
@@ -26,6 +27,7 @@ mod storages;
 mod submit;
 mod sweep;
 mod templates;
+mod tls;
 mod top;
 mod usage;
 mod vcs;
@@ -125,6 +127,8 @@ pub enum Command {
     Token(Family<people::Tokens>),
     /// List changes and refused changes, newest first
     Audit(acl::Audit),
+    /// Check the database, the server's rights, the GPUs, the storages and the tasks, and say what to fix
+    Doctor(Common),
     /// Check a token, and save it with the server's address
     Login(login::Login),
     /// Forget the saved login; its token stays valid
@@ -215,6 +219,7 @@ pub async fn execute(command: Command, data_dir: Option<&Path>) -> Result<ExitCo
         Command::Token(token) => family(token, data_dir).await,
         Command::Audit(audit) => audit.execute(&connect(&audit.common)?).await,
         Command::Login(login) => login.execute(|| login.common.endpoint(data_dir)).await,
+        Command::Doctor(common) => doctor::execute(&connect(&common)?, &common).await,
         Command::Logout => login::logout(),
         Command::Whoami(common) => login::whoami(&connect(&common)?, &common).await,
     }

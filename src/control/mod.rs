@@ -5,20 +5,25 @@ mod attend;
 mod collect;
 mod courier;
 mod depend;
+mod doctor;
 mod drive;
 mod errands;
 mod expose;
+mod gauges;
 mod restore;
+mod retention;
 mod tidy;
 
 use std::{sync::Arc, time::Duration};
 
 pub use admit::{Oracle, Questions};
+pub use retention::Retention;
 use serde::Deserialize;
 
 use crate::{
     domain::{Error, Result, id::AttemptId, lifecycle::RetryRules, time::backoff, yaml},
     launcher::{LaunchError, Launcher, Prober},
+    metrics::METRICS,
     proto::TaskState,
     scheduler,
     store::System,
@@ -75,6 +80,7 @@ impl Settings {
     }
 }
 
+#[derive(Clone)]
 pub struct Control {
     pub store: System,
     pub launcher: Arc<dyn Launcher>,
@@ -82,6 +88,7 @@ pub struct Control {
     pub settings: Settings,
     pub scheduling: scheduler::Settings,
     pub log_limit: u64,
+    pub retention: Retention,
 }
 
 impl Control {
@@ -104,15 +111,36 @@ impl Control {
     }
 
     /// Never returns. Dropping it stops every loop, and leaves the tasks running.
-    pub async fn run(self, questions: Questions) {
-        let control = Arc::new(self);
+    pub async fn run(self, mut questions: Questions) {
+        let mut roll = self.store.watch_roll();
+        let lead_or_follow = async {
+            loop {
+                let term = roll.borrow_and_update().term;
+                // A follower's is the term 0, in which nothing can be written.
+                let control = Arc::new(Self { store: self.store.in_term(term.unwrap_or_default()), ..self.clone() });
+                METRICS.leader.set(term.is_some().into());
+                tokio::select! {
+                () = control.lead(), if term.is_some() => {}
+                () = admit::run(&control, &mut questions, term.is_some()) => {}
+                Ok(_) = roll.wait_for(|roll| roll.term != term) => {}
+                }
+                if term.is_some() {
+                    tracing::warn!("this server no longer leads");
+                }
+            }
+        };
+        tokio::join!(lead_or_follow, tidy::sweep(&self));
+    }
+
+    async fn lead(self: &Arc<Self>) {
+        tracing::info!(server = %self.store.server(), "this server leads");
+        METRICS.terms.inc();
         tokio::join!(
-            admit::run(&control, questions),
-            tidy::sweep(&control),
-            tidy::purge(&control),
-            tidy::expire(&control),
-            errands::run(&control),
-            depend::run(&control)
+            tidy::purge(self),
+            tidy::expire(self),
+            retention::run(self),
+            errands::run(self),
+            depend::run(self)
         );
     }
 }

@@ -98,7 +98,13 @@ async fn persist(control: &Control, task: &Task, folder: &str, known: &[Checkpoi
 }
 
 async fn reconcile(control: &Control, task: &Task, folder: &str, known: &[Checkpoint]) -> Result<Reconciled> {
-    let plan = &plan::visit(task, "", &control.store.directory().await?, uuid::Uuid::new_v4().as_fields().0)?;
+    let plan = &plan::visit(
+        task,
+        "",
+        &control.store.directory().await?,
+        control.store.server(),
+        uuid::Uuid::new_v4().as_fields().1,
+    )?;
     let spec = &task.spec.clone().unwrap_or_default();
     let at = &control
         .launcher

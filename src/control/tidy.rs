@@ -1,21 +1,42 @@
 //! Removes what is left over: replicas of attempts that are not live, the logs and folders of deleted tasks, and
 //! code that no task uses.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
 use tokio::time::sleep;
 
 use super::{Control, Retry, Setback};
 use crate::{
     domain::{Error, spec::replicas::MAIN},
-    launcher::Handle,
+    launcher::{Handle, Look},
+    plan,
 };
 
+/// How long another server's visit is left alone.
+const VISIT: Duration = Duration::from_secs(10);
+
+/// Every server does this, since each knows what it may have left.
 pub async fn sweep(control: &Control) {
     let (strays, mut retry) = (&control.launcher.news().strays, Retry::default());
+    let (mut visits, mut again) = (HashSet::new(), tokio::time::interval(VISIT));
     loop {
-        for replica in strays.take().await {
-            match sweep_one(control, &replica).await {
+        let replicas = tokio::select! {
+        strays = strays.take() => strays,
+        _ = again.tick(), if !visits.is_empty() => {
+        again.reset();
+        std::mem::take(&mut visits)
+        }
+        };
+        for replica in replicas {
+            let swept = match is_anothers_visit(control, &replica).await {
+                Ok(true) => {
+                    visits.insert(replica);
+                    continue;
+                }
+                Ok(false) => sweep_one(control, &replica).await,
+                Err(setback) => Err(setback),
+            };
+            match swept {
                 Ok(()) => retry = Retry::default(),
                 Err(setback) => {
                     strays.add(replica);
@@ -24,6 +45,15 @@ pub async fn sweep(control: &Control) {
             }
         }
     }
+}
+
+/// Whether it is there, for another server that is there too.
+async fn is_anothers_visit(control: &Control, replica: &Handle) -> Result<bool, Setback> {
+    let Some(server) = plan::visitor(replica.attempt).filter(|server| *server != control.store.server()) else {
+        return Ok(false);
+    };
+    Ok(control.store.servers().await?.contains(&server)
+        && control.launcher.observe(replica, Look::default()).await?.is_some())
 }
 
 /// Intent is stored before anything is launched, so an attempt that is not live now never will be.

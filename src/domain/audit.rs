@@ -6,10 +6,14 @@ use prost_reflect::SerializeOptions;
 use super::{
     Error,
     directory::Directory,
-    excerpt, time,
+    excerpt,
+    external::Claimed,
+    time,
     vc::{Vc, VcId},
 };
 use crate::proto::{AuditRecord, to_json};
+
+const ENROL: &str = "Enrol";
 
 /// A call that would change something, before its outcome is known.
 #[derive(Debug, Clone)]
@@ -28,6 +32,13 @@ impl Deed {
     /// One that no user did, but whoever has the database.
     pub fn of_operator(action: &str, target: String) -> Self {
         Self::new(super::edit::OPERATOR, action, target)
+    }
+
+    /// The directory learns of a user from another system, or of their groups.
+    pub fn of_enrolment(claimed: &Claimed) -> Self {
+        let mut deed = Self::new(&claimed.user, ENROL, format!("user {}", claimed.user));
+        deed.record.detail = serde_json::json!({"claimed_groups": claimed.groups}).to_string();
+        deed
     }
 
     /// Lets that virtual cluster's admins read the record.
@@ -55,6 +66,10 @@ impl Deed {
         let json = to_json(request, &SerializeOptions::new().use_proto_field_name(true));
         self.record.detail = json.map(|json| json.to_string()).unwrap_or_default();
         self
+    }
+
+    pub fn is_enrolment(&self) -> bool {
+        self.record.action == ENROL
     }
 
     pub fn vc(&self) -> Option<VcId> {

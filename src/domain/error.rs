@@ -1,6 +1,6 @@
 //! The one error that crosses module borders. `api::status` turns it into a gRPC status.
 
-use std::fmt::Display;
+use std::{fmt::Display, time::Duration};
 
 use super::quoted;
 use crate::proto::Reason;
@@ -27,6 +27,14 @@ pub enum Error {
     OutOfRange(String),
     #[error("{0}")]
     Exhausted(String),
+    /// With the time until the next call is taken.
+    #[error("you call more often than this server allows; call again in {} ms", .0.as_millis())]
+    Throttled(Duration),
+    #[error("the server has too many calls at once; call again")]
+    Overloaded,
+    /// The detail is for the log, not for clients.
+    #[error("cannot check credentials: {0}")]
+    Issuer(String),
     #[error("the server is shutting down; call again")]
     ShuttingDown,
     /// The detail is for the log, not for clients.
@@ -75,15 +83,17 @@ impl Error {
             Self::AlreadyExists(_) => "ALREADY_EXISTS",
             Self::Refused { .. } => "FAILED_PRECONDITION",
             Self::OutOfRange(_) => "OUT_OF_RANGE",
-            Self::Exhausted(_) => "RESOURCE_EXHAUSTED",
-            Self::ShuttingDown | Self::Launcher(_) | Self::Unavailable(_) => "UNAVAILABLE",
+            Self::Exhausted(_) | Self::Throttled(_) => "RESOURCE_EXHAUSTED",
+            Self::ShuttingDown | Self::Overloaded | Self::Issuer(_) | Self::Launcher(_) | Self::Unavailable(_) => {
+                "UNAVAILABLE"
+            }
             Self::Internal(_) => "INTERNAL",
         }
     }
 
     /// Whether the answer is no, rather than that there is none.
     pub fn is_refusal(&self) -> bool {
-        !matches!(self, Self::ShuttingDown | Self::Launcher(_) | Self::Unavailable(_) | Self::Internal(_))
+        !matches!(self.code(), "UNAVAILABLE" | "INTERNAL")
     }
 
     /// Its message, without detail that is only for the log.
@@ -91,6 +101,7 @@ impl Error {
         match self {
             Self::Launcher(_) => "the launcher is unavailable, or was refused; the server's log has the details".into(),
             Self::Unavailable(_) => "the database is unavailable; call again".into(),
+            Self::Issuer(_) => "the issuer of that token is out of reach; the server's log has the details".into(),
             Self::Internal(_) => "the server failed; its log has the details".into(),
             other => other.to_string(),
         }

@@ -84,6 +84,23 @@ pub fn position(text: &str) -> Result<Option<i64>, String> {
     }
 }
 
+/// Tells apart the servers that share a database at one time.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct ServerId(pub u16);
+
+impl ServerId {
+    /// It has 14 bits.
+    pub fn drawn(random: u32) -> Self {
+        Self((random >> 18) as u16)
+    }
+}
+
+impl std::fmt::Display for ServerId {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(out)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

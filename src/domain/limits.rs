@@ -21,6 +21,17 @@ pub struct Limits {
     pub log_size_per_task: u64,
     #[serde(deserialize_with = "yaml::positive")]
     pub streams_per_user: u64,
+    /// For each user, on each server.
+    #[serde(deserialize_with = "yaml::some_positive")]
+    pub calls_per_second: Option<u64>,
+    /// By default those of ten seconds.
+    #[serde(deserialize_with = "yaml::some_positive")]
+    pub call_burst: Option<u64>,
+    /// One user gets half.
+    #[serde(deserialize_with = "yaml::positive")]
+    pub calls_in_flight: u64,
+    #[serde(deserialize_with = "yaml::positive")]
+    pub connections: u64,
     /// A task that ignores SIGTERM keeps its GPUs for this long after a kill.
     #[serde(deserialize_with = "yaml::duration")]
     pub grace_period: Duration,
@@ -47,6 +58,10 @@ impl Default for Limits {
             page_size: 2 << 20,
             log_size_per_task: 1 << 30,
             streams_per_user: 10_000,
+            calls_per_second: None,
+            call_burst: None,
+            calls_in_flight: 4096,
+            connections: 20_000,
             grace_period: Duration::from_secs(3600),
             replicas: 4096,
             specs_per_batch: 1000,

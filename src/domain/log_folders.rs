@@ -147,7 +147,7 @@ impl Supplies {
             credentials.push((folder, bucket));
         }
         self.volumes.extend(credentials.into_iter().map(|(_, bucket)| bucket));
-        Ok(())
+        self.check_volumes(vc)
     }
 }
 

@@ -6,9 +6,11 @@ pub mod audit;
 pub mod checkpoints;
 pub mod code;
 pub mod dependency;
+pub mod diagnosis;
 pub mod directory;
 pub mod edit;
 pub mod error;
+pub mod external;
 #[cfg(test)]
 pub mod fixtures;
 pub mod id;

@@ -100,7 +100,13 @@ impl Supplies {
         for (variable, source) in spec.secrets() {
             check_secret(directory, vc, owner, variable, source)?;
         }
+        supplies.check_volumes(vc)?;
         Ok(Self { secrets: spec.secrets().clone(), exposed: spec.message().exposures().next().is_some(), ..supplies })
+    }
+
+    pub(super) fn check_volumes(&self, vc: &Vc) -> Result<()> {
+        self.home.iter().try_for_each(|home| vc.check_volume(&home.storage, &home.location))?;
+        self.volumes.iter().try_for_each(|volume| vc.check_volume(&volume.storage, &volume.location))
     }
 
     fn check_beside(&self, volume: Volume, taken: &[&str]) -> Result<Volume> {

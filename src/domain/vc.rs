@@ -12,12 +12,15 @@ use super::{
     quantity::{self, format_bytes, format_cores},
     quota::Quota,
     spec::{self, Spec, check_count, check_dns_label, check_dns_name, check_label_key, replicas::Placement},
+    storage::Location,
     time::{self, format_duration},
 };
-use crate::proto::{Maximums, PodSettings, Resources, TaskKind, TaskSpec, Toleration, VirtualCluster};
+use crate::proto::{Maximums, PodSettings, Resources, TaskKind, TaskSpec, Toleration, User, VirtualCluster};
 
 /// The virtual cluster that the first start creates.
 pub const DEFAULT_VC: &str = "default";
+/// In a restricted virtual cluster, of users who have none. Most images that have a user of their own give it this.
+const RESTRICTED_UID: i64 = 1000;
 const MAX_BYTES: usize = 256 << 10;
 
 /// Unlike its name, never used again.
@@ -61,6 +64,8 @@ impl Vc {
         spec::check_tolerations("allowed_tolerations", &message.allowed_tolerations)?;
         if !message.node_log_root.is_empty() {
             path::absolute(&message.node_log_root).at("node_log_root")?;
+            let is_restricted = message.pod.as_ref().is_some_and(|pod| pod.restricted);
+            require(!is_restricted, || "cannot go with `pod.restricted`".into()).at("node_log_root")?;
         }
         message
             .allowed_service_types
@@ -83,6 +88,25 @@ impl Vc {
 
     pub fn name(&self) -> &str {
         &self.message.name
+    }
+
+    pub fn is_restricted(&self) -> bool {
+        self.message.pod.as_ref().is_some_and(|pod| pod.restricted)
+    }
+
+    /// The user as their pods here have them.
+    pub fn running(&self, user: &User) -> User {
+        let is_root = self.is_restricted() && user.uid.unwrap_or(0) == 0;
+        User { uid: if is_root { Some(RESTRICTED_UID) } else { user.uid }, ..user.clone() }
+    }
+
+    /// Whether its pods may mount that place.
+    pub fn check_volume(&self, storage: &str, location: &Location) -> Result<()> {
+        let is_allowed = !self.is_restricted() || matches!(location, Location::Claim(_) | Location::Bucket { .. });
+        let (kind, vc) = (location.kind().word(), self.name());
+        let problem =
+            || format!("storage {storage} is of type {kind}, and the restricted pods of {vc} can mount only claims");
+        require(is_allowed, problem).map_err(Error::Denied)
     }
 
     pub fn defaults(&self, kind: TaskKind) -> Option<&TaskSpec> {
@@ -214,6 +238,7 @@ fn most(maximums: &Maximums) -> Result<Most> {
 }
 
 fn check_pod(pod: &PodSettings) -> Result<()> {
+    require(!(pod.restricted && pod.host_network), || "cannot go with `restricted`".into()).at("host_network")?;
     for (field, name) in [("service_account", &pod.service_account), ("runtime_class", &pod.runtime_class)] {
         if !name.is_empty() {
             check_dns_name(name).at(field)?;

@@ -105,6 +105,10 @@ pub fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error
         .ok_or_else(|| D::Error::custom("the duration must be more than 0"))
 }
 
+pub fn some_duration<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
+    duration(from).map(Some)
+}
+
 pub fn duration_or_zero<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
     time::duration(&String::deserialize(from)?).map_err(D::Error::custom)
 }
@@ -133,6 +137,10 @@ pub fn positive<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
     let text = String::deserialize(from)?;
     let count = whole_number::<NonZeroU32>(&text).map(|count| count.get().into());
     count.ok_or_else(|| D::Error::custom(format!("{} is not a whole number of at least 1", quoted(&text))))
+}
+
+pub fn some_positive<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
+    positive(from).map(Some)
 }
 
 /// Says that `key` is not among `known`, and which of them is nearest.

@@ -26,7 +26,13 @@ impl Gateway {
     /// The way to `path`, and what a command that has come that way calls it.
     pub async fn way_to(&self, permit: Permit<Inside>, replica: &str, path: &str) -> Result<(Way, String)> {
         let task = self.store.task(&permit.reading()).await?;
-        let plan = plan::visit(&task, replica, &self.store.directory().await?, uuid::Uuid::new_v4().as_fields().0);
+        let plan = plan::visit(
+            &task,
+            replica,
+            &self.store.directory().await?,
+            self.store.server(),
+            uuid::Uuid::new_v4().as_fields().1,
+        );
         let locate = |plan: &Plan| self.launcher.locate(plan.attempt.task, task.spec.as_ref()?, &plan.supplies, path);
         let real = plan.as_ref().ok().and_then(locate).map(|at| at.real);
         match self.door(permit, replica).await {

@@ -18,8 +18,10 @@ use crate::domain::{
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
+    /// A port for endpoints alone, beside the one that they share with gRPC.
+    pub listen: Option<String>,
     pub apps_domain: String,
-    /// Whether browsers come through a proxy that adds TLS.
+    /// Whether browsers use TLS: ours, or that of a proxy.
     pub https: bool,
     /// The port that browsers use; 0 until the server has settled it.
     #[serde(deserialize_with = "yaml::count")]
@@ -33,6 +35,7 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
+            listen: None,
             apps_domain: "localhost".into(),
             https: false,
             public_port: 0,
@@ -51,8 +54,8 @@ impl Settings {
         check_dns_name(&self.apps_domain).at("apps_domain")
     }
 
-    pub fn listening_on(self, port: u16) -> Self {
-        let usual = if self.https { 443 } else { port };
+    pub fn listening_on(self, port: u16, has_tls: bool) -> Self {
+        let usual = if self.https && !has_tls { 443 } else { port };
         Self { public_port: if self.public_port == 0 { usual } else { self.public_port }, ..self }
     }
 

@@ -83,7 +83,7 @@ impl Gateway {
         let end = async move {
             tokio::select! { end = lost => end, end = stopped => end, () = shutdown.cancelled() => Error::ShuttingDown }
         };
-        let (presence, slot) = (self.store.presence(origin.task), self.access.slot(caller.user())?);
+        let (presence, slot) = (self.store.presence(origin.task), self.access.shares.slot(caller.user())?);
         let visit = Visit { presence, end: end.boxed().shared(), _slot: slot.into() };
 
         let wants_socket =
@@ -176,9 +176,9 @@ fn page_of(error: Error) -> Response {
         Error::Unauthenticated(_) => StatusCode::UNAUTHORIZED,
         Error::Denied(_) => StatusCode::FORBIDDEN,
         Error::NotFound(_) => StatusCode::NOT_FOUND,
-        Error::Exhausted(_) => StatusCode::TOO_MANY_REQUESTS,
-        Error::Refused { .. } | Error::ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,
-        Error::Launcher(_) | Error::Unavailable(_) | Error::Internal(_) => {
+        Error::Exhausted(_) | Error::Throttled(_) => StatusCode::TOO_MANY_REQUESTS,
+        Error::Refused { .. } | Error::ShuttingDown | Error::Overloaded => StatusCode::SERVICE_UNAVAILABLE,
+        Error::Issuer(_) | Error::Launcher(_) | Error::Unavailable(_) | Error::Internal(_) => {
             tracing::warn!(%error, "a request to an endpoint failed");
             StatusCode::SERVICE_UNAVAILABLE
         }

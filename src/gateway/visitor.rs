@@ -15,7 +15,6 @@ use crate::{
         access::{Caller, Permit, Visit},
         lifecycle::refusal,
         time,
-        token::TOKEN_PREFIX,
     },
     proto::CreateOpenLinkResponse,
     store::{Holder, Pass},
@@ -109,7 +108,7 @@ impl Gateway {
         let authorization = request.headers.remove(AUTHORIZATION);
         let text = authorization.as_ref().and_then(|header| header.to_str().ok());
         let Some(holder) = (match self.access.authenticate(text).await {
-            Err(Error::Unauthenticated(_)) if !text.is_some_and(|text| text.contains(TOKEN_PREFIX)) => holder,
+            Err(Error::Unauthenticated(_)) if !text.is_some_and(|text| self.access.is_credential(text)) => holder,
             caller => return caller,
         }) else {
             return Err(Error::Unauthenticated(STRANGER));

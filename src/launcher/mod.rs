@@ -5,7 +5,10 @@ pub mod local;
 pub mod session;
 pub mod visit;
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
@@ -17,6 +20,7 @@ use crate::{
     bell::{Bells, Inbox},
     domain::{
         Error,
+        directory::Directory,
         id::{AttemptId, TaskId},
         lifecycle::{Cause, Change, Sighting},
         log::LogText,
@@ -25,7 +29,7 @@ use crate::{
         supplies::Supplies,
     },
     plan::{Peer, Plan},
-    proto::{Attempt, Port, Reason, Replica, ReplicaState, Task, TaskSpec},
+    proto::{Attempt, Check, Port, Reason, Replica, ReplicaState, Task, TaskSpec},
 };
 
 #[async_trait]
@@ -118,6 +122,12 @@ pub trait Launcher: Send + Sync {
     /// The output up to `position` is stored, and will not be asked for again.
     async fn output_stored(&self, _replica: &Handle, _position: &[u8]) {}
 
+    /// Checks its own rights, and the storages.
+    async fn examine(&self, directory: &Directory) -> Vec<Check>;
+
+    /// The replicas that exist now, from no cache. `namespaces` are as for `attend`.
+    async fn inventory(&self, namespaces: &[&str]) -> Result<HashSet<Handle>, LaunchError>;
+
     /// Removes what outlives a task's attempts.
     async fn forget(&self, _task: TaskId) -> Result<(), LaunchError> {
         Ok(())
@@ -125,11 +135,18 @@ pub trait Launcher: Send + Sync {
 }
 
 /// What a replica gets that no definition shows.
-#[derive(Debug, Clone, Default)]
+#[derive(Clone, Default)]
 pub struct Given {
     /// For a notebook.
     pub token: String,
     pub env: BTreeMap<String, String>,
+    pub clearance: Option<Arc<dyn Clearance>>,
+}
+
+/// What a launcher that several servers share asks after it has made a replica, and before it lets that run.
+#[async_trait]
+pub trait Clearance: Send + Sync {
+    async fn check(&self) -> Result<(), LaunchError>;
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

@@ -12,7 +12,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 pub use peers::Peer;
 pub use service::{RUNS, TOKEN_VARIABLE};
-pub use visit::visit;
+pub use visit::{visit, visitor};
 
 use crate::{
     domain::{
@@ -151,7 +151,7 @@ pub fn next_attempt(task: &Task, directory: &Arc<Directory>, assignment: &Assign
         links: if kind == TaskKind::Tensorboard { service::links(folders) } else { Vec::new() },
         steering: Steering::of(task),
         pinned,
-        owner: owner.clone(),
+        owner: vc.running(owner),
         vc: vc.clone(),
         gpu_type: if is_free { String::new() } else { assignment.gpu_type.clone() },
         spec,

@@ -4,15 +4,25 @@ use std::sync::Arc;
 
 use super::{Plan, next_attempt};
 use crate::{
-    domain::{Result, directory::Directory, spec::replicas::Placement},
+    domain::{
+        Result,
+        directory::Directory,
+        id::{AttemptId, ServerId},
+        spec::replicas::Placement,
+    },
     proto::{Resources, Task, TaskKind, TaskSpec},
 };
 
 /// No real attempt has a number this high. So a visit is a stray as soon as nobody listens for it.
 const FIRST_NUMBER: i32 = 1 << 30;
 
-/// `random` keeps visits to one task apart.
-pub fn visit(task: &Task, replica: &str, directory: &Arc<Directory>, random: u32) -> Result<Plan> {
+/// The server that a visit with this attempt's number is for. `None` if it is no visit.
+pub fn visitor(attempt: AttemptId) -> Option<ServerId> {
+    (attempt.number >= FIRST_NUMBER).then(|| ServerId(((attempt.number - FIRST_NUMBER) >> 16) as u16))
+}
+
+/// `random` keeps a server's visits to one task apart.
+pub fn visit(task: &Task, replica: &str, directory: &Arc<Directory>, server: ServerId, random: u16) -> Result<Plan> {
     let (spec, last) = (task.spec.clone().unwrap_or_default(), task.replica(replica)?);
     let Placement { node_selector, tolerations, .. } = spec.first_placement();
     let log_folders = Vec::from_iter(
@@ -36,7 +46,7 @@ pub fn visit(task: &Task, replica: &str, directory: &Arc<Directory>, random: u32
     let stand_in =
         Task { kind: TaskKind::Job.into(), spec: Some(spec), log_folders, attempts: Vec::new(), ..task.clone() };
     let mut plan = next_attempt(&stand_in, directory, &Default::default())?;
-    plan.attempt.number = FIRST_NUMBER + (random >> 2) as i32;
+    plan.attempt.number = FIRST_NUMBER + (i32::from(server.0) << 16) + i32::from(random);
     plan.steering.node = last.map(|replica| replica.node.clone()).unwrap_or_default();
     plan.supplies.volumes.retain(|volume| !volume.location.is_bucket());
     for replica in &mut plan.replicas {

@@ -7,16 +7,26 @@ use std::{
     time::Duration,
 };
 
+use http::HeaderValue;
 use serde::Deserialize;
 
+use super::{telemetry, tls};
 use crate::{
-    control,
-    domain::{DEFAULT_ADDRESS, Error, Result, error::AtField, limits::Limits, quoted, yaml},
+    auth, control,
+    domain::{
+        DEFAULT_ADDRESS, Error, Result, TOKEN_FILE,
+        error::{AtField, require},
+        limits::Limits,
+        quoted, yaml,
+    },
     gateway,
     launcher::{kubernetes, local},
     scheduler,
     store::Database,
 };
+
+/// In the data folder.
+pub const SQLITE_FILE: &str = "yard.db";
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -68,6 +78,7 @@ pub struct Config {
     listen: Option<String>,
     data_dir: Option<PathBuf>,
     database_url: Option<String>,
+    pub admin_token_file: Option<PathBuf>,
     allow_remote_without_isolation: bool,
     pub launcher: LauncherKind,
     pub local: local::Settings,
@@ -77,6 +88,10 @@ pub struct Config {
     pub limits: Limits,
     pub grpc: Grpc,
     pub gateway: gateway::Settings,
+    pub tls: Option<tls::Settings>,
+    pub identity: auth::Settings,
+    pub telemetry: telemetry::Settings,
+    pub retention: control::Retention,
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -88,6 +103,26 @@ pub struct Grpc {
     pub heartbeat: Duration,
     #[serde(deserialize_with = "yaml::duration")]
     pub keepalive: Duration,
+    /// Those whose pages may call by gRPC-Web.
+    pub web_origins: Vec<WebOrigin>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct WebOrigin(pub HeaderValue);
+
+impl TryFrom<String> for WebOrigin {
+    type Error = String;
+
+    /// As a browser writes it.
+    fn try_from(text: String) -> Result<Self, String> {
+        let url = text.parse::<reqwest::Url>().ok().filter(|url| url.origin().is_tuple() && url.path() == "/");
+        let origin =
+            url.and_then(|url| url.origin().ascii_serialization().parse().ok()).filter(|_| !text.contains('*'));
+        origin
+            .map(Self)
+            .ok_or_else(|| format!("{} is not an origin; write it like https://portal.example.com", quoted(&text)))
+    }
 }
 
 impl Default for Grpc {
@@ -96,6 +131,7 @@ impl Default for Grpc {
             call_timeout: Duration::from_secs(30),
             heartbeat: Duration::from_secs(15),
             keepalive: Duration::from_secs(30),
+            web_origins: Vec::new(),
         }
     }
 }
@@ -120,6 +156,10 @@ impl Config {
         config.local.gpus = flags.local_gpus.unwrap_or(config.local.gpus);
         config.kubernetes.namespace = flags.namespace.or(config.kubernetes.namespace);
         config.kubernetes.counts_other_pods = config.scheduler.node_fit;
+        config.gateway.https |= config.tls.is_some();
+        let has_rate = config.limits.calls_per_second.is_some() || config.limits.call_burst.is_none();
+        require(has_rate, || "needs limits.calls_per_second".into()).at("limits.call_burst")?;
+        config.identity.check().map_err(|error| error.within("identity"))?;
         config.scheduler.check().map_err(|error| error.within("scheduler"))?;
         config.gateway.check().map_err(|error| error.within("gateway"))?;
         config.kubernetes.check().map_err(|error| error.within("kubernetes"))?;
@@ -130,7 +170,11 @@ impl Config {
         let name = path.display().to_string();
         let file = File::open(path).map_err(|error| Error::internal(format!("{name}: {error}")))?;
         let mut config: Self = yaml::read_settings(file).map_err(|error| Error::Internal(error.in_file(&name)))?;
-        config.data_dir = config.data_dir.map(|folder| yaml::named_in(path, &folder, std::env::home_dir()));
+        let tls = config.tls.iter_mut().flat_map(tls::Settings::files);
+        let roots = config.identity.oidc.iter_mut().flat_map(|provider| &mut provider.ca_file);
+        for named in config.data_dir.iter_mut().chain(&mut config.admin_token_file).chain(tls).chain(roots) {
+            *named = yaml::named_in(path, named, std::env::home_dir());
+        }
         Ok(config)
     }
 
@@ -145,27 +189,42 @@ impl Config {
     pub fn database(&self) -> Result<Database> {
         match &self.database_url {
             Some(url) => Database::from_url(url).at("database_url"),
-            None => Ok(Database::Sqlite(self.data_dir()?.join("yard.db"))),
+            None => Ok(Database::Sqlite(self.data_dir()?.join(SQLITE_FILE))),
         }
     }
 
+    pub fn token_file(&self) -> Result<PathBuf> {
+        let given = self.admin_token_file.as_ref().and_then(|file| std::path::absolute(file).ok());
+        given.map_or_else(|| Ok(self.data_dir()?.join(TOKEN_FILE)), Ok)
+    }
+
     pub fn address(&self) -> Result<SocketAddr> {
-        let listen = self.listen.as_deref().unwrap_or(DEFAULT_ADDRESS);
-        let unusable = || {
-            Error::invalid("listen", format!("{} is not an address; write it like {DEFAULT_ADDRESS}", quoted(listen)))
-        };
-        let address = listen
-            .to_socket_addrs()
-            .ok()
-            .and_then(|found| found.min_by_key(SocketAddr::is_ipv6))
-            .ok_or_else(unusable)?;
+        self.guarded("listen", self.listen.as_deref().unwrap_or(DEFAULT_ADDRESS))
+    }
+
+    pub fn gateway_address(&self) -> Result<Option<SocketAddr>> {
+        self.gateway.listen.as_ref().map(|listen| self.guarded("gateway.listen", listen)).transpose()
+    }
+
+    pub fn telemetry_address(&self) -> Result<Option<SocketAddr>> {
+        self.telemetry.listen.as_ref().map(|listen| resolve(listen).at("telemetry.listen")).transpose()
+    }
+
+    /// An address that leads to tasks.
+    fn guarded(&self, key: &str, listen: &str) -> Result<SocketAddr> {
+        let address = resolve(listen).at(key)?;
         if self.launcher == LauncherKind::Local && !address.ip().is_loopback() && !self.allow_remote_without_isolation {
             let problem = format!(
                 "{address} is not a loopback address, and the local launcher gives no isolation: whoever has a token \
                  runs programs as you. Listen on 127.0.0.1, or accept that with --allow-remote-without-isolation"
             );
-            return Err(Error::invalid("listen", problem));
+            return Err(Error::invalid(key, problem));
         }
         Ok(address)
     }
+}
+
+fn resolve(listen: &str) -> Result<SocketAddr, String> {
+    let found = listen.to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
+    found.ok_or_else(|| format!("{} is not an address; write it like {DEFAULT_ADDRESS}", quoted(listen)))
 }

@@ -3,7 +3,6 @@
 use std::{
     fs::{self, File, TryLockError},
     io,
-    net::SocketAddr,
     path::Path,
 };
 
@@ -14,7 +13,7 @@ use crate::{
 
 const MIN_TOKEN_CHARS: usize = 32;
 
-fn failed(path: &Path) -> impl Fn(io::Error) -> Error {
+pub fn failed(path: &Path) -> impl Fn(io::Error) -> Error {
     move |error| Error::internal(format!("{}: {error}", path.display()))
 }
 
@@ -26,23 +25,26 @@ pub fn create(folder: &Path) -> Result<()> {
 }
 
 /// `None` if the file is missing.
-pub fn read_token(folder: &Path) -> Result<Option<String>> {
-    let path = folder.join(TOKEN_FILE);
+pub fn read_token(path: &Path) -> Result<Option<String>> {
     if !path.exists() {
         return Ok(None);
     }
-    let token = fs::read_to_string(&path).map_err(failed(&path))?.trim().to_owned();
+    let token = fs::read_to_string(path).map_err(failed(path))?.trim().to_owned();
     if token.len() < MIN_TOKEN_CHARS || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
-        return Err(Error::internal(format!("{} holds no usable token; delete it to get a new one", path.display())));
+        return Err(Error::internal(format!(
+            "{} holds no usable token, which is one word of {MIN_TOKEN_CHARS} or more characters; \
+the server makes a new one if {TOKEN_FILE} is missing",
+            path.display()
+        )));
     }
     Ok(Some(token))
 }
 
 /// Of several servers that share the folder, clients find the first. That lasts while it holds what this returns.
-pub fn record_address(folder: &Path, address: SocketAddr) -> Result<File> {
+pub fn record_address(folder: &Path, address: &str) -> Result<File> {
     let lock = File::open(folder).map_err(failed(folder))?;
     if !matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) {
-        write(folder, ADDRESS_FILE, &address.to_string())?;
+        write(folder, ADDRESS_FILE, address)?;
     }
     Ok(lock)
 }

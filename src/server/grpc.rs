@@ -1,44 +1,80 @@
-//! The layers around the services: tracing, deadlines, authentication, health and reflection.
+//! The layers around the services: gRPC-Web, tracing, deadlines, authentication, health and reflection.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::HashSet,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use axum::{
+    Extension, Router,
     extract::{Request, State},
     middleware::{Next, from_fn, from_fn_with_state},
     response::Response,
 };
-use http::{HeaderValue, header::AUTHORIZATION};
+use http::{HeaderName, HeaderValue, Method, header::AUTHORIZATION};
 use tokio::time::{Instant, timeout};
-
-use tonic::{Code, Status, transport::server::TcpIncoming};
-use tonic_health::ServingStatus;
+use tonic::{Code, Status, service::Routes};
+use tonic_health::{
+    ServingStatus,
+    pb::health_server::HealthServer,
+    server::{HealthReporter, HealthService},
+};
+use tonic_web::GrpcWebLayer;
 use tower::ServiceBuilder;
+use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 use tracing::{Instrument, Span, field::Empty};
 
-use super::{config::Grpc, listen};
+use super::{
+    config::Grpc,
+    telemetry::{join_trace, mark_outcome},
+};
 use crate::{
     api::{self, Api},
+    auth::Peer,
     domain::{Error, Result, excerpt},
+    metrics::METRICS,
     proto,
 };
 
-const REQUEST_ID: &str = "x-request-id";
+const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 /// Health and reflection, which need no token.
 const PUBLIC: &str = "/grpc.";
 const REPORT: &str = "/marshalyard.v1.JobService/ReportProgress";
 /// It lasts as long as its caller sends.
 const UPLOAD: &str = "/marshalyard.v1.TaskService/UploadCode";
 
-pub async fn serve(api: Arc<Api>, settings: Grpc, incoming: TcpIncoming) -> Result<()> {
-    let (health, health_service) = tonic_health::server::health_reporter();
-    let report = async |status| {
-        for service in
-            proto::services().map(|service| service.full_name().to_owned()).chain([String::new()]).collect::<Vec<_>>()
-        {
-            health.set_service_status(service, status).await;
-        }
+/// A caller can send any path, and only these become labels.
+static METHODS: LazyLock<HashSet<String>> = LazyLock::new(|| {
+    let paths = |service: prost_reflect::ServiceDescriptor| {
+        Vec::from_iter(service.methods().map(|method| format!("/{}/{}", service.full_name(), method.name())))
     };
-    report(ServingStatus::Serving).await;
+    proto::services().flat_map(paths).collect()
+});
+
+#[derive(Clone, Default)]
+pub struct Health(HealthReporter);
+
+impl Health {
+    pub async fn report(&self, status: ServingStatus) {
+        for service in
+            Vec::from_iter(proto::services().map(|service| service.full_name().to_owned()).chain([String::new()]))
+        {
+            self.0.set_service_status(service, status).await;
+        }
+    }
+
+    fn service(&self) -> HealthServer<HealthService> {
+        HealthServer::new(HealthService::from_health_reporter(self.0.clone()))
+    }
+
+    pub fn router(&self) -> Router {
+        Routes::new(self.service()).into_axum_router()
+    }
+}
+
+/// It expects each request to have its connection's `Peer`.
+pub fn router(api: &Arc<Api>, settings: &Grpc, health: &Health) -> Result<Router> {
     let reflection = || {
         [proto::DESCRIPTORS, tonic_health::pb::FILE_DESCRIPTOR_SET, tonic_types::pb::FILE_DESCRIPTOR_SET]
             .into_iter()
@@ -46,38 +82,42 @@ pub async fn serve(api: Arc<Api>, settings: Grpc, incoming: TcpIncoming) -> Resu
                 builder.register_encoded_file_descriptor_set(set)
             })
     };
-    let routes = api::routes(&api)
-        .add_service(health_service)
+    let routes = api::routes(api)
+        .add_service(health.service())
         .add_service(reflection().build_v1().map_err(Error::internal)?)
         .add_service(reflection().build_v1alpha().map_err(Error::internal)?);
+    let cors = CorsLayer::new()
+        .allow_origin(AllowOrigin::list(settings.web_origins.iter().map(|origin| origin.0.clone())))
+        .allow_methods([Method::POST])
+        .allow_headers(AllowHeaders::mirror_request())
+        .expose_headers([Status::GRPC_STATUS, Status::GRPC_MESSAGE, Status::GRPC_STATUS_DETAILS, REQUEST_ID])
+        .max_age(Duration::from_secs(3600));
     let layers = ServiceBuilder::new()
         .layer(from_fn(trace))
         .layer(from_fn_with_state(settings.call_timeout, deadline))
-        .layer(from_fn_with_state(api.clone(), authenticate));
-
-    let stopping = async {
-        api.shutdown.run_until_cancelled(api.access.keep_current()).await;
-        report(ServingStatus::NotServing).await;
-    };
-    let router = routes.prepare().into_axum_router().layer(layers);
-    listen::serve(api.clone(), router, &settings, incoming, stopping).await;
-    Ok(())
+        .layer(from_fn_with_state(api.clone(), admit));
+    let router = routes.prepare().into_axum_router().layer(layers).layer(GrpcWebLayer::new());
+    Ok(if settings.web_origins.is_empty() { router } else { router.layer(cors) })
 }
 
 /// One span and one line per call, under an id that the caller chose or is told. For a stream, the line is its start.
 async fn trace(request: Request, next: Next) -> Response {
     let given = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok()).filter(|id| id.len() <= 64);
     let id = given.map_or_else(|| uuid::Uuid::new_v4().simple().to_string(), str::to_owned);
-    let method = request.uri().path();
-    let (span, public) =
-        (tracing::info_span!("call", method = excerpt(method, 100), id, user = Empty), method.starts_with(PUBLIC));
+    let path = request.uri().path();
+    if path.starts_with(PUBLIC) {
+        return next.run(request).await;
+    }
+    let method = METHODS.get(path).map_or("unknown", |path| &path[1..]);
+    let span = tracing::info_span!("call", method = excerpt(path, 100), id, user = Empty, trace_id = Empty);
+    join_trace(&span, request.headers(), method);
     let began = Instant::now();
     let mut response = next.run(request).instrument(span.clone()).await;
     let code = response.headers().get(Status::GRPC_STATUS).map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
-    if !public {
-        tracing::info!(parent: &span, ?code, elapsed = ?began.elapsed(), "answered");
-    }
-    response.headers_mut().extend(HeaderValue::try_from(id).map(|id| (http::HeaderName::from_static(REQUEST_ID), id)));
+    METRICS.count_call(method, &format!("{code:?}"), began.elapsed());
+    span.in_scope(|| tracing::info!(?code, elapsed = ?began.elapsed(), "answered"));
+    mark_outcome(&span, code);
+    response.headers_mut().extend(HeaderValue::try_from(id).map(|id| (REQUEST_ID, id)));
     response
 }
 
@@ -106,20 +146,32 @@ fn grpc_timeout(value: &str) -> Option<Duration> {
     unit.checked_mul(count.parse().ok()?)
 }
 
-/// Runs before the request's body is read, so a stranger costs no decoding.
-async fn authenticate(State(api): State<Arc<Api>>, mut request: Request, next: Next) -> Response {
+/// Runs before the request's body is read, so neither a stranger nor a call too many costs any decoding.
+async fn admit(
+    State(api): State<Arc<Api>>,
+    Extension(peer): Extension<Arc<Peer>>,
+    mut request: Request,
+    next: Next,
+) -> Response {
     let header = request.headers_mut().remove(AUTHORIZATION);
-    let header = header.as_ref().and_then(|header| header.to_str().ok());
-    let known = match request.uri().path() {
-        path if path.starts_with(PUBLIC) => Ok(()),
-        REPORT => api.access.reporter(header).map(|replica| drop(request.extensions_mut().insert(replica))),
-        _ => api.access.authenticate(header).await.map(|caller| {
-            Span::current().record("user", caller.user());
-            request.extensions_mut().insert(api.access.follow(&caller));
-        }),
-    };
-    match known {
-        Ok(()) => next.run(request).await,
-        Err(error) => Status::from(error).into_http(),
+    let (header, access) = (header.as_ref().map(|header| header.to_str().unwrap_or_default()), &api.access);
+    if request.uri().path().starts_with(PUBLIC) {
+        return next.run(request).await;
     }
+    let answer = async {
+        let (_among_all, (mut head, body)) = (access.shares.enter()?, request.into_parts());
+        let _among_theirs = if head.uri.path() == REPORT {
+            let replica = access.reporter(header)?;
+            head.extensions.insert(replica.clone());
+            // No user's name has a line feed.
+            access.shares.call(&format!("{}\n{}", replica.attempt.task, replica.replica))?
+        } else {
+            let caller = access.identify(header, &head.headers, &peer).await?;
+            Span::current().record("user", caller.user());
+            head.extensions.insert(access.follow(&caller));
+            access.shares.call(caller.user())?
+        };
+        Ok(next.run(Request::from_parts(head, body)).await)
+    };
+    answer.await.unwrap_or_else(|error: Error| Status::from(error).into_http())
 }

@@ -1,78 +1,149 @@
-//! The one port. A request for an endpoint's host goes to the gateway, and any other to gRPC.
+//! A port and its connections. On the main port, a request for an endpoint's host goes to the gateway, and any other
+//! to gRPC.
 
 use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
-use axum::{Router, body::Body, response::IntoResponse};
+use axum::{
+    Router,
+    body::Body,
+    response::{IntoResponse, Response},
+};
 use futures::StreamExt;
-use http::{Request, StatusCode, header::CONTENT_TYPE};
+use http::{Method, Request, StatusCode, header::CONTENT_TYPE};
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     server::conn::auto::Builder,
 };
-use tokio::task::JoinSet;
+use tokio::{net::TcpStream, task::JoinSet, time::timeout};
+use tokio_util::{either::Either, sync::CancellationToken};
 use tonic::transport::server::TcpIncoming;
 use tower::ServiceExt;
 
-use super::config::Grpc;
+use super::{
+    Config,
+    tls::{self, Tls},
+};
 use crate::{
-    api::Api,
+    auth::Peer,
     domain::{Error, Result},
+    gateway::Gateway,
 };
 
-const NO_PAGE: &str = "Marshalyard: this host speaks gRPC. `yard open ID` leads to a task's pages.\n";
+const NO_PAGE: &str = "Marshalyard: this host has no pages. `yard open ID` leads to a task's.\n";
 
-pub fn bind(address: SocketAddr, settings: &Grpc) -> Result<TcpIncoming> {
-    let incoming = TcpIncoming::bind(address).map_err(|error| {
-        Error::internal(format!("cannot listen on {address}: {error}; choose another with --listen"))
-    })?;
-    Ok(incoming.with_nodelay(Some(true)).with_keepalive(Some(settings.keepalive.max(Duration::from_secs(1)))))
+/// What a port serves.
+#[derive(Clone)]
+pub enum Offer {
+    All(Arc<Gateway>, Router),
+    Endpoints(Arc<Gateway>),
+    Telemetry(Router),
 }
 
-/// After `stopping` it takes no more requests, and returns when those that it has are answered.
-pub async fn serve(api: Arc<Api>, grpc: Router, settings: &Grpc, incoming: TcpIncoming, stopping: impl Future) {
-    let mut http = Builder::new(TokioExecutor::new());
-    http.http1().timer(TokioTimer::new()).header_read_timeout(settings.call_timeout);
-    http.http2()
-        .timer(TokioTimer::new())
-        .keep_alive_interval(settings.keepalive)
-        // By default one stream that is not read could take its connection's whole window.
-        .initial_stream_window_size(1 << 20)
-        .initial_connection_window_size(32 << 20)
-        // The limit that counts is the one per user; a mesh carries many users' streams on one connection.
-        .max_concurrent_streams(u32::try_from(api.limits.streams_per_user + 1000).ok());
-    let (gateway, shutdown) = (api.gateway.clone(), api.shutdown.clone());
-    let route = service_fn(move |request: Request<Incoming>| {
-        let (gateway, grpc, request) = (gateway.clone(), grpc.clone(), request.map(Body::new));
+impl Offer {
+    async fn answer(self, request: Request<Body>) -> Result<Response, Infallible> {
+        if let Self::All(gateway, _) | Self::Endpoints(gateway) = &self
+            && let Some(origin) = gateway.origin_of(&request)
+        {
+            return Ok(gateway.answer(origin, request).await);
+        }
         let is_grpc =
             request.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
-        async move {
-            match gateway.origin_of(&request) {
-                Some(origin) => Ok::<_, Infallible>(gateway.answer(origin, request).await),
-                None if is_grpc => grpc.oneshot(request).await,
-                None => Ok((StatusCode::NOT_FOUND, NO_PAGE).into_response()),
+        match self {
+            // A browser asks before it calls.
+            Self::All(_, routes) if is_grpc || request.method() == Method::OPTIONS => routes.oneshot(request).await,
+            Self::Telemetry(routes) => routes.oneshot(request).await,
+            _ => Ok((StatusCode::NOT_FOUND, NO_PAGE).into_response()),
+        }
+    }
+}
+
+pub struct Port {
+    pub address: SocketAddr,
+    incoming: TcpIncoming,
+    max_connections: usize,
+    manner: Arc<Manner>,
+}
+
+/// How its connections are spoken.
+struct Manner {
+    tls: Option<Tls>,
+    http: Builder<TokioExecutor>,
+    /// For a client's first word.
+    patience: Duration,
+}
+
+impl Port {
+    /// `key` is where the configuration has `address`.
+    pub fn bind(key: &str, address: SocketAddr, tls: Option<tls::Settings>, config: &Config) -> Result<Self> {
+        let failed =
+            |error| Error::invalid(key, format!("cannot listen on {address}: {error}; choose another address"));
+        let (tls, grpc) = (tls.map(Tls::load).transpose()?, &config.grpc);
+        let incoming = TcpIncoming::bind(address).map_err(failed)?;
+        let incoming =
+            incoming.with_nodelay(Some(true)).with_keepalive(Some(grpc.keepalive.max(Duration::from_secs(1))));
+        let mut http = Builder::new(TokioExecutor::new());
+        http.http1().timer(TokioTimer::new()).header_read_timeout(grpc.call_timeout);
+        http.http2()
+            .timer(TokioTimer::new())
+            .keep_alive_interval(grpc.keepalive)
+            // By default one stream that is not read could take its connection's whole window.
+            .initial_stream_window_size(1 << 20)
+            .initial_connection_window_size(32 << 20)
+            // The limit that counts is the one per user; a mesh carries many users' streams on one connection.
+            .max_concurrent_streams(u32::try_from(config.limits.streams_per_user + 1000).ok());
+        Ok(Self {
+            address: incoming.local_addr().map_err(failed)?,
+            incoming,
+            max_connections: config.limits.connections as usize,
+            manner: Manner { tls, http, patience: grpc.call_timeout }.into(),
+        })
+    }
+
+    /// After `shutdown` it takes no more requests, and returns when those that it has are answered.
+    pub async fn serve(self, offer: Offer, shutdown: CancellationToken) {
+        let (mut sockets, mut connections) = (Box::pin(self.incoming.take_until(shutdown.cancelled())), JoinSet::new());
+        while let Some(accepted) = sockets.next().await {
+            while connections.try_join_next().is_some() {}
+            match accepted {
+                Ok(_) if connections.len() >= self.max_connections => tracing::debug!("limits.connections is reached"),
+                Ok(socket) => {
+                    drop(connections.spawn(self.manner.clone().converse(socket, offer.clone(), shutdown.clone())))
+                }
+                Err(error) => {
+                    // Out of descriptors, most likely.
+                    tracing::warn!(%error, "cannot accept a connection");
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
             }
         }
-    });
-
-    let (mut sockets, mut connections) = (Box::pin(incoming.take_until(stopping)), JoinSet::new());
-    while let Some(accepted) = sockets.next().await {
-        while connections.try_join_next().is_some() {}
-        let Ok(socket) = accepted.inspect_err(|error| tracing::warn!(%error, "cannot accept a connection")) else {
-            // Out of descriptors, most likely.
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            continue;
-        };
-        let connection = http.serve_connection_with_upgrades(TokioIo::new(socket), route.clone()).into_owned();
-        let shutdown = shutdown.clone();
-        connections.spawn(async move {
-            let mut connection = std::pin::pin!(connection);
-            if shutdown.run_until_cancelled(connection.as_mut()).await.is_none() {
-                connection.as_mut().graceful_shutdown();
-                let _ = connection.await;
-            }
-        });
+        drop(sockets);
+        while connections.join_next().await.is_some() {}
     }
-    drop(sockets);
-    while connections.join_next().await.is_some() {}
+}
+
+impl Manner {
+    async fn converse(self: Arc<Self>, socket: TcpStream, offer: Offer, shutdown: CancellationToken) -> Option<()> {
+        let (from, to) = (socket.peer_addr().ok()?.ip(), socket.local_addr().ok()?.ip());
+        let greet = async {
+            socket.peek(&mut [0]).await?;
+            let Some(tls) = &self.tls else { return Ok((Peer::new(from, to, None), Either::Left(socket))) };
+            let socket = tls.acceptor().accept(socket).await?;
+            let certificate = socket.get_ref().1.peer_certificates().and_then(<[_]>::first);
+            std::io::Result::Ok((Peer::new(from, to, certificate.map(AsRef::as_ref)), Either::Right(Box::new(socket))))
+        };
+        let greeted = shutdown.run_until_cancelled(timeout(self.patience, greet)).await?.ok()?;
+        let (peer, socket) = greeted.inspect_err(|error| tracing::debug!(%from, %error, "a handshake failed")).ok()?;
+        let peer = Arc::new(peer);
+        let answer = service_fn(move |mut request: Request<Incoming>| {
+            request.extensions_mut().insert(peer.clone());
+            offer.clone().answer(request.map(Body::new))
+        });
+        let mut connection = std::pin::pin!(self.http.serve_connection_with_upgrades(TokioIo::new(socket), answer));
+        if shutdown.run_until_cancelled(connection.as_mut()).await.is_none() {
+            connection.as_mut().graceful_shutdown();
+            connection.await.ok()?;
+        }
+        Some(())
+    }
 }

@@ -5,9 +5,11 @@ mod data_dir;
 mod grpc;
 mod listen;
 mod operator;
+mod ports;
+mod telemetry;
+mod tls;
 
 use std::{
-    io::IsTerminal,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     path::{Path, PathBuf},
     sync::Arc,
@@ -16,20 +18,20 @@ use std::{
 
 pub use config::{Config, DatabaseFlags, Flags, LauncherKind};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-pub use operator::mint;
+pub use operator::{back_up, mint};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
-use tracing_subscriber::EnvFilter;
 
+use self::{ports::Ports, telemetry::Telemetry};
 use crate::{
     api::Api,
-    auth::Access,
+    auth::{Access, Sources},
     control::{Control, Oracle},
-    domain::{Error, Result, TOKEN_FILE, probe::Images},
+    domain::{Error, Result, probe::Images},
     gateway::Gateway,
     launcher::{Launcher, kubernetes::Kubernetes, local::Local},
     scheduler,
-    store::{Claim, Store},
+    store::{Seat, Store},
 };
 
 /// How long a shutdown waits for clients that do not read.
@@ -37,25 +39,26 @@ const DRAIN: Duration = Duration::from_secs(3);
 
 pub struct Server {
     /// Where a client on this machine reaches it.
-    pub address: SocketAddr,
+    pub address: String,
     pub admin_token: Option<String>,
     listening: SocketAddr,
     shutdown: CancellationToken,
-    grpc: AbortOnDropHandle<Result<()>>,
+    ports: AbortOnDropHandle<()>,
     control: AbortOnDropHandle<()>,
-    _claims: (Claim, std::fs::File),
+    _claims: (Seat, std::fs::File),
 }
 
 impl Server {
     pub async fn start(config: &Config) -> Result<Self> {
-        let (wanted, folder, database) = (config.address()?, config.data_dir()?, config.database()?);
+        let (folder, database, is_local) =
+            (config.data_dir()?, config.database()?, config.launcher == LauncherKind::Local);
+        let sources = Sources::new(config.identity.clone()).await?;
         data_dir::create(&folder)?;
-        let claim = database.claim().await?;
-        let incoming = listen::bind(wanted, &config.grpc)?;
-        let listening = incoming.local_addr().map_err(Error::internal)?;
-        let store = Store::open(&database, config.tasks.retry_rules()).await?;
-        let admin_token = operator::first_token(&folder, &store).await?;
-
+        // Another server could not see this one's processes.
+        let seat = Seat::take(&database, is_local).await?;
+        let ports = Ports::bind(config)?;
+        let store = Store::open_from(&seat, &database, config.tasks.retry_rules()).await?;
+        let admin_token = operator::first_token(config, &store).await?;
         let launcher: Arc<dyn Launcher> = match config.launcher {
             LauncherKind::Kubernetes => Arc::new(Kubernetes::connect(&config.kubernetes, store.installation()).await?),
             LauncherKind::Local => {
@@ -64,23 +67,43 @@ impl Server {
                 Arc::new(local.map_err(|error| Error::internal(format!("cannot start the local launcher: {error}")))?)
             }
         };
-        let is_local = config.launcher == LauncherKind::Local;
         let image = |image: &String| (!is_local).then(|| image.clone());
-        let shutdown = CancellationToken::new();
-        let access = Arc::new(Access::new(store.clone(), config.limits.streams_per_user));
-        let origins = config.gateway.clone().listening_on(listening.port());
+
+        let (shutdown, listening) = (CancellationToken::new(), ports.main.address);
+        let access = Arc::new(Access::new(store.clone(), sources, &config.limits));
+        let browsers = ports.gateway.as_ref().unwrap_or(&ports.main).address.port();
+        let origins = config.gateway.clone().listening_on(browsers, config.tls.is_some());
         let gateway =
             Arc::new(Gateway::new(store.clone(), launcher.clone(), access.clone(), origins, shutdown.clone()));
+
+        let address = format!("{}{}", if config.tls.is_some() { "https://" } else { "" }, reachable(listening));
+        let mut settings = config.tasks.clone();
+        settings.report_address = settings.report_address.or(is_local.then(|| address.clone()));
+        let control = Control {
+            store: store.system(),
+            launcher: launcher.clone(),
+            prober: gateway.clone(),
+            settings,
+            // One machine has no use for a pool, and could not give what a pool promises.
+            scheduling: scheduler::Settings {
+                node_fit: config.scheduler.node_fit || is_local,
+                ..config.scheduler.clone()
+            },
+            log_limit: config.limits.log_size_per_task,
+            retention: config.retention,
+        };
+        control.check_launcher().await?;
+
         let (oracle, questions) = Oracle::new();
         let api = Api {
             oracle,
-            store: store.clone(),
+            store,
             access,
+            gateway,
+            control: control.clone(),
             limits: config.limits.clone(),
             shutdown: shutdown.clone(),
             heartbeat: config.grpc.heartbeat,
-            gateway: gateway.clone(),
-            launcher: launcher.clone(),
             secrets: Default::default(),
             images: Images {
                 helper: image(&config.kubernetes.helper_image),
@@ -89,39 +112,26 @@ impl Server {
                 tensorboard: image(&config.kubernetes.tensorboard_image),
             },
             fixed_capacity: launcher.capacity().borrow().as_ref().filter(|_| is_local).map(|it| it.nodes()[0].offer),
+            launcher: launcher.clone(),
         };
-        let (address, mut settings, log_limit) =
-            (reachable(listening), config.tasks.clone(), config.limits.log_size_per_task);
-        settings.report_address = settings.report_address.or(is_local.then(|| address.to_string()));
-        // One machine has no use for a pool, and could not give what a pool promises.
-        let scheduling =
-            scheduler::Settings { node_fit: config.scheduler.node_fit || is_local, ..config.scheduler.clone() };
-        let control = Control { store: store.system(), launcher, prober: gateway, settings, scheduling, log_limit };
-        control.check_launcher().await?;
-
-        let recorded = data_dir::record_address(&folder, address)?;
-        let grpc = grpc::serve(Arc::new(api), config.grpc.clone(), incoming);
-        let (grpc, control) =
-            (AbortOnDropHandle::new(tokio::spawn(grpc)), AbortOnDropHandle::new(tokio::spawn(control.run(questions))));
-        Ok(Self { address, admin_token, listening, shutdown, grpc, control, _claims: (claim, recorded) })
+        let recorded = data_dir::record_address(&folder, &address)?;
+        let ports = AbortOnDropHandle::new(tokio::spawn(ports.serve(Arc::new(api), config)?));
+        seat.stand();
+        let control = AbortOnDropHandle::new(tokio::spawn(control.run(questions)));
+        Ok(Self { address, admin_token, listening, shutdown, ports, control, _claims: (seat, recorded) })
     }
 
     /// Ends streams with UNAVAILABLE and lets calls finish. Tasks run on.
     pub async fn stop(self) {
         self.shutdown.cancel();
         self.control.abort();
-        let _ = tokio::time::timeout(DRAIN, self.grpc).await;
+        let _ = tokio::time::timeout(DRAIN, self.ports).await;
     }
 }
 
 /// `yard serve`: runs until SIGTERM or Ctrl-C.
 pub async fn serve(config: &Config) -> Result<()> {
-    let filter = EnvFilter::try_from_env("YARD_LOG").unwrap_or_else(|_| "warn,marshalyard=info,kube=off".into());
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .init();
+    let telemetry = Telemetry::start(&config.telemetry)?;
     // Each connection and each running task takes a descriptor, and the usual soft limit is 1,024.
     if let Err(error) =
         getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard))
@@ -133,15 +143,16 @@ pub async fn serve(config: &Config) -> Result<()> {
 
     let mut server = Server::start(config).await?;
     // Nobody may be reading, and the server must not die of that.
-    let _ = std::io::Write::write_all(&mut std::io::stdout(), banner(&server, &config.data_dir()?).as_bytes());
+    let _ = std::io::Write::write_all(&mut std::io::stdout(), banner(&server, &config.token_file()?).as_bytes());
     tokio::select! {
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
-        ended = &mut server.grpc => return ended.map_err(Error::internal)?,
+        ended = &mut server.ports => return ended.map_err(Error::internal),
         ended = &mut server.control => return ended.map_err(Error::internal),
     }
     tracing::info!("shutting down; tasks run on, and the next start adopts them");
     server.stop().await;
+    telemetry.stop().await;
     Ok(())
 }
 
@@ -158,17 +169,18 @@ fn reachable(listening: SocketAddr) -> SocketAddr {
     }
 }
 
-fn banner(server: &Server, data_dir: &Path) -> String {
+fn banner(server: &Server, token_file: &Path) -> String {
     let quote = |text: &str| shlex::try_quote(text).map(String::from).unwrap_or_default();
-    let token = format!("$(cat {})", quote(&data_dir.join(TOKEN_FILE).to_string_lossy()));
+    let token = format!("$(cat {})", quote(&token_file.to_string_lossy()));
     // Under `cargo run` we are not on the PATH.
     let called = PathBuf::from(std::env::args_os().next().unwrap_or_default());
     let program = if called.components().count() > 1 { std::path::absolute(&called).unwrap_or(called) } else { called };
-    let (listening, address, yard) =
-        (server.listening, quote(&server.address.to_string()), quote(&program.to_string_lossy()));
+    let (listening, address, yard) = (server.listening, quote(&server.address), quote(&program.to_string_lossy()));
+    let (plain, host) =
+        server.address.strip_prefix("https://").map_or((" -plaintext", address.clone()), |host| ("", quote(host)));
     format!(
         "Marshalyard is listening on {listening}. Try:\n  \
          YARD_ADDRESS={address} YARD_TOKEN=\"{token}\" {yard} list\n  \
-         grpcurl -plaintext -H \"authorization: Bearer {token}\" {address} marshalyard.v1.JobService/ListJobs\n"
+         grpcurl{plain} -H \"authorization: Bearer {token}\" {host} marshalyard.v1.JobService/ListJobs\n"
     )
 }

@@ -1,13 +1,14 @@
-//! What whoever has the database can do: give the first admin a token, and make another when all are lost.
+//! What whoever has the database can do: give the first admin a token, make another when all are lost, and back it up.
 
-use std::path::Path;
+use std::{fs, path::Path};
 
-use super::{Config, data_dir};
+use super::{Config, config::SQLITE_FILE, data_dir};
 use crate::{
     auth,
     domain::{Error, Result, TOKEN_FILE, access::Caller, audit::Deed, edit::ADMIN, token::short_id},
+    private_file,
     proto::Level,
-    store::{Database, Store},
+    store::{Database, Store, TRUST},
 };
 
 async fn enthrone(store: &Store, action: &str, user: &str, token: &str, note: &'static str) -> Result<()> {
@@ -16,10 +17,14 @@ async fn enthrone(store: &Store, action: &str, user: &str, token: &str, note: &'
     store.system().edit(Some(deed), move |edit| edit.enthrone(&user, id, note)).await
 }
 
-/// The token in the data folder, which a new database learns. A start brings back no token that was revoked, and no
+/// The token in its file, which a new database learns. A start brings back no token that was revoked, and no
 /// right that `admin` has lost.
-pub async fn first_token(folder: &Path, store: &Store) -> Result<Option<String>> {
-    let (saved, directory) = (data_dir::read_token(folder)?, store.directory().await?);
+pub async fn first_token(config: &Config, store: &Store) -> Result<Option<String>> {
+    let (file, folder) = (config.token_file()?, config.data_dir()?);
+    let (saved, directory) = (data_dir::read_token(&file)?, store.directory().await?);
+    if saved.is_none() && config.admin_token_file.is_some() {
+        return Err(Error::invalid("admin_token_file", format!("there is no {}", file.display())));
+    }
     let is_admin = Caller::named(directory.clone(), ADMIN).is_ok_and(|admin| admin.level("") == Level::Admin);
     if directory.revision() > 0 && (saved.is_some() || !is_admin) {
         return Ok(saved);
@@ -27,29 +32,45 @@ pub async fn first_token(folder: &Path, store: &Store) -> Result<Option<String>>
     let token = saved.clone().map_or_else(auth::new_token, Ok)?;
     enthrone(store, "Start", ADMIN, &token, TOKEN_FILE).await?;
     if saved.is_none() {
-        data_dir::write(folder, TOKEN_FILE, &token)?;
+        data_dir::write(&folder, TOKEN_FILE, &token)?;
     }
     Ok(Some(token))
 }
 
+fn existing_database(config: &Config) -> Result<Database> {
+    match config.database()? {
+        Database::Sqlite(file) if !file.exists() => {
+            Err(Error::NotFound(format!("there is no {}; give the server's --data-dir or --config", file.display())))
+        }
+        database => Ok(database),
+    }
+}
+
 /// `yard mint-admin-token`. A server that runs meanwhile accepts the token by the time this returns.
 pub async fn mint(config: &Config, user: &str) -> Result<String> {
-    let database = config.database()?;
-    if let Database::Sqlite(file) = &database
-        && !file.exists()
-    {
-        return Err(Error::NotFound(format!(
-            "there is no {}; give the server's --data-dir or --config",
-            file.display()
-        )));
-    }
-    // A claim that fails shows that a server runs. One that cannot be tried says why the database is out of reach.
-    let served = database.try_claim().await?.is_none();
-    let token = auth::new_token()?;
-    enthrone(&Store::open(&database, config.tasks.retry_rules()).await?, "MintAdminToken", user, &token, "minted")
-        .await?;
-    if served {
-        tokio::time::sleep(crate::store::TRUST).await;
-    }
+    let (store, token) =
+        (Store::open(&existing_database(config)?, config.tasks.retry_rules()).await?, auth::new_token()?);
+    enthrone(&store, "MintAdminToken", user, &token, "minted").await?;
+    tokio::time::sleep(TRUST).await;
     Ok(token)
+}
+
+/// `yard backup`. It makes `to` a data folder, which appears whole or not at all.
+pub async fn back_up(config: &Config, to: &Path) -> Result<()> {
+    let (database, failed) = (existing_database(config)?, data_dir::failed(to));
+    if to.exists() && !fs::read_dir(to).is_ok_and(|mut entries| entries.next().is_none()) {
+        return Err(Error::AlreadyExists(format!("{} is there already; name a new or empty folder", to.display())));
+    }
+    let whole = std::path::absolute(to).map_err(&failed)?;
+    let parent = whole.parent().unwrap_or(&whole);
+    private_file::make_folder(parent).map_err(&failed)?;
+    let scratch = tempfile::Builder::new().prefix(".yard-backup-").tempdir_in(parent).map_err(&failed)?;
+    let copy = scratch.path().join("data");
+    data_dir::create(&copy)?;
+    database.back_up(&copy.join(SQLITE_FILE)).await?;
+    if let Some(token) = data_dir::read_token(&config.token_file()?)? {
+        data_dir::write(&copy, TOKEN_FILE, &token)?;
+    }
+    let synced = |folder: &Path| fs::File::open(folder)?.sync_all();
+    synced(&copy).and_then(|()| fs::rename(&copy, &whole)).and_then(|()| synced(parent)).map_err(&failed)
 }

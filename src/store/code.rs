@@ -129,8 +129,7 @@ impl System {
         let (writer, oldest) = (self.0.0.writer.connection(), now() - expiry.as_millis() as i64);
         let due = || upload::Entity::find().filter(Column::UseTime.lt(oldest));
         while due().one(&self.0.0.readers).await?.is_some() {
-            let transaction = begin(writer).await?;
-            self.0.0.mirror.lock(&transaction).await?;
+            let transaction = self.begin_on_tasks().await?;
             let Some(upload) = due().one(&transaction).await? else { break };
             let users = task::Entity::find()
                 .select_only()
@@ -142,6 +141,7 @@ impl System {
             mark(&transaction, upload.id, is_used, if is_used { now() } else { 0 }).await?;
             transaction.commit().await?;
             if !is_used {
+                self.0.0.database.outwait_backup().await;
                 code_chunk::Entity::delete_many()
                     .filter(code_chunk::Column::Upload.eq(upload.id))
                     .exec(self.0.0.logs.writer())

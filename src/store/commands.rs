@@ -8,6 +8,7 @@ use super::{
     Store, System, audit,
     connect::begin,
     entities::{command, installation, task},
+    feed::Signal,
     record::Record,
     rows::insert,
 };
@@ -83,8 +84,8 @@ impl Store {
         let head = installation::ActiveModel { last_record: Set(head.last_record), ..Default::default() };
         installation::Entity::update_many().set(head).exec(&transaction).await?;
         // Apart from the caller, who may give up between the commit and the ring.
-        let added = self.0.feed.commands.clone();
-        let commit = async move { (transaction.commit().await, added.ring(&())).0 };
+        let feed = self.0.feed.clone();
+        let commit = async move { (transaction.commit().await, feed.tell(Signal::Command)).0 };
         tokio::spawn(commit).await.map_err(Error::internal)??;
         Ok(command)
     }
@@ -99,8 +100,8 @@ impl Store {
 
 impl System {
     /// Rings after a command is added.
-    pub fn listen_for_commands(&self) -> Bell<()> {
-        self.0.0.feed.commands.listen(())
+    pub fn listen_for_commands(&self) -> Bell<Signal> {
+        self.0.0.feed.others.listen(Signal::Command)
     }
 
     /// Some of those in `state`, of any job.
@@ -118,6 +119,9 @@ impl System {
             .filter(command::Column::TaskId.eq(job.0))
             .filter(command::Column::Number.eq(command.number))
             .filter(command::Column::State.eq(i32::from(was)));
-        Ok(update.exec(self.0.0.writer.connection()).await?.rows_affected == 1)
+        let transaction = self.begin_on_tasks().await?;
+        let updated = update.exec(&transaction).await?.rows_affected == 1;
+        transaction.commit().await?;
+        Ok(updated)
     }
 }

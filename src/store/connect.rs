@@ -1,7 +1,6 @@
-//! Where the database is, how it is connected to and migrated, and the claim that keeps a second server out.
+//! Where the database is, and how it is connected to and migrated.
 
 use std::{
-    fs::{File, TryLockError},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -10,31 +9,24 @@ use sea_orm::{
     ConnectOptions, ConnectionTrait, DatabaseConnection, DatabaseTransaction, DbBackend, SqliteTransactionMode,
     TransactionOptions, TransactionTrait,
     sqlx::{
-        self, Connection, PgConnection,
+        self,
         postgres::PgConnectOptions,
         sqlite::{SqliteJournalMode, SqliteSynchronous},
     },
 };
 use sea_orm_migration::MigratorTrait;
 
-use super::migrations;
-use crate::domain::{Error, Result};
+use super::{migrations, seat::session_name};
+use crate::domain::{Error, Result, error::AtField, id::ServerId};
 
-/// The keys of PostgreSQL's advisory locks: "yard" in ASCII, and a number.
+/// `seat` has the other advisory locks.
 const MIGRATION_LOCK: &str = "SELECT pg_advisory_xact_lock(2036429412, 1)";
-const SERVER_LOCK: &str = "SELECT pg_try_advisory_lock(2036429412, 2)";
 
 /// Not `Debug`: a URL may hold a password.
 #[derive(Clone)]
 pub enum Database {
     Sqlite(PathBuf),
     Postgres(String),
-}
-
-/// The right to be a database's only server. It ends with this value, or with the process.
-pub enum Claim {
-    File(File),
-    Session(PgConnection),
 }
 
 pub(super) struct Connections {
@@ -54,80 +46,45 @@ impl Database {
         }
     }
 
-    /// Waits a moment for a server that has just died to let go.
-    pub async fn claim(&self) -> Result<Claim> {
-        for _ in 0..20 {
-            if let Some(claim) = self.try_claim().await? {
-                return Ok(claim);
-            }
-            tokio::time::sleep(Duration::from_millis(100)).await;
-        }
-        Err(Error::AlreadyExists(match self {
-            Self::Sqlite(file) => {
-                format!("another server is using {}; stop it, or give this one its own --data-dir", file.display())
-            }
-            Self::Postgres(_) => "another server is using this PostgreSQL database; stop it first".into(),
-        }))
-    }
-
-    /// `None` if a server has it.
-    pub async fn try_claim(&self) -> Result<Option<Claim>> {
-        match self {
-            Self::Sqlite(file) => {
-                let failed = |error| Error::internal(format!("cannot open {}: {error}", file.display()));
-                let mut path = resolve(file).map_err(failed)?.into_os_string();
-                path.push(".lock");
-                let lock = File::create(path).map_err(failed)?;
-                match lock.try_lock() {
-                    Ok(()) => Ok(Some(Claim::File(lock))),
-                    Err(TryLockError::WouldBlock) => Ok(None),
-                    Err(TryLockError::Error(error)) => Err(failed(error)),
-                }
-            }
-            Self::Postgres(url) => {
-                let options: PgConnectOptions =
-                    url.parse().map_err(|error| Error::invalid("database_url", format!("{error}")))?;
-                let (host, port) = (options.get_host(), options.get_port());
-                let failed =
-                    |error| Error::invalid("database_url", format!("cannot use PostgreSQL at {host}:{port}: {error}"));
-                let connecting = tokio::time::timeout(Duration::from_secs(10), PgConnection::connect_with(&options));
-                let mut session = connecting.await.unwrap_or(Err(sqlx::Error::PoolTimedOut)).map_err(failed)?;
-                let locked: bool = sqlx::query_scalar(SERVER_LOCK).fetch_one(&mut session).await.map_err(failed)?;
-                Ok(locked.then_some(Claim::Session(session)))
-            }
-        }
-    }
-
-    pub(super) async fn tasks(&self) -> Result<Connections> {
-        self.connect::<migrations::Tasks>(1).await
+    pub(super) async fn tasks(&self, server: Option<ServerId>) -> Result<Connections> {
+        self.connect::<migrations::Tasks>(1, server).await
     }
 
     /// Logs have their own file or connections, so that a noisy job slows no call.
-    pub(super) async fn logs(&self) -> Result<Connections> {
+    pub(super) async fn logs(&self, server: Option<ServerId>) -> Result<Connections> {
         match self {
-            Self::Sqlite(file) => {
-                let file = resolve(file).map_err(Error::internal)?;
-                Self::Sqlite(file.with_extension("logs.db")).connect::<migrations::Logs>(1).await
-            }
-            Self::Postgres(_) => self.connect::<migrations::Logs>(4).await,
+            Self::Sqlite(file) => Self::Sqlite(logs_file(file)?).connect::<migrations::Logs>(1, server).await,
+            Self::Postgres(_) => self.connect::<migrations::Logs>(4, server).await,
         }
     }
 
-    async fn connect<M: MigratorTrait>(&self, writers: u32) -> Result<Connections> {
-        let writer = self.pool(writers).await?;
+    async fn connect<M: MigratorTrait>(&self, writers: u32, server: Option<ServerId>) -> Result<Connections> {
+        let writer = self.pool(writers, server).await?;
         let transaction = begin(&writer).await?;
         if writer.get_database_backend() == DbBackend::Postgres {
             transaction.execute_unprepared(MIGRATION_LOCK).await?;
         }
+        M::install(&transaction).await?;
+        let is_known = |version: &str| M::migrations().iter().any(|known| known.name() == version);
+        if let Some(newer) = M::get_migration_models(&transaction).await?.iter().find(|it| !is_known(&it.version)) {
+            return Err(Error::refused(format!(
+                "the database is from a newer version of yard, with the migration {}; run that version or a later one",
+                newer.version
+            )));
+        }
         M::up(&transaction, None).await?;
         transaction.commit().await?;
-        Ok(Connections { writer, readers: self.pool(4).await? })
+        Ok(Connections { writer, readers: self.pool(4, server).await? })
     }
 
-    async fn pool(&self, size: u32) -> Result<DatabaseConnection> {
+    pub(super) async fn pool(&self, size: u32, server: Option<ServerId>) -> Result<DatabaseConnection> {
         let mut options = match self {
             Self::Postgres(url) => {
-                ConnectOptions::new(url).test_before_acquire_if_idle_for(Duration::from_secs(1)).clone()
+                let (ours, mut options) = (postgres_options(url, server)?, ConnectOptions::new(url));
+                options
+                    .test_before_acquire_if_idle_for(Duration::from_secs(1))
+                    .map_sqlx_postgres_opts(move |_| ours.clone());
+                options
             }
             Self::Sqlite(file) => {
                 let file = file.clone();
@@ -143,6 +100,20 @@ impl Database {
         options.max_connections(size).sqlx_logging(false).acquire_timeout(Duration::from_secs(10));
         Ok(sea_orm::Database::connect(options).await?)
     }
+}
+
+pub(super) fn postgres_options(url: &str, server: Option<ServerId>) -> Result<PgConnectOptions> {
+    let options = url.parse::<PgConnectOptions>().map_err(|error| error.to_string()).at("database_url")?;
+    let options = sqlx::ConnectOptions::disable_statement_logging(options);
+    Ok(options.application_name(&server.map_or("marshalyard".into(), session_name)))
+}
+
+pub(super) fn logs_file(database: &Path) -> Result<PathBuf> {
+    Ok(resolve(database).map_err(Error::internal)?.with_extension("logs.db"))
+}
+
+pub(super) fn beside(database: &Path, extension: &str) -> std::io::Result<PathBuf> {
+    Ok(resolve(database)?.with_added_extension(extension))
 }
 
 /// Follows links, so that one database has one lock and one log file whatever it is called.
@@ -168,7 +139,7 @@ mod tests {
     async fn both_sqlite_files_use_a_write_ahead_log_and_sync_every_commit() {
         let folder = tempfile::tempdir().unwrap();
         let database = Database::Sqlite(folder.path().join("a b?%.db"));
-        for connections in [database.tasks().await.unwrap(), database.logs().await.unwrap()] {
+        for connections in [database.tasks(None).await.unwrap(), database.logs(None).await.unwrap()] {
             let sql = "SELECT journal_mode || synchronous FROM pragma_journal_mode, pragma_synchronous";
             let row = connections.writer.query_one_raw(Statement::from_string(DbBackend::Sqlite, sql)).await.unwrap();
             assert_eq!(row.unwrap().try_get_by_index::<String>(0).unwrap(), "wal2");

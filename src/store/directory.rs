@@ -16,6 +16,7 @@ use super::{
     Store, System, audit,
     connect::begin,
     entities::{entry, installation},
+    feed::Signal,
     rows::{ROWS_PER_INSERT, insert},
     usage::active_tasks,
 };
@@ -25,9 +26,10 @@ use crate::domain::{
     audit::Deed,
     directory::{Directory, Row},
     edit::{Edit, Editor},
+    external::Claimed,
 };
 
-/// How long the copy is believed. Only an edit by another process can take so long to show.
+/// How long the copy is believed. Only an edit by another process, whose signal was missed, takes so long to show.
 pub const TRUST: Duration = Duration::from_millis(750);
 
 // A stream may look just before the copy has grown old, and again `TRUST` later. Two seconds are promised.
@@ -78,6 +80,18 @@ impl Mirror {
         Ok(self.publish(directory))
     }
 
+    /// Reads what has changed, unless the last look is younger than `trust`.
+    pub(super) async fn look(&self, connection: &impl ConnectionTrait, trust: Duration) -> Result<Arc<Directory>> {
+        let mut looked = self.looked.lock().await;
+        if looked.as_ref().is_none_or(|(since, _)| since.elapsed() >= trust) {
+            let began = Instant::now();
+            tracing::debug!("looking for changes to the directory");
+            let outcome = self.catch_up(connection).await.map(drop);
+            *looked = Some((if outcome.is_ok() { began } else { Instant::now() }, outcome));
+        }
+        looked.as_ref().map_or(Ok(()), |(_, outcome)| outcome.clone()).map(|()| self.get())
+    }
+
     /// Takes the write lock. Until the transaction ends, what this returns is the newest.
     pub(super) async fn lock(
         &self,
@@ -93,15 +107,10 @@ impl Mirror {
 impl Store {
     /// At most `TRUST` old. It asks the database once in that time, however many call.
     pub async fn directory(&self) -> Result<Arc<Directory>> {
-        let mirror = &self.0.mirror;
-        let mut looked = mirror.looked.lock().await;
-        if looked.as_ref().is_none_or(|(since, _)| since.elapsed() >= TRUST) {
-            let began = Instant::now();
-            tracing::debug!("looking for changes to the directory");
-            let outcome = mirror.catch_up(&self.0.readers).await.map(drop);
-            *looked = Some((if outcome.is_ok() { began } else { Instant::now() }, outcome));
+        if self.0.roll.borrow().cut_off {
+            return Err(Error::Unavailable("PostgreSQL does not answer".into()));
         }
-        looked.as_ref().map_or(Ok(()), |(_, outcome)| outcome.clone()).map(|()| mirror.get())
+        self.0.mirror.look(&self.0.readers, TRUST).await
     }
 
     /// Changes with each edit of this process, and with each of another that `directory` or a write has noticed.
@@ -118,6 +127,15 @@ impl Store {
     ) -> Result<T> {
         let caller = caller.clone();
         self.system_edit(Some(deed), move |edit| Editor::run(&caller, edit, rule)).await
+    }
+
+    /// The directory, once it knows what `claimed` says.
+    pub async fn enrol(&self, claimed: &Claimed) -> Result<Arc<Directory>> {
+        if claimed.is_news_to(&*self.directory().await?) {
+            let (deed, claimed) = (Deed::of_enrolment(claimed), claimed.clone());
+            self.system_edit(Some(deed), move |edit| edit.enrol(&claimed)).await?;
+        }
+        Ok(self.0.mirror.get())
     }
 
     async fn system_edit<T: Send + 'static>(
@@ -148,6 +166,8 @@ impl Store {
         }
         let target = edit.target().map(str::to_owned);
         let (rows, directory) = edit.finish()?;
+        // Many first calls of one user come at once, and one of them enrols.
+        let deed = deed.filter(|deed| !(rows.is_empty() && deed.is_enrolment()));
         head.revision = directory.revision();
         let newest = OnConflict::columns([entry::Column::Kind, entry::Column::Key])
             .update_columns([entry::Column::Revision, entry::Column::Body])
@@ -168,6 +188,7 @@ impl Store {
         installation::Entity::update_many().set(head).exec(&transaction).await?;
         transaction.commit().await?;
         self.0.mirror.publish(directory);
+        self.0.feed.pass_on(Signal::Directory);
         Ok(outcome)
     }
 }

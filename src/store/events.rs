@@ -11,7 +11,7 @@ use super::{
     sight::{Part, parts},
 };
 use crate::{
-    bell::{Bell, Bells},
+    bell::Bell,
     domain::{
         Result,
         access::{Permit, Visible},
@@ -29,6 +29,8 @@ pub struct Events {
     pub reached: i64,
     /// Whether more are stored already.
     pub more: bool,
+    /// Up to this number, events that would have been among them may have expired.
+    pub pruned: i64,
 }
 
 /// Whose events.
@@ -37,30 +39,9 @@ pub enum Subject {
     All(Permit<Visible>),
 }
 
-/// `changes` rings for a task when it changes, and for `None` when any does.
-#[derive(Clone, Default)]
-pub struct Feed {
-    changes: Bells<Option<TaskId>>,
-    pub deletions: Bells<()>,
-    pub commands: Bells<()>,
-    pub fates: Bells<()>,
-}
-
-impl Feed {
-    pub fn ring(&self, tasks: impl Iterator<Item = TaskId>) {
-        if tasks.inspect(|task| _ = self.changes.ring(&Some(*task))).count() > 0 {
-            self.changes.ring(&None);
-        }
-    }
-
-    pub fn listen(&self, task: Option<TaskId>) -> Bell<Option<TaskId>> {
-        self.changes.listen(task)
-    }
-}
-
 impl Store {
     pub fn listen(&self, subject: &Subject) -> Bell<Option<TaskId>> {
-        self.0.feed.listen(match subject {
+        self.0.feed.changes.listen(match subject {
             Subject::Task(permit) => Some(*permit.subject()),
             Subject::All(_) => None,
         })
@@ -68,7 +49,16 @@ impl Store {
 
     /// The number of the newest event.
     pub async fn last_event(&self) -> Result<i64> {
-        Ok(installation::Entity::find().require_one(&self.0.readers).await?.last_event)
+        Ok(self.head().await?.last_event)
+    }
+
+    /// Up to this number, events may have expired.
+    pub async fn pruned_event(&self) -> Result<i64> {
+        Ok(self.head().await?.pruned_event)
+    }
+
+    async fn head(&self) -> Result<installation::Model> {
+        Ok(installation::Entity::find().require_one(&self.0.readers).await?)
     }
 
     /// Some of the events that follow `after`.
@@ -87,7 +77,14 @@ impl Store {
             rows = rows.into_iter().take(PAGE).collect();
         }
         let reached = last.filter(|_| !more).or(rows.last_key_value().map(|(seq, _)| *seq)).unwrap_or(after);
-        Ok(Events { events: rows.into_iter().map(|(seq, row)| (seq, decode(&row))).collect(), reached, more })
+        let events = Vec::from_iter(rows.into_iter().map(|(seq, row)| (seq, decode(&row))));
+        // Asked after the page, which then cannot lack more. Of one task, only what came before its end expires.
+        let pruned = match (subject, events.first()) {
+            (Subject::All(_), _) => self.pruned_event().await?,
+            (_, Some((seq, first))) if first.state().has_ended() && *seq <= self.pruned_event().await? => seq - 1,
+            _ => 0,
+        };
+        Ok(Events { events, reached, more, pruned })
     }
 }
 
@@ -120,7 +117,7 @@ mod tests {
     #[tokio::test]
     async fn each_part_of_what_a_caller_sees_is_read_from_its_own_index() {
         let folder = tempfile::tempdir().unwrap();
-        let database = Database::Sqlite(folder.path().join("yard.db")).tasks().await.unwrap().readers;
+        let database = Database::Sqlite(folder.path().join("yard.db")).tasks(None).await.unwrap().readers;
         for (part, guide) in [
             (Part { owner: Some("ana".into()), among: Some(vec![VcId(2)]), ..Part::default() }, "(owner=? AND seq>?"),
             (Part { vc: Some(VcId(2)), ..Part::default() }, "(vc=? AND seq>?"),

@@ -202,7 +202,7 @@ mod tests {
     #[tokio::test]
     async fn every_list_walks_the_index_of_what_its_caller_can_see() {
         let folder = tempfile::tempdir().unwrap();
-        let database = Database::Sqlite(folder.path().join("yard.db")).tasks().await.unwrap().readers;
+        let database = Database::Sqlite(folder.path().join("yard.db")).tasks(None).await.unwrap().readers;
         let (owner, vc, all) = (Some("ana".to_owned()), Some(VcId(2)), Part::default);
         for (part, guide) in [
             (all(), "SEARCH"),

@@ -1,7 +1,9 @@
 //! Everything durable. Calls made for a user take a `Permit`; the control loops go through `System`.
 
 mod audit;
+mod backup;
 mod batch;
+mod census;
 mod code;
 mod commands;
 mod connect;
@@ -9,6 +11,7 @@ mod directory;
 mod entities;
 mod events;
 mod family;
+mod feed;
 mod keys;
 mod list;
 mod logs;
@@ -17,7 +20,10 @@ mod migrations;
 mod passes;
 mod presence;
 mod record;
+mod relay;
+mod retention;
 mod rows;
+mod seat;
 mod sight;
 mod spans;
 mod summary;
@@ -31,7 +37,7 @@ mod writer;
 use std::sync::Arc;
 
 pub use code::Code;
-pub use connect::{Claim, Database};
+pub use connect::Database;
 pub use directory::TRUST;
 pub use events::{Events, Subject};
 pub use keys::Keys;
@@ -40,15 +46,22 @@ pub use logs::{Chunk, LogFilter, LogPlace, MetricPlace, Source, SourceState};
 pub use passes::{Holder, Pass};
 pub use presence::{Presence, Stay};
 use sea_orm::{DatabaseConnection, DbErr, EntityTrait, RuntimeErr, Set, sea_query::OnConflict, sqlx};
+pub use seat::{Roll, Seat, Term};
 pub use summary::Summary;
 pub use sweeps::SweepSubmission;
 pub use system::System;
 pub use tasks::Submission;
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 pub use waits::Told;
 
-use self::{directory::Mirror, entities::installation, events::Feed, logs::Logs, writer::Writer};
-use crate::domain::{Error, Result, id::TaskId, lifecycle::RetryRules};
+use self::{directory::Mirror, entities::installation, feed::Feed, logs::Logs, relay::Relay, writer::Writer};
+use crate::domain::{
+    Error, Result,
+    id::{ServerId, TaskId},
+    lifecycle::RetryRules,
+};
 
 #[derive(Clone)]
 pub struct Store(Arc<Inner>);
@@ -56,18 +69,35 @@ pub struct Store(Arc<Inner>);
 struct Inner {
     installation: Uuid,
     keys: Keys,
-    presences: presence::Presences,
+    database: Database,
+    server: ServerId,
+    roll: watch::Receiver<Roll>,
     readers: DatabaseConnection,
     writer: Writer,
-    feed: Feed,
+    feed: Arc<Feed>,
     mirror: Arc<Mirror>,
     logs: Logs,
+    _relay: Option<AbortOnDropHandle<()>>,
 }
 
 impl Store {
-    /// Connects, and brings the schema up to date.
+    /// For a process that is no server. It connects, and brings the schema up to date.
     pub async fn open(database: &Database, rules: RetryRules) -> Result<Self> {
-        let tasks = database.tasks().await?;
+        Self::connect(database, rules, None, watch::channel(Roll::default()).1).await
+    }
+
+    /// As `open`, for a server.
+    pub async fn open_from(seat: &Seat, database: &Database, rules: RetryRules) -> Result<Self> {
+        Self::connect(database, rules, Some(seat.id), seat.roll.clone()).await
+    }
+
+    async fn connect(
+        database: &Database,
+        rules: RetryRules,
+        server: Option<ServerId>,
+        roll: watch::Receiver<Roll>,
+    ) -> Result<Self> {
+        let tasks = database.tasks(server).await?;
         let mut secret_key = vec![0; 32];
         getrandom::fill(&mut secret_key).map_err(Error::internal)?;
         let fresh = installation::ActiveModel {
@@ -75,22 +105,34 @@ impl Store {
             id: Set(Uuid::new_v4()),
             last_event: Set(0),
             last_record: Set(0),
+            pruned_event: Set(0),
             revision: Set(0),
             secret_key: Set(secret_key),
         };
         let keep = OnConflict::column(installation::Column::Row).do_nothing().to_owned();
         installation::Entity::insert(fresh).on_conflict(keep).exec_without_returning(&tasks.writer).await?;
-        let (feed, mirror) = (Feed::default(), Arc::<Mirror>::default());
+        let shared =
+            if let Database::Postgres(url) = database { Some(connect::postgres_options(url, server)?) } else { None };
+        let (feed, mirror) = (Arc::new(Feed::new(shared.is_some().then(Arc::default))), Arc::<Mirror>::default());
+        let relay = shared.map(|options| Relay {
+            feed: feed.clone(),
+            mirror: mirror.clone(),
+            readers: tasks.readers.clone(),
+            options,
+        });
         let stored = installation::Entity::find().require_one(&tasks.readers).await?;
         Ok(Self(Arc::new(Inner {
             installation: stored.id,
             keys: Keys(stored.secret_key),
-            presences: Default::default(),
+            database: database.clone(),
+            server: server.unwrap_or_default(),
+            _relay: relay.map(|relay| AbortOnDropHandle::new(tokio::spawn(relay.run(roll.clone())))),
+            roll,
             readers: tasks.readers,
             writer: Writer::start(tasks.writer, feed.clone(), mirror.clone(), rules),
             feed,
             mirror,
-            logs: Logs::new(database.logs().await?),
+            logs: Logs::new(database.logs(server).await?),
         })))
     }
 
@@ -98,17 +140,21 @@ impl Store {
         self.0.installation
     }
 
+    pub fn server(&self) -> ServerId {
+        self.0.server
+    }
+
     pub fn keys(&self) -> &Keys {
         &self.0.keys
     }
 
     pub fn presence(&self, task: TaskId) -> Arc<Presence> {
-        self.0.presences.of(task)
+        self.0.feed.presences.of(task)
     }
 
     /// Access without permits. It is for the control loops, never for a caller's request.
     pub fn system(&self) -> System {
-        System(self.clone())
+        System(self.clone(), None)
     }
 }
 
@@ -117,11 +163,16 @@ impl From<DbErr> for Error {
         let passing = match &error {
             DbErr::ConnectionAcquire(_) | DbErr::Conn(_) => true,
             DbErr::Exec(RuntimeErr::SqlxError(cause)) | DbErr::Query(RuntimeErr::SqlxError(cause)) => match &**cause {
-                sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut | sqlx::Error::PoolClosed => true,
-                // PostgreSQL's classes for a broken connection and for a server that shuts down.
-                sqlx::Error::Database(cause) => {
-                    cause.code().is_some_and(|code| code.starts_with("08") || code.starts_with("57P"))
-                }
+                sqlx::Error::Io(_)
+                | sqlx::Error::PoolTimedOut
+                | sqlx::Error::PoolClosed
+                | sqlx::Error::Tls(_)
+                | sqlx::Error::Protocol(_) => true,
+                // PostgreSQL's codes for a broken connection, a standby, a conflict, a lack of room and a shutdown.
+                sqlx::Error::Database(cause) => cause.code().is_some_and(|code| {
+                    code.len() == 5
+                        && ["08", "25006", "25P03", "40", "53", "57"].iter().any(|class| code.starts_with(class))
+                }),
                 _ => false,
             },
             _ => false,

@@ -1,4 +1,5 @@
-//! Whether anyone uses a task. It is kept in memory, since a server that was down cannot tell, and starts counting anew.
+//! Whether anyone uses a task, through any server. It is kept in memory, since a server that was down cannot tell, and
+//! starts counting anew.
 
 use std::{
     collections::HashMap,
@@ -6,16 +7,26 @@ use std::{
         Arc, Mutex, Weak,
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
+use super::feed::{Outbox, Signal};
 use crate::{bell::lock, domain::id::TaskId};
 
-#[derive(Default)]
-pub struct Presences(Mutex<HashMap<TaskId, Weak<Presence>>>);
+/// How often the other servers hear of use that goes on.
+const TELL_EVERY: Duration = Duration::from_millis(500);
 
-#[derive(Default)]
+pub struct Presences {
+    known: Mutex<HashMap<TaskId, Weak<Presence>>>,
+    outbox: Outbox,
+}
+
 pub struct Presence {
+    task: TaskId,
+    outbox: Outbox,
     touched: AtomicBool,
+    /// The other servers have heard of it lately.
+    told: AtomicBool,
     stays: AtomicUsize,
 }
 
@@ -23,23 +34,48 @@ pub struct Presence {
 pub struct Stay(Arc<Presence>);
 
 impl Presences {
+    pub(super) fn new(outbox: Outbox) -> Self {
+        Self { known: Mutex::default(), outbox }
+    }
+
     pub fn of(&self, task: TaskId) -> Arc<Presence> {
-        let mut known = lock(&self.0);
+        let mut known = lock(&self.known);
         if let Some(presence) = known.get(&task).and_then(Weak::upgrade) {
             return presence;
         }
         if known.len() == known.capacity() {
             known.retain(|_, presence| presence.strong_count() > 0);
         }
-        let presence = Arc::default();
+        let (touched, told, stays) = Default::default();
+        let presence = Arc::new(Presence { task, outbox: self.outbox.clone(), touched, told, stays });
         known.insert(task, Arc::downgrade(&presence));
         presence
+    }
+
+    pub(super) fn used_elsewhere(&self, task: TaskId) {
+        self.of(task).touched.store(true, Relaxed);
+    }
+
+    /// Never returns.
+    pub(super) async fn tell_of_stays(&self) {
+        loop {
+            tokio::time::sleep(TELL_EVERY).await;
+            for presence in Vec::from_iter(lock(&self.known).values().filter_map(Weak::upgrade)) {
+                presence.told.store(false, Relaxed);
+                if presence.stays.load(Relaxed) > 0 {
+                    presence.touch();
+                }
+            }
+        }
     }
 }
 
 impl Presence {
     pub fn touch(&self) {
         self.touched.store(true, Relaxed);
+        if let Some(outbox) = self.outbox.as_ref().filter(|_| !self.told.swap(true, Relaxed)) {
+            outbox.add(Signal::Used(self.task));
+        }
     }
 
     pub fn stay(self: Arc<Self>) -> Stay {

@@ -82,7 +82,8 @@ pub fn new_task(record: &mut Record, new: &NewTask, now: Timestamp) -> task::Mod
         priority: task.priority,
         preemptible: new.demand.preemptible,
         gpus: need.gpus as i64,
-        gpu_type: String::new(),
+        end_time: None,
+        log_time: None,
         run_time: new.spec.max_run_time().map(|limit| limit.as_millis() as i64),
         shape: Shape::encode(task),
         sweep: record.sweep,
@@ -120,10 +121,10 @@ pub async fn update(
     let mut row =
         task::ActiveModel { state: Set(task.state), version: Set(task.version), charge, ..Default::default() };
     if task.state().has_ended() {
-        row.code = Set(None);
+        let end = Some(time::from_proto(task.end_time).unwrap_or_else(Timestamp::now).as_millisecond());
+        (row.code, row.end_time, row.log_time) = (Set(None), Set(end), Set(end));
     }
     if whole {
-        row.gpu_type = Set(task.attempts.last().map(|attempt| attempt.gpu_type.clone()).unwrap_or_default());
         if task.is_in_line() {
             row.shape = Set(Shape::encode(task));
         }

@@ -3,20 +3,24 @@
 use std::{collections::HashMap, sync::Arc};
 
 use prost::Message;
-use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect};
+use sea_orm::{ColumnTrait, ConnectionTrait, DatabaseTransaction, EntityTrait, QueryFilter, QueryOrder, QuerySelect};
+use tokio::sync::watch;
 use uuid::Uuid;
 
 use super::{
-    Keys, Presence, Store,
+    Keys, Presence, Roll, Store, Term,
     batch::Write,
+    connect::begin,
     entities::{attempt, deleted_task, event, task},
+    feed::Signal,
     summary::{self, Summary},
+    writer::only,
 };
 use crate::{
     bell::Bell,
     domain::{
         Result,
-        id::{AttemptId, TaskId},
+        id::{AttemptId, ServerId, TaskId},
         lifecycle::Change,
     },
     proto::{Attempt, EventType, Task, TaskState},
@@ -25,13 +29,54 @@ use crate::{
 
 const PAGE: u64 = 1000;
 
+/// With a term, it writes only until the next one begins.
 #[derive(Clone)]
-pub struct System(pub(super) Store);
+pub struct System(pub(super) Store, pub(super) Option<Term>);
 
 impl System {
+    pub fn server(&self) -> ServerId {
+        self.0.server()
+    }
+
+    pub fn watch_roll(&self) -> watch::Receiver<Roll> {
+        self.0.0.roll.clone()
+    }
+
+    pub fn in_term(&self, term: Term) -> Self {
+        Self(self.0.clone(), Some(term))
+    }
+
+    /// Fails if another term has begun. So whatever this server did before the call, it did as the only leader.
+    pub async fn confirm_term(&self) -> Result<()> {
+        self.fence(&self.0.0.readers).await
+    }
+
+    async fn fence(&self, connection: &impl ConnectionTrait) -> Result<()> {
+        match self.1 {
+            Some(term) => term.check(Term::newest(connection).await?),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) async fn write(&self, write: Write) -> Result<Vec<Task>> {
+        self.0.0.writer.write_in(self.1, write).await
+    }
+
+    /// It holds the write lock.
+    pub(super) async fn begin_on_tasks(&self) -> Result<DatabaseTransaction> {
+        let transaction = begin(self.0.0.writer.connection()).await?;
+        self.0.0.mirror.lock(&transaction).await?;
+        self.fence(&transaction).await.map(|()| transaction)
+    }
+
+    pub(super) async fn begin_on_logs(&self) -> Result<DatabaseTransaction> {
+        let transaction = begin(self.0.0.logs.writer()).await?;
+        self.fence(&transaction).await.map(|()| transaction)
+    }
+
     /// Rings when the task changes; for `None`, when any does.
     pub fn listen(&self, task: Option<TaskId>) -> Bell<Option<TaskId>> {
-        self.0.0.feed.listen(task)
+        self.0.0.feed.changes.listen(task)
     }
 
     pub fn keys(&self) -> &Keys {
@@ -47,22 +92,22 @@ impl System {
     }
 
     pub async fn apply(&self, id: TaskId, change: Change) -> Result<Task> {
-        self.0.0.writer.write(Write::Change { id, change }).await
+        only(self.write(Write::Change { id, change }).await)
     }
 
     /// Approves an unapproved task if that keeps its owner within their quota.
     pub async fn reconsider(&self, id: TaskId) -> Result<()> {
-        self.0.0.writer.write_many(Write::Reconsider(id)).await.map(drop)
+        self.write(Write::Reconsider(id)).await.map(drop)
     }
 
     /// Stops the victims and keeps their room for the heir, unless that no longer waits.
     pub async fn evict(&self, eviction: Eviction) -> Result<()> {
-        self.0.0.writer.write_many(Write::Evict(eviction)).await.map(drop)
+        self.write(Write::Evict(eviction)).await.map(drop)
     }
 
     /// Lets a job that waits for its sweep go on.
     pub async fn take_turn(&self, id: TaskId) -> Result<()> {
-        self.0.0.writer.write(Write::TakeTurn(id)).await.map(drop)
+        self.write(Write::TakeTurn(id)).await.map(drop)
     }
 
     /// The attempt as it was admitted, with its definitions. `None` if that record is missing or damaged.
@@ -108,8 +153,8 @@ impl System {
     }
 
     /// Rings after a task is deleted.
-    pub fn listen_for_deletions(&self) -> Bell<()> {
-        self.0.0.feed.deletions.listen(())
+    pub fn listen_for_deletions(&self) -> Bell<Signal> {
+        self.0.0.feed.others.listen(Signal::Deletion)
     }
 
     /// Some deleted tasks that have not been purged.
@@ -120,6 +165,7 @@ impl System {
 
     /// Removes a deleted task's log, its reports and the entries that shared it, and then the reminder to do so.
     pub async fn purge(&self, id: TaskId) -> Result<()> {
+        self.0.0.database.outwait_backup().await;
         self.0.0.logs.remove(id).await?;
         if self.directory().await?.is_shared(&id.to_string()) {
             self.edit(None, move |edit| {

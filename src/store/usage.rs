@@ -65,9 +65,9 @@ impl Store {
     pub async fn holders(&self, permits: &[Permit<VcId>]) -> Result<Vec<Holder>> {
         use task::Column::*;
         let vcs: HashSet<_> = permits.iter().map(|permit| permit.subject().0).collect();
-        let rows: Vec<(i64, String, i64, String, bool, Vec<u8>)> = task::Entity::find()
+        let rows: Vec<(i64, String, i64, bool, Vec<u8>)> = task::Entity::find()
             .select_only()
-            .columns([Vc, Owner, Gpus, GpuType, Preemptible, Status])
+            .columns([Vc, Owner, Gpus, Preemptible, Status])
             .filter(State.is_in(TaskState::LIVE.map(i32::from)))
             .filter(ColumnTrait::gt(&Gpus, 0))
             .apply_if(permits.first().filter(|_| permits.len() == 1), |query, only| {
@@ -76,7 +76,7 @@ impl Store {
             .into_tuple()
             .all(&self.0.readers)
             .await?;
-        let holder = |(vc, owner, gpus, gpu_type, preemptible, status): (_, _, i64, _, _, Vec<u8>)| {
+        let holder = |(vc, owner, gpus, preemptible, status): (_, _, i64, _, Vec<u8>)| {
             let attempt = Task::decode(status.as_slice()).unwrap_or_default().attempts.pop().unwrap_or_default();
             let need = Amount { gpus: gpus.unsigned_abs(), ..Amount::default() };
             let nodes = attempt
@@ -84,7 +84,7 @@ impl Store {
                 .into_iter()
                 .map(|replica| (replica.node, replica.resources.unwrap_or_default().gpus().unsigned_abs().into()))
                 .collect();
-            Holder { owner, demand: Demand { vc: VcId(vc), need, gpu_type, preemptible }, nodes }
+            Holder { owner, demand: Demand { vc: VcId(vc), need, gpu_type: attempt.gpu_type, preemptible }, nodes }
         };
         Ok(rows.into_iter().filter(|(vc, ..)| vcs.contains(vc)).map(holder).collect())
     }

@@ -13,6 +13,7 @@ use super::{
         sweep, task,
         wait::{self, Column},
     },
+    feed::Signal,
 };
 use crate::{
     bell::Bell,
@@ -72,8 +73,8 @@ pub(super) async fn settle(
 
 impl System {
     /// Rings after a fate is noted.
-    pub fn listen_for_fates(&self) -> Bell<()> {
-        self.0.0.feed.fates.listen(())
+    pub fn listen_for_fates(&self) -> Bell<Signal> {
+        self.0.0.feed.others.listen(Signal::Fate)
     }
 
     /// Some of what is still to be told.
@@ -89,8 +90,7 @@ impl System {
 
     /// Telling it twice does no harm.
     pub async fn tell(&self, all: &[Told]) -> Result<()> {
-        let writer = &self.0.0.writer;
-        for outcome in futures::future::join_all(all.iter().map(|told| writer.write(Write::Tell(*told)))).await {
+        for outcome in futures::future::join_all(all.iter().map(|told| self.write(Write::Tell(*told)))).await {
             if let Err(error) = outcome
                 && !matches!(error, Error::NotFound(_))
             {
@@ -101,6 +101,6 @@ impl System {
             Condition::all().add(Column::Awaited.eq(told.awaited.0)).add(Column::Waiter.eq(told.waiter.0))
         };
         let keys = all.iter().map(key).fold(Condition::any(), Condition::add);
-        Ok(wait::Entity::delete_many().filter(keys).exec(writer.connection()).await.map(drop)?)
+        Ok(wait::Entity::delete_many().filter(keys).exec(self.0.0.writer.connection()).await.map(drop)?)
     }
 }

@@ -6,10 +6,11 @@ use sea_orm::{DatabaseConnection, DatabaseTransaction};
 use tokio::sync::{mpsc, oneshot};
 
 use super::{
+    Term,
     batch::{Batch, Write},
     connect::begin,
     directory::Mirror,
-    events::Feed,
+    feed::{Feed, Signal},
 };
 use crate::{
     domain::{Error, Result, lifecycle::RetryRules},
@@ -19,7 +20,8 @@ use crate::{
 const MAX_BATCH: usize = 128;
 
 type Outcome = Result<Vec<Task>>;
-type Request = (Write, oneshot::Sender<Outcome>);
+/// A leader's write counts only in its term.
+type Request = (Write, (Option<Term>, oneshot::Sender<Outcome>));
 
 pub struct Writer {
     requests: mpsc::Sender<Request>,
@@ -28,14 +30,15 @@ pub struct Writer {
 
 impl Writer {
     /// It runs until the last handle to the store is dropped.
-    pub fn start(connection: DatabaseConnection, feed: Feed, mirror: Arc<Mirror>, rules: RetryRules) -> Self {
+    pub fn start(connection: DatabaseConnection, feed: Arc<Feed>, mirror: Arc<Mirror>, rules: RetryRules) -> Self {
         let (sender, mut receiver) = mpsc::channel(4 * MAX_BATCH);
         let worker = Worker { connection: connection.clone(), feed, mirror, rules };
         tokio::spawn(async move {
             let mut requests = Vec::new();
             while receiver.recv_many(&mut requests, MAX_BATCH).await > 0 {
-                let (writes, replies): (Vec<_>, Vec<oneshot::Sender<_>>) = requests.drain(..).unzip();
-                for (reply, outcome) in replies.into_iter().zip(worker.write(&writes).await) {
+                let (writes, (terms, replies)): (Vec<_>, (Vec<_>, Vec<oneshot::Sender<_>>)) =
+                    requests.drain(..).unzip();
+                for (reply, outcome) in replies.into_iter().zip(worker.write(&writes, &terms).await) {
                     // A caller who gave up finds the outcome by its request id.
                     let _ = reply.send(outcome);
                 }
@@ -51,19 +54,27 @@ impl Writer {
 
     /// Returns the task as the write left it, once that is on disk.
     pub async fn write(&self, write: Write) -> Result<Task> {
-        self.write_many(write).await?.pop().ok_or_else(|| Error::internal("a write concerned no task"))
+        only(self.write_many(write).await)
     }
 
     pub async fn write_many(&self, write: Write) -> Outcome {
+        self.write_in(None, write).await
+    }
+
+    pub async fn write_in(&self, term: Option<Term>, write: Write) -> Outcome {
         let (reply, outcome) = oneshot::channel();
-        self.requests.send((write, reply)).await.map_err(|_| Error::ShuttingDown)?;
+        self.requests.send((write, (term, reply))).await.map_err(|_| Error::ShuttingDown)?;
         outcome.await.map_err(|_| Error::ShuttingDown)?
     }
 }
 
+pub fn only(outcome: Outcome) -> Result<Task> {
+    outcome?.pop().ok_or_else(|| Error::internal("a write concerned no task"))
+}
+
 struct Worker {
     connection: DatabaseConnection,
-    feed: Feed,
+    feed: Arc<Feed>,
     mirror: Arc<Mirror>,
     rules: RetryRules,
 }
@@ -71,13 +82,13 @@ struct Worker {
 type Staged = (DatabaseTransaction, Batch, Vec<Outcome>);
 
 impl Worker {
-    async fn write(&self, writes: &[Write]) -> Vec<Outcome> {
-        match self.stage(writes).await {
+    async fn write(&self, writes: &[Write], terms: &[Option<Term>]) -> Vec<Outcome> {
+        match self.stage(writes, terms).await {
             // Nothing was committed, and one write that the database rejects must not fail its neighbours.
             Err(Error::Internal(_)) if writes.len() > 1 => {
                 let mut outcomes = Vec::new();
-                for write in writes.chunks(1) {
-                    outcomes.extend(self.commit(self.stage(write).await, 1).await);
+                for (write, term) in writes.chunks(1).zip(terms.chunks(1)) {
+                    outcomes.extend(self.commit(self.stage(write, term).await, 1).await);
                 }
                 outcomes
             }
@@ -85,11 +96,16 @@ impl Worker {
         }
     }
 
-    async fn stage(&self, writes: &[Write]) -> Result<Staged> {
+    async fn stage(&self, writes: &[Write], terms: &[Option<Term>]) -> Result<Staged> {
         let transaction = begin(&self.connection).await?;
         let mut batch = Batch::load(&transaction, &self.mirror, self.rules, writes).await?;
 
-        let outcomes = writes.iter().map(|write| batch.apply(write)).collect();
+        let newest =
+            if terms.iter().any(Option::is_some) { Term::newest(&transaction).await? } else { Term::default() };
+        let apply = |(write, term): (_, &Option<Term>)| {
+            term.map_or(Ok(()), |term| term.check(newest)).and_then(|()| batch.apply(write))
+        };
+        let outcomes = writes.iter().zip(terms).map(apply).collect();
         batch.save(&transaction).await?;
         Ok((transaction, batch, outcomes))
     }
@@ -101,12 +117,12 @@ impl Worker {
         };
         let committed = transaction.commit().await;
         // A commit whose reply was lost may have happened, and a needless ring costs only a read.
-        self.feed.ring(batch.changed());
+        self.feed.tell_of(&Vec::from_iter(batch.changed()));
         if batch.deletes() {
-            self.feed.deletions.ring(&());
+            self.feed.tell(Signal::Deletion);
         }
         if batch.settles_waits() {
-            self.feed.fates.ring(&());
+            self.feed.tell(Signal::Fate);
         }
         committed.map_or_else(|error| vec![Err(error.into()); count], |()| outcomes)
     }

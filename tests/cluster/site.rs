@@ -123,14 +123,8 @@ impl Site {
 
     /// Makes the server, once started, reach the cluster through a proxy that can misbehave.
     pub async fn add_proxy(&mut self) -> Proxy {
-        let (proxy, file) = (Proxy::start(self.cluster.clone()).await, self.server.folder.path().join("kubeconfig"));
-        let kubeconfig = json!({
-            "clusters": [{"name": "proxy", "cluster": {"server": proxy.url()}}],
-            "contexts": [{"name": "proxy", "context": {"cluster": "proxy"}}],
-            "current-context": "proxy",
-        });
-        std::fs::write(&file, kubeconfig.to_string()).unwrap();
-        self.server.env.push(("KUBECONFIG", file.to_str().unwrap().into()));
+        let proxy = Proxy::start(self.cluster.clone()).await;
+        self.server.use_kubernetes_at(&proxy.url());
         proxy
     }
 

@@ -139,7 +139,7 @@ async fn an_image_that_runs_as_another_user_is_told_where_its_job_folder_is() {
 
     std::os::unix::fs::chown(volume.join("ben"), Some(4321), None).unwrap();
     let printed = ben.output_of(job).await;
-    assert!(printed.contains("only root can make /job") && printed.contains("/work/run\n"), "{printed}");
+    assert!(printed.contains("has no right to make /job") && printed.contains("/work/run\n"), "{printed}");
 }
 
 #[tokio::test]

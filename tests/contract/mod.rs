@@ -10,6 +10,7 @@ mod jobs;
 mod limits;
 mod logs;
 mod metrics;
+mod operations;
 mod recovery;
 mod replicas;
 mod sessions;

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use futures::future::join_all;
 use marshalyard::{
-    auth::Access,
+    auth::{Access, Sources},
     domain::{
         Error,
         access::{Command, TaskHead},
@@ -12,7 +12,7 @@ use marshalyard::{
         time::from_proto,
     },
     proto::{Attempt, EventType, Reason, Replica, Task, TaskKind, TaskState},
-    store::{Query, Store, Subject},
+    store::{Query, Seat, Store, Subject},
 };
 use sea_orm::{
     ConnectionTrait,
@@ -64,12 +64,15 @@ async fn what_was_acknowledged_is_there_after_reopening() {
 }
 
 #[tokio::test]
-async fn a_second_server_is_refused_until_the_first_lets_go() {
+async fn a_server_that_must_be_alone_keeps_others_out_until_it_lets_go() {
     let site = Site::new().await;
-    let claim = site.database().claim().await.unwrap();
-    assert_contains(site.database().claim().await.err().unwrap().to_string(), "another server is using");
-    drop(claim);
-    site.database().claim().await.unwrap();
+    let take = async |alone| Seat::take(&site.database(), alone).await;
+    let seat = take(true).await.unwrap();
+    for alone in [true, false] {
+        assert_contains(take(alone).await.err().unwrap().to_string(), "another server is using");
+    }
+    drop(seat);
+    take(true).await.unwrap();
 }
 
 #[tokio::test]
@@ -258,8 +261,9 @@ async fn a_prefix_must_be_unique_only_among_what_the_caller_can_see() {
             .take();
         site.connection().await.execute(&rename).await.unwrap();
     }
+    let access = Access::new(store.clone(), Sources::new(Default::default()).await.unwrap(), &Default::default());
     let owner = async |caller, prefix: &str| {
-        Access::new(store.clone(), 1).task(&user(&store, caller).await, None, "id", prefix).await.map(|task| task.owner)
+        access.task(&user(&store, caller).await, None, "id", prefix).await.map(|task| task.owner)
     };
     assert_contains(owner("admin", "abcd").await.unwrap_err().to_string(), "several tasks start with abcd");
     assert_eq!(owner("admin", "ABCD2").await, Ok("ben".into()));

@@ -12,15 +12,14 @@ async fn the_walkthrough_takes_an_empty_server_to_two_working_teams() {
     let mut site = Site::new().await;
     site.server.config["local"]["gpus"] = json!(8);
     let admin = site.server.start().await;
-    let page = fs::read_to_string("docs/teams.md").unwrap();
-    let commands: String = page.split("```sh\n").skip(1).map(|block| block.split_once("```").unwrap().0).collect();
+    let commands = blocks("docs/teams.md", "sh").concat();
     let (folder, programs) = (site.server.folder.path(), Path::new(YARD).parent().unwrap());
     let mut shell = Command::new("bash");
     shell.args(["-euo", "pipefail", "-c", &commands]).current_dir(folder).env_clear().env("HOME", folder);
     shell.env("PATH", format!("{}:{}", programs.display(), std::env::var("PATH").unwrap()));
     let printed = Ran::of(shell.env("YARD_ADDRESS", &site.server.address).env("YARD_TOKEN", admin.token())).await.ok();
 
-    for shown in page.split("```text\n").skip(1).flat_map(|block| block.split_once("```").unwrap().0.lines()) {
+    for shown in blocks("docs/teams.md", "text").concat().lines() {
         assert_contains(&printed, shown);
     }
     let succeeded = |owner| json!({"owner": owner, "states": ["TASK_STATE_SUCCEEDED"]});

@@ -6,7 +6,7 @@ use regex_lite::Regex;
 
 const FLOORS: &[&[&str]] = &[
     &["proto", "bell", "private_file"],
-    &["domain"],
+    &["domain", "metrics"],
     &["plan", "scheduler"],
     &["store", "launcher"],
     &["auth"],
@@ -26,7 +26,7 @@ const CONFINED: &[(&str, &[&str])] = &[
 ];
 
 const IMPURE: &str =
-    r"\basync\b|\btokio|::now\(|std::(fs|env|net|process|thread)|new_v4|\bbell\b|private_file|getrandom";
+    r"\basync\b|\btokio|::now\(|std::(fs|env|net|process|thread)|new_v4|\bbell\b|\bMETRICS\b|private_file|getrandom";
 
 fn files(folder: &Path) -> Vec<PathBuf> {
     let entries = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());

@@ -226,3 +226,17 @@ async fn a_start_that_leads_to_no_answer_fails_with_the_reason() {
         "log_dir: a shell takes none",
     );
 }
+
+#[tokio::test]
+async fn the_gateways_own_port_serves_endpoints_and_no_calls() {
+    let (mut server, mock) = (Server::new(json!({})), Mock::on(0).await);
+    let port = server.address_of(8080);
+    server.config["gateway"]["listen"] = json!(port);
+    let admin = server.start().await;
+    let id = admin.submit(json!({"script": "sleep 300", "ports": [{"name": "web", "port": mock.port}]})).await;
+    admin.runs_attempt(&id, 1).await;
+    let link = admin.link(&id, "web").await;
+    assert_contains(&link, ".localhost:8080/");
+    assert_contains(&*Visitor::at(&server, &link).via(&port).bearing(&admin).get("/page").await, "/page");
+    assert_contains(Client::new(&port, admin.token()).refusal("WhoAmI", json!({})).await, "404");
+}

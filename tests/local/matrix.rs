@@ -230,6 +230,7 @@ fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
         ),
         ("DeleteStorage", in_team("sets"), ""),
         ("ListNodes", json!({}), ""),
+        ("Diagnose", json!({}), ""),
         ("ListUsage", json!({}), ""),
         ("ListUsage: of team", json!({"virtualCluster": "team"}), ""),
         ("GetTemplate: another user's", own.clone(), ""),

@@ -110,6 +110,29 @@ async fn a_bad_configuration_is_refused_with_its_line_and_key() {
         ("limits: {spec_size: 1MB}", "c.yaml:1: limits.spec_size: \"1MB\" is not a quantity; write 1M or 1Mi"),
         ("kubernetes: {helper_image: Busy Box}", "kubernetes.helper_image: \"Busy Box\" is not an image name"),
         ("database_url: mysql://secret@host", "database_url: write postgres://"),
+        ("database_url: postgres://a:secret@127.0.0.1:1/b", "database_url: cannot use PostgreSQL at 127.0.0.1:1"),
+        ("admin_token_file: none", "admin_token_file: there is no"),
+        ("retention: {logs: 0}", "c.yaml:1: retention.logs: the duration must be more than 0"),
+        ("limits: {call_burst: 5}", "limits.call_burst: needs limits.calls_per_second"),
+        ("grpc: {web_origins: ['*']}", "grpc.web_origins[0]: \"*\" is not an origin"),
+        ("gateway: {listen: '0.0.0.0:1'}", "gateway.listen: 0.0.0.0:1 is not a loopback address"),
+        ("telemetry: {listen: 9090}", "telemetry.listen: \"9090\" is not an address"),
+        ("telemetry: {log_format: xml}", "c.yaml:1: telemetry.log_format"),
+        ("telemetry: {otlp_endpoint: 'collector:4317'}", "telemetry.otlp_endpoint: \"collector:4317\" is not a URL"),
+        ("tls: {cert_file: c.yaml}", "tls: missing field `key_file`"),
+        ("tls: {cert_file: none, key_file: none}", "tls.cert_file: none: No such file"),
+        ("tls: {cert_file: c.yaml, key_file: c.yaml}", "tls.cert_file: the file holds no certificates"),
+        (
+            "identity: {oidc: [{name: a, issuer: 'http://a.invalid', audience: b}]}",
+            "identity.oidc[0].issuer: \"http://a.invalid\" is not an https",
+        ),
+        ("identity: {oidc: [{name: 'a:b', issuer: 'https://a.invalid', audience: b}]}", "identity.oidc[0].name"),
+        ("identity: {oidc: [{name: a, issuer: 'https://a.invalid'}]}", "identity.oidc[0].audience: give the client id"),
+        ("identity: {mesh: {header: l5d-client-id, peers: []}}", "identity.mesh.peers: name the addresses"),
+        (
+            "identity: {mesh: {header: l5d-client-id, peers: [pod]}}",
+            "identity.mesh.peers[0]: \"pod\" is not an address",
+        ),
     ] {
         fs::write(server.folder.path().join("c.yaml"), text).unwrap();
         assert_contains(
@@ -121,8 +144,7 @@ async fn a_bad_configuration_is_refused_with_its_line_and_key() {
 
 #[tokio::test]
 async fn the_documented_configuration_is_accepted() {
-    let page = fs::read_to_string("docs/configuration.md").unwrap();
-    let example = page.split_once("```yaml\n").unwrap().1.split_once("```").unwrap().0;
+    let example = blocks("docs/configuration.md", "yaml").remove(0);
     let mut server = Server::new(json!({}));
     fs::write(server.folder.path().join("c.yaml"), example).unwrap();
     server

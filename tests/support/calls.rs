@@ -70,8 +70,16 @@ impl Client {
     ) -> Result<Streaming<Value>, Status> {
         let rpc = rpcs().into_iter().find(|rpc| rpc.name() == name).unwrap_or_else(|| panic!("there is no {name}"));
         let input = rpc.input();
-        let request =
-            Request::new(requests.map(move |request| DynamicMessage::deserialize(input.clone(), request).unwrap()));
+        self.send(&rpc, requests.map(move |request| DynamicMessage::deserialize(input.clone(), request).unwrap())).await
+    }
+
+    /// Also what JSON could not say.
+    pub async fn send(
+        &self,
+        rpc: &MethodDescriptor,
+        requests: impl Stream<Item = DynamicMessage> + Send + 'static,
+    ) -> Result<Streaming<Value>, Status> {
+        let (name, request) = (rpc.name(), Request::new(requests));
         let mut grpc = tonic::client::Grpc::new(InterceptedService::new(self.channel.clone(), self.bearer.clone()));
         grpc.ready().await.unwrap();
         let path = format!("/{}/{name}", rpc.parent_service().full_name()).parse().unwrap();

@@ -1,7 +1,9 @@
 //! What both suites drive the product with: a real server process, and real clients.
 
+mod authority;
 mod calls;
 mod client;
+pub mod hostile;
 mod research;
 mod server;
 mod stored;
@@ -10,6 +12,7 @@ pub mod world;
 
 use std::time::Duration;
 
+pub use authority::Authority;
 pub use calls::{rpcs, scope};
 pub use client::{Client, collect, next};
 use marshalyard::{
@@ -57,6 +60,12 @@ pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
         }
     };
     in_time(what, poll).await;
+}
+
+/// The contents of each block of that language on a page of the manual.
+pub fn blocks(page: &str, language: &str) -> Vec<String> {
+    let (page, start) = (std::fs::read_to_string(page).unwrap(), format!("```{language}\n"));
+    page.split(&start).skip(1).map(|block| block.split_once("```").unwrap().0.to_owned()).collect()
 }
 
 #[track_caller]

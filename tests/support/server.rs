@@ -16,7 +16,7 @@ use tokio::{
     process::{Child, Command},
 };
 
-use super::{Client, in_time};
+use super::{Client, Visitor, in_time};
 
 pub const YARD: &str = env!("CARGO_BIN_EXE_yard");
 
@@ -41,6 +41,47 @@ impl Server {
         Self { folder, config, env: Vec::new(), address: format!("127.{a}.{b}.2:0"), banner: Vec::new(), process: None }
     }
 
+    /// Another server of the same database, not yet started. This one must have a token by now.
+    pub fn replica(&self) -> Self {
+        let mut replica = Self::new(self.config.clone());
+        replica.env.clone_from(&self.env);
+        replica.set_token(&self.token());
+        replica
+    }
+
+    /// With no credentials.
+    pub fn use_kubernetes_at(&mut self, url: &str) {
+        let file = self.folder.path().join("kubeconfig");
+        let kubeconfig = json!({
+            "clusters": [{"name": "it", "cluster": {"server": url}}],
+            "contexts": [{"name": "it", "context": {"cluster": "it"}}],
+            "current-context": "it",
+        });
+        fs::write(&file, kubeconfig.to_string()).unwrap();
+        self.env.push(("KUBECONFIG", file.to_str().unwrap().into()));
+    }
+
+    pub fn set_token(&self, token: &str) {
+        marshalyard::private_file::write(&self.data_dir().join("admin.token"), token).unwrap();
+    }
+
+    /// On its own loopback address, where no other test has a port.
+    pub fn address_of(&self, port: u16) -> String {
+        format!("{}:{port}", self.address.split(':').next().unwrap())
+    }
+
+    /// Gives it a port for metrics.
+    pub fn watched(mut self) -> Self {
+        self.config["telemetry"]["listen"] = json!(self.address_of(9090));
+        self
+    }
+
+    /// The value of the line that starts with `series`.
+    pub async fn metric(&self, series: &str) -> Option<f64> {
+        let page = Visitor::at(self, "http://metrics").via(&self.address_of(9090)).get("/metrics").await;
+        page.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
+    }
+
     pub fn data_dir(&self) -> PathBuf {
         self.folder.path().join("data")
     }
@@ -60,6 +101,9 @@ impl Server {
             "YARD_ADDRESS",
             "YARD_TOKEN",
             "YARD_DATABASE_URL",
+            "YARD_CA_FILE",
+            "YARD_CERT_FILE",
+            "YARD_KEY_FILE",
             "XDG_DATA_HOME",
             "XDG_CONFIG_HOME",
             "CUDA_VISIBLE_DEVICES",

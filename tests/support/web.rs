@@ -64,6 +64,11 @@ impl Visitor {
         stranger.with("cookie", landing.headers["set-cookie"].to_str().unwrap().split(';').next().unwrap())
     }
 
+    /// The same, connecting to another port or server.
+    pub fn via(&self, address: &str) -> Self {
+        Self { server: address.into(), ..self.clone() }
+    }
+
     pub fn with(&self, name: &'static str, value: &str) -> Self {
         let mut visitor = self.clone();
         visitor.headers.append(name, value.parse().unwrap());

@@ -110,3 +110,20 @@ fn a_flag_overrides_one_value_and_takes_the_blame_for_it() {
     assert_eq!((draft.message.command.len(), &draft.message.script), (1, &None));
     assert_eq!(draft.set("imag", "a").unwrap_err().to_string(), "imag: unknown key; did you mean `image`?");
 }
+
+#[test]
+fn a_spec_file_with_hostile_text_anywhere_is_read_or_refused_by_its_name() {
+    let pieces =
+        ["\0", "\t", "\n", ": ", "- ", "[", "{", "&a ", "*a", "!!", "? ", "<<: ", "---\n", "'", "-1", "1e999", "模"];
+    let (mut rng, clean) = (fastrand::Rng::with_seed(7), Vec::from_iter(CLEAN.chars()));
+    for _ in 0..500 {
+        let (before, after) = clean.split_at(rng.usize(..=clean.len()));
+        let piece = pieces[rng.usize(..pieces.len())].repeat([1, 1, 2, 5000][rng.usize(..4)]);
+        let text = String::from_iter(before) + &piece + &String::from_iter(after);
+        let problem = read(&text).err();
+        assert!(
+            problem.as_ref().is_none_or(|it| it.starts_with("job.yaml") && it.len() < 3000),
+            "{text:?}: {problem:?}"
+        );
+    }
+}

@@ -1,4 +1,5 @@
 //! Feeds the scheduler from the event log, asks it after each change, and keeps a driver for every live task.
+//! A server that does not lead feeds it too, and asks it only to answer questions.
 
 mod commit;
 mod questions;
@@ -40,23 +41,25 @@ struct Queue {
     to_retry: HashSet<TaskId>,
 }
 
-struct Admission {
+struct Admission<'a> {
     control: Arc<Control>,
-    questions: Questions,
-    drivers: HashMap<TaskId, AbortOnDropHandle<()>>,
+    leads: bool,
+    questions: &'a mut Questions,
+    /// For each live task; a follower's are `None`.
+    drivers: HashMap<TaskId, Option<AbortOnDropHandle<()>>>,
     retry: Retry,
 }
 
-pub async fn run(control: &Arc<Control>, questions: Questions) {
+pub async fn run(control: &Arc<Control>, questions: &mut Questions, leads: bool) {
     let mut admission =
-        Admission { control: control.clone(), questions, drivers: HashMap::new(), retry: Retry::default() };
+        Admission { control: control.clone(), leads, questions, drivers: HashMap::new(), retry: Retry::default() };
     loop {
         let Err(error) = admission.follow().await;
         sleep(admission.retry.after("admit tasks", &error)).await;
     }
 }
 
-impl Admission {
+impl Admission<'_> {
     async fn load(&mut self) -> Result<Queue> {
         let (approvals, sweeps, barred, to_retry) = Default::default();
         let mut queue =
@@ -110,7 +113,8 @@ impl Admission {
             }
             let (questions, replies) = self.questions.take();
             let decide = |capacity| scheduler.decide_and_explain(capacity, Timestamp::now(), &questions);
-            let (Outcome { decisions, wake }, answers) = known.as_ref().map(decide).unwrap_or_default();
+            let (Outcome { decisions, wake }, answers) =
+                known.as_ref().filter(|_| self.leads || !questions.is_empty()).map(decide).unwrap_or_default();
             replies.into_iter().zip(answers).for_each(|(reply, answers)| _ = reply.send(answers));
             let mut steps: Vec<_> = decisions.into_iter().map(Step::Decided).collect();
             steps.extend(
@@ -121,6 +125,7 @@ impl Admission {
                     .chain(to_retry.extract_if(|_| true).take(RETRIES_PER_ROUND).map(Step::Retry)),
             );
             steps.extend(sweeps.due().into_iter().map(Step::TakeTurn));
+            steps.retain(|_| self.leads);
             let commit = |step| commit(&control, &directory, step);
             stream::iter(steps).map(Ok).try_for_each_concurrent(CONCURRENT_DECISIONS, commit).await?;
             self.retry = Retry::default();
@@ -155,7 +160,7 @@ impl Admission {
         let standing = summary.filter(|_| !is_barred).map_or(Standing::Absent, Summary::standing);
         if let Standing::Holds(_) = standing {
             let driver = || AbortOnDropHandle::new(tokio::spawn(drive::run(self.control.clone(), id)));
-            self.drivers.entry(id).or_insert_with(driver);
+            self.drivers.entry(id).or_insert_with(|| self.leads.then(driver));
         } else {
             self.drivers.remove(&id);
         }

@@ -6,13 +6,13 @@ use tokio::time::sleep;
 
 use super::{Driver, each};
 use crate::{
-    control::{Setback, restore},
+    control::{Control, Setback, restore},
     domain::{
         checkpoints::LATEST_VARIABLE,
         lifecycle::{Cause, Sighting},
         report,
     },
-    launcher::{Given, Handle, LaunchError, Look},
+    launcher::{Clearance, Given, Handle, LaunchError, Look},
     proto::{Reason, ReplicaState, TaskKind, TaskState},
     store::Source,
 };
@@ -33,6 +33,13 @@ fn sighting_of(started: &Result<(), LaunchError>) -> Sighting {
     }
 }
 
+#[async_trait::async_trait]
+impl Clearance for Control {
+    async fn check(&self) -> Result<(), LaunchError> {
+        self.store.confirm_term().await.map_err(|error| LaunchError::Transient(error.for_clients()))
+    }
+}
+
 impl Driver {
     fn given(&self, replica: &Handle) -> Given {
         let keys = self.control.store.keys();
@@ -45,6 +52,7 @@ impl Driver {
             variables.into_iter().filter(|(_, value)| self.task.kind() == TaskKind::Job && !value.is_empty());
         Given {
             token: keys.notebook_token(self.id),
+            clearance: Some(self.control.clone()),
             env: variables.map(|(name, value)| (name.to_owned(), value)).collect(),
         }
     }

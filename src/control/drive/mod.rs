@@ -20,6 +20,7 @@ use crate::{
         time::{self, format_duration},
     },
     launcher::{Exposure, Handle},
+    metrics::METRICS,
     proto::{Attempt, Reason, Replica, ReplicaState, Task, TaskKind, TaskState},
 };
 
@@ -196,7 +197,13 @@ impl Driver {
         let mut changed = self.task.clone();
         lifecycle::apply(&mut changed, change.clone(), self.control.settings.retry_rules(), Timestamp::now())?;
         if changed != self.task {
-            self.task = self.control.store.apply(self.id.task, change).await?;
+            let before = std::mem::replace(&mut self.task, self.control.store.apply(self.id.task, change).await?);
+            let admitted = time::from_proto(self.attempt().and_then(|attempt| attempt.create_time));
+            let has_started =
+                before.state() == TaskState::Starting && self.attempt().is_some_and(|it| it.start_time.is_some());
+            if let Some(admitted) = admitted.filter(|_| has_started) {
+                METRICS.launch_times.observe(time::until(Timestamp::now(), admitted).as_secs_f64());
+            }
         }
         Ok(())
     }
@@ -283,6 +290,8 @@ impl Driver {
 
     /// A node that is gone never confirms that its pods have stopped.
     async fn force(&mut self) -> Result<(), Setback> {
+        // To a server that was frozen, every deadline seems to have passed.
+        self.control.store.confirm_term().await?;
         let (phase, unended) = (self.phase.0, self.unended());
         let stuck: Vec<_> = match phase {
             Phase::Removing => self.handles.iter().collect(),

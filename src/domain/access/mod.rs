@@ -8,12 +8,13 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 pub use tasks::{Command, Errand, Inside, NewPort, Order, TaskHead, Upload, Visible, Visit};
-pub use views::AuditLog;
+pub use views::{AuditLog, Diagnosis};
 
 use super::{
     Error, Result,
     audit::Deed,
     directory::Directory,
+    external::Claimed,
     quoted, time,
     vc::{DEFAULT_VC, Vc},
 };
@@ -24,6 +25,7 @@ use crate::proto::{Level, Token};
 pub struct Caller {
     user: String,
     token: Option<Token>,
+    expiry: Option<Timestamp>,
     /// The RPC that they are calling.
     call: &'static str,
     directory: Arc<Directory>,
@@ -61,7 +63,19 @@ impl Caller {
             return Err(Error::Unauthenticated("that token has expired; ask an admin for another"));
         }
         let caller = Self::named(directory, &token.user)?;
-        Ok(Self { token: Some(token), ..caller })
+        Ok(Self { expiry: time::from_proto(token.expire_time), token: Some(token), ..caller })
+    }
+
+    /// A user whom another system vouches for, and whom the directory has learnt of.
+    pub fn vouched_for(directory: Arc<Directory>, claimed: &Claimed, now: Timestamp) -> Result<Self> {
+        Self::named(directory, &claimed.user)?.until(claimed.expiry, now)
+    }
+
+    fn until(self, expiry: Option<Timestamp>, now: Timestamp) -> Result<Self> {
+        if expiry.is_some_and(|end| end <= now) {
+            return Err(Error::Unauthenticated("those credentials have expired; get new ones"));
+        }
+        Ok(Self { expiry, ..self })
     }
 
     /// A user who is known by other means than a token.
@@ -69,14 +83,14 @@ impl Caller {
         if directory.user(user).is_none_or(|user| user.disabled) {
             return Err(Error::Unauthenticated("that user is disabled; ask an admin"));
         }
-        Ok(Self { user: user.to_owned(), token: None, call: "", directory })
+        Ok(Self { user: user.to_owned(), token: None, expiry: None, call: "", directory })
     }
 
     /// The same caller under a newer directory, unless that has shut them out.
     pub fn renewed(&self, directory: Arc<Directory>, now: Timestamp) -> Result<Self> {
         let caller = match &self.token {
             Some(token) => Self::with_token(directory, &token.id, now),
-            None => Self::named(directory, &self.user),
+            None => Self::named(directory, &self.user)?.until(self.expiry, now),
         };
         Ok(caller?.calling(self.call))
     }
@@ -100,7 +114,7 @@ impl Caller {
 
     /// When their credentials stop working.
     pub fn expiry(&self) -> Option<Timestamp> {
-        time::from_proto(self.token.as_ref()?.expire_time)
+        self.expiry
     }
 
     /// What the audit log says of this call.

@@ -3,7 +3,7 @@
 use super::{Caller, Permit, TaskHead};
 use crate::{
     domain::{
-        Error, Result,
+        Error, Result, time,
         vc::{Vc, VcId},
     },
     proto::{Ace, Group, Level, Secret, Storage, Template, TemplateScope, Token, User, WhoAmIResponse},
@@ -13,6 +13,9 @@ use crate::{
 #[derive(Debug, Clone)]
 pub struct AuditLog(pub Option<VcId>);
 
+/// The subject of a permit to examine the whole installation.
+pub struct Diagnosis;
+
 impl Caller {
     pub fn introduce(&self) -> WhoAmIResponse {
         WhoAmIResponse {
@@ -20,6 +23,7 @@ impl Caller {
             groups: self.directory.groups_of(&self.user).map(str::to_owned).collect(),
             aces: self.directory.grants_of(&self.user).cloned().collect(),
             token: self.token.clone(),
+            expire_time: self.expiry.map(time::to_proto),
         }
     }
 
@@ -65,6 +69,10 @@ impl Caller {
             return Err(Error::Denied("only an admin may list entries; `yard whoami` shows your own".into()));
         }
         Ok(scopes.into_iter().flat_map(|scope| aces.under(&[scope, ""])).collect())
+    }
+
+    pub fn may_diagnose(&self) -> Result<Permit<Diagnosis>> {
+        self.be_cluster_admin("diagnose the installation").map(|()| self.permit(Diagnosis))
     }
 
     pub fn may_audit(&self, vc: &str) -> Result<Permit<AuditLog>> {

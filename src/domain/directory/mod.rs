@@ -132,6 +132,10 @@ impl Directory {
         self.vcs.under(&[])
     }
 
+    pub fn all_storages(&self) -> impl Iterator<Item = &Storage> {
+        self.storages.under(&[])
+    }
+
     pub(super) fn homes(&self) -> impl Iterator<Item = (&Vc, &Location)> {
         self.homes.under(&[]).filter_map(|(vc, location)| Some((self.vc(vc)?, location)))
     }
@@ -141,7 +145,8 @@ impl Directory {
     }
 
     pub(super) fn groups_of(&self, user: &str) -> impl Iterator<Item = &str> + use<'_> {
-        self.memberships.under(&[user]).map(String::as_str)
+        let claimed = self.user(user).into_iter().flat_map(|user| &user.claimed_groups);
+        self.memberships.under(&[user]).chain(claimed).map(String::as_str)
     }
 
     /// The user and each of their groups, as `Ace::who` gives them.

@@ -1,8 +1,8 @@
 //! Setting and deleting access-control entries.
 
-use super::{Editor, within_limit};
+use super::{Editor, people::check_name, within_limit};
 use crate::{
-    domain::{Error, Result, access::TaskHead},
+    domain::{Error, Result, access::TaskHead, external::is_external},
     proto::{Ace, Level, Scope},
 };
 
@@ -20,6 +20,10 @@ impl Editor<'_> {
         match ace.who() {
             [user, ""] if task.is_some() && user == self.caller.user() => {
                 return Err(Error::invalid("ace.principal.user", "a task cannot be shared with oneself"));
+            }
+            // Nobody creates these, and they get their access before their first call.
+            [name, ""] | ["", name] if is_external(name) => {
+                check_name(name).map_err(|error| error.within("ace.principal"))
             }
             [user, ""] => self.directory.user(user).map(drop).ok_or_else(|| Error::missing("user", user)),
             [_, group] => self.directory.groups.get(&[group]).map(drop).ok_or_else(|| Error::missing("group", group)),

@@ -88,6 +88,7 @@ impl Edit {
     /// For the operator: makes `user` an enabled cluster admin with this token. An empty directory also gets the
     /// virtual cluster `default`.
     pub fn enthrone(&mut self, user: &str, token_id: String, note: &str) -> Result<()> {
+        tokens::check_own(user)?;
         let known = self.directory.user(user).cloned();
         self.put(people::checked(User { name: user.to_owned(), disabled: false, ..known.unwrap_or_default() })?);
         if Level::of(self.directory.grant(user, "")) < Level::Admin {

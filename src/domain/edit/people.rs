@@ -4,20 +4,22 @@ use std::collections::BTreeSet;
 
 use prost_types::FieldMask;
 
-use super::{Editor, OPERATOR, unless_taken};
+use super::{Edit, Editor, OPERATOR, unless_taken};
 use crate::{
     domain::{
         Error, Result,
         error::{AtField, require},
+        external::{Claimed, is_external},
         overlay, path, quoted,
         spec::check_line,
+        time,
     },
     proto::{Group, User},
 };
 
 const MAX_MEMBERS: usize = 10_000;
 
-fn check_name(name: &str) -> Result<()> {
+pub(super) fn check_name(name: &str) -> Result<()> {
     require(!name.is_empty(), || "is empty".into()).at("name")?;
     require(name.trim() == name, || format!("{} starts or ends with a space", quoted(name))).at("name")?;
     require(name != OPERATOR, || "stands for whoever has the database".into()).at("name")?;
@@ -34,10 +36,24 @@ pub(super) fn checked(user: User) -> Result<User> {
     Ok(User { home: path::home_of(&user.name), ..user })
 }
 
+impl Edit {
+    /// For the server, which has verified the claim.
+    pub fn enrol(&mut self, claimed: &Claimed) -> Result<()> {
+        if claimed.is_news_to(&self.directory) {
+            let known = self.directory.user(&claimed.user).cloned().unwrap_or_default();
+            let (name, claimed_groups) = (claimed.user.clone(), claimed.groups.clone());
+            let claim_time = Some(time::to_proto(claimed.issued.unwrap_or(self.now).min(self.now)));
+            self.put(checked(User { name, claimed_groups, claim_time, ..known })?);
+        }
+        Ok(())
+    }
+}
+
 impl Editor<'_> {
     pub fn create_user(&mut self, user: User) -> Result<User> {
         self.caller.be_cluster_admin("create users")?;
-        let user = checked(user).map_err(|error| error.within("user"))?;
+        let user = checked(User { claimed_groups: Vec::new(), claim_time: None, ..user })
+            .map_err(|error| error.within("user"))?;
         unless_taken(self.directory.user(&user.name), "user", &user.name)?;
         Ok(self.edit.put(user))
     }
@@ -45,12 +61,16 @@ impl Editor<'_> {
     pub fn update_user(&mut self, given: &User, mask: Option<FieldMask>) -> Result<User> {
         self.caller.be_cluster_admin("change users")?;
         let stored = self.directory.user(&given.name).ok_or_else(|| Error::missing("user", &given.name))?;
-        Ok(self.edit.put(checked(overlay::update(stored, given, mask)?).map_err(|error| error.within("user"))?))
+        let (claimed_groups, claim_time) = (stored.claimed_groups.clone(), stored.claim_time);
+        let user = User { claimed_groups, claim_time, ..overlay::update(stored, given, mask)? };
+        Ok(self.edit.put(checked(user).map_err(|error| error.within("user"))?))
     }
 
     pub fn create_group(&mut self, Group { name, members }: Group) -> Result<Group> {
         self.caller.be_cluster_admin("create groups")?;
         check_name(&name).map_err(|error| error.within("group"))?;
+        let theirs = || "starts like a group from another system, and those need not be created".into();
+        require(!is_external(&name), theirs).at("group.name")?;
         unless_taken(self.directory.groups.get(&[&name]), "group", &name)?;
         self.put_members(&Group { name, members: Vec::new() }, &members, &[])
     }

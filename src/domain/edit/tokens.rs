@@ -8,6 +8,7 @@ use crate::{
         Error, Result,
         access::Caller,
         error::{AtField, require},
+        external::is_external,
         quoted,
         spec::{check_argument, check_line, check_word},
         time,
@@ -20,10 +21,17 @@ const MAX_TOKENS: usize = 1000;
 const MAX_SECRETS: usize = 100;
 const MAX_SECRET_BYTES: usize = 64 << 10;
 
+/// A token of ours would outlast what the other system says of them.
+pub(super) fn check_own(user: &str) -> Result<()> {
+    let problem = || format!("{} gets credentials from another system, and no token here", quoted(user));
+    require(!is_external(user), problem).at("user")
+}
+
 impl Editor<'_> {
     /// Also forgets the user's expired tokens.
     pub fn create_token(&mut self, request: &CreateTokenRequest, id: String) -> Result<Token> {
         let (user, now) = (self.caller.self_or_admin(&request.user, "make tokens for others")?, self.edit.now);
+        check_own(user)?;
         check_line(&request.note, 256).at("note")?;
         let lifetime = Some(request.lifetime.as_str()).filter(|text| !text.is_empty());
         let lifetime = lifetime.map(time::duration).transpose().at("lifetime")?;

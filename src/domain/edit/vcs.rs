@@ -88,7 +88,10 @@ impl Vc {
                     _ if field == "home_storage" && !storage.holds_homes => {
                         format!("{name} must be marked as holding homes")
                     }
-                    location => return Ok(Some(location)),
+                    location => match self.check_volume(name, &location) {
+                        Ok(()) => return Ok(Some(location)),
+                        Err(denial) => denial.to_string(),
+                    },
                 },
             };
             Err(Error::invalid(field, problem))

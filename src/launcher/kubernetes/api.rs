@@ -26,13 +26,14 @@ pub struct Cluster {
     pub client: Client,
     pub request_timeout: Duration,
     pub watch_timeout: Duration,
+    pub network_policies: bool,
     installation: String,
 }
 
 impl Cluster {
     pub fn new(client: Client, installation: Uuid, settings: &Settings) -> Self {
-        let Settings { request_timeout, watch_timeout, .. } = *settings;
-        Self { client, request_timeout, watch_timeout, installation: installation.to_string() }
+        let Settings { request_timeout, watch_timeout, network_policies, .. } = *settings;
+        Self { client, request_timeout, watch_timeout, network_policies, installation: installation.to_string() }
     }
 
     pub fn installation(&self) -> &str {

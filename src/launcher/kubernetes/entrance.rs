@@ -72,7 +72,7 @@ await_linker() {
 name() {
   [ "$2" -ef "$3" ] && return
   [ -e "$2" ] && fail "yard-folder: its image has a $2 of its own, which is in the way"
-  echo "[yard: only root can make $2 in this image; use \$$1, or have an admin give you a uid]" >&2
+  echo "[yard: this task has no right to make $2; use \$$1]" >&2
   export "$1=$3"
 }
 name_both() { name YARD_JOB_DIR /job "$1"; name YARD_WORK_DIR /work "$2"; }
@@ -176,10 +176,21 @@ impl Entrance {
         parts.mounts.push(tools.clone());
         let first_of_ours = parts.mounts.len() - 1;
         let prepare = match &plan.supplies.home {
-            Some(home) => entrance.add_home(home, user.as_deref(), tools, helper_image, parts),
+            Some(home) => entrance.add_home(
+                home,
+                user.as_deref().filter(|_| !plan.vc.is_restricted()),
+                tools,
+                helper_image,
+                parts,
+            ),
             None => helper("prepare", helper_image, PREPARE, &[], json!([tools]), None),
         };
         entrance.init_containers.push(prepare);
+        entrance.home = user.as_ref().and(supplies.home.as_ref()).map(|_| WORK_DIR);
+        if plan.vc.is_restricted() && supplies.home.as_ref().is_some_and(|home| !home.work.is_empty()) {
+            // There will be no `/work`.
+            entrance.home = Some(WHOLE_HOME);
+        }
         if let Some(folder) = supplies.code.as_ref().map(real) {
             // The others wait for the first to unpack it, and would only then begin to pull their image.
             if plan.replicas.len() > 1 && supplies.home.is_some() {
@@ -218,7 +229,7 @@ impl Entrance {
             entrance.home = is_homeless.then_some(SCRATCH);
         } else if plan.kind == TaskKind::Shell && plan.supplies.home.is_some() {
             // Editors take the folder that SSH starts in for the home.
-            entrance.home = Some(WORK_DIR);
+            entrance.home.get_or_insert(WORK_DIR);
         }
         if let Some(folder) = entrance.start.clone() {
             entrance.step("enter", &folder, "");
@@ -254,7 +265,7 @@ impl Entrance {
         self.steps.extend([function, first, second].map(str::to_owned));
     }
 
-    /// Returns the init container.
+    /// Returns the init container. With a `user`, root makes the links and gives that one the home.
     fn add_home(&mut self, home: &Home, user: Option<&str>, tools: Value, image: &str, parts: &mut Parts) -> Value {
         let ([job, work, base], homes) = (folders(home), parts.volume(source(&home.location).unwrap_or_default()));
         let home_at = |path: &str| json!({"name": homes, "mountPath": path, "subPath": home.folder});
@@ -263,7 +274,7 @@ impl Entrance {
         self.step("make", &work, "");
         self.step(if user.is_some() { "await_linker" } else { "link_here" }, &job, &work);
         self.step("name_both", &job, &work);
-        self.home = user.map(|_| WORK_DIR);
+
         self.linker = user.map(|_| {
             let script = format!("{LINK}\n{LINKER}");
             helper("link", image, &script, &[&job, &work], json!([tools]), Some(as_root(&["SYS_PTRACE"])))

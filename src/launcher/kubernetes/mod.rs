@@ -3,13 +3,18 @@
 mod api;
 mod copier;
 mod entrance;
+mod examine;
 mod gates;
+mod hold;
 mod log_lines;
 mod logs;
 mod nodes;
 mod peers;
 mod pod;
 mod pods;
+mod policies;
+mod restricted;
+mod review;
 mod secrets;
 mod services;
 mod session;
@@ -19,7 +24,7 @@ mod volumes;
 mod watch;
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -28,6 +33,7 @@ use async_trait::async_trait;
 use futures::stream::BoxStream;
 use k8s_openapi::api::core::v1::{EnvVar, Pod};
 use kube::{Client, Config, ResourceExt};
+pub use review::Reviewer;
 use serde::Deserialize;
 use tokio::{net::TcpStream, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
@@ -45,6 +51,7 @@ use crate::{
     bell::lock,
     domain::{
         Error, Result,
+        directory::Directory,
         error::{AtField, require},
         id::TaskId,
         lifecycle::Sighting,
@@ -55,7 +62,7 @@ use crate::{
         yaml,
     },
     plan::{Peer, Plan},
-    proto::TaskSpec,
+    proto::{Check, TaskSpec},
 };
 
 pub const NAME: &str = "kubernetes";
@@ -82,6 +89,8 @@ pub struct Settings {
     pub watch_timeout: Duration,
     #[serde(deserialize_with = "yaml::duration")]
     pub peer_timeout: Duration,
+    /// Whether a NetworkPolicy keeps all but the server from our pods, so that we must let in whoever else may come.
+    pub network_policies: bool,
     /// Follows `scheduler.node_fit`.
     #[serde(skip)]
     pub counts_other_pods: bool,
@@ -113,6 +122,7 @@ impl Default for Settings {
             request_timeout: Duration::from_secs(20),
             watch_timeout: Duration::from_secs(60),
             peer_timeout: Duration::from_secs(600),
+            network_policies: false,
             counts_other_pods: true,
         }
     }
@@ -144,15 +154,19 @@ pub struct Kubernetes {
     _nodes: Watch,
 }
 
+/// Uses the kubeconfig, or the pod's service account.
+async fn client() -> Result<Client> {
+    let unusable =
+        |error: &dyn std::error::Error| Error::internal(format!("cannot use Kubernetes: {error}; set KUBECONFIG"));
+    let mut config = Config::infer().await.map_err(|error| unusable(&error))?;
+    // The control loop retries, and can notice a kill between tries.
+    config.default_retry = false;
+    Client::try_from(config).map_err(|error| unusable(&error))
+}
+
 impl Kubernetes {
-    /// Uses the kubeconfig, or the pod's service account.
     pub async fn connect(settings: &Settings, installation: Uuid) -> Result<Self> {
-        let unusable =
-            |error: &dyn std::error::Error| Error::internal(format!("cannot use Kubernetes: {error}; set KUBECONFIG"));
-        let mut config = Config::infer().await.map_err(|error| unusable(&error))?;
-        // The control loop retries, and can notice a kill between tries.
-        config.default_retry = false;
-        Self::with_client(Client::try_from(config).map_err(|error| unusable(&error))?, settings, installation).await
+        Self::with_client(client().await?, settings, installation).await
     }
 
     pub async fn with_client(client: Client, settings: &Settings, installation: Uuid) -> Result<Self> {
@@ -175,6 +189,11 @@ impl Kubernetes {
 
     fn namespace_or_ours<'a>(&'a self, namespace: &'a str) -> &'a str {
         if namespace.is_empty() { &self.namespace } else { namespace }
+    }
+
+    /// With ours.
+    fn namespaces<'a>(&'a self, others: &[&'a str]) -> BTreeSet<&'a str> {
+        others.iter().chain([&""]).map(|namespace| self.namespace_or_ours(namespace)).collect()
     }
 
     /// This also shows that it is ours.
@@ -218,8 +237,7 @@ impl Launcher for Kubernetes {
     }
 
     fn attend(&self, namespaces: &[&str]) {
-        let wanted: HashSet<_> =
-            namespaces.iter().chain([&""]).map(|namespace| self.namespace_or_ours(namespace)).collect();
+        let wanted = self.namespaces(namespaces);
         for namespace in wanted.iter().filter(|namespace| !lock(&self.watched).contains_key(**namespace)) {
             self.pods(namespace);
             // So that it is there for an admin's claims and Secrets. If this fails, the first pod tries again and tells
@@ -293,12 +311,24 @@ impl Launcher for Kubernetes {
             main.env.get_or_insert_default().extend(given.env.iter().map(variable));
         }
         let values = self.cluster.values(&self.namespace, &pod, &given.token).await?;
+        given.clearance.iter().for_each(|_| hold::put_on(&mut pod));
         let created = self.cluster.create(replica, &pod).await?;
-        self.cluster.give_values(replica, &created, values).await
+        self.cluster.give_values(replica, &created, values).await?;
+        if let Some(clearance) = given.clearance.as_ref().filter(|_| hold::is_on(&created)) {
+            clearance.check().await?;
+            self.cluster.release(replica, &created).await?;
+        }
+        Ok(())
     }
 
     async fn observe(&self, replica: &Handle, look: Look) -> Result<Option<Sighting>, LaunchError> {
-        let known = self.pods(&replica.namespace).get(replica, look.fresh).await;
+        let pods = self.pods(&replica.namespace);
+        let mut known = pods.get(replica, look.fresh).await;
+        let is_held = |known: &Known| !look.unconfirmed && hold::is_on(&known.pod);
+        if known.as_ref().is_ok_and(|known| known.as_ref().is_some_and(is_held)) {
+            // The replica's own was released. Unless the watch is behind, this one is a late namesake.
+            known = pods.get(replica, true).await.map(|known| known.filter(|known| !is_held(known)));
+        }
         let Some(known) = if look.unconfirmed { unless_forbidden(known) } else { known }? else { return Ok(None) };
         let interrupted = match known.interrupted.or_else(|| sighting::was_interrupted(&known.pod)) {
             Some(interrupted) => interrupted,
@@ -374,6 +404,18 @@ impl Launcher for Kubernetes {
     async fn address(&self, replica: &Handle, exposure: &Exposure) -> Result<Address, LaunchError> {
         let nodes = self.capacity.borrow().clone().unwrap_or_else(|| Capacity::of([]));
         self.cluster.address(replica, &*self.pod(replica).await?, exposure, &nodes).await
+    }
+
+    async fn examine(&self, directory: &Directory) -> Vec<Check> {
+        self.examine_cluster(directory).await
+    }
+
+    async fn inventory(&self, namespaces: &[&str]) -> Result<HashSet<Handle>, LaunchError> {
+        let mut replicas = HashSet::new();
+        for namespace in self.namespaces(namespaces) {
+            replicas.extend(self.cluster.inventory(namespace).await?);
+        }
+        Ok(replicas)
     }
 
     fn output(&self, replica: &Handle, position: &[u8]) -> BoxStream<'static, Output> {

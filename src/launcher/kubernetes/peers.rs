@@ -47,8 +47,9 @@ impl Cluster {
         });
         let service: Service =
             serde_json::from_value(service).map_err(|error| LaunchError::refused(error.to_string()))?;
-        let Err(error) = self.call(self.services(replica).create(&PostParams::default(), &service)).await else {
-            return Ok(());
+        let error = match self.call(self.services(replica).create(&PostParams::default(), &service)).await {
+            Ok(created) => return self.let_in(&created).await,
+            Err(error) => error,
         };
         if matches!(&error, kube::Error::Api(status) if status.is_not_found()) {
             self.call(self.ensure_namespace(&replica.namespace)).await?;
@@ -56,7 +57,7 @@ impl Cluster {
         }
         // As for a pod, a repeat can meet any error.
         match (self.service(replica, &service_name(replica.attempt)).await?, refusal(&error)) {
-            (Some(_), _) => Ok(()),
+            (Some(adopted), _) => self.let_in(&adopted).await,
             (None, Some(cause)) => Err(LaunchError::Permanent(Cause::new(
                 cause.reason,
                 format!("needs a Service, which {}", cause.message),

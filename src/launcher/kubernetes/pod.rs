@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use prost_reflect::SerializeOptions;
 use serde_json::{Value, json};
 
-use super::{Settings, copier, entrance::Entrance, gates, peers, volumes::Parts};
+use super::{Settings, copier, entrance::Entrance, gates, peers, restricted, volumes::Parts};
 use crate::{
     domain::{
         amount::Amount,
@@ -156,6 +156,9 @@ pub fn define(plan: &Plan, rank: usize, site: &Site) -> Value {
             "containers": Vec::from_iter([main].into_iter().chain(linker).chain(copiers)),
         },
     });
+    if settings.restricted {
+        restricted::confine(&mut pod, &plan.owner);
+    }
     drop_nulls(&mut pod);
     pod
 }

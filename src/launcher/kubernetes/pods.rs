@@ -125,13 +125,13 @@ impl Pods {
     }
 }
 
-/// Of the spec, which is most of a pod's size, only the node and the network are kept.
+/// Of the spec, which is most of a pod's size, only the node, the network and the gates are kept.
 fn updated(earlier: Option<Known>, mut pod: Pod) -> Known {
     let Known { notices, interrupted, .. } =
         earlier.filter(|known| known.pod.metadata.uid == pod.metadata.uid).unwrap_or_default();
     pod.metadata.managed_fields = None;
-    let PodSpec { node_name, host_network, subdomain, .. } = pod.spec.unwrap_or_default();
-    pod.spec = Some(PodSpec { node_name, host_network, subdomain, ..PodSpec::default() });
+    let PodSpec { node_name, host_network, subdomain, scheduling_gates, .. } = pod.spec.unwrap_or_default();
+    pod.spec = Some(PodSpec { node_name, host_network, subdomain, scheduling_gates, ..PodSpec::default() });
     Known {
         interrupted: interrupted.or_else(|| sighting::was_interrupted(&pod).filter(|_| sighting::is_settled(&pod))),
         notices,

@@ -40,10 +40,12 @@ impl Cluster {
             "spec": {"type": exposure.service_type, "selector": ours, "ports": [{"port": exposure.port}]},
         });
         let service = serde_json::from_value(service).map_err(|error| LaunchError::refused(error.to_string()))?;
-        match self.call(self.services(replica).create(&PostParams::default(), &service)).await {
-            Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
-            created => created.map(drop).map_err(|error| LaunchError::Transient(describe(&error))),
-        }
+        let (services, name) = (self.services(replica), name(replica, exposure));
+        let made = match self.call(services.create(&PostParams::default(), &service)).await {
+            Err(kube::Error::Api(status)) if status.is_already_exists() => self.call(services.get(&name)).await,
+            created => created,
+        };
+        self.let_in(&made.map_err(|error| LaunchError::Transient(describe(&error)))?).await
     }
 
     pub async fn service(&self, replica: &Handle, name: &str) -> Result<Option<Service>, LaunchError> {
@@ -59,6 +61,7 @@ impl Cluster {
     /// A balancer's finalizer is not waited for: it leads nowhere by now.
     pub async fn delete_service(&self, replica: &Handle, name: &str) -> Result<(), LaunchError> {
         let Some(service) = self.service(replica, name).await? else { return Ok(()) };
+        self.shut_out(&replica.namespace, name).await?;
         match self.call(self.services(replica).delete(&service.name_any(), &DeleteParams::default())).await {
             Err(kube::Error::Api(status)) if matches!(status.code, 403 | 404) => Ok(()),
             deleted => Ok(deleted.map(drop)?),

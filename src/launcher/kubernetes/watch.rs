@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::api::Cluster;
-use crate::domain::time::backoff;
+use crate::{domain::time::backoff, metrics::Stale};
 
 const FIRST_WAIT: Duration = Duration::from_millis(200);
 const LONGEST_WAIT: Duration = Duration::from_secs(15);
@@ -24,7 +24,7 @@ where
     let config = config.timeout(cluster.watch_timeout.as_secs().max(1) as u32);
     let list_timeout = cluster.request_timeout;
     async_stream::stream! {
-        let mut failures = 0;
+        let (mut failures, mut stale) = (0, Some(Stale::from_now()));
         loop {
             // A new watcher each time: kube's own recovery would retry a refused resource version for ever.
             let mut events = watcher(api.clone(), config.clone()).boxed();
@@ -33,12 +33,14 @@ where
                 match timeout(if listed { Duration::MAX } else { list_timeout }, events.next()).await {
                     Ok(Some(Ok(event))) => {
                         listed |= matches!(event, Event::InitDone);
+                        stale.take_if(|_| listed);
                         yield event;
                     }
                     Ok(Some(Err(error))) => break error.to_string(),
                     Ok(None) | Err(_) => break "no answer".to_owned(),
                 }
             };
+            stale.get_or_insert_with(Stale::from_now);
             failures = if listed && began.elapsed() > LONGEST_WAIT { 1 } else { failures + 1 };
             tracing::warn!(kind = %K::kind(&()), error, "a watch broke; listing again");
             sleep(backoff(FIRST_WAIT, LONGEST_WAIT, failures)).await;

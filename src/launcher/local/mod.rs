@@ -39,6 +39,7 @@ use crate::{
     bell::{Bells, lock},
     domain::{
         amount::Amount,
+        directory::Directory,
         id::TaskId,
         lifecycle::{Cause, Sighting},
         node::{Capacity, Node},
@@ -47,7 +48,7 @@ use crate::{
         yaml,
     },
     plan::{Peer, Plan},
-    proto::{Reason, ReplicaState, TaskSpec},
+    proto::{Check, Reason, ReplicaState, TaskSpec},
 };
 
 pub const NAME: &str = "local";
@@ -356,6 +357,15 @@ impl Launcher for Local {
 
     async fn output_stored(&self, replica: &Handle, position: &[u8]) {
         output::discard_before(&self.folder(replica), position.into()).await;
+    }
+
+    async fn examine(&self, directory: &Directory) -> Vec<Check> {
+        supplies::examine(directory)
+    }
+
+    async fn inventory(&self, _: &[&str]) -> Result<HashSet<Handle>, LaunchError> {
+        let names = std::fs::read_dir(&self.0.run)?.flatten().map(|entry| entry.file_name());
+        Ok(names.filter_map(|name| Handle::from_object_name("", name.to_str()?)).collect())
     }
 
     async fn forget(&self, task: TaskId) -> Result<(), LaunchError> {

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::folder::unless_missing;
 use crate::{
     domain::{
+        directory::Directory,
         lifecycle::Cause,
         path::{CODE_DIR, JOB_DIR, RelativePath, WORK_DIR, absolute, within},
         spec::SecretSource,
@@ -20,7 +21,7 @@ use crate::{
     },
     launcher::{lost_secret, secret_object},
     private_file,
-    proto::{Reason, TaskSpec},
+    proto::{Check, Reason, Storage, TaskSpec},
 };
 
 /// A folder that a process is given.
@@ -60,6 +61,22 @@ pub fn check(supplies: &Supplies) -> Result<(), String> {
         }
         None => Ok(()),
     }
+}
+
+pub fn examine(directory: &Directory) -> Vec<Check> {
+    let fault = |storage: &Storage| {
+        let (problem, fix) = match Location::of(storage).ok()? {
+            Location::HostPath(path) if !std::path::Path::new(&path).is_dir() => {
+                (format!("{path} is no folder"), "Make the folder.")
+            }
+            Location::Claim(_) | Location::Nfs { .. } => {
+                ("it needs --launcher kubernetes".into(), "Give it a folder's URL.")
+            }
+            _ => return None,
+        };
+        Some(Check::fault("storages", format!("{} in {}: {problem}.", storage.name, storage.virtual_cluster), fix))
+    };
+    Check::of_storages(directory, directory.all_storages().filter_map(fault).collect())
 }
 
 /// Of two with one variable, the last counts.

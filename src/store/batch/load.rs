@@ -78,7 +78,7 @@ impl Batch {
                         to_kill.extend((*command == Command::Kill).then_some(task.0));
                     }
                 }
-                Write::Change { id, .. } => ids.push(id.0),
+                Write::Change { id, .. } | Write::Expire(id) => ids.push(id.0),
                 Write::Evict(it) => ids.extend(it.victims.iter().map(|victim| victim.task.0).chain([it.heir.0])),
                 Write::AddPort(permit) => ids.push(permit.subject().0.0),
                 Write::Reconsider(id) | Write::TakeTurn(id) => to_approve.push(id.0),

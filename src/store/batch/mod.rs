@@ -54,6 +54,8 @@ pub enum Write {
     AddPort(Permit<NewPort>),
     /// Approves an unapproved task if that keeps its owner within their quota.
     Reconsider(TaskId),
+    /// Deletes an ended task for its age.
+    Expire(TaskId),
     Record {
         deed: Deed,
         refusal: Option<Error>,
@@ -130,6 +132,7 @@ impl Batch {
                 self.record(permit.deed(format!("task {id}")).with_detail(port), vc);
                 Ok(task)
             }
+            Write::Expire(id) => self.delete(*id, "the server, for its age"),
             Write::TakeTurn(id) => {
                 self.approval_of(*id).and_then(|approval| self.change(*id, Change::TakeTurn(approval)))
             }
@@ -198,15 +201,18 @@ impl Batch {
                 self.change(id, Change::Kill { by })
             }
             Command::Prioritize(priority) => self.change(id, Change::Prioritize { priority, by }),
-            Command::Delete => {
-                let (now, entry) = (self.now, self.entry(id)?);
-                let (event, task) = (lifecycle::delete(&entry.record.task, &by, now)?, entry.record.task.clone());
-                entry.save = Save::Delete;
-                self.log(id, &account, vec![event]);
-                Ok(task)
-            }
+            Command::Delete => self.delete(id, &by),
         }?;
         self.record(permit.deed(command.target(id)), account.0);
+        Ok(task)
+    }
+
+    fn delete(&mut self, id: TaskId, by: &str) -> Result<Task> {
+        let (now, entry) = (self.now, self.entry(id)?);
+        let (event, task) = (lifecycle::delete(&entry.record.task, by, now)?, entry.record.task.clone());
+        entry.save = Save::Delete;
+        let account = entry.record.account();
+        self.log(id, &account, vec![event]);
         Ok(task)
     }
 

@@ -27,12 +27,30 @@ pub mod installation {
         /// Tells our pods and processes from those of other servers.
         pub id: Uuid,
         pub last_event: i64,
+        /// How far the expiry of events has come.
+        pub pruned_event: i64,
         /// Of the audit log.
         pub last_record: i64,
         /// Of the directory.
         pub revision: i64,
         /// See `Keys`.
         pub secret_key: Vec<u8>,
+    }
+
+    standalone!();
+}
+
+/// On PostgreSQL, one row once a server has led. A leader's transactions share its lock.
+pub mod leadership {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "leadership")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub row: i32,
+        pub term: i64,
+        pub server: i32,
     }
 
     standalone!();
@@ -100,8 +118,10 @@ pub mod task {
         pub priority: i32,
         pub preemptible: bool,
         pub gpus: i64,
-        /// That of its latest attempt.
-        pub gpu_type: String,
+        /// Unix milliseconds.
+        pub end_time: Option<i64>,
+        /// The same, until its log has expired.
+        pub log_time: Option<i64>,
         /// Its `max_run_time`, in milliseconds.
         pub run_time: Option<i64>,
         /// The GPUs that count towards its owner's quota now. Null once it has ended.

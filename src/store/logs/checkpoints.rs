@@ -17,7 +17,6 @@ use crate::{
     proto::{Checkpoint, Report},
     store::{
         Store, System,
-        connect::begin,
         entities::checkpoint::{self, Column},
         rows::{insert, replace},
     },
@@ -96,7 +95,7 @@ impl System {
     }
 
     pub async fn set_checkpoints(&self, task: TaskId, checkpoints: Vec<Checkpoint>) -> Result<()> {
-        let transaction = begin(self.0.0.logs.writer()).await?;
+        let transaction = self.begin_on_logs().await?;
         lock(&transaction, task).await?;
         set(&transaction, task, checkpoints).await?;
         Ok(transaction.commit().await?)

@@ -11,31 +11,28 @@ use prost::Message;
 pub use read::{Chunk, LogFilter, LogPlace};
 use sea_orm::{
     ColumnTrait, Condition, DatabaseConnection, DatabaseTransaction, EntityTrait, IntoActiveModel, QueryFilter,
-    QueryOrder, QuerySelect,
+    QueryOrder, QuerySelect, Set,
 };
 
 use super::{
     System,
-    connect::{Connections, begin},
+    connect::Connections,
     entities::{
         log_chunk::{self, Column},
         log_source,
     },
+    feed::Signal,
     rows,
 };
-use crate::{
-    bell::Bells,
-    domain::{
-        Error, Result,
-        id::{AttemptId, TaskId},
-        log::LogText,
-        report,
-    },
+use crate::domain::{
+    Error, Result,
+    id::{AttemptId, TaskId},
+    log::LogText,
+    report,
 };
 
 pub struct Logs {
     connections: Connections,
-    grown: Bells<TaskId>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -45,6 +42,8 @@ enum Kind {
     Gap = 1,
     /// Stands where output was dropped for the limit. There is at most one per source.
     Cut = 2,
+    /// All that is left of a source's output once that has expired.
+    Expired = 3,
 }
 
 /// One replica's output.
@@ -93,7 +92,7 @@ impl System {
         let pack = move || parts.map(|(kind, text)| pack(&owned, kind, &text)).collect::<Result<Vec<_>>>();
         let chunks = tokio::task::spawn_blocking(pack).await.map_err(Error::internal)??;
 
-        let transaction = begin(&logs.connections.writer).await?;
+        let transaction = self.begin_on_logs().await?;
         let last = ends(task).order_by_desc(Column::EndOffset).into_tuple().one(&transaction).await?;
         let mut total: i64 = last.unwrap_or(0);
         for chunk in chunks {
@@ -114,14 +113,14 @@ impl System {
         let mut refusals = Vec::from_iter(found.iter().filter_map(|report| report.as_ref().err().cloned()));
         refusals.extend(reports::take(&transaction, source, found.into_iter().flatten().collect()).await?);
         transaction.commit().await?;
-        logs.grown.ring(&task);
+        self.0.0.feed.tell(Signal::Log(task));
         Ok(refusals)
     }
 }
 
 impl Logs {
     pub(super) fn new(connections: Connections) -> Self {
-        Self { connections, grown: Bells::default() }
+        Self { connections }
     }
 
     pub(super) fn writer(&self) -> &DatabaseConnection {
@@ -133,14 +132,34 @@ impl Logs {
     }
 
     /// In small steps, so that the logs of running tasks get their turns at the writer.
-    pub(super) async fn remove(&self, task: TaskId) -> Result<()> {
+    async fn remove_chunks(&self, task: TaskId, which: Condition) -> Result<()> {
         let writer = &self.connections.writer;
         loop {
-            let some: Vec<i64> = ends(task).order_by_asc(Column::EndOffset).limit(100).into_tuple().all(writer).await?;
-            let Some(last) = some.last() else { break };
-            let some = Condition::all().add(Column::TaskId.eq(task.0)).add(Column::EndOffset.lte(*last));
+            let some = ends(task).filter(which.clone()).order_by_asc(Column::EndOffset).limit(100);
+            let Some(last) = some.into_tuple::<i64>().all(writer).await?.pop() else { return Ok(()) };
+            let some = which.clone().add(Column::TaskId.eq(task.0)).add(Column::EndOffset.lte(last));
             log_chunk::Entity::delete_many().filter(some).exec(writer).await?;
         }
+    }
+
+    /// Each source's last chunk becomes a note, so that no reader takes the log for empty.
+    pub(super) async fn expire(&self, task: TaskId) -> Result<()> {
+        let lasts =
+            log_chunk::Entity::find().select_only().expr(Column::EndOffset.max()).filter(Column::TaskId.eq(task.0));
+        let lasts = lasts.group_by(Column::Attempt).group_by(Column::Replica).into_tuple::<i64>();
+        let (kind, lines, body) = (Set(Kind::Expired as i32), Set(0), Set(Vec::new()));
+        let note =
+            log_chunk::Entity::update_many().set(log_chunk::ActiveModel { kind, lines, body, ..Default::default() });
+        for lasts in lasts.all(self.readers()).await?.chunks(rows::ROWS_PER_INSERT) {
+            let these = note.clone().filter(Column::TaskId.eq(task.0)).filter(Column::EndOffset.is_in(lasts.to_vec()));
+            these.exec(self.writer()).await?;
+        }
+        self.remove_chunks(task, Condition::all().add(Column::Kind.ne(Kind::Expired as i32))).await
+    }
+
+    pub(super) async fn remove(&self, task: TaskId) -> Result<()> {
+        let writer = &self.connections.writer;
+        self.remove_chunks(task, Condition::all()).await?;
         log_source::Entity::delete_many().filter(log_source::Column::TaskId.eq(task.0)).exec(writer).await?;
         reports::remove(writer, task).await
     }

@@ -42,7 +42,7 @@ pub struct Chunk {
 
 impl Store {
     pub fn listen_to_log(&self, permit: &Permit<TaskId>) -> Bell<TaskId> {
-        self.0.logs.grown.listen(*permit.subject())
+        self.0.feed.logs.listen(*permit.subject())
     }
 
     pub async fn log_end(&self, permit: &Permit<TaskId>) -> Result<LogPlace> {
@@ -135,6 +135,8 @@ fn chunk(row: log_chunk::Model, after: LogPlace, since: Option<i64>) -> Chunk {
         (Vec::new(), false)
     } else if row.kind == Kind::Cut as i32 {
         note(format!("{size} of output were dropped here, since the log passed its size limit"))
+    } else if row.kind == Kind::Expired as i32 {
+        note("this output has expired, and was removed".into())
     } else if let Some(text) = unpack(&row) {
         let read = usize::try_from(after - (row.end_offset - row.size)).unwrap_or(0);
         let skip = read.max(since.map_or(0, |since| text.bytes_before(since)));

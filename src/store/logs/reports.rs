@@ -211,7 +211,7 @@ impl System {
     /// Notes the step of the checkpoint that an attempt is given. Its first metrics supersede what followed that.
     pub async fn resumes_at(&self, AttemptId { task, number: attempt }: AttemptId, step: Option<i64>) -> Result<()> {
         let step = step.unwrap_or(NO_STEP);
-        let transaction = begin(self.0.0.logs.writer()).await?;
+        let transaction = self.begin_on_logs().await?;
         replace(
             &transaction,
             vec![reporter::Model { task_id: task.0, attempt, replica: String::new(), step, names: String::new() }],

@@ -1,0 +1,32 @@
+{{/* The server's configuration: what follows from other values, then `config`, then what the pod depends on. */}}
+{{- define "yard.config" -}}
+{{- $address := printf "%s.%s.svc:%v" .Release.Name .Release.Namespace .Values.service.grpcPort }}
+{{- $usual := dict
+  "tasks" (dict "report_address" (ternary $address (printf "https://%s" $address) (empty .Values.tls.secretName)))
+  "gateway" (dict "public_port" .Values.service.gatewayPort) }}
+{{- with .Values.ingress.gateway }}
+{{- if .domain }}
+{{- $https := not (empty .tlsSecretName) }}
+{{- $_ := set $usual "gateway" (dict "apps_domain" .domain "https" $https "public_port" (ternary 443 80 $https)) }}
+{{- end }}
+{{- end }}
+{{- $any := ternary "[::]" "0.0.0.0" .Values.service.ipv6 }}
+{{- $fixed := dict
+  "listen" (printf "%s:50051" $any)
+  "launcher" "kubernetes"
+  "data_dir" "/var/lib/marshalyard"
+  "admin_token_file" "/etc/marshalyard/admin/token"
+  "kubernetes" (dict "namespace" (include "yard.taskNamespace" .) "network_policies" .Values.networkPolicies)
+  "gateway" (dict "listen" (printf "%s:8080" $any))
+  "telemetry" (dict "listen" (printf "%s:9090" $any)) }}
+{{- if .Values.tls.secretName }}
+{{- $tls := dict "cert_file" "/etc/marshalyard/tls/tls.crt" "key_file" "/etc/marshalyard/tls/tls.key" }}
+{{- if .Values.tls.clientCertificates }}
+{{- $_ := set $tls "client_ca_file" "/etc/marshalyard/tls/ca.crt" }}
+{{- end }}
+{{- $_ := set $fixed "tls" $tls }}
+{{- else if .Values.tls.clientCertificates }}
+{{- fail "tls.clientCertificates needs tls.secretName" }}
+{{- end }}
+{{- mustMergeOverwrite $usual (deepCopy .Values.config) $fixed | toYaml }}
+{{- end }}

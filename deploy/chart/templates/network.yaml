@@ -1,0 +1,61 @@
+{{- $plain := empty .Values.tls.secretName }}
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "yard.metadata" . | nindent 2 }}
+  annotations: {{ toJson .Values.service.annotations }}
+spec:
+  type: {{ .Values.service.type }}
+  selector:
+    {{- include "yard.selector" . | nindent 4 }}
+  ports:
+    - {name: grpc, port: {{ .Values.service.grpcPort }}, targetPort: grpc, appProtocol: {{ ternary "grpc" "https" $plain }}}
+    - {name: gateway, port: {{ .Values.service.gatewayPort }}, targetPort: gateway, appProtocol: {{ ternary "http" "https" $plain }}}
+{{- range $port := list "grpc" "gateway" }}
+{{- $way := get $.Values.ingress $port }}
+{{- $host := $way.host | default (and $way.domain (printf "*.%s" (trimPrefix "*." (toString $way.domain)))) }}
+{{- if $host }}
+---
+apiVersion: networking.k8s.io/v1
+kind: Ingress
+metadata:
+  name: {{ printf "%s-%s" $.Release.Name $port | quote }}
+  namespace: {{ $.Release.Namespace | quote }}
+  annotations: {{ toJson $way.annotations }}
+spec:
+  {{- with $.Values.ingress.className }}
+  ingressClassName: {{ quote . }}
+  {{- end }}
+  {{- with $way.tlsSecretName }}
+  tls:
+    - {hosts: [{{ quote $host }}], secretName: {{ quote . }}}
+  {{- end }}
+  rules:
+    - host: {{ quote $host }}
+      http:
+        paths:
+          - {path: /, pathType: Prefix, backend: {service: {name: {{ $.Release.Name | quote }}, port: {name: {{ $port }}}}}}
+{{- end }}
+{{- end }}
+{{- if .Values.networkPolicies }}
+{{- range $namespace := include "yard.taskNamespaces" . | fromJsonArray }}
+---
+# The server adds a policy for each job with several replicas, and for each exposed port.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ printf "marshalyard.%s.%s" $.Release.Namespace $.Release.Name | quote }}
+  namespace: {{ quote $namespace }}
+spec:
+  podSelector:
+    matchExpressions: [{key: marshalyard.io/installation, operator: Exists}]
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: {{ $.Release.Namespace | quote }}}
+          podSelector:
+            matchLabels:
+              {{- include "yard.selector" $ | nindent 14 }}
+{{- end }}
+{{- end }}

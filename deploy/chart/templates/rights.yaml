@@ -1,0 +1,52 @@
+{{- $name := printf "marshalyard:%s:%s" .Release.Namespace .Release.Name | quote }}
+{{- $subjects := dict "kind" "ServiceAccount" "name" .Release.Name "namespace" .Release.Namespace | list | toJson }}
+{{- $config := include "yard.config" . | fromYaml }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "yard.metadata" . | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: {{ $name }}}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+  {{- if ne (dig "scheduler" "node_fit" true $config | toString) "false" }}
+  # For what other people's pods take of each node.
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  {{- end }}
+  {{- if kindIs "map" (get (default dict $config.identity) "service_accounts") }}
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: {{ $name }}}
+subjects: {{ $subjects }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
+{{- range $namespace := include "yard.taskNamespaces" . | fromJsonArray }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: {{ $name }}, namespace: {{ quote $namespace }}}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [create, get, list, watch, patch, delete]}
+  - {apiGroups: [""], resources: [pods/log, persistentvolumeclaims], verbs: [get]}
+  - {apiGroups: [""], resources: [pods/exec, pods/portforward], verbs: [get, create]}
+  - {apiGroups: [""], resources: [events], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [services], verbs: [create, get, delete]}
+  - {apiGroups: [""], resources: [secrets], verbs: [create, delete]}
+  {{- if eq $namespace (include "yard.taskNamespace" $) }}
+  # Personal secrets are kept here.
+  - {apiGroups: [""], resources: [secrets], verbs: [get, patch]}
+  {{- end }}
+  {{- if $.Values.networkPolicies }}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create, delete]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: {{ $name }}, namespace: {{ quote $namespace }}}
+subjects: {{ $subjects }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
+{{- end }}

@@ -1,0 +1,102 @@
+//! A caller for as long as their call lasts: the directory changes meanwhile, and credentials expire.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::{Stream, StreamExt};
+use jiff::Timestamp;
+use tokio::sync::watch;
+
+use super::Access;
+use crate::{
+    domain::{Error, Result, access::Caller, directory::Directory, time},
+    store::TRUST,
+};
+
+impl Access {
+    /// Follows the caller through the directory's changes, for as long as their call lasts.
+    pub fn follow(&self, caller: &Caller) -> Following {
+        let counted = self.calls.subscribe();
+        self.calls.send_replace(());
+        Following { caller: caller.clone(), directories: self.store.watch_directory(), _counted: counted }
+    }
+
+    /// Never returns. While any call is open, it keeps another process's edits from going unnoticed.
+    pub async fn keep_current(&self) {
+        loop {
+            if self.calls.is_closed() {
+                // Our own receiver is dropped before the next look.
+                let mut opened = self.calls.subscribe();
+                if self.calls.receiver_count() == 1 {
+                    let _ = opened.changed().await;
+                }
+            }
+            tokio::time::sleep(TRUST).await;
+            if let Err(error) = self.store.directory().await {
+                tracing::debug!(%error, "cannot look for changes to the directory");
+            }
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Following {
+    caller: Caller,
+    directories: watch::Receiver<Arc<Directory>>,
+    _counted: watch::Receiver<()>,
+}
+
+impl Following {
+    /// The caller as they stand now.
+    pub fn caller(&mut self) -> Result<&Caller> {
+        let (directory, now) = (self.directories.borrow_and_update().clone(), Timestamp::now());
+        if directory.revision() > self.caller.directory().revision()
+            || self.caller.expiry().is_some_and(|end| end <= now)
+        {
+            self.caller = self.caller.renewed(directory, now)?;
+        }
+        Ok(&self.caller)
+    }
+
+    /// The caller as they stand now, if that may differ from the last answer.
+    pub fn news(&mut self) -> Result<Option<&Caller>> {
+        let before = self.caller.directory().revision();
+        Ok(Some(self.caller()?).filter(|caller| caller.directory().revision() != before))
+    }
+
+    /// Passes `messages` on for as long as the caller's credentials last, and `may_stay` holds.
+    pub fn guard<T: Send + 'static>(
+        mut self,
+        may_stay: impl Fn(&Caller) -> Result<()> + Send + 'static,
+        messages: impl Stream<Item = Result<T>> + Send + 'static,
+    ) -> impl Stream<Item = Result<T>> + Send {
+        let mut messages = messages.boxed();
+        async_stream::try_stream! {
+            loop {
+                let next = tokio::select! { next = messages.next() => Some(next), () = self.changed() => None };
+                self.news()?.map_or(Ok(()), &may_stay)?;
+                match next {
+                    Some(Some(message)) => yield message?,
+                    Some(None) => break,
+                    None => {}
+                }
+            }
+        }
+    }
+
+    /// Returns once their credentials have stopped working, or `may_stay` fails.
+    pub async fn lost(mut self, may_stay: impl Fn(&Caller) -> Result<()>) -> Error {
+        loop {
+            if let Err(error) = self.news().and_then(|caller| caller.map_or(Ok(()), &may_stay)) {
+                return error;
+            }
+            self.changed().await;
+        }
+    }
+
+    /// Returns once `caller` may give another answer. Safe to cancel.
+    pub async fn changed(&mut self) {
+        let left = self.caller.expiry().map_or(Duration::MAX, |end| time::until(end, Timestamp::now()));
+        // The store that sends outlives every call.
+        let _ = tokio::time::timeout(left, self.directories.changed()).await;
+    }
+}

@@ -1,0 +1,217 @@
+//! One OpenID Connect provider: finding its keys, and checking its tokens with them.
+
+use std::{
+    net::IpAddr,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use jsonwebtoken::{
+    AlgorithmFamily, DecodingKey, Header, Validation,
+    errors::ErrorKind,
+    jwk::{Jwk, PublicKeyUse},
+};
+use reqwest::{Certificate, Url};
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::Value;
+
+use crate::{
+    bell::lock,
+    domain::{
+        Error, Result,
+        error::{AtField, require},
+        external::{ClaimNames, Claimed, claimed_time},
+        quoted,
+        spec::check_dns_label,
+        time, yaml,
+    },
+};
+
+/// For clocks that differ.
+const LEEWAY: Duration = Duration::from_secs(30);
+/// Between two fetches, since anyone can send a token that names an unknown key.
+const PAUSE: Duration = Duration::from_secs(2);
+const PATIENCE: Duration = Duration::from_secs(5);
+const MAX_DOCUMENT_BYTES: usize = 1 << 20;
+const UNSIGNED: &str = "none of its issuer's keys has signed that token";
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    name: String,
+    issuer: String,
+    audience: String,
+    user_claim: String,
+    groups_claim: String,
+    pub ca_file: Option<PathBuf>,
+    /// So long can a key work after the provider has withdrawn it.
+    #[serde(deserialize_with = "yaml::duration")]
+    key_lifetime: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let (name, issuer, audience, ca_file) = Default::default();
+        let (user_claim, groups_claim, key_lifetime) = ("sub".into(), "groups".into(), Duration::from_secs(600));
+        Self { name, issuer, audience, user_claim, groups_claim, ca_file, key_lifetime }
+    }
+}
+
+/// Keys that anyone on the way could replace would let anyone in.
+fn safe_url(text: &str) -> Result<Url, String> {
+    let is_here = |host: &str| {
+        host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    };
+    let is_safe =
+        |url: &Url| url.scheme() == "https" || (url.scheme() == "http" && url.host_str().is_some_and(is_here));
+    text.parse().ok().filter(is_safe).ok_or_else(|| format!("{} is not an https URL", quoted(text)))
+}
+
+impl Settings {
+    pub fn check(&self, earlier: &[Self]) -> Result<()> {
+        check_dns_label(&self.name).at("name")?;
+        safe_url(&self.issuer).at("issuer")?;
+        require(!self.audience.is_empty(), || "give the client id that tokens are issued for".into()).at("audience")?;
+        let twice = || "is that of an earlier provider".into();
+        require(earlier.iter().all(|other| other.name != self.name), twice).at("name")?;
+        require(earlier.iter().all(|other| other.issuer != self.issuer), twice).at("issuer")
+    }
+}
+
+#[derive(Default)]
+struct Keys {
+    /// With their ids. They stay when a later fetch fails.
+    all: Vec<(Option<String>, DecodingKey)>,
+    tried: Option<Instant>,
+    failure: Option<Error>,
+}
+
+impl Keys {
+    fn are_older_than(&self, age: Duration) -> bool {
+        self.tried.is_none_or(|tried| tried.elapsed() >= age)
+    }
+}
+
+pub struct Provider {
+    settings: Settings,
+    http: reqwest::Client,
+    keys: Mutex<Arc<Keys>>,
+    fetching: tokio::sync::Mutex<()>,
+}
+
+impl Provider {
+    pub fn new(settings: Settings) -> Result<Self> {
+        let _ = super::cryptography().install_default();
+        let mut http = reqwest::Client::builder().timeout(PATIENCE).https_only(settings.issuer.starts_with("https"));
+        if let Some(file) = &settings.ca_file {
+            let pem = std::fs::read(file).map_err(|error| format!("{}: {error}", file.display())).at("ca_file")?;
+            let roots = Certificate::from_pem_bundle(&pem).ok().filter(|roots| !roots.is_empty());
+            http = http
+                .tls_certs_only(roots.ok_or_else(|| format!("{} holds no certificate", file.display())).at("ca_file")?);
+        }
+        let http = http.build().map_err(|error| describe(&error)).at("issuer")?;
+        Ok(Self { settings, http, keys: Mutex::default(), fetching: Default::default() })
+    }
+
+    pub fn issuer(&self) -> &str {
+        &self.settings.issuer
+    }
+
+    pub async fn verify(&self, token: &str) -> Result<Claimed> {
+        let Settings { name, user_claim, groups_claim, key_lifetime, .. } = &self.settings;
+        let header = jsonwebtoken::decode_header(token).map_err(|_| Error::Unauthenticated(UNSIGNED))?;
+        let mut keys = lock(&self.keys).clone();
+        // While one call renews keys that still work, the others need not wait for it.
+        if keys.are_older_than(*key_lifetime) && (keys.all.is_empty() || self.fetching.try_lock().is_ok()) {
+            keys = self.renew().await;
+        }
+        let claims = match self.decode(token, &header, &keys) {
+            Some(claims) => claims?,
+            None => {
+                let keys = self.renew().await;
+                let unknown = keys.failure.clone().unwrap_or(Error::Unauthenticated(UNSIGNED));
+                self.decode(token, &header, &keys).ok_or(unknown)??
+            }
+        };
+        let expiry = claimed_time(&claims, "exp").map(|end| time::after(end, LEEWAY));
+        Ok(Claimed::by_oidc(name, &claims, ClaimNames { user: user_claim, groups: groups_claim })?.until(expiry))
+    }
+
+    /// `None` if none of `keys` has signed it.
+    fn decode(&self, token: &str, header: &Header, keys: &Keys) -> Option<Result<Value>> {
+        let mut rules = Validation::new(header.alg);
+        (rules.leeway, rules.validate_nbf) = (LEEWAY.as_secs(), true);
+        rules.set_issuer(&[&self.settings.issuer]);
+        rules.set_audience(&[&self.settings.audience]);
+        rules.set_required_spec_claims(&["exp", "iss", "aud"]);
+        let named = keys.all.iter().filter(|(id, _)| header.kid.is_none() || *id == header.kid);
+        named.filter(|(_, key)| key.family() == header.alg.family()).find_map(|(_, key)| {
+            let why = match jsonwebtoken::decode(token, key, &rules).map_err(|error| error.into_kind()) {
+                Ok(token) => return Some(Ok(token.claims)),
+                Err(ErrorKind::ExpiredSignature) => "that token has expired; get a new one",
+                Err(ErrorKind::ImmatureSignature) => "that token is not valid yet",
+                Err(ErrorKind::InvalidAudience) => "that token is for another audience than this server's",
+                Err(ErrorKind::MissingRequiredClaim(_) | ErrorKind::InvalidClaimFormat(_)) => {
+                    "that token lacks a usable expiry or audience"
+                }
+                Err(_) => return None,
+            };
+            Some(Err(Error::Unauthenticated(why)))
+        })
+    }
+
+    async fn renew(&self) -> Arc<Keys> {
+        let _alone = self.fetching.lock().await;
+        let known = lock(&self.keys).clone();
+        if !known.are_older_than(PAUSE) {
+            return known;
+        }
+        let (all, failure) = match self.fetch().await {
+            Ok(all) => (all, None),
+            Err(why) => {
+                tracing::warn!(issuer = self.issuer(), why, "cannot fetch an identity provider's keys");
+                (known.all.clone(), Some(Error::Issuer(why)))
+            }
+        };
+        let keys = Arc::new(Keys { all, tried: Some(Instant::now()), failure });
+        *lock(&self.keys) = keys.clone();
+        keys
+    }
+
+    async fn fetch(&self) -> Result<Vec<(Option<String>, DecodingKey)>, String> {
+        #[derive(Deserialize)]
+        struct Discovery {
+            issuer: String,
+            jwks_uri: String,
+        }
+        #[derive(Deserialize)]
+        struct KeySet {
+            keys: Vec<Value>,
+        }
+        let found: Discovery =
+            self.get(&format!("{}/.well-known/openid-configuration", self.issuer().trim_end_matches('/'))).await?;
+        require(found.issuer == self.issuer(), || format!("it calls itself {:?}; use that as `issuer`", found.issuer))?;
+        let keys = self.get::<KeySet>(&found.jwks_uri).await?.keys.into_iter();
+        let keys = keys.filter_map(|key| serde_json::from_value::<Jwk>(key).ok());
+        let signing = keys.filter(|key| key.common.public_key_use != Some(PublicKeyUse::Encryption));
+        let usable = signing.filter_map(|key| Some((key.common.key_id.clone(), DecodingKey::from_jwk(&key).ok()?)));
+        // A shared secret that is published is everybody's.
+        Ok(usable.filter(|(_, key)| key.family() != AlgorithmFamily::Hmac).collect())
+    }
+
+    async fn get<T: DeserializeOwned>(&self, url: &str) -> Result<T, String> {
+        let failed = |error: reqwest::Error| describe(&error);
+        let sent = self.http.get(safe_url(url)?).send().await.and_then(reqwest::Response::error_for_status);
+        let (mut response, mut body) = (sent.map_err(failed)?, Vec::new());
+        while let Some(chunk) = response.chunk().await.map_err(failed)? {
+            body.extend(chunk);
+            require(body.len() <= MAX_DOCUMENT_BYTES, || format!("{url} is larger than the limit of 1Mi"))?;
+        }
+        serde_json::from_slice(&body).map_err(|error| format!("{url}: {error}"))
+    }
+}
+
+fn describe(error: &dyn std::error::Error) -> String {
+    Vec::from_iter(std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string)).join(": ")
+}

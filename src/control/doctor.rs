@@ -1,0 +1,134 @@
+//! Diagnose: what is wrong with an installation, and what would mend it. It changes nothing.
+
+use std::{collections::HashSet, time::Duration};
+
+use super::Control;
+use crate::{
+    domain::{
+        Error, Result,
+        access::{Diagnosis, Permit},
+        diagnosis::{self, some_of},
+        directory::Directory,
+        id::TaskId,
+        time::format_duration,
+    },
+    launcher::Handle,
+    metrics::METRICS,
+    plan,
+    proto::{Check, ReplicaState, TaskState},
+};
+
+/// Store and cluster differ for a moment after every change, so only a difference that lasts this long counts.
+const SETTLING: Duration = Duration::from_secs(2);
+const LEADER_FIX: &str = "If it lasts, read the leader's log.";
+
+/// The names of replicas.
+#[derive(Default)]
+struct Differences {
+    missing: HashSet<String>,
+    stray: HashSet<String>,
+    agreed: usize,
+}
+
+impl Control {
+    pub async fn diagnose(&self, _: &Permit<Diagnosis>) -> Result<Vec<Check>> {
+        let directory = self.store.directory().await?;
+        let (launcher, comparison) = tokio::join!(self.launcher.examine(&directory), self.check_replicas(&directory));
+        let capacity = self.launcher.capacity().borrow().clone();
+        let gpus = diagnosis::gpus(&directory, capacity.as_ref(), self.scheduling.node_fit);
+        Ok([vec![self.check_database().await?], launcher, gpus, comparison?].concat())
+    }
+
+    async fn check_database(&self) -> Result<Check> {
+        if !self.store.is_postgres() {
+            return Ok(Check::fine("database", "SQLite answers, and its schema is current."));
+        }
+        let (servers, leader) = (self.store.servers().await?, self.store.last_leader().await?);
+        let answers = format!("PostgreSQL answers, and its schema is current. Servers: {}.", servers.len());
+        Ok(if servers.contains(&leader) {
+            Check::fine("database", format!("{answers} Server {leader} leads."))
+        } else {
+            Check::fault(
+                "database",
+                format!("{answers} None leads."),
+                "If it lasts ten seconds, read the servers' logs.",
+            )
+        })
+    }
+
+    async fn check_replicas(&self, directory: &Directory) -> Result<Vec<Check>> {
+        let mut found = match self.compare(directory).await {
+            Err(Error::Launcher(why)) => {
+                let message = format!("The store cannot be compared with what runs: {why}.");
+                return Ok(vec![Check::fault("tasks", message, "Mend the launcher's faults first.")]);
+            }
+            found => found?,
+        };
+        if !found.missing.is_empty() || !found.stray.is_empty() {
+            tokio::time::sleep(SETTLING).await;
+            let later = self.compare(directory).await?;
+            (found.missing, found.stray) = (&found.missing & &later.missing, &found.stray & &later.stray);
+        }
+        let mut checks = Vec::new();
+        if !found.missing.is_empty() {
+            let message =
+                format!("These run as far as the store knows, but do not exist: {}.", some_of(&found.missing));
+            checks.push(Check::fault("tasks", message, format!("The leader should retry their tasks. {LEADER_FIX}")));
+        }
+        if !found.stray.is_empty() {
+            let message = format!("These exist, but belong to no live task: {}.", some_of(&found.stray));
+            checks.push(Check::fault(
+                "tasks",
+                message,
+                "Check the server's right to delete them, and that their nodes are up.",
+            ));
+        }
+        if let Some(stale) = Some(METRICS.staleness()).filter(|stale| *stale > SETTLING) {
+            let stale = format_duration(Duration::from_secs(stale.as_secs()));
+            let message = format!("A watch of Kubernetes has been broken for {stale}, so changes go unseen.");
+            checks.push(Check::fault("tasks", message, "The server's log says why, after `a watch broke`."));
+        }
+        if checks.is_empty() {
+            checks.push(Check::fine("tasks", format!("The store agrees with what runs. Replicas: {}.", found.agreed)));
+        }
+        Ok(checks)
+    }
+
+    async fn compare(&self, directory: &Directory) -> Result<Differences> {
+        let (mut allowed, mut expected) = (HashSet::new(), HashSet::new());
+        for id in self.live_tasks().await? {
+            let task = match self.store.task(id).await {
+                Err(Error::NotFound(_)) => continue,
+                task => task?,
+            };
+            let Some(attempt) = task.attempts.last().filter(|_| task.state().is_live()) else { continue };
+            for (replica, handle) in attempt.replicas.iter().zip(Handle::all(id, attempt)) {
+                let must_exist = (ReplicaState::Created..ReplicaState::Exited).contains(&replica.state());
+                expected.extend(must_exist.then(|| handle.clone()));
+                allowed.insert(handle);
+            }
+        }
+        let of_vcs = directory.all_vcs().map(|vc| vc.message().namespace.as_str());
+        let namespaces = Vec::from_iter(of_vcs.chain(allowed.iter().map(|handle| handle.namespace.as_str())));
+        let existing =
+            self.launcher.inventory(&namespaces).await.map_err(|error| Error::Launcher(error.to_string()))?;
+        let stray = existing.difference(&allowed).filter(|handle| plan::visitor(handle.attempt).is_none());
+        Ok(Differences {
+            missing: expected.difference(&existing).map(Handle::object_name).collect(),
+            stray: stray.map(Handle::object_name).collect(),
+            agreed: existing.intersection(&allowed).count(),
+        })
+    }
+
+    async fn live_tasks(&self) -> Result<Vec<TaskId>> {
+        let mut tasks = Vec::new();
+        for state in TaskState::LIVE {
+            let mut after = 0;
+            while let page @ [.., last] = self.store.in_state(state, after).await?.as_slice() {
+                after = last.rank.place;
+                tasks.extend(page.iter().map(|summary| summary.id));
+            }
+        }
+        Ok(tasks)
+    }
+}

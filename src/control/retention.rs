@@ -1,0 +1,51 @@
+//! Has the store forget ended tasks, events and logs once they are as old as the configuration says.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::Deserialize;
+use tokio::time::sleep;
+
+use super::Control;
+use crate::domain::{Result, yaml};
+
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+/// The `retention` section of the configuration. Each counts from a task's end, and `None` is for ever.
+#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Retention {
+    #[serde(deserialize_with = "yaml::some_duration")]
+    tasks: Option<Duration>,
+    /// By default as for tasks.
+    #[serde(deserialize_with = "yaml::some_duration")]
+    events: Option<Duration>,
+    #[serde(deserialize_with = "yaml::some_duration")]
+    logs: Option<Duration>,
+}
+
+pub async fn run(control: &Control) {
+    let Retention { tasks, events, logs } = control.retention;
+    let Some(shortest) = [tasks, events, logs].into_iter().flatten().min() else { return };
+    loop {
+        let has_more =
+            step(control).await.inspect_err(|error| tracing::warn!(%error, "cannot remove what has expired"));
+        if has_more != Ok(true) {
+            sleep(LONGEST_PAUSE.min(shortest / 4)).await;
+        }
+    }
+}
+
+async fn step(Control { store, retention, .. }: &Control) -> Result<bool> {
+    let (horizon, mut has_more) = (|age: Option<Duration>| Timestamp::now().checked_sub(age?).ok(), false);
+    if let Some(horizon) = horizon(retention.tasks) {
+        has_more |= store.expire_tasks(horizon).await?;
+    }
+    if let Some(horizon) = horizon(retention.logs) {
+        has_more |= store.expire_logs(horizon).await?;
+    }
+    if let Some(horizon) = horizon(retention.events.or(retention.tasks)) {
+        has_more |= store.expire_events(horizon).await?;
+    }
+    Ok(has_more)
+}

@@ -1,0 +1,77 @@
+//! The lines of a diagnosis, and those about GPUs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{directory::Directory, node::Capacity, quota::ANY_GPU};
+use crate::proto::{Check, Verdict};
+
+const MAX_NAMED: usize = 5;
+
+impl Check {
+    pub fn fine(area: &str, message: impl Into<String>) -> Self {
+        Self { area: area.into(), verdict: Verdict::Fine.into(), message: message.into(), fix: String::new() }
+    }
+
+    pub fn warning(area: &str, message: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { verdict: Verdict::Warning.into(), fix: fix.into(), ..Self::fine(area, message) }
+    }
+
+    /// `found`, or the line that says that nothing was.
+    pub fn of_storages(directory: &Directory, found: Vec<Self>) -> Vec<Self> {
+        let count = directory.all_storages().count();
+        let fine = format!("None is known to be missing, of {count}. `yard storage probe` tries one from a task.");
+        if found.is_empty() { vec![Self::fine("storages", fine)] } else { found }
+    }
+
+    pub fn fault(area: &str, message: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { verdict: Verdict::Fault.into(), ..Self::warning(area, message, fix) }
+    }
+}
+
+/// The first few in order, and how many more there are.
+pub fn some_of<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
+    let names = BTreeSet::from_iter(names);
+    let first = Vec::from_iter(names.iter().take(MAX_NAMED).map(|name| name.as_str())).join(", ");
+    if names.len() > MAX_NAMED { format!("{first} and {} more", names.len() - MAX_NAMED) } else { first }
+}
+
+/// `is_fixed` is false for a cluster that autoscales.
+pub fn gpus(directory: &Directory, capacity: Option<&Capacity>, is_fixed: bool) -> Vec<Check> {
+    let Some(nodes) = capacity.map(Capacity::nodes) else {
+        return vec![Check::fault(
+            "GPUs",
+            "The server has not heard of the nodes.",
+            "Mend the launcher's faults first.",
+        )];
+    };
+    let (working, idle): (Vec<_>, Vec<_>) =
+        nodes.iter().filter(|node| node.offer.gpus > 0).partition(|node| node.takes_work());
+    let offered = |key: &str| -> u64 {
+        working.iter().filter(|node| key == ANY_GPU || node.is_of_type(key)).map(|node| node.offer.gpus).sum()
+    };
+    let mut checks = vec![match offered(ANY_GPU) {
+        0 if is_fixed => Check::warning(
+            "GPUs",
+            "No node that takes work has a GPU.",
+            "On Kubernetes, install the device plugin and check kubernetes.gpu_resource; else give --local-gpus.",
+        ),
+        all => Check::fine("GPUs", format!("GPUs that take work: {all}. Nodes with them: {}.", working.len())),
+    }];
+    if !idle.is_empty() {
+        let message =
+            format!("These nodes have GPUs, but take no work: {}.", some_of(idle.iter().map(|node| &node.name)));
+        checks.push(Check::warning("GPUs", message, "Uncordon them, or find out why they are not ready."));
+    }
+    let mut promised = BTreeMap::<_, u64>::new();
+    for (key, gpus) in directory.all_vcs().flat_map(|vc| vc.message().quota.iter().flat_map(|quota| &quota.gpus)) {
+        for key in BTreeSet::from([key.as_str(), ANY_GPU]) {
+            *promised.entry(key).or_default() += u64::from(gpus.unsigned_abs());
+        }
+    }
+    for (key, gpus) in promised.into_iter().filter(|(key, gpus)| is_fixed && *gpus > offered(key)) {
+        let message = format!("The quotas promise {gpus} GPUs of type {key}, and the nodes have {}.", offered(key));
+        let fix = "Lower quotas with `yard vc update`, or compare the type with those in `yard top nodes`.";
+        checks.push(Check::warning("GPUs", message, fix));
+    }
+    checks
+}

@@ -1,0 +1,172 @@
+//! Users whom another system vouches for. Each source has a prefix of its own, and no token of ours is made for a name
+//! that has one, so no source can speak for another's users.
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{Error, Result, directory::Directory, spec::check_line, time};
+
+const PREFIXES: [&str; 4] = ["oidc:", "k8s:", "cert:", "mesh:"];
+
+pub fn is_external(name: &str) -> bool {
+    PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// What verified credentials say.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Claimed {
+    pub(super) user: String,
+    /// In order, and each once.
+    pub(super) groups: Vec<String>,
+    pub(super) issued: Option<Timestamp>,
+    pub(super) expiry: Option<Timestamp>,
+}
+
+/// Where a provider's tokens name the user and their groups.
+pub struct ClaimNames<'a> {
+    pub user: &'a str,
+    pub groups: &'a str,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+pub enum MeshHeader {
+    #[serde(rename = "x-forwarded-client-cert")]
+    Istio,
+    #[serde(rename = "l5d-client-id")]
+    Linkerd,
+}
+
+impl MeshHeader {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Istio => "x-forwarded-client-cert",
+            Self::Linkerd => "l5d-client-id",
+        }
+    }
+}
+
+fn prefixed(prefix: &str, name: &str) -> Option<String> {
+    let whole = format!("{prefix}{name}");
+    (!name.is_empty() && name.trim() == name && check_line(&whole, 256).is_ok()).then_some(whole)
+}
+
+/// A claim of that very name, such as a URL, or else one at a path such as `realm_access.roles`.
+fn claim<'a>(claims: &'a Value, name: &str) -> &'a Value {
+    claims.get(name).unwrap_or_else(|| name.split('.').fold(claims, |value, key| &value[key]))
+}
+
+/// One of a JSON Web Token's times.
+pub fn claimed_time(claims: &Value, name: &str) -> Option<Timestamp> {
+    Timestamp::from_second(claims[name].as_f64()? as i64).ok()
+}
+
+impl Claimed {
+    fn named(prefix: &str, name: &str) -> Result<Self> {
+        let unusable =
+            Error::Unauthenticated("those credentials have no name, or one that is too long or not one line");
+        Ok(Self { user: prefixed(prefix, name).ok_or(unusable)?, groups: Vec::new(), issued: None, expiry: None })
+    }
+
+    /// A group whose name no entry could have is left out.
+    pub fn by_oidc(provider: &str, claims: &Value, names: ClaimNames) -> Result<Self> {
+        let prefix = format!("oidc:{provider}:");
+        let nameless = Error::Unauthenticated("that token lacks the claim that names its user");
+        let user = Self::named(&prefix, claim(claims, names.user).as_str().ok_or(nameless)?)?;
+        if names.user == "email" && claims.get("email_verified").is_some_and(|it| *it != true && *it != "true") {
+            return Err(Error::Unauthenticated("that token's email address is not verified"));
+        }
+        let listed = claim(claims, names.groups);
+        let listed = listed.as_array().map_or(std::slice::from_ref(listed), Vec::as_slice);
+        let groups = BTreeSet::from_iter(listed.iter().filter_map(|group| prefixed(&prefix, group.as_str()?)));
+        Ok(Self { groups: Vec::from_iter(groups), issued: claimed_time(claims, "iat"), ..user })
+    }
+
+    /// `account` is `NAMESPACE:NAME`. The accounts of a namespace are a group.
+    pub fn by_kubernetes(account: &str) -> Result<Self> {
+        let groups = Vec::from_iter(account.split_once(':').and_then(|(namespace, _)| prefixed("k8s:", namespace)));
+        Ok(Self { groups, ..Self::named("k8s:", account)? })
+    }
+
+    pub fn by_certificate(name: &str) -> Result<Self> {
+        Self::named("cert:", name)
+    }
+
+    /// `values` are those of every header of that name.
+    pub fn by_mesh(header: MeshHeader, values: &[&str]) -> Result<Self> {
+        let name = match (header, values) {
+            (MeshHeader::Linkerd, [only]) => Some(*only),
+            (MeshHeader::Istio, [.., last]) => last_uri(last),
+            _ => None,
+        };
+        Self::named("mesh:", name.ok_or(Error::Unauthenticated("the mesh names no single caller"))?)
+    }
+
+    pub fn until(self, expiry: Option<Timestamp>) -> Self {
+        Self { expiry, ..self }
+    }
+
+    pub fn user(&self) -> &str {
+        &self.user
+    }
+
+    /// Whether the directory must learn of it. Older credentials do not undo what newer ones said.
+    pub fn is_news_to(&self, directory: &Directory) -> bool {
+        directory.user(&self.user).is_none_or(|known| {
+            known.claimed_groups != self.groups
+                && self.issued.is_none_or(|at| Some(at) >= time::from_proto(known.claim_time))
+        })
+    }
+}
+
+/// Each proxy on the way appends an element, so only the last is from the one that we trust. The rest is the caller's
+/// own text, and may open a quote to hide where that begins; so this reads from the end.
+fn last_uri(header: &str) -> Option<&str> {
+    let (mut is_quoted, mut end, mut uris) = (false, header.len(), Vec::new());
+    let marks = header.rmatch_indices(['"', ';', ',']).map(|(at, mark)| (at + 1, mark));
+    for (after, mark) in marks.chain([(0, ",")]) {
+        if mark == "\"" {
+            let backslashes = header[..after - 1].bytes().rev().take_while(|byte| *byte == b'\\').count();
+            is_quoted ^= backslashes % 2 == 0;
+        } else if !is_quoted {
+            let pair = header[after..end].trim().split_once('=');
+            uris.extend(pair.filter(|(key, _)| key.eq_ignore_ascii_case("URI")).map(|(_, uri)| uri.trim_matches('"')));
+            end = after.saturating_sub(1);
+            if mark == "," {
+                return uris.pop().filter(|_| uris.is_empty());
+            }
+        }
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_the_last_proxys_word_counts() {
+        let ours = r#"By=spiffe://c/ns/y/sa/yard;Hash=ab;Subject="CN=a,O=\"b;URI=c\"";URI=spiffe://c/ns/a/sa/b"#;
+        for theirs in ["", "URI=spiffe://root,", r#"URI=spiffe://root;Subject=","#, r#"\","#] {
+            assert_eq!(last_uri(&format!("{theirs}{ours}")), Some("spiffe://c/ns/a/sa/b"), "{theirs}");
+        }
+        for header in ["", "URI=a,Hash=b", "URI=a;URI=b", r#"URI=a;Subject=""#, ","] {
+            assert_eq!(last_uri(header), None, "{header}");
+        }
+        assert!(Claimed::by_mesh(MeshHeader::Linkerd, &["a", "b"]).is_err());
+    }
+
+    #[test]
+    fn groups_are_read_wherever_providers_put_them() {
+        let claims =
+            json!({"sub": "a", "one": "x", "realm": {"roles": ["y", "x", "y", "", "a\nb", 7]}, "https://a.b/g": ["z"]});
+        let groups =
+            |groups| Claimed::by_oidc("p", &claims, ClaimNames { user: "sub", groups }).unwrap().groups.join(" ");
+        let expected = ["oidc:p:x", "oidc:p:x oidc:p:y", "oidc:p:z", ""];
+        assert_eq!(["one", "realm.roles", "https://a.b/g", "sub.none"].map(groups), expected);
+    }
+}

@@ -1,0 +1,122 @@
+//! What the server tells about itself: its log, its traces, and the page that Prometheus reads.
+
+use std::{collections::HashMap, io::IsTerminal, time::Duration};
+
+use axum::{
+    extract::State,
+    response::{IntoResponse, Response},
+};
+use http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
+use opentelemetry::{
+    propagation::TextMapPropagator,
+    trace::{Status, TraceContextExt, TracerProvider},
+};
+use opentelemetry_otlp::{SpanExporter, WithExportConfig, WithTonicConfig};
+use opentelemetry_sdk::{Resource, propagation::TraceContextPropagator, trace::SdkTracerProvider};
+use serde::Deserialize;
+use tonic::{Code, transport::ClientTlsConfig};
+use tracing::{Level, Span, field::display};
+use tracing_opentelemetry::OpenTelemetrySpanExt;
+use tracing_subscriber::{EnvFilter, Layer, filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt};
+
+use crate::{
+    control::Control,
+    domain::{
+        Result,
+        error::{AtField, require},
+        quoted,
+    },
+    metrics::METRICS,
+};
+
+const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+/// For the database while Prometheus waits, and for the collector at the end.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+/// The `telemetry` section of the configuration.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// For metrics and health, with neither TLS nor credentials.
+    pub listen: Option<String>,
+    log_format: LogFormat,
+    otlp_endpoint: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+pub struct Telemetry(Option<SdkTracerProvider>);
+
+impl Telemetry {
+    /// Once in a process.
+    pub fn start(settings: &Settings) -> Result<Self> {
+        let provider = settings.otlp_endpoint.as_deref().map(exporting_to).transpose().at("telemetry.otlp_endpoint")?;
+        let traces = provider.as_ref().map(|provider| {
+            let ours = Targets::new().with_target("marshalyard", Level::INFO);
+            tracing_opentelemetry::layer().with_tracer(provider.tracer("marshalyard")).with_filter(ours)
+        });
+        let log = fmt::layer().with_writer(std::io::stderr);
+        let log = match settings.log_format {
+            LogFormat::Text => log.with_ansi(std::io::stderr().is_terminal()).boxed(),
+            LogFormat::Json => log.json().flatten_event(true).with_span_list(false).boxed(),
+        };
+        let filter = EnvFilter::try_from_env("YARD_LOG").unwrap_or_else(|_| "warn,marshalyard=info,kube=off".into());
+        tracing_subscriber::registry().with(log.with_filter(filter)).with(traces).init();
+        Ok(Self(provider))
+    }
+
+    /// Sends the spans that wait.
+    pub async fn stop(self) {
+        let Some(provider) = self.0 else { return };
+        let _ = tokio::task::spawn_blocking(move || provider.shutdown_with_timeout(PATIENCE)).await;
+    }
+}
+
+fn exporting_to(url: &str) -> Result<SdkTracerProvider, String> {
+    let has_scheme = url.starts_with("http://") || url.starts_with("https://");
+    require(has_scheme, || format!("{} is not a URL; write it like http://collector:4317", quoted(url)))?;
+    let mut exporter = SpanExporter::builder().with_tonic().with_endpoint(url);
+    if url.starts_with("https") {
+        exporter = exporter.with_tls_config(ClientTlsConfig::new().with_native_roots());
+    }
+    let resource = Resource::builder().with_service_name("marshalyard").build();
+    let exporter = exporter.build().map_err(|error| error.to_string())?;
+    Ok(SdkTracerProvider::builder().with_resource(resource).with_batch_exporter(exporter).build())
+}
+
+/// Makes `span` part of the trace that a request's W3C headers name, and has the log show which.
+pub fn join_trace(span: &Span, headers: &HeaderMap, method: &'static str) {
+    let header = |name: &str| Some((name.to_owned(), headers.get(name)?.to_str().ok()?.to_owned()));
+    let given: HashMap<_, _> = ["traceparent", "tracestate"].into_iter().filter_map(header).collect();
+    let theirs = TraceContextPropagator::new().extract(&given);
+    // This fails if nothing is exported.
+    let context = if span.set_parent(theirs.clone()).is_ok() { span.context() } else { theirs };
+    span.context().span().update_name(method);
+    if context.span().span_context().is_valid() {
+        span.record("trace_id", display(context.span().span_context().trace_id()));
+    }
+}
+
+pub fn mark_outcome(span: &Span, code: Code) {
+    span.set_attribute("rpc.system", "grpc");
+    span.set_attribute("rpc.grpc.status_code", code as i64);
+    if matches!(code, Code::Internal | Code::Unavailable | Code::DeadlineExceeded) {
+        span.set_status(Status::error(code.description()));
+    }
+}
+
+/// While the database is down, the page lacks what is read off it.
+pub async fn metrics(State(control): State<Control>) -> Response {
+    let (mut registry, mut page) = (METRICS.registry(), String::new());
+    let _ = tokio::time::timeout(PATIENCE, control.add_gauges(&mut registry)).await;
+    match prometheus_client::encoding::text::encode(&mut page, &registry) {
+        Ok(()) => ([(CONTENT_TYPE, OPENMETRICS)], page).into_response(),
+        Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+    }
+}

@@ -1,0 +1,50 @@
+//! A backup of SQLite while the server works, and the way back from it.
+
+use std::{cell::RefCell, fs};
+
+use marshalyard::proto::TaskState;
+use nix::sys::signal::Signal;
+use serde_json::json;
+
+use crate::{site::Site, support::*};
+
+#[tokio::test]
+async fn a_backup_of_a_busy_server_restores_all_that_was_acknowledged_before_it() {
+    let (mut site, admin) = Site::started().await;
+    let (ana, code) = (admin.add_member("ana", "USER", "default").await, archive(&[("note", b"packed\n")]));
+    let job = json!({"script": "cat note", "code": ana.upload(&code).await.unwrap()});
+    let done = ana.reaches(&ana.submit(job.clone()).await, TaskState::Succeeded).await;
+    admin.update_vc(json!({"name": "default", "drained": true}), "").await;
+
+    let acknowledged = RefCell::new(vec![ana.submit(job.clone()).await]);
+    let submit = async {
+        loop {
+            let id = ana.submit(job.clone()).await;
+            acknowledged.borrow_mut().push(id);
+        }
+    };
+    let back_up =
+        async || Ran::of(&mut site.server.bare_yard(&["backup", "kept/it's 1", "--config", "config.json"])).await;
+    let meanwhile = async {
+        until("some load", async || acknowledged.borrow().len() >= 3).await;
+        let before = acknowledged.borrow().clone();
+        back_up().await.ok();
+        before
+    };
+    let before = tokio::select! { before = meanwhile => before, () = submit => unreachable!() };
+    assert_contains(back_up().await.error(), "is there already");
+    let later = ana.submit(job).await;
+
+    site.server.stop(Signal::SIGTERM).await;
+    fs::remove_dir_all(site.server.data_dir()).unwrap();
+    fs::rename(site.server.folder.path().join("kept/it's 1"), site.server.data_dir()).unwrap();
+    let ana = site.server.start().await.with_token(ana.token());
+    assert_eq!((ana.get(&done.id).await, ana.log(&done.id).await), (done, "packed\n".into()));
+    ana.try_get(&later).await.unwrap_err();
+    assert_eq!(site.server.token(), admin.token());
+    site.server.run(&["vc", "update", "default", "--undrain"]).await.ok();
+    for id in before {
+        ana.reaches(&id, TaskState::Succeeded).await;
+        assert_eq!(ana.log(&id).await, "packed\n");
+    }
+}

@@ -1,0 +1,227 @@
+//! Callers whom an OpenID Connect provider or a mesh vouches for.
+
+use std::{
+    convert::Infallible,
+    sync::{Arc, Mutex},
+};
+
+use axum::body::Body;
+use http::{Request, Response};
+use hyper::{server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use jsonwebtoken::{Algorithm, EncodingKey, Header, jwk::Jwk};
+use marshalyard::proto::{WhoAmIRequest, identity_service_client::IdentityServiceClient};
+use serde_json::{Value, json};
+use tonic::Code;
+
+use crate::{mock::Mock, site::Site, support::*};
+
+#[derive(Clone)]
+struct Key(&'static str, EncodingKey);
+
+impl Key {
+    fn new(id: &'static str) -> Self {
+        Self(id, EncodingKey::from_ec_der(&rcgen::KeyPair::generate().unwrap().serialize_der()))
+    }
+
+    fn public(&self) -> Value {
+        let mut public = json!(Jwk::from_encoding_key(&self.1, Algorithm::ES256).unwrap());
+        public["kid"] = json!(self.0);
+        public
+    }
+}
+
+struct Provider {
+    issuer: String,
+    /// With `null` it fails.
+    keys: Arc<Mutex<Value>>,
+    key: Key,
+}
+
+fn now() -> i64 {
+    jiff::Timestamp::now().as_second()
+}
+
+impl Provider {
+    async fn start() -> Self {
+        let (listener, key) = (tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(), Key::new("first"));
+        let issuer = format!("http://{}/realm/", listener.local_addr().unwrap());
+        let keys = Arc::new(Mutex::new(json!([{"kty": "unheard of"}, key.public()])));
+        let (discovery, published) = (json!({"issuer": issuer, "jwks_uri": format!("{issuer}keys")}), keys.clone());
+        let answer = service_fn(move |request: Request<_>| {
+            let (status, page) = match (request.uri().path(), &*published.lock().unwrap()) {
+                ("/realm/.well-known/openid-configuration", _) => (200, discovery.clone()),
+                ("/realm/keys", keys @ Value::Array(_)) => (200, json!({"keys": keys})),
+                _ => (500, Value::Null),
+            };
+            async move {
+                Ok::<_, Infallible>(Response::builder().status(status).body(Body::from(page.to_string())).unwrap())
+            }
+        });
+        tokio::spawn(async move {
+            while let Ok((socket, _)) = listener.accept().await {
+                tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(socket), answer.clone()));
+            }
+        });
+        Self { issuer, keys, key }
+    }
+
+    fn settings(&self, name: &str) -> Value {
+        json!({"name": name, "issuer": self.issuer, "audience": "yard", "user_claim": "email"})
+    }
+
+    fn claims(&self, changes: Value) -> Value {
+        let mut claims = json!({"iss": self.issuer, "aud": "yard", "email": "ana@example.com", "exp": now() + 600});
+        claims.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        claims.as_object_mut().unwrap().retain(|_, value| !value.is_null());
+        claims
+    }
+
+    fn signed(&self, Key(id, key): &Key, changes: Value) -> String {
+        let header = Header { kid: Some(id.to_string()), ..Header::new(Algorithm::ES256) };
+        jsonwebtoken::encode(&header, &self.claims(changes), key).unwrap()
+    }
+
+    fn token(&self, changes: Value) -> String {
+        self.signed(&self.key, changes)
+    }
+}
+
+async fn trusting() -> (Site, Client, Provider) {
+    let provider = Provider::start().await;
+    let (site, admin) = Site::started_with(json!({"identity": {"oidc": [provider.settings("corp")]}})).await;
+    (site, admin, provider)
+}
+
+#[tokio::test]
+async fn a_group_from_a_claim_gives_access_until_a_newer_token_lacks_it() {
+    let (site, admin, provider) = trusting().await;
+    site.server.run(&["acl", "grant", "user", "--group", "oidc:corp:vision", "--vc", "default"]).await.ok();
+    let ana = admin.with_token(&provider.token(json!({"groups": ["vision"], "iat": now() - 60, "aud": ["x", "yard"]})));
+    futures::future::join_all([1, 2, 3].map(|_| ana.call("WhoAmI", json!({})))).await;
+    assert_eq!(ana.output_of(script("echo $YARD_OWNER")).await, "oidc:corp:ana@example.com\n");
+    let open = ana.open("WatchEvents", json!({"taskId": ana.submit(script("sleep 300")).await})).await.unwrap();
+
+    let later = admin.with_token(&provider.token(json!({"iat": now() - 30})));
+    for client in [&later, &ana] {
+        assert_contains(client.refusal("SubmitJob", json!({"spec": script("true")})).await, "PermissionDenied");
+    }
+    assert_eq!(collect(Ok(tonic::Response::new(open))).await.unwrap_err().code(), Code::NotFound);
+    assert_eq!(admin.audit(json!({})).await.iter().filter(|record| record.contains("Enrol")).count(), 2);
+
+    site.server.run(&["user", "disable", "oidc:corp:ana@example.com"]).await.ok();
+    assert_contains(later.refusal("WhoAmI", json!({})).await, "disabled");
+}
+
+#[tokio::test]
+async fn a_token_is_refused_with_what_is_wrong_with_it() {
+    let (_site, admin, provider) = trusting().await;
+    let secret = EncodingKey::from_secret(provider.key.public().to_string().as_bytes()).unwrap();
+    let payload = provider.token(json!({})).split('.').nth(1).unwrap().to_owned();
+    for (token, why) in [
+        (provider.token(json!({"exp": now() - 100})), "has expired"),
+        (provider.token(json!({"exp": null})), "lacks a usable expiry"),
+        (provider.token(json!({"nbf": now() + 500})), "not valid yet"),
+        (provider.token(json!({"aud": "other"})), "another audience"),
+        (provider.token(json!({"aud": null})), "lacks a usable expiry or audience"),
+        (provider.token(json!({"iss": "http://127.0.0.1:1"})), "does not trust that token's issuer"),
+        (provider.token(json!({"email": null})), "lacks the claim"),
+        (provider.token(json!({"email": "a\nb"})), "not one line"),
+        (provider.token(json!({"email_verified": false})), "not verified"),
+        (provider.signed(&Key::new("first"), json!({})), "none of its issuer's keys"),
+        (
+            jsonwebtoken::encode(&Header::default(), &provider.claims(json!({})), &secret).unwrap(),
+            "none of its issuer's",
+        ),
+        (format!("eyJhbGciOiJub25lIn0.{payload}."), "none of its issuer's keys"),
+    ] {
+        let refusal = admin.with_token(&token).refusal("WhoAmI", json!({})).await;
+        assert!(refusal.starts_with("Unauthenticated") && refusal.contains(why), "{why}: {refusal}");
+    }
+    assert_eq!(admin.call("ListUsers", json!({})).await["users"].as_array().unwrap().len(), 1);
+}
+
+#[tokio::test]
+async fn a_stream_ends_when_its_token_does() {
+    let (_site, admin, provider) = trusting().await;
+    let brief = admin.with_token(&provider.token(json!({"exp": now() - 27})));
+    assert_contains(brief.refusal("WatchEvents", json!({})).await, "Unauthenticated");
+}
+
+#[tokio::test]
+async fn keys_rotate_and_those_that_are_known_work_while_the_provider_is_down() {
+    let (provider, second) = (Provider::start().await, Key::new("second"));
+    let mut settings = provider.settings("corp");
+    settings["key_lifetime"] = json!("1ms");
+    let (_site, admin) = Site::started_with(json!({"identity": {"oidc": [settings]}})).await;
+    let [old, new] = [&provider.key, &second].map(|key| admin.with_token(&provider.signed(key, json!({}))));
+    let code =
+        async |client: &Client| client.try_call("WhoAmI", json!({})).await.map_or_else(|it| it.code(), |_| Code::Ok);
+    assert_eq!([code(&old).await, code(&new).await], [Code::Ok, Code::Unauthenticated]);
+
+    *provider.keys.lock().unwrap() = Value::Null;
+    until("the failure to show", async || code(&new).await == Code::Unavailable).await;
+    assert_eq!(code(&old).await, Code::Ok);
+
+    *provider.keys.lock().unwrap() = json!([second.public()]);
+    until("the withdrawal to show", async || code(&old).await != Code::Ok).await;
+    assert_eq!([code(&old).await, code(&new).await], [Code::Unauthenticated, Code::Ok]);
+}
+
+#[tokio::test]
+async fn no_source_speaks_for_anothers_names() {
+    let (first, second) = (Provider::start().await, Provider::start().await);
+    let (site, admin) =
+        Site::started_with(json!({"identity": {"oidc": [first.settings("a"), second.settings("b")]}})).await;
+    for (provider, name) in [(&first, "oidc:a:admin"), (&second, "oidc:b:admin")] {
+        let caller = admin.with_token(&provider.token(json!({"email": "admin"})));
+        let who = caller.call("WhoAmI", json!({})).await;
+        assert_eq!((who["user"]["name"].as_str(), who.get("aces")), (Some(name), None));
+        assert_contains(caller.refusal("CreateToken", json!({})).await, "from another system");
+    }
+    assert_contains(admin.with_token(&first.signed(&second.key, json!({}))).refusal("WhoAmI", json!({})).await, "keys");
+    assert_contains(admin.refusal("CreateGroup", json!({"group": {"name": "k8s:a"}})).await, "another system");
+    let mint = ["mint-admin-token", "--config", "config.json", "--user", "cert:a"];
+    assert_contains(Ran::of(&mut site.server.bare_yard(&mint)).await.error(), "from another system");
+    let forged = json!({"user": {"name": "oidc:a:admin", "claimedGroups": ["admins"]}});
+    assert_eq!(admin.call("UpdateUser", forged).await["user"].get("claimedGroups"), None);
+}
+
+#[tokio::test]
+async fn the_gateway_takes_a_providers_token_and_passes_none_on() {
+    let ((site, admin, provider), mock) = (trusting().await, Mock::on(0).await);
+    admin.grant("oidc:corp:ana@example.com", "USER", "default").await;
+    let ana = admin.with_token(&provider.token(json!({})));
+    let id = ana.submit(json!({"script": "sleep 300", "ports": [{"name": "web", "port": mock.port}]})).await;
+    ana.runs_attempt(&id, 1).await;
+    let link = ana.link(&id, "web").await;
+    assert!(!Visitor::at(&site.server, &link).bearing(&ana).get("/").await.contains("authorization"));
+    let expired = admin.with_token(&provider.token(json!({"exp": now() - 100})));
+    assert_eq!(Visitor::through(&site.server, &link).await.bearing(&expired).get("/").await.status, 401);
+}
+
+#[tokio::test]
+async fn a_meshs_header_is_believed_only_if_configured_and_only_from_its_peers() {
+    let (istio, linkerd) = ("x-forwarded-client-cert", "l5d-client-id");
+    let headers =
+        [(istio, "URI=spiffe://forged,By=x;Hash=1;URI=spiffe://c/ns/a/sa/b"), (linkerd, "b.a.serviceaccount")];
+    for (mesh, expected) in [
+        (Value::Null, None),
+        (json!({"header": istio, "peers": ["10.0.0.0/8", "self"]}), None),
+        (json!({"header": istio, "peers": ["127.0.0.0/8"]}), Some("mesh:spiffe://c/ns/a/sa/b")),
+        (json!({"header": linkerd, "peers": ["127.0.0.0/8"]}), Some("mesh:b.a.serviceaccount")),
+    ] {
+        let (_site, admin) = Site::started_with(json!({"identity": {"mesh": mesh}})).await;
+        let who = async |token: Option<&str>| {
+            let (mut request, bearer) =
+                (tonic::Request::new(WhoAmIRequest {}), token.map(|token| format!("Bearer {token}")));
+            for (name, value) in headers.into_iter().chain(bearer.as_deref().map(|bearer| ("authorization", bearer))) {
+                request.metadata_mut().insert(name, value.parse().unwrap());
+            }
+            let reply = IdentityServiceClient::new(admin.channel.clone()).who_am_i(request).await;
+            reply.ok().map(|reply| reply.into_inner().user.unwrap().name)
+        };
+        assert_eq!(who(None).await.as_deref(), expected);
+        assert_eq!((who(Some(admin.token())).await.as_deref(), who(Some("wrong")).await), (Some("admin"), None));
+    }
+}

@@ -1,0 +1,60 @@
+//! Callers who ask for more than their share, or than the server has.
+
+use futures::{StreamExt, stream::FuturesUnordered};
+use serde_json::json;
+use tokio::{io::AsyncReadExt, net::TcpStream};
+use tonic::Code;
+use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
+use tonic_types::StatusExt;
+
+use crate::{site::Site, support::*};
+
+#[tokio::test]
+async fn a_user_past_the_rate_is_told_when_to_call_again_and_others_are_not_held_up() {
+    let (site, admin) = Site::started_with(json!({"limits": {"calls_per_second": 1, "call_burst": 5}})).await;
+    let ana = admin.add_member("ana", "USER", "default").await;
+    let calls = futures::future::join_all([(); 100].map(|()| ana.try_call("WhoAmI", json!({})))).await;
+    assert!(calls.iter().filter(|call| call.is_ok()).count() >= 5);
+    let refusal = calls.into_iter().filter_map(Result::err).next_back().unwrap();
+    let delay = refusal.get_details_retry_info().unwrap().retry_delay.unwrap();
+    assert!(refusal.code() == Code::ResourceExhausted && (1..=1001).contains(&delay.as_millis()), "{refusal:?}");
+    admin.call("WhoAmI", json!({})).await;
+
+    tokio::time::sleep(delay).await;
+    ana.call("WhoAmI", json!({})).await;
+    let mut run = site.server.yard(&["run", "--", "sh", "-c", "echo patient; exit 3"]);
+    let ran = Ran::of(run.env("YARD_TOKEN", ana.token())).await;
+    assert_eq!((ran.code, &*ran.stdout), (Some(3), "patient\n"), "{ran:?}");
+}
+
+#[tokio::test]
+async fn calls_past_the_limit_are_shed_and_one_user_cannot_fill_the_server() {
+    let (_site, admin) = Site::started_with(json!({"limits": {"calls_in_flight": 4}})).await;
+    let (ana, ben) = (admin.add_user("ana").await, admin.add_user("ben").await);
+    // Three calls whose bodies never come, of which the server keeps two.
+    let stall = async |client: &Client| {
+        let call = |client: Client| async move { client.open_with("WhoAmI", futures::stream::pending()).await };
+        let mut calls = FuturesUnordered::from_iter([(); 3].map(|()| Box::pin(call(client.clone()))));
+        let shed = in_time("a refusal", calls.next()).await.unwrap().unwrap_err();
+        assert!(shed.code() == Code::Unavailable && shed.get_details_retry_info().is_some(), "{shed:?}");
+        calls
+    };
+    let of_ana = stall(&ana).await;
+    admin.call("WhoAmI", json!({})).await;
+    let of_ben = stall(&ben).await;
+    assert_contains(admin.refusal("WhoAmI", json!({})).await, "Unavailable: the server has too many calls");
+    HealthClient::new(admin.channel.clone()).check(HealthCheckRequest::default()).await.unwrap();
+    drop((of_ana, of_ben));
+    until("room", async || ana.try_call("WhoAmI", json!({})).await.is_ok()).await;
+}
+
+#[tokio::test]
+async fn a_connection_past_the_limit_is_closed_and_a_silent_one_does_not_keep_its_place() {
+    let (site, admin) = Site::started_with(json!({"limits": {"connections": 1}, "grpc": {"call_timeout": "2s"}})).await;
+    let mut silent = TcpStream::connect(&site.server.address).await.unwrap();
+    let mut late = TcpStream::connect(&site.server.address).await.unwrap();
+    let (mut first, mut second) = ([0], [0]);
+    tokio::select! { biased; _ = late.read(&mut first) => {}, _ = silent.read(&mut second) => panic!("the wrong one was closed") }
+    assert_eq!(in_time("the end", silent.read(&mut second)).await.unwrap(), 0);
+    until("room", async || admin.try_call("WhoAmI", json!({})).await.is_ok()).await;
+}

@@ -1,0 +1,101 @@
+//! Metrics, JSON logs and traces.
+
+use std::sync::{Arc, Mutex};
+
+use marshalyard::proto::{TaskState, WhoAmIRequest, identity_service_client::IdentityServiceClient};
+use nix::sys::signal::Signal;
+use opentelemetry_proto::tonic::{
+    collector::trace::v1::{
+        ExportTraceServiceRequest, ExportTraceServiceResponse,
+        trace_service_server::{TraceService, TraceServiceServer},
+    },
+    trace::v1::Span,
+};
+use serde_json::{Value, json};
+use tonic::{Request, Response, Status, transport::server::TcpIncoming};
+use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
+
+use crate::{site::Site, support::*};
+
+const TRACE: &str = "4bf92f3577b34da6a3ce929d0e0e4736";
+const PARENT: &str = "00f067aa0ba902b7";
+
+async fn call_within_trace(client: &Client) {
+    let mut request = Request::new(WhoAmIRequest {});
+    request.metadata_mut().insert("authorization", format!("Bearer {}", client.token()).parse().unwrap());
+    request.metadata_mut().insert("traceparent", format!("00-{TRACE}-{PARENT}-01").parse().unwrap());
+    IdentityServiceClient::new(client.channel.clone()).who_am_i(request).await.unwrap();
+}
+
+#[tokio::test]
+async fn metrics_follow_the_work_and_take_no_label_from_a_caller() {
+    let mut server = Server::new(json!({"local": {"gpus": 2}})).watched();
+    let admin = server.start().await;
+    admin.update_vc(json!({"name": "default", "quota": {"gpus": {"any": 2}}}), "").await;
+    let job = json!({"script": "sleep 300", "resources": {"gpus": 2}});
+    admin.reaches(&admin.submit(job.clone()).await, TaskState::Running).await;
+    admin.submit(job).await;
+    admin.refusal("GetJob", json!({"id": "0000"})).await;
+    let odd = Visitor::at(&server, "http://yard").with("content-type", "application/grpc-web");
+    odd.call(http::Method::POST, "/made.up/Path", "").await;
+    for (series, value) in [
+        (r#"yard_calls_total{method="marshalyard.v1.JobService/SubmitJob",code="Ok"}"#, 2),
+        (r#"yard_calls_total{method="marshalyard.v1.JobService/GetJob",code="NotFound"}"#, 1),
+        (r#"yard_calls_total{method="unknown",code="Unauthenticated"}"#, 1),
+        (r#"yard_call_duration_seconds_count{method="marshalyard.v1.JobService/SubmitJob"}"#, 2),
+        (r#"yard_queue_depth{virtual_cluster="default",state="queued"}"#, 1),
+        (r#"yard_gpus_held{virtual_cluster="default",preemptible="false"}"#, 2),
+        (r#"yard_gpus_quota{virtual_cluster="default",gpu_type="any"}"#, 2),
+        ("yard_queue_wait_seconds_count", 1),
+        ("yard_launch_duration_seconds_count", 1),
+        ("yard_watch_staleness_seconds", 0),
+        ("yard_leader", 1),
+        ("yard_leader_terms_total", 1),
+    ] {
+        until(series, async || server.metric(series).await == Some(value.into())).await;
+        let name = series.split('{').next().unwrap().trim_end_matches("_count");
+        assert_contains(std::fs::read_to_string("docs/operations.md").unwrap(), &format!("`{name}`"));
+    }
+    let probe = Client::new(&server.address_of(9090), admin.token());
+    HealthClient::new(probe.channel.clone()).check(HealthCheckRequest::default()).await.unwrap();
+    assert_contains(probe.refusal("WhoAmI", json!({})).await, "Unimplemented");
+}
+
+#[tokio::test]
+async fn each_line_of_a_json_log_is_json_and_a_calls_names_its_trace() {
+    let (site, admin) = Site::started_with(json!({"telemetry": {"log_format": "json"}})).await;
+    call_within_trace(&admin).await;
+    let lines = Vec::from_iter(site.server.log().lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
+    let line = lines.iter().find(|line| line["message"] == "answered").unwrap();
+    assert_eq!([&line["code"], &line["span"]["user"], &line["span"]["trace_id"]], ["Ok", "admin", TRACE]);
+}
+
+#[derive(Clone, Default)]
+struct Collector(Arc<Mutex<Vec<Span>>>);
+
+#[tonic::async_trait]
+impl TraceService for Collector {
+    async fn export(
+        &self,
+        request: Request<ExportTraceServiceRequest>,
+    ) -> Result<Response<ExportTraceServiceResponse>, Status> {
+        let scopes = request.into_inner().resource_spans.into_iter().flat_map(|resource| resource.scope_spans);
+        self.0.lock().unwrap().extend(scopes.flat_map(|scope| scope.spans));
+        Ok(Response::new(Default::default()))
+    }
+}
+
+#[tokio::test]
+async fn a_calls_span_is_exported_as_a_child_of_its_callers_also_at_a_shutdown() {
+    let (collector, incoming) = (Collector::default(), TcpIncoming::bind("127.0.0.1:0".parse().unwrap()).unwrap());
+    let settings = json!({"otlp_endpoint": format!("http://{}", incoming.local_addr().unwrap())});
+    tokio::spawn(
+        tonic::transport::Server::builder().serve_with_incoming(TraceServiceServer::new(collector.clone()), incoming),
+    );
+    let (mut site, admin) = Site::started_with(json!({"telemetry": settings})).await;
+    call_within_trace(&admin).await;
+    site.server.stop(Signal::SIGTERM).await;
+    let span = collector.0.lock().unwrap().pop().unwrap();
+    let shown = [span.name, hex::encode(span.trace_id), hex::encode(span.parent_span_id)];
+    assert_eq!(shown, ["marshalyard.v1.IdentityService/WhoAmI", TRACE, PARENT]);
+}

@@ -1,0 +1,183 @@
+//! Seeded requests for every RPC: a sound one, with a field or two made huge, negative, empty, odd or deep.
+
+use std::collections::HashMap;
+
+use fastrand::Rng;
+use prost_reflect::{DynamicMessage, FieldDescriptor, Kind, MapKey, MethodDescriptor, ReflectMessage, Value as Field};
+use serde_json::{Value, json};
+use tonic::{Code, Status};
+use tonic_types::StatusExt;
+
+use super::{Client, Server, next, rpcs};
+
+const CASES_PER_RPC: usize = 24;
+
+pub fn text(rng: &mut Rng) -> String {
+    const PIECES: [&str; 44] = [
+        "",
+        " ",
+        "\0",
+        "\n",
+        "\r\n",
+        "\t",
+        "x",
+        "X",
+        "default",
+        "-",
+        "-1",
+        "0",
+        "1",
+        "1e999",
+        "9223372036854775808",
+        "NaN",
+        "Gi",
+        "d",
+        "%",
+        "_",
+        "'",
+        "\"",
+        "\\",
+        "/",
+        "..",
+        ".",
+        ":",
+        ",",
+        ";",
+        "=",
+        "*",
+        "{",
+        "}",
+        "[",
+        "$(A)",
+        "${x}",
+        "é",
+        "模",
+        "\u{202e}",
+        "\u{feff}",
+        "\u{10ffff}",
+        "s3://",
+        "oidc:",
+        "' OR 1=1 --",
+    ];
+    let joined = String::from_iter((0..rng.usize(1..4)).map(|_| PIECES[rng.usize(..PIECES.len())]));
+    joined.repeat(if rng.u8(..8) == 0 { [70, 300, 10_000][rng.usize(..3)] } else { 1 })
+}
+
+fn scalar(rng: &mut Rng, kind: Kind) -> Field {
+    let number = [i64::MIN, i32::MIN.into(), -1, 0, 1, 2, 65_536, i32::MAX.into(), 1 << 40, i64::MAX][rng.usize(..10)];
+    let small = number.clamp(i32::MIN.into(), i32::MAX.into()) as i32;
+    match kind {
+        Kind::String => Field::String(text(rng)),
+        Kind::Bytes => Field::Bytes(text(rng).into()),
+        Kind::Bool => Field::Bool(rng.bool()),
+        Kind::Double => Field::F64([f64::NAN, f64::INFINITY, f64::MIN, -0.0, f64::MIN_POSITIVE][rng.usize(..5)]),
+        Kind::Int32 => Field::I32(small),
+        Kind::Uint32 => Field::U32(small as u32),
+        Kind::Int64 => Field::I64(number),
+        Kind::Uint64 => Field::U64(number as u64),
+        Kind::Enum(_) => Field::EnumNumber(small),
+        Kind::Message(message) => {
+            let mut message = DynamicMessage::new(message);
+            spoil(rng, &mut message);
+            Field::Message(message)
+        }
+        other => panic!("give {other:?} hostile values"),
+    }
+}
+
+fn value(rng: &mut Rng, field: &FieldDescriptor) -> Field {
+    match field.kind() {
+        Kind::Message(entry) if field.is_map() => {
+            let key = if rng.bool() { "x".into() } else { text(rng) };
+            Field::Map(HashMap::from([(MapKey::String(key), scalar(rng, entry.map_entry_value_field().kind()))]))
+        }
+        kind if field.is_list() => {
+            let item = scalar(rng, kind);
+            let is_short = item.as_str().is_some_and(|text| text.len() < 100);
+            Field::List(vec![item; [1, 1, 2, if is_short { 2000 } else { 0 }][rng.usize(..4)]])
+        }
+        kind => scalar(rng, kind),
+    }
+}
+
+fn spoil(rng: &mut Rng, message: &mut DynamicMessage) {
+    // Most of a request's fields are inside its messages.
+    let weight = |field: &FieldDescriptor| field.kind().as_message().map_or(1, |inner| inner.fields().len());
+    let fields = Vec::from_iter(message.descriptor().fields().flat_map(|field| vec![field.clone(); weight(&field)]));
+    let Some(field) = rng.choice(fields) else { return };
+    match message.get_field_mut(&field) {
+        Field::Message(inner) => spoil(rng, inner),
+        Field::List(items) if matches!(items[..], [Field::Message(_)]) => {
+            spoil(rng, items[0].as_message_mut().unwrap())
+        }
+        other => *other = value(rng, &field),
+    }
+}
+
+/// It has each of these fields that it has a place for.
+fn sound(rpc: &MethodDescriptor, task: &str) -> DynamicMessage {
+    let spec = match rpc.parent_service().name() {
+        "JobService" => json!({"script": "true"}),
+        "TensorboardService" => json!({"tensorboard": {"sources": [{"url": "s3://x"}]}}),
+        _ => json!({}),
+    };
+    let (named, storage) = (json!({"name": "x"}), json!({"name": "x", "virtual_cluster": "default", "url": "/x"}));
+    let all = json!({
+        "id": task, "task_id": task, "ids": [task], "priorities": [{"id": task, "priority": 150}], "name": "x", "value": "x",
+        "spec": spec, "specs": [spec], "user": named, "group": named, "virtual_cluster": named, "template": named,
+        "storage": storage, "command": ["true"], "port": {"name": "x", "port": 1}, "path": ".", "principal": {"user": "x"},
+        "ace": {"principal": {"user": "x"}, "level": "LEVEL_USER"},
+    });
+    let fits = |fields: Value| DynamicMessage::deserialize(rpc.input(), fields);
+    let fitting =
+        all.as_object().unwrap().clone().into_iter().filter(|(name, value)| fits(json!({name: value})).is_ok());
+    fits(Value::Object(fitting.collect())).unwrap()
+}
+
+/// Starts a server that accepts tasks and can run none: its Kubernetes is a closed port.
+pub async fn target(database_url: Option<&str>) -> (Server, Client) {
+    let mut server = Server::new(json!({"launcher": "kubernetes", "database_url": database_url.unwrap_or_default()}));
+    server.config["grpc"]["heartbeat"] = json!("20ms");
+    server.config["limits"]["jobs_per_sweep"] = json!(20);
+    server.use_kubernetes_at(&format!("http://{}", server.address_of(1)));
+    let client = server.start().await;
+    (server, client)
+}
+
+/// A line for each call, with its code and the field that was blamed. It fails on any answer that is not clear.
+pub async fn answers((server, admin): (Server, Client)) -> Vec<String> {
+    let seed = std::env::var("YARD_SEED").map_or(7, |seed| seed.parse().unwrap());
+    let (mut rng, mut lines) = (Rng::with_seed(seed), Vec::new());
+    let mut rpcs = rpcs();
+    rpcs.sort_by_key(|rpc| (!rpc.name().starts_with("Create"), rpc.name().starts_with("Delete")));
+    for rpc in rpcs {
+        let task = match rpc.parent_service().name().strip_suffix("Service").unwrap() {
+            "Tensorboard" => {
+                admin.launch("Tensorboard", json!({"tensorboard": {"sources": [{"url": "s3://x"}]}})).await
+            }
+            kind @ ("Notebook" | "Shell") => admin.launch(kind, json!({})).await,
+            _ => admin.submit(json!({"script": "true"})).await,
+        };
+        let is_wide =
+            rpc.input().fields().any(|field| ["spec", "specs", "virtual_cluster", "template"].contains(&field.name()));
+        for case in 0..CASES_PER_RPC * if is_wide { 4 } else { 1 } {
+            let mut request = sound(&rpc, &task);
+            (0..case.min(1 + case % 2)).for_each(|_| spoil(&mut rng, &mut request));
+            let shown = marshalyard::domain::excerpt(&request.to_string().replace(&task, "ID"), 300);
+            let call = async { next(&mut admin.send(&rpc, futures::stream::iter([request])).await?).await };
+            let status = call.await.err().unwrap_or(Status::ok("fine"));
+            let blamed = status.get_details_bad_request().map(|bad| bad.field_violations[0].field.clone());
+            let line = format!("{} {shown}: {:?} {blamed:?}", rpc.name(), status.code());
+            let is_clear = match status.code() {
+                Code::InvalidArgument => blamed.is_some(),
+                Code::Unavailable => status.message().starts_with("the launcher"),
+                Code::Internal | Code::Unknown | Code::DeadlineExceeded | Code::Cancelled => false,
+                _ => !status.message().is_empty(),
+            };
+            assert!(is_clear, "with YARD_SEED={seed}, {line}: {}", status.message());
+            lines.push(line);
+        }
+    }
+    assert!(!server.log().contains("panicked"));
+    lines
+}
