@@ -6,13 +6,13 @@ use tonic::{
     Code, Request, Response, Status,
     metadata::AsciiMetadataValue,
     service::{Interceptor, interceptor::InterceptedService},
-    transport::{self, Channel},
+    transport,
 };
 use tonic_types::StatusExt;
 
-use super::{Common, Failure, Result, login, tls::TlsFiles};
+use super::{Common, Failure, Result, login, paced::Paced, tls::TlsFiles};
 use crate::{
-    domain::{ADDRESS_FILE, DEFAULT_ADDRESS, TOKEN_FILE, quoted, time::backoff},
+    domain::{ADDRESS_FILE, DEFAULT_ADDRESS, TOKEN_FILE, quoted},
     proto::{self, GetTaskRequest, Task},
 };
 
@@ -103,7 +103,7 @@ impl Interceptor for Bearer {
     }
 }
 
-type Service = InterceptedService<Channel, Bearer>;
+type Service = InterceptedService<Paced, Bearer>;
 
 /// Connects on the first call, and again whenever the connection is lost.
 pub struct Client {
@@ -135,7 +135,7 @@ impl Client {
         let header = header
             .map_err(|_| Failure::Input("the token has characters that no token has; check YARD_TOKEN".into()))?;
         let [service, patient] = [endpoint.clone().timeout(Duration::from_secs(60)), endpoint]
-            .map(|endpoint| InterceptedService::new(endpoint.connect_lazy(), Bearer(header.clone())));
+            .map(|endpoint| InterceptedService::new(Paced(endpoint.connect_lazy()), Bearer(header.clone())));
         Ok(Self { service, patient, address: address.clone() })
     }
 
@@ -178,13 +178,6 @@ pub fn may_pass(status: &Status) -> bool {
     matches!(status.code(), Code::Unavailable | Code::DeadlineExceeded | Code::Cancelled | Code::Unknown)
         || status.source().is_some()
         || status.get_details_retry_info().is_some()
-}
-
-/// Waits before try number `failures + 1`, and at least as long as a rate limit asks.
-pub async fn pause(status: &Status, failures: u32) {
-    let limited = status.get_details_retry_info().filter(|_| status.code() == Code::ResourceExhausted);
-    let asked = limited.and_then(|info| info.retry_delay).unwrap_or_default();
-    tokio::time::sleep(backoff(Duration::from_millis(100), Duration::from_secs(3), failures).max(asked)).await;
 }
 
 /// Whether the call certainly never reached a server.

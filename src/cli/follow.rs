@@ -1,14 +1,15 @@
 //! Streams that outlast their connection: after a break they go on from the last cursor.
 
+use std::time::Duration;
+
 use futures::Stream;
 use tonic::{Response, Status, Streaming};
 
-use super::{
-    Client, Result,
-    client::{may_pass, pause},
-    print,
+use super::{Client, Result, client::may_pass, print};
+use crate::{
+    domain::time::backoff,
+    proto::{Event, StreamLogsRequest, StreamLogsResponse, WatchEventsRequest, WatchEventsResponse},
 };
-use crate::proto::{Event, StreamLogsRequest, StreamLogsResponse, WatchEventsRequest, WatchEventsResponse};
 
 /// Whether a server has answered already. If so, we wait for it to come back; if not, the address may be wrong.
 #[derive(Clone, Copy, PartialEq)]
@@ -99,11 +100,11 @@ where
                 Err(status) => status,
             };
             if contact == Contact::NotYet || !may_pass(&status) {
-                Err(client.failure(status.clone()))?;
+                Err(client.failure(status))?;
             }
             print::connection(false);
             failures += 1;
-            pause(&status, failures).await;
+            tokio::time::sleep(backoff(Duration::from_millis(100), Duration::from_secs(3), failures)).await;
         }
     }
 }

@@ -17,6 +17,7 @@ mod inspect;
 mod login;
 mod manage;
 mod metrics;
+mod paced;
 mod people;
 mod print;
 mod run;

@@ -1,19 +1,19 @@
 //! What `run` and `start` share: the flags that make a spec, and submitting it exactly once.
 
-use std::{io::IsTerminal, path::PathBuf};
+use std::{io::IsTerminal, path::PathBuf, time::Duration};
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tonic::{Response, Status};
 
 use super::{
     Client, Common, Failure, Result,
-    client::{may_pass, never_connected, pause},
+    client::{may_pass, never_connected},
     code,
     draft::Draft,
     explain, print,
 };
 use crate::{
-    domain::yaml::named_in,
+    domain::{time::backoff, yaml::named_in},
     proto::{Mount, Task, TaskKind, TaskSpec},
 };
 
@@ -161,7 +161,7 @@ impl SpecFlags {
                 ));
                 return Err(client.failure(status));
             }
-            pause(&status, tries).await;
+            tokio::time::sleep(backoff(Duration::from_millis(100), Duration::from_secs(3), tries)).await;
         }
     }
 

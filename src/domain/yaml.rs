@@ -57,7 +57,7 @@ pub fn read_settings<T: DeserializeOwned + Default>(file: impl Read) -> Result<T
     settings.map(Option::unwrap_or_default).map_err(|error| {
         match track.path().to_string().trim_end_matches(['.', '?']) {
             "" => error,
-            key => Unreadable { problem: format!("{key}: {}", error.problem), ..error },
+            key => Unreadable { problem: format!("{}: {}", excerpt(key, 200), error.problem), ..error },
         }
     })
 }

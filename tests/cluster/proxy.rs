@@ -19,7 +19,10 @@ use serde_json::{Value, json};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tower::BoxError;
 
-use crate::support::until;
+use crate::{
+    support::until,
+    tripwire::{Tripwire, Verdict},
+};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Call {
@@ -29,6 +32,8 @@ pub enum Call {
     Log,
     Other,
 }
+
+pub const CALLS: [Call; 5] = [Call::CreatePod, Call::ListPods, Call::WatchPods, Call::Log, Call::Other];
 
 #[derive(Clone)]
 pub enum Fault {
@@ -63,6 +68,7 @@ struct State {
     /// Every call so far, whether a fault hit it, and the token that breaks its response.
     calls: Vec<(Call, bool, CancellationToken)>,
     created: usize,
+    tripwire: Arc<Tripwire>,
 }
 
 pub struct Proxy {
@@ -106,6 +112,11 @@ impl Proxy {
     /// Makes this the only fault, with no moment of health between.
     pub fn replace(&self, call: Call, fault: Fault) {
         self.state.lock().unwrap().faults = vec![(call, fault, ALWAYS)];
+    }
+
+    /// It sees every call that is no read.
+    pub fn tripwire(&self) -> Arc<Tripwire> {
+        self.state.lock().unwrap().tripwire.clone()
     }
 
     pub fn heal(&self) {
@@ -192,7 +203,16 @@ async fn answer(cluster: kube::Client, state: Arc<Mutex<State>>, request: Reques
         }
         _ => {}
     }
-    let response = match cluster.send(Request::from_parts(head, body.into())).await {
+    let tripwire = state.lock().unwrap().tripwire.clone();
+    let verdict = if head.method == Method::GET { Verdict::Pass } else { tripwire.judge() };
+    if let Verdict::Drop = verdict {
+        return respond(502, stream::empty().boxed());
+    }
+    let response = cluster.send(Request::from_parts(head, body.into())).await;
+    if let Verdict::Last(server) = verdict {
+        tripwire.trip(server);
+    }
+    let response = match response {
         Ok(response) => response,
         Err(error) => return respond(502, text(error.to_string()).boxed()),
     };

@@ -1,5 +1,11 @@
 //! Where tests run in this suite: a namespace and a PostgreSQL database of their own.
 
+use std::{
+    any::Any,
+    cell::RefCell,
+    rc::{Rc, Weak},
+};
+
 use k8s_openapi::api::core::v1::{Namespace, Node, PersistentVolume, Pod, Secret};
 use kube::{
     Api, ResourceExt,
@@ -22,6 +28,14 @@ use crate::{proxy::Proxy, support::*};
 /// Held by a test that needs all of the cluster's GPUs, or that runs near one that does.
 pub static GPUS: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
+/// Every site reads it, but for that of a test which disturbs the whole cluster.
+static CALM: tokio::sync::RwLock<()> = tokio::sync::RwLock::const_new(());
+
+thread_local! {
+    /// A test's second site must not queue behind one who waits for its first.
+    static TURN: RefCell<Option<Weak<dyn Any>>> = const { RefCell::new(None) };
+}
+
 pub fn required(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set; use tests/cluster/run, or see docs/testing.md"))
 }
@@ -38,8 +52,12 @@ pub fn named_image(name: &str) -> String {
 
 /// Runs a program on the node's network.
 pub fn on_node(arguments: &[&str]) -> tokio::process::Command {
+    test_cluster(&[&["exec"], arguments].concat())
+}
+
+pub fn test_cluster(arguments: &[&str]) -> tokio::process::Command {
     let mut command = tokio::process::Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cluster/test-cluster"));
-    command.arg("exec").args(arguments).kill_on_drop(true);
+    command.args(arguments).kill_on_drop(true);
     command
 }
 
@@ -56,6 +74,16 @@ pub fn object<T: DeserializeOwned>(fields: Value) -> T {
     serde_json::from_value(fields).unwrap()
 }
 
+pub async fn kubectl(arguments: &[&str]) -> String {
+    Ran::of(tokio::process::Command::new("kubectl").args(arguments)).await.ok()
+}
+
+/// A job whose starts `Site::starts` tells of, whatever the server believes.
+pub fn noting(script: &str) -> Value {
+    let note = "echo $YARD_ATTEMPT/${YARD_RANK:-0} >>/mnt/notes/$YARD_TASK_ID";
+    json!({"script": format!("{note}; {script}"), "mounts": [{"storage": "notes", "readOnly": false}]})
+}
+
 pub fn pod_name(task: &Task) -> String {
     Handle::all(id_of(task), task.attempts.last().unwrap())[0].object_name()
 }
@@ -66,11 +94,27 @@ pub struct Site {
     pub pods: Api<Pod>,
     /// Of the namespace, the database, the pretend node and the volume.
     name: String,
-    database_url: String,
+    pub database_url: String,
+    _turn: Rc<dyn Any>,
 }
 
 impl Site {
     pub async fn new() -> Self {
+        let held = TURN.with_borrow(|turn| turn.as_ref()?.upgrade());
+        Self::with_turn(match held {
+            Some(turn) => turn,
+            None => Rc::new(CALM.read().await),
+        })
+        .await
+    }
+
+    /// Waits until no other test has a site, and keeps it so.
+    pub async fn alone() -> Self {
+        Self::with_turn(Rc::new(CALM.write().await)).await
+    }
+
+    async fn with_turn(turn: Rc<dyn Any>) -> Self {
+        TURN.set(Some(Rc::downgrade(&turn)));
         let name = format!("yard-test-{}", &uuid::Uuid::new_v4().to_string()[..8]);
         let (cluster, given) = (cluster().await, required("YARD_TEST_DATABASE_URL"));
         let (address, options) = given.split_once('?').unwrap_or((&given, ""));
@@ -85,7 +129,7 @@ impl Site {
         let server =
             Server::new(json!({"launcher": "kubernetes", "database_url": database_url, "kubernetes": kubernetes}));
         std::fs::create_dir(server.data_dir()).unwrap();
-        Self { server, pods: Api::namespaced(cluster.clone(), &name), cluster, name, database_url }
+        Self { server, pods: Api::namespaced(cluster.clone(), &name), cluster, name, database_url, _turn: turn }
     }
 
     pub async fn started() -> (Self, Client) {
@@ -217,6 +261,26 @@ impl Site {
 
     pub fn closed_port(&self) -> u16 {
         7008
+    }
+
+    /// The names of all that the server has made for tasks, and that is still there.
+    pub async fn objects(&self) -> String {
+        let ours = ["--selector", "marshalyard.io/installation", "--namespace", &self.name, "--output", "name"];
+        let names = kubectl(&[&["get", "pods,services,secrets,networkpolicies"], &ours[..]].concat()).await;
+        Vec::from_iter(names.lines().filter(|name| !name.contains("yard-personal-"))).join(" ")
+    }
+
+    /// Gives the virtual cluster `default` a storage on which `noting` jobs leave a line whenever they start.
+    pub async fn add_notes(&self, admin: &Client) {
+        admin.add_storage("default", "notes", self.server.folder.path().to_str().unwrap()).await;
+    }
+
+    /// Each start of the task's replicas as `ATTEMPT/REPLICA`, in order.
+    pub fn starts(&self, id: &str) -> Vec<String> {
+        let notes = std::fs::read_to_string(self.server.folder.path().join(id)).unwrap_or_default();
+        let mut starts = Vec::from_iter(notes.lines().map(str::to_owned));
+        starts.sort();
+        starts
     }
 
     /// Makes the task's pod vanish in one step, finalizer or not.

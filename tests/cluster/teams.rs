@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// The virtual cluster `vision`, whose homes are on a claim. Returns the folder behind that.
-async fn homes_on_a_claim(site: &Site, admin: &Client) -> PathBuf {
+pub async fn homes_on_a_claim(site: &Site, admin: &Client) -> PathBuf {
     let folder = site.server.folder.path().join("volume");
     fs::create_dir(&folder).unwrap();
     let (size, modes) = (json!({"storage": "1Gi"}), ["ReadWriteMany"]);
@@ -259,6 +259,9 @@ async fn the_documented_rights_are_enough_and_a_namespace_without_them_holds_no_
     let task = admin.reaches(&admin.submit(job.clone()).await, TaskState::Failed).await;
     assert_eq!(task.reason(), Reason::ApiRefused);
     assert_contains(task.message, "cannot create resource \"pods\"");
+    let said = site.server.run(&["doctor"]).await.stdout;
+    assert_contains(&said, &format!("In namespace {} the server may not create pods", site.second_namespace()));
+    assert_eq!(said.matches("FAULT  rights").count(), 1, "{said}");
     let id = admin.submit(job).await;
     admin.kill(&id).await;
     admin.until(&id, "ended", |task| task.state().has_ended()).await;

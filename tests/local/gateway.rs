@@ -86,7 +86,7 @@ async fn links_and_cookies_expire_and_follow_the_configured_domain() {
     ana.get(&id).await;
     assert_eq!(Visitor::at(&site.server, &link).get(path).await.status, 401);
     let at_localhost = Visitor::at(&site.server, &format!("http://web-{id}.localhost")).bearing(&ana);
-    assert_contains(&at_localhost.get("/").await.text, "this host speaks gRPC");
+    assert_contains(&at_localhost.get("/").await.text, "this host has no pages");
 
     let (site, _, ana, id) = site_with(json!({"https": true, "public_port": 8443, "cookie_lifetime": "1s"})).await;
     let link = ana.link(&id, "").await;

@@ -21,7 +21,12 @@ struct Key(&'static str, EncodingKey);
 
 impl Key {
     fn new(id: &'static str) -> Self {
-        Self(id, EncodingKey::from_ec_der(&rcgen::KeyPair::generate().unwrap().serialize_der()))
+        Self(
+            id,
+            EncodingKey::from_ec_der(
+                &rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap().serialize_der(),
+            ),
+        )
     }
 
     fn public(&self) -> Value {

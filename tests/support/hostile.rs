@@ -118,7 +118,7 @@ fn spoil(rng: &mut Rng, message: &mut DynamicMessage) {
 fn sound(rpc: &MethodDescriptor, task: &str) -> DynamicMessage {
     let spec = match rpc.parent_service().name() {
         "JobService" => json!({"script": "true"}),
-        "TensorboardService" => json!({"tensorboard": {"sources": [{"url": "s3://x"}]}}),
+        "TensorboardService" => json!({"tensorboard": {"sources": [{"path": "s3://x"}]}}),
         _ => json!({}),
     };
     let (named, storage) = (json!({"name": "x"}), json!({"name": "x", "virtual_cluster": "default", "url": "/x"}));
@@ -153,7 +153,7 @@ pub async fn answers((server, admin): (Server, Client)) -> Vec<String> {
     for rpc in rpcs {
         let task = match rpc.parent_service().name().strip_suffix("Service").unwrap() {
             "Tensorboard" => {
-                admin.launch("Tensorboard", json!({"tensorboard": {"sources": [{"url": "s3://x"}]}})).await
+                admin.launch("Tensorboard", json!({"tensorboard": {"sources": [{"path": "s3://x"}]}})).await
             }
             kind @ ("Notebook" | "Shell") => admin.launch(kind, json!({})).await,
             _ => admin.submit(json!({"script": "true"})).await,

@@ -151,8 +151,12 @@ impl Server {
         self.process = Some(process);
     }
 
+    pub fn pid(&self) -> Pid {
+        Pid::from_raw(self.process.as_ref().unwrap().id().unwrap() as i32)
+    }
+
     pub fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.process.as_ref().unwrap().id().unwrap() as i32), signal).unwrap();
+        kill(self.pid(), signal).unwrap();
     }
 
     pub async fn stop(&mut self, signal: Signal) -> ExitStatus {

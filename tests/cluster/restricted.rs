@@ -1,0 +1,69 @@
+//! What keeps pods in their place: the Pod Security level `restricted`, and NetworkPolicies.
+
+use std::{fs, os::unix::fs::PermissionsExt};
+
+use marshalyard::proto::{Reason, TaskState};
+use serde_json::{Value, json};
+
+use crate::{
+    site::{Site, kubectl},
+    support::*,
+    teams::homes_on_a_claim,
+};
+
+#[tokio::test]
+async fn every_kind_of_task_of_a_restricted_virtual_cluster_passes_that_level() {
+    let (site, admin) = Site::started().await;
+    kubectl(&["label", "namespace", site.namespace(), "pod-security.kubernetes.io/enforce=restricted"]).await;
+    fs::set_permissions(homes_on_a_claim(&site, &admin).await, fs::Permissions::from_mode(0o777)).unwrap();
+    let ana = admin.add_member("ana", "USER", "vision").await;
+    let refused = ana.reaches(&ana.submit(script("true")).await, TaskState::Failed).await;
+    assert!(refused.reason() == Reason::ApiRefused && refused.message.contains("PodSecurity"), "{refused:?}");
+
+    site.server.run(&["vc", "update", "vision", "--set", "pod.restricted=true"]).await.ok();
+    let code = ana.upload(&archive(&[("note", b"packed\n")])).await.unwrap();
+    let job = json!({"script": "echo $(id -u) $(cat note) | tee made", "code": code, "pytorch": {"nodes": 2}, "logDir": "logs"});
+    let job = ana.try_submit(job, "").await.unwrap();
+    let services =
+        [job.tensorboard_id.clone(), ana.launch("Notebook", json!({})).await, ana.launch("Shell", json!({})).await];
+    ana.reaches(&job.id, TaskState::Succeeded).await;
+    assert_eq!(ana.log(&job.id).await, "1000 packed\n".repeat(2));
+    site.server.run(&["cp", &format!("{}:made", job.id)]).await.ok();
+    for id in services {
+        ana.until(&id, "ready", |task| task.ready).await;
+    }
+
+    admin.add_storage("vision", "host", "/srv").await;
+    let mounting = json!({"spec": {"script": "true", "mounts": [{"storage": "host"}]}});
+    assert_contains(ana.refusal("SubmitJob", mounting).await, "can mount only claims");
+}
+
+#[tokio::test]
+async fn a_jobs_replicas_are_let_in_to_each_other_and_anyone_to_an_exposed_port() {
+    let mut site = Site::new().await;
+    site.server.config["kubernetes"]["network_policies"] = json!(true);
+    let admin = site.server.start().await;
+    admin.update_vc(json!({"name": "default", "allowedServiceTypes": ["NodePort"]}), "").await;
+    let port = json!({"name": "web", "port": 8000, "expose": "NodePort"});
+    let id = admin.submit(json!({"script": "sleep 300", "pytorch": {"nodes": 2}, "ports": [port]})).await;
+    until("both policies", async || site.objects().await.matches("networkpolicy").count() == 2).await;
+
+    let policies = kubectl(&["get", "networkpolicies", "--namespace", site.namespace(), "--output", "json"]).await;
+    let policies = serde_json::from_str::<Value>(&policies).unwrap()["items"].take();
+    let [peers, exposed] = [0, 1].map(|place| &policies[place]["spec"]);
+    assert_eq!(peers["podSelector"]["matchLabels"]["marshalyard.io/task"], id);
+    assert_eq!(peers["ingress"], json!([{"from": [{"podSelector": peers["podSelector"]}]}]));
+    assert_eq!(exposed["ingress"], json!([{"ports": [{"port": 8000, "protocol": "TCP"}]}]));
+    for (policy, pods) in [(peers, 2), (exposed, 1)] {
+        let labels = policy["podSelector"]["matchLabels"].as_object().unwrap().iter();
+        let selector =
+            Vec::from_iter(labels.map(|(key, value)| format!("{key}={}", value.as_str().unwrap()))).join(",");
+        assert_eq!(
+            site.pods.list(&kube::api::ListParams::default().labels(&selector)).await.unwrap().items.len(),
+            pods
+        );
+    }
+    admin.kill(&id).await;
+    admin.reaches(&id, TaskState::Killed).await;
+    assert_eq!(site.objects().await, "");
+}
