@@ -16,13 +16,17 @@ use crate::{
     store::{Events, Subject},
 };
 
+/// Ends the cursor of one who began with none, while they are among events of which some have expired.
+const AMONG_GAPS: &str = "r";
+
 pub async fn watch(
     api: Arc<Api>,
     caller: &Caller,
     task: Option<&TaskHead>,
     request: WatchEventsRequest,
 ) -> Result<impl Stream<Item = Result<WatchEventsResponse>> + use<>> {
-    let given = position(&request.cursor).at("cursor")?;
+    let marked = request.cursor.strip_suffix(AMONG_GAPS).filter(|rest| rest.parse::<u64>().is_ok());
+    let given = position(marked.unwrap_or(&request.cursor)).at("cursor")?;
     let mut subject = match task {
         None => Subject::All(caller.may_search()),
         Some(task) => Subject::Task(caller.may_read(task)?),
@@ -30,7 +34,7 @@ pub async fn watch(
     let mut following = api.access.follow(caller);
     let last = api.store.last_event().await?;
     // Whoever has no cursor gets what is left.
-    let missed = if given.is_none() { api.store.pruned_event().await? } else { 0 };
+    let mut takes_gaps = marked.is_some() || (given.is_none() && !request.skip_history);
     let mut cursor = given.unwrap_or(if request.skip_history { last } else { 0 });
     if cursor > last {
         return Err(Error::OutOfRange(format!(
@@ -44,45 +48,47 @@ pub async fn watch(
     }
 
     Ok(async_stream::try_stream! {
-            let (mut bell, mut pulse) = (api.store.listen(&subject), Pulse::new(api.heartbeat));
-            let heartbeat = |cursor: i64| WatchEventsResponse { event: None, cursor: cursor.to_string(), heartbeat: true };
-            if given.is_none() && request.skip_history {
-                // Gives the client a cursor to come back with.
-                yield heartbeat(cursor);
+        let (mut bell, mut pulse) = (api.store.listen(&subject), Pulse::new(api.heartbeat));
+        if given.is_none() && request.skip_history {
+            // Gives the client a cursor to come back with.
+            yield WatchEventsResponse { event: None, cursor: cursor.to_string(), heartbeat: true };
+        }
+        // It runs ahead of the cursor over events that the client must not learn of.
+        let mut scanned = cursor;
+        'pages: loop {
+            let Events { events, reached, more, pruned } = api.store.events(&subject, scanned).await?;
+            takes_gaps &= scanned < pruned;
+            if scanned < pruned && !takes_gaps {
+                Err(Error::OutOfRange(format!("events after cursor {cursor} have expired; start again without one")))?;
             }
-            // It runs ahead of the cursor over events that the client must not learn of.
-            let mut scanned = cursor;
-            'pages: loop {
-                let Events { events, reached, more, pruned } = api.store.events(&subject, scanned).await?;
-    if pruned > scanned.max(missed) {
-    Err(Error::OutOfRange(format!("events after cursor {cursor} have expired; start again without one")))?;
-    }
-                for event in events.into_iter().map(Some).chain([None]) {
-                    // What the caller can see may have changed while the page was read, or while they did not read.
-                    if let (Some(caller), Subject::All(visible)) = (following.news()?, &mut subject) {
-                        let before = std::mem::replace(visible, caller.may_search());
-                        if before.subject() != visible.subject() {
-                            continue 'pages;
-                        }
+            let mark = |cursor: i64| if takes_gaps && cursor < pruned { AMONG_GAPS } else { "" };
+            let written = |cursor: i64| format!("{cursor}{}", mark(cursor));
+            for event in events.into_iter().map(Some).chain([None]) {
+                // What the caller can see may have changed while the page was read, or while they did not read.
+                if let (Some(caller), Subject::All(visible)) = (following.news()?, &mut subject) {
+                    let before = std::mem::replace(visible, caller.may_search());
+                    if before.subject() != visible.subject() {
+                        continue 'pages;
                     }
-                    let Some((seq, event)) = event else { break };
-                    done |= matches!(subject, Subject::Task(_)) && event.state().has_ended();
-                    (cursor, scanned) = (seq, seq);
-                    yield WatchEventsResponse { event: Some(event), cursor: cursor.to_string(), heartbeat: false };
-                    pulse.sent();
                 }
-                scanned = reached;
-    if pruned > 0 && cursor <= pruned {
-    // Or the cursor of one who has seen nothing for long would expire, although they have missed nothing.
-    cursor = scanned;
-    }
-                if more {
-                    continue;
-                } else if done {
-                    break;
-                } else if pulse.wait(bell.rung()).await {
-                    yield heartbeat(cursor);
-                }
+                let Some((seq, event)) = event else { break };
+                done |= matches!(subject, Subject::Task(_)) && event.state().has_ended();
+                (cursor, scanned) = (seq, seq);
+                yield WatchEventsResponse { event: Some(event), cursor: written(cursor), heartbeat: false };
+                pulse.sent();
             }
-        })
+            scanned = reached;
+            if pruned > 0 && cursor <= pruned {
+                // Or the cursor of one who has seen nothing for long would expire, although they have missed nothing.
+                cursor = scanned;
+            }
+            if more {
+                continue;
+            } else if done {
+                break;
+            } else if pulse.wait(bell.rung()).await {
+                yield WatchEventsResponse { event: None, cursor: written(cursor), heartbeat: true };
+            }
+        }
+    })
 }

@@ -20,8 +20,8 @@ pub struct Identity(pub Arc<Api>);
 
 impl Identity {
     /// Sets a personal secret, or with no `value` deletes it. The launcher goes first, so that no task finds a name
-    /// without its value. One change runs at a time, and to its end. So only a failure of the database leaves a value
-    /// without its name or the reverse, and repeating the call mends that.
+    /// without its value. On each server one change runs at a time, and to its end. So only a failure of the database,
+    /// or a race between servers, leaves a value without its name or the reverse, and repeating the call mends that.
     async fn change_secret(&self, caller: Caller, name: String, value: Option<String>) -> Result<Option<Secret>> {
         let (api, turn) = (self.0.clone(), self.0.secrets.clone().lock_owned().await);
         let change = async move {

@@ -8,7 +8,7 @@ use std::{
 
 use serde::Deserialize;
 use serde_json::Value;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::token_id;
 use crate::{
@@ -25,8 +25,9 @@ const FRESH: Duration = Duration::from_secs(30);
 /// The same while the API server gives no answer.
 const STALE: Duration = Duration::from_secs(3600);
 const MAX_KEPT: usize = 10_000;
-/// Anyone can send what looks like a token.
 const REVIEWS_AT_ONCE: usize = 16;
+/// Of calls whose token has not passed yet, since anyone can send what looks like one.
+const MAX_WAITING: usize = 128;
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -46,35 +47,60 @@ struct Review {
     asked: Instant,
 }
 
+impl Review {
+    fn is_fresh(&self) -> bool {
+        self.asked.elapsed() < FRESH
+    }
+}
+
 pub struct Accounts {
     reviewer: Reviewer,
     audiences: Vec<String>,
-    turns: Semaphore,
+    turns: Arc<Semaphore>,
+    waiting: Semaphore,
     /// Of tokens that passed, by their hashes.
     passed: Mutex<HashMap<String, Arc<Review>>>,
 }
 
 impl Accounts {
     pub async fn connect(Settings { audiences }: Settings) -> Result<Self> {
-        let (turns, passed) = (Semaphore::new(REVIEWS_AT_ONCE), Mutex::default());
-        Ok(Self { reviewer: Reviewer::connect().await?, audiences, turns, passed })
+        let (turns, waiting) = (Semaphore::new(REVIEWS_AT_ONCE).into(), Semaphore::new(MAX_WAITING));
+        Ok(Self { reviewer: Reviewer::connect().await?, audiences, turns, waiting, passed: Mutex::default() })
     }
 
     /// `claims` are the token's own, and so hold if it does.
-    pub async fn verify(&self, token: &str, claims: &Value) -> Result<Claimed> {
+    pub async fn verify(self: &Arc<Self>, token: &str, claims: &Value) -> Result<Claimed> {
         let refused = "Kubernetes does not accept that token, or it is not for this server's audience";
         let account = self.account(token).await?.ok_or(Error::Unauthenticated(refused))?;
         Ok(Claimed::by_kubernetes(&account)?.until(claimed_time(claims, "exp")))
     }
 
-    async fn account(&self, token: &str) -> Result<Option<String>> {
-        let id = token_id(token);
-        let last = lock(&self.passed).get(&id).filter(|review| review.answered.elapsed() < STALE).cloned();
-        if let Some(review) = last.as_ref().filter(|review| review.asked.elapsed() < FRESH) {
-            return Ok(Some(review.account.clone()));
+    fn kept(&self, id: &str) -> Option<Arc<Review>> {
+        lock(&self.passed).get(id).filter(|review| review.answered.elapsed() < STALE).cloned()
+    }
+
+    async fn account(self: &Arc<Self>, token: &str) -> Result<Option<String>> {
+        // Apart from the caller, whose deadline may come before the API server's silence has been noted.
+        let review = |turn| tokio::spawn(self.clone().review(token.to_owned(), turn));
+        let _place = match self.kept(&token_id(token)) {
+            Some(last) if last.is_fresh() => return Ok(Some(last.account.clone())),
+            Some(unanswered) if unanswered.asked > unanswered.answered => {
+                drop(self.turns.clone().try_acquire_owned().map(review));
+                return Ok(Some(unanswered.account.clone()));
+            }
+            Some(_) => None,
+            None => Some(self.waiting.try_acquire().map_err(|_| Error::Overloaded)?),
+        };
+        review(self.turns.clone().acquire_owned().await.map_err(Error::internal)?).await.map_err(Error::internal)?
+    }
+
+    async fn review(self: Arc<Self>, token: String, _turn: OwnedSemaphorePermit) -> Result<Option<String>> {
+        let id = token_id(&token);
+        let last = self.kept(&id);
+        if let Some(last) = last.as_ref().filter(|last| last.is_fresh()) {
+            return Ok(Some(last.account.clone()));
         }
-        let _turn = self.turns.acquire().await.map_err(Error::internal)?;
-        let (answer, asked) = (self.reviewer.account(token, &self.audiences).await, Instant::now());
+        let (answer, asked) = (self.reviewer.account(&token, &self.audiences).await, Instant::now());
         let review = match (answer, last) {
             (Ok(account), _) => account.map(|account| Review { account, answered: asked, asked }),
             (Err(_), Some(last)) => Some(Review { account: last.account.clone(), answered: last.answered, asked }),

@@ -108,10 +108,15 @@ impl Access {
         if self.store.keys().reporter(token).is_some() {
             return Err(Error::Unauthenticated("a job's token is good only for ReportProgress"));
         }
-        match self.sources.verify(token).await? {
-            Some(claimed) => self.vouched_for(&claimed).await,
-            None => Caller::with_token(self.store.directory().await?, &token_id(token), Timestamp::now()),
+        if let Some(claimed) = self.sources.verify(token).await? {
+            return self.vouched_for(&claimed).await;
         }
+        let (id, mut directory) = (token_id(token), self.store.directory().await?);
+        // Another server may have made it a moment ago.
+        if !directory.has_token(&id) {
+            directory = self.store.newest_directory().await?;
+        }
+        Caller::with_token(directory, &id, Timestamp::now())
     }
 
     /// A token comes first, so that a service can act for someone through a connection that has a name of its own.

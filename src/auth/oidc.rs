@@ -97,7 +97,7 @@ pub struct Provider {
     settings: Settings,
     http: reqwest::Client,
     keys: Mutex<Arc<Keys>>,
-    fetching: tokio::sync::Mutex<()>,
+    fetching: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Provider {
@@ -118,18 +118,18 @@ impl Provider {
         &self.settings.issuer
     }
 
-    pub async fn verify(&self, token: &str) -> Result<Claimed> {
+    pub async fn verify(self: &Arc<Self>, token: &str) -> Result<Claimed> {
         let Settings { name, user_claim, groups_claim, key_lifetime, .. } = &self.settings;
         let header = jsonwebtoken::decode_header(token).map_err(|_| Error::Unauthenticated(UNSIGNED))?;
         let mut keys = lock(&self.keys).clone();
         // While one call renews keys that still work, the others need not wait for it.
         if keys.are_older_than(*key_lifetime) && (keys.all.is_empty() || self.fetching.try_lock().is_ok()) {
-            keys = self.renew().await;
+            keys = self.renew().await?;
         }
         let claims = match self.decode(token, &header, &keys) {
             Some(claims) => claims?,
             None => {
-                let keys = self.renew().await;
+                let keys = self.renew().await?;
                 let unknown = keys.failure.clone().unwrap_or(Error::Unauthenticated(UNSIGNED));
                 self.decode(token, &header, &keys).ok_or(unknown)??
             }
@@ -161,8 +161,12 @@ impl Provider {
         })
     }
 
-    async fn renew(&self) -> Arc<Keys> {
-        let _alone = self.fetching.lock().await;
+    /// Apart from the caller, whose deadline may come before the provider's silence has been noted.
+    async fn renew(self: &Arc<Self>) -> Result<Arc<Keys>> {
+        tokio::spawn(self.clone().renew_in(self.fetching.clone().lock_owned().await)).await.map_err(Error::internal)
+    }
+
+    async fn renew_in(self: Arc<Self>, _turn: tokio::sync::OwnedMutexGuard<()>) -> Arc<Keys> {
         let known = lock(&self.keys).clone();
         if !known.are_older_than(PAUSE) {
             return known;

@@ -1,6 +1,6 @@
 //! The other systems that may vouch for a caller, and which of them a request relies on.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::Arc};
 
 use http::HeaderMap;
 use ipnet::IpNet;
@@ -55,7 +55,10 @@ impl TryFrom<String> for Proxy {
 }
 
 impl Settings {
-    pub fn check(&self) -> Result<()> {
+    /// `is_open_tls`: the server speaks TLS, also with those who have no certificate.
+    pub fn check(&self, is_open_tls: bool) -> Result<()> {
+        let why = "a sidecar passes TLS through, and with it a forged header; leave `tls` out, and the mesh encrypts";
+        require(self.mesh.is_none() || !is_open_tls, || why.into()).at("mesh")?;
         for (index, provider) in self.oidc.iter().enumerate() {
             provider.check(&self.oidc[..index]).map_err(|error| error.within(&format!("oidc[{index}]")))?;
         }
@@ -100,27 +103,29 @@ fn subject(der: &[u8]) -> Result<Claimed> {
 }
 
 pub struct Sources {
-    providers: Vec<oidc::Provider>,
-    accounts: Option<accounts::Accounts>,
+    providers: Vec<Arc<oidc::Provider>>,
+    accounts: Option<Arc<accounts::Accounts>>,
     mesh: Option<Mesh>,
 }
 
 /// Who must check a token, going by what it says of itself.
 enum Issuer<'a> {
-    Provider(&'a oidc::Provider),
-    Kubernetes(&'a accounts::Accounts),
+    Provider(&'a Arc<oidc::Provider>),
+    Kubernetes(&'a Arc<accounts::Accounts>),
     Unknown,
 }
 
 impl Sources {
     pub async fn new(Settings { oidc, service_accounts, mesh }: Settings) -> Result<Self> {
         let provider = |(index, settings)| {
-            oidc::Provider::new(settings).map_err(|error: Error| error.within(&format!("identity.oidc[{index}]")))
+            oidc::Provider::new(settings)
+                .map(Arc::new)
+                .map_err(|error: Error| error.within(&format!("identity.oidc[{index}]")))
         };
         let providers = oidc.into_iter().enumerate().map(provider).collect::<Result<_>>()?;
         let accounts = futures::future::OptionFuture::from(service_accounts.map(accounts::Accounts::connect)).await;
         let accounts = accounts.transpose().map_err(|error| error.to_string()).at("identity.service_accounts")?;
-        Ok(Self { providers, accounts, mesh })
+        Ok(Self { providers, accounts: accounts.map(Arc::new), mesh })
     }
 
     /// `None` if it is no JSON Web Token.

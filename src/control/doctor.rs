@@ -41,10 +41,10 @@ impl Control {
 
     async fn check_database(&self) -> Result<Check> {
         if !self.store.is_postgres() {
-            return Ok(Check::fine("database", "SQLite answers, and its schema is current."));
+            return Ok(Check::fine("database", "SQLite answers."));
         }
         let (servers, leader) = (self.store.servers().await?, self.store.last_leader().await?);
-        let answers = format!("PostgreSQL answers, and its schema is current. Servers: {}.", servers.len());
+        let answers = format!("PostgreSQL answers. Servers: {}.", servers.len());
         Ok(if servers.contains(&leader) {
             Check::fine("database", format!("{answers} Server {leader} leads."))
         } else {

@@ -116,7 +116,15 @@ impl Claimed {
     pub fn is_news_to(&self, directory: &Directory) -> bool {
         directory.user(&self.user).is_none_or(|known| {
             known.claimed_groups != self.groups
-                && self.issued.is_none_or(|at| Some(at) >= time::from_proto(known.claim_time))
+                && self.issued.is_none_or(|at| Some(at) > time::from_proto(known.claim_time))
+        })
+    }
+
+    /// Whether it says what the directory has, but as of a later time.
+    pub fn confirms(&self, directory: &Directory, now: Timestamp) -> bool {
+        directory.user(&self.user).is_some_and(|known| {
+            known.claimed_groups == self.groups
+                && self.issued.filter(|at| *at <= now) > time::from_proto(known.claim_time)
         })
     }
 }

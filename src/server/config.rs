@@ -159,7 +159,10 @@ impl Config {
         config.gateway.https |= config.tls.is_some();
         let has_rate = config.limits.calls_per_second.is_some() || config.limits.call_burst.is_none();
         require(has_rate, || "needs limits.calls_per_second".into()).at("limits.call_burst")?;
-        config.identity.check().map_err(|error| error.within("identity"))?;
+        config
+            .identity
+            .check(config.tls.as_ref().is_some_and(|tls| !tls.require_client_cert))
+            .map_err(|error| error.within("identity"))?;
         config.scheduler.check().map_err(|error| error.within("scheduler"))?;
         config.gateway.check().map_err(|error| error.within("gateway"))?;
         config.kubernetes.check().map_err(|error| error.within("kubernetes"))?;

@@ -8,12 +8,17 @@ use std::{
 
 use axum::{
     Extension, Router,
+    body::Body,
     extract::{Request, State},
     middleware::{Next, from_fn, from_fn_with_state},
     response::Response,
 };
 use http::{HeaderName, HeaderValue, Method, header::AUTHORIZATION};
-use tokio::time::{Instant, timeout};
+use http_body_util::BodyExt;
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, timeout},
+};
 use tonic::{Code, Status, service::Routes};
 use tonic_health::{
     ServingStatus,
@@ -40,6 +45,7 @@ use crate::{
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 /// Health and reflection, which need no token.
 const PUBLIC: &str = "/grpc.";
+const PROBE: &str = "/grpc.health.v1.Health/Check";
 const REPORT: &str = "/marshalyard.v1.JobService/ReportProgress";
 /// It lasts as long as its caller sends.
 const UPLOAD: &str = "/marshalyard.v1.TaskService/UploadCode";
@@ -52,10 +58,15 @@ static METHODS: LazyLock<HashSet<String>> = LazyLock::new(|| {
     proto::services().flat_map(paths).collect()
 });
 
-#[derive(Clone, Default)]
-pub struct Health(HealthReporter);
+/// With room for the streams that need no token, which are reflection's too.
+#[derive(Clone)]
+pub struct Health(HealthReporter, Arc<Semaphore>);
 
 impl Health {
+    pub fn new(streams: usize) -> Self {
+        Self(HealthReporter::default(), Semaphore::new(streams).into())
+    }
+
     pub async fn report(&self, status: ServingStatus) {
         for service in
             Vec::from_iter(proto::services().map(|service| service.full_name().to_owned()).chain([String::new()]))
@@ -69,7 +80,7 @@ impl Health {
     }
 
     pub fn router(&self) -> Router {
-        Routes::new(self.service()).into_axum_router()
+        Routes::new(self.service()).into_axum_router().layer(from_fn_with_state(self.1.clone(), ration))
     }
 }
 
@@ -95,6 +106,7 @@ pub fn router(api: &Arc<Api>, settings: &Grpc, health: &Health) -> Result<Router
     let layers = ServiceBuilder::new()
         .layer(from_fn(trace))
         .layer(from_fn_with_state(settings.call_timeout, deadline))
+        .layer(from_fn_with_state(health.1.clone(), ration))
         .layer(from_fn_with_state(api.clone(), admit));
     let router = routes.prepare().into_axum_router().layer(layers).layer(GrpcWebLayer::new());
     Ok(if settings.web_origins.is_empty() { router } else { router.layer(cors) })
@@ -144,6 +156,19 @@ fn grpc_timeout(value: &str) -> Option<Duration> {
         _ => return None,
     };
     unit.checked_mul(count.parse().ok()?)
+}
+
+/// A stream that needs no token holds its place until its body is dropped.
+async fn ration(State(room): State<Arc<Semaphore>>, request: Request, next: Next) -> Response {
+    if !request.uri().path().starts_with(PUBLIC) || request.uri().path() == PROBE {
+        return next.run(request).await;
+    }
+    let Ok(place) = room.try_acquire_owned() else { return Status::from(Error::Overloaded).into_http() };
+    let holding = move |frame| {
+        let _held = &place;
+        frame
+    };
+    next.run(request).await.map(|body| Body::new(body.map_frame(holding)))
 }
 
 /// Runs before the request's body is read, so neither a stranger nor a call too many costs any decoding.

@@ -32,7 +32,7 @@ impl Ports {
     }
 
     pub fn serve(self, api: Arc<Api>, config: &Config) -> Result<impl Future<Output = ()> + use<>> {
-        let health = Health::default();
+        let health = Health::new(config.limits.connections as usize);
         let metrics = axum::routing::get(telemetry::metrics).with_state(api.control.clone());
         let offers = [
             (Some(self.main), Offer::All(api.gateway.clone(), grpc::router(&api, &config.grpc, &health)?)),

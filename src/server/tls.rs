@@ -36,7 +36,7 @@ pub struct Settings {
     #[serde(default)]
     client_ca_file: Option<PathBuf>,
     #[serde(default)]
-    require_client_cert: bool,
+    pub require_client_cert: bool,
 }
 
 #[derive(PartialEq)]

@@ -1,23 +1,52 @@
-//! A copy of SQLite's two files while the server runs.
+//! A copy of SQLite's two files, as they were at one moment, while the server runs.
 //!
-//! The tasks are copied first, so the logs have all that those refer to, unless something was removed in between. A
-//! lock on a file holds such removals back.
+//! `VACUUM INTO` would take each at a moment of its own. So a connection to each copy attaches its original, and both
+//! begin to read while the logs are locked.
 
-use std::{
-    fs::{File, TryLockError},
-    path::Path,
-    time::Duration,
+use std::{fs::File, path::Path};
+
+use sea_orm::sqlx::{
+    self, AssertSqlSafe, Connection, SqliteConnection,
+    sqlite::{SqliteConnectOptions, SqliteJournalMode},
 };
 
-use sea_orm::{ConnectionTrait, DbBackend, Statement};
-
-use super::{
-    Database,
-    connect::{beside, logs_file},
-};
+use super::{Database, connect::logs_file};
 use crate::domain::{Error, Result};
 
-const LOCK: &str = "backup";
+/// Indexes are quicker to make once the rows are there.
+const SCHEMA: &str = "SELECT type, name, sql FROM live.sqlite_schema WHERE sql IS NOT NULL ORDER BY type <> 'table'";
+
+struct Snapshot {
+    copy: SqliteConnection,
+    schema: Vec<(String, String, String)>,
+}
+
+impl Snapshot {
+    async fn take(from: &Path, to: &Path) -> sqlx::Result<Self> {
+        let options =
+            SqliteConnectOptions::new().filename(to).create_if_missing(true).journal_mode(SqliteJournalMode::Off);
+        let mut copy = SqliteConnection::connect_with(&options).await?;
+        sqlx::query("ATTACH ? AS live").bind(std::path::absolute(from)?.to_string_lossy()).execute(&mut copy).await?;
+        sqlx::query("BEGIN").execute(&mut copy).await?;
+        Ok(Self { schema: sqlx::query_as(SCHEMA).fetch_all(&mut copy).await?, copy })
+    }
+
+    async fn write(mut self) -> sqlx::Result<()> {
+        for (kind, name, create) in self.schema {
+            let fill = format!(r#"DELETE FROM main."{name}"; INSERT INTO main."{name}" SELECT * FROM live."{name}""#);
+            // SQLite makes its own tables by itself.
+            let statements = match (kind.as_str(), name.as_str()) {
+                (_, "sqlite_stat1") => format!("ANALYZE main.sqlite_schema; {fill}"),
+                (_, own) if own.starts_with("sqlite_") => continue,
+                ("table", _) => format!("{create}; {fill}"),
+                _ => create,
+            };
+            sqlx::raw_sql(AssertSqlSafe(statements)).execute(&mut self.copy).await?;
+        }
+        sqlx::query("COMMIT").execute(&mut self.copy).await?;
+        self.copy.close().await
+    }
+}
 
 impl Database {
     /// Makes the SQLite database `to`, which must not exist.
@@ -25,24 +54,60 @@ impl Database {
         let Self::Sqlite(from) = self else {
             return Err(Error::refused("this is for SQLite; back PostgreSQL up with pg_dump"));
         };
-        let failed = |error| Error::internal(format!("cannot back {} up: {error}", from.display()));
-        let lock = beside(from, LOCK).and_then(File::create).map_err(failed)?;
-        lock.lock().map_err(failed)?;
-        for (from, to) in [(from.clone(), to.to_owned()), (logs_file(from)?, logs_file(to)?)] {
-            let name = to.to_str().ok_or_else(|| Error::refused("the folder's name is not UTF-8"))?;
-            let copy = Statement::from_sql_and_values(DbBackend::Sqlite, "VACUUM INTO ?", [name.into()]);
-            Self::Sqlite(from).pool(1, None).await?.execute_raw(copy).await?;
-            File::open(&to).and_then(|copy| copy.sync_all()).map_err(failed)?;
+        let failed = |error: sqlx::Error| Error::internal(format!("cannot back {} up: {error}", from.display()));
+        let (logs, copied_logs) = (logs_file(from)?, logs_file(to)?);
+        let lock = Self::Sqlite(logs.clone()).pool(1, None).await?.begin().await?;
+        let both = tokio::try_join!(Snapshot::take(from, to), Snapshot::take(&logs, &copied_logs)).map_err(failed)?;
+        lock.commit().await?;
+        for (snapshot, file) in [(both.0, to), (both.1, &copied_logs)] {
+            snapshot.write().await.map_err(failed)?;
+            File::open(file).and_then(|file| file.sync_all()).map_err(|error| failed(error.into()))?;
         }
         Ok(())
     }
+}
 
-    /// Call it after a removal has been committed among the tasks, and before it is made among the logs.
-    pub(super) async fn outwait_backup(&self) {
-        let Self::Sqlite(file) = self else { return };
-        let Ok(lock) = beside(file, LOCK).and_then(File::open) else { return };
-        while let Err(TryLockError::WouldBlock) = lock.try_lock_shared() {
-            tokio::time::sleep(Duration::from_millis(200)).await;
+#[cfg(test)]
+mod tests {
+    use sea_orm::{ConnectionTrait, DbBackend, Statement};
+
+    use super::*;
+
+    async fn text(connection: &impl ConnectionTrait, sql: &str) -> String {
+        let row = connection.query_one_raw(Statement::from_string(DbBackend::Sqlite, sql)).await.unwrap();
+        row.unwrap().try_get_by_index(0).unwrap()
+    }
+
+    #[tokio::test]
+    async fn both_files_are_of_one_moment_and_keep_their_indexes_and_statistics() {
+        let folder = tempfile::tempdir().unwrap();
+        let open = async |name: &str| {
+            let database = Database::Sqlite(folder.path().join(name));
+            (database.tasks(None).await.unwrap().writer, database.logs(None).await.unwrap().writer, database)
+        };
+        let (tasks, logs, database) = open("live.db").await;
+        for file in [&tasks, &logs] {
+            file.execute_unprepared("CREATE TABLE counter AS SELECT 0 AS count").await.unwrap();
         }
+        let count = async {
+            for file in [&tasks, &logs].into_iter().cycle() {
+                file.execute_unprepared("UPDATE counter SET count = count + 1").await.unwrap();
+            }
+        };
+        let compare = async {
+            for name in ["1.db", "2.db", "3.db"] {
+                database.back_up(&folder.path().join(name)).await.unwrap();
+                let (copied_tasks, copied_logs, _) = open(name).await;
+                let counted = async |file| text(file, "SELECT count || '' FROM counter").await.parse::<i64>().unwrap();
+                assert!((0..=1).contains(&(counted(&copied_tasks).await - counted(&copied_logs).await)));
+                for sql in [
+                    "SELECT group_concat(sql ORDER BY name) FROM sqlite_schema",
+                    "SELECT group_concat(idx || stat ORDER BY idx) FROM sqlite_stat1",
+                ] {
+                    assert_eq!(text(&copied_tasks, sql).await, text(&tasks, sql).await);
+                }
+            }
+        };
+        tokio::select! { () = compare => {}, () = count => unreachable!() }
     }
 }

@@ -17,7 +17,6 @@ use uuid::Uuid;
 
 use super::{
     Store, System,
-    connect::begin,
     entities::{
         code_chunk, task,
         upload::{self, Column},
@@ -61,7 +60,7 @@ fn now() -> i64 {
 impl Store {
     /// The size of the caller's upload with that id, which then does not expire for a while.
     pub async fn renew_code(&self, permit: &Permit<Upload>, code: &str) -> Result<Option<u64>> {
-        let transaction = begin(self.0.writer.connection()).await?;
+        let transaction = self.0.writer.connection().begin().await?;
         self.0.mirror.lock(&transaction).await?;
         let Some(upload) = find(&transaction, permit.user(), code).await? else { return Ok(None) };
         mark(&transaction, upload.id, true, now()).await?;
@@ -79,7 +78,7 @@ impl Store {
         chunks: impl Stream<Item = Result<Bytes>>,
     ) -> Result<()> {
         let (id, owner, writer) = (Uuid::new_v4(), permit.user().to_owned(), self.0.writer.connection());
-        let transaction = begin(writer).await?;
+        let transaction = writer.begin().await?;
         self.0.mirror.lock(&transaction).await?;
         let sum = Func::cast_as(Func::sum(Expr::col(Column::Size)), "bigint");
         let used =
@@ -141,7 +140,6 @@ impl System {
             mark(&transaction, upload.id, is_used, if is_used { now() } else { 0 }).await?;
             transaction.commit().await?;
             if !is_used {
-                self.0.0.database.outwait_backup().await;
                 code_chunk::Entity::delete_many()
                     .filter(code_chunk::Column::Upload.eq(upload.id))
                     .exec(self.0.0.logs.writer())

@@ -6,7 +6,6 @@ use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, Se
 
 use super::{
     Store, System, audit,
-    connect::begin,
     entities::{command, installation, task},
     feed::Signal,
     record::Record,
@@ -45,7 +44,7 @@ impl Store {
         request_id: &str,
     ) -> Result<JobCommand> {
         let id = permit.subject().0;
-        let transaction = begin(self.0.writer.connection()).await?;
+        let transaction = self.0.writer.connection().begin().await?;
         let (mut head, _) = self.0.mirror.lock(&transaction).await?;
         let of_job = || command::Entity::find().filter(command::Column::TaskId.eq(id.0));
         let repeated = of_job().filter(command::Column::RequestId.eq(request_id));

@@ -6,8 +6,7 @@ use std::{
 };
 
 use sea_orm::{
-    ConnectOptions, ConnectionTrait, DatabaseConnection, DatabaseTransaction, DbBackend, SqliteTransactionMode,
-    TransactionOptions, TransactionTrait,
+    ConnectOptions, ConnectionTrait, DbBackend,
     sqlx::{
         self,
         postgres::PgConnectOptions,
@@ -16,7 +15,7 @@ use sea_orm::{
 };
 use sea_orm_migration::MigratorTrait;
 
-use super::{migrations, seat::session_name};
+use super::{Seat, migrations, pool::Pool, seat::session_name};
 use crate::domain::{Error, Result, error::AtField, id::ServerId};
 
 /// `seat` has the other advisory locks.
@@ -30,8 +29,8 @@ pub enum Database {
 }
 
 pub(super) struct Connections {
-    pub writer: DatabaseConnection,
-    pub readers: DatabaseConnection,
+    pub writer: Pool,
+    pub readers: Pool,
 }
 
 impl Database {
@@ -46,41 +45,42 @@ impl Database {
         }
     }
 
-    pub(super) async fn tasks(&self, server: Option<ServerId>) -> Result<Connections> {
-        self.connect::<migrations::Tasks>(1, server).await
+    pub(super) async fn tasks(&self, seat: Option<&Seat>) -> Result<Connections> {
+        self.connect::<migrations::Tasks>(1, seat).await
     }
 
     /// Logs have their own file or connections, so that a noisy job slows no call.
-    pub(super) async fn logs(&self, server: Option<ServerId>) -> Result<Connections> {
+    pub(super) async fn logs(&self, seat: Option<&Seat>) -> Result<Connections> {
         match self {
-            Self::Sqlite(file) => Self::Sqlite(logs_file(file)?).connect::<migrations::Logs>(1, server).await,
-            Self::Postgres(_) => self.connect::<migrations::Logs>(4, server).await,
+            Self::Sqlite(file) => Self::Sqlite(logs_file(file)?).connect::<migrations::Logs>(1, seat).await,
+            Self::Postgres(_) => self.connect::<migrations::Logs>(4, seat).await,
         }
     }
 
-    async fn connect<M: MigratorTrait>(&self, writers: u32, server: Option<ServerId>) -> Result<Connections> {
-        let writer = self.pool(writers, server).await?;
-        let transaction = begin(&writer).await?;
+    async fn connect<M: MigratorTrait>(&self, writers: u32, seat: Option<&Seat>) -> Result<Connections> {
+        let writer = self.pool(writers, seat).await?;
+        let transaction = writer.begin().await?;
         if writer.get_database_backend() == DbBackend::Postgres {
             transaction.execute_unprepared(MIGRATION_LOCK).await?;
         }
-        M::install(&transaction).await?;
+        M::install(&transaction.inner).await?;
         let is_known = |version: &str| M::migrations().iter().any(|known| known.name() == version);
-        if let Some(newer) = M::get_migration_models(&transaction).await?.iter().find(|it| !is_known(&it.version)) {
+        if let Some(newer) = M::get_migration_models(&transaction.inner).await?.iter().find(|it| !is_known(&it.version))
+        {
             return Err(Error::refused(format!(
                 "the database is from a newer version of yard, with the migration {}; run that version or a later one",
                 newer.version
             )));
         }
-        M::up(&transaction, None).await?;
+        M::up(&transaction.inner, None).await?;
         transaction.commit().await?;
-        Ok(Connections { writer, readers: self.pool(4, server).await? })
+        Ok(Connections { writer, readers: self.pool(4, seat).await? })
     }
 
-    pub(super) async fn pool(&self, size: u32, server: Option<ServerId>) -> Result<DatabaseConnection> {
+    pub(super) async fn pool(&self, size: u32, seat: Option<&Seat>) -> Result<Pool> {
         let mut options = match self {
             Self::Postgres(url) => {
-                let (ours, mut options) = (postgres_options(url, server)?, ConnectOptions::new(url));
+                let (ours, mut options) = (postgres_options(url, seat.map(|seat| seat.id))?, ConnectOptions::new(url));
                 options
                     .test_before_acquire_if_idle_for(Duration::from_secs(1))
                     .map_sqlx_postgres_opts(move |_| ours.clone());
@@ -98,7 +98,10 @@ impl Database {
             }
         };
         options.max_connections(size).sqlx_logging(false).acquire_timeout(Duration::from_secs(10));
-        Ok(sea_orm::Database::connect(options).await?)
+        Ok(Pool::new(
+            sea_orm::Database::connect(options).await?,
+            seat.map(|seat| seat.line.clone()).unwrap_or_default(),
+        ))
     }
 }
 
@@ -119,14 +122,6 @@ pub(super) fn beside(database: &Path, extension: &str) -> std::io::Result<PathBu
 /// Follows links, so that one database has one lock and one log file whatever it is called.
 fn resolve(file: &Path) -> std::io::Result<PathBuf> {
     if file.exists() { file.canonicalize() } else { std::path::absolute(file) }
-}
-
-/// Begins a write. SQLite's default would take the lock late, and fail instead of waiting for it.
-pub(super) async fn begin(connection: &DatabaseConnection) -> Result<DatabaseTransaction> {
-    let immediate = Some(SqliteTransactionMode::Immediate);
-    Ok(connection
-        .begin_with_options(TransactionOptions { sqlite_transaction_mode: immediate, ..Default::default() })
-        .await?)
 }
 
 #[cfg(test)]

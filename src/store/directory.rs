@@ -7,16 +7,15 @@ use std::{
 
 use jiff::Timestamp;
 use sea_orm::{
-    ColumnTrait, ConnectionTrait, DatabaseTransaction, EntityTrait, IntoActiveModel, QueryFilter, QuerySelect, Set,
-    sea_query::OnConflict,
+    ColumnTrait, ConnectionTrait, EntityTrait, IntoActiveModel, QueryFilter, QuerySelect, Set, sea_query::OnConflict,
 };
 use tokio::sync::{Mutex, watch};
 
 use super::{
     Store, System, audit,
-    connect::begin,
     entities::{entry, installation},
     feed::Signal,
+    pool::Transaction,
     rows::{ROWS_PER_INSERT, insert},
     usage::active_tasks,
 };
@@ -80,10 +79,10 @@ impl Mirror {
         Ok(self.publish(directory))
     }
 
-    /// Reads what has changed, unless the last look is younger than `trust`.
+    /// Reads what has changed, unless the last look began less than `trust` before this call.
     pub(super) async fn look(&self, connection: &impl ConnectionTrait, trust: Duration) -> Result<Arc<Directory>> {
-        let mut looked = self.looked.lock().await;
-        if looked.as_ref().is_none_or(|(since, _)| since.elapsed() >= trust) {
+        let (asked, mut looked) = (Instant::now(), self.looked.lock().await);
+        if looked.as_ref().is_none_or(|(since, _)| *since + trust <= asked) {
             let began = Instant::now();
             tracing::debug!("looking for changes to the directory");
             let outcome = self.catch_up(connection).await.map(drop);
@@ -93,10 +92,7 @@ impl Mirror {
     }
 
     /// Takes the write lock. Until the transaction ends, what this returns is the newest.
-    pub(super) async fn lock(
-        &self,
-        transaction: &DatabaseTransaction,
-    ) -> Result<(installation::Model, Arc<Directory>)> {
+    pub(super) async fn lock(&self, transaction: &Transaction) -> Result<(installation::Model, Arc<Directory>)> {
         let head = installation::Entity::find().lock_exclusive().require_one(transaction).await?;
         let known = self.get();
         let directory = if known.revision() == head.revision { known } else { self.catch_up(transaction).await? };
@@ -107,10 +103,19 @@ impl Mirror {
 impl Store {
     /// At most `TRUST` old. It asks the database once in that time, however many call.
     pub async fn directory(&self) -> Result<Arc<Directory>> {
+        self.directory_within(TRUST).await
+    }
+
+    /// With all that was committed before this call. Those who wait share a look, so there is only one at a time.
+    pub async fn newest_directory(&self) -> Result<Arc<Directory>> {
+        self.directory_within(Duration::ZERO).await
+    }
+
+    async fn directory_within(&self, trust: Duration) -> Result<Arc<Directory>> {
         if self.0.roll.borrow().cut_off {
             return Err(Error::Unavailable("PostgreSQL does not answer".into()));
         }
-        self.0.mirror.look(&self.0.readers, TRUST).await
+        self.0.mirror.look(&self.0.readers, trust).await
     }
 
     /// Changes with each edit of this process, and with each of another that `directory` or a write has noticed.
@@ -131,9 +136,11 @@ impl Store {
 
     /// The directory, once it knows what `claimed` says.
     pub async fn enrol(&self, claimed: &Claimed) -> Result<Arc<Directory>> {
-        if claimed.is_news_to(&*self.directory().await?) {
-            let (deed, claimed) = (Deed::of_enrolment(claimed), claimed.clone());
-            self.system_edit(Some(deed), move |edit| edit.enrol(&claimed)).await?;
+        let known = self.directory().await?;
+        let deed = claimed.is_news_to(&known).then(|| Deed::of_enrolment(claimed));
+        if deed.is_some() || claimed.confirms(&known, Timestamp::now()) {
+            let claimed = claimed.clone();
+            self.system_edit(deed, move |edit| edit.enrol(&claimed)).await?;
         }
         Ok(self.0.mirror.get())
     }
@@ -154,7 +161,7 @@ impl Store {
     }
 
     async fn commit_edit<T>(&self, deed: Option<Deed>, rule: impl FnOnce(&mut Edit) -> Result<T>) -> Result<T> {
-        let transaction = begin(self.0.writer.connection()).await?;
+        let transaction = self.0.writer.connection().begin().await?;
         let (mut head, directory) = self.0.mirror.lock(&transaction).await?;
         let now = Timestamp::now();
         let mut edit = Edit::new(directory, now);

@@ -53,7 +53,7 @@ impl Store {
     }
 
     /// Up to this number, events may have expired.
-    pub async fn pruned_event(&self) -> Result<i64> {
+    async fn pruned_event(&self) -> Result<i64> {
         Ok(self.head().await?.pruned_event)
     }
 

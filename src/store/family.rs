@@ -2,9 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use sea_orm::{ConnectionTrait, DatabaseTransaction, Statement};
+use sea_orm::{ConnectionTrait, Statement};
 use uuid::Uuid;
 
+use super::pool::Transaction;
 use crate::domain::{Result, id::TaskId};
 
 /// The children of some tasks, and theirs.
@@ -13,7 +14,7 @@ pub struct Family(HashMap<TaskId, Vec<TaskId>>);
 
 impl Family {
     /// All below `roots`, and the ids of those of them that have not ended. One that has may still have active children.
-    pub async fn load(transaction: &DatabaseTransaction, roots: &[Uuid]) -> Result<(Self, Vec<Uuid>)> {
+    pub async fn load(transaction: &Transaction, roots: &[Uuid]) -> Result<(Self, Vec<Uuid>)> {
         let (mut family, mut active) = (Self::default(), Vec::new());
         for roots in roots.chunks(1000) {
             let places = Vec::from_iter((1..=roots.len()).map(|place| format!("${place}"))).join(", ");

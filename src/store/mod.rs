@@ -18,6 +18,7 @@ mod logs;
 #[path = "../../migrations/mod.rs"]
 mod migrations;
 mod passes;
+mod pool;
 mod presence;
 mod record;
 mod relay;
@@ -45,7 +46,7 @@ pub use list::{Page, Query};
 pub use logs::{Chunk, LogFilter, LogPlace, MetricPlace, Source, SourceState};
 pub use passes::{Holder, Pass};
 pub use presence::{Presence, Stay};
-use sea_orm::{DatabaseConnection, DbErr, EntityTrait, RuntimeErr, Set, sea_query::OnConflict, sqlx};
+use sea_orm::{DbErr, EntityTrait, RuntimeErr, Set, sea_query::OnConflict, sqlx};
 pub use seat::{Roll, Seat, Term};
 pub use summary::Summary;
 pub use sweeps::SweepSubmission;
@@ -56,7 +57,9 @@ use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 pub use waits::Told;
 
-use self::{directory::Mirror, entities::installation, feed::Feed, logs::Logs, relay::Relay, writer::Writer};
+use self::{
+    directory::Mirror, entities::installation, feed::Feed, logs::Logs, pool::Pool, relay::Relay, writer::Writer,
+};
 use crate::domain::{
     Error, Result,
     id::{ServerId, TaskId},
@@ -69,10 +72,9 @@ pub struct Store(Arc<Inner>);
 struct Inner {
     installation: Uuid,
     keys: Keys,
-    database: Database,
     server: ServerId,
     roll: watch::Receiver<Roll>,
-    readers: DatabaseConnection,
+    readers: Pool,
     writer: Writer,
     feed: Arc<Feed>,
     mirror: Arc<Mirror>,
@@ -83,21 +85,17 @@ struct Inner {
 impl Store {
     /// For a process that is no server. It connects, and brings the schema up to date.
     pub async fn open(database: &Database, rules: RetryRules) -> Result<Self> {
-        Self::connect(database, rules, None, watch::channel(Roll::default()).1).await
+        Self::connect(database, rules, None).await
     }
 
     /// As `open`, for a server.
     pub async fn open_from(seat: &Seat, database: &Database, rules: RetryRules) -> Result<Self> {
-        Self::connect(database, rules, Some(seat.id), seat.roll.clone()).await
+        Self::connect(database, rules, Some(seat)).await
     }
 
-    async fn connect(
-        database: &Database,
-        rules: RetryRules,
-        server: Option<ServerId>,
-        roll: watch::Receiver<Roll>,
-    ) -> Result<Self> {
-        let tasks = database.tasks(server).await?;
+    async fn connect(database: &Database, rules: RetryRules, seat: Option<&Seat>) -> Result<Self> {
+        let (server, tasks) = (seat.map(|seat| seat.id), database.tasks(seat).await?);
+        let roll = seat.map_or_else(|| watch::channel(Roll::default()).1, |seat| seat.roll.clone());
         let mut secret_key = vec![0; 32];
         getrandom::fill(&mut secret_key).map_err(Error::internal)?;
         let fresh = installation::ActiveModel {
@@ -124,7 +122,6 @@ impl Store {
         Ok(Self(Arc::new(Inner {
             installation: stored.id,
             keys: Keys(stored.secret_key),
-            database: database.clone(),
             server: server.unwrap_or_default(),
             _relay: relay.map(|relay| AbortOnDropHandle::new(tokio::spawn(relay.run(roll.clone())))),
             roll,
@@ -132,7 +129,7 @@ impl Store {
             writer: Writer::start(tasks.writer, feed.clone(), mirror.clone(), rules),
             feed,
             mirror,
-            logs: Logs::new(database.logs(server).await?),
+            logs: Logs::new(database.logs(seat).await?),
         })))
     }
 

@@ -3,12 +3,9 @@
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use sea_orm::{
-    DatabaseConnection,
-    sqlx::{
-        self,
-        postgres::{PgConnectOptions, PgListener, PgPoolOptions},
-    },
+use sea_orm::sqlx::{
+    self,
+    postgres::{PgConnectOptions, PgListener, PgPoolOptions},
 };
 use tokio::{
     sync::watch,
@@ -20,6 +17,7 @@ use super::{
     Roll,
     directory::Mirror,
     feed::{Feed, Signal},
+    pool::Pool,
 };
 
 const CHANNEL: &str = "marshalyard";
@@ -34,7 +32,7 @@ const LOOK_ANYWAY: Duration = Duration::from_secs(30);
 pub struct Relay {
     pub feed: Arc<Feed>,
     pub mirror: Arc<Mirror>,
-    pub readers: DatabaseConnection,
+    pub readers: Pool,
     pub options: PgConnectOptions,
 }
 
@@ -64,7 +62,7 @@ impl Relay {
                 let payload = signals.iter().fold(sender.to_owned(), |words, signal| words + " " + &signal.word());
                 let notify = sqlx::query("SELECT pg_notify($1, $2)").bind(CHANNEL).bind(payload);
                 if !matches!(
-                    timeout(SILENCE, notify.execute(self.readers.get_postgres_connection_pool())).await,
+                    timeout(SILENCE, notify.execute(self.readers.current().inner.get_postgres_connection_pool())).await,
                     Ok(Ok(_))
                 ) {
                     outbox.add(Signal::Anything);

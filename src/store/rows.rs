@@ -3,12 +3,13 @@
 use jiff::Timestamp;
 use prost::Message;
 use sea_orm::{
-    ActiveModelTrait, ColumnTrait, Condition, DatabaseTransaction, EntityTrait, InsertMany, IntoActiveModel, Iterable,
-    PrimaryKeyToColumn, QueryFilter, QuerySelect, Set, sea_query::OnConflict,
+    ActiveModelTrait, ColumnTrait, Condition, EntityTrait, InsertMany, IntoActiveModel, Iterable, PrimaryKeyToColumn,
+    QueryFilter, QuerySelect, Set, sea_query::OnConflict,
 };
 
 use super::{
     entities::{attempt, command, deleted_task, label, task},
+    pool::Transaction,
     record::{Record, encode_status},
 };
 use crate::domain::{Error, Result, shape::Shape, submit::NewTask, time};
@@ -18,7 +19,7 @@ pub const ROWS_PER_INSERT: usize = 500;
 /// The key under which the table of labels has the jobs of a sweep.
 pub const SWEEP_LABEL: &str = "";
 
-pub async fn insert<M, A>(transaction: &DatabaseTransaction, rows: Vec<M>) -> Result<()>
+pub async fn insert<M, A>(transaction: &Transaction, rows: Vec<M>) -> Result<()>
 where
     M: IntoActiveModel<A>,
     A: ActiveModelTrait + Send,
@@ -27,11 +28,7 @@ where
     insert_in_parts(transaction, rows, None).await
 }
 
-async fn insert_in_parts<M, A>(
-    transaction: &DatabaseTransaction,
-    rows: Vec<M>,
-    conflict: Option<OnConflict>,
-) -> Result<()>
+async fn insert_in_parts<M, A>(transaction: &Transaction, rows: Vec<M>, conflict: Option<OnConflict>) -> Result<()>
 where
     M: IntoActiveModel<A>,
     A: ActiveModelTrait + Send,
@@ -46,7 +43,7 @@ where
 }
 
 /// Inserts `rows`, each in place of any that has its key.
-pub async fn replace<M, A>(transaction: &DatabaseTransaction, rows: Vec<M>) -> Result<()>
+pub async fn replace<M, A>(transaction: &Transaction, rows: Vec<M>) -> Result<()>
 where
     M: IntoActiveModel<A>,
     A: ActiveModelTrait + Send,
@@ -110,12 +107,7 @@ pub fn labels(record: &Record) -> impl Iterator<Item = label::Model> {
 }
 
 /// Without `whole`, only the columns that say that it has ended.
-pub async fn update(
-    transaction: &DatabaseTransaction,
-    record: &mut Record,
-    stored_version: i64,
-    whole: bool,
-) -> Result<()> {
+pub async fn update(transaction: &Transaction, record: &mut Record, stored_version: i64, whole: bool) -> Result<()> {
     let charge = Set(record.charge().map(|gpus| gpus as i64));
     let task = &mut record.task;
     let mut row =
@@ -141,7 +133,7 @@ pub async fn update(
     }
 }
 
-pub async fn release(transaction: &DatabaseTransaction, attempt: attempt::ActiveModel) -> Result<()> {
+pub async fn release(transaction: &Transaction, attempt: attempt::ActiveModel) -> Result<()> {
     attempt::Entity::update_many()
         .filter(attempt::Column::TaskId.eq(*attempt.task_id.as_ref()))
         .filter(attempt::Column::Number.eq(*attempt.number.as_ref()))
@@ -152,7 +144,7 @@ pub async fn release(transaction: &DatabaseTransaction, attempt: attempt::Active
 }
 
 /// Its events stay, so that no stream has a gap. Its children pass to its parent.
-pub async fn delete(transaction: &DatabaseTransaction, id: uuid::Uuid, seq: i64) -> Result<()> {
+pub async fn delete(transaction: &Transaction, id: uuid::Uuid, seq: i64) -> Result<()> {
     let parent = task::Entity::find_by_id(seq).select_only().column(task::Column::Parent).into_tuple();
     let heirs = task::ActiveModel { parent: Set(parent.one(transaction).await?.flatten()), ..Default::default() };
     task::Entity::update_many().set(heirs).filter(task::Column::Parent.eq(id)).exec(transaction).await?;

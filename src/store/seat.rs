@@ -22,6 +22,7 @@ use super::{
     Database,
     connect::{beside, postgres_options},
     entities::leadership,
+    pool::Line,
 };
 use crate::domain::{Error, Result, id::ServerId};
 
@@ -64,6 +65,7 @@ pub struct Roll {
 pub struct Seat {
     pub(super) id: ServerId,
     pub(super) roll: watch::Receiver<Roll>,
+    pub(super) line: Line,
     candidate: watch::Sender<bool>,
     /// On SQLite.
     _only: Option<(File, watch::Sender<Roll>)>,
@@ -72,22 +74,22 @@ pub struct Seat {
 impl Seat {
     /// With `alone`, and always on SQLite, no other server may have one.
     pub async fn take(database: &Database, alone: bool) -> Result<Self> {
-        let (candidate, wishes) = watch::channel(false);
+        let ((candidate, wishes), line) = (watch::channel(false), Line::default());
         let (publish, roll) = watch::channel(Roll::default());
         match database {
             Database::Sqlite(file) => {
                 let (lock, id) = (lock_file(file).await?, ServerId::default());
                 publish.send_replace(Roll { cut_off: false, servers: vec![id], term: Some(Term(1)) });
-                Ok(Self { id, roll, candidate, _only: Some((lock, publish)) })
+                Ok(Self { id, roll, line, candidate, _only: Some((lock, publish)) })
             }
             Database::Postgres(url) => {
                 let (options, (reply, joined)) = (postgres_options(url, None)?, oneshot::channel());
-                let member = Member { options, alone, id: None, publish, wishes };
+                let member = Member { options, alone, id: None, line: line.clone(), publish, wishes };
                 // On a thread of its own, so that a server that is only busy is not taken for frozen.
                 let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
                 let run = move || runtime.map(|runtime| runtime.block_on(member.run(reply)));
                 std::thread::Builder::new().name("seat".into()).spawn(run).map_err(Error::internal)?;
-                Ok(Self { id: joined.await.map_err(Error::internal)??, roll, candidate, _only: None })
+                Ok(Self { id: joined.await.map_err(Error::internal)??, roll, line, candidate, _only: None })
             }
         }
     }
@@ -116,6 +118,7 @@ struct Member {
     options: PgConnectOptions,
     alone: bool,
     id: Option<ServerId>,
+    line: Line,
     publish: watch::Sender<Roll>,
     wishes: watch::Receiver<bool>,
 }
@@ -127,6 +130,11 @@ async fn in_time<T>(work: impl Future<Output = sqlx::Result<T>>) -> sqlx::Result
 async fn servers(session: &mut PgConnection) -> sqlx::Result<Vec<ServerId>> {
     let numbers: Vec<i32> = sqlx::query_scalar(SERVERS).fetch_all(session).await?;
     Ok(numbers.into_iter().map(|number| ServerId(number as u16)).collect())
+}
+
+async fn end_ghosts(session: &mut PgConnection, present: &[ServerId]) -> sqlx::Result<()> {
+    let present = Vec::from_iter(present.iter().copied().map(session_name));
+    sqlx::query(END_GHOSTS).bind(present).execute(session).await.map(drop)
 }
 
 impl Member {
@@ -142,6 +150,7 @@ impl Member {
                     Err(error) => {
                         tracing::warn!(%error, "lost the session with PostgreSQL");
                         self.publish.send_modify(|roll| (roll.term, roll.servers) = (None, Vec::new()));
+                        self.line.sever();
                         None
                     }
                 },
@@ -155,6 +164,10 @@ impl Member {
 
     async fn rejoin(&mut self) -> Option<PgConnection> {
         let joined = self.join().await;
+        if joined.is_ok() && self.publish.borrow().cut_off {
+            // Connections that were begun meanwhile may lead nowhere too.
+            self.line.sever();
+        }
         if self.publish.send_if_modified(|roll| std::mem::replace(&mut roll.cut_off, joined.is_err()) != roll.cut_off) {
             match &joined {
                 Ok(_) => tracing::info!("PostgreSQL answers again"),
@@ -185,6 +198,8 @@ impl Member {
             let id = self.id.unwrap_or_else(|| ServerId::drawn(uuid::Uuid::new_v4().as_fields().0));
             let is_free = self.id.is_some() || !taken.contains(&id);
             if is_free && sqlx::query_scalar(if self.alone { ALONE } else { TOGETHER }).fetch_one(&mut session).await? {
+                // While it counts as absent: what it had begun before may be open still.
+                end_ghosts(&mut session, &Vec::from_iter(taken.into_iter().filter(|other| *other != id))).await?;
                 sqlx::query(ANSWER_TO).bind(i32::from(id.0)).execute(&mut session).await?;
                 return Ok(Some((session, id)));
             }
@@ -195,8 +210,7 @@ impl Member {
 
     async fn beat(&self, session: &mut PgConnection) -> sqlx::Result<()> {
         let (servers, mut term) = (servers(session).await?, self.publish.borrow().term);
-        let present = Vec::from_iter(servers.iter().map(|id| session_name(*id)));
-        sqlx::query(END_GHOSTS).bind(present).execute(&mut *session).await?;
+        end_ghosts(session, &servers).await?;
         let would_lead = term.is_none() && *self.wishes.borrow();
         if would_lead && sqlx::query_scalar(LEAD).fetch_one(&mut *session).await? {
             let begin = sqlx::query_scalar(BEGIN_TERM).bind(i32::from(self.id.unwrap_or_default().0));

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use prost::Message;
 use sea_orm::{
     AccessMode, ColumnTrait, DbBackend, EntityTrait, IsolationLevel, QueryFilter, QueryOrder, QuerySelect, QueryTrait,
-    TransactionTrait,
+    TransactionOptions,
     sea_query::{Expr, ExprTrait, Func},
 };
 
@@ -86,9 +86,13 @@ impl Store {
         let directory = self.directory().await?;
         // One snapshot, so that an attempt that ends meanwhile counts once.
         let is_postgres = self.0.readers.get_database_backend() == DbBackend::Postgres;
-        let (level, mode) =
+        let (isolation_level, access_mode) =
             (is_postgres.then_some(IsolationLevel::RepeatableRead), is_postgres.then_some(AccessMode::ReadOnly));
-        let snapshot = self.0.readers.begin_with_config(level, mode).await?;
+        let snapshot = self
+            .0
+            .readers
+            .begin_with(TransactionOptions { isolation_level, access_mode, ..Default::default() })
+            .await?;
 
         let length = Expr::from(Func::least([Expr::col(EndTime), until.into()]))
             .sub(Func::greatest([Expr::col(StartTime), since.into()]));

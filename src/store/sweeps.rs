@@ -5,7 +5,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use prost::Message;
 use sea_orm::{
-    ColumnTrait, ConnectionTrait, DatabaseTransaction, EntityTrait, QueryFilter,
+    ColumnTrait, ConnectionTrait, EntityTrait, QueryFilter,
     sea_query::{Expr, ExprTrait},
 };
 use sha2::{Digest, Sha256};
@@ -15,6 +15,7 @@ use super::{
     Store,
     batch::Write,
     entities::sweep::{self, Column},
+    pool::Transaction,
 };
 use crate::{
     domain::{
@@ -162,7 +163,7 @@ impl Counts {
     }
 }
 
-pub(super) async fn count(transaction: &DatabaseTransaction, id: Uuid, more: &Counts) -> Result<()> {
+pub(super) async fn count(transaction: &Transaction, id: Uuid, more: &Counts) -> Result<()> {
     let columns = [
         (Column::Succeeded, more.succeeded),
         (Column::Failed, more.failed),
@@ -175,7 +176,7 @@ pub(super) async fn count(transaction: &DatabaseTransaction, id: Uuid, more: &Co
     Ok(update.exec(transaction).await.map(drop)?)
 }
 
-pub(super) async fn drop_if_empty(transaction: &DatabaseTransaction, id: Uuid) -> Result<()> {
+pub(super) async fn drop_if_empty(transaction: &Transaction, id: Uuid) -> Result<()> {
     let is_empty = Expr::col(Column::Deleted).eq(Expr::col(Column::Count));
     Ok(sweep::Entity::delete_many()
         .filter(ColumnTrait::eq(&Column::Id, id))

@@ -3,16 +3,16 @@
 use std::{collections::HashMap, sync::Arc};
 
 use prost::Message;
-use sea_orm::{ColumnTrait, ConnectionTrait, DatabaseTransaction, EntityTrait, QueryFilter, QueryOrder, QuerySelect};
+use sea_orm::{ColumnTrait, ConnectionTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect};
 use tokio::sync::watch;
 use uuid::Uuid;
 
 use super::{
     Keys, Presence, Roll, Store, Term,
     batch::Write,
-    connect::begin,
     entities::{attempt, deleted_task, event, task},
     feed::Signal,
+    pool::Transaction,
     summary::{self, Summary},
     writer::only,
 };
@@ -63,14 +63,14 @@ impl System {
     }
 
     /// It holds the write lock.
-    pub(super) async fn begin_on_tasks(&self) -> Result<DatabaseTransaction> {
-        let transaction = begin(self.0.0.writer.connection()).await?;
+    pub(super) async fn begin_on_tasks(&self) -> Result<Transaction> {
+        let transaction = self.0.0.writer.connection().begin().await?;
         self.0.0.mirror.lock(&transaction).await?;
         self.fence(&transaction).await.map(|()| transaction)
     }
 
-    pub(super) async fn begin_on_logs(&self) -> Result<DatabaseTransaction> {
-        let transaction = begin(self.0.0.logs.writer()).await?;
+    pub(super) async fn begin_on_logs(&self) -> Result<Transaction> {
+        let transaction = self.0.0.logs.writer().begin().await?;
         self.fence(&transaction).await.map(|()| transaction)
     }
 
@@ -165,7 +165,6 @@ impl System {
 
     /// Removes a deleted task's log, its reports and the entries that shared it, and then the reminder to do so.
     pub async fn purge(&self, id: TaskId) -> Result<()> {
-        self.0.0.database.outwait_backup().await;
         self.0.0.logs.remove(id).await?;
         if self.directory().await?.is_shared(&id.to_string()) {
             self.edit(None, move |edit| {

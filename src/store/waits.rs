@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use sea_orm::{ColumnTrait, Condition, DatabaseTransaction, EntityTrait, QueryFilter, QuerySelect, Set};
+use sea_orm::{ColumnTrait, Condition, EntityTrait, QueryFilter, QuerySelect, Set};
 use uuid::Uuid;
 
 use super::{
@@ -14,6 +14,7 @@ use super::{
         wait::{self, Column},
     },
     feed::Signal,
+    pool::Transaction,
 };
 use crate::{
     bell::Bell,
@@ -30,11 +31,7 @@ pub struct Told {
 }
 
 /// For those who need its success, and for those who take any end.
-async fn fates(
-    transaction: &DatabaseTransaction,
-    id: Uuid,
-    ended: &HashMap<TaskId, TaskState>,
-) -> Result<[Option<Fate>; 2]> {
+async fn fates(transaction: &Transaction, id: Uuid, ended: &HashMap<TaskId, TaskState>) -> Result<[Option<Fate>; 2]> {
     if let Some(state) = ended.get(&TaskId(id)) {
         return Ok([Fate::of_job(*state); 2]);
     }
@@ -48,7 +45,7 @@ async fn fates(
 
 /// Notes the fates of those `suspects` that have one now. Returns whether anyone is to be told.
 pub(super) async fn settle(
-    transaction: &DatabaseTransaction,
+    transaction: &Transaction,
     suspects: HashSet<Uuid>,
     ended: &HashMap<TaskId, TaskState>,
 ) -> Result<bool> {

@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
-use sea_orm::{DatabaseConnection, DatabaseTransaction};
 use tokio::sync::{mpsc, oneshot};
 
 use super::{
     Term,
     batch::{Batch, Write},
-    connect::begin,
     directory::Mirror,
     feed::{Feed, Signal},
+    pool::{Pool, Transaction},
 };
 use crate::{
     domain::{Error, Result, lifecycle::RetryRules},
@@ -25,12 +24,12 @@ type Request = (Write, (Option<Term>, oneshot::Sender<Outcome>));
 
 pub struct Writer {
     requests: mpsc::Sender<Request>,
-    connection: DatabaseConnection,
+    connection: Pool,
 }
 
 impl Writer {
     /// It runs until the last handle to the store is dropped.
-    pub fn start(connection: DatabaseConnection, feed: Arc<Feed>, mirror: Arc<Mirror>, rules: RetryRules) -> Self {
+    pub fn start(connection: Pool, feed: Arc<Feed>, mirror: Arc<Mirror>, rules: RetryRules) -> Self {
         let (sender, mut receiver) = mpsc::channel(4 * MAX_BATCH);
         let worker = Worker { connection: connection.clone(), feed, mirror, rules };
         tokio::spawn(async move {
@@ -48,7 +47,7 @@ impl Writer {
     }
 
     /// The writer's one connection, for the rare write that concerns no task and makes no event.
-    pub fn connection(&self) -> &DatabaseConnection {
+    pub fn connection(&self) -> &Pool {
         &self.connection
     }
 
@@ -73,13 +72,13 @@ pub fn only(outcome: Outcome) -> Result<Task> {
 }
 
 struct Worker {
-    connection: DatabaseConnection,
+    connection: Pool,
     feed: Arc<Feed>,
     mirror: Arc<Mirror>,
     rules: RetryRules,
 }
 
-type Staged = (DatabaseTransaction, Batch, Vec<Outcome>);
+type Staged = (Transaction, Batch, Vec<Outcome>);
 
 impl Worker {
     async fn write(&self, writes: &[Write], terms: &[Option<Term>]) -> Vec<Outcome> {
@@ -97,7 +96,7 @@ impl Worker {
     }
 
     async fn stage(&self, writes: &[Write], terms: &[Option<Term>]) -> Result<Staged> {
-        let transaction = begin(&self.connection).await?;
+        let transaction = self.connection.begin().await?;
         let mut batch = Batch::load(&transaction, &self.mirror, self.rules, writes).await?;
 
         let newest =

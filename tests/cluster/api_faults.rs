@@ -45,11 +45,12 @@ async fn passing_errors_and_a_lost_reply_are_retried_and_make_one_pod() {
 async fn an_api_that_never_takes_the_pod_does_not_keep_a_task_starting() {
     let mut site = Site::new().await;
     site.server.config["tasks"]["start_deadline"] = json!("1s");
+    site.server.config["tasks"]["max_faults"] = json!(1);
     let proxy = site.add_proxy().await;
     proxy.inject(Call::CreatePod, ALWAYS, Fault::refuse(503, "down for repairs"));
     let client = site.server.start().await;
     let task = client.reaches(&client.submit(script("true")).await, TaskState::Failed).await;
-    assert_eq!(task.reason(), Reason::LauncherUnavailable);
+    assert_eq!((task.reason(), task.attempts.len(), task.retries), (Reason::LauncherUnavailable, 2, 0));
     assert_contains(task.message, "down for repairs");
 }
 

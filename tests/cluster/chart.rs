@@ -192,8 +192,10 @@ async fn values_that_cannot_work_are_refused_by_name() {
         (json!({"replicas": 2}), "give database.secretName"),
         (json!({"tasks": {"otherNamespaces": [site.namespace()]}}), "where the server's own Secrets are"),
         (json!({"tls": {"clientCertificates": true}}), "needs tls.secretName"),
+        (json!({"tls": {"secretName": "a"}, "ingress": {"gateway": {"domain": "a.example"}}}), "needs a tlsSecretName"),
         (json!({"replicaCount": 2}), "replicaCount"),
     ] {
         assert_contains(helm(&site, &["template"], values).await.error(), words);
     }
+    helm(&site, &["template"], json!({"config": null})).await.ok();
 }

@@ -141,5 +141,7 @@ async fn carry(mut server: TcpStream, mut database: TcpStream, tripwire: Arc<Tri
             }
         }
     };
-    tokio::select! { end = ask => end, end = answer => end }
+    let mut silence = tripwire.silence.subscribe();
+    tokio::select! { end = ask => return end, end = answer => return end, _ = silence.changed() => {} }
+    std::future::pending().await
 }

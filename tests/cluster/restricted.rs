@@ -22,7 +22,7 @@ async fn every_kind_of_task_of_a_restricted_virtual_cluster_passes_that_level() 
 
     site.server.run(&["vc", "update", "vision", "--set", "pod.restricted=true"]).await.ok();
     let code = ana.upload(&archive(&[("note", b"packed\n")])).await.unwrap();
-    let job = json!({"script": "echo $(id -u) $(cat note) | tee made", "code": code, "pytorch": {"nodes": 2}, "logDir": "logs"});
+    let job = json!({"script": "echo $(id -u) $(cat note) | tee made", "code": code, "pytorch": {"nodes": 2}, "logDir": "/job/logs"});
     let job = ana.try_submit(job, "").await.unwrap();
     let services =
         [job.tensorboard_id.clone(), ana.launch("Notebook", json!({})).await, ana.launch("Shell", json!({})).await];

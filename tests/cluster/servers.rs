@@ -1,22 +1,26 @@
 //! Several servers on one PostgreSQL, and one whose database or cluster is out of reach.
 
+use std::sync::Arc;
+
 use futures::future::join_all;
 use marshalyard::{
     domain::lifecycle::Change,
+    launcher::{Clearance, Given, LaunchError},
     proto::{TaskState, WatchEventsRequest},
     store::{Seat, Store},
 };
-
 use nix::sys::signal::Signal;
 use sea_orm::{ConnectionTrait, TransactionTrait};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
+    contract::recovery::half_launch,
     postgres::{Postgres, tap},
     proxy::{ALWAYS, CALLS, Call, Fault},
     site::{Site, noting, pod_name},
     support::*,
+    tripwire::Tripwire,
 };
 
 pub async fn leads(server: &Server) -> bool {
@@ -165,6 +169,26 @@ async fn while_the_database_is_down_calls_are_unavailable_and_tasks_run_on() {
 }
 
 #[tokio::test]
+async fn a_database_that_falls_silent_in_the_middle_of_a_write_is_given_up_and_reached_anew() {
+    let (mut site, tripwire) = (Site::new().await, Arc::<Tripwire>::default());
+    site.server.config["database_url"] = json!(tap(&site.database_url, tripwire.clone()).await);
+    let (client, database) = (site.server.start().await, site.connection().await);
+    let lock = database.begin().await.unwrap();
+    lock.execute_unprepared("SELECT * FROM installation FOR UPDATE").await.unwrap();
+    let waiters = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
+    let fall_silent = async {
+        until("the write", async || database.execute_unprepared(waiters).await.unwrap().rows_affected() > 0).await;
+        tripwire.silence.send_replace(());
+        // The server's transaction now gets the lock, and nobody ends it.
+        lock.commit().await.unwrap();
+    };
+    let (outcome, ()) = tokio::join!(client.try_call("SubmitJob", json!({"spec": script("true")})), fall_silent);
+    // It succeeds only if it was queued behind a write of the server's own.
+    assert!(outcome.as_ref().err().is_none_or(|status| status.code() == tonic::Code::Unavailable), "{outcome:?}");
+    assert_eq!(client.output_of(script("echo again")).await, "again\n");
+}
+
+#[tokio::test]
 async fn while_the_cluster_is_out_of_reach_submits_and_reads_work_and_nothing_is_lost() {
     let mut site = Site::new().await;
     site.server.config["telemetry"]["listen"] = json!(site.server.address_of(9090));
@@ -199,4 +223,28 @@ async fn the_doctor_sees_a_pod_that_the_store_believes_in_and_the_cluster_lacks(
     site.destroy(&task).await;
     let said = site.server.run(&["doctor"]).await.stdout;
     assert_contains(said, &format!("but do not exist: {}.", pod_name(&task)));
+}
+
+struct Deposed;
+
+#[async_trait::async_trait]
+impl Clearance for Deposed {
+    async fn check(&self) -> Result<(), LaunchError> {
+        Err(LaunchError::Transient("deposed".into()))
+    }
+}
+
+#[tokio::test]
+async fn a_pod_keeps_its_gate_until_a_server_that_leads_lifts_it() {
+    let site = Site::new().await;
+    let store = site.store().await;
+    let (task, launcher) = (store_task(&store, "admin", script("true")).await, site.launcher(&store).await);
+    let replica = half_launch(&store, &*launcher, &task, 1, 0).await.remove(0);
+    let intent = store.system().intent(replica.attempt).await.unwrap().unwrap();
+    for (clearance, gates) in [(Some(Arc::new(Deposed) as _), 1), (None, 0)] {
+        let started =
+            launcher.start(&replica, &intent.replicas[0].definition, &Given { clearance, ..Given::default() }).await;
+        let pod = site.pods.get(&replica.object_name()).await.unwrap().spec.unwrap();
+        assert_eq!((started.is_ok(), pod.scheduling_gates.unwrap_or_default().len()), (gates == 0, gates));
+    }
 }

@@ -19,6 +19,8 @@ pub struct Tripwire {
     /// How many writes it lets pass first.
     armed: Mutex<Option<(usize, Side, Pid)>>,
     tripped: watch::Sender<bool>,
+    /// With each change, the connections that are open fall silent for good.
+    pub silence: watch::Sender<()>,
 }
 
 /// What a proxy does with a write.

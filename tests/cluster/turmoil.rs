@@ -229,6 +229,8 @@ async fn no_fault_loses_or_repeats_work() {
     let (mut site, postgres, mut rng) = (Site::alone().await, Postgres::here().await, Rng::with_seed(seed));
     (site.server.config["database_url"], site.server.config["grpc"]["heartbeat"]) =
         (json!(postgres.url()), json!("500ms"));
+    // So that a pause outlasts some requests, whose outcome is then unknown.
+    site.server.config["kubernetes"]["request_timeout"] = json!("1s");
     site.server.set_token(&marshalyard::auth::new_token().unwrap());
     let mut servers = [(); 3].map(|()| site.server.replica().watched());
     let clients = join_all(servers.iter_mut().map(Server::start)).await;

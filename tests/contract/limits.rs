@@ -78,3 +78,19 @@ async fn a_submit_and_the_deletion_of_its_virtual_cluster_never_both_succeed() {
         assert!(deleted.is_ok() != submitted.is_ok(), "{deleted:?} {submitted:?}");
     }
 }
+
+#[tokio::test]
+async fn the_calls_that_need_a_running_job_give_hostile_values_a_clear_status() {
+    let ((site, admin), mut rng) = (Site::started().await, fastrand::Rng::with_seed(hostile::seed()));
+    let id = admin.submit(script("echo \"$YARD_REPORT_TOKEN\"; sleep 300")).await;
+    admin.has_logged(&id, "\n").await;
+    admin.runs_attempt(&id, 1).await;
+    let job = admin.with_token(admin.log(&id).await.trim());
+    for (name, client) in [("ReportProgress", &job), ("Exec", &admin), ("Tunnel", &admin)] {
+        let rpc = rpcs().into_iter().find(|rpc| rpc.name() == name).unwrap();
+        let answers = hostile::assail(client, &rpc, &id, &mut rng).await;
+        assert!(name == "Tunnel" || answers[0].ends_with("Ok None"), "{answers:?}");
+    }
+    admin.series(&id, "x").await;
+    assert!(!site.server.log().contains("panicked"));
+}

@@ -11,7 +11,7 @@ mod limits;
 mod logs;
 mod metrics;
 mod operations;
-mod recovery;
+pub mod recovery;
 mod replicas;
 mod sessions;
 mod stopping;

@@ -32,6 +32,13 @@ async fn logs_events_and_tasks_expire_after_their_end_and_a_task_that_runs_keeps
         assert_contains(admin.refusal("WatchEvents", json!({"taskId": task, "cursor": cursor})).await, "OutOfRange");
     }
     site.server.run(&["wait", &ended]).await.ok();
+    let mut replay = json!({"replayOnly": true});
+    for event in admin.events("").await {
+        // A replay that breaks after each event still gets all that is left.
+        let mut reply = admin.call("WatchEvents", replay.clone()).await;
+        assert_eq!(message::<marshalyard::proto::Event>(reply["event"].take()), event);
+        replay["cursor"] = reply["cursor"].take();
+    }
 
     let admin = keeping(&mut site, "tasks").await;
     until("it to go", async || admin.try_get(&ended).await.is_err()).await;

@@ -12,7 +12,7 @@ use nix::sys::signal::Signal;
 use crate::{site::Site, support::*};
 
 /// Admits a task with several replicas, and starts the first `started` of them without recording that.
-async fn half_launch(
+pub async fn half_launch(
     store: &Store,
     launcher: &dyn Launcher,
     task: &Task,

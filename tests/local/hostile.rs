@@ -83,7 +83,7 @@ const PARSERS: [Parser; 17] = [
 
 #[test]
 fn every_parser_accepts_or_says_briefly_why_not() {
-    let mut rng = Rng::with_seed(7);
+    let mut rng = Rng::with_seed(hostile::seed());
     for (sound, parse) in PARSERS {
         assert_eq!(parse(sound), Ok(()), "{sound}");
         for _ in 0..400 {
@@ -97,7 +97,7 @@ fn every_parser_accepts_or_says_briefly_why_not() {
 
 #[test]
 fn damaged_archives_and_certificates_cause_no_panic() {
-    let (mut rng, here) = (Rng::with_seed(7), "127.0.0.1".parse().unwrap());
+    let (mut rng, here) = (Rng::with_seed(hostile::seed()), "127.0.0.1".parse().unwrap());
     let packed = archive(&[("a/b.py", b"print(1)"), ("c", b"")]);
     let certificate = rcgen::generate_simple_self_signed(["a.example".into()]).unwrap().cert.der().to_vec();
     let mut damaged = |sound: &[u8]| {

@@ -108,7 +108,11 @@ async fn a_group_from_a_claim_gives_access_until_a_newer_token_lacks_it() {
     let open = ana.open("WatchEvents", json!({"taskId": ana.submit(script("sleep 300")).await})).await.unwrap();
 
     let later = admin.with_token(&provider.token(json!({"iat": now() - 30})));
-    for client in [&later, &ana] {
+    later.call("WhoAmI", json!({})).await;
+    // It brings no news, but outdates one that has not been seen yet.
+    let latest = admin.with_token(&provider.token(json!({"iat": now() - 10})));
+    let between = admin.with_token(&provider.token(json!({"groups": ["vision"], "iat": now() - 20})));
+    for client in [&latest, &between, &ana] {
         assert_contains(client.refusal("SubmitJob", json!({"spec": script("true")})).await, "PermissionDenied");
     }
     assert_eq!(collect(Ok(tonic::Response::new(open))).await.unwrap_err().code(), Code::NotFound);

@@ -58,3 +58,14 @@ async fn a_connection_past_the_limit_is_closed_and_a_silent_one_does_not_keep_it
     assert_eq!(in_time("the end", silent.read(&mut second)).await.unwrap(), 0);
     until("room", async || admin.try_call("WhoAmI", json!({})).await.is_ok()).await;
 }
+
+#[tokio::test]
+async fn streams_that_need_no_token_are_limited_and_probes_are_not() {
+    let (_site, admin) = Site::started_with(json!({"limits": {"connections": 2}})).await;
+    let (mut health, all) = (HealthClient::new(admin.channel.clone()), HealthCheckRequest::default);
+    let open = [health.watch(all()).await.unwrap(), health.watch(all()).await.unwrap()];
+    assert_eq!(health.watch(all()).await.unwrap_err().code(), Code::Unavailable);
+    health.check(all()).await.unwrap();
+    drop(open);
+    until("room", async || health.watch(all()).await.is_ok()).await;
+}

@@ -130,6 +130,10 @@ async fn a_bad_configuration_is_refused_with_its_line_and_key() {
         ("identity: {oidc: [{name: a, issuer: 'https://a.invalid'}]}", "identity.oidc[0].audience: give the client id"),
         ("identity: {mesh: {header: l5d-client-id, peers: []}}", "identity.mesh.peers: name the addresses"),
         (
+            "tls: {cert_file: a, key_file: b}\nidentity: {mesh: {header: l5d-client-id, peers: [self]}}",
+            "identity.mesh: a sidecar passes TLS",
+        ),
+        (
             "identity: {mesh: {header: l5d-client-id, peers: [pod]}}",
             "identity.mesh.peers[0]: \"pod\" is not an address",
         ),

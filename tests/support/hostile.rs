@@ -12,6 +12,10 @@ use super::{Client, Server, next, rpcs};
 
 const CASES_PER_RPC: usize = 24;
 
+pub fn seed() -> u64 {
+    std::env::var("YARD_SEED").map_or(7, |seed| seed.parse().unwrap())
+}
+
 pub fn text(rng: &mut Rng) -> String {
     const PIECES: [&str; 44] = [
         "",
@@ -126,7 +130,7 @@ fn sound(rpc: &MethodDescriptor, task: &str) -> DynamicMessage {
         "id": task, "task_id": task, "ids": [task], "priorities": [{"id": task, "priority": 150}], "name": "x", "value": "x",
         "spec": spec, "specs": [spec], "user": named, "group": named, "virtual_cluster": named, "template": named,
         "storage": storage, "command": ["true"], "port": {"name": "x", "port": 1}, "path": ".", "principal": {"user": "x"},
-        "ace": {"principal": {"user": "x"}, "level": "LEVEL_USER"},
+        "ace": {"principal": {"user": "x"}, "level": "LEVEL_USER"}, "report": {"step": 1, "metrics": {"x": 1}},
     });
     let fits = |fields: Value| DynamicMessage::deserialize(rpc.input(), fields);
     let fitting =
@@ -146,8 +150,7 @@ pub async fn target(database_url: Option<&str>) -> (Server, Client) {
 
 /// A line for each call, with its code and the field that was blamed. It fails on any answer that is not clear.
 pub async fn answers((server, admin): (Server, Client)) -> Vec<String> {
-    let seed = std::env::var("YARD_SEED").map_or(7, |seed| seed.parse().unwrap());
-    let (mut rng, mut lines) = (Rng::with_seed(seed), Vec::new());
+    let (mut rng, mut lines) = (Rng::with_seed(seed()), Vec::new());
     let mut rpcs = rpcs();
     rpcs.sort_by_key(|rpc| (!rpc.name().starts_with("Create"), rpc.name().starts_with("Delete")));
     for rpc in rpcs {
@@ -158,26 +161,35 @@ pub async fn answers((server, admin): (Server, Client)) -> Vec<String> {
             kind @ ("Notebook" | "Shell") => admin.launch(kind, json!({})).await,
             _ => admin.submit(json!({"script": "true"})).await,
         };
-        let is_wide =
-            rpc.input().fields().any(|field| ["spec", "specs", "virtual_cluster", "template"].contains(&field.name()));
-        for case in 0..CASES_PER_RPC * if is_wide { 4 } else { 1 } {
-            let mut request = sound(&rpc, &task);
-            (0..case.min(1 + case % 2)).for_each(|_| spoil(&mut rng, &mut request));
-            let shown = marshalyard::domain::excerpt(&request.to_string().replace(&task, "ID"), 300);
-            let call = async { next(&mut admin.send(&rpc, futures::stream::iter([request])).await?).await };
-            let status = call.await.err().unwrap_or(Status::ok("fine"));
-            let blamed = status.get_details_bad_request().map(|bad| bad.field_violations[0].field.clone());
-            let line = format!("{} {shown}: {:?} {blamed:?}", rpc.name(), status.code());
-            let is_clear = match status.code() {
-                Code::InvalidArgument => blamed.is_some(),
-                Code::Unavailable => status.message().starts_with("the launcher"),
-                Code::Internal | Code::Unknown | Code::DeadlineExceeded | Code::Cancelled => false,
-                _ => !status.message().is_empty(),
-            };
-            assert!(is_clear, "with YARD_SEED={seed}, {line}: {}", status.message());
-            lines.push(line);
-        }
+        lines.extend(assail(&admin, &rpc, &task, &mut rng).await);
     }
     assert!(!server.log().contains("panicked"));
+    lines
+}
+
+/// As `answers`, for one RPC.
+pub async fn assail(client: &Client, rpc: &MethodDescriptor, task: &str, rng: &mut Rng) -> Vec<String> {
+    let is_wide = rpc
+        .input()
+        .fields()
+        .any(|field| ["spec", "specs", "virtual_cluster", "template", "report"].contains(&field.name()));
+    let mut lines = Vec::new();
+    for case in 0..CASES_PER_RPC * if is_wide { 4 } else { 1 } {
+        let mut request = sound(rpc, task);
+        (0..case.min(1 + case % 2)).for_each(|_| spoil(rng, &mut request));
+        let shown = marshalyard::domain::excerpt(&request.to_string().replace(task, "ID"), 300);
+        let call = async { next(&mut client.send(rpc, futures::stream::iter([request])).await?).await };
+        let status = call.await.err().unwrap_or(Status::ok("fine"));
+        let blamed = status.get_details_bad_request().map(|bad| bad.field_violations[0].field.clone());
+        let line = format!("{} {shown}: {:?} {blamed:?}", rpc.name(), status.code());
+        let is_clear = match status.code() {
+            Code::InvalidArgument => blamed.is_some(),
+            Code::Unavailable => status.message().starts_with("the launcher"),
+            Code::Internal | Code::Unknown | Code::DeadlineExceeded | Code::Cancelled => false,
+            _ => !status.message().is_empty(),
+        };
+        assert!(is_clear, "with YARD_SEED={}, {line}: {}", seed(), status.message());
+        lines.push(line);
+    }
     lines
 }

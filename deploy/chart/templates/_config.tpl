@@ -4,9 +4,17 @@
 {{- $usual := dict
   "tasks" (dict "report_address" (ternary $address (printf "https://%s" $address) (empty .Values.tls.secretName)))
   "gateway" (dict "public_port" .Values.service.gatewayPort) }}
+{{- $given := deepCopy (default dict .Values.config) }}
+{{- if and (default dict $given.gateway).https (empty .Values.tls.secretName) }}
+{{- /* Then a proxy ends TLS, on a port that is not the Service's. */}}
+{{- $_ := set $usual "gateway" (dict "public_port" 443) }}
+{{- end }}
 {{- with .Values.ingress.gateway }}
 {{- if .domain }}
 {{- $https := not (empty .tlsSecretName) }}
+{{- if and $.Values.tls.secretName (not $https) }}
+{{- fail "with tls.secretName links are https, so ingress.gateway needs a tlsSecretName" }}
+{{- end }}
 {{- $_ := set $usual "gateway" (dict "apps_domain" .domain "https" $https "public_port" (ternary 443 80 $https)) }}
 {{- end }}
 {{- end }}
@@ -28,5 +36,5 @@
 {{- else if .Values.tls.clientCertificates }}
 {{- fail "tls.clientCertificates needs tls.secretName" }}
 {{- end }}
-{{- mustMergeOverwrite $usual (deepCopy .Values.config) $fixed | toYaml }}
+{{- mustMergeOverwrite $usual $given $fixed | toYaml }}
 {{- end }}

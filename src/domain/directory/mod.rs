@@ -43,6 +43,10 @@ pub struct Directory {
 }
 
 impl Directory {
+    pub fn has_token(&self, id: &str) -> bool {
+        self.tokens.get(&[id]).is_some()
+    }
+
     /// How many edits it has had.
     pub fn revision(&self) -> i64 {
         self.revision

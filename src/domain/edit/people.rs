@@ -39,7 +39,7 @@ pub(super) fn checked(user: User) -> Result<User> {
 impl Edit {
     /// For the server, which has verified the claim.
     pub fn enrol(&mut self, claimed: &Claimed) -> Result<()> {
-        if claimed.is_news_to(&self.directory) {
+        if claimed.is_news_to(&self.directory) || claimed.confirms(&self.directory, self.now) {
             let known = self.directory.user(&claimed.user).cloned().unwrap_or_default();
             let (name, claimed_groups) = (claimed.user.clone(), claimed.groups.clone());
             let claim_time = Some(time::to_proto(claimed.issued.unwrap_or(self.now).min(self.now)));

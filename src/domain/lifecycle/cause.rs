@@ -49,13 +49,18 @@ pub(super) fn blame(reason: Reason) -> Blame {
     match reason {
         Completed => Blame::Success,
         NonzeroExit | OutOfMemory | Sigkill => Blame::Program,
-        Evicted | RejectedByNode | ReplicaLost | NodeLost | Stopped | PeerUnreachable | CheckpointsUnreadable => {
-            Blame::Infrastructure
-        }
+        Evicted
+        | RejectedByNode
+        | ReplicaLost
+        | NodeLost
+        | Stopped
+        | PeerUnreachable
+        | CheckpointsUnreadable
+        | LauncherUnavailable => Blame::Infrastructure,
         Preempted | Misplaced => Blame::Scheduler,
         NamespaceQuota => Blame::Crowding,
         CommandNotStarted | RunTimeExceeded | ImageUnavailable | Unschedulable | VolumeProblem | StartDeadline
-        | ApiRefused | LauncherUnavailable | Internal | Unreadable => Blame::Final,
+        | ApiRefused | Internal | Unreadable => Blame::Final,
         Unspecified | AwaitingApproval | AwaitingCapacity | ExceedsCapacity | Drained | NotAllowed | Paused
         | Killed | Idle | AwaitingJob | AwaitingDependency | AwaitingSweep | DependencyFailed | MakingRoom
         | Reserved => Blame::Final,

@@ -6,7 +6,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use sea_orm::{ColumnTrait, Condition, DatabaseTransaction, EntityTrait, QueryFilter};
+use sea_orm::{ColumnTrait, Condition, EntityTrait, QueryFilter};
 
 use super::{Batch, Entry, Origin, Save, Write};
 use crate::{
@@ -16,7 +16,10 @@ use crate::{
         id::TaskId,
         lifecycle::{self, RetryRules},
     },
-    store::{SweepSubmission, code, directory::Mirror, entities::task, family::Family, sweeps, usage::tally},
+    store::{
+        SweepSubmission, code, directory::Mirror, entities::task, family::Family, pool::Transaction, sweeps,
+        usage::tally,
+    },
 };
 
 fn by_id(ids: &[uuid::Uuid]) -> Vec<Condition> {
@@ -24,12 +27,7 @@ fn by_id(ids: &[uuid::Uuid]) -> Vec<Condition> {
 }
 
 impl Batch {
-    pub async fn load(
-        transaction: &DatabaseTransaction,
-        mirror: &Mirror,
-        rules: RetryRules,
-        writes: &[Write],
-    ) -> Result<Self> {
+    pub async fn load(transaction: &Transaction, mirror: &Mirror, rules: RetryRules, writes: &[Write]) -> Result<Self> {
         let (head, directory) = mirror.lock(transaction).await?;
         let (entries, by_request, tallies, family) = Default::default();
         let (events, records, admitted, released, spans) = Default::default();
@@ -114,7 +112,7 @@ impl Batch {
         Ok(batch)
     }
 
-    async fn fetch(&mut self, transaction: &DatabaseTransaction, conditions: Vec<Condition>) -> Result<()> {
+    async fn fetch(&mut self, transaction: &Transaction, conditions: Vec<Condition>) -> Result<()> {
         for condition in conditions {
             for row in task::Entity::find().filter(condition).all(transaction).await? {
                 self.adopt(row);
@@ -123,7 +121,7 @@ impl Batch {
         Ok(())
     }
 
-    async fn fetch_sweep(&mut self, transaction: &DatabaseTransaction, sweep: &SweepSubmission) -> Result<()> {
+    async fn fetch_sweep(&mut self, transaction: &Transaction, sweep: &SweepSubmission) -> Result<()> {
         if let Some(request) = sweep.request()
             && sweeps::by_request(transaction, &request.0, &request.1).await?.is_some()
         {

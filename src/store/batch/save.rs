@@ -5,20 +5,21 @@ use std::{
     mem::take,
 };
 
-use sea_orm::{DatabaseTransaction, EntityTrait, Set};
+use sea_orm::{EntityTrait, Set};
 
 use super::{Batch, Entry, Origin, Save};
 use crate::{
     domain::{Result, id::TaskId},
     store::{
         entities::installation,
+        pool::Transaction,
         rows::{self, insert},
         sweeps, waits,
     },
 };
 
 impl Batch {
-    pub async fn save(&mut self, transaction: &DatabaseTransaction) -> Result<()> {
+    pub async fn save(&mut self, transaction: &Transaction) -> Result<()> {
         insert(transaction, take(&mut self.admitted)).await?;
         insert(transaction, take(&mut self.spans)).await?;
         for attempt in take(&mut self.released) {
@@ -63,7 +64,7 @@ impl Batch {
     }
 
     /// Counts what has ended towards its sweep, and notes its fate for those who wait.
-    async fn settle(&mut self, transaction: &DatabaseTransaction) -> Result<()> {
+    async fn settle(&mut self, transaction: &Transaction) -> Result<()> {
         let mut counts = HashMap::<_, sweeps::Counts>::new();
         for (id, entry) in &self.entries {
             let (end, is_deleted) = (self.ended.get(id).copied(), entry.save == Save::Delete);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use sea_orm::{ColumnTrait, ConnectionTrait, DatabaseTransaction, EntityTrait, PaginatorTrait, QueryFilter};
+use sea_orm::{ColumnTrait, ConnectionTrait, EntityTrait, PaginatorTrait, QueryFilter};
 
 use super::reports::lock;
 use crate::{
@@ -18,6 +18,7 @@ use crate::{
     store::{
         Store, System,
         entities::checkpoint::{self, Column},
+        pool::Transaction,
         rows::{insert, replace},
     },
 };
@@ -38,7 +39,7 @@ async fn all(connection: &impl ConnectionTrait, task: TaskId) -> Result<Vec<Chec
     Ok(checkpoints)
 }
 
-async fn set(transaction: &DatabaseTransaction, task: TaskId, checkpoints: Vec<Checkpoint>) -> Result<()> {
+async fn set(transaction: &Transaction, task: TaskId, checkpoints: Vec<Checkpoint>) -> Result<()> {
     let row = |Checkpoint { path, step, reported, from_state_file, attempt, time }| checkpoint::Model {
         task_id: task.0,
         path,
@@ -54,7 +55,7 @@ async fn set(transaction: &DatabaseTransaction, task: TaskId, checkpoints: Vec<C
 
 /// A path that is reported again has been written anew.
 pub(super) async fn add(
-    transaction: &DatabaseTransaction,
+    transaction: &Transaction,
     AttemptId { task, number: attempt }: AttemptId,
     reports: &[Report],
 ) -> Result<()> {

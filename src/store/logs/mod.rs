@@ -9,10 +9,7 @@ mod reports;
 pub use metrics::MetricPlace;
 use prost::Message;
 pub use read::{Chunk, LogFilter, LogPlace};
-use sea_orm::{
-    ColumnTrait, Condition, DatabaseConnection, DatabaseTransaction, EntityTrait, IntoActiveModel, QueryFilter,
-    QueryOrder, QuerySelect, Set,
-};
+use sea_orm::{ColumnTrait, Condition, EntityTrait, IntoActiveModel, QueryFilter, QueryOrder, QuerySelect, Set};
 
 use super::{
     System,
@@ -22,6 +19,7 @@ use super::{
         log_source,
     },
     feed::Signal,
+    pool::{Pool, Transaction},
     rows,
 };
 use crate::domain::{
@@ -123,11 +121,11 @@ impl Logs {
         Self { connections }
     }
 
-    pub(super) fn writer(&self) -> &DatabaseConnection {
+    pub(super) fn writer(&self) -> &Pool {
         &self.connections.writer
     }
 
-    pub(super) fn readers(&self) -> &DatabaseConnection {
+    pub(super) fn readers(&self) -> &Pool {
         &self.connections.readers
     }
 
@@ -185,7 +183,7 @@ fn pack(source: &Source, kind: Kind, text: &LogText) -> Result<log_chunk::Model>
 
 /// Keeps the chunks that reach into the first quarter of `limit` or into the newest three quarters. A source's
 /// chunks between them give way to one cut. It takes the last one's place, so that a reader among them meets it.
-async fn cut(transaction: &DatabaseTransaction, task: TaskId, total: i64, limit: i64) -> Result<()> {
+async fn cut(transaction: &Transaction, task: TaskId, total: i64, limit: i64) -> Result<()> {
     let head = limit / 4;
     let last_of_head = ends(task).filter(Column::EndOffset.gte(head)).order_by_asc(Column::EndOffset);
     let last_of_head: i64 = last_of_head.into_tuple().one(transaction).await?.unwrap_or(total);

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use jiff::Timestamp;
-use sea_orm::{ColumnTrait, DatabaseConnection, DatabaseTransaction, EntityTrait, QueryFilter, QueryOrder};
+use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QueryOrder};
 
 use super::{Source, checkpoints};
 use crate::{
@@ -19,8 +19,8 @@ use crate::{
     store::{
         Store, System,
         batch::Write,
-        connect::begin,
         entities::{checkpoint, point, reporter, series},
+        pool::{Pool, Transaction},
         rows::replace,
     },
 };
@@ -30,7 +30,7 @@ const MAX_POINTS_PER_SERIES: i64 = 1_000_000;
 const NO_STEP: i64 = -1;
 
 /// Makes all other writers of the task's reports wait for this transaction.
-pub(super) async fn lock(transaction: &DatabaseTransaction, task: TaskId) -> Result<()> {
+pub(super) async fn lock(transaction: &Transaction, task: TaskId) -> Result<()> {
     let row = reporter::Model { task_id: task.0, attempt: 0, replica: String::new(), step: 0, names: String::new() };
     replace(transaction, vec![row]).await
 }
@@ -93,7 +93,7 @@ pub(super) fn points(series: &series::Model) -> sea_orm::Condition {
 
 /// An earlier attempt's point at the same step gives way.
 async fn add_points(
-    transaction: &DatabaseTransaction,
+    transaction: &Transaction,
     series: &mut series::Model,
     attempt: i32,
     values: &[(i64, f64, f64)],
@@ -131,11 +131,7 @@ async fn add_points(
 }
 
 /// `reports` have been checked. Returns why the metrics of some were refused; their checkpoints count all the same.
-pub(super) async fn take(
-    transaction: &DatabaseTransaction,
-    source: &Source,
-    reports: Vec<Report>,
-) -> Result<Vec<String>> {
+pub(super) async fn take(transaction: &Transaction, source: &Source, reports: Vec<Report>) -> Result<Vec<String>> {
     if reports.is_empty() {
         return Ok(Vec::new());
     }
@@ -185,7 +181,7 @@ pub(super) async fn take(
 }
 
 /// A name at a time, so that others get their turns at the writer.
-pub(super) async fn remove(writer: &DatabaseConnection, task: TaskId) -> Result<()> {
+pub(super) async fn remove(writer: &Pool, task: TaskId) -> Result<()> {
     for series in series::Entity::find().filter(series::Column::TaskId.eq(task.0)).all(writer).await? {
         point::Entity::delete_many().filter(points(&series)).exec(writer).await?;
     }
@@ -233,7 +229,7 @@ impl Store {
             Err(error) => return Err(error),
         }
         report.check().map_err(|error| error.within("report"))?;
-        let transaction = begin(self.0.logs.writer()).await?;
+        let transaction = self.0.logs.writer().begin().await?;
         let warnings = take(&transaction, source, vec![report]).await?;
         transaction.commit().await?;
         let Some(why) = warnings.first().cloned() else { return Ok(()) };

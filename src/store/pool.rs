@@ -1,0 +1,126 @@
+//! Connections that can be given up. A PostgreSQL that falls silent closes nothing, so a statement would wait for ever,
+//! and the one writer with it.
+
+use std::sync::{Arc, Mutex};
+
+use sea_orm::{
+    ConnectionTrait, DatabaseConnection, DatabaseTransaction, DbBackend, DbErr, ExecResult, QueryResult, RuntimeErr,
+    SqliteTransactionMode, Statement, TransactionOptions, TransactionTrait,
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::bell::lock;
+
+/// What all of a server's pools hang on.
+#[derive(Clone, Default)]
+pub struct Line(Arc<Mutex<CancellationToken>>);
+
+impl Line {
+    /// Whatever waits for a connection of theirs fails, and they make new ones.
+    pub fn sever(&self) {
+        std::mem::take(&mut *lock(&self.0)).cancel();
+    }
+
+    fn guard<C>(&self, inner: C) -> Guarded<C> {
+        Guarded { inner, severed: lock(&self.0).clone() }
+    }
+}
+
+#[derive(Clone)]
+pub struct Guarded<C> {
+    pub inner: C,
+    severed: CancellationToken,
+}
+
+pub type Transaction = Guarded<DatabaseTransaction>;
+
+async fn unless<T>(severed: &CancellationToken, work: impl Future<Output = Result<T, DbErr>>) -> Result<T, DbErr> {
+    let lost = || Err(DbErr::Conn(RuntimeErr::Internal("the session with PostgreSQL was lost".into())));
+    severed.run_until_cancelled(work).await.unwrap_or_else(lost)
+}
+
+impl Transaction {
+    pub async fn commit(self) -> Result<(), DbErr> {
+        unless(&self.severed, self.inner.commit()).await
+    }
+}
+
+#[derive(Clone)]
+pub struct Pool {
+    line: Line,
+    current: Arc<Mutex<Guarded<DatabaseConnection>>>,
+}
+
+impl Pool {
+    /// Only PostgreSQL's `line` is ever severed.
+    pub fn new(connection: DatabaseConnection, line: Line) -> Self {
+        Self { current: Arc::new(line.guard(connection).into()), line }
+    }
+
+    pub fn current(&self) -> Guarded<DatabaseConnection> {
+        let mut current = lock(&self.current);
+        if current.severed.is_cancelled() {
+            let old = current.inner.get_postgres_connection_pool();
+            let new = old.options().clone().connect_lazy_with(old.connect_options().as_ref().clone());
+            *current = self.line.guard(new.into());
+        }
+        current.clone()
+    }
+
+    /// Begins a write. SQLite's default would take the lock late, and fail instead of waiting for it.
+    pub async fn begin(&self) -> Result<Transaction, DbErr> {
+        let sqlite_transaction_mode = Some(SqliteTransactionMode::Immediate);
+        self.begin_with(TransactionOptions { sqlite_transaction_mode, ..Default::default() }).await
+    }
+
+    pub async fn begin_with(&self, options: TransactionOptions) -> Result<Transaction, DbErr> {
+        let Guarded { inner, severed } = self.current();
+        Ok(Guarded { inner: unless(&severed, inner.begin_with_options(options)).await?, severed })
+    }
+}
+
+#[async_trait::async_trait]
+impl<C: ConnectionTrait + Send> ConnectionTrait for Guarded<C> {
+    fn get_database_backend(&self) -> DbBackend {
+        self.inner.get_database_backend()
+    }
+
+    async fn execute_raw(&self, statement: Statement) -> Result<ExecResult, DbErr> {
+        unless(&self.severed, self.inner.execute_raw(statement)).await
+    }
+
+    async fn execute_unprepared(&self, statement: &str) -> Result<ExecResult, DbErr> {
+        unless(&self.severed, self.inner.execute_unprepared(statement)).await
+    }
+
+    async fn query_one_raw(&self, statement: Statement) -> Result<Option<QueryResult>, DbErr> {
+        unless(&self.severed, self.inner.query_one_raw(statement)).await
+    }
+
+    async fn query_all_raw(&self, statement: Statement) -> Result<Vec<QueryResult>, DbErr> {
+        unless(&self.severed, self.inner.query_all_raw(statement)).await
+    }
+}
+
+#[async_trait::async_trait]
+impl ConnectionTrait for Pool {
+    fn get_database_backend(&self) -> DbBackend {
+        lock(&self.current).get_database_backend()
+    }
+
+    async fn execute_raw(&self, statement: Statement) -> Result<ExecResult, DbErr> {
+        self.current().execute_raw(statement).await
+    }
+
+    async fn execute_unprepared(&self, statement: &str) -> Result<ExecResult, DbErr> {
+        self.current().execute_unprepared(statement).await
+    }
+
+    async fn query_one_raw(&self, statement: Statement) -> Result<Option<QueryResult>, DbErr> {
+        self.current().query_one_raw(statement).await
+    }
+
+    async fn query_all_raw(&self, statement: Statement) -> Result<Vec<QueryResult>, DbErr> {
+        self.current().query_all_raw(statement).await
+    }
+}
