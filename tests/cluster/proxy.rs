@@ -14,7 +14,12 @@ use futures::{
 };
 use http::{Method, Request, Response};
 use http_body_util::{BodyExt, StreamBody};
-use hyper::body::{Frame, Incoming};
+use hyper::{
+    body::{Frame, Incoming},
+    server::conn::http1,
+    upgrade,
+};
+use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tower::BoxError;
@@ -93,8 +98,8 @@ impl Proxy {
         let accepting = tokio::spawn(async move {
             while let Ok((connection, _)) = listener.accept().await {
                 connection.set_nodelay(true).unwrap();
-                let connection = hyper_util::rt::TokioIo::new(connection);
-                tokio::spawn(hyper::server::conn::http1::Builder::new().serve_connection(connection, service.clone()));
+                let serving = http1::Builder::new().serve_connection(TokioIo::new(connection), service.clone());
+                tokio::spawn(serving.with_upgrades());
             }
         });
         Self { address, state, _accepting: AbortOnDropHandle::new(accepting) }
@@ -165,7 +170,7 @@ fn classify<B>(request: &Request<B>) -> Call {
     }
 }
 
-async fn answer(cluster: kube::Client, state: Arc<Mutex<State>>, request: Request<Incoming>) -> Response<Body> {
+async fn answer(cluster: kube::Client, state: Arc<Mutex<State>>, mut request: Request<Incoming>) -> Response<Body> {
     let (call, broken) = (classify(&request), CancellationToken::new());
     let fault = {
         let mut state = state.lock().unwrap();
@@ -187,6 +192,7 @@ async fn answer(cluster: kube::Client, state: Arc<Mutex<State>>, request: Reques
     };
     let text = |text: String| stream::iter([Ok(Bytes::from(text))]);
 
+    let near = upgrade::on(&mut request);
     let (mut head, body) = request.into_parts();
     let mut body = body.collect().await.map(|body| body.to_bytes().to_vec()).unwrap_or_default();
     head.headers.remove(http::header::HOST);
@@ -212,11 +218,19 @@ async fn answer(cluster: kube::Client, state: Arc<Mutex<State>>, request: Reques
     if let Verdict::Last(server) = verdict {
         tripwire.trip(server);
     }
-    let response = match response {
+    let mut response = match response {
         Ok(response) => response,
         Err(error) => return respond(502, text(error.to_string()).boxed()),
     };
     let code = response.status().as_u16();
+    if code == 101 {
+        let far = upgrade::on(&mut response);
+        tokio::spawn(async move {
+            let (near, far) = tokio::try_join!(near, far).ok()?;
+            tokio::io::copy_bidirectional(&mut TokioIo::new(near), &mut TokioIo::new(far)).await.ok()
+        });
+        return response.map(|_| StreamBody::new(stream::empty().boxed()));
+    }
     state.lock().unwrap().created += usize::from(call == Call::CreatePod && code == 201);
     let mut data = response.into_body().into_data_stream().map_err(BoxError::from).boxed();
     match fault {

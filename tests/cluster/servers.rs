@@ -225,12 +225,12 @@ async fn the_doctor_sees_a_pod_that_the_store_believes_in_and_the_cluster_lacks(
     assert_contains(said, &format!("but do not exist: {}.", pod_name(&task)));
 }
 
-struct Deposed;
+struct Leads(bool);
 
 #[async_trait::async_trait]
-impl Clearance for Deposed {
+impl Clearance for Leads {
     async fn check(&self) -> Result<(), LaunchError> {
-        Err(LaunchError::Transient("deposed".into()))
+        if self.0 { Ok(()) } else { Err(LaunchError::Transient("deposed".into())) }
     }
 }
 
@@ -241,10 +241,10 @@ async fn a_pod_keeps_its_gate_until_a_server_that_leads_lifts_it() {
     let (task, launcher) = (store_task(&store, "admin", script("true")).await, site.launcher(&store).await);
     let replica = half_launch(&store, &*launcher, &task, 1, 0).await.remove(0);
     let intent = store.system().intent(replica.attempt).await.unwrap().unwrap();
-    for (clearance, gates) in [(Some(Arc::new(Deposed) as _), 1), (None, 0)] {
-        let started =
-            launcher.start(&replica, &intent.replicas[0].definition, &Given { clearance, ..Given::default() }).await;
+    for (leads, gates) in [(false, 1), (true, 0)] {
+        let given = Given { clearance: Some(Arc::new(Leads(leads))), ..Given::default() };
+        let started = launcher.start(&replica, &intent.replicas[0].definition, &given).await;
         let pod = site.pods.get(&replica.object_name()).await.unwrap().spec.unwrap();
-        assert_eq!((started.is_ok(), pod.scheduling_gates.unwrap_or_default().len()), (gates == 0, gates));
+        assert_eq!((started.is_ok(), pod.scheduling_gates.unwrap_or_default().len()), (leads, gates));
     }
 }
