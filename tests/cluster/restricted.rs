@@ -27,7 +27,8 @@ async fn every_kind_of_task_of_a_restricted_virtual_cluster_passes_that_level() 
     let services =
         [job.tensorboard_id.clone(), ana.launch("Notebook", json!({})).await, ana.launch("Shell", json!({})).await];
     ana.reaches(&job.id, TaskState::Succeeded).await;
-    assert_eq!(ana.log(&job.id).await, "1000 packed\n".repeat(2));
+    let log = ana.log(&job.id).await;
+    assert_eq!(["1000 packed\n", "no right to make /job"].map(|said| log.matches(said).count()), [2, 2], "{log}");
     site.server.run(&["cp", &format!("{}:made", job.id)]).await.ok();
     for id in services {
         ana.until(&id, "ready", |task| task.ready).await;

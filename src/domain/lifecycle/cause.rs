@@ -44,23 +44,19 @@ pub(super) enum Blame {
     Final,
 }
 
+/// No obstacle may be the infrastructure's here, since a replica keeps such a reason as its verdict.
 pub(super) fn blame(reason: Reason) -> Blame {
     use Reason::*;
     match reason {
         Completed => Blame::Success,
         NonzeroExit | OutOfMemory | Sigkill => Blame::Program,
-        Evicted
-        | RejectedByNode
-        | ReplicaLost
-        | NodeLost
-        | Stopped
-        | PeerUnreachable
-        | CheckpointsUnreadable
-        | LauncherUnavailable => Blame::Infrastructure,
+        Evicted | RejectedByNode | ReplicaLost | NodeLost | Stopped | PeerUnreachable | CheckpointsUnreadable => {
+            Blame::Infrastructure
+        }
         Preempted | Misplaced => Blame::Scheduler,
         NamespaceQuota => Blame::Crowding,
         CommandNotStarted | RunTimeExceeded | ImageUnavailable | Unschedulable | VolumeProblem | StartDeadline
-        | ApiRefused | Internal | Unreadable => Blame::Final,
+        | ApiRefused | LauncherUnavailable | Internal | Unreadable => Blame::Final,
         Unspecified | AwaitingApproval | AwaitingCapacity | ExceedsCapacity | Drained | NotAllowed | Paused
         | Killed | Idle | AwaitingJob | AwaitingDependency | AwaitingSweep | DependencyFailed | MakingRoom
         | Reserved => Blame::Final,

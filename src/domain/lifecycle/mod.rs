@@ -365,10 +365,11 @@ impl Step<'_> {
         warning.into_iter().for_each(|warning| self.emit(EventType::Warning, Reason::Unspecified, warning));
     }
 
-    /// A job with several replicas may find room for all another time, when others have left.
+    /// Some obstacles pass after the deadline: an outage ends, and others leave room for all of a job's replicas.
     fn blame(&self, reason: Reason) -> Blame {
         let is_group = self.task.attempts.last().is_some_and(|attempt| attempt.replicas.len() > 1);
-        if is_group && reason == Reason::Unschedulable { Blame::Infrastructure } else { blame(reason) }
+        let may_pass = reason == Reason::LauncherUnavailable || (is_group && reason == Reason::Unschedulable);
+        if may_pass { Blame::Infrastructure } else { blame(reason) }
     }
 
     /// Decides what follows the attempt, and spends a retry or a fault on it.

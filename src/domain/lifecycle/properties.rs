@@ -12,6 +12,7 @@ fn sighting() -> impl Strategy<Value = Sighting> {
     prop::sample::select(vec![
         Sighting { state: ReplicaState::Created, obstacle: Some(cause(Reason::Unschedulable)), ..Sighting::default() },
         Sighting { state: ReplicaState::Pulling, node: "n1".into(), warnings: vec!["w".into()], ..Sighting::default() },
+        Sighting { obstacle: Some(cause(Reason::LauncherUnavailable)), ..Sighting::default() },
         running(),
         running(),
         Sighting { verdict: Some(cause(Reason::Evicted)), ..running() },
@@ -73,6 +74,9 @@ fn check_step(before: &Task, change: &Change, after: &Task, events: &[Event]) {
     assert!(after.retries <= MAX_RETRIES && after.faults <= i32::from(RULES.max_faults) + 1);
     if !matches!(after.state(), TaskState::Starting | TaskState::Running) {
         assert!(after.reason() != Reason::Unspecified && !after.message.is_empty());
+    }
+    if matches!(after.state(), TaskState::Starting | TaskState::Running) {
+        assert!(after.attempts[0].replicas.iter().any(|it| it.state() != ReplicaState::Exited), "it waits for nothing");
     }
     if before.state().has_ended() {
         assert_eq!(after, before, "an end is final");

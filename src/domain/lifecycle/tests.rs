@@ -70,6 +70,18 @@ fn a_program_first_seen_after_its_exit_has_all_its_events_in_order() {
 }
 
 #[test]
+fn an_obstacle_that_has_passed_has_no_say_in_the_outcome() {
+    use Reason::*;
+    for reason in [LauncherUnavailable, Unschedulable, VolumeProblem, ImageUnavailable, Unspecified] {
+        let mut task = submitted(0, true);
+        start(&mut task, 1);
+        see(&mut task, 0, Sighting { obstacle: Some(Cause::new(reason, "waits")), ..Sighting::default() });
+        see(&mut task, 0, exited(0, Cause::of_exit(0)));
+        assert_eq!((release(&mut task), task.faults), (TaskState::Succeeded, 0), "{reason:?}");
+    }
+}
+
+#[test]
 fn failures_and_faults_spend_separate_budgets_and_back_off() {
     let evicted = || exited(0, Cause::new(Reason::Evicted, "was evicted"));
     let failed = || exited(3, Cause::of_exit(3));
