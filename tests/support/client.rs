@@ -9,7 +9,7 @@ use tonic::{
     transport::Channel,
 };
 
-use super::{in_time, spec, until};
+use super::{PATIENCE, in_time, spec, until};
 
 #[derive(Clone)]
 pub struct Bearer(pub(super) String);
@@ -88,8 +88,13 @@ impl Client {
     /// Fails at once if the task ends first.
     pub async fn until(&self, id: &str, what: &str, holds: impl Fn(&Task) -> bool) -> Task {
         let mut task = Task::default();
+        let began = std::time::Instant::now();
         let check = async || {
             task = self.get(id).await;
+            if began.elapsed() > PATIENCE.mul_f32(0.95) && !holds(&task) {
+                let events = Vec::from_iter(self.events(id).await.into_iter().map(|event| event.message));
+                panic!("gave up waiting for {what}: {events:#?}");
+            }
             if !holds(&task) && task.state().has_ended() {
                 panic!("it was {} before it was {what}: {}\n{}", task.state().word(), task.message, self.log(id).await);
             }

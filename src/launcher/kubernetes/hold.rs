@@ -18,8 +18,16 @@ pub fn put_on(pod: &mut Pod) {
     pod.spec.get_or_insert_default().scheduling_gates = Some(vec![PodSchedulingGate { name: GATE.into() }]);
 }
 
+fn gates(pod: &Pod) -> impl Iterator<Item = &PodSchedulingGate> {
+    pod.spec.iter().flat_map(|spec| spec.scheduling_gates.iter().flatten())
+}
+
 pub fn is_on(pod: &Pod) -> bool {
-    pod.spec.iter().flat_map(|spec| spec.scheduling_gates.iter().flatten()).any(|gate| gate.name == GATE)
+    gates(pod).any(|gate| gate.name == GATE)
+}
+
+pub fn by_others(pod: &Pod) -> bool {
+    gates(pod).any(|gate| gate.name != GATE)
 }
 
 impl Cluster {

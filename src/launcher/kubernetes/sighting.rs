@@ -5,6 +5,7 @@ use k8s_openapi::api::core::v1::{ContainerState, ContainerStateTerminated, Event
 use super::{
     entrance::{NO_FOLDER, NO_PROGRAM},
     gates::NO_PEER,
+    hold,
     pod::CONTAINER,
 };
 use crate::{
@@ -140,7 +141,9 @@ pub fn of(pod: &Pod, notices: &Notices, interrupted: bool) -> Sighting {
         seen.state = ReplicaState::Running;
     } else if seen.node.is_empty() {
         seen.state = ReplicaState::Created;
-        seen.obstacle = condition(pod, "PodScheduled", "False").map(|unplaced| {
+        // The condition outlasts our own gate, until the scheduler has looked at the pod.
+        let is_news = |unplaced: &&PodCondition| text(&unplaced.reason) != "SchedulingGated" || hold::by_others(pod);
+        seen.obstacle = condition(pod, "PodScheduled", "False").filter(is_news).map(|unplaced| {
             let message = text(&unplaced.message);
             if message.to_lowercase().contains("persistentvolume") || message.contains("volume node affinity") {
                 Cause::new(Reason::VolumeProblem, format!("has a volume problem: {message}"))
@@ -277,5 +280,15 @@ mod tests {
     #[test]
     fn a_deleted_pod_that_exited_0_does_not_show_whether_it_finished() {
         assert_eq!(was_interrupted(&exited(0, "Completed", json!({}), true)), None);
+    }
+
+    #[test]
+    fn only_another_partys_scheduling_gate_is_an_obstacle() {
+        let gated = json!({"type": "PodScheduled", "status": "False", "reason": "SchedulingGated"});
+        for (gates, is_obstacle) in [(json!([]), false), (json!([{"name": "example.com/queue"}]), true)] {
+            let pod = json!({"spec": {"containers": [], "schedulingGates": gates}, "status": {"conditions": [gated]}});
+            let seen = of(&serde_json::from_value(pod).unwrap(), &Notices::default(), false);
+            assert_eq!(seen.obstacle.is_some(), is_obstacle);
+        }
     }
 }
