@@ -16,3 +16,4 @@ pub mod proto;
 pub mod scheduler;
 pub mod server;
 pub mod store;
+pub mod text_file;

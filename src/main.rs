@@ -67,6 +67,7 @@ async fn run(command: Command, data_dir: Option<PathBuf>) -> Result<ExitCode, Bo
         }
         Command::Backup { to, database } => {
             server::back_up(&Config::load(Flags { database, ..Flags::default() }, data_dir)?, &to).await?;
+            writeln!(std::io::stdout(), "The backup is in {}.", to.display()).map_err(cli::Failure::Output)?;
         }
         Command::Client(cli::Command::Run(run)) if run.local => return run_locally(&run).await,
         Command::Client(command) => return Ok(cli::execute(command, data_dir.as_deref()).await?),

@@ -1,5 +1,5 @@
 image:
-  # Where you pushed what deploy/Dockerfile builds.
+  # Where you pushed what deploy/Dockerfile builds, without the tag.
   repository: marshalyard
   # By default the chart's appVersion.
   tag: ""

@@ -105,8 +105,8 @@ impl Provider {
         let _ = super::cryptography().install_default();
         let mut http = reqwest::Client::builder().timeout(PATIENCE).https_only(settings.issuer.starts_with("https"));
         if let Some(file) = &settings.ca_file {
-            let pem = std::fs::read(file).map_err(|error| format!("{}: {error}", file.display())).at("ca_file")?;
-            let roots = Certificate::from_pem_bundle(&pem).ok().filter(|roots| !roots.is_empty());
+            let pem = crate::text_file::read(file).at("ca_file")?;
+            let roots = Certificate::from_pem_bundle(pem.as_bytes()).ok().filter(|roots| !roots.is_empty());
             http = http
                 .tls_certs_only(roots.ok_or_else(|| format!("{} holds no certificate", file.display())).at("ca_file")?);
         }
@@ -151,7 +151,9 @@ impl Provider {
                 Ok(token) => return Some(Ok(token.claims)),
                 Err(ErrorKind::ExpiredSignature) => "that token has expired; get a new one",
                 Err(ErrorKind::ImmatureSignature) => "that token is not valid yet",
-                Err(ErrorKind::InvalidAudience) => "that token is for another audience than this server's",
+                Err(ErrorKind::InvalidAudience) => {
+                    "that token is for another audience than this server's, in identity.oidc"
+                }
                 Err(ErrorKind::MissingRequiredClaim(_) | ErrorKind::InvalidClaimFormat(_)) => {
                     "that token lacks a usable expiry or audience"
                 }

@@ -57,7 +57,8 @@ impl TryFrom<String> for Proxy {
 impl Settings {
     /// `is_open_tls`: the server speaks TLS, also with those who have no certificate.
     pub fn check(&self, is_open_tls: bool) -> Result<()> {
-        let why = "a sidecar passes TLS through, and with it a forged header; leave `tls` out, and the mesh encrypts";
+        let why = "a sidecar passes TLS through, and with it a forged header; leave `tls` out, and the mesh \
+                   encrypts, or set tls.require_client_cert";
         require(self.mesh.is_none() || !is_open_tls, || why.into()).at("mesh")?;
         for (index, provider) in self.oidc.iter().enumerate() {
             provider.check(&self.oidc[..index]).map_err(|error| error.within(&format!("oidc[{index}]")))?;
@@ -70,7 +71,7 @@ impl Settings {
 /// The other end of a connection.
 #[derive(Debug, Clone)]
 pub struct Peer {
-    address: IpAddr,
+    pub address: IpAddr,
     reached: IpAddr,
     certificate: Option<Result<Claimed>>,
 }
@@ -147,7 +148,9 @@ impl Sources {
             None => Ok(None),
             Some((Issuer::Provider(provider), _)) => provider.verify(token).await.map(Some),
             Some((Issuer::Kubernetes(accounts), claims)) => accounts.verify(token, &claims).await.map(Some),
-            Some((Issuer::Unknown, _)) => Err(Error::Unauthenticated("this server does not trust that token's issuer")),
+            Some((Issuer::Unknown, _)) => Err(Error::Unauthenticated(
+                "this server does not trust that token's issuer; see `identity` in its configuration",
+            )),
         }
     }
 

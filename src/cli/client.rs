@@ -47,7 +47,7 @@ impl Common {
         // A damaged login is no hindrance to those who need none.
         let login =
             if address.is_some() && token.is_some() { login::saved().unwrap_or_default() } else { login::saved()? };
-        let saved = |name| given(std::fs::read_to_string(data_dir?.join(name)).ok());
+        let saved = |name| given(crate::text_file::read(&data_dir?.join(name)).ok());
         let own = Endpoint {
             address: saved(ADDRESS_FILE).unwrap_or_else(|| DEFAULT_ADDRESS.into()),
             token: saved(TOKEN_FILE),

@@ -38,17 +38,29 @@ fn explain(status: &Status, address: &str) -> String {
             let cause = std::iter::successors(status.source(), |&cause| cause.source()).last();
             let cause = cause.map(ToString::to_string).unwrap_or_default();
             let hint = match address.starts_with("https://") {
-                true if cause.contains("invalid peer certificate") => {
-                    "Use a name that its certificate has, and YARD_CA_FILE for a private authority"
-                }
-                true if cause.contains("alert") => "It may want a certificate, from YARD_CERT_FILE and YARD_KEY_FILE",
-                true => "If it has no TLS, write http://",
+                true => tls_hint(&cause),
                 false if !never_connected(status) => "If it has TLS, write https://",
                 false => "Start one with `yard serve`, or set YARD_ADDRESS",
             };
             format!("cannot reach a server at {address}: {cause}. {hint}")
         }
         _ => status.message().to_owned(),
+    }
+}
+
+/// By the words of rustls, whose errors arrive as text.
+fn tls_hint(cause: &str) -> &'static str {
+    let says = |words| cause.to_lowercase().contains(words);
+    match says("invalid peer certificate") {
+        true if says("expired") => "Its admin must renew its certificate",
+        true if says("causedasendentity") => {
+            "It needs a certificate that an authority has signed, not the authority's own"
+        }
+        true => "Use a name that its certificate has, and YARD_CA_FILE for a private authority",
+        false if says("alert") => {
+            "It wants a valid certificate from its authority, in YARD_CERT_FILE and YARD_KEY_FILE"
+        }
+        false => "If it has no TLS, write http://; if it has, it may want a valid certificate in YARD_CERT_FILE",
     }
 }
 

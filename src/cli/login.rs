@@ -14,7 +14,7 @@ use super::{
     ssh::forget_token,
     tls::TlsFiles,
 };
-use crate::{private_file, proto::WhoAmIRequest};
+use crate::{private_file, proto::WhoAmIRequest, text_file};
 
 /// More than any token or secret has.
 const MAX_INPUT_BYTES: u64 = 1 << 20;
@@ -42,9 +42,9 @@ pub fn read_hidden(what: &str) -> Result<String> {
             terminal.write_str(&format!("{what}: "))?;
             return terminal.read_secure_line();
         }
-        let text = io::read_to_string(io::stdin().take(MAX_INPUT_BYTES))?;
+        let text = text_file::decode(io::stdin().take(MAX_INPUT_BYTES))?;
         let line = text.strip_suffix('\n').map_or(text.as_str(), |line| line.strip_suffix('\r').unwrap_or(line));
-        Ok(line.trim_start_matches('\u{feff}').to_owned())
+        Ok(line.to_owned())
     };
     read().map_err(|error: io::Error| Failure::Input(format!("cannot read standard input: {error}")))
 }

@@ -8,6 +8,7 @@ use std::{
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
 
 use super::{Failure, Result, client::given};
+use crate::text_file;
 
 #[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub struct TlsFiles {
@@ -37,8 +38,7 @@ impl TlsFiles {
     }
 
     pub fn apply(&self, endpoint: Endpoint) -> Result<Endpoint> {
-        let read =
-            |file: &Path| std::fs::read(file).map_err(|error| Failure::Input(format!("{}: {error}", file.display())));
+        let read = |file: &Path| text_file::read(file).map_err(Failure::Input);
         let mut config = match &self.ca_file {
             Some(file) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read(file)?)),
             None => ClientTlsConfig::new().with_native_roots(),
@@ -50,7 +50,8 @@ impl TlsFiles {
         }
         endpoint.tls_config(config).map_err(|error| {
             let cause = error.source().map_or(error.to_string(), ToString::to_string);
-            Failure::Input(format!("cannot set up TLS: {cause} Check YARD_CA_FILE, YARD_CERT_FILE and YARD_KEY_FILE"))
+            let cause = cause.trim_end_matches('.');
+            Failure::Input(format!("cannot set up TLS: {cause}. Check YARD_CA_FILE, YARD_CERT_FILE and YARD_KEY_FILE"))
         })
     }
 }

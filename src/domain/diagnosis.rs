@@ -18,8 +18,10 @@ impl Check {
 
     /// `found`, or the line that says that nothing was.
     pub fn of_storages(directory: &Directory, found: Vec<Self>) -> Vec<Self> {
-        let count = directory.all_storages().count();
-        let fine = format!("None is known to be missing, of {count}. `yard storage probe` tries one from a task.");
+        let fine = match directory.all_storages().count() {
+            0 => "There are none.".into(),
+            count => format!("None of {count} is known to be missing. `yard storage probe` tries one from a task."),
+        };
         if found.is_empty() { vec![Self::fine("storages", fine)] } else { found }
     }
 

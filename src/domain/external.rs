@@ -73,7 +73,8 @@ impl Claimed {
     /// A group whose name no entry could have is left out.
     pub fn by_oidc(provider: &str, claims: &Value, names: ClaimNames) -> Result<Self> {
         let prefix = format!("oidc:{provider}:");
-        let nameless = Error::Unauthenticated("that token lacks the claim that names its user");
+        let nameless =
+            Error::Unauthenticated("that token lacks the claim that names its user, the provider's user_claim");
         let user = Self::named(&prefix, claim(claims, names.user).as_str().ok_or(nameless)?)?;
         if names.user == "email" && claims.get("email_verified").is_some_and(|it| *it != true && *it != "true") {
             return Err(Error::Unauthenticated("that token's email address is not verified"));

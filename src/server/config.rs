@@ -78,6 +78,9 @@ pub struct Config {
     listen: Option<String>,
     data_dir: Option<PathBuf>,
     database_url: Option<String>,
+    /// The file that `database_url` is from.
+    #[serde(skip)]
+    database_named_in: Option<PathBuf>,
     pub admin_token_file: Option<PathBuf>,
     allow_remote_without_isolation: bool,
     pub launcher: LauncherKind,
@@ -141,6 +144,7 @@ impl Config {
         let mut config = flags.database.config.as_deref().map_or_else(|| Ok(Self::default()), Self::read)?;
         config.listen = flags.listen.or(config.listen);
         config.data_dir = flags.database.data_dir.or(config.data_dir).or(default_data_dir);
+        config.database_named_in = flags.database.config.filter(|_| flags.database.database_url.is_none());
         config.database_url = flags.database.database_url.or(config.database_url).filter(|url| !url.is_empty());
         config.allow_remote_without_isolation |= flags.allow_remote_without_isolation;
         config.launcher = flags.launcher.unwrap_or(config.launcher);
@@ -190,10 +194,13 @@ impl Config {
     }
 
     pub fn database(&self) -> Result<Database> {
-        match &self.database_url {
-            Some(url) => Database::from_url(url).at("database_url"),
-            None => Ok(Database::Sqlite(self.data_dir()?.join(SQLITE_FILE))),
-        }
+        let Some(url) = &self.database_url else { return Ok(Database::Sqlite(self.data_dir()?.join(SQLITE_FILE))) };
+        Ok(match (Database::from_url(url).at("database_url")?, &self.database_named_in) {
+            (Database::Sqlite(named), Some(file)) => {
+                Database::Sqlite(yaml::named_in(file, &named, std::env::home_dir()))
+            }
+            (database, _) => database,
+        })
     }
 
     pub fn token_file(&self) -> Result<PathBuf> {

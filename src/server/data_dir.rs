@@ -1,14 +1,14 @@
 //! The files that the server keeps for clients on its own machine: the admin's token and its address.
 
 use std::{
-    fs::{self, File, TryLockError},
+    fs::{File, TryLockError},
     io,
     path::Path,
 };
 
 use crate::{
     domain::{ADDRESS_FILE, Error, Result, TOKEN_FILE, error::AtField},
-    private_file,
+    private_file, text_file,
 };
 
 const MIN_TOKEN_CHARS: usize = 32;
@@ -29,11 +29,11 @@ pub fn read_token(path: &Path) -> Result<Option<String>> {
     if !path.exists() {
         return Ok(None);
     }
-    let token = fs::read_to_string(path).map_err(failed(path))?.trim().to_owned();
+    let token = text_file::read(path).map_err(Error::Internal)?.trim().to_owned();
     if token.len() < MIN_TOKEN_CHARS || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
         return Err(Error::internal(format!(
             "{} holds no usable token, which is one word of {MIN_TOKEN_CHARS} or more characters; \
-the server makes a new one if {TOKEN_FILE} is missing",
+             the server makes a new one if there is no {TOKEN_FILE} and no admin_token_file",
             path.display()
         )));
     }

@@ -121,7 +121,8 @@ async fn trace(request: Request, next: Next) -> Response {
         return next.run(request).await;
     }
     let method = METHODS.get(path).map_or("unknown", |path| &path[1..]);
-    let span = tracing::info_span!("call", method = excerpt(path, 100), id, user = Empty, trace_id = Empty);
+    let peer = request.extensions().get::<Arc<Peer>>().map(|peer| tracing::field::display(peer.address));
+    let span = tracing::info_span!("call", method = excerpt(path, 100), id, peer, user = Empty, trace_id = Empty);
     join_trace(&span, request.headers(), method);
     let began = Instant::now();
     let mut response = next.run(request).instrument(span.clone()).await;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use http::StatusCode;
 use tonic_health::ServingStatus;
 
 use super::{
@@ -37,7 +38,10 @@ impl Ports {
         let offers = [
             (Some(self.main), Offer::All(api.gateway.clone(), grpc::router(&api, &config.grpc, &health)?)),
             (self.gateway, Offer::Endpoints(api.gateway.clone())),
-            (self.telemetry, Offer::Telemetry(health.router().route("/metrics", metrics))),
+            (
+                self.telemetry,
+                Offer::Telemetry(health.router().route("/metrics", metrics).fallback(StatusCode::NOT_FOUND)),
+            ),
         ];
         Ok(async move {
             health.report(ServingStatus::Serving).await;

@@ -1,8 +1,7 @@
 //! TLS from files that may be replaced at any time. A connection keeps what it began with.
 
 use std::{
-    fs,
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
@@ -14,6 +13,7 @@ use rustls::{
 };
 use serde::Deserialize;
 use tokio_rustls::TlsAcceptor;
+use x509_parser::{parse_x509_certificate, x509::X509Version};
 
 use crate::{
     auth::cryptography,
@@ -22,6 +22,7 @@ use crate::{
         Error, Result,
         error::{AtField, require},
     },
+    text_file,
 };
 
 /// Between two looks at the files.
@@ -41,14 +42,26 @@ pub struct Settings {
 
 #[derive(PartialEq)]
 struct Contents {
-    chain: Vec<u8>,
-    key: Vec<u8>,
-    client_roots: Option<Vec<u8>>,
+    chain: String,
+    key: String,
+    client_roots: Option<String>,
 }
 
-fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
-    let all = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>();
+fn certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>, String> {
+    let all = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>();
     all.ok().filter(|all| !all.is_empty()).ok_or_else(|| "the file holds no certificates in PEM".into())
+}
+
+/// One that has expired does not stop a start: tasks need the loops, whether or not anyone can call.
+fn check_own(der: &[u8]) -> Result<(), String> {
+    let (_, own) = parse_x509_certificate(der).map_err(|error| format!("its first certificate is damaged: {error}"))?;
+    let validity = own.validity();
+    if !validity.is_valid() {
+        let (from, until) = (validity.not_before, validity.not_after);
+        tracing::warn!(%from, %until, "tls.cert_file is not valid now, so clients will refuse it; renew it");
+    }
+    let advice = "its first certificate is not X.509 version 3; issue it with a subjectAltName";
+    require(own.version() == X509Version::V3, || advice.into())
 }
 
 impl Settings {
@@ -62,7 +75,7 @@ impl Settings {
     }
 
     fn read(&self) -> Result<Contents> {
-        let read = |file: &Path| fs::read(file).map_err(|error| format!("{}: {error}", file.display()));
+        let read = text_file::read;
         Ok(Contents {
             chain: read(&self.cert_file).at("tls.cert_file")?,
             key: read(&self.key_file).at("tls.key_file")?,
@@ -84,7 +97,8 @@ impl Settings {
             }
         };
         let chain = certificates(chain).at("tls.cert_file")?;
-        let key = PrivateKeyDer::from_pem_slice(key);
+        check_own(&chain[0]).at("tls.cert_file")?;
+        let key = PrivateKeyDer::from_pem_slice(key.as_bytes());
         let key =
             key.map_err(|_| Error::invalid("tls.key_file", "the file holds no unencrypted private key in PEM"))?;
         let config = ServerConfig::builder_with_provider(cryptography().into()).with_safe_default_protocol_versions();

@@ -58,6 +58,15 @@ impl Database {
     }
 
     async fn connect<M: MigratorTrait>(&self, writers: u32, seat: Option<&Seat>) -> Result<Connections> {
+        self.migrate::<M>(writers, seat).await.map_err(|error| match (self, error) {
+            (Self::Sqlite(file), Error::Internal(cause) | Error::Unavailable(cause)) => {
+                Error::Internal(format!("cannot open {}: {cause}. If it is damaged, restore a backup", file.display()))
+            }
+            (_, error) => error,
+        })
+    }
+
+    async fn migrate<M: MigratorTrait>(&self, writers: u32, seat: Option<&Seat>) -> Result<Connections> {
         let writer = self.pool(writers, seat).await?;
         let transaction = writer.begin().await?;
         if writer.get_database_backend() == DbBackend::Postgres {

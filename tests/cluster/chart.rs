@@ -194,6 +194,14 @@ async fn values_that_cannot_work_are_refused_by_name() {
         (json!({"tls": {"clientCertificates": true}}), "needs tls.secretName"),
         (json!({"tls": {"secretName": "a"}, "ingress": {"gateway": {"domain": "a.example"}}}), "needs a tlsSecretName"),
         (json!({"replicaCount": 2}), "replicaCount"),
+        (json!({"config": {"listen": "0.0.0.0:1"}}), "config.listen is the chart's"),
+        (json!({"config": {"gateway": {"listen": "0.0.0.0:1"}}}), "config.gateway.listen follows"),
+        (json!({"config": {"database_url": "postgres://a:b@c/d"}}), "give database.secretName"),
+        (json!({"service": {"grpcPort": 8080}}), "must differ"),
+        (json!({"service": {"type": "loadbalancer"}}), "LoadBalancer"),
+        (json!({"database": {"size": "20GB"}}), "size"),
+        (json!({"podLabels": {"injected": true}}), "injected"),
+        (json!({"ingress": {"grpc": {"host": "https://a.example"}}}), "host"),
     ] {
         assert_contains(helm(&site, &["template"], values).await.error(), words);
     }

@@ -48,3 +48,24 @@ async fn a_backup_of_a_busy_server_restores_all_that_was_acknowledged_before_it(
         assert_eq!(ana.log(&id).await, "packed\n");
     }
 }
+
+#[tokio::test]
+async fn a_job_that_runs_through_a_restore_runs_once() {
+    let (mut site, admin) = Site::started().await;
+    let (folder, data) = (site.server.folder.path().to_owned(), site.server.data_dir());
+    let job = format!("cd '{}'; echo once >> runs; until [ -e go ]; do sleep 0.05; done", folder.display());
+    let id = admin.submit(script(&job)).await;
+    admin.reaches(&id, TaskState::Running).await;
+    Ran::of(&mut site.server.bare_yard(&["backup", "kept", "--config", "config.json"])).await.ok();
+
+    site.server.stop(Signal::SIGTERM).await;
+    fs::rename(&data, folder.join("old")).unwrap();
+    fs::rename(folder.join("kept"), &data).unwrap();
+    for moved in ["run", "work"] {
+        fs::rename(folder.join("old").join(moved), data.join(moved)).unwrap();
+    }
+    let admin = site.server.start().await;
+    fs::write(folder.join("go"), "").unwrap();
+    admin.reaches(&id, TaskState::Succeeded).await;
+    assert_eq!(fs::read_to_string(folder.join("runs")).unwrap(), "once\n");
+}

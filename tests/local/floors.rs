@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use regex_lite::Regex;
 
 const FLOORS: &[&[&str]] = &[
-    &["proto", "bell", "private_file"],
+    &["proto", "bell", "private_file", "text_file"],
     &["domain", "metrics"],
     &["plan", "scheduler"],
     &["store", "launcher"],
@@ -25,8 +25,7 @@ const CONFINED: &[(&str, &[&str])] = &[
     (r"\b(russh|russh_sftp)::", &["gateway"]),
 ];
 
-const IMPURE: &str =
-    r"\basync\b|\btokio|::now\(|std::(fs|env|net|process|thread)|new_v4|\bbell\b|\bMETRICS\b|private_file|getrandom";
+const IMPURE: &str = r"\basync\b|\btokio|::now\(|std::(fs|env|net|process|thread)|new_v4|\bbell\b|\bMETRICS\b|(private|text)_file|getrandom";
 
 fn files(folder: &Path) -> Vec<PathBuf> {
     let entries = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
@@ -65,7 +64,8 @@ fn violations(path: &str, code: &str) -> Vec<String> {
     let has = |pattern: &str| Regex::new(pattern).unwrap().find(&code).map(|found| found.as_str().to_owned());
     let allowed = |used: &str| {
         used == module
-            || (floor(used) < floor(module) && (module != "cli" || ["domain", "proto", "private_file"].contains(&used)))
+            || (floor(used) < floor(module)
+                && (module != "cli" || ["domain", "proto", "private_file", "text_file"].contains(&used)))
     };
 
     let mut found: Vec<_> = imports(&code).into_iter().filter(|used| !allowed(used)).collect();

@@ -111,6 +111,7 @@ async fn a_bad_configuration_is_refused_with_its_line_and_key() {
         ("kubernetes: {helper_image: Busy Box}", "kubernetes.helper_image: \"Busy Box\" is not an image name"),
         ("database_url: mysql://secret@host", "database_url: write postgres://"),
         ("database_url: postgres://a:secret@127.0.0.1:1/b", "database_url: cannot use PostgreSQL at 127.0.0.1:1"),
+        ("database_url: sqlite://c.yaml", "c.yaml: error returned from database"),
         ("admin_token_file: none", "admin_token_file: there is no"),
         ("retention: {logs: 0}", "c.yaml:1: retention.logs: the duration must be more than 0"),
         ("limits: {call_burst: 5}", "limits.call_burst: needs limits.calls_per_second"),
@@ -184,4 +185,18 @@ async fn a_tilde_in_the_configuration_is_the_home_folder() {
     let mut server = Server::new(json!({}));
     server.config["data_dir"] = json!("~/data");
     assert_eq!(server.start().await.list().await, []);
+}
+
+#[tokio::test]
+async fn files_that_the_configuration_names_are_beside_it_and_may_have_a_byte_order_mark() {
+    let mut server = Server::new(json!({}));
+    let (etc, token) = (server.folder.path().join("etc"), "0123456789abcdef".repeat(2));
+    fs::create_dir(&etc).unwrap();
+    fs::write(etc.join("c.yaml"), "database_url: sqlite://own.db\nadmin_token_file: token").unwrap();
+    fs::write(etc.join("token"), format!("\u{feff}{token}\r\n")).unwrap();
+    server.set_token(&token);
+    let serve = server.bare_yard(&["serve", "--config", "etc/c.yaml", "--listen", "127.0.0.1:0", "--data-dir", "data"]);
+    server.start_as(serve).await;
+    assert_contains(server.run(&["whoami"]).await.ok(), "admin");
+    assert!(etc.join("own.db").exists());
 }

@@ -3,6 +3,7 @@
 use std::fs;
 
 use serde_json::json;
+use tokio::process::Command;
 
 use crate::support::*;
 
@@ -82,4 +83,31 @@ async fn rotated_files_are_taken_up_and_broken_ones_are_not() {
     let new = site.authority.issue("new", &[]);
     until("the new files to count", async || site.as_holder_of(&new).await.stdout.contains("cert:new")).await;
     site.as_holder_of(&old).await.error();
+}
+
+#[tokio::test]
+async fn the_documented_certificates_work_also_with_a_byte_order_mark() {
+    let tls = json!({"cert_file": "tls.crt", "key_file": "tls.key", "client_ca_file": "ca.crt"});
+    let mut server = Server::new(json!({"tls": tls}));
+    let folder = server.folder.path().to_owned();
+    let bash = async |script: &str| Ran::of(Command::new("bash").args(["-ec", script]).current_dir(&folder)).await;
+    let recipe = blocks("docs/security.md", "sh").into_iter().find(|block| block.contains("openssl")).unwrap();
+    bash(&recipe.replace("127.0.0.1", server.address.split(':').next().unwrap())).await.ok();
+    bash(r"sed -i '1s/^/\xef\xbb\xbf/; s/$/\r/' tls.* ana.* ca.crt").await.ok();
+    server.start().await;
+    let mut yard = server.bare_yard(&["whoami"]);
+    yard.env("YARD_ADDRESS", format!("https://{}", server.address));
+    yard.envs([("YARD_CA_FILE", "ca.crt"), ("YARD_CERT_FILE", "ana.crt"), ("YARD_KEY_FILE", "ana.key")]);
+    assert_contains(Ran::of(&mut yard).await.ok(), "cert:ana.example");
+}
+
+#[tokio::test]
+async fn a_client_says_what_is_wrong_with_the_servers_certificate() {
+    let site = Site::start(false).await;
+    let told = async |words| until(words, async || site.yard(&["whoami"], &[]).await.error().contains(words)).await;
+    site.write("own.pem", &site.authority.expired());
+    told("must renew its certificate").await;
+    assert_contains(site.server.log(), "tls.cert_file is not valid now");
+    site.write("own.pem", &site.authority.own());
+    told("not the authority's own").await;
 }

@@ -36,5 +36,22 @@
 {{- else if .Values.tls.clientCertificates }}
 {{- fail "tls.clientCertificates needs tls.secretName" }}
 {{- end }}
+{{- if hasKey $given "database_url" }}
+{{- fail "config.database_url would show its password in a ConfigMap; give database.secretName" }}
+{{- end }}
+{{- range $key, $ours := $fixed }}
+{{- if and (hasKey $given $key) (not (kindIs "map" $ours)) }}
+{{- fail (printf "config.%s is the chart's to set; leave it out" $key) }}
+{{- else if kindIs "map" (get $given $key) }}
+{{- range keys $ours }}
+{{- if hasKey (get $given $key) . }}
+{{- fail (printf "config.%s.%s follows from the chart's other values; leave it out" $key .) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- if eq (int .Values.service.grpcPort) (int .Values.service.gatewayPort) }}
+{{- fail "service.grpcPort and service.gatewayPort must differ" }}
+{{- end }}
 {{- mustMergeOverwrite $usual $given $fixed | toYaml }}
 {{- end }}

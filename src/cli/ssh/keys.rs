@@ -95,7 +95,8 @@ impl Subcommand for Keys {
         let mut identity = client.identity();
         match self {
             Self::Add { file } => {
-                let text = fs::File::open(&file).and_then(|opened| io::read_to_string(io::Read::take(opened, 1 << 20)));
+                let text =
+                    fs::File::open(&file).and_then(|opened| crate::text_file::decode(io::Read::take(opened, 1 << 20)));
                 // Checked here, so that a private key is not sent.
                 let key = ssh::public_key(&text.map_err(failed(&file))?);
                 let key = key.map_err(|problem| Failure::Input(format!("{} {problem}", file.display())))?;

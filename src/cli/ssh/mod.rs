@@ -87,7 +87,7 @@ pub struct Proxy {
 
 impl Proxy {
     pub async fn execute(&self, mut endpoint: Endpoint) -> Result<ExitCode> {
-        let saved = self.token_file.as_ref().and_then(|file| given(std::fs::read_to_string(file).ok()));
+        let saved = self.token_file.as_ref().and_then(|file| given(crate::text_file::read(file).ok()));
         endpoint.token = saved.or(endpoint.token);
         let name = self.host.strip_suffix(SUFFIX).unwrap_or(&self.host);
         let (replica, id) = name.split_once('.').unwrap_or(("", name));
