@@ -9,6 +9,7 @@ pub mod support;
 mod api_faults;
 mod browser;
 mod buckets;
+mod certificates;
 mod chart;
 mod clients;
 mod crashes;

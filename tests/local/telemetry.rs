@@ -60,7 +60,7 @@ async fn metrics_follow_the_work_and_take_no_label_from_a_caller() {
     HealthClient::new(probe.channel.clone()).check(HealthCheckRequest::default()).await.unwrap();
     assert_contains(probe.refusal("WhoAmI", json!({})).await, "Unimplemented");
     let visitor = Visitor::at(&server, "http://metrics").via(&server.address_of(9090));
-    assert_eq!(visitor.call(http::Method::GET, "/healthz", "").await.status(), 404);
+    assert_eq!(visitor.call(http::Method::GET, "/healthz", "").await.status, 404);
 }
 
 #[tokio::test]

@@ -3,7 +3,6 @@
 use std::fs;
 
 use serde_json::json;
-use tokio::process::Command;
 
 use crate::support::*;
 
@@ -83,22 +82,6 @@ async fn rotated_files_are_taken_up_and_broken_ones_are_not() {
     let new = site.authority.issue("new", &[]);
     until("the new files to count", async || site.as_holder_of(&new).await.stdout.contains("cert:new")).await;
     site.as_holder_of(&old).await.error();
-}
-
-#[tokio::test]
-async fn the_documented_certificates_work_also_with_a_byte_order_mark() {
-    let tls = json!({"cert_file": "tls.crt", "key_file": "tls.key", "client_ca_file": "ca.crt"});
-    let mut server = Server::new(json!({"tls": tls}));
-    let folder = server.folder.path().to_owned();
-    let bash = async |script: &str| Ran::of(Command::new("bash").args(["-ec", script]).current_dir(&folder)).await;
-    let recipe = blocks("docs/security.md", "sh").into_iter().find(|block| block.contains("openssl")).unwrap();
-    bash(&recipe.replace("127.0.0.1", server.address.split(':').next().unwrap())).await.ok();
-    bash(r"sed -i '1s/^/\xef\xbb\xbf/; s/$/\r/' tls.* ana.* ca.crt").await.ok();
-    server.start().await;
-    let mut yard = server.bare_yard(&["whoami"]);
-    yard.env("YARD_ADDRESS", format!("https://{}", server.address));
-    yard.envs([("YARD_CA_FILE", "ca.crt"), ("YARD_CERT_FILE", "ana.crt"), ("YARD_KEY_FILE", "ana.key")]);
-    assert_contains(Ran::of(&mut yard).await.ok(), "cert:ana.example");
 }
 
 #[tokio::test]
