@@ -23,6 +23,8 @@ use crate::{
 const AT_ONCE: usize = 8;
 /// A delivery that takes nothing for this long has lost its connection.
 const STALL: Duration = Duration::from_secs(120);
+/// The same for a mere signal, which the other replicas wait behind.
+const SIGNAL_STALL: Duration = Duration::from_secs(20);
 /// How long the first replica has to unpack code for all: this, and a second for so many packed bytes.
 const HEAD_START: Duration = Duration::from_secs(3);
 const BYTES_PER_SECOND: u64 = 8 << 20;
@@ -128,14 +130,14 @@ async fn deliver(control: &Control, task: &Task, replica: &Handle, want: Want) -
             (code.size, code.chunks.scan((), |(), chunk| ready(chunk.ok().map(Inflow::Data))).boxed())
         }
     };
-    let taken = Arc::new(Notify::new());
+    let (taken, stall) = (Arc::new(Notify::new()), if want == Want::Code { STALL } else { SIGNAL_STALL });
     let bytes = bytes.inspect({
         let taken = taken.clone();
         move |_| taken.notify_one()
     });
     tokio::select! {
         delivered = control.launcher.deliver(replica, want, size, bytes.boxed()) => Ok(delivered?),
-        () = async { while timeout(STALL, taken.notified()).await.is_ok() {} } => {
+        () = async { while timeout(stall, taken.notified()).await.is_ok() {} } => {
             Err(LaunchError::Transient("the transfer stalled".into()).into())
         }
     }

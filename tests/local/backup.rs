@@ -53,7 +53,7 @@ async fn a_backup_of_a_busy_server_restores_all_that_was_acknowledged_before_it(
 async fn a_job_that_runs_through_a_restore_runs_once() {
     let (mut site, admin) = Site::started().await;
     let (folder, data) = (site.server.folder.path().to_owned(), site.server.data_dir());
-    let job = format!("cd '{}'; echo once >> runs; until [ -e go ]; do sleep 0.05; done", folder.display());
+    let job = format!("cd {folder:?}; echo once >> runs; until [ -e go ]; do sleep 0.05; done");
     let id = admin.submit(script(&job)).await;
     admin.reaches(&id, TaskState::Running).await;
     Ran::of(&mut site.server.bare_yard(&["backup", "kept", "--config", "config.json"])).await.ok();
