@@ -77,8 +77,10 @@ impl Feed {
     }
 }
 
+type Kind = (char, fn(TaskId) -> Signal);
+
 impl Signal {
-    const KINDS: [(char, fn(TaskId) -> Self); 8] = [
+    const KINDS: [Kind; 8] = [
         ('t', Self::Task),
         ('l', Self::Log),
         ('u', Self::Used),
@@ -99,7 +101,7 @@ impl Signal {
 
     /// A word of a later version may mean anything.
     pub fn from_word(word: &str) -> Self {
-        let read = |(letter, make): &(char, fn(TaskId) -> Self)| word.strip_prefix(*letter)?.parse().ok().map(make);
+        let read = |(letter, make): &Kind| word.strip_prefix(*letter)?.parse().ok().map(make);
         Self::KINDS.iter().find_map(read).unwrap_or(Self::Anything)
     }
 }
