@@ -27,8 +27,9 @@ pub use stored::{as_admin, next_plan, reader, store_task, submission, user};
 
 pub use web::Visitor;
 
-/// Longer than anything takes on a slow, busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+/// Longer than anything takes on a slow, busy machine. With pods, one wait may span two attempts of real training.
+pub const PATIENCE: Duration =
+    Duration::from_secs(if matches!(env!("CARGO_CRATE_NAME").as_bytes(), b"cluster") { 240 } else { 90 });
 pub const RULES: RetryRules = RetryRules { max_faults: 5, backoff: Duration::from_millis(10) };
 /// Holds a script up until `Site::open_gate`.
 pub const GATE: &str = "until [ -e gate ]; do sleep 0.1; done; rm gate";
