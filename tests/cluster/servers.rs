@@ -185,7 +185,9 @@ async fn a_database_that_falls_silent_in_the_middle_of_a_write_is_given_up_and_r
     let (outcome, ()) = tokio::join!(client.try_call("SubmitJob", json!({"spec": script("true")})), fall_silent);
     // It succeeds only if it was queued behind a write of the server's own.
     assert!(outcome.as_ref().err().is_none_or(|status| status.code() == tonic::Code::Unavailable), "{outcome:?}");
-    assert_eq!(client.output_of(script("echo again")).await, "again\n");
+    // Until it has its seat again, calls may be told to come back.
+    until("it to lead again", async || site.server.log().matches("this server leads").count() > 1).await;
+    assert_eq!(site.server.run(&["run", "--", "echo", "again"]).await.ok(), "again\n");
 }
 
 #[tokio::test]
