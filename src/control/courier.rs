@@ -6,7 +6,7 @@ use futures::{StreamExt, future::ready, stream};
 use jiff::Timestamp;
 use tokio::{
     sync::Notify,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 
 use super::{Control, Retry, Setback, restore};
@@ -28,8 +28,9 @@ const SIGNAL_STALL: Duration = Duration::from_secs(20);
 /// How long the first replica has to unpack code for all: this, and a second for so many packed bytes.
 const HEAD_START: Duration = Duration::from_secs(3);
 const BYTES_PER_SECOND: u64 = 8 << 20;
-/// Failures in a row before the owner is told. One is usual: a pod's wait may end before its answer is out.
-const QUIET_FAILURES: u32 = 3;
+/// How long deliveries fail before the owner is told. Some failures are usual: a pod's wait may have ended, and a busy
+/// kubelet takes many seconds to say so.
+const QUIET: Duration = Duration::from_secs(45);
 
 pub fn is_needed(task: &Task) -> bool {
     let has_peers = task.attempts.last().is_some_and(|attempt| attempt.replicas.len() > 1);
@@ -39,14 +40,18 @@ pub fn is_needed(task: &Task) -> bool {
 /// Runs until it is dropped.
 pub async fn run(control: Arc<Control>, id: AttemptId) {
     let (mut changed, mut news) = (control.store.listen(Some(id.task)), control.launcher.news().attempts.listen(id));
-    let (mut served, mut retry) = (HashSet::new(), Retry::default());
+    let (mut served, mut retry, mut failing_since) = (HashSet::new(), Retry::default(), None::<Instant>);
     loop {
-        match round(&control, id, &mut served, retry.0 >= QUIET_FAILURES).await {
+        match round(&control, id, &mut served, failing_since.is_some_and(|then| then.elapsed() >= QUIET)).await {
             Ok(wait) => {
-                retry = Retry::default();
+                (retry, failing_since) = (Retry::default(), None);
                 tokio::select! { () = changed.rung() => {}, () = news.rung() => {}, () = sleep(wait) => {} }
             }
-            Err(setback) => sleep(retry.after("prepare a replica", &setback)).await,
+            Err(setback) => {
+                failing_since.get_or_insert_with(Instant::now);
+                // News may be that the delivery is no longer needed, and that another is.
+                tokio::select! { () = news.rung() => {}, () = sleep(retry.after("prepare a replica", &setback)) => {} }
+            }
         }
     }
 }
