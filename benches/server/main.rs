@@ -1,0 +1,76 @@
+//! The real server under load from this process, beside Kubernetes doing the same work. `benches/run` gives it a cluster
+//! and PostgreSQL; `docs/performance.md` has the method. Under `cargo test` it runs tiny, to show that it works.
+
+mod figures;
+mod launch;
+mod queue;
+mod rig;
+mod submit;
+#[path = "../../tests/support/mod.rs"]
+pub mod support;
+mod traffic;
+mod watchers;
+
+use std::path::PathBuf;
+
+use clap::{Parser, ValueEnum};
+
+use self::rig::Rig;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    /// Sweeps, memory, reads and restarts with a long queue
+    Queue,
+    Watchers,
+    Submit,
+    /// From a submit to its pod
+    Launch,
+    /// Many short jobs through the cluster's GPUs
+    Drain,
+    Logs,
+    /// Needs to run where pods' addresses answer
+    Gateway,
+    Idle,
+}
+
+#[derive(Parser)]
+struct Arguments {
+    /// By default, all
+    parts: Vec<Part>,
+    /// A cluster with GPUs that nobody else uses. Without one, there are no baselines and no parts that need pods
+    #[arg(long)]
+    kubeconfig: Option<PathBuf>,
+    /// Of a PostgreSQL user who may create databases
+    #[arg(long)]
+    database_url: Option<String>,
+    /// For the pods: any with busybox's commands
+    #[arg(long, default_value = "test/busybox:1")]
+    image: String,
+    /// Full size. `cargo bench` passes it
+    #[arg(long)]
+    bench: bool,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    // `cargo test` passes its filters and flags on to every target.
+    let is_direct = std::env::args().any(|argument| ["--bench", "--kubeconfig", "--help"].contains(&&*argument));
+    let arguments = Arguments::parse_from(std::env::args().take(if is_direct { usize::MAX } else { 1 }));
+    let rig = Rig::new(&arguments).await;
+    figures::describe_machine();
+    let is_wanted = |part: &&Part| arguments.parts.is_empty() || arguments.parts.contains(part);
+    for part in Part::value_variants().iter().filter(is_wanted) {
+        println!("\n{}", part.to_possible_value().unwrap().get_name());
+        match (part, &rig.cluster) {
+            (Part::Queue, _) => queue::run(&rig).await,
+            (Part::Watchers, _) => watchers::run(&rig).await,
+            (Part::Submit, _) => submit::run(&rig).await,
+            (Part::Idle, _) => launch::idle(&rig).await,
+            (_, None) => println!("  not measured: it needs --kubeconfig"),
+            (Part::Launch, Some(cluster)) => launch::first_pod(&rig, cluster).await,
+            (Part::Drain, Some(cluster)) => launch::drain(&rig, cluster).await,
+            (Part::Logs, Some(cluster)) => traffic::logs(&rig, cluster).await,
+            (Part::Gateway, Some(cluster)) => traffic::download(&rig, cluster).await,
+        }
+    }
+}

@@ -1,0 +1,45 @@
+# shellcheck shell=bash
+# For scripts at the root of the checkout that need the test cluster and PostgreSQL. What they start stops when they end.
+
+command -v micromamba >/dev/null || { echo "$0: install micromamba first" >&2; exit 1; }
+
+install_packages() {
+  dpkg -s "$@" >/dev/null 2>&1 && return
+  apt-get update -qq
+  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@"
+}
+
+pg_dir=
+stops_cluster=false
+
+stop_services() {
+  if [[ $pg_dir ]]; then
+    as_postgres pg_ctl stop --mode immediate >/dev/null || true
+    rm -rf "$pg_dir"
+  fi
+  if $stops_cluster; then tests/cluster/test-cluster down; fi
+}
+trap stop_services EXIT
+
+# Sets KUBECONFIG. A cluster that was up already is someone's to go on using.
+start_cluster() {
+  local variables
+  tests/cluster/test-cluster exec true 2>/dev/null || stops_cluster=true
+  variables=$(tests/cluster/test-cluster up)
+  eval "$variables"
+}
+
+as_postgres() { (cd "$pg_dir" && "${pg_prefix[@]}" runuser -u postgres -- "$pg_bin/$1" --pgdata data "${@:2}"); }
+
+# start_postgres PORT [PREFIX...]: sets pg_url and pg_bin. PREFIX is a command that runs another.
+start_postgres() {
+  install_packages postgresql
+  pg_bin=$(printf '%s\n' /usr/lib/postgresql/*/bin | sort -V | tail -n 1)
+  pg_prefix=("${@:2}")
+  pg_dir=$(mktemp -d /var/tmp/yard-postgres.XXXXXX)
+  chown postgres "$pg_dir"
+  as_postgres initdb --auth trust --encoding UTF8 --locale C --no-sync >/dev/null
+  as_postgres pg_ctl start --log log --options "-p $1 -k $pg_dir -c listen_addresses=127.0.0.1 -c max_connections=300" >/dev/null
+  # shellcheck disable=SC2034
+  pg_url=postgres://postgres@127.0.0.1:$1/postgres
+}
