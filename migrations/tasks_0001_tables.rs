@@ -22,7 +22,7 @@ const SQLITE_STATISTICS: &str = "
         ('tasks', 'tasks_by_log_time', '10000000 1'),
         ('tasks', 'tasks_by_parent', '1000000 2'),
         ('tasks', 'tasks_by_code_owner', '10000 10 10'),
-        ('events', 'events_by_task_id_seq', '100000000 10 1'),
+        ('events', 'events_by_task_seq_seq', '100000000 10 1'),
         ('events', 'events_by_owner_seq', '100000000 1000000 1'),
         ('events', 'events_by_vc_seq', '100000000 3000000 1');
     ANALYZE sqlite_schema";
@@ -97,7 +97,15 @@ impl MigrationTrait for Migration {
             table(
                 "events",
                 &["seq"],
-                [big_integer("seq"), uuid("task_id"), big_integer("vc"), text("owner"), integer("kind"), blob("body")],
+                [
+                    big_integer("seq"),
+                    big_integer("task_seq"),
+                    uuid("task_id"),
+                    big_integer("vc"),
+                    text("owner"),
+                    integer("kind"),
+                    blob("body"),
+                ],
             ),
             table(
                 "sweeps",
@@ -108,6 +116,8 @@ impl MigrationTrait for Migration {
                     text("owner"),
                     text_null("request_id"),
                     big_integer("create_time"),
+                    big_integer("first_seq"),
+                    big_integer("last_seq"),
                     integer("max_parallel"),
                     integer("count"),
                     integer("succeeded"),
@@ -172,7 +182,7 @@ impl MigrationTrait for Migration {
         ];
         let indexes = vec![
             index("tasks", &["id"]).unique().take(),
-            index("tasks", &["owner", "request_id"]).unique().take(),
+            index("tasks", &["owner", "request_id"]).unique().and_where(Expr::col("request_id").is_not_null()).take(),
             index("tasks", &["state", "seq"]),
             index("tasks", &["owner", "seq"]),
             index("tasks", &["owner", "state", "seq"]),
@@ -192,7 +202,7 @@ impl MigrationTrait for Migration {
             index("labels", &["task_seq"]),
             index("labels", &["owner", "key", "value", "task_seq"]),
             index("labels", &["vc", "key", "value", "task_seq"]),
-            index("events", &["task_id", "seq"]),
+            index("events", &["task_seq", "seq"]),
             index("events", &["owner", "seq"]),
             index("events", &["vc", "seq"]),
             index("spans", &["end_time", "seq"]),

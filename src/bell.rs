@@ -41,6 +41,15 @@ impl<K: Hash + Eq + Clone> Bells<K> {
         lock(&self.0).get(key).map(|bell| bell.send_replace(())).is_some()
     }
 
+    /// As `ring_all`, a thousand in a second, so that what they then read holds up nobody.
+    pub async fn ring_in_turn(&self) {
+        let keys = Vec::from_iter(lock(&self.0).keys().cloned());
+        for keys in keys.chunks(10) {
+            keys.iter().for_each(|key| _ = self.ring(key));
+            tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+        }
+    }
+
     pub fn ring_all(&self) {
         lock(&self.0).values().for_each(|bell| bell.send_replace(()));
     }

@@ -27,9 +27,10 @@ pub async fn watch(
 ) -> Result<impl Stream<Item = Result<WatchEventsResponse>> + use<>> {
     let marked = request.cursor.strip_suffix(AMONG_GAPS).filter(|rest| rest.parse::<u64>().is_ok());
     let given = position(marked.unwrap_or(&request.cursor)).at("cursor")?;
-    let mut subject = match task {
+    let permit = task.map(|task| caller.may_read(task)).transpose()?;
+    let mut subject = match &permit {
         None => Subject::All(caller.may_search()),
-        Some(task) => Subject::Task(caller.may_read(task)?),
+        Some(permit) => api.store.subject(permit).await?,
     };
     let mut following = api.access.follow(caller);
     let last = api.store.last_event().await?;
@@ -43,7 +44,7 @@ pub async fn watch(
     }
     // Asked after the cursor is fixed: a task that has not ended now has its last event still ahead.
     let mut done = request.replay_only;
-    if let Subject::Task(permit) = &subject {
+    if let Some(permit) = &permit {
         done |= api.store.task(permit).await?.state().has_ended();
     }
 

@@ -10,7 +10,7 @@ use crate::{
     domain::{
         Error, Result,
         access::{Caller, Permit},
-        lifecycle,
+        lifecycle::{self, Approval},
         quota::Demand,
         shape::Shape,
         submit::NewTask,
@@ -102,13 +102,13 @@ impl Api {
             .vc_by_id(new.demand.vc)
             .ok_or_else(|| Error::missing("virtual cluster", &task.virtual_cluster))?;
         let charged = self.store.charged_gpus(permit, vc).await?;
-        let explanation = match vc.quota.needs_approval(caller.user(), charged, new.demand.charge()) {
+        let explanation = match vc.quota.approval(caller.user(), charged, new.demand.charge()) {
             _ if !task.awaited.is_empty() => Some(plain(
                 Wait::OutsideQueue,
                 "It would first wait for what `after` names, and fail if a success that it needs does not come.",
             )),
-            Some(why) => Some(self.unapproved(caller, &task, new.demand.clone(), why).await),
-            None => self.ask(caller, &task, proposal(&task, &new.demand)).await,
+            Approval::Needed(why) => Some(self.unapproved(caller, &task, new.demand.clone(), why).await),
+            Approval::Given => self.ask(caller, &task, proposal(&task, &new.demand)).await,
         };
         Ok(Task { explanation, ..task })
     }

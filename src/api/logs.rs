@@ -19,7 +19,7 @@ use crate::{
         spec::{check_line, replicas::canonical},
     },
     proto::{StreamLogsRequest, StreamLogsResponse, Task},
-    store::{Chunk, LogFilter, Subject},
+    store::{Chunk, LogFilter},
 };
 
 pub async fn stream(
@@ -37,7 +37,7 @@ pub async fn stream(
         since: moment(request.since).at("since")?.map(|since| since.as_millisecond()),
     };
 
-    let (mut grown, mut changed) = (api.store.listen_to_log(&permit), api.store.listen(&Subject::Task(permit.clone())));
+    let (mut grown, mut changed) = (api.store.listen_to_log(&permit), api.store.listen_to_task(&permit));
     let task = api.store.task(&permit).await?;
     check_exists(&task, &filter, request.follow)?;
 

@@ -13,12 +13,11 @@ use crate::{
         lifecycle::{State, Then, refusal},
     },
     proto::WatchReadinessResponse,
-    store::Subject,
 };
 
 pub fn watch(api: Arc<Api>, permit: Permit<TaskId>) -> impl Stream<Item = Result<WatchReadinessResponse>> {
     async_stream::try_stream! {
-        let (mut bell, mut pulse) = (api.store.listen(&Subject::Task(permit.clone())), Pulse::new(api.heartbeat));
+        let (mut bell, mut pulse) = (api.store.listen_to_task(&permit), Pulse::new(api.heartbeat));
         let (mut told, mut heartbeat_due) = (None, false);
         loop {
             let task = api.store.task(&permit).await?;

@@ -46,13 +46,14 @@ impl Api {
             id => Some(self.access.readable_sweep(caller, "filter.sweep_id", id).await?),
         };
         filter.all_owners |= sweep.is_some();
-        let mut query = Query {
+        let query = Query {
+            sweep: sweep.map(|sweep| *sweep.subject()),
             before: position(page_token).at("page_token")?,
             max_rows: self.page_rows(page_size)?,
             max_bytes: self.limits.page_size,
             ..query(caller, kind, filter).map_err(|error| error.within("filter"))?
         };
-        sweep.iter().for_each(|sweep| query.only_of_sweep(*sweep.subject()));
+
         let mut page = self.store.list(&caller.may_search(), &query).await?;
         self.explain_briefly(&mut page.tasks).await;
         Ok((page.tasks, page.next.map(|next| next.to_string()).unwrap_or_default()))

@@ -58,8 +58,10 @@ pub struct Pulse {
 }
 
 impl Pulse {
+    /// The first wait is cut short by chance, so that streams which were opened together do not all read together.
     pub fn new(interval: Duration) -> Self {
-        Self { interval, due: Instant::now() + interval }
+        let share = f64::from(uuid::Uuid::new_v4().as_fields().0) / f64::from(u32::MAX);
+        Self { interval, due: Instant::now() + interval.mul_f64(0.2 + 0.8 * share) }
     }
 
     pub fn sent(&mut self) {

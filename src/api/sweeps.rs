@@ -10,13 +10,13 @@ use super::Api;
 use crate::{
     domain::{
         Error, Result,
-        access::{Caller, Command, Permit, TaskHead},
+        access::{Caller, Command, TaskHead},
         error::{AtField, require},
         id::TaskId,
         log_folders::{MAX_SOURCES, check_sources, source_field},
         quantity::format_bytes,
         spec::check_line,
-        submit::{Member, Named, NewTask, Proposal},
+        submit::{Member, Named, Proposal},
         sweep::{MAX_SWEEP_BYTES, Matrix},
     },
     proto::{LogSource, SubmitJobsRequest, SubmitJobsResponse, Task, TaskKind, TaskSpec},
@@ -85,8 +85,15 @@ impl Api {
         Ok(parts)
     }
 
-    fn expand(&self, caller: &Caller, sweep: TaskId, parts: &[Part], is_real: bool) -> Result<Vec<Permit<NewTask>>> {
-        let (mut jobs, mut bytes, mut entries, now) = (Vec::new(), 0, 0, Timestamp::now());
+    fn expand(
+        &self,
+        caller: &Caller,
+        sweep: TaskId,
+        parts: &[Part],
+        request: &SubmitJobsRequest,
+    ) -> Result<SweepSubmission> {
+        let (mut jobs, mut bytes, mut entries, now) = (None::<SweepSubmission>, 0, 0, Timestamp::now());
+        let is_real = !request.validate_only;
         for (index, Part { spec, matrix, named }) in parts.iter().enumerate() {
             for number in 0..matrix.jobs() {
                 let (values, mut sent) = (&matrix.combination(number), spec.clone());
@@ -114,21 +121,22 @@ impl Api {
                     format!("the jobs' labels and entries of `after` together are more than the limit of {MAX_ENTRIES}")
                 };
                 check_bytes(bytes).and(require(entries <= MAX_ENTRIES, too_many).at("specs"))?;
-                jobs.push(job);
+                match &mut jobs {
+                    Some(jobs) => jobs.add(&job)?,
+                    None => jobs = Some(SweepSubmission::new(sweep, job, &request.request_id, &request.specs)),
+                }
             }
         }
-        Ok(jobs)
+        jobs.ok_or_else(|| Error::invalid("specs", "there is nothing to run"))
     }
 
     async fn new_sweep(self: &Arc<Self>, caller: &Caller, request: &SubmitJobsRequest) -> Result<SubmitJobsResponse> {
         check_line(&request.request_id, 128).at("request_id")?;
         let (turn, parts) = (self.access.shares.turn(caller.user()).await?, self.parts(caller, &request.specs).await?);
-        let (api, owner, id, is_real) = (self.clone(), caller.clone(), TaskId(Uuid::new_v4()), !request.validate_only);
-        let expanded = tokio::task::spawn_blocking(move || (api.expand(&owner, id, &parts, is_real), turn));
-        let (jobs, _turn) = expanded.await.map_err(Error::internal)?;
-        let (count, jobs) = jobs.map(|jobs| (jobs.len() as i32, jobs))?;
-
-        let sweep = SweepSubmission::new(id, jobs, &request.request_id, &request.specs)?;
+        let (api, owner, id, asked) = (self.clone(), caller.clone(), TaskId(Uuid::new_v4()), request.clone());
+        let expanded = tokio::task::spawn_blocking(move || (api.expand(&owner, id, &parts, &asked), turn));
+        let (sweep, _turn) = expanded.await.map_err(Error::internal)?;
+        let (count, sweep) = sweep.map(|sweep| (sweep.count(), sweep))?;
         if request.validate_only {
             let Task { spec: first_spec, explanation: first_explanation, .. } =
                 self.preview(caller, sweep.first()).await?;
@@ -173,8 +181,8 @@ impl Api {
 
     /// Some of the sweep's jobs, newest first, and where the next start.
     async fn jobs_of(&self, caller: &Caller, sweep: TaskId, before: Option<i64>) -> Result<(Vec<Task>, Option<i64>)> {
-        let mut query = Query { before, max_rows: 1000, max_bytes: 16 << 20, ..Query::default() };
-        query.only_of_sweep(sweep);
+        let query = Query { sweep: Some(sweep), before, max_rows: 1000, max_bytes: 16 << 20, ..Query::default() };
+
         self.store.list(&caller.may_search(), &query).await.map(|page| (page.tasks, page.next))
     }
 

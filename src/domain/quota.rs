@@ -6,7 +6,9 @@ use super::{
     Result,
     amount::{Amount, gpu_words},
     error::{AtField, require},
-    excerpt, quantity,
+    excerpt,
+    lifecycle::Approval,
+    quantity,
     spec::{check_count, check_gpu_type},
     vc::VcId,
 };
@@ -143,11 +145,12 @@ impl Quota {
         ))
     }
 
-    /// Why a task that is charged `asked` GPUs needs approval, when its owner's approved tasks have `charged`.
-    pub fn needs_approval(&self, owner: &str, charged: u64, asked: u64) -> Option<String> {
-        let most = self.gpus_per_user.filter(|most| asked > 0 && charged.saturating_add(asked) > *most)?;
+    /// For a task that is charged `asked` GPUs, when its owner's approved tasks have `charged`.
+    pub fn approval(&self, owner: &str, charged: u64, asked: u64) -> Approval {
+        let is_passed = |most: &u64| asked > 0 && charged.saturating_add(asked) > *most;
+        let Some(most) = self.gpus_per_user.filter(is_passed) else { return Approval::Given };
         let until = if asked <= most { "until that drops, or " } else { "" };
-        Some(format!(
+        Approval::Needed(format!(
             "It needs {}; {owner} had {charged} queued or running, of a per-user quota of {most}. \
              It waits {until}for an admin's approval.",
             gpu_words(asked)

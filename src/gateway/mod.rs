@@ -28,7 +28,7 @@ use crate::{
         Handle, Launcher,
         session::{Inflows, Outflows, Target},
     },
-    store::{Store, Subject},
+    store::Store,
 };
 
 /// How long after a replica's end its last output may take to arrive.
@@ -91,7 +91,7 @@ impl Gateway {
     fn stopped(&self, permit: Permit<TaskId>, replica: Handle) -> impl Future<Output = Error> + use<> {
         let store = self.store.clone();
         async move {
-            let mut changed = store.listen(&Subject::Task(permit.clone()));
+            let mut changed = store.listen_to_task(&permit);
             loop {
                 // Most requests are over by now, and have cost no read.
                 tokio::time::sleep(LAST_WORDS).await;

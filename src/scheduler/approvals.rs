@@ -1,6 +1,8 @@
 //! Which unapproved tasks have come within their owners' quotas.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use slab::Slab;
 
 use super::Rank;
 use crate::domain::{directory::Directory, id::TaskId, vc::VcId};
@@ -17,6 +19,7 @@ pub enum Stake {
 
 #[derive(Default)]
 struct Book {
+    account: Account,
     charged: u64,
     /// By their GPUs first, so that a look skips all that are too large at once.
     unapproved: BTreeMap<u64, BTreeMap<Rank, TaskId>>,
@@ -24,47 +27,50 @@ struct Book {
 
 #[derive(Default)]
 pub struct Approvals {
-    stakes: HashMap<TaskId, (Account, Stake)>,
-    books: HashMap<Account, Book>,
-    changed: HashSet<Account>,
+    /// With its book and its GPUs. There is one for most queued tasks, so it is small.
+    stakes: HashMap<TaskId, (u32, u32)>,
+    /// Of the unapproved ones.
+    ranks: HashMap<TaskId, Rank>,
+    books: Slab<Book>,
+    by_account: HashMap<Account, usize>,
+    changed: BTreeSet<usize>,
     revision: i64,
 }
 
 impl Approvals {
     pub fn set(&mut self, task: TaskId, stake: Option<(Account, Stake)>) {
-        if let Some((account, old)) = self.stakes.remove(&task) {
-            let book = self.book(account);
-            match old {
-                Stake::Charged(gpus) => book.charged -= gpus,
-                Stake::Unapproved(gpus, rank) => drop(book.unapproved.entry(gpus).or_default().remove(&rank)),
+        if let Some((index, gpus)) = self.stakes.remove(&task) {
+            let (book, gpus) = (&mut self.books[index as usize], u64::from(gpus));
+            match self.ranks.remove(&task) {
+                None => book.charged -= gpus,
+                Some(rank) => drop(book.unapproved.entry(gpus).or_default().remove(&rank)),
             }
+            self.changed.insert(index as usize);
         }
-        if let Some((account, new)) = stake {
-            self.stakes.insert(task, (account.clone(), new));
-            let book = self.book(account);
-            match new {
-                Stake::Charged(gpus) => book.charged += gpus,
-                Stake::Unapproved(gpus, rank) => drop(book.unapproved.entry(gpus).or_default().insert(rank, task)),
-            }
+        let Some((account, stake @ (Stake::Charged(gpus) | Stake::Unapproved(gpus, _)))) = stake else { return };
+        let open = |account: &Account| self.books.insert(Book { account: account.clone(), ..Book::default() });
+        let (index, small) = (*self.by_account.entry(account).or_insert_with_key(open), gpus.min(u32::MAX.into()));
+        self.stakes.insert(task, (index as u32, small as u32));
+        self.changed.insert(index);
+        if let Stake::Unapproved(_, rank) = stake {
+            self.ranks.insert(task, rank);
+            self.books[index].unapproved.entry(small).or_default().insert(rank, task);
+        } else {
+            self.books[index].charged += small;
         }
-    }
-
-    fn book(&mut self, account: Account) -> &mut Book {
-        self.changed.insert(account.clone());
-        self.books.entry(account).or_default()
     }
 
     /// Best rank first, and past those that are too large, as a new task would get past them.
     /// These are proposals: the store checks each against what was committed meanwhile.
     pub fn due(&mut self, directory: &Directory) -> Vec<TaskId> {
         if std::mem::replace(&mut self.revision, directory.revision()) != directory.revision() {
-            self.changed.extend(self.books.keys().cloned());
+            self.changed.extend(self.by_account.values());
         }
         let mut due = Vec::new();
-        for account in self.changed.drain() {
-            let Some(book) = self.books.get_mut(&account) else { continue };
+        for index in std::mem::take(&mut self.changed) {
+            let book = &mut self.books[index];
             book.unapproved.retain(|_, tasks| !tasks.is_empty());
-            let most = directory.vc_by_id(account.0).and_then(|vc| vc.quota.gpus_per_user).unwrap_or(u64::MAX);
+            let most = directory.vc_by_id(book.account.0).and_then(|vc| vc.quota.gpus_per_user).unwrap_or(u64::MAX);
             let mut room = most.saturating_sub(book.charged);
             let mut sizes: Vec<_> =
                 book.unapproved.range(..=room).map(|(gpus, tasks)| (*gpus, tasks.iter().peekable())).collect();
@@ -76,7 +82,7 @@ impl Approvals {
                 room -= gpus;
             }
             if book.charged == 0 && book.unapproved.is_empty() {
-                self.books.remove(&account);
+                self.by_account.remove(&self.books.remove(index).account);
             }
         }
         due

@@ -21,7 +21,7 @@ use super::{
         code_chunk, task,
         upload::{self, Column},
     },
-    rows::insert,
+    insert::insert,
 };
 use crate::domain::{
     Error, Result,

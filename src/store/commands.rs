@@ -8,8 +8,8 @@ use super::{
     Store, System, audit,
     entities::{command, installation, task},
     feed::Signal,
+    insert::insert,
     record::Record,
-    rows::insert,
 };
 use crate::{
     bell::Bell,

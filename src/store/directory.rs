@@ -15,8 +15,8 @@ use super::{
     Store, System, audit,
     entities::{entry, installation},
     feed::Signal,
+    insert::{ROWS_PER_INSERT, insert},
     pool::Transaction,
-    rows::{ROWS_PER_INSERT, insert},
     usage::active_tasks,
 };
 use crate::domain::{

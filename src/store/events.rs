@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 
 use prost::Message;
-use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, QueryTrait, Select};
+use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, QueryTrait, Select, sea_query::Expr};
 
 use super::{
     Store,
-    entities::{event, installation},
+    entities::{event, installation, task},
     sight::{Part, parts},
 };
 use crate::{
     bell::Bell,
     domain::{
-        Result,
+        Error, Result,
         access::{Permit, Visible},
         id::TaskId,
     },
@@ -33,18 +33,32 @@ pub struct Events {
     pub pruned: i64,
 }
 
+/// A task as the event log knows it, also after it is deleted.
+pub struct Named {
+    id: TaskId,
+    seq: i64,
+}
+
 /// Whose events.
 pub enum Subject {
-    Task(Permit<TaskId>),
+    Task(Named),
     All(Permit<Visible>),
 }
 
 impl Store {
     pub fn listen(&self, subject: &Subject) -> Bell<Option<TaskId>> {
-        self.0.feed.changes.listen(match subject {
-            Subject::Task(permit) => Some(*permit.subject()),
-            Subject::All(_) => None,
-        })
+        self.0.feed.changes.listen(if let Subject::Task(task) = subject { Some(task.id) } else { None })
+    }
+
+    pub fn listen_to_task(&self, permit: &Permit<TaskId>) -> Bell<Option<TaskId>> {
+        self.0.feed.changes.listen(Some(*permit.subject()))
+    }
+
+    pub async fn subject(&self, permit: &Permit<TaskId>) -> Result<Subject> {
+        let id = *permit.subject();
+        let seq = task::Entity::find().select_only().column(task::Column::Seq).filter(task::Column::Id.eq(id.0));
+        let seq = seq.into_tuple().one(&self.0.readers).await?.ok_or_else(|| Error::no_task(id))?;
+        Ok(Subject::Task(Named { id, seq }))
     }
 
     /// The number of the newest event.
@@ -64,14 +78,16 @@ impl Store {
     /// Some of the events that follow `after`.
     pub async fn events(&self, subject: &Subject, after: i64) -> Result<Events> {
         let (parts, last) = match subject {
-            Subject::Task(permit) => (vec![Part { tasks: Some(vec![permit.subject().0]), ..Part::default() }], None),
-            Subject::All(permit) if *permit.subject() == Visible::Everything => (vec![Part::default()], None),
+            Subject::Task(task) => (vec![vec![event::Column::TaskSeq.eq(task.seq)]], None),
+            Subject::All(permit) if *permit.subject() == Visible::Everything => (vec![Vec::new()], None),
             // The parts are read one after another, and a later one must not see what an earlier one could not.
-            Subject::All(permit) => (parts(permit, None, None), Some(self.last_event().await?)),
+            Subject::All(permit) => {
+                (parts(permit, None, None).iter().map(conditions).collect(), Some(self.last_event().await?))
+            }
         };
         let (mut rows, mut more) = (BTreeMap::new(), false);
         for part in parts {
-            let found = page(&part, after, last).all(&self.0.readers).await?;
+            let found = page(part, after, last).all(&self.0.readers).await?;
             rows.extend(found.into_iter().map(|row| (row.seq, row)));
             more |= rows.len() >= PAGE;
             rows = rows.into_iter().take(PAGE).collect();
@@ -88,9 +104,12 @@ impl Store {
     }
 }
 
-fn page(part: &Part, after: i64, last: Option<i64>) -> Select<event::Entity> {
-    let conditions = part.guide("events", "task_id").into_iter().chain(part.rest("events"));
-    (conditions.fold(event::Entity::find(), QueryFilter::filter))
+fn conditions(part: &Part) -> Vec<Expr> {
+    part.guide("events").into_iter().chain(part.rest("events")).collect()
+}
+
+fn page(conditions: Vec<Expr>, after: i64, last: Option<i64>) -> Select<event::Entity> {
+    (conditions.into_iter().fold(event::Entity::find(), QueryFilter::filter))
         .filter(event::Column::Seq.gt(after))
         .apply_if(last, |query, last| query.filter(event::Column::Seq.lte(last)))
         .order_by_asc(event::Column::Seq)
@@ -123,10 +142,10 @@ mod tests {
             (Part { vc: Some(VcId(2)), ..Part::default() }, "(vc=? AND seq>?"),
             (
                 Part { tasks: Some((0..1000).map(uuid::Uuid::from_u128).collect()), ..Part::default() },
-                "(task_id=? AND seq>?",
+                "(task_seq=? AND seq>?",
             ),
         ] {
-            let mut statement = page(&part, 1, Some(9)).build(DbBackend::Sqlite);
+            let mut statement = page(conditions(&part), 1, Some(9)).build(DbBackend::Sqlite);
             statement.sql.insert_str(0, "EXPLAIN QUERY PLAN ");
             let step: String = database.query_one_raw(statement).await.unwrap().unwrap().try_get("", "detail").unwrap();
             assert!(step.contains(guide), "{step}");

@@ -10,8 +10,8 @@ use sea_orm::{
 
 use super::{
     Store,
-    entities::{label, task},
-    rows::{SWEEP_LABEL, nanos},
+    entities::{label, sweep, task},
+    rows::nanos,
     sight::{Part, parts},
 };
 use crate::{
@@ -32,6 +32,7 @@ pub struct Query {
     pub kind: Option<TaskKind>,
     pub owner: Option<String>,
     pub vc: Option<VcId>,
+    pub sweep: Option<TaskId>,
     /// Any of these; empty for all.
     pub states: BTreeSet<TaskState>,
     pub labels: BTreeMap<String, String>,
@@ -49,19 +50,18 @@ pub struct Page {
     pub next: Option<i64>,
 }
 
-impl Query {
-    pub fn only_of_sweep(&mut self, sweep: TaskId) {
-        self.labels.insert(SWEEP_LABEL.into(), sweep.to_string());
-    }
-}
-
 impl Store {
     pub async fn list(&self, permit: &Permit<Visible>, query: &Query) -> Result<Page> {
         // An index is in order only within one state, so each state gets its own walk.
         let states: Vec<_> =
             if query.states.is_empty() { vec![None] } else { query.states.iter().copied().map(Some).collect() };
-        let first = self.first_since(query.since).await?.unwrap_or(0);
-        let before = self.first_since(query.until).await?.into_iter().chain(query.before).min().unwrap_or(i64::MAX);
+        let mut first = self.first_since(query.since).await?.unwrap_or(0);
+        let mut before = self.first_since(query.until).await?.into_iter().chain(query.before).min().unwrap_or(i64::MAX);
+        if let Some(id) = query.sweep {
+            let sweep = sweep::Entity::find_by_id(id.0).one(&self.0.readers).await?;
+            let seqs = sweep.map_or(0..0, |sweep| sweep.first_seq..sweep.last_seq + 1);
+            (first, before) = (Ord::max(first, seqs.start), Ord::min(before, seqs.end));
+        }
         let (mut sizes, mut floor) = (BTreeMap::new(), None);
         for part in &parts(permit, query.owner.as_deref(), query.vc) {
             for &state in &states {
@@ -147,10 +147,10 @@ impl Walk<'_> {
     fn guide(&self) -> (SelectStatement, Expr) {
         let mut select = sea_query::Query::select();
         let mut seq = if let Some(label) = self.guiding_label() {
-            select.from(label::Entity).and_where(labelled(label)).and_where_option(self.part.guide("labels", ""));
+            select.from(label::Entity).and_where(labelled(label)).and_where_option(self.part.guide("labels"));
             label_seq()
         } else {
-            select.from(task::Entity).and_where_option(self.part.guide("tasks", "id"));
+            select.from(task::Entity).and_where_option(self.part.guide("tasks"));
             column(task::Column::Seq)
         };
         if self.part.tasks.is_some() {

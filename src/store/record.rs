@@ -4,11 +4,12 @@ use prost::Message;
 
 use super::entities::task;
 use crate::{
-    domain::vc::VcId,
+    domain::{id::TaskId, vc::VcId},
     proto::{Reason, Task, TaskSpec, TaskState},
 };
 
 pub struct Record {
+    pub id: TaskId,
     pub task: Task,
     pub seq: i64,
     pub sweep: Option<uuid::Uuid>,
@@ -41,7 +42,7 @@ impl From<task::Model> for Record {
             (Some(status), Some(spec)) if status.state() != TaskState::Unspecified => {
                 let mut task = Task { spec: Some(spec), version: row.version, ..status };
                 task.set_priority(task.priority);
-                return Self { task, seq, sweep, vc, quota_gpus, newly_damaged: false };
+                return Self { id: TaskId(row.id), task, seq, sweep, vc, quota_gpus, newly_damaged: false };
             }
             damaged => damaged,
         };
@@ -60,7 +61,7 @@ impl From<task::Model> for Record {
             version: row.version,
             ..Task::default()
         };
-        Self { task, seq, sweep, vc, quota_gpus, newly_damaged: ended.is_none() }
+        Self { id: TaskId(row.id), task, seq, sweep, vc, quota_gpus, newly_damaged: ended.is_none() }
     }
 }
 

@@ -105,9 +105,18 @@ impl Relay {
 
     /// A server that has gone may have committed something that it did not get to tell.
     async fn make_up(&self, mut roll: watch::Receiver<Roll>) {
-        loop {
-            tokio::select! { Ok(()) = roll.changed() => {}, () = sleep(LOOK_ANYWAY) => {} }
-            self.feed.ring(Signal::Anything);
-        }
+        let at_once = async {
+            while roll.changed().await.is_ok() {
+                self.feed.ring(Signal::Anything);
+            }
+        };
+        let anyway = async {
+            loop {
+                sleep(LOOK_ANYWAY).await;
+                self.feed.others.ring_all();
+                tokio::join!(self.feed.changes.ring_in_turn(), self.feed.logs.ring_in_turn());
+            }
+        };
+        tokio::join!(at_once, anyway);
     }
 }

@@ -62,7 +62,7 @@ impl System {
         let transaction = self.begin_on_tasks().await?;
         for (row, event) in old.iter().filter(|(_, event)| event.state().has_ended()) {
             let first_kept = row.seq + i64::from(event.r#type() == EventType::Deleted);
-            let earlier = event::Entity::delete_many().filter(event::Column::TaskId.eq(row.task_id));
+            let earlier = event::Entity::delete_many().filter(event::Column::TaskSeq.eq(row.task_seq));
             earlier.filter(event::Column::Seq.lt(first_kept)).exec(&transaction).await?;
         }
         let head = installation::ActiveModel { pruned_event: Set(last.seq), ..Default::default() };

@@ -2,71 +2,31 @@
 
 use jiff::Timestamp;
 use prost::Message;
-use sea_orm::{
-    ActiveModelTrait, ColumnTrait, Condition, EntityTrait, InsertMany, IntoActiveModel, Iterable, PrimaryKeyToColumn,
-    QueryFilter, QuerySelect, Set, sea_query::OnConflict,
-};
+use sea_orm::{ColumnTrait, Condition, EntityTrait, QueryFilter, QuerySelect, Set};
 
 use super::{
-    entities::{attempt, command, deleted_task, label, task},
+    entities::{attempt, command, deleted_task, label, task, wait},
+    insert::insert,
     pool::Transaction,
     record::{Record, encode_status},
 };
-use crate::domain::{Error, Result, shape::Shape, submit::NewTask, time};
-
-/// Keeps a statement well below both databases' limits on parameters.
-pub const ROWS_PER_INSERT: usize = 500;
-/// The key under which the table of labels has the jobs of a sweep.
-pub const SWEEP_LABEL: &str = "";
-
-pub async fn insert<M, A>(transaction: &Transaction, rows: Vec<M>) -> Result<()>
-where
-    M: IntoActiveModel<A>,
-    A: ActiveModelTrait + Send,
-    <A::Entity as EntityTrait>::Model: IntoActiveModel<A>,
-{
-    insert_in_parts(transaction, rows, None).await
-}
-
-async fn insert_in_parts<M, A>(transaction: &Transaction, rows: Vec<M>, conflict: Option<OnConflict>) -> Result<()>
-where
-    M: IntoActiveModel<A>,
-    A: ActiveModelTrait + Send,
-    <A::Entity as EntityTrait>::Model: IntoActiveModel<A>,
-{
-    let mut rows = rows.into_iter().map(M::into_active_model).peekable();
-    while rows.peek().is_some() {
-        let some = <A::Entity as EntityTrait>::insert_many(Vec::from_iter(rows.by_ref().take(ROWS_PER_INSERT)));
-        conflict.iter().cloned().fold(some, InsertMany::on_conflict).exec_without_returning(transaction).await?;
-    }
-    Ok(())
-}
-
-/// Inserts `rows`, each in place of any that has its key.
-pub async fn replace<M, A>(transaction: &Transaction, rows: Vec<M>) -> Result<()>
-where
-    M: IntoActiveModel<A>,
-    A: ActiveModelTrait + Send,
-    <A::Entity as EntityTrait>::Model: IntoActiveModel<A>,
-{
-    let key = <A::Entity as EntityTrait>::PrimaryKey::iter().map(PrimaryKeyToColumn::into_column);
-    let rest = <A::Entity as EntityTrait>::Column::iter()
-        .filter(|column| <A::Entity as EntityTrait>::PrimaryKey::from_column(*column).is_none());
-    insert_in_parts(transaction, rows, Some(OnConflict::columns(key).update_columns(rest).to_owned())).await
-}
+use crate::{
+    domain::{Error, Result, dependency, shape::Shape, time},
+    proto::TaskSpec,
+};
 
 /// The `create_time` column.
 pub fn nanos(time: Timestamp) -> i64 {
     time.as_nanosecond().clamp(i64::MIN.into(), i64::MAX.into()) as i64
 }
 
-/// It has no request id yet.
-pub fn new_task(record: &mut Record, new: &NewTask, now: Timestamp) -> task::Model {
-    let (need, status, spec) = (new.demand.need, encode_status(&mut record.task), new.spec.message().encode_to_vec());
-    let task = &record.task;
+pub fn new_task(record: &mut Record, gpus: u64, now: Timestamp) -> task::Model {
+    let (status, task, none) = (encode_status(&mut record.task), &record.task, TaskSpec::default());
+    let sent = task.spec.as_ref().unwrap_or(&none);
+    let (spec, run_time) = (sent.encode_to_vec(), sent.max_run_time.as_deref().and_then(|it| time::duration(it).ok()));
     task::Model {
         seq: record.seq,
-        id: new.id.0,
+        id: record.id.0,
         kind: task.kind,
         vc: record.vc.0,
         owner: task.owner.clone(),
@@ -74,18 +34,18 @@ pub fn new_task(record: &mut Record, new: &NewTask, now: Timestamp) -> task::Mod
         reason: task.reason,
         version: task.version,
         request_id: None,
-        parent: new.parent.map(|parent| parent.0),
+        parent: task.parent_id.parse().ok(),
         create_time: nanos(now),
         priority: task.priority,
-        preemptible: new.demand.preemptible,
-        gpus: need.gpus as i64,
+        preemptible: sent.preemptible(),
+        gpus: gpus as i64,
         end_time: None,
         log_time: None,
-        run_time: new.spec.max_run_time().map(|limit| limit.as_millis() as i64),
+        run_time: run_time.map(|limit| limit.as_millis() as i64),
         shape: Shape::encode(task),
         sweep: record.sweep,
-        max_parallel: new.spec.message().max_parallel,
-        code: new.spec.message().code.clone(),
+        max_parallel: sent.max_parallel,
+        code: sent.code.clone(),
         charge: record.charge().map(|gpus| gpus as i64),
         retry_time: None,
         size: (status.len() + spec.len()) as i64,
@@ -96,14 +56,18 @@ pub fn new_task(record: &mut Record, new: &NewTask, now: Timestamp) -> task::Mod
 }
 
 pub fn labels(record: &Record) -> impl Iterator<Item = label::Model> {
-    let sweep = record.sweep.map(|sweep| (SWEEP_LABEL.to_owned(), sweep.to_string()));
-    record.task.spec.iter().flat_map(|spec| spec.labels.clone()).chain(sweep).map(|(key, value)| label::Model {
+    record.task.spec.iter().flat_map(|spec| spec.labels.clone()).map(|(key, value)| label::Model {
         key,
         value,
         task_seq: record.seq,
         vc: record.vc.0,
         owner: record.task.owner.clone(),
     })
+}
+
+pub fn waits(record: &Record) -> impl Iterator<Item = wait::Model> {
+    let after = record.task.spec.iter().flat_map(|spec| dependency::stored(&spec.after));
+    after.map(|(awaited, it)| wait::Model { awaited: awaited.0, waiter: record.id.0, any_end: it.any_end, fate: None })
 }
 
 /// Without `whole`, only the columns that say that it has ended.

@@ -1,7 +1,7 @@
 //! What a caller can see, cut into parts that each have an index of their own. So a search reads nothing of other
 //! teams, and neither its cost nor where its pages end tells anything about them.
 
-use sea_orm::sea_query::{BinOper, Expr, ExprTrait};
+use sea_orm::sea_query::{BinOper, Expr, ExprTrait, Query};
 
 use crate::domain::{
     access::{Permit, Visible},
@@ -49,11 +49,15 @@ pub fn parts(permit: &Permit<Visible>, owner: Option<&str>, vc: Option<VcId>) ->
 }
 
 impl Part {
-    /// The one condition that an index of `table` serves. `task` is its column for a task's id.
-    pub fn guide(&self, table: &'static str, task: &'static str) -> Option<Expr> {
+    /// The one condition that an index of `table` serves.
+    pub fn guide(&self, table: &'static str) -> Option<Expr> {
         let column = |name| Expr::col((table, name));
         match self {
-            Self { tasks: Some(tasks), .. } => Some(column(task).is_in(tasks.clone())),
+            Self { tasks: Some(tasks), .. } if table == "tasks" => Some(column("id").is_in(tasks.clone())),
+            Self { tasks: Some(_), .. } => {
+                let seqs = Query::select().column("seq").from("tasks").and_where_option(self.guide("tasks")).take();
+                Some(column("task_seq").in_subquery(seqs))
+            }
             // A teammate's tasks in other teams must not be what a walk comes across.
             Self { vc: Some(vc), .. } => Some(column("vc").eq(vc.0)),
             Self { owner: Some(owner), .. } => Some(column("owner").eq(owner)),

@@ -1,6 +1,6 @@
 //! Sweeps: submitting one, finding it, and counting its jobs as they end.
 
-use std::sync::Arc;
+use std::{ops::RangeInclusive, sync::Arc};
 
 use jiff::Timestamp;
 use prost::Message;
@@ -14,6 +14,7 @@ use uuid::Uuid;
 use super::{
     Store,
     batch::Write,
+    draft::{Needs, Outline, Packed},
     entities::sweep::{self, Column},
     pool::Transaction,
 };
@@ -21,6 +22,8 @@ use crate::{
     domain::{
         Error, Result,
         access::{Caller, Permit, TaskHead},
+        audit::Deed,
+        error::{AtField, require},
         id::{IdPrefix, TaskId},
         quoted,
         submit::NewTask,
@@ -30,10 +33,12 @@ use crate::{
     proto::{Sweep, TaskKind, TaskSpec, TaskState},
 };
 
-/// It has at least one job, and all are in one virtual cluster.
+/// Jobs of one account.
 pub struct SweepSubmission {
     pub(super) id: TaskId,
-    pub(super) jobs: Vec<Permit<NewTask>>,
+    first: Permit<NewTask>,
+    pub(super) jobs: Vec<Packed>,
+    pub(super) needs: Needs,
     request_id: Option<String>,
     digest: Vec<u8>,
 }
@@ -47,35 +52,50 @@ fn digest(sent: &[TaskSpec]) -> Vec<u8> {
 
 impl SweepSubmission {
     /// An empty `request_id` is none.
-    pub fn new(id: TaskId, jobs: Vec<Permit<NewTask>>, request_id: &str, sent: &[TaskSpec]) -> Result<Self> {
-        let vc = jobs.first().ok_or_else(|| Error::invalid("specs", "there is nothing to run"))?.subject().demand.vc;
-        if let Some(other) = jobs.iter().find(|job| job.subject().demand.vc != vc) {
-            let [one, other] = [&jobs[0], other].map(|job| job.subject().spec.message().virtual_cluster());
-            return Err(Error::invalid(
-                "specs",
-                format!("a sweep is in one virtual cluster, not in {one} and {other}"),
-            ));
-        }
-        Ok(Self { id, jobs, request_id: Some(request_id.to_owned()).filter(|id| !id.is_empty()), digest: digest(sent) })
+    pub fn new(id: TaskId, first: Permit<NewTask>, request_id: &str, sent: &[TaskSpec]) -> Self {
+        let (jobs, needs) = (vec![Outline::of(first.user(), first.subject()).pack()], Needs::of(&first));
+        let request_id = Some(request_id.to_owned()).filter(|id| !id.is_empty());
+        Self { id, first, jobs, needs, request_id, digest: digest(sent) }
+    }
+
+    pub fn add(&mut self, job: &Permit<NewTask>) -> Result<()> {
+        let (new, one) = (job.subject(), &self.needs.vc_name);
+        let other = new.spec.message().virtual_cluster();
+        let problem = || format!("a sweep is in one virtual cluster, not in {one} and {other}");
+        require(new.demand.vc == self.needs.account.0, problem).at("specs")?;
+        self.needs.add(new);
+        self.jobs.push(Outline::of(job.user(), new).pack());
+        Ok(())
     }
 
     pub fn first(&self) -> &Permit<NewTask> {
-        &self.jobs[0]
+        &self.first
     }
 
-    pub(super) fn request(&self) -> Option<(String, String)> {
-        Some((self.jobs[0].user().to_owned(), self.request_id.clone()?))
+    pub fn count(&self) -> i32 {
+        self.jobs.len() as i32
     }
 
-    pub(super) fn row(&self, now: Timestamp) -> sweep::Model {
+    pub(super) fn deed(&self) -> Deed {
+        self.first.deed(format!("sweep {}, of {} jobs", self.id, self.count()))
+    }
+
+    pub(super) async fn is_repeat(&self, transaction: &Transaction) -> Result<bool> {
+        let Some(request_id) = &self.request_id else { return Ok(false) };
+        Ok(by_request(transaction, self.first.user(), request_id).await?.is_some())
+    }
+
+    pub(super) fn row(&self, seqs: RangeInclusive<i64>, now: Timestamp) -> sweep::Model {
         sweep::Model {
             id: self.id.0,
-            vc: self.first().subject().demand.vc.0,
-            owner: self.jobs[0].user().to_owned(),
+            vc: self.needs.account.0.0,
+            owner: self.first.user().to_owned(),
             request_id: self.request_id.clone(),
             create_time: now.as_millisecond(),
-            max_parallel: self.first().subject().spec.message().max_parallel(),
-            count: self.jobs.len() as i32,
+            first_seq: *seqs.start(),
+            last_seq: *seqs.end(),
+            max_parallel: self.first.subject().spec.message().max_parallel(),
+            count: self.count(),
             succeeded: 0,
             failed: 0,
             killed: 0,
@@ -99,11 +119,7 @@ impl sweep::Model {
     }
 }
 
-pub(super) async fn by_request(
-    connection: &impl ConnectionTrait,
-    owner: &str,
-    request_id: &str,
-) -> Result<Option<sweep::Model>> {
+async fn by_request(connection: &impl ConnectionTrait, owner: &str, request_id: &str) -> Result<Option<sweep::Model>> {
     let owned = sweep::Entity::find().filter(ColumnTrait::eq(&Column::Owner, owner));
     Ok(owned.filter(ColumnTrait::eq(&Column::RequestId, request_id)).one(connection).await?)
 }

@@ -1,9 +1,9 @@
 //! What the control loops read and write. They act for no user, so they need no permit.
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
 use prost::Message;
-use sea_orm::{ColumnTrait, ConnectionTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect};
+use sea_orm::{ColumnTrait, ConnectionTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, QueryTrait};
 use tokio::sync::watch;
 use uuid::Uuid;
 
@@ -28,6 +28,15 @@ use crate::{
 };
 
 const PAGE: u64 = 1000;
+
+#[derive(Default)]
+pub struct Changed {
+    /// As they are now.
+    pub tasks: Vec<Summary>,
+    pub deleted: Vec<TaskId>,
+    /// Whether more events are stored already.
+    pub more: bool,
+}
 
 /// With a term, it writes only until the next one begins.
 #[derive(Clone)]
@@ -127,29 +136,25 @@ impl System {
         summary::read(&self.0.0.readers, query.order_by_asc(task::Column::Seq).limit(PAGE)).await
     }
 
-    /// Moves `cursor` over some events. Returns the tasks whose state or priority they changed, as they are now, and
-    /// whether more events are stored already. A task that is gone has no summary.
-    pub async fn changed(&self, cursor: &mut i64) -> Result<(HashMap<TaskId, Option<Summary>>, bool)> {
-        let events: Vec<(i64, Uuid, i32)> = event::Entity::find()
-            .select_only()
-            .columns([event::Column::Seq, event::Column::TaskId, event::Column::Kind])
-            .filter(event::Column::Seq.gt(*cursor))
-            .order_by_asc(event::Column::Seq)
-            .limit(PAGE)
-            .into_tuple()
-            .all(&self.0.0.readers)
-            .await?;
-        let states =
-            events.iter().filter(|(.., kind)| [EventType::State, EventType::Priority].map(i32::from).contains(kind));
-        let mut changed: HashMap<_, _> = states.map(|(_, id, _)| (TaskId(*id), None)).collect();
-        if !changed.is_empty() {
-            let query = task::Entity::find().filter(task::Column::Id.is_in(changed.keys().map(|id| id.0)));
-            changed.extend(
-                summary::read(&self.0.0.readers, query).await?.into_iter().map(|summary| (summary.id, Some(summary))),
-            );
+    /// Moves `cursor` over some events. Returns what they changed of tasks' states and priorities.
+    pub async fn changed(&self, cursor: &mut i64) -> Result<Changed> {
+        let last = self.last_event().await?;
+        let (reached, mut changed) = (last.min(*cursor + PAGE as i64), Changed::default());
+        if reached > *cursor {
+            let events = |kinds: &[EventType], column| {
+                let new = event::Entity::find().filter(event::Column::Seq.between(*cursor + 1, reached));
+                new.filter(event::Column::Kind.is_in(kinds.iter().map(|kind| *kind as i32)))
+                    .select_only()
+                    .column(column)
+            };
+            let moved = events(&[EventType::State, EventType::Priority], event::Column::TaskSeq).into_query();
+            let tasks = task::Entity::find().filter(task::Column::Seq.in_subquery(moved));
+            let deleted = events(&[EventType::Deleted], event::Column::TaskId).into_tuple::<Uuid>();
+            let deleted = async { Ok(deleted.all(&self.0.0.readers).await?.into_iter().map(TaskId).collect()) };
+            (changed.tasks, changed.deleted) = tokio::try_join!(summary::read(&self.0.0.readers, tasks), deleted)?;
+            *cursor = reached;
         }
-        *cursor = events.last().map_or(*cursor, |(seq, ..)| *seq);
-        Ok((changed, events.len() as u64 == PAGE))
+        Ok(Changed { more: reached < last, ..changed })
     }
 
     /// Rings after a task is deleted.

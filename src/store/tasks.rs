@@ -10,6 +10,7 @@ use uuid::Uuid;
 use super::{
     Store,
     batch::Write,
+    draft::Needs,
     entities::{attempt, task},
     record::Record,
 };
@@ -32,6 +33,7 @@ const SHOWN_BYTES: usize = 1 << 20;
 
 pub struct Submission {
     pub(super) permit: Permit<NewTask>,
+    pub(super) needs: Needs,
     pub(super) request_id: Option<String>,
     pub(super) digest: Vec<u8>,
 }
@@ -46,7 +48,7 @@ impl Submission {
     pub fn new(permit: Permit<NewTask>, request_id: &str, sent: &TaskSpec) -> Self {
         let request_id = Some(request_id.to_owned()).filter(|id| !id.is_empty());
         let digest = request_id.as_ref().map(|_| digest(permit.subject().kind, sent)).unwrap_or_default();
-        Self { permit, request_id, digest }
+        Self { needs: Needs::of(&permit), permit, request_id, digest }
     }
 
     /// It does not name the other task, which its owner may no longer be allowed to see.

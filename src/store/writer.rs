@@ -37,9 +37,13 @@ impl Writer {
             while receiver.recv_many(&mut requests, MAX_BATCH).await > 0 {
                 let (writes, (terms, replies)): (Vec<_>, (Vec<_>, Vec<oneshot::Sender<_>>)) =
                     requests.drain(..).unzip();
-                for (reply, outcome) in replies.into_iter().zip(worker.write(&writes, &terms).await) {
+                let (mut terms, mut replies) = (terms.as_slice(), replies.into_iter());
+                for writes in
+                    writes.chunk_by(|one, next| !matches!((one, next), (Write::Sweep(_), _) | (_, Write::Sweep(_))))
+                {
+                    let outcomes = worker.write(writes, terms.split_off(..writes.len()).unwrap_or_default()).await;
                     // A caller who gave up finds the outcome by its request id.
-                    let _ = reply.send(outcome);
+                    outcomes.into_iter().zip(&mut replies).for_each(|(outcome, reply)| _ = reply.send(outcome));
                 }
             }
         });

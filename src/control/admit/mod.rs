@@ -91,12 +91,13 @@ impl Admission<'_> {
         loop {
             // Whoever asks now is answered from all that was committed before.
             self.questions.collect();
-            let (changed, more) = store.changed(&mut cursor).await?;
-            for (id, summary) in &changed {
-                has_new_spans |= self.drivers.contains_key(id);
-                self.note(&mut queue, *id, summary.as_ref());
+            let changed = store.changed(&mut cursor).await?;
+            let deleted = changed.deleted.iter().map(|id| (*id, None));
+            for (id, summary) in changed.tasks.iter().map(|task| (task.id, Some(task))).chain(deleted) {
+                has_new_spans |= self.drivers.contains_key(&id);
+                self.note(&mut queue, id, summary);
             }
-            if more {
+            if changed.more {
                 continue;
             }
             while has_new_spans {
@@ -131,13 +132,13 @@ impl Admission<'_> {
             self.retry = Retry::default();
 
             tokio::select! {
-                            () = bell.rung() => {}
-            () = tokio::task::yield_now(), if !to_retry.is_empty() => {}
-                            Ok(()) = capacity.changed() => {}
-                            Ok(()) = directories.changed() => {}
-                            () = self.questions.arrive() => {}
-                            () = sleep(wake.map_or(Duration::MAX, |wake| time::until(wake, Timestamp::now()))) => {}
-                        }
+                () = bell.rung() => {}
+                () = tokio::task::yield_now(), if !to_retry.is_empty() => {}
+                Ok(()) = capacity.changed() => {}
+                Ok(()) = directories.changed() => {}
+                () = self.questions.arrive() => {}
+                () = sleep(wake.map_or(Duration::MAX, |wake| time::until(wake, Timestamp::now()))) => {}
+            }
         }
     }
 

@@ -280,6 +280,10 @@ impl Task {
         found.map(Some).ok_or_else(|| Error::NotFound(format!("task {} has no replica {}", self.id, quoted(name))))
     }
 
+    pub fn is_preemptible(&self) -> bool {
+        self.spec.as_ref().is_some_and(|spec| spec.preemptible())
+    }
+
     /// Whether it is for the scheduler to say when it starts.
     pub fn is_in_line(&self) -> bool {
         self.state() == TaskState::Queued && !self.reason().awaits_others()

@@ -1,28 +1,46 @@
-//! New tasks, alone or as a sweep.
+//! New tasks.
 
-use super::{Batch, Entry, Origin, Save};
+use jiff::Timestamp;
+
+use super::{Batch, Entry, Journal, Save};
 use crate::{
     domain::{
         Error, Result,
-        access::Permit,
-        dependency::{self, Dependency},
-        id::TaskId,
-        lifecycle,
+        lifecycle::{self, Approval},
         submit::{NewTask, check_parent},
-        vc::VcId,
+        vc::Vc,
     },
     proto::Task,
+    scheduler::Account,
     store::{
-        Submission, SweepSubmission,
-        entities::{task, wait},
+        Submission,
+        draft::{Needs, Outline},
+        entities::task,
         record::Record,
         rows,
     },
 };
 
+/// Gives a task its first state and events. Its row has no request id yet.
+pub fn begin(
+    outline: Outline,
+    account: &Account,
+    approval: Option<Approval>,
+    journal: &mut Journal,
+    now: Timestamp,
+) -> (Record, task::Model) {
+    let (quota_gpus, Outline { id, task, gpus }) = (outline.charge(), outline);
+    let (seq, sweep, task) = (journal.last + 1, task.sweep_id.parse().ok(), Task { version: 1, ..task });
+    let mut record = Record { id, task, seq, sweep, vc: account.0, quota_gpus, newly_damaged: false };
+    let events = lifecycle::submit(&mut record.task, approval, now);
+    journal.add(&record, events);
+    let row = rows::new_task(&mut record, gpus, now);
+    (record, row)
+}
+
 impl Batch {
     pub(super) fn submit(&mut self, submission: &Submission) -> Result<Task> {
-        let (permit, new) = (&submission.permit, submission.permit.subject());
+        let (permit, new, account) = (&submission.permit, submission.permit.subject(), &submission.needs.account);
         let request = submission.request_id.clone().map(|request| (permit.user().to_owned(), request));
         let earlier = request.as_ref().and_then(|request| self.by_request.get(request).copied());
         if let Some(entry) = earlier.and_then(|earlier| self.entry(earlier).ok()) {
@@ -31,85 +49,48 @@ impl Batch {
             return if same { Ok(entry.record.task.clone()) } else { Err(submission.conflict()) };
         }
 
-        let account = self.check_new(std::slice::from_ref(permit))?;
-        let task = self.create(new, &account, Some(submission));
+        self.check_new(&submission.needs)?;
+        self.awaited.extend(&submission.needs.awaited);
+        let task = self.create(new, account, Some(submission)).clone();
         if let Some(own) = &new.tensorboard {
-            self.create(own, &account, None);
+            self.create(own, account, None);
         }
         self.record(permit.deed(format!("task {}", new.id)), account.0);
         self.by_request.extend(request.map(|request| (request, new.id)));
         Ok(task)
     }
 
-    pub(super) fn submit_sweep(&mut self, sweep: &SweepSubmission) -> Result<()> {
-        // The caller finds an earlier one by its request id, and compares.
-        if sweep.request().is_some_and(|request| self.sweep_requests.contains(&request)) {
-            return Ok(());
-        }
-        let account = self.check_new(&sweep.jobs)?;
-        sweep.jobs.iter().for_each(|job| drop(self.create(job.subject(), &account, None)));
-        self.record(sweep.jobs[0].deed(format!("sweep {}, of {} jobs", sweep.id, sweep.jobs.len())), account.0);
-        self.sweep_requests.extend(sweep.request());
-        self.sweeps.push(sweep.row(self.now));
-        Ok(())
+    pub(super) fn vc_of(&self, needs: &Needs) -> Result<&Vc> {
+        self.directory.vc_by_id(needs.account.0).ok_or_else(|| Error::missing("virtual cluster", &needs.vc_name))
     }
 
-    /// All that could refuse tasks of one account, which is returned. There is at least one.
-    fn check_new(&mut self, permits: &[Permit<NewTask>]) -> Result<(VcId, String)> {
-        let (first, owner) = (permits[0].subject(), permits[0].user());
-        let account = (first.demand.vc, owner.to_owned());
-        let gone = || Error::missing("virtual cluster", first.spec.message().virtual_cluster());
-        let vc = self.directory.vc_by_id(account.0).ok_or_else(gone)?;
-        let active = self.tallies.get(&account).map_or(0, |tally| tally.active_tasks);
-        vc.check_active_tasks(owner, active, permits.iter().flat_map(|permit| permit.subject().all()).count() as u64)?;
-        for new in permits.iter().map(Permit::subject) {
-            if let Some(parent) = new.parent {
-                check_parent(&self.entry(parent)?.record.task)?;
+    /// All that could refuse new tasks.
+    pub(super) fn check_new(&mut self, needs: &Needs) -> Result<()> {
+        let (vc, owner) = (self.vc_of(needs)?, &needs.account.1);
+        let active = self.tallies.get(&needs.account).map_or(0, |tally| tally.active_tasks);
+        vc.check_active_tasks(owner, active, needs.tasks)?;
+        needs.parents.iter().try_for_each(|parent| check_parent(&self.entry(*parent)?.record.task))?;
+        match needs.codes.iter().find(|code| !self.uploads.contains(&(owner.clone(), (*code).clone()))) {
+            Some(code) => {
+                Err(Error::refused(format!("{owner} has uploaded no code {code}, or it has expired; upload it again")))
             }
-            if let Some(code) = new
-                .spec
-                .message()
-                .code
-                .as_ref()
-                .filter(|code| !self.uploads.contains(&(owner.to_owned(), (*code).clone())))
-            {
-                return Err(Error::refused(format!(
-                    "{owner} has uploaded no code {code}, or it has expired; upload it again"
-                )));
-            }
+            None => Ok(()),
         }
-        Ok(account)
     }
 
-    /// A job's own TensorBoard, and a job of a sweep, have no `submission` of their own.
-    fn create(&mut self, new: &NewTask, account: &(VcId, String), submission: Option<&Submission>) -> Task {
-        let wait = |(awaited, it): (TaskId, Dependency)| wait::Model {
-            awaited: awaited.0,
-            waiter: new.id.0,
-            any_end: it.any_end,
-            fate: None,
-        };
-        self.waits.extend(dependency::stored(&new.spec.message().after).map(wait));
-        let (seq, quota_gpus) = (self.head.last_event + 1, new.demand.charge());
-        let mut task = Task { version: 1, ..lifecycle::outline(&account.1, new) };
-        let approval = (submission.is_some() || new.sweep.is_some()).then(|| self.approval(account, quota_gpus));
-        let events = lifecycle::submit(&mut task, approval, self.now);
-        let mut record = Record {
-            task: task.clone(),
-            seq,
-            sweep: new.sweep.map(|sweep| sweep.0),
-            vc: account.0,
-            quota_gpus,
-            newly_damaged: false,
-        };
-        self.log(new.id, account, events);
+    /// A job's own TensorBoard has no `submission`.
+    fn create(&mut self, new: &NewTask, account: &Account, submission: Option<&Submission>) -> &Task {
+        let outline = Outline::of(&account.1, new);
+        let approval = submission.map(|_| self.approval(account, outline.charge()));
+        let (record, row) = begin(outline, account, approval, &mut self.journal, self.now);
         self.count(account, None, record.charge());
         new.parent.into_iter().for_each(|parent| self.family.add(parent, new.id));
         let (request_id, request_digest) =
             submission.map(|submission| (submission.request_id.clone(), submission.digest.clone())).unwrap_or_default();
-        let row = rows::new_task(&mut record, new, self.now);
-        let origin = Origin::New(Box::new(task::Model { request_id, request_digest: request_digest.clone(), ..row }));
-        self.entries.insert(new.id, Entry { record, request_digest, origin, save: Save::Nothing });
-        task
+        self.created.push(task::Model { request_id, request_digest: request_digest.clone(), ..row });
+        self.labels.extend(rows::labels(&record));
+        self.waits.extend(rows::waits(&record));
+        let entry = Entry { stored_version: record.task.version, record, request_digest, save: Save::Nothing };
+        &self.entries.entry(new.id).insert_entry(Box::new(entry)).into_mut().record.task
     }
 }

@@ -8,7 +8,7 @@ use std::{
 use jiff::Timestamp;
 use sea_orm::{ColumnTrait, Condition, EntityTrait, QueryFilter};
 
-use super::{Batch, Entry, Origin, Save, Write};
+use super::{Batch, Entry, Journal, Save, Write};
 use crate::{
     domain::{
         Result,
@@ -16,10 +16,7 @@ use crate::{
         id::TaskId,
         lifecycle::{self, RetryRules},
     },
-    store::{
-        SweepSubmission, code, directory::Mirror, entities::task, family::Family, pool::Transaction, sweeps,
-        usage::tally,
-    },
+    store::{code, directory::Mirror, entities::task, family::Family, pool::Transaction, usage::tally},
 };
 
 fn by_id(ids: &[uuid::Uuid]) -> Vec<Condition> {
@@ -30,10 +27,11 @@ impl Batch {
     pub async fn load(transaction: &Transaction, mirror: &Mirror, rules: RetryRules, writes: &[Write]) -> Result<Self> {
         let (head, directory) = mirror.lock(transaction).await?;
         let (entries, by_request, tallies, family) = Default::default();
-        let (events, records, admitted, released, spans) = Default::default();
-        let (uploads, sweep_requests, sweeps, waits, ended, settles_waits) = Default::default();
+        let (created, labels, awaited, records, admitted, released, spans) = Default::default();
+        let (uploads, repeats_sweep, sweep, waits, ended, settles_waits) = Default::default();
         let now = Timestamp::now();
         let mut batch = Self {
+            journal: Journal { last: head.last_event, events: Vec::new() },
             head,
             directory,
             rules,
@@ -42,13 +40,15 @@ impl Batch {
             by_request,
             tallies,
             uploads,
-            sweep_requests,
-            sweeps,
+            repeats_sweep,
+            sweep,
+            created,
+            labels,
             waits,
+            awaited,
             ended,
             settles_waits,
             family,
-            events,
             records,
             admitted,
             released,
@@ -63,11 +63,11 @@ impl Batch {
                 Write::Submit(submission) => {
                     let owner = submission.permit.user();
                     submission.request_id.iter().for_each(|id| requests.entry(owner).or_default().push(id));
-                    new.push(&submission.permit);
+                    new.push(&submission.needs);
                 }
                 Write::Sweep(sweep) => {
-                    new.extend(&sweep.jobs);
-                    batch.fetch_sweep(transaction, sweep).await?;
+                    new.push(&sweep.needs);
+                    batch.repeats_sweep = sweep.is_repeat(transaction).await?;
                 }
                 Write::Tell(told) => to_approve.push(told.waiter.0),
                 Write::Orders(orders) => {
@@ -84,11 +84,9 @@ impl Batch {
             }
         }
         ids.extend(&to_approve);
-        ids.extend(HashSet::<_>::from_iter(new.iter().filter_map(|new| Some(new.subject().parent?.0))));
-        accounts
-            .extend(HashSet::<_>::from_iter(new.iter().map(|new| (new.subject().demand.vc, new.user().to_owned()))));
-        let codes =
-            new.iter().filter_map(|new| Some((new.user().to_owned(), new.subject().spec.message().code.clone()?)));
+        ids.extend(HashSet::<_>::from_iter(new.iter().flat_map(|new| &new.parents).map(|parent| parent.0)));
+        accounts.extend(HashSet::<_>::from_iter(new.iter().map(|new| &new.account)).into_iter().cloned());
+        let codes = new.iter().flat_map(|new| new.codes.iter().map(|code| (new.account.1.clone(), code.clone())));
         for (owner, code) in HashSet::<_>::from_iter(codes) {
             batch.uploads.extend(code::find(transaction, &owner, &code).await?.map(|_| (owner, code)));
         }
@@ -121,29 +119,20 @@ impl Batch {
         Ok(())
     }
 
-    async fn fetch_sweep(&mut self, transaction: &Transaction, sweep: &SweepSubmission) -> Result<()> {
-        if let Some(request) = sweep.request()
-            && sweeps::by_request(transaction, &request.0, &request.1).await?.is_some()
-        {
-            self.sweep_requests.insert(request);
-        }
-        Ok(())
-    }
-
     fn adopt(&mut self, mut row: task::Model) {
         let id = TaskId(row.id);
         if self.entries.contains_key(&id) {
             return;
         }
         self.by_request.extend(row.request_id.take().map(|request| ((row.owner.clone(), request), id)));
-        let (request_digest, origin) = (take(&mut row.request_digest), Origin::Stored(row.version));
-        let mut entry = Entry { record: row.into(), request_digest, origin, save: Save::Nothing };
+        let (request_digest, stored_version) = (take(&mut row.request_digest), row.version);
+        let mut entry = Box::new(Entry { record: row.into(), request_digest, stored_version, save: Save::Nothing });
         if entry.record.newly_damaged {
             tracing::error!(task = %id, "the stored task is damaged, so it has failed");
             entry.save = Save::StateOnly;
             entry.record.task.version += 1;
             self.ended.insert(id, entry.record.task.state());
-            self.log(id, &entry.record.account(), vec![lifecycle::state_event(&entry.record.task, self.now)]);
+            self.journal.add(&entry.record, vec![lifecycle::state_event(&entry.record.task, self.now)]);
         }
         self.entries.insert(id, entry);
     }

@@ -4,6 +4,7 @@
 mod create;
 mod load;
 mod save;
+mod sweep;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -16,7 +17,7 @@ use sea_orm::Set;
 
 use super::{
     Submission, SweepSubmission, Told, audit,
-    entities::{self, attempt, event, installation, sweep, task, wait},
+    entities::{self, attempt, event, installation, label, task, wait},
     family::Family,
     record::Record,
     spans,
@@ -33,12 +34,12 @@ use crate::{
         vc::VcId,
     },
     proto::{Event, Replica, Task, TaskState},
-    scheduler::{Eviction, Victim},
+    scheduler::{Account, Eviction, Victim},
 };
 
 pub enum Write {
     Submit(Arc<Submission>),
-    /// Gives no tasks back.
+    /// Gives no tasks back, and has a batch to itself.
     Sweep(Arc<SweepSubmission>),
     Tell(Told),
     /// Lets a job that waits for its sweep go on.
@@ -65,14 +66,33 @@ pub enum Write {
 struct Entry {
     record: Record,
     request_digest: Vec<u8>,
-    /// The version in the database, or for a new task the row to insert.
-    origin: Origin,
+    /// That of its row, which for a new task is among those to insert.
+    stored_version: i64,
     save: Save,
 }
 
-enum Origin {
-    Stored(i64),
-    New(Box<task::Model>),
+/// The events of a batch, numbered on from those before.
+pub struct Journal {
+    last: i64,
+    events: Vec<event::Model>,
+}
+
+impl Journal {
+    fn add(&mut self, Record { id, seq, vc, task, .. }: &Record, events: Vec<Event>) {
+        for event in events {
+            self.last += 1;
+            let (kind, body, owner) = (event.r#type, event.encode_to_vec(), task.owner.clone());
+            self.events.push(event::Model {
+                seq: self.last,
+                task_seq: *seq,
+                task_id: id.0,
+                vc: vc.0,
+                owner,
+                kind,
+                body,
+            });
+        }
+    }
 }
 
 #[derive(PartialEq)]
@@ -89,22 +109,26 @@ pub struct Batch {
     directory: Arc<Directory>,
     rules: RetryRules,
     now: Timestamp,
-    entries: HashMap<TaskId, Entry>,
+    entries: HashMap<TaskId, Box<Entry>>,
     by_request: HashMap<(String, String), TaskId>,
-    /// By virtual cluster and owner, for the writes that need one.
-    tallies: HashMap<(VcId, String), Tally>,
+    /// For the writes that need one.
+    tallies: HashMap<Account, Tally>,
     /// Those that these writes name, by owner.
     uploads: HashSet<(String, String)>,
-    /// The owners and request ids of sweeps.
-    sweep_requests: HashSet<(String, String)>,
-    sweeps: Vec<sweep::Model>,
+    /// Whether its sweep's request id has made one before.
+    repeats_sweep: bool,
+    sweep: Option<Arc<SweepSubmission>>,
+    created: Vec<task::Model>,
+    labels: Vec<label::Model>,
     waits: Vec<wait::Model>,
+    /// What its new tasks wait for.
+    awaited: HashSet<uuid::Uuid>,
     /// The tasks that have ended in this batch, and how.
     ended: HashMap<TaskId, TaskState>,
     settles_waits: bool,
     /// Below the tasks that are to be killed.
     family: Family,
-    events: Vec<event::Model>,
+    journal: Journal,
     records: Vec<entities::audit::Model>,
     admitted: Vec<attempt::Model>,
     released: Vec<attempt::ActiveModel>,
@@ -149,27 +173,17 @@ impl Batch {
     }
 
     fn entry(&mut self, id: TaskId) -> Result<&mut Entry> {
-        self.entries.get_mut(&id).filter(|entry| entry.save != Save::Delete).ok_or_else(|| Error::no_task(id))
-    }
-
-    fn log(&mut self, id: TaskId, (vc, owner): &(VcId, String), events: Vec<Event>) {
-        for event in events {
-            self.head.last_event += 1;
-            let (seq, kind, body) = (self.head.last_event, event.r#type, event.encode_to_vec());
-            self.events.push(event::Model { seq, task_id: id.0, vc: vc.0, owner: owner.clone(), kind, body });
-        }
+        let entry = self.entries.get_mut(&id).filter(|entry| entry.save != Save::Delete);
+        Ok(entry.ok_or_else(|| Error::no_task(id))?)
     }
 
     fn record(&mut self, deed: Deed, vc: VcId) {
         self.records.push(audit::row(&mut self.head, &deed.within(self.directory.vc_by_id(vc)), None, self.now));
     }
 
-    fn approval(&self, account: &(VcId, String), gpus: u64) -> Approval {
+    fn approval(&self, account: &Account, gpus: u64) -> Approval {
         let charged = self.tallies.get(account).map_or(0, |tally| tally.charged_gpus);
-        let quota = self.directory.vc_by_id(account.0).map(|vc| &vc.quota);
-        quota
-            .and_then(|quota| quota.needs_approval(&account.1, charged, gpus))
-            .map_or(Approval::Given, Approval::Needed)
+        self.directory.vc_by_id(account.0).map_or(Approval::Given, |vc| vc.quota.approval(&account.1, charged, gpus))
     }
 
     fn approval_of(&mut self, id: TaskId) -> Result<Approval> {
@@ -179,7 +193,7 @@ impl Batch {
     }
 
     /// Keeps a tally true when a task's `Record::charge` changes.
-    fn count(&mut self, account: &(VcId, String), before: Option<u64>, after: Option<u64>) {
+    fn count(&mut self, account: &Account, before: Option<u64>, after: Option<u64>) {
         if let Some(Tally { active_tasks, charged_gpus }) = self.tallies.get_mut(account) {
             *active_tasks = (*active_tasks + u64::from(after.is_some())).saturating_sub(before.is_some().into());
             *charged_gpus = (*charged_gpus + after.unwrap_or(0)).saturating_sub(before.unwrap_or(0));
@@ -211,8 +225,7 @@ impl Batch {
         let (now, entry) = (self.now, self.entry(id)?);
         let (event, task) = (lifecycle::delete(&entry.record.task, by, now)?, entry.record.task.clone());
         entry.save = Save::Delete;
-        let account = entry.record.account();
-        self.log(id, &account, vec![event]);
+        self.journal.add(&self.entries[&id].record, vec![event]);
         Ok(task)
     }
 
@@ -250,8 +263,7 @@ impl Batch {
         let (task, account, charge) = (task.clone(), entry.record.account(), entry.record.charge());
         self.admitted.extend(intent);
         if let Some(attempt) = task.attempts.last().filter(|_| before.state().is_live() && !task.state().is_live()) {
-            let preemptible = task.spec.as_ref().is_some_and(|spec| spec.preemptible());
-            self.spans.extend(spans::row(self.head.last_event + 1, &task, account.0, preemptible, now));
+            self.spans.extend(spans::row(self.journal.last + 1, &task, account.0, task.is_preemptible(), now));
             let outcome = Set(Some(attempt.encode_to_vec()));
             self.released.push(attempt::ActiveModel {
                 task_id: Set(id.0),
@@ -262,7 +274,7 @@ impl Batch {
         }
         self.ended.extend((task.state().has_ended() && !before.state().has_ended()).then_some((id, task.state())));
         self.count(&account, charged, charge);
-        self.log(id, &account, events);
+        self.journal.add(&self.entries[&id].record, events);
         if let Some(own) = task.tensorboard_id.parse().ok().filter(|_| before.leads() && !task.leads()) {
             // It may have been deleted.
             let _ = self.change(own, Change::Follow(task.clone().into()));

@@ -1,21 +1,13 @@
 //! Writing what a batch has changed.
 
-use std::{
-    collections::{HashMap, HashSet},
-    mem::take,
-};
+use std::{collections::HashMap, mem::take};
 
 use sea_orm::{EntityTrait, Set};
 
-use super::{Batch, Entry, Origin, Save};
+use super::{Batch, Save};
 use crate::{
     domain::{Result, id::TaskId},
-    store::{
-        entities::installation,
-        pool::Transaction,
-        rows::{self, insert},
-        sweeps, waits,
-    },
+    store::{entities::installation, insert::insert, pool::Transaction, rows, sweeps, waits},
 };
 
 impl Batch {
@@ -26,37 +18,22 @@ impl Batch {
             rows::release(transaction, attempt).await?;
         }
         // Deletions go first, since a new task may take over a deleted one's request id.
-        let (mut tasks, mut labels) = (Vec::new(), Vec::new());
-        for (id, Entry { record, origin, save, .. }) in &mut self.entries {
-            match (&*origin, &*save) {
-                (Origin::Stored(_), Save::Nothing) => {}
-                (Origin::Stored(_), Save::Delete) => rows::delete(transaction, id.0, record.seq).await?,
-                (&Origin::Stored(version), save) => {
-                    rows::update(transaction, record, version, *save == Save::Status).await?
-                }
-                (Origin::New(row), Save::Nothing) => {
-                    labels.extend(rows::labels(record));
-                    tasks.push((**row).clone());
-                }
-                // Its parent was killed in this batch.
-                (Origin::New(row), _) => {
-                    labels.extend(rows::labels(record));
-                    insert(transaction, vec![(**row).clone()]).await?;
-                    rows::update(transaction, record, row.version, true).await?;
-                }
-            }
+
+        for entry in self.entries.values().filter(|entry| entry.save == Save::Delete) {
+            rows::delete(transaction, entry.record.id.0, entry.record.seq).await?;
         }
-        // In the order of most indexes, which is several times as fast for a sweep.
-        tasks.sort_by_key(|row| row.seq);
-        labels.sort_by_key(|row| row.task_seq);
-        insert(transaction, tasks).await?;
-        insert(transaction, labels).await?;
-        insert(transaction, take(&mut self.sweeps)).await?;
+        insert(transaction, take(&mut self.created)).await?;
+        insert(transaction, take(&mut self.labels)).await?;
+        // Also a new task, if its parent was killed in this batch.
+        for entry in self.entries.values_mut().filter(|entry| matches!(entry.save, Save::Status | Save::StateOnly)) {
+            rows::update(transaction, &mut entry.record, entry.stored_version, entry.save == Save::Status).await?;
+        }
+        self.save_sweep(transaction).await?;
         self.settle(transaction).await?;
-        if !self.events.is_empty() || !self.records.is_empty() {
-            insert(transaction, take(&mut self.events)).await?;
+        if self.journal.last > self.head.last_event || !self.records.is_empty() {
+            insert(transaction, take(&mut self.journal.events)).await?;
             insert(transaction, take(&mut self.records)).await?;
-            let (last_event, last_record) = (Set(self.head.last_event), Set(self.head.last_record));
+            let (last_event, last_record) = (Set(self.journal.last), Set(self.head.last_record));
             let head = installation::ActiveModel { last_event, last_record, ..Default::default() };
             installation::Entity::update_many().set(head).exec(transaction).await?;
         }
@@ -75,7 +52,7 @@ impl Batch {
         for (sweep, counts) in &counts {
             sweeps::count(transaction, *sweep, counts).await?;
         }
-        let mut suspects = HashSet::from_iter(self.waits.iter().map(|wait| wait.awaited));
+        let mut suspects = take(&mut self.awaited);
         suspects.extend(counts.keys().copied().chain(self.ended.keys().map(|id| id.0)));
         insert(transaction, take(&mut self.waits)).await?;
         self.settles_waits = waits::settle(transaction, suspects, &self.ended).await?;
@@ -93,8 +70,10 @@ impl Batch {
         self.entries.values().any(|entry| entry.save == Save::Delete)
     }
 
+    /// A sweep's id stands for its jobs, to which nobody can listen yet.
     pub fn changed(&self) -> impl Iterator<Item = TaskId> {
-        let changed = |entry: &Entry| entry.save != Save::Nothing || matches!(entry.origin, Origin::New(_));
-        self.entries.iter().filter(move |(_, entry)| changed(entry)).map(|(id, _)| *id)
+        let changed =
+            self.entries.values().filter(|it| it.save != Save::Nothing || it.record.seq > self.head.last_event);
+        changed.map(|entry| entry.record.id).chain(self.sweep.as_ref().map(|sweep| sweep.id))
     }
 }

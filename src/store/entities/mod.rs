@@ -149,7 +149,7 @@ pub mod task {
     standalone!();
 }
 
-/// The labels of tasks, ordered for lists. The empty key, which no user can give, has the id of its sweep.
+/// The labels of tasks, ordered for lists.
 pub mod label {
     use super::*;
 
@@ -222,6 +222,8 @@ pub mod event {
     pub struct Model {
         #[sea_orm(primary_key, auto_increment = false)]
         pub seq: i64,
+        /// The index is of this, since new tasks' events then go to its end.
+        pub task_seq: i64,
         pub task_id: Uuid,
         pub vc: i64,
         pub owner: String,
@@ -304,6 +306,9 @@ pub mod sweep {
         pub request_id: Option<String>,
         /// Unix milliseconds.
         pub create_time: i64,
+        /// Its jobs, and no other tasks, have a `seq` from the one to the other.
+        pub first_seq: i64,
+        pub last_seq: i64,
         pub max_parallel: i32,
         pub count: i32,
         pub succeeded: i32,

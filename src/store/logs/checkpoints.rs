@@ -18,8 +18,8 @@ use crate::{
     store::{
         Store, System,
         entities::checkpoint::{self, Column},
+        insert::{insert, replace},
         pool::Transaction,
-        rows::{insert, replace},
     },
 };
 

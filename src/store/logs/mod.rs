@@ -19,8 +19,8 @@ use super::{
         log_source,
     },
     feed::Signal,
+    insert::{ROWS_PER_INSERT, replace},
     pool::{Pool, Transaction},
-    rows,
 };
 use crate::domain::{
     Error, Result,
@@ -103,7 +103,7 @@ impl System {
         }
         let SourceState { position, complete } = state;
         let (attempt, replica) = (source.attempt.number, source.replica.clone());
-        rows::replace(
+        replace(
             &transaction,
             vec![log_source::Model { task_id: task.0, attempt, replica, complete, position, pending }],
         )
@@ -148,7 +148,7 @@ impl Logs {
         let (kind, lines, body) = (Set(Kind::Expired as i32), Set(0), Set(Vec::new()));
         let note =
             log_chunk::Entity::update_many().set(log_chunk::ActiveModel { kind, lines, body, ..Default::default() });
-        for lasts in lasts.all(self.readers()).await?.chunks(rows::ROWS_PER_INSERT) {
+        for lasts in lasts.all(self.readers()).await?.chunks(ROWS_PER_INSERT) {
             let these = note.clone().filter(Column::TaskId.eq(task.0)).filter(Column::EndOffset.is_in(lasts.to_vec()));
             these.exec(self.writer()).await?;
         }

@@ -20,8 +20,8 @@ use crate::{
         Store, System,
         batch::Write,
         entities::{checkpoint, point, reporter, series},
+        insert::replace,
         pool::{Pool, Transaction},
-        rows::replace,
     },
 };
 
