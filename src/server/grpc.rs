@@ -50,6 +50,27 @@ const REPORT: &str = "/marshalyard.v1.JobService/ReportProgress";
 /// It lasts as long as its caller sends.
 const UPLOAD: &str = "/marshalyard.v1.TaskService/UploadCode";
 
+/// As gRPC names and numbers them.
+const CODES: [&str; 17] = [
+    "OK",
+    "CANCELLED",
+    "UNKNOWN",
+    "INVALID_ARGUMENT",
+    "DEADLINE_EXCEEDED",
+    "NOT_FOUND",
+    "ALREADY_EXISTS",
+    "PERMISSION_DENIED",
+    "RESOURCE_EXHAUSTED",
+    "FAILED_PRECONDITION",
+    "ABORTED",
+    "OUT_OF_RANGE",
+    "UNIMPLEMENTED",
+    "INTERNAL",
+    "UNAVAILABLE",
+    "DATA_LOSS",
+    "UNAUTHENTICATED",
+];
+
 /// A caller can send any path, and only these become labels.
 static METHODS: LazyLock<HashSet<String>> = LazyLock::new(|| {
     let paths = |service: prost_reflect::ServiceDescriptor| {
@@ -127,8 +148,9 @@ async fn trace(request: Request, next: Next) -> Response {
     let began = Instant::now();
     let mut response = next.run(request).instrument(span.clone()).await;
     let code = response.headers().get(Status::GRPC_STATUS).map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
-    METRICS.count_call(method, &format!("{code:?}"), began.elapsed());
-    span.in_scope(|| tracing::info!(?code, elapsed = ?began.elapsed(), "answered"));
+    let code_name = CODES[code as usize];
+    METRICS.count_call(method, code_name, began.elapsed());
+    span.in_scope(|| tracing::info!(code = %code_name, elapsed = ?began.elapsed(), "answered"));
     mark_outcome(&span, code);
     response.headers_mut().extend(HeaderValue::try_from(id).map(|id| (REQUEST_ID, id)));
     response

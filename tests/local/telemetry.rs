@@ -39,9 +39,9 @@ async fn metrics_follow_the_work_and_take_no_label_from_a_caller() {
     let odd = Visitor::at(&server, "http://yard").with("content-type", "application/grpc-web");
     odd.call(http::Method::POST, "/made.up/Path", "").await;
     for (series, value) in [
-        (r#"yard_calls_total{method="marshalyard.v1.JobService/SubmitJob",code="Ok"}"#, 2),
-        (r#"yard_calls_total{method="marshalyard.v1.JobService/GetJob",code="NotFound"}"#, 1),
-        (r#"yard_calls_total{method="unknown",code="Unauthenticated"}"#, 1),
+        (r#"yard_calls_total{method="marshalyard.v1.JobService/SubmitJob",code="OK"}"#, 2),
+        (r#"yard_calls_total{method="marshalyard.v1.JobService/GetJob",code="NOT_FOUND"}"#, 1),
+        (r#"yard_calls_total{method="unknown",code="UNAUTHENTICATED"}"#, 1),
         (r#"yard_call_duration_seconds_count{method="marshalyard.v1.JobService/SubmitJob"}"#, 2),
         (r#"yard_queue_depth{virtual_cluster="default",state="queued"}"#, 1),
         (r#"yard_gpus_held{virtual_cluster="default",preemptible="false"}"#, 2),
