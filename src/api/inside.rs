@@ -1,13 +1,13 @@
 //! The calls about what a task has inside that are not streams: commands, endpoints, and links to those.
 
-use super::{Api, sessions::to_run};
+use super::{Api, sessions::to_run, submit::check_request_id};
 use crate::{
     domain::{
         Error, Result,
         access::Caller,
         error::{AtField, require},
         id::position,
-        spec::{check_command, check_line},
+        spec::check_command,
         supplies::Supplies,
     },
     proto::*,
@@ -28,7 +28,7 @@ impl Api {
             })
             .at("id")?;
             check_command(&command).at("command")?;
-            check_line(&request_id, 128).at("request_id")?;
+            check_request_id(&request_id)?;
             self.store.add_command(&permit, &deed, (command, &replica), &request_id).await
         };
         self.audited(deed.clone(), added.await).await
@@ -53,7 +53,8 @@ impl Api {
             self.store.add_port(permit).await
         };
         let task = self.audited(deed, added.await).await?;
-        let place = task.ports().iter().position(|each| each.name == port.name).unwrap_or_default();
+        let stored = task.ports().into_iter().enumerate().find(|(_, each)| each.name == port.name);
+        let (place, port) = stored.ok_or_else(|| Error::internal("a port that was added is not among the task's"))?;
         self.gateway.endpoint(&task, place, &port).await
     }
 

@@ -9,6 +9,7 @@ use crate::domain::{Error, excerpt};
 
 /// A status travels in a header, twice over with its details, and many clients take no more than 8 KiB of those.
 const MAX_MESSAGE_CHARS: usize = 500;
+const MAX_FIELD_CHARS: usize = 200;
 
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
@@ -16,6 +17,7 @@ impl From<Error> for Status {
         let call_again = || ErrorDetails::with_retry_info(Some(Duration::from_secs(1)));
         match error {
             Error::Invalid { field, problem } => {
+                let (field, problem) = (excerpt(&field, MAX_FIELD_CHARS), excerpt(&problem, MAX_MESSAGE_CHARS));
                 let details = ErrorDetails::with_bad_request_violation(field, problem);
                 Self::with_error_details(Code::InvalidArgument, message, details)
             }
@@ -44,5 +46,16 @@ impl From<Error> for Status {
                 Self::internal(message)
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_status_stays_small_however_long_the_field_and_its_problem() {
+        let status = Status::from(Error::invalid("f".repeat(100_000), "p".repeat(100_000)));
+        assert!(status.message().len() + status.details().len() < 2000);
     }
 }

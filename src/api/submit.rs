@@ -10,6 +10,7 @@ use crate::{
     domain::{
         Error, Result,
         access::{Caller, Permit},
+        amount::{Amount, Resource},
         audit::Deed,
         dependency::{self, Dependency},
         error::{AtField, require},
@@ -45,15 +46,20 @@ impl Launch {
     }
 }
 
+pub fn check_request_id(id: &str) -> Result<()> {
+    check_line(id, 128).at("request_id")
+}
+
 impl Api {
     /// With `validate_only`, the task has no id and no state.
     pub(super) async fn launch(&self, caller: &Caller, launch: Launch) -> Result<Task> {
         let Launch { kind, sent, request_id, .. } = &launch;
         if launch.validate_only {
+            check_request_id(request_id)?;
             return self.preview(caller, &self.resolve(caller, None, &launch).await?).await;
         }
         let submitted = async {
-            check_line(request_id, 128).at("request_id")?;
+            check_request_id(request_id)?;
             let permit = self.resolve(caller, Some(TaskId(uuid::Uuid::new_v4())), &launch).await?;
             self.store.submit(Submission::new(permit, request_id, sent)).await
         };
@@ -63,7 +69,7 @@ impl Api {
         };
         // A repeat gets its task even if the rules have changed since, as long as its owner may see that.
         if !request_id.is_empty()
-            && check_line(request_id, 128).is_ok()
+            && check_request_id(request_id).is_ok()
             && let Some(earlier) = self.store.repeated(caller, request_id, *kind, sent).await?
             && let Ok(permit) = caller.may_read(&earlier)
         {
@@ -130,20 +136,22 @@ impl Api {
         require(spec.grace_period() <= longest, || format!("is more than the limit of {}", format_duration(longest)))
             .at("spec.grace_period")?;
         self.launcher.check(supplies).map_err(Error::refused)?;
-        match self.fixed_capacity.and_then(|capacity| demand.need.shortfall(capacity)) {
-            Some((need, have)) => Err(Error::Refused {
-                reason: Reason::ExceedsCapacity,
-                message: format!(
-                    "this task could never start: it needs {need}, and this machine has {have}. \
-                     Ask for fewer, or start the server with --local-gpus"
-                ),
-            }),
-            None => Ok(()),
-        }
+        self.fixed_capacity.map_or(Ok(()), |capacity| check_capacity(demand.need, capacity))
     }
 
     pub(super) fn check_size(&self, spec: &TaskSpec) -> Result<(), String> {
         let (size, limit) = (spec.encoded_len() as u64, self.limits.spec_size);
         require(size <= limit, || format!("it has {size} bytes, more than the limit of {}", format_bytes(limit)))
     }
+}
+
+fn check_capacity(need: Amount, capacity: Amount) -> Result<()> {
+    let Some(resource) = need.lacks(capacity) else { return Ok(()) };
+    let [need, have] = [need, capacity].map(|amount| resource.words(amount.of(resource)));
+    let remedy = match resource {
+        Resource::Replicas => "raise local.max_tasks in the server's configuration",
+        _ => "start the server with --local-gpus",
+    };
+    let problem = format!("this task could never start: it needs {need}, and this machine has {have}");
+    Err(Error::Refused { reason: Reason::ExceedsCapacity, message: format!("{problem}. Ask for fewer, or {remedy}") })
 }

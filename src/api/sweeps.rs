@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use prost::Message;
 use uuid::Uuid;
 
-use super::Api;
+use super::{Api, submit::check_request_id};
 use crate::{
     domain::{
         Error, Result,
@@ -15,7 +15,6 @@ use crate::{
         id::TaskId,
         log_folders::{MAX_SOURCES, check_sources, source_field},
         quantity::format_bytes,
-        spec::check_line,
         submit::{Member, Named, Proposal},
         sweep::{MAX_SWEEP_BYTES, Matrix},
     },
@@ -131,7 +130,7 @@ impl Api {
     }
 
     async fn new_sweep(self: &Arc<Self>, caller: &Caller, request: &SubmitJobsRequest) -> Result<SubmitJobsResponse> {
-        check_line(&request.request_id, 128).at("request_id")?;
+        check_request_id(&request.request_id)?;
         let (turn, parts) = (self.access.shares.turn(caller.user()).await?, self.parts(caller, &request.specs).await?);
         let (api, owner, id, asked) = (self.clone(), caller.clone(), TaskId(Uuid::new_v4()), request.clone());
         let expanded = tokio::task::spawn_blocking(move || (api.expand(&owner, id, &parts, &asked), turn));
@@ -148,7 +147,7 @@ impl Api {
 
     /// What the request's id has made, even if the rules have changed since, as long as its owner may see that.
     async fn repeated(&self, caller: &Caller, request: &SubmitJobsRequest) -> Result<Option<SubmitJobsResponse>> {
-        if request.request_id.is_empty() || check_line(&request.request_id, 128).is_err() {
+        if request.request_id.is_empty() || check_request_id(&request.request_id).is_err() {
             return Ok(None);
         }
         let Some(earlier) = self.store.repeated_sweep(caller, &request.request_id, &request.specs).await? else {

@@ -123,6 +123,8 @@ async fn d4_a_tensorflow_job_ends_with_its_chief_and_its_servers_are_stopped() {
         site.server.run(&["exec", &id, "--replica", "ps-0", "--", "sh", "-c", "echo $YARD_ROLE"]).await.ok(),
         "ps\n"
     );
+    let port = json!({"name": "web", "port": 8000, "replica": "master-0"});
+    assert_eq!(client.call("AddEndpoint", json!({"id": id, "port": port})).await["endpoint"]["replica"], "chief-0");
     site.open_gate(&task).await;
     let task = client.reaches(&id, TaskState::Succeeded).await;
     assert_eq!(

@@ -74,6 +74,8 @@ async fn i2_l1_a_bad_spec_is_refused_with_its_field_and_nothing_is_stored() {
         assert_contains(status.message(), hint);
     }
     assert_contains(client.try_submit(script(&"x".repeat(5 << 20)), "").await.unwrap_err().message(), "4194304");
+    let crowd = json!({"script": "x", "pytorch": {"nodes": 257}});
+    assert_contains(client.refusal("SubmitJob", json!({"spec": crowd})).await, "raise local.max_tasks");
     assert_eq!((client.list().await, client.events("").await), (vec![], vec![]));
 }
 
@@ -87,6 +89,8 @@ async fn validate_only_returns_the_resolved_spec_and_stores_nothing() {
         json!({"name": "ls", "command": ["ls"], "grace_period": "30s", "max_retries": 0, "virtual_cluster": "default", "priority": 100}),
     );
     assert_eq!((task.id.as_str(), task.spec), ("", Some(resolved)));
+    let request = json!({"spec": script("true"), "requestId": "a\nb", "validateOnly": true});
+    assert_contains(client.refusal("SubmitJob", request).await, "request_id");
     assert_eq!(client.list().await, []);
 }
 
