@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
-use futures::{StreamExt, future::ready, stream};
+use futures::{StreamExt, TryStreamExt, future::ready, stream};
 use jiff::Timestamp;
 use tokio::{
     sync::Notify,
@@ -132,7 +132,9 @@ async fn deliver(control: &Control, task: &Task, replica: &Handle, want: Want) -
                     .await
                     .map(drop)?);
             };
-            (code.size, code.chunks.scan((), |(), chunk| ready(chunk.ok().map(Inflow::Data))).boxed())
+            // A delivery that ends short takes no effect, and is tried again.
+            let chunks = code.chunks.inspect_err(|error| tracing::warn!(%error, "cannot read uploaded code"));
+            (code.size, chunks.scan((), |(), chunk| ready(chunk.ok().map(Inflow::Data))).boxed())
         }
     };
     let (taken, stall) = (Arc::new(Notify::new()), if want == Want::Code { STALL } else { SIGNAL_STALL });

@@ -25,7 +25,7 @@ pub async fn run(control: &Arc<Control>) {
         sleep(retry.after("read the added commands", &error)).await;
     }
     loop {
-        match control.store.commands_in(CommandState::Pending).await {
+        match control.store.commands_in(CommandState::Pending).await.inspect(|_| retry = Retry::default()) {
             Ok(pending) if pending.is_empty() => added.rung().await,
             Ok(pending) => {
                 for (job, command) in pending {

@@ -15,7 +15,7 @@ pub async fn run(control: Arc<Control>, id: AttemptId) {
     let (mut changed, mut directories) = (control.store.listen(Some(id.task)), control.store.watch_directory());
     let (mut open, mut retry) = (HashMap::new(), Retry::default());
     loop {
-        match settle(&control, id, &mut open).await {
+        match settle(&control, id, &mut open).await.inspect(|()| retry = Retry::default()) {
             Ok(()) => tokio::select! { () = changed.rung() => {}, Ok(()) = directories.changed() => {} },
             Err(setback) => sleep(retry.after("expose a port", &setback)).await,
         }

@@ -11,8 +11,10 @@ use crate::{
     domain::{
         Error, Result,
         checkpoints::{Folder, Listing, Reconciled, STATE_FILE},
+        excerpt,
         id::AttemptId,
         lifecycle::{Cause, Change},
+        quantity::format_bytes,
     },
     launcher::{session::Outflow, visit},
     plan::{self, Plan},
@@ -77,7 +79,6 @@ pub async fn run(control: &Control, task: &Task, id: AttemptId) -> Result<()> {
     control.store.apply(id.task, Change::Restore { attempt: id.number, checkpoint: latest, warning }).await.map(drop)
 }
 
-/// Tries a few times.
 async fn persist(control: &Control, task: &Task, folder: &str, known: &[Checkpoint]) -> Result<Reconciled, Cause> {
     let mut tries = 0;
     loop {
@@ -124,12 +125,15 @@ async fn list(control: &Control, plan: &Plan, top: &str, folders: BTreeSet<Strin
     loop {
         match outflows.try_next().await? {
             Some(Outflow::Data(_)) if output.len() > MAX_LISTING_BYTES => {
-                return Err(Error::refused("it has too many files"));
+                let limit = format_bytes(MAX_LISTING_BYTES as u64);
+                return Err(Error::refused(format!("its files' names are longer than the limit of {limit} together")));
             }
             Some(Outflow::Data(data)) => output.extend(data),
-            Some(Outflow::Stderr(text)) => complaint = String::from_utf8_lossy(&text).trim().to_owned(),
+            Some(Outflow::Stderr(text)) => complaint = excerpt(&(complaint + &String::from_utf8_lossy(&text)), 300),
             Some(Outflow::Exit(0)) => break,
-            _ => return Err(Error::refused(complaint)),
+            _ if !complaint.trim().is_empty() => return Err(Error::refused(complaint.trim())),
+            Some(Outflow::Exit(code)) => return Err(Error::refused(format!("listing it ended with exit code {code}"))),
+            _ => return Err(Error::refused("listing it was cut short")),
         }
     }
     let output = String::from_utf8_lossy(&output);

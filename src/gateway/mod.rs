@@ -97,9 +97,10 @@ impl Gateway {
                 tokio::time::sleep(LAST_WORDS).await;
                 match store.task(&permit).await {
                     Ok(task) if !replica.runs_in(&task) => return refusal(&task, "its replica has stopped"),
+                    Ok(_) => changed.rung().await,
                     Err(error) if error.is_refusal() => return error,
-                    // A session does not need the database.
-                    _ => changed.rung().await,
+                    // A session does not need the database. The ring that led to this read will not come again.
+                    Err(_) => {}
                 }
             }
         }

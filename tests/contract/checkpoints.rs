@@ -61,5 +61,6 @@ async fn a_job_whose_checkpoints_cannot_be_listed_is_not_started_from_nothing() 
             (client.reaches(&id, TaskState::Failed).await.reason(), &*client.log(&id).await),
             (Reason::CheckpointsUnreadable, "ran\n")
         );
+        assert_contains(client.get(&id).await.message, "/all");
     }
 }
