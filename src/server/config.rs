@@ -144,8 +144,9 @@ impl Config {
         let mut config = flags.database.config.as_deref().map_or_else(|| Ok(Self::default()), Self::read)?;
         config.listen = flags.listen.or(config.listen);
         config.data_dir = flags.database.data_dir.or(config.data_dir).or(default_data_dir);
-        config.database_named_in = flags.database.config.filter(|_| flags.database.database_url.is_none());
-        config.database_url = flags.database.database_url.or(config.database_url).filter(|url| !url.is_empty());
+        let given_url = flags.database.database_url.filter(|url| !url.is_empty());
+        config.database_named_in = flags.database.config.filter(|_| given_url.is_none());
+        config.database_url = given_url.or(config.database_url.filter(|url| !url.is_empty()));
         config.allow_remote_without_isolation |= flags.allow_remote_without_isolation;
         config.launcher = flags.launcher.unwrap_or(config.launcher);
         match config.launcher {

@@ -98,6 +98,13 @@ fn the_local_launcher_listens_beyond_loopback_only_when_told() {
 }
 
 #[tokio::test]
+async fn an_empty_variable_leaves_the_files_database_in_force() {
+    let server = Server::new(json!({"database_url": "mysql://host"}));
+    let ran = Ran::of(server.serve("127.0.0.1:0").env("YARD_DATABASE_URL", "")).await;
+    assert_contains(ran.error(), "database_url: write postgres://");
+}
+
+#[tokio::test]
 async fn a_bad_configuration_is_refused_with_its_line_and_key() {
     let server = Server::new(json!({}));
     for (text, expected) in [
