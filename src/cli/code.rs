@@ -19,6 +19,7 @@ use tonic_types::StatusExt;
 use super::{
     Client, Failure, Result,
     client::{may_pass, never_connected},
+    paced::patiently,
     print,
 };
 use crate::{
@@ -130,7 +131,9 @@ pub async fn upload(client: &Client, named: &Path, only_check: bool) -> Result<S
     };
     let ask = async |request| client.tasks().upload_code(stream::iter([request])).await;
     let unpacked_size = entries.iter().map(|(_, size)| *size as i64).sum();
-    ask(UploadCodeRequest { unpacked_size, ..UploadCodeRequest::default() }).await.map_err(refused)?;
+    patiently(async || ask(UploadCodeRequest { unpacked_size, ..UploadCodeRequest::default() }).await)
+        .await
+        .map_err(refused)?;
 
     let (mut file, id) = blocking(move || pack(&folder, &entries)).await.map_err(failed)?;
     let first = UploadCodeRequest {

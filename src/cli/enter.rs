@@ -156,14 +156,27 @@ fn ports(text: &str) -> std::result::Result<(u16, u16), &'static str> {
 }
 
 impl Forward {
+    /// The port to listen on, the task's port, and its replica.
+    fn route(&self, task: &Task) -> Result<(u16, u16, String)> {
+        let named = &self.which.replica;
+        if let Some((local, port)) = self.ports {
+            return Ok((local, port, named.clone()));
+        }
+        let port = task.port("").map_err(|_| {
+            let (id, has) =
+                (short(&task.id), if task.ports().is_empty() { "no endpoint" } else { "several endpoints" });
+            Failure::Input(format!("task {id} has {has}; name the port, as in `yard forward {id} 8000`"))
+        })?;
+        Ok((0, port.number(), if named.is_empty() { port.replica() } else { named }.to_owned()))
+    }
+
     /// Runs until it is interrupted. Each connection finds the attempt that runs at that moment.
     pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
         let task = client.task(&self.which.id).await?;
         if task.state().has_ended() {
             return Err(Failure::Input(format!("task {} is {}, so it has no ports", task.id, task.state().word())));
         }
-        let usual = || task.port("").map(|port| (0, port.number())).map_err(|_| Failure::Input("name the port".into()));
-        let (local, port) = self.ports.map_or_else(usual, Ok)?;
+        let (local, port, replica) = self.route(&task)?;
         let taken =
             |error| Failure::Input(format!("cannot listen on port {local}: {error}; choose another, as in 0:{port}"));
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local)).await.map_err(taken)?;
@@ -176,8 +189,7 @@ impl Forward {
             let token = jupyter_token(client, &task).await?;
             print::note(format_args!("Open http://{}/?token={}", listener.local_addr()?, print::plain(&token)));
         }
-        let (task_id, replica) = (task.id, self.which.replica.clone());
-        let first = TunnelRequest { task_id, replica, port: port.into(), ..TunnelRequest::default() };
+        let first = TunnelRequest { task_id: task.id, replica, port: port.into(), ..TunnelRequest::default() };
         let sockets = stream::poll_fn(|context| listener.poll_accept(context).map(Some)).filter_map(async |accepted| {
             if let Err(error) = &accepted {
                 print::note(format_args!("Cannot accept a connection: {error}"));

@@ -1,6 +1,9 @@
 //! Waits out a rate limit. A call that met one has done nothing, so any call can be made again.
 
-use std::task::{Context, Poll};
+use std::{
+    task::{Context, Poll},
+    time::Duration,
+};
 
 use futures::future::BoxFuture;
 use http::{Request, Response};
@@ -20,6 +23,22 @@ pub struct Paced(pub Channel);
 fn is_streamed(path: &str) -> bool {
     let name = path.rsplit('/').next();
     proto::services().any(|service| service.methods().any(|rpc| rpc.is_client_streaming() && Some(rpc.name()) == name))
+}
+
+fn delay(refusal: &Status) -> Option<Duration> {
+    refusal.get_details_retry_info().filter(|_| refusal.code() == Code::ResourceExhausted)?.retry_delay
+}
+
+/// For a call that streams its request, and whose caller can send that again.
+pub async fn patiently<T>(call: impl AsyncFn() -> Result<T, Status>) -> Result<T, Status> {
+    for _ in 1..TRIES {
+        let outcome = call().await;
+        match outcome.as_ref().err().and_then(delay) {
+            Some(delay) => tokio::time::sleep(delay).await,
+            None => return outcome,
+        }
+    }
+    call().await
 }
 
 impl Service<Request<Body>> for Paced {
@@ -42,9 +61,7 @@ impl Service<Request<Body>> for Paced {
             let send = || channel.clone().oneshot(Request::from_parts(head.clone(), Body::new(body.clone())));
             for _ in 1..TRIES {
                 let response = send().await?;
-                let refusal =
-                    Status::from_header_map(response.headers()).filter(|it| it.code() == Code::ResourceExhausted);
-                match refusal.and_then(|refusal| refusal.get_details_retry_info()?.retry_delay) {
+                match Status::from_header_map(response.headers()).as_ref().and_then(delay) {
                     Some(delay) => tokio::time::sleep(delay).await,
                     None => return Ok(response),
                 }

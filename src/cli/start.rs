@@ -104,15 +104,23 @@ impl StartFlags {
             }
         };
         if !last.ready {
-            let request = StreamLogsRequest { task_id: task.id.clone(), tail: Some(LAST_LINES), ..Default::default() };
-            let mut log = pin!(follow::logs(client, request));
-            while let Some(chunk) = log.try_next().await? {
-                String::from_utf8_lossy(&chunk.data).lines().map(print::plain).for_each(print::note);
+            tokio::select! {
+                shown = show_last_lines(client, &task.id) => shown?,
+                () = interrupts.next() => return Ok(Err(INTERRUPTED.into())),
             }
         }
         print::progress(&last);
         Ok(if last.ready { Ok(task.id) } else { Err(ExitCode::FAILURE) })
     }
+}
+
+async fn show_last_lines(client: &Client, id: &str) -> Result<()> {
+    let request = StreamLogsRequest { task_id: id.to_owned(), tail: Some(LAST_LINES), ..Default::default() };
+    let mut log = pin!(follow::logs(client, request));
+    while let Some(chunk) = log.try_next().await? {
+        String::from_utf8_lossy(&chunk.data).lines().map(print::plain).for_each(print::note);
+    }
+    Ok(())
 }
 
 impl Subcommand for Notebooks {

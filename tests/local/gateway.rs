@@ -174,6 +174,7 @@ async fn an_endpoint_says_why_it_leads_nowhere() {
     assert_contains(site.server.run(&["endpoint", "add", &id, "api", "1"]).await.error(), "with other settings");
     assert_contains(site.server.run(&["endpoint", "add", &id, "My API", "1"]).await.error(), "port.name");
     assert_contains(site.server.run(&["open", &id]).await.error(), "name one of web, api");
+    assert_contains(site.server.run(&["forward", &id]).await.error(), "has several endpoints; name the port");
     let browser = Visitor::through(&site.server, &ana.link(&id, "api").await).await;
     let page = browser.get("/").await;
     assert!(page.status == 502 && page.text.contains(&format!("nothing listens on its port {closed}")), "{page:?}");

@@ -25,6 +25,10 @@ async fn a_user_past_the_rate_is_told_when_to_call_again_and_others_are_not_held
     let mut run = site.server.yard(&["run", "--", "sh", "-c", "echo patient; exit 3"]);
     let ran = Ran::of(run.env("YARD_TOKEN", ana.token())).await;
     assert_eq!((ran.code, &*ran.stdout), (Some(3), "patient\n"), "{ran:?}");
+    std::fs::create_dir(site.server.folder.path().join("code")).unwrap();
+    let mut check = site.server.yard(&["run", "--dry-run", "--code", "code", "--", "true"]);
+    while ana.try_call("WhoAmI", json!({})).await.is_ok() {}
+    Ran::of(check.env("YARD_TOKEN", ana.token())).await.ok();
 }
 
 #[tokio::test]
