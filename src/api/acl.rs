@@ -82,7 +82,8 @@ impl AclService for Acl {
 
     async fn check_access(&self, request: Request<CheckAccessRequest>) -> Reply<CheckAccessResponse> {
         let (caller, CheckAccessRequest { user, scope, level }) = split(request)?;
-        let level = Level::try_from(level).map_err(|error| error.to_string()).at("level")?;
+        let unknown = |_| format!("{level} is not a level; give USER, COLLABORATOR or ADMIN");
+        let level = Level::try_from(level).map_err(unknown).at("level")?;
         let scope = scope.unwrap_or_default();
         reply(caller.explain(&user, &scope.virtual_cluster, self.task(&caller, &scope).await?.as_ref(), level)?)
     }

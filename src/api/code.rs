@@ -29,7 +29,7 @@ const CHUNK_BYTES: usize = 1 << 20;
 async fn next(messages: &mut Streaming<UploadCodeRequest>) -> Result<Option<UploadCodeRequest>> {
     let message = timeout(LONGEST_SILENCE, messages.message())
         .await
-        .map_err(|_| Error::invalid("data", "none came for a minute"))?;
+        .map_err(|_| Error::invalid("data", "none came for a minute; upload it again"))?;
     message.map_err(|status| Error::invalid("data", format!("a message could not be read: {}", status.message())))
 }
 

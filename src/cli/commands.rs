@@ -39,7 +39,9 @@ impl Commands {
         let mut all = all_pages!(client, jobs.list_commands(ListCommandsRequest { id: self.id.clone() }), commands);
         all.commands.retain(|command| self.number.is_none_or(|number| number == command.number));
         match (self.number, all.commands.first()) {
-            (Some(number), None) => Err(Failure::Input(format!("job {} has no command {number}", self.id))),
+            (Some(number), None) => {
+                Err(Failure::Input(format!("job {0} has no command {number}; `yard commands {0}` lists them", self.id)))
+            }
             (Some(_), Some(command)) if !self.common.is_json() => {
                 if command.output_size > command.output.len() as i64 {
                     print::note(format_args!("It wrote {} bytes, of which these are the last:", command.output_size));

@@ -136,7 +136,7 @@ pub fn count<'de, D: Deserializer<'de>>(from: D) -> Result<u16, D::Error> {
 pub fn positive<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
     let text = String::deserialize(from)?;
     let count = whole_number::<NonZeroU32>(&text).map(|count| count.get().into());
-    count.ok_or_else(|| D::Error::custom(format!("{} is not a whole number of at least 1", quoted(&text))))
+    count.ok_or_else(|| D::Error::custom(format!("{} is not a whole number from 1 to {}", quoted(&text), u32::MAX)))
 }
 
 pub fn some_positive<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {

@@ -23,7 +23,8 @@ pub async fn first_token(config: &Config, store: &Store) -> Result<Option<String
     let (file, folder) = (config.token_file()?, config.data_dir()?);
     let (saved, directory) = (data_dir::read_token(&file)?, store.directory().await?);
     if saved.is_none() && config.admin_token_file.is_some() {
-        return Err(Error::invalid("admin_token_file", format!("there is no {}", file.display())));
+        let problem = format!("there is no {}; put a token there, or leave the key out to get one", file.display());
+        return Err(Error::invalid("admin_token_file", problem));
     }
     let is_admin = Caller::named(directory.clone(), ADMIN).is_ok_and(|admin| admin.level("") == Level::Admin);
     if directory.revision() > 0 && (saved.is_some() || !is_admin) {

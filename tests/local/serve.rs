@@ -121,6 +121,7 @@ async fn a_bad_configuration_is_refused_with_its_line_and_key() {
         ("database_url: sqlite://c.yaml", "file is not a database. If it is damaged, restore a backup"),
         ("admin_token_file: none", "admin_token_file: there is no"),
         ("retention: {logs: 0}", "c.yaml:1: retention.logs: the duration must be more than 0"),
+        ("limits: {replicas: 5000000000}", "is not a whole number from 1 to 4294967295"),
         ("limits: {call_burst: 5}", "limits.call_burst: needs limits.calls_per_second"),
         ("grpc: {web_origins: ['*']}", "grpc.web_origins[0]: \"*\" is not an origin"),
         ("gateway: {listen: '0.0.0.0:1'}", "gateway.listen: 0.0.0.0:1 is not a loopback address"),

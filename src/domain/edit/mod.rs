@@ -17,6 +17,7 @@ use super::{
     Error, Result,
     access::Caller,
     directory::{Directory, Entry, Row},
+    error::require,
     vc::{DEFAULT_VC, VcId},
 };
 use crate::proto::{Ace, Level, Principal, Token, Toleration, User, VirtualCluster};
@@ -133,7 +134,8 @@ impl<'a> Editor<'a> {
 }
 
 fn within_limit(count: usize, limit: usize, what: &str) -> Result<()> {
-    if count < limit { Ok(()) } else { Err(Error::Exhausted(format!("the limit of {limit} {what} is reached"))) }
+    require(count < limit, || format!("the limit of {limit} {what} is reached; delete one first"))
+        .map_err(Error::Exhausted)
 }
 
 fn unless_taken<T>(existing: Option<T>, what: &str, name: &str) -> Result<()> {

@@ -40,7 +40,8 @@ impl Editor<'_> {
     /// Settles whose it is, and checks that the caller may write there.
     fn placed(&self, mut template: Template) -> Result<Template> {
         let named = !template.virtual_cluster.is_empty();
-        match TemplateScope::try_from(template.scope).map_err(|error| error.to_string()).at("scope")? {
+        let unknown = |_| format!("{} is not a scope; give USER, VIRTUAL_CLUSTER or CLUSTER", template.scope);
+        match TemplateScope::try_from(template.scope).map_err(unknown).at("scope")? {
             TemplateScope::Unspecified | TemplateScope::User if !named => template.set_scope(TemplateScope::User),
             TemplateScope::Unspecified | TemplateScope::VirtualCluster => {
                 let vc = self.caller.administered_vc(&template.virtual_cluster, "change its templates")?;

@@ -112,7 +112,9 @@ pub fn canonical(name: &str) -> String {
 fn in_range(count: Option<i32>, least: i32, field: &str) -> Result<i32> {
     let count = count.unwrap_or(least);
     require(count >= least, || format!("{count} is out of range; write at least {least}")).at(field)?;
-    require(count <= MAX_COUNT, || format!("{count} is past the limit of replicas in a job")).at(field).map(|()| count)
+    require(count <= MAX_COUNT, || format!("{count} is more than the limit of {MAX_COUNT} replicas in a job"))
+        .at(field)
+        .map(|()| count)
 }
 
 fn role_field(name: &str) -> String {
@@ -367,6 +369,7 @@ mod tests {
             (at(json!([{"index": 1}, {"index": 1}])), "roles.worker.replicas[1].index: 1 is given twice"),
             (at(json!([{"index": 1, "resources": {"memory": "1GB"}}])), "roles.worker.replicas[0].resources.memory"),
             (json!({"pytorch": {"nodes": 0}}), "pytorch.nodes: 0 is out of range"),
+            (json!({"pytorch": {"nodes": 70_000}}), "pytorch.nodes: 70000 is more than the limit of 65536"),
             (json!({"pytorch": {}, "jax": {}}), "jax: give only one"),
             (json!({"jax": {}, "roles": {"worker": {"count": 2}}}), "roles.worker.count: set that under `jax`"),
             (json!({"tensorflow": {"workers": 512}}), "tensorflow: 513 replicas are more"),

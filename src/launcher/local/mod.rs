@@ -399,7 +399,7 @@ fn devices(count: u16, visible: Option<String>) -> io::Result<Vec<String>> {
     let devices: Vec<_> = named.take(count.into()).map(str::to_owned).collect();
     if devices.len() < count.into() {
         return Err(io::Error::other(format!(
-            "{count} GPUs are wanted, but CUDA_VISIBLE_DEVICES names {}",
+            "{count} GPUs are wanted, but CUDA_VISIBLE_DEVICES names {}; lower --local-gpus, or name more there",
             devices.len()
         )));
     }
