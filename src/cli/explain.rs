@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use super::{
     Client, Common, Result,
     print::{self, FULL_TIME, clock, short, table},
+    sweep,
 };
 use crate::{
     domain::{
@@ -26,7 +27,8 @@ pub struct Explain {
 
 impl Explain {
     pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
-        let reply = client.reply(client.tasks().explain_task(ExplainTaskRequest { id: self.id.clone() }).await)?;
+        let reply = client.reply(client.tasks().explain_task(ExplainTaskRequest { id: self.id.clone() }).await);
+        let reply = sweep::or_hint(client, &self.id, reply).await?;
         self.common.show(&reply, |reply| reply.explanation.as_ref().map(describe).unwrap_or_default())
     }
 }

@@ -33,7 +33,7 @@ impl Ids {
     pub async fn act(&self, client: &Client, action: Action) -> Result<ExitCode> {
         let mut code = ExitCode::SUCCESS;
         for id in &self.ids {
-            if let Err(failure) = self.act_on(client, action, id.clone()).await {
+            if let Err(failure) = sweep::or_hint(client, id, self.act_on(client, action, id.clone()).await).await {
                 code = report(&failure);
             }
         }
@@ -59,9 +59,7 @@ impl Ids {
                     format!("{} Killed the {} of its jobs that had not ended.", short(&sweep_id), reply.count)
                 });
             }
-            Some(Named::Sweep(_)) => {
-                return Err(Failure::Input(format!("{id} is a sweep; name its jobs, from `yard list --sweep {id}`")));
-            }
+            Some(Named::Sweep(_)) => return Err(sweep::not_a_task(&id)),
             Some(Named::Task(task)) => task.kind(),
             None => TaskKind::Unspecified,
         };

@@ -34,6 +34,19 @@ pub async fn find(client: &Client, id: &str) -> Result<Named> {
     }
 }
 
+pub fn not_a_task(id: &str) -> Failure {
+    Failure::Input(format!("{id} is a sweep; name its jobs, from `yard list --sweep {id}`"))
+}
+
+/// The `outcome` of a call about the task `id`. If there is no such task but such a sweep, its failure says that.
+pub async fn or_hint<T>(client: &Client, id: &str, outcome: Result<T>) -> Result<T> {
+    let is_sweep = async || client.jobs().get_sweep(GetSweepRequest { id: id.to_owned() }).await.is_ok();
+    match outcome {
+        Err(failure) if failure.is_not_found() && is_sweep().await => Err(not_a_task(id)),
+        outcome => outcome,
+    }
+}
+
 fn tally(sweep: &Sweep) -> String {
     let counts = [
         (sweep.succeeded, "succeeded"),

@@ -125,7 +125,7 @@ pub async fn get(client: &Client, name: String) -> Result<GetVirtualClusterRespo
     client.reply(client.cluster().get_virtual_cluster(GetVirtualClusterRequest { name }).await)
 }
 
-fn summary(vc: &Option<VirtualCluster>, level: Level) -> [String; 8] {
+fn summary(vc: &Option<VirtualCluster>, level: Level) -> [String; 9] {
     let VirtualCluster { name, namespace, drained, quota, home_storage, data_storage, .. } =
         vc.clone().unwrap_or_default();
     let quota = quota.unwrap_or_default();
@@ -139,14 +139,15 @@ fn summary(vc: &Option<VirtualCluster>, level: Level) -> [String; 8] {
         state.into(),
         gpus,
         or_blank(quota.gpus_per_user),
+        or_blank(quota.preemptible_gpus),
         namespace,
         home_storage,
         data_storage,
     ]
 }
 
-fn summaries(rows: impl IntoIterator<Item = [String; 8]>) -> String {
-    table(["NAME", "YOUR LEVEL", "STATE", "GPUS", "PER USER", "NAMESPACE", "HOMES", "DATA"], rows)
+fn summaries(rows: impl IntoIterator<Item = [String; 9]>) -> String {
+    table(["NAME", "YOUR LEVEL", "STATE", "GPUS", "PER USER", "PREEMPTIBLE", "NAMESPACE", "HOMES", "DATA"], rows)
 }
 
 fn top_fields(vc: &VirtualCluster) -> serde_json::Map<String, serde_json::Value> {

@@ -9,7 +9,7 @@ use tokio::io::AsyncWriteExt;
 use super::{
     Client, Common, Result,
     follow::{self, Contact},
-    print::{self},
+    print, sweep,
 };
 use crate::{
     domain::{quoted, time},
@@ -54,7 +54,7 @@ pub fn moment(text: &str) -> std::result::Result<Timestamp, String> {
 
 impl Logs {
     pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
-        let task = client.task(&self.id).await?;
+        let task = sweep::or_hint(client, &self.id, client.task(&self.id).await).await?;
         if self.follow {
             print::note_if_paused(&task);
         }
@@ -153,7 +153,7 @@ pub struct Events {
 impl Events {
     pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
         let (task_id, contact) = match &self.id {
-            Some(id) => (client.task(id).await?.id, Contact::Made),
+            Some(id) => (sweep::or_hint(client, id, client.task(id).await).await?.id, Contact::Made),
             None => (String::new(), Contact::NotYet),
         };
         let cursor = self.cursor.clone().unwrap_or_default();

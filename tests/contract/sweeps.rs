@@ -54,6 +54,9 @@ async fn a_cap_holds_across_a_restart_and_blocks_nobody_and_a_kill_ends_the_whol
     let states = async || Vec::from_iter(client.jobs_of(&sweep).await.iter().map(|job| job.state().word())).join(" ");
     assert_eq!(states().await, "SUCCEEDED RUNNING RUNNING QUEUED QUEUED");
 
+    for command in ["logs", "events", "delete", "explain", "pause"] {
+        assert_contains(site.server.run(&[command, &sweep]).await.error(), "yard list --sweep");
+    }
     assert_contains(site.server.run(&["kill", &sweep[..8]]).await.ok(), "Killed the 4");
     let waited = site.server.run(&["wait", &sweep]).await;
     assert!(waited.code == Some(1) && waited.stderr.contains("1 succeeded, 4 killed."), "{waited:?}");

@@ -87,6 +87,8 @@ async fn a_virtual_clusters_flags_change_only_what_they_name_and_its_settings_ma
     });
     assert_eq!(json_of(server, "vc get v -o json").await["virtualCluster"], expected);
 
+    assert_contains(run(server, "vc create capped --preemptible-gpus 37").await.ok(), " 37");
+
     let file = server.folder.path().join("v.yaml");
     fs::write(&file, run(server, "vc get v --settings").await.ok()).unwrap();
     run(server, "vc update v --undrain --namespace n").await.ok();
