@@ -7,10 +7,10 @@ use tonic::Request;
 use super::{Api, Reply, reply, split};
 use crate::{
     domain::{
-        Error, Result,
+        Result,
         access::{Caller, TaskHead},
         edit::Editor,
-        error::AtField,
+        error::{AtField, require},
         id::position,
         spec::check_line,
     },
@@ -20,14 +20,17 @@ use crate::{
 pub struct Acl(pub Arc<Api>);
 
 fn one_place(scope: &Scope, field: &str) -> Result<()> {
-    let both = !scope.task_id.is_empty() && !scope.virtual_cluster.is_empty();
-    if both { Err(Error::invalid(field, "name a virtual cluster or a task, not both")) } else { Ok(()) }
+    let given = [scope.cluster, !scope.virtual_cluster.is_empty(), !scope.task_id.is_empty()];
+    let is_one = given.into_iter().filter(|is_set| *is_set).count() == 1;
+    require(is_one, || "set exactly one of `cluster`, `virtual_cluster` and `task_id`".into()).at(field)
 }
 
 impl Acl {
-    /// The task that the scope names, if it names one.
+    /// The task that the scope of a read names, if it names one. A read may leave its scope out.
     async fn task(&self, caller: &Caller, scope: &Scope) -> Result<Option<TaskHead>> {
-        one_place(scope, "scope")?;
+        if *scope != Scope::default() {
+            one_place(scope, "scope")?;
+        }
         match scope.task_id.as_str() {
             "" => Ok(None),
             id => self.0.access.task(caller, None, "scope.task_id", id).await.map(Some),
@@ -42,16 +45,15 @@ impl Acl {
         rule: impl FnOnce(&mut Editor, Ace, Option<&TaskHead>) -> Result<Ace> + Send + 'static,
     ) -> Result<Option<Ace>> {
         let scope = ace.scope.clone().unwrap_or_default();
-        let (task, deed) = match (scope.task_id.as_str(), scope.virtual_cluster.as_str()) {
-            ("", vc) => (None, caller.deed(ace.words()).within(caller.directory().vc(vc))),
-            (id, _) => {
-                let target =
-                    |task_id| Ace { scope: Some(Scope { task_id, ..Scope::default() }), ..ace.clone() }.words();
-                let (task, deed) = self.0.aim(caller, None, (&format!("{field}.task_id"), id), target).await?;
-                (Some(task), deed)
-            }
+        let checked = one_place(&scope, field);
+        let (task, deed) = if checked.is_err() || scope.task_id.is_empty() {
+            (None, caller.deed(ace.words()).within(caller.directory().vc(&scope.virtual_cluster)))
+        } else {
+            let target = |task_id| Ace { scope: Some(Scope { task_id, ..Scope::default() }), ..ace.clone() }.words();
+            let (task, deed) = self.0.aim(caller, None, (&format!("{field}.task_id"), &scope.task_id), target).await?;
+            (Some(task), deed)
         };
-        let rule = move |editor: &mut Editor| one_place(&scope, field).and_then(|()| rule(editor, ace, task.as_ref()));
+        let rule = move |editor: &mut Editor| checked.and_then(|()| rule(editor, ace, task.as_ref()));
         self.0.edit(caller, deed, rule).await.map(Some)
     }
 }
@@ -75,7 +77,7 @@ impl AclService for Acl {
     async fn list_aces(&self, request: Request<ListAcesRequest>) -> Reply<ListAcesResponse> {
         let (caller, ListAcesRequest { page_size, page_token, scope }) = split(request)?;
         let scope = scope.unwrap_or_default();
-        let aces = caller.aces(&scope.virtual_cluster, self.task(&caller, &scope).await?.as_ref())?;
+        let aces = caller.aces(&scope, self.task(&caller, &scope).await?.as_ref())?;
         let (aces, next_page_token) = self.0.page(aces, page_size, &page_token)?;
         reply(ListAcesResponse { aces, next_page_token })
     }

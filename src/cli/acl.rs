@@ -83,7 +83,8 @@ pub struct On {
 
 impl From<On> for Option<Scope> {
     fn from(On { vc, task }: On) -> Self {
-        Some(Scope { virtual_cluster: vc.unwrap_or_default(), task_id: task.unwrap_or_default() })
+        let cluster = vc.is_none() && task.is_none();
+        Some(Scope { cluster, virtual_cluster: vc.unwrap_or_default(), task_id: task.unwrap_or_default() })
     }
 }
 
@@ -117,7 +118,8 @@ impl Subcommand for Acl {
                 common.show(&client.reply(acl.delete_ace(request).await)?, |reply| done("Revoked", &reply.ace))
             }
             Self::List(on) => {
-                let all = all_pages!(client, acl.list_aces(ListAcesRequest { scope: on.into() }), aces);
+                let named = Option::<Scope>::from(on).filter(|scope| !scope.cluster);
+                let all = all_pages!(client, acl.list_aces(ListAcesRequest { scope: named }), aces);
                 let row = |ace: &Ace| {
                     [
                         ace.scope_words(),

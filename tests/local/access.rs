@@ -49,7 +49,7 @@ async fn whatever_takes_access_away_ends_open_streams_and_refuses_the_next_call(
         ("disabled", refused),
     ] {
         let client = admin.add_user(user).await;
-        let to_group = json!({"principal": {"group": user}, "level": "LEVEL_COLLABORATOR"});
+        let to_group = json!({"principal": {"group": user}, "scope": scope(""), "level": "LEVEL_COLLABORATOR"});
         admin.call("CreateGroup", json!({"group": {"name": user, "members": [user]}})).await;
         match user {
             "left" | "no group" => drop(admin.call("SetAce", json!({"ace": to_group})).await),
@@ -159,10 +159,12 @@ async fn the_last_cluster_admin_cannot_be_removed_by_any_route() {
             "FailedPrecondition: that would leave no cluster admin; make another first"
         );
     };
-    refused(&admin, "DeleteAce", json!({"principal": {"user": "admin"}})).await;
-    refused(&admin, "SetAce", json!({"ace": {"principal": {"user": "admin"}, "level": "LEVEL_USER"}})).await;
+    refused(&admin, "DeleteAce", json!({"principal": {"user": "admin"}, "scope": scope("")})).await;
+    let demoted = json!({"principal": {"user": "admin"}, "scope": scope(""), "level": "LEVEL_USER"});
+    refused(&admin, "SetAce", json!({"ace": demoted})).await;
     admin.call("CreateGroup", json!({"group": {"name": "ops"}})).await;
-    admin.call("SetAce", json!({"ace": {"principal": {"group": "ops"}, "level": "LEVEL_ADMIN"}})).await;
+    let to_ops = json!({"principal": {"group": "ops"}, "scope": scope(""), "level": "LEVEL_ADMIN"});
+    admin.call("SetAce", json!({"ace": to_ops})).await;
     refused(&admin, "UpdateUser", json!({"user": {"name": "admin", "disabled": true}})).await;
 
     let ana = admin.add_user("ana").await;
@@ -222,8 +224,12 @@ async fn a_check_names_the_entry_that_decided() {
     let shared = "ben has the level collaborator by this entry: collaborator for user ben on task ID.";
     assert_eq!(check("ben", &id, "ADMIN").await, (false, shared.into(), json!("ana")));
     admin.call("CreateGroup", json!({"group": {"name": "ops", "members": ["ben"]}})).await;
-    admin.call("SetAce", json!({"ace": {"principal": {"group": "ops"}, "level": "LEVEL_ADMIN"}})).await;
+    let to_ops = json!({"principal": {"group": "ops"}, "scope": scope(""), "level": "LEVEL_ADMIN"});
+    admin.call("SetAce", json!({"ace": to_ops})).await;
     assert_contains(check("ben", &id, "ADMIN").await.1, "admin for group ops on the cluster");
+    let listed = admin.call("ListAces", json!({"scope": scope("")})).await;
+    let scopes = Vec::from_iter(listed["aces"].as_array().unwrap().iter().map(|ace| ace["scope"].clone()));
+    assert_eq!(scopes, [scope(""), scope("")]);
     let told = ana.call("CheckAccess", json!({"user": "ben", "scope": scope(&id)})).await;
     assert_eq!(
         told,
@@ -284,6 +290,7 @@ async fn bad_settings_are_refused_with_their_field_and_change_nothing() {
     admin.add_storage("default", "bucket", "s3://b").await;
     let (store, vc) = (site.store().await, |field: &str, value| json!({"virtualCluster": {"name": "v", field: value}}));
     let storage = |url, field: &str, value| json!({"storage": {"name": "s", "url": url, field: value}});
+    let to_group = |on: Value| json!({"ace": {"principal": {"group": "g"}, "scope": on, "level": "LEVEL_USER"}});
     let revision = store.directory().await.unwrap().revision();
     for (rpc, request, words) in [
         ("CreateUser", json!({"user": {"name": "a\nb"}}), "user.name: \"a\\nb\" has a line break"),
@@ -293,9 +300,13 @@ async fn bad_settings_are_refused_with_their_field_and_change_nothing() {
         ("UpdateUser", json!({"user": {"name": "admin"}, "updateMask": "uuid"}), "did you mean `uid`"),
         ("CreateGroup", json!({"group": {"name": "g", "members": ["a\0"]}}), "there is no user"),
         ("CreateToken", json!({"lifetime": "30"}), "lifetime: \"30\" has no unit"),
-        ("SetAce", json!({"ace": {"principal": {"user": "admin"}}}), "ace.level: give USER"),
-        ("SetAce", json!({"ace": {"level": "LEVEL_USER"}}), "ace.principal: name either"),
-        ("SetAce", json!({"ace": {"principal": {"group": "g"}, "level": "LEVEL_USER"}}), "there is no group \"g\""),
+        ("SetAce", json!({"ace": {"principal": {"user": "admin"}, "scope": scope("")}}), "ace.level: give USER"),
+        ("SetAce", json!({"ace": {"scope": scope(""), "level": "LEVEL_USER"}}), "ace.principal: name either"),
+        ("SetAce", to_group(scope("")), "there is no group \"g\""),
+        ("SetAce", to_group(json!({})), "InvalidArgument: ace.scope: set exactly one of `cluster`"),
+        ("SetAce", to_group(json!({"cluster": true, "taskId": "abcd"})), "ace.scope: set exactly one"),
+        ("DeleteAce", json!({"principal": {"user": "admin"}}), "InvalidArgument: scope: set exactly one"),
+        ("CheckAccess", json!({"level": 9}), "level: 9 is not a level; give USER"),
         ("SetSecret", json!({"name": "../x", "value": "v"}), "name: \"../x\" must be"),
         ("SetSecret", json!({"name": "x", "value": "v".repeat(70_000)}), "limit of 64Ki"),
         ("CreateVirtualCluster", vc("name", json!("Vision")), "virtual_cluster.name: \"Vision\" must be"),

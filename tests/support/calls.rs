@@ -55,7 +55,11 @@ pub fn rpcs() -> Vec<MethodDescriptor> {
 
 /// The scope of an entry: `""` is the cluster, a task's id that task, and anything else a virtual cluster.
 pub fn scope(on: &str) -> Value {
-    if on.parse::<uuid::Uuid>().is_ok() { json!({"taskId": on}) } else { json!({"virtualCluster": on}) }
+    match on {
+        "" => json!({"cluster": true}),
+        id if id.parse::<uuid::Uuid>().is_ok() => json!({"taskId": id}),
+        vc => json!({"virtualCluster": vc}),
+    }
 }
 
 impl Client {

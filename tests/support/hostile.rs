@@ -130,7 +130,8 @@ fn sound(rpc: &MethodDescriptor, task: &str) -> DynamicMessage {
         "id": task, "task_id": task, "ids": [task], "priorities": [{"id": task, "priority": 150}], "name": "x", "value": "x",
         "spec": spec, "specs": [spec], "user": named, "group": named, "virtual_cluster": named, "template": named,
         "storage": storage, "command": ["true"], "port": {"name": "x", "port": 1}, "path": ".", "principal": {"user": "x"},
-        "ace": {"principal": {"user": "x"}, "level": "LEVEL_USER"}, "report": {"step": 1, "metrics": {"x": 1}},
+        "ace": {"principal": {"user": "x"}, "scope": {"cluster": true}, "level": "LEVEL_USER"},
+        "scope": {"cluster": true}, "report": {"step": 1, "metrics": {"x": 1}},
     });
     let fits = |fields: Value| DynamicMessage::deserialize(rpc.input(), fields);
     let fitting =

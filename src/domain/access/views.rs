@@ -6,7 +6,7 @@ use crate::{
         Error, Result, time,
         vc::{Vc, VcId},
     },
-    proto::{Ace, Group, Level, Secret, Storage, Template, TemplateScope, Token, User, WhoAmIResponse},
+    proto::{Ace, Group, Level, Scope, Secret, Storage, Template, TemplateScope, Token, User, WhoAmIResponse},
 };
 
 /// The subject of a permit to read audit records: those of one virtual cluster, or all.
@@ -56,10 +56,11 @@ impl Caller {
         self.directory.secrets.under(&[&self.user])
     }
 
-    /// Those on `task` or on `vc`; with neither, those on the cluster and the virtual clusters that the caller runs.
-    pub fn aces(&self, vc: &str, task: Option<&TaskHead>) -> Result<Vec<&Ace>> {
-        let aces = &self.directory.aces;
-        if task.is_some() || !vc.is_empty() {
+    /// Those on `scope`, which names `task`. With an empty one, those on the cluster and the virtual clusters that the
+    /// caller runs.
+    pub fn aces(&self, scope: &Scope, task: Option<&TaskHead>) -> Result<Vec<&Ace>> {
+        let (aces, vc) = (&self.directory.aces, scope.virtual_cluster.as_str());
+        if *scope != Scope::default() {
             self.administer(vc, task, "list the entries on")?;
             return Ok(aces.under(&[vc, &task.map(|task| task.id.to_string()).unwrap_or_default()]).collect());
         }

@@ -210,7 +210,7 @@ impl Ace {
 
     /// Its virtual cluster and its task, of which at least one is empty.
     pub fn on(&self) -> [&str; 2] {
-        self.scope.as_ref().map_or(["", ""], |Scope { virtual_cluster, task_id }| [virtual_cluster, task_id])
+        self.scope.as_ref().map_or(["", ""], |Scope { virtual_cluster, task_id, .. }| [virtual_cluster, task_id])
     }
 
     pub fn principal_words(&self) -> String {

@@ -60,13 +60,17 @@ impl Editor<'_> {
         Ok(stored.clone())
     }
 
-    /// Checks the caller's right to the scope, and writes a task's id in full.
+    /// Checks the caller's right to the scope, and writes that as it is stored: with one field, and a task's id in full.
     fn scoped(&self, ace: Ace, task: Option<&TaskHead>) -> Result<Ace> {
         self.caller.administer(ace.on()[0], task, "change who has access to")?;
         if ace.who().iter().filter(|name| name.is_empty()).count() != 1 {
             return Err(Error::invalid("principal", "name either a user or a group"));
         }
-        let on_task = task.map(|task| Scope { virtual_cluster: String::new(), task_id: task.id.to_string() });
-        Ok(Ace { scope: on_task.or(ace.scope), ..ace })
+        let scope = match (task, ace.on()[0]) {
+            (Some(task), _) => Scope { task_id: task.id.to_string(), ..Scope::default() },
+            (None, "") => Scope { cluster: true, ..Scope::default() },
+            (None, vc) => Scope { virtual_cluster: vc.to_owned(), ..Scope::default() },
+        };
+        Ok(Ace { scope: Some(scope), ..ace })
     }
 }

@@ -20,7 +20,7 @@ use super::{
     error::require,
     vc::{DEFAULT_VC, VcId},
 };
-use crate::proto::{Ace, Level, Principal, Token, Toleration, User, VirtualCluster};
+use crate::proto::{Ace, Level, Principal, Scope, Token, Toleration, User, VirtualCluster};
 
 /// The user that the first start creates.
 pub const ADMIN: &str = "admin";
@@ -95,7 +95,8 @@ impl Edit {
         if Level::of(self.directory.grant(user, "")) < Level::Admin {
             let principal = Some(Principal { user: user.to_owned(), group: String::new() });
             let (level, set_by, set_time) = (Level::Admin.into(), OPERATOR.into(), self.timestamp());
-            self.put(Ace { principal, scope: None, level, set_by, set_time });
+            let scope = Some(Scope { cluster: true, ..Scope::default() });
+            self.put(Ace { principal, scope, level, set_by, set_time });
         }
         let (user, note, create_time) = (user.to_owned(), note.to_owned(), self.timestamp());
         self.put(Token { id: token_id, user, note, create_time, expire_time: None });
