@@ -96,7 +96,7 @@ impl AclService for Acl {
         let (before, user) =
             (position(&page_token).at("page_token")?, Some(user.as_str()).filter(|user| !user.is_empty()));
         let (permit, rows) = (caller.may_audit(&virtual_cluster)?, self.0.page_rows(page_size)?);
-        let (records, next) = self.0.store.audit_records(&permit, user, before, rows, self.0.limits.page_size).await?;
+        let (records, next) = self.0.store.audit_records(&permit, user, before, rows, self.0.limits.page_bytes).await?;
         reply(ListAuditRecordsResponse {
             records,
             next_page_token: next.map(|next| next.to_string()).unwrap_or_default(),

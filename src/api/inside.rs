@@ -36,7 +36,7 @@ impl Api {
 
     pub(super) async fn commands(&self, caller: &Caller, request: ListCommandsRequest) -> Result<ListCommandsResponse> {
         let after = position(&request.page_token).at("page_token")?.unwrap_or(0);
-        let rows = self.page_rows(request.page_size)?.min(self.limits.page_size / LARGEST_COMMAND_BYTES).max(1);
+        let rows = self.page_rows(request.page_size)?.min(self.limits.page_bytes / LARGEST_COMMAND_BYTES).max(1);
         let permit = self.access.readable(caller, Some(TaskKind::Job), "id", &request.id).await?;
         let mut commands = self.store.commands(&permit, after, rows + 1).await?;
         let more = commands.split_off(commands.len().min(rows as usize));

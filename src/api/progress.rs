@@ -48,7 +48,7 @@ impl Api {
         let permit = self.access.readable(caller, Some(TaskKind::Job), "id", &request.id).await?;
         let (all, mut bytes) = (self.store.checkpoints(&permit).await?, 0);
         let page = all.iter().skip(passed).take(rows as usize).take_while(|it| {
-            let has_room = bytes < self.limits.page_size;
+            let has_room = bytes < self.limits.page_bytes;
             bytes += it.encoded_len() as u64;
             has_room
         });

@@ -50,7 +50,7 @@ impl Api {
             sweep: sweep.map(|sweep| *sweep.subject()),
             before: position(page_token).at("page_token")?,
             max_rows: self.page_rows(page_size)?,
-            max_bytes: self.limits.page_size,
+            max_bytes: self.limits.page_bytes,
             ..query(caller, kind, filter).map_err(|error| error.within("filter"))?
         };
 
@@ -77,7 +77,7 @@ impl Api {
         let (mut page, mut bytes) = (Vec::<E>::new(), 0);
         for entry in entries.into_iter().skip_while(|entry| entry.key().as_bytes() <= after.as_slice()) {
             bytes += entry.encoded_len() as u64;
-            if let Some(last) = page.last().filter(|_| page.len() as u64 == rows || bytes > self.limits.page_size) {
+            if let Some(last) = page.last().filter(|_| page.len() as u64 == rows || bytes > self.limits.page_bytes) {
                 let token = hex::encode(last.key());
                 return Ok((page, token));
             }

@@ -149,7 +149,7 @@ fn check_capacity(need: Amount, capacity: Amount) -> Result<()> {
     let Some(resource) = need.lacks(capacity) else { return Ok(()) };
     let [need, have] = [need, capacity].map(|amount| resource.words(amount.of(resource)));
     let remedy = match resource {
-        Resource::Replicas => "raise local.max_tasks in the server's configuration",
+        Resource::Replicas => "raise local.max_replicas in the server's configuration",
         _ => "start the server with --local-gpus",
     };
     let problem = format!("this task could never start: it needs {need}, and this machine has {have}");

@@ -129,7 +129,7 @@ pub struct Get {
     id: String,
     /// Show the attempts up to this one instead of the newest
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(i32).range(1..))]
-    attempt: Option<i32>,
+    last_attempt: Option<i32>,
     /// Print only what was launched: the pod, or the local process
     #[arg(long, conflicts_with = "output")]
     definition: bool,
@@ -139,7 +139,7 @@ pub struct Get {
 
 impl Get {
     pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
-        let request = GetTaskRequest { id: self.id.clone(), last_attempt: self.attempt.unwrap_or_default() };
+        let request = GetTaskRequest { id: self.id.clone(), last_attempt: self.last_attempt.unwrap_or_default() };
         let reply = match client.tasks().get_task(request).await {
             Err(status)
                 if status.code() == tonic::Code::NotFound

@@ -166,7 +166,7 @@ pub enum Tokens {
         user: Option<String>,
         /// How long it works, such as 12h or 90d [default: until it is revoked]
         #[arg(long, value_name = "DURATION")]
-        expires: Option<String>,
+        lifetime: Option<String>,
         /// What it is for
         #[arg(long)]
         note: Option<String>,
@@ -188,8 +188,8 @@ impl Subcommand for Tokens {
     async fn execute(self, client: &Client, common: &Common) -> Result<ExitCode> {
         let mut identity = client.identity();
         match self {
-            Self::Create { user, expires, note } => {
-                let [user, lifetime, note] = [user, expires, note].map(Option::unwrap_or_default);
+            Self::Create { user, lifetime, note } => {
+                let [user, lifetime, note] = [user, lifetime, note].map(Option::unwrap_or_default);
                 let wanted = time::duration(&lifetime).ok();
                 let reply = client.reply(identity.create_token(CreateTokenRequest { user, lifetime, note }).await)?;
                 let Token { create_time, expire_time, .. } = reply.token.clone().unwrap_or_default();

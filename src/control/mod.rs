@@ -51,9 +51,6 @@ pub struct Settings {
     /// For a notebook or a TensorBoard that answers.
     #[serde(deserialize_with = "yaml::duration")]
     pub probe_interval: Duration,
-    /// For an upload that no task uses.
-    #[serde(deserialize_with = "yaml::duration")]
-    pub code_expiry: Duration,
     /// Where a job can reach this server, if it can.
     pub report_address: Option<String>,
 }
@@ -68,7 +65,6 @@ impl Default for Settings {
             probe_interval: Duration::from_secs(30),
             placement_deadline: Duration::from_secs(5 * 60),
             pin_deadline: Duration::from_secs(30),
-            code_expiry: Duration::from_secs(24 * 3600),
             report_address: None,
         }
     }

@@ -11,8 +11,8 @@ use crate::domain::{Result, yaml};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
-/// The `retention` section of the configuration. Each counts from a task's end, and `None` is for ever.
-#[derive(Debug, Clone, Copy, Default, Deserialize)]
+/// The `retention` section of the configuration. All but `code` count from a task's end, and `None` is for ever.
+#[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Retention {
     #[serde(deserialize_with = "yaml::some_duration")]
@@ -22,10 +22,19 @@ pub struct Retention {
     events: Option<Duration>,
     #[serde(deserialize_with = "yaml::some_duration")]
     logs: Option<Duration>,
+    /// For an upload that no task uses.
+    #[serde(deserialize_with = "yaml::duration")]
+    pub(super) code: Duration,
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        Self { tasks: None, events: None, logs: None, code: Duration::from_secs(24 * 3600) }
+    }
 }
 
 pub async fn run(control: &Control) {
-    let Retention { tasks, events, logs } = control.retention;
+    let Retention { tasks, events, logs, .. } = control.retention;
     let Some(shortest) = [tasks, events, logs].into_iter().flatten().min() else { return };
     loop {
         let has_more =

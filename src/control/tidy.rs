@@ -71,7 +71,7 @@ async fn sweep_one(control: &Control, replica: &Handle) -> Result<(), Setback> {
 }
 
 pub async fn expire(control: &Control) {
-    let expiry = control.settings.code_expiry;
+    let expiry = control.retention.code;
     loop {
         if let Err(error) = control.store.expire_code(expiry).await {
             tracing::warn!(%error, "cannot remove expired code");

@@ -16,7 +16,7 @@ pub struct Limits {
     #[serde(deserialize_with = "yaml::positive")]
     pub page_rows: u64,
     #[serde(deserialize_with = "yaml::size")]
-    pub page_size: u64,
+    pub page_bytes: u64,
     #[serde(deserialize_with = "yaml::size")]
     pub log_size_per_task: u64,
     #[serde(deserialize_with = "yaml::positive")]
@@ -55,7 +55,7 @@ impl Default for Limits {
             message_size: 4 << 20,
             spec_size: 256 << 10,
             page_rows: 1000,
-            page_size: 2 << 20,
+            page_bytes: 2 << 20,
             log_size_per_task: 1 << 30,
             streams_per_user: 10_000,
             calls_per_second: None,

@@ -98,7 +98,7 @@ async fn a_later_attempt_finds_the_copy_as_the_earlier_one_left_it() {
 #[tokio::test]
 async fn an_upload_is_its_owners_alone_and_expires_once_no_task_uses_it() {
     let mut site = Site::new().await;
-    site.server.config["tasks"]["code_expiry"] = json!("2s");
+    site.server.config["retention"]["code"] = json!("2s");
     let admin = site.server.start().await;
     admin.update_vc(json!({"name": "default", "drained": true}), "").await;
     let ana = admin.add_member("ana", "USER", "default").await;

@@ -75,7 +75,7 @@ async fn i2_l1_a_bad_spec_is_refused_with_its_field_and_nothing_is_stored() {
     }
     assert_contains(client.try_submit(script(&"x".repeat(5 << 20)), "").await.unwrap_err().message(), "4194304");
     let crowd = json!({"script": "x", "pytorch": {"nodes": 257}});
-    assert_contains(client.refusal("SubmitJob", json!({"spec": crowd})).await, "raise local.max_tasks");
+    assert_contains(client.refusal("SubmitJob", json!({"spec": crowd})).await, "raise local.max_replicas");
     assert_eq!((client.list().await, client.events("").await), (vec![], vec![]));
 }
 

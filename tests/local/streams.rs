@@ -17,7 +17,8 @@ async fn readiness(client: &Client, id: &str) -> Streaming<WatchReadinessRespons
 
 #[tokio::test]
 async fn s4_idle_streams_carry_heartbeats() {
-    let (_site, client) = Site::started_with(json!({"grpc": {"heartbeat": "50ms"}, "local": {"max_tasks": 1}})).await;
+    let (_site, client) =
+        Site::started_with(json!({"grpc": {"heartbeat": "50ms"}, "local": {"max_replicas": 1}})).await;
     client.submit(script("sleep 300")).await;
     let id = client.submit(script("true")).await;
 
@@ -100,7 +101,7 @@ async fn a_watch_can_skip_history_and_ends_at_once_after_a_tasks_last_event() {
 
 #[tokio::test]
 async fn s5_readiness_reports_progress_and_tells_a_late_caller_at_once() {
-    let (_site, client) = Site::started_with(json!({"local": {"max_tasks": 1}})).await;
+    let (_site, client) = Site::started_with(json!({"local": {"max_replicas": 1}})).await;
     let (blocker, id) = (client.submit(script("sleep 300")).await, client.submit(script("sleep 300")).await);
     let mut early = readiness(&client, &id).await;
     let first = next(&mut early).await.unwrap().unwrap();

@@ -61,12 +61,12 @@ pub struct Settings {
     #[serde(deserialize_with = "yaml::count")]
     pub gpus: u16,
     #[serde(deserialize_with = "yaml::positive")]
-    pub max_tasks: u64,
+    pub max_replicas: u64,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { gpus: 0, max_tasks: 256 }
+        Self { gpus: 0, max_replicas: 256 }
     }
 }
 
@@ -95,7 +95,7 @@ impl Local {
     /// Adopts whatever an earlier server of this installation left in `data_dir`.
     pub fn open(settings: &Settings, data_dir: &Path, installation: Uuid, program: PathBuf) -> io::Result<Self> {
         let gpus = u64::from(settings.gpus);
-        let offer = Amount { gpus, replicas: settings.max_tasks, ..Amount::UNLIMITED };
+        let offer = Amount { gpus, replicas: settings.max_replicas, ..Amount::UNLIMITED };
         let machine = Node { name: NODE.into(), offer, ready: true, ..Node::default() };
         let launcher = Self(Arc::new(Inner {
             program,
