@@ -27,6 +27,10 @@ impl Cluster {
     }
 }
 
+fn shown_to(caller: &Caller, vc: VirtualCluster) -> VirtualCluster {
+    VirtualCluster { caller_level: caller.level(&vc.name).into(), ..vc }
+}
+
 fn on_vc(caller: &Caller, name: &str) -> Deed {
     caller.deed(format!("virtual cluster {name}")).within(caller.directory().vc(name))
 }
@@ -45,7 +49,7 @@ impl ClusterService for Cluster {
         let vc = request.virtual_cluster.unwrap_or_default();
         let deed = on_vc(&caller, &vc.name).within_new(&vc.name).with_detail(&vc);
         let vc = self.0.edit(&caller, deed, |editor| editor.create_vc(vc)).await?;
-        reply(CreateVirtualClusterResponse { virtual_cluster: Some(vc) })
+        reply(CreateVirtualClusterResponse { virtual_cluster: Some(shown_to(&caller, vc)) })
     }
 
     async fn get_virtual_cluster(
@@ -57,8 +61,7 @@ impl ClusterService for Cluster {
         let permit = [caller.may_count(vc)?];
         let (holders, active) = tokio::try_join!(self.0.store.holders(&permit), self.0.store.active_tasks(&permit[0]))?;
         reply(GetVirtualClusterResponse {
-            virtual_cluster: Some(vc.message().clone()),
-            level: caller.level(vc.name()).into(),
+            virtual_cluster: Some(shown_to(&caller, vc.message().clone())),
             usage: Some(usage::of(vc, caller.directory(), &self.capacity(), &holders, active)),
         })
     }
@@ -70,9 +73,8 @@ impl ClusterService for Cluster {
         let (caller, request) = split(request)?;
         let vcs = caller.vcs().into_iter().map(|vc| vc.message());
         let (vcs, next_page_token) = self.0.page(vcs, request.page_size, &request.page_token)?;
-        let membership =
-            |vc: VirtualCluster| Membership { level: caller.level(&vc.name).into(), virtual_cluster: Some(vc) };
-        reply(ListVirtualClustersResponse { memberships: vcs.into_iter().map(membership).collect(), next_page_token })
+        let virtual_clusters = vcs.into_iter().map(|vc| shown_to(&caller, vc)).collect();
+        reply(ListVirtualClustersResponse { virtual_clusters, next_page_token })
     }
 
     async fn update_virtual_cluster(
@@ -83,7 +85,7 @@ impl ClusterService for Cluster {
         let vc = request.virtual_cluster.clone().unwrap_or_default();
         let deed = on_vc(&caller, &vc.name).with_detail(&request);
         let vc = self.0.edit(&caller, deed, move |editor| editor.update_vc(&vc, request.update_mask)).await?;
-        reply(UpdateVirtualClusterResponse { virtual_cluster: Some(vc) })
+        reply(UpdateVirtualClusterResponse { virtual_cluster: Some(shown_to(&caller, vc)) })
     }
 
     async fn delete_virtual_cluster(

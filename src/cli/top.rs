@@ -40,10 +40,7 @@ impl Top {
         let names = match &self.vc {
             Some(name) => vec![name.clone()],
             None if self.view == Some(View::Nodes) => Vec::new(),
-            None => {
-                let memberships = vcs::memberships(client).await?.memberships.into_iter();
-                memberships.filter_map(|membership| Some(membership.virtual_cluster?.name)).collect()
-            }
+            None => vcs::list(client).await?.virtual_clusters.into_iter().map(|vc| vc.name).collect(),
         };
         let replies = stream::iter(names).map(|name| vcs::get(client, name)).buffered(CONCURRENT_CALLS);
         let (replies, mut cluster): (Vec<_>, _) = (replies.try_collect().await?, client.cluster());

@@ -116,18 +116,17 @@ impl Settings {
     }
 }
 
-pub async fn memberships(client: &Client) -> Result<ListVirtualClustersResponse> {
+pub async fn list(client: &Client) -> Result<ListVirtualClustersResponse> {
     let mut cluster = client.cluster();
-    Ok(all_pages!(client, cluster.list_virtual_clusters(ListVirtualClustersRequest {}), memberships))
+    Ok(all_pages!(client, cluster.list_virtual_clusters(ListVirtualClustersRequest {}), virtual_clusters))
 }
 
 pub async fn get(client: &Client, name: String) -> Result<GetVirtualClusterResponse> {
     client.reply(client.cluster().get_virtual_cluster(GetVirtualClusterRequest { name }).await)
 }
 
-fn summary(vc: &Option<VirtualCluster>, level: Level) -> [String; 9] {
-    let VirtualCluster { name, namespace, drained, quota, home_storage, data_storage, .. } =
-        vc.clone().unwrap_or_default();
+fn summary(vc: &VirtualCluster) -> [String; 9] {
+    let VirtualCluster { name, namespace, drained, quota, home_storage, data_storage, .. } = vc.clone();
     let quota = quota.unwrap_or_default();
     let count = |(key, count): (&String, _)| if key == ANY_GPU { format!("{count}") } else { format!("{key}={count}") };
     let gpus =
@@ -135,7 +134,7 @@ fn summary(vc: &Option<VirtualCluster>, level: Level) -> [String; 9] {
     let state = if drained { "drained" } else { "open" };
     [
         name,
-        level.word().into(),
+        vc.caller_level().word().into(),
         state.into(),
         gpus,
         or_blank(quota.gpus_per_user),
@@ -146,8 +145,9 @@ fn summary(vc: &Option<VirtualCluster>, level: Level) -> [String; 9] {
     ]
 }
 
-fn summaries(rows: impl IntoIterator<Item = [String; 9]>) -> String {
-    table(["NAME", "YOUR LEVEL", "STATE", "GPUS", "PER USER", "PREEMPTIBLE", "NAMESPACE", "HOMES", "DATA"], rows)
+fn summaries<'a>(vcs: impl IntoIterator<Item = &'a VirtualCluster>) -> String {
+    let header = ["NAME", "YOUR LEVEL", "STATE", "GPUS", "PER USER", "PREEMPTIBLE", "NAMESPACE", "HOMES", "DATA"];
+    table(header, vcs.into_iter().map(summary))
 }
 
 fn top_fields(vc: &VirtualCluster) -> serde_json::Map<String, serde_json::Value> {
@@ -157,33 +157,31 @@ fn top_fields(vc: &VirtualCluster) -> serde_json::Map<String, serde_json::Value>
 
 fn describe(reply: &GetVirtualClusterResponse, settings: &str) -> String {
     let (vcs, nodes) = (std::slice::from_ref(reply), reply.usage.iter().flat_map(|usage| &usage.nodes));
-    let summary = summaries([summary(&reply.virtual_cluster, reply.level())]);
+    let summary = summaries(&reply.virtual_cluster);
     [&summary, &top::gpus(vcs), &top::users(vcs), &top::nodes(nodes), settings].join("\n\n")
 }
 
 impl Subcommand for Vcs {
     async fn execute(self, client: &Client, common: &Common) -> Result<ExitCode> {
-        let (mut cluster, changed) = (client.cluster(), |vc| summaries([summary(&vc, Level::Admin)]));
+        let mut cluster = client.cluster();
         match self {
             Self::Create { name, settings } => {
                 let draft = settings.draft(&name, VirtualCluster::default())?;
                 let request = CreateVirtualClusterRequest { virtual_cluster: Some(draft.message.clone()) };
                 let reply = draft.reply(client, "virtual_cluster", cluster.create_virtual_cluster(request).await)?;
-                common.show(&reply, |reply| changed(reply.virtual_cluster.clone()))
+                common.show(&reply, |reply| summaries(&reply.virtual_cluster))
             }
-            Self::List => common.show(&memberships(client).await?, |all| {
-                summaries(all.memberships.iter().map(|each| summary(&each.virtual_cluster, each.level())))
-            }),
+            Self::List => common.show(&list(client).await?, |all| summaries(&all.virtual_clusters)),
             Self::Get { name, settings: only_settings } => {
                 let reply = get(client, name.unwrap_or_default()).await?;
-                let settings =
-                    print::yaml(&VirtualCluster { uid: 0, ..reply.virtual_cluster.clone().unwrap_or_default() })?;
+                let vc = reply.virtual_cluster.clone().unwrap_or_default();
+                let settings = print::yaml(&VirtualCluster { uid: 0, caller_level: 0, ..vc })?;
                 common.show(&reply, |reply| if only_settings { settings } else { describe(reply, &settings) })
             }
             Self::Update { name, settings, unset, drain, undrain } => {
                 // A mask cannot name one key of a map, so such a map is sent whole.
                 let stored = get(client, name.clone()).await?.virtual_cluster.unwrap_or_default();
-                let mut draft = settings.draft(&name, stored.clone())?;
+                let mut draft = settings.draft(&name, VirtualCluster { caller_level: 0, ..stored.clone() })?;
                 // A file that was written before a drain must not end it.
                 draft.message.drained |= settings.file.is_some() && stored.drained;
                 unset.iter().try_for_each(|path| draft.unset(path))?;
@@ -204,7 +202,7 @@ impl Subcommand for Vcs {
                 if settings.file.is_some() && !cleared.is_empty() {
                     print::note(format_args!("Cleared, since the file leaves them out: {}.", cleared.join(", ")));
                 }
-                common.show(&reply, |reply| changed(reply.virtual_cluster.clone()))
+                common.show(&reply, |reply| summaries(&reply.virtual_cluster))
             }
             Self::Delete { name } => {
                 let reply = cluster.delete_virtual_cluster(DeleteVirtualClusterRequest { name: name.clone() }).await;

@@ -82,7 +82,7 @@ async fn a_virtual_clusters_flags_change_only_what_they_name_and_its_settings_ma
         .await
         .ok();
     let expected = json!({
-        "name": "v", "uid": "2", "drained": true, "allowPodAffinity": true,
+        "name": "v", "uid": "2", "drained": true, "allowPodAffinity": true, "callerLevel": "LEVEL_ADMIN",
         "quota": {"gpus": {"any": 4}, "gpusPerUser": 2}, "pod": {"annotations": {"example.com/a": "1", "b": "NO"}},
     });
     assert_eq!(json_of(server, "vc get v -o json").await["virtualCluster"], expected);

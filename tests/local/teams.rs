@@ -156,7 +156,7 @@ async fn get_shows_what_a_team_uses_and_a_lowered_quota_evicts_nobody() {
         "nodes": [{"name": "localhost", "gpus": "8", "usedGpus": "5", "ready": true}],
     });
     let reply = ben.call("GetVirtualCluster", json!({})).await;
-    assert_eq!((&reply["usage"], &reply["level"]), (&expected, &json!("LEVEL_USER")));
+    assert_eq!((&reply["usage"], &reply["virtualCluster"]["callerLevel"]), (&expected, &json!("LEVEL_USER")));
     assert_eq!(admin.call("ListNodes", json!({})).await["nodes"][0]["usedGpus"], "6");
 
     admin.update_vc(json!({"name": "team", "quota": {"gpus": {"a100": 2}}}), "").await;

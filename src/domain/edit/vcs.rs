@@ -46,6 +46,7 @@ impl Editor<'_> {
 
     fn put_vc(&mut self, message: VirtualCluster) -> Result<VirtualCluster> {
         let in_request = |error: Error| error.within("virtual_cluster");
+        let message = VirtualCluster { caller_level: 0, ..message };
         let vc = self.edit.put(Vc::parse(message).map_err(in_request)?.message().clone());
         if let Some(homes) =
             self.directory.storages.get(&[&vc.name, &vc.home_storage]).filter(|homes| !homes.holds_homes)

@@ -254,6 +254,12 @@ fn homes_stay_closed_when_their_storage_is_retired_until_a_cluster_admin_opens_t
 }
 
 #[test]
+fn a_callers_level_is_never_stored() {
+    let teams = vision(json!({"callerLevel": "LEVEL_ADMIN"}));
+    assert_eq!(teams.directory.vc("vision").unwrap().message().caller_level, 0);
+}
+
+#[test]
 fn no_edit_leaves_a_virtual_cluster_that_refuses_every_task() {
     let mut teams = vision(
         json!({"dataStorage": "sets", "defaults": {"job": {"mounts": [{"storage": "scratch"}], "secretEnv": {"HF": "hf"}}}}),
