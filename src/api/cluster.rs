@@ -150,8 +150,8 @@ impl ClusterService for Cluster {
         );
         require(since < until, || "must be later than `since`".into()).at("until")?;
         let all = self.0.store.gpu_hours(&caller.may_account(&virtual_cluster)?, &user, since, until).await?;
-        let (usage, next_page_token) = self.0.page(&all, page_size, &page_token)?;
-        reply(ListUsageResponse { usage, next_page_token })
+        let (records, next_page_token) = self.0.page(&all, page_size, &page_token)?;
+        reply(ListUsageResponse { records, next_page_token })
     }
 
     async fn diagnose(&self, request: Request<DiagnoseRequest>) -> Reply<DiagnoseResponse> {

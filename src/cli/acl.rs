@@ -125,11 +125,12 @@ impl Subcommand for Acl {
                         ace.scope_words(),
                         ace.principal_words(),
                         ace.level().word().into(),
-                        ace.set_by.clone(),
-                        clock(ace.set_time, FULL_TIME),
+                        ace.updated_by.clone(),
+                        clock(ace.update_time, FULL_TIME),
                     ]
                 };
-                common.show(&all, |all| table(["ON", "FOR", "LEVEL", "SET BY", "SET"], all.aces.iter().map(row)))
+                common
+                    .show(&all, |all| table(["ON", "FOR", "LEVEL", "UPDATED BY", "UPDATED"], all.aces.iter().map(row)))
             }
             Self::Check { level, user, on } => {
                 let (user, level) = (user.unwrap_or_default(), level.unwrap_or_default().into());

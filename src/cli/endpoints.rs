@@ -98,11 +98,11 @@ pub enum Endpoints {
 
 fn endpoints<'a>(endpoints: impl IntoIterator<Item = &'a Endpoint>) -> String {
     let row = |endpoint: &Endpoint| {
-        let status = endpoint.status().as_str_name().trim_start_matches("ENDPOINT_STATUS_").to_owned();
+        let state = endpoint.state().as_str_name().trim_start_matches("ENDPOINT_STATE_").to_owned();
         let Endpoint { name, replica, node, port, url, message, .. } = endpoint.clone();
-        [name, status, replica, node, port.to_string(), url, message]
+        [name, state, replica, node, port.to_string(), url, message]
     };
-    table(["NAME", "STATUS", "REPLICA", "NODE", "PORT", "URL", "MESSAGE"], endpoints.into_iter().map(row))
+    table(["NAME", "STATE", "REPLICA", "NODE", "PORT", "URL", "MESSAGE"], endpoints.into_iter().map(row))
 }
 
 impl Subcommand for Endpoints {

@@ -31,7 +31,7 @@ pub enum Storages {
         /// Make it writable again
         #[arg(long, conflicts_with = "read_only")]
         writable: bool,
-        /// Clear a setting, such as secret or metadata.owner
+        /// Clear a setting, such as credentials_secret or metadata.owner
         #[arg(long, value_name = "KEY")]
         unset: Vec<String>,
     },
@@ -86,7 +86,7 @@ impl Settings {
         let [read_only, holds_homes] = [self.read_only, self.holds_homes].map(|flag| flag.then(|| "true".into()));
         draft.set_flags([
             ("url", &self.url),
-            ("secret", &self.secret),
+            ("credentials_secret", &self.secret),
             ("mount_path", &self.mount_path),
             ("read_only", &read_only),
             ("holds_homes", &holds_homes),

@@ -59,9 +59,9 @@ impl Which {
 fn templates<'a>(templates: impl IntoIterator<Item = &'a Template>) -> String {
     let row = |template: &Template| {
         let scope = format!("{} {}", template.scope().word(), template.holder());
-        [template.name.clone(), scope, template.put_by.clone(), clock(template.put_time, FULL_TIME)]
+        [template.name.clone(), scope, template.updated_by.clone(), clock(template.update_time, FULL_TIME)]
     };
-    table(["NAME", "SCOPE", "PUT BY", "PUT"], templates.into_iter().map(row))
+    table(["NAME", "SCOPE", "UPDATED BY", "UPDATED"], templates.into_iter().map(row))
 }
 
 impl Subcommand for Templates {

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::{Client, Common, Result, all_pages, print, watch::moment};
 use crate::{
     domain::time,
-    proto::{GpuHours, ListUsageRequest},
+    proto::{ListUsageRequest, UsageRecord},
 };
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -43,7 +43,7 @@ pub struct Usage {
 }
 
 impl Key {
-    fn of(self, row: &GpuHours) -> String {
+    fn of(self, row: &UsageRecord) -> String {
         match self {
             Self::Vc if row.virtual_cluster_deleted => format!("{} (deleted)", row.virtual_cluster),
             Self::Vc => row.virtual_cluster.clone(),
@@ -79,10 +79,10 @@ impl Usage {
                 since: since,
                 until: until
             }),
-            usage
+            records
         );
         let mut sums = BTreeMap::<_, [f64; 2]>::new();
-        for row in &all.usage {
+        for row in &all.records {
             let sum = sums.entry(Vec::from_iter(self.by.iter().map(|key| key.of(row)))).or_default();
             *sum = [sum[0] + row.gpu_hours, sum[1] + row.preemptible_gpu_hours];
         }

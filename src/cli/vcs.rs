@@ -81,7 +81,7 @@ pub struct Settings {
     /// The storage for /data
     #[arg(long, value_name = "STORAGE")]
     data_storage: Option<String>,
-    /// Set any setting, such as maximums.run_time=7d or 'secrets=[wandb]'
+    /// Set any setting, such as maximums.run_time=7d or 'allowed_secrets=[wandb]'
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
 }

@@ -1,6 +1,7 @@
 //! Amounts of resources.
 
 use super::quantity::{format_bytes, format_cores};
+use crate::proto::ResourceKind;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Amount {
@@ -77,8 +78,13 @@ pub enum Resource {
 impl Resource {
     pub const ALL: [Self; 4] = [Self::Gpus, Self::Cpu, Self::Memory, Self::Replicas];
 
-    pub fn name(self) -> &'static str {
-        ["gpus", "cpu", "memory", "replicas"][self as usize]
+    pub fn kind(self) -> ResourceKind {
+        match self {
+            Self::Gpus => ResourceKind::Gpus,
+            Self::Cpu => ResourceKind::CpuMillicores,
+            Self::Memory => ResourceKind::MemoryBytes,
+            Self::Replicas => ResourceKind::Replicas,
+        }
     }
 
     pub fn number(self, count: u64) -> String {

@@ -200,7 +200,7 @@ fn credentials_for(directory: &Directory, vc: &Vc, url: &str) -> Result<Option<V
         Ok(Location::Bucket { url: bucket, .. }) => Some((within(url, &bucket)?.len(), storage)),
         _ => None,
     });
-    let closest = holding.min_by_key(|(rest, _)| *rest).filter(|(_, storage)| !storage.secret.is_empty());
+    let closest = holding.min_by_key(|(rest, _)| *rest).filter(|(_, storage)| !storage.credentials_secret.is_empty());
     let mount = |storage| Mount { storage, path: None, sub_path: RelativePath::default(), read_only: true };
     closest.map(|(_, storage)| volume(directory, vc, &mount(storage.name.clone()))).transpose()
 }

@@ -92,9 +92,9 @@ pub fn checked(mut storage: Storage) -> Result<Storage> {
     require([0, kind.into()].contains(&storage.r#type), || format!("the URL is of type {}", kind.word())).at("type")?;
     storage.set_type(kind);
     match location {
-        _ if storage.secret.is_empty() => {}
-        Location::Bucket { .. } => check_dns_name(&storage.secret).at("secret")?,
-        _ => return Err(Error::invalid("secret", "only S3 and GCS take one")),
+        _ if storage.credentials_secret.is_empty() => {}
+        Location::Bucket { .. } => check_dns_name(&storage.credentials_secret).at("credentials_secret")?,
+        _ => return Err(Error::invalid("credentials_secret", "only S3 and GCS take one")),
     }
     require(!location.is_bucket() || !storage.holds_homes, || {
         "a bucket cannot be mounted, so it cannot hold homes".into()

@@ -159,7 +159,7 @@ pub(super) fn volume(directory: &Directory, vc: &Vc, mount: &Mount) -> Result<Vo
         )));
     }
     Ok(Volume {
-        secret: storage.secret.clone(),
+        secret: storage.credentials_secret.clone(),
         path: mount.path.clone().unwrap_or_else(|| storage.mount_path.clone()),
         read_only: mount.read_only || storage.read_only,
         variable: storage_variable(&storage.name),
@@ -174,7 +174,7 @@ fn check_secret(directory: &Directory, vc: &Vc, owner: &User, variable: &str, so
             format!("{} has no personal secret of that name; see `yard secret list`", owner.name)
         })
         .at(format_args!("secret_env.{variable}")),
-        SecretSource::Shared { secret, .. } if vc.message().secrets.contains(secret) => Ok(()),
+        SecretSource::Shared { secret, .. } if vc.message().allowed_secrets.contains(secret) => Ok(()),
         SecretSource::Shared { .. } => Err(Error::Denied(format!(
             "secret_env.{variable}: that Secret is not allowed in virtual cluster {}; ask a cluster admin",
             vc.name()

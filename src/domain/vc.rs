@@ -58,7 +58,9 @@ impl Vc {
         if !message.namespace.is_empty() {
             check_dns_label(&message.namespace).at("namespace")?;
         }
-        for (field, names) in [("secrets", &message.secrets), ("image_pull_secrets", &message.image_pull_secrets)] {
+        for (field, names) in
+            [("allowed_secrets", &message.allowed_secrets), ("image_pull_secrets", &message.image_pull_secrets)]
+        {
             names.iter().try_for_each(|name| check_dns_name(name)).at(field)?;
         }
         spec::check_tolerations("allowed_tolerations", &message.allowed_tolerations)?;

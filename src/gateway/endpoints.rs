@@ -10,7 +10,7 @@ use crate::{
         spec::replicas::Replicas,
     },
     launcher::{Address, Exposure, Handle, LaunchError},
-    proto::{Endpoint, EndpointStatus, Port, Task},
+    proto::{Endpoint, EndpointState, Port, Task},
 };
 
 impl Gateway {
@@ -39,22 +39,22 @@ impl Gateway {
                 address => address?,
             },
         };
-        let (status, message) = match &address {
-            _ if task.state().has_ended() => (EndpointStatus::Ended, format!("The task is {}.", task.state().word())),
+        let (state, message) = match &address {
+            _ if task.state().has_ended() => (EndpointState::Ended, format!("The task is {}.", task.state().word())),
             _ if running.is_none() => {
-                (EndpointStatus::Pending, format!("The task is {}. {}", task.state().word(), task.message))
+                (EndpointState::Pending, format!("The task is {}. {}", task.state().word(), task.message))
             }
-            Address::At(_) => (EndpointStatus::Running, String::new()),
+            Address::At(_) => (EndpointState::Running, String::new()),
             Address::NotYet => {
-                (EndpointStatus::Pending, "Its Service has no address yet; see the task's events.".into())
+                (EndpointState::Pending, "Its Service has no address yet; see the task's events.".into())
             }
-            Address::NoReadyNode => (EndpointStatus::NoReadyNode, "No node is ready to take its traffic.".into()),
+            Address::NoReadyNode => (EndpointState::NoReadyNode, "No node is ready to take its traffic.".into()),
         };
         let replica = task.replica(port.replica()).ok().flatten().filter(|_| task.state().is_live());
         let first = || Some(format!("{}-0", Replicas::of(task.spec.as_ref()?).ok()?.first().0));
         Ok(Endpoint {
             name: port.name().to_owned(),
-            status: status.into(),
+            state: state.into(),
             message,
             replica: port.replica.clone().filter(|name| !name.is_empty()).or_else(first).unwrap_or_default(),
             node: replica.map(|replica| replica.node.clone()).unwrap_or_default(),

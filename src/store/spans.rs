@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     domain::{Result, access::Permit, time, vc::VcId},
-    proto::{Attempt, GpuHours, Task, TaskState},
+    proto::{Attempt, Task, TaskState, UsageRecord},
     scheduler::Span,
 };
 
@@ -76,7 +76,7 @@ impl Store {
         user: &str,
         since: Timestamp,
         until: Timestamp,
-    ) -> Result<Vec<GpuHours>> {
+    ) -> Result<Vec<UsageRecord>> {
         use span::Column::*;
         let (since, until, now) = (since.as_millisecond(), until.as_millisecond(), Timestamp::now());
         let vcs = Some(permit.subject())
@@ -137,7 +137,7 @@ impl Store {
         }
         let hours = |millis: i64| millis as f64 / MILLIS_PER_HOUR;
         let row = |((virtual_cluster, virtual_cluster_deleted, user, gpu_type), [firm, preemptible]): (_, [i64; 2])| {
-            GpuHours {
+            UsageRecord {
                 virtual_cluster,
                 virtual_cluster_deleted,
                 user,

@@ -32,7 +32,7 @@ async fn a_job_gets_a_buckets_url_and_its_credentials() {
         [("s3", "s3://a/b", json!({"AWS_ACCESS_KEY_ID": "id"})), ("my-gcs", "gs://c", json!({"key.json": "{}"}))]
     {
         site.create::<Secret>(json!({"metadata": {"name": name}, "stringData": keys})).await;
-        admin.call("CreateStorage", json!({"storage": {"name": name, "url": url, "secret": name}})).await;
+        admin.call("CreateStorage", json!({"storage": {"name": name, "url": url, "credentialsSecret": name}})).await;
     }
     let show = "echo $YARD_STORAGE_S3 $AWS_ACCESS_KEY_ID $YARD_STORAGE_MY_GCS $(cat $GOOGLE_APPLICATION_CREDENTIALS)";
     let job = json!({"script": show, "mounts": [{"storage": "s3", "subPath": "x"}, {"storage": "my-gcs"}]});

@@ -275,7 +275,7 @@ async fn a8_an_allowed_secret_shows_in_the_container_only_and_an_admins_settings
         .await;
     let settings =
         json!({"serviceAccount": "trainer", "hostNetwork": true, "annotations": {"example.com/cost": "$(x) 7"}});
-    let vc = json!({"name": "vision", "secrets": ["wandb"], "imagePullSecrets": ["registry"], "pod": settings, "maximums": {"memory": "2Gi"}});
+    let vc = json!({"name": "vision", "allowedSecrets": ["wandb"], "imagePullSecrets": ["registry"], "pod": settings, "maximums": {"memory": "2Gi"}});
     admin.add_vc(vc).await;
     let ana = admin.add_member("ana", "USER", "vision").await;
     let job = |source| json!({"script": format!("echo $KEY | rev; hostname; {GATE}"), "secretEnv": {"KEY": source}});

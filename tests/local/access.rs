@@ -211,7 +211,7 @@ async fn a_check_names_the_entry_that_decided() {
         (
             reply["allowed"] == true,
             reply["message"].as_str().unwrap().replace(&id, "ID"),
-            reply["decidedBy"]["setBy"].clone(),
+            reply["decidedBy"]["updatedBy"].clone(),
         )
     };
     let owns = "ana owns the task, which counts while this entry lasts: user for user ana on virtual cluster default.";
@@ -326,7 +326,7 @@ async fn bad_settings_are_refused_with_their_field_and_change_nothing() {
             storage("/a", "type", json!("STORAGE_TYPE_NFS")),
             "storage.type: the URL is of type HOST_PATH",
         ),
-        ("CreateStorage", storage("/a", "secret", json!("keys")), "only S3 and GCS"),
+        ("CreateStorage", storage("/a", "credentialsSecret", json!("keys")), "only S3 and GCS"),
         ("CreateStorage", storage("/a", "mountPath", json!("/proc/x")), "nothing can be mounted at"),
         ("CreateStorage", storage("s3://key:hunter2@b", "readOnly", json!(true)), "credentials belong in a Secret"),
         ("PutTemplate", json!({"template": {"name": "t", "spec": {"maxRunTime": "1"}}}), "template.spec.max_run_time"),

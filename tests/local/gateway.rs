@@ -191,8 +191,8 @@ async fn an_endpoint_says_why_it_leads_nowhere() {
     ana.resume(&id).await;
     ana.runs_attempt(&id, 2).await;
     let listed = &ana.call("ListEndpoints", json!({"id": id})).await["endpoints"][1];
-    let expected = json!(["api", "ENDPOINT_STATUS_RUNNING", "main-0", "localhost", format!("{}/", browser.origin)]);
-    assert_eq!(json!(["name", "status", "replica", "node", "url"].map(|field| &listed[field])), expected);
+    let expected = json!(["api", "ENDPOINT_STATE_RUNNING", "main-0", "localhost", format!("{}/", browser.origin)]);
+    assert_eq!(json!(["name", "state", "replica", "node", "url"].map(|field| &listed[field])), expected);
 }
 
 #[tokio::test]

@@ -214,7 +214,7 @@ fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
         ("CreateVirtualCluster", json!({"virtualCluster": {"name": "new"}}), ""),
         ("GetVirtualCluster", json!({"name": "team"}), ""),
         ("ListVirtualClusters", json!({}), "\"team\""),
-        ("UpdateVirtualCluster", json!({"virtualCluster": {"name": "team", "secrets": ["s"]}}), ""),
+        ("UpdateVirtualCluster", json!({"virtualCluster": {"name": "team", "allowedSecrets": ["s"]}}), ""),
         ("DeleteVirtualCluster", json!({"name": "idle"}), ""),
         ("CreateStorage", json!({"storage": {"name": "new", "virtualCluster": "team", "url": "/srv/new"}}), ""),
         ("GetStorage", in_team("sets"), ""),
@@ -222,7 +222,7 @@ fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
         ("ProbeStorage", in_team("sets"), ""),
         ("UpdateStorage", storage("readOnly", json!(true)), ""),
         ("UpdateStorage: its URL", storage("url", json!("s3://sets")), ""),
-        ("UpdateStorage: its Secret", storage("secret", json!("keys")), ""),
+        ("UpdateStorage: its Secret", storage("credentialsSecret", json!("keys")), ""),
         (
             "UpdateStorage: whether it holds homes",
             json!({"storage": {"name": "idle", "virtualCluster": "team", "holdsHomes": true}}),

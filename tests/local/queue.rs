@@ -188,7 +188,7 @@ async fn gpu_hours_are_exact_for_any_period_and_outlast_their_tasks_and_their_vi
         let row = |row: &Value| {
             (row["user"].as_str().unwrap().to_owned(), millis(&row["gpuHours"]), millis(&row["preemptibleGpuHours"]))
         };
-        Vec::from_iter(client.call("ListUsage", request).await["usage"].as_array().into_iter().flatten().map(row))
+        Vec::from_iter(client.call("ListUsage", request).await["records"].as_array().into_iter().flatten().map(row))
     };
     let [of_ana, of_odd] = [0, 1].map(|index| spans[index][1].as_millisecond() - spans[index][0].as_millisecond());
     let all = vec![("007".to_owned(), 2 * of_odd, 2 * of_odd), ("ana".to_owned(), 3 * of_ana, 0)];

@@ -221,7 +221,7 @@ async fn a_burst_of_secrets_stops_at_the_limit_and_leaves_no_value_without_a_nam
 
 #[tokio::test]
 async fn the_local_launcher_refuses_what_only_a_pod_can_have() {
-    let (_site, admin, ana) = team(json!({"secrets": ["wandb"]})).await;
+    let (_site, admin, ana) = team(json!({"allowedSecrets": ["wandb"]})).await;
     admin.add_storage("team", "claim", "pvc://claim").await;
     for (field, value, words) in [
         ("mounts", json!([{"storage": "claim"}]), "storage claim is of type PVC, which needs --launcher kubernetes"),

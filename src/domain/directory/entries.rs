@@ -2,7 +2,7 @@
 
 use super::table::key;
 use crate::proto::{
-    Ace, GpuHours, Group, Node, Secret, SshKey, Storage, Template, TemplateScope, Token, User, VirtualCluster,
+    Ace, Group, Node, Secret, SshKey, Storage, Template, TemplateScope, Token, UsageRecord, User, VirtualCluster,
 };
 
 /// One entry as it is stored.
@@ -43,13 +43,13 @@ keys! {
     Template: |template| [template.scope().word(), template.holder(), &template.name];
     // Only listed, never stored.
     Node: |node| [&node.name];
-    GpuHours: |row| [&row.virtual_cluster, if row.virtual_cluster_deleted { "1" } else { "0" }, &row.user, &row.gpu_type];
+    UsageRecord: |row| [&row.virtual_cluster, if row.virtual_cluster_deleted { "1" } else { "0" }, &row.user, &row.gpu_type];
 }
 
 impl Template {
     /// The user or the virtual cluster that it belongs to.
     pub fn holder(&self) -> &str {
-        if self.scope() == TemplateScope::User { &self.put_by } else { &self.virtual_cluster }
+        if self.scope() == TemplateScope::User { &self.updated_by } else { &self.virtual_cluster }
     }
 }
 

@@ -174,7 +174,9 @@ impl Directory {
     /// The entries on tasks that reach the user. Those that they set themselves do not count, or an owner could
     /// keep a task after leaving its virtual cluster.
     pub(super) fn shares_of<'a>(&'a self, user: &'a str) -> impl Iterator<Item = &'a Ace> {
-        self.principals(user).flat_map(|principal| self.shares_with(principal)).filter(move |ace| ace.set_by != user)
+        self.principals(user)
+            .flat_map(|principal| self.shares_with(principal))
+            .filter(move |ace| ace.updated_by != user)
     }
 
     /// The entry that gives the user most on a virtual cluster, or with `""` on the cluster. Of equals, the widest.
@@ -185,7 +187,7 @@ impl Directory {
 
     pub(super) fn share<'a>(&'a self, user: &'a str, task: &str) -> Option<&'a Ace> {
         let entries = self.principals(user).filter_map(|[user, group]| self.shares.get(&[user, group, "", task]));
-        entries.filter(|ace| ace.set_by != user).max_by_key(|ace| ace.level)
+        entries.filter(|ace| ace.updated_by != user).max_by_key(|ace| ace.level)
     }
 
     pub(super) fn has_cluster_admin(&self) -> bool {

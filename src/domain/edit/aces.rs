@@ -40,7 +40,7 @@ impl Editor<'_> {
             }
             _ => {}
         }
-        Ok(self.edit.put(Ace { set_by: self.caller.user().to_owned(), set_time: self.edit.timestamp(), ..ace }))
+        Ok(self.edit.put(Ace { updated_by: self.caller.user().to_owned(), update_time: self.edit.timestamp(), ..ace }))
     }
 
     /// If `ace` has a level, the entry must have it too.

@@ -94,9 +94,9 @@ impl Edit {
         self.put(people::checked(User { name: user.to_owned(), disabled: false, ..known.unwrap_or_default() })?);
         if Level::of(self.directory.grant(user, "")) < Level::Admin {
             let principal = Some(Principal { user: user.to_owned(), group: String::new() });
-            let (level, set_by, set_time) = (Level::Admin.into(), OPERATOR.into(), self.timestamp());
+            let (level, updated_by, update_time) = (Level::Admin.into(), OPERATOR.into(), self.timestamp());
             let scope = Some(Scope { cluster: true, ..Scope::default() });
-            self.put(Ace { principal, scope, level, set_by, set_time });
+            self.put(Ace { principal, scope, level, updated_by, update_time });
         }
         let (user, note, create_time) = (user.to_owned(), note.to_owned(), self.timestamp());
         self.put(Token { id: token_id, user, note, create_time, expire_time: None });

@@ -27,7 +27,9 @@ impl Editor<'_> {
         let stored = self.caller.storage(vc.name(), &given.name)?;
         // The stored type only repeats the stored URL, which may change.
         let storage = overlay::update(&Storage { r#type: 0, ..stored.clone() }, given, mask)?;
-        if (&storage.url, &storage.secret, storage.holds_homes) != (&stored.url, &stored.secret, stored.holds_homes) {
+        if (&storage.url, &storage.credentials_secret, storage.holds_homes)
+            != (&stored.url, &stored.credentials_secret, stored.holds_homes)
+        {
             self.caller.be_cluster_admin("change a storage's URL or Secret, or whether it holds homes")?;
         }
         let storage = Storage { virtual_cluster: vc.name().to_owned(), ..storage };

@@ -51,6 +51,6 @@ impl Editor<'_> {
             TemplateScope::Cluster if !named => self.caller.be_cluster_admin("change the cluster's templates")?,
             _ => return Err(Error::invalid("virtual_cluster", "goes only with the scope VIRTUAL_CLUSTER")),
         }
-        Ok(Template { put_by: self.caller.user().to_owned(), put_time: self.edit.timestamp(), ..template })
+        Ok(Template { updated_by: self.caller.user().to_owned(), update_time: self.edit.timestamp(), ..template })
     }
 }

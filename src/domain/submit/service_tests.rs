@@ -16,7 +16,9 @@ fn teams() -> Teams {
     }
     for (name, url, secret) in [("a", "s3://a", "one"), ("deep", "s3://a/deep", "two"), ("g", "gs://g", "three")] {
         teams
-            .edit(ADMIN, |editor| editor.create_storage(message(json!({"name": name, "url": url, "secret": secret}))))
+            .edit(ADMIN, |editor| {
+                editor.create_storage(message(json!({"name": name, "url": url, "credentialsSecret": secret})))
+            })
             .unwrap();
     }
     teams.update_vc(json!({"name": "default", "homeStorage": "homes"})).unwrap();

@@ -64,7 +64,7 @@ fn the_request_overrides_the_template_which_overrides_the_defaults() {
         "image": "base", "env": {"A": "vc", "B": "vc", "C": "vc"}, "resources": {"cpu": "1", "memory": "1Gi"},
         "maxRunTime": "1h", "mounts": [{"storage": "scratch"}, {"storage": "sets", "path": "/in"}],
     });
-    let mut teams = vision(json!({"defaults": {"job": defaults}, "secrets": ["wandb"]}));
+    let mut teams = vision(json!({"defaults": {"job": defaults}, "allowedSecrets": ["wandb"]}));
     let template = json!({
         "command": ["python", "train.py"], "env": {"B": "template", "C": "template"}, "secretEnv": {"D": "wandb/key"},
         "resources": {"cpu": "2", "gpus": 4}, "preemptible": true, "mounts": [{"storage": "sets", "path": "/mnt/scratch/"}],
@@ -102,7 +102,7 @@ fn a_templates_name_resolves_user_first_then_virtual_cluster_then_cluster() {
 
 #[test]
 fn a_template_grants_nothing_that_its_user_could_not_ask_for() {
-    let mut teams = vision(json!({"homeStorage": "homes", "maximums": {"gpus": 2}, "secrets": ["wandb"]}));
+    let mut teams = vision(json!({"homeStorage": "homes", "maximums": {"gpus": 2}, "allowedSecrets": ["wandb"]}));
     let term = json!({"topologyKey": "zone", "labelSelector": {}});
     let apart = json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}});
     for (mut fields, code, words) in [
@@ -305,7 +305,8 @@ fn buckets_of_one_kind_must_share_their_credentials() {
     for (name, url, secret) in
         [("a", "s3://a", "one"), ("b", "s3://b", "one"), ("c", "s3://c", "two"), ("g", "gs://g", "two")]
     {
-        let storage = message(json!({"name": name, "virtualCluster": "vision", "url": url, "secret": secret}));
+        let storage =
+            message(json!({"name": name, "virtualCluster": "vision", "url": url, "credentialsSecret": secret}));
         teams.edit("admin", |editor| editor.create_storage(storage)).unwrap();
     }
     let with = |names: [&str; 3]| resolve(&teams, "ana", json!({"mounts": names.map(|name| json!({"storage": name}))}));

@@ -126,13 +126,15 @@ impl Cluster {
             return Ok(phase
                 .is_none_or(|phase| phase == "Lost")
                 .then(|| format!("usable PersistentVolumeClaim {name}")));
-        } else if storage.secret.is_empty() {
+        } else if storage.credentials_secret.is_empty() {
             return Ok(None);
         }
         let secret = self
-            .call(Api::<Secret>::namespaced(self.client.clone(), namespace).get_metadata_opt(&storage.secret))
+            .call(
+                Api::<Secret>::namespaced(self.client.clone(), namespace).get_metadata_opt(&storage.credentials_secret),
+            )
             .await?;
-        Ok(secret.is_none().then(|| format!("Secret {}", storage.secret)))
+        Ok(secret.is_none().then(|| format!("Secret {}", storage.credentials_secret)))
     }
 
     /// None where we may not look, which is a fault of its own.

@@ -5,7 +5,7 @@ use std::{cmp::Reverse, sync::Arc, time::Duration};
 use super::{Explainer, Finding};
 use crate::{
     domain::{amount::gpu_words, quota::Demand, time::format_duration},
-    proto::Wait,
+    proto::{ResourceKind, Wait},
     scheduler::{
         Ask,
         queue::Slot,
@@ -88,7 +88,7 @@ impl<'a> Explainer<'_, 'a> {
             let most = finding
                 .shortage
                 .as_ref()
-                .filter(|short| short.resource == "gpus")
+                .filter(|short| short.resource() == ResourceKind::Gpus)
                 .map(|short| short.available.unsigned_abs());
             let fewer = |gpus| reshaped(format!("With {}", gpu_words(gpus)), Some(gpus), &demand.gpu_type);
             remedies.push(

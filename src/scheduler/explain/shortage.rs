@@ -16,7 +16,7 @@ use crate::{
 fn shortage(resource: Resource, gpu_type: &str, needed: u64, available: u64, on_one_node: bool) -> Option<Shortage> {
     let [needed, available] = [needed, available].map(|count| count.try_into().unwrap_or(i64::MAX));
     let gpu_type = if resource == Resource::Gpus { gpu_type.to_owned() } else { String::new() };
-    Some(Shortage { resource: resource.name().into(), gpu_type, needed, available, on_one_node })
+    Some(Shortage { resource: resource.kind().into(), gpu_type, needed, available, on_one_node })
 }
 
 impl<'a> Explainer<'_, 'a> {

@@ -2,7 +2,7 @@
 
 use marshalyard::{
     domain::time,
-    proto::{Explanation, Shortage, Wait},
+    proto::{Explanation, ResourceKind, Shortage, Wait},
     scheduler::{Answer, Depth, Question, Subject},
 };
 
@@ -36,8 +36,13 @@ fn a_task_that_is_short_of_quota_is_told_the_numbers_the_holders_its_place_and_w
     let (told, holders) = scene.explain(2);
     assert_eq!((told.wait(), told.position, told.queue_length, holders), (Wait::Quota, 1, 2, vec![1, 0]));
     assert_eq!(told.summary, "It needs 3 GPUs of type a100, and the quota of vc1 has 1 left of 4.");
-    let shortage =
-        Shortage { resource: "gpus".into(), gpu_type: "a100".into(), needed: 3, available: 1, on_one_node: false };
+    let shortage = Shortage {
+        resource: ResourceKind::Gpus.into(),
+        gpu_type: "a100".into(),
+        needed: 3,
+        available: 1,
+        on_one_node: false,
+    };
     assert_eq!(told.shortage, Some(shortage));
     assert_eq!(told.remedies, ["As preemptible it would start now.", "With 1 GPU it would start now."]);
 
