@@ -53,7 +53,7 @@ impl TaskService for Tasks {
 
     async fn kill_tasks(&self, request: Request<KillTasksRequest>) -> Reply<KillTasksResponse> {
         let (caller, request) = split(request)?;
-        reply(KillTasksResponse { count: self.0.kill(&caller, request).await? as i32 })
+        reply(KillTasksResponse { killed_count: self.0.kill(&caller, request).await? as i32 })
     }
 
     async fn upload_code(&self, request: Request<Streaming<UploadCodeRequest>>) -> Reply<UploadCodeResponse> {

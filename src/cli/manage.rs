@@ -56,7 +56,7 @@ impl Ids {
                     client.tasks().kill_tasks(KillTasksRequest { ids: Vec::new(), sweep_id: sweep_id.clone() }).await,
                 )?;
                 return self.tell(reply, |reply| {
-                    format!("{} Killed the {} of its jobs that had not ended.", short(&sweep_id), reply.count)
+                    format!("{} Killed the {} of its jobs that had not ended.", short(&sweep_id), reply.killed_count)
                 });
             }
             Some(Named::Sweep(_)) => return Err(sweep::not_a_task(&id)),

@@ -102,7 +102,7 @@ async fn a_sweeps_first_failure_ends_who_needs_its_success_and_kill_tasks_is_all
         "NotFound",
     );
     client.reaches(&job, TaskState::Running).await;
-    assert_eq!(client.call("KillTasks", json!({"ids": [job, shell]})).await["count"], 2);
+    assert_eq!(client.call("KillTasks", json!({"ids": [job, shell, job, waiter]})).await["killedCount"], 2);
     client.reaches(&shell, TaskState::Killed).await;
 }
 
