@@ -51,7 +51,8 @@ async fn clear(pods: &Api<Pod>) {
     until("the pods to go", async || pods.list_metadata(&Default::default()).await.unwrap().items.is_empty()).await;
 }
 
-/// The milliseconds from the call until a watch shows its pod, and until it shows that on a node. Waits for its success.
+/// The milliseconds from the call until a watch shows its pod, and until it shows that on a node. Waits for its
+/// success.
 async fn one_pod<T>(pods: &Api<Pod>, call: impl Future<Output = T>) -> (T, [f64; 2]) {
     let mut changes = changes(pods).await;
     // The watch starts when it is polled, and the kubelet has then finished with the pod before.

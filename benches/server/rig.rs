@@ -51,7 +51,8 @@ pub async fn serve(mut server: Server) -> (Server, Client) {
     (server, ana)
 }
 
-/// A server whose one GPU is taken, so that every `training` job waits in the scheduler's queue. With the job that has it.
+/// A server whose one GPU is taken, so that every `training` job waits in the scheduler's queue. With the job that has
+/// it.
 pub async fn serve_full(mut config: Value) -> (Server, Client, String) {
     config["local"]["gpus"] = json!(1);
     let (server, ana) = serve(Server::new(config)).await;

@@ -12,6 +12,7 @@ mod inside;
 mod jobs;
 mod logs;
 mod notebooks;
+mod pages;
 mod progress;
 mod readiness;
 mod reads;

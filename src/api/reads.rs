@@ -1,4 +1,4 @@
-//! The reads that the services share: a task, a page of tasks, and a page of the directory.
+//! The reads that the services share: a task, and a page of tasks.
 
 use jiff::Timestamp;
 
@@ -7,7 +7,6 @@ use crate::{
     domain::{
         Error, Result,
         access::Caller,
-        directory::Entry,
         error::{AtField, require},
         id::position,
         spec::{check_line, check_tags},
@@ -16,8 +15,6 @@ use crate::{
     proto::{Task, TaskFilter, TaskKind, TaskState},
     store::Query,
 };
-
-const DEFAULT_PAGE_ROWS: u64 = 100;
 
 impl Api {
     pub(super) async fn get(
@@ -57,33 +54,6 @@ impl Api {
         let mut page = self.store.list(&caller.may_search(), &query).await?;
         self.explain_briefly(&mut page.tasks).await;
         Ok((page.tasks, page.next.map(|next| next.to_string()).unwrap_or_default()))
-    }
-
-    pub(super) fn page_rows(&self, page_size: i32) -> Result<u64> {
-        let rows = u64::try_from(page_size).map_err(|_| Error::invalid("page_size", "must not be negative"))?;
-        Ok(if rows == 0 { DEFAULT_PAGE_ROWS } else { rows }.min(self.limits.page_rows))
-    }
-
-    /// A page of `entries`, which are in the order of their keys, and the token of the next.
-    pub(super) fn page<'a, E: Entry + 'a>(
-        &self,
-        entries: impl IntoIterator<Item = &'a E>,
-        page_size: i32,
-        page_token: &str,
-    ) -> Result<(Vec<E>, String)> {
-        let rows = self.page_rows(page_size)?;
-        let foreign = "it did not come from this call; pass the value from its last reply";
-        let after = hex::decode(page_token).map_err(|_| Error::invalid("page_token", foreign))?;
-        let (mut page, mut bytes) = (Vec::<E>::new(), 0);
-        for entry in entries.into_iter().skip_while(|entry| entry.key().as_bytes() <= after.as_slice()) {
-            bytes += entry.encoded_len() as u64;
-            if let Some(last) = page.last().filter(|_| page.len() as u64 == rows || bytes > self.limits.page_bytes) {
-                let token = hex::encode(last.key());
-                return Ok((page, token));
-            }
-            page.push(entry.clone());
-        }
-        Ok((page, String::new()))
     }
 }
 

@@ -4,7 +4,7 @@ use std::{io::Write, process::ExitCode};
 
 use super::{
     Client, Common, Failure, Result, all_pages,
-    enter::Which,
+    exec::Which,
     print::{self, FULL_TIME, clock, or_blank, table},
 };
 use crate::{domain::excerpt, proto::*};

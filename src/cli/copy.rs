@@ -31,7 +31,8 @@ pub struct Copy {
     pub common: Common,
 }
 
-/// Calls `put` for each file or new folder of `from`, with its place in `to`. No link that is there already is followed.
+/// Calls `put` for each file or new folder of `from`, with its place in `to`. No link that is there already is
+/// followed.
 fn merge(from: &Path, to: &Path, put: fn(&Path, &Path) -> io::Result<()>) -> io::Result<()> {
     match [from, to].map(|path| path.symlink_metadata().ok().map(|about| about.is_dir())) {
         [Some(true), Some(true)] => fs::read_dir(from)?

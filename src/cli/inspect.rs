@@ -8,9 +8,9 @@ use jiff::Timestamp;
 
 use super::{
     Client, Common, Result, all_pages,
+    moment::moment,
     print::{self, FULL_TIME, clock, or_blank, short, table},
     sweep::{self, Named},
-    watch::moment,
 };
 use crate::{
     domain::{excerpt, time},

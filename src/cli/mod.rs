@@ -9,18 +9,23 @@ mod copy;
 mod doctor;
 mod draft;
 mod endpoints;
-mod enter;
+mod events;
+mod exec;
 mod explain;
 mod failure;
 mod follow;
+mod forward;
 mod inspect;
 mod login;
+mod logs;
 mod manage;
 mod metrics;
+mod moment;
 mod paced;
 mod people;
 mod print;
 mod run;
+mod secrets;
 mod spec_file;
 mod ssh;
 mod start;
@@ -29,10 +34,10 @@ mod submit;
 mod sweep;
 mod templates;
 mod tls;
+mod tokens;
 mod top;
 mod usage;
 mod vcs;
-mod watch;
 
 use std::{path::Path, process::ExitCode};
 
@@ -75,9 +80,9 @@ pub enum Command {
     /// Say why a task waits, what would help, and when it may start
     Explain(explain::Explain),
     /// Print a task's output
-    Logs(watch::Logs),
+    Logs(logs::Logs),
     /// Print the events of one task, or of all
-    Events(watch::Events),
+    Events(events::Events),
     /// Draw a job's metrics, or rank the jobs of a sweep
     Metrics(metrics::Metrics),
     /// List a job's checkpoints
@@ -87,9 +92,9 @@ pub enum Command {
     /// Wait for tasks or sweeps to end, and exit as the first that did not succeed
     Wait(Ids),
     /// Run a command, or a shell, inside a running task
-    Exec(enter::Exec),
+    Exec(exec::Exec),
     /// Reach a port of a running task from this machine
-    Forward(enter::Forward),
+    Forward(forward::Forward),
     /// List the commands that `exec --detach` added to a job, or show one's output
     Commands(commands::Commands),
     /// The named HTTP ports of a task
@@ -117,7 +122,7 @@ pub enum Command {
     /// Named parts of specs
     Template(Family<templates::Templates>),
     /// Your personal secrets, for your own tasks
-    Secret(Family<people::Secrets>),
+    Secret(Family<secrets::Secrets>),
     /// Who may do what
     Acl(Family<acl::Acl>),
     /// Users
@@ -125,7 +130,7 @@ pub enum Command {
     /// Groups of users
     Group(Family<people::Groups>),
     /// Tokens to call the server with
-    Token(Family<people::Tokens>),
+    Token(Family<tokens::Tokens>),
     /// List changes and refused changes, newest first
     Audit(acl::Audit),
     /// Check the database, the server's rights, the GPUs, the storages and the tasks, and say what to fix

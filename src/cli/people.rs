@@ -1,18 +1,12 @@
-//! `yard user`, `group`, `token` and `secret`.
+//! `yard user` and `yard group`.
 
 use std::process::ExitCode;
 
 use super::{
-    Client, Common, Failure, Result, Subcommand, all_pages, login, mask,
-    print::{self, FULL_TIME, clock, or_blank, table},
+    Client, Common, Failure, Result, Subcommand, all_pages, mask,
+    print::{or_blank, table},
 };
-use crate::{
-    domain::{
-        time,
-        token::{TOKEN_PREFIX, short_id, token_id},
-    },
-    proto::*,
-};
+use crate::proto::*;
 
 #[derive(clap::Subcommand)]
 pub enum Users {
@@ -154,121 +148,5 @@ impl Subcommand for Groups {
             }
         };
         common.show(&client.reply(identity.change_group_members(request).await)?, |reply| groups(&reply.group))
-    }
-}
-
-#[derive(clap::Subcommand)]
-pub enum Tokens {
-    /// Print a new token, and nothing else; it cannot be shown again
-    Create {
-        /// Whose [default: yours]
-        #[arg(long)]
-        user: Option<String>,
-        /// How long it works, such as 12h or 90d [default: until it is revoked]
-        #[arg(long, value_name = "DURATION")]
-        lifetime: Option<String>,
-        /// What it is for
-        #[arg(long)]
-        note: Option<String>,
-    },
-    /// List a user's tokens
-    List {
-        /// Whose [default: yours]
-        #[arg(long)]
-        user: Option<String>,
-    },
-    /// End a token, and the streams that were opened with it
-    Revoke {
-        /// Its id in `yard token list`, or the token itself
-        id: String,
-    },
-}
-
-impl Subcommand for Tokens {
-    async fn execute(self, client: &Client, common: &Common) -> Result<ExitCode> {
-        let mut identity = client.identity();
-        match self {
-            Self::Create { user, lifetime, note } => {
-                let [user, lifetime, note] = [user, lifetime, note].map(Option::unwrap_or_default);
-                let wanted = time::duration(&lifetime).ok();
-                let reply = client.reply(identity.create_token(CreateTokenRequest { user, lifetime, note }).await)?;
-                let Token { create_time, expire_time, .. } = reply.token.clone().unwrap_or_default();
-                if time::from_proto(expire_time)
-                    .zip(time::from_proto(create_time))
-                    .map(|(end, start)| time::until(end, start))
-                    != wanted
-                {
-                    print::note(format_args!(
-                        "It expires at {}, as does the token that made it.",
-                        clock(expire_time, FULL_TIME)
-                    ));
-                }
-                common.show(&reply, |reply| reply.secret.clone())
-            }
-            Self::List { user } => {
-                let all = all_pages!(
-                    client,
-                    identity.list_tokens(ListTokensRequest { user: user.unwrap_or_default() }),
-                    tokens
-                );
-                let row = |token: &Token| {
-                    let [made, ends] = [token.create_time, token.expire_time].map(|time| clock(time, FULL_TIME));
-                    [short_id(&token.id).to_owned(), token.user.clone(), made, ends, token.note.clone()]
-                };
-                common.show(&all, |all| table(["ID", "USER", "MADE", "EXPIRES", "NOTE"], all.tokens.iter().map(row)))
-            }
-            Self::Revoke { id } => {
-                let id = if id.starts_with(TOKEN_PREFIX) { token_id(id.trim()) } else { id };
-                common.show(&client.reply(identity.revoke_token(RevokeTokenRequest { id }).await)?, |reply| {
-                    let token = reply.token.clone().unwrap_or_default();
-                    print::plain(&format!("Revoked token {} of {}.", short_id(&token.id), token.user))
-                })
-            }
-        }
-    }
-}
-
-#[derive(clap::Subcommand)]
-pub enum Secrets {
-    /// Set a secret to what standard input holds, or to what you type; a spec names it in `secret_env`
-    Set {
-        name: String,
-        /// Catches a value, so that no error message repeats it.
-        #[arg(hide = true)]
-        stray: Vec<String>,
-    },
-    /// List your secrets, without their values
-    List,
-    /// Delete a secret
-    Delete { name: String },
-}
-
-fn secrets<'a>(secrets: impl IntoIterator<Item = &'a Secret>) -> String {
-    table(
-        ["NAME", "SET"],
-        secrets.into_iter().map(|secret| [secret.name.clone(), clock(secret.update_time, FULL_TIME)]),
-    )
-}
-
-impl Subcommand for Secrets {
-    async fn execute(self, client: &Client, common: &Common) -> Result<ExitCode> {
-        let mut identity = client.identity();
-        match self {
-            Self::Set { name, stray } if !stray.is_empty() || name.contains('=') => Err(Failure::Input(
-                "give only the name, and the value on standard input: others can see a command line".into(),
-            )),
-            Self::Set { name, .. } => {
-                let reply = identity.set_secret(SetSecretRequest { name, value: login::read_hidden("Value")? }).await;
-                common.show(&client.reply(reply)?, |reply| secrets(&reply.secret))
-            }
-            Self::List => {
-                let all = all_pages!(client, identity.list_secrets(ListSecretsRequest {}), secrets);
-                common.show(&all, |all| secrets(&all.secrets))
-            }
-            Self::Delete { name } => {
-                let reply = identity.delete_secret(DeleteSecretRequest { name: name.clone() }).await;
-                common.deleted(&client.reply(reply)?, "secret", &name)
-            }
-        }
     }
 }

@@ -7,10 +7,10 @@ use super::{
     draft::Draft,
     failure::INTERRUPTED,
     follow,
+    logs::copy_log,
     print::{self, short},
     submit::{Interrupts, SpecFlags},
     sweep,
-    watch::copy_log,
 };
 use crate::{
     domain::{code::CODE_VARIABLE, log_folders::LOG_VARIABLE},

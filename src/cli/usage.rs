@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, io, process::ExitCode};
 
 use jiff::Timestamp;
 
-use super::{Client, Common, Result, all_pages, print, watch::moment};
+use super::{Client, Common, Result, all_pages, moment::moment, print};
 use crate::{
     domain::time,
     proto::{ListUsageRequest, UsageRecord},
@@ -26,7 +26,8 @@ pub struct Usage {
     /// Only this user
     #[arg(long)]
     user: Option<String>,
-    /// The start of the period: a duration such as 30d, or a local date or time such as 2030-01-31 [default: the beginning]
+    /// The start of the period: a duration such as 30d, or a local date or time such as 2030-01-31 [default: the
+    /// beginning]
     #[arg(long, value_name = "WHEN", value_parser = moment)]
     since: Option<Timestamp>,
     /// Its end; a date is the start of that day [default: now]

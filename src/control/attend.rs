@@ -93,7 +93,7 @@ impl Attendant {
             return Ok(());
         };
         let cause = Cause::new(Reason::NotAllowed, format!("Its owner may no longer read job {}.", job.id));
-        self.control.store.apply(self.id.task, Change::Interrupt { attempt: self.id.number, cause }).await.map(drop)
+        self.control.interrupt(self.id, cause).await
     }
 
     async fn probe(&self, task: &Task) -> Result<Signs, String> {
@@ -111,7 +111,7 @@ impl Attendant {
         if self.began.elapsed() >= deadline {
             let message = format!("It did not answer within {}: {why}. See its log.", format_duration(deadline));
             let cause = Cause::new(Reason::StartDeadline, message);
-            self.control.store.apply(self.id.task, Change::Interrupt { attempt: self.id.number, cause }).await?;
+            self.control.interrupt(self.id, cause).await?;
         }
         Ok(())
     }

@@ -16,11 +16,7 @@ use tracing::Instrument;
 
 use super::{Control, Retry};
 use crate::{
-    domain::{
-        Result,
-        lifecycle::{Change, MAX_WARNINGS},
-        log::LogText,
-    },
+    domain::{Result, lifecycle::MAX_WARNINGS, log::LogText},
     launcher::{Handle, MAX_OUTPUT_BYTES},
     store::{Source, SourceState},
 };
@@ -111,8 +107,7 @@ async fn collect(control: &Control, replica: &Handle, turn: &Mutex<()>) -> Resul
         // A job can print any number of bad reports, and only so many are told.
         warnings.retain(|warning| told.len() < MAX_WARNINGS && told.insert(warning.clone()));
         if !warnings.is_empty() {
-            let change = Change::Warn { attempt: source.attempt.number, replica: source.replica.clone(), warnings };
-            control.store.apply(source.attempt.task, change).await?;
+            control.warn(source.attempt, &source.replica, warnings).await?;
         }
         control.launcher.output_stored(replica, &position).await;
     }

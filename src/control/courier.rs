@@ -11,11 +11,7 @@ use tokio::{
 
 use super::{Control, Retry, Setback, restore};
 use crate::{
-    domain::{
-        id::AttemptId,
-        lifecycle::{Cause, Change},
-        time,
-    },
+    domain::{id::AttemptId, lifecycle::Cause, time},
     launcher::{Handle, LaunchError, Want, session::Inflow},
     proto::{Reason, Replica, ReplicaState, Task},
 };
@@ -56,7 +52,8 @@ pub async fn run(control: Arc<Control>, id: AttemptId) {
     }
 }
 
-/// How long the others still wait for the copy in the job folder. They get their own if they turn out not to share that.
+/// How long the others still wait for the copy in the job folder. They get their own if they turn out not to share
+/// that.
 async fn head_start(control: &Control, task: &Task, first: &Replica) -> Result<Duration, Setback> {
     let Some(spec) = task.spec.as_ref().filter(|spec| spec.job_path.is_some() && spec.code.is_some()) else {
         return Ok(Duration::ZERO);
@@ -103,10 +100,7 @@ async fn round(
             Ok(()) => drop(served.insert((handle, want))),
             Err(Setback::Launcher(error)) if warn && want == Want::Code => {
                 let warnings = vec![format!("its code has not reached it yet: {error}")];
-                control
-                    .store
-                    .apply(id.task, Change::Warn { attempt: id.number, replica: handle.replica, warnings })
-                    .await?;
+                control.warn(id, &handle.replica, warnings).await?;
                 outcome = Err(error.into());
             }
             Err(setback) => outcome = Err(setback),
@@ -126,11 +120,7 @@ async fn deliver(control: &Control, task: &Task, replica: &Handle, want: Want) -
             let Some(code) = control.store.code(&task.owner, task.spec.as_ref().map_or("", |spec| spec.code())).await?
             else {
                 let cause = Cause::new(Reason::CommandNotStarted, "Its uploaded code is gone; submit it again.");
-                return Ok(control
-                    .store
-                    .apply(replica.attempt.task, Change::Interrupt { attempt: replica.attempt.number, cause })
-                    .await
-                    .map(drop)?);
+                return Ok(control.interrupt(replica.attempt, cause).await?);
             };
             // A delivery that ends short takes no effect, and is tried again.
             let chunks = code.chunks.inspect_err(|error| tracing::warn!(%error, "cannot read uploaded code"));

@@ -5,10 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use tokio::time::sleep;
 
 use super::{Control, Retry, Setback};
-use crate::{
-    domain::{id::AttemptId, lifecycle::Change},
-    launcher::Exposure,
-};
+use crate::{domain::id::AttemptId, launcher::Exposure};
 
 /// Runs until it is dropped.
 pub async fn run(control: Arc<Control>, id: AttemptId) {
@@ -43,10 +40,7 @@ async fn settle(control: &Control, id: AttemptId, open: &mut HashMap<usize, bool
         };
         if let Some(problem) = problem {
             let warnings = vec![format!("port {} {problem}", exposure.port)];
-            control
-                .store
-                .apply(id.task, Change::Warn { attempt: id.number, replica: replica.replica.clone(), warnings })
-                .await?;
+            control.warn(id, &replica.replica, warnings).await?;
         }
         outcome = done.map(|()| _ = open.insert(exposure.place, denial.is_none())).map_err(Setback::from).and(outcome);
     }

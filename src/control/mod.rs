@@ -21,7 +21,13 @@ pub use retention::Retention;
 use serde::Deserialize;
 
 use crate::{
-    domain::{Error, Result, id::AttemptId, lifecycle::RetryRules, time::backoff, yaml},
+    domain::{
+        Error, Result,
+        id::AttemptId,
+        lifecycle::{Cause, Change, RetryRules},
+        time::backoff,
+        yaml,
+    },
     launcher::{LaunchError, Launcher, Prober},
     metrics::METRICS,
     proto::TaskState,
@@ -116,9 +122,9 @@ impl Control {
                 let control = Arc::new(Self { store: self.store.in_term(term.unwrap_or_default()), ..self.clone() });
                 METRICS.leader.set(term.is_some().into());
                 tokio::select! {
-                () = control.lead(), if term.is_some() => {}
-                () = admit::run(&control, &mut questions, term.is_some()) => {}
-                Ok(_) = roll.wait_for(|roll| roll.term != term) => {}
+                    () = control.lead(), if term.is_some() => {}
+                    () = admit::run(&control, &mut questions, term.is_some()) => {}
+                    Ok(_) = roll.wait_for(|roll| roll.term != term) => {}
                 }
                 if term.is_some() {
                     tracing::warn!("this server no longer leads");
@@ -126,6 +132,17 @@ impl Control {
             }
         };
         tokio::join!(lead_or_follow, tidy::sweep(&self));
+    }
+
+    async fn interrupt(&self, id: AttemptId, cause: Cause) -> Result<()> {
+        self.store.apply(id.task, Change::Interrupt { attempt: id.number, cause }).await.map(drop)
+    }
+
+    async fn warn(&self, id: AttemptId, replica: &str, warnings: Vec<String>) -> Result<()> {
+        self.store
+            .apply(id.task, Change::Warn { attempt: id.number, replica: replica.into(), warnings })
+            .await
+            .map(drop)
     }
 
     async fn lead(self: &Arc<Self>) {

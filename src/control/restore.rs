@@ -53,26 +53,20 @@ pub fn is_due(task: &Task) -> bool {
 pub async fn run(control: &Control, task: &Task, id: AttemptId) -> Result<()> {
     let known = control.store.checkpoints(id.task).await?;
     let has_run = task.start_time.is_some() || !known.is_empty();
-    let Reconciled { checkpoints, latest, warning } = match task
-        .spec
-        .as_ref()
-        .and_then(|spec| spec.checkpoint_folder())
-        .filter(|_| has_run)
-    {
-        None => {
-            let latest = known.first().filter(|newest| newest.reported).map(|newest| newest.path.clone());
-            Reconciled { latest: latest.unwrap_or_default(), checkpoints: known, warning: None }
-        }
-        Some(folder) => match persist(control, task, &folder, &known).await {
-            Ok(reconciled) => {
-                control.store.set_checkpoints(id.task, reconciled.checkpoints.clone()).await.map(|()| reconciled)?
+    let Reconciled { checkpoints, latest, warning } =
+        match task.spec.as_ref().and_then(|spec| spec.checkpoint_folder()).filter(|_| has_run) {
+            None => {
+                let latest = known.first().filter(|newest| newest.reported).map(|newest| newest.path.clone());
+                Reconciled { latest: latest.unwrap_or_default(), checkpoints: known, warning: None }
             }
-            // A job that started from nothing could write over all that it has saved.
-            Err(cause) => {
-                return control.store.apply(id.task, Change::Interrupt { attempt: id.number, cause }).await.map(drop);
-            }
-        },
-    };
+            Some(folder) => match persist(control, task, &folder, &known).await {
+                Ok(reconciled) => {
+                    control.store.set_checkpoints(id.task, reconciled.checkpoints.clone()).await.map(|()| reconciled)?
+                }
+                // A job that started from nothing could write over all that it has saved.
+                Err(cause) => return control.interrupt(id, cause).await,
+            },
+        };
     // The number in a name may only count saves.
     let step = checkpoints.iter().find(|it| it.path == latest && !it.from_state_file).and_then(|it| it.step);
     control.store.resumes_at(id, step).await?;

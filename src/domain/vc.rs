@@ -138,7 +138,8 @@ impl Vc {
         at_most(self, spec.max_run_time().unwrap_or_default(), most.run_time, format_duration).at("max_run_time")
     }
 
-    /// The defaults for what the quota counts. A kind that has none takes a job's, or it would be a way around the quota.
+    /// The defaults for what the quota counts. A kind that has none takes a job's, or it would be a way around the
+    /// quota.
     fn counted_defaults(&self, kind: TaskKind) -> Resources {
         let quota = self.message.quota.clone().unwrap_or_default();
         let defaults = || [kind, TaskKind::Job].into_iter().filter_map(|kind| self.defaults(kind)?.resources.as_ref());

@@ -1,5 +1,7 @@
 //! What runs replicas. Every call can be repeated, and every launcher finds its replicas again after a restart.
 
+mod admission;
+mod handle;
 pub mod kubernetes;
 pub mod local;
 pub mod session;
@@ -16,20 +18,21 @@ use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 
 use self::session::{Inflows, Outflows, Socket, Target};
+pub use self::{admission::admission, handle::Handle};
 use crate::{
     bell::{Bells, Inbox},
     domain::{
         Error,
         directory::Directory,
         id::{AttemptId, TaskId},
-        lifecycle::{Cause, Change, Sighting},
+        lifecycle::{Cause, Sighting},
         log::LogText,
         node::Capacity,
         path::Located,
         supplies::Supplies,
     },
     plan::{Peer, Plan},
-    proto::{Attempt, Check, Port, Reason, Replica, ReplicaState, Task, TaskSpec},
+    proto::{Check, Port, Reason, Task, TaskSpec},
 };
 
 #[async_trait]
@@ -205,50 +208,6 @@ pub enum Address {
     NoReadyNode,
 }
 
-/// Names one replica of one attempt.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Handle {
-    pub attempt: AttemptId,
-    pub replica: String,
-    pub namespace: String,
-}
-
-impl Handle {
-    pub fn all(task: TaskId, attempt: &Attempt) -> Vec<Self> {
-        let id = AttemptId { task, number: attempt.number };
-        let handle = |replica: &Replica| Self {
-            attempt: id,
-            replica: replica.name.clone(),
-            namespace: attempt.namespace.clone(),
-        };
-        attempt.replicas.iter().map(handle).collect()
-    }
-
-    /// The replica of that name in the task's latest attempt; for `""`, the first.
-    pub fn of(task: &Task, replica: &str) -> Option<Self> {
-        let (attempt, replica) = (task.attempts.last()?, task.replica(replica).ok()??.name.clone());
-        let id = AttemptId { task: task.id.parse().ok()?, number: attempt.number };
-        Some(Self { attempt: id, replica, namespace: attempt.namespace.clone() })
-    }
-
-    /// Whether its program runs, as far as `task` knows.
-    pub fn runs_in(&self, task: &Task) -> bool {
-        let replica = task.replica(&self.replica).ok().flatten();
-        task.runs(self.attempt.number) && replica.is_some_and(|replica| replica.state() == ReplicaState::Running)
-    }
-
-    /// The name of its pod or folder. Of a user's text it has only a role, which is plain letters.
-    pub fn object_name(&self) -> String {
-        format!("yard-{}-{}-{}", self.attempt.task.0.simple(), self.attempt.number, self.replica)
-    }
-
-    pub fn from_object_name(namespace: &str, name: &str) -> Option<Self> {
-        let mut parts = name.strip_prefix("yard-")?.splitn(3, '-');
-        let attempt = AttemptId { task: parts.next()?.parse().ok()?, number: parts.next()?.parse().ok()? };
-        Some(Self { attempt, replica: parts.next()?.to_owned(), namespace: namespace.to_owned() })
-    }
-}
-
 pub struct Definitions {
     pub namespace: String,
     /// That of a kind that serves HTTP; else 0.
@@ -274,41 +233,6 @@ fn lost_secret(name: &str) -> Cause {
         Reason::CommandNotStarted,
         format!("needs the personal secret {name}, whose value is gone; set it again"),
     )
-}
-
-/// The change that stores the intent to launch `plan`.
-pub fn admission(launcher: &dyn Launcher, plan: &Plan) -> Change {
-    let mut plan = plan.clone();
-    let ignored = plan.wire(&if plan.is_group() { launcher.peers(&plan) } else { Vec::new() });
-    let Definitions { namespace, port, replicas, notes } = launcher.define(&plan);
-    let replicas = plan.replicas.iter().zip(replicas).map(|(replica, definition)| Replica {
-        name: replica.name(),
-        id: plan.attempt.replica_id(&replica.name()).to_string(),
-        role: replica.role.clone(),
-        resources: Some(replica.seat.placement.resources.clone()),
-        node_selector: replica.seat.placement.node_selector.clone(),
-        affinity: replica.seat.placement.affinity.clone(),
-        tolerations: replica.seat.placement.tolerations.clone(),
-        index: replica.index,
-        assigned_node: replica.node.clone(),
-        state: ReplicaState::Pending.into(),
-        definition,
-        ..Replica::default()
-    });
-    let (number, launcher) = (plan.attempt.number, launcher.name().to_owned());
-    let attempt = Attempt {
-        number,
-        launcher,
-        namespace,
-        port: port.into(),
-        gpu_type: plan.gpu_type.clone(),
-        avoided_node: plan.steering.avoid.clone(),
-        pinned: plan.pinned,
-        replicas: replicas.collect(),
-        ..Attempt::default()
-    };
-    let notes = if number == 1 { [ignored, notes].concat() } else { Vec::new() };
-    Change::Admit { attempt: attempt.into(), notes }
 }
 
 #[derive(Debug, Clone, Copy, Default)]

@@ -162,7 +162,6 @@ enum Shelf {
 pub struct Scheduler {
     settings: Settings,
     fleet: Fleet,
-
     /// By virtual cluster. Team 0 stands for those that are not among them, and team 1 is the first that is.
     rules: Vec<Rules>,
     looks: Looks,

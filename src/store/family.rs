@@ -13,7 +13,8 @@ use crate::domain::{Result, id::TaskId};
 pub struct Family(HashMap<TaskId, Vec<TaskId>>);
 
 impl Family {
-    /// All below `roots`, and the ids of those of them that have not ended. One that has may still have active children.
+    /// All below `roots`, and the ids of those of them that have not ended. One that has may still have active
+    /// children.
     pub async fn load(transaction: &Transaction, roots: &[Uuid]) -> Result<(Self, Vec<Uuid>)> {
         let (mut family, mut active) = (Self::default(), Vec::new());
         for roots in roots.chunks(1000) {

@@ -12,7 +12,8 @@ use self::login::{SUFFIX, host};
 use super::{
     Client, Common, Endpoint, Failure, Result,
     client::given,
-    enter::{Which, carry},
+    exec::Which,
+    forward::carry,
     print::{self, short},
 };
 use crate::{domain::lifecycle::refusal, proto::*};

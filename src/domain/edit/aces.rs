@@ -60,7 +60,8 @@ impl Editor<'_> {
         Ok(stored.clone())
     }
 
-    /// Checks the caller's right to the scope, and writes that as it is stored: with one field, and a task's id in full.
+    /// Checks the caller's right to the scope, and writes that as it is stored: with one field, and a task's id in
+    /// full.
     fn scoped(&self, ace: Ace, task: Option<&TaskHead>) -> Result<Ace> {
         self.caller.administer(ace.on()[0], task, "change who has access to")?;
         if ace.who().iter().filter(|name| name.is_empty()).count() != 1 {

@@ -3,6 +3,7 @@
 
 mod aces;
 mod people;
+mod secrets;
 mod ssh_keys;
 mod storages;
 mod templates;

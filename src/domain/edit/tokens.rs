@@ -1,4 +1,4 @@
-//! Tokens, and the names of personal secrets.
+//! Tokens.
 
 use std::time::Duration;
 
@@ -6,20 +6,17 @@ use super::{Editor, within_limit};
 use crate::{
     domain::{
         Error, Result,
-        access::Caller,
         error::{AtField, require},
         external::is_external,
         quoted,
-        spec::{check_argument, check_line, check_word},
+        spec::check_line,
         time,
         token::{is_token_id, short_id},
     },
-    proto::{CreateTokenRequest, Level, Secret, Token},
+    proto::{CreateTokenRequest, Level, Token},
 };
 
 const MAX_TOKENS: usize = 1000;
-const MAX_SECRETS: usize = 100;
-const MAX_SECRET_BYTES: usize = 64 << 10;
 
 /// A token of ours would outlast what the other system says of them.
 pub(super) fn check_own(user: &str) -> Result<()> {
@@ -61,33 +58,5 @@ impl Editor<'_> {
         self.edit.remove([token]);
         self.edit.target = Some(format!("token {} of user {}", short_id(&token.id), token.user));
         Ok(token.clone())
-    }
-
-    /// The launcher has the value by now.
-    pub fn name_secret(&mut self, name: &str) -> Result<Secret> {
-        self.caller.check_secret(name, "-")?;
-        let (name, user) = (name.to_owned(), self.caller.user().to_owned());
-        Ok(self.edit.put(Secret { name, user, update_time: self.edit.timestamp() }))
-    }
-
-    pub fn delete_secret(&mut self, name: &str) -> Result<()> {
-        self.edit.remove([self.caller.secret(name)?]);
-        Ok(())
-    }
-}
-
-impl Caller {
-    pub fn secret(&self, name: &str) -> Result<&Secret> {
-        let missing = || Error::NotFound(format!("you have no secret {}", quoted(name)));
-        self.directory().secrets.get(&[self.user(), name]).ok_or_else(missing)
-    }
-
-    /// No message quotes the value.
-    pub fn check_secret(&self, name: &str, value: &str) -> Result<()> {
-        check_word(name).at("name")?;
-        require(!value.is_empty(), || "is empty".into()).at("value")?;
-        require(value.len() <= MAX_SECRET_BYTES, || "is longer than the limit of 64Ki".into()).at("value")?;
-        check_argument(value, 0).at("value")?;
-        within_limit(self.secrets().filter(|secret| secret.name != name).count(), MAX_SECRETS, "personal secrets")
     }
 }

@@ -1,120 +1,26 @@
 //! The one state machine of every task: a task and a change in, the changed task and its events out.
 
 mod cause;
+mod change;
 mod dependency;
 mod replica;
+mod retry;
 mod service;
 mod state;
 
-use std::time::Duration;
-
 pub use cause::Cause;
 use cause::{Blame, blame, sentences};
+pub use change::{Approval, Change};
 use jiff::Timestamp;
 pub use replica::{MAX_WARNINGS, Sighting};
+pub use retry::RetryRules;
 pub use service::Finding;
 pub use state::{End, State, Then};
 
-use super::{
-    Error, Result, amount::counted, dependency::Fate, id::TaskId, quoted, spec::replicas::canonical, submit::NewTask,
-    time,
-};
-use crate::proto::{Assignment, Attempt, Event, EventType, Port, Reason, Replica, Task, TaskState};
+use super::{Error, Result, amount::counted, quoted, spec::replicas::canonical, submit::NewTask, time};
+use crate::proto::{Attempt, Event, EventType, Reason, Replica, Task, TaskState};
 
 const WAITING: &str = "Waiting for its turn; `yard explain` says for what.";
-const MAX_BACKOFF: Duration = Duration::from_secs(300);
-const MAX_WAIT_FOR_ROOM: Duration = Duration::from_secs(60);
-
-#[derive(Debug, Clone, Copy)]
-pub struct RetryRules {
-    /// How many faults of the infrastructure a task outlives.
-    pub max_faults: u16,
-    /// The wait after the first failure. It doubles with each further one.
-    pub backoff: Duration,
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub enum Approval {
-    Given,
-    /// Says why, with the numbers.
-    Needed(String),
-}
-
-/// A change that names an attempt does nothing unless that attempt is live, so late news is harmless.
-#[derive(Debug, Clone)]
-pub enum Change {
-    /// By an admin, or with `None` because its owner's use has dropped.
-    Approve {
-        by: Option<String>,
-    },
-    Pause {
-        by: String,
-    },
-    Resume(Approval),
-    /// Its sweep has room for it.
-    TakeTurn(Approval),
-    Kill {
-        by: String,
-    },
-    Prioritize {
-        priority: i32,
-        by: String,
-    },
-    /// Says why a queued task waits; `None` is the usual reason.
-    Hold(Option<Cause>),
-    /// So many tasks are evicted for a queued one, which is to start there.
-    MakeRoom {
-        assignment: Assignment,
-        victims: usize,
-    },
-    /// Fails a queued task that cannot be launched.
-    Reject(Cause),
-    /// Stores the intent to launch `attempt`. `notes` become warnings.
-    Admit {
-        attempt: Box<Attempt>,
-        notes: Vec<String>,
-    },
-    /// What the launcher saw, by the replica's position in the attempt.
-    Observe {
-        attempt: i32,
-        sightings: Vec<(usize, Sighting)>,
-    },
-    /// Stops an attempt: a deadline passed, or it is preempted.
-    Interrupt {
-        attempt: i32,
-        cause: Cause,
-    },
-    /// About an attempt that is RUNNING.
-    Note {
-        attempt: i32,
-        finding: Finding,
-    },
-    /// For a job's own TensorBoard: that job as it is now.
-    Follow(Box<Task>),
-    AddPort(Port),
-    /// What has become of a job or a sweep in `after`. The approval is for when that was the last.
-    Outlast {
-        other: TaskId,
-        fate: Fate,
-        approval: Approval,
-    },
-    /// The checkpoint that a starting attempt goes on from; empty for none.
-    Restore {
-        attempt: i32,
-        checkpoint: String,
-        warning: Option<String>,
-    },
-    /// About a replica, also one that has exited. Each is told once, and only the first few are.
-    Warn {
-        attempt: i32,
-        replica: String,
-        warnings: Vec<String>,
-    },
-    /// Nothing of a stopping attempt is left.
-    Release {
-        attempt: i32,
-    },
-}
 
 /// As much of a task as follows from what was submitted.
 pub fn outline(owner: &str, new: &NewTask) -> Task {
@@ -367,64 +273,6 @@ impl Step<'_> {
         };
         attempt.latest_checkpoint = Some(checkpoint);
         warning.into_iter().for_each(|warning| self.emit(EventType::Warning, Reason::Unspecified, warning));
-    }
-
-    /// Some obstacles pass after the deadline: an outage ends, and others leave room for all of a job's replicas.
-    fn blame(&self, reason: Reason) -> Blame {
-        let is_group = self.task.attempts.last().is_some_and(|attempt| attempt.replicas.len() > 1);
-        let may_pass = reason == Reason::LauncherUnavailable || (is_group && reason == Reason::Unschedulable);
-        if may_pass { Blame::Infrastructure } else { blame(reason) }
-    }
-
-    /// Decides what follows the attempt, and spends a retry or a fault on it.
-    fn stop(&mut self, cause: &Cause, exit_code: Option<i32>, rules: RetryRules) {
-        let max_retries = self.task.spec.as_ref().map_or(0, |spec| spec.max_retries());
-        let max_faults = i32::from(rules.max_faults);
-        let failed = Then::End(End::Failed);
-        let (then, outlook) = match self.blame(cause.reason) {
-            Blame::Success => (Then::End(End::Succeeded), String::new()),
-            Blame::Final => (failed, String::new()),
-            Blame::Scheduler | Blame::Crowding => {
-                (Then::Requeue, "It goes back to the queue, and keeps its retries.".into())
-            }
-            Blame::Program if self.task.retries < max_retries => {
-                self.task.retries += 1;
-                (Then::Requeue, format!("Retry {} of {max_retries} follows.", self.task.retries))
-            }
-            Blame::Program if max_retries == 0 => (failed, "See its log.".into()),
-            Blame::Program => (failed, format!("No retry is left of {max_retries}. See its log.")),
-            Blame::Infrastructure => {
-                self.task.faults += 1;
-                match self.task.faults {
-                    faults if faults <= max_faults => (
-                        Then::Requeue,
-                        format!("It will run again, and keeps its retries (fault {faults} of {max_faults})."),
-                    ),
-                    faults => {
-                        (failed, format!("That is fault {faults}, past the limit of {max_faults}; tell an admin."))
-                    }
-                }
-            }
-        };
-        self.task.exit_code = exit_code;
-        self.enter(State::Stopping(then), cause.reason, sentences(&cause.message, &outlook));
-    }
-
-    fn release(&mut self, rules: RetryRules) {
-        let Some(next) = State::of(self.task).released() else { return };
-        if let Some(attempt) = self.task.attempts.last_mut() {
-            attempt.end_time = Some(time::to_proto(self.now));
-        }
-        let reason = self.task.reason();
-        if next == State::Queued && blame(reason) != Blame::Scheduler {
-            let (most, failures) = match blame(reason) {
-                Blame::Crowding => (MAX_WAIT_FOR_ROOM, self.task.attempt_number()),
-                _ => (MAX_BACKOFF, self.task.retries + self.task.faults),
-            };
-            let wait = time::backoff(rules.backoff, most, failures.unsigned_abs());
-            self.task.retry_time = Some(time::to_proto(time::after(self.now, wait)));
-        }
-        self.enter(next, reason, self.task.message.clone());
     }
 }
 

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use super::*;
 pub use crate::domain::fixtures::NOW;
 use crate::proto::{Replica, ReplicaState, TaskKind, TaskSpec, TaskState};

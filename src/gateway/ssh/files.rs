@@ -1,4 +1,5 @@
-//! A replica's files, through one shell there that runs `files.sh`. Names reach it as input, never as part of a command.
+//! A replica's files, through one shell there that runs `files.sh`. Names reach it as input, never as part of a
+//! command.
 
 use russh_sftp::{
     protocol::{File, FileAttributes, StatusCode},

@@ -1,7 +1,7 @@
 //! How a TensorBoard gets event files that lie in a home.
 //!
-//! The log folder cannot be its sub-path, since the home's owner could make that a symlink into another home. Nor can it
-//! have the whole home, which may be a teammate's. So a container of the helper image has the home, and copies.
+//! The log folder cannot be its sub-path, since the home's owner could make that a symlink into another home. Nor can
+//! it have the whole home, which may be a teammate's. So a container of the helper image has the home, and copies.
 
 use std::collections::BTreeMap;
 

@@ -10,11 +10,7 @@ use kube::{
     api::{ListParams, PostParams},
 };
 
-use super::{
-    Kubernetes,
-    api::{Cluster, describe},
-    pod::INSTALLATION_LABEL,
-};
+use super::{Kubernetes, api::Cluster, errors::describe, pod::INSTALLATION_LABEL};
 use crate::{
     domain::{directory::Directory, storage::Location},
     launcher::{Handle, LaunchError},

@@ -8,7 +8,8 @@ use kube::api::LogParams;
 use tokio::time::{sleep, timeout};
 
 use super::{
-    api::{Cluster, describe},
+    api::Cluster,
+    errors::describe,
     log_lines::{Decoder, Position, ROTATED},
     pod::CONTAINER,
     pods::Pods,
@@ -141,8 +142,11 @@ pub fn collect(
                                 yield output;
                             }
                             // A response that does not follow stays in one file.
-                            if let Some(before) = decoder.leap.take() && follow && !still_has(&cluster, &replica, before).await {
-                                yield Output { gap: Some(ROTATED), position: decoder.position.encode(), ..Output::default() };
+                            if let Some(before) = decoder.leap.take().filter(|_| follow)
+                                && !still_has(&cluster, &replica, before).await
+                            {
+                                let position = decoder.position.encode();
+                                yield Output { gap: Some(ROTATED), position, ..Output::default() };
                             }
                         }
                     }

@@ -3,6 +3,7 @@
 mod api;
 mod copier;
 mod entrance;
+mod errors;
 mod examine;
 mod gates;
 mod hold;
@@ -18,6 +19,7 @@ mod review;
 mod secrets;
 mod services;
 mod session;
+mod settings;
 mod sighting;
 mod trailer;
 mod volumes;
@@ -34,7 +36,7 @@ use futures::stream::BoxStream;
 use k8s_openapi::api::core::v1::{EnvVar, Pod};
 use kube::{Client, Config, ResourceExt};
 pub use review::Reviewer;
-use serde::Deserialize;
+pub use settings::{Reach, Settings};
 use tokio::{net::TcpStream, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
@@ -52,14 +54,11 @@ use crate::{
     domain::{
         Error, Result,
         directory::Directory,
-        error::{AtField, require},
         id::TaskId,
         lifecycle::Sighting,
         node::Capacity,
         path::{Located, absolute},
-        spec::{check_dns_label, check_image, check_label_key},
         supplies::Supplies,
-        yaml,
     },
     plan::{Peer, Plan},
     proto::{Check, TaskSpec},
@@ -67,79 +66,6 @@ use crate::{
 
 pub const NAME: &str = "kubernetes";
 const DIRECT_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// The `kubernetes` section of the configuration.
-#[derive(Debug, Clone, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Settings {
-    pub namespace: Option<String>,
-    pub helper_image: String,
-    /// For probing buckets.
-    pub rclone_image: String,
-    pub notebook_image: String,
-    pub tensorboard_image: String,
-    pub reach: Reach,
-    pub gpu_resource: String,
-    pub gpu_type_label: String,
-    #[serde(deserialize_with = "yaml::some_size")]
-    pub shared_memory: Option<u64>,
-    #[serde(deserialize_with = "yaml::duration")]
-    pub request_timeout: Duration,
-    #[serde(deserialize_with = "yaml::duration")]
-    pub watch_timeout: Duration,
-    #[serde(deserialize_with = "yaml::duration")]
-    pub peer_timeout: Duration,
-    /// Whether a NetworkPolicy keeps all but the server from our pods, so that we must let in whoever else may come.
-    pub network_policies: bool,
-    /// Follows `scheduler.node_fit`.
-    #[serde(skip)]
-    pub counts_other_pods: bool,
-}
-
-/// How the gateway gets to a pod's port.
-#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Reach {
-    /// Directly if the server is a pod itself.
-    Auto,
-    Direct,
-    /// Through the API server.
-    Forward,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            namespace: None,
-            helper_image: "busybox:1.37.0-musl".into(),
-            rclone_image: "rclone/rclone:1.73".into(),
-            notebook_image: "quay.io/jupyter/base-notebook:python-3.12".into(),
-            tensorboard_image: "tensorflow/tensorflow:2.19.0".into(),
-            reach: Reach::Auto,
-            gpu_resource: "nvidia.com/gpu".into(),
-            gpu_type_label: "nvidia.com/gpu.product".into(),
-            shared_memory: None,
-            request_timeout: Duration::from_secs(20),
-            watch_timeout: Duration::from_secs(60),
-            peer_timeout: Duration::from_secs(600),
-            network_policies: false,
-            counts_other_pods: true,
-        }
-    }
-}
-
-impl Settings {
-    pub fn check(&self) -> Result<()> {
-        self.namespace.as_deref().map_or(Ok(()), check_dns_label).at("namespace")?;
-        require(self.watch_timeout.as_secs() <= 290, || "must be at most 290s".into()).at("watch_timeout")?;
-        check_image(&self.helper_image).at("helper_image")?;
-        check_image(&self.rclone_image).at("rclone_image")?;
-        check_image(&self.notebook_image).at("notebook_image")?;
-        check_image(&self.tensorboard_image).at("tensorboard_image")?;
-        check_label_key(&self.gpu_resource).at("gpu_resource")?;
-        check_label_key(&self.gpu_type_label).at("gpu_type_label")
-    }
-}
 
 type Watch = AbortOnDropHandle<()>;
 

@@ -5,7 +5,8 @@ use kube::api::PostParams;
 use serde_json::json;
 
 use super::{
-    api::{Cluster, refusal},
+    api::Cluster,
+    errors::refusal,
     pod::{ATTEMPT_LABEL, INSTALLATION_LABEL, TASK_LABEL, on_host_network},
 };
 use crate::{

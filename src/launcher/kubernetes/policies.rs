@@ -8,7 +8,10 @@ use kube::{
 };
 use serde_json::json;
 
-use super::api::{Cluster, refusal, unless_gone};
+use super::{
+    api::Cluster,
+    errors::{refusal, unless_gone},
+};
 use crate::{domain::lifecycle::Cause, launcher::LaunchError};
 
 impl Cluster {

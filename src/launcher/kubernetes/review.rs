@@ -5,7 +5,7 @@ use std::time::Duration;
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
 use kube::{Api, api::PostParams};
 
-use super::api::describe;
+use super::errors::describe;
 use crate::domain::{Error, Result};
 
 const PATIENCE: Duration = Duration::from_secs(5);

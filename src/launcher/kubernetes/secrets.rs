@@ -1,5 +1,6 @@
 //! Personal secrets. Each is a Secret in the server's namespace. A pod, which may be in another, gets a Secret of its
-//! own with copies of those that it names, and for a notebook its token. The pod owns that, so it cannot be left behind.
+//! own with copies of those that it names, and for a notebook its token. The pod owns that, so it cannot be left
+//! behind.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +14,8 @@ use kube::{
 };
 
 use super::{
-    api::{Cluster, refusal, unless_gone},
+    api::Cluster,
+    errors::{refusal, unless_gone},
     pod::{INSTALLATION_LABEL, KIND_LABEL, OWNER_ANNOTATION, SECRETS_ANNOTATION},
 };
 use crate::{

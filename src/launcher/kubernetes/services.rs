@@ -7,10 +7,7 @@ use kube::{
 };
 use serde_json::json;
 
-use super::{
-    api::{Cluster, describe},
-    pod::INSTALLATION_LABEL,
-};
+use super::{api::Cluster, errors::describe, pod::INSTALLATION_LABEL};
 use crate::{
     domain::node::Capacity,
     launcher::{Address, Exposure, Handle, LaunchError},

@@ -14,10 +14,7 @@ use tokio::time::{sleep, timeout};
 use tokio_tungstenite::tungstenite::Message;
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    api::{Cluster, describe},
-    trailer::Trailer,
-};
+use super::{api::Cluster, errors::describe, trailer::Trailer};
 use crate::launcher::{
     Handle, LaunchError,
     session::{Inflow, Inflows, LINGER, Outflow, Outflows, Size, Target, with_feed},

@@ -3,12 +3,14 @@
 
 mod code;
 mod definition;
+mod devices;
 mod folder;
 pub mod keeper;
 mod output;
 mod ports;
 mod processes;
 mod session;
+mod sighting;
 mod supplies;
 
 use std::{
@@ -41,14 +43,14 @@ use crate::{
         amount::Amount,
         directory::Directory,
         id::TaskId,
-        lifecycle::{Cause, Sighting},
+        lifecycle::Sighting,
         node::{Capacity, Node},
         path::{JOB_DIR, Located, WORK_DIR, within},
         supplies::Supplies,
         yaml,
     },
     plan::{Peer, Plan},
-    proto::{Check, Reason, ReplicaState, TaskSpec},
+    proto::{Check, TaskSpec},
 };
 
 pub const NAME: &str = "local";
@@ -102,7 +104,7 @@ impl Local {
             data_dir: data_dir.to_owned(),
             run: data_dir.join("run").join(installation.to_string()),
             vault: Vault { folder: data_dir.join("secrets"), installation: installation.to_string() },
-            devices: devices(settings.gpus, std::env::var("CUDA_VISIBLE_DEVICES").ok())?,
+            devices: devices::usable(settings.gpus, std::env::var("CUDA_VISIBLE_DEVICES").ok())?,
             capacity: watch::Sender::new(Some(Capacity::of([machine]))),
             assigned: Mutex::default(),
             alive: Mutex::default(),
@@ -155,18 +157,6 @@ impl Local {
         Ok(())
     }
 
-    fn assign(&self, replica: &Handle, count: usize) -> io::Result<Vec<String>> {
-        let mut assigned = lock(&self.0.assigned);
-        assigned.remove(replica);
-        let free = self.0.devices.iter().filter(|device| !assigned.values().flatten().any(|taken| taken == *device));
-        let devices: Vec<_> = free.take(count).cloned().collect();
-        if devices.len() < count {
-            return Err(io::Error::other(format!("only {} of the {count} GPUs that it needs are free", devices.len())));
-        }
-        assigned.insert(replica.clone(), devices.clone());
-        Ok(devices)
-    }
-
     fn launch(&self, replica: &Handle, mut definition: Definition) -> io::Result<()> {
         let folder = self.folder(replica);
         if self.is_alive(replica) || folder.status()?.is_some() {
@@ -178,50 +168,6 @@ impl Local {
         self.attach(replica)?;
         self.0.news.tell(replica.clone());
         Ok(())
-    }
-
-    fn sight(&self, replica: &Handle) -> io::Result<Option<Sighting>> {
-        // A keeper writes its last status before it exits, so liveness is read first.
-        let alive = self.is_alive(replica);
-        let status = self.folder(replica).status()?;
-        let end_time = if let Some(Status::Exited { end, .. }) = status {
-            jiff::Timestamp::from_millisecond(end).ok()
-        } else {
-            None
-        };
-        let (start_time, exit_code, verdict) = match status {
-            None if !alive => return Ok(None),
-            None | Some(Status::Starting | Status::AwaitingCode) if alive => (None, None, None),
-            Some(Status::Running { start, .. }) if alive => (Some(start), None, None),
-            Some(Status::NotStarted { reason, why }) => {
-                (None, None, Some(Cause::new(reason.try_into().unwrap_or_default(), why)))
-            }
-            Some(Status::Exited { start, code, stopped, .. }) => {
-                let verdict = if stopped { Cause::new(Reason::Stopped, "was stopped") } else { Cause::of_exit(code) };
-                (Some(start), Some(code), Some(verdict))
-            }
-            orphaned => {
-                let start = if let Some(Status::Running { start, .. }) = orphaned { Some(start) } else { None };
-                let why = "was lost: the machine restarted, or the process that kept it was killed";
-                (start, None, Some(Cause::new(Reason::ReplicaLost, why)))
-            }
-        };
-        let state = match (&verdict, start_time) {
-            (Some(_), _) => ReplicaState::Exited,
-            (None, Some(_)) => ReplicaState::Running,
-            (None, None) => ReplicaState::Placed,
-        };
-        let start_time = start_time.and_then(|time| jiff::Timestamp::from_millisecond(time).ok());
-        Ok(Some(Sighting {
-            state,
-            node: NODE.into(),
-            start_time,
-            end_time,
-            last_output: exit_code.and_then(|_| self.folder(replica).last_output()),
-            exit_code,
-            verdict,
-            ..Sighting::default()
-        }))
     }
 
     fn clear(&self, replica: &Handle, force: bool) -> io::Result<bool> {
@@ -390,30 +336,4 @@ impl From<io::Error> for LaunchError {
 
 fn remove_tree(folder: &Path) -> io::Result<()> {
     folder::unless_missing(std::fs::remove_dir_all(folder)).map(drop)
-}
-
-/// The first `count` of the devices that the server itself may use.
-fn devices(count: u16, visible: Option<String>) -> io::Result<Vec<String>> {
-    let Some(visible) = visible else { return Ok((0..count).map(|index| index.to_string()).collect()) };
-    let named = visible.split(',').map(str::trim).filter(|device| !device.is_empty());
-    let devices: Vec<_> = named.take(count.into()).map(str::to_owned).collect();
-    if devices.len() < count.into() {
-        return Err(io::Error::other(format!(
-            "{count} GPUs are wanted, but CUDA_VISIBLE_DEVICES names {}; lower --local-gpus, or name more there",
-            devices.len()
-        )));
-    }
-    Ok(devices)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::devices;
-
-    #[test]
-    fn only_devices_that_the_server_may_use_are_handed_out() {
-        assert_eq!(devices(2, None).unwrap(), ["0", "1"]);
-        assert_eq!(devices(2, Some("3, 5,7".into())).unwrap(), ["3", "5"]);
-        assert!(devices(1, Some(String::new())).unwrap_err().to_string().contains("names 0"));
-    }
 }

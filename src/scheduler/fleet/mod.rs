@@ -197,7 +197,8 @@ impl Fleet {
         fits
     }
 
-    /// After an update: whether `could_hold` would answer all as before. If not, or with `has_new_types`, it starts anew.
+    /// After an update: whether `could_hold` would answer all as before. If not, or with `has_new_types`, it starts
+    /// anew.
     pub fn holds_the_same(&mut self, has_new_types: bool) -> bool {
         let known = self.fitting.take();
         let is_same = |((shape, kind), fits): (&Typed, &bool)| {

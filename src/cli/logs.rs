@@ -1,19 +1,20 @@
-//! `yard logs` and `yard events`.
+//! `yard logs`.
 
 use std::{collections::BTreeMap, pin::pin, process::ExitCode};
 
 use futures::TryStreamExt;
-use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
+use jiff::Timestamp;
 use tokio::io::AsyncWriteExt;
 
 use super::{
     Client, Common, Result,
-    follow::{self, Contact},
+    follow::{self},
+    moment::moment,
     print, sweep,
 };
 use crate::{
-    domain::{quoted, time},
-    proto::{StreamLogsRequest, Task, WatchEventsRequest},
+    domain::time,
+    proto::{StreamLogsRequest, Task},
 };
 
 #[derive(clap::Args)]
@@ -37,19 +38,6 @@ pub struct Logs {
     attempt: Option<i32>,
     #[command(flatten)]
     pub common: Common,
-}
-
-/// A time with no offset is in this machine's zone.
-pub fn moment(text: &str) -> std::result::Result<Timestamp, String> {
-    let local = || text.parse::<DateTime>()?.to_zoned(TimeZone::system()).map(|time| time.timestamp());
-    let ago = || match text.trim_start_matches('-').contains('-') {
-        true => Err(format!(
-            "{} is not a date or a time; write it like 2030-01-31, 2030-01-31T12:00 or 2030-01-31T12:00Z",
-            quoted(text)
-        )),
-        false => Ok(Timestamp::now() - time::duration(text)?),
-    };
-    text.parse::<Timestamp>().or_else(|_| local()).or_else(|_| ago())
 }
 
 impl Logs {
@@ -131,42 +119,6 @@ pub async fn copy_log(client: &Client, task: &Task, request: StreamLogsRequest) 
     }
     stdout.write_all(&prefixer.finish()).await?;
     Ok(stdout.flush().await?)
-}
-
-#[derive(clap::Args)]
-pub struct Events {
-    /// A task's id, or its first four or more characters [default: all tasks]
-    id: Option<String>,
-    /// Keep printing; for one task, until it ends
-    #[arg(short, long)]
-    follow: bool,
-    /// Leave out what has already happened
-    #[arg(long, requires = "follow", conflicts_with = "cursor")]
-    new: bool,
-    /// Continue after the event that had this cursor in `-o json`
-    #[arg(long)]
-    cursor: Option<String>,
-    #[command(flatten)]
-    pub common: Common,
-}
-
-impl Events {
-    pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
-        let (task_id, contact) = match &self.id {
-            Some(id) => (sweep::or_hint(client, id, client.task(id).await).await?.id, Contact::Made),
-            None => (String::new(), Contact::NotYet),
-        };
-        let cursor = self.cursor.clone().unwrap_or_default();
-        let request = WatchEventsRequest { task_id, cursor, skip_history: self.new, replay_only: !self.follow };
-        let mut messages = pin!(follow::events(client, request, contact));
-        while let Some(message) = messages.try_next().await? {
-            match &message.event {
-                Some(event) if !self.common.is_json() => print::line(print::event(event, "%F %T", false))?,
-                _ => print::json_line(&message)?,
-            }
-        }
-        Ok(ExitCode::SUCCESS)
-    }
 }
 
 #[cfg(test)]

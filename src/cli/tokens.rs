@@ -1,0 +1,86 @@
+//! `yard token`.
+
+use std::process::ExitCode;
+
+use super::{
+    Client, Common, Result, Subcommand, all_pages,
+    print::{self, FULL_TIME, clock, table},
+};
+use crate::{
+    domain::{
+        time,
+        token::{TOKEN_PREFIX, short_id, token_id},
+    },
+    proto::*,
+};
+
+#[derive(clap::Subcommand)]
+pub enum Tokens {
+    /// Print a new token, and nothing else; it cannot be shown again
+    Create {
+        /// Whose [default: yours]
+        #[arg(long)]
+        user: Option<String>,
+        /// How long it works, such as 12h or 90d [default: until it is revoked]
+        #[arg(long, value_name = "DURATION")]
+        lifetime: Option<String>,
+        /// What it is for
+        #[arg(long)]
+        note: Option<String>,
+    },
+    /// List a user's tokens
+    List {
+        /// Whose [default: yours]
+        #[arg(long)]
+        user: Option<String>,
+    },
+    /// End a token, and the streams that were opened with it
+    Revoke {
+        /// Its id in `yard token list`, or the token itself
+        id: String,
+    },
+}
+
+impl Subcommand for Tokens {
+    async fn execute(self, client: &Client, common: &Common) -> Result<ExitCode> {
+        let mut identity = client.identity();
+        match self {
+            Self::Create { user, lifetime, note } => {
+                let [user, lifetime, note] = [user, lifetime, note].map(Option::unwrap_or_default);
+                let wanted = time::duration(&lifetime).ok();
+                let reply = client.reply(identity.create_token(CreateTokenRequest { user, lifetime, note }).await)?;
+                let Token { create_time, expire_time, .. } = reply.token.clone().unwrap_or_default();
+                if time::from_proto(expire_time)
+                    .zip(time::from_proto(create_time))
+                    .map(|(end, start)| time::until(end, start))
+                    != wanted
+                {
+                    print::note(format_args!(
+                        "It expires at {}, as does the token that made it.",
+                        clock(expire_time, FULL_TIME)
+                    ));
+                }
+                common.show(&reply, |reply| reply.secret.clone())
+            }
+            Self::List { user } => {
+                let all = all_pages!(
+                    client,
+                    identity.list_tokens(ListTokensRequest { user: user.unwrap_or_default() }),
+                    tokens
+                );
+                let row = |token: &Token| {
+                    let [made, ends] = [token.create_time, token.expire_time].map(|time| clock(time, FULL_TIME));
+                    [short_id(&token.id).to_owned(), token.user.clone(), made, ends, token.note.clone()]
+                };
+                common.show(&all, |all| table(["ID", "USER", "MADE", "EXPIRES", "NOTE"], all.tokens.iter().map(row)))
+            }
+            Self::Revoke { id } => {
+                let id = if id.starts_with(TOKEN_PREFIX) { token_id(id.trim()) } else { id };
+                common.show(&client.reply(identity.revoke_token(RevokeTokenRequest { id }).await)?, |reply| {
+                    let token = reply.token.clone().unwrap_or_default();
+                    print::plain(&format!("Revoked token {} of {}.", short_id(&token.id), token.user))
+                })
+            }
+        }
+    }
+}

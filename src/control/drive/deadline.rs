@@ -1,0 +1,117 @@
+//! How long an attempt may take to start, run and stop, and what is done when it takes longer.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio::time::Instant;
+
+use super::{Driver, Phase};
+use crate::{
+    control::Setback,
+    domain::{
+        lifecycle::{Cause, Change, Sighting},
+        spec::Spec,
+        time::{self, format_duration},
+    },
+    proto::{Reason, Replica, ReplicaState, TaskState},
+};
+
+/// Nothing is due: wait for news.
+const IDLE: Duration = Duration::MAX;
+
+impl Driver {
+    /// A replica that Kubernetes keeps off the node that it is pinned to.
+    pub(super) fn misplaced(&self) -> Option<&Replica> {
+        let attempt = self.attempt().filter(|attempt| attempt.pinned)?;
+        attempt
+            .replicas
+            .iter()
+            .find(|replica| replica.state() == ReplicaState::Created && replica.reason() != Reason::Unspecified)
+    }
+
+    fn pin_time_left(&self) -> Duration {
+        self.refused.map_or(IDLE, |since| self.control.settings.pin_deadline.saturating_sub(since.elapsed()))
+    }
+
+    fn start_deadline(&self) -> Duration {
+        let settings = &self.control.settings;
+        let is_unplaced = |replica: &Replica| replica.reason() == Reason::Unschedulable;
+        let is_split = self.handles.len() > 1 && self.replicas().any(|(_, replica, _)| is_unplaced(replica));
+        if is_split { settings.start_deadline.min(settings.placement_deadline) } else { settings.start_deadline }
+    }
+
+    /// Until the deadline of the task's present state.
+    pub(super) fn time_left(&self) -> Duration {
+        let (settings, (phase, since)) = (&self.control.settings, self.phase);
+        let to_stop = settings.stop_deadline + self.spec.as_ref().map(Spec::grace_period).unwrap_or_default();
+        match (self.task.state(), phase) {
+            (TaskState::Starting, _) => self.start_deadline().saturating_sub(since.elapsed()).min(self.pin_time_left()),
+            (TaskState::Running, _) => {
+                let start = time::from_proto(self.attempt().and_then(|attempt| attempt.start_time));
+                let limit = self.spec.as_ref().and_then(Spec::max_run_time);
+                start.zip(limit).map_or(IDLE, |(start, limit)| time::until(time::after(start, limit), Timestamp::now()))
+            }
+            // Collecting the rest of a log takes as long as it takes.
+            (TaskState::Stopping, Phase::Signalled) if self.unended().is_empty() => IDLE,
+            (TaskState::Stopping, Phase::Signalled | Phase::Removing) => to_stop.saturating_sub(since.elapsed()),
+            _ => IDLE,
+        }
+    }
+
+    pub(super) async fn expire(&mut self) -> Result<(), Setback> {
+        let cause = match self.task.state() {
+            TaskState::Starting
+                if let Some(Replica { assigned_node, message, .. }) =
+                    self.misplaced().filter(|_| self.pin_time_left().is_zero()) =>
+            {
+                Cause::new(
+                    Reason::Misplaced,
+                    format!("Kubernetes would not use {assigned_node}, so next time it chooses. {message}"),
+                )
+            }
+            TaskState::Starting => {
+                let late =
+                    self.replicas().map(|(_, replica, _)| replica).filter(|replica| replica.start_time.is_none());
+                let (reason, why) = match late
+                    .filter(|replica| !replica.message.is_empty())
+                    .min_by_key(|replica| replica.reason() != Reason::Unschedulable)
+                {
+                    Some(replica) => (replica.reason(), replica.message.as_str()),
+                    None => (Reason::Unspecified, "The cluster gave no reason; tell an admin."),
+                };
+                let reason = if reason == Reason::Unspecified { Reason::StartDeadline } else { reason };
+                let deadline = format_duration(self.start_deadline());
+                Cause::new(reason, format!("It did not start within {deadline}. {why}"))
+            }
+            TaskState::Running => {
+                let limit = self.task.spec.as_ref().map_or("", |spec| spec.max_run_time());
+                Cause::new(
+                    Reason::RunTimeExceeded,
+                    format!("It ran past its max_run_time of {limit}. Raise that to give it longer."),
+                )
+            }
+            _ => return self.force().await,
+        };
+        Ok(self.commit(Change::Interrupt { attempt: self.id.number, cause }).await?)
+    }
+
+    /// A node that is gone never confirms that its pods have stopped.
+    async fn force(&mut self) -> Result<(), Setback> {
+        // To a server that was frozen, every deadline seems to have passed.
+        self.control.store.confirm_term().await?;
+        let (phase, unended) = (self.phase.0, self.unended());
+        let stuck: Vec<_> = match phase {
+            Phase::Removing => self.handles.iter().collect(),
+            _ => unended.iter().map(|(_, handle)| handle).collect(),
+        };
+        for handle in stuck {
+            self.control.launcher.remove(handle, true).await?;
+        }
+        self.phase = (phase, Instant::now());
+        let forced = Sighting::ended(Cause::new(
+            Reason::NodeLost,
+            "did not confirm that it had stopped, and was removed by force",
+        ));
+        Ok(self.record(unended.into_iter().map(|(position, _)| (position, forced.clone())).collect()).await?)
+    }
+}

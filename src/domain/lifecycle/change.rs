@@ -1,0 +1,90 @@
+//! All that can happen to a task.
+
+use super::{Cause, Finding, Sighting};
+use crate::{
+    domain::{dependency::Fate, id::TaskId},
+    proto::{Assignment, Attempt, Port, Task},
+};
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Approval {
+    Given,
+    /// Says why, with the numbers.
+    Needed(String),
+}
+
+/// A change that names an attempt does nothing unless that attempt is live, so late news is harmless.
+#[derive(Debug, Clone)]
+pub enum Change {
+    /// By an admin, or with `None` because its owner's use has dropped.
+    Approve {
+        by: Option<String>,
+    },
+    Pause {
+        by: String,
+    },
+    Resume(Approval),
+    /// Its sweep has room for it.
+    TakeTurn(Approval),
+    Kill {
+        by: String,
+    },
+    Prioritize {
+        priority: i32,
+        by: String,
+    },
+    /// Says why a queued task waits; `None` is the usual reason.
+    Hold(Option<Cause>),
+    /// So many tasks are evicted for a queued one, which is to start there.
+    MakeRoom {
+        assignment: Assignment,
+        victims: usize,
+    },
+    /// Fails a queued task that cannot be launched.
+    Reject(Cause),
+    /// Stores the intent to launch `attempt`. `notes` become warnings.
+    Admit {
+        attempt: Box<Attempt>,
+        notes: Vec<String>,
+    },
+    /// What the launcher saw, by the replica's position in the attempt.
+    Observe {
+        attempt: i32,
+        sightings: Vec<(usize, Sighting)>,
+    },
+    /// Stops an attempt: a deadline passed, or it is preempted.
+    Interrupt {
+        attempt: i32,
+        cause: Cause,
+    },
+    /// About an attempt that is RUNNING.
+    Note {
+        attempt: i32,
+        finding: Finding,
+    },
+    /// For a job's own TensorBoard: that job as it is now.
+    Follow(Box<Task>),
+    AddPort(Port),
+    /// What has become of a job or a sweep in `after`. The approval is for when that was the last.
+    Outlast {
+        other: TaskId,
+        fate: Fate,
+        approval: Approval,
+    },
+    /// The checkpoint that a starting attempt goes on from; empty for none.
+    Restore {
+        attempt: i32,
+        checkpoint: String,
+        warning: Option<String>,
+    },
+    /// About a replica, also one that has exited. Each is told once, and only the first few are.
+    Warn {
+        attempt: i32,
+        replica: String,
+        warnings: Vec<String>,
+    },
+    /// Nothing of a stopping attempt is left.
+    Release {
+        attempt: i32,
+    },
+}

@@ -1,0 +1,99 @@
+//! What the API's errors mean, and whose problem they are.
+
+use kube::{Error as KubeError, core::Status};
+
+use crate::{
+    domain::{Result, lifecycle::Cause},
+    launcher::LaunchError,
+    proto::Reason,
+};
+
+pub fn unless_gone<T>(outcome: kube::Result<T>) -> Result<(), LaunchError> {
+    match outcome {
+        Err(KubeError::Api(status)) if status.is_not_found() => Ok(()),
+        outcome => Ok(outcome.map(drop)?),
+    }
+}
+
+impl From<KubeError> for LaunchError {
+    fn from(error: KubeError) -> Self {
+        let why = format!("the Kubernetes API failed: {}", describe(&error));
+        if matches!(error, KubeError::Api(status) if status.code == 403) {
+            Self::Forbidden(why)
+        } else {
+            Self::Transient(why)
+        }
+    }
+}
+
+pub fn describe(error: &KubeError) -> String {
+    match error {
+        KubeError::Api(status) => format!("{} ({})", status.message, status.code),
+        other => {
+            let causes = std::iter::successors(Some(other as &dyn std::error::Error), |error| error.source());
+            causes.last().map(ToString::to_string).unwrap_or_default()
+        }
+    }
+}
+
+/// Why a pod will not be created however often we ask, and whose problem that is. `None` if it may pass.
+pub fn refusal(error: &KubeError) -> Option<Cause> {
+    let ours = |what: &str| {
+        Cause::new(
+            Reason::Internal,
+            format!("could not be created because of a fault in Marshalyard; please report it: {what}"),
+        )
+    };
+    let status: &Status = match error {
+        KubeError::Api(status) => status,
+        KubeError::BuildRequest(_) | KubeError::HttpError(_) => return Some(ours(&describe(error))),
+        _ => return None,
+    };
+    let message = &status.message;
+    let says = |words: &str| message.contains(words);
+    let mut fields = status.details.iter().flat_map(|details| &details.causes).map(|cause| &cause.field);
+    let about_volumes = fields.any(|field| field.starts_with("spec.volumes") || field.contains(".volumeMounts"));
+    Some(match status.code {
+        // A new namespace gets its service account and its quota's figures a moment later.
+        403 if says("error looking up service account") || says("status unknown for quota") => return None,
+        403 if says("exceeded quota") => {
+            Cause::new(Reason::NamespaceQuota, format!("did not fit the namespace's ResourceQuota: {message}"))
+        }
+        403 | 422 if about_volumes || says("persistentvolumeclaim") => {
+            Cause::new(Reason::VolumeProblem, format!("has a volume problem: {message}"))
+        }
+        400 | 405 | 406 | 415 if !says("admission webhook") => ours(message),
+        401 | 408 | 429 => return None,
+        409 if !status.is_already_exists() => return None,
+        400..500 => Cause::new(Reason::ApiRefused, format!("was refused by the Kubernetes API: {message}")),
+        _ => return None,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_refusal_says_whose_problem_it_is() {
+        let reason = |code: u16, message: &str, field: &str| {
+            let status = json!({"code": code, "message": message, "details": {"causes": [{"field": field}]}});
+            refusal(&KubeError::Api(serde_json::from_value(status).unwrap())).map(|cause| cause.reason)
+        };
+        assert_eq!(reason(403, "violates PodSecurity", ""), Some(Reason::ApiRefused));
+        assert_eq!(reason(400, "admission webhook \"x\" denied the request", ""), Some(Reason::ApiRefused));
+        assert_eq!(reason(404, "namespaces \"x\" not found", ""), Some(Reason::ApiRefused));
+        assert_eq!(reason(403, "exceeded quota: gpus", ""), Some(Reason::NamespaceQuota));
+        assert_eq!(
+            reason(422, "Pod is invalid", "spec.containers[0].volumeMounts[1].name"),
+            Some(Reason::VolumeProblem)
+        );
+        assert_eq!(reason(400, "cannot be handled as a Pod", ""), Some(Reason::Internal));
+        for code in [401, 408, 409, 429, 500, 503, 504] {
+            assert_eq!(reason(code, "try later", ""), None, "{code}");
+        }
+        assert_eq!(reason(403, "error looking up service account x/default", ""), None);
+    }
+}
