@@ -9,6 +9,10 @@ use marshalyard::{
     server::{self, Config, DatabaseFlags, Flags, Server},
 };
 
+/// What a call allocates, the writer's thread frees, which is slow with glibc's.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Share a GPU cluster: queue jobs, run them, and stream back what happens.
 #[derive(Parser)]
 #[command(name = "yard", version)]

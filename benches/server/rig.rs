@@ -127,10 +127,16 @@ impl Cluster {
         serve(server).await
     }
 
-    /// The `spec` of a bare pod that takes one GPU.
+    /// The `spec` of a bare pod that takes one GPU, and has shared memory as a job's does.
     pub fn pod_spec(&self, command: &[&str]) -> Value {
         let resources = json!({"limits": {"nvidia.com/gpu": "1"}});
-        let container = json!({"name": "main", "image": self.image, "command": command, "resources": resources});
-        json!({"restartPolicy": "Never", "automountServiceAccountToken": false, "containers": [container]})
+        let container = json!({
+            "name": "main", "image": self.image, "command": command, "resources": resources,
+            "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
+        });
+        json!({
+            "restartPolicy": "Never", "automountServiceAccountToken": false, "containers": [container],
+            "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
+        })
     }
 }

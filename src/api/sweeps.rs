@@ -181,7 +181,6 @@ impl Api {
     /// Some of the sweep's jobs, newest first, and where the next start.
     async fn jobs_of(&self, caller: &Caller, sweep: TaskId, before: Option<i64>) -> Result<(Vec<Task>, Option<i64>)> {
         let query = Query { sweep: Some(sweep), before, max_rows: 1000, max_bytes: 16 << 20, ..Query::default() };
-
         self.store.list(&caller.may_search(), &query).await.map(|page| (page.tasks, page.next))
     }
 

@@ -12,6 +12,7 @@ use axum::{
     extract::{Request, State},
     middleware::{Next, from_fn, from_fn_with_state},
     response::Response,
+    routing::any,
 };
 use http::{HeaderName, HeaderValue, Method, header::AUTHORIZATION};
 use http_body_util::BodyExt;
@@ -25,8 +26,9 @@ use tonic_health::{
     pb::health_server::HealthServer,
     server::{HealthReporter, HealthService},
 };
+use tonic_reflection::server::Builder;
 use tonic_web::GrpcWebLayer;
-use tower::ServiceBuilder;
+use tower::{ServiceBuilder, ServiceExt};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 use tracing::{Instrument, Span, field::Empty};
 
@@ -37,7 +39,7 @@ use super::{
 use crate::{
     api::{self, Api},
     auth::Peer,
-    domain::{Error, Result, excerpt},
+    domain::{Error, excerpt},
     metrics::METRICS,
     proto,
 };
@@ -79,6 +81,16 @@ static METHODS: LazyLock<HashSet<String>> = LazyLock::new(|| {
     proto::services().flat_map(paths).collect()
 });
 
+/// Made when it is first asked, since it holds every comment of the API.
+static REFLECTION: LazyLock<Router> = LazyLock::new(|| {
+    let sets = [proto::DESCRIPTORS, tonic_health::pb::FILE_DESCRIPTOR_SET, tonic_types::pb::FILE_DESCRIPTOR_SET];
+    let builder = || sets.into_iter().fold(Builder::configure(), Builder::register_encoded_file_descriptor_set);
+    let valid = "the descriptors are part of the program";
+    Routes::new(builder().build_v1().expect(valid))
+        .add_service(builder().build_v1alpha().expect(valid))
+        .into_axum_router()
+});
+
 /// With room for the streams that need no token, which are reflection's too.
 #[derive(Clone)]
 pub struct Health(HealthReporter, Arc<Semaphore>);
@@ -106,18 +118,12 @@ impl Health {
 }
 
 /// It expects each request to have its connection's `Peer`.
-pub fn router(api: &Arc<Api>, settings: &Grpc, health: &Health) -> Result<Router> {
-    let reflection = || {
-        [proto::DESCRIPTORS, tonic_health::pb::FILE_DESCRIPTOR_SET, tonic_types::pb::FILE_DESCRIPTOR_SET]
-            .into_iter()
-            .fold(tonic_reflection::server::Builder::configure(), |builder, set| {
-                builder.register_encoded_file_descriptor_set(set)
-            })
-    };
-    let routes = api::routes(api)
-        .add_service(health.service())
-        .add_service(reflection().build_v1().map_err(Error::internal)?)
-        .add_service(reflection().build_v1alpha().map_err(Error::internal)?);
+pub fn router(api: &Arc<Api>, settings: &Grpc, health: &Health) -> Router {
+    let reflect = any(async |request: Request| REFLECTION.clone().oneshot(request).await);
+    let routes = api::routes(api).add_service(health.service()).prepare().into_axum_router();
+    let routes = ["v1", "v1alpha"].into_iter().fold(routes, |routes, version| {
+        routes.route(&format!("/grpc.reflection.{version}.ServerReflection/{{*method}}"), reflect.clone())
+    });
     let cors = CorsLayer::new()
         .allow_origin(AllowOrigin::list(settings.web_origins.iter().map(|origin| origin.0.clone())))
         .allow_methods([Method::POST])
@@ -129,8 +135,8 @@ pub fn router(api: &Arc<Api>, settings: &Grpc, health: &Health) -> Result<Router
         .layer(from_fn_with_state(settings.call_timeout, deadline))
         .layer(from_fn_with_state(health.1.clone(), ration))
         .layer(from_fn_with_state(api.clone(), admit));
-    let router = routes.prepare().into_axum_router().layer(layers).layer(GrpcWebLayer::new());
-    Ok(if settings.web_origins.is_empty() { router } else { router.layer(cors) })
+    let router = routes.layer(layers).layer(GrpcWebLayer::new());
+    if settings.web_origins.is_empty() { router } else { router.layer(cors) }
 }
 
 /// One span and one line per call, under an id that the caller chose or is told. For a stream, the line is its start.

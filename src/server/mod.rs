@@ -115,7 +115,7 @@ impl Server {
             launcher: launcher.clone(),
         };
         let recorded = data_dir::record_address(&folder, &address)?;
-        let ports = AbortOnDropHandle::new(tokio::spawn(ports.serve(Arc::new(api), config)?));
+        let ports = AbortOnDropHandle::new(tokio::spawn(ports.serve(Arc::new(api), config)));
         seat.stand();
         let control = AbortOnDropHandle::new(tokio::spawn(control.run(questions)));
         Ok(Self { address, admin_token, listening, shutdown, ports, control, _claims: (seat, recorded) })

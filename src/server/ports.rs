@@ -32,18 +32,18 @@ impl Ports {
         })
     }
 
-    pub fn serve(self, api: Arc<Api>, config: &Config) -> Result<impl Future<Output = ()> + use<>> {
+    pub fn serve(self, api: Arc<Api>, config: &Config) -> impl Future<Output = ()> + use<> {
         let health = Health::new(config.limits.connections as usize);
         let metrics = axum::routing::get(telemetry::metrics).with_state(api.control.clone());
         let offers = [
-            (Some(self.main), Offer::All(api.gateway.clone(), grpc::router(&api, &config.grpc, &health)?)),
+            (Some(self.main), Offer::All(api.gateway.clone(), grpc::router(&api, &config.grpc, &health))),
             (self.gateway, Offer::Endpoints(api.gateway.clone())),
             (
                 self.telemetry,
                 Offer::Telemetry(health.router().route("/metrics", metrics).fallback(StatusCode::NOT_FOUND)),
             ),
         ];
-        Ok(async move {
+        async move {
             health.report(ServingStatus::Serving).await;
             let ports = offers.into_iter().filter_map(|(port, offer)| Some(port?.serve(offer, api.shutdown.clone())));
             let until_shutdown = async {
@@ -51,6 +51,6 @@ impl Ports {
                 health.report(ServingStatus::NotServing).await;
             };
             tokio::join!(until_shutdown, futures::future::join_all(ports));
-        })
+        }
     }
 }

@@ -101,8 +101,7 @@ impl Database {
                 options.test_before_acquire(false).map_sqlx_sqlite_opts(move |options| {
                     let options =
                         options.filename(&file).create_if_missing(true).pragma("journal_size_limit", "67108864");
-                    // A statement of many rows keeps a journal of its own. A page that is written again and again is
-                    // copied from the log once in 32 MiB.
+                    // A page that is written again and again is copied from the log once in 32 MiB.
                     let options = options.pragma("temp_store", "memory").pragma("wal_autocheckpoint", "8192");
                     // The writer's holds the pages of the indexes that new tasks go all over.
                     let options = options.pragma("cache_size", if size == 1 { "-32768" } else { "-4096" });

@@ -25,7 +25,14 @@ pub fn statements<A: ActiveModelTrait>(
     backend: DbBackend,
     rows: Vec<impl IntoActiveModel<A>>,
 ) -> impl Iterator<Item = Statement> {
-    parts(rows).map(move |part| backend.build(&part))
+    parts(rows).map(move |part| {
+        let mut statement = backend.build(&part);
+        if backend == DbBackend::Sqlite {
+            // A failure ends the transaction anyway. Told so, SQLite does not copy each page to undo the statement alone.
+            statement.sql.insert_str("INSERT".len(), " OR FAIL");
+        }
+        statement
+    })
 }
 
 pub async fn insert<A: ActiveModelTrait>(transaction: &Transaction, rows: Vec<impl IntoActiveModel<A>>) -> Result<()> {

@@ -128,7 +128,7 @@ impl Store {
             _relay: relay.map(|relay| AbortOnDropHandle::new(tokio::spawn(relay.run(roll.clone())))),
             roll,
             readers: tasks.readers,
-            writer: Writer::start(tasks.writer, feed.clone(), mirror.clone(), rules),
+            writer: Writer::start(tasks.writer, feed.clone(), mirror.clone(), rules)?,
             feed,
             mirror,
             logs: Logs::new(database.logs(seat).await?),
@@ -178,4 +178,10 @@ impl From<DbErr> for Error {
         };
         if passing { Self::Unavailable(error.to_string()) } else { Self::internal(error) }
     }
+}
+
+fn on_own_thread(name: &str, work: impl Future<Output = ()> + Send + 'static) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let run = move || runtime.map(|runtime| runtime.block_on(work));
+    std::thread::Builder::new().name(name.into()).spawn(run).map(drop).map_err(Error::internal)
 }

@@ -86,9 +86,7 @@ impl Seat {
                 let (options, (reply, joined)) = (postgres_options(url, None)?, oneshot::channel());
                 let member = Member { options, alone, id: None, line: line.clone(), publish, wishes };
                 // On a thread of its own, so that a server that is only busy is not taken for frozen.
-                let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-                let run = move || runtime.map(|runtime| runtime.block_on(member.run(reply)));
-                std::thread::Builder::new().name("seat".into()).spawn(run).map_err(Error::internal)?;
+                super::on_own_thread("seat", member.run(reply))?;
                 Ok(Self { id: joined.await.map_err(Error::internal)??, roll, line, candidate, _only: None })
             }
         }

@@ -107,6 +107,9 @@ impl Store {
     /// The task with its attempts up to `last`, or its newest ones, and their definitions.
     pub async fn task_in_full(&self, permit: &Permit<TaskId>, last: Option<i32>) -> Result<Task> {
         let mut task = self.task(permit).await?;
+        if task.attempts.is_empty() {
+            return Ok(task);
+        }
         let rows = attempt::Entity::find()
             .filter(attempt::Column::TaskId.eq(permit.subject().0))
             .filter(attempt::Column::Number.lte(last.unwrap_or(i32::MAX).min(task.attempt_number())))

@@ -9,6 +9,7 @@ use super::{
     batch::{Batch, Write},
     directory::Mirror,
     feed::{Feed, Signal},
+    on_own_thread,
     pool::{Pool, Transaction},
 };
 use crate::{
@@ -29,25 +30,12 @@ pub struct Writer {
 
 impl Writer {
     /// It runs until the last handle to the store is dropped.
-    pub fn start(connection: Pool, feed: Arc<Feed>, mirror: Arc<Mirror>, rules: RetryRules) -> Self {
-        let (sender, mut receiver) = mpsc::channel(4 * MAX_BATCH);
+    pub fn start(connection: Pool, feed: Arc<Feed>, mirror: Arc<Mirror>, rules: RetryRules) -> Result<Self> {
+        let (requests, receiver) = mpsc::channel(4 * MAX_BATCH);
         let worker = Worker { connection: connection.clone(), feed, mirror, rules };
-        tokio::spawn(async move {
-            let mut requests = Vec::new();
-            while receiver.recv_many(&mut requests, MAX_BATCH).await > 0 {
-                let (writes, (terms, replies)): (Vec<_>, (Vec<_>, Vec<oneshot::Sender<_>>)) =
-                    requests.drain(..).unzip();
-                let (mut terms, mut replies) = (terms.as_slice(), replies.into_iter());
-                for writes in
-                    writes.chunk_by(|one, next| !matches!((one, next), (Write::Sweep(_), _) | (_, Write::Sweep(_))))
-                {
-                    let outcomes = worker.write(writes, terms.split_off(..writes.len()).unwrap_or_default()).await;
-                    // A caller who gave up finds the outcome by its request id.
-                    outcomes.into_iter().zip(&mut replies).for_each(|(outcome, reply)| _ = reply.send(outcome));
-                }
-            }
-        });
-        Self { requests: sender, connection }
+        // Among the calls, it would wait for its turn again after each statement.
+        on_own_thread("writer", worker.run(receiver))?;
+        Ok(Self { requests, connection })
     }
 
     /// The writer's one connection, for the rare write that concerns no task and makes no event.
@@ -85,6 +73,19 @@ struct Worker {
 type Staged = (Transaction, Batch, Vec<Outcome>);
 
 impl Worker {
+    async fn run(self, mut receiver: mpsc::Receiver<Request>) {
+        let (mut requests, is_sweep) = (Vec::new(), |write: &Write| matches!(write, Write::Sweep(_)));
+        while receiver.recv_many(&mut requests, MAX_BATCH).await > 0 {
+            let (writes, (terms, replies)): (Vec<_>, (Vec<_>, Vec<oneshot::Sender<_>>)) = requests.drain(..).unzip();
+            let (mut terms, mut replies) = (terms.as_slice(), replies.into_iter());
+            for writes in writes.chunk_by(|one, next| !is_sweep(one) && !is_sweep(next)) {
+                let outcomes = self.write(writes, terms.split_off(..writes.len()).unwrap_or_default()).await;
+                // A caller who gave up finds the outcome by its request id.
+                outcomes.into_iter().zip(&mut replies).for_each(|(outcome, reply)| _ = reply.send(outcome));
+            }
+        }
+    }
+
     async fn write(&self, writes: &[Write], terms: &[Option<Term>]) -> Vec<Outcome> {
         match self.stage(writes, terms).await {
             // Nothing was committed, and one write that the database rejects must not fail its neighbours.

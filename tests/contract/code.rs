@@ -114,7 +114,7 @@ async fn an_upload_is_its_owners_alone_and_expires_once_no_task_uses_it() {
     // A submit that is refused does not renew it.
     let is_gone = async |code: &str| {
         let specs =
-            json!([{"script": "true", "code": code}, {"script": "true", "code": format!("sha256:{}", "0".repeat(64))}]);
+            json!([{"script": "true", "code": code}, {"script": "true", "code": format!("sha256:{}", "f".repeat(64))}]);
         ana.refusal("SubmitJobs", json!({"specs": specs})).await.contains(code)
     };
     until("the unused one to expire", async || is_gone(&unused).await).await;

@@ -308,10 +308,11 @@ async fn i5_a_task_that_cannot_be_decoded_fails_alone_and_can_be_deleted() {
         );
 
         let permit = reader(&store, id_of(&task)).await;
+        let subject = store.subject(&permit).await.unwrap();
         let head = store.heads(&task.id.parse().unwrap(), None).await.unwrap().remove(0);
         store.obey(vec![user(&store, "ana").await.may_order(&head, Command::Delete).unwrap()]).await.unwrap();
         assert_eq!(store.task(&permit).await, Err(Error::no_task(&task.id)));
-        let events = store.events(&store.subject(&permit).await.unwrap(), 0).await.unwrap().events;
+        let events = store.events(&subject, 0).await.unwrap().events;
         let story: Vec<_> = events.iter().map(|(_, event)| (event.r#type(), event.state().word())).collect();
         assert_eq!(story, [(EventType::State, "QUEUED"), (EventType::State, "FAILED"), (EventType::Deleted, "FAILED")]);
     }

@@ -37,7 +37,8 @@ async fn every_rpc_gives_hostile_values_a_clear_status() {
 async fn bytes_that_are_no_message_or_nest_without_end_are_refused_by_every_rpc() {
     let (site, admin) = Site::started().await;
     let caller = Visitor::at(&site.server, "http://yard").bearing(&admin).with("content-type", "application/grpc-web");
-    // The start of a group in field 1,000, which no message has; text that is no UTF-8; a length with nothing behind it.
+    // The start of a group in field 1,000, which no message has; text that is no UTF-8; a length with nothing behind
+    // it.
     let bodies =
         [[0xc3, 0x3e].repeat(100_000), vec![0x0a, 2, 0xff, 0xfe, 0x07], vec![0x0a, 0xff, 0xff, 0xff, 0xff, 0x07]];
     for (rpc, body) in rpcs().into_iter().flat_map(|rpc| bodies.clone().map(|body| (rpc.clone(), body))) {

@@ -2,8 +2,8 @@
 
 use std::fmt::Write;
 
-use marshalyard::proto::services;
-use prost_reflect::{FieldDescriptor, FileDescriptor, Kind};
+use marshalyard::proto::DESCRIPTORS;
+use prost_reflect::{DescriptorPool, FieldDescriptor, FileDescriptor, Kind};
 
 const PAGE: &str = "docs/reference.md";
 const HEADING: &str = "# API reference\n\nThis page is made from the comments in [`proto/`](../proto/marshalyard/v1); \
@@ -47,7 +47,7 @@ fn type_of(field: &FieldDescriptor) -> String {
 }
 
 fn reference() -> String {
-    let (mut page, pool) = (HEADING.to_owned(), services().next().unwrap().parent_pool().clone());
+    let (mut page, pool) = (HEADING.to_owned(), DescriptorPool::decode(DESCRIPTORS).unwrap());
     let mut section = |title: String, about: String, columns: &str, rows: Vec<String>| {
         write!(page, "\n{title}\n\n{about}\n").unwrap();
         if !rows.is_empty() {
@@ -55,7 +55,7 @@ fn reference() -> String {
             write!(page, "\n| {columns} |\n{rule}|\n| {} |\n", rows.join(" |\n| ")).unwrap();
         }
     };
-    for service in services() {
+    for service in pool.services() {
         let rows = service.methods().map(|rpc| {
             let [request, reply] =
                 [(rpc.is_client_streaming(), rpc.input()), (rpc.is_server_streaming(), rpc.output())].map(

@@ -48,10 +48,10 @@ async fn a_login_is_checked_and_saved_for_its_owner_alone_and_goes_to_no_other_s
 #[tokio::test]
 async fn a_leaked_token_is_revoked_by_its_own_text_and_a_shortened_one_says_so() {
     let (site, admin) = Site::started().await;
-    let made = run(&site.server, "token create --expires 1h").await;
+    let made = run(&site.server, "token create --lifetime 1h").await;
     assert_eq!(made.stderr, "");
     let token = made.ok().trim().to_owned();
-    let heir = Ran::of(site.server.yard(&["token", "create", "--expires", "2h"]).env("YARD_TOKEN", &token)).await;
+    let heir = Ran::of(site.server.yard(&["token", "create", "--lifetime", "2h"]).env("YARD_TOKEN", &token)).await;
     assert_contains(heir.stderr, "as does the token that made it");
     run(&site.server, &format!("token revoke {token}")).await.ok();
     assert_contains(admin.with_token(&token).refusal("WhoAmI", json!({})).await, "revoked");

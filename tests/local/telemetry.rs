@@ -69,7 +69,7 @@ async fn each_line_of_a_json_log_is_json_and_a_calls_names_its_trace() {
     call_within_trace(&admin).await;
     let lines = Vec::from_iter(site.server.log().lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
     let line = lines.iter().find(|line| line["message"] == "answered").unwrap();
-    assert_eq!([&line["code"], &line["span"]["user"], &line["span"]["trace_id"]], ["Ok", "admin", TRACE]);
+    assert_eq!([&line["code"], &line["span"]["user"], &line["span"]["trace_id"]], ["OK", "admin", TRACE]);
 }
 
 #[derive(Clone, Default)]

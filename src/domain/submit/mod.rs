@@ -65,6 +65,7 @@ impl Proposal<'_> {
     fn id_text(&self) -> String {
         self.id.map_or_else(|| ID.to_owned(), |id| id.to_string())
     }
+
     fn task(&self, field: &str, id: &str) -> Result<&Named> {
         self.named.get(id).ok_or_else(|| Error::invalid(field, "names no task"))
     }

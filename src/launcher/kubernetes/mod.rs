@@ -283,7 +283,8 @@ impl Launcher for Kubernetes {
         };
         self.cluster.take_values(replica, &known.pod).await?;
         self.cluster.drop_finalizer(replica, &known.pod).await?;
-        self.cluster.delete(replica, &known.pod, force).await?;
+        // The API removes a terminal pod at once. One that was deleted before it got so far would wait for its kubelet.
+        self.cluster.delete(replica, &known.pod, force || sighting::is_terminal(&known.pod)).await?;
         Ok(self.cluster.get(replica).await?.is_none())
     }
 

@@ -96,9 +96,13 @@ pub fn is_deleted(pod: &Pod) -> bool {
     pod.metadata.deletion_timestamp.is_some()
 }
 
+/// Whether nothing of it runs any more, and its node counts its resources as free.
+pub fn is_terminal(pod: &Pod) -> bool {
+    pod.status.as_ref().is_some_and(|status| matches!(text(&status.phase), "Succeeded" | "Failed"))
+}
+
 pub fn has_ended(pod: &Pod) -> bool {
-    let phase = pod.status.as_ref().map_or("", |status| text(&status.phase));
-    termination(pod).is_some() || matches!(phase, "Succeeded" | "Failed") || (is_deleted(pod) && node(pod).is_empty())
+    termination(pod).is_some() || is_terminal(pod) || (is_deleted(pod) && node(pod).is_empty())
 }
 
 /// Whether `was_interrupted` has its last word.

@@ -18,7 +18,6 @@ impl Batch {
             rows::release(transaction, attempt).await?;
         }
         // Deletions go first, since a new task may take over a deleted one's request id.
-
         for entry in self.entries.values().filter(|entry| entry.save == Save::Delete) {
             rows::delete(transaction, entry.record.id.0, entry.record.seq).await?;
         }
