@@ -3,6 +3,7 @@
 use std::{
     any::Any,
     cell::RefCell,
+    path::Path,
     rc::{Rc, Weak},
 };
 
@@ -99,6 +100,8 @@ pub struct Site {
 }
 
 impl Site {
+    pub const DATABASE: &str = "postgresql";
+
     pub async fn new() -> Self {
         let held = TURN.with_borrow(|turn| turn.as_ref()?.upgrade());
         Self::with_turn(match held {
@@ -219,6 +222,19 @@ impl Site {
 
     pub async fn connection(&self) -> DatabaseConnection {
         sea_orm::Database::connect(&self.database_url).await.unwrap()
+    }
+
+    /// As plain statements, which need no psql.
+    pub async fn export(&self, folder: &Path) {
+        let mut dump = tokio::process::Command::new(required("YARD_TEST_POSTGRES_BIN") + "/pg_dump");
+        let dump = Ran::of(dump.args(["--no-owner", "--inserts", &self.database_url])).await.ok();
+        let is_sql = |line: &&str| !line.starts_with("--") && !line.starts_with('\\');
+        std::fs::write(folder.join("dump.sql"), Vec::from_iter(dump.lines().filter(is_sql)).join("\n") + "\n").unwrap();
+    }
+
+    pub async fn import(&self, folder: &Path) {
+        let dump = std::fs::read_to_string(folder.join("dump.sql")).unwrap();
+        self.connection().await.execute_unprepared(&dump).await.unwrap();
     }
 
     /// All that the database holds, as text where it is text.

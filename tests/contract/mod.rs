@@ -6,6 +6,7 @@ mod code;
 mod commands;
 mod family;
 mod folders;
+mod formats;
 mod jobs;
 mod limits;
 mod logs;

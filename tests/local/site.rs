@@ -1,6 +1,6 @@
 //! Where the contract's tests run in this suite: SQLite and local processes.
 
-use std::{fs, os::unix::fs::MetadataExt};
+use std::{fs, os::unix::fs::MetadataExt, path::Path};
 
 use marshalyard::{
     launcher::{Launcher, local},
@@ -20,7 +20,11 @@ pub struct Site {
     pub server: Server,
 }
 
+const FILES: [&str; 2] = ["yard.db", "yard.logs.db"];
+
 impl Site {
+    pub const DATABASE: &str = "sqlite";
+
     pub async fn new() -> Self {
         let server = Server::new(json!({}));
         fs::create_dir(server.data_dir()).unwrap();
@@ -43,6 +47,14 @@ impl Site {
 
     pub fn database(&self) -> Database {
         Database::Sqlite(self.server.data_dir().join("yard.db"))
+    }
+
+    pub async fn export(&self, folder: &Path) {
+        self.database().back_up(&folder.join(FILES[0])).await.unwrap();
+    }
+
+    pub async fn import(&self, folder: &Path) {
+        FILES.iter().for_each(|file| _ = fs::copy(folder.join(file), self.server.data_dir().join(file)).unwrap());
     }
 
     pub async fn store(&self) -> Store {
