@@ -6,7 +6,7 @@ use std::{
 };
 
 use futures::{Stream, StreamExt, TryStreamExt, future::join_all};
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
     Api, ResourceExt,
     api::DeleteParams,
@@ -115,12 +115,16 @@ async fn run_jobs(client: &Client, job: Value, count: usize, state: TaskState) -
 pub async fn drain(rig: &Rig, cluster: &Cluster) {
     let (count, mut bare, mut ours) = (rig.size(100, 2), Series::default(), Series::default());
     let measure = async |namespace: &str| {
-        let ((_server, ana), pods) = (cluster.serve(namespace).await, cluster.pods(namespace));
+        let (pods, rest) = (cluster.pods(namespace), || sleep(Duration::from_secs(rig.size(10, 0) as u64)));
         for _ in 0..rig.size(3, 1) {
+            let (server, ana) = cluster.serve(namespace).await;
+            rest().await;
             let ids = ours.time(run_jobs(&ana, job(), count, TaskState::Succeeded)).await;
             for id in ids {
                 assert_eq!(ana.log(&id).await, "trained\n");
             }
+            drop(server);
+            rest().await;
             let mut changes = changes(&pods).await;
             let run_bare = async {
                 let mut left = HashSet::<_>::from_iter(join_all((0..count).map(|_| create_bare(cluster, &pods))).await);
@@ -135,10 +139,12 @@ pub async fn drain(rig: &Rig, cluster: &Cluster) {
             // With their grace period, so that the kubelet has removed them before the next round.
             pods.delete_collection(&DeleteParams::default(), &Default::default()).await.unwrap();
             clear(&pods).await;
-            sleep(Duration::from_secs(rig.size(15, 0) as u64)).await;
         }
     };
     cluster.with_namespace(measure).await;
+    let nodes = Api::<Node>::all(cluster.client.clone()).list(&Default::default()).await.unwrap();
+    let gpus = |node: Node| node.status?.allocatable?.get("nvidia.com/gpu")?.0.parse::<u32>().ok();
+    println!("  through {} GPUs", nodes.into_iter().filter_map(gpus).sum::<u32>());
     show(&format!("{count} bare one-GPU pods, until all have succeeded"), bare.median() / 1000.0, "s");
     show(&format!("{count} one-GPU jobs, until their logs are kept and their pods gone"), ours.median() / 1000.0, "s");
     show("  to bare pods", ours.median() / bare.median(), "times");

@@ -56,7 +56,10 @@ struct Arguments {
 async fn main() {
     // `cargo test` passes its filters and flags on to every target.
     let is_direct = std::env::args().any(|argument| ["--bench", "--kubeconfig", "--help"].contains(&&*argument));
-    let arguments = Arguments::parse_from(std::env::args().take(if is_direct { usize::MAX } else { 1 }));
+    if !is_direct && std::env::args().len() > 1 {
+        return eprintln!("not run: these arguments are for the tests");
+    }
+    let arguments = Arguments::parse();
     let rig = Rig::new(&arguments).await;
     figures::describe_machine();
     let is_wanted = |part: &&Part| arguments.parts.is_empty() || arguments.parts.contains(part);

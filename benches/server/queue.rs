@@ -13,13 +13,15 @@ use crate::{
 
 const SWEEPS: usize = 10;
 const PAGE: i32 = 100;
+const READS: [&str; 3] = ["get", "a page of queued jobs", "a page of the oldest sweep's"];
 
-/// `jobs` is a multiple of `PAGE`.
-pub async fn submit_sweep(client: &Client, jobs: usize) {
+/// `jobs` is a multiple of `PAGE`. Returns its id.
+pub async fn submit_sweep(client: &Client, jobs: usize) -> String {
     let values = |count: usize| Value::from_iter((0..count).map(|value| value.to_string()));
     let mut spec = training();
     spec["matrix"] = json!({"SEED": values(PAGE as usize), "WIDTH": values(jobs / PAGE as usize)});
-    client.call("SubmitJobs", json!({"specs": [spec], "requestId": uuid::Uuid::new_v4().to_string()})).await;
+    let request = json!({"specs": [spec], "requestId": uuid::Uuid::new_v4().to_string()});
+    client.call("SubmitJobs", request).await["sweepId"].as_str().unwrap().to_owned()
 }
 
 fn queued(page_size: i32, page_token: &str) -> ListTasksRequest {
@@ -47,22 +49,27 @@ async fn length(client: &Client, id: &str) -> usize {
     explained.unwrap().into_inner().explanation.unwrap().queue_length as usize
 }
 
-/// The p99 of a get, and of a page, at random places in the queue.
-async fn reads(rig: &Rig, client: &Client, tasks: usize) -> [f64; 2] {
+/// The p99 of a get and of a page, at random places in the queue, and of a page of `sweep`.
+async fn reads(rig: &Rig, client: &Client, tasks: usize, sweep: &str) -> [f64; 3] {
     let (mut random, mut ids, mut tokens) = (fastrand::Rng::with_seed(1), Vec::new(), Vec::new());
     let note = |token: &str, page: Vec<String>| {
         tokens.extend((page.len() >= PAGE as usize).then(|| token.to_owned()));
         ids.extend(random.choose_multiple(page, 20));
     };
     walk(client, 1000, note).await;
-    let (mut gets, mut pages) = (Series::default(), Series::default());
+    let (mut times, mut of_sweep) = (<[Series; 3]>::default(), queued(PAGE, ""));
+    of_sweep.filter.as_mut().unwrap().sweep_id = sweep.into();
     for _ in 0..rig.size(2000, 5) {
-        gets.time(client.get(random.choice(&ids).unwrap())).await;
-        let request = queued(PAGE, random.choice(&tokens).unwrap());
-        let page = pages.time(client.tasks().list_tasks(request)).await.unwrap().into_inner();
-        assert_eq!(page.tasks.len(), PAGE as usize);
+        times[0].time(client.get(random.choice(&ids).unwrap())).await;
+        for (times, request) in
+            times[1..].iter_mut().zip([queued(PAGE, random.choice(&tokens).unwrap()), of_sweep.clone()])
+        {
+            let page = times.time(client.tasks().list_tasks(request)).await.unwrap().into_inner();
+            assert_eq!(page.tasks.len(), PAGE as usize);
+        }
     }
-    [("get", gets), ("a filtered page of 100", pages)].map(|(what, times)| {
+    [0, 1, 2].map(|read| {
+        let (what, times) = (READS[read], &times[read]);
         show(&format!("{what} among {tasks}, p50"), times.median(), "ms");
         show(&format!("{what} among {tasks}, p99"), times.percentile(99), "ms");
         times.percentile(99)
@@ -93,22 +100,23 @@ pub async fn run(rig: &Rig) {
 
     let (mut server, ana, mut holder) = serve_full(json!({})).await;
     let last = ana.submit(json!({"command": ["true"], "resources": {"gpus": 1}, "priority": 1})).await;
-    let (mut rates, mut among_few) = (Series::default(), [0.0; 2]);
+    let (mut rates, mut among_few, mut oldest) = (Series::default(), [0.0; 3], String::new());
     for number in 1..=SWEEPS {
         let began = Instant::now();
-        submit_sweep(&ana, jobs).await;
+        let sweep = submit_sweep(&ana, jobs).await;
         assert_eq!(length(&ana, &last).await, number * jobs + 1);
         rates.add(jobs as f64 / began.elapsed().as_secs_f64());
         if number == 1 {
-            among_few = reads(rig, &ana, jobs).await;
+            (among_few, oldest) = (reads(rig, &ana, jobs, &sweep).await, sweep);
         }
     }
     show(&format!("a sweep of {jobs} until all are queued, median of {SWEEPS}"), rates.median(), "/s");
     show("  the first", rates.0[0], "/s");
     show("  the last", rates.0[SWEEPS - 1], "/s");
-    let (all, among_all) = (SWEEPS * jobs, reads(rig, &ana, SWEEPS * jobs).await);
-    show(&format!("p99 of get, to that among {jobs}"), among_all[0] / among_few[0], "times");
-    show(&format!("p99 of a page, to that among {jobs}"), among_all[1] / among_few[1], "times");
+    let (all, among_all) = (SWEEPS * jobs, reads(rig, &ana, SWEEPS * jobs, &oldest).await);
+    for (read, what) in READS.iter().enumerate() {
+        show(&format!("p99 of {what}, to that among {jobs}"), among_all[read] / among_few[read], "times");
+    }
     tokio::time::sleep(settle).await;
     show(&format!("memory with {all} queued"), mebibytes(&server, "VmRSS"), "MiB");
     show("  at most, while they were submitted", mebibytes(&server, "VmHWM"), "MiB");

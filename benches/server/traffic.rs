@@ -64,14 +64,15 @@ impl Flow {
     }
 }
 
-/// Both follow the same pod at the same time, from before its first line.
+/// Both follow the same pod at the same time, from before its first line. Returns the rates of kubectl and of us, the
+/// percentages of the log that came, and the gaps.
 async fn flood(
     cluster: &Cluster,
     namespace: &str,
     ana: &Client,
     count: usize,
     calls: &mut Series,
-) -> ([f64; 2], usize) {
+) -> ([f64; 4], usize) {
     let write = format!(r#"awk 'BEGIN {{ for (n = 1; n <= {count}; n++) print n, "{FILLER}" }}'"#);
     let id = ana.submit(script(&format!("sleep 4; {write}"))).await;
     ana.reaches(&id, TaskState::Running).await;
@@ -104,24 +105,28 @@ async fn flood(
     tokio::join!(read_theirs, read_ours, call);
     assert!(lines.last == count || lines.after_mark, "the log ends at line {}", lines.last);
     let since = theirs.1.unwrap().0.min(ours.1.unwrap().0);
-    ([theirs.rate(since), ours.rate(since)], lines.marks)
+    let written: usize = (1..=count).map(|number| number.to_string().len() + FILLER.len() + 2).sum();
+    let share = |flow: &Flow| 100.0 * flow.0 as f64 / written as f64;
+    ([theirs.rate(since), ours.rate(since), share(&theirs), share(&ours)], lines.marks)
 }
 
 pub async fn logs(rig: &Rig, cluster: &Cluster) {
-    let (mut theirs, mut ours, mut calls, mut marks): (Series, Series, Series, usize) = Default::default();
+    let (mut figures, mut calls, mut marks): ([Series; 4], Series, usize) = Default::default();
     let measure = async |namespace: &str| {
         let (_server, ana) = cluster.serve(namespace).await;
         for _ in 0..rig.size(3, 1) {
-            let (rates, marked) = flood(cluster, namespace, &ana, rig.size(1_000_000, 1000), &mut calls).await;
-            theirs.add(rates[0]);
-            ours.add(rates[1]);
+            let (round, marked) = flood(cluster, namespace, &ana, rig.size(1_000_000, 1000), &mut calls).await;
+            figures.iter_mut().zip(round).for_each(|(series, figure)| series.add(figure));
             marks += marked;
         }
     };
     cluster.with_namespace(measure).await;
-    show("kubectl logs --follow", theirs.median(), "MiB/s");
-    show("StreamLogs, which stores it first", ours.median(), "MiB/s");
-    show("  to kubectl", ours.median() / theirs.median(), "times");
+    let [theirs, ours, their_share, our_share] = figures.map(|series| series.median());
+    show("kubectl logs --follow", theirs, "MiB/s");
+    show("  of the log", their_share, "%");
+    show("StreamLogs, which stores it first", ours, "MiB/s");
+    show("  of the log", our_share, "%");
+    show("  to kubectl's rate", ours / theirs, "times");
     println!("  {marks} marked gaps, and none unmarked");
     show("get meanwhile, p99", calls.percentile(99), "ms");
 }

@@ -6,7 +6,7 @@ use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use marshalyard::{
     domain::time,
-    proto::{SetTaskPrioritiesRequest, TaskPriority, WatchEventsRequest},
+    proto::{SetTaskPrioritiesRequest, TaskPriority, TaskState, WatchEventsRequest},
 };
 use serde_json::json;
 use tokio::{task::JoinSet, time::Instant};
@@ -19,7 +19,7 @@ use crate::{
 };
 
 const CONNECTIONS: usize = 100;
-/// At full size the changes go on for longer than a heartbeat, which every stream has at nearly the same moment.
+/// At full size the changes go on for longer than a heartbeat.
 const PACE: Duration = Duration::from_millis(2);
 
 pub async fn run(rig: &Rig) {
@@ -30,9 +30,9 @@ pub async fn run(rig: &Rig) {
 
     let clients = Vec::from_iter((0..CONNECTIONS).map(|_| Client::new(&server.address, ana.token())));
     let open = async |(id, client): (&String, &Client)| {
-        let request = WatchEventsRequest { task_id: id.clone(), skip_history: true, ..Default::default() };
+        let request = WatchEventsRequest { task_id: id.clone(), ..Default::default() };
         let mut events = client.tasks().watch_events(request).await.unwrap().into_inner();
-        assert!(next(&mut events).await.unwrap().unwrap().heartbeat);
+        assert_eq!(next(&mut events).await.unwrap().unwrap().event.unwrap().state(), TaskState::Queued);
         events
     };
     let opened = stream::iter(ids.iter().zip(clients.iter().cycle())).map(open).buffer_unordered(64);

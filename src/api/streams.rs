@@ -58,10 +58,11 @@ pub struct Pulse {
 }
 
 impl Pulse {
-    /// The first wait is cut short by chance, so that streams which were opened together do not all read together.
+    /// Each stream's wait is cut short by chance, so that those which were opened together do not all read together.
     pub fn new(interval: Duration) -> Self {
         let share = f64::from(uuid::Uuid::new_v4().as_fields().0) / f64::from(u32::MAX);
-        Self { interval, due: Instant::now() + interval.mul_f64(0.2 + 0.8 * share) }
+        let interval = interval.mul_f64(0.6 + 0.4 * share);
+        Self { interval, due: Instant::now() + interval }
     }
 
     pub fn sent(&mut self) {

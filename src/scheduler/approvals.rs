@@ -47,7 +47,7 @@ impl Approvals {
             }
             self.changed.insert(index as usize);
         }
-        let Some((account, stake @ (Stake::Charged(gpus) | Stake::Unapproved(gpus, _)))) = stake else { return };
+        let Some((account, stake @ (Stake::Charged(gpus @ 1..) | Stake::Unapproved(gpus, _)))) = stake else { return };
         let open = |account: &Account| self.books.insert(Book { account: account.clone(), ..Book::default() });
         let (index, small) = (*self.by_account.entry(account).or_insert_with_key(open), gpus.min(u32::MAX.into()));
         self.stakes.insert(task, (index as u32, small as u32));

@@ -181,7 +181,7 @@ impl From<DbErr> for Error {
 }
 
 fn on_own_thread(name: &str, work: impl Future<Output = ()> + Send + 'static) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let run = move || runtime.map(|runtime| runtime.block_on(work));
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::internal)?;
+    let run = move || runtime.block_on(work);
     std::thread::Builder::new().name(name.into()).spawn(run).map(drop).map_err(Error::internal)
 }
