@@ -38,6 +38,13 @@ pub fn is_id(code: &str) -> bool {
     code.starts_with(ID_PREFIX)
 }
 
+/// The walk would pass over such a file in silence, and send what it names.
+fn check_ignore_files(folder: &Path) -> io::Result<()> {
+    let is_unreadable = |file: &PathBuf| fs::read(file).is_ok_and(|bytes| str::from_utf8(&bytes).is_err());
+    let found = [".gitignore", ".yardignore"].map(|name| folder.join(name)).into_iter().find(is_unreadable);
+    found.map_or(Ok(()), |file| Err(io::Error::other(format!("{} is not UTF-8 text; save it as that", file.display()))))
+}
+
 /// From the folder, in the order of their names, each with its size.
 fn entries(folder: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
     fs::read_dir(folder)?;
@@ -50,11 +57,14 @@ fn entries(folder: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
         .add_custom_ignore_filename(".yardignore");
     walk.sort_by_file_name(Ord::cmp).filter_entry(|entry| entry.file_name() != ".git" && entry.file_name() != MARK);
     let mut entries = Vec::new();
+    check_ignore_files(folder)?;
     for entry in walk.build().skip(1) {
         let entry = entry.map_err(io::Error::other)?;
         let (path, about) =
             (entry.path().strip_prefix(folder).map_err(io::Error::other)?, entry.metadata().map_err(io::Error::other)?);
-        if about.is_symlink() {
+        if about.is_dir() {
+            check_ignore_files(entry.path())?;
+        } else if about.is_symlink() {
             code::check_symlink(path, &fs::read_link(entry.path())?)
                 .map_err(|why| io::Error::other(format!("{why}. {REMEDY}")))?;
         }
@@ -81,7 +91,6 @@ fn pack(folder: &Path, entries: &[(PathBuf, u64)]) -> io::Result<(File, String)>
     let mut archive = tar::Builder::new(GzEncoder::new(BufWriter::new(tempfile::tempfile()?), Compression::new(3)));
     archive.mode(tar::HeaderMode::Deterministic);
     archive.follow_symlinks(false);
-
     for (path, _) in entries {
         let mut add = || {
             let (source, mut header) = (folder.join(path), tar::Header::new_gnu());
@@ -174,4 +183,19 @@ pub async fn upload(client: &Client, named: &Path, only_check: bool) -> Result<S
         tokio::time::sleep(backoff(Duration::from_millis(200), Duration::from_secs(3), tries)).await;
     }
     Ok(id)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_ignore_file_that_cannot_be_read_is_refused_by_name() {
+        for name in [".yardignore", "sub/.gitignore"] {
+            let folder = tempfile::tempdir().unwrap();
+            fs::create_dir(folder.path().join("sub")).unwrap();
+            fs::write(folder.path().join(name), b"\xff\xfek\0e\0y\0").unwrap();
+            assert!(entries(folder.path()).unwrap_err().to_string().contains(&format!("{name} is not UTF-8")));
+        }
+    }
 }

@@ -33,7 +33,9 @@ fn explain(status: &Status, address: &str) -> String {
             let hint = "Use `yard login`, or set YARD_TOKEN; the admin's is admin.token in the server's data folder";
             format!("{address} did not let us in: {}. {hint}", status.message())
         }
-        Code::Unauthenticated => format!("{address} did not let us in: {}", status.message()),
+        Code::Unauthenticated => {
+            format!("{address} did not let us in: {}. Check YARD_TOKEN, or use `yard login`", status.message())
+        }
         _ if status.source().is_some() => {
             let cause = std::iter::successors(status.source(), |&cause| cause.source()).last();
             let cause = cause.map(ToString::to_string).unwrap_or_default();

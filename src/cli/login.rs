@@ -54,7 +54,7 @@ pub struct Login {
     /// The server, as HOST:PORT or a URL [default: as for any command]
     #[arg(value_name = "ADDRESS")]
     server: Option<String>,
-    /// The token, where others cannot see your command lines [default: YARD_TOKEN, or else standard input]
+    /// The token; other users of this machine can see a command line [default: YARD_TOKEN, or else standard input]
     #[arg(long)]
     token: Option<String>,
     #[command(flatten)]

@@ -12,7 +12,7 @@ use serde_saphyr::Spanned;
 
 use crate::domain::{
     excerpt, quoted,
-    yaml::{unknown_key, whole_number},
+    yaml::{text, unknown_key, whole_number},
 };
 
 /// Where the reader has been.
@@ -77,6 +77,9 @@ impl<'a> Reader<'a> {
         let wanted = match &self.shape {
             Shape::List(_) if self.path == "command" => {
                 "write a list such as [python, train.py], or use `script:` for a shell line"
+            }
+            _ if self.path.is_empty() => {
+                "write `key: value` pairs, with a space after the colon. A program to run goes after `--`"
             }
             Shape::List(_) => "write a list, as [a, b] or with `- ` before each item",
             Shape::Map(Kind::Int32) => "write a count for each type, such as {a100: 8}, or {any: 8}",
@@ -156,7 +159,12 @@ pub fn scalar(kind: &Kind, text: String) -> Result<Value, String> {
             "false" | "no" | "off" => Ok(Value::Bool(false)),
             _ => Err(format!("{} is neither true nor false", quoted(&text))),
         },
-        _ => Ok(Value::String(text)),
+        Kind::Enum(values) => {
+            let unknown = || format!("{} is not a value of {}", quoted(&text), values.name());
+            values.get_value_by_name(text.trim()).map(|value| Value::EnumNumber(value.number())).ok_or_else(unknown)
+        }
+        Kind::String => Ok(Value::String(text)),
+        _ => Err("cannot be written as text".into()),
     }
 }
 
@@ -165,8 +173,10 @@ impl<'de> DeserializeSeed<'de> for Reader<'_> {
 
     fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<Value, D::Error> {
         match &self.shape {
-            Shape::One(kind) if kind.as_message().is_none() => match String::deserialize(from) {
-                Ok(text) => scalar(kind, text).map_err(|problem| self.fail(&self.path, problem)),
+            Shape::One(kind) if kind.as_message().is_none() => match Spanned::deserialize(from) {
+                Ok(found) => {
+                    text(found).and_then(|text| scalar(kind, text)).map_err(|problem| self.fail(&self.path, problem))
+                }
                 // The parser's own errors have no other mark by which to tell them from a wrong shape.
                 Err(error) if error.to_string().contains("expected string") => Err(self.wrong("a list or a map")),
                 Err(error) => Err(error),

@@ -75,7 +75,7 @@ pub struct SpecFlags {
     /// Running again with the same ID and spec finds the same task instead of making another
     #[arg(long, value_name = "ID")]
     request_id: Option<String>,
-    /// The program and its arguments, in place of the file's; for a shell, options and a command for ssh
+    /// The program and its arguments, in place of the file's. `shell start` passes them to ssh
     #[arg(last = true, value_name = "ARGV")]
     pub argv: Vec<String>,
 }

@@ -2,6 +2,8 @@
 
 use std::{path::PathBuf, process::ExitCode};
 
+use serde_json::Value;
+
 use super::{
     Client, Common, Failure, Result, Subcommand, all_pages,
     draft::Draft,
@@ -91,6 +93,9 @@ impl Settings {
     fn draft(&self, name: &str, stored: VirtualCluster) -> Result<Draft<VirtualCluster>> {
         let mut draft = self.file.as_deref().map_or_else(|| Ok(Draft::of(stored)), Draft::open_filled)?;
         draft.assign(&self.set)?;
+        if let Some(field) = draft.changed().iter().find(|field| ["uid", "caller_level"].contains(&field.as_str())) {
+            return Err(Failure::Input(format!("{field}: only the server sets this")));
+        }
         if !self.gpus.is_empty() {
             draft.unset("quota.gpus")?;
         }
@@ -150,9 +155,13 @@ fn summaries<'a>(vcs: impl IntoIterator<Item = &'a VirtualCluster>) -> String {
     table(header, vcs.into_iter().map(summary))
 }
 
-fn top_fields(vc: &VirtualCluster) -> serde_json::Map<String, serde_json::Value> {
-    let json = to_json(vc, &prost_reflect::SerializeOptions::new().use_proto_field_name(true));
-    json.ok().and_then(|json| json.as_object().cloned()).unwrap_or_default()
+/// The paths of the outermost settings that `before` has and `after` lacks.
+fn lost(before: &Value, after: &Value) -> Vec<String> {
+    let within = |(key, value): (&String, &Value)| match after.get(key) {
+        Some(kept) => lost(value, kept).into_iter().map(|path| format!("{key}.{path}")).collect(),
+        None => vec![key.clone()],
+    };
+    before.as_object().into_iter().flatten().flat_map(within).collect()
 }
 
 fn describe(reply: &GetVirtualClusterResponse, settings: &str) -> String {
@@ -195,10 +204,9 @@ impl Subcommand for Vcs {
                 let update_mask = mask(if settings.file.is_some() { vec!["*".into()] } else { draft.changed() })?;
                 let request = UpdateVirtualClusterRequest { virtual_cluster: Some(draft.message.clone()), update_mask };
                 let reply = draft.reply(client, "virtual_cluster", cluster.update_virtual_cluster(request).await)?;
-                let (before, after) =
-                    (top_fields(&stored), top_fields(&reply.virtual_cluster.clone().unwrap_or_default()));
-                let cleared =
-                    Vec::from_iter(before.keys().filter(|field| !after.contains_key(*field)).map(String::as_str));
+                let options = prost_reflect::SerializeOptions::new().use_proto_field_name(true);
+                let json = |vc: &VirtualCluster| to_json(vc, &options).unwrap_or_default();
+                let cleared = lost(&json(&stored), &json(&reply.virtual_cluster.clone().unwrap_or_default()));
                 if settings.file.is_some() && !cleared.is_empty() {
                     print::note(format_args!("Cleared, since the file leaves them out: {}.", cleared.join(", ")));
                 }

@@ -105,7 +105,7 @@ impl Supplies {
                 let places: Vec<_> =
                     home.chain(self.volumes.iter().filter(usable).map(|volume| &*volume.path)).collect();
                 let remedy = match places.as_slice() {
-                    [] => "The task has no mount that would work; mount a storage, or give a URL".to_owned(),
+                    [] => "Mount a storage, give a URL, or ask an admin for a home storage".to_owned(),
                     _ => format!("Put it in one of {}, or give a URL", places.join(", ")),
                 };
                 return Err(format!("{} is on no storage, so TensorBoard could not read it. {remedy}", quoted(text)));

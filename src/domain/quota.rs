@@ -23,7 +23,6 @@ pub struct Demand {
     pub vc: VcId,
     /// Of all its replicas.
     pub need: Amount,
-
     /// Empty if any will do.
     pub gpu_type: String,
     pub preemptible: bool,

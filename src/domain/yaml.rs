@@ -12,11 +12,19 @@ use serde::{
     Deserialize, Deserializer,
     de::{DeserializeOwned, Error as _},
 };
-use serde_saphyr::UserMessageFormatter;
+use serde_saphyr::{Spanned, UserMessageFormatter};
 
 use super::{excerpt, quantity, quoted, time};
 
 pub const MAX_FILE_BYTES: usize = 1 << 20;
+
+/// What to do about the parser's complaints.
+const HINTS: [(&str, &str); 4] = [
+    ("mapping values", "put text that has `: ` in quotes, or check the indentation"),
+    ("expected mapping", "write `key: value` pairs, with a space after the colon"),
+    ("tabs disallowed", "indent with spaces"),
+    (r"`\u{0}'", "save the file as UTF-8"),
+];
 
 #[derive(Debug)]
 pub struct Unreadable {
@@ -40,13 +48,8 @@ impl From<serde_saphyr::Error> for Unreadable {
             other => other.render_with_formatter(&UserMessageFormatter),
         };
         let problem = excerpt(problem.rsplit_once(" at line ").map_or(&problem, |(problem, _)| problem), 600);
-        let hint = if problem.starts_with("mapping values") {
-            "; put text that has `: ` in quotes, or check the indentation"
-        } else {
-            ""
-        };
-        let problem = problem + hint;
-        Self { line: error.location().map(|at| at.line()), problem }
+        let hint = HINTS.iter().find(|(sign, _)| problem.contains(sign)).map(|(_, hint)| format!("; {hint}"));
+        Self { line: error.location().map(|at| at.line()), problem: problem + &hint.unwrap_or_default() }
     }
 }
 
@@ -86,6 +89,24 @@ pub fn read<T>(
         alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: 100_000 },
     };
     Ok(serde_saphyr::with_deserializer_from_reader_with_options(bytes.as_slice(), options, with)?)
+}
+
+/// A scalar's text. To YAML, the quotes that a word processor or a web page has made are part of that.
+pub fn text(scalar: Spanned<String>) -> Result<String, String> {
+    let Spanned { value, defined, .. } = scalar;
+    let is_bare = defined.span().len() == value.chars().count() as u64;
+    let is_curly =
+        [('“', '”'), ('‘', '’')].iter().any(|(open, close)| value.starts_with(*open) && value.ends_with(*close));
+    if is_bare && is_curly {
+        Err(format!("{} is in curly quotes; write straight ones", excerpt(&value, 60)))
+    } else {
+        Ok(value)
+    }
+}
+
+pub fn some_path<'de, D: Deserializer<'de>>(from: D) -> Result<Option<PathBuf>, D::Error> {
+    let path = Option::deserialize(from)?.map(text).transpose().map_err(D::Error::custom)?;
+    Ok(path.map(PathBuf::from))
 }
 
 pub fn size<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
@@ -145,6 +166,9 @@ pub fn some_positive<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, 
 
 /// Says that `key` is not among `known`, and which of them is nearest.
 pub fn unknown_key(key: &str, known: &[&str]) -> String {
+    if key.starts_with('\u{a0}') {
+        return "the line is indented with no-break spaces; use plain ones".into();
+    }
     let distance = |name: &&&str| strsim::normalized_damerau_levenshtein(&key.to_lowercase(), name);
     let nearest = known.iter().max_by(|a, b| distance(a).total_cmp(&distance(b)));
     match nearest.filter(|nearest| distance(nearest) >= 0.5 || key.starts_with(**nearest) || nearest.starts_with(key)) {

@@ -76,11 +76,13 @@ pub struct Flags {
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     listen: Option<String>,
+    #[serde(deserialize_with = "yaml::some_path")]
     data_dir: Option<PathBuf>,
     database_url: Option<String>,
     /// The file that `database_url` is from.
     #[serde(skip)]
     database_named_in: Option<PathBuf>,
+    #[serde(deserialize_with = "yaml::some_path")]
     pub admin_token_file: Option<PathBuf>,
     allow_remote_without_isolation: bool,
     pub launcher: LauncherKind,

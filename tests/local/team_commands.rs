@@ -93,9 +93,12 @@ async fn a_virtual_clusters_flags_change_only_what_they_name_and_its_settings_ma
     fs::write(&file, run(server, "vc get v --settings").await.ok()).unwrap();
     run(server, "vc update v --undrain --namespace n").await.ok();
     assert_eq!(json_of(server, "vc -o json update v -f v.yaml").await["virtualCluster"], expected);
-    fs::write(&file, "quota: {gpus: {any: 1}}").unwrap();
+    fs::write(&file, "quota: {gpus: {any: 1}}\ncaller_level: LEVEL_USER\nuid: 99").unwrap();
     let replaced = run(server, "vc update v -f v.yaml").await;
-    assert_eq!(replaced.stderr, "Cleared, since the file leaves them out: allow_pod_affinity, pod.\n");
+    assert_eq!(
+        replaced.stderr,
+        "Cleared, since the file leaves them out: allow_pod_affinity, pod, quota.gpus_per_user.\n"
+    );
     assert_contains(replaced.ok(), "drained");
     fs::write(&file, "quota:\n  gpus: {a100: 8}\nmaximums:\n  run_time: 7\n").unwrap();
     for (line, words) in [
@@ -104,6 +107,9 @@ async fn a_virtual_clusters_flags_change_only_what_they_name_and_its_settings_ma
         ("vc update v -f /dev/null", "the file sets nothing"),
         ("vc update v --unset quota.gpus.any", "write --gpus 0"),
         ("vc update v --gpus 1 --gpus 2", "given twice"),
+        ("vc update v --gpus Any=1", "write `any`"),
+        ("vc update v --set callerLevel=LEVEL_USER", "only the server sets this"),
+        ("vc update v --set caller_level=x", "is not a value of Level"),
         ("vc update v --set drained=maybe", "neither true nor false"),
     ] {
         assert_contains(run(server, line).await.error(), words);

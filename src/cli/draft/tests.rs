@@ -47,6 +47,7 @@ fn i3_scalars_keep_their_text() {
     let spec = read(format!("command: [sleep, 010, no]\nenv:\n{env}")).unwrap();
     assert_eq!(spec.env.values().collect::<Vec<_>>(), texts);
     assert_eq!(spec.command, ["sleep", "010", "no"]);
+    assert_eq!(read("command: [echo, '“hi”']").unwrap().command, ["echo", "“hi”"]);
 }
 
 #[test]
@@ -64,6 +65,11 @@ fn i3_a_bad_file_gets_its_line_its_field_and_a_hint() {
             "name: a\ncommand: python train.py",
             "job.yaml:2: command: is a single value; write a list such as [python, train.py]",
         ),
+        ("command: [a]\nenv:\n  A: “0.1”", "job.yaml:3: env.A: “0.1” is in curly quotes; write straight ones"),
+        ("command: [‘echo’, ‘hi’]", "job.yaml:1: command[0]: ‘echo’ is in curly quotes"),
+        ("command: [a]\nenv:\n\u{a0}\u{a0}A: b", "is indented with no-break spaces"),
+        ("command: [a]\nenv:\n\tA: b", "indent with spaces"),
+        ("c\0o\0m\0", "save the file as UTF-8"),
         ("command: [a]\nenv: [A=b]", "job.yaml:2: env: is a list; write `key: value` pairs"),
         ("command: [a]\nenv:\n  B: {k: 1}", "job.yaml:3: env.B: is a list or a map; write one value, in quotes"),
         (
@@ -79,7 +85,7 @@ fn i3_a_bad_file_gets_its_line_its_field_and_a_hint() {
         ("# nothing\n", "job.yaml: there is nothing to run"),
     ] {
         let error = read(text).unwrap_err();
-        assert!(error.starts_with(expected), "{text:?} gave: {error}");
+        assert!(error.contains(expected), "{text:?} gave: {error}");
     }
     assert_eq!(read(b"script: caf\xe9").unwrap_err(), "job.yaml: the file is not UTF-8 text; save it as that");
 }

@@ -69,8 +69,12 @@ impl Editor<'_> {
     fn spoil_none_of<'a>(&self, vcs: impl Iterator<Item = &'a Vc>, after: &Directory) -> Result<()> {
         let was_sound = |vc: &Vc| self.directory.vc(vc.name()).is_none_or(|vc| vc.check_in(self.directory).is_ok());
         vcs.into_iter().try_for_each(|vc| {
-            let spoilt =
-                |error| Error::refused(format!("virtual cluster {} relies on things as they are: {error}", vc.name()));
+            let spoilt = |error| {
+                Error::refused(format!(
+                    "that would break virtual cluster {}, so change its settings first: {error}",
+                    vc.name()
+                ))
+            };
             vc.check_in(after).or_else(|error| if was_sound(vc) { Err(spoilt(error)) } else { Ok(()) })
         })
     }

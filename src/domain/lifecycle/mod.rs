@@ -74,7 +74,7 @@ pub fn apply(task: &mut Task, change: Change, rules: RetryRules, now: Timestamp)
             step.emit(EventType::Priority, Reason::Unspecified, format!("Priority set to {priority} by {by}."));
         }
         Change::Resume(approval) if state == State::Paused => step.enqueue(approval),
-        Change::Resume(_) => return Err(refusal(step.task, "only a PAUSED task can be resumed")),
+        Change::Resume(_) => return Err(refusal(step.task, "it can be resumed only once it is PAUSED")),
         Change::Pause { by } => {
             let next = state.paused().ok_or_else(|| refusal(step.task, "it cannot be paused"))?;
             step.task.exit_code = None;

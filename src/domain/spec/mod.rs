@@ -215,6 +215,7 @@ pub(super) fn check_count(count: i32, most: i32) -> Result<u64, String> {
 
 pub(super) fn check_gpu_type(gpu_type: &str) -> Result<(), String> {
     require(!gpu_type.is_empty(), || "is empty".into())?;
+    require(gpu_type == ANY_GPU || !gpu_type.eq_ignore_ascii_case(ANY_GPU), || format!("write `{ANY_GPU}`"))?;
     names::check_label_value(gpu_type)
 }
 

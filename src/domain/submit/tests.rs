@@ -268,7 +268,7 @@ fn no_edit_leaves_a_virtual_cluster_that_refuses_every_task() {
         refused(
             teams.edit("lead", |editor| editor.delete_storage("", name)),
             "FAILED_PRECONDITION",
-            "vision relies on",
+            "would break virtual cluster vision",
         );
     }
     for (defaults, words) in [
@@ -283,7 +283,7 @@ fn no_edit_leaves_a_virtual_cluster_that_refuses_every_task() {
     refused(
         teams.update_vc(json!({"name": "default", "homeStorage": "theirs"})),
         "FAILED_PRECONDITION",
-        "vision relies on",
+        "would break virtual cluster vision",
     );
 }
 

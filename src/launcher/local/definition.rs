@@ -155,7 +155,7 @@ pub fn define(plan: &Plan, data_dir: &Path, vault: &Vault) -> Definitions {
         ("node_selector", any(|it| !it.node_selector.is_empty())),
         ("affinity", any(|it| it.affinity.is_some())),
         ("tolerations", any(|it| !it.tolerations.is_empty())),
-        ("read_only", !is_board && plan.supplies.volumes.iter().any(|volume| volume.read_only)),
+        ("that a storage is read-only", !is_board && plan.supplies.volumes.iter().any(|volume| volume.read_only)),
         ("a bucket's Secret", plan.supplies.volumes.iter().any(|volume| !volume.secret.is_empty())),
         ("the owner's uid and gid", plan.owner.uid.or(plan.owner.gid).is_some()),
         ("env.CUDA_VISIBLE_DEVICES", spec.env.contains_key(DEVICES)),
