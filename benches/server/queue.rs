@@ -99,12 +99,12 @@ pub async fn run(rig: &Rig) {
     drop(empty);
 
     let (mut server, ana, mut holder) = serve_full(json!({})).await;
-    let last = ana.submit(json!({"command": ["true"], "resources": {"gpus": 1}, "priority": 1})).await;
+    let head = ana.submit(training()).await;
     let (mut rates, mut among_few, mut oldest) = (Series::default(), [0.0; 3], String::new());
     for number in 1..=SWEEPS {
         let began = Instant::now();
         let sweep = submit_sweep(&ana, jobs).await;
-        assert_eq!(length(&ana, &last).await, number * jobs + 1);
+        assert_eq!(length(&ana, &head).await, number * jobs + 1);
         rates.add(jobs as f64 / began.elapsed().as_secs_f64());
         if number == 1 {
             (among_few, oldest) = (reads(rig, &ana, jobs, &sweep).await, sweep);
