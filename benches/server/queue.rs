@@ -96,6 +96,7 @@ pub async fn run(rig: &Rig) {
     let (empty, _) = serve(Server::new(json!({}))).await;
     tokio::time::sleep(settle).await;
     show("memory, idle", mebibytes(&empty, "VmRSS"), "MiB");
+    show("  without the pages of files", mebibytes(&empty, "RssAnon"), "MiB");
     drop(empty);
 
     let (mut server, ana, mut holder) = serve_full(json!({})).await;

@@ -1,8 +1,6 @@
 //! The steps that every call which changes something shares. Each leaves one audit record: the store commits that of a
 //! change with the change, and that of a refusal is written here before the caller is told.
 
-use std::collections::HashSet;
-
 use super::Api;
 use crate::{
     auth::Candidates,
@@ -91,32 +89,23 @@ impl Api {
             return self.kill_sweep(caller, &sweep_id).await;
         }
         let orders = ids.into_iter().enumerate().map(|(index, id)| (format!("ids[{index}]"), id, Command::Kill));
-        let (heads, orders) = self.orders(caller, None, orders.collect()).await?;
-        let killed = async {
-            let mut active = HashSet::new();
-            for head in &heads {
-                let task = self.store.task(&caller.may_read(head)?).await?;
-                active.extend((!task.state().has_ended()).then_some(head.id));
-            }
-            self.store.obey(orders).await.map(|_| active.len())
-        };
-        self.audited(all, killed.await).await
+        let orders = self.orders(caller, None, orders.collect()).await?;
+        self.audited(all, self.store.kill(orders).await).await
     }
 
-    /// All of them or none, with their tasks. Each has the field that names its task, and that text.
+    /// All of them or none. Each has the field that names its task, and that text.
     async fn orders(
         &self,
         caller: &Caller,
         kind: Option<TaskKind>,
         wanted: Vec<(String, String, Command)>,
-    ) -> Result<(Vec<TaskHead>, Vec<Permit<Order>>)> {
-        let (mut heads, mut orders) = (Vec::new(), Vec::new());
+    ) -> Result<Vec<Permit<Order>>> {
+        let mut orders = Vec::new();
         for (field, id, command) in wanted {
             let (task, deed) = self.aim(caller, kind, (&field, &id), |id| command.target(id)).await?;
             orders.push(self.audited(deed, caller.may_order(&task, command)).await?);
-            heads.push(task);
         }
-        Ok((heads, orders))
+        Ok(orders)
     }
 
     pub(super) async fn prioritize(
@@ -131,7 +120,7 @@ impl Api {
         let order = |(index, it): (_, TaskPriority)| {
             (format!("priorities[{index}].id"), it.id, Command::Prioritize(it.priority))
         };
-        let (_, orders) = self.orders(caller, kind, wanted.into_iter().enumerate().map(order).collect()).await?;
+        let orders = self.orders(caller, kind, wanted.into_iter().enumerate().map(order).collect()).await?;
         let tasks = self.audited(all, self.store.obey(orders).await).await?;
         Ok(tasks.into_iter().map(|task| TaskPriority { id: task.id, priority: task.priority }).collect())
     }

@@ -68,8 +68,7 @@ impl Api {
             outcome => return outcome,
         };
         // A repeat gets its task even if the rules have changed since, as long as its owner may see that.
-        if !request_id.is_empty()
-            && check_request_id(request_id).is_ok()
+        if check_request_id(request_id).is_ok()
             && let Some(earlier) = self.store.repeated(caller, request_id, *kind, sent).await?
             && let Ok(permit) = caller.may_read(&earlier)
         {

@@ -147,7 +147,7 @@ impl Api {
 
     /// What the request's id has made, even if the rules have changed since, as long as its owner may see that.
     async fn repeated(&self, caller: &Caller, request: &SubmitJobsRequest) -> Result<Option<SubmitJobsResponse>> {
-        if request.request_id.is_empty() || check_request_id(&request.request_id).is_err() {
+        if check_request_id(&request.request_id).is_err() {
             return Ok(None);
         }
         let Some(earlier) = self.store.repeated_sweep(caller, &request.request_id, &request.specs).await? else {
@@ -203,10 +203,10 @@ impl Api {
                 .iter()
                 .filter(|job| !job.state().has_ended())
                 .map(|job| caller.may_order(&head(job)?, Command::Kill));
-            match self.store.obey(orders.collect::<Result<_>>()?).await {
+            match self.store.kill(orders.collect::<Result<_>>()?).await {
                 // One has ended and been deleted since.
                 Err(Error::NotFound(_)) => continue,
-                obeyed => killed += obeyed?.len(),
+                count => killed += count?,
             }
             before = next;
             if next.is_none() {

@@ -9,7 +9,6 @@ use crate::{
         access::{Diagnosis, Permit},
         diagnosis::{self, some_of},
         directory::Directory,
-        id::TaskId,
         time::format_duration,
     },
     launcher::Handle,
@@ -96,7 +95,7 @@ impl Control {
 
     async fn compare(&self, directory: &Directory) -> Result<Differences> {
         let (mut allowed, mut expected) = (HashSet::new(), HashSet::new());
-        for id in self.live_tasks().await? {
+        for id in self.store.in_states(&TaskState::LIVE).await? {
             let task = match self.store.task(id).await {
                 Err(Error::NotFound(_)) => continue,
                 task => task?,
@@ -118,17 +117,5 @@ impl Control {
             stray: stray.map(Handle::object_name).collect(),
             agreed: existing.intersection(&allowed).count(),
         })
-    }
-
-    async fn live_tasks(&self) -> Result<Vec<TaskId>> {
-        let mut tasks = Vec::new();
-        for state in TaskState::LIVE {
-            let mut after = 0;
-            while let page @ [.., last] = self.store.in_state(state, after).await?.as_slice() {
-                after = last.rank.place;
-                tasks.extend(page.iter().map(|summary| summary.id));
-            }
-        }
-        Ok(tasks)
     }
 }

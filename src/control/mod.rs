@@ -98,14 +98,13 @@ impl Control {
     /// Since every start checks this, one task of each state speaks for all.
     pub async fn check_launcher(&self) -> Result<()> {
         for state in TaskState::LIVE {
-            let Some(summary) = self.store.in_state(state, 0).await?.pop() else { continue };
-            let number = self.store.task(summary.id).await?.attempt_number();
-            let Some(intent) = self.store.intent(AttemptId { task: summary.id, number }).await? else { continue };
+            let Some(task) = self.store.in_states(&[state]).await?.pop() else { continue };
+            let number = self.store.task(task).await?.attempt_number();
+            let Some(intent) = self.store.intent(AttemptId { task, number }).await? else { continue };
             let other = (intent.launcher != self.launcher.name()).then(|| format!("--launcher {}", intent.launcher));
             if let Some(flag) = other.or_else(|| self.launcher.cannot_adopt(&intent.replicas.first()?.definition)) {
                 return Err(Error::internal(format!(
-                    "task {} is still live; start with {flag} until it has ended",
-                    summary.id
+                    "task {task} is still live; start with {flag} until it has ended"
                 )));
             }
         }

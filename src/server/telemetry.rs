@@ -17,7 +17,13 @@ use serde::Deserialize;
 use tonic::{Code, transport::ClientTlsConfig};
 use tracing::{Level, Span, field::display};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
-use tracing_subscriber::{EnvFilter, Layer, filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt};
+use tracing_subscriber::{
+    Layer,
+    filter::{LevelFilter, Targets},
+    fmt,
+    layer::SubscriberExt,
+    util::SubscriberInitExt,
+};
 
 use crate::{
     control::Control,
@@ -66,7 +72,7 @@ impl Telemetry {
             LogFormat::Text => log.with_ansi(std::io::stderr().is_terminal()).boxed(),
             LogFormat::Json => log.json().flatten_event(true).with_span_list(false).boxed(),
         };
-        let filter = EnvFilter::try_from_env("YARD_LOG").unwrap_or_else(|_| "warn,marshalyard=info,kube=off".into());
+        let filter = log_filter(&std::env::var("YARD_LOG").unwrap_or_default()).at("YARD_LOG")?;
         tracing_subscriber::registry().with(log.with_filter(filter)).with(traces).init();
         Ok(Self(provider))
     }
@@ -76,6 +82,18 @@ impl Telemetry {
         let Some(provider) = self.0 else { return };
         let _ = tokio::task::spawn_blocking(move || provider.shutdown_with_timeout(PATIENCE)).await;
     }
+}
+
+/// A word that is no level would be taken for a target, and the log would have nothing else.
+fn log_filter(given: &str) -> Result<Targets, String> {
+    let given = Some(given.trim()).filter(|given| !given.is_empty()).unwrap_or("warn,marshalyard=info,kube=off");
+    let add = |filter: Targets, part: &str| {
+        let (target, level) = part.split_once('=').unwrap_or(("", part));
+        let level = level.trim().parse::<LevelFilter>().ok().filter(|_| !level.trim().is_empty());
+        let no_level = || format!("{} names no level; write off, error, warn, info, debug or trace", quoted(part));
+        Ok(filter.with_target(target.trim(), level.ok_or_else(no_level)?))
+    };
+    given.split_terminator(',').try_fold(Targets::new(), add)
 }
 
 fn exporting_to(url: &str) -> Result<SdkTracerProvider, String> {

@@ -9,7 +9,7 @@ use super::{
     entities::{command, installation, task},
     feed::Signal,
     insert::insert,
-    record::Record,
+    record::{Record, Row},
 };
 use crate::{
     bell::Bell,
@@ -55,7 +55,11 @@ impl Store {
             let conflict = || format!("request_id {} has made another command; use a new one", quoted(request_id));
             return if same { Ok(earlier) } else { Err(Error::AlreadyExists(conflict())) };
         }
-        let row = task::Entity::find().filter(task::Column::Id.eq(id.0)).one(&transaction).await?;
+        let row = task::Entity::find()
+            .filter(task::Column::Id.eq(id.0))
+            .into_partial_model::<Row>()
+            .one(&transaction)
+            .await?;
         let job = Record::from(row.ok_or_else(|| Error::no_task(id))?).task;
         if job.state() != TaskState::Running {
             return Err(refusal(&job, "only a RUNNING job takes commands"));

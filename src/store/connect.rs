@@ -15,11 +15,14 @@ use sea_orm::{
 };
 use sea_orm_migration::MigratorTrait;
 
-use super::{Seat, migrations, pool::Pool, seat::session_name};
+use super::{Seat, migrations, pool::Pool, seat::session_name, summary::PAGE};
 use crate::domain::{Error, Result, error::AtField, id::ServerId};
 
 /// `seat` has the other advisory locks.
 const MIGRATION_LOCK: &str = "SELECT pg_advisory_xact_lock(2036429412, 1)";
+
+/// So many a connection keeps prepared. The writer has some for each number of rows.
+const STATEMENTS: usize = 256;
 
 /// Not `Debug`: a URL may hold a password.
 #[derive(Clone)]
@@ -99,8 +102,12 @@ impl Database {
                 let file = file.clone();
                 let mut options = ConnectOptions::new("sqlite:");
                 options.test_before_acquire(false).map_sqlx_sqlite_opts(move |options| {
-                    let options =
-                        options.filename(&file).create_if_missing(true).pragma("journal_size_limit", "67108864");
+                    let options = options
+                        .filename(&file)
+                        .row_buffer_size(2 * PAGE as usize)
+                        .statement_cache_capacity(STATEMENTS)
+                        .create_if_missing(true)
+                        .pragma("journal_size_limit", "67108864");
                     // A page that is written again and again is copied from the log once in 32 MiB.
                     let options = options.pragma("temp_store", "memory").pragma("wal_autocheckpoint", "8192");
                     // The writer's holds the pages of the indexes that new tasks go all over.
@@ -120,7 +127,7 @@ impl Database {
 
 pub(super) fn postgres_options(url: &str, server: Option<ServerId>) -> Result<PgConnectOptions> {
     let options = url.parse::<PgConnectOptions>().map_err(|error| error.to_string()).at("database_url")?;
-    let options = sqlx::ConnectOptions::disable_statement_logging(options);
+    let options = sqlx::ConnectOptions::disable_statement_logging(options).statement_cache_capacity(STATEMENTS);
     Ok(options.application_name(&server.map_or("marshalyard".into(), session_name)))
 }
 

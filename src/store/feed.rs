@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use tokio::sync::Notify;
+
 use super::presence::Presences;
 use crate::{
     bell::{Bells, Inbox},
@@ -32,14 +34,16 @@ pub struct Feed {
     pub logs: Bells<TaskId>,
     /// For the signals that name no task.
     pub others: Bells<Signal>,
+    /// For `statistics`.
+    pub growth: Notify,
     pub presences: Presences,
     pub outbox: Outbox,
 }
 
 impl Feed {
     pub fn new(outbox: Outbox) -> Self {
-        let (changes, logs, others) = Default::default();
-        Self { changes, logs, others, presences: Presences::new(outbox.clone()), outbox }
+        let (changes, logs, others, growth) = Default::default();
+        Self { changes, logs, others, growth, presences: Presences::new(outbox.clone()), outbox }
     }
 
     pub fn tell(&self, signal: Signal) {

@@ -11,12 +11,15 @@ use crate::domain::Result;
 
 /// Keeps a statement well below both databases' limits on parameters.
 pub const ROWS_PER_INSERT: usize = 256;
+const FEW_ROWS: usize = 32;
+const FEW_VALUES: usize = 100;
 
-/// Each has a power of two of rows. So there are few different ones, and a connection has them prepared already.
+/// Each has few rows, or else a power of two. So there are few different ones, and a connection has them prepared already.
 fn parts<A: ActiveModelTrait>(rows: Vec<impl IntoActiveModel<A>>) -> impl Iterator<Item = InsertStatement> {
     let mut rows = rows.into_iter().map(IntoActiveModel::into_active_model);
     std::iter::from_fn(move || {
-        let count = 1 << rows.len().min(ROWS_PER_INSERT).checked_ilog2()?;
+        let power = 1 << rows.len().min(ROWS_PER_INSERT).checked_ilog2()?;
+        let count = power.max(rows.len().min(FEW_ROWS));
         Some(A::Entity::insert_many(rows.by_ref().take(count)).into_query())
     })
 }
@@ -50,7 +53,16 @@ pub async fn replace<A: ActiveModelTrait>(transaction: &Transaction, rows: Vec<i
     run(transaction, parts(rows).map(build).collect()).await
 }
 
-async fn run(transaction: &Transaction, statements: Vec<Statement>) -> Result<()> {
+/// SQLite gets small ones as one, since handing a statement to its thread takes longer than running it.
+pub async fn run(transaction: &Transaction, mut statements: Vec<Statement>) -> Result<()> {
+    let values = statements.iter().flat_map(|statement| &statement.values).map(|values| values.0.len());
+    if transaction.get_database_backend() == DbBackend::Sqlite && values.sum::<usize>() <= FEW_VALUES {
+        let join = |one: Statement, next: Statement| {
+            let values = one.values.into_iter().chain(next.values).flatten();
+            Statement::from_sql_and_values(DbBackend::Sqlite, format!("{}; {}", one.sql, next.sql), values)
+        };
+        statements = Vec::from_iter(statements.into_iter().reduce(join));
+    }
     for statement in statements {
         transaction.execute_raw(statement).await?;
     }

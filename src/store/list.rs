@@ -11,6 +11,7 @@ use sea_orm::{
 use super::{
     Store,
     entities::{label, sweep, task},
+    padded::among,
     rows::nanos,
     sight::{Part, parts},
 };
@@ -85,9 +86,9 @@ impl Store {
         let page: Vec<i64> = sizes.iter().rev().enumerate().take_while(fits).map(|(_, (seq, _))| *seq).collect();
         let next = page.last().copied().filter(|_| page.len() < sizes.len()).or(floor);
 
-        let rows = task::Entity::find().filter(task::Column::Seq.is_in(page)).order_by_desc(task::Column::Seq);
+        let rows = task::Entity::find().filter(among(task::Column::Seq, &page)).order_by_desc(task::Column::Seq);
         let mut tasks = Vec::new();
-        for row in rows.all(&self.0.readers).await? {
+        for row in rows.into_partial_model().all(&self.0.readers).await? {
             match self.settle(row).await {
                 // Its state may have changed since the keys were read.
                 Ok(task) if query.states.is_empty() || query.states.contains(&task.state()) => tasks.push(task),
@@ -102,8 +103,8 @@ impl Store {
     async fn first_since(&self, time: Option<Timestamp>) -> Result<Option<i64>> {
         let Some(time) = time else { return Ok(None) };
         let later = task::Entity::find().select_only().column(task::Column::Seq);
-        let later = later.filter(ColumnTrait::gte(&task::Column::CreateTime, nanos(time)));
-        let first = later.order_by_asc(task::Column::CreateTime).order_by_asc(task::Column::Seq).into_tuple();
+        let later = later.filter(ColumnTrait::gte(&task::Column::CreateNanos, nanos(time)));
+        let first = later.order_by_asc(task::Column::CreateNanos).order_by_asc(task::Column::Seq).into_tuple();
         Ok(Some(first.one(&self.0.readers).await?.unwrap_or(i64::MAX)))
     }
 }
@@ -177,7 +178,7 @@ impl Walk<'_> {
             select.and_where(Expr::exists(has.and_where(label_seq().eq(column(task::Column::Seq))).take()));
         }
         // Adding 0 keeps a planner from leaving the guide for another index.
-        let (state, time) = (column(task::Column::State).add(0), || column(task::Column::CreateTime).add(0));
+        let (state, time) = (column(task::Column::State).add(0), || column(task::Column::CreateNanos).add(0));
         let conditions = [
             self.state.map(|wanted| state.eq(i32::from(wanted))),
             self.query.kind.map(|kind| task::Column::Kind.eq(i32::from(kind))),

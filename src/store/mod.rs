@@ -19,6 +19,7 @@ mod list;
 mod logs;
 #[path = "../../migrations/mod.rs"]
 mod migrations;
+mod padded;
 mod passes;
 mod pool;
 mod presence;
@@ -29,6 +30,7 @@ mod rows;
 mod seat;
 mod sight;
 mod spans;
+mod statistics;
 mod summary;
 mod sweeps;
 mod system;

@@ -45,6 +45,12 @@ impl Transaction {
     }
 }
 
+/// The like of a pool for PostgreSQL, with no connections yet.
+fn another(like: &DatabaseConnection) -> DatabaseConnection {
+    let like = like.get_postgres_connection_pool();
+    like.options().clone().connect_lazy_with(like.connect_options().as_ref().clone()).into()
+}
+
 #[derive(Clone)]
 pub struct Pool {
     line: Line,
@@ -60,11 +66,17 @@ impl Pool {
     pub fn current(&self) -> Guarded<DatabaseConnection> {
         let mut current = lock(&self.current);
         if current.severed.is_cancelled() {
-            let old = current.inner.get_postgres_connection_pool();
-            let new = old.options().clone().connect_lazy_with(old.connect_options().as_ref().clone());
-            *current = self.line.guard(new.into());
+            *current = self.line.guard(another(&current.inner));
         }
         current.clone()
+    }
+
+    /// A socket is watched by the runtime that opened it, so PostgreSQL's is not shared. SQLite takes only one writer.
+    pub fn for_own_thread(&self) -> Self {
+        match self.get_database_backend() {
+            DbBackend::Postgres => Self::new(another(&self.current().inner), self.line.clone()),
+            _ => self.clone(),
+        }
     }
 
     /// Begins a write. SQLite's default would take the lock late, and fail instead of waiting for it.

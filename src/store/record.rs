@@ -1,6 +1,8 @@
 //! A task's row to and from its message. A damaged row reads as a failed task, never as an error.
 
 use prost::Message;
+use sea_orm::DerivePartialModel;
+use uuid::Uuid;
 
 use super::entities::task;
 use crate::{
@@ -8,11 +10,29 @@ use crate::{
     proto::{Reason, Task, TaskSpec, TaskState},
 };
 
+/// The columns that a `Record` is made of.
+#[derive(DerivePartialModel)]
+#[sea_orm(entity = "task::Entity")]
+pub struct Row {
+    seq: i64,
+    pub id: Uuid,
+    kind: i32,
+    vc: i64,
+    owner: String,
+    state: i32,
+    pub version: i64,
+    preemptible: bool,
+    gpus: i64,
+    sweep: Option<Uuid>,
+    status: Vec<u8>,
+    spec: Vec<u8>,
+}
+
 pub struct Record {
     pub id: TaskId,
     pub task: Task,
     pub seq: i64,
-    pub sweep: Option<uuid::Uuid>,
+    pub sweep: Option<Uuid>,
     pub vc: VcId,
     /// The GPUs that count towards its owner's quota while it is queued or live.
     pub quota_gpus: u64,
@@ -32,8 +52,8 @@ impl Record {
     }
 }
 
-impl From<task::Model> for Record {
-    fn from(row: task::Model) -> Self {
+impl From<Row> for Record {
+    fn from(row: Row) -> Self {
         let (id, sweep) = (row.id.to_string(), row.sweep);
         let (seq, vc, quota_gpus) = (row.seq, VcId(row.vc), if row.preemptible { 0 } else { row.gpus.unsigned_abs() });
         let spec = TaskSpec::decode(row.spec.as_slice()).ok().filter(|spec| spec.name.is_some());

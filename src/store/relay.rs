@@ -18,6 +18,7 @@ use super::{
     directory::Mirror,
     feed::{Feed, Signal},
     pool::Pool,
+    statistics,
 };
 
 const CHANNEL: &str = "marshalyard";
@@ -51,6 +52,7 @@ impl Relay {
             self.announce(&sender),
             self.follow_directory(),
             self.make_up(roll),
+            statistics::keep_up(&self.feed, &self.readers),
             self.feed.presences.tell_of_stays()
         );
     }

@@ -37,13 +37,14 @@ impl System {
 
     /// Of tasks that ended before `horizon`. Their metrics and checkpoints stay.
     pub async fn expire_logs(&self, horizon: Timestamp) -> Result<bool> {
-        let old = self.before(task::Column::LogTime, horizon).await?;
+        let old = self.before(task::Column::LogEndTime, horizon).await?;
         for id in &old {
             self.0.0.logs.expire(TaskId(*id)).await?;
         }
         if !old.is_empty() {
             let transaction = self.begin_on_tasks().await?;
-            let done = task::Entity::update_many().set(task::ActiveModel { log_time: Set(None), ..Default::default() });
+            let done =
+                task::Entity::update_many().set(task::ActiveModel { log_end_time: Set(None), ..Default::default() });
             done.filter(task::Column::Id.is_in(old.clone())).exec(&transaction).await?;
             transaction.commit().await?;
         }

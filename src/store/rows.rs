@@ -3,6 +3,8 @@
 use jiff::Timestamp;
 use prost::Message;
 use sea_orm::{ColumnTrait, Condition, EntityTrait, QueryFilter, QuerySelect, Set};
+use sha2::{Digest, Sha256};
+use uuid::Uuid;
 
 use super::{
     entities::{attempt, command, deleted_task, label, task, wait},
@@ -15,9 +17,17 @@ use crate::{
     proto::TaskSpec,
 };
 
-/// The `create_time` column.
+/// The `create_nanos` column.
 pub fn nanos(time: Timestamp) -> i64 {
     time.as_nanosecond().clamp(i64::MIN.into(), i64::MAX.into()) as i64
+}
+
+/// The `request_key` column. With the owner in a column of its own, a planner may look among all that are theirs.
+/// An empty `request_id` is none.
+pub fn request_key(owner: &str, request_id: &str) -> Option<Uuid> {
+    // No user's name has a line feed.
+    let hash = Sha256::new().chain_update(owner).chain_update("\n").chain_update(request_id).finalize();
+    Uuid::from_slice(&hash[..16]).ok().filter(|_| !request_id.is_empty())
 }
 
 pub fn new_task(record: &mut Record, gpus: u64, now: Timestamp) -> task::Model {
@@ -33,15 +43,15 @@ pub fn new_task(record: &mut Record, gpus: u64, now: Timestamp) -> task::Model {
         state: task.state,
         reason: task.reason,
         version: task.version,
-        request_id: None,
+        request_key: None,
         parent: task.parent_id.parse().ok(),
-        create_time: nanos(now),
+        create_nanos: nanos(now),
         priority: task.priority,
         preemptible: sent.preemptible(),
         gpus: gpus as i64,
         end_time: None,
-        log_time: None,
-        run_time: run_time.map(|limit| limit.as_millis() as i64),
+        log_end_time: None,
+        max_run_time: run_time.map(|limit| limit.as_millis() as i64),
         shape: Shape::encode(task),
         sweep: record.sweep,
         max_parallel: sent.max_parallel,
@@ -78,7 +88,7 @@ pub async fn update(transaction: &Transaction, record: &mut Record, stored_versi
         task::ActiveModel { state: Set(task.state), version: Set(task.version), charge, ..Default::default() };
     if task.state().has_ended() {
         let end = Some(time::from_proto(task.end_time).unwrap_or_else(Timestamp::now).as_millisecond());
-        (row.code, row.end_time, row.log_time) = (Set(None), Set(end), Set(end));
+        (row.code, row.end_time, row.log_end_time) = (Set(None), Set(end), Set(end));
     }
     if whole {
         if task.is_in_line() {
@@ -108,7 +118,7 @@ pub async fn release(transaction: &Transaction, attempt: attempt::ActiveModel) -
 }
 
 /// Its events stay, so that no stream has a gap. Its children pass to its parent.
-pub async fn delete(transaction: &Transaction, id: uuid::Uuid, seq: i64) -> Result<()> {
+pub async fn delete(transaction: &Transaction, id: Uuid, seq: i64) -> Result<()> {
     let parent = task::Entity::find_by_id(seq).select_only().column(task::Column::Parent).into_tuple();
     let heirs = task::ActiveModel { parent: Set(parent.one(transaction).await?.flatten()), ..Default::default() };
     task::Entity::update_many().set(heirs).filter(task::Column::Parent.eq(id)).exec(transaction).await?;

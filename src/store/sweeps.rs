@@ -17,6 +17,7 @@ use super::{
     draft::{Needs, Outline, Packed},
     entities::sweep::{self, Column},
     pool::Transaction,
+    rows::request_key,
 };
 use crate::{
     domain::{
@@ -39,7 +40,7 @@ pub struct SweepSubmission {
     first: Permit<NewTask>,
     pub(super) jobs: Vec<Packed>,
     pub(super) needs: Needs,
-    request_id: Option<String>,
+    request: Option<Uuid>,
     digest: Vec<u8>,
 }
 
@@ -54,8 +55,8 @@ impl SweepSubmission {
     /// An empty `request_id` is none.
     pub fn new(id: TaskId, first: Permit<NewTask>, request_id: &str, sent: &[TaskSpec]) -> Self {
         let (jobs, needs) = (vec![Outline::of(first.user(), first.subject()).pack()], Needs::of(&first));
-        let request_id = Some(request_id.to_owned()).filter(|id| !id.is_empty());
-        Self { id, first, jobs, needs, request_id, digest: digest(sent) }
+        let request = request_key(first.user(), request_id);
+        Self { id, first, jobs, needs, request, digest: digest(sent) }
     }
 
     pub fn add(&mut self, job: &Permit<NewTask>) -> Result<()> {
@@ -81,8 +82,7 @@ impl SweepSubmission {
     }
 
     pub(super) async fn is_repeat(&self, transaction: &Transaction) -> Result<bool> {
-        let Some(request_id) = &self.request_id else { return Ok(false) };
-        Ok(by_request(transaction, self.first.user(), request_id).await?.is_some())
+        Ok(by_request(transaction, self.request).await?.is_some())
     }
 
     pub(super) fn row(&self, seqs: RangeInclusive<i64>, now: Timestamp) -> sweep::Model {
@@ -90,7 +90,7 @@ impl SweepSubmission {
             id: self.id.0,
             vc: self.needs.account.0.0,
             owner: self.first.user().to_owned(),
-            request_id: self.request_id.clone(),
+            request_key: self.request,
             create_time: now.as_millisecond(),
             first_seq: *seqs.start(),
             last_seq: *seqs.end(),
@@ -119,9 +119,9 @@ impl sweep::Model {
     }
 }
 
-async fn by_request(connection: &impl ConnectionTrait, owner: &str, request_id: &str) -> Result<Option<sweep::Model>> {
-    let owned = sweep::Entity::find().filter(ColumnTrait::eq(&Column::Owner, owner));
-    Ok(owned.filter(ColumnTrait::eq(&Column::RequestId, request_id)).one(connection).await?)
+async fn by_request(connection: &impl ConnectionTrait, request: Option<Uuid>) -> Result<Option<sweep::Model>> {
+    let Some(request) = request else { return Ok(None) };
+    Ok(sweep::Entity::find().filter(ColumnTrait::eq(&Column::RequestKey, request)).one(connection).await?)
 }
 
 impl Store {
@@ -137,7 +137,7 @@ impl Store {
         request_id: &str,
         sent: &[TaskSpec],
     ) -> Result<Option<TaskHead>> {
-        match by_request(&self.0.readers, caller.user(), request_id).await? {
+        match by_request(&self.0.readers, request_key(caller.user(), request_id)).await? {
             Some(earlier) if earlier.request_digest != digest(sent) => Err(Error::AlreadyExists(format!(
                 "request_id {} has made a sweep from other specs; use a new one",
                 quoted(request_id)

@@ -13,7 +13,7 @@ use super::{
     entities::{attempt, deleted_task, event, task},
     feed::Signal,
     pool::Transaction,
-    summary::{self, Summary},
+    summary::{self, PAGE, Summary},
     writer::only,
 };
 use crate::{
@@ -27,16 +27,7 @@ use crate::{
     scheduler::Eviction,
 };
 
-const PAGE: u64 = 1000;
-
-#[derive(Default)]
-pub struct Changed {
-    /// As they are now.
-    pub tasks: Vec<Summary>,
-    pub deleted: Vec<TaskId>,
-    /// Whether more events are stored already.
-    pub more: bool,
-}
+const EVENTS_PER_PASS: i64 = 100 * PAGE as i64;
 
 /// With a term, it writes only until the next one begins.
 #[derive(Clone)]
@@ -129,32 +120,54 @@ impl System {
         self.0.last_event().await
     }
 
-    /// Some of the tasks in `state` whose place follows `after`, in order. Empty at the end.
-    pub async fn in_state(&self, state: TaskState, after: i64) -> Result<Vec<Summary>> {
-        let query =
-            task::Entity::find().filter(task::Column::State.eq(i32::from(state))).filter(task::Column::Seq.gt(after));
-        summary::read(&self.0.0.readers, query.order_by_asc(task::Column::Seq).limit(PAGE)).await
+    /// Visits all tasks in `states`. One that changes meanwhile may be left out, or visited twice.
+    pub async fn visit(&self, states: &[TaskState], visit: impl FnMut(&Summary)) -> Result<()> {
+        let (mut states, mut state) = (states.iter(), None);
+        let next = |after: Option<i64>| {
+            state = after.map_or_else(|| states.next(), |_| state);
+            let query = task::Entity::find().filter(task::Column::State.eq(i32::from(*state?)));
+            Some(query.filter(task::Column::Seq.gt(after.unwrap_or(0))).order_by_asc(task::Column::Seq).limit(PAGE))
+        };
+        summary::read(&self.0.0.readers, next, visit).await
     }
 
-    /// Moves `cursor` over some events. Returns what they changed of tasks' states and priorities.
-    pub async fn changed(&self, cursor: &mut i64) -> Result<Changed> {
-        let last = self.last_event().await?;
-        let (reached, mut changed) = (last.min(*cursor + PAGE as i64), Changed::default());
-        if reached > *cursor {
-            let events = |kinds: &[EventType], column| {
-                let new = event::Entity::find().filter(event::Column::Seq.between(*cursor + 1, reached));
-                new.filter(event::Column::Kind.is_in(kinds.iter().map(|kind| *kind as i32)))
-                    .select_only()
-                    .column(column)
-            };
-            let moved = events(&[EventType::State, EventType::Priority], event::Column::TaskSeq).into_query();
-            let tasks = task::Entity::find().filter(task::Column::Seq.in_subquery(moved));
-            let deleted = events(&[EventType::Deleted], event::Column::TaskId).into_tuple::<Uuid>();
-            let deleted = async { Ok(deleted.all(&self.0.0.readers).await?.into_iter().map(TaskId).collect()) };
-            (changed.tasks, changed.deleted) = tokio::try_join!(summary::read(&self.0.0.readers, tasks), deleted)?;
-            *cursor = reached;
+    pub async fn in_states(&self, states: &[TaskState]) -> Result<Vec<TaskId>> {
+        let mut tasks = Vec::new();
+        self.visit(states, |task| tasks.push(task.id)).await.map(|()| tasks)
+    }
+
+    /// Moves `cursor` to the newest event, and visits the tasks whose states or priorities have changed, as they are
+    /// now. One that was deleted has no summary.
+    pub async fn changed(&self, cursor: &mut i64, mut visit: impl FnMut(TaskId, Option<&Summary>)) -> Result<()> {
+        loop {
+            let (first, last) = (*cursor + 1, self.last_event().await?.min(*cursor + EVENTS_PER_PASS));
+            if first <= last {
+                self.changed_by(first, last, &mut visit).await?;
+                *cursor = last;
+            }
+            // During a long pass, more may have come.
+            if last - first < PAGE as i64 {
+                return Ok(());
+            }
         }
-        Ok(Changed { more: reached < last, ..changed })
+    }
+
+    async fn changed_by(&self, first: i64, last: i64, mut visit: impl FnMut(TaskId, Option<&Summary>)) -> Result<()> {
+        let readers = &self.0.0.readers;
+        let events = |from: i64, to: i64, kinds: &[EventType]| {
+            let new = event::Entity::find().select_only().filter(event::Column::Seq.between(from, to));
+            new.filter(event::Column::Kind.is_in(kinds.iter().map(|kind| *kind as i32)))
+        };
+        let mut pages = (first..=last).step_by(PAGE as usize).map(|from| {
+            let moved = events(from, last.min(from + PAGE as i64 - 1), &[EventType::State, EventType::Priority]);
+            task::Entity::find()
+                .filter(task::Column::Seq.in_subquery(moved.column(event::Column::TaskSeq).into_query()))
+        });
+        let moved = summary::read(readers, |_| pages.next(), |task| visit(task.id, Some(task)));
+        let deleted = events(first, last, &[EventType::Deleted]).column(event::Column::TaskId).into_tuple::<Uuid>();
+        let ((), deleted) = tokio::try_join!(moved, async { Ok(deleted.all(readers).await?) })?;
+        deleted.into_iter().for_each(|id| visit(TaskId(id), None));
+        Ok(())
     }
 
     /// Rings after a task is deleted.

@@ -12,7 +12,8 @@ use super::{
     batch::Write,
     draft::Needs,
     entities::{attempt, task},
-    record::Record,
+    record::{Record, Row},
+    rows::request_key,
 };
 use crate::{
     domain::{
@@ -34,7 +35,8 @@ const SHOWN_BYTES: usize = 1 << 20;
 pub struct Submission {
     pub(super) permit: Permit<NewTask>,
     pub(super) needs: Needs,
-    pub(super) request_id: Option<String>,
+    request_id: String,
+    pub(super) request: Option<Uuid>,
     pub(super) digest: Vec<u8>,
 }
 
@@ -46,14 +48,14 @@ fn digest(kind: TaskKind, sent: &TaskSpec) -> Vec<u8> {
 impl Submission {
     /// An empty `request_id` is none.
     pub fn new(permit: Permit<NewTask>, request_id: &str, sent: &TaskSpec) -> Self {
-        let request_id = Some(request_id.to_owned()).filter(|id| !id.is_empty());
-        let digest = request_id.as_ref().map(|_| digest(permit.subject().kind, sent)).unwrap_or_default();
-        Self { needs: Needs::of(&permit), permit, request_id, digest }
+        let request = request_key(permit.user(), request_id);
+        let digest = request.map(|_| digest(permit.subject().kind, sent)).unwrap_or_default();
+        Self { needs: Needs::of(&permit), permit, request_id: request_id.to_owned(), request, digest }
     }
 
     /// It does not name the other task, which its owner may no longer be allowed to see.
     pub(super) fn conflict(&self) -> Error {
-        let request = quoted(self.request_id.as_deref().unwrap_or_default());
+        let request = quoted(&self.request_id);
         Error::AlreadyExists(format!("request_id {request} has made a task from another spec; use a new one"))
     }
 }
@@ -79,9 +81,9 @@ impl Store {
         kind: TaskKind,
         sent: &TaskSpec,
     ) -> Result<Option<TaskHead>> {
+        let Some(request) = request_key(caller.user(), request_id) else { return Ok(None) };
         let query = task::Entity::find()
-            .filter(task::Column::Owner.eq(caller.user()))
-            .filter(task::Column::RequestId.eq(request_id))
+            .filter(task::Column::RequestKey.eq(request))
             .filter(task::Column::RequestDigest.eq(digest(kind, sent)));
         Ok(self.heads_of(query).await?.pop())
     }
@@ -142,9 +144,14 @@ impl Store {
         Ok(task)
     }
 
-    /// Returns the tasks in the same order. Several, which must all kill or set priorities, are obeyed all or none.
+    /// Returns the tasks in the same order. Several, which must all set priorities, are obeyed all or none.
     pub async fn obey(&self, orders: Vec<Permit<Order>>) -> Result<Vec<Task>> {
         self.0.writer.write_many(Write::Orders(orders)).await
+    }
+
+    /// Obeys orders to kill, all or none. Returns how many of their tasks had not ended.
+    pub async fn kill(&self, orders: Vec<Permit<Order>>) -> Result<usize> {
+        Ok(self.0.writer.write_many(Write::Kill(orders)).await?.len())
     }
 
     pub async fn add_port(&self, permit: Permit<NewPort>) -> Result<Task> {
@@ -152,12 +159,13 @@ impl Store {
     }
 
     pub(super) async fn load(&self, id: TaskId) -> Result<Task> {
-        let row = task::Entity::find().filter(task::Column::Id.eq(id.0)).one(&self.0.readers).await?;
+        let row =
+            task::Entity::find().filter(task::Column::Id.eq(id.0)).into_partial_model().one(&self.0.readers).await?;
         self.settle(row.ok_or_else(|| Error::no_task(id))?).await
     }
 
     /// Decodes a row. If that shows damage, the task's failure is committed before anyone is told of it.
-    pub(super) async fn settle(&self, row: task::Model) -> Result<Task> {
+    pub(super) async fn settle(&self, row: Row) -> Result<Task> {
         let id = TaskId(row.id);
         match Record::from(row) {
             // The writer fails any damaged task that it loads; the change itself does nothing.

@@ -32,13 +32,13 @@ impl Writer {
     /// It runs until the last handle to the store is dropped.
     pub fn start(connection: Pool, feed: Arc<Feed>, mirror: Arc<Mirror>, rules: RetryRules) -> Result<Self> {
         let (requests, receiver) = mpsc::channel(4 * MAX_BATCH);
-        let worker = Worker { connection: connection.clone(), feed, mirror, rules };
+        let worker = Worker { connection: connection.for_own_thread(), feed, mirror, rules };
         // Among the calls, it would wait for its turn again after each statement.
         on_own_thread("writer", worker.run(receiver))?;
         Ok(Self { requests, connection })
     }
 
-    /// The writer's one connection, for the rare write that concerns no task and makes no event.
+    /// For the rare write that concerns no task and makes no event.
     pub fn connection(&self) -> &Pool {
         &self.connection
     }
@@ -127,6 +127,9 @@ impl Worker {
         }
         if batch.settles_waits() {
             self.feed.tell(Signal::Fate);
+        }
+        if batch.outgrows_statistics() {
+            self.feed.growth.notify_one();
         }
         committed.map_or_else(|error| vec![Err(error.into()); count], |()| outcomes)
     }

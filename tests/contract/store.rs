@@ -1,6 +1,6 @@
 //! Tasks and events in the store.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use futures::future::join_all;
 use marshalyard::{
@@ -113,6 +113,40 @@ async fn a_reader_that_follows_two_writers_misses_no_event_and_sees_none_twice()
 }
 
 #[tokio::test]
+async fn the_scheduler_hears_of_every_task_however_many_pages_they_fill() {
+    let site = Site::new().await;
+    let (store, mut cursor, mut heard) = (site.store().await, 0, HashMap::new());
+    let tasks =
+        Vec::from_iter(join_all((0..2100).map(|_| store_task(&store, "ana", script("x")))).await.iter().map(id_of));
+    let (system, (killed, deleted)) = (store.system(), (tasks[7], tasks[1500]));
+    for id in [killed, deleted] {
+        system.apply(id, kill()).await.unwrap();
+    }
+    let ana = user(&store, "ana").await;
+    let head = store.heads(&deleted.to_string().parse().unwrap(), None).await.unwrap().remove(0);
+    store.obey(vec![ana.may_order(&head, Command::Delete).unwrap()]).await.unwrap();
+
+    system.changed(&mut cursor, |id, now| _ = heard.insert(id, now.map(|it| it.state))).await.unwrap();
+    let mut expected = HashMap::from_iter(tasks.iter().map(|id| (*id, Some(TaskState::Queued))));
+    expected.extend([(killed, Some(TaskState::Killed)), (deleted, None)]);
+    assert_eq!((Ok(cursor), &heard), (store.last_event().await, &expected));
+    system.changed(&mut cursor, |id, _| panic!("{id} has not changed again")).await.unwrap();
+
+    let found = system.in_states(&[TaskState::Running, TaskState::Queued, TaskState::Killed]).await.unwrap();
+    assert_eq!((found.len(), HashSet::<_>::from_iter(&found).len(), found.last()), (2099, 2099, Some(&killed)));
+}
+
+#[tokio::test]
+async fn of_two_kills_at_once_only_one_counts_a_queued_task() {
+    let site = Site::new().await;
+    let store = site.store().await;
+    let (task, ana) = (store_task(&store, "ana", script("x")).await, user(&store, "ana").await);
+    let head = store.heads(&task.id.parse().unwrap(), None).await.unwrap().remove(0);
+    let twice = || Vec::from([0, 1].map(|_| ana.may_order(&head, Command::Kill).unwrap()));
+    assert_eq!(tokio::join!(store.kill(twice()), store.kill(twice())), (Ok(1), Ok(0)));
+}
+
+#[tokio::test]
 async fn l6_one_request_id_makes_one_task_per_user_and_refuses_another_spec() {
     let site = Site::new().await;
     let stores = [site.store().await, site.store().await];
@@ -123,6 +157,8 @@ async fn l6_one_request_id_makes_one_task_per_user_and_refuses_another_spec() {
     assert_eq!((ids.len(), stores[0].last_event().await), (1, Ok(1)));
     assert!(matches!(submit(&stores[1], "ana", "y").await, Err(Error::AlreadyExists(_))));
     assert!(!ids.contains(&submit(&stores[1], "ben", "x").await.unwrap().id));
+    let run_together = stores[1].submit(submission(&stores[1], "an", script("x"), "ar1").await).await;
+    assert!(!ids.contains(&run_together.unwrap().id));
 }
 
 #[tokio::test]

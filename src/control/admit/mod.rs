@@ -65,16 +65,12 @@ impl Admission<'_> {
         let mut queue =
             Queue { scheduler: Scheduler::new(self.control.scheduling.clone()), approvals, sweeps, barred, to_retry };
         let mut earlier = std::mem::take(&mut self.drivers);
-        for state in TaskState::LIVE.into_iter().chain([TaskState::Queued, TaskState::Unapproved]) {
-            let mut after = 0;
-            while let page @ [.., last] = self.control.store.in_state(state, after).await?.as_slice() {
-                after = last.rank.place;
-                for summary in page {
-                    self.drivers.extend(earlier.remove_entry(&summary.id));
-                    self.note(&mut queue, summary.id, Some(summary));
-                }
-            }
-        }
+        let (store, waiting) = (self.control.store.clone(), [TaskState::Queued, TaskState::Unapproved]);
+        let note = |summary: &Summary| {
+            self.drivers.extend(earlier.remove_entry(&summary.id));
+            self.note(&mut queue, summary.id, Some(summary));
+        };
+        store.visit(&[&TaskState::LIVE[..], &waiting].concat(), note).await?;
         Ok(queue)
     }
 
@@ -91,15 +87,11 @@ impl Admission<'_> {
         loop {
             // Whoever asks now is answered from all that was committed before.
             self.questions.collect();
-            let changed = store.changed(&mut cursor).await?;
-            let deleted = changed.deleted.iter().map(|id| (*id, None));
-            for (id, summary) in changed.tasks.iter().map(|task| (task.id, Some(task))).chain(deleted) {
+            let note = |id, summary: Option<&Summary>| {
                 has_new_spans |= self.drivers.contains_key(&id);
                 self.note(&mut queue, id, summary);
-            }
-            if changed.more {
-                continue;
-            }
+            };
+            store.changed(&mut cursor, note).await?;
             while has_new_spans {
                 let (page, more) = store.spans(&mut spans).await?;
                 page.iter().for_each(|span| queue.scheduler.charge(span));

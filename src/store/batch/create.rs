@@ -41,11 +41,10 @@ pub fn begin(
 impl Batch {
     pub(super) fn submit(&mut self, submission: &Submission) -> Result<Task> {
         let (permit, new, account) = (&submission.permit, submission.permit.subject(), &submission.needs.account);
-        let request = submission.request_id.clone().map(|request| (permit.user().to_owned(), request));
-        let earlier = request.as_ref().and_then(|request| self.by_request.get(request).copied());
-        if let Some(entry) = earlier.and_then(|earlier| self.entry(earlier).ok()) {
+        let earlier = submission.request.and_then(|request| self.by_request.get(&request).cloned());
+        if let Some((entry, digest)) = earlier.and_then(|(id, digest)| Some((self.entry(id).ok()?, digest))) {
             // In another virtual cluster, its owner may have lost the right to see it.
-            let same = entry.request_digest == submission.digest && entry.record.vc == new.demand.vc;
+            let same = digest == submission.digest && entry.record.vc == new.demand.vc;
             return if same { Ok(entry.record.task.clone()) } else { Err(submission.conflict()) };
         }
 
@@ -56,7 +55,7 @@ impl Batch {
             self.create(own, account, None);
         }
         self.record(permit.deed(format!("task {}", new.id)), account.0);
-        self.by_request.extend(request.map(|request| (request, new.id)));
+        self.by_request.extend(submission.request.map(|request| (request, (new.id, submission.digest.clone()))));
         Ok(task)
     }
 
@@ -85,12 +84,12 @@ impl Batch {
         let (record, row) = begin(outline, account, approval, &mut self.journal, self.now);
         self.count(account, None, record.charge());
         new.parent.into_iter().for_each(|parent| self.family.add(parent, new.id));
-        let (request_id, request_digest) =
-            submission.map(|submission| (submission.request_id.clone(), submission.digest.clone())).unwrap_or_default();
-        self.created.push(task::Model { request_id, request_digest: request_digest.clone(), ..row });
+        let (request_key, request_digest) =
+            submission.map(|submission| (submission.request, submission.digest.clone())).unwrap_or_default();
+        self.created.push(task::Model { request_key, request_digest, ..row });
         self.labels.extend(rows::labels(&record));
         self.waits.extend(rows::waits(&record));
-        let entry = Entry { stored_version: record.task.version, record, request_digest, save: Save::Nothing };
+        let entry = Entry { stored_version: record.task.version, record, save: Save::Nothing };
         &self.entries.entry(new.id).insert_entry(Box::new(entry)).into_mut().record.task
     }
 }

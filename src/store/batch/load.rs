@@ -1,12 +1,10 @@
 //! Reading all that a batch's writes will need.
 
-use std::{
-    collections::{HashMap, HashSet},
-    mem::take,
-};
+use std::collections::HashSet;
 
 use jiff::Timestamp;
-use sea_orm::{ColumnTrait, Condition, EntityTrait, QueryFilter};
+use sea_orm::{EntityTrait, QueryFilter, QuerySelect};
+use uuid::Uuid;
 
 use super::{Batch, Entry, Journal, Save, Write};
 use crate::{
@@ -16,12 +14,11 @@ use crate::{
         id::TaskId,
         lifecycle::{self, RetryRules},
     },
-    store::{code, directory::Mirror, entities::task, family::Family, pool::Transaction, usage::tally},
+    store::{
+        code, directory::Mirror, entities::task, family::Family, padded::among, pool::Transaction, record::Row,
+        usage::tally,
+    },
 };
-
-fn by_id(ids: &[uuid::Uuid]) -> Vec<Condition> {
-    ids.chunks(10_000).map(|ids| Condition::all().add(task::Column::Id.is_in(ids.iter().copied()))).collect()
-}
 
 impl Batch {
     pub async fn load(transaction: &Transaction, mirror: &Mirror, rules: RetryRules, writes: &[Write]) -> Result<Self> {
@@ -55,14 +52,13 @@ impl Batch {
             spans,
         };
 
-        let (mut ids, mut requests) = (Vec::new(), HashMap::<_, Vec<_>>::new());
+        let (mut ids, mut requests) = (Vec::new(), Vec::new());
         let (mut accounts, mut to_approve, mut to_kill) = (Vec::new(), Vec::new(), Vec::new());
         let mut new = Vec::new();
         for write in writes {
             match write {
                 Write::Submit(submission) => {
-                    let owner = submission.permit.user();
-                    submission.request_id.iter().for_each(|id| requests.entry(owner).or_default().push(id));
+                    requests.extend(submission.request);
                     new.push(&submission.needs);
                 }
                 Write::Sweep(sweep) => {
@@ -70,7 +66,7 @@ impl Batch {
                     batch.repeats_sweep = sweep.is_repeat(transaction).await?;
                 }
                 Write::Tell(told) => to_approve.push(told.waiter.0),
-                Write::Orders(orders) => {
+                Write::Orders(orders) | Write::Kill(orders) => {
                     for Order { task, command } in orders.iter().map(Permit::subject) {
                         if *command == Command::Resume { &mut to_approve } else { &mut ids }.push(task.0);
                         to_kill.extend((*command == Command::Kill).then_some(task.0));
@@ -93,13 +89,12 @@ impl Batch {
         let (family, descendants) = Family::load(transaction, &to_kill).await?;
         batch.family = family;
         ids.extend(descendants);
-        let by_request = requests.into_iter().map(|(owner, ids)| {
-            Condition::all().add(task::Column::Owner.eq(owner)).add(task::Column::RequestId.is_in(ids))
-        });
-        batch.fetch(transaction, by_id(&ids).into_iter().chain(by_request).collect()).await?;
+        batch.find_repeats(transaction, &requests).await?;
+        ids.extend(batch.by_request.values().map(|(id, _)| id.0));
+        batch.fetch(transaction, &ids).await?;
         let leading = batch.entries.values().map(|entry| &entry.record.task).filter(|task| task.leads());
         let following: Vec<_> = leading.filter_map(|job| job.tensorboard_id.parse().ok()).collect();
-        batch.fetch(transaction, by_id(&following)).await?;
+        batch.fetch(transaction, &following).await?;
         accounts.extend(to_approve.iter().filter_map(|id| Some(batch.entries.get(&TaskId(*id))?.record.account())));
         for account in accounts {
             if let Some(vc) = batch.directory.vc_by_id(account.0).filter(|_| !batch.tallies.contains_key(&account)) {
@@ -110,23 +105,32 @@ impl Batch {
         Ok(batch)
     }
 
-    async fn fetch(&mut self, transaction: &Transaction, conditions: Vec<Condition>) -> Result<()> {
-        for condition in conditions {
-            for row in task::Entity::find().filter(condition).all(transaction).await? {
-                self.adopt(row);
+    async fn find_repeats(&mut self, transaction: &Transaction, requests: &[Uuid]) -> Result<()> {
+        use task::Column::{Id, RequestDigest, RequestKey};
+        if !requests.is_empty() {
+            let query = task::Entity::find().select_only().columns([RequestKey, Id, RequestDigest]);
+            for (request, id, digest) in query.filter(among(RequestKey, requests)).into_tuple().all(transaction).await?
+            {
+                self.by_request.insert(request, (TaskId(id), digest));
             }
         }
         Ok(())
     }
 
-    fn adopt(&mut self, mut row: task::Model) {
+    async fn fetch(&mut self, transaction: &Transaction, ids: &[Uuid]) -> Result<()> {
+        for ids in ids.chunks(8192) {
+            let query = task::Entity::find().filter(among(task::Column::Id, ids));
+            query.into_partial_model().all(transaction).await?.into_iter().for_each(|row| self.adopt(row));
+        }
+        Ok(())
+    }
+
+    fn adopt(&mut self, row: Row) {
         let id = TaskId(row.id);
         if self.entries.contains_key(&id) {
             return;
         }
-        self.by_request.extend(row.request_id.take().map(|request| ((row.owner.clone(), request), id)));
-        let (request_digest, stored_version) = (take(&mut row.request_digest), row.version);
-        let mut entry = Box::new(Entry { record: row.into(), request_digest, stored_version, save: Save::Nothing });
+        let mut entry = Box::new(Entry { stored_version: row.version, record: row.into(), save: Save::Nothing });
         if entry.record.newly_damaged {
             tracing::error!(task = %id, "the stored task is damaged, so it has failed");
             entry.save = Save::StateOnly;

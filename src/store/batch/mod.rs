@@ -46,6 +46,8 @@ pub enum Write {
     TakeTurn(TaskId),
     /// All of them or none. Only one that nothing but a missing task can refuse may come with others.
     Orders(Vec<Permit<Order>>),
+    /// As `Orders`, but gives back only the tasks that had not ended.
+    Kill(Vec<Permit<Order>>),
     Change {
         id: TaskId,
         change: Change,
@@ -65,7 +67,6 @@ pub enum Write {
 
 struct Entry {
     record: Record,
-    request_digest: Vec<u8>,
     /// That of its row, which for a new task is among those to insert.
     stored_version: i64,
     save: Save,
@@ -110,7 +111,8 @@ pub struct Batch {
     rules: RetryRules,
     now: Timestamp,
     entries: HashMap<TaskId, Box<Entry>>,
-    by_request: HashMap<(String, String), TaskId>,
+    /// With the digest of what was sent.
+    by_request: HashMap<uuid::Uuid, (TaskId, Vec<u8>)>,
     /// For the writes that need one.
     tallies: HashMap<Account, Tally>,
     /// Those that these writes name, by owner.
@@ -144,9 +146,12 @@ impl Batch {
             &Write::Tell(Told { waiter, awaited: other, fate }) => self
                 .approval_of(waiter)
                 .and_then(|approval| self.change(waiter, Change::Outlast { other, fate, approval })),
-            Write::Orders(orders) => {
-                orders.iter().try_for_each(|order| self.entry(order.subject().task).map(drop))?;
-                return orders.iter().map(|order| self.obey(order)).collect();
+            Write::Orders(orders) => return self.obey_all(orders),
+            Write::Kill(orders) => {
+                let is_active = |id: &TaskId| self.entry(*id).is_ok_and(|it| !it.record.task.state().has_ended());
+                let active = HashSet::<_>::from_iter(orders.iter().map(|order| order.subject().task).filter(is_active));
+                self.obey_all(orders)?;
+                return active.into_iter().map(|id| Ok(self.entry(id)?.record.task.clone())).collect();
             }
             Write::Change { id, change } => self.change(*id, change.clone()),
             Write::Evict(eviction) => return self.evict(eviction).map(|()| Vec::new()),
@@ -198,6 +203,11 @@ impl Batch {
             *active_tasks = (*active_tasks + u64::from(after.is_some())).saturating_sub(before.is_some().into());
             *charged_gpus = (*charged_gpus + after.unwrap_or(0)).saturating_sub(before.unwrap_or(0));
         }
+    }
+
+    fn obey_all(&mut self, orders: &[Permit<Order>]) -> Result<Vec<Task>> {
+        orders.iter().try_for_each(|order| self.entry(order.subject().task).map(drop))?;
+        orders.iter().map(|order| self.obey(order)).collect()
     }
 
     fn obey(&mut self, permit: &Permit<Order>) -> Result<Task> {

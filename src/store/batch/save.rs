@@ -2,12 +2,17 @@
 
 use std::{collections::HashMap, mem::take};
 
-use sea_orm::{EntityTrait, Set};
+use sea_orm::{ConnectionTrait, DbBackend, EntityTrait, QueryTrait, Set, Statement};
 
 use super::{Batch, Save};
 use crate::{
     domain::{Result, id::TaskId},
-    store::{entities::installation, insert::insert, pool::Transaction, rows, sweeps, waits},
+    store::{
+        entities::installation,
+        insert::{insert, run, statements},
+        pool::Transaction,
+        rows, statistics, sweeps, waits,
+    },
 };
 
 impl Batch {
@@ -21,22 +26,28 @@ impl Batch {
         for entry in self.entries.values().filter(|entry| entry.save == Save::Delete) {
             rows::delete(transaction, entry.record.id.0, entry.record.seq).await?;
         }
-        insert(transaction, take(&mut self.created)).await?;
-        insert(transaction, take(&mut self.labels)).await?;
+        self.save_sweep(transaction).await?;
+        run(transaction, self.additions(transaction.get_database_backend())).await?;
         // Also a new task, if its parent was killed in this batch.
         for entry in self.entries.values_mut().filter(|entry| matches!(entry.save, Save::Status | Save::StateOnly)) {
             rows::update(transaction, &mut entry.record, entry.stored_version, entry.save == Save::Status).await?;
         }
-        self.save_sweep(transaction).await?;
-        self.settle(transaction).await?;
-        if self.journal.last > self.head.last_event || !self.records.is_empty() {
-            insert(transaction, take(&mut self.journal.events)).await?;
-            insert(transaction, take(&mut self.records)).await?;
-            let (last_event, last_record) = (Set(self.journal.last), Set(self.head.last_record));
-            let head = installation::ActiveModel { last_event, last_record, ..Default::default() };
-            installation::Entity::update_many().set(head).exec(transaction).await?;
+        self.settle(transaction).await
+    }
+
+    /// New tasks, events and audit records.
+    fn additions(&mut self, backend: DbBackend) -> Vec<Statement> {
+        if self.journal.last == self.head.last_event && self.records.is_empty() {
+            return Vec::new();
         }
-        Ok(())
+        let (last_event, last_record) = (Set(self.journal.last), Set(self.head.last_record));
+        let head = installation::ActiveModel { last_event, last_record, ..Default::default() };
+        statements(backend, take(&mut self.created))
+            .chain(statements(backend, take(&mut self.labels)))
+            .chain(statements(backend, take(&mut self.journal.events)))
+            .chain(statements(backend, take(&mut self.records)))
+            .chain([installation::Entity::update_many().set(head).build(backend)])
+            .collect()
     }
 
     /// Counts what has ended towards its sweep, and notes its fate for those who wait.
@@ -63,6 +74,10 @@ impl Batch {
 
     pub fn settles_waits(&self) -> bool {
         self.settles_waits
+    }
+
+    pub fn outgrows_statistics(&self) -> bool {
+        statistics::is_due(self.head.last_event, self.journal.last)
     }
 
     pub fn deletes(&self) -> bool {

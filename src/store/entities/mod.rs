@@ -112,18 +112,19 @@ pub mod task {
         pub state: i32,
         pub reason: i32,
         pub version: i64,
-        pub request_id: Option<String>,
-        /// Unix nanoseconds.
-        pub create_time: i64,
+        /// A hash of its owner and their request id.
+        pub request_key: Option<Uuid>,
+        /// Since 1970.
+        pub create_nanos: i64,
         pub priority: i32,
         pub preemptible: bool,
         pub gpus: i64,
         /// Unix milliseconds.
         pub end_time: Option<i64>,
         /// The same, until its log has expired.
-        pub log_time: Option<i64>,
-        /// Its `max_run_time`, in milliseconds.
-        pub run_time: Option<i64>,
+        pub log_end_time: Option<i64>,
+        /// Milliseconds.
+        pub max_run_time: Option<i64>,
         /// The GPUs that count towards its owner's quota now. Null once it has ended.
         pub charge: Option<i64>,
         /// Unix milliseconds.
@@ -303,7 +304,8 @@ pub mod sweep {
         pub id: Uuid,
         pub vc: i64,
         pub owner: String,
-        pub request_id: Option<String>,
+        /// As a task's.
+        pub request_key: Option<Uuid>,
         /// Unix milliseconds.
         pub create_time: i64,
         /// Its jobs, and no other tasks, have a `seq` from the one to the other.
