@@ -44,6 +44,7 @@ pub struct Settings {
     audience: String,
     user_claim: String,
     groups_claim: String,
+    #[serde(deserialize_with = "yaml::some_path")]
     pub ca_file: Option<PathBuf>,
     /// So long can a key work after the provider has withdrawn it.
     #[serde(deserialize_with = "yaml::duration")]

@@ -29,16 +29,20 @@ fn delay(refusal: &Status) -> Option<Duration> {
     refusal.get_details_retry_info().filter(|_| refusal.code() == Code::ResourceExhausted)?.retry_delay
 }
 
-/// For a call that streams its request, and whose caller can send that again.
-pub async fn patiently<T>(call: impl AsyncFn() -> Result<T, Status>) -> Result<T, Status> {
+async fn repeat<T, F: Future<Output = T>>(call: impl Fn() -> F, delay_for: impl Fn(&T) -> Option<Duration>) -> T {
     for _ in 1..TRIES {
         let outcome = call().await;
-        match outcome.as_ref().err().and_then(delay) {
+        match delay_for(&outcome) {
             Some(delay) => tokio::time::sleep(delay).await,
             None => return outcome,
         }
     }
     call().await
+}
+
+/// For a call that streams its request, and whose caller can send that again.
+pub async fn patiently<T>(call: impl AsyncFn() -> Result<T, Status>) -> Result<T, Status> {
+    repeat(|| call(), |outcome| delay(outcome.as_ref().err()?)).await
 }
 
 impl Service<Request<Body>> for Paced {
@@ -59,14 +63,7 @@ impl Service<Request<Body>> for Paced {
             let (head, body) = request.into_parts();
             let body = Full::new(body.collect().await?.to_bytes());
             let send = || channel.clone().oneshot(Request::from_parts(head.clone(), Body::new(body.clone())));
-            for _ in 1..TRIES {
-                let response = send().await?;
-                match Status::from_header_map(response.headers()).as_ref().and_then(delay) {
-                    Some(delay) => tokio::time::sleep(delay).await,
-                    None => return Ok(response),
-                }
-            }
-            Ok(send().await?)
+            Ok(repeat(send, |response| delay(&Status::from_header_map(response.as_ref().ok()?.headers())?)).await?)
         })
     }
 }

@@ -74,6 +74,7 @@ impl<'a> Reader<'a> {
     }
 
     fn wrong<E: Error>(&self, found: &str) -> E {
+        let with_keys;
         let wanted = match &self.shape {
             Shape::List(_) if self.path == "command" => {
                 "write a list such as [python, train.py], or use `script:` for a shell line"
@@ -83,7 +84,12 @@ impl<'a> Reader<'a> {
             }
             Shape::List(_) => "write a list, as [a, b] or with `- ` before each item",
             Shape::Map(Kind::Int32) => "write a count for each type, such as {a100: 8}, or {any: 8}",
-            Shape::Map(_) | Shape::One(Kind::Message(_)) => "write `key: value` pairs, with a space after the colon",
+            Shape::Map(_) => "write `key: value` pairs, with a space after the colon",
+            Shape::One(Kind::Message(message)) => {
+                let keys = Vec::from_iter(message.fields().map(|field| field.name().to_owned())).join(", ");
+                with_keys = format!("write `key: value` pairs, with a space after the colon. The keys here are {keys}");
+                &with_keys
+            }
             Shape::One(_) => "write one value, in quotes if it has `: ` in it or starts with [ or {",
         };
         self.fail(&self.path, format!("is {found}; {wanted}"))

@@ -61,6 +61,10 @@ impl Error {
         Self::NotFound(format!("there is no task {id}"))
     }
 
+    pub fn no_user(name: &str) -> Self {
+        Self::NotFound(format!("there is no user {}; `yard user create` adds one", quoted(name)))
+    }
+
     pub fn missing(what: &str, name: &str) -> Self {
         Self::NotFound(format!("there is no {what} {}", quoted(name)))
     }

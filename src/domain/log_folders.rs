@@ -176,7 +176,7 @@ fn readable(reader: &Caller, ours: &Vc, theirs: &Vc, folder: &LogFolder) -> Resu
         let storage = directory.storages.get(&[theirs.name(), &folder.storage]);
         let storage = storage.ok_or_else(|| Error::missing_in("storage", &folder.storage, theirs.name()))?;
         let user = if folder.job_id.is_empty() { reader.user() } else { &folder.job_owner };
-        let user = directory.user(user).ok_or_else(|| Error::missing("user", user))?;
+        let user = directory.user(user).ok_or_else(|| Error::no_user(user))?;
         Volume { home_of: Some(user.clone()), ..Volume::of(&storage.name, Location::of(storage)?, sub_path) }
     };
     let problem = match source.location {

@@ -56,7 +56,8 @@ impl From<serde_saphyr::Error> for Unreadable {
 /// Reads settings, of which an empty file has none. A problem starts with the path of its key.
 pub fn read_settings<T: DeserializeOwned + Default>(file: impl Read) -> Result<T, Unreadable> {
     let mut track = serde_path_to_error::Track::new();
-    let settings = read(file, |from| Option::deserialize(serde_path_to_error::Deserializer::new(from, &mut track)));
+    let settings =
+        parse(file, false, |from| Option::deserialize(serde_path_to_error::Deserializer::new(from, &mut track)));
     settings.map(Option::unwrap_or_default).map_err(|error| {
         match track.path().to_string().trim_end_matches(['.', '?']) {
             "" => error,
@@ -70,6 +71,15 @@ pub fn read<T>(
     file: impl Read,
     with: impl for<'de, 'e> FnOnce(serde_saphyr::Deserializer<'de, 'e>) -> Result<T, serde_saphyr::Error>,
 ) -> Result<T, Unreadable> {
+    parse(file, true, with)
+}
+
+/// Where `with` does not know which type to expect, `yes` and `no` must stay text.
+fn parse<T>(
+    file: impl Read,
+    strict_booleans: bool,
+    with: impl for<'de, 'e> FnOnce(serde_saphyr::Deserializer<'de, 'e>) -> Result<T, serde_saphyr::Error>,
+) -> Result<T, Unreadable> {
     let whole_file = |problem| Unreadable { line: None, problem };
     let mut bytes = Vec::new();
     file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes).map_err(|error| whole_file(error.to_string()))?;
@@ -77,7 +87,7 @@ pub fn read<T>(
         return Err(whole_file("the file is larger than the limit of 1Mi".into()));
     }
     let options = serde_saphyr::options! {
-        strict_booleans: true,
+        strict_booleans: strict_booleans,
         null_as_string: true,
         with_snippet: false,
         budget: serde_saphyr::budget! {
@@ -102,6 +112,10 @@ pub fn text(scalar: Spanned<String>) -> Result<String, String> {
     } else {
         Ok(value)
     }
+}
+
+pub fn path<'de, D: Deserializer<'de>>(from: D) -> Result<PathBuf, D::Error> {
+    text(Deserialize::deserialize(from)?).map(PathBuf::from).map_err(D::Error::custom)
 }
 
 pub fn some_path<'de, D: Deserializer<'de>>(from: D) -> Result<Option<PathBuf>, D::Error> {

@@ -76,7 +76,8 @@ impl Gateway {
         let task = self.store.task(&permit).await?;
         let port = task.port(&origin.endpoint)?;
         let replica = Handle::of(&task, port.replica()).filter(|_| task.ready);
-        let replica = replica.ok_or_else(|| refusal(&task, &format!("it is not ready. {}", task.message)))?;
+        let replica = replica
+            .ok_or_else(|| refusal(&task, &format!("this {} is not ready. {}", task.kind().word(), task.message)))?;
 
         let lost = self.access.follow(&caller).lost(move |caller| caller.may_visit(&head).map(drop));
         let (stopped, shutdown) = (self.stopped(permit, replica.clone()), self.shutdown.clone());

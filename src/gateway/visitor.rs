@@ -71,7 +71,7 @@ impl Gateway {
     ) -> Result<CreateOpenLinkResponse> {
         let task = self.store.task(&permit.reading()).await?;
         if !task.ready {
-            return Err(refusal(&task, &format!("it is not ready. {}", task.message)));
+            return Err(refusal(&task, &format!("this {} is not ready. {}", task.kind().word(), task.message)));
         }
         let (port, secret) = (task.port(endpoint)?, new_secret()?);
         let until = time::after(Timestamp::now(), self.settings.link_lifetime);

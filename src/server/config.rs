@@ -27,6 +27,8 @@ use crate::{
 
 /// In the data folder.
 pub const SQLITE_FILE: &str = "yard.db";
+/// Each is a parameter of one statement.
+const MAX_PAGE_ROWS: u64 = 10_000;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -164,6 +166,8 @@ impl Config {
         config.kubernetes.namespace = flags.namespace.or(config.kubernetes.namespace);
         config.kubernetes.counts_other_pods = config.scheduler.node_fit;
         config.gateway.https |= config.tls.is_some();
+        require(config.limits.page_rows <= MAX_PAGE_ROWS, || format!("must be at most {MAX_PAGE_ROWS}"))
+            .at("limits.page_rows")?;
         let has_rate = config.limits.calls_per_second.is_some() || config.limits.call_burst.is_none();
         require(has_rate, || "needs limits.calls_per_second".into()).at("limits.call_burst")?;
         config

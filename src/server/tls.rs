@@ -21,6 +21,7 @@ use crate::{
     domain::{
         Error, Result,
         error::{AtField, require},
+        yaml,
     },
     text_file,
 };
@@ -32,9 +33,11 @@ const PAUSE: Duration = Duration::from_secs(1);
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
+    #[serde(deserialize_with = "yaml::path")]
     cert_file: PathBuf,
+    #[serde(deserialize_with = "yaml::path")]
     key_file: PathBuf,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "yaml::some_path")]
     client_ca_file: Option<PathBuf>,
     #[serde(default)]
     pub require_client_cert: bool,

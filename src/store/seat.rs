@@ -26,6 +26,7 @@ use super::{
 };
 use crate::domain::{Error, Result, id::ServerId};
 
+const NO_DATABASE: &str = "3D000";
 const BEAT: Duration = Duration::from_secs(1);
 /// How long a server waits for PostgreSQL, which in turn waits a second longer for it.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -180,7 +181,17 @@ impl Member {
 
     async fn join(&mut self) -> Result<(PgConnection, ServerId)> {
         let place = format!("{}:{}", self.options.get_host(), self.options.get_port());
-        let failed = |error| Error::invalid("database_url", format!("cannot use PostgreSQL at {place}: {error}"));
+        let failed = |error: sqlx::Error| {
+            let why = match error.as_database_error() {
+                Some(said) if said.code().is_some_and(|code| code == NO_DATABASE) => {
+                    format!("{}; create it", said.message())
+                }
+                // Written whole, it would name a line of PostgreSQL's source.
+                Some(said) => said.message().to_owned(),
+                None => error.to_string(),
+            };
+            Error::invalid("database_url", format!("cannot use PostgreSQL at {place}: {why}"))
+        };
         let (session, id) = in_time(self.try_join()).await.map_err(failed)?.ok_or_else(|| {
             let why = "servers can share one only if all have --launcher kubernetes";
             Error::AlreadyExists(format!("another server is using this PostgreSQL database, and {why}"))

@@ -7,7 +7,7 @@ use marshalyard::{
     domain::lifecycle::Change,
     launcher::{Clearance, Given, LaunchError},
     proto::{TaskState, WatchEventsRequest},
-    store::{Seat, Store},
+    store::{Database, Seat, Store},
 };
 use nix::sys::signal::Signal;
 use sea_orm::{ConnectionTrait, TransactionTrait};
@@ -166,6 +166,26 @@ async fn while_the_database_is_down_calls_are_unavailable_and_tasks_run_on() {
     assert_eq!(Ran::after(follow).await.ok(), "before\nduring\n");
     let task = client.reaches(&id, TaskState::Succeeded).await;
     assert_eq!((task.attempts.len(), client.list().await.len()), (1, 1));
+}
+
+#[tokio::test]
+async fn a_database_that_does_not_exist_is_asked_for() {
+    let site = Site::new().await;
+    let (address, _) = site.database_url.rsplit_once('/').unwrap();
+    let refusal = Seat::take(&Database::Postgres(format!("{address}/absent")), false).await.err().unwrap();
+    assert_contains(refusal.to_string(), "database \"absent\" does not exist; create it");
+}
+
+#[tokio::test]
+async fn tables_are_analyzed_as_they_grow_without_waiting_for_autovacuum() {
+    let site = Site::new().await;
+    let (store, database) = (site.store().await, site.connection().await);
+    for table in ["tasks", "events"] {
+        database.execute_unprepared(&format!("ALTER TABLE {table} SET (autovacuum_enabled = off)")).await.unwrap();
+    }
+    join_all((0..1024).map(|_| store_task(&store, "ana", script("x")))).await;
+    let known = "SELECT FROM pg_class WHERE relname IN ('tasks', 'events') AND reltuples = 1024";
+    until("statistics", async || database.execute_unprepared(known).await.unwrap().rows_affected() == 2).await;
 }
 
 #[tokio::test]

@@ -52,7 +52,7 @@ async fn l1_every_form_of_waiting_shows_the_clusters_reason_and_ends_at_the_dead
         );
         assert_contains(client.warnings(id).await.concat(), words);
     }
-    assert_contains(collect(readiness).await.unwrap_err().message(), "cannot get its image");
+    assert_contains(collect(readiness).await.unwrap_err().message(), "Check the spec's `image`");
     assert!(client.events(&no_image).await.iter().any(|event| event.replica_state() == ReplicaState::Pulling));
     let task = client.reaches(&silent, TaskState::Failed).await;
     assert_eq!((task.reason(), task.attempts[0].replicas[0].node.as_str()), (Reason::StartDeadline, site.namespace()));
@@ -71,7 +71,7 @@ async fn a_pod_that_the_cluster_forbids_fails_with_the_clusters_message() {
     let task = client.reaches(&client.submit(script("true")).await, TaskState::Failed).await;
     assert_eq!((task.reason(), task.attempts.len()), (Reason::ApiRefused, 1));
     assert!(
-        task.message.contains("refused by the Kubernetes API") && task.message.contains("violates PodSecurity"),
+        task.message.contains("`pod.restricted=true`") && task.message.contains("violates PodSecurity"),
         "{}",
         task.message
     );

@@ -111,7 +111,7 @@ async fn of_a_home_a_tensorboard_gets_only_event_files_and_follows_them_as_they_
         .await;
 
     let through_link = ana.launch("Tensorboard", json!({"logDir": "/work/stolen"})).await;
-    assert_contains(admin.reaches(&through_link, TaskState::Failed).await.message, "the home ana has no stolen");
+    assert_contains(admin.reaches(&through_link, TaskState::Failed).await.message, "the home ana has no folder stolen");
 }
 
 #[tokio::test]

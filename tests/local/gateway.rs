@@ -201,7 +201,10 @@ async fn a_notebook_is_ready_when_it_answers_and_only_the_gateway_knows_its_toke
     let id = admin.launch("Notebook", json!({"command": stand_in()})).await;
     admin.has_logged(&id, "--ip=127.0.0.1").await;
     let refusal = admin.refusal("CreateOpenLink", json!({"taskId": id})).await;
-    assert!(refusal.starts_with("FailedPrecondition") && refusal.contains("is RUNNING; it is not ready"), "{refusal}");
+    assert!(
+        refusal.starts_with("FailedPrecondition") && refusal.contains("is RUNNING; this notebook is not ready"),
+        "{refusal}"
+    );
 
     let mock = Mock::behind(&admin, &id).await;
     let seen = admin.visit(&site.server, &id).await.with("authorization", "token stale").get("/lab").await;

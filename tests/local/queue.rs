@@ -67,6 +67,7 @@ async fn q4_what_victims_free_is_held_across_a_restart_and_they_keep_their_retri
     for victim in [quick, slow] {
         let task = ana.runs_attempt(&victim.id, 2).await;
         assert_eq!((task.retries, task.faults, task.attempts[0].reason()), (0, 0, Reason::Preempted));
+        site.open_gate(&task).await;
     }
 }
 

@@ -105,6 +105,15 @@ async fn an_empty_variable_leaves_the_files_database_in_force() {
 }
 
 #[tokio::test]
+async fn a_log_filter_that_would_silence_the_log_by_mistake_is_refused() {
+    let server = Server::new(json!({}));
+    for filter in ["verbose", "warn,marshalyard=loud", "marshalyard="] {
+        let ran = Ran::of(server.serve("127.0.0.1:0").env("YARD_LOG", filter)).await;
+        assert_contains(ran.error(), "names no level; write off, error, warn, info, debug or trace");
+    }
+}
+
+#[tokio::test]
 async fn a_bad_configuration_is_refused_with_its_line_and_key() {
     let server = Server::new(json!({}));
     for (text, expected) in [
@@ -122,12 +131,19 @@ async fn a_bad_configuration_is_refused_with_its_line_and_key() {
         ("admin_token_file: none", "admin_token_file: there is no"),
         ("retention: {logs: 0}", "c.yaml:1: retention.logs: the duration must be more than 0"),
         ("limits: {replicas: 5000000000}", "is not a whole number from 1 to 4294967295"),
+        ("limits: {page_rows: 10001}", "limits.page_rows: must be at most 10000"),
         ("limits: {call_burst: 5}", "limits.call_burst: needs limits.calls_per_second"),
         ("grpc: {web_origins: ['*']}", "grpc.web_origins[0]: \"*\" is not an origin"),
         ("gateway: {listen: '0.0.0.0:1'}", "gateway.listen: 0.0.0.0:1 is not a loopback address"),
         ("telemetry: {listen: 9090}", "telemetry.listen: \"9090\" is not an address"),
         ("telemetry: {log_format: xml}", "c.yaml:1: telemetry.log_format"),
         ("telemetry: {otlp_endpoint: 'collector:4317'}", "telemetry.otlp_endpoint: \"collector:4317\" is not a URL"),
+        ("data_dir: “data”", "c.yaml:1: data_dir: “data” is in curly quotes"),
+        ("admin_token_file: ‘token’", "admin_token_file: ‘token’ is in curly quotes"),
+        ("tls: {cert_file: “a”, key_file: b}", "tls.cert_file: “a” is in curly quotes"),
+        ("tls: {cert_file: a, key_file: b, client_ca_file: “c”}", "tls.client_ca_file: “c” is in curly quotes"),
+        ("identity: {oidc: [{ca_file: “a”}]}", "identity.oidc[0].ca_file: “a” is in curly quotes"),
+        ("allow_remote_without_isolation: yes\ntelemetry: {listen: no}", "telemetry.listen: \"no\" is not an address"),
         ("tls: {cert_file: c.yaml}", "tls: missing field `key_file`"),
         ("tls: {cert_file: none, key_file: none}", "tls.cert_file: none: No such file"),
         ("tls: {cert_file: c.yaml, key_file: c.yaml}", "tls.cert_file: the file holds no certificates"),

@@ -81,6 +81,10 @@ fn i3_a_bad_file_gets_its_line_its_field_and_a_hint() {
         ("command: [a]\nenv:\n\tA: b", "job.yaml:3: "),
         ("command: [a]\n---\ncommand: [b]", "job.yaml:3: "),
         ("script: echo a: b", "job.yaml:1: mapping values are not allowed in this context; put text"),
+        (
+            "command: [a]\npytorch: 2",
+            "job.yaml:2: pytorch: is a single value; write `key: value` pairs, with a space after the colon. The keys here are nodes",
+        ),
         ("echo hi", "job.yaml:1: the file is a single value"),
         ("# nothing\n", "job.yaml: there is nothing to run"),
     ] {

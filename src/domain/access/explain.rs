@@ -12,7 +12,7 @@ impl Caller {
         let user = if user.is_empty() { &self.user } else { user };
         if user != self.user {
             self.administer(vc, task, "check others' access to")?;
-            self.directory.user(user).ok_or_else(|| Error::missing("user", user))?;
+            self.directory.user(user).ok_or_else(|| Error::no_user(user))?;
         } else if !vc.is_empty() && self.level(vc) >= Level::User {
             self.vc(vc)?;
         }

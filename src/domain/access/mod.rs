@@ -151,7 +151,7 @@ impl Caller {
             return Ok(&self.user);
         }
         self.be_cluster_admin(to)?;
-        self.directory.user(user).map(|_| user).ok_or_else(|| Error::missing("user", user))
+        self.directory.user(user).map(|_| user).ok_or_else(|| Error::no_user(user))
     }
 
     /// The virtual clusters that the caller may use, by name.

@@ -29,7 +29,7 @@ impl Caller {
 
     pub fn find_user(&self, name: &str) -> Result<&User> {
         let name = self.self_or_admin(name, "see other users")?;
-        self.directory.user(name).ok_or_else(|| Error::missing("user", name))
+        self.directory.user(name).ok_or_else(|| Error::no_user(name))
     }
 
     pub fn users(&self) -> Result<impl Iterator<Item = &User>> {

@@ -2,7 +2,7 @@
 
 use super::{Editor, people::check_name, within_limit};
 use crate::{
-    domain::{Error, Result, access::TaskHead, external::is_external, quoted},
+    domain::{Error, Result, access::TaskHead, external::is_external},
     proto::{Ace, Level, Scope},
 };
 
@@ -25,9 +25,7 @@ impl Editor<'_> {
             [name, ""] | ["", name] if is_external(name) => {
                 check_name(name).map_err(|error| error.within("ace.principal"))
             }
-            [user, ""] => self.directory.user(user).map(drop).ok_or_else(|| {
-                Error::NotFound(format!("there is no user {}; `yard user create` adds one", quoted(user)))
-            }),
+            [user, ""] => self.directory.user(user).map(drop).ok_or_else(|| Error::no_user(user)),
             [_, group] => self.directory.groups.get(&[group]).map(drop).ok_or_else(|| Error::missing("group", group)),
         }?;
         match self.directory.aces.get(&[ace.on(), ace.who()].concat()) {

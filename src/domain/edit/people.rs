@@ -60,7 +60,7 @@ impl Editor<'_> {
 
     pub fn update_user(&mut self, given: &User, mask: Option<FieldMask>) -> Result<User> {
         self.caller.be_cluster_admin("change users")?;
-        let stored = self.directory.user(&given.name).ok_or_else(|| Error::missing("user", &given.name))?;
+        let stored = self.directory.user(&given.name).ok_or_else(|| Error::no_user(&given.name))?;
         let (claimed_groups, claim_time) = (stored.claimed_groups.clone(), stored.claim_time);
         let user = User { claimed_groups, claim_time, ..overlay::update(stored, given, mask)? };
         Ok(self.edit.put(checked(user).map_err(|error| error.within("user"))?))
@@ -82,7 +82,7 @@ impl Editor<'_> {
     fn put_members(&mut self, group: &Group, add: &[String], remove: &[String]) -> Result<Group> {
         // A mistyped name must not look like a removal that worked.
         if let Some(unknown) = add.iter().chain(remove).find(|user| self.directory.user(user).is_none()) {
-            return Err(Error::missing("user", unknown));
+            return Err(Error::no_user(unknown));
         }
         let members: BTreeSet<_> = group.members.iter().chain(add).collect();
         let members: Vec<_> = members.difference(&remove.iter().collect()).map(|&user| user.clone()).collect();

@@ -71,7 +71,7 @@ impl Editor<'_> {
         vcs.into_iter().try_for_each(|vc| {
             let spoilt = |error| {
                 Error::refused(format!(
-                    "that would break virtual cluster {}, so change its settings first: {error}",
+                    "that would break virtual cluster {}, so change its settings first. The fault would be: {error}",
                     vc.name()
                 ))
             };

@@ -150,7 +150,10 @@ impl TaskSpec {
         }
         let mut counted = self.roles.iter().filter(|(_, role)| role.count.is_some()).peekable();
         if let Some(((name, _), framework)) = counted.peek().zip(self.framework()) {
-            return Err(Error::invalid(role_field(name) + ".count", format!("set that under `{framework}`")));
+            return Err(Error::invalid(
+                role_field(name) + ".count",
+                format!("`{framework}` says which roles there are; set their counts under it"),
+            ));
         }
         Ok(match (&self.tensorflow, &self.pytorch, &self.jax) {
             (Some(cluster), ..) => vec![
@@ -371,7 +374,10 @@ mod tests {
             (json!({"pytorch": {"nodes": 0}}), "pytorch.nodes: 0 is out of range"),
             (json!({"pytorch": {"nodes": 70_000}}), "pytorch.nodes: 70000 is more than the limit of 65536"),
             (json!({"pytorch": {}, "jax": {}}), "jax: give only one"),
-            (json!({"jax": {}, "roles": {"worker": {"count": 2}}}), "roles.worker.count: set that under `jax`"),
+            (
+                json!({"jax": {}, "roles": {"worker": {"count": 2}}}),
+                "roles.worker.count: `jax` says which roles there are",
+            ),
             (json!({"tensorflow": {"workers": 512}}), "tensorflow: 513 replicas are more"),
             (json!({"roles": {"Head-1": {"count": 1}}}), "roles.Head-1: a role's name"),
             (json!({"roles": {"a": {"count": 0}}}), "roles: every `count` is 0"),

@@ -35,7 +35,7 @@ pub fn containers(supplies: &Supplies, image: &str, parts: &mut Parts) -> (Vec<V
             let copy = parts.empty_dir();
             parts.mounts.push(json!({"name": copy, "mountPath": volume.path, "readOnly": true}));
             mounts.push(json!({"name": copy, "mountPath": volume.path}));
-            let missing = format!("the home {home} has no {}", volume.sub_path);
+            let missing = format!("the home {home} has no folder {}", volume.sub_path);
             arguments.extend([volume.sub_path.below(WORK_DIR), volume.path.clone()]);
             arguments.push(if volume.awaited { String::new() } else { missing });
         }

@@ -8,6 +8,8 @@ use crate::{
     proto::Reason,
 };
 
+const NO_ACCOUNT: &str = "error looking up service account";
+
 pub fn unless_gone<T>(outcome: kube::Result<T>) -> Result<(), LaunchError> {
     match outcome {
         Err(KubeError::Api(status)) if status.is_not_found() => Ok(()),
@@ -17,7 +19,14 @@ pub fn unless_gone<T>(outcome: kube::Result<T>) -> Result<(), LaunchError> {
 
 impl From<KubeError> for LaunchError {
     fn from(error: KubeError) -> Self {
-        let why = format!("the Kubernetes API failed: {}", describe(&error));
+        let said = describe(&error);
+        let why = if said.contains(NO_ACCOUNT) {
+            format!(
+                "its service account is missing. Create that, or change the virtual cluster's `pod.service_account`: {said}"
+            )
+        } else {
+            format!("the Kubernetes API failed: {said}")
+        };
         if matches!(error, KubeError::Api(status) if status.code == 403) {
             Self::Forbidden(why)
         } else {
@@ -55,9 +64,13 @@ pub fn refusal(error: &KubeError) -> Option<Cause> {
     let about_volumes = fields.any(|field| field.starts_with("spec.volumes") || field.contains(".volumeMounts"));
     Some(match status.code {
         // A new namespace gets its service account and its quota's figures a moment later.
-        403 if says("error looking up service account") || says("status unknown for quota") => return None,
+        403 if says(NO_ACCOUNT) || says("status unknown for quota") => return None,
         403 if says("exceeded quota") => {
             Cause::new(Reason::NamespaceQuota, format!("did not fit the namespace's ResourceQuota: {message}"))
+        }
+        403 if says("violates PodSecurity") => {
+            let advice = "An admin can give its virtual cluster `pod.restricted=true`. Kubernetes says";
+            Cause::new(Reason::ApiRefused, format!("was refused by the Kubernetes API. {advice}: {message}"))
         }
         403 | 422 if about_volumes || says("persistentvolumeclaim") => {
             Cause::new(Reason::VolumeProblem, format!("has a volume problem: {message}"))
@@ -95,5 +108,12 @@ mod tests {
             assert_eq!(reason(code, "try later", ""), None, "{code}");
         }
         assert_eq!(reason(403, "error looking up service account x/default", ""), None);
+    }
+
+    #[test]
+    fn a_missing_service_account_is_not_called_an_outage() {
+        let status = json!({"code": 403, "message": "forbidden: error looking up service account x/trainer"});
+        let error = LaunchError::from(KubeError::Api(serde_json::from_value(status).unwrap())).to_string();
+        assert!(error.contains("`pod.service_account`") && error.contains("x/trainer"), "{error}");
     }
 }

@@ -150,7 +150,8 @@ pub fn of(pod: &Pod, notices: &Notices, interrupted: bool) -> Sighting {
         seen.obstacle = condition(pod, "PodScheduled", "False").filter(is_news).map(|unplaced| {
             let message = text(&unplaced.message);
             if message.to_lowercase().contains("persistentvolume") || message.contains("volume node affinity") {
-                Cause::new(Reason::VolumeProblem, format!("has a volume problem: {message}"))
+                let advice = "`yard doctor` shows an admin which storage lacks its claim. Kubernetes says";
+                Cause::new(Reason::VolumeProblem, format!("has a volume problem. {advice}: {message}"))
             } else {
                 Cause::new(Reason::Unschedulable, format!("has no node: {message}"))
             }
@@ -224,7 +225,10 @@ fn interruption(pod: &Pod) -> Cause {
 fn wait(pod: &Pod, notices: &Notices, seen: &mut Sighting) {
     let waiting = preparation(pod).or(container(pod)).and_then(|state| state.waiting.as_ref());
     let (reason, message) = waiting.map_or(("", ""), |waiting| (text(&waiting.reason), text(&waiting.message)));
-    let no_image = || Cause::new(Reason::ImageUnavailable, format!("cannot get its image ({reason}): {message}"));
+    let no_image = || {
+        let advice = "Check the spec's `image`, or else the server's `kubernetes.helper_image`. The node says";
+        Cause::new(Reason::ImageUnavailable, format!("cannot get its image ({reason}). {advice}: {message}"))
+    };
     match reason {
         "" | "ContainerCreating" | "PodInitializing" => {
             seen.obstacle = notices.obstacle.clone().filter(|_| !notices.pulling)

@@ -77,7 +77,7 @@ impl Parts {
             let Some(source) = source(&volume.location) else { continue };
             let whole = format!("{OWN_DIR}/{}", mounts.len());
             mounts.push(json!({"name": self.volume(source), "mountPath": whole, "readOnly": true}));
-            let missing = format!("storage {} has no {}", volume.storage, volume.sub_path);
+            let missing = format!("storage {} has no folder {}", volume.storage, volume.sub_path);
             arguments.extend([volume.sub_path.below(&whole), if volume.awaited { String::new() } else { missing }]);
         }
         let arguments = Vec::from_iter(arguments.iter().map(String::as_str));
