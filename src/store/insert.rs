@@ -14,7 +14,7 @@ pub const ROWS_PER_INSERT: usize = 256;
 const FEW_ROWS: usize = 32;
 const FEW_VALUES: usize = 100;
 
-/// Each has few rows, or else a power of two. So there are few different ones, and a connection has them prepared already.
+/// Each has few rows, or else a power of two. So few differ, and a connection has them prepared already.
 fn parts<A: ActiveModelTrait>(rows: Vec<impl IntoActiveModel<A>>) -> impl Iterator<Item = InsertStatement> {
     let mut rows = rows.into_iter().map(IntoActiveModel::into_active_model);
     std::iter::from_fn(move || {
