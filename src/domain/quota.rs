@@ -28,10 +28,14 @@ pub struct Demand {
     pub preemptible: bool,
 }
 
+/// The GPUs of a task that count towards its owner's quota.
+pub fn charge(gpus: u64, preemptible: bool) -> u64 {
+    if preemptible { 0 } else { gpus }
+}
+
 impl Demand {
-    /// The GPUs that count towards its owner's quota.
     pub fn charge(&self) -> u64 {
-        if self.preemptible { 0 } else { self.need.gpus }
+        charge(self.need.gpus, self.preemptible)
     }
 }
 

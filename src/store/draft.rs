@@ -6,7 +6,7 @@ use prost::Message;
 use uuid::Uuid;
 
 use crate::{
-    domain::{Error, Result, access::Permit, dependency, id::TaskId, lifecycle, submit::NewTask},
+    domain::{Error, Result, access::Permit, dependency, id::TaskId, lifecycle, quota, submit::NewTask},
     proto::Task,
     scheduler::Account,
 };
@@ -30,9 +30,8 @@ impl Outline {
         Self { id: new.id, task: lifecycle::outline(owner, new), gpus: new.demand.need.gpus }
     }
 
-    /// As `Demand::charge`.
     pub fn charge(&self) -> u64 {
-        if self.task.is_preemptible() { 0 } else { self.gpus }
+        quota::charge(self.gpus, self.task.is_preemptible())
     }
 
     pub fn pack(&self) -> Packed {

@@ -6,7 +6,7 @@ use uuid::Uuid;
 
 use super::entities::task;
 use crate::{
-    domain::{id::TaskId, vc::VcId},
+    domain::{id::TaskId, quota::charge, vc::VcId},
     proto::{Reason, Task, TaskSpec, TaskState},
 };
 
@@ -55,7 +55,7 @@ impl Record {
 impl From<Row> for Record {
     fn from(row: Row) -> Self {
         let (id, sweep) = (row.id.to_string(), row.sweep);
-        let (seq, vc, quota_gpus) = (row.seq, VcId(row.vc), if row.preemptible { 0 } else { row.gpus.unsigned_abs() });
+        let (seq, vc, quota_gpus) = (row.seq, VcId(row.vc), charge(row.gpus.unsigned_abs(), row.preemptible));
         let spec = TaskSpec::decode(row.spec.as_slice()).ok().filter(|spec| spec.name.is_some());
         let status = Task::decode(row.status.as_slice()).ok().filter(|task| task.id == id && task.state == row.state);
         let (status, spec) = match (status, spec) {
