@@ -48,6 +48,12 @@ pub struct SpecFlags {
     /// How many GPUs it needs
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     gpus: Option<String>,
+    /// How many cores to reserve, such as 4 or 0.5
+    #[arg(long, value_name = "N", allow_hyphen_values = true, alias = "cpus")]
+    cpu: Option<String>,
+    /// How much memory to reserve and allow, such as 16Gi
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    memory: Option<String>,
     /// Mount a storage of the virtual cluster: STORAGE[/FOLDER][:PATH][:ro]
     #[arg(long, value_name = "STORAGE:PATH", value_parser = mount)]
     mount: Vec<Mount>,
@@ -69,7 +75,7 @@ pub struct SpecFlags {
     /// A task of yours that it is killed with
     #[arg(long, value_name = "ID")]
     parent: Option<String>,
-    /// Set any field of the spec, such as resources.memory=16Gi or env.LR=0.1
+    /// Set any field of the spec, such as resources.gpu_type=a100 or env.LR=0.1
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
     /// Running again with the same ID and spec finds the same task instead of making another
@@ -112,6 +118,8 @@ impl SpecFlags {
             ("template", &self.template),
             ("image", &self.image),
             ("resources.gpus", &self.gpus),
+            ("resources.cpu", &self.cpu),
+            ("resources.memory", &self.memory),
             ("priority", &self.priority),
             ("log_dir", &self.log_dir),
             ("parent", &self.parent),

@@ -123,6 +123,9 @@ async fn flags_override_the_file_and_a_dry_run_prints_a_file_that_means_the_same
     let env = json!({"V": "3.10", "N": "NO", "E": "1e-5", "T": "~", "A": "x,y=z"});
     let expected = json!({"name": "b", "command": ["ls", "-l"], "env": env, "resources": {"cpu": "4"}, "gracePeriod": "30s", "maxRetries": 0, "priority": 100, "virtualCluster": "default"});
     assert_eq!(reply["job"]["task"]["spec"], expected);
+    let sized = server.run(&["run", "job.yaml", "--dry-run", "-o", "json", "--cpu", "0.5", "--memory", "1Gi"]).await;
+    let reply: Value = serde_json::from_str(&sized.ok()).unwrap();
+    assert_eq!(reply["job"]["task"]["spec"]["resources"], json!({"cpu": "0.5", "memory": "1Gi"}));
 
     fs::write(&file, "script: x\nmax_runtime: 1h\n").unwrap();
     assert_contains(
