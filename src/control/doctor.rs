@@ -7,8 +7,9 @@ use crate::{
     domain::{
         Error, Result,
         access::{Diagnosis, Permit},
-        diagnosis::{self, some_of},
+        diagnosis,
         directory::Directory,
+        some_of,
         time::format_duration,
     },
     launcher::Handle,

@@ -2,10 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{directory::Directory, node::Capacity, quota::ANY_GPU};
+use super::{directory::Directory, node::Capacity, quota::ANY_GPU, some_of};
 use crate::proto::{Check, Verdict};
-
-const MAX_NAMED: usize = 5;
 
 impl Check {
     pub fn fine(area: &str, message: impl Into<String>) -> Self {
@@ -28,13 +26,6 @@ impl Check {
     pub fn fault(area: &str, message: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { verdict: Verdict::Fault.into(), ..Self::warning(area, message, fix) }
     }
-}
-
-/// The first few in order, and how many more there are.
-pub fn some_of<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
-    let names = BTreeSet::from_iter(names);
-    let first = Vec::from_iter(names.iter().take(MAX_NAMED).map(|name| name.as_str())).join(", ");
-    if names.len() > MAX_NAMED { format!("{first} and {} more", names.len() - MAX_NAMED) } else { first }
 }
 
 /// `is_fixed` is false for a cluster that autoscales.

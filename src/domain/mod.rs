@@ -61,3 +61,11 @@ pub fn excerpt(text: &str, limit: usize) -> String {
 pub fn quoted(text: &str) -> String {
     format!("{:?}", excerpt(text, 60))
 }
+
+/// The first few in order, and how many more there are.
+pub fn some_of<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
+    const MAX_NAMED: usize = 5;
+    let names = std::collections::BTreeSet::from_iter(names);
+    let first = Vec::from_iter(names.iter().take(MAX_NAMED).map(|name| name.as_str())).join(", ");
+    if names.len() > MAX_NAMED { format!("{first} and {} more", names.len() - MAX_NAMED) } else { first }
+}

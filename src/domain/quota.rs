@@ -8,7 +8,7 @@ use super::{
     error::{AtField, require},
     excerpt,
     lifecycle::Approval,
-    quantity,
+    quantity, some_of,
     spec::{check_count, check_gpu_type},
     vc::VcId,
 };
@@ -141,7 +141,11 @@ impl Quota {
         let limit = self.limit(demand.preemptible, gpu_type);
         let (need, have) = demand.need.shortfall(limit)?;
         let is_of_type = self.key(demand.preemptible, gpu_type) != ANY_GPU && demand.need.gpus > limit.gpus;
-        let of_type = if is_of_type { format!(" of type {gpu_type}") } else { String::new() };
+        let of_type = match (is_of_type, self.gpus.contains_key(gpu_type)) {
+            (false, _) => String::new(),
+            (true, true) => format!(" of type {gpu_type}"),
+            (true, false) => format!(" of type {gpu_type} (its types: {})", some_of(self.gpus.keys())),
+        };
         Some(format!(
             "it needs {need}, and its virtual cluster's {} is {have}{of_type}",
             limit_name(demand.preemptible)

@@ -1,7 +1,10 @@
 //! Setting aside the tasks that could not start even if nothing else ran.
 
 use super::{Ask, Decision, Rules, Scheduler, fleet::Fleet, team_of};
-use crate::{domain::lifecycle::Cause, proto::Reason};
+use crate::{
+    domain::{lifecycle::Cause, some_of},
+    proto::Reason,
+};
 
 /// These two bound what a change of the nodes adds to one round. The next rounds do the rest.
 const LINES_PER_ROUND: usize = 256;
@@ -31,9 +34,19 @@ pub(super) fn obstacle(fleet: &Fleet, rules: &[Rules], ask: &Ask) -> Option<Caus
         Some(if fleet.is_pool() {
             format!("it needs {} GPUs, and all quotas together have {}", ask.demand.need.gpus, fleet.offers[0].gpus())
         } else {
-            closest.excess()
+            closest.excess() + &instead_of(&closest.gpu_type, fleet)
         })
     })?;
     let message = format!("It cannot start: {excess}. It waits until that changes; or kill it and change its spec.");
     Some(Cause::new(Reason::ExceedsCapacity, message))
+}
+
+/// A GPU type that no node has is most likely mistyped.
+fn instead_of(gpu_type: &str, fleet: &Fleet) -> String {
+    let named = fleet.types().into_iter().filter(|(name, has_gpus)| *has_gpus && !name.is_empty());
+    let named = Vec::from_iter(named.map(|(name, _)| name));
+    if gpu_type.is_empty() || named.is_empty() || named.iter().any(|name| name == gpu_type) {
+        return String::new();
+    }
+    format!("; the nodes' types are {}", some_of(&named))
 }

@@ -170,6 +170,7 @@ fn maximums_and_quotas_refuse_with_both_numbers() {
             "needs 5 GPUs, and its virtual cluster's quota is 4 GPUs of type a100",
         ),
         (json!({"resources": {"gpus": 3, "gpuType": "t4"}}), "FAILED_PRECONDITION", "quota is 2 GPUs of type t4"),
+        (json!({"resources": {"gpus": 1, "gpuType": "A100"}}), "FAILED_PRECONDITION", "A100 (its types: a100, t4)"),
         (json!({"resources": {"memory": "20Gi"}}), "FAILED_PRECONDITION", "quota is 16Gi of memory"),
     ] {
         refused(resolve(&teams, "ana", fields), code, words);

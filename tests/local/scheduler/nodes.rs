@@ -70,7 +70,7 @@ fn other_peoples_pods_cordons_taints_and_selectors_all_count() {
 #[test]
 fn q2_a_task_that_no_nodes_could_hold_is_told_both_numbers() {
     for (gpus, fields, words) in [
-        (9, plain(), "it needs 9 GPUs, and the largest node with GPU type a100 has 8 GPUs"),
+        (9, plain(), "it needs 9 GPUs, and the largest node with GPU type a100 has 8 GPUs. It"),
         (
             1,
             json!({"resources": {"cpu": "65"}}),
@@ -82,7 +82,11 @@ fn q2_a_task_that_no_nodes_could_hold_is_told_both_numbers() {
             "its replicas need 24 GPUs, and all nodes with GPU type a100 together have 16 GPUs",
         ),
         (5, json!({"pytorch": {"nodes": 3}}), "the nodes with GPU type a100 have room for 2 of 3 replicas"),
-        (1, json!({"resources": {"gpuType": "t4"}}), "no node with GPU type t4 can take it"),
+        (
+            1,
+            json!({"resources": {"gpuType": "t4"}}),
+            "no node with GPU type t4 can take it; the nodes' types are a100. It",
+        ),
         (
             5,
             json!({"preemptible": true}),
