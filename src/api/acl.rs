@@ -62,8 +62,12 @@ impl Acl {
 impl AclService for Acl {
     async fn set_ace(&self, request: Request<SetAceRequest>) -> Reply<SetAceResponse> {
         let (caller, SetAceRequest { ace }) = split(request)?;
-        let ace = ("ace.scope", ace.unwrap_or_default());
-        reply(SetAceResponse { ace: self.change(&caller, ace, |editor, ace, task| editor.set_ace(ace, task)).await? })
+        let ace = ace.unwrap_or_default();
+        let known = ace.who().into_iter().try_for_each(|name| self.0.access.sources.check_provider(name));
+        let rule = |editor: &mut Editor, ace, task: Option<&TaskHead>| {
+            editor.set_ace(ace, task).and_then(|ace| known.map(|()| ace).at("ace.principal"))
+        };
+        reply(SetAceResponse { ace: self.change(&caller, ("ace.scope", ace), rule).await? })
     }
 
     async fn delete_ace(&self, request: Request<DeleteAceRequest>) -> Reply<DeleteAceResponse> {

@@ -11,6 +11,7 @@ use crate::{
         Error, Result,
         access::Caller,
         edit::Editor,
+        error::AtField,
         token::{is_token_id, short_id},
     },
     proto::{identity_service_server::IdentityService, *},
@@ -61,7 +62,9 @@ impl IdentityService for Identity {
         let (caller, CreateUserRequest { user }) = split(request)?;
         let user = user.unwrap_or_default();
         let deed = caller.deed(format!("user {}", user.name)).with_detail(&user);
-        reply(CreateUserResponse { user: Some(self.0.edit(&caller, deed, |editor| editor.create_user(user)).await?) })
+        let known = self.0.access.sources.check_provider(&user.name);
+        let rule = |editor: &mut Editor| editor.create_user(user).and_then(|user| known.map(|()| user).at("user.name"));
+        reply(CreateUserResponse { user: Some(self.0.edit(&caller, deed, rule).await?) })
     }
 
     async fn get_user(&self, request: Request<GetUserRequest>) -> Reply<GetUserResponse> {

@@ -51,7 +51,7 @@ pub struct Access {
     store: Store,
     /// Has a receiver for each open call.
     calls: watch::Sender<()>,
-    sources: Sources,
+    pub sources: Sources,
     pub shares: Shares,
 }
 

@@ -115,6 +115,10 @@ impl Provider {
         Ok(Self { settings, http, keys: Mutex::default(), fetching: Default::default() })
     }
 
+    pub fn name(&self) -> &String {
+        &self.settings.name
+    }
+
     pub fn issuer(&self) -> &str {
         &self.settings.issuer
     }

@@ -13,7 +13,7 @@ use super::{accounts, oidc};
 use crate::domain::{
     Error, Result,
     error::{AtField, require},
-    external::{Claimed, MeshHeader},
+    external::{Claimed, MeshHeader, check_provider},
     quoted,
 };
 
@@ -127,6 +127,10 @@ impl Sources {
         let accounts = futures::future::OptionFuture::from(service_accounts.map(accounts::Accounts::connect)).await;
         let accounts = accounts.transpose().map_err(|error| error.to_string()).at("identity.service_accounts")?;
         Ok(Self { providers, accounts: accounts.map(Arc::new), mesh })
+    }
+
+    pub fn check_provider(&self, name: &str) -> Result<(), String> {
+        check_provider(name, &Vec::from_iter(self.providers.iter().map(|provider| provider.name())))
     }
 
     /// `None` if it is no JSON Web Token.

@@ -7,12 +7,22 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Error, Result, directory::Directory, spec::check_line, time};
+use super::{Error, Result, directory::Directory, error::require, some_of, spec::check_line, time};
 
 const PREFIXES: [&str; 4] = ["oidc:", "k8s:", "cert:", "mesh:"];
 
 pub fn is_external(name: &str) -> bool {
     PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// A name of a provider that the server lacks would be nobody's, and is most likely mistyped.
+pub fn check_provider(name: &str, providers: &[&String]) -> Result<(), String> {
+    let Some(rest) = name.strip_prefix("oidc:") else { return Ok(()) };
+    let is_known = |(provider, name): (&str, &str)| !name.is_empty() && providers.iter().any(|it| *it == provider);
+    require(rest.split_once(':').is_some_and(is_known), || match providers {
+        [] => "the server has no OpenID Connect provider; add it to `identity.oidc` in the configuration first".into(),
+        _ => format!("write oidc:PROVIDER:NAME, with one of these providers: {}", some_of(providers.iter().copied())),
+    })
 }
 
 /// What verified credentials say.

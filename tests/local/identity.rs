@@ -123,6 +123,23 @@ async fn a_group_from_a_claim_gives_access_until_a_newer_token_lacks_it() {
 }
 
 #[tokio::test]
+async fn a_name_of_no_configured_provider_is_refused_and_not_stored() {
+    let ((site, admin, _provider), (bare, _)) = tokio::join!(trusting(), Site::started());
+    let stored = async || (admin.call("ListAces", json!({})).await, admin.call("ListUsers", json!({})).await);
+    let before = stored().await;
+    for (site, words) in [(&site, "one of these providers: corp"), (&bare, "add it to `identity.oidc`")] {
+        for name in ["oidc:ana@example.com", "oidc:crop:ana", "oidc:corp:"] {
+            for kind in ["--user", "--group"] {
+                assert_contains(site.server.run(&["acl", "grant", "user", kind, name]).await.error(), words);
+            }
+            assert_contains(site.server.run(&["user", "create", name]).await.error(), words);
+        }
+    }
+    assert_eq!(stored().await, before);
+    site.server.run(&["user", "create", "oidc:corp:ana"]).await.ok();
+}
+
+#[tokio::test]
 async fn a_token_is_refused_with_what_is_wrong_with_it() {
     let (_site, admin, provider) = trusting().await;
     let secret = EncodingKey::from_secret(provider.key.public().to_string().as_bytes()).unwrap();
