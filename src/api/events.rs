@@ -6,6 +6,7 @@ use futures::Stream;
 
 use super::{Api, streams::Pulse};
 use crate::{
+    auth::OutputAccount,
     domain::{
         Error, Result,
         access::{Caller, TaskHead},
@@ -22,6 +23,7 @@ const AMONG_GAPS: &str = "r";
 pub async fn watch(
     api: Arc<Api>,
     caller: &Caller,
+    output: OutputAccount,
     task: Option<&TaskHead>,
     request: WatchEventsRequest,
 ) -> Result<impl Stream<Item = Result<WatchEventsResponse>> + use<>> {
@@ -64,6 +66,7 @@ pub async fn watch(
             }
             let mark = |cursor: i64| if takes_gaps && cursor < pruned { AMONG_GAPS } else { "" };
             let written = |cursor: i64| format!("{cursor}{}", mark(cursor));
+            let page_charge = output.charge(events.iter().map(|(_, event)| size_of_val(event) + event.message.len()).sum());
             for event in events.into_iter().map(Some).chain([None]) {
                 // What the caller can see may have changed while the page was read, or while they did not read.
                 if let (Some(caller), Subject::All(visible)) = (following.news()?, &mut subject) {
@@ -78,6 +81,7 @@ pub async fn watch(
                 yield WatchEventsResponse { event: Some(event), cursor: written(cursor), heartbeat: false };
                 pulse.sent();
             }
+            drop(page_charge);
             scanned = reached;
             if pruned > 0 && cursor <= pruned {
                 // Or the cursor of one who has seen nothing for long would expire, although they have missed nothing.

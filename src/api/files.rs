@@ -10,6 +10,7 @@ use super::{
     streams::{Outgoing, Pulse},
 };
 use crate::{
+    auth::OutputAccount,
     domain::{Error, Result, access::Caller, error::AtField, excerpt, quoted, spec::check_line},
     launcher::session::Outflow,
     proto::{DownloadFilesRequest, DownloadFilesResponse},
@@ -29,6 +30,7 @@ cd "${path%/*}/" && exec $box tar -chf - "./${path##*/}""#;
 pub async fn download(
     api: &Arc<Api>,
     caller: &Caller,
+    output: OutputAccount,
     request: DownloadFilesRequest,
 ) -> Result<Outgoing<DownloadFilesResponse>> {
     let DownloadFilesRequest { task_id, path, replica } = request;
@@ -61,5 +63,5 @@ pub async fn download(
         data: if let Some(Outflow::Data(data)) = outflow { data.into() } else { Vec::new() },
     };
     let messages = with_heartbeats(archive, Pulse::new(api.heartbeat)).map_ok(message);
-    Ok(api.send(slot, caller, move |caller| caller.may_enter(&task).map(drop), messages))
+    Ok(api.send(slot, caller, output, move |caller| caller.may_enter(&task).map(drop), messages))
 }

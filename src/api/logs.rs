@@ -10,6 +10,7 @@ use super::{
     streams::Pulse,
 };
 use crate::{
+    auth::{MAX_FRAME_BYTES, OutputAccount},
     domain::{
         Error, Result,
         access::Permit,
@@ -22,9 +23,13 @@ use crate::{
     store::{Chunk, LogFilter},
 };
 
+/// The most output in one message. With its other fields, a message then fits one frame of the transport.
+const MAX_MESSAGE_BYTES: usize = MAX_FRAME_BYTES - 256;
+
 pub async fn stream(
     api: Arc<Api>,
     permit: Permit<TaskId>,
+    output: OutputAccount,
     request: StreamLogsRequest,
 ) -> Result<impl Stream<Item = Result<StreamLogsResponse>> + use<>> {
     let given = position(&request.cursor).at("cursor")?;
@@ -82,13 +87,18 @@ pub async fn stream(
                     whole = is_whole(&api.store.task(&permit).await?, &filter);
                 }
             }
+            let _page_charge = output.charge(chunks.iter().map(|chunk| chunk.data.len()).sum());
             for Chunk { data, attempt, replica, end, gap } in chunks {
-                cursor = end;
-                if data.is_empty() {
-                    continue;
+                let mut unsent = data.len();
+                // The note of a gap is short, so only output is ever split, and each byte of output has a cursor.
+                for part in data.chunks(MAX_MESSAGE_BYTES) {
+                    unsent -= part.len();
+                    let cursor = (end - unsent as i64).to_string();
+                    let replica = replica.clone();
+                    yield StreamLogsResponse { data: part.to_vec(), attempt, replica, cursor, gap, heartbeat: false };
+                    pulse.sent();
                 }
-                yield StreamLogsResponse { data, attempt, replica, cursor: cursor.to_string(), gap, heartbeat: false };
-                pulse.sent();
+                cursor = end;
             }
         }
     })

@@ -32,7 +32,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status, service::Routes};
 
 use crate::{
-    auth::{Access, Following},
+    auth::{Access, Following, OutputAccount},
     control::{Control, Oracle},
     domain::{Error, access::Caller, amount::Amount, limits::Limits, probe::Images},
     gateway::Gateway,
@@ -92,6 +92,11 @@ fn split<T: prost::Name>(request: Request<T>) -> Result<(Caller, T), Error> {
     let mut following: Following =
         extensions.remove().ok_or_else(|| Error::internal("a request passed no authentication"))?;
     Ok((following.caller()?.clone().calling(T::NAME.trim_end_matches("Request")), message))
+}
+
+/// The account that the output of the request's reply is charged to.
+fn output_account<T>(request: &Request<T>) -> Result<OutputAccount, Error> {
+    request.extensions().get().cloned().ok_or_else(|| Error::internal("a request passed no authentication"))
 }
 
 fn reply<T>(message: T) -> Reply<T> {

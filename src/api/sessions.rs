@@ -7,7 +7,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::{Request, Status, Streaming};
 
 use super::{
-    Api, split,
+    Api, output_account, split,
     streams::{Outgoing, Pulse},
 };
 use crate::{
@@ -94,11 +94,12 @@ pub async fn tunnel(
 }
 
 /// `message` gets `None` for the first message, and for heartbeats.
-async fn open<R: Opening, T: Send + 'static>(
+async fn open<R: Opening, T: prost::Message + 'static>(
     api: &Arc<Api>,
     request: Request<Streaming<R>>,
     message: fn(Option<Outflow>) -> T,
 ) -> Result<Outgoing<T>, Status> {
+    let output = output_account(&request)?;
     let (metadata, extensions, mut requests) = request.into_parts();
     let first = requests.message().await?.unwrap_or_default();
     let (caller, first) = split(Request::from_parts(metadata, extensions, first))?;
@@ -139,7 +140,7 @@ async fn open<R: Opening, T: Send + 'static>(
         None => api.gateway.ssh(door, caller.clone(), inflows.boxed()),
     };
     let messages = with_heartbeats(until(end, outflows), Pulse::new(api.heartbeat)).map_ok(message);
-    Ok(api.send(slot, &caller, may_stay, messages))
+    Ok(api.send(slot, &caller, output, may_stay, messages))
 }
 
 /// What the audit log says of a command. Its arguments may hold passwords.

@@ -31,6 +31,10 @@ impl From<Error> for Status {
             Error::AlreadyExists(_) => Self::already_exists(message),
             Error::OutOfRange(_) => Self::out_of_range(message),
             Error::Exhausted(_) => Self::resource_exhausted(message),
+            Error::DiskFull(_) => {
+                tracing::warn!(%error, "a call failed");
+                Self::resource_exhausted(message)
+            }
             Error::Throttled(delay) => {
                 Self::with_error_details(Code::ResourceExhausted, message, ErrorDetails::with_retry_info(Some(delay)))
             }

@@ -1,44 +1,60 @@
 //! What all streams share: a limit per user, an end on shutdown or when access is lost, and the pace of heartbeats.
-//! A stream reads the store only when its client takes a message, so one that never reads costs nobody anything.
+//!
+//! The transport stops polling a reply while its client does not read. A query that was begun inside the reply would
+//! then keep its database connection until the client came back. So a task of its own produces each stream's messages,
+//! and waits for the client only between two messages, where it holds nothing that others need.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures::{Stream, StreamExt, stream::BoxStream};
 use tokio::{
-    sync::OwnedSemaphorePermit,
+    sync::{OwnedSemaphorePermit, Semaphore, mpsc},
     time::{Instant, timeout_at},
 };
+use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 
 use super::Api;
-use crate::domain::{
-    Error, Result,
-    access::{Caller, TaskHead},
+use crate::{
+    auth::OutputAccount,
+    domain::{
+        Error, Result,
+        access::{Caller, TaskHead},
+    },
 };
 
 pub type Outgoing<T> = BoxStream<'static, Result<T, Status>>;
 
+/// How far a stream's task may run ahead of the transport. Small messages share a frame up to this size.
+const QUEUE_BYTES: usize = 32 << 10;
+/// What a queued message takes beside its encoded bytes.
+const MESSAGE_OVERHEAD_BYTES: usize = 256;
+
 impl Api {
-    /// A stream about `task`, or about whatever the caller can see.
-    pub(super) fn open<T: Send + 'static>(
+    /// Opens a stream about `task`, or about whatever the caller can see.
+    pub(super) fn open<T: prost::Message + 'static>(
         &self,
         caller: &Caller,
+        output: OutputAccount,
         task: Option<TaskHead>,
         messages: impl Stream<Item = Result<T>> + Send + 'static,
     ) -> Result<Outgoing<T>> {
         let may_stay = move |caller: &Caller| task.iter().try_for_each(|task| caller.may_read(task).map(drop));
-        Ok(self.send(self.access.shares.slot(caller.user())?, caller, may_stay, messages))
+        Ok(self.send(self.access.shares.slot(caller.user())?, caller, output, may_stay, messages))
     }
 
-    pub(super) fn send<T: Send + 'static>(
+    /// Sends `messages` until they end, `may_stay` fails, or the server shuts down.
+    pub(super) fn send<T: prost::Message + 'static>(
         &self,
         slot: OwnedSemaphorePermit,
         caller: &Caller,
+        output: OutputAccount,
         may_stay: impl Fn(&Caller) -> Result<()> + Send + 'static,
         messages: impl Stream<Item = Result<T>> + Send + 'static,
     ) -> Outgoing<T> {
         let messages = self.access.follow(caller).guard(may_stay, messages).boxed();
-        let mut messages = messages.take_until(Box::pin(self.shutdown.clone().cancelled_owned()));
+        let mut messages =
+            produce_in_task(messages, output).boxed().take_until(Box::pin(self.shutdown.clone().cancelled_owned()));
         Box::pin(async_stream::try_stream! {
             let _slot = slot;
             while let Some(message) = messages.next().await {
@@ -48,6 +64,32 @@ impl Api {
                 Err(Error::ShuttingDown)?;
             }
         })
+    }
+}
+
+/// Polls `messages` in a task of its own, which ends when the result is dropped.
+fn produce_in_task<T: prost::Message + 'static>(
+    mut messages: BoxStream<'static, Result<T>>,
+    output: OutputAccount,
+) -> impl Stream<Item = Result<T>> {
+    let (sender, mut queue) = mpsc::unbounded_channel();
+    let produce = async move {
+        let queue_room = Arc::new(Semaphore::new(QUEUE_BYTES));
+        while let Some(message) = messages.next().await.transpose()? {
+            let size = message.encoded_len() + MESSAGE_OVERHEAD_BYTES;
+            let charge = output.charge(size);
+            let room = queue_room.clone().acquire_many_owned(size.min(QUEUE_BYTES) as u32).await;
+            // The queue holds a box, since it allocates places for many entries at once.
+            let _ = sender.send(Box::new((message, charge, room)));
+        }
+        Ok::<_, Error>(())
+    };
+    let producer = AbortOnDropHandle::new(tokio::spawn(produce));
+    async_stream::try_stream! {
+        while let Some(message) = queue.recv().await.map(|queued| queued.0) {
+            yield message;
+        }
+        producer.await.map_err(Error::internal)??;
     }
 }
 

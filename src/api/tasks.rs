@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use tonic::{Request, Streaming};
 
-use super::{Api, Reply, code, events, files, logs, readiness, reply, sessions, split, streams::Outgoing};
+use super::{
+    Api, Reply, code, events, files, logs, output_account, readiness, reply, sessions, split, streams::Outgoing,
+};
 use crate::{
     domain::access::Command,
     proto::{task_service_server::TaskService, *},
@@ -61,8 +63,9 @@ impl TaskService for Tasks {
     }
 
     async fn download_files(&self, request: Request<DownloadFilesRequest>) -> Reply<Self::DownloadFilesStream> {
+        let output = output_account(&request)?;
         let (caller, request) = split(request)?;
-        reply(files::download(&self.0, &caller, request).await?)
+        reply(files::download(&self.0, &caller, output, request).await?)
     }
 
     async fn delete_task(&self, request: Request<DeleteTaskRequest>) -> Reply<DeleteTaskResponse> {
@@ -76,27 +79,30 @@ impl TaskService for Tasks {
     }
 
     async fn watch_events(&self, request: Request<WatchEventsRequest>) -> Reply<Self::WatchEventsStream> {
+        let output = output_account(&request)?;
         let (caller, request) = split(request)?;
         let task = match request.task_id.as_str() {
             "" => None,
             id => Some(self.0.access.task(&caller, None, "task_id", id).await?),
         };
-        let events = events::watch(self.0.clone(), &caller, task.as_ref(), request).await?;
-        reply(self.0.open(&caller, task, events)?)
+        let events = events::watch(self.0.clone(), &caller, output.clone(), task.as_ref(), request).await?;
+        reply(self.0.open(&caller, output, task, events)?)
     }
 
     async fn watch_readiness(&self, request: Request<WatchReadinessRequest>) -> Reply<Self::WatchReadinessStream> {
+        let output = output_account(&request)?;
         let (caller, request) = split(request)?;
         let task = self.0.access.task(&caller, None, "task_id", &request.task_id).await?;
         let statuses = readiness::watch(self.0.clone(), caller.may_read(&task)?);
-        reply(self.0.open(&caller, Some(task), statuses)?)
+        reply(self.0.open(&caller, output, Some(task), statuses)?)
     }
 
     async fn stream_logs(&self, request: Request<StreamLogsRequest>) -> Reply<Self::StreamLogsStream> {
+        let output = output_account(&request)?;
         let (caller, request) = split(request)?;
         let task = self.0.access.task(&caller, None, "task_id", &request.task_id).await?;
-        let chunks = logs::stream(self.0.clone(), caller.may_read(&task)?, request).await?;
-        reply(self.0.open(&caller, Some(task), chunks)?)
+        let chunks = logs::stream(self.0.clone(), caller.may_read(&task)?, output.clone(), request).await?;
+        reply(self.0.open(&caller, output, Some(task), chunks)?)
     }
 
     async fn exec(&self, request: Request<Streaming<ExecRequest>>) -> Reply<Self::ExecStream> {

@@ -4,6 +4,8 @@ mod accounts;
 mod candidates;
 mod following;
 mod oidc;
+mod open_files;
+mod output_budget;
 mod shares;
 mod sources;
 
@@ -11,6 +13,8 @@ pub use candidates::Candidates;
 pub use following::Following;
 use http::HeaderMap;
 use jiff::Timestamp;
+pub use open_files::OpenFileBudget;
+pub use output_budget::{MAX_FRAME_BYTES, OutputAccount, OutputBudget, ReplyReset};
 pub use shares::Shares;
 pub use sources::{Peer, Settings, Sources};
 use tokio::sync::watch;

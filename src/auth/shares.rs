@@ -10,6 +10,7 @@ use std::{
 use governor::{DefaultKeyedRateLimiter, Quota, clock::Clock};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::{OpenFileBudget, OutputBudget};
 use crate::{
     bell::lock,
     domain::{Error, Result, limits::Limits},
@@ -26,6 +27,10 @@ pub struct Shares {
     calls: Rooms,
     streams: Rooms,
     turns: Rooms,
+    /// The file descriptors of everybody's sessions, and of each user's.
+    all_session_files: Arc<Semaphore>,
+    session_files: Rooms,
+    pub output: OutputBudget,
 }
 
 /// One of the same size for each user.
@@ -55,7 +60,11 @@ impl Shares {
             let burst = limits.call_burst.unwrap_or(BURST_SECONDS * rate);
             Quota::per_second(count(rate.min(1_000_000))).allow_burst(count(burst))
         };
+        let session_files = OpenFileBudget::of_this_process().sessions;
         Self {
+            all_session_files: Semaphore::new(session_files as usize).into(),
+            session_files: Rooms::new(session_files.div_ceil(2)),
+            output: OutputBudget::new(limits.buffered_output),
             rates: limits.calls_per_second.map(quota).map(DefaultKeyedRateLimiter::keyed),
             remembered: Mutex::default(),
             all_calls: Semaphore::new(limits.calls_in_flight as usize).into(),
@@ -90,6 +99,19 @@ impl Shares {
         let limit = self.streams.size;
         let full = |_| Error::Exhausted(format!("you have {limit} open streams, which is the limit; close some"));
         self.streams.of(user).try_acquire_owned().map_err(full)
+    }
+
+    /// Room for the `count` file descriptors of one more command or connection that leads into a task.
+    pub fn session_files(&self, user: &str, count: u32) -> Result<[OwnedSemaphorePermit; 2]> {
+        let full = |whose: &str| {
+            Error::Exhausted(format!(
+                "{whose} too many commands and connections open in tasks for the server's limit on open files; \
+                 close some, or ask an admin to raise that limit"
+            ))
+        };
+        let own = self.session_files.of(user).try_acquire_many_owned(count).map_err(|_| full("you have"))?;
+        let shared = self.all_session_files.clone().try_acquire_many_owned(count).map_err(|_| full("users have"))?;
+        Ok([own, shared])
     }
 
     /// Waits for the user's turn at something that takes disk or a pod: an upload, a download, or a sweep.

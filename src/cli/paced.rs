@@ -6,7 +6,7 @@ use std::{
 };
 
 use futures::future::BoxFuture;
-use http::{Request, Response};
+use http::{Request, Response, StatusCode, header::CONTENT_TYPE};
 use http_body_util::{BodyExt, Full};
 use tonic::{Code, Status, body::Body, transport::Channel};
 use tonic_types::StatusExt;
@@ -45,6 +45,26 @@ pub async fn patiently<T>(call: impl AsyncFn() -> Result<T, Status>) -> Result<T
     repeat(|| call(), |outcome| delay(outcome.as_ref().err()?)).await
 }
 
+/// Turns an answer that is not gRPC, such as a proxy's page for a server that restarts, into the status that it means.
+/// tonic would try to decode the page as a message.
+fn without_error_page(response: Response<Body>) -> Response<Body> {
+    let is_grpc =
+        response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
+    let status = response.status();
+    if response.headers().contains_key(Status::GRPC_STATUS) || (is_grpc && status.is_success()) {
+        return response;
+    }
+    let code = match status {
+        StatusCode::UNAUTHORIZED => Code::Unauthenticated,
+        StatusCode::FORBIDDEN => Code::PermissionDenied,
+        StatusCode::TOO_MANY_REQUESTS | StatusCode::REQUEST_TIMEOUT => Code::Unavailable,
+        _ if status.is_server_error() => Code::Unavailable,
+        _ => Code::Unimplemented,
+    };
+    Status::new(code, format!("a proxy or another web server answered with HTTP {status} in place of Marshalyard"))
+        .into_http()
+}
+
 impl Service<Request<Body>> for Paced {
     type Response = Response<Body>;
     type Error = BoxError;
@@ -58,12 +78,13 @@ impl Service<Request<Body>> for Paced {
         let channel = self.0.clone();
         Box::pin(async move {
             if is_streamed(request.uri().path()) {
-                return Ok(channel.oneshot(request).await?);
+                return Ok(without_error_page(channel.oneshot(request).await?));
             }
             let (head, body) = request.into_parts();
             let body = Full::new(body.collect().await?.to_bytes());
             let send = || channel.clone().oneshot(Request::from_parts(head.clone(), Body::new(body.clone())));
-            Ok(repeat(send, |response| delay(&Status::from_header_map(response.as_ref().ok()?.headers())?)).await?)
+            let response = repeat(send, |response| delay(&Status::from_header_map(response.as_ref().ok()?.headers())?));
+            Ok(without_error_page(response.await?))
         })
     }
 }

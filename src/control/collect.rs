@@ -14,16 +14,19 @@ use tokio::{
 };
 use tracing::Instrument;
 
-use super::{Control, Retry};
+use super::{Control, DISK_CHECK_INTERVAL, Retry};
 use crate::{
     domain::{Result, lifecycle::MAX_WARNINGS, log::LogText},
     launcher::{Handle, MAX_OUTPUT_BYTES},
+    proto::TaskState,
     store::{Source, SourceState},
 };
 
 const FLUSH_AFTER: Duration = Duration::from_millis(100);
 /// Long enough for a collector to have opened its stream.
 const HEAD_START: Duration = Duration::from_millis(300);
+
+const DISK_FULL: &str = "the rest of this log is missing: the server's disk was full";
 
 /// The collectors of one attempt. Dropping it stops them.
 #[derive(Default)]
@@ -73,7 +76,7 @@ impl Collectors {
 /// Starts from the stored position, so after an error or a restart nothing is stored twice.
 async fn collect(control: &Control, replica: &Handle, turn: &Mutex<()>) -> Result<()> {
     let source = Source { attempt: replica.attempt, replica: replica.replica.clone() };
-    let SourceState { mut position, complete } = control.store.log_source(&source).await?;
+    let SourceState { mut position, mut complete } = control.store.log_source(&source).await?;
     if complete {
         return Ok(());
     }
@@ -82,7 +85,7 @@ async fn collect(control: &Control, replica: &Handle, turn: &Mutex<()>) -> Resul
     let (mut held, mut told) = (None, HashSet::new());
     // A small limit needs small chunks, since they are dropped whole.
     let full = MAX_OUTPUT_BYTES.min(control.log_limit as usize / 16);
-    while !outputs.is_done() {
+    while !complete {
         let (mut gap, mut text) = (LogText::default(), LogText::default());
         let mut next = if held.is_some() { held.take() } else { outputs.next().await };
         if let Some(what) = next.as_mut().and_then(|first| first.gap.take()) {
@@ -100,7 +103,13 @@ async fn collect(control: &Control, replica: &Handle, turn: &Mutex<()>) -> Resul
                 next = timeout_at(flush, outputs.next()).await.unwrap_or_default();
             }
         }
-        let state = SourceState { position: position.clone(), complete: outputs.is_done() };
+        let mut state = SourceState { position: position.clone(), complete: outputs.is_done() };
+        if !text.data().is_empty() && !wait_for_disk_room(control, &source).await? {
+            gap = LogText::gap(jiff::Timestamp::now().as_millisecond(), DISK_FULL);
+            text = LogText::default();
+            state.complete = true;
+        }
+        complete = state.complete;
         let turn = turn.lock().await;
         let mut warnings = control.store.append_log(&source, gap, text, state, control.log_limit).await?;
         drop(turn);
@@ -112,4 +121,21 @@ async fn collect(control: &Control, replica: &Handle, turn: &Mutex<()>) -> Resul
         control.launcher.output_stored(replica, &position).await;
     }
     Ok(())
+}
+
+/// Waits until the database's disk has room for more output, and returns whether it has. The wait ends without room
+/// once the task is killed or has been stopping for `tasks.stop_deadline`, since only an ended task can be deleted.
+async fn wait_for_disk_room(control: &Control, source: &Source) -> Result<bool> {
+    let mut stopping_since = None;
+    while control.store.check_disk_room().is_err() {
+        let task = control.store.task(source.attempt.task).await?;
+        if task.state() == TaskState::Stopping {
+            let waited = stopping_since.get_or_insert_with(Instant::now).elapsed();
+            if task.next_state() == TaskState::Killed || waited >= control.settings.stop_deadline {
+                return Ok(false);
+            }
+        }
+        sleep(DISK_CHECK_INTERVAL).await;
+    }
+    Ok(true)
 }

@@ -40,6 +40,14 @@ impl Control {
     }
 
     async fn check_database(&self) -> Result<Check> {
+        if let Err(Error::DiskFull(why)) = self.store.check_disk_room() {
+            let message = format!("The disk is full: {why}. No task is accepted or started, and no log is stored.");
+            return Ok(Check::fault(
+                "database",
+                message,
+                "Free space there, or kill and delete tasks, which still works.",
+            ));
+        }
         if !self.store.is_postgres() {
             return Ok(Check::fine("database", "SQLite answers."));
         }

@@ -35,6 +35,9 @@ use crate::{
     store::System,
 };
 
+/// How often a loop that waits for room on a full disk looks again.
+const DISK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
 /// The `tasks` section of the configuration.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]

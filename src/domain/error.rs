@@ -43,6 +43,9 @@ pub enum Error {
     /// The detail is for the log, not for clients.
     #[error("the database is unavailable: {0}")]
     Unavailable(String),
+    /// The detail is for the log and the doctor, not for other clients.
+    #[error("the database's disk is full: {0}")]
+    DiskFull(String),
     /// The detail is for the log, not for clients.
     #[error("{0}")]
     Internal(String),
@@ -87,7 +90,7 @@ impl Error {
             Self::AlreadyExists(_) => "ALREADY_EXISTS",
             Self::Refused { .. } => "FAILED_PRECONDITION",
             Self::OutOfRange(_) => "OUT_OF_RANGE",
-            Self::Exhausted(_) | Self::Throttled(_) => "RESOURCE_EXHAUSTED",
+            Self::Exhausted(_) | Self::Throttled(_) | Self::DiskFull(_) => "RESOURCE_EXHAUSTED",
             Self::ShuttingDown | Self::Overloaded | Self::Issuer(_) | Self::Launcher(_) | Self::Unavailable(_) => {
                 "UNAVAILABLE"
             }
@@ -97,7 +100,7 @@ impl Error {
 
     /// Whether the answer is no, rather than that there is none.
     pub fn is_refusal(&self) -> bool {
-        !matches!(self.code(), "UNAVAILABLE" | "INTERNAL")
+        !matches!(self.code(), "UNAVAILABLE" | "INTERNAL") && !matches!(self, Self::DiskFull(_))
     }
 
     /// Its message, without detail that is only for the log.
@@ -106,6 +109,9 @@ impl Error {
             Self::Launcher(_) => "the launcher is unavailable, or was refused; the server's log has the details".into(),
             Self::Unavailable(_) => "the database is unavailable; call again".into(),
             Self::Issuer(_) => "the issuer of that token is out of reach; the server's log has the details".into(),
+            Self::DiskFull(_) => {
+                "the database's disk is full; delete ended tasks, or ask an admin to free space".into()
+            }
             Self::Internal(_) => "the server failed; its log has the details".into(),
             other => other.to_string(),
         }

@@ -32,6 +32,9 @@ pub struct Limits {
     pub calls_in_flight: u64,
     #[serde(deserialize_with = "yaml::positive")]
     pub connections: u64,
+    /// The output that one server holds in memory for all clients that have not read it yet.
+    #[serde(deserialize_with = "yaml::size")]
+    pub buffered_output: u64,
     /// A task that ignores SIGTERM keeps its GPUs for this long after a kill.
     #[serde(deserialize_with = "yaml::duration")]
     pub grace_period: Duration,
@@ -62,6 +65,7 @@ impl Default for Limits {
             call_burst: None,
             calls_in_flight: 4096,
             connections: 20_000,
+            buffered_output: 256 << 20,
             grace_period: Duration::from_secs(3600),
             replicas: 4096,
             specs_per_batch: 1000,

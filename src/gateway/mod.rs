@@ -34,6 +34,9 @@ use crate::{
 /// How long after a replica's end its last output may take to arrive.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
+/// A local command has three pipes, and a descriptor that tells of its exit.
+const FILES_PER_COMMAND: u32 = 4;
+
 pub struct Gateway {
     store: Store,
     launcher: Arc<dyn Launcher>,
@@ -75,12 +78,14 @@ impl Gateway {
 
     /// A command counts as use of the task for as long as it runs, and a port while it carries something.
     pub async fn open(&self, door: &Door, target: Target, inflows: Inflows) -> Result<Outflows> {
+        let file_count = if matches!(target, Target::Port(_)) { 1 } else { FILES_PER_COMMAND };
+        let files = self.access.shares.session_files(door.permit.user(), file_count)?;
         let presence = self.store.presence(door.handle.attempt.task);
         let (stay, incoming) =
             (matches!(target, Target::Command { .. }).then(|| presence.clone().stay()), presence.clone());
         let inflows = inflows.inspect(move |_| incoming.touch()).boxed();
         let outflows = self.launcher.open(&door.handle, target, inflows).await?;
-        Ok(outflows.inspect_ok(move |_| (presence.touch(), &stay).0).boxed())
+        Ok(outflows.inspect_ok(move |_| (presence.touch(), &stay, &files).0).boxed())
     }
 
     /// Why a session through `door` must end, once it must.

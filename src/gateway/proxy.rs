@@ -14,7 +14,10 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, StatusCode, head
 use hyper::upgrade::{self, OnUpgrade};
 use hyper_util::rt::TokioIo;
 use tokio::{io::copy_bidirectional_with_sizes, sync::OwnedSemaphorePermit};
-use tokio_util::io::{InspectReader, InspectWriter};
+use tokio_util::{
+    io::{InspectReader, InspectWriter},
+    task::AbortOnDropHandle,
+};
 
 use super::{
     Gateway, Origin,
@@ -45,7 +48,8 @@ struct Visit {
     presence: Arc<Presence>,
     /// Why it must end, once it must.
     end: Shared<BoxFuture<'static, Error>>,
-    _slot: Arc<OwnedSemaphorePermit>,
+    /// The user's stream slot, and the file descriptor of the connection to the endpoint.
+    _permits: Arc<(OwnedSemaphorePermit, [OwnedSemaphorePermit; 2])>,
 }
 
 impl Gateway {
@@ -84,8 +88,13 @@ impl Gateway {
         let end = async move {
             tokio::select! { end = lost => end, end = stopped => end, () = shutdown.cancelled() => Error::ShuttingDown }
         };
-        let (presence, slot) = (self.store.presence(origin.task), self.access.shares.slot(caller.user())?);
-        let visit = Visit { presence, end: end.boxed().shared(), _slot: slot.into() };
+        // A task of its own watches for the end. It reads the store, and a body is not polled while its client is stalled.
+        let end = AbortOnDropHandle::new(tokio::spawn(end)).map(|end| end.unwrap_or_else(Error::internal));
+        let shares = &self.access.shares;
+        let permits = (shares.slot(caller.user())?, shares.session_files(caller.user(), 1)?);
+        let visit =
+            Visit { presence: self.store.presence(origin.task), end: end.boxed().shared(), _permits: permits.into() };
+        let output = shares.output.open_account(caller.user(), request.extensions.remove().unwrap_or_default());
 
         let wants_socket =
             request.headers.get(UPGRADE).is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"));
@@ -116,7 +125,7 @@ impl Gateway {
         }
         let (mut response, body) = response.into_parts();
         response.version = Default::default();
-        Ok(Response::from_parts(response, visit.carry(Body::new(body))))
+        Ok(Response::from_parts(response, output.meter(visit.carry(Body::new(body)))))
     }
 }
 
@@ -179,7 +188,7 @@ fn page_of(error: Error) -> Response {
         Error::NotFound(_) => StatusCode::NOT_FOUND,
         Error::Exhausted(_) | Error::Throttled(_) => StatusCode::TOO_MANY_REQUESTS,
         Error::Refused { .. } | Error::ShuttingDown | Error::Overloaded => StatusCode::SERVICE_UNAVAILABLE,
-        Error::Issuer(_) | Error::Launcher(_) | Error::Unavailable(_) | Error::Internal(_) => {
+        Error::Issuer(_) | Error::Launcher(_) | Error::DiskFull(_) | Error::Unavailable(_) | Error::Internal(_) => {
             tracing::warn!(%error, "a request to an endpoint failed");
             StatusCode::SERVICE_UNAVAILABLE
         }

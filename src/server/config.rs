@@ -17,6 +17,7 @@ use crate::{
         DEFAULT_ADDRESS, Error, Result, TOKEN_FILE,
         error::{AtField, require},
         limits::Limits,
+        quantity::format_bytes,
         quoted, yaml,
     },
     gateway,
@@ -29,6 +30,8 @@ use crate::{
 pub const SQLITE_FILE: &str = "yard.db";
 /// Each is a parameter of one statement.
 const MAX_PAGE_ROWS: u64 = 10_000;
+/// The budget must hold the largest reply, or that reply would always be reset.
+const MIN_BUFFERED_OUTPUT: u64 = 16 << 20;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -168,6 +171,11 @@ impl Config {
         config.gateway.https |= config.tls.is_some();
         require(config.limits.page_rows <= MAX_PAGE_ROWS, || format!("must be at most {MAX_PAGE_ROWS}"))
             .at("limits.page_rows")?;
+        let least_output = MIN_BUFFERED_OUTPUT.max(2 * config.limits.page_bytes);
+        require(config.limits.buffered_output >= least_output, || {
+            format!("must be at least {}", format_bytes(least_output))
+        })
+        .at("limits.buffered_output")?;
         let has_rate = config.limits.calls_per_second.is_some() || config.limits.call_burst.is_none();
         require(has_rate, || "needs limits.calls_per_second".into()).at("limits.call_burst")?;
         config

@@ -214,18 +214,21 @@ async fn admit(
     }
     let answer = async {
         let (_among_all, (mut head, body)) = (access.shares.enter()?, request.into_parts());
-        let _among_theirs = if head.uri.path() == REPORT {
+        let caller_name = if head.uri.path() == REPORT {
             let replica = access.reporter(header)?;
             head.extensions.insert(replica.clone());
             // No user's name has a line feed.
-            access.shares.call(&format!("{}\n{}", replica.attempt.task, replica.replica))?
+            format!("{}\n{}", replica.attempt.task, replica.replica)
         } else {
             let caller = access.identify(header, &head.headers, &peer).await?;
             Span::current().record("user", caller.user());
             head.extensions.insert(access.follow(&caller));
-            access.shares.call(caller.user())?
+            caller.user().to_owned()
         };
-        Ok(next.run(Request::from_parts(head, body)).await)
+        let _among_theirs = access.shares.call(&caller_name)?;
+        let output = access.shares.output.open_account(&caller_name, head.extensions.remove().unwrap_or_default());
+        head.extensions.insert(output.clone());
+        Ok(next.run(Request::from_parts(head, body)).await.map(|body| output.meter(body)))
     };
     answer.await.unwrap_or_else(|error: Error| Status::from(error).into_http())
 }

@@ -12,12 +12,12 @@ use futures::StreamExt;
 use http::{Method, Request, StatusCode, header::CONTENT_TYPE};
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
-    rt::{TokioExecutor, TokioIo, TokioTimer},
+    rt::{TokioIo, TokioTimer},
     server::conn::auto::Builder,
 };
-use tokio::{net::TcpStream, task::JoinSet, time::timeout};
+use tokio::{net::TcpStream, sync::Semaphore, task::JoinSet, time::timeout};
 use tokio_util::{either::Either, sync::CancellationToken};
-use tonic::transport::server::TcpIncoming;
+use tonic::{Status, transport::server::TcpIncoming};
 use tower::ServiceExt;
 
 use super::{
@@ -25,12 +25,39 @@ use super::{
     tls::{self, Tls},
 };
 use crate::{
-    auth::Peer,
+    auth::{MAX_FRAME_BYTES, Peer, ReplyReset},
     domain::{Error, Result},
     gateway::Gateway,
 };
 
 const NO_PAGE: &str = "Marshalyard: this host has no pages. `yard open ID` leads to a task's.\n";
+
+const TOO_MANY_CONNECTIONS: &str =
+    "the server has as many connections as limits.connections and its limit on open files allow; call again";
+/// How many connections past the limit are told so at once, and for how long each is kept. Further ones are closed.
+const MAX_REFUSED_CONNECTIONS: usize = 16;
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
+
+tokio::task_local! {
+    /// What ends the task that serves the current request: an HTTP/2 stream's, or an HTTP/1 connection's.
+    static REPLY_RESET: ReplyReset;
+}
+
+/// Runs `work` until it ends, or until one of the replies that it sends is reset.
+async fn until_reset(work: impl Future) {
+    let reset = ReplyReset::default();
+    REPLY_RESET.scope(reset.clone(), reset.0.run_until_cancelled(work)).await;
+}
+
+/// Runs each HTTP/2 stream in a task that can be reset. hyper offers no other way to end a reply that is not being read.
+#[derive(Clone)]
+struct ResettableExecutor;
+
+impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for ResettableExecutor {
+    fn execute(&self, stream: F) {
+        tokio::spawn(until_reset(stream));
+    }
+}
 
 /// What a port serves.
 #[derive(Clone)]
@@ -38,10 +65,13 @@ pub enum Offer {
     All(Arc<Gateway>, Router),
     Endpoints(Arc<Gateway>),
     Telemetry(Router),
+    /// For a connection past the limit: every request is told why it is refused.
+    Refusal,
 }
 
 impl Offer {
-    async fn answer(self, request: Request<Body>) -> Result<Response, Infallible> {
+    async fn answer(self, mut request: Request<Body>) -> Result<Response, Infallible> {
+        request.extensions_mut().insert(REPLY_RESET.get());
         if let Self::All(gateway, _) | Self::Endpoints(gateway) = &self
             && let Some(origin) = gateway.origin_of(&request)
         {
@@ -53,6 +83,10 @@ impl Offer {
             // A browser asks before it calls.
             Self::All(_, routes) if is_grpc || request.method() == Method::OPTIONS => routes.oneshot(request).await,
             Self::Telemetry(routes) => routes.oneshot(request).await,
+            Self::Refusal if is_grpc => Ok(Status::unavailable(TOO_MANY_CONNECTIONS).into_http()),
+            Self::Refusal => {
+                Ok((StatusCode::SERVICE_UNAVAILABLE, format!("Marshalyard: {TOO_MANY_CONNECTIONS}\n")).into_response())
+            }
             _ => Ok((StatusCode::NOT_FOUND, NO_PAGE).into_response()),
         }
     }
@@ -61,14 +95,13 @@ impl Offer {
 pub struct Port {
     pub address: SocketAddr,
     incoming: TcpIncoming,
-    max_connections: usize,
     manner: Arc<Manner>,
 }
 
 /// How its connections are spoken.
 struct Manner {
     tls: Option<Tls>,
-    http: Builder<TokioExecutor>,
+    http: Builder<ResettableExecutor>,
     /// For a client's first word.
     patience: Duration,
 }
@@ -82,11 +115,13 @@ impl Port {
         let incoming = TcpIncoming::bind(address).map_err(failed)?;
         let incoming =
             incoming.with_nodelay(Some(true)).with_keepalive(Some(grpc.keepalive.max(Duration::from_secs(1))));
-        let mut http = Builder::new(TokioExecutor::new());
+        let mut http = Builder::new(ResettableExecutor);
         http.http1().timer(TokioTimer::new()).header_read_timeout(grpc.call_timeout);
         http.http2()
             .timer(TokioTimer::new())
             .keep_alive_interval(grpc.keepalive)
+            // What the transport holds of a stalled reply is outside `limits.buffered_output`.
+            .max_send_buf_size(2 * MAX_FRAME_BYTES)
             // By default one stream that is not read could take its connection's whole window.
             .initial_stream_window_size(1 << 20)
             .initial_connection_window_size(32 << 20)
@@ -95,21 +130,33 @@ impl Port {
         Ok(Self {
             address: incoming.local_addr().map_err(failed)?,
             incoming,
-            max_connections: config.limits.connections as usize,
             manner: Manner { tls, http, patience: grpc.call_timeout }.into(),
         })
     }
 
-    /// After `shutdown` it takes no more requests, and returns when those that it has are answered.
-    pub async fn serve(self, offer: Offer, shutdown: CancellationToken) {
-        let (mut sockets, mut connections) = (Box::pin(self.incoming.take_until(shutdown.cancelled())), JoinSet::new());
+    /// Serves one connection for each permit of `room`. After `shutdown` it takes no more requests, and returns when
+    /// those that it has are answered.
+    pub async fn serve(self, offer: Offer, room: Arc<Semaphore>, shutdown: CancellationToken) {
+        let mut sockets = Box::pin(self.incoming.take_until(shutdown.cancelled()));
+        let mut connections = JoinSet::new();
+        let mut refusals = JoinSet::new();
         while let Some(accepted) = sockets.next().await {
+            while refusals.try_join_next().is_some() {}
             while connections.try_join_next().is_some() {}
             match accepted {
-                Ok(_) if connections.len() >= self.max_connections => tracing::debug!("limits.connections is reached"),
-                Ok(socket) => {
-                    drop(connections.spawn(self.manner.clone().converse(socket, offer.clone(), shutdown.clone())))
+                Ok(socket) if let Ok(place) = room.clone().try_acquire_owned() => {
+                    let conversation = self.manner.clone().converse(socket, offer.clone(), shutdown.clone());
+                    connections.spawn(async move {
+                        until_reset(conversation).await;
+                        drop(place);
+                    });
                 }
+                Ok(socket) if refusals.len() < MAX_REFUSED_CONNECTIONS => {
+                    tracing::debug!("refusing a connection past the limit");
+                    let conversation = self.manner.clone().converse(socket, Offer::Refusal, shutdown.clone());
+                    refusals.spawn(timeout(REFUSAL_TIMEOUT, until_reset(conversation)));
+                }
+                Ok(_) => tracing::debug!("closing a connection past the limit"),
                 Err(error) => {
                     // Out of descriptors, most likely.
                     tracing::warn!(%error, "cannot accept a connection");

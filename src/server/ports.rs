@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use http::StatusCode;
+use tokio::sync::Semaphore;
 use tonic_health::ServingStatus;
 
 use super::{
@@ -11,7 +12,22 @@ use super::{
     listen::{Offer, Port},
     telemetry, tls,
 };
-use crate::{api::Api, domain::Result};
+use crate::{api::Api, auth::OpenFileBudget, domain::Result};
+
+/// The telemetry port has a limit of its own, so that probes and scrapes get in when clients have filled the others.
+const TELEMETRY_CONNECTIONS: usize = 32;
+
+/// How many connections clients may have, on the main port and the gateway's together.
+fn connection_limit(config: &Config) -> u64 {
+    let allowed = OpenFileBudget::of_this_process().connections;
+    if allowed < config.limits.connections {
+        tracing::info!(
+            connections = allowed,
+            "the limit on open files allows fewer connections than limits.connections"
+        );
+    }
+    allowed.min(config.limits.connections)
+}
 
 pub struct Ports {
     pub main: Port,
@@ -35,17 +51,18 @@ impl Ports {
     pub fn serve(self, api: Arc<Api>, config: &Config) -> impl Future<Output = ()> + use<> {
         let health = Health::new(config.limits.connections as usize);
         let metrics = axum::routing::get(telemetry::metrics).with_state(api.control.clone());
+        let room = Arc::new(Semaphore::new(connection_limit(config) as usize));
+        let telemetry_routes = health.router().route("/metrics", metrics).fallback(StatusCode::NOT_FOUND);
         let offers = [
-            (Some(self.main), Offer::All(api.gateway.clone(), grpc::router(&api, &config.grpc, &health))),
-            (self.gateway, Offer::Endpoints(api.gateway.clone())),
-            (
-                self.telemetry,
-                Offer::Telemetry(health.router().route("/metrics", metrics).fallback(StatusCode::NOT_FOUND)),
-            ),
+            (Some(self.main), Offer::All(api.gateway.clone(), grpc::router(&api, &config.grpc, &health)), room.clone()),
+            (self.gateway, Offer::Endpoints(api.gateway.clone()), room),
+            (self.telemetry, Offer::Telemetry(telemetry_routes), Semaphore::new(TELEMETRY_CONNECTIONS).into()),
         ];
         async move {
             health.report(ServingStatus::Serving).await;
-            let ports = offers.into_iter().filter_map(|(port, offer)| Some(port?.serve(offer, api.shutdown.clone())));
+            let ports = offers
+                .into_iter()
+                .filter_map(|(port, offer, room)| Some(port?.serve(offer, room, api.shutdown.clone())));
             let until_shutdown = async {
                 api.shutdown.run_until_cancelled(api.access.keep_current()).await;
                 health.report(ServingStatus::NotServing).await;

@@ -7,7 +7,7 @@ use std::{fs::File, path::Path};
 
 use sea_orm::sqlx::{
     self, AssertSqlSafe, Connection, SqliteConnection,
-    sqlite::{SqliteConnectOptions, SqliteJournalMode},
+    sqlite::{SqliteAutoVacuum, SqliteConnectOptions, SqliteJournalMode},
 };
 
 use super::{Database, connect::logs_file};
@@ -22,10 +22,10 @@ struct Snapshot {
 }
 
 impl Snapshot {
-    async fn take(from: &Path, to: &Path) -> sqlx::Result<Self> {
+    async fn take(from: &Path, to: &Path, auto_vacuum: SqliteAutoVacuum) -> sqlx::Result<Self> {
         let options =
             SqliteConnectOptions::new().filename(to).create_if_missing(true).journal_mode(SqliteJournalMode::Off);
-        let mut copy = SqliteConnection::connect_with(&options).await?;
+        let mut copy = SqliteConnection::connect_with(&options.auto_vacuum(auto_vacuum)).await?;
         sqlx::query("ATTACH ? AS live").bind(std::path::absolute(from)?.to_string_lossy()).execute(&mut copy).await?;
         sqlx::query("BEGIN").execute(&mut copy).await?;
         Ok(Self { schema: sqlx::query_as(SCHEMA).fetch_all(&mut copy).await?, copy })
@@ -57,7 +57,11 @@ impl Database {
         let failed = |error: sqlx::Error| Error::internal(format!("cannot back {} up: {error}", from.display()));
         let (logs, copied_logs) = (logs_file(from)?, logs_file(to)?);
         let lock = Self::Sqlite(logs.clone()).pool(1, None).await?.begin().await?;
-        let both = tokio::try_join!(Snapshot::take(from, to), Snapshot::take(&logs, &copied_logs)).map_err(failed)?;
+        let both = tokio::try_join!(
+            Snapshot::take(from, to, SqliteAutoVacuum::None),
+            Snapshot::take(&logs, &copied_logs, SqliteAutoVacuum::Incremental)
+        )
+        .map_err(failed)?;
         lock.commit().await?;
         for (snapshot, file) in [(both.0, to), (both.1, &copied_logs)] {
             snapshot.write().await.map_err(failed)?;

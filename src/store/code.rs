@@ -77,6 +77,7 @@ impl Store {
         most: u64,
         chunks: impl Stream<Item = Result<Bytes>>,
     ) -> Result<()> {
+        self.check_disk_room()?;
         let (id, owner, writer) = (Uuid::new_v4(), permit.user().to_owned(), self.0.writer.connection());
         let transaction = writer.begin().await?;
         self.0.mirror.lock(&transaction).await?;
@@ -99,6 +100,7 @@ impl Store {
         transaction.commit().await?;
 
         let write = |(number, chunk): (usize, Result<Bytes>)| async move {
+            self.check_disk_room()?;
             let row = code_chunk::Model { upload: id, number: number as i32, body: chunk?.into() }.into_active_model();
             Ok::<_, Error>(
                 code_chunk::Entity::insert(row).exec_without_returning(self.0.logs.writer()).await.map(drop)?,
@@ -145,6 +147,7 @@ impl System {
                     .exec(self.0.0.logs.writer())
                     .await?;
                 upload::Entity::delete_by_id(upload.id).exec(writer).await?;
+                self.0.0.logs.return_free_pages().await?;
             }
         }
         Ok(())

@@ -10,7 +10,7 @@ use sea_orm::{
     sqlx::{
         self,
         postgres::PgConnectOptions,
-        sqlite::{SqliteJournalMode, SqliteSynchronous},
+        sqlite::{SqliteAutoVacuum, SqliteJournalMode, SqliteSynchronous},
     },
 };
 use sea_orm_migration::MigratorTrait;
@@ -23,6 +23,7 @@ const MIGRATION_LOCK: &str = "SELECT pg_advisory_xact_lock(2036429412, 1)";
 
 /// So many a connection keeps prepared. The writer has some for each number of rows.
 const STATEMENTS: usize = 256;
+const LOGS_EXTENSION: &str = "logs.db";
 
 /// Not `Debug`: a URL may hold a password.
 #[derive(Clone)]
@@ -65,12 +66,16 @@ impl Database {
             (Self::Sqlite(file), Error::Internal(cause) | Error::Unavailable(cause)) => {
                 Error::Internal(format!("cannot open {}: {cause}. If it is damaged, restore a backup", file.display()))
             }
+            (Self::Sqlite(file), Error::DiskFull(_)) => Error::Internal(format!(
+                "cannot open {}: its disk is full, and so is the server's reserve. Free a few MiB there",
+                file.display()
+            )),
             (_, error) => error,
         })
     }
 
     async fn migrate<M: MigratorTrait>(&self, writers: u32, seat: Option<&Seat>) -> Result<Connections> {
-        let writer = self.pool(writers, seat).await?;
+        let writer = self.pool(writers, seat).await?.with_disk_reserve(seat.and_then(|seat| seat.disk_reserve.clone()));
         let transaction = writer.begin().await?;
         if writer.get_database_backend() == DbBackend::Postgres {
             transaction.execute_unprepared(MIGRATION_LOCK).await?;
@@ -100,6 +105,8 @@ impl Database {
             }
             Self::Sqlite(file) => {
                 let file = file.clone();
+                // The setting has an effect only on a new file, and would take the write lock on any other.
+                let is_new_logs_file = !file.exists() && file.to_string_lossy().ends_with(LOGS_EXTENSION) && size == 1;
                 let mut options = ConnectOptions::new("sqlite:");
                 options.test_before_acquire(false).map_sqlx_sqlite_opts(move |options| {
                     let options = options
@@ -112,6 +119,8 @@ impl Database {
                     let options = options.pragma("temp_store", "memory").pragma("wal_autocheckpoint", "8192");
                     // The writer's holds the pages of the indexes that new tasks go all over.
                     let options = options.pragma("cache_size", if size == 1 { "-32768" } else { "-4096" });
+                    let options =
+                        if is_new_logs_file { options.auto_vacuum(SqliteAutoVacuum::Incremental) } else { options };
                     options.journal_mode(SqliteJournalMode::Wal).synchronous(SqliteSynchronous::Full)
                 });
                 options
@@ -132,7 +141,7 @@ pub(super) fn postgres_options(url: &str, server: Option<ServerId>) -> Result<Pg
 }
 
 pub(super) fn logs_file(database: &Path) -> Result<PathBuf> {
-    Ok(resolve(database).map_err(Error::internal)?.with_extension("logs.db"))
+    Ok(resolve(database).map_err(Error::internal)?.with_extension(LOGS_EXTENSION))
 }
 
 pub(super) fn beside(database: &Path, extension: &str) -> std::io::Result<PathBuf> {

@@ -8,6 +8,7 @@ mod code;
 mod commands;
 mod connect;
 mod directory;
+mod disk_reserve;
 mod draft;
 mod entities;
 mod events;
@@ -39,7 +40,7 @@ mod usage;
 mod waits;
 mod writer;
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 pub use code::Code;
 pub use connect::Database;
@@ -153,14 +154,36 @@ impl Store {
         self.0.feed.presences.of(task)
     }
 
+    /// Fails while the database's disk has no room for more tasks, logs or uploads.
+    pub fn check_disk_room(&self) -> Result<()> {
+        self.0.writer.connection().check_disk_room()
+    }
+
     /// Access without permits. It is for the control loops, never for a caller's request.
     pub fn system(&self) -> System {
         System(self.clone(), None)
     }
 }
 
+/// SQLite's codes for a full disk and for shared memory that cannot grow, and PostgreSQL's for a full disk.
+const DISK_FULL_CODES: [&str; 3] = ["13", "4874", "53100"];
+
+/// The code with which the database itself refused a statement.
+fn database_error_code(error: &DbErr) -> Option<Cow<'_, str>> {
+    let (DbErr::Conn(RuntimeErr::SqlxError(cause))
+    | DbErr::Exec(RuntimeErr::SqlxError(cause))
+    | DbErr::Query(RuntimeErr::SqlxError(cause))) = error
+    else {
+        return None;
+    };
+    cause.as_database_error()?.code()
+}
+
 impl From<DbErr> for Error {
     fn from(error: DbErr) -> Self {
+        if database_error_code(&error).is_some_and(|code| DISK_FULL_CODES.contains(&&*code)) {
+            return Self::DiskFull(error.to_string());
+        }
         let passing = match &error {
             DbErr::ConnectionAcquire(_) | DbErr::Conn(_) => true,
             DbErr::Exec(RuntimeErr::SqlxError(cause)) | DbErr::Query(RuntimeErr::SqlxError(cause)) => match &**cause {

@@ -9,6 +9,7 @@ use sea_orm::{
 };
 use tokio_util::sync::CancellationToken;
 
+use super::disk_reserve::DiskReserve;
 use crate::bell::lock;
 
 /// What all of a server's pools hang on.
@@ -55,12 +56,29 @@ fn another(like: &DatabaseConnection) -> DatabaseConnection {
 pub struct Pool {
     line: Line,
     current: Arc<Mutex<Guarded<DatabaseConnection>>>,
+    /// For a pool that writes to SQLite: where a write finds room when the disk is full.
+    disk_reserve: Option<Arc<DiskReserve>>,
 }
 
 impl Pool {
     /// Only PostgreSQL's `line` is ever severed.
     pub fn new(connection: DatabaseConnection, line: Line) -> Self {
-        Self { current: Arc::new(line.guard(connection).into()), line }
+        Self { current: Arc::new(line.guard(connection).into()), line, disk_reserve: None }
+    }
+
+    pub fn with_disk_reserve(self, disk_reserve: Option<Arc<DiskReserve>>) -> Self {
+        Self { disk_reserve, ..self }
+    }
+
+    /// Fails while the disk has no room for more tasks, logs or uploads.
+    pub fn check_disk_room(&self) -> crate::domain::Result<()> {
+        self.disk_reserve.as_deref().map_or(Ok(()), DiskReserve::check_room)
+    }
+
+    /// The connection for a write, once that write has room on the disk.
+    fn current_for_write(&self) -> Guarded<DatabaseConnection> {
+        self.disk_reserve.iter().for_each(|reserve| reserve.make_room());
+        self.current()
     }
 
     pub fn current(&self) -> Guarded<DatabaseConnection> {
@@ -86,7 +104,7 @@ impl Pool {
     }
 
     pub async fn begin_with(&self, options: TransactionOptions) -> Result<Transaction, DbErr> {
-        let Guarded { inner, severed } = self.current();
+        let Guarded { inner, severed } = self.current_for_write();
         Ok(Guarded { inner: unless(&severed, inner.begin_with_options(options)).await?, severed })
     }
 }
@@ -121,11 +139,11 @@ impl ConnectionTrait for Pool {
     }
 
     async fn execute_raw(&self, statement: Statement) -> Result<ExecResult, DbErr> {
-        self.current().execute_raw(statement).await
+        self.current_for_write().execute_raw(statement).await
     }
 
     async fn execute_unprepared(&self, statement: &str) -> Result<ExecResult, DbErr> {
-        self.current().execute_unprepared(statement).await
+        self.current_for_write().execute_unprepared(statement).await
     }
 
     async fn query_one_raw(&self, statement: Statement) -> Result<Option<QueryResult>, DbErr> {

@@ -6,6 +6,7 @@
 use std::{
     fs::{File, TryLockError},
     path::Path,
+    sync::Arc,
     time::Duration,
 };
 
@@ -21,6 +22,7 @@ use tokio::{
 use super::{
     Database,
     connect::{beside, postgres_options},
+    disk_reserve::DiskReserve,
     entities::leadership,
     pool::Line,
 };
@@ -67,6 +69,8 @@ pub struct Seat {
     pub(super) id: ServerId,
     pub(super) roll: watch::Receiver<Roll>,
     pub(super) line: Line,
+    /// Only a server on SQLite has one.
+    pub(super) disk_reserve: Option<Arc<DiskReserve>>,
     candidate: watch::Sender<bool>,
     /// On SQLite.
     _only: Option<(File, watch::Sender<Roll>)>,
@@ -81,14 +85,24 @@ impl Seat {
             Database::Sqlite(file) => {
                 let (lock, id) = (lock_file(file).await?, ServerId::default());
                 publish.send_replace(Roll { cut_off: false, servers: vec![id], term: Some(Term(1)) });
-                Ok(Self { id, roll, line, candidate, _only: Some((lock, publish)) })
+                let failed =
+                    |error| Error::internal(format!("cannot keep a reserve beside {}: {error}", file.display()));
+                let disk_reserve = Some(Arc::new(DiskReserve::open(file).map_err(failed)?));
+                Ok(Self { id, roll, line, disk_reserve, candidate, _only: Some((lock, publish)) })
             }
             Database::Postgres(url) => {
                 let (options, (reply, joined)) = (postgres_options(url, None)?, oneshot::channel());
                 let member = Member { options, alone, id: None, line: line.clone(), publish, wishes };
                 // On a thread of its own, so that a server that is only busy is not taken for frozen.
                 super::on_own_thread("seat", member.run(reply))?;
-                Ok(Self { id: joined.await.map_err(Error::internal)??, roll, line, candidate, _only: None })
+                Ok(Self {
+                    id: joined.await.map_err(Error::internal)??,
+                    roll,
+                    line,
+                    disk_reserve: None,
+                    candidate,
+                    _only: None,
+                })
             }
         }
     }

@@ -79,6 +79,11 @@ impl System {
         self.0.0.feed.changes.listen(task)
     }
 
+    /// Fails while the database's disk has no room for more attempts or logs.
+    pub fn check_disk_room(&self) -> Result<()> {
+        self.0.check_disk_room()
+    }
+
     pub fn keys(&self) -> &Keys {
         self.0.keys()
     }

@@ -89,7 +89,7 @@ impl Worker {
     async fn write(&self, writes: &[Write], terms: &[Option<Term>]) -> Vec<Outcome> {
         match self.stage(writes, terms).await {
             // Nothing was committed, and one write that the database rejects must not fail its neighbours.
-            Err(Error::Internal(_)) if writes.len() > 1 => {
+            Err(Error::Internal(_) | Error::DiskFull(_)) if writes.len() > 1 => {
                 let mut outcomes = Vec::new();
                 for (write, term) in writes.chunks(1).zip(terms.chunks(1)) {
                     outcomes.extend(self.commit(self.stage(write, term).await, 1).await);
@@ -106,8 +106,14 @@ impl Worker {
 
         let newest =
             if terms.iter().any(Option::is_some) { Term::newest(&transaction).await? } else { Term::default() };
+        let adds_tasks = |write: &Write| matches!(write, Write::Submit(_) | Write::Sweep(_));
+        let disk_room = if writes.iter().any(adds_tasks) { self.connection.check_disk_room() } else { Ok(()) };
         let apply = |(write, term): (_, &Option<Term>)| {
-            term.map_or(Ok(()), |term| term.check(newest)).and_then(|()| batch.apply(write))
+            term.map_or(Ok(()), |term| term.check(newest))?;
+            if adds_tasks(write) {
+                disk_room.clone()?;
+            }
+            batch.apply(write)
         };
         let outcomes = writes.iter().zip(terms).map(apply).collect();
         batch.save(&transaction).await?;

@@ -17,6 +17,7 @@ mod distributed;
 mod endings;
 mod endpoints;
 mod examples;
+mod full_disk;
 mod grpcurl;
 mod hostile;
 mod log_faults;

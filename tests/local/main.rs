@@ -25,6 +25,7 @@ mod scheduler;
 mod secrecy;
 mod serve;
 mod site;
+mod stalled_readers;
 mod streams;
 mod team_commands;
 mod teams;

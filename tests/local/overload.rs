@@ -53,13 +53,11 @@ async fn calls_past_the_limit_are_shed_and_one_user_cannot_fill_the_server() {
 }
 
 #[tokio::test]
-async fn a_connection_past_the_limit_is_closed_and_a_silent_one_does_not_keep_its_place() {
-    let (site, admin) = Site::started_with(json!({"limits": {"connections": 1}, "grpc": {"call_timeout": "2s"}})).await;
+async fn a_connection_past_the_limit_is_told_so_and_a_silent_one_does_not_keep_its_place() {
+    let (site, admin) = Site::started_with(json!({"limits": {"connections": 1}, "grpc": {"call_timeout": "5s"}})).await;
     let mut silent = TcpStream::connect(&site.server.address).await.unwrap();
-    let mut late = TcpStream::connect(&site.server.address).await.unwrap();
-    let (mut first, mut second) = ([0], [0]);
-    tokio::select! { biased; _ = late.read(&mut first) => {}, _ = silent.read(&mut second) => panic!("the wrong one was closed") }
-    assert_eq!(in_time("the end", silent.read(&mut second)).await.unwrap(), 0);
+    assert_contains(admin.refusal("WhoAmI", json!({})).await, "Unavailable: the server has as many connections as");
+    assert_eq!(in_time("the end", silent.read(&mut [0])).await.unwrap(), 0);
     until("room", async || admin.try_call("WhoAmI", json!({})).await.is_ok()).await;
 }
 
@@ -72,4 +70,26 @@ async fn streams_that_need_no_token_are_limited_and_probes_are_not() {
     health.check(all()).await.unwrap();
     drop(open);
     until("room", async || health.watch(all()).await.is_ok()).await;
+}
+
+#[tokio::test]
+async fn connections_cannot_use_up_the_open_files_that_jobs_need() {
+    let mut server = Server::new(json!({}));
+    let serve = server.serve(&server.address);
+    let mut limited = tokio::process::Command::new("sh");
+    limited.args(["-c", r#"ulimit -n 256 && exec "$@""#, "sh", YARD]).args(serve.as_std().get_args());
+    limited.current_dir(server.folder.path()).stdout(std::process::Stdio::piped()).kill_on_drop(true);
+    server.start_as(limited).await;
+    let admin = Client::new(&server.address, &server.token());
+    admin.call("WhoAmI", json!({})).await;
+
+    let mut silent = Vec::new();
+    for _ in 0..300 {
+        silent.push(TcpStream::connect(&server.address).await.unwrap());
+    }
+    // The server has closed the last connection, or else has left it waiting for a descriptor.
+    let closed = in_time("a refusal", silent.last_mut().unwrap().read(&mut [0])).await;
+    assert_eq!(closed.unwrap(), 0);
+    assert_eq!(admin.output_of(script("echo started")).await, "started\n");
+    assert!(!server.log().contains("Too many open files"), "{}", server.log());
 }

@@ -18,7 +18,7 @@ use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::commit::{Step, commit};
-use super::{Control, Retry, drive};
+use super::{Control, DISK_CHECK_INTERVAL, Retry, drive};
 use crate::{
     domain::{Result, id::TaskId, time},
     proto::{Reason, TaskState},
@@ -84,6 +84,7 @@ impl Admission<'_> {
         let horizon = Timestamp::now().checked_sub(control.scheduling.memory()).unwrap_or_default();
         let (mut spans, mut has_new_spans) = (store.spans_before(horizon, cursor).await?, true);
         let mut queue = self.load().await?;
+        let mut disk_problem = None;
         loop {
             // Whoever asks now is answered from all that was committed before.
             self.questions.collect();
@@ -104,10 +105,17 @@ impl Admission<'_> {
                 scheduler.set_rules(directory.all_vcs());
                 control.launcher.attend(&Vec::from_iter(directory.all_vcs().map(|vc| vc.message().namespace.as_str())));
             }
+            // What is left of a full disk is for stopping and deleting tasks, so nothing is decided until there is room.
+            match (store.check_disk_room(), disk_problem.take()) {
+                // The steps that were left out meanwhile come again from a queue that is built anew.
+                (Ok(()), Some(earlier)) => return Err(earlier),
+                (checked, _) => disk_problem = checked.err(),
+            }
+            let decides = self.leads && disk_problem.is_none();
             let (questions, replies) = self.questions.take();
             let decide = |capacity| scheduler.decide_and_explain(capacity, Timestamp::now(), &questions);
             let (Outcome { decisions, wake }, answers) =
-                known.as_ref().filter(|_| self.leads || !questions.is_empty()).map(decide).unwrap_or_default();
+                known.as_ref().filter(|_| decides || !questions.is_empty()).map(decide).unwrap_or_default();
             replies.into_iter().zip(answers).for_each(|(reply, answers)| _ = reply.send(answers));
             let mut steps: Vec<_> = decisions.into_iter().map(Step::Decided).collect();
             steps.extend(
@@ -118,7 +126,11 @@ impl Admission<'_> {
                     .chain(to_retry.extract_if(|_| true).take(RETRIES_PER_ROUND).map(Step::Retry)),
             );
             steps.extend(sweeps.due().into_iter().map(Step::TakeTurn));
-            steps.retain(|_| self.leads);
+            steps.retain(|_| decides);
+            let wait = match disk_problem {
+                Some(_) => DISK_CHECK_INTERVAL,
+                None => wake.map_or(Duration::MAX, |wake| time::until(wake, Timestamp::now())),
+            };
             let commit = |step| commit(&control, &directory, step);
             stream::iter(steps).map(Ok).try_for_each_concurrent(CONCURRENT_DECISIONS, commit).await?;
             self.retry = Retry::default();
@@ -129,7 +141,7 @@ impl Admission<'_> {
                 Ok(()) = capacity.changed() => {}
                 Ok(()) = directories.changed() => {}
                 () = self.questions.arrive() => {}
-                () = sleep(wake.map_or(Duration::MAX, |wake| time::until(wake, Timestamp::now()))) => {}
+                () = sleep(wait) => {}
             }
         }
     }

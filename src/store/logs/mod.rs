@@ -9,7 +9,10 @@ mod reports;
 pub use metrics::MetricPlace;
 use prost::Message;
 pub use read::{Chunk, LogFilter, LogPlace};
-use sea_orm::{ColumnTrait, Condition, EntityTrait, IntoActiveModel, QueryFilter, QueryOrder, QuerySelect, Set};
+use sea_orm::{
+    ColumnTrait, Condition, ConnectionTrait, DbBackend, EntityTrait, IntoActiveModel, QueryFilter, QueryOrder,
+    QuerySelect, Set, Statement,
+};
 
 use super::{
     System,
@@ -28,6 +31,9 @@ use crate::domain::{
     log::LogText,
     report,
 };
+
+/// One step of shrinking SQLite's file: 1 MiB, which fits in what the disk reserve gives back at a time.
+const PAGES_PER_VACUUM: i64 = 256;
 
 pub struct Logs {
     connections: Connections,
@@ -152,14 +158,33 @@ impl Logs {
             let these = note.clone().filter(Column::TaskId.eq(task.0)).filter(Column::EndOffset.is_in(lasts.to_vec()));
             these.exec(self.writer()).await?;
         }
-        self.remove_chunks(task, Condition::all().add(Column::Kind.ne(Kind::Expired as i32))).await
+        self.remove_chunks(task, Condition::all().add(Column::Kind.ne(Kind::Expired as i32))).await?;
+        self.return_free_pages().await
     }
 
     pub(super) async fn remove(&self, task: TaskId) -> Result<()> {
         let writer = &self.connections.writer;
         self.remove_chunks(task, Condition::all()).await?;
         log_source::Entity::delete_many().filter(log_source::Column::TaskId.eq(task.0)).exec(writer).await?;
-        reports::remove(writer, task).await
+        reports::remove(writer, task).await?;
+        self.return_free_pages().await
+    }
+
+    /// Shrinks SQLite's file by the pages that deletions have freed, so that the rest of the machine can use them.
+    pub(super) async fn return_free_pages(&self) -> Result<()> {
+        let writer = &self.connections.writer;
+        if writer.get_database_backend() != DbBackend::Sqlite {
+            return Ok(());
+        }
+        let query = "SELECT freelist_count * (auto_vacuum = 2) FROM pragma_freelist_count, pragma_auto_vacuum";
+        let row = writer.query_one_raw(Statement::from_string(DbBackend::Sqlite, query)).await?;
+        let free_pages: i64 = row.map(|row| row.try_get_by_index(0)).transpose()?.unwrap_or(0);
+        for _ in 0..free_pages / PAGES_PER_VACUUM {
+            // The checkpoint is what shortens the file. Without it, each step would also make the log longer.
+            let step = format!("PRAGMA incremental_vacuum({PAGES_PER_VACUUM}); PRAGMA wal_checkpoint(PASSIVE)");
+            writer.execute_unprepared(&step).await?;
+        }
+        Ok(())
     }
 }
 

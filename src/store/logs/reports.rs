@@ -229,6 +229,7 @@ impl Store {
             Err(error) => return Err(error),
         }
         report.check().map_err(|error| error.within("report"))?;
+        self.check_disk_room()?;
         let transaction = self.0.logs.writer().begin().await?;
         let warnings = take(&transaction, source, vec![report]).await?;
         transaction.commit().await?;

@@ -1,0 +1,227 @@
+//! One limit for all the output that the server holds in memory for its clients.
+//!
+//! A client that stops reading leaves the server holding what was next for it: a page of a log, say, and the message
+//! that the transport is sending. Each reply has an `OutputAccount` to which those bytes are charged.
+//!
+//! Nobody ever waits for room, because stalled readers would then hold up everybody else. Instead, when the total
+//! passes the limit, the server resets replies until there is room again. Stalled replies go first, and among them those
+//! of the user who holds the most. A client resumes a stream that was reset from its last cursor.
+
+use std::{
+    cmp::Reverse,
+    collections::HashMap,
+    pin::Pin,
+    sync::{Arc, Mutex},
+    task::{Context, Poll, ready},
+    time::{Duration, Instant},
+};
+
+use axum::body::{Body, HttpBody};
+use bytes::Bytes;
+use hyper::body::{Frame, SizeHint};
+use slab::Slab;
+use tokio_util::sync::CancellationToken;
+
+use crate::bell::lock;
+
+/// A reply counts as stalled once its client has taken nothing for this long.
+const STALLED_AFTER: Duration = Duration::from_secs(1);
+/// The most that the transport is handed at once. What it has been handed cannot always be taken back.
+pub const MAX_FRAME_BYTES: usize = 64 << 10;
+
+/// Ends one reply at once, and frees what the transport holds of it. The listener puts one into each request.
+#[derive(Clone, Default)]
+pub struct ReplyReset(pub CancellationToken);
+
+/// The output that one server holds for all of its clients.
+pub struct OutputBudget(Arc<Mutex<Ledger>>);
+
+struct Ledger {
+    limit: u64,
+    /// The sum of `bytes` over `replies`.
+    total: u64,
+    replies: Slab<BufferedReply>,
+}
+
+struct BufferedReply {
+    user: String,
+    reset: ReplyReset,
+    /// It stays 0 once the reply has been reset.
+    bytes: u64,
+    /// When the client last took something, or when the reply began to wait for it.
+    waiting_since: Instant,
+}
+
+impl OutputBudget {
+    pub fn new(limit: u64) -> Self {
+        Self(Arc::new(Mutex::new(Ledger { limit, total: 0, replies: Slab::new() })))
+    }
+
+    /// Opens the account of one reply to `user`.
+    pub fn open_account(&self, user: &str, reset: ReplyReset) -> OutputAccount {
+        let reply = BufferedReply { user: user.to_owned(), reset, bytes: 0, waiting_since: Instant::now() };
+        let key = lock(&self.0).replies.insert(reply);
+        OutputAccount(Arc::new(LedgerEntry { ledger: self.0.clone(), key }))
+    }
+
+    pub fn buffered_bytes(&self) -> u64 {
+        lock(&self.0).total
+    }
+}
+
+impl Ledger {
+    /// Resets replies until an eighth of the limit is free, so that the search is not repeated for every message.
+    fn make_room(&mut self, now: Instant) {
+        let holders = || self.replies.iter().filter(|(_, reply)| reply.bytes > 0);
+        let mut bytes_by_user = HashMap::<&str, u64>::new();
+        for (_, reply) in holders() {
+            *bytes_by_user.entry(&reply.user).or_default() += reply.bytes;
+        }
+        let rank = |(key, reply): (usize, &BufferedReply)| {
+            let is_reading = now.duration_since(reply.waiting_since) < STALLED_AFTER;
+            (is_reading, Reverse(bytes_by_user[reply.user.as_str()]), reply.waiting_since, key)
+        };
+        let mut candidates = Vec::from_iter(holders().map(rank));
+        candidates.sort_unstable();
+
+        for (.., key) in candidates {
+            if self.total <= self.limit - self.limit / 8 {
+                break;
+            }
+            let reply = &mut self.replies[key];
+            tracing::debug!(user = reply.user, bytes = reply.bytes, "resetting a reply for limits.buffered_output");
+            self.total -= std::mem::take(&mut reply.bytes);
+            reply.reset.0.cancel();
+        }
+    }
+}
+
+/// What the bytes of one reply are charged to.
+#[derive(Clone)]
+pub struct OutputAccount(Arc<LedgerEntry>);
+
+struct LedgerEntry {
+    ledger: Arc<Mutex<Ledger>>,
+    key: usize,
+}
+
+impl Drop for LedgerEntry {
+    fn drop(&mut self) {
+        lock(&self.ledger).replies.remove(self.key);
+    }
+}
+
+impl OutputAccount {
+    /// Charges `bytes` until the result is dropped.
+    pub fn charge(&self, bytes: usize) -> OutputCharge {
+        let now = Instant::now();
+        let mut ledger = lock(&self.0.ledger);
+        let reply = &mut ledger.replies[self.0.key];
+        let bytes = if reply.reset.0.is_cancelled() { 0 } else { bytes as u64 };
+        if reply.bytes == 0 {
+            reply.waiting_since = now;
+        }
+        reply.bytes += bytes;
+        ledger.total += bytes;
+        if ledger.total > ledger.limit {
+            ledger.make_room(now);
+        }
+        OutputCharge { account: self.clone(), bytes }
+    }
+
+    /// Wraps the body of the reply, so that each of its frames is charged until the transport asks for the next.
+    pub fn meter(self, body: Body) -> Body {
+        Body::new(MeteredBody { body, account: self, unsent: Bytes::new(), charge: None })
+    }
+}
+
+/// Bytes that count towards the budget for as long as this value lives.
+pub struct OutputCharge {
+    account: OutputAccount,
+    bytes: u64,
+}
+
+impl Drop for OutputCharge {
+    fn drop(&mut self) {
+        let mut ledger = lock(&self.account.0.ledger);
+        let reply = &mut ledger.replies[self.account.0.key];
+        let released = self.bytes.min(reply.bytes);
+        reply.bytes -= released;
+        reply.waiting_since = Instant::now();
+        ledger.total -= released;
+    }
+}
+
+struct MeteredBody {
+    body: Body,
+    account: OutputAccount,
+    /// The rest of a frame that was too large to hand over at once.
+    unsent: Bytes,
+    charge: Option<OutputCharge>,
+}
+
+impl HttpBody for MeteredBody {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
+        if self.unsent.is_empty() {
+            // An empty `Bytes` still keeps the frame that it was cut from in memory.
+            self.unsent = Bytes::new();
+            self.charge = None;
+            let data = match ready!(Pin::new(&mut self.body).poll_frame(context)) {
+                Some(Ok(frame)) if frame.is_data() => frame.into_data().unwrap_or_default(),
+                other => return Poll::Ready(other),
+            };
+            self.charge = Some(self.account.charge(data.len()));
+            if data.len() <= MAX_FRAME_BYTES {
+                return Poll::Ready(Some(Ok(Frame::data(data))));
+            }
+            self.unsent = data;
+        }
+        let length = self.unsent.len().min(MAX_FRAME_BYTES);
+        // A copy, because a slice would keep the whole frame in memory after its charge has ended.
+        let part = Bytes::copy_from_slice(&self.unsent.split_to(length));
+        Poll::Ready(Some(Ok(Frame::data(part))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.unsent.is_empty() && self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        if self.unsent.is_empty() { self.body.size_hint() } else { SizeHint::default() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn hold(budget: &OutputBudget, user: &str, bytes: usize) -> (ReplyReset, OutputCharge) {
+        let reset = ReplyReset::default();
+        (reset.clone(), budget.open_account(user, reset).charge(bytes))
+    }
+
+    #[test]
+    fn the_oldest_replies_of_the_user_who_holds_most_are_reset() {
+        let budget = OutputBudget::new(800);
+        let replies = ["ben", "ana", "ana", "ana", "ben"].map(|user| hold(&budget, user, 170));
+        assert_eq!(replies.each_ref().map(|(reset, _)| reset.0.is_cancelled()), [false, true, false, false, false]);
+        assert_eq!(budget.buffered_bytes(), 680);
+        drop(replies);
+        assert_eq!(budget.buffered_bytes(), 0);
+    }
+
+    #[test]
+    fn a_stalled_reply_is_reset_before_a_larger_one_that_is_being_read() {
+        let budget = OutputBudget::new(800);
+        let (stalled, _charge) = hold(&budget, "ben", 200);
+        lock(&budget.0).replies[0].waiting_since -= STALLED_AFTER;
+        let (reading, _charge) = hold(&budget, "ana", 650);
+        assert_eq!([stalled.0.is_cancelled(), reading.0.is_cancelled()], [true, false]);
+    }
+}
