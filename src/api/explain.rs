@@ -16,7 +16,7 @@ use crate::{
         submit::NewTask,
         time,
     },
-    proto::{Explanation, Reason, Task, TaskState, Wait},
+    proto::{Explanation, Task, TaskState, Wait},
     scheduler::{Answer, Ask, Claim, Depth, Mark, Question, Rank, Subject},
 };
 
@@ -76,7 +76,7 @@ impl Api {
         let head = self.access.task(caller, None, "id", id).await?;
         let permit = caller.may_read(&head)?;
         let mut task = self.store.task(&permit).await?;
-        if task.is_in_line() && task.reason() != Reason::NotAllowed {
+        if task.is_in_line() && !task.reason().waits_outside_scheduler() {
             match self.ask(caller, &task, Subject::Known(head.id)).await {
                 Some(explanation) => return Ok(explanation),
                 None => task = self.store.task(&permit).await?,
@@ -101,6 +101,10 @@ impl Api {
             .directory()
             .vc_by_id(new.demand.vc)
             .ok_or_else(|| Error::missing("virtual cluster", &task.virtual_cluster))?;
+        let directory = self.store.directory().await?;
+        if let Some(cause) = self.control.admission_refusal(&lifecycle::outline(caller.user(), new), &directory).await {
+            return Err(Error::Refused { reason: cause.reason, message: format!("its pod {}", cause.message) });
+        }
         let charged = self.store.charged_gpus(permit, vc).await?;
         let explanation = match vc.quota.approval(caller.user(), charged, new.demand.charge()) {
             _ if !task.awaited.is_empty() => Some(plain(

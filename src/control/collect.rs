@@ -1,21 +1,18 @@
 //! Moves each started replica's output into the store, in chunks that are flushed by size and by time.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use futures::StreamExt;
 use tokio::{
     sync::Mutex,
     task::JoinSet,
-    time::{Instant, sleep, sleep_until, timeout_at},
+    time::{Instant, sleep, timeout_at},
 };
 use tracing::Instrument;
 
 use super::{Control, DISK_CHECK_INTERVAL, Retry};
 use crate::{
+    bell::lock,
     domain::{Result, lifecycle::MAX_WARNINGS, log::LogText},
     launcher::{Handle, MAX_OUTPUT_BYTES},
     proto::TaskState,
@@ -23,41 +20,42 @@ use crate::{
 };
 
 const FLUSH_AFTER: Duration = Duration::from_millis(100);
-/// Long enough for a collector to have opened its stream.
-const HEAD_START: Duration = Duration::from_millis(300);
 
 const DISK_FULL: &str = "the rest of this log is missing: the server's disk was full";
 
 /// The collectors of one attempt. Dropping it stops them.
 #[derive(Default)]
 pub struct Collectors {
-    began: HashMap<Handle, Instant>,
+    begun: HashSet<Handle>,
     running: JoinSet<()>,
-    /// The replicas append to one log.
-    turn: Arc<Mutex<()>>,
+    log: Arc<AttemptLog>,
+}
+
+/// What the collectors of one attempt share, since they append to one log.
+#[derive(Default)]
+struct AttemptLog {
+    turn: Mutex<()>,
+    last_stored: std::sync::Mutex<Option<Instant>>,
 }
 
 impl Collectors {
     pub fn ensure(&mut self, control: &Arc<Control>, replica: Handle) {
-        if self.began.contains_key(&replica) {
+        if !self.begun.insert(replica.clone()) {
             return;
         }
-        self.began.insert(replica.clone(), Instant::now());
-        let (control, turn) = (control.clone(), self.turn.clone());
+        let (control, log) = (control.clone(), self.log.clone());
         let collector = async move {
             let mut retry = Retry::default();
-            while let Err(error) = collect(&control, &replica, &turn).await {
+            while let Err(error) = collect(&control, &replica, &log).await {
                 sleep(retry.after("store a log", &error)).await;
             }
         };
         self.running.spawn(collector.in_current_span());
     }
 
-    /// Waits for a collector that has only just begun. A stopped pod's log reaches only a stream that is open by then.
-    pub async fn attached(&self, replica: &Handle) {
-        if let Some(began) = self.began.get(replica) {
-            sleep_until(*began + HEAD_START).await;
-        }
+    /// When some of the attempt's output was last stored.
+    pub fn last_stored(&self) -> Option<Instant> {
+        *lock(&self.log.last_stored)
     }
 
     pub async fn one_finished(&mut self) {
@@ -74,7 +72,7 @@ impl Collectors {
 }
 
 /// Starts from the stored position, so after an error or a restart nothing is stored twice.
-async fn collect(control: &Control, replica: &Handle, turn: &Mutex<()>) -> Result<()> {
+async fn collect(control: &Control, replica: &Handle, log: &AttemptLog) -> Result<()> {
     let source = Source { attempt: replica.attempt, replica: replica.replica.clone() };
     let SourceState { mut position, mut complete } = control.store.log_source(&source).await?;
     if complete {
@@ -107,12 +105,18 @@ async fn collect(control: &Control, replica: &Handle, turn: &Mutex<()>) -> Resul
         if !text.data().is_empty() && !wait_for_disk_room(control, &source).await? {
             gap = LogText::gap(jiff::Timestamp::now().as_millisecond(), DISK_FULL);
             text = LogText::default();
+            // A launcher keeps a replica until it has been told that the last output is dealt with.
+            control.launcher.output_stored(replica, &position).await;
+            while let Some(dropped) = outputs.next().await {
+                control.launcher.output_stored(replica, &dropped.position).await;
+            }
             state.complete = true;
         }
         complete = state.complete;
-        let turn = turn.lock().await;
+        let turn = log.turn.lock().await;
         let mut warnings = control.store.append_log(&source, gap, text, state, control.log_limit).await?;
         drop(turn);
+        *lock(&log.last_stored) = Some(Instant::now());
         // A job can print any number of bad reports, and only so many are told.
         warnings.retain(|warning| told.len() < MAX_WARNINGS && told.insert(warning.clone()));
         if !warnings.is_empty() {

@@ -1,6 +1,9 @@
 //! Diagnose: what is wrong with an installation, and what would mend it. It changes nothing.
 
-use std::{collections::HashSet, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
+
+use futures::{StreamExt, stream};
+use tokio::time::timeout;
 
 use super::Control;
 use crate::{
@@ -9,17 +12,22 @@ use crate::{
         access::{Diagnosis, Permit},
         diagnosis,
         directory::Directory,
+        lifecycle::Cause,
         some_of,
         time::format_duration,
+        vc::Vc,
     },
-    launcher::Handle,
+    launcher::{Handle, LaunchError},
     metrics::METRICS,
-    plan,
-    proto::{Check, ReplicaState, TaskState},
+    plan::{self, Plan},
+    proto::{Assignment, Check, Reason, ReplicaState, Task, TaskState},
 };
 
 /// Store and cluster differ for a moment after every change, so only a difference that lasts this long counts.
 const SETTLING: Duration = Duration::from_secs(2);
+/// A dry run that takes longer says nothing.
+const DRY_RUN_TIMEOUT: Duration = Duration::from_secs(5);
+const DRY_RUNS_AT_ONCE: usize = 16;
 const LEADER_FIX: &str = "If it lasts, read the leader's log.";
 
 /// The names of replicas.
@@ -36,7 +44,37 @@ impl Control {
         let (launcher, comparison) = tokio::join!(self.launcher.examine(&directory), self.check_replicas(&directory));
         let capacity = self.launcher.capacity().borrow().clone();
         let gpus = diagnosis::gpus(&directory, capacity.as_ref(), self.scheduling.node_fit);
-        Ok([vec![self.check_database().await?], launcher, gpus, comparison?].concat())
+        Ok([vec![self.check_database().await?], launcher, self.check_pods(&directory).await, gpus, comparison?]
+            .concat())
+    }
+
+    /// Why the cluster would refuse the replicas of `task` however long it waited, if a dry run shows that.
+    pub async fn admission_refusal(&self, task: &Task, directory: &Arc<Directory>) -> Option<Cause> {
+        self.refusal_of(&plan::next_attempt(task, directory, &Assignment::default()).ok()?).await
+    }
+
+    async fn refusal_of(&self, plan: &Plan) -> Option<Cause> {
+        let names_account = plan.vc.message().pod.as_ref().is_some_and(|pod| !pod.service_account.is_empty());
+        match timeout(DRY_RUN_TIMEOUT, self.launcher.dry_run(plan)).await.ok()?.err()? {
+            // A full quota only makes a task wait.
+            LaunchError::Permanent(cause) => Some(cause).filter(|cause| cause.reason != Reason::NamespaceQuota),
+            // A new namespace lacks its default account for a moment, but one that is named does not come by itself.
+            LaunchError::Forbidden(why) if names_account => {
+                Some(Cause::new(Reason::ApiRefused, format!("would be refused, since {why}")))
+            }
+            LaunchError::Forbidden(_) | LaunchError::Transient(_) => None,
+        }
+    }
+
+    /// Tries the plainest job of each virtual cluster, as a user who has no uid.
+    async fn check_pods(&self, directory: &Arc<Directory>) -> Vec<Check> {
+        let check = async |vc: Vc| {
+            let cause = self.refusal_of(&plan::sample(directory, &vc).ok()?).await?;
+            let message = format!("No task of {} can start. Its pod {}", vc.name(), cause.message);
+            Some(Check::fault("pods", message, "Change the namespace's policy, or the virtual cluster's settings."))
+        };
+        let checks = stream::iter(Vec::from_iter(directory.all_vcs().cloned())).map(check).buffered(DRY_RUNS_AT_ONCE);
+        checks.collect::<Vec<_>>().await.into_iter().flatten().collect()
     }
 
     async fn check_database(&self) -> Result<Check> {

@@ -10,6 +10,7 @@ mod drive;
 mod errands;
 mod expose;
 mod gauges;
+mod namespace_quota;
 mod restore;
 mod retention;
 mod tidy;
@@ -55,6 +56,9 @@ pub struct Settings {
     pub stop_deadline: Duration,
     #[serde(deserialize_with = "yaml::count")]
     pub max_faults: u16,
+    /// How long an attempt must run for the count of faults to start again.
+    #[serde(deserialize_with = "yaml::duration")]
+    pub fault_reset_after: Duration,
     #[serde(deserialize_with = "yaml::duration")]
     pub retry_backoff: Duration,
     /// For a notebook or a TensorBoard that answers.
@@ -70,6 +74,7 @@ impl Default for Settings {
             start_deadline: Duration::from_secs(15 * 60),
             stop_deadline: Duration::from_secs(2 * 60),
             max_faults: 5,
+            fault_reset_after: Duration::from_secs(3600),
             retry_backoff: Duration::from_secs(1),
             probe_interval: Duration::from_secs(30),
             placement_deadline: Duration::from_secs(5 * 60),
@@ -81,7 +86,11 @@ impl Default for Settings {
 
 impl Settings {
     pub fn retry_rules(&self) -> RetryRules {
-        RetryRules { max_faults: self.max_faults, backoff: self.retry_backoff }
+        RetryRules {
+            max_faults: self.max_faults,
+            backoff: self.retry_backoff,
+            fault_reset_after: self.fault_reset_after,
+        }
     }
 }
 

@@ -27,6 +27,7 @@ pub mod probe;
 pub mod quantity;
 pub mod quota;
 pub mod report;
+pub mod script;
 pub mod shape;
 pub mod spec;
 pub mod ssh;

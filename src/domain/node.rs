@@ -7,6 +7,9 @@ use crate::proto::{NodeSelectorTerm, Requirement, Toleration};
 
 /// The greatest weight of a preference in Kubernetes.
 pub const STRONG_WISH: i32 = 100;
+/// The taints that Kubernetes gives a node that is silent, and one that says that it cannot run pods.
+pub const UNREACHABLE_TAINT: &str = "node.kubernetes.io/unreachable";
+pub const NOT_READY_TAINT: &str = "node.kubernetes.io/not-ready";
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Node {
@@ -21,6 +24,8 @@ pub struct Node {
     pub cordoned: bool,
     pub labels: Arc<BTreeMap<String, String>>,
     pub taints: Vec<Taint>,
+    /// The key of the taint with which managed clusters keep a node for GPU work: the name of the GPU resource.
+    pub gpu_taint_key: String,
     /// Where it is best reached from outside the cluster.
     pub address: Option<String>,
 }
@@ -46,6 +51,11 @@ impl Node {
         self.ready && !self.cordoned
     }
 
+    /// Whether Kubernetes has stopped hearing from it.
+    pub fn is_unreachable(&self) -> bool {
+        self.taints.iter().any(|taint| taint.key == UNREACHABLE_TAINT)
+    }
+
     /// Every node is of the type `""`.
     pub fn is_of_type(&self, gpu_type: &str) -> bool {
         gpu_type.is_empty() || self.gpu_type.as_ref().is_none_or(|own| own == gpu_type)
@@ -58,7 +68,7 @@ impl Node {
     }
 
     /// How much a replica would rather be here, by Kubernetes' rules for selectors, node affinity and taints.
-    pub fn appeal(&self, placement: &Placement) -> Result<i32, Refusal> {
+    pub fn appeal(&self, placement: &Placement, tolerates_gpu_taint: bool) -> Result<i32, Refusal> {
         if !self.takes_work() {
             return Err(if self.ready { Refusal::Cordoned } else { Refusal::NotReady });
         } else if self.gpu_type.is_none() {
@@ -75,8 +85,11 @@ impl Node {
         let wishes =
             affinity.iter().flat_map(|affinity| &affinity.preferred_during_scheduling_ignored_during_execution);
         let granted = wishes.filter(|wish| wish.preference.as_ref().is_some_and(|term| self.matches(term)));
-        let mut untolerated =
-            self.taints.iter().filter(|taint| !placement.tolerations.iter().any(|it| tolerates(it, taint)));
+        let is_tolerated = |taint: &Taint| {
+            (tolerates_gpu_taint && taint.key == self.gpu_taint_key && taint.effect == "NoSchedule")
+                || placement.tolerations.iter().any(|toleration| tolerates(toleration, taint))
+        };
+        let mut untolerated = self.taints.iter().filter(|taint| !is_tolerated(taint));
         untolerated.try_fold(granted.map(|wish| wish.weight()).sum(), |appeal: i32, taint| {
             if taint.effect == "PreferNoSchedule" { Ok(appeal - STRONG_WISH) } else { Err(Refusal::Tainted) }
         })
@@ -100,7 +113,7 @@ fn meets(value: Option<&String>, rule: &Requirement) -> bool {
     }
 }
 
-fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
+pub fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
     ["", &taint.key].contains(&toleration.key())
         && ["", &taint.effect].contains(&toleration.effect())
         && (toleration.operator() == "Exists" || toleration.value() == taint.value)
@@ -119,6 +132,10 @@ impl Capacity {
 
     pub fn nodes(&self) -> &[Node] {
         &self.0
+    }
+
+    pub fn node(&self, name: &str) -> Option<&Node> {
+        self.0.binary_search_by(|node| node.name.as_str().cmp(name)).ok().map(|index| &self.0[index])
     }
 
     /// Without a look at the nodes.
@@ -141,7 +158,7 @@ mod tests {
     fn selectors_affinity_and_taints_mean_what_they_do_in_kubernetes() {
         let labels = Arc::new([("pool", "a"), ("slots", "8")].map(|(key, value)| (key.into(), value.into())).into());
         let plain = Node { labels, ..node("n1", "", 8) };
-        let appeal = |node: &Node, spec: Value| node.appeal(&(&message::<TaskSpec>(spec)).into());
+        let appeal = |node: &Node, spec: Value| node.appeal(&(&message::<TaskSpec>(spec)).into(), false);
         let term = |key, operator, values: &[&str]| json!({"matchExpressions": [{"key": key, "operator": operator, "values": values}]});
         let required = |terms| json!({"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}});
         let named = |name| json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [name]}]});
@@ -175,6 +192,9 @@ mod tests {
             assert_eq!(appeal(&tainted("NoSchedule"), json!({"tolerations": [toleration]})), expected, "{toleration}");
         }
         assert_eq!(appeal(&tainted("PreferNoSchedule"), json!({})), Ok(-STRONG_WISH));
+        let for_gpus = Node { gpu_taint_key: "k".into(), ..tainted("NoSchedule") };
+        let by_gpus = [true, false].map(|has_gpus| for_gpus.appeal(&Placement::default(), has_gpus));
+        assert_eq!(by_gpus, [Ok(0), Err(Refusal::Tainted)]);
         assert_eq!(appeal(&Node { cordoned: true, ..plain }, json!({})), Err(Refusal::Cordoned));
     }
 }

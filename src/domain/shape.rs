@@ -10,7 +10,7 @@ use super::{
     node::{Node, Refusal, STRONG_WISH},
     spec::replicas::{Placement, Replicas, Seat},
 };
-use crate::proto::{Attempt, Reason, Task, TaskKind, TaskSpec};
+use crate::proto::{Attempt, Reason, Resources, Task, TaskKind, TaskSpec};
 
 /// What a task's past says about its next nodes. An empty name is none.
 #[derive(Clone, PartialEq, Message)]
@@ -27,6 +27,12 @@ pub struct Steering {
 }
 
 impl Steering {
+    /// Whether a replica that needs `need` may use nodes that are kept for GPU work. Beside one that has GPUs, so may one
+    /// that follows a job's log folder to the job's node.
+    pub fn tolerates_gpu_taint(&self, need: Amount) -> bool {
+        need.gpus > 0 || !self.node.is_empty()
+    }
+
     pub fn of(task: &Task) -> Self {
         // An attempt that never ran passes on the node that it was to avoid.
         let avoided = |last: &Attempt| match (&last.failed_node[..], last.start_time) {
@@ -95,7 +101,7 @@ impl Shape {
             affinity: spec.affinity.clone(),
             tolerations: spec.tolerations.clone(),
             roles: spec.roles.clone(),
-            tensorflow: spec.tensorflow,
+            tensorflow: spec.tensorflow.clone(),
             pytorch: spec.pytorch,
             jax: spec.jax,
             ..TaskSpec::default()
@@ -173,8 +179,10 @@ impl Group {
             Steering { avoid: steering.avoid.clone(), ..Steering::default() }
         };
         let Placement { node_selector, affinity, tolerations, .. } = seat.placement.clone();
+        // Whether it has GPUs decides whether it tolerates their taint.
+        let resources = (seat.need.gpus > 0).then(|| Resources { gpus: Some(1), ..Resources::default() });
         let rules = Stored {
-            spec: TaskSpec { node_selector, affinity, tolerations, ..TaskSpec::default() },
+            spec: TaskSpec { resources, node_selector, affinity, tolerations, ..TaskSpec::default() },
             steering,
             is_crowded_out: false,
         };
@@ -185,7 +193,7 @@ impl Group {
     /// Larger is better.
     pub fn appeal(&self, node: &Node) -> Result<i32, Refusal> {
         let is = |name: &String| node.gpu_type.is_some() && *name == node.name;
-        let appeal = node.appeal(&self.placement)?;
+        let appeal = node.appeal(&self.placement, self.steering.tolerates_gpu_taint(self.need))?;
         if self.steering.must && node.gpu_type.is_some() && !is(&self.steering.node) {
             return Err(Refusal::NotSelected);
         }

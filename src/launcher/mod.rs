@@ -80,6 +80,11 @@ pub trait Launcher: Send + Sync {
     /// What `start` would create for each of the plan's replicas. Creates nothing.
     fn define(&self, plan: &Plan) -> Definitions;
 
+    /// Asks whether the plan's replicas would be admitted now. Creates nothing.
+    async fn dry_run(&self, _plan: &Plan) -> Result<(), LaunchError> {
+        Ok(())
+    }
+
     /// If a live replica with this definition is out of this launcher's sight, the flag that would bring it in.
     fn cannot_adopt(&self, _definition: &str) -> Option<String> {
         None
@@ -99,7 +104,7 @@ pub trait Launcher: Send + Sync {
     async fn remove(&self, replica: &Handle, force: bool) -> Result<bool, LaunchError>;
 
     /// What a started replica writes after `position`, which is empty or from an earlier `Output`.
-    /// Ends when there will be no more.
+    /// Ends when there will be no more. That may be only after `output_stored` has been told of the last position.
     fn output(&self, replica: &Handle, position: &[u8]) -> BoxStream<'static, Output>;
 
     /// A command or a connection inside a replica that runs.

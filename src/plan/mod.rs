@@ -4,6 +4,7 @@ mod jax;
 mod job;
 mod peers;
 mod pytorch;
+mod sample;
 mod service;
 mod tensorflow;
 mod visit;
@@ -11,6 +12,7 @@ mod visit;
 use std::{collections::BTreeMap, sync::Arc};
 
 pub use peers::Peer;
+pub use sample::sample;
 pub use service::{RUNS, TOKEN_VARIABLE};
 pub use visit::{visit, visitor};
 
@@ -25,6 +27,7 @@ use crate::{
         log_folders::{LOG_VARIABLE, is_url},
         path::{JOB_DIR, WORK_DIR},
         report,
+        script::Script,
         shape::Steering,
         spec::{Spec, replicas::Seat},
         storage::Location,
@@ -78,9 +81,16 @@ pub struct ReplicaPlan {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Program {
     Command(Vec<String>),
-    Script(String),
+    Script(Script),
     /// Does nothing until it is stopped.
     Wait,
+}
+
+impl Program {
+    /// The text that the launcher must write to a file before it starts the program, if there is any.
+    pub fn script_file_contents(&self) -> Option<&str> {
+        if let Self::Script(script) = self { script.file_contents() } else { None }
+    }
 }
 
 impl ReplicaPlan {

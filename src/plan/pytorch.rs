@@ -8,7 +8,7 @@ pub fn variables(spec: &PytorchSpec, &Group { replicas, peers, rank }: &Group) -
     let processes = spec.processes_per_node.map_or(replicas[rank].seat.need.gpus.max(1), |count| count as u64);
     let (host, port, nodes, rank) =
         (&peers[0].host, peers[0].port.to_string(), peers.len().to_string(), rank.to_string());
-    vec![
+    let mut variables = vec![
         ("PET_MASTER_ADDR", host.clone()),
         ("PET_MASTER_PORT", port.clone()),
         ("PET_NNODES", nodes.clone()),
@@ -19,6 +19,8 @@ pub fn variables(spec: &PytorchSpec, &Group { replicas, peers, rank }: &Group) -
         ("WORLD_SIZE", nodes),
         ("NODE_RANK", rank.clone()),
         ("RANK", rank),
-        ("LOCAL_RANK", "0".into()),
-    ]
+    ];
+    // Lightning takes this variable to mean that something else starts the other processes of the replica.
+    variables.extend((processes == 1).then(|| ("LOCAL_RANK", "0".into())));
+    variables
 }

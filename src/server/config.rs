@@ -168,6 +168,7 @@ impl Config {
         config.local.gpus = flags.local_gpus.unwrap_or(config.local.gpus);
         config.kubernetes.namespace = flags.namespace.or(config.kubernetes.namespace);
         config.kubernetes.counts_other_pods = config.scheduler.node_fit;
+        config.kubernetes.log_limit = config.limits.log_size_per_task;
         config.gateway.https |= config.tls.is_some();
         require(config.limits.page_rows <= MAX_PAGE_ROWS, || format!("must be at most {MAX_PAGE_ROWS}"))
             .at("limits.page_rows")?;

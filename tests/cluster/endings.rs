@@ -5,7 +5,7 @@ use marshalyard::proto::{Reason, ReplicaState, Task, TaskState};
 use serde_json::{Value, json};
 
 use crate::{
-    site::{Site, pod_name},
+    site::{Site, kubectl, pod_name},
     support::*,
 };
 
@@ -30,21 +30,16 @@ fn container(state: Value) -> Value {
     json!([{"name": "main", "image": "x", "imageID": "", "ready": false, "restartCount": 0, "state": state}])
 }
 
-async fn has_ended(site: &Site, task: &Task) {
-    until("the pod to end", async || {
-        json!(site.pods.get(&pod_name(task)).await.unwrap())["status"]["phase"] == "Succeeded"
-    })
-    .await;
-}
-
 #[tokio::test]
-async fn l2_four_ways_to_die_have_four_reasons_and_no_invented_exit_code() {
+async fn l2_five_ways_to_die_have_five_reasons_and_no_invented_exit_code() {
     let mut site = Site::new().await;
     site.server.config["tasks"]["max_faults"] = json!(0);
     let job = site.add_pretend_node().await;
     let client = site.server.start().await;
     let killed = |reason| container(json!({"terminated": {"exitCode": 137, "reason": reason}}));
     let evicted = json!({"reason": "Evicted", "message": "The node was low on memory.", "containerStatuses": killed("ContainerStatusUnknown")});
+    let message = "Pod ephemeral local storage usage exceeds the total limit of containers 10Mi. ";
+    let over_limit = json!({"reason": "Evicted", "message": message, "containerStatuses": killed("Error")});
     for (mut status, reason, exit_code, faults, words) in [
         (
             json!({"containerStatuses": killed("OOMKilled")}),
@@ -61,6 +56,7 @@ async fn l2_four_ways_to_die_have_four_reasons_and_no_invented_exit_code() {
             1,
             "no healthy devices",
         ),
+        (over_limit, Reason::StorageLimitExceeded, Some(137), 0, "exceeds the total limit of containers 10Mi"),
         (json!({"containerStatuses": killed("Error")}), Reason::Sigkill, Some(137), 0, "nothing says why"),
     ] {
         let id = client.submit(job.clone()).await;
@@ -81,7 +77,7 @@ async fn l3_a_pod_that_succeeds_and_is_deleted_while_the_server_is_down_does_not
     let task = client.reaches(&client.submit(script(GATE)).await, TaskState::Running).await;
     site.server.crash().await;
     site.open_gate(&task).await;
-    has_ended(&site, &task).await;
+    site.program_has_ended(&task).await;
     site.pods.delete(&pod_name(&task), &DeleteParams::default()).await.unwrap();
 
     let client = site.server.start().await;
@@ -96,22 +92,21 @@ async fn l9_an_evicted_job_that_saves_and_exits_0_is_requeued() {
     client.has_logged(&id, "up").await;
     site.pods.evict(&pod_name(&client.get(&id).await), &EvictParams::default()).await.unwrap();
     let task = client.reaches(&id, TaskState::Succeeded).await;
-    assert_eq!((task.attempts[0].reason(), task.retries, task.faults), (Reason::Evicted, 0, 1));
+    assert_eq!((task.attempts[0].reason(), task.retries, task.faults), (Reason::Evicted, 0, 0));
     assert_eq!(client.log(&id).await, "up\nsaved\ndone\n");
 }
 
 #[tokio::test]
 async fn l9_a_job_whose_pod_is_deleted_while_the_server_is_down_has_not_succeeded_by_exiting_0() {
     let (mut site, client) = Site::started().await;
-    let id = client.submit(script(SAVER)).await;
+    let id = client.submit(json!({"script": SAVER, "grace_period": "2s"})).await;
     client.has_logged(&id, "up").await;
     let task = client.get(&id).await;
     site.server.crash().await;
     site.pods.delete(&pod_name(&task), &DeleteParams::default()).await.unwrap();
-    until("the pod to end", async || {
-        site.pods.get(&pod_name(&task)).await.unwrap().status.unwrap().phase.unwrap() != "Running"
-    })
-    .await;
+    site.program_has_ended(&task).await;
+    // Kubernetes keeps events for only an hour.
+    kubectl(&["delete", "events", "--all", "--namespace", site.namespace()]).await;
 
     let client = site.server.start().await;
     let task = client.reaches(&id, TaskState::Succeeded).await;

@@ -1,122 +1,155 @@
-//! Log streams that break.
+//! A log on Kubernetes is whole, whatever happens to the server or to its connections.
 
-use std::collections::HashSet;
-
-use kube::api::LogParams;
-use marshalyard::proto::{StreamLogsRequest, Task, TaskState};
-use nix::sys::signal::Signal;
+use kube::api::{DeleteParams, LogParams};
+use marshalyard::proto::{Reason, StreamLogsRequest, TaskState};
+use serde_json::{Value, json};
 
 use crate::{
     proxy::{ALWAYS, Call, Fault},
-    site::{Site, pod_name},
+    site::{Site, kubectl, pod_name},
     support::*,
 };
 
+fn numbers(last: usize) -> String {
+    (1..=last).map(|number| format!("{number}\n")).collect()
+}
+
+#[track_caller]
+fn assert_same_log(log: &str, expected: &str) {
+    let end = &log[log.len().saturating_sub(200)..];
+    assert!(log == expected, "the log has {} bytes of {}, and ends with {end:?}", log.len(), expected.len());
+}
+
 #[tokio::test]
-async fn s2_a_stream_that_keeps_breaking_is_resumed_with_no_repeat() {
+async fn a_burst_before_the_exit_and_a_million_lines_arrive_whole() {
+    let (site, _client) = Site::started().await;
+    for last in [30_000, 1_000_000] {
+        assert_same_log(&site.server.run(&["run", "--", "seq", &last.to_string()]).await.ok(), &numbers(last));
+    }
+}
+
+#[tokio::test]
+async fn forty_megabytes_that_are_written_while_no_server_runs_arrive_whole() {
+    let (mut site, client) = Site::started().await;
+    let filler = "x".repeat(4000);
+    let write = format!(r#"awk 'BEGIN {{ for (n = 1; n <= 10000; n++) print n, "{filler}" }}'"#);
+    let id = client.submit(script(&format!("echo up; {GATE}; {write}; printf 'a\\r\\nend'; exit 3"))).await;
+    client.has_logged(&id, "up").await;
+    let task = client.get(&id).await;
+    site.server.crash().await;
+    site.open_gate(&task).await;
+    site.program_has_ended(&task).await;
+
+    let client = site.server.start().await;
+    assert_eq!(client.reaches(&id, TaskState::Failed).await.exit_code, Some(3));
+    let lines: String = (1..=10_000).map(|number| format!("{number} {filler}\n")).collect();
+    assert_same_log(&client.log(&id).await, &format!("up\n{lines}a\r\nend"));
+}
+
+#[tokio::test]
+async fn a_line_with_no_end_shows_while_the_job_runs_and_kubectl_shows_the_output_too() {
+    let (site, client) = Site::started().await;
+    let id = client.submit(script("echo up; printf '10%%\\r20%%'; sleep 300")).await;
+    client.has_logged(&id, "up\n10%\r20%").await;
+    let pod = pod_name(&client.get(&id).await);
+    until("kubectl's log", async || kubectl(&["logs", "--namespace", site.namespace(), &pod]).await == "up\n").await;
+}
+
+#[tokio::test]
+async fn s2_a_connection_that_keeps_breaking_is_resumed_with_no_repeat() {
     let mut site = Site::new().await;
     let proxy = site.add_proxy().await;
+    proxy.inject(Call::Spool, 1, Fault::refuse(503, "no route to the node"));
     for bytes in [10, 1000, 20_001, 20_001, 50_003] {
-        proxy.inject(Call::Log, 1, Fault::Cut(bytes));
+        proxy.inject(Call::Spool, 1, Fault::Cut(bytes));
     }
     let client = site.server.start().await;
-    let id = client.submit(script(&format!("yes same | head -n 2000; seq 2000; {GATE}; printf end"))).await;
-    client.has_logged(&id, "\n2000\n").await;
-    proxy.break_open(Call::Log);
+    let id = client.submit(script(&format!("seq 40000; {GATE}; printf end"))).await;
+    client.has_logged(&id, "\n40000\n").await;
+    proxy.break_open(Call::Spool);
     site.open_gate(&client.get(&id).await).await;
     client.reaches(&id, TaskState::Succeeded).await;
-    let numbers: String = (1..=2000).map(|number| format!("{number}\n")).collect();
-    assert!(client.log(&id).await == format!("{}{numbers}end", "same\n".repeat(2000)));
-    assert_eq!(proxy.hits(), 5);
+    assert_same_log(&client.log(&id).await, &format!("{}end", numbers(40_000)));
+    assert_eq!(proxy.hits(), 6);
 }
 
 #[tokio::test]
-async fn s2_what_was_rotated_away_during_a_break_is_marked() {
-    let mut site = Site::new().await;
-    let proxy = site.add_proxy().await;
-    let client = site.server.start().await;
-    let id = client.submit(script(&format!("echo seen; {GATE}; echo rotated away; echo kept"))).await;
-    client.has_logged(&id, "seen").await;
-    proxy.inject(Call::Log, ALWAYS, Fault::refuse(503, "no route to the node"));
-    proxy.break_open(Call::Log);
-    site.open_gate(&client.get(&id).await).await;
-    client.reaches(&id, TaskState::Stopping).await;
-    // After a rotation the kubelet serves only the newest file.
-    proxy.replace(Call::Log, Fault::AddQuery("tailLines=1"));
-
-    client.reaches(&id, TaskState::Succeeded).await;
-    let messages = collect(client.tasks().stream_logs(StreamLogsRequest { task_id: id, ..Default::default() }).await)
-        .await
-        .unwrap();
-    let told: Vec<_> = messages.iter().map(|message| if message.gap { &b"gap"[..] } else { &message.data }).collect();
-    assert_eq!(told, [&b"seen\n"[..], b"gap", b"kept\n"]);
-}
-
-#[tokio::test]
-async fn s2_a_stream_that_falls_silent_is_opened_again() {
+async fn s2_a_connection_that_falls_silent_is_opened_again() {
     let mut site = Site::new().await;
     site.server.config["kubernetes"]["watch_timeout"] = "1s".into();
     let proxy = site.add_proxy().await;
-    proxy.inject(Call::Log, 1, Fault::Stall(String::new()));
+    proxy.inject(Call::Spool, 1, Fault::FallSilent);
     let client = site.server.start().await;
     client.has_logged(&client.submit(script("echo live; sleep 300")).await, "live\n").await;
     assert_eq!(proxy.hits(), 1);
 }
 
-/// A command that writes so many megabytes, in lines that the kubelet serves quickly, and those lines.
-fn megabytes(count: usize) -> (String, String) {
-    let line = "x".repeat(9999);
-    (format!("yes {line} | head -n {count}00"), format!("{line}\n").repeat(count * 100))
-}
+#[tokio::test]
+async fn a_job_that_outlasts_its_grace_period_keeps_its_last_output_across_a_restart_of_the_server() {
+    let mut site = Site::new().await;
+    let proxy = site.add_proxy().await;
+    let client = site.server.start().await;
+    let stubborn = "trap 'seq 1000' TERM; echo up; while :; do sleep 0.1; done";
+    let id = client.submit(json!({"command": ["sh", "-c", stubborn], "grace_period": "1s"})).await;
+    client.has_logged(&id, "up").await;
+    proxy.inject(Call::Spool, ALWAYS, Fault::refuse(503, "no route to the node"));
+    proxy.break_open(Call::Spool);
+    let pod = pod_name(&client.kill(&id).await);
+    let options = LogParams { container: Some("main".into()), follow: true, ..LogParams::default() };
+    // The kubelet's log is followed to its end, which is that of the program's container.
+    assert_contains(in_time("the program to be killed", site.pods.logs(&pod, &options)).await.unwrap(), "1000");
 
-/// How the newest file of the pod's log begins. A rotation changes it.
-async fn head(site: &Site, task: &Task) -> String {
-    let first_stamp = LogParams { limit_bytes: Some(30), timestamps: true, ..LogParams::default() };
-    // Asked in the midst of a rotation, the kubelet has no file.
-    site.pods.logs(&pod_name(task), &first_stamp).await.unwrap_or_default()
+    site.server.crash().await;
+    proxy.heal();
+    let client = site.server.start().await;
+    let task = client.reaches(&id, TaskState::Killed).await;
+    let replica = &task.attempts[0].replicas[0];
+    assert_eq!((replica.reason(), replica.exit_code), (Reason::Stopped, Some(137)));
+    assert_same_log(&client.log(&id).await, &format!("up\n{}", numbers(1000)));
 }
 
 #[tokio::test]
-async fn s2_a_log_is_followed_through_the_kubelets_own_rotation() {
-    let (site, client) = Site::started().await;
-    let (write, written) = megabytes(11);
-    let id = client.submit(script(&format!("echo up; {GATE}; {write}; {GATE}; echo after"))).await;
+async fn s2_output_that_is_lost_with_a_pod_that_someone_removed_is_marked() {
+    let (mut site, client) = Site::started().await;
+    let job = "[ $YARD_ATTEMPT = 1 ] || exit 0; trap 'echo unread; exit 1' TERM; echo up; sleep 300 & wait";
+    let id = client.submit(json!({"script": job, "grace_period": "1s"})).await;
     client.has_logged(&id, "up").await;
     let task = client.get(&id).await;
-    let first = head(&site, &task).await;
-    site.open_gate(&task).await;
-    until("a rotation", async || head(&site, &task).await != first).await;
-    site.open_gate(&task).await;
+    site.server.crash().await;
+    site.pods.delete(&pod_name(&task), &DeleteParams::default()).await.unwrap();
+    site.program_has_ended(&task).await;
+
+    let client = site.server.start().await;
     client.reaches(&id, TaskState::Succeeded).await;
-    assert_eq!(client.log(&id).await.strip_prefix(&format!("up\n{written}")), Some("after\n"));
+    let request = StreamLogsRequest { task_id: id, ..Default::default() };
+    let messages = collect(client.tasks().stream_logs(request).await).await.unwrap();
+    let told = Vec::from_iter(messages.iter().map(|message| if message.gap { &b"gap"[..] } else { &message.data }));
+    assert_eq!(told, [&b"up\n"[..], b"gap"]);
+}
+
+/// Makes a pod what the first release would have launched: one container, with no spool.
+fn without_spool(pod: &mut Value) {
+    pod["metadata"]["annotations"].as_object_mut().unwrap().remove("marshalyard.io/log-spool");
+    pod["spec"]["containers"].as_array_mut().unwrap().remove(0);
+    pod["spec"]["containers"][0]["command"] = json!(["sh", "-c", format!("seq 2000; {GATE}; printf end; sleep 1")]);
 }
 
 #[tokio::test]
-async fn s2_a_file_that_the_kubelet_skips_for_a_slow_reader_is_marked() {
-    let (site, client) = Site::started().await;
-    // The burst is more than the buffers on its way can hold.
-    let (burst, more) = (megabytes(40).0, megabytes(2).0);
-    let job = format!("echo up; {GATE}; {burst}; until [ -e gate ]; do {more}; sleep 1; done; echo after; sleep 300");
-    let id = client.submit(script(&job)).await;
-    client.has_logged(&id, "up").await;
-    let task = client.get(&id).await;
-    site.server.signal(Signal::SIGSTOP);
-    site.open_gate(&task).await;
-    let mut files = HashSet::new();
-    let three_rotations = async || {
-        files.extend(head(&site, &task).await.parse::<jiff::Timestamp>());
-        files.len() == 4
-    };
-    until("three rotations", three_rotations).await;
-    site.open_gate(&task).await;
-    site.server.signal(Signal::SIGCONT);
-
-    let request = StreamLogsRequest { task_id: id, follow: true, ..Default::default() };
-    let (mut log, mut gaps) = (client.tasks().stream_logs(request).await.unwrap().into_inner(), 0);
-    while let Some(message) = next(&mut log).await.unwrap().filter(|message| !message.data.ends_with(b"after\n")) {
-        gaps += usize::from(message.gap);
+async fn a_pod_from_before_an_upgrade_is_followed_through_the_kubelets_log() {
+    let mut site = Site::new().await;
+    let proxy = site.add_proxy().await;
+    proxy.inject(Call::CreatePod, ALWAYS, Fault::Rewrite(without_spool));
+    for bytes in [10, 1000, 20_001] {
+        proxy.inject(Call::Log, 1, Fault::Cut(bytes));
     }
-    assert!(gaps > 0);
+    let client = site.server.start().await;
+    let id = client.submit(script("true")).await;
+    client.has_logged(&id, "\n2000\n").await;
+    site.server.crash().await;
+    let client = site.server.start().await;
+    site.open_gate(&client.get(&id).await).await;
+    client.reaches(&id, TaskState::Succeeded).await;
+    assert_same_log(&client.log(&id).await, &format!("{}end", numbers(2000)));
 }
 
 #[tokio::test]
@@ -129,8 +162,9 @@ async fn a_killed_jobs_log_is_whole_even_if_the_watch_is_slow_to_tell_of_its_end
     proxy.inject(Call::WatchPods, ALWAYS, Fault::Stall(String::new()));
     proxy.break_open(Call::WatchPods);
     proxy.has_hit(1).await;
-    client.kill(&id).await;
-    until("the log to be asked for again and again", async || proxy.count(Call::Log) >= 5).await;
+
+    let task = client.kill(&id).await;
+    site.program_has_ended(&task).await;
     proxy.heal();
     proxy.break_open(Call::WatchPods);
     client.reaches(&id, TaskState::Killed).await;

@@ -21,6 +21,7 @@ use hyper::{
 };
 use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
+use tokio::io::AsyncReadExt;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tower::BoxError;
 
@@ -34,11 +35,14 @@ pub enum Call {
     CreatePod,
     ListPods,
     WatchPods,
+    /// The kubelet's log.
     Log,
+    /// A command in the sidecar that keeps a pod's output.
+    Spool,
     Other,
 }
 
-pub const CALLS: [Call; 5] = [Call::CreatePod, Call::ListPods, Call::WatchPods, Call::Log, Call::Other];
+pub const CALLS: [Call; 6] = [Call::CreatePod, Call::ListPods, Call::WatchPods, Call::Log, Call::Spool, Call::Other];
 
 #[derive(Clone)]
 pub enum Fault {
@@ -51,7 +55,8 @@ pub enum Fault {
     /// Passes the call on only once the token is cancelled, even if its caller has given up.
     Delay(CancellationToken),
     Rewrite(fn(&mut Value)),
-    AddQuery(&'static str),
+    /// Lets a WebSocket open, and then passes nothing on.
+    FallSilent,
     /// Breaks the response after so many bytes.
     Cut(usize),
 }
@@ -114,11 +119,6 @@ impl Proxy {
         self.state.lock().unwrap().faults.push((call, fault, times));
     }
 
-    /// Makes this the only fault, with no moment of health between.
-    pub fn replace(&self, call: Call, fault: Fault) {
-        self.state.lock().unwrap().faults = vec![(call, fault, ALWAYS)];
-    }
-
     /// It sees every call that is no read.
     pub fn tripwire(&self) -> Arc<Tripwire> {
         self.state.lock().unwrap().tripwire.clone()
@@ -166,6 +166,7 @@ fn classify<B>(request: &Request<B>) -> Call {
         (&Method::GET, Some("pods")) if query.contains("watch=true") => Call::WatchPods,
         (&Method::GET, Some("pods")) => Call::ListPods,
         (_, Some("log")) => Call::Log,
+        (_, Some("exec")) if query.contains("container=log-spool") => Call::Spool,
         _ => Call::Other,
     }
 }
@@ -182,9 +183,10 @@ async fn answer(cluster: kube::Client, state: Arc<Mutex<State>>, mut request: Re
         state.calls.push((call, fault.is_some(), broken.clone()));
         fault
     };
+    let response_broken = broken.clone();
     let respond = |code: u16, mut data: BoxStream<'static, Result<Bytes, BoxError>>| {
         let body = async_stream::try_stream! {
-            while let Some(bytes) = broken.run_until_cancelled(data.try_next()).await.ok_or("broken on purpose")?? {
+            while let Some(bytes) = response_broken.run_until_cancelled(data.try_next()).await.ok_or("broken on purpose")?? {
                 yield Frame::data(bytes);
             }
         };
@@ -201,7 +203,6 @@ async fn answer(cluster: kube::Client, state: Arc<Mutex<State>>, mut request: Re
         Some(Fault::Refuse(code, status)) => return respond(*code, text(status.to_string()).boxed()),
         Some(Fault::Stall(first)) => return respond(200, text(first.clone()).chain(stream::pending()).boxed()),
         Some(Fault::Delay(released)) => released.cancelled().await,
-        Some(Fault::AddQuery(query)) => head.uri = format!("{}&{query}", head.uri).parse().unwrap(),
         Some(Fault::Rewrite(rewrite)) => {
             let mut object = serde_json::from_slice(&body).unwrap();
             rewrite(&mut object);
@@ -227,7 +228,16 @@ async fn answer(cluster: kube::Client, state: Arc<Mutex<State>>, mut request: Re
         let far = upgrade::on(&mut response);
         tokio::spawn(async move {
             let (near, far) = tokio::try_join!(near, far).ok()?;
-            tokio::io::copy_bidirectional(&mut TokioIo::new(near), &mut TokioIo::new(far)).await.ok()
+            let (mut from_server, mut to_server) = tokio::io::split(TokioIo::new(near));
+            let (from_cluster, mut to_cluster) = tokio::io::split(TokioIo::new(far));
+            let mut from_cluster =
+                from_cluster.take(if let Some(Fault::Cut(bytes)) = fault { bytes as u64 } else { u64::MAX });
+            tokio::select! {
+                _ = tokio::io::copy(&mut from_server, &mut to_cluster) => {}
+                _ = tokio::io::copy(&mut from_cluster, &mut to_server), if !matches!(fault, Some(Fault::FallSilent)) => {}
+                () = broken.cancelled() => {}
+            }
+            Some(())
         });
         return response.map(|_| StreamBody::new(stream::empty().boxed()));
     }

@@ -85,6 +85,11 @@ pub fn noting(script: &str) -> Value {
     json!({"script": format!("{note}; {script}"), "mounts": [{"storage": "notes", "readOnly": false}]})
 }
 
+/// The container of a pod, in JSON, that runs the task's program.
+pub fn main_container(pod: &Value) -> &Value {
+    pod["spec"]["containers"].as_array().unwrap().iter().find(|container| container["name"] == "main").unwrap()
+}
+
 pub fn pod_name(task: &Task) -> String {
     Handle::all(id_of(task), task.attempts.last().unwrap())[0].object_name()
 }
@@ -265,6 +270,16 @@ impl Site {
         let exec = self.pods.exec(&pod_name(task), ["touch", "gate"], &AttachParams::default().container("main")).await;
         // The job may end, and take this command with it, before it has reported.
         let _ = exec.unwrap().join().await;
+    }
+
+    /// Waits until the pod's status says that the task's program has ended.
+    pub async fn program_has_ended(&self, task: &Task) {
+        let has_ended = async || {
+            let Some(pod) = self.pods.get_opt(&pod_name(task)).await.unwrap() else { return true };
+            let statuses = pod.status.and_then(|status| status.container_statuses).unwrap_or_default();
+            statuses.iter().any(|status| status.name == "main" && json!(status.state)["terminated"].is_object())
+        };
+        until("the program to end", has_ended).await;
     }
 
     /// A running job, and a port on its loopback that echoes.

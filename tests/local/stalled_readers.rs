@@ -1,7 +1,5 @@
 //! Clients that stop reading, as behind a pager or on a laptop that was closed. They must hold up nobody else.
 
-use std::process::Stdio;
-
 use marshalyard::proto::{StreamLogsRequest, TaskState, WatchEventsRequest};
 use serde_json::json;
 use tonic::{Code, transport::Channel};
@@ -32,10 +30,11 @@ async fn event_readers_that_stop_reading_do_not_hold_up_a_sweep() {
 #[tokio::test]
 async fn log_readers_that_stop_reading_do_not_keep_other_jobs_from_ending() {
     let (site, client) = Site::started().await;
-    let chatty = client.submit(script("while :; do head -c 20000 /dev/zero; sleep 0.01; done")).await;
-    let mut pagers = Vec::new();
+    let chatty = client.submit(script("while :; do head -c 20000 /dev/zero; sleep 0.1; done")).await;
+    let mut stalled = Vec::new();
     for _ in 0..12 {
-        pagers.push(site.server.yard(&["logs", "-f", &chatty]).stdout(Stdio::piped()).spawn().unwrap());
+        let request = StreamLogsRequest { task_id: chatty.clone(), follow: true, ..Default::default() };
+        stalled.push(with_small_window(&site, &client).tasks().stream_logs(request).await.unwrap());
     }
     let log_size = async || {
         let last_line =
@@ -43,8 +42,8 @@ async fn log_readers_that_stop_reading_do_not_keep_other_jobs_from_ending() {
         let mut stream = client.tasks().stream_logs(last_line).await.unwrap().into_inner();
         next(&mut stream).await.unwrap().unwrap().cursor.parse::<u64>().unwrap()
     };
-    // By then every pager's pipe and window are full.
-    until("a long log", async || log_size().await > 6 << 20).await;
+    // By then every reader's window is full.
+    until("a long log", async || log_size().await > 500_000).await;
     assert_eq!(client.output_of(script("echo another")).await, "another\n");
     client.kill(&chatty).await;
     client.reaches(&chatty, TaskState::Killed).await;

@@ -30,7 +30,8 @@ pub use web::Visitor;
 /// Longer than anything takes on a slow, busy machine. With pods, one wait may span two attempts of real training.
 pub const PATIENCE: Duration =
     Duration::from_secs(if matches!(env!("CARGO_CRATE_NAME").as_bytes(), b"cluster") { 240 } else { 90 });
-pub const RULES: RetryRules = RetryRules { max_faults: 5, backoff: Duration::from_millis(10) };
+pub const RULES: RetryRules =
+    RetryRules { max_faults: 5, backoff: Duration::from_millis(10), fault_reset_after: Duration::from_secs(3600) };
 /// Holds a script up until `Site::open_gate`.
 pub const GATE: &str = "until [ -e gate ]; do sleep 0.1; done; rm gate";
 

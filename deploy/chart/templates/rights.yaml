@@ -36,6 +36,10 @@ rules:
   - {apiGroups: [""], resources: [events], verbs: [list, watch]}
   - {apiGroups: [""], resources: [services], verbs: [create, get, delete]}
   - {apiGroups: [""], resources: [secrets], verbs: [create, delete]}
+  # To give pods the requests and limits that the namespace demands.
+  - {apiGroups: [""], resources: [limitranges, resourcequotas], verbs: [list]}
+  # The namespace owns the pods. A Role grants this for its own namespace only.
+  - {apiGroups: [""], resources: [namespaces], verbs: [get]}
   {{- if eq $namespace (include "yard.taskNamespace" $) }}
   # Personal secrets are kept here.
   - {apiGroups: [""], resources: [secrets], verbs: [get, patch]}

@@ -18,7 +18,7 @@ use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::commit::{Step, commit};
-use super::{Control, DISK_CHECK_INTERVAL, Retry, drive};
+use super::{Control, DISK_CHECK_INTERVAL, Retry, drive, namespace_quota};
 use crate::{
     domain::{Result, id::TaskId, time},
     proto::{Reason, TaskState},
@@ -47,12 +47,20 @@ struct Admission<'a> {
     questions: &'a mut Questions,
     /// For each live task; a follower's are `None`.
     drivers: HashMap<TaskId, Option<AbortOnDropHandle<()>>>,
+    /// For each queued task that its namespace's ResourceQuota has refused. Only the leader has any.
+    quota_waits: HashMap<TaskId, AbortOnDropHandle<()>>,
     retry: Retry,
 }
 
 pub async fn run(control: &Arc<Control>, questions: &mut Questions, leads: bool) {
-    let mut admission =
-        Admission { control: control.clone(), leads, questions, drivers: HashMap::new(), retry: Retry::default() };
+    let mut admission = Admission {
+        control: control.clone(),
+        leads,
+        questions,
+        drivers: HashMap::new(),
+        quota_waits: HashMap::new(),
+        retry: Retry::default(),
+    };
     loop {
         let Err(error) = admission.follow().await;
         sleep(admission.retry.after("admit tasks", &error)).await;
@@ -65,6 +73,7 @@ impl Admission<'_> {
         let mut queue =
             Queue { scheduler: Scheduler::new(self.control.scheduling.clone()), approvals, sweeps, barred, to_retry };
         let mut earlier = std::mem::take(&mut self.drivers);
+        self.quota_waits.clear();
         let (store, waiting) = (self.control.store.clone(), [TaskState::Queued, TaskState::Unapproved]);
         let note = |summary: &Summary| {
             self.drivers.extend(earlier.remove_entry(&summary.id));
@@ -162,7 +171,16 @@ impl Admission<'_> {
         };
         queue.approvals.set(id, summary.and_then(stake));
 
-        let standing = summary.filter(|_| !is_barred).map_or(Standing::Absent, Summary::standing);
+        let queued_reason = summary.filter(|task| task.state == TaskState::Queued).map(|task| task.reason);
+        if queued_reason == Some(Reason::NamespaceQuota) && self.leads {
+            let wait =
+                || AbortOnDropHandle::new(tokio::spawn(namespace_quota::wait_for_room(self.control.clone(), id)));
+            self.quota_waits.entry(id).or_insert_with(wait);
+        } else {
+            self.quota_waits.remove(&id);
+        }
+        let is_for_scheduler = !queued_reason.is_some_and(Reason::waits_outside_scheduler);
+        let standing = summary.filter(|_| is_for_scheduler).map_or(Standing::Absent, Summary::standing);
         if let Standing::Holds(_) = standing {
             let driver = || AbortOnDropHandle::new(tokio::spawn(drive::run(self.control.clone(), id)));
             self.drivers.entry(id).or_insert_with(|| self.leads.then(driver));
@@ -172,7 +190,10 @@ impl Admission<'_> {
         queue.scheduler.set(id, standing);
         let turn = |task: &Summary| match task.reason {
             Reason::AwaitingSweep => Some(Turn::Awaited(task.rank)),
-            reason => (task.state == TaskState::Unapproved || task.state.is_charged(reason)).then_some(Turn::Taken),
+            reason => {
+                let has_turn = matches!(task.state, TaskState::Unapproved | TaskState::Queued) || task.state.is_live();
+                (has_turn && !reason.awaits_others()).then_some(Turn::Taken)
+            }
         };
         queue.sweeps.set(id, summary.and_then(|task| task.cap.zip(turn(task))));
     }

@@ -5,11 +5,12 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::{Driver, Phase};
+use super::{Driver, Phase, each};
 use crate::{
     control::Setback,
     domain::{
         lifecycle::{Cause, Change, Sighting},
+        node::Node,
         spec::Spec,
         time::{self, format_duration},
     },
@@ -33,6 +34,11 @@ impl Driver {
         self.refused.map_or(IDLE, |since| self.control.settings.pin_deadline.saturating_sub(since.elapsed()))
     }
 
+    fn evaluator_time_left(&self) -> Duration {
+        let timeout = self.spec.as_ref().map(Spec::evaluator_timeout).unwrap_or_default();
+        self.chief_succeeded_at.map_or(IDLE, |since| timeout.saturating_sub(since.elapsed()))
+    }
+
     fn start_deadline(&self) -> Duration {
         let settings = &self.control.settings;
         let is_unplaced = |replica: &Replica| replica.reason() == Reason::Unschedulable;
@@ -49,11 +55,18 @@ impl Driver {
             (TaskState::Running, _) => {
                 let start = time::from_proto(self.attempt().and_then(|attempt| attempt.start_time));
                 let limit = self.spec.as_ref().and_then(Spec::max_run_time);
-                start.zip(limit).map_or(IDLE, |(start, limit)| time::until(time::after(start, limit), Timestamp::now()))
+                let left =
+                    start.zip(limit).map(|(start, limit)| time::until(time::after(start, limit), Timestamp::now()));
+                left.unwrap_or(IDLE).min(self.evaluator_time_left())
             }
             // Collecting the rest of a log takes as long as it takes.
             (TaskState::Stopping, Phase::Signalled) if self.unended().is_empty() => IDLE,
-            (TaskState::Stopping, Phase::Signalled | Phase::Removing) => to_stop.saturating_sub(since.elapsed()),
+            // A pod confirms its end only after its log has been read, so the time for that does not count.
+            (TaskState::Stopping, Phase::Signalled) => {
+                let since_output = self.collectors.last_stored().map_or(IDLE, |stored| stored.elapsed());
+                to_stop.saturating_sub(since.elapsed()).max(settings.stop_deadline.saturating_sub(since_output))
+            }
+            (TaskState::Stopping, Phase::Removing) => to_stop.saturating_sub(since.elapsed()),
             _ => IDLE,
         }
     }
@@ -83,6 +96,10 @@ impl Driver {
                 let deadline = format_duration(self.start_deadline());
                 Cause::new(reason, format!("It did not start within {deadline}. {why}"))
             }
+            TaskState::Running if self.evaluator_time_left().is_zero() => Cause::new(
+                Reason::Completed,
+                "The evaluator was stopped, since it did not finish within tensorflow.evaluator_timeout.",
+            ),
             TaskState::Running => {
                 let limit = self.task.spec.as_ref().map_or("", |spec| spec.max_run_time());
                 Cause::new(
@@ -93,6 +110,27 @@ impl Driver {
             _ => return self.force().await,
         };
         Ok(self.commit(Change::Interrupt { attempt: self.id.number, cause }).await?)
+    }
+
+    /// Removes the replicas of a stopping attempt whose nodes have fallen silent, since those would never confirm a stop.
+    pub(super) async fn abandon_unreachable_replicas(&mut self) -> Result<(), Setback> {
+        let Some(nodes) = self.control.launcher.capacity().borrow().clone() else { return Ok(()) };
+        let is_unreachable = |replica: &Replica| nodes.node(&replica.node).is_some_and(Node::is_unreachable);
+        let mut lost = Vec::new();
+        for (position, replica, handle) in self.replicas().filter(|(_, replica, _)| is_unreachable(replica)) {
+            let cause =
+                Cause::new(Reason::NodeLost, format!("lost its node {}, which has stopped answering", replica.node));
+            lost.push((position, handle.clone(), Sighting::ended(cause)));
+        }
+        if lost.is_empty() {
+            return Ok(());
+        }
+        // The verdict is stored first. Afterwards the replica's absence would look like the stop that was asked for.
+        self.record(lost.iter().map(|(position, _, sighting)| (*position, sighting.clone())).collect()).await?;
+        self.control.store.confirm_term().await?;
+        let launcher = &self.control.launcher;
+        let removed = each(lost, |(_, handle, _)| async move { launcher.remove(&handle, true).await }).await;
+        Ok(removed.into_iter().try_for_each(|removed| removed.map(drop))?)
     }
 
     /// A node that is gone never confirms that its pods have stopped.

@@ -67,9 +67,11 @@ async fn drive(control: &Arc<Control>, id: TaskId) -> Result<(), Error> {
         exposer: None,
         phase: (Phase::Launching, Instant::now()),
         refused: None,
+        chief_succeeded_at: None,
         task,
     };
     let (mut news, mut retry) = (control.launcher.news().attempts.listen(driver.id), Retry::default());
+    let mut nodes = control.launcher.capacity();
     while driver.task.runs(driver.id.number) {
         let wait = match driver.step().await {
             Ok(wait) => {
@@ -89,6 +91,7 @@ async fn drive(control: &Arc<Control>, id: TaskId) -> Result<(), Error> {
             biased;
             () = changed.rung() => driver.reload().await,
             () = news.rung() => {}
+            Ok(()) = nodes.changed(), if driver.task.state() == TaskState::Stopping => {}
             () = driver.collectors.one_finished() => {}
             () = sleep(wait) => driver.reload().await,
         }
@@ -121,6 +124,8 @@ struct Driver {
     phase: (Phase, Instant),
     /// Since when a replica has been `misplaced`.
     refused: Option<Instant>,
+    /// Since when the job has only been waiting for its evaluator.
+    chief_succeeded_at: Option<Instant>,
 }
 
 impl Drop for Driver {
@@ -165,6 +170,9 @@ impl Driver {
             self.observe(overdue).await?;
         }
         self.refused = self.misplaced().map(|_| self.refused.unwrap_or_else(Instant::now));
+        if self.task.has_chief_succeeded() {
+            self.chief_succeeded_at.get_or_insert_with(Instant::now);
+        }
         if overdue && self.time_left().is_zero() {
             self.expire().await?;
         }
@@ -214,17 +222,12 @@ impl Driver {
 
     /// The outcome and the whole log are stored before anything is removed.
     async fn stop(&mut self) -> Result<(), Setback> {
+        self.abandon_unreachable_replicas().await?;
         let unended = self.unended();
         if self.phase.0 == Phase::Launching {
-            let (collectors, launcher) = (&self.collectors, &self.control.launcher);
-            let stop = |handle| async move {
-                collectors.attached(&handle).await;
-                launcher.stop(&handle).await
-            };
-            each(unended.iter().map(|(_, handle)| handle.clone()).collect(), stop)
-                .await
-                .into_iter()
-                .collect::<Result<(), _>>()?;
+            let launcher = &self.control.launcher;
+            let stop = |(_, handle)| async move { launcher.stop(&handle).await };
+            each(unended.clone(), stop).await.into_iter().collect::<Result<(), _>>()?;
             for (handle, exposure) in Exposure::all(&self.task) {
                 self.control.launcher.conceal(&handle, &exposure).await?;
             }

@@ -36,7 +36,7 @@ pub(super) enum Blame {
     Program,
     /// Spends the budget for faults.
     Infrastructure,
-    /// Spends nothing.
+    /// Spends nothing: the scheduler or the cluster has asked for the room.
     Scheduler,
     /// Spends nothing either: other work may hold the room for days.
     Crowding,
@@ -49,7 +49,7 @@ pub(super) fn blame(reason: Reason) -> Blame {
     use Reason::*;
     match reason {
         Completed => Blame::Success,
-        NonzeroExit | OutOfMemory | Sigkill => Blame::Program,
+        NonzeroExit | OutOfMemory | Sigkill | StorageLimitExceeded => Blame::Program,
         Evicted | RejectedByNode | ReplicaLost | NodeLost | Stopped | PeerUnreachable | CheckpointsUnreadable => {
             Blame::Infrastructure
         }
@@ -59,7 +59,7 @@ pub(super) fn blame(reason: Reason) -> Blame {
         | ApiRefused | LauncherUnavailable | Internal | Unreadable => Blame::Final,
         Unspecified | AwaitingApproval | AwaitingCapacity | ExceedsCapacity | Drained | NotAllowed | Paused
         | Killed | Idle | AwaitingJob | AwaitingDependency | AwaitingSweep | DependencyFailed | MakingRoom
-        | Reserved => Blame::Final,
+        | Reserved | Restored => Blame::Final,
     }
 }
 
@@ -72,6 +72,11 @@ impl Reason {
     /// Whether a queued task with this reason is out of the line, and so holds up nobody.
     pub fn sets_aside(self) -> bool {
         matches!(self, Self::ExceedsCapacity | Self::Drained | Self::NotAllowed)
+    }
+
+    /// Whether a queued task with this reason waits for a change that the scheduler knows nothing of.
+    pub fn waits_outside_scheduler(self) -> bool {
+        matches!(self, Self::NotAllowed | Self::NamespaceQuota)
     }
 }
 

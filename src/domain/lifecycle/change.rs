@@ -3,7 +3,7 @@
 use super::{Cause, Finding, Sighting};
 use crate::{
     domain::{dependency::Fate, id::TaskId},
-    proto::{Assignment, Attempt, Port, Task},
+    proto::{Assignment, Attempt, Port, Reason, Task},
 };
 
 #[derive(Debug, Clone, PartialEq)]
@@ -35,6 +35,8 @@ pub enum Change {
     },
     /// Says why a queued task waits; `None` is the usual reason.
     Hold(Option<Cause>),
+    /// A task that exceeded the capacity no longer does.
+    Rejoin(Approval),
     /// So many tasks are evicted for a queued one, which is to start there.
     MakeRoom {
         assignment: Assignment,
@@ -87,4 +89,15 @@ pub enum Change {
     Release {
         attempt: i32,
     },
+}
+
+impl Change {
+    /// Whether it puts a task that exceeds the capacity back among those that count towards a quota.
+    pub fn ends_a_hold(&self) -> bool {
+        match self {
+            Self::Hold(cause) => cause.as_ref().is_none_or(|cause| cause.reason != Reason::ExceedsCapacity),
+            Self::Admit { .. } => true,
+            _ => false,
+        }
+    }
 }

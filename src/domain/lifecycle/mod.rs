@@ -62,6 +62,7 @@ pub fn submit(task: &mut Task, approval: Option<Approval>, now: Timestamp) -> Ve
 pub fn apply(task: &mut Task, change: Change, rules: RetryRules, now: Timestamp) -> Result<Vec<Event>> {
     let state = State::of(task);
     let is_in_line = task.is_in_line();
+    let is_set_aside = task.reason().sets_aside() || task.reason().waits_outside_scheduler();
     let mut step = Step { task, events: Vec::new(), now };
     match change {
         Change::Approve { by } if state == State::Unapproved => {
@@ -80,6 +81,11 @@ pub fn apply(task: &mut Task, change: Change, rules: RetryRules, now: Timestamp)
             step.task.exit_code = None;
             step.enter(next, Reason::Paused, format!("Paused by {by}. Resume it to run it again."));
         }
+        // The failure may yet turn out to be the cluster's, after which the task would run again.
+        Change::Kill { by } if step.task.is_failure_provisional() => {
+            step.task.exit_code = None;
+            step.enter(State::Running.killed(), Reason::Killed, format!("Killed by {by}."));
+        }
         Change::Kill { by } if state.killed() != state => {
             step.task.exit_code = None;
             step.enter(state.killed(), Reason::Killed, format!("Killed by {by}."));
@@ -92,10 +98,11 @@ pub fn apply(task: &mut Task, change: Change, rules: RetryRules, now: Timestamp)
             step.enter(State::Queued, Reason::MakingRoom, message);
             step.task.assignment = Some(assignment);
         }
-        Change::Hold(None) if is_in_line && (step.task.reason().sets_aside() || step.task.assignment.is_some()) => {
+        Change::Hold(None) if is_in_line && (is_set_aside || step.task.assignment.is_some()) => {
             step.join_line(Approval::Given);
         }
         Change::TakeTurn(approval) if step.task.reason() == Reason::AwaitingSweep => step.join_line(approval),
+        Change::Rejoin(approval) if step.task.exceeds_capacity() => step.join_line(approval),
         Change::Reject(cause) if state == State::Queued => {
             step.enter(State::Ended(End::Failed), cause.reason, cause.message);
         }
@@ -104,7 +111,7 @@ pub fn apply(task: &mut Task, change: Change, rules: RetryRules, now: Timestamp)
         }
         Change::Observe { attempt, sightings } if step.task.runs(attempt) => step.observe(sightings, rules),
         Change::Interrupt { attempt, cause } if step.task.runs(attempt) && state.released().is_none() => {
-            step.stop(&cause, None, rules);
+            step.interrupt(&cause, rules);
         }
         Change::Release { attempt } if step.task.runs(attempt) => step.release(rules),
         Change::Note { attempt, finding } if step.task.runs(attempt) && state == State::Running => step.note(finding),
@@ -122,6 +129,7 @@ pub fn apply(task: &mut Task, change: Change, rules: RetryRules, now: Timestamp)
         | Change::Warn { .. }
         | Change::Prioritize { .. }
         | Change::TakeTurn(_)
+        | Change::Rejoin(_)
         | Change::Hold(_)
         | Change::MakeRoom { .. }
         | Change::Reject(_)
@@ -193,6 +201,11 @@ impl Task {
     /// Whether it is for the scheduler to say when it starts.
     pub fn is_in_line(&self) -> bool {
         self.state() == TaskState::Queued && !self.reason().awaits_others()
+    }
+
+    /// Whether it is queued, and could not start even if nothing else ran.
+    pub fn exceeds_capacity(&self) -> bool {
+        self.state() == TaskState::Queued && self.reason() == Reason::ExceedsCapacity
     }
 
     /// Whether that attempt is the task's live one.

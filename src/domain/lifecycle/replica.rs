@@ -6,8 +6,8 @@ use jiff::Timestamp;
 
 use super::{Blame, Cause, End, RetryRules, State, Step, Then, blame, cause::sentences, event};
 use crate::{
-    domain::time,
-    proto::{Event, EventType, Reason, Replica, ReplicaState, TaskKind, TaskSpec},
+    domain::{spec::replicas::EVALUATOR, time},
+    proto::{Event, EventType, Reason, Replica, ReplicaState, Task, TaskKind, TaskSpec},
 };
 
 /// Per replica.
@@ -30,6 +30,8 @@ pub struct Sighting {
     pub exit_code: Option<i32>,
     /// How it ended or is bound to end: an eviction is known while the program still runs.
     pub verdict: Option<Cause>,
+    /// Whether the cluster announced the end in `verdict`, as it does for a drain.
+    pub is_announced: bool,
     /// What holds up its start, and may yet pass.
     pub obstacle: Option<Cause>,
     pub warnings: Vec<String>,
@@ -58,6 +60,7 @@ impl Sighting {
 /// A replica that has just failed.
 struct Failure {
     cause: Cause,
+    is_announced: bool,
     exit_code: Option<i32>,
     node: String,
     time: Option<Timestamp>,
@@ -87,13 +90,40 @@ impl Replica {
         !self.node.is_empty() && !self.assigned_node.is_empty() && self.node != self.assigned_node
     }
 
+    /// Whether it is known how it ends. That it was told to stop does not show that its node still answers.
+    fn is_accounted_for(&self) -> bool {
+        self.state() == ReplicaState::Exited || (self.has_verdict() && self.reason() != Reason::Stopped)
+    }
+
     fn has_verdict(&self) -> bool {
         self.state() == ReplicaState::Exited || blame(self.reason()) == Blame::Infrastructure
     }
 }
 
+impl Task {
+    fn latest_replicas(&self) -> &[Replica] {
+        self.attempts.last().map_or(&[], |attempt| &attempt.replicas)
+    }
+
+    /// Whether the task has done its work because its chief has, although other replicas may still run.
+    pub fn has_chief_succeeded(&self) -> bool {
+        self.spec.as_ref().is_some_and(TaskSpec::ends_with_its_chief)
+            && self.latest_replicas().first().is_some_and(|chief| chief.reason() == Reason::Completed)
+    }
+
+    /// Whether a program's failure is stopping the task while another replica is not accounted for. That replica's node
+    /// may have been lost first: a collective fails within seconds, and Kubernetes takes most of a minute to miss a node.
+    pub(super) fn is_failure_provisional(&self) -> bool {
+        matches!(State::of(self), State::Stopping(Then::Requeue | Then::End(End::Failed)))
+            && blame(self.reason()) == Blame::Program
+            && self.latest_replicas().iter().any(|replica| !replica.is_accounted_for())
+    }
+}
+
 impl Step<'_> {
     pub(super) fn observe(&mut self, sightings: Vec<(usize, Sighting)>, rules: RetryRules) {
+        let was_provisional = self.task.is_failure_provisional();
+        let had_chief_succeeded = self.task.has_chief_succeeded();
         let strays = |replicas: &[Replica]| replicas.iter().filter(|it| it.is_astray()).count();
         let (mut exits, astray) = (Vec::new(), strays(self.replicas()));
         let (mut failures, mut chief_done) = (Vec::new(), None);
@@ -111,6 +141,7 @@ impl Step<'_> {
                 if verdict.reason != Reason::Completed {
                     failures.push(Failure {
                         cause: replica.cause(),
+                        is_announced: sighting.is_announced,
                         exit_code: *exit_code,
                         node,
                         time,
@@ -142,8 +173,22 @@ impl Step<'_> {
             self.report(&replica, EventType::Replica, replica.cause());
         }
         // What fails once the chief has gone fails for that reason.
-        failures.retain(|failure| chief_done.is_none_or(|done| failure.order().0 && failure.end_time < done));
-        self.conclude(failures.into_iter().min_by_key(Failure::order), chief_done.is_some(), rules);
+        failures.retain(|failure| {
+            !had_chief_succeeded && chief_done.is_none_or(|done| failure.order().0 && failure.end_time < done)
+        });
+        if was_provisional {
+            // The task's own stop is no failure, and neither is another program's.
+            failures.retain(|failure| {
+                failure.cause.reason != Reason::Stopped && blame(failure.cause.reason) == Blame::Infrastructure
+            });
+        }
+        match failures.into_iter().min_by_key(Failure::order) {
+            Some(failure) if was_provisional => {
+                self.withdraw_program_failure();
+                self.fail(failure, rules);
+            }
+            failure => self.conclude(failure, rules),
+        }
     }
 
     pub(super) fn warn_of(&mut self, name: &str, warnings: Vec<String>) {
@@ -158,7 +203,7 @@ impl Step<'_> {
     }
 
     fn replicas(&self) -> &[Replica] {
-        self.task.attempts.last().map_or(&[], |attempt| &attempt.replicas)
+        self.task.latest_replicas()
     }
 
     fn report(&mut self, replica: &Replica, kind: EventType, cause: Cause) {
@@ -225,10 +270,11 @@ impl Step<'_> {
         }
     }
 
-    /// The verdict that `seen` adds, if any. A replica keeps its first.
+    /// The verdict that `seen` adds, if any. A replica keeps its first, unless it was stopped on a node that is lost.
     fn verdict(&self, replica: &Replica, seen: &Sighting) -> Option<Cause> {
         let stopping = State::of(self.task).released().is_some();
         match &seen.verdict {
+            Some(verdict) if verdict.reason == Reason::NodeLost && !replica.is_accounted_for() => Some(verdict.clone()),
             _ if replica.has_verdict() => None,
             // The launcher cannot tell our own deletion from someone else's.
             Some(verdict) if stopping && verdict.reason == Reason::ReplicaLost => {
@@ -266,22 +312,34 @@ impl Step<'_> {
         }
     }
 
-    fn conclude(&mut self, failure: Option<Failure>, chief_done: bool, rules: RetryRules) {
+    /// Stops the attempt for the failure of one of its replicas.
+    fn fail(&mut self, failure: Failure, rules: RetryRules) {
+        let Failure { cause, is_announced, exit_code, node, end_time, .. } = failure;
+        if let Some(attempt) = self.task.attempts.last_mut() {
+            attempt.failed_node = node;
+            attempt.announced_disruption = is_announced;
+        }
+        self.forget_faults_after_a_long_run(end_time.unwrap_or(self.now), rules);
+        // A program that was told to stop did not choose its exit code.
+        self.stop(&cause, exit_code.filter(|_| blame(cause.reason) == Blame::Program), rules);
+    }
+
+    fn conclude(&mut self, failure: Option<Failure>, rules: RetryRules) {
+        let state = State::of(self.task);
         // Once another has failed, the chief may only have given up.
-        let has_failed =
-            State::of(self.task) == State::Stopping(Then::Requeue) && blame(self.task.reason()) != Blame::Scheduler;
-        let completed =
-            (chief_done && !has_failed) || self.replicas().iter().all(|replica| replica.reason() == Reason::Completed);
-        match (State::of(self.task), failure) {
-            (State::Starting | State::Running, Some(Failure { cause, exit_code, node, .. })) => {
-                self.task.attempts.last_mut().into_iter().for_each(|attempt| attempt.failed_node.clone_from(&node));
-                // A program that was told to stop did not choose its exit code.
-                self.stop(&cause, exit_code.filter(|_| blame(cause.reason) == Blame::Program), rules);
+        let has_failed = state == State::Stopping(Then::Requeue) && blame(self.task.reason()) != Blame::Scheduler;
+        let is_complete = (self.task.has_chief_succeeded() && !has_failed)
+            || self.replicas().iter().all(|replica| replica.reason() == Reason::Completed);
+        let evaluator_runs = self.replicas().iter().any(|replica| replica.role == EVALUATOR && !replica.has_verdict());
+        match (state, failure) {
+            (State::Starting | State::Running, Some(failure)) => self.fail(failure, rules),
+            // The evaluator may still be scoring the last checkpoint. Its time is bounded by a deadline.
+            (State::Running, None) if is_complete && evaluator_runs => {
+                self.task.message = "The chief exited with code 0. Waiting for the evaluator to finish.".into();
             }
             // Work that finished before a pause or preemption reached it must not run again.
-            (State::Starting | State::Running | State::Stopping(Then::Pause | Then::Requeue), None) if completed => {
-                self.task.exit_code = Some(0);
-                self.enter(State::Stopping(Then::End(End::Succeeded)), Reason::Completed, "Exited with code 0.".into());
+            (State::Starting | State::Running | State::Stopping(Then::Pause | Then::Requeue), None) if is_complete => {
+                self.succeed("Exited with code 0.");
             }
             _ => {}
         }

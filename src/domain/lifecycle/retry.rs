@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
+
 use super::{Blame, Cause, End, State, Step, Then, blame, sentences};
 use crate::{domain::time, proto::Reason};
 
@@ -14,14 +16,50 @@ pub struct RetryRules {
     pub max_faults: u16,
     /// The wait after the first failure. It doubles with each further one.
     pub backoff: Duration,
+    /// After an attempt has run for this long, the count of faults starts again.
+    pub fault_reset_after: Duration,
 }
 
 impl Step<'_> {
     /// Some obstacles pass after the deadline: an outage ends, and others leave room for all of a job's replicas.
     pub(super) fn blame(&self, reason: Reason) -> Blame {
-        let is_group = self.task.attempts.last().is_some_and(|attempt| attempt.replicas.len() > 1);
+        let attempt = self.task.attempts.last();
+        if attempt.is_some_and(|attempt| attempt.announced_disruption) && blame(reason) == Blame::Infrastructure {
+            return Blame::Scheduler;
+        }
+        let is_group = attempt.is_some_and(|attempt| attempt.replicas.len() > 1);
         let may_pass = reason == Reason::LauncherUnavailable || (is_group && reason == Reason::Unschedulable);
         if may_pass { Blame::Infrastructure } else { blame(reason) }
+    }
+
+    /// Stops the attempt for a cause that no replica has reported.
+    pub(super) fn interrupt(&mut self, cause: &Cause, rules: RetryRules) {
+        if self.task.has_chief_succeeded() {
+            return self.succeed(&sentences("The chief exited with code 0", &cause.message));
+        }
+        self.forget_faults_after_a_long_run(self.now, rules);
+        self.stop(cause, None, rules);
+    }
+
+    pub(super) fn succeed(&mut self, message: &str) {
+        self.task.exit_code = Some(0);
+        self.enter(State::Stopping(Then::End(End::Succeeded)), Reason::Completed, message.to_owned());
+    }
+
+    /// Faults are counted to end a task that never gets anywhere. One that has run until `end` for long enough has.
+    pub(super) fn forget_faults_after_a_long_run(&mut self, end: Timestamp, rules: RetryRules) {
+        let start = time::from_proto(self.task.attempts.last().and_then(|attempt| attempt.start_time));
+        if start.is_some_and(|start| time::until(end, start) >= rules.fault_reset_after) {
+            self.task.faults = 0;
+        }
+    }
+
+    /// Takes back what `stop` decided for a program's failure, which has turned out to follow from the cluster's.
+    pub(super) fn withdraw_program_failure(&mut self) {
+        if State::of(self.task) == State::Stopping(Then::Requeue) {
+            self.task.retries -= 1;
+        }
+        self.task.attempts.last_mut().into_iter().for_each(|attempt| attempt.set_reason(Reason::Unspecified));
     }
 
     /// Decides what follows the attempt, and spends a retry or a fault on it.
@@ -64,7 +102,7 @@ impl Step<'_> {
             attempt.end_time = Some(time::to_proto(self.now));
         }
         let reason = self.task.reason();
-        if next == State::Queued && blame(reason) != Blame::Scheduler {
+        if next == State::Queued && self.blame(reason) != Blame::Scheduler {
             let (most, failures) = match blame(reason) {
                 Blame::Crowding => (MAX_WAIT_FOR_ROOM, self.task.attempt_number()),
                 _ => (MAX_BACKOFF, self.task.retries + self.task.faults),

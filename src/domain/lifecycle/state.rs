@@ -105,9 +105,9 @@ impl TaskState {
     }
 
     /// Whether a task in this state counts towards its owner's quota. One that waits for another must not, or it could
-    /// keep that from being approved.
+    /// keep that from being approved. Neither does one that could never start as things stand.
     pub fn is_charged(self, reason: Reason) -> bool {
-        (self == Self::Queued && !reason.awaits_others()) || self.is_live()
+        (self == Self::Queued && !reason.awaits_others() && reason != Reason::ExceedsCapacity) || self.is_live()
     }
 
     pub fn has_ended(self) -> bool {

@@ -4,7 +4,8 @@ use super::*;
 pub use crate::domain::fixtures::NOW;
 use crate::proto::{Replica, ReplicaState, TaskKind, TaskSpec, TaskState};
 
-pub const RULES: RetryRules = RetryRules { max_faults: 2, backoff: Duration::from_secs(10) };
+pub const RULES: RetryRules =
+    RetryRules { max_faults: 2, backoff: Duration::from_secs(10), fault_reset_after: Duration::from_secs(3600) };
 
 pub fn submitted(max_retries: i32, approved: bool) -> Task {
     let spec = TaskSpec { command: vec!["true".into()], max_retries: Some(max_retries), ..TaskSpec::default() };
@@ -99,6 +100,80 @@ fn failures_and_faults_spend_separate_budgets_and_back_off() {
         start(&mut task, 1);
         see(&mut task, 0, last);
         assert_eq!((release(&mut task), task.exit_code), (TaskState::Failed, exit_code));
+    }
+}
+
+fn lost_node() -> Sighting {
+    Sighting::ended(Cause::new(Reason::NodeLost, "lost its node n2"))
+}
+
+#[test]
+fn a_lost_node_replaces_the_failure_that_it_caused_and_gives_back_the_retry() {
+    for max_retries in [0, 1] {
+        let mut task = submitted(max_retries, true);
+        start(&mut task, 2);
+        see(&mut task, 0, exited(1, Cause::of_exit(1)));
+        see(&mut task, 1, Sighting { verdict: Some(Cause::new(Reason::ReplicaLost, "was deleted")), ..running() });
+        see(&mut task, 1, lost_node());
+        assert_eq!(release(&mut task), TaskState::Queued);
+        assert_eq!((task.retries, task.faults, task.exit_code), (0, 1, None));
+        assert_eq!([task.reason(), task.attempts[0].reason()], [Reason::NodeLost; 2]);
+    }
+}
+
+#[test]
+fn a_kill_holds_even_if_the_failure_before_it_turns_out_to_be_a_lost_node() {
+    let mut task = submitted(0, true);
+    start(&mut task, 2);
+    see(&mut task, 0, exited(1, Cause::of_exit(1)));
+    change(&mut task, Change::Kill { by: "ana".into() });
+    see(&mut task, 1, lost_node());
+    assert_eq!(release(&mut task), TaskState::Killed);
+}
+
+#[test]
+fn announced_disruptions_cost_nothing_however_many_there_are() {
+    let mut task = submitted(0, true);
+    for _ in 0..10 {
+        start(&mut task, 1);
+        see(&mut task, 0, Sighting { is_announced: true, ..exited(0, Cause::new(Reason::Evicted, "was evicted")) });
+        assert_eq!((release(&mut task), task.faults, task.retry_time), (TaskState::Queued, 0, None));
+    }
+}
+
+#[test]
+fn the_count_of_faults_starts_again_after_an_attempt_has_run_for_an_hour() {
+    let mut task = submitted(0, true);
+    for (minutes, faults) in [(0, 1), (59, 2), (60, 1), (0, 2)] {
+        start(&mut task, 1);
+        see(&mut task, 0, running());
+        let end_time = Some(time::after(NOW, Duration::from_secs(60 * minutes)));
+        see(&mut task, 0, Sighting { end_time, ..lost_node() });
+        assert_eq!((release(&mut task), task.faults), (TaskState::Queued, faults));
+    }
+}
+
+#[test]
+fn once_the_chief_has_succeeded_the_job_waits_for_its_evaluator_and_succeeds_whatever_follows() {
+    let interrupt = |reason| Change::Interrupt { attempt: 1, cause: Cause::new(reason, "Time is up.") };
+    let observe = |sighting| Change::Observe { attempt: 1, sightings: vec![(1, sighting)] };
+    let endings = [
+        observe(exited(0, Cause::of_exit(0))),
+        observe(exited(1, Cause::of_exit(1))),
+        observe(lost_node()),
+        interrupt(Reason::Preempted),
+        interrupt(Reason::RunTimeExceeded),
+    ];
+    for ending in endings {
+        let mut task = submitted(1, true);
+        task.spec.as_mut().unwrap().tensorflow = Some(Default::default());
+        start(&mut task, 2);
+        task.attempts[0].replicas[1].role = "evaluator".into();
+        see(&mut task, 1, running());
+        see(&mut task, 0, exited(0, Cause::of_exit(0)));
+        assert_eq!(task.state(), TaskState::Running);
+        change(&mut task, ending.clone());
+        assert_eq!((release(&mut task), task.exit_code), (TaskState::Succeeded, Some(0)), "{ending:?}");
     }
 }
 
@@ -226,7 +301,7 @@ fn the_scheduler_hears_of_a_replica_on_another_node_and_of_a_queued_tensorboard_
 
     use crate::domain::fixtures::{NOW, message};
     let states = |mut task: Task, change| {
-        let events = apply(&mut task, change, RetryRules { max_faults: 0, backoff: Duration::ZERO }, NOW).unwrap();
+        let events = apply(&mut task, change, RULES, NOW).unwrap();
         events.iter().filter(|event| event.r#type() == EventType::State).count()
     };
     let starting =

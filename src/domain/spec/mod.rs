@@ -30,6 +30,7 @@ const MAX_NAME_CHARS: usize = 256;
 const MAX_LABELS: usize = 64;
 const MAX_GPUS: i32 = 4096;
 const MAX_RETRIES: i32 = 1000;
+const DEFAULT_EVALUATOR_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 /// Linux refuses to execute a program with a longer argument or environment entry.
 const MAX_ARGUMENT_BYTES: usize = (128 << 10) - 1;
 
@@ -41,6 +42,7 @@ pub struct Spec {
     grace_period: Duration,
     max_run_time: Option<Duration>,
     idle_timeout: Option<Duration>,
+    evaluator_timeout: Duration,
     mounts: Vec<Mount>,
     folders: Folders,
     secrets: BTreeMap<String, SecretSource>,
@@ -86,6 +88,10 @@ impl Spec {
         }
         let idle_timeout = message.idle_timeout.as_deref().map(time::duration).transpose().at("idle_timeout")?;
         let idle_timeout = idle_timeout.filter(|timeout| !timeout.is_zero());
+        let evaluator_timeout = message.tensorflow.as_ref().and_then(|cluster| cluster.evaluator_timeout.as_deref());
+        let evaluator_timeout = evaluator_timeout
+            .map_or(Ok(DEFAULT_EVALUATOR_TIMEOUT), time::duration)
+            .at("tensorflow.evaluator_timeout")?;
         message.log_dir.as_deref().map_or(Ok(()), log_folders::check_log_dir).at("log_dir")?;
         message.tensorboard.iter().try_for_each(check_tensorboard)?;
         ports::check_all(&mut message.ports, &replicas)?;
@@ -94,7 +100,18 @@ impl Spec {
         sweep::check(&message)?;
         let (mounts, folders, secrets) =
             (files::mounts(&message)?, files::folders(&message)?, files::secrets(&message)?);
-        Ok(Self { message, replicas, need, grace_period, max_run_time, idle_timeout, mounts, folders, secrets })
+        Ok(Self {
+            message,
+            replicas,
+            need,
+            grace_period,
+            max_run_time,
+            idle_timeout,
+            evaluator_timeout,
+            mounts,
+            folders,
+            secrets,
+        })
     }
 
     pub fn message(&self) -> &TaskSpec {
@@ -120,6 +137,11 @@ impl Spec {
 
     pub fn idle_timeout(&self) -> Option<Duration> {
         self.idle_timeout
+    }
+
+    /// How long a TensorFlow evaluator may go on after its chief has succeeded.
+    pub fn evaluator_timeout(&self) -> Duration {
+        self.evaluator_timeout
     }
 
     pub fn mounts(&self) -> &[Mount] {
@@ -223,6 +245,11 @@ fn need(resources: &Resources) -> Result<Amount> {
     if let Some(gpu_type) = &resources.gpu_type {
         check_gpu_type(gpu_type).at("gpu_type")?;
         require(gpu_type != ANY_GPU, || "leave it out to take any type".into()).at("gpu_type")?;
+    }
+    if let Some(limit) = &resources.cpu_limit {
+        let request = resources.cpu.as_deref().map_or(Ok(0), quantity::cpu_millis).at("cpu")?;
+        let is_enough = quantity::cpu_millis(limit).at("cpu_limit")? >= request.max(1);
+        require(is_enough, || "must be more than 0, and at least `cpu`".into()).at("cpu_limit")?;
     }
     Ok(Amount {
         gpus: check_count(resources.gpus(), MAX_GPUS).at("gpus")?,

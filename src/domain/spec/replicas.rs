@@ -64,6 +64,7 @@ impl Placement {
         Self {
             resources: Resources {
                 cpu: own.cpu.or(under.cpu),
+                cpu_limit: own.cpu_limit.or(under.cpu_limit),
                 memory: own.memory.or(under.memory),
                 gpus: own.gpus.or(under.gpus),
                 gpu_type: own.gpu_type.or(under.gpu_type),

@@ -19,6 +19,7 @@ use super::{
     overlay, path,
     probe::Images,
     quota::Demand,
+    script,
     spec::Spec,
     supplies::{Supplies, standing},
     vc::Vc,
@@ -205,6 +206,7 @@ impl Caller {
         }
         spec.image = spec.image.or_else(|| proposal.images.for_kind(kind).cloned());
         let spec = if kind == TaskKind::Job { Spec::parse(spec) } else { Spec::parse_part(spec) }?;
+        script::check_variables(spec.message())?;
         vc.check_maximums(&spec)?;
         vc.check_counted(kind, &spec)?;
         let (mut supplies, log_dir) = (Supplies::of(directory, vc, owner, &spec)?, spec.message().log_dir.as_deref());

@@ -1,8 +1,15 @@
 //! Single calls to the Kubernetes API: each with a deadline, each only on pods of this installation.
 
-use std::time::Duration;
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
 
-use k8s_openapi::api::core::v1::{Event, Namespace, Node, Pod};
+use k8s_openapi::{
+    api::core::v1::{Event, Namespace, Node, Pod},
+    apimachinery::pkg::apis::meta::v1::OwnerReference,
+};
 use kube::{
     Api, Client, Error as KubeError, ResourceExt,
     api::{DeleteParams, ListParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions},
@@ -12,8 +19,8 @@ use uuid::Uuid;
 
 use super::{
     Settings,
-    errors::{describe, refusal, unless_gone},
-    pod::{CONTAINER, FINALIZER, INSTALLATION_LABEL},
+    errors::{describe, unless_gone},
+    pod::{FINALIZER, INSTALLATION_LABEL},
 };
 use crate::{
     domain::{Error, Result, time::format_duration},
@@ -26,13 +33,24 @@ pub struct Cluster {
     pub request_timeout: Duration,
     pub watch_timeout: Duration,
     pub network_policies: bool,
+    /// By namespace, when the owner of its pods was last read, and what it was.
+    pub pod_owners: Arc<Mutex<HashMap<String, CachedOwner>>>,
     installation: String,
 }
+
+type CachedOwner = (Instant, Option<OwnerReference>);
 
 impl Cluster {
     pub fn new(client: Client, installation: Uuid, settings: &Settings) -> Self {
         let Settings { request_timeout, watch_timeout, network_policies, .. } = *settings;
-        Self { client, request_timeout, watch_timeout, network_policies, installation: installation.to_string() }
+        Self {
+            client,
+            request_timeout,
+            watch_timeout,
+            network_policies,
+            pod_owners: Arc::default(),
+            installation: installation.to_string(),
+        }
     }
 
     pub fn installation(&self) -> &str {
@@ -93,7 +111,7 @@ impl Cluster {
         }
     }
 
-    async fn create_namespace(&self, namespace: &str) -> kube::Result<()> {
+    pub async fn create_namespace(&self, namespace: &str) -> kube::Result<()> {
         tracing::info!(namespace, "creating the namespace");
         let metadata = ObjectMeta { name: Some(namespace.to_owned()), ..ObjectMeta::default() };
         let namespace = Namespace { metadata, ..Namespace::default() };
@@ -103,33 +121,13 @@ impl Cluster {
         }
     }
 
-    /// Returns the pod as the API has it. Creates a missing namespace, if we may.
-    pub async fn create(&self, replica: &Handle, pod: &Pod) -> Result<Pod, LaunchError> {
-        let error = match self.call(self.pods(&replica.namespace).create(&PostParams::default(), pod)).await {
-            Ok(created) => return Ok(created),
-            Err(error) => error,
-        };
-        if matches!(&error, KubeError::Api(status) if status.is_not_found()) {
-            match self.call(self.create_namespace(&replica.namespace)).await {
-                Err(denied) if refusal(&denied).is_some() => {}
-                created => return created.and(Err(error)).map_err(Into::into),
-            }
-        }
-        // Admission comes before the check for a duplicate, so a repeat can meet any error.
-        match (self.get(replica).await, refusal(&error)) {
-            (Ok(Some(adopted)), _) => Ok(adopted),
-            (Ok(None) | Err(LaunchError::Forbidden(_)), Some(refusal)) => Err(LaunchError::Permanent(refusal)),
-            _ => Err(error.into()),
-        }
-    }
-
-    pub async fn delete(&self, replica: &Handle, pod: &Pod, force: bool) -> Result<(), LaunchError> {
-        if pod.metadata.deletion_timestamp.is_some() && !force {
+    /// Without `grace_seconds`, the pod's own grace period applies. With 0, the API does not wait for its node.
+    pub async fn delete(&self, replica: &Handle, pod: &Pod, grace_seconds: Option<u32>) -> Result<(), LaunchError> {
+        if pod.metadata.deletion_timestamp.is_some() && grace_seconds != Some(0) {
             return Ok(());
         }
         let preconditions = Some(Preconditions { uid: pod.uid(), resource_version: None });
-        let options =
-            DeleteParams { preconditions, grace_period_seconds: force.then_some(0), ..DeleteParams::default() };
+        let options = DeleteParams { preconditions, grace_period_seconds: grace_seconds, ..DeleteParams::default() };
         unless_gone(self.call(self.pods(&replica.namespace).delete(&replica.object_name(), &options)).await)
     }
 
@@ -144,14 +142,5 @@ impl Cluster {
             self.call(self.pods(&replica.namespace).patch(&replica.object_name(), &PatchParams::default(), &patch))
                 .await,
         )
-    }
-
-    /// Whether the kubelet says that it stopped our container, which it does only to one that still runs.
-    pub async fn kubelet_stopped(&self, replica: &Handle, pod: &Pod) -> Result<bool, LaunchError> {
-        let killings = ListParams::default()
-            .fields(&format!("involvedObject.uid={},reason=Killing", pod.uid().unwrap_or_default()));
-        let events = self.call(self.events(&replica.namespace).list(&killings)).await?;
-        let ours = format!("spec.containers{{{CONTAINER}}}");
-        Ok(events.iter().any(|event| event.involved_object.field_path.as_ref() == Some(&ours)))
     }
 }

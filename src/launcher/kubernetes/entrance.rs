@@ -31,6 +31,8 @@ const TOOLS: &str = "/.yard/tools";
 const WHOLE_HOME: &str = "/.yard/home";
 /// A folder that any user can write to, and that goes with the pod.
 const SCRATCH: &str = "/.yard/scratch";
+/// Where a script is written whose interpreter is no shell.
+pub const SCRIPT_FILE: &str = "/.yard/tools/script";
 
 /// How a termination message starts when the program was never reached.
 pub const NO_FOLDER: &str = "yard-folder: ";
@@ -100,6 +102,7 @@ unpack() {
   [ "$YARD_CODE_DIR" -ef "$1" ] || export "YARD_CODE_DIR=$1"
 }
 show() { $yard_box ln -sT "$1" "$2" || fail "yard-folder: cannot make $2"; }
+write() { printf '%s' "$2" >"$1" || fail "yard-folder: cannot write $1"; }
 need() { yard_program=$($yard_box which -- "$1") || fail "yard-program: $2"; }
 while [ "$1" != -- ]; do "$1" "$2" "$3"; shift 3; done
 shift
@@ -130,6 +133,8 @@ pub struct Entrance {
     pub code_gate: Option<Value>,
     /// If there is one, the pod must share its process namespace.
     pub linker: Option<Value>,
+    /// The mount that holds the busybox.
+    pub tools: Value,
 }
 
 /// What to run, in a pod that has an entrance, so that `argv` starts in `folder`.
@@ -159,14 +164,11 @@ pub fn rebased(supplies: &Supplies, path: &str) -> Option<String> {
 }
 
 impl Entrance {
-    /// `None` for a job that needs nothing done.
-    pub fn of(plan: &Plan, helper_image: &str, parts: &mut Parts) -> Option<Self> {
-        let (supplies, checkpoints) =
-            (&plan.supplies, plan.spec.message().checkpoint_folder().and_then(|folder| absolute(&folder).ok()));
-        if plan.kind == TaskKind::Job
-            && supplies.home.is_none()
-            && [&plan.log_dir, &supplies.code, &checkpoints] == [&None; 3]
-        {
+    /// `None` for a pod that needs nothing done. With `has_sidecar`, the log spool's sidecar provides the busybox.
+    pub fn of(plan: &Plan, helper_image: &str, has_sidecar: bool, parts: &mut Parts) -> Option<Self> {
+        let supplies = &plan.supplies;
+        let checkpoints = plan.spec.message().checkpoint_folder().and_then(|folder| absolute(&folder).ok());
+        if !has_sidecar && supplies.home.is_none() && plan.log_dir.is_none() {
             return None;
         }
         let real = |folder: &String| rebased(supplies, folder).unwrap_or(folder.clone());
@@ -175,25 +177,23 @@ impl Entrance {
         let tools = json!({"name": parts.empty_dir(), "mountPath": TOOLS});
         parts.mounts.push(tools.clone());
         let first_of_ours = parts.mounts.len() - 1;
+        entrance.tools = tools.clone();
+        let home_owner = user.as_deref().filter(|_| !plan.vc.is_restricted());
         let prepare = match &plan.supplies.home {
-            Some(home) => entrance.add_home(
-                home,
-                user.as_deref().filter(|_| !plan.vc.is_restricted()),
-                tools,
-                helper_image,
-                parts,
-            ),
+            Some(home) => entrance.add_home(home, home_owner, tools, helper_image, parts),
             None => helper("prepare", helper_image, PREPARE, &[], json!([tools]), None),
         };
-        entrance.init_containers.push(prepare);
+        let gives_home = supplies.home.is_some() && home_owner.is_some();
+        // The others wait for the first to unpack the code, and would only then begin to pull their image.
+        let pulls_early = supplies.code.is_some() && plan.replicas.len() > 1 && supplies.home.is_some();
+        entrance.init_containers.extend((!has_sidecar || gives_home || pulls_early).then_some(prepare));
         entrance.home = user.as_ref().and(supplies.home.as_ref()).map(|_| WORK_DIR);
         if plan.vc.is_restricted() && supplies.home.as_ref().is_some_and(|home| !home.work.is_empty()) {
             // There will be no `/work`.
             entrance.home = Some(WHOLE_HOME);
         }
         if let Some(folder) = supplies.code.as_ref().map(real) {
-            // The others wait for the first to unpack it, and would only then begin to pull their image.
-            if plan.replicas.len() > 1 && supplies.home.is_some() {
+            if pulls_early {
                 let mut pull = helper(
                     "pull",
                     spec.image.as_deref().unwrap_or(helper_image),
@@ -245,6 +245,9 @@ impl Entrance {
         }
         for link in &plan.links {
             entrance.step("show", &link.target, &format!("{RUNS}/{}", link.name));
+        }
+        if let Some(contents) = plan.replicas[0].program.script_file_contents() {
+            entrance.step("write", SCRIPT_FILE, contents);
         }
         let needed = match plan.kind.service() {
             Some(service) => spec.command.is_empty().then_some((service.program, service.title)),

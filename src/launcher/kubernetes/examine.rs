@@ -20,7 +20,7 @@ use crate::{
 /// A resource as `kubectl auth can-i` takes it, and verbs.
 type Right = (&'static str, &'static [&'static str]);
 
-const IN_EACH_NAMESPACE: [Right; 7] = [
+const IN_EACH_NAMESPACE: [Right; 10] = [
     ("pods", &["create", "get", "list", "watch", "patch", "delete"]),
     ("pods/log", &["get"]),
     ("pods/exec", &["get", "create"]),
@@ -28,6 +28,9 @@ const IN_EACH_NAMESPACE: [Right; 7] = [
     ("events", &["list", "watch"]),
     ("services", &["create", "get", "delete"]),
     ("secrets", &["create", "delete"]),
+    ("limitranges", &["list"]),
+    ("resourcequotas", &["list"]),
+    ("namespaces", &["get"]),
 ];
 const IN_OURS: Right = ("secrets", &["get", "patch"]);
 const POLICIES: Right = ("networkpolicies.networking.k8s.io", &["create", "delete"]);

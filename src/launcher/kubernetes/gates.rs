@@ -34,9 +34,10 @@ domain=$4.$(awk '$1 == "search" { print $2 }' /etc/resolv.conf)
 until [ -e "$1" ] || [ -e "$release" ] || [ "$(date +%s)" -ge "$end" ]; do sleep 0.1; done
 sleep 0.2
 shift 4
+resolves() { nslookup -type="$1" "$2" 2>/dev/null | grep -q '^Name:'; }
 while [ $# -gt 0 ]; do
   for index in $(seq 0 $(($2 - 1))); do
-    until [ -e "$release" ] || nslookup -type=a "$1-$index.$domain" 2>/dev/null | grep -q '^Name:'; do
+    until [ -e "$release" ] || resolves a "$1-$index.$domain" || resolves aaaa "$1-$index.$domain"; do
       [ "$(date +%s)" -lt "$end" ] || { printf 'yard-peer: %s' "$1-$index.$domain" >/dev/termination-log; exit 1; }
       sleep 0.2
     done

@@ -2,18 +2,20 @@
 
 mod api;
 mod copier;
+mod create;
 mod entrance;
 mod errors;
 mod examine;
 mod gates;
 mod hold;
-mod log_lines;
-mod logs;
+mod kubelet_log;
+mod log_spool;
 mod nodes;
 mod peers;
 mod pod;
 mod pods;
 mod policies;
+mod resource_policy;
 mod restricted;
 mod review;
 mod secrets;
@@ -32,7 +34,10 @@ use std::{
 };
 
 use async_trait::async_trait;
-use futures::stream::BoxStream;
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
 use k8s_openapi::api::core::v1::{EnvVar, Pod};
 use kube::{Client, Config, ResourceExt};
 pub use review::Reviewer;
@@ -43,6 +48,7 @@ use uuid::Uuid;
 
 use self::{
     api::Cluster,
+    log_spool::{SpoolReader, StoredPositions},
     pods::{Known, Pods},
 };
 use super::{
@@ -67,6 +73,10 @@ use crate::{
 pub const NAME: &str = "kubernetes";
 const DIRECT_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// The grace period with which the server deletes a running pod that has a spool. The supervisor enforces the task's own.
+/// The sidecar then stays until its spool has been read, even if the server is down for a while.
+const SPOOL_GRACE_SECONDS: u32 = 24 * 3600;
+
 type Watch = AbortOnDropHandle<()>;
 
 pub struct Kubernetes {
@@ -77,6 +87,7 @@ pub struct Kubernetes {
     capacity: tokio::sync::watch::Receiver<Option<Capacity>>,
     /// By namespace: ours, the virtual clusters', and any that an attempt was launched in before a setting changed.
     watched: Mutex<HashMap<String, (Arc<Pods>, Watch)>>,
+    stored_positions: StoredPositions,
     _nodes: Watch,
 }
 
@@ -107,6 +118,7 @@ impl Kubernetes {
             news: Arc::default(),
             capacity,
             watched: Mutex::default(),
+            stored_positions: StoredPositions::default(),
             _nodes: AbortOnDropHandle::new(tokio::spawn(nodes)),
         };
         launcher.pods(&launcher.namespace);
@@ -126,6 +138,11 @@ impl Kubernetes {
     async fn pod(&self, replica: &Handle) -> Result<Arc<Pod>, LaunchError> {
         let known = self.pods(&replica.namespace).get(replica, false).await?;
         Ok(known.ok_or_else(|| LaunchError::refused("its pod is gone"))?.pod)
+    }
+
+    fn site<'a>(&'a self, plan: &'a Plan) -> pod::Site<'a> {
+        let namespace = self.namespace_or_ours(&plan.vc.message().namespace);
+        pod::Site { settings: &self.settings, namespace, installation: self.cluster.installation() }
     }
 
     fn reaches_pods(&self) -> bool {
@@ -210,20 +227,32 @@ impl Launcher for Kubernetes {
     }
 
     fn define(&self, plan: &Plan) -> Definitions {
-        let namespace = self.namespace_or_ours(&plan.vc.message().namespace);
-        let site = pod::Site {
-            settings: &self.settings,
-            namespace,
-            installation: self.cluster.installation(),
-            is_direct: self.reaches_pods(),
-        };
+        let site = self.site(plan);
         let replicas = (0..plan.replicas.len()).map(|rank| pod::define(plan, rank, &site).to_string());
         Definitions {
-            namespace: namespace.to_owned(),
+            namespace: site.namespace.to_owned(),
             port: pod::port(plan),
             replicas: replicas.collect(),
             notes: Vec::new(),
         }
+    }
+
+    /// The first replica of each role stands for the others.
+    async fn dry_run(&self, plan: &Plan) -> Result<(), LaunchError> {
+        let site = self.site(plan);
+        let mut pods = Vec::new();
+        let mut rank = 0;
+        for (_, count) in plan.spec.replicas().roles() {
+            pods.push((super::read_definition(&pod::define(plan, rank, &site).to_string())?, count as u64));
+            rank += count as usize;
+        }
+        self.cluster.dry_run(site.namespace, pods).await?;
+        if plan.replicas.len() > 1 {
+            let namespace = site.namespace.to_owned();
+            let first = Handle { attempt: plan.attempt, replica: plan.replicas[0].name(), namespace };
+            self.cluster.dry_run_peer_service(&first).await?;
+        }
+        Ok(())
     }
 
     async fn start(&self, replica: &Handle, definition: &str, given: &Given) -> Result<(), LaunchError> {
@@ -233,12 +262,13 @@ impl Launcher for Kubernetes {
             value: Some(pod::literal(value)),
             value_from: None,
         };
-        if let Some(main) = pod.spec.as_mut().and_then(|spec| spec.containers.first_mut()) {
+        let mut containers = pod.spec.iter_mut().flat_map(|spec| &mut spec.containers);
+        if let Some(main) = containers.find(|container| container.name == pod::CONTAINER) {
             main.env.get_or_insert_default().extend(given.env.iter().map(variable));
         }
         let values = self.cluster.values(&self.namespace, &pod, &given.token).await?;
         given.clearance.iter().for_each(|_| hold::put_on(&mut pod));
-        let created = self.cluster.create(replica, &pod).await?;
+        let created = self.cluster.create(replica, pod).await?;
         self.cluster.give_values(replica, &created, values).await?;
         if let Some(clearance) = given.clearance.as_ref().filter(|_| hold::is_on(&created)) {
             clearance.check().await?;
@@ -256,15 +286,13 @@ impl Launcher for Kubernetes {
             known = pods.get(replica, true).await.map(|known| known.filter(|known| !is_held(known)));
         }
         let Some(known) = if look.unconfirmed { unless_forbidden(known) } else { known }? else { return Ok(None) };
-        let interrupted = match known.interrupted.or_else(|| sighting::was_interrupted(&known.pod)) {
-            Some(interrupted) => interrupted,
-            None => look.stopping || self.cluster.kubelet_stopped(replica, &known.pod).await?,
-        };
+        // Without evidence that the program finished by itself, its exit is no success.
+        let interrupted = known.interrupted.or_else(|| sighting::was_interrupted(&known.pod)).unwrap_or(true);
         let mut seen = sighting::of(&known.pod, &known.notices, interrupted);
         // It costs a call, and only tells which of several failures came first.
         let has_peers = known.pod.spec.as_ref().is_some_and(|spec| spec.subdomain.is_some());
         if has_peers && !look.stopping && seen.exit_code.is_some_and(|code| code != 0) {
-            seen.last_output = logs::first_stamp(&self.cluster, replica, Some(1)).await;
+            seen.last_output = kubelet_log::first_stamp(&self.cluster, replica, Some(1)).await;
         }
         Ok(Some(seen))
     }
@@ -272,19 +300,24 @@ impl Launcher for Kubernetes {
     async fn stop(&self, replica: &Handle) -> Result<(), LaunchError> {
         match self.pods(&replica.namespace).get(replica, true).await? {
             // Deleting a pod that has ended would cost its log, and make its exit look like our doing.
-            Some(known) if !sighting::has_ended(&known.pod) => self.cluster.delete(replica, &known.pod, false).await,
+            Some(Known { pod, .. }) if !sighting::has_ended(&pod) => {
+                let is_supervised = log_spool::is_in(&pod) && sighting::is_running(&pod);
+                self.cluster.delete(replica, &pod, is_supervised.then_some(SPOOL_GRACE_SECONDS)).await
+            }
             _ => Ok(()),
         }
     }
 
     async fn remove(&self, replica: &Handle, force: bool) -> Result<bool, LaunchError> {
+        self.stored_positions.forget(replica);
         let Some(known) = unless_forbidden(self.pods(&replica.namespace).get(replica, true).await)? else {
             return Ok(true);
         };
         self.cluster.take_values(replica, &known.pod).await?;
         self.cluster.drop_finalizer(replica, &known.pod).await?;
-        // The API removes a terminal pod at once. One that was deleted before it got so far would wait for its kubelet.
-        self.cluster.delete(replica, &known.pod, force || sighting::is_terminal(&known.pod)).await?;
+        // Once the program has ended, its GPUs are free, and the pod's helper containers need not be waited for.
+        let grace_seconds = (force || sighting::has_ended(&known.pod)).then_some(0);
+        self.cluster.delete(replica, &known.pod, grace_seconds).await?;
         Ok(self.cluster.get(replica).await?.is_none())
     }
 
@@ -346,13 +379,27 @@ impl Launcher for Kubernetes {
     }
 
     fn output(&self, replica: &Handle, position: &[u8]) -> BoxStream<'static, Output> {
-        let bell = self.news.attempts.listen(replica.attempt);
-        Box::pin(logs::collect(
-            self.cluster.clone(),
-            self.pods(&replica.namespace),
-            replica.clone(),
-            position.into(),
-            bell,
-        ))
+        let pod_changed = self.news.attempts.listen(replica.attempt);
+        let stored = self.stored_positions.follow(replica, position);
+        let (cluster, pods) = (self.cluster.clone(), self.pods(&replica.namespace));
+        let (replica, position) = (replica.clone(), position.to_vec());
+        let choose_source = async move {
+            let known = loop {
+                match pods.get(&replica, false).await {
+                    Ok(known) => break known,
+                    Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+                }
+            };
+            match known.map(|known| log_spool::is_in(&known.pod)) {
+                Some(true) => SpoolReader { cluster, pods, replica, pod_changed, stored }.read().boxed(),
+                Some(false) => kubelet_log::collect(cluster, pods, replica, position[..].into(), pod_changed).boxed(),
+                None => stream::iter(SpoolReader::of_removed_pod(&position)).boxed(),
+            }
+        };
+        stream::once(choose_source).flatten().boxed()
+    }
+
+    async fn output_stored(&self, replica: &Handle, position: &[u8]) {
+        self.stored_positions.advance(replica, position);
     }
 }

@@ -138,6 +138,7 @@ fn describe(node: &Node, settings: &Settings) -> node::Node {
         ready: conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True"),
         cordoned: node.spec.as_ref().and_then(|spec| spec.unschedulable).unwrap_or(false),
         labels: Arc::new(node.labels().clone()),
+        gpu_taint_key: settings.gpu_resource.clone(),
         taints: taints
             .map(|it| Taint { key: it.key, value: it.value.unwrap_or_default(), effect: it.effect })
             .collect(),

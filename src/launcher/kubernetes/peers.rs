@@ -37,8 +37,25 @@ pub fn all(plan: &Plan) -> Vec<Peer> {
         .collect()
 }
 
+/// Words a refusal of the Service as that of the replica which needs it.
+fn refusal_of_service(error: kube::Error) -> LaunchError {
+    match refusal(&error) {
+        Some(cause) => {
+            LaunchError::Permanent(Cause::new(cause.reason, format!("needs a Service, which {}", cause.message)))
+        }
+        None => error.into(),
+    }
+}
+
 impl Cluster {
-    pub async fn gather(&self, replica: &Handle) -> Result<(), LaunchError> {
+    /// Asks the API whether it would admit the Service of the attempt of `replica`.
+    pub async fn dry_run_peer_service(&self, replica: &Handle) -> Result<(), LaunchError> {
+        let options = PostParams { dry_run: true, ..PostParams::default() };
+        let created = self.call(self.services(replica).create(&options, &self.peer_service(replica)?)).await;
+        created.map(drop).map_err(refusal_of_service)
+    }
+
+    fn peer_service(&self, replica: &Handle) -> Result<Service, LaunchError> {
         let AttemptId { task, number } = replica.attempt;
         let (task, number) = (task.to_string(), number.to_string());
         let ours = json!({INSTALLATION_LABEL: self.installation(), TASK_LABEL: task, ATTEMPT_LABEL: number});
@@ -46,8 +63,11 @@ impl Cluster {
             "metadata": {"name": service_name(replica.attempt), "labels": ours},
             "spec": {"clusterIP": "None", "publishNotReadyAddresses": true, "selector": ours},
         });
-        let service: Service =
-            serde_json::from_value(service).map_err(|error| LaunchError::refused(error.to_string()))?;
+        serde_json::from_value(service).map_err(|error| LaunchError::refused(error.to_string()))
+    }
+
+    pub async fn gather(&self, replica: &Handle) -> Result<(), LaunchError> {
+        let service = self.peer_service(replica)?;
         let error = match self.call(self.services(replica).create(&PostParams::default(), &service)).await {
             Ok(created) => return self.let_in(&created).await,
             Err(error) => error,
@@ -57,13 +77,9 @@ impl Cluster {
             return Err(error.into());
         }
         // As for a pod, a repeat can meet any error.
-        match (self.service(replica, &service_name(replica.attempt)).await?, refusal(&error)) {
-            (Some(adopted), _) => self.let_in(&adopted).await,
-            (None, Some(cause)) => Err(LaunchError::Permanent(Cause::new(
-                cause.reason,
-                format!("needs a Service, which {}", cause.message),
-            ))),
-            (None, None) => Err(error.into()),
+        match self.service(replica, &service_name(replica.attempt)).await? {
+            Some(adopted) => self.let_in(&adopted).await,
+            None => Err(refusal_of_service(error)),
         }
     }
 }

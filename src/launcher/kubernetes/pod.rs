@@ -5,12 +5,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use prost_reflect::SerializeOptions;
 use serde_json::{Value, json};
 
-use super::{Settings, copier, entrance::Entrance, gates, peers, restricted, volumes::Parts};
+use super::{
+    Settings, copier,
+    entrance::{Entrance, SCRIPT_FILE},
+    gates, log_spool, peers, restricted,
+    volumes::Parts,
+};
 use crate::{
     domain::{
-        amount::Amount,
-        node::STRONG_WISH,
+        node::{NOT_READY_TAINT, STRONG_WISH, Taint, UNREACHABLE_TAINT, tolerates},
         path::BUSYBOX,
+        quantity,
         shape::Steering,
         spec::{
             SecretSource,
@@ -18,7 +23,7 @@ use crate::{
         },
     },
     launcher::Handle,
-    plan::{Plan, Program, ReplicaPlan},
+    plan::{Plan, Program, ReplicaPlan, visitor},
     proto::{PodSettings, TaskKind, User, to_json},
 };
 
@@ -34,48 +39,57 @@ pub const START_ANNOTATION: &str = "marshalyard.io/working-dir";
 /// The names of the personal secrets that the pod needs, with commas between.
 pub const SECRETS_ANNOTATION: &str = "marshalyard.io/personal-secrets";
 
-/// Where somebody else has made the pod share its processes, not all of them are ours to signal.
-const UNLESS_SHARED: &str = "[ $$ = 1 ] || exec /bin/sh -c \"$1\" sh\n";
-
-/// Runs the script `$1`. A shell passes no signal on, and a container dies with its first process. So this one
-/// sends SIGTERM to everything else in the container, and stays until all of that has ended. It also lingers,
-/// since containerd can drop the output that it has not read by the time a container exits.
-const SCRIPT_RUNNER: &str = r#"others() {
-  for yard_process in /proc/[0-9]*; do
-    case ${yard_process#/proc/} in 1|$$) continue ;; esac
-    kill -0 "${yard_process#/proc/}" && read -r yard_status <"$yard_process/stat" || continue
-    case ${yard_status##*) } in Z*) ;; *) return 0 ;; esac
-  done
-  return 1
-} 2>/dev/null
-trap 'yard_stopping=1; kill -TERM -1' TERM
-/bin/sh -c "$1" sh &
-wait $! 2>/dev/null
-code=$?
-if [ -n "$yard_stopping" ]; then
-  wait $! 2>/dev/null
-  code=$?
-  while others; do sleep 0.2 2>/dev/null || sleep 1; done
-fi
-sleep 0.2 2>/dev/null
-exit $code"#;
+/// They keep Karpenter and the cluster autoscaler from evicting a task to pack nodes. A virtual cluster can override them.
+const AUTOSCALER_ANNOTATIONS: [(&str, &str); 2] =
+    [("karpenter.sh/do-not-disrupt", "true"), ("cluster-autoscaler.kubernetes.io/safe-to-evict", "false")];
 
 pub struct Site<'a> {
     pub settings: &'a Settings,
     pub namespace: &'a str,
     pub installation: &'a str,
-    /// Whether the server connects to pods' own addresses.
-    pub is_direct: bool,
 }
 
+/// A TensorBoard is never on the host's network, whose loopback other pods there share.
 pub fn on_host_network(plan: &Plan) -> bool {
-    plan.vc.message().pod.as_ref().is_some_and(|pod| pod.host_network)
+    plan.kind != TaskKind::Tensorboard && plan.vc.message().pod.as_ref().is_some_and(|pod| pod.host_network)
 }
 
-/// TensorBoard has no login of its own, so it listens no wider than it must.
-fn listening_flags(plan: &Plan, site: &Site) -> Vec<String> {
-    let must = plan.supplies.exposed || (site.is_direct && !on_host_network(plan));
-    plan.listening_flags(plan.kind == TaskKind::Tensorboard && !must, port(plan))
+/// TensorBoard has no login of its own. So it listens only on its pod's loopback, unless its owner has exposed it.
+fn listening_flags(plan: &Plan) -> Vec<String> {
+    let is_exposed = plan.spec.message().tensorboard.as_ref().is_some_and(|board| board.expose.is_some());
+    plan.listening_flags(plan.kind == TaskKind::Tensorboard && !is_exposed, port(plan))
+}
+
+/// With 0, Kubernetes would forget a pod without waiting for its container to end.
+fn grace_seconds(plan: &Plan) -> u64 {
+    plan.spec.grace_period().as_millis().div_ceil(1000).max(1) as u64
+}
+
+/// The home of a user who has no uid belongs to root, so their notebook or shell must be root whatever its image says.
+fn main_identity(plan: &Plan) -> Option<Value> {
+    let mut security = identity(&plan.owner);
+    if plan.kind != TaskKind::Job && plan.owner.uid.is_none() && plan.supplies.home.is_some() {
+        security.get_or_insert_default()["runAsUser"] = json!(0);
+    }
+    security
+}
+
+/// The replica's own, and those that Kubernetes needs for GPU nodes and for nodes that fail.
+fn tolerations(plan: &Plan, seat: &Seat, settings: &Settings) -> Vec<Value> {
+    let own = &seat.placement.tolerations;
+    let mut all = Vec::from_iter(own.iter().map(same_shape));
+    if plan.steering.tolerates_gpu_taint(seat.need) {
+        all.push(json!({"key": settings.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}));
+    }
+    // Kubernetes' own default is five minutes.
+    for key in [UNREACHABLE_TAINT, NOT_READY_TAINT] {
+        let taint = Taint { key: key.into(), value: String::new(), effect: "NoExecute".into() };
+        if !own.iter().any(|toleration| tolerates(toleration, &taint)) {
+            let seconds = settings.node_timeout.as_secs();
+            all.push(json!({"key": key, "operator": "Exists", "effect": taint.effect, "tolerationSeconds": seconds}));
+        }
+    }
+    all
 }
 
 /// Where Jupyter or TensorBoard listens; else 0.
@@ -95,14 +109,24 @@ pub fn define(plan: &Plan, rank: usize, site: &Site) -> Value {
         json!({"medium": "Memory", "sizeLimit": site.settings.shared_memory.map(|bytes| bytes.to_string())});
     let shared_memory = parts.volume(json!({"emptyDir": shared_memory}));
     parts.mounts.push(json!({"name": shared_memory, "mountPath": "/dev/shm"}));
-    let entrance = Entrance::of(plan, helper_image, &mut parts);
+    // Nobody reads the log of a helper that only visits a task's folders.
+    let has_spool = visitor(plan.attempt).is_none();
+    let entrance = Entrance::of(plan, helper_image, has_spool, &mut parts);
+    let sidecar = entrance.as_ref().filter(|_| has_spool).map(|entrance| {
+        log_spool::sidecar(plan, helper_image, site.settings.log_limit, entrance.tools.clone(), &mut parts)
+    });
     let (first_copies, copiers) = copier::containers(&plan.supplies, helper_image, &mut parts);
     let linker = entrance.as_ref().and_then(|entrance| entrance.linker.clone());
-    // Process 1 ignores a signal that it has no handler for. Sharing makes a command an ordinary process.
-    let shares_processes = copiers.is_empty() && (linker.is_some() || !matches!(replica.program, Program::Script(_)));
+    // Process 1 ignores a signal that it has no handler for. Sharing makes a command with no supervisor an ordinary one.
+    let shares_processes = copiers.is_empty() && (linker.is_some() || !has_spool);
 
     let checker = parts.checker(&plan.supplies, helper_image, identity(&plan.owner));
-    let argv = command(replica, listening_flags(plan, site), entrance.as_ref());
+    let mut argv = command(replica, listening_flags(plan), entrance.as_ref());
+    let mut pod_grace_seconds = grace_seconds(plan);
+    if has_spool {
+        argv = log_spool::supervised(argv, &replica.program, grace_seconds(plan));
+        pod_grace_seconds += log_spool::DRAIN_TIME.as_secs();
+    }
     let main = json!({
         "name": CONTAINER,
         "image": spec.image.as_ref().unwrap_or(helper_image),
@@ -112,9 +136,9 @@ pub fn define(plan: &Plan, rank: usize, site: &Site) -> Value {
         "env": env(&plan.owner, replica, entrance.as_ref()).chain(parts.env).collect::<Vec<_>>(),
         "envFrom": parts.env_from,
         "workingDir": entrance.as_ref().map_or(&spec.working_dir, |entrance| &entrance.working_dir),
-        "resources": resources(plan, *need, site.settings),
+        "resources": resources(plan, &replica.seat, site.settings),
         "volumeMounts": parts.mounts,
-        "securityContext": identity(&plan.owner),
+        "securityContext": main_identity(plan),
     });
     let mut node_selector = placement.node_selector.clone();
     // A parameter server need not take room on a node with GPUs.
@@ -141,21 +165,21 @@ pub fn define(plan: &Plan, rank: usize, site: &Site) -> Value {
             "serviceAccountName": given(&settings.service_account),
             "automountServiceAccountToken": settings.service_account.is_empty().then_some(false),
             "runtimeClassName": given(&settings.runtime_class),
-            "hostNetwork": settings.host_network.then_some(true),
-            "dnsPolicy": settings.host_network.then_some("ClusterFirstWithHostNet"),
+            "hostNetwork": on_host_network(plan).then_some(true),
+            "dnsPolicy": on_host_network(plan).then_some("ClusterFirstWithHostNet"),
             "imagePullSecrets": vc.image_pull_secrets.iter().map(|name| json!({"name": name})).collect::<Vec<_>>(),
             "enableServiceLinks": false,
             "shareProcessNamespace": shares_processes,
-            // With 0, Kubernetes would forget a pod without waiting for its container to end.
-            "terminationGracePeriodSeconds": plan.spec.grace_period().as_millis().div_ceil(1000).max(1) as u64,
+            "terminationGracePeriodSeconds": pod_grace_seconds,
             "nodeSelector": node_selector,
             "affinity": affinity(plan, placement, rank),
-            "tolerations": placement.tolerations.iter().map(same_shape).collect::<Vec<_>>(),
+            "tolerations": tolerations(plan, &replica.seat, site.settings),
             "volumes": parts.volumes,
             "initContainers": Vec::from_iter(checker.into_iter().chain(first_copies).chain(preparations)),
-            "containers": Vec::from_iter([main].into_iter().chain(linker).chain(copiers)),
+            "containers": Vec::from_iter(sidecar.into_iter().chain([main]).chain(linker).chain(copiers)),
         },
     });
+    pod["metadata"]["annotations"][log_spool::ANNOTATION] = json!(has_spool.then_some("true"));
     if settings.restricted {
         restricted::confine(&mut pod, &plan.owner);
     }
@@ -180,7 +204,7 @@ pub fn helper(
         "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}],
         "volumeMounts": mounts,
         "securityContext": security,
-        "resources": {"requests": {"cpu": "0", "memory": "0"}, "limits": {"memory": "64Mi"}},
+        "resources": {"requests": {"cpu": "0", "memory": "0"}, "limits": {"cpu": "500m", "memory": "128Mi"}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
     })
 }
@@ -191,7 +215,9 @@ fn given(text: &str) -> Option<&str> {
 
 fn metadata(plan: &Plan, handle: &Handle, settings: &PodSettings, entrance: Option<&Entrance>, site: &Site) -> Value {
     let personal = plan.supplies.secrets.values().filter_map(SecretSource::personal).collect::<BTreeSet<_>>();
-    let mut annotations = json!(settings.annotations);
+    let mut annotations = BTreeMap::from(AUTOSCALER_ANNOTATIONS);
+    annotations.extend(settings.annotations.iter().map(|(key, value)| (key.as_str(), value.as_str())));
+    let mut annotations = json!(annotations);
     annotations["marshalyard.io/name"] = json!(plan.spec.message().name);
     annotations[START_ANNOTATION] = json!(entrance.and_then(|entrance| entrance.start.as_ref()));
     annotations[OWNER_ANNOTATION] = json!(plan.owner.name);
@@ -218,10 +244,7 @@ fn command(replica: &ReplicaPlan, flags: Vec<String>, entrance: Option<&Entrance
     let command = match &replica.program {
         Program::Command(command) => [command.clone(), flags].concat(),
         Program::Wait => [BUSYBOX, "sleep", &i32::MAX.to_string()].map(str::to_owned).into(),
-        Program::Script(script) => {
-            let guard = if entrance.is_some_and(|entrance| entrance.linker.is_some()) { "" } else { UNLESS_SHARED };
-            ["/bin/sh", "-c", &format!("{guard}{SCRIPT_RUNNER}"), "sh", script].map(str::to_owned).into()
-        }
+        Program::Script(script) => script.command(SCRIPT_FILE),
     };
     match entrance {
         Some(entrance) => entrance.around(command, &replica.env),
@@ -287,15 +310,17 @@ fn same_shape(message: &impl prost::Name) -> Value {
         .expect("placement has only plain fields")
 }
 
-/// CPU has no limit, so that a job may use cores that nobody else wants.
-fn resources(plan: &Plan, need: Amount, settings: &Settings) -> Value {
+/// CPU has no limit unless the spec gives one, so that a job may use cores that nobody else wants.
+fn resources(plan: &Plan, Seat { placement, need }: &Seat, settings: &Settings) -> Value {
     let wanted = [("memory", need.memory_bytes), (settings.gpu_resource.as_str(), need.gpus)];
     let mut limits: BTreeMap<_, _> =
         wanted.into_iter().filter(|(_, count)| *count > 0).map(|(name, count)| (name, count.to_string())).collect();
     let mut requests = limits.clone();
-    requests.extend((need.cpu_millis > 0).then(|| ("cpu", format!("{}m", need.cpu_millis))));
+    let cpu_limit = placement.resources.cpu_limit.as_deref().and_then(|limit| quantity::cpu_millis(limit).ok());
+    limits.extend(cpu_limit.map(|limit| ("cpu", format!("{limit}m"))));
+    // Without a request, Kubernetes would reserve the whole limit.
+    requests.extend((need.cpu_millis > 0 || cpu_limit.is_some()).then(|| ("cpu", format!("{}m", need.cpu_millis))));
     if let Some(most) = plan.vc.most.memory_bytes.filter(|_| need.memory_bytes == 0) {
-        // Without a request, Kubernetes would reserve the whole limit.
         requests.insert("memory", "0".into());
         limits.insert("memory", most.to_string());
     }

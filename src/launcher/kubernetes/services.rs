@@ -34,7 +34,13 @@ impl Cluster {
         ours.retain(|key, _| key.starts_with("marshalyard.io/"));
         let service = json!({
             "metadata": {"name": name(replica, exposure), "labels": ours, "ownerReferences": [pod.owner_ref(&())]},
-            "spec": {"type": exposure.service_type, "selector": ours, "ports": [{"port": exposure.port}]},
+            "spec": {
+                "type": exposure.service_type,
+                "selector": ours,
+                "ports": [{"port": exposure.port}],
+                // A pod does not count as ready once one of its helper containers has finished.
+                "publishNotReadyAddresses": true,
+            },
         });
         let service = serde_json::from_value(service).map_err(|error| LaunchError::refused(error.to_string()))?;
         let (services, name) = (self.services(replica), name(replica, exposure));

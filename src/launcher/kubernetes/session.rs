@@ -46,6 +46,7 @@ fn frame(inflow: Inflow) -> Vec<u8> {
 }
 
 impl Cluster {
+    /// A session that passes on all of a command's output, even if the command exits at once.
     pub async fn open(
         &self,
         replica: &Handle,
@@ -53,13 +54,38 @@ impl Cluster {
         target: Target,
         inflows: Inflows,
     ) -> Result<Outflows, LaunchError> {
-        let (pods, name) = (Request::new(Pod::url_path(&(), Some(&replica.namespace))), replica.object_name());
+        let Target::Command { argv, terminal: None } = target else {
+            return self.connect(replica, container, target, inflows).await;
+        };
         let word = uuid::Uuid::new_v4().simple().to_string();
+        let argv =
+            Vec::from_iter(["/bin/sh", "-c", KEEPER, "sh", &word].into_iter().chain(argv.iter().map(String::as_str)));
+        Ok(to_trailers(self.exec_directly(replica, container, &argv, inflows).await?, &word))
+    }
+
+    /// Runs a command with nothing around it. Kubernetes may drop what that prints just before it exits.
+    pub async fn exec_directly(
+        &self,
+        replica: &Handle,
+        container: &str,
+        argv: &[&str],
+        inflows: Inflows,
+    ) -> Result<Outflows, LaunchError> {
+        let argv = argv.iter().map(|word| (*word).to_owned()).collect();
+        self.connect(replica, container, Target::Command { argv, terminal: None }, inflows).await
+    }
+
+    async fn connect(
+        &self,
+        replica: &Handle,
+        container: &str,
+        target: Target,
+        inflows: Inflows,
+    ) -> Result<Outflows, LaunchError> {
+        let (pods, name) = (Request::new(Pod::url_path(&(), Some(&replica.namespace))), replica.object_name());
         let (request, terminal) = match &target {
             Target::Command { argv, terminal } => {
                 let how = AttachParams::default().container(container).stdin(true);
-                let keeper = ["/bin/sh", "-c", KEEPER, "sh", &word].into_iter().filter(|_| terminal.is_none());
-                let argv = keeper.chain(argv.iter().map(String::as_str));
                 (pods.exec(&name, argv, &how.tty(terminal.is_some()).stderr(terminal.is_none())), *terminal)
             }
             Target::Port(port) => (pods.portforward(&name, &[*port]), None),
@@ -121,11 +147,7 @@ impl Cluster {
                 Err(broken(is_port, &"it was closed"))?;
             }
         };
-        Ok(if is_port || terminal.is_some() {
-            with_feed(feed, outflows)
-        } else {
-            with_feed(feed, to_trailers(outflows, &word))
-        })
+        Ok(with_feed(feed, outflows))
     }
 }
 

@@ -7,6 +7,7 @@ use serde::Deserialize;
 use crate::domain::{
     Result,
     error::{AtField, require},
+    limits::Limits,
     spec::{check_dns_label, check_image, check_label_key},
     yaml,
 };
@@ -31,11 +32,17 @@ pub struct Settings {
     pub watch_timeout: Duration,
     #[serde(deserialize_with = "yaml::duration")]
     pub peer_timeout: Duration,
+    /// How long a pod stays on a node after Kubernetes has found that node silent or not ready.
+    #[serde(deserialize_with = "yaml::duration")]
+    pub node_timeout: Duration,
     /// Whether a NetworkPolicy keeps all but the server from our pods, so that we must let in whoever else may come.
     pub network_policies: bool,
     /// Follows `scheduler.node_fit`.
     #[serde(skip)]
     pub counts_other_pods: bool,
+    /// Follows `limits.log_size_per_task`.
+    #[serde(skip)]
+    pub log_limit: u64,
 }
 
 /// How the gateway gets to a pod's port.
@@ -53,10 +60,10 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             namespace: None,
-            helper_image: "busybox:1.37.0-musl".into(),
-            rclone_image: "rclone/rclone:1.73".into(),
+            helper_image: "docker.io/library/busybox:1.37.0-musl".into(),
+            rclone_image: "docker.io/rclone/rclone:1.73".into(),
             notebook_image: "quay.io/jupyter/base-notebook:python-3.12".into(),
-            tensorboard_image: "tensorflow/tensorflow:2.19.0".into(),
+            tensorboard_image: "docker.io/tensorflow/tensorflow:2.19.0".into(),
             reach: Reach::Auto,
             gpu_resource: "nvidia.com/gpu".into(),
             gpu_type_label: "nvidia.com/gpu.product".into(),
@@ -66,6 +73,8 @@ impl Default for Settings {
             peer_timeout: Duration::from_secs(600),
             network_policies: false,
             counts_other_pods: true,
+            node_timeout: Duration::from_secs(60),
+            log_limit: Limits::default().log_size_per_task,
         }
     }
 }

@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::{ContainerState, ContainerStateTerminated, Event
 use super::{
     entrance::{NO_FOLDER, NO_PROGRAM},
     gates::NO_PEER,
-    hold,
+    hold, log_spool,
     pod::CONTAINER,
 };
 use crate::{
@@ -57,9 +57,27 @@ fn text(field: &Option<String>) -> &str {
     field.as_deref().unwrap_or_default()
 }
 
-fn container(pod: &Pod) -> Option<&ContainerState> {
+fn container_named<'a>(pod: &'a Pod, name: &str) -> Option<&'a ContainerState> {
     let statuses = pod.status.as_ref()?.container_statuses.as_ref()?;
-    statuses.iter().find(|status| status.name == CONTAINER)?.state.as_ref()
+    statuses.iter().find(|status| status.name == name)?.state.as_ref()
+}
+
+fn container(pod: &Pod) -> Option<&ContainerState> {
+    container_named(pod, CONTAINER)
+}
+
+fn sidecar_termination(pod: &Pod) -> Option<&ContainerStateTerminated> {
+    container_named(pod, log_spool::CONTAINER)?.terminated.as_ref()
+}
+
+/// Whether the sidecar that keeps the pod's output no longer runs.
+pub fn has_spool_ended(pod: &Pod) -> bool {
+    sidecar_termination(pod).is_some() || is_terminal(pod)
+}
+
+/// Whether the program runs, as far as the pod's status knows.
+pub fn is_running(pod: &Pod) -> bool {
+    container(pod).is_some_and(|state| state.running.is_some())
 }
 
 /// The state of the first init container that has not succeeded.
@@ -114,10 +132,18 @@ pub fn is_settled(pod: &Pod) -> bool {
 /// `None` if it has both ended and been deleted, and its status does not show which came first.
 pub fn was_interrupted(pod: &Pod) -> Option<bool> {
     let Some(exit) = termination(pod) else { return Some(is_settled(pod)) };
+    // The supervisor's word does not expire, and needs no clock.
+    match text(&exit.message) {
+        log_spool::FINISHED if exit.exit_code == 0 => return Some(false),
+        log_spool::STOPPED => return Some(true),
+        _ => {}
+    }
     let disrupted = condition(pod, "DisruptionTarget", "True")
         .is_some_and(|disruption| exit.finished_at.is_none() || disruption.last_transition_time <= exit.finished_at);
     if disrupted || failure(pod).is_some() {
         Some(true)
+    } else if text(&exit.message) == log_spool::FINISHED {
+        Some(false)
     } else if is_deleted(pod) {
         // The codes of SIGKILL and SIGTERM.
         (matches!(exit.exit_code, 137 | 143) && text(&exit.reason) != "OOMKilled").then_some(true)
@@ -132,7 +158,8 @@ pub fn of(pod: &Pod, notices: &Notices, interrupted: bool) -> Sighting {
     let started = termination(pod).map_or_else(|| running?.started_at.as_ref(), |exit| exit.started_at.as_ref());
     // A container that never started has the start of the epoch.
     seen.start_time = started.map(|time| time.0).filter(|time| time.as_second() > 0);
-    seen.verdict = interrupted.then(|| interruption(pod));
+    seen.verdict = interrupted.then(|| interruption(pod)).or_else(|| lost_spool(pod));
+    seen.is_announced = interrupted && is_announced(pod);
 
     if has_ended(pod) {
         seen.state = ReplicaState::Exited;
@@ -163,6 +190,44 @@ pub fn of(pod: &Pod, notices: &Notices, interrupted: bool) -> Sighting {
     seen
 }
 
+/// The verdict if the sidecar has failed. A program whose output has no reader fails too, through no fault of its own.
+fn lost_spool(pod: &Pod) -> Option<Cause> {
+    let exit = sidecar_termination(pod).filter(|exit| exit.exit_code != 0 && !is_lost_by_node(exit))?;
+    let has_succeeded = termination(pod).is_some_and(|exit| exit.exit_code == 0);
+    let why = format!("{} {}", text(&exit.reason), text(&exit.message));
+    match text(&exit.reason) {
+        _ if has_succeeded => None,
+        "StartError" | "ContainerCannotRun" => Some(Cause::new(
+            Reason::CommandNotStarted,
+            format!("could not be prepared; `kubernetes.helper_image` must be a static busybox: {why}"),
+        )),
+        _ => Some(Cause::new(Reason::ReplicaLost, format!("lost the container that keeps its log: {why}"))),
+    }
+}
+
+/// Whether the container was gone when its node came back, as after a power cut.
+fn is_lost_by_node(exit: &ContainerStateTerminated) -> bool {
+    text(&exit.reason) == "Unknown"
+}
+
+/// Whether the pod was asked to leave: by a drain, for a pod of higher priority, or by a node that shuts down in order.
+fn is_announced(pod: &Pod) -> bool {
+    let disruption = condition(pod, "DisruptionTarget", "True").map(|condition| text(&condition.reason));
+    matches!(disruption, Some("EvictionByEvictionAPI" | "PreemptionByScheduler"))
+        || matches!(failure(pod), Some(("Terminated" | "NodeShutdown" | "Preempting", _)))
+}
+
+/// Whether the kubelet's message is of an eviction for the pod's own limit, and not for the node's lack of disk.
+fn is_about_own_storage_limit(message: &str) -> bool {
+    [
+        "Pod ephemeral local storage usage exceeds",
+        "exceeded its local ephemeral storage limit",
+        "Usage of EmptyDir volume",
+    ]
+    .iter()
+    .any(|words| message.contains(words))
+}
+
 /// Kubernetes fills in a code also where no program gave one.
 fn judge(exit: &ContainerStateTerminated) -> (Option<i32>, Cause) {
     let (code, message) = (exit.exit_code, text(&exit.message));
@@ -180,7 +245,10 @@ fn judge(exit: &ContainerStateTerminated) -> (Option<i32>, Cause) {
         "StartError" | "ContainerCannotRun" => {
             (None, Cause::new(Reason::CommandNotStarted, format!("could not run: {message}")))
         }
-        "ContainerStatusUnknown" | "Unknown" => (
+        "Unknown" => {
+            (None, Cause::new(Reason::NodeLost, format!("was lost by its node, which has restarted. {message}")))
+        }
+        "ContainerStatusUnknown" => (
             None,
             Cause::new(Reason::ReplicaLost, format!("was lost by its node, which may have restarted. {message}")),
         ),
@@ -200,13 +268,25 @@ fn interruption(pod: &Pod) -> Cause {
         Some(("NodeLost" | "Terminated" | "NodeShutdown" | "DeletionByPodGC" | "DeletionByTaintManager", message)) => {
             Cause::new(Reason::NodeLost, format!("lost its node {node}: {message}"))
         }
+        Some(("Evicted", message)) if is_about_own_storage_limit(message) => Cause::new(
+            Reason::StorageLimitExceeded,
+            format!(
+                "passed its limit on local storage; write large files to a mounted storage. The node says: {message}"
+            ),
+        ),
         Some((reason, message)) if matches!(reason, "Evicted" | "Preempting") || failure(pod).is_none() => {
             Cause::new(Reason::Evicted, format!("was evicted: {message}"))
         }
         Some((reason, message)) => {
             Cause::new(Reason::RejectedByNode, format!("was rejected by node {node} ({reason}): {message}"))
         }
+        None if termination(pod).is_some_and(is_lost_by_node) => {
+            Cause::new(Reason::NodeLost, format!("lost its node {node}, which has restarted"))
+        }
         None if is_deleted(pod) => Cause::new(Reason::ReplicaLost, "was lost: someone deleted its pod"),
+        None if termination(pod).is_some_and(|exit| text(&exit.message) == log_spool::STOPPED) => {
+            Cause::new(Reason::ReplicaLost, "was told to stop by its node, and the cluster does not say why")
+        }
         None => match preparation(pod).and_then(|state| state.terminated.as_ref()) {
             Some(exit) if text(&exit.message).starts_with(NO_FOLDER) => judge(exit).1,
             Some(exit) if let Some(name) = text(&exit.message).strip_prefix(NO_PEER) => {
@@ -223,7 +303,10 @@ fn interruption(pod: &Pod) -> Cause {
 
 /// Why a pod that has a node has not started.
 fn wait(pod: &Pod, notices: &Notices, seen: &mut Sighting) {
-    let waiting = preparation(pod).or(container(pod)).and_then(|state| state.waiting.as_ref());
+    // The program's container cannot start while the sidecar, which comes before it, has a problem.
+    let has_problem = |state: &&ContainerState| state.waiting.as_ref().is_some_and(|waiting| waiting.message.is_some());
+    let sidecar = container_named(pod, log_spool::CONTAINER).filter(has_problem);
+    let waiting = preparation(pod).or(sidecar).or(container(pod)).and_then(|state| state.waiting.as_ref());
     let (reason, message) = waiting.map_or(("", ""), |waiting| (text(&waiting.reason), text(&waiting.message)));
     let no_image = || {
         let advice = "Check the spec's `image`, or else the server's `kubernetes.helper_image`. The node says";
@@ -232,6 +315,19 @@ fn wait(pod: &Pod, notices: &Notices, seen: &mut Sighting) {
     match reason {
         "" | "ContainerCreating" | "PodInitializing" => {
             seen.obstacle = notices.obstacle.clone().filter(|_| !notices.pulling)
+        }
+        _ if message.contains("short name") || message.contains("short-name") => {
+            let advice = "Write the image with its registry, such as docker.io/library/python:3.12. The node says";
+            seen.verdict.get_or_insert(Cause::new(
+                Reason::ImageUnavailable,
+                format!("cannot get its image. {advice}: {message}"),
+            ));
+        }
+        // CRI-O reports here what containerd reports as a StartError.
+        "CreateContainerError"
+            if ["executable file", "exec: ", "chdir"].iter().any(|words| message.contains(words)) =>
+        {
+            seen.verdict.get_or_insert(Cause::new(Reason::CommandNotStarted, format!("could not run: {message}")));
         }
         "InvalidImageName" | "ErrImageNeverPull" => drop(seen.verdict.get_or_insert_with(no_image)),
         _ if reason.contains("Image") || reason == "RegistryUnavailable" => {
@@ -268,12 +364,15 @@ mod tests {
     fn each_way_to_end_has_its_own_reason() {
         let disrupted = |reason, time| json!({"conditions": [{"type": "DisruptionTarget", "status": "True", "reason": reason, "lastTransitionTime": time}]});
         let failed = |reason| json!({"phase": "Failed", "reason": reason});
+        let mut over_limit = failed("Evicted");
+        over_limit["message"] = json!("Container main exceeded its local ephemeral storage limit \"10Mi\". ");
         for (pod, reason, code) in [
             (exited(0, "Completed", json!({}), false), Reason::Completed, Some(0)),
             (exited(137, "OOMKilled", json!({}), false), Reason::OutOfMemory, Some(137)),
             (exited(137, "Error", json!({}), false), Reason::Sigkill, Some(137)),
             (exited(128, "StartError", json!({}), false), Reason::CommandNotStarted, None),
-            (exited(255, "Unknown", json!({}), false), Reason::ReplicaLost, None),
+            (exited(255, "Unknown", json!({}), false), Reason::NodeLost, None),
+            (exited(137, "Error", over_limit, false), Reason::StorageLimitExceeded, Some(137)),
             (exited(143, "Error", json!({}), true), Reason::ReplicaLost, Some(143)),
             (exited(137, "ContainerStatusUnknown", failed("Evicted"), false), Reason::Evicted, None),
             (exited(0, "Completed", failed("Terminated"), false), Reason::NodeLost, Some(0)),
@@ -288,6 +387,29 @@ mod tests {
     #[test]
     fn a_deleted_pod_that_exited_0_does_not_show_whether_it_finished() {
         assert_eq!(was_interrupted(&exited(0, "Completed", json!({}), true)), None);
+    }
+
+    #[test]
+    fn cri_os_refusals_of_a_short_image_name_and_of_a_missing_program_end_the_wait() {
+        let cases = [
+            (
+                "ImageInspectError",
+                "short name mode is enforcing, but image name python:3 returns ambiguous list",
+                Some(Reason::ImageUnavailable),
+            ),
+            (
+                "CreateContainerError",
+                "container create failed: executable file `train` not found in $PATH",
+                Some(Reason::CommandNotStarted),
+            ),
+            ("CreateContainerError", "context deadline exceeded", None),
+        ];
+        for (reason, message, expected) in cases {
+            let statuses = json!([{"name": CONTAINER, "state": {"waiting": {"reason": reason, "message": message}}}]);
+            let pod = json!({"spec": {"nodeName": "n1"}, "status": {"containerStatuses": statuses}});
+            let seen = of(&serde_json::from_value(pod).unwrap(), &Notices::default(), false);
+            assert_eq!(seen.verdict.map(|verdict| verdict.reason), expected, "{message}");
+        }
     }
 
     #[test]

@@ -29,6 +29,8 @@ const DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Definition {
     pub command: Vec<String>,
+    /// The path and the contents of a script that `command` reads from a file.
+    pub script_file: Option<(String, String)>,
     pub env: BTreeMap<String, String>,
     pub working_dir: String,
     /// The folder is the task's own, rather than one that the spec names.
@@ -111,12 +113,17 @@ pub fn define(plan: &Plan, data_dir: &Path, vault: &Vault) -> Definitions {
         .iter()
         .filter_map(|(variable, source)| Some((variable.clone(), source.personal()?.to_owned())));
     let replicas = plan.replicas.iter().map(|replica| {
+        let script_file = own_folder.join(format!(".yard-script-{}", replica.name())).to_string_lossy().into_owned();
         let definition = Definition {
             command: match &replica.program {
                 Program::Command(command) => [command.clone(), plan.listening_flags(true, port)].concat(),
                 Program::Wait => vec!["/bin/sleep".into(), i32::MAX.to_string()],
-                Program::Script(script) => vec!["/bin/sh".into(), "-c".into(), script.clone(), "sh".into()],
+                Program::Script(script) => script.command(&script_file),
             },
+            script_file: replica
+                .program
+                .script_file_contents()
+                .map(|contents| (script_file.clone(), contents.to_owned())),
             env: inherited
                 .clone()
                 .chain(replica.env.clone())
@@ -150,6 +157,7 @@ pub fn define(plan: &Plan, data_dir: &Path, vault: &Vault) -> Definitions {
     let ignorable = [
         ("image", spec.image.is_some()),
         ("resources.cpu", any(|it| it.resources.cpu.is_some())),
+        ("resources.cpu_limit", any(|it| it.resources.cpu_limit.is_some())),
         ("resources.memory", any(|it| it.resources.memory.is_some())),
         ("resources.gpu_type", any(|it| it.resources.gpu_type.is_some())),
         ("node_selector", any(|it| !it.node_selector.is_empty())),

@@ -18,6 +18,9 @@ use tokio::net::unix::pipe;
 use super::definition::Definition;
 use crate::private_file;
 
+/// A file of blanks that becomes the last status if the disk is full by then.
+const SPARE_STATUS: &str = "status.spare";
+
 pub const STATUS_CHANGED: u8 = b's';
 pub const OUTPUT_GREW: u8 = b'o';
 
@@ -54,6 +57,7 @@ impl Folder {
     pub fn create(&self, definition: &Definition) -> io::Result<(File, File)> {
         fs::create_dir_all(&self.0)?;
         fs::write(self.0.join("definition.json"), serde_json::to_vec(definition)?)?;
+        fs::write(self.0.join(SPARE_STATUS), [b' '; 4096])?;
         // Opened both ways, a pipe neither waits for the other side nor breaks without it.
         let pipe = |name, flags: OFlag| match nix::unistd::mkfifo(&self.0.join(name), Mode::S_IRUSR | Mode::S_IWUSR) {
             Ok(()) | Err(Errno::EEXIST) => open(&self.0.join(name), true, true, flags),
@@ -83,7 +87,17 @@ impl Folder {
     }
 
     pub fn set_status(&self, status: &Status) -> io::Result<()> {
-        private_file::replace(&self.0.join("status.json"), serde_json::to_vec(status)?)
+        let (path, json) = (self.0.join("status.json"), serde_json::to_vec(status)?);
+        match private_file::replace(&path, &json) {
+            Err(error) if error.kind() == ErrorKind::StorageFull && matches!(status, Status::Exited { .. }) => {
+                // Writing over the spare file's blanks takes no new space.
+                let mut spare = open(&self.0.join(SPARE_STATUS), false, true, OFlag::empty())?;
+                spare.write_all(&json)?;
+                spare.sync_data()?;
+                fs::rename(self.0.join(SPARE_STATUS), path)
+            }
+            written => written,
+        }
     }
 
     pub fn code(&self) -> PathBuf {

@@ -29,6 +29,7 @@ use super::{
 use crate::{
     domain::{lifecycle::Cause, quoted},
     plan::RUNS,
+    private_file,
     proto::{Reason, TaskKind},
 };
 
@@ -148,6 +149,9 @@ fn spawn_program(definition: &Definition, env: &BTreeMap<String, String>) -> Res
         .and_then(|()| std::env::set_current_dir(folder))
         .map_err(|error| format!("could not enter {folder}: {error}"))?;
 
+    if let Some((path, contents)) = &definition.script_file {
+        private_file::write(Path::new(path), contents).map_err(|error| format!("could not write {path}: {error}"))?;
+    }
     if let Some(links) = &definition.links {
         make_links(links).map_err(|error| format!("could not link its sources in {folder}: {error}"))?;
     }

@@ -49,6 +49,7 @@ impl Batch {
             records,
             admitted,
             released,
+            superseded: Vec::new(),
             spans,
         };
 
@@ -96,6 +97,9 @@ impl Batch {
         let following: Vec<_> = leading.filter_map(|job| job.tensorboard_id.parse().ok()).collect();
         batch.fetch(transaction, &following).await?;
         accounts.extend(to_approve.iter().filter_map(|id| Some(batch.entries.get(&TaskId(*id))?.record.account())));
+        // Such a task may be about to count towards its owner's quota again.
+        let uncounted = batch.entries.values().filter(|entry| entry.record.task.exceeds_capacity());
+        accounts.extend(uncounted.map(|entry| entry.record.account()));
         for account in accounts {
             if let Some(vc) = batch.directory.vc_by_id(account.0).filter(|_| !batch.tallies.contains_key(&account)) {
                 let counted = tally(transaction, vc, &account.1).await?;

@@ -29,11 +29,11 @@ use crate::{
         access::{Command, NewPort, Order, Permit},
         audit::Deed,
         directory::Directory,
-        id::TaskId,
+        id::{AttemptId, TaskId},
         lifecycle::{self, Approval, Change, RetryRules},
         vc::VcId,
     },
-    proto::{Event, Replica, Task, TaskState},
+    proto::{Attempt, Event, Reason, Replica, Task, TaskState},
     scheduler::{Account, Eviction, Victim},
 };
 
@@ -134,6 +134,8 @@ pub struct Batch {
     records: Vec<entities::audit::Model>,
     admitted: Vec<attempt::Model>,
     released: Vec<attempt::ActiveModel>,
+    /// Attempts that ran nothing, and that the next one has made redundant.
+    superseded: Vec<AttemptId>,
     spans: Vec<entities::span::Model>,
 }
 
@@ -153,6 +155,10 @@ impl Batch {
                 self.obey_all(orders)?;
                 return active.into_iter().map(|id| Ok(self.entry(id)?.record.task.clone())).collect();
             }
+            Write::Change { id, change } if change.ends_a_hold() => match self.approval_to_rejoin(*id)? {
+                Approval::Given => self.change(*id, change.clone()),
+                needed => self.change(*id, Change::Rejoin(needed)),
+            },
             Write::Change { id, change } => self.change(*id, change.clone()),
             Write::Evict(eviction) => return self.evict(eviction).map(|()| Vec::new()),
             Write::AddPort(permit) => {
@@ -195,6 +201,11 @@ impl Batch {
         let record = &self.entry(id)?.record;
         let (account, gpus) = (record.account(), record.quota_gpus);
         Ok(self.approval(&account, gpus))
+    }
+
+    /// A task that could not start has counted towards no quota, so it needs approval again once it could.
+    fn approval_to_rejoin(&mut self, id: TaskId) -> Result<Approval> {
+        if self.entry(id)?.record.task.exceeds_capacity() { self.approval_of(id) } else { Ok(Approval::Given) }
     }
 
     /// Keeps a tally true when a task's `Record::charge` changes.
@@ -240,6 +251,9 @@ impl Batch {
     }
 
     fn evict(&mut self, Eviction { heir, assignment, victims }: &Eviction) -> Result<()> {
+        if let needed @ Approval::Needed(_) = self.approval_to_rejoin(*heir)? {
+            return self.change(*heir, Change::Rejoin(needed)).map(drop);
+        }
         if self
             .change(*heir, Change::MakeRoom { assignment: assignment.clone(), victims: victims.len() })?
             .assignment
@@ -271,6 +285,12 @@ impl Batch {
                 attempt::Model { task_id: id.0, number: attempt.number, outcome: None, intent }
             });
         let (task, account, charge) = (task.clone(), entry.record.account(), entry.record.charge());
+        // However often a ResourceQuota refuses a task, only its first and its latest such attempt are kept.
+        let was_refused =
+            |attempt: &&Attempt| attempt.reason() == Reason::NamespaceQuota && attempt.start_time.is_none();
+        let redundant =
+            before.attempts.last().filter(was_refused).filter(|attempt| attempt.number > 1 && intent.is_some());
+        self.superseded.extend(redundant.map(|attempt| AttemptId { task: id, number: attempt.number }));
         self.admitted.extend(intent);
         if let Some(attempt) = task.attempts.last().filter(|_| before.state().is_live() && !task.state().is_live()) {
             self.spans.extend(spans::row(self.journal.last + 1, &task, account.0, task.is_preemptible(), now));

@@ -8,7 +8,7 @@ use super::{Batch, Save};
 use crate::{
     domain::{Result, id::TaskId},
     store::{
-        entities::installation,
+        entities::{attempt, installation},
         insert::{insert, run, statements},
         pool::Transaction,
         rows, statistics, sweeps, waits,
@@ -21,6 +21,9 @@ impl Batch {
         insert(transaction, take(&mut self.spans)).await?;
         for attempt in take(&mut self.released) {
             rows::release(transaction, attempt).await?;
+        }
+        for superseded in take(&mut self.superseded) {
+            attempt::Entity::delete_by_id((superseded.task.0, superseded.number)).exec(transaction).await?;
         }
         // Deletions go first, since a new task may take over a deleted one's request id.
         for entry in self.entries.values().filter(|entry| entry.save == Save::Delete) {

@@ -1,4 +1,9 @@
-//! Collects a pod's log until its container has ended, through broken connections and rotation.
+//! Reads the log that the kubelet keeps of a pod, through broken connections and rotation.
+//!
+//! A task's pod has a spool, from which its output is read instead. This log serves for a pod that has none: a helper
+//! that reads a task's folders, and a pod that an earlier release defined and that still runs.
+
+mod lines;
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
@@ -7,14 +12,8 @@ use jiff::Timestamp;
 use kube::api::LogParams;
 use tokio::time::{sleep, timeout};
 
-use super::{
-    api::Cluster,
-    errors::describe,
-    log_lines::{Decoder, Position, ROTATED},
-    pod::CONTAINER,
-    pods::Pods,
-    sighting,
-};
+use self::lines::{Decoder, Position, ROTATED};
+use super::{api::Cluster, errors::describe, pod::CONTAINER, pods::Pods, sighting};
 use crate::{
     bell::Bell,
     domain::{id::AttemptId, time::backoff},

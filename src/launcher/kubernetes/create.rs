@@ -1,0 +1,106 @@
+//! Creating a pod, for real or as a dry run, in a form that its namespace admits.
+
+use std::time::{Duration, Instant};
+
+use k8s_openapi::{
+    api::core::v1::{Namespace, Pod},
+    apimachinery::pkg::apis::meta::v1::OwnerReference,
+};
+use kube::{Api, Error as KubeError, Resource, api::PostParams};
+
+use super::{api::Cluster, errors::refusal};
+use crate::{
+    bell::lock,
+    domain::lifecycle::Cause,
+    launcher::{Handle, LaunchError},
+    proto::Reason,
+};
+
+/// How long a namespace's uid is believed. Deleting a namespace and making another of its name takes longer.
+const OWNER_CACHE_TIME: Duration = Duration::from_secs(3);
+
+impl Cluster {
+    /// Returns the pod as the API has it. Creates a missing namespace, if the server may.
+    pub async fn create(&self, replica: &Handle, mut pod: Pod) -> Result<Pod, LaunchError> {
+        pod.metadata.owner_references = self.owner_of_pods(&replica.namespace).await?.map(|owner| vec![owner]);
+        let error = match self.post(&replica.namespace, &pod, &PostParams::default()).await {
+            Ok(created) => return Ok(created),
+            Err(error) => error,
+        };
+        if matches!(&error, KubeError::Api(status) if status.is_not_found()) {
+            match self.call(self.create_namespace(&replica.namespace)).await {
+                Err(denied) if refusal(&denied).is_some() => {}
+                created => return created.and(Err(error)).map_err(Into::into),
+            }
+        }
+        // Admission comes before the check for a duplicate, so a repeat can meet any error.
+        match (self.get(replica).await, refusal(&error)) {
+            (Ok(Some(adopted)), _) => Ok(adopted),
+            (Ok(None) | Err(LaunchError::Forbidden(_)), Some(refusal)) => Err(LaunchError::Permanent(refusal)),
+            _ => Err(error.into()),
+        }
+    }
+
+    /// Asks the API whether it would admit `pods` together. Each comes with its number of copies.
+    pub async fn dry_run(&self, namespace: &str, pods: Vec<(Pod, u64)>) -> Result<(), LaunchError> {
+        let options = PostParams { dry_run: true, ..PostParams::default() };
+        let mut admitted = Vec::new();
+        for (pod, copies) in pods {
+            match self.post(namespace, &pod, &options).await {
+                Ok(pod) => admitted.push((pod, copies)),
+                Err(error) => return Err(refusal(&error).map_or_else(|| error.into(), LaunchError::Permanent)),
+            }
+        }
+        if admitted.iter().map(|(_, copies)| copies).sum::<u64>() > 1
+            && let Some(shortage) = self.resource_policy(namespace).await.unwrap_or_default().shortage(&admitted)
+        {
+            let message = format!("did not fit the namespace's ResourceQuota: {shortage}");
+            return Err(LaunchError::Permanent(Cause::new(Reason::NamespaceQuota, message)));
+        }
+        Ok(())
+    }
+
+    /// Posts `pod`. If that is refused, posts it once more with the requests and limits that the namespace demands.
+    async fn post(&self, namespace: &str, pod: &Pod, options: &PostParams) -> kube::Result<Pod> {
+        let pods = self.pods(namespace);
+        let mut status = match self.call(pods.create(options, pod)).await {
+            Err(KubeError::Api(status)) if is_about_resources(status.code, &status.message) => status,
+            outcome => return outcome,
+        };
+        match self.resource_policy(namespace).await {
+            Ok(policy) => self.call(pods.create(options, &policy.fit(pod))).await,
+            Err(KubeError::Api(denial)) if denial.code == 403 => {
+                status.message += ". The server can meet that if it may list limitranges and resourcequotas";
+                Err(KubeError::Api(status))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The reference that makes a namespace the owner of its pods. `None` if the server may not read the namespace.
+    ///
+    /// EKS enforces NetworkPolicies only on pods that have an owner, and `kubectl drain` evicts no others without
+    /// `--force`. The namespace is the one owner whose deletion takes nothing with it that would not go anyway.
+    async fn owner_of_pods(&self, namespace: &str) -> Result<Option<OwnerReference>, LaunchError> {
+        if let Some((read_at, owner)) = lock(&self.pod_owners).get(namespace)
+            && read_at.elapsed() < OWNER_CACHE_TIME
+        {
+            return Ok(owner.clone());
+        }
+        let read_at = Instant::now();
+        let owner = match self.call(Api::<Namespace>::all(self.client.clone()).get_opt(namespace)).await {
+            Ok(None) => return Ok(None),
+            Ok(Some(found)) => found.owner_ref(&()).map(|owner| OwnerReference { controller: Some(true), ..owner }),
+            Err(KubeError::Api(status)) if status.code == 403 => None,
+            Err(error) => return Err(error.into()),
+        };
+        lock(&self.pod_owners).insert(namespace.to_owned(), (read_at, owner.clone()));
+        Ok(owner)
+    }
+}
+
+/// Whether a LimitRange, or a ResourceQuota that wants a request or a limit, has refused a pod.
+fn is_about_resources(code: u16, message: &str) -> bool {
+    const WORDS: [&str; 4] = [" usage per ", "limit to request ratio", "must specify", "resources.requests"];
+    matches!(code, 403 | 422) && WORDS.iter().any(|words| message.contains(words))
+}

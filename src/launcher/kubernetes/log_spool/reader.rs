@@ -1,0 +1,207 @@
+//! Reads a pod's spool to its end, through broken connections, and releases the sidecar once all of it is stored.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures::{Stream, StreamExt};
+use jiff::Timestamp;
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
+
+use super::{
+    CONTAINER, compact,
+    frames::{FrameDecoder, SpoolPosition},
+};
+use crate::{
+    bell::{Bell, lock},
+    domain::{id::AttemptId, time::backoff},
+    launcher::{
+        Handle, LaunchError, Output,
+        kubernetes::{api::Cluster, pods::Pods, sighting},
+        session::{Inflow, Inflows, Outflow, Outflows},
+    },
+};
+
+/// The sidecar is told what is stored after so many bytes, which is about one segment.
+const ACKNOWLEDGE_EVERY_BYTES: u64 = 4 << 20;
+/// How often a node may fail to give the spool of a program that has ended, while the API itself answers.
+const MAX_FAILURES_AFTER_END: u32 = 20;
+const POD_REMOVED: &str = "the end of this log may be missing: its pod was removed, or its node was lost";
+const NODE_SILENT: &str = "the end of this log may be missing: its node did not hand it over";
+
+/// For each spool that is being read, the position up to which the store has its output.
+#[derive(Default)]
+pub struct StoredPositions(Mutex<HashMap<Handle, watch::Sender<SpoolPosition>>>);
+
+impl StoredPositions {
+    pub fn follow(&self, replica: &Handle, stored: &[u8]) -> watch::Receiver<SpoolPosition> {
+        let (sender, receiver) = watch::channel(SpoolPosition::decode(stored));
+        lock(&self.0).insert(replica.clone(), sender);
+        receiver
+    }
+
+    pub fn advance(&self, replica: &Handle, stored: &[u8]) {
+        if let Some(sender) = lock(&self.0).get(replica) {
+            sender.send_replace(SpoolPosition::decode(stored));
+        }
+    }
+
+    pub fn forget(&self, replica: &Handle) {
+        lock(&self.0).remove(replica);
+    }
+}
+
+/// What a pod's status says of its spool.
+#[derive(Debug, Clone, Copy, PartialEq, PartialOrd)]
+enum SpoolState {
+    Growing,
+    ProgramEnded,
+    Gone,
+}
+
+/// The reader of one replica's spool.
+pub struct SpoolReader {
+    pub cluster: Cluster,
+    pub pods: Arc<Pods>,
+    pub replica: Handle,
+    /// Rings when the pod changes.
+    pub pod_changed: Bell<AttemptId>,
+    /// Reading starts from its first value.
+    pub stored: watch::Receiver<SpoolPosition>,
+}
+
+impl SpoolReader {
+    /// The rest of the log of a replica whose pod no longer exists.
+    pub fn of_removed_pod(position: &[u8]) -> Option<Output> {
+        let gap = || Output { gap: Some(POD_REMOVED), position: position.to_vec(), ..Output::default() };
+        (!SpoolPosition::decode(position).is_end).then(gap)
+    }
+
+    /// The output that is not stored yet. The stream ends only after its last position has been reported as stored.
+    pub fn read(mut self) -> impl Stream<Item = Output> + Send {
+        async_stream::stream! {
+            let mut position = *self.stored.borrow();
+            let mut failures = 0;
+            let mut failures_after_end = 0;
+            let gap = 'sessions: loop {
+                let mut state = self.state().await;
+                if state == SpoolState::Gone {
+                    break POD_REMOVED;
+                }
+                let mut decoder = FrameDecoder::new(position);
+                let opened = tokio::select! {
+                    opened = open(self.cluster.clone(), self.replica.clone(), position, self.stored.clone()) => opened,
+                    _ = self.state_after(SpoolState::ProgramEnded) => continue,
+                };
+                match opened {
+                    Err(error) => tracing::debug!(pod = self.replica.object_name(), %error, "cannot read a spool"),
+                    Ok(mut session) => 'session: while let Some(mut printed) = self.next(&mut session, &mut state).await {
+                        while !printed.is_empty() {
+                            let Ok(decoded) = decoder.decode(&mut printed, Timestamp::now()) else { break 'session };
+                            if let Some(output) = decoded {
+                                (position, failures, failures_after_end) = (decoder.position, 0, 0);
+                                yield output;
+                            }
+                        }
+                        if decoder.is_released {
+                            break 'sessions NODE_SILENT;
+                        }
+                    }
+                }
+
+                // An outage of the API says nothing about the spool, which waits for the server.
+                if state == SpoolState::ProgramEnded && self.cluster.get(&self.replica).await.is_ok() {
+                    failures_after_end += 1;
+                }
+                if failures_after_end >= MAX_FAILURES_AFTER_END {
+                    break NODE_SILENT;
+                }
+                failures += 1;
+                let pause = backoff(Duration::from_millis(100), Duration::from_secs(10), failures);
+                let _ = timeout(pause, self.state_after(state)).await;
+            };
+            if !position.is_end {
+                yield Output { gap: Some(gap), position: position.encode(), ..Output::default() };
+            }
+        }
+    }
+
+    /// What the reader prints next. `None` once the session has ended, or has been silent for too long.
+    async fn next(&mut self, session: &mut Outflows, state: &mut SpoolState) -> Option<bytes::Bytes> {
+        loop {
+            // A connection that was dropped without a word looks like a silent program.
+            let patience = match state {
+                SpoolState::Growing => self.cluster.watch_timeout * 5,
+                SpoolState::ProgramEnded => self.cluster.request_timeout,
+                // Only what is on its way can still come.
+                SpoolState::Gone => Duration::from_secs(1),
+            };
+            tokio::select! {
+                outflow = timeout(patience, session.next()) => match outflow.ok()??.ok()? {
+                    Outflow::Data(printed) => return Some(printed),
+                    Outflow::Stderr(text) => tracing::debug!(text = %String::from_utf8_lossy(&text), "a spool's reader complains"),
+                    Outflow::Exit(_) | Outflow::Finished => return None,
+                },
+                later = self.state_after(*state) => *state = later,
+            }
+        }
+    }
+
+    /// Waits while the API is out of reach.
+    async fn state(&self) -> SpoolState {
+        loop {
+            match self.pods.get(&self.replica, false).await {
+                Ok(Some(known)) if sighting::has_spool_ended(&known.pod) => return SpoolState::Gone,
+                Ok(Some(known)) if sighting::has_ended(&known.pod) => return SpoolState::ProgramEnded,
+                Ok(Some(_)) => return SpoolState::Growing,
+                Ok(None) => return SpoolState::Gone,
+                Err(_) => sleep(Duration::from_secs(1)).await,
+            }
+        }
+    }
+
+    /// Waits until the spool is in a later state than `known`.
+    async fn state_after(&mut self, known: SpoolState) -> SpoolState {
+        loop {
+            let state = self.state().await;
+            if state > known {
+                return state;
+            }
+            self.pod_changed.rung().await;
+        }
+    }
+}
+
+/// Starts `reader.sh` at `position` in the sidecar.
+async fn open(
+    cluster: Cluster,
+    replica: Handle,
+    position: SpoolPosition,
+    stored: watch::Receiver<SpoolPosition>,
+) -> Result<Outflows, LaunchError> {
+    let argv = ["sh", "-c", &compact(include_str!("reader.sh")), "sh", &position.offset.to_string()];
+    cluster.exec_directly(&replica, CONTAINER, &argv, acknowledgements(stored)).await
+}
+
+/// The reader's input: what is stored, and at last the release.
+fn acknowledgements(mut stored: watch::Receiver<SpoolPosition>) -> Inflows {
+    let lines = async_stream::stream! {
+        let mut acknowledged = SpoolPosition::START.offset;
+        loop {
+            let is_news = |stored: &SpoolPosition| stored.is_end || stored.offset >= acknowledged + ACKNOWLEDGE_EVERY_BYTES;
+            let Ok(position) = stored.wait_for(is_news).await.map(|position| *position) else { break };
+            if position.is_end {
+                yield "release\n".to_owned();
+                break;
+            }
+            acknowledged = position.offset;
+            yield format!("stored {acknowledged}\n");
+        }
+    };
+    lines.map(|line| Inflow::Data(line.into())).chain(futures::stream::pending()).boxed()
+}

@@ -1,0 +1,57 @@
+# shellcheck shell=sh
+# Runs in the sidecar for as long as the server reads the spool. Its argument is the offset to start from.
+#
+# It prints `data OFFSET LENGTH TIME` before each run of bytes, and `end OFFSET` after the last.
+# It takes `stored OFFSET`, after which earlier segments are removed, and `release`, which ends the sidecar.
+offset=$1
+cd /.yard/spool || exit
+
+send_output() {
+  idle_rounds=0
+  while :; do
+    # The end is looked for first, since the segments have stopped growing once it is there.
+    set -- end.*
+    end_file=$1
+    idle_rounds=$((idle_rounds + 1))
+    # shellcheck disable=SC2046
+    set -- $(stat -c '%n %s %Y' [0-9]* 2>/dev/null)
+    while [ $# -gt 0 ]; do
+      start=$1 stop=$(($1 + $2)) time=$3
+      shift 3
+      [ $stop -gt "$offset" ] && [ $stop -gt "$start" ] || continue
+      [ "$start" -le "$offset" ] || offset=$start
+      echo "data $offset $((stop - offset)) $time"
+      dd if="$start" bs=65536 iflag=skip_bytes,count_bytes skip=$((offset - start)) count=$((stop - offset)) \
+        status=none || return
+      offset=$stop idle_rounds=0
+    done
+    if [ -e "$end_file" ]; then
+      echo "end ${end_file#end.}"
+      return
+    fi
+    if [ $idle_rounds -lt 20 ]; then usleep 50000; else usleep 400000; fi
+  done
+}
+
+# Each segment ends where the next begins, and the newest may still grow.
+remove_stored() {
+  previous=
+  for segment in [0-9]*; do
+    [ "$segment" -le "$1" ] || break
+    [ -z "$previous" ] || rm -f "$previous"
+    previous=$segment
+  done
+}
+
+{ send_output || kill $$; } &
+trap '' PIPE
+while read -r request argument; do
+  case $request in
+    stored) remove_stored "$argument" ;;
+    release)
+      echo released
+      echo 1<>release
+      ;;
+  esac
+done
+kill $! 2>/dev/null

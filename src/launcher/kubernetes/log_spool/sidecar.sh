@@ -1,0 +1,55 @@
+# shellcheck shell=sh
+# The sidecar container. It copies the program's output into the spool, and stays until the server has stored it all.
+# Its arguments are the offset of the first byte, and how many bytes the spool may hold.
+first_offset=$1 limit=$2
+tools=/.yard/tools
+segment_size=4194304
+
+cd /.yard/spool || exit
+if [ ! -e $tools/busybox ]; then
+  cp -L /proc/self/exe $tools/busybox && chmod 755 $tools/busybox || exit
+fi
+# The kubelet starts the program's container once `release` exists.
+mkfifo -m 666 $tools/output $tools/echo $tools/timer && mkfifo release || exit
+
+# Copies up to 128 reads to the segment $1, and to the supervisor, which prints them for `kubectl logs`.
+# It fails if the disk had no room for some of them.
+copy_some() {
+  dd bs=65536 count=128 <&3 | tee /proc/self/fd/5 5>&1 >&4 | { cat >>"$1" || { cat >/dev/null; false; }; }
+}
+
+fill_spool() {
+  # These two wait for the supervisor.
+  exec 4>$tools/echo 3<$tools/output
+  true >started
+  segment=$first_offset size=0
+  while :; do
+    copy_some "$segment"
+    has_failed=$? size_before=$size
+    size=$(stat -c %s "$segment") || size=0
+    if [ $has_failed != 0 ]; then
+      # An offset that no segment has tells the server that output is missing.
+      segment=$((segment + size + 1)) size=0
+    elif [ "$size" = "$size_before" ]; then
+      break
+    elif [ "$size" -ge $segment_size ]; then
+      segment=$((segment + size)) size=0
+      for oldest in [0-9]*; do
+        [ "$oldest" -lt $((segment - limit - 3 * segment_size)) ] || break
+        rm "$oldest"
+      done
+    fi
+  done
+  exec 3<&- 4>&-
+  until true >"end.$((segment + size))"; do sleep 1; done
+}
+
+(
+  trap '' TERM PIPE
+  fill_spool
+) 2>/dev/null &
+
+# A pod that is deleted keeps its spool until the server has read it, unless the program never started.
+trap '[ -e started ] || { kill -KILL $!; exit 0; }' TERM
+exec 3<>release
+until read -r _ <&3; do :; done

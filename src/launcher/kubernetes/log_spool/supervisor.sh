@@ -1,0 +1,105 @@
+# shellcheck shell=busybox disable=SC2317
+# The first process of the program's container, under the helper image's busybox. It sends the program's output to
+# the sidecar, passes SIGTERM on, enforces the grace period, and exits with the program's exit code.
+#
+# Its arguments are the grace period in seconds, whom SIGTERM is for (`program` or `all`), and the command.
+# Every variable starts with `yard_`, since one that the task's environment also has would reach the program changed.
+yard_box=$0 yard_grace=$1 yard_target=$2
+shift 2
+yard_program='' yard_stopping='' yard_timer='' yard_echo=''
+
+# Sets `yard_others` to the container's live processes, without the supervisor's own. It fails if there are none.
+find_others() {
+  yard_others=
+  for yard_process in /proc/[0-9]*; do
+    case ${yard_process#/proc/} in "$$" | "$yard_echo" | "$yard_timer") continue ;; esac
+    # Where the pod shares its processes, those of other containers have other mounts.
+    [ $$ = 1 ] || [ "$yard_process/ns/mnt" -ef /proc/$$/ns/mnt ] || continue
+    read -r yard_status <"$yard_process/stat" || continue
+    case ${yard_status##*) } in Z*) ;; *) yard_others="$yard_others ${yard_process#/proc/}" ;; esac
+  done
+  [ -n "$yard_others" ]
+} 2>/dev/null
+
+signal_others() {
+  # shellcheck disable=SC2086
+  find_others && kill "-$1" $yard_others
+} 2>/dev/null
+
+# It acts once the program has a process, and only once.
+stop() {
+  yard_stopping=1
+  [ -n "$yard_program" ] && [ -z "$yard_timer" ] || return
+  printf yard-stopped >/dev/termination-log
+  if [ "$yard_target" = program ]; then
+    kill -TERM "$yard_program"
+  elif [ $$ = 1 ]; then
+    # One call misses no process that is forked meanwhile.
+    kill -TERM -1
+  else
+    signal_others TERM
+  fi
+  (
+    read -r -t "$yard_grace" _ <>/.yard/tools/timer
+    kill -USR1 $$
+  ) 6>&- &
+  yard_timer=$!
+} 2>/dev/null
+
+trap stop TERM INT QUIT
+trap 'signal_others KILL' USR1
+
+(
+  trap '' TERM
+  exec "$yard_box" cat
+) </.yard/tools/echo &
+yard_echo=$!
+exec 6>/.yard/tools/output
+
+# The program starts in a process substitution, because `&` would make it ignore SIGINT and SIGQUIT for good.
+# The substitution prints the program's process id, and later an empty line and its exit code.
+exec 5< <(
+  exec 2>/dev/null
+  trap : TERM
+  (
+    read -r yard_program _ </proc/self/stat
+    echo "$yard_program"
+    # In a session of its own, so that its `kill 0` spares the supervisor.
+    exec "$yard_box" setsid "$@" >&6 2>&6 6>&-
+  )
+  printf '\n%s\n' $?
+)
+until [ -n "$yard_program" ]; do read -r yard_program <&5; done
+
+# The supervisor blocks in `wait` and not in `read`, since only `wait` reaps the program's orphans.
+(
+  trap '' TERM
+  read -r _ <&5
+) 6>&- &
+yard_waiter=$!
+[ -z "$yard_stopping" ] || stop
+while kill -0 $yard_waiter; do wait $yard_waiter; done 2>/dev/null
+read -r yard_code <&5 || yard_code=137
+
+if [ -z "$yard_stopping" ]; then
+  trap '' TERM INT QUIT
+  # The pod's status keeps this for as long as the pod exists. The entrypoint may have left a message of its own.
+  [ -s /dev/termination-log ] && [ "$yard_code" != 0 ] || printf yard-finished >/dev/termination-log
+elif [ "$yard_target" = all ]; then
+  # A script's shell ends at once, but its children have the whole grace period to save their work.
+  while find_others; do "$yard_box" usleep 100000; done
+fi 2>/dev/null
+
+# The output ends when no process has it open. What the program left running gets a moment to finish writing.
+exec 6>&-
+[ -z "$yard_timer" ] || kill -KILL "$yard_timer" 2>/dev/null
+(
+  read -r -t 0.2 _ <>/.yard/tools/timer
+  kill -USR1 $$
+  read -r -t 2 _ <>/.yard/tools/timer
+  kill -KILL "$yard_echo"
+) &
+yard_timer=$!
+while kill -0 "$yard_echo"; do wait "$yard_echo"; done 2>/dev/null
+kill -KILL "$yard_timer" 2>/dev/null
+exit "$yard_code"

@@ -1,0 +1,200 @@
+//! Makes a pod meet its namespace's LimitRanges and ResourceQuotas.
+//!
+//! A pod is first created as it is defined: with no CPU limit, and with helper containers that request nothing. Only if
+//! the API refuses that does the launcher read the namespace's policy, and try again with the least change that meets it.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::{
+    api::core::v1::{Container, LimitRange, LimitRangeItem, Pod, ResourceQuota},
+    apimachinery::pkg::api::resource,
+};
+use kube::{Api, ResourceExt, api::ListParams};
+
+use super::{api::Cluster, pod::CONTAINER};
+use crate::domain::quantity::Quantity;
+
+/// The CPU limit, in thousandths, of a program that must have one and requests less.
+const FALLBACK_CPU_LIMIT: u64 = 1000;
+
+type Quantities = BTreeMap<String, resource::Quantity>;
+
+/// The LimitRanges and ResourceQuotas of one namespace.
+#[derive(Default)]
+pub struct ResourcePolicy {
+    limits: Vec<LimitRangeItem>,
+    quotas: Vec<ResourceQuota>,
+}
+
+/// What a policy asks of each container for one resource. CPU is in thousandths, and memory in bytes.
+struct ContainerBounds {
+    min: u64,
+    max: u64,
+    default_request: Option<u64>,
+    default_limit: Option<u64>,
+    /// The largest ratio of limit to request, in thousandths.
+    max_ratio: Option<u64>,
+    /// The least that the pod's containers must request together.
+    pod_min: u64,
+    needs_limit: bool,
+}
+
+fn amount(quantities: &Option<Quantities>, name: &str) -> Option<u64> {
+    let quantity = Quantity::parse(&quantities.as_ref()?.get(name)?.0)?;
+    Some(if name.ends_with("cpu") { quantity.millis() } else { quantity.units() })
+}
+
+fn set_amount(quantities: &mut Option<Quantities>, name: &str, value: u64) {
+    if amount(quantities, name) != Some(value) {
+        let text = if name == "cpu" { format!("{value}m") } else { value.to_string() };
+        quantities.get_or_insert_default().insert(name.to_owned(), resource::Quantity(text));
+    }
+}
+
+impl Cluster {
+    pub async fn resource_policy(&self, namespace: &str) -> kube::Result<ResourcePolicy> {
+        let ranges = Api::<LimitRange>::namespaced(self.client.clone(), namespace);
+        let quotas = Api::<ResourceQuota>::namespaced(self.client.clone(), namespace);
+        let all = ListParams::default();
+        let (ranges, quotas) = tokio::try_join!(self.call(ranges.list(&all)), self.call(quotas.list(&all)))?;
+        let limits = ranges.into_iter().filter_map(|range| range.spec).flat_map(|spec| spec.limits).collect();
+        Ok(ResourcePolicy { limits, quotas: quotas.items })
+    }
+}
+
+impl ResourcePolicy {
+    fn bounds(&self, name: &str) -> ContainerBounds {
+        let of_type = |kind: &'static str| self.limits.iter().filter(move |limit| limit.type_ == kind);
+        let ratio = |limit: &LimitRangeItem| Quantity::parse(&limit.max_limit_request_ratio.as_ref()?.get(name)?.0);
+        let is_capped = |limit: &LimitRangeItem| amount(&limit.max, name).is_some() || ratio(limit).is_some();
+        let counts_limits = |quota: &ResourceQuota| {
+            quota.spec.as_ref().is_some_and(|spec| amount(&spec.hard, &format!("limits.{name}")).is_some())
+        };
+        let default_limit = of_type("Container").find_map(|limit| amount(&limit.default, name));
+        ContainerBounds {
+            min: of_type("Container").filter_map(|limit| amount(&limit.min, name)).max().unwrap_or(0),
+            max: of_type("Container").filter_map(|limit| amount(&limit.max, name)).min().unwrap_or(u64::MAX),
+            default_request: of_type("Container").find_map(|limit| amount(&limit.default_request, name)),
+            default_limit,
+            max_ratio: of_type("Container").filter_map(ratio).map(Quantity::millis).min(),
+            pod_min: of_type("Pod").filter_map(|limit| amount(&limit.min, name)).max().unwrap_or(0),
+            needs_limit: default_limit.is_some()
+                || self.limits.iter().any(is_capped)
+                || self.quotas.iter().any(counts_limits),
+        }
+    }
+
+    /// `pod` with the requests and limits that the policy demands. A request is never lowered.
+    pub fn fit(&self, pod: &Pod) -> Pod {
+        let mut pod = pod.clone();
+        let spec = pod.spec.get_or_insert_default();
+        for name in ["cpu", "memory"] {
+            let bounds = self.bounds(name);
+            for container in spec.init_containers.iter_mut().flatten().chain(&mut spec.containers) {
+                bounds.apply(container, name);
+            }
+        }
+        pod
+    }
+
+    /// Why the quotas have no room for all of `pods` together, each of which comes with its number of copies.
+    /// The API judges one pod at a time. Quotas with scopes are left to it.
+    pub fn shortage(&self, pods: &[(Pod, u64)]) -> Option<String> {
+        let is_unscoped = |quota: &&ResourceQuota| {
+            quota.spec.as_ref().is_some_and(|spec| spec.scopes.is_none() && spec.scope_selector.is_none())
+        };
+        self.quotas.iter().filter(is_unscoped).find_map(|quota| {
+            let status = quota.status.as_ref()?;
+            let is_short = |key: &&String| {
+                let needed = pods.iter().map(|(pod, copies)| usage(pod, key).saturating_mul(*copies)).sum::<u64>();
+                let used = amount(&status.used, key).unwrap_or(0);
+                needed > 0 && used.saturating_add(needed) > amount(&status.hard, key).unwrap_or(u64::MAX)
+            };
+            let key = status.hard.as_ref()?.keys().find(is_short)?;
+            Some(format!("{} has too little of {key} left for all of the replicas", quota.name_any()))
+        })
+    }
+}
+
+impl ContainerBounds {
+    fn apply(&self, container: &mut Container, name: &str) {
+        let is_program = container.name == CONTAINER;
+        let resources = container.resources.get_or_insert_default();
+        let given_limit = amount(&resources.limits, name);
+        let least = if is_program { self.min.max(self.pod_min) } else { self.min };
+        let mut request = amount(&resources.requests, name).or(self.default_request).unwrap_or(0).max(least);
+
+        // A memory limit that nobody chose would only get the program killed, so the API's refusal stands then.
+        let fallback = (name == "cpu" && self.needs_limit).then_some(FALLBACK_CPU_LIMIT);
+        if let Some(limit) = given_limit.or(self.default_limit).or(fallback) {
+            let limit = limit.min(self.max).max(request);
+            let least_for_ratio = |ratio: u64| (u128::from(limit) * 1000).div_ceil(ratio.max(1000).into()) as u64;
+            request = request.max(self.max_ratio.map_or(0, least_for_ratio));
+            set_amount(&mut resources.limits, name, limit);
+        }
+        set_amount(&mut resources.requests, name, request);
+    }
+}
+
+/// What `pod` counts towards the entry `key` of a ResourceQuota.
+fn usage(pod: &Pod, key: &str) -> u64 {
+    let Some(spec) = &pod.spec else { return 0 };
+    if matches!(key, "pods" | "count/pods") {
+        return 1;
+    }
+    let of_container = |container: &Container| {
+        let resources = container.resources.as_ref()?;
+        match key.strip_prefix("limits.") {
+            Some(name) => amount(&resources.limits, name),
+            None => amount(&resources.requests, key.strip_prefix("requests.").unwrap_or(key)),
+        }
+    };
+    let running: u64 = spec.containers.iter().filter_map(of_container).sum();
+    spec.init_containers.iter().flatten().filter_map(of_container).fold(running, u64::max)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn pod_with(resources: Value) -> Pod {
+        serde_json::from_value(json!({"spec": {"containers": [{"name": CONTAINER, "resources": resources}]}})).unwrap()
+    }
+
+    #[test]
+    fn a_containers_cpu_changes_only_as_far_as_the_policy_demands() {
+        let two_cores = json!({"requests": {"cpu": "2"}});
+        let helper = json!({"requests": {"cpu": "0"}, "limits": {"cpu": "500m"}});
+        let cases = [
+            (json!({}), &two_cores, (2000, None)),
+            (json!({"min": {"cpu": "100m"}}), &helper, (100, Some(500))),
+            (json!({"min": {"cpu": "1"}}), &helper, (1000, Some(1000))),
+            (json!({"max": {"cpu": "200m"}}), &helper, (0, Some(200))),
+            (json!({"default": {"cpu": "500m"}}), &two_cores, (2000, Some(2000))),
+            (json!({"default": {"cpu": "4"}}), &two_cores, (2000, Some(4000))),
+            (json!({"maxLimitRequestRatio": {"cpu": "2"}}), &helper, (250, Some(500))),
+            // The API then refuses it, and says why.
+            (json!({"max": {"cpu": "1"}}), &two_cores, (2000, Some(2000))),
+        ];
+        for (mut limit, given, expected) in cases {
+            limit["type"] = json!("Container");
+            let policy =
+                ResourcePolicy { limits: vec![serde_json::from_value(limit.clone()).unwrap()], quotas: vec![] };
+            let fitted = policy.fit(&pod_with(given.clone())).spec.unwrap().containers.remove(0).resources.unwrap();
+            assert_eq!((amount(&fitted.requests, "cpu").unwrap(), amount(&fitted.limits, "cpu")), expected, "{limit}");
+        }
+    }
+
+    #[test]
+    fn a_quota_is_short_if_the_replicas_do_not_fit_together() {
+        let status = json!({"hard": {"requests.cpu": "5"}, "used": {"requests.cpu": "1"}});
+        let quota =
+            serde_json::from_value(json!({"metadata": {"name": "team"}, "spec": {}, "status": status})).unwrap();
+        let policy = ResourcePolicy { limits: vec![], quotas: vec![quota] };
+        let shortage = |copies| policy.shortage(&[(pod_with(json!({"requests": {"cpu": "2"}})), copies)]);
+        assert_eq!(shortage(2), None);
+        assert_eq!(shortage(3).unwrap(), "team has too little of requests.cpu left for all of the replicas");
+    }
+}

@@ -1,0 +1,159 @@
+//! What managed clusters have and a bare one lacks: tainted GPU nodes, namespace policies, autoscalers and proxies.
+
+use k8s_openapi::api::core::v1::{LimitRange, ResourceQuota};
+use kube::Api;
+use marshalyard::proto::{Reason, Task, TaskState};
+use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    net::{TcpListener, TcpStream},
+};
+
+use crate::{
+    proxy::Call,
+    site::{Site, kubectl, main_container, pod_name},
+    support::*,
+    workers::Workers,
+};
+
+async fn add_quota(site: &Site, hard: Value) {
+    site.create::<ResourceQuota>(json!({"metadata": {"name": "team"}, "spec": {"hard": hard}})).await;
+    let quotas = Api::<ResourceQuota>::namespaced(site.cluster.clone(), site.namespace());
+    until("the quota's status", async || json!(quotas.get("team").await.unwrap().status)["used"].is_object()).await;
+}
+
+/// Runs a job with uploaded code, which has an init container, and returns its program's resources.
+async fn resources_of_a_job_with_code(site: &Site, client: &Client, flags: &[&str]) -> Value {
+    std::fs::create_dir_all(site.server.folder.path().join("code")).unwrap();
+    let arguments = [&["run", "--detach", "--code", "code"], flags, &["--", "sleep", "300"]].concat();
+    let task = client.reaches(site.server.run(&arguments).await.ok().trim(), TaskState::Running).await;
+    let pod = json!(site.pods.get(&pod_name(&task)).await.unwrap());
+    client.kill(&task.id).await;
+    main_container(&pod)["resources"].clone()
+}
+
+#[tokio::test]
+async fn pods_are_admitted_under_a_limit_range() {
+    let (site, client) = Site::started().await;
+    let limits = json!([{
+        "type": "Container",
+        "min": {"cpu": "10m", "memory": "16Mi"},
+        "max": {"cpu": "400m", "memory": "1Gi"},
+        "default": {"cpu": "50m", "memory": "256Mi"},
+    }]);
+    site.create::<LimitRange>(json!({"metadata": {"name": "team"}, "spec": {"limits": limits}})).await;
+    let resources = resources_of_a_job_with_code(&site, &client, &["--cpu", "100m"]).await;
+    assert_eq!((&resources["requests"]["cpu"], &resources["limits"]["cpu"]), (&json!("100m"), &json!("100m")));
+    site.server.run(&["shell", "start", "--detach"]).await.ok();
+
+    let too_much = site.server.run(&["run", "--dry-run", "--cpu", "1", "--", "true"]).await.error();
+    assert_contains(too_much, "maximum cpu usage per Container is 400m");
+}
+
+#[tokio::test]
+async fn pods_are_admitted_under_a_quota_on_cpu_limits_and_a_spec_can_set_its_limit() {
+    let (site, client) = Site::started().await;
+    add_quota(&site, json!({"limits.cpu": "20"})).await;
+    assert_eq!(resources_of_a_job_with_code(&site, &client, &[]).await["limits"]["cpu"], "1");
+    let resources = resources_of_a_job_with_code(&site, &client, &["--set", "resources.cpu_limit=3"]).await;
+    assert_eq!(resources, json!({"requests": {"cpu": "0"}, "limits": {"cpu": "3"}}));
+}
+
+#[tokio::test]
+async fn a_quota_that_stays_full_adds_nothing_to_the_waiting_tasks() {
+    let mut site = Site::new().await;
+    let proxy = site.add_proxy().await;
+    let client = site.server.start().await;
+    add_quota(&site, json!({"pods": "1", "requests.cpu": "10m"})).await;
+    let alone = client.submit(json!({"command": ["true"], "resources": {"cpu": "20m"}})).await;
+    let group = client.submit(json!({"command": ["true"], "resources": {"cpu": "1m"}, "jax": {"processes": 2}})).await;
+
+    let mut waiting = Vec::new();
+    for id in [&alone, &group] {
+        let is_refused = |task: &Task| task.state() == TaskState::Queued && task.reason() == Reason::NamespaceQuota;
+        waiting.push(client.until(id, "refused", is_refused).await);
+    }
+    let creates = proxy.count(Call::CreatePod);
+    until("more tries", async || proxy.count(Call::CreatePod) >= creates + 6).await;
+    for task in waiting {
+        assert_eq!(client.get(&task.id).await, task);
+    }
+
+    kubectl(&["delete", "resourcequota", "team", "--namespace", site.namespace()]).await;
+    for id in [&alone, &group] {
+        assert_eq!(client.reaches(id, TaskState::Succeeded).await.attempts.len(), 2);
+    }
+}
+
+#[tokio::test]
+async fn the_doctor_and_a_dry_run_find_a_team_whose_pods_would_be_refused() {
+    let (site, client) = Site::started().await;
+    client.output_of(script("true")).await;
+    site.server.run(&["run", "--dry-run", "--", "true"]).await.ok();
+    let is_refused_for = async |cause: &str| {
+        assert_contains(site.server.run(&["run", "--dry-run", "--", "true"]).await.error(), cause);
+        let doctor = site.server.run(&["doctor"]).await;
+        assert_eq!(doctor.code, Some(1));
+        assert_contains(doctor.stdout, cause);
+    };
+    for (settings, cause) in [
+        (json!({"runtimeClass": "missing"}), "RuntimeClass"),
+        (json!({"serviceAccount": "missing"}), "service account"),
+    ] {
+        client.update_vc(json!({"name": "default", "pod": settings}), "pod").await;
+        is_refused_for(cause).await;
+    }
+    client.update_vc(json!({"name": "default"}), "pod").await;
+    kubectl(&["label", "namespace", site.namespace(), "pod-security.kubernetes.io/enforce=restricted"]).await;
+    until("the label to count", async || site.server.run(&["doctor"]).await.stdout.contains("PodSecurity")).await;
+    is_refused_for("PodSecurity").await;
+}
+
+#[tokio::test]
+async fn only_a_task_with_gpus_goes_to_a_node_with_the_gpu_taint_and_autoscalers_leave_it_alone() {
+    let mut site = Site::new().await;
+    // A resource of its own, so that no other test counts on these GPUs.
+    site.server.config["kubernetes"]["gpu_resource"] = json!("example.com/gpu");
+    let client = site.server.start().await;
+    let workers = Workers::boot(&site, &client, 1, &[]).await;
+    let node = &workers.names()[0];
+    kubectl(&["taint", "node", node, "example.com/gpu=present:NoSchedule"]).await;
+    let gpus =
+        json!({"status": {"capacity": {"example.com/gpu": "1"}, "allocatable": {"example.com/gpu": "1"}}}).to_string();
+    kubectl(&["patch", "node", node, "--subresource", "status", "--type", "merge", "--patch", &gpus]).await;
+
+    let with_gpu = client.submit(json!({"command": ["sleep", "300"], "resources": {"gpus": 1}})).await;
+    let task = client.reaches(&with_gpu, TaskState::Running).await;
+    let without = client.submit(script("true")).await;
+    client.until(&without, "set aside", |task| task.reason() == Reason::ExceedsCapacity).await;
+
+    let metadata = json!(site.pods.get(&pod_name(&task)).await.unwrap().metadata);
+    assert_eq!(metadata["annotations"]["karpenter.sh/do-not-disrupt"], "true");
+    assert_eq!(metadata["annotations"]["cluster-autoscaler.kubernetes.io/safe-to-evict"], "false");
+    assert_eq!(metadata["ownerReferences"][0]["name"], site.namespace());
+}
+
+#[tokio::test]
+async fn the_server_reaches_kubernetes_through_the_proxy_that_its_environment_names() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let mut site = Site::new().await;
+    site.server.env.push(("HTTPS_PROXY", format!("http://{}", listener.local_addr().unwrap())));
+    site.server.env.extend(["NO_PROXY", "no_proxy"].map(|name| (name, String::new())));
+    let (tunnelled, tunnels) = tokio::sync::watch::channel(false);
+    tokio::spawn(async move {
+        while let Ok((socket, _)) = listener.accept().await {
+            tunnelled.send_replace(true);
+            tokio::spawn(async move {
+                let mut lines = BufReader::new(socket).lines();
+                let request = lines.next_line().await.unwrap().unwrap();
+                while lines.next_line().await.unwrap().is_some_and(|header| !header.is_empty()) {}
+                let mut api_server = TcpStream::connect(request.split(' ').nth(1).unwrap()).await.unwrap();
+                let mut socket = lines.into_inner();
+                socket.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
+                tokio::io::copy_bidirectional(&mut socket, &mut api_server).await
+            });
+        }
+    });
+    assert_eq!(site.server.start().await.output_of(script("echo through")).await, "through\n");
+    assert!(*tunnels.borrow());
+}

@@ -1,0 +1,97 @@
+//! Further nodes of the test cluster, each with a real kubelet. A taint keeps other tests' pods off them.
+
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use k8s_openapi::api::core::v1::Node;
+use kube::{Api, api::PostParams};
+use serde_json::{Value, json};
+
+use crate::{
+    site::{Site, kubectl, object, test_cluster},
+    support::*,
+};
+
+const POOL: &str = "test-pool";
+static NEXT_NUMBER: AtomicU8 = AtomicU8::new(1);
+
+/// The nodes of one test. They are powered off and deleted with this value.
+pub struct Workers {
+    pool: String,
+    numbers: Vec<u8>,
+    images: Vec<&'static str>,
+}
+
+fn node_name(number: u8) -> String {
+    format!("test-node-{number}")
+}
+
+impl Workers {
+    /// Boots `count` nodes that have busybox and `images`, and lets the virtual cluster `default` use them.
+    pub async fn boot(site: &Site, admin: &Client, count: u8, images: &[&'static str]) -> Self {
+        let first = NEXT_NUMBER.fetch_add(count, Ordering::Relaxed);
+        let workers = Self {
+            pool: site.namespace().to_owned(),
+            numbers: Vec::from_iter(first..first + count),
+            images: images.into(),
+        };
+        for name in workers.names() {
+            // The node is there before its kubelet, so that it is never without the taint.
+            let node = json!({
+                "metadata": {"name": name, "labels": {POOL: workers.pool}},
+                "spec": {"taints": [{"key": POOL, "effect": "NoSchedule"}]},
+            });
+            Api::<Node>::all(site.cluster.clone()).create(&PostParams::default(), &object(node)).await.unwrap();
+            workers.power_on(&name).await;
+        }
+        let defaults =
+            json!({"nodeSelector": {POOL: workers.pool}, "tolerations": [{"key": POOL, "operator": "Exists"}]});
+        admin.update_vc(json!({"name": "default", "defaults": {"job": defaults}}), "").await;
+        workers
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.numbers.iter().copied().map(node_name).collect()
+    }
+
+    /// Resources of which each node has enough for only one replica.
+    pub fn whole_node(&self) -> Value {
+        let cores = std::thread::available_parallelism().unwrap().get();
+        json!({"cpu": format!("{}m", cores * 500 + 100)})
+    }
+
+    async fn run(&self, action: &str, node: &str, arguments: &[&str]) {
+        let mut command = test_cluster(&["node", action, node.rsplit('-').next().unwrap()]);
+        Ran::of(command.args(arguments).env("TEST_CLUSTER_NO_GPUS", "1")).await.ok();
+    }
+
+    pub async fn power_on(&self, node: &str) {
+        self.run("up", node, &self.images).await;
+    }
+
+    pub async fn power_off(&self, node: &str) {
+        self.run("off", node, &[]).await;
+    }
+
+    pub async fn unplug(&self, node: &str) {
+        self.run("cut", node, &[]).await;
+    }
+
+    pub async fn plug_in(&self, node: &str) {
+        self.run("join", node, &[]).await;
+    }
+
+    /// Drains the node as a cluster upgrade does, and then lets it take pods again.
+    pub async fn drain(&self, node: &str) {
+        kubectl(&["drain", node, "--delete-emptydir-data"]).await;
+        kubectl(&["uncordon", node]).await;
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        for number in &self.numbers {
+            let _ = test_cluster(&["node", "off", &number.to_string()]).into_std().output();
+            let _ = std::process::Command::new("kubectl").args(["delete", "node", &node_name(*number)]).output();
+        }
+    }
+}
