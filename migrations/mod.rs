@@ -1,7 +1,9 @@
 //! The schema, for SQLite and PostgreSQL alike. Tasks and logs migrate apart, since on SQLite they are two files.
 
 mod logs_0001_chunks;
+mod logs_0002_report_status;
 mod tasks_0001_tables;
+mod tasks_0002_restores_and_scripts;
 
 use sea_orm_migration::prelude::*;
 
@@ -9,7 +11,7 @@ pub struct Tasks;
 
 impl MigratorTrait for Tasks {
     fn migrations() -> Vec<Box<dyn MigrationTrait>> {
-        vec![Box::new(tasks_0001_tables::Migration)]
+        vec![Box::new(tasks_0001_tables::Migration), Box::new(tasks_0002_restores_and_scripts::Migration)]
     }
 
     fn migration_table_name() -> DynIden {
@@ -21,7 +23,7 @@ pub struct Logs;
 
 impl MigratorTrait for Logs {
     fn migrations() -> Vec<Box<dyn MigrationTrait>> {
-        vec![Box::new(logs_0001_chunks::Migration)]
+        vec![Box::new(logs_0001_chunks::Migration), Box::new(logs_0002_report_status::Migration)]
     }
 
     fn migration_table_name() -> DynIden {

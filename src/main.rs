@@ -64,7 +64,11 @@ fn main() -> ExitCode {
 
 async fn run(command: Command, data_dir: Option<PathBuf>) -> Result<ExitCode, Box<dyn Error>> {
     match command {
-        Command::Serve(flags) => server::serve(&Config::load(flags, data_dir)?).await?,
+        Command::Serve(flags) => {
+            let mut config = Config::load(flags, data_dir)?;
+            config.local.state_dir = dirs::state_dir().map(|state| state.join("marshalyard"));
+            server::serve(&config).await?;
+        }
         Command::MintAdminToken { user, database } => {
             let token = server::mint(&Config::load(Flags { database, ..Flags::default() }, data_dir)?, &user).await?;
             writeln!(std::io::stdout(), "{token}").map_err(cli::Failure::Output)?;

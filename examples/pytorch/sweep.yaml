@@ -1,6 +1,6 @@
 # Six jobs, two at a time. `yard metrics SWEEP` ranks them.
 name: line
-image: pytorch/pytorch:2.10.0-cuda12.8-cudnn9-runtime
+image: docker.io/pytorch/pytorch:2.10.0-cuda12.8-cudnn9-runtime
 code: .
 command: [python, train.py]
 pytorch: {nodes: 1}

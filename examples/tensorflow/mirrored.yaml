@@ -1,6 +1,6 @@
 # MultiWorkerMirroredStrategy on a chief and a worker. On Kubernetes, the checkpoints need a home storage.
 name: mirrored
-image: tensorflow/tensorflow:2.19.0
+image: docker.io/tensorflow/tensorflow:2.19.0
 code: .
 command: [python, mirrored.py]
 tensorflow: {workers: 1}

@@ -1,6 +1,6 @@
 # A chief, a worker and a parameter server. The job ends with the chief, and the others are stopped.
 name: parameter-server
-image: tensorflow/tensorflow:2.19.0
+image: docker.io/tensorflow/tensorflow:2.19.0
 code: .
 command: [python, parameter_server.py]
 tensorflow: {workers: 1, ps: 1}

@@ -73,9 +73,8 @@ impl AclService for Acl {
     async fn delete_ace(&self, request: Request<DeleteAceRequest>) -> Reply<DeleteAceResponse> {
         let (caller, DeleteAceRequest { principal, scope, level }) = split(request)?;
         let ace = ("scope", Ace { principal, scope, level, ..Ace::default() });
-        reply(DeleteAceResponse {
-            ace: self.change(&caller, ace, |editor, ace, task| editor.delete_ace(ace, task)).await?,
-        })
+        let ace = self.change(&caller, ace, |editor, ace, task| editor.delete_ace(ace, task)).await?;
+        reply(DeleteAceResponse { ace, running_jobs: self.0.jobs_left_running(&caller).await? })
     }
 
     async fn list_aces(&self, request: Request<ListAcesRequest>) -> Reply<ListAcesResponse> {

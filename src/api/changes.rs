@@ -69,23 +69,26 @@ impl Api {
     ) -> Result<Task> {
         let (task, deed) = self.aim(caller, kind, ("id", id), |id| command.target(id)).await?;
         let obeyed = async { self.store.obey(vec![caller.may_order(&task, command)?]).await };
-        self.audited(deed, obeyed.await).await?.pop().ok_or_else(|| Error::no_task(id))
+        self.audited(deed, obeyed.await).await?.pop().map(Task::fitted_to_reply).ok_or_else(|| Error::no_task(id))
     }
 
     /// Returns how many had not ended.
     pub(super) async fn kill(
         &self,
         caller: &Caller,
-        KillTasksRequest { ids, sweep_id }: KillTasksRequest,
+        KillTasksRequest { ids, sweep_id, owner, virtual_cluster }: KillTasksRequest,
     ) -> Result<usize> {
         let all = caller.deed(format!("{} tasks", ids.len()));
-        let is_one = ids.len() <= MAX_ORDERS && ids.is_empty() != sweep_id.is_empty();
-        self.audited(
-            all.clone(),
-            require(is_one, || format!("give from 1 to {MAX_ORDERS}, or else a sweep_id")).at("ids"),
-        )
-        .await?;
-        if ids.is_empty() {
+        let given_count =
+            [ids.is_empty(), sweep_id.is_empty(), owner.is_empty()].iter().filter(|is_empty| !**is_empty).count();
+        let problem = || format!("give from 1 to {MAX_ORDERS}, or else a sweep_id or an owner");
+        let checked = require(given_count == 1 && ids.len() <= MAX_ORDERS, problem).at("ids").and(
+            require(virtual_cluster.is_empty() || !owner.is_empty(), || "needs an owner".into()).at("virtual_cluster"),
+        );
+        self.audited(all.clone(), checked).await?;
+        if !owner.is_empty() {
+            return self.kill_by_owner(caller, &owner, &virtual_cluster).await;
+        } else if ids.is_empty() {
             return self.kill_sweep(caller, &sweep_id).await;
         }
         let orders = ids.into_iter().enumerate().map(|(index, id)| (format!("ids[{index}]"), id, Command::Kill));

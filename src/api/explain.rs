@@ -29,10 +29,11 @@ fn plain(wait: Wait, summary: impl Into<String>) -> Explanation {
 }
 
 /// As if it were submitted now.
-fn proposal(task: &Task, demand: &Demand) -> Subject {
+fn proposal(caller: &Caller, task: &Task, demand: &Demand) -> Subject {
     let run_time = task.spec.as_ref().and_then(|spec| time::duration(spec.max_run_time.as_ref()?).ok());
     let ask =
         Ask::new((demand.vc, task.owner.clone()), task.kind(), demand.preemptible, Arc::new(Shape::of(task)), run_time);
+    let ask = ask.borrowing_in(&caller.directory().borrowing_vcs()).unwrap_or(ask);
     let rank = Rank { priority: Reverse(task.priority), place: i64::MAX };
     Subject::Proposed(Claim { ask: ask.into(), rank, submitted: Timestamp::now(), not_before: None, mark: Mark::None })
 }
@@ -63,7 +64,7 @@ impl Api {
     }
 
     async fn unapproved(&self, caller: &Caller, task: &Task, demand: Demand, why: String) -> Explanation {
-        let borrowing = self.ask(caller, task, proposal(task, &Demand { preemptible: true, ..demand })).await;
+        let borrowing = self.ask(caller, task, proposal(caller, task, &Demand { preemptible: true, ..demand })).await;
         let remedy = borrowing.and_then(|it| match it.wait() {
             Wait::Change => None,
             Wait::Nothing => Some("As preemptible it would need no approval, and would start now.".into()),
@@ -112,7 +113,7 @@ impl Api {
                 "It would first wait for what `after` names, and fail if a success that it needs does not come.",
             )),
             Approval::Needed(why) => Some(self.unapproved(caller, &task, new.demand.clone(), why).await),
-            Approval::Given => self.ask(caller, &task, proposal(&task, &new.demand)).await,
+            Approval::Given => self.ask(caller, &task, proposal(caller, &task, &new.demand)).await,
         };
         Ok(Task { explanation, ..task })
     }

@@ -17,6 +17,8 @@ use crate::{
     proto::{identity_service_server::IdentityService, *},
 };
 
+const MAX_LISTED_TOKENS: usize = 1000;
+
 pub struct Identity(pub Arc<Api>);
 
 impl Identity {
@@ -83,7 +85,7 @@ impl IdentityService for Identity {
         let user = request.user.clone().unwrap_or_default();
         let deed = caller.deed(format!("user {}", user.name)).with_detail(&request);
         let user = self.0.edit(&caller, deed, move |editor| editor.update_user(&user, request.update_mask)).await?;
-        reply(UpdateUserResponse { user: Some(user) })
+        reply(UpdateUserResponse { user: Some(user), running_jobs: self.0.jobs_left_running(&caller).await? })
     }
 
     async fn create_group(&self, request: Request<CreateGroupRequest>) -> Reply<CreateGroupResponse> {
@@ -118,13 +120,13 @@ impl IdentityService for Identity {
         let deed = caller.deed(format!("group {}", request.name)).with_detail(&request);
         let ChangeGroupMembersRequest { name, add, remove } = request;
         let group = self.0.edit(&caller, deed, move |editor| editor.change_members(&name, &add, &remove)).await?;
-        reply(ChangeGroupMembersResponse { group: Some(group) })
+        reply(ChangeGroupMembersResponse { group: Some(group), running_jobs: self.0.jobs_left_running(&caller).await? })
     }
 
     async fn delete_group(&self, request: Request<DeleteGroupRequest>) -> Reply<DeleteGroupResponse> {
         let (caller, DeleteGroupRequest { name }) = split(request)?;
         self.0.edit(&caller, caller.deed(format!("group {name}")), move |editor| editor.delete_group(&name)).await?;
-        reply(DeleteGroupResponse {})
+        reply(DeleteGroupResponse { running_jobs: self.0.jobs_left_running(&caller).await? })
     }
 
     async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<CreateTokenResponse> {
@@ -154,6 +156,18 @@ impl IdentityService for Identity {
         reply(RevokeTokenResponse {
             token: Some(self.0.edit(&caller, deed, move |editor| editor.revoke_token(&id)).await?),
         })
+    }
+
+    async fn confirm_tokens(&self, request: Request<ConfirmTokensRequest>) -> Reply<ConfirmTokensResponse> {
+        let (caller, ConfirmTokensRequest { validate_only }) = split(request)?;
+        let mut tokens = if validate_only {
+            caller.tokens_to_confirm()?
+        } else {
+            self.0.edit(&caller, caller.deed("the restored tokens".into()), |editor| editor.confirm_tokens()).await?
+        };
+        let count = tokens.len() as i32;
+        tokens.truncate(MAX_LISTED_TOKENS);
+        reply(ConfirmTokensResponse { count, tokens })
     }
 
     async fn set_secret(&self, request: Request<SetSecretRequest>) -> Reply<SetSecretResponse> {

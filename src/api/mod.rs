@@ -4,6 +4,7 @@ mod acl;
 mod changes;
 mod cluster;
 mod code;
+mod departures;
 mod events;
 mod explain;
 mod files;

@@ -32,8 +32,11 @@ impl Api {
         let thin_to = (most > 0).then(|| most.min(self.limits.page_rows));
         let permit = self.access.readable(caller, Some(TaskKind::Job), "id", &request.id).await?;
         let (series, next) = self.store.metrics(&permit, &request.names, thin_to, &from, rows).await?;
+        let (refused_reports, last_refusal) = self.store.refused_reports(&permit).await?;
         Ok(ListMetricsResponse {
             series,
+            refused_reports,
+            last_refusal,
             next_page_token: next.map(|(name, step)| format!("{step}.{}", hex::encode(name))).unwrap_or_default(),
         })
     }

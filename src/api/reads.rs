@@ -26,7 +26,7 @@ impl Api {
     ) -> Result<Task> {
         let last_attempt = attempt_number(last_attempt).at("last_attempt")?;
         let permit = self.access.readable(caller, kind, "id", id).await?;
-        self.store.task_in_full(&permit, last_attempt).await
+        self.store.task_in_full(&permit, last_attempt).await.map(Task::fitted_to_reply)
     }
 
     /// A page of tasks, and the token of the next.
@@ -53,7 +53,8 @@ impl Api {
 
         let mut page = self.store.list(&caller.may_search(), &query).await?;
         self.explain_briefly(&mut page.tasks).await;
-        Ok((page.tasks, page.next.map(|next| next.to_string()).unwrap_or_default()))
+        let tasks = page.tasks.into_iter().map(Task::fitted_to_reply).collect();
+        Ok((tasks, page.next.map(|next| next.to_string()).unwrap_or_default()))
     }
 }
 

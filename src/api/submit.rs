@@ -65,14 +65,14 @@ impl Api {
         };
         let refusal = match submitted.await {
             Err(error) if error.is_refusal() => error,
-            outcome => return outcome,
+            outcome => return outcome.map(Task::fitted_to_reply),
         };
         // A repeat gets its task even if the rules have changed since, as long as its owner may see that.
         if check_request_id(request_id).is_ok()
             && let Some(earlier) = self.store.repeated(caller, request_id, *kind, sent).await?
             && let Ok(permit) = caller.may_read(&earlier)
         {
-            return self.store.task(&permit).await;
+            return self.store.task(&permit).await.map(Task::fitted_to_reply);
         }
         self.audited(launch.deed(caller), Err(refusal)).await
     }

@@ -53,6 +53,11 @@ impl TaskService for Tasks {
         reply(SetTaskPrioritiesResponse { priorities: self.0.prioritize(&caller, None, request.priorities).await? })
     }
 
+    async fn resume_task(&self, request: Request<ResumeTaskRequest>) -> Reply<ResumeTaskResponse> {
+        let (caller, request) = split(request)?;
+        reply(ResumeTaskResponse { task: Some(self.0.order(&caller, None, &request.id, Command::Resume).await?) })
+    }
+
     async fn kill_tasks(&self, request: Request<KillTasksRequest>) -> Reply<KillTasksResponse> {
         let (caller, request) = split(request)?;
         reply(KillTasksResponse { killed_count: self.0.kill(&caller, request).await? as i32 })

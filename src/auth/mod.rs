@@ -77,7 +77,7 @@ impl Access {
             return Err(Error::Unauthenticated("a job's token is good only for ReportProgress"));
         }
         if let Some(claimed) = self.sources.verify(token).await? {
-            return self.vouched_for(&claimed).await;
+            return self.vouched_for(claimed).await;
         }
         let (id, mut directory) = (token_id(token), self.store.directory().await?);
         // Another server may have made it a moment ago.
@@ -90,12 +90,13 @@ impl Access {
     /// A token comes first, so that a service can act for someone through a connection that has a name of its own.
     pub async fn identify(&self, authorization: Option<&str>, headers: &HeaderMap, peer: &Peer) -> Result<Caller> {
         match authorization.is_none().then(|| self.sources.vouch(headers, peer)).flatten() {
-            Some(claimed) => self.vouched_for(&claimed?).await,
+            Some(claimed) => self.vouched_for(claimed?).await,
             None => self.authenticate(authorization).await,
         }
     }
 
-    async fn vouched_for(&self, claimed: &Claimed) -> Result<Caller> {
+    async fn vouched_for(&self, claimed: Claimed) -> Result<Caller> {
+        let claimed = &claimed.with_session_lifetime(self.sources.session_lifetime);
         Caller::vouched_for(self.store.enrol(claimed).await?, claimed, Timestamp::now())
     }
 

@@ -1,6 +1,6 @@
 //! The other systems that may vouch for a caller, and which of them a request relies on.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use http::HeaderMap;
 use ipnet::IpNet;
@@ -13,17 +13,26 @@ use super::{accounts, oidc};
 use crate::domain::{
     Error, Result,
     error::{AtField, require},
-    external::{Claimed, MeshHeader, check_provider},
-    quoted,
+    external::{Claimed, DEFAULT_SESSION_LIFETIME, MeshHeader, check_provider},
+    quoted, yaml,
 };
 
 /// The `identity` section of the configuration.
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     pub oidc: Vec<oidc::Settings>,
     service_accounts: Option<accounts::Settings>,
     mesh: Option<Mesh>,
+    /// How long browser sessions and a provider's groups outlast a user's last valid credentials.
+    #[serde(deserialize_with = "yaml::duration")]
+    pub session_lifetime: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { oidc: Vec::new(), service_accounts: None, mesh: None, session_lifetime: DEFAULT_SESSION_LIFETIME }
+    }
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -104,6 +113,7 @@ fn subject(der: &[u8]) -> Result<Claimed> {
 }
 
 pub struct Sources {
+    pub session_lifetime: Duration,
     providers: Vec<Arc<oidc::Provider>>,
     accounts: Option<Arc<accounts::Accounts>>,
     mesh: Option<Mesh>,
@@ -117,7 +127,7 @@ enum Issuer<'a> {
 }
 
 impl Sources {
-    pub async fn new(Settings { oidc, service_accounts, mesh }: Settings) -> Result<Self> {
+    pub async fn new(Settings { oidc, service_accounts, mesh, session_lifetime }: Settings) -> Result<Self> {
         let provider = |(index, settings)| {
             oidc::Provider::new(settings)
                 .map(Arc::new)
@@ -126,7 +136,7 @@ impl Sources {
         let providers = oidc.into_iter().enumerate().map(provider).collect::<Result<_>>()?;
         let accounts = futures::future::OptionFuture::from(service_accounts.map(accounts::Accounts::connect)).await;
         let accounts = accounts.transpose().map_err(|error| error.to_string()).at("identity.service_accounts")?;
-        Ok(Self { providers, accounts: accounts.map(Arc::new), mesh })
+        Ok(Self { session_lifetime, providers, accounts: accounts.map(Arc::new), mesh })
     }
 
     pub fn check_provider(&self, name: &str) -> Result<(), String> {

@@ -115,7 +115,9 @@ impl Subcommand for Acl {
                     scope: on.into(),
                     level: level.unwrap_or_default().into(),
                 };
-                common.show(&client.reply(acl.delete_ace(request).await)?, |reply| done("Revoked", &reply.ace))
+                let reply = client.reply(acl.delete_ace(request).await)?;
+                super::people::note_running_jobs(&reply.running_jobs);
+                common.show(&reply, |reply| done("Revoked", &reply.ace))
             }
             Self::List(on) => {
                 let named = Option::<Scope>::from(on).filter(|scope| !scope.cluster);

@@ -1,7 +1,7 @@
 //! Packing a folder and uploading it, unless the server has it.
 
 use std::{
-    fs::{self, File},
+    fs::File,
     io::{self, BufWriter, Read, Seek},
     path::{Path, PathBuf},
     time::Duration,
@@ -9,7 +9,6 @@ use std::{
 
 use flate2::{Compression, write::GzEncoder};
 use futures::{StreamExt, future::ready, stream};
-use ignore::WalkBuilder;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use sha2::{Digest, Sha256};
 use tokio_util::io::ReaderStream;
@@ -19,12 +18,13 @@ use tonic_types::StatusExt;
 use super::{
     Client, Failure, Result,
     client::{may_pass, never_connected},
+    code_files::{REMEDY, entries},
     paced::patiently,
     print,
 };
 use crate::{
     domain::{
-        code::{self, ID_PREFIX, MARK, MAX_ENTRIES},
+        code::{self, ID_PREFIX},
         time::backoff,
     },
     proto::UploadCodeRequest,
@@ -32,50 +32,9 @@ use crate::{
 
 const CHUNK_BYTES: usize = 256 << 10;
 const TRIES: u32 = 5;
-const REMEDY: &str = "Name what to leave out in .yardignore";
 
 pub fn is_id(code: &str) -> bool {
     code.starts_with(ID_PREFIX)
-}
-
-/// The walk would pass over such a file in silence, and send what it names.
-fn check_ignore_files(folder: &Path) -> io::Result<()> {
-    let is_unreadable = |file: &PathBuf| fs::read(file).is_ok_and(|bytes| str::from_utf8(&bytes).is_err());
-    let found = [".gitignore", ".yardignore"].map(|name| folder.join(name)).into_iter().find(is_unreadable);
-    found.map_or(Ok(()), |file| Err(io::Error::other(format!("{} is not UTF-8 text; save it as that", file.display()))))
-}
-
-/// From the folder, in the order of their names, each with its size.
-fn entries(folder: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
-    fs::read_dir(folder)?;
-    let in_repository = folder.ancestors().any(|folder| folder.join(".git").exists());
-    let mut walk = WalkBuilder::new(folder);
-    walk.hidden(false)
-        .ignore(false)
-        .require_git(in_repository)
-        .parents(in_repository)
-        .add_custom_ignore_filename(".yardignore");
-    walk.sort_by_file_name(Ord::cmp).filter_entry(|entry| entry.file_name() != ".git" && entry.file_name() != MARK);
-    let mut entries = Vec::new();
-    check_ignore_files(folder)?;
-    for entry in walk.build().skip(1) {
-        let entry = entry.map_err(io::Error::other)?;
-        let (path, about) =
-            (entry.path().strip_prefix(folder).map_err(io::Error::other)?, entry.metadata().map_err(io::Error::other)?);
-        if about.is_dir() {
-            check_ignore_files(entry.path())?;
-        } else if about.is_symlink() {
-            code::check_symlink(path, &fs::read_link(entry.path())?)
-                .map_err(|why| io::Error::other(format!("{why}. {REMEDY}")))?;
-        }
-        if about.is_file() || about.is_dir() || about.is_symlink() {
-            entries.push((path.to_owned(), if about.is_file() { about.len() } else { 0 }));
-        }
-        if entries.len() > MAX_ENTRIES {
-            return Err(io::Error::other(format!("it has more than the limit of {MAX_ENTRIES} files. {REMEDY}")));
-        }
-    }
-    Ok(entries)
 }
 
 /// It shows only on a terminal.
@@ -183,19 +142,4 @@ pub async fn upload(client: &Client, named: &Path, only_check: bool) -> Result<S
         tokio::time::sleep(backoff(Duration::from_millis(200), Duration::from_secs(3), tries)).await;
     }
     Ok(id)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_ignore_file_that_cannot_be_read_is_refused_by_name() {
-        for name in [".yardignore", "sub/.gitignore"] {
-            let folder = tempfile::tempdir().unwrap();
-            fs::create_dir(folder.path().join("sub")).unwrap();
-            fs::write(folder.path().join(name), b"\xff\xfek\0e\0y\0").unwrap();
-            assert!(entries(folder.path()).unwrap_err().to_string().contains(&format!("{name} is not UTF-8")));
-        }
-    }
 }

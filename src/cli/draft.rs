@@ -58,6 +58,7 @@ impl<M: prost::Name + Default + PartialEq> Draft<M> {
         match (read, trail.problem.take()) {
             (Ok(Some(Value::Message(message))), _) => draft.message = from_dynamic(&message)?,
             (Ok(_), _) => {}
+            (Err(fault), _) if fault.is_root_cause => return Err(Failure::Input(fault.in_file(name))),
             (Err(_), Some((path, problem))) if path.is_empty() => {
                 return Err(Failure::Input(format!("{name}:1: the file {problem}")));
             }

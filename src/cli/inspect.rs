@@ -7,14 +7,16 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use jiff::Timestamp;
 
 use super::{
-    Client, Common, Result, all_pages,
+    Client, Common, Result, all_pages, metrics,
     moment::moment,
     print::{self, FULL_TIME, clock, or_blank, short, table},
     sweep::{self, Named},
 };
 use crate::{
-    domain::{excerpt, time},
-    proto::{Attempt, GetTaskRequest, ListTasksRequest, Reason, Replica, Task, TaskFilter, TaskKind, TaskState},
+    domain::{excerpt, overlay, time},
+    proto::{
+        Attempt, GetTaskRequest, ListTasksRequest, Reason, Replica, Task, TaskFilter, TaskKind, TaskSpec, TaskState,
+    },
 };
 
 #[derive(clap::Args)]
@@ -161,14 +163,14 @@ impl Get {
                     print::line(format_args!("{definition:#}"))?;
                 }
             }
-            Some(task) if !self.common.is_json() => describe(task)?,
+            Some(task) if !self.common.is_json() => describe(task, metrics::refusal_notice(client, task).await?)?,
             _ => print::json(&reply)?,
         }
         Ok(ExitCode::SUCCESS)
     }
 }
 
-fn describe(task: &Task) -> std::io::Result<()> {
+fn describe(task: &Task, refused_reports: Option<String>) -> std::io::Result<()> {
     let reason = Some(task.reason()).filter(|reason| *reason != Reason::Unspecified);
     let count = |count: i32| if count > 0 { count.to_string() } else { String::new() };
     let fields = [
@@ -196,13 +198,27 @@ fn describe(task: &Task) -> std::io::Result<()> {
         ("Next try", clock(task.retry_time, FULL_TIME)),
         ("Idle stop", clock(task.idle_stop_time, FULL_TIME)),
         ("Ended", clock(task.end_time, FULL_TIME)),
+        ("Reports", refused_reports.unwrap_or_default()),
     ];
     print::line(print::fields(fields.into_iter().chain(task.notices.iter().map(|notice| ("Notice", notice.clone())))))?;
     if !task.attempts.is_empty() {
         let header = ["ATTEMPT", "REPLICA", "STATE", "NAMESPACE", "NODE", "EXIT", "MESSAGE"];
         print::line(format_args!("\n{}", table(header, task.attempts.iter().flat_map(replica_rows))))?;
     }
-    task.spec.iter().try_for_each(|spec| print::line(format_args!("\n{}", print::yaml(spec)?)))
+    print_spec(task)
+}
+
+/// Prints the spec as it was submitted. What the server filled in follows as comments, since it names this task's own
+/// folders, which a new task must not get.
+fn print_spec(task: &Task) -> std::io::Result<()> {
+    let Some(submitted) = task.submitted_spec.as_ref().filter(|_| task.spec.is_some()) else { return Ok(()) };
+    print::line(format_args!("\n# As submitted:\n{}", print::yaml(submitted)?))?;
+    let filled_in = task.spec.as_ref().map(|spec| overlay::difference(spec, submitted)).transpose();
+    if let Some(filled_in) = filled_in.map_err(std::io::Error::other)?.filter(|spec| *spec != TaskSpec::default()) {
+        let comments = String::from_iter(print::yaml(&filled_in)?.lines().map(|line| format!("\n#   {line}")));
+        print::line(format_args!("\n# Filled in by the server:{comments}"))?;
+    }
+    Ok(())
 }
 
 fn replica_rows(attempt: &Attempt) -> impl Iterator<Item = [String; 7]> {

@@ -4,13 +4,15 @@ use std::{collections::BTreeMap, pin::pin, process::ExitCode};
 
 use futures::TryStreamExt;
 use jiff::Timestamp;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncWriteExt, Stdout};
 
 use super::{
     Client, Common, Result,
     follow::{self},
     moment::moment,
-    print, sweep,
+    print,
+    progress_bars::Collapser,
+    sweep,
 };
 use crate::{
     domain::time,
@@ -36,6 +38,9 @@ pub struct Logs {
     /// Only this attempt [default: all, in order]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(i32).range(1..))]
     attempt: Option<i32>,
+    /// Print every byte, also the states of a progress bar that were overwritten
+    #[arg(long)]
+    raw: bool,
     #[command(flatten)]
     pub common: Common,
 }
@@ -58,8 +63,15 @@ impl Logs {
         };
         if self.common.is_json() {
             follow::logs(client, request).try_for_each(async |message| Ok(print::json_line(&message)?)).await?;
-        } else {
+        } else if self.raw {
             copy_log(client, &task, request).await?;
+        } else {
+            let mut output = LogOutput::new(&task, &request);
+            let cursor = output.write_stored(client, request.clone()).await?;
+            if self.follow {
+                output.write_all(client, StreamLogsRequest { cursor, ..request }).await?;
+            }
+            output.finish().await?;
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -108,17 +120,61 @@ impl Prefixer {
 
 /// Writes the log's bytes to stdout: unchanged, unless they are of several replicas.
 pub async fn copy_log(client: &Client, task: &Task, request: StreamLogsRequest) -> Result<()> {
-    let is_merged = request.replica.is_empty() && task.spec.as_ref().is_some_and(|spec| spec.total().replicas > 1);
-    let (mut messages, mut stdout, mut prefixer) =
-        (pin!(follow::logs(client, request)), tokio::io::stdout(), Prefixer::default());
-    while let Some(message) = messages.try_next().await? {
-        let data =
-            if is_merged { prefixer.feed(message.attempt, &message.replica, &message.data) } else { message.data };
-        stdout.write_all(&data).await?;
-        stdout.flush().await?;
+    let mut output = LogOutput::new(task, &request);
+    output.write_all(client, request).await?;
+    output.finish().await
+}
+
+/// Standard output, as a log is written to it.
+struct LogOutput {
+    stdout: Stdout,
+    /// Only for the merged log of several replicas.
+    prefixer: Option<Prefixer>,
+}
+
+impl LogOutput {
+    fn new(task: &Task, request: &StreamLogsRequest) -> Self {
+        let is_merged = request.replica.is_empty() && task.spec.as_ref().is_some_and(|spec| spec.total().replicas > 1);
+        Self { stdout: tokio::io::stdout(), prefixer: is_merged.then(Prefixer::default) }
     }
-    stdout.write_all(&prefixer.finish()).await?;
-    Ok(stdout.flush().await?)
+
+    async fn write(&mut self, attempt: i32, replica: &str, data: Vec<u8>) -> Result<()> {
+        let prefixed = self.prefixer.as_mut().map(|prefixer| prefixer.feed(attempt, replica, &data));
+        self.stdout.write_all(&prefixed.unwrap_or(data)).await?;
+        Ok(self.stdout.flush().await?)
+    }
+
+    async fn write_all(&mut self, client: &Client, request: StreamLogsRequest) -> Result<()> {
+        let mut messages = pin!(follow::logs(client, request));
+        while let Some(message) = messages.try_next().await? {
+            self.write(message.attempt, &message.replica, message.data).await?;
+        }
+        Ok(())
+    }
+
+    /// Writes what is stored so far, with only the last state of each progress bar. Returns the cursor after that.
+    async fn write_stored(&mut self, client: &Client, request: StreamLogsRequest) -> Result<String> {
+        let mut messages = pin!(follow::logs(client, StreamLogsRequest { follow: false, ..request }));
+        let mut collapsers = BTreeMap::<(i32, String), Collapser>::new();
+        let mut cursor = String::new();
+        loop {
+            let message = messages.try_next().await?;
+            let is_over = |attempt: i32| message.as_ref().is_none_or(|message| message.attempt > attempt);
+            while let Some(entry) = collapsers.first_entry().filter(|entry| is_over(entry.key().0)) {
+                let ((attempt, replica), mut collapser) = entry.remove_entry();
+                self.write(attempt, &replica, collapser.finish()).await?;
+            }
+            let Some(message) = message else { return Ok(cursor) };
+            let shown = collapsers.entry((message.attempt, message.replica.clone())).or_default().feed(&message.data);
+            self.write(message.attempt, &message.replica, shown).await?;
+            cursor = message.cursor;
+        }
+    }
+
+    async fn finish(mut self) -> Result<()> {
+        self.stdout.write_all(&self.prefixer.as_mut().map(Prefixer::finish).unwrap_or_default()).await?;
+        Ok(self.stdout.flush().await?)
+    }
 }
 
 #[cfg(test)]

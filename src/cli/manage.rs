@@ -2,13 +2,15 @@
 
 use std::process::ExitCode;
 
+use clap::builder::NonEmptyStringValueParser;
+
 use super::{
     Client, Common, Failure, Result, follow,
     print::{self, plain, short},
     report,
     sweep::{self, Named},
 };
-use crate::proto::*;
+use crate::{domain::amount::counted, proto::*};
 
 #[derive(clap::Args)]
 pub struct Ids {
@@ -17,6 +19,30 @@ pub struct Ids {
     ids: Vec<String>,
     #[command(flatten)]
     pub common: Common,
+}
+
+#[derive(clap::Args)]
+#[command(mut_arg("ids", |ids| ids.required(false).required_unless_present("owner")))]
+pub struct Kill {
+    /// Kill every unfinished task of this user
+    #[arg(long, value_name = "USER", conflicts_with = "ids", value_parser = NonEmptyStringValueParser::new())]
+    owner: Option<String>,
+    /// With --owner: only the tasks in this virtual cluster
+    #[arg(long, requires = "owner", conflicts_with = "ids", value_parser = NonEmptyStringValueParser::new())]
+    vc: Option<String>,
+    #[command(flatten)]
+    pub ids: Ids,
+}
+
+impl Kill {
+    pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
+        let Some(owner) = &self.owner else { return self.ids.act(client, Action::Kill).await };
+        let virtual_cluster = self.vc.clone().unwrap_or_default();
+        let request = KillTasksRequest { owner: owner.clone(), virtual_cluster, ..KillTasksRequest::default() };
+        self.ids.common.show(&client.reply(client.tasks().kill_tasks(request).await)?, |reply| {
+            plain(&format!("Killed {} of {owner}.", counted(reply.killed_count.unsigned_abs().into(), "task")))
+        })
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -53,7 +79,10 @@ impl Ids {
         let kind = match if by_kind { Some(sweep::find(client, &id).await?) } else { None } {
             Some(Named::Sweep(Sweep { id: sweep_id, .. })) if matches!(action, Action::Kill) => {
                 let reply = client.reply(
-                    client.tasks().kill_tasks(KillTasksRequest { ids: Vec::new(), sweep_id: sweep_id.clone() }).await,
+                    client
+                        .tasks()
+                        .kill_tasks(KillTasksRequest { sweep_id: sweep_id.clone(), ..Default::default() })
+                        .await,
                 )?;
                 return self.tell(reply, |reply| {
                     format!("{} Killed the {} of its jobs that had not ended.", short(&sweep_id), reply.killed_count)
@@ -74,7 +103,11 @@ impl Ids {
             (Action::Pause, TaskKind::Notebook) => order!(notebooks.pause_notebook(PauseNotebookRequest).notebook),
             (Action::Resume, TaskKind::Job) => order!(jobs.resume_job(ResumeJobRequest).job),
             (Action::Resume, TaskKind::Notebook) => order!(notebooks.resume_notebook(ResumeNotebookRequest).notebook),
-            (Action::Pause | Action::Resume, _) => {
+            (Action::Resume, _) => {
+                let reply = client.reply(client.tasks().resume_task(ResumeTaskRequest { id }).await)?;
+                self.tell(reply, |reply| status(reply.task))
+            }
+            (Action::Pause, _) => {
                 Err(Failure::Input(format!("{id} is a {}; only jobs and notebooks pause and resume", kind.word())))
             }
             (Action::Approve, _) => {

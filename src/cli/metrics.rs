@@ -39,6 +39,17 @@ fn unknown<'a>(name: &str, known: impl IntoIterator<Item = &'a String>) -> Failu
     })
 }
 
+/// A sentence about the job's refused reports, if it has any.
+pub async fn refusal_notice(client: &Client, task: &Task) -> Result<Option<String>> {
+    if task.kind() != TaskKind::Job || task.attempts.is_empty() {
+        return Ok(None);
+    }
+    let request = ListMetricsRequest { id: task.id.clone(), page_size: 1, ..ListMetricsRequest::default() };
+    let reply = client.reply(client.jobs().list_metrics(request).await)?;
+    let count = reply.refused_reports;
+    Ok((count > 0).then(|| format!("Refused reports: {count}. The last: {}.", plain(&reply.last_refusal))))
+}
+
 /// With `max_points` of 0, all points.
 async fn series(client: &Client, id: &str, names: Option<&String>, max_points: i32) -> Result<Vec<MetricSeries>> {
     let (mut jobs, names) = (client.jobs(), Vec::from_iter(names.cloned()));
@@ -71,7 +82,10 @@ async fn first_names(client: &Client, jobs: impl Iterator<Item = &Task>) -> Resu
 impl Metrics {
     pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
         match sweep::find(client, &self.id).await? {
-            Named::Task(job) => self.curves(client, &job.id).await,
+            Named::Task(job) => {
+                refusal_notice(client, &job).await?.iter().for_each(print::note);
+                self.curves(client, &job.id).await
+            }
             Named::Sweep(sweep) => self.ranking(client, sweep.id).await,
         }
     }
@@ -85,7 +99,7 @@ impl Metrics {
             return Err(unknown(self.name.as_deref().unwrap_or_default(), known.iter().map(|it| &it.name)));
         }
         self.common.show(
-            &ListMetricsResponse { series: found, next_page_token: String::new() },
+            &ListMetricsResponse { series: found, ..ListMetricsResponse::default() },
             |ListMetricsResponse { series, .. }| {
                 let drawn = series.iter().filter(|_| series.len() <= MOST_CURVES);
                 let curves = String::from_iter(
@@ -120,7 +134,8 @@ impl Metrics {
         Ok(name.clone())
     }
 
-    /// By each job's last value. NaN comes after all numbers, and a job with no value last.
+    /// By each job's last value. Only a job that has succeeded has a rank, and the others follow those. NaN comes after
+    /// all numbers, and a job with no value last.
     async fn ranking(&self, client: &Client, sweep_id: String) -> Result<ExitCode> {
         let (mut jobs, filter) = (client.jobs(), Some(TaskFilter { sweep_id, ..TaskFilter::default() }));
         let listed = all_pages!(client, jobs.list_jobs(ListJobsRequest { filter: filter }), jobs).jobs;
@@ -140,6 +155,8 @@ impl Metrics {
             ((point.is_none(), value.is_none()), value.unwrap_or(0.0))
         };
         ranked.sort_by(|a, b| key(a.1).0.cmp(&key(b.1).0).then(key(a.1).1.total_cmp(&key(b.1).1)));
+        let has_succeeded = |job: &Task| job.state() == TaskState::Succeeded;
+        ranked.sort_by_key(|(job, point)| (point.is_none(), !has_succeeded(job)));
         if self.common.is_json() {
             for (job, point) in ranked {
                 let point = point
@@ -155,7 +172,9 @@ impl Metrics {
         let row = |(rank, &(job, point)): (usize, &(&Task, Option<MetricPoint>))| {
             let [value, low, high] =
                 point.map(|point| [point.value, point.low, point.high].map(number)).unwrap_or_default();
-            let (rank, step) = (or_blank(point.map(|_| rank + 1)), or_blank(point.map(|point| point.step)));
+            let rank =
+                point.map(|_| if has_succeeded(job) { (rank + 1).to_string() } else { "-".into() }).unwrap_or_default();
+            let step = or_blank(point.map(|point| point.step));
             [rank, short(&job.id).into(), job.name.clone(), job.state().word().into(), step, value, low, high]
         };
         print::line(table(
@@ -163,7 +182,7 @@ impl Metrics {
             ranked.iter().enumerate().map(row),
         ))?;
         if let Some((job, Some(point))) =
-            ranked.first().filter(|(_, point)| point.is_some_and(|point| !point.value.is_nan()))
+            ranked.first().filter(|(job, point)| has_succeeded(job) && point.is_some_and(|point| !point.value.is_nan()))
         {
             let way = if self.highest { "highest" } else { "lowest" };
             print::line(format_args!(
@@ -175,6 +194,11 @@ impl Metrics {
                     number(point.value)
                 ))
             ))?;
+        }
+        if ranked.iter().any(|(job, point)| point.is_some() && !has_succeeded(job)) {
+            print::note(
+                "A job with - for its rank has not succeeded, so its value is not final and cannot be the best.",
+            );
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -4,6 +4,7 @@ mod acl;
 mod chart;
 mod client;
 mod code;
+mod code_files;
 mod commands;
 mod copy;
 mod doctor;
@@ -24,6 +25,7 @@ mod moment;
 mod paced;
 mod people;
 mod print;
+mod progress_bars;
 mod run;
 mod secrets;
 mod spec_file;
@@ -66,7 +68,7 @@ pub enum Command {
     Open(endpoints::Open),
     /// Log in to a running task of any kind with OpenSSH
     Ssh(ssh::Ssh),
-    /// Print a Host block for ssh, scp, rsync and editors
+    /// Print or install a Host block for ssh, scp, rsync and editors
     SshConfig(ssh::Config),
     /// Your public keys for SSH
     SshKey(Family<ssh::Keys>),
@@ -100,10 +102,10 @@ pub enum Command {
     /// The named HTTP ports of a task
     Endpoint(Family<endpoints::Endpoints>),
     /// End tasks or sweeps for good, with their descendants
-    Kill(Ids),
+    Kill(manage::Kill),
     /// Stop jobs or notebooks until they are resumed
     Pause(Ids),
-    /// Queue paused jobs or notebooks again
+    /// Queue paused tasks again
     Resume(Ids),
     /// Let tasks past their owners' quota into the queue
     Approve(Ids),
@@ -208,7 +210,7 @@ pub async fn execute(command: Command, data_dir: Option<&Path>) -> Result<ExitCo
         Command::Wait(ids) => ids.wait(&connect(&ids.common)?).await,
         Command::Exec(exec) => exec.execute(&connect(&exec.which.common)?).await,
         Command::Forward(forward) => forward.execute(&connect(&forward.which.common)?).await,
-        Command::Kill(ids) => ids.act(&connect(&ids.common)?, Action::Kill).await,
+        Command::Kill(kill) => kill.execute(&connect(&kill.ids.common)?).await,
         Command::Pause(ids) => ids.act(&connect(&ids.common)?, Action::Pause).await,
         Command::Resume(ids) => ids.act(&connect(&ids.common)?, Action::Resume).await,
         Command::Approve(ids) => ids.act(&connect(&ids.common)?, Action::Approve).await,

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use super::{
     Client, Common, Failure, Result, Subcommand, all_pages, mask,
-    print::{or_blank, table},
+    print::{self, or_blank, table},
 };
 use crate::proto::*;
 
@@ -29,7 +29,7 @@ pub enum Users {
         #[arg(long, value_name = "ID", value_parser = ["uid", "gid"])]
         unset: Vec<String>,
     },
-    /// Refuse a user's tokens, and start none of their tasks; those that run go on
+    /// Refuse a user's tokens, start none of their tasks, and stop all but their running jobs
     Disable { name: String },
     #[command(hide = true)]
     Delete { name: String },
@@ -57,6 +57,15 @@ fn users<'a>(users: impl IntoIterator<Item = &'a User>) -> String {
         [user.name.clone(), state.into(), or_blank(user.uid), or_blank(user.gid), user.home.clone()]
     };
     table(["NAME", "STATE", "UID", "GID", "HOME"], users.into_iter().map(row))
+}
+
+/// Tells an admin of the jobs that run on although a change has taken their owners' access.
+pub fn note_running_jobs(jobs: &[RunningJob]) {
+    if !jobs.is_empty() {
+        let row = |job: &RunningJob| [print::short(&job.id).to_owned(), job.owner.clone(), job.virtual_cluster.clone()];
+        let listed = table(["ID", "OWNER", "VC"], jobs.iter().map(row));
+        print::note(format_args!("These jobs run on. End them with `yard kill --owner USER --vc VC`:\n{listed}"));
+    }
 }
 
 impl Subcommand for Users {
@@ -88,7 +97,9 @@ impl Subcommand for Users {
             Self::Enable { name } => (User { name, ..User::default() }, vec!["disabled".into()]),
         };
         let reply = identity.update_user(UpdateUserRequest { user: Some(user), update_mask: mask(paths)? }).await;
-        common.show(&client.reply(reply)?, |reply| users(&reply.user))
+        let reply = client.reply(reply)?;
+        note_running_jobs(&reply.running_jobs);
+        common.show(&reply, |reply| users(&reply.user))
     }
 }
 
@@ -138,7 +149,9 @@ impl Subcommand for Groups {
             }
             Self::Delete { name } => {
                 let reply = identity.delete_group(DeleteGroupRequest { name: name.clone() }).await;
-                return common.deleted(&client.reply(reply)?, "group", &name);
+                let reply = client.reply(reply)?;
+                note_running_jobs(&reply.running_jobs);
+                return common.deleted(&reply, "group", &name);
             }
             Self::Add(Members { group, users }) => {
                 ChangeGroupMembersRequest { name: group, add: users, remove: vec![] }
@@ -147,6 +160,8 @@ impl Subcommand for Groups {
                 ChangeGroupMembersRequest { name: group, add: vec![], remove: users }
             }
         };
-        common.show(&client.reply(identity.change_group_members(request).await)?, |reply| groups(&reply.group))
+        let reply = client.reply(identity.change_group_members(request).await)?;
+        note_running_jobs(&reply.running_jobs);
+        common.show(&reply, |reply| groups(&reply.group))
     }
 }

@@ -72,7 +72,7 @@ impl Run {
             }
         };
         let task = reply.job.clone().and_then(|job| job.task).unwrap_or_default();
-        if self.flags.report(&self.common, &reply, &task)? {
+        if self.flags.report(&client, &self.common, &reply, &task).await? {
             return Ok(ExitCode::SUCCESS);
         }
         if !task.tensorboard_id.is_empty() {
@@ -104,16 +104,14 @@ impl Run {
         } else {
             format!("Sweep {id} has {count} jobs: yard list --sweep {id}")
         });
-        if self.flags.report(
-            &self.common,
-            &reply,
-            &Task {
-                id: reply.sweep_id.clone(),
-                spec: reply.first_spec.clone(),
-                explanation: reply.first_explanation.clone(),
-                ..Task::default()
-            },
-        )? {
+        let summary = Task {
+            id: reply.sweep_id.clone(),
+            sweep_id: reply.sweep_id.clone(),
+            spec: reply.first_spec.clone(),
+            explanation: reply.first_explanation.clone(),
+            ..Task::default()
+        };
+        if self.flags.report(client, &self.common, &reply, &summary).await? {
             return Ok(ExitCode::SUCCESS);
         }
         tokio::select! {

@@ -90,7 +90,7 @@ impl StartFlags {
     ) -> Result<std::result::Result<String, ExitCode>> {
         let reply = self.flags.submit(client, draft, call).await?;
         let task = task_of(reply.clone()).unwrap_or_default();
-        if self.flags.report(common, &reply, &task)? {
+        if self.flags.report(client, common, &reply, &task).await? {
             return Ok(Err(ExitCode::SUCCESS));
         }
         let (mut interrupts, id) = (Interrupts::listen()?, short(&task.id));

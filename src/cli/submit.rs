@@ -14,11 +14,13 @@ use super::{
 };
 use crate::{
     domain::{time::backoff, yaml::named_in},
-    proto::{Mount, Task, TaskKind, TaskSpec},
+    proto::{ExplainTaskRequest, ListTasksRequest, Mount, Task, TaskFilter, TaskKind, TaskSpec, Wait},
 };
 
 /// How often a submit whose fate is unknown is repeated.
 const SUBMIT_TRIES: u32 = 8;
+/// How long `--detach` waits to learn whether the task could ever start.
+const WARNING_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct SpecFlags {
@@ -66,7 +68,7 @@ pub struct SpecFlags {
     /// Where TensorBoard's event files are; a job then gets a TensorBoard
     #[arg(long, value_name = "PATH")]
     log_dir: Option<String>,
-    /// A folder to upload, without what .gitignore and .yardignore name; it starts in a copy
+    /// A folder to upload, without what git ignores and .yardignore names; it starts in a copy
     #[arg(long, value_name = "DIR")]
     code: Option<String>,
     /// Wait until a job or a sweep has succeeded; with ID:ended, until it has ended in any way
@@ -111,6 +113,12 @@ impl SpecFlags {
             *folder = named_in(file, folder.as_ref(), std::env::home_dir()).to_string_lossy().into_owned();
         }
         draft.assign(&self.set)?;
+        let mut set_variables = self.set.iter().filter_map(|text| text.split_once('=')?.0.strip_prefix("env."));
+        if let Some(name) = set_variables.find(|name| draft.message.matrix.contains_key(*name)) {
+            let problem =
+                format!("the matrix gives {name} its values; set matrix.{name} instead, as a list such as [0.5]");
+            return Err(Failure::Input(print::plain(&format!("env.{name}: {problem}"))));
+        }
         draft.message.after.extend(self.after.clone());
         draft.set_flags([
             ("name", &self.name),
@@ -174,7 +182,13 @@ impl SpecFlags {
     }
 
     /// Prints the reply if that is all that was asked for, and returns whether it is.
-    pub fn report(&self, common: &Common, reply: &impl prost::Name, task: &Task) -> Result<bool> {
+    pub async fn report(
+        &self,
+        client: &Client,
+        common: &Common,
+        reply: &impl prost::Name,
+        task: &Task,
+    ) -> Result<bool> {
         match (self.dry_run, self.detach) {
             (false, false) => return Ok(false),
             _ if common.is_json() => print::json(reply)?,
@@ -183,8 +197,26 @@ impl SpecFlags {
         }
         task.notices.iter().for_each(|notice| print::note(print::plain(notice)));
         task.explanation.iter().filter(|_| !common.is_json()).for_each(|it| print::note(explain::describe(it)));
+        if !self.dry_run {
+            // The task is submitted, whatever becomes of this question.
+            if let Ok(Some(why)) = tokio::time::timeout(WARNING_TIMEOUT, why_it_cannot_start(client, task)).await {
+                print::note(format_args!("warning: it cannot start as things stand. {}", print::plain(&why)));
+            }
+        }
         Ok(true)
     }
+}
+
+/// Why a new task could not start even if nothing else ran. For a sweep, its last job stands for the others.
+async fn why_it_cannot_start(client: &Client, task: &Task) -> Option<String> {
+    let mut id = task.id.clone();
+    if task.sweep_id == id {
+        let filter = Some(TaskFilter { sweep_id: id, ..TaskFilter::default() });
+        let request = ListTasksRequest { filter, page_size: 1, ..ListTasksRequest::default() };
+        id = client.tasks().list_tasks(request).await.ok()?.into_inner().tasks.pop()?.id;
+    }
+    let explanation = client.tasks().explain_task(ExplainTaskRequest { id }).await.ok()?.into_inner().explanation?;
+    (explanation.wait() == Wait::Change).then_some(explanation.summary)
 }
 
 /// Ctrl-C, a closed terminal, or a polite kill.

@@ -8,6 +8,7 @@ use super::{
 };
 use crate::{
     domain::{
+        amount::counted,
         time,
         token::{TOKEN_PREFIX, short_id, token_id},
     },
@@ -34,11 +35,25 @@ pub enum Tokens {
         #[arg(long)]
         user: Option<String>,
     },
+    /// Accept again the tokens that are refused since the database was restored
+    Confirm {
+        /// Only list them, to revoke first those that were revoked after the backup
+        #[arg(long)]
+        dry_run: bool,
+    },
     /// End a token, and the streams that were opened with it
     Revoke {
         /// Its id in `yard token list`, or the token itself
         id: String,
     },
+}
+
+fn tokens_table(tokens: &[Token]) -> String {
+    let row = |token: &Token| {
+        let [made, ends] = [token.create_time, token.expire_time].map(|time| clock(time, FULL_TIME));
+        [short_id(&token.id).to_owned(), token.user.clone(), made, ends, token.note.clone()]
+    };
+    table(["ID", "USER", "MADE", "EXPIRES", "NOTE"], tokens.iter().map(row))
 }
 
 impl Subcommand for Tokens {
@@ -68,11 +83,19 @@ impl Subcommand for Tokens {
                     identity.list_tokens(ListTokensRequest { user: user.unwrap_or_default() }),
                     tokens
                 );
-                let row = |token: &Token| {
-                    let [made, ends] = [token.create_time, token.expire_time].map(|time| clock(time, FULL_TIME));
-                    [short_id(&token.id).to_owned(), token.user.clone(), made, ends, token.note.clone()]
-                };
-                common.show(&all, |all| table(["ID", "USER", "MADE", "EXPIRES", "NOTE"], all.tokens.iter().map(row)))
+                common.show(&all, |all| tokens_table(&all.tokens))
+            }
+            Self::Confirm { dry_run } => {
+                let reply =
+                    client.reply(identity.confirm_tokens(ConfirmTokensRequest { validate_only: dry_run }).await)?;
+                let count = counted(reply.count.unsigned_abs().into(), "token");
+                common.show(&reply, |reply| match (reply.count, dry_run) {
+                    (0, _) => "No token needs to be confirmed.".into(),
+                    (_, true) => {
+                        format!("{}\n\nWithout --dry-run, {count} would be confirmed.", tokens_table(&reply.tokens))
+                    }
+                    (_, false) => format!("Confirmed {count}."),
+                })
             }
             Self::Revoke { id } => {
                 let id = if id.starts_with(TOKEN_PREFIX) { token_id(id.trim()) } else { id };

@@ -13,6 +13,7 @@ use crate::{
         id::AttemptId,
         lifecycle::{Cause, Change, Finding},
         spec::Spec,
+        supplies::standing,
         time::{self, backoff, format_duration},
     },
     launcher::{Handle, Signs},
@@ -58,6 +59,9 @@ impl Attendant {
     /// Returns how long to wait for the next look.
     async fn look(&mut self) -> Result<Duration> {
         let task = self.control.store.task(self.id.task).await?;
+        if let Err(why) = standing(&*self.control.store.directory().await?, &task.virtual_cluster, &task.owner) {
+            return self.note(Finding::OwnerLeft(why.to_string())).await.map(|()| self.control.settings.probe_interval);
+        }
         self.check_sources(&task).await?;
         let answer = self.probe(&task).await;
         self.failures = if answer.is_ok() { 0 } else { self.failures.saturating_add(1) };

@@ -9,7 +9,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::{Control, Retry, Setback, restore};
+use super::{Control, Retry, Setback, checkpoint_resume};
 use crate::{
     domain::{id::AttemptId, lifecycle::Cause, time},
     launcher::{Handle, LaunchError, Want, session::Inflow},
@@ -30,7 +30,7 @@ const QUIET: Duration = Duration::from_secs(45);
 
 pub fn is_needed(task: &Task) -> bool {
     let has_peers = task.attempts.last().is_some_and(|attempt| attempt.replicas.len() > 1);
-    has_peers || restore::is_due(task) || task.spec.as_ref().is_some_and(|spec| spec.code.is_some())
+    has_peers || checkpoint_resume::is_due(task) || task.spec.as_ref().is_some_and(|spec| spec.code.is_some())
 }
 
 /// Runs until it is dropped.
@@ -72,8 +72,8 @@ async fn round(
 ) -> Result<Duration, Setback> {
     let task = control.store.task(id.task).await?;
     let Some(attempt) = task.attempts.last().filter(|_| task.runs(id.number)) else { return Ok(Duration::MAX) };
-    if restore::is_due(&task) {
-        return Ok(restore::run(control, &task, id).await.map(|()| Duration::MAX)?);
+    if checkpoint_resume::is_due(&task) {
+        return Ok(checkpoint_resume::run(control, &task, id).await.map(|()| Duration::MAX)?);
     }
     let (first, shares_code) = (&attempt.replicas[0], task.spec.as_ref().is_some_and(|spec| spec.job_path.is_some()));
     let (mut wants, mut all_are_there) = (Vec::new(), true);

@@ -28,6 +28,7 @@ const SETTLING: Duration = Duration::from_secs(2);
 /// A dry run that takes longer says nothing.
 const DRY_RUN_TIMEOUT: Duration = Duration::from_secs(5);
 const DRY_RUNS_AT_ONCE: usize = 16;
+const MAX_UNKNOWN_LISTED: usize = 1000;
 const LEADER_FIX: &str = "If it lasts, read the leader's log.";
 
 /// The names of replicas.
@@ -44,8 +45,16 @@ impl Control {
         let (launcher, comparison) = tokio::join!(self.launcher.examine(&directory), self.check_replicas(&directory));
         let capacity = self.launcher.capacity().borrow().clone();
         let gpus = diagnosis::gpus(&directory, capacity.as_ref(), self.scheduling.node_fit);
-        Ok([vec![self.check_database().await?], launcher, self.check_pods(&directory).await, gpus, comparison?]
-            .concat())
+        let restore = self.check_restore(&directory).await?;
+        Ok([
+            vec![self.check_database().await?],
+            restore,
+            launcher,
+            self.check_pods(&directory).await,
+            gpus,
+            comparison?,
+        ]
+        .concat())
     }
 
     /// Why the cluster would refuse the replicas of `task` however long it waited, if a dry run shows that.
@@ -102,6 +111,32 @@ impl Control {
         })
     }
 
+    /// What a restore has left for people to decide.
+    async fn check_restore(&self, directory: &Directory) -> Result<Vec<Check>> {
+        let mut checks = Vec::new();
+        if let count @ 1.. = directory.unconfirmed_tokens().count() {
+            let message = format!("The database was restored, and its tokens are refused. Tokens: {count}.");
+            let fix = "See them with `yard token confirm --dry-run`, revoke any that was revoked after the backup, and run `yard token confirm`.";
+            checks.push(Check::fault("restore", message, fix));
+        }
+        let mut held = Vec::new();
+        self.store
+            .visit(&[TaskState::Paused], |task| {
+                held.extend((task.reason == Reason::Restored).then(|| task.id.to_string()))
+            })
+            .await?;
+        if !held.is_empty() {
+            let message =
+                format!("These tasks are paused, since they may have run after the backup: {}.", some_of(&held));
+            checks.push(Check::warning(
+                "restore",
+                message,
+                "Resume or kill each; see `yard list --all --state paused`.",
+            ));
+        }
+        Ok(checks)
+    }
+
     async fn check_replicas(&self, directory: &Directory) -> Result<Vec<Check>> {
         let mut found = match self.compare(directory).await {
             Err(Error::Launcher(why)) => {
@@ -121,7 +156,18 @@ impl Control {
                 format!("These run as far as the store knows, but do not exist: {}.", some_of(&found.missing));
             checks.push(Check::fault("tasks", message, format!("The leader should retry their tasks. {LEADER_FIX}")));
         }
-        if !found.stray.is_empty() {
+        if !found.stray.is_empty() && self.store.restore_status().await?.was_restored {
+            let mut names = Vec::from_iter(found.stray.iter().map(String::as_str));
+            names.sort();
+            let listed = names[..names.len().min(MAX_UNKNOWN_LISTED)].join(", ");
+            let message = format!(
+                "These exist, but the restored database has no live task for them ({} in all): {listed}.",
+                names.len()
+            );
+            let fix =
+                "They run on, and are removed when they end. Their output is not stored. Delete them to stop them.";
+            checks.push(Check::warning("restore", message, fix));
+        } else if !found.stray.is_empty() {
             let message = format!("These exist, but belong to no live task: {}.", some_of(&found.stray));
             checks.push(Check::fault(
                 "tasks",

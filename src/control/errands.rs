@@ -11,7 +11,7 @@ use crate::{
     domain::{Error, Result, id::TaskId, time},
     launcher::{
         Handle, LaunchError,
-        session::{Outflow, Target},
+        session::{Outflow, Privilege, Target},
     },
     proto::{CommandState, JobCommand},
 };
@@ -43,13 +43,23 @@ pub async fn run(control: &Arc<Control>) {
 
 /// Those that a server before us had started.
 async fn give_up_earlier(control: &Control) -> Result<()> {
-    while let earlier @ [_, ..] = control.store.commands_in(CommandState::Running).await?.as_slice() {
-        for (job, command) in earlier.iter().cloned() {
-            let why = "The server stopped while it ran. It may run on, and is not started again.";
-            store(control, job, CommandState::Running, &ended(command, CommandState::Lost, why)).await;
+    give_up(control, CommandState::Running, "The server stopped while it ran. It may run on, and is not started again.")
+        .await
+}
+
+/// Marks every command in `state` as lost.
+async fn give_up(control: &Control, state: CommandState, why: &str) -> Result<()> {
+    while let commands @ [_, ..] = control.store.commands_in(state).await?.as_slice() {
+        for (job, command) in commands.iter().cloned() {
+            store(control, job, state, &ended(command, CommandState::Lost, why)).await;
         }
     }
     Ok(())
+}
+
+/// After a restore, a command that is stored as pending may have run.
+pub async fn give_up_pending(control: &Control) -> Result<()> {
+    give_up(control, CommandState::Pending, "The database was restored. It may have run, and is not started.").await
 }
 
 fn ended(command: JobCommand, state: CommandState, why: &str) -> JobCommand {
@@ -87,7 +97,8 @@ async fn follow(control: &Control, job: TaskId, command: &mut JobCommand) -> (Co
         return (CommandState::NotRun, "Its replica had stopped.".into());
     };
     let target = Target::Command { argv: command.command.clone(), terminal: None };
-    let outflows = match control.launcher.open(&replica, target, stream::empty().boxed()).await {
+    let privilege = control.store.directory().await.map_or(Privilege::User, |it| Privilege::of(&it, &command.user));
+    let outflows = match control.launcher.open(&replica, target, privilege, stream::empty().boxed()).await {
         Ok(outflows) => outflows,
         Err(LaunchError::Transient(why)) => return (CommandState::Lost, format!("It may not have started: {why}.")),
         Err(refusal) => return (CommandState::NotRun, format!("It was not started: {refusal}.")),

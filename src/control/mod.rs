@@ -2,6 +2,7 @@
 
 mod admit;
 mod attend;
+mod checkpoint_resume;
 mod collect;
 mod courier;
 mod depend;
@@ -10,6 +11,7 @@ mod drive;
 mod errands;
 mod expose;
 mod gauges;
+mod group_expiry;
 mod namespace_quota;
 mod restore;
 mod retention;
@@ -33,7 +35,7 @@ use crate::{
     metrics::METRICS,
     proto::TaskState,
     scheduler,
-    store::System,
+    store::{System, Term},
 };
 
 /// How often a loop that waits for room on a full disk looks again.
@@ -103,6 +105,8 @@ pub struct Control {
     pub scheduling: scheduler::Settings,
     pub log_limit: u64,
     pub retention: Retention,
+    /// How long a provider's groups outlast the last token that listed them.
+    pub session_lifetime: Duration,
 }
 
 impl Control {
@@ -126,23 +130,38 @@ impl Control {
     /// Never returns. Dropping it stops every loop, and leaves the tasks running.
     pub async fn run(self, mut questions: Questions) {
         let mut roll = self.store.watch_roll();
+        // The term in which this server has made sure that it does not act on a restored database.
+        let mut cleared_term = None;
         let lead_or_follow = async {
             loop {
-                let term = roll.borrow_and_update().term;
+                let held_term = roll.borrow_and_update().term;
+                let term = held_term.filter(|_| cleared_term == held_term);
                 // A follower's is the term 0, in which nothing can be written.
                 let control = Arc::new(Self { store: self.store.in_term(term.unwrap_or_default()), ..self.clone() });
                 METRICS.leader.set(term.is_some().into());
                 tokio::select! {
+                    () = self.clear_term(held_term), if term != held_term => cleared_term = held_term,
                     () = control.lead(), if term.is_some() => {}
                     () = admit::run(&control, &mut questions, term.is_some()) => {}
-                    Ok(_) = roll.wait_for(|roll| roll.term != term) => {}
+                    Ok(_) = roll.wait_for(|roll| roll.term != held_term) => {}
                 }
                 if term.is_some() {
                     tracing::warn!("this server no longer leads");
                 }
             }
         };
-        tokio::join!(lead_or_follow, tidy::sweep(&self));
+        let sweep = async {
+            restore::wait_until_checked(&self).await;
+            tidy::sweep(&self).await;
+        };
+        tokio::join!(lead_or_follow, sweep);
+    }
+
+    /// Returns once a leader may decide in `term`: the database has not gone back, or its tasks have been dealt with.
+    async fn clear_term(&self, term: Option<Term>) {
+        let control = Self { store: self.store.in_term(term.unwrap_or_default()), ..self.clone() };
+        restore::wait_until_checked(&control).await;
+        restore::reconcile_tasks(&control).await;
     }
 
     async fn interrupt(&self, id: AttemptId, cause: Cause) -> Result<()> {
@@ -164,7 +183,9 @@ impl Control {
             tidy::expire(self),
             retention::run(self),
             errands::run(self),
-            depend::run(self)
+            depend::run(self),
+            group_expiry::run(self),
+            restore::keep_mark_current(self)
         );
     }
 }

@@ -1,136 +1,146 @@
-//! Finds the checkpoint that a job's later attempt goes on from, before anything of that attempt is launched.
+//! Makes sure that a restored database repeats no work.
+//!
+//! A backup may say that a job is queued although it has long since finished. So the leader keeps a high-water mark
+//! outside the database, by which `store::restore` notices a restore. Before the leader then decides anything, it
+//! adopts each unfinished task whose replicas all exist, and pauses every other one with the reason `RESTORED`.
 
-use std::{collections::BTreeSet, time::Duration};
-
-use futures::TryStreamExt;
-use jiff::Timestamp;
-use tokio::time::{sleep, timeout};
-
-use super::Control;
-use crate::{
-    domain::{
-        Error, Result,
-        checkpoints::{Folder, Listing, Reconciled, STATE_FILE},
-        excerpt,
-        id::AttemptId,
-        lifecycle::{Cause, Change},
-        quantity::format_bytes,
-    },
-    launcher::{session::Outflow, visit},
-    plan::{self, Plan},
-    proto::{Checkpoint, Reason, Task, TaskKind},
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
 };
 
-const PATIENCE: Duration = Duration::from_secs(240);
-const TRIES: u32 = 3;
-const MAX_LISTING_BYTES: usize = 32 << 20;
+use futures::{StreamExt, TryStreamExt, stream};
+use tokio::time::sleep;
 
-/// Takes the absolute top, the state file, and folders. Prints that file, then each name, with a NUL after each.
-/// It only reads. The top is missing only if a folder above it can be searched.
-const LIST: &str = r#"top=$1
-until [ -e "${top:-/}" ]; do top=${top%/*}; done
-cd -- "${top:-/}" || exit
-[ "$top" = "$1" ] || exit 0
-[ ! -f "$2" ] || head -c 1048576 -- "$2" | tr -d '\000'
-printf '\0'
-shift 2
-is_filled() {
-  for inner in "$1"/* "$1"/.[!.]*; do [ ! -e "$inner" ] || return 0; done
-  [ ! -r "$1" ]
-}
-for folder; do
-  [ ! -d "./$folder" ] || [ -r "./$folder" ] || { echo "cannot read $PWD/$folder" >&2; exit 1; }
-  for name in "${folder:+$folder/}"* "${folder:+$folder/}".[!.]*; do
-    if [ -f "$name" ] || { [ -d "$name" ] && is_filled "$name"; }; then printf '%s\0' "$name"; fi
-  done
-done"#;
+use super::{Control, Retry, Setback, errands};
+use crate::{
+    domain::{Error, id::TaskId, lifecycle::Change},
+    launcher::{self, Handle},
+    plan,
+    proto::{Assignment, ReplicaState, Task, TaskState},
+};
 
-pub fn is_due(task: &Task) -> bool {
-    task.kind() == TaskKind::Job
-        && task.attempts.last().is_some_and(|attempt| attempt.number > 1 && attempt.latest_checkpoint.is_none())
-}
+/// The least time between two writes of the mark.
+const MARK_INTERVAL: Duration = Duration::from_millis(250);
+/// Changes in flight together share a commit.
+const TASKS_AT_ONCE: usize = 64;
 
-pub async fn run(control: &Control, task: &Task, id: AttemptId) -> Result<()> {
-    let known = control.store.checkpoints(id.task).await?;
-    let has_run = task.start_time.is_some() || !known.is_empty();
-    let Reconciled { checkpoints, latest, warning } =
-        match task.spec.as_ref().and_then(|spec| spec.checkpoint_folder()).filter(|_| has_run) {
-            None => {
-                let latest = known.first().filter(|newest| newest.reported).map(|newest| newest.path.clone());
-                Reconciled { latest: latest.unwrap_or_default(), checkpoints: known, warning: None }
-            }
-            Some(folder) => match persist(control, task, &folder, &known).await {
-                Ok(reconciled) => {
-                    control.store.set_checkpoints(id.task, reconciled.checkpoints.clone()).await.map(|()| reconciled)?
-                }
-                // A job that started from nothing could write over all that it has saved.
-                Err(cause) => return control.interrupt(id, cause).await,
-            },
-        };
-    // The number in a name may only count saves.
-    let step = checkpoints.iter().find(|it| it.path == latest && !it.from_state_file).and_then(|it| it.step);
-    control.store.resumes_at(id, step).await?;
-    control.store.apply(id.task, Change::Restore { attempt: id.number, checkpoint: latest, warning }).await.map(drop)
-}
+impl Control {
+    /// Saves the high-water mark, unless the saved one is ahead of the database. That one tells of a restore.
+    pub async fn raise_high_water_mark(&self) -> Result<(), Error> {
+        self.store.check_against(self.launcher.load_high_water_mark().await?).await?;
+        self.save_high_water_mark().await
+    }
 
-async fn persist(control: &Control, task: &Task, folder: &str, known: &[Checkpoint]) -> Result<Reconciled, Cause> {
-    let mut tries = 0;
-    loop {
-        tries += 1;
-        let late = |_| Err(Error::refused("listing it took too long"));
-        let error = match timeout(PATIENCE, reconcile(control, task, folder, known)).await.unwrap_or_else(late) {
-            Ok(reconciled) => return Ok(reconciled),
-            Err(error) => error,
-        };
-        let is_crowded = matches!(error, Error::Refused { reason: Reason::NamespaceQuota, .. });
-        if is_crowded || tries == TRIES {
-            let reason = if is_crowded { Reason::NamespaceQuota } else { Reason::CheckpointsUnreadable };
-            return Err(Cause::new(reason, format!("Its checkpoint_dir could not be read: {}", error.for_clients())));
-        }
-        tracing::warn!(%error, "cannot list a job's checkpoints; trying again");
-        sleep(Duration::from_secs(1)).await;
+    async fn save_high_water_mark(&self) -> Result<(), Error> {
+        Ok(self.launcher.save_high_water_mark(self.store.restore_status().await?.mark).await?)
     }
 }
 
-async fn reconcile(control: &Control, task: &Task, folder: &str, known: &[Checkpoint]) -> Result<Reconciled> {
-    let plan = &plan::visit(
-        task,
-        "",
-        &control.store.directory().await?,
-        control.store.server(),
-        uuid::Uuid::new_v4().as_fields().1,
-    )?;
-    let spec = &task.spec.clone().unwrap_or_default();
-    let at = &control
-        .launcher
-        .locate(plan.attempt.task, spec, &plan.supplies, folder)
-        .ok_or_else(|| Error::refused("it is on no storage"))?;
-    let folder = Folder { spec, at };
-    let listing = list(control, plan, &at.real, folder.folders_to_list(known)).await?;
-    let last = control.store.last_resumed(AttemptId { number: task.attempt_number(), ..plan.attempt }).await?;
-    Ok(folder.reconcile(known, &listing, last, Timestamp::now()))
-}
-
-async fn list(control: &Control, plan: &Plan, top: &str, folders: BTreeSet<String>) -> Result<Listing> {
-    let argv =
-        ["sh", "-c", LIST, "sh", top, STATE_FILE].map(str::to_owned).into_iter().chain(folders.clone()).collect();
-    let mut outflows = visit::run(&control.launcher, plan, argv).await?;
-    let (mut output, mut complaint) = (Vec::new(), String::new());
+/// Saves the high-water mark after each change. It never returns.
+pub async fn keep_mark_current(control: &Control) {
+    let mut tasks_changed = control.store.listen(None);
+    let mut directories = control.store.watch_directory();
+    let mut retry = Retry::default();
     loop {
-        match outflows.try_next().await? {
-            Some(Outflow::Data(_)) if output.len() > MAX_LISTING_BYTES => {
-                let limit = format_bytes(MAX_LISTING_BYTES as u64);
-                return Err(Error::refused(format!("its files' names are longer than the limit of {limit} together")));
-            }
-            Some(Outflow::Data(data)) => output.extend(data),
-            Some(Outflow::Stderr(text)) => complaint = excerpt(&(complaint + &String::from_utf8_lossy(&text)), 300),
-            Some(Outflow::Exit(0)) => break,
-            _ if !complaint.trim().is_empty() => return Err(Error::refused(complaint.trim())),
-            Some(Outflow::Exit(code)) => return Err(Error::refused(format!("listing it ended with exit code {code}"))),
-            _ => return Err(Error::refused("listing it was cut short")),
+        if let Err(error) = control.save_high_water_mark().await {
+            sleep(retry.after("save the high-water mark", &error)).await;
+            continue;
+        }
+        retry = Retry::default();
+        sleep(MARK_INTERVAL).await;
+        tokio::select! {
+            () = tasks_changed.rung() => {}
+            Ok(()) = directories.changed() => {}
         }
     }
-    let output = String::from_utf8_lossy(&output);
-    let mut parts = output.split_terminator('\0').map(str::to_owned);
-    Ok(Listing { folders, state_file: parts.next().unwrap_or_default(), names: parts.collect() })
+}
+
+/// Returns once the database is known not to be behind the launcher's mark.
+pub async fn wait_until_checked(control: &Control) {
+    let check = async || -> Result<(), Setback> {
+        let mark = control.launcher.load_high_water_mark().await?;
+        Ok(control.store.check_against(mark).await?)
+    };
+    let mut retry = Retry::default();
+    while let Err(setback) = check().await {
+        sleep(retry.after("tell whether the database was restored", &setback)).await;
+    }
+}
+
+/// Returns once no task from a backup is left that has been neither adopted nor held.
+pub async fn reconcile_tasks(control: &Control) {
+    let mut retry = Retry::default();
+    while let Err(setback) = try_reconcile_tasks(control).await {
+        sleep(retry.after("compare the restored tasks with what runs", &setback)).await;
+    }
+}
+
+async fn try_reconcile_tasks(control: &Control) -> Result<(), Setback> {
+    let Some(restored_event) = control.store.restore_status().await?.restored_event else { return Ok(()) };
+    let states = [[TaskState::Paused, TaskState::Unapproved, TaskState::Queued], TaskState::LIVE].concat();
+    let mut restored = Vec::new();
+    control
+        .store
+        .visit(&states, |task| restored.extend((task.rank.place <= restored_event).then_some(task.id)))
+        .await?;
+
+    let mut namespaces =
+        HashSet::<_>::from_iter(control.store.directory().await?.all_vcs().map(|vc| vc.message().namespace.clone()));
+    for id in control.store.in_states(&TaskState::LIVE).await? {
+        namespaces.extend(control.store.task(id).await?.attempts.pop().map(|attempt| attempt.namespace));
+    }
+    let mut existing = HashMap::<TaskId, HashSet<Handle>>::new();
+    for replica in control.launcher.inventory(&Vec::from_iter(namespaces.iter().map(String::as_str))).await? {
+        if plan::visitor(replica.attempt).is_none() {
+            existing.entry(replica.attempt.task).or_default().insert(replica);
+        }
+    }
+
+    let reconcile = |id| {
+        let replicas = existing.remove(&id).unwrap_or_default();
+        async move {
+            match adopt_or_hold(control, id, replicas).await {
+                Err(Error::NotFound(_)) => Ok(()),
+                outcome => outcome,
+            }
+        }
+    };
+    stream::iter(restored).map(Ok).try_for_each_concurrent(TASKS_AT_ONCE, reconcile).await?;
+    errands::give_up_pending(control).await?;
+    control.store.finish_restore().await?;
+    tracing::warn!("the tasks of the restored database are adopted or paused; see `yard doctor`");
+    Ok(())
+}
+
+/// `existing` are the task's replicas that exist, of any attempt.
+async fn adopt_or_hold(control: &Control, id: TaskId, existing: HashSet<Handle>) -> Result<(), Error> {
+    let task = control.store.task(id).await?;
+    let newest_attempt = existing.iter().map(|replica| replica.attempt.number).max().unwrap_or(0);
+    if newest_attempt == task.attempt_number() && stored_attempt_goes_on(id, &task, &existing) {
+        return Ok(());
+    }
+    control.store.apply(id, Change::HoldAfterRestore).await?;
+    if newest_attempt <= task.attempt_number() {
+        return Ok(());
+    }
+
+    // The attempt began after the backup. Its plan follows from the spec, apart from the nodes, which the replicas tell.
+    let directory = control.store.directory().await?;
+    let Ok(mut plan) = plan::next_attempt(&task, &directory, &Assignment::default()) else { return Ok(()) };
+    plan.attempt.number = newest_attempt;
+    let (attempt, _) = launcher::attempt_of(&*control.launcher, &plan);
+    if Handle::all(id, &attempt).iter().all(|replica| existing.contains(replica)) {
+        control.store.apply(id, Change::Release { attempt: task.attempt_number() }).await?;
+        control.store.apply(id, Change::Adopt(attempt.into())).await?;
+    }
+    Ok(())
+}
+
+/// Whether the stored attempt is starting or running, and every replica of it that has not exited exists.
+fn stored_attempt_goes_on(id: TaskId, task: &Task, existing: &HashSet<Handle>) -> bool {
+    let Some(attempt) = task.attempts.last() else { return false };
+    let mut replicas = attempt.replicas.iter().zip(Handle::all(id, attempt));
+    matches!(task.state(), TaskState::Starting | TaskState::Running)
+        && replicas.all(|(replica, handle)| replica.state() == ReplicaState::Exited || existing.contains(&handle))
 }

@@ -10,6 +10,7 @@ use crate::{
     domain::{Error, spec::replicas::MAIN},
     launcher::{Handle, Look},
     plan,
+    proto::{ReplicaState, Task},
 };
 
 /// How long another server's visit is left alone.
@@ -58,8 +59,16 @@ async fn is_anothers_visit(control: &Control, replica: &Handle) -> Result<bool, 
 
 /// Intent is stored before anything is launched, so an attempt that is not live now never will be.
 async fn sweep_one(control: &Control, replica: &Handle) -> Result<(), Setback> {
-    match control.store.task(replica.attempt.task).await {
-        Ok(task) if task.runs(replica.attempt.number) => Ok(()),
+    let restore = control.store.restore_status().await?;
+    if restore.restored_event.is_some() {
+        return Err(Error::Unavailable("the tasks of the restored database are not adopted yet".into()).into());
+    }
+    let task = control.store.task(replica.attempt.task).await;
+    let is_live = task.as_ref().is_ok_and(|task| task.runs(replica.attempt.number));
+    if is_live || (restore.was_restored && runs_unknown(control, replica, &task).await?) {
+        return Ok(());
+    }
+    match task {
         Ok(_) | Err(Error::NotFound(_)) => {
             if replica.replica.strip_suffix("-0").is_some_and(|role| role != MAIN) {
                 control.launcher.disperse(replica).await?;
@@ -68,6 +77,20 @@ async fn sweep_one(control: &Control, replica: &Handle) -> Result<(), Setback> {
         }
         Err(error) => Err(error.into()),
     }
+}
+
+/// Whether the replica still runs although the store has no record of its attempt. After a restore, that is someone's
+/// work from after the backup.
+async fn runs_unknown(control: &Control, replica: &Handle, task: &Result<Task, Error>) -> Result<bool, Setback> {
+    let is_unknown = match task {
+        Ok(task) => replica.attempt.number > task.attempt_number(),
+        Err(error) => matches!(error, Error::NotFound(_)),
+    };
+    if !is_unknown || plan::visitor(replica.attempt).is_some() {
+        return Ok(false);
+    }
+    let seen = control.launcher.observe(replica, Look::default()).await?;
+    Ok(seen.is_some_and(|seen| seen.state != ReplicaState::Exited))
 }
 
 pub async fn expire(control: &Control) {

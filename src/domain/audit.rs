@@ -37,7 +37,8 @@ impl Deed {
     /// The directory learns of a user from another system, or of their groups.
     pub fn of_enrolment(claimed: &Claimed) -> Self {
         let mut deed = Self::new(&claimed.user, ENROL, format!("user {}", claimed.user));
-        deed.record.detail = serde_json::json!({"claimed_groups": claimed.groups}).to_string();
+        deed.record.detail =
+            serde_json::json!({"claimed_groups": claimed.groups.as_deref().unwrap_or_default()}).to_string();
         deed
     }
 

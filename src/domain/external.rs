@@ -1,14 +1,19 @@
 //! Users whom another system vouches for. Each source has a prefix of its own, and no token of ours is made for a name
 //! that has one, so no source can speak for another's users.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::{Error, Result, directory::Directory, error::require, some_of, spec::check_line, time};
+use crate::proto::User;
 
+/// How long browser sessions and a provider's groups outlast a user's last valid credentials, by default.
+pub const DEFAULT_SESSION_LIFETIME: Duration = Duration::from_secs(12 * 3600);
+/// A stored end is moved only by more than this, or by a twentieth of the lifetime, so that few calls cause a write.
+const MAX_STALENESS: Duration = Duration::from_secs(5 * 60);
 const PREFIXES: [&str; 4] = ["oidc:", "k8s:", "cert:", "mesh:"];
 
 pub fn is_external(name: &str) -> bool {
@@ -29,8 +34,9 @@ pub fn check_provider(name: &str, providers: &[&String]) -> Result<(), String> {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Claimed {
     pub(super) user: String,
-    /// In order, and each once.
-    pub(super) groups: Vec<String>,
+    /// In order, and each once. `None` if the credentials say nothing of groups.
+    pub(super) groups: Option<Vec<String>>,
+    session_lifetime: Duration,
     pub(super) issued: Option<Timestamp>,
     pub(super) expiry: Option<Timestamp>,
 }
@@ -77,7 +83,13 @@ impl Claimed {
     fn named(prefix: &str, name: &str) -> Result<Self> {
         let unusable =
             Error::Unauthenticated("those credentials have no name, or one that is too long or not one line");
-        Ok(Self { user: prefixed(prefix, name).ok_or(unusable)?, groups: Vec::new(), issued: None, expiry: None })
+        Ok(Self {
+            user: prefixed(prefix, name).ok_or(unusable)?,
+            groups: None,
+            session_lifetime: DEFAULT_SESSION_LIFETIME,
+            issued: None,
+            expiry: None,
+        })
     }
 
     /// A group whose name no entry could have is left out.
@@ -90,15 +102,16 @@ impl Claimed {
             return Err(Error::Unauthenticated("that token's email address is not verified"));
         }
         let listed = claim(claims, names.groups);
+        let has_claim = !listed.is_null();
         let listed = listed.as_array().map_or(std::slice::from_ref(listed), Vec::as_slice);
         let groups = BTreeSet::from_iter(listed.iter().filter_map(|group| prefixed(&prefix, group.as_str()?)));
-        Ok(Self { groups: Vec::from_iter(groups), issued: claimed_time(claims, "iat"), ..user })
+        Ok(Self { groups: has_claim.then(|| Vec::from_iter(groups)), issued: claimed_time(claims, "iat"), ..user })
     }
 
     /// `account` is `NAMESPACE:NAME`. The accounts of a namespace are a group.
     pub fn by_kubernetes(account: &str) -> Result<Self> {
         let groups = Vec::from_iter(account.split_once(':').and_then(|(namespace, _)| prefixed("k8s:", namespace)));
-        Ok(Self { groups, ..Self::named("k8s:", account)? })
+        Ok(Self { groups: Some(groups), ..Self::named("k8s:", account)? })
     }
 
     pub fn by_certificate(name: &str) -> Result<Self> {
@@ -119,24 +132,63 @@ impl Claimed {
         Self { expiry, ..self }
     }
 
+    pub fn with_session_lifetime(self, session_lifetime: Duration) -> Self {
+        Self { session_lifetime, ..self }
+    }
+
     pub fn user(&self) -> &str {
         &self.user
     }
 
-    /// Whether the directory must learn of it. Older credentials do not undo what newer ones said.
+    /// Whether the credentials name a new user or other groups. Older credentials do not undo what newer ones said.
     pub fn is_news_to(&self, directory: &Directory) -> bool {
         directory.user(&self.user).is_none_or(|known| {
-            known.claimed_groups != self.groups
+            self.groups.as_ref().is_some_and(|groups| *groups != known.claimed_groups)
                 && self.issued.is_none_or(|at| Some(at) > time::from_proto(known.claim_time))
         })
     }
 
-    /// Whether it says what the directory has, but as of a later time.
-    pub fn confirms(&self, directory: &Directory, now: Timestamp) -> bool {
-        directory.user(&self.user).is_some_and(|known| {
-            known.claimed_groups == self.groups
-                && self.issued.filter(|at| *at <= now) > time::from_proto(known.claim_time)
-        })
+    /// The user as the directory must store them after these credentials were presented, if anything has to change.
+    pub fn updated_user(&self, directory: &Directory, now: Timestamp) -> Option<User> {
+        let known = directory.user(&self.user);
+        let mut user = known.cloned().unwrap_or_else(|| User { name: self.user.clone(), ..User::default() });
+        let staleness = MAX_STALENESS.min(self.session_lifetime / 20);
+        let session_end = time::after(now, self.session_lifetime);
+        let stored_end = time::from_proto(user.session_expire_time);
+        if stored_end.is_none_or(|stored| stored.duration_since(session_end).unsigned_abs() > staleness) {
+            user.session_expire_time = Some(time::to_proto(session_end));
+        }
+        if let Some(groups) = &self.groups {
+            if self.is_news_to(directory) {
+                user.claimed_groups.clone_from(groups);
+                user.claim_time = Some(time::to_proto(self.issued.unwrap_or(now).min(now)));
+                user.groups_expire_time = None;
+            } else if *groups == user.claimed_groups
+                && self.issued.filter(|at| *at <= now) > time::from_proto(user.claim_time)
+            {
+                user.claim_time = self.issued.map(time::to_proto);
+            }
+            // The groups hold at least for as long as the token that lists them.
+            let groups_end = session_end.max(self.expiry.unwrap_or(now));
+            let is_stale = time::from_proto(user.groups_expire_time)
+                .is_none_or(|stored| time::until(groups_end, stored) > staleness);
+            if user.has_provider_groups() && *groups == user.claimed_groups && is_stale {
+                user.groups_expire_time = Some(time::to_proto(groups_end));
+            }
+        }
+        (known != Some(&user)).then_some(user)
+    }
+}
+
+impl User {
+    fn has_provider_groups(&self) -> bool {
+        self.name.starts_with("oidc:") && !self.claimed_groups.is_empty()
+    }
+
+    /// When the groups that the user has from an OpenID Connect provider lapse, if they have any.
+    pub fn groups_lapse_time(&self, session_lifetime: Duration) -> Option<Timestamp> {
+        let since_claim = || time::after(time::from_proto(self.claim_time).unwrap_or_default(), session_lifetime);
+        self.has_provider_groups().then(|| time::from_proto(self.groups_expire_time).unwrap_or_else(since_claim))
     }
 }
 
@@ -183,8 +235,13 @@ mod tests {
     fn groups_are_read_wherever_providers_put_them() {
         let claims =
             json!({"sub": "a", "one": "x", "realm": {"roles": ["y", "x", "y", "", "a\nb", 7]}, "https://a.b/g": ["z"]});
-        let groups =
-            |groups| Claimed::by_oidc("p", &claims, ClaimNames { user: "sub", groups }).unwrap().groups.join(" ");
+        let groups = |groups| {
+            Claimed::by_oidc("p", &claims, ClaimNames { user: "sub", groups })
+                .unwrap()
+                .groups
+                .unwrap_or_default()
+                .join(" ")
+        };
         let expected = ["oidc:p:x", "oidc:p:x oidc:p:y", "oidc:p:z", ""];
         assert_eq!(["one", "realm.roles", "https://a.b/g", "sub.none"].map(groups), expected);
     }

@@ -26,6 +26,17 @@ pub fn merge<M: prost::Name + Default>(base: &M, top: &M) -> Result<M> {
     merged.transcode_to().map_err(Error::internal)
 }
 
+/// The fields of `message` that `other` lacks, or has with another value.
+pub fn difference<M: prost::Name + Default>(message: &M, other: &M) -> Result<M> {
+    let mut differing = dynamic(message)?;
+    for (field, value) in dynamic(other)?.fields() {
+        if *differing.get_field(&field) == *value {
+            differing.clear_field(&field);
+        }
+    }
+    differing.transcode_to().map_err(Error::internal)
+}
+
 fn lay(base: &mut DynamicMessage, top: &DynamicMessage, maps: Maps) {
     for (field, value) in top.fields() {
         match (base.get_field_mut(&field), value) {

@@ -111,6 +111,11 @@ impl Quota {
         self.is_by_type
     }
 
+    /// Whether it sets no limit on what the virtual cluster's tasks hold together.
+    pub fn is_unlimited(&self) -> bool {
+        self.gpus.is_empty() && self.others == Amount::UNLIMITED && self.preemptible_gpus.is_none()
+    }
+
     /// All the GPUs that it promises, of any type.
     pub fn promised(&self) -> u64 {
         self.promised

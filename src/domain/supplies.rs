@@ -25,6 +25,9 @@ pub struct Supplies {
     pub exposed: bool,
     /// Where its copy of its uploaded code is.
     pub code: Option<String>,
+    /// Whether the task must be kept from the rest of the machine, if it runs as a local process.
+    /// Only a cluster admin's tasks need not be.
+    pub needs_confinement: bool,
 }
 
 /// The owner's folder on the home storage. Only this may be mounted: they can put a symlink at any path inside it.
@@ -83,7 +86,8 @@ impl Supplies {
     pub fn of(directory: &Directory, vc: &Vc, owner: &User, spec: &Spec) -> Result<Self> {
         spec.replicas().seats().try_for_each(|(seat, _)| vc.check_placement(&seat.placement))?;
         spec.message().exposures().try_for_each(|service_type| vc.check_exposure(service_type))?;
-        let mut supplies = Self { home: home(directory, vc, owner, spec)?, ..Self::default() };
+        let needs_confinement = !directory.is_cluster_admin(&owner.name);
+        let mut supplies = Self { home: home(directory, vc, owner, spec)?, needs_confinement, ..Self::default() };
         let mut taken = if supplies.home.is_some() { vec![JOB_DIR, WORK_DIR] } else { Vec::new() };
         taken.extend(spec.message().code.as_ref().map(|_| CODE_DIR));
         if let Some(sub_path) = spec.folders().data.clone() {

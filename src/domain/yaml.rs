@@ -14,7 +14,7 @@ use serde::{
 };
 use serde_saphyr::{Spanned, UserMessageFormatter};
 
-use super::{excerpt, quantity, quoted, time};
+use super::{excerpt, pasted_text, quantity, quoted, time};
 
 pub const MAX_FILE_BYTES: usize = 1 << 20;
 
@@ -30,6 +30,14 @@ const HINTS: [(&str, &str); 4] = [
 pub struct Unreadable {
     line: Option<u64>,
     problem: String,
+    /// Whether the problem is one of `pasted_text`, which explains whatever else the reader has found wrong.
+    pub is_root_cause: bool,
+}
+
+impl From<pasted_text::Fault> for Unreadable {
+    fn from(fault: pasted_text::Fault) -> Self {
+        Self { line: Some(fault.line), problem: fault.problem, is_root_cause: true }
+    }
 }
 
 impl Unreadable {
@@ -49,7 +57,11 @@ impl From<serde_saphyr::Error> for Unreadable {
         };
         let problem = excerpt(problem.rsplit_once(" at line ").map_or(&problem, |(problem, _)| problem), 600);
         let hint = HINTS.iter().find(|(sign, _)| problem.contains(sign)).map(|(_, hint)| format!("; {hint}"));
-        Self { line: error.location().map(|at| at.line()), problem: problem + &hint.unwrap_or_default() }
+        Self {
+            line: error.location().map(|at| at.line()),
+            problem: problem + &hint.unwrap_or_default(),
+            is_root_cause: false,
+        }
     }
 }
 
@@ -61,6 +73,7 @@ pub fn read_settings<T: DeserializeOwned + Default>(file: impl Read) -> Result<T
     settings.map(Option::unwrap_or_default).map_err(|error| {
         match track.path().to_string().trim_end_matches(['.', '?']) {
             "" => error,
+            _ if error.is_root_cause => error,
             key => Unreadable { problem: format!("{}: {}", excerpt(key, 200), error.problem), ..error },
         }
     })
@@ -80,7 +93,7 @@ fn parse<T>(
     strict_booleans: bool,
     with: impl for<'de, 'e> FnOnce(serde_saphyr::Deserializer<'de, 'e>) -> Result<T, serde_saphyr::Error>,
 ) -> Result<T, Unreadable> {
-    let whole_file = |problem| Unreadable { line: None, problem };
+    let whole_file = |problem| Unreadable { line: None, problem, is_root_cause: false };
     let mut bytes = Vec::new();
     file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes).map_err(|error| whole_file(error.to_string()))?;
     if bytes.len() > MAX_FILE_BYTES {
@@ -98,7 +111,17 @@ fn parse<T>(
         },
         alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: 100_000 },
     };
-    Ok(serde_saphyr::with_deserializer_from_reader_with_options(bytes.as_slice(), options, with)?)
+    // Bytes that are no text are left for the parser to refuse.
+    let mut text = String::new();
+    let _ = encoding_rs_io::DecodeReaderBytes::new(bytes.as_slice()).read_to_string(&mut text);
+    let text = text.trim_start_matches('\u{feff}');
+    if let Some(fault) = pasted_text::in_json(text) {
+        return Err(fault.into());
+    }
+    serde_saphyr::with_deserializer_from_reader_with_options(bytes.as_slice(), options, with).map_err(|error| {
+        let error = Unreadable::from(error);
+        pasted_text::near_line(text, error.line.unwrap_or(1)).map_or(error, Unreadable::from)
+    })
 }
 
 /// A scalar's text. To YAML, the quotes that a word processor or a web page has made are part of that.

@@ -26,13 +26,12 @@ impl Gateway {
     /// The way to `path`, and what a command that has come that way calls it.
     pub async fn way_to(&self, permit: Permit<Inside>, replica: &str, path: &str) -> Result<(Way, String)> {
         let task = self.store.task(&permit.reading()).await?;
-        let plan = plan::visit(
-            &task,
-            replica,
-            &self.store.directory().await?,
-            self.store.server(),
-            uuid::Uuid::new_v4().as_fields().1,
-        );
+        let directory = self.store.directory().await?;
+        let mut plan = plan::visit(&task, replica, &directory, self.store.server(), uuid::Uuid::new_v4().as_fields().1);
+        if let Ok(plan) = &mut plan {
+            // Someone else may be reading a cluster admin's task.
+            plan.supplies.needs_confinement |= !directory.is_cluster_admin(permit.user());
+        }
         let locate = |plan: &Plan| self.launcher.locate(plan.attempt.task, task.spec.as_ref()?, &plan.supplies, path);
         let real = plan.as_ref().ok().and_then(locate).map(|at| at.real);
         match self.door(permit, replica).await {

@@ -26,7 +26,7 @@ use crate::{
     },
     launcher::{
         Handle, Launcher,
-        session::{Inflows, Outflows, Target},
+        session::{Inflows, Outflows, Privilege, Target},
     },
     store::Store,
 };
@@ -53,6 +53,7 @@ pub struct Door {
     handle: Handle,
     /// A shell's own public key.
     key: String,
+    privilege: Privilege,
 }
 
 impl Gateway {
@@ -70,8 +71,9 @@ impl Gateway {
     pub async fn door(&self, permit: Permit<Inside>, replica: &str) -> Result<Door> {
         let task = self.store.task(&permit.reading()).await?;
         task.replica(replica)?;
+        let privilege = Privilege::of(&*self.store.directory().await?, permit.user());
         match Handle::of(&task, replica).filter(|handle| handle.runs_in(&task)) {
-            Some(handle) => Ok(Door { permit, handle, key: task.ssh_public_key }),
+            Some(handle) => Ok(Door { permit, handle, key: task.ssh_public_key, privilege }),
             None => Err(refusal(&task, "only a replica that runs can be entered")),
         }
     }
@@ -84,7 +86,7 @@ impl Gateway {
         let (stay, incoming) =
             (matches!(target, Target::Command { .. }).then(|| presence.clone().stay()), presence.clone());
         let inflows = inflows.inspect(move |_| incoming.touch()).boxed();
-        let outflows = self.launcher.open(&door.handle, target, inflows).await?;
+        let outflows = self.launcher.open(&door.handle, target, door.privilege, inflows).await?;
         Ok(outflows.inspect_ok(move |_| (presence.touch(), &stay, &files).0).boxed())
     }
 

@@ -11,7 +11,7 @@ use super::Gateway;
 use crate::{
     launcher::{
         Handle, Prober, Signs,
-        session::{Outflow, Target},
+        session::{Outflow, Privilege, Target},
     },
     proto::{Task, TaskKind},
 };
@@ -46,8 +46,13 @@ impl Gateway {
 
     async fn try_shell(&self, replica: &Handle) -> Result<(), String> {
         let target = Target::Command { argv: ["/bin/sh", "-c", ":"].map(str::to_owned).into(), terminal: None };
-        let run =
-            async { self.launcher.open(replica, target, stream::empty().boxed()).await?.try_collect::<Vec<_>>().await };
+        let run = async {
+            self.launcher
+                .open(replica, target, Privilege::ClusterAdmin, stream::empty().boxed())
+                .await?
+                .try_collect::<Vec<_>>()
+                .await
+        };
         match run.await.map_err(|error| error.to_string())?.last() {
             Some(Outflow::Exit(0)) => Ok(()),
             _ => Err("/bin/sh does not run".into()),

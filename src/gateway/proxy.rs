@@ -24,8 +24,9 @@ use super::{
     visitor::{LINK_PATH, confine_cookies},
 };
 use crate::{
-    domain::{Error, Result, lifecycle::refusal},
-    launcher::{Handle, session::CHUNK_BYTES},
+    domain::{Error, Result, access::Caller, lifecycle::refusal},
+    launcher::{Handle, local, session::CHUNK_BYTES},
+    proto::{Task, TaskKind},
     store::Presence,
 };
 
@@ -50,6 +51,16 @@ struct Visit {
     end: Shared<BoxFuture<'static, Error>>,
     /// The user's stream slot, and the file descriptor of the connection to the endpoint.
     _permits: Arc<(OwnedSemaphorePermit, [OwnedSemaphorePermit; 2])>,
+}
+
+/// A cluster admin's local notebook is not confined, so whoever uses it can read all that the server can.
+fn check_not_unconfined(caller: &Caller, task: &Task) -> Result<()> {
+    let is_admin = |user| caller.directory().is_cluster_admin(user);
+    let is_local = task.attempts.last().is_some_and(|attempt| attempt.launcher == local::NAME);
+    if is_local && task.kind() == TaskKind::Notebook && is_admin(&task.owner) && !is_admin(caller.user()) {
+        return Err(Error::Denied("only a cluster admin may open a cluster admin's notebook on this machine".into()));
+    }
+    Ok(())
 }
 
 impl Gateway {
@@ -79,6 +90,7 @@ impl Gateway {
         let permit = caller.may_visit(&head)?.reading();
         let task = self.store.task(&permit).await?;
         let port = task.port(&origin.endpoint)?;
+        check_not_unconfined(&caller, &task)?;
         let replica = Handle::of(&task, port.replica()).filter(|_| task.ready);
         let replica = replica
             .ok_or_else(|| refusal(&task, &format!("this {} is not ready. {}", task.kind().word(), task.message)))?;

@@ -117,7 +117,7 @@ impl Gateway {
         request.headers.extend(authorization.map(|theirs| (AUTHORIZATION, theirs)));
         let directory = self.store.directory().await?;
         match holder.token_id.as_str() {
-            "" => Caller::named(directory, &holder.user),
+            "" => Caller::with_browser_session(directory, &holder.user, Timestamp::now()),
             token => Caller::with_token(directory, token, Timestamp::now()),
         }
     }

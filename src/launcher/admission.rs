@@ -9,6 +9,12 @@ use crate::{
 
 /// The change that stores the intent to launch `plan`.
 pub fn admission(launcher: &dyn Launcher, plan: &Plan) -> Change {
+    let (attempt, notes) = attempt_of(launcher, plan);
+    Change::Admit { attempt: attempt.into(), notes }
+}
+
+/// The attempt that `plan` describes, and what its owner should know about it.
+pub fn attempt_of(launcher: &dyn Launcher, plan: &Plan) -> (Attempt, Vec<String>) {
     let mut plan = plan.clone();
     let ignored = plan.wire(&if plan.is_group() { launcher.peers(&plan) } else { Vec::new() });
     let Definitions { namespace, port, replicas, notes } = launcher.define(&plan);
@@ -39,5 +45,5 @@ pub fn admission(launcher: &dyn Launcher, plan: &Plan) -> Change {
         ..Attempt::default()
     };
     let notes = if number == 1 { [ignored, notes].concat() } else { Vec::new() };
-    Change::Admit { attempt: attempt.into(), notes }
+    (attempt, notes)
 }

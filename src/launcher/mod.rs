@@ -17,13 +17,17 @@ use futures::stream::BoxStream;
 use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 
-use self::session::{Inflows, Outflows, Socket, Target};
-pub use self::{admission::admission, handle::Handle};
+use self::session::{Inflows, Outflows, Privilege, Socket, Target};
+pub use self::{
+    admission::{admission, attempt_of},
+    handle::Handle,
+};
 use crate::{
     bell::{Bells, Inbox},
     domain::{
         Error,
         directory::Directory,
+        high_water_mark::HighWaterMark,
         id::{AttemptId, TaskId},
         lifecycle::{Cause, Sighting},
         log::LogText,
@@ -54,6 +58,12 @@ pub trait Launcher: Send + Sync {
 
     /// Keeps the value of a user's personal secret for their tasks, or with `None` forgets it.
     async fn keep_secret(&self, user: &str, name: &str, value: Option<&str>) -> Result<(), LaunchError>;
+
+    /// The mark that was last saved for this installation, or else the lowest one.
+    async fn load_high_water_mark(&self) -> Result<HighWaterMark, LaunchError>;
+
+    /// Keeps the mark where restoring the database does not take it back.
+    async fn save_high_water_mark(&self, mark: HighWaterMark) -> Result<(), LaunchError>;
 
     /// Where a task with these has `path`, if that outlasts its replicas.
     fn locate(&self, task: TaskId, spec: &TaskSpec, supplies: &Supplies, path: &str) -> Option<Located>;
@@ -108,7 +118,13 @@ pub trait Launcher: Send + Sync {
     fn output(&self, replica: &Handle, position: &[u8]) -> BoxStream<'static, Output>;
 
     /// A command or a connection inside a replica that runs.
-    async fn open(&self, replica: &Handle, target: Target, inflows: Inflows) -> Result<Outflows, LaunchError>;
+    async fn open(
+        &self,
+        replica: &Handle,
+        target: Target,
+        privilege: Privilege,
+        inflows: Inflows,
+    ) -> Result<Outflows, LaunchError>;
 
     /// A connection to a port of a replica that runs, by the shortest way.
     async fn connect(&self, replica: &Handle, port: u16) -> Result<Box<dyn Socket>, LaunchError>;

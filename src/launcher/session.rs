@@ -11,6 +11,7 @@ use tokio_util::{
 };
 
 use super::LaunchError;
+use crate::domain::directory::Directory;
 
 pub const CHUNK_BYTES: usize = 64 << 10;
 /// Once one side of a port's connection has finished, this much silence ends the other.
@@ -27,6 +28,19 @@ impl Size {
     pub fn of(columns: i64, rows: i64) -> Self {
         let fit = |count, usual| u16::try_from(count).ok().filter(|count| *count > 0).unwrap_or(usual);
         Self { columns: fit(columns, 80), rows: fit(rows, 24) }
+    }
+}
+
+/// Whom a session is for. The local launcher confines the commands of everyone but cluster admins.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Privilege {
+    ClusterAdmin,
+    User,
+}
+
+impl Privilege {
+    pub fn of(directory: &Directory, user: &str) -> Self {
+        if directory.is_cluster_admin(user) { Self::ClusterAdmin } else { Self::User }
     }
 }
 

@@ -7,7 +7,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{
     Given, Handle, LaunchError, Launcher, Look,
-    session::{Outflows, Target},
+    session::{Outflows, Privilege, Target},
 };
 use crate::{
     bell::Bell,
@@ -72,7 +72,8 @@ pub async fn run(launcher: &Arc<dyn Launcher>, plan: &Plan, argv: Vec<String>) -
             visitor.obstacle
         )))
     })?;
-    let outflows =
-        launcher.open(&visitor.replica, Target::Command { argv, terminal: None }, stream::empty().boxed()).await?;
+    // The command is the server's own, and is confined if the helper is.
+    let target = Target::Command { argv, terminal: None };
+    let outflows = launcher.open(&visitor.replica, target, Privilege::ClusterAdmin, stream::empty().boxed()).await?;
     Ok(outflows.inspect(move |_| _ = &visitor).boxed())
 }

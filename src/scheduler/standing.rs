@@ -1,6 +1,6 @@
 //! What the scheduler is told of a task.
 
-use std::{cmp::Reverse, sync::Arc, time::Duration};
+use std::{cmp::Reverse, collections::BTreeSet, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 
@@ -36,6 +36,12 @@ impl Ask {
     ) -> Self {
         let demand = Demand { vc, need: shape.need, gpu_type: shape.gpu_type.clone(), preemptible };
         Self { demand, owner, kind, shape, run_time }
+    }
+
+    /// The same ask as preemptible, if it is for GPUs in one of `borrowing_vcs` and is not preemptible already.
+    pub fn borrowing_in(&self, borrowing_vcs: &BTreeSet<VcId>) -> Option<Self> {
+        let borrows = self.demand.charge() > 0 && borrowing_vcs.contains(&self.demand.vc);
+        borrows.then(|| Self { demand: Demand { preemptible: true, ..self.demand.clone() }, ..self.clone() })
     }
 }
 
@@ -76,4 +82,16 @@ pub enum Standing {
     Waits(Claim),
     Holds(Tenure),
     Absent,
+}
+
+impl Standing {
+    /// Replaces the task's ask by what `replacement` gives for it, if that gives anything.
+    pub fn with_ask(mut self, replacement: impl FnOnce(&Ask) -> Option<Ask>) -> Self {
+        if let Self::Waits(Claim { ask, .. }) | Self::Holds(Tenure { ask, .. }) = &mut self
+            && let Some(replacement) = replacement(ask)
+        {
+            *ask = replacement.into();
+        }
+        self
+    }
 }

@@ -36,7 +36,7 @@ const MIN_BUFFERED_OUTPUT: u64 = 16 << 20;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum LauncherKind {
-    /// Processes on this machine, with no isolation
+    /// Processes on this machine, which share its network and its user
     #[default]
     Local,
     /// Pods, through your kubeconfig or the pod's service account
@@ -72,7 +72,7 @@ pub struct Flags {
     /// How many of this machine's GPUs the local launcher hands out [default: 0]
     #[arg(long, value_name = "N")]
     pub local_gpus: Option<u16>,
-    /// Accept that with the local launcher, anyone who reaches --listen with a token runs programs as you
+    /// Accept that with the local launcher, anyone who reaches --listen with a token runs programs on this machine
     #[arg(long)]
     pub allow_remote_without_isolation: bool,
 }
@@ -152,6 +152,7 @@ impl Config {
         config.listen = flags.listen.or(config.listen);
         config.data_dir = flags.database.data_dir.or(config.data_dir).or(default_data_dir);
         let given_url = flags.database.database_url.filter(|url| !url.is_empty());
+        config.local.private_paths = config.private_paths(flags.database.config.clone());
         config.database_named_in = flags.database.config.filter(|_| given_url.is_none());
         config.database_url = given_url.or(config.database_url.filter(|url| !url.is_empty()));
         config.allow_remote_without_isolation |= flags.allow_remote_without_isolation;
@@ -201,6 +202,13 @@ impl Config {
         Ok(config)
     }
 
+    /// The files outside the data folder that hold the server's credentials.
+    fn private_paths(&mut self, config_file: Option<PathBuf>) -> Vec<PathBuf> {
+        let tls_files = self.tls.iter_mut().flat_map(tls::Settings::files).map(|file| file.clone());
+        let files = tls_files.chain(self.admin_token_file.clone()).chain(config_file);
+        files.filter_map(|file| std::path::absolute(file).ok()).collect()
+    }
+
     pub fn data_dir(&self) -> Result<PathBuf> {
         let folder = self
             .data_dir
@@ -241,8 +249,8 @@ impl Config {
         let address = resolve(listen).at(key)?;
         if self.launcher == LauncherKind::Local && !address.ip().is_loopback() && !self.allow_remote_without_isolation {
             let problem = format!(
-                "{address} is not a loopback address, and the local launcher gives no isolation: whoever has a token \
-                 runs programs as you. Listen on 127.0.0.1, or accept that with --allow-remote-without-isolation"
+                "{address} is not a loopback address, and with the local launcher whoever has a token runs programs on \
+                 this machine and its network. Listen on 127.0.0.1, or accept that with --allow-remote-without-isolation"
             );
             return Err(Error::invalid(key, problem));
         }

@@ -27,7 +27,7 @@ use crate::{
     api::Api,
     auth::{Access, Sources},
     control::{Control, Oracle},
-    domain::{Error, Result, probe::Images},
+    domain::{Error, Result, high_water_mark::HighWaterMark, probe::Images},
     gateway::Gateway,
     launcher::{Launcher, kubernetes::Kubernetes, local::Local},
     scheduler,
@@ -37,6 +37,9 @@ use crate::{
 /// How long a shutdown waits for clients that do not read.
 const DRAIN: Duration = Duration::from_secs(3);
 
+/// How long a shutdown waits for the high-water mark to be saved.
+const LAST_MARK_TIMEOUT: Duration = Duration::from_secs(1);
+
 pub struct Server {
     /// Where a client on this machine reaches it.
     pub address: String,
@@ -44,12 +47,19 @@ pub struct Server {
     listening: SocketAddr,
     shutdown: CancellationToken,
     ports: AbortOnDropHandle<()>,
-    control: AbortOnDropHandle<()>,
+    store: Store,
+    control: Control,
+    loops: AbortOnDropHandle<()>,
     _claims: (Seat, std::fs::File),
 }
 
 impl Server {
     pub async fn start(config: &Config) -> Result<Self> {
+        Self::start_after(config, HighWaterMark::default()).await
+    }
+
+    /// `seen` is how far an earlier server of this process has seen the database come.
+    async fn start_after(config: &Config, seen: HighWaterMark) -> Result<Self> {
         let (folder, database, is_local) =
             (config.data_dir()?, config.database()?, config.launcher == LauncherKind::Local);
         let sources = Sources::new(config.identity.clone()).await?;
@@ -58,15 +68,18 @@ impl Server {
         let seat = Seat::take(&database, is_local).await?;
         let ports = Ports::bind(config)?;
         let store = Store::open_from(&seat, &database, config.tasks.retry_rules()).await?;
-        let admin_token = operator::first_token(config, &store).await?;
         let launcher: Arc<dyn Launcher> = match config.launcher {
             LauncherKind::Kubernetes => Arc::new(Kubernetes::connect(&config.kubernetes, store.installation()).await?),
             LauncherKind::Local => {
-                let local = own_program()
-                    .and_then(|program| Local::open(&config.local, &folder, store.installation(), program));
+                let mut settings = config.local.clone();
+                settings.private_paths.extend(database.files()?);
+                let local =
+                    own_program().and_then(|program| Local::open(&settings, &folder, store.installation(), program));
                 Arc::new(local.map_err(|error| Error::internal(format!("cannot start the local launcher: {error}")))?)
             }
         };
+        operator::check_for_restore(config, &store, &*launcher, seen).await?;
+        let admin_token = operator::first_token(config, &store).await?;
         let image = |image: &String| (!is_local).then(|| image.clone());
 
         let (shutdown, listening) = (CancellationToken::new(), ports.main.address);
@@ -91,13 +104,14 @@ impl Server {
             },
             log_limit: config.limits.log_size_per_task,
             retention: config.retention,
+            session_lifetime: config.identity.session_lifetime,
         };
         control.check_launcher().await?;
 
         let (oracle, questions) = Oracle::new();
         let api = Api {
             oracle,
-            store,
+            store: store.clone(),
             access,
             gateway,
             control: control.clone(),
@@ -117,15 +131,18 @@ impl Server {
         let recorded = data_dir::record_address(&folder, &address)?;
         let ports = AbortOnDropHandle::new(tokio::spawn(ports.serve(Arc::new(api), config)));
         seat.stand();
-        let control = AbortOnDropHandle::new(tokio::spawn(control.run(questions)));
-        Ok(Self { address, admin_token, listening, shutdown, ports, control, _claims: (seat, recorded) })
+        let loops = AbortOnDropHandle::new(tokio::spawn(control.clone().run(questions)));
+        Ok(Self { address, admin_token, listening, shutdown, ports, store, control, loops, _claims: (seat, recorded) })
     }
 
     /// Ends streams with UNAVAILABLE and lets calls finish. Tasks run on.
     pub async fn stop(self) {
         self.shutdown.cancel();
-        self.control.abort();
+        self.loops.abort();
         let _ = tokio::time::timeout(DRAIN, self.ports).await;
+        if self.control.store.watch_roll().borrow().term.is_some() {
+            let _ = tokio::time::timeout(LAST_MARK_TIMEOUT, self.control.raise_high_water_mark()).await;
+        }
     }
 }
 
@@ -144,11 +161,17 @@ pub async fn serve(config: &Config) -> Result<()> {
     let mut server = Server::start(config).await?;
     // Nobody may be reading, and the server must not die of that.
     let _ = std::io::Write::write_all(&mut std::io::stdout(), banner(&server, &config.token_file()?).as_bytes());
-    tokio::select! {
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
-        ended = &mut server.ports => return ended.map_err(Error::internal),
-        ended = &mut server.control => return ended.map_err(Error::internal),
+    loop {
+        let seen = tokio::select! {
+            _ = terminate.recv() => break,
+            _ = interrupt.recv() => break,
+            ended = &mut server.ports => return ended.map_err(Error::internal),
+            ended = &mut server.loops => return ended.map_err(Error::internal),
+            seen = server.store.restore_detected() => seen,
+        };
+        tracing::warn!("the database has gone back in time, so the server starts again");
+        server.stop().await;
+        server = Server::start_after(config, seen).await?;
     }
     tracing::info!("shutting down; tasks run on, and the next start adopts them");
     server.stop().await;

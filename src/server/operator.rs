@@ -1,15 +1,23 @@
 //! What whoever has the database can do: give the first admin a token, make another when all are lost, and back it up.
 
-use std::{fs, path::Path};
+use std::{fs, path::Path, time::Duration};
+
+use tokio::time::timeout;
 
 use super::{Config, config::SQLITE_FILE, data_dir};
 use crate::{
     auth,
-    domain::{Error, Result, TOKEN_FILE, access::Caller, audit::Deed, edit::ADMIN, token::short_id},
+    domain::{
+        Error, Result, TOKEN_FILE, access::Caller, audit::Deed, edit::ADMIN, high_water_mark::HighWaterMark,
+        token::short_id,
+    },
+    launcher::Launcher,
     private_file,
     proto::Level,
     store::{Database, Store, TRUST},
 };
+
+const MARK_TIMEOUT: Duration = Duration::from_secs(3);
 
 async fn enthrone(store: &Store, action: &str, user: &str, token: &str, note: &'static str) -> Result<()> {
     let (user, id) = (user.to_owned(), auth::token_id(token));
@@ -36,6 +44,22 @@ pub async fn first_token(config: &Config, store: &Store) -> Result<Option<String
         data_dir::write(&folder, TOKEN_FILE, &token)?;
     }
     Ok(Some(token))
+}
+
+/// Takes the first steps after a restore, if there was one. `seen` is how far this process has seen the database come.
+pub async fn check_for_restore(
+    config: &Config,
+    store: &Store,
+    launcher: &dyn Launcher,
+    seen: HighWaterMark,
+) -> Result<()> {
+    // If Kubernetes does not answer now, the control loops ask again before they act.
+    let saved = timeout(MARK_TIMEOUT, launcher.load_high_water_mark()).await.ok().and_then(Result::ok);
+    let admin_token = data_dir::read_token(&config.token_file()?)?;
+    if store.handle_restore(seen.max(saved.unwrap_or_default()), admin_token.as_deref().map(auth::token_id)).await? {
+        tracing::warn!("the database was restored, so only the admin's token is accepted; run `yard doctor`");
+    }
+    Ok(())
 }
 
 fn existing_database(config: &Config) -> Result<Database> {
@@ -69,6 +93,7 @@ pub async fn back_up(config: &Config, to: &Path) -> Result<()> {
     let copy = scratch.path().join("data");
     data_dir::create(&copy)?;
     database.back_up(&copy.join(SQLITE_FILE)).await?;
+    Database::Sqlite(copy.join(SQLITE_FILE)).mark_as_backup().await?;
     if let Some(token) = data_dir::read_token(&config.token_file()?)? {
         data_dir::write(&copy, TOKEN_FILE, &token)?;
     }

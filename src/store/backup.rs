@@ -10,7 +10,9 @@ use sea_orm::sqlx::{
     sqlite::{SqliteAutoVacuum, SqliteConnectOptions, SqliteJournalMode},
 };
 
-use super::{Database, connect::logs_file};
+use sea_orm::{EntityTrait, Set};
+
+use super::{Database, connect::logs_file, entities::installation};
 use crate::domain::{Error, Result};
 
 /// Indexes are quicker to make once the rows are there.
@@ -49,6 +51,16 @@ impl Snapshot {
 }
 
 impl Database {
+    /// Marks this copy, so that the first server that starts on it knows that it was restored.
+    pub async fn mark_as_backup(&self) -> Result<()> {
+        let connections = self.tasks(None).await?;
+        let marked = installation::ActiveModel { is_backup: Set(true), ..Default::default() };
+        installation::Entity::update_many().set(marked).exec(&connections.writer).await?;
+        // Closing the last connection moves the write-ahead log into the file.
+        connections.readers.current().inner.close().await?;
+        Ok(connections.writer.current().inner.close().await?)
+    }
+
     /// Makes the SQLite database `to`, which must not exist.
     pub async fn back_up(&self, to: &Path) -> Result<()> {
         let Self::Sqlite(from) = self else {

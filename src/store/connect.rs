@@ -49,6 +49,14 @@ impl Database {
         }
     }
 
+    /// The files on this machine that hold the database.
+    pub fn files(&self) -> Result<Vec<PathBuf>> {
+        let Self::Sqlite(file) = self else { return Ok(Vec::new()) };
+        let with_suffix = |file: &PathBuf, suffix: &str| PathBuf::from(format!("{}{suffix}", file.display()));
+        let files = [resolve(file).map_err(Error::internal)?, logs_file(file)?];
+        Ok(files.iter().flat_map(|file| ["", "-wal", "-shm"].map(|suffix| with_suffix(file, suffix))).collect())
+    }
+
     pub(super) async fn tasks(&self, seat: Option<&Seat>) -> Result<Connections> {
         self.connect::<migrations::Tasks>(1, seat).await
     }

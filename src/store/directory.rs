@@ -6,9 +6,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use sea_orm::{
-    ColumnTrait, ConnectionTrait, EntityTrait, IntoActiveModel, QueryFilter, QuerySelect, Set, sea_query::OnConflict,
-};
+use sea_orm::{ColumnTrait, ConnectionTrait, EntityTrait, IntoActiveModel, QueryFilter, Set, sea_query::OnConflict};
 use tokio::sync::{Mutex, watch};
 
 use super::{
@@ -17,6 +15,7 @@ use super::{
     feed::Signal,
     insert::{ROWS_PER_INSERT, insert},
     pool::Transaction,
+    restore::RestoreDetector,
     usage::active_tasks,
 };
 use crate::domain::{
@@ -41,6 +40,7 @@ pub struct Mirror {
     looked: Mutex<Option<(Instant, Result<()>)>>,
     /// Edits wait here, where they can give up, so that the writer of tasks gets every other turn.
     turn: Arc<Mutex<()>>,
+    pub(super) restore_detector: RestoreDetector,
 }
 
 impl Mirror {
@@ -85,7 +85,7 @@ impl Mirror {
         if looked.as_ref().is_none_or(|(since, _)| *since + trust <= asked) {
             let began = Instant::now();
             tracing::debug!("looking for changes to the directory");
-            let outcome = self.catch_up(connection).await.map(drop);
+            let outcome = self.newest(connection, false).await.map(drop);
             *looked = Some((if outcome.is_ok() { began } else { Instant::now() }, outcome));
         }
         looked.as_ref().map_or(Ok(()), |(_, outcome)| outcome.clone()).map(|()| self.get())
@@ -93,9 +93,17 @@ impl Mirror {
 
     /// Takes the write lock. Until the transaction ends, what this returns is the newest.
     pub(super) async fn lock(&self, transaction: &Transaction) -> Result<(installation::Model, Arc<Directory>)> {
-        let head = installation::Entity::find().lock_exclusive().require_one(transaction).await?;
+        self.newest(transaction, true).await
+    }
+
+    async fn newest(
+        &self,
+        connection: &impl ConnectionTrait,
+        locks: bool,
+    ) -> Result<(installation::Model, Arc<Directory>)> {
+        let head = self.restore_detector.read_head(connection, locks).await?;
         let known = self.get();
-        let directory = if known.revision() == head.revision { known } else { self.catch_up(transaction).await? };
+        let directory = if known.revision() == head.revision { known } else { self.catch_up(connection).await? };
         Ok((head, directory))
     }
 }
@@ -137,8 +145,8 @@ impl Store {
     /// The directory, once it knows what `claimed` says.
     pub async fn enrol(&self, claimed: &Claimed) -> Result<Arc<Directory>> {
         let known = self.directory().await?;
-        let deed = claimed.is_news_to(&known).then(|| Deed::of_enrolment(claimed));
-        if deed.is_some() || claimed.confirms(&known, Timestamp::now()) {
+        if claimed.updated_user(&known, Timestamp::now()).is_some() {
+            let deed = claimed.is_news_to(&known).then(|| Deed::of_enrolment(claimed));
             let claimed = claimed.clone();
             self.system_edit(deed, move |edit| edit.enrol(&claimed)).await?;
         }
@@ -187,6 +195,7 @@ impl Store {
 
         let deed = deed.map(|deed| deed.settled(target.as_deref(), &directory));
         insert(&transaction, deed.iter().map(|deed| audit::row(&mut head, deed, None, now)).collect()).await?;
+        let mark = head.mark();
         let head = installation::ActiveModel {
             revision: Set(head.revision),
             last_record: Set(head.last_record),
@@ -194,6 +203,7 @@ impl Store {
         };
         installation::Entity::update_many().set(head).exec(&transaction).await?;
         transaction.commit().await?;
+        self.0.mirror.restore_detector.note_committed(mark);
         self.0.mirror.publish(directory);
         self.0.feed.pass_on(Signal::Directory);
         Ok(outcome)

@@ -1,6 +1,10 @@
 //! Pages of tasks, newest first. Each query walks one index from the page's key, so history costs nothing.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    time::{Duration, Instant},
+};
 
 use jiff::Timestamp;
 use sea_orm::{
@@ -10,7 +14,7 @@ use sea_orm::{
 
 use super::{
     Store,
-    entities::{label, sweep, task},
+    entities::{installation, label, sweep, task},
     padded::among,
     rows::nanos,
     sight::{Part, parts},
@@ -25,8 +29,10 @@ use crate::{
     proto::{Task, TaskKind, TaskState},
 };
 
-/// No index serves every combination of conditions. Past so many candidates, a page ends short.
+/// No index serves every combination of conditions. One query examines at most this many candidates.
 const MAX_EXAMINED: u64 = 2000;
+/// After this long, a page ends short rather than miss the call's deadline.
+const SEARCH_TIME_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone, Default)]
 pub struct Query {
@@ -53,16 +59,52 @@ pub struct Page {
 
 impl Store {
     pub async fn list(&self, permit: &Permit<Visible>, query: &Query) -> Result<Page> {
+        let started = Instant::now();
+        let mut seqs = self.seqs_to_search(query).await?;
+        let mut sizes = BTreeMap::new();
+        let floor = loop {
+            let floor = self.search(permit, query, seqs.clone(), &mut sizes).await?;
+            let is_full = sizes.len() as u64 >= query.max_rows || sizes.values().sum::<u64>() >= query.max_bytes;
+            match floor {
+                Some(floor) if !is_full && started.elapsed() < SEARCH_TIME_LIMIT => seqs.end = floor,
+                floor => break floor,
+            }
+        };
+        self.page_of(query, &sizes, floor).await
+    }
+
+    /// The range of `seq`s that holds every task which the query's times, sweep and page allow.
+    async fn seqs_to_search(&self, query: &Query) -> Result<Range<i64>> {
+        let mut seqs = 0..query.before.unwrap_or(i64::MAX);
+        if query.since.is_some() || query.until.is_some() {
+            let lag = installation::Entity::find().require_one(&self.0.readers).await?.clock_lag_nanos;
+            if let Some(since) = query.since {
+                seqs.start = self.first_seq_since(nanos(since), lag).await?.unwrap_or(i64::MAX);
+            }
+            if let Some(until) = query.until {
+                seqs.end = Ord::min(seqs.end, self.last_seq_until(nanos(until), lag).await?.map_or(0, |seq| seq + 1));
+            }
+        }
+        if let Some(id) = query.sweep {
+            let sweep = sweep::Entity::find_by_id(id.0).one(&self.0.readers).await?;
+            let of_sweep = sweep.map_or(0..0, |sweep| sweep.first_seq..sweep.last_seq + 1);
+            seqs = Ord::max(seqs.start, of_sweep.start)..Ord::min(seqs.end, of_sweep.end);
+        }
+        Ok(seqs)
+    }
+
+    /// Adds the sizes of the newest matching tasks among `seqs` to `found`, by `seq`.
+    /// Returns the lowest `seq` that was examined, unless the search reached the start of `seqs`.
+    async fn search(
+        &self,
+        permit: &Permit<Visible>,
+        query: &Query,
+        Range { start: first, end: before }: Range<i64>,
+        found: &mut BTreeMap<i64, u64>,
+    ) -> Result<Option<i64>> {
         // An index is in order only within one state, so each state gets its own walk.
         let states: Vec<_> =
             if query.states.is_empty() { vec![None] } else { query.states.iter().copied().map(Some).collect() };
-        let mut first = self.first_since(query.since).await?.unwrap_or(0);
-        let mut before = self.first_since(query.until).await?.into_iter().chain(query.before).min().unwrap_or(i64::MAX);
-        if let Some(id) = query.sweep {
-            let sweep = sweep::Entity::find_by_id(id.0).one(&self.0.readers).await?;
-            let seqs = sweep.map_or(0..0, |sweep| sweep.first_seq..sweep.last_seq + 1);
-            (first, before) = (Ord::max(first, seqs.start), Ord::min(before, seqs.end));
-        }
         let (mut sizes, mut floor) = (BTreeMap::new(), None);
         for part in &parts(permit, query.owner.as_deref(), query.vc) {
             for &state in &states {
@@ -77,7 +119,12 @@ impl Store {
                 }
             }
         }
-        let sizes = sizes.split_off(&floor.unwrap_or(0));
+        found.extend(sizes.split_off(&floor.unwrap_or(0)));
+        Ok(floor)
+    }
+
+    /// Reads as many of the newest tasks in `sizes` as a page holds.
+    async fn page_of(&self, query: &Query, sizes: &BTreeMap<i64, u64>, floor: Option<i64>) -> Result<Page> {
         let mut bytes = 0;
         let fits = |(position, (_, size)): &(usize, (&i64, &u64))| {
             bytes += **size;
@@ -99,13 +146,27 @@ impl Store {
         Ok(Page { tasks, next })
     }
 
-    /// Tasks are numbered in the order of their times, so a time is a place in every index.
-    async fn first_since(&self, time: Option<Timestamp>) -> Result<Option<i64>> {
-        let Some(time) = time else { return Ok(None) };
-        let later = task::Entity::find().select_only().column(task::Column::Seq);
-        let later = later.filter(ColumnTrait::gte(&task::Column::CreateNanos, nanos(time)));
-        let first = later.order_by_asc(task::Column::CreateNanos).order_by_asc(task::Column::Seq).into_tuple();
-        Ok(Some(first.one(&self.0.readers).await?.unwrap_or(i64::MAX)))
+    /// The lowest `seq` of a task that was created at `since` or later. Tasks are numbered in the order of their times,
+    /// give or take the `lag` between servers' clocks, so only those within `lag` of the earliest one can have it.
+    async fn first_seq_since(&self, since: i64, lag: i64) -> Result<Option<i64>> {
+        let earliest = self.aggregate(ColumnTrait::min(&task::Column::CreateNanos), since, i64::MAX).await?;
+        let Some(earliest) = earliest else { return Ok(None) };
+        self.aggregate(column(task::Column::Seq).add(0).min(), earliest, earliest.saturating_add(lag)).await
+    }
+
+    /// The highest `seq` of a task that was created before `until`, by the same reasoning.
+    async fn last_seq_until(&self, until: i64, lag: i64) -> Result<Option<i64>> {
+        let latest =
+            self.aggregate(ColumnTrait::max(&task::Column::CreateNanos), i64::MIN, until.saturating_sub(1)).await?;
+        let Some(latest) = latest else { return Ok(None) };
+        self.aggregate(column(task::Column::Seq).add(0).max(), latest.saturating_sub(lag), latest).await
+    }
+
+    /// The value of `function` over the tasks that were created from `earliest` to `latest`.
+    async fn aggregate(&self, function: Expr, earliest: i64, latest: i64) -> Result<Option<i64>> {
+        let query = task::Entity::find().select_only().expr(function);
+        let query = query.filter(ColumnTrait::between(&task::Column::CreateNanos, earliest, latest));
+        Ok(query.into_tuple::<Option<i64>>().one(&self.0.readers).await?.flatten())
     }
 }
 
@@ -182,7 +243,7 @@ impl Walk<'_> {
         let conditions = [
             self.state.map(|wanted| state.eq(i32::from(wanted))),
             self.query.kind.map(|kind| task::Column::Kind.eq(i32::from(kind))),
-            // The bounds on `seq` are these too, unless the clock was ever set back.
+            // The bounds on `seq` are wider than these if servers' clocks have ever differed.
             self.query.since.map(|since| time().gte(nanos(since))),
             self.query.until.map(|until| time().lt(nanos(until))),
         ];

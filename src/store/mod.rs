@@ -26,6 +26,7 @@ mod pool;
 mod presence;
 mod record;
 mod relay;
+mod restore;
 mod retention;
 mod rows;
 mod seat;
@@ -111,6 +112,7 @@ impl Store {
             pruned_event: Set(0),
             revision: Set(0),
             secret_key: Set(secret_key),
+            ..Default::default()
         };
         let keep = OnConflict::column(installation::Column::Row).do_nothing().to_owned();
         installation::Entity::insert(fresh).on_conflict(keep).exec_without_returning(&tasks.writer).await?;
@@ -167,6 +169,9 @@ impl Store {
 
 /// SQLite's codes for a full disk and for shared memory that cannot grow, and PostgreSQL's for a full disk.
 const DISK_FULL_CODES: [&str; 3] = ["13", "4874", "53100"];
+
+/// PostgreSQL's code for a write to a server that is read-only, as the old primary is after a failover.
+const READ_ONLY_CODE: &str = "25006";
 
 /// The code with which the database itself refused a statement.
 fn database_error_code(error: &DbErr) -> Option<Cow<'_, str>> {

@@ -9,7 +9,7 @@ use sea_orm::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::disk_reserve::DiskReserve;
+use super::{READ_ONLY_CODE, database_error_code, disk_reserve::DiskReserve};
 use crate::bell::lock;
 
 /// What all of a server's pools hang on.
@@ -23,7 +23,7 @@ impl Line {
     }
 
     fn guard<C>(&self, inner: C) -> Guarded<C> {
-        Guarded { inner, severed: lock(&self.0).clone() }
+        Guarded { inner, severed: lock(&self.0).child_token() }
     }
 }
 
@@ -35,9 +35,15 @@ pub struct Guarded<C> {
 
 pub type Transaction = Guarded<DatabaseTransaction>;
 
+/// Runs `work` unless its pool is given up meanwhile. A pool that leads to a read-only server is given up, since a new
+/// connection may reach the new primary.
 async fn unless<T>(severed: &CancellationToken, work: impl Future<Output = Result<T, DbErr>>) -> Result<T, DbErr> {
     let lost = || Err(DbErr::Conn(RuntimeErr::Internal("the session with PostgreSQL was lost".into())));
-    severed.run_until_cancelled(work).await.unwrap_or_else(lost)
+    let outcome = severed.run_until_cancelled(work).await.unwrap_or_else(lost);
+    if outcome.as_ref().err().and_then(database_error_code).is_some_and(|code| code == READ_ONLY_CODE) {
+        severed.cancel();
+    }
+    outcome
 }
 
 impl Transaction {

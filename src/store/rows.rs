@@ -31,6 +31,8 @@ pub fn request_key(owner: &str, request_id: &str) -> Option<Uuid> {
 }
 
 pub fn new_task(record: &mut Record, gpus: u64, now: Timestamp) -> task::Model {
+    // Only Get calls show it, so it is kept out of the status, which every change writes again.
+    let submitted_spec = record.task.submitted_spec.take().map(|spec| spec.encode_to_vec());
     let (status, task, none) = (encode_status(&mut record.task), &record.task, TaskSpec::default());
     let sent = task.spec.as_ref().unwrap_or(&none);
     let (spec, run_time) = (sent.encode_to_vec(), sent.max_run_time.as_deref().and_then(|it| time::duration(it).ok()));
@@ -62,6 +64,7 @@ pub fn new_task(record: &mut Record, gpus: u64, now: Timestamp) -> task::Model {
         request_digest: Vec::new(),
         status,
         spec,
+        submitted_spec,
     }
 }
 

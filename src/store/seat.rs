@@ -33,6 +33,7 @@ const BEAT: Duration = Duration::from_secs(1);
 /// How long a server waits for PostgreSQL, which in turn waits a second longer for it.
 const PATIENCE: Duration = Duration::from_secs(5);
 const SETTINGS: &str = "SET idle_session_timeout = '6s'";
+const IS_READ_ONLY: &str = "SELECT current_setting('transaction_read_only')::boolean";
 const REJOIN: Duration = Duration::from_millis(200);
 /// Of `REJOIN`, for a server that has just died to let go.
 const TRIES: u32 = 10;
@@ -145,6 +146,14 @@ async fn servers(session: &mut PgConnection) -> sqlx::Result<Vec<ServerId>> {
     Ok(numbers.into_iter().map(|number| ServerId(number as u16)).collect())
 }
 
+/// Fails on a standby, and on a primary that a failover has made read-only. The session is then made anew.
+async fn check_writable(session: &mut PgConnection) -> sqlx::Result<()> {
+    if sqlx::query_scalar(IS_READ_ONLY).fetch_one(session).await? {
+        return Err(sqlx::Error::Configuration("the server is read-only; name the primary".into()));
+    }
+    Ok(())
+}
+
 async fn end_ghosts(session: &mut PgConnection, present: &[ServerId]) -> sqlx::Result<()> {
     let present = Vec::from_iter(present.iter().copied().map(session_name));
     sqlx::query(END_GHOSTS).bind(present).execute(session).await.map(drop)
@@ -216,6 +225,7 @@ impl Member {
     async fn try_join(&self) -> sqlx::Result<Option<(PgConnection, ServerId)>> {
         let mut session = PgConnection::connect_with(&self.options).await?;
         sqlx::query(SETTINGS).execute(&mut session).await?;
+        check_writable(&mut session).await?;
         for _ in 0..TRIES {
             let taken = servers(&mut session).await?;
             let id = self.id.unwrap_or_else(|| ServerId::drawn(uuid::Uuid::new_v4().as_fields().0));
@@ -232,6 +242,7 @@ impl Member {
     }
 
     async fn beat(&self, session: &mut PgConnection) -> sqlx::Result<()> {
+        check_writable(session).await?;
         let (servers, mut term) = (servers(session).await?, self.publish.borrow().term);
         end_ghosts(session, &servers).await?;
         let would_lead = term.is_none() && *self.wishes.borrow();

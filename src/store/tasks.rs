@@ -109,6 +109,7 @@ impl Store {
     /// The task with its attempts up to `last`, or its newest ones, and their definitions.
     pub async fn task_in_full(&self, permit: &Permit<TaskId>, last: Option<i32>) -> Result<Task> {
         let mut task = self.task(permit).await?;
+        task.submitted_spec = self.submitted_spec(*permit.subject()).await?.or_else(|| task.spec_without_own_folders());
         if task.attempts.is_empty() {
             return Ok(task);
         }
@@ -142,6 +143,13 @@ impl Store {
             task.attempts.insert(0, attempt);
         }
         Ok(task)
+    }
+
+    async fn submitted_spec(&self, id: TaskId) -> Result<Option<TaskSpec>> {
+        let query = task::Entity::find().select_only().column(task::Column::SubmittedSpec);
+        let stored =
+            query.filter(task::Column::Id.eq(id.0)).into_tuple::<Option<Vec<u8>>>().one(&self.0.readers).await?;
+        Ok(stored.flatten().and_then(|bytes| TaskSpec::decode(bytes.as_slice()).ok()))
     }
 
     /// Returns the tasks in the same order. Several, which must all set priorities, are obeyed all or none.

@@ -126,6 +126,9 @@ impl Worker {
             Err(error) => return vec![Err(error); count],
         };
         let committed = transaction.commit().await;
+        if committed.is_ok() {
+            self.mirror.restore_detector.note_committed(batch.mark());
+        }
         // A commit whose reply was lost may have happened, and a needless ring costs only a read.
         self.feed.tell_of(&Vec::from_iter(batch.changed()));
         if batch.deletes() {

@@ -207,3 +207,14 @@ async fn values_that_cannot_work_are_refused_by_name() {
     }
     helm(&site, &["template"], json!({"config": null})).await.ok();
 }
+
+#[tokio::test]
+async fn with_linkerds_header_the_chart_turns_protocol_detection_off() {
+    let site = Site::new().await;
+    let with_header = |header| json!({"config": {"identity": {"mesh": {"header": header, "peers": ["self"]}}}});
+    assert_contains(
+        helm(&site, &["template"], with_header("l5d-client-id")).await.ok(),
+        "port: grpc\n  proxyProtocol: gRPC",
+    );
+    assert!(!helm(&site, &["template"], with_header("x-forwarded-client-cert")).await.ok().contains("linkerd"));
+}

@@ -127,3 +127,13 @@ async fn on_the_host_network_an_exposed_tensorboard_has_its_pods_own_port() {
     let services = Api::<Service>::namespaced(site.cluster.clone(), site.namespace());
     assert_eq!(services.list(&Default::default()).await.unwrap().items, []);
 }
+
+#[tokio::test]
+async fn an_exposed_port_answers_when_its_owner_has_a_uid_and_a_home() {
+    let (_site, admin, ana) = Site::new().await.with_ana().await;
+    admin.update_vc(json!({"name": "default", "allowedServiceTypes": ["NodePort"]}), "").await;
+    let ports = json!([{"name": "web", "port": 8000, "expose": "NodePort"}]);
+    let id = ana.submit(json!({"script": "cd /work; echo mine >index.html; httpd -f -p 8000", "ports": ports})).await;
+    let url = endpoint(&ana, &id, 0, |url| !url.is_empty()).await;
+    until("the node port", async || curl_on_node(&[&url]).await == "mine\n").await;
+}

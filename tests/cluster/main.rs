@@ -18,6 +18,7 @@ mod endings;
 mod endpoints;
 mod examples;
 mod failing_nodes;
+mod failover;
 mod full_disk;
 mod grpcurl;
 mod hostile;

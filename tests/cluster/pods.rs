@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use crate::{
     proxy::{ALWAYS, Call, Fault},
-    site::{GPUS, Site, object, pod_name},
+    site::{GPUS, Site, main_container, object, pod_name},
     support::*,
 };
 
@@ -55,19 +55,20 @@ async fn i2_resources_and_placement_reach_the_pod_exactly() {
     let job = json!({"script": "sleep 300", "resources": resources, "affinity": affinity, "tolerations": [toleration], "grace_period": "2m"});
     let task = client.reaches(&client.submit(job).await, TaskState::Running).await;
 
-    let pod = &json!(site.pods.get(&pod_name(&task)).await.unwrap())["spec"];
+    let whole_pod = json!(site.pods.get(&pod_name(&task)).await.unwrap());
+    let pod = &whole_pod["spec"];
     let memory = "1610612736";
     assert_eq!(
-        pod["containers"][0]["resources"],
+        main_container(&whole_pod)["resources"],
         json!({"requests": {"cpu": "500m", "memory": memory}, "limits": {"memory": memory}})
     );
     assert_eq!((&pod["affinity"], &pod["tolerations"][0]), (&affinity, &toleration));
     assert_eq!(
         (&pod["nodeSelector"], &pod["terminationGracePeriodSeconds"]),
-        (&json!({"kubernetes.io/os": "linux"}), &json!(120))
+        (&json!({"kubernetes.io/os": "linux"}), &json!(125))
     );
     let stored: Value = serde_json::from_str(&task.attempts[0].replicas[0].definition).unwrap();
-    assert_eq!(stored["spec"]["containers"][0]["command"], pod["containers"][0]["command"]);
+    assert_eq!(main_container(&stored)["command"], main_container(&whole_pod)["command"]);
 }
 
 #[tokio::test]

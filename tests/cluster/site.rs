@@ -242,6 +242,22 @@ impl Site {
         self.connection().await.execute_unprepared(&dump).await.unwrap();
     }
 
+    async fn run_postgres_program(&self, name: &str, arguments: &[&str]) {
+        let mut program = tokio::process::Command::new(format!("{}/{name}", required("YARD_TEST_POSTGRES_BIN")));
+        Ran::of(program.args(["--dbname", &self.database_url]).args(arguments).current_dir(&self.server.folder))
+            .await
+            .ok();
+    }
+
+    pub async fn back_up(&self) {
+        self.run_postgres_program("pg_dump", &["--format=custom", "--file=backup"]).await;
+    }
+
+    /// Puts back what `back_up` has dumped.
+    pub async fn restore(&self) {
+        self.run_postgres_program("pg_restore", &["--clean", "--single-transaction", "backup"]).await;
+    }
+
     /// All that the database holds, as text where it is text.
     pub async fn dump(&self) -> String {
         let sql = "SELECT string_agg(query_to_xml(format('TABLE %I', tablename), true, false, '')::text, '') \
@@ -298,7 +314,10 @@ impl Site {
     pub async fn objects(&self) -> String {
         let ours = ["--selector", "marshalyard.io/installation", "--namespace", &self.name, "--output", "name"];
         let names = kubectl(&[&["get", "pods,services,secrets,networkpolicies"], &ours[..]].concat()).await;
-        Vec::from_iter(names.lines().filter(|name| !name.contains("yard-personal-"))).join(" ")
+        Vec::from_iter(
+            names.lines().filter(|name| !name.contains("yard-personal-") && !name.contains("yard-high-water-mark-")),
+        )
+        .join(" ")
     }
 
     /// Gives the virtual cluster `default` a storage on which `noting` jobs leave a line whenever they start.

@@ -222,3 +222,21 @@ async fn a_key_is_made_by_the_client_or_given_once_by_the_server_and_no_other_lo
     admin.reaches(id, TaskState::Killed).await;
     assert_contains(server.run(&["ssh", id]).await.error(), "is KILLED");
 }
+
+#[tokio::test]
+async fn the_installed_block_and_yard_ssh_work_whatever_the_users_own_settings_are() {
+    let (site, admin) = Site::started().await;
+    let id = admin.until(&admin.launch("Shell", json!({})).await, "ready", |task| task.ready).await.id;
+    let file = site.server.folder.path().join(".ssh/config");
+    let own = "Port 2200\nHost *\n  HostName %h.invalid\n  PubkeyAuthentication no\n  ProxyCommand false";
+    marshalyard::private_file::write(&file, own).unwrap();
+    for _ in 0..2 {
+        site.server.run(&["ssh-config", "--install"]).await.ok();
+    }
+    let ssh = async |arguments: &[&str]| Ran::of(Command::new("ssh").arg("-F").arg(&file).args(arguments)).await.ok();
+    assert_eq!(ssh(&[&format!("{id}.yard"), "echo in"]).await, "in\n");
+    let other_host = ssh(&["-G", "other"]).await;
+    assert!(other_host.contains("port 2200\n") && other_host.contains("proxycommand false\n"), "{other_host}");
+    assert_contains(site.server.run(&["ssh", &id, "--show-command"]).await.ok(), "ssh -F /dev/null ");
+    assert_eq!(site.server.run(&["ssh", &id, "--", "echo in"]).await.ok(), "in\n");
+}

@@ -22,6 +22,10 @@ fn assert_includes(now: &Value, then: &Value, place: &str) {
         (Value::Array(now), Value::Array(then)) if now.len() == then.len() => {
             now.iter().zip(then).for_each(|(now, then)| assert_includes(now, then, place))
         }
+        // A migration keeps the behaviour of the scripts that may still run.
+        (Value::String(now), Value::String(then)) if place.ends_with(".script") => {
+            assert!(now == then || *now == format!("set +e; {then}"), "{place}: {now}")
+        }
         _ => assert_eq!(now, then, "{place}"),
     }
 }
@@ -51,6 +55,23 @@ async fn every_stored_format_opens_whole_and_its_queued_work_runs() {
         admin.update_vc(json!({"name": "default"}), "drained").await;
         ana.reaches(text("dependent"), TaskState::Succeeded).await;
         assert_eq!(ana.log(queued).await, "packed\n");
+    }
+}
+
+#[tokio::test]
+async fn the_scripts_that_format_1_stored_go_on_after_a_failed_command_as_they_did() {
+    let folder = Path::new(FIXTURES).join("1").join(Site::DATABASE);
+    let then: Value = serde_json::from_slice(&fs::read(folder.join(ANSWERS)).unwrap()).unwrap();
+    let mut site = Site::new().await;
+    site.import(&folder).await;
+    site.server.set_token(then["admin_token"].as_str().unwrap());
+    let ana = site.server.start().await.with_token(then["user_token"].as_str().unwrap());
+    let tasks = ana.list().await;
+    let scripts =
+        Vec::from_iter(tasks.iter().filter_map(|task| Some((task.state(), task.spec.as_ref()?.script.as_ref()?))));
+    assert!(scripts.iter().any(|(state, _)| *state == TaskState::Paused));
+    for (state, script) in scripts {
+        assert_eq!(script.starts_with("set +e; "), !state.has_ended(), "{script}");
     }
 }
 

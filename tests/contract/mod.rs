@@ -14,6 +14,8 @@ mod metrics;
 mod operations;
 pub mod recovery;
 mod replicas;
+mod restore;
+mod scripts;
 mod sessions;
 mod stopping;
 mod store;

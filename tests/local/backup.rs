@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, fs};
 
-use marshalyard::proto::TaskState;
+use marshalyard::proto::{Reason, TaskState};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
@@ -38,12 +38,17 @@ async fn a_backup_of_a_busy_server_restores_all_that_was_acknowledged_before_it(
     site.server.stop(Signal::SIGTERM).await;
     fs::remove_dir_all(site.server.data_dir()).unwrap();
     fs::rename(site.server.folder.path().join("kept/it's 1"), site.server.data_dir()).unwrap();
+    // As on another machine, which has no high-water mark.
+    fs::remove_dir_all(site.server.folder.path().join(".local/state")).unwrap();
     let ana = site.server.start().await.with_token(ana.token());
+    site.server.run(&["token", "confirm"]).await.ok();
     assert_eq!((ana.get(&done.id).await, ana.log(&done.id).await), (done, "packed\n".into()));
     ana.try_get(&later).await.unwrap_err();
     assert_eq!(site.server.token(), admin.token());
     site.server.run(&["vc", "update", "default", "--undrain"]).await.ok();
     for id in before {
+        assert_eq!(ana.reaches(&id, TaskState::Paused).await.reason(), Reason::Restored);
+        ana.resume(&id).await;
         ana.reaches(&id, TaskState::Succeeded).await;
         assert_eq!(ana.log(&id).await, "packed\n");
     }

@@ -107,10 +107,10 @@ async fn a_group_from_a_claim_gives_access_until_a_newer_token_lacks_it() {
     assert_eq!(ana.output_of(script("echo $YARD_OWNER")).await, "oidc:corp:ana@example.com\n");
     let open = ana.open("WatchEvents", json!({"taskId": ana.submit(script("sleep 300")).await})).await.unwrap();
 
-    let later = admin.with_token(&provider.token(json!({"iat": now() - 30})));
+    let later = admin.with_token(&provider.token(json!({"groups": [], "iat": now() - 30})));
     later.call("WhoAmI", json!({})).await;
     // It brings no news, but outdates one that has not been seen yet.
-    let latest = admin.with_token(&provider.token(json!({"iat": now() - 10})));
+    let latest = admin.with_token(&provider.token(json!({"groups": [], "iat": now() - 10})));
     let between = admin.with_token(&provider.token(json!({"groups": ["vision"], "iat": now() - 20})));
     for client in [&latest, &between, &ana] {
         assert_contains(client.refusal("SubmitJob", json!({"spec": script("true")})).await, "PermissionDenied");
@@ -120,6 +120,39 @@ async fn a_group_from_a_claim_gives_access_until_a_newer_token_lacks_it() {
 
     site.server.run(&["user", "disable", "oidc:corp:ana@example.com"]).await.ok();
     assert_contains(later.refusal("WhoAmI", json!({})).await, "disabled");
+}
+
+#[tokio::test]
+async fn a_token_without_the_groups_claim_locks_no_other_session_out() {
+    let (site, admin, provider) = trusting().await;
+    site.server.run(&["acl", "grant", "user", "--group", "oidc:corp:vision", "--vc", "default"]).await.ok();
+    let ana = admin.with_token(&provider.token(json!({"groups": ["vision"], "iat": now() - 60})));
+    ana.call("WhoAmI", json!({})).await;
+    admin.with_token(&provider.token(json!({"iat": now() - 30}))).call("WhoAmI", json!({})).await;
+    ana.output_of(script("true")).await;
+}
+
+#[tokio::test]
+async fn cookies_and_a_providers_groups_lapse_after_the_last_valid_token() {
+    let provider = Provider::start().await;
+    let identity = json!({"oidc": [provider.settings("corp")], "session_lifetime": "4s"});
+    let (site, admin) = Site::started_with(json!({"identity": identity})).await;
+    let name = "oidc:corp:ana@example.com";
+    admin.grant(name, "USER", "default").await;
+    let ana = admin.with_token(&provider.token(json!({})));
+    let mock = Mock::on(0).await;
+    let id = ana.submit(json!({"script": "sleep 300", "ports": [{"name": "web", "port": mock.port}]})).await;
+    ana.until(&id, "ready", |task| task.ready).await;
+    let browser = Visitor::through(&site.server, &ana.link(&id, "web").await).await;
+    admin.with_token(&provider.token(json!({"groups": ["vision"], "exp": now() + 4}))).call("WhoAmI", json!({})).await;
+    assert_eq!(browser.get("/").await.status, 200);
+    let groups = async || admin.call("GetUser", json!({"name": name})).await["user"]["claimedGroups"].take();
+    assert_eq!(groups().await, json!(["oidc:corp:vision"]));
+
+    until("the cookie to lapse", async || browser.get("/").await.status == 401).await;
+    until("the groups to lapse", async || groups().await.is_null()).await;
+    admin.with_token(&provider.token(json!({"groups": ["vision"], "iat": now() - 60}))).call("WhoAmI", json!({})).await;
+    assert_eq!(groups().await, json!(["oidc:corp:vision"]));
 }
 
 #[tokio::test]

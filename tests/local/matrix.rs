@@ -56,7 +56,7 @@ const ROLES: [(&str, &str, &str); 14] = [
 /// What the calls are about. A call that changes one of them is the last to use it.
 struct World {
     unapproved: [String; 4],
-    paused: String,
+    paused: [String; 2],
     ended: [String; 2],
     running: String,
     sweep: String,
@@ -72,14 +72,7 @@ struct World {
 fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
     let World {
         unapproved: [task, first, second, third],
-        paused,
-        ended: [ended, to_delete],
-        running,
-        sweep,
-        services,
-        port,
-        tokens,
-    } = world;
+        paused: [paused, second_paused], ended: [ended, to_delete], running, sweep, services, port, tokens, } = world;
     let [notebook, board, shell, paused_notebook] = services;
     let (in_team_only, key) =
         (json!({"spec": {"virtualCluster": "team"}}), ssh::key_from(&[1; 32]).public_key().clone());
@@ -139,6 +132,7 @@ fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
         ("ListTasks", json!({}), task),
         ("ListTasks: all owners", everyones.clone(), task),
         ("ApproveTask", json!({"id": second}), ""),
+        ("ResumeTask", json!({"id": second_paused}), ""),
         ("SetTaskPriorities", priority(160), ""),
         ("DeleteTask", json!({"id": to_delete}), ""),
         ("WatchEvents", json!({"taskId": task}), ""),
@@ -207,6 +201,8 @@ fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
         ("ListTokens: another's", json!({"user": "guest"}), ""),
         ("RevokeToken: own", json!({"id": tokens[0]}), ""),
         ("RevokeToken: another's", json!({"id": tokens[1]}), ""),
+        ("ConfirmTokens", json!({}), ""),
+        ("ConfirmTokens: validate only", json!({"validateOnly": true}), ""),
         ("SetSecret", json!({"name": "own", "value": "x"}), ""),
         ("ListSecrets: another's", json!({}), "guests-secret"),
         ("DeleteSecret: own", json!({"name": "own"}), ""),
@@ -280,12 +276,12 @@ async fn build(admin: &Client, port: u16, (role, level, on): (&str, &str, &str))
     admin.update_vc(json!({"name": "team", "drained": true}), "").await;
     let services = [notebook, board, owner.launch("Shell", json!({})).await, owner.launch("Notebook", json!({})).await];
     owner.call("PauseNotebook", json!({"id": services[3]})).await;
-    for _ in 0..7 {
+    for _ in 0..8 {
         tasks.push(owner.submit(json!({"script": "true", "resources": {"gpus": 1}})).await);
     }
     let sweep = owner.sweep(json!([{"script": "true", "virtualCluster": "team"}])).await;
-    owner.pause(&tasks[4]).await;
-    join_all(tasks[5..].iter().map(|task| owner.kill(task))).await;
+    join_all(tasks[4..6].iter().map(|task| owner.pause(task))).await;
+    join_all(tasks[6..].iter().map(|task| owner.kill(task))).await;
     admin.revoke("caller", "team").await;
     for on in if on == "task" {
         [&tasks[..], &services, std::slice::from_ref(&running)].concat()
@@ -305,15 +301,13 @@ async fn build(admin: &Client, port: u16, (role, level, on): (&str, &str, &str))
 
     let token =
         async |user| admin.call("CreateToken", json!({"user": user})).await["token"]["id"].as_str().unwrap().to_owned();
-    let [task, first, second, third, paused, ended, to_delete] = tasks.try_into().unwrap();
+    let [task, first, second, third, paused, second_paused, ended, to_delete] = tasks.try_into().unwrap();
     let tokens = [token("caller").await, token("guest").await];
     if role == "disabled" {
         admin.call("UpdateUser", json!({"user": {"name": "caller", "disabled": true}})).await;
     }
     let world = World {
-        unapproved: [task, first, second, third],
-        paused,
-        ended: [ended, to_delete],
+        unapproved: [task, first, second, third], paused: [paused, second_paused], ended: [ended, to_delete],
         running,
         sweep,
         services,

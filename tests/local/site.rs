@@ -57,6 +57,19 @@ impl Site {
         FILES.iter().for_each(|file| _ = fs::copy(folder.join(file), self.server.data_dir().join(file)).unwrap());
     }
 
+    /// Copies the database as any tool might, so that nothing in the copy says that it is a backup.
+    pub async fn back_up(&self) {
+        self.export(self.server.folder.path()).await;
+    }
+
+    /// Puts back what `back_up` has copied. The server must be stopped.
+    pub async fn restore(&self) {
+        for name in FILES.iter().flat_map(|file| [format!("{file}-wal"), format!("{file}-shm")]) {
+            let _ = fs::remove_file(self.server.data_dir().join(name));
+        }
+        self.import(self.server.folder.path()).await;
+    }
+
     pub async fn store(&self) -> Store {
         Store::open(&self.database(), RULES).await.unwrap()
     }

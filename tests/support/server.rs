@@ -106,6 +106,7 @@ impl Server {
             "YARD_KEY_FILE",
             "XDG_DATA_HOME",
             "XDG_CONFIG_HOME",
+            "XDG_STATE_HOME",
             "CUDA_VISIBLE_DEVICES",
         ] {
             yard.env_remove(name);

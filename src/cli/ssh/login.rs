@@ -123,10 +123,12 @@ impl Login {
         ])
     }
 
-    /// Ours come first, since of two values for an option OpenSSH takes the first.
+    /// No configuration file is read, so that none of the user's settings can get in the way.
+    /// Our options come before `theirs`, since of two values for an option OpenSSH takes the first.
     pub fn arguments(&self, id: &str, replica: &str, theirs: &[String]) -> Result<Vec<String>> {
         let ours = self.options()?.into_iter().flat_map(|(name, value)| ["-o".to_owned(), format!("{name}={value}")]);
-        Ok(ours.chain([host(id, replica)]).chain(theirs.iter().cloned()).collect())
+        let no_file = ["-F", "/dev/null"].map(str::to_owned).into_iter();
+        Ok(no_file.chain(ours).chain([host(id, replica)]).chain(theirs.iter().cloned()).collect())
     }
 
     pub async fn run(&self, id: &str, replica: &str, theirs: &[String]) -> Result<ExitCode> {

@@ -1,5 +1,6 @@
 //! `yard ssh`, `ssh-config` and `ssh-key`, and the ProxyCommand that carries OpenSSH's connection to the server.
 
+mod config_file;
 mod keys;
 mod login;
 
@@ -17,6 +18,10 @@ use super::{
     print::{self, short},
 };
 use crate::{domain::lifecycle::refusal, proto::*};
+
+/// OpenSSH's defaults for what a user's own `Host *` block may change in a way that would break the login.
+const OVERRIDES: &str =
+    "CanonicalizeHostname no\n  PubkeyAuthentication yes\n  PreferredAuthentications publickey\n  RemoteCommand none";
 
 #[derive(clap::Args)]
 pub struct Ssh {
@@ -54,6 +59,9 @@ impl Ssh {
 pub struct Config {
     /// A task to name, for editors that list hosts [default: any, as ID.yard or REPLICA.ID.yard]
     id: Option<String>,
+    /// Put the block at the top of ~/.ssh/config, in place of an earlier one, instead of printing it
+    #[arg(long)]
+    install: bool,
     #[command(flatten)]
     passphrase: Passphrase,
     #[command(flatten)]
@@ -62,15 +70,20 @@ pub struct Config {
 
 impl Config {
     pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
-        let heading = match &self.id {
-            Some(id) => client
-                .task(id)
-                .await
-                .map(|task| format!("Host {}\n  HostName {}", host(short(&task.id), ""), host(&task.id, "")))?,
-            None => format!("Host *{SUFFIX}"),
+        let (hosts, host_name) = match &self.id {
+            Some(id) => client.task(id).await.map(|task| (host(short(&task.id), ""), host(&task.id, "")))?,
+            None => (format!("*{SUFFIX}"), "%h".into()),
         };
         let options = Login::prepare(client, &self.passphrase).await?.lasting()?.options()?;
-        print::line(heading + &options.map(|(name, value)| format!("\n  {name} {value}")).concat())?;
+        let options = String::from_iter(options.iter().map(|(name, value)| format!("\n  {name} {value}")));
+        let block = format!("Host {hosts}\n  HostName {host_name}{options}\n  {OVERRIDES}");
+        if self.install {
+            let file = config_file::install(&hosts, &block)?;
+            print::note(format_args!("Installed the block for {hosts} in {}.", file.display()));
+        } else {
+            // The file that this is appended to may lack its last line feed.
+            print::line(format_args!("\n{block}"))?;
+        }
         Ok(ExitCode::SUCCESS)
     }
 }

@@ -5,8 +5,7 @@ mod commit;
 mod questions;
 
 use std::{
-    collections::{HashMap, HashSet},
-    convert::Infallible,
+    collections::{BTreeSet, HashMap, HashSet},
     sync::Arc,
     time::Duration,
 };
@@ -20,7 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 use self::commit::{Step, commit};
 use super::{Control, DISK_CHECK_INTERVAL, Retry, drive, namespace_quota};
 use crate::{
-    domain::{Result, id::TaskId, time},
+    domain::{Result, id::TaskId, time, vc::VcId},
     proto::{Reason, TaskState},
     scheduler::{Approvals, Outcome, Scheduler, Stake, Standing, Sweeps, Turn},
     store::Summary,
@@ -39,6 +38,8 @@ struct Queue {
     barred: HashSet<TaskId>,
     /// Those of them that have not been tried against the directory as it is.
     to_retry: HashSet<TaskId>,
+    /// The virtual clusters whose GPU tasks the scheduler is told are preemptible.
+    borrowing_vcs: BTreeSet<VcId>,
 }
 
 struct Admission<'a> {
@@ -62,16 +63,18 @@ pub async fn run(control: &Arc<Control>, questions: &mut Questions, leads: bool)
         retry: Retry::default(),
     };
     loop {
-        let Err(error) = admission.follow().await;
-        sleep(admission.retry.after("admit tasks", &error)).await;
+        if let Err(error) = admission.follow().await {
+            sleep(admission.retry.after("admit tasks", &error)).await;
+        }
     }
 }
 
 impl Admission<'_> {
     async fn load(&mut self) -> Result<Queue> {
         let (approvals, sweeps, barred, to_retry) = Default::default();
-        let mut queue =
-            Queue { scheduler: Scheduler::new(self.control.scheduling.clone()), approvals, sweeps, barred, to_retry };
+        let borrowing_vcs = self.control.store.directory().await?.borrowing_vcs();
+        let scheduler = Scheduler::new(self.control.scheduling.clone());
+        let mut queue = Queue { scheduler, approvals, sweeps, barred, to_retry, borrowing_vcs };
         let mut earlier = std::mem::take(&mut self.drivers);
         self.quota_waits.clear();
         let (store, waiting) = (self.control.store.clone(), [TaskState::Queued, TaskState::Unapproved]);
@@ -83,12 +86,12 @@ impl Admission<'_> {
         Ok(queue)
     }
 
-    /// After an error nobody knows what was committed, so the queue is built anew.
-    async fn follow(&mut self) -> Result<Infallible> {
+    /// Returns when the queue must be built anew: after an error, since nobody knows what was committed, and when other
+    /// virtual clusters have become the ones that borrow.
+    async fn follow(&mut self) -> Result<()> {
         let (control, store) = (self.control.clone(), self.control.store.clone());
         let (mut bell, mut capacity) = (store.listen(None), control.launcher.capacity());
         let (mut directories, mut revision) = (store.watch_directory(), None);
-        store.directory().await?;
         let mut cursor = store.last_event().await?;
         let horizon = Timestamp::now().checked_sub(control.scheduling.memory()).unwrap_or_default();
         let (mut spans, mut has_new_spans) = (store.spans_before(horizon, cursor).await?, true);
@@ -108,8 +111,11 @@ impl Admission<'_> {
                 has_new_spans = more;
             }
             let (known, directory) = (capacity.borrow_and_update().clone(), directories.borrow_and_update().clone());
-            let Queue { scheduler, approvals, sweeps, barred, to_retry } = &mut queue;
+            let Queue { scheduler, approvals, sweeps, barred, to_retry, borrowing_vcs } = &mut queue;
             if revision.replace(directory.revision()) != Some(directory.revision()) {
+                if *borrowing_vcs != directory.borrowing_vcs() {
+                    return Ok(());
+                }
                 to_retry.clone_from(barred);
                 scheduler.set_rules(directory.all_vcs());
                 control.launcher.attend(&Vec::from_iter(directory.all_vcs().map(|vc| vc.message().namespace.as_str())));
@@ -181,6 +187,7 @@ impl Admission<'_> {
         }
         let is_for_scheduler = !queued_reason.is_some_and(Reason::waits_outside_scheduler);
         let standing = summary.filter(|_| is_for_scheduler).map_or(Standing::Absent, Summary::standing);
+        let standing = standing.with_ask(|ask| ask.borrowing_in(&queue.borrowing_vcs));
         if let Standing::Holds(_) = standing {
             let driver = || AbortOnDropHandle::new(tokio::spawn(drive::run(self.control.clone(), id)));
             self.drivers.entry(id).or_insert_with(|| self.leads.then(driver));

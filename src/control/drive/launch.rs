@@ -6,7 +6,7 @@ use tokio::time::sleep;
 
 use super::{Driver, each};
 use crate::{
-    control::{Control, Setback, restore},
+    control::{Control, Setback, checkpoint_resume},
     domain::{
         checkpoints::LATEST_VARIABLE,
         lifecycle::{Cause, Sighting},
@@ -61,7 +61,7 @@ impl Driver {
     pub(super) async fn launch(&mut self) -> Result<bool, Setback> {
         let pending = self.replicas().filter(|(_, replica, _)| replica.state() == ReplicaState::Pending);
         let mut pending = Vec::from_iter(pending.map(|(position, ..)| position));
-        if pending.is_empty() || self.task.state() != TaskState::Starting || restore::is_due(&self.task) {
+        if pending.is_empty() || self.task.state() != TaskState::Starting || checkpoint_resume::is_due(&self.task) {
             self.intent = None;
             return Ok(false);
         }

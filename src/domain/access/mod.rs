@@ -26,6 +26,8 @@ pub struct Caller {
     user: String,
     token: Option<Token>,
     expiry: Option<Timestamp>,
+    /// Whether `expiry` is the user's `session_expire_time`, which moves while the call lasts.
+    is_browser_session: bool,
     /// The RPC that they are calling.
     call: &'static str,
     directory: Arc<Directory>,
@@ -62,6 +64,11 @@ impl Caller {
         if time::from_proto(token.expire_time).is_some_and(|end| end <= now) {
             return Err(Error::Unauthenticated("that token has expired; ask an admin for another"));
         }
+        if token.unconfirmed {
+            return Err(Error::Unauthenticated(
+                "the database was restored, so that token is refused until an admin runs `yard token confirm`",
+            ));
+        }
         let caller = Self::named(directory, &token.user)?;
         Ok(Self { expiry: time::from_proto(token.expire_time), token: Some(token), ..caller })
     }
@@ -69,6 +76,15 @@ impl Caller {
     /// A user whom another system vouches for, and whom the directory has learnt of.
     pub fn vouched_for(directory: Arc<Directory>, claimed: &Claimed, now: Timestamp) -> Result<Self> {
         Self::named(directory, &claimed.user)?.until(claimed.expiry, now)
+    }
+
+    /// The holder of a browser's cookie, if another system vouches for them. That must have done so lately.
+    pub fn with_browser_session(directory: Arc<Directory>, user: &str, now: Timestamp) -> Result<Self> {
+        let expiry = directory.user(user).and_then(|user| time::from_proto(user.session_expire_time));
+        if expiry.is_none_or(|end| end <= now) {
+            return Err(Error::Unauthenticated("this login has lapsed; run `yard open ID` again"));
+        }
+        Ok(Self { expiry, is_browser_session: true, ..Self::named(directory, user)? })
     }
 
     fn until(self, expiry: Option<Timestamp>, now: Timestamp) -> Result<Self> {
@@ -83,13 +99,14 @@ impl Caller {
         if directory.user(user).is_none_or(|user| user.disabled) {
             return Err(Error::Unauthenticated("that user is disabled; ask an admin"));
         }
-        Ok(Self { user: user.to_owned(), token: None, expiry: None, call: "", directory })
+        Ok(Self { user: user.to_owned(), token: None, expiry: None, is_browser_session: false, call: "", directory })
     }
 
     /// The same caller under a newer directory, unless that has shut them out.
     pub fn renewed(&self, directory: Arc<Directory>, now: Timestamp) -> Result<Self> {
         let caller = match &self.token {
             Some(token) => Self::with_token(directory, &token.id, now),
+            None if self.is_browser_session => Self::with_browser_session(directory, &self.user, now),
             None => Self::named(directory, &self.user)?.until(self.expiry, now),
         };
         Ok(caller?.calling(self.call))

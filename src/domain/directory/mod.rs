@@ -4,6 +4,8 @@
 mod entries;
 mod table;
 
+use std::collections::BTreeSet;
+
 use prost::{Message, Name};
 
 pub use self::entries::{Entry, Row};
@@ -132,8 +134,28 @@ impl Directory {
         self.vc(self.vc_names.get(&[&id.0.to_string()])?)
     }
 
+    pub fn all_users(&self) -> impl Iterator<Item = &User> {
+        self.users.under(&[])
+    }
+
     pub fn all_vcs(&self) -> impl Iterator<Item = &Vc> {
         self.vcs.under(&[])
+    }
+
+    pub fn is_cluster_admin(&self, user: &str) -> bool {
+        Level::of(self.grant(user, "")) == Level::Admin
+    }
+
+    /// The virtual clusters that have no quota while others are promised GPUs. Their tasks only borrow GPUs, and are
+    /// scheduled as preemptible, so that a team within its quota gets what it was promised.
+    pub fn borrowing_vcs(&self) -> BTreeSet<VcId> {
+        let has_promises = self.all_vcs().any(|vc| vc.quota.promised() > 0);
+        self.all_vcs().filter(|vc| has_promises && vc.quota.is_unlimited()).map(Vc::id).collect()
+    }
+
+    /// The tokens from a restored backup that no admin has confirmed, by user.
+    pub fn unconfirmed_tokens(&self) -> impl Iterator<Item = &Token> {
+        self.held_tokens.under(&[]).filter(|token| token.unconfirmed)
     }
 
     pub fn all_storages(&self) -> impl Iterator<Item = &Storage> {

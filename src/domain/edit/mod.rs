@@ -100,7 +100,7 @@ impl Edit {
             self.put(Ace { principal, scope, level, updated_by, update_time });
         }
         let (user, note, create_time) = (user.to_owned(), note.to_owned(), self.timestamp());
-        self.put(Token { id: token_id, user, note, create_time, expire_time: None });
+        self.put(Token { id: token_id, user, note, create_time, ..Token::default() });
         if self.directory.revision() == 0 {
             self.put(VirtualCluster {
                 name: DEFAULT_VC.into(),

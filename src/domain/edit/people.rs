@@ -1,6 +1,6 @@
 //! Users and groups.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use prost_types::FieldMask;
 
@@ -12,7 +12,6 @@ use crate::{
         external::{Claimed, is_external},
         overlay, path, quoted,
         spec::check_line,
-        time,
     },
     proto::{Group, User},
 };
@@ -36,14 +35,27 @@ pub(super) fn checked(user: User) -> Result<User> {
     Ok(User { home: path::home_of(&user.name), ..user })
 }
 
+/// `user` with those fields of `stored` that only verified credentials can set.
+fn with_claims_of(stored: &User, user: User) -> User {
+    let User { claimed_groups, claim_time, session_expire_time, groups_expire_time, .. } = stored.clone();
+    User { claimed_groups, claim_time, session_expire_time, groups_expire_time, ..user }
+}
+
 impl Edit {
     /// For the server, which has verified the claim.
     pub fn enrol(&mut self, claimed: &Claimed) -> Result<()> {
-        if claimed.is_news_to(&self.directory) || claimed.confirms(&self.directory, self.now) {
-            let known = self.directory.user(&claimed.user).cloned().unwrap_or_default();
-            let (name, claimed_groups) = (claimed.user.clone(), claimed.groups.clone());
-            let claim_time = Some(time::to_proto(claimed.issued.unwrap_or(self.now).min(self.now)));
-            self.put(checked(User { name, claimed_groups, claim_time, ..known })?);
+        if let Some(user) = claimed.updated_user(&self.directory, self.now) {
+            self.put(checked(user)?);
+        }
+        Ok(())
+    }
+
+    /// For the server: takes from a user the groups that no token has listed for too long.
+    pub fn lapse_groups(&mut self, name: &str, session_lifetime: Duration) -> Result<()> {
+        let has_lapsed = |user: &&User| user.groups_lapse_time(session_lifetime).is_some_and(|end| end <= self.now);
+        if let Some(user) = self.directory.user(name).filter(has_lapsed).cloned() {
+            // Without a `claim_time`, any valid token brings its groups back.
+            self.put(User { claimed_groups: Vec::new(), claim_time: None, groups_expire_time: None, ..user });
         }
         Ok(())
     }
@@ -52,8 +64,7 @@ impl Edit {
 impl Editor<'_> {
     pub fn create_user(&mut self, user: User) -> Result<User> {
         self.caller.be_cluster_admin("create users")?;
-        let user = checked(User { claimed_groups: Vec::new(), claim_time: None, ..user })
-            .map_err(|error| error.within("user"))?;
+        let user = checked(with_claims_of(&User::default(), user)).map_err(|error| error.within("user"))?;
         unless_taken(self.directory.user(&user.name), "user", &user.name)?;
         Ok(self.edit.put(user))
     }
@@ -61,8 +72,7 @@ impl Editor<'_> {
     pub fn update_user(&mut self, given: &User, mask: Option<FieldMask>) -> Result<User> {
         self.caller.be_cluster_admin("change users")?;
         let stored = self.directory.user(&given.name).ok_or_else(|| Error::no_user(&given.name))?;
-        let (claimed_groups, claim_time) = (stored.claimed_groups.clone(), stored.claim_time);
-        let user = User { claimed_groups, claim_time, ..overlay::update(stored, given, mask)? };
+        let user = with_claims_of(stored, overlay::update(stored, given, mask)?);
         Ok(self.edit.put(checked(user).map_err(|error| error.within("user"))?))
     }
 

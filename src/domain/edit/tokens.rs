@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use super::{Editor, within_limit};
+use super::{Edit, Editor, within_limit};
 use crate::{
     domain::{
         Error, Result,
+        access::Caller,
         error::{AtField, require},
         external::is_external,
         quoted,
@@ -24,7 +25,32 @@ pub(super) fn check_own(user: &str) -> Result<()> {
     require(!is_external(user), problem).at("user")
 }
 
+impl Edit {
+    /// For the server, after a restore: a token may have been revoked since the backup was made.
+    pub fn suspend_tokens(&mut self, admin_token_id: Option<&str>) -> Result<()> {
+        for token in self.directory.clone().tokens.under(&[]).filter(|token| Some(token.id.as_str()) != admin_token_id)
+        {
+            self.put(Token { unconfirmed: true, ..token.clone() });
+        }
+        Ok(())
+    }
+}
+
+impl Caller {
+    /// The tokens that ConfirmTokens would accept again.
+    pub fn tokens_to_confirm(&self) -> Result<Vec<Token>> {
+        self.be_cluster_admin("confirm tokens")?;
+        Ok(self.directory().unconfirmed_tokens().cloned().collect())
+    }
+}
+
 impl Editor<'_> {
+    /// Accepts again the tokens that a restore has suspended, and returns them.
+    pub fn confirm_tokens(&mut self) -> Result<Vec<Token>> {
+        let tokens = self.caller.tokens_to_confirm()?.into_iter();
+        Ok(tokens.map(|token| self.edit.put(Token { unconfirmed: false, ..token })).collect())
+    }
+
     /// Also forgets the user's expired tokens.
     pub fn create_token(&mut self, request: &CreateTokenRequest, id: String) -> Result<Token> {
         let (user, now) = (self.caller.self_or_admin(&request.user, "make tokens for others")?, self.edit.now);
@@ -43,7 +69,14 @@ impl Editor<'_> {
         within_limit(valid.len(), MAX_TOKENS, "tokens for one user")?;
         self.edit.remove(expired);
         let (user, note, create_time) = (user.to_owned(), request.note.clone(), self.edit.timestamp());
-        Ok(self.edit.put(Token { id, user, note, create_time, expire_time: end.map(time::to_proto) }))
+        Ok(self.edit.put(Token {
+            id,
+            user,
+            note,
+            create_time,
+            expire_time: end.map(time::to_proto),
+            unconfirmed: false,
+        }))
     }
 
     pub fn revoke_token(&mut self, id: &str) -> Result<Token> {

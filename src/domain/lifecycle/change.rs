@@ -85,6 +85,10 @@ pub enum Change {
         replica: String,
         warnings: Vec<String>,
     },
+    /// Pauses a task from a restored backup, since it may have run after that backup was made.
+    HoldAfterRestore,
+    /// Gives a task that is held after a restore the later attempt whose replicas exist.
+    Adopt(Box<Attempt>),
     /// Nothing of a stopping attempt is left.
     Release {
         attempt: i32,

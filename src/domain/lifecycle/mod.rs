@@ -4,6 +4,7 @@ mod cause;
 mod change;
 mod dependency;
 mod replica;
+mod restore;
 mod retry;
 mod service;
 mod state;
@@ -33,6 +34,7 @@ pub fn outline(owner: &str, new: &NewTask) -> Task {
         virtual_cluster: spec.virtual_cluster().to_owned(),
         priority: spec.priority(),
         spec: Some(spec.clone()),
+        submitted_spec: Some(new.submitted_spec.clone()),
         parent_id: spec.parent().to_owned(),
         tensorboard_id: new.tensorboard.as_ref().map(|own| own.id.to_string()).unwrap_or_default(),
         log_folders: new.log_folders.clone(),
@@ -121,6 +123,10 @@ pub fn apply(task: &mut Task, change: Change, rules: RetryRules, now: Timestamp)
         Change::Warn { attempt, replica, warnings } if step.task.runs(attempt) => step.warn_of(&replica, warnings),
         Change::Outlast { other, fate, approval } => step.outlast(other, fate, approval),
         Change::Follow(job) => step.follow(&job, rules),
+        Change::HoldAfterRestore => step.hold_after_restore(),
+        Change::Adopt(attempt) if state == State::Paused && attempt.number > step.task.attempt_number() => {
+            step.adopt(*attempt)
+        }
         Change::AddPort(_) if step.task.state().has_ended() => return Err(refusal(step.task, "it takes no endpoint")),
         Change::AddPort(port) => step.task.add_port(port)?,
         Change::Kill { .. }
@@ -134,6 +140,7 @@ pub fn apply(task: &mut Task, change: Change, rules: RetryRules, now: Timestamp)
         | Change::MakeRoom { .. }
         | Change::Reject(_)
         | Change::Admit { .. }
+        | Change::Adopt(_)
         | Change::Observe { .. }
         | Change::Interrupt { .. }
         | Change::Release { .. } => {}

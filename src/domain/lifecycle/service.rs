@@ -20,6 +20,8 @@ pub enum Finding {
     Idle(Duration, Timestamp),
     UsedAgain,
     Expired(Duration),
+    /// Its owner is disabled, or no longer a user of its virtual cluster. The text says which.
+    OwnerLeft(String),
 }
 
 impl Task {
@@ -58,13 +60,17 @@ impl Step<'_> {
             }
             Finding::UsedAgain => self.task.idle_stop_time = None,
             Finding::Expired(timeout) => {
-                let (timeout, running) = (format_duration(timeout), State::Running);
-                let (next, message) = match running.paused().filter(|_| pauses) {
-                    Some(next) => (next, format!("Paused, since nobody used it for {timeout}. Resume it to go on.")),
-                    None => (running.killed(), format!("Stopped, since nobody used it for {timeout}.")),
-                };
-                self.enter(next, Reason::Idle, message);
+                self.pause_or_kill(Reason::Idle, &format!("nobody used it for {}", format_duration(timeout)));
             }
+            Finding::OwnerLeft(why) => self.pause_or_kill(Reason::NotAllowed, &why),
+        }
+    }
+
+    /// Pauses a running notebook, whose files are worth coming back to, and kills a shell or a TensorBoard.
+    fn pause_or_kill(&mut self, reason: Reason, why: &str) {
+        match State::Running.paused().filter(|_| self.task.kind() == TaskKind::Notebook) {
+            Some(next) => self.enter(next, reason, format!("Paused, since {why}. Resume it to go on.")),
+            None => self.enter(State::Running.killed(), reason, format!("Stopped, since {why}.")),
         }
     }
 

@@ -12,6 +12,7 @@ use jiff::Timestamp;
 use super::{
     Error, Result,
     access::{Caller, Permit, TaskHead},
+    code,
     error::{AtField, require},
     id::TaskId,
     lifecycle::{End, State, Then},
@@ -99,12 +100,31 @@ impl TaskSpec {
     }
 }
 
+impl Task {
+    /// The stored spec without what names this task's own folders, so that a new task made from it gets its own.
+    /// It stands in for a `submitted_spec` that is not stored.
+    pub fn spec_without_own_folders(&self) -> Option<TaskSpec> {
+        let mut spec = self.spec.clone()?;
+        if spec.working_dir == code::folder(&spec, &self.id) {
+            spec.working_dir = None;
+        }
+        for path in
+            [&mut spec.job_path, &mut spec.work_path, &mut spec.log_dir, &mut spec.checkpoint_dir].into_iter().flatten()
+        {
+            *path = path.replace(&self.id, ID);
+        }
+        Some(TaskSpec { max_parallel: None, ..spec })
+    }
+}
+
 /// The subject of a permit to submit.
 #[derive(Debug, Clone)]
 pub struct NewTask {
     pub id: TaskId,
     pub kind: TaskKind,
     pub spec: Spec,
+    /// The spec as the caller sent it, without what belongs to a sweep as a whole.
+    pub submitted_spec: TaskSpec,
     pub demand: Demand,
     pub supplies: Supplies,
     pub parent: Option<TaskId>,
@@ -220,14 +240,22 @@ impl Caller {
             let message = format!("this task could never start in {}: {excess}. Ask for less", vc.name());
             return Err(Error::Refused { reason: Reason::ExceedsCapacity, message });
         }
-        let (parent, notices) =
-            (parent.map(|parent| parent.id), notice.into_iter().chain(proposal.notices.to_vec()).collect());
+        let borrows = demand.charge() > 0 && vc.quota.is_unlimited() && directory.borrowing_vcs().contains(&vc.id());
+        let borrowing = borrows.then(|| {
+            format!(
+                "{} has no quota, so this task borrows its GPUs, and is preempted when a team with a quota needs them.",
+                vc.name()
+            )
+        });
+        let notices = notice.into_iter().chain(borrowing).chain(proposal.notices.to_vec()).collect();
+        let parent = parent.map(|parent| parent.id);
         let sweep = proposal.member.map(|member| member.sweep);
         let ssh_public_key = proposal.ssh_public_key.to_owned();
         let mut task = NewTask {
             id,
             kind,
             spec,
+            submitted_spec: TaskSpec { max_parallel: None, ..proposal.sent.clone() },
             demand,
             supplies,
             parent,

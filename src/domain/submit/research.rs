@@ -10,6 +10,7 @@ use crate::{
         code,
         dependency::Dependency,
         error::{AtField, require},
+        path::JOB_DIR,
         spec::default_name,
         sweep::job_name,
     },
@@ -20,7 +21,10 @@ use crate::{
 pub fn settle_code(spec: &mut TaskSpec, proposal: &Proposal) -> Result<Option<String>> {
     spec.code.as_deref().map_or(Ok(()), code::check_id).at("code")?;
     let folder = code::folder(spec, &proposal.id_text());
-    spec.working_dir = spec.working_dir.take().or(folder.clone());
+    // A dry run prints a `working_dir` that may have the placeholder for the id in it.
+    let is_from_dry_run =
+        spec.working_dir.is_some() && spec.working_dir == folder.as_ref().and(Some(format!("{JOB_DIR}/code-{ID}")));
+    spec.working_dir = spec.working_dir.take().filter(|_| !is_from_dry_run).or(folder.clone());
     Ok(folder)
 }
 

@@ -239,7 +239,7 @@ fn a_jobs_own_tensorboard_waits_for_it_and_follows_it_to_another_node() {
     let (mut job, mut own) = (outline("ana", &new), outline("ana", new.tensorboard.as_ref().unwrap()));
     lifecycle::submit(&mut own, None, NOW);
     job.start_time = Some(Default::default());
-    let rules = RetryRules { max_faults: 0, backoff: Default::default() };
+    let rules = RetryRules { fault_reset_after: Default::default(), max_faults: 0, backoff: Default::default() };
     let mut follow = |own: &mut Task, node: &str| {
         job.log_folders[0].node = node.into();
         lifecycle::apply(own, Change::Follow(job.clone().into()), rules, NOW).unwrap();

@@ -7,6 +7,7 @@ mod entrance;
 mod errors;
 mod examine;
 mod gates;
+mod high_water_mark;
 mod hold;
 mod kubelet_log;
 mod log_spool;
@@ -53,13 +54,14 @@ use self::{
 };
 use super::{
     Address, Definitions, Exposure, Given, Handle, LaunchError, Launcher, Look, News, Output, Want,
-    session::{Inflows, Outflows, Socket, Target, input, reader},
+    session::{Inflows, Outflows, Privilege, Socket, Target, input, reader},
 };
 use crate::{
     bell::lock,
     domain::{
         Error, Result,
         directory::Directory,
+        high_water_mark::HighWaterMark,
         id::TaskId,
         lifecycle::Sighting,
         node::Capacity,
@@ -201,6 +203,14 @@ impl Launcher for Kubernetes {
         self.cluster.keep_secret(&self.namespace, user, name, value).await
     }
 
+    async fn load_high_water_mark(&self) -> Result<HighWaterMark, LaunchError> {
+        self.cluster.load_high_water_mark(&self.namespace).await
+    }
+
+    async fn save_high_water_mark(&self, mark: HighWaterMark) -> Result<(), LaunchError> {
+        self.cluster.save_high_water_mark(&self.namespace, mark).await
+    }
+
     fn locate(&self, _: TaskId, spec: &TaskSpec, supplies: &Supplies, path: &str) -> Option<Located> {
         let told = absolute(&spec.resolve(path)).ok().filter(|path| supplies.holding(path).is_some())?;
         Some(Located { real: entrance::rebased(supplies, &told).unwrap_or(told.clone()), told })
@@ -321,7 +331,13 @@ impl Launcher for Kubernetes {
         Ok(self.cluster.get(replica).await?.is_none())
     }
 
-    async fn open(&self, replica: &Handle, mut target: Target, inflows: Inflows) -> Result<Outflows, LaunchError> {
+    async fn open(
+        &self,
+        replica: &Handle,
+        mut target: Target,
+        _: Privilege,
+        inflows: Inflows,
+    ) -> Result<Outflows, LaunchError> {
         let pod = self.pod(replica).await?;
         if let (Target::Command { argv, .. }, Some(folder)) =
             (&mut target, pod.annotations().get(pod::START_ANNOTATION))

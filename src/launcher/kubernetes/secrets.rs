@@ -38,11 +38,11 @@ fn is_notebook(pod: &Pod) -> bool {
 type Values = BTreeMap<String, ByteString>;
 
 impl Cluster {
-    fn secrets(&self, namespace: &str) -> Api<Secret> {
+    pub(super) fn secrets(&self, namespace: &str) -> Api<Secret> {
         Api::namespaced(self.client.clone(), namespace)
     }
 
-    fn secret(&self, name: String, values: Values) -> Secret {
+    pub(super) fn secret(&self, name: String, values: Values) -> Secret {
         let labels = Some([(INSTALLATION_LABEL.to_owned(), self.installation().to_owned())].into());
         Secret {
             metadata: ObjectMeta { name: Some(name), labels, ..ObjectMeta::default() },

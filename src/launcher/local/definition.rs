@@ -9,13 +9,14 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
+    confinement::{Confinement, installations},
     ports::free_ports,
-    supplies::{Place, Vault, find, locate, mappings},
+    supplies::{Mapping, Place, Vault, find, locate, mappings},
 };
 use crate::{
     domain::{
         checkpoints, code::CODE_VARIABLE, id::TaskId, lifecycle::Cause, log_folders::LOG_VARIABLE,
-        spec::replicas::Placement,
+        spec::replicas::Placement, supplies::WORK_VARIABLE,
     },
     launcher::{Definitions, Given},
     plan::{Peer, Plan, Program, TOKEN_VARIABLE},
@@ -50,11 +51,18 @@ pub struct Definition {
     pub grace_millis: u64,
     /// The server's, which holds the replica's folder.
     pub data_dir: String,
+    /// Absent in a definition that format 1 stored.
+    pub confinement: Option<Confinement>,
 }
 
 impl Definition {
     pub fn devices(&self) -> Vec<String> {
         self.env.get(DEVICES).into_iter().flat_map(|devices| devices.split_terminator(',')).map(str::to_owned).collect()
+    }
+
+    /// What the replica's own program may reach, if that is confined.
+    pub fn program_confinement(&self) -> Option<&Confinement> {
+        self.confinement.as_ref().filter(|confinement| confinement.confines_program)
     }
 
     /// With the values of its secrets.
@@ -88,7 +96,42 @@ pub fn peers(plan: &Plan) -> Vec<Peer> {
         .collect()
 }
 
-pub fn define(plan: &Plan, data_dir: &Path, vault: &Vault) -> Definitions {
+/// What a replica of `plan` may reach. Each call names a new temporary folder.
+fn confinement(plan: &Plan, own_folder: &Path, mappings: &[Mapping], private_paths: &[PathBuf]) -> Confinement {
+    let places = |read_only| mappings.iter().filter(move |it| it.read_only == read_only).map(|it| it.place.clone());
+    let search_paths = ["PATH", "LD_LIBRARY_PATH"].map(|name| std::env::var(name).unwrap_or_default()).join(":");
+    Confinement {
+        confines_program: plan.supplies.needs_confinement,
+        own_folder: own_folder.to_owned(),
+        temporary_folder: std::env::temp_dir().join(format!("yard-{}", uuid::Uuid::new_v4().simple())),
+        writable: places(false).collect(),
+        read_only: places(true).collect(),
+        program_folders: installations(&search_paths).collect(),
+        private_paths: private_paths.to_vec(),
+        server_home: std::env::home_dir(),
+    }
+}
+
+/// The variables that keep a confined program out of the folders that it cannot use.
+fn confined_variables(confinement: &Confinement, mappings: &[Mapping]) -> Vec<(String, String)> {
+    if !confinement.confines_program {
+        return Vec::new();
+    }
+    let text = |path: &Path| path.to_string_lossy().into_owned();
+    let work_folder = mappings.iter().find(|mapping| mapping.variable == WORK_VARIABLE);
+    let home = work_folder.map_or_else(|| text(&confinement.own_folder), |mapping| mapping.place.path.clone());
+    let closed_home = confinement.server_home.as_ref().filter(|home| home.parent().is_some());
+    let search_path = std::env::var("PATH").unwrap_or_default();
+    let usable =
+        search_path.split(':').filter(|folder| closed_home.is_none_or(|home| !Path::new(folder).starts_with(home)));
+    vec![
+        ("HOME".into(), home),
+        ("TMPDIR".into(), text(&confinement.temporary_folder)),
+        ("PATH".into(), Vec::from_iter(usable).join(":")),
+    ]
+}
+
+pub fn define(plan: &Plan, data_dir: &Path, vault: &Vault, private_paths: &[PathBuf]) -> Definitions {
     let own_folder = own_folder(data_dir, plan.attempt.task);
     let spec = plan.spec.message();
     let inherited = INHERITED.into_iter().filter_map(|name| Some((name.to_owned(), std::env::var(name).ok()?)));
@@ -114,6 +157,7 @@ pub fn define(plan: &Plan, data_dir: &Path, vault: &Vault) -> Definitions {
         .filter_map(|(variable, source)| Some((variable.clone(), source.personal()?.to_owned())));
     let replicas = plan.replicas.iter().map(|replica| {
         let script_file = own_folder.join(format!(".yard-script-{}", replica.name())).to_string_lossy().into_owned();
+        let confinement = confinement(plan, &own_folder, &mappings, private_paths);
         let definition = Definition {
             command: match &replica.program {
                 Program::Command(command) => [command.clone(), plan.listening_flags(true, port)].concat(),
@@ -126,6 +170,7 @@ pub fn define(plan: &Plan, data_dir: &Path, vault: &Vault) -> Definitions {
                 .map(|contents| (script_file.clone(), contents.to_owned())),
             env: inherited
                 .clone()
+                .chain(confined_variables(&confinement, &mappings))
                 .chain(replica.env.clone())
                 .chain(folders.clone())
                 .chain(research.clone())
@@ -149,11 +194,13 @@ pub fn define(plan: &Plan, data_dir: &Path, vault: &Vault) -> Definitions {
             gpus: replica.seat.need.gpus as usize,
             grace_millis: plan.spec.grace_period().as_millis() as u64,
             data_dir: data_dir.to_string_lossy().into_owned(),
+            confinement: Some(confinement),
         };
         serde_json::json!(definition).to_string()
     });
 
     let any = |is_set: fn(&Placement) -> bool| plan.spec.replicas().seats().any(|(seat, _)| is_set(&seat.placement));
+    let is_confined = plan.supplies.needs_confinement;
     let ignorable = [
         ("image", spec.image.is_some()),
         ("resources.cpu", any(|it| it.resources.cpu.is_some())),
@@ -163,7 +210,10 @@ pub fn define(plan: &Plan, data_dir: &Path, vault: &Vault) -> Definitions {
         ("node_selector", any(|it| !it.node_selector.is_empty())),
         ("affinity", any(|it| it.affinity.is_some())),
         ("tolerations", any(|it| !it.tolerations.is_empty())),
-        ("that a storage is read-only", !is_board && plan.supplies.volumes.iter().any(|volume| volume.read_only)),
+        (
+            "that a storage is read-only",
+            !is_board && !is_confined && plan.supplies.volumes.iter().any(|volume| volume.read_only),
+        ),
         ("a bucket's Secret", plan.supplies.volumes.iter().any(|volume| !volume.secret.is_empty())),
         ("the owner's uid and gid", plan.owner.uid.or(plan.owner.gid).is_some()),
         ("env.CUDA_VISIBLE_DEVICES", spec.env.contains_key(DEVICES)),
@@ -175,6 +225,11 @@ pub fn define(plan: &Plan, data_dir: &Path, vault: &Vault) -> Definitions {
         let mut variables: Vec<_> = folders.clone().map(|(variable, _)| format!("${variable}")).collect();
         variables.dedup();
         notes.push(format!("The local launcher mounts nothing. The folders are at {}.", variables.join(", ")));
+    }
+    if let Some(folder) = spec.working_dir.as_ref().filter(|_| is_confined && start.is_none()) {
+        notes.push(format!(
+            "{folder} is on no storage. The task can use only its own folders, its mounts and the system's programs."
+        ));
     }
     Definitions { namespace: String::new(), port, replicas: replicas.collect(), notes }
 }

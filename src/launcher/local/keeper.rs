@@ -20,8 +20,10 @@ use rustix::{
 
 use super::{
     code,
+    confinement::Confinement,
     definition::Definition,
     folder::{Folder, OUTPUT_GREW, STATUS_CHANGED, Status, unless_missing},
+    landlock::{Rights, Rules},
     output::Recorder,
     processes::signal_descendants,
     supplies::Place,
@@ -79,12 +81,12 @@ pub fn keep(folder: PathBuf) -> io::Result<()> {
         ring(STATUS_CHANGED);
     };
     folder.set_status(&Status::Starting)?;
-    let (tell, happenings) = mpsc::channel();
+    let (tell, mut happenings) = mpsc::channel();
     let asked = tell.clone();
     thread::spawn(move || io::stdin().read_exact(&mut [0]).map(|()| asked.send(Happening::AskedToStop)));
-    let has_code = definition.code.iter().try_for_each(|copy| get_code(&folder, copy, &happenings, report));
+    let prepared = prepare(&folder, &definition, &mut happenings, report);
     let start = jiff::Timestamp::now().as_millisecond();
-    let (group, output) = match has_code.and_then(|()| start_program(&definition)) {
+    let (group, output) = match prepared.and_then(|()| start_program(&definition)) {
         Ok(started) => started,
         Err(Cause { reason, message }) => {
             report(Status::NotStarted { reason: reason.into(), why: message });
@@ -115,6 +117,35 @@ fn ring(why: u8) {
     let _ = nix::unistd::write(io::stdout(), &[why]);
 }
 
+/// Makes the folders and files that the program needs. The spec chooses their paths, so for a confined program that is
+/// done on a thread which is confined too.
+fn prepare(
+    folder: &Folder,
+    definition: &Definition,
+    happenings: &mut Receiver<Happening>,
+    report: impl Fn(Status) + Send,
+) -> Result<(), Cause> {
+    let make_files = move || {
+        definition.code.iter().try_for_each(|copy| get_code(folder, copy, happenings, &report))?;
+        definition.places.iter().try_for_each(Place::prepare)?;
+        enter_working_dir(definition).map_err(|why| Cause::new(Reason::CommandNotStarted, why))
+    };
+    let Some(confinement) = definition.program_confinement() else { return make_files() };
+    confinement.writable.iter().chain(&confinement.read_only).try_for_each(Place::prepare)?;
+    let confine = || {
+        confinement.make_folders()?;
+        let mut rules = confinement.rules()?;
+        rules.allow(&folder.0.canonicalize()?, Rights::Write)?;
+        rules.enforce()
+    };
+    let confined = move || confine().map_err(not_confined).and_then(|()| make_files());
+    thread::scope(|scope| scope.spawn(confined).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+}
+
+fn not_confined(error: io::Error) -> Cause {
+    Cause::new(Reason::CommandNotStarted, format!("could not be confined: {error}"))
+}
+
 fn get_code(
     folder: &Folder,
     copy: &Place,
@@ -138,11 +169,13 @@ fn get_code(
 }
 
 fn start_program(definition: &Definition) -> Result<(Pid, PipeReader), Cause> {
-    definition.places.iter().try_for_each(Place::prepare)?;
-    spawn_program(definition, &definition.environment()?).map_err(|why| Cause::new(Reason::CommandNotStarted, why))
+    let rules = definition.program_confinement().map(Confinement::rules).transpose().map_err(not_confined)?;
+    spawn_program(definition, &definition.environment()?, rules)
+        .map_err(|why| Cause::new(Reason::CommandNotStarted, why))
 }
 
-fn spawn_program(definition: &Definition, env: &BTreeMap<String, String>) -> Result<(Pid, PipeReader), String> {
+/// Changes to the folder that the program starts in, and writes its script and its links.
+fn enter_working_dir(definition: &Definition) -> Result<(), String> {
     let folder = &definition.working_dir;
     let entered = if definition.create_working_dir { std::fs::create_dir_all(folder) } else { Ok(()) };
     entered
@@ -156,12 +189,25 @@ fn spawn_program(definition: &Definition, env: &BTreeMap<String, String>) -> Res
         make_links(links).map_err(|error| format!("could not link its sources in {folder}: {error}"))?;
     }
 
+    Ok(())
+}
+
+fn spawn_program(
+    definition: &Definition,
+    env: &BTreeMap<String, String>,
+    rules: Option<Rules>,
+) -> Result<(Pid, PipeReader), String> {
+    let folder = &definition.working_dir;
     let (program, arguments) = definition.command.split_first().ok_or("has no command")?;
     let start = || {
         // A pipe rather than a file, which `echo >/dev/stderr` would truncate.
         let (output, input) = io::pipe()?;
         let mut command = Command::new(program);
         command.args(arguments).env_clear().envs(env).process_group(0);
+        if let Some(rules) = rules {
+            // SAFETY: `enforce` only makes system calls.
+            unsafe { command.pre_exec(move || rules.enforce()) };
+        }
         let child = command.stdin(Stdio::null()).stdout(input.try_clone()?).stderr(input).spawn()?;
         Ok((Pid::from_raw(child.id() as i32), output))
     };

@@ -2,10 +2,13 @@
 //! through which the two talk.
 
 mod code;
+mod confinement;
 mod definition;
 mod devices;
 mod folder;
 pub mod keeper;
+#[cfg_attr(not(target_os = "linux"), path = "no_landlock.rs")]
+mod landlock;
 mod output;
 mod ports;
 mod processes;
@@ -35,13 +38,14 @@ use self::{
 };
 use super::{
     Definitions, Given, Handle, LaunchError, Launcher, Look, News, Output, Want,
-    session::{Inflows, Outflows, Socket, Target},
+    session::{Inflows, Outflows, Privilege, Socket, Target},
 };
 use crate::{
     bell::{Bells, lock},
     domain::{
         amount::Amount,
         directory::Directory,
+        high_water_mark::HighWaterMark,
         id::TaskId,
         lifecycle::Sighting,
         node::{Capacity, Node},
@@ -50,6 +54,7 @@ use crate::{
         yaml,
     },
     plan::{Peer, Plan},
+    private_file,
     proto::{Check, TaskSpec},
 };
 
@@ -64,11 +69,17 @@ pub struct Settings {
     pub gpus: u16,
     #[serde(deserialize_with = "yaml::positive")]
     pub max_replicas: u64,
+    /// Where the high-water mark is kept. Restoring a backup replaces the data folder, so this should be another.
+    #[serde(skip)]
+    pub state_dir: Option<PathBuf>,
+    /// What a confined task must not read, beside the data folder.
+    #[serde(skip)]
+    pub private_paths: Vec<PathBuf>,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { gpus: 0, max_replicas: 256 }
+        Self { gpus: 0, max_replicas: 256, state_dir: None, private_paths: Vec::new() }
     }
 }
 
@@ -81,6 +92,10 @@ struct Inner {
     data_dir: PathBuf,
     run: PathBuf,
     vault: Vault,
+    private_paths: Vec<PathBuf>,
+    /// Why this machine cannot confine a process, if it cannot.
+    confinement_problem: Option<String>,
+    mark_file: PathBuf,
     /// The GPUs to hand out, as CUDA names them.
     devices: Vec<String>,
     capacity: watch::Sender<Option<Capacity>>,
@@ -99,8 +114,12 @@ impl Local {
         let gpus = u64::from(settings.gpus);
         let offer = Amount { gpus, replicas: settings.max_replicas, ..Amount::UNLIMITED };
         let machine = Node { name: NODE.into(), offer, ready: true, ..Node::default() };
+        let state_dir = settings.state_dir.as_deref().filter(|folder| private_file::make_folder(folder).is_ok());
         let launcher = Self(Arc::new(Inner {
             program,
+            private_paths: [settings.private_paths.clone(), vec![data_dir.to_owned()]].concat(),
+            confinement_problem: landlock::Rules::new().err().map(|error| error.to_string()),
+            mark_file: state_dir.unwrap_or(data_dir).join(format!("high-water-mark-{installation}")),
             data_dir: data_dir.to_owned(),
             run: data_dir.join("run").join(installation.to_string()),
             vault: Vault { folder: data_dir.join("secrets"), installation: installation.to_string() },
@@ -183,6 +202,10 @@ impl Local {
             _ if folder.was_entered() => processes::kill_orphans(None, replica.attempt),
             _ => {}
         }
+        if let Some(confinement) = folder.definition().ok().and_then(|definition| definition.confinement) {
+            // What a task has made impossible to remove must not keep it from ending.
+            let _ = remove_tree(&confinement.temporary_folder);
+        }
         remove_tree(&folder.0)?;
         lock(&self.0.assigned).remove(replica);
         // A keeper that is stuck would otherwise be waited for.
@@ -216,7 +239,23 @@ impl Launcher for Local {
     }
 
     fn check(&self, supplies: &Supplies) -> Result<(), String> {
+        if let Some(problem) = self.0.confinement_problem.as_ref().filter(|_| supplies.needs_confinement) {
+            return Err(format!(
+                "only cluster admins can run tasks on this machine, since it cannot confine other users' tasks: {problem}"
+            ));
+        }
         supplies::check(supplies)
+    }
+
+    async fn load_high_water_mark(&self) -> Result<HighWaterMark, LaunchError> {
+        let json = folder::unless_missing(tokio::fs::read(&self.0.mark_file).await)?;
+        Ok(json.and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default())
+    }
+
+    async fn save_high_water_mark(&self, mark: HighWaterMark) -> Result<(), LaunchError> {
+        let file = self.0.mark_file.clone();
+        let save = move || private_file::replace(&file, serde_json::json!(mark).to_string());
+        Ok(tokio::task::spawn_blocking(save).await.map_err(io::Error::from)??)
     }
 
     async fn keep_secret(&self, user: &str, name: &str, value: Option<&str>) -> Result<(), LaunchError> {
@@ -253,7 +292,7 @@ impl Launcher for Local {
     }
 
     fn define(&self, plan: &Plan) -> Definitions {
-        definition::define(plan, &self.0.data_dir, &self.0.vault)
+        definition::define(plan, &self.0.data_dir, &self.0.vault, &self.0.private_paths)
     }
 
     /// A folder that is gone was moved here, or took its replicas with it.
@@ -287,12 +326,18 @@ impl Launcher for Local {
         Box::pin(output::follow(self.folder(replica), position.into(), bell, move || launcher.is_alive(&handle)))
     }
 
-    async fn open(&self, replica: &Handle, target: Target, inflows: Inflows) -> Result<Outflows, LaunchError> {
+    async fn open(
+        &self,
+        replica: &Handle,
+        target: Target,
+        privilege: Privilege,
+        inflows: Inflows,
+    ) -> Result<Outflows, LaunchError> {
         match target {
             Target::Port(port) => Ok(session::carry(session::connect(port).await?, inflows)),
             Target::Command { argv, terminal } => {
                 let definition = self.blocking(replica, |launcher, replica| launcher.folder(replica).enter()).await?;
-                session::run(&definition, &argv, terminal, inflows)
+                session::run(&definition, privilege, &argv, terminal, inflows)
             }
         }
     }

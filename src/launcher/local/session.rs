@@ -1,6 +1,6 @@
 //! A command beside a local replica's program, or a connection to one of this machine's ports.
 
-use std::{io, net::Ipv4Addr, os::unix::process::ExitStatusExt, process::Stdio, time::Duration};
+use std::{fmt::Display, io, net::Ipv4Addr, os::unix::process::ExitStatusExt, process::Stdio, time::Duration};
 
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use nix::{
@@ -15,13 +15,14 @@ use tokio::{
 };
 use tokio_util::{io::ReaderStream, sync::CancellationToken};
 
-use super::definition::Definition;
+use super::{definition::Definition, landlock::Rules};
 use crate::{
     domain::quoted,
     launcher::{
         LaunchError,
-        session::{CHUNK_BYTES, Inflow, Inflows, LINGER, Outflow, Outflows, Size, with_feed},
+        session::{CHUNK_BYTES, Inflow, Inflows, LINGER, Outflow, Outflows, Privilege, Size, with_feed},
     },
+    plan::TOKEN_VARIABLE,
 };
 
 /// How long what a command left running may hold its output open.
@@ -55,14 +56,30 @@ pub fn carry(socket: TcpStream, mut inflows: Inflows) -> Outflows {
     with_feed(feed, chunks(from, Outflow::Data).err_into().chain(rest))
 }
 
+/// The rules for a session, unless both the task and the session are a cluster admin's.
+fn rules_for(definition: &Definition, privilege: Privilege) -> Result<Option<Rules>, LaunchError> {
+    if privilege == Privilege::ClusterAdmin && definition.program_confinement().is_none() {
+        return Ok(None);
+    }
+    let refused = |why: &dyn Display| LaunchError::refused(format!("the command cannot be confined: {why}"));
+    let confinement = definition.confinement.as_ref().ok_or_else(|| refused(&"an earlier version started the task"))?;
+    confinement.make_folders().and_then(|()| confinement.rules()).map(Some).map_err(|error| refused(&error))
+}
+
 /// With the environment and the folder of the replica's own program.
 pub fn run(
     definition: &Definition,
+    privilege: Privilege,
     argv: &[String],
     terminal: Option<Size>,
     inflows: Inflows,
 ) -> Result<Outflows, LaunchError> {
-    let env = definition.environment().map_err(LaunchError::Permanent)?;
+    let mut env = definition.environment().map_err(LaunchError::Permanent)?;
+    let rules = rules_for(definition, privilege)?;
+    if rules.is_some() && definition.program_confinement().is_none() {
+        // With Jupyter's token, the session could have the notebook run a command that is not confined.
+        env.remove(TOKEN_VARIABLE);
+    }
     let (program, arguments) = argv.split_first().ok_or_else(|| LaunchError::refused("there is no command"))?;
     let failed =
         |error: &dyn std::error::Error| LaunchError::refused(format!("could not run {}: {error}", quoted(program)));
@@ -70,6 +87,10 @@ pub fn run(
         let mut command = Command::new(program);
         command.args(arguments).env_clear().envs(env).current_dir(&definition.working_dir).process_group(0);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        if let Some(rules) = rules {
+            // SAFETY: `enforce` only makes system calls.
+            unsafe { command.pre_exec(move || rules.enforce()) };
+        }
         let mut child = command.spawn().map_err(|error| failed(&error))?;
         let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
         let ((stdin, stdout), stderr) = pipes.ok_or_else(|| io::Error::other("a pipe is missing"))?;
@@ -79,7 +100,11 @@ pub fn run(
     let (pty, pts) = pty_process::open().map_err(|error| failed(&error))?;
     let size_of = |Size { columns, rows }| pty_process::Size::new(rows, columns);
     pty.resize(size_of(size)).map_err(|error| failed(&error))?;
-    let command = pty_process::Command::new(program).args(arguments).env_clear().env("TERM", "xterm").envs(env);
+    let mut command = pty_process::Command::new(program).args(arguments).env_clear().env("TERM", "xterm").envs(env);
+    if let Some(rules) = rules {
+        // SAFETY: `enforce` only makes system calls.
+        command = unsafe { command.pre_exec(move || rules.enforce()) };
+    }
     let child = command.current_dir(&definition.working_dir).spawn(pts).map_err(|error| failed(&error))?;
     let (from, to) = pty.into_split();
     let feed = feed(inflows, to, move |to, size| drop(to.resize(size_of(size))));

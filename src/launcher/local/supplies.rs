@@ -40,6 +40,7 @@ pub struct Mapping<'a> {
     pub variable: &'a str,
     mounted: &'a str,
     pub place: Place,
+    pub read_only: bool,
 }
 
 pub fn check(supplies: &Supplies) -> Result<(), String> {
@@ -88,7 +89,7 @@ pub fn mappings(supplies: &Supplies) -> Vec<Mapping<'_>> {
         let fence = format!("{}/{}", root.trim_end_matches('/'), home.folder);
         for (variable, mounted, path) in [(JOB_VARIABLE, JOB_DIR, &home.job), (WORK_VARIABLE, WORK_DIR, &home.work)] {
             let place = Place { root: root.clone(), fence: fence.clone(), path: path.below(&fence), create: true };
-            mappings.push(Mapping { variable, mounted, place });
+            mappings.push(Mapping { variable, mounted, place, read_only: false });
         }
     }
     for volume in supplies.volumes.iter().rev() {
@@ -99,7 +100,12 @@ pub fn mappings(supplies: &Supplies) -> Vec<Mapping<'_>> {
                 .map_or(root.clone(), |user| format!("{}/{}", root.trim_end_matches('/'), user.home));
             let (path, create) = (volume.sub_path.below(&fence), !volume.read_only || volume.awaited);
             let place = Place { root: root.clone(), fence, path, create };
-            mappings.push(Mapping { variable: &volume.variable, mounted: &volume.path, place });
+            mappings.push(Mapping {
+                variable: &volume.variable,
+                mounted: &volume.path,
+                place,
+                read_only: volume.read_only,
+            });
         }
     }
     mappings
@@ -135,9 +141,16 @@ impl Place {
         Self { path: self.path.rsplit_once('/').map_or("/", |(parent, _)| parent).to_owned(), ..self.clone() }
     }
 
+    /// The canonical path, if the folder exists and no symlink leads it out of its fence.
+    pub fn real_path(&self) -> Option<PathBuf> {
+        let fence = Path::new(&self.fence).canonicalize().ok()?;
+        Path::new(&self.path).canonicalize().ok().filter(|path| path.starts_with(fence))
+    }
+
     pub fn prepare(&self) -> Result<(), Cause> {
         let prepare = || {
-            fs::read_dir(&self.root)?;
+            // A confined thread may not list the storage itself.
+            fs::metadata(Path::new(&self.root).join("."))?;
             fs::create_dir_all(&self.fence)?;
             let existing = Path::new(&self.path).ancestors().find(|folder| folder.exists()).unwrap_or(Path::new("/"));
             if !existing.canonicalize()?.starts_with(Path::new(&self.fence).canonicalize()?) {

@@ -4,7 +4,11 @@ use std::{cmp::Reverse, sync::Arc, time::Duration};
 
 use super::{Explainer, Finding};
 use crate::{
-    domain::{amount::gpu_words, quota::Demand, time::format_duration},
+    domain::{
+        amount::gpu_words,
+        quota::{Demand, Quota},
+        time::format_duration,
+    },
     proto::{ResourceKind, Wait},
     scheduler::{
         Ask,
@@ -48,7 +52,10 @@ impl<'a> Explainer<'_, 'a> {
             Some(_) => "Within the quota, not as preemptible, and if it then needs no approval,",
         };
         let flipped = Ask { demand: Demand { preemptible: !demand.preemptible, ..demand.clone() }, ..ask.clone() };
-        let mut remedies = vec![with(class.into(), flipped)];
+        // Where others are promised GPUs, a virtual cluster without a quota has only preemptible GPU tasks.
+        let only_borrows = round.teams[bid.team].quota().is_some_and(Quota::is_unlimited)
+            && round.scheduler.rules.iter().any(|rules| rules.quota.promised() > 0);
+        let mut remedies = vec![with(class.into(), flipped).filter(|_| !only_borrows)];
         let gap = finding.keepers.iter().map(|hold| (hold.due.time - round.now) / 1000).min();
         // Rounded down, so that it still holds when the task is sent again.
         let limit = gap

@@ -6,7 +6,7 @@ use sea_orm::{ConnectionTrait, DbBackend, EntityTrait, QueryTrait, Set, Statemen
 
 use super::{Batch, Save};
 use crate::{
-    domain::{Result, id::TaskId},
+    domain::{Result, high_water_mark::HighWaterMark, id::TaskId},
     store::{
         entities::{attempt, installation},
         insert::{insert, run, statements},
@@ -44,7 +44,12 @@ impl Batch {
             return Vec::new();
         }
         let (last_event, last_record) = (Set(self.journal.last), Set(self.head.last_record));
-        let head = installation::ActiveModel { last_event, last_record, ..Default::default() };
+        let mut head = installation::ActiveModel { last_event, last_record, ..Default::default() };
+        if !self.created.is_empty() || self.sweep.is_some() {
+            let now = rows::nanos(self.now);
+            head.latest_create_nanos = Set(self.head.latest_create_nanos.max(now));
+            head.clock_lag_nanos = Set(self.head.clock_lag_nanos.max(self.head.latest_create_nanos - now));
+        }
         statements(backend, take(&mut self.created))
             .chain(statements(backend, take(&mut self.labels)))
             .chain(statements(backend, take(&mut self.journal.events)))
@@ -73,6 +78,11 @@ impl Batch {
             sweeps::drop_if_empty(transaction, *sweep).await?;
         }
         Ok(())
+    }
+
+    /// Where the database stands once the batch has been committed.
+    pub fn mark(&self) -> HighWaterMark {
+        HighWaterMark { last_event: self.journal.last, last_record: self.head.last_record }
     }
 
     pub fn settles_waits(&self) -> bool {

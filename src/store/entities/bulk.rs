@@ -68,10 +68,29 @@ pub mod reporter {
         pub attempt: i32,
         #[sea_orm(primary_key, auto_increment = false)]
         pub replica: String,
+        /// The highest step that it has reported.
         pub step: i64,
-        /// Those that it has reported at that step, one to a line.
+        /// A line for each name that it has reported: the name, and unless its last step is `step`, a tab and that step.
         pub names: String,
     }
+    standalone!();
+}
+
+/// A summary of a job's reports. A job has a row only once something is to be said.
+pub mod report_status {
+    use super::*;
+
+    #[derive(Clone, Debug, Default, PartialEq, DeriveEntityModel)]
+    #[sea_orm(table_name = "report_status")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub task_id: Uuid,
+        /// Whether its names count their steps differently, such as by batch and by epoch.
+        pub has_several_step_counts: bool,
+        pub refused_count: i64,
+        pub last_refusal: String,
+    }
+
     standalone!();
 }
 

@@ -35,6 +35,16 @@ pub mod installation {
         pub revision: i64,
         /// See `Keys`.
         pub secret_key: Vec<u8>,
+        /// Whether `yard backup` made this database, and no server has started on it yet.
+        pub is_backup: bool,
+        /// Unix milliseconds: when a server last found that the database had been restored.
+        pub restore_time: Option<i64>,
+        /// The last event of the restored backup, until its unfinished tasks have been adopted or held.
+        pub restored_event: Option<i64>,
+        /// The latest `create_nanos` of any task.
+        pub latest_create_nanos: i64,
+        /// The most by which a task's `create_nanos` lies before that of an older task, as servers' clocks differ.
+        pub clock_lag_nanos: i64,
     }
 
     standalone!();
@@ -145,6 +155,8 @@ pub mod task {
         pub status: Vec<u8>,
         /// A `TaskSpec`. It never changes, so its priority is the first.
         pub spec: Vec<u8>,
+        /// The `TaskSpec` as it was sent. Null for a task that format 1 stored.
+        pub submitted_spec: Option<Vec<u8>>,
     }
 
     standalone!();

@@ -16,7 +16,7 @@ use crate::{
         Store,
         entities::{
             point::{self, Column},
-            series,
+            report_status, series,
         },
     },
 };
@@ -83,6 +83,12 @@ impl Store {
             }
         }
         Ok((page, None))
+    }
+
+    /// How many of a job's reports were refused, and why the last of them was.
+    pub async fn refused_reports(&self, permit: &Permit<TaskId>) -> Result<(i64, String)> {
+        let status = report_status::Entity::find_by_id(permit.subject().0).one(self.0.logs.readers()).await?;
+        Ok(status.map(|status| (status.refused_count, status.last_refusal)).unwrap_or_default())
     }
 
     async fn thinned(&self, series: &series::Model, most: u64) -> Result<Vec<MetricPoint>> {

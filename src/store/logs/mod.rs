@@ -114,8 +114,7 @@ impl System {
             vec![log_source::Model { task_id: task.0, attempt, replica, complete, position, pending }],
         )
         .await?;
-        let mut refusals = Vec::from_iter(found.iter().filter_map(|report| report.as_ref().err().cloned()));
-        refusals.extend(reports::take(&transaction, source, found.into_iter().flatten().collect()).await?);
+        let refusals = reports::take(&transaction, source, found).await?;
         transaction.commit().await?;
         self.0.0.feed.tell(Signal::Log(task));
         Ok(refusals)

@@ -1,6 +1,6 @@
 //! Taking in what a replica reports. Its values are reduced with the other replicas' at once, so a point is one row.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 
 use jiff::Timestamp;
 use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QueryOrder};
@@ -19,7 +19,7 @@ use crate::{
     store::{
         Store, System,
         batch::Write,
-        entities::{checkpoint, point, reporter, series},
+        entities::{checkpoint, point, report_status, reporter, series},
         insert::replace,
         pool::{Pool, Transaction},
     },
@@ -39,21 +39,37 @@ pub(super) async fn lock(transaction: &Transaction, task: TaskId) -> Result<()> 
 struct Intake {
     task: TaskId,
     series: BTreeMap<String, series::Model>,
-    /// Its last step, and the names that it has reported at that.
-    last: Option<(i64, BTreeSet<String>)>,
+    /// The last step at which the replica has reported each name.
+    last_steps: BTreeMap<String, i64>,
+    status: report_status::Model,
     /// By name: each step, value and weight.
     values: BTreeMap<String, Vec<(i64, f64, f64)>>,
 }
 
+/// Reads the `names` column.
+fn decode_last_steps(row: &reporter::Model) -> BTreeMap<String, i64> {
+    let entry = |line: &str| {
+        let (name, step) = line.split_once('\t').unwrap_or((line, ""));
+        (name.to_owned(), step.parse().unwrap_or(row.step))
+    };
+    row.names.lines().map(entry).collect()
+}
+
+fn reporter_row(source: &Source, last_steps: &BTreeMap<String, i64>) -> reporter::Model {
+    let step = last_steps.values().copied().max().unwrap_or(NO_STEP);
+    let line = |(name, last): (&String, &i64)| if *last == step { name.clone() } else { format!("{name}\t{last}") };
+    let names = Vec::from_iter(last_steps.iter().map(line)).join("\n");
+    let (task_id, attempt, replica) = source.key();
+    reporter::Model { task_id, attempt, replica, step, names }
+}
+
 impl Intake {
-    /// All of it or nothing. A name that is repeated at its step keeps its first value.
+    /// Takes in the values whose steps move forward. A name that is repeated at its step keeps its first value.
+    /// A report that breaks a limit or changes a reduction is refused whole.
     fn accept(&mut self, report: &Report) -> Result<(), String> {
         let step = report.step();
         if report.metrics.is_empty() {
             return Ok(());
-        }
-        if let Some((last, _)) = self.last.as_ref().filter(|(last, _)| *last > step) {
-            return Err(format!("step {step} was refused, since it came after step {last}; steps only move forward"));
         }
         let asked = |name: &String| report.reduce.get(name).and_then(|how| Reduction::parse(how).ok());
         let new = report.metrics.keys().filter(|name| !self.series.contains_key(*name)).count();
@@ -66,13 +82,26 @@ impl Intake {
                 format!("a report was refused: {name} is reduced by {}", how.word())
             })?;
             // An attempt's first report may make room.
-            let has_room = known.points < MAX_POINTS_PER_SERIES || self.last.is_none();
+            let has_room = known.points < MAX_POINTS_PER_SERIES || !self.last_steps.contains_key(&known.name);
             require(has_room, || {
                 format!("a report was refused: {name} has the limit of {MAX_POINTS_PER_SERIES} points")
             })?;
         }
-        let mut names = self.last.take().filter(|(last, _)| *last == step).map(|(_, names)| names).unwrap_or_default();
-        for (name, value) in report.metrics.iter().filter(|(name, _)| names.insert((*name).clone())) {
+        let highest_step = self.last_steps.values().copied().max().unwrap_or(NO_STEP);
+        let mut outcome = Ok(());
+        for (name, value) in &report.metrics {
+            let last = self.last_steps.get(name).copied().unwrap_or(NO_STEP);
+            if last > step {
+                let name = quoted(name);
+                outcome = Err(format!(
+                    "step {step} of {name} was refused, since it came after step {last}; steps only move forward"
+                ));
+            }
+            if last >= step {
+                continue;
+            }
+            self.last_steps.insert(name.clone(), step);
+            self.status.has_several_step_counts |= step < highest_step;
             let reduction = asked(name).unwrap_or_default() as i32;
             self.series.entry(name.clone()).or_insert_with(|| series::Model {
                 task_id: self.task.0,
@@ -82,8 +111,7 @@ impl Intake {
             });
             self.values.entry(name.clone()).or_default().push((step, *value, report.batches.unwrap_or(1.0)));
         }
-        self.last = Some((step, names));
-        Ok(())
+        outcome
     }
 }
 
@@ -130,27 +158,52 @@ async fn add_points(
     Ok(())
 }
 
-/// `reports` have been checked. Returns why the metrics of some were refused; their checkpoints count all the same.
-pub(super) async fn take(transaction: &Transaction, source: &Source, reports: Vec<Report>) -> Result<Vec<String>> {
-    if reports.is_empty() {
+/// Stores reports that have been checked, and counts those that could not be read.
+/// Returns why some were left out. The checkpoint of a report whose metrics were refused counts all the same.
+pub(super) async fn take(
+    transaction: &Transaction,
+    source: &Source,
+    found: Vec<Result<Report, String>>,
+) -> Result<Vec<String>> {
+    if found.is_empty() {
         return Ok(Vec::new());
     }
-    let (task, attempt) = (source.attempt.task, source.attempt.number);
+    let task = source.attempt.task;
     lock(transaction, task).await?;
     let known = series::Entity::find().filter(series::Column::TaskId.eq(task.0)).all(transaction).await?;
-    let last = reporter::Entity::find_by_id(source.key()).one(transaction).await?;
-    let (is_first, mut refusals) = (last.is_none(), Vec::new());
+    let earlier = reporter::Entity::find_by_id(source.key()).one(transaction).await?;
+    let stored_status = report_status::Entity::find_by_id(task.0).one(transaction).await?;
+    let stored_status = stored_status.unwrap_or(report_status::Model { task_id: task.0, ..Default::default() });
     let mut intake = Intake {
         task,
         series: known.into_iter().map(|series| (series.name.clone(), series)).collect(),
-        last: last.map(|last| (last.step, last.names.split('\n').map(str::to_owned).collect())),
+        last_steps: earlier.as_ref().map(decode_last_steps).unwrap_or_default(),
+        status: stored_status.clone(),
         values: BTreeMap::new(),
     };
-    refusals.extend(reports.iter().filter_map(|report| intake.accept(report).err()));
-    checkpoints::add(transaction, source.attempt, &reports).await?;
+    let refusal = |report: &Result<Report, String>| {
+        report.as_ref().map_or_else(|why| Some(why.clone()), |it| intake.accept(it).err())
+    };
+    let refusals = Vec::from_iter(found.iter().filter_map(refusal));
+    if let Some(last) = refusals.last() {
+        intake.status.refused_count += refusals.len() as i64;
+        // PostgreSQL's text cannot hold a NUL.
+        intake.status.last_refusal = last.replace(char::is_control, " ");
+    }
+    if intake.status != stored_status {
+        replace(transaction, vec![intake.status.clone()]).await?;
+    }
+    checkpoints::add(transaction, source.attempt, &Vec::from_iter(found.into_iter().flatten())).await?;
+    store_values(transaction, source, intake, earlier.is_none()).await?;
+    Ok(refusals)
+}
 
-    let Some(first) = intake.values.values().map(|values| values[0].0).min() else { return Ok(refusals) };
-    let given = if is_first {
+/// `is_first` says that the replica has reported no values before.
+async fn store_values(transaction: &Transaction, source: &Source, mut intake: Intake, is_first: bool) -> Result<()> {
+    let AttemptId { task, number: attempt } = source.attempt;
+    let Some(first) = intake.values.values().map(|values| values[0].0).min() else { return Ok(()) };
+    // With several counts of steps, nothing tells which of them the checkpoint's step belongs to.
+    let given = if is_first && !intake.status.has_several_step_counts {
         reporter::Entity::find_by_id((task.0, attempt, String::new())).one(transaction).await?
     } else {
         None
@@ -170,14 +223,7 @@ pub(super) async fn take(transaction: &Transaction, source: &Source, reports: Ve
         add_points(transaction, series, attempt, values).await?;
     }
     replace(transaction, intake.series.into_values().collect()).await?;
-    let row = |(step, names): (_, BTreeSet<_>)| reporter::Model {
-        task_id: task.0,
-        attempt,
-        replica: source.replica.clone(),
-        step,
-        names: Vec::from_iter(names).join("\n"),
-    };
-    replace(transaction, intake.last.map(row).into_iter().collect()).await.map(|()| refusals)
+    replace(transaction, vec![reporter_row(source, &intake.last_steps)]).await
 }
 
 /// A name at a time, so that others get their turns at the writer.
@@ -188,6 +234,7 @@ pub(super) async fn remove(writer: &Pool, task: TaskId) -> Result<()> {
     series::Entity::delete_many().filter(series::Column::TaskId.eq(task.0)).exec(writer).await?;
     checkpoint::Entity::delete_many().filter(checkpoint::Column::TaskId.eq(task.0)).exec(writer).await?;
     reporter::Entity::delete_many().filter(reporter::Column::TaskId.eq(task.0)).exec(writer).await?;
+    report_status::Entity::delete_by_id(task.0).exec(writer).await?;
     Ok(())
 }
 
@@ -231,7 +278,7 @@ impl Store {
         report.check().map_err(|error| error.within("report"))?;
         self.check_disk_room()?;
         let transaction = self.0.logs.writer().begin().await?;
-        let warnings = take(&transaction, source, vec![report]).await?;
+        let warnings = take(&transaction, source, vec![Ok(report)]).await?;
         transaction.commit().await?;
         let Some(why) = warnings.first().cloned() else { return Ok(()) };
         self.0

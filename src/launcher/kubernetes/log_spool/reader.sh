@@ -18,7 +18,7 @@ send_output() {
     while [ $# -gt 0 ]; do
       start=$1 stop=$(($1 + $2)) time=$3
       shift 3
-      [ $stop -gt "$offset" ] && [ $stop -gt "$start" ] || continue
+      if [ $stop -le "$offset" ] || [ $stop -le "$start" ]; then continue; fi
       [ "$start" -le "$offset" ] || offset=$start
       echo "data $offset $((stop - offset)) $time"
       dd if="$start" bs=65536 iflag=skip_bytes,count_bytes skip=$((offset - start)) count=$((stop - offset)) \

@@ -1,4 +1,4 @@
-# shellcheck shell=busybox disable=SC2317
+# shellcheck shell=bash disable=SC2317,SC2030,SC2031
 # The first process of the program's container, under the helper image's busybox. It sends the program's output to
 # the sidecar, passes SIGTERM on, enforces the grace period, and exits with the program's exit code.
 #

@@ -1,0 +1,194 @@
+//! Which files of a folder `--code` uploads.
+//!
+//! In a git repository they are the files that git tracks or would offer to add, which only git itself can tell.
+//! Elsewhere they are all that no `.gitignore` names. In both cases `.yardignore` has the last word.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    ffi::OsStr,
+    fs, io,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+    process::Command,
+    sync::{Arc, Mutex},
+};
+
+use ignore::{DirEntry, Walk, WalkBuilder, gitignore::Gitignore};
+
+use crate::{
+    bell::lock,
+    domain::code::{self, MARK, MAX_ENTRIES},
+};
+
+pub const REMEDY: &str = "Name what to leave out in .yardignore";
+const OWN_IGNORE_FILE: &str = ".yardignore";
+
+/// The entries to upload from the canonical `folder`, in the order of their names, each with its size.
+pub fn entries(folder: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
+    fs::read_dir(folder)?;
+    check_ignore_files(folder)?;
+    let mut entries = BTreeMap::new();
+    for entry in walks(folder)?.into_iter().flat_map(|walk| walk.skip(1)) {
+        let entry = entry.map_err(io::Error::other)?;
+        let path = entry.path().strip_prefix(folder).map_err(io::Error::other)?;
+        let metadata = entry.metadata().map_err(io::Error::other)?;
+        if metadata.is_dir() {
+            check_ignore_files(entry.path())?;
+        } else if metadata.is_symlink() {
+            code::check_symlink(path, &fs::read_link(entry.path())?)
+                .map_err(|why| io::Error::other(format!("{why}. {REMEDY}")))?;
+        }
+        if metadata.is_file() || metadata.is_dir() || metadata.is_symlink() {
+            entries.insert(path.to_owned(), if metadata.is_file() { metadata.len() } else { 0 });
+        }
+        if entries.len() > MAX_ENTRIES {
+            return Err(io::Error::other(format!("it has more than the limit of {MAX_ENTRIES} files. {REMEDY}")));
+        }
+    }
+    Ok(entries.into_iter().collect())
+}
+
+/// A walk would pass over such a file in silence, and send what it names.
+fn check_ignore_files(folder: &Path) -> io::Result<()> {
+    let is_unreadable = |file: &PathBuf| fs::read(file).is_ok_and(|bytes| str::from_utf8(&bytes).is_err());
+    let found = [".gitignore", OWN_IGNORE_FILE].map(|name| folder.join(name)).into_iter().find(is_unreadable);
+    found.map_or(Ok(()), |file| Err(io::Error::other(format!("{} is not UTF-8 text; save it as that", file.display()))))
+}
+
+/// The walks that together find every entry.
+fn walks(folder: &Path) -> io::Result<Vec<Walk>> {
+    let in_repository = folder.ancestors().any(is_repository);
+    let builder = || {
+        let mut walk = WalkBuilder::new(folder);
+        walk.hidden(false).ignore(false).require_git(in_repository).parents(in_repository);
+        walk.add_custom_ignore_filename(OWN_IGNORE_FILE);
+        walk
+    };
+    let is_content = |entry: &DirEntry| entry.file_name() != ".git" && entry.file_name() != MARK;
+    if !in_repository {
+        return Ok(vec![builder().filter_entry(is_content).build()]);
+    }
+
+    let mut listed = HashSet::new();
+    list_with_git(folder, &mut listed)?;
+    let listed = Arc::new(listed);
+    let exceptions = Exceptions { listed: listed.clone(), by_folder: Mutex::default() };
+    let mut of_git = builder();
+    of_git.git_ignore(false).git_global(false).git_exclude(false);
+    of_git.filter_entry(move |entry| is_content(entry) && listed.contains(entry.path()));
+    let of_exceptions = builder().filter_entry(move |entry| is_content(entry) && exceptions.lead_to(entry)).build();
+    Ok(vec![of_git.build(), of_exceptions])
+}
+
+fn is_repository(folder: &Path) -> bool {
+    folder.join(".git").exists()
+}
+
+/// Adds the files in `folder` that git tracks or would offer to add, those of submodules, and the folders above them.
+fn list_with_git(folder: &Path, listed: &mut HashSet<PathBuf>) -> io::Result<()> {
+    let mut git = Command::new("git");
+    git.args(["ls-files", "-z", "--cached", "--others", "--exclude-standard"]).current_dir(folder);
+    // In a git hook these name one repository, whichever folder git runs in.
+    git.env_remove("GIT_DIR").env_remove("GIT_WORK_TREE").env_remove("GIT_INDEX_FILE");
+    let failed =
+        |why: &str| io::Error::other(format!("it is in a git repository, and git cannot list its files: {why}"));
+    let output = git.output().map_err(|error| failed(&format!("{error}; install git")))?;
+    if !output.status.success() {
+        return Err(failed(String::from_utf8_lossy(&output.stderr).trim()));
+    }
+    for name in output.stdout.split(|byte| *byte == 0).filter(|name| !name.is_empty()) {
+        let path = folder.join(OsStr::from_bytes(name));
+        if path != folder && !path.is_symlink() && is_repository(&path) {
+            list_with_git(&path, listed)?;
+        }
+        for ancestor in path.ancestors() {
+            if !listed.insert(ancestor.to_owned()) {
+                break;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Finds what git does not list but is uploaded all the same: what a `!` line of a `.yardignore` names, and empty folders.
+struct Exceptions {
+    listed: Arc<HashSet<PathBuf>>,
+    /// The `.yardignore` of each folder that has been asked.
+    by_folder: Mutex<HashMap<PathBuf, Gitignore>>,
+}
+
+impl Exceptions {
+    /// Whether the entry is an exception, lies in one, or is listed and so may hold one.
+    fn lead_to(&self, entry: &DirEntry) -> bool {
+        let mut unlisted = entry.path().ancestors().take_while(|path| !self.listed.contains(*path)).peekable();
+        let is_empty_folder =
+            || !entry.path_is_symlink() && fs::read_dir(entry.path()).is_ok_and(|mut inner| inner.next().is_none());
+        unlisted.peek().is_none() || unlisted.any(|path| self.is_brought_back(path)) || is_empty_folder()
+    }
+
+    fn is_brought_back(&self, path: &Path) -> bool {
+        let mut by_folder = lock(&self.by_folder);
+        path.ancestors().skip(1).any(|folder| {
+            let patterns =
+                by_folder.entry(folder.to_owned()).or_insert_with(|| Gitignore::new(folder.join(OWN_IGNORE_FILE)).0);
+            patterns.matched(path, path.is_dir()).is_whitelist()
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn write_files(folder: &Path, files: &[(&str, &str)]) {
+        for (name, text) in files {
+            fs::create_dir_all(folder.join(name).parent().unwrap()).unwrap();
+            fs::write(folder.join(name), text).unwrap();
+        }
+    }
+
+    fn git(folder: &Path, arguments: &str) {
+        let mut git = Command::new("git");
+        git.args(["-c", "user.name=test", "-c", "user.email=test@example.com"]).args(arguments.split(' '));
+        let output = git.current_dir(folder).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+    }
+
+    fn file_names(folder: &Path) -> String {
+        let files = entries(folder).unwrap().into_iter().filter(|(path, _)| folder.join(path).is_file());
+        Vec::from_iter(files.map(|(path, _)| path.display().to_string())).join(" ")
+    }
+
+    #[test]
+    fn a_repository_gives_what_git_tracks_or_would_add_before_yardignore_applies() {
+        let temporary = tempfile::tempdir().unwrap();
+        let folder = &temporary.path().canonicalize().unwrap();
+        let empty =
+            [".env", "pkg/env/a.py", "pkg/env/junk", "new.py", "gone.py", "big.bin", "w.pt", "x.pt", "lib/l.py"];
+        write_files(folder, &empty.map(|name| (name, "")));
+        write_files(folder, &[(".gitignore", "env/\n*.pt\n"), ("lib/.gitignore", "*.o\n"), ("lib/l.o", "")]);
+        for arguments in ["init -q", "add .", "commit -qm first"] {
+            git(&folder.join("lib"), arguments);
+        }
+        git(folder, "init -q");
+        git(folder, "add -f pkg/env/a.py gone.py big.bin lib");
+        fs::remove_file(folder.join("gone.py")).unwrap();
+        write_files(folder, &[(".git/private-ignore", ".env\n")]);
+        git(folder, &format!("config core.excludesFile {}/.git/private-ignore", folder.display()));
+        assert_eq!(file_names(folder), ".gitignore big.bin lib/.gitignore lib/l.py new.py pkg/env/a.py");
+        assert_eq!(file_names(&folder.join("pkg")), "env/a.py");
+
+        write_files(folder, &[(".yardignore", "*.bin\n!w.pt\n.*ignore\n")]);
+        assert_eq!(file_names(folder), "lib/l.py new.py pkg/env/a.py w.pt");
+    }
+
+    #[test]
+    fn an_ignore_file_that_cannot_be_read_is_refused_by_name() {
+        for name in [".yardignore", "sub/.gitignore"] {
+            let folder = tempfile::tempdir().unwrap();
+            fs::create_dir(folder.path().join("sub")).unwrap();
+            fs::write(folder.path().join(name), b"\xff\xfek\0e\0y\0").unwrap();
+            assert!(entries(folder.path()).unwrap_err().to_string().contains(&format!("{name} is not UTF-8")));
+        }
+    }
+}

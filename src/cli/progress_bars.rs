@@ -1,0 +1,104 @@
+//! Leaves out of a stored log the states of a progress bar that a terminal would have overwritten.
+//!
+//! A bar redraws its line after a carriage return, so `10%\r20%\r30%\n` becomes `30%\n`. Nested bars also move the
+//! cursor up to the line of the outer bar.
+
+use std::collections::VecDeque;
+
+const CURSOR_UP: &[u8] = b"\x1b[A";
+/// How many lines are held back for output that has moved the cursor up before.
+const NESTED_LINES: usize = 8;
+/// A line that is longer is no progress bar, and is passed on in parts.
+const LONGEST_LINE: usize = 64 << 10;
+
+/// Collapses the progress bars in one replica's output.
+#[derive(Default)]
+pub struct Collapser {
+    /// The lines that may still change, without their line feeds.
+    lines: VecDeque<Vec<u8>>,
+    /// The index in `lines` of the cursor's line.
+    row: usize,
+    has_nested_bars: bool,
+}
+
+impl Collapser {
+    /// Takes more output, and returns the lines that can no longer change.
+    pub fn feed(&mut self, data: &[u8]) -> Vec<u8> {
+        for &byte in data {
+            self.push(byte);
+        }
+        let held_count = if self.has_nested_bars { NESTED_LINES } else { 0 };
+        let final_count = self.row.saturating_sub(held_count);
+        self.row -= final_count;
+        let mut shown =
+            Vec::from_iter(self.lines.drain(..final_count).flat_map(|line| line.into_iter().chain([b'\n'])));
+        if self.lines.iter().any(|line| line.len() > LONGEST_LINE) || self.lines.len() > 100 * NESTED_LINES {
+            shown.extend(self.finish());
+        }
+        shown
+    }
+
+    fn push(&mut self, byte: u8) {
+        if byte == b'\n' {
+            self.row += 1;
+        }
+        if self.lines.len() <= self.row {
+            self.lines.resize(self.row + 1, Vec::new());
+        }
+        let line = &mut self.lines[self.row];
+        match byte {
+            b'\n' => {}
+            b'\r' => line.push(byte),
+            _ => {
+                // Bytes that are not text are someone's data.
+                if line.ends_with(b"\r") && !line.contains(&0) && str::from_utf8(line).is_ok() {
+                    line.clear();
+                }
+                line.push(byte);
+            }
+        }
+        if self.row > 0 && line.ends_with(CURSOR_UP) {
+            line.truncate(line.len() - CURSOR_UP.len());
+            self.row -= 1;
+            self.has_nested_bars = true;
+        }
+    }
+
+    /// Returns all that is held back.
+    pub fn finish(&mut self) -> Vec<u8> {
+        self.row = 0;
+        Vec::from(std::mem::take(&mut self.lines)).join(&b'\n')
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn collapsed(output: &[u8], chunk_size: usize) -> Vec<u8> {
+        let mut collapser = Collapser::default();
+        let shown = Vec::from_iter(output.chunks(chunk_size).flat_map(|chunk| collapser.feed(chunk)));
+        [shown, collapser.finish()].concat()
+    }
+
+    #[test]
+    fn only_the_last_state_of_a_bar_is_kept_wherever_the_output_is_cut() {
+        let cases: [(&[u8], &[u8]); 5] = [
+            (b"start\n\r10%\r20%\r30%\nend", b"start\n30%\nend"),
+            (b"10%\r20%\r", b"20%\r"),
+            (b"one\r\ntwo\r\r\n\n", b"one\r\ntwo\r\r\n\n"),
+            (b"\xff\0\rdata\n", b"\xff\0\rdata\n"),
+            (b"", b""),
+        ];
+        for (output, expected) in cases {
+            (1..=output.len()).for_each(|size| assert_eq!(collapsed(output, size), expected));
+        }
+    }
+
+    #[test]
+    fn nested_bars_take_one_line_each() {
+        let inner = String::from_iter((0..=100).map(|percent| format!("\n\rbatch {percent}%\x1b[A")));
+        let output = format!("\repoch 0{inner}\repoch 1{inner}\repoch 2\n");
+        assert_eq!(collapsed(output.as_bytes(), 50), b"epoch 2\nbatch 100%");
+    }
+}

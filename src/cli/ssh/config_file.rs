@@ -1,0 +1,53 @@
+//! Puts a Host block into the user's `~/.ssh/config`.
+//!
+//! Of two values for an option OpenSSH takes the first, so the block goes to the top. It ends with `Host *`, so that
+//! the user's own first lines still apply to every host.
+
+use std::{fs, io, path::PathBuf};
+
+use memchr::memmem;
+
+use super::keys::failed;
+use crate::{
+    cli::{Failure, Result},
+    private_file,
+};
+
+/// Installs `block`, in place of an earlier one for the same `hosts`. Returns the file's path.
+pub fn install(hosts: &str, block: &str) -> Result<PathBuf> {
+    let home = std::env::home_dir().ok_or_else(|| Failure::Input("there is no home folder; set HOME".into()))?;
+    let file = home.join(".ssh/config");
+    // The file may be a link into a repository of dotfiles.
+    let target = file.canonicalize().unwrap_or(file.clone());
+    let contents = match fs::read(&target) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        read => read.map_err(failed(&file))?,
+    };
+    private_file::write(&target, with_block(contents, hosts, block)).map_err(failed(&file))?;
+    Ok(file)
+}
+
+fn with_block(mut contents: Vec<u8>, hosts: &str, block: &str) -> Vec<u8> {
+    let first_line = format!("# Start of what `yard ssh-config --install` wrote for {hosts}");
+    let last_line = format!("# End of what `yard ssh-config --install` wrote for {hosts}");
+    if let Some(start) = memmem::find(&contents, first_line.as_bytes())
+        && let Some(length) = memmem::find(&contents[start..], last_line.as_bytes())
+    {
+        let line_feed = memchr::memchr(b'\n', &contents[start + length..]);
+        contents.drain(start..line_feed.map_or(contents.len(), |offset| start + length + offset + 1));
+    }
+    [format!("{first_line}\n{block}\nHost *\n{last_line}\n").into_bytes(), contents].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_second_install_replaces_the_first_and_keeps_the_users_bytes() {
+        let own = b"User \xe9ve\r\nHost *\n  ProxyCommand false".to_vec();
+        let twice = with_block(with_block(own.clone(), "*.yard", "old"), "*.yard", "new");
+        assert_eq!(twice, with_block(own.clone(), "*.yard", "new"));
+        assert!(twice.ends_with(&own));
+    }
+}

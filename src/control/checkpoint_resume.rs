@@ -1,0 +1,136 @@
+//! Finds the checkpoint that a job's later attempt goes on from, before anything of that attempt is launched.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use futures::TryStreamExt;
+use jiff::Timestamp;
+use tokio::time::{sleep, timeout};
+
+use super::Control;
+use crate::{
+    domain::{
+        Error, Result,
+        checkpoints::{Folder, Listing, Reconciled, STATE_FILE},
+        excerpt,
+        id::AttemptId,
+        lifecycle::{Cause, Change},
+        quantity::format_bytes,
+    },
+    launcher::{session::Outflow, visit},
+    plan::{self, Plan},
+    proto::{Checkpoint, Reason, Task, TaskKind},
+};
+
+const PATIENCE: Duration = Duration::from_secs(240);
+const TRIES: u32 = 3;
+const MAX_LISTING_BYTES: usize = 32 << 20;
+
+/// Takes the absolute top, the state file, and folders. Prints that file, then each name, with a NUL after each.
+/// It only reads. The top is missing only if a folder above it can be searched.
+const LIST: &str = r#"top=$1
+until [ -e "${top:-/}" ]; do top=${top%/*}; done
+cd -- "${top:-/}" || exit
+[ "$top" = "$1" ] || exit 0
+[ ! -f "$2" ] || head -c 1048576 -- "$2" | tr -d '\000'
+printf '\0'
+shift 2
+is_filled() {
+  for inner in "$1"/* "$1"/.[!.]*; do [ ! -e "$inner" ] || return 0; done
+  [ ! -r "$1" ]
+}
+for folder; do
+  [ ! -d "./$folder" ] || [ -r "./$folder" ] || { echo "cannot read $PWD/$folder" >&2; exit 1; }
+  for name in "${folder:+$folder/}"* "${folder:+$folder/}".[!.]*; do
+    if [ -f "$name" ] || { [ -d "$name" ] && is_filled "$name"; }; then printf '%s\0' "$name"; fi
+  done
+done"#;
+
+pub fn is_due(task: &Task) -> bool {
+    task.kind() == TaskKind::Job
+        && task.attempts.last().is_some_and(|attempt| attempt.number > 1 && attempt.latest_checkpoint.is_none())
+}
+
+pub async fn run(control: &Control, task: &Task, id: AttemptId) -> Result<()> {
+    let known = control.store.checkpoints(id.task).await?;
+    let has_run = task.start_time.is_some() || !known.is_empty();
+    let Reconciled { checkpoints, latest, warning } =
+        match task.spec.as_ref().and_then(|spec| spec.checkpoint_folder()).filter(|_| has_run) {
+            None => {
+                let latest = known.first().filter(|newest| newest.reported).map(|newest| newest.path.clone());
+                Reconciled { latest: latest.unwrap_or_default(), checkpoints: known, warning: None }
+            }
+            Some(folder) => match persist(control, task, &folder, &known).await {
+                Ok(reconciled) => {
+                    control.store.set_checkpoints(id.task, reconciled.checkpoints.clone()).await.map(|()| reconciled)?
+                }
+                // A job that started from nothing could write over all that it has saved.
+                Err(cause) => return control.interrupt(id, cause).await,
+            },
+        };
+    // The number in a name may only count saves.
+    let step = checkpoints.iter().find(|it| it.path == latest && !it.from_state_file).and_then(|it| it.step);
+    control.store.resumes_at(id, step).await?;
+    control.store.apply(id.task, Change::Restore { attempt: id.number, checkpoint: latest, warning }).await.map(drop)
+}
+
+async fn persist(control: &Control, task: &Task, folder: &str, known: &[Checkpoint]) -> Result<Reconciled, Cause> {
+    let mut tries = 0;
+    loop {
+        tries += 1;
+        let late = |_| Err(Error::refused("listing it took too long"));
+        let error = match timeout(PATIENCE, reconcile(control, task, folder, known)).await.unwrap_or_else(late) {
+            Ok(reconciled) => return Ok(reconciled),
+            Err(error) => error,
+        };
+        let is_crowded = matches!(error, Error::Refused { reason: Reason::NamespaceQuota, .. });
+        if is_crowded || tries == TRIES {
+            let reason = if is_crowded { Reason::NamespaceQuota } else { Reason::CheckpointsUnreadable };
+            return Err(Cause::new(reason, format!("Its checkpoint_dir could not be read: {}", error.for_clients())));
+        }
+        tracing::warn!(%error, "cannot list a job's checkpoints; trying again");
+        sleep(Duration::from_secs(1)).await;
+    }
+}
+
+async fn reconcile(control: &Control, task: &Task, folder: &str, known: &[Checkpoint]) -> Result<Reconciled> {
+    let plan = &plan::visit(
+        task,
+        "",
+        &control.store.directory().await?,
+        control.store.server(),
+        uuid::Uuid::new_v4().as_fields().1,
+    )?;
+    let spec = &task.spec.clone().unwrap_or_default();
+    let at = &control
+        .launcher
+        .locate(plan.attempt.task, spec, &plan.supplies, folder)
+        .ok_or_else(|| Error::refused("it is on no storage"))?;
+    let folder = Folder { spec, at };
+    let listing = list(control, plan, &at.real, folder.folders_to_list(known)).await?;
+    let last = control.store.last_resumed(AttemptId { number: task.attempt_number(), ..plan.attempt }).await?;
+    Ok(folder.reconcile(known, &listing, last, Timestamp::now()))
+}
+
+async fn list(control: &Control, plan: &Plan, top: &str, folders: BTreeSet<String>) -> Result<Listing> {
+    let argv =
+        ["sh", "-c", LIST, "sh", top, STATE_FILE].map(str::to_owned).into_iter().chain(folders.clone()).collect();
+    let mut outflows = visit::run(&control.launcher, plan, argv).await?;
+    let (mut output, mut complaint) = (Vec::new(), String::new());
+    loop {
+        match outflows.try_next().await? {
+            Some(Outflow::Data(_)) if output.len() > MAX_LISTING_BYTES => {
+                let limit = format_bytes(MAX_LISTING_BYTES as u64);
+                return Err(Error::refused(format!("its files' names are longer than the limit of {limit} together")));
+            }
+            Some(Outflow::Data(data)) => output.extend(data),
+            Some(Outflow::Stderr(text)) => complaint = excerpt(&(complaint + &String::from_utf8_lossy(&text)), 300),
+            Some(Outflow::Exit(0)) => break,
+            _ if !complaint.trim().is_empty() => return Err(Error::refused(complaint.trim())),
+            Some(Outflow::Exit(code)) => return Err(Error::refused(format!("listing it ended with exit code {code}"))),
+            _ => return Err(Error::refused("listing it was cut short")),
+        }
+    }
+    let output = String::from_utf8_lossy(&output);
+    let mut parts = output.split_terminator('\0').map(str::to_owned);
+    Ok(Listing { folders, state_file: parts.next().unwrap_or_default(), names: parts.collect() })
+}

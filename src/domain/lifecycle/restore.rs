@@ -1,0 +1,34 @@
+//! What happens to an unfinished task after the database has been restored from a backup.
+
+use super::{State, Step, Then};
+use crate::proto::{Attempt, Reason, ReplicaState};
+
+const HELD: &str = "The database was restored from a backup, and the task may have run since then. \
+                    Resume it to run it, or kill it.";
+const ADOPTED: &str = "This attempt began after the backup from which the database was restored, and was adopted.";
+
+impl Step<'_> {
+    pub(super) fn hold_after_restore(&mut self) {
+        let state = State::of(self.task);
+        let next = match state {
+            // A job's own TensorBoard starts only with its job.
+            _ if matches!(self.task.reason(), Reason::Restored | Reason::AwaitingJob) => None,
+            // It may have been resumed since.
+            State::Paused | State::Stopping(Then::Pause) => Some(state),
+            _ => state.paused(),
+        };
+        if let Some(next) = next {
+            self.task.exit_code = None;
+            self.enter(next, Reason::Restored, HELD.into());
+        }
+    }
+
+    /// Makes `attempt`, whose replicas exist already, the live one.
+    pub(super) fn adopt(&mut self, mut attempt: Attempt) {
+        attempt.replicas.iter_mut().for_each(|replica| replica.set_state(ReplicaState::Created));
+        // Nothing is launched, so no checkpoint has to be found.
+        attempt.latest_checkpoint = (attempt.number > 1).then(String::new);
+        self.task.awaited.clear();
+        self.admit(attempt, vec![ADOPTED.into()]);
+    }
+}

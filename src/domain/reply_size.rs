@@ -1,0 +1,57 @@
+//! Keeps a task small enough for a gRPC client, which by default refuses a message of more than 4 MiB.
+
+use prost::Message;
+
+use crate::proto::{Replica, Task};
+
+/// The most bytes that one task takes in a reply.
+const MAX_TASK_BYTES: usize = 3 << 20;
+
+impl Task {
+    /// Leaves out details until the task fits a reply: older attempts, and then the definitions, the warnings and the
+    /// messages of its replicas, from the last replica back. The events keep every warning and message.
+    pub fn fitted_to_reply(mut self) -> Self {
+        while self.attempts.len() > 1 && self.encoded_len() > MAX_TASK_BYTES {
+            self.attempts.remove(0);
+        }
+        let mut excess = self.encoded_len().saturating_sub(MAX_TASK_BYTES);
+        let cuts: [fn(&mut Replica); 3] = [
+            |replica| replica.swap_details(&mut Replica::default()),
+            |replica| replica.warnings.clear(),
+            |replica| replica.message.clear(),
+        ];
+        for cut in cuts {
+            for replica in self.attempts.iter_mut().flat_map(|attempt| attempt.replicas.iter_mut().rev()) {
+                if excess == 0 {
+                    break;
+                }
+                let size_before = replica.encoded_len();
+                cut(replica);
+                excess = excess.saturating_sub(size_before - replica.encoded_len());
+            }
+        }
+        self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::proto::Attempt;
+
+    #[test]
+    fn a_task_of_4096_talkative_replicas_fits_and_keeps_every_replica_and_the_first_messages() {
+        let replica = Replica {
+            node: "n".repeat(253),
+            message: "m".repeat(1500),
+            warnings: vec!["w".repeat(200); 16],
+            definition: "d".repeat(256),
+            ..Replica::default()
+        };
+        let attempt = Attempt { replicas: vec![replica.clone(); 4096], ..Attempt::default() };
+        let task = Task { attempts: vec![attempt; 2], ..Task::default() }.fitted_to_reply();
+        assert!(task.encoded_len() <= MAX_TASK_BYTES);
+        assert_eq!(task.attempts[0].replicas.len(), 4096);
+        assert_eq!(task.attempts[0].replicas[0].message, replica.message);
+    }
+}

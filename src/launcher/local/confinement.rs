@@ -1,0 +1,113 @@
+//! Keeps the local processes of everyone but cluster admins from what is not theirs.
+//!
+//! All local tasks run as the server's user, so file permissions protect nothing. A confined process may read and run
+//! the system's programs, and use its task's own folders and mounts. It cannot open anything else, such as the data
+//! folder or the server user's home, and it cannot signal or trace a process that it has not started.
+//! This file decides which paths those are, and `landlock` has the kernel enforce that.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    landlock::{Rights, Rules},
+    supplies::Place,
+};
+
+/// What every confined process may read and run. `resolv.conf` is often a link that leads out of `/etc`.
+const SYSTEM_PATHS: &[&str] =
+    &["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/etc/resolv.conf", "/opt", "/nix/store", "/sys"];
+/// How the names in `/dev` start of the devices that a confined process may use. No disk is among them.
+const DEVICES: &[&str] =
+    &["null", "zero", "full", "random", "urandom", "ptmx", "pts", "nvidia", "dri", "kfd", "dxg", "infiniband"];
+
+/// What one replica may reach when it is confined.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Confinement {
+    /// Whether the replica's own program is confined. If it is not, a confined session may only read its folders.
+    pub confines_program: bool,
+    /// The task's own folder, inside the data folder.
+    pub own_folder: PathBuf,
+    /// The replica's `TMPDIR`. It is not in `own_folder`, since the path of a Unix socket must be short.
+    pub temporary_folder: PathBuf,
+    pub writable: Vec<Place>,
+    pub read_only: Vec<Place>,
+    /// Where the programs and libraries on the server's search paths are installed.
+    pub program_folders: Vec<PathBuf>,
+    /// The server's data and credentials, which stay closed even inside a folder that is open.
+    pub private_paths: Vec<PathBuf>,
+    /// The server user's home, which stays closed apart from the mounts in it.
+    pub server_home: Option<PathBuf>,
+}
+
+/// The folders that hold what a search path such as `PATH` names. For a `bin`, that is the whole installation.
+pub fn installations(search_path: &str) -> impl Iterator<Item = PathBuf> {
+    std::env::split_paths(search_path).filter(|folder| folder.is_absolute()).map(|folder| {
+        let installation = folder.parent().filter(|parent| folder.ends_with("bin") && parent.join("lib").is_dir());
+        installation.filter(|parent| parent.parent().is_some()).unwrap_or(&folder).to_owned()
+    })
+}
+
+impl Confinement {
+    /// Makes the folders that the rules will name, since a confined process could not.
+    pub fn make_folders(&self) -> io::Result<()> {
+        fs::create_dir_all(&self.own_folder)?;
+        crate::private_file::make_folder(&self.temporary_folder)
+    }
+
+    /// The rules for a process of this replica.
+    pub fn rules(&self) -> io::Result<Rules> {
+        let mut rules = Rules::new()?;
+        let private = Vec::from_iter(self.private_paths.iter().filter_map(|path| path.canonicalize().ok()));
+        let home = self.server_home.as_ref().and_then(|home| home.canonicalize().ok());
+        let private_and_home =
+            Vec::from_iter(private.iter().cloned().chain(home.filter(|home| home.parent().is_some())));
+        for path in SYSTEM_PATHS.iter().map(PathBuf::from).chain(self.program_folders.clone()) {
+            if let Ok(path) = path.canonicalize() {
+                allow_except(&mut rules, &path, Rights::Read, &private_and_home)?;
+            }
+        }
+        allow_devices(&mut rules)?;
+
+        let on_own_folders = if self.confines_program { Rights::Write } else { Rights::Read };
+        rules.allow(&self.own_folder.canonicalize()?, on_own_folders)?;
+        rules.allow(&self.temporary_folder.canonicalize()?, Rights::Write)?;
+        for (places, rights) in [(&self.writable, on_own_folders), (&self.read_only, Rights::Read)] {
+            for path in places.iter().filter_map(Place::real_path) {
+                allow_except(&mut rules, &path, rights, &private)?;
+            }
+        }
+        Ok(rules)
+    }
+}
+
+fn allow_devices(rules: &mut Rules) -> io::Result<()> {
+    for entry in fs::read_dir("/dev")? {
+        let entry = entry?;
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if name == "tty" || DEVICES.iter().any(|start| name.starts_with(start)) {
+            rules.allow(&entry.path(), Rights::Device)?;
+        }
+    }
+    // Data loaders pass batches through shared memory. Its files have random names, which stay unknown to others.
+    if let Ok(shared_memory) = Path::new("/dev/shm").canonicalize() {
+        rules.allow(&shared_memory, Rights::WriteWithoutListing)?;
+    }
+    // CUDA names its threads by writing to `/proc`. For root, that right would include the kernel's settings.
+    let on_proc = if rustix::process::geteuid().is_root() { Rights::Read } else { Rights::Device };
+    rules.allow(Path::new("/proc"), on_proc)
+}
+
+/// Allows `path` apart from the `closed` paths. A rule covers all that lies beneath it, so a folder that holds a closed
+/// path is allowed entry by entry. All paths are canonical.
+fn allow_except(rules: &mut Rules, path: &Path, rights: Rights, closed: &[PathBuf]) -> io::Result<()> {
+    if closed.iter().any(|closed| path.starts_with(closed)) {
+        return Ok(());
+    } else if !closed.iter().any(|closed| closed.starts_with(path)) {
+        return rules.allow(path, rights);
+    }
+    fs::read_dir(path)?.try_for_each(|entry| allow_except(rules, &entry?.path(), rights, closed))
+}

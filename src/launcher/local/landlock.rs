@@ -1,0 +1,83 @@
+//! Has Linux's Landlock enforce a list of paths and rights on a process and all that it starts.
+
+use std::{
+    fs::File,
+    io,
+    os::{fd::AsRawFd, unix::fs::OpenOptionsExt},
+    path::Path,
+};
+
+use landlock::{
+    ABI, Access, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr, RulesetCreated,
+    RulesetCreatedAttr, Scope,
+};
+use nix::fcntl::OFlag;
+use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
+
+/// The first version that also keeps signals in. Linux 6.12 has it.
+const REQUIRED: ABI = ABI::V6;
+/// This version also closes Unix sockets that have a path. It is used where the kernel has it.
+const WANTED: ABI = ABI::V9;
+
+/// What a rule allows beneath its path.
+#[derive(Debug, Clone, Copy)]
+pub enum Rights {
+    /// Reading, listing and running.
+    Read,
+    /// Also writing to the files that exist.
+    Device,
+    Write,
+    WriteWithoutListing,
+}
+
+impl Rights {
+    fn flags(self) -> BitFlags<AccessFs> {
+        let write = AccessFs::from_all(WANTED) & !(AccessFs::MakeBlock | AccessFs::MakeChar);
+        match self {
+            Self::Read => AccessFs::from_read(REQUIRED),
+            Self::Device => {
+                AccessFs::from_read(REQUIRED) | AccessFs::WriteFile | AccessFs::Truncate | AccessFs::IoctlDev
+            }
+            Self::Write => write,
+            Self::WriteWithoutListing => write & !AccessFs::ReadDir,
+        }
+    }
+}
+
+/// A set of rules that is not in force yet.
+pub struct Rules(RulesetCreated);
+
+impl Rules {
+    /// Rules that allow nothing. It fails if the kernel cannot enforce all that is required.
+    pub fn new() -> io::Result<Self> {
+        let create = || {
+            Ruleset::default()
+                .set_compatibility(CompatLevel::HardRequirement)
+                .handle_access(AccessFs::from_all(REQUIRED))?
+                .scope(Scope::from_all(REQUIRED))?
+                .set_compatibility(CompatLevel::BestEffort)
+                .handle_access(AccessFs::from_all(WANTED))?
+                .create()
+        };
+        create().map(Self).map_err(|_| io::Error::other("that needs Linux 6.12 or later with Landlock enabled"))
+    }
+
+    /// Allows the canonical `path`. It does nothing if that is missing or a symlink, or has been replaced by one.
+    pub fn allow(&mut self, path: &Path, rights: Rights) -> io::Result<()> {
+        let Ok(opened) = File::options().read(true).custom_flags(OFlag::O_PATH.bits()).open(path) else {
+            return Ok(());
+        };
+        if std::fs::read_link(format!("/proc/self/fd/{}", opened.as_raw_fd()))? != path {
+            return Ok(());
+        }
+        (&mut self.0).add_rule(PathBeneath::new(opened, rights.flags())).map(drop).map_err(io::Error::other)
+    }
+
+    /// Confines the calling thread for good, and takes its capabilities, with which root could undo that.
+    /// It only makes system calls, so it may run between `fork` and `exec`.
+    pub fn enforce(&self) -> io::Result<()> {
+        self.0.try_clone()?.restrict_self().map_err(|_| io::Error::last_os_error())?;
+        let none = CapabilitySet::empty();
+        Ok(set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?)
+    }
+}

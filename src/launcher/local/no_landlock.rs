@@ -1,0 +1,29 @@
+//! Stands in for `landlock` on a system other than Linux, where no process can be confined.
+
+use std::{convert::Infallible, io, path::Path};
+
+/// What a rule would allow beneath its path.
+#[derive(Debug, Clone, Copy)]
+pub enum Rights {
+    Read,
+    Device,
+    Write,
+    WriteWithoutListing,
+}
+
+/// A set of rules, of which there is none here.
+pub struct Rules(Infallible);
+
+impl Rules {
+    pub fn new() -> io::Result<Self> {
+        Err(io::Error::other("that needs Linux"))
+    }
+
+    pub fn allow(&mut self, _: &Path, _: Rights) -> io::Result<()> {
+        match self.0 {}
+    }
+
+    pub fn enforce(&self) -> io::Result<()> {
+        match self.0 {}
+    }
+}

@@ -1,0 +1,156 @@
+//! Notices that the database has gone back in time, and takes the first steps after that.
+//!
+//! A server that starts compares the database with the high-water mark that its launcher keeps. A server that runs
+//! compares it with what it has read before. It then refuses every call and starts again, since all that it holds in
+//! memory is from the lost time. `control::restore` deals with the tasks.
+
+use std::sync::Mutex;
+
+use jiff::Timestamp;
+use sea_orm::{ConnectionTrait, EntityTrait, QuerySelect, Set};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Store, System, audit,
+    entities::{installation, pass},
+    feed::Signal,
+    insert::insert,
+};
+use crate::{
+    bell::lock,
+    domain::{Error, Result, audit::Deed, high_water_mark::HighWaterMark},
+};
+
+/// How far past the mark the numbering goes on. The mark lags a little, and no cursor that a client still has may be
+/// given to another event.
+const NUMBERING_GAP: i64 = 1 << 20;
+
+impl installation::Model {
+    pub(super) fn mark(&self) -> HighWaterMark {
+        HighWaterMark { last_event: self.last_event, last_record: self.last_record }
+    }
+}
+
+/// What this process has seen of the database's progress.
+#[derive(Default)]
+pub struct RestoreDetector {
+    seen: Mutex<Progress>,
+    detected: CancellationToken,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Progress {
+    mark: HighWaterMark,
+    /// The `restore_time` column, once it has been read. It changes when another server has dealt with a restore.
+    restore_time: Option<Option<i64>>,
+}
+
+impl RestoreDetector {
+    /// Reads the `installation` row, and fails if the database has gone back. `locks` also takes the write lock.
+    pub(super) async fn read_head(
+        &self,
+        connection: &impl ConnectionTrait,
+        locks: bool,
+    ) -> Result<installation::Model> {
+        // Taken before the read, so that a commit in between cannot look like a loss.
+        let before = *lock(&self.seen);
+        let query = installation::Entity::find();
+        let head = if locks { query.lock_exclusive() } else { query }.require_one(connection).await?;
+        let is_other_restore = before.restore_time.is_some_and(|known| known != head.restore_time)
+            && lock(&self.seen).restore_time != Some(head.restore_time);
+        if before.mark.is_ahead_of(head.mark()) || is_other_restore {
+            self.detected.cancel();
+        }
+        if self.detected.is_cancelled() {
+            return Err(Error::Unavailable("the database was restored, and the server is starting again".into()));
+        }
+        self.note_committed(head.mark());
+        lock(&self.seen).restore_time.get_or_insert(head.restore_time);
+        Ok(head)
+    }
+
+    pub(super) fn note_committed(&self, mark: HighWaterMark) {
+        let mut seen = lock(&self.seen);
+        seen.mark = seen.mark.max(mark);
+    }
+}
+
+/// What the database says of restores.
+pub struct RestoreStatus {
+    pub mark: HighWaterMark,
+    /// Whether it has ever been restored.
+    pub was_restored: bool,
+    /// The last event of the backup, until the tasks that are as old as that have been adopted or held.
+    pub restored_event: Option<i64>,
+}
+
+impl Store {
+    /// If the database is a backup or is behind `mark`, suspends every token but the admin's, ends all browser
+    /// sessions, and leaves the tasks for the leader to adopt or hold. Returns whether it did.
+    pub async fn handle_restore(&self, mark: HighWaterMark, admin_token_id: Option<String>) -> Result<bool> {
+        let is_restored = |head: &installation::Model| head.is_backup || mark.is_ahead_of(head.mark());
+        let detector = &self.0.mirror.restore_detector;
+        if !is_restored(&installation::Entity::find().require_one(&self.0.readers).await?) {
+            return Ok(false);
+        }
+        // This edit moves no counter, so a crash after it leads here again.
+        self.system().edit(None, move |edit| edit.suspend_tokens(admin_token_id.as_deref())).await?;
+
+        let transaction = self.0.writer.connection().begin().await?;
+        let mut head = installation::Entity::find().lock_exclusive().require_one(&transaction).await?;
+        if !is_restored(&head) {
+            // Another server was quicker.
+            lock(&detector.seen).restore_time = Some(head.restore_time);
+            return Ok(true);
+        }
+        let now = Timestamp::now();
+        let highest = mark.max(head.mark());
+        head.last_record = highest.last_record + NUMBERING_GAP;
+        let deed = Deed::of_operator("Restore", "the database".into());
+        insert(&transaction, vec![audit::row(&mut head, &deed, None, now)]).await?;
+        pass::Entity::delete_many().exec(&transaction).await?;
+        let restored = installation::ActiveModel {
+            is_backup: Set(false),
+            restore_time: Set(Some(now.as_millisecond())),
+            restored_event: Set(Some(head.last_event)),
+            last_event: Set(highest.last_event + NUMBERING_GAP),
+            last_record: Set(head.last_record),
+            ..Default::default()
+        };
+        installation::Entity::update_many().set(restored).exec(&transaction).await?;
+        lock(&detector.seen).restore_time = Some(Some(now.as_millisecond()));
+        transaction.commit().await?;
+        self.0.feed.pass_on(Signal::Directory);
+        Ok(true)
+    }
+
+    /// Returns once the database has been seen to go back, with the highest mark that it had reached.
+    pub async fn restore_detected(&self) -> HighWaterMark {
+        let detector = &self.0.mirror.restore_detector;
+        detector.detected.cancelled().await;
+        lock(&detector.seen).mark
+    }
+}
+
+impl System {
+    /// Fails if the database has gone back while this server ran.
+    pub async fn restore_status(&self) -> Result<RestoreStatus> {
+        let head = self.0.0.mirror.restore_detector.read_head(&self.0.0.readers, false).await?;
+        let was_restored = head.restore_time.is_some();
+        Ok(RestoreStatus { mark: head.mark(), was_restored, restored_event: head.restored_event })
+    }
+
+    /// Fails, and makes the server start again, if the database is behind `mark`.
+    pub async fn check_against(&self, mark: HighWaterMark) -> Result<()> {
+        self.0.0.mirror.restore_detector.note_committed(mark);
+        self.restore_status().await.map(drop)
+    }
+
+    /// Records that every task from the backup has been adopted or held.
+    pub async fn finish_restore(&self) -> Result<()> {
+        let transaction = self.begin_on_tasks().await?;
+        let finished = installation::ActiveModel { restored_event: Set(None), ..Default::default() };
+        installation::Entity::update_many().set(finished).exec(&transaction).await?;
+        Ok(transaction.commit().await?)
+    }
+}

@@ -1,0 +1,57 @@
+//! PostgreSQL changes under a server that runs: it turns read-only, or is restored.
+
+use marshalyard::proto::{Reason, TaskState};
+use sea_orm::ConnectionTrait;
+use serde_json::json;
+
+use crate::{postgres::Postgres, site::Site, support::*};
+
+#[tokio::test]
+async fn connections_that_have_become_read_only_are_replaced() {
+    let mut site = Site::new().await;
+    let postgres = Postgres::here().await;
+    site.server.config["database_url"] = json!(postgres.url());
+    let client = site.server.start().await;
+    client.output_of(script("true")).await;
+
+    // The open connections follow the server's setting, as those to an old primary do. New ones get the role's own.
+    let connection = sea_orm::Database::connect(postgres.url()).await.unwrap();
+    for statement in [
+        "ALTER ROLE postgres SET default_transaction_read_only = off",
+        "ALTER SYSTEM SET default_transaction_read_only = on",
+        "SELECT pg_reload_conf()",
+    ] {
+        connection.execute_unprepared(statement).await.unwrap();
+    }
+    let mut id = String::new();
+    let submits = async || client.try_submit(script("echo after"), "once").await.map(|task| id = task.id).is_ok();
+    until("a submission", submits).await;
+    until("its end", async || client.try_get(&id).await.is_ok_and(|task| task.state() == TaskState::Succeeded)).await;
+    assert_eq!(client.log(&id).await, "after\n");
+}
+
+#[tokio::test]
+async fn servers_that_run_through_a_pg_restore_notice_it() {
+    let (site, admin) = Site::started().await;
+    let mut second = site.server.replica();
+    let on_second = second.start().await;
+    let ana = admin.add_member("ana", "USER", "default").await;
+    let first = admin.reaches(&admin.submit(script(GATE)).await, TaskState::Running).await;
+    let dependent = admin.submit(json!({"script": "true", "after": [first.id]})).await;
+    site.back_up().await;
+    site.open_gate(&first).await;
+    admin.reaches(&dependent, TaskState::Succeeded).await;
+    admin.reaches(&admin.submit(script("sleep 300")).await, TaskState::Running).await;
+    let replicas = site.replicas().await;
+
+    site.restore().await;
+    for client in [&admin, &on_second] {
+        let is_held = async || client.try_get(&dependent).await.is_ok_and(|task| task.reason() == Reason::Restored);
+        until("the task to be held", is_held).await;
+        let as_ana = client.with_token(ana.token());
+        let is_refused = async || as_ana.refusal("WhoAmI", json!({})).await.contains("yard token confirm");
+        until("the token to be refused", is_refused).await;
+    }
+    assert_eq!(on_second.output_of(script("echo new")).await, "new\n");
+    assert_eq!(site.replicas().await, replicas);
+}

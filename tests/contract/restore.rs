@@ -1,0 +1,78 @@
+//! A database that is put back from a backup, without a word to the server, repeats no work and removes none.
+
+use marshalyard::proto::{Reason, TaskState};
+use nix::sys::signal::Signal;
+use serde_json::json;
+
+use crate::{site::Site, support::*};
+
+fn gated() -> serde_json::Value {
+    script(&format!("echo started; {GATE}; echo finished"))
+}
+
+#[tokio::test]
+async fn after_a_restore_replicas_are_adopted_other_tasks_are_held_and_tokens_need_confirming() {
+    let (mut site, admin) = Site::started().await;
+    let ana = admin.add_member("ana", "USER", "default").await;
+    let leaked = admin.add_member("eve", "USER", "default").await;
+    let runs_through = ana.reaches(&ana.submit(gated()).await, TaskState::Running).await;
+    let ends_later = ana.reaches(&ana.submit(gated()).await, TaskState::Running).await;
+    let shell = ana.reaches(&ana.launch("Shell", json!({})).await, TaskState::Running).await.id;
+    admin.update_vc(json!({"name": "default", "drained": true}), "").await;
+    let starts_later = ana.submit(gated()).await;
+    let runs_and_ends_later = ana.submit(script("echo ran")).await;
+    site.back_up().await;
+
+    admin.update_vc(json!({"name": "default"}), "drained").await;
+    site.open_gate(&ends_later).await;
+    ana.call("KillShell", json!({"id": shell})).await;
+    ana.reaches(&shell, TaskState::Killed).await;
+    for id in [&ends_later.id, &runs_and_ends_later] {
+        ana.reaches(id, TaskState::Succeeded).await;
+    }
+    let starts_later = ana.reaches(&starts_later, TaskState::Running).await;
+    let unknown = ana.reaches(&ana.submit(gated()).await, TaskState::Running).await;
+    site.server.run(&["token", "revoke", leaked.token()]).await.ok();
+    let replicas = site.replicas().await;
+    site.server.stop(Signal::SIGTERM).await;
+    site.restore().await;
+    let admin = site.server.start().await;
+    let [ana, leaked] = [ana, leaked].map(|client| admin.with_token(client.token()));
+
+    for client in [&ana, &leaked] {
+        assert_contains(client.refusal("WhoAmI", json!({})).await, "yard token confirm");
+    }
+    admin.update_vc(json!({"name": "default"}), "drained").await;
+    for id in [&ends_later.id, &runs_and_ends_later, &shell] {
+        assert_eq!(admin.reaches(id, TaskState::Paused).await.reason(), Reason::Restored);
+    }
+    admin.reaches(&starts_later.id, TaskState::Running).await;
+    let doctor = site.server.run(&["doctor"]).await.stdout;
+    for part in [&unknown.id.replace('-', ""), &runs_and_ends_later, "yard token confirm"] {
+        assert_contains(&doctor, part);
+    }
+    assert_eq!(site.replicas().await, replicas);
+
+    assert_contains(site.server.run(&["token", "confirm", "--dry-run"]).await.ok(), "eve");
+    site.server.run(&["token", "revoke", leaked.token()]).await.ok();
+    assert_eq!(site.server.run(&["token", "confirm"]).await.ok(), "Confirmed 1 token.\n");
+    assert_contains(leaked.refusal("WhoAmI", json!({})).await, "revoked");
+    for task in [&runs_through, &starts_later, &unknown] {
+        site.open_gate(task).await;
+    }
+    for id in [&runs_through.id, &starts_later.id] {
+        assert_eq!(ana.reaches(id, TaskState::Succeeded).await.attempt_number(), 1);
+        assert_eq!(ana.log(id).await, "started\nfinished\n");
+    }
+    until("the unknown replica to go once it has ended", async || site.replicas().await.is_empty()).await;
+
+    site.server.run(&["resume", &runs_and_ends_later, &shell]).await.ok();
+    ana.reaches(&runs_and_ends_later, TaskState::Succeeded).await;
+    ana.reaches(&shell, TaskState::Running).await;
+
+    // The next start is an ordinary one.
+    site.server.stop(Signal::SIGTERM).await;
+    let ana = site.server.start().await.with_token(ana.token());
+    assert_eq!(ana.output_of(script("echo again")).await, "again\n");
+    assert_eq!(ana.get(&shell).await.state(), TaskState::Running);
+}
