@@ -10,15 +10,12 @@ use std::{
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     process::Command,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, PoisonError},
 };
 
 use ignore::{DirEntry, Walk, WalkBuilder, gitignore::Gitignore};
 
-use crate::{
-    bell::lock,
-    domain::code::{self, MARK, MAX_ENTRIES},
-};
+use crate::domain::code::{self, MARK, MAX_ENTRIES};
 
 pub const REMEDY: &str = "Name what to leave out in .yardignore";
 const OWN_IGNORE_FILE: &str = ".yardignore";
@@ -110,7 +107,7 @@ fn list_with_git(folder: &Path, listed: &mut HashSet<PathBuf>) -> io::Result<()>
     Ok(())
 }
 
-/// Finds what git does not list but is uploaded all the same: what a `!` line of a `.yardignore` names, and empty folders.
+/// Finds what is uploaded although git does not list it: empty folders, and what a `!` line of a `.yardignore` names.
 struct Exceptions {
     listed: Arc<HashSet<PathBuf>>,
     /// The `.yardignore` of each folder that has been asked.
@@ -127,7 +124,7 @@ impl Exceptions {
     }
 
     fn is_brought_back(&self, path: &Path) -> bool {
-        let mut by_folder = lock(&self.by_folder);
+        let mut by_folder = self.by_folder.lock().unwrap_or_else(PoisonError::into_inner);
         path.ancestors().skip(1).any(|folder| {
             let patterns =
                 by_folder.entry(folder.to_owned()).or_insert_with(|| Gitignore::new(folder.join(OWN_IGNORE_FILE)).0);

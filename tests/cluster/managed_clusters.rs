@@ -157,3 +157,14 @@ async fn the_server_reaches_kubernetes_through_the_proxy_that_its_environment_na
     assert_eq!(site.server.start().await.output_of(script("echo through")).await, "through\n");
     assert!(*tunnels.borrow());
 }
+
+#[tokio::test]
+async fn a_task_that_can_never_run_is_warned_of_and_uses_none_of_its_owners_quota() {
+    let (site, admin) = Site::started().await;
+    admin.update_vc(json!({"name": "default", "quota": {"gpusPerUser": 1}}), "").await;
+    let ran =
+        site.server.run(&["run", "--detach", "--gpus", "1", "--set", "resources.gpu_type=a1000", "--", "true"]).await;
+    assert_contains(&ran.stderr, "warning: it cannot start");
+    admin.until(ran.stdout.trim(), "set aside", |task| task.reason() == Reason::ExceedsCapacity).await;
+    admin.output_of(json!({"script": "true", "resources": {"gpus": 1}})).await;
+}

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use crate::{
     proxy::{ALWAYS, Call, Fault},
-    site::{Site, object, pod_name},
+    site::{Site, main_container, object, pod_name},
     support::*,
 };
 
@@ -123,11 +123,31 @@ async fn l9_a_job_with_a_uid_and_a_home_saves_on_sigterm_and_finds_its_folder_ag
     assert_eq!(site.replicas().await, Vec::<String>::new());
 }
 
+/// Has the effect of `USER 4321` in the task's image, which counts only if the pod names no user.
+fn as_the_image_says(pod: &mut Value) {
+    let mut containers = pod["spec"]["containers"].as_array_mut().unwrap().iter_mut();
+    let user = &mut containers.find(|container| container["name"] == "main").unwrap()["securityContext"]["runAsUser"];
+    if user.is_null() {
+        *user = json!(4321);
+    }
+}
+
+#[tokio::test]
+async fn a_user_with_no_uid_can_write_their_home_in_a_notebook_whose_image_names_a_user() {
+    let mut site = Site::new().await;
+    site.add_proxy().await.inject(Call::CreatePod, ALWAYS, Fault::Rewrite(as_the_image_says));
+    let admin = site.server.start().await;
+    homes_on_a_claim(&site, &admin).await;
+    let ben = admin.add_member("ben", "USER", "vision").await;
+    let command = ["sh", "-c", "touch /work/notes; echo touch exited with $?; sleep 300"];
+    let notebook = ben.launch("Notebook", json!({"image": "test/busybox:1", "command": command})).await;
+    ben.has_logged(&notebook, "touch exited with 0").await;
+}
+
 #[tokio::test]
 async fn an_image_that_runs_as_another_user_is_told_where_its_job_folder_is() {
     let mut site = Site::new().await;
-    let as_the_image_says =
-        |pod: &mut Value| pod["spec"]["containers"][0]["securityContext"] = json!({"runAsUser": 4321});
+
     let proxy = site.add_proxy().await;
     proxy.inject(Call::CreatePod, ALWAYS, Fault::Rewrite(as_the_image_says));
     let admin = site.server.start().await;
@@ -292,7 +312,7 @@ async fn a8_an_allowed_secret_shows_in_the_container_only_and_an_admins_settings
     assert_eq!(shown, [json!("trainer"), json!(true), json!([{"name": "registry"}])]);
     assert_eq!(pod["metadata"]["annotations"]["example.com/cost"], "$(x) 7");
     assert_eq!(
-        pod["spec"]["containers"][0]["resources"],
+        main_container(&pod)["resources"],
         json!({"requests": {"memory": "0"}, "limits": {"memory": "2147483648"}})
     );
     let places = [format!("{task:?} {:?} {pod}", ana.events(&id).await), site.server.log(), site.dump().await];

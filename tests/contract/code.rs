@@ -26,7 +26,6 @@ async fn a_folder_goes_up_once_without_what_it_ignores_and_results_come_back_aft
         ("a.log", ""),
         ("kept.log", ""),
         ("data/big", ""),
-        (".git/HEAD", ""),
         ("src/模型.py", "hello\n"),
         ("job.yaml", "code: .\ncommand: [./run.sh]\n"),
     ] {
@@ -35,6 +34,7 @@ async fn a_folder_goes_up_once_without_what_it_ignores_and_results_come_back_aft
     }
     fs::set_permissions(project.join("run.sh"), fs::Permissions::from_mode(0o755)).unwrap();
     symlink("src/模型.py", project.join("link")).unwrap();
+    assert!(std::process::Command::new("git").args(["init", "-q"]).arg(&project).status().unwrap().success());
 
     let first = site.server.run(&["run", "my project/job.yaml"]).await;
     assert_contains(&first.stderr, "Uploaded");

@@ -23,7 +23,8 @@ fn has_ended(command: &JobCommand) -> bool {
 async fn a_command_runs_once_and_shows_who_ran_it_its_exit_code_and_the_end_of_its_output() {
     let (site, admin) = Site::started().await;
     let bo = admin.add_member("bo", "COLLABORATOR", "default").await;
-    let id = admin.reaches(&admin.submit(script("sleep 300")).await, TaskState::Running).await.id;
+    let ana = admin.add_member("ana", "USER", "default").await;
+    let id = ana.reaches(&ana.submit(script("sleep 300")).await, TaskState::Running).await.id;
     let script = r#"echo "$1" >>runs; seq 100000; cat runs; exit 4"#;
     let request = json!({"id": id, "command": ["sh", "-c", script, "sh", "$(a) b"], "requestId": "r"});
     for reply in futures::future::join_all((0..4).map(|_| bo.call("AddCommand", request.clone()))).await {

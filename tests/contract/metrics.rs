@@ -46,7 +46,7 @@ async fn a_repeat_is_harmless_a_step_backwards_warns_and_a_new_attempt_supersede
     assert!(loss.points.iter().all(|point| point.replicas == 1));
     let warnings = client.warnings(&id).await;
     assert_eq!(warnings.len(), 2, "{warnings:?}");
-    assert_contains(warnings.concat(), "Replica main-0: step 2 was refused, since it came after step 3");
+    assert_contains(warnings.concat(), r#"Replica main-0: step 2 of "loss" was refused, since it came after step 3"#);
     assert_contains(warnings.concat(), "a YARD_REPORT line was left out");
 }
 
@@ -80,9 +80,12 @@ async fn a_token_reports_for_its_replica_and_only_while_its_attempt_lives() {
     for request in [report(5, 0.5), report(5, 0.5), json!({"report": {"step": 4, "checkpoint": "/late"}})] {
         job.call("ReportProgress", request).await;
     }
-    assert_contains(job.refusal("ReportProgress", report(4, 0.4)).await, "FailedPrecondition: step 4 was refused");
+    assert_contains(
+        job.refusal("ReportProgress", report(4, 0.4)).await,
+        r#"FailedPrecondition: step 4 of "loss" was refused"#,
+    );
     assert_contains(job.refusal("ReportProgress", report(-1, 0.4)).await, "InvalidArgument: report.step");
-    assert_contains(client.warnings(&id).await.concat(), "step 4 was refused");
+    assert_contains(client.warnings(&id).await.concat(), r#"step 4 of "loss" was refused"#);
     assert_eq!((&*points(&client.series(&id, "loss").await), &*client.checkpoints(&id).await), ("5=0.5", "late@4"));
 
     assert_contains(job.refusal("GetTask", json!({"id": id})).await, "Unauthenticated");

@@ -114,7 +114,7 @@ async fn d3_when_one_worker_fails_all_stop_and_start_again_and_that_one_is_named
 async fn d4_a_tensorflow_job_ends_with_its_chief_and_its_servers_are_stopped() {
     let (site, client) = Site::started().await;
     let script = format!("env; if [ $YARD_ROLE = chief ]; then {GATE}; else sleep 300; fi");
-    let cluster = json!({"workers": 1, "ps": 1, "evaluator": true});
+    let cluster = json!({"workers": 1, "ps": 1, "evaluator": true, "evaluatorTimeout": "1s"});
     let id = client
         .submit(json!({"script": script, "tensorflow": cluster, "roles": {"master": {"resources": {"cpu": "1m"}}}}))
         .await;
@@ -138,6 +138,27 @@ async fn d4_a_tensorflow_job_ends_with_its_chief_and_its_servers_are_stopped() {
         let peers = Vec::from_iter(env["YARD_PEERS"].split(','));
         let expected = json!({"cluster": {"chief": [peers[0]], "worker": [peers[1]], "ps": [peers[2]]}, "task": {"type": role, "index": 0}});
         assert_eq!(serde_json::from_str::<Value>(&env["TF_CONFIG"]).unwrap(), expected);
+    }
+}
+
+#[tokio::test]
+async fn an_evaluator_finishes_after_its_chief() {
+    let (site, client) = Site::started().await;
+    let script = format!("if [ $YARD_ROLE = evaluator ]; then {GATE}; echo scored; fi");
+    let id = client.submit(json!({"script": script, "tensorflow": {"evaluator": true}})).await;
+    client.until(&id, "waiting", |task| task.message.contains("Waiting for the evaluator")).await;
+    // The job may end, and take this command with it, before it has reported.
+    site.server.run(&["exec", &id, "--replica", "evaluator-0", "--", "touch", "gate"]).await;
+    client.reaches(&id, TaskState::Succeeded).await;
+    assert_eq!(client.log(&id).await, "scored\n");
+}
+
+#[tokio::test]
+async fn only_a_pytorch_replica_with_one_process_has_a_local_rank() {
+    let (_site, client) = Site::started().await;
+    for (processes, expected) in [(1, "0\n"), (2, "none\n")] {
+        let job = json!({"script": "echo ${LOCAL_RANK-none}", "pytorch": {"processesPerNode": processes}});
+        assert_eq!(client.output_of(job).await, expected);
     }
 }
 

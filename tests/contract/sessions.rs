@@ -147,7 +147,8 @@ async fn a_terminal_has_its_size_follows_a_resize_and_turns_ctrl_c_into_a_signal
 #[tokio::test]
 async fn a_session_ends_with_its_job_and_when_its_caller_loses_the_right_to_it() {
     let (site, admin) = Site::started().await;
-    let (ana, id) = (admin.add_member("ana", "ADMIN", "default").await, running(&admin, script("sleep 300")).await);
+    let ana = admin.add_member("ana", "ADMIN", "default").await;
+    let id = running(&admin.add_member("owner", "USER", "default").await, script("sleep 300")).await;
     let mut session =
         Session::open(&ana, &id, "while read -r line; do echo $line >>typed; echo got $line; done", None).await;
     session.write("before\n");
@@ -168,7 +169,8 @@ async fn a_session_ends_with_its_job_and_when_its_caller_loses_the_right_to_it()
 #[tokio::test]
 async fn a_caller_who_stops_reading_cannot_go_on_writing_after_a_revocation() {
     let (site, admin) = Site::started().await;
-    let (ana, id) = (admin.add_member("ana", "ADMIN", "default").await, running(&admin, script("sleep 300")).await);
+    let ana = admin.add_member("ana", "ADMIN", "default").await;
+    let id = running(&admin.add_member("owner", "USER", "default").await, script("sleep 300")).await;
     // Its own connection, which the unread output fills.
     let deaf = Client::new(&site.server.address, ana.token());
     let listen = "yes & while read -r line; do echo $line >>typed; done; echo ended >>typed";

@@ -256,7 +256,7 @@ async fn another_teams_tasks_end_no_page_short() {
 }
 
 #[tokio::test]
-async fn a_search_among_many_tasks_with_one_label_goes_on_in_short_pages() {
+async fn a_search_among_many_tasks_with_one_label_finds_its_matches_in_one_page() {
     let site = Site::new().await;
     let store = site.store().await;
     let labels =
@@ -266,7 +266,7 @@ async fn a_search_among_many_tasks_with_one_label_goes_on_in_short_pages() {
     for states in [vec![], vec![TaskState::Queued, TaskState::Failed]] {
         let labels = ["common", "rare"].map(|key| (key.to_owned(), "yes".to_owned())).into();
         let pages = list(&store, "ana", Query { labels, states: states.into_iter().collect(), ..pages_of(10) }).await;
-        assert_eq!(pages.iter().map(Vec::len).collect::<Vec<_>>(), [1, 1]);
+        assert_eq!(pages.iter().map(Vec::len).collect::<Vec<_>>(), [2]);
     }
 }
 

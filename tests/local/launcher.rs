@@ -13,7 +13,8 @@ use crate::{site::Site, support::*};
 #[tokio::test]
 async fn a_revocation_ends_a_command_whose_caller_reads_nothing() {
     let (site, admin) = Site::started().await;
-    let id = admin.reaches(&admin.submit(script("sleep 300")).await, TaskState::Running).await.id;
+    let owner = admin.add_member("owner", "USER", "default").await;
+    let id = owner.reaches(&owner.submit(script("sleep 300")).await, TaskState::Running).await.id;
     let deaf = Client::new(&site.server.address, admin.add_member("ana", "ADMIN", "default").await.token());
     let _unread = deaf.open("Exec", json!({"taskId": id, "command": ["sh", "-c", "echo $$ >pid; exec yes"]})).await;
     let (file, mut written) = (site.server.data_dir().join("work").join(&id).join("pid"), None);

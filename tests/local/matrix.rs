@@ -72,7 +72,14 @@ struct World {
 fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
     let World {
         unapproved: [task, first, second, third],
-        paused: [paused, second_paused], ended: [ended, to_delete], running, sweep, services, port, tokens, } = world;
+        paused: [paused, second_paused],
+        ended: [ended, to_delete],
+        running,
+        sweep,
+        services,
+        port,
+        tokens,
+    } = world;
     let [notebook, board, shell, paused_notebook] = services;
     let (in_team_only, key) =
         (json!({"spec": {"virtualCluster": "team"}}), ssh::key_from(&[1; 32]).public_key().clone());
@@ -282,7 +289,10 @@ async fn build(admin: &Client, port: u16, (role, level, on): (&str, &str, &str))
     let sweep = owner.sweep(json!([{"script": "true", "virtualCluster": "team"}])).await;
     join_all(tasks[4..6].iter().map(|task| owner.pause(task))).await;
     join_all(tasks[6..].iter().map(|task| owner.kill(task))).await;
-    admin.revoke("caller", "team").await;
+    // Losing the virtual cluster even for a moment would stop the owner's notebooks and shells.
+    if role != "owner" {
+        admin.revoke("caller", "team").await;
+    }
     for on in if on == "task" {
         [&tasks[..], &services, std::slice::from_ref(&running)].concat()
     } else {
@@ -307,7 +317,9 @@ async fn build(admin: &Client, port: u16, (role, level, on): (&str, &str, &str))
         admin.call("UpdateUser", json!({"user": {"name": "caller", "disabled": true}})).await;
     }
     let world = World {
-        unapproved: [task, first, second, third], paused: [paused, second_paused], ended: [ended, to_delete],
+        unapproved: [task, first, second, third],
+        paused: [paused, second_paused],
+        ended: [ended, to_delete],
         running,
         sweep,
         services,

@@ -1,5 +1,6 @@
 //! Quotas, approval, priority and drains, with tasks that really run.
 
+use futures::future::join_all;
 use marshalyard::proto::{Reason, TaskState};
 use serde_json::{Value, json};
 
@@ -68,10 +69,10 @@ async fn an_admins_approval_lasts_through_a_retry_but_not_through_a_pause() {
 
 #[tokio::test]
 async fn priorities_order_the_queue_and_change_all_or_not_at_all() {
-    let (site, admin, ana) = team(json!({"quota": {"gpus": {"any": 1}}})).await;
+    let (_site, admin, ana) = team(json!({"quota": {"gpus": {"any": 1}}})).await;
     let blocker = ana.reaches(&ana.submit(holding(1)).await, TaskState::Running).await.id;
-    let order = site.server.folder.path().join("order");
-    let job = |name: &str, priority| json!({"script": "echo $NAME >>\"$FILE\"", "env": {"NAME": name, "FILE": order}, "resources": {"gpus": 1}, "priority": priority});
+    let job =
+        |name: &str, priority| json!({"name": name, "script": "true", "resources": {"gpus": 1}, "priority": priority});
     let [a, b, c] = [ana.submit(job("a", 1)).await, ana.submit(job("b", 150)).await, ana.submit(job("c", 100)).await];
     let ben = admin.add_member("ben", "COLLABORATOR", "team").await;
     let (bens, unknown) = (ben.submit(job("d", 120)).await, "0000ffff".to_owned());
@@ -87,7 +88,9 @@ async fn priorities_order_the_queue_and_change_all_or_not_at_all() {
 
     ana.kill(&blocker).await;
     ana.reaches(&b, TaskState::Succeeded).await;
-    assert_eq!(std::fs::read_to_string(&order).unwrap(), "c\nd\na\nb\n");
+    let mut jobs = join_all([&a, &b, &c, &bens].map(|id| admin.get(id))).await;
+    jobs.sort_by_key(|job| job.start_time.map(|time| (time.seconds, time.nanos)));
+    assert_eq!(Vec::from_iter(jobs.iter().map(|job| &*job.name)), ["c", "d", "a", "b"]);
 }
 
 #[tokio::test]

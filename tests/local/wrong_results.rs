@@ -104,17 +104,6 @@ async fn logs_leave_out_the_overwritten_states_of_a_progress_bar_unless_raw() {
 }
 
 #[tokio::test]
-async fn a_task_that_can_never_run_is_warned_of_and_uses_none_of_its_owners_quota() {
-    let (site, admin) = Site::started_with(json!({"local": {"gpus": 2}})).await;
-    admin.update_vc(json!({"name": "default", "quota": {"gpusPerUser": 1}}), "").await;
-    let ran =
-        site.server.run(&["run", "--detach", "--gpus", "1", "--set", "resources.gpu_type=a1000", "--", "true"]).await;
-    assert_contains(&ran.stderr, "warning: it cannot start");
-    admin.until(ran.stdout.trim(), "set aside", |task| task.reason() == Reason::ExceedsCapacity).await;
-    admin.output_of(json!({"script": "true", "resources": {"gpus": 1}})).await;
-}
-
-#[tokio::test]
 async fn a_team_within_its_quota_takes_its_gpus_back_from_a_virtual_cluster_that_has_none() {
     let (_site, admin) = Site::started_with(json!({"local": {"gpus": 2}})).await;
     let borrower = admin.submit(json!({"script": "sleep 300", "resources": {"gpus": 2}})).await;

@@ -129,3 +129,20 @@ impl Cluster {
         Err(LaunchError::Transient(format!("its pod did not take all of it. {}", complaint.trim())))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn a_peer_counts_as_present_with_either_an_ipv4_or_an_ipv6_address() {
+        for (record_type, is_present) in [("a", true), ("aaaa", true), ("txt", false)] {
+            let nslookup = format!(r#"nslookup() {{ [ "$1" = -type={record_type} ] && echo "Name: $2"; }}"#);
+            let script = format!("{nslookup}\n{}", AWAIT_PEERS.replace("/dev/termination-log", "/dev/null"));
+            let arguments = ["-c", &script, "sh", "/", "/no-such-file", "0", "service", "worker", "2"];
+            assert_eq!(Command::new("sh").args(arguments).status().unwrap().success(), is_present, "{record_type}");
+        }
+    }
+}
