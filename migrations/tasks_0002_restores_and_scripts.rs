@@ -24,7 +24,7 @@ impl MigrationTrait for Migration {
         let columns = [
             ("installation", boolean("is_backup").default(false).take()),
             ("installation", big_integer_null("restore_time")),
-            ("installation", big_integer_null("restored_event")),
+            ("installation", big_integer_null("last_backup_event")),
             ("installation", big_integer("latest_create_nanos").default(0).take()),
             ("installation", big_integer("clock_lag_nanos").default(0).take()),
             ("tasks", blob_null("submitted_spec")),

@@ -74,7 +74,7 @@ impl AclService for Acl {
         let (caller, DeleteAceRequest { principal, scope, level }) = split(request)?;
         let ace = ("scope", Ace { principal, scope, level, ..Ace::default() });
         let ace = self.change(&caller, ace, |editor, ace, task| editor.delete_ace(ace, task)).await?;
-        reply(DeleteAceResponse { ace, running_jobs: self.0.jobs_left_running(&caller).await? })
+        reply(DeleteAceResponse { ace, running_jobs: self.0.running_jobs_of_removed_users(&caller).await? })
     }
 
     async fn list_aces(&self, request: Request<ListAcesRequest>) -> Reply<ListAcesResponse> {

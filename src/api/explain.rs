@@ -33,7 +33,7 @@ fn proposal(caller: &Caller, task: &Task, demand: &Demand) -> Subject {
     let run_time = task.spec.as_ref().and_then(|spec| time::duration(spec.max_run_time.as_ref()?).ok());
     let ask =
         Ask::new((demand.vc, task.owner.clone()), task.kind(), demand.preemptible, Arc::new(Shape::of(task)), run_time);
-    let ask = ask.borrowing_in(&caller.directory().borrowing_vcs()).unwrap_or(ask);
+    let ask = ask.preemptible_if_borrowing(&caller.directory().borrowing_vcs()).unwrap_or(ask);
     let rank = Rank { priority: Reverse(task.priority), place: i64::MAX };
     Subject::Proposed(Claim { ask: ask.into(), rank, submitted: Timestamp::now(), not_before: None, mark: Mark::None })
 }

@@ -85,7 +85,10 @@ impl IdentityService for Identity {
         let user = request.user.clone().unwrap_or_default();
         let deed = caller.deed(format!("user {}", user.name)).with_detail(&request);
         let user = self.0.edit(&caller, deed, move |editor| editor.update_user(&user, request.update_mask)).await?;
-        reply(UpdateUserResponse { user: Some(user), running_jobs: self.0.jobs_left_running(&caller).await? })
+        reply(UpdateUserResponse {
+            user: Some(user),
+            running_jobs: self.0.running_jobs_of_removed_users(&caller).await?,
+        })
     }
 
     async fn create_group(&self, request: Request<CreateGroupRequest>) -> Reply<CreateGroupResponse> {
@@ -120,13 +123,16 @@ impl IdentityService for Identity {
         let deed = caller.deed(format!("group {}", request.name)).with_detail(&request);
         let ChangeGroupMembersRequest { name, add, remove } = request;
         let group = self.0.edit(&caller, deed, move |editor| editor.change_members(&name, &add, &remove)).await?;
-        reply(ChangeGroupMembersResponse { group: Some(group), running_jobs: self.0.jobs_left_running(&caller).await? })
+        reply(ChangeGroupMembersResponse {
+            group: Some(group),
+            running_jobs: self.0.running_jobs_of_removed_users(&caller).await?,
+        })
     }
 
     async fn delete_group(&self, request: Request<DeleteGroupRequest>) -> Reply<DeleteGroupResponse> {
         let (caller, DeleteGroupRequest { name }) = split(request)?;
         self.0.edit(&caller, caller.deed(format!("group {name}")), move |editor| editor.delete_group(&name)).await?;
-        reply(DeleteGroupResponse { running_jobs: self.0.jobs_left_running(&caller).await? })
+        reply(DeleteGroupResponse { running_jobs: self.0.running_jobs_of_removed_users(&caller).await? })
     }
 
     async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<CreateTokenResponse> {

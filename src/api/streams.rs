@@ -74,13 +74,13 @@ fn produce_in_task<T: prost::Message + 'static>(
 ) -> impl Stream<Item = Result<T>> {
     let (sender, mut queue) = mpsc::unbounded_channel();
     let produce = async move {
-        let queue_room = Arc::new(Semaphore::new(QUEUE_BYTES));
+        let queue_capacity = Arc::new(Semaphore::new(QUEUE_BYTES));
         while let Some(message) = messages.next().await.transpose()? {
             let size = message.encoded_len() + MESSAGE_OVERHEAD_BYTES;
             let charge = output.charge(size);
-            let room = queue_room.clone().acquire_many_owned(size.min(QUEUE_BYTES) as u32).await;
+            let permit = queue_capacity.clone().acquire_many_owned(size.min(QUEUE_BYTES) as u32).await;
             // The queue holds a box, since it allocates places for many entries at once.
-            let _ = sender.send(Box::new((message, charge, room)));
+            let _ = sender.send(Box::new((message, charge, permit)));
         }
         Ok::<_, Error>(())
     };

@@ -45,7 +45,7 @@ pub fn entries(folder: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
     Ok(entries.into_iter().collect())
 }
 
-/// A walk would pass over such a file in silence, and send what it names.
+/// Fails if an ignore file is not UTF-8. A walk would skip that file in silence, and upload the files that it excludes.
 fn check_ignore_files(folder: &Path) -> io::Result<()> {
     let is_unreadable = |file: &PathBuf| fs::read(file).is_ok_and(|bytes| str::from_utf8(&bytes).is_err());
     let found = [".gitignore", OWN_IGNORE_FILE].map(|name| folder.join(name)).into_iter().find(is_unreadable);
@@ -69,12 +69,13 @@ fn walks(folder: &Path) -> io::Result<Vec<Walk>> {
     let mut listed = HashSet::new();
     list_with_git(folder, &mut listed)?;
     let listed = Arc::new(listed);
-    let exceptions = Exceptions { listed: listed.clone(), by_folder: Mutex::default() };
-    let mut of_git = builder();
-    of_git.git_ignore(false).git_global(false).git_exclude(false);
-    of_git.filter_entry(move |entry| is_content(entry) && listed.contains(entry.path()));
-    let of_exceptions = builder().filter_entry(move |entry| is_content(entry) && exceptions.lead_to(entry)).build();
-    Ok(vec![of_git.build(), of_exceptions])
+    let unlisted_uploads = UnlistedUploads { listed: listed.clone(), by_folder: Mutex::default() };
+    let mut git_files_walk = builder();
+    git_files_walk.git_ignore(false).git_global(false).git_exclude(false);
+    git_files_walk.filter_entry(move |entry| is_content(entry) && listed.contains(entry.path()));
+    let unlisted_files_walk =
+        builder().filter_entry(move |entry| is_content(entry) && unlisted_uploads.should_visit(entry)).build();
+    Ok(vec![git_files_walk.build(), unlisted_files_walk])
 }
 
 fn is_repository(folder: &Path) -> bool {
@@ -108,15 +109,15 @@ fn list_with_git(folder: &Path, listed: &mut HashSet<PathBuf>) -> io::Result<()>
 }
 
 /// Finds what is uploaded although git does not list it: empty folders, and what a `!` line of a `.yardignore` names.
-struct Exceptions {
+struct UnlistedUploads {
     listed: Arc<HashSet<PathBuf>>,
     /// The `.yardignore` of each folder that has been asked.
     by_folder: Mutex<HashMap<PathBuf, Gitignore>>,
 }
 
-impl Exceptions {
+impl UnlistedUploads {
     /// Whether the entry is an exception, lies in one, or is listed and so may hold one.
-    fn lead_to(&self, entry: &DirEntry) -> bool {
+    fn should_visit(&self, entry: &DirEntry) -> bool {
         let mut unlisted = entry.path().ancestors().take_while(|path| !self.listed.contains(*path)).peekable();
         let is_empty_folder =
             || !entry.path_is_symlink() && fs::read_dir(entry.path()).is_ok_and(|mut inner| inner.next().is_none());

@@ -29,7 +29,8 @@ pub enum Users {
         #[arg(long, value_name = "ID", value_parser = ["uid", "gid"])]
         unset: Vec<String>,
     },
-    /// Refuse a user's tokens, start none of their tasks, and stop all but their running jobs
+    /// Refuse a user's tokens, pause their notebooks, and end their shells and TensorBoards; their running jobs
+    /// continue, and no others start
     Disable { name: String },
     #[command(hide = true)]
     Delete { name: String },
@@ -64,7 +65,7 @@ pub fn note_running_jobs(jobs: &[RunningJob]) {
     if !jobs.is_empty() {
         let row = |job: &RunningJob| [print::short(&job.id).to_owned(), job.owner.clone(), job.virtual_cluster.clone()];
         let listed = table(["ID", "OWNER", "VC"], jobs.iter().map(row));
-        print::note(format_args!("These jobs run on. End them with `yard kill --owner USER --vc VC`:\n{listed}"));
+        print::note(format_args!("These jobs keep running. End them with `yard kill --owner USER --vc VC`:\n{listed}"));
     }
 }
 

@@ -50,7 +50,7 @@ impl Collapser {
             b'\n' => {}
             b'\r' => line.push(byte),
             _ => {
-                // Bytes that are not text are someone's data.
+                // A carriage return overwrites only text. Binary output is kept unchanged.
                 if line.ends_with(b"\r") && !line.contains(&0) && str::from_utf8(line).is_ok() {
                     line.clear();
                 }

@@ -37,7 +37,7 @@ pub enum Tokens {
     },
     /// Accept again the tokens that are refused since the database was restored
     Confirm {
-        /// Only list them, to revoke first those that were revoked after the backup
+        /// Only list the tokens, so that you can first revoke any that were revoked after the backup
         #[arg(long)]
         dry_run: bool,
     },

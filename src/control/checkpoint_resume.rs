@@ -21,7 +21,7 @@ use crate::{
     proto::{Checkpoint, Reason, Task, TaskKind},
 };
 
-const PATIENCE: Duration = Duration::from_secs(240);
+const LISTING_TIMEOUT: Duration = Duration::from_secs(240);
 const TRIES: u32 = 3;
 const MAX_LISTING_BYTES: usize = 32 << 20;
 
@@ -59,7 +59,7 @@ pub async fn run(control: &Control, task: &Task, id: AttemptId) -> Result<()> {
                 let latest = known.first().filter(|newest| newest.reported).map(|newest| newest.path.clone());
                 Reconciled { latest: latest.unwrap_or_default(), checkpoints: known, warning: None }
             }
-            Some(folder) => match persist(control, task, &folder, &known).await {
+            Some(folder) => match reconcile_with_retries(control, task, &folder, &known).await {
                 Ok(reconciled) => {
                     control.store.set_checkpoints(id.task, reconciled.checkpoints.clone()).await.map(|()| reconciled)?
                 }
@@ -73,18 +73,23 @@ pub async fn run(control: &Control, task: &Task, id: AttemptId) -> Result<()> {
     control.store.apply(id.task, Change::Restore { attempt: id.number, checkpoint: latest, warning }).await.map(drop)
 }
 
-async fn persist(control: &Control, task: &Task, folder: &str, known: &[Checkpoint]) -> Result<Reconciled, Cause> {
+async fn reconcile_with_retries(
+    control: &Control,
+    task: &Task,
+    folder: &str,
+    known: &[Checkpoint],
+) -> Result<Reconciled, Cause> {
     let mut tries = 0;
     loop {
         tries += 1;
         let late = |_| Err(Error::refused("listing it took too long"));
-        let error = match timeout(PATIENCE, reconcile(control, task, folder, known)).await.unwrap_or_else(late) {
+        let error = match timeout(LISTING_TIMEOUT, reconcile(control, task, folder, known)).await.unwrap_or_else(late) {
             Ok(reconciled) => return Ok(reconciled),
             Err(error) => error,
         };
-        let is_crowded = matches!(error, Error::Refused { reason: Reason::NamespaceQuota, .. });
-        if is_crowded || tries == TRIES {
-            let reason = if is_crowded { Reason::NamespaceQuota } else { Reason::CheckpointsUnreadable };
+        let is_over_namespace_quota = matches!(error, Error::Refused { reason: Reason::NamespaceQuota, .. });
+        if is_over_namespace_quota || tries == TRIES {
+            let reason = if is_over_namespace_quota { Reason::NamespaceQuota } else { Reason::CheckpointsUnreadable };
             return Err(Cause::new(reason, format!("Its checkpoint_dir could not be read: {}", error.for_clients())));
         }
         tracing::warn!(%error, "cannot list a job's checkpoints; trying again");

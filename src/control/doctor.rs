@@ -67,7 +67,8 @@ impl Control {
         match timeout(DRY_RUN_TIMEOUT, self.launcher.dry_run(plan)).await.ok()?.err()? {
             // A full quota only makes a task wait.
             LaunchError::Permanent(cause) => Some(cause).filter(|cause| cause.reason != Reason::NamespaceQuota),
-            // A new namespace lacks its default account for a moment, but one that is named does not come by itself.
+            // A new namespace's default ServiceAccount appears shortly. A ServiceAccount that the virtual cluster names
+            // does not appear by itself.
             LaunchError::Forbidden(why) if names_account => {
                 Some(Cause::new(Reason::ApiRefused, format!("would be refused, since {why}")))
             }
@@ -119,15 +120,15 @@ impl Control {
             let fix = "See them with `yard token confirm --dry-run`, revoke any that was revoked after the backup, and run `yard token confirm`.";
             checks.push(Check::fault("restore", message, fix));
         }
-        let mut held = Vec::new();
+        let mut paused = Vec::new();
         self.store
             .visit(&[TaskState::Paused], |task| {
-                held.extend((task.reason == Reason::Restored).then(|| task.id.to_string()))
+                paused.extend((task.reason == Reason::Restored).then(|| task.id.to_string()))
             })
             .await?;
-        if !held.is_empty() {
+        if !paused.is_empty() {
             let message =
-                format!("These tasks are paused, since they may have run after the backup: {}.", some_of(&held));
+                format!("These tasks are paused, since they may have run after the backup: {}.", some_of(&paused));
             checks.push(Check::warning(
                 "restore",
                 message,
@@ -161,11 +162,10 @@ impl Control {
             names.sort();
             let listed = names[..names.len().min(MAX_UNKNOWN_LISTED)].join(", ");
             let message = format!(
-                "These exist, but the restored database has no live task for them ({} in all): {listed}.",
+                "These replicas exist, but the restored database has no live task for them ({} in all): {listed}.",
                 names.len()
             );
-            let fix =
-                "They run on, and are removed when they end. Their output is not stored. Delete them to stop them.";
+            let fix = "They keep running, and are removed when they end. Their output is not stored. Delete them to stop them.";
             checks.push(Check::warning("restore", message, fix));
         } else if !found.stray.is_empty() {
             let message = format!("These exist, but belong to no live task: {}.", some_of(&found.stray));

@@ -131,16 +131,16 @@ impl Control {
     pub async fn run(self, mut questions: Questions) {
         let mut roll = self.store.watch_roll();
         // The term in which this server has made sure that it does not act on a restored database.
-        let mut cleared_term = None;
+        let mut restore_checked_term = None;
         let lead_or_follow = async {
             loop {
                 let held_term = roll.borrow_and_update().term;
-                let term = held_term.filter(|_| cleared_term == held_term);
+                let term = held_term.filter(|_| restore_checked_term == held_term);
                 // A follower's is the term 0, in which nothing can be written.
                 let control = Arc::new(Self { store: self.store.in_term(term.unwrap_or_default()), ..self.clone() });
                 METRICS.leader.set(term.is_some().into());
                 tokio::select! {
-                    () = self.clear_term(held_term), if term != held_term => cleared_term = held_term,
+                    () = self.finish_restore_check(held_term), if term != held_term => restore_checked_term = held_term,
                     () = control.lead(), if term.is_some() => {}
                     () = admit::run(&control, &mut questions, term.is_some()) => {}
                     Ok(_) = roll.wait_for(|roll| roll.term != held_term) => {}
@@ -158,7 +158,7 @@ impl Control {
     }
 
     /// Returns once a leader may decide in `term`: the database has not gone back, or its tasks have been dealt with.
-    async fn clear_term(&self, term: Option<Term>) {
+    async fn finish_restore_check(&self, term: Option<Term>) {
         let control = Self { store: self.store.in_term(term.unwrap_or_default()), ..self.clone() };
         restore::wait_until_checked(&control).await;
         restore::reconcile_tasks(&control).await;

@@ -26,7 +26,8 @@ const MARK_INTERVAL: Duration = Duration::from_millis(250);
 const TASKS_AT_ONCE: usize = 64;
 
 impl Control {
-    /// Saves the high-water mark, unless the saved one is ahead of the database. That one tells of a restore.
+    /// Saves the high-water mark. Fails if the saved mark is ahead of the database, because that mark is the evidence
+    /// of a restore.
     pub async fn raise_high_water_mark(&self) -> Result<(), Error> {
         self.store.check_against(self.launcher.load_high_water_mark().await?).await?;
         self.save_high_water_mark().await
@@ -68,7 +69,7 @@ pub async fn wait_until_checked(control: &Control) {
     }
 }
 
-/// Returns once no task from a backup is left that has been neither adopted nor held.
+/// Returns once no task from a backup is left that has been neither adopted nor paused.
 pub async fn reconcile_tasks(control: &Control) {
     let mut retry = Retry::default();
     while let Err(setback) = try_reconcile_tasks(control).await {
@@ -77,12 +78,12 @@ pub async fn reconcile_tasks(control: &Control) {
 }
 
 async fn try_reconcile_tasks(control: &Control) -> Result<(), Setback> {
-    let Some(restored_event) = control.store.restore_status().await?.restored_event else { return Ok(()) };
+    let Some(last_backup_event) = control.store.restore_status().await?.last_backup_event else { return Ok(()) };
     let states = [[TaskState::Paused, TaskState::Unapproved, TaskState::Queued], TaskState::LIVE].concat();
     let mut restored = Vec::new();
     control
         .store
-        .visit(&states, |task| restored.extend((task.rank.place <= restored_event).then_some(task.id)))
+        .visit(&states, |task| restored.extend((task.rank.place <= last_backup_event).then_some(task.id)))
         .await?;
 
     let mut namespaces =
@@ -100,7 +101,7 @@ async fn try_reconcile_tasks(control: &Control) -> Result<(), Setback> {
     let reconcile = |id| {
         let replicas = existing.remove(&id).unwrap_or_default();
         async move {
-            match adopt_or_hold(control, id, replicas).await {
+            match adopt_or_pause(control, id, replicas).await {
                 Err(Error::NotFound(_)) => Ok(()),
                 outcome => outcome,
             }
@@ -114,13 +115,13 @@ async fn try_reconcile_tasks(control: &Control) -> Result<(), Setback> {
 }
 
 /// `existing` are the task's replicas that exist, of any attempt.
-async fn adopt_or_hold(control: &Control, id: TaskId, existing: HashSet<Handle>) -> Result<(), Error> {
+async fn adopt_or_pause(control: &Control, id: TaskId, existing: HashSet<Handle>) -> Result<(), Error> {
     let task = control.store.task(id).await?;
     let newest_attempt = existing.iter().map(|replica| replica.attempt.number).max().unwrap_or(0);
     if newest_attempt == task.attempt_number() && stored_attempt_goes_on(id, &task, &existing) {
         return Ok(());
     }
-    control.store.apply(id, Change::HoldAfterRestore).await?;
+    control.store.apply(id, Change::PauseAfterRestore).await?;
     if newest_attempt <= task.attempt_number() {
         return Ok(());
     }

@@ -60,12 +60,12 @@ async fn is_anothers_visit(control: &Control, replica: &Handle) -> Result<bool, 
 /// Intent is stored before anything is launched, so an attempt that is not live now never will be.
 async fn sweep_one(control: &Control, replica: &Handle) -> Result<(), Setback> {
     let restore = control.store.restore_status().await?;
-    if restore.restored_event.is_some() {
+    if restore.last_backup_event.is_some() {
         return Err(Error::Unavailable("the tasks of the restored database are not adopted yet".into()).into());
     }
     let task = control.store.task(replica.attempt.task).await;
     let is_live = task.as_ref().is_ok_and(|task| task.runs(replica.attempt.number));
-    if is_live || (restore.was_restored && runs_unknown(control, replica, &task).await?) {
+    if is_live || (restore.was_restored && is_running_but_not_stored(control, replica, &task).await?) {
         return Ok(());
     }
     match task {
@@ -81,7 +81,11 @@ async fn sweep_one(control: &Control, replica: &Handle) -> Result<(), Setback> {
 
 /// Whether the replica still runs although the store has no record of its attempt. After a restore, that is someone's
 /// work from after the backup.
-async fn runs_unknown(control: &Control, replica: &Handle, task: &Result<Task, Error>) -> Result<bool, Setback> {
+async fn is_running_but_not_stored(
+    control: &Control,
+    replica: &Handle,
+    task: &Result<Task, Error>,
+) -> Result<bool, Setback> {
     let is_unknown = match task {
         Ok(task) => replica.attempt.number > task.attempt_number(),
         Err(error) => matches!(error, Error::NotFound(_)),

@@ -12,7 +12,8 @@ use crate::proto::User;
 
 /// How long browser sessions and a provider's groups outlast a user's last valid credentials, by default.
 pub const DEFAULT_SESSION_LIFETIME: Duration = Duration::from_secs(12 * 3600);
-/// A stored end is moved only by more than this, or by a twentieth of the lifetime, so that few calls cause a write.
+/// A stored expiry is rewritten only when it is off by more than this or a twentieth of the lifetime, whichever is
+/// less, so most calls write nothing.
 const MAX_STALENESS: Duration = Duration::from_secs(5 * 60);
 const PREFIXES: [&str; 4] = ["oidc:", "k8s:", "cert:", "mesh:"];
 

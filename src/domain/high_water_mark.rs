@@ -3,7 +3,8 @@
 
 use serde::{Deserialize, Serialize};
 
-/// The numbers of a database's newest event and newest audit record. Every change raises at least one of them.
+/// The numbers of a database's newest event and newest audit record. Every change of a task, and every change that a
+/// user makes, raises at least one of them.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct HighWaterMark {
     pub last_event: i64,

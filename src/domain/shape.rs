@@ -27,8 +27,8 @@ pub struct Steering {
 }
 
 impl Steering {
-    /// Whether a replica that needs `need` may use nodes that are kept for GPU work. Beside one that has GPUs, so may one
-    /// that follows a job's log folder to the job's node.
+    /// Whether a replica that needs `need` may use nodes that are kept for GPU work. That is true of a replica with
+    /// GPUs, and of one that is sent to a job's node to read that job's log folder.
     pub fn tolerates_gpu_taint(&self, need: Amount) -> bool {
         need.gpus > 0 || !self.node.is_empty()
     }

@@ -30,7 +30,8 @@ const HINTS: [(&str, &str); 4] = [
 pub struct Unreadable {
     line: Option<u64>,
     problem: String,
-    /// Whether the problem is one of `pasted_text`, which explains whatever else the reader has found wrong.
+    /// Whether `pasted_text` found this problem. If so, it is reported instead of the parser's errors, which follow
+    /// from it.
     pub is_root_cause: bool,
 }
 

@@ -53,12 +53,19 @@ struct Visit {
     _permits: Arc<(OwnedSemaphorePermit, [OwnedSemaphorePermit; 2])>,
 }
 
-/// A cluster admin's local notebook is not confined, so whoever uses it can read all that the server can.
-fn check_not_unconfined(caller: &Caller, task: &Task) -> Result<()> {
-    let is_admin = |user| caller.directory().is_cluster_admin(user);
-    let is_local = task.attempts.last().is_some_and(|attempt| attempt.launcher == local::NAME);
-    if is_local && task.kind() == TaskKind::Notebook && is_admin(&task.owner) && !is_admin(caller.user()) {
-        return Err(Error::Denied("only a cluster admin may open a cluster admin's notebook on this machine".into()));
+/// Whoever uses a local notebook that is not confined can read all that the server can.
+fn require_admin_for_unconfined_notebook(caller: &Caller, task: &Task) -> Result<()> {
+    if task.kind() != TaskKind::Notebook || caller.directory().is_cluster_admin(caller.user()) {
+        return Ok(());
+    }
+    let local_attempt = task.attempts.last().filter(|attempt| attempt.launcher == local::NAME);
+    let mut replicas = local_attempt.into_iter().flat_map(|attempt| &attempt.replicas);
+    if task.ready && !replicas.all(|replica| local::is_confined(&replica.definition)) {
+        return Err(Error::Denied(
+            "this notebook was started unconfined, so only a cluster admin may open it. \
+             If its owner is no cluster admin, pause and resume it"
+                .into(),
+        ));
     }
     Ok(())
 }
@@ -90,7 +97,7 @@ impl Gateway {
         let permit = caller.may_visit(&head)?.reading();
         let task = self.store.task(&permit).await?;
         let port = task.port(&origin.endpoint)?;
-        check_not_unconfined(&caller, &task)?;
+        require_admin_for_unconfined_notebook(&caller, &task)?;
         let replica = Handle::of(&task, port.replica()).filter(|_| task.ready);
         let replica = replica
             .ok_or_else(|| refusal(&task, &format!("this {} is not ready. {}", task.kind().word(), task.message)))?;

@@ -39,7 +39,7 @@ impl Ask {
     }
 
     /// The same ask as preemptible, if it is for GPUs in one of `borrowing_vcs` and is not preemptible already.
-    pub fn borrowing_in(&self, borrowing_vcs: &BTreeSet<VcId>) -> Option<Self> {
+    pub fn preemptible_if_borrowing(&self, borrowing_vcs: &BTreeSet<VcId>) -> Option<Self> {
         let borrows = self.demand.charge() > 0 && borrowing_vcs.contains(&self.demand.vc);
         borrows.then(|| Self { demand: Demand { preemptible: true, ..self.demand.clone() }, ..self.clone() })
     }
@@ -86,7 +86,7 @@ pub enum Standing {
 
 impl Standing {
     /// Replaces the task's ask by what `replacement` gives for it, if that gives anything.
-    pub fn with_ask(mut self, replacement: impl FnOnce(&Ask) -> Option<Ask>) -> Self {
+    pub fn with_replaced_ask(mut self, replacement: impl FnOnce(&Ask) -> Option<Ask>) -> Self {
         if let Self::Waits(Claim { ask, .. }) | Self::Holds(Tenure { ask, .. }) = &mut self
             && let Some(replacement) = replacement(ask)
         {

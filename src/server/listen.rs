@@ -134,9 +134,9 @@ impl Port {
         })
     }
 
-    /// Serves one connection for each permit of `room`. After `shutdown` it takes no more requests, and returns when
+    /// Serves one connection for each permit of `connection_slots`. After `shutdown` it takes no more requests, and returns when
     /// those that it has are answered.
-    pub async fn serve(self, offer: Offer, room: Arc<Semaphore>, shutdown: CancellationToken) {
+    pub async fn serve(self, offer: Offer, connection_slots: Arc<Semaphore>, shutdown: CancellationToken) {
         let mut sockets = Box::pin(self.incoming.take_until(shutdown.cancelled()));
         let mut connections = JoinSet::new();
         let mut refusals = JoinSet::new();
@@ -144,11 +144,11 @@ impl Port {
             while refusals.try_join_next().is_some() {}
             while connections.try_join_next().is_some() {}
             match accepted {
-                Ok(socket) if let Ok(place) = room.clone().try_acquire_owned() => {
+                Ok(socket) if let Ok(slot) = connection_slots.clone().try_acquire_owned() => {
                     let conversation = self.manner.clone().converse(socket, offer.clone(), shutdown.clone());
                     connections.spawn(async move {
                         until_reset(conversation).await;
-                        drop(place);
+                        drop(slot);
                     });
                 }
                 Ok(socket) if refusals.len() < MAX_REFUSED_CONNECTIONS => {

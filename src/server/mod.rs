@@ -55,11 +55,11 @@ pub struct Server {
 
 impl Server {
     pub async fn start(config: &Config) -> Result<Self> {
-        Self::start_after(config, HighWaterMark::default()).await
+        Self::start_with_mark(config, HighWaterMark::default()).await
     }
 
-    /// `seen` is how far an earlier server of this process has seen the database come.
-    async fn start_after(config: &Config, seen: HighWaterMark) -> Result<Self> {
+    /// `previous_mark` is the highest mark that this process read before it restarted the server.
+    async fn start_with_mark(config: &Config, previous_mark: HighWaterMark) -> Result<Self> {
         let (folder, database, is_local) =
             (config.data_dir()?, config.database()?, config.launcher == LauncherKind::Local);
         let sources = Sources::new(config.identity.clone()).await?;
@@ -78,7 +78,7 @@ impl Server {
                 Arc::new(local.map_err(|error| Error::internal(format!("cannot start the local launcher: {error}")))?)
             }
         };
-        operator::check_for_restore(config, &store, &*launcher, seen).await?;
+        operator::check_for_restore(config, &store, &*launcher, previous_mark).await?;
         let admin_token = operator::first_token(config, &store).await?;
         let image = |image: &String| (!is_local).then(|| image.clone());
 
@@ -162,16 +162,16 @@ pub async fn serve(config: &Config) -> Result<()> {
     // Nobody may be reading, and the server must not die of that.
     let _ = std::io::Write::write_all(&mut std::io::stdout(), banner(&server, &config.token_file()?).as_bytes());
     loop {
-        let seen = tokio::select! {
+        let previous_mark = tokio::select! {
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
             ended = &mut server.ports => return ended.map_err(Error::internal),
             ended = &mut server.loops => return ended.map_err(Error::internal),
-            seen = server.store.restore_detected() => seen,
+            previous_mark = server.store.restore_detected() => previous_mark,
         };
         tracing::warn!("the database has gone back in time, so the server starts again");
         server.stop().await;
-        server = Server::start_after(config, seen).await?;
+        server = Server::start_with_mark(config, previous_mark).await?;
     }
     tracing::info!("shutting down; tasks run on, and the next start adopts them");
     server.stop().await;

@@ -46,17 +46,21 @@ pub async fn first_token(config: &Config, store: &Store) -> Result<Option<String
     Ok(Some(token))
 }
 
-/// Takes the first steps after a restore, if there was one. `seen` is how far this process has seen the database come.
+/// Takes the first steps after a restore, if there was one. `previous_mark` is the highest mark that this process has
+/// read from the database.
 pub async fn check_for_restore(
     config: &Config,
     store: &Store,
     launcher: &dyn Launcher,
-    seen: HighWaterMark,
+    previous_mark: HighWaterMark,
 ) -> Result<()> {
     // If Kubernetes does not answer now, the control loops ask again before they act.
     let saved = timeout(MARK_TIMEOUT, launcher.load_high_water_mark()).await.ok().and_then(Result::ok);
     let admin_token = data_dir::read_token(&config.token_file()?)?;
-    if store.handle_restore(seen.max(saved.unwrap_or_default()), admin_token.as_deref().map(auth::token_id)).await? {
+    if store
+        .handle_restore(previous_mark.max(saved.unwrap_or_default()), admin_token.as_deref().map(auth::token_id))
+        .await?
+    {
         tracing::warn!("the database was restored, so only the admin's token is accepted; run `yard doctor`");
     }
     Ok(())
@@ -93,7 +97,6 @@ pub async fn back_up(config: &Config, to: &Path) -> Result<()> {
     let copy = scratch.path().join("data");
     data_dir::create(&copy)?;
     database.back_up(&copy.join(SQLITE_FILE)).await?;
-    Database::Sqlite(copy.join(SQLITE_FILE)).mark_as_backup().await?;
     if let Some(token) = data_dir::read_token(&config.token_file()?)? {
         data_dir::write(&copy, TOKEN_FILE, &token)?;
     }

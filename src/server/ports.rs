@@ -51,18 +51,22 @@ impl Ports {
     pub fn serve(self, api: Arc<Api>, config: &Config) -> impl Future<Output = ()> + use<> {
         let health = Health::new(config.limits.connections as usize);
         let metrics = axum::routing::get(telemetry::metrics).with_state(api.control.clone());
-        let room = Arc::new(Semaphore::new(connection_limit(config) as usize));
+        let connection_slots = Arc::new(Semaphore::new(connection_limit(config) as usize));
         let telemetry_routes = health.router().route("/metrics", metrics).fallback(StatusCode::NOT_FOUND);
         let offers = [
-            (Some(self.main), Offer::All(api.gateway.clone(), grpc::router(&api, &config.grpc, &health)), room.clone()),
-            (self.gateway, Offer::Endpoints(api.gateway.clone()), room),
+            (
+                Some(self.main),
+                Offer::All(api.gateway.clone(), grpc::router(&api, &config.grpc, &health)),
+                connection_slots.clone(),
+            ),
+            (self.gateway, Offer::Endpoints(api.gateway.clone()), connection_slots),
             (self.telemetry, Offer::Telemetry(telemetry_routes), Semaphore::new(TELEMETRY_CONNECTIONS).into()),
         ];
         async move {
             health.report(ServingStatus::Serving).await;
-            let ports = offers
-                .into_iter()
-                .filter_map(|(port, offer, room)| Some(port?.serve(offer, room, api.shutdown.clone())));
+            let ports = offers.into_iter().filter_map(|(port, offer, connection_slots)| {
+                Some(port?.serve(offer, connection_slots, api.shutdown.clone()))
+            });
             let until_shutdown = async {
                 api.shutdown.run_until_cancelled(api.access.keep_current()).await;
                 health.report(ServingStatus::NotServing).await;

@@ -10,9 +10,7 @@ use sea_orm::sqlx::{
     sqlite::{SqliteAutoVacuum, SqliteConnectOptions, SqliteJournalMode},
 };
 
-use sea_orm::{EntityTrait, Set};
-
-use super::{Database, connect::logs_file, entities::installation};
+use super::{Database, connect::logs_file};
 use crate::domain::{Error, Result};
 
 /// Indexes are quicker to make once the rows are there.
@@ -40,6 +38,10 @@ impl Snapshot {
             let statements = match (kind.as_str(), name.as_str()) {
                 (_, "sqlite_stat1") => format!("ANALYZE main.sqlite_schema; {fill}"),
                 (_, own) if own.starts_with("sqlite_") => continue,
+                // The first server that starts on the copy then knows that it was restored.
+                ("table", "installation") if create.contains("is_backup") => {
+                    format!("{create}; {fill}; UPDATE main.installation SET is_backup = TRUE")
+                }
                 ("table", _) => format!("{create}; {fill}"),
                 _ => create,
             };
@@ -51,17 +53,7 @@ impl Snapshot {
 }
 
 impl Database {
-    /// Marks this copy, so that the first server that starts on it knows that it was restored.
-    pub async fn mark_as_backup(&self) -> Result<()> {
-        let connections = self.tasks(None).await?;
-        let marked = installation::ActiveModel { is_backup: Set(true), ..Default::default() };
-        installation::Entity::update_many().set(marked).exec(&connections.writer).await?;
-        // Closing the last connection moves the write-ahead log into the file.
-        connections.readers.current().inner.close().await?;
-        Ok(connections.writer.current().inner.close().await?)
-    }
-
-    /// Makes the SQLite database `to`, which must not exist.
+    /// Makes the SQLite database `to`, which must not exist. The copy is not migrated.
     pub async fn back_up(&self, to: &Path) -> Result<()> {
         let Self::Sqlite(from) = self else {
             return Err(Error::refused("this is for SQLite; back PostgreSQL up with pg_dump"));

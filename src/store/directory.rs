@@ -203,7 +203,7 @@ impl Store {
         };
         installation::Entity::update_many().set(head).exec(&transaction).await?;
         transaction.commit().await?;
-        self.0.mirror.restore_detector.note_committed(mark);
+        self.0.mirror.restore_detector.raise_expected_mark(mark);
         self.0.mirror.publish(directory);
         self.0.feed.pass_on(Signal::Directory);
         Ok(outcome)

@@ -5,8 +5,8 @@
 //! first gives a part of that file back to the file system (`make_room`). The file is filled up again before new work
 //! is accepted.
 //!
-//! A program that goes on filling the disk takes whatever is given back. So the tasks' write-ahead log also has space
-//! allocated past its end, which no other file can take, and in which the kill of that program can always be stored.
+//! A task that keeps filling the disk would take the released space. So space is also allocated past the end of the
+//! tasks' write-ahead log, which lets a kill of that task commit.
 
 use std::{
     fs::File,
@@ -16,10 +16,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nix::{
-    fcntl::{FallocateFlags, fallocate, posix_fallocate},
-    sys::statvfs::fstatvfs,
-};
+use nix::sys::statvfs::fstatvfs;
 
 use super::connect::beside;
 use crate::{
@@ -53,6 +50,27 @@ fn free_bytes(file: &File) -> u64 {
     fstatvfs(file).map_or(u64::MAX, |disk| disk.blocks_available().saturating_mul(disk.fragment_size()))
 }
 
+/// What allocating space does to a file's length.
+enum Length {
+    Grow,
+    Keep,
+}
+
+/// Allocates disk space for the first `bytes` of `file`.
+#[cfg(target_os = "linux")]
+fn allocate(file: &File, bytes: u64, length: Length) -> io::Result<()> {
+    use nix::fcntl::{FallocateFlags, fallocate, posix_fallocate};
+    match length {
+        Length::Grow => Ok(posix_fallocate(file, 0, bytes as i64)?),
+        Length::Keep => Ok(fallocate(file, FallocateFlags::FALLOC_FL_KEEP_SIZE, 0, bytes as i64)?),
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn allocate(_: &File, _: u64, _: Length) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
 impl DiskReserve {
     /// Opens the reserve beside the SQLite file `database`, and makes room for the server's start.
     pub fn open(database: &Path) -> io::Result<Self> {
@@ -76,7 +94,7 @@ impl DiskReserve {
             let (free, needed) = (format_bytes(free), format_bytes(needed));
             return Err(Error::DiskFull(format!("{folder} has {free} free, and the server needs {needed}")));
         }
-        if *length < RESERVE_BYTES && posix_fallocate(&*file, 0, RESERVE_BYTES as i64).is_ok() {
+        if *length < RESERVE_BYTES && allocate(file, RESERVE_BYTES, Length::Grow).is_ok() {
             *length = RESERVE_BYTES;
         }
         if log_extended_at.is_none_or(|time| time.elapsed() >= LOG_HEADROOM_INTERVAL) {
@@ -102,6 +120,6 @@ impl DiskReserve {
         path.push("-wal");
         let log = File::options().write(true).open(path)?;
         let end = log.metadata()?.len() + LOG_HEADROOM_BYTES;
-        Ok(fallocate(&log, FallocateFlags::FALLOC_FL_KEEP_SIZE, 0, end as i64)?)
+        allocate(&log, end, Length::Keep)
     }
 }

@@ -62,15 +62,17 @@ impl Store {
         let started = Instant::now();
         let mut seqs = self.seqs_to_search(query).await?;
         let mut sizes = BTreeMap::new();
-        let floor = loop {
-            let floor = self.search(permit, query, seqs.clone(), &mut sizes).await?;
+        let lowest_examined = loop {
+            let lowest_examined = self.search(permit, query, seqs.clone(), &mut sizes).await?;
             let is_full = sizes.len() as u64 >= query.max_rows || sizes.values().sum::<u64>() >= query.max_bytes;
-            match floor {
-                Some(floor) if !is_full && started.elapsed() < SEARCH_TIME_LIMIT => seqs.end = floor,
-                floor => break floor,
+            match lowest_examined {
+                Some(lowest_examined) if !is_full && started.elapsed() < SEARCH_TIME_LIMIT => {
+                    seqs.end = lowest_examined
+                }
+                lowest_examined => break lowest_examined,
             }
         };
-        self.page_of(query, &sizes, floor).await
+        self.page_of(query, &sizes, lowest_examined).await
     }
 
     /// The range of `seq`s that holds every task which the query's times, sweep and page allow.
@@ -147,23 +149,26 @@ impl Store {
     }
 
     /// The lowest `seq` of a task that was created at `since` or later. Tasks are numbered in the order of their times,
-    /// give or take the `lag` between servers' clocks, so only those within `lag` of the earliest one can have it.
+    /// give or take the `lag` between servers' clocks, so the lowest `seq` belongs to a task that was created at most
+    /// `lag` after the earliest match.
     async fn first_seq_since(&self, since: i64, lag: i64) -> Result<Option<i64>> {
-        let earliest = self.aggregate(ColumnTrait::min(&task::Column::CreateNanos), since, i64::MAX).await?;
+        let earliest = self.aggregate_between(ColumnTrait::min(&task::Column::CreateNanos), since, i64::MAX).await?;
         let Some(earliest) = earliest else { return Ok(None) };
-        self.aggregate(column(task::Column::Seq).add(0).min(), earliest, earliest.saturating_add(lag)).await
+        // Adding 0 makes the database use the index on the time, and not walk the primary key.
+        self.aggregate_between(column(task::Column::Seq).add(0).min(), earliest, earliest.saturating_add(lag)).await
     }
 
     /// The highest `seq` of a task that was created before `until`, by the same reasoning.
     async fn last_seq_until(&self, until: i64, lag: i64) -> Result<Option<i64>> {
-        let latest =
-            self.aggregate(ColumnTrait::max(&task::Column::CreateNanos), i64::MIN, until.saturating_sub(1)).await?;
+        let latest = self
+            .aggregate_between(ColumnTrait::max(&task::Column::CreateNanos), i64::MIN, until.saturating_sub(1))
+            .await?;
         let Some(latest) = latest else { return Ok(None) };
-        self.aggregate(column(task::Column::Seq).add(0).max(), latest.saturating_sub(lag), latest).await
+        self.aggregate_between(column(task::Column::Seq).add(0).max(), latest.saturating_sub(lag), latest).await
     }
 
     /// The value of `function` over the tasks that were created from `earliest` to `latest`.
-    async fn aggregate(&self, function: Expr, earliest: i64, latest: i64) -> Result<Option<i64>> {
+    async fn aggregate_between(&self, function: Expr, earliest: i64, latest: i64) -> Result<Option<i64>> {
         let query = task::Entity::find().select_only().expr(function);
         let query = query.filter(ColumnTrait::between(&task::Column::CreateNanos, earliest, latest));
         Ok(query.into_tuple::<Option<i64>>().one(&self.0.readers).await?.flatten())

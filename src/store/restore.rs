@@ -1,8 +1,8 @@
 //! Notices that the database has gone back in time, and takes the first steps after that.
 //!
 //! A server that starts compares the database with the high-water mark that its launcher keeps. A server that runs
-//! compares it with what it has read before. It then refuses every call and starts again, since all that it holds in
-//! memory is from the lost time. `control::restore` deals with the tasks.
+//! compares it with what it has read before. If the database is behind, that server refuses every call and restarts,
+//! because its caches hold changes that the restore undid. `control::restore` deals with the tasks.
 
 use std::sync::Mutex;
 
@@ -21,8 +21,8 @@ use crate::{
     domain::{Error, Result, audit::Deed, high_water_mark::HighWaterMark},
 };
 
-/// How far past the mark the numbering goes on. The mark lags a little, and no cursor that a client still has may be
-/// given to another event.
+/// How many numbers of events and audit records are skipped after a restore. The saved mark can lag, and a number that
+/// a client holds as a cursor must never be used again.
 const NUMBERING_GAP: i64 = 1 << 20;
 
 impl installation::Model {
@@ -56,20 +56,20 @@ impl RestoreDetector {
         let before = *lock(&self.seen);
         let query = installation::Entity::find();
         let head = if locks { query.lock_exclusive() } else { query }.require_one(connection).await?;
-        let is_other_restore = before.restore_time.is_some_and(|known| known != head.restore_time)
+        let another_server_handled_a_restore = before.restore_time.is_some_and(|known| known != head.restore_time)
             && lock(&self.seen).restore_time != Some(head.restore_time);
-        if before.mark.is_ahead_of(head.mark()) || is_other_restore {
+        if before.mark.is_ahead_of(head.mark()) || another_server_handled_a_restore {
             self.detected.cancel();
         }
         if self.detected.is_cancelled() {
             return Err(Error::Unavailable("the database was restored, and the server is starting again".into()));
         }
-        self.note_committed(head.mark());
+        self.raise_expected_mark(head.mark());
         lock(&self.seen).restore_time.get_or_insert(head.restore_time);
         Ok(head)
     }
 
-    pub(super) fn note_committed(&self, mark: HighWaterMark) {
+    pub(super) fn raise_expected_mark(&self, mark: HighWaterMark) {
         let mut seen = lock(&self.seen);
         seen.mark = seen.mark.max(mark);
     }
@@ -80,13 +80,13 @@ pub struct RestoreStatus {
     pub mark: HighWaterMark,
     /// Whether it has ever been restored.
     pub was_restored: bool,
-    /// The last event of the backup, until the tasks that are as old as that have been adopted or held.
-    pub restored_event: Option<i64>,
+    /// The last event of the backup, until the tasks that are as old as that have been adopted or paused.
+    pub last_backup_event: Option<i64>,
 }
 
 impl Store {
     /// If the database is a backup or is behind `mark`, suspends every token but the admin's, ends all browser
-    /// sessions, and leaves the tasks for the leader to adopt or hold. Returns whether it did.
+    /// sessions, and leaves the tasks for the leader to adopt or pause. Returns whether it did.
     pub async fn handle_restore(&self, mark: HighWaterMark, admin_token_id: Option<String>) -> Result<bool> {
         let is_restored = |head: &installation::Model| head.is_backup || mark.is_ahead_of(head.mark());
         let detector = &self.0.mirror.restore_detector;
@@ -112,7 +112,7 @@ impl Store {
         let restored = installation::ActiveModel {
             is_backup: Set(false),
             restore_time: Set(Some(now.as_millisecond())),
-            restored_event: Set(Some(head.last_event)),
+            last_backup_event: Set(Some(head.last_event)),
             last_event: Set(highest.last_event + NUMBERING_GAP),
             last_record: Set(head.last_record),
             ..Default::default()
@@ -137,19 +137,19 @@ impl System {
     pub async fn restore_status(&self) -> Result<RestoreStatus> {
         let head = self.0.0.mirror.restore_detector.read_head(&self.0.0.readers, false).await?;
         let was_restored = head.restore_time.is_some();
-        Ok(RestoreStatus { mark: head.mark(), was_restored, restored_event: head.restored_event })
+        Ok(RestoreStatus { mark: head.mark(), was_restored, last_backup_event: head.last_backup_event })
     }
 
     /// Fails, and makes the server start again, if the database is behind `mark`.
     pub async fn check_against(&self, mark: HighWaterMark) -> Result<()> {
-        self.0.0.mirror.restore_detector.note_committed(mark);
+        self.0.0.mirror.restore_detector.raise_expected_mark(mark);
         self.restore_status().await.map(drop)
     }
 
-    /// Records that every task from the backup has been adopted or held.
+    /// Records that every task from the backup has been adopted or paused.
     pub async fn finish_restore(&self) -> Result<()> {
         let transaction = self.begin_on_tasks().await?;
-        let finished = installation::ActiveModel { restored_event: Set(None), ..Default::default() };
+        let finished = installation::ActiveModel { last_backup_event: Set(None), ..Default::default() };
         installation::Entity::update_many().set(finished).exec(&transaction).await?;
         Ok(transaction.commit().await?)
     }

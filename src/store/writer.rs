@@ -127,7 +127,7 @@ impl Worker {
         };
         let committed = transaction.commit().await;
         if committed.is_ok() {
-            self.mirror.restore_detector.note_committed(batch.mark());
+            self.mirror.restore_detector.raise_expected_mark(batch.mark());
         }
         // A commit whose reply was lost may have happened, and a needless ring costs only a read.
         self.feed.tell_of(&Vec::from_iter(batch.changed()));

@@ -24,6 +24,7 @@ mod grpcurl;
 mod hostile;
 mod log_faults;
 mod managed_clusters;
+mod no_landlock;
 mod notebooks;
 mod pods;
 mod postgres;

@@ -74,3 +74,14 @@ async fn a_job_that_runs_through_a_restore_runs_once() {
     admin.reaches(&id, TaskState::Succeeded).await;
     assert_eq!(fs::read_to_string(folder.join("runs")).unwrap(), "once\n");
 }
+
+#[tokio::test]
+async fn a_backup_of_an_earlier_format_stays_in_that_format() {
+    let site = Site::new().await;
+    site.import(&std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/1/sqlite")).await;
+    let data_dir = site.server.data_dir();
+    site.server.bare_yard(&["backup", "copy", "--data-dir", data_dir.to_str().unwrap()]).status().await.unwrap();
+    let copy = fs::read(site.server.folder.path().join("copy/yard.db")).unwrap();
+    let mentions = |text: &str| copy.windows(text.len()).any(|window| window == text.as_bytes());
+    assert!(mentions("tasks_0001") && !mentions("tasks_0002"));
+}

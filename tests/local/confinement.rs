@@ -5,7 +5,11 @@ use std::fs;
 use marshalyard::proto::TaskState;
 use serde_json::json;
 
-use crate::{site::Site, support::*};
+use crate::{
+    mock::{Mock, stand_in},
+    site::Site,
+    support::*,
+};
 
 /// A script that prints the name of each of the server's things that it can reach, and then `done`.
 fn probing(server: &Server) -> String {
@@ -89,4 +93,17 @@ async fn neither_a_spec_nor_a_symlink_leads_a_user_into_the_data_folder() {
         let ran = Ran::of(site.server.yard(arguments).env("YARD_TOKEN", ana.token())).await;
         assert_contains(ran.error(), "Permission denied");
     }
+}
+
+#[tokio::test]
+async fn a_former_cluster_admin_cannot_open_the_notebook_that_they_started_unconfined() {
+    let (site, admin) = Site::started().await;
+    let ana = admin.add_member("ana", "USER", "default").await;
+    admin.grant("ana", "ADMIN", "").await;
+    let notebook = ana.launch("Notebook", json!({"command": stand_in()})).await;
+    let _jupyter = Mock::behind(&ana, &notebook).await;
+    let browser = ana.visit(&site.server, &notebook).await;
+    assert_eq!(browser.get("/api/status").await.status, 200);
+    admin.revoke("ana", "").await;
+    assert_eq!(browser.get("/api/status").await.status, 403);
 }

@@ -86,8 +86,8 @@ impl Admission<'_> {
         Ok(queue)
     }
 
-    /// Returns when the queue must be built anew: after an error, since nobody knows what was committed, and when other
-    /// virtual clusters have become the ones that borrow.
+    /// Returns when the queue must be built anew: after an error, since nobody knows what was committed, and when the
+    /// set of `borrowing_vcs` changes.
     async fn follow(&mut self) -> Result<()> {
         let (control, store) = (self.control.clone(), self.control.store.clone());
         let (mut bell, mut capacity) = (store.listen(None), control.launcher.capacity());
@@ -122,7 +122,8 @@ impl Admission<'_> {
             }
             // What is left of a full disk is for stopping and deleting tasks, so nothing is decided until there is room.
             match (store.check_disk_room(), disk_problem.take()) {
-                // The steps that were left out meanwhile come again from a queue that is built anew.
+                // The disk has room again. Returning the old error makes `run` rebuild the queue, which repeats the
+                // decisions that were skipped.
                 (Ok(()), Some(earlier)) => return Err(earlier),
                 (checked, _) => disk_problem = checked.err(),
             }
@@ -187,7 +188,7 @@ impl Admission<'_> {
         }
         let is_for_scheduler = !queued_reason.is_some_and(Reason::waits_outside_scheduler);
         let standing = summary.filter(|_| is_for_scheduler).map_or(Standing::Absent, Summary::standing);
-        let standing = standing.with_ask(|ask| ask.borrowing_in(&queue.borrowing_vcs));
+        let standing = standing.with_replaced_ask(|ask| ask.preemptible_if_borrowing(&queue.borrowing_vcs));
         if let Standing::Holds(_) = standing {
             let driver = || AbortOnDropHandle::new(tokio::spawn(drive::run(self.control.clone(), id)));
             self.drivers.entry(id).or_insert_with(|| self.leads.then(driver));

@@ -78,7 +78,8 @@ impl Caller {
         Self::named(directory, &claimed.user)?.until(claimed.expiry, now)
     }
 
-    /// The holder of a browser's cookie, if another system vouches for them. That must have done so lately.
+    /// The caller behind the browser cookie of a user from another identity system. Fails once that user's
+    /// `session_expire_time` has passed.
     pub fn with_browser_session(directory: Arc<Directory>, user: &str, now: Timestamp) -> Result<Self> {
         let expiry = directory.user(user).and_then(|user| time::from_proto(user.session_expire_time));
         if expiry.is_none_or(|end| end <= now) {

@@ -35,8 +35,8 @@ pub enum Change {
     },
     /// Says why a queued task waits; `None` is the usual reason.
     Hold(Option<Cause>),
-    /// A task that exceeded the capacity no longer does.
-    Rejoin(Approval),
+    /// Returns a task that no longer exceeds the capacity to the queue, or to waiting for approval.
+    FitsAgain(Approval),
     /// So many tasks are evicted for a queued one, which is to start there.
     MakeRoom {
         assignment: Assignment,
@@ -86,8 +86,8 @@ pub enum Change {
         warnings: Vec<String>,
     },
     /// Pauses a task from a restored backup, since it may have run after that backup was made.
-    HoldAfterRestore,
-    /// Gives a task that is held after a restore the later attempt whose replicas exist.
+    PauseAfterRestore,
+    /// Gives a task that is paused after a restore the later attempt whose replicas exist.
     Adopt(Box<Attempt>),
     /// Nothing of a stopping attempt is left.
     Release {
@@ -96,8 +96,8 @@ pub enum Change {
 }
 
 impl Change {
-    /// Whether it puts a task that exceeds the capacity back among those that count towards a quota.
-    pub fn ends_a_hold(&self) -> bool {
+    /// Whether this change may make an EXCEEDS_CAPACITY task count towards its owner's quota again.
+    pub fn may_need_approval_again(&self) -> bool {
         match self {
             Self::Hold(cause) => cause.as_ref().is_none_or(|cause| cause.reason != Reason::ExceedsCapacity),
             Self::Admit { .. } => true,

@@ -104,7 +104,7 @@ pub fn apply(task: &mut Task, change: Change, rules: RetryRules, now: Timestamp)
             step.join_line(Approval::Given);
         }
         Change::TakeTurn(approval) if step.task.reason() == Reason::AwaitingSweep => step.join_line(approval),
-        Change::Rejoin(approval) if step.task.exceeds_capacity() => step.join_line(approval),
+        Change::FitsAgain(approval) if step.task.exceeds_capacity() => step.join_line(approval),
         Change::Reject(cause) if state == State::Queued => {
             step.enter(State::Ended(End::Failed), cause.reason, cause.message);
         }
@@ -123,7 +123,7 @@ pub fn apply(task: &mut Task, change: Change, rules: RetryRules, now: Timestamp)
         Change::Warn { attempt, replica, warnings } if step.task.runs(attempt) => step.warn_of(&replica, warnings),
         Change::Outlast { other, fate, approval } => step.outlast(other, fate, approval),
         Change::Follow(job) => step.follow(&job, rules),
-        Change::HoldAfterRestore => step.hold_after_restore(),
+        Change::PauseAfterRestore => step.pause_after_restore(),
         Change::Adopt(attempt) if state == State::Paused && attempt.number > step.task.attempt_number() => {
             step.adopt(*attempt)
         }
@@ -135,7 +135,7 @@ pub fn apply(task: &mut Task, change: Change, rules: RetryRules, now: Timestamp)
         | Change::Warn { .. }
         | Change::Prioritize { .. }
         | Change::TakeTurn(_)
-        | Change::Rejoin(_)
+        | Change::FitsAgain(_)
         | Change::Hold(_)
         | Change::MakeRoom { .. }
         | Change::Reject(_)

@@ -90,7 +90,7 @@ impl Replica {
         !self.node.is_empty() && !self.assigned_node.is_empty() && self.node != self.assigned_node
     }
 
-    /// Whether it is known how it ends. That it was told to stop does not show that its node still answers.
+    /// Whether the replica's outcome is known. `Stopped` does not count, since its node may still turn out to be lost.
     fn is_accounted_for(&self) -> bool {
         self.state() == ReplicaState::Exited || (self.has_verdict() && self.reason() != Reason::Stopped)
     }
@@ -177,7 +177,8 @@ impl Step<'_> {
             !had_chief_succeeded && chief_done.is_none_or(|done| failure.order().0 && failure.end_time < done)
         });
         if was_provisional {
-            // The task's own stop is no failure, and neither is another program's.
+            // Only a fault of the cluster replaces the provisional failure. Our own stop and another program's failure
+            // do not.
             failures.retain(|failure| {
                 failure.cause.reason != Reason::Stopped && blame(failure.cause.reason) == Blame::Infrastructure
             });
@@ -270,7 +271,8 @@ impl Step<'_> {
         }
     }
 
-    /// The verdict that `seen` adds, if any. A replica keeps its first, unless it was stopped on a node that is lost.
+    /// The verdict that `seen` adds, if any. A replica keeps its first verdict, except that `NodeLost` replaces
+    /// `Stopped`.
     fn verdict(&self, replica: &Replica, seen: &Sighting) -> Option<Cause> {
         let stopping = State::of(self.task).released().is_some();
         match &seen.verdict {

@@ -3,12 +3,12 @@
 use super::{State, Step, Then};
 use crate::proto::{Attempt, Reason, ReplicaState};
 
-const HELD: &str = "The database was restored from a backup, and the task may have run since then. \
+const PAUSED_MESSAGE: &str = "The database was restored from a backup, and the task may have run since then. \
                     Resume it to run it, or kill it.";
 const ADOPTED: &str = "This attempt began after the backup from which the database was restored, and was adopted.";
 
 impl Step<'_> {
-    pub(super) fn hold_after_restore(&mut self) {
+    pub(super) fn pause_after_restore(&mut self) {
         let state = State::of(self.task);
         let next = match state {
             // A job's own TensorBoard starts only with its job.
@@ -19,7 +19,7 @@ impl Step<'_> {
         };
         if let Some(next) = next {
             self.task.exit_code = None;
-            self.enter(next, Reason::Restored, HELD.into());
+            self.enter(next, Reason::Restored, PAUSED_MESSAGE.into());
         }
     }
 

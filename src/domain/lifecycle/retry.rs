@@ -46,7 +46,8 @@ impl Step<'_> {
         self.enter(State::Stopping(Then::End(End::Succeeded)), Reason::Completed, message.to_owned());
     }
 
-    /// Faults are counted to end a task that never gets anywhere. One that has run until `end` for long enough has.
+    /// Resets the count of faults if the attempt ran for at least `fault_reset_after` before `end`. The count exists
+    /// only to end tasks that make no progress.
     pub(super) fn forget_faults_after_a_long_run(&mut self, end: Timestamp, rules: RetryRules) {
         let start = time::from_proto(self.task.attempts.last().and_then(|attempt| attempt.start_time));
         if start.is_some_and(|start| time::until(end, start) >= rules.fault_reset_after) {

@@ -105,7 +105,7 @@ impl TaskState {
     }
 
     /// Whether a task in this state counts towards its owner's quota. One that waits for another must not, or it could
-    /// keep that from being approved. Neither does one that could never start as things stand.
+    /// keep that from being approved. A task with the reason EXCEEDS_CAPACITY does not count either.
     pub fn is_charged(self, reason: Reason) -> bool {
         (self == Self::Queued && !reason.awaits_others() && reason != Reason::ExceedsCapacity) || self.is_live()
     }

@@ -70,7 +70,7 @@ impl Cluster {
         match self.resource_policy(namespace).await {
             Ok(policy) => self.call(pods.create(options, &policy.fit(pod))).await,
             Err(KubeError::Api(denial)) if denial.code == 403 => {
-                status.message += ". The server can meet that if it may list limitranges and resourcequotas";
+                status.message += ". Let the server list limitranges and resourcequotas, and it adjusts the pod's requests and limits";
                 Err(KubeError::Api(status))
             }
             Err(error) => Err(error),
@@ -79,8 +79,8 @@ impl Cluster {
 
     /// The reference that makes a namespace the owner of its pods. `None` if the server may not read the namespace.
     ///
-    /// EKS enforces NetworkPolicies only on pods that have an owner, and `kubectl drain` evicts no others without
-    /// `--force`. The namespace is the one owner whose deletion takes nothing with it that would not go anyway.
+    /// EKS enforces NetworkPolicies only on pods that have an owner, and `kubectl drain` needs `--force` for pods with
+    /// no owner. The namespace is a safe owner, because deleting it deletes its pods anyway.
     async fn owner_of_pods(&self, namespace: &str) -> Result<Option<OwnerReference>, LaunchError> {
         if let Some((read_at, owner)) = lock(&self.pod_owners).get(namespace)
             && read_at.elapsed() < OWNER_CACHE_TIME

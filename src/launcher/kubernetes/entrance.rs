@@ -183,17 +183,18 @@ impl Entrance {
             Some(home) => entrance.add_home(home, home_owner, tools, helper_image, parts),
             None => helper("prepare", helper_image, PREPARE, &[], json!([tools]), None),
         };
-        let gives_home = supplies.home.is_some() && home_owner.is_some();
-        // The others wait for the first to unpack the code, and would only then begin to pull their image.
-        let pulls_early = supplies.code.is_some() && plan.replicas.len() > 1 && supplies.home.is_some();
-        entrance.init_containers.extend((!has_sidecar || gives_home || pulls_early).then_some(prepare));
+        let must_chown_home = supplies.home.is_some() && home_owner.is_some();
+        // The other replicas wait for replica 0 to unpack the code, so an init container pulls their image before that
+        // wait.
+        let needs_early_image_pull = supplies.code.is_some() && plan.replicas.len() > 1 && supplies.home.is_some();
+        entrance.init_containers.extend((!has_sidecar || must_chown_home || needs_early_image_pull).then_some(prepare));
         entrance.home = user.as_ref().and(supplies.home.as_ref()).map(|_| WORK_DIR);
         if plan.vc.is_restricted() && supplies.home.as_ref().is_some_and(|home| !home.work.is_empty()) {
             // There will be no `/work`.
             entrance.home = Some(WHOLE_HOME);
         }
         if let Some(folder) = supplies.code.as_ref().map(real) {
-            if pulls_early {
+            if needs_early_image_pull {
                 let mut pull = helper(
                     "pull",
                     spec.image.as_deref().unwrap_or(helper_image),

@@ -311,7 +311,7 @@ impl Launcher for Kubernetes {
         match self.pods(&replica.namespace).get(replica, true).await? {
             // Deleting a pod that has ended would cost its log, and make its exit look like our doing.
             Some(Known { pod, .. }) if !sighting::has_ended(&pod) => {
-                let is_supervised = log_spool::is_in(&pod) && sighting::is_running(&pod);
+                let is_supervised = log_spool::pod_has_spool(&pod) && sighting::is_running(&pod);
                 self.cluster.delete(replica, &pod, is_supervised.then_some(SPOOL_GRACE_SECONDS)).await
             }
             _ => Ok(()),
@@ -406,7 +406,7 @@ impl Launcher for Kubernetes {
                     Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
                 }
             };
-            match known.map(|known| log_spool::is_in(&known.pod)) {
+            match known.map(|known| log_spool::pod_has_spool(&known.pod)) {
                 Some(true) => SpoolReader { cluster, pods, replica, pod_changed, stored }.read().boxed(),
                 Some(false) => kubelet_log::collect(cluster, pods, replica, position[..].into(), pod_changed).boxed(),
                 None => stream::iter(SpoolReader::of_removed_pod(&position)).boxed(),

@@ -37,7 +37,7 @@ pub fn all(plan: &Plan) -> Vec<Peer> {
         .collect()
 }
 
-/// Words a refusal of the Service as that of the replica which needs it.
+/// Turns the API server's refusal of the peer Service into a launch error of the replica.
 fn refusal_of_service(error: kube::Error) -> LaunchError {
     match refusal(&error) {
         Some(cause) => {

@@ -117,7 +117,8 @@ pub fn define(plan: &Plan, rank: usize, site: &Site) -> Value {
     });
     let (first_copies, copiers) = copier::containers(&plan.supplies, helper_image, &mut parts);
     let linker = entrance.as_ref().and_then(|entrance| entrance.linker.clone());
-    // Process 1 ignores a signal that it has no handler for. Sharing makes a command with no supervisor an ordinary one.
+    // Process 1 ignores a signal that it has no handler for. In a shared process namespace, a command that has no
+    // supervisor is not process 1, so SIGTERM stops it.
     let shares_processes = copiers.is_empty() && (linker.is_some() || !has_spool);
 
     let checker = parts.checker(&plan.supplies, helper_image, identity(&plan.owner));

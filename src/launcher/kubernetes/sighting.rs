@@ -132,7 +132,7 @@ pub fn is_settled(pod: &Pod) -> bool {
 /// `None` if it has both ended and been deleted, and its status does not show which came first.
 pub fn was_interrupted(pod: &Pod) -> Option<bool> {
     let Some(exit) = termination(pod) else { return Some(is_settled(pod)) };
-    // The supervisor's word does not expire, and needs no clock.
+    // The supervisor's termination message comes first: it stays in the pod's status, and needs no comparison of times.
     match text(&exit.message) {
         log_spool::FINISHED if exit.exit_code == 0 => return Some(false),
         log_spool::STOPPED => return Some(true),

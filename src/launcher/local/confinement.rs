@@ -20,7 +20,7 @@ use super::{
 /// What every confined process may read and run. `resolv.conf` is often a link that leads out of `/etc`.
 const SYSTEM_PATHS: &[&str] =
     &["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/etc/resolv.conf", "/opt", "/nix/store", "/sys"];
-/// How the names in `/dev` start of the devices that a confined process may use. No disk is among them.
+/// The prefixes of the names of the devices in `/dev` that a confined process may use. No disk is among them.
 const DEVICES: &[&str] =
     &["null", "zero", "full", "random", "urandom", "ptmx", "pts", "nvidia", "dri", "kfd", "dxg", "infiniband"];
 
@@ -89,7 +89,7 @@ fn allow_devices(rules: &mut Rules) -> io::Result<()> {
         let entry = entry?;
         let name = entry.file_name().to_string_lossy().into_owned();
         if name == "tty" || DEVICES.iter().any(|start| name.starts_with(start)) {
-            rules.allow(&entry.path(), Rights::Device)?;
+            rules.allow(&entry.path(), Rights::ReadWriteExisting)?;
         }
     }
     // Data loaders pass batches through shared memory. Its files have random names, which stay unknown to others.
@@ -97,7 +97,7 @@ fn allow_devices(rules: &mut Rules) -> io::Result<()> {
         rules.allow(&shared_memory, Rights::WriteWithoutListing)?;
     }
     // CUDA names its threads by writing to `/proc`. For root, that right would include the kernel's settings.
-    let on_proc = if rustix::process::geteuid().is_root() { Rights::Read } else { Rights::Device };
+    let on_proc = if rustix::process::geteuid().is_root() { Rights::Read } else { Rights::ReadWriteExisting };
     rules.allow(Path::new("/proc"), on_proc)
 }
 

@@ -51,7 +51,7 @@ pub struct Definition {
     pub grace_millis: u64,
     /// The server's, which holds the replica's folder.
     pub data_dir: String,
-    /// Absent in a definition that format 1 stored.
+    /// Absent in a definition that release 0.1.0 stored.
     pub confinement: Option<Confinement>,
 }
 

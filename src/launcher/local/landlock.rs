@@ -14,9 +14,9 @@ use landlock::{
 use nix::fcntl::OFlag;
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
-/// The first version that also keeps signals in. Linux 6.12 has it.
+/// The first Landlock ABI that blocks signals to processes outside. Linux 6.12 has it.
 const REQUIRED: ABI = ABI::V6;
-/// This version also closes Unix sockets that have a path. It is used where the kernel has it.
+/// This ABI also blocks connecting to a Unix socket by its path. It is used where the kernel has it.
 const WANTED: ABI = ABI::V9;
 
 /// What a rule allows beneath its path.
@@ -24,8 +24,8 @@ const WANTED: ABI = ABI::V9;
 pub enum Rights {
     /// Reading, listing and running.
     Read,
-    /// Also writing to the files that exist.
-    Device,
+    /// Reading, and also writing and ioctl on the files that exist. Nothing can be created or deleted.
+    ReadWriteExisting,
     Write,
     WriteWithoutListing,
 }
@@ -35,7 +35,7 @@ impl Rights {
         let write = AccessFs::from_all(WANTED) & !(AccessFs::MakeBlock | AccessFs::MakeChar);
         match self {
             Self::Read => AccessFs::from_read(REQUIRED),
-            Self::Device => {
+            Self::ReadWriteExisting => {
                 AccessFs::from_read(REQUIRED) | AccessFs::WriteFile | AccessFs::Truncate | AccessFs::IoctlDev
             }
             Self::Write => write,

@@ -61,6 +61,11 @@ use crate::{
 pub const NAME: &str = "local";
 const NODE: &str = "localhost";
 
+/// Whether the program of the replica with this stored definition runs confined.
+pub fn is_confined(definition: &str) -> bool {
+    super::read_definition(definition).is_ok_and(|definition: Definition| definition.program_confinement().is_some())
+}
+
 /// The `local` section of the configuration.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -6,7 +6,7 @@ use std::{convert::Infallible, io, path::Path};
 #[derive(Debug, Clone, Copy)]
 pub enum Rights {
     Read,
-    Device,
+    ReadWriteExisting,
     Write,
     WriteWithoutListing,
 }

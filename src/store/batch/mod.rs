@@ -155,9 +155,9 @@ impl Batch {
                 self.obey_all(orders)?;
                 return active.into_iter().map(|id| Ok(self.entry(id)?.record.task.clone())).collect();
             }
-            Write::Change { id, change } if change.ends_a_hold() => match self.approval_to_rejoin(*id)? {
+            Write::Change { id, change } if change.may_need_approval_again() => match self.approval_to_rejoin(*id)? {
                 Approval::Given => self.change(*id, change.clone()),
-                needed => self.change(*id, Change::Rejoin(needed)),
+                needed => self.change(*id, Change::FitsAgain(needed)),
             },
             Write::Change { id, change } => self.change(*id, change.clone()),
             Write::Evict(eviction) => return self.evict(eviction).map(|()| Vec::new()),
@@ -252,7 +252,7 @@ impl Batch {
 
     fn evict(&mut self, Eviction { heir, assignment, victims }: &Eviction) -> Result<()> {
         if let needed @ Approval::Needed(_) = self.approval_to_rejoin(*heir)? {
-            return self.change(*heir, Change::Rejoin(needed)).map(drop);
+            return self.change(*heir, Change::FitsAgain(needed)).map(drop);
         }
         if self
             .change(*heir, Change::MakeRoom { assignment: assignment.clone(), victims: victims.len() })?

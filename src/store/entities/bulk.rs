@@ -70,7 +70,7 @@ pub mod reporter {
         pub replica: String,
         /// The highest step that it has reported.
         pub step: i64,
-        /// A line for each name that it has reported: the name, and unless its last step is `step`, a tab and that step.
+        /// One line for each metric: `NAME<tab>LAST_STEP`, or only `NAME` if its last step equals the `step` column.
         pub names: String,
     }
     standalone!();

@@ -39,8 +39,8 @@ pub mod installation {
         pub is_backup: bool,
         /// Unix milliseconds: when a server last found that the database had been restored.
         pub restore_time: Option<i64>,
-        /// The last event of the restored backup, until its unfinished tasks have been adopted or held.
-        pub restored_event: Option<i64>,
+        /// The last event of the restored backup, until its unfinished tasks have been adopted or paused.
+        pub last_backup_event: Option<i64>,
         /// The latest `create_nanos` of any task.
         pub latest_create_nanos: i64,
         /// The most by which a task's `create_nanos` lies before that of an older task, as servers' clocks differ.
@@ -155,7 +155,7 @@ pub mod task {
         pub status: Vec<u8>,
         /// A `TaskSpec`. It never changes, so its priority is the first.
         pub spec: Vec<u8>,
-        /// The `TaskSpec` as it was sent. Null for a task that format 1 stored.
+        /// The `TaskSpec` as it was sent. Null for a task that release 0.1.0 stored.
         pub submitted_spec: Option<Vec<u8>>,
     }
 

@@ -8,7 +8,7 @@ use crate::launcher::Output;
 
 const MAX_HEADER_BYTES: usize = 128;
 const NOT_SPOOLED: &str =
-    "output is missing here: the node's disk was full, or more than the log's size limit waited for the server";
+    "output is missing here: the node's disk was full, or unread output exceeded limits.log_size_per_task";
 
 /// How far a pod's spool has been read.
 #[derive(Debug, Clone, Copy, PartialEq)]

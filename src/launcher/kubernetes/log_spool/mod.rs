@@ -51,7 +51,7 @@ const SPOOL_DIR: &str = "/.yard/spool";
 const FIRST_OFFSET: u64 = 1_000_000_000_000_000;
 const AWAIT_SIDECAR: &str = "until [ -p /.yard/spool/release ]; do usleep 5000; done";
 
-pub fn is_in(pod: &Pod) -> bool {
+pub fn pod_has_spool(pod: &Pod) -> bool {
     pod.annotations().contains_key(ANNOTATION)
 }
 

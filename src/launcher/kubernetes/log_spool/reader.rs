@@ -88,7 +88,7 @@ impl SpoolReader {
             let mut position = *self.stored.borrow();
             let mut failures = 0;
             let mut failures_after_end = 0;
-            let gap = 'sessions: loop {
+            let gap = loop {
                 let mut state = self.state().await;
                 if state == SpoolState::Gone {
                     break POD_REMOVED;
@@ -109,7 +109,7 @@ impl SpoolReader {
                             }
                         }
                         if decoder.is_released {
-                            break 'sessions NODE_SILENT;
+                            return;
                         }
                     }
                 }
@@ -135,14 +135,14 @@ impl SpoolReader {
     async fn next(&mut self, session: &mut Outflows, state: &mut SpoolState) -> Option<bytes::Bytes> {
         loop {
             // A connection that was dropped without a word looks like a silent program.
-            let patience = match state {
+            let silence_timeout = match state {
                 SpoolState::Growing => self.cluster.watch_timeout * 5,
                 SpoolState::ProgramEnded => self.cluster.request_timeout,
                 // Only what is on its way can still come.
                 SpoolState::Gone => Duration::from_secs(1),
             };
             tokio::select! {
-                outflow = timeout(patience, session.next()) => match outflow.ok()??.ok()? {
+                outflow = timeout(silence_timeout, session.next()) => match outflow.ok()??.ok()? {
                     Outflow::Data(printed) => return Some(printed),
                     Outflow::Stderr(text) => tracing::debug!(text = %String::from_utf8_lossy(&text), "a spool's reader complains"),
                     Outflow::Exit(_) | Outflow::Finished => return None,

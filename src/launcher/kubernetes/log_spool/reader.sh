@@ -50,6 +50,7 @@ while read -r request argument; do
     stored) remove_stored "$argument" ;;
     release)
       echo released
+      # An empty line in this FIFO ends the sidecar. `<>` opens it without blocking.
       echo 1<>release
       ;;
   esac

@@ -14,6 +14,7 @@ mkfifo -m 666 $tools/output $tools/echo $tools/timer && mkfifo release || exit
 
 # Copies up to 128 reads to the segment $1, and to the supervisor, which prints them for `kubectl logs`.
 # It fails if the disk had no room for some of them.
+# Descriptor 3 is the program's output, 4 the pipe to the supervisor, and 5 the pipe to `cat`.
 copy_some() {
   dd bs=65536 count=128 <&3 | tee /proc/self/fd/5 5>&1 >&4 | { cat >>"$1" || { cat >/dev/null; false; }; }
 }

@@ -20,7 +20,7 @@ const MAX_TASKS: usize = 1000;
 
 impl Api {
     /// The live jobs that `caller` may read, and whose owners lost their virtual cluster by the caller's change.
-    pub(super) async fn jobs_left_running(&self, caller: &Caller) -> Result<Vec<RunningJob>> {
+    pub(super) async fn running_jobs_of_removed_users(&self, caller: &Caller) -> Result<Vec<RunningJob>> {
         // The caller's directory is the one from before the change.
         let before = caller.directory();
         let after = self.store.directory().await?;

@@ -1,0 +1,31 @@
+//! The local launcher on a kernel that has no Landlock. The test is in this suite because it needs `strace`.
+
+use std::process::Stdio;
+
+use marshalyard::proto::TaskState;
+use serde_json::json;
+use tokio::process::Command;
+
+use crate::support::*;
+
+/// Makes Landlock's first system call fail for the command that follows, which keeps its process id.
+const STRACE_FLAGS: &str = "--daemonize --follow-forks --seccomp-bpf --output=/dev/null \
+    --trace=landlock_create_ruleset --inject=landlock_create_ruleset:error=ENOSYS";
+
+#[tokio::test]
+async fn a_kernel_that_cannot_confine_runs_only_the_tasks_of_cluster_admins() {
+    let mut server = Server::new(json!({}));
+    let serve = server.serve("127.0.0.1:0");
+    let mut traced = Command::new("strace");
+    traced.args(STRACE_FLAGS.split(' ')).arg(serve.as_std().get_program()).args(serve.as_std().get_args());
+    traced.env("HOME", server.folder.path()).env_remove("XDG_DATA_HOME").env_remove("XDG_STATE_HOME");
+    traced.current_dir(server.folder.path()).stdout(Stdio::piped()).kill_on_drop(true);
+    server.start_as(traced).await;
+    let admin = Client::new(&server.address, &server.token());
+    let ana = admin.add_member("ana", "USER", "default").await;
+
+    let refused = ana.reaches(&ana.submit(script("echo ran")).await, TaskState::Failed).await;
+    assert_contains(refused.message, "Linux 6.12 or later with Landlock enabled");
+    assert_eq!(ana.log(&refused.id).await, "");
+    assert_eq!(admin.output_of(script("echo ran")).await, "ran\n");
+}
