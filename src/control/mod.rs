@@ -138,7 +138,7 @@ impl Control {
                 let term = held_term.filter(|_| restore_checked_term == held_term);
                 // A follower's is the term 0, in which nothing can be written.
                 let control = Arc::new(Self { store: self.store.in_term(term.unwrap_or_default()), ..self.clone() });
-                METRICS.leader.set(term.is_some().into());
+                METRICS.leader.set(held_term.is_some().into());
                 tokio::select! {
                     () = self.finish_restore_check(held_term), if term != held_term => restore_checked_term = held_term,
                     () = control.lead(), if term.is_some() => {}

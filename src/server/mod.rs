@@ -31,7 +31,7 @@ use crate::{
     gateway::Gateway,
     launcher::{Launcher, kubernetes::Kubernetes, local::Local},
     scheduler,
-    store::{Seat, Store},
+    store::{Seat, Store, is_restore_detected},
 };
 
 /// How long a shutdown waits for clients that do not read.
@@ -60,6 +60,17 @@ impl Server {
 
     /// `previous_mark` is the highest mark that this process read before it restarted the server.
     async fn start_with_mark(config: &Config, previous_mark: HighWaterMark) -> Result<Self> {
+        loop {
+            match Self::try_start(config, previous_mark).await {
+                Err(error) if is_restore_detected(&error) => {
+                    tracing::info!("another server has dealt with the restore meanwhile, so this one starts again");
+                }
+                started => return started,
+            }
+        }
+    }
+
+    async fn try_start(config: &Config, previous_mark: HighWaterMark) -> Result<Self> {
         let (folder, database, is_local) =
             (config.data_dir()?, config.database()?, config.launcher == LauncherKind::Local);
         let sources = Sources::new(config.identity.clone()).await?;

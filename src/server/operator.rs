@@ -58,6 +58,7 @@ pub async fn check_for_restore(
     let saved = timeout(MARK_TIMEOUT, launcher.load_high_water_mark()).await.ok().and_then(Result::ok);
     let admin_token = data_dir::read_token(&config.token_file()?)?;
     if store
+        .system()
         .handle_restore(previous_mark.max(saved.unwrap_or_default()), admin_token.as_deref().map(auth::token_id))
         .await?
     {

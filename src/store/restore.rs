@@ -25,6 +25,13 @@ use crate::{
 /// a client holds as a cursor must never be used again.
 const NUMBERING_GAP: i64 = 1 << 20;
 
+const RESTORE_DETECTED: &str = "the database was restored, and the server is starting again";
+
+/// Whether `error` says that the store has noticed a restore, and must be opened again.
+pub fn is_restore_detected(error: &Error) -> bool {
+    matches!(error, Error::Unavailable(message) if message == RESTORE_DETECTED)
+}
+
 impl installation::Model {
     pub(super) fn mark(&self) -> HighWaterMark {
         HighWaterMark { last_event: self.last_event, last_record: self.last_record }
@@ -62,7 +69,7 @@ impl RestoreDetector {
             self.detected.cancel();
         }
         if self.detected.is_cancelled() {
-            return Err(Error::Unavailable("the database was restored, and the server is starting again".into()));
+            return Err(Error::Unavailable(RESTORE_DETECTED.into()));
         }
         self.raise_expected_mark(head.mark());
         lock(&self.seen).restore_time.get_or_insert(head.restore_time);
@@ -85,18 +92,28 @@ pub struct RestoreStatus {
 }
 
 impl Store {
+    /// Returns once the database has been seen to go back, with the highest mark that it had reached.
+    pub async fn restore_detected(&self) -> HighWaterMark {
+        let detector = &self.0.mirror.restore_detector;
+        detector.detected.cancelled().await;
+        lock(&detector.seen).mark
+    }
+}
+
+impl System {
     /// If the database is a backup or is behind `mark`, suspends every token but the admin's, ends all browser
     /// sessions, and leaves the tasks for the leader to adopt or pause. Returns whether it did.
     pub async fn handle_restore(&self, mark: HighWaterMark, admin_token_id: Option<String>) -> Result<bool> {
+        let store = &self.0;
         let is_restored = |head: &installation::Model| head.is_backup || mark.is_ahead_of(head.mark());
-        let detector = &self.0.mirror.restore_detector;
-        if !is_restored(&installation::Entity::find().require_one(&self.0.readers).await?) {
+        let detector = &store.0.mirror.restore_detector;
+        if !is_restored(&installation::Entity::find().require_one(&store.0.readers).await?) {
             return Ok(false);
         }
         // This edit moves no counter, so a crash after it leads here again.
-        self.system().edit(None, move |edit| edit.suspend_tokens(admin_token_id.as_deref())).await?;
+        self.edit(None, move |edit| edit.suspend_tokens(admin_token_id.as_deref())).await?;
 
-        let transaction = self.0.writer.connection().begin().await?;
+        let transaction = store.0.writer.connection().begin().await?;
         let mut head = installation::Entity::find().lock_exclusive().require_one(&transaction).await?;
         if !is_restored(&head) {
             // Another server was quicker.
@@ -120,19 +137,10 @@ impl Store {
         installation::Entity::update_many().set(restored).exec(&transaction).await?;
         lock(&detector.seen).restore_time = Some(Some(now.as_millisecond()));
         transaction.commit().await?;
-        self.0.feed.pass_on(Signal::Directory);
+        store.0.feed.pass_on(Signal::Directory);
         Ok(true)
     }
 
-    /// Returns once the database has been seen to go back, with the highest mark that it had reached.
-    pub async fn restore_detected(&self) -> HighWaterMark {
-        let detector = &self.0.mirror.restore_detector;
-        detector.detected.cancelled().await;
-        lock(&detector.seen).mark
-    }
-}
-
-impl System {
     /// Fails if the database has gone back while this server ran.
     pub async fn restore_status(&self) -> Result<RestoreStatus> {
         let head = self.0.0.mirror.restore_detector.read_head(&self.0.0.readers, false).await?;

@@ -2,7 +2,6 @@
 
 use std::process::Stdio;
 
-use marshalyard::proto::TaskState;
 use serde_json::json;
 use tokio::process::Command;
 
@@ -24,8 +23,7 @@ async fn a_kernel_that_cannot_confine_runs_only_the_tasks_of_cluster_admins() {
     let admin = Client::new(&server.address, &server.token());
     let ana = admin.add_member("ana", "USER", "default").await;
 
-    let refused = ana.reaches(&ana.submit(script("echo ran")).await, TaskState::Failed).await;
-    assert_contains(refused.message, "Linux 6.12 or later with Landlock enabled");
-    assert_eq!(ana.log(&refused.id).await, "");
+    let refusal = ana.refusal("SubmitJob", json!({"spec": script("echo ran")})).await;
+    assert_contains(refusal, "Linux 6.12 or later with Landlock enabled");
     assert_eq!(admin.output_of(script("echo ran")).await, "ran\n");
 }

@@ -3,7 +3,6 @@
 use axum::body::Body;
 use futures::{SinkExt, StreamExt};
 use http::Method;
-use k8s_openapi::api::core::v1::Secret;
 use marshalyard::proto::{Reason, TaskState};
 use serde_json::{Value, json};
 use tokio::{
@@ -101,8 +100,7 @@ async fn no_other_pod_walks_in_and_the_token_shows_only_in_the_container() {
 
     site.server.run(&["kill", &id]).await.ok();
     admin.reaches(&id, TaskState::Killed).await;
-    let secrets = kube::Api::<Secret>::namespaced(site.cluster.clone(), site.namespace());
-    assert_eq!(secrets.list_metadata(&Default::default()).await.unwrap().items.len(), 0);
+    assert_eq!(site.secret_count().await, 0);
 }
 
 #[tokio::test]

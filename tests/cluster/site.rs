@@ -288,6 +288,13 @@ impl Site {
         let _ = exec.unwrap().join().await;
     }
 
+    /// How many Secrets the server's namespace has, apart from the high-water mark.
+    pub async fn secret_count(&self) -> usize {
+        let secrets = Api::<Secret>::namespaced(self.cluster.clone(), self.namespace());
+        let listed = secrets.list_metadata(&Default::default()).await.unwrap();
+        listed.iter().filter(|secret| !secret.name_any().starts_with("yard-high-water-mark-")).count()
+    }
+
     /// Waits until the pod's status says that the task's program has ended.
     pub async fn program_has_ended(&self, task: &Task) {
         let has_ended = async || {

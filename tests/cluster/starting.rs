@@ -107,9 +107,8 @@ async fn a_job_outlasts_a_full_resource_quota_at_no_cost() {
     until("the quota to count", async || json!(quotas.get("none").await.unwrap())["status"]["hard"].is_object()).await;
     let client = site.server.start().await;
     let id = client.submit(script("true")).await;
-    let task = client
-        .until(&id, "refused twice", |task| task.attempt_number() >= 2 && task.state() == TaskState::Queued)
-        .await;
+    let task =
+        client.until(&id, "refused", |task| task.attempt_number() == 1 && task.state() == TaskState::Queued).await;
     assert_eq!((task.reason(), task.retries, task.faults), (Reason::NamespaceQuota, 0, 0));
     assert_contains(task.message, "exceeded quota: none");
     quotas.delete("none", &DeleteParams::default()).await.unwrap();

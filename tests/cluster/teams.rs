@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use crate::{
     proxy::{ALWAYS, Call, Fault},
-    site::{Site, main_container, object, pod_name},
+    site::{Site, main_container, object, on_node, pod_name},
     support::*,
 };
 
@@ -57,7 +57,7 @@ async fn two_users_write_to_their_own_homes_on_a_claim_and_neither_can_reach_the
         }
     }
 
-    let search = r#"for folder in /job/ /work/ /.yard/ /work/../; do grep -rhs "private t[o]" $folder*/notes $folder/notes; done; true"#;
+    let search = r#"for folder in /job/ /work/ /.yard/ /work/../; do grep -rhs "private t[o]" $folder*/notes $folder/notes || true; done"#;
     for (client, own, other) in [(&ana, "ana", "ben"), (&ben, "ben", "ana")] {
         client.output_of(script(&format!("ln -s ../{other} /work/theirs && ln -s .. /work/all"))).await;
         for work_path in [".", other, "theirs", "all", &format!("all/{other}")] {
@@ -135,7 +135,8 @@ fn as_the_image_says(pod: &mut Value) {
 #[tokio::test]
 async fn a_user_with_no_uid_can_write_their_home_in_a_notebook_whose_image_names_a_user() {
     let mut site = Site::new().await;
-    site.add_proxy().await.inject(Call::CreatePod, ALWAYS, Fault::Rewrite(as_the_image_says));
+    let proxy = site.add_proxy().await;
+    proxy.inject(Call::CreatePod, ALWAYS, Fault::Rewrite(as_the_image_says));
     let admin = site.server.start().await;
     homes_on_a_claim(&site, &admin).await;
     let ben = admin.add_member("ben", "USER", "vision").await;
@@ -163,15 +164,21 @@ async fn an_image_that_runs_as_another_user_is_told_where_its_job_folder_is() {
 }
 
 #[tokio::test]
-async fn a_missing_helper_image_is_named() {
+async fn a_missing_helper_image_is_named_and_the_job_runs_once_the_node_has_it() {
     let mut site = Site::new().await;
     let image = site.server.config["kubernetes"]["helper_image"].take();
-    site.server.config["kubernetes"]["helper_image"] = json!("127.0.0.1:1/none:1");
+    let late_image = format!("127.0.0.1:1/{}:1", site.namespace());
+    site.server.config["kubernetes"]["helper_image"] = json!(late_image);
     let admin = site.server.start().await;
-    homes_on_a_claim(&site, &admin).await;
-    let id = admin.submit(json!({"script": "true", "image": image, "virtualCluster": "vision"})).await;
+    let id = admin.submit(json!({"script": "echo ran", "image": image})).await;
     let task = admin.until(&id, "stuck", |task| task.reason() == Reason::ImageUnavailable).await;
-    assert_contains(task.message, "127.0.0.1:1/none");
+    assert_contains(&task.message, &late_image);
+    site.program_has_ended(&task).await;
+
+    let present_image = format!("docker.io/{}", image.as_str().unwrap());
+    Ran::of(&mut on_node(&["ctr", "--namespace", "k8s.io", "images", "tag", &present_image, &late_image])).await.ok();
+    assert_eq!(admin.reaches(&id, TaskState::Succeeded).await.retries, 0);
+    assert_eq!(admin.log(&id).await, "ran\n");
 }
 
 #[tokio::test]
@@ -183,7 +190,7 @@ async fn a_read_only_storage_cannot_be_written_and_one_storage_can_be_mounted_tw
     fs::create_dir(volume.join("in")).unwrap();
     fs::write(volume.join("in/set"), "data\n").unwrap();
     let mounts = json!([{"storage": "homes", "subPath": "in", "path": "/in", "readOnly": true}, {"storage": "homes", "readOnly": false}]);
-    let job = json!({"script": "cat /in/set; touch /in/x /mnt/homes/x 2>&1; true", "mounts": mounts, "virtualCluster": "vision"});
+    let job = json!({"script": "cat /in/set; touch /in/x /mnt/homes/x 2>&1 || true", "mounts": mounts, "virtualCluster": "vision"});
     assert_eq!(admin.output_of(job.clone()).await, "data\ntouch: /in/x: Read-only file system\n");
     admin
         .call("UpdateStorage", json!({"storage": {"name": "homes", "virtualCluster": "vision", "readOnly": true}}))
@@ -215,10 +222,9 @@ async fn a_second_virtual_cluster_runs_in_its_own_namespace_and_leaves_no_secret
     let all = ListParams::default();
     assert_eq!((pods.list(&all).await.unwrap().items.len(), secrets.list(&all).await.unwrap().items.len()), (0, 0));
 
-    let kept = Api::<Secret>::namespaced(site.cluster.clone(), site.namespace());
-    assert_eq!(kept.list(&all).await.unwrap().items.len(), 1);
+    assert_eq!(site.secret_count().await, 1);
     cy.call("DeleteSecret", json!({"name": "hf"})).await;
-    assert_eq!(kept.list(&all).await.unwrap().items.len(), 0);
+    assert_eq!(site.secret_count().await, 0);
 }
 
 /// The server acts as a service account with exactly the rights that `docs/launchers.md` lists.
@@ -235,6 +241,9 @@ async fn the_documented_rights_are_enough_and_a_namespace_without_them_holds_no_
         rule("events", "list watch"),
         rule("services", "create get delete"),
         rule("secrets", "create delete get patch"),
+        rule("limitranges", "list"),
+        rule("resourcequotas", "list"),
+        rule("namespaces", "get"),
     ];
     let (name, refer) = (
         json!({"name": site.namespace()}),

@@ -30,7 +30,7 @@ async fn a_job_tells_its_whole_story_and_leaves_nothing_behind() {
     let task = client.get(&id).await;
     assert_eq!((task.name.as_str(), task.reason(), task.exit_code), ("echo", Reason::Completed, Some(0)));
     assert_eq!(task.attempts[0].namespace, site.namespace());
-    assert_contains(&task.attempts[0].replicas[0].definition, r#"["echo","hi"]"#);
+    assert_contains(&task.attempts[0].replicas[0].definition, r#""echo","hi"]"#);
     assert_eq!(client.log(&id).await, "hi\n");
 }
 

@@ -185,7 +185,7 @@ fn a_kind_refuses_fields_that_it_has_no_use_for_and_leaves_them_out_of_a_templat
 }
 
 #[test]
-fn idleness_has_the_virtual_clusters_maximum_unless_files_would_be_lost() {
+fn idleness_has_the_virtual_clusters_maximum_even_if_files_would_be_lost() {
     let mut teams = teams();
     let idle = |teams: &Teams, kind, fields| {
         resolve_as(teams, "ana", kind, fields, &[])
@@ -195,7 +195,7 @@ fn idleness_has_the_virtual_clusters_maximum_unless_files_would_be_lost() {
     teams.update_vc(json!({"name": "default", "maximums": {"idleTimeout": "10m"}})).unwrap();
     assert_eq!(idle(&teams, TaskKind::Notebook, json!({})), Ok((Some(600), 0)));
     assert_eq!(idle(&teams, TaskKind::Tensorboard, json!({"logDir": "/work"})), Ok((Some(600), 0)));
-    assert_eq!(idle(&teams, TaskKind::Notebook, json!({"workingDir": "/tmp", "idleTimeout": "1m"})), Ok((None, 1)));
+    assert_eq!(idle(&teams, TaskKind::Notebook, json!({"workingDir": "/tmp", "idleTimeout": "1m"})), Ok((Some(60), 1)));
     for asked in ["0", "11m"] {
         assert!(
             idle(&teams, TaskKind::Shell, json!({"idleTimeout": asked}))

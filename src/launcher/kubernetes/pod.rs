@@ -49,15 +49,15 @@ pub struct Site<'a> {
     pub installation: &'a str,
 }
 
-/// A TensorBoard is never on the host's network, whose loopback other pods there share.
-pub fn on_host_network(plan: &Plan) -> bool {
-    plan.kind != TaskKind::Tensorboard && plan.vc.message().pod.as_ref().is_some_and(|pod| pod.host_network)
+/// TensorBoard has no login of its own. So it listens only on its pod's loopback, unless its owner has exposed it.
+fn listens_only_on_loopback(plan: &Plan) -> bool {
+    let is_exposed = plan.spec.message().tensorboard.as_ref().is_some_and(|board| board.expose.is_some());
+    plan.kind == TaskKind::Tensorboard && !is_exposed
 }
 
-/// TensorBoard has no login of its own. So it listens only on its pod's loopback, unless its owner has exposed it.
-fn listening_flags(plan: &Plan) -> Vec<String> {
-    let is_exposed = plan.spec.message().tensorboard.as_ref().is_some_and(|board| board.expose.is_some());
-    plan.listening_flags(plan.kind == TaskKind::Tensorboard && !is_exposed, port(plan))
+/// A pod that relies on its loopback is never on the host's network, where other pods share the loopback.
+pub fn on_host_network(plan: &Plan) -> bool {
+    !listens_only_on_loopback(plan) && plan.vc.message().pod.as_ref().is_some_and(|pod| pod.host_network)
 }
 
 /// With 0, Kubernetes would forget a pod without waiting for its container to end.
@@ -122,7 +122,8 @@ pub fn define(plan: &Plan, rank: usize, site: &Site) -> Value {
     let shares_processes = copiers.is_empty() && (linker.is_some() || !has_spool);
 
     let checker = parts.checker(&plan.supplies, helper_image, identity(&plan.owner));
-    let mut argv = command(replica, listening_flags(plan), entrance.as_ref());
+    let mut argv =
+        command(replica, plan.listening_flags(listens_only_on_loopback(plan), port(plan)), entrance.as_ref());
     let mut pod_grace_seconds = grace_seconds(plan);
     if has_spool {
         argv = log_spool::supervised(argv, &replica.program, grace_seconds(plan));

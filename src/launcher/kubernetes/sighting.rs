@@ -9,6 +9,7 @@ use super::{
     pod::CONTAINER,
 };
 use crate::{
+    domain::path::BUSYBOX,
     domain::{
         excerpt,
         lifecycle::{Cause, MAX_WARNINGS, Sighting},
@@ -87,8 +88,17 @@ fn preparation(pod: &Pod) -> Option<&ContainerState> {
     states.find(|state| state.running.is_none() && state.terminated.as_ref().is_none_or(|exit| exit.exit_code != 0))
 }
 
+/// Whether the kubelet went on to the program's container although the sidecar had not started, as it does when the
+/// helper image cannot be pulled. The busybox that the sidecar provides is then missing.
+fn came_before_sidecar(exit: &ContainerStateTerminated) -> bool {
+    text(&exit.reason) == "StartError" && text(&exit.message).contains(&format!("stat {BUSYBOX}"))
+}
+
+/// How the program's container ended. A start that came too early counts only once the sidecar no longer waits, so that
+/// the task shows the sidecar's problem until then.
 fn termination(pod: &Pod) -> Option<&ContainerStateTerminated> {
-    container(pod)?.terminated.as_ref()
+    let sidecar_waits = container_named(pod, log_spool::CONTAINER).is_some_and(|state| state.waiting.is_some());
+    container(pod)?.terminated.as_ref().filter(|exit| !(sidecar_waits && came_before_sidecar(exit)))
 }
 
 fn condition<'a>(pod: &'a Pod, kind: &str, status: &str) -> Option<&'a PodCondition> {
@@ -242,6 +252,9 @@ fn judge(exit: &ContainerStateTerminated) -> (Option<i32>, Cause) {
         {
             (None, Cause::new(Reason::CommandNotStarted, format!("could not run: {why}")))
         }
+        _ if came_before_sidecar(exit) => {
+            (None, Cause::new(Reason::ReplicaLost, "was started before its node had the helper image"))
+        }
         "StartError" | "ContainerCannotRun" => {
             (None, Cause::new(Reason::CommandNotStarted, format!("could not run: {message}")))
         }
@@ -323,6 +336,8 @@ fn wait(pod: &Pod, notices: &Notices, seen: &mut Sighting) {
                 format!("cannot get its image. {advice}: {message}"),
             ));
         }
+        // The kubelet tries again, and by then the sidecar has provided the busybox.
+        "CreateContainerError" if message.contains(BUSYBOX) => {}
         // CRI-O reports here what containerd reports as a StartError.
         "CreateContainerError"
             if ["executable file", "exec: ", "chdir"].iter().any(|words| message.contains(words)) =>
