@@ -69,7 +69,8 @@ fn walks(folder: &Path) -> io::Result<Vec<Walk>> {
     let mut listed = HashSet::new();
     list_with_git(folder, &mut listed)?;
     let listed = Arc::new(listed);
-    let unlisted_uploads = UnlistedUploads { listed: listed.clone(), by_folder: Mutex::default() };
+    let unlisted_uploads =
+        UnlistedUploads { listed: listed.clone(), by_folder: Mutex::default(), ignored_by_git: Mutex::default() };
     let mut git_files_walk = builder();
     git_files_walk.git_ignore(false).git_global(false).git_exclude(false);
     git_files_walk.filter_entry(move |entry| is_content(entry) && listed.contains(entry.path()));
@@ -82,12 +83,23 @@ fn is_repository(folder: &Path) -> bool {
     folder.join(".git").exists()
 }
 
+fn git_in(folder: &Path) -> Command {
+    let mut git = Command::new("git");
+    // In a git hook these name one repository, whichever folder git runs in.
+    git.current_dir(folder).env_remove("GIT_DIR").env_remove("GIT_WORK_TREE").env_remove("GIT_INDEX_FILE");
+    git
+}
+
+/// Whether one of git's ignore patterns matches `folder`, even if git tracks files in it.
+fn is_ignored_by_git(folder: &Path) -> bool {
+    let checked = git_in(folder).args(["check-ignore", "--quiet", "--no-index", "--"]).arg(folder).output();
+    checked.is_ok_and(|output| output.status.success())
+}
+
 /// Adds the files in `folder` that git tracks or would offer to add, those of submodules, and the folders above them.
 fn list_with_git(folder: &Path, listed: &mut HashSet<PathBuf>) -> io::Result<()> {
-    let mut git = Command::new("git");
-    git.args(["ls-files", "-z", "--cached", "--others", "--exclude-standard"]).current_dir(folder);
-    // In a git hook these name one repository, whichever folder git runs in.
-    git.env_remove("GIT_DIR").env_remove("GIT_WORK_TREE").env_remove("GIT_INDEX_FILE");
+    let mut git = git_in(folder);
+    git.args(["ls-files", "-z", "--cached", "--others", "--exclude-standard"]);
     let failed =
         |why: &str| io::Error::other(format!("it is in a git repository, and git cannot list its files: {why}"));
     let output = git.output().map_err(|error| failed(&format!("{error}; install git")))?;
@@ -113,15 +125,25 @@ struct UnlistedUploads {
     listed: Arc<HashSet<PathBuf>>,
     /// The `.yardignore` of each folder that has been asked.
     by_folder: Mutex<HashMap<PathBuf, Gitignore>>,
+    /// What `is_ignored_by_git` has said of listed folders.
+    ignored_by_git: Mutex<HashMap<PathBuf, bool>>,
 }
 
 impl UnlistedUploads {
-    /// Whether the entry is an exception, lies in one, or is listed and so may hold one.
+    /// Whether the entry is such an upload, lies in one, or is listed and so may hold one.
     fn should_visit(&self, entry: &DirEntry) -> bool {
-        let mut unlisted = entry.path().ancestors().take_while(|path| !self.listed.contains(*path)).peekable();
         let is_empty_folder =
             || !entry.path_is_symlink() && fs::read_dir(entry.path()).is_ok_and(|mut inner| inner.next().is_none());
-        unlisted.peek().is_none() || unlisted.any(|path| self.is_brought_back(path)) || is_empty_folder()
+        let mut ancestors = entry.path().ancestors().take(entry.depth());
+        self.listed.contains(entry.path())
+            || ancestors.any(|path| self.is_brought_back(path) && self.is_left_out_by_git(path))
+            || is_empty_folder()
+    }
+
+    /// A folder that git ignores is listed all the same if it has a tracked file, such as a `.gitkeep`.
+    fn is_left_out_by_git(&self, path: &Path) -> bool {
+        let mut ignored = self.ignored_by_git.lock().unwrap_or_else(PoisonError::into_inner);
+        !self.listed.contains(path) || *ignored.entry(path.to_owned()).or_insert_with(|| is_ignored_by_git(path))
     }
 
     fn is_brought_back(&self, path: &Path) -> bool {
@@ -178,6 +200,11 @@ mod tests {
 
         write_files(folder, &[(".yardignore", "*.bin\n!w.pt\n.*ignore\n")]);
         assert_eq!(file_names(folder), "lib/l.py new.py pkg/env/a.py w.pt");
+
+        write_files(folder, &[(".yardignore", "*.bin\n.*ignore\n!pkg/\n"), ("pkg/.env", "")]);
+        assert_eq!(file_names(folder), "lib/l.py new.py pkg/env/a.py");
+        write_files(folder, &[(".yardignore", "*.bin\n.*ignore\n!env/\n")]);
+        assert_eq!(file_names(folder), "lib/l.py new.py pkg/env/a.py pkg/env/junk");
     }
 
     #[test]

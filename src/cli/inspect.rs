@@ -135,6 +135,9 @@ pub struct Get {
     /// Print only what was launched: the pod, or the local process
     #[arg(long, conflicts_with = "output")]
     definition: bool,
+    /// Print only the spec, as a file that can be edited and submitted again
+    #[arg(long, conflicts_with_all = ["output", "definition"])]
+    spec: bool,
     #[command(flatten)]
     pub common: Common,
 }
@@ -147,6 +150,9 @@ impl Get {
                 if status.code() == tonic::Code::NotFound
                     && let Named::Sweep(sweep) = sweep::find(client, &self.id).await? =>
             {
+                if self.spec {
+                    return Err(super::Failure::Input("a sweep keeps no spec; name one of its jobs".into()));
+                }
                 return sweep::show(&self.common, sweep);
             }
             reply => client.reply(reply)?,
@@ -163,6 +169,7 @@ impl Get {
                     print::line(format_args!("{definition:#}"))?;
                 }
             }
+            Some(task) if self.spec => print_spec(task)?,
             Some(task) if !self.common.is_json() => describe(task, metrics::refusal_notice(client, task).await?)?,
             _ => print::json(&reply)?,
         }
@@ -198,7 +205,7 @@ fn describe(task: &Task, refused_reports: Option<String>) -> std::io::Result<()>
         ("Next try", clock(task.retry_time, FULL_TIME)),
         ("Idle stop", clock(task.idle_stop_time, FULL_TIME)),
         ("Ended", clock(task.end_time, FULL_TIME)),
-        ("Reports", refused_reports.unwrap_or_default()),
+        ("Metrics", refused_reports.unwrap_or_default()),
     ];
     print::line(print::fields(fields.into_iter().chain(task.notices.iter().map(|notice| ("Notice", notice.clone())))))?;
     if !task.attempts.is_empty() {

@@ -62,10 +62,11 @@ fn users<'a>(users: impl IntoIterator<Item = &'a User>) -> String {
 
 /// Tells an admin of the jobs that run on although a change has taken their owners' access.
 pub fn note_running_jobs(jobs: &[RunningJob]) {
-    if !jobs.is_empty() {
+    if let Some(RunningJob { owner, virtual_cluster, .. }) = jobs.first() {
         let row = |job: &RunningJob| [print::short(&job.id).to_owned(), job.owner.clone(), job.virtual_cluster.clone()];
         let listed = table(["ID", "OWNER", "VC"], jobs.iter().map(row));
-        print::note(format_args!("These jobs keep running. End them with `yard kill --owner USER --vc VC`:\n{listed}"));
+        let command = print::plain(&format!("yard kill --owner {owner} --vc {virtual_cluster}"));
+        print::note(format_args!("These jobs keep running. End them with a command such as `{command}`:\n{listed}"));
     }
 }
 

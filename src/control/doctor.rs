@@ -165,7 +165,8 @@ impl Control {
                 "These replicas exist, but the restored database has no live task for them ({} in all): {listed}.",
                 names.len()
             );
-            let fix = "They keep running, and are removed when they end. Their output is not stored. Delete them to stop them.";
+            let fix = "They keep running, and are removed when they end. Their output is not stored. \
+                To stop one, delete its pod; or with the local launcher, run `pkill -P \"$(pgrep -f NAME)\"`.";
             checks.push(Check::warning("restore", message, fix));
         } else if !found.stray.is_empty() {
             let message = format!("These exist, but belong to no live task: {}.", some_of(&found.stray));

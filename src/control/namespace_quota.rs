@@ -43,7 +43,7 @@ async fn requeue_if_there_is_room(control: &Control, id: TaskId) -> Result<()> {
     // Any other problem shows when the scheduler has the task again.
     if let Ok(plan) = plan::next_attempt(&task, &control.store.directory().await?, &Assignment::default())
         && let Err(LaunchError::Permanent(cause)) = control.launcher.dry_run(&plan).await
-        && cause.reason == Reason::NamespaceQuota
+        && matches!(cause.reason, Reason::NamespaceQuota | Reason::ExceedsCapacity)
     {
         return Ok(());
     }

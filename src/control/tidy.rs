@@ -13,6 +13,8 @@ use crate::{
     proto::{ReplicaState, Task},
 };
 
+/// How often the sweep asks whether the tasks of a restored database have been adopted.
+const ADOPTION_POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// How long another server's visit is left alone.
 const VISIT: Duration = Duration::from_secs(10);
 
@@ -59,9 +61,11 @@ async fn is_anothers_visit(control: &Control, replica: &Handle) -> Result<bool, 
 
 /// Intent is stored before anything is launched, so an attempt that is not live now never will be.
 async fn sweep_one(control: &Control, replica: &Handle) -> Result<(), Setback> {
-    let restore = control.store.restore_status().await?;
-    if restore.last_backup_event.is_some() {
-        return Err(Error::Unavailable("the tasks of the restored database are not adopted yet".into()).into());
+    let mut restore = control.store.restore_status().await?;
+    while restore.last_backup_event.is_some() {
+        // The leader may yet adopt this replica.
+        sleep(ADOPTION_POLL_INTERVAL).await;
+        restore = control.store.restore_status().await?;
     }
     let task = control.store.task(replica.attempt.task).await;
     let is_live = task.as_ref().is_ok_and(|task| task.runs(replica.attempt.number));

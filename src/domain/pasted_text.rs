@@ -46,10 +46,13 @@ pub fn in_json(text: &str) -> Option<Fault> {
 pub fn near_line(text: &str, failed_line: u64) -> Option<Fault> {
     let mut nearby = text.lines().zip(1..).filter(|(_, line)| failed_line.abs_diff(*line) <= 1);
     nearby.find_map(|(line_text, line)| {
-        let problem = match line_text.split_once(':') {
-            _ if line_text.trim_start().starts_with("//") => "a comment starts with #, not with //".to_owned(),
-            Some((_, value)) => unusual_space(value.chars().next()?)?,
-            None => return None,
+        let follows_punctuation = |at: usize| line_text[..at].ends_with([':', '-', ',', '[', ']', '{', '}']);
+        let problem = if line_text.trim_start().starts_with("//") {
+            "a comment starts with #, not with //".to_owned()
+        } else {
+            line_text
+                .char_indices()
+                .find_map(|(at, character)| unusual_space(character).filter(|_| follows_punctuation(at)))?
         };
         Some(Fault { line, problem })
     })

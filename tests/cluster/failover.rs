@@ -32,8 +32,12 @@ async fn connections_that_have_become_read_only_are_replaced() {
 
 #[tokio::test]
 async fn servers_that_run_through_a_pg_restore_notice_it() {
-    let (site, admin) = Site::started().await;
+    let mut site = Site::new().await;
+    // Each server starts again by itself, and would then get another free port.
+    site.server.address = site.server.address_of(7447);
+    let admin = site.server.start().await;
     let mut second = site.server.replica();
+    second.address = second.address_of(7448);
     let on_second = second.start().await;
     let ana = admin.add_member("ana", "USER", "default").await;
     let first = admin.reaches(&admin.submit(script(GATE)).await, TaskState::Running).await;
@@ -46,8 +50,8 @@ async fn servers_that_run_through_a_pg_restore_notice_it() {
 
     site.restore().await;
     for client in [&admin, &on_second] {
-        let is_held = async || client.try_get(&dependent).await.is_ok_and(|task| task.reason() == Reason::Restored);
-        until("the task to be held", is_held).await;
+        let is_paused = async || client.try_get(&dependent).await.is_ok_and(|task| task.reason() == Reason::Restored);
+        until("the task to be paused", is_paused).await;
         let as_ana = client.with_token(ana.token());
         let is_refused = async || as_ana.refusal("WhoAmI", json!({})).await.contains("yard token confirm");
         until("the token to be refused", is_refused).await;

@@ -228,7 +228,8 @@ async fn the_installed_block_and_yard_ssh_work_whatever_the_users_own_settings_a
     let (site, admin) = Site::started().await;
     let id = admin.until(&admin.launch("Shell", json!({})).await, "ready", |task| task.ready).await.id;
     let file = site.server.folder.path().join(".ssh/config");
-    let own = "Port 2200\nHost *\n  HostName %h.invalid\n  PubkeyAuthentication no\n  ProxyCommand false";
+    let own = "Port 2200\nHost *\n  HostName %h.invalid\n  PubkeyAuthentication no\n  RequestTTY force\n  \
+        HostKeyAlgorithms rsa-sha2-512\n  PubkeyAcceptedKeyTypes rsa-sha2-512\n  ProxyCommand false";
     marshalyard::private_file::write(&file, own).unwrap();
     for _ in 0..2 {
         site.server.run(&["ssh-config", "--install"]).await.ok();

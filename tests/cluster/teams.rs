@@ -12,10 +12,11 @@ use kube::{
 };
 use marshalyard::proto::{Reason, TaskState};
 use serde_json::{Value, json};
+use tokio::process::Command;
 
 use crate::{
     proxy::{ALWAYS, Call, Fault},
-    site::{Site, main_container, object, on_node, pod_name},
+    site::{Site, main_container, object, pod_name, test_cluster},
     support::*,
 };
 
@@ -80,7 +81,7 @@ async fn two_users_write_to_their_own_homes_on_a_claim_and_neither_can_reach_the
             let mounts = containers.iter().flat_map(|container| container["volumeMounts"].as_array().unwrap());
             let of_claim: Vec<_> =
                 mounts.filter(|mount| mount["name"] == claim.unwrap()["name"]).map(|mount| &mount["subPath"]).collect();
-            assert_eq!(of_claim, [own, own]);
+            assert_eq!(of_claim, [own]);
         }
     }
 }
@@ -163,6 +164,9 @@ async fn an_image_that_runs_as_another_user_is_told_where_its_job_folder_is() {
     assert!(printed.contains("has no right to make /job") && printed.contains("/work/run\n"), "{printed}");
 }
 
+const INSTALL_BUSYBOX: &str =
+    "cp /bin/busybox bin; for name in $(busybox --list); do [ -e bin/$name ] || ln -s busybox bin/$name; done";
+
 #[tokio::test]
 async fn a_missing_helper_image_is_named_and_the_job_runs_once_the_node_has_it() {
     let mut site = Site::new().await;
@@ -175,8 +179,10 @@ async fn a_missing_helper_image_is_named_and_the_job_runs_once_the_node_has_it()
     assert_contains(&task.message, &late_image);
     site.program_has_ended(&task).await;
 
-    let present_image = format!("docker.io/{}", image.as_str().unwrap());
-    Ran::of(&mut on_node(&["ctr", "--namespace", "k8s.io", "images", "tag", &present_image, &late_image])).await.ok();
+    let root = site.server.folder.path().join("image");
+    fs::create_dir_all(root.join("bin")).unwrap();
+    Ran::of(Command::new("sh").args(["-ec", INSTALL_BUSYBOX]).current_dir(&root)).await.ok();
+    Ran::of(&mut test_cluster(&["load", &late_image, root.to_str().unwrap()])).await.ok();
     assert_eq!(admin.reaches(&id, TaskState::Succeeded).await.retries, 0);
     assert_eq!(admin.log(&id).await, "ran\n");
 }

@@ -18,9 +18,9 @@ async fn the_spec_that_get_prints_runs_new_code_in_a_new_folder() {
     let run = ["run", "--detach", "--code", "code", "--", "sh", "-c", "cp version ../result; cat version"];
     let first = admin.reaches(site.server.run(&run).await.ok().trim(), TaskState::Succeeded).await;
 
-    let printed = site.server.run(&["get", &first.id]).await.ok();
-    let spec = &printed[printed.find("# As submitted").unwrap()..];
-    assert_contains(spec, "\n#   job_path:");
+    let spec = site.server.run(&["get", &first.id, "--spec"]).await.ok();
+    assert!(site.server.run(&["get", &first.id]).await.ok().ends_with(&spec));
+    assert_contains(&spec, "\n#   job_path:");
     fs::write(folder.join("again.yaml"), spec).unwrap();
     fs::write(folder.join("code/version"), "new\n").unwrap();
     assert_eq!(site.server.run(&["run", "again.yaml", "--code", "code"]).await.ok(), "new\n");
@@ -78,6 +78,8 @@ async fn pasted_spaces_comments_in_json_and_a_variable_of_the_matrix_are_refused
         ("name: a\nscript:\u{a0}make\nimage: b\n", &[], "job:2: there is a no-break space"),
         ("script: make\nenv:\n  A:\u{a0}1\n", &[], "job:3: there is a no-break space"),
         ("{\"script\":\u{a0}\"make\"}", &[], "job:1: there is a no-break space"),
+        ("command:\n  -\u{a0}echo\n  -\u{a0}hi\n", &[], "job:2: there is a no-break space"),
+        ("command: [echo, hi]\u{a0}\n", &[], "job:1: there is a no-break space"),
         ("// my job\n{\"script\": \"make\"}", &[], "job:1: JSON has no comments"),
         ("{\n\"command\": [ // the program\n\"make\"]}", &[], "job:2: JSON has no comments"),
         ("script: make\nmatrix: {LR: [1, 2]}", &["--set", "env.LR=0.5"], "set matrix.LR instead"),

@@ -23,7 +23,11 @@ pub fn install(hosts: &str, block: &str) -> Result<PathBuf> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
         read => read.map_err(failed(&file))?,
     };
+    let earlier_permissions = fs::metadata(&target).map(|metadata| metadata.permissions());
     private_file::write(&target, with_block(contents, hosts, block)).map_err(failed(&file))?;
+    if let Ok(permissions) = earlier_permissions {
+        fs::set_permissions(&target, permissions).map_err(failed(&file))?;
+    }
     Ok(file)
 }
 

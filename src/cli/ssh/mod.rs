@@ -20,8 +20,15 @@ use super::{
 use crate::{domain::lifecycle::refusal, proto::*};
 
 /// OpenSSH's defaults for what a user's own `Host *` block may change in a way that would break the login.
-const OVERRIDES: &str =
-    "CanonicalizeHostname no\n  PubkeyAuthentication yes\n  PreferredAuthentications publickey\n  RemoteCommand none";
+const OVERRIDES: [&str; 7] = [
+    "CanonicalizeHostname no",
+    "HostKeyAlgorithms ssh-ed25519",
+    "PubkeyAcceptedKeyTypes +ssh-ed25519",
+    "PubkeyAuthentication yes",
+    "PreferredAuthentications publickey",
+    "RemoteCommand none",
+    "RequestTTY auto",
+];
 
 #[derive(clap::Args)]
 pub struct Ssh {
@@ -76,7 +83,7 @@ impl Config {
         };
         let options = Login::prepare(client, &self.passphrase).await?.lasting()?.options()?;
         let options = String::from_iter(options.iter().map(|(name, value)| format!("\n  {name} {value}")));
-        let block = format!("Host {hosts}\n  HostName {host_name}{options}\n  {OVERRIDES}");
+        let block = format!("Host {hosts}\n  HostName {host_name}{options}\n  {}", OVERRIDES.join("\n  "));
         if self.install {
             let file = config_file::install(&hosts, &block)?;
             print::note(format_args!("Installed the block for {hosts} in {}.", file.display()));

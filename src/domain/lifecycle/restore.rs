@@ -19,7 +19,12 @@ impl Step<'_> {
         };
         if let Some(next) = next {
             self.task.exit_code = None;
-            self.enter(next, Reason::Restored, PAUSED_MESSAGE.into());
+            let earlier_pause = if next == state {
+                format!(" At the time of the backup: {}", self.task.message)
+            } else {
+                String::new()
+            };
+            self.enter(next, Reason::Restored, format!("{PAUSED_MESSAGE}{earlier_pause}"));
         }
     }
 

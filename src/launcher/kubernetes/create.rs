@@ -41,13 +41,27 @@ impl Cluster {
         }
     }
 
-    /// Asks the API whether it would admit `pods` together. Each comes with its number of copies.
+    /// Asks the API whether it would admit `pods` together. Each comes with its number of copies. The reason is
+    /// `NamespaceQuota` if a ResourceQuota is too full for them, and `ExceedsCapacity` if it is too small.
     pub async fn dry_run(&self, namespace: &str, pods: Vec<(Pod, u64)>) -> Result<(), LaunchError> {
+        let outcome = self.dry_run_each(namespace, &pods).await;
+        if matches!(&outcome, Err(LaunchError::Permanent(cause)) if cause.reason == Reason::NamespaceQuota) {
+            let policy = self.resource_policy(namespace).await.unwrap_or_default();
+            let fitted = Vec::from_iter(pods.iter().map(|(pod, copies)| (policy.fit(pod), *copies)));
+            if let Some(excess) = policy.excess(&fitted) {
+                let message = format!("can never fit the namespace's ResourceQuota: {excess}");
+                return Err(LaunchError::Permanent(Cause::new(Reason::ExceedsCapacity, message)));
+            }
+        }
+        outcome
+    }
+
+    async fn dry_run_each(&self, namespace: &str, pods: &[(Pod, u64)]) -> Result<(), LaunchError> {
         let options = PostParams { dry_run: true, ..PostParams::default() };
         let mut admitted = Vec::new();
         for (pod, copies) in pods {
-            match self.post(namespace, &pod, &options).await {
-                Ok(pod) => admitted.push((pod, copies)),
+            match self.post(namespace, pod, &options).await {
+                Ok(pod) => admitted.push((pod, *copies)),
                 Err(error) => return Err(refusal(&error).map_or_else(|| error.into(), LaunchError::Permanent)),
             }
         }

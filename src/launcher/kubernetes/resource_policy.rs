@@ -6,16 +6,19 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::{
-    api::core::v1::{Container, LimitRange, LimitRangeItem, Pod, ResourceQuota},
+    api::core::v1::{Container, LimitRange, LimitRangeItem, Pod, ResourceQuota, ResourceQuotaStatus},
     apimachinery::pkg::api::resource,
 };
 use kube::{Api, ResourceExt, api::ListParams};
 
 use super::{api::Cluster, pod::CONTAINER};
-use crate::domain::quantity::Quantity;
+use crate::domain::quantity::{Quantity, format_bytes};
 
 /// The CPU limit, in thousandths, of a program that must have one and requests less.
 const FALLBACK_CPU_LIMIT: u64 = 1000;
+
+/// On a pod that was changed to meet the policy, this annotation says how.
+pub const CHANGE_ANNOTATION: &str = "marshalyard.io/resource-policy";
 
 type Quantities = BTreeMap<String, resource::Quantity>;
 
@@ -94,12 +97,32 @@ impl ResourcePolicy {
                 bounds.apply(container, name);
             }
         }
+        if let Some(program) = spec.containers.iter().find(|container| container.name == CONTAINER) {
+            let change = describe_resources(program);
+            pod.annotations_mut().insert(CHANGE_ANNOTATION.into(), change);
+        }
         pod
     }
 
     /// Why the quotas have no room for all of `pods` together, each of which comes with its number of copies.
     /// The API judges one pod at a time. Quotas with scopes are left to it.
     pub fn shortage(&self, pods: &[(Pod, u64)]) -> Option<String> {
+        let (quota, key) = self.exceeded_quota(pods, |status, key| amount(&status.used, key).unwrap_or(0))?;
+        Some(format!("{quota} has too little of {key} left for all of the replicas"))
+    }
+
+    /// Why the quotas would have no room for `pods` even if nothing else ran.
+    pub fn excess(&self, pods: &[(Pod, u64)]) -> Option<String> {
+        let (quota, key) = self.exceeded_quota(pods, |_, _| 0)?;
+        Some(format!("{quota} allows less of {key} in all than the task and its helper containers need"))
+    }
+
+    /// The name of a quota, and its entry that has no room for `pods` beside what `used` returns.
+    fn exceeded_quota(
+        &self,
+        pods: &[(Pod, u64)],
+        used: impl Fn(&ResourceQuotaStatus, &str) -> u64,
+    ) -> Option<(String, &str)> {
         let is_unscoped = |quota: &&ResourceQuota| {
             quota.spec.as_ref().is_some_and(|spec| spec.scopes.is_none() && spec.scope_selector.is_none())
         };
@@ -107,11 +130,10 @@ impl ResourcePolicy {
             let status = quota.status.as_ref()?;
             let is_short = |key: &&String| {
                 let needed = pods.iter().map(|(pod, copies)| usage(pod, key).saturating_mul(*copies)).sum::<u64>();
-                let used = amount(&status.used, key).unwrap_or(0);
-                needed > 0 && used.saturating_add(needed) > amount(&status.hard, key).unwrap_or(u64::MAX)
+                needed > 0 && used(status, key).saturating_add(needed) > amount(&status.hard, key).unwrap_or(u64::MAX)
             };
             let key = status.hard.as_ref()?.keys().find(is_short)?;
-            Some(format!("{} has too little of {key} left for all of the replicas", quota.name_any()))
+            Some((quota.name_any(), key.as_str()))
         })
     }
 }
@@ -134,6 +156,21 @@ impl ContainerBounds {
         }
         set_amount(&mut resources.requests, name, request);
     }
+}
+
+/// Tells the task's owner of the CPU and memory that `program` has after `ResourcePolicy::fit`.
+fn describe_resources(program: &Container) -> String {
+    let resources = program.resources.clone().unwrap_or_default();
+    let describe = |quantities: &Option<Quantities>| {
+        let cpu = amount(quantities, "cpu").map_or("none".into(), |millis| format!("{millis}m"));
+        let memory = amount(quantities, "memory").map_or("none".into(), format_bytes);
+        format!("CPU {cpu} and memory {memory}")
+    };
+    format!(
+        "To meet its namespace's LimitRanges and ResourceQuotas, the program has the requests {}, and the limits {}.",
+        describe(&resources.requests),
+        describe(&resources.limits)
+    )
 }
 
 /// What `pod` counts towards the entry `key` of a ResourceQuota.

@@ -1,12 +1,14 @@
 //! What a pod's status and events mean for its replica. Only our own container counts, never a sidecar.
 
 use k8s_openapi::api::core::v1::{ContainerState, ContainerStateTerminated, Event, Pod, PodCondition};
+use kube::ResourceExt;
 
 use super::{
     entrance::{NO_FOLDER, NO_PROGRAM},
     gates::NO_PEER,
     hold, log_spool,
     pod::CONTAINER,
+    resource_policy::CHANGE_ANNOTATION,
 };
 use crate::{
     domain::path::BUSYBOX,
@@ -164,6 +166,7 @@ pub fn was_interrupted(pod: &Pod) -> Option<bool> {
 
 pub fn of(pod: &Pod, notices: &Notices, interrupted: bool) -> Sighting {
     let mut seen = Sighting { node: node(pod).to_owned(), warnings: notices.warnings.clone(), ..Sighting::default() };
+    seen.warnings.extend(pod.annotations().get(CHANGE_ANNOTATION).cloned());
     let running = container(pod).and_then(|state| state.running.as_ref());
     let started = termination(pod).map_or_else(|| running?.started_at.as_ref(), |exit| exit.started_at.as_ref());
     // A container that never started has the start of the epoch.
