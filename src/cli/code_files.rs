@@ -45,11 +45,19 @@ pub fn entries(folder: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
     Ok(entries.into_iter().collect())
 }
 
-/// Fails if an ignore file is not UTF-8. A walk would skip that file in silence, and upload the files that it excludes.
+/// Fails if an ignore file is saved in a form that a walk would misread in silence, and then upload what it excludes.
 fn check_ignore_files(folder: &Path) -> io::Result<()> {
-    let is_unreadable = |file: &PathBuf| fs::read(file).is_ok_and(|bytes| str::from_utf8(&bytes).is_err());
-    let found = [".gitignore", OWN_IGNORE_FILE].map(|name| folder.join(name)).into_iter().find(is_unreadable);
-    found.map_or(Ok(()), |file| Err(io::Error::other(format!("{} is not UTF-8 text; save it as that", file.display()))))
+    for file in [".gitignore", OWN_IGNORE_FILE].map(|name| folder.join(name)) {
+        let problem = match fs::read(&file).map(String::from_utf8) {
+            Ok(Err(_)) => "is not UTF-8 text; save it as that",
+            Ok(Ok(text)) if text.trim_end().contains('\r') && !text.contains('\n') => {
+                "ends its lines with carriage returns alone; save it with line feeds"
+            }
+            _ => continue,
+        };
+        return Err(io::Error::other(format!("{} {problem}", file.display())));
+    }
+    Ok(())
 }
 
 /// The walks that together find every entry.
@@ -214,6 +222,8 @@ mod tests {
             fs::create_dir(folder.path().join("sub")).unwrap();
             fs::write(folder.path().join(name), b"\xff\xfek\0e\0y\0").unwrap();
             assert!(entries(folder.path()).unwrap_err().to_string().contains(&format!("{name} is not UTF-8")));
+            fs::write(folder.path().join(name), "key\rdata\r").unwrap();
+            assert!(entries(folder.path()).unwrap_err().to_string().contains(&format!("{name} ends its lines")));
         }
     }
 }

@@ -166,7 +166,7 @@ impl Control {
                 names.len()
             );
             let fix = "They keep running, and are removed when they end. Their output is not stored. \
-                To stop one, delete its pod; or with the local launcher, run `pkill -P \"$(pgrep -f NAME)\"`.";
+                To stop one, delete its pod; or with the local launcher, run `pkill -P \"$(pgrep -f '^keeper.*NAME')\"`.";
             checks.push(Check::warning("restore", message, fix));
         } else if !found.stray.is_empty() {
             let message = format!("These exist, but belong to no live task: {}.", some_of(&found.stray));

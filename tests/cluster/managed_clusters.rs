@@ -55,11 +55,10 @@ async fn pods_are_admitted_under_a_quota_on_cpu_limits_and_a_spec_can_set_its_li
     let (site, client) = Site::started().await;
     add_quota(&site, json!({"limits.cpu": "20"})).await;
     assert_eq!(resources_of_a_job_with_code(&site, &client, &[]).await["limits"]["cpu"], "1");
+    let warnings = client.warnings(&client.list().await[0].id).await;
+    assert_contains(warnings.concat(), "the limits CPU 1000m and memory none");
     let resources = resources_of_a_job_with_code(&site, &client, &["--set", "resources.cpu_limit=3"]).await;
     assert_eq!(resources, json!({"requests": {"cpu": "0"}, "limits": {"cpu": "3"}}));
-    let newest = client.list().await.remove(0);
-    assert_contains(client.warnings(&newest.id).await.concat(), "the limits CPU 3000m and memory none");
-
     let too_much = site.server.run(&["run", "--dry-run", "--set", "resources.cpu_limit=20", "--", "true"]).await;
     assert_contains(too_much.error(), "can never fit the namespace's ResourceQuota: team allows less of limits.cpu");
 }

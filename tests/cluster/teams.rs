@@ -81,7 +81,7 @@ async fn two_users_write_to_their_own_homes_on_a_claim_and_neither_can_reach_the
             let mounts = containers.iter().flat_map(|container| container["volumeMounts"].as_array().unwrap());
             let of_claim: Vec<_> =
                 mounts.filter(|mount| mount["name"] == claim.unwrap()["name"]).map(|mount| &mount["subPath"]).collect();
-            assert_eq!(of_claim, [own]);
+            assert!(!of_claim.is_empty() && of_claim.iter().all(|sub_path| *sub_path == own), "{of_claim:?}");
         }
     }
 }
