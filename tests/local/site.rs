@@ -49,15 +49,20 @@ impl Site {
         Database::Sqlite(self.server.data_dir().join("yard.db"))
     }
 
+    /// Copies the database as any tool might, so that nothing in the copy says that it is a backup.
     pub async fn export(&self, folder: &Path) {
-        self.database().back_up(&folder.join(FILES[0])).await.unwrap();
+        let file = folder.join(FILES[0]);
+        self.database().back_up(&file).await.unwrap();
+        let copy = sea_orm::Database::connect(format!("sqlite://{}", file.display())).await.unwrap();
+        sea_orm::ConnectionTrait::execute_unprepared(&copy, "UPDATE installation SET is_backup = FALSE").await.unwrap();
+        copy.close().await.unwrap();
     }
 
     pub async fn import(&self, folder: &Path) {
         FILES.iter().for_each(|file| _ = fs::copy(folder.join(file), self.server.data_dir().join(file)).unwrap());
     }
 
-    /// Copies the database as any tool might, so that nothing in the copy says that it is a backup.
+    /// Keeps a copy of the database for `restore`.
     pub async fn back_up(&self) {
         self.export(self.server.folder.path()).await;
     }
