@@ -146,7 +146,8 @@ async fn an_evaluator_finishes_after_its_chief() {
     let (site, client) = Site::started().await;
     let script = format!("if [ $YARD_ROLE = evaluator ]; then {GATE}; echo scored; fi");
     let id = client.submit(json!({"script": script, "tensorflow": {"evaluator": true}})).await;
-    client.until(&id, "waiting", |task| task.message.contains("Waiting for the evaluator")).await;
+    let is_waiting = |task: &Task| task.state() == TaskState::Running && task.message.contains("for the evaluator");
+    client.until(&id, "waiting", is_waiting).await;
     // The job may end, and take this command with it, before it has reported.
     site.server.run(&["exec", &id, "--replica", "evaluator-0", "--", "touch", "gate"]).await;
     client.reaches(&id, TaskState::Succeeded).await;

@@ -336,7 +336,7 @@ impl Step<'_> {
         match (state, failure) {
             (State::Starting | State::Running, Some(failure)) => self.fail(failure, rules),
             // The evaluator may still be scoring the last checkpoint. Its time is bounded by a deadline.
-            (State::Running, None) if is_complete && evaluator_runs => {
+            (State::Starting | State::Running, None) if is_complete && evaluator_runs => {
                 self.task.message = "The chief exited with code 0. Waiting for the evaluator to finish.".into();
             }
             // Work that finished before a pause or preemption reached it must not run again.

@@ -178,6 +178,21 @@ fn once_the_chief_has_succeeded_the_job_waits_for_its_evaluator_and_succeeds_wha
 }
 
 #[test]
+fn an_evaluator_that_starts_after_its_chief_has_succeeded_is_waited_for_too() {
+    let mut task = submitted(1, true);
+    task.spec.as_mut().unwrap().tensorflow = Some(Default::default());
+    start(&mut task, 2);
+    task.attempts[0].replicas[1].role = "evaluator".into();
+    see(&mut task, 0, running());
+    see(&mut task, 0, exited(0, Cause::of_exit(0)));
+    assert_eq!(task.state(), TaskState::Starting);
+    see(&mut task, 1, running());
+    assert!(task.state() == TaskState::Running && task.message.contains("Waiting for the evaluator"), "{task:?}");
+    see(&mut task, 1, exited(0, Cause::of_exit(0)));
+    assert_eq!(release(&mut task), TaskState::Succeeded);
+}
+
+#[test]
 fn a_preempted_job_that_exits_0_is_requeued_at_no_cost() {
     let mut task = submitted(0, true);
     start(&mut task, 1);
