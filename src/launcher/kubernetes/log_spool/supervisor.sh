@@ -79,7 +79,9 @@ until [ -n "$yard_program" ]; do read -r yard_program <&5; done
 yard_waiter=$!
 [ -z "$yard_stopping" ] || stop
 while kill -0 $yard_waiter; do wait $yard_waiter; done 2>/dev/null
-read -r yard_code <&5 || yard_code=137
+# The end of the grace period kills the waiter too, possibly before it has read the empty line.
+read -r yard_code <&5
+[ -n "$yard_code" ] || read -r yard_code <&5 || yard_code=137
 
 if [ -z "$yard_stopping" ]; then
   trap '' TERM INT QUIT
