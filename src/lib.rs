@@ -1,5 +1,5 @@
 //! Marshalyard: a gRPC control plane that lets teams share a GPU cluster.
-//! `docs/architecture.md` is the map; `tests/local/floors.rs` holds the rule for who may import whom.
+//! `docs/reference/architecture.md` is the map; `tests/local/floors.rs` holds the rule for who may import whom.
 
 pub mod api;
 pub mod auth;

@@ -1,5 +1,5 @@
 //! The real server under load from this process, beside Kubernetes doing the same work. `benches/run` gives it a
-//! cluster and PostgreSQL; `docs/performance.md` has the method. Under `cargo test` it runs tiny, to show that it
+//! cluster and PostgreSQL; `docs/reference/performance.md` has the method. Under `cargo test` it runs tiny, to show that it
 //! works.
 
 mod figures;

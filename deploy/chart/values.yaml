@@ -59,7 +59,7 @@ ingress:
     tlsSecretName: ""
     annotations: {}
 
-# Any keys of docs/configuration.md, but for those that follow from the values above.
+# Any keys of docs/reference/configuration.md, but for those that follow from the values above.
 config:
   identity:
     service_accounts:

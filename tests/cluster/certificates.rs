@@ -11,7 +11,7 @@ async fn the_documented_certificates_work_also_with_a_byte_order_mark() {
     let mut server = Server::new(json!({"tls": tls}));
     let folder = server.folder.path().to_owned();
     let bash = async |script: &str| Ran::of(Command::new("bash").args(["-ec", script]).current_dir(&folder)).await;
-    let recipe = blocks("docs/security.md", "sh").into_iter().find(|block| block.contains("openssl")).unwrap();
+    let recipe = blocks("docs/admins/security.md", "sh").into_iter().find(|block| block.contains("openssl")).unwrap();
     bash(&recipe.replace("127.0.0.1", server.address.split(':').next().unwrap())).await.ok();
     bash(r"sed -i '1s/^/\xef\xbb\xbf/; s/$/\r/' tls.* ana.* ca.crt").await.ok();
     server.start().await;

@@ -143,7 +143,7 @@ async fn two_replicas_on_postgresql_serve_every_kind_outlast_a_rolling_restart_a
     assert_eq!(admin.log(&job).await, "before\nbefore\nafter\nafter\n");
     assert!(admin.list().await.iter().all(|task| task.attempt_number() == 1 && task.state() != TaskState::Failed));
 
-    let steps = blocks("docs/deployment.md", "sh").into_iter().find(|block| block.contains("helm uninstall")).unwrap();
+    let steps = blocks("docs/admins/deployment.md", "sh").into_iter().find(|block| block.contains("helm uninstall")).unwrap();
     let steps = steps.replace("--namespace yard ", &format!("--namespace {} ", site.namespace()));
     Ran::of(Command::new("sh").args(["-ec", &steps.replace("yard-tasks", &site.second_namespace())])).await.ok();
     let left = ["get", "pods,services,networkpolicies", "--output", "name", "--namespace", &site.second_namespace()];

@@ -1,5 +1,5 @@
 //! The suite that needs a Kubernetes cluster, PostgreSQL, and the real programs that talk to the server. It fails if
-//! any is missing. `tests/cluster/run` provides them all; `docs/testing.md` says how to bring your own.
+//! any is missing. `tests/cluster/run` provides them all; `docs/reference/testing.md` says how to bring your own.
 
 #[path = "../contract/mod.rs"]
 mod contract;

@@ -38,7 +38,7 @@ thread_local! {
 }
 
 pub fn required(name: &str) -> String {
-    std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set; use tests/cluster/run, or see docs/testing.md"))
+    std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set; use tests/cluster/run, or see docs/reference/testing.md"))
 }
 
 /// Any image with busybox's commands.

@@ -233,7 +233,7 @@ async fn a_second_virtual_cluster_runs_in_its_own_namespace_and_leaves_no_secret
     assert_eq!(site.secret_count().await, 0);
 }
 
-/// The server acts as a service account with exactly the rights that `docs/launchers.md` lists.
+/// The server acts as a service account with exactly the rights that `docs/reference/launchers.md` lists.
 #[tokio::test]
 async fn the_documented_rights_are_enough_and_a_namespace_without_them_holds_no_task_up() {
     let mut site = Site::new().await;

@@ -111,7 +111,7 @@ async fn run_jobs(ana: &Client) -> String {
 }
 
 #[tokio::test]
-#[ignore = "writes the fixture of the format that YARD_FORMAT names; see docs/testing.md"]
+#[ignore = "writes the fixture of the format that YARD_FORMAT names; see docs/reference/testing.md"]
 async fn write_a_fixture() {
     let folder = Path::new(FIXTURES).join(std::env::var("YARD_FORMAT").expect("YARD_FORMAT")).join(Site::DATABASE);
     assert!(!folder.exists(), "a fixture is never written again");

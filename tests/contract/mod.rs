@@ -1,5 +1,5 @@
 //! What must hold whichever launcher and database are used. Each suite runs these with its own `Site`.
-//! A name that starts like `l4_` is a row of the table of failures in `docs/testing.md`.
+//! A name that starts like `l4_` is a row of the table of failures in `docs/reference/testing.md`.
 
 mod checkpoints;
 mod code;

@@ -1,4 +1,4 @@
-//! The commands of `docs/teams.md`, run as they stand against an empty server.
+//! The commands of `docs/admins/teams.md`, run as they stand against an empty server.
 
 use std::{fs, path::Path};
 
@@ -12,14 +12,14 @@ async fn the_walkthrough_takes_an_empty_server_to_two_working_teams() {
     let mut site = Site::new().await;
     site.server.config["local"]["gpus"] = json!(8);
     let admin = site.server.start().await;
-    let commands = blocks("docs/teams.md", "sh").concat();
+    let commands = blocks("docs/admins/teams.md", "sh").concat();
     let (folder, programs) = (site.server.folder.path(), Path::new(YARD).parent().unwrap());
     let mut shell = Command::new("bash");
     shell.args(["-euo", "pipefail", "-c", &commands]).current_dir(folder).env_clear().env("HOME", folder);
     shell.env("PATH", format!("{}:{}", programs.display(), std::env::var("PATH").unwrap()));
     let printed = Ran::of(shell.env("YARD_ADDRESS", &site.server.address).env("YARD_TOKEN", admin.token())).await.ok();
 
-    for shown in blocks("docs/teams.md", "text").concat().lines() {
+    for shown in blocks("docs/admins/teams.md", "text").concat().lines() {
         assert_contains(&printed, shown);
     }
     let succeeded = |owner| json!({"owner": owner, "states": ["TASK_STATE_SUCCEEDED"]});

@@ -143,7 +143,7 @@ async fn flags_override_the_file_and_a_dry_run_prints_a_file_that_means_the_same
 #[tokio::test]
 async fn the_spec_in_the_docs_is_valid() {
     let (site, _) = Site::started_with(json!({"local": {"gpus": 8}})).await;
-    let page = fs::read_to_string("docs/spec.md").unwrap();
+    let page = fs::read_to_string("docs/reference/spec.md").unwrap();
     let examples: Vec<_> = page.split("```yaml\n").skip(1).map(|block| block.split_once("```").unwrap().0).collect();
     assert!(!examples.is_empty());
     for example in examples {

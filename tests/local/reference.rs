@@ -1,11 +1,11 @@
-//! `docs/reference.md` is made from the protos' comments. `UPDATE_GOLDEN=1 cargo test reference` writes it anew.
+//! `docs/reference/rpcs.md` is made from the protos' comments. `UPDATE_GOLDEN=1 cargo test reference` writes it anew.
 
 use std::fmt::Write;
 
 use marshalyard::proto::DESCRIPTORS;
 use prost_reflect::{DescriptorPool, FieldDescriptor, FileDescriptor, Kind};
 
-const PAGE: &str = "docs/reference.md";
+const PAGE: &str = "docs/reference/rpcs.md";
 const HEADING: &str = "# API reference\n\nThis page is made from the comments in [`proto/`](../proto/marshalyard/v1); \
                        change those. [The API](api.md) says\nwhat holds for all calls.\n";
 

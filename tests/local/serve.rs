@@ -173,7 +173,7 @@ async fn a_bad_configuration_is_refused_with_its_line_and_key() {
 
 #[tokio::test]
 async fn the_documented_configuration_is_accepted() {
-    let example = blocks("docs/configuration.md", "yaml").remove(0);
+    let example = blocks("docs/reference/configuration.md", "yaml").remove(0);
     let mut server = Server::new(json!({}));
     fs::write(server.folder.path().join("c.yaml"), example).unwrap();
     server

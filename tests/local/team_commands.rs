@@ -120,7 +120,7 @@ async fn a_virtual_clusters_flags_change_only_what_they_name_and_its_settings_ma
 async fn the_documented_settings_and_mounts_are_accepted() {
     let (site, _) = Site::started().await;
     for page in ["virtual-clusters", "storage"] {
-        let text = fs::read_to_string(format!("docs/{page}.md")).unwrap();
+        let text = fs::read_to_string(format!("docs/admins/{page}.md")).unwrap();
         let example = text.split_once("```yaml\n").unwrap().1.split_once("```").unwrap().0;
         fs::write(site.server.folder.path().join(page), example).unwrap();
     }

@@ -54,7 +54,7 @@ async fn metrics_follow_the_work_and_take_no_label_from_a_caller() {
     ] {
         until(series, async || server.metric(series).await == Some(value.into())).await;
         let name = series.split('{').next().unwrap().trim_end_matches("_count");
-        assert_contains(std::fs::read_to_string("docs/operations.md").unwrap(), &format!("`{name}`"));
+        assert_contains(std::fs::read_to_string("docs/admins/operations.md").unwrap(), &format!("`{name}`"));
     }
     let probe = Client::new(&server.address_of(9090), admin.token());
     HealthClient::new(probe.channel.clone()).check(HealthCheckRequest::default()).await.unwrap();
