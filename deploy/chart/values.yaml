@@ -1,35 +1,38 @@
 image:
-  # Where you pushed what deploy/Dockerfile builds, without the tag.
+  # The repository that you pushed the server's image to, without the tag. deploy/Dockerfile builds the image.
   repository: marshalyard
-  # By default the chart's appVersion.
+  # The image's tag. Default: the chart's appVersion.
   tag: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# More than one needs PostgreSQL.
+# The number of servers. More than one server needs PostgreSQL: set database.secretName.
 replicas: 1
 
 database:
-  # A Secret whose key `url` holds postgres://USER:PASSWORD@HOST/DATABASE. Without one, SQLite on a volume.
+  # The name of a Secret that holds postgres://USER:PASSWORD@HOST/DATABASE under the key that secretKey names.
+  # If this is empty, the server uses SQLite on a volume.
   secretName: ""
   secretKey: url
-  # That volume. It must not be NFS, and it outlasts an uninstall.
+  # The size and storage class of the SQLite volume. The volume must not be on NFS. An uninstall keeps the volume.
   size: 20Gi
   storageClassName: ""
 
 adminToken:
-  # A Secret whose key `token` holds 32 or more random characters. Without one, the chart makes RELEASE-admin.
+  # The name of a Secret whose key `token` holds the admin's token: 32 or more random characters.
+  # If this is empty, the chart creates the Secret RELEASE-admin, where RELEASE is the name of the Helm release.
   secretName: ""
 
 tasks:
-  # By default RELEASE-tasks. It cannot be the server's.
+  # The namespace that tasks run in. It cannot be the server's namespace. Default: RELEASE-tasks.
   namespace: ""
-  # It outlasts an uninstall, since it holds users' claims and secrets.
+  # Whether the chart creates the tasks' namespace. An uninstall keeps the namespace, because it holds users'
+  # PersistentVolumeClaims and secrets.
   createNamespace: true
-  # Those that virtual clusters name. They must exist.
+  # The other namespaces that virtual clusters run their tasks in. These namespaces must already exist.
   otherNamespaces: []
 
-# Only the server and a task's own replicas reach its pods.
+# Whether to create NetworkPolicies, so that only the server and a task's own replicas can reach the task's pods.
 networkPolicies: true
 
 service:
@@ -37,29 +40,32 @@ service:
   annotations: {}
   grpcPort: 50051
   gatewayPort: 8080
-  # Listens on IPv6 too.
+  # Whether the server listens on IPv6 as well as IPv4.
   ipv6: false
 
 tls:
-  # A Secret with tls.crt and tls.key, for the server's own TLS on both ports.
+  # The name of a Secret with tls.crt and tls.key. If set, the server itself serves TLS on the gRPC and gateway ports.
   secretName: ""
-  # Accepts client certificates from the authority in that Secret's ca.crt.
+  # Whether the server accepts client certificates from the certificate authority in that Secret's ca.crt.
   clientCertificates: false
 
 ingress:
   className: ""
   grpc:
-    # With a host, an Ingress is made. Its controller must speak HTTP/2 to the server.
+    # The host name of the gRPC API. If set, the chart creates an Ingress for this host.
+    # The ingress controller must speak HTTP/2 to the server.
     host: ""
     tlsSecretName: ""
     annotations: {}
   gateway:
-    # With a domain, an Ingress is made for every host below it. Its controller must pass WebSockets.
+    # The domain of the gateway, through which browsers reach notebooks, TensorBoards and other endpoints. If set, the
+    # chart creates one Ingress that covers every host below this domain. The ingress controller must pass WebSockets.
     domain: ""
     tlsSecretName: ""
     annotations: {}
 
-# Any keys of docs/reference/configuration.md, but for those that follow from the values above.
+# The server's configuration. It takes any key of docs/reference/configuration.md, except the keys that the chart sets
+# from the values above.
 config:
   identity:
     service_accounts:
@@ -78,7 +84,8 @@ tolerations: []
 affinity: {}
 podLabels: {}
 podAnnotations: {}
-# More for the server's container, such as YARD_LOG, or the authority of an identity provider.
+# Extra environment variables, volumes and mounts for the server's container. Use them, for example, to set YARD_LOG or
+# to mount the certificate authority of an identity provider.
 env: []
 volumes: []
 volumeMounts: []
