@@ -137,7 +137,7 @@ while True:
 "#;
 
 #[tokio::test]
-#[ignore = "it takes ten minutes; docs/testing.md has its command"]
+#[ignore = "it takes too long for the suite; docs/testing.md has its command"]
 async fn pytorch_on_three_nodes_survives_a_power_cut_and_six_drains_with_a_whole_log() {
     let (site, client) = Site::started().await;
     site.add_notes(&client).await;

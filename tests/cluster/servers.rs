@@ -193,6 +193,8 @@ async fn a_database_that_falls_silent_in_the_middle_of_a_write_is_given_up_and_r
     let (mut site, tripwire) = (Site::new().await, Arc::<Tripwire>::default());
     site.server.config["database_url"] = json!(tap(&site.database_url, tripwire.clone()).await);
     let (client, database) = (site.server.start().await, site.connection().await);
+    let terms_led = || site.server.log().matches("this server leads").count();
+    until("the server to lead", async || terms_led() == 1).await;
     let lock = database.begin().await.unwrap();
     lock.execute_unprepared("SELECT * FROM installation FOR UPDATE").await.unwrap();
     let waiters = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
@@ -206,7 +208,7 @@ async fn a_database_that_falls_silent_in_the_middle_of_a_write_is_given_up_and_r
     // It succeeds only if it was queued behind a write of the server's own.
     assert!(outcome.as_ref().err().is_none_or(|status| status.code() == tonic::Code::Unavailable), "{outcome:?}");
     // Until it has its seat again, calls may be told to come back.
-    until("it to lead again", async || site.server.log().matches("this server leads").count() > 1).await;
+    until("it to lead again", async || terms_led() > 1).await;
     assert_eq!(site.server.run(&["run", "--", "echo", "again"]).await.ok(), "again\n");
 }
 
