@@ -34,7 +34,12 @@ pub fn given(text: Option<String>) -> Option<String> {
 
 /// One spelling for the ways to write an address.
 pub fn canonical(address: &str) -> String {
-    address.trim_start_matches("http://").trim_end_matches('/').replace("localhost", "127.0.0.1")
+    let address = address.trim_start_matches("http://").trim_end_matches('/');
+    let (scheme, authority) = address.split_at(address.find("://").map_or(0, |at| at + "://".len()));
+    match authority.strip_prefix("localhost") {
+        Some(port) if port.is_empty() || port.starts_with(':') => format!("{scheme}127.0.0.1{port}"),
+        _ => address.to_owned(),
+    }
 }
 
 pub fn same_server(a: &str, b: &str) -> bool {
@@ -183,4 +188,17 @@ pub fn may_pass(status: &Status) -> bool {
 /// Whether the call certainly never reached a server.
 pub fn never_connected(status: &Status) -> bool {
     std::iter::successors(status.source(), |&cause| cause.source()).any(|cause| cause.is::<tonic::ConnectError>())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_whole_host_localhost_is_the_same_server_as_the_loopback_address() {
+        assert!(same_server("http://localhost:50051/", "127.0.0.1:50051"));
+        assert!(same_server("https://localhost", "https://127.0.0.1"));
+        assert!(!same_server("localhost.example.com:443", "127.0.0.1.example.com:443"));
+        assert!(!same_server("a.localhost:443", "a.127.0.0.1:443"));
+    }
 }
