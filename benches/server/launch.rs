@@ -57,6 +57,8 @@ async fn one_pod<T>(pods: &Api<Pod>, call: impl Future<Output = T>) -> (T, [f64;
     let mut changes = changes(pods).await;
     // The watch starts when it is polled, and the kubelet has then finished with the pod before.
     assert!(timeout(Duration::from_millis(500), changes.next()).await.is_err());
+    // The watch has taken the client's open connection. Opening another is no part of creating a pod.
+    pods.get_opt("none").await.unwrap();
     let began = Instant::now();
     let follow = async {
         let mut times = [None; 2];
