@@ -38,7 +38,7 @@ impl From<Error> for Status {
             Error::Throttled(delay) => {
                 Self::with_error_details(Code::ResourceExhausted, message, ErrorDetails::with_retry_info(Some(delay)))
             }
-            Error::ShuttingDown | Error::Overloaded => {
+            Error::ShuttingDown | Error::Overloaded | Error::Restored => {
                 Self::with_error_details(Code::Unavailable, message, call_again())
             }
             Error::Unavailable(_) | Error::Launcher(_) | Error::Issuer(_) => {

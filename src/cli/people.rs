@@ -60,7 +60,7 @@ fn users<'a>(users: impl IntoIterator<Item = &'a User>) -> String {
     table(["NAME", "STATE", "UID", "GID", "HOME"], users.into_iter().map(row))
 }
 
-/// Tells an admin of the jobs that run on although a change has taken their owners' access.
+/// Tells an admin of the jobs that keep running although a change has taken their owners' access.
 pub fn note_running_jobs(jobs: &[RunningJob]) {
     if let Some(RunningJob { owner, virtual_cluster, .. }) = jobs.first() {
         let row = |job: &RunningJob| [print::short(&job.id).to_owned(), job.owner.clone(), job.virtual_cluster.clone()];

@@ -43,6 +43,9 @@ pub enum Error {
     /// The detail is for the log, not for clients.
     #[error("the database is unavailable: {0}")]
     Unavailable(String),
+    /// The store has noticed that the database went back in time, and must be opened again.
+    #[error("the database was restored, and the server is starting again; call again")]
+    Restored,
     /// The detail is for the log and the doctor, not for other clients.
     #[error("the database's disk is full: {0}")]
     DiskFull(String),
@@ -91,9 +94,12 @@ impl Error {
             Self::Refused { .. } => "FAILED_PRECONDITION",
             Self::OutOfRange(_) => "OUT_OF_RANGE",
             Self::Exhausted(_) | Self::Throttled(_) | Self::DiskFull(_) => "RESOURCE_EXHAUSTED",
-            Self::ShuttingDown | Self::Overloaded | Self::Issuer(_) | Self::Launcher(_) | Self::Unavailable(_) => {
-                "UNAVAILABLE"
-            }
+            Self::ShuttingDown
+            | Self::Overloaded
+            | Self::Restored
+            | Self::Issuer(_)
+            | Self::Launcher(_)
+            | Self::Unavailable(_) => "UNAVAILABLE",
             Self::Internal(_) => "INTERNAL",
         }
     }

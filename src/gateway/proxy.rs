@@ -206,7 +206,9 @@ fn page_of(error: Error) -> Response {
         Error::Denied(_) => StatusCode::FORBIDDEN,
         Error::NotFound(_) => StatusCode::NOT_FOUND,
         Error::Exhausted(_) | Error::Throttled(_) => StatusCode::TOO_MANY_REQUESTS,
-        Error::Refused { .. } | Error::ShuttingDown | Error::Overloaded => StatusCode::SERVICE_UNAVAILABLE,
+        Error::Refused { .. } | Error::ShuttingDown | Error::Overloaded | Error::Restored => {
+            StatusCode::SERVICE_UNAVAILABLE
+        }
         Error::Issuer(_) | Error::Launcher(_) | Error::DiskFull(_) | Error::Unavailable(_) | Error::Internal(_) => {
             tracing::warn!(%error, "a request to an endpoint failed");
             StatusCode::SERVICE_UNAVAILABLE

@@ -134,8 +134,8 @@ impl Port {
         })
     }
 
-    /// Serves one connection for each permit of `connection_slots`. After `shutdown` it takes no more requests, and returns when
-    /// those that it has are answered.
+    /// Serves one connection for each permit of `connection_slots`. After `shutdown` it takes no more requests, and
+    /// returns when the open requests are answered.
     pub async fn serve(self, offer: Offer, connection_slots: Arc<Semaphore>, shutdown: CancellationToken) {
         let mut sockets = Box::pin(self.incoming.take_until(shutdown.cancelled()));
         let mut connections = JoinSet::new();

@@ -31,7 +31,7 @@ use crate::{
     gateway::Gateway,
     launcher::{Launcher, kubernetes::Kubernetes, local::Local},
     scheduler,
-    store::{Seat, Store, is_restore_detected},
+    store::{Seat, Store},
 };
 
 /// How long a shutdown waits for clients that do not read.
@@ -62,7 +62,7 @@ impl Server {
     async fn start_with_mark(config: &Config, previous_mark: HighWaterMark) -> Result<Self> {
         loop {
             match Self::try_start(config, previous_mark).await {
-                Err(error) if is_restore_detected(&error) => {
+                Err(Error::Restored) => {
                     tracing::info!("another server has dealt with the restore meanwhile, so this one starts again");
                 }
                 started => return started,

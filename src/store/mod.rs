@@ -52,7 +52,6 @@ pub use list::{Page, Query};
 pub use logs::{Chunk, LogFilter, LogPlace, MetricPlace, Source, SourceState};
 pub use passes::{Holder, Pass};
 pub use presence::{Presence, Stay};
-pub use restore::is_restore_detected;
 use sea_orm::{DbErr, EntityTrait, RuntimeErr, Set, sea_query::OnConflict, sqlx};
 pub use seat::{Roll, Seat, Term};
 pub use summary::Summary;

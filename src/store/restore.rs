@@ -25,13 +25,6 @@ use crate::{
 /// a client holds as a cursor must never be used again.
 const NUMBERING_GAP: i64 = 1 << 20;
 
-const RESTORE_DETECTED: &str = "the database was restored, and the server is starting again";
-
-/// Whether `error` says that the store has noticed a restore, and must be opened again.
-pub fn is_restore_detected(error: &Error) -> bool {
-    matches!(error, Error::Unavailable(message) if message == RESTORE_DETECTED)
-}
-
 impl installation::Model {
     pub(super) fn mark(&self) -> HighWaterMark {
         HighWaterMark { last_event: self.last_event, last_record: self.last_record }
@@ -69,7 +62,7 @@ impl RestoreDetector {
             self.detected.cancel();
         }
         if self.detected.is_cancelled() {
-            return Err(Error::Unavailable(RESTORE_DETECTED.into()));
+            return Err(Error::Restored);
         }
         self.raise_expected_mark(head.mark());
         lock(&self.seen).restore_time.get_or_insert(head.restore_time);
