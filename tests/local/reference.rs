@@ -6,7 +6,7 @@ use marshalyard::proto::DESCRIPTORS;
 use prost_reflect::{DescriptorPool, FieldDescriptor, FileDescriptor, Kind};
 
 const PAGE: &str = "docs/reference/rpcs.md";
-const HEADING: &str = "# API reference\n\nThis page is made from the comments in [`proto/`](../proto/marshalyard/v1); \
+const HEADING: &str = "# API reference\n\nThis page is made from the comments in [`proto/`](../../proto/marshalyard/v1); \
                        change those. [The API](api.md) says\nwhat holds for all calls.\n";
 
 /// On one line, and with nothing that Markdown would take for a tag or the end of a cell.
