@@ -119,14 +119,14 @@ async fn rewrite_entries<M: Name + Default>(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{domain::fixtures::message, store::migrations::Tasks};
+    use crate::{domain::fixtures::message_from_json, store::migrations::Tasks};
 
     #[tokio::test]
     async fn the_scripts_of_templates_and_defaults_keep_their_behaviour() {
         let connection = sea_orm::Database::connect("sqlite::memory:").await.unwrap();
         Tasks::up(&connection, Some(1)).await.unwrap();
-        let template: Template = message(serde_json::json!({"spec": {"script": "#!/bin/bash\nmake"}}));
-        let vc: VirtualCluster = message(serde_json::json!({"defaults": {"job": {"script": "make"}}}));
+        let template: Template = message_from_json(serde_json::json!({"spec": {"script": "#!/bin/bash\nmake"}}));
+        let vc: VirtualCluster = message_from_json(serde_json::json!({"defaults": {"job": {"script": "make"}}}));
         for (kind, body) in [(Template::NAME, template.encode_to_vec()), (VirtualCluster::NAME, vc.encode_to_vec())] {
             let mut insert = Query::insert();
             insert.into_table("directory").columns(["kind", "key", "revision", "body"]);

@@ -15,56 +15,56 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// One bell per key, kept only while someone listens to it.
-pub struct Bells<K>(Arc<Mutex<HashMap<K, watch::Sender<()>>>>);
+pub struct Notifier<K>(Arc<Mutex<HashMap<K, watch::Sender<()>>>>);
 
-impl<K> Default for Bells<K> {
+impl<K> Default for Notifier<K> {
     fn default() -> Self {
         Self(Arc::default())
     }
 }
 
-impl<K> Clone for Bells<K> {
+impl<K> Clone for Notifier<K> {
     fn clone(&self) -> Self {
         Self(self.0.clone())
     }
 }
 
-impl<K: Hash + Eq + Clone> Bells<K> {
+impl<K: Hash + Eq + Clone> Notifier<K> {
     /// Listen before reading the state: a ring from now on is never missed.
-    pub fn listen(&self, key: K) -> Bell<K> {
+    pub fn subscribe(&self, key: K) -> Subscription<K> {
         let receiver = lock(&self.0).entry(key.clone()).or_default().subscribe();
-        Bell { bells: self.clone(), key, receiver: Some(receiver) }
+        Subscription { notifier: self.clone(), key, receiver: Some(receiver) }
     }
 
     /// Returns whether anyone listens.
-    pub fn ring(&self, key: &K) -> bool {
+    pub fn notify(&self, key: &K) -> bool {
         lock(&self.0).get(key).map(|bell| bell.send_replace(())).is_some()
     }
 
     /// As `ring_all`, a thousand in a second, so that what they then read holds up nobody.
-    pub async fn ring_in_turn(&self) {
+    pub async fn notify_all_gradually(&self) {
         let keys = Vec::from_iter(lock(&self.0).keys().cloned());
         for keys in keys.chunks(10) {
-            keys.iter().for_each(|key| _ = self.ring(key));
+            keys.iter().for_each(|key| _ = self.notify(key));
             tokio::time::sleep(std::time::Duration::from_millis(10)).await;
         }
     }
 
-    pub fn ring_all(&self) {
+    pub fn notify_all(&self) {
         lock(&self.0).values().for_each(|bell| bell.send_replace(()));
     }
 }
 
-pub struct Bell<K: Hash + Eq> {
-    bells: Bells<K>,
+pub struct Subscription<K: Hash + Eq> {
+    notifier: Notifier<K>,
     key: K,
     /// `None` only while dropping.
     receiver: Option<watch::Receiver<()>>,
 }
 
-impl<K: Hash + Eq> Bell<K> {
+impl<K: Hash + Eq> Subscription<K> {
     /// Waits for a ring since the last call. Safe to cancel.
-    pub async fn rung(&mut self) {
+    pub async fn notified(&mut self) {
         if let Some(receiver) = &mut self.receiver {
             // The sender lives as long as any receiver does.
             let _ = receiver.changed().await;
@@ -72,9 +72,9 @@ impl<K: Hash + Eq> Bell<K> {
     }
 }
 
-impl<K: Hash + Eq> Drop for Bell<K> {
+impl<K: Hash + Eq> Drop for Subscription<K> {
     fn drop(&mut self) {
-        let mut bells = lock(&self.bells.0);
+        let mut bells = lock(&self.notifier.0);
         self.receiver = None;
         if bells.get(&self.key).is_some_and(watch::Sender::is_closed) {
             bells.remove(&self.key);
@@ -83,25 +83,25 @@ impl<K: Hash + Eq> Drop for Bell<K> {
 }
 
 /// Things that need a look, for one consumer. A thing added twice is there once.
-pub struct Inbox<T> {
+pub struct PendingSet<T> {
     items: Mutex<HashSet<T>>,
-    filled: Notify,
+    item_added: Notify,
 }
 
-impl<T> Default for Inbox<T> {
+impl<T> Default for PendingSet<T> {
     fn default() -> Self {
-        Self { items: Mutex::default(), filled: Notify::new() }
+        Self { items: Mutex::default(), item_added: Notify::new() }
     }
 }
 
-impl<T: Hash + Eq> Inbox<T> {
+impl<T: Hash + Eq> PendingSet<T> {
     pub fn add(&self, item: T) {
         lock(&self.items).insert(item);
-        self.filled.notify_one();
+        self.item_added.notify_one();
     }
 
-    pub async fn take(&self) -> HashSet<T> {
-        self.filled.notified().await;
+    pub async fn wait_and_take(&self) -> HashSet<T> {
+        self.item_added.notified().await;
         std::mem::take(&mut lock(&self.items))
     }
 }
@@ -114,21 +114,21 @@ mod tests {
 
     #[test]
     fn a_ring_wakes_only_its_own_listeners_and_only_once() {
-        let bells = Bells::default();
-        let (mut a, mut b) = (bells.listen("a"), bells.listen("b"));
-        assert!(bells.ring(&"a") && bells.ring(&"a"));
-        assert_eq!(a.rung().now_or_never(), Some(()));
-        assert_eq!(a.rung().now_or_never(), None);
-        assert_eq!(b.rung().now_or_never(), None);
+        let bells = Notifier::default();
+        let (mut a, mut b) = (bells.subscribe("a"), bells.subscribe("b"));
+        assert!(bells.notify(&"a") && bells.notify(&"a"));
+        assert_eq!(a.notified().now_or_never(), Some(()));
+        assert_eq!(a.notified().now_or_never(), None);
+        assert_eq!(b.notified().now_or_never(), None);
     }
 
     #[test]
     fn a_bell_is_forgotten_with_its_last_listener() {
-        let bells = Bells::default();
-        let (first, second) = (bells.listen(1), bells.listen(1));
+        let bells = Notifier::default();
+        let (first, second) = (bells.subscribe(1), bells.subscribe(1));
         drop(first);
-        assert!(bells.ring(&1));
+        assert!(bells.notify(&1));
         drop(second);
-        assert!(!bells.ring(&1));
+        assert!(!bells.notify(&1));
     }
 }

@@ -4,9 +4,9 @@ use std::{error::Error, io::Write, path::PathBuf, process::ExitCode};
 
 use clap::{CommandFactory, Parser};
 use marshalyard::{
-    cli::{self, Endpoint},
+    cli::{self, ConnectionSettings},
     launcher::local::{self, keeper},
-    server::{self, Config, DatabaseFlags, Flags, Server},
+    server::{self, DatabaseFlags, ServeFlags, Server, ServerSettings},
 };
 
 /// What a call allocates, the writer's thread frees, which is slow with glibc's.
@@ -16,21 +16,21 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 /// Share a GPU cluster: queue jobs, run them, and stream back what happens.
 #[derive(Parser)]
 #[command(name = "yard", version)]
-struct Yard {
+struct YardArguments {
     #[command(subcommand)]
-    command: Command,
+    command: TopLevelCommand,
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
+enum TopLevelCommand {
     /// Run the server
-    Serve(Flags),
+    Serve(ServeFlags),
     #[command(flatten)]
-    Client(cli::Command),
+    Client(cli::ClientCommand),
     /// Print a new token for a cluster admin, straight from the database: the way back in when all are lost
     MintAdminToken {
         /// The user, who is created, enabled and made a cluster admin if need be
-        #[arg(long, default_value = marshalyard::domain::edit::ADMIN)]
+        #[arg(long, default_value = marshalyard::domain::edit::ADMIN_USER)]
         user: String,
         #[command(flatten)]
         database: DatabaseFlags,
@@ -50,55 +50,71 @@ enum Command {
 fn main() -> ExitCode {
     let mut arguments = std::env::args_os();
     if arguments.next().is_some_and(|name| name == keeper::PROGRAM_NAME) {
-        return ExitCode::from(u8::from(keeper::keep(arguments.next().unwrap_or_default().into()).is_err()));
+        return ExitCode::from(u8::from(keeper::run_supervisor(arguments.next().unwrap_or_default().into()).is_err()));
     }
-    let command = Yard::parse().command;
+    let command = YardArguments::parse().command;
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
-        let outcome = runtime.block_on(run(command, dirs::data_local_dir().map(|data| data.join("marshalyard"))));
+        let outcome =
+            runtime.block_on(run_command(command, dirs::data_local_dir().map(|data| data.join("marshalyard"))));
         // A write to a full pipe would otherwise hold up the exit.
         runtime.shutdown_background();
         outcome
     });
-    outcome.unwrap_or_else(|error| cli::report(&*error))
+    outcome.unwrap_or_else(|error| cli::report_error(&*error))
 }
 
-async fn run(command: Command, data_dir: Option<PathBuf>) -> Result<ExitCode, Box<dyn Error>> {
+async fn run_command(command: TopLevelCommand, data_dir: Option<PathBuf>) -> Result<ExitCode, Box<dyn Error>> {
     match command {
-        Command::Serve(flags) => {
-            let mut config = Config::load(flags, data_dir)?;
+        TopLevelCommand::Serve(flags) => {
+            let mut config = ServerSettings::load(flags, data_dir)?;
             config.local.state_dir = dirs::state_dir().map(|state| state.join("marshalyard"));
             server::serve(&config).await?;
         }
-        Command::MintAdminToken { user, database } => {
-            let token = server::mint(&Config::load(Flags { database, ..Flags::default() }, data_dir)?, &user).await?;
-            writeln!(std::io::stdout(), "{token}").map_err(cli::Failure::Output)?;
+        TopLevelCommand::MintAdminToken { user, database } => {
+            let token = server::mint_admin_token(
+                &ServerSettings::load(ServeFlags { database, ..ServeFlags::default() }, data_dir)?,
+                &user,
+            )
+            .await?;
+            writeln!(std::io::stdout(), "{token}").map_err(cli::CliError::Output)?;
         }
-        Command::Backup { to, database } => {
-            server::back_up(&Config::load(Flags { database, ..Flags::default() }, data_dir)?, &to).await?;
-            writeln!(std::io::stdout(), "The backup is in {}.", to.display()).map_err(cli::Failure::Output)?;
+        TopLevelCommand::Backup { to, database } => {
+            server::back_up_database(
+                &ServerSettings::load(ServeFlags { database, ..ServeFlags::default() }, data_dir)?,
+                &to,
+            )
+            .await?;
+            writeln!(std::io::stdout(), "The backup is in {}.", to.display()).map_err(cli::CliError::Output)?;
         }
-        Command::Client(cli::Command::Run(run)) if run.local => return run_locally(&run).await,
-        Command::Client(command) => return Ok(cli::execute(command, data_dir.as_deref()).await?),
-        Command::Completions { shell } => {
+        TopLevelCommand::Client(cli::ClientCommand::Run(run)) if run.local => return run_locally(&run).await,
+        TopLevelCommand::Client(command) => return Ok(cli::execute(command, data_dir.as_deref()).await?),
+        TopLevelCommand::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Yard::command(), "yard", &mut script);
-            std::io::stdout().write_all(&script).map_err(cli::Failure::Output)?;
+            clap_complete::generate(shell, &mut YardArguments::command(), "yard", &mut script);
+            std::io::stdout().write_all(&script).map_err(cli::CliError::Output)?;
         }
     }
     Ok(ExitCode::SUCCESS)
 }
 
 /// Runs one job on a server of its own, which leaves nothing behind.
-async fn run_locally(run: &cli::Run) -> Result<ExitCode, Box<dyn Error>> {
-    let draft = run.draft()?;
+async fn run_locally(run: &cli::RunArgs) -> Result<ExitCode, Box<dyn Error>> {
+    let draft = run.build_draft()?;
     let folder = tempfile::Builder::new().prefix("yard-").tempdir()?;
-    let flags = Flags { listen: Some("127.0.0.1:0".into()), local_gpus: Some(draft.gpus()), ..Flags::default() };
+    let flags = ServeFlags {
+        listen: Some("127.0.0.1:0".into()),
+        local_gpus: Some(draft.total_gpus()),
+        ..ServeFlags::default()
+    };
     let data_dir = folder.path().join("data");
-    let server = Server::start(&Config::load(flags, Some(data_dir.clone()))?).await?;
-    let endpoint =
-        Endpoint { address: server.address.clone(), token: server.admin_token.clone(), ..Endpoint::default() };
+    let server = Server::start(&ServerSettings::load(flags, Some(data_dir.clone()))?).await?;
+    let endpoint = ConnectionSettings {
+        address: server.address.clone(),
+        token: server.admin_token.clone(),
+        ..ConnectionSettings::default()
+    };
     let outcome = run.execute(draft, &endpoint).await;
     server.stop().await;
-    local::stop_all(&data_dir);
+    local::stop_all_replicas(&data_dir);
     Ok(outcome?)
 }

@@ -11,7 +11,7 @@ use tempfile::NamedTempFile;
 
 /// Returns once it is on disk. A missing folder is made, as private as the file.
 pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> io::Result<()> {
-    make_folder(folder(path))?;
+    make_folder(parent_folder(path))?;
     replace(path, contents)
 }
 
@@ -21,13 +21,13 @@ pub fn make_folder(path: &Path) -> io::Result<()> {
 
 /// As `write`, but only in a folder that exists.
 pub fn replace(path: &Path, contents: impl AsRef<[u8]>) -> io::Result<()> {
-    let mut file = NamedTempFile::new_in(folder(path))?;
+    let mut file = NamedTempFile::new_in(parent_folder(path))?;
     file.write_all(contents.as_ref())?;
     file.as_file().sync_data()?;
     file.persist(path)?;
-    File::open(folder(path))?.sync_all()
+    File::open(parent_folder(path))?.sync_all()
 }
 
-fn folder(path: &Path) -> &Path {
+fn parent_folder(path: &Path) -> &Path {
     path.parent().unwrap_or(path)
 }

@@ -9,17 +9,17 @@ tonic::include_proto!("marshalyard.v1");
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
 /// Without comments, which are most of their size.
-const BARE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/bare.bin"));
+const DESCRIPTORS_WITHOUT_COMMENTS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/bare.bin"));
 
-static POOL: LazyLock<DescriptorPool> =
-    LazyLock::new(|| DescriptorPool::decode(BARE).expect("build.rs wrote valid descriptors"));
+static DESCRIPTOR_POOL: LazyLock<DescriptorPool> =
+    LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS_WITHOUT_COMMENTS).expect("build.rs wrote valid descriptors"));
 
 pub fn descriptor<M: prost::Name>() -> MessageDescriptor {
-    POOL.get_message_by_name(&M::full_name()).expect("every generated message has a descriptor")
+    DESCRIPTOR_POOL.get_message_by_name(&M::full_name()).expect("every generated message has a descriptor")
 }
 
 pub fn services() -> impl Iterator<Item = ServiceDescriptor> {
-    POOL.services()
+    DESCRIPTOR_POOL.services()
 }
 
 /// The proto JSON form of a message.

@@ -8,7 +8,7 @@ use crate::replay::{Arrival, Replay, Run};
 pub fn run(nodes: usize, arrivals: &[Arrival]) -> Replay {
     let (mut free, mut ends, mut now, mut runs) = (vec![8; nodes], BinaryHeap::new(), 0, Vec::new());
     for Arrival { time, ask, length, .. } in arrivals {
-        let (gpus, replicas) = (ask.demand.need.gpus as i64, ask.demand.need.replicas as usize);
+        let (gpus, replicas) = (ask.demand.requested.gpus as i64, ask.demand.requested.replicas as usize);
         let each = gpus / replicas as i64;
         now = now.max(*time);
         let mut roomy = loop {

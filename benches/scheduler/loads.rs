@@ -5,13 +5,13 @@ use std::time::Duration;
 use fastrand::Rng;
 use marshalyard::{
     proto::{PytorchSpec, Quota, Resources, TaskKind, TaskSpec, VirtualCluster},
-    scheduler::Settings,
+    scheduler::SchedulerSettings,
 };
 
 use crate::{
     first_come,
     replay::{self, Arrival},
-    world::{Millis, World, ask, node},
+    world::{Millis, SimulatedCluster, gpu_node, scheduling_request},
 };
 
 const MINUTE: Millis = 60_000;
@@ -50,7 +50,7 @@ pub fn burst(is_full: bool) {
             [(1, 350, 200, 100, 100), (5, 100, 500, 150, 500), (20, 50, 1000, 200, 1200)]
         {
             for vc in 1..=teams {
-                let ask = ask(vc, "user", TaskKind::Job, spec(gpus, most, true, Some(length)));
+                let ask = scheduling_request(vc, "user", TaskKind::Job, spec(gpus, most, true, Some(length)));
                 arrivals.extend((0..count).map(|index| Arrival {
                     time: index * every,
                     ask: ask.clone(),
@@ -60,8 +60,10 @@ pub fn burst(is_full: bool) {
                 }));
             }
         }
-        let settings = Settings { node_fit, min_run_time: Duration::from_millis(500), ..Settings::default() };
-        let mut world = World::new(settings, (0..teams * 20 / size).map(|index| node(index, "a100", size as u64)));
+        let settings =
+            SchedulerSettings { node_fit, min_run_time: Duration::from_millis(500), ..SchedulerSettings::default() };
+        let mut world =
+            SimulatedCluster::new(settings, (0..teams * 20 / size).map(|index| gpu_node(index, "a100", size as u64)));
         world.set_vcs(vcs(teams, Some(20)));
         arrivals.sort_by_key(|arrival| arrival.time);
         let (end, _) =
@@ -86,12 +88,13 @@ pub fn day(is_full: bool) {
             // People ask for up to three times what they need, and one in ten names no limit.
             let limit = (rng.u8(..10) > 0).then(|| (length as f64 * (1.0 + 2.0 * rng.f64())) as Millis);
             let spec = spec(gpus, 8, rng.f64() < preemptible, limit);
-            let ask = ask(rng.i64(1..=teams), &format!("user-{}", rng.u8(..8)), TaskKind::Job, spec);
+            let ask = scheduling_request(rng.i64(1..=teams), &format!("user-{}", rng.u8(..8)), TaskKind::Job, spec);
             arrivals.push(Arrival { time: rng.i64(0..length_of_day), ask, priority: 100, length, grace: 30_000 });
             work += i64::from(gpus) * length;
         }
         arrivals.sort_by_key(|arrival| arrival.time);
-        let mut world = World::new(Settings::default(), (0..nodes).map(|index| node(index, "a100", 8)));
+        let mut world =
+            SimulatedCluster::new(SchedulerSettings::default(), (0..nodes).map(|index| gpu_node(index, "a100", 8)));
         world.set_vcs(vcs(teams, quota));
         let (_, busy) =
             replay::report(&format!("Day, {title}"), &replay::run(world, &arrivals, saves), nodes * 8, (MINUTE, "min"));

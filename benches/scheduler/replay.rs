@@ -2,13 +2,13 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use marshalyard::scheduler::Ask;
+use marshalyard::scheduler::SchedulingRequest;
 
-use crate::world::{Millis, World, millis};
+use crate::world::{Millis, SimulatedCluster, millis_since_start};
 
 pub struct Arrival {
     pub time: Millis,
-    pub ask: Arc<Ask>,
+    pub ask: Arc<SchedulingRequest>,
     pub priority: i32,
     pub length: Millis,
     pub grace: Millis,
@@ -31,27 +31,32 @@ pub struct Replay {
 }
 
 /// `arrivals` are in order. Without `saves`, an evicted job starts from nothing.
-pub fn run(mut world: World, arrivals: &[Arrival], saves: bool) -> Replay {
+pub fn run(mut world: SimulatedCluster, arrivals: &[Arrival], saves: bool) -> Replay {
     for together in arrivals.chunk_by(|one, other| one.time == other.time) {
-        world.settle(|_, _| {});
-        while world.advance(together[0].time) && world.now < together[0].time {
-            world.settle(|_, _| {});
+        world.decide_until_stable(|_, _| {});
+        while world.advance_time(together[0].time) && world.now < together[0].time {
+            world.decide_until_stable(|_, _| {});
         }
         for Arrival { ask, priority, length, grace, .. } in together {
             let job = world.submit(ask.clone(), *priority, *length, *grace);
-            world.jobs[job].saved = saves.then(Vec::new);
+            world.jobs[job].checkpointed_intervals = saves.then(Vec::new);
         }
     }
     world.run_until(Millis::MAX, |_, _| {});
     let mut runs = Vec::new();
     for (job, it) in world.jobs.iter().enumerate() {
-        let (last, mut submitted) = (it.started.zip(it.ended).expect("a job never ran to its end"), it.submitted);
-        for (start, end) in it.saved.iter().flatten().copied().chain([last]) {
-            runs.push(Run { job, gpus: it.ask.demand.need.gpus as i64, submitted, start, end });
+        let (last, mut submitted) =
+            (it.started_at.zip(it.ended_at).expect("a job never ran to its end"), it.submitted_at);
+        for (start, end) in it.checkpointed_intervals.iter().flatten().copied().chain([last]) {
+            runs.push(Run { job, gpus: it.request.demand.requested.gpus as i64, submitted, start, end });
             submitted = end;
         }
     }
-    let held: i64 = world.spans.iter().map(|span| span.gpus as i64 * (millis(span.end) - millis(span.start))).sum();
+    let held: i64 = world
+        .usage_spans
+        .iter()
+        .map(|span| span.gpus as i64 * (millis_since_start(span.end) - millis_since_start(span.start)))
+        .sum();
     let lost = held - runs.iter().map(|run| run.gpus * (run.end - run.start)).sum::<i64>();
     Replay { runs, evictions: world.jobs.iter().map(|job| job.attempts - 1).sum(), lost }
 }

@@ -8,14 +8,14 @@ use std::{
 
 use fastrand::Rng;
 use marshalyard::{
-    domain::node::Capacity,
+    domain::node::ClusterCapacity,
     proto::TaskKind,
-    scheduler::{Ask, Mark, Settings, Standing},
+    scheduler::{LastDecision, SchedulerSettings, SchedulingRequest, SchedulingState},
 };
 
 use crate::{
     loads::{spec, vcs},
-    world::{Millis, World, ask, node},
+    world::{Millis, SimulatedCluster, gpu_node, scheduling_request},
 };
 
 const HOUR: Millis = 3_600_000;
@@ -25,11 +25,11 @@ const HOUR: Millis = 3_600_000;
 struct Source {
     rng: Rng,
     teams: i64,
-    asks: HashMap<(i32, bool, usize, u8, u8), Arc<Ask>>,
+    asks: HashMap<(i32, bool, usize, u8, u8), Arc<SchedulingRequest>>,
 }
 
 impl Source {
-    fn submit(&mut self, world: &mut World) {
+    fn submit(&mut self, world: &mut SimulatedCluster) {
         let rng = &mut self.rng;
         let gpus = [1, 1, 1, 1, 2, 2, 4, 4, 8, 8, 16, 32, 64][rng.usize(..13)];
         let key @ (_, preemptible, limit, cpu, gpu_type) =
@@ -39,10 +39,10 @@ impl Source {
             let resources = spec.resources.get_or_insert_default();
             resources.cpu = Some((gpus.min(8) << cpu).to_string());
             resources.gpu_type = ["a100", "h100"].get(usize::from(gpu_type)).map(|name| name.to_string());
-            ask(0, "", TaskKind::Job, spec)
+            scheduling_request(0, "", TaskKind::Job, spec)
         });
         let account = (marshalyard::domain::vc::VcId(rng.i64(1..=self.teams)), format!("user-{}", rng.u8(..10)));
-        let ask = Ask::new(account, TaskKind::Job, preemptible, like.shape.clone(), like.run_time);
+        let ask = SchedulingRequest::new(account, TaskKind::Job, preemptible, like.shape.clone(), like.max_run_time);
         world.submit(ask.into(), [100, 100, 150, 200][rng.usize(..4)], rng.i64(HOUR / 6..4 * HOUR), 30_000);
     }
 }
@@ -54,38 +54,40 @@ fn percentile(times: &mut [Duration], percent: usize) -> f64 {
 
 /// Returns the 99th percentile, in milliseconds.
 fn measure(queued: usize, teams: i64, changes: usize) -> f64 {
-    let nodes = (0..teams * 2).map(|index| node(format!("node-{index}"), ["a100", "h100"][index as usize % 2], 8));
-    let (mut world, mut source) =
-        (World::new(Settings::default(), nodes), Source { rng: Rng::with_seed(2), teams, asks: HashMap::new() });
+    let nodes = (0..teams * 2).map(|index| gpu_node(format!("node-{index}"), ["a100", "h100"][index as usize % 2], 8));
+    let (mut world, mut source) = (
+        SimulatedCluster::new(SchedulerSettings::default(), nodes),
+        Source { rng: Rng::with_seed(2), teams, asks: HashMap::new() },
+    );
     world.set_vcs(vcs(teams, Some(16)));
     (0..queued + teams as usize * 8).for_each(|_| source.submit(&mut world));
     // Long enough for reservations to be due, and for jobs to end.
-    world.settle(|_, _| {});
-    world.advance(HOUR / 6);
+    world.decide_until_stable(|_, _| {});
+    world.advance_time(HOUR / 6);
     world.run_until(HOUR / 5, |_, _| {});
 
     let (mut rng, mut times, mut decisions) = (Rng::with_seed(3), Vec::new(), 0);
     while times.len() < changes {
         let (job, mut began) = (rng.usize(..world.jobs.len()), Instant::now());
-        let waits = matches!(&world.jobs[job].standing, Standing::Waits(claim) if claim.mark == Mark::None);
+        let waits = matches!(&world.jobs[job].scheduling_state, SchedulingState::Waiting(claim) if claim.last_decision == LastDecision::None);
         match rng.u8(..100) {
-            ..45 => drop(world.advance(Millis::MAX)),
+            ..45 => drop(world.advance_time(Millis::MAX)),
             45..85 => source.submit(&mut world),
             85..90 if waits => world.stop(job, false),
             90..95 if waits => {
                 world.jobs[job].priority = 300;
-                world.queue(job, Mark::None, None);
+                world.enqueue(job, LastDecision::None, None);
             }
             95 => world.set_vcs(vcs(teams, Some(rng.i32(16..18))).skip(rng.usize(..teams as usize)).take(1)),
             kind @ 96.. => {
                 let mut nodes = world.capacity.nodes().to_vec();
                 let node = &mut nodes[rng.usize(..teams as usize * 2)];
                 if kind == 96 {
-                    node.cordoned ^= true;
+                    node.is_cordoned ^= true;
                 } else {
-                    node.taken.cpu_millis = rng.u64(..2000);
+                    node.used_by_other_pods.cpu_millis = rng.u64(..2000);
                 }
-                world.capacity = Capacity::of(nodes);
+                world.capacity = ClusterCapacity::from_nodes(nodes);
                 // The launcher's work, not the scheduler's.
                 began = Instant::now();
             }
@@ -94,10 +96,11 @@ fn measure(queued: usize, teams: i64, changes: usize) -> f64 {
         let decided = world.decide();
         times.push(began.elapsed());
         decisions += decided.len();
-        decided.into_iter().for_each(|decision| world.carry_out(decision));
+        decided.into_iter().for_each(|decision| world.apply_decision(decision));
     }
-    let count = |is: fn(&Standing) -> bool| world.jobs.iter().filter(|job| is(&job.standing)).count();
-    let (waiting, live) = (count(|it| matches!(it, Standing::Waits(_))), count(|it| matches!(it, Standing::Holds(_))));
+    let count = |is: fn(&SchedulingState) -> bool| world.jobs.iter().filter(|job| is(&job.scheduling_state)).count();
+    let (waiting, live) =
+        (count(|it| matches!(it, SchedulingState::Waiting(_))), count(|it| matches!(it, SchedulingState::Live(_))));
     let [median, p99, most] = [50, 99, 100].map(|percent| percentile(&mut times, percent));
     println!(
         "  {waiting:>7} queued, {live} live, {decisions} decisions: median {median:.2} ms, p99 {p99:.2} ms, at most {most:.2} ms"

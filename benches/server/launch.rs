@@ -48,7 +48,8 @@ fn has_succeeded(pod: &Pod) -> bool {
 
 async fn clear(pods: &Api<Pod>) {
     pods.delete_collection(&DeleteParams::default().grace_period(0), &Default::default()).await.unwrap();
-    until("the pods to go", async || pods.list_metadata(&Default::default()).await.unwrap().items.is_empty()).await;
+    wait_until("the pods to go", async || pods.list_metadata(&Default::default()).await.unwrap().items.is_empty())
+        .await;
 }
 
 /// The milliseconds from the call until a watch shows its pod, and until it shows that on a node. Waits for its
@@ -71,7 +72,7 @@ async fn one_pod<T>(pods: &Api<Pod>, call: impl Future<Output = T>) -> (T, [f64;
         }
         times.map(Option::unwrap)
     };
-    tokio::join!(call, in_time("a pod to run", follow))
+    tokio::join!(call, with_timeout("a pod to run", follow))
 }
 
 pub async fn first_pod(rig: &Rig, cluster: &Cluster) {
@@ -84,7 +85,7 @@ pub async fn first_pod(rig: &Rig, cluster: &Cluster) {
             clear(&pods).await;
             let (id, times) = one_pod(&pods, ana.submit(job())).await;
             ours.iter_mut().zip(times).for_each(|(series, time)| series.add(time));
-            ana.reaches(&id, TaskState::Succeeded).await;
+            ana.wait_for_state(&id, TaskState::Succeeded).await;
         }
     };
     cluster.with_namespace(measure).await;

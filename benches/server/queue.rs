@@ -25,8 +25,9 @@ pub async fn submit_sweep(client: &Client, jobs: usize) -> String {
 }
 
 fn queued(page_size: i32, page_token: &str) -> ListTasksRequest {
-    let filter =
-        message(json!({"states": ["TASK_STATE_QUEUED"], "virtualCluster": "default", "kind": "TASK_KIND_JOB"}));
+    let filter = message_from_json(
+        json!({"states": ["TASK_STATE_QUEUED"], "virtualCluster": "default", "kind": "TASK_KIND_JOB"}),
+    );
     ListTasksRequest { page_size, page_token: page_token.into(), filter: Some(filter) }
 }
 
@@ -84,10 +85,10 @@ async fn restart(server: &mut Server, ana: &Client, holder: &mut String) -> Dura
     let ana = Client::new(&server.address, ana.token());
     ana.kill(holder).await;
     let admitted = async || {
-        let live = ana.listed(json!({"states": ["TASK_STATE_STARTING", "TASK_STATE_RUNNING"]})).await.pop();
+        let live = ana.list_task_ids(json!({"states": ["TASK_STATE_STARTING", "TASK_STATE_RUNNING"]})).await.pop();
         live.map(|id| *holder = id).is_some()
     };
-    until("the next job", admitted).await;
+    wait_until("the next job", admitted).await;
     began.elapsed()
 }
 
@@ -125,7 +126,7 @@ pub async fn run(rig: &Rig) {
     let mut restarts = Series::default();
     for _ in 0..rig.size(3, 1) {
         restarts.add(restart(&mut server, &ana, &mut holder).await.as_secs_f64());
-        Client::new(&server.address, ana.token()).reaches(&holder, TaskState::Running).await;
+        Client::new(&server.address, ana.token()).wait_for_state(&holder, TaskState::Running).await;
     }
     show("  after a restart", mebibytes(&server, "VmRSS"), "MiB");
     show(&format!("a restart with {all} queued, until a job is admitted"), restarts.median(), "s");

@@ -57,7 +57,7 @@ pub async fn serve_full(mut config: Value) -> (Server, Client, String) {
     config["local"]["gpus"] = json!(1);
     let (server, ana) = serve(Server::new(config)).await;
     let holder = ana.submit(training()).await;
-    ana.reaches(&holder, TaskState::Running).await;
+    ana.wait_for_state(&holder, TaskState::Running).await;
     (server, ana, holder)
 }
 
@@ -98,7 +98,7 @@ impl Cluster {
         let (name, namespaces) = (new_name(), Api::<Namespace>::all(self.client.clone()));
         namespaces.create(&Default::default(), &object(json!({"metadata": {"name": name}}))).await.unwrap();
         let accounts = Api::<ServiceAccount>::namespaced(self.client.clone(), &name);
-        until("the namespace to take pods", async || accounts.get_opt("default").await.unwrap().is_some()).await;
+        wait_until("the namespace to take pods", async || accounts.get_opt("default").await.unwrap().is_some()).await;
         let outcome = work(&name).await;
         let (pods, free) = (self.pods(&name), Patch::Merge(json!({"metadata": {"finalizers": null}})));
         for pod in pods.list_metadata(&Default::default()).await.unwrap() {

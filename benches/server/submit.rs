@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::{
     figures::{Series, show},
     rig::{Cluster, Rig, object, serve_full, training},
-    support::spec,
+    support::spec_from_json,
 };
 
 const IN_FLIGHT: usize = 64;
@@ -36,7 +36,7 @@ async fn measure(rig: &Rig, per_round: usize, call: impl AsyncFn()) -> Figures {
 }
 
 async fn ours(rig: &Rig, config: Value) -> Figures {
-    let ((_server, ana, _), spec) = (serve_full(config).await, Some(spec(training())));
+    let ((_server, ana, _), spec) = (serve_full(config).await, Some(spec_from_json(training())));
     let submit = async || {
         let request_id = uuid::Uuid::new_v4().to_string();
         ana.jobs().submit_job(SubmitJobRequest { spec: spec.clone(), request_id, validate_only: false }).await.unwrap();

@@ -74,8 +74,8 @@ async fn flood(
     calls: &mut Series,
 ) -> ([f64; 4], usize) {
     let write = format!(r#"awk 'BEGIN {{ for (n = 1; n <= {count}; n++) print n, "{FILLER}" }}'"#);
-    let id = ana.submit(script(&format!("sleep 4; {write}"))).await;
-    ana.reaches(&id, TaskState::Running).await;
+    let id = ana.submit(script_spec(&format!("sleep 4; {write}"))).await;
+    ana.wait_for_state(&id, TaskState::Running).await;
     let pod = cluster.pods(namespace).list_metadata(&Default::default()).await.unwrap().items[0].name_any();
     let mut kubectl = Command::new("kubectl");
     kubectl.args(["logs", "--follow", "--namespace", namespace, &pod]).env("KUBECONFIG", &cluster.kubeconfig);
@@ -83,14 +83,14 @@ async fn flood(
     let (mut theirs, mut ours, mut lines) = (Flow::default(), Flow::default(), Lines::default());
     let read_theirs = async {
         let (mut output, mut buffer) = (kubectl.stdout.take().unwrap(), vec![0; 1 << 16]);
-        while let size @ 1.. = in_time("kubectl", output.read(&mut buffer)).await.unwrap() {
+        while let size @ 1.. = with_timeout("kubectl", output.read(&mut buffer)).await.unwrap() {
             theirs.add(size);
         }
     };
     let read_ours = async {
         let request = StreamLogsRequest { task_id: id.clone(), follow: true, ..Default::default() };
         let mut log = ana.tasks().stream_logs(request).await.unwrap().into_inner();
-        while let Some(piece) = next(&mut log).await.unwrap() {
+        while let Some(piece) = next_message(&mut log).await.unwrap() {
             lines.take(&piece.data, piece.gap);
             if !piece.gap && !piece.data.is_empty() {
                 ours.add(piece.data.len());
@@ -131,10 +131,10 @@ pub async fn logs(rig: &Rig, cluster: &Cluster) {
     show("get meanwhile, p99", calls.percentile(99), "ms");
 }
 
-async fn fetch(visitor: &Visitor, size: usize) -> f64 {
+async fn fetch(visitor: &HttpTestClient, size: usize) -> f64 {
     let (began, mut received) = (Instant::now(), 0);
     let mut body = Body::new(visitor.send(Method::GET, "/file", Body::empty()).await.into_body()).into_data_stream();
-    while let Some(data) = in_time("the download", body.next()).await {
+    while let Some(data) = with_timeout("the download", body.next()).await {
         received += data.unwrap().len();
     }
     assert_eq!(received, size);
@@ -148,10 +148,11 @@ pub async fn download(rig: &Rig, cluster: &Cluster) {
         let serve = format!("mkdir /tmp/w; cd /tmp/w; truncate -s {size} file; httpd -p 8000; echo up; sleep 3600");
         let id =
             ana.submit(json!({"script": serve, "ports": [{"name": "web", "port": 8000}], "grace_period": "1s"})).await;
-        ana.has_logged(&id, "up").await;
+        ana.wait_for_log_text(&id, "up").await;
         let pod = cluster.pods(namespace).list(&Default::default()).await.unwrap().items.remove(0);
-        let visitor = Visitor::through(&server, &ana.link(&id, "web").await).await;
-        let stranger = Visitor::at(&server, "http://pod").via(&format!("{}:8000", pod.status.unwrap().pod_ip.unwrap()));
+        let visitor = HttpTestClient::from_link(&server, &ana.create_open_link(&id, "web").await).await;
+        let stranger = HttpTestClient::anonymous(&server, "http://pod")
+            .via_address(&format!("{}:8000", pod.status.unwrap().pod_ip.unwrap()));
         // The first reading fills the page cache.
         fetch(&stranger, size).await;
         let before = mebibytes(&server, "VmHWM");

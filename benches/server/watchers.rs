@@ -32,7 +32,7 @@ pub async fn run(rig: &Rig) {
     let open = async |(id, client): (&String, &Client)| {
         let request = WatchEventsRequest { task_id: id.clone(), ..Default::default() };
         let mut events = client.tasks().watch_events(request).await.unwrap().into_inner();
-        assert_eq!(next(&mut events).await.unwrap().unwrap().event.unwrap().state(), TaskState::Queued);
+        assert_eq!(next_message(&mut events).await.unwrap().unwrap().event.unwrap().state(), TaskState::Queued);
         events
     };
     let opened = stream::iter(ids.iter().zip(clients.iter().cycle())).map(open).buffer_unordered(64);
@@ -40,9 +40,9 @@ pub async fn run(rig: &Rig) {
     for mut events in opened.collect::<Vec<_>>().await {
         watchers.spawn(async move {
             loop {
-                if let Some(event) = next(&mut events).await.unwrap().unwrap().event {
+                if let Some(event) = next_message(&mut events).await.unwrap().unwrap().event {
                     // An event has the time at which its transaction began. The stream is returned, to stay open.
-                    return (time::until(Timestamp::now(), time::from_proto(event.time).unwrap()), events);
+                    return (time::duration_until(Timestamp::now(), time::from_proto(event.time).unwrap()), events);
                 }
             }
         });

@@ -33,9 +33,9 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status, service::Routes};
 
 use crate::{
-    auth::{Access, Following, OutputAccount},
-    control::{Control, Oracle},
-    domain::{Error, access::Caller, amount::Amount, limits::Limits, probe::Images},
+    auth::{AccessControl, CallerWatch, OutputAccount},
+    control::{Controller, ExplainQuerySender},
+    domain::{Error, access::Caller, amount::ResourceAmount, limits::Limits, probe::DefaultImages},
     gateway::Gateway,
     launcher::Launcher,
     proto::{
@@ -51,48 +51,48 @@ use crate::{
 /// What every service needs.
 pub struct Api {
     pub store: Store,
-    pub access: Arc<Access>,
+    pub access: Arc<AccessControl>,
     pub gateway: Arc<Gateway>,
     pub limits: Limits,
     pub shutdown: CancellationToken,
     /// The longest that a stream stays silent.
-    pub heartbeat: Duration,
+    pub heartbeat_interval: Duration,
     /// It keeps secrets' values and knows the nodes. Only the control loops tell it to run anything.
     pub launcher: Arc<dyn Launcher>,
-    pub images: Images,
+    pub images: DefaultImages,
     /// Held while a personal secret changes.
-    pub secrets: Arc<tokio::sync::Mutex<()>>,
-    pub oracle: Oracle,
+    pub secret_change_lock: Arc<tokio::sync::Mutex<()>>,
+    pub explainer: ExplainQuerySender,
     /// For its diagnosis.
-    pub control: Control,
+    pub control: Controller,
     /// What the launcher has, if that cannot grow: then a task that exceeds it would wait for ever.
-    pub fixed_capacity: Option<Amount>,
+    pub fixed_capacity: Option<ResourceAmount>,
 }
 
 /// The services. They expect a layer that has put the caller, as a `Following`, into each request.
-pub fn routes(api: &Arc<Api>) -> Routes {
+pub fn service_routes(api: &Arc<Api>) -> Routes {
     let limit = api.limits.message_size as usize;
-    Routes::new(JobServiceServer::new(jobs::Jobs(api.clone())).max_decoding_message_size(limit))
-        .add_service(AclServiceServer::new(acl::Acl(api.clone())).max_decoding_message_size(limit))
-        .add_service(IdentityServiceServer::new(identity::Identity(api.clone())).max_decoding_message_size(limit))
-        .add_service(ClusterServiceServer::new(cluster::Cluster(api.clone())).max_decoding_message_size(limit))
-        .add_service(TemplateServiceServer::new(templates::Templates(api.clone())).max_decoding_message_size(limit))
-        .add_service(NotebookServiceServer::new(notebooks::Notebooks(api.clone())).max_decoding_message_size(limit))
-        .add_service(ShellServiceServer::new(shells::Shells(api.clone())).max_decoding_message_size(limit))
+    Routes::new(JobServiceServer::new(jobs::JobApi(api.clone())).max_decoding_message_size(limit))
+        .add_service(AclServiceServer::new(acl::AclApi(api.clone())).max_decoding_message_size(limit))
+        .add_service(IdentityServiceServer::new(identity::IdentityApi(api.clone())).max_decoding_message_size(limit))
+        .add_service(ClusterServiceServer::new(cluster::ClusterApi(api.clone())).max_decoding_message_size(limit))
+        .add_service(TemplateServiceServer::new(templates::TemplateApi(api.clone())).max_decoding_message_size(limit))
+        .add_service(NotebookServiceServer::new(notebooks::NotebookApi(api.clone())).max_decoding_message_size(limit))
+        .add_service(ShellServiceServer::new(shells::ShellApi(api.clone())).max_decoding_message_size(limit))
         .add_service(
-            TensorboardServiceServer::new(tensorboards::Tensorboards(api.clone())).max_decoding_message_size(limit),
+            TensorboardServiceServer::new(tensorboards::TensorboardApi(api.clone())).max_decoding_message_size(limit),
         )
-        .add_service(TaskServiceServer::new(tasks::Tasks(api.clone())).max_decoding_message_size(limit))
+        .add_service(TaskServiceServer::new(tasks::TaskApi(api.clone())).max_decoding_message_size(limit))
 }
 
-type Reply<T> = Result<Response<T>, Status>;
+type RpcResult<T> = Result<Response<T>, Status>;
 
 /// The caller as they stand now: they chose how long after its headers the request's body came.
-fn split<T: prost::Name>(request: Request<T>) -> Result<(Caller, T), Error> {
+fn caller_and_message<T: prost::Name>(request: Request<T>) -> Result<(Caller, T), Error> {
     let (_, mut extensions, message) = request.into_parts();
-    let mut following: Following =
+    let mut following: CallerWatch =
         extensions.remove().ok_or_else(|| Error::internal("a request passed no authentication"))?;
-    Ok((following.caller()?.clone().calling(T::NAME.trim_end_matches("Request")), message))
+    Ok((following.current_caller()?.clone().with_rpc_name(T::NAME.trim_end_matches("Request")), message))
 }
 
 /// The account that the output of the request's reply is charged to.
@@ -100,6 +100,6 @@ fn output_account<T>(request: &Request<T>) -> Result<OutputAccount, Error> {
     request.extensions().get().cloned().ok_or_else(|| Error::internal("a request passed no authentication"))
 }
 
-fn reply<T>(message: T) -> Reply<T> {
+fn ok_response<T>(message: T) -> RpcResult<T> {
     Ok(Response::new(message))
 }

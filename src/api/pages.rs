@@ -1,24 +1,24 @@
 //! How long a page is, and pages of what the server holds in memory.
 
 use super::Api;
-use crate::domain::{Error, Result, directory::Entry};
+use crate::domain::{Error, Result, directory::DirectoryEntry};
 
 const DEFAULT_PAGE_ROWS: u64 = 100;
 
 impl Api {
-    pub(super) fn page_rows(&self, page_size: i32) -> Result<u64> {
+    pub(super) fn effective_page_size(&self, page_size: i32) -> Result<u64> {
         let rows = u64::try_from(page_size).map_err(|_| Error::invalid("page_size", "must not be negative"))?;
         Ok(if rows == 0 { DEFAULT_PAGE_ROWS } else { rows }.min(self.limits.page_rows))
     }
 
     /// A page of `entries`, which are in the order of their keys, and the token of the next.
-    pub(super) fn page<'a, E: Entry + 'a>(
+    pub(super) fn paginate<'a, E: DirectoryEntry + 'a>(
         &self,
         entries: impl IntoIterator<Item = &'a E>,
         page_size: i32,
         page_token: &str,
     ) -> Result<(Vec<E>, String)> {
-        let rows = self.page_rows(page_size)?;
+        let rows = self.effective_page_size(page_size)?;
         let foreign = "it did not come from this call; pass the value from its last reply";
         let after = hex::decode(page_token).map_err(|_| Error::invalid("page_token", foreign))?;
         let (mut page, mut bytes) = (Vec::<E>::new(), 0);

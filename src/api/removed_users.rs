@@ -6,17 +6,17 @@ use super::Api;
 use crate::{
     domain::{
         Error, Result,
-        access::{Caller, Command, TaskHead},
+        access::{Caller, TaskIdentity, TaskOperation},
         error::AtField,
-        spec::check_line,
-        supplies::standing,
+        spec::check_single_line,
+        supplies::require_owner_in_vc,
     },
     proto::{Level, RunningJob, TaskKind, TaskState},
-    store::{Query, Summary},
+    store::{TaskListQuery, TaskSummary},
 };
 
 /// The most jobs that a reply lists, and the most tasks that one commit kills.
-const MAX_TASKS: usize = 1000;
+const MAX_TASKS_PER_BATCH: usize = 1000;
 
 impl Api {
     /// The live jobs that `caller` may read, and whose owners lost their virtual cluster by the caller's change.
@@ -25,69 +25,81 @@ impl Api {
         let before = caller.directory();
         let after = self.store.directory().await?;
         let mut jobs = Vec::new();
-        let collect = |task: &Summary| {
-            let head =
-                TaskHead { id: task.id, kind: task.ask.kind, owner: task.ask.owner.clone(), vc: task.ask.demand.vc };
+        let collect = |task: &TaskSummary| {
+            let head = TaskIdentity {
+                id: task.id,
+                kind: task.request.kind,
+                owner: task.request.owner.clone(),
+                vc: task.request.demand.vc,
+            };
             let Some(vc) = before.vc_by_id(head.vc).map(|vc| vc.name()) else { return };
-            let has_left = standing(before, vc, &head.owner).is_ok() && standing(&after, vc, &head.owner).is_err();
-            if has_left && head.kind == TaskKind::Job && jobs.len() < MAX_TASKS && caller.may_read(&head).is_ok() {
+            let has_left = require_owner_in_vc(before, vc, &head.owner).is_ok()
+                && require_owner_in_vc(&after, vc, &head.owner).is_err();
+            if has_left
+                && head.kind == TaskKind::Job
+                && jobs.len() < MAX_TASKS_PER_BATCH
+                && caller.authorize_read(&head).is_ok()
+            {
                 jobs.push(RunningJob { id: head.id.to_string(), owner: head.owner, virtual_cluster: vc.to_owned() });
             }
         };
-        self.control.store.visit(&[TaskState::Starting, TaskState::Running], collect).await?;
+        self.control.store.visit_tasks_in_states(&[TaskState::Starting, TaskState::Running], collect).await?;
         Ok(jobs)
     }
 
     /// Kills the unfinished tasks of `owner` that the caller can see, and returns their number.
     /// An empty `vc` stands for every virtual cluster.
     pub(super) async fn kill_by_owner(&self, caller: &Caller, owner: &str, vc: &str) -> Result<usize> {
-        let deed = caller.deed(format!("the tasks of {owner}"));
+        let deed = caller.audit_entry(format!("the tasks of {owner}"));
         let kill = async {
-            check_line(owner, 256).at("owner")?;
-            if caller.level("") == Level::Admin && caller.directory().user(owner).is_none() {
-                return Err(Error::no_user(owner));
+            check_single_line(owner, 256).at_field("owner")?;
+            if caller.level_on("") == Level::Admin && caller.directory().user(owner).is_none() {
+                return Err(Error::user_not_found(owner));
             }
             let tasks = self.unfinished_tasks_of(caller, owner, vc).await?;
-            let orders = tasks.iter().map(|task| caller.may_order(task, Command::Kill)).collect::<Result<Vec<_>>>()?;
+            let orders = tasks
+                .iter()
+                .map(|task| caller.authorize_operation(task, TaskOperation::Kill))
+                .collect::<Result<Vec<_>>>()?;
             let mut killed = 0;
-            for orders in orders.chunks(MAX_TASKS) {
-                killed += self.store.kill(orders.to_vec()).await?;
+            for orders in orders.chunks(MAX_TASKS_PER_BATCH) {
+                killed += self.store.kill_tasks(orders.to_vec()).await?;
             }
             Ok(killed)
         };
-        let killed = self.audited(deed.clone(), kill.await).await?;
+        let killed = self.audit_if_refused(deed.clone(), kill.await).await?;
         if killed == 0 {
-            self.store.record(deed, None).await?;
+            self.store.record_audit_entry(deed, None).await?;
         }
         Ok(killed)
     }
 
     /// Newest first, so that no queued task starts in the place of one that was killed.
-    async fn unfinished_tasks_of(&self, caller: &Caller, owner: &str, vc: &str) -> Result<Vec<TaskHead>> {
+    async fn unfinished_tasks_of(&self, caller: &Caller, owner: &str, vc: &str) -> Result<Vec<TaskIdentity>> {
         let waiting = [TaskState::Unapproved, TaskState::Queued, TaskState::Paused];
-        let mut query = Query {
+        let mut query = TaskListQuery {
             owner: Some(owner.to_owned()),
-            vc: (!vc.is_empty()).then(|| caller.vc(vc)).transpose()?.map(|vc| vc.id()),
+            vc: (!vc.is_empty()).then(|| caller.resolve_vc(vc)).transpose()?.map(|vc| vc.id()),
             states: BTreeSet::from_iter(waiting.into_iter().chain(TaskState::LIVE)),
-            max_rows: MAX_TASKS as u64,
+            max_rows: MAX_TASKS_PER_BATCH as u64,
             max_bytes: self.limits.page_bytes,
-            ..Query::default()
+            ..TaskListQuery::default()
         };
         let mut heads = Vec::new();
         loop {
-            let page = self.store.list(&caller.may_search(), &query).await?;
+            let page = self.store.list_tasks(&caller.authorize_search(), &query).await?;
             for task in page.tasks {
                 // A virtual cluster cannot be deleted while it has unfinished tasks.
                 let vc = caller.directory().vc(&task.virtual_cluster).map(|vc| vc.id()).unwrap_or_default();
-                heads.push(TaskHead {
+                heads.push(TaskIdentity {
                     id: task.id.parse().map_err(Error::internal)?,
                     kind: task.kind(),
                     owner: task.owner,
                     vc,
                 });
             }
-            query.before = page.next;
-            if page.next.is_none() {
+            query.before_seq = page.next_cursor;
+            if page.next_cursor.is_none() {
                 return Ok(heads);
             }
         }

@@ -13,7 +13,7 @@ const MAX_FIELD_CHARS: usize = 200;
 
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
-        let message = excerpt(&error.for_clients(), MAX_MESSAGE_CHARS);
+        let message = excerpt(&error.client_message(), MAX_MESSAGE_CHARS);
         let call_again = || ErrorDetails::with_retry_info(Some(Duration::from_secs(1)));
         match error {
             Error::Invalid { field, problem } => {
@@ -26,11 +26,11 @@ impl From<Error> for Status {
                 Self::with_error_details(Code::FailedPrecondition, message, details)
             }
             Error::Unauthenticated(_) => Self::unauthenticated(message),
-            Error::Denied(_) => Self::permission_denied(message),
+            Error::PermissionDenied(_) => Self::permission_denied(message),
             Error::NotFound(_) => Self::not_found(message),
             Error::AlreadyExists(_) => Self::already_exists(message),
             Error::OutOfRange(_) => Self::out_of_range(message),
-            Error::Exhausted(_) => Self::resource_exhausted(message),
+            Error::ResourceExhausted(_) => Self::resource_exhausted(message),
             Error::DiskFull(_) => {
                 tracing::warn!(%error, "a call failed");
                 Self::resource_exhausted(message)
@@ -41,7 +41,7 @@ impl From<Error> for Status {
             Error::ShuttingDown | Error::Overloaded | Error::Restored => {
                 Self::with_error_details(Code::Unavailable, message, call_again())
             }
-            Error::Unavailable(_) | Error::Launcher(_) | Error::Issuer(_) => {
+            Error::DatabaseUnavailable(_) | Error::LauncherFailed(_) | Error::IssuerUnavailable(_) => {
                 tracing::warn!(%error, "a call failed");
                 Self::with_error_details(Code::Unavailable, message, call_again())
             }

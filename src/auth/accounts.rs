@@ -15,103 +15,120 @@ use crate::{
     bell::lock,
     domain::{
         Error, Result,
-        external::{Claimed, claimed_time},
+        external::{ExternalIdentity, timestamp_claim},
     },
-    launcher::kubernetes::Reviewer,
+    launcher::kubernetes::TokenReviewer,
 };
 
 /// So long can a token work after its pod or account was deleted.
-const FRESH: Duration = Duration::from_secs(30);
+const REVIEW_LIFETIME: Duration = Duration::from_secs(30);
 /// The same while the API server gives no answer.
-const STALE: Duration = Duration::from_secs(3600);
-const MAX_KEPT: usize = 10_000;
-const REVIEWS_AT_ONCE: usize = 16;
+const REVIEW_LIFETIME_IN_OUTAGE: Duration = Duration::from_secs(3600);
+const MAX_CACHED_REVIEWS: usize = 10_000;
+const MAX_CONCURRENT_REVIEWS: usize = 16;
 /// Of calls whose token has not passed yet, since anyone can send what looks like one.
-const MAX_WAITING: usize = 128;
+const MAX_UNVERIFIED_CALLS: usize = 128;
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Settings {
+pub struct ServiceAccountSettings {
     audiences: Vec<String>,
 }
 
-impl Default for Settings {
+impl Default for ServiceAccountSettings {
     fn default() -> Self {
         Self { audiences: vec!["marshalyard".into()] }
     }
 }
 
-struct Review {
+struct CachedTokenReview {
     account: String,
-    answered: Instant,
-    asked: Instant,
+    last_answered_at: Instant,
+    last_asked_at: Instant,
 }
 
-impl Review {
+impl CachedTokenReview {
     fn is_fresh(&self) -> bool {
-        self.asked.elapsed() < FRESH
+        self.last_asked_at.elapsed() < REVIEW_LIFETIME
     }
 }
 
-pub struct Accounts {
-    reviewer: Reviewer,
+pub struct ServiceAccountVerifier {
+    reviewer: TokenReviewer,
     audiences: Vec<String>,
-    turns: Arc<Semaphore>,
-    waiting: Semaphore,
+    review_slots: Arc<Semaphore>,
+    unverified_call_slots: Semaphore,
     /// Of tokens that passed, by their hashes.
-    passed: Mutex<HashMap<String, Arc<Review>>>,
+    review_cache: Mutex<HashMap<String, Arc<CachedTokenReview>>>,
 }
 
-impl Accounts {
-    pub async fn connect(Settings { audiences }: Settings) -> Result<Self> {
-        let (turns, waiting) = (Semaphore::new(REVIEWS_AT_ONCE).into(), Semaphore::new(MAX_WAITING));
-        Ok(Self { reviewer: Reviewer::connect().await?, audiences, turns, waiting, passed: Mutex::default() })
+impl ServiceAccountVerifier {
+    pub async fn connect(ServiceAccountSettings { audiences }: ServiceAccountSettings) -> Result<Self> {
+        let (turns, waiting) = (Semaphore::new(MAX_CONCURRENT_REVIEWS).into(), Semaphore::new(MAX_UNVERIFIED_CALLS));
+        Ok(Self {
+            reviewer: TokenReviewer::connect().await?,
+            audiences,
+            review_slots: turns,
+            unverified_call_slots: waiting,
+            review_cache: Mutex::default(),
+        })
     }
 
     /// `claims` are the token's own, and so hold if it does.
-    pub async fn verify(self: &Arc<Self>, token: &str, claims: &Value) -> Result<Claimed> {
+    pub async fn verify(self: &Arc<Self>, token: &str, claims: &Value) -> Result<ExternalIdentity> {
         let refused = "Kubernetes does not accept that token, or it is not for this server's audience";
-        let account = self.account(token).await?.ok_or(Error::Unauthenticated(refused))?;
-        Ok(Claimed::by_kubernetes(&account)?.until(claimed_time(claims, "exp")))
+        let account = self.account_for_token(token).await?.ok_or(Error::Unauthenticated(refused))?;
+        Ok(ExternalIdentity::from_service_account(&account)?.with_expiry(timestamp_claim(claims, "exp")))
     }
 
-    fn kept(&self, id: &str) -> Option<Arc<Review>> {
-        lock(&self.passed).get(id).filter(|review| review.answered.elapsed() < STALE).cloned()
+    fn cached_review(&self, id: &str) -> Option<Arc<CachedTokenReview>> {
+        lock(&self.review_cache)
+            .get(id)
+            .filter(|review| review.last_answered_at.elapsed() < REVIEW_LIFETIME_IN_OUTAGE)
+            .cloned()
     }
 
-    async fn account(self: &Arc<Self>, token: &str) -> Result<Option<String>> {
+    async fn account_for_token(self: &Arc<Self>, token: &str) -> Result<Option<String>> {
         // Apart from the caller, whose deadline may come before the API server's silence has been noted.
-        let review = |turn| tokio::spawn(self.clone().review(token.to_owned(), turn));
-        let _place = match self.kept(&token_id(token)) {
+        let review = |turn| tokio::spawn(self.clone().review_and_cache(token.to_owned(), turn));
+        let _place = match self.cached_review(&token_id(token)) {
             Some(last) if last.is_fresh() => return Ok(Some(last.account.clone())),
-            Some(unanswered) if unanswered.asked > unanswered.answered => {
-                drop(self.turns.clone().try_acquire_owned().map(review));
+            Some(unanswered) if unanswered.last_asked_at > unanswered.last_answered_at => {
+                drop(self.review_slots.clone().try_acquire_owned().map(review));
                 return Ok(Some(unanswered.account.clone()));
             }
             Some(_) => None,
-            None => Some(self.waiting.try_acquire().map_err(|_| Error::Overloaded)?),
+            None => Some(self.unverified_call_slots.try_acquire().map_err(|_| Error::Overloaded)?),
         };
-        review(self.turns.clone().acquire_owned().await.map_err(Error::internal)?).await.map_err(Error::internal)?
+        review(self.review_slots.clone().acquire_owned().await.map_err(Error::internal)?)
+            .await
+            .map_err(Error::internal)?
     }
 
-    async fn review(self: Arc<Self>, token: String, _turn: OwnedSemaphorePermit) -> Result<Option<String>> {
+    async fn review_and_cache(self: Arc<Self>, token: String, _turn: OwnedSemaphorePermit) -> Result<Option<String>> {
         let id = token_id(&token);
-        let last = self.kept(&id);
+        let last = self.cached_review(&id);
         if let Some(last) = last.as_ref().filter(|last| last.is_fresh()) {
             return Ok(Some(last.account.clone()));
         }
-        let (answer, asked) = (self.reviewer.account(&token, &self.audiences).await, Instant::now());
+        let (answer, asked) = (self.reviewer.service_account_for_token(&token, &self.audiences).await, Instant::now());
         let review = match (answer, last) {
-            (Ok(account), _) => account.map(|account| Review { account, answered: asked, asked }),
-            (Err(_), Some(last)) => Some(Review { account: last.account.clone(), answered: last.answered, asked }),
+            (Ok(account), _) => {
+                account.map(|account| CachedTokenReview { account, last_answered_at: asked, last_asked_at: asked })
+            }
+            (Err(_), Some(last)) => Some(CachedTokenReview {
+                account: last.account.clone(),
+                last_answered_at: last.last_answered_at,
+                last_asked_at: asked,
+            }),
             (Err(error), None) => return Err(error),
         };
-        let mut passed = lock(&self.passed);
+        let mut passed = lock(&self.review_cache);
         let Some(review) = review else { return Ok(passed.remove(&id).and(None)) };
-        if passed.len() >= MAX_KEPT {
-            let mut times = Vec::from_iter(passed.values().map(|review| review.asked));
-            let median = *times.select_nth_unstable(MAX_KEPT / 2).1;
-            passed.retain(|_, review| review.asked > median);
+        if passed.len() >= MAX_CACHED_REVIEWS {
+            let mut times = Vec::from_iter(passed.values().map(|review| review.last_asked_at));
+            let median = *times.select_nth_unstable(MAX_CACHED_REVIEWS / 2).1;
+            passed.retain(|_, review| review.last_asked_at > median);
         }
         let account = review.account.clone();
         passed.insert(id, review.into());

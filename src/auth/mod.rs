@@ -9,23 +9,23 @@ mod output_budget;
 mod shares;
 mod sources;
 
-pub use candidates::Candidates;
-pub use following::Following;
+pub use candidates::IdMatches;
+pub use following::CallerWatch;
 use http::HeaderMap;
 use jiff::Timestamp;
 pub use open_files::OpenFileBudget;
 pub use output_budget::{MAX_FRAME_BYTES, OutputAccount, OutputBudget, ReplyReset};
-pub use shares::Shares;
-pub use sources::{Peer, Settings, Sources};
+pub use shares::UserLimiter;
+pub use sources::{ConnectionPeer, IdentitySettings, IdentitySources};
 use tokio::sync::watch;
 
 pub use crate::domain::token::token_id;
 use crate::{
-    domain::{Error, Result, access::Caller, external::Claimed, limits::Limits, token::TOKEN_PREFIX},
-    store::{Source, Store},
+    domain::{Error, Result, access::Caller, external::ExternalIdentity, limits::Limits, token::TOKEN_PREFIX},
+    store::{ReplicaLogId, Store},
 };
 
-fn bearer(authorization: Option<&str>) -> Result<&str> {
+fn parse_bearer_token(authorization: Option<&str>) -> Result<&str> {
     let bearer = authorization
         .and_then(|value| value.split_once(' '))
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
@@ -37,7 +37,7 @@ fn bearer(authorization: Option<&str>) -> Result<&str> {
     deprecated,
     reason = "ring has no post-quantum key exchange, but a second library would double the C to build"
 )]
-pub fn cryptography() -> rustls::crypto::CryptoProvider {
+pub fn crypto_provider() -> rustls::crypto::CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 
@@ -51,57 +51,69 @@ pub fn new_secret() -> Result<String> {
     Ok(hex::encode(secret))
 }
 
-pub struct Access {
+pub struct AccessControl {
     store: Store,
     /// Has a receiver for each open call.
-    calls: watch::Sender<()>,
-    pub sources: Sources,
-    pub shares: Shares,
+    open_calls: watch::Sender<()>,
+    pub identity_sources: IdentitySources,
+    pub user_limiter: UserLimiter,
 }
 
-impl Access {
-    pub fn new(store: Store, sources: Sources, limits: &Limits) -> Self {
-        Self { store, calls: watch::Sender::default(), sources, shares: Shares::new(limits) }
+impl AccessControl {
+    pub fn new(store: Store, sources: IdentitySources, limits: &Limits) -> Self {
+        Self {
+            store,
+            open_calls: watch::Sender::default(),
+            identity_sources: sources,
+            user_limiter: UserLimiter::new(limits),
+        }
     }
 
     /// The replica that the value of that header speaks for. Its attempt may have ended.
-    pub fn reporter(&self, authorization: Option<&str>) -> Result<Source> {
+    pub fn authenticate_replica(&self, authorization: Option<&str>) -> Result<ReplicaLogId> {
         let unknown = Error::Unauthenticated("this call takes only a job's own token, from YARD_REPORT_TOKEN");
-        self.store.keys().reporter(bearer(authorization)?).ok_or(unknown)
+        self.store.keys().verify_report_token(parse_bearer_token(authorization)?).ok_or(unknown)
     }
 
     /// `authorization` is the value of that header.
-    pub async fn authenticate(&self, authorization: Option<&str>) -> Result<Caller> {
-        let token = bearer(authorization)?;
-        if self.store.keys().reporter(token).is_some() {
+    pub async fn authenticate_token(&self, authorization: Option<&str>) -> Result<Caller> {
+        let token = parse_bearer_token(authorization)?;
+        if self.store.keys().verify_report_token(token).is_some() {
             return Err(Error::Unauthenticated("a job's token is good only for ReportProgress"));
         }
-        if let Some(claimed) = self.sources.verify(token).await? {
-            return self.vouched_for(claimed).await;
+        if let Some(claimed) = self.identity_sources.verify_external_token(token).await? {
+            return self.enrol_external_caller(claimed).await;
         }
         let (id, mut directory) = (token_id(token), self.store.directory().await?);
         // Another server may have made it a moment ago.
         if !directory.has_token(&id) {
             directory = self.store.newest_directory().await?;
         }
-        Caller::with_token(directory, &id, Timestamp::now())
+        Caller::from_token(directory, &id, Timestamp::now())
     }
 
     /// A token comes first, so that a service can act for someone through a connection that has a name of its own.
-    pub async fn identify(&self, authorization: Option<&str>, headers: &HeaderMap, peer: &Peer) -> Result<Caller> {
-        match authorization.is_none().then(|| self.sources.vouch(headers, peer)).flatten() {
-            Some(claimed) => self.vouched_for(claimed?).await,
-            None => self.authenticate(authorization).await,
+    pub async fn authenticate_request(
+        &self,
+        authorization: Option<&str>,
+        headers: &HeaderMap,
+        peer: &ConnectionPeer,
+    ) -> Result<Caller> {
+        match authorization.is_none().then(|| self.identity_sources.connection_identity(headers, peer)).flatten() {
+            Some(claimed) => self.enrol_external_caller(claimed?).await,
+            None => self.authenticate_token(authorization).await,
         }
     }
 
-    async fn vouched_for(&self, claimed: Claimed) -> Result<Caller> {
-        let claimed = &claimed.with_session_lifetime(self.sources.session_lifetime);
-        Caller::vouched_for(self.store.enrol(claimed).await?, claimed, Timestamp::now())
+    async fn enrol_external_caller(&self, claimed: ExternalIdentity) -> Result<Caller> {
+        let claimed = &claimed.with_session_lifetime(self.identity_sources.session_lifetime);
+        Caller::from_external_identity(self.store.enrol_external_user(claimed).await?, claimed, Timestamp::now())
     }
 
     /// Whether an endpoint could use the header's value to call us, or another server like us.
     pub fn is_credential(&self, authorization: &str) -> bool {
-        authorization.contains(TOKEN_PREFIX) || bearer(Some(authorization)).is_ok_and(|token| self.sources.knows(token))
+        authorization.contains(TOKEN_PREFIX)
+            || parse_bearer_token(Some(authorization))
+                .is_ok_and(|token| self.identity_sources.has_trusted_issuer(token))
     }
 }

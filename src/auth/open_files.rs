@@ -3,9 +3,9 @@
 use nix::sys::resource::{Resource, getrlimit};
 
 /// The least that is kept for the database, the launcher and the server's own files.
-const MIN_RESERVE: u64 = 128;
+const MIN_FILES_FOR_SERVER: u64 = 128;
 /// What clients get however low the limit is.
-const MIN_FOR_CLIENTS: u64 = 24;
+const MIN_FILES_FOR_CLIENTS: u64 = 24;
 
 /// The file descriptors that clients may cause to be open.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -17,14 +17,14 @@ pub struct OpenFileBudget {
 }
 
 impl OpenFileBudget {
-    pub fn of_this_process() -> Self {
-        Self::within(getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft_limit, _)| soft_limit))
+    pub fn for_this_process() -> Self {
+        Self::from_limit(getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft_limit, _)| soft_limit))
     }
 
-    fn within(limit: u64) -> Self {
+    fn from_limit(limit: u64) -> Self {
         let limit = limit.min(u32::MAX.into());
-        let reserve = MIN_RESERVE.max(limit / 4);
-        let for_clients = limit.saturating_sub(reserve).max(MIN_FOR_CLIENTS);
+        let reserve = MIN_FILES_FOR_SERVER.max(limit / 4);
+        let for_clients = limit.saturating_sub(reserve).max(MIN_FILES_FOR_CLIENTS);
         Self { connections: for_clients - for_clients / 3, sessions: for_clients / 3 }
     }
 }
@@ -35,7 +35,7 @@ mod tests {
 
     #[test]
     fn a_quarter_of_the_limit_and_at_least_128_files_are_kept_from_clients() {
-        assert_eq!(OpenFileBudget::within(1024), OpenFileBudget { connections: 512, sessions: 256 });
-        assert_eq!(OpenFileBudget::within(256), OpenFileBudget { connections: 86, sessions: 42 });
+        assert_eq!(OpenFileBudget::from_limit(1024), OpenFileBudget { connections: 512, sessions: 256 });
+        assert_eq!(OpenFileBudget::from_limit(256), OpenFileBudget { connections: 86, sessions: 42 });
     }
 }

@@ -34,12 +34,12 @@ pub const MAX_FRAME_BYTES: usize = 64 << 10;
 pub struct ReplyReset(pub CancellationToken);
 
 /// The output that one server holds for all of its clients.
-pub struct OutputBudget(Arc<Mutex<Ledger>>);
+pub struct OutputBudget(Arc<Mutex<OutputLedger>>);
 
-struct Ledger {
-    limit: u64,
+struct OutputLedger {
+    limit_bytes: u64,
     /// The sum of `bytes` over `replies`.
-    total: u64,
+    total_bytes: u64,
     replies: Slab<BufferedReply>,
 }
 
@@ -54,24 +54,24 @@ struct BufferedReply {
 
 impl OutputBudget {
     pub fn new(limit: u64) -> Self {
-        Self(Arc::new(Mutex::new(Ledger { limit, total: 0, replies: Slab::new() })))
+        Self(Arc::new(Mutex::new(OutputLedger { limit_bytes: limit, total_bytes: 0, replies: Slab::new() })))
     }
 
     /// Opens the account of one reply to `user`.
     pub fn open_account(&self, user: &str, reset: ReplyReset) -> OutputAccount {
         let reply = BufferedReply { user: user.to_owned(), reset, bytes: 0, waiting_since: Instant::now() };
         let key = lock(&self.0).replies.insert(reply);
-        OutputAccount(Arc::new(LedgerEntry { ledger: self.0.clone(), key }))
+        OutputAccount(Arc::new(OutputLedgerEntry { ledger: self.0.clone(), key }))
     }
 
     pub fn buffered_bytes(&self) -> u64 {
-        lock(&self.0).total
+        lock(&self.0).total_bytes
     }
 }
 
-impl Ledger {
+impl OutputLedger {
     /// Resets replies until an eighth of the limit is free, so that the search is not repeated for every message.
-    fn make_room(&mut self, now: Instant) {
+    fn reset_replies_over_limit(&mut self, now: Instant) {
         let holders = || self.replies.iter().filter(|(_, reply)| reply.bytes > 0);
         let mut bytes_by_user = HashMap::<&str, u64>::new();
         for (_, reply) in holders() {
@@ -85,12 +85,12 @@ impl Ledger {
         candidates.sort_unstable();
 
         for (.., key) in candidates {
-            if self.total <= self.limit - self.limit / 8 {
+            if self.total_bytes <= self.limit_bytes - self.limit_bytes / 8 {
                 break;
             }
             let reply = &mut self.replies[key];
             tracing::debug!(user = reply.user, bytes = reply.bytes, "resetting a reply for limits.buffered_output");
-            self.total -= std::mem::take(&mut reply.bytes);
+            self.total_bytes -= std::mem::take(&mut reply.bytes);
             reply.reset.0.cancel();
         }
     }
@@ -98,14 +98,14 @@ impl Ledger {
 
 /// What the bytes of one reply are charged to.
 #[derive(Clone)]
-pub struct OutputAccount(Arc<LedgerEntry>);
+pub struct OutputAccount(Arc<OutputLedgerEntry>);
 
-struct LedgerEntry {
-    ledger: Arc<Mutex<Ledger>>,
+struct OutputLedgerEntry {
+    ledger: Arc<Mutex<OutputLedger>>,
     key: usize,
 }
 
-impl Drop for LedgerEntry {
+impl Drop for OutputLedgerEntry {
     fn drop(&mut self) {
         lock(&self.ledger).replies.remove(self.key);
     }
@@ -122,15 +122,15 @@ impl OutputAccount {
             reply.waiting_since = now;
         }
         reply.bytes += bytes;
-        ledger.total += bytes;
-        if ledger.total > ledger.limit {
-            ledger.make_room(now);
+        ledger.total_bytes += bytes;
+        if ledger.total_bytes > ledger.limit_bytes {
+            ledger.reset_replies_over_limit(now);
         }
         OutputCharge { account: self.clone(), bytes }
     }
 
     /// Wraps the body of the reply, so that each of its frames is charged until the transport asks for the next.
-    pub fn meter(self, body: Body) -> Body {
+    pub fn meter_body(self, body: Body) -> Body {
         Body::new(MeteredBody { body, account: self, unsent: Bytes::new(), charge: None })
     }
 }
@@ -148,7 +148,7 @@ impl Drop for OutputCharge {
         let released = self.bytes.min(reply.bytes);
         reply.bytes -= released;
         reply.waiting_since = Instant::now();
-        ledger.total -= released;
+        ledger.total_bytes -= released;
     }
 }
 
@@ -201,7 +201,7 @@ impl HttpBody for MeteredBody {
 mod tests {
     use super::*;
 
-    fn hold(budget: &OutputBudget, user: &str, bytes: usize) -> (ReplyReset, OutputCharge) {
+    fn charge_new_reply(budget: &OutputBudget, user: &str, bytes: usize) -> (ReplyReset, OutputCharge) {
         let reset = ReplyReset::default();
         (reset.clone(), budget.open_account(user, reset).charge(bytes))
     }
@@ -209,7 +209,7 @@ mod tests {
     #[test]
     fn the_oldest_replies_of_the_user_who_holds_most_are_reset() {
         let budget = OutputBudget::new(800);
-        let replies = ["ben", "ana", "ana", "ana", "ben"].map(|user| hold(&budget, user, 170));
+        let replies = ["ben", "ana", "ana", "ana", "ben"].map(|user| charge_new_reply(&budget, user, 170));
         assert_eq!(replies.each_ref().map(|(reset, _)| reset.0.is_cancelled()), [false, true, false, false, false]);
         assert_eq!(budget.buffered_bytes(), 680);
         drop(replies);
@@ -219,9 +219,9 @@ mod tests {
     #[test]
     fn a_stalled_reply_is_reset_before_a_larger_one_that_is_being_read() {
         let budget = OutputBudget::new(800);
-        let (stalled, _charge) = hold(&budget, "ben", 200);
+        let (stalled, _charge) = charge_new_reply(&budget, "ben", 200);
         lock(&budget.0).replies[0].waiting_since -= STALLED_AFTER;
-        let (reading, _charge) = hold(&budget, "ana", 650);
+        let (reading, _charge) = charge_new_reply(&budget, "ana", 650);
         assert_eq!([stalled.0.is_cancelled(), reading.0.is_cancelled()], [true, false]);
     }
 }

@@ -5,56 +5,56 @@ use std::process::ExitCode;
 use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
 
 use super::{
-    Client, Common, Result, Subcommand, all_pages,
-    print::{self, FULL_TIME, clock, plain, table},
+    ApiClient, ExecutableSubcommand, GlobalFlags, Result, all_pages,
+    print::{self, FULL_TIME_FORMAT, format_local_time, format_table, sanitize_for_terminal},
 };
 use crate::proto::*;
 
 #[derive(clap::Subcommand)]
-pub enum Acl {
+pub enum AclCommand {
     /// Give a user or a group a level, in place of the one they had there
     Grant {
-        #[arg(ignore_case = true, value_parser = level())]
+        #[arg(ignore_case = true, value_parser = level_parser())]
         level: Level,
         #[command(flatten)]
-        who: Who,
+        who: PrincipalFlags,
         #[command(flatten)]
-        on: On,
+        on: ScopeFlags,
     },
     /// Take an entry away
     Revoke {
         /// Only if it has this level
-        #[arg(ignore_case = true, value_parser = level())]
+        #[arg(ignore_case = true, value_parser = level_parser())]
         level: Option<Level>,
         #[command(flatten)]
-        who: Who,
+        who: PrincipalFlags,
         #[command(flatten)]
-        on: On,
+        on: ScopeFlags,
     },
     /// List the entries on a virtual cluster or a task; by default, on all that you are an admin of but tasks
-    List(On),
+    List(ScopeFlags),
     /// Say which level a user has and which entry gives it; exits with 1 if it is not enough
     Check {
         /// The level that is enough [default: any that allows something]
-        #[arg(ignore_case = true, value_parser = level())]
+        #[arg(ignore_case = true, value_parser = level_parser())]
         level: Option<Level>,
         /// Whom to ask about [default: you]
         #[arg(long)]
         user: Option<String>,
         #[command(flatten)]
-        on: On,
+        on: ScopeFlags,
     },
 }
 
-fn level() -> impl TypedValueParser<Value = Level> {
+fn level_parser() -> impl TypedValueParser<Value = Level> {
     let levels = [Level::User, Level::Collaborator, Level::Admin];
-    let level = move |word: String| levels.into_iter().find(|level| word.eq_ignore_ascii_case(level.word()));
-    PossibleValuesParser::new(levels.map(Level::word)).map(move |word| level(word).unwrap_or_default())
+    let level = move |word: String| levels.into_iter().find(|level| word.eq_ignore_ascii_case(level.as_str()));
+    PossibleValuesParser::new(levels.map(Level::as_str)).map(move |word| level(word).unwrap_or_default())
 }
 
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
-pub struct Who {
+pub struct PrincipalFlags {
     /// A user's name
     #[arg(long)]
     user: Option<String>,
@@ -63,8 +63,8 @@ pub struct Who {
     group: Option<String>,
 }
 
-impl From<Who> for Option<Principal> {
-    fn from(Who { user, group }: Who) -> Self {
+impl From<PrincipalFlags> for Option<Principal> {
+    fn from(PrincipalFlags { user, group }: PrincipalFlags) -> Self {
         Some(Principal { user: user.unwrap_or_default(), group: group.unwrap_or_default() })
     }
 }
@@ -72,7 +72,7 @@ impl From<Who> for Option<Principal> {
 // An empty value, as from an unset variable, must not come to mean the whole cluster.
 #[derive(clap::Args)]
 #[group(multiple = false)]
-pub struct On {
+pub struct ScopeFlags {
     /// On this virtual cluster [default: on the whole cluster]
     #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     vc: Option<String>,
@@ -81,19 +81,19 @@ pub struct On {
     task: Option<String>,
 }
 
-impl From<On> for Option<Scope> {
-    fn from(On { vc, task }: On) -> Self {
+impl From<ScopeFlags> for Option<Scope> {
+    fn from(ScopeFlags { vc, task }: ScopeFlags) -> Self {
         let cluster = vc.is_none() && task.is_none();
         Some(Scope { cluster, virtual_cluster: vc.unwrap_or_default(), task_id: task.unwrap_or_default() })
     }
 }
 
-fn done(verb: &str, ace: &Option<Ace>) -> String {
-    plain(&format!("{verb} {}.", ace.as_ref().map(Ace::words).unwrap_or_default()))
+fn describe_ace_change(verb: &str, ace: &Option<Ace>) -> String {
+    sanitize_for_terminal(&format!("{verb} {}.", ace.as_ref().map(Ace::describe).unwrap_or_default()))
 }
 
-impl Subcommand for Acl {
-    async fn execute(self, client: &Client, common: &Common) -> Result<ExitCode> {
+impl ExecutableSubcommand for AclCommand {
+    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
         let mut acl = client.acl();
         match self {
             Self::Grant { level, who, on } => {
@@ -105,9 +105,9 @@ impl Subcommand for Acl {
                     _ => None,
                 };
                 let ace = Ace { principal: who.into(), scope: on.into(), level: level.into(), ..Ace::default() };
-                let reply = client.reply(acl.set_ace(SetAceRequest { ace: Some(ace) }).await)?;
-                remark.iter().for_each(print::note);
-                common.show(&reply, |reply| done("Granted", &reply.ace))
+                let reply = client.check_reply(acl.set_ace(SetAceRequest { ace: Some(ace) }).await)?;
+                remark.iter().for_each(print::stderr_line);
+                common.print_reply(&reply, |reply| describe_ace_change("Granted", &reply.ace))
             }
             Self::Revoke { level, who, on } => {
                 let request = DeleteAceRequest {
@@ -115,31 +115,32 @@ impl Subcommand for Acl {
                     scope: on.into(),
                     level: level.unwrap_or_default().into(),
                 };
-                let reply = client.reply(acl.delete_ace(request).await)?;
-                super::people::note_running_jobs(&reply.running_jobs);
-                common.show(&reply, |reply| done("Revoked", &reply.ace))
+                let reply = client.check_reply(acl.delete_ace(request).await)?;
+                super::people::warn_about_running_jobs(&reply.running_jobs);
+                common.print_reply(&reply, |reply| describe_ace_change("Revoked", &reply.ace))
             }
             Self::List(on) => {
                 let named = Option::<Scope>::from(on).filter(|scope| !scope.cluster);
                 let all = all_pages!(client, acl.list_aces(ListAcesRequest { scope: named }), aces);
                 let row = |ace: &Ace| {
                     [
-                        ace.scope_words(),
-                        ace.principal_words(),
-                        ace.level().word().into(),
+                        ace.describe_scope(),
+                        ace.describe_principal(),
+                        ace.level().as_str().into(),
                         ace.updated_by.clone(),
-                        clock(ace.update_time, FULL_TIME),
+                        format_local_time(ace.update_time, FULL_TIME_FORMAT),
                     ]
                 };
-                common
-                    .show(&all, |all| table(["ON", "FOR", "LEVEL", "UPDATED BY", "UPDATED"], all.aces.iter().map(row)))
+                common.print_reply(&all, |all| {
+                    format_table(["ON", "FOR", "LEVEL", "UPDATED BY", "UPDATED"], all.aces.iter().map(row))
+                })
             }
             Self::Check { level, user, on } => {
                 let (user, level) = (user.unwrap_or_default(), level.unwrap_or_default().into());
                 let reply =
-                    client.reply(acl.check_access(CheckAccessRequest { user, scope: on.into(), level }).await)?;
+                    client.check_reply(acl.check_access(CheckAccessRequest { user, scope: on.into(), level }).await)?;
                 let verdict = if reply.allowed { "Allowed" } else { "Not allowed" };
-                common.show(&reply, |reply| plain(&format!("{verdict}. {}", reply.message)))?;
+                common.print_reply(&reply, |reply| sanitize_for_terminal(&format!("{verdict}. {}", reply.message)))?;
                 Ok(if reply.allowed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
             }
         }
@@ -147,7 +148,7 @@ impl Subcommand for Acl {
 }
 
 #[derive(clap::Args)]
-pub struct Audit {
+pub struct AuditArgs {
     /// Only this virtual cluster's records
     #[arg(long)]
     vc: Option<String>,
@@ -158,11 +159,11 @@ pub struct Audit {
     #[arg(short = 'n', long, value_name = "N", default_value = "100", value_parser = clap::value_parser!(i32).range(1..))]
     limit: i32,
     #[command(flatten)]
-    pub common: Common,
+    pub common: GlobalFlags,
 }
 
-impl Audit {
-    pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
+impl AuditArgs {
+    pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
         let ([vc, user], mut acl) = ([&self.vc, &self.user].map(|name| name.clone().unwrap_or_default()), client.acl());
         let all = all_pages!(
             client,
@@ -173,13 +174,13 @@ impl Audit {
         let row = |record: &AuditRecord| {
             let AuditRecord { user, action, target, virtual_cluster, outcome, message, .. } = record.clone();
             let outcome = if message.is_empty() { outcome } else { format!("{outcome}: {message}") };
-            [clock(record.time, FULL_TIME), user, action, virtual_cluster, target, outcome]
+            [format_local_time(record.time, FULL_TIME_FORMAT), user, action, virtual_cluster, target, outcome]
         };
-        let shown = self.common.show(&all, |all| {
-            table(["TIME", "USER", "ACTION", "VC", "TARGET", "OUTCOME"], all.records.iter().map(row))
+        let shown = self.common.print_reply(&all, |all| {
+            format_table(["TIME", "USER", "ACTION", "VC", "TARGET", "OUTCOME"], all.records.iter().map(row))
         });
         if !all.next_page_token.is_empty() && !self.common.is_json() {
-            print::note("There are more; raise --limit, or filter by --vc or --user.");
+            print::stderr_line("There are more; raise --limit, or filter by --vc or --user.");
         }
         shown
     }

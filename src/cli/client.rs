@@ -10,9 +10,9 @@ use tonic::{
 };
 use tonic_types::StatusExt;
 
-use super::{Common, Failure, Result, login, paced::Paced, tls::TlsFiles};
+use super::{CliError, GlobalFlags, Result, login, paced::RateLimitRetryChannel, tls::ClientTlsFiles};
 use crate::{
-    domain::{ADDRESS_FILE, DEFAULT_ADDRESS, TOKEN_FILE, quoted},
+    domain::{ADDRESS_FILE, ADMIN_TOKEN_FILE, DEFAULT_ADDRESS, quoted},
     proto::{self, GetTaskRequest, Task},
 };
 
@@ -20,20 +20,20 @@ use crate::{
 const MAX_REPLY_BYTES: usize = 256 << 20;
 
 #[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
-pub struct Endpoint {
+pub struct ConnectionSettings {
     pub address: String,
     pub token: Option<String>,
     #[serde(flatten)]
-    pub tls: TlsFiles,
+    pub tls: ClientTlsFiles,
 }
 
 /// Without the spaces and line ends that pasting adds.
-pub fn given(text: Option<String>) -> Option<String> {
+pub fn trimmed_non_empty(text: Option<String>) -> Option<String> {
     text.map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
 }
 
 /// One spelling for the ways to write an address.
-pub fn canonical(address: &str) -> String {
+pub fn canonical_address(address: &str) -> String {
     let address = address.trim_start_matches("http://").trim_end_matches('/');
     let (scheme, authority) = address.split_at(address.find("://").map_or(0, |at| at + "://".len()));
     match authority.strip_prefix("localhost") {
@@ -42,29 +42,33 @@ pub fn canonical(address: &str) -> String {
     }
 }
 
-pub fn same_server(a: &str, b: &str) -> bool {
-    canonical(a) == canonical(b)
+pub fn is_same_server(a: &str, b: &str) -> bool {
+    canonical_address(a) == canonical_address(b)
 }
 
-impl Common {
-    pub fn endpoint(&self, data_dir: Option<&Path>) -> Result<Endpoint> {
-        let (address, token) = (given(self.address.clone()), given(std::env::var("YARD_TOKEN").ok()));
+impl GlobalFlags {
+    pub fn connection_settings(&self, data_dir: Option<&Path>) -> Result<ConnectionSettings> {
+        let (address, token) =
+            (trimmed_non_empty(self.address.clone()), trimmed_non_empty(std::env::var("YARD_TOKEN").ok()));
         // A damaged login is no hindrance to those who need none.
-        let login =
-            if address.is_some() && token.is_some() { login::saved().unwrap_or_default() } else { login::saved()? };
-        let saved = |name| given(crate::text_file::read(&data_dir?.join(name)).ok());
-        let own = Endpoint {
+        let login = if address.is_some() && token.is_some() {
+            login::load_saved_login().unwrap_or_default()
+        } else {
+            login::load_saved_login()?
+        };
+        let saved = |name| trimmed_non_empty(crate::text_file::read(&data_dir?.join(name)).ok());
+        let own = ConnectionSettings {
             address: saved(ADDRESS_FILE).unwrap_or_else(|| DEFAULT_ADDRESS.into()),
-            token: saved(TOKEN_FILE),
-            tls: TlsFiles::default(),
+            token: saved(ADMIN_TOKEN_FILE),
+            tls: ClientTlsFiles::default(),
         };
         let address = address.unwrap_or_else(|| login.as_ref().unwrap_or(&own).address.clone());
         // A saved token goes to no server but the one that it belongs to.
-        let known = login.into_iter().chain([own]).find(|known| same_server(&known.address, &address));
-        let (known, tls) = (known.unwrap_or_default(), TlsFiles::from_env());
+        let known = login.into_iter().chain([own]).find(|known| is_same_server(&known.address, &address));
+        let (known, tls) = (known.unwrap_or_default(), ClientTlsFiles::from_env());
         // The server would go by a token, and not by the certificate that was just given.
         let token = token.or(known.token.filter(|_| !tls.has_certificate()));
-        Ok(Endpoint { address, token, tls: tls.or(known.tls) })
+        Ok(ConnectionSettings { address, token, tls: tls.with_fallback(known.tls) })
     }
 }
 
@@ -75,10 +79,10 @@ macro_rules! all_pages {
     };
     ($client:ident, $service:ident.$list:ident($request:ident { $($field:ident: $value:expr),* }), $items:ident, $limit:expr) => {{
         let mut request = $request { page_size: $limit, page_token: String::new(), $($field: $value),* };
-        let mut all = $client.reply($service.$list(request.clone()).await)?;
+        let mut all = $client.check_reply($service.$list(request.clone()).await)?;
         while !all.next_page_token.is_empty() && all.$items.len() < $limit as usize {
             (request.page_size, request.page_token) = ($limit - all.$items.len() as i32, all.next_page_token);
-            let page = $client.reply($service.$list(request.clone()).await)?;
+            let page = $client.check_reply($service.$list(request.clone()).await)?;
             all.$items.extend(page.$items);
             all.next_page_token = page.next_page_token;
         }
@@ -90,16 +94,16 @@ pub(super) use all_pages;
 /// A method of `Client` for each service.
 macro_rules! services {
     ($($name:ident: $module:ident::$client:ident),*) => {$(
-        pub fn $name(&self) -> proto::$module::$client<Service> {
-            proto::$module::$client::new(self.service.clone()).max_decoding_message_size(MAX_REPLY_BYTES)
+        pub fn $name(&self) -> proto::$module::$client<AuthenticatedChannel> {
+            proto::$module::$client::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES)
         }
     )*};
 }
 
 #[derive(Clone)]
-pub struct Bearer(Option<AsciiMetadataValue>);
+pub struct BearerTokenInterceptor(Option<AsciiMetadataValue>);
 
-impl Interceptor for Bearer {
+impl Interceptor for BearerTokenInterceptor {
     fn call(&mut self, mut request: Request<()>) -> std::result::Result<Request<()>, Status> {
         if let Some(header) = &self.0 {
             request.metadata_mut().insert("authorization", header.clone());
@@ -108,25 +112,25 @@ impl Interceptor for Bearer {
     }
 }
 
-type Service = InterceptedService<Paced, Bearer>;
+type AuthenticatedChannel = InterceptedService<RateLimitRetryChannel, BearerTokenInterceptor>;
 
 /// Connects on the first call, and again whenever the connection is lost.
-pub struct Client {
-    service: Service,
+pub struct ApiClient {
+    channel: AuthenticatedChannel,
     /// With no limit on the time until a reply.
-    patient: Service,
+    channel_without_timeout: AuthenticatedChannel,
     address: String,
 }
 
-impl Client {
-    pub fn new(Endpoint { address, token, tls }: &Endpoint) -> Result<Self> {
-        let unusable = || Failure::Input(format!("{} is not an address; write HOST:PORT or a URL", quoted(address)));
+impl ApiClient {
+    pub fn new(ConnectionSettings { address, token, tls }: &ConnectionSettings) -> Result<Self> {
+        let unusable = || CliError::Message(format!("{} is not an address; write HOST:PORT or a URL", quoted(address)));
         let url = if address.contains("://") { address.clone() } else { format!("http://{address}") };
         let mut endpoint = transport::Endpoint::from_shared(url).map_err(|_| unusable())?;
         match endpoint.uri().scheme_str() {
             Some("http") if address.contains("://") || endpoint.uri().port().is_some() => {}
             Some("https") => {
-                endpoint = tls.apply(endpoint)?;
+                endpoint = tls.configure_endpoint(endpoint)?;
             }
             _ => return Err(unusable()),
         }
@@ -138,14 +142,18 @@ impl Client {
             .initial_connection_window_size(32 << 20);
         let header = token.as_ref().map(|token| format!("Bearer {token}").parse()).transpose();
         let header = header
-            .map_err(|_| Failure::Input("the token has characters that no token has; check YARD_TOKEN".into()))?;
-        let [service, patient] = [endpoint.clone().timeout(Duration::from_secs(60)), endpoint]
-            .map(|endpoint| InterceptedService::new(Paced(endpoint.connect_lazy()), Bearer(header.clone())));
-        Ok(Self { service, patient, address: address.clone() })
+            .map_err(|_| CliError::Message("the token has characters that no token has; check YARD_TOKEN".into()))?;
+        let [service, patient] = [endpoint.clone().timeout(Duration::from_secs(60)), endpoint].map(|endpoint| {
+            InterceptedService::new(
+                RateLimitRetryChannel(endpoint.connect_lazy()),
+                BearerTokenInterceptor(header.clone()),
+            )
+        });
+        Ok(Self { channel: service, channel_without_timeout: patient, address: address.clone() })
     }
 
-    pub fn uploads(&self) -> proto::task_service_client::TaskServiceClient<Service> {
-        proto::task_service_client::TaskServiceClient::new(self.patient.clone())
+    pub fn tasks_without_timeout(&self) -> proto::task_service_client::TaskServiceClient<AuthenticatedChannel> {
+        proto::task_service_client::TaskServiceClient::new(self.channel_without_timeout.clone())
     }
 
     services! {
@@ -164,29 +172,29 @@ impl Client {
         &self.address
     }
 
-    pub fn failure(&self, status: Status) -> Failure {
-        Failure::Call(Box::new(status), self.address.clone())
+    pub fn rpc_error(&self, status: Status) -> CliError {
+        CliError::Rpc(Box::new(status), self.address.clone())
     }
 
-    pub fn reply<T>(&self, reply: std::result::Result<Response<T>, Status>) -> Result<T> {
-        reply.map(Response::into_inner).map_err(|status| self.failure(status))
+    pub fn check_reply<T>(&self, reply: std::result::Result<Response<T>, Status>) -> Result<T> {
+        reply.map(Response::into_inner).map_err(|status| self.rpc_error(status))
     }
 
-    pub async fn task(&self, id: &str) -> Result<Task> {
+    pub async fn get_task(&self, id: &str) -> Result<Task> {
         let request = GetTaskRequest { id: id.to_owned(), last_attempt: 0 };
-        Ok(self.reply(self.tasks().get_task(request).await)?.task.unwrap_or_default())
+        Ok(self.check_reply(self.tasks().get_task(request).await)?.task.unwrap_or_default())
     }
 }
 
 /// Whether the same call may work later. A status with a source was made by our own transport.
-pub fn may_pass(status: &Status) -> bool {
+pub fn is_retryable(status: &Status) -> bool {
     matches!(status.code(), Code::Unavailable | Code::DeadlineExceeded | Code::Cancelled | Code::Unknown)
         || status.source().is_some()
         || status.get_details_retry_info().is_some()
 }
 
 /// Whether the call certainly never reached a server.
-pub fn never_connected(status: &Status) -> bool {
+pub fn is_connect_error(status: &Status) -> bool {
     std::iter::successors(status.source(), |&cause| cause.source()).any(|cause| cause.is::<tonic::ConnectError>())
 }
 
@@ -196,9 +204,9 @@ mod tests {
 
     #[test]
     fn only_the_whole_host_localhost_is_the_same_server_as_the_loopback_address() {
-        assert!(same_server("http://localhost:50051/", "127.0.0.1:50051"));
-        assert!(same_server("https://localhost", "https://127.0.0.1"));
-        assert!(!same_server("localhost.example.com:443", "127.0.0.1.example.com:443"));
-        assert!(!same_server("a.localhost:443", "a.127.0.0.1:443"));
+        assert!(is_same_server("http://localhost:50051/", "127.0.0.1:50051"));
+        assert!(is_same_server("https://localhost", "https://127.0.0.1"));
+        assert!(!is_same_server("localhost.example.com:443", "127.0.0.1.example.com:443"));
+        assert!(!is_same_server("a.localhost:443", "a.127.0.0.1:443"));
     }
 }

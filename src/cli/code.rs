@@ -16,37 +16,37 @@ use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
 use super::{
-    Client, Failure, Result,
-    client::{may_pass, never_connected},
-    code_files::{REMEDY, entries},
-    paced::patiently,
+    ApiClient, CliError, Result,
+    client::{is_connect_error, is_retryable},
+    code_files::{YARDIGNORE_HINT, entries_to_upload},
+    paced::retry_if_rate_limited,
     print,
 };
 use crate::{
     domain::{
-        code::{self, ID_PREFIX},
+        code::{self, CODE_ID_PREFIX},
         time::backoff,
     },
     proto::UploadCodeRequest,
 };
 
 const CHUNK_BYTES: usize = 256 << 10;
-const TRIES: u32 = 5;
+const MAX_UPLOAD_TRIES: u32 = 5;
 
-pub fn is_id(code: &str) -> bool {
-    code.starts_with(ID_PREFIX)
+pub fn is_code_id(code: &str) -> bool {
+    code.starts_with(CODE_ID_PREFIX)
 }
 
 /// It shows only on a terminal.
-fn bar(what: &'static str, bytes: u64) -> ProgressBar {
+fn byte_progress_bar(what: &'static str, bytes: u64) -> ProgressBar {
     let style = ProgressStyle::with_template("{msg} {wide_bar} {binary_bytes}/{binary_total_bytes}")
         .expect("the template is valid");
     ProgressBar::new(bytes).with_style(style).with_message(what).with_finish(ProgressFinish::AndClear)
 }
 
 /// The same files give the same bytes, whoever owns them and whenever they were changed. Returns their id too.
-fn pack(folder: &Path, entries: &[(PathBuf, u64)]) -> io::Result<(File, String)> {
-    let progress = bar("Packing", entries.iter().map(|(_, size)| size).sum());
+fn pack_archive(folder: &Path, entries: &[(PathBuf, u64)]) -> io::Result<(File, String)> {
+    let progress = byte_progress_bar("Packing", entries.iter().map(|(_, size)| size).sum());
     let mut archive = tar::Builder::new(GzEncoder::new(BufWriter::new(tempfile::tempfile()?), Compression::new(3)));
     archive.mode(tar::HeaderMode::Deterministic);
     archive.follow_symlinks(false);
@@ -70,21 +70,21 @@ fn pack(folder: &Path, entries: &[(PathBuf, u64)]) -> io::Result<(File, String)>
     while let count @ 1.. = file.read(&mut buffer)? {
         hash.update(&buffer[..count]);
     }
-    Ok((file, code::id_of(&hash.finalize())))
+    Ok((file, code::code_id_from_hash(&hash.finalize())))
 }
 
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
+async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
     tokio::task::spawn_blocking(work).await?
 }
 
 /// Returns the id. With `only_check`, nothing is sent.
-pub async fn upload(client: &Client, named: &Path, only_check: bool) -> Result<String> {
-    let failed = |error: io::Error| Failure::Input(format!("code: {}: {error}", named.display()));
+pub async fn upload_folder(client: &ApiClient, named: &Path, only_check: bool) -> Result<String> {
+    let failed = |error: io::Error| CliError::Message(format!("code: {}: {error}", named.display()));
     let folder = named.canonicalize().map_err(failed)?;
     let (folder, entries) =
-        blocking(move || entries(&folder).map(|entries| (folder, entries))).await.map_err(failed)?;
+        run_blocking(move || entries_to_upload(&folder).map(|entries| (folder, entries))).await.map_err(failed)?;
     if entries.is_empty() {
-        print::note(format_args!("{} has nothing that is not ignored.", named.display()));
+        print::stderr_line(format_args!("{} has nothing that is not ignored.", named.display()));
     }
     let largest =
         entries.iter().max_by_key(|(_, size)| *size).map(|(path, _)| path.display().to_string()).unwrap_or_default();
@@ -93,17 +93,17 @@ pub async fn upload(client: &Client, named: &Path, only_check: bool) -> Result<S
         .and_then(|details| details.field_violations.into_iter().next())
     {
         Some(fault) => {
-            failed(io::Error::other(format!("{}. {REMEDY}; the largest file is {largest}", fault.description)))
+            failed(io::Error::other(format!("{}. {YARDIGNORE_HINT}; the largest file is {largest}", fault.description)))
         }
-        None => client.failure(status),
+        None => client.rpc_error(status),
     };
     let ask = async |request| client.tasks().upload_code(stream::iter([request])).await;
     let unpacked_size = entries.iter().map(|(_, size)| *size as i64).sum();
-    patiently(async || ask(UploadCodeRequest { unpacked_size, ..UploadCodeRequest::default() }).await)
+    retry_if_rate_limited(async || ask(UploadCodeRequest { unpacked_size, ..UploadCodeRequest::default() }).await)
         .await
         .map_err(refused)?;
 
-    let (mut file, id) = blocking(move || pack(&folder, &entries)).await.map_err(failed)?;
+    let (mut file, id) = run_blocking(move || pack_archive(&folder, &entries)).await.map_err(failed)?;
     let first = UploadCodeRequest {
         id: id.clone(),
         size: file.metadata().map_err(failed)?.len() as i64,
@@ -114,8 +114,10 @@ pub async fn upload(client: &Client, named: &Path, only_check: bool) -> Result<S
             Err(status) if status.code() == Code::NotFound && only_check => break,
             Err(status) if status.code() == Code::NotFound => {
                 file.rewind().map_err(failed)?;
-                let (progress, file) =
-                    (bar("Uploading", first.size as u64), tokio::fs::File::from_std(file.try_clone().map_err(failed)?));
+                let (progress, file) = (
+                    byte_progress_bar("Uploading", first.size as u64),
+                    tokio::fs::File::from_std(file.try_clone().map_err(failed)?),
+                );
                 // What a failed read leaves out fails the server's check of the id.
                 let chunks = ReaderStream::with_capacity(file, CHUNK_BYTES).filter_map(|chunk| ready(chunk.ok())).map(
                     move |data| {
@@ -123,9 +125,10 @@ pub async fn upload(client: &Client, named: &Path, only_check: bool) -> Result<S
                         UploadCodeRequest { data: data.into(), ..UploadCodeRequest::default() }
                     },
                 );
-                let sent = client.uploads().upload_code(stream::iter([first.clone()]).chain(chunks)).await;
+                let sent =
+                    client.tasks_without_timeout().upload_code(stream::iter([first.clone()]).chain(chunks)).await;
                 sent.inspect(|_| {
-                    print::note(format_args!(
+                    print::stderr_line(format_args!(
                         "Uploaded {}, {}.",
                         named.display(),
                         indicatif::HumanBytes(first.size as u64)
@@ -136,7 +139,7 @@ pub async fn upload(client: &Client, named: &Path, only_check: bool) -> Result<S
         };
         match sent {
             Ok(_) => break,
-            Err(status) if may_pass(&status) && !never_connected(&status) && tries < TRIES => {}
+            Err(status) if is_retryable(&status) && !is_connect_error(&status) && tries < MAX_UPLOAD_TRIES => {}
             Err(status) => return Err(refused(status)),
         }
         tokio::time::sleep(backoff(Duration::from_millis(200), Duration::from_secs(3), tries)).await;

@@ -15,17 +15,17 @@ use std::{
 
 use ignore::{DirEntry, Walk, WalkBuilder, gitignore::Gitignore};
 
-use crate::domain::code::{self, MARK, MAX_ENTRIES};
+use crate::domain::code::{self, MAX_ARCHIVE_ENTRIES, UNPACKED_MARKER_FILE};
 
-pub const REMEDY: &str = "Name what to leave out in .yardignore";
-const OWN_IGNORE_FILE: &str = ".yardignore";
+pub const YARDIGNORE_HINT: &str = "Name what to leave out in .yardignore";
+const YARDIGNORE_FILE: &str = ".yardignore";
 
 /// The entries to upload from the canonical `folder`, in the order of their names, each with its size.
-pub fn entries(folder: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
+pub fn entries_to_upload(folder: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
     fs::read_dir(folder)?;
     check_ignore_files(folder)?;
     let mut entries = BTreeMap::new();
-    for entry in walks(folder)?.into_iter().flat_map(|walk| walk.skip(1)) {
+    for entry in build_folder_walks(folder)?.into_iter().flat_map(|walk| walk.skip(1)) {
         let entry = entry.map_err(io::Error::other)?;
         let path = entry.path().strip_prefix(folder).map_err(io::Error::other)?;
         let metadata = entry.metadata().map_err(io::Error::other)?;
@@ -33,13 +33,15 @@ pub fn entries(folder: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
             check_ignore_files(entry.path())?;
         } else if metadata.is_symlink() {
             code::check_symlink(path, &fs::read_link(entry.path())?)
-                .map_err(|why| io::Error::other(format!("{why}. {REMEDY}")))?;
+                .map_err(|why| io::Error::other(format!("{why}. {YARDIGNORE_HINT}")))?;
         }
         if metadata.is_file() || metadata.is_dir() || metadata.is_symlink() {
             entries.insert(path.to_owned(), if metadata.is_file() { metadata.len() } else { 0 });
         }
-        if entries.len() > MAX_ENTRIES {
-            return Err(io::Error::other(format!("it has more than the limit of {MAX_ENTRIES} files. {REMEDY}")));
+        if entries.len() > MAX_ARCHIVE_ENTRIES {
+            return Err(io::Error::other(format!(
+                "it has more than the limit of {MAX_ARCHIVE_ENTRIES} files. {YARDIGNORE_HINT}"
+            )));
         }
     }
     Ok(entries.into_iter().collect())
@@ -47,7 +49,7 @@ pub fn entries(folder: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
 
 /// Fails if an ignore file is saved in a form that a walk would misread in silence, and then upload what it excludes.
 fn check_ignore_files(folder: &Path) -> io::Result<()> {
-    for file in [".gitignore", OWN_IGNORE_FILE].map(|name| folder.join(name)) {
+    for file in [".gitignore", YARDIGNORE_FILE].map(|name| folder.join(name)) {
         let problem = match fs::read(&file).map(String::from_utf8) {
             Ok(Err(_)) => "is not UTF-8 text; save it as that",
             Ok(Ok(text)) if text.trim_end().contains('\r') && !text.contains('\n') => {
@@ -61,24 +63,27 @@ fn check_ignore_files(folder: &Path) -> io::Result<()> {
 }
 
 /// The walks that together find every entry.
-fn walks(folder: &Path) -> io::Result<Vec<Walk>> {
-    let in_repository = folder.ancestors().any(is_repository);
+fn build_folder_walks(folder: &Path) -> io::Result<Vec<Walk>> {
+    let in_repository = folder.ancestors().any(is_repository_root);
     let builder = || {
         let mut walk = WalkBuilder::new(folder);
         walk.hidden(false).ignore(false).require_git(in_repository).parents(in_repository);
-        walk.add_custom_ignore_filename(OWN_IGNORE_FILE);
+        walk.add_custom_ignore_filename(YARDIGNORE_FILE);
         walk
     };
-    let is_content = |entry: &DirEntry| entry.file_name() != ".git" && entry.file_name() != MARK;
+    let is_content = |entry: &DirEntry| entry.file_name() != ".git" && entry.file_name() != UNPACKED_MARKER_FILE;
     if !in_repository {
         return Ok(vec![builder().filter_entry(is_content).build()]);
     }
 
     let mut listed = HashSet::new();
-    list_with_git(folder, &mut listed)?;
+    collect_git_listed_paths(folder, &mut listed)?;
     let listed = Arc::new(listed);
-    let unlisted_uploads =
-        UnlistedUploads { listed: listed.clone(), by_folder: Mutex::default(), ignored_by_git: Mutex::default() };
+    let unlisted_uploads = UnlistedUploadFilter {
+        listed_by_git: listed.clone(),
+        yardignore_by_folder: Mutex::default(),
+        ignored_by_git: Mutex::default(),
+    };
     let mut git_files_walk = builder();
     git_files_walk.git_ignore(false).git_global(false).git_exclude(false);
     git_files_walk.filter_entry(move |entry| is_content(entry) && listed.contains(entry.path()));
@@ -87,11 +92,11 @@ fn walks(folder: &Path) -> io::Result<Vec<Walk>> {
     Ok(vec![git_files_walk.build(), unlisted_files_walk])
 }
 
-fn is_repository(folder: &Path) -> bool {
+fn is_repository_root(folder: &Path) -> bool {
     folder.join(".git").exists()
 }
 
-fn git_in(folder: &Path) -> Command {
+fn git_command_in(folder: &Path) -> Command {
     let mut git = Command::new("git");
     // In a git hook these name one repository, whichever folder git runs in.
     git.current_dir(folder).env_remove("GIT_DIR").env_remove("GIT_WORK_TREE").env_remove("GIT_INDEX_FILE");
@@ -100,13 +105,13 @@ fn git_in(folder: &Path) -> Command {
 
 /// Whether one of git's ignore patterns matches `folder`, even if git tracks files in it.
 fn is_ignored_by_git(folder: &Path) -> bool {
-    let checked = git_in(folder).args(["check-ignore", "--quiet", "--no-index", "--"]).arg(folder).output();
+    let checked = git_command_in(folder).args(["check-ignore", "--quiet", "--no-index", "--"]).arg(folder).output();
     checked.is_ok_and(|output| output.status.success())
 }
 
 /// Adds the files in `folder` that git tracks or would offer to add, those of submodules, and the folders above them.
-fn list_with_git(folder: &Path, listed: &mut HashSet<PathBuf>) -> io::Result<()> {
-    let mut git = git_in(folder);
+fn collect_git_listed_paths(folder: &Path, listed: &mut HashSet<PathBuf>) -> io::Result<()> {
+    let mut git = git_command_in(folder);
     git.args(["ls-files", "-z", "--cached", "--others", "--exclude-standard"]);
     let failed =
         |why: &str| io::Error::other(format!("it is in a git repository, and git cannot list its files: {why}"));
@@ -116,8 +121,8 @@ fn list_with_git(folder: &Path, listed: &mut HashSet<PathBuf>) -> io::Result<()>
     }
     for name in output.stdout.split(|byte| *byte == 0).filter(|name| !name.is_empty()) {
         let path = folder.join(OsStr::from_bytes(name));
-        if path != folder && !path.is_symlink() && is_repository(&path) {
-            list_with_git(&path, listed)?;
+        if path != folder && !path.is_symlink() && is_repository_root(&path) {
+            collect_git_listed_paths(&path, listed)?;
         }
         for ancestor in path.ancestors() {
             if !listed.insert(ancestor.to_owned()) {
@@ -129,36 +134,36 @@ fn list_with_git(folder: &Path, listed: &mut HashSet<PathBuf>) -> io::Result<()>
 }
 
 /// Finds what is uploaded although git does not list it: empty folders, and what a `!` line of a `.yardignore` names.
-struct UnlistedUploads {
-    listed: Arc<HashSet<PathBuf>>,
+struct UnlistedUploadFilter {
+    listed_by_git: Arc<HashSet<PathBuf>>,
     /// The `.yardignore` of each folder that has been asked.
-    by_folder: Mutex<HashMap<PathBuf, Gitignore>>,
+    yardignore_by_folder: Mutex<HashMap<PathBuf, Gitignore>>,
     /// What `is_ignored_by_git` has said of listed folders.
     ignored_by_git: Mutex<HashMap<PathBuf, bool>>,
 }
 
-impl UnlistedUploads {
+impl UnlistedUploadFilter {
     /// Whether the entry is such an upload, lies in one, or is listed and so may hold one.
     fn should_visit(&self, entry: &DirEntry) -> bool {
         let is_empty_folder =
             || !entry.path_is_symlink() && fs::read_dir(entry.path()).is_ok_and(|mut inner| inner.next().is_none());
         let mut ancestors = entry.path().ancestors().take(entry.depth());
-        self.listed.contains(entry.path())
-            || ancestors.any(|path| self.is_brought_back(path) && self.is_left_out_by_git(path))
+        self.listed_by_git.contains(entry.path())
+            || ancestors.any(|path| self.is_reincluded_by_yardignore(path) && self.is_left_out_by_git(path))
             || is_empty_folder()
     }
 
     /// A folder that git ignores is listed all the same if it has a tracked file, such as a `.gitkeep`.
     fn is_left_out_by_git(&self, path: &Path) -> bool {
         let mut ignored = self.ignored_by_git.lock().unwrap_or_else(PoisonError::into_inner);
-        !self.listed.contains(path) || *ignored.entry(path.to_owned()).or_insert_with(|| is_ignored_by_git(path))
+        !self.listed_by_git.contains(path) || *ignored.entry(path.to_owned()).or_insert_with(|| is_ignored_by_git(path))
     }
 
-    fn is_brought_back(&self, path: &Path) -> bool {
-        let mut by_folder = self.by_folder.lock().unwrap_or_else(PoisonError::into_inner);
+    fn is_reincluded_by_yardignore(&self, path: &Path) -> bool {
+        let mut by_folder = self.yardignore_by_folder.lock().unwrap_or_else(PoisonError::into_inner);
         path.ancestors().skip(1).any(|folder| {
             let patterns =
-                by_folder.entry(folder.to_owned()).or_insert_with(|| Gitignore::new(folder.join(OWN_IGNORE_FILE)).0);
+                by_folder.entry(folder.to_owned()).or_insert_with(|| Gitignore::new(folder.join(YARDIGNORE_FILE)).0);
             patterns.matched(path, path.is_dir()).is_whitelist()
         })
     }
@@ -175,15 +180,15 @@ mod tests {
         }
     }
 
-    fn git(folder: &Path, arguments: &str) {
+    fn run_git(folder: &Path, arguments: &str) {
         let mut git = Command::new("git");
         git.args(["-c", "user.name=test", "-c", "user.email=test@example.com"]).args(arguments.split(' '));
         let output = git.current_dir(folder).output().unwrap();
         assert!(output.status.success(), "{output:?}");
     }
 
-    fn file_names(folder: &Path) -> String {
-        let files = entries(folder).unwrap().into_iter().filter(|(path, _)| folder.join(path).is_file());
+    fn uploaded_file_names(folder: &Path) -> String {
+        let files = entries_to_upload(folder).unwrap().into_iter().filter(|(path, _)| folder.join(path).is_file());
         Vec::from_iter(files.map(|(path, _)| path.display().to_string())).join(" ")
     }
 
@@ -196,23 +201,23 @@ mod tests {
         write_files(folder, &empty.map(|name| (name, "")));
         write_files(folder, &[(".gitignore", "env/\n*.pt\n"), ("lib/.gitignore", "*.o\n"), ("lib/l.o", "")]);
         for arguments in ["init -q", "add .", "commit -qm first"] {
-            git(&folder.join("lib"), arguments);
+            run_git(&folder.join("lib"), arguments);
         }
-        git(folder, "init -q");
-        git(folder, "add -f pkg/env/a.py gone.py big.bin lib");
+        run_git(folder, "init -q");
+        run_git(folder, "add -f pkg/env/a.py gone.py big.bin lib");
         fs::remove_file(folder.join("gone.py")).unwrap();
         write_files(folder, &[(".git/private-ignore", ".env\n")]);
-        git(folder, &format!("config core.excludesFile {}/.git/private-ignore", folder.display()));
-        assert_eq!(file_names(folder), ".gitignore big.bin lib/.gitignore lib/l.py new.py pkg/env/a.py");
-        assert_eq!(file_names(&folder.join("pkg")), "env/a.py");
+        run_git(folder, &format!("config core.excludesFile {}/.git/private-ignore", folder.display()));
+        assert_eq!(uploaded_file_names(folder), ".gitignore big.bin lib/.gitignore lib/l.py new.py pkg/env/a.py");
+        assert_eq!(uploaded_file_names(&folder.join("pkg")), "env/a.py");
 
         write_files(folder, &[(".yardignore", "*.bin\n!w.pt\n.*ignore\n")]);
-        assert_eq!(file_names(folder), "lib/l.py new.py pkg/env/a.py w.pt");
+        assert_eq!(uploaded_file_names(folder), "lib/l.py new.py pkg/env/a.py w.pt");
 
         write_files(folder, &[(".yardignore", "*.bin\n.*ignore\n!pkg/\n"), ("pkg/.env", "")]);
-        assert_eq!(file_names(folder), "lib/l.py new.py pkg/env/a.py");
+        assert_eq!(uploaded_file_names(folder), "lib/l.py new.py pkg/env/a.py");
         write_files(folder, &[(".yardignore", "*.bin\n.*ignore\n!env/\n")]);
-        assert_eq!(file_names(folder), "lib/l.py new.py pkg/env/a.py pkg/env/junk");
+        assert_eq!(uploaded_file_names(folder), "lib/l.py new.py pkg/env/a.py pkg/env/junk");
     }
 
     #[test]
@@ -221,9 +226,13 @@ mod tests {
             let folder = tempfile::tempdir().unwrap();
             fs::create_dir(folder.path().join("sub")).unwrap();
             fs::write(folder.path().join(name), b"\xff\xfek\0e\0y\0").unwrap();
-            assert!(entries(folder.path()).unwrap_err().to_string().contains(&format!("{name} is not UTF-8")));
+            assert!(
+                entries_to_upload(folder.path()).unwrap_err().to_string().contains(&format!("{name} is not UTF-8"))
+            );
             fs::write(folder.path().join(name), "key\rdata\r").unwrap();
-            assert!(entries(folder.path()).unwrap_err().to_string().contains(&format!("{name} ends its lines")));
+            assert!(
+                entries_to_upload(folder.path()).unwrap_err().to_string().contains(&format!("{name} ends its lines"))
+            );
         }
     }
 }

@@ -3,55 +3,64 @@
 use std::{io::Write, process::ExitCode};
 
 use super::{
-    Client, Common, Failure, Result, all_pages,
-    exec::Which,
-    print::{self, FULL_TIME, clock, or_blank, table},
+    ApiClient, CliError, GlobalFlags, Result, all_pages,
+    exec::ReplicaArgs,
+    print::{self, FULL_TIME_FORMAT, display_or_blank, format_local_time, format_table},
 };
 use crate::{domain::excerpt, proto::*};
 
-pub async fn add(client: &Client, which: &Which, command: Vec<String>, request_id: Option<String>) -> Result<ExitCode> {
+pub async fn add_detached_command(
+    client: &ApiClient,
+    which: &ReplicaArgs,
+    command: Vec<String>,
+    request_id: Option<String>,
+) -> Result<ExitCode> {
     let (id, replica, request_id) = (which.id.clone(), which.replica.clone(), request_id.unwrap_or_default());
     let reply =
-        client.reply(client.jobs().add_command(AddCommandRequest { id, command, replica, request_id }).await)?;
-    which.common.show(&reply, |reply| or_blank(reply.command.as_ref().map(|command| command.number)))
+        client.check_reply(client.jobs().add_command(AddCommandRequest { id, command, replica, request_id }).await)?;
+    which.common.print_reply(&reply, |reply| display_or_blank(reply.command.as_ref().map(|command| command.number)))
 }
 
 #[derive(clap::Args)]
-pub struct Commands {
+pub struct ListCommandsArgs {
     /// The job's id, or its first four or more characters
     id: String,
     /// Print the output of the command with this number
     number: Option<i32>,
     #[command(flatten)]
-    pub common: Common,
+    pub common: GlobalFlags,
 }
 
-fn row(command: &JobCommand) -> [String; 7] {
+fn command_row(command: &JobCommand) -> [String; 7] {
     let state = command.state().as_str_name().trim_start_matches("COMMAND_STATE_").to_owned();
     let line = excerpt(&shlex::try_join(command.command.iter().map(String::as_str)).unwrap_or_default(), 60);
-    let (added, exit) = (clock(command.create_time, FULL_TIME), or_blank(command.exit_code));
+    let (added, exit) = (format_local_time(command.create_time, FULL_TIME_FORMAT), display_or_blank(command.exit_code));
     [command.number.to_string(), command.user.clone(), added, state, exit, line, command.message.clone()]
 }
 
-impl Commands {
-    pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
+impl ListCommandsArgs {
+    pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
         let mut jobs = client.jobs();
         let mut all = all_pages!(client, jobs.list_commands(ListCommandsRequest { id: self.id.clone() }), commands);
         all.commands.retain(|command| self.number.is_none_or(|number| number == command.number));
         match (self.number, all.commands.first()) {
-            (Some(number), None) => {
-                Err(Failure::Input(format!("job {0} has no command {number}; `yard commands {0}` lists them", self.id)))
-            }
+            (Some(number), None) => Err(CliError::Message(format!(
+                "job {0} has no command {number}; `yard commands {0}` lists them",
+                self.id
+            ))),
             (Some(_), Some(command)) if !self.common.is_json() => {
                 if command.output_size > command.output.len() as i64 {
-                    print::note(format_args!("It wrote {} bytes, of which these are the last:", command.output_size));
+                    print::stderr_line(format_args!(
+                        "It wrote {} bytes, of which these are the last:",
+                        command.output_size
+                    ));
                 }
                 std::io::stdout().write_all(&command.output)?;
                 Ok(ExitCode::SUCCESS)
             }
             _ => {
                 let header = ["NUMBER", "USER", "ADDED", "STATE", "EXIT", "COMMAND", "MESSAGE"];
-                self.common.show(&all, |all| table(header, all.commands.iter().map(row)))
+                self.common.print_reply(&all, |all| format_table(header, all.commands.iter().map(command_row)))
             }
         }
     }

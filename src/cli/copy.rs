@@ -13,11 +13,11 @@ use futures::TryStreamExt;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use super::{Client, Common, Failure, Result, print::short};
+use super::{ApiClient, CliError, GlobalFlags, Result, print::abbreviate_id};
 use crate::proto::DownloadFilesRequest;
 
 #[derive(clap::Args)]
-pub struct Copy {
+pub struct CopyArgs {
     /// A task and a path in it: absolute, or from the folder that it starts in
     #[arg(value_name = "ID:PATH")]
     source: String,
@@ -28,15 +28,16 @@ pub struct Copy {
     #[arg(long, value_name = "NAME")]
     replica: Option<String>,
     #[command(flatten)]
-    pub common: Common,
+    pub common: GlobalFlags,
 }
 
 /// Calls `put` for each file or new folder of `from`, with its place in `to`. No link that is there already is
 /// followed.
-fn merge(from: &Path, to: &Path, put: fn(&Path, &Path) -> io::Result<()>) -> io::Result<()> {
+fn merge_folders(from: &Path, to: &Path, put: fn(&Path, &Path) -> io::Result<()>) -> io::Result<()> {
     match [from, to].map(|path| path.symlink_metadata().ok().map(|about| about.is_dir())) {
-        [Some(true), Some(true)] => fs::read_dir(from)?
-            .try_for_each(|entry| entry.and_then(|entry| merge(&entry.path(), &to.join(entry.file_name()), put))),
+        [Some(true), Some(true)] => fs::read_dir(from)?.try_for_each(|entry| {
+            entry.and_then(|entry| merge_folders(&entry.path(), &to.join(entry.file_name()), put))
+        }),
         [Some(theirs), Some(ours)] if theirs != ours => {
             Err(io::Error::other(format!("{} is a folder on one side only", to.display())))
         }
@@ -45,7 +46,7 @@ fn merge(from: &Path, to: &Path, put: fn(&Path, &Path) -> io::Result<()>) -> io:
 }
 
 /// The task wrote the archive, so it is unpacked apart, where it can reach nothing. `to` changes only if all came.
-fn unpack(archive: impl Read, to: &Path) -> io::Result<()> {
+fn unpack_archive(archive: impl Read, to: &Path) -> io::Result<()> {
     let near =
         if to.is_dir() { to } else { to.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new(".")) };
     let (apart, mut archive) =
@@ -58,24 +59,27 @@ fn unpack(archive: impl Read, to: &Path) -> io::Result<()> {
     // Whether all went well is told last.
     io::copy(&mut archive.into_inner(), &mut io::sink())?;
     if is_folder {
-        return merge(&all, to, |_, _| Ok(())).and_then(|()| merge(&all, to, |from, to| fs::rename(from, to)));
+        return merge_folders(&all, to, |_, _| Ok(()))
+            .and_then(|()| merge_folders(&all, to, |from, to| fs::rename(from, to)));
     }
     fs::rename(fs::read_dir(&all)?.next().ok_or_else(|| io::Error::other("nothing came"))??.path(), to)
 }
 
-impl Copy {
-    pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
+impl CopyArgs {
+    pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
         let unusable = || {
-            Failure::Input("write ID:PATH first. To copy into a task, use --code, or scp with `yard ssh-config`".into())
+            CliError::Message(
+                "write ID:PATH first. To copy into a task, use --code, or scp with `yard ssh-config`".into(),
+            )
         };
         let (id, path) = self.source.split_once(':').ok_or_else(unusable)?;
         if self.destination == Path::new("-") {
-            return Err(Failure::Input(
+            return Err(CliError::Message(
                 "name a file or a folder to copy to; for standard output, use `yard exec ID -- cat`".into(),
             ));
         }
-        let (task, path) = (client.task(id).await?, if path.is_empty() { "." } else { path });
-        let name = Path::new(path).file_name().map_or(short(&task.id).into(), PathBuf::from);
+        let (task, path) = (client.get_task(id).await?, if path.is_empty() { "." } else { path });
+        let name = Path::new(path).file_name().map_or(abbreviate_id(&task.id).into(), PathBuf::from);
         let is_folder = self.destination.is_dir() || self.destination.as_os_str().as_encoded_bytes().ends_with(b"/");
         let to = if is_folder { self.destination.join(name) } else { self.destination.clone() };
 
@@ -85,7 +89,7 @@ impl Copy {
             replica: self.replica.clone().unwrap_or_default(),
         };
         let (messages, ending) =
-            (client.reply(client.tasks().download_files(request).await)?, Arc::new(OnceLock::new()));
+            (client.check_reply(client.tasks().download_files(request).await)?, Arc::new(OnceLock::new()));
         let (noted, style) =
             (ending.clone(), ProgressStyle::with_template("Copying {binary_bytes}").expect("the template is valid"));
         let bytes = messages
@@ -95,11 +99,11 @@ impl Copy {
         let (archive, target) = (progress.wrap_read(SyncIoBridge::new(StreamReader::new(bytes))), to.clone());
         let unpacked = tokio::task::spawn_blocking(move || {
             target.parent().filter(|_| is_folder).map_or(Ok(()), fs::create_dir_all)?;
-            unpack(archive, &target)
+            unpack_archive(archive, &target)
         });
         match (unpacked.await.map_err(io::Error::from)?, ending.get()) {
-            (_, Some(status)) => Err(client.failure(status.clone())),
-            (Err(error), None) => Err(Failure::Input(format!("{}: {error}", to.display()))),
+            (_, Some(status)) => Err(client.rpc_error(status.clone())),
+            (Err(error), None) => Err(CliError::Message(format!("{}: {error}", to.display()))),
             (Ok(()), None) => Ok(ExitCode::SUCCESS),
         }
     }

@@ -6,14 +6,14 @@ use std::{
 };
 
 use super::{
-    Client, Common, Failure, Result, Subcommand,
-    print::{self, short, table},
-    ssh::{Login, Passphrase},
+    ApiClient, CliError, ExecutableSubcommand, GlobalFlags, Result,
+    print::{self, abbreviate_id, format_table},
+    ssh::{OpenSshLogin, PassphraseFlag},
 };
 use crate::{domain::ports::SERVICE_TYPES, proto::*};
 
 #[derive(clap::Args)]
-pub struct Open {
+pub struct OpenArgs {
     /// The task's id, or its first four or more characters
     id: String,
     /// Which of its endpoints [default: its only one; for a job that has none, its TensorBoard]
@@ -22,26 +22,26 @@ pub struct Open {
     #[arg(long)]
     print: bool,
     #[command(flatten)]
-    pub common: Common,
+    pub common: GlobalFlags,
 }
 
-impl Open {
-    pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
-        let task = client.task(&self.id).await?;
+impl OpenArgs {
+    pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
+        let task = client.get_task(&self.id).await?;
         let has_none = self.endpoint.is_none() && task.ports().is_empty();
         if has_none && task.kind() == TaskKind::Shell && task.ready && !self.print {
-            return Login::prepare(client, &Passphrase::default()).await?.run(&task.id, "", &[]).await;
+            return OpenSshLogin::prepare(client, &PassphraseFlag::default()).await?.run_ssh(&task.id, "", &[]).await;
         }
         let is_its_board = has_none && !task.tensorboard_id.is_empty();
-        if is_its_board && client.task(&task.tensorboard_id).await.is_err_and(|failure| failure.is_not_found()) {
+        if is_its_board && client.get_task(&task.tensorboard_id).await.is_err_and(|failure| failure.is_not_found()) {
             let why = "its TensorBoard is deleted, or is not shared with you";
-            return Err(Failure::Input(format!(
+            return Err(CliError::Message(format!(
                 "{why}; start your own: yard tensorboard start --job {}",
-                short(&task.id)
+                abbreviate_id(&task.id)
             )));
         }
         let id = if is_its_board { task.tensorboard_id } else { task.id };
-        open(client, &self.common, id, self.endpoint.clone().unwrap_or_default(), self.print).await
+        open_or_print_link(client, &self.common, id, self.endpoint.clone().unwrap_or_default(), self.print).await
     }
 }
 
@@ -52,29 +52,30 @@ fn has_browser() -> bool {
     is_set("BROWSER") || (has_desktop && stdout().is_terminal())
 }
 
-pub async fn open(
-    client: &Client,
-    common: &Common,
+pub async fn open_or_print_link(
+    client: &ApiClient,
+    common: &GlobalFlags,
     task_id: String,
     endpoint: String,
     print: bool,
 ) -> Result<ExitCode> {
-    let again = format!("For another: yard open {} {endpoint}", short(&task_id));
-    let link = client.reply(client.tasks().create_open_link(CreateOpenLinkRequest { task_id, endpoint }).await)?;
+    let again = format!("For another: yard open {} {endpoint}", abbreviate_id(&task_id));
+    let link =
+        client.check_reply(client.tasks().create_open_link(CreateOpenLinkRequest { task_id, endpoint }).await)?;
     if !print && !common.is_json() && has_browser() && webbrowser::open(&link.url).is_ok() {
-        print::note("Opened it in your browser.");
+        print::stderr_line("Opened it in your browser.");
         return Ok(ExitCode::SUCCESS);
     }
-    let code = common.show(&link, |link| link.url.clone())?;
+    let code = common.print_reply(&link, |link| link.url.clone())?;
     if stdout().is_terminal() {
-        let until = print::clock(link.expire_time, "%H:%M:%S");
-        print::note(format_args!("That link works once, until {until}. {}", again.trim_end()));
+        let until = print::format_local_time(link.expire_time, "%H:%M:%S");
+        print::stderr_line(format_args!("That link works once, until {until}. {}", again.trim_end()));
     }
     Ok(code)
 }
 
 #[derive(clap::Subcommand)]
-pub enum Endpoints {
+pub enum EndpointCommand {
     /// Name a port of a task, so that `yard open ID NAME` leads to it
     Add {
         /// The task's id, or its first four or more characters
@@ -96,26 +97,26 @@ pub enum Endpoints {
     },
 }
 
-fn endpoints<'a>(endpoints: impl IntoIterator<Item = &'a Endpoint>) -> String {
+fn endpoints_table<'a>(endpoints: impl IntoIterator<Item = &'a Endpoint>) -> String {
     let row = |endpoint: &Endpoint| {
         let state = endpoint.state().as_str_name().trim_start_matches("ENDPOINT_STATE_").to_owned();
         let Endpoint { name, replica, node, port, url, message, .. } = endpoint.clone();
         [name, state, replica, node, port.to_string(), url, message]
     };
-    table(["NAME", "STATE", "REPLICA", "NODE", "PORT", "URL", "MESSAGE"], endpoints.into_iter().map(row))
+    format_table(["NAME", "STATE", "REPLICA", "NODE", "PORT", "URL", "MESSAGE"], endpoints.into_iter().map(row))
 }
 
-impl Subcommand for Endpoints {
-    async fn execute(self, client: &Client, common: &Common) -> Result<ExitCode> {
+impl ExecutableSubcommand for EndpointCommand {
+    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
         match self {
             Self::Add { id, name, port, replica, expose } => {
                 let port = Some(Port { name: Some(name), port: Some(port), replica, expose });
-                let reply = client.reply(client.jobs().add_endpoint(AddEndpointRequest { id, port }).await)?;
-                common.show(&reply, |reply| endpoints(&reply.endpoint))
+                let reply = client.check_reply(client.jobs().add_endpoint(AddEndpointRequest { id, port }).await)?;
+                common.print_reply(&reply, |reply| endpoints_table(&reply.endpoint))
             }
             Self::List { id } => {
-                let reply = client.reply(client.jobs().list_endpoints(ListEndpointsRequest { id }).await)?;
-                common.show(&reply, |reply| endpoints(&reply.endpoints))
+                let reply = client.check_reply(client.jobs().list_endpoints(ListEndpointsRequest { id }).await)?;
+                common.print_reply(&reply, |reply| endpoints_table(&reply.endpoints))
             }
         }
     }

@@ -5,14 +5,14 @@ use std::{pin::pin, process::ExitCode};
 use futures::TryStreamExt;
 
 use super::{
-    Client, Common, Result,
-    follow::{self, Contact},
+    ApiClient, GlobalFlags, Result,
+    follow::{self, ServerContact},
     print, sweep,
 };
 use crate::proto::WatchEventsRequest;
 
 #[derive(clap::Args)]
-pub struct Events {
+pub struct EventsArgs {
     /// A task's id, or its first four or more characters [default: all tasks]
     id: Option<String>,
     /// Keep printing; for one task, until it ends
@@ -25,21 +25,25 @@ pub struct Events {
     #[arg(long)]
     cursor: Option<String>,
     #[command(flatten)]
-    pub common: Common,
+    pub common: GlobalFlags,
 }
 
-impl Events {
-    pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
+impl EventsArgs {
+    pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
         let (task_id, contact) = match &self.id {
-            Some(id) => (sweep::or_hint(client, id, client.task(id).await).await?.id, Contact::Made),
-            None => (String::new(), Contact::NotYet),
+            Some(id) => {
+                (sweep::with_sweep_hint(client, id, client.get_task(id).await).await?.id, ServerContact::Established)
+            }
+            None => (String::new(), ServerContact::NotEstablished),
         };
         let cursor = self.cursor.clone().unwrap_or_default();
         let request = WatchEventsRequest { task_id, cursor, skip_history: self.new, replay_only: !self.follow };
-        let mut messages = pin!(follow::events(client, request, contact));
+        let mut messages = pin!(follow::watch_events(client, request, contact));
         while let Some(message) = messages.try_next().await? {
             match &message.event {
-                Some(event) if !self.common.is_json() => print::line(print::event(event, "%F %T", false))?,
+                Some(event) if !self.common.is_json() => {
+                    print::stdout_line(print::format_event(event, "%F %T", false))?
+                }
                 _ => print::json_line(&message)?,
             }
         }

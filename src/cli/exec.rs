@@ -14,26 +14,26 @@ use tokio::{
 use tokio_util::io::ReaderStream;
 use tonic::Streaming;
 
-use super::{Client, Common, Failure, Result, commands};
+use super::{ApiClient, CliError, GlobalFlags, Result, commands};
 use crate::proto::{ExecRequest, ExecResponse, TerminalSize};
 
 const CHUNK_BYTES: usize = 64 << 10;
 
 #[derive(clap::Args)]
-pub struct Which {
+pub struct ReplicaArgs {
     /// The task's id, or its first four or more characters
     pub id: String,
     /// The replica, such as main-0 [default: the first]
     #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
     pub replica: String,
     #[command(flatten)]
-    pub common: Common,
+    pub common: GlobalFlags,
 }
 
 #[derive(clap::Args)]
-pub struct Exec {
+pub struct ExecArgs {
     #[command(flatten)]
-    pub which: Which,
+    pub which: ReplicaArgs,
     /// Give it a terminal [default: if both our input and our output are one]
     #[arg(short, long, conflicts_with = "no_tty")]
     tty: bool,
@@ -54,7 +54,7 @@ pub struct Exec {
 
 /// What `from` reads, and a future that ends if that fails. The chunks then stall, since their end would say that all
 /// was read.
-pub fn chunks(from: impl AsyncRead) -> (impl Stream<Item = Vec<u8>>, impl Future<Output = io::Error>) {
+pub fn read_chunks(from: impl AsyncRead) -> (impl Stream<Item = Vec<u8>>, impl Future<Output = io::Error>) {
     let (report, failures) = mpsc::unbounded();
     let chunks = ReaderStream::with_capacity(from, CHUNK_BYTES).flat_map(move |chunk| match chunk {
         Ok(chunk) => stream::iter([chunk.into()]).left_stream(),
@@ -67,9 +67,9 @@ pub fn chunks(from: impl AsyncRead) -> (impl Stream<Item = Vec<u8>>, impl Future
 }
 
 /// While it lasts, every key goes to the other end, Ctrl-C too.
-struct RawMode(Termios);
+struct RawTerminalGuard(Termios);
 
-impl RawMode {
+impl RawTerminalGuard {
     fn enter() -> Option<Self> {
         let before = tcgetattr(io::stdin()).ok()?;
         let mut raw = before.clone();
@@ -78,7 +78,7 @@ impl RawMode {
     }
 }
 
-impl Drop for RawMode {
+impl Drop for RawTerminalGuard {
     fn drop(&mut self) {
         let _ = tcsetattr(io::stdin(), SetArg::TCSANOW, &self.0);
     }
@@ -89,13 +89,14 @@ fn terminal_size() -> Option<TerminalSize> {
     Some(TerminalSize { columns: columns.into(), rows: rows.into() })
 }
 
-impl Exec {
-    pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
+impl ExecArgs {
+    pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
         if self.detach {
-            return commands::add(client, &self.which, self.argv.clone(), self.request_id.clone()).await;
+            return commands::add_detached_command(client, &self.which, self.argv.clone(), self.request_id.clone())
+                .await;
         }
         let has_terminal = self.tty || (!self.no_tty && io::stdin().is_terminal() && io::stdout().is_terminal());
-        let (Which { id, replica, .. }, terminal) = (&self.which, terminal_size().filter(|_| has_terminal));
+        let (ReplicaArgs { id, replica, .. }, terminal) = (&self.which, terminal_size().filter(|_| has_terminal));
         let first = ExecRequest {
             task_id: id.clone(),
             replica: replica.clone(),
@@ -106,21 +107,21 @@ impl Exec {
         let mut resizes = signal(SignalKind::window_change())?;
         let resizes = stream::poll_fn(move |context| resizes.poll_recv(context));
         let resizes = resizes.map(|()| ExecRequest { terminal: terminal_size(), ..ExecRequest::default() });
-        let (input, broken) = chunks(tokio::io::stdin());
+        let (input, broken) = read_chunks(tokio::io::stdin());
         let input = input.map(|stdin| ExecRequest { stdin, ..ExecRequest::default() });
         let rest = if has_terminal { stream::select(input, resizes).boxed() } else { input.boxed() };
 
-        let replies = client.reply(client.tasks().exec(stream::once(ready(first)).chain(rest)).await)?;
-        let _raw = has_terminal.then(RawMode::enter);
+        let replies = client.check_reply(client.tasks().exec(stream::once(ready(first)).chain(rest)).await)?;
+        let _raw = has_terminal.then(RawTerminalGuard::enter);
         tokio::select! {
-            code = Self::show(client, replies) => code,
-            error = broken => Err(Failure::Input(format!("cannot read standard input: {error}"))),
+            code = Self::print_output_until_exit(client, replies) => code,
+            error = broken => Err(CliError::Message(format!("cannot read standard input: {error}"))),
         }
     }
 
-    async fn show(client: &Client, mut replies: Streaming<ExecResponse>) -> Result<ExitCode> {
+    async fn print_output_until_exit(client: &ApiClient, mut replies: Streaming<ExecResponse>) -> Result<ExitCode> {
         let (mut stdout, mut stderr) = (tokio::io::stdout(), tokio::io::stderr());
-        while let Some(reply) = replies.message().await.map_err(|status| client.failure(status))? {
+        while let Some(reply) = replies.message().await.map_err(|status| client.rpc_error(status))? {
             stdout.write_all(&reply.stdout).await?;
             stderr.write_all(&reply.stderr).await?;
             tokio::try_join!(stdout.flush(), stderr.flush())?;
@@ -128,6 +129,6 @@ impl Exec {
                 return Ok(u8::try_from(code).map_or(ExitCode::FAILURE, ExitCode::from));
             }
         }
-        Err(Failure::Input("the command's stream ended without an exit code".into()))
+        Err(CliError::Message("the command's stream ended without an exit code".into()))
     }
 }

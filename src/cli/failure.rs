@@ -4,29 +4,29 @@ use std::{error::Error, io, process::ExitCode};
 
 use tonic::{Code, Status};
 
-use super::{client::never_connected, print};
+use super::{client::is_connect_error, print};
 
 /// As for a program that SIGINT or SIGPIPE ended.
-pub const INTERRUPTED: u8 = 130;
-const BROKEN_PIPE: u8 = 141;
+pub const INTERRUPTED_EXIT_CODE: u8 = 130;
+const BROKEN_PIPE_EXIT_CODE: u8 = 141;
 
 #[derive(Debug, thiserror::Error)]
-pub enum Failure {
+pub enum CliError {
     #[error("{0}")]
-    Input(String),
-    #[error("{}", explain(.0, .1))]
-    Call(Box<Status>, String),
+    Message(String),
+    #[error("{}", describe_rpc_error(.0, .1))]
+    Rpc(Box<Status>, String),
     #[error("cannot write the output: {0}")]
     Output(#[from] io::Error),
 }
 
-impl Failure {
+impl CliError {
     pub fn is_not_found(&self) -> bool {
-        matches!(self, Self::Call(status, _) if status.code() == Code::NotFound)
+        matches!(self, Self::Rpc(status, _) if status.code() == Code::NotFound)
     }
 }
 
-fn explain(status: &Status, address: &str) -> String {
+fn describe_rpc_error(status: &Status, address: &str) -> String {
     match status.code() {
         // The server asks for the header only if we had no token to send.
         Code::Unauthenticated if status.message().contains("header") => {
@@ -41,7 +41,7 @@ fn explain(status: &Status, address: &str) -> String {
             let cause = cause.map(ToString::to_string).unwrap_or_default();
             let hint = match address.starts_with("https://") {
                 true => tls_hint(&cause),
-                false if !never_connected(status) => "If it has TLS, write https://",
+                false if !is_connect_error(status) => "If it has TLS, write https://",
                 false => "Start one with `yard serve`, or set YARD_ADDRESS",
             };
             format!("cannot reach a server at {address}: {cause}. {hint}")
@@ -66,14 +66,16 @@ fn tls_hint(cause: &str) -> &'static str {
     }
 }
 
-pub fn report(error: &(dyn Error + 'static)) -> ExitCode {
+pub fn report_error(error: &(dyn Error + 'static)) -> ExitCode {
     match error.downcast_ref() {
-        Some(Failure::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::from(BROKEN_PIPE),
+        Some(CliError::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => {
+            ExitCode::from(BROKEN_PIPE_EXIT_CODE)
+        }
         _ => {
-            print::note(format_args!(
+            print::stderr_line(format_args!(
                 "{} {}",
                 console::style("error:").for_stderr().red().bold(),
-                print::plain(&error.to_string())
+                print::sanitize_for_terminal(&error.to_string())
             ));
             ExitCode::FAILURE
         }

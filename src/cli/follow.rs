@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures::Stream;
 use tonic::{Response, Status, Streaming};
 
-use super::{Client, Result, client::may_pass, print};
+use super::{ApiClient, Result, client::is_retryable, print};
 use crate::{
     domain::time::backoff,
     proto::{Event, StreamLogsRequest, StreamLogsResponse, WatchEventsRequest, WatchEventsResponse},
@@ -13,59 +13,60 @@ use crate::{
 
 /// Whether a server has answered already. If so, we wait for it to come back; if not, the address may be wrong.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Contact {
-    Made,
-    NotYet,
+pub enum ServerContact {
+    Established,
+    NotEstablished,
 }
 
-pub fn events(
-    client: &Client,
+pub fn watch_events(
+    client: &ApiClient,
     request: WatchEventsRequest,
-    contact: Contact,
+    contact: ServerContact,
 ) -> impl Stream<Item = Result<WatchEventsResponse>> {
     let open = move |cursor: Option<String>| {
         let request =
             WatchEventsRequest { cursor: cursor.unwrap_or_else(|| request.cursor.clone()), ..request.clone() };
         async move { client.tasks().watch_events(request).await }
     };
-    resume(client, contact, open, |message| (&message.cursor, message.heartbeat))
+    reconnecting_stream(client, contact, open, |message| (&message.cursor, message.heartbeat))
 }
 
-pub fn logs(client: &Client, request: StreamLogsRequest) -> impl Stream<Item = Result<StreamLogsResponse>> {
+pub fn stream_logs(client: &ApiClient, request: StreamLogsRequest) -> impl Stream<Item = Result<StreamLogsResponse>> {
     let open = move |cursor: Option<String>| {
         let request = StreamLogsRequest { cursor: cursor.unwrap_or_else(|| request.cursor.clone()), ..request.clone() };
         async move { client.tasks().stream_logs(request).await }
     };
-    resume(client, Contact::Made, open, |message| (&message.cursor, message.heartbeat))
+    reconnecting_stream(client, ServerContact::Established, open, |message| (&message.cursor, message.heartbeat))
 }
 
 /// Passes each of a task's events but the last to `each`, and returns the last.
-pub async fn to_end(client: &Client, id: &str, each: impl FnMut(&Event)) -> Result<Event> {
-    until(client, id, |_| false, each).await
+pub async fn wait_for_task_end(client: &ApiClient, id: &str, each: impl FnMut(&Event)) -> Result<Event> {
+    wait_for_event(client, id, |_| false, each).await
 }
 
 /// As `to_end`, but it stops sooner at an event that `is_awaited`.
-pub async fn until(
-    client: &Client,
+pub async fn wait_for_event(
+    client: &ApiClient,
     id: &str,
     is_awaited: impl Fn(&Event) -> bool,
     mut each: impl FnMut(&Event),
 ) -> Result<Event> {
     let request = WatchEventsRequest { task_id: id.to_owned(), ..WatchEventsRequest::default() };
-    let mut messages = std::pin::pin!(events(client, request, Contact::Made));
+    let mut messages = std::pin::pin!(watch_events(client, request, ServerContact::Established));
     while let Some(message) = futures::TryStreamExt::try_next(&mut messages).await? {
         match message.event {
             Some(event) if event.state().has_ended() || is_awaited(&event) => return Ok(event),
             event => event.iter().for_each(&mut each),
         }
     }
-    Err(client.failure(Status::data_loss(format!("the events of task {id} stop before its end; see `yard get {id}`"))))
+    Err(client
+        .rpc_error(Status::data_loss(format!("the events of task {id} stop before its end; see `yard get {id}`"))))
 }
 
 /// `mark` gives a message's cursor and whether it is only a heartbeat, which is not passed on.
-fn resume<M, F>(
-    client: &Client,
-    mut contact: Contact,
+fn reconnecting_stream<M, F>(
+    client: &ApiClient,
+    mut contact: ServerContact,
     open: impl Fn(Option<String>) -> F,
     mark: impl Fn(&M) -> (&String, bool),
 ) -> impl Stream<Item = Result<M>>
@@ -77,8 +78,8 @@ where
         'calls: loop {
             let status = match open(cursor.clone()).await.map(Response::into_inner) {
                 Ok(mut messages) => {
-                    contact = Contact::Made;
-                    print::connection(true);
+                    contact = ServerContact::Established;
+                    print::report_connection_state(true);
                     loop {
                         match messages.message().await {
                             Ok(Some(message)) => {
@@ -99,10 +100,10 @@ where
                 }
                 Err(status) => status,
             };
-            if contact == Contact::NotYet || !may_pass(&status) {
-                Err(client.failure(status))?;
+            if contact == ServerContact::NotEstablished || !is_retryable(&status) {
+                Err(client.rpc_error(status))?;
             }
-            print::connection(false);
+            print::report_connection_state(false);
             failures += 1;
             tokio::time::sleep(backoff(Duration::from_millis(100), Duration::from_secs(3), failures)).await;
         }

@@ -43,114 +43,114 @@ mod vcs;
 
 use std::{path::Path, process::ExitCode};
 
-pub use client::Endpoint;
-use client::{Client, all_pages};
-pub use failure::{Failure, report};
-use print::Format;
+pub use client::ConnectionSettings;
+use client::{ApiClient, all_pages};
+pub use failure::{CliError, report_error};
+use print::OutputFormat;
 use prost_types::FieldMask;
-pub use run::Run;
+pub use run::RunArgs;
 
-use self::manage::{Action, Ids};
+use self::manage::{TaskAction, TaskIdsArgs};
 
-type Result<T> = std::result::Result<T, Failure>;
+type Result<T> = std::result::Result<T, CliError>;
 
 #[derive(clap::Subcommand)]
-pub enum Command {
+pub enum ClientCommand {
     /// Run a job or a sweep: events go to stderr and its output to stdout, and its exit code becomes ours
-    Run(Box<Run>),
+    Run(Box<RunArgs>),
     /// JupyterLab, in your browser
-    Notebook(Box<Family<start::Notebooks>>),
+    Notebook(Box<CommandGroup<start::NotebookCommand>>),
     /// TensorBoard, in your browser
-    Tensorboard(Box<Family<start::Tensorboards>>),
+    Tensorboard(Box<CommandGroup<start::TensorboardCommand>>),
     /// A place to log in to with SSH
-    Shell(Box<Family<start::Shells>>),
+    Shell(Box<CommandGroup<start::ShellCommand>>),
     /// Open a notebook, a TensorBoard or an endpoint in your browser
-    Open(endpoints::Open),
+    Open(endpoints::OpenArgs),
     /// Log in to a running task of any kind with OpenSSH
-    Ssh(ssh::Ssh),
+    Ssh(ssh::SshArgs),
     /// Print or install a Host block for ssh, scp, rsync and editors
-    SshConfig(ssh::Config),
+    SshConfig(ssh::SshConfigArgs),
     /// Your public keys for SSH
-    SshKey(Family<ssh::Keys>),
+    SshKey(CommandGroup<ssh::SshKeyCommand>),
     /// The ProxyCommand of `ssh` and `ssh-config`
     #[command(hide = true)]
-    SshProxy(ssh::Proxy),
+    SshProxy(ssh::SshProxyArgs),
     /// List your tasks, newest first
-    List(inspect::List),
+    List(inspect::ListArgs),
     /// Show one task, or a sweep
-    Get(inspect::Get),
+    Get(inspect::GetArgs),
     /// Say why a task waits, what would help, and when it may start
-    Explain(explain::Explain),
+    Explain(explain::ExplainArgs),
     /// Print a task's output
-    Logs(logs::Logs),
+    Logs(logs::LogsArgs),
     /// Print the events of one task, or of all
-    Events(events::Events),
+    Events(events::EventsArgs),
     /// Draw a job's metrics, or rank the jobs of a sweep
-    Metrics(metrics::Metrics),
+    Metrics(metrics::MetricsArgs),
     /// List a job's checkpoints
-    Checkpoints(metrics::Checkpoints),
+    Checkpoints(metrics::CheckpointsArgs),
     /// Copy a file or a folder out of a task, also after it has ended
-    Cp(copy::Copy),
+    Cp(copy::CopyArgs),
     /// Wait for tasks or sweeps to end, and exit as the first that did not succeed
-    Wait(Ids),
+    Wait(TaskIdsArgs),
     /// Run a command, or a shell, inside a running task
-    Exec(exec::Exec),
+    Exec(exec::ExecArgs),
     /// Reach a port of a running task from this machine
-    Forward(forward::Forward),
+    Forward(forward::ForwardArgs),
     /// List the commands that `exec --detach` added to a job, or show one's output
-    Commands(commands::Commands),
+    Commands(commands::ListCommandsArgs),
     /// The named HTTP ports of a task
-    Endpoint(Family<endpoints::Endpoints>),
+    Endpoint(CommandGroup<endpoints::EndpointCommand>),
     /// End tasks or sweeps for good, with their descendants
-    Kill(manage::Kill),
+    Kill(manage::KillArgs),
     /// Stop jobs or notebooks until they are resumed
-    Pause(Ids),
+    Pause(TaskIdsArgs),
     /// Queue paused tasks again
-    Resume(Ids),
+    Resume(TaskIdsArgs),
     /// Let tasks past their owners' quota into the queue
-    Approve(Ids),
+    Approve(TaskIdsArgs),
     /// Set the priority of tasks: of all of them, or of none
-    Priority(manage::Priority),
+    Priority(manage::PriorityArgs),
     /// Delete ended tasks with their logs
-    Delete(Ids),
+    Delete(TaskIdsArgs),
     /// Show who uses the GPUs: by node, virtual cluster and user
-    Top(top::Top),
+    Top(top::TopArgs),
     /// Sum up GPU-hours by virtual cluster, user and GPU type
-    Usage(usage::Usage),
+    Usage(usage::UsageArgs),
     /// Virtual clusters: a team's quota and rules
-    Vc(Box<Family<vcs::Vcs>>),
+    Vc(Box<CommandGroup<vcs::VcCommand>>),
     /// Places for files that tasks can mount
-    Storage(Family<storages::Storages>),
+    Storage(CommandGroup<storages::StorageCommand>),
     /// Named parts of specs
-    Template(Family<templates::Templates>),
+    Template(CommandGroup<templates::TemplateCommand>),
     /// Your personal secrets, for your own tasks
-    Secret(Family<secrets::Secrets>),
+    Secret(CommandGroup<secrets::SecretCommand>),
     /// Who may do what
-    Acl(Family<acl::Acl>),
+    Acl(CommandGroup<acl::AclCommand>),
     /// Users
-    User(Family<people::Users>),
+    User(CommandGroup<people::UserCommand>),
     /// Groups of users
-    Group(Family<people::Groups>),
+    Group(CommandGroup<people::GroupCommand>),
     /// Tokens to call the server with
-    Token(Family<tokens::Tokens>),
+    Token(CommandGroup<tokens::TokenCommand>),
     /// List changes and refused changes, newest first
-    Audit(acl::Audit),
+    Audit(acl::AuditArgs),
     /// Check the database, the server's rights, the GPUs, the storages and the tasks, and say what to fix
-    Doctor(Common),
+    Doctor(GlobalFlags),
     /// Check a token, and save it with the server's address
-    Login(login::Login),
+    Login(login::LoginArgs),
     /// Forget the saved login; its token stays valid
     Logout,
     /// Show who the server takes you for, and your access
-    Whoami(Common),
+    Whoami(GlobalFlags),
 }
 
 // The flags of every command.
 #[derive(clap::Args)]
-pub struct Common {
+pub struct GlobalFlags {
     /// How to print
     #[arg(short, long, global = true, value_name = "FORMAT", default_value = "text", display_order = 99)]
-    output: Format,
+    output: OutputFormat,
     /// The server, as HOST:PORT or a URL. The token comes from YARD_TOKEN [default: those of `yard login`, or else the
     /// server on this machine]
     #[arg(long, global = true, env = "YARD_ADDRESS", display_order = 100)]
@@ -159,76 +159,79 @@ pub struct Common {
 
 // A command that has commands of its own.
 #[derive(clap::Args)]
-pub struct Family<C: clap::Subcommand> {
+pub struct CommandGroup<C: clap::Subcommand> {
     #[command(subcommand)]
     command: C,
     #[command(flatten)]
-    common: Common,
+    common: GlobalFlags,
 }
 
-trait Subcommand: clap::Subcommand + Sized {
-    async fn execute(self, client: &Client, common: &Common) -> Result<ExitCode>;
+trait ExecutableSubcommand: clap::Subcommand + Sized {
+    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode>;
 }
 
 /// An empty mask would mean all fields that have a value.
-fn mask(paths: Vec<String>) -> Result<Option<FieldMask>> {
+fn non_empty_field_mask(paths: Vec<String>) -> Result<Option<FieldMask>> {
     if paths.is_empty() {
-        Err(Failure::Input("nothing to change; see --help".into()))
+        Err(CliError::Message("nothing to change; see --help".into()))
     } else {
         Ok(Some(FieldMask { paths }))
     }
 }
 
-async fn family(Family { command, common }: Family<impl Subcommand>, data_dir: Option<&Path>) -> Result<ExitCode> {
-    command.execute(&Client::new(&common.endpoint(data_dir)?)?, &common).await
+async fn execute_command_group(
+    CommandGroup { command, common }: CommandGroup<impl ExecutableSubcommand>,
+    data_dir: Option<&Path>,
+) -> Result<ExitCode> {
+    command.execute(&ApiClient::new(&common.connection_settings(data_dir)?)?, &common).await
 }
 
 /// `data_dir` is where a server on this machine keeps its files by default.
-pub async fn execute(command: Command, data_dir: Option<&Path>) -> Result<ExitCode> {
-    let connect = |common: &Common| Client::new(&common.endpoint(data_dir)?);
+pub async fn execute(command: ClientCommand, data_dir: Option<&Path>) -> Result<ExitCode> {
+    let connect = |common: &GlobalFlags| ApiClient::new(&common.connection_settings(data_dir)?);
     match command {
-        Command::Run(run) => run.execute(run.draft()?, &run.common.endpoint(data_dir)?).await,
-        Command::Notebook(notebook) => family(*notebook, data_dir).await,
-        Command::Tensorboard(tensorboard) => family(*tensorboard, data_dir).await,
-        Command::Shell(shell) => family(*shell, data_dir).await,
-        Command::Open(open) => open.execute(&connect(&open.common)?).await,
-        Command::Ssh(ssh) => ssh.execute(&connect(&ssh.which.common)?).await,
-        Command::SshConfig(config) => config.execute(&connect(&config.common)?).await,
-        Command::SshKey(key) => family(key, data_dir).await,
-        Command::SshProxy(proxy) => proxy.execute(proxy.common.endpoint(data_dir)?).await,
-        Command::Commands(commands) => commands.execute(&connect(&commands.common)?).await,
-        Command::Endpoint(endpoint) => family(endpoint, data_dir).await,
-        Command::List(list) => list.execute(&connect(&list.common)?).await,
-        Command::Get(get) => get.execute(&connect(&get.common)?).await,
-        Command::Explain(explain) => explain.execute(&connect(&explain.common)?).await,
-        Command::Usage(usage) => usage.execute(&connect(&usage.common)?).await,
-        Command::Logs(logs) => logs.execute(&connect(&logs.common)?).await,
-        Command::Events(events) => events.execute(&connect(&events.common)?).await,
-        Command::Metrics(metrics) => metrics.execute(&connect(&metrics.common)?).await,
-        Command::Checkpoints(checkpoints) => checkpoints.execute(&connect(&checkpoints.common)?).await,
-        Command::Cp(copy) => copy.execute(&connect(&copy.common)?).await,
-        Command::Wait(ids) => ids.wait(&connect(&ids.common)?).await,
-        Command::Exec(exec) => exec.execute(&connect(&exec.which.common)?).await,
-        Command::Forward(forward) => forward.execute(&connect(&forward.which.common)?).await,
-        Command::Kill(kill) => kill.execute(&connect(&kill.ids.common)?).await,
-        Command::Pause(ids) => ids.act(&connect(&ids.common)?, Action::Pause).await,
-        Command::Resume(ids) => ids.act(&connect(&ids.common)?, Action::Resume).await,
-        Command::Approve(ids) => ids.act(&connect(&ids.common)?, Action::Approve).await,
-        Command::Priority(priority) => priority.execute(&connect(&priority.ids.common)?).await,
-        Command::Delete(ids) => ids.act(&connect(&ids.common)?, Action::Delete).await,
-        Command::Top(top) => top.execute(&connect(&top.common)?).await,
-        Command::Vc(vc) => family(*vc, data_dir).await,
-        Command::Storage(storage) => family(storage, data_dir).await,
-        Command::Template(template) => family(template, data_dir).await,
-        Command::Secret(secret) => family(secret, data_dir).await,
-        Command::Acl(acl) => family(acl, data_dir).await,
-        Command::User(user) => family(user, data_dir).await,
-        Command::Group(group) => family(group, data_dir).await,
-        Command::Token(token) => family(token, data_dir).await,
-        Command::Audit(audit) => audit.execute(&connect(&audit.common)?).await,
-        Command::Login(login) => login.execute(|| login.common.endpoint(data_dir)).await,
-        Command::Doctor(common) => doctor::execute(&connect(&common)?, &common).await,
-        Command::Logout => login::logout(),
-        Command::Whoami(common) => login::whoami(&connect(&common)?, &common).await,
+        ClientCommand::Run(run) => run.execute(run.build_draft()?, &run.common.connection_settings(data_dir)?).await,
+        ClientCommand::Notebook(notebook) => execute_command_group(*notebook, data_dir).await,
+        ClientCommand::Tensorboard(tensorboard) => execute_command_group(*tensorboard, data_dir).await,
+        ClientCommand::Shell(shell) => execute_command_group(*shell, data_dir).await,
+        ClientCommand::Open(open) => open.execute(&connect(&open.common)?).await,
+        ClientCommand::Ssh(ssh) => ssh.execute(&connect(&ssh.which.common)?).await,
+        ClientCommand::SshConfig(config) => config.execute(&connect(&config.common)?).await,
+        ClientCommand::SshKey(key) => execute_command_group(key, data_dir).await,
+        ClientCommand::SshProxy(proxy) => proxy.execute(proxy.common.connection_settings(data_dir)?).await,
+        ClientCommand::Commands(commands) => commands.execute(&connect(&commands.common)?).await,
+        ClientCommand::Endpoint(endpoint) => execute_command_group(endpoint, data_dir).await,
+        ClientCommand::List(list) => list.execute(&connect(&list.common)?).await,
+        ClientCommand::Get(get) => get.execute(&connect(&get.common)?).await,
+        ClientCommand::Explain(explain) => explain.execute(&connect(&explain.common)?).await,
+        ClientCommand::Usage(usage) => usage.execute(&connect(&usage.common)?).await,
+        ClientCommand::Logs(logs) => logs.execute(&connect(&logs.common)?).await,
+        ClientCommand::Events(events) => events.execute(&connect(&events.common)?).await,
+        ClientCommand::Metrics(metrics) => metrics.execute(&connect(&metrics.common)?).await,
+        ClientCommand::Checkpoints(checkpoints) => checkpoints.execute(&connect(&checkpoints.common)?).await,
+        ClientCommand::Cp(copy) => copy.execute(&connect(&copy.common)?).await,
+        ClientCommand::Wait(ids) => ids.wait_for_all(&connect(&ids.common)?).await,
+        ClientCommand::Exec(exec) => exec.execute(&connect(&exec.which.common)?).await,
+        ClientCommand::Forward(forward) => forward.execute(&connect(&forward.which.common)?).await,
+        ClientCommand::Kill(kill) => kill.execute(&connect(&kill.ids.common)?).await,
+        ClientCommand::Pause(ids) => ids.apply_to_all(&connect(&ids.common)?, TaskAction::Pause).await,
+        ClientCommand::Resume(ids) => ids.apply_to_all(&connect(&ids.common)?, TaskAction::Resume).await,
+        ClientCommand::Approve(ids) => ids.apply_to_all(&connect(&ids.common)?, TaskAction::Approve).await,
+        ClientCommand::Priority(priority) => priority.execute(&connect(&priority.ids.common)?).await,
+        ClientCommand::Delete(ids) => ids.apply_to_all(&connect(&ids.common)?, TaskAction::Delete).await,
+        ClientCommand::Top(top) => top.execute(&connect(&top.common)?).await,
+        ClientCommand::Vc(vc) => execute_command_group(*vc, data_dir).await,
+        ClientCommand::Storage(storage) => execute_command_group(storage, data_dir).await,
+        ClientCommand::Template(template) => execute_command_group(template, data_dir).await,
+        ClientCommand::Secret(secret) => execute_command_group(secret, data_dir).await,
+        ClientCommand::Acl(acl) => execute_command_group(acl, data_dir).await,
+        ClientCommand::User(user) => execute_command_group(user, data_dir).await,
+        ClientCommand::Group(group) => execute_command_group(group, data_dir).await,
+        ClientCommand::Token(token) => execute_command_group(token, data_dir).await,
+        ClientCommand::Audit(audit) => audit.execute(&connect(&audit.common)?).await,
+        ClientCommand::Login(login) => login.execute(|| login.common.connection_settings(data_dir)).await,
+        ClientCommand::Doctor(common) => doctor::run_doctor(&connect(&common)?, &common).await,
+        ClientCommand::Logout => login::logout(),
+        ClientCommand::Whoami(common) => login::whoami(&connect(&common)?, &common).await,
     }
 }

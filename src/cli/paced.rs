@@ -14,23 +14,26 @@ use tower::{BoxError, Service, ServiceExt};
 
 use crate::proto;
 
-const TRIES: u32 = 20;
+const MAX_RATE_LIMITED_TRIES: u32 = 20;
 
 #[derive(Clone)]
-pub struct Paced(pub Channel);
+pub struct RateLimitRetryChannel(pub Channel);
 
 /// What its caller sends cannot be kept for another try.
-fn is_streamed(path: &str) -> bool {
+fn is_client_streaming_rpc(path: &str) -> bool {
     let name = path.rsplit('/').next();
     proto::services().any(|service| service.methods().any(|rpc| rpc.is_client_streaming() && Some(rpc.name()) == name))
 }
 
-fn delay(refusal: &Status) -> Option<Duration> {
+fn rate_limit_delay(refusal: &Status) -> Option<Duration> {
     refusal.get_details_retry_info().filter(|_| refusal.code() == Code::ResourceExhausted)?.retry_delay
 }
 
-async fn repeat<T, F: Future<Output = T>>(call: impl Fn() -> F, delay_for: impl Fn(&T) -> Option<Duration>) -> T {
-    for _ in 1..TRIES {
+async fn retry_with_delay<T, F: Future<Output = T>>(
+    call: impl Fn() -> F,
+    delay_for: impl Fn(&T) -> Option<Duration>,
+) -> T {
+    for _ in 1..MAX_RATE_LIMITED_TRIES {
         let outcome = call().await;
         match delay_for(&outcome) {
             Some(delay) => tokio::time::sleep(delay).await,
@@ -41,13 +44,13 @@ async fn repeat<T, F: Future<Output = T>>(call: impl Fn() -> F, delay_for: impl 
 }
 
 /// For a call that streams its request, and whose caller can send that again.
-pub async fn patiently<T>(call: impl AsyncFn() -> Result<T, Status>) -> Result<T, Status> {
-    repeat(|| call(), |outcome| delay(outcome.as_ref().err()?)).await
+pub async fn retry_if_rate_limited<T>(call: impl AsyncFn() -> Result<T, Status>) -> Result<T, Status> {
+    retry_with_delay(|| call(), |outcome| rate_limit_delay(outcome.as_ref().err()?)).await
 }
 
 /// Turns an answer that is not gRPC, such as a proxy's page for a server that restarts, into the status that it means.
 /// tonic would try to decode the page as a message.
-fn without_error_page(response: Response<Body>) -> Response<Body> {
+fn error_page_to_status(response: Response<Body>) -> Response<Body> {
     let is_grpc =
         response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
     let status = response.status();
@@ -65,7 +68,7 @@ fn without_error_page(response: Response<Body>) -> Response<Body> {
         .into_http()
 }
 
-impl Service<Request<Body>> for Paced {
+impl Service<Request<Body>> for RateLimitRetryChannel {
     type Response = Response<Body>;
     type Error = BoxError;
     type Future = BoxFuture<'static, Result<Response<Body>, BoxError>>;
@@ -77,14 +80,16 @@ impl Service<Request<Body>> for Paced {
     fn call(&mut self, request: Request<Body>) -> Self::Future {
         let channel = self.0.clone();
         Box::pin(async move {
-            if is_streamed(request.uri().path()) {
-                return Ok(without_error_page(channel.oneshot(request).await?));
+            if is_client_streaming_rpc(request.uri().path()) {
+                return Ok(error_page_to_status(channel.oneshot(request).await?));
             }
             let (head, body) = request.into_parts();
             let body = Full::new(body.collect().await?.to_bytes());
             let send = || channel.clone().oneshot(Request::from_parts(head.clone(), Body::new(body.clone())));
-            let response = repeat(send, |response| delay(&Status::from_header_map(response.as_ref().ok()?.headers())?));
-            Ok(without_error_page(response.await?))
+            let response = retry_with_delay(send, |response| {
+                rate_limit_delay(&Status::from_header_map(response.as_ref().ok()?.headers())?)
+            });
+            Ok(error_page_to_status(response.await?))
         })
     }
 }

@@ -7,45 +7,47 @@ use std::collections::VecDeque;
 
 const CURSOR_UP: &[u8] = b"\x1b[A";
 /// How many lines are held back for output that has moved the cursor up before.
-const NESTED_LINES: usize = 8;
+const HELD_BACK_LINES: usize = 8;
 /// A line that is longer is no progress bar, and is passed on in parts.
-const LONGEST_LINE: usize = 64 << 10;
+const MAX_LINE_BYTES: usize = 64 << 10;
 
 /// Collapses the progress bars in one replica's output.
 #[derive(Default)]
-pub struct Collapser {
+pub struct ProgressBarCollapser {
     /// The lines that may still change, without their line feeds.
-    lines: VecDeque<Vec<u8>>,
+    pending_lines: VecDeque<Vec<u8>>,
     /// The index in `lines` of the cursor's line.
-    row: usize,
+    cursor_row: usize,
     has_nested_bars: bool,
 }
 
-impl Collapser {
+impl ProgressBarCollapser {
     /// Takes more output, and returns the lines that can no longer change.
     pub fn feed(&mut self, data: &[u8]) -> Vec<u8> {
         for &byte in data {
-            self.push(byte);
+            self.push_byte(byte);
         }
-        let held_count = if self.has_nested_bars { NESTED_LINES } else { 0 };
-        let final_count = self.row.saturating_sub(held_count);
-        self.row -= final_count;
+        let held_count = if self.has_nested_bars { HELD_BACK_LINES } else { 0 };
+        let final_count = self.cursor_row.saturating_sub(held_count);
+        self.cursor_row -= final_count;
         let mut shown =
-            Vec::from_iter(self.lines.drain(..final_count).flat_map(|line| line.into_iter().chain([b'\n'])));
-        if self.lines.iter().any(|line| line.len() > LONGEST_LINE) || self.lines.len() > 100 * NESTED_LINES {
+            Vec::from_iter(self.pending_lines.drain(..final_count).flat_map(|line| line.into_iter().chain([b'\n'])));
+        if self.pending_lines.iter().any(|line| line.len() > MAX_LINE_BYTES)
+            || self.pending_lines.len() > 100 * HELD_BACK_LINES
+        {
             shown.extend(self.finish());
         }
         shown
     }
 
-    fn push(&mut self, byte: u8) {
+    fn push_byte(&mut self, byte: u8) {
         if byte == b'\n' {
-            self.row += 1;
+            self.cursor_row += 1;
         }
-        if self.lines.len() <= self.row {
-            self.lines.resize(self.row + 1, Vec::new());
+        if self.pending_lines.len() <= self.cursor_row {
+            self.pending_lines.resize(self.cursor_row + 1, Vec::new());
         }
-        let line = &mut self.lines[self.row];
+        let line = &mut self.pending_lines[self.cursor_row];
         match byte {
             b'\n' => {}
             b'\r' => line.push(byte),
@@ -57,17 +59,17 @@ impl Collapser {
                 line.push(byte);
             }
         }
-        if self.row > 0 && line.ends_with(CURSOR_UP) {
+        if self.cursor_row > 0 && line.ends_with(CURSOR_UP) {
             line.truncate(line.len() - CURSOR_UP.len());
-            self.row -= 1;
+            self.cursor_row -= 1;
             self.has_nested_bars = true;
         }
     }
 
     /// Returns all that is held back.
     pub fn finish(&mut self) -> Vec<u8> {
-        self.row = 0;
-        Vec::from(std::mem::take(&mut self.lines)).join(&b'\n')
+        self.cursor_row = 0;
+        Vec::from(std::mem::take(&mut self.pending_lines)).join(&b'\n')
     }
 }
 
@@ -75,8 +77,8 @@ impl Collapser {
 mod tests {
     use super::*;
 
-    fn collapsed(output: &[u8], chunk_size: usize) -> Vec<u8> {
-        let mut collapser = Collapser::default();
+    fn collapse_in_chunks(output: &[u8], chunk_size: usize) -> Vec<u8> {
+        let mut collapser = ProgressBarCollapser::default();
         let shown = Vec::from_iter(output.chunks(chunk_size).flat_map(|chunk| collapser.feed(chunk)));
         [shown, collapser.finish()].concat()
     }
@@ -91,7 +93,7 @@ mod tests {
             (b"", b""),
         ];
         for (output, expected) in cases {
-            (1..=output.len()).for_each(|size| assert_eq!(collapsed(output, size), expected));
+            (1..=output.len()).for_each(|size| assert_eq!(collapse_in_chunks(output, size), expected));
         }
     }
 
@@ -99,6 +101,6 @@ mod tests {
     fn nested_bars_take_one_line_each() {
         let inner = String::from_iter((0..=100).map(|percent| format!("\n\rbatch {percent}%\x1b[A")));
         let output = format!("\repoch 0{inner}\repoch 1{inner}\repoch 2\n");
-        assert_eq!(collapsed(output.as_bytes(), 50), b"epoch 2\nbatch 100%");
+        assert_eq!(collapse_in_chunks(output.as_bytes(), 50), b"epoch 2\nbatch 100%");
     }
 }

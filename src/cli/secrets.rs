@@ -3,13 +3,13 @@
 use std::process::ExitCode;
 
 use super::{
-    Client, Common, Failure, Result, Subcommand, all_pages, login,
-    print::{FULL_TIME, clock, table},
+    ApiClient, CliError, ExecutableSubcommand, GlobalFlags, Result, all_pages, login,
+    print::{FULL_TIME_FORMAT, format_local_time, format_table},
 };
 use crate::proto::*;
 
 #[derive(clap::Subcommand)]
-pub enum Secrets {
+pub enum SecretCommand {
     /// Set a secret to what standard input holds, or to what you type; a spec names it in `secret_env`
     Set {
         name: String,
@@ -23,31 +23,34 @@ pub enum Secrets {
     Delete { name: String },
 }
 
-fn secrets<'a>(secrets: impl IntoIterator<Item = &'a Secret>) -> String {
-    table(
+fn secrets_table<'a>(secrets: impl IntoIterator<Item = &'a Secret>) -> String {
+    format_table(
         ["NAME", "UPDATED"],
-        secrets.into_iter().map(|secret| [secret.name.clone(), clock(secret.update_time, FULL_TIME)]),
+        secrets
+            .into_iter()
+            .map(|secret| [secret.name.clone(), format_local_time(secret.update_time, FULL_TIME_FORMAT)]),
     )
 }
 
-impl Subcommand for Secrets {
-    async fn execute(self, client: &Client, common: &Common) -> Result<ExitCode> {
+impl ExecutableSubcommand for SecretCommand {
+    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
         let mut identity = client.identity();
         match self {
-            Self::Set { name, stray } if !stray.is_empty() || name.contains('=') => Err(Failure::Input(
+            Self::Set { name, stray } if !stray.is_empty() || name.contains('=') => Err(CliError::Message(
                 "give only the name, and the value on standard input: others can see a command line".into(),
             )),
             Self::Set { name, .. } => {
-                let reply = identity.set_secret(SetSecretRequest { name, value: login::read_hidden("Value")? }).await;
-                common.show(&client.reply(reply)?, |reply| secrets(&reply.secret))
+                let reply =
+                    identity.set_secret(SetSecretRequest { name, value: login::read_secret_input("Value")? }).await;
+                common.print_reply(&client.check_reply(reply)?, |reply| secrets_table(&reply.secret))
             }
             Self::List => {
                 let all = all_pages!(client, identity.list_secrets(ListSecretsRequest {}), secrets);
-                common.show(&all, |all| secrets(&all.secrets))
+                common.print_reply(&all, |all| secrets_table(&all.secrets))
             }
             Self::Delete { name } => {
                 let reply = identity.delete_secret(DeleteSecretRequest { name: name.clone() }).await;
-                common.deleted(&client.reply(reply)?, "secret", &name)
+                common.print_deleted(&client.check_reply(reply)?, "secret", &name)
             }
         }
     }

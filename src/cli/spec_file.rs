@@ -12,87 +12,87 @@ use serde_saphyr::Spanned;
 
 use crate::domain::{
     excerpt, quoted,
-    yaml::{text, unknown_key, whole_number},
+    yaml::{parse_whole_number, scalar_text, unknown_key_message},
 };
 
 /// Where the reader has been.
 #[derive(Default)]
-pub struct Trail {
+pub struct ReadDiagnostics {
     /// The line of each field, by its path.
-    pub lines: RefCell<HashMap<String, u64>>,
+    pub line_by_field: RefCell<HashMap<String, u64>>,
     /// The path and the problem of the first value that could not be read.
-    pub problem: RefCell<Option<(String, String)>>,
+    pub first_problem: RefCell<Option<(String, String)>>,
 }
 
 /// What to read next.
 #[derive(Clone)]
-pub struct Reader<'a> {
-    shape: Shape,
+pub struct ProtoValueReader<'a> {
+    shape: ValueShape,
     path: String,
-    trail: &'a Trail,
+    diagnostics: &'a ReadDiagnostics,
 }
 
 #[derive(Clone)]
-enum Shape {
-    One(Kind),
+enum ValueShape {
+    Single(Kind),
     List(Kind),
     /// From text to values of this kind.
     Map(Kind),
 }
 
-impl<'a> Reader<'a> {
-    pub fn message(message: MessageDescriptor, trail: &'a Trail) -> Self {
-        Self { shape: Shape::One(Kind::Message(message)), path: String::new(), trail }
+impl<'a> ProtoValueReader<'a> {
+    pub fn for_message(message: MessageDescriptor, trail: &'a ReadDiagnostics) -> Self {
+        Self { shape: ValueShape::Single(Kind::Message(message)), path: String::new(), diagnostics: trail }
     }
 
     /// For one value of a map.
-    pub fn value(kind: Kind, path: String, trail: &'a Trail) -> Self {
-        Self { shape: Shape::One(kind), path, trail }
+    pub fn for_map_value(kind: Kind, path: String, trail: &'a ReadDiagnostics) -> Self {
+        Self { shape: ValueShape::Single(kind), path, diagnostics: trail }
     }
 
-    pub fn field(field: &FieldDescriptor, path: String, trail: &'a Trail) -> Self {
+    pub fn for_field(field: &FieldDescriptor, path: String, trail: &'a ReadDiagnostics) -> Self {
         let shape = match field.kind() {
-            _ if field.is_map() => Shape::Map(value_kind(field)),
-            kind if field.is_list() => Shape::List(kind),
-            kind => Shape::One(kind),
+            _ if field.is_map() => ValueShape::Map(map_value_kind(field)),
+            kind if field.is_list() => ValueShape::List(kind),
+            kind => ValueShape::Single(kind),
         };
-        Self { shape, path, trail }
+        Self { shape, path, diagnostics: trail }
     }
 
-    fn child(&self, name: &str) -> String {
+    fn child_path(&self, name: &str) -> String {
         let name = excerpt(name, 60);
         if self.path.is_empty() { name } else { format!("{}.{name}", self.path) }
     }
 
-    fn fail<E: Error>(&self, path: &str, problem: impl fmt::Display) -> E {
-        self.trail.problem.borrow_mut().get_or_insert_with(|| (path.to_owned(), problem.to_string()));
+    fn record_error<E: Error>(&self, path: &str, problem: impl fmt::Display) -> E {
+        self.diagnostics.first_problem.borrow_mut().get_or_insert_with(|| (path.to_owned(), problem.to_string()));
         E::custom(problem)
     }
 
-    fn key<'de, A: MapAccess<'de>>(&self, map: &mut A) -> Result<Option<(String, u64)>, A::Error> {
+    fn next_key_with_line<'de, A: MapAccess<'de>>(&self, map: &mut A) -> Result<Option<(String, u64)>, A::Error> {
         Ok(map.next_key::<Spanned<String>>()?.map(|key| (key.value, key.referenced.line())))
     }
 
-    fn wrong<E: Error>(&self, found: &str) -> E {
+    fn wrong_shape_error<E: Error>(&self, found: &str) -> E {
         let with_keys;
         let wanted = match &self.shape {
-            Shape::List(_) if self.path == "command" => {
+            ValueShape::List(_) if self.path == "command" => {
                 "write a list such as [python, train.py], or use `script:` for a shell line"
             }
             _ if self.path.is_empty() => {
                 "write `key: value` pairs, with a space after the colon. A program to run goes after `--`"
             }
-            Shape::List(_) => "write a list, as [a, b] or with `- ` before each item",
-            Shape::Map(Kind::Int32) => "write a count for each type, such as {a100: 8}, or {any: 8}",
-            Shape::Map(_) => "write `key: value` pairs, with a space after the colon",
-            Shape::One(Kind::Message(message)) => {
+            ValueShape::List(_) => "write a list, as [a, b] or with `- ` before each item",
+            ValueShape::Map(Kind::Int32) => "write a count for each type, such as {a100: 8}, or {any: 8}",
+            ValueShape::Map(_) => "write `key: value` pairs, with a space after the colon",
+            ValueShape::Single(Kind::Message(message)) => {
                 let keys = Vec::from_iter(message.fields().map(|field| field.name().to_owned())).join(", ");
                 with_keys = format!("write `key: value` pairs, with a space after the colon. The keys here are {keys}");
                 &with_keys
             }
-            Shape::One(_) => "write one value, in quotes if it has `: ` in it or starts with [ or {",
+            ValueShape::Single(_) => "write one value, in quotes if it has `: ` in it or starts with [ or {",
         };
-        self.fail(&self.path, format!("is {found}; {wanted}"))
+        self.record_error(&self.path, format!("is {found}; {wanted}"))
     }
 
     fn read_message<'de, A: MapAccess<'de>>(
@@ -101,20 +101,22 @@ impl<'a> Reader<'a> {
         mut map: A,
     ) -> Result<Value, A::Error> {
         let mut message = DynamicMessage::new(descriptor.clone());
-        while let Some((key, line)) = self.key(&mut map)? {
+        while let Some((key, line)) = self.next_key_with_line(&mut map)? {
             // A place for anchors.
             if self.path.is_empty() && key.starts_with("x-") {
                 map.next_value::<IgnoredAny>()?;
                 continue;
             }
             let field = find_field(&descriptor, &key);
-            let path = self.child(field.as_ref().map_or(&key, FieldDescriptor::name));
-            self.trail.lines.borrow_mut().insert(path.clone(), line);
-            let field = field.map_err(|problem| self.fail(&path, problem))?;
+            let path = self.child_path(field.as_ref().map_or(&key, FieldDescriptor::name));
+            self.diagnostics.line_by_field.borrow_mut().insert(path.clone(), line);
+            let field = field.map_err(|problem| self.record_error(&path, problem))?;
             if message.has_field(&field) {
-                return Err(self.fail(&path, "is given twice"));
+                return Err(self.record_error(&path, "is given twice"));
             }
-            if let Some(value) = map.next_value_seed(OrNothing(Self::field(&field, path, self.trail)))? {
+            if let Some(value) =
+                map.next_value_seed(OptionalValueReader(Self::for_field(&field, path, self.diagnostics)))?
+            {
                 message.set_field(&field, value);
             }
         }
@@ -123,12 +125,12 @@ impl<'a> Reader<'a> {
 
     fn read_map<'de, A: MapAccess<'de>>(&self, kind: &Kind, mut map: A) -> Result<Value, A::Error> {
         let mut entries = HashMap::new();
-        while let Some((key, line)) = self.key(&mut map)? {
-            let path = self.child(&key);
-            self.trail.lines.borrow_mut().insert(path.clone(), line);
+        while let Some((key, line)) = self.next_key_with_line(&mut map)? {
+            let path = self.child_path(&key);
+            self.diagnostics.line_by_field.borrow_mut().insert(path.clone(), line);
             entries.insert(
                 MapKey::String(key),
-                map.next_value_seed(Self { shape: Shape::One(kind.clone()), path, ..*self })?,
+                map.next_value_seed(Self { shape: ValueShape::Single(kind.clone()), path, ..*self })?,
             );
         }
         Ok(Value::Map(entries))
@@ -146,20 +148,20 @@ pub fn find_field(message: &MessageDescriptor, key: &str) -> Result<FieldDescrip
         let fields: Vec<_> = message.fields().collect();
         match fields.iter().find(|field| holds_it(field)) {
             Some(parent) => format!("unknown key; it belongs under `{}`", parent.name()),
-            None => unknown_key(key, &fields.iter().map(FieldDescriptor::name).collect::<Vec<_>>()),
+            None => unknown_key_message(key, &fields.iter().map(FieldDescriptor::name).collect::<Vec<_>>()),
         }
     })
 }
 
-pub fn value_kind(map: &FieldDescriptor) -> Kind {
+pub fn map_value_kind(map: &FieldDescriptor) -> Kind {
     map.kind().as_message().map_or(Kind::String, |entry| entry.map_entry_value_field().kind())
 }
 
-pub fn scalar(kind: &Kind, text: String) -> Result<Value, String> {
+pub fn parse_scalar(kind: &Kind, text: String) -> Result<Value, String> {
     let problem = || format!("{} is not a whole number; write one such as 0, 1 or 2", quoted(&text));
     match kind {
-        Kind::Int32 => whole_number(&text).map(Value::I32).ok_or_else(problem),
-        Kind::Int64 => whole_number(&text).map(Value::I64).ok_or_else(problem),
+        Kind::Int32 => parse_whole_number(&text).map(Value::I32).ok_or_else(problem),
+        Kind::Int64 => parse_whole_number(&text).map(Value::I64).ok_or_else(problem),
         Kind::Bool => match text.trim().to_ascii_lowercase().as_str() {
             "true" | "yes" | "on" => Ok(Value::Bool(true)),
             "false" | "no" | "off" => Ok(Value::Bool(false)),
@@ -174,21 +176,23 @@ pub fn scalar(kind: &Kind, text: String) -> Result<Value, String> {
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Reader<'_> {
+impl<'de> DeserializeSeed<'de> for ProtoValueReader<'_> {
     type Value = Value;
 
     fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<Value, D::Error> {
         match &self.shape {
-            Shape::One(kind) if kind.as_message().is_none() => match Spanned::deserialize(from) {
-                Ok(found) => {
-                    text(found).and_then(|text| scalar(kind, text)).map_err(|problem| self.fail(&self.path, problem))
-                }
+            ValueShape::Single(kind) if kind.as_message().is_none() => match Spanned::deserialize(from) {
+                Ok(found) => scalar_text(found)
+                    .and_then(|text| parse_scalar(kind, text))
+                    .map_err(|problem| self.record_error(&self.path, problem)),
                 // The parser's own errors have no other mark by which to tell them from a wrong shape.
-                Err(error) if error.to_string().contains("expected string") => Err(self.wrong("a list or a map")),
+                Err(error) if error.to_string().contains("expected string") => {
+                    Err(self.wrong_shape_error("a list or a map"))
+                }
                 Err(error) => Err(error),
             },
-            Shape::One(Kind::Message(list)) if list.full_name() == "google.protobuf.ListValue" => {
-                let texts = from.deserialize_any(Self { shape: Shape::List(Kind::String), ..self.clone() })?;
+            ValueShape::Single(Kind::Message(list)) if list.full_name() == "google.protobuf.ListValue" => {
+                let texts = from.deserialize_any(Self { shape: ValueShape::List(Kind::String), ..self.clone() })?;
                 let texts = texts.as_list().into_iter().flatten().filter_map(Value::as_str);
                 let mut message = DynamicMessage::new(list.clone());
                 message
@@ -201,7 +205,7 @@ impl<'de> DeserializeSeed<'de> for Reader<'_> {
     }
 }
 
-impl<'de> Visitor<'de> for Reader<'_> {
+impl<'de> Visitor<'de> for ProtoValueReader<'_> {
     type Value = Value;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -209,7 +213,7 @@ impl<'de> Visitor<'de> for Reader<'_> {
     }
 
     fn visit_str<E: Error>(self, _: &str) -> Result<Value, E> {
-        Err(self.wrong("a single value"))
+        Err(self.wrong_shape_error("a single value"))
     }
 
     fn visit_bool<E: Error>(self, _: bool) -> Result<Value, E> {
@@ -229,20 +233,21 @@ impl<'de> Visitor<'de> for Reader<'_> {
     }
 
     fn visit_unit<E: Error>(self) -> Result<Value, E> {
-        Err(self.wrong("empty"))
+        Err(self.wrong_shape_error("empty"))
     }
 
     fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Value, A::Error> {
         match &self.shape {
-            Shape::One(Kind::Message(message)) => self.read_message(message.clone(), map),
-            Shape::Map(kind) => self.read_map(kind, map),
-            _ => Err(self.wrong("a map")),
+            ValueShape::Single(Kind::Message(message)) => self.read_message(message.clone(), map),
+            ValueShape::Map(kind) => self.read_map(kind, map),
+            _ => Err(self.wrong_shape_error("a map")),
         }
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Value, A::Error> {
-        let Shape::List(kind) = &self.shape else { return Err(self.wrong("a list")) };
-        let item = |index| Self { shape: Shape::One(kind.clone()), path: format!("{}[{index}]", self.path), ..self };
+        let ValueShape::List(kind) = &self.shape else { return Err(self.wrong_shape_error("a list")) };
+        let item =
+            |index| Self { shape: ValueShape::Single(kind.clone()), path: format!("{}[{index}]", self.path), ..self };
         let mut items = Vec::new();
         while let Some(value) = list.next_element_seed(item(items.len()))? {
             items.push(value);
@@ -252,9 +257,9 @@ impl<'de> Visitor<'de> for Reader<'_> {
 }
 
 /// A field with nothing after its colon is not set.
-pub struct OrNothing<'a>(pub Reader<'a>);
+pub struct OptionalValueReader<'a>(pub ProtoValueReader<'a>);
 
-impl<'de> DeserializeSeed<'de> for OrNothing<'_> {
+impl<'de> DeserializeSeed<'de> for OptionalValueReader<'_> {
     type Value = Option<Value>;
 
     fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<Self::Value, D::Error> {
@@ -262,7 +267,7 @@ impl<'de> DeserializeSeed<'de> for OrNothing<'_> {
     }
 }
 
-impl<'de> Visitor<'de> for OrNothing<'_> {
+impl<'de> Visitor<'de> for OptionalValueReader<'_> {
     type Value = Option<Value>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

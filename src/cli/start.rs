@@ -6,19 +6,19 @@ use futures::TryStreamExt;
 use tonic::{Response, Status};
 
 use super::{
-    Client, Common, Failure, Result, Subcommand,
-    draft::Draft,
-    endpoints::open,
-    failure::INTERRUPTED,
+    ApiClient, CliError, ExecutableSubcommand, GlobalFlags, Result,
+    draft::MessageDraft,
+    endpoints::open_or_print_link,
+    failure::INTERRUPTED_EXIT_CODE,
     follow,
-    print::{self, short},
-    ssh::{Login, Passphrase},
-    submit::{Interrupts, SpecFlags},
+    print::{self, abbreviate_id},
+    ssh::{OpenSshLogin, PassphraseFlag},
+    submit::{InterruptSignals, SpecFlags},
 };
 use crate::{domain::log_folders::is_url, proto::*};
 
 /// How much of its log is shown when a task ends before it is ready.
-const LAST_LINES: i64 = 20;
+const FAILURE_LOG_TAIL_LINES: i64 = 20;
 
 #[derive(clap::Args)]
 pub struct StartFlags {
@@ -30,7 +30,7 @@ pub struct StartFlags {
 }
 
 #[derive(clap::Subcommand)]
-pub enum Notebooks {
+pub enum NotebookCommand {
     /// Start one, wait until it is ready, and open it
     Start {
         #[command(flatten)]
@@ -42,7 +42,7 @@ pub enum Notebooks {
 }
 
 #[derive(clap::Subcommand)]
-pub enum Tensorboards {
+pub enum TensorboardCommand {
     /// Start one, wait until it is ready, and open it
     Start {
         /// Show a job that has a log_dir; give several to compare them
@@ -63,81 +63,82 @@ pub enum Tensorboards {
 }
 
 #[derive(clap::Subcommand)]
-pub enum Shells {
+pub enum ShellCommand {
     /// Start one, wait until it is ready, and log in
     Start {
         #[command(flatten)]
         start: StartFlags,
         #[command(flatten)]
-        passphrase: Passphrase,
+        passphrase: PassphraseFlag,
     },
 }
 
 impl StartFlags {
-    fn draft(&self, kind: TaskKind) -> Result<Draft> {
-        let mut draft = self.flags.draft(kind)?;
-        draft.set_flags([("idle_timeout", &self.idle_timeout)])?;
-        draft.check(kind).map(|()| draft)
+    fn build_draft(&self, kind: TaskKind) -> Result<MessageDraft> {
+        let mut draft = self.flags.build_draft(kind)?;
+        draft.apply_flags([("idle_timeout", &self.idle_timeout)])?;
+        draft.validate(kind).map(|()| draft)
     }
 
     /// The id of the task once it is ready, or how to exit if it is not to be opened.
-    async fn launch<R: prost::Name + Clone>(
+    async fn launch_and_wait_until_ready<R: prost::Name + Clone>(
         &self,
-        (client, common): (&Client, &Common),
-        draft: &Draft,
+        (client, common): (&ApiClient, &GlobalFlags),
+        draft: &MessageDraft,
         call: impl AsyncFn(Option<TaskSpec>, String, bool) -> std::result::Result<Response<R>, Status>,
         task_of: fn(R) -> Option<Task>,
     ) -> Result<std::result::Result<String, ExitCode>> {
-        let reply = self.flags.submit(client, draft, call).await?;
+        let reply = self.flags.submit_with_retries(client, draft, call).await?;
         let task = task_of(reply.clone()).unwrap_or_default();
-        if self.flags.report(client, common, &reply, &task).await? {
+        if self.flags.print_if_dry_run_or_detached(client, common, &reply, &task).await? {
             return Ok(Err(ExitCode::SUCCESS));
         }
-        let (mut interrupts, id) = (Interrupts::listen()?, short(&task.id));
+        let (mut interrupts, id) = (InterruptSignals::listen()?, abbreviate_id(&task.id));
         // A repeated request finds a task that has a past.
         let is_ready = |event: &Event| event.ready && event.attempt >= task.attempt_number();
         let last = tokio::select! {
-            last = follow::until(client, &task.id, is_ready, print::progress) => last?,
-            () = interrupts.next() => {
-                print::note(format_args!("\nDetached; it goes on.\n  Come back: yard open {id}\n  Kill it:   yard kill {id}"));
-                return Ok(Err(INTERRUPTED.into()));
+            last = follow::wait_for_event(client, &task.id, is_ready, print::event_to_stderr) => last?,
+            () = interrupts.wait_for_signal() => {
+                print::stderr_line(format_args!("\nDetached; it goes on.\n  Come back: yard open {id}\n  Kill it:   yard kill {id}"));
+                return Ok(Err(INTERRUPTED_EXIT_CODE.into()));
             }
         };
         if !last.ready {
             tokio::select! {
-                shown = show_last_lines(client, &task.id) => shown?,
-                () = interrupts.next() => return Ok(Err(INTERRUPTED.into())),
+                shown = print_log_tail(client, &task.id) => shown?,
+                () = interrupts.wait_for_signal() => return Ok(Err(INTERRUPTED_EXIT_CODE.into())),
             }
         }
-        print::progress(&last);
+        print::event_to_stderr(&last);
         Ok(if last.ready { Ok(task.id) } else { Err(ExitCode::FAILURE) })
     }
 }
 
-async fn show_last_lines(client: &Client, id: &str) -> Result<()> {
-    let request = StreamLogsRequest { task_id: id.to_owned(), tail: Some(LAST_LINES), ..Default::default() };
-    let mut log = pin!(follow::logs(client, request));
+async fn print_log_tail(client: &ApiClient, id: &str) -> Result<()> {
+    let request =
+        StreamLogsRequest { task_id: id.to_owned(), tail: Some(FAILURE_LOG_TAIL_LINES), ..Default::default() };
+    let mut log = pin!(follow::stream_logs(client, request));
     while let Some(chunk) = log.try_next().await? {
-        String::from_utf8_lossy(&chunk.data).lines().map(print::plain).for_each(print::note);
+        String::from_utf8_lossy(&chunk.data).lines().map(print::sanitize_for_terminal).for_each(print::stderr_line);
     }
     Ok(())
 }
 
-impl Subcommand for Notebooks {
-    async fn execute(self, client: &Client, common: &Common) -> Result<ExitCode> {
+impl ExecutableSubcommand for NotebookCommand {
+    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
         let Self::Start { start, print } = self;
         let call = async |spec, request_id, validate_only| {
             client.notebooks().launch_notebook(LaunchNotebookRequest { spec, request_id, validate_only }).await
         };
-        let draft = start.draft(TaskKind::Notebook)?;
-        match start.launch((client, common), &draft, call, |reply| reply.notebook?.task).await? {
-            Ok(id) => open(client, common, id, String::new(), print).await,
+        let draft = start.build_draft(TaskKind::Notebook)?;
+        match start.launch_and_wait_until_ready((client, common), &draft, call, |reply| reply.notebook?.task).await? {
+            Ok(id) => open_or_print_link(client, common, id, String::new(), print).await,
             Err(code) => Ok(code),
         }
     }
 }
 
-fn source(path: String) -> LogSource {
+fn parse_log_source(path: String) -> LogSource {
     if path.starts_with('/') || is_url(&path) {
         return LogSource { path: Some(path), ..LogSource::default() };
     }
@@ -145,31 +146,37 @@ fn source(path: String) -> LogSource {
     LogSource { storage: Some(storage.into()), path: Some(folder.into()), ..LogSource::default() }
 }
 
-impl Subcommand for Tensorboards {
-    async fn execute(self, client: &Client, common: &Common) -> Result<ExitCode> {
+impl ExecutableSubcommand for TensorboardCommand {
+    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
         let Self::Start { job, sweep, path, start, print } = self;
         let call = async |spec, request_id, validate_only| {
             client.tensorboards().launch_tensorboard(LaunchTensorboardRequest { spec, request_id, validate_only }).await
         };
-        let mut draft = start.draft(TaskKind::Tensorboard)?;
+        let mut draft = start.build_draft(TaskKind::Tensorboard)?;
         let jobs = job.into_iter().map(|id| LogSource { job: Some(id), ..LogSource::default() });
         let jobs = jobs.chain(sweep.into_iter().map(|id| LogSource { sweep: Some(id), ..LogSource::default() }));
-        draft.message.tensorboard.get_or_insert_default().sources.extend(jobs.chain(path.into_iter().map(source)));
-        match start.launch((client, common), &draft, call, |reply| reply.tensorboard?.task).await? {
-            Ok(id) => open(client, common, id, String::new(), print).await,
+        draft
+            .message
+            .tensorboard
+            .get_or_insert_default()
+            .sources
+            .extend(jobs.chain(path.into_iter().map(parse_log_source)));
+        match start.launch_and_wait_until_ready((client, common), &draft, call, |reply| reply.tensorboard?.task).await?
+        {
+            Ok(id) => open_or_print_link(client, common, id, String::new(), print).await,
             Err(code) => Ok(code),
         }
     }
 }
 
-impl Subcommand for Shells {
-    async fn execute(self, client: &Client, common: &Common) -> Result<ExitCode> {
+impl ExecutableSubcommand for ShellCommand {
+    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
         let Self::Start { start, passphrase } = self;
         if start.flags.detach && !start.flags.argv.is_empty() {
-            return Err(Failure::Input("--detach does not log in, so nothing would run what follows --".into()));
+            return Err(CliError::Message("--detach does not log in, so nothing would run what follows --".into()));
         }
-        let draft = start.draft(TaskKind::Shell)?;
-        let public_key = if start.flags.dry_run { String::new() } else { passphrase.own_key()? };
+        let draft = start.build_draft(TaskKind::Shell)?;
+        let public_key = if start.flags.dry_run { String::new() } else { passphrase.ensure_local_key()? };
         let call = async |spec, request_id, validate_only| {
             let (public_key, passphrase) = (public_key.clone(), String::new());
             client
@@ -177,13 +184,15 @@ impl Subcommand for Shells {
                 .launch_shell(LaunchShellRequest { spec, request_id, validate_only, public_key, passphrase })
                 .await
         };
-        let id = match start.launch((client, common), &draft, call, |reply| reply.shell?.task).await? {
-            Ok(id) => id,
-            Err(code) => return Ok(code),
-        };
-        let code = Login::prepare(client, &Passphrase::default()).await?.run(&id, "", &start.flags.argv).await;
-        let id = short(&id);
-        print::note(format_args!("The shell runs on.\n  Come back: yard ssh {id}\n  Kill it:   yard kill {id}"));
+        let id =
+            match start.launch_and_wait_until_ready((client, common), &draft, call, |reply| reply.shell?.task).await? {
+                Ok(id) => id,
+                Err(code) => return Ok(code),
+            };
+        let code =
+            OpenSshLogin::prepare(client, &PassphraseFlag::default()).await?.run_ssh(&id, "", &start.flags.argv).await;
+        let id = abbreviate_id(&id);
+        print::stderr_line(format_args!("The shell runs on.\n  Come back: yard ssh {id}\n  Kill it:   yard kill {id}"));
         code
     }
 }

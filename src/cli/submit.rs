@@ -6,21 +6,21 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tonic::{Response, Status};
 
 use super::{
-    Client, Common, Failure, Result,
-    client::{may_pass, never_connected},
+    ApiClient, CliError, GlobalFlags, Result,
+    client::{is_connect_error, is_retryable},
     code,
-    draft::Draft,
+    draft::MessageDraft,
     explain, print,
 };
 use crate::{
-    domain::{time::backoff, yaml::named_in},
+    domain::{time::backoff, yaml::resolve_relative_to_file},
     proto::{ExplainTaskRequest, ListTasksRequest, Mount, Task, TaskFilter, TaskKind, TaskSpec, Wait},
 };
 
 /// How often a submit whose fate is unknown is repeated.
-const SUBMIT_TRIES: u32 = 8;
+const MAX_SUBMIT_TRIES: u32 = 8;
 /// How long `--detach` waits to learn whether the task could ever start.
-const WARNING_TIMEOUT: Duration = Duration::from_secs(2);
+const CANNOT_START_CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct SpecFlags {
@@ -57,7 +57,7 @@ pub struct SpecFlags {
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
     memory: Option<String>,
     /// Mount a storage of the virtual cluster: STORAGE[/FOLDER][:PATH][:ro]
-    #[arg(long, value_name = "STORAGE:PATH", value_parser = mount)]
+    #[arg(long, value_name = "STORAGE:PATH", value_parser = parse_mount)]
     mount: Vec<Mount>,
     /// Larger starts sooner [default: 100]
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
@@ -88,7 +88,7 @@ pub struct SpecFlags {
     pub argv: Vec<String>,
 }
 
-fn mount(text: &str) -> std::result::Result<Mount, std::convert::Infallible> {
+fn parse_mount(text: &str) -> std::result::Result<Mount, std::convert::Infallible> {
     let (text, read_only) =
         text.strip_suffix(":ro").map_or((text.trim_end_matches(":rw"), None), |rest| (rest, Some(true)));
     let split =
@@ -100,27 +100,29 @@ fn mount(text: &str) -> std::result::Result<Mount, std::convert::Infallible> {
 
 impl SpecFlags {
     /// It has not been checked.
-    pub fn draft(&self, kind: TaskKind) -> Result<Draft> {
+    pub fn build_draft(&self, kind: TaskKind) -> Result<MessageDraft> {
         if !self.stray.is_empty() {
-            return Err(Failure::Input(
+            return Err(CliError::Message(
                 "give one spec file, or put -- before a program: yard run -- python train.py".into(),
             ));
         }
-        let open = |path| Draft::open(path, ". Give a spec file, or a program after --");
-        let mut draft: Draft = self.file.as_deref().map_or_else(|| Ok(Draft::default()), open)?;
-        if let (Some(folder), Some(file)) = (draft.message.code.as_mut().filter(|code| !code::is_id(code)), &self.file)
+        let open = |path| MessageDraft::from_file(path, ". Give a spec file, or a program after --");
+        let mut draft: MessageDraft = self.file.as_deref().map_or_else(|| Ok(MessageDraft::default()), open)?;
+        if let (Some(folder), Some(file)) =
+            (draft.message.code.as_mut().filter(|code| !code::is_code_id(code)), &self.file)
         {
-            *folder = named_in(file, folder.as_ref(), std::env::home_dir()).to_string_lossy().into_owned();
+            *folder =
+                resolve_relative_to_file(file, folder.as_ref(), std::env::home_dir()).to_string_lossy().into_owned();
         }
-        draft.assign(&self.set)?;
+        draft.apply_assignments(&self.set)?;
         let mut set_variables = self.set.iter().filter_map(|text| text.split_once('=')?.0.strip_prefix("env."));
         if let Some(name) = set_variables.find(|name| draft.message.matrix.contains_key(*name)) {
             let problem =
                 format!("the matrix gives {name} its values; set matrix.{name} instead, as a list such as [0.5]");
-            return Err(Failure::Input(print::plain(&format!("env.{name}: {problem}"))));
+            return Err(CliError::Message(print::sanitize_for_terminal(&format!("env.{name}: {problem}"))));
         }
         draft.message.after.extend(self.after.clone());
-        draft.set_flags([
+        draft.apply_flags([
             ("name", &self.name),
             ("virtual_cluster", &self.vc),
             ("template", &self.template),
@@ -149,16 +151,16 @@ impl SpecFlags {
 
     /// `call` takes the spec, the request id, and whether only to validate. That id makes it safe to repeat a call
     /// whose reply was lost.
-    pub async fn submit<R>(
+    pub async fn submit_with_retries<R>(
         &self,
-        client: &Client,
-        draft: &Draft,
+        client: &ApiClient,
+        draft: &MessageDraft,
         call: impl AsyncFn(Option<TaskSpec>, String, bool) -> std::result::Result<Response<R>, Status>,
     ) -> Result<R> {
         let request_id = self.request_id.clone().unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
         let (mut spec, mut tries) = (draft.message.clone(), 0);
-        if let Some(folder) = spec.code.as_mut().filter(|code| !code::is_id(code)) {
-            *folder = code::upload(client, folder.as_ref(), self.dry_run).await?;
+        if let Some(folder) = spec.code.as_mut().filter(|code| !code::is_code_id(code)) {
+            *folder = code::upload_folder(client, folder.as_ref(), self.dry_run).await?;
         }
         loop {
             tries += 1;
@@ -166,41 +168,50 @@ impl SpecFlags {
                 Ok(reply) => return Ok(reply.into_inner()),
                 Err(status) => status,
             };
-            if let Some(complaint) = draft.complaint(if spec.matrix.is_empty() { "spec" } else { "specs[0]" }, &status)
+            if let Some(complaint) =
+                draft.field_error_from_status(if spec.matrix.is_empty() { "spec" } else { "specs[0]" }, &status)
             {
                 return Err(complaint);
-            } else if !may_pass(&status) || (tries == 1 && never_connected(&status)) {
-                return Err(client.failure(status));
-            } else if tries == SUBMIT_TRIES {
-                print::note(format_args!(
+            } else if !is_retryable(&status) || (tries == 1 && is_connect_error(&status)) {
+                return Err(client.rpc_error(status));
+            } else if tries == MAX_SUBMIT_TRIES {
+                print::stderr_line(format_args!(
                     "The task may have been submitted. To be sure of exactly one, add --request-id {request_id}"
                 ));
-                return Err(client.failure(status));
+                return Err(client.rpc_error(status));
             }
             tokio::time::sleep(backoff(Duration::from_millis(100), Duration::from_secs(3), tries)).await;
         }
     }
 
     /// Prints the reply if that is all that was asked for, and returns whether it is.
-    pub async fn report(
+    pub async fn print_if_dry_run_or_detached(
         &self,
-        client: &Client,
-        common: &Common,
+        client: &ApiClient,
+        common: &GlobalFlags,
         reply: &impl prost::Name,
         task: &Task,
     ) -> Result<bool> {
         match (self.dry_run, self.detach) {
             (false, false) => return Ok(false),
-            _ if common.is_json() => print::json(reply)?,
-            (true, _) => print::line(print::yaml(&task.spec.clone().unwrap_or_default())?)?,
-            (_, true) => print::line(&task.id)?,
+            _ if common.is_json() => print::pretty_json(reply)?,
+            (true, _) => print::stdout_line(print::format_yaml(&task.spec.clone().unwrap_or_default())?)?,
+            (_, true) => print::stdout_line(&task.id)?,
         }
-        task.notices.iter().for_each(|notice| print::note(print::plain(notice)));
-        task.explanation.iter().filter(|_| !common.is_json()).for_each(|it| print::note(explain::describe(it)));
+        task.notices.iter().for_each(|notice| print::stderr_line(print::sanitize_for_terminal(notice)));
+        task.explanation
+            .iter()
+            .filter(|_| !common.is_json())
+            .for_each(|it| print::stderr_line(explain::format_explanation(it)));
         if !self.dry_run {
             // The task is submitted, whatever becomes of this question.
-            if let Ok(Some(why)) = tokio::time::timeout(WARNING_TIMEOUT, why_it_cannot_start(client, task)).await {
-                print::note(format_args!("warning: it cannot start as things stand. {}", print::plain(&why)));
+            if let Ok(Some(why)) =
+                tokio::time::timeout(CANNOT_START_CHECK_TIMEOUT, cannot_start_reason(client, task)).await
+            {
+                print::stderr_line(format_args!(
+                    "warning: it cannot start as things stand. {}",
+                    print::sanitize_for_terminal(&why)
+                ));
             }
         }
         Ok(true)
@@ -208,7 +219,7 @@ impl SpecFlags {
 }
 
 /// Why a new task could not start even if nothing else ran. For a sweep, its last job stands for the others.
-async fn why_it_cannot_start(client: &Client, task: &Task) -> Option<String> {
+async fn cannot_start_reason(client: &ApiClient, task: &Task) -> Option<String> {
     let mut id = task.id.clone();
     if task.sweep_id == id {
         let filter = Some(TaskFilter { sweep_id: id, ..TaskFilter::default() });
@@ -220,9 +231,9 @@ async fn why_it_cannot_start(client: &Client, task: &Task) -> Option<String> {
 }
 
 /// Ctrl-C, a closed terminal, or a polite kill.
-pub struct Interrupts(Vec<Signal>);
+pub struct InterruptSignals(Vec<Signal>);
 
-impl Interrupts {
+impl InterruptSignals {
     pub fn listen() -> std::io::Result<Self> {
         // `nohup` takes the terminal away and ignores hang-ups; a handler would undo that.
         let hangup = std::io::stderr().is_terminal().then(SignalKind::hangup);
@@ -230,7 +241,7 @@ impl Interrupts {
         kinds.map(signal).collect::<std::io::Result<_>>().map(Self)
     }
 
-    pub async fn next(&mut self) {
+    pub async fn wait_for_signal(&mut self) {
         futures::future::select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
     }
 }

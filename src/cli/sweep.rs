@@ -5,9 +5,9 @@ use std::{process::ExitCode, time::Duration};
 use tonic::Code;
 
 use super::{
-    Client, Common, Failure, Result,
-    client::may_pass,
-    print::{self, FULL_TIME, clock, short},
+    ApiClient, CliError, GlobalFlags, Result,
+    client::is_retryable,
+    print::{self, FULL_TIME_FORMAT, abbreviate_id, format_local_time},
 };
 use crate::{
     domain::time::backoff,
@@ -15,63 +15,63 @@ use crate::{
 };
 
 /// What an id stands for.
-pub enum Named {
+pub enum TaskOrSweep {
     Task(Box<Task>),
     Sweep(Sweep),
 }
 
-pub async fn find(client: &Client, id: &str) -> Result<Named> {
+pub async fn find_task_or_sweep(client: &ApiClient, id: &str) -> Result<TaskOrSweep> {
     let sweep = async || match client.jobs().get_sweep(GetSweepRequest { id: id.to_owned() }).await {
         Err(status) if status.code() == Code::NotFound => Ok(None),
-        reply => client.reply(reply).map(|reply| reply.sweep),
+        reply => client.check_reply(reply).map(|reply| reply.sweep),
     };
-    match client.task(id).await {
-        Err(failure) if failure.is_not_found() => sweep().await?.map(Named::Sweep).ok_or(failure),
+    match client.get_task(id).await {
+        Err(failure) if failure.is_not_found() => sweep().await?.map(TaskOrSweep::Sweep).ok_or(failure),
         Ok(task) if task.id != id && sweep().await?.is_some() => {
-            Err(Failure::Input(format!("a task and a sweep start with {id}; give more of the id")))
+            Err(CliError::Message(format!("a task and a sweep start with {id}; give more of the id")))
         }
-        task => Ok(Named::Task(task?.into())),
+        task => Ok(TaskOrSweep::Task(task?.into())),
     }
 }
 
-pub fn not_a_task(id: &str) -> Failure {
-    Failure::Input(format!("{id} is a sweep; name its jobs, from `yard list --sweep {id}`"))
+pub fn id_is_a_sweep_error(id: &str) -> CliError {
+    CliError::Message(format!("{id} is a sweep; name its jobs, from `yard list --sweep {id}`"))
 }
 
 /// The `outcome` of a call about the task `id`. If there is no such task but such a sweep, its failure says that.
-pub async fn or_hint<T>(client: &Client, id: &str, outcome: Result<T>) -> Result<T> {
+pub async fn with_sweep_hint<T>(client: &ApiClient, id: &str, outcome: Result<T>) -> Result<T> {
     let is_sweep = async || client.jobs().get_sweep(GetSweepRequest { id: id.to_owned() }).await.is_ok();
     match outcome {
-        Err(failure) if failure.is_not_found() && is_sweep().await => Err(not_a_task(id)),
+        Err(failure) if failure.is_not_found() && is_sweep().await => Err(id_is_a_sweep_error(id)),
         outcome => outcome,
     }
 }
 
-fn tally(sweep: &Sweep) -> String {
+fn format_job_counts(sweep: &Sweep) -> String {
     let counts = [
         (sweep.succeeded, "succeeded"),
         (sweep.failed, "failed"),
         (sweep.killed, "killed"),
-        (sweep.count - sweep.ended(), "to go"),
+        (sweep.count - sweep.ended_count(), "to go"),
     ];
     Vec::from_iter(counts.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{count} {what}")))
         .join(", ")
 }
 
-pub fn show(common: &Common, sweep: Sweep) -> Result<ExitCode> {
-    let fields = print::fields([
+pub fn print_sweep(common: &GlobalFlags, sweep: Sweep) -> Result<ExitCode> {
+    let fields = print::format_fields([
         ("Sweep", sweep.id.clone()),
         ("Owner", sweep.owner.clone()),
         ("VC", sweep.virtual_cluster.clone()),
-        ("Submitted", clock(sweep.create_time, FULL_TIME)),
-        ("At once", print::or_blank(Some(sweep.max_parallel).filter(|most| *most > 0))),
-        ("Jobs", format!("{}: {}", sweep.count, tally(&sweep))),
+        ("Submitted", format_local_time(sweep.create_time, FULL_TIME_FORMAT)),
+        ("At once", print::display_or_blank(Some(sweep.max_parallel).filter(|most| *most > 0))),
+        ("Jobs", format!("{}: {}", sweep.count, format_job_counts(&sweep))),
     ]);
-    common.show(&GetSweepResponse { sweep: Some(sweep) }, |_| fields)
+    common.print_reply(&GetSweepResponse { sweep: Some(sweep) }, |_| fields)
 }
 
 /// It succeeds if all its jobs have.
-pub async fn wait(client: &Client, common: &Common, id: &str) -> Result<ExitCode> {
+pub async fn wait_for_sweep(client: &ApiClient, common: &GlobalFlags, id: &str) -> Result<ExitCode> {
     let (mut told, mut quiet) = (String::new(), 0);
     loop {
         match client
@@ -80,21 +80,24 @@ pub async fn wait(client: &Client, common: &Common, id: &str) -> Result<ExitCode
             .await
             .map(|reply| reply.into_inner().sweep.unwrap_or_default())
         {
-            Err(status) if may_pass(&status) => print::connection(false),
-            Err(status) => return Err(client.failure(status)),
+            Err(status) if is_retryable(&status) => print::report_connection_state(false),
+            Err(status) => return Err(client.rpc_error(status)),
             Ok(sweep) => {
-                print::connection(true);
-                if told != tally(&sweep) {
-                    (told, quiet) = (tally(&sweep), 0);
-                    print::note(format_args!(
+                print::report_connection_state(true);
+                if told != format_job_counts(&sweep) {
+                    (told, quiet) = (format_job_counts(&sweep), 0);
+                    print::stderr_line(format_args!(
                         "{} {} sweep     {told}.",
-                        clock(Some(std::time::SystemTime::now().into()), "%H:%M:%S"),
-                        short(id)
+                        format_local_time(Some(std::time::SystemTime::now().into()), "%H:%M:%S"),
+                        abbreviate_id(id)
                     ));
                 }
                 if sweep.has_ended() {
                     if sweep.failed > 0 {
-                        print::note(format_args!("To see why: yard list --sweep {} --state failed", short(id)));
+                        print::stderr_line(format_args!(
+                            "To see why: yard list --sweep {} --state failed",
+                            abbreviate_id(id)
+                        ));
                     }
                     let code = if sweep.succeeded == sweep.count { ExitCode::SUCCESS } else { ExitCode::FAILURE };
                     common.is_json().then(|| print::json_line(&GetSweepResponse { sweep: Some(sweep) })).transpose()?;

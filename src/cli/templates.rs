@@ -3,18 +3,18 @@
 use std::{path::PathBuf, process::ExitCode};
 
 use super::{
-    Client, Common, Result, Subcommand, all_pages,
-    draft::Draft,
-    print::{self, FULL_TIME, clock, table},
+    ApiClient, ExecutableSubcommand, GlobalFlags, Result, all_pages,
+    draft::MessageDraft,
+    print::{self, FULL_TIME_FORMAT, format_local_time, format_table},
 };
 use crate::proto::*;
 
 #[derive(clap::Subcommand)]
-pub enum Templates {
+pub enum TemplateCommand {
     /// Create or replace a template: your own, unless --vc or --cluster says otherwise
     Put {
         #[command(flatten)]
-        which: Which,
+        which: TemplateNameArgs,
         /// A spec file, which need not say what to run; - reads standard input
         #[arg(required_unless_present = "set")]
         file: Option<PathBuf>,
@@ -23,7 +23,7 @@ pub enum Templates {
         set: Vec<String>,
     },
     /// Print a template as a spec file; by default, the one that `yard run --template` would find
-    Get(Which),
+    Get(TemplateNameArgs),
     /// List the templates that you may use
     List {
         /// Leave out those of other virtual clusters
@@ -31,11 +31,11 @@ pub enum Templates {
         vc: Option<String>,
     },
     /// Delete a template: your own, unless --vc or --cluster says otherwise
-    Delete(Which),
+    Delete(TemplateNameArgs),
 }
 
 #[derive(clap::Args)]
-pub struct Which {
+pub struct TemplateNameArgs {
     name: String,
     /// That of this virtual cluster
     #[arg(long, conflicts_with = "cluster")]
@@ -45,8 +45,8 @@ pub struct Which {
     cluster: bool,
 }
 
-impl Which {
-    fn parts(self) -> (String, i32, String) {
+impl TemplateNameArgs {
+    fn into_name_scope_and_vc(self) -> (String, i32, String) {
         let scope = match (&self.vc, self.cluster) {
             (Some(_), _) => TemplateScope::VirtualCluster,
             (_, true) => TemplateScope::Cluster,
@@ -56,34 +56,44 @@ impl Which {
     }
 }
 
-fn templates<'a>(templates: impl IntoIterator<Item = &'a Template>) -> String {
+fn templates_table<'a>(templates: impl IntoIterator<Item = &'a Template>) -> String {
     let row = |template: &Template| {
-        let scope = format!("{} {}", template.scope().word(), template.holder());
-        [template.name.clone(), scope, template.updated_by.clone(), clock(template.update_time, FULL_TIME)]
+        let scope = format!("{} {}", template.scope().as_str(), template.owner_name());
+        [
+            template.name.clone(),
+            scope,
+            template.updated_by.clone(),
+            format_local_time(template.update_time, FULL_TIME_FORMAT),
+        ]
     };
-    table(["NAME", "SCOPE", "UPDATED BY", "UPDATED"], templates.into_iter().map(row))
+    format_table(["NAME", "SCOPE", "UPDATED BY", "UPDATED"], templates.into_iter().map(row))
 }
 
-impl Subcommand for Templates {
-    async fn execute(self, client: &Client, common: &Common) -> Result<ExitCode> {
+impl ExecutableSubcommand for TemplateCommand {
+    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
         let mut service = client.templates();
         match self {
             Self::Put { which, file, set } => {
-                let mut draft =
-                    file.map_or_else(|| Ok(Draft::<TaskSpec>::default()), |file| Draft::open_filled(&file))?;
-                draft.assign(&set)?;
-                let (name, scope, virtual_cluster) = which.parts();
+                let mut draft = file.map_or_else(
+                    || Ok(MessageDraft::<TaskSpec>::default()),
+                    |file| MessageDraft::from_non_empty_file(&file),
+                )?;
+                draft.apply_assignments(&set)?;
+                let (name, scope, virtual_cluster) = which.into_name_scope_and_vc();
                 let template =
                     Template { name, scope, virtual_cluster, spec: Some(draft.message.clone()), ..Template::default() };
                 let reply = service.put_template(PutTemplateRequest { template: Some(template) }).await;
-                common.show(&draft.reply(client, "template.spec", reply)?, |reply| templates(&reply.template))
+                common.print_reply(&draft.check_reply(client, "template.spec", reply)?, |reply| {
+                    templates_table(&reply.template)
+                })
             }
             Self::Get(which) => {
-                let (name, scope, virtual_cluster) = which.parts();
-                let reply =
-                    client.reply(service.get_template(GetTemplateRequest { name, scope, virtual_cluster }).await)?;
-                let yaml = print::yaml(&reply.template.clone().and_then(|template| template.spec).unwrap_or_default())?;
-                common.show(&reply, |_| yaml)
+                let (name, scope, virtual_cluster) = which.into_name_scope_and_vc();
+                let reply = client
+                    .check_reply(service.get_template(GetTemplateRequest { name, scope, virtual_cluster }).await)?;
+                let yaml =
+                    print::format_yaml(&reply.template.clone().and_then(|template| template.spec).unwrap_or_default())?;
+                common.print_reply(&reply, |_| yaml)
             }
             Self::List { vc } => {
                 let all = all_pages!(
@@ -91,13 +101,13 @@ impl Subcommand for Templates {
                     service.list_templates(ListTemplatesRequest { virtual_cluster: vc.unwrap_or_default() }),
                     templates
                 );
-                common.show(&all, |all| templates(&all.templates))
+                common.print_reply(&all, |all| templates_table(&all.templates))
             }
             Self::Delete(which) => {
-                let (name, scope, virtual_cluster) = which.parts();
+                let (name, scope, virtual_cluster) = which.into_name_scope_and_vc();
                 let reply =
                     service.delete_template(DeleteTemplateRequest { name: name.clone(), scope, virtual_cluster }).await;
-                common.deleted(&client.reply(reply)?, "template", &name)
+                common.print_deleted(&client.check_reply(reply)?, "template", &name)
             }
         }
     }

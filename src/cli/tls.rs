@@ -7,11 +7,11 @@ use std::{
 
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
 
-use super::{Failure, Result, client::given};
+use super::{CliError, Result, client::trimmed_non_empty};
 use crate::text_file;
 
 #[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
-pub struct TlsFiles {
+pub struct ClientTlsFiles {
     #[serde(skip_serializing_if = "Option::is_none")]
     ca_file: Option<PathBuf>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -20,11 +20,11 @@ pub struct TlsFiles {
     key_file: Option<PathBuf>,
 }
 
-impl TlsFiles {
+impl ClientTlsFiles {
     /// As whole paths, which a login can keep.
     pub fn from_env() -> Self {
         let [ca_file, cert_file, key_file] = ["YARD_CA_FILE", "YARD_CERT_FILE", "YARD_KEY_FILE"]
-            .map(|name| std::path::absolute(given(std::env::var(name).ok())?).ok());
+            .map(|name| std::path::absolute(trimmed_non_empty(std::env::var(name).ok())?).ok());
         Self { ca_file, cert_file, key_file }
     }
 
@@ -32,13 +32,13 @@ impl TlsFiles {
         self.cert_file.is_some()
     }
 
-    pub fn or(self, saved: Self) -> Self {
+    pub fn with_fallback(self, saved: Self) -> Self {
         let ca_file = self.ca_file.clone().or(saved.ca_file.clone());
         Self { ca_file, ..if self.has_certificate() { self } else { saved } }
     }
 
-    pub fn apply(&self, endpoint: Endpoint) -> Result<Endpoint> {
-        let read = |file: &Path| text_file::read(file).map_err(Failure::Input);
+    pub fn configure_endpoint(&self, endpoint: Endpoint) -> Result<Endpoint> {
+        let read = |file: &Path| text_file::read(file).map_err(CliError::Message);
         let mut config = match &self.ca_file {
             Some(file) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read(file)?)),
             None => ClientTlsConfig::new().with_native_roots(),
@@ -51,7 +51,9 @@ impl TlsFiles {
         endpoint.tls_config(config).map_err(|error| {
             let cause = error.source().map_or(error.to_string(), ToString::to_string);
             let cause = cause.trim_end_matches('.');
-            Failure::Input(format!("cannot set up TLS: {cause}. Check YARD_CA_FILE, YARD_CERT_FILE and YARD_KEY_FILE"))
+            CliError::Message(format!(
+                "cannot set up TLS: {cause}. Check YARD_CA_FILE, YARD_CERT_FILE and YARD_KEY_FILE"
+            ))
         })
     }
 }

@@ -3,20 +3,20 @@
 use std::process::ExitCode;
 
 use super::{
-    Client, Common, Result, Subcommand, all_pages,
-    print::{self, FULL_TIME, clock, table},
+    ApiClient, ExecutableSubcommand, GlobalFlags, Result, all_pages,
+    print::{self, FULL_TIME_FORMAT, format_local_time, format_table},
 };
 use crate::{
     domain::{
-        amount::counted,
+        amount::format_count,
         time,
-        token::{TOKEN_PREFIX, short_id, token_id},
+        token::{TOKEN_PREFIX, short_token_id, token_id},
     },
     proto::*,
 };
 
 #[derive(clap::Subcommand)]
-pub enum Tokens {
+pub enum TokenCommand {
     /// Print a new token, and nothing else; it cannot be shown again
     Create {
         /// Whose [default: yours]
@@ -50,32 +50,33 @@ pub enum Tokens {
 
 fn tokens_table(tokens: &[Token]) -> String {
     let row = |token: &Token| {
-        let [made, ends] = [token.create_time, token.expire_time].map(|time| clock(time, FULL_TIME));
-        [short_id(&token.id).to_owned(), token.user.clone(), made, ends, token.note.clone()]
+        let [made, ends] = [token.create_time, token.expire_time].map(|time| format_local_time(time, FULL_TIME_FORMAT));
+        [short_token_id(&token.id).to_owned(), token.user.clone(), made, ends, token.note.clone()]
     };
-    table(["ID", "USER", "MADE", "EXPIRES", "NOTE"], tokens.iter().map(row))
+    format_table(["ID", "USER", "MADE", "EXPIRES", "NOTE"], tokens.iter().map(row))
 }
 
-impl Subcommand for Tokens {
-    async fn execute(self, client: &Client, common: &Common) -> Result<ExitCode> {
+impl ExecutableSubcommand for TokenCommand {
+    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
         let mut identity = client.identity();
         match self {
             Self::Create { user, lifetime, note } => {
                 let [user, lifetime, note] = [user, lifetime, note].map(Option::unwrap_or_default);
-                let wanted = time::duration(&lifetime).ok();
-                let reply = client.reply(identity.create_token(CreateTokenRequest { user, lifetime, note }).await)?;
+                let wanted = time::parse_duration(&lifetime).ok();
+                let reply =
+                    client.check_reply(identity.create_token(CreateTokenRequest { user, lifetime, note }).await)?;
                 let Token { create_time, expire_time, .. } = reply.token.clone().unwrap_or_default();
                 if time::from_proto(expire_time)
                     .zip(time::from_proto(create_time))
-                    .map(|(end, start)| time::until(end, start))
+                    .map(|(end, start)| time::duration_until(end, start))
                     != wanted
                 {
-                    print::note(format_args!(
+                    print::stderr_line(format_args!(
                         "It expires at {}, as does the token that made it.",
-                        clock(expire_time, FULL_TIME)
+                        format_local_time(expire_time, FULL_TIME_FORMAT)
                     ));
                 }
-                common.show(&reply, |reply| reply.secret.clone())
+                common.print_reply(&reply, |reply| reply.secret.clone())
             }
             Self::List { user } => {
                 let all = all_pages!(
@@ -83,13 +84,13 @@ impl Subcommand for Tokens {
                     identity.list_tokens(ListTokensRequest { user: user.unwrap_or_default() }),
                     tokens
                 );
-                common.show(&all, |all| tokens_table(&all.tokens))
+                common.print_reply(&all, |all| tokens_table(&all.tokens))
             }
             Self::Confirm { dry_run } => {
-                let reply =
-                    client.reply(identity.confirm_tokens(ConfirmTokensRequest { validate_only: dry_run }).await)?;
-                let count = counted(reply.count.unsigned_abs().into(), "token");
-                common.show(&reply, |reply| match (reply.count, dry_run) {
+                let reply = client
+                    .check_reply(identity.confirm_tokens(ConfirmTokensRequest { validate_only: dry_run }).await)?;
+                let count = format_count(reply.count.unsigned_abs().into(), "token");
+                common.print_reply(&reply, |reply| match (reply.count, dry_run) {
                     (0, _) => "No token needs to be confirmed.".into(),
                     (_, true) => {
                         format!("{}\n\nWithout --dry-run, {count} would be confirmed.", tokens_table(&reply.tokens))
@@ -99,10 +100,17 @@ impl Subcommand for Tokens {
             }
             Self::Revoke { id } => {
                 let id = if id.starts_with(TOKEN_PREFIX) { token_id(id.trim()) } else { id };
-                common.show(&client.reply(identity.revoke_token(RevokeTokenRequest { id }).await)?, |reply| {
-                    let token = reply.token.clone().unwrap_or_default();
-                    print::plain(&format!("Revoked token {} of {}.", short_id(&token.id), token.user))
-                })
+                common.print_reply(
+                    &client.check_reply(identity.revoke_token(RevokeTokenRequest { id }).await)?,
+                    |reply| {
+                        let token = reply.token.clone().unwrap_or_default();
+                        print::sanitize_for_terminal(&format!(
+                            "Revoked token {} of {}.",
+                            short_token_id(&token.id),
+                            token.user
+                        ))
+                    },
+                )
             }
         }
     }

@@ -4,14 +4,14 @@ use std::{collections::BTreeMap, io, process::ExitCode};
 
 use jiff::Timestamp;
 
-use super::{Client, Common, Result, all_pages, moment::moment, print};
+use super::{ApiClient, GlobalFlags, Result, all_pages, moment::parse_time_flag, print};
 use crate::{
     domain::time,
     proto::{ListUsageRequest, UsageRecord},
 };
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Key {
+enum UsageGroupKey {
     Vc,
     User,
     #[value(alias = "gpu-type")]
@@ -19,7 +19,7 @@ enum Key {
 }
 
 #[derive(clap::Args)]
-pub struct Usage {
+pub struct UsageArgs {
     /// Only this virtual cluster [default: all that you may use]
     #[arg(long)]
     vc: Option<String>,
@@ -28,23 +28,23 @@ pub struct Usage {
     user: Option<String>,
     /// The start of the period: a duration such as 30d, or a local date or time such as 2030-01-31 [default: the
     /// beginning]
-    #[arg(long, value_name = "WHEN", value_parser = moment)]
+    #[arg(long, value_name = "WHEN", value_parser = parse_time_flag)]
     since: Option<Timestamp>,
     /// Its end; a date is the start of that day [default: now]
-    #[arg(long, value_name = "WHEN", value_parser = moment)]
+    #[arg(long, value_name = "WHEN", value_parser = parse_time_flag)]
     until: Option<Timestamp>,
     /// What to sum up by; JSON is always by all three
     #[arg(long, value_delimiter = ',', default_value = "vc,user,type", conflicts_with = "output")]
-    by: Vec<Key>,
+    by: Vec<UsageGroupKey>,
     /// Print CSV, with an apostrophe before each name that a spreadsheet would take for something else
     #[arg(long, conflicts_with = "output")]
     csv: bool,
     #[command(flatten)]
-    pub common: Common,
+    pub common: GlobalFlags,
 }
 
-impl Key {
-    fn of(self, row: &UsageRecord) -> String {
+impl UsageGroupKey {
+    fn value_in(self, row: &UsageRecord) -> String {
         match self {
             Self::Vc if row.virtual_cluster_deleted => format!("{} (deleted)", row.virtual_cluster),
             Self::Vc => row.virtual_cluster.clone(),
@@ -55,7 +55,7 @@ impl Key {
 }
 
 /// A spreadsheet takes `-a1` for a formula, `007` and `1e5` for numbers, `mar-1` for a date, and `true` for a truth.
-fn as_text(name: &str) -> String {
+fn escape_for_spreadsheet(name: &str) -> String {
     const MONTHS: &str = "january february march april may june july august september october november december";
     let (lower, is_letter) = (name.to_lowercase(), |c: char| c.is_ascii_alphabetic());
     let (word, rest) = lower.split_at(lower.find(|c| !is_letter(c)).unwrap_or(lower.len()));
@@ -67,8 +67,8 @@ fn as_text(name: &str) -> String {
     format!("{}{name}", if is_other { "'" } else { "" })
 }
 
-impl Usage {
-    pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
+impl UsageArgs {
+    pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
         let (virtual_cluster, user) = (self.vc.clone().unwrap_or_default(), self.user.clone().unwrap_or_default());
         let (since, until, mut cluster) =
             (self.since.map(time::to_proto), self.until.map(time::to_proto), client.cluster());
@@ -84,7 +84,7 @@ impl Usage {
         );
         let mut sums = BTreeMap::<_, [f64; 2]>::new();
         for row in &all.records {
-            let sum = sums.entry(Vec::from_iter(self.by.iter().map(|key| key.of(row)))).or_default();
+            let sum = sums.entry(Vec::from_iter(self.by.iter().map(|key| key.value_in(row)))).or_default();
             *sum = [sum[0] + row.gpu_hours, sum[1] + row.preemptible_gpu_hours];
         }
         let header = |names: [&'static str; 5]| {
@@ -97,12 +97,12 @@ impl Usage {
         };
         if !self.csv {
             let header = header(["VC", "USER", "GPU TYPE", "GPU-HOURS", "OF WHICH PREEMPTIBLE"]);
-            return self.common.show(&all, |_| print::ragged_table(header, rows(str::to_owned, 2)));
+            return self.common.print_reply(&all, |_| print::format_dynamic_table(header, rows(str::to_owned, 2)));
         }
         let mut csv = csv::Writer::from_writer(Vec::new());
         let header = header(["virtual_cluster", "user", "gpu_type", "gpu_hours", "preemptible_gpu_hours"]);
         csv.write_record(header)
-            .and_then(|()| rows(as_text, 6).try_for_each(|row| csv.write_record(row)))
+            .and_then(|()| rows(escape_for_spreadsheet, 6).try_for_each(|row| csv.write_record(row)))
             .map_err(io::Error::from)?;
         io::Write::write_all(&mut io::stdout(), &csv.into_inner().map_err(|error| error.into_error())?)?;
         Ok(ExitCode::SUCCESS)
@@ -111,15 +111,15 @@ impl Usage {
 
 #[cfg(test)]
 mod tests {
-    use super::as_text;
+    use super::escape_for_spreadsheet;
 
     #[test]
     fn only_a_name_that_a_spreadsheet_would_change_is_marked() {
         for name in ["-a1", "007", "1e5", "3090", ".5", "TRUE", "mar-1", "Sept.2", "june2", "=1+1", "@x", "+1"] {
-            assert_eq!(as_text(name), format!("'{name}"));
+            assert_eq!(escape_for_spreadsheet(name), format!("'{name}"));
         }
         for name in ["", "ana", "a100", "may", "mary-1", "mar-ten", "NVIDIA-A100-80GB"] {
-            assert_eq!(as_text(name), name);
+            assert_eq!(escape_for_spreadsheet(name), name);
         }
     }
 }

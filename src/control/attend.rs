@@ -5,126 +5,150 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use tokio::time::{Instant, timeout};
 
-use super::{Control, Retry};
+use super::{Controller, RetryBackoff};
 use crate::{
     domain::{
         Error, Result,
         access::Caller,
         id::AttemptId,
-        lifecycle::{Cause, Change, Finding},
-        spec::Spec,
-        supplies::standing,
+        lifecycle::{Cause, MonitorFinding, TaskChange},
+        spec::ParsedSpec,
+        supplies::require_owner_in_vc,
         time::{self, backoff, format_duration},
     },
-    launcher::{Handle, Signs},
+    launcher::{ProbedActivity, ReplicaHandle},
     proto::{LogFolder, Reason, Task, TaskKind, TaskState},
-    store::Presence,
+    store::TaskActivity,
 };
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Failures in a row that end readiness.
-const MAX_FAILURES: u32 = 3;
+const PROBE_FAILURE_THRESHOLD: u32 = 3;
 /// How long before an idle task is stopped it is warned, unless its timeout is short.
-const WARNING: Duration = Duration::from_secs(5 * 60);
-const SHORTEST_WAIT: Duration = Duration::from_millis(100);
+const IDLE_WARNING_PERIOD: Duration = Duration::from_secs(5 * 60);
+const MIN_PROBE_INTERVAL: Duration = Duration::from_millis(100);
 
-struct Attendant {
-    control: Arc<Control>,
+struct InteractiveTaskMonitor {
+    control: Arc<Controller>,
     id: AttemptId,
-    presence: Arc<Presence>,
-    began: Instant,
-    last_used: Instant,
+    activity: Arc<TaskActivity>,
+    started_at: Instant,
+    last_used_at: Instant,
     /// Of the last probe, if it was answered.
-    signs: Option<Signs>,
-    failures: u32,
+    last_probe_result: Option<ProbedActivity>,
+    consecutive_failures: u32,
 }
 
 /// Runs until it is dropped.
-pub async fn run(control: Arc<Control>, id: AttemptId) {
-    let (presence, began, mut retry) = (control.store.presence(id.task), Instant::now(), Retry::default());
+pub async fn run(control: Arc<Controller>, id: AttemptId) {
+    let (presence, began, mut retry) = (control.store.task_activity(id.task), Instant::now(), RetryBackoff::default());
     let mut directories = control.store.watch_directory();
-    let mut attendant = Attendant { control, id, presence, began, last_used: began, signs: None, failures: 0 };
+    let mut attendant = InteractiveTaskMonitor {
+        control,
+        id,
+        activity: presence,
+        started_at: began,
+        last_used_at: began,
+        last_probe_result: None,
+        consecutive_failures: 0,
+    };
     loop {
-        let wait = attendant.look().await.inspect(|_| retry = Retry::default());
-        let _ =
-            timeout(wait.unwrap_or_else(|error| retry.after("look after a task", &error)), directories.changed()).await;
+        let wait = attendant.check_task().await.inspect(|_| retry = RetryBackoff::default());
+        let _ = timeout(
+            wait.unwrap_or_else(|error| retry.delay_after_failure("look after a task", &error)),
+            directories.changed(),
+        )
+        .await;
     }
 }
 
-impl Attendant {
-    async fn note(&self, finding: Finding) -> Result<()> {
-        self.control.store.apply(self.id.task, Change::Note { attempt: self.id.number, finding }).await.map(drop)
+impl InteractiveTaskMonitor {
+    async fn record_finding(&self, finding: MonitorFinding) -> Result<()> {
+        self.control
+            .store
+            .apply_change(self.id.task, TaskChange::RecordFinding { attempt: self.id.number, finding })
+            .await
+            .map(drop)
     }
 
     /// Returns how long to wait for the next look.
-    async fn look(&mut self) -> Result<Duration> {
-        let task = self.control.store.task(self.id.task).await?;
-        if let Err(why) = standing(&*self.control.store.directory().await?, &task.virtual_cluster, &task.owner) {
-            return self.note(Finding::OwnerLeft(why.to_string())).await.map(|()| self.control.settings.probe_interval);
+    async fn check_task(&mut self) -> Result<Duration> {
+        let task = self.control.store.get_task(self.id.task).await?;
+        if let Err(why) =
+            require_owner_in_vc(&*self.control.store.directory().await?, &task.virtual_cluster, &task.owner)
+        {
+            return self
+                .record_finding(MonitorFinding::OwnerLostAccess(why.to_string()))
+                .await
+                .map(|()| self.control.settings.probe_interval);
         }
-        self.check_sources(&task).await?;
+        self.check_log_folder_access(&task).await?;
         let answer = self.probe(&task).await;
-        self.failures = if answer.is_ok() { 0 } else { self.failures.saturating_add(1) };
+        self.consecutive_failures = if answer.is_ok() { 0 } else { self.consecutive_failures.saturating_add(1) };
         match &answer {
-            Ok(_) if !task.ready => self.note(Finding::Answers).await?,
-            Err(why) if task.ready && self.failures >= MAX_FAILURES => self.note(Finding::Silent(why.clone())).await?,
-            Err(why) if task.attempts.iter().all(|attempt| attempt.ready_time.is_none()) => self.give_up(why).await?,
+            Ok(_) if !task.ready => self.record_finding(MonitorFinding::ProbeSucceeded).await?,
+            Err(why) if task.ready && self.consecutive_failures >= PROBE_FAILURE_THRESHOLD => {
+                self.record_finding(MonitorFinding::ProbeFailed(why.clone())).await?
+            }
+            Err(why) if task.attempts.iter().all(|attempt| attempt.ready_time.is_none()) => {
+                self.enforce_start_deadline(why).await?
+            }
             _ => {}
         }
 
-        let idle_timeout = Spec::parse_part(task.spec.clone().unwrap_or_default())?.idle_timeout();
-        let (earlier, signs) = (std::mem::replace(&mut self.signs, answer.clone().ok()), answer.ok());
+        let idle_timeout = ParsedSpec::parse_partial(task.spec.clone().unwrap_or_default())?.idle_timeout();
+        let (earlier, signs) = (std::mem::replace(&mut self.last_probe_result, answer.clone().ok()), answer.ok());
         if let Some(idle_timeout) = idle_timeout {
             // Without an answer nobody knows what its kernels do.
-            let stirs = signs.as_ref().is_none_or(|signs| signs.busy) || signs != earlier;
-            let is_used = stirs | self.job_goes_on(&task).await? | self.presence.was_used();
-            self.count_idleness(&task, idle_timeout, is_used).await?;
+            let stirs = signs.as_ref().is_none_or(|signs| signs.is_busy) || signs != earlier;
+            let is_used = stirs | self.is_parent_job_active(&task).await? | self.activity.was_used_since_last_check();
+            self.enforce_idle_timeout(&task, idle_timeout, is_used).await?;
         }
         let usual = self.control.settings.probe_interval.min(idle_timeout.unwrap_or(Duration::MAX) / 10);
-        Ok(match self.failures {
-            0 => usual.max(SHORTEST_WAIT),
+        Ok(match self.consecutive_failures {
+            0 => usual.max(MIN_PROBE_INTERVAL),
             // Most programs answer within a few seconds of their start.
-            failures => backoff(2 * SHORTEST_WAIT, usual, failures / 20).max(SHORTEST_WAIT),
+            failures => backoff(2 * MIN_PROBE_INTERVAL, usual, failures / 20).max(MIN_PROBE_INTERVAL),
         })
     }
 
     /// A TensorBoard would go on showing what a job writes, also once that is no longer shared with its owner.
-    async fn check_sources(&self, task: &Task) -> Result<()> {
-        let owner = Caller::named(self.control.store.directory().await?, &task.owner);
+    async fn check_log_folder_access(&self, task: &Task) -> Result<()> {
+        let owner = Caller::from_user_name(self.control.store.directory().await?, &task.owner);
         let mut theirs =
-            task.log_folders.iter().filter(|folder| folder.job_owner != task.owner).filter_map(LogFolder::job);
-        let Some(job) = theirs.find(|job| !owner.as_ref().is_ok_and(|owner| owner.may_read(job).is_ok())) else {
+            task.log_folders.iter().filter(|folder| folder.job_owner != task.owner).filter_map(LogFolder::source_job);
+        let Some(job) = theirs.find(|job| !owner.as_ref().is_ok_and(|owner| owner.authorize_read(job).is_ok())) else {
             return Ok(());
         };
         let cause = Cause::new(Reason::NotAllowed, format!("Its owner may no longer read job {}.", job.id));
-        self.control.interrupt(self.id, cause).await
+        self.control.interrupt_attempt(self.id, cause).await
     }
 
-    async fn probe(&self, task: &Task) -> Result<Signs, String> {
+    async fn probe(&self, task: &Task) -> Result<ProbedActivity, String> {
         // A shell has nothing that could stop answering.
         if task.kind() == TaskKind::Shell && task.ready {
-            return Ok(Signs::default());
+            return Ok(ProbedActivity::default());
         }
-        let replica = Handle::of(task, "").ok_or("it has no replica")?;
+        let replica = ReplicaHandle::in_latest_attempt(task, "").ok_or("it has no replica")?;
         let late = |_| Err(format!("no answer came within {}", format_duration(PROBE_TIMEOUT)));
         timeout(PROBE_TIMEOUT, self.control.prober.probe(task, &replica)).await.unwrap_or_else(late)
     }
 
-    async fn give_up(&self, why: &str) -> Result<()> {
+    async fn enforce_start_deadline(&self, why: &str) -> Result<()> {
         let deadline = self.control.settings.start_deadline;
-        if self.began.elapsed() >= deadline {
+        if self.started_at.elapsed() >= deadline {
             let message = format!("It did not answer within {}: {why}. See its log.", format_duration(deadline));
             let cause = Cause::new(Reason::StartDeadline, message);
-            self.control.interrupt(self.id, cause).await?;
+            self.control.interrupt_attempt(self.id, cause).await?;
         }
         Ok(())
     }
 
     /// Whether `task` is the own TensorBoard of a job that is queued or live.
-    async fn job_goes_on(&self, task: &Task) -> Result<bool> {
+    async fn is_parent_job_active(&self, task: &Task) -> Result<bool> {
         let parent = task.parent_id.parse().ok().filter(|_| task.kind() == TaskKind::Tensorboard);
         let Some(parent) = parent else { return Ok(false) };
-        match self.control.store.task(parent).await {
+        match self.control.store.get_task(parent).await {
             Err(Error::NotFound(_)) => Ok(false),
             job => job.map(|job| {
                 job.tensorboard_id == task.id && (job.state() == TaskState::Queued || job.state().is_live())
@@ -132,16 +156,17 @@ impl Attendant {
         }
     }
 
-    async fn count_idleness(&mut self, task: &Task, idle_timeout: Duration, is_used: bool) -> Result<()> {
+    async fn enforce_idle_timeout(&mut self, task: &Task, idle_timeout: Duration, is_used: bool) -> Result<()> {
         if is_used {
-            self.last_used = Instant::now();
+            self.last_used_at = Instant::now();
         }
-        let (unused, warning, now) = (self.last_used.elapsed(), WARNING.min(idle_timeout / 2), Timestamp::now());
+        let (unused, warning, now) =
+            (self.last_used_at.elapsed(), IDLE_WARNING_PERIOD.min(idle_timeout / 2), Timestamp::now());
         match time::from_proto(task.idle_stop_time) {
-            Some(_) if unused < idle_timeout - warning => self.note(Finding::UsedAgain).await,
-            Some(stop) if stop <= now => self.note(Finding::Expired(idle_timeout)).await,
+            Some(_) if unused < idle_timeout - warning => self.record_finding(MonitorFinding::UsedAgain).await,
+            Some(stop) if stop <= now => self.record_finding(MonitorFinding::IdleTimeoutExpired(idle_timeout)).await,
             None if unused >= idle_timeout - warning => {
-                self.note(Finding::Idle(unused, time::after(now, warning))).await
+                self.record_finding(MonitorFinding::IdleWarning(unused, time::saturating_add(now, warning))).await
             }
             _ => Ok(()),
         }

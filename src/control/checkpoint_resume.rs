@@ -6,28 +6,28 @@ use futures::TryStreamExt;
 use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 
-use super::Control;
+use super::Controller;
 use crate::{
     domain::{
         Error, Result,
-        checkpoints::{Folder, Listing, Reconciled, STATE_FILE},
+        checkpoints::{CheckpointFolder, CheckpointListing, ReconciledCheckpoints, TENSORFLOW_STATE_FILE},
         excerpt,
         id::AttemptId,
-        lifecycle::{Cause, Change},
+        lifecycle::{Cause, TaskChange},
         quantity::format_bytes,
     },
-    launcher::{session::Outflow, visit},
-    plan::{self, Plan},
+    launcher::{session::SessionOutput, visit},
+    plan::{self, AttemptPlan},
     proto::{Checkpoint, Reason, Task, TaskKind},
 };
 
 const LISTING_TIMEOUT: Duration = Duration::from_secs(240);
-const TRIES: u32 = 3;
+const MAX_LISTING_TRIES: u32 = 3;
 const MAX_LISTING_BYTES: usize = 32 << 20;
 
 /// Takes the absolute top, the state file, and folders. Prints that file, then each name, with a NUL after each.
 /// It only reads. The top is missing only if a folder above it can be searched.
-const LIST: &str = r#"top=$1
+const LIST_CHECKPOINTS_SCRIPT: &str = r#"top=$1
 until [ -e "${top:-/}" ]; do top=${top%/*}; done
 cd -- "${top:-/}" || exit
 [ "$top" = "$1" ] || exit 0
@@ -45,97 +45,128 @@ for folder; do
   done
 done"#;
 
-pub fn is_due(task: &Task) -> bool {
+pub fn needs_checkpoint_lookup(task: &Task) -> bool {
     task.kind() == TaskKind::Job
         && task.attempts.last().is_some_and(|attempt| attempt.number > 1 && attempt.latest_checkpoint.is_none())
 }
 
-pub async fn run(control: &Control, task: &Task, id: AttemptId) -> Result<()> {
-    let known = control.store.checkpoints(id.task).await?;
+pub async fn resolve_resume_checkpoint(control: &Controller, task: &Task, id: AttemptId) -> Result<()> {
+    let known = control.store.list_checkpoints(id.task).await?;
     let has_run = task.start_time.is_some() || !known.is_empty();
-    let Reconciled { checkpoints, latest, warning } =
+    let ReconciledCheckpoints { checkpoints, latest_path: latest, warning } =
         match task.spec.as_ref().and_then(|spec| spec.checkpoint_folder()).filter(|_| has_run) {
             None => {
                 let latest = known.first().filter(|newest| newest.reported).map(|newest| newest.path.clone());
-                Reconciled { latest: latest.unwrap_or_default(), checkpoints: known, warning: None }
+                ReconciledCheckpoints { latest_path: latest.unwrap_or_default(), checkpoints: known, warning: None }
             }
             Some(folder) => match reconcile_with_retries(control, task, &folder, &known).await {
                 Ok(reconciled) => {
                     control.store.set_checkpoints(id.task, reconciled.checkpoints.clone()).await.map(|()| reconciled)?
                 }
                 // A job that started from nothing could write over all that it has saved.
-                Err(cause) => return control.interrupt(id, cause).await,
+                Err(cause) => return control.interrupt_attempt(id, cause).await,
             },
         };
     // The number in a name may only count saves.
     let step = checkpoints.iter().find(|it| it.path == latest && !it.from_state_file).and_then(|it| it.step);
-    control.store.resumes_at(id, step).await?;
-    control.store.apply(id.task, Change::Restore { attempt: id.number, checkpoint: latest, warning }).await.map(drop)
+    control.store.record_resume_step(id, step).await?;
+    control
+        .store
+        .apply_change(id.task, TaskChange::SetStartCheckpoint { attempt: id.number, checkpoint: latest, warning })
+        .await
+        .map(drop)
 }
 
 async fn reconcile_with_retries(
-    control: &Control,
+    control: &Controller,
     task: &Task,
     folder: &str,
     known: &[Checkpoint],
-) -> Result<Reconciled, Cause> {
+) -> Result<ReconciledCheckpoints, Cause> {
     let mut tries = 0;
     loop {
         tries += 1;
         let late = |_| Err(Error::refused("listing it took too long"));
-        let error = match timeout(LISTING_TIMEOUT, reconcile(control, task, folder, known)).await.unwrap_or_else(late) {
+        let error = match timeout(LISTING_TIMEOUT, reconcile_checkpoints(control, task, folder, known))
+            .await
+            .unwrap_or_else(late)
+        {
             Ok(reconciled) => return Ok(reconciled),
             Err(error) => error,
         };
         let is_over_namespace_quota = matches!(error, Error::Refused { reason: Reason::NamespaceQuota, .. });
-        if is_over_namespace_quota || tries == TRIES {
+        if is_over_namespace_quota || tries == MAX_LISTING_TRIES {
             let reason = if is_over_namespace_quota { Reason::NamespaceQuota } else { Reason::CheckpointsUnreadable };
-            return Err(Cause::new(reason, format!("Its checkpoint_dir could not be read: {}", error.for_clients())));
+            return Err(Cause::new(
+                reason,
+                format!("Its checkpoint_dir could not be read: {}", error.client_message()),
+            ));
         }
         tracing::warn!(%error, "cannot list a job's checkpoints; trying again");
         sleep(Duration::from_secs(1)).await;
     }
 }
 
-async fn reconcile(control: &Control, task: &Task, folder: &str, known: &[Checkpoint]) -> Result<Reconciled> {
-    let plan = &plan::visit(
+async fn reconcile_checkpoints(
+    control: &Controller,
+    task: &Task,
+    folder: &str,
+    known: &[Checkpoint],
+) -> Result<ReconciledCheckpoints> {
+    let plan = &plan::plan_file_access(
         task,
         "",
         &control.store.directory().await?,
-        control.store.server(),
+        control.store.server_id(),
         uuid::Uuid::new_v4().as_fields().1,
     )?;
     let spec = &task.spec.clone().unwrap_or_default();
     let at = &control
         .launcher
-        .locate(plan.attempt.task, spec, &plan.supplies, folder)
+        .locate_path(plan.attempt.task, spec, &plan.inputs, folder)
         .ok_or_else(|| Error::refused("it is on no storage"))?;
-    let folder = Folder { spec, at };
-    let listing = list(control, plan, &at.real, folder.folders_to_list(known)).await?;
-    let last = control.store.last_resumed(AttemptId { number: task.attempt_number(), ..plan.attempt }).await?;
+    let folder = CheckpointFolder { spec, location: at };
+    let listing = list_checkpoint_folders(control, plan, &at.real_path, folder.folders_to_list(known)).await?;
+    let last = control.store.last_resumed_attempt(AttemptId { number: task.attempt_number(), ..plan.attempt }).await?;
     Ok(folder.reconcile(known, &listing, last, Timestamp::now()))
 }
 
-async fn list(control: &Control, plan: &Plan, top: &str, folders: BTreeSet<String>) -> Result<Listing> {
-    let argv =
-        ["sh", "-c", LIST, "sh", top, STATE_FILE].map(str::to_owned).into_iter().chain(folders.clone()).collect();
-    let mut outflows = visit::run(&control.launcher, plan, argv).await?;
+async fn list_checkpoint_folders(
+    control: &Controller,
+    plan: &AttemptPlan,
+    top: &str,
+    folders: BTreeSet<String>,
+) -> Result<CheckpointListing> {
+    let argv = ["sh", "-c", LIST_CHECKPOINTS_SCRIPT, "sh", top, TENSORFLOW_STATE_FILE]
+        .map(str::to_owned)
+        .into_iter()
+        .chain(folders.clone())
+        .collect();
+    let mut outflows = visit::run_command(&control.launcher, plan, argv).await?;
     let (mut output, mut complaint) = (Vec::new(), String::new());
     loop {
         match outflows.try_next().await? {
-            Some(Outflow::Data(_)) if output.len() > MAX_LISTING_BYTES => {
+            Some(SessionOutput::Data(_)) if output.len() > MAX_LISTING_BYTES => {
                 let limit = format_bytes(MAX_LISTING_BYTES as u64);
                 return Err(Error::refused(format!("its files' names are longer than the limit of {limit} together")));
             }
-            Some(Outflow::Data(data)) => output.extend(data),
-            Some(Outflow::Stderr(text)) => complaint = excerpt(&(complaint + &String::from_utf8_lossy(&text)), 300),
-            Some(Outflow::Exit(0)) => break,
+            Some(SessionOutput::Data(data)) => output.extend(data),
+            Some(SessionOutput::Stderr(text)) => {
+                complaint = excerpt(&(complaint + &String::from_utf8_lossy(&text)), 300)
+            }
+            Some(SessionOutput::Exit(0)) => break,
             _ if !complaint.trim().is_empty() => return Err(Error::refused(complaint.trim())),
-            Some(Outflow::Exit(code)) => return Err(Error::refused(format!("listing it ended with exit code {code}"))),
+            Some(SessionOutput::Exit(code)) => {
+                return Err(Error::refused(format!("listing it ended with exit code {code}")));
+            }
             _ => return Err(Error::refused("listing it was cut short")),
         }
     }
     let output = String::from_utf8_lossy(&output);
     let mut parts = output.split_terminator('\0').map(str::to_owned);
-    Ok(Listing { folders, state_file: parts.next().unwrap_or_default(), names: parts.collect() })
+    Ok(CheckpointListing {
+        listed_folders: folders,
+        state_file_text: parts.next().unwrap_or_default(),
+        entries: parts.collect(),
+    })
 }

@@ -2,22 +2,22 @@
 
 use tokio::time::sleep;
 
-use super::{Control, Retry};
+use super::{Controller, RetryBackoff};
 
-pub async fn run(control: &Control) {
-    let (mut fates, mut retry) = (control.store.listen_for_fates(), Retry::default());
+pub async fn run(control: &Controller) {
+    let (mut fates, mut retry) = (control.store.subscribe_to_resolved_dependencies(), RetryBackoff::default());
     loop {
-        let told = match control.store.untold().await {
+        let told = match control.store.unapplied_dependency_outcomes().await {
             Ok(untold) if untold.is_empty() => {
-                fates.rung().await;
+                fates.notified().await;
                 continue;
             }
-            Ok(untold) => control.store.tell(&untold).await,
+            Ok(untold) => control.store.apply_dependency_outcomes(&untold).await,
             Err(error) => Err(error),
         };
         match told {
-            Ok(()) => retry = Retry::default(),
-            Err(error) => sleep(retry.after("release waiting jobs", &error)).await,
+            Ok(()) => retry = RetryBackoff::default(),
+            Err(error) => sleep(retry.delay_after_failure("release waiting jobs", &error)).await,
         }
     }
 }

@@ -5,46 +5,47 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 use futures::{StreamExt, stream};
 use tokio::time::timeout;
 
-use super::Control;
+use super::Controller;
 use crate::{
     domain::{
         Error, Result,
-        access::{Diagnosis, Permit},
+        access::{DiagnosisAccess, Permit},
         diagnosis,
         directory::Directory,
         lifecycle::Cause,
-        some_of,
+        summarize_names,
         time::format_duration,
         vc::Vc,
     },
-    launcher::{Handle, LaunchError},
+    launcher::{LaunchError, ReplicaHandle},
     metrics::METRICS,
-    plan::{self, Plan},
+    plan::{self, AttemptPlan},
     proto::{Assignment, Check, Reason, ReplicaState, Task, TaskState},
 };
 
 /// Store and cluster differ for a moment after every change, so only a difference that lasts this long counts.
-const SETTLING: Duration = Duration::from_secs(2);
+const MISMATCH_GRACE_PERIOD: Duration = Duration::from_secs(2);
 /// A dry run that takes longer says nothing.
 const DRY_RUN_TIMEOUT: Duration = Duration::from_secs(5);
-const DRY_RUNS_AT_ONCE: usize = 16;
-const MAX_UNKNOWN_LISTED: usize = 1000;
-const LEADER_FIX: &str = "If it lasts, read the leader's log.";
+const CONCURRENT_DRY_RUNS: usize = 16;
+const MAX_ORPHANS_LISTED: usize = 1000;
+const LEADER_LOG_ADVICE: &str = "If it lasts, read the leader's log.";
 
 /// The names of replicas.
 #[derive(Default)]
-struct Differences {
+struct ReplicaComparison {
     missing: HashSet<String>,
-    stray: HashSet<String>,
-    agreed: usize,
+    orphaned: HashSet<String>,
+    matching_count: usize,
 }
 
-impl Control {
-    pub async fn diagnose(&self, _: &Permit<Diagnosis>) -> Result<Vec<Check>> {
+impl Controller {
+    pub async fn diagnose(&self, _: &Permit<DiagnosisAccess>) -> Result<Vec<Check>> {
         let directory = self.store.directory().await?;
-        let (launcher, comparison) = tokio::join!(self.launcher.examine(&directory), self.check_replicas(&directory));
+        let (launcher, comparison) =
+            tokio::join!(self.launcher.run_diagnostic_checks(&directory), self.check_replicas(&directory));
         let capacity = self.launcher.capacity().borrow().clone();
-        let gpus = diagnosis::gpus(&directory, capacity.as_ref(), self.scheduling.node_fit);
+        let gpus = diagnosis::diagnose_gpus(&directory, capacity.as_ref(), self.scheduler_settings.node_fit);
         let restore = self.check_restore(&directory).await?;
         Ok([
             vec![self.check_database().await?],
@@ -59,10 +60,10 @@ impl Control {
 
     /// Why the cluster would refuse the replicas of `task` however long it waited, if a dry run shows that.
     pub async fn admission_refusal(&self, task: &Task, directory: &Arc<Directory>) -> Option<Cause> {
-        self.refusal_of(&plan::next_attempt(task, directory, &Assignment::default()).ok()?).await
+        self.dry_run_refusal(&plan::plan_next_attempt(task, directory, &Assignment::default()).ok()?).await
     }
 
-    async fn refusal_of(&self, plan: &Plan) -> Option<Cause> {
+    async fn dry_run_refusal(&self, plan: &AttemptPlan) -> Option<Cause> {
         let names_account = plan.vc.message().pod.as_ref().is_some_and(|pod| !pod.service_account.is_empty());
         match timeout(DRY_RUN_TIMEOUT, self.launcher.dry_run(plan)).await.ok()?.err()? {
             // A full quota only makes a task wait.
@@ -79,16 +80,17 @@ impl Control {
     /// Tries the plainest job of each virtual cluster, as a user who has no uid.
     async fn check_pods(&self, directory: &Arc<Directory>) -> Vec<Check> {
         let check = async |vc: Vc| {
-            let cause = self.refusal_of(&plan::sample(directory, &vc).ok()?).await?;
+            let cause = self.dry_run_refusal(&plan::plan_sample_job(directory, &vc).ok()?).await?;
             let message = format!("No task of {} can start. Its pod {}", vc.name(), cause.message);
             Some(Check::fault("pods", message, "Change the namespace's policy, or the virtual cluster's settings."))
         };
-        let checks = stream::iter(Vec::from_iter(directory.all_vcs().cloned())).map(check).buffered(DRY_RUNS_AT_ONCE);
+        let checks =
+            stream::iter(Vec::from_iter(directory.all_vcs().cloned())).map(check).buffered(CONCURRENT_DRY_RUNS);
         checks.collect::<Vec<_>>().await.into_iter().flatten().collect()
     }
 
     async fn check_database(&self) -> Result<Check> {
-        if let Err(Error::DiskFull(why)) = self.store.check_disk_room() {
+        if let Err(Error::DiskFull(why)) = self.store.check_disk_space() {
             let message = format!("The disk is full: {why}. No task is accepted or started, and no log is stored.");
             return Ok(Check::fault(
                 "database",
@@ -99,7 +101,7 @@ impl Control {
         if !self.store.is_postgres() {
             return Ok(Check::fine("database", "SQLite answers."));
         }
-        let (servers, leader) = (self.store.servers().await?, self.store.last_leader().await?);
+        let (servers, leader) = (self.store.connected_servers().await?, self.store.last_leader().await?);
         let answers = format!("PostgreSQL answers. Servers: {}.", servers.len());
         Ok(if servers.contains(&leader) {
             Check::fine("database", format!("{answers} Server {leader} leads."))
@@ -122,13 +124,15 @@ impl Control {
         }
         let mut paused = Vec::new();
         self.store
-            .visit(&[TaskState::Paused], |task| {
+            .visit_tasks_in_states(&[TaskState::Paused], |task| {
                 paused.extend((task.reason == Reason::Restored).then(|| task.id.to_string()))
             })
             .await?;
         if !paused.is_empty() {
-            let message =
-                format!("These tasks are paused, since they may have run after the backup: {}.", some_of(&paused));
+            let message = format!(
+                "These tasks are paused, since they may have run after the backup: {}.",
+                summarize_names(&paused)
+            );
             checks.push(Check::warning(
                 "restore",
                 message,
@@ -139,28 +143,32 @@ impl Control {
     }
 
     async fn check_replicas(&self, directory: &Directory) -> Result<Vec<Check>> {
-        let mut found = match self.compare(directory).await {
-            Err(Error::Launcher(why)) => {
+        let mut found = match self.compare_store_with_launcher(directory).await {
+            Err(Error::LauncherFailed(why)) => {
                 let message = format!("The store cannot be compared with what runs: {why}.");
                 return Ok(vec![Check::fault("tasks", message, "Mend the launcher's faults first.")]);
             }
             found => found?,
         };
-        if !found.missing.is_empty() || !found.stray.is_empty() {
-            tokio::time::sleep(SETTLING).await;
-            let later = self.compare(directory).await?;
-            (found.missing, found.stray) = (&found.missing & &later.missing, &found.stray & &later.stray);
+        if !found.missing.is_empty() || !found.orphaned.is_empty() {
+            tokio::time::sleep(MISMATCH_GRACE_PERIOD).await;
+            let later = self.compare_store_with_launcher(directory).await?;
+            (found.missing, found.orphaned) = (&found.missing & &later.missing, &found.orphaned & &later.orphaned);
         }
         let mut checks = Vec::new();
         if !found.missing.is_empty() {
             let message =
-                format!("These run as far as the store knows, but do not exist: {}.", some_of(&found.missing));
-            checks.push(Check::fault("tasks", message, format!("The leader should retry their tasks. {LEADER_FIX}")));
+                format!("These run as far as the store knows, but do not exist: {}.", summarize_names(&found.missing));
+            checks.push(Check::fault(
+                "tasks",
+                message,
+                format!("The leader should retry their tasks. {LEADER_LOG_ADVICE}"),
+            ));
         }
-        if !found.stray.is_empty() && self.store.restore_status().await?.was_restored {
-            let mut names = Vec::from_iter(found.stray.iter().map(String::as_str));
+        if !found.orphaned.is_empty() && self.store.restore_status().await?.was_restored {
+            let mut names = Vec::from_iter(found.orphaned.iter().map(String::as_str));
             names.sort();
-            let listed = names[..names.len().min(MAX_UNKNOWN_LISTED)].join(", ");
+            let listed = names[..names.len().min(MAX_ORPHANS_LISTED)].join(", ");
             let message = format!(
                 "These replicas exist, but the restored database has no live task for them ({} in all): {listed}.",
                 names.len()
@@ -168,34 +176,37 @@ impl Control {
             let fix = "They keep running, and are removed when they end. Their output is not stored. \
                 To stop one, delete its pod; or with the local launcher, run `pkill -P \"$(pgrep -f '^keeper.*NAME')\"`.";
             checks.push(Check::warning("restore", message, fix));
-        } else if !found.stray.is_empty() {
-            let message = format!("These exist, but belong to no live task: {}.", some_of(&found.stray));
+        } else if !found.orphaned.is_empty() {
+            let message = format!("These exist, but belong to no live task: {}.", summarize_names(&found.orphaned));
             checks.push(Check::fault(
                 "tasks",
                 message,
                 "Check the server's right to delete them, and that their nodes are up.",
             ));
         }
-        if let Some(stale) = Some(METRICS.staleness()).filter(|stale| *stale > SETTLING) {
+        if let Some(stale) = Some(METRICS.max_watch_staleness()).filter(|stale| *stale > MISMATCH_GRACE_PERIOD) {
             let stale = format_duration(Duration::from_secs(stale.as_secs()));
             let message = format!("A watch of Kubernetes has been broken for {stale}, so changes go unseen.");
             checks.push(Check::fault("tasks", message, "The server's log says why, after `a watch broke`."));
         }
         if checks.is_empty() {
-            checks.push(Check::fine("tasks", format!("The store agrees with what runs. Replicas: {}.", found.agreed)));
+            checks.push(Check::fine(
+                "tasks",
+                format!("The store agrees with what runs. Replicas: {}.", found.matching_count),
+            ));
         }
         Ok(checks)
     }
 
-    async fn compare(&self, directory: &Directory) -> Result<Differences> {
+    async fn compare_store_with_launcher(&self, directory: &Directory) -> Result<ReplicaComparison> {
         let (mut allowed, mut expected) = (HashSet::new(), HashSet::new());
-        for id in self.store.in_states(&TaskState::LIVE).await? {
-            let task = match self.store.task(id).await {
+        for id in self.store.task_ids_in_states(&TaskState::LIVE).await? {
+            let task = match self.store.get_task(id).await {
                 Err(Error::NotFound(_)) => continue,
                 task => task?,
             };
             let Some(attempt) = task.attempts.last().filter(|_| task.state().is_live()) else { continue };
-            for (replica, handle) in attempt.replicas.iter().zip(Handle::all(id, attempt)) {
+            for (replica, handle) in attempt.replicas.iter().zip(ReplicaHandle::all_in_attempt(id, attempt)) {
                 let must_exist = (ReplicaState::Created..ReplicaState::Exited).contains(&replica.state());
                 expected.extend(must_exist.then(|| handle.clone()));
                 allowed.insert(handle);
@@ -204,12 +215,12 @@ impl Control {
         let of_vcs = directory.all_vcs().map(|vc| vc.message().namespace.as_str());
         let namespaces = Vec::from_iter(of_vcs.chain(allowed.iter().map(|handle| handle.namespace.as_str())));
         let existing =
-            self.launcher.inventory(&namespaces).await.map_err(|error| Error::Launcher(error.to_string()))?;
-        let stray = existing.difference(&allowed).filter(|handle| plan::visitor(handle.attempt).is_none());
-        Ok(Differences {
-            missing: expected.difference(&existing).map(Handle::object_name).collect(),
-            stray: stray.map(Handle::object_name).collect(),
-            agreed: existing.intersection(&allowed).count(),
+            self.launcher.list_replicas(&namespaces).await.map_err(|error| Error::LauncherFailed(error.to_string()))?;
+        let stray = existing.difference(&allowed).filter(|handle| plan::file_access_server(handle.attempt).is_none());
+        Ok(ReplicaComparison {
+            missing: expected.difference(&existing).map(ReplicaHandle::object_name).collect(),
+            orphaned: stray.map(ReplicaHandle::object_name).collect(),
+            matching_count: existing.intersection(&allowed).count(),
         })
     }
 }

@@ -5,17 +5,17 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::Control;
-use crate::{domain::Result, metrics::Labels, proto::TaskState};
+use super::Controller;
+use crate::{domain::Result, metrics::MetricLabels, proto::TaskState};
 
-impl Control {
+impl Controller {
     pub async fn add_gauges(&self, registry: &mut Registry) -> Result<()> {
-        let [depths, held, quotas] = <[Family<Labels, Gauge>; 3]>::default();
-        let (directory, holdings) = (self.store.directory().await?, self.store.holdings().await?);
+        let [depths, held, quotas] = <[Family<MetricLabels, Gauge>; 3]>::default();
+        let (directory, holdings) = (self.store.directory().await?, self.store.live_task_gpus().await?);
         for vc in directory.all_vcs() {
             let labels = |name, value: &str| vec![("virtual_cluster", vc.name().to_owned()), (name, value.to_owned())];
             for (word, state) in [("queued", TaskState::Queued), ("unapproved", TaskState::Unapproved)] {
-                let count = self.store.count(vc.id(), state).await?;
+                let count = self.store.count_tasks_in_state(vc.id(), state).await?;
                 depths.get_or_create(&labels("state", word)).set(count as i64);
             }
             for preemptible in [false, true] {

@@ -6,39 +6,42 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 
-use super::{Control, Retry};
-use crate::domain::{Result, audit::Deed, time};
+use super::{Controller, RetryBackoff};
+use crate::domain::{Result, audit::AuditEntry, time};
 
 /// The least time between two passes over all users.
-const PASS_INTERVAL: Duration = Duration::from_secs(1);
+const MIN_SCAN_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Runs until it is dropped.
-pub async fn run(control: &Control) {
+pub async fn run(control: &Controller) {
     let mut directories = control.store.watch_directory();
-    let mut retry = Retry::default();
+    let mut retry = RetryBackoff::default();
     loop {
-        match lapse_due_groups(control).await {
+        match remove_expired_groups(control).await {
             Ok(until_next) => {
-                retry = Retry::default();
+                retry = RetryBackoff::default();
                 let _ = timeout(until_next, directories.changed()).await;
-                sleep(PASS_INTERVAL).await;
+                sleep(MIN_SCAN_INTERVAL).await;
             }
-            Err(error) => sleep(retry.after("take lapsed groups from users", &error)).await,
+            Err(error) => sleep(retry.delay_after_failure("take lapsed groups from users", &error)).await,
         }
     }
 }
 
 /// Returns how long it is until the next user's groups lapse.
-async fn lapse_due_groups(control: &Control) -> Result<Duration> {
+async fn remove_expired_groups(control: &Controller) -> Result<Duration> {
     let lifetime = control.session_lifetime;
     let directory = control.store.watch_directory().borrow().clone();
     let mut until_next = Duration::MAX;
     for user in directory.all_users() {
-        match user.groups_lapse_time(lifetime).map(|end| time::until(end, Timestamp::now())) {
+        match user.provider_groups_expiry(lifetime).map(|end| time::duration_until(end, Timestamp::now())) {
             Some(Duration::ZERO) => {
                 let name = user.name.clone();
-                let deed = Deed::of_operator("LapseGroups", format!("user {name}"));
-                control.store.edit(Some(deed), move |edit| edit.lapse_groups(&name, lifetime)).await?;
+                let deed = AuditEntry::for_operator("LapseGroups", format!("user {name}"));
+                control
+                    .store
+                    .edit_directory(Some(deed), move |edit| edit.expire_provider_groups(&name, lifetime))
+                    .await?;
             }
             left => until_next = until_next.min(left.unwrap_or(Duration::MAX)),
         }

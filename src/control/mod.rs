@@ -19,23 +19,23 @@ mod tidy;
 
 use std::{sync::Arc, time::Duration};
 
-pub use admit::{Oracle, Questions};
-pub use retention::Retention;
+pub use admit::{ExplainQueryReceiver, ExplainQuerySender};
+pub use retention::RetentionSettings;
 use serde::Deserialize;
 
 use crate::{
     domain::{
         Error, Result,
         id::AttemptId,
-        lifecycle::{Cause, Change, RetryRules},
+        lifecycle::{Cause, RetryPolicy, TaskChange},
         time::backoff,
         yaml,
     },
-    launcher::{LaunchError, Launcher, Prober},
+    launcher::{LaunchError, Launcher, TaskProber},
     metrics::METRICS,
     proto::TaskState,
     scheduler,
-    store::{System, Term},
+    store::{LeaderTerm, SystemStore},
 };
 
 /// How often a loop that waits for room on a full disk looks again.
@@ -44,7 +44,7 @@ const DISK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// The `tasks` section of the configuration.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Settings {
+pub struct TaskControlSettings {
     #[serde(deserialize_with = "yaml::duration")]
     pub start_deadline: Duration,
     /// How long some replicas of a job may hold their resources while another has no node.
@@ -70,7 +70,7 @@ pub struct Settings {
     pub report_address: Option<String>,
 }
 
-impl Default for Settings {
+impl Default for TaskControlSettings {
     fn default() -> Self {
         Self {
             start_deadline: Duration::from_secs(15 * 60),
@@ -86,39 +86,41 @@ impl Default for Settings {
     }
 }
 
-impl Settings {
-    pub fn retry_rules(&self) -> RetryRules {
-        RetryRules {
+impl TaskControlSettings {
+    pub fn retry_rules(&self) -> RetryPolicy {
+        RetryPolicy {
             max_faults: self.max_faults,
-            backoff: self.retry_backoff,
+            initial_backoff: self.retry_backoff,
             fault_reset_after: self.fault_reset_after,
         }
     }
 }
 
 #[derive(Clone)]
-pub struct Control {
-    pub store: System,
+pub struct Controller {
+    pub store: SystemStore,
     pub launcher: Arc<dyn Launcher>,
-    pub prober: Arc<dyn Prober>,
-    pub settings: Settings,
-    pub scheduling: scheduler::Settings,
-    pub log_limit: u64,
-    pub retention: Retention,
+    pub prober: Arc<dyn TaskProber>,
+    pub settings: TaskControlSettings,
+    pub scheduler_settings: scheduler::SchedulerSettings,
+    pub log_limit_bytes: u64,
+    pub retention: RetentionSettings,
     /// How long a provider's groups outlast the last token that listed them.
     pub session_lifetime: Duration,
 }
 
-impl Control {
+impl Controller {
     /// Refuses live attempts that the launcher cannot see: it would take them for lost, and run them again.
     /// Since every start checks this, one task of each state speaks for all.
-    pub async fn check_launcher(&self) -> Result<()> {
+    pub async fn check_launcher_can_adopt(&self) -> Result<()> {
         for state in TaskState::LIVE {
-            let Some(task) = self.store.in_states(&[state]).await?.pop() else { continue };
-            let number = self.store.task(task).await?.attempt_number();
-            let Some(intent) = self.store.intent(AttemptId { task, number }).await? else { continue };
+            let Some(task) = self.store.task_ids_in_states(&[state]).await?.pop() else { continue };
+            let number = self.store.get_task(task).await?.attempt_number();
+            let Some(intent) = self.store.admitted_attempt(AttemptId { task, number }).await? else { continue };
             let other = (intent.launcher != self.launcher.name()).then(|| format!("--launcher {}", intent.launcher));
-            if let Some(flag) = other.or_else(|| self.launcher.cannot_adopt(&intent.replicas.first()?.definition)) {
+            if let Some(flag) =
+                other.or_else(|| self.launcher.flag_needed_to_adopt(&intent.replicas.first()?.definition))
+            {
                 return Err(Error::internal(format!(
                     "task {task} is still live; start with {flag} until it has ended"
                 )));
@@ -128,8 +130,8 @@ impl Control {
     }
 
     /// Never returns. Dropping it stops every loop, and leaves the tasks running.
-    pub async fn run(self, mut questions: Questions) {
-        let mut roll = self.store.watch_roll();
+    pub async fn run(self, mut questions: ExplainQueryReceiver) {
+        let mut roll = self.store.watch_membership();
         // The term in which this server has made sure that it does not act on a restored database.
         let mut restore_checked_term = None;
         let lead_or_follow = async {
@@ -137,11 +139,12 @@ impl Control {
                 let held_term = roll.borrow_and_update().term;
                 let term = held_term.filter(|_| restore_checked_term == held_term);
                 // A follower's is the term 0, in which nothing can be written.
-                let control = Arc::new(Self { store: self.store.in_term(term.unwrap_or_default()), ..self.clone() });
-                METRICS.leader.set(held_term.is_some().into());
+                let control =
+                    Arc::new(Self { store: self.store.fenced_by_term(term.unwrap_or_default()), ..self.clone() });
+                METRICS.is_leader.set(held_term.is_some().into());
                 tokio::select! {
                     () = self.finish_restore_check(held_term), if term != held_term => restore_checked_term = held_term,
-                    () = control.lead(), if term.is_some() => {}
+                    () = control.run_leader_loops(), if term.is_some() => {}
                     () = admit::run(&control, &mut questions, term.is_some()) => {}
                     Ok(_) = roll.wait_for(|roll| roll.term != held_term) => {}
                 }
@@ -151,48 +154,51 @@ impl Control {
             }
         };
         let sweep = async {
-            restore::wait_until_checked(&self).await;
-            tidy::sweep(&self).await;
+            restore::wait_for_restore_check(&self).await;
+            tidy::remove_orphaned_replicas(&self).await;
         };
         tokio::join!(lead_or_follow, sweep);
     }
 
     /// Returns once a leader may decide in `term`: the database has not gone back, or its tasks have been dealt with.
-    async fn finish_restore_check(&self, term: Option<Term>) {
-        let control = Self { store: self.store.in_term(term.unwrap_or_default()), ..self.clone() };
-        restore::wait_until_checked(&control).await;
-        restore::reconcile_tasks(&control).await;
+    async fn finish_restore_check(&self, term: Option<LeaderTerm>) {
+        let control = Self { store: self.store.fenced_by_term(term.unwrap_or_default()), ..self.clone() };
+        restore::wait_for_restore_check(&control).await;
+        restore::reconcile_restored_tasks(&control).await;
     }
 
-    async fn interrupt(&self, id: AttemptId, cause: Cause) -> Result<()> {
-        self.store.apply(id.task, Change::Interrupt { attempt: id.number, cause }).await.map(drop)
+    async fn interrupt_attempt(&self, id: AttemptId, cause: Cause) -> Result<()> {
+        self.store.apply_change(id.task, TaskChange::Interrupt { attempt: id.number, cause }).await.map(drop)
     }
 
-    async fn warn(&self, id: AttemptId, replica: &str, warnings: Vec<String>) -> Result<()> {
+    async fn record_warnings(&self, id: AttemptId, replica: &str, warnings: Vec<String>) -> Result<()> {
         self.store
-            .apply(id.task, Change::Warn { attempt: id.number, replica: replica.into(), warnings })
+            .apply_change(
+                id.task,
+                TaskChange::AddReplicaWarnings { attempt: id.number, replica: replica.into(), warnings },
+            )
             .await
             .map(drop)
     }
 
-    async fn lead(self: &Arc<Self>) {
-        tracing::info!(server = %self.store.server(), "this server leads");
-        METRICS.terms.inc();
+    async fn run_leader_loops(self: &Arc<Self>) {
+        tracing::info!(server = %self.store.server_id(), "this server leads");
+        METRICS.leader_terms.inc();
         tokio::join!(
-            tidy::purge(self),
-            tidy::expire(self),
+            tidy::purge_deleted_tasks(self),
+            tidy::remove_expired_code(self),
             retention::run(self),
             errands::run(self),
             depend::run(self),
             group_expiry::run(self),
-            restore::keep_mark_current(self)
+            restore::maintain_high_water_mark(self)
         );
     }
 }
 
 /// Why one turn of a loop failed. The next turn starts from what is stored.
 #[derive(Debug, thiserror::Error)]
-enum Setback {
+enum ControlLoopError {
     #[error(transparent)]
     Store(#[from] Error),
     #[error(transparent)]
@@ -201,10 +207,10 @@ enum Setback {
 
 /// Counts failures in a row, and logs them.
 #[derive(Default)]
-struct Retry(u32);
+struct RetryBackoff(u32);
 
-impl Retry {
-    fn after(&mut self, what: &str, error: &dyn std::fmt::Display) -> Duration {
+impl RetryBackoff {
+    fn delay_after_failure(&mut self, what: &str, error: &dyn std::fmt::Display) -> Duration {
         self.0 = self.0.saturating_add(1);
         tracing::warn!(%error, "cannot {what}; trying again");
         backoff(Duration::from_millis(100), Duration::from_secs(10), self.0)

@@ -7,12 +7,12 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use tokio::time::sleep;
 
-use super::Control;
+use super::Controller;
 use crate::{
     domain::{
         Result,
         id::TaskId,
-        lifecycle::Change,
+        lifecycle::TaskChange,
         time::{self, backoff},
     },
     launcher::LaunchError,
@@ -20,32 +20,35 @@ use crate::{
     proto::{Assignment, Reason, TaskState},
 };
 
-const FIRST_WAIT: Duration = Duration::from_secs(1);
-const LONGEST_WAIT: Duration = Duration::from_secs(60);
+const INITIAL_BACKOFF: Duration = Duration::from_secs(1);
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
 
 /// Runs until it is dropped, which happens once the task no longer waits for the quota.
-pub async fn wait_for_room(control: Arc<Control>, id: TaskId) {
+pub async fn wait_for_namespace_quota(control: Arc<Controller>, id: TaskId) {
     for checks in 1..=u32::MAX {
-        if let Err(error) = requeue_if_there_is_room(&control, id).await {
+        if let Err(error) = requeue_if_quota_allows(&control, id).await {
             tracing::debug!(task = %id, %error, "cannot check a namespace's quota");
         }
-        sleep(backoff(FIRST_WAIT, LONGEST_WAIT, checks)).await;
+        sleep(backoff(INITIAL_BACKOFF, MAX_BACKOFF, checks)).await;
     }
 }
 
-async fn requeue_if_there_is_room(control: &Control, id: TaskId) -> Result<()> {
-    let task = control.store.task(id).await?;
+async fn requeue_if_quota_allows(control: &Controller, id: TaskId) -> Result<()> {
+    let task = control.store.get_task(id).await?;
     if task.state() != TaskState::Queued || task.reason() != Reason::NamespaceQuota {
         return Ok(());
     }
     // The quota counts the pods of the last attempt for a moment after they are gone.
-    sleep(time::from_proto(task.retry_time).map_or(Duration::ZERO, |retry| time::until(retry, Timestamp::now()))).await;
+    sleep(
+        time::from_proto(task.retry_time).map_or(Duration::ZERO, |retry| time::duration_until(retry, Timestamp::now())),
+    )
+    .await;
     // Any other problem shows when the scheduler has the task again.
-    if let Ok(plan) = plan::next_attempt(&task, &control.store.directory().await?, &Assignment::default())
+    if let Ok(plan) = plan::plan_next_attempt(&task, &control.store.directory().await?, &Assignment::default())
         && let Err(LaunchError::Permanent(cause)) = control.launcher.dry_run(&plan).await
         && matches!(cause.reason, Reason::NamespaceQuota | Reason::ExceedsCapacity)
     {
         return Ok(());
     }
-    control.store.apply(id, Change::Hold(None)).await.map(drop)
+    control.store.apply_change(id, TaskChange::SetWaitReason(None)).await.map(drop)
 }

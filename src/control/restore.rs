@@ -12,24 +12,24 @@ use std::{
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::sleep;
 
-use super::{Control, Retry, Setback, errands};
+use super::{ControlLoopError, Controller, RetryBackoff, errands};
 use crate::{
-    domain::{Error, id::TaskId, lifecycle::Change},
-    launcher::{self, Handle},
+    domain::{Error, id::TaskId, lifecycle::TaskChange},
+    launcher::{self, ReplicaHandle},
     plan,
     proto::{Assignment, ReplicaState, Task, TaskState},
 };
 
 /// The least time between two writes of the mark.
-const MARK_INTERVAL: Duration = Duration::from_millis(250);
+const HIGH_WATER_MARK_INTERVAL: Duration = Duration::from_millis(250);
 /// Changes in flight together share a commit.
-const TASKS_AT_ONCE: usize = 64;
+const CONCURRENT_TASKS: usize = 64;
 
-impl Control {
+impl Controller {
     /// Saves the high-water mark. Fails if the saved mark is ahead of the database, because that mark is the evidence
     /// of a restore.
     pub async fn raise_high_water_mark(&self) -> Result<(), Error> {
-        self.store.check_against(self.launcher.load_high_water_mark().await?).await?;
+        self.store.check_high_water_mark(self.launcher.load_high_water_mark().await?).await?;
         self.save_high_water_mark().await
     }
 
@@ -39,61 +39,63 @@ impl Control {
 }
 
 /// Saves the high-water mark after each change. It never returns.
-pub async fn keep_mark_current(control: &Control) {
-    let mut tasks_changed = control.store.listen(None);
+pub async fn maintain_high_water_mark(control: &Controller) {
+    let mut tasks_changed = control.store.subscribe_to_task_changes(None);
     let mut directories = control.store.watch_directory();
-    let mut retry = Retry::default();
+    let mut retry = RetryBackoff::default();
     loop {
         if let Err(error) = control.save_high_water_mark().await {
-            sleep(retry.after("save the high-water mark", &error)).await;
+            sleep(retry.delay_after_failure("save the high-water mark", &error)).await;
             continue;
         }
-        retry = Retry::default();
-        sleep(MARK_INTERVAL).await;
+        retry = RetryBackoff::default();
+        sleep(HIGH_WATER_MARK_INTERVAL).await;
         tokio::select! {
-            () = tasks_changed.rung() => {}
+            () = tasks_changed.notified() => {}
             Ok(()) = directories.changed() => {}
         }
     }
 }
 
 /// Returns once the database is known not to be behind the launcher's mark.
-pub async fn wait_until_checked(control: &Control) {
-    let check = async || -> Result<(), Setback> {
+pub async fn wait_for_restore_check(control: &Controller) {
+    let check = async || -> Result<(), ControlLoopError> {
         let mark = control.launcher.load_high_water_mark().await?;
-        Ok(control.store.check_against(mark).await?)
+        Ok(control.store.check_high_water_mark(mark).await?)
     };
-    let mut retry = Retry::default();
+    let mut retry = RetryBackoff::default();
     while let Err(setback) = check().await {
-        sleep(retry.after("tell whether the database was restored", &setback)).await;
+        sleep(retry.delay_after_failure("tell whether the database was restored", &setback)).await;
     }
 }
 
 /// Returns once no task from a backup is left that has been neither adopted nor paused.
-pub async fn reconcile_tasks(control: &Control) {
-    let mut retry = Retry::default();
-    while let Err(setback) = try_reconcile_tasks(control).await {
-        sleep(retry.after("compare the restored tasks with what runs", &setback)).await;
+pub async fn reconcile_restored_tasks(control: &Controller) {
+    let mut retry = RetryBackoff::default();
+    while let Err(setback) = try_reconcile_restored_tasks(control).await {
+        sleep(retry.delay_after_failure("compare the restored tasks with what runs", &setback)).await;
     }
 }
 
-async fn try_reconcile_tasks(control: &Control) -> Result<(), Setback> {
+async fn try_reconcile_restored_tasks(control: &Controller) -> Result<(), ControlLoopError> {
     let Some(last_backup_event) = control.store.restore_status().await?.last_backup_event else { return Ok(()) };
     let states = [[TaskState::Paused, TaskState::Unapproved, TaskState::Queued], TaskState::LIVE].concat();
     let mut restored = Vec::new();
     control
         .store
-        .visit(&states, |task| restored.extend((task.rank.place <= last_backup_event).then_some(task.id)))
+        .visit_tasks_in_states(&states, |task| {
+            restored.extend((task.rank.submission_order <= last_backup_event).then_some(task.id))
+        })
         .await?;
 
     let mut namespaces =
         HashSet::<_>::from_iter(control.store.directory().await?.all_vcs().map(|vc| vc.message().namespace.clone()));
-    for id in control.store.in_states(&TaskState::LIVE).await? {
-        namespaces.extend(control.store.task(id).await?.attempts.pop().map(|attempt| attempt.namespace));
+    for id in control.store.task_ids_in_states(&TaskState::LIVE).await? {
+        namespaces.extend(control.store.get_task(id).await?.attempts.pop().map(|attempt| attempt.namespace));
     }
-    let mut existing = HashMap::<TaskId, HashSet<Handle>>::new();
-    for replica in control.launcher.inventory(&Vec::from_iter(namespaces.iter().map(String::as_str))).await? {
-        if plan::visitor(replica.attempt).is_none() {
+    let mut existing = HashMap::<TaskId, HashSet<ReplicaHandle>>::new();
+    for replica in control.launcher.list_replicas(&Vec::from_iter(namespaces.iter().map(String::as_str))).await? {
+        if plan::file_access_server(replica.attempt).is_none() {
             existing.entry(replica.attempt.task).or_default().insert(replica);
         }
     }
@@ -107,41 +109,41 @@ async fn try_reconcile_tasks(control: &Control) -> Result<(), Setback> {
             }
         }
     };
-    stream::iter(restored).map(Ok).try_for_each_concurrent(TASKS_AT_ONCE, reconcile).await?;
-    errands::give_up_pending(control).await?;
+    stream::iter(restored).map(Ok).try_for_each_concurrent(CONCURRENT_TASKS, reconcile).await?;
+    errands::mark_pending_commands_lost(control).await?;
     control.store.finish_restore().await?;
     tracing::warn!("the tasks of the restored database are adopted or paused; see `yard doctor`");
     Ok(())
 }
 
 /// `existing` are the task's replicas that exist, of any attempt.
-async fn adopt_or_pause(control: &Control, id: TaskId, existing: HashSet<Handle>) -> Result<(), Error> {
-    let task = control.store.task(id).await?;
+async fn adopt_or_pause(control: &Controller, id: TaskId, existing: HashSet<ReplicaHandle>) -> Result<(), Error> {
+    let task = control.store.get_task(id).await?;
     let newest_attempt = existing.iter().map(|replica| replica.attempt.number).max().unwrap_or(0);
-    if newest_attempt == task.attempt_number() && stored_attempt_goes_on(id, &task, &existing) {
+    if newest_attempt == task.attempt_number() && is_stored_attempt_intact(id, &task, &existing) {
         return Ok(());
     }
-    control.store.apply(id, Change::PauseAfterRestore).await?;
+    control.store.apply_change(id, TaskChange::PauseAfterRestore).await?;
     if newest_attempt <= task.attempt_number() {
         return Ok(());
     }
 
     // The attempt began after the backup. Its plan follows from the spec, apart from the nodes, which the replicas tell.
     let directory = control.store.directory().await?;
-    let Ok(mut plan) = plan::next_attempt(&task, &directory, &Assignment::default()) else { return Ok(()) };
+    let Ok(mut plan) = plan::plan_next_attempt(&task, &directory, &Assignment::default()) else { return Ok(()) };
     plan.attempt.number = newest_attempt;
-    let (attempt, _) = launcher::attempt_of(&*control.launcher, &plan);
-    if Handle::all(id, &attempt).iter().all(|replica| existing.contains(replica)) {
-        control.store.apply(id, Change::Release { attempt: task.attempt_number() }).await?;
-        control.store.apply(id, Change::Adopt(attempt.into())).await?;
+    let (attempt, _) = launcher::attempt_from_plan(&*control.launcher, &plan);
+    if ReplicaHandle::all_in_attempt(id, &attempt).iter().all(|replica| existing.contains(replica)) {
+        control.store.apply_change(id, TaskChange::ReleaseAttempt { attempt: task.attempt_number() }).await?;
+        control.store.apply_change(id, TaskChange::AdoptAttempt(attempt.into())).await?;
     }
     Ok(())
 }
 
 /// Whether the stored attempt is starting or running, and every replica of it that has not exited exists.
-fn stored_attempt_goes_on(id: TaskId, task: &Task, existing: &HashSet<Handle>) -> bool {
+fn is_stored_attempt_intact(id: TaskId, task: &Task, existing: &HashSet<ReplicaHandle>) -> bool {
     let Some(attempt) = task.attempts.last() else { return false };
-    let mut replicas = attempt.replicas.iter().zip(Handle::all(id, attempt));
+    let mut replicas = attempt.replicas.iter().zip(ReplicaHandle::all_in_attempt(id, attempt));
     matches!(task.state(), TaskState::Starting | TaskState::Running)
         && replicas.all(|(replica, handle)| replica.state() == ReplicaState::Exited || existing.contains(&handle))
 }

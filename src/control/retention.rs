@@ -6,15 +6,15 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use tokio::time::sleep;
 
-use super::Control;
+use super::Controller;
 use crate::domain::{Result, yaml};
 
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const MAX_EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
 
 /// The `retention` section of the configuration. All but `code` count from a task's end, and `None` is for ever.
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Retention {
+pub struct RetentionSettings {
     #[serde(deserialize_with = "yaml::some_duration")]
     tasks: Option<Duration>,
     /// By default as for tasks.
@@ -27,25 +27,26 @@ pub struct Retention {
     pub(super) code: Duration,
 }
 
-impl Default for Retention {
+impl Default for RetentionSettings {
     fn default() -> Self {
         Self { tasks: None, events: None, logs: None, code: Duration::from_secs(24 * 3600) }
     }
 }
 
-pub async fn run(control: &Control) {
-    let Retention { tasks, events, logs, .. } = control.retention;
+pub async fn run(control: &Controller) {
+    let RetentionSettings { tasks, events, logs, .. } = control.retention;
     let Some(shortest) = [tasks, events, logs].into_iter().flatten().min() else { return };
     loop {
-        let has_more =
-            step(control).await.inspect_err(|error| tracing::warn!(%error, "cannot remove what has expired"));
+        let has_more = remove_expired_batch(control)
+            .await
+            .inspect_err(|error| tracing::warn!(%error, "cannot remove what has expired"));
         if has_more != Ok(true) {
-            sleep(LONGEST_PAUSE.min(shortest / 4)).await;
+            sleep(MAX_EXPIRY_INTERVAL.min(shortest / 4)).await;
         }
     }
 }
 
-async fn step(Control { store, retention, .. }: &Control) -> Result<bool> {
+async fn remove_expired_batch(Controller { store, retention, .. }: &Controller) -> Result<bool> {
     let (horizon, mut has_more) = (|age: Option<Duration>| Timestamp::now().checked_sub(age?).ok(), false);
     if let Some(horizon) = horizon(retention.tasks) {
         has_more |= store.expire_tasks(horizon).await?;

@@ -5,10 +5,10 @@ use std::{collections::HashSet, time::Duration};
 
 use tokio::time::sleep;
 
-use super::{Control, Retry, Setback};
+use super::{ControlLoopError, Controller, RetryBackoff};
 use crate::{
-    domain::{Error, spec::replicas::MAIN},
-    launcher::{Handle, Look},
+    domain::{Error, spec::replicas::MAIN_ROLE},
+    launcher::{ObserveOptions, ReplicaHandle},
     plan,
     proto::{ReplicaState, Task},
 };
@@ -16,34 +16,34 @@ use crate::{
 /// How often the sweep asks whether the tasks of a restored database have been adopted.
 const ADOPTION_POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// How long another server's visit is left alone.
-const VISIT: Duration = Duration::from_secs(10);
+const FILE_ACCESS_RECHECK_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Every server does this, since each knows what it may have left.
-pub async fn sweep(control: &Control) {
-    let (strays, mut retry) = (&control.launcher.news().strays, Retry::default());
-    let (mut visits, mut again) = (HashSet::new(), tokio::time::interval(VISIT));
+pub async fn remove_orphaned_replicas(control: &Controller) {
+    let (strays, mut retry) = (&control.launcher.notifications().possible_orphans, RetryBackoff::default());
+    let (mut visits, mut again) = (HashSet::new(), tokio::time::interval(FILE_ACCESS_RECHECK_INTERVAL));
     loop {
         let replicas = tokio::select! {
-        strays = strays.take() => strays,
+        strays = strays.wait_and_take() => strays,
         _ = again.tick(), if !visits.is_empty() => {
         again.reset();
         std::mem::take(&mut visits)
         }
         };
         for replica in replicas {
-            let swept = match is_anothers_visit(control, &replica).await {
+            let swept = match is_other_servers_file_access(control, &replica).await {
                 Ok(true) => {
                     visits.insert(replica);
                     continue;
                 }
-                Ok(false) => sweep_one(control, &replica).await,
+                Ok(false) => remove_if_orphaned(control, &replica).await,
                 Err(setback) => Err(setback),
             };
             match swept {
-                Ok(()) => retry = Retry::default(),
+                Ok(()) => retry = RetryBackoff::default(),
                 Err(setback) => {
                     strays.add(replica);
-                    sleep(retry.after("remove a left-over replica", &setback)).await;
+                    sleep(retry.delay_after_failure("remove a left-over replica", &setback)).await;
                 }
             }
         }
@@ -51,33 +51,34 @@ pub async fn sweep(control: &Control) {
 }
 
 /// Whether it is there, for another server that is there too.
-async fn is_anothers_visit(control: &Control, replica: &Handle) -> Result<bool, Setback> {
-    let Some(server) = plan::visitor(replica.attempt).filter(|server| *server != control.store.server()) else {
+async fn is_other_servers_file_access(control: &Controller, replica: &ReplicaHandle) -> Result<bool, ControlLoopError> {
+    let Some(server) = plan::file_access_server(replica.attempt).filter(|server| *server != control.store.server_id())
+    else {
         return Ok(false);
     };
-    Ok(control.store.servers().await?.contains(&server)
-        && control.launcher.observe(replica, Look::default()).await?.is_some())
+    Ok(control.store.connected_servers().await?.contains(&server)
+        && control.launcher.observe_replica(replica, ObserveOptions::default()).await?.is_some())
 }
 
 /// Intent is stored before anything is launched, so an attempt that is not live now never will be.
-async fn sweep_one(control: &Control, replica: &Handle) -> Result<(), Setback> {
+async fn remove_if_orphaned(control: &Controller, replica: &ReplicaHandle) -> Result<(), ControlLoopError> {
     let mut restore = control.store.restore_status().await?;
     while restore.last_backup_event.is_some() {
         // The leader may yet adopt this replica.
         sleep(ADOPTION_POLL_INTERVAL).await;
         restore = control.store.restore_status().await?;
     }
-    let task = control.store.task(replica.attempt.task).await;
-    let is_live = task.as_ref().is_ok_and(|task| task.runs(replica.attempt.number));
+    let task = control.store.get_task(replica.attempt.task).await;
+    let is_live = task.as_ref().is_ok_and(|task| task.is_live_attempt(replica.attempt.number));
     if is_live || (restore.was_restored && is_running_but_not_stored(control, replica, &task).await?) {
         return Ok(());
     }
     match task {
         Ok(_) | Err(Error::NotFound(_)) => {
-            if replica.replica.strip_suffix("-0").is_some_and(|role| role != MAIN) {
-                control.launcher.disperse(replica).await?;
+            if replica.replica.strip_suffix("-0").is_some_and(|role| role != MAIN_ROLE) {
+                control.launcher.delete_peer_service(replica).await?;
             }
-            Ok(control.launcher.remove(replica, false).await.map(drop)?)
+            Ok(control.launcher.remove_replica(replica, false).await.map(drop)?)
         }
         Err(error) => Err(error.into()),
     }
@@ -86,50 +87,50 @@ async fn sweep_one(control: &Control, replica: &Handle) -> Result<(), Setback> {
 /// Whether the replica still runs although the store has no record of its attempt. After a restore, that is someone's
 /// work from after the backup.
 async fn is_running_but_not_stored(
-    control: &Control,
-    replica: &Handle,
+    control: &Controller,
+    replica: &ReplicaHandle,
     task: &Result<Task, Error>,
-) -> Result<bool, Setback> {
+) -> Result<bool, ControlLoopError> {
     let is_unknown = match task {
         Ok(task) => replica.attempt.number > task.attempt_number(),
         Err(error) => matches!(error, Error::NotFound(_)),
     };
-    if !is_unknown || plan::visitor(replica.attempt).is_some() {
+    if !is_unknown || plan::file_access_server(replica.attempt).is_some() {
         return Ok(false);
     }
-    let seen = control.launcher.observe(replica, Look::default()).await?;
+    let seen = control.launcher.observe_replica(replica, ObserveOptions::default()).await?;
     Ok(seen.is_some_and(|seen| seen.state != ReplicaState::Exited))
 }
 
-pub async fn expire(control: &Control) {
+pub async fn remove_expired_code(control: &Controller) {
     let expiry = control.retention.code;
     loop {
-        if let Err(error) = control.store.expire_code(expiry).await {
+        if let Err(error) = control.store.expire_code_uploads(expiry).await {
             tracing::warn!(%error, "cannot remove expired code");
         }
         sleep((expiry / 4).min(Duration::from_secs(600))).await;
     }
 }
 
-pub async fn purge(control: &Control) {
-    let (mut deletions, mut retry) = (control.store.listen_for_deletions(), Retry::default());
+pub async fn purge_deleted_tasks(control: &Controller) {
+    let (mut deletions, mut retry) = (control.store.subscribe_to_deletions(), RetryBackoff::default());
     loop {
-        match purge_some(control).await {
-            Ok(0) => deletions.rung().await,
-            Ok(_) => retry = Retry::default(),
-            Err(error) => sleep(retry.after("purge deleted tasks", &error)).await,
+        match purge_deleted_batch(control).await {
+            Ok(0) => deletions.notified().await,
+            Ok(_) => retry = RetryBackoff::default(),
+            Err(error) => sleep(retry.delay_after_failure("purge deleted tasks", &error)).await,
         }
     }
 }
 
-async fn purge_some(control: &Control) -> Result<usize, Error> {
-    let deleted = control.store.deleted().await?;
+async fn purge_deleted_batch(control: &Controller) -> Result<usize, Error> {
+    let deleted = control.store.unpurged_deleted_tasks().await?;
     for &task in &deleted {
         // A folder that cannot be removed now would block the others for ever.
-        if let Err(error) = control.launcher.forget(task).await {
+        if let Err(error) = control.launcher.remove_task_data(task).await {
             tracing::warn!(%task, %error, "cannot remove a deleted task's folder; remove it by hand");
         }
-        control.store.purge(task).await?;
+        control.store.purge_deleted_task(task).await?;
     }
     Ok(deleted.len())
 }

@@ -11,29 +11,29 @@ use jiff::Timestamp;
 use super::{
     error::require,
     log_folders::{check_log_dir, is_url},
-    path::{Located, RelativePath, absolute, within},
-    spec::check_line,
+    path::{RelativePath, ResolvedTaskPath, parse_absolute, strip_folder_prefix},
+    spec::check_single_line,
     time,
 };
 use crate::proto::{Checkpoint, TaskSpec};
 
-pub const DIR_VARIABLE: &str = "YARD_CHECKPOINT_DIR";
-pub const LATEST_VARIABLE: &str = "YARD_LATEST_CHECKPOINT";
+pub const CHECKPOINT_DIR_VARIABLE: &str = "YARD_CHECKPOINT_DIR";
+pub const LATEST_CHECKPOINT_VARIABLE: &str = "YARD_LATEST_CHECKPOINT";
 /// Past it, the list forgets the oldest.
 pub const MAX_CHECKPOINTS: usize = 10_000;
 /// TensorFlow's own list.
-pub const STATE_FILE: &str = "checkpoint";
+pub const TENSORFLOW_STATE_FILE: &str = "checkpoint";
 /// Of the folders that are listed, so that they fit one command.
-const MAX_BYTES_OF_FOLDERS: usize = 8 << 10;
+const MAX_LISTED_FOLDER_BYTES: usize = 8 << 10;
 
-pub(super) fn check_dir(text: &str) -> Result<(), String> {
+pub(super) fn check_checkpoint_dir(text: &str) -> Result<(), String> {
     require(!text.starts_with(['$', '~']), || "no shell reads it; write a path such as /job/checkpoints".into())?;
     if text.starts_with('/') || is_url(text) { check_log_dir(text) } else { RelativePath::parse(text).map(drop) }
 }
 
 impl TaskSpec {
     /// `path` as the task sees it. It stays relative if the spec names no folder to start in.
-    pub fn resolve(&self, path: &str) -> String {
+    pub fn resolve_in_working_dir(&self, path: &str) -> String {
         match &self.working_dir {
             Some(folder) if !path.starts_with('/') => format!("{}/{path}", folder.trim_end_matches('/')),
             _ => path.to_owned(),
@@ -42,93 +42,99 @@ impl TaskSpec {
 
     /// Its `checkpoint_dir`, unless that is a URL.
     pub fn checkpoint_folder(&self) -> Option<String> {
-        self.checkpoint_dir.as_deref().filter(|text| !is_url(text)).map(|text| self.resolve(text))
+        self.checkpoint_dir.as_deref().filter(|text| !is_url(text)).map(|text| self.resolve_in_working_dir(text))
     }
 }
 
 /// Reported ones first, and of those the newest: a later attempt's, then the higher step.
-pub fn sort(checkpoints: &mut [Checkpoint]) {
+pub fn sort_newest_first(checkpoints: &mut [Checkpoint]) {
     checkpoints.sort_by_cached_key(|it| {
         (Reverse((it.reported, it.attempt, it.step, time::from_proto(it.time))), it.path.clone())
     });
 }
 
 /// A job's `checkpoint_dir`.
-pub struct Folder<'a> {
+pub struct CheckpointFolder<'a> {
     pub spec: &'a TaskSpec,
-    pub at: &'a Located,
+    pub location: &'a ResolvedTaskPath,
 }
 
 /// What is in some folders of it.
 #[derive(Default)]
-pub struct Listing {
+pub struct CheckpointListing {
     /// From the top, which is `""`.
-    pub folders: BTreeSet<String>,
+    pub listed_folders: BTreeSet<String>,
     /// From the top too. An empty folder is not among them.
-    pub names: BTreeSet<String>,
-    pub state_file: String,
+    pub entries: BTreeSet<String>,
+    pub state_file_text: String,
 }
 
-pub struct Reconciled {
+pub struct ReconciledCheckpoints {
     pub checkpoints: Vec<Checkpoint>,
     /// Empty if there is none.
-    pub latest: String,
+    pub latest_path: String,
     pub warning: Option<String>,
 }
 
-fn parent(name: &str) -> &str {
+fn parent_folder(name: &str) -> &str {
     name.rsplit_once('/').map_or("", |(parent, _)| parent)
 }
 
 /// The prefix of a file that is one of TensorFlow's shards.
-fn tensorflow_prefix(name: &str) -> Option<&str> {
+fn tensorflow_shard_prefix(name: &str) -> Option<&str> {
     name.strip_suffix(".index").or_else(|| Some(name.rsplit_once(".data-")?.0))
 }
 
-impl Listing {
-    fn starting<'a>(&'a self, start: &'a str) -> impl Iterator<Item = &'a str> {
-        let from = self.names.range::<str, _>((Bound::Included(start), Bound::Unbounded));
+impl CheckpointListing {
+    fn entries_with_prefix<'a>(&'a self, start: &'a str) -> impl Iterator<Item = &'a str> {
+        let from = self.entries.range::<str, _>((Bound::Included(start), Bound::Unbounded));
         from.map(String::as_str).take_while(move |name| name.starts_with(start))
     }
 
     /// The file or folder of that name, or else the shards that it is the prefix of.
-    fn files_of(&self, name: &str) -> Vec<String> {
-        if self.names.contains(name) {
+    fn checkpoint_files(&self, name: &str) -> Vec<String> {
+        if self.entries.contains(name) {
             return vec![name.to_owned()];
         }
-        let shards = |mark| Vec::from_iter(self.starting(&format!("{name}{mark}")).map(str::to_owned));
-        ['.', '-', '_'].into_iter().flat_map(shards).filter(|shard| parent(shard) == parent(name)).collect()
+        let shards = |mark| Vec::from_iter(self.entries_with_prefix(&format!("{name}{mark}")).map(str::to_owned));
+        ['.', '-', '_']
+            .into_iter()
+            .flat_map(shards)
+            .filter(|shard| parent_folder(shard) == parent_folder(name))
+            .collect()
     }
 
     /// TensorFlow's names say how many shards there must be. A file that is still being written is none.
-    fn has(&self, name: &str) -> bool {
-        let (files, data) = (self.files_of(name), format!("{name}.data-"));
-        if self.names.contains(name) || !files.iter().any(|file| tensorflow_prefix(file) == Some(name)) {
+    fn has_complete_checkpoint(&self, name: &str) -> bool {
+        let (files, data) = (self.checkpoint_files(name), format!("{name}.data-"));
+        if self.entries.contains(name) || !files.iter().any(|file| tensorflow_shard_prefix(file) == Some(name)) {
             return files
                 .iter()
                 .any(|file| ![".tmp", ".part", ".partial"].iter().any(|end| file.ends_with(end)) || file == name);
         }
-        let totals =
-            Vec::from_iter(self.starting(&data).filter_map(|file| file.rsplit_once("-of-")?.1.parse::<usize>().ok()));
-        self.names.contains(&format!("{name}.index")) && totals.first().is_some_and(|total| totals.len() >= *total)
+        let totals = Vec::from_iter(
+            self.entries_with_prefix(&data).filter_map(|file| file.rsplit_once("-of-")?.1.parse::<usize>().ok()),
+        );
+        self.entries.contains(&format!("{name}.index")) && totals.first().is_some_and(|total| totals.len() >= *total)
     }
 
     /// The paths in the state file.
-    fn stated(&self) -> impl Iterator<Item = &str> {
-        let entries = self.state_file.lines().filter_map(|line| line.split_once(':'));
+    fn state_file_paths(&self) -> impl Iterator<Item = &str> {
+        let entries = self.state_file_text.lines().filter_map(|line| line.split_once(':'));
         let paths =
             entries.filter(|(key, _)| ["model_checkpoint_path", "all_model_checkpoint_paths"].contains(&key.trim()));
         paths.filter_map(|(_, path)| path.trim().strip_prefix('"')?.strip_suffix('"'))
     }
 }
 
-impl Folder<'_> {
+impl CheckpointFolder<'_> {
     /// From the top, if `path` lies in the folder. A relative one starts where the job does, or else in the folder.
-    fn name_of(&self, path: &str) -> Option<String> {
+    fn relative_name(&self, path: &str) -> Option<String> {
         let below = |path: &str| {
-            let (path, stated) = (absolute(path).ok()?, self.spec.checkpoint_folder()?);
-            let rest =
-                [&self.at.told, &self.at.real, &stated].into_iter().find_map(|top| within(&path, &absolute(top).ok()?));
+            let (path, stated) = (parse_absolute(path).ok()?, self.spec.checkpoint_folder()?);
+            let rest = [&self.location.task_path, &self.location.real_path, &stated]
+                .into_iter()
+                .find_map(|top| strip_folder_prefix(&path, &parse_absolute(top).ok()?));
             rest.map(str::to_owned)
         };
         if path.starts_with('/') || is_url(path) {
@@ -136,18 +142,19 @@ impl Folder<'_> {
         }
         let (path, top) =
             (RelativePath::parse(path).ok()?, RelativePath::parse(self.spec.checkpoint_dir()).unwrap_or_default());
-        below(&self.spec.resolve(path.as_str())).or_else(|| Some(path.inside(top.as_str()).as_str().to_owned()))
+        below(&self.spec.resolve_in_working_dir(path.as_str()))
+            .or_else(|| Some(path.relative_to(top.as_str()).as_str().to_owned()))
     }
 
-    fn path_of(&self, name: &str) -> String {
-        if name.is_empty() { self.at.told.clone() } else { format!("{}/{name}", self.at.told) }
+    fn full_path(&self, name: &str) -> String {
+        if name.is_empty() { self.location.task_path.clone() } else { format!("{}/{name}", self.location.task_path) }
     }
 
     /// The top, and the folders of the newest of the sorted `checkpoints`.
     pub fn folders_to_list(&self, checkpoints: &[Checkpoint]) -> BTreeSet<String> {
         let (mut folders, mut bytes) = (BTreeSet::from([String::new()]), 0);
-        for name in checkpoints.iter().filter_map(|it| self.name_of(&it.path)) {
-            if bytes < MAX_BYTES_OF_FOLDERS && folders.insert(parent(&name).to_owned()) {
+        for name in checkpoints.iter().filter_map(|it| self.relative_name(&it.path)) {
+            if bytes < MAX_LISTED_FOLDER_BYTES && folders.insert(parent_folder(&name).to_owned()) {
                 bytes += name.len() + 1;
             }
         }
@@ -156,23 +163,32 @@ impl Folder<'_> {
 
     /// `known` is sorted, and `attempt` is the last one that ran. What lies outside the listed folders stays in the
     /// list, and is not chosen.
-    pub fn reconcile(&self, known: &[Checkpoint], listing: &Listing, attempt: i32, now: Timestamp) -> Reconciled {
+    pub fn reconcile(
+        &self,
+        known: &[Checkpoint],
+        listing: &CheckpointListing,
+        attempt: i32,
+        now: Timestamp,
+    ) -> ReconciledCheckpoints {
         let found = Checkpoint { attempt, time: Some(time::to_proto(now)), ..Checkpoint::default() };
-        let stated = listing.stated().map(|path| {
+        let stated = listing.state_file_paths().map(|path| {
             let step = path.rsplit_once('-').and_then(|(_, step)| step.parse().ok());
             Checkpoint { path: path.to_owned(), step, reported: true, from_state_file: true, ..found.clone() }
         });
         let mut by_path = BTreeMap::new();
         for checkpoint in known.iter().filter(|it| it.reported).cloned().chain(stated) {
-            let path = self.name_of(&checkpoint.path).map_or(checkpoint.path.clone(), |name| self.path_of(&name));
+            let path =
+                self.relative_name(&checkpoint.path).map_or(checkpoint.path.clone(), |name| self.full_path(&name));
             by_path.entry(path.clone()).or_insert(Checkpoint { path, ..checkpoint });
         }
-        let mut checkpoints = Vec::from_iter(by_path.into_values().filter(|it| check_line(&it.path, 2048).is_ok()));
-        sort(&mut checkpoints);
+        let mut checkpoints =
+            Vec::from_iter(by_path.into_values().filter(|it| check_single_line(&it.path, 2048).is_ok()));
+        sort_newest_first(&mut checkpoints);
 
         let exists = |it: &Checkpoint| {
-            let name = self.name_of(&it.path).filter(|name| listing.folders.contains(parent(name)))?;
-            Some(if name.is_empty() { !listing.names.is_empty() } else { listing.has(&name) })
+            let name =
+                self.relative_name(&it.path).filter(|name| listing.listed_folders.contains(parent_folder(name)))?;
+            Some(if name.is_empty() { !listing.entries.is_empty() } else { listing.has_complete_checkpoint(&name) })
         };
         let latest =
             checkpoints.iter().find(|it| exists(it) == Some(true)).map(|it| it.path.clone()).unwrap_or_default();
@@ -184,23 +200,27 @@ impl Folder<'_> {
         });
         checkpoints.retain(|it| exists(it) != Some(false));
 
-        let names = Vec::from_iter(checkpoints.iter().filter_map(|it| self.name_of(&it.path)));
-        let files = names.iter().flat_map(|name| listing.files_of(name));
+        let names = Vec::from_iter(checkpoints.iter().filter_map(|it| self.relative_name(&it.path)));
+        let files = names.iter().flat_map(|name| listing.checkpoint_files(name));
         let covered = BTreeSet::from_iter(files.map(|file| file.split('/').next().unwrap_or_default().to_owned()));
         let is_one = names.contains(&String::new());
-        let others = listing.names.iter().filter(|name| {
-            !name.contains('/') && !name.starts_with('.') && *name != STATE_FILE && !covered.contains(*name) && !is_one
+        let others = listing.entries.iter().filter(|name| {
+            !name.contains('/')
+                && !name.starts_with('.')
+                && *name != TENSORFLOW_STATE_FILE
+                && !covered.contains(*name)
+                && !is_one
         });
         let earlier = BTreeMap::from_iter(known.iter().filter(|it| !it.reported).map(|it| (&it.path, it)));
-        for name in BTreeSet::from_iter(others.map(|name| tensorflow_prefix(name).unwrap_or(name))) {
-            let path = self.path_of(name);
+        for name in BTreeSet::from_iter(others.map(|name| tensorflow_shard_prefix(name).unwrap_or(name))) {
+            let path = self.full_path(name);
             let unreported = earlier.get(&path).copied().cloned().unwrap_or(Checkpoint { path, ..found.clone() });
-            checkpoints.extend(check_line(name, 1024).is_ok().then_some(unreported));
+            checkpoints.extend(check_single_line(name, 1024).is_ok().then_some(unreported));
         }
-        sort(&mut checkpoints);
+        sort_newest_first(&mut checkpoints);
         let mut paths = BTreeSet::new();
         checkpoints.retain(|it| paths.len() < MAX_CHECKPOINTS && paths.insert(it.path.clone()));
-        Reconciled { checkpoints, latest, warning }
+        ReconciledCheckpoints { checkpoints, latest_path: latest, warning }
     }
 }
 
@@ -209,12 +229,15 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::domain::fixtures::{NOW, message};
+    use crate::domain::fixtures::{NOW, message_from_json};
 
     /// Each known one is an attempt, a step and a path. Gives the list, the latest, and the warning.
     fn reconcile(known: &[(i32, i64, &str)], names: &[&str], state_file: &str) -> (String, String, String) {
-        let spec = message(json!({"workingDir": "/job/code", "checkpointDir": "saved"}));
-        let folder = Folder { spec: &spec, at: &Located { told: "/real".into(), real: "/work/real".into() } };
+        let spec = message_from_json(json!({"workingDir": "/job/code", "checkpointDir": "saved"}));
+        let folder = CheckpointFolder {
+            spec: &spec,
+            location: &ResolvedTaskPath { task_path: "/real".into(), real_path: "/work/real".into() },
+        };
         let reported = |&(attempt, step, path): &(_, _, &str)| Checkpoint {
             path: path.into(),
             step: Some(step),
@@ -223,10 +246,15 @@ mod tests {
             ..Checkpoint::default()
         };
         let mut known = Vec::from_iter(known.iter().map(reported));
-        sort(&mut known);
+        sort_newest_first(&mut known);
         let names = names.iter().map(|name| (*name).to_owned()).collect();
-        let listing = Listing { folders: folder.folders_to_list(&known), names, state_file: state_file.into() };
-        let Reconciled { checkpoints, latest, warning } = folder.reconcile(&known, &listing, 2, NOW);
+        let listing = CheckpointListing {
+            listed_folders: folder.folders_to_list(&known),
+            entries: names,
+            state_file_text: state_file.into(),
+        };
+        let ReconciledCheckpoints { checkpoints, latest_path: latest, warning } =
+            folder.reconcile(&known, &listing, 2, NOW);
         assert_eq!(
             folder.reconcile(&checkpoints, &listing, 3, NOW).checkpoints,
             checkpoints,

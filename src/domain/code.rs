@@ -18,28 +18,28 @@ use super::{
 };
 use crate::proto::TaskSpec;
 
-pub const ID_PREFIX: &str = "sha256:";
-pub const CODE_VARIABLE: &str = "YARD_CODE_DIR";
+pub const CODE_ID_PREFIX: &str = "sha256:";
+pub const CODE_DIR_VARIABLE: &str = "YARD_CODE_DIR";
 /// A file in a copy that says that it is whole. No later attempt unpacks over it.
-pub const MARK: &str = ".yard-unpacked";
-pub const MAX_ENTRIES: usize = 200_000;
-const MAX_BYTES_OF_NAMES: usize = 32 << 20;
+pub const UNPACKED_MARKER_FILE: &str = ".yard-unpacked";
+pub const MAX_ARCHIVE_ENTRIES: usize = 200_000;
+const MAX_TOTAL_NAME_BYTES: usize = 32 << 20;
 /// What may stand between two files' contents: headers, long names, and the padding at the end.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 
-pub fn id_of(sha256: &[u8]) -> String {
-    format!("{ID_PREFIX}{}", hex::encode(sha256))
+pub fn code_id_from_hash(sha256: &[u8]) -> String {
+    format!("{CODE_ID_PREFIX}{}", hex::encode(sha256))
 }
 
-pub fn check_id(id: &str) -> Result<(), String> {
+pub fn check_code_id(id: &str) -> Result<(), String> {
     let is_hash = |hash: &str| hash.len() == 64 && hash.bytes().all(|c| matches!(c, b'0'..=b'9' | b'a'..=b'f'));
-    require(id.strip_prefix(ID_PREFIX).is_some_and(is_hash), || {
-        format!("{} is not an id from UploadCode, which is {ID_PREFIX} and 64 hex digits", quoted(id))
+    require(id.strip_prefix(CODE_ID_PREFIX).is_some_and(is_hash), || {
+        format!("{} is not an id from UploadCode, which is {CODE_ID_PREFIX} and 64 hex digits", quoted(id))
     })
 }
 
 /// In the job folder if there is one, so that what the task writes there lasts. `spec` has its paths filled in.
-pub fn folder(spec: &TaskSpec, task_id: &str) -> Option<String> {
+pub fn code_folder(spec: &TaskSpec, task_id: &str) -> Option<String> {
     spec.code.as_ref().map(|_| match &spec.job_path {
         None => CODE_DIR.to_owned(),
         Some(own) if own.contains(task_id) => format!("{JOB_DIR}/code"),
@@ -48,32 +48,32 @@ pub fn folder(spec: &TaskSpec, task_id: &str) -> Option<String> {
 }
 
 /// Fails rather than give more than is `left`.
-struct Rationed<'a, R> {
+struct ByteLimitedReader<'a, R> {
     inner: R,
-    left: &'a Cell<u64>,
+    remaining_bytes: &'a Cell<u64>,
 }
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for ByteLimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.inner.read(buffer)?;
-        let left = self.left.get().checked_sub(count as u64);
-        self.left.set(left.ok_or_else(|| io::Error::other("it has more than 1Mi that belongs to no file"))?);
+        let left = self.remaining_bytes.get().checked_sub(count as u64);
+        self.remaining_bytes.set(left.ok_or_else(|| io::Error::other("it has more than 1Mi that belongs to no file"))?);
         Ok(count)
     }
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum ArchiveEntryKind {
     Folder,
     File,
     Symlink,
 }
 
-fn shown(path: &Path) -> String {
+fn quoted_path(path: &Path) -> String {
     quoted(&path.to_string_lossy())
 }
 
-fn inside(path: &Path) -> Option<PathBuf> {
+fn contained_path(path: &Path) -> Option<PathBuf> {
     let names = path.components().filter(|part| *part != Component::CurDir);
     names.map(|part| matches!(part, Component::Normal(_)).then_some(part)).collect()
 }
@@ -84,69 +84,78 @@ pub fn check_symlink(path: &Path, target: &Path) -> Result<(), String> {
     let ups = std::iter::from_fn(|| parts.next_if_eq(&Component::ParentDir)).count();
     let stays = ups < path.components().count() && parts.all(|part| matches!(part, Component::Normal(_)));
     require(stays && target != Path::new(""), || {
-        format!("the link {} leads to {}, which may be outside the folder", shown(path), shown(target))
+        format!("the link {} leads to {}, which may be outside the folder", quoted_path(path), quoted_path(target))
     })
 }
 
-fn unreadable(error: io::Error) -> String {
+fn unreadable_archive_message(error: io::Error) -> String {
     format!("it is not a whole tar archive that is compressed with gzip: {error}")
 }
 
-fn kind_of(entry: &Entry<impl Read>, path: &Path, earlier: &BTreeMap<PathBuf, Kind>) -> Result<Kind, String> {
-    let target = entry.link_name().map_err(unreadable)?.unwrap_or_default();
+fn check_entry_kind(
+    entry: &Entry<impl Read>,
+    path: &Path,
+    earlier: &BTreeMap<PathBuf, ArchiveEntryKind>,
+) -> Result<ArchiveEntryKind, String> {
+    let target = entry.link_name().map_err(unreadable_archive_message)?.unwrap_or_default();
     match entry.header().entry_type() {
-        EntryType::Regular => Ok(Kind::File),
+        EntryType::Regular => Ok(ArchiveEntryKind::File),
         // Programs disagree on whether such an entry's size counts, and so on where the next one is.
-        _ if entry.size() > 0 => Err(format!("{} has contents, but is no plain file", shown(path))),
-        EntryType::Directory => Ok(Kind::Folder),
-        EntryType::Symlink => check_symlink(path, &target).map(|()| Kind::Symlink),
-        EntryType::Link if inside(&target).is_some_and(|target| earlier.get(&target) == Some(&Kind::File)) => {
-            Ok(Kind::File)
+        _ if entry.size() > 0 => Err(format!("{} has contents, but is no plain file", quoted_path(path))),
+        EntryType::Directory => Ok(ArchiveEntryKind::Folder),
+        EntryType::Symlink => check_symlink(path, &target).map(|()| ArchiveEntryKind::Symlink),
+        EntryType::Link
+            if contained_path(&target).is_some_and(|target| earlier.get(&target) == Some(&ArchiveEntryKind::File)) =>
+        {
+            Ok(ArchiveEntryKind::File)
         }
-        EntryType::Link => {
-            Err(format!("the link {} leads to {}, which is no file of the folder", shown(path), shown(&target)))
-        }
-        _ => Err(format!("{} is not a file, a folder or a link", shown(path))),
+        EntryType::Link => Err(format!(
+            "the link {} leads to {}, which is no file of the folder",
+            quoted_path(path),
+            quoted_path(&target)
+        )),
+        _ => Err(format!("{} is not a file, a folder or a link", quoted_path(path))),
     }
 }
 
 /// Reads all of it, and writes nothing.
 pub fn check_archive(packed: impl Read, most_unpacked: u64) -> Result<(), String> {
     let left = Cell::new(MAX_HEADER_BYTES);
-    let mut archive = Archive::new(Rationed { inner: MultiGzDecoder::new(packed), left: &left });
+    let mut archive = Archive::new(ByteLimitedReader { inner: MultiGzDecoder::new(packed), remaining_bytes: &left });
     let (mut kinds, mut unpacked, mut names) = (BTreeMap::new(), 0u64, 0);
-    for (number, entry) in archive.entries().map_err(unreadable)?.enumerate() {
-        let entry = entry.map_err(unreadable)?;
+    for (number, entry) in archive.entries().map_err(unreadable_archive_message)?.enumerate() {
+        let entry = entry.map_err(unreadable_archive_message)?;
         let headers = entry.raw_file_position().saturating_sub(unpacked);
         unpacked = unpacked.saturating_add(entry.size());
-        require(unpacked <= most_unpacked && headers <= MAX_ENTRIES as u64 * 4096, || {
+        require(unpacked <= most_unpacked && headers <= MAX_ARCHIVE_ENTRIES as u64 * 4096, || {
             format!("unpacked, it is larger than the limit of {}", format_bytes(most_unpacked))
         })?;
         left.set(entry.size().saturating_add(MAX_HEADER_BYTES));
-        let given = entry.path().map_err(unreadable)?;
+        let given = entry.path().map_err(unreadable_archive_message)?;
         names += given.as_os_str().len();
-        require(number < MAX_ENTRIES && names <= MAX_BYTES_OF_NAMES, || {
-            format!("it has more than the limit of {MAX_ENTRIES} files, or of 32Mi in their names")
+        require(number < MAX_ARCHIVE_ENTRIES && names <= MAX_TOTAL_NAME_BYTES, || {
+            format!("it has more than the limit of {MAX_ARCHIVE_ENTRIES} files, or of 32Mi in their names")
         })?;
         // `git archive` starts with one, which names the commit.
         if entry.header().entry_type() == EntryType::XGlobalHeader && number == 0 {
             continue;
         }
-        let path = inside(&given).ok_or_else(|| format!("the path {} leaves the folder", shown(&given)))?;
-        let kind = kind_of(&entry, &path, &kinds)?;
-        let is_taken = kinds.get(&path).copied().or((path == Path::new("")).then_some(Kind::Folder));
-        require(is_taken.is_none_or(|other| [other, kind] == [Kind::Folder; 2]), || {
-            format!("it has {} twice", shown(&given))
+        let path =
+            contained_path(&given).ok_or_else(|| format!("the path {} leaves the folder", quoted_path(&given)))?;
+        let kind = check_entry_kind(&entry, &path, &kinds)?;
+        let is_taken = kinds.get(&path).copied().or((path == Path::new("")).then_some(ArchiveEntryKind::Folder));
+        require(is_taken.is_none_or(|other| [other, kind] == [ArchiveEntryKind::Folder; 2]), || {
+            format!("it has {} twice", quoted_path(&given))
         })?;
         kinds.insert(path, kind);
     }
     // The checksum is at the very end.
-    io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(unreadable)?;
+    io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(unreadable_archive_message)?;
     // In this order, what lies below a path follows it at once.
     let mut neighbours = kinds.iter().zip(kinds.keys().skip(1));
-    match neighbours.find(|((path, kind), next)| **kind != Kind::Folder && next.starts_with(path)) {
+    match neighbours.find(|((path, kind), next)| **kind != ArchiveEntryKind::Folder && next.starts_with(path)) {
         Some(((path, _), next)) => {
-            Err(format!("the path {} leads through {}, which is no folder", shown(next), shown(path)))
+            Err(format!("the path {} leads through {}, which is no folder", quoted_path(next), quoted_path(path)))
         }
         None => Ok(()),
     }
@@ -160,7 +169,7 @@ mod tests {
     use super::*;
 
     /// Each entry is a type, a path, and a target or the contents.
-    fn packed(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
+    fn pack_archive(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
         let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Default::default()));
         for &(kind, path, rest) in entries {
             let (mut header, is_link) = (tar::Header::new_gnu(), matches!(kind, Symlink | Link));
@@ -185,7 +194,7 @@ mod tests {
             (Link, "./same", "./a/b..c"),
             (Symlink, "here", "."),
         ];
-        assert_eq!(check_archive(packed(&entries).as_slice(), 1), Ok(()));
+        assert_eq!(check_archive(pack_archive(&entries).as_slice(), 1), Ok(()));
     }
 
     #[test]
@@ -208,10 +217,10 @@ mod tests {
             (&[(GNULongName, "././@LongLink", &long), (Regular, "a", "")], "belongs to no file"),
         ];
         for (entries, expected) in cases {
-            let refusal = check_archive(packed(entries).as_slice(), 10).unwrap_err();
+            let refusal = check_archive(pack_archive(entries).as_slice(), 10).unwrap_err();
             assert!(refusal.contains(expected), "{refusal}");
         }
-        let whole = packed(&[(Regular, "a", "1")]);
+        let whole = pack_archive(&[(Regular, "a", "1")]);
         for damaged in [&whole[..whole.len() - 3], b"PK\x03\x04 a zip file"] {
             assert!(check_archive(damaged, 10).unwrap_err().contains("not a whole tar archive"));
         }

@@ -16,7 +16,7 @@ const MAX_DEPENDENCIES: usize = 64;
 pub struct Dependency<'a> {
     /// Of a job or a sweep. In a stored spec it is whole.
     pub id: &'a str,
-    pub any_end: bool,
+    pub accepts_any_end: bool,
 }
 
 impl<'a> Dependency<'a> {
@@ -24,8 +24,8 @@ impl<'a> Dependency<'a> {
         let (id, end) = text.split_once(':').unwrap_or((text, "succeeded"));
         id.parse::<IdPrefix>()?;
         match end.trim() {
-            "succeeded" => Ok(Self { id, any_end: false }),
-            "ended" => Ok(Self { id, any_end: true }),
+            "succeeded" => Ok(Self { id, accepts_any_end: false }),
+            "ended" => Ok(Self { id, accepts_any_end: true }),
             other => Err(format!("{} is neither succeeded nor ended", quoted(other))),
         }
     }
@@ -33,43 +33,43 @@ impl<'a> Dependency<'a> {
 
 impl fmt::Display for Dependency<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", self.id, if self.any_end { ":ended" } else { "" })
+        write!(f, "{}{}", self.id, if self.accepts_any_end { ":ended" } else { "" })
     }
 }
 
-pub fn check_all(after: &[String]) -> Result<()> {
+pub fn check_dependencies(after: &[String]) -> Result<()> {
     require(after.len() <= MAX_DEPENDENCIES, || format!("there are more than the limit of {MAX_DEPENDENCIES}"))
-        .at("after")?;
+        .at_field("after")?;
     after
         .iter()
         .enumerate()
-        .try_for_each(|(index, text)| Dependency::parse(text).map(drop).at(format_args!("after[{index}]")))
+        .try_for_each(|(index, text)| Dependency::parse(text).map(drop).at_field(format_args!("after[{index}]")))
 }
 
 /// The entries of a stored spec, each with its id.
-pub fn stored(after: &[String]) -> impl Iterator<Item = (TaskId, Dependency<'_>)> {
+pub fn parse_stored_dependencies(after: &[String]) -> impl Iterator<Item = (TaskId, Dependency<'_>)> {
     after.iter().filter_map(|text| Dependency::parse(text).ok()).filter_map(|it| Some((it.id.parse().ok()?, it)))
 }
 
 /// What has become of a job or a sweep that is waited for. These numbers are stored.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Fate {
+pub enum DependencyOutcome {
     Succeeded = 1,
     Failed = 2,
     Killed = 3,
     /// A sweep of which some job has not succeeded. It may still run.
-    Spoilt = 4,
+    SweepJobFailed = 4,
     /// Between the check of the request and its commit.
     Deleted = 5,
 }
 
-impl Fate {
+impl DependencyOutcome {
     pub fn from_number(number: i32) -> Self {
-        let known = [Self::Succeeded, Self::Failed, Self::Killed, Self::Spoilt];
+        let known = [Self::Succeeded, Self::Failed, Self::Killed, Self::SweepJobFailed];
         known.into_iter().find(|fate| *fate as i32 == number).unwrap_or(Self::Deleted)
     }
 
-    pub fn of_job(state: TaskState) -> Option<Self> {
+    pub fn from_job_state(state: TaskState) -> Option<Self> {
         match state {
             TaskState::Succeeded => Some(Self::Succeeded),
             TaskState::Failed => Some(Self::Failed),
@@ -79,20 +79,20 @@ impl Fate {
     }
 
     /// One who needs its success learns of the first failure at once.
-    pub fn of_sweep(sweep: &Sweep, any_end: bool) -> Option<Self> {
+    pub fn from_sweep(sweep: &Sweep, any_end: bool) -> Option<Self> {
         match sweep.failed + sweep.killed {
             0 => sweep.has_ended().then_some(Self::Succeeded),
-            _ => (sweep.has_ended() || !any_end).then_some(Self::Spoilt),
+            _ => (sweep.has_ended() || !any_end).then_some(Self::SweepJobFailed),
         }
     }
 
     /// Why that is not the success that was waited for.
-    pub fn shortcoming(self, id: TaskId) -> Option<String> {
+    pub fn failure_message(self, id: TaskId) -> Option<String> {
         match self {
             Self::Succeeded => None,
             Self::Failed => Some(format!("job {id} has failed")),
             Self::Killed => Some(format!("job {id} was killed")),
-            Self::Spoilt => Some(format!("a job of sweep {id} has failed or was killed")),
+            Self::SweepJobFailed => Some(format!("a job of sweep {id} has failed or was killed")),
             Self::Deleted => Some(format!("{id} was deleted")),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{directory::Directory, node::Capacity, quota::ANY_GPU, some_of};
+use super::{directory::Directory, node::ClusterCapacity, quota::ANY_GPU_TYPE, summarize_names};
 use crate::proto::{Check, Verdict};
 
 impl Check {
@@ -15,7 +15,7 @@ impl Check {
     }
 
     /// `found`, or the line that says that nothing was.
-    pub fn of_storages(directory: &Directory, found: Vec<Self>) -> Vec<Self> {
+    pub fn storage_checks_or_fine(directory: &Directory, found: Vec<Self>) -> Vec<Self> {
         let fine = match directory.all_storages().count() {
             0 => "There are none.".into(),
             count => format!("None of {count} is known to be missing. `yard storage probe` tries one from a task."),
@@ -29,8 +29,8 @@ impl Check {
 }
 
 /// `is_fixed` is false for a cluster that autoscales.
-pub fn gpus(directory: &Directory, capacity: Option<&Capacity>, is_fixed: bool) -> Vec<Check> {
-    let Some(nodes) = capacity.map(Capacity::nodes) else {
+pub fn diagnose_gpus(directory: &Directory, capacity: Option<&ClusterCapacity>, is_fixed: bool) -> Vec<Check> {
+    let Some(nodes) = capacity.map(ClusterCapacity::nodes) else {
         return vec![Check::fault(
             "GPUs",
             "The server has not heard of the nodes.",
@@ -38,11 +38,15 @@ pub fn gpus(directory: &Directory, capacity: Option<&Capacity>, is_fixed: bool) 
         )];
     };
     let (working, idle): (Vec<_>, Vec<_>) =
-        nodes.iter().filter(|node| node.offer.gpus > 0).partition(|node| node.takes_work());
+        nodes.iter().filter(|node| node.allocatable.gpus > 0).partition(|node| node.is_schedulable());
     let offered = |key: &str| -> u64 {
-        working.iter().filter(|node| key == ANY_GPU || node.is_of_type(key)).map(|node| node.offer.gpus).sum()
+        working
+            .iter()
+            .filter(|node| key == ANY_GPU_TYPE || node.has_gpu_type(key))
+            .map(|node| node.allocatable.gpus)
+            .sum()
     };
-    let mut checks = vec![match offered(ANY_GPU) {
+    let mut checks = vec![match offered(ANY_GPU_TYPE) {
         0 if is_fixed => Check::warning(
             "GPUs",
             "No node that takes work has a GPU.",
@@ -51,13 +55,15 @@ pub fn gpus(directory: &Directory, capacity: Option<&Capacity>, is_fixed: bool) 
         all => Check::fine("GPUs", format!("GPUs that take work: {all}. Nodes with them: {}.", working.len())),
     }];
     if !idle.is_empty() {
-        let message =
-            format!("These nodes have GPUs, but take no work: {}.", some_of(idle.iter().map(|node| &node.name)));
+        let message = format!(
+            "These nodes have GPUs, but take no work: {}.",
+            summarize_names(idle.iter().map(|node| &node.name))
+        );
         checks.push(Check::warning("GPUs", message, "Uncordon them, or find out why they are not ready."));
     }
     let mut promised = BTreeMap::<_, u64>::new();
     for (key, gpus) in directory.all_vcs().flat_map(|vc| vc.message().quota.iter().flat_map(|quota| &quota.gpus)) {
-        for key in BTreeSet::from([key.as_str(), ANY_GPU]) {
+        for key in BTreeSet::from([key.as_str(), ANY_GPU_TYPE]) {
             *promised.entry(key).or_default() += u64::from(gpus.unsigned_abs());
         }
     }

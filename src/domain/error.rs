@@ -15,7 +15,7 @@ pub enum Error {
     #[error("{0}")]
     Unauthenticated(&'static str),
     #[error("{0}")]
-    Denied(String),
+    PermissionDenied(String),
     #[error("{0}")]
     NotFound(String),
     #[error("{0}")]
@@ -26,7 +26,7 @@ pub enum Error {
     #[error("{0}")]
     OutOfRange(String),
     #[error("{0}")]
-    Exhausted(String),
+    ResourceExhausted(String),
     /// With the time until the next call is taken.
     #[error("you call more often than this server allows; call again in {} ms", .0.as_millis())]
     Throttled(Duration),
@@ -34,15 +34,15 @@ pub enum Error {
     Overloaded,
     /// The detail is for the log, not for clients.
     #[error("cannot check credentials: {0}")]
-    Issuer(String),
+    IssuerUnavailable(String),
     #[error("the server is shutting down; call again")]
     ShuttingDown,
     /// The detail is for the log, not for clients.
     #[error("the launcher failed: {0}")]
-    Launcher(String),
+    LauncherFailed(String),
     /// The detail is for the log, not for clients.
     #[error("the database is unavailable: {0}")]
-    Unavailable(String),
+    DatabaseUnavailable(String),
     /// The store has noticed that the database went back in time, and must be opened again.
     #[error("the database was restored, and the server is starting again; call again")]
     Restored,
@@ -63,19 +63,19 @@ impl Error {
         Self::Internal(detail.to_string())
     }
 
-    pub fn no_task(id: impl Display) -> Self {
+    pub fn task_not_found(id: impl Display) -> Self {
         Self::NotFound(format!("there is no task {id}"))
     }
 
-    pub fn no_user(name: &str) -> Self {
+    pub fn user_not_found(name: &str) -> Self {
         Self::NotFound(format!("there is no user {}; `yard user create` adds one", quoted(name)))
     }
 
-    pub fn missing(what: &str, name: &str) -> Self {
+    pub fn not_found(what: &str, name: &str) -> Self {
         Self::NotFound(format!("there is no {what} {}", quoted(name)))
     }
 
-    pub fn missing_in(what: &str, name: &str, vc: &str) -> Self {
+    pub fn not_found_in_vc(what: &str, name: &str, vc: &str) -> Self {
         Self::NotFound(format!("there is no {what} {} in virtual cluster {vc}", quoted(name)))
     }
 
@@ -84,37 +84,41 @@ impl Error {
     }
 
     /// The name of its gRPC status code.
-    pub fn code(&self) -> &'static str {
+    pub fn grpc_code_name(&self) -> &'static str {
         match self {
             Self::Invalid { .. } => "INVALID_ARGUMENT",
             Self::Unauthenticated(_) => "UNAUTHENTICATED",
-            Self::Denied(_) => "PERMISSION_DENIED",
+            Self::PermissionDenied(_) => "PERMISSION_DENIED",
             Self::NotFound(_) => "NOT_FOUND",
             Self::AlreadyExists(_) => "ALREADY_EXISTS",
             Self::Refused { .. } => "FAILED_PRECONDITION",
             Self::OutOfRange(_) => "OUT_OF_RANGE",
-            Self::Exhausted(_) | Self::Throttled(_) | Self::DiskFull(_) => "RESOURCE_EXHAUSTED",
+            Self::ResourceExhausted(_) | Self::Throttled(_) | Self::DiskFull(_) => "RESOURCE_EXHAUSTED",
             Self::ShuttingDown
             | Self::Overloaded
             | Self::Restored
-            | Self::Issuer(_)
-            | Self::Launcher(_)
-            | Self::Unavailable(_) => "UNAVAILABLE",
+            | Self::IssuerUnavailable(_)
+            | Self::LauncherFailed(_)
+            | Self::DatabaseUnavailable(_) => "UNAVAILABLE",
             Self::Internal(_) => "INTERNAL",
         }
     }
 
     /// Whether the answer is no, rather than that there is none.
     pub fn is_refusal(&self) -> bool {
-        !matches!(self.code(), "UNAVAILABLE" | "INTERNAL") && !matches!(self, Self::DiskFull(_))
+        !matches!(self.grpc_code_name(), "UNAVAILABLE" | "INTERNAL") && !matches!(self, Self::DiskFull(_))
     }
 
     /// Its message, without detail that is only for the log.
-    pub fn for_clients(&self) -> String {
+    pub fn client_message(&self) -> String {
         match self {
-            Self::Launcher(_) => "the launcher is unavailable, or was refused; the server's log has the details".into(),
-            Self::Unavailable(_) => "the database is unavailable; call again".into(),
-            Self::Issuer(_) => "the issuer of that token is out of reach; the server's log has the details".into(),
+            Self::LauncherFailed(_) => {
+                "the launcher is unavailable, or was refused; the server's log has the details".into()
+            }
+            Self::DatabaseUnavailable(_) => "the database is unavailable; call again".into(),
+            Self::IssuerUnavailable(_) => {
+                "the issuer of that token is out of reach; the server's log has the details".into()
+            }
             Self::DiskFull(_) => {
                 "the database's disk is full; delete ended tasks, or ask an admin to free space".into()
             }
@@ -124,7 +128,7 @@ impl Error {
     }
 
     /// Makes the path of an invalid field relative to the message that holds `parent`.
-    pub fn within(self, parent: &str) -> Self {
+    pub fn under_field(self, parent: &str) -> Self {
         match self {
             Self::Invalid { field, problem } => Self::invalid(format!("{parent}.{field}"), problem),
             other => other,
@@ -134,11 +138,11 @@ impl Error {
 
 /// Attaches a field's path to a problem with its value.
 pub trait AtField<T> {
-    fn at(self, field: impl Display) -> Result<T>;
+    fn at_field(self, field: impl Display) -> Result<T>;
 }
 
 impl<T> AtField<T> for Result<T, String> {
-    fn at(self, field: impl Display) -> Result<T> {
+    fn at_field(self, field: impl Display) -> Result<T> {
         self.map_err(|problem| Error::invalid(field.to_string(), problem))
     }
 }

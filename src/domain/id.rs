@@ -31,7 +31,7 @@ pub struct AttemptId {
 }
 
 /// A UUID that looks random, and is the same for the same `seed`.
-pub fn derived(seed: impl AsRef<[u8]>) -> Uuid {
+pub fn derive_uuid(seed: impl AsRef<[u8]>) -> Uuid {
     let mut random = [0; 16];
     random.copy_from_slice(&Sha256::digest(seed)[..16]);
     uuid::Builder::from_random_bytes(random).into_uuid()
@@ -39,7 +39,7 @@ pub fn derived(seed: impl AsRef<[u8]>) -> Uuid {
 
 impl AttemptId {
     pub fn replica_id(self, name: &str) -> Uuid {
-        derived(format!("{} {} {name}", self.task, self.number))
+        derive_uuid(format!("{} {} {name}", self.task, self.number))
     }
 }
 
@@ -47,12 +47,12 @@ impl AttemptId {
 #[derive(Debug, Clone, PartialEq)]
 pub struct IdPrefix {
     text: String,
-    ids: RangeInclusive<Uuid>,
+    id_range: RangeInclusive<Uuid>,
 }
 
 impl IdPrefix {
-    pub fn ids(&self) -> &RangeInclusive<Uuid> {
-        &self.ids
+    pub fn id_range(&self) -> &RangeInclusive<Uuid> {
+        &self.id_range
     }
 }
 
@@ -65,7 +65,7 @@ impl FromStr for IdPrefix {
         let fill = |digit: &str| Uuid::parse_str(&(digits.clone() + &digit.repeat(32 - digits.len()))).ok();
         let ids = (4..=32).contains(&digits.len()).then(|| Some(fill("0")?..=fill("f")?)).flatten();
         let problem = || format!("{} is not a task id; give the id or its first four or more characters", quoted(text));
-        Ok(Self { ids: ids.ok_or_else(problem)?, text: text.to_owned() })
+        Ok(Self { id_range: ids.ok_or_else(problem)?, text: text.to_owned() })
     }
 }
 
@@ -76,7 +76,7 @@ impl fmt::Display for IdPrefix {
 }
 
 /// Reads a cursor or page token. Each is a position in some sequence; empty means none.
-pub fn position(text: &str) -> Result<Option<i64>, String> {
+pub fn parse_cursor(text: &str) -> Result<Option<i64>, String> {
     match text.parse::<i64>() {
         _ if text.is_empty() => Ok(None),
         Ok(position @ 0..) => Ok(Some(position)),
@@ -90,7 +90,7 @@ pub struct ServerId(pub u16);
 
 impl ServerId {
     /// It has 14 bits.
-    pub fn drawn(random: u32) -> Self {
+    pub fn from_random(random: u32) -> Self {
         Self((random >> 18) as u16)
     }
 }
@@ -109,9 +109,9 @@ mod tests {
     fn a_prefix_covers_the_ids_that_start_with_it() {
         let id: Uuid = "3f2a9c10-77b1-4c2e-9d3a-0123456789ab".parse().unwrap();
         for prefix in ["3f2a", "3F2A9", " 3f2a9c10-7\n", "3f2a9c1077b1", &id.to_string()] {
-            assert!(prefix.parse::<IdPrefix>().unwrap().ids().contains(&id), "{prefix}");
+            assert!(prefix.parse::<IdPrefix>().unwrap().id_range().contains(&id), "{prefix}");
         }
-        assert!(!"3f2b".parse::<IdPrefix>().unwrap().ids().contains(&id));
+        assert!(!"3f2b".parse::<IdPrefix>().unwrap().id_range().contains(&id));
     }
 
     #[test]

@@ -5,19 +5,19 @@ use crate::proto::{TaskKind, TaskSpec};
 
 /// The program of a kind that serves HTTP.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Service {
+pub struct HttpProgram {
     /// As people call it.
     pub title: &'static str,
-    pub program: &'static str,
-    pub endpoint: &'static str,
+    pub executable: &'static str,
+    pub endpoint_name: &'static str,
     /// Where it listens if it has a network of its own.
-    pub usual_port: u16,
+    pub default_port: u16,
 }
 
 impl TaskKind {
     pub const ALL: [Self; 4] = [Self::Job, Self::Notebook, Self::Shell, Self::Tensorboard];
 
-    pub fn word(self) -> &'static str {
+    pub fn as_str(self) -> &'static str {
         match self {
             Self::Unspecified => "task",
             Self::Job => "job",
@@ -27,42 +27,42 @@ impl TaskKind {
         }
     }
 
-    pub fn service(self) -> Option<Service> {
+    pub fn http_program(self) -> Option<HttpProgram> {
         let (title, program, endpoint, usual_port) = match self {
             Self::Notebook => ("JupyterLab", "jupyter-lab", "jupyter", 8888),
             Self::Tensorboard => ("TensorBoard", "tensorboard", "tensorboard", 6006),
             _ => return None,
         };
-        Some(Service { title, program, endpoint, usual_port })
+        Some(HttpProgram { title, executable: program, endpoint_name: endpoint, default_port: usual_port })
     }
 
     /// Clears the fields that this kind has no use for, and returns the first of them that was set.
-    fn trim(self, spec: &mut TaskSpec) -> Option<&'static str> {
+    fn clear_unused_fields(self, spec: &mut TaskSpec) -> Option<&'static str> {
         use TaskKind::*;
-        fn clear<T: Default + PartialEq>(unless: bool, field: &mut T) -> bool {
+        fn clear_unless<T: Default + PartialEq>(unless: bool, field: &mut T) -> bool {
             !unless && std::mem::take(field) != T::default()
         }
         let mut board = spec.tensorboard.take().unwrap_or_default();
         let has_board = self == Tensorboard || self == Job;
         let cleared = [
-            ("command", clear(self != Shell, &mut spec.command)),
-            ("script", clear(self == Job, &mut spec.script)),
-            ("tensorflow", clear(self == Job, &mut spec.tensorflow)),
-            ("pytorch", clear(self == Job, &mut spec.pytorch)),
-            ("jax", clear(self == Job, &mut spec.jax)),
-            ("roles", clear(self == Job, &mut spec.roles)),
-            ("matrix", clear(self == Job, &mut spec.matrix)),
-            ("max_parallel", clear(self == Job, &mut spec.max_parallel)),
-            ("after", clear(self == Job, &mut spec.after)),
-            ("checkpoint_dir", clear(self == Job, &mut spec.checkpoint_dir)),
-            ("code", clear(self != Tensorboard, &mut spec.code)),
-            ("idle_timeout", clear(self != Job, &mut spec.idle_timeout)),
-            ("log_dir", clear(has_board, &mut spec.log_dir)),
-            ("ports", clear(self != Tensorboard, &mut spec.ports)),
-            ("working_dir", clear(self != Tensorboard, &mut spec.working_dir)),
-            ("tensorboard.sources", clear(self == Tensorboard, &mut board.sources)),
-            ("tensorboard.image", clear(self == Job, &mut board.image)),
-            ("tensorboard.expose", clear(has_board, &mut board.expose)),
+            ("command", clear_unless(self != Shell, &mut spec.command)),
+            ("script", clear_unless(self == Job, &mut spec.script)),
+            ("tensorflow", clear_unless(self == Job, &mut spec.tensorflow)),
+            ("pytorch", clear_unless(self == Job, &mut spec.pytorch)),
+            ("jax", clear_unless(self == Job, &mut spec.jax)),
+            ("roles", clear_unless(self == Job, &mut spec.roles)),
+            ("matrix", clear_unless(self == Job, &mut spec.matrix)),
+            ("max_parallel", clear_unless(self == Job, &mut spec.max_parallel)),
+            ("after", clear_unless(self == Job, &mut spec.after)),
+            ("checkpoint_dir", clear_unless(self == Job, &mut spec.checkpoint_dir)),
+            ("code", clear_unless(self != Tensorboard, &mut spec.code)),
+            ("idle_timeout", clear_unless(self != Job, &mut spec.idle_timeout)),
+            ("log_dir", clear_unless(has_board, &mut spec.log_dir)),
+            ("ports", clear_unless(self != Tensorboard, &mut spec.ports)),
+            ("working_dir", clear_unless(self != Tensorboard, &mut spec.working_dir)),
+            ("tensorboard.sources", clear_unless(self == Tensorboard, &mut board.sources)),
+            ("tensorboard.image", clear_unless(self == Job, &mut board.image)),
+            ("tensorboard.expose", clear_unless(has_board, &mut board.expose)),
         ];
         spec.tensorboard = Some(board).filter(|board| *board != Default::default());
         let gpus = spec.resources.as_mut().filter(|_| self == Tensorboard).and_then(|resources| {
@@ -74,17 +74,18 @@ impl TaskKind {
     }
 
     /// For a spec that was written for this kind.
-    pub fn check_fields(self, spec: &TaskSpec) -> Result<()> {
-        let unused = self.trim(&mut spec.clone());
-        unused.map_or(Ok(()), |field| Err(Error::invalid(field, format!("a {} takes none; leave it out", self.word()))))
+    pub fn check_no_unused_fields(self, spec: &TaskSpec) -> Result<()> {
+        let unused = self.clear_unused_fields(&mut spec.clone());
+        unused
+            .map_or(Ok(()), |field| Err(Error::invalid(field, format!("a {} takes none; leave it out", self.as_str()))))
     }
 
     /// What this kind takes of a template, which may have been written for another. Its program is a job's.
-    pub(super) fn share_of(self, mut template: TaskSpec) -> TaskSpec {
+    pub(super) fn adapt_template(self, mut template: TaskSpec) -> TaskSpec {
         if self != Self::Job {
             (template.command, template.log_dir) = (Vec::new(), None);
         }
-        self.trim(&mut template);
+        self.clear_unused_fields(&mut template);
         template
     }
 }

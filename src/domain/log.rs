@@ -15,7 +15,7 @@ pub struct LogText {
 
 impl LogText {
     /// A note of the server's own, on a line of its own, that output is missing.
-    pub fn gap(time: i64, what: &str) -> Self {
+    pub fn gap_notice(time: i64, what: &str) -> Self {
         let mut text = Self::default();
         text.push(time, format!("\n[yard: {what}]\n").as_bytes());
         text

@@ -49,7 +49,7 @@ pub use error::{Error, Result};
 /// The address that the server listens on, and that clients try, unless told another.
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:50051";
 /// The file in the data folder that holds the admin's token.
-pub const TOKEN_FILE: &str = "admin.token";
+pub const ADMIN_TOKEN_FILE: &str = "admin.token";
 /// The file in the data folder that says where the server last listened.
 pub const ADDRESS_FILE: &str = "address";
 
@@ -67,7 +67,7 @@ pub fn quoted(text: &str) -> String {
 }
 
 /// The first few in order, and how many more there are.
-pub fn some_of<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
+pub fn summarize_names<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
     const MAX_NAMED: usize = 5;
     let names = std::collections::BTreeSet::from_iter(names);
     let first = Vec::from_iter(names.iter().take(MAX_NAMED).map(|name| name.as_str())).join(", ");

@@ -4,15 +4,15 @@ use std::sync::LazyLock;
 
 use regex_lite::Regex;
 
-const COMMENT: &str = "JSON has no comments; remove this one, or write # in place of //";
+const JSON_COMMENT_MESSAGE: &str = "JSON has no comments; remove this one, or write # in place of //";
 
 /// A fault, and the line that it is on.
-pub struct Fault {
+pub struct PastedTextFault {
     pub line: u64,
     pub problem: String,
 }
 
-fn unusual_space(character: char) -> Option<String> {
+fn describe_unusual_space(character: char) -> Option<String> {
     let name = if character == '\u{a0}' { "a no-break space" } else { "an unusual space" };
     let is_unusual = (character.is_whitespace() && !character.is_ascii()) || character == '\u{200b}';
     is_unusual
@@ -21,7 +21,7 @@ fn unusual_space(character: char) -> Option<String> {
 
 /// The first such fault outside the strings of a text that is written as JSON. A YAML parser might take it for part of
 /// a value.
-pub fn in_json(text: &str) -> Option<Fault> {
+pub fn find_fault_in_json(text: &str) -> Option<PastedTextFault> {
     static JSON_START: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r#"^\s*(//|/\*|\{\s*("|//|/\*))"#).expect("it is valid"));
     // A string, a YAML comment, the start of a JavaScript comment, or a character that is not ASCII.
@@ -35,15 +35,17 @@ pub fn in_json(text: &str) -> Option<Fault> {
         let problem =
             TOKEN.find_iter(line_text).map(|token| token.as_str()).find_map(|token| match token.chars().next()? {
                 '"' | '\'' => None,
-                _ if token.len() <= 3 && token.contains('/') && !token.contains('#') => Some(COMMENT.to_owned()),
-                first => unusual_space(first),
+                _ if token.len() <= 3 && token.contains('/') && !token.contains('#') => {
+                    Some(JSON_COMMENT_MESSAGE.to_owned())
+                }
+                first => describe_unusual_space(first),
             })?;
-        Some(Fault { line, problem })
+        Some(PastedTextFault { line, problem })
     })
 }
 
 /// Such a fault on the line at which reading has failed, or next to it.
-pub fn near_line(text: &str, failed_line: u64) -> Option<Fault> {
+pub fn find_fault_near_line(text: &str, failed_line: u64) -> Option<PastedTextFault> {
     let mut nearby = text.lines().zip(1..).filter(|(_, line)| failed_line.abs_diff(*line) <= 1);
     nearby.find_map(|(line_text, line)| {
         let follows_punctuation = |at: usize| line_text[..at].ends_with([':', '-', ',', '[', ']', '{', '}']);
@@ -52,8 +54,8 @@ pub fn near_line(text: &str, failed_line: u64) -> Option<Fault> {
         } else {
             line_text
                 .char_indices()
-                .find_map(|(at, character)| unusual_space(character).filter(|_| follows_punctuation(at)))?
+                .find_map(|(at, character)| describe_unusual_space(character).filter(|_| follows_punctuation(at)))?
         };
-        Some(Fault { line, problem })
+        Some(PastedTextFault { line, problem })
     })
 }

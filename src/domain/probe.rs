@@ -1,15 +1,15 @@
 //! The job that proves that a storage works.
 
-use super::{Result, access::Caller, storage::Location, supplies};
+use super::{Result, access::Caller, storage::StorageLocation, supplies};
 use crate::proto::{Mount, Resources, StorageType, TaskKind, TaskSpec};
 
 /// Each way defines `put`, `get`, `del` and `list` for a file named `$1` in `$place`.
-const ON_FOLDER: &str = r#"put() { cat >"$place/$1"; }
+const FOLDER_SHELL_FUNCTIONS: &str = r#"put() { cat >"$place/$1"; }
 get() { cat "$place/$1"; }
 del() { rm "$place/$1"; }
 list() { ls "$place/"; }"#;
 
-const ON_BUCKET: &str = r#"remote=":$backend:${place#*://}"
+const BUCKET_SHELL_FUNCTIONS: &str = r#"remote=":$backend:${place#*://}"
 export RCLONE_CONFIG=/dev/null RCLONE_RETRIES=1 RCLONE_LOW_LEVEL_RETRIES=2 RCLONE_CONTIMEOUT=15s
 export RCLONE_S3_ENDPOINT="${AWS_ENDPOINT_URL_S3:-${AWS_ENDPOINT_URL:-}}" RCLONE_S3_PROVIDER=AWS
 [ -z "$RCLONE_S3_ENDPOINT" ] || RCLONE_S3_PROVIDER=Other
@@ -18,19 +18,19 @@ get() { rclone cat "$remote/$1"; }
 del() { rclone deletefile "$remote/$1"; }
 list() { rclone lsf "$remote/"; }"#;
 
-const WRITE: &str = r#"file=.yard-probe-$YARD_TASK_ID
+const WRITE_PROBE_SCRIPT: &str = r#"file=.yard-probe-$YARD_TASK_ID
 echo "$YARD_TASK_ID" | put "$file"
 seen=$(get "$file") || true
 del "$file"
 [ "$seen" = "$YARD_TASK_ID" ] || { echo "Wrote $YARD_TASK_ID to $place, but read back: $seen"; exit 1; }
 echo "Wrote $YARD_TASK_ID to $place, read it back and deleted it.""#;
 
-const READ: &str = r#"list >/dev/null
+const READ_PROBE_SCRIPT: &str = r#"list >/dev/null
 echo "Listed $place. It is read-only, so nothing was written.""#;
 
 /// The server's own images, if the launcher uses images.
 #[derive(Debug, Clone, Default)]
-pub struct Images {
+pub struct DefaultImages {
     /// Has `sh`.
     pub helper: Option<String>,
     /// Has `sh` and `rclone`.
@@ -39,7 +39,7 @@ pub struct Images {
     pub tensorboard: Option<String>,
 }
 
-impl Images {
+impl DefaultImages {
     /// For a task that names none.
     pub fn for_kind(&self, kind: TaskKind) -> Option<&String> {
         match kind {
@@ -52,16 +52,18 @@ impl Images {
 
 impl Caller {
     /// A spec that the caller could have written. The random id that it writes is its task's.
-    pub fn probe(&self, vc: &str, name: &str, images: &Images) -> Result<TaskSpec> {
-        let (vc, storage) = (self.vc(vc)?, self.storage(vc, name)?);
+    pub fn storage_probe_spec(&self, vc: &str, name: &str, images: &DefaultImages) -> Result<TaskSpec> {
+        let (vc, storage) = (self.resolve_vc(vc)?, self.find_storage(vc, name)?);
         let is_home = vc.message().home_storage == storage.name;
-        let variable = if is_home { supplies::WORK_VARIABLE.to_owned() } else { supplies::storage_variable(name) };
-        let (backend, tools, image) = match Location::of(storage)?.kind() {
-            StorageType::S3 => ("s3,env_auth,no_check_bucket", ON_BUCKET, &images.rclone),
-            StorageType::Gcs => ("gcs,env_auth,no_check_bucket,bucket_policy_only", ON_BUCKET, &images.rclone),
-            _ => ("", ON_FOLDER, &images.helper),
+        let variable = if is_home { supplies::WORK_DIR_VARIABLE.to_owned() } else { supplies::storage_variable(name) };
+        let (backend, tools, image) = match StorageLocation::from_storage(storage)?.storage_type() {
+            StorageType::S3 => ("s3,env_auth,no_check_bucket", BUCKET_SHELL_FUNCTIONS, &images.rclone),
+            StorageType::Gcs => {
+                ("gcs,env_auth,no_check_bucket,bucket_policy_only", BUCKET_SHELL_FUNCTIONS, &images.rclone)
+            }
+            _ => ("", FOLDER_SHELL_FUNCTIONS, &images.helper),
         };
-        let steps = if storage.read_only { READ } else { WRITE };
+        let steps = if storage.read_only { READ_PROBE_SCRIPT } else { WRITE_PROBE_SCRIPT };
         let mount = Mount { storage: Some(name.to_owned()), path: Some("/mnt/.probe".into()), ..Mount::default() };
         let has_home = !vc.message().home_storage.is_empty();
         Ok(TaskSpec {

@@ -2,7 +2,7 @@
 
 use super::{error::require, quoted};
 
-const NANO: u128 = 1_000_000_000;
+const NANOS_PER_UNIT: u128 = 1_000_000_000;
 const MAX_CORES: u64 = 1_000_000;
 const MAX_BYTES: u64 = 1 << 50;
 const BINARY_UNITS: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
@@ -11,7 +11,7 @@ const BINARY_UNITS: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Quantity {
     nanos: u128,
-    negative: bool,
+    is_negative: bool,
 }
 
 impl Quantity {
@@ -22,7 +22,7 @@ impl Quantity {
         if fraction.contains('.') || whole.len() + fraction.len() == 0 {
             return None;
         }
-        let (power_of_ten, factor) = scale(suffix)?;
+        let (power_of_ten, factor) = parse_suffix(suffix)?;
 
         // Eighteen digits times 2^60 fit in 128 bits. Any that follow only round up.
         let digits = format!("{whole}{fraction}");
@@ -33,20 +33,20 @@ impl Quantity {
         let shift = 10u128.saturating_pow(u32::try_from(exponent.abs()).unwrap_or(u32::MAX));
         let scaled = mantissa * factor;
         let nanos = if exponent >= 0 { scaled.saturating_mul(shift) } else { scaled.div_ceil(shift) };
-        Some(Self { nanos, negative: nanos > 0 && text.starts_with('-') })
+        Some(Self { nanos, is_negative: nanos > 0 && text.starts_with('-') })
     }
 
     /// In whole units, rounded up. A negative quantity is none.
     pub fn units(self) -> u64 {
-        self.count(NANO)
+        self.count_in_unit(NANOS_PER_UNIT)
     }
 
     pub fn millis(self) -> u64 {
-        self.count(NANO / 1000)
+        self.count_in_unit(NANOS_PER_UNIT / 1000)
     }
 
-    fn count(self, unit: u128) -> u64 {
-        if self.negative { 0 } else { self.nanos.div_ceil(unit).try_into().unwrap_or(u64::MAX) }
+    fn count_in_unit(self, unit: u128) -> u64 {
+        if self.is_negative { 0 } else { self.nanos.div_ceil(unit).try_into().unwrap_or(u64::MAX) }
     }
 }
 
@@ -55,7 +55,7 @@ fn split_number(text: &str) -> (&str, &str) {
 }
 
 /// A suffix as a power of ten and a binary factor.
-fn scale(suffix: &str) -> Option<(i32, u128)> {
+fn parse_suffix(suffix: &str) -> Option<(i32, u128)> {
     let decimal = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
     if let Some(index) = decimal.iter().position(|unit| *unit == suffix) {
         Some((3 * index as i32 - 9, 1))
@@ -67,17 +67,17 @@ fn scale(suffix: &str) -> Option<(i32, u128)> {
 }
 
 /// A number of CPU cores that a user wrote, in thousandths.
-pub fn cpu_millis(text: &str) -> Result<u64, String> {
+pub fn parse_cpu_millis(text: &str) -> Result<u64, String> {
     let problem = |what: &str| format!("{} {what}; write cores, such as 4, 0.5 or 500m", quoted(text));
     let quantity = Quantity::parse(text.trim()).ok_or_else(|| problem("is not a quantity"))?;
-    require(!quantity.negative, || problem("is negative"))?;
+    require(!quantity.is_negative, || problem("is negative"))?;
     require(quantity.units() <= MAX_CORES, || problem(&format!("is more than the limit of {MAX_CORES} cores")))?;
-    require(quantity.nanos % (NANO / 1000) == 0, || problem("is finer than 1m, a thousandth of a core"))?;
+    require(quantity.nanos % (NANOS_PER_UNIT / 1000) == 0, || problem("is finer than 1m, a thousandth of a core"))?;
     Ok(quantity.millis())
 }
 
 /// A size that a user wrote, in bytes.
-pub fn bytes(text: &str) -> Result<u64, String> {
+pub fn parse_bytes(text: &str) -> Result<u64, String> {
     let (number, unit) = split_number(text.trim());
     let number = if number.len() <= 20 && number.parse::<f64>().is_ok() { number } else { "16" };
     let prefix = match unit.trim().chars().next().map(|first| first.to_ascii_uppercase()) {
@@ -88,7 +88,7 @@ pub fn bytes(text: &str) -> Result<u64, String> {
     };
     let problem = |what: &str| format!("{} {what}; write {number}{} or {number}{}", quoted(text), prefix.0, prefix.1);
     let quantity = Quantity::parse(text.trim()).ok_or_else(|| problem("is not a quantity"))?;
-    require(!quantity.negative, || problem("is negative"))?;
+    require(!quantity.is_negative, || problem("is negative"))?;
     require(unit != "m", || problem("means thousandths of a byte"))?;
     require(!(1..1000).contains(&quantity.units()), || problem("means bytes, and is too few"))?;
     require(quantity.units() <= MAX_BYTES, || format!("{} is more than the limit of 1Pi", quoted(text)))?;
@@ -117,10 +117,10 @@ mod tests {
     #[test]
     fn quantities_as_people_write_them_are_exact() {
         for (text, millis) in [("0.5", 500), ("500m", 500), ("1e3", 1_000_000), ("4", 4000), (".1", 100), ("0", 0)] {
-            assert_eq!(cpu_millis(text), Ok(millis), "{text}");
+            assert_eq!(parse_cpu_millis(text), Ok(millis), "{text}");
         }
         for (text, size) in [("1.5Gi", 3 << 29), ("1e3", 1000), ("16G", 16_000_000_000), ("1.1Ki", 1127), ("0", 0)] {
-            assert_eq!(bytes(text), Ok(size), "{text}");
+            assert_eq!(parse_bytes(text), Ok(size), "{text}");
         }
     }
 
@@ -136,10 +136,10 @@ mod tests {
             ("2Ei", "limit of 1Pi"),
             ("", "is not a quantity"),
         ] {
-            assert!(bytes(text).unwrap_err().contains(hint), "{text}: {:?}", bytes(text));
+            assert!(parse_bytes(text).unwrap_err().contains(hint), "{text}: {:?}", parse_bytes(text));
         }
         for (text, hint) in [("1E", "limit"), ("-1", "negative"), ("0.0001", "finer"), ("0,5", "such as 4, 0.5")] {
-            assert!(cpu_millis(text).unwrap_err().contains(hint), "{text}");
+            assert!(parse_cpu_millis(text).unwrap_err().contains(hint), "{text}");
         }
     }
 

@@ -16,7 +16,7 @@ impl Task {
         }
         let mut excess = self.encoded_len().saturating_sub(MAX_TASK_BYTES);
         let cuts: [fn(&mut Replica); 3] = [
-            |replica| replica.swap_details(&mut Replica::default()),
+            |replica| replica.swap_launch_details(&mut Replica::default()),
             |replica| replica.warnings.clear(),
             |replica| replica.message.clear(),
         ];

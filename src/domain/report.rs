@@ -9,18 +9,18 @@ use super::{
     Error, Result,
     error::{AtField, require},
     excerpt, quoted,
-    spec::check_line,
+    spec::check_single_line,
 };
 use crate::proto::Report;
 
-pub const TOKEN_VARIABLE: &str = "YARD_REPORT_TOKEN";
-pub const ADDRESS_VARIABLE: &str = "YARD_REPORT_ADDRESS";
+pub const REPORT_TOKEN_VARIABLE: &str = "YARD_REPORT_TOKEN";
+pub const REPORT_ADDRESS_VARIABLE: &str = "YARD_REPORT_ADDRESS";
 /// It need not start its line: a progress bar or a launcher's label may stand before it.
-const OPENING: &[u8] = b"YARD_REPORT";
+const REPORT_MARKER: &[u8] = b"YARD_REPORT";
 /// Of spaces and colons between that and the brace.
-const MAX_GAP: usize = 4;
+const MAX_GAP_AFTER_MARKER: usize = 4;
 const MAX_LINE_BYTES: usize = 64 << 10;
-pub const MAX_NAMES: usize = 256;
+pub const MAX_METRIC_NAMES: usize = 256;
 /// So that JSON's numbers hold it, and no difference of two overflows.
 const MAX_STEP: i64 = 1 << 53;
 
@@ -41,7 +41,7 @@ impl Reduction {
         Self::ALL.into_iter().find(|known| *known as i32 == number).unwrap_or_default()
     }
 
-    pub fn word(self) -> &'static str {
+    pub fn as_str(self) -> &'static str {
         ["average", "sum", "minimum", "maximum"][self as usize]
     }
 
@@ -52,69 +52,69 @@ impl Reduction {
             "max" => "maximum",
             word => word,
         };
-        let known = Self::ALL.into_iter().find(|known| known.word() == word);
+        let known = Self::ALL.into_iter().find(|known| known.as_str() == word);
         known.ok_or_else(|| format!("{} is not one of average, sum, minimum, maximum", quoted(text)))
     }
 }
 
 /// The values of one name at one step, as far as they have come.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub struct Reduced {
+pub struct ReducedMetric {
     pub value: f64,
     pub weight: f64,
-    pub replicas: i32,
+    pub replica_count: i32,
 }
 
-impl Reduced {
+impl ReducedMetric {
     /// NaN spreads, so that a divergence shows. An average leaves out what has no weight, unless nothing has.
-    pub fn and(self, how: Reduction, value: f64, weight: f64) -> Self {
+    pub fn with_value(self, how: Reduction, value: f64, weight: f64) -> Self {
         let mix = |ours: f64, theirs: f64| match ours + theirs {
             _ if value == self.value => value,
             all => (self.value * ours + value * theirs) / all,
         };
         let value = match how {
-            _ if self.replicas == 0 => value,
+            _ if self.replica_count == 0 => value,
             Reduction::Average => match (self.weight > 0.0, weight > 0.0) {
                 (true, true) => mix(self.weight, weight),
                 (true, false) => self.value,
                 (false, true) => value,
-                (false, false) => mix(self.replicas.into(), 1.0),
+                (false, false) => mix(self.replica_count.into(), 1.0),
             },
             _ if self.value.is_nan() || value.is_nan() => f64::NAN,
             Reduction::Sum => self.value + value,
             Reduction::Minimum => self.value.min(value),
             Reduction::Maximum => self.value.max(value),
         };
-        Self { value, weight: self.weight + weight, replicas: self.replicas + 1 }
+        Self { value, weight: self.weight + weight, replica_count: self.replica_count + 1 }
     }
 }
 
 impl Report {
     pub fn check(&self) -> Result<()> {
         let step = self.step.ok_or_else(|| Error::invalid("step", "is missing"))?;
-        require((0..=MAX_STEP).contains(&step), || format!("must be from 0 to {MAX_STEP}")).at("step")?;
-        require(self.metrics.len().max(self.reduce.len()) <= MAX_NAMES, || {
-            format!("there are more than the limit of {MAX_NAMES}")
+        require((0..=MAX_STEP).contains(&step), || format!("must be from 0 to {MAX_STEP}")).at_field("step")?;
+        require(self.metrics.len().max(self.reduce.len()) <= MAX_METRIC_NAMES, || {
+            format!("there are more than the limit of {MAX_METRIC_NAMES}")
         })
-        .at("metrics")?;
+        .at_field("metrics")?;
         require(!self.metrics.is_empty() || !self.checkpoint.is_empty(), || "give some, or a `checkpoint`".into())
-            .at("metrics")?;
+            .at_field("metrics")?;
         for name in self.metrics.keys() {
             require(!name.is_empty(), || "a name is empty".into())
-                .and_then(|()| check_line(name, 128))
-                .at("metrics")?;
+                .and_then(|()| check_single_line(name, 128))
+                .at_field("metrics")?;
         }
         for (name, how) in &self.reduce {
-            Reduction::parse(how).at(format_args!("reduce.{}", excerpt(name, 60)))?;
+            Reduction::parse(how).at_field(format_args!("reduce.{}", excerpt(name, 60)))?;
         }
-        require((0.0..=1e18).contains(&self.batches()), || "must be from 0 to 1e18".into()).at("batches")?;
-        check_line(&self.checkpoint, 1024).at("checkpoint")
+        require((0.0..=1e18).contains(&self.batches()), || "must be from 0 to 1e18".into()).at_field("batches")?;
+        check_single_line(&self.checkpoint, 1024).at_field("checkpoint")
     }
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Line {
+struct ReportLine {
     step: Option<f64>,
     /// JavaScript writes NaN as null.
     #[serde(default)]
@@ -126,10 +126,10 @@ struct Line {
 }
 
 /// As JSON5, since Python writes NaN and Infinity bare.
-fn parse(json: &[u8]) -> Result<Report, String> {
+fn parse_report_line(json: &[u8]) -> Result<Report, String> {
     require(json.len() <= MAX_LINE_BYTES, || "it is longer than the limit of 64Ki".into())?;
     // What follows it on its line may be another process's.
-    let line: Line =
+    let line: ReportLine =
         serde_path_to_error::deserialize(&mut json5::Deserializer::from_str(&String::from_utf8_lossy(json)))
             .map_err(|error| excerpt(&error.to_string(), 200))?;
     require(line.step.is_none_or(|step| step.fract() == 0.0), || "step: must be a whole number".into())?;
@@ -143,18 +143,18 @@ fn parse(json: &[u8]) -> Result<Report, String> {
     report.check().map(|()| report).map_err(|error| error.to_string())
 }
 
-fn past_opening(text: &[u8]) -> &[u8] {
-    let after = &text[OPENING.len()..];
-    &after[after.iter().take(MAX_GAP).take_while(|byte| b" \t:".contains(byte)).count()..]
+fn skip_marker(text: &[u8]) -> &[u8] {
+    let after = &text[REPORT_MARKER.len()..];
+    &after[after.iter().take(MAX_GAP_AFTER_MARKER).take_while(|byte| b" \t:".contains(byte)).count()..]
 }
 
 /// The reports that end in `output`, or why each is none. `pending` carries from one call to the next what may be the
 /// beginning of another.
-pub fn scan(pending: &mut Vec<u8>, output: &[u8], is_last: bool) -> Vec<Result<Report, String>> {
+pub fn scan_for_reports(pending: &mut Vec<u8>, output: &[u8], is_last: bool) -> Vec<Result<Report, String>> {
     let all = [pending.as_slice(), output].concat();
     let (mut rest, mut found) = (all.as_slice(), Vec::new());
-    while let Some(start) = memmem::find(rest, OPENING) {
-        let line = past_opening(&rest[start..]);
+    while let Some(start) = memmem::find(rest, REPORT_MARKER) {
+        let line = skip_marker(&rest[start..]);
         if line.first().map_or(is_last, |first| *first != b'{') {
             rest = line;
             continue;
@@ -164,14 +164,14 @@ pub fn scan(pending: &mut Vec<u8>, output: &[u8], is_last: bool) -> Vec<Result<R
             return found;
         };
         // Processes that share an output may each write their text before either writes its line end.
-        let end = memmem::find_iter(&line[..end], OPENING)
-            .find(|next| past_opening(&line[*next..]).starts_with(b"{"))
+        let end = memmem::find_iter(&line[..end], REPORT_MARKER)
+            .find(|next| skip_marker(&line[*next..]).starts_with(b"{"))
             .unwrap_or(end);
-        found.push(parse(&line[..end]).map_err(|why| format!("a YARD_REPORT line was left out: {why}")));
+        found.push(parse_report_line(&line[..end]).map_err(|why| format!("a YARD_REPORT line was left out: {why}")));
         rest = &line[end..];
     }
-    let begun = (1..OPENING.len()).rev().find(|length| rest.ends_with(&OPENING[..*length]));
-    *pending = OPENING[..begun.unwrap_or(0)].to_vec();
+    let begun = (1..REPORT_MARKER.len()).rev().find(|length| rest.ends_with(&REPORT_MARKER[..*length]));
+    *pending = REPORT_MARKER[..begun.unwrap_or(0)].to_vec();
     found
 }
 
@@ -195,7 +195,9 @@ mod tests {
             (Reduction::Maximum, &[(1.0, 1.0), (nan, 1.0)], nan),
         ];
         for (how, values, expected) in cases {
-            let reduced = values.iter().fold(Reduced::default(), |sum, (value, weight)| sum.and(how, *value, *weight));
+            let reduced = values
+                .iter()
+                .fold(ReducedMetric::default(), |sum, (value, weight)| sum.with_value(how, *value, *weight));
             assert_eq!(reduced.value.to_string(), expected.to_string(), "{how:?} of {values:?}");
         }
     }
@@ -208,8 +210,9 @@ mod tests {
             YARD_REPORT {\"step\": 4, \"loss\": 1}\nYARD_REPORT:  {\"step\": 5, \"metrics\": {\"a\": 1e-5}}";
         for size in 1..output.len() {
             let mut pending = Vec::new();
-            let mut found = Vec::from_iter(output.chunks(size).flat_map(|chunk| scan(&mut pending, chunk, false)));
-            found.extend(scan(&mut pending, b"", true));
+            let mut found =
+                Vec::from_iter(output.chunks(size).flat_map(|chunk| scan_for_reports(&mut pending, chunk, false)));
+            found.extend(scan_for_reports(&mut pending, b"", true));
             let steps = Vec::from_iter(found.iter().map(|report| report.as_ref().ok().map(Report::step)));
             assert_eq!(steps, [Some(1), Some(2), Some(3), None, Some(5)], "in chunks of {size}: {found:?}");
         }
@@ -218,9 +221,9 @@ mod tests {
     #[test]
     fn a_line_that_is_endless_or_deep_costs_one_warning_and_no_memory() {
         let mut pending = Vec::new();
-        let found = scan(&mut pending, &[OPENING, b"{", &[b' '; MAX_LINE_BYTES]].concat(), false);
+        let found = scan_for_reports(&mut pending, &[REPORT_MARKER, b"{", &[b' '; MAX_LINE_BYTES]].concat(), false);
         assert!(matches!(found.as_slice(), [Err(why)] if why.contains("64Ki")) && pending.is_empty());
-        let deep = [OPENING, b" {\"metrics\": {\"a\": ", &[b'['; 60_000], b"\n"].concat();
-        assert!(matches!(scan(&mut pending, &deep, false).as_slice(), [Err(_)]));
+        let deep = [REPORT_MARKER, b" {\"metrics\": {\"a\": ", &[b'['; 60_000], b"\n"].concat();
+        assert!(matches!(scan_for_reports(&mut pending, &deep, false).as_slice(), [Err(_)]));
     }
 }

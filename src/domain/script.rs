@@ -1,7 +1,7 @@
 //! How a spec's `script` is run: by `/bin/sh`, or by the interpreter that its `#!` line names.
 //! A shell is told to stop at the first command that fails.
 
-use super::{Error, Result, excerpt, spec::check_shell_name};
+use super::{Error, Result, excerpt, spec::check_shell_variable_name};
 use crate::proto::TaskSpec;
 
 const DEFAULT_SHELL: &str = "/bin/sh";
@@ -58,9 +58,9 @@ impl Script {
 }
 
 /// Refuses a new spec whose script would lose some of its variables.
-pub fn check_variables(spec: &TaskSpec) -> Result<()> {
+pub fn check_script_variables(spec: &TaskSpec) -> Result<()> {
     let Some(script) = spec.script.as_deref().map(Script::parse) else { return Ok(()) };
-    let odd_name = spec.env.keys().find(|name| check_shell_name(name).is_err());
+    let odd_name = spec.env.keys().find(|name| check_shell_variable_name(name).is_err());
     match odd_name.filter(|_| SHELLS_THAT_DROP_VARIABLES.contains(&script.interpreter_name())) {
         Some(name) => Err(Error::invalid(
             format!("env.{}", excerpt(name, 60)),

@@ -9,7 +9,7 @@ use super::error::require;
 const MAX_KEY_BYTES: usize = 8 << 10;
 
 /// No message quotes the text, which may be the private half.
-pub fn public_key(text: &str) -> Result<PublicKey, String> {
+pub fn parse_public_key(text: &str) -> Result<PublicKey, String> {
     require(text.len() <= MAX_KEY_BYTES, || "is longer than the limit of 8Ki".into())?;
     require(!text.contains("PRIVATE KEY"), || "is a private key; send the public half, from the `.pub` file".into())?;
     let line = text.trim_start_matches('\u{feff}').trim();
@@ -22,7 +22,7 @@ pub fn public_key(text: &str) -> Result<PublicKey, String> {
     Ok(key)
 }
 
-pub fn public_text(key: &PublicKey) -> String {
+pub fn format_public_key(key: &PublicKey) -> String {
     key.to_string()
 }
 
@@ -30,18 +30,22 @@ pub fn fingerprint(key: &PublicKey) -> String {
     key.fingerprint(HashAlg::Sha256).to_string()
 }
 
-pub fn key_from(seed: &[u8; 32]) -> PrivateKey {
+pub fn key_from_seed(seed: &[u8; 32]) -> PrivateKey {
     Ed25519Keypair::from_seed(seed).into()
 }
 
-pub fn new_key(random: &mut impl TryCryptoRng) -> Result<PrivateKey, String> {
+pub fn generate_key(random: &mut impl TryCryptoRng) -> Result<PrivateKey, String> {
     let mut seed = [0; 32];
     random.try_fill_bytes(&mut seed).map_err(|error| error.to_string())?;
-    Ok(key_from(&seed))
+    Ok(key_from_seed(&seed))
 }
 
 /// In OpenSSH's format. A passphrase, unless it is empty, encrypts it, which is slow on purpose.
-pub fn private_text(key: &PrivateKey, passphrase: &str, random: &mut impl TryCryptoRng) -> Result<String, String> {
+pub fn format_private_key(
+    key: &PrivateKey,
+    passphrase: &str,
+    random: &mut impl TryCryptoRng,
+) -> Result<String, String> {
     let key = if passphrase.is_empty() { Ok(key.clone()) } else { key.encrypt(random, passphrase) };
     let text = key.and_then(|key| key.to_openssh(LineEnding::LF));
     text.map(|text| text.to_string()).map_err(|error| error.to_string())
@@ -53,16 +57,16 @@ mod tests {
 
     #[test]
     fn a_key_reads_the_same_however_it_was_saved_and_no_error_repeats_it() {
-        let key = key_from(&[7; 32]);
-        let line = public_text(key.public_key());
+        let key = key_from_seed(&[7; 32]);
+        let line = format_public_key(key.public_key());
         for text in [format!("{line}\r\n"), format!("\u{feff}{line} ana@laptop\n"), format!("  {line}")] {
-            assert_eq!(fingerprint(&public_key(&text).unwrap()), fingerprint(key.public_key()), "{text}");
+            assert_eq!(fingerprint(&parse_public_key(&text).unwrap()), fingerprint(key.public_key()), "{text}");
         }
         let private = key.to_openssh(LineEnding::LF).unwrap().to_string();
         for (text, hint) in
             [(private, "public half"), (format!("{line}\n{line}"), "several"), (format!("no-pty {line}"), "`.pub`")]
         {
-            let problem = public_key(&text).unwrap_err();
+            let problem = parse_public_key(&text).unwrap_err();
             assert!(problem.contains(hint) && problem.len() < 100, "{problem}");
         }
     }

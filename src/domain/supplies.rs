@@ -7,24 +7,24 @@ use super::{
     Error, Result,
     directory::Directory,
     error::{AtField, require},
-    path::{CODE_DIR, DATA_DIR, JOB_DIR, RelativePath, WORK_DIR, within},
-    spec::{Mount, SecretSource, Spec},
-    storage::Location,
+    path::{CODE_DIR, DATA_DIR, JOB_DIR, RelativePath, WORK_DIR, strip_folder_prefix},
+    spec::{ParsedMount, ParsedSpec, SecretSource},
+    storage::StorageLocation,
     vc::Vc,
 };
 use crate::proto::{Level, Storage, User};
 
 #[derive(Debug, Clone, Default)]
-pub struct Supplies {
-    pub home: Option<Home>,
+pub struct TaskInputs {
+    pub home: Option<HomeFolder>,
     /// The data folder, the spec's mounts, and log folders.
-    pub volumes: Vec<Volume>,
+    pub volumes: Vec<TaskVolume>,
     /// By the name of the variable.
     pub secrets: BTreeMap<String, SecretSource>,
     /// Whether it asks for a Service.
-    pub exposed: bool,
+    pub is_exposed: bool,
     /// Where its copy of its uploaded code is.
-    pub code: Option<String>,
+    pub code_folder: Option<String>,
     /// Whether the task must be kept from the rest of the machine, if it runs as a local process.
     /// Only a cluster admin's tasks need not be.
     pub needs_confinement: bool,
@@ -32,80 +32,98 @@ pub struct Supplies {
 
 /// The owner's folder on the home storage. Only this may be mounted: they can put a symlink at any path inside it.
 #[derive(Debug, Clone)]
-pub struct Home {
+pub struct HomeFolder {
     pub storage: String,
-    pub location: Location,
+    pub location: StorageLocation,
     pub folder: String,
     /// These two start inside `folder`.
-    pub job: RelativePath,
-    pub work: RelativePath,
+    pub job_path: RelativePath,
+    pub work_path: RelativePath,
 }
 
 #[derive(Debug, Clone)]
-pub struct Volume {
+pub struct TaskVolume {
     pub storage: String,
-    pub location: Location,
+    pub location: StorageLocation,
     /// For a bucket, the Kubernetes Secret with its credentials. May be empty.
-    pub secret: String,
+    pub credentials_secret: String,
     pub sub_path: RelativePath,
-    pub path: String,
+    pub mount_path: String,
     pub read_only: bool,
     /// Tells the task where it is.
-    pub variable: String,
+    pub path_variable: String,
     /// Whose home `sub_path` starts in, if anyone's. Then it must not be mounted as a sub-path: see `Home`.
-    pub home_of: Option<User>,
+    pub home_owner: Option<User>,
     /// Whether a read-only folder that is missing is waited for.
-    pub awaited: bool,
+    pub should_wait_if_missing: bool,
 }
 
-impl Volume {
+impl TaskVolume {
     /// It has no path and no variable yet.
-    pub(super) fn of(storage: &str, location: Location, sub_path: RelativePath) -> Self {
+    pub(super) fn new(storage: &str, location: StorageLocation, sub_path: RelativePath) -> Self {
         let (secret, path, read_only, variable, home_of, awaited) = Default::default();
-        Self { storage: storage.to_owned(), location, secret, sub_path, path, read_only, variable, home_of, awaited }
+        Self {
+            storage: storage.to_owned(),
+            location,
+            credentials_secret: secret,
+            sub_path,
+            mount_path: path,
+            read_only,
+            path_variable: variable,
+            home_owner: home_of,
+            should_wait_if_missing: awaited,
+        }
     }
 }
 
-pub const JOB_VARIABLE: &str = "YARD_JOB_DIR";
-pub const WORK_VARIABLE: &str = "YARD_WORK_DIR";
-const DATA_VARIABLE: &str = "YARD_DATA_DIR";
+pub const JOB_DIR_VARIABLE: &str = "YARD_JOB_DIR";
+pub const WORK_DIR_VARIABLE: &str = "YARD_WORK_DIR";
+const DATA_DIR_VARIABLE: &str = "YARD_DATA_DIR";
 
 pub fn storage_variable(storage: &str) -> String {
     format!("YARD_STORAGE_{}", storage.to_ascii_uppercase().replace('-', "_"))
 }
 
 /// The task's virtual cluster and its owner, while the one is a user of the other.
-pub fn standing<'a>(directory: &'a Directory, vc: &str, owner: &str) -> Result<(&'a Vc, &'a User)> {
+pub fn require_owner_in_vc<'a>(directory: &'a Directory, vc: &str, owner: &str) -> Result<(&'a Vc, &'a User)> {
     let user = directory.user(owner).filter(|user| !user.disabled);
-    let user = user.ok_or_else(|| Error::Denied(format!("its owner {owner} is disabled")))?;
-    let found = directory.vc(vc).filter(|_| Level::of(directory.grant(owner, vc)) >= Level::User);
-    Ok((found.ok_or_else(|| Error::Denied(format!("its owner {owner} is no longer a user of {vc}")))?, user))
+    let user = user.ok_or_else(|| Error::PermissionDenied(format!("its owner {owner} is disabled")))?;
+    let found = directory.vc(vc).filter(|_| Level::from_ace(directory.highest_grant(owner, vc)) >= Level::User);
+    Ok((found.ok_or_else(|| Error::PermissionDenied(format!("its owner {owner} is no longer a user of {vc}")))?, user))
 }
 
-impl Supplies {
-    pub fn of(directory: &Directory, vc: &Vc, owner: &User, spec: &Spec) -> Result<Self> {
-        spec.replicas().seats().try_for_each(|(seat, _)| vc.check_placement(&seat.placement))?;
-        spec.message().exposures().try_for_each(|service_type| vc.check_exposure(service_type))?;
+impl TaskInputs {
+    pub fn resolve(directory: &Directory, vc: &Vc, owner: &User, spec: &ParsedSpec) -> Result<Self> {
+        spec.replicas().requirements_with_counts().try_for_each(|(seat, _)| vc.check_placement(&seat.placement))?;
+        spec.message().exposed_service_types().try_for_each(|service_type| vc.check_exposure(service_type))?;
         let needs_confinement = !directory.is_cluster_admin(&owner.name);
-        let mut supplies = Self { home: home(directory, vc, owner, spec)?, needs_confinement, ..Self::default() };
+        let mut supplies =
+            Self { home: resolve_home(directory, vc, owner, spec)?, needs_confinement, ..Self::default() };
         let mut taken = if supplies.home.is_some() { vec![JOB_DIR, WORK_DIR] } else { Vec::new() };
         taken.extend(spec.message().code.as_ref().map(|_| CODE_DIR));
         if let Some(sub_path) = spec.folders().data.clone() {
-            let storage = vc_storage(directory, vc, &vc.message().data_storage, "data").at("data_path")?;
+            let storage = find_vc_storage(directory, vc, &vc.message().data_storage, "data").at_field("data_path")?;
             let mount =
-                Mount { storage: storage.name.clone(), path: Some(DATA_DIR.into()), sub_path, read_only: false };
-            supplies.volumes.push(Volume { variable: DATA_VARIABLE.into(), ..volume(directory, vc, &mount)? });
+                ParsedMount { storage: storage.name.clone(), path: Some(DATA_DIR.into()), sub_path, read_only: false };
+            supplies
+                .volumes
+                .push(TaskVolume { path_variable: DATA_DIR_VARIABLE.into(), ..resolve_volume(directory, vc, &mount)? });
             taken.push(DATA_DIR);
         }
         for (index, mount) in spec.mounts().iter().enumerate() {
-            let volume = volume(directory, vc, mount).and_then(|volume| supplies.check_beside(volume, &taken));
-            supplies.volumes.push(volume.map_err(|error| error.within(&format!("mounts[{index}]")))?);
+            let volume =
+                resolve_volume(directory, vc, mount).and_then(|volume| supplies.check_no_conflict(volume, &taken));
+            supplies.volumes.push(volume.map_err(|error| error.under_field(&format!("mounts[{index}]")))?);
         }
         for (variable, source) in spec.secrets() {
             check_secret(directory, vc, owner, variable, source)?;
         }
         supplies.check_volumes(vc)?;
-        Ok(Self { secrets: spec.secrets().clone(), exposed: spec.message().exposures().next().is_some(), ..supplies })
+        Ok(Self {
+            secrets: spec.secrets().clone(),
+            is_exposed: spec.message().exposed_service_types().next().is_some(),
+            ..supplies
+        })
     }
 
     pub(super) fn check_volumes(&self, vc: &Vc) -> Result<()> {
@@ -113,12 +131,15 @@ impl Supplies {
         self.volumes.iter().try_for_each(|volume| vc.check_volume(&volume.storage, &volume.location))
     }
 
-    fn check_beside(&self, volume: Volume, taken: &[&str]) -> Result<Volume> {
-        if let Some(folder) = taken.iter().find(|folder| within(&volume.path, folder).is_some()) {
+    fn check_no_conflict(&self, volume: TaskVolume, taken: &[&str]) -> Result<TaskVolume> {
+        if let Some(folder) = taken.iter().find(|folder| strip_folder_prefix(&volume.mount_path, folder).is_some()) {
             return Err(Error::invalid("path", format!("{folder} is one of the job folders; mount it elsewhere")));
         }
         // A program finds one set of credentials for each kind of store.
-        let clash = |other: &&Volume| other.location.kind() == volume.location.kind() && other.secret != volume.secret;
+        let clash = |other: &&TaskVolume| {
+            other.location.storage_type() == volume.location.storage_type()
+                && other.credentials_secret != volume.credentials_secret
+        };
         match self.volumes.iter().find(clash) {
             Some(other) => {
                 let problem = format!("{} and {} need different credentials; use one", other.storage, volume.storage);
@@ -129,45 +150,46 @@ impl Supplies {
     }
 }
 
-fn vc_storage<'a>(directory: &'a Directory, vc: &Vc, name: &str, role: &str) -> Result<&'a Storage, String> {
+fn find_vc_storage<'a>(directory: &'a Directory, vc: &Vc, name: &str, role: &str) -> Result<&'a Storage, String> {
     directory
         .storages
         .get(&[vc.name(), name])
         .ok_or_else(|| format!("virtual cluster {} has no {role} storage", vc.name()))
 }
 
-fn home(directory: &Directory, vc: &Vc, owner: &User, spec: &Spec) -> Result<Option<Home>> {
+fn resolve_home(directory: &Directory, vc: &Vc, owner: &User, spec: &ParsedSpec) -> Result<Option<HomeFolder>> {
     let (job, work) = (&spec.folders().job, &spec.folders().work);
     if job.is_none() && work.is_none() {
         return Ok(None);
     }
     let field = if job.is_some() { "job_path" } else { "work_path" };
-    let storage = vc_storage(directory, vc, &vc.message().home_storage, "home").at(field)?;
-    let [job, work] = [job, work].map(|path| path.clone().unwrap_or_default().inside(&owner.home));
-    let (location, folder) = (Location::of(storage)?, owner.home.clone());
-    Ok(Some(Home { storage: storage.name.clone(), location, folder, job, work }))
+    let storage = find_vc_storage(directory, vc, &vc.message().home_storage, "home").at_field(field)?;
+    let [job, work] = [job, work].map(|path| path.clone().unwrap_or_default().relative_to(&owner.home));
+    let (location, folder) = (StorageLocation::from_storage(storage)?, owner.home.clone());
+    Ok(Some(HomeFolder { storage: storage.name.clone(), location, folder, job_path: job, work_path: work }))
 }
 
-pub(super) fn volume(directory: &Directory, vc: &Vc, mount: &Mount) -> Result<Volume> {
+pub(super) fn resolve_volume(directory: &Directory, vc: &Vc, mount: &ParsedMount) -> Result<TaskVolume> {
     let Some(storage) = directory.storages.get(&[vc.name(), &mount.storage]) else {
-        let names: Vec<_> = directory.storages.under(&[vc.name()]).take(10).map(|known| known.name.as_str()).collect();
+        let names: Vec<_> =
+            directory.storages.values_under(&[vc.name()]).take(10).map(|known| known.name.as_str()).collect();
         let known = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
-        let missing = Error::missing_in("storage", &mount.storage, vc.name());
+        let missing = Error::not_found_in_vc("storage", &mount.storage, vc.name());
         return Err(Error::invalid("storage", format!("{missing}; it has {known}")));
     };
-    let location = Location::of(storage)?;
-    if directory.homes().any(|(other, homes)| vc.overlap(&location, other, homes)) {
+    let location = StorageLocation::from_storage(storage)?;
+    if directory.home_locations().any(|(other, homes)| vc.locations_overlap(&location, other, homes)) {
         let name = &storage.name;
-        return Err(Error::Denied(format!(
+        return Err(Error::PermissionDenied(format!(
             "storage {name} holds users' homes, and cannot be mounted; yours is {WORK_DIR}"
         )));
     }
-    Ok(Volume {
-        secret: storage.credentials_secret.clone(),
-        path: mount.path.clone().unwrap_or_else(|| storage.mount_path.clone()),
+    Ok(TaskVolume {
+        credentials_secret: storage.credentials_secret.clone(),
+        mount_path: mount.path.clone().unwrap_or_else(|| storage.mount_path.clone()),
         read_only: mount.read_only || storage.read_only,
-        variable: storage_variable(&storage.name),
-        ..Volume::of(&storage.name, location, mount.sub_path.clone())
+        path_variable: storage_variable(&storage.name),
+        ..TaskVolume::new(&storage.name, location, mount.sub_path.clone())
     })
 }
 
@@ -177,9 +199,9 @@ fn check_secret(directory: &Directory, vc: &Vc, owner: &User, variable: &str, so
         SecretSource::Personal(name) => require(directory.secrets.get(&[&owner.name, name]).is_some(), || {
             format!("{} has no personal secret of that name; see `yard secret list`", owner.name)
         })
-        .at(format_args!("secret_env.{variable}")),
-        SecretSource::Shared { secret, .. } if vc.message().allowed_secrets.contains(secret) => Ok(()),
-        SecretSource::Shared { .. } => Err(Error::Denied(format!(
+        .at_field(format_args!("secret_env.{variable}")),
+        SecretSource::Kubernetes { secret, .. } if vc.message().allowed_secrets.contains(secret) => Ok(()),
+        SecretSource::Kubernetes { .. } => Err(Error::PermissionDenied(format!(
             "secret_env.{variable}: that Secret is not allowed in virtual cluster {}; ask a cluster admin",
             vc.name()
         ))),

@@ -10,24 +10,24 @@ use super::{
 };
 use crate::proto::{Sweep, TaskSpec};
 
-const MAX_VARIABLES: usize = 64;
+const MAX_MATRIX_VARIABLES: usize = 64;
 /// Of the specs of a sweep's jobs together, which are held in memory for one commit.
 pub const MAX_SWEEP_BYTES: u64 = 128 << 20;
 
 impl Sweep {
-    pub fn ended(&self) -> i32 {
+    pub fn ended_count(&self) -> i32 {
         self.succeeded + self.failed + self.killed
     }
 
     pub fn has_ended(&self) -> bool {
-        self.ended() >= self.count
+        self.ended_count() >= self.count
     }
 }
 
 /// Each variable with its values.
-pub struct Matrix(Vec<(String, Vec<String>)>);
+pub struct SweepMatrix(Vec<(String, Vec<String>)>);
 
-fn texts(name: &str, list: &ListValue) -> Result<Vec<String>, String> {
+fn parse_matrix_values(name: &str, list: &ListValue) -> Result<Vec<String>, String> {
     check_env_name(name)?;
     require(!list.values.is_empty(), || "has no values, so there would be no job".into())?;
     let text = |value: &prost_types::Value| match &value.kind {
@@ -39,28 +39,28 @@ fn texts(name: &str, list: &ListValue) -> Result<Vec<String>, String> {
     list.values.iter().map(text).collect()
 }
 
-pub(super) fn check(spec: &TaskSpec) -> Result<()> {
+pub(super) fn check_sweep_fields(spec: &TaskSpec) -> Result<()> {
     let problem = || "must be at least 1; leave it out to run as many as fit".into();
-    require(spec.max_parallel.is_none_or(|most| most > 0), problem).at("max_parallel")?;
-    Matrix::of(spec).map(drop)
+    require(spec.max_parallel.is_none_or(|most| most > 0), problem).at_field("max_parallel")?;
+    SweepMatrix::from_spec(spec).map(drop)
 }
 
-impl Matrix {
-    pub fn of(spec: &TaskSpec) -> Result<Self> {
-        if spec.matrix.len() > MAX_VARIABLES {
+impl SweepMatrix {
+    pub fn from_spec(spec: &TaskSpec) -> Result<Self> {
+        if spec.matrix.len() > MAX_MATRIX_VARIABLES {
             return Err(Error::invalid(
                 "matrix",
-                format!("there are more than the limit of {MAX_VARIABLES} variables"),
+                format!("there are more than the limit of {MAX_MATRIX_VARIABLES} variables"),
             ));
         }
         let variable = |(name, list): (&String, _)| {
-            Ok((name.clone(), texts(name, list).at(format_args!("matrix.{}", excerpt(name, 60)))?))
+            Ok((name.clone(), parse_matrix_values(name, list).at_field(format_args!("matrix.{}", excerpt(name, 60)))?))
         };
         spec.matrix.iter().map(variable).collect::<Result<_>>().map(Self)
     }
 
     /// 1 without variables. It saturates.
-    pub fn jobs(&self) -> u64 {
+    pub fn job_count(&self) -> u64 {
         self.0.iter().fold(1, |count, (_, values)| count.saturating_mul(values.len() as u64))
     }
 
@@ -78,7 +78,7 @@ impl Matrix {
 }
 
 /// `name`, and what sets this job apart.
-pub(super) fn job_name(name: &str, values: &[(String, String)]) -> String {
+pub(super) fn sweep_job_name(name: &str, values: &[(String, String)]) -> String {
     let values = values.iter().map(|(name, value)| format!(" {name}={}", excerpt(value, 40)));
     excerpt(&(name.to_owned() + &String::from_iter(values).replace(char::is_control, " ")), 255)
 }
@@ -88,12 +88,16 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::domain::fixtures::message;
+    use crate::domain::fixtures::message_from_json;
 
     #[test]
     fn every_combination_comes_once_and_in_order() {
-        let matrix = Matrix::of(&message(json!({"matrix": {"LR": [0.1, "1e-5"], "SEED": [1, true, "a\nb"]}}))).unwrap();
-        let names = Vec::from_iter((0..matrix.jobs()).map(|number| job_name("t", &matrix.combination(number))));
+        let matrix = SweepMatrix::from_spec(&message_from_json(
+            json!({"matrix": {"LR": [0.1, "1e-5"], "SEED": [1, true, "a\nb"]}}),
+        ))
+        .unwrap();
+        let names =
+            Vec::from_iter((0..matrix.job_count()).map(|number| sweep_job_name("t", &matrix.combination(number))));
         let expected = [
             "t LR=0.1 SEED=1",
             "t LR=0.1 SEED=true",
@@ -108,9 +112,9 @@ mod tests {
     #[test]
     fn a_matrix_that_makes_no_jobs_or_no_variables_is_refused_and_a_vast_one_is_only_counted() {
         for values in [json!({"A": []}), json!({"A": [[1]]}), json!({"A": [null]}), json!({"1 A": [1]})] {
-            assert!(Matrix::of(&message(json!({"matrix": values}))).is_err());
+            assert!(SweepMatrix::from_spec(&message_from_json(json!({"matrix": values}))).is_err());
         }
         let vast = serde_json::Map::from_iter((0..64).map(|number| (format!("V{number}"), json!([1, 2, 3]))));
-        assert_eq!(Matrix::of(&message(json!({"matrix": vast}))).unwrap().jobs(), u64::MAX);
+        assert_eq!(SweepMatrix::from_spec(&message_from_json(json!({"matrix": vast}))).unwrap().job_count(), u64::MAX);
     }
 }

@@ -6,10 +6,10 @@ use jiff::{SignedDuration, Span, SpanRelativeTo, Timestamp};
 
 use super::quoted;
 
-const MAX_DAYS: u64 = 3650;
+const MAX_DURATION_DAYS: u64 = 3650;
 
 /// Reads `30s`, `90m`, `1h30m`, `1.5h` or `2d`. Only zero may go without a unit.
-pub fn duration(text: &str) -> Result<Duration, String> {
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let problem = |what: &str| format!("{} {what}; write it like 30s, 90m, 1h30m or 2d", quoted(text));
     let text = text.trim();
     match text.parse::<f64>() {
@@ -21,8 +21,8 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     }
     let signed = text.parse::<Span>().and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
     match Duration::try_from(signed.map_err(|_| problem("is not a duration"))?) {
-        Ok(duration) if duration.as_secs() <= MAX_DAYS * 86_400 => Ok(duration),
-        Ok(_) => Err(problem(&format!("is more than the limit of {MAX_DAYS}d"))),
+        Ok(duration) if duration.as_secs() <= MAX_DURATION_DAYS * 86_400 => Ok(duration),
+        Ok(_) => Err(problem(&format!("is more than the limit of {MAX_DURATION_DAYS}d"))),
         Err(_) => Err(problem("is negative")),
     }
 }
@@ -40,12 +40,12 @@ pub fn from_proto(time: Option<prost_types::Timestamp>) -> Option<Timestamp> {
     time.and_then(|time| Timestamp::new(time.seconds, time.nanos).ok())
 }
 
-pub fn after(time: Timestamp, duration: Duration) -> Timestamp {
+pub fn saturating_add(time: Timestamp, duration: Duration) -> Timestamp {
     time.checked_add(duration).unwrap_or(Timestamp::MAX)
 }
 
 /// Zero if `time` has passed.
-pub fn until(time: Timestamp, now: Timestamp) -> Duration {
+pub fn duration_until(time: Timestamp, now: Timestamp) -> Duration {
     time.duration_since(now).try_into().unwrap_or_default()
 }
 
@@ -63,7 +63,7 @@ mod tests {
         for (text, seconds) in
             [("90m", 5400), ("1h30m", 5400), ("1.5h", 5400), ("2d", 172_800), ("12 hours", 43_200), ("0", 0)]
         {
-            assert_eq!(duration(text), Ok(Duration::from_secs(seconds)), "{text}");
+            assert_eq!(parse_duration(text), Ok(Duration::from_secs(seconds)), "{text}");
         }
         assert_eq!(format_duration(Duration::from_secs(5400)), "1h30m");
     }
@@ -78,7 +78,7 @@ mod tests {
             ("", "not a duration"),
             ("99999d", "limit"),
         ] {
-            assert!(duration(text).unwrap_err().contains(what), "{text}: {:?}", duration(text));
+            assert!(parse_duration(text).unwrap_err().contains(what), "{text}: {:?}", parse_duration(text));
         }
     }
 

@@ -11,7 +11,7 @@ pub fn token_id(token: &str) -> String {
 }
 
 /// As much of an id as is shown. Text that is given as one may be a token itself, and this much of that is harmless.
-pub fn short_id(id: &str) -> &str {
+pub fn short_token_id(id: &str) -> &str {
     id.get(..12).unwrap_or(id)
 }
 

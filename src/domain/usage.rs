@@ -4,100 +4,115 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::{
     directory::Directory,
-    node::{Capacity, Node},
+    node::{ClusterCapacity, ClusterNode},
     quantity::{format_bytes, format_cores},
-    quota::{ANY_GPU, Demand, Held},
+    quota::{ANY_GPU_TYPE, GpusByType, TaskDemand},
     vc::Vc,
 };
 use crate::proto::{self, GpuUsage, Usage, UserUsage};
 
 /// A live task that has GPUs.
 #[derive(Debug, Clone)]
-pub struct Holder {
+pub struct GpuHolder {
     pub owner: String,
-    pub demand: Demand,
+    pub demand: TaskDemand,
     /// The node and the GPUs of each replica. One that has no node yet has an empty name.
-    pub nodes: Vec<(String, u64)>,
+    pub gpus_by_node: Vec<(String, u64)>,
 }
 
-fn count(count: u64) -> i64 {
+fn saturating_i64(count: u64) -> i64 {
     count.try_into().unwrap_or(i64::MAX)
 }
 
-pub fn of(vc: &Vc, directory: &Directory, capacity: &Capacity, holders: &[Holder], active_tasks: u64) -> Usage {
-    let (mut used, mut borrowed, mut users) = (Held::default(), Held::default(), BTreeMap::<_, UserUsage>::new());
-    for Holder { owner, demand, .. } in holders {
+pub fn summarize_vc_usage(
+    vc: &Vc,
+    directory: &Directory,
+    capacity: &ClusterCapacity,
+    holders: &[GpuHolder],
+    active_tasks: u64,
+) -> Usage {
+    let (mut used, mut borrowed, mut users) =
+        (GpusByType::default(), GpusByType::default(), BTreeMap::<_, UserUsage>::new());
+    for GpuHolder { owner, demand, .. } in holders {
         let user = users.entry(owner).or_insert_with(|| UserUsage { user: owner.clone(), ..UserUsage::default() });
-        let (held, gpus) =
-            if demand.preemptible { (&mut borrowed, &mut user.preemptible_gpus) } else { (&mut used, &mut user.gpus) };
+        let (held, gpus) = if demand.is_preemptible {
+            (&mut borrowed, &mut user.preemptible_gpus)
+        } else {
+            (&mut used, &mut user.gpus)
+        };
         held.add(demand);
-        *gpus += count(demand.need.gpus);
+        *gpus += saturating_i64(demand.requested.gpus);
     }
 
     let mut quotas: BTreeMap<_, _> = vc.quota.gpus.iter().map(|(key, gpus)| (key.as_str(), *gpus)).collect();
     if quotas.is_empty() {
-        quotas.insert(ANY_GPU, capacity.nodes().iter().fold(0, |sum: u64, node| sum.saturating_add(node.offer.gpus)));
-    } else if !quotas.contains_key(ANY_GPU) {
+        quotas.insert(
+            ANY_GPU_TYPE,
+            capacity.nodes().iter().fold(0, |sum: u64, node| sum.saturating_add(node.allocatable.gpus)),
+        );
+    } else if !quotas.contains_key(ANY_GPU_TYPE) {
         // Types that it borrows, or that have left its quota while they are in use.
         for gpu_type in used.gpus.keys().chain(borrowed.gpus.keys()).filter(|gpu_type| !gpu_type.is_empty()) {
             quotas.entry(gpu_type).or_insert(0);
         }
     }
     let row = |(key, quota): (&&str, &u64)| {
-        let (used, unschedulable) = (used.against(key), unschedulable(vc, key, directory, capacity).min(*quota));
+        let (used, unschedulable) =
+            (used.counted_against(key), unschedulable_gpu_share(vc, key, directory, capacity).min(*quota));
         GpuUsage {
             gpu_type: (*key).to_owned(),
-            capacity: count(*quota),
-            used: count(used),
-            preemptible: count(borrowed.against(key)),
-            unschedulable: count(unschedulable),
-            available: count(quota.saturating_sub(used).saturating_sub(unschedulable)),
+            capacity: saturating_i64(*quota),
+            used: saturating_i64(used),
+            preemptible: saturating_i64(borrowed.counted_against(key)),
+            unschedulable: saturating_i64(unschedulable),
+            available: saturating_i64(quota.saturating_sub(used).saturating_sub(unschedulable)),
         }
     };
-    let usable = |node: &&Node| node.offer.gpus == 0 || quotas.keys().any(|key| serves(node, key));
+    let usable =
+        |node: &&ClusterNode| node.allocatable.gpus == 0 || quotas.keys().any(|key| matches_quota_key(node, key));
     Usage {
         gpus: quotas.iter().map(row).collect(),
-        active_tasks: count(active_tasks),
+        active_tasks: saturating_i64(active_tasks),
         users: users.into_values().collect(),
-        nodes: nodes(capacity.nodes().iter().filter(usable), holders),
+        nodes: describe_nodes(capacity.nodes().iter().filter(usable), holders),
     }
 }
 
-fn serves(node: &Node, quota_key: &str) -> bool {
-    quota_key == ANY_GPU || node.is_of_type(quota_key)
+fn matches_quota_key(node: &ClusterNode, quota_key: &str) -> bool {
+    quota_key == ANY_GPU_TYPE || node.has_gpu_type(quota_key)
 }
 
 /// The lost GPUs of each type are shared among all who have quota for that type. With no quota, all are its loss.
-fn unschedulable(vc: &Vc, key: &str, directory: &Directory, capacity: &Capacity) -> u64 {
-    let mut lost = BTreeMap::<_, (&Node, u128)>::new();
-    for node in capacity.nodes().iter().filter(|node| !node.takes_work() && serves(node, key)) {
-        lost.entry(&node.gpu_type).or_insert((node, 0)).1 += u128::from(node.offer.gpus);
+fn unschedulable_gpu_share(vc: &Vc, key: &str, directory: &Directory, capacity: &ClusterCapacity) -> u64 {
+    let mut lost = BTreeMap::<_, (&ClusterNode, u128)>::new();
+    for node in capacity.nodes().iter().filter(|node| !node.is_schedulable() && matches_quota_key(node, key)) {
+        lost.entry(&node.gpu_type).or_insert((node, 0)).1 += u128::from(node.allocatable.gpus);
     }
-    let share = |(node, lost): (&Node, u128)| {
-        let quotas = directory.all_vcs().flat_map(|vc| &vc.quota.gpus).filter(|(key, _)| serves(node, key));
+    let share = |(node, lost): (&ClusterNode, u128)| {
+        let quotas = directory.all_vcs().flat_map(|vc| &vc.quota.gpus).filter(|(key, _)| matches_quota_key(node, key));
         let all: u128 = quotas.map(|(_, gpus)| u128::from(*gpus)).sum();
         vc.quota.gpus.get(key).map_or(lost, |ours| (lost * u128::from(*ours)).div_ceil(all.max(1)))
     };
     lost.into_values().map(share).sum::<u128>().try_into().unwrap_or(u64::MAX)
 }
 
-pub fn nodes<'a>(nodes: impl IntoIterator<Item = &'a Node>, holders: &[Holder]) -> Vec<proto::Node> {
+pub fn describe_nodes<'a>(nodes: impl IntoIterator<Item = &'a ClusterNode>, holders: &[GpuHolder]) -> Vec<proto::Node> {
     let mut used = HashMap::<_, u64>::new();
     for holder in holders {
-        for (node, gpus) in &holder.nodes {
+        for (node, gpus) in &holder.gpus_by_node {
             *used.entry(node).or_default() += gpus;
         }
     }
     let words = |amount, words: fn(u64) -> String| if amount == u64::MAX { String::new() } else { words(amount) };
-    let describe = |node: &Node| proto::Node {
+    let describe = |node: &ClusterNode| proto::Node {
         name: node.name.clone(),
         gpu_type: node.gpu_type.clone().unwrap_or_default(),
-        gpus: count(node.offer.gpus),
-        used_gpus: count(used.get(&node.name).copied().unwrap_or(0)),
-        cpu: words(node.offer.cpu_millis, format_cores),
-        memory: words(node.offer.memory_bytes, format_bytes),
-        ready: node.ready,
-        cordoned: node.cordoned,
+        gpus: saturating_i64(node.allocatable.gpus),
+        used_gpus: saturating_i64(used.get(&node.name).copied().unwrap_or(0)),
+        cpu: words(node.allocatable.cpu_millis, format_cores),
+        memory: words(node.allocatable.memory_bytes, format_bytes),
+        ready: node.is_ready,
+        cordoned: node.is_cordoned,
     };
     nodes.into_iter().map(describe).collect()
 }
@@ -107,26 +122,33 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::domain::fixtures::{Teams, gpus, node};
+    use crate::domain::fixtures::{DirectoryFixture, gpus, node};
 
     #[test]
     fn lost_gpus_are_shared_by_quota_and_rounded_up_and_nothing_is_negative() {
-        let mut teams = Teams::default();
+        let mut teams = DirectoryFixture::default();
         teams.add_vc(json!({"name": "big", "quota": {"gpus": {"a100": 10, "v100": 4}}}));
         teams.add_vc(json!({"name": "small", "quota": {"gpus": {"a100": 2}}}));
-        let capacity = Capacity::of([
+        let capacity = ClusterCapacity::from_nodes([
             node("n1", "a100", 8),
-            Node { cordoned: true, ..node("n2", "a100", 3) },
-            Node { ready: false, ..node("n3", "a100", 1) },
+            ClusterNode { is_cordoned: true, ..node("n2", "a100", 3) },
+            ClusterNode { is_ready: false, ..node("n3", "a100", 1) },
             node("n4", "v100", 4),
         ]);
-        let holder = |owner: &str, count, gpu_type: &str, preemptible| Holder {
+        let holder = |owner: &str, count, gpu_type: &str, preemptible| GpuHolder {
             owner: owner.into(),
-            demand: Demand { need: gpus(count), gpu_type: gpu_type.into(), preemptible, ..Demand::default() },
-            nodes: vec![("n1".into(), count)],
+            demand: TaskDemand {
+                requested: gpus(count),
+                gpu_type: gpu_type.into(),
+                is_preemptible: preemptible,
+                ..TaskDemand::default()
+            },
+            gpus_by_node: vec![("n1".into(), count)],
         };
         let holders = [holder("ana", 2, "a100", false), holder("ana", 3, "a100", true), holder("ben", 1, "h100", true)];
-        let usage = |name, holders| of(teams.directory.vc(name).unwrap(), &teams.directory, &capacity, holders, 0);
+        let usage = |name, holders| {
+            summarize_vc_usage(teams.directory.vc(name).unwrap(), &teams.directory, &capacity, holders, 0)
+        };
         let rows = |usage: &Usage| -> Vec<_> {
             let numbers = |row: &GpuUsage| [row.capacity, row.used, row.preemptible, row.unschedulable, row.available];
             usage.gpus.iter().map(|row| format!("{} {:?}", row.gpu_type, numbers(row))).collect()

@@ -2,60 +2,75 @@
 
 use futures::{StreamExt, stream};
 
-use super::{Door, Gateway};
+use super::{AuthorizedReplica, Gateway};
 use crate::{
     domain::{
         Error, Result,
-        access::{Inside, Permit},
-        lifecycle::refusal,
+        access::{ExecAccess, Permit},
+        lifecycle::wrong_state_error,
         quoted,
     },
     launcher::{
-        session::{Outflows, Target},
+        session::{SessionOutputStream, SessionTarget},
         visit,
     },
-    plan::{self, Plan},
+    plan::{self, AttemptPlan},
 };
 
-pub enum Way {
-    Door(Door),
-    Visit(Box<Plan>),
+pub enum FileAccessRoute {
+    RunningReplica(AuthorizedReplica),
+    FileAccessReplica(Box<AttemptPlan>),
 }
 
 impl Gateway {
     /// The way to `path`, and what a command that has come that way calls it.
-    pub async fn way_to(&self, permit: Permit<Inside>, replica: &str, path: &str) -> Result<(Way, String)> {
-        let task = self.store.task(&permit.reading()).await?;
+    pub async fn resolve_file_access(
+        &self,
+        permit: Permit<ExecAccess>,
+        replica: &str,
+        path: &str,
+    ) -> Result<(FileAccessRoute, String)> {
+        let task = self.store.get_task(&permit.reading()).await?;
         let directory = self.store.directory().await?;
-        let mut plan = plan::visit(&task, replica, &directory, self.store.server(), uuid::Uuid::new_v4().as_fields().1);
+        let mut plan = plan::plan_file_access(
+            &task,
+            replica,
+            &directory,
+            self.store.server_id(),
+            uuid::Uuid::new_v4().as_fields().1,
+        );
         if let Ok(plan) = &mut plan {
             // Someone else may be reading a cluster admin's task.
-            plan.supplies.needs_confinement |= !directory.is_cluster_admin(permit.user());
+            plan.inputs.needs_confinement |= !directory.is_cluster_admin(permit.user());
         }
-        let locate = |plan: &Plan| self.launcher.locate(plan.attempt.task, task.spec.as_ref()?, &plan.supplies, path);
-        let real = plan.as_ref().ok().and_then(locate).map(|at| at.real);
-        match self.door(permit, replica).await {
-            Ok(door) => Ok((Way::Door(door), real.unwrap_or_else(|| path.to_owned()))),
+        let locate =
+            |plan: &AttemptPlan| self.launcher.locate_path(plan.attempt.task, task.spec.as_ref()?, &plan.inputs, path);
+        let real = plan.as_ref().ok().and_then(locate).map(|at| at.real_path);
+        match self.authorize_replica(permit, replica).await {
+            Ok(door) => Ok((FileAccessRoute::RunningReplica(door), real.unwrap_or_else(|| path.to_owned()))),
             Err(Error::Refused { .. }) if task.attempts.is_empty() => {
-                Err(refusal(&task, "it has not run, so it has no files"))
+                Err(wrong_state_error(&task, "it has not run, so it has no files"))
             }
             Err(Error::Refused { .. }) => {
                 let gone = || {
-                    refusal(&task, &format!("{} is on no storage, so it lasted only as long as its pod", quoted(path)))
+                    wrong_state_error(
+                        &task,
+                        &format!("{} is on no storage, so it lasted only as long as its pod", quoted(path)),
+                    )
                 };
-                Ok((Way::Visit(plan?.into()), real.ok_or_else(gone)?))
+                Ok((FileAccessRoute::FileAccessReplica(plan?.into()), real.ok_or_else(gone)?))
             }
             Err(error) => Err(error),
         }
     }
 
     /// The command has no input.
-    pub async fn run(&self, way: Way, argv: Vec<String>) -> Result<Outflows> {
+    pub async fn run_file_command(&self, way: FileAccessRoute, argv: Vec<String>) -> Result<SessionOutputStream> {
         match way {
-            Way::Door(door) => {
-                self.open(&door, Target::Command { argv, terminal: None }, stream::empty().boxed()).await
+            FileAccessRoute::RunningReplica(door) => {
+                self.open_session(&door, SessionTarget::Command { argv, terminal: None }, stream::empty().boxed()).await
             }
-            Way::Visit(plan) => Ok(visit::run(&self.launcher, &plan, argv).await?),
+            FileAccessRoute::FileAccessReplica(plan) => Ok(visit::run_command(&self.launcher, &plan, argv).await?),
         }
     }
 }

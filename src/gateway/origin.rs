@@ -17,7 +17,7 @@ use crate::domain::{
 /// The `gateway` section of the configuration.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Settings {
+pub struct GatewaySettings {
     /// A port for endpoints alone, beside the one that they share with gRPC.
     pub listen: Option<String>,
     pub apps_domain: String,
@@ -32,7 +32,7 @@ pub struct Settings {
     pub cookie_lifetime: Duration,
 }
 
-impl Default for Settings {
+impl Default for GatewaySettings {
     fn default() -> Self {
         Self {
             listen: None,
@@ -45,16 +45,17 @@ impl Default for Settings {
     }
 }
 
-impl Settings {
+impl GatewaySettings {
     /// Also takes the domain as DNS records and certificates write it.
-    pub fn check(&mut self) -> Result<()> {
+    pub fn normalize_and_validate(&mut self) -> Result<()> {
         self.apps_domain = self.apps_domain.trim_start_matches("*.").trim_matches('.').to_ascii_lowercase();
         let is_name = self.apps_domain.parse::<std::net::IpAddr>().is_err();
-        require(is_name, || "must be a name, since each endpoint gets a host below it".into()).at("apps_domain")?;
-        check_dns_name(&self.apps_domain).at("apps_domain")
+        require(is_name, || "must be a name, since each endpoint gets a host below it".into())
+            .at_field("apps_domain")?;
+        check_dns_name(&self.apps_domain).at_field("apps_domain")
     }
 
-    pub fn listening_on(self, port: u16, has_tls: bool) -> Self {
+    pub fn with_default_public_port(self, port: u16, has_tls: bool) -> Self {
         let usual = if self.https && !has_tls { 443 } else { port };
         Self { public_port: if self.public_port == 0 { usual } else { self.public_port }, ..self }
     }
@@ -66,7 +67,7 @@ impl Settings {
 
 /// Where a request is for.
 #[derive(Debug, Clone)]
-pub struct Origin {
+pub struct EndpointOrigin {
     pub(super) task: TaskId,
     pub(super) endpoint: String,
     /// As the browser has it.
@@ -75,7 +76,7 @@ pub struct Origin {
 
 impl Gateway {
     /// `None` if its host is no endpoint's.
-    pub fn origin_of<B>(&self, request: &Request<B>) -> Option<Origin> {
+    pub fn endpoint_origin<B>(&self, request: &Request<B>) -> Option<EndpointOrigin> {
         let named = || Authority::try_from(request.headers().get(HOST)?.as_bytes()).ok();
         let authority = request.uri().authority().cloned().or_else(named)?;
         let host = authority.host().trim_end_matches('.').to_ascii_lowercase();
@@ -83,12 +84,12 @@ impl Gateway {
         let (endpoint, task) = label.split_at_checked(label.len().checked_sub(uuid::fmt::Hyphenated::LENGTH)?)?;
         let endpoint =
             endpoint.strip_suffix('-').filter(|name| !name.is_empty() && domain == self.settings.apps_domain)?;
-        Some(Origin { task: task.parse().ok()?, endpoint: endpoint.to_owned(), authority })
+        Some(EndpointOrigin { task: task.parse().ok()?, endpoint: endpoint.to_owned(), authority })
     }
 
     /// It ends with a slash.
-    pub fn url(&self, task: &str, endpoint: &str) -> String {
-        let Settings { apps_domain, https, public_port, .. } = &self.settings;
+    pub fn endpoint_url(&self, task: &str, endpoint: &str) -> String {
+        let GatewaySettings { apps_domain, https, public_port, .. } = &self.settings;
         let port =
             if *public_port == if *https { 443 } else { 80 } { String::new() } else { format!(":{public_port}") };
         format!("{}://{endpoint}-{task}.{apps_domain}{port}/", self.settings.scheme())

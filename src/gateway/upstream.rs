@@ -22,38 +22,39 @@ use hyper_util::{
 use super::Gateway;
 use crate::{
     domain::{Error, excerpt},
-    launcher::{Handle, LaunchError, Launcher, session::Socket},
+    launcher::{LaunchError, Launcher, ReplicaHandle, session::PortConnection},
     proto::{Task, TaskKind},
 };
 
-pub struct Upstream {
+pub struct UpstreamClients {
     /// For Jupyter, which keeps a connection for an hour.
-    patient: Client<Connector, Body>,
+    long_keepalive: Client<ReplicaConnector, Body>,
     /// A forwarded port tells late that it was closed, so a connection is dropped before any usual server drops it.
-    hasty: Client<Connector, Body>,
+    short_keepalive: Client<ReplicaConnector, Body>,
 }
 
-impl Upstream {
+impl UpstreamClients {
     pub fn new(launcher: &Arc<dyn Launcher>) -> Self {
         let [patient, hasty] = [Duration::from_secs(90), Duration::from_millis(1500)].map(|idle| {
             let mut client = Client::builder(TokioExecutor::new());
             client.pool_timer(TokioTimer::new()).pool_idle_timeout(idle).pool_max_idle_per_host(8).set_host(false);
-            client.build(Connector(launcher.clone()))
+            client.build(ReplicaConnector(launcher.clone()))
         });
-        Self { patient, hasty }
+        Self { long_keepalive: patient, short_keepalive: hasty }
     }
 }
 
 impl Gateway {
     /// Adds Jupyter's token where that is who answers. An error says for people how it failed.
-    pub(super) async fn send(
+    pub(super) async fn send_to_replica(
         &self,
         task: &Task,
-        replica: &Handle,
+        replica: &ReplicaHandle,
         port: u16,
         mut request: Request<Body>,
     ) -> Result<Response<Incoming>, String> {
-        let is_jupyter = task.kind() == TaskKind::Notebook && task.own_port().is_some_and(|own| own.number() == port);
+        let is_jupyter =
+            task.kind() == TaskKind::Notebook && task.builtin_port().is_some_and(|own| own.number() == port);
         if is_jupyter {
             let token = format!("token {}", self.store.keys().notebook_token(replica.attempt));
             request
@@ -65,12 +66,12 @@ impl Gateway {
         let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
         let uri = Uri::builder().scheme("http").authority(authority).path_and_query(path).build();
         (*request.uri_mut(), *request.version_mut()) = (uri.map_err(|error| error.to_string())?, Version::HTTP_11);
-        let client = if is_jupyter { &self.upstream.patient } else { &self.upstream.hasty };
-        client.request(request).await.map_err(|error| explain(&error, port))
+        let client = if is_jupyter { &self.upstream.long_keepalive } else { &self.upstream.short_keepalive };
+        client.request(request).await.map_err(|error| describe_upstream_error(&error, port))
     }
 }
 
-fn explain(error: &(dyn StdError + 'static), port: u16) -> String {
+fn describe_upstream_error(error: &(dyn StdError + 'static), port: u16) -> String {
     let cause = std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error);
     match (cause.downcast_ref(), cause.to_string()) {
         (_, text) if text.to_lowercase().contains("connection refused") => {
@@ -78,23 +79,23 @@ fn explain(error: &(dyn StdError + 'static), port: u16) -> String {
         }
         (Some(LaunchError::Transient(why) | LaunchError::Forbidden(why)), _) => {
             tracing::warn!(why, "cannot connect to a replica");
-            Error::Launcher(why.clone()).for_clients()
+            Error::LauncherFailed(why.clone()).client_message()
         }
         (_, text) => excerpt(&text, 300),
     }
 }
 
 #[derive(Clone)]
-struct Connector(Arc<dyn Launcher>);
+struct ReplicaConnector(Arc<dyn Launcher>);
 
-impl Connection for Box<dyn Socket> {
+impl Connection for Box<dyn PortConnection> {
     fn connected(&self) -> Connected {
         Connected::new()
     }
 }
 
-impl tower::Service<Uri> for Connector {
-    type Response = TokioIo<Box<dyn Socket>>;
+impl tower::Service<Uri> for ReplicaConnector {
+    type Response = TokioIo<Box<dyn PortConnection>>;
     type Error = LaunchError;
     type Future = BoxFuture<'static, Result<Self::Response, LaunchError>>;
 
@@ -104,10 +105,11 @@ impl tower::Service<Uri> for Connector {
 
     fn call(&mut self, uri: Uri) -> Self::Future {
         let (launcher, host) = (self.0.clone(), uri.host().and_then(|host| host.split_once('.')));
-        let place = host.and_then(|(name, namespace)| Handle::from_object_name(namespace, name)).zip(uri.port_u16());
+        let place =
+            host.and_then(|(name, namespace)| ReplicaHandle::from_object_name(namespace, name)).zip(uri.port_u16());
         async move {
             let (replica, port) = place.ok_or_else(|| LaunchError::Transient(format!("{uri} names no replica")))?;
-            launcher.connect(&replica, port).await.map(TokioIo::new)
+            launcher.connect_to_port(&replica, port).await.map(TokioIo::new)
         }
         .boxed()
     }

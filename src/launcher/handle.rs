@@ -7,14 +7,14 @@ use crate::{
 
 /// Names one replica of one attempt.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Handle {
+pub struct ReplicaHandle {
     pub attempt: AttemptId,
     pub replica: String,
     pub namespace: String,
 }
 
-impl Handle {
-    pub fn all(task: TaskId, attempt: &Attempt) -> Vec<Self> {
+impl ReplicaHandle {
+    pub fn all_in_attempt(task: TaskId, attempt: &Attempt) -> Vec<Self> {
         let id = AttemptId { task, number: attempt.number };
         let handle = |replica: &Replica| Self {
             attempt: id,
@@ -25,16 +25,17 @@ impl Handle {
     }
 
     /// The replica of that name in the task's latest attempt; for `""`, the first.
-    pub fn of(task: &Task, replica: &str) -> Option<Self> {
+    pub fn in_latest_attempt(task: &Task, replica: &str) -> Option<Self> {
         let (attempt, replica) = (task.attempts.last()?, task.replica(replica).ok()??.name.clone());
         let id = AttemptId { task: task.id.parse().ok()?, number: attempt.number };
         Some(Self { attempt: id, replica, namespace: attempt.namespace.clone() })
     }
 
     /// Whether its program runs, as far as `task` knows.
-    pub fn runs_in(&self, task: &Task) -> bool {
+    pub fn is_running_in(&self, task: &Task) -> bool {
         let replica = task.replica(&self.replica).ok().flatten();
-        task.runs(self.attempt.number) && replica.is_some_and(|replica| replica.state() == ReplicaState::Running)
+        task.is_live_attempt(self.attempt.number)
+            && replica.is_some_and(|replica| replica.state() == ReplicaState::Running)
     }
 
     /// The name of its pod or folder. Of a user's text it has only a role, which is plain letters.

@@ -17,25 +17,25 @@ use futures::stream::BoxStream;
 use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 
-use self::session::{Inflows, Outflows, Privilege, Socket, Target};
+use self::session::{PortConnection, SessionInputStream, SessionOutputStream, SessionPrivilege, SessionTarget};
 pub use self::{
-    admission::{admission, attempt_of},
-    handle::Handle,
+    admission::{admission_change, attempt_from_plan},
+    handle::ReplicaHandle,
 };
 use crate::{
-    bell::{Bells, Inbox},
+    bell::{Notifier, PendingSet},
     domain::{
         Error,
         directory::Directory,
         high_water_mark::HighWaterMark,
         id::{AttemptId, TaskId},
-        lifecycle::{Cause, Sighting},
+        lifecycle::{Cause, ReplicaObservation},
         log::LogText,
-        node::Capacity,
-        path::Located,
-        supplies::Supplies,
+        node::ClusterCapacity,
+        path::ResolvedTaskPath,
+        supplies::TaskInputs,
     },
-    plan::{Peer, Plan},
+    plan::{AttemptPlan, PeerAddress},
     proto::{Check, Port, Reason, Task, TaskSpec},
 };
 
@@ -44,20 +44,20 @@ pub trait Launcher: Send + Sync {
     fn name(&self) -> &'static str;
 
     /// `None` until it is known.
-    fn capacity(&self) -> watch::Receiver<Option<Capacity>>;
+    fn capacity(&self) -> watch::Receiver<Option<ClusterCapacity>>;
 
-    fn news(&self) -> &News;
+    fn notifications(&self) -> &LauncherNotifications;
 
     /// Why it could not give a task these, if it could not.
-    fn check(&self, _supplies: &Supplies) -> Result<(), String> {
+    fn check_task_inputs(&self, _supplies: &TaskInputs) -> Result<(), String> {
         Ok(())
     }
 
     /// The virtual clusters' namespaces, where replicas may be left over; `""` is the launcher's own.
-    fn attend(&self, _namespaces: &[&str]) {}
+    fn watch_namespaces(&self, _namespaces: &[&str]) {}
 
     /// Keeps the value of a user's personal secret for their tasks, or with `None` forgets it.
-    async fn keep_secret(&self, user: &str, name: &str, value: Option<&str>) -> Result<(), LaunchError>;
+    async fn set_personal_secret(&self, user: &str, name: &str, value: Option<&str>) -> Result<(), LaunchError>;
 
     /// The mark that was last saved for this installation, or else the lowest one.
     async fn load_high_water_mark(&self) -> Result<HighWaterMark, LaunchError>;
@@ -66,190 +66,212 @@ pub trait Launcher: Send + Sync {
     async fn save_high_water_mark(&self, mark: HighWaterMark) -> Result<(), LaunchError>;
 
     /// Where a task with these has `path`, if that outlasts its replicas.
-    fn locate(&self, task: TaskId, spec: &TaskSpec, supplies: &Supplies, path: &str) -> Option<Located>;
+    fn locate_path(&self, task: TaskId, spec: &TaskSpec, supplies: &TaskInputs, path: &str)
+    -> Option<ResolvedTaskPath>;
 
     /// Where each of the plan's replicas would listen for the others.
-    fn peers(&self, plan: &Plan) -> Vec<Peer>;
+    fn peer_addresses(&self, plan: &AttemptPlan) -> Vec<PeerAddress>;
 
     /// Lets the replicas of an attempt find each other. It comes before any of them, and takes any as their handle.
-    async fn gather(&self, _replica: &Handle) -> Result<(), LaunchError> {
+    async fn create_peer_service(&self, _replica: &ReplicaHandle) -> Result<(), LaunchError> {
         Ok(())
     }
 
     /// Undoes `gather`, or does nothing.
-    async fn disperse(&self, _replica: &Handle) -> Result<(), LaunchError> {
+    async fn delete_peer_service(&self, _replica: &ReplicaHandle) -> Result<(), LaunchError> {
         Ok(())
     }
 
     /// What a replica waits for before its program starts. When that changes, there is news.
-    async fn want(&self, replica: &Handle) -> Result<Option<Want>, LaunchError>;
+    async fn awaited_delivery(&self, replica: &ReplicaHandle) -> Result<Option<AwaitedDelivery>, LaunchError>;
 
     /// It takes effect only if `bytes` has exactly `size`.
-    async fn deliver(&self, replica: &Handle, want: Want, size: u64, bytes: Inflows) -> Result<(), LaunchError>;
+    async fn deliver_to_replica(
+        &self,
+        replica: &ReplicaHandle,
+        want: AwaitedDelivery,
+        size: u64,
+        bytes: SessionInputStream,
+    ) -> Result<(), LaunchError>;
 
     /// What `start` would create for each of the plan's replicas. Creates nothing.
-    fn define(&self, plan: &Plan) -> Definitions;
+    fn define_replicas(&self, plan: &AttemptPlan) -> ReplicaDefinitions;
 
     /// Asks whether the plan's replicas would be admitted now. Creates nothing.
-    async fn dry_run(&self, _plan: &Plan) -> Result<(), LaunchError> {
+    async fn dry_run(&self, _plan: &AttemptPlan) -> Result<(), LaunchError> {
         Ok(())
     }
 
     /// If a live replica with this definition is out of this launcher's sight, the flag that would bring it in.
-    fn cannot_adopt(&self, _definition: &str) -> Option<String> {
+    fn flag_needed_to_adopt(&self, _definition: &str) -> Option<String> {
         None
     }
 
     /// Creates the replica, or adopts it if it exists.
-    async fn start(&self, replica: &Handle, definition: &str, given: &Given) -> Result<(), LaunchError>;
+    async fn start_replica(
+        &self,
+        replica: &ReplicaHandle,
+        definition: &str,
+        given: &StartParameters,
+    ) -> Result<(), LaunchError>;
 
     /// `None` only if the replica certainly does not exist.
-    async fn observe(&self, replica: &Handle, look: Look) -> Result<Option<Sighting>, LaunchError>;
+    async fn observe_replica(
+        &self,
+        replica: &ReplicaHandle,
+        look: ObserveOptions,
+    ) -> Result<Option<ReplicaObservation>, LaunchError>;
 
     /// Sends SIGTERM now, and SIGKILL after the grace period. The outcome stays observable until `remove`.
-    async fn stop(&self, replica: &Handle) -> Result<(), LaunchError>;
+    async fn stop_replica(&self, replica: &ReplicaHandle) -> Result<(), LaunchError>;
 
     /// Works towards leaving nothing of the replica, and returns whether that is done. If not, there will be news.
     /// With `force` it does not wait for a node to confirm.
-    async fn remove(&self, replica: &Handle, force: bool) -> Result<bool, LaunchError>;
+    async fn remove_replica(&self, replica: &ReplicaHandle, force: bool) -> Result<bool, LaunchError>;
 
     /// What a started replica writes after `position`, which is empty or from an earlier `Output`.
     /// Ends when there will be no more. That may be only after `output_stored` has been told of the last position.
-    fn output(&self, replica: &Handle, position: &[u8]) -> BoxStream<'static, Output>;
+    fn stream_output(&self, replica: &ReplicaHandle, position: &[u8]) -> BoxStream<'static, ReplicaOutput>;
 
     /// A command or a connection inside a replica that runs.
-    async fn open(
+    async fn open_session(
         &self,
-        replica: &Handle,
-        target: Target,
-        privilege: Privilege,
-        inflows: Inflows,
-    ) -> Result<Outflows, LaunchError>;
+        replica: &ReplicaHandle,
+        target: SessionTarget,
+        privilege: SessionPrivilege,
+        inflows: SessionInputStream,
+    ) -> Result<SessionOutputStream, LaunchError>;
 
     /// A connection to a port of a replica that runs, by the shortest way.
-    async fn connect(&self, replica: &Handle, port: u16) -> Result<Box<dyn Socket>, LaunchError>;
+    async fn connect_to_port(&self, replica: &ReplicaHandle, port: u16)
+    -> Result<Box<dyn PortConnection>, LaunchError>;
 
     /// Opens a port of a replica that runs to all, if `check` allows that.
-    async fn expose(&self, _replica: &Handle, _exposure: &Exposure) -> Result<(), LaunchError> {
+    async fn expose(&self, _replica: &ReplicaHandle, _exposure: &ExposedPort) -> Result<(), LaunchError> {
         Ok(())
     }
 
     /// Undoes `expose`, or does nothing.
-    async fn conceal(&self, _replica: &Handle, _exposure: &Exposure) -> Result<(), LaunchError> {
+    async fn unexpose(&self, _replica: &ReplicaHandle, _exposure: &ExposedPort) -> Result<(), LaunchError> {
         Ok(())
     }
 
-    async fn address(&self, _replica: &Handle, _exposure: &Exposure) -> Result<Address, LaunchError> {
-        Ok(Address::NotYet)
+    async fn exposed_address(
+        &self,
+        _replica: &ReplicaHandle,
+        _exposure: &ExposedPort,
+    ) -> Result<ExposedAddress, LaunchError> {
+        Ok(ExposedAddress::Pending)
     }
 
     /// The output up to `position` is stored, and will not be asked for again.
-    async fn output_stored(&self, _replica: &Handle, _position: &[u8]) {}
+    async fn acknowledge_stored_output(&self, _replica: &ReplicaHandle, _position: &[u8]) {}
 
     /// Checks its own rights, and the storages.
-    async fn examine(&self, directory: &Directory) -> Vec<Check>;
+    async fn run_diagnostic_checks(&self, directory: &Directory) -> Vec<Check>;
 
     /// The replicas that exist now, from no cache. `namespaces` are as for `attend`.
-    async fn inventory(&self, namespaces: &[&str]) -> Result<HashSet<Handle>, LaunchError>;
+    async fn list_replicas(&self, namespaces: &[&str]) -> Result<HashSet<ReplicaHandle>, LaunchError>;
 
     /// Removes what outlives a task's attempts.
-    async fn forget(&self, _task: TaskId) -> Result<(), LaunchError> {
+    async fn remove_task_data(&self, _task: TaskId) -> Result<(), LaunchError> {
         Ok(())
     }
 }
 
 /// What a replica gets that no definition shows.
 #[derive(Clone, Default)]
-pub struct Given {
+pub struct StartParameters {
     /// For a notebook.
-    pub token: String,
+    pub notebook_token: String,
     pub env: BTreeMap<String, String>,
-    pub clearance: Option<Arc<dyn Clearance>>,
+    pub leadership_check: Option<Arc<dyn LeadershipCheck>>,
 }
 
 /// What a launcher that several servers share asks after it has made a replica, and before it lets that run.
 #[async_trait]
-pub trait Clearance: Send + Sync {
-    async fn check(&self) -> Result<(), LaunchError>;
+pub trait LeadershipCheck: Send + Sync {
+    async fn confirm_still_leader(&self) -> Result<(), LaunchError>;
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Want {
+pub enum AwaitedDelivery {
     /// Its archive.
     Code,
     /// For their names to resolve. An empty delivery says that all have addresses, so that it is time to look.
-    Peers,
+    ResolvePeers,
     /// The same wait. An empty delivery lets it go on without looking.
-    Release,
+    SkipPeerResolution,
 }
 
 /// What asks a notebook, a shell or a TensorBoard how it is.
 #[async_trait]
-pub trait Prober: Send + Sync {
+pub trait TaskProber: Send + Sync {
     /// An error says for people how it failed.
-    async fn probe(&self, task: &Task, replica: &Handle) -> Result<Signs, String>;
+    async fn probe(&self, task: &Task, replica: &ReplicaHandle) -> Result<ProbedActivity, String>;
 }
 
 /// What an answer tells of use that does not pass through the gateway.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Signs {
-    pub busy: bool,
+pub struct ProbedActivity {
+    pub is_busy: bool,
     /// When its kernels and terminals were last active, by their own clock.
     pub last_active: String,
 }
 
 /// A port that is opened to all.
 #[derive(Debug, Clone)]
-pub struct Exposure {
+pub struct ExposedPort {
     /// Among the task's ports.
-    pub place: usize,
+    pub port_index: usize,
     pub port: u16,
     pub service_type: String,
 }
 
-impl Exposure {
-    pub fn of(place: usize, port: &Port) -> Option<Self> {
-        Some(Self { place, port: port.number(), service_type: port.expose.clone()? })
+impl ExposedPort {
+    pub fn from_port(place: usize, port: &Port) -> Option<Self> {
+        Some(Self { port_index: place, port: port.number(), service_type: port.expose.clone()? })
     }
 
     /// Those of the task's latest attempt.
-    pub fn all(task: &Task) -> Vec<(Handle, Self)> {
+    pub fn all_in_latest_attempt(task: &Task) -> Vec<(ReplicaHandle, Self)> {
         let exposed = |(place, port): (_, &Port)| {
-            Self::of(place, port).and_then(|it| Some((Handle::of(task, port.replica())?, it)))
+            Self::from_port(place, port)
+                .and_then(|it| Some((ReplicaHandle::in_latest_attempt(task, port.replica())?, it)))
         };
         task.ports().iter().enumerate().filter_map(exposed).collect()
     }
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Address {
+pub enum ExposedAddress {
     /// A URL.
-    At(String),
-    NotYet,
+    Url(String),
+    Pending,
     NoReadyNode,
 }
 
-pub struct Definitions {
+pub struct ReplicaDefinitions {
     pub namespace: String,
     /// That of a kind that serves HTTP; else 0.
-    pub port: u16,
+    pub http_port: u16,
     /// JSON, in the order of the plan's replicas.
     pub replicas: Vec<String>,
     /// What the owner should know, such as parts of the spec that are ignored.
     pub notes: Vec<String>,
 }
 
-fn read_definition<T: serde::de::DeserializeOwned>(definition: &str) -> Result<T, LaunchError> {
+fn parse_definition<T: serde::de::DeserializeOwned>(definition: &str) -> Result<T, LaunchError> {
     let damaged = |error| Cause::new(Reason::Unreadable, format!("has a damaged definition: {error}"));
     serde_json::from_str(definition).map_err(|error| LaunchError::Permanent(damaged(error)))
 }
 
 /// The name of the Secret or file that holds a personal secret's value.
-fn secret_object(installation: &str, user: &str, name: &str) -> String {
+fn personal_secret_object_name(installation: &str, user: &str, name: &str) -> String {
     format!("yard-personal-{}", hex::encode(&Sha256::digest([installation, user, name].join("\n"))[..20]))
 }
 
-fn lost_secret(name: &str) -> Cause {
+fn missing_secret_cause(name: &str) -> Cause {
     Cause::new(
         Reason::CommandNotStarted,
         format!("needs the personal secret {name}, whose value is gone; set it again"),
@@ -257,13 +279,13 @@ fn lost_secret(name: &str) -> Cause {
 }
 
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Look {
+pub struct ObserveOptions {
     /// We may have told the replica to stop, also before a restart.
-    pub stopping: bool,
+    pub may_be_stopping: bool,
     /// Trust no cache: much depends on the answer.
-    pub fresh: bool,
+    pub should_bypass_cache: bool,
     /// No start of it is known to have worked.
-    pub unconfirmed: bool,
+    pub is_start_unconfirmed: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
@@ -280,7 +302,7 @@ pub enum LaunchError {
 }
 
 impl LaunchError {
-    fn refused(message: impl AsRef<str>) -> Self {
+    fn permanent(message: impl AsRef<str>) -> Self {
         Self::Permanent(Cause::new(Reason::Unspecified, message))
     }
 }
@@ -289,16 +311,16 @@ impl From<LaunchError> for Error {
     fn from(error: LaunchError) -> Self {
         match error {
             LaunchError::Permanent(cause) => Self::Refused { reason: cause.reason, message: cause.message },
-            passing => Self::Launcher(passing.to_string()),
+            passing => Self::LauncherFailed(passing.to_string()),
         }
     }
 }
 
 /// At most `MAX_OUTPUT_BYTES` of a replica's output.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Output {
+pub struct ReplicaOutput {
     /// Says what is missing before `text`.
-    pub gap: Option<&'static str>,
+    pub gap_message: Option<&'static str>,
     pub text: LogText,
     pub position: Vec<u8>,
 }
@@ -307,16 +329,16 @@ pub const MAX_OUTPUT_BYTES: usize = 256 << 10;
 
 /// How a launcher tells that a replica may have changed.
 #[derive(Default)]
-pub struct News {
-    pub attempts: Bells<AttemptId>,
+pub struct LauncherNotifications {
+    pub attempt_changes: Notifier<AttemptId>,
     /// Replicas with news that nobody listened for. They may be left over.
-    pub strays: Inbox<Handle>,
+    pub possible_orphans: PendingSet<ReplicaHandle>,
 }
 
-impl News {
-    pub fn tell(&self, replica: Handle) {
-        if !self.attempts.ring(&replica.attempt) {
-            self.strays.add(replica);
+impl LauncherNotifications {
+    pub fn notify_replica_changed(&self, replica: ReplicaHandle) {
+        if !self.attempt_changes.notify(&replica.attempt) {
+            self.possible_orphans.add(replica);
         }
     }
 }

@@ -15,17 +15,17 @@ use crate::domain::directory::Directory;
 
 pub const CHUNK_BYTES: usize = 64 << 10;
 /// Once one side of a port's connection has finished, this much silence ends the other.
-pub const LINGER: Duration = Duration::from_secs(10);
+pub const HALF_CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Size {
+pub struct TerminalDimensions {
     pub columns: u16,
     pub rows: u16,
 }
 
-impl Size {
+impl TerminalDimensions {
     /// A count that no terminal has becomes the usual one.
-    pub fn of(columns: i64, rows: i64) -> Self {
+    pub fn new_or_default(columns: i64, rows: i64) -> Self {
         let fit = |count, usual| u16::try_from(count).ok().filter(|count| *count > 0).unwrap_or(usual);
         Self { columns: fit(columns, 80), rows: fit(rows, 24) }
     }
@@ -33,71 +33,76 @@ impl Size {
 
 /// Whom a session is for. The local launcher confines the commands of everyone but cluster admins.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Privilege {
+pub enum SessionPrivilege {
     ClusterAdmin,
     User,
 }
 
-impl Privilege {
-    pub fn of(directory: &Directory, user: &str) -> Self {
+impl SessionPrivilege {
+    pub fn for_user(directory: &Directory, user: &str) -> Self {
         if directory.is_cluster_admin(user) { Self::ClusterAdmin } else { Self::User }
     }
 }
 
 #[derive(Debug, Clone)]
-pub enum Target {
+pub enum SessionTarget {
     Command {
         argv: Vec<String>,
-        terminal: Option<Size>,
+        terminal: Option<TerminalDimensions>,
     },
     /// On the replica's loopback.
     Port(u16),
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Inflow {
+pub enum SessionInput {
     Data(Bytes),
-    Resize(Size),
+    Resize(TerminalDimensions),
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Outflow {
+pub enum SessionOutput {
     /// A command's standard output, all that a terminal shows, or what a port sends.
     Data(Bytes),
     Stderr(Bytes),
     /// A port has finished sending, and may still take input.
-    Finished,
+    PortEof,
     /// The last of a command.
     Exit(i32),
 }
 
 /// Its end is the end of the input, not of the session.
-pub type Inflows = BoxStream<'static, Inflow>;
+pub type SessionInputStream = BoxStream<'static, SessionInput>;
 /// Dropping it ends the session.
-pub type Outflows = BoxStream<'static, Result<Outflow, LaunchError>>;
+pub type SessionOutputStream = BoxStream<'static, Result<SessionOutput, LaunchError>>;
 
 /// Runs `feed` for as long as `outflows` is kept, whether or not that is read. Neither direction waits for the other,
 /// or a program that echoes would stall with both its pipes full.
-pub fn with_feed(
+pub fn with_input_task(
     feed: impl Future<Output: Send> + Send + 'static,
-    outflows: impl Stream<Item = Result<Outflow, LaunchError>> + Send + 'static,
-) -> Outflows {
+    outflows: impl Stream<Item = Result<SessionOutput, LaunchError>> + Send + 'static,
+) -> SessionOutputStream {
     let feed = AbortOnDropHandle::new(tokio::spawn(async { drop(feed.await) }));
     outflows.inspect(move |_| _ = &feed).boxed()
 }
 
-pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
+pub trait PortConnection: AsyncRead + AsyncWrite + Send + Unpin {}
 
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> PortConnection for T {}
 
 /// Inflows, and what writes them.
-pub fn input() -> (DuplexStream, Inflows) {
+pub fn input_pipe() -> (DuplexStream, SessionInputStream) {
     let (to, from) = tokio::io::duplex(4 * CHUNK_BYTES);
-    (to, ReaderStream::with_capacity(from, CHUNK_BYTES).filter_map(|chunk| ready(chunk.ok().map(Inflow::Data))).boxed())
+    (
+        to,
+        ReaderStream::with_capacity(from, CHUNK_BYTES)
+            .filter_map(|chunk| ready(chunk.ok().map(SessionInput::Data)))
+            .boxed(),
+    )
 }
 
 /// Reads the `Data` of `outflows`.
-pub fn reader(outflows: Outflows) -> impl AsyncRead + Send + Unpin {
-    let data = |outflow| ready(Ok(if let Outflow::Data(data) = outflow { Some(data) } else { None }));
+pub fn output_reader(outflows: SessionOutputStream) -> impl AsyncRead + Send + Unpin {
+    let data = |outflow| ready(Ok(if let SessionOutput::Data(data) = outflow { Some(data) } else { None }));
     StreamReader::new(outflows.try_filter_map(data).map_err(io::Error::other))
 }

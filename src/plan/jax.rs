@@ -1,8 +1,8 @@
 //! What `jax.distributed.initialize` takes.
 
-use super::peers::{Group, Variables};
+use super::peers::{FrameworkVariables, PeerGroup};
 
-pub fn variables(&Group { peers, rank, .. }: &Group) -> Variables {
+pub fn jax_variables(&PeerGroup { peers, rank, .. }: &PeerGroup) -> FrameworkVariables {
     vec![
         ("JAX_COORDINATOR_ADDRESS", peers[0].to_string()),
         ("JAX_NUM_PROCESSES", peers.len().to_string()),

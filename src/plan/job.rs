@@ -1,8 +1,11 @@
 //! A job: each of its replicas runs the user's program.
 
-use super::Program;
+use super::ReplicaProgram;
 use crate::{domain::script::Script, proto::TaskSpec};
 
-pub fn program(spec: &TaskSpec) -> Program {
-    spec.script.as_deref().map(Script::parse).map_or_else(|| Program::Command(spec.command.clone()), Program::Script)
+pub fn job_program(spec: &TaskSpec) -> ReplicaProgram {
+    spec.script
+        .as_deref()
+        .map(Script::parse)
+        .map_or_else(|| ReplicaProgram::Command(spec.command.clone()), ReplicaProgram::Script)
 }

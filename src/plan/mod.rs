@@ -11,57 +11,57 @@ mod visit;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-pub use peers::Peer;
-pub use sample::sample;
-pub use service::{RUNS, TOKEN_VARIABLE};
-pub use visit::{visit, visitor};
+pub use peers::PeerAddress;
+pub use sample::plan_sample_job;
+pub use service::{JUPYTER_TOKEN_VARIABLE, TENSORBOARD_RUNS_DIR};
+pub use visit::{file_access_server, plan_file_access};
 
 use crate::{
     domain::{
         Error, Result,
         access::Caller,
         checkpoints,
-        code::{self, CODE_VARIABLE},
+        code::{self, CODE_DIR_VARIABLE},
         directory::Directory,
         id::AttemptId,
-        log_folders::{LOG_VARIABLE, is_url},
+        log_folders::{LOG_DIR_VARIABLE, is_url},
         path::{JOB_DIR, WORK_DIR},
         report,
         script::Script,
-        shape::Steering,
-        spec::{Spec, replicas::Seat},
-        storage::Location,
-        supplies::{JOB_VARIABLE, Supplies, WORK_VARIABLE, standing},
+        shape::NodeHints,
+        spec::{ParsedSpec, replicas::ReplicaRequirements},
+        storage::StorageLocation,
+        supplies::{JOB_DIR_VARIABLE, TaskInputs, WORK_DIR_VARIABLE, require_owner_in_vc},
         vc::Vc,
     },
     proto::{Assignment, Attempt, Reason, Task, TaskKind, User},
 };
 
 /// Launchers set these from the GPUs that a task was given; a spec cannot reach other GPUs through them.
-const GPU_VARIABLE: &str = "NVIDIA_VISIBLE_DEVICES";
+const VISIBLE_GPUS_VARIABLE: &str = "NVIDIA_VISIBLE_DEVICES";
 
 #[derive(Debug, Clone)]
-pub struct Plan {
+pub struct AttemptPlan {
     pub attempt: AttemptId,
     pub kind: TaskKind,
     pub owner: User,
     pub vc: Vc,
-    pub spec: Spec,
+    pub spec: ParsedSpec,
     /// Empty if any will do.
     pub gpu_type: String,
-    pub supplies: Supplies,
+    pub inputs: TaskInputs,
     pub replicas: Vec<ReplicaPlan>,
     /// A folder to make, as the task sees it.
     pub log_dir: Option<String>,
     /// A TensorBoard's, to make in `RUNS`.
-    pub links: Vec<Link>,
-    pub steering: Steering,
+    pub tensorboard_links: Vec<TensorboardLink>,
+    pub node_steering: NodeHints,
     /// Whether each replica must go to its `node`.
-    pub pinned: bool,
+    pub is_pinned: bool,
 }
 
 #[derive(Debug, Clone)]
-pub struct Link {
+pub struct TensorboardLink {
     pub name: String,
     /// The path of one of the volumes.
     pub target: String,
@@ -71,22 +71,22 @@ pub struct Link {
 pub struct ReplicaPlan {
     pub role: String,
     pub index: i32,
-    pub seat: Seat,
+    pub requirements: ReplicaRequirements,
     /// Empty if the scheduler has chosen none.
     pub node: String,
-    pub program: Program,
+    pub program: ReplicaProgram,
     pub env: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Program {
+pub enum ReplicaProgram {
     Command(Vec<String>),
     Script(Script),
     /// Does nothing until it is stopped.
-    Wait,
+    SleepUntilStopped,
 }
 
-impl Program {
+impl ReplicaProgram {
     /// The text that the launcher must write to a file before it starts the program, if there is any.
     pub fn script_file_contents(&self) -> Option<&str> {
         if let Self::Script(script) = self { script.file_contents() } else { None }
@@ -101,25 +101,32 @@ impl ReplicaPlan {
 
 /// The plan of the task's next attempt. `Error::Internal` if it can never run, and another if it may not as things
 /// stand.
-pub fn next_attempt(task: &Task, directory: &Arc<Directory>, assignment: &Assignment) -> Result<Plan> {
+pub fn plan_next_attempt(task: &Task, directory: &Arc<Directory>, assignment: &Assignment) -> Result<AttemptPlan> {
     let attempt = AttemptId { task: task.id.parse().map_err(Error::internal)?, number: task.attempt_number() + 1 };
-    let spec = Spec::parse_part(task.spec.clone().unwrap_or_default()).map_err(Error::internal)?;
-    let (vc, owner) = standing(directory, &task.virtual_cluster, &task.owner)?;
+    let spec = ParsedSpec::parse_partial(task.spec.clone().unwrap_or_default()).map_err(Error::internal)?;
+    let (vc, owner) = require_owner_in_vc(directory, &task.virtual_cluster, &task.owner)?;
     let (kind, folders, log_dir) = (task.kind(), &task.log_folders, spec.message().log_dir.clone());
-    let mut supplies = Supplies::of(directory, vc, owner, &spec)?;
-    supplies.add_logs(&Caller::named(directory.clone(), &task.owner)?, vc, log_dir.as_deref(), folders)?;
-    supplies.secrets.retain(|name, _| kind != TaskKind::Notebook || name != TOKEN_VARIABLE);
-    supplies.code = code::folder(spec.message(), &task.id);
+    let mut supplies = TaskInputs::resolve(directory, vc, owner, &spec)?;
+    supplies.add_log_volumes(
+        &Caller::from_user_name(directory.clone(), &task.owner)?,
+        vc,
+        log_dir.as_deref(),
+        folders,
+    )?;
+    supplies.secrets.retain(|name, _| kind != TaskKind::Notebook || name != JUPYTER_TOKEN_VARIABLE);
+    supplies.code_folder = code::code_folder(spec.message(), &task.id);
     let program = match kind {
-        TaskKind::Job => job::program(spec.message()),
-        TaskKind::Notebook | TaskKind::Shell | TaskKind::Tensorboard => service::program(kind, spec.message(), folders),
+        TaskKind::Job => job::job_program(spec.message()),
+        TaskKind::Notebook | TaskKind::Shell | TaskKind::Tensorboard => {
+            service::interactive_program(kind, spec.message(), folders)
+        }
         TaskKind::Unspecified => return Err(Error::internal(format!("no plan for task kind {}", task.kind))),
     };
-    let plan = |(rank, (role, index, seat)): (usize, (&str, _, &Seat))| ReplicaPlan {
+    let plan = |(rank, (role, index, seat)): (usize, (&str, _, &ReplicaRequirements))| ReplicaPlan {
         node: assignment.nodes.get(rank).cloned().unwrap_or_default(),
         role: role.to_owned(),
         index,
-        seat: seat.clone(),
+        requirements: seat.clone(),
         program: program.clone(),
         env: spec.message().env.clone(),
     };
@@ -127,9 +134,11 @@ pub fn next_attempt(task: &Task, directory: &Arc<Directory>, assignment: &Assign
     for replica in &mut replicas {
         // Without it Python keeps its output back, and the log is neither live nor whole.
         replica.env.entry("PYTHONUNBUFFERED".into()).or_insert_with(|| "1".into());
-        replica.env.remove(GPU_VARIABLE);
+        replica.env.remove(VISIBLE_GPUS_VARIABLE);
         // CUDA images ask for all of a node's GPUs unless told otherwise.
-        replica.env.extend((replica.seat.need.gpus == 0).then(|| (GPU_VARIABLE.into(), "void".into())));
+        replica
+            .env
+            .extend((replica.requirements.requested.gpus == 0).then(|| (VISIBLE_GPUS_VARIABLE.into(), "void".into())));
         let identity = [
             ("YARD_TASK_ID", task.id.clone()),
             ("YARD_ATTEMPT", attempt.number.to_string()),
@@ -139,40 +148,42 @@ pub fn next_attempt(task: &Task, directory: &Arc<Directory>, assignment: &Assign
             ("YARD_INDEX", replica.index.to_string()),
         ];
         replica.env.extend(identity.map(|(name, value)| (name.to_owned(), value)));
-        replica.env.extend(places(&supplies));
-        replica.env.extend(log_dir.clone().map(|folder| (LOG_VARIABLE.into(), folder)));
-        replica
-            .env
-            .extend(spec.message().checkpoint_dir.clone().map(|folder| (checkpoints::DIR_VARIABLE.into(), folder)));
-        replica.env.extend(supplies.code.clone().map(|folder| (CODE_VARIABLE.into(), folder)));
+        replica.env.extend(storage_variables(&supplies));
+        replica.env.extend(log_dir.clone().map(|folder| (LOG_DIR_VARIABLE.into(), folder)));
+        replica.env.extend(
+            spec.message().checkpoint_dir.clone().map(|folder| (checkpoints::CHECKPOINT_DIR_VARIABLE.into(), folder)),
+        );
+        replica.env.extend(supplies.code_folder.clone().map(|folder| (CODE_DIR_VARIABLE.into(), folder)));
         // The launcher sets these when it starts the replica.
-        replica.env.retain(|name, _| ![report::TOKEN_VARIABLE, checkpoints::LATEST_VARIABLE].contains(&name.as_str()));
-        replica.env.retain(|name, _| kind != TaskKind::Notebook || name != TOKEN_VARIABLE);
+        replica.env.retain(|name, _| {
+            ![report::REPORT_TOKEN_VARIABLE, checkpoints::LATEST_CHECKPOINT_VARIABLE].contains(&name.as_str())
+        });
+        replica.env.retain(|name, _| kind != TaskKind::Notebook || name != JUPYTER_TOKEN_VARIABLE);
         replica.env.retain(|name, _| !supplies.secrets.contains_key(name));
     }
 
-    let pinned = replicas.iter().all(can_pin) && !task.attempts.last().is_some_and(was_misplaced);
+    let pinned = replicas.iter().all(can_pin_to_node) && !task.attempts.last().is_some_and(was_misplaced);
     // Where Kubernetes chooses the node of a lone replica, it chooses the type too, unless spec or quota has a say.
     let is_free = !pinned && replicas.len() == 1 && spec.replicas().gpu_type().is_empty() && !vc.quota.is_by_type();
-    Ok(Plan {
+    Ok(AttemptPlan {
         attempt,
         kind,
         log_dir: log_dir.filter(|text| !is_url(text)),
-        links: if kind == TaskKind::Tensorboard { service::links(folders) } else { Vec::new() },
-        steering: Steering::of(task),
-        pinned,
-        owner: vc.running(owner),
+        tensorboard_links: if kind == TaskKind::Tensorboard { service::tensorboard_links(folders) } else { Vec::new() },
+        node_steering: NodeHints::from_task(task),
+        is_pinned: pinned,
+        owner: vc.effective_pod_user(owner),
         vc: vc.clone(),
         gpu_type: if is_free { String::new() } else { assignment.gpu_type.clone() },
         spec,
-        supplies,
+        inputs: supplies,
         replicas,
     })
 }
 
 /// The scheduler knows nothing of where other pods' labels are.
-fn can_pin(replica: &ReplicaPlan) -> bool {
-    !replica.node.is_empty() && !replica.seat.placement.has_pod_affinity()
+fn can_pin_to_node(replica: &ReplicaPlan) -> bool {
+    !replica.node.is_empty() && !replica.requirements.placement.has_pod_affinity()
 }
 
 /// One that followed it and never ran either passes that on.
@@ -182,11 +193,11 @@ fn was_misplaced(last: &Attempt) -> bool {
 
 /// The variables that name the task's folders and buckets, as a container has them. Of two with one name, the last
 /// counts.
-fn places(supplies: &Supplies) -> impl Iterator<Item = (String, String)> {
-    let folders = supplies.home.iter().flat_map(|_| [(JOB_VARIABLE, JOB_DIR), (WORK_VARIABLE, WORK_DIR)]);
+fn storage_variables(supplies: &TaskInputs) -> impl Iterator<Item = (String, String)> {
+    let folders = supplies.home.iter().flat_map(|_| [(JOB_DIR_VARIABLE, JOB_DIR), (WORK_DIR_VARIABLE, WORK_DIR)]);
     let volumes = supplies.volumes.iter().rev().map(|volume| match &volume.location {
-        Location::Bucket { url, .. } => (volume.variable.clone(), volume.sub_path.below(url)),
-        _ => (volume.variable.clone(), volume.path.clone()),
+        StorageLocation::Bucket { url, .. } => (volume.path_variable.clone(), volume.sub_path.joined_to(url)),
+        _ => (volume.path_variable.clone(), volume.mount_path.clone()),
     });
     folders.map(|(name, path)| (name.to_owned(), path.to_owned())).chain(volumes)
 }
@@ -195,7 +206,7 @@ fn places(supplies: &Supplies) -> impl Iterator<Item = (String, String)> {
 mod tests {
     use super::*;
     use crate::{
-        domain::fixtures::Teams,
+        domain::fixtures::DirectoryFixture,
         proto::{Resources, TaskSpec},
     };
 
@@ -204,7 +215,7 @@ mod tests {
         for (gpus, visible) in [(0, Some("void")), (1, None)] {
             let spec = TaskSpec {
                 script: Some("true".into()),
-                env: [(GPU_VARIABLE.into(), "all".into())].into(),
+                env: [(VISIBLE_GPUS_VARIABLE.into(), "all".into())].into(),
                 resources: Some(Resources { gpus: Some(gpus), ..Resources::default() }),
                 ..TaskSpec::default()
             };
@@ -212,9 +223,13 @@ mod tests {
             let (owner, virtual_cluster) = ("admin".into(), "default".into());
             let task =
                 Task { id, kind: TaskKind::Job.into(), owner, virtual_cluster, spec: Some(spec), ..Task::default() };
-            let mut plan = next_attempt(&task, &Teams::default().directory, &Assignment::default()).unwrap();
-            assert_eq!(plan.replicas[0].env.get(GPU_VARIABLE).map(String::as_str), visible);
-            assert_eq!(plan.wire(&[]), ["env.NVIDIA_VISIBLE_DEVICES is ignored: Marshalyard sets that variable."]);
+            let mut plan =
+                plan_next_attempt(&task, &DirectoryFixture::default().directory, &Assignment::default()).unwrap();
+            assert_eq!(plan.replicas[0].env.get(VISIBLE_GPUS_VARIABLE).map(String::as_str), visible);
+            assert_eq!(
+                plan.add_peer_variables(&[]),
+                ["env.NVIDIA_VISIBLE_DEVICES is ignored: Marshalyard sets that variable."]
+            );
         }
     }
 }

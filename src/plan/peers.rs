@@ -2,44 +2,44 @@
 
 use std::fmt;
 
-use super::{Plan, ReplicaPlan, jax, pytorch, tensorflow};
-use crate::{domain::spec::replicas::MAX_LISTED, proto::TaskKind};
+use super::{AttemptPlan, ReplicaPlan, jax, pytorch, tensorflow};
+use crate::{domain::spec::replicas::MAX_LISTED_PEERS, proto::TaskKind};
 
 /// Where the others reach a replica.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Peer {
+pub struct PeerAddress {
     pub host: String,
     pub port: u16,
 }
 
-impl fmt::Display for Peer {
+impl fmt::Display for PeerAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.host, self.port)
     }
 }
 
 /// All that a framework makes its variables from.
-pub struct Group<'a> {
+pub struct PeerGroup<'a> {
     /// Both are in the order of their ranks.
     pub replicas: &'a [ReplicaPlan],
-    pub peers: &'a [Peer],
+    pub peers: &'a [PeerAddress],
     pub rank: usize,
 }
 
-pub type Variables = Vec<(&'static str, String)>;
+pub type FrameworkVariables = Vec<(&'static str, String)>;
 
-impl Plan {
+impl AttemptPlan {
     /// Whether its replicas need addresses.
-    pub fn is_group(&self) -> bool {
+    pub fn needs_peer_addresses(&self) -> bool {
         self.replicas.len() > 1 || self.spec.message().framework().is_some()
     }
 
     /// `peers` is empty unless it `is_group`. Returns what the owner should know of their own variables.
-    pub fn wire(&mut self, peers: &[Peer]) -> Vec<String> {
+    pub fn add_peer_variables(&mut self, peers: &[PeerAddress]) -> Vec<String> {
         let spec = self.spec.message();
         let roles =
             Vec::from_iter(self.spec.replicas().roles().map(|(role, count)| format!("{role}={count}"))).join(",");
-        let all = Vec::from_iter(peers.iter().map(Peer::to_string)).join(",");
+        let all = Vec::from_iter(peers.iter().map(PeerAddress::to_string)).join(",");
         for rank in (0..self.replicas.len()).filter(|_| self.kind == TaskKind::Job) {
             let mut variables = vec![
                 ("YARD_RANK", rank.to_string()),
@@ -47,14 +47,14 @@ impl Plan {
                 ("YARD_ROLES", roles.clone()),
             ];
             if let Some(own) = peers.get(rank) {
-                let group = Group { replicas: &self.replicas, peers, rank };
+                let group = PeerGroup { replicas: &self.replicas, peers, rank };
                 variables.extend([("YARD_PORT", own.port.to_string()), ("YARD_FIRST_PEER", peers[0].to_string())]);
-                variables.extend((peers.len() <= MAX_LISTED).then(|| ("YARD_PEERS", all.clone())));
-                variables.extend(spec.tensorflow.iter().flat_map(|_| tensorflow::variables(&group)));
-                variables.extend(spec.pytorch.iter().flat_map(|spec| pytorch::variables(spec, &group)));
-                variables.extend(spec.jax.iter().flat_map(|_| jax::variables(&group)));
+                variables.extend((peers.len() <= MAX_LISTED_PEERS).then(|| ("YARD_PEERS", all.clone())));
+                variables.extend(spec.tensorflow.iter().flat_map(|_| tensorflow::tensorflow_variables(&group)));
+                variables.extend(spec.pytorch.iter().flat_map(|spec| pytorch::pytorch_variables(spec, &group)));
+                variables.extend(spec.jax.iter().flat_map(|_| jax::jax_variables(&group)));
             }
-            variables.retain(|(name, _)| !self.supplies.secrets.contains_key(*name));
+            variables.retain(|(name, _)| !self.inputs.secrets.contains_key(*name));
             self.replicas[rank].env.extend(variables.into_iter().map(|(name, value)| (name.to_owned(), value)));
         }
         let overridden = |(name, value): &(&String, &String)| {

@@ -1,11 +1,12 @@
 //! `torchrun` reads its flags from PET_*, and sets the other variables anew for each process that it starts. Without it
 //! a replica is one process.
 
-use super::peers::{Group, Variables};
+use super::peers::{FrameworkVariables, PeerGroup};
 use crate::proto::PytorchSpec;
 
-pub fn variables(spec: &PytorchSpec, &Group { replicas, peers, rank }: &Group) -> Variables {
-    let processes = spec.processes_per_node.map_or(replicas[rank].seat.need.gpus.max(1), |count| count as u64);
+pub fn pytorch_variables(spec: &PytorchSpec, &PeerGroup { replicas, peers, rank }: &PeerGroup) -> FrameworkVariables {
+    let processes =
+        spec.processes_per_node.map_or(replicas[rank].requirements.requested.gpus.max(1), |count| count as u64);
     let (host, port, nodes, rank) =
         (&peers[0].host, peers[0].port.to_string(), peers.len().to_string(), rank.to_string());
     let mut variables = vec![

@@ -1,15 +1,15 @@
 //! The plainest job that a virtual cluster could run, for asking its namespace whether it admits any pod.
 
-use super::{Plan, Program, ReplicaPlan};
+use super::{AttemptPlan, ReplicaPlan, ReplicaProgram};
 use crate::{
-    domain::{Result, directory::Directory, id::AttemptId, spec::Spec, supplies::Supplies, vc::Vc},
+    domain::{Result, directory::Directory, id::AttemptId, spec::ParsedSpec, supplies::TaskInputs, vc::Vc},
     proto::{TaskKind, TaskSpec, User},
 };
 
 /// A job that has only the virtual cluster's default resources and home storage, and whose owner has no uid.
-pub fn sample(directory: &Directory, vc: &Vc) -> Result<Plan> {
+pub fn plan_sample_job(directory: &Directory, vc: &Vc) -> Result<AttemptPlan> {
     let owner = User { name: "sample".into(), home: "sample".into(), ..User::default() };
-    let spec = Spec::parse(TaskSpec {
+    let spec = ParsedSpec::parse(TaskSpec {
         command: vec!["true".into()],
         resources: vc.defaults(TaskKind::Job).and_then(|defaults| defaults.resources.clone()),
         work_path: Some(String::new()).filter(|_| !vc.message().home_storage.is_empty()),
@@ -19,23 +19,23 @@ pub fn sample(directory: &Directory, vc: &Vc) -> Result<Plan> {
     let replica = ReplicaPlan {
         role: role.to_owned(),
         index,
-        seat: seat.clone(),
+        requirements: seat.clone(),
         node: String::new(),
-        program: Program::Command(spec.message().command.clone()),
+        program: ReplicaProgram::Command(spec.message().command.clone()),
         env: Default::default(),
     };
-    Ok(Plan {
+    Ok(AttemptPlan {
         attempt: AttemptId { task: Default::default(), number: 1 },
         kind: TaskKind::Job,
-        supplies: Supplies::of(directory, vc, &owner, &spec)?,
-        owner: vc.running(&owner),
+        inputs: TaskInputs::resolve(directory, vc, &owner, &spec)?,
+        owner: vc.effective_pod_user(&owner),
         vc: vc.clone(),
         spec,
         gpu_type: String::new(),
         replicas: vec![replica],
         log_dir: None,
-        links: Vec::new(),
-        steering: Default::default(),
-        pinned: false,
+        tensorboard_links: Vec::new(),
+        node_steering: Default::default(),
+        is_pinned: false,
     })
 }

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use serde_json::json;
 
-use super::peers::{Group, Variables};
-use crate::domain::spec::replicas::EVALUATOR;
+use super::peers::{FrameworkVariables, PeerGroup};
+use crate::domain::spec::replicas::EVALUATOR_ROLE;
 
-pub fn variables(&Group { replicas, peers, rank }: &Group) -> Variables {
+pub fn tensorflow_variables(&PeerGroup { replicas, peers, rank }: &PeerGroup) -> FrameworkVariables {
     let mut cluster = BTreeMap::<_, Vec<_>>::new();
     // The others would wait for an evaluator in the cluster, and it serves nothing.
-    for (replica, peer) in replicas.iter().zip(peers).filter(|(replica, _)| replica.role != EVALUATOR) {
+    for (replica, peer) in replicas.iter().zip(peers).filter(|(replica, _)| replica.role != EVALUATOR_ROLE) {
         cluster.entry(&replica.role).or_default().push(peer.to_string());
     }
     let task = json!({"type": replicas[rank].role, "index": replicas[rank].index});

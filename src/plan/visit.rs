@@ -2,29 +2,36 @@
 
 use std::sync::Arc;
 
-use super::{Plan, next_attempt};
+use super::{AttemptPlan, plan_next_attempt};
 use crate::{
     domain::{
         Result,
         directory::Directory,
         id::{AttemptId, ServerId},
-        spec::replicas::Placement,
+        spec::replicas::PlacementSpec,
     },
     proto::{Resources, Task, TaskKind, TaskSpec},
 };
 
 /// No real attempt has a number this high. So a visit is a stray as soon as nobody listens for it.
-const FIRST_NUMBER: i32 = 1 << 30;
+const FIRST_FILE_ACCESS_ATTEMPT: i32 = 1 << 30;
 
 /// The server that a visit with this attempt's number is for. `None` if it is no visit.
-pub fn visitor(attempt: AttemptId) -> Option<ServerId> {
-    (attempt.number >= FIRST_NUMBER).then(|| ServerId(((attempt.number - FIRST_NUMBER) >> 16) as u16))
+pub fn file_access_server(attempt: AttemptId) -> Option<ServerId> {
+    (attempt.number >= FIRST_FILE_ACCESS_ATTEMPT)
+        .then(|| ServerId(((attempt.number - FIRST_FILE_ACCESS_ATTEMPT) >> 16) as u16))
 }
 
 /// `random` keeps a server's visits to one task apart.
-pub fn visit(task: &Task, replica: &str, directory: &Arc<Directory>, server: ServerId, random: u16) -> Result<Plan> {
+pub fn plan_file_access(
+    task: &Task,
+    replica: &str,
+    directory: &Arc<Directory>,
+    server: ServerId,
+    random: u16,
+) -> Result<AttemptPlan> {
     let (spec, last) = (task.spec.clone().unwrap_or_default(), task.replica(replica)?);
-    let Placement { node_selector, tolerations, .. } = spec.first_placement();
+    let PlacementSpec { node_selector, tolerations, .. } = spec.first_replica_placement();
     let log_folders = Vec::from_iter(
         task.log_folders.iter().filter(|folder| task.kind() == TaskKind::Job && !folder.node_path.is_empty()).cloned(),
     );
@@ -45,10 +52,10 @@ pub fn visit(task: &Task, replica: &str, directory: &Arc<Directory>, server: Ser
     };
     let stand_in =
         Task { kind: TaskKind::Job.into(), spec: Some(spec), log_folders, attempts: Vec::new(), ..task.clone() };
-    let mut plan = next_attempt(&stand_in, directory, &Default::default())?;
-    plan.attempt.number = FIRST_NUMBER + (i32::from(server.0) << 16) + i32::from(random);
-    plan.steering.node = last.map(|replica| replica.node.clone()).unwrap_or_default();
-    plan.supplies.volumes.retain(|volume| !volume.location.is_bucket());
+    let mut plan = plan_next_attempt(&stand_in, directory, &Default::default())?;
+    plan.attempt.number = FIRST_FILE_ACCESS_ATTEMPT + (i32::from(server.0) << 16) + i32::from(random);
+    plan.node_steering.log_folder_node = last.map(|replica| replica.node.clone()).unwrap_or_default();
+    plan.inputs.volumes.retain(|volume| !volume.location.is_bucket());
     for replica in &mut plan.replicas {
         replica.env.insert("YARD_ATTEMPT".into(), plan.attempt.number.to_string());
     }

@@ -21,29 +21,29 @@ use std::{
     time::Duration,
 };
 
-pub use approvals::{Account, Approvals, Stake};
-pub use explain::{Answer, Depth, Question, Subject};
+pub use approvals::{ApprovalTracker, UserInVc, UserQuotaCharge};
+pub use explain::{ExplainAnswer, ExplainDepth, ExplainQuery, ExplainSubject};
 use jiff::Timestamp;
-pub use recent::Span;
+pub use recent::GpuUsageSpan;
 use serde::Deserialize;
-pub use standing::{Ask, Claim, Mark, Rank, Standing, Tenure};
-pub use sweeps::{Cap, Sweeps, Turn};
+pub use standing::{LastDecision, LiveAttempt, QueueRank, SchedulingRequest, SchedulingState, WaitingTask};
+pub use sweeps::{SweepLimit, SweepLimiter, SweepSlot};
 
 use self::{
-    explain::Explainer,
-    fleet::{Berths, Fleet},
-    queue::Queue,
-    recent::Recent,
-    room::Room,
-    round::{Looks, Round},
+    explain::WaitExplainer,
+    fleet::{NodeAllocations, NodeIndex},
+    queue::SchedulingQueue,
+    recent::FairShareUsage,
+    room::Resources,
+    round::{QueueScanCache, SchedulingCycle},
 };
 use crate::{
     domain::{
         error::{AtField, require},
         id::TaskId,
         lifecycle::Cause,
-        node::Capacity,
-        quota::Quota,
+        node::ClusterCapacity,
+        quota::VcQuota,
         vc::{Vc, VcId},
         yaml,
     },
@@ -53,18 +53,18 @@ use crate::{
 /// Unix milliseconds, or a span of them.
 type Millis = i64;
 
-fn millis(duration: Duration) -> Millis {
+fn duration_to_millis(duration: Duration) -> Millis {
     duration.as_millis() as Millis
 }
 
-fn timestamp(time: Millis) -> Timestamp {
+fn millis_to_timestamp(time: Millis) -> Timestamp {
     Timestamp::from_millisecond(time).unwrap_or(Timestamp::MAX)
 }
 
 /// The `scheduler` section of the configuration.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Settings {
+pub struct SchedulerSettings {
     /// Without it the cluster is one pool of GPUs, and Kubernetes chooses the nodes.
     pub node_fit: bool,
     /// How long a preemptible task runs before it can be evicted.
@@ -77,7 +77,7 @@ pub struct Settings {
     pub usage_half_life: Duration,
 }
 
-impl Default for Settings {
+impl Default for SchedulerSettings {
     fn default() -> Self {
         Self {
             node_fit: true,
@@ -88,248 +88,280 @@ impl Default for Settings {
     }
 }
 
-impl Settings {
-    pub fn check(&self) -> crate::domain::Result<()> {
-        require(millis(self.usage_half_life) > 0, || "must be more than 0".into()).at("usage_half_life")
+impl SchedulerSettings {
+    pub fn validate(&self) -> crate::domain::Result<()> {
+        require(duration_to_millis(self.usage_half_life) > 0, || "must be more than 0".into())
+            .at_field("usage_half_life")
     }
 
     /// Use that ended longer ago counts too little to be read.
-    pub fn memory(&self) -> Duration {
+    pub fn fair_share_window(&self) -> Duration {
         self.usage_half_life * 10
     }
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Decision {
+pub enum SchedulingDecision {
     Admit(TaskId, Assignment),
     /// All of it or nothing.
-    Evict(Eviction),
+    Preempt(Preemption),
     /// What comes free is kept for it, and it stays ahead of the others of its priority.
     Reserve(TaskId),
     /// It cannot start however long it waits, so it blocks nobody.
     SetAside(TaskId, Cause),
     /// It was set aside, or its room is gone. It waits its turn again.
-    Restore(TaskId),
+    ReturnToQueue(TaskId),
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Eviction {
-    pub heir: TaskId,
+pub struct Preemption {
+    pub preemptor: TaskId,
     pub assignment: Assignment,
-    pub victims: Vec<Victim>,
+    pub victims: Vec<PreemptionVictim>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Victim {
+pub struct PreemptionVictim {
     pub task: TaskId,
     pub attempt: i32,
     pub cause: Cause,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Outcome {
-    pub decisions: Vec<Decision>,
+pub struct CycleOutcome {
+    pub decisions: Vec<SchedulingDecision>,
     /// When to decide again if nothing changes.
-    pub wake: Option<Timestamp>,
+    pub next_cycle_at: Option<Timestamp>,
 }
 
 #[derive(Debug, PartialEq)]
-struct Rules {
+struct VcPolicy {
     vc: VcId,
     name: String,
-    quota: Quota,
-    drained: bool,
+    quota: VcQuota,
+    is_drained: bool,
 }
 
 /// What every round reads of it is not behind a pointer.
-struct Holder {
+struct LiveTaskRecord {
     task: TaskId,
-    tenure: Tenure,
-    berths: Berths,
-    need: Room,
+    live_attempt: LiveAttempt,
+    allocations: NodeAllocations,
+    resources: Resources,
     preemptible: bool,
     gpu_type: Arc<str>,
-    run_time: Option<Millis>,
+    max_run_time: Option<Millis>,
 }
 
 /// Where a task is kept that is not in the queue.
-enum Shelf {
-    Holders(VcId, i64),
-    Heirs(i64),
-    Delayed(Timestamp),
+enum TaskLocation {
+    LiveTasks(VcId, i64),
+    Preemptors(i64),
+    BackingOff(Timestamp),
 }
 
 pub struct Scheduler {
-    settings: Settings,
-    fleet: Fleet,
+    settings: SchedulerSettings,
+    node_index: NodeIndex,
     /// By virtual cluster. Team 0 stands for those that are not among them, and team 1 is the first that is.
-    rules: Vec<Rules>,
-    looks: Looks,
+    vc_policies: Vec<VcPolicy>,
+    scan_cache: QueueScanCache,
 
-    queue: Queue,
+    queue: SchedulingQueue,
     /// These two are in the order of their places, so that no decision depends on the order of the news.
-    holders: BTreeMap<(VcId, i64), Holder>,
-    heirs: BTreeMap<i64, (TaskId, Claim)>,
-    delayed: BTreeMap<(Timestamp, TaskId), Claim>,
-    shelves: HashMap<TaskId, Shelf>,
+    live_tasks: BTreeMap<(VcId, i64), LiveTaskRecord>,
+    preemptors: BTreeMap<i64, (TaskId, WaitingTask)>,
+    backing_off: BTreeMap<(Timestamp, TaskId), WaitingTask>,
+    task_locations: HashMap<TaskId, TaskLocation>,
     /// Those that holders have had.
-    gpu_types: HashSet<Arc<str>>,
-    recent: Recent,
+    interned_gpu_types: HashSet<Arc<str>>,
+    fair_share_usage: FairShareUsage,
     now: Timestamp,
 }
 
 impl Scheduler {
-    pub fn new(settings: Settings) -> Self {
+    pub fn new(settings: SchedulerSettings) -> Self {
         let (fleet, rules, looks, gpu_types, queue, holders, heirs, delayed, shelves, now) = Default::default();
-        let recent = Recent::new(settings.usage_half_life);
-        Self { settings, fleet, rules, looks, gpu_types, queue, holders, heirs, delayed, shelves, recent, now }
+        let recent = FairShareUsage::new(settings.usage_half_life);
+        Self {
+            settings,
+            node_index: fleet,
+            vc_policies: rules,
+            scan_cache: looks,
+            interned_gpu_types: gpu_types,
+            queue,
+            live_tasks: holders,
+            preemptors: heirs,
+            backing_off: delayed,
+            task_locations: shelves,
+            fair_share_usage: recent,
+            now,
+        }
     }
 
-    pub fn set(&mut self, task: TaskId, standing: Standing) {
-        self.stir(&Subject::Known(task));
-        match self.shelves.remove(&task) {
-            Some(Shelf::Holders(vc, place)) => drop(self.holders.remove(&(vc, place))),
-            Some(Shelf::Heirs(place)) => drop(self.heirs.remove(&place)),
-            Some(Shelf::Delayed(time)) => drop(self.delayed.remove(&(time, task))),
+    pub fn set_task_state(&mut self, task: TaskId, standing: SchedulingState) {
+        self.mark_vc_changed(&ExplainSubject::Existing(task));
+        match self.task_locations.remove(&task) {
+            Some(TaskLocation::LiveTasks(vc, place)) => drop(self.live_tasks.remove(&(vc, place))),
+            Some(TaskLocation::Preemptors(place)) => drop(self.preemptors.remove(&place)),
+            Some(TaskLocation::BackingOff(time)) => drop(self.backing_off.remove(&(time, task))),
             None => self.queue.remove(task),
         }
         let shelf = match standing {
-            Standing::Absent => return,
-            Standing::Holds(tenure) => {
-                let (Ask { demand, run_time, .. }, berths) = (&*tenure.ask, self.fleet.berths_of(&tenure));
+            SchedulingState::Absent => return,
+            SchedulingState::Live(tenure) => {
+                let (SchedulingRequest { demand, max_run_time: run_time, .. }, berths) =
+                    (&*tenure.request, self.node_index.attempt_allocations(&tenure));
                 let (vc, place, need, preemptible) =
-                    (demand.vc, tenure.rank.place, demand.need.into(), demand.preemptible);
+                    (demand.vc, tenure.rank.submission_order, demand.requested.into(), demand.is_preemptible);
                 let gpu_type = self
-                    .gpu_types
+                    .interned_gpu_types
                     .get(&*tenure.assignment.gpu_type)
                     .cloned()
                     .unwrap_or_else(|| tenure.assignment.gpu_type.as_str().into());
-                self.gpu_types.insert(gpu_type.clone());
-                self.holders.insert(
+                self.interned_gpu_types.insert(gpu_type.clone());
+                self.live_tasks.insert(
                     (vc, place),
-                    Holder { task, berths, need, preemptible, gpu_type, run_time: run_time.map(millis), tenure },
+                    LiveTaskRecord {
+                        task,
+                        allocations: berths,
+                        resources: need,
+                        preemptible,
+                        gpu_type,
+                        max_run_time: run_time.map(duration_to_millis),
+                        live_attempt: tenure,
+                    },
                 );
-                Shelf::Holders(vc, place)
+                TaskLocation::LiveTasks(vc, place)
             }
-            Standing::Waits(claim @ Claim { mark: Mark::Heir(_), rank, .. }) => {
-                self.heirs.insert(rank.place, (task, claim));
-                Shelf::Heirs(rank.place)
+            SchedulingState::Waiting(claim @ WaitingTask { last_decision: LastDecision::Preemptor(_), rank, .. }) => {
+                self.preemptors.insert(rank.submission_order, (task, claim));
+                TaskLocation::Preemptors(rank.submission_order)
             }
-            Standing::Waits(claim @ Claim { not_before: Some(time), .. }) if time > self.now => {
-                self.delayed.insert((time, task), claim);
-                Shelf::Delayed(time)
+            SchedulingState::Waiting(claim @ WaitingTask { not_before: Some(time), .. }) if time > self.now => {
+                self.backing_off.insert((time, task), claim);
+                TaskLocation::BackingOff(time)
             }
-            Standing::Waits(claim) => return self.queue.insert(task, claim),
+            SchedulingState::Waiting(claim) => return self.queue.insert(task, claim),
         };
-        self.shelves.insert(task, shelf);
-        self.stir(&Subject::Known(task));
+        self.task_locations.insert(task, shelf);
+        self.mark_vc_changed(&ExplainSubject::Existing(task));
     }
 
     /// Makes the next round look at its virtual cluster. The queue tells of its own changes.
-    fn stir(&mut self, subject: &Subject) {
+    fn mark_vc_changed(&mut self, subject: &ExplainSubject) {
         let vc = match subject {
-            Subject::Proposed(claim) => Some(claim.ask.demand.vc),
-            Subject::Known(task) => match self.shelves.get(task) {
-                Some(Shelf::Holders(vc, _)) => Some(*vc),
-                Some(Shelf::Heirs(place)) => Some(self.heirs[place].1.ask.demand.vc),
-                Some(Shelf::Delayed(_)) => None,
-                None => self.queue.find(*task).map(|(line, _)| line.ask.demand.vc),
+            ExplainSubject::Proposed(claim) => Some(claim.request.demand.vc),
+            ExplainSubject::Existing(task) => match self.task_locations.get(task) {
+                Some(TaskLocation::LiveTasks(vc, _)) => Some(*vc),
+                Some(TaskLocation::Preemptors(place)) => Some(self.preemptors[place].1.request.demand.vc),
+                Some(TaskLocation::BackingOff(_)) => None,
+                None => self.queue.find_task(*task).map(|(line, _)| line.request.demand.vc),
             },
         };
-        self.queue.stirred.extend(vc);
+        self.queue.changed_vcs.extend(vc);
     }
 
     /// Counts an attempt that has ended towards its owner's recent use.
-    pub fn charge(&mut self, span: &Span) {
-        self.recent.add(span);
+    pub fn record_fair_share_usage(&mut self, span: &GpuUsageSpan) {
+        self.fair_share_usage.record_span(span);
     }
 
     /// Takes all virtual clusters.
-    pub fn set_rules<'v>(&mut self, vcs: impl IntoIterator<Item = &'v Vc>) {
-        let rules = |vc: &Vc| Rules {
+    pub fn set_vc_policies<'v>(&mut self, vcs: impl IntoIterator<Item = &'v Vc>) {
+        let rules = |vc: &Vc| VcPolicy {
             vc: vc.id(),
             name: vc.name().to_owned(),
             quota: vc.quota.clone(),
-            drained: vc.message().drained,
+            is_drained: vc.message().drained,
         };
         let mut rules = Vec::from_iter(vcs.into_iter().map(rules));
         rules.sort_by_key(|rules| rules.vc);
-        if rules.len() != self.rules.len() || rules.iter().zip(&self.rules).any(|(new, old)| new.vc != old.vc) {
-            self.looks = Looks::new(rules.len() + 1);
-        }
-        for new in rules.iter().filter(|new| self.rules.get(team_of(&self.rules, new.vc).wrapping_sub(1)) != Some(new))
+        if rules.len() != self.vc_policies.len()
+            || rules.iter().zip(&self.vc_policies).any(|(new, old)| new.vc != old.vc)
         {
-            self.queue.doubt(new.vc);
+            self.scan_cache = QueueScanCache::new(rules.len() + 1);
         }
-        self.rules = rules;
+        for new in rules
+            .iter()
+            .filter(|new| self.vc_policies.get(vc_index_of(&self.vc_policies, new.vc).wrapping_sub(1)) != Some(new))
+        {
+            self.queue.request_vc_recheck(new.vc);
+        }
+        self.vc_policies = rules;
     }
 
-    pub fn decide(&mut self, capacity: &Capacity, now: Timestamp) -> Outcome {
-        self.decide_and_explain(capacity, now, &[]).0
+    pub fn run_cycle(&mut self, capacity: &ClusterCapacity, now: Timestamp) -> CycleOutcome {
+        self.run_cycle_and_explain(capacity, now, &[]).0
     }
 
     /// The answers are about what the decisions leave. A task that is in no line has none.
-    pub fn decide_and_explain(
+    pub fn run_cycle_and_explain(
         &mut self,
-        capacity: &Capacity,
+        capacity: &ClusterCapacity,
         now: Timestamp,
-        questions: &[Question],
-    ) -> (Outcome, Vec<Vec<Option<Answer>>>) {
+        questions: &[ExplainQuery],
+    ) -> (CycleOutcome, Vec<Vec<Option<ExplainAnswer>>>) {
         self.now = now;
-        self.set_nodes(capacity);
-        while let Some(due) = self.delayed.first_entry().filter(|first| first.key().0 <= now) {
+        self.update_nodes(capacity);
+        while let Some(due) = self.backing_off.first_entry().filter(|first| first.key().0 <= now) {
             let ((_, task), claim) = due.remove_entry();
-            self.shelves.remove(&task);
+            self.task_locations.remove(&task);
             self.queue.insert(task, claim);
         }
-        let notices = self.review();
-        questions.iter().flat_map(|question| &question.subjects).for_each(|subject| self.stir(subject));
-        take(&mut self.queue.stirred).into_iter().for_each(|vc| self.looks.forget(team_of(&self.rules, vc)));
-        let mut round = Round::play(self);
-        let answers = questions.iter().map(|question| Explainer(&round).answer(question)).collect();
-        let backoff = self.delayed.keys().next().map(|(time, _)| *time);
-        let wake = [self.queue.needs_review().then_some(now), backoff, round.wake().map(timestamp)];
-        let (mut decisions, looks) = (take(&mut round.decisions), take(&mut round.looks));
+        let notices = self.recheck_unschedulable_tasks();
+        questions.iter().flat_map(|question| &question.subjects).for_each(|subject| self.mark_vc_changed(subject));
+        take(&mut self.queue.changed_vcs)
+            .into_iter()
+            .for_each(|vc| self.scan_cache.invalidate_vc(vc_index_of(&self.vc_policies, vc)));
+        let mut round = SchedulingCycle::run(self);
+        let answers = questions.iter().map(|question| WaitExplainer(&round).answer_query(question)).collect();
+        let backoff = self.backing_off.keys().next().map(|(time, _)| *time);
+        let wake =
+            [self.queue.has_pending_rechecks().then_some(now), backoff, round.next_cycle_at().map(millis_to_timestamp)];
+        let (mut decisions, looks) = (take(&mut round.decisions), take(&mut round.scan_results));
         drop(round);
-        self.looks.keep(looks);
+        self.scan_cache.store_results(looks);
         // Whatever else is decided for a task makes a notice needless.
-        let decided = HashSet::<_>::from_iter(decisions.iter().map(Decision::task));
+        let decided = HashSet::<_>::from_iter(decisions.iter().map(SchedulingDecision::task));
         decisions.extend(notices.into_iter().filter(|notice| !decided.contains(&notice.task())));
-        (Outcome { decisions, wake: wake.into_iter().flatten().min() }, answers)
+        (CycleOutcome { decisions, next_cycle_at: wake.into_iter().flatten().min() }, answers)
     }
 
-    fn set_nodes(&mut self, capacity: &Capacity) {
-        let (types, before) = (self.fleet.types(), self.fleet.capacity.clone());
+    fn update_nodes(&mut self, capacity: &ClusterCapacity) {
+        let (types, before) = (self.node_index.gpu_types(), self.node_index.capacity.clone());
         let has_new_nodes = if self.settings.node_fit {
-            self.fleet.update(capacity)
+            self.node_index.update_nodes(capacity)
         } else {
-            self.fleet.update_pool(capacity, self.rules.iter().map(|rules| &rules.quota))
+            self.node_index.update_single_pool(capacity, self.vc_policies.iter().map(|rules| &rules.quota))
         };
         if has_new_nodes {
-            if !before.nodes().iter().map(|node| &node.name).eq(self.fleet.nodes().iter().map(|node| &node.name)) {
-                self.holders.values_mut().for_each(|holder| holder.berths = self.fleet.berths_of(&holder.tenure));
+            if !before.nodes().iter().map(|node| &node.name).eq(self.node_index.nodes().iter().map(|node| &node.name)) {
+                self.live_tasks
+                    .values_mut()
+                    .for_each(|holder| holder.allocations = self.node_index.attempt_allocations(&holder.live_attempt));
             }
-            let has_new_types = types != self.fleet.types();
+            let has_new_types = types != self.node_index.gpu_types();
             if has_new_types {
-                self.looks.forget_all();
+                self.scan_cache.invalidate_all();
             }
-            if !self.fleet.holds_the_same(has_new_types) {
-                self.queue.doubt_all();
+            if !self.node_index.revalidate_fit_cache(has_new_types) {
+                self.queue.request_full_recheck();
             }
         }
     }
 }
 
-fn team_of(rules: &[Rules], vc: VcId) -> usize {
+fn vc_index_of(rules: &[VcPolicy], vc: VcId) -> usize {
     rules.binary_search_by_key(&vc, |rules| rules.vc).map_or(0, |index| index + 1)
 }
 
-impl Decision {
+impl SchedulingDecision {
     /// The waiting task that it is about.
     pub fn task(&self) -> TaskId {
         match self {
-            Self::Admit(task, _) | Self::Reserve(task) | Self::SetAside(task, _) | Self::Restore(task) => *task,
-            Self::Evict(eviction) => eviction.heir,
+            Self::Admit(task, _) | Self::Reserve(task) | Self::SetAside(task, _) | Self::ReturnToQueue(task) => *task,
+            Self::Preempt(eviction) => eviction.preemptor,
         }
     }
 }

@@ -10,7 +10,7 @@ use std::{
 
 use slab::Slab;
 
-use super::{Ask, Claim, Decision, Mark, Millis};
+use super::{LastDecision, Millis, SchedulingDecision, SchedulingRequest, WaitingTask};
 use crate::{
     domain::{id::TaskId, lifecycle::Cause, vc::VcId},
     proto::Reason,
@@ -18,165 +18,192 @@ use crate::{
 
 /// The order among the tasks of one owner.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Slot {
+pub struct QueueKey {
     pub priority: Reverse<i32>,
-    pub reserved: Reverse<bool>,
-    pub place: i64,
+    pub has_reservation: Reverse<bool>,
+    pub submission_order: i64,
 }
 
-impl Slot {
-    pub fn of(Claim { rank, mark, .. }: &Claim) -> Self {
-        Self { priority: rank.priority, reserved: Reverse(*mark == Mark::Reserved), place: rank.place }
+impl QueueKey {
+    pub fn for_task(WaitingTask { rank, last_decision: mark, .. }: &WaitingTask) -> Self {
+        Self {
+            priority: rank.priority,
+            has_reservation: Reverse(*mark == LastDecision::Reserved),
+            submission_order: rank.submission_order,
+        }
     }
 }
 
-pub struct Line {
-    pub ask: Arc<Ask>,
+pub struct EquivalenceClass {
+    pub request: Arc<SchedulingRequest>,
     /// With when each was submitted.
-    pub tasks: BTreeMap<Slot, (TaskId, Millis)>,
+    pub tasks: BTreeMap<QueueKey, (TaskId, Millis)>,
     /// Why they could not start even if nothing else ran. Such a line is in no lane.
-    pub obstacle: Option<Cause>,
+    pub unschedulable_cause: Option<Cause>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct LaneKey {
+pub struct SubqueueKey {
     pub vc: VcId,
     pub preemptible: bool,
     /// `None` for tasks that need no GPU.
     pub gpu_type: Option<String>,
 }
 
-impl LaneKey {
-    pub fn of(Ask { demand, .. }: &Ask) -> Self {
-        let gpu_type = (demand.need.gpus > 0).then(|| demand.gpu_type.clone());
-        Self { vc: demand.vc, preemptible: demand.preemptible, gpu_type }
+impl SubqueueKey {
+    pub fn for_request(SchedulingRequest { demand, .. }: &SchedulingRequest) -> Self {
+        let gpu_type = (demand.requested.gpus > 0).then(|| demand.gpu_type.clone());
+        Self { vc: demand.vc, preemptible: demand.is_preemptible, gpu_type }
     }
 }
 
 /// One owner's lines in a lane, by the first task of each.
-pub type Heads = BTreeMap<Slot, usize>;
+pub type ClassHeads = BTreeMap<QueueKey, usize>;
 
 #[derive(Default)]
-pub struct Queue {
-    pub lines: Slab<Line>,
+pub struct SchedulingQueue {
+    pub classes: Slab<EquivalenceClass>,
     /// Each by owner.
-    pub lanes: BTreeMap<LaneKey, BTreeMap<String, Heads>>,
+    pub subqueues: BTreeMap<SubqueueKey, BTreeMap<String, ClassHeads>>,
     /// Virtual clusters that have changed since the last round.
-    pub stirred: BTreeSet<VcId>,
-    by_ask: HashMap<Arc<Ask>, usize>,
-    by_vc: BTreeSet<(VcId, usize)>,
+    pub changed_vcs: BTreeSet<VcId>,
+    class_by_request: HashMap<Arc<SchedulingRequest>, usize>,
+    classes_by_vc: BTreeSet<(VcId, usize)>,
     /// Its line, its slot, and why it has been told that it is set aside.
-    tasks: HashMap<TaskId, (u32, Slot, Option<Reason>)>,
+    tasks: HashMap<TaskId, (u32, QueueKey, Option<Reason>)>,
     /// Lines that are new, or whose virtual cluster's rules are.
-    doubted: BTreeSet<usize>,
+    classes_to_recheck: BTreeSet<usize>,
     /// The line that was last reviewed again, and how many more must be.
-    sweep: (usize, usize),
+    full_recheck_progress: (usize, usize),
     /// Tasks that may not know of theirs.
-    untold: BTreeSet<TaskId>,
+    tasks_to_notify: BTreeSet<TaskId>,
 }
 
-impl Queue {
-    pub fn find(&self, task: TaskId) -> Option<(&Line, Slot)> {
-        self.tasks.get(&task).map(|(line, slot, _)| (&self.lines[*line as usize], *slot))
+impl SchedulingQueue {
+    pub fn find_task(&self, task: TaskId) -> Option<(&EquivalenceClass, QueueKey)> {
+        self.tasks.get(&task).map(|(line, slot, _)| (&self.classes[*line as usize], *slot))
     }
 
-    pub fn insert(&mut self, task: TaskId, claim: Claim) {
-        let line = *self.by_ask.entry(claim.ask.clone()).or_insert_with(|| {
-            self.doubted.insert(self.lines.vacant_key());
-            self.by_vc.insert((claim.ask.demand.vc, self.lines.vacant_key()));
+    pub fn insert(&mut self, task: TaskId, claim: WaitingTask) {
+        let line = *self.class_by_request.entry(claim.request.clone()).or_insert_with(|| {
+            self.classes_to_recheck.insert(self.classes.vacant_key());
+            self.classes_by_vc.insert((claim.request.demand.vc, self.classes.vacant_key()));
             // A sweep that is under way has further to go if this adds places.
-            self.sweep.1 += if self.sweep.1 > 0 && self.lines.len() == self.lines.capacity() {
-                self.lines.capacity().max(4)
-            } else {
-                0
-            };
-            self.lines.insert(Line { ask: claim.ask.clone(), tasks: BTreeMap::new(), obstacle: None })
+            self.full_recheck_progress.1 +=
+                if self.full_recheck_progress.1 > 0 && self.classes.len() == self.classes.capacity() {
+                    self.classes.capacity().max(4)
+                } else {
+                    0
+                };
+            self.classes.insert(EquivalenceClass {
+                request: claim.request.clone(),
+                tasks: BTreeMap::new(),
+                unschedulable_cause: None,
+            })
         });
-        let (slot, told) = (Slot::of(&claim), if let Mark::Aside(reason) = claim.mark { Some(reason) } else { None });
-        self.untold.extend((told != reason(&self.lines[line].obstacle)).then_some(task));
+        let (slot, told) = (
+            QueueKey::for_task(&claim),
+            if let LastDecision::SetAside(reason) = claim.last_decision { Some(reason) } else { None },
+        );
+        self.tasks_to_notify
+            .extend((told != unschedulable_reason(&self.classes[line].unschedulable_cause)).then_some(task));
         self.tasks.insert(task, (line as u32, slot, told));
-        self.edit(line, |line| _ = line.tasks.insert(slot, (task, claim.submitted.as_millisecond())));
+        self.update_class(line, |line| _ = line.tasks.insert(slot, (task, claim.submitted_at.as_millisecond())));
     }
 
     pub fn remove(&mut self, task: TaskId) {
         let Some((line, slot, _)) = self.tasks.remove(&task) else { return };
-        self.untold.remove(&task);
-        self.edit(line as usize, |line| _ = line.tasks.remove(&slot));
-        if self.lines[line as usize].tasks.is_empty() {
-            let ask = self.lines.remove(line as usize).ask;
-            self.by_vc.remove(&(ask.demand.vc, line as usize));
-            self.by_ask.remove(&ask);
+        self.tasks_to_notify.remove(&task);
+        self.update_class(line as usize, |line| _ = line.tasks.remove(&slot));
+        if self.classes[line as usize].tasks.is_empty() {
+            let ask = self.classes.remove(line as usize).request;
+            self.classes_by_vc.remove(&(ask.demand.vc, line as usize));
+            self.class_by_request.remove(&ask);
         }
     }
 
     /// Keeps the lanes true.
-    fn edit(&mut self, index: usize, change: impl FnOnce(&mut Line)) {
-        let head = |line: &Line| line.tasks.keys().next().copied().filter(|_| line.obstacle.is_none());
-        let line = &mut self.lines[index];
+    fn update_class(&mut self, index: usize, change: impl FnOnce(&mut EquivalenceClass)) {
+        let head =
+            |line: &EquivalenceClass| line.tasks.keys().next().copied().filter(|_| line.unschedulable_cause.is_none());
+        let line = &mut self.classes[index];
         let before = head(line);
-        self.stirred.insert(line.ask.demand.vc);
+        self.changed_vcs.insert(line.request.demand.vc);
         change(line);
         if before == head(line) {
             return;
         }
-        let (key, owner) = (LaneKey::of(&line.ask), &line.ask.owner);
-        let lane = self.lanes.entry(key.clone()).or_default();
+        let (key, owner) = (SubqueueKey::for_request(&line.request), &line.request.owner);
+        let lane = self.subqueues.entry(key.clone()).or_default();
         let heads = lane.entry(owner.clone()).or_default();
         before.iter().for_each(|slot| _ = heads.remove(slot));
         heads.extend(head(line).map(|slot| (slot, index)));
         if heads.is_empty() && lane.remove(owner).is_some() && lane.is_empty() {
-            self.lanes.remove(&key);
+            self.subqueues.remove(&key);
         }
     }
 
-    pub fn doubt(&mut self, vc: VcId) {
-        self.stirred.insert(vc);
-        self.doubted.extend(self.by_vc.range((vc, 0)..=(vc, usize::MAX)).map(|(_, line)| line));
+    pub fn request_vc_recheck(&mut self, vc: VcId) {
+        self.changed_vcs.insert(vc);
+        self.classes_to_recheck.extend(self.classes_by_vc.range((vc, 0)..=(vc, usize::MAX)).map(|(_, line)| line));
     }
 
-    pub fn doubt_all(&mut self) {
-        self.sweep.1 = self.lines.capacity();
+    pub fn request_full_recheck(&mut self) {
+        self.full_recheck_progress.1 = self.classes.capacity();
     }
 
-    pub fn needs_review(&self) -> bool {
-        !self.doubted.is_empty() || self.sweep.1 > 0 || !self.untold.is_empty()
+    pub fn has_pending_rechecks(&self) -> bool {
+        !self.classes_to_recheck.is_empty() || self.full_recheck_progress.1 > 0 || !self.tasks_to_notify.is_empty()
     }
 
     /// Renews the obstacles of up to `most` doubted lines, and of as many in the sweep.
-    pub fn review(&mut self, most: usize, mut obstacle: impl FnMut(&Ask) -> Option<Cause>) {
-        let mut due = Vec::from_iter(std::iter::from_fn(|| self.doubted.pop_first()).take(most));
-        for _ in 0..most.min(self.sweep.1) {
-            self.sweep = ((self.sweep.0 + 1) % self.lines.capacity(), self.sweep.1 - 1);
-            due.push(self.sweep.0);
+    pub fn recheck_classes(&mut self, most: usize, mut obstacle: impl FnMut(&SchedulingRequest) -> Option<Cause>) {
+        let mut due = Vec::from_iter(std::iter::from_fn(|| self.classes_to_recheck.pop_first()).take(most));
+        for _ in 0..most.min(self.full_recheck_progress.1) {
+            self.full_recheck_progress =
+                ((self.full_recheck_progress.0 + 1) % self.classes.capacity(), self.full_recheck_progress.1 - 1);
+            due.push(self.full_recheck_progress.0);
         }
         for index in due {
-            let Some(line) = self.lines.get(index) else { continue };
-            let found = obstacle(&line.ask);
+            let Some(line) = self.classes.get(index) else { continue };
+            let found = obstacle(&line.request);
             // New numbers are for those who ask. Telling them would be a write for every task.
-            if reason(&found) != reason(&line.obstacle) {
-                self.untold.extend(line.tasks.values().map(|(task, _)| *task));
-                self.edit(index, |line| line.obstacle = found);
+            if unschedulable_reason(&found) != unschedulable_reason(&line.unschedulable_cause) {
+                self.tasks_to_notify.extend(line.tasks.values().map(|(task, _)| *task));
+                self.update_class(index, |line| line.unschedulable_cause = found);
             }
         }
     }
 
     /// For up to `most` tasks, once no line is doubted.
-    pub fn notices(&mut self, most: usize, obstacle: impl Fn(&Ask) -> Option<Cause>) -> Vec<Decision> {
-        let due = std::iter::from_fn(|| self.untold.pop_first()).take(if self.doubted.is_empty() { most } else { 0 });
+    pub fn take_set_aside_decisions(
+        &mut self,
+        most: usize,
+        obstacle: impl Fn(&SchedulingRequest) -> Option<Cause>,
+    ) -> Vec<SchedulingDecision> {
+        let due = std::iter::from_fn(|| self.tasks_to_notify.pop_first()).take(if self.classes_to_recheck.is_empty() {
+            most
+        } else {
+            0
+        });
         let notice = |task| {
             let (line, _, told) = self.tasks.get(&task)?;
-            let line = Some(&self.lines[*line as usize]).filter(|line| reason(&line.obstacle) != *told)?;
+            let line = Some(&self.classes[*line as usize])
+                .filter(|line| unschedulable_reason(&line.unschedulable_cause) != *told)?;
             // With the numbers as they are now.
             let cause = line
-                .obstacle
+                .unschedulable_cause
                 .as_ref()
-                .map(|known| obstacle(&line.ask).filter(|now| now.reason == known.reason).unwrap_or(known.clone()));
-            Some(cause.map_or(Decision::Restore(task), |cause| Decision::SetAside(task, cause)))
+                .map(|known| obstacle(&line.request).filter(|now| now.reason == known.reason).unwrap_or(known.clone()));
+            Some(
+                cause
+                    .map_or(SchedulingDecision::ReturnToQueue(task), |cause| SchedulingDecision::SetAside(task, cause)),
+            )
         };
         due.filter_map(notice).collect()
     }
 }
 
-fn reason(obstacle: &Option<Cause>) -> Option<Reason> {
+fn unschedulable_reason(obstacle: &Option<Cause>) -> Option<Reason> {
     obstacle.as_ref().map(|cause| cause.reason)
 }

@@ -6,34 +6,34 @@ use std::{
     ops::{Add, AddAssign, Sub, SubAssign},
 };
 
-use crate::domain::amount::Amount;
+use crate::domain::amount::ResourceAmount;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Room([i64; 4]);
+pub struct Resources([i64; 4]);
 
-impl From<Amount> for Room {
-    fn from(Amount { gpus, cpu_millis, memory_bytes, replicas }: Amount) -> Self {
+impl From<ResourceAmount> for Resources {
+    fn from(ResourceAmount { gpus, cpu_millis, memory_bytes, replicas }: ResourceAmount) -> Self {
         Self([gpus, cpu_millis, memory_bytes, replicas].map(|count| count.try_into().unwrap_or(i64::MAX)))
     }
 }
 
-impl Room {
-    pub const PLENTY: Self = Self([i64::MAX; 4]);
+impl Resources {
+    pub const UNLIMITED: Self = Self([i64::MAX; 4]);
 
-    fn zip(self, other: Self, combine: impl Fn(i64, i64) -> i64) -> Self {
+    fn zip_with(self, other: Self, combine: impl Fn(i64, i64) -> i64) -> Self {
         Self(from_fn(|part| combine(self.0[part], other.0[part])))
     }
 
-    pub fn amount(self) -> Amount {
+    pub fn to_amount(self) -> ResourceAmount {
         let [gpus, cpu_millis, memory_bytes, replicas] = self.0.map(|count| count.max(0).unsigned_abs());
-        Amount { gpus, cpu_millis, memory_bytes, replicas }
+        ResourceAmount { gpus, cpu_millis, memory_bytes, replicas }
     }
 
     pub fn gpus(self) -> i64 {
         self.0[0]
     }
 
-    pub fn cpu(self) -> i64 {
+    pub fn cpu_millis(self) -> i64 {
         self.0[1]
     }
 
@@ -43,10 +43,10 @@ impl Room {
     }
 
     pub fn min(self, other: Self) -> Self {
-        self.zip(other, i64::min)
+        self.zip_with(other, i64::min)
     }
 
-    pub fn with_at_most(mut self, gpus: i64) -> Self {
+    pub fn with_gpus_at_most(mut self, gpus: i64) -> Self {
         self.0[0] = self.0[0].min(gpus);
         self
     }
@@ -57,7 +57,7 @@ impl Room {
     }
 
     /// How often it covers `need`, up to `most`.
-    pub fn times(self, need: Self, most: usize) -> usize {
+    pub fn count_fitting(self, need: Self, most: usize) -> usize {
         if !self.covers(need) || most == 1 {
             return self.covers(need).into();
         }
@@ -66,40 +66,40 @@ impl Room {
     }
 
     /// Whether `more` has anything that it lacks of `need`.
-    pub fn gains_by(self, more: Self, need: Self) -> bool {
+    pub fn is_shortfall_reduced_by(self, more: Self, need: Self) -> bool {
         (0..4).any(|part| self.0[part] < need.0[part] && need.0[part] > 0 && more.0[part] > 0)
     }
 }
 
-impl Add for Room {
+impl Add for Resources {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        self.zip(other, i64::saturating_add)
+        self.zip_with(other, i64::saturating_add)
     }
 }
 
-impl Sub for Room {
+impl Sub for Resources {
     type Output = Self;
 
     fn sub(self, other: Self) -> Self {
-        self.zip(other, i64::saturating_sub)
+        self.zip_with(other, i64::saturating_sub)
     }
 }
 
-impl AddAssign for Room {
+impl AddAssign for Resources {
     fn add_assign(&mut self, other: Self) {
         *self = *self + other;
     }
 }
 
-impl SubAssign for Room {
+impl SubAssign for Resources {
     fn sub_assign(&mut self, other: Self) {
         *self = *self - other;
     }
 }
 
-impl Sum for Room {
+impl Sum for Resources {
     fn sum<I: Iterator<Item = Self>>(rooms: I) -> Self {
         rooms.fold(Self::default(), Add::add)
     }

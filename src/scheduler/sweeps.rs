@@ -2,69 +2,69 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::Rank;
+use super::QueueRank;
 use crate::domain::id::TaskId;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Cap {
+pub struct SweepLimit {
     pub sweep: TaskId,
-    pub most: usize,
+    pub max_parallel: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Turn {
-    Awaited(Rank),
+pub enum SweepSlot {
+    Awaited(QueueRank),
     /// Until the job ends or is paused.
     Taken,
 }
 
 #[derive(Default)]
-struct Sweep {
-    taken: usize,
-    waiting: BTreeMap<Rank, TaskId>,
+struct SweepOccupancy {
+    taken_slots: usize,
+    waiting: BTreeMap<QueueRank, TaskId>,
 }
 
 #[derive(Default)]
-pub struct Sweeps {
-    sweeps: HashMap<Cap, Sweep>,
-    members: HashMap<TaskId, (Cap, Turn)>,
-    changed: HashSet<Cap>,
+pub struct SweepLimiter {
+    sweeps: HashMap<SweepLimit, SweepOccupancy>,
+    members: HashMap<TaskId, (SweepLimit, SweepSlot)>,
+    changed_sweeps: HashSet<SweepLimit>,
 }
 
-impl Sweeps {
-    pub fn set(&mut self, task: TaskId, now: Option<(Cap, Turn)>) {
+impl SweepLimiter {
+    pub fn set_job_slot(&mut self, task: TaskId, now: Option<(SweepLimit, SweepSlot)>) {
         if let Some((cap, turn)) = self.members.remove(&task) {
             let sweep = self.sweeps.entry(cap).or_default();
             match turn {
-                Turn::Awaited(rank) => drop(sweep.waiting.remove(&rank)),
-                Turn::Taken => sweep.taken -= 1,
+                SweepSlot::Awaited(rank) => drop(sweep.waiting.remove(&rank)),
+                SweepSlot::Taken => sweep.taken_slots -= 1,
             }
-            self.changed.insert(cap);
+            self.changed_sweeps.insert(cap);
         }
         if let Some((cap, turn)) = now {
             let sweep = self.sweeps.entry(cap).or_default();
             match turn {
-                Turn::Awaited(rank) => drop(sweep.waiting.insert(rank, task)),
-                Turn::Taken => sweep.taken += 1,
+                SweepSlot::Awaited(rank) => drop(sweep.waiting.insert(rank, task)),
+                SweepSlot::Taken => sweep.taken_slots += 1,
             }
             self.members.insert(task, (cap, turn));
-            self.changed.insert(cap);
+            self.changed_sweeps.insert(cap);
         }
     }
 
     /// Those whose turn has come. They count as having taken it.
-    pub fn due(&mut self) -> Vec<TaskId> {
+    pub fn grant_free_slots(&mut self) -> Vec<TaskId> {
         let mut due = Vec::new();
-        for cap in self.changed.drain() {
+        for cap in self.changed_sweeps.drain() {
             let sweep = self.sweeps.entry(cap).or_default();
-            while sweep.taken < cap.most
+            while sweep.taken_slots < cap.max_parallel
                 && let Some((_, task)) = sweep.waiting.pop_first()
             {
-                sweep.taken += 1;
-                self.members.insert(task, (cap, Turn::Taken));
+                sweep.taken_slots += 1;
+                self.members.insert(task, (cap, SweepSlot::Taken));
                 due.push(task);
             }
-            if sweep.taken == 0 {
+            if sweep.taken_slots == 0 {
                 self.sweeps.remove(&cap);
             }
         }
@@ -81,16 +81,18 @@ mod tests {
     #[test]
     fn a_turn_that_ends_goes_to_the_best_that_waits_and_nothing_is_kept_after_the_last() {
         let id = |number: i64| TaskId(uuid::Uuid::from_u128(number as u128));
-        let (mut sweeps, cap) = (Sweeps::default(), Cap { sweep: id(0), most: 2 });
-        let waits = |place, priority| Some((cap, Turn::Awaited(Rank { priority: Reverse(priority), place })));
-        (1..=5).for_each(|place| sweeps.set(id(place), waits(place, 100)));
-        assert_eq!(sweeps.due(), [id(1), id(2)]);
-        sweeps.set(id(1), Some((cap, Turn::Taken)));
-        sweeps.set(id(5), waits(5, 200));
-        assert_eq!(sweeps.due(), []);
-        [2, 3].into_iter().for_each(|gone| sweeps.set(id(gone), None));
-        assert_eq!(sweeps.due(), [id(5)]);
-        [1, 4, 5].into_iter().for_each(|gone| sweeps.set(id(gone), None));
-        assert!(sweeps.due().is_empty() && sweeps.sweeps.is_empty() && sweeps.members.is_empty());
+        let (mut sweeps, cap) = (SweepLimiter::default(), SweepLimit { sweep: id(0), max_parallel: 2 });
+        let waits = |place, priority| {
+            Some((cap, SweepSlot::Awaited(QueueRank { priority: Reverse(priority), submission_order: place })))
+        };
+        (1..=5).for_each(|place| sweeps.set_job_slot(id(place), waits(place, 100)));
+        assert_eq!(sweeps.grant_free_slots(), [id(1), id(2)]);
+        sweeps.set_job_slot(id(1), Some((cap, SweepSlot::Taken)));
+        sweeps.set_job_slot(id(5), waits(5, 200));
+        assert_eq!(sweeps.grant_free_slots(), []);
+        [2, 3].into_iter().for_each(|gone| sweeps.set_job_slot(id(gone), None));
+        assert_eq!(sweeps.grant_free_slots(), [id(5)]);
+        [1, 4, 5].into_iter().for_each(|gone| sweeps.set_job_slot(id(gone), None));
+        assert!(sweeps.grant_free_slots().is_empty() && sweeps.sweeps.is_empty() && sweeps.members.is_empty());
     }
 }

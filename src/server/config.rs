@@ -14,7 +14,7 @@ use super::{telemetry, tls};
 use crate::{
     auth, control,
     domain::{
-        DEFAULT_ADDRESS, Error, Result, TOKEN_FILE,
+        ADMIN_TOKEN_FILE, DEFAULT_ADDRESS, Error, Result,
         error::{AtField, require},
         limits::Limits,
         quantity::format_bytes,
@@ -31,7 +31,7 @@ pub const SQLITE_FILE: &str = "yard.db";
 /// Each is a parameter of one statement.
 const MAX_PAGE_ROWS: u64 = 10_000;
 /// The budget must hold the largest reply, or that reply would always be reset.
-const MIN_BUFFERED_OUTPUT: u64 = 16 << 20;
+const MIN_BUFFERED_OUTPUT_BYTES: u64 = 16 << 20;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -57,7 +57,7 @@ pub struct DatabaseFlags {
 }
 
 #[derive(Default, clap::Args)]
-pub struct Flags {
+pub struct ServeFlags {
     /// Where to listen [default: 127.0.0.1:50051]
     #[arg(long, value_name = "HOST:PORT")]
     pub listen: Option<String>,
@@ -79,7 +79,7 @@ pub struct Flags {
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Config {
+pub struct ServerSettings {
     listen: Option<String>,
     #[serde(deserialize_with = "yaml::some_path")]
     data_dir: Option<PathBuf>,
@@ -91,22 +91,22 @@ pub struct Config {
     pub admin_token_file: Option<PathBuf>,
     allow_remote_without_isolation: bool,
     pub launcher: LauncherKind,
-    pub local: local::Settings,
-    pub kubernetes: kubernetes::Settings,
-    pub tasks: control::Settings,
-    pub scheduler: scheduler::Settings,
+    pub local: local::LocalSettings,
+    pub kubernetes: kubernetes::KubernetesSettings,
+    pub tasks: control::TaskControlSettings,
+    pub scheduler: scheduler::SchedulerSettings,
     pub limits: Limits,
-    pub grpc: Grpc,
-    pub gateway: gateway::Settings,
-    pub tls: Option<tls::Settings>,
-    pub identity: auth::Settings,
-    pub telemetry: telemetry::Settings,
-    pub retention: control::Retention,
+    pub grpc: GrpcSettings,
+    pub gateway: gateway::GatewaySettings,
+    pub tls: Option<tls::ServerTlsSettings>,
+    pub identity: auth::IdentitySettings,
+    pub telemetry: telemetry::TelemetrySettings,
+    pub retention: control::RetentionSettings,
 }
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Grpc {
+pub struct GrpcSettings {
     #[serde(deserialize_with = "yaml::duration")]
     pub call_timeout: Duration,
     #[serde(deserialize_with = "yaml::duration")]
@@ -135,7 +135,7 @@ impl TryFrom<String> for WebOrigin {
     }
 }
 
-impl Default for Grpc {
+impl Default for GrpcSettings {
     fn default() -> Self {
         Self {
             call_timeout: Duration::from_secs(30),
@@ -146,23 +146,23 @@ impl Default for Grpc {
     }
 }
 
-impl Config {
-    pub fn load(flags: Flags, default_data_dir: Option<PathBuf>) -> Result<Self> {
-        let mut config = flags.database.config.as_deref().map_or_else(|| Ok(Self::default()), Self::read)?;
+impl ServerSettings {
+    pub fn load(flags: ServeFlags, default_data_dir: Option<PathBuf>) -> Result<Self> {
+        let mut config = flags.database.config.as_deref().map_or_else(|| Ok(Self::default()), Self::from_file)?;
         config.listen = flags.listen.or(config.listen);
         config.data_dir = flags.database.data_dir.or(config.data_dir).or(default_data_dir);
         let given_url = flags.database.database_url.filter(|url| !url.is_empty());
-        config.local.private_paths = config.private_paths(flags.database.config.clone());
+        config.local.private_paths = config.credential_paths(flags.database.config.clone());
         config.database_named_in = flags.database.config.filter(|_| given_url.is_none());
         config.database_url = given_url.or(config.database_url.filter(|url| !url.is_empty()));
         config.allow_remote_without_isolation |= flags.allow_remote_without_isolation;
         config.launcher = flags.launcher.unwrap_or(config.launcher);
         match config.launcher {
             LauncherKind::Local if flags.namespace.is_some() => {
-                Err("needs --launcher kubernetes".to_owned()).at("--namespace")
+                Err("needs --launcher kubernetes".to_owned()).at_field("--namespace")
             }
             LauncherKind::Kubernetes if flags.local_gpus.is_some() => {
-                Err("needs --launcher local".to_owned()).at("--local-gpus")
+                Err("needs --launcher local".to_owned()).at_field("--local-gpus")
             }
             _ => Ok(()),
         }?;
@@ -172,39 +172,40 @@ impl Config {
         config.kubernetes.log_limit = config.limits.log_size_per_task;
         config.gateway.https |= config.tls.is_some();
         require(config.limits.page_rows <= MAX_PAGE_ROWS, || format!("must be at most {MAX_PAGE_ROWS}"))
-            .at("limits.page_rows")?;
-        let least_output = MIN_BUFFERED_OUTPUT.max(2 * config.limits.page_bytes);
+            .at_field("limits.page_rows")?;
+        let least_output = MIN_BUFFERED_OUTPUT_BYTES.max(2 * config.limits.page_bytes);
         require(config.limits.buffered_output >= least_output, || {
             format!("must be at least {}", format_bytes(least_output))
         })
-        .at("limits.buffered_output")?;
+        .at_field("limits.buffered_output")?;
         let has_rate = config.limits.calls_per_second.is_some() || config.limits.call_burst.is_none();
-        require(has_rate, || "needs limits.calls_per_second".into()).at("limits.call_burst")?;
+        require(has_rate, || "needs limits.calls_per_second".into()).at_field("limits.call_burst")?;
         config
             .identity
-            .check(config.tls.as_ref().is_some_and(|tls| !tls.require_client_cert))
-            .map_err(|error| error.within("identity"))?;
-        config.scheduler.check().map_err(|error| error.within("scheduler"))?;
-        config.gateway.check().map_err(|error| error.within("gateway"))?;
-        config.kubernetes.check().map_err(|error| error.within("kubernetes"))?;
+            .validate(config.tls.as_ref().is_some_and(|tls| !tls.require_client_cert))
+            .map_err(|error| error.under_field("identity"))?;
+        config.scheduler.validate().map_err(|error| error.under_field("scheduler"))?;
+        config.gateway.normalize_and_validate().map_err(|error| error.under_field("gateway"))?;
+        config.kubernetes.validate().map_err(|error| error.under_field("kubernetes"))?;
         Ok(config)
     }
 
-    fn read(path: &Path) -> Result<Self> {
+    fn from_file(path: &Path) -> Result<Self> {
         let name = path.display().to_string();
         let file = File::open(path).map_err(|error| Error::internal(format!("{name}: {error}")))?;
-        let mut config: Self = yaml::read_settings(file).map_err(|error| Error::Internal(error.in_file(&name)))?;
-        let tls = config.tls.iter_mut().flat_map(tls::Settings::files);
+        let mut config: Self =
+            yaml::read_settings(file).map_err(|error| Error::Internal(error.format_with_file_name(&name)))?;
+        let tls = config.tls.iter_mut().flat_map(tls::ServerTlsSettings::file_paths_mut);
         let roots = config.identity.oidc.iter_mut().flat_map(|provider| &mut provider.ca_file);
         for named in config.data_dir.iter_mut().chain(&mut config.admin_token_file).chain(tls).chain(roots) {
-            *named = yaml::named_in(path, named, std::env::home_dir());
+            *named = yaml::resolve_relative_to_file(path, named, std::env::home_dir());
         }
         Ok(config)
     }
 
     /// The files outside the data folder that hold the server's credentials.
-    fn private_paths(&mut self, config_file: Option<PathBuf>) -> Vec<PathBuf> {
-        let tls_files = self.tls.iter_mut().flat_map(tls::Settings::files).map(|file| file.clone());
+    fn credential_paths(&mut self, config_file: Option<PathBuf>) -> Vec<PathBuf> {
+        let tls_files = self.tls.iter_mut().flat_map(tls::ServerTlsSettings::file_paths_mut).map(|file| file.clone());
         let files = tls_files.chain(self.admin_token_file.clone()).chain(config_file);
         files.filter_map(|file| std::path::absolute(file).ok()).collect()
     }
@@ -214,39 +215,43 @@ impl Config {
             .data_dir
             .as_ref()
             .ok_or_else(|| Error::invalid("data_dir", "there is no home folder; give --data-dir"))?;
-        std::path::absolute(folder).map_err(|error| error.to_string()).at("data_dir")
+        std::path::absolute(folder).map_err(|error| error.to_string()).at_field("data_dir")
     }
 
     pub fn database(&self) -> Result<Database> {
         let Some(url) = &self.database_url else { return Ok(Database::Sqlite(self.data_dir()?.join(SQLITE_FILE))) };
-        Ok(match (Database::from_url(url).at("database_url")?, &self.database_named_in) {
+        Ok(match (Database::from_url(url).at_field("database_url")?, &self.database_named_in) {
             (Database::Sqlite(named), Some(file)) => {
-                Database::Sqlite(yaml::named_in(file, &named, std::env::home_dir()))
+                Database::Sqlite(yaml::resolve_relative_to_file(file, &named, std::env::home_dir()))
             }
             (database, _) => database,
         })
     }
 
-    pub fn token_file(&self) -> Result<PathBuf> {
+    pub fn admin_token_path(&self) -> Result<PathBuf> {
         let given = self.admin_token_file.as_ref().and_then(|file| std::path::absolute(file).ok());
-        given.map_or_else(|| Ok(self.data_dir()?.join(TOKEN_FILE)), Ok)
+        given.map_or_else(|| Ok(self.data_dir()?.join(ADMIN_TOKEN_FILE)), Ok)
     }
 
-    pub fn address(&self) -> Result<SocketAddr> {
-        self.guarded("listen", self.listen.as_deref().unwrap_or(DEFAULT_ADDRESS))
+    pub fn listen_address(&self) -> Result<SocketAddr> {
+        self.checked_listen_address("listen", self.listen.as_deref().unwrap_or(DEFAULT_ADDRESS))
     }
 
     pub fn gateway_address(&self) -> Result<Option<SocketAddr>> {
-        self.gateway.listen.as_ref().map(|listen| self.guarded("gateway.listen", listen)).transpose()
+        self.gateway.listen.as_ref().map(|listen| self.checked_listen_address("gateway.listen", listen)).transpose()
     }
 
     pub fn telemetry_address(&self) -> Result<Option<SocketAddr>> {
-        self.telemetry.listen.as_ref().map(|listen| resolve(listen).at("telemetry.listen")).transpose()
+        self.telemetry
+            .listen
+            .as_ref()
+            .map(|listen| resolve_listen_address(listen).at_field("telemetry.listen"))
+            .transpose()
     }
 
     /// An address that leads to tasks.
-    fn guarded(&self, key: &str, listen: &str) -> Result<SocketAddr> {
-        let address = resolve(listen).at(key)?;
+    fn checked_listen_address(&self, key: &str, listen: &str) -> Result<SocketAddr> {
+        let address = resolve_listen_address(listen).at_field(key)?;
         if self.launcher == LauncherKind::Local && !address.ip().is_loopback() && !self.allow_remote_without_isolation {
             let problem = format!(
                 "{address} is not a loopback address, and with the local launcher whoever has a token runs programs on \
@@ -258,7 +263,7 @@ impl Config {
     }
 }
 
-fn resolve(listen: &str) -> Result<SocketAddr, String> {
+fn resolve_listen_address(listen: &str) -> Result<SocketAddr, String> {
     let found = listen.to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
     found.ok_or_else(|| format!("{} is not an address; write it like {DEFAULT_ADDRESS}", quoted(listen)))
 }

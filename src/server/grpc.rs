@@ -33,27 +33,27 @@ use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 use tracing::{Instrument, Span, field::Empty};
 
 use super::{
-    config::Grpc,
-    telemetry::{join_trace, mark_outcome},
+    config::GrpcSettings,
+    telemetry::{join_caller_trace, record_span_status},
 };
 use crate::{
     api::{self, Api},
-    auth::Peer,
+    auth::ConnectionPeer,
     domain::{Error, excerpt},
     metrics::METRICS,
     proto,
 };
 
-const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+const REQUEST_ID_HEADER: HeaderName = HeaderName::from_static("x-request-id");
 /// Health and reflection, which need no token.
-const PUBLIC: &str = "/grpc.";
-const PROBE: &str = "/grpc.health.v1.Health/Check";
-const REPORT: &str = "/marshalyard.v1.JobService/ReportProgress";
+const PUBLIC_PATH_PREFIX: &str = "/grpc.";
+const HEALTH_CHECK_PATH: &str = "/grpc.health.v1.Health/Check";
+const REPORT_PROGRESS_PATH: &str = "/marshalyard.v1.JobService/ReportProgress";
 /// It lasts as long as its caller sends.
-const UPLOAD: &str = "/marshalyard.v1.TaskService/UploadCode";
+const UPLOAD_CODE_PATH: &str = "/marshalyard.v1.TaskService/UploadCode";
 
 /// As gRPC names and numbers them.
-const CODES: [&str; 17] = [
+const STATUS_CODE_NAMES: [&str; 17] = [
     "OK",
     "CANCELLED",
     "UNKNOWN",
@@ -74,7 +74,7 @@ const CODES: [&str; 17] = [
 ];
 
 /// A caller can send any path, and only these become labels.
-static METHODS: LazyLock<HashSet<String>> = LazyLock::new(|| {
+static KNOWN_METHOD_PATHS: LazyLock<HashSet<String>> = LazyLock::new(|| {
     let paths = |service: prost_reflect::ServiceDescriptor| {
         Vec::from_iter(service.methods().map(|method| format!("/{}/{}", service.full_name(), method.name())))
     };
@@ -82,7 +82,7 @@ static METHODS: LazyLock<HashSet<String>> = LazyLock::new(|| {
 });
 
 /// Made when it is first asked, since it holds every comment of the API.
-static REFLECTION: LazyLock<Router> = LazyLock::new(|| {
+static REFLECTION_ROUTER: LazyLock<Router> = LazyLock::new(|| {
     let sets = [proto::DESCRIPTORS, tonic_health::pb::FILE_DESCRIPTOR_SET, tonic_types::pb::FILE_DESCRIPTOR_SET];
     let builder = || sets.into_iter().fold(Builder::configure(), Builder::register_encoded_file_descriptor_set);
     let valid = "the descriptors are part of the program";
@@ -93,14 +93,14 @@ static REFLECTION: LazyLock<Router> = LazyLock::new(|| {
 
 /// With room for the streams that need no token, which are reflection's too.
 #[derive(Clone)]
-pub struct Health(HealthReporter, Arc<Semaphore>);
+pub struct GrpcHealth(HealthReporter, Arc<Semaphore>);
 
-impl Health {
+impl GrpcHealth {
     pub fn new(streams: usize) -> Self {
         Self(HealthReporter::default(), Semaphore::new(streams).into())
     }
 
-    pub async fn report(&self, status: ServingStatus) {
+    pub async fn set_serving_status(&self, status: ServingStatus) {
         for service in
             Vec::from_iter(proto::services().map(|service| service.full_name().to_owned()).chain([String::new()]))
         {
@@ -113,14 +113,14 @@ impl Health {
     }
 
     pub fn router(&self) -> Router {
-        Routes::new(self.service()).into_axum_router().layer(from_fn_with_state(self.1.clone(), ration))
+        Routes::new(self.service()).into_axum_router().layer(from_fn_with_state(self.1.clone(), limit_public_streams))
     }
 }
 
 /// It expects each request to have its connection's `Peer`.
-pub fn router(api: &Arc<Api>, settings: &Grpc, health: &Health) -> Router {
-    let reflect = any(async |request: Request| REFLECTION.clone().oneshot(request).await);
-    let routes = api::routes(api).add_service(health.service()).prepare().into_axum_router();
+pub fn grpc_router(api: &Arc<Api>, settings: &GrpcSettings, health: &GrpcHealth) -> Router {
+    let reflect = any(async |request: Request| REFLECTION_ROUTER.clone().oneshot(request).await);
+    let routes = api::service_routes(api).add_service(health.service()).prepare().into_axum_router();
     let routes = ["v1", "v1alpha"].into_iter().fold(routes, |routes, version| {
         routes.route(&format!("/grpc.reflection.{version}.ServerReflection/{{*method}}"), reflect.clone())
     });
@@ -128,44 +128,45 @@ pub fn router(api: &Arc<Api>, settings: &Grpc, health: &Health) -> Router {
         .allow_origin(AllowOrigin::list(settings.web_origins.iter().map(|origin| origin.0.clone())))
         .allow_methods([Method::POST])
         .allow_headers(AllowHeaders::mirror_request())
-        .expose_headers([Status::GRPC_STATUS, Status::GRPC_MESSAGE, Status::GRPC_STATUS_DETAILS, REQUEST_ID])
+        .expose_headers([Status::GRPC_STATUS, Status::GRPC_MESSAGE, Status::GRPC_STATUS_DETAILS, REQUEST_ID_HEADER])
         .max_age(Duration::from_secs(3600));
     let layers = ServiceBuilder::new()
-        .layer(from_fn(trace))
-        .layer(from_fn_with_state(settings.call_timeout, deadline))
-        .layer(from_fn_with_state(health.1.clone(), ration))
-        .layer(from_fn_with_state(api.clone(), admit));
+        .layer(from_fn(trace_call))
+        .layer(from_fn_with_state(settings.call_timeout, enforce_deadline))
+        .layer(from_fn_with_state(health.1.clone(), limit_public_streams))
+        .layer(from_fn_with_state(api.clone(), authenticate_and_limit));
     let router = routes.layer(layers).layer(GrpcWebLayer::new());
     if settings.web_origins.is_empty() { router } else { router.layer(cors) }
 }
 
 /// One span and one line per call, under an id that the caller chose or is told. For a stream, the line is its start.
-async fn trace(request: Request, next: Next) -> Response {
-    let given = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok()).filter(|id| id.len() <= 64);
+async fn trace_call(request: Request, next: Next) -> Response {
+    let given = request.headers().get(REQUEST_ID_HEADER).and_then(|id| id.to_str().ok()).filter(|id| id.len() <= 64);
     let id = given.map_or_else(|| uuid::Uuid::new_v4().simple().to_string(), str::to_owned);
     let path = request.uri().path();
-    if path.starts_with(PUBLIC) {
+    if path.starts_with(PUBLIC_PATH_PREFIX) {
         return next.run(request).await;
     }
-    let method = METHODS.get(path).map_or("unknown", |path| &path[1..]);
-    let peer = request.extensions().get::<Arc<Peer>>().map(|peer| tracing::field::display(peer.address));
+    let method = KNOWN_METHOD_PATHS.get(path).map_or("unknown", |path| &path[1..]);
+    let peer = request.extensions().get::<Arc<ConnectionPeer>>().map(|peer| tracing::field::display(peer.address));
     let span = tracing::info_span!("call", method = excerpt(path, 100), id, peer, user = Empty, trace_id = Empty);
-    join_trace(&span, request.headers(), method);
+    join_caller_trace(&span, request.headers(), method);
     let began = Instant::now();
     let mut response = next.run(request).instrument(span.clone()).await;
     let code = response.headers().get(Status::GRPC_STATUS).map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
-    let code_name = CODES[code as usize];
-    METRICS.count_call(method, code_name, began.elapsed());
+    let code_name = STATUS_CODE_NAMES[code as usize];
+    METRICS.record_call(method, code_name, began.elapsed());
     span.in_scope(|| tracing::info!(code = %code_name, elapsed = ?began.elapsed(), "answered"));
-    mark_outcome(&span, code);
-    response.headers_mut().extend(HeaderValue::try_from(id).map(|id| (REQUEST_ID, id)));
+    record_span_status(&span, code);
+    response.headers_mut().extend(HeaderValue::try_from(id).map(|id| (REQUEST_ID_HEADER, id)));
     response
 }
 
 /// Bounds the time until a reply, or until a stream opens.
-async fn deadline(State(longest): State<Duration>, request: Request, next: Next) -> Response {
-    let longest = if request.uri().path() == UPLOAD { Duration::from_secs(3600).max(longest) } else { longest };
-    let asked = request.headers().get("grpc-timeout").and_then(|value| grpc_timeout(value.to_str().ok()?));
+async fn enforce_deadline(State(longest): State<Duration>, request: Request, next: Next) -> Response {
+    let longest =
+        if request.uri().path() == UPLOAD_CODE_PATH { Duration::from_secs(3600).max(longest) } else { longest };
+    let asked = request.headers().get("grpc-timeout").and_then(|value| parse_grpc_timeout(value.to_str().ok()?));
     // A tonic client watches its deadline too, but calls it CANCELLED. Being a moment earlier gets the right code out.
     let limit = asked.map_or(longest, |asked| asked.saturating_sub(Duration::from_millis(2)).min(longest));
     let late =
@@ -173,7 +174,7 @@ async fn deadline(State(longest): State<Duration>, request: Request, next: Next)
     timeout(limit, next.run(request)).await.unwrap_or_else(late)
 }
 
-fn grpc_timeout(value: &str) -> Option<Duration> {
+fn parse_grpc_timeout(value: &str) -> Option<Duration> {
     let (count, unit) = value.split_at_checked(value.len().checked_sub(1)?)?;
     let unit = match unit {
         "H" => Duration::from_secs(3600),
@@ -188,8 +189,8 @@ fn grpc_timeout(value: &str) -> Option<Duration> {
 }
 
 /// A stream that needs no token holds its place until its body is dropped.
-async fn ration(State(room): State<Arc<Semaphore>>, request: Request, next: Next) -> Response {
-    if !request.uri().path().starts_with(PUBLIC) || request.uri().path() == PROBE {
+async fn limit_public_streams(State(room): State<Arc<Semaphore>>, request: Request, next: Next) -> Response {
+    if !request.uri().path().starts_with(PUBLIC_PATH_PREFIX) || request.uri().path() == HEALTH_CHECK_PATH {
         return next.run(request).await;
     }
     let Ok(place) = room.try_acquire_owned() else { return Status::from(Error::Overloaded).into_http() };
@@ -201,34 +202,35 @@ async fn ration(State(room): State<Arc<Semaphore>>, request: Request, next: Next
 }
 
 /// Runs before the request's body is read, so neither a stranger nor a call too many costs any decoding.
-async fn admit(
+async fn authenticate_and_limit(
     State(api): State<Arc<Api>>,
-    Extension(peer): Extension<Arc<Peer>>,
+    Extension(peer): Extension<Arc<ConnectionPeer>>,
     mut request: Request,
     next: Next,
 ) -> Response {
     let header = request.headers_mut().remove(AUTHORIZATION);
     let (header, access) = (header.as_ref().map(|header| header.to_str().unwrap_or_default()), &api.access);
-    if request.uri().path().starts_with(PUBLIC) {
+    if request.uri().path().starts_with(PUBLIC_PATH_PREFIX) {
         return next.run(request).await;
     }
     let answer = async {
-        let (_among_all, (mut head, body)) = (access.shares.enter()?, request.into_parts());
-        let caller_name = if head.uri.path() == REPORT {
-            let replica = access.reporter(header)?;
+        let (_among_all, (mut head, body)) = (access.user_limiter.acquire_server_call_slot()?, request.into_parts());
+        let caller_name = if head.uri.path() == REPORT_PROGRESS_PATH {
+            let replica = access.authenticate_replica(header)?;
             head.extensions.insert(replica.clone());
             // No user's name has a line feed.
             format!("{}\n{}", replica.attempt.task, replica.replica)
         } else {
-            let caller = access.identify(header, &head.headers, &peer).await?;
+            let caller = access.authenticate_request(header, &head.headers, &peer).await?;
             Span::current().record("user", caller.user());
-            head.extensions.insert(access.follow(&caller));
+            head.extensions.insert(access.watch_caller(&caller));
             caller.user().to_owned()
         };
-        let _among_theirs = access.shares.call(&caller_name)?;
-        let output = access.shares.output.open_account(&caller_name, head.extensions.remove().unwrap_or_default());
+        let _among_theirs = access.user_limiter.acquire_user_call_slot(&caller_name)?;
+        let output =
+            access.user_limiter.output_budget.open_account(&caller_name, head.extensions.remove().unwrap_or_default());
         head.extensions.insert(output.clone());
-        Ok(next.run(Request::from_parts(head, body)).await.map(|body| output.meter(body)))
+        Ok(next.run(Request::from_parts(head, body)).await.map(|body| output.meter_body(body)))
     };
     answer.await.unwrap_or_else(|error: Error| Status::from(error).into_http())
 }

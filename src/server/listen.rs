@@ -21,22 +21,22 @@ use tonic::{Status, transport::server::TcpIncoming};
 use tower::ServiceExt;
 
 use super::{
-    Config,
-    tls::{self, Tls},
+    ServerSettings,
+    tls::{self, ReloadingTlsAcceptor},
 };
 use crate::{
-    auth::{MAX_FRAME_BYTES, Peer, ReplyReset},
+    auth::{ConnectionPeer, MAX_FRAME_BYTES, ReplyReset},
     domain::{Error, Result},
     gateway::Gateway,
 };
 
-const NO_PAGE: &str = "Marshalyard: this host has no pages. `yard open ID` leads to a task's.\n";
+const NO_PAGE_MESSAGE: &str = "Marshalyard: this host has no pages. `yard open ID` leads to a task's.\n";
 
-const TOO_MANY_CONNECTIONS: &str =
+const TOO_MANY_CONNECTIONS_MESSAGE: &str =
     "the server has as many connections as limits.connections and its limit on open files allow; call again";
 /// How many connections past the limit are told so at once, and for how long each is kept. Further ones are closed.
 const MAX_REFUSED_CONNECTIONS: usize = 16;
-const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
+const REFUSED_CONNECTION_TIMEOUT: Duration = Duration::from_secs(2);
 
 tokio::task_local! {
     /// What ends the task that serves the current request: an HTTP/2 stream's, or an HTTP/1 connection's.
@@ -44,7 +44,7 @@ tokio::task_local! {
 }
 
 /// Runs `work` until it ends, or until one of the replies that it sends is reset.
-async fn until_reset(work: impl Future) {
+async fn run_until_reply_reset(work: impl Future) {
     let reset = ReplyReset::default();
     REPLY_RESET.scope(reset.clone(), reset.0.run_until_cancelled(work)).await;
 }
@@ -55,63 +55,71 @@ struct ResettableExecutor;
 
 impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for ResettableExecutor {
     fn execute(&self, stream: F) {
-        tokio::spawn(until_reset(stream));
+        tokio::spawn(run_until_reply_reset(stream));
     }
 }
 
 /// What a port serves.
 #[derive(Clone)]
-pub enum Offer {
-    All(Arc<Gateway>, Router),
-    Endpoints(Arc<Gateway>),
+pub enum ListenerService {
+    GatewayAndGrpc(Arc<Gateway>, Router),
+    GatewayOnly(Arc<Gateway>),
     Telemetry(Router),
     /// For a connection past the limit: every request is told why it is refused.
-    Refusal,
+    TooManyConnections,
 }
 
-impl Offer {
-    async fn answer(self, mut request: Request<Body>) -> Result<Response, Infallible> {
+impl ListenerService {
+    async fn handle_request(self, mut request: Request<Body>) -> Result<Response, Infallible> {
         request.extensions_mut().insert(REPLY_RESET.get());
-        if let Self::All(gateway, _) | Self::Endpoints(gateway) = &self
-            && let Some(origin) = gateway.origin_of(&request)
+        if let Self::GatewayAndGrpc(gateway, _) | Self::GatewayOnly(gateway) = &self
+            && let Some(origin) = gateway.endpoint_origin(&request)
         {
-            return Ok(gateway.answer(origin, request).await);
+            return Ok(gateway.handle_http_request(origin, request).await);
         }
         let is_grpc =
             request.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
         match self {
             // A browser asks before it calls.
-            Self::All(_, routes) if is_grpc || request.method() == Method::OPTIONS => routes.oneshot(request).await,
-            Self::Telemetry(routes) => routes.oneshot(request).await,
-            Self::Refusal if is_grpc => Ok(Status::unavailable(TOO_MANY_CONNECTIONS).into_http()),
-            Self::Refusal => {
-                Ok((StatusCode::SERVICE_UNAVAILABLE, format!("Marshalyard: {TOO_MANY_CONNECTIONS}\n")).into_response())
+            Self::GatewayAndGrpc(_, routes) if is_grpc || request.method() == Method::OPTIONS => {
+                routes.oneshot(request).await
             }
-            _ => Ok((StatusCode::NOT_FOUND, NO_PAGE).into_response()),
+            Self::Telemetry(routes) => routes.oneshot(request).await,
+            Self::TooManyConnections if is_grpc => Ok(Status::unavailable(TOO_MANY_CONNECTIONS_MESSAGE).into_http()),
+            Self::TooManyConnections => {
+                Ok((StatusCode::SERVICE_UNAVAILABLE, format!("Marshalyard: {TOO_MANY_CONNECTIONS_MESSAGE}\n"))
+                    .into_response())
+            }
+            _ => Ok((StatusCode::NOT_FOUND, NO_PAGE_MESSAGE).into_response()),
         }
     }
 }
 
-pub struct Port {
+pub struct PortListener {
     pub address: SocketAddr,
     incoming: TcpIncoming,
-    manner: Arc<Manner>,
+    transport: Arc<ConnectionTransport>,
 }
 
 /// How its connections are spoken.
-struct Manner {
-    tls: Option<Tls>,
+struct ConnectionTransport {
+    tls: Option<ReloadingTlsAcceptor>,
     http: Builder<ResettableExecutor>,
     /// For a client's first word.
-    patience: Duration,
+    handshake_timeout: Duration,
 }
 
-impl Port {
+impl PortListener {
     /// `key` is where the configuration has `address`.
-    pub fn bind(key: &str, address: SocketAddr, tls: Option<tls::Settings>, config: &Config) -> Result<Self> {
+    pub fn bind(
+        key: &str,
+        address: SocketAddr,
+        tls: Option<tls::ServerTlsSettings>,
+        config: &ServerSettings,
+    ) -> Result<Self> {
         let failed =
             |error| Error::invalid(key, format!("cannot listen on {address}: {error}; choose another address"));
-        let (tls, grpc) = (tls.map(Tls::load).transpose()?, &config.grpc);
+        let (tls, grpc) = (tls.map(ReloadingTlsAcceptor::load).transpose()?, &config.grpc);
         let incoming = TcpIncoming::bind(address).map_err(failed)?;
         let incoming =
             incoming.with_nodelay(Some(true)).with_keepalive(Some(grpc.keepalive.max(Duration::from_secs(1))));
@@ -130,13 +138,13 @@ impl Port {
         Ok(Self {
             address: incoming.local_addr().map_err(failed)?,
             incoming,
-            manner: Manner { tls, http, patience: grpc.call_timeout }.into(),
+            transport: ConnectionTransport { tls, http, handshake_timeout: grpc.call_timeout }.into(),
         })
     }
 
     /// Serves one connection for each permit of `connection_slots`. After `shutdown` it takes no more requests, and
     /// returns when the open requests are answered.
-    pub async fn serve(self, offer: Offer, connection_slots: Arc<Semaphore>, shutdown: CancellationToken) {
+    pub async fn serve(self, offer: ListenerService, connection_slots: Arc<Semaphore>, shutdown: CancellationToken) {
         let mut sockets = Box::pin(self.incoming.take_until(shutdown.cancelled()));
         let mut connections = JoinSet::new();
         let mut refusals = JoinSet::new();
@@ -145,16 +153,20 @@ impl Port {
             while connections.try_join_next().is_some() {}
             match accepted {
                 Ok(socket) if let Ok(slot) = connection_slots.clone().try_acquire_owned() => {
-                    let conversation = self.manner.clone().converse(socket, offer.clone(), shutdown.clone());
+                    let conversation = self.transport.clone().serve_connection(socket, offer.clone(), shutdown.clone());
                     connections.spawn(async move {
-                        until_reset(conversation).await;
+                        run_until_reply_reset(conversation).await;
                         drop(slot);
                     });
                 }
                 Ok(socket) if refusals.len() < MAX_REFUSED_CONNECTIONS => {
                     tracing::debug!("refusing a connection past the limit");
-                    let conversation = self.manner.clone().converse(socket, Offer::Refusal, shutdown.clone());
-                    refusals.spawn(timeout(REFUSAL_TIMEOUT, until_reset(conversation)));
+                    let conversation = self.transport.clone().serve_connection(
+                        socket,
+                        ListenerService::TooManyConnections,
+                        shutdown.clone(),
+                    );
+                    refusals.spawn(timeout(REFUSED_CONNECTION_TIMEOUT, run_until_reply_reset(conversation)));
                 }
                 Ok(_) => tracing::debug!("closing a connection past the limit"),
                 Err(error) => {
@@ -169,22 +181,30 @@ impl Port {
     }
 }
 
-impl Manner {
-    async fn converse(self: Arc<Self>, socket: TcpStream, offer: Offer, shutdown: CancellationToken) -> Option<()> {
+impl ConnectionTransport {
+    async fn serve_connection(
+        self: Arc<Self>,
+        socket: TcpStream,
+        offer: ListenerService,
+        shutdown: CancellationToken,
+    ) -> Option<()> {
         let (from, to) = (socket.peer_addr().ok()?.ip(), socket.local_addr().ok()?.ip());
         let greet = async {
             socket.peek(&mut [0]).await?;
-            let Some(tls) = &self.tls else { return Ok((Peer::new(from, to, None), Either::Left(socket))) };
-            let socket = tls.acceptor().accept(socket).await?;
+            let Some(tls) = &self.tls else { return Ok((ConnectionPeer::new(from, to, None), Either::Left(socket))) };
+            let socket = tls.current_acceptor().accept(socket).await?;
             let certificate = socket.get_ref().1.peer_certificates().and_then(<[_]>::first);
-            std::io::Result::Ok((Peer::new(from, to, certificate.map(AsRef::as_ref)), Either::Right(Box::new(socket))))
+            std::io::Result::Ok((
+                ConnectionPeer::new(from, to, certificate.map(AsRef::as_ref)),
+                Either::Right(Box::new(socket)),
+            ))
         };
-        let greeted = shutdown.run_until_cancelled(timeout(self.patience, greet)).await?.ok()?;
+        let greeted = shutdown.run_until_cancelled(timeout(self.handshake_timeout, greet)).await?.ok()?;
         let (peer, socket) = greeted.inspect_err(|error| tracing::debug!(%from, %error, "a handshake failed")).ok()?;
         let peer = Arc::new(peer);
         let answer = service_fn(move |mut request: Request<Incoming>| {
             request.extensions_mut().insert(peer.clone());
-            offer.clone().answer(request.map(Body::new))
+            offer.clone().handle_request(request.map(Body::new))
         });
         let mut connection = std::pin::pin!(self.http.serve_connection_with_upgrades(TokioIo::new(socket), answer));
         if shutdown.run_until_cancelled(connection.as_mut()).await.is_none() {

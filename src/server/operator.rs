@@ -4,44 +4,51 @@ use std::{fs, path::Path, time::Duration};
 
 use tokio::time::timeout;
 
-use super::{Config, config::SQLITE_FILE, data_dir};
+use super::{ServerSettings, config::SQLITE_FILE, data_dir};
 use crate::{
     auth,
     domain::{
-        Error, Result, TOKEN_FILE, access::Caller, audit::Deed, edit::ADMIN, high_water_mark::HighWaterMark,
-        token::short_id,
+        ADMIN_TOKEN_FILE, Error, Result, access::Caller, audit::AuditEntry, edit::ADMIN_USER,
+        high_water_mark::HighWaterMark, token::short_token_id,
     },
     launcher::Launcher,
     private_file,
     proto::Level,
-    store::{Database, Store, TRUST},
+    store::{DIRECTORY_MAX_AGE, Database, Store},
 };
 
-const MARK_TIMEOUT: Duration = Duration::from_secs(3);
+const HIGH_WATER_MARK_LOAD_TIMEOUT: Duration = Duration::from_secs(3);
 
-async fn enthrone(store: &Store, action: &str, user: &str, token: &str, note: &'static str) -> Result<()> {
+async fn grant_admin_with_token(
+    store: &Store,
+    action: &str,
+    user: &str,
+    token: &str,
+    note: &'static str,
+) -> Result<()> {
     let (user, id) = (user.to_owned(), auth::token_id(token));
-    let deed = Deed::of_operator(action, format!("token {} of cluster admin {user}", short_id(&id)));
-    store.system().edit(Some(deed), move |edit| edit.enthrone(&user, id, note)).await
+    let deed = AuditEntry::for_operator(action, format!("token {} of cluster admin {user}", short_token_id(&id)));
+    store.system().edit_directory(Some(deed), move |edit| edit.bootstrap_admin(&user, id, note)).await
 }
 
 /// The token in its file, which a new database learns. A start brings back no token that was revoked, and no
 /// right that `admin` has lost.
-pub async fn first_token(config: &Config, store: &Store) -> Result<Option<String>> {
-    let (file, folder) = (config.token_file()?, config.data_dir()?);
-    let (saved, directory) = (data_dir::read_token(&file)?, store.directory().await?);
+pub async fn bootstrap_admin_token(config: &ServerSettings, store: &Store) -> Result<Option<String>> {
+    let (file, folder) = (config.admin_token_path()?, config.data_dir()?);
+    let (saved, directory) = (data_dir::read_admin_token(&file)?, store.directory().await?);
     if saved.is_none() && config.admin_token_file.is_some() {
         let problem = format!("there is no {}; put a token there, or leave the key out to get one", file.display());
         return Err(Error::invalid("admin_token_file", problem));
     }
-    let is_admin = Caller::named(directory.clone(), ADMIN).is_ok_and(|admin| admin.level("") == Level::Admin);
+    let is_admin =
+        Caller::from_user_name(directory.clone(), ADMIN_USER).is_ok_and(|admin| admin.level_on("") == Level::Admin);
     if directory.revision() > 0 && (saved.is_some() || !is_admin) {
         return Ok(saved);
     }
     let token = saved.clone().map_or_else(auth::new_token, Ok)?;
-    enthrone(store, "Start", ADMIN, &token, TOKEN_FILE).await?;
+    grant_admin_with_token(store, "Start", ADMIN_USER, &token, ADMIN_TOKEN_FILE).await?;
     if saved.is_none() {
-        data_dir::write(&folder, TOKEN_FILE, &token)?;
+        data_dir::write_private_line(&folder, ADMIN_TOKEN_FILE, &token)?;
     }
     Ok(Some(token))
 }
@@ -49,14 +56,14 @@ pub async fn first_token(config: &Config, store: &Store) -> Result<Option<String
 /// Takes the first steps after a restore, if there was one. `previous_mark` is the highest mark that this process has
 /// read from the database.
 pub async fn check_for_restore(
-    config: &Config,
+    config: &ServerSettings,
     store: &Store,
     launcher: &dyn Launcher,
     previous_mark: HighWaterMark,
 ) -> Result<()> {
     // If Kubernetes does not answer now, the control loops ask again before they act.
-    let saved = timeout(MARK_TIMEOUT, launcher.load_high_water_mark()).await.ok().and_then(Result::ok);
-    let admin_token = data_dir::read_token(&config.token_file()?)?;
+    let saved = timeout(HIGH_WATER_MARK_LOAD_TIMEOUT, launcher.load_high_water_mark()).await.ok().and_then(Result::ok);
+    let admin_token = data_dir::read_admin_token(&config.admin_token_path()?)?;
     if store
         .system()
         .handle_restore(previous_mark.max(saved.unwrap_or_default()), admin_token.as_deref().map(auth::token_id))
@@ -67,7 +74,7 @@ pub async fn check_for_restore(
     Ok(())
 }
 
-fn existing_database(config: &Config) -> Result<Database> {
+fn existing_database(config: &ServerSettings) -> Result<Database> {
     match config.database()? {
         Database::Sqlite(file) if !file.exists() => {
             Err(Error::NotFound(format!("there is no {}; give the server's --data-dir or --config", file.display())))
@@ -77,17 +84,17 @@ fn existing_database(config: &Config) -> Result<Database> {
 }
 
 /// `yard mint-admin-token`. A server that runs meanwhile accepts the token by the time this returns.
-pub async fn mint(config: &Config, user: &str) -> Result<String> {
+pub async fn mint_admin_token(config: &ServerSettings, user: &str) -> Result<String> {
     let (store, token) =
         (Store::open(&existing_database(config)?, config.tasks.retry_rules()).await?, auth::new_token()?);
-    enthrone(&store, "MintAdminToken", user, &token, "minted").await?;
-    tokio::time::sleep(TRUST).await;
+    grant_admin_with_token(&store, "MintAdminToken", user, &token, "minted").await?;
+    tokio::time::sleep(DIRECTORY_MAX_AGE).await;
     Ok(token)
 }
 
 /// `yard backup`. It makes `to` a data folder, which appears whole or not at all.
-pub async fn back_up(config: &Config, to: &Path) -> Result<()> {
-    let (database, failed) = (existing_database(config)?, data_dir::failed(to));
+pub async fn back_up_database(config: &ServerSettings, to: &Path) -> Result<()> {
+    let (database, failed) = (existing_database(config)?, data_dir::file_error(to));
     if to.exists() && !fs::read_dir(to).is_ok_and(|mut entries| entries.next().is_none()) {
         return Err(Error::AlreadyExists(format!("{} is there already; name a new or empty folder", to.display())));
     }
@@ -96,10 +103,10 @@ pub async fn back_up(config: &Config, to: &Path) -> Result<()> {
     private_file::make_folder(parent).map_err(&failed)?;
     let scratch = tempfile::Builder::new().prefix(".yard-backup-").tempdir_in(parent).map_err(&failed)?;
     let copy = scratch.path().join("data");
-    data_dir::create(&copy)?;
+    data_dir::create_private_folder(&copy)?;
     database.back_up(&copy.join(SQLITE_FILE)).await?;
-    if let Some(token) = data_dir::read_token(&config.token_file()?)? {
-        data_dir::write(&copy, TOKEN_FILE, &token)?;
+    if let Some(token) = data_dir::read_admin_token(&config.admin_token_path()?)? {
+        data_dir::write_private_line(&copy, ADMIN_TOKEN_FILE, &token)?;
     }
     let synced = |folder: &Path| fs::File::open(folder)?.sync_all();
     synced(&copy).and_then(|()| fs::rename(&copy, &whole)).and_then(|()| synced(parent)).map_err(&failed)

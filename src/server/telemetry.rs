@@ -26,7 +26,7 @@ use tracing_subscriber::{
 };
 
 use crate::{
-    control::Control,
+    control::Controller,
     domain::{
         Result,
         error::{AtField, require},
@@ -35,14 +35,14 @@ use crate::{
     metrics::METRICS,
 };
 
-const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const OPENMETRICS_CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 /// For the database while Prometheus waits, and for the collector at the end.
-const PATIENCE: Duration = Duration::from_secs(3);
+const TELEMETRY_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The `telemetry` section of the configuration.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Settings {
+pub struct TelemetrySettings {
     /// For metrics and health, with neither TLS nor credentials.
     pub listen: Option<String>,
     log_format: LogFormat,
@@ -61,8 +61,13 @@ pub struct Telemetry(Option<SdkTracerProvider>);
 
 impl Telemetry {
     /// Once in a process.
-    pub fn start(settings: &Settings) -> Result<Self> {
-        let provider = settings.otlp_endpoint.as_deref().map(exporting_to).transpose().at("telemetry.otlp_endpoint")?;
+    pub fn start(settings: &TelemetrySettings) -> Result<Self> {
+        let provider = settings
+            .otlp_endpoint
+            .as_deref()
+            .map(otlp_tracer_provider)
+            .transpose()
+            .at_field("telemetry.otlp_endpoint")?;
         let traces = provider.as_ref().map(|provider| {
             let ours = Targets::new().with_target("marshalyard", Level::INFO);
             tracing_opentelemetry::layer().with_tracer(provider.tracer("marshalyard")).with_filter(ours)
@@ -72,7 +77,7 @@ impl Telemetry {
             LogFormat::Text => log.with_ansi(std::io::stderr().is_terminal()).boxed(),
             LogFormat::Json => log.json().flatten_event(true).with_span_list(false).boxed(),
         };
-        let filter = log_filter(&std::env::var("YARD_LOG").unwrap_or_default()).at("YARD_LOG")?;
+        let filter = parse_log_filter(&std::env::var("YARD_LOG").unwrap_or_default()).at_field("YARD_LOG")?;
         tracing_subscriber::registry().with(log.with_filter(filter)).with(traces).init();
         Ok(Self(provider))
     }
@@ -80,12 +85,12 @@ impl Telemetry {
     /// Sends the spans that wait.
     pub async fn stop(self) {
         let Some(provider) = self.0 else { return };
-        let _ = tokio::task::spawn_blocking(move || provider.shutdown_with_timeout(PATIENCE)).await;
+        let _ = tokio::task::spawn_blocking(move || provider.shutdown_with_timeout(TELEMETRY_TIMEOUT)).await;
     }
 }
 
 /// A word that is no level would be taken for a target, and the log would have nothing else.
-fn log_filter(given: &str) -> Result<Targets, String> {
+fn parse_log_filter(given: &str) -> Result<Targets, String> {
     let given = Some(given.trim()).filter(|given| !given.is_empty()).unwrap_or("warn,marshalyard=info,kube=off");
     let add = |filter: Targets, part: &str| {
         let (target, level) = part.split_once('=').unwrap_or(("", part));
@@ -96,7 +101,7 @@ fn log_filter(given: &str) -> Result<Targets, String> {
     given.split_terminator(',').try_fold(Targets::new(), add)
 }
 
-fn exporting_to(url: &str) -> Result<SdkTracerProvider, String> {
+fn otlp_tracer_provider(url: &str) -> Result<SdkTracerProvider, String> {
     let has_scheme = url.starts_with("http://") || url.starts_with("https://");
     require(has_scheme, || format!("{} is not a URL; write it like http://collector:4317", quoted(url)))?;
     let mut exporter = SpanExporter::builder().with_tonic().with_endpoint(url);
@@ -109,7 +114,7 @@ fn exporting_to(url: &str) -> Result<SdkTracerProvider, String> {
 }
 
 /// Makes `span` part of the trace that a request's W3C headers name, and has the log show which.
-pub fn join_trace(span: &Span, headers: &HeaderMap, method: &'static str) {
+pub fn join_caller_trace(span: &Span, headers: &HeaderMap, method: &'static str) {
     let header = |name: &str| Some((name.to_owned(), headers.get(name)?.to_str().ok()?.to_owned()));
     let given: HashMap<_, _> = ["traceparent", "tracestate"].into_iter().filter_map(header).collect();
     let theirs = TraceContextPropagator::new().extract(&given);
@@ -121,7 +126,7 @@ pub fn join_trace(span: &Span, headers: &HeaderMap, method: &'static str) {
     }
 }
 
-pub fn mark_outcome(span: &Span, code: Code) {
+pub fn record_span_status(span: &Span, code: Code) {
     span.set_attribute("rpc.system", "grpc");
     span.set_attribute("rpc.grpc.status_code", code as i64);
     if matches!(code, Code::Internal | Code::Unavailable | Code::DeadlineExceeded) {
@@ -130,11 +135,11 @@ pub fn mark_outcome(span: &Span, code: Code) {
 }
 
 /// While the database is down, the page lacks what is read off it.
-pub async fn metrics(State(control): State<Control>) -> Response {
-    let (mut registry, mut page) = (METRICS.registry(), String::new());
-    let _ = tokio::time::timeout(PATIENCE, control.add_gauges(&mut registry)).await;
+pub async fn serve_metrics(State(control): State<Controller>) -> Response {
+    let (mut registry, mut page) = (METRICS.build_registry(), String::new());
+    let _ = tokio::time::timeout(TELEMETRY_TIMEOUT, control.add_gauges(&mut registry)).await;
     match prometheus_client::encoding::text::encode(&mut page, &registry) {
-        Ok(()) => ([(CONTENT_TYPE, OPENMETRICS)], page).into_response(),
+        Ok(()) => ([(CONTENT_TYPE, OPENMETRICS_CONTENT_TYPE)], page).into_response(),
         Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
     }
 }

@@ -16,7 +16,7 @@ use tokio_rustls::TlsAcceptor;
 use x509_parser::{parse_x509_certificate, x509::X509Version};
 
 use crate::{
-    auth::cryptography,
+    auth::crypto_provider,
     bell::lock,
     domain::{
         Error, Result,
@@ -27,12 +27,12 @@ use crate::{
 };
 
 /// Between two looks at the files.
-const PAUSE: Duration = Duration::from_secs(1);
+const RELOAD_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The `tls` section of the configuration.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Settings {
+pub struct ServerTlsSettings {
     #[serde(deserialize_with = "yaml::path")]
     cert_file: PathBuf,
     #[serde(deserialize_with = "yaml::path")]
@@ -44,19 +44,19 @@ pub struct Settings {
 }
 
 #[derive(PartialEq)]
-struct Contents {
-    chain: String,
-    key: String,
-    client_roots: Option<String>,
+struct TlsFileContents {
+    certificate_chain: String,
+    private_key: String,
+    client_ca_certificates: Option<String>,
 }
 
-fn certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>, String> {
+fn parse_certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>, String> {
     let all = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>();
     all.ok().filter(|all| !all.is_empty()).ok_or_else(|| "the file holds no certificates in PEM".into())
 }
 
 /// One that has expired does not stop a start: tasks need the loops, whether or not anyone can call.
-fn check_own(der: &[u8]) -> Result<(), String> {
+fn check_server_certificate(der: &[u8]) -> Result<(), String> {
     let (_, own) = parse_x509_certificate(der).map_err(|error| format!("its first certificate is damaged: {error}"))?;
     let validity = own.validity();
     if !validity.is_valid() {
@@ -67,78 +67,95 @@ fn check_own(der: &[u8]) -> Result<(), String> {
     require(own.version() == X509Version::V3, || advice.into())
 }
 
-impl Settings {
-    pub fn files(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+impl ServerTlsSettings {
+    pub fn file_paths_mut(&mut self) -> impl Iterator<Item = &mut PathBuf> {
         [&mut self.cert_file, &mut self.key_file].into_iter().chain(&mut self.client_ca_file)
     }
 
     /// For the gateway's own port: it takes no certificate, and a browser would ask its user for one.
-    pub fn for_browsers(&self) -> Self {
+    pub fn without_client_certificates(&self) -> Self {
         Self { client_ca_file: None, require_client_cert: false, ..self.clone() }
     }
 
-    fn read(&self) -> Result<Contents> {
+    fn read_files(&self) -> Result<TlsFileContents> {
         let read = text_file::read;
-        Ok(Contents {
-            chain: read(&self.cert_file).at("tls.cert_file")?,
-            key: read(&self.key_file).at("tls.key_file")?,
-            client_roots: self.client_ca_file.as_deref().map(read).transpose().at("tls.client_ca_file")?,
+        Ok(TlsFileContents {
+            certificate_chain: read(&self.cert_file).at_field("tls.cert_file")?,
+            private_key: read(&self.key_file).at_field("tls.key_file")?,
+            client_ca_certificates: self
+                .client_ca_file
+                .as_deref()
+                .map(read)
+                .transpose()
+                .at_field("tls.client_ca_file")?,
         })
     }
 
-    fn acceptor(&self, Contents { chain, key, client_roots }: &Contents) -> Result<TlsAcceptor> {
+    fn build_acceptor(
+        &self,
+        TlsFileContents { certificate_chain: chain, private_key: key, client_ca_certificates: client_roots }: &TlsFileContents,
+    ) -> Result<TlsAcceptor> {
         let can_check = client_roots.is_some() || !self.require_client_cert;
-        require(can_check, || "needs tls.client_ca_file".into()).at("tls.require_client_cert")?;
+        require(can_check, || "needs tls.client_ca_file".into()).at_field("tls.require_client_cert")?;
         let verifier = match client_roots {
             None => WebPkiClientVerifier::no_client_auth(),
             Some(pem) => {
                 let mut roots = RootCertStore::empty();
-                roots.add_parsable_certificates(certificates(pem).at("tls.client_ca_file")?);
-                let strict = WebPkiClientVerifier::builder_with_provider(roots.into(), cryptography().into());
+                roots.add_parsable_certificates(parse_certificates(pem).at_field("tls.client_ca_file")?);
+                let strict = WebPkiClientVerifier::builder_with_provider(roots.into(), crypto_provider().into());
                 let verifier = if self.require_client_cert { strict } else { strict.allow_unauthenticated() };
-                verifier.build().map_err(|error| error.to_string()).at("tls.client_ca_file")?
+                verifier.build().map_err(|error| error.to_string()).at_field("tls.client_ca_file")?
             }
         };
-        let chain = certificates(chain).at("tls.cert_file")?;
-        check_own(&chain[0]).at("tls.cert_file")?;
+        let chain = parse_certificates(chain).at_field("tls.cert_file")?;
+        check_server_certificate(&chain[0]).at_field("tls.cert_file")?;
         let key = PrivateKeyDer::from_pem_slice(key.as_bytes());
         let key =
             key.map_err(|_| Error::invalid("tls.key_file", "the file holds no unencrypted private key in PEM"))?;
-        let config = ServerConfig::builder_with_provider(cryptography().into()).with_safe_default_protocol_versions();
+        let config =
+            ServerConfig::builder_with_provider(crypto_provider().into()).with_safe_default_protocol_versions();
         let config = config.map_err(Error::internal)?.with_client_cert_verifier(verifier).with_single_cert(chain, key);
         let mut config =
-            config.map_err(|error| format!("it does not go with tls.cert_file: {error}")).at("tls.key_file")?;
+            config.map_err(|error| format!("it does not go with tls.cert_file: {error}")).at_field("tls.key_file")?;
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
         Ok(Arc::new(config).into())
     }
 }
 
-struct Loaded {
+struct LoadedTlsState {
     acceptor: TlsAcceptor,
     /// What the files held at the last look, usable or not.
-    seen: Result<Contents>,
-    looked: Instant,
+    last_contents: Result<TlsFileContents>,
+    last_checked_at: Instant,
 }
 
-pub struct Tls {
-    settings: Settings,
-    loaded: Mutex<Loaded>,
+pub struct ReloadingTlsAcceptor {
+    settings: ServerTlsSettings,
+    loaded: Mutex<LoadedTlsState>,
 }
 
-impl Tls {
-    pub fn load(settings: Settings) -> Result<Self> {
-        let contents = settings.read()?;
-        let loaded = Loaded { acceptor: settings.acceptor(&contents)?, seen: Ok(contents), looked: Instant::now() };
+impl ReloadingTlsAcceptor {
+    pub fn load(settings: ServerTlsSettings) -> Result<Self> {
+        let contents = settings.read_files()?;
+        let loaded = LoadedTlsState {
+            acceptor: settings.build_acceptor(&contents)?,
+            last_contents: Ok(contents),
+            last_checked_at: Instant::now(),
+        };
         Ok(Self { settings, loaded: loaded.into() })
     }
 
     /// From the files as they are; while those are unusable, such as between two renames, as they last were.
-    pub fn acceptor(&self) -> TlsAcceptor {
+    pub fn current_acceptor(&self) -> TlsAcceptor {
         let mut loaded = lock(&self.loaded);
-        if loaded.looked.elapsed() >= PAUSE {
-            let contents = self.settings.read();
-            if contents != loaded.seen {
-                match contents.as_ref().map_err(Error::clone).and_then(|contents| self.settings.acceptor(contents)) {
+        if loaded.last_checked_at.elapsed() >= RELOAD_CHECK_INTERVAL {
+            let contents = self.settings.read_files();
+            if contents != loaded.last_contents {
+                match contents
+                    .as_ref()
+                    .map_err(Error::clone)
+                    .and_then(|contents| self.settings.build_acceptor(contents))
+                {
                     Ok(acceptor) => {
                         tracing::info!("the TLS files have changed, and are in use");
                         loaded.acceptor = acceptor;
@@ -146,7 +163,7 @@ impl Tls {
                     Err(error) => tracing::warn!(%error, "the TLS files are unusable; going on with the earlier ones"),
                 }
             }
-            (loaded.seen, loaded.looked) = (contents, Instant::now());
+            (loaded.last_contents, loaded.last_checked_at) = (contents, Instant::now());
         }
         loaded.acceptor.clone()
     }

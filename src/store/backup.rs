@@ -10,28 +10,29 @@ use sea_orm::sqlx::{
     sqlite::{SqliteAutoVacuum, SqliteConnectOptions, SqliteJournalMode},
 };
 
-use super::{Database, connect::logs_file};
+use super::{Database, connect::log_database_path};
 use crate::domain::{Error, Result};
 
 /// Indexes are quicker to make once the rows are there.
-const SCHEMA: &str = "SELECT type, name, sql FROM live.sqlite_schema WHERE sql IS NOT NULL ORDER BY type <> 'table'";
+const SELECT_LIVE_SCHEMA: &str =
+    "SELECT type, name, sql FROM live.sqlite_schema WHERE sql IS NOT NULL ORDER BY type <> 'table'";
 
-struct Snapshot {
-    copy: SqliteConnection,
+struct SqliteSnapshot {
+    copy_connection: SqliteConnection,
     schema: Vec<(String, String, String)>,
 }
 
-impl Snapshot {
-    async fn take(from: &Path, to: &Path, auto_vacuum: SqliteAutoVacuum) -> sqlx::Result<Self> {
+impl SqliteSnapshot {
+    async fn begin(from: &Path, to: &Path, auto_vacuum: SqliteAutoVacuum) -> sqlx::Result<Self> {
         let options =
             SqliteConnectOptions::new().filename(to).create_if_missing(true).journal_mode(SqliteJournalMode::Off);
         let mut copy = SqliteConnection::connect_with(&options.auto_vacuum(auto_vacuum)).await?;
         sqlx::query("ATTACH ? AS live").bind(std::path::absolute(from)?.to_string_lossy()).execute(&mut copy).await?;
         sqlx::query("BEGIN").execute(&mut copy).await?;
-        Ok(Self { schema: sqlx::query_as(SCHEMA).fetch_all(&mut copy).await?, copy })
+        Ok(Self { schema: sqlx::query_as(SELECT_LIVE_SCHEMA).fetch_all(&mut copy).await?, copy_connection: copy })
     }
 
-    async fn write(mut self) -> sqlx::Result<()> {
+    async fn write_copy(mut self) -> sqlx::Result<()> {
         for (kind, name, create) in self.schema {
             let fill = format!(r#"DELETE FROM main."{name}"; INSERT INTO main."{name}" SELECT * FROM live."{name}""#);
             // SQLite makes its own tables by itself.
@@ -45,10 +46,10 @@ impl Snapshot {
                 ("table", _) => format!("{create}; {fill}"),
                 _ => create,
             };
-            sqlx::raw_sql(AssertSqlSafe(statements)).execute(&mut self.copy).await?;
+            sqlx::raw_sql(AssertSqlSafe(statements)).execute(&mut self.copy_connection).await?;
         }
-        sqlx::query("COMMIT").execute(&mut self.copy).await?;
-        self.copy.close().await
+        sqlx::query("COMMIT").execute(&mut self.copy_connection).await?;
+        self.copy_connection.close().await
     }
 }
 
@@ -59,16 +60,16 @@ impl Database {
             return Err(Error::refused("this is for SQLite; back PostgreSQL up with pg_dump"));
         };
         let failed = |error: sqlx::Error| Error::internal(format!("cannot back {} up: {error}", from.display()));
-        let (logs, copied_logs) = (logs_file(from)?, logs_file(to)?);
-        let lock = Self::Sqlite(logs.clone()).pool(1, None).await?.begin().await?;
+        let (logs, copied_logs) = (log_database_path(from)?, log_database_path(to)?);
+        let lock = Self::Sqlite(logs.clone()).open_pool(1, None).await?.begin_write().await?;
         let both = tokio::try_join!(
-            Snapshot::take(from, to, SqliteAutoVacuum::None),
-            Snapshot::take(&logs, &copied_logs, SqliteAutoVacuum::Incremental)
+            SqliteSnapshot::begin(from, to, SqliteAutoVacuum::None),
+            SqliteSnapshot::begin(&logs, &copied_logs, SqliteAutoVacuum::Incremental)
         )
         .map_err(failed)?;
         lock.commit().await?;
         for (snapshot, file) in [(both.0, to), (both.1, &copied_logs)] {
-            snapshot.write().await.map_err(failed)?;
+            snapshot.write_copy().await.map_err(failed)?;
             File::open(file).and_then(|file| file.sync_all()).map_err(|error| failed(error.into()))?;
         }
         Ok(())
@@ -81,7 +82,7 @@ mod tests {
 
     use super::*;
 
-    async fn text(connection: &impl ConnectionTrait, sql: &str) -> String {
+    async fn query_text(connection: &impl ConnectionTrait, sql: &str) -> String {
         let row = connection.query_one_raw(Statement::from_string(DbBackend::Sqlite, sql)).await.unwrap();
         row.unwrap().try_get_by_index(0).unwrap()
     }
@@ -91,7 +92,11 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let open = async |name: &str| {
             let database = Database::Sqlite(folder.path().join(name));
-            (database.tasks(None).await.unwrap().writer, database.logs(None).await.unwrap().writer, database)
+            (
+                database.connect_task_database(None).await.unwrap().writer,
+                database.connect_log_database(None).await.unwrap().writer,
+                database,
+            )
         };
         let (tasks, logs, database) = open("live.db").await;
         for file in [&tasks, &logs] {
@@ -106,13 +111,14 @@ mod tests {
             for name in ["1.db", "2.db", "3.db"] {
                 database.back_up(&folder.path().join(name)).await.unwrap();
                 let (copied_tasks, copied_logs, _) = open(name).await;
-                let counted = async |file| text(file, "SELECT count || '' FROM counter").await.parse::<i64>().unwrap();
+                let counted =
+                    async |file| query_text(file, "SELECT count || '' FROM counter").await.parse::<i64>().unwrap();
                 assert!((0..=1).contains(&(counted(&copied_tasks).await - counted(&copied_logs).await)));
                 for sql in [
                     "SELECT group_concat(sql ORDER BY name) FROM sqlite_schema",
                     "SELECT group_concat(idx || stat ORDER BY idx) FROM sqlite_stat1",
                 ] {
-                    assert_eq!(text(&copied_tasks, sql).await, text(&tasks, sql).await);
+                    assert_eq!(query_text(&copied_tasks, sql).await, query_text(&tasks, sql).await);
                 }
             }
         };

@@ -16,30 +16,35 @@ use sea_orm::{
 use uuid::Uuid;
 
 use super::{
-    Store, System,
+    Store, SystemStore,
     entities::{
-        code_chunk, task,
-        upload::{self, Column},
+        code_chunk,
+        code_upload::{self, Column},
+        task,
     },
-    insert::insert,
+    insert::insert_rows,
 };
 use crate::domain::{
     Error, Result,
-    access::{Permit, Upload},
+    access::{CodeUploadAccess, Permit},
     quantity::format_bytes,
 };
 
 /// An archive on its way to a replica.
-pub struct Code {
+pub struct CodeArchiveStream {
     pub size: u64,
     pub chunks: BoxStream<'static, Result<Bytes>>,
 }
 
 /// Writing the chunks of an upload is given up for lost after this long.
-const WRITING: Duration = Duration::from_secs(3600);
+const UPLOAD_WRITE_TIMEOUT: Duration = Duration::from_secs(3600);
 
-pub(super) async fn find(connection: &impl ConnectionTrait, owner: &str, code: &str) -> Result<Option<upload::Model>> {
-    let whole = upload::Entity::find().filter(Column::Whole.eq(true));
+pub(super) async fn find_complete_upload(
+    connection: &impl ConnectionTrait,
+    owner: &str,
+    code: &str,
+) -> Result<Option<code_upload::Model>> {
+    let whole = code_upload::Entity::find().filter(Column::Whole.eq(true));
     Ok(whole
         .filter(Column::Owner.eq(owner))
         .filter(Column::Code.eq(code))
@@ -48,72 +53,75 @@ pub(super) async fn find(connection: &impl ConnectionTrait, owner: &str, code: &
         .await?)
 }
 
-async fn mark(connection: &impl ConnectionTrait, id: Uuid, whole: bool, use_time: i64) -> Result<()> {
-    let row = upload::ActiveModel { whole: Set(whole), use_time: Set(use_time), ..Default::default() };
-    Ok(upload::Entity::update_many().set(row).filter(Column::Id.eq(id)).exec(connection).await.map(drop)?)
+async fn set_upload_state(connection: &impl ConnectionTrait, id: Uuid, whole: bool, use_time: i64) -> Result<()> {
+    let row = code_upload::ActiveModel { whole: Set(whole), use_time: Set(use_time), ..Default::default() };
+    Ok(code_upload::Entity::update_many().set(row).filter(Column::Id.eq(id)).exec(connection).await.map(drop)?)
 }
 
-fn now() -> i64 {
+fn now_millis() -> i64 {
     Timestamp::now().as_millisecond()
 }
 
 impl Store {
     /// The size of the caller's upload with that id, which then does not expire for a while.
-    pub async fn renew_code(&self, permit: &Permit<Upload>, code: &str) -> Result<Option<u64>> {
-        let transaction = self.0.writer.connection().begin().await?;
-        self.0.mirror.lock(&transaction).await?;
-        let Some(upload) = find(&transaction, permit.user(), code).await? else { return Ok(None) };
-        mark(&transaction, upload.id, true, now()).await?;
+    pub async fn renew_code_upload(&self, permit: &Permit<CodeUploadAccess>, code: &str) -> Result<Option<u64>> {
+        let transaction = self.0.writer.pool().begin_write().await?;
+        self.0.directory_cache.take_write_lock(&transaction).await?;
+        let Some(upload) = find_complete_upload(&transaction, permit.user(), code).await? else { return Ok(None) };
+        set_upload_state(&transaction, upload.id, true, now_millis()).await?;
         transaction.commit().await?;
         Ok(Some(upload.size.unsigned_abs()))
     }
 
     /// `chunks` have `size` bytes, and have been checked. The caller's uploads may come to `most`.
-    pub async fn add_code(
+    pub async fn add_code_upload(
         &self,
-        permit: &Permit<Upload>,
+        permit: &Permit<CodeUploadAccess>,
         code: &str,
         size: u64,
         most: u64,
         chunks: impl Stream<Item = Result<Bytes>>,
     ) -> Result<()> {
-        self.check_disk_room()?;
-        let (id, owner, writer) = (Uuid::new_v4(), permit.user().to_owned(), self.0.writer.connection());
-        let transaction = writer.begin().await?;
-        self.0.mirror.lock(&transaction).await?;
+        self.check_disk_space()?;
+        let (id, owner, writer) = (Uuid::new_v4(), permit.user().to_owned(), self.0.writer.pool());
+        let transaction = writer.begin_write().await?;
+        self.0.directory_cache.take_write_lock(&transaction).await?;
         let sum = Func::cast_as(Func::sum(Expr::col(Column::Size)), "bigint");
-        let used =
-            upload::Entity::find().select_only().expr(sum).filter(Column::Owner.eq(&owner)).into_tuple::<Option<i64>>();
+        let used = code_upload::Entity::find()
+            .select_only()
+            .expr(sum)
+            .filter(Column::Owner.eq(&owner))
+            .into_tuple::<Option<i64>>();
         let used = used.one(&transaction).await?.flatten().unwrap_or(0).unsigned_abs();
         if used + size > most {
-            return Err(Error::Exhausted(format!(
+            return Err(Error::ResourceExhausted(format!(
                 "your uploads have {used} bytes, and {size} more would pass the limit of {}; unused ones expire",
                 format_bytes(most)
             )));
         }
-        let use_time = now() + WRITING.as_millis() as i64;
-        insert(
+        let use_time = now_millis() + UPLOAD_WRITE_TIMEOUT.as_millis() as i64;
+        insert_rows(
             &transaction,
-            vec![upload::Model { id, owner, code: code.to_owned(), size: size as i64, whole: false, use_time }],
+            vec![code_upload::Model { id, owner, code: code.to_owned(), size: size as i64, whole: false, use_time }],
         )
         .await?;
         transaction.commit().await?;
 
         let write = |(number, chunk): (usize, Result<Bytes>)| async move {
-            self.check_disk_room()?;
+            self.check_disk_space()?;
             let row = code_chunk::Model { upload: id, number: number as i32, body: chunk?.into() }.into_active_model();
             Ok::<_, Error>(
                 code_chunk::Entity::insert(row).exec_without_returning(self.0.logs.writer()).await.map(drop)?,
             )
         };
         let written = chunks.enumerate().map(Ok).try_for_each(write).await;
-        mark(writer, id, written.is_ok(), if written.is_ok() { now() } else { 0 }).await.and(written)
+        set_upload_state(writer, id, written.is_ok(), if written.is_ok() { now_millis() } else { 0 }).await.and(written)
     }
 }
 
-impl System {
-    pub async fn code(&self, owner: &str, code: &str) -> Result<Option<Code>> {
-        let Some(upload) = find(&self.0.0.readers, owner, code).await? else { return Ok(None) };
+impl SystemStore {
+    pub async fn open_code_archive(&self, owner: &str, code: &str) -> Result<Option<CodeArchiveStream>> {
+        let Some(upload) = find_complete_upload(&self.0.0.readers, owner, code).await? else { return Ok(None) };
         let (store, id) = (self.0.clone(), upload.id);
         let chunks = stream::try_unfold(0, move |number| {
             let store = store.clone();
@@ -122,15 +130,15 @@ impl System {
                 Ok(row.map(|row| (row.body.into(), number + 1)))
             }
         });
-        Ok(Some(Code { size: upload.size.unsigned_abs(), chunks: chunks.boxed() }))
+        Ok(Some(CodeArchiveStream { size: upload.size.unsigned_abs(), chunks: chunks.boxed() }))
     }
 
     /// Removes the uploads that no task uses, and that nobody has asked for within `expiry`.
-    pub async fn expire_code(&self, expiry: Duration) -> Result<()> {
-        let (writer, oldest) = (self.0.0.writer.connection(), now() - expiry.as_millis() as i64);
-        let due = || upload::Entity::find().filter(Column::UseTime.lt(oldest));
+    pub async fn expire_code_uploads(&self, expiry: Duration) -> Result<()> {
+        let (writer, oldest) = (self.0.0.writer.pool(), now_millis() - expiry.as_millis() as i64);
+        let due = || code_upload::Entity::find().filter(Column::UseTime.lt(oldest));
         while due().one(&self.0.0.readers).await?.is_some() {
-            let transaction = self.begin_on_tasks().await?;
+            let transaction = self.begin_task_transaction().await?;
             let Some(upload) = due().one(&transaction).await? else { break };
             let users = task::Entity::find()
                 .select_only()
@@ -139,14 +147,14 @@ impl System {
             let user =
                 users.filter(task::Column::Owner.eq(&upload.owner)).into_tuple::<i64>().one(&transaction).await?;
             let is_used = upload.whole && user.is_some();
-            mark(&transaction, upload.id, is_used, if is_used { now() } else { 0 }).await?;
+            set_upload_state(&transaction, upload.id, is_used, if is_used { now_millis() } else { 0 }).await?;
             transaction.commit().await?;
             if !is_used {
                 code_chunk::Entity::delete_many()
                     .filter(code_chunk::Column::Upload.eq(upload.id))
                     .exec(self.0.0.logs.writer())
                     .await?;
-                upload::Entity::delete_by_id(upload.id).exec(writer).await?;
+                code_upload::Entity::delete_by_id(upload.id).exec(writer).await?;
                 self.0.0.logs.return_free_pages().await?;
             }
         }

@@ -15,14 +15,14 @@ use sea_orm::{
 };
 use sea_orm_migration::MigratorTrait;
 
-use super::{Seat, migrations, pool::Pool, seat::session_name, summary::PAGE};
+use super::{LeaderElection, migrations, pool::DatabasePool, seat::application_name_for, summary::SUMMARIES_PER_PAGE};
 use crate::domain::{Error, Result, error::AtField, id::ServerId};
 
 /// `seat` has the other advisory locks.
-const MIGRATION_LOCK: &str = "SELECT pg_advisory_xact_lock(2036429412, 1)";
+const TAKE_MIGRATION_LOCK: &str = "SELECT pg_advisory_xact_lock(2036429412, 1)";
 
 /// So many a connection keeps prepared. The writer has some for each number of rows.
-const STATEMENTS: usize = 256;
+const STATEMENT_CACHE_CAPACITY: usize = 256;
 const LOGS_EXTENSION: &str = "logs.db";
 
 /// Not `Debug`: a URL may hold a password.
@@ -32,9 +32,9 @@ pub enum Database {
     Postgres(String),
 }
 
-pub(super) struct Connections {
-    pub writer: Pool,
-    pub readers: Pool,
+pub(super) struct ConnectionPools {
+    pub writer: DatabasePool,
+    pub readers: DatabasePool,
 }
 
 impl Database {
@@ -53,25 +53,25 @@ impl Database {
     pub fn files(&self) -> Result<Vec<PathBuf>> {
         let Self::Sqlite(file) = self else { return Ok(Vec::new()) };
         let with_suffix = |file: &PathBuf, suffix: &str| PathBuf::from(format!("{}{suffix}", file.display()));
-        let files = [resolve(file).map_err(Error::internal)?, logs_file(file)?];
+        let files = [resolve_database_path(file).map_err(Error::internal)?, log_database_path(file)?];
         Ok(files.iter().flat_map(|file| ["", "-wal", "-shm"].map(|suffix| with_suffix(file, suffix))).collect())
     }
 
-    pub(super) async fn tasks(&self, seat: Option<&Seat>) -> Result<Connections> {
+    pub(super) async fn connect_task_database(&self, seat: Option<&LeaderElection>) -> Result<ConnectionPools> {
         self.connect::<migrations::Tasks>(1, seat).await
     }
 
     /// Logs have their own file or connections, so that a noisy job slows no call.
-    pub(super) async fn logs(&self, seat: Option<&Seat>) -> Result<Connections> {
+    pub(super) async fn connect_log_database(&self, seat: Option<&LeaderElection>) -> Result<ConnectionPools> {
         match self {
-            Self::Sqlite(file) => Self::Sqlite(logs_file(file)?).connect::<migrations::Logs>(1, seat).await,
+            Self::Sqlite(file) => Self::Sqlite(log_database_path(file)?).connect::<migrations::Logs>(1, seat).await,
             Self::Postgres(_) => self.connect::<migrations::Logs>(4, seat).await,
         }
     }
 
-    async fn connect<M: MigratorTrait>(&self, writers: u32, seat: Option<&Seat>) -> Result<Connections> {
-        self.migrate::<M>(writers, seat).await.map_err(|error| match (self, error) {
-            (Self::Sqlite(file), Error::Internal(cause) | Error::Unavailable(cause)) => {
+    async fn connect<M: MigratorTrait>(&self, writers: u32, seat: Option<&LeaderElection>) -> Result<ConnectionPools> {
+        self.connect_and_migrate::<M>(writers, seat).await.map_err(|error| match (self, error) {
+            (Self::Sqlite(file), Error::Internal(cause) | Error::DatabaseUnavailable(cause)) => {
                 Error::Internal(format!("cannot open {}: {cause}. If it is damaged, restore a backup", file.display()))
             }
             (Self::Sqlite(file), Error::DiskFull(_)) => Error::Internal(format!(
@@ -82,11 +82,16 @@ impl Database {
         })
     }
 
-    async fn migrate<M: MigratorTrait>(&self, writers: u32, seat: Option<&Seat>) -> Result<Connections> {
-        let writer = self.pool(writers, seat).await?.with_disk_reserve(seat.and_then(|seat| seat.disk_reserve.clone()));
-        let transaction = writer.begin().await?;
+    async fn connect_and_migrate<M: MigratorTrait>(
+        &self,
+        writers: u32,
+        seat: Option<&LeaderElection>,
+    ) -> Result<ConnectionPools> {
+        let writer =
+            self.open_pool(writers, seat).await?.with_disk_reserve(seat.and_then(|seat| seat.disk_reserve.clone()));
+        let transaction = writer.begin_write().await?;
         if writer.get_database_backend() == DbBackend::Postgres {
-            transaction.execute_unprepared(MIGRATION_LOCK).await?;
+            transaction.execute_unprepared(TAKE_MIGRATION_LOCK).await?;
         }
         M::install(&transaction.inner).await?;
         let is_known = |version: &str| M::migrations().iter().any(|known| known.name() == version);
@@ -99,13 +104,14 @@ impl Database {
         }
         M::up(&transaction.inner, None).await?;
         transaction.commit().await?;
-        Ok(Connections { writer, readers: self.pool(4, seat).await? })
+        Ok(ConnectionPools { writer, readers: self.open_pool(4, seat).await? })
     }
 
-    pub(super) async fn pool(&self, size: u32, seat: Option<&Seat>) -> Result<Pool> {
+    pub(super) async fn open_pool(&self, size: u32, seat: Option<&LeaderElection>) -> Result<DatabasePool> {
         let mut options = match self {
             Self::Postgres(url) => {
-                let (ours, mut options) = (postgres_options(url, seat.map(|seat| seat.id))?, ConnectOptions::new(url));
+                let (ours, mut options) =
+                    (postgres_options(url, seat.map(|seat| seat.server_id))?, ConnectOptions::new(url));
                 options
                     .test_before_acquire_if_idle_for(Duration::from_secs(1))
                     .map_sqlx_postgres_opts(move |_| ours.clone());
@@ -119,8 +125,8 @@ impl Database {
                 options.test_before_acquire(false).map_sqlx_sqlite_opts(move |options| {
                     let options = options
                         .filename(&file)
-                        .row_buffer_size(2 * PAGE as usize)
-                        .statement_cache_capacity(STATEMENTS)
+                        .row_buffer_size(2 * SUMMARIES_PER_PAGE as usize)
+                        .statement_cache_capacity(STATEMENT_CACHE_CAPACITY)
                         .create_if_missing(true)
                         .pragma("journal_size_limit", "67108864");
                     // A page that is written again and again is copied from the log once in 32 MiB.
@@ -135,29 +141,30 @@ impl Database {
             }
         };
         options.max_connections(size).sqlx_logging(false).acquire_timeout(Duration::from_secs(10));
-        Ok(Pool::new(
+        Ok(DatabasePool::new(
             sea_orm::Database::connect(options).await?,
-            seat.map(|seat| seat.line.clone()).unwrap_or_default(),
+            seat.map(|seat| seat.connection_resetter.clone()).unwrap_or_default(),
         ))
     }
 }
 
 pub(super) fn postgres_options(url: &str, server: Option<ServerId>) -> Result<PgConnectOptions> {
-    let options = url.parse::<PgConnectOptions>().map_err(|error| error.to_string()).at("database_url")?;
-    let options = sqlx::ConnectOptions::disable_statement_logging(options).statement_cache_capacity(STATEMENTS);
-    Ok(options.application_name(&server.map_or("marshalyard".into(), session_name)))
+    let options = url.parse::<PgConnectOptions>().map_err(|error| error.to_string()).at_field("database_url")?;
+    let options =
+        sqlx::ConnectOptions::disable_statement_logging(options).statement_cache_capacity(STATEMENT_CACHE_CAPACITY);
+    Ok(options.application_name(&server.map_or("marshalyard".into(), application_name_for)))
 }
 
-pub(super) fn logs_file(database: &Path) -> Result<PathBuf> {
-    Ok(resolve(database).map_err(Error::internal)?.with_extension(LOGS_EXTENSION))
+pub(super) fn log_database_path(database: &Path) -> Result<PathBuf> {
+    Ok(resolve_database_path(database).map_err(Error::internal)?.with_extension(LOGS_EXTENSION))
 }
 
-pub(super) fn beside(database: &Path, extension: &str) -> std::io::Result<PathBuf> {
-    Ok(resolve(database)?.with_added_extension(extension))
+pub(super) fn companion_file_path(database: &Path, extension: &str) -> std::io::Result<PathBuf> {
+    Ok(resolve_database_path(database)?.with_added_extension(extension))
 }
 
 /// Follows links, so that one database has one lock and one log file whatever it is called.
-fn resolve(file: &Path) -> std::io::Result<PathBuf> {
+fn resolve_database_path(file: &Path) -> std::io::Result<PathBuf> {
     if file.exists() { file.canonicalize() } else { std::path::absolute(file) }
 }
 
@@ -171,7 +178,9 @@ mod tests {
     async fn both_sqlite_files_use_a_write_ahead_log_and_sync_every_commit() {
         let folder = tempfile::tempdir().unwrap();
         let database = Database::Sqlite(folder.path().join("a b?%.db"));
-        for connections in [database.tasks(None).await.unwrap(), database.logs(None).await.unwrap()] {
+        for connections in
+            [database.connect_task_database(None).await.unwrap(), database.connect_log_database(None).await.unwrap()]
+        {
             let sql = "SELECT journal_mode || synchronous FROM pragma_journal_mode, pragma_synchronous";
             let row = connections.writer.query_one_raw(Statement::from_string(DbBackend::Sqlite, sql)).await.unwrap();
             assert_eq!(row.unwrap().try_get_by_index::<String>(0).unwrap(), "wal2");

@@ -18,7 +18,7 @@ use std::{
 
 use nix::sys::statvfs::fstatvfs;
 
-use super::connect::beside;
+use super::connect::companion_file_path;
 use crate::{
     bell::lock,
     domain::{Error, Result, quantity::format_bytes},
@@ -28,21 +28,21 @@ const RESERVE_BYTES: u64 = 32 << 20;
 /// With less than this free beside the reserve, the disk counts as full.
 const MIN_FREE_BYTES: u64 = 8 << 20;
 /// What a write that frees space may need, and what the reserve gives back at a time.
-const WRITE_BYTES: u64 = 2 << 20;
+const RELEASE_STEP_BYTES: u64 = 2 << 20;
 
 /// What the write-ahead log has past its end, and how often that is renewed.
-const LOG_HEADROOM_BYTES: u64 = 4 << 20;
-const LOG_HEADROOM_INTERVAL: Duration = Duration::from_secs(1);
+const WAL_HEADROOM_BYTES: u64 = 4 << 20;
+const WAL_HEADROOM_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct DiskReserve {
-    database: PathBuf,
-    state: Mutex<ReserveState>,
+    database_path: PathBuf,
+    state: Mutex<DiskReserveState>,
 }
 
-struct ReserveState {
+struct DiskReserveState {
     file: File,
     length: u64,
-    log_extended_at: Option<Instant>,
+    wal_extended_at: Option<Instant>,
 }
 
 fn free_bytes(file: &File) -> u64 {
@@ -51,53 +51,54 @@ fn free_bytes(file: &File) -> u64 {
 }
 
 /// What allocating space does to a file's length.
-enum Length {
+enum FileLengthEffect {
     Grow,
     Keep,
 }
 
 /// Allocates disk space for the first `bytes` of `file`.
 #[cfg(target_os = "linux")]
-fn allocate(file: &File, bytes: u64, length: Length) -> io::Result<()> {
+fn allocate(file: &File, bytes: u64, length: FileLengthEffect) -> io::Result<()> {
     use nix::fcntl::{FallocateFlags, fallocate, posix_fallocate};
     match length {
-        Length::Grow => Ok(posix_fallocate(file, 0, bytes as i64)?),
-        Length::Keep => Ok(fallocate(file, FallocateFlags::FALLOC_FL_KEEP_SIZE, 0, bytes as i64)?),
+        FileLengthEffect::Grow => Ok(posix_fallocate(file, 0, bytes as i64)?),
+        FileLengthEffect::Keep => Ok(fallocate(file, FallocateFlags::FALLOC_FL_KEEP_SIZE, 0, bytes as i64)?),
     }
 }
 
 #[cfg(not(target_os = "linux"))]
-fn allocate(_: &File, _: u64, _: Length) -> io::Result<()> {
+fn allocate(_: &File, _: u64, _: FileLengthEffect) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
 impl DiskReserve {
     /// Opens the reserve beside the SQLite file `database`, and makes room for the server's start.
     pub fn open(database: &Path) -> io::Result<Self> {
-        let file = File::options().write(true).create(true).truncate(false).open(beside(database, "reserve")?)?;
+        let file =
+            File::options().write(true).create(true).truncate(false).open(companion_file_path(database, "reserve")?)?;
         let length = file.metadata()?.len();
         let reserve = Self {
-            database: database.to_owned(),
-            state: Mutex::new(ReserveState { file, length, log_extended_at: None }),
+            database_path: database.to_owned(),
+            state: Mutex::new(DiskReserveState { file, length, wal_extended_at: None }),
         };
-        reserve.make_room();
+        reserve.release_space_if_low();
         Ok(reserve)
     }
 
     /// Fails while the disk has no room for more tasks, logs or uploads.
-    pub fn check_room(&self) -> Result<()> {
-        let ReserveState { file, length, log_extended_at } = &mut *lock(&self.state);
+    pub fn check_space(&self) -> Result<()> {
+        let DiskReserveState { file, length, wal_extended_at: log_extended_at } = &mut *lock(&self.state);
         let needed = MIN_FREE_BYTES + RESERVE_BYTES.saturating_sub(*length);
         let free = free_bytes(file);
         if free < needed {
-            let folder = self.database.parent().unwrap_or(&self.database).display();
+            let folder = self.database_path.parent().unwrap_or(&self.database_path).display();
             let (free, needed) = (format_bytes(free), format_bytes(needed));
             return Err(Error::DiskFull(format!("{folder} has {free} free, and the server needs {needed}")));
         }
-        if *length < RESERVE_BYTES && allocate(file, RESERVE_BYTES, Length::Grow).is_ok() {
+        if *length < RESERVE_BYTES && allocate(file, RESERVE_BYTES, FileLengthEffect::Grow).is_ok() {
             *length = RESERVE_BYTES;
         }
-        if log_extended_at.is_none_or(|time| time.elapsed() >= LOG_HEADROOM_INTERVAL) {
+        if log_extended_at.is_none_or(|time| time.elapsed() >= WAL_HEADROOM_INTERVAL) {
             *log_extended_at = Some(Instant::now());
             // Not every file system can do this, and the reserve works without it.
             let _ = self.extend_write_ahead_log();
@@ -106,20 +107,20 @@ impl DiskReserve {
     }
 
     /// Gives a part of the reserve back if the next write might not fit.
-    pub fn make_room(&self) {
-        let ReserveState { file, length, .. } = &mut *lock(&self.state);
-        let shorter = length.saturating_sub(WRITE_BYTES);
-        if *length > 0 && free_bytes(file) < WRITE_BYTES && file.set_len(shorter).is_ok() {
+    pub fn release_space_if_low(&self) {
+        let DiskReserveState { file, length, .. } = &mut *lock(&self.state);
+        let shorter = length.saturating_sub(RELEASE_STEP_BYTES);
+        if *length > 0 && free_bytes(file) < RELEASE_STEP_BYTES && file.set_len(shorter).is_ok() {
             *length = shorter;
         }
     }
 
     /// Allocates space past the end of the tasks' write-ahead log, without changing that file's length.
     fn extend_write_ahead_log(&self) -> io::Result<()> {
-        let mut path = self.database.canonicalize()?.into_os_string();
+        let mut path = self.database_path.canonicalize()?.into_os_string();
         path.push("-wal");
         let log = File::options().write(true).open(path)?;
-        let end = log.metadata()?.len() + LOG_HEADROOM_BYTES;
-        allocate(&log, end, Length::Keep)
+        let end = log.metadata()?.len() + WAL_HEADROOM_BYTES;
+        allocate(&log, end, FileLengthEffect::Keep)
     }
 }

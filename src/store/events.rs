@@ -8,115 +8,122 @@ use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, Qu
 use super::{
     Store,
     entities::{event, installation, task},
-    sight::{Part, parts},
+    sight::{VisibilityPartition, visible_partitions},
 };
 use crate::{
-    bell::Bell,
+    bell::Subscription,
     domain::{
         Error, Result,
-        access::{Permit, Visible},
+        access::{Permit, VisibleTasks},
         id::TaskId,
     },
     proto::{Event, EventType, Reason},
 };
 
-const PAGE: usize = 256;
+const EVENTS_PER_PAGE: usize = 256;
 
-pub struct Events {
+pub struct EventPage {
     /// With their numbers.
     pub events: Vec<(i64, Event)>,
     /// Where to go on from. It may lie past the last of them, behind events that are not the subject's.
-    pub reached: i64,
+    pub next_cursor: i64,
     /// Whether more are stored already.
-    pub more: bool,
+    pub has_more: bool,
     /// Up to this number, events that would have been among them may have expired.
-    pub pruned: i64,
+    pub expired_up_to: i64,
 }
 
 /// A task as the event log knows it, also after it is deleted.
-pub struct Named {
+pub struct EventTaskKey {
     id: TaskId,
     seq: i64,
 }
 
 /// Whose events.
-pub enum Subject {
-    Task(Named),
-    All(Permit<Visible>),
+pub enum EventScope {
+    Task(EventTaskKey),
+    AllVisible(Permit<VisibleTasks>),
 }
 
 impl Store {
-    pub fn listen(&self, subject: &Subject) -> Bell<Option<TaskId>> {
-        self.0.feed.changes.listen(if let Subject::Task(task) = subject { Some(task.id) } else { None })
+    pub fn subscribe_to_events(&self, subject: &EventScope) -> Subscription<Option<TaskId>> {
+        self.0.notifications.task_changes.subscribe(if let EventScope::Task(task) = subject {
+            Some(task.id)
+        } else {
+            None
+        })
     }
 
-    pub fn listen_to_task(&self, permit: &Permit<TaskId>) -> Bell<Option<TaskId>> {
-        self.0.feed.changes.listen(Some(*permit.subject()))
+    pub fn subscribe_to_task(&self, permit: &Permit<TaskId>) -> Subscription<Option<TaskId>> {
+        self.0.notifications.task_changes.subscribe(Some(*permit.subject()))
     }
 
-    pub async fn subject(&self, permit: &Permit<TaskId>) -> Result<Subject> {
+    pub async fn task_event_scope(&self, permit: &Permit<TaskId>) -> Result<EventScope> {
         let id = *permit.subject();
         let seq = task::Entity::find().select_only().column(task::Column::Seq).filter(task::Column::Id.eq(id.0));
-        let seq = seq.into_tuple().one(&self.0.readers).await?.ok_or_else(|| Error::no_task(id))?;
-        Ok(Subject::Task(Named { id, seq }))
+        let seq = seq.into_tuple().one(&self.0.readers).await?.ok_or_else(|| Error::task_not_found(id))?;
+        Ok(EventScope::Task(EventTaskKey { id, seq }))
     }
 
     /// The number of the newest event.
-    pub async fn last_event(&self) -> Result<i64> {
-        Ok(self.head().await?.last_event)
+    pub async fn last_event_seq(&self) -> Result<i64> {
+        Ok(self.read_installation_row().await?.last_event)
     }
 
     /// Up to this number, events may have expired.
-    async fn pruned_event(&self) -> Result<i64> {
-        Ok(self.head().await?.pruned_event)
+    async fn last_expired_event_seq(&self) -> Result<i64> {
+        Ok(self.read_installation_row().await?.pruned_event)
     }
 
-    async fn head(&self) -> Result<installation::Model> {
+    async fn read_installation_row(&self) -> Result<installation::Model> {
         Ok(installation::Entity::find().require_one(&self.0.readers).await?)
     }
 
     /// Some of the events that follow `after`.
-    pub async fn events(&self, subject: &Subject, after: i64) -> Result<Events> {
+    pub async fn read_events(&self, subject: &EventScope, after: i64) -> Result<EventPage> {
         let (parts, last) = match subject {
-            Subject::Task(task) => (vec![vec![event::Column::TaskSeq.eq(task.seq)]], None),
-            Subject::All(permit) if *permit.subject() == Visible::Everything => (vec![Vec::new()], None),
+            EventScope::Task(task) => (vec![vec![event::Column::TaskSeq.eq(task.seq)]], None),
+            EventScope::AllVisible(permit) if *permit.subject() == VisibleTasks::All => (vec![Vec::new()], None),
             // The parts are read one after another, and a later one must not see what an earlier one could not.
-            Subject::All(permit) => {
-                (parts(permit, None, None).iter().map(conditions).collect(), Some(self.last_event().await?))
-            }
+            EventScope::AllVisible(permit) => (
+                visible_partitions(permit, None, None).iter().map(partition_conditions).collect(),
+                Some(self.last_event_seq().await?),
+            ),
         };
         let (mut rows, mut more) = (BTreeMap::new(), false);
         for part in parts {
-            let found = page(part, after, last).all(&self.0.readers).await?;
+            let found = event_page_query(part, after, last).all(&self.0.readers).await?;
             rows.extend(found.into_iter().map(|row| (row.seq, row)));
-            more |= rows.len() >= PAGE;
-            rows = rows.into_iter().take(PAGE).collect();
+            more |= rows.len() >= EVENTS_PER_PAGE;
+            rows = rows.into_iter().take(EVENTS_PER_PAGE).collect();
         }
         let reached = last.filter(|_| !more).or(rows.last_key_value().map(|(seq, _)| *seq)).unwrap_or(after);
-        let events = Vec::from_iter(rows.into_iter().map(|(seq, row)| (seq, decode(&row))));
+        let events = Vec::from_iter(rows.into_iter().map(|(seq, row)| (seq, decode_event(&row))));
         // Asked after the page, which then cannot lack more. Of one task, only what came before its end expires.
         let pruned = match (subject, events.first()) {
-            (Subject::All(_), _) => self.pruned_event().await?,
-            (_, Some((seq, first))) if first.state().has_ended() && *seq <= self.pruned_event().await? => seq - 1,
+            (EventScope::AllVisible(_), _) => self.last_expired_event_seq().await?,
+            (_, Some((seq, first))) if first.state().has_ended() && *seq <= self.last_expired_event_seq().await? => {
+                seq - 1
+            }
             _ => 0,
         };
-        Ok(Events { events, reached, more, pruned })
+        Ok(EventPage { events, next_cursor: reached, has_more: more, expired_up_to: pruned })
     }
 }
 
-fn conditions(part: &Part) -> Vec<Expr> {
-    part.guide("events").into_iter().chain(part.rest("events")).collect()
+fn partition_conditions(part: &VisibilityPartition) -> Vec<Expr> {
+    part.indexed_condition("events").into_iter().chain(part.unindexed_conditions("events")).collect()
 }
 
-fn page(conditions: Vec<Expr>, after: i64, last: Option<i64>) -> Select<event::Entity> {
+fn event_page_query(conditions: Vec<Expr>, after: i64, last: Option<i64>) -> Select<event::Entity> {
     (conditions.into_iter().fold(event::Entity::find(), QueryFilter::filter))
         .filter(event::Column::Seq.gt(after))
         .apply_if(last, |query, last| query.filter(event::Column::Seq.lte(last)))
         .order_by_asc(event::Column::Seq)
-        .limit(PAGE as u64)
+        .limit(EVENTS_PER_PAGE as u64)
 }
 
-fn decode(row: &event::Model) -> Event {
+fn decode_event(row: &event::Model) -> Event {
     Event::decode(row.body.as_slice()).unwrap_or_else(|_| Event {
         task_id: row.task_id.to_string(),
         r#type: EventType::Warning.into(),
@@ -136,16 +143,27 @@ mod tests {
     #[tokio::test]
     async fn each_part_of_what_a_caller_sees_is_read_from_its_own_index() {
         let folder = tempfile::tempdir().unwrap();
-        let database = Database::Sqlite(folder.path().join("yard.db")).tasks(None).await.unwrap().readers;
+        let database =
+            Database::Sqlite(folder.path().join("yard.db")).connect_task_database(None).await.unwrap().readers;
         for (part, guide) in [
-            (Part { owner: Some("ana".into()), among: Some(vec![VcId(2)]), ..Part::default() }, "(owner=? AND seq>?"),
-            (Part { vc: Some(VcId(2)), ..Part::default() }, "(vc=? AND seq>?"),
             (
-                Part { tasks: Some((0..1000).map(uuid::Uuid::from_u128).collect()), ..Part::default() },
+                VisibilityPartition {
+                    owner: Some("ana".into()),
+                    allowed_vcs: Some(vec![VcId(2)]),
+                    ..VisibilityPartition::default()
+                },
+                "(owner=? AND seq>?",
+            ),
+            (VisibilityPartition { vc: Some(VcId(2)), ..VisibilityPartition::default() }, "(vc=? AND seq>?"),
+            (
+                VisibilityPartition {
+                    task_ids: Some((0..1000).map(uuid::Uuid::from_u128).collect()),
+                    ..VisibilityPartition::default()
+                },
                 "(task_seq=? AND seq>?",
             ),
         ] {
-            let mut statement = page(conditions(&part), 1, Some(9)).build(DbBackend::Sqlite);
+            let mut statement = event_page_query(partition_conditions(&part), 1, Some(9)).build(DbBackend::Sqlite);
             statement.sql.insert_str(0, "EXPLAIN QUERY PLAN ");
             let step: String = database.query_one_raw(statement).await.unwrap().unwrap().try_get("", "detail").unwrap();
             assert!(step.contains(guide), "{step}");

@@ -10,12 +10,12 @@ use crate::domain::{Result, id::TaskId};
 
 /// The children of some tasks, and theirs.
 #[derive(Default)]
-pub struct Family(HashMap<TaskId, Vec<TaskId>>);
+pub struct TaskTree(HashMap<TaskId, Vec<TaskId>>);
 
-impl Family {
+impl TaskTree {
     /// All below `roots`, and the ids of those of them that have not ended. One that has may still have active
     /// children.
-    pub async fn load(transaction: &Transaction, roots: &[Uuid]) -> Result<(Self, Vec<Uuid>)> {
+    pub async fn load_descendants(transaction: &Transaction, roots: &[Uuid]) -> Result<(Self, Vec<Uuid>)> {
         let (mut family, mut active) = (Self::default(), Vec::new());
         for roots in roots.chunks(1000) {
             let places = Vec::from_iter((1..=roots.len()).map(|place| format!("${place}"))).join(", ");
@@ -29,14 +29,14 @@ impl Family {
             let statement = Statement::from_sql_and_values(transaction.get_database_backend(), sql, values);
             for row in transaction.query_all_raw(statement).await? {
                 let id = row.try_get_by_index(0)?;
-                family.add(TaskId(row.try_get_by_index(1)?), TaskId(id));
+                family.add_child(TaskId(row.try_get_by_index(1)?), TaskId(id));
                 active.extend(row.try_get_by_index::<Option<i64>>(2)?.map(|_| id));
             }
         }
         Ok((family, active))
     }
 
-    pub fn add(&mut self, parent: TaskId, child: TaskId) {
+    pub fn add_child(&mut self, parent: TaskId, child: TaskId) {
         self.0.entry(parent).or_default().push(child);
     }
 

@@ -4,109 +4,121 @@ use std::sync::Arc;
 
 use tokio::sync::Notify;
 
-use super::presence::Presences;
+use super::presence::ActivityTracker;
 use crate::{
-    bell::{Bells, Inbox},
+    bell::{Notifier, PendingSet},
     domain::id::TaskId,
 };
 
 /// Of a commit that changes more tasks, the other servers hear only that anything may have changed.
-const MAX_NAMED: usize = 1000;
+const MAX_TASK_SIGNALS_PER_COMMIT: usize = 1000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Signal {
-    Task(TaskId),
-    Log(TaskId),
-    Used(TaskId),
-    Deletion,
-    Command,
-    Fate,
-    Directory,
-    Anything,
+pub enum ChangeSignal {
+    TaskChanged(TaskId),
+    LogAppended(TaskId),
+    TaskUsed(TaskId),
+    TaskDeleted,
+    CommandAdded,
+    DependencyResolved,
+    DirectoryChanged,
+    AnythingChanged,
 }
 
 /// `None` on SQLite, which has only one server.
-pub type Outbox = Option<Arc<Inbox<Signal>>>;
+pub type SignalOutbox = Option<Arc<PendingSet<ChangeSignal>>>;
 
-pub struct Feed {
+pub struct StoreNotifications {
     /// Rings for a task when it changes, and for `None` when any does.
-    pub changes: Bells<Option<TaskId>>,
-    pub logs: Bells<TaskId>,
+    pub task_changes: Notifier<Option<TaskId>>,
+    pub log_appends: Notifier<TaskId>,
     /// For the signals that name no task.
-    pub others: Bells<Signal>,
+    pub global_signals: Notifier<ChangeSignal>,
     /// For `statistics`.
-    pub growth: Notify,
-    pub presences: Presences,
-    pub outbox: Outbox,
+    pub analyze_requests: Notify,
+    pub activity_tracker: ActivityTracker,
+    pub outbox: SignalOutbox,
 }
 
-impl Feed {
-    pub fn new(outbox: Outbox) -> Self {
+impl StoreNotifications {
+    pub fn new(outbox: SignalOutbox) -> Self {
         let (changes, logs, others, growth) = Default::default();
-        Self { changes, logs, others, growth, presences: Presences::new(outbox.clone()), outbox }
+        Self {
+            task_changes: changes,
+            log_appends: logs,
+            global_signals: others,
+            analyze_requests: growth,
+            activity_tracker: ActivityTracker::new(outbox.clone()),
+            outbox,
+        }
     }
 
-    pub fn tell(&self, signal: Signal) {
-        self.ring(signal);
-        self.pass_on(signal);
+    pub fn notify_all_servers(&self, signal: ChangeSignal) {
+        self.notify_locally(signal);
+        self.notify_other_servers(signal);
     }
 
-    pub fn tell_of(&self, tasks: &[TaskId]) {
-        tasks.iter().for_each(|task| self.ring(Signal::Task(*task)));
-        if tasks.len() > MAX_NAMED {
-            self.pass_on(Signal::Anything);
+    pub fn notify_tasks_changed(&self, tasks: &[TaskId]) {
+        tasks.iter().for_each(|task| self.notify_locally(ChangeSignal::TaskChanged(*task)));
+        if tasks.len() > MAX_TASK_SIGNALS_PER_COMMIT {
+            self.notify_other_servers(ChangeSignal::AnythingChanged);
         } else {
-            tasks.iter().for_each(|task| self.pass_on(Signal::Task(*task)));
+            tasks.iter().for_each(|task| self.notify_other_servers(ChangeSignal::TaskChanged(*task)));
         }
     }
 
     /// Only to the other servers.
-    pub fn pass_on(&self, signal: Signal) {
+    pub fn notify_other_servers(&self, signal: ChangeSignal) {
         self.outbox.iter().for_each(|outbox| outbox.add(signal));
     }
 
     /// Only here.
-    pub fn ring(&self, signal: Signal) {
+    pub fn notify_locally(&self, signal: ChangeSignal) {
         match signal {
-            Signal::Task(task) => [Some(task), None].iter().for_each(|key| _ = self.changes.ring(key)),
-            Signal::Log(task) => _ = self.logs.ring(&task),
-            Signal::Used(task) => self.presences.used_elsewhere(task),
-            Signal::Anything => {
-                self.changes.ring_all();
-                self.logs.ring_all();
-                self.others.ring_all();
+            ChangeSignal::TaskChanged(task) => {
+                [Some(task), None].iter().for_each(|key| _ = self.task_changes.notify(key))
             }
-            other => _ = self.others.ring(&other),
+            ChangeSignal::LogAppended(task) => _ = self.log_appends.notify(&task),
+            ChangeSignal::TaskUsed(task) => self.activity_tracker.record_remote_use(task),
+            ChangeSignal::AnythingChanged => {
+                self.task_changes.notify_all();
+                self.log_appends.notify_all();
+                self.global_signals.notify_all();
+            }
+            other => _ = self.global_signals.notify(&other),
         }
     }
 }
 
-type Kind = (char, fn(TaskId) -> Signal);
+type SignalEncoding = (char, fn(TaskId) -> ChangeSignal);
 
-impl Signal {
-    const KINDS: [Kind; 8] = [
-        ('t', Self::Task),
-        ('l', Self::Log),
-        ('u', Self::Used),
-        ('x', |_| Self::Deletion),
-        ('c', |_| Self::Command),
-        ('f', |_| Self::Fate),
-        ('d', |_| Self::Directory),
-        ('*', |_| Self::Anything),
+impl ChangeSignal {
+    const ENCODINGS: [SignalEncoding; 8] = [
+        ('t', Self::TaskChanged),
+        ('l', Self::LogAppended),
+        ('u', Self::TaskUsed),
+        ('x', |_| Self::TaskDeleted),
+        ('c', |_| Self::CommandAdded),
+        ('f', |_| Self::DependencyResolved),
+        ('d', |_| Self::DirectoryChanged),
+        ('*', |_| Self::AnythingChanged),
     ];
 
     /// A letter and a task's id.
-    pub fn word(self) -> String {
-        let task =
-            if let Self::Task(task) | Self::Log(task) | Self::Used(task) = self { task } else { TaskId::default() };
-        let letter = Self::KINDS.iter().find(|(_, make)| make(task) == self).map_or('*', |(letter, _)| *letter);
+    pub fn encode(self) -> String {
+        let task = if let Self::TaskChanged(task) | Self::LogAppended(task) | Self::TaskUsed(task) = self {
+            task
+        } else {
+            TaskId::default()
+        };
+        let letter = Self::ENCODINGS.iter().find(|(_, make)| make(task) == self).map_or('*', |(letter, _)| *letter);
         format!("{letter}{}", task.0.simple())
     }
 
     /// A word of a later version may mean anything.
-    pub fn from_word(word: &str) -> Self {
-        let read = |(letter, make): &Kind| word.strip_prefix(*letter)?.parse().ok().map(make);
-        Self::KINDS.iter().find_map(read).unwrap_or(Self::Anything)
+    pub fn decode(word: &str) -> Self {
+        let read = |(letter, make): &SignalEncoding| word.strip_prefix(*letter)?.parse().ok().map(make);
+        Self::ENCODINGS.iter().find_map(read).unwrap_or(Self::AnythingChanged)
     }
 }
 
@@ -116,10 +128,10 @@ mod tests {
 
     #[test]
     fn every_signal_survives_its_word() {
-        for (_, make) in Signal::KINDS {
+        for (_, make) in ChangeSignal::ENCODINGS {
             let signal = make(TaskId(uuid::Uuid::from_u128(7)));
-            assert_eq!(Signal::from_word(&signal.word()), signal);
+            assert_eq!(ChangeSignal::decode(&signal.encode()), signal);
         }
-        assert_eq!(["", "t", "?00", "é"].map(Signal::from_word), [Signal::Anything; 4]);
+        assert_eq!(["", "t", "?00", "é"].map(ChangeSignal::decode), [ChangeSignal::AnythingChanged; 4]);
     }
 }

@@ -11,24 +11,26 @@ use crate::domain::Result;
 
 /// Keeps a statement well below both databases' limits on parameters.
 pub const ROWS_PER_INSERT: usize = 256;
-const FEW_ROWS: usize = 32;
-const FEW_VALUES: usize = 100;
+const MAX_EXACT_SIZE_ROWS: usize = 32;
+const MAX_JOINED_VALUES: usize = 100;
 
 /// Each has few rows, or else a power of two. So few differ, and a connection has them prepared already.
-fn parts<A: ActiveModelTrait>(rows: Vec<impl IntoActiveModel<A>>) -> impl Iterator<Item = InsertStatement> {
+fn split_into_inserts<A: ActiveModelTrait>(
+    rows: Vec<impl IntoActiveModel<A>>,
+) -> impl Iterator<Item = InsertStatement> {
     let mut rows = rows.into_iter().map(IntoActiveModel::into_active_model);
     std::iter::from_fn(move || {
         let power = 1 << rows.len().min(ROWS_PER_INSERT).checked_ilog2()?;
-        let count = power.max(rows.len().min(FEW_ROWS));
+        let count = power.max(rows.len().min(MAX_EXACT_SIZE_ROWS));
         Some(A::Entity::insert_many(rows.by_ref().take(count)).into_query())
     })
 }
 
-pub fn statements<A: ActiveModelTrait>(
+pub fn insert_statements<A: ActiveModelTrait>(
     backend: DbBackend,
     rows: Vec<impl IntoActiveModel<A>>,
 ) -> impl Iterator<Item = Statement> {
-    parts(rows).map(move |part| {
+    split_into_inserts(rows).map(move |part| {
         let mut statement = backend.build(&part);
         if backend == DbBackend::Sqlite {
             // A failure ends the transaction anyway. Told so, SQLite does not copy each page to undo the statement alone.
@@ -38,25 +40,31 @@ pub fn statements<A: ActiveModelTrait>(
     })
 }
 
-pub async fn insert<A: ActiveModelTrait>(transaction: &Transaction, rows: Vec<impl IntoActiveModel<A>>) -> Result<()> {
-    run(transaction, statements(transaction.get_database_backend(), rows).collect()).await
+pub async fn insert_rows<A: ActiveModelTrait>(
+    transaction: &Transaction,
+    rows: Vec<impl IntoActiveModel<A>>,
+) -> Result<()> {
+    execute_statements(transaction, insert_statements(transaction.get_database_backend(), rows).collect()).await
 }
 
 /// Inserts `rows`, each in place of any that has its key.
-pub async fn replace<A: ActiveModelTrait>(transaction: &Transaction, rows: Vec<impl IntoActiveModel<A>>) -> Result<()> {
+pub async fn upsert_rows<A: ActiveModelTrait>(
+    transaction: &Transaction,
+    rows: Vec<impl IntoActiveModel<A>>,
+) -> Result<()> {
     let key = <A::Entity as EntityTrait>::PrimaryKey::iter().map(PrimaryKeyToColumn::into_column);
     let rest = <A::Entity as EntityTrait>::Column::iter()
         .filter(|column| <A::Entity as EntityTrait>::PrimaryKey::from_column(*column).is_none());
     let conflict = OnConflict::columns(key).update_columns(rest).to_owned();
     let build =
         |mut part: InsertStatement| transaction.get_database_backend().build(part.on_conflict(conflict.clone()));
-    run(transaction, parts(rows).map(build).collect()).await
+    execute_statements(transaction, split_into_inserts(rows).map(build).collect()).await
 }
 
 /// SQLite gets small ones as one, since handing a statement to its thread takes longer than running it.
-pub async fn run(transaction: &Transaction, mut statements: Vec<Statement>) -> Result<()> {
+pub async fn execute_statements(transaction: &Transaction, mut statements: Vec<Statement>) -> Result<()> {
     let values = statements.iter().flat_map(|statement| &statement.values).map(|values| values.0.len());
-    if transaction.get_database_backend() == DbBackend::Sqlite && values.sum::<usize>() <= FEW_VALUES {
+    if transaction.get_database_backend() == DbBackend::Sqlite && values.sum::<usize>() <= MAX_JOINED_VALUES {
         let join = |one: Statement, next: Statement| {
             let values = one.values.into_iter().chain(next.values).flatten();
             Statement::from_sql_and_values(DbBackend::Sqlite, format!("{}; {}", one.sql, next.sql), values)

@@ -43,65 +43,66 @@ mod writer;
 
 use std::{borrow::Cow, sync::Arc};
 
-pub use code::Code;
+pub use code::CodeArchiveStream;
 pub use connect::Database;
-pub use directory::TRUST;
-pub use events::{Events, Subject};
-pub use keys::Keys;
-pub use list::{Page, Query};
-pub use logs::{Chunk, LogFilter, LogPlace, MetricPlace, Source, SourceState};
-pub use passes::{Holder, Pass};
-pub use presence::{Presence, Stay};
+pub use directory::DIRECTORY_MAX_AGE;
+pub use events::{EventPage, EventScope};
+pub use keys::InstallationKeys;
+pub use list::{TaskListQuery, TaskPage};
+pub use logs::{DecodedLogChunk, LogCollectionState, LogFilter, LogOffset, MetricCursor, ReplicaLogId};
+pub use passes::{BrowserSessionKey, BrowserSessionOwner};
+pub use presence::{TaskActivity, TaskUseGuard};
 use sea_orm::{DbErr, EntityTrait, RuntimeErr, Set, sea_query::OnConflict, sqlx};
-pub use seat::{Roll, Seat, Term};
-pub use summary::Summary;
+pub use seat::{LeaderElection, LeaderTerm, Membership};
+pub use summary::TaskSummary;
 pub use sweeps::SweepSubmission;
-pub use system::System;
-pub use tasks::Submission;
+pub use system::SystemStore;
+pub use tasks::TaskSubmission;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
-pub use waits::Told;
+pub use waits::ResolvedDependency;
 
 use self::{
-    directory::Mirror, entities::installation, feed::Feed, logs::Logs, pool::Pool, relay::Relay, writer::Writer,
+    directory::DirectoryCache, entities::installation, feed::StoreNotifications, logs::LogDatabase, pool::DatabasePool,
+    relay::NotificationRelay, writer::TaskWriter,
 };
 use crate::domain::{
     Error, Result,
     id::{ServerId, TaskId},
-    lifecycle::RetryRules,
+    lifecycle::RetryPolicy,
 };
 
 #[derive(Clone)]
-pub struct Store(Arc<Inner>);
+pub struct Store(Arc<StoreInner>);
 
-struct Inner {
-    installation: Uuid,
-    keys: Keys,
-    server: ServerId,
-    roll: watch::Receiver<Roll>,
-    readers: Pool,
-    writer: Writer,
-    feed: Arc<Feed>,
-    mirror: Arc<Mirror>,
-    logs: Logs,
-    _relay: Option<AbortOnDropHandle<()>>,
+struct StoreInner {
+    installation_id: Uuid,
+    keys: InstallationKeys,
+    server_id: ServerId,
+    membership: watch::Receiver<Membership>,
+    readers: DatabasePool,
+    writer: TaskWriter,
+    notifications: Arc<StoreNotifications>,
+    directory_cache: Arc<DirectoryCache>,
+    logs: LogDatabase,
+    _relay_task: Option<AbortOnDropHandle<()>>,
 }
 
 impl Store {
     /// For a process that is no server. It connects, and brings the schema up to date.
-    pub async fn open(database: &Database, rules: RetryRules) -> Result<Self> {
+    pub async fn open(database: &Database, rules: RetryPolicy) -> Result<Self> {
         Self::connect(database, rules, None).await
     }
 
     /// As `open`, for a server.
-    pub async fn open_from(seat: &Seat, database: &Database, rules: RetryRules) -> Result<Self> {
+    pub async fn open_as_server(seat: &LeaderElection, database: &Database, rules: RetryPolicy) -> Result<Self> {
         Self::connect(database, rules, Some(seat)).await
     }
 
-    async fn connect(database: &Database, rules: RetryRules, seat: Option<&Seat>) -> Result<Self> {
-        let (server, tasks) = (seat.map(|seat| seat.id), database.tasks(seat).await?);
-        let roll = seat.map_or_else(|| watch::channel(Roll::default()).1, |seat| seat.roll.clone());
+    async fn connect(database: &Database, rules: RetryPolicy, seat: Option<&LeaderElection>) -> Result<Self> {
+        let (server, tasks) = (seat.map(|seat| seat.server_id), database.connect_task_database(seat).await?);
+        let roll = seat.map_or_else(|| watch::channel(Membership::default()).1, |seat| seat.membership.clone());
         let mut secret_key = vec![0; 32];
         getrandom::fill(&mut secret_key).map_err(Error::internal)?;
         let fresh = installation::ActiveModel {
@@ -118,52 +119,53 @@ impl Store {
         installation::Entity::insert(fresh).on_conflict(keep).exec_without_returning(&tasks.writer).await?;
         let shared =
             if let Database::Postgres(url) = database { Some(connect::postgres_options(url, server)?) } else { None };
-        let (feed, mirror) = (Arc::new(Feed::new(shared.is_some().then(Arc::default))), Arc::<Mirror>::default());
-        let relay = shared.map(|options| Relay {
-            feed: feed.clone(),
-            mirror: mirror.clone(),
+        let (feed, mirror) =
+            (Arc::new(StoreNotifications::new(shared.is_some().then(Arc::default))), Arc::<DirectoryCache>::default());
+        let relay = shared.map(|options| NotificationRelay {
+            notifications: feed.clone(),
+            directory_cache: mirror.clone(),
             readers: tasks.readers.clone(),
-            options,
+            connect_options: options,
         });
         let stored = installation::Entity::find().require_one(&tasks.readers).await?;
-        Ok(Self(Arc::new(Inner {
-            installation: stored.id,
-            keys: Keys(stored.secret_key),
-            server: server.unwrap_or_default(),
-            _relay: relay.map(|relay| AbortOnDropHandle::new(tokio::spawn(relay.run(roll.clone())))),
-            roll,
+        Ok(Self(Arc::new(StoreInner {
+            installation_id: stored.id,
+            keys: InstallationKeys(stored.secret_key),
+            server_id: server.unwrap_or_default(),
+            _relay_task: relay.map(|relay| AbortOnDropHandle::new(tokio::spawn(relay.run(roll.clone())))),
+            membership: roll,
             readers: tasks.readers,
-            writer: Writer::start(tasks.writer, feed.clone(), mirror.clone(), rules)?,
-            feed,
-            mirror,
-            logs: Logs::new(database.logs(seat).await?),
+            writer: TaskWriter::start(tasks.writer, feed.clone(), mirror.clone(), rules)?,
+            notifications: feed,
+            directory_cache: mirror,
+            logs: LogDatabase::new(database.connect_log_database(seat).await?),
         })))
     }
 
-    pub fn installation(&self) -> Uuid {
-        self.0.installation
+    pub fn installation_id(&self) -> Uuid {
+        self.0.installation_id
     }
 
-    pub fn server(&self) -> ServerId {
-        self.0.server
+    pub fn server_id(&self) -> ServerId {
+        self.0.server_id
     }
 
-    pub fn keys(&self) -> &Keys {
+    pub fn keys(&self) -> &InstallationKeys {
         &self.0.keys
     }
 
-    pub fn presence(&self, task: TaskId) -> Arc<Presence> {
-        self.0.feed.presences.of(task)
+    pub fn task_activity(&self, task: TaskId) -> Arc<TaskActivity> {
+        self.0.notifications.activity_tracker.for_task(task)
     }
 
     /// Fails while the database's disk has no room for more tasks, logs or uploads.
-    pub fn check_disk_room(&self) -> Result<()> {
-        self.0.writer.connection().check_disk_room()
+    pub fn check_disk_space(&self) -> Result<()> {
+        self.0.writer.pool().check_disk_space()
     }
 
     /// Access without permits. It is for the control loops, never for a caller's request.
-    pub fn system(&self) -> System {
-        System(self.clone(), None)
+    pub fn system(&self) -> SystemStore {
+        SystemStore(self.clone(), None)
     }
 }
 
@@ -206,11 +208,11 @@ impl From<DbErr> for Error {
             },
             _ => false,
         };
-        if passing { Self::Unavailable(error.to_string()) } else { Self::internal(error) }
+        if passing { Self::DatabaseUnavailable(error.to_string()) } else { Self::internal(error) }
     }
 }
 
-fn on_own_thread(name: &str, work: impl Future<Output = ()> + Send + 'static) -> Result<()> {
+fn spawn_on_own_thread(name: &str, work: impl Future<Output = ()> + Send + 'static) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::internal)?;
     let run = move || runtime.block_on(work);
     std::thread::Builder::new().name(name.into()).spawn(run).map(drop).map_err(Error::internal)

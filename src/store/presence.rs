@@ -10,36 +10,36 @@ use std::{
     time::Duration,
 };
 
-use super::feed::{Outbox, Signal};
+use super::feed::{ChangeSignal, SignalOutbox};
 use crate::{bell::lock, domain::id::TaskId};
 
 /// How often the other servers hear of use that goes on.
-const TELL_EVERY: Duration = Duration::from_millis(500);
+const ACTIVITY_BROADCAST_INTERVAL: Duration = Duration::from_millis(500);
 
-pub struct Presences {
-    known: Mutex<HashMap<TaskId, Weak<Presence>>>,
-    outbox: Outbox,
+pub struct ActivityTracker {
+    by_task: Mutex<HashMap<TaskId, Weak<TaskActivity>>>,
+    outbox: SignalOutbox,
 }
 
-pub struct Presence {
+pub struct TaskActivity {
     task: TaskId,
-    outbox: Outbox,
-    touched: AtomicBool,
+    outbox: SignalOutbox,
+    has_recent_use: AtomicBool,
     /// The other servers have heard of it lately.
-    told: AtomicBool,
-    stays: AtomicUsize,
+    is_broadcast: AtomicBool,
+    open_uses: AtomicUsize,
 }
 
 /// Use that lasts until it is dropped, however silent.
-pub struct Stay(Arc<Presence>);
+pub struct TaskUseGuard(Arc<TaskActivity>);
 
-impl Presences {
-    pub(super) fn new(outbox: Outbox) -> Self {
-        Self { known: Mutex::default(), outbox }
+impl ActivityTracker {
+    pub(super) fn new(outbox: SignalOutbox) -> Self {
+        Self { by_task: Mutex::default(), outbox }
     }
 
-    pub fn of(&self, task: TaskId) -> Arc<Presence> {
-        let mut known = lock(&self.known);
+    pub fn for_task(&self, task: TaskId) -> Arc<TaskActivity> {
+        let mut known = lock(&self.by_task);
         if let Some(presence) = known.get(&task).and_then(Weak::upgrade) {
             return presence;
         }
@@ -47,52 +47,58 @@ impl Presences {
             known.retain(|_, presence| presence.strong_count() > 0);
         }
         let (touched, told, stays) = Default::default();
-        let presence = Arc::new(Presence { task, outbox: self.outbox.clone(), touched, told, stays });
+        let presence = Arc::new(TaskActivity {
+            task,
+            outbox: self.outbox.clone(),
+            has_recent_use: touched,
+            is_broadcast: told,
+            open_uses: stays,
+        });
         known.insert(task, Arc::downgrade(&presence));
         presence
     }
 
-    pub(super) fn used_elsewhere(&self, task: TaskId) {
-        self.of(task).touched.store(true, Relaxed);
+    pub(super) fn record_remote_use(&self, task: TaskId) {
+        self.for_task(task).has_recent_use.store(true, Relaxed);
     }
 
     /// Never returns.
-    pub(super) async fn tell_of_stays(&self) {
+    pub(super) async fn broadcast_open_uses(&self) {
         loop {
-            tokio::time::sleep(TELL_EVERY).await;
-            for presence in Vec::from_iter(lock(&self.known).values().filter_map(Weak::upgrade)) {
-                presence.told.store(false, Relaxed);
-                if presence.stays.load(Relaxed) > 0 {
-                    presence.touch();
+            tokio::time::sleep(ACTIVITY_BROADCAST_INTERVAL).await;
+            for presence in Vec::from_iter(lock(&self.by_task).values().filter_map(Weak::upgrade)) {
+                presence.is_broadcast.store(false, Relaxed);
+                if presence.open_uses.load(Relaxed) > 0 {
+                    presence.record_use();
                 }
             }
         }
     }
 }
 
-impl Presence {
-    pub fn touch(&self) {
-        self.touched.store(true, Relaxed);
-        if let Some(outbox) = self.outbox.as_ref().filter(|_| !self.told.swap(true, Relaxed)) {
-            outbox.add(Signal::Used(self.task));
+impl TaskActivity {
+    pub fn record_use(&self) {
+        self.has_recent_use.store(true, Relaxed);
+        if let Some(outbox) = self.outbox.as_ref().filter(|_| !self.is_broadcast.swap(true, Relaxed)) {
+            outbox.add(ChangeSignal::TaskUsed(self.task));
         }
     }
 
-    pub fn stay(self: Arc<Self>) -> Stay {
-        self.stays.fetch_add(1, Relaxed);
-        Stay(self)
+    pub fn begin_use(self: Arc<Self>) -> TaskUseGuard {
+        self.open_uses.fetch_add(1, Relaxed);
+        TaskUseGuard(self)
     }
 
     /// Since the last call.
-    pub fn was_used(&self) -> bool {
-        let stays = self.stays.load(Relaxed);
-        self.touched.swap(false, Relaxed) || stays > 0
+    pub fn was_used_since_last_check(&self) -> bool {
+        let stays = self.open_uses.load(Relaxed);
+        self.has_recent_use.swap(false, Relaxed) || stays > 0
     }
 }
 
-impl Drop for Stay {
+impl Drop for TaskUseGuard {
     fn drop(&mut self) {
-        self.0.touch();
-        self.0.stays.fetch_sub(1, Relaxed);
+        self.0.record_use();
+        self.0.open_uses.fetch_sub(1, Relaxed);
     }
 }

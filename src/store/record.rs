@@ -6,14 +6,14 @@ use uuid::Uuid;
 
 use super::entities::task;
 use crate::{
-    domain::{id::TaskId, quota::charge, vc::VcId},
+    domain::{id::TaskId, quota::gpus_charged_to_owner, vc::VcId},
     proto::{Reason, Task, TaskSpec, TaskState},
 };
 
 /// The columns that a `Record` is made of.
 #[derive(DerivePartialModel)]
 #[sea_orm(entity = "task::Entity")]
-pub struct Row {
+pub struct TaskRecordRow {
     seq: i64,
     pub id: Uuid,
     kind: i32,
@@ -28,7 +28,7 @@ pub struct Row {
     spec: Vec<u8>,
 }
 
-pub struct Record {
+pub struct TaskRecord {
     pub id: TaskId,
     pub task: Task,
     pub seq: i64,
@@ -37,32 +37,37 @@ pub struct Record {
     /// The GPUs that count towards its owner's quota while it is queued or live.
     pub quota_gpus: u64,
     /// The row is damaged, and its `state` column does not yet say that the task has ended.
-    pub newly_damaged: bool,
+    pub is_newly_damaged: bool,
 }
 
-impl Record {
+impl TaskRecord {
     pub fn account(&self) -> (VcId, String) {
         (self.vc, self.task.owner.clone())
     }
 
     /// The `charge` column.
-    pub fn charge(&self) -> Option<u64> {
+    pub fn charged_gpus(&self) -> Option<u64> {
         let state = self.task.state();
-        (!state.has_ended()).then_some(if state.is_charged(self.task.reason()) { self.quota_gpus } else { 0 })
+        (!state.has_ended()).then_some(if state.counts_towards_user_quota(self.task.reason()) {
+            self.quota_gpus
+        } else {
+            0
+        })
     }
 }
 
-impl From<Row> for Record {
-    fn from(row: Row) -> Self {
+impl From<TaskRecordRow> for TaskRecord {
+    fn from(row: TaskRecordRow) -> Self {
         let (id, sweep) = (row.id.to_string(), row.sweep);
-        let (seq, vc, quota_gpus) = (row.seq, VcId(row.vc), charge(row.gpus.unsigned_abs(), row.preemptible));
+        let (seq, vc, quota_gpus) =
+            (row.seq, VcId(row.vc), gpus_charged_to_owner(row.gpus.unsigned_abs(), row.preemptible));
         let spec = TaskSpec::decode(row.spec.as_slice()).ok().filter(|spec| spec.name.is_some());
         let status = Task::decode(row.status.as_slice()).ok().filter(|task| task.id == id && task.state == row.state);
         let (status, spec) = match (status, spec) {
             (Some(status), Some(spec)) if status.state() != TaskState::Unspecified => {
                 let mut task = Task { spec: Some(spec), version: row.version, ..status };
                 task.set_priority(task.priority);
-                return Self { id: TaskId(row.id), task, seq, sweep, vc, quota_gpus, newly_damaged: false };
+                return Self { id: TaskId(row.id), task, seq, sweep, vc, quota_gpus, is_newly_damaged: false };
             }
             damaged => damaged,
         };
@@ -81,7 +86,7 @@ impl From<Row> for Record {
             version: row.version,
             ..Task::default()
         };
-        Self { id: TaskId(row.id), task, seq, sweep, vc, quota_gpus, newly_damaged: ended.is_none() }
+        Self { id: TaskId(row.id), task, seq, sweep, vc, quota_gpus, is_newly_damaged: ended.is_none() }
     }
 }
 

@@ -7,18 +7,18 @@ use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
 use super::{
-    entities::{attempt, command, deleted_task, label, task, wait},
-    insert::insert,
+    entities::{attempt, deleted_task, job_command, label, pending_dependency, task},
+    insert::insert_rows,
     pool::Transaction,
-    record::{Record, encode_status},
+    record::{TaskRecord, encode_status},
 };
 use crate::{
-    domain::{Error, Result, dependency, shape::Shape, time},
+    domain::{Error, Result, dependency, shape::TaskShape, time},
     proto::TaskSpec,
 };
 
 /// The `create_nanos` column.
-pub fn nanos(time: Timestamp) -> i64 {
+pub fn unix_nanos(time: Timestamp) -> i64 {
     time.as_nanosecond().clamp(i64::MIN.into(), i64::MAX.into()) as i64
 }
 
@@ -30,12 +30,13 @@ pub fn request_key(owner: &str, request_id: &str) -> Option<Uuid> {
     Uuid::from_slice(&hash[..16]).ok().filter(|_| !request_id.is_empty())
 }
 
-pub fn new_task(record: &mut Record, gpus: u64, now: Timestamp) -> task::Model {
+pub fn new_task_row(record: &mut TaskRecord, gpus: u64, now: Timestamp) -> task::Model {
     // Only Get calls show it, so it is kept out of the status, which every change writes again.
     let submitted_spec = record.task.submitted_spec.take().map(|spec| spec.encode_to_vec());
     let (status, task, none) = (encode_status(&mut record.task), &record.task, TaskSpec::default());
     let sent = task.spec.as_ref().unwrap_or(&none);
-    let (spec, run_time) = (sent.encode_to_vec(), sent.max_run_time.as_deref().and_then(|it| time::duration(it).ok()));
+    let (spec, run_time) =
+        (sent.encode_to_vec(), sent.max_run_time.as_deref().and_then(|it| time::parse_duration(it).ok()));
     task::Model {
         seq: record.seq,
         id: record.id.0,
@@ -47,18 +48,18 @@ pub fn new_task(record: &mut Record, gpus: u64, now: Timestamp) -> task::Model {
         version: task.version,
         request_key: None,
         parent: task.parent_id.parse().ok(),
-        create_nanos: nanos(now),
+        create_nanos: unix_nanos(now),
         priority: task.priority,
         preemptible: sent.preemptible(),
         gpus: gpus as i64,
         end_time: None,
         log_end_time: None,
         max_run_time: run_time.map(|limit| limit.as_millis() as i64),
-        shape: Shape::encode(task),
+        shape: TaskShape::encode(task),
         sweep: record.sweep,
         max_parallel: sent.max_parallel,
         code: sent.code.clone(),
-        charge: record.charge().map(|gpus| gpus as i64),
+        charge: record.charged_gpus().map(|gpus| gpus as i64),
         retry_time: None,
         size: (status.len() + spec.len()) as i64,
         request_digest: Vec::new(),
@@ -68,7 +69,7 @@ pub fn new_task(record: &mut Record, gpus: u64, now: Timestamp) -> task::Model {
     }
 }
 
-pub fn labels(record: &Record) -> impl Iterator<Item = label::Model> {
+pub fn label_rows(record: &TaskRecord) -> impl Iterator<Item = label::Model> {
     record.task.spec.iter().flat_map(|spec| spec.labels.clone()).map(|(key, value)| label::Model {
         key,
         value,
@@ -78,14 +79,24 @@ pub fn labels(record: &Record) -> impl Iterator<Item = label::Model> {
     })
 }
 
-pub fn waits(record: &Record) -> impl Iterator<Item = wait::Model> {
-    let after = record.task.spec.iter().flat_map(|spec| dependency::stored(&spec.after));
-    after.map(|(awaited, it)| wait::Model { awaited: awaited.0, waiter: record.id.0, any_end: it.any_end, fate: None })
+pub fn dependency_rows(record: &TaskRecord) -> impl Iterator<Item = pending_dependency::Model> {
+    let after = record.task.spec.iter().flat_map(|spec| dependency::parse_stored_dependencies(&spec.after));
+    after.map(|(awaited, it)| pending_dependency::Model {
+        awaited: awaited.0,
+        waiter: record.id.0,
+        any_end: it.accepts_any_end,
+        fate: None,
+    })
 }
 
 /// Without `whole`, only the columns that say that it has ended.
-pub async fn update(transaction: &Transaction, record: &mut Record, stored_version: i64, whole: bool) -> Result<()> {
-    let charge = Set(record.charge().map(|gpus| gpus as i64));
+pub async fn update_task_row(
+    transaction: &Transaction,
+    record: &mut TaskRecord,
+    stored_version: i64,
+    whole: bool,
+) -> Result<()> {
+    let charge = Set(record.charged_gpus().map(|gpus| gpus as i64));
     let task = &mut record.task;
     let mut row =
         task::ActiveModel { state: Set(task.state), version: Set(task.version), charge, ..Default::default() };
@@ -94,8 +105,8 @@ pub async fn update(transaction: &Transaction, record: &mut Record, stored_versi
         (row.code, row.end_time, row.log_end_time) = (Set(None), Set(end), Set(end));
     }
     if whole {
-        if task.is_in_line() {
-            row.shape = Set(Shape::encode(task));
+        if task.is_awaiting_scheduler() {
+            row.shape = Set(TaskShape::encode(task));
         }
         row.retry_time = Set(time::from_proto(task.retry_time).map(Timestamp::as_millisecond));
         row.reason = Set(task.reason);
@@ -110,7 +121,7 @@ pub async fn update(transaction: &Transaction, record: &mut Record, stored_versi
     }
 }
 
-pub async fn release(transaction: &Transaction, attempt: attempt::ActiveModel) -> Result<()> {
+pub async fn save_attempt_outcome(transaction: &Transaction, attempt: attempt::ActiveModel) -> Result<()> {
     attempt::Entity::update_many()
         .filter(attempt::Column::TaskId.eq(*attempt.task_id.as_ref()))
         .filter(attempt::Column::Number.eq(*attempt.number.as_ref()))
@@ -121,13 +132,13 @@ pub async fn release(transaction: &Transaction, attempt: attempt::ActiveModel) -
 }
 
 /// Its events stay, so that no stream has a gap. Its children pass to its parent.
-pub async fn delete(transaction: &Transaction, id: Uuid, seq: i64) -> Result<()> {
+pub async fn delete_task_rows(transaction: &Transaction, id: Uuid, seq: i64) -> Result<()> {
     let parent = task::Entity::find_by_id(seq).select_only().column(task::Column::Parent).into_tuple();
     let heirs = task::ActiveModel { parent: Set(parent.one(transaction).await?.flatten()), ..Default::default() };
     task::Entity::update_many().set(heirs).filter(task::Column::Parent.eq(id)).exec(transaction).await?;
     task::Entity::delete_by_id(seq).exec(transaction).await?;
-    command::Entity::delete_many().filter(command::Column::TaskId.eq(id)).exec(transaction).await?;
+    job_command::Entity::delete_many().filter(job_command::Column::TaskId.eq(id)).exec(transaction).await?;
     label::Entity::delete_many().filter(label::Column::TaskSeq.eq(seq)).exec(transaction).await?;
     attempt::Entity::delete_many().filter(attempt::Column::TaskId.eq(id)).exec(transaction).await?;
-    insert(transaction, vec![deleted_task::Model { id }]).await
+    insert_rows(transaction, vec![deleted_task::Model { id }]).await
 }

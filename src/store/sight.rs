@@ -4,29 +4,39 @@
 use sea_orm::sea_query::{BinOper, Expr, ExprTrait, Query};
 
 use crate::domain::{
-    access::{Permit, Visible},
+    access::{Permit, VisibleTasks},
     vc::VcId,
 };
 
 /// Keeps a statement well below both databases' limits on parameters.
-const IDS_PER_PART: usize = 1000;
+const TASK_IDS_PER_PARTITION: usize = 1000;
 
 /// Conditions on the columns that the tables of tasks, labels and events share.
 #[derive(Debug, Clone, Default)]
-pub struct Part {
+pub struct VisibilityPartition {
     pub owner: Option<String>,
     pub vc: Option<VcId>,
     /// Any of these. No index serves it: it only thins out an owner's rows.
-    pub among: Option<Vec<VcId>>,
-    pub tasks: Option<Vec<uuid::Uuid>>,
+    pub allowed_vcs: Option<Vec<VcId>>,
+    pub task_ids: Option<Vec<uuid::Uuid>>,
 }
 
 /// Together they hold what is visible, of `owner` and in `vc` if those are given. They may overlap.
-pub fn parts(permit: &Permit<Visible>, owner: Option<&str>, vc: Option<VcId>) -> Vec<Part> {
-    let asked = Part { owner: owner.map(str::to_owned), vc, ..Part::default() };
-    let by_owner = |owner: &str, among| Part { owner: Some(owner.to_owned()), among, ..Part::default() };
+pub fn visible_partitions(
+    permit: &Permit<VisibleTasks>,
+    owner: Option<&str>,
+    vc: Option<VcId>,
+) -> Vec<VisibilityPartition> {
+    let asked = VisibilityPartition { owner: owner.map(str::to_owned), vc, ..VisibilityPartition::default() };
+    let by_owner = |owner: &str, among| VisibilityPartition {
+        owner: Some(owner.to_owned()),
+        allowed_vcs: among,
+        ..VisibilityPartition::default()
+    };
     let anywhere = || vc.map(|vc| vec![vc]);
-    let Visible::Some { own_in, all_in, shared } = permit.subject() else {
+    let VisibleTasks::Restricted { own_tasks_in: own_in, all_tasks_in: all_in, shared_tasks: shared } =
+        permit.subject()
+    else {
         return vec![owner.map_or(asked, |owner| by_owner(owner, anywhere()))];
     };
     let wanted = |each: &&VcId| vc.is_none_or(|vc| vc == **each);
@@ -41,21 +51,29 @@ pub fn parts(permit: &Permit<Visible>, owner: Option<&str>, vc: Option<VcId>) ->
         }
     }
     if !only_own {
-        parts.extend(all_in.iter().filter(wanted).map(|vc| Part { vc: Some(*vc), ..asked.clone() }));
+        parts.extend(all_in.iter().filter(wanted).map(|vc| VisibilityPartition { vc: Some(*vc), ..asked.clone() }));
     }
     let shared: Vec<_> = shared.iter().map(|task| task.0).collect();
-    parts.extend(shared.chunks(IDS_PER_PART).map(|tasks| Part { tasks: Some(tasks.to_vec()), ..asked.clone() }));
+    parts.extend(
+        shared
+            .chunks(TASK_IDS_PER_PARTITION)
+            .map(|tasks| VisibilityPartition { task_ids: Some(tasks.to_vec()), ..asked.clone() }),
+    );
     parts
 }
 
-impl Part {
+impl VisibilityPartition {
     /// The one condition that an index of `table` serves.
-    pub fn guide(&self, table: &'static str) -> Option<Expr> {
+    pub fn indexed_condition(&self, table: &'static str) -> Option<Expr> {
         let column = |name| Expr::col((table, name));
         match self {
-            Self { tasks: Some(tasks), .. } if table == "tasks" => Some(column("id").is_in(tasks.clone())),
-            Self { tasks: Some(_), .. } => {
-                let seqs = Query::select().column("seq").from("tasks").and_where_option(self.guide("tasks")).take();
+            Self { task_ids: Some(tasks), .. } if table == "tasks" => Some(column("id").is_in(tasks.clone())),
+            Self { task_ids: Some(_), .. } => {
+                let seqs = Query::select()
+                    .column("seq")
+                    .from("tasks")
+                    .and_where_option(self.indexed_condition("tasks"))
+                    .take();
                 Some(column("task_seq").in_subquery(seqs))
             }
             // A teammate's tasks in other teams must not be what a walk comes across.
@@ -66,14 +84,14 @@ impl Part {
     }
 
     /// The other conditions, written so that no planner takes an index for them.
-    pub fn rest(&self, table: &'static str) -> Vec<Expr> {
+    pub fn unindexed_conditions(&self, table: &'static str) -> Vec<Expr> {
         let vc = || Expr::col((table, "vc")).add(0);
-        let by_tasks = self.tasks.is_some();
+        let by_tasks = self.task_ids.is_some();
         let owner = self.owner.as_ref().filter(|_| by_tasks || self.vc.is_some());
         let conditions = [
             owner.map(|owner| Expr::col((table, "owner")).binary(BinOper::Custom("||"), Expr::cust("''")).eq(owner)),
             self.vc.filter(|_| by_tasks).map(|only| vc().eq(only.0)),
-            self.among.as_ref().map(|among| vc().is_in(among.iter().map(|vc| vc.0))),
+            self.allowed_vcs.as_ref().map(|among| vc().is_in(among.iter().map(|vc| vc.0))),
         ];
         conditions.into_iter().flatten().collect()
     }

@@ -11,25 +11,31 @@ use sea_orm::{
 };
 
 use super::{
-    Store, System,
-    entities::{span, task},
+    Store, SystemStore,
+    entities::{gpu_usage_span, task},
 };
 use crate::{
     domain::{Result, access::Permit, time, vc::VcId},
     proto::{Attempt, Task, TaskState, UsageRecord},
-    scheduler::Span,
+    scheduler::GpuUsageSpan,
 };
 
-const PAGE: u64 = 5000;
+const SPANS_PER_PAGE: u64 = 5000;
 const MILLIS_PER_HOUR: f64 = 3_600_000.0;
 
 /// Of the task's latest attempt, up to `end`. `seq` is the number of an event of that task.
-pub fn row(seq: i64, task: &Task, vc: VcId, preemptible: bool, end: Timestamp) -> Option<span::Model> {
+pub fn gpu_usage_row(
+    seq: i64,
+    task: &Task,
+    vc: VcId,
+    preemptible: bool,
+    end: Timestamp,
+) -> Option<gpu_usage_span::Model> {
     let Attempt { replicas, create_time, gpu_type, .. } = task.attempts.last()?;
     let gpus = replicas.iter().filter_map(|replica| replica.resources.as_ref()).map(|it| i64::from(it.gpus())).sum();
     let (start_time, end_time) = (time::from_proto(*create_time)?.as_millisecond(), end.as_millisecond());
     let (vc_name, owner) = (task.virtual_cluster.clone(), task.owner.clone());
-    (gpus > 0 && end_time > start_time).then(|| span::Model {
+    (gpus > 0 && end_time > start_time).then(|| gpu_usage_span::Model {
         seq,
         vc: vc.0,
         vc_name,
@@ -42,22 +48,29 @@ pub fn row(seq: i64, task: &Task, vc: VcId, preemptible: bool, end: Timestamp) -
     })
 }
 
-impl System {
+impl SystemStore {
     /// A cursor that leaves out only spans which ended before `horizon`. `last_event` has been committed.
-    pub async fn spans_before(&self, horizon: Timestamp, last_event: i64) -> Result<i64> {
-        let later = span::Entity::find().filter(span::Column::EndTime.gte(horizon.as_millisecond()));
-        let first =
-            later.order_by_asc(span::Column::EndTime).order_by_asc(span::Column::Seq).one(&self.0.0.readers).await?;
+    pub async fn gpu_usage_cursor_at(&self, horizon: Timestamp, last_event: i64) -> Result<i64> {
+        let later =
+            gpu_usage_span::Entity::find().filter(gpu_usage_span::Column::EndTime.gte(horizon.as_millisecond()));
+        let first = later
+            .order_by_asc(gpu_usage_span::Column::EndTime)
+            .order_by_asc(gpu_usage_span::Column::Seq)
+            .one(&self.0.0.readers)
+            .await?;
         Ok(first.map_or(last_event, |row| row.seq - 1))
     }
 
     /// Moves `cursor` over some spans. Returns them, and whether more are stored already.
-    pub async fn spans(&self, cursor: &mut i64) -> Result<(Vec<Span>, bool)> {
-        let query = span::Entity::find().filter(span::Column::Seq.gt(*cursor)).order_by_asc(span::Column::Seq);
-        let rows = query.limit(PAGE).all(&self.0.0.readers).await?;
+    pub async fn read_gpu_usage(&self, cursor: &mut i64) -> Result<(Vec<GpuUsageSpan>, bool)> {
+        let query = gpu_usage_span::Entity::find()
+            .filter(gpu_usage_span::Column::Seq.gt(*cursor))
+            .order_by_asc(gpu_usage_span::Column::Seq);
+        let rows = query.limit(SPANS_PER_PAGE).all(&self.0.0.readers).await?;
         *cursor = rows.last().map_or(*cursor, |row| row.seq);
-        let (more, at) = (rows.len() as u64 == PAGE, |time| Timestamp::from_millisecond(time).unwrap_or_default());
-        let span = |row: span::Model| Span {
+        let (more, at) =
+            (rows.len() as u64 == SPANS_PER_PAGE, |time| Timestamp::from_millisecond(time).unwrap_or_default());
+        let span = |row: gpu_usage_span::Model| GpuUsageSpan {
             vc: VcId(row.vc),
             owner: row.owner,
             gpus: row.gpus.unsigned_abs(),
@@ -77,7 +90,7 @@ impl Store {
         since: Timestamp,
         until: Timestamp,
     ) -> Result<Vec<UsageRecord>> {
-        use span::Column::*;
+        use gpu_usage_span::Column::*;
         let (since, until, now) = (since.as_millisecond(), until.as_millisecond(), Timestamp::now());
         let vcs = Some(permit.subject())
             .filter(|vcs| !vcs.contains(&VcId::ANY))
@@ -91,12 +104,12 @@ impl Store {
         let snapshot = self
             .0
             .readers
-            .begin_with(TransactionOptions { isolation_level, access_mode, ..Default::default() })
+            .begin_with_options(TransactionOptions { isolation_level, access_mode, ..Default::default() })
             .await?;
 
         let length = Expr::from(Func::least([Expr::col(EndTime), until.into()]))
             .sub(Func::greatest([Expr::col(StartTime), since.into()]));
-        let mut sums: Vec<(i64, String, String, String, bool, i64)> = span::Entity::find()
+        let mut sums: Vec<(i64, String, String, String, bool, i64)> = gpu_usage_span::Entity::find()
             .select_only()
             .columns([Vc, VcName, Owner, GpuType, Preemptible])
             .expr(Expr::from(Func::sum(length.mul(Expr::col(Gpus)))).cast_as("bigint"))
@@ -123,7 +136,8 @@ impl Store {
             .all(&snapshot)
             .await?;
         for (vc, preemptible, status) in live {
-            let Some(it) = row(0, &Task::decode(&status[..]).unwrap_or_default(), VcId(vc), preemptible, now) else {
+            let Some(it) = gpu_usage_row(0, &Task::decode(&status[..]).unwrap_or_default(), VcId(vc), preemptible, now)
+            else {
                 continue;
             };
             let length = Ord::min(it.end_time, until) - Ord::max(it.start_time, since);

@@ -3,21 +3,22 @@
 
 use sea_orm::ConnectionTrait;
 
-use super::{feed::Feed, pool::Pool};
+use super::{feed::StoreNotifications, pool::DatabasePool};
 
 /// Up to so many events, any plan will do.
-const FEW: i64 = 256;
+const MIN_EVENTS_TO_ANALYZE: i64 = 256;
 /// A sweep so large may dwarf what retention has left of the tasks.
-const MANY: i64 = 10_000;
+const LARGE_COMMIT_EVENTS: i64 = 10_000;
 
 /// Of a commit that took the number of the last event from `before` to `after`.
-pub fn is_due(before: i64, after: i64) -> bool {
-    after.max(FEW).ilog2() > before.max(FEW).ilog2() || after - before >= MANY
+pub fn is_analyze_due(before: i64, after: i64) -> bool {
+    after.max(MIN_EVENTS_TO_ANALYZE).ilog2() > before.max(MIN_EVENTS_TO_ANALYZE).ilog2()
+        || after - before >= LARGE_COMMIT_EVENTS
 }
 
-pub async fn keep_up(feed: &Feed, connection: &Pool) {
+pub async fn analyze_on_request(feed: &StoreNotifications, connection: &DatabasePool) {
     loop {
-        feed.growth.notified().await;
+        feed.analyze_requests.notified().await;
         if let Err(error) = connection.execute_unprepared("ANALYZE (SKIP_LOCKED) tasks, events").await {
             tracing::warn!(%error, "cannot analyze the tables, so that is left to autovacuum");
         }
@@ -30,7 +31,7 @@ mod tests {
 
     #[test]
     fn it_is_due_when_the_events_double_and_after_a_large_sweep() {
-        assert_eq!(Vec::from_iter((1..5000).filter(|last| is_due(last - 1, *last))), [512, 1024, 2048, 4096]);
-        assert!(is_due(5_000_000, 5_010_000) && !is_due(5_000_000, 5_009_999));
+        assert_eq!(Vec::from_iter((1..5000).filter(|last| is_analyze_due(last - 1, *last))), [512, 1024, 2048, 4096]);
+        assert!(is_analyze_due(5_000_000, 5_010_000) && !is_analyze_due(5_000_000, 5_009_999));
     }
 }

@@ -13,8 +13,8 @@ use uuid::Uuid;
 
 use super::{
     Store,
-    batch::Write,
-    draft::{Needs, Outline, Packed},
+    batch::WriteOperation,
+    draft::{EncodedPreparedTask, PreparedTask, SubmissionPrerequisites},
     entities::sweep::{self, Column},
     pool::Transaction,
     rows::request_key,
@@ -22,8 +22,8 @@ use super::{
 use crate::{
     domain::{
         Error, Result,
-        access::{Caller, Permit, TaskHead},
-        audit::Deed,
+        access::{Caller, Permit, TaskIdentity},
+        audit::AuditEntry,
         error::{AtField, require},
         id::{IdPrefix, TaskId},
         quoted,
@@ -37,14 +37,14 @@ use crate::{
 /// Jobs of one account.
 pub struct SweepSubmission {
     pub(super) id: TaskId,
-    first: Permit<NewTask>,
-    pub(super) jobs: Vec<Packed>,
-    pub(super) needs: Needs,
-    request: Option<Uuid>,
-    digest: Vec<u8>,
+    first_job: Permit<NewTask>,
+    pub(super) jobs: Vec<EncodedPreparedTask>,
+    pub(super) prerequisites: SubmissionPrerequisites,
+    request_key: Option<Uuid>,
+    request_digest: Vec<u8>,
 }
 
-fn digest(sent: &[TaskSpec]) -> Vec<u8> {
+fn digest_specs(sent: &[TaskSpec]) -> Vec<u8> {
     sent.iter()
         .fold(Sha256::new(), |hash, spec| hash.chain_update(spec.encode_length_delimited_to_vec()))
         .finalize()
@@ -54,64 +54,74 @@ fn digest(sent: &[TaskSpec]) -> Vec<u8> {
 impl SweepSubmission {
     /// An empty `request_id` is none.
     pub fn new(id: TaskId, first: Permit<NewTask>, request_id: &str, sent: &[TaskSpec]) -> Self {
-        let (jobs, needs) = (vec![Outline::of(first.user(), first.subject()).pack()], Needs::of(&first));
+        let (jobs, needs) = (
+            vec![PreparedTask::from_new_task(first.user(), first.subject()).encode()],
+            SubmissionPrerequisites::for_task(&first),
+        );
         let request = request_key(first.user(), request_id);
-        Self { id, first, jobs, needs, request, digest: digest(sent) }
+        Self {
+            id,
+            first_job: first,
+            jobs,
+            prerequisites: needs,
+            request_key: request,
+            request_digest: digest_specs(sent),
+        }
     }
 
-    pub fn add(&mut self, job: &Permit<NewTask>) -> Result<()> {
-        let (new, one) = (job.subject(), &self.needs.vc_name);
+    pub fn add_job(&mut self, job: &Permit<NewTask>) -> Result<()> {
+        let (new, one) = (job.subject(), &self.prerequisites.vc_name);
         let other = new.spec.message().virtual_cluster();
         let problem = || format!("a sweep is in one virtual cluster, not in {one} and {other}");
-        require(new.demand.vc == self.needs.account.0, problem).at("specs")?;
-        self.needs.add(new);
-        self.jobs.push(Outline::of(job.user(), new).pack());
+        require(new.demand.vc == self.prerequisites.account.0, problem).at_field("specs")?;
+        self.prerequisites.add_task(new);
+        self.jobs.push(PreparedTask::from_new_task(job.user(), new).encode());
         Ok(())
     }
 
-    pub fn first(&self) -> &Permit<NewTask> {
-        &self.first
+    pub fn first_job(&self) -> &Permit<NewTask> {
+        &self.first_job
     }
 
-    pub fn count(&self) -> i32 {
+    pub fn job_count(&self) -> i32 {
         self.jobs.len() as i32
     }
 
-    pub(super) fn deed(&self) -> Deed {
-        self.first.deed(format!("sweep {}, of {} jobs", self.id, self.count()))
+    pub(super) fn audit_entry(&self) -> AuditEntry {
+        self.first_job.audit_entry(format!("sweep {}, of {} jobs", self.id, self.job_count()))
     }
 
-    pub(super) async fn is_repeat(&self, transaction: &Transaction) -> Result<bool> {
-        Ok(by_request(transaction, self.request).await?.is_some())
+    pub(super) async fn is_repeated_request(&self, transaction: &Transaction) -> Result<bool> {
+        Ok(find_by_request_key(transaction, self.request_key).await?.is_some())
     }
 
-    pub(super) fn row(&self, seqs: RangeInclusive<i64>, now: Timestamp) -> sweep::Model {
+    pub(super) fn to_row(&self, seqs: RangeInclusive<i64>, now: Timestamp) -> sweep::Model {
         sweep::Model {
             id: self.id.0,
-            vc: self.needs.account.0.0,
-            owner: self.first.user().to_owned(),
-            request_key: self.request,
+            vc: self.prerequisites.account.0.0,
+            owner: self.first_job.user().to_owned(),
+            request_key: self.request_key,
             create_time: now.as_millisecond(),
             first_seq: *seqs.start(),
             last_seq: *seqs.end(),
-            max_parallel: self.first.subject().spec.message().max_parallel(),
-            count: self.count(),
+            max_parallel: self.first_job.subject().spec.message().max_parallel(),
+            count: self.job_count(),
             succeeded: 0,
             failed: 0,
             killed: 0,
             deleted: 0,
-            request_digest: self.digest.clone(),
+            request_digest: self.request_digest.clone(),
         }
     }
 }
 
 impl sweep::Model {
-    fn head(&self) -> TaskHead {
-        TaskHead { id: TaskId(self.id), kind: TaskKind::Unspecified, owner: self.owner.clone(), vc: VcId(self.vc) }
+    fn to_task_identity(&self) -> TaskIdentity {
+        TaskIdentity { id: TaskId(self.id), kind: TaskKind::Unspecified, owner: self.owner.clone(), vc: VcId(self.vc) }
     }
 
     /// Without its virtual cluster's name.
-    pub(super) fn message(&self) -> Sweep {
+    pub(super) fn to_proto(&self) -> Sweep {
         let Self { max_parallel, count, succeeded, failed, killed, .. } = *self;
         let create_time = Timestamp::from_millisecond(self.create_time).ok().map(time::to_proto);
         let (id, owner) = (self.id.to_string(), self.owner.clone());
@@ -119,7 +129,7 @@ impl sweep::Model {
     }
 }
 
-async fn by_request(connection: &impl ConnectionTrait, request: Option<Uuid>) -> Result<Option<sweep::Model>> {
+async fn find_by_request_key(connection: &impl ConnectionTrait, request: Option<Uuid>) -> Result<Option<sweep::Model>> {
     let Some(request) = request else { return Ok(None) };
     Ok(sweep::Entity::find().filter(ColumnTrait::eq(&Column::RequestKey, request)).one(connection).await?)
 }
@@ -127,51 +137,54 @@ async fn by_request(connection: &impl ConnectionTrait, request: Option<Uuid>) ->
 impl Store {
     /// Does nothing if its request id has made a sweep already.
     pub async fn submit_sweep(&self, submission: SweepSubmission) -> Result<()> {
-        self.0.writer.write_many(Write::Sweep(Arc::new(submission))).await.map(drop)
+        self.0.writer.write_tasks(WriteOperation::SubmitSweep(Arc::new(submission))).await.map(drop)
     }
 
     /// The sweep that the caller has made under this request id. An error if that was from other specs.
-    pub async fn repeated_sweep(
+    pub async fn find_repeated_sweep(
         &self,
         caller: &Caller,
         request_id: &str,
         sent: &[TaskSpec],
-    ) -> Result<Option<TaskHead>> {
-        match by_request(&self.0.readers, request_key(caller.user(), request_id)).await? {
-            Some(earlier) if earlier.request_digest != digest(sent) => Err(Error::AlreadyExists(format!(
+    ) -> Result<Option<TaskIdentity>> {
+        match find_by_request_key(&self.0.readers, request_key(caller.user(), request_id)).await? {
+            Some(earlier) if earlier.request_digest != digest_specs(sent) => Err(Error::AlreadyExists(format!(
                 "request_id {} has made a sweep from other specs; use a new one",
                 quoted(request_id)
             ))),
-            earlier => Ok(earlier.map(|sweep| sweep.head())),
+            earlier => Ok(earlier.map(|sweep| sweep.to_task_identity())),
         }
     }
 
     /// As `heads`.
-    pub async fn sweep_heads(&self, prefix: &IdPrefix) -> Result<Vec<TaskHead>> {
-        let query =
-            sweep::Entity::find().filter(ColumnTrait::between(&Column::Id, *prefix.ids().start(), *prefix.ids().end()));
-        Ok(query.all(&self.0.readers).await?.iter().map(sweep::Model::head).collect())
+    pub async fn find_sweeps_by_prefix(&self, prefix: &IdPrefix) -> Result<Vec<TaskIdentity>> {
+        let query = sweep::Entity::find().filter(ColumnTrait::between(
+            &Column::Id,
+            *prefix.id_range().start(),
+            *prefix.id_range().end(),
+        ));
+        Ok(query.all(&self.0.readers).await?.iter().map(sweep::Model::to_task_identity).collect())
     }
 
-    pub async fn sweep(&self, permit: &Permit<TaskId>) -> Result<Sweep> {
+    pub async fn get_sweep(&self, permit: &Permit<TaskId>) -> Result<Sweep> {
         let row = sweep::Entity::find_by_id(permit.subject().0).one(&self.0.readers).await?;
         let row = row.ok_or_else(|| Error::NotFound(format!("there is no sweep {}", permit.subject())))?;
         let vc = self.directory().await?.vc_by_id(VcId(row.vc)).map(|vc| vc.name().to_owned());
-        Ok(Sweep { virtual_cluster: vc.unwrap_or_default(), ..row.message() })
+        Ok(Sweep { virtual_cluster: vc.unwrap_or_default(), ..row.to_proto() })
     }
 }
 
 /// What one commit adds to a sweep's.
 #[derive(Default)]
-pub(super) struct Counts {
+pub(super) struct SweepCountDelta {
     succeeded: i32,
     failed: i32,
     killed: i32,
     pub deleted: i32,
 }
 
-impl Counts {
-    pub fn add(&mut self, end: Option<TaskState>, is_deleted: bool) {
+impl SweepCountDelta {
+    pub fn count_job(&mut self, end: Option<TaskState>, is_deleted: bool) {
         self.succeeded += i32::from(end == Some(TaskState::Succeeded));
         self.failed += i32::from(end == Some(TaskState::Failed));
         self.killed += i32::from(end == Some(TaskState::Killed));
@@ -179,7 +192,7 @@ impl Counts {
     }
 }
 
-pub(super) async fn count(transaction: &Transaction, id: Uuid, more: &Counts) -> Result<()> {
+pub(super) async fn add_to_sweep_counts(transaction: &Transaction, id: Uuid, more: &SweepCountDelta) -> Result<()> {
     let columns = [
         (Column::Succeeded, more.succeeded),
         (Column::Failed, more.failed),
@@ -192,7 +205,7 @@ pub(super) async fn count(transaction: &Transaction, id: Uuid, more: &Counts) ->
     Ok(update.exec(transaction).await.map(drop)?)
 }
 
-pub(super) async fn drop_if_empty(transaction: &Transaction, id: Uuid) -> Result<()> {
+pub(super) async fn delete_sweep_if_empty(transaction: &Transaction, id: Uuid) -> Result<()> {
     let is_empty = Expr::col(Column::Deleted).eq(Expr::col(Column::Count));
     Ok(sweep::Entity::delete_many()
         .filter(ColumnTrait::eq(&Column::Id, id))

@@ -9,18 +9,18 @@ use uuid::Uuid;
 
 use super::{
     Store,
-    batch::Write,
-    draft::Needs,
+    batch::WriteOperation,
+    draft::SubmissionPrerequisites,
     entities::{attempt, task},
-    record::{Record, Row},
+    record::{TaskRecord, TaskRecordRow},
     rows::request_key,
 };
 use crate::{
     domain::{
         Error, Result,
-        access::{Caller, NewPort, Order, Permit, TaskHead},
+        access::{AddPortAccess, Caller, Permit, TaskIdentity, TaskOperationAccess},
         id::{IdPrefix, TaskId},
-        lifecycle::Change,
+        lifecycle::TaskChange,
         quoted,
         submit::NewTask,
         vc::VcId,
@@ -28,71 +28,77 @@ use crate::{
     proto::{Attempt, Task, TaskKind, TaskSpec},
 };
 
-const SHOWN_ATTEMPTS: u64 = 10;
+const MAX_SHOWN_ATTEMPTS: u64 = 10;
 /// Of definitions, and of older attempts without them. The reply must fit a client's usual limit.
-const SHOWN_BYTES: usize = 1 << 20;
+const MAX_SHOWN_BYTES: usize = 1 << 20;
 
-pub struct Submission {
+pub struct TaskSubmission {
     pub(super) permit: Permit<NewTask>,
-    pub(super) needs: Needs,
+    pub(super) prerequisites: SubmissionPrerequisites,
     request_id: String,
-    pub(super) request: Option<Uuid>,
-    pub(super) digest: Vec<u8>,
+    pub(super) request_key: Option<Uuid>,
+    pub(super) request_digest: Vec<u8>,
 }
 
 /// Repeats are compared by the spec as it was `sent`, so a change of templates or defaults does not make them differ.
-fn digest(kind: TaskKind, sent: &TaskSpec) -> Vec<u8> {
+fn digest_spec(kind: TaskKind, sent: &TaskSpec) -> Vec<u8> {
     Sha256::new_with_prefix(kind.as_str_name()).chain_update(sent.encode_to_vec()).finalize().to_vec()
 }
 
-impl Submission {
+impl TaskSubmission {
     /// An empty `request_id` is none.
     pub fn new(permit: Permit<NewTask>, request_id: &str, sent: &TaskSpec) -> Self {
         let request = request_key(permit.user(), request_id);
-        let digest = request.map(|_| digest(permit.subject().kind, sent)).unwrap_or_default();
-        Self { needs: Needs::of(&permit), permit, request_id: request_id.to_owned(), request, digest }
+        let digest = request.map(|_| digest_spec(permit.subject().kind, sent)).unwrap_or_default();
+        Self {
+            prerequisites: SubmissionPrerequisites::for_task(&permit),
+            permit,
+            request_id: request_id.to_owned(),
+            request_key: request,
+            request_digest: digest,
+        }
     }
 
     /// It does not name the other task, which its owner may no longer be allowed to see.
-    pub(super) fn conflict(&self) -> Error {
+    pub(super) fn request_id_conflict(&self) -> Error {
         let request = quoted(&self.request_id);
         Error::AlreadyExists(format!("request_id {request} has made a task from another spec; use a new one"))
     }
 }
 
 impl Store {
-    pub async fn submit(&self, submission: Submission) -> Result<Task> {
-        self.0.writer.write(Write::Submit(Arc::new(submission))).await
+    pub async fn submit_task(&self, submission: TaskSubmission) -> Result<Task> {
+        self.0.writer.write_one_task(WriteOperation::Submit(Arc::new(submission))).await
     }
 
     /// The tasks whose ids start with `prefix`, to check a caller's rights by. The shortest matches one in 65,536.
-    pub async fn heads(&self, prefix: &IdPrefix, kind: Option<TaskKind>) -> Result<Vec<TaskHead>> {
+    pub async fn find_tasks_by_prefix(&self, prefix: &IdPrefix, kind: Option<TaskKind>) -> Result<Vec<TaskIdentity>> {
         let query = task::Entity::find()
-            .filter(task::Column::Id.between(*prefix.ids().start(), *prefix.ids().end()))
+            .filter(task::Column::Id.between(*prefix.id_range().start(), *prefix.id_range().end()))
             .apply_if(kind, |query, kind| query.filter(task::Column::Kind.eq(i32::from(kind))));
-        self.heads_of(query).await
+        self.query_task_identities(query).await
     }
 
     /// The task that the caller has made from the same spec under this request id.
-    pub async fn repeated(
+    pub async fn find_repeated_task(
         &self,
         caller: &Caller,
         request_id: &str,
         kind: TaskKind,
         sent: &TaskSpec,
-    ) -> Result<Option<TaskHead>> {
+    ) -> Result<Option<TaskIdentity>> {
         let Some(request) = request_key(caller.user(), request_id) else { return Ok(None) };
         let query = task::Entity::find()
             .filter(task::Column::RequestKey.eq(request))
-            .filter(task::Column::RequestDigest.eq(digest(kind, sent)));
-        Ok(self.heads_of(query).await?.pop())
+            .filter(task::Column::RequestDigest.eq(digest_spec(kind, sent)));
+        Ok(self.query_task_identities(query).await?.pop())
     }
 
-    async fn heads_of(&self, query: Select<task::Entity>) -> Result<Vec<TaskHead>> {
+    async fn query_task_identities(&self, query: Select<task::Entity>) -> Result<Vec<TaskIdentity>> {
         let query =
             query.select_only().columns([task::Column::Id, task::Column::Kind, task::Column::Owner, task::Column::Vc]);
         let rows: Vec<(Uuid, i32, String, i64)> = query.into_tuple().all(&self.0.readers).await?;
-        let head = |(id, kind, owner, vc): (_, i32, _, _)| TaskHead {
+        let head = |(id, kind, owner, vc): (_, i32, _, _)| TaskIdentity {
             id: TaskId(id),
             kind: kind.try_into().unwrap_or_default(),
             owner,
@@ -102,13 +108,13 @@ impl Store {
     }
 
     /// The task with its latest attempt.
-    pub async fn task(&self, permit: &Permit<TaskId>) -> Result<Task> {
-        self.load(*permit.subject()).await
+    pub async fn get_task(&self, permit: &Permit<TaskId>) -> Result<Task> {
+        self.load_task(*permit.subject()).await
     }
 
     /// The task with its attempts up to `last`, or its newest ones, and their definitions.
-    pub async fn task_in_full(&self, permit: &Permit<TaskId>, last: Option<i32>) -> Result<Task> {
-        let mut task = self.task(permit).await?;
+    pub async fn get_task_with_attempts(&self, permit: &Permit<TaskId>, last: Option<i32>) -> Result<Task> {
+        let mut task = self.get_task(permit).await?;
         task.submitted_spec = self.submitted_spec(*permit.subject()).await?.or_else(|| task.spec_without_own_folders());
         if task.attempts.is_empty() {
             return Ok(task);
@@ -117,7 +123,7 @@ impl Store {
             .filter(attempt::Column::TaskId.eq(permit.subject().0))
             .filter(attempt::Column::Number.lte(last.unwrap_or(i32::MAX).min(task.attempt_number())))
             .order_by_desc(attempt::Column::Number)
-            .limit(SHOWN_ATTEMPTS)
+            .limit(MAX_SHOWN_ATTEMPTS)
             .all(&self.0.readers)
             .await?;
         let mut latest = task.attempts.pop();
@@ -128,15 +134,15 @@ impl Store {
                 continue;
             };
             older_bytes += if task.attempts.is_empty() { 0 } else { attempt.encoded_len() };
-            if older_bytes > SHOWN_BYTES {
+            if older_bytes > MAX_SHOWN_BYTES {
                 break;
             }
-            if defined_bytes < SHOWN_BYTES {
+            if defined_bytes < MAX_SHOWN_BYTES {
                 let intent = Attempt::decode(row.intent.as_slice()).unwrap_or_default();
                 for (replica, mut intent) in attempt.replicas.iter_mut().zip(intent.replicas) {
-                    if defined_bytes < SHOWN_BYTES {
+                    if defined_bytes < MAX_SHOWN_BYTES {
                         defined_bytes += intent.encoded_len();
-                        replica.swap_details(&mut intent);
+                        replica.swap_launch_details(&mut intent);
                     }
                 }
             }
@@ -153,32 +159,35 @@ impl Store {
     }
 
     /// Returns the tasks in the same order. Several, which must all set priorities, are obeyed all or none.
-    pub async fn obey(&self, orders: Vec<Permit<Order>>) -> Result<Vec<Task>> {
-        self.0.writer.write_many(Write::Orders(orders)).await
+    pub async fn apply_user_operations(&self, orders: Vec<Permit<TaskOperationAccess>>) -> Result<Vec<Task>> {
+        self.0.writer.write_tasks(WriteOperation::UserOperations(orders)).await
     }
 
     /// Obeys orders to kill, all or none. Returns how many of their tasks had not ended.
-    pub async fn kill(&self, orders: Vec<Permit<Order>>) -> Result<usize> {
-        Ok(self.0.writer.write_many(Write::Kill(orders)).await?.len())
+    pub async fn kill_tasks(&self, orders: Vec<Permit<TaskOperationAccess>>) -> Result<usize> {
+        Ok(self.0.writer.write_tasks(WriteOperation::Kill(orders)).await?.len())
     }
 
-    pub async fn add_port(&self, permit: Permit<NewPort>) -> Result<Task> {
-        self.0.writer.write(Write::AddPort(permit)).await
+    pub async fn add_port(&self, permit: Permit<AddPortAccess>) -> Result<Task> {
+        self.0.writer.write_one_task(WriteOperation::AddPort(permit)).await
     }
 
-    pub(super) async fn load(&self, id: TaskId) -> Result<Task> {
+    pub(super) async fn load_task(&self, id: TaskId) -> Result<Task> {
         let row =
             task::Entity::find().filter(task::Column::Id.eq(id.0)).into_partial_model().one(&self.0.readers).await?;
-        self.settle(row.ok_or_else(|| Error::no_task(id))?).await
+        self.decode_or_fail_task(row.ok_or_else(|| Error::task_not_found(id))?).await
     }
 
     /// Decodes a row. If that shows damage, the task's failure is committed before anyone is told of it.
-    pub(super) async fn settle(&self, row: Row) -> Result<Task> {
+    pub(super) async fn decode_or_fail_task(&self, row: TaskRecordRow) -> Result<Task> {
         let id = TaskId(row.id);
-        match Record::from(row) {
+        match TaskRecord::from(row) {
             // The writer fails any damaged task that it loads; the change itself does nothing.
-            record if record.newly_damaged => {
-                self.0.writer.write(Write::Change { id, change: Change::Hold(None) }).await
+            record if record.is_newly_damaged => {
+                self.0
+                    .writer
+                    .write_one_task(WriteOperation::ApplyChange { id, change: TaskChange::SetWaitReason(None) })
+                    .await
             }
             record => Ok(record.task),
         }

@@ -16,7 +16,7 @@ async fn warmed_up(timeouts: &[(&str, &str)]) -> (Site, Proxy, Client) {
     timeouts.iter().for_each(|(key, value)| site.server.config["kubernetes"][key] = json!(value));
     let proxy = site.add_proxy().await;
     let client = site.server.start().await;
-    client.output_of(script("true")).await;
+    client.run_and_get_log(script_spec("true")).await;
     (site, proxy, client)
 }
 
@@ -24,7 +24,7 @@ async fn warmed_up(timeouts: &[(&str, &str)]) -> (Site, Proxy, Client) {
 async fn jobs_share_one_watch_and_nothing_is_listed_again() {
     let (_site, proxy, client) = warmed_up(&[("watch_timeout", "290s")]).await;
     let lists = proxy.count(Call::ListPods);
-    futures::future::join_all([1, 2, 3].map(|_| client.output_of(script("sleep 2")))).await;
+    futures::future::join_all([1, 2, 3].map(|_| client.run_and_get_log(script_spec("sleep 2")))).await;
     assert_eq!((proxy.count(Call::WatchPods), proxy.count(Call::ListPods)), (1, lists));
 }
 
@@ -35,8 +35,8 @@ async fn passing_errors_and_a_lost_reply_are_retried_and_make_one_pod() {
     proxy.inject(Call::CreatePod, 1, Fault::refuse(429, "too many requests"));
     proxy.inject(Call::CreatePod, 1, Fault::LoseReply);
     proxy.inject(Call::CreatePod, ALWAYS, Fault::refuse(500, "a webhook is down"));
-    let id = client.submit(script("echo once")).await;
-    let task = client.reaches(&id, TaskState::Succeeded).await;
+    let id = client.submit(script_spec("echo once")).await;
+    let task = client.wait_for_state(&id, TaskState::Succeeded).await;
     assert_eq!((task.attempts.len(), client.log(&id).await.as_str(), proxy.hits()), (1, "once\n", 4));
     assert_eq!(client.warnings(&id).await.iter().filter(|warning| warning.contains("etcd is tired")).count(), 1);
 }
@@ -49,7 +49,7 @@ async fn an_api_that_never_takes_the_pod_does_not_keep_a_task_starting() {
     let proxy = site.add_proxy().await;
     proxy.inject(Call::CreatePod, ALWAYS, Fault::refuse(503, "down for repairs"));
     let client = site.server.start().await;
-    let task = client.reaches(&client.submit(script("true")).await, TaskState::Failed).await;
+    let task = client.wait_for_state(&client.submit(script_spec("true")).await, TaskState::Failed).await;
     assert_eq!((task.reason(), task.attempts.len(), task.retries), (Reason::LauncherUnavailable, 2, 0));
     assert_contains(task.message, "down for repairs");
 }
@@ -60,11 +60,11 @@ async fn l5_a_kill_during_a_create_is_stopping_until_the_pod_is_gone() {
     let released = CancellationToken::new();
     for (hits, fault) in [(1, Fault::Delay(released.clone())), (2, Fault::LoseReply)] {
         proxy.inject(Call::CreatePod, 1, fault);
-        let id = client.submit(script("sleep 300")).await;
+        let id = client.submit(script_spec("sleep 300")).await;
         proxy.has_hit(hits).await;
         assert_eq!(client.kill(&id).await.state(), TaskState::Stopping);
         released.cancel();
-        client.reaches(&id, TaskState::Killed).await;
+        client.wait_for_state(&id, TaskState::Killed).await;
         assert_eq!((proxy.created(), site.replicas().await), (1 + hits, vec![]));
     }
 }
@@ -74,21 +74,21 @@ async fn l5_a_pod_that_arrives_after_its_task_was_killed_is_swept() {
     let (site, proxy, client) = warmed_up(&[("request_timeout", "2s")]).await;
     let released = CancellationToken::new();
     proxy.inject(Call::CreatePod, ALWAYS, Fault::Delay(released.clone()));
-    let id = client.submit(script("sleep 300")).await;
+    let id = client.submit(script_spec("sleep 300")).await;
     proxy.has_hit(1).await;
     client.kill(&id).await;
-    client.reaches(&id, TaskState::Killed).await;
+    client.wait_for_state(&id, TaskState::Killed).await;
 
     let created = proxy.created();
     released.cancel();
-    until("the pod to arrive", async || proxy.created() > created).await;
-    until("the sweep", async || site.replicas().await.is_empty()).await;
+    wait_until("the pod to arrive", async || proxy.created() > created).await;
+    wait_until("the sweep", async || site.replicas().await.is_empty()).await;
 }
 
 #[tokio::test]
 async fn l7_a_pod_deleted_in_any_gap_of_the_watch_is_noticed() {
     let (site, proxy, client) = warmed_up(&[("watch_timeout", "2s"), ("request_timeout", "3s")]).await;
-    let id = client.submit(script("sleep 300")).await;
+    let id = client.submit(script_spec("sleep 300")).await;
     let expired =
         Fault::Stall(format!("{}\n", json!({"type": "ERROR", "object": status(410, "too old resource version")})));
     let gaps = [
@@ -98,13 +98,13 @@ async fn l7_a_pod_deleted_in_any_gap_of_the_watch_is_noticed() {
         vec![(Call::WatchPods, Fault::refuse(500, "no")), (Call::ListPods, Fault::Stall(String::new()))],
     ];
     for (attempt, faults) in (1..).zip(gaps) {
-        let (task, hits) = (client.runs_attempt(&id, attempt).await, proxy.hits());
+        let (task, hits) = (client.wait_for_ready_attempt(&id, attempt).await, proxy.hits());
         faults.into_iter().for_each(|(call, fault)| proxy.inject(call, ALWAYS, fault));
         proxy.break_open(Call::WatchPods);
         proxy.has_hit(hits + 1).await;
         site.destroy(&task).await;
         proxy.heal();
     }
-    let task = client.runs_attempt(&id, 5).await;
+    let task = client.wait_for_ready_attempt(&id, 5).await;
     assert!(task.attempts[..4].iter().all(|attempt| attempt.reason() == Reason::ReplicaLost));
 }

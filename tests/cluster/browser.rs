@@ -40,7 +40,7 @@ impl Browser {
             chromium.stderr(Stdio::piped()).stdout(Stdio::null()).kill_on_drop(true).spawn().expect("chromium");
         let mut lines = BufReader::new(process.stderr.take().unwrap()).lines();
         let url = loop {
-            let line = in_time("Chromium to start", lines.next_line()).await.unwrap().expect("Chromium exited");
+            let line = with_timeout("Chromium to start", lines.next_line()).await.unwrap().expect("Chromium exited");
             if let Some(url) = line.strip_prefix("DevTools listening on ") {
                 break url.to_owned();
             }
@@ -68,7 +68,7 @@ impl Browser {
         }
         self.socket.send(call.to_string().into()).await.unwrap();
         loop {
-            let message = in_time(method, self.socket.next()).await.unwrap().unwrap();
+            let message = with_timeout(method, self.socket.next()).await.unwrap().unwrap();
             let mut message: Value = serde_json::from_slice(&message.into_data()).unwrap();
             if message["id"] == self.calls {
                 return message["result"].take();
@@ -86,7 +86,7 @@ impl Browser {
     }
 
     async fn until(&mut self, expression: &str) {
-        let shown = until(expression, async || self.evaluate(&format!("!!({expression})")).await == true);
+        let shown = wait_until(expression, async || self.evaluate(&format!("!!({expression})")).await == true);
         if let Err(failure) = AssertUnwindSafe(shown).catch_unwind().await {
             self.screenshot("failure").await;
             std::panic::resume_unwind(failure);
@@ -150,12 +150,14 @@ impl Browser {
 async fn a_link_lands_in_jupyterlab_and_tensorboard_and_neither_a_stranger_nor_a_sibling_page_gets_in() {
     let mut site = Site::new().await;
     site.server.address = "127.0.0.1:0".into();
-    let (mut site, _, ana) = site.with_ana().await;
+    let (mut site, _, ana) = site.start_with_user_ana().await;
     let job = ana.try_submit(training("resnet", "/job/logs", 0.1), "").await.unwrap();
-    let link = Ran::of(site.server.yard(&["notebook", "start"]).env("YARD_TOKEN", ana.token()).env_remove("BROWSER"))
-        .await
-        .ok();
-    let (lab, mut browser) = (Visitor::at(&site.server, &link).origin, Browser::start().await);
+    let link = FinishedCommand::run(
+        site.server.yard_command(&["notebook", "start"]).env("YARD_TOKEN", ana.token()).env_remove("BROWSER"),
+    )
+    .await
+    .expect_success();
+    let (lab, mut browser) = (HttpTestClient::anonymous(&site.server, &link).origin, Browser::start().await);
 
     browser.visit(&link).await;
     browser.click(".jp-LauncherCard[data-category=Notebook]").await;
@@ -169,16 +171,16 @@ async fn a_link_lands_in_jupyterlab_and_tensorboard_and_neither_a_stranger_nor_a
     browser.shows("still 42 after a restart").await;
     browser.screenshot("jupyterlab").await;
 
-    ana.reaches(&job.id, TaskState::Succeeded).await;
-    let board = ana.visit(&site.server, &job.tensorboard_id).await;
-    until("the loss", async || board.get("/data/plugin/scalars/tags").await.contains("loss")).await;
+    ana.wait_for_state(&job.id, TaskState::Succeeded).await;
+    let board = ana.open_in_browser(&site.server, &job.tensorboard_id).await;
+    wait_until("the loss", async || board.get("/data/plugin/scalars/tags").await.contains("loss")).await;
     browser.new_tab().await;
-    browser.visit(&ana.link(&job.tensorboard_id, "").await).await;
+    browser.visit(&ana.create_open_link(&job.tensorboard_id, "").await).await;
     browser.shows("resnet").await;
     // The curve is on a canvas. Below it stands its last step.
     browser.until("document.querySelector('scalar-card line-chart').offsetWidth").await;
     browser.until("/resnet[^]*\\b49\\b/.test(document.querySelector('scalar-card-data-table').innerText)").await;
-    until("the curve", async || browser.dots_of_the_curve().await > 100).await;
+    wait_until("the curve", async || browser.dots_of_the_curve().await > 100).await;
     browser.screenshot("tensorboard").await;
 
     // This page is of the same site as the notebook, whose cookie the browser has.

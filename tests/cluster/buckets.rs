@@ -15,14 +15,17 @@ async fn a_probe_of_an_s3_bucket_passes_only_with_the_right_credentials() {
     let admin = site.server.start().await;
     site.add_s3(&admin).await;
     for key in ["right", "wrong"] {
-        site.server.run(&["storage", "create", key, "--url", "s3://runs/a team", "--secret", key]).await.ok();
+        site.server
+            .run_yard(&["storage", "create", key, "--url", "s3://runs/a team", "--secret", key])
+            .await
+            .expect_success();
     }
     assert_contains(
-        site.server.run(&["storage", "probe", "right"]).await.ok(),
+        site.server.run_yard(&["storage", "probe", "right"]).await.expect_success(),
         "to s3://runs/a team, read it back and deleted it",
     );
-    let refused = site.server.run(&["storage", "probe", "wrong"]).await;
-    assert!(refused.code != Some(0) && refused.stdout.contains("SignatureDoesNotMatch"), "{refused:?}");
+    let refused = site.server.run_yard(&["storage", "probe", "wrong"]).await;
+    assert!(refused.exit_code != Some(0) && refused.stdout.contains("SignatureDoesNotMatch"), "{refused:?}");
 }
 
 #[tokio::test]
@@ -36,5 +39,5 @@ async fn a_job_gets_a_buckets_url_and_its_credentials() {
     }
     let show = "echo $YARD_STORAGE_S3 $AWS_ACCESS_KEY_ID $YARD_STORAGE_MY_GCS $(cat $GOOGLE_APPLICATION_CREDENTIALS)";
     let job = json!({"script": show, "mounts": [{"storage": "s3", "subPath": "x"}, {"storage": "my-gcs"}]});
-    assert_eq!(admin.output_of(job).await, "s3://a/b/x id gs://c {}\n");
+    assert_eq!(admin.run_and_get_log(job).await, "s3://a/b/x id gs://c {}\n");
 }

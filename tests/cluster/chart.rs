@@ -9,7 +9,7 @@ use tokio::{net::TcpListener, process::Command, sync::OnceCell};
 
 use crate::{
     postgres::Postgres,
-    site::{Site, kubectl, object, on_node, test_cluster},
+    site::{Site, kubectl, node_command, object_from_json, test_cluster_command},
     support::*,
 };
 
@@ -22,8 +22,12 @@ async fn load_image() {
     static LOADED: OnceCell<()> = OnceCell::const_new();
     let load = async || {
         let root = tempfile::tempdir().unwrap();
-        Ran::of(Command::new("sh").args(["-ec", MAKE_IMAGE, YARD]).current_dir(&root)).await.ok();
-        Ran::of(&mut test_cluster(&["load", IMAGE, root.path().to_str().unwrap()])).await.ok();
+        FinishedCommand::run(Command::new("sh").args(["-ec", MAKE_IMAGE, YARD_BINARY]).current_dir(&root))
+            .await
+            .expect_success();
+        FinishedCommand::run(&mut test_cluster_command(&["load", IMAGE, root.path().to_str().unwrap()]))
+            .await
+            .expect_success();
     };
     LOADED.get_or_init(load).await;
 }
@@ -35,7 +39,7 @@ async fn way_to(target: String) -> String {
     tokio::spawn(async move {
         while let Ok((socket, _)) = listener.accept().await {
             let socket = std::os::fd::OwnedFd::from(socket.into_std().unwrap());
-            let mut socat = on_node(&["socat", "-", &format!("TCP:{target},nodelay")]);
+            let mut socat = node_command(&["socat", "-", &format!("TCP:{target},nodelay")]);
             let mut socat =
                 socat.stdin(socket.try_clone().unwrap()).stdout(socket).stderr(Stdio::null()).spawn().unwrap();
             tokio::spawn(async move { socat.wait().await });
@@ -44,15 +48,17 @@ async fn way_to(target: String) -> String {
     address
 }
 
-async fn helm(site: &Site, command: &[&str], mut values: Value) -> Ran {
+async fn helm(site: &Site, command: &[&str], mut values: Value) -> FinishedCommand {
     let (file, mut images) = (site.server.folder.path().join("values.json"), site.server.config["kubernetes"].clone());
     images.as_object_mut().unwrap().remove("namespace");
     (values["image"], values["config"]["kubernetes"]) = (json!({"repository": "test/marshalyard"}), images);
     values["tasks"]["namespace"] = json!(site.second_namespace());
     fs::write(&file, values.to_string()).unwrap();
     let mut helm = Command::new("helm");
-    Ran::of(helm.args(command).args(["yard", "deploy/chart", "--namespace", site.namespace(), "--values"]).arg(file))
-        .await
+    FinishedCommand::run(
+        helm.args(command).args(["yard", "deploy/chart", "--namespace", site.namespace(), "--values"]).arg(file),
+    )
+    .await
 }
 
 async fn get(site: &Site, object: &str, template: &str) -> String {
@@ -63,12 +69,12 @@ async fn get(site: &Site, object: &str, template: &str) -> String {
 async fn install(site: &mut Site, values: Value) -> (Client, String) {
     load_image().await;
     kubectl(&["label", "namespace", site.namespace(), "pod-security.kubernetes.io/enforce=restricted"]).await;
-    helm(site, &["upgrade", "--install", "--wait"], values).await.ok();
+    helm(site, &["upgrade", "--install", "--wait"], values).await.expect_success();
     let service = get(site, "service/yard", "{{.spec.clusterIP}}").await;
     site.server.set_token(&get(site, "secret/yard-admin", "{{.data.token | base64decode}}").await);
     site.server.address = way_to(format!("{service}:50051")).await;
     let admin = Client::new(&site.server.address, &site.server.token());
-    until("the Service", async || admin.try_call("WhoAmI", json!({})).await.is_ok()).await;
+    wait_until("the Service", async || admin.try_call("WhoAmI", json!({})).await.is_ok()).await;
     (admin, way_to(format!("{service}:8080")).await)
 }
 
@@ -86,7 +92,7 @@ async fn from_a_pod(site: &Site, audience: &str, script: &str) -> String {
     });
     site.create::<Pod>(json!({"metadata": {"name": audience}, "spec": spec})).await;
     let phase = async || site.pods.get(audience).await.unwrap().status.unwrap().phase.unwrap();
-    until("the pod to end", async || ["Succeeded", "Failed"].contains(&&*phase().await)).await;
+    wait_until("the pod to end", async || ["Succeeded", "Failed"].contains(&&*phase().await)).await;
     site.pods.logs(audience, &Default::default()).await.unwrap()
 }
 
@@ -95,21 +101,25 @@ async fn two_replicas_on_postgresql_serve_every_kind_outlast_a_rolling_restart_a
     let (mut site, postgres) = (Site::new().await, Postgres::for_pods().await);
     site.create::<Secret>(json!({"metadata": {"name": "database"}, "stringData": {"url": postgres.url()}})).await;
     let (admin, gateway) = install(&mut site, json!({"replicas": 2, "database": {"secretName": "database"}})).await;
-    let said = site.server.run(&["doctor"]).await.ok();
+    let said = site.server.run_yard(&["doctor"]).await.expect_success();
     assert!(said.contains("Servers: 2.") && said.contains("has all that it needs"), "{said}");
 
-    let job =
-        admin.submit(json!({"script": format!("echo before; {GATE}; echo after"), "pytorch": {"nodes": 2}})).await;
+    let job = admin
+        .submit(json!({"script": format!("echo before; {WAIT_FOR_GATE}; echo after"), "pytorch": {"nodes": 2}}))
+        .await;
     let (notebook, shell) = (admin.launch("Notebook", json!({})).await, admin.launch("Shell", json!({})).await);
     for id in [&job, &notebook, &shell] {
-        assert_eq!(admin.until(id, "ready", |task| task.ready).await.attempts[0].namespace, site.second_namespace());
+        assert_eq!(
+            admin.wait_for_task(id, "ready", |task| task.ready).await.attempts[0].namespace,
+            site.second_namespace()
+        );
     }
     let grpc = std::mem::replace(&mut site.server.address, gateway);
-    let lab = admin.visit(&site.server, &notebook).await;
+    let lab = admin.open_in_browser(&site.server, &notebook).await;
     site.server.address = grpc;
 
     let group = format!("k8s:{}", site.namespace());
-    site.server.run(&["acl", "grant", "user", "--group", &group, "--vc", "default"]).await.ok();
+    site.server.run_yard(&["acl", "grant", "user", "--group", &group, "--vc", "default"]).await.expect_success();
     let (ours, theirs) = tokio::join!(
         from_a_pod(&site, "marshalyard", "yard run -- sh -c 'echo I am $YARD_OWNER'"),
         from_a_pod(&site, "other", "yard whoami")
@@ -122,7 +132,7 @@ async fn two_replicas_on_postgresql_serve_every_kind_outlast_a_rolling_restart_a
         for step in ["restart", "status"] {
             kubectl(&["rollout", step, "deployment/yard", "--namespace", site.namespace()]).await;
         }
-        until("the old pods to go", async || {
+        wait_until("the old pods to go", async || {
             site.replicas().await.iter().filter(|pod| before.contains(pod)).count() == 2
         })
         .await;
@@ -130,24 +140,32 @@ async fn two_replicas_on_postgresql_serve_every_kind_outlast_a_rolling_restart_a
     };
     let meanwhile = async {
         while !restarted.get() {
-            assert_eq!(site.server.run(&["run", "--", "sh", "-c", "echo a; sleep 1; echo b"]).await.ok(), "a\nb\n");
+            assert_eq!(
+                site.server.run_yard(&["run", "--", "sh", "-c", "echo a; sleep 1; echo b"]).await.expect_success(),
+                "a\nb\n"
+            );
         }
     };
     tokio::join!(restart, meanwhile);
     assert_eq!(lab.get("/api/kernels").await.json(), json!([]));
-    assert_eq!(site.server.run(&["ssh", &shell, "--", "echo", "inside"]).await.ok(), "inside\n");
+    assert_eq!(site.server.run_yard(&["ssh", &shell, "--", "echo", "inside"]).await.expect_success(), "inside\n");
     for replica in ["worker-0", "worker-1"] {
-        site.server.run(&["exec", &job, "--replica", replica, "touch", "gate"]).await;
+        site.server.run_yard(&["exec", &job, "--replica", replica, "touch", "gate"]).await;
     }
-    admin.reaches(&job, TaskState::Succeeded).await;
+    admin.wait_for_state(&job, TaskState::Succeeded).await;
     assert_eq!(admin.log(&job).await, "before\nbefore\nafter\nafter\n");
     assert!(admin.list().await.iter().all(|task| task.attempt_number() == 1 && task.state() != TaskState::Failed));
 
-    let steps = blocks("docs/admins/deployment.md", "sh").into_iter().find(|block| block.contains("helm uninstall")).unwrap();
+    let steps = doc_code_blocks("docs/admins/deployment.md", "sh")
+        .into_iter()
+        .find(|block| block.contains("helm uninstall"))
+        .unwrap();
     let steps = steps.replace("--namespace yard ", &format!("--namespace {} ", site.namespace()));
-    Ran::of(Command::new("sh").args(["-ec", &steps.replace("yard-tasks", &site.second_namespace())])).await.ok();
+    FinishedCommand::run(Command::new("sh").args(["-ec", &steps.replace("yard-tasks", &site.second_namespace())]))
+        .await
+        .expect_success();
     let left = ["get", "pods,services,networkpolicies", "--output", "name", "--namespace", &site.second_namespace()];
-    until("its pods to go", async || kubectl(&left).await.is_empty()).await;
+    wait_until("its pods to go", async || kubectl(&left).await.is_empty()).await;
 }
 
 /// The API server is an OpenID Connect provider too, with TLS and RSA keys.
@@ -159,10 +177,10 @@ async fn one_replica_keeps_sqlite_and_its_token_across_an_upgrade_and_trusts_a_r
     std::os::unix::fs::chown(&folder, Some(65532), None).unwrap();
     let claim = json!({"name": "yard", "namespace": site.namespace()});
     let volume = json!({"capacity": {"storage": "20Gi"}, "accessModes": ["ReadWriteOnce"], "hostPath": {"path": folder}, "claimRef": claim});
-    let volume = object(json!({"metadata": {"name": site.namespace()}, "spec": volume}));
+    let volume = object_from_json(json!({"metadata": {"name": site.namespace()}, "spec": volume}));
     kube::Api::<PersistentVolume>::all(site.cluster.clone()).create(&Default::default(), &volume).await.unwrap();
     let (admin, _) = install(&mut site, json!({})).await;
-    assert_eq!(admin.output_of(script("echo kept")).await, "kept\n");
+    assert_eq!(admin.run_and_get_log(script_spec("echo kept")).await, "kept\n");
     assert!(folder.join("yard.db").exists());
 
     let public = ["--clusterrole", "system:service-account-issuer-discovery", "--group", "system:unauthenticated"];
@@ -181,8 +199,8 @@ async fn one_replica_keeps_sqlite_and_its_token_across_an_upgrade_and_trusts_a_r
 
     assert_eq!(get(&site, "ingress/yard-gateway", "{{(index .spec.rules 0).host}}").await, "*.apps.example");
     let id = again.submit(json!({"script": "sleep 300", "ports": [{"name": "web", "port": 80}]})).await;
-    again.runs_attempt(&id, 1).await;
-    assert_contains(again.link(&id, "web").await, &format!("https://web-{id}.apps.example/"));
+    again.wait_for_ready_attempt(&id, 1).await;
+    assert_contains(again.create_open_link(&id, "web").await, &format!("https://web-{id}.apps.example/"));
 }
 
 #[tokio::test]
@@ -203,9 +221,9 @@ async fn values_that_cannot_work_are_refused_by_name() {
         (json!({"podLabels": {"injected": true}}), "injected"),
         (json!({"ingress": {"grpc": {"host": "https://a.example"}}}), "host"),
     ] {
-        assert_contains(helm(&site, &["template"], values).await.error(), words);
+        assert_contains(helm(&site, &["template"], values).await.expect_failure(), words);
     }
-    helm(&site, &["template"], json!({"config": null})).await.ok();
+    helm(&site, &["template"], json!({"config": null})).await.expect_success();
 }
 
 #[tokio::test]
@@ -213,8 +231,10 @@ async fn with_linkerds_header_the_chart_turns_protocol_detection_off() {
     let site = Site::new().await;
     let with_header = |header| json!({"config": {"identity": {"mesh": {"header": header, "peers": ["self"]}}}});
     assert_contains(
-        helm(&site, &["template"], with_header("l5d-client-id")).await.ok(),
+        helm(&site, &["template"], with_header("l5d-client-id")).await.expect_success(),
         "port: grpc\n  proxyProtocol: gRPC",
     );
-    assert!(!helm(&site, &["template"], with_header("x-forwarded-client-cert")).await.ok().contains("linkerd"));
+    assert!(
+        !helm(&site, &["template"], with_header("x-forwarded-client-cert")).await.expect_success().contains("linkerd")
+    );
 }

@@ -20,7 +20,7 @@ async fn runs_across_a_restart(language: &str, argv: [&str; 2]) {
     example.env("no_grpc_proxy", site.server.address.split(':').next().unwrap());
     let mut example = example.stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
     let (mut output, mut lines) = (BufReader::new(example.stdout.take().unwrap()).lines(), Vec::new());
-    while let Some(line) = in_time("a line", output.next_line()).await.unwrap() {
+    while let Some(line) = with_timeout("a line", output.next_line()).await.unwrap() {
         if line.starts_with("event STARTING") && !lines.iter().any(|line: &String| line.starts_with("event STARTING")) {
             site.server.crash().await;
             site.server.start().await;
@@ -34,10 +34,13 @@ async fn runs_across_a_restart(language: &str, argv: [&str; 2]) {
     let events = admin.events(of("job")[0]).await;
     assert_eq!(
         of("event"),
-        Vec::from_iter(events.iter().map(|event| format!("{}: {}", event.state().word(), event.message)))
+        Vec::from_iter(events.iter().map(|event| format!("{}: {}", event.state().as_str(), event.message)))
     );
     assert!(!of("reconnecting").is_empty() && of("event").pop().unwrap().starts_with("SUCCEEDED"), "{lines:?}");
-    assert_eq!(Visitor::through(&site.server, of("notebook")[0]).await.get("/api/kernels").await.json(), json!([]));
+    assert_eq!(
+        HttpTestClient::from_link(&site.server, of("notebook")[0]).await.get("/api/kernels").await.json(),
+        json!([])
+    );
 }
 
 #[tokio::test]

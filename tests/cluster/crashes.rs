@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::{
     postgres::tap,
-    site::{Site, noting},
+    site::{Site, start_recording_spec},
     support::*,
     tripwire::Side,
 };
@@ -19,20 +19,22 @@ enum Writes {
 /// Returns its id.
 async fn live(client: &Client, job: &Value, request_id: &str) -> String {
     let mut id = String::new();
-    until("a submission", async || client.try_submit(job.clone(), request_id).await.map(|task| id = task.id).is_ok())
-        .await;
-    until("its end", async || client.try_get(&id).await.is_ok_and(|task| task.state().has_ended())).await;
+    wait_until("a submission", async || {
+        client.try_submit(job.clone(), request_id).await.map(|task| id = task.id).is_ok()
+    })
+    .await;
+    wait_until("its end", async || client.try_get(&id).await.is_ok_and(|task| task.state().has_ended())).await;
     id
 }
 
 /// All that must not depend on a crash. Whether it was seen to run may.
 async fn outcome(site: &Site, client: &Client, id: &str) -> String {
-    until("its objects to go", async || site.objects().await.is_empty()).await;
+    wait_until("its objects to go", async || site.task_object_names().await.is_empty()).await;
     let (task, log) = (client.get(id).await, client.log(id).await);
     let changes = client.events(id).await.into_iter().filter(|event| event.r#type() == EventType::State);
     let states = Vec::from_iter(changes.map(|event| event.state()).filter(|state| *state != TaskState::Running));
     let counts = (task.exit_code, task.attempts.len(), task.retries, task.faults);
-    format!("{states:?} {:?} {counts:?} {:?} {log:?}", task.reason(), site.starts(id))
+    format!("{states:?} {:?} {counts:?} {:?} {log:?}", task.reason(), site.recorded_starts(id))
 }
 
 async fn crash_at_each(writes: Writes, side: Side, replicas: u32) {
@@ -44,9 +46,9 @@ async fn crash_at_each(writes: Writes, side: Side, replicas: u32) {
     }
     site.server.config["kubernetes"]["network_policies"] = json!(true);
     let client = site.server.start().await;
-    site.add_notes(&client).await;
+    site.add_start_record_storage(&client).await;
     client.call("SetSecret", json!({"name": "word", "value": "said"})).await;
-    let mut job = noting("echo $WORD");
+    let mut job = start_recording_spec("echo $WORD");
     (job["secretEnv"], job["pytorch"]) =
         (json!({"WORD": "word"}), json!((replicas > 1).then(|| json!({"nodes": replicas}))));
 

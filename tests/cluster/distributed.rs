@@ -30,7 +30,7 @@ async fn let_in(site: &Site) {
 
 /// The job once it backs off for the first time, by when nothing of it is left.
 async fn requeued(site: &Site, client: &Client, id: &str) -> Task {
-    let task = client.until(id, "requeued", |task| task.retry_time.is_some()).await;
+    let task = client.wait_for_task(id, "requeued", |task| task.retry_time.is_some()).await;
     assert_eq!(
         (task.state(), task.retries, site.replicas().await, services(site).await),
         (TaskState::Queued, 0, vec![], vec![])
@@ -52,14 +52,17 @@ async fn d1_a_quota_that_refuses_the_third_of_four_pods_costs_all_of_them_and_no
         .delete("two", &DeleteParams::default())
         .await
         .unwrap();
-    assert_eq!((client.reaches(&id, TaskState::Succeeded).await.faults, client.log(&id).await), (0, "ran\n".repeat(4)));
+    assert_eq!(
+        (client.wait_for_state(&id, TaskState::Succeeded).await.faults, client.log(&id).await),
+        (0, "ran\n".repeat(4))
+    );
 }
 
 #[tokio::test]
 async fn d1_a_pod_that_is_never_placed_costs_all_of_them_and_no_retry() {
     let mut site = Site::new().await;
     site.server.config["tasks"] = json!({"placement_deadline": "4s", "retry_backoff": "5s"});
-    site.leave_nodes_to_kubernetes();
+    site.disable_node_fit();
     let client = site.server.start().await;
     let id = client.submit(held_back(&site, json!({"script": "echo ran", "pytorch": {"nodes": 3}}), "worker", 2)).await;
     let task = requeued(&site, &client, &id).await;
@@ -70,13 +73,13 @@ async fn d1_a_pod_that_is_never_placed_costs_all_of_them_and_no_retry() {
         task.message
     );
     let_in(&site).await;
-    client.reaches(&id, TaskState::Succeeded).await;
+    client.wait_for_state(&id, TaskState::Succeeded).await;
 }
 
 #[tokio::test]
 async fn d2_workers_wait_for_a_chief_that_is_a_minute_late_and_then_reach_it_by_name() {
     let mut site = Site::new().await;
-    site.leave_nodes_to_kubernetes();
+    site.disable_node_fit();
     let client = site.server.start().await;
     let script = r#"if [ $YARD_ROLE = chief ]; then for worker in 1 2; do echo hello | nc -l -p $YARD_PORT; done; exit; fi
         nslookup -type=a "${YARD_FIRST_PEER%:*}.$(awk '$1 == "search" { print $2 }' /etc/resolv.conf)" >/dev/null || exit 9
@@ -86,7 +89,7 @@ async fn d2_workers_wait_for_a_chief_that_is_a_minute_late_and_then_reach_it_by_
         Vec::from_iter(task.attempts.iter().flat_map(|attempt| &attempt.replicas).map(|replica| replica.state()))
     };
     let waiting = [ReplicaState::Created, ReplicaState::Placed, ReplicaState::Placed];
-    client.until(&id, "placed but for the chief", |task| states(task) == waiting).await;
+    client.wait_for_task(&id, "placed but for the chief", |task| states(task) == waiting).await;
     let service = services(&site).await.remove(0);
     let spec = service.spec.unwrap();
     assert_eq!((spec.cluster_ip.as_deref(), spec.publish_not_ready_addresses), (Some("None"), Some(true)));
@@ -96,7 +99,7 @@ async fn d2_workers_wait_for_a_chief_that_is_a_minute_late_and_then_reach_it_by_
     tokio::time::sleep(std::time::Duration::from_secs(60)).await;
     assert_eq!(states(&client.get(&id).await), waiting);
     let_in(&site).await;
-    assert_eq!(client.reaches(&id, TaskState::Succeeded).await.attempt_number(), 1);
+    assert_eq!(client.wait_for_state(&id, TaskState::Succeeded).await.attempt_number(), 1);
     let log = client.log(&id).await;
     assert!(log.contains("from 0") && log.contains("from 1"), "{log}");
     assert_eq!(services(&site).await, []);
@@ -107,10 +110,10 @@ async fn d2_the_wait_for_peers_is_bounded_and_names_who_is_missing() {
     let mut site = Site::new().await;
     (site.server.config["kubernetes"]["peer_timeout"], site.server.config["tasks"]["max_faults"]) =
         (json!("2s"), json!(0));
-    site.leave_nodes_to_kubernetes();
+    site.disable_node_fit();
     let client = site.server.start().await;
     let id = client.submit(held_back(&site, json!({"script": "true", "tensorflow": {"workers": 1}}), "chief", 0)).await;
-    let task = client.reaches(&id, TaskState::Failed).await;
+    let task = client.wait_for_state(&id, TaskState::Failed).await;
     assert!(
         task.reason() == Reason::PeerUnreachable && task.message.contains("the name chief-0.yard-"),
         "{}",
@@ -121,11 +124,12 @@ async fn d2_the_wait_for_peers_is_bounded_and_names_who_is_missing() {
 #[tokio::test]
 async fn a_retry_would_rather_avoid_the_node_that_failed_it_and_each_pod_has_its_own_placement() {
     let mut site = Site::new().await;
-    site.leave_nodes_to_kubernetes();
+    site.disable_node_fit();
     let client = site.server.start().await;
     let_in(&site).await;
     let spec = json!({"script": "[ $YARD_ATTEMPT = 2 ]", "pytorch": {"nodes": 2}, "maxRetries": 1});
-    let task = client.reaches(&client.submit(held_back(&site, spec, "worker", 1)).await, TaskState::Succeeded).await;
+    let task =
+        client.wait_for_state(&client.submit(held_back(&site, spec, "worker", 1)).await, TaskState::Succeeded).await;
     let pod = |attempt: usize, rank: usize| {
         serde_json::from_str::<Value>(&task.attempts[attempt].replicas[rank].definition).unwrap()["spec"].take()
     };
@@ -151,9 +155,15 @@ async fn a_retry_would_rather_avoid_the_node_that_failed_it_and_each_pod_has_its
 async fn what_would_go_with_its_pod_is_refused_as_a_checkpoint_dir_and_cannot_be_copied_later() {
     let (site, client) = Site::started().await;
     assert_contains(
-        client.refusal("SubmitJob", json!({"spec": {"script": "true", "checkpointDir": "/tmp/saved"}})).await,
+        client
+            .call_expecting_error("SubmitJob", json!({"spec": {"script": "true", "checkpointDir": "/tmp/saved"}}))
+            .await,
         "is on no storage",
     );
-    let id = client.reaches(&client.submit(script("touch /tmp/result")).await, TaskState::Succeeded).await.id;
-    assert_contains(site.server.run(&["cp", &format!("{id}:/tmp/result")]).await.error(), "is on no storage");
+    let id =
+        client.wait_for_state(&client.submit(script_spec("touch /tmp/result")).await, TaskState::Succeeded).await.id;
+    assert_contains(
+        site.server.run_yard(&["cp", &format!("{id}:/tmp/result")]).await.expect_failure(),
+        "is on no storage",
+    );
 }

@@ -16,7 +16,7 @@ const SAVER: &str =
 async fn placed(client: &Client, id: &str) -> Task {
     let is_placed =
         |task: &Task| task.attempts.last().is_some_and(|attempt| attempt.replicas[0].state() == ReplicaState::Placed);
-    client.until(id, "placed", is_placed).await
+    client.wait_for_task(id, "placed", is_placed).await
 }
 
 async fn report(site: &Site, task: &Task, status: Value) {
@@ -34,7 +34,7 @@ fn container(state: Value) -> Value {
 async fn l2_five_ways_to_die_have_five_reasons_and_no_invented_exit_code() {
     let mut site = Site::new().await;
     site.server.config["tasks"]["max_faults"] = json!(0);
-    let job = site.add_pretend_node().await;
+    let job = site.add_fake_node().await;
     let client = site.server.start().await;
     let killed = |reason| container(json!({"terminated": {"exitCode": 137, "reason": reason}}));
     let evicted = json!({"reason": "Evicted", "message": "The node was low on memory.", "containerStatuses": killed("ContainerStatusUnknown")});
@@ -62,7 +62,7 @@ async fn l2_five_ways_to_die_have_five_reasons_and_no_invented_exit_code() {
         let id = client.submit(job.clone()).await;
         status["phase"] = json!("Failed");
         report(&site, &placed(&client, &id).await, status).await;
-        let task = client.reaches(&id, TaskState::Failed).await;
+        let task = client.wait_for_state(&id, TaskState::Failed).await;
         assert_eq!(
             (task.reason(), task.exit_code, task.attempts[0].replicas[0].exit_code, task.faults),
             (reason, exit_code, exit_code, faults)
@@ -74,14 +74,14 @@ async fn l2_five_ways_to_die_have_five_reasons_and_no_invented_exit_code() {
 #[tokio::test]
 async fn l3_a_pod_that_succeeds_and_is_deleted_while_the_server_is_down_does_not_run_again() {
     let (mut site, client) = Site::started().await;
-    let task = client.reaches(&client.submit(script(GATE)).await, TaskState::Running).await;
+    let task = client.wait_for_state(&client.submit(script_spec(WAIT_FOR_GATE)).await, TaskState::Running).await;
     site.server.crash().await;
     site.open_gate(&task).await;
-    site.program_has_ended(&task).await;
+    site.wait_for_program_end(&task).await;
     site.pods.delete(&pod_name(&task), &DeleteParams::default()).await.unwrap();
 
     let client = site.server.start().await;
-    let task = client.reaches(&task.id, TaskState::Succeeded).await;
+    let task = client.wait_for_state(&task.id, TaskState::Succeeded).await;
     assert_eq!((task.attempts.len(), task.exit_code, site.replicas().await), (1, Some(0), vec![]));
 }
 
@@ -89,9 +89,9 @@ async fn l3_a_pod_that_succeeds_and_is_deleted_while_the_server_is_down_does_not
 async fn l9_an_evicted_job_that_saves_and_exits_0_is_requeued() {
     let (site, client) = Site::started().await;
     let id = client.submit(json!({"command": ["sh", "-c", SAVER]})).await;
-    client.has_logged(&id, "up").await;
+    client.wait_for_log_text(&id, "up").await;
     site.pods.evict(&pod_name(&client.get(&id).await), &EvictParams::default()).await.unwrap();
-    let task = client.reaches(&id, TaskState::Succeeded).await;
+    let task = client.wait_for_state(&id, TaskState::Succeeded).await;
     assert_eq!((task.attempts[0].reason(), task.retries, task.faults), (Reason::Evicted, 0, 0));
     assert_eq!(client.log(&id).await, "up\nsaved\ndone\n");
 }
@@ -100,16 +100,16 @@ async fn l9_an_evicted_job_that_saves_and_exits_0_is_requeued() {
 async fn l9_a_job_whose_pod_is_deleted_while_the_server_is_down_has_not_succeeded_by_exiting_0() {
     let (mut site, client) = Site::started().await;
     let id = client.submit(json!({"script": SAVER, "grace_period": "2s"})).await;
-    client.has_logged(&id, "up").await;
+    client.wait_for_log_text(&id, "up").await;
     let task = client.get(&id).await;
     site.server.crash().await;
     site.pods.delete(&pod_name(&task), &DeleteParams::default()).await.unwrap();
-    site.program_has_ended(&task).await;
+    site.wait_for_program_end(&task).await;
     // Kubernetes keeps events for only an hour.
     kubectl(&["delete", "events", "--all", "--namespace", site.namespace()]).await;
 
     let client = site.server.start().await;
-    let task = client.reaches(&id, TaskState::Succeeded).await;
+    let task = client.wait_for_state(&id, TaskState::Succeeded).await;
     assert_eq!((task.attempts.len(), task.attempts[0].reason()), (2, Reason::ReplicaLost));
 }
 
@@ -117,7 +117,7 @@ async fn l9_a_job_whose_pod_is_deleted_while_the_server_is_down_has_not_succeede
 async fn a_job_on_a_node_that_is_gone_is_removed_by_force_and_runs_again() {
     let mut site = Site::new().await;
     site.server.config["tasks"]["stop_deadline"] = json!("1s");
-    let mut job = site.add_pretend_node().await;
+    let mut job = site.add_fake_node().await;
     job["grace_period"] = json!("1s");
     let client = site.server.start().await;
     let id = client.submit(job).await;
@@ -125,13 +125,13 @@ async fn a_job_on_a_node_that_is_gone_is_removed_by_force_and_runs_again() {
     let now = jiff::Timestamp::now().to_string();
     let running = container(json!({"running": {"startedAt": now}}));
     report(&site, &task, json!({"phase": "Running", "containerStatuses": running})).await;
-    client.reaches(&id, TaskState::Running).await;
+    client.wait_for_state(&id, TaskState::Running).await;
 
     // What the node controller does once a node has been unreachable for long enough.
     let doomed = json!({"type": "DisruptionTarget", "status": "True", "reason": "DeletionByTaintManager", "lastTransitionTime": now});
     report(&site, &task, json!({"conditions": [doomed]})).await;
     site.pods.delete(&pod_name(&task), &DeleteParams::default()).await.unwrap();
-    let next = client.until(&id, "tried again", |task| task.attempt_number() == 2).await;
+    let next = client.wait_for_task(&id, "tried again", |task| task.attempt_number() == 2).await;
     assert_eq!(
         (next.attempts[0].reason(), next.attempts[0].replicas[0].exit_code, next.faults),
         (Reason::NodeLost, None, 1)

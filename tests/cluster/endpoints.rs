@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::{
-    site::{Site, named_image, on_node},
+    site::{Site, named_image, node_command},
     support::*,
 };
 
@@ -20,7 +20,7 @@ fn telling(address: &str, ports: Value) -> Value {
 }
 
 async fn curl_on_node(arguments: &[&str]) -> String {
-    Ran::of(on_node(&["curl", "--noproxy", "*", "-sm", "3"]).args(arguments)).await.stdout
+    FinishedCommand::run(node_command(&["curl", "--noproxy", "*", "-sm", "3"]).args(arguments)).await.stdout
 }
 
 async fn endpoint(client: &Client, id: &str, place: usize, holds: impl Fn(&str) -> bool) -> String {
@@ -32,7 +32,7 @@ async fn endpoint(client: &Client, id: &str, place: usize, holds: impl Fn(&str) 
             .into();
         holds(&url)
     };
-    until("an endpoint's URL", check).await;
+    wait_until("an endpoint's URL", check).await;
     url
 }
 
@@ -42,12 +42,12 @@ async fn from_outside_the_cluster_a_pod_is_reached_by_port_forward() {
     let id = admin
         .submit(telling("127.0.0.1:8000", json!([{"name": "web", "port": 8000}, {"name": "shut", "port": 9}])))
         .await;
-    admin.has_logged(&id, "up").await;
+    admin.wait_for_log_text(&id, "up").await;
     assert_contains(
-        &*Visitor::through(&site.server, &admin.link(&id, "web").await).await.get("/").await,
+        &*HttpTestClient::from_link(&site.server, &admin.create_open_link(&id, "web").await).await.get("/").await,
         "from 127.0.0.1",
     );
-    let shut = Visitor::through(&site.server, &admin.link(&id, "shut").await).await.get("/").await;
+    let shut = HttpTestClient::from_link(&site.server, &admin.create_open_link(&id, "shut").await).await.get("/").await;
     assert!(shut.status == 502 && shut.text.contains("nothing listens on its port 9"), "{shut:?}");
 }
 
@@ -56,15 +56,23 @@ async fn from_inside_the_cluster_a_pod_is_reached_directly_and_its_loopback_stil
     let mut site = Site::new().await;
     site.server.config.as_object_mut().unwrap().remove("database_url");
     let (folder, address) = (site.server.folder.path().to_str().unwrap(), site.server.address.replace(":0", ":50051"));
-    drop(site.server.serve(&address));
+    drop(site.server.serve_command(&address));
     // The server ends with its input, since what `test-cluster exec` starts is not our child.
     let serve = r#""$0" serve --config "$1/config.json" --listen "$2" 2>"$1/server.log" & read -r _; kill $!"#;
-    let mut server = on_node(&["env", "KUBERNETES_SERVICE_HOST=10.96.0.1", "sh", "-c", serve, YARD, folder, &address]);
+    let mut server =
+        node_command(&["env", "KUBERNETES_SERVICE_HOST=10.96.0.1", "sh", "-c", serve, YARD_BINARY, folder, &address]);
     let mut server = server.kill_on_drop(false).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-    in_time("the server", BufReader::new(server.stdout.take().unwrap()).lines().next_line()).await.unwrap().unwrap();
+    with_timeout("the server", BufReader::new(server.stdout.take().unwrap()).lines().next_line())
+        .await
+        .unwrap()
+        .unwrap();
     let (token, spec) = (site.server.token(), format!("{folder}/job.json"));
     let yard = async |arguments: &[&str]| {
-        Ran::of(on_node(&[YARD]).args(arguments).env("YARD_ADDRESS", &address).env("YARD_TOKEN", &token)).await.ok()
+        FinishedCommand::run(
+            node_command(&[YARD_BINARY]).args(arguments).env("YARD_ADDRESS", &address).env("YARD_TOKEN", &token),
+        )
+        .await
+        .expect_success()
     };
     let get = async |host: String, path: &str| {
         let headers = [format!("host: {host}.localhost"), format!("authorization: Bearer {token}")];
@@ -77,7 +85,7 @@ async fn from_inside_the_cluster_a_pod_is_reached_directly_and_its_loopback_stil
             page = get(host.clone(), "/").await;
             page.starts_with("from")
         };
-        until("the page", answers).await;
+        wait_until("the page", answers).await;
         assert_eq!(!page.contains("127.0.0.1"), is_direct, "{page}");
     }
     let link = yard(&["notebook", "start", "--print"]).await;
@@ -90,13 +98,13 @@ async fn a_service_needs_the_admins_leave_has_no_login_and_goes_with_that_leave_
     let services = Api::<Service>::namespaced(site.cluster.clone(), site.namespace());
     let all = async || services.list(&Default::default()).await.unwrap().items;
     let job = telling("8000", json!([{"name": "web", "port": 8000, "expose": "NodePort"}]));
-    assert_contains(admin.refusal("SubmitJob", json!({"spec": job})).await, "NodePort is not allowed");
+    assert_contains(admin.call_expecting_error("SubmitJob", json!({"spec": job})).await, "NodePort is not allowed");
     admin.update_vc(json!({"name": "default", "allowedServiceTypes": ["NodePort", "LoadBalancer"]}), "").await;
     let id = admin.submit(job).await;
     let url = endpoint(&admin, &id, 0, |url| !url.is_empty()).await;
-    until("the node port", async || curl_on_node(&[&url]).await.starts_with("from")).await;
+    wait_until("the node port", async || curl_on_node(&[&url]).await.starts_with("from")).await;
 
-    site.server.run(&["endpoint", "add", &id, "wide", "8000", "--expose", "LoadBalancer"]).await.ok();
+    site.server.run_yard(&["endpoint", "add", &id, "wide", "8000", "--expose", "LoadBalancer"]).await.expect_success();
     assert_ne!(endpoint(&admin, &id, 1, |url| !url.is_empty()).await, url);
     let balancer = all().await.pop().unwrap().metadata.name.unwrap();
     let assigned = Patch::Merge(json!({"status": {"loadBalancer": {"ingress": [{"hostname": "lb.example"}]}}}));
@@ -104,22 +112,22 @@ async fn a_service_needs_the_admins_leave_has_no_login_and_goes_with_that_leave_
     endpoint(&admin, &id, 1, |url| url == "http://lb.example:8000/").await;
 
     admin.update_vc(json!({"name": "default", "allowedServiceTypes": ["NodePort"]}), "").await;
-    until("the balancer to go", async || all().await.len() == 1).await;
+    wait_until("the balancer to go", async || all().await.len() == 1).await;
     admin.kill(&id).await;
-    admin.reaches(&id, TaskState::Killed).await;
+    admin.wait_for_state(&id, TaskState::Killed).await;
     assert_eq!(all().await, []);
 }
 
 #[tokio::test]
 async fn on_the_host_network_an_exposed_tensorboard_has_its_pods_own_port() {
     let (site, admin) = Site::started().await;
-    admin.add_folders(&site.server).await;
+    admin.add_folder_storages(&site.server).await;
     admin
         .update_vc(json!({"name": "default", "allowedServiceTypes": ["NodePort"], "pod": {"hostNetwork": true}}), "")
         .await;
     let board = json!({"image": named_image("extras"), "tensorboard": {"sources": [{"storage": "sets"}], "expose": "NodePort"}});
     for id in [admin.launch("Tensorboard", board.clone()).await, admin.launch("Tensorboard", board).await] {
-        let port = admin.until(&id, "ready", |task| task.ready).await.attempts[0].port;
+        let port = admin.wait_for_task(&id, "ready", |task| task.ready).await.attempts[0].port;
         let url = admin.call("GetTensorboard", json!({"id": id})).await["tensorboard"]["endpoint"]["url"].take();
         assert!(url.as_str().unwrap().ends_with(&format!(":{port}/")), "{url}");
         assert_eq!(curl_on_node(&[&format!("{}data/runs", url.as_str().unwrap())]).await, "[]");
@@ -130,10 +138,10 @@ async fn on_the_host_network_an_exposed_tensorboard_has_its_pods_own_port() {
 
 #[tokio::test]
 async fn an_exposed_port_answers_when_its_owner_has_a_uid_and_a_home() {
-    let (_site, admin, ana) = Site::new().await.with_ana().await;
+    let (_site, admin, ana) = Site::new().await.start_with_user_ana().await;
     admin.update_vc(json!({"name": "default", "allowedServiceTypes": ["NodePort"]}), "").await;
     let ports = json!([{"name": "web", "port": 8000, "expose": "NodePort"}]);
     let id = ana.submit(json!({"script": "cd /work; echo mine >index.html; httpd -f -p 8000", "ports": ports})).await;
     let url = endpoint(&ana, &id, 0, |url| !url.is_empty()).await;
-    until("the node port", async || curl_on_node(&[&url]).await == "mine\n").await;
+    wait_until("the node port", async || curl_on_node(&[&url]).await == "mine\n").await;
 }

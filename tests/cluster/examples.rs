@@ -12,7 +12,7 @@ use crate::{
 };
 
 async fn yard(site: &Site, user: &Client, arguments: &[&str]) -> String {
-    Ran::of(site.server.yard(arguments).env("YARD_TOKEN", user.token())).await.ok()
+    FinishedCommand::run(site.server.yard_command(arguments).env("YARD_TOKEN", user.token())).await.expect_success()
 }
 
 /// Returns its id.
@@ -26,7 +26,7 @@ async fn start(site: &Site, user: &Client, example: &str, image: &str, flags: &[
 
 /// Its loss has every step once, from that many replicas, and falls.
 async fn assert_has_trained(user: &Client, id: &str, steps: i64, replicas: i32) -> Vec<f64> {
-    let points = user.series(id, "loss").await.points;
+    let points = user.metric_series(id, "loss").await.points;
     assert_eq!(
         Vec::from_iter(points.iter().map(|point| (point.step, point.replicas))),
         Vec::from_iter((1..=steps).map(|step| (step, replicas)))
@@ -37,15 +37,15 @@ async fn assert_has_trained(user: &Client, id: &str, steps: i64, replicas: i32) 
 
 #[tokio::test]
 async fn pytorch_trains_in_two_pods_and_after_a_pause_draws_the_curve_of_a_run_that_had_none() {
-    let (site, _, ana) = Site::new().await.with_ana().await;
+    let (site, _, ana) = Site::new().await.start_with_user_ana().await;
     let plain = start(&site, &ana, "pytorch/job.yaml", "ml", &["--", "python", "train.py"]).await;
-    ana.reaches(&plain, TaskState::Succeeded).await;
+    ana.wait_for_state(&plain, TaskState::Succeeded).await;
     let id = start(&site, &ana, "pytorch/job.yaml", "ml", &["--set", "env.SECONDS_PER_STEP=0.2"]).await;
-    ana.has_logged(&id, "{\"step\": 25,").await;
+    ana.wait_for_log_text(&id, "{\"step\": 25,").await;
     ana.pause(&id).await;
-    ana.reaches(&id, TaskState::Paused).await;
+    ana.wait_for_state(&id, TaskState::Paused).await;
     ana.resume(&id).await;
-    let task = ana.reaches(&id, TaskState::Succeeded).await;
+    let task = ana.wait_for_state(&id, TaskState::Succeeded).await;
 
     let done = task.attempts[1]
         .latest_checkpoint()
@@ -66,22 +66,22 @@ async fn pytorch_trains_in_two_pods_and_after_a_pause_draws_the_curve_of_a_run_t
 
 #[tokio::test]
 async fn tensorflow_trains_mirrored_and_a_retry_finds_its_own_checkpoint() {
-    let (site, _, ana) = Site::new().await.with_ana().await;
+    let (site, _, ana) = Site::new().await.start_with_user_ana().await;
     let script = "script=python mirrored.py && [ $YARD_ATTEMPT = 2 -o $YARD_ROLE = worker ]";
     let id = start(&site, &ana, "tensorflow/mirrored.yaml", "tensorflow", &["--set", script, "--set", "max_retries=1"])
         .await;
-    ana.runs_attempt(&id, 2).await;
-    ana.reaches(&id, TaskState::Succeeded).await;
+    ana.wait_for_ready_attempt(&id, 2).await;
+    ana.wait_for_state(&id, TaskState::Succeeded).await;
     assert_has_trained(&ana, &id, 60, 2).await;
     assert_contains(ana.log(&id).await, "one of 2 starts after step 60");
-    assert_eq!(ana.checkpoints(&id).await, "ckpt-60@60 ckpt-40@40");
+    assert_eq!(ana.checkpoint_summary(&id).await, "ckpt-60@60 ckpt-40@40");
 }
 
 #[tokio::test]
 async fn d4_tensorflow_trains_with_a_parameter_server_that_never_exits() {
-    let (site, _, ana) = Site::new().await.with_ana().await;
+    let (site, _, ana) = Site::new().await.start_with_user_ana().await;
     let id = start(&site, &ana, "tensorflow/parameter-server.yaml", "tensorflow", &[]).await;
-    let replicas = ana.reaches(&id, TaskState::Succeeded).await.attempts.remove(0).replicas;
+    let replicas = ana.wait_for_state(&id, TaskState::Succeeded).await.attempts.remove(0).replicas;
     assert_eq!(
         Vec::from_iter(replicas.iter().map(|replica| replica.reason())),
         [Reason::Completed, Reason::Stopped, Reason::Stopped]
@@ -92,14 +92,14 @@ async fn d4_tensorflow_trains_with_a_parameter_server_that_never_exits() {
 
 #[tokio::test]
 async fn a_sweep_of_six_runs_two_at_a_time_a_seventh_job_waits_for_it_and_the_best_is_named() {
-    let (site, _, ana) = Site::new().await.with_ana().await;
+    let (site, _, ana) = Site::new().await.start_with_user_ana().await;
     let sweep = start(&site, &ana, "pytorch/sweep.yaml", "ml", &[]).await;
     let seventh = ana.submit(json!({"script": "true", "after": [sweep]})).await;
     let mut jobs = Vec::new();
-    for job in ana.jobs_of(&sweep).await {
+    for job in ana.sweep_jobs(&sweep).await {
         jobs.push((
-            ana.reaches(&job.id, TaskState::Succeeded).await,
-            ana.series(&job.id, "loss").await.points.pop().unwrap().value,
+            ana.wait_for_state(&job.id, TaskState::Succeeded).await,
+            ana.metric_series(&job.id, "loss").await.points.pop().unwrap().value,
         ));
     }
     yard(&site, &ana, &["wait", &sweep]).await;
@@ -107,7 +107,7 @@ async fn a_sweep_of_six_runs_two_at_a_time_a_seventh_job_waits_for_it_and_the_be
     let at_once =
         |(job, _): &(Task, _)| jobs.iter().filter(|(other, _)| span(other).contains(&span(job).start)).count();
     assert_eq!((jobs.len(), jobs.iter().map(at_once).max()), (6, Some(2)));
-    let seventh = ana.reaches(&seventh, TaskState::Succeeded).await;
+    let seventh = ana.wait_for_state(&seventh, TaskState::Succeeded).await;
     assert!(jobs.iter().all(|(job, _)| span(job).end <= span(&seventh).start));
 
     let (best, _) = jobs.iter().min_by(|a, b| a.1.total_cmp(&b.1)).unwrap();

@@ -31,9 +31,9 @@ async fn log_of(client: &Client, id: &str, attempt: i32, replica: &str) -> Strin
 
 /// Waits until both workers of that attempt have logged `text`.
 async fn both_have_logged(client: &Client, id: &str, attempt: i32, text: &str) -> Task {
-    let task = client.runs_attempt(id, attempt).await;
+    let task = client.wait_for_ready_attempt(id, attempt).await;
     for replica in ["worker-0", "worker-1"] {
-        until(text, async || log_of(client, id, attempt, replica).await.contains(text)).await;
+        wait_until(text, async || log_of(client, id, attempt, replica).await.contains(text)).await;
     }
     assert_ne!(node_of(&task, 0), node_of(&task, 1));
     task
@@ -59,7 +59,7 @@ async fn a_job_on_two_nodes_survives_six_drains_and_blames_a_power_cut_on_the_no
     let lost_node = node_of(&both_have_logged(&client, &id, 7, "joined").await, 1);
     let power_cut = Instant::now();
     workers.power_off(&lost_node).await;
-    let task = client.runs_attempt(&id, 8).await;
+    let task = client.wait_for_ready_attempt(&id, 8).await;
     println!("the job ran again {:.0?} after the power cut", power_cut.elapsed());
     let lost = task.attempts.iter().find(|attempt| attempt.number == 7).unwrap();
     assert_eq!((lost.reason(), lost.replicas[0].exit_code), (Reason::NodeLost, Some(1)));
@@ -71,13 +71,13 @@ async fn a_job_on_two_nodes_survives_six_drains_and_blames_a_power_cut_on_the_no
 #[tokio::test]
 async fn a_job_goes_on_if_its_node_returns_within_a_minute_and_otherwise_runs_elsewhere() {
     let (site, client) = Site::started().await;
-    site.add_notes(&client).await;
+    site.add_start_record_storage(&client).await;
     let workers = Workers::boot(&site, &client, 3, &[]).await;
     let count = r#"trap 'echo "YARD_REPORT {\"step\": 1, \"metrics\": {\"late\": 1}}"; touch /mnt/notes/stopped; exit 0' TERM
         n=0; until [ -e /mnt/notes/finish ]; do echo $((n += 1)); sleep 1; done"#;
     let job = json!({"script": count, "resources": workers.whole_node(), "mounts": [{"storage": "notes"}]});
-    let returning = client.runs_attempt(&client.submit(job.clone()).await, 1).await;
-    let lost = client.runs_attempt(&client.submit(job).await, 1).await;
+    let returning = client.wait_for_ready_attempt(&client.submit(job.clone()).await, 1).await;
+    let lost = client.wait_for_ready_attempt(&client.submit(job).await, 1).await;
 
     let cut = Instant::now();
     workers.unplug(&node_of(&lost, 0)).await;
@@ -85,19 +85,19 @@ async fn a_job_goes_on_if_its_node_returns_within_a_minute_and_otherwise_runs_el
     // The length of the outage is what is being tested.
     tokio::time::sleep(Duration::from_secs(58)).await;
     workers.plug_in(&node_of(&returning, 0)).await;
-    let moved = client.runs_attempt(&lost.id, 2).await;
+    let moved = client.wait_for_ready_attempt(&lost.id, 2).await;
     println!("the job ran again {:.0?} after its node was cut off", cut.elapsed());
     assert_eq!((moved.attempts[0].reason(), moved.retries, moved.faults), (Reason::NodeLost, 0, 1));
 
     workers.plug_in(&node_of(&lost, 0)).await;
-    until("the old attempt to be stopped", async || site.server.folder.path().join("stopped").exists()).await;
+    wait_until("the old attempt to be stopped", async || site.server.folder.path().join("stopped").exists()).await;
     assert_eq!(client.get(&lost.id).await.state(), TaskState::Running);
     std::fs::write(site.server.folder.path().join("finish"), "").unwrap();
-    let moved = client.reaches(&lost.id, TaskState::Succeeded).await;
+    let moved = client.wait_for_state(&lost.id, TaskState::Succeeded).await;
     assert_eq!((moved.attempts.len(), moved.attempts[0].replicas[0].exit_code), (2, None));
     assert_eq!(client.call("ListMetrics", json!({"id": lost.id})).await, json!({}));
 
-    assert_eq!(client.reaches(&returning.id, TaskState::Succeeded).await.attempts.len(), 1);
+    assert_eq!(client.wait_for_state(&returning.id, TaskState::Succeeded).await.attempts.len(), 1);
     let log = client.log(&returning.id).await;
     assert!(log.lines().count() > 60 && log.lines().zip(1..).all(|(line, number)| line == number.to_string()), "{log}");
 }
@@ -140,7 +140,7 @@ while True:
 #[ignore = "it takes too long for the suite; docs/reference/testing.md has its command"]
 async fn pytorch_on_three_nodes_survives_a_power_cut_and_six_drains_with_a_whole_log() {
     let (site, client) = Site::started().await;
-    site.add_notes(&client).await;
+    site.add_start_record_storage(&client).await;
     let workers = Workers::boot(&site, &client, 3, &["ml"]).await;
     let job = json!({
         "image": named_image("ml"), "script": TRAINING, "pytorch": {"nodes": 2}, "resources": workers.whole_node(),
@@ -151,7 +151,7 @@ async fn pytorch_on_three_nodes_survives_a_power_cut_and_six_drains_with_a_whole
     let lost_node = node_of(&both_have_logged(&client, &id, 1, "step 3\n").await, 1);
     let power_cut = Instant::now();
     workers.power_off(&lost_node).await;
-    client.runs_attempt(&id, 2).await;
+    client.wait_for_ready_attempt(&id, 2).await;
     println!("the job ran again {:.0?} after the power cut", power_cut.elapsed());
     workers.power_on(&lost_node).await;
     for attempt in 2..=7 {
@@ -160,7 +160,7 @@ async fn pytorch_on_three_nodes_survives_a_power_cut_and_six_drains_with_a_whole
     }
     both_have_logged(&client, &id, 8, "step ").await;
     std::fs::write(site.server.folder.path().join("checkpoints/finish"), "").unwrap();
-    let task = client.reaches(&id, TaskState::Succeeded).await;
+    let task = client.wait_for_state(&id, TaskState::Succeeded).await;
     assert_eq!(
         (task.attempts[0].reason(), task.attempts.len(), task.retries, task.faults),
         (Reason::NodeLost, 8, 0, 1)

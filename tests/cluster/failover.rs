@@ -12,7 +12,7 @@ async fn connections_that_have_become_read_only_are_replaced() {
     let postgres = Postgres::here().await;
     site.server.config["database_url"] = json!(postgres.url());
     let client = site.server.start().await;
-    client.output_of(script("true")).await;
+    client.run_and_get_log(script_spec("true")).await;
 
     // The open connections follow the server's setting, as those to an old primary do. New ones get the role's own.
     let connection = sea_orm::Database::connect(postgres.url()).await.unwrap();
@@ -24,9 +24,10 @@ async fn connections_that_have_become_read_only_are_replaced() {
         connection.execute_unprepared(statement).await.unwrap();
     }
     let mut id = String::new();
-    let submits = async || client.try_submit(script("echo after"), "once").await.map(|task| id = task.id).is_ok();
-    until("a submission", submits).await;
-    until("its end", async || client.try_get(&id).await.is_ok_and(|task| task.state() == TaskState::Succeeded)).await;
+    let submits = async || client.try_submit(script_spec("echo after"), "once").await.map(|task| id = task.id).is_ok();
+    wait_until("a submission", submits).await;
+    wait_until("its end", async || client.try_get(&id).await.is_ok_and(|task| task.state() == TaskState::Succeeded))
+        .await;
     assert_eq!(client.log(&id).await, "after\n");
 }
 
@@ -34,28 +35,28 @@ async fn connections_that_have_become_read_only_are_replaced() {
 async fn servers_that_run_through_a_pg_restore_notice_it() {
     let mut site = Site::new().await;
     // Each server starts again by itself, and would then get another free port.
-    site.server.address = site.server.address_of(7447);
+    site.server.address = site.server.address_with_port(7447);
     let admin = site.server.start().await;
-    let mut second = site.server.replica();
-    second.address = second.address_of(7448);
+    let mut second = site.server.new_peer_server();
+    second.address = second.address_with_port(7448);
     let on_second = second.start().await;
     let ana = admin.add_member("ana", "USER", "default").await;
-    let first = admin.reaches(&admin.submit(script(GATE)).await, TaskState::Running).await;
+    let first = admin.wait_for_state(&admin.submit(script_spec(WAIT_FOR_GATE)).await, TaskState::Running).await;
     let dependent = admin.submit(json!({"script": "true", "after": [first.id]})).await;
     site.back_up().await;
     site.open_gate(&first).await;
-    admin.reaches(&dependent, TaskState::Succeeded).await;
-    admin.reaches(&admin.submit(script("sleep 300")).await, TaskState::Running).await;
+    admin.wait_for_state(&dependent, TaskState::Succeeded).await;
+    admin.wait_for_state(&admin.submit(script_spec("sleep 300")).await, TaskState::Running).await;
     let replicas = site.replicas().await;
 
     site.restore().await;
     for client in [&admin, &on_second] {
         let is_paused = async || client.try_get(&dependent).await.is_ok_and(|task| task.reason() == Reason::Restored);
-        until("the task to be paused", is_paused).await;
+        wait_until("the task to be paused", is_paused).await;
         let as_ana = client.with_token(ana.token());
-        let is_refused = async || as_ana.refusal("WhoAmI", json!({})).await.contains("yard token confirm");
-        until("the token to be refused", is_refused).await;
+        let is_refused = async || as_ana.call_expecting_error("WhoAmI", json!({})).await.contains("yard token confirm");
+        wait_until("the token to be refused", is_refused).await;
     }
-    assert_eq!(on_second.output_of(script("echo new")).await, "new\n");
+    assert_eq!(on_second.run_and_get_log(script_spec("echo new")).await, "new\n");
     assert_eq!(site.replicas().await, replicas);
 }

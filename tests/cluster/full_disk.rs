@@ -21,7 +21,7 @@ impl SmallDisk {
 
 impl Drop for SmallDisk {
     fn drop(&mut self) {
-        marshalyard::launcher::local::stop_all(&self.0);
+        marshalyard::launcher::local::stop_all_replicas(&self.0);
         let _ = Command::new("umount").arg("--lazy").arg(&self.0).status();
     }
 }
@@ -31,31 +31,31 @@ async fn on_a_full_disk_the_server_names_the_cause_restarts_and_lets_tasks_be_ki
     let mut server = Server::new(json!({}));
     let _disk = SmallDisk::mount(server.data_dir());
     let client = server.start().await;
-    let with_large_log = client.submit(script("head -c 30000000 /dev/urandom")).await;
-    client.reaches(&with_large_log, TaskState::Succeeded).await;
+    let with_large_log = client.submit(script_spec("head -c 30000000 /dev/urandom")).await;
+    client.wait_for_state(&with_large_log, TaskState::Succeeded).await;
 
     // This job takes every byte that comes free, for as long as it runs.
     let fill = "set +e; while :; do cat /dev/zero >>filler 2>/dev/null; echo full; sleep 0.01; done";
-    let filler = client.submit(script(fill)).await;
-    until("a full disk", async || nix::sys::statvfs::statvfs(&server.data_dir()).unwrap().blocks_available() == 0)
+    let filler = client.submit(script_spec(fill)).await;
+    wait_until("a full disk", async || nix::sys::statvfs::statvfs(&server.data_dir()).unwrap().blocks_available() == 0)
         .await;
 
-    let refusal = client.refusal("SubmitJob", json!({"spec": script("true")})).await;
+    let refusal = client.call_expecting_error("SubmitJob", json!({"spec": script_spec("true")})).await;
     assert_contains(refusal, "ResourceExhausted: the database's disk is full");
-    let doctor = server.run(&["doctor"]).await;
-    assert_eq!(doctor.code, Some(1));
+    let doctor = server.run_yard(&["doctor"]).await;
+    assert_eq!(doctor.exit_code, Some(1));
     assert_contains(doctor.stdout, "The disk is full");
 
     client.kill(&filler).await;
-    client.reaches(&filler, TaskState::Killed).await;
+    client.wait_for_state(&filler, TaskState::Killed).await;
     server.crash().await;
     let client = server.start().await;
 
     let log_file_size = || fs::metadata(server.data_dir().join("yard.logs.db")).unwrap().len();
-    server.run(&["delete", &with_large_log]).await.ok();
-    until("the deleted log's space", async || log_file_size() < 4 << 20).await;
-    server.run(&["delete", &filler]).await.ok();
-    until("room for a job", async || client.try_submit(script("true"), "").await.is_ok()).await;
-    assert_eq!(client.output_of(script("echo again")).await, "again\n");
-    server.run(&["doctor"]).await.ok();
+    server.run_yard(&["delete", &with_large_log]).await.expect_success();
+    wait_until("the deleted log's space", async || log_file_size() < 4 << 20).await;
+    server.run_yard(&["delete", &filler]).await.expect_success();
+    wait_until("room for a job", async || client.try_submit(script_spec("true"), "").await.is_ok()).await;
+    assert_eq!(client.run_and_get_log(script_spec("echo again")).await, "again\n");
+    server.run_yard(&["doctor"]).await.expect_success();
 }

@@ -7,14 +7,17 @@ use crate::{site::Site, support::*};
 #[tokio::test]
 async fn the_commands_of_the_grpcurl_page_work_and_cover_every_service() {
     let (site, admin) = Site::started().await;
-    let commands = blocks("docs/reference/grpcurl.md", "sh").concat();
+    let commands = doc_code_blocks("docs/reference/grpcurl.md", "sh").concat();
     for service in marshalyard::proto::services() {
         assert_contains(&commands, &format!("{}/", service.name()));
     }
     let mut shell = Command::new("bash");
     shell.args(["-euo", "pipefail", "-c", &format!("exec 2>&1\n{commands}\n{}", site.server.banner[2])]);
-    let printed = Ran::of(shell.env("YARD_ADDRESS", &site.server.address).env("YARD_TOKEN", admin.token())).await.ok();
-    for shown in blocks("docs/reference/grpcurl.md", "text").concat().lines() {
+    let printed =
+        FinishedCommand::run(shell.env("YARD_ADDRESS", &site.server.address).env("YARD_TOKEN", admin.token()))
+            .await
+            .expect_success();
+    for shown in doc_code_blocks("docs/reference/grpcurl.md", "text").concat().lines() {
         assert_contains(&printed, shown);
     }
     assert_contains(printed, "Queues a job");

@@ -24,7 +24,10 @@ fn assert_same_log(log: &str, expected: &str) {
 async fn a_burst_before_the_exit_and_a_million_lines_arrive_whole() {
     let (site, _client) = Site::started().await;
     for last in [30_000, 1_000_000] {
-        assert_same_log(&site.server.run(&["run", "--", "seq", &last.to_string()]).await.ok(), &numbers(last));
+        assert_same_log(
+            &site.server.run_yard(&["run", "--", "seq", &last.to_string()]).await.expect_success(),
+            &numbers(last),
+        );
     }
 }
 
@@ -33,15 +36,16 @@ async fn forty_megabytes_that_are_written_while_no_server_runs_arrive_whole() {
     let (mut site, client) = Site::started().await;
     let filler = "x".repeat(4000);
     let write = format!(r#"awk 'BEGIN {{ for (n = 1; n <= 10000; n++) print n, "{filler}" }}'"#);
-    let id = client.submit(script(&format!("echo up; {GATE}; {write}; printf 'a\\r\\nend'; exit 3"))).await;
-    client.has_logged(&id, "up").await;
+    let id =
+        client.submit(script_spec(&format!("echo up; {WAIT_FOR_GATE}; {write}; printf 'a\\r\\nend'; exit 3"))).await;
+    client.wait_for_log_text(&id, "up").await;
     let task = client.get(&id).await;
     site.server.crash().await;
     site.open_gate(&task).await;
-    site.program_has_ended(&task).await;
+    site.wait_for_program_end(&task).await;
 
     let client = site.server.start().await;
-    assert_eq!(client.reaches(&id, TaskState::Failed).await.exit_code, Some(3));
+    assert_eq!(client.wait_for_state(&id, TaskState::Failed).await.exit_code, Some(3));
     let lines: String = (1..=10_000).map(|number| format!("{number} {filler}\n")).collect();
     assert_same_log(&client.log(&id).await, &format!("up\n{lines}a\r\nend"));
 }
@@ -49,10 +53,11 @@ async fn forty_megabytes_that_are_written_while_no_server_runs_arrive_whole() {
 #[tokio::test]
 async fn a_line_with_no_end_shows_while_the_job_runs_and_kubectl_shows_the_output_too() {
     let (site, client) = Site::started().await;
-    let id = client.submit(script("echo up; printf '10%%\\r20%%'; sleep 300")).await;
-    client.has_logged(&id, "up\n10%\r20%").await;
+    let id = client.submit(script_spec("echo up; printf '10%%\\r20%%'; sleep 300")).await;
+    client.wait_for_log_text(&id, "up\n10%\r20%").await;
     let pod = pod_name(&client.get(&id).await);
-    until("kubectl's log", async || kubectl(&["logs", "--namespace", site.namespace(), &pod]).await == "up\n").await;
+    wait_until("kubectl's log", async || kubectl(&["logs", "--namespace", site.namespace(), &pod]).await == "up\n")
+        .await;
 }
 
 #[tokio::test]
@@ -64,11 +69,11 @@ async fn s2_a_connection_that_keeps_breaking_is_resumed_with_no_repeat() {
         proxy.inject(Call::Spool, 1, Fault::Cut(bytes));
     }
     let client = site.server.start().await;
-    let id = client.submit(script(&format!("seq 40000; {GATE}; printf end"))).await;
-    client.has_logged(&id, "\n40000\n").await;
+    let id = client.submit(script_spec(&format!("seq 40000; {WAIT_FOR_GATE}; printf end"))).await;
+    client.wait_for_log_text(&id, "\n40000\n").await;
     proxy.break_open(Call::Spool);
     site.open_gate(&client.get(&id).await).await;
-    client.reaches(&id, TaskState::Succeeded).await;
+    client.wait_for_state(&id, TaskState::Succeeded).await;
     assert_same_log(&client.log(&id).await, &format!("{}end", numbers(40_000)));
     assert_eq!(proxy.hits(), 6);
 }
@@ -80,7 +85,7 @@ async fn s2_a_connection_that_falls_silent_is_opened_again() {
     let proxy = site.add_proxy().await;
     proxy.inject(Call::Spool, 1, Fault::FallSilent);
     let client = site.server.start().await;
-    client.has_logged(&client.submit(script("echo live; sleep 300")).await, "live\n").await;
+    client.wait_for_log_text(&client.submit(script_spec("echo live; sleep 300")).await, "live\n").await;
     assert_eq!(proxy.hits(), 1);
 }
 
@@ -91,18 +96,18 @@ async fn a_job_that_outlasts_its_grace_period_keeps_its_last_output_across_a_res
     let client = site.server.start().await;
     let stubborn = "trap 'seq 1000' TERM; echo up; while :; do sleep 0.1; done";
     let id = client.submit(json!({"command": ["sh", "-c", stubborn], "grace_period": "1s"})).await;
-    client.has_logged(&id, "up").await;
+    client.wait_for_log_text(&id, "up").await;
     proxy.inject(Call::Spool, ALWAYS, Fault::refuse(503, "no route to the node"));
     proxy.break_open(Call::Spool);
     let pod = pod_name(&client.kill(&id).await);
     let options = LogParams { container: Some("main".into()), follow: true, ..LogParams::default() };
     // The kubelet's log is followed to its end, which is that of the program's container.
-    assert_contains(in_time("the program to be killed", site.pods.logs(&pod, &options)).await.unwrap(), "1000");
+    assert_contains(with_timeout("the program to be killed", site.pods.logs(&pod, &options)).await.unwrap(), "1000");
 
     site.server.crash().await;
     proxy.heal();
     let client = site.server.start().await;
-    let task = client.reaches(&id, TaskState::Killed).await;
+    let task = client.wait_for_state(&id, TaskState::Killed).await;
     let replica = &task.attempts[0].replicas[0];
     assert_eq!((replica.reason(), replica.exit_code), (Reason::Stopped, Some(137)));
     assert_same_log(&client.log(&id).await, &format!("up\n{}", numbers(1000)));
@@ -113,16 +118,16 @@ async fn s2_output_that_is_lost_with_a_pod_that_someone_removed_is_marked() {
     let (mut site, client) = Site::started().await;
     let job = "[ $YARD_ATTEMPT = 1 ] || exit 0; trap 'echo unread; exit 1' TERM; echo up; sleep 300 & wait";
     let id = client.submit(json!({"script": job, "grace_period": "1s"})).await;
-    client.has_logged(&id, "up").await;
+    client.wait_for_log_text(&id, "up").await;
     let task = client.get(&id).await;
     site.server.crash().await;
     site.pods.delete(&pod_name(&task), &DeleteParams::default()).await.unwrap();
-    site.program_has_ended(&task).await;
+    site.wait_for_program_end(&task).await;
 
     let client = site.server.start().await;
-    client.reaches(&id, TaskState::Succeeded).await;
+    client.wait_for_state(&id, TaskState::Succeeded).await;
     let request = StreamLogsRequest { task_id: id, ..Default::default() };
-    let messages = collect(client.tasks().stream_logs(request).await).await.unwrap();
+    let messages = collect_stream(client.tasks().stream_logs(request).await).await.unwrap();
     let told = Vec::from_iter(messages.iter().map(|message| if message.gap { &b"gap"[..] } else { &message.data }));
     assert_eq!(told, [&b"up\n"[..], b"gap"]);
 }
@@ -131,7 +136,8 @@ async fn s2_output_that_is_lost_with_a_pod_that_someone_removed_is_marked() {
 fn without_spool(pod: &mut Value) {
     pod["metadata"]["annotations"].as_object_mut().unwrap().remove("marshalyard.io/log-spool");
     pod["spec"]["containers"].as_array_mut().unwrap().remove(0);
-    pod["spec"]["containers"][0]["command"] = json!(["sh", "-c", format!("seq 2000; {GATE}; printf end; sleep 1")]);
+    pod["spec"]["containers"][0]["command"] =
+        json!(["sh", "-c", format!("seq 2000; {WAIT_FOR_GATE}; printf end; sleep 1")]);
 }
 
 #[tokio::test]
@@ -143,12 +149,12 @@ async fn a_pod_from_before_an_upgrade_is_followed_through_the_kubelets_log() {
         proxy.inject(Call::Log, 1, Fault::Cut(bytes));
     }
     let client = site.server.start().await;
-    let id = client.submit(script("true")).await;
-    client.has_logged(&id, "\n2000\n").await;
+    let id = client.submit(script_spec("true")).await;
+    client.wait_for_log_text(&id, "\n2000\n").await;
     site.server.crash().await;
     let client = site.server.start().await;
     site.open_gate(&client.get(&id).await).await;
-    client.reaches(&id, TaskState::Succeeded).await;
+    client.wait_for_state(&id, TaskState::Succeeded).await;
     assert_same_log(&client.log(&id).await, &format!("{}end", numbers(2000)));
 }
 
@@ -157,16 +163,16 @@ async fn a_killed_jobs_log_is_whole_even_if_the_watch_is_slow_to_tell_of_its_end
     let mut site = Site::new().await;
     let proxy = site.add_proxy().await;
     let client = site.server.start().await;
-    let id = client.submit(script("trap 'echo saved; exit' TERM; echo up; sleep 300 & wait")).await;
-    client.has_logged(&id, "up").await;
+    let id = client.submit(script_spec("trap 'echo saved; exit' TERM; echo up; sleep 300 & wait")).await;
+    client.wait_for_log_text(&id, "up").await;
     proxy.inject(Call::WatchPods, ALWAYS, Fault::Stall(String::new()));
     proxy.break_open(Call::WatchPods);
     proxy.has_hit(1).await;
 
     let task = client.kill(&id).await;
-    site.program_has_ended(&task).await;
+    site.wait_for_program_end(&task).await;
     proxy.heal();
     proxy.break_open(Call::WatchPods);
-    client.reaches(&id, TaskState::Killed).await;
+    client.wait_for_state(&id, TaskState::Killed).await;
     assert_eq!(client.log(&id).await, "up\nsaved\n");
 }

@@ -19,14 +19,16 @@ use crate::{
 async fn add_quota(site: &Site, hard: Value) {
     site.create::<ResourceQuota>(json!({"metadata": {"name": "team"}, "spec": {"hard": hard}})).await;
     let quotas = Api::<ResourceQuota>::namespaced(site.cluster.clone(), site.namespace());
-    until("the quota's status", async || json!(quotas.get("team").await.unwrap().status)["used"].is_object()).await;
+    wait_until("the quota's status", async || json!(quotas.get("team").await.unwrap().status)["used"].is_object())
+        .await;
 }
 
 /// Runs a job with uploaded code, which has an init container, and returns its program's resources.
 async fn resources_of_a_job_with_code(site: &Site, client: &Client, flags: &[&str]) -> Value {
     std::fs::create_dir_all(site.server.folder.path().join("code")).unwrap();
     let arguments = [&["run", "--detach", "--code", "code"], flags, &["--", "sleep", "300"]].concat();
-    let task = client.reaches(site.server.run(&arguments).await.ok().trim(), TaskState::Running).await;
+    let task =
+        client.wait_for_state(site.server.run_yard(&arguments).await.expect_success().trim(), TaskState::Running).await;
     let pod = json!(site.pods.get(&pod_name(&task)).await.unwrap());
     client.kill(&task.id).await;
     main_container(&pod)["resources"].clone()
@@ -44,9 +46,9 @@ async fn pods_are_admitted_under_a_limit_range() {
     site.create::<LimitRange>(json!({"metadata": {"name": "team"}, "spec": {"limits": limits}})).await;
     let resources = resources_of_a_job_with_code(&site, &client, &["--cpu", "100m"]).await;
     assert_eq!((&resources["requests"]["cpu"], &resources["limits"]["cpu"]), (&json!("100m"), &json!("100m")));
-    site.server.run(&["shell", "start", "--detach"]).await.ok();
+    site.server.run_yard(&["shell", "start", "--detach"]).await.expect_success();
 
-    let too_much = site.server.run(&["run", "--dry-run", "--cpu", "1", "--", "true"]).await.error();
+    let too_much = site.server.run_yard(&["run", "--dry-run", "--cpu", "1", "--", "true"]).await.expect_failure();
     assert_contains(too_much, "maximum cpu usage per Container is 400m");
 }
 
@@ -59,8 +61,11 @@ async fn pods_are_admitted_under_a_quota_on_cpu_limits_and_a_spec_can_set_its_li
     assert_contains(warnings.concat(), "the limits CPU 1000m and memory none");
     let resources = resources_of_a_job_with_code(&site, &client, &["--set", "resources.cpu_limit=3"]).await;
     assert_eq!(resources, json!({"requests": {"cpu": "0"}, "limits": {"cpu": "3"}}));
-    let too_much = site.server.run(&["run", "--dry-run", "--set", "resources.cpu_limit=20", "--", "true"]).await;
-    assert_contains(too_much.error(), "can never fit the namespace's ResourceQuota: team allows less of limits.cpu");
+    let too_much = site.server.run_yard(&["run", "--dry-run", "--set", "resources.cpu_limit=20", "--", "true"]).await;
+    assert_contains(
+        too_much.expect_failure(),
+        "can never fit the namespace's ResourceQuota: team allows less of limits.cpu",
+    );
 }
 
 #[tokio::test]
@@ -75,29 +80,29 @@ async fn a_quota_that_stays_full_adds_nothing_to_the_waiting_tasks() {
     let mut waiting = Vec::new();
     for id in [&alone, &group] {
         let is_refused = |task: &Task| task.state() == TaskState::Queued && task.reason() == Reason::NamespaceQuota;
-        waiting.push(client.until(id, "refused", is_refused).await);
+        waiting.push(client.wait_for_task(id, "refused", is_refused).await);
     }
     let creates = proxy.count(Call::CreatePod);
-    until("more tries", async || proxy.count(Call::CreatePod) >= creates + 6).await;
+    wait_until("more tries", async || proxy.count(Call::CreatePod) >= creates + 6).await;
     for task in waiting {
         assert_eq!(client.get(&task.id).await, task);
     }
 
     kubectl(&["delete", "resourcequota", "team", "--namespace", site.namespace()]).await;
     for id in [&alone, &group] {
-        assert_eq!(client.reaches(id, TaskState::Succeeded).await.attempts.len(), 2);
+        assert_eq!(client.wait_for_state(id, TaskState::Succeeded).await.attempts.len(), 2);
     }
 }
 
 #[tokio::test]
 async fn the_doctor_and_a_dry_run_find_a_team_whose_pods_would_be_refused() {
     let (site, client) = Site::started().await;
-    client.output_of(script("true")).await;
-    site.server.run(&["run", "--dry-run", "--", "true"]).await.ok();
+    client.run_and_get_log(script_spec("true")).await;
+    site.server.run_yard(&["run", "--dry-run", "--", "true"]).await.expect_success();
     let is_refused_for = async |cause: &str| {
-        assert_contains(site.server.run(&["run", "--dry-run", "--", "true"]).await.error(), cause);
-        let doctor = site.server.run(&["doctor"]).await;
-        assert_eq!(doctor.code, Some(1));
+        assert_contains(site.server.run_yard(&["run", "--dry-run", "--", "true"]).await.expect_failure(), cause);
+        let doctor = site.server.run_yard(&["doctor"]).await;
+        assert_eq!(doctor.exit_code, Some(1));
         assert_contains(doctor.stdout, cause);
     };
     for (settings, cause) in [
@@ -109,7 +114,8 @@ async fn the_doctor_and_a_dry_run_find_a_team_whose_pods_would_be_refused() {
     }
     client.update_vc(json!({"name": "default"}), "pod").await;
     kubectl(&["label", "namespace", site.namespace(), "pod-security.kubernetes.io/enforce=restricted"]).await;
-    until("the label to count", async || site.server.run(&["doctor"]).await.stdout.contains("PodSecurity")).await;
+    wait_until("the label to count", async || site.server.run_yard(&["doctor"]).await.stdout.contains("PodSecurity"))
+        .await;
     is_refused_for("PodSecurity").await;
 }
 
@@ -127,9 +133,9 @@ async fn only_a_task_with_gpus_goes_to_a_node_with_the_gpu_taint_and_autoscalers
     kubectl(&["patch", "node", node, "--subresource", "status", "--type", "merge", "--patch", &gpus]).await;
 
     let with_gpu = client.submit(json!({"command": ["sleep", "300"], "resources": {"gpus": 1}})).await;
-    let task = client.reaches(&with_gpu, TaskState::Running).await;
-    let without = client.submit(script("true")).await;
-    client.until(&without, "set aside", |task| task.reason() == Reason::ExceedsCapacity).await;
+    let task = client.wait_for_state(&with_gpu, TaskState::Running).await;
+    let without = client.submit(script_spec("true")).await;
+    client.wait_for_task(&without, "set aside", |task| task.reason() == Reason::ExceedsCapacity).await;
 
     let metadata = json!(site.pods.get(&pod_name(&task)).await.unwrap().metadata);
     assert_eq!(metadata["annotations"]["karpenter.sh/do-not-disrupt"], "true");
@@ -158,7 +164,7 @@ async fn the_server_reaches_kubernetes_through_the_proxy_that_its_environment_na
             });
         }
     });
-    assert_eq!(site.server.start().await.output_of(script("echo through")).await, "through\n");
+    assert_eq!(site.server.start().await.run_and_get_log(script_spec("echo through")).await, "through\n");
     assert!(*tunnels.borrow());
 }
 
@@ -166,9 +172,11 @@ async fn the_server_reaches_kubernetes_through_the_proxy_that_its_environment_na
 async fn a_task_that_can_never_run_is_warned_of_and_uses_none_of_its_owners_quota() {
     let (site, admin) = Site::started().await;
     admin.update_vc(json!({"name": "default", "quota": {"gpusPerUser": 1}}), "").await;
-    let ran =
-        site.server.run(&["run", "--detach", "--gpus", "1", "--set", "resources.gpu_type=a1000", "--", "true"]).await;
+    let ran = site
+        .server
+        .run_yard(&["run", "--detach", "--gpus", "1", "--set", "resources.gpu_type=a1000", "--", "true"])
+        .await;
     assert_contains(&ran.stderr, "warning: it cannot start");
-    admin.until(ran.stdout.trim(), "set aside", |task| task.reason() == Reason::ExceedsCapacity).await;
-    admin.output_of(json!({"script": "true", "resources": {"gpus": 1}})).await;
+    admin.wait_for_task(ran.stdout.trim(), "set aside", |task| task.reason() == Reason::ExceedsCapacity).await;
+    admin.run_and_get_log(json!({"script": "true", "resources": {"gpus": 1}})).await;
 }

@@ -14,16 +14,16 @@ const STRACE_FLAGS: &str = "--daemonize --follow-forks --seccomp-bpf --output=/d
 #[tokio::test]
 async fn a_kernel_that_cannot_confine_runs_only_the_tasks_of_cluster_admins() {
     let mut server = Server::new(json!({}));
-    let serve = server.serve("127.0.0.1:0");
+    let serve = server.serve_command("127.0.0.1:0");
     let mut traced = Command::new("strace");
     traced.args(STRACE_FLAGS.split(' ')).arg(serve.as_std().get_program()).args(serve.as_std().get_args());
     traced.env("HOME", server.folder.path()).env_remove("XDG_DATA_HOME").env_remove("XDG_STATE_HOME");
     traced.current_dir(server.folder.path()).stdout(Stdio::piped()).kill_on_drop(true);
-    server.start_as(traced).await;
+    server.start_with_command(traced).await;
     let admin = Client::new(&server.address, &server.token());
     let ana = admin.add_member("ana", "USER", "default").await;
 
-    let refusal = ana.refusal("SubmitJob", json!({"spec": script("echo ran")})).await;
+    let refusal = ana.call_expecting_error("SubmitJob", json!({"spec": script_spec("echo ran")})).await;
     assert_contains(refusal, "Linux 6.12 or later with Landlock enabled");
-    assert_eq!(admin.output_of(script("echo ran")).await, "ran\n");
+    assert_eq!(admin.run_and_get_log(script_spec("echo ran")).await, "ran\n");
 }

@@ -12,19 +12,24 @@ use tokio::{
 use tokio_tungstenite::WebSocketStream;
 
 use crate::{
-    site::{Site, on_node, pod_name, required},
+    site::{Site, node_command, pod_name, required_env},
     support::*,
 };
 
 struct Kernel(WebSocketStream<TcpStream>);
 
 impl Kernel {
-    async fn start(lab: &Visitor) -> String {
-        lab.call(Method::POST, "/api/kernels", "{}").await.json()["id"].as_str().unwrap().into()
+    async fn start(lab: &HttpTestClient) -> String {
+        lab.request(Method::POST, "/api/kernels", "{}").await.json()["id"].as_str().unwrap().into()
     }
 
-    async fn join(lab: &Visitor, id: &str) -> Self {
-        Self(lab.with("origin", &lab.origin).socket(&format!("/api/kernels/{id}/channels")).await.unwrap())
+    async fn join(lab: &HttpTestClient, id: &str) -> Self {
+        Self(
+            lab.with_header("origin", &lab.origin)
+                .open_websocket(&format!("/api/kernels/{id}/channels"))
+                .await
+                .unwrap(),
+        )
     }
 
     /// Returns what the cell prints first.
@@ -35,7 +40,7 @@ impl Kernel {
             json!({"channel": "shell", "header": header, "parent_header": {}, "metadata": {}, "content": content});
         self.0.send(request.to_string().into()).await.unwrap();
         loop {
-            let message = in_time("a cell's output", self.0.next()).await.unwrap().unwrap();
+            let message = with_timeout("a cell's output", self.0.next()).await.unwrap().unwrap();
             let message: Value = serde_json::from_slice(&message.into_data()).unwrap_or_default();
             assert_ne!(message["msg_type"], "error", "{message}");
             if let Some(text) =
@@ -48,7 +53,7 @@ impl Kernel {
 }
 
 /// Runs a cell, kills the server, and runs another in the same kernel with the same cookie.
-async fn outlives_a_restart(server: &mut Server, lab: &Visitor) {
+async fn outlives_a_restart(server: &mut Server, lab: &HttpTestClient) {
     let id = Kernel::start(lab).await;
     assert_eq!(Kernel::join(lab, &id).await.run("kept = 6 * 7; print('set')").await, "set");
     server.crash().await;
@@ -58,19 +63,20 @@ async fn outlives_a_restart(server: &mut Server, lab: &Visitor) {
 
 #[tokio::test]
 async fn a1_a_cell_runs_an_odd_name_is_saved_200_mb_are_uploaded_and_the_kernel_outlives_a_restart() {
-    let (_gpus, (mut site, _, ana)) = (crate::site::GPUS.lock().await, Site::new().await.with_ana().await);
+    let (_gpus, (mut site, _, ana)) =
+        (crate::site::ALL_GPUS_LOCK.lock().await, Site::new().await.start_with_user_ana().await);
     let id = ana.launch("Notebook", json!({"resources": {"gpus": 1}})).await;
-    let (lab, home) = (ana.visit(&site.server, &id).await, site.server.folder.path().join("homes/ana"));
+    let (lab, home) = (ana.open_in_browser(&site.server, &id).await, site.server.folder.path().join("homes/ana"));
     let notebook =
         json!({"type": "notebook", "content": {"cells": [], "metadata": {}, "nbformat": 4, "nbformat_minor": 5}});
-    let saved = lab.call(Method::PUT, "/api/contents/a%20b%25.ipynb", notebook.to_string()).await.json();
+    let saved = lab.request(Method::PUT, "/api/contents/a%20b%25.ipynb", notebook.to_string()).await.json();
     assert!(saved["name"] == "a b%.ipynb" && home.join("a b%.ipynb").exists(), "{saved}");
 
     let (start, rest) =
         (r#"{"type": "file", "format": "text", "content": ""#, std::iter::repeat_n("0123456789".repeat(100_000), 200));
     let upload = [start.to_owned()].into_iter().chain(rest).chain([r#""}"#.into()]).map(std::io::Result::Ok);
     assert_eq!(
-        lab.call(Method::PUT, "/api/contents/big", Body::from_stream(futures::stream::iter(upload))).await.json()["size"],
+        lab.request(Method::PUT, "/api/contents/big", Body::from_stream(futures::stream::iter(upload))).await.json()["size"],
         200_000_000
     );
     assert!(std::fs::read(home.join("big")).unwrap().chunks(10).all(|digits| digits == b"0123456789"));
@@ -81,54 +87,71 @@ async fn a1_a_cell_runs_an_odd_name_is_saved_200_mb_are_uploaded_and_the_kernel_
 async fn no_other_pod_walks_in_and_the_token_shows_only_in_the_container() {
     let (site, admin) = Site::started().await;
     let id = admin.launch("Notebook", json!({})).await;
-    let task = admin.until(&id, "ready", |task| task.ready).await;
+    let task = admin.wait_for_task(&id, "ready", |task| task.ready).await;
     let address = site.pods.get(&pod_name(&task)).await.unwrap().status.unwrap().pod_ip.unwrap();
     let url = format!("http://{address}:8888/api/kernels");
     assert_eq!(
-        Ran::of(&mut on_node(&["curl", "--noproxy", "*", "-so", "/dev/null", "-w", "%{http_code}", &url])).await.ok(),
+        FinishedCommand::run(&mut node_command(&[
+            "curl",
+            "--noproxy",
+            "*",
+            "-so",
+            "/dev/null",
+            "-w",
+            "%{http_code}",
+            &url
+        ]))
+        .await
+        .expect_success(),
         "403"
     );
 
-    let mut forward = site.server.yard(&["forward", &id]).spawn().unwrap();
+    let mut forward = site.server.yard_command(&["forward", &id]).spawn().unwrap();
     let mut told = BufReader::new(forward.stderr.take().unwrap()).lines();
     told.next_line().await.unwrap();
-    let url = in_time("a URL", told.next_line()).await.unwrap().unwrap().replace("Open ", "");
+    let url = with_timeout("a URL", told.next_line()).await.unwrap().unwrap().replace("Open ", "");
     let mut curl = tokio::process::Command::new("curl");
-    assert_eq!(Ran::of(curl.args(["--noproxy", "*", "-s", &url.replace("/?", "/api/kernels?")])).await.ok(), "[]");
+    assert_eq!(
+        FinishedCommand::run(curl.args(["--noproxy", "*", "-s", &url.replace("/?", "/api/kernels?")]))
+            .await
+            .expect_success(),
+        "[]"
+    );
     let shown = [site.dump().await, admin.log(&id).await, site.server.log()].concat();
     assert!(!shown.contains(url.split_once("token=").unwrap().1));
 
-    site.server.run(&["kill", &id]).await.ok();
-    admin.reaches(&id, TaskState::Killed).await;
+    site.server.run_yard(&["kill", &id]).await.expect_success();
+    admin.wait_for_state(&id, TaskState::Killed).await;
     assert_eq!(site.secret_count().await, 0);
 }
 
 #[tokio::test]
 async fn a3_a_silent_cell_outlasts_the_idle_timeout_with_the_tab_closed_and_the_paused_notebook_keeps_its_files() {
-    let (site, _, ana) = Site::new().await.with_ana().await;
+    let (site, _, ana) = Site::new().await.start_with_user_ana().await;
     let id = ana.launch("Notebook", json!({"idleTimeout": "8s"})).await;
-    let lab = ana.visit(&site.server, &id).await;
+    let lab = ana.open_in_browser(&site.server, &id).await;
     let cell = "import time; print('begun', flush=True); time.sleep(20); open('result', 'w').write('done')";
     assert_eq!(Kernel::join(&lab, &Kernel::start(&lab).await).await.run(cell).await, "begun");
-    assert_eq!(ana.reaches(&id, TaskState::Paused).await.reason(), Reason::Idle);
+    assert_eq!(ana.wait_for_state(&id, TaskState::Paused).await.reason(), Reason::Idle);
     assert_contains(ana.warnings(&id).await.concat(), "It will be paused");
 
-    site.server.run(&["resume", &id]).await.ok();
-    ana.runs_attempt(&id, 2).await;
-    assert_eq!(&*lab.with("authorization", "token of-the-first-attempt").get("/files/result").await, "done");
+    site.server.run_yard(&["resume", &id]).await.expect_success();
+    ana.wait_for_ready_attempt(&id, 2).await;
+    assert_eq!(&*lab.with_header("authorization", "token of-the-first-attempt").get("/files/result").await, "done");
 }
 
 #[tokio::test]
 async fn an_image_that_lacks_the_program_says_so_and_a_uid_needs_no_home() {
     let (site, admin) = Site::started().await;
     let busybox = site.server.config["kubernetes"]["helper_image"].as_str().unwrap();
-    let failed = site.server.run(&["notebook", "start", "--image", busybox]).await.error();
+    let failed = site.server.run_yard(&["notebook", "start", "--image", busybox]).await.expect_failure();
     assert_contains(failed, &format!("its image {busybox} has no jupyter-lab"));
-    let failed = site.server.run(&["tensorboard", "start", "--image", busybox, "--path", "s3://a"]).await.error();
+    let failed =
+        site.server.run_yard(&["tensorboard", "start", "--image", busybox, "--path", "s3://a"]).await.expect_failure();
     assert_contains(failed, "has no tensorboard");
 
     admin.call("UpdateUser", json!({"user": {"name": "admin", "uid": 1000}})).await;
-    let lab = admin.visit(&site.server, &admin.launch("Notebook", json!({})).await).await;
+    let lab = admin.open_in_browser(&site.server, &admin.launch("Notebook", json!({})).await).await;
     assert_eq!(
         Kernel::join(&lab, &Kernel::start(&lab).await).await.run("open('x', 'w'); print('written')").await,
         "written"
@@ -138,14 +161,14 @@ async fn an_image_that_lacks_the_program_says_so_and_a_uid_needs_no_home() {
 #[tokio::test]
 async fn the_local_launcher_runs_the_real_programs_too() {
     let mut server = Server::new(json!({}));
-    server.env.push(("PATH", format!("{}:/usr/bin:/bin", required("YARD_TEST_APPS"))));
+    server.env.push(("PATH", format!("{}:/usr/bin:/bin", required_env("YARD_TEST_APPS"))));
     let admin = server.start().await;
-    admin.add_folders(&server).await;
+    admin.add_folder_storages(&server).await;
     let job =
         json!({"name": "a,b:c", "command": ["python", "-c", crate::tensorboards::WRITE_EVENTS], "logDir": "/job/logs"});
     let job = admin.try_submit(job, "").await.unwrap();
-    let lab = admin.visit(&server, &admin.launch("Notebook", json!({})).await).await;
+    let lab = admin.open_in_browser(&server, &admin.launch("Notebook", json!({})).await).await;
     outlives_a_restart(&mut server, &lab).await;
-    let board = admin.visit(&server, &job.tensorboard_id).await;
-    until("the run", async || board.get("/data/runs").await.json() == json!(["a,b:c"])).await;
+    let board = admin.open_in_browser(&server, &job.tensorboard_id).await;
+    wait_until("the run", async || board.get("/data/runs").await.json() == json!(["a,b:c"])).await;
 }

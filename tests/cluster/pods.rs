@@ -8,7 +8,7 @@ use kube::{
 use marshalyard::{
     launcher::{
         Launcher,
-        kubernetes::{Kubernetes, Settings},
+        kubernetes::{KubernetesLauncher, KubernetesSettings},
     },
     proto::{Reason, TaskState},
 };
@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use crate::{
     proxy::{ALWAYS, Call, Fault},
-    site::{GPUS, Site, main_container, object, pod_name},
+    site::{ALL_GPUS_LOCK, Site, main_container, object_from_json, pod_name},
     support::*,
 };
 
@@ -25,17 +25,20 @@ async fn on_sqlite_too_a_job_survives_a_crash_and_its_log_outlives_its_pod() {
     let mut site = Site::new().await;
     site.server.config["database_url"] = Value::Null;
     let client = site.server.start().await;
-    let id = client.submit(script(&format!("echo before; {GATE}; echo after"))).await;
-    client.has_logged(&id, "before").await;
+    let id = client.submit(script_spec(&format!("echo before; {WAIT_FOR_GATE}; echo after"))).await;
+    client.wait_for_log_text(&id, "before").await;
     let task = client.get(&id).await;
     site.server.crash().await;
     site.open_gate(&task).await;
 
     site.server.config["launcher"] = json!("local");
-    assert_contains(Ran::of(&mut site.server.serve("127.0.0.1:0")).await.error(), "start with --launcher kubernetes");
+    assert_contains(
+        FinishedCommand::run(&mut site.server.serve_command("127.0.0.1:0")).await.expect_failure(),
+        "start with --launcher kubernetes",
+    );
     site.server.config["launcher"] = json!("kubernetes");
     let client = site.server.start().await;
-    assert_eq!(client.reaches(&id, TaskState::Succeeded).await.attempts.len(), 1);
+    assert_eq!(client.wait_for_state(&id, TaskState::Succeeded).await.attempts.len(), 1);
     assert_eq!((site.replicas().await, client.log(&id).await), (vec![], "before\nafter\n".into()));
 }
 
@@ -53,7 +56,7 @@ async fn i2_resources_and_placement_reach_the_pod_exactly() {
     let toleration = json!({"key": "spot", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 60});
     let resources = json!({"cpu": "0.5", "memory": "1.5Gi", "gpu_type": "linux"});
     let job = json!({"script": "sleep 300", "resources": resources, "affinity": affinity, "tolerations": [toleration], "grace_period": "2m"});
-    let task = client.reaches(&client.submit(job).await, TaskState::Running).await;
+    let task = client.wait_for_state(&client.submit(job).await, TaskState::Running).await;
 
     let whole_pod = json!(site.pods.get(&pod_name(&task)).await.unwrap());
     let pod = &whole_pod["spec"];
@@ -75,14 +78,15 @@ async fn i2_resources_and_placement_reach_the_pod_exactly() {
 async fn l11_a_pod_has_shared_memory_and_neither_service_links_nor_a_token() {
     let mut site = Site::new().await;
     site.server.config["kubernetes"]["shared_memory"] = json!("200Mi");
-    let service = object(json!({"metadata": {"name": "neighbour"}, "spec": {"ports": [{"port": 80}]}}));
+    let service = object_from_json(json!({"metadata": {"name": "neighbour"}, "spec": {"ports": [{"port": 80}]}}));
     Api::<Service>::namespaced(site.cluster.clone(), site.namespace())
         .create(&PostParams::default(), &service)
         .await
         .unwrap();
     let client = site.server.start().await;
-    let seen =
-        client.output_of(script("grep ' /dev/shm ' /proc/mounts; env; ! grep serviceaccount /proc/mounts")).await;
+    let seen = client
+        .run_and_get_log(script_spec("grep ' /dev/shm ' /proc/mounts; env; ! grep serviceaccount /proc/mounts"))
+        .await;
     assert!(seen.contains("/dev/shm tmpfs") && seen.contains("size=204800k") && !seen.contains("NEIGHBOUR"), "{seen}");
 }
 
@@ -96,13 +100,13 @@ async fn l8_a_job_ends_with_its_own_container_while_a_sidecar_runs_on() {
     };
     proxy.inject(Call::CreatePod, ALWAYS, Fault::Rewrite(inject_sidecar));
     let client = site.server.start().await;
-    assert_eq!(client.output_of(json!({"command": ["echo", "ours"]})).await, "ours\n");
+    assert_eq!(client.run_and_get_log(json!({"command": ["echo", "ours"]})).await, "ours\n");
     assert_eq!(site.replicas().await, Vec::<String>::new());
 }
 
 #[tokio::test]
 async fn jobs_wait_their_turn_for_gpus_and_one_that_fits_no_node_blocks_nobody() {
-    let (_gpus, (site, client)) = (GPUS.lock().await, Site::started().await);
+    let (_gpus, (site, client)) = (ALL_GPUS_LOCK.lock().await, Site::started().await);
     let nodes = Api::<Node>::all(site.cluster.clone()).list(&ListParams::default()).await.unwrap();
     let gpus_of = |node: &Node| json!(node)["status"]["allocatable"]["nvidia.com/gpu"].as_str()?.parse::<i32>().ok();
     let gpus: Vec<_> = nodes.iter().filter_map(gpus_of).collect();
@@ -111,10 +115,10 @@ async fn jobs_wait_their_turn_for_gpus_and_one_that_fits_no_node_blocks_nobody()
     let too_big = client.submit(job(gpus.iter().max().expect("no node has GPUs") + 1)).await;
     let mut holders = Vec::new();
     for all_of_a_node in gpus {
-        holders.push(client.reaches(&client.submit(job(all_of_a_node)).await, TaskState::Running).await);
+        holders.push(client.wait_for_state(&client.submit(job(all_of_a_node)).await, TaskState::Running).await);
     }
     let waiting = client.submit(job(1)).await;
-    client.has_logged(&holders[0].id, "]").await;
+    client.wait_for_log_text(&holders[0].id, "]").await;
     assert_ne!(client.log(&holders[0].id).await, "[void]\n");
     assert_eq!(
         (client.get(&waiting).await.reason(), site.replicas().await.len()),
@@ -122,7 +126,7 @@ async fn jobs_wait_their_turn_for_gpus_and_one_that_fits_no_node_blocks_nobody()
     );
 
     client.kill(&holders[0].id).await;
-    client.reaches(&waiting, TaskState::Running).await;
+    client.wait_for_state(&waiting, TaskState::Running).await;
     assert_eq!(client.get(&holders[0].id).await.state(), TaskState::Killed);
     let task = client.get(&too_big).await;
     assert_eq!((task.state(), task.reason()), (TaskState::Queued, Reason::ExceedsCapacity));
@@ -131,7 +135,7 @@ async fn jobs_wait_their_turn_for_gpus_and_one_that_fits_no_node_blocks_nobody()
 #[tokio::test]
 async fn pods_in_a_former_namespace_are_still_followed_and_a_missing_namespace_is_created() {
     let (mut site, client) = Site::started().await;
-    let task = client.reaches(&client.submit(script(GATE)).await, TaskState::Running).await;
+    let task = client.wait_for_state(&client.submit(script_spec(WAIT_FOR_GATE)).await, TaskState::Running).await;
     site.server.crash().await;
     let namespaces = Api::<k8s_openapi::api::core::v1::Namespace>::all(site.cluster.clone());
     let new = format!("{}-new", site.namespace());
@@ -139,7 +143,7 @@ async fn pods_in_a_former_namespace_are_still_followed_and_a_missing_namespace_i
     let client = site.server.start().await;
     namespaces.delete(&new, &Default::default()).await.unwrap();
     site.open_gate(&task).await;
-    client.reaches(&task.id, TaskState::Succeeded).await;
+    client.wait_for_state(&task.id, TaskState::Succeeded).await;
     assert_eq!(site.replicas().await, Vec::<String>::new());
 }
 
@@ -149,19 +153,19 @@ async fn the_gpu_resource_has_the_name_that_the_configuration_gives_it() {
     site.server.config["kubernetes"]["gpu_resource"] = json!("example.com/tpu");
     let store = site.store().await;
     let task = store_task(&store, "admin", json!({"script": "true", "resources": {"gpus": 1}})).await;
-    let settings = Settings {
+    let settings = KubernetesSettings {
         gpu_resource: "example.com/tpu".into(),
         namespace: Some(site.namespace().into()),
-        ..Settings::default()
+        ..KubernetesSettings::default()
     };
-    let launcher = Kubernetes::connect(&settings, store.installation()).await.unwrap();
+    let launcher = KubernetesLauncher::connect(&settings, store.installation_id()).await.unwrap();
     assert_contains(
-        &launcher.define(&next_plan(&store, &task).await).replicas[0],
+        &launcher.define_replicas(&plan_next_attempt(&store, &task).await).replicas[0],
         r#""limits":{"example.com/tpu":"1"}"#,
     );
 
     let client = site.server.start().await;
-    let task = client.until(&task.id, "set aside", |task| task.reason() == Reason::ExceedsCapacity).await;
+    let task = client.wait_for_task(&task.id, "set aside", |task| task.reason() == Reason::ExceedsCapacity).await;
     assert_contains(task.message, "it needs 1 GPU, and the largest node has 0 GPUs");
 }
 
@@ -170,5 +174,5 @@ async fn the_mark_that_ends_a_commands_output_waits_for_a_full_pipe_while_its_in
     let (_site, client) = Site::started().await;
     let keeper = include_str!("../../src/launcher/kubernetes/keeper.sh").replace("sleep 60", "true");
     let fill = r#"sleep 1 | sh -c "$KEEPER" sh word head -c 65536 /dev/zero 2>/dev/null | (sleep 2; tail -c 7)"#;
-    assert_eq!(client.output_of(json!({"script": fill, "env": {"KEEPER": keeper}})).await, "word000");
+    assert_eq!(client.run_and_get_log(json!({"script": fill, "env": {"KEEPER": keeper}})).await, "word000");
 }

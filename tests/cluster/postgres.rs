@@ -18,7 +18,7 @@ use tokio::{
 };
 
 use crate::{
-    site::{on_node, required},
+    site::{node_command, required_env},
     support::*,
     tripwire::{Tripwire, Verdict},
 };
@@ -48,17 +48,17 @@ impl Postgres {
         fs::set_permissions(&folder, fs::Permissions::from_mode(0o777)).unwrap();
         let mut postgres = Self { folder, host, port: fastrand::u16(10_000..16_000), process: None };
         let initdb = ["--pgdata=data", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync"];
-        Ran::of(postgres.program("initdb").args(initdb)).await.ok();
+        FinishedCommand::run(postgres.program("initdb").args(initdb)).await.expect_success();
         fs::write(postgres.folder.path().join("data/pg_hba.conf"), "host all all samenet trust\n").unwrap();
         postgres.start().await;
         postgres
     }
 
     fn program(&self, name: &str) -> Command {
-        let mut command = if self.host == NODE { on_node(&["setpriv"]) } else { Command::new("setpriv") };
+        let mut command = if self.host == NODE { node_command(&["setpriv"]) } else { Command::new("setpriv") };
         command.args(["--reuid=postgres", "--regid=postgres", "--clear-groups"]);
         command
-            .arg(format!("{}/{name}", required("YARD_TEST_POSTGRES_BIN")))
+            .arg(format!("{}/{name}", required_env("YARD_TEST_POSTGRES_BIN")))
             .current_dir(&self.folder)
             .kill_on_drop(false);
         command
@@ -72,8 +72,8 @@ impl Postgres {
         let (mut postgres, port) = (self.program("postgres"), self.port.to_string());
         postgres.args(["-D", "data", "-k", "", "-h", &self.host, "-p", &port]).stderr(Stdio::null());
         self.process = Some(postgres.spawn().unwrap());
-        until("PostgreSQL", async || {
-            Ran::of(self.program("pg_isready").args(["-d", &self.url()])).await.code == Some(0)
+        wait_until("PostgreSQL", async || {
+            FinishedCommand::run(self.program("pg_isready").args(["-d", &self.url()])).await.exit_code == Some(0)
         })
         .await;
     }

@@ -26,7 +26,7 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tower::BoxError;
 
 use crate::{
-    support::until,
+    support::wait_until,
     tripwire::{Tripwire, Verdict},
 };
 
@@ -153,7 +153,7 @@ impl Proxy {
     }
 
     pub async fn has_hit(&self, total: usize) {
-        until("a call to meet its fault", async || self.hits() >= total).await;
+        wait_until("a call to meet its fault", async || self.hits() >= total).await;
     }
 }
 

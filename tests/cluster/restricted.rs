@@ -17,26 +17,26 @@ async fn every_kind_of_task_of_a_restricted_virtual_cluster_passes_that_level() 
     kubectl(&["label", "namespace", site.namespace(), "pod-security.kubernetes.io/enforce=restricted"]).await;
     fs::set_permissions(homes_on_a_claim(&site, &admin).await, fs::Permissions::from_mode(0o777)).unwrap();
     let ana = admin.add_member("ana", "USER", "vision").await;
-    let refused = ana.reaches(&ana.submit(script("true")).await, TaskState::Failed).await;
+    let refused = ana.wait_for_state(&ana.submit(script_spec("true")).await, TaskState::Failed).await;
     assert!(refused.reason() == Reason::ApiRefused && refused.message.contains("PodSecurity"), "{refused:?}");
 
-    site.server.run(&["vc", "update", "vision", "--set", "pod.restricted=true"]).await.ok();
-    let code = ana.upload(&archive(&[("note", b"packed\n")])).await.unwrap();
+    site.server.run_yard(&["vc", "update", "vision", "--set", "pod.restricted=true"]).await.expect_success();
+    let code = ana.upload_code(&tar_gz_archive(&[("note", b"packed\n")])).await.unwrap();
     let job = json!({"script": "echo $(id -u) $(cat note) | tee made", "code": code, "pytorch": {"nodes": 2}, "logDir": "/job/logs"});
     let job = ana.try_submit(job, "").await.unwrap();
     let services =
         [job.tensorboard_id.clone(), ana.launch("Notebook", json!({})).await, ana.launch("Shell", json!({})).await];
-    ana.reaches(&job.id, TaskState::Succeeded).await;
+    ana.wait_for_state(&job.id, TaskState::Succeeded).await;
     let log = ana.log(&job.id).await;
     assert_eq!(["1000 packed\n", "no right to make /job"].map(|said| log.matches(said).count()), [2, 2], "{log}");
-    site.server.run(&["cp", &format!("{}:made", job.id)]).await.ok();
+    site.server.run_yard(&["cp", &format!("{}:made", job.id)]).await.expect_success();
     for id in services {
-        ana.until(&id, "ready", |task| task.ready).await;
+        ana.wait_for_task(&id, "ready", |task| task.ready).await;
     }
 
     admin.add_storage("vision", "host", "/srv").await;
     let mounting = json!({"spec": {"script": "true", "mounts": [{"storage": "host"}]}});
-    assert_contains(ana.refusal("SubmitJob", mounting).await, "can mount only claims");
+    assert_contains(ana.call_expecting_error("SubmitJob", mounting).await, "can mount only claims");
 }
 
 #[tokio::test]
@@ -47,7 +47,7 @@ async fn a_jobs_replicas_are_let_in_to_each_other_and_anyone_to_an_exposed_port(
     admin.update_vc(json!({"name": "default", "allowedServiceTypes": ["NodePort"]}), "").await;
     let port = json!({"name": "web", "port": 8000, "expose": "NodePort"});
     let id = admin.submit(json!({"script": "sleep 300", "pytorch": {"nodes": 2}, "ports": [port]})).await;
-    until("both policies", async || site.objects().await.matches("networkpolicy").count() == 2).await;
+    wait_until("both policies", async || site.task_object_names().await.matches("networkpolicy").count() == 2).await;
 
     let policies = kubectl(&["get", "networkpolicies", "--namespace", site.namespace(), "--output", "json"]).await;
     let policies = serde_json::from_str::<Value>(&policies).unwrap()["items"].take();
@@ -65,6 +65,6 @@ async fn a_jobs_replicas_are_let_in_to_each_other_and_anyone_to_an_exposed_port(
         );
     }
     admin.kill(&id).await;
-    admin.reaches(&id, TaskState::Killed).await;
-    assert_eq!(site.objects().await, "");
+    admin.wait_for_state(&id, TaskState::Killed).await;
+    assert_eq!(site.task_object_names().await, "");
 }

@@ -10,20 +10,20 @@ use serde_json::{Value, json};
 
 use crate::{
     proxy::{Call, Fault},
-    site::{GPUS, Site, object, pod_name},
+    site::{ALL_GPUS_LOCK, Site, object_from_json, pod_name},
     support::*,
 };
 
 #[tokio::test]
 async fn a_team_borrows_all_gpus_gives_back_just_enough_and_carries_on_from_its_checkpoints() {
-    let (_gpus, mut site) = (GPUS.lock().await, Site::new().await);
+    let (_gpus, mut site) = (ALL_GPUS_LOCK.lock().await, Site::new().await);
     site.server.config["scheduler"] = json!({"min_run_time": "1s"});
     let admin = site.server.start().await;
-    admin.add_folders(&site.server).await;
+    admin.add_folder_storages(&site.server).await;
     admin.update_vc(json!({"name": "default", "quota": {"gpus": {"any": 2}}}), "").await;
     admin.add_vc(json!({"name": "b", "quota": {"gpus": {"any": 6}}})).await;
     let (ana, ben) = (admin.add_member("ana", "USER", "default").await, admin.add_member("ben", "USER", "b").await);
-    let train = reporting(
+    let train = with_report_functions(
         r#"step=$(cat "${YARD_LATEST_CHECKPOINT:-/dev/null}"); step=${step:-0}
         trap 'echo $step >"$YARD_CHECKPOINT_DIR/at-$step"; report $step "\"checkpoint\": \"at-$step\""; echo "saved $step"; exit' TERM
         echo "from $step"; while :; do step=$((step + 1)); sleep 0.2; done"#,
@@ -35,23 +35,27 @@ async fn a_team_borrows_all_gpus_gives_back_just_enough_and_carries_on_from_its_
         borrowers.push(ana.submit(spec).await);
     }
     for id in &borrowers {
-        ana.has_logged(id, "from 0").await;
+        ana.wait_for_log_text(id, "from 0").await;
     }
     let usage = admin.call("GetVirtualCluster", json!({"name": "default"})).await["usage"]["gpus"][0].take();
     assert_eq!(usage["preemptible"], "8");
 
-    let owed =
-        ben.reaches(&ben.submit(json!({"script": GATE, "resources": {"gpus": 3}})).await, TaskState::Running).await;
+    let owed = ben
+        .wait_for_state(
+            &ben.submit(json!({"script": WAIT_FOR_GATE, "resources": {"gpus": 3}})).await,
+            TaskState::Running,
+        )
+        .await;
     let tasks = futures::future::join_all(borrowers.iter().map(|id| ana.get(id))).await;
     let (victims, spared): (Vec<Task>, Vec<_>) = tasks.into_iter().partition(|task| task.state() == TaskState::Queued);
     assert_eq!((victims.len(), spared.len()), (2, 2));
     site.open_gate(&owed).await;
-    ben.reaches(&owed.id, TaskState::Succeeded).await;
+    ben.wait_for_state(&owed.id, TaskState::Succeeded).await;
     for victim in &victims {
         let log = ana.log(&victim.id).await;
         let step = log.lines().find_map(|line| line.strip_prefix("saved ")).unwrap_or_else(|| panic!("{log}"));
-        ana.has_logged(&victim.id, &format!("from {step}\n")).await;
-        let task = ana.runs_attempt(&victim.id, 2).await;
+        ana.wait_for_log_text(&victim.id, &format!("from {step}\n")).await;
+        let task = ana.wait_for_ready_attempt(&victim.id, 2).await;
         assert!(
             step != "0" && (task.retries, task.faults, task.attempts[0].reason()) == (0, 0, Reason::Preempted),
             "{task:?}"
@@ -69,13 +73,13 @@ async fn a_team_borrows_all_gpus_gives_back_just_enough_and_carries_on_from_its_
     for id in &borrowers {
         ana.kill(id).await;
     }
-    until("the pods to go", async || site.replicas().await.is_empty()).await;
+    wait_until("the pods to go", async || site.replicas().await.is_empty()).await;
 }
 
 /// The node that Kubernetes binds the task's pod to.
 async fn bound(site: &Site, client: &Client, id: &str) -> String {
     let is_placed = |task: &Task| task.attempts.last().is_some_and(|attempt| !attempt.replicas[0].node.is_empty());
-    let task = client.until(id, "placed", is_placed).await;
+    let task = client.wait_for_task(id, "placed", is_placed).await;
     site.pods.get(&pod_name(&task)).await.unwrap().spec.unwrap().node_name.unwrap()
 }
 
@@ -87,13 +91,13 @@ async fn small_jobs_are_bound_to_one_node_which_leaves_the_other_whole_and_other
         (format!("example.com/{}", site.namespace()), [site.namespace().to_owned(), site.second_namespace()]);
     site.server.config["kubernetes"]["gpu_resource"] = json!(resource);
     let client = site.server.start().await;
-    client.output_of(script("true")).await;
+    client.run_and_get_log(script_spec("true")).await;
     let offer = json!({"pods": "20", "cpu": "16", &resource: "8"});
     let status = json!({"capacity": offer, "allocatable": offer, "conditions": [{"type": "Ready", "status": "True"}]});
     for name in &names {
         let taints = json!([{"key": "pretend", "effect": "NoSchedule"}]);
         let node = json!({"metadata": {"name": name, "labels": {"pretend": name}}, "spec": {"taints": taints}, "status": status});
-        Api::<Node>::all(site.cluster.clone()).create(&PostParams::default(), &object(node)).await.unwrap();
+        Api::<Node>::all(site.cluster.clone()).create(&PostParams::default(), &object_from_json(node)).await.unwrap();
     }
     let job = |gpus: u8| json!({"command": ["true"], "resources": {"gpus": gpus, "cpu": "1"}, "tolerations": [{"operator": "Exists"}]});
     let explain = async |spec| {
@@ -101,7 +105,7 @@ async fn small_jobs_are_bound_to_one_node_which_leaves_the_other_whole_and_other
     };
     let mut gang = job(8);
     gang["pytorch"] = json!({"nodes": 2});
-    until("both nodes to be known", async || explain(gang.clone()).await["wait"] == "WAIT_NOTHING").await;
+    wait_until("both nodes to be known", async || explain(gang.clone()).await["wait"] == "WAIT_NOTHING").await;
     for gpus in [1, 2, 1, 2] {
         assert_eq!(bound(&site, &client, &client.submit(job(gpus)).await).await, names[0]);
     }
@@ -109,7 +113,7 @@ async fn small_jobs_are_bound_to_one_node_which_leaves_the_other_whole_and_other
     let container = json!({"name": "c", "image": "none", "resources": {"limits": {&resource: "1"}}});
     let spec = json!({"nodeName": names[1], "containers": [container], "tolerations": [{"operator": "Exists"}]});
     site.create::<Pod>(json!({"metadata": {"name": "foreign"}, "spec": spec})).await;
-    until("the other pod to count", async || explain(job(8)).await["wait"] == "WAIT_NODES").await;
+    wait_until("the other pod to count", async || explain(job(8)).await["wait"] == "WAIT_NODES").await;
     let large = client.submit(job(8)).await;
     let told = client.call("ExplainTask", json!({"id": large})).await["explanation"]["summary"].to_string();
     assert_contains(&told, "It needs 8 GPUs on one node, and no node has more than 7 free, of 9 in all");
@@ -124,13 +128,13 @@ async fn a_pod_that_kubernetes_keeps_off_its_node_is_tried_again_unpinned_at_no_
     site.server.config["tasks"]["pin_deadline"] = json!("1s");
     let proxy = site.add_proxy().await;
     let client = site.server.start().await;
-    client.output_of(script("true")).await;
+    client.run_and_get_log(script_spec("true")).await;
     proxy.inject(
         Call::CreatePod,
         1,
         Fault::Rewrite(|pod: &mut Value| pod["spec"]["nodeSelector"] = json!({"no": "such"})),
     );
-    let task = client.reaches(&client.submit(script("true")).await, TaskState::Succeeded).await;
+    let task = client.wait_for_state(&client.submit(script_spec("true")).await, TaskState::Succeeded).await;
     let [first, second] = &task.attempts[..] else { panic!("{task:?}") };
     assert_eq!(
         (first.pinned, first.reason(), second.pinned, task.retries, task.faults),

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::{
     proxy::{Call, Fault},
-    site::{Site, object},
+    site::{Site, object_from_json},
     support::*,
 };
 
@@ -18,16 +18,16 @@ use crate::{
 async fn l1_every_form_of_waiting_shows_the_clusters_reason_and_ends_at_the_deadline() {
     let mut site = Site::new().await;
     site.server.config["tasks"] = json!({"start_deadline": "20s", "stop_deadline": "1s"});
-    let (proxy, mut silent) = (site.add_proxy().await, site.add_pretend_node().await);
+    let (proxy, mut silent) = (site.add_proxy().await, site.add_fake_node().await);
     silent["grace_period"] = json!("1s");
     let client = site.server.start().await;
 
     let add_volume =
         |pod: &mut Value| pod["spec"]["volumes"][0] = json!({"name": "volume-0", "configMap": {"name": "missing"}});
     // The first call of a new namespace may be refused, so one job goes ahead.
-    client.output_of(script("true")).await;
+    client.run_and_get_log(script_spec("true")).await;
     proxy.inject(Call::CreatePod, 1, Fault::Rewrite(add_volume));
-    let unmounted = client.submit(script("true")).await;
+    let unmounted = client.submit(script_spec("true")).await;
     proxy.has_hit(1).await;
     let no_image = client.submit(json!({"script": "true", "image": "127.0.0.1:1/no-such:1"})).await;
     let unplaced = client.submit(json!({"script": "true", "node_selector": {"no": "such"}})).await;
@@ -40,10 +40,10 @@ async fn l1_every_form_of_waiting_shows_the_clusters_reason_and_ends_at_the_dead
         (&unmounted, Reason::VolumeProblem, "configmap \"missing\" not found"),
     ];
     for (id, reason, words) in cases {
-        assert_contains(client.until(id, "held up", |task| task.reason() == reason).await.message, words);
+        assert_contains(client.wait_for_task(id, "held up", |task| task.reason() == reason).await.message, words);
     }
     for (id, reason, words) in cases {
-        let task = client.reaches(id, TaskState::Failed).await;
+        let task = client.wait_for_state(id, TaskState::Failed).await;
         assert_eq!((task.reason(), task.exit_code, task.attempts.len()), (reason, None, 1));
         assert!(
             task.message.starts_with("It did not start within 20s.") && task.message.contains(words),
@@ -52,9 +52,9 @@ async fn l1_every_form_of_waiting_shows_the_clusters_reason_and_ends_at_the_dead
         );
         assert_contains(client.warnings(id).await.concat(), words);
     }
-    assert_contains(collect(readiness).await.unwrap_err().message(), "Check the spec's `image`");
+    assert_contains(collect_stream(readiness).await.unwrap_err().message(), "Check the spec's `image`");
     assert!(client.events(&no_image).await.iter().any(|event| event.replica_state() == ReplicaState::Pulling));
-    let task = client.reaches(&silent, TaskState::Failed).await;
+    let task = client.wait_for_state(&silent, TaskState::Failed).await;
     assert_eq!((task.reason(), task.attempts[0].replicas[0].node.as_str()), (Reason::StartDeadline, site.namespace()));
     assert_eq!(site.replicas().await, Vec::<String>::new());
 }
@@ -68,7 +68,7 @@ async fn a_pod_that_the_cluster_forbids_fails_with_the_clusters_message() {
         .patch(site.namespace(), &PatchParams::default(), &restricted)
         .await
         .unwrap();
-    let task = client.reaches(&client.submit(script("true")).await, TaskState::Failed).await;
+    let task = client.wait_for_state(&client.submit(script_spec("true")).await, TaskState::Failed).await;
     assert_eq!((task.reason(), task.attempts.len()), (Reason::ApiRefused, 1));
     assert!(
         task.message.contains("`pod.restricted=true`") && task.message.contains("violates PodSecurity"),
@@ -82,14 +82,14 @@ async fn a_volume_problem_and_a_fault_of_ours_are_told_apart_from_a_refusal() {
     let mut site = Site::new().await;
     let proxy = site.add_proxy().await;
     let client = site.server.start().await;
-    client.output_of(script("true")).await;
+    client.run_and_get_log(script_spec("true")).await;
     let lose_volume = Fault::Rewrite(|pod| pod["spec"]["volumes"] = json!([]));
     let malformed = Fault::Rewrite(|pod| pod["spec"]["containers"] = json!("none"));
     for (fault, reason, words) in
         [(lose_volume, Reason::VolumeProblem, "volume problem"), (malformed, Reason::Internal, "fault in Marshalyard")]
     {
         proxy.inject(Call::CreatePod, 1, fault);
-        let task = client.reaches(&client.submit(script("true")).await, TaskState::Failed).await;
+        let task = client.wait_for_state(&client.submit(script_spec("true")).await, TaskState::Failed).await;
         assert_eq!(task.reason(), reason);
         assert_contains(task.message, words);
     }
@@ -101,16 +101,21 @@ async fn a_job_outlasts_a_full_resource_quota_at_no_cost() {
     site.server.config["tasks"] = json!({"max_faults": 0, "retry_backoff": "200ms"});
     let quotas = Api::<ResourceQuota>::namespaced(site.cluster.clone(), site.namespace());
     quotas
-        .create(&PostParams::default(), &object(json!({"metadata": {"name": "none"}, "spec": {"hard": {"pods": "0"}}})))
+        .create(
+            &PostParams::default(),
+            &object_from_json(json!({"metadata": {"name": "none"}, "spec": {"hard": {"pods": "0"}}})),
+        )
         .await
         .unwrap();
-    until("the quota to count", async || json!(quotas.get("none").await.unwrap())["status"]["hard"].is_object()).await;
+    wait_until("the quota to count", async || json!(quotas.get("none").await.unwrap())["status"]["hard"].is_object())
+        .await;
     let client = site.server.start().await;
-    let id = client.submit(script("true")).await;
-    let task =
-        client.until(&id, "refused", |task| task.attempt_number() == 1 && task.state() == TaskState::Queued).await;
+    let id = client.submit(script_spec("true")).await;
+    let task = client
+        .wait_for_task(&id, "refused", |task| task.attempt_number() == 1 && task.state() == TaskState::Queued)
+        .await;
     assert_eq!((task.reason(), task.retries, task.faults), (Reason::NamespaceQuota, 0, 0));
     assert_contains(task.message, "exceeded quota: none");
     quotas.delete("none", &DeleteParams::default()).await.unwrap();
-    client.reaches(&id, TaskState::Succeeded).await;
+    client.wait_for_state(&id, TaskState::Succeeded).await;
 }

@@ -16,7 +16,7 @@ use tokio::process::Command;
 
 use crate::{
     proxy::{ALWAYS, Call, Fault},
-    site::{Site, main_container, object, pod_name, test_cluster},
+    site::{Site, main_container, object_from_json, pod_name, test_cluster_command},
     support::*,
 };
 
@@ -27,7 +27,7 @@ pub async fn homes_on_a_claim(site: &Site, admin: &Client) -> PathBuf {
     let (size, modes) = (json!({"storage": "1Gi"}), ["ReadWriteMany"]);
     let claim = json!({"name": "homes", "namespace": site.namespace()});
     let volume = json!({"capacity": size, "accessModes": modes, "hostPath": {"path": folder}, "claimRef": claim});
-    let volume = object(json!({"metadata": {"name": site.namespace()}, "spec": volume}));
+    let volume = object_from_json(json!({"metadata": {"name": site.namespace()}, "spec": volume}));
     Api::<PersistentVolume>::all(site.cluster.clone()).create(&PostParams::default(), &volume).await.unwrap();
     let wanted = json!({"accessModes": modes, "resources": {"requests": size}, "storageClassName": ""});
     site.create::<PersistentVolumeClaim>(json!({"metadata": claim, "spec": wanted})).await;
@@ -50,7 +50,7 @@ async fn two_users_write_to_their_own_homes_on_a_claim_and_neither_can_reach_the
     let (ana, ben) = (with_uid(&admin, "ana").await, admin.add_member("ben", "USER", "vision").await);
     for (client, name, ids) in [(&ana, "ana", (1234, 99)), (&ben, "ben", (0, 0))] {
         let write = r#"set -e; echo "private to $YARD_OWNER" | tee /job/result >/work/notes; id -u; id -g"#;
-        let task = client.reaches(&client.submit(script(write)).await, TaskState::Succeeded).await;
+        let task = client.wait_for_state(&client.submit(script_spec(write)).await, TaskState::Succeeded).await;
         assert_eq!(client.log(&task.id).await, format!("{}\n{}\n", ids.0, ids.1));
         for file in [volume.join(name).join("notes"), volume.join(task.spec.unwrap().job_path()).join("result")] {
             assert_eq!(fs::read_to_string(&file).unwrap(), format!("private to {name}\n"));
@@ -60,10 +60,10 @@ async fn two_users_write_to_their_own_homes_on_a_claim_and_neither_can_reach_the
 
     let search = r#"for folder in /job/ /work/ /.yard/ /work/../; do grep -rhs "private t[o]" $folder*/notes $folder/notes || true; done"#;
     for (client, own, other) in [(&ana, "ana", "ben"), (&ben, "ben", "ana")] {
-        client.output_of(script(&format!("ln -s ../{other} /work/theirs && ln -s .. /work/all"))).await;
+        client.run_and_get_log(script_spec(&format!("ln -s ../{other} /work/theirs && ln -s .. /work/all"))).await;
         for work_path in [".", other, "theirs", "all", &format!("all/{other}")] {
             let id = client.submit(json!({"script": search, "workPath": work_path})).await;
-            let task = client.until(&id, "ended", |task| task.state().has_ended()).await;
+            let task = client.wait_for_task(&id, "ended", |task| task.state().has_ended()).await;
             let found = client.log(&id).await;
             assert!(
                 !found.contains(other) && (found.contains(own) || task.reason() == Reason::VolumeProblem),
@@ -91,14 +91,14 @@ async fn a_user_who_gets_a_uid_gets_roots_files_in_their_home_and_nobody_elses()
     let (site, admin) = Site::started().await;
     let home = homes_on_a_claim(&site, &admin).await.join("ana");
     let ana = admin.add_member("ana", "USER", "vision").await;
-    ana.output_of(script("touch /work/own /work/colleagues; chown 555 /work/colleagues")).await;
+    ana.run_and_get_log(script_spec("touch /work/own /work/colleagues; chown 555 /work/colleagues")).await;
     let set_uid = async |uid: u32| admin.call("UpdateUser", json!({"user": {"name": "ana", "uid": uid}})).await;
     set_uid(1234).await;
-    ana.output_of(script("touch /job/result")).await;
+    ana.run_and_get_log(script_spec("touch /job/result")).await;
     assert_eq!(["", "own", "colleagues"].map(|name| fs::metadata(home.join(name)).unwrap().uid()), [1234, 1234, 555]);
     set_uid(4321).await;
     assert_contains(
-        ana.reaches(&ana.submit(script("true")).await, TaskState::Failed).await.message,
+        ana.wait_for_state(&ana.submit(script_spec("true")).await, TaskState::Failed).await.message,
         "It runs as uid 4321",
     );
 }
@@ -109,16 +109,16 @@ async fn l9_a_job_with_a_uid_and_a_home_saves_on_sigterm_and_finds_its_folder_ag
     homes_on_a_claim(&site, &admin).await;
     let ana = with_uid(&admin, "ana").await;
     let program = "cat saved 2>/dev/null && exit; trap 'sleep 1; echo $HOME >saved; exit' TERM; echo up; while :; do sleep 0.1; done";
-    for mut job in [script(&format!("( {program} ); true")), json!({"command": ["sh", "-c", program]})] {
+    for mut job in [script_spec(&format!("( {program} ); true")), json!({"command": ["sh", "-c", program]})] {
         (job["workingDir"], job["workPath"], job["gracePeriod"]) = (json!("/job"), json!("part"), json!("10m"));
         let id = ana.submit(job).await;
-        ana.has_logged(&id, "up").await;
-        let inside = site.server.run(&["exec", &id, "sh", "-c", "id -u; [ . -ef /job ]"]).await;
-        assert_eq!(inside.ok(), "1234\n");
+        ana.wait_for_log_text(&id, "up").await;
+        let inside = site.server.run_yard(&["exec", &id, "sh", "-c", "id -u; [ . -ef /job ]"]).await;
+        assert_eq!(inside.expect_success(), "1234\n");
         ana.pause(&id).await;
-        ana.reaches(&id, TaskState::Paused).await;
+        ana.wait_for_state(&id, TaskState::Paused).await;
         ana.resume(&id).await;
-        ana.reaches(&id, TaskState::Succeeded).await;
+        ana.wait_for_state(&id, TaskState::Succeeded).await;
         assert!(ana.log(&id).await.ends_with("\n/work\n"), "{}", ana.log(&id).await);
     }
     assert_eq!(site.replicas().await, Vec::<String>::new());
@@ -143,7 +143,7 @@ async fn a_user_with_no_uid_can_write_their_home_in_a_notebook_whose_image_names
     let ben = admin.add_member("ben", "USER", "vision").await;
     let command = ["sh", "-c", "touch /work/notes; echo touch exited with $?; sleep 300"];
     let notebook = ben.launch("Notebook", json!({"image": "test/busybox:1", "command": command})).await;
-    ben.has_logged(&notebook, "touch exited with 0").await;
+    ben.wait_for_log_text(&notebook, "touch exited with 0").await;
 }
 
 #[tokio::test]
@@ -155,12 +155,12 @@ async fn an_image_that_runs_as_another_user_is_told_where_its_job_folder_is() {
     let admin = site.server.start().await;
     let (volume, ben) = (homes_on_a_claim(&site, &admin).await, admin.add_member("ben", "USER", "vision").await);
     let job = json!({"script": "echo $YARD_JOB_DIR", "jobPath": "run"});
-    let task = ben.reaches(&ben.submit(job.clone()).await, TaskState::Failed).await;
+    let task = ben.wait_for_state(&ben.submit(job.clone()).await, TaskState::Failed).await;
     assert_eq!(task.reason(), Reason::VolumeProblem);
     assert_contains(task.message, "Permission denied");
 
     std::os::unix::fs::chown(volume.join("ben"), Some(4321), None).unwrap();
-    let printed = ben.output_of(job).await;
+    let printed = ben.run_and_get_log(job).await;
     assert!(printed.contains("has no right to make /job") && printed.contains("/work/run\n"), "{printed}");
 }
 
@@ -175,15 +175,17 @@ async fn a_missing_helper_image_is_named_and_the_job_runs_once_the_node_has_it()
     site.server.config["kubernetes"]["helper_image"] = json!(late_image);
     let admin = site.server.start().await;
     let id = admin.submit(json!({"script": "echo ran", "image": image})).await;
-    let task = admin.until(&id, "stuck", |task| task.reason() == Reason::ImageUnavailable).await;
+    let task = admin.wait_for_task(&id, "stuck", |task| task.reason() == Reason::ImageUnavailable).await;
     assert_contains(&task.message, &late_image);
-    site.program_has_ended(&task).await;
+    site.wait_for_program_end(&task).await;
 
     let root = site.server.folder.path().join("image");
     fs::create_dir_all(root.join("bin")).unwrap();
-    Ran::of(Command::new("sh").args(["-ec", INSTALL_BUSYBOX]).current_dir(&root)).await.ok();
-    Ran::of(&mut test_cluster(&["load", &late_image, root.to_str().unwrap()])).await.ok();
-    assert_eq!(admin.reaches(&id, TaskState::Succeeded).await.retries, 0);
+    FinishedCommand::run(Command::new("sh").args(["-ec", INSTALL_BUSYBOX]).current_dir(&root)).await.expect_success();
+    FinishedCommand::run(&mut test_cluster_command(&["load", &late_image, root.to_str().unwrap()]))
+        .await
+        .expect_success();
+    assert_eq!(admin.wait_for_state(&id, TaskState::Succeeded).await.retries, 0);
     assert_eq!(admin.log(&id).await, "ran\n");
 }
 
@@ -192,16 +194,19 @@ async fn a_read_only_storage_cannot_be_written_and_one_storage_can_be_mounted_tw
     let (site, admin) = Site::started().await;
     let volume = homes_on_a_claim(&site, &admin).await;
     admin.update_vc(json!({"name": "vision"}), "homeStorage").await;
-    site.server.run(&["storage", "update", "homes", "--vc", "vision", "--unset", "holds_homes"]).await.ok();
+    site.server
+        .run_yard(&["storage", "update", "homes", "--vc", "vision", "--unset", "holds_homes"])
+        .await
+        .expect_success();
     fs::create_dir(volume.join("in")).unwrap();
     fs::write(volume.join("in/set"), "data\n").unwrap();
     let mounts = json!([{"storage": "homes", "subPath": "in", "path": "/in", "readOnly": true}, {"storage": "homes", "readOnly": false}]);
     let job = json!({"script": "cat /in/set; touch /in/x /mnt/homes/x 2>&1 || true", "mounts": mounts, "virtualCluster": "vision"});
-    assert_eq!(admin.output_of(job.clone()).await, "data\ntouch: /in/x: Read-only file system\n");
+    assert_eq!(admin.run_and_get_log(job.clone()).await, "data\ntouch: /in/x: Read-only file system\n");
     admin
         .call("UpdateStorage", json!({"storage": {"name": "homes", "virtualCluster": "vision", "readOnly": true}}))
         .await;
-    assert_contains(admin.output_of(job).await, "/mnt/homes/x: Read-only file system");
+    assert_contains(admin.run_and_get_log(job).await, "/mnt/homes/x: Read-only file system");
 }
 
 #[tokio::test]
@@ -212,7 +217,7 @@ async fn a_second_virtual_cluster_runs_in_its_own_namespace_and_leaves_no_secret
     let cy = admin.add_member("cy", "USER", "speech").await;
     cy.call("SetSecret", json!({"name": "hf", "value": "cy's"})).await;
     let id = cy.submit(json!({"script": "echo $HF; sleep 300", "secretEnv": {"HF": "hf"}})).await;
-    cy.has_logged(&id, "cy's").await;
+    cy.wait_for_log_text(&id, "cy's").await;
     let (pods, secrets) = (
         Api::<Pod>::namespaced(site.cluster.clone(), &namespace),
         Api::<Secret>::namespaced(site.cluster.clone(), &namespace),
@@ -224,7 +229,7 @@ async fn a_second_virtual_cluster_runs_in_its_own_namespace_and_leaves_no_secret
     site.server.crash().await;
     let cy = site.server.start().await.with_token(cy.token());
     cy.kill(&id).await;
-    assert_eq!(cy.reaches(&id, TaskState::Killed).await.attempts[0].namespace, namespace);
+    assert_eq!(cy.wait_for_state(&id, TaskState::Killed).await.attempts[0].namespace, namespace);
     let all = ListParams::default();
     assert_eq!((pods.list(&all).await.unwrap().items.len(), secrets.list(&all).await.unwrap().items.len()), (0, 0));
 
@@ -261,11 +266,13 @@ async fn the_documented_rights_are_enough_and_a_namespace_without_them_holds_no_
     let namespace = Api::<Namespace>::all(site.cluster.clone()).get(site.namespace()).await.unwrap();
     let owned = json!({"name": site.namespace(), "ownerReferences": [kube::Resource::owner_ref(&namespace, &())]});
     let (nodes, post) = (
-        object(json!({"metadata": owned, "rules": [rule("nodes", "list watch"), rule("pods", "list watch")]})),
+        object_from_json(
+            json!({"metadata": owned, "rules": [rule("nodes", "list watch"), rule("pods", "list watch")]}),
+        ),
         PostParams::default(),
     );
     Api::<ClusterRole>::all(site.cluster.clone()).create(&post, &nodes).await.unwrap();
-    let binding = object(json!({"metadata": owned, "subjects": account, "roleRef": refer("ClusterRole")}));
+    let binding = object_from_json(json!({"metadata": owned, "subjects": account, "roleRef": refer("ClusterRole")}));
     Api::<ClusterRoleBinding>::all(site.cluster.clone()).create(&post, &binding).await.unwrap();
 
     let (mut kubeconfig, file) =
@@ -277,29 +284,29 @@ async fn the_documented_rights_are_enough_and_a_namespace_without_them_holds_no_
     site.server.env.push(("KUBECONFIG", file.to_str().unwrap().into()));
     let admin = site.server.start().await;
     admin.call("SetSecret", json!({"name": "hf", "value": "kept"})).await;
-    assert_eq!(admin.output_of(json!({"script": "echo $HF", "secretEnv": {"HF": "hf"}})).await, "kept\n");
+    assert_eq!(admin.run_and_get_log(json!({"script": "echo $HF", "secretEnv": {"HF": "hf"}})).await, "kept\n");
 
     let (id, port) = site.echoing_job(&admin).await;
-    site.server.run(&["exec", &id, "true"]).await.ok();
+    site.server.run_yard(&["exec", &id, "true"]).await.expect_success();
     admin.call("Tunnel", json!({"taskId": id, "port": port})).await;
     admin.update_vc(json!({"name": "default", "allowedServiceTypes": ["NodePort"]}), "").await;
     admin.call("AddEndpoint", json!({"id": id, "port": {"name": "echo", "port": port, "expose": "NodePort"}})).await;
-    until("a node port", async || {
+    wait_until("a node port", async || {
         admin.call("ListEndpoints", json!({"id": id})).await["endpoints"][0]["url"].is_string()
     })
     .await;
 
     admin.add_vc(json!({"name": "typo", "namespace": site.second_namespace()})).await;
     let job = json!({"script": "true", "virtualCluster": "typo"});
-    let task = admin.reaches(&admin.submit(job.clone()).await, TaskState::Failed).await;
+    let task = admin.wait_for_state(&admin.submit(job.clone()).await, TaskState::Failed).await;
     assert_eq!(task.reason(), Reason::ApiRefused);
     assert_contains(task.message, "cannot create resource \"pods\"");
-    let said = site.server.run(&["doctor"]).await.stdout;
+    let said = site.server.run_yard(&["doctor"]).await.stdout;
     assert_contains(&said, &format!("In namespace {} the server may not create pods", site.second_namespace()));
     assert_eq!(said.matches("FAULT  rights").count(), 1, "{said}");
     let id = admin.submit(job).await;
     admin.kill(&id).await;
-    admin.until(&id, "ended", |task| task.state().has_ended()).await;
+    admin.wait_for_task(&id, "ended", |task| task.state().has_ended()).await;
 }
 
 #[tokio::test]
@@ -313,13 +320,14 @@ async fn a8_an_allowed_secret_shows_in_the_container_only_and_an_admins_settings
     let vc = json!({"name": "vision", "allowedSecrets": ["wandb"], "imagePullSecrets": ["registry"], "pod": settings, "maximums": {"memory": "2Gi"}});
     admin.add_vc(vc).await;
     let ana = admin.add_member("ana", "USER", "vision").await;
-    let job = |source| json!({"script": format!("echo $KEY | rev; hostname; {GATE}"), "secretEnv": {"KEY": source}});
+    let job =
+        |source| json!({"script": format!("echo $KEY | rev; hostname; {WAIT_FOR_GATE}"), "secretEnv": {"KEY": source}});
     assert_contains(
-        ana.refusal("SubmitJob", json!({"spec": job("registry/.dockerconfigjson")})).await,
+        ana.call_expecting_error("SubmitJob", json!({"spec": job("registry/.dockerconfigjson")})).await,
         "PermissionDenied",
     );
     let id = ana.submit(job("wandb/key")).await;
-    ana.has_logged(&id, "77zQ_bw").await;
+    ana.wait_for_log_text(&id, "77zQ_bw").await;
 
     let task = ana.get(&id).await;
     let pod = json!(site.pods.get(&pod_name(&task)).await.unwrap());
@@ -334,7 +342,7 @@ async fn a8_an_allowed_secret_shows_in_the_container_only_and_an_admins_settings
     assert_eq!(places.map(|place| place.contains("wb_Qz77")), [false; 3]);
 
     admin.update_vc(json!({"name": "vision", "pod": {"runtimeClass": "sandboxed"}}), "").await;
-    let task = ana.reaches(&ana.submit(script("true")).await, TaskState::Failed).await;
+    let task = ana.wait_for_state(&ana.submit(script_spec("true")).await, TaskState::Failed).await;
     assert_contains(task.message, "RuntimeClass \"sandboxed\" not found");
 }
 
@@ -348,8 +356,9 @@ async fn gpus_on_cordoned_and_unready_nodes_are_shared_out_and_a_type_pins_the_p
     let status = json!({"capacity": offer, "allocatable": offer, "conditions": [{"type": "Ready", "status": "True"}]});
     let labels = json!({"nvidia.com/gpu.product": "a100"});
     let closed = json!({"unschedulable": true, "taints": [{"key": "pretend", "effect": "NoSchedule"}]});
-    let node =
-        object(json!({"metadata": {"name": site.namespace(), "labels": labels}, "spec": closed, "status": status}));
+    let node = object_from_json(
+        json!({"metadata": {"name": site.namespace(), "labels": labels}, "spec": closed, "status": status}),
+    );
     let nodes = Api::<Node>::all(site.cluster.clone());
     nodes.create(&PostParams::default(), &node).await.unwrap();
     let admin = site.server.start().await;
@@ -359,12 +368,12 @@ async fn gpus_on_cordoned_and_unready_nodes_are_shared_out_and_a_type_pins_the_p
     let lost = async |vc| {
         admin.call("GetVirtualCluster", json!({"name": vc})).await["usage"]["gpus"][0]["unschedulable"].clone()
     };
-    until("the cordon to count", async || [lost("big").await, lost("small").await] == ["6", "2"]).await;
+    wait_until("the cordon to count", async || [lost("big").await, lost("small").await] == ["6", "2"]).await;
     admin.update_vc(json!({"name": "small", "allowedTolerations": [{"operator": "Exists"}]}), "").await;
     let spec = json!({"script": "true", "virtualCluster": "small", "resources": {"gpus": 1}, "tolerations": [{"operator": "Exists"}]});
     let id = admin.submit(spec).await;
     assert_contains(
-        admin.until(&id, "set aside", |task| task.reason() == Reason::ExceedsCapacity).await.message,
+        admin.wait_for_task(&id, "set aside", |task| task.reason() == Reason::ExceedsCapacity).await.message,
         "GPU type a100",
     );
 
@@ -373,11 +382,11 @@ async fn gpus_on_cordoned_and_unready_nodes_are_shared_out_and_a_type_pins_the_p
         .patch(site.namespace(), &Default::default(), &patch(json!({"spec": {"unschedulable": false}})))
         .await
         .unwrap();
-    let task = admin.reaches(&id, TaskState::Starting).await;
+    let task = admin.wait_for_state(&id, TaskState::Starting).await;
     assert_contains(&task.attempts[0].replicas[0].definition, r#""nodeSelector":{"nvidia.com/gpu.product":"a100"}"#);
     let row = admin.call("GetVirtualCluster", json!({"name": "small"})).await["usage"]["gpus"][0].take();
     assert_eq!(row, json!({"gpuType": "a100", "capacity": "3", "used": "1", "available": "2"}));
     let unready = patch(json!({"status": {"conditions": [{"type": "Ready", "status": "False"}]}}));
     nodes.patch_status(site.namespace(), &Default::default(), &unready).await.unwrap();
-    until("the unready node to count", async || lost("big").await == "6").await;
+    wait_until("the unready node to count", async || lost("big").await == "6").await;
 }

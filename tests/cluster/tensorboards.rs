@@ -6,7 +6,7 @@ use marshalyard::proto::{Task, TaskState};
 use serde_json::{Value, json};
 
 use crate::{
-    site::{Site, named_image, on_node, pod_name},
+    site::{Site, named_image, node_command, pod_name},
     support::*,
 };
 
@@ -44,7 +44,7 @@ fn writing(name: &str, log_dir: &str) -> Value {
 }
 
 /// Waits until it has `count` values.
-async fn losses(board: &Visitor, run: &str, count: usize) -> Vec<f64> {
+async fn losses(board: &HttpTestClient, run: &str, count: usize) -> Vec<f64> {
     let (run, mut losses) = (String::from_iter(run.bytes().map(|byte| format!("%{byte:02X}"))), Vec::new());
     let complete = async || {
         let page = board.get(&format!("/data/plugin/scalars/scalars?tag=loss&run={run}")).await;
@@ -52,43 +52,51 @@ async fn losses(board: &Visitor, run: &str, count: usize) -> Vec<f64> {
         losses = points.into_iter().map(|(.., loss)| loss).collect();
         losses.len() == count
     };
-    until("the loss", complete).await;
+    wait_until("the loss", complete).await;
     losses
 }
 
 async fn finished(client: &Client, spec: Value) -> Task {
-    client.reaches(&client.submit(spec).await, TaskState::Succeeded).await
+    client.wait_for_state(&client.submit(spec).await, TaskState::Succeeded).await
 }
 
 #[tokio::test]
 async fn a4_a_pytorch_job_serves_its_loss_and_a_second_tensorboard_compares_two_of_one_name() {
-    let ((site, admin, ana), name) = (Site::new().await.with_ana().await, "lr=0.1,bs:32");
+    let ((site, admin, ana), name) = (Site::new().await.start_with_user_ana().await, "lr=0.1,bs:32");
     fs::set_permissions(site.server.folder.path().join("sets"), fs::Permissions::from_mode(0o777)).unwrap();
     let mut on_storage = training(name, "/mnt/sets/runs/slow", 0.01);
     on_storage["mounts"] = json!([{"storage": "sets"}]);
     let (fast, slow) = tokio::join!(finished(&ana, training(name, "/job/logs", 0.1)), finished(&ana, on_storage));
-    let own = losses(&ana.visit(&site.server, &fast.tensorboard_id).await, name, 50).await;
+    let own = losses(&ana.open_in_browser(&site.server, &fast.tensorboard_id).await, name, 50).await;
     assert!(own[49] < own[0] / 100.0, "{own:?}");
 
     let bo = admin.add_member("bo", "COLLABORATOR", "default").await;
-    let mut start = site.server.yard(&["tensorboard", "start", "--print", "--job", &fast.id[..8], "--job", &slow.id]);
-    let board = Visitor::through(&site.server, &Ran::of(start.env("YARD_TOKEN", bo.token())).await.ok()).await;
+    let mut start =
+        site.server.yard_command(&["tensorboard", "start", "--print", "--job", &fast.id[..8], "--job", &slow.id]);
+    let board = HttpTestClient::from_link(
+        &site.server,
+        &FinishedCommand::run(start.env("YARD_TOKEN", bo.token())).await.expect_success(),
+    )
+    .await;
     let [fast_run, slow_run] = [&fast, &slow].map(|job| format!("{name}-{}", &job.id[..8]));
     assert_eq!(losses(&board, &fast_run, 50).await, own);
     assert!(losses(&board, &slow_run, 50).await[49] > own[49]);
 
     let id = &bo.list().await[0].id;
-    let written = site.server.run(&["exec", id, "sh", "-c", "for run in runs/*; do touch \"$run/x\"; done"]).await;
+    let written = site.server.run_yard(&["exec", id, "sh", "-c", "for run in runs/*; do touch \"$run/x\"; done"]).await;
     assert_eq!(written.stderr.matches("Read-only file system").count(), 2, "{written:?}");
     let pod = site.pods.get(&pod_name(&bo.get(id).await)).await.unwrap();
     let url = format!("http://{}:6006/", pod.status.as_ref().unwrap().pod_ip.as_ref().unwrap());
-    assert_eq!(Ran::of(&mut on_node(&["curl", "--noproxy", "*", "-s", &url])).await.code, Some(7));
+    assert_eq!(
+        FinishedCommand::run(&mut node_command(&["curl", "--noproxy", "*", "-s", &url])).await.exit_code,
+        Some(7)
+    );
     assert!(!json!(pod.spec).to_string().contains("nvidia.com/gpu"));
 }
 
 #[tokio::test]
 async fn of_a_home_a_tensorboard_gets_only_event_files_and_follows_them_as_they_change() {
-    let (site, admin, ana) = Site::new().await.with_ana().await;
+    let (site, admin, ana) = Site::new().await.start_with_user_ana().await;
     let homes = site.server.folder.path().join("homes");
     fs::create_dir_all(homes.join("eve/logs")).unwrap();
     fs::write(homes.join("eve/logs/events.tfevents.private"), "").unwrap();
@@ -98,33 +106,38 @@ async fn of_a_home_a_tensorboard_gets_only_event_files_and_follows_them_as_they_
         .submit(json!({"script": prepare, "logDir": "/work", "tensorboard": {"image": named_image("extras")}}))
         .await;
     let board = ana.get(&job).await.tensorboard_id;
-    ana.until(&board, "ready", |task| task.ready).await;
+    ana.wait_for_task(&board, "ready", |task| task.ready).await;
     let look = "cd runs/*/; grep '' run/*; find /work /proc/[0-9]*/root/work -type f; find . -name key -o -name notes -o -name '*private' -o -name 'gone*'";
-    let seen = async || site.server.run(&["exec", &board, "/.yard/tools/busybox", "sh", "-c", look]).await.stdout;
-    until("the first copies", async || {
+    let seen = async || site.server.run_yard(&["exec", &board, "/.yard/tools/busybox", "sh", "-c", look]).await.stdout;
+    wait_until("the first copies", async || {
         seen().await == "run/a.tfevents:one\nrun/tensors.tsv:first\n./run/gone.tfevents\n"
     })
     .await;
     let change = "cd /work/run; echo two >>a.tfevents; echo replaced >tensors.tsv; rm gone.tfevents";
-    site.server.run(&["exec", &job, "sh", "-c", change]).await.ok();
-    until("the changes", async || seen().await == "run/a.tfevents:one\nrun/a.tfevents:two\nrun/tensors.tsv:replaced\n")
-        .await;
+    site.server.run_yard(&["exec", &job, "sh", "-c", change]).await.expect_success();
+    wait_until("the changes", async || {
+        seen().await == "run/a.tfevents:one\nrun/a.tfevents:two\nrun/tensors.tsv:replaced\n"
+    })
+    .await;
 
     let through_link = ana.launch("Tensorboard", json!({"logDir": "/work/stolen"})).await;
-    assert_contains(admin.reaches(&through_link, TaskState::Failed).await.message, "the home ana has no folder stolen");
+    assert_contains(
+        admin.wait_for_state(&through_link, TaskState::Failed).await.message,
+        "the home ana has no folder stolen",
+    );
 }
 
 #[tokio::test]
 async fn a_log_dir_on_no_storage_is_refused_or_shared_on_the_jobs_node() {
-    let (site, admin, ana) = Site::new().await.with_ana().await;
-    let refusal = ana.refusal("SubmitJob", json!({"spec": writing("near", "/logs")})).await;
+    let (site, admin, ana) = Site::new().await.start_with_user_ana().await;
+    let refusal = ana.call_expecting_error("SubmitJob", json!({"spec": writing("near", "/logs")})).await;
     assert_contains(refusal, "Put it in one of /job, /work");
     let root = site.server.folder.path().join("node");
     fs::create_dir(&root).unwrap();
     fs::set_permissions(&root, fs::Permissions::from_mode(0o1777)).unwrap();
     admin.update_vc(json!({"name": "default", "nodeLogRoot": root}), "").await;
     let job = finished(&ana, writing("near", "/logs")).await;
-    assert_eq!(losses(&ana.visit(&site.server, &job.tensorboard_id).await, "near", 1).await, [1.0]);
+    assert_eq!(losses(&ana.open_in_browser(&site.server, &job.tensorboard_id).await, "near", 1).await, [1.0]);
     assert_eq!(fs::read_dir(root.join(&job.id)).unwrap().count(), 1);
     let pod = site.pods.get(&pod_name(&ana.get(&job.tensorboard_id).await)).await.unwrap();
     assert_contains(
@@ -137,8 +150,11 @@ async fn a_log_dir_on_no_storage_is_refused_or_shared_on_the_jobs_node() {
 async fn a_bucket_shows_beside_a_folder_with_the_credentials_of_its_storage() {
     let (site, admin) = Site::started().await;
     site.add_s3(&admin).await;
-    admin.add_folders(&site.server).await;
-    site.server.run(&["storage", "create", "bucket", "--url", "s3://runs", "--secret", "right"]).await.ok();
+    admin.add_folder_storages(&site.server).await;
+    site.server
+        .run_yard(&["storage", "create", "bucket", "--url", "s3://runs", "--secret", "right"])
+        .await
+        .expect_success();
     let mut remote = writing("far, away", "s3://runs/first");
     // TensorBoard's own writer starts with an object named as a folder, which rclone's server cannot have.
     let upload = "import boto3\nfor name in os.listdir('/tmp/l'): boto3.client('s3').upload_file('/tmp/l/' + name, 'runs', 'first/' + name)";
@@ -146,6 +162,6 @@ async fn a_bucket_shows_beside_a_folder_with_the_credentials_of_its_storage() {
     remote["mounts"] = json!([{"storage": "bucket"}]);
     let (remote, near) = tokio::join!(finished(&admin, remote), finished(&admin, writing("near", "/job")));
     let both = json!({"tensorboard": {"sources": [{"job": remote.id}, {"job": near.id}]}});
-    let board = admin.visit(&site.server, &admin.launch("Tensorboard", both).await).await;
+    let board = admin.open_in_browser(&site.server, &admin.launch("Tensorboard", both).await).await;
     assert_eq!([losses(&board, "far_ away/.", 1).await, losses(&board, "near", 1).await], [[1.0], [1.0]]);
 }

@@ -18,7 +18,7 @@ use tonic::{Code, Status};
 use crate::{
     postgres::Postgres,
     servers::leads,
-    site::{Site, noting, test_cluster},
+    site::{Site, start_recording_spec, test_cluster_command},
     support::*,
 };
 
@@ -53,14 +53,14 @@ struct Paused;
 
 impl Paused {
     async fn api() -> Self {
-        Ran::of(&mut test_cluster(&["pause"])).await.ok();
+        FinishedCommand::run(&mut test_cluster_command(&["pause"])).await.expect_success();
         Self
     }
 }
 
 impl Drop for Paused {
     fn drop(&mut self) {
-        test_cluster(&["resume"]).as_std_mut().status().unwrap();
+        test_cluster_command(&["resume"]).as_std_mut().status().unwrap();
     }
 }
 
@@ -68,7 +68,7 @@ impl Installation {
     /// Its place. `other_than` is not asked.
     async fn leader(&self, other_than: Option<usize>) -> usize {
         let mut found = None;
-        until("a leader", async || {
+        wait_until("a leader", async || {
             for place in (0..3).filter(|place| Some(*place) != other_than) {
                 found = found.or(leads(&self.servers[place]).await.then_some(place));
             }
@@ -107,15 +107,15 @@ impl Installation {
                 let leader = self.depose(fault, Signal::SIGSTOP).await;
                 sleep(Duration::from_millis(rng.u64(..3000))).await;
                 self.servers[leader].signal(Signal::SIGCONT);
-                until("it to step down", async || !leads(&self.servers[leader]).await).await;
+                wait_until("it to step down", async || !leads(&self.servers[leader]).await).await;
             }
             CrashPostgres => {
                 self.postgres.crash().await;
                 a_while.await;
                 self.postgres.start().await;
                 // Until each has noticed, the one that led would still be taken for the leader.
-                until("all to be back", async || {
-                    self.servers[0].run(&["doctor"]).await.stdout.contains("Servers: 3. Server")
+                wait_until("all to be back", async || {
+                    self.servers[0].run_yard(&["doctor"]).await.stdout.contains("Servers: 3. Server")
                 })
                 .await;
             }
@@ -161,7 +161,7 @@ impl<'a> Caller<'a> {
     /// Adds the stream's messages to `seen` until it ends, and resumes it whenever it breaks.
     async fn follow(&mut self, rpc: &str, mut request: Value, seen: &RefCell<Vec<Value>>) {
         loop {
-            let Some(mut stream) = patiently(self.any().open(rpc, request.clone())).await else { continue };
+            let Some(mut stream) = patiently(self.any().open_stream(rpc, request.clone())).await else { continue };
             while let Some(message) = patiently(stream.message()).await {
                 let Some(message) = message else { return };
                 request["cursor"] = message["cursor"].clone();
@@ -173,7 +173,7 @@ impl<'a> Caller<'a> {
 
     async fn run_job(&mut self) -> Job {
         let (attempts, is_killed) = (1 + usize::from(self.rng.u8(..4) == 0), self.rng.u8(..6) == 0);
-        let mut spec = noting(&format!("{WORK}; [ $YARD_ATTEMPT = {attempts} ]"));
+        let mut spec = start_recording_spec(&format!("{WORK}; [ $YARD_ATTEMPT = {attempts} ]"));
         (spec["resources"], spec["maxRetries"]) = (json!({"gpus": self.rng.u8(1..3)}), json!(1));
         let request = json!({"spec": spec, "requestId": self.rng.u64(..).to_string()});
         let reply = self.call("SubmitJob", request).await;
@@ -183,7 +183,7 @@ impl<'a> Caller<'a> {
             self.call("KillJob", json!({"id": id})).await;
         }
         self.follow("StreamLogs", json!({"taskId": id, "follow": true}), &chunks).await;
-        let data = |chunk: Value| message::<marshalyard::proto::StreamLogsResponse>(chunk).data;
+        let data = |chunk: Value| message_from_json::<marshalyard::proto::StreamLogsResponse>(chunk).data;
         Job {
             id,
             attempts,
@@ -204,7 +204,7 @@ struct Job {
 
 impl Job {
     async fn check(&self, site: &Site, admin: &Client) {
-        let (task, starts) = (admin.get(&self.id).await, site.starts(&self.id));
+        let (task, starts) = (admin.get(&self.id).await, site.recorded_starts(&self.id));
         assert!(task.state().has_ended() && task.faults == 0, "{task:?}");
         assert!(
             starts.windows(2).all(|pair| pair[0] != pair[1]) && starts.len() <= task.attempts.len(),
@@ -226,16 +226,16 @@ impl Job {
 async fn no_fault_loses_or_repeats_work() {
     let setting = |name, usual: u64| std::env::var(name).map_or(usual, |text| text.parse().unwrap());
     let (seed, faults) = (setting("YARD_SEED", 7), setting("YARD_FAULTS", 12) as usize);
-    let (mut site, postgres, mut rng) = (Site::alone().await, Postgres::here().await, Rng::with_seed(seed));
+    let (mut site, postgres, mut rng) = (Site::new_exclusive().await, Postgres::here().await, Rng::with_seed(seed));
     (site.server.config["database_url"], site.server.config["grpc"]["heartbeat"]) =
         (json!(postgres.url()), json!("500ms"));
     // So that a pause outlasts some requests, whose outcome is then unknown.
     site.server.config["kubernetes"]["request_timeout"] = json!("1s");
     site.server.set_token(&marshalyard::auth::new_token().unwrap());
-    let mut servers = [(); 3].map(|()| site.server.replica().watched());
+    let mut servers = [(); 3].map(|()| site.server.new_peer_server().with_metrics_port());
     let clients = join_all(servers.iter_mut().map(Server::start)).await;
     let (admin, mut installation) = (&clients[0], Installation { servers, postgres, handovers: BTreeMap::new() });
-    site.add_notes(admin).await;
+    site.add_start_record_storage(admin).await;
     admin.update_vc(json!({"name": "default", "quota": {"gpus": {"any": 6}}}), "").await;
 
     let (is_calm, resumed, began) = (Cell::new(false), Cell::new(0), Instant::now());
@@ -259,7 +259,7 @@ async fn no_fault_loses_or_repeats_work() {
             installation.suffer(fault, &mut rng).await;
         }
         is_calm.set(true);
-        sleep(PATIENCE).await;
+        sleep(WAIT_TIMEOUT).await;
     };
     let jobs = tokio::select! {
         jobs = submitters => Vec::from_iter(jobs.into_iter().flatten()),
@@ -268,8 +268,10 @@ async fn no_fault_loses_or_repeats_work() {
     };
 
     let log =
-        collect(admin.open("WatchEvents", json!({"replayOnly": true})).await.map(tonic::Response::new)).await.unwrap();
-    let caught_up = until("the watchers", async || watched.iter().all(|seen| seen.borrow().len() >= log.len()));
+        collect_stream(admin.open_stream("WatchEvents", json!({"replayOnly": true})).await.map(tonic::Response::new))
+            .await
+            .unwrap();
+    let caught_up = wait_until("the watchers", async || watched.iter().all(|seen| seen.borrow().len() >= log.len()));
     tokio::select! { () = caught_up => {}, _ = watchers => unreachable!() }
     assert!(watched.iter().all(|seen| *seen.borrow() == log), "a resumed stream differs from the log");
     let stored = std::collections::BTreeSet::from_iter(log.iter().map(|it| it["event"]["taskId"].as_str().unwrap()));
@@ -277,7 +279,7 @@ async fn no_fault_loses_or_repeats_work() {
     for job in &jobs {
         job.check(&site, admin).await;
     }
-    until("every object to go", async || site.objects().await.is_empty()).await;
+    wait_until("every object to go", async || site.task_object_names().await.is_empty()).await;
     let usage = admin.call("GetVirtualCluster", json!({"name": "default"})).await["usage"]["gpus"][0].take();
     assert_eq!((usage.get("used"), &usage["available"]), (None, &json!("6")));
 

@@ -7,7 +7,7 @@ use kube::{Api, api::PostParams};
 use serde_json::{Value, json};
 
 use crate::{
-    site::{Site, kubectl, object, test_cluster},
+    site::{Site, kubectl, object_from_json, test_cluster_command},
     support::*,
 };
 
@@ -40,7 +40,10 @@ impl Workers {
                 "metadata": {"name": name, "labels": {POOL: workers.pool}},
                 "spec": {"taints": [{"key": POOL, "effect": "NoSchedule"}]},
             });
-            Api::<Node>::all(site.cluster.clone()).create(&PostParams::default(), &object(node)).await.unwrap();
+            Api::<Node>::all(site.cluster.clone())
+                .create(&PostParams::default(), &object_from_json(node))
+                .await
+                .unwrap();
             workers.power_on(&name).await;
         }
         let defaults =
@@ -60,8 +63,8 @@ impl Workers {
     }
 
     async fn run(&self, action: &str, node: &str, arguments: &[&str]) {
-        let mut command = test_cluster(&["node", action, node.rsplit('-').next().unwrap()]);
-        Ran::of(command.args(arguments).env("TEST_CLUSTER_NO_GPUS", "1")).await.ok();
+        let mut command = test_cluster_command(&["node", action, node.rsplit('-').next().unwrap()]);
+        FinishedCommand::run(command.args(arguments).env("TEST_CLUSTER_NO_GPUS", "1")).await.expect_success();
     }
 
     pub async fn power_on(&self, node: &str) {
@@ -90,7 +93,7 @@ impl Workers {
 impl Drop for Workers {
     fn drop(&mut self) {
         for number in &self.numbers {
-            let _ = test_cluster(&["node", "off", &number.to_string()]).into_std().output();
+            let _ = test_cluster_command(&["node", "off", &number.to_string()]).into_std().output();
             let _ = std::process::Command::new("kubectl").args(["delete", "node", &node_name(*number)]).output();
         }
     }

@@ -11,7 +11,7 @@ async fn command(client: &Client, id: &str, number: usize, holds: impl Fn(&JobCo
         found = client.jobs().list_commands(request.clone()).await.unwrap().into_inner().commands.remove(number - 1);
         holds(&found)
     };
-    until("a command", check).await;
+    wait_until("a command", check).await;
     found
 }
 
@@ -24,7 +24,7 @@ async fn a_command_runs_once_and_shows_who_ran_it_its_exit_code_and_the_end_of_i
     let (site, admin) = Site::started().await;
     let bo = admin.add_member("bo", "COLLABORATOR", "default").await;
     let ana = admin.add_member("ana", "USER", "default").await;
-    let id = ana.reaches(&ana.submit(script("sleep 300")).await, TaskState::Running).await.id;
+    let id = ana.wait_for_state(&ana.submit(script_spec("sleep 300")).await, TaskState::Running).await.id;
     let script = r#"echo "$1" >>runs; seq 100000; cat runs; exit 4"#;
     let request = json!({"id": id, "command": ["sh", "-c", script, "sh", "$(a) b"], "requestId": "r"});
     for reply in futures::future::join_all((0..4).map(|_| bo.call("AddCommand", request.clone()))).await {
@@ -35,14 +35,14 @@ async fn a_command_runs_once_and_shows_who_ran_it_its_exit_code_and_the_end_of_i
     assert_eq!((ran.output.len(), ran.output_size), (64 << 10, 588_895 + 7));
     assert!(ran.output.ends_with(b"\n100000\n$(a) b\n"));
     assert_contains(
-        bo.refusal("AddCommand", json!({"id": id, "command": ["ls"], "requestId": "r"})).await,
+        bo.call_expecting_error("AddCommand", json!({"id": id, "command": ["ls"], "requestId": "r"})).await,
         "AlreadyExists",
     );
 
-    assert_eq!(site.server.run(&["exec", "--detach", &id, "cat", "runs"]).await.ok(), "2\n");
+    assert_eq!(site.server.run_yard(&["exec", "--detach", &id, "cat", "runs"]).await.expect_success(), "2\n");
     command(&admin, &id, 2, has_ended).await;
-    assert_eq!(site.server.run(&["commands", &id, "2"]).await.ok(), "$(a) b\n");
-    assert_contains(site.server.run(&["commands", &id]).await.ok(), "cat runs");
+    assert_eq!(site.server.run_yard(&["commands", &id, "2"]).await.expect_success(), "$(a) b\n");
+    assert_contains(site.server.run_yard(&["commands", &id]).await.expect_success(), "cat runs");
     let page = admin.call("ListCommands", json!({"id": id, "pageSize": 1})).await;
     let next = admin.call("ListCommands", json!({"id": id, "pageSize": 1, "pageToken": page["nextPageToken"]})).await;
     assert_eq!((&next["commands"][0]["number"], next.get("nextPageToken")), (&json!(2), None));
@@ -51,7 +51,7 @@ async fn a_command_runs_once_and_shows_who_ran_it_its_exit_code_and_the_end_of_i
 #[tokio::test]
 async fn a_command_is_not_run_again_after_a_crash_and_ends_with_its_job() {
     let (mut site, client) = Site::started().await;
-    let id = client.reaches(&client.submit(script("sleep 300")).await, TaskState::Running).await.id;
+    let id = client.wait_for_state(&client.submit(script_spec("sleep 300")).await, TaskState::Running).await.id;
     let request = json!({"id": id, "command": ["sh", "-c", "echo once >>runs; cat runs; sleep 300"]});
     client.call("AddCommand", request.clone()).await;
     command(&client, &id, 1, |command| command.output == b"once\n").await;
@@ -64,5 +64,5 @@ async fn a_command_is_not_run_again_after_a_crash_and_ends_with_its_job() {
     assert_eq!(command(&client, &id, 2, |command| !command.output.is_empty()).await.output, b"once\nonce\n");
     client.kill(&id).await;
     command(&client, &id, 2, has_ended).await;
-    assert_contains(client.refusal("AddCommand", request).await, "only a RUNNING job");
+    assert_contains(client.call_expecting_error("AddCommand", request).await, "only a RUNNING job");
 }

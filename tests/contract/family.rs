@@ -12,22 +12,22 @@ async fn child_of(client: &Client, parent: &str, script: &str) -> String {
 #[tokio::test]
 async fn killing_a_parent_kills_its_active_descendants_past_ended_and_deleted_ones_and_no_ancestor() {
     let (_site, client) = Site::started().await;
-    let top = client.submit(script("sleep 300")).await;
+    let top = client.submit(script_spec("sleep 300")).await;
     let parent = client.launch("Shell", json!({"parent": top})).await;
     let (ended, deleted) = (child_of(&client, &parent, "true").await, child_of(&client, &parent, "true").await);
     let below = [child_of(&client, &ended, "sleep 300").await, child_of(&client, &deleted, "sleep 300").await];
-    client.reaches(&ended, TaskState::Succeeded).await;
-    client.reaches(&deleted, TaskState::Succeeded).await;
+    client.wait_for_state(&ended, TaskState::Succeeded).await;
+    client.wait_for_state(&deleted, TaskState::Succeeded).await;
     client.call("DeleteTask", json!({"id": deleted})).await;
     client.pause(&below[0]).await;
 
     client.call("KillShell", json!({"id": parent})).await;
     for id in &below {
-        assert_contains(client.reaches(id, TaskState::Killed).await.message, &format!("with task {parent}"));
+        assert_contains(client.wait_for_state(id, TaskState::Killed).await.message, &format!("with task {parent}"));
     }
     assert_eq!(client.get(&ended).await.state(), TaskState::Succeeded);
-    client.reaches(&top, TaskState::Running).await;
-    let late = client.refusal("SubmitJob", json!({"spec": {"script": "true", "parent": parent}})).await;
+    client.wait_for_state(&top, TaskState::Running).await;
+    let late = client.call_expecting_error("SubmitJob", json!({"spec": {"script": "true", "parent": parent}})).await;
     assert_contains(late, "has been killed");
 }
 
@@ -35,21 +35,21 @@ async fn killing_a_parent_kills_its_active_descendants_past_ended_and_deleted_on
 async fn no_child_that_races_the_kill_of_its_parent_outlives_it() {
     let (_site, client) = Site::started().await;
     client.update_vc(json!({"name": "default", "drained": true}), "").await;
-    let parent = client.submit(script("true")).await;
+    let parent = client.submit(script_spec("true")).await;
     let submit = async |_| client.try_submit(json!({"script": "true", "parent": parent}), "").await;
     let kill = async {
-        until("a first child", async || client.list().await.len() > 1).await;
+        wait_until("a first child", async || client.list().await.len() > 1).await;
         client.kill(&parent).await
     };
     let submits = async { while futures::future::join_all((0..8).map(submit)).await.iter().all(Result::is_ok) {} };
-    in_time("a refusal", async { tokio::join!(submits, kill) }).await;
-    assert_eq!(client.listed(json!({"states": ["TASK_STATE_QUEUED"]})).await, [""; 0]);
+    with_timeout("a refusal", async { tokio::join!(submits, kill) }).await;
+    assert_eq!(client.list_task_ids(json!({"states": ["TASK_STATE_QUEUED"]})).await, [""; 0]);
 }
 
 #[tokio::test]
 async fn a7_anothers_job_is_refused_as_a_parent_and_a_job_runs_on_when_its_tensorboard_is_killed() {
     let (site, admin) = Site::started().await;
-    admin.add_folders(&site.server).await;
+    admin.add_folder_storages(&site.server).await;
     let (ana, bo) = (admin.add_member("ana", "USER", "default").await, admin.add_member("bo", "USER", "default").await);
     admin.update_vc(json!({"name": "default", "drained": true}), "").await;
     let spec = json!({"name": "train", "script": "sleep 300", "logDir": "/job/logs"});
@@ -61,7 +61,7 @@ async fn a7_anothers_job_is_refused_as_a_parent_and_a_job_runs_on_when_its_tenso
         (TaskKind::Tensorboard, "tensorboard-train", &job.id, Reason::AwaitingJob, 2)
     );
 
-    let adopt = async || bo.refusal("LaunchShell", json!({"spec": {"parent": job.id}})).await;
+    let adopt = async || bo.call_expecting_error("LaunchShell", json!({"spec": {"parent": job.id}})).await;
     assert_contains(adopt().await, "NotFound");
     admin.grant("bo", "COLLABORATOR", &job.id).await;
     assert_contains(adopt().await, "PermissionDenied");
@@ -69,18 +69,19 @@ async fn a7_anothers_job_is_refused_as_a_parent_and_a_job_runs_on_when_its_tenso
     let never_run = ana.try_submit(spec, "").await.unwrap();
     ana.kill(&never_run.id).await;
     assert_eq!(ana.get(&never_run.tensorboard_id).await.state(), TaskState::Killed);
-    site.server.run(&["kill", &board.id]).await.ok();
+    site.server.run_yard(&["kill", &board.id]).await.expect_success();
     admin.update_vc(json!({"name": "default"}), "drained").await;
-    ana.reaches(&job.id, TaskState::Running).await;
+    ana.wait_for_state(&job.id, TaskState::Running).await;
     assert_eq!(ana.get(&board.id).await.state(), TaskState::Killed);
 }
 
 #[tokio::test]
 async fn a_job_and_its_tensorboard_are_stored_both_or_neither() {
     let (site, admin) = Site::started().await;
-    admin.add_folders(&site.server).await;
+    admin.add_folder_storages(&site.server).await;
     admin.update_vc(json!({"name": "default", "maximums": {"activeTasksPerUser": 1}}), "").await;
-    let refusal = admin.refusal("SubmitJob", json!({"spec": {"script": "true", "logDir": "/job/logs"}})).await;
+    let refusal =
+        admin.call_expecting_error("SubmitJob", json!({"spec": {"script": "true", "logDir": "/job/logs"}})).await;
     assert_contains(refusal, "counts twice");
     assert_eq!(admin.list().await, []);
 }

@@ -35,7 +35,8 @@ async fn a_job_gets_a_new_folder_its_owners_home_and_the_data() {
     let (_site, admin, root) = with_storages().await;
     for user in ["ana@example.com", "CORP/ana"] {
         let client = admin.add_member(user, "USER", "default").await;
-        let task = client.reaches(&client.submit(script(WRITE_EVERYWHERE)).await, TaskState::Succeeded).await;
+        let task =
+            client.wait_for_state(&client.submit(script_spec(WRITE_EVERYWHERE)).await, TaskState::Succeeded).await;
         let home = client.call("WhoAmI", json!({})).await["user"]["home"].as_str().unwrap().to_owned();
         let job_path = task.spec.unwrap().job_path.unwrap();
         assert!(
@@ -58,7 +59,7 @@ async fn a6_paths_lead_where_their_components_say() {
         "jobPath": "alice/x", "workPath": r"al\a..b", "dataPath": "$(A) `b`", "workingDir": "/data2/logs",
         "mounts": [{"storage": "spare", "path": "/data2", "subPath": "part"}],
     });
-    al.output_of(job).await;
+    al.run_and_get_log(job).await;
     for (file, text) in [
         ("homes/al/alice/x/mark", "al\n"),
         ("homes/al/a..b/mark", "al\n"),
@@ -69,7 +70,8 @@ async fn a6_paths_lead_where_their_components_say() {
         assert_eq!(read(root.join(file)), text);
     }
     assert!(!root.join("homes/alice").exists());
-    al.output_of(json!({"command": ["touch", "started"], "jobPath": "it's $HOME", "workingDir": "/job/new"})).await;
+    al.run_and_get_log(json!({"command": ["touch", "started"], "jobPath": "it's $HOME", "workingDir": "/job/new"}))
+        .await;
     read(root.join("homes/al/it's $HOME/new/started"));
 }
 
@@ -78,10 +80,10 @@ async fn a_missing_folder_on_a_read_only_storage_fails_the_job_and_is_not_made()
     let (_site, admin, root) = with_storages().await;
     admin.call("UpdateStorage", json!({"storage": {"name": "sets", "readOnly": true}})).await;
     fs::create_dir(root.join("sets/train")).unwrap();
-    admin.output_of(json!({"script": "true", "dataPath": "train"})).await;
+    admin.run_and_get_log(json!({"script": "true", "dataPath": "train"})).await;
     let mounts = json!([{"storage": "spare", "subPath": "trian", "readOnly": true}]);
     for job in [json!({"script": "true", "dataPath": "trian"}), json!({"script": "true", "mounts": mounts})] {
-        let task = admin.reaches(&admin.submit(job).await, TaskState::Failed).await;
+        let task = admin.wait_for_state(&admin.submit(job).await, TaskState::Failed).await;
         assert_eq!((task.reason(), task.attempts.len()), (Reason::VolumeProblem, 1));
         assert_contains(task.message, "trian");
     }
@@ -100,30 +102,33 @@ async fn a_symlink_in_ones_home_leads_no_job_folder_into_anothers() {
     }
     for (job_path, work_path) in [(None, None), (Some("own"), Some("jobs")), (Some("whole/x"), None)] {
         let id = eve.submit(json!({"script": WRITE_EVERYWHERE, "jobPath": job_path, "workPath": work_path})).await;
-        let task = eve.reaches(&id, TaskState::Failed).await;
+        let task = eve.wait_for_state(&id, TaskState::Failed).await;
         assert_eq!((task.reason(), task.exit_code), (Reason::VolumeProblem, None), "{}", task.message);
     }
     let through_the_root = eve.submit(json!({"script": WRITE_EVERYWHERE, "jobPath": "up/ana"})).await;
-    eve.until(&through_the_root, "ended", |task| task.state().has_ended()).await;
+    eve.wait_for_task(&through_the_root, "ended", |task| task.state().has_ended()).await;
     assert_eq!(fs::read_dir(root.join("homes/ana")).unwrap().count(), 0);
     let by_name = json!({"spec": {"script": "true", "mounts": [{"storage": "homes", "subPath": "ana"}]}});
-    assert_contains(eve.refusal("SubmitJob", by_name).await, "PermissionDenied: storage homes holds users' homes");
+    assert_contains(
+        eve.call_expecting_error("SubmitJob", by_name).await,
+        "PermissionDenied: storage homes holds users' homes",
+    );
 }
 
 #[tokio::test]
 async fn with_job_folders_too_values_arrive_unchanged_and_a_missing_program_is_named() {
     let (_site, admin, _) = with_storages().await;
     let env = json!({"a.b-c": "$(A) $$", "A": "two\nlines", "IFS": ":", "yard_job": "mine"});
-    let printed = admin.output_of(json!({"command": ["/usr/bin/env"], "env": env})).await;
+    let printed = admin.run_and_get_log(json!({"command": ["/usr/bin/env"], "env": env})).await;
     for line in ["a.b-c=$(A) $$\n", "A=two\nlines\n", "IFS=:\n", "yard_job=mine\n"] {
         assert_contains(&printed, line);
     }
     assert_eq!(
-        admin.output_of(json!({"command": ["printf", "[%s]", "a  b", "", "*", "$(A)"]})).await,
+        admin.run_and_get_log(json!({"command": ["printf", "[%s]", "a  b", "", "*", "$(A)"]})).await,
         "[a  b][][*][$(A)]"
     );
     let task = admin
-        .reaches(&admin.submit(json!({"command": ["no-such-program"], "env": env})).await, TaskState::Failed)
+        .wait_for_state(&admin.submit(json!({"command": ["no-such-program"], "env": env})).await, TaskState::Failed)
         .await;
     assert_eq!((task.reason(), task.exit_code), (Reason::CommandNotStarted, None));
     assert_contains(task.message, "no-such-program");
@@ -136,14 +141,14 @@ async fn a_probe_writes_reads_and_deletes_and_fails_where_that_cannot_be_done() 
     for (name, said) in
         [("spare", "read it back and deleted it"), ("homes", "read it back"), ("sets", "nothing was written")]
     {
-        assert_contains(site.server.run(&["storage", "probe", name]).await.ok(), said);
+        assert_contains(site.server.run_yard(&["storage", "probe", name]).await.expect_success(), said);
     }
     let left = ["spare", "homes/admin", "sets"].map(|name| fs::read_dir(root.join(name)).unwrap().count());
     assert_eq!(left, [0; 3]);
 
     admin.add_storage("default", "typo", root.join("spaer").to_str().unwrap()).await;
-    let mut probe = site.server.yard(&["storage", "probe", "typo", "--timeout", "15s"]);
-    assert_contains(Ran::of(&mut probe).await.error(), "spaer");
+    let mut probe = site.server.yard_command(&["storage", "probe", "typo", "--timeout", "15s"]);
+    assert_contains(FinishedCommand::run(&mut probe).await.expect_failure(), "spaer");
     assert!(!root.join("spaer").exists());
 }
 
@@ -156,15 +161,15 @@ async fn a8_a_personal_secret_shows_in_its_owners_container_and_nowhere_else() {
         (admin.add_member("ana", "USER", "default").await, admin.add_member("ben", "ADMIN", "default").await);
     let (value, mark) = ("hf_Zx81 \"$(A)\" é\nsecond line", "hf_Zx81");
     let mut shown = vec![ana.call("SetSecret", json!({"name": "hf-token", "value": value})).await];
-    ana.refusal("SetSecret", json!({"name": "bad name", "value": value})).await;
+    ana.call_expecting_error("SetSecret", json!({"name": "bad name", "value": value})).await;
 
-    ana.refusal("SubmitJob", json!({"spec": {"script": "true", "secretEnv": {"HF": mark}}})).await;
+    ana.call_expecting_error("SubmitJob", json!({"spec": {"script": "true", "secretEnv": {"HF": mark}}})).await;
 
     let job = json!({"script": r#"printf %s "$HF" | sha256sum"#, "secretEnv": {"HF": "hf-token"}});
     let id = ana.submit(job.clone()).await;
-    ana.reaches(&id, TaskState::Succeeded).await;
+    ana.wait_for_state(&id, TaskState::Succeeded).await;
     assert_contains(ana.log(&id).await, &marshalyard::auth::token_id(value));
-    assert_contains(ben.refusal("SubmitJob", json!({"spec": job})).await, "ben has no personal secret");
+    assert_contains(ben.call_expecting_error("SubmitJob", json!({"spec": job})).await, "ben has no personal secret");
 
     for (client, rpc, request) in [
         (&ana, "GetTask", json!({"id": id})),

@@ -31,7 +31,7 @@ fn assert_includes(now: &Value, then: &Value, place: &str) {
 }
 
 async fn replies(client: &Client, rpc: &str, request: &Value) -> Value {
-    json!(collect(client.open(rpc, request.clone()).await.map(tonic::Response::new)).await.unwrap())
+    json!(collect_stream(client.open_stream(rpc, request.clone()).await.map(tonic::Response::new)).await.unwrap())
 }
 
 #[tokio::test]
@@ -53,7 +53,7 @@ async fn every_stored_format_opens_whole_and_its_queued_work_runs() {
         let (ana, queued) = (admin.with_token(text("user_token")), text("queued"));
         assert_eq!(ana.try_submit(then["queued_spec"].clone(), "queued").await.unwrap().id, queued);
         admin.update_vc(json!({"name": "default"}), "drained").await;
-        ana.reaches(text("dependent"), TaskState::Succeeded).await;
+        ana.wait_for_state(text("dependent"), TaskState::Succeeded).await;
         assert_eq!(ana.log(queued).await, "packed\n");
     }
 }
@@ -80,7 +80,7 @@ async fn fill_directory(admin: &Client) -> Client {
     let ana = admin.add_member("ana", "USER", "default").await;
     admin.add_vc(json!({"name": "vision", "drained": true, "quota": {"gpus": {"any": 4}, "gpusPerUser": 1}})).await;
     admin.call("CreateGroup", json!({"group": {"name": "lab", "members": ["ana"]}})).await;
-    let ace = json!({"principal": {"group": "lab"}, "scope": scope("vision"), "level": "LEVEL_COLLABORATOR"});
+    let ace = json!({"principal": {"group": "lab"}, "scope": ace_scope("vision"), "level": "LEVEL_COLLABORATOR"});
     admin.call("SetAce", json!({"ace": ace})).await;
     admin.add_storage("vision", "sets", "/srv/sets").await;
     let template = json!({"name": "long", "virtualCluster": "vision", "spec": {"maxRunTime": "12h"}});
@@ -92,21 +92,22 @@ async fn fill_directory(admin: &Client) -> Client {
 
 /// Returns the job that has reported.
 async fn run_jobs(ana: &Client) -> String {
-    let reports = reporting(r#"loss 1 0.5; loss 2 0.25; report 2 '"checkpoint": "/saved/2"'; sleep 300"#);
+    let reports = with_report_functions(r#"loss 1 0.5; loss 2 0.25; report 2 '"checkpoint": "/saved/2"'; sleep 300"#);
     let trained = json!({"name": "trained é", "script": reports, "labels": {"team": "a"}, "resources": {"gpus": 1}});
     let trained = ana.submit(trained).await;
-    ana.has_logged(&trained, "/saved/2").await;
+    ana.wait_for_log_text(&trained, "/saved/2").await;
     ana.call("AddCommand", json!({"id": trained, "command": ["echo", "added"]})).await;
     let command = async || ana.call("ListCommands", json!({"id": trained})).await["commands"][0].take();
-    until("the command", async || command().await["endTime"].is_string()).await;
+    wait_until("the command", async || command().await["endTime"].is_string()).await;
     ana.pause(&trained).await;
-    ana.reaches(&trained, TaskState::Paused).await;
-    ana.output_of(json!({"script": "echo done", "jax": {"processes": 2}})).await;
-    ana.reaches(&ana.submit(json!({"script": "echo no; exit 3", "maxRetries": 1})).await, TaskState::Failed).await;
+    ana.wait_for_state(&trained, TaskState::Paused).await;
+    ana.run_and_get_log(json!({"script": "echo done", "jax": {"processes": 2}})).await;
+    ana.wait_for_state(&ana.submit(json!({"script": "echo no; exit 3", "maxRetries": 1})).await, TaskState::Failed)
+        .await;
     let shell = ana.launch("Shell", json!({})).await;
-    ana.until(&shell, "ready", |task| task.ready).await;
+    ana.wait_for_task(&shell, "ready", |task| task.ready).await;
     ana.call("KillShell", json!({"id": shell})).await;
-    ana.reaches(&shell, TaskState::Killed).await;
+    ana.wait_for_state(&shell, TaskState::Killed).await;
     trained
 }
 
@@ -129,17 +130,16 @@ async fn write_a_fixture() {
     admin.grant("ana", "ADMIN", &trained).await;
 
     admin.update_vc(json!({"name": "default", "drained": true}), "").await;
-    let queued_spec =
-        json!({"script": "cat note", "code": ana.upload(&archive(&[("note", b"packed\n")])).await.unwrap()});
+    let queued_spec = json!({"script": "cat note", "code": ana.upload_code(&tar_gz_archive(&[("note", b"packed\n")])).await.unwrap()});
     let queued = ana.try_submit(queued_spec.clone(), "queued").await.unwrap().id;
     let dependent = ana.submit(json!({"script": "true", "after": [queued]})).await;
     let swept = json!({"virtualCluster": "vision", "template": "long", "script": "true", "resources": {"gpus": 1}, "matrix": {"LR": [1, 2]}});
-    let sweep = ana.sweep(json!([swept])).await;
+    let sweep = ana.submit_sweep(json!([swept])).await;
     ana.launch("Notebook", json!({"virtualCluster": "vision", "mounts": [{"storage": "sets"}]})).await;
     ana.launch("Tensorboard", json!({"virtualCluster": "vision", "tensorboard": {"sources": [{"storage": "sets"}]}}))
         .await;
     let is_at_rest = async || ana.list().await.iter().all(|task| task.reason() != Reason::AwaitingCapacity);
-    until("all to be set aside", is_at_rest).await;
+    wait_until("all to be set aside", is_at_rest).await;
 
     let lists = ["Users", "Groups", "Tokens", "Secrets", "SshKeys", "Aces", "Storages", "Usage", "AuditRecords"];
     let mut questions = Vec::from_iter(lists.map(|list| (format!("List{list}"), json!({}))));

@@ -10,10 +10,10 @@ async fn a_job_tells_its_whole_story_and_leaves_nothing_behind() {
     let (site, client) = Site::started().await;
     let id = client.submit(json!({"command": ["echo", "hi"]})).await;
     let watch = client.tasks().watch_events(WatchEventsRequest { task_id: id[..6].into(), ..Default::default() }).await;
-    let events: Vec<_> = collect(watch).await.unwrap().into_iter().filter_map(|message| message.event).collect();
+    let events: Vec<_> = collect_stream(watch).await.unwrap().into_iter().filter_map(|message| message.event).collect();
 
     let story = events.iter().filter_map(|event| match event.r#type() {
-        EventType::State => Some(event.state().word()),
+        EventType::State => Some(event.state().as_str()),
         EventType::Readiness => Some(if event.ready { "ready" } else { "unready" }),
         EventType::Replica if event.replica_state() != ReplicaState::Pulling => {
             Some(event.replica_state().as_str_name())
@@ -38,7 +38,7 @@ async fn a_job_tells_its_whole_story_and_leaves_nothing_behind() {
 async fn a_failing_job_spends_its_retries_and_keeps_its_exit_code() {
     let (_site, client) = Site::started().await;
     let id = client.submit(json!({"script": "exit $((YARD_ATTEMPT + 2))", "max_retries": 1})).await;
-    let task = client.reaches(&id, TaskState::Failed).await;
+    let task = client.wait_for_state(&id, TaskState::Failed).await;
     assert_eq!((task.reason(), task.exit_code, task.retries, task.faults), (Reason::NonzeroExit, Some(4), 1, 0));
     assert_eq!(
         task.attempts.iter().map(|attempt| attempt.replicas[0].exit_code).collect::<Vec<_>>(),
@@ -51,11 +51,11 @@ async fn a_lost_replica_runs_again_without_spending_a_retry_until_the_faults_run
     let mut site = Site::new().await;
     site.server.config["tasks"]["max_faults"] = json!(1);
     let client = site.server.start().await;
-    let id = client.submit(script("sleep 300")).await;
+    let id = client.submit(script_spec("sleep 300")).await;
     for attempt in [1, 2] {
-        site.destroy(&client.runs_attempt(&id, attempt).await).await;
+        site.destroy(&client.wait_for_ready_attempt(&id, attempt).await).await;
     }
-    let task = client.reaches(&id, TaskState::Failed).await;
+    let task = client.wait_for_state(&id, TaskState::Failed).await;
     assert_eq!((task.reason(), task.exit_code, task.retries, task.faults), (Reason::ReplicaLost, None, 0, 2));
     assert_eq!(site.replicas().await, Vec::<String>::new());
 }
@@ -64,7 +64,7 @@ async fn a_lost_replica_runs_again_without_spending_a_retry_until_the_faults_run
 async fn a_program_that_does_not_exist_is_named_and_has_no_exit_code() {
     let (_site, client) = Site::started().await;
     let id = client.submit(json!({"command": ["no-such-program"], "max_retries": 3})).await;
-    let task = client.reaches(&id, TaskState::Failed).await;
+    let task = client.wait_for_state(&id, TaskState::Failed).await;
     assert_eq!((task.reason(), task.exit_code, task.attempts.len()), (Reason::CommandNotStarted, None, 1));
     assert_contains(task.message, "no-such-program");
     assert_eq!(client.log(&id).await, "");
@@ -75,7 +75,7 @@ async fn a_job_starts_in_its_working_folder_and_knows_who_it_is() {
     let (_site, client) = Site::started().await;
     let script = "pwd; echo $YARD_OWNER $YARD_ATTEMPT $YARD_ROLE $YARD_INDEX $# $YARD_TASK_ID";
     let id = client.submit(json!({"script": script, "working_dir": "/usr"})).await;
-    client.reaches(&id, TaskState::Succeeded).await;
+    client.wait_for_state(&id, TaskState::Succeeded).await;
     assert_eq!(client.log(&id).await, format!("/usr\nadmin 1 main 0 0 {id}\n"));
 }
 
@@ -85,7 +85,7 @@ async fn l10_a_job_without_gpus_sees_none_whatever_it_asks_for() {
     let id = client
         .submit(json!({"script": "echo $NVIDIA_VISIBLE_DEVICES", "env": {"NVIDIA_VISIBLE_DEVICES": "all"}}))
         .await;
-    client.reaches(&id, TaskState::Succeeded).await;
+    client.wait_for_state(&id, TaskState::Succeeded).await;
     assert_eq!(client.log(&id).await, "void\n");
     assert_contains(client.warnings(&id).await.concat(), "env.NVIDIA_VISIBLE_DEVICES is ignored");
 }
@@ -106,7 +106,7 @@ async fn i1_any_name_and_any_owner_work_and_never_collide() {
     }
     let client = site.server.start().await;
     for (id, name, owner) in tasks {
-        assert_eq!(client.reaches(&id, TaskState::Succeeded).await.name, name);
+        assert_eq!(client.wait_for_state(&id, TaskState::Succeeded).await.name, name);
         assert_eq!(client.log(&id).await, format!("{owner}\n"));
     }
 }
@@ -119,6 +119,6 @@ async fn i4_values_and_arguments_arrive_unchanged() {
     let values = "[x,y=z][{\"k\":1}][$(A)][two\nlines][$$ $ $$(A) `id` é][]";
     let print = r#"printf '[%s]' "$A" "$B" "$C" "$D" "$E" "$F" "$@" '$(A)$$'"#;
     let command = json!({"command": ["sh", "-c", print, "sh", "with  spaces", "$(A)", "", "*"], "env": env});
-    assert_eq!(client.output_of(command).await, format!("{values}[with  spaces][$(A)][][*][$(A)$$]"));
-    assert_eq!(client.output_of(json!({"script": print, "env": env})).await, format!("{values}[$(A)$$]"));
+    assert_eq!(client.run_and_get_log(command).await, format!("{values}[with  spaces][$(A)][][*][$(A)$$]"));
+    assert_eq!(client.run_and_get_log(json!({"script": print, "env": env})).await, format!("{values}[$(A)$$]"));
 }

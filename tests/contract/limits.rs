@@ -39,7 +39,7 @@ async fn a_burst_of_submits_or_resumes_is_approved_only_up_to_the_per_user_quota
 
     // New tasks race those that wait for the room that the kills leave.
     tokio::join!(join_all(first.iter().map(|id| ana.kill(id))), burst(&ana));
-    until("the room to be taken", async || queued(&ana.list().await).len() >= 3).await;
+    wait_until("the room to be taken", async || queued(&ana.list().await).len() >= 3).await;
     let (mut charged, mut most) = (std::collections::HashSet::new(), 0);
     for event in ana.events("").await {
         _ = if event.state() == TaskState::Queued {
@@ -55,7 +55,7 @@ async fn a_burst_of_submits_or_resumes_is_approved_only_up_to_the_per_user_quota
 #[tokio::test]
 async fn a_burst_of_submits_stops_at_the_maximum_of_active_tasks() {
     let (_site, _, ana) = drained(json!({"maximums": {"activeTasksPerUser": 5}})).await;
-    let outcomes = join_all((0..30).map(|_| ana.try_submit(script("true"), ""))).await;
+    let outcomes = join_all((0..30).map(|_| ana.try_submit(script_spec("true"), ""))).await;
     let (made, refused): (Vec<_>, Vec<_>) = outcomes.into_iter().partition(Result::is_ok);
     assert_eq!(made.len(), 5);
     for status in refused.into_iter().map(Result::unwrap_err) {
@@ -63,7 +63,7 @@ async fn a_burst_of_submits_stops_at_the_maximum_of_active_tasks() {
         assert_contains(status.message(), "ana has 5 tasks in team that have not ended, and the maximum is 5");
     }
     ana.kill(&made[0].as_ref().unwrap().id).await;
-    ana.submit(script("true")).await;
+    ana.submit(script_spec("true")).await;
     assert_eq!(ana.call("GetVirtualCluster", json!({})).await["usage"]["activeTasks"], "5");
 }
 
@@ -81,16 +81,16 @@ async fn a_submit_and_the_deletion_of_its_virtual_cluster_never_both_succeed() {
 
 #[tokio::test]
 async fn the_calls_that_need_a_running_job_give_hostile_values_a_clear_status() {
-    let ((site, admin), mut rng) = (Site::started().await, fastrand::Rng::with_seed(hostile::seed()));
-    let id = admin.submit(script("echo \"$YARD_REPORT_TOKEN\"; sleep 300")).await;
-    admin.has_logged(&id, "\n").await;
-    admin.runs_attempt(&id, 1).await;
+    let ((site, admin), mut rng) = (Site::started().await, fastrand::Rng::with_seed(hostile::fuzz_seed()));
+    let id = admin.submit(script_spec("echo \"$YARD_REPORT_TOKEN\"; sleep 300")).await;
+    admin.wait_for_log_text(&id, "\n").await;
+    admin.wait_for_ready_attempt(&id, 1).await;
     let job = admin.with_token(admin.log(&id).await.trim());
     for (name, client) in [("ReportProgress", &job), ("Exec", &admin), ("Tunnel", &admin)] {
-        let rpc = rpcs().into_iter().find(|rpc| rpc.name() == name).unwrap();
-        let answers = hostile::assail(client, &rpc, &id, &mut rng).await;
+        let rpc = all_rpcs().into_iter().find(|rpc| rpc.name() == name).unwrap();
+        let answers = hostile::fuzz_rpc(client, &rpc, &id, &mut rng).await;
         assert!(name == "Tunnel" || answers[0].ends_with("Ok None"), "{answers:?}");
     }
-    admin.series(&id, "x").await;
+    admin.metric_series(&id, "x").await;
     assert!(!site.server.log().contains("panicked"));
 }

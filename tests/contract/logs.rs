@@ -8,17 +8,17 @@ use crate::{site::Site, support::*};
 #[tokio::test]
 async fn a_log_streams_while_the_job_runs_and_ends_with_it() {
     let (site, client) = Site::started().await;
-    let id = client.submit(script(&format!("echo first; {GATE}; echo second >/dev/stderr"))).await;
+    let id = client.submit(script_spec(&format!("echo first; {WAIT_FOR_GATE}; echo second >/dev/stderr"))).await;
     let request = StreamLogsRequest { task_id: id.clone(), follow: true, ..Default::default() };
     let mut log = client.tasks().stream_logs(request).await.unwrap().into_inner();
     let mut next_data = async || loop {
-        match next(&mut log).await.unwrap() {
+        match next_message(&mut log).await.unwrap() {
             Some(message) if message.heartbeat => {}
             message => break message.map(|message| String::from_utf8(message.data).unwrap()),
         }
     };
     assert_eq!(next_data().await.unwrap(), "first\n");
-    site.open_gate(&client.reaches(&id, TaskState::Running).await).await;
+    site.open_gate(&client.wait_for_state(&id, TaskState::Running).await).await;
     assert_eq!(next_data().await.unwrap(), "second\n");
     assert_eq!(next_data().await, None);
     assert_eq!(client.get(&id).await.state(), TaskState::Succeeded);
@@ -28,7 +28,7 @@ async fn a_log_streams_while_the_job_runs_and_ends_with_it() {
 async fn s1_the_one_line_of_a_short_job_outlives_it_per_attempt_and_replica() {
     let (site, client) = Site::started().await;
     let id = client.submit(json!({"script": "echo try $YARD_ATTEMPT; [ $YARD_ATTEMPT = 2 ]", "max_retries": 1})).await;
-    client.reaches(&id, TaskState::Succeeded).await;
+    client.wait_for_state(&id, TaskState::Succeeded).await;
     assert_eq!(site.replicas().await, Vec::<String>::new());
     for (attempt, expected) in [(1, "try 1\n"), (2, "try 2\n"), (0, "try 1\ntry 2\n")] {
         let request =
@@ -49,7 +49,7 @@ async fn s3_logs_are_bytes_that_a_default_client_can_read() {
     ] {
         let id = client.submit(json!({"script": script})).await;
         let request = StreamLogsRequest { task_id: id, follow: true, ..Default::default() };
-        let messages = collect(client.tasks().stream_logs(request).await).await.unwrap();
+        let messages = collect_stream(client.tasks().stream_logs(request).await).await.unwrap();
         assert!(messages.iter().all(|message| message.data.len() <= 1 << 20 && !message.gap));
         let log = messages.into_iter().map(|message| message.data).collect::<Vec<_>>().concat();
         assert!(log == expected, "{script}: got {} bytes of {}", log.len(), expected.len());

@@ -8,7 +8,7 @@ use crate::{site::Site, support::*};
 #[tokio::test]
 async fn the_values_of_several_replicas_reduce_as_each_name_says() {
     let (_site, client) = Site::started().await;
-    let script = reporting(
+    let script = with_report_functions(
         r#"value=$((YARD_INDEX * 3 + 1))
         report 1 "\"metrics\": {\"mean\": $value, \"all\": $value, \"least\": $value, \"most\": $value}, \"batches\": $YARD_INDEX,
           \"reduce\": {\"all\": \"sum\", \"least\": \"minimum\", \"most\": \"max\"}" | tr -d '\n'; echo
@@ -16,33 +16,37 @@ async fn the_values_of_several_replicas_reduce_as_each_name_says() {
         loss 3 Infinity"#,
     );
     let id = client.submit(json!({"script": script, "jax": {"processes": 3}})).await;
-    client.reaches(&id, TaskState::Succeeded).await;
+    client.wait_for_state(&id, TaskState::Succeeded).await;
     for (name, expected) in
         [("mean", "1=6"), ("all", "1=12"), ("least", "1=1"), ("most", "1=7"), ("loss", "2=NaN 3=inf")]
     {
-        let series = client.series(&id, name).await;
-        assert_eq!((&*points(&series), series.points[0].replicas), (expected, 3), "{name}");
+        let series = client.metric_series(&id, name).await;
+        assert_eq!((&*format_points(&series), series.points[0].replicas), (expected, 3), "{name}");
     }
 }
 
 #[tokio::test]
 async fn a_repeat_is_harmless_a_step_backwards_warns_and_a_new_attempt_supersedes_what_followed() {
     let (mut site, client) = Site::started().await;
-    let script = reporting(&format!(
+    let script = with_report_functions(&format!(
         r#"if [ $YARD_ATTEMPT = 2 ]; then report 0 '"metrics": {{"size": 1}}'; loss 5 50; loss 6 60; exit; fi
-        loss 1 1; loss 2 2; loss 2 9; report 2 '"metrics": {{"other": 2}}'; loss 3 3; {GATE}
+        loss 1 1; loss 2 2; loss 2 9; report 2 '"metrics": {{"other": 2}}'; loss 3 3; {WAIT_FOR_GATE}
         report 3 '"checkpoint": "c"'; loss 2 9; echo 'YARD_REPORT {{oops'; loss 4 4; loss 5 5
         report 6 '"metrics": {{"other": 6}}'; exit 1"#
     ));
     let id = client.submit(json!({"script": script, "maxRetries": 1})).await;
-    until("the first points", async || points(&client.series(&id, "loss").await) == "1=1 2=2 3=3").await;
+    wait_until("the first points", async || format_points(&client.metric_series(&id, "loss").await) == "1=1 2=2 3=3")
+        .await;
     let task = client.get(&id).await;
     site.server.crash().await;
     site.open_gate(&task).await;
     let client = site.server.start().await;
-    client.reaches(&id, TaskState::Succeeded).await;
-    let (loss, other) = (client.series(&id, "loss").await, client.series(&id, "other").await);
-    assert_eq!((&*points(&loss), loss.total_points, &*points(&other)), ("1=1 2=2 3=3 5=50 6=60", 5, "2=2"));
+    client.wait_for_state(&id, TaskState::Succeeded).await;
+    let (loss, other) = (client.metric_series(&id, "loss").await, client.metric_series(&id, "other").await);
+    assert_eq!(
+        (&*format_points(&loss), loss.total_points, &*format_points(&other)),
+        ("1=1 2=2 3=3 5=50 6=60", 5, "2=2")
+    );
     assert!(loss.points.iter().all(|point| point.replicas == 1));
     let warnings = client.warnings(&id).await;
     assert_eq!(warnings.len(), 2, "{warnings:?}");
@@ -53,27 +57,28 @@ async fn a_repeat_is_harmless_a_step_backwards_warns_and_a_new_attempt_supersede
 #[tokio::test]
 async fn with_no_checkpoint_a_new_attempt_supersedes_each_name_from_where_it_reports_that() {
     let (_site, client) = Site::started().await;
-    let script = reporting("[ $YARD_ATTEMPT = 1 ] || { loss 2 20; exit; }; loss 1 1; loss 2 2; loss 3 3; exit 1");
+    let script =
+        with_report_functions("[ $YARD_ATTEMPT = 1 ] || { loss 2 20; exit; }; loss 1 1; loss 2 2; loss 3 3; exit 1");
     let id = client.submit(json!({"script": script, "maxRetries": 1})).await;
-    client.reaches(&id, TaskState::Succeeded).await;
-    assert_eq!(points(&client.series(&id, "loss").await), "1=1 2=20");
+    client.wait_for_state(&id, TaskState::Succeeded).await;
+    assert_eq!(format_points(&client.metric_series(&id, "loss").await), "1=1 2=20");
 }
 
 #[tokio::test]
 async fn an_attempt_that_goes_on_from_later_than_its_checkpoint_loses_no_point() {
     let (_site, client) = Site::started().await;
     let first = r#"loss 1 1; report 1 '"checkpoint": "last.pt"'; loss 2 2; loss 3 3; exit 1"#;
-    let script = reporting(&format!("[ $YARD_ATTEMPT = 1 ] || {{ loss 4 40; exit; }}; {first}"));
+    let script = with_report_functions(&format!("[ $YARD_ATTEMPT = 1 ] || {{ loss 4 40; exit; }}; {first}"));
     let id = client.submit(json!({"script": script, "maxRetries": 1})).await;
-    client.reaches(&id, TaskState::Succeeded).await;
-    assert_eq!(points(&client.series(&id, "loss").await), "1=1 2=2 3=3 4=40");
+    client.wait_for_state(&id, TaskState::Succeeded).await;
+    assert_eq!(format_points(&client.metric_series(&id, "loss").await), "1=1 2=2 3=3 4=40");
 }
 
 #[tokio::test]
 async fn a_token_reports_for_its_replica_and_only_while_its_attempt_lives() {
     let (site, client) = Site::started().await;
-    let id = client.submit(script("echo \"$YARD_REPORT_TOKEN\"; sleep 300")).await;
-    client.has_logged(&id, "\n").await;
+    let id = client.submit(script_spec("echo \"$YARD_REPORT_TOKEN\"; sleep 300")).await;
+    client.wait_for_log_text(&id, "\n").await;
     let token = client.log(&id).await.trim().to_owned();
     let (job, report) =
         (client.with_token(&token), |step, loss| json!({"report": {"step": step, "metrics": {"loss": loss}}}));
@@ -81,37 +86,41 @@ async fn a_token_reports_for_its_replica_and_only_while_its_attempt_lives() {
         job.call("ReportProgress", request).await;
     }
     assert_contains(
-        job.refusal("ReportProgress", report(4, 0.4)).await,
+        job.call_expecting_error("ReportProgress", report(4, 0.4)).await,
         r#"FailedPrecondition: step 4 of "loss" was refused"#,
     );
-    assert_contains(job.refusal("ReportProgress", report(-1, 0.4)).await, "InvalidArgument: report.step");
+    assert_contains(job.call_expecting_error("ReportProgress", report(-1, 0.4)).await, "InvalidArgument: report.step");
     assert_contains(client.warnings(&id).await.concat(), r#"step 4 of "loss" was refused"#);
-    assert_eq!((&*points(&client.series(&id, "loss").await), &*client.checkpoints(&id).await), ("5=0.5", "late@4"));
+    assert_eq!(
+        (&*format_points(&client.metric_series(&id, "loss").await), &*client.checkpoint_summary(&id).await),
+        ("5=0.5", "late@4")
+    );
 
-    assert_contains(job.refusal("GetTask", json!({"id": id})).await, "Unauthenticated");
+    assert_contains(job.call_expecting_error("GetTask", json!({"id": id})).await, "Unauthenticated");
     assert!(!format!("{:?}", client.get(&id).await).contains(&token));
     client.pause(&id).await;
-    client.reaches(&id, TaskState::Paused).await;
+    client.wait_for_state(&id, TaskState::Paused).await;
     client.resume(&id).await;
-    assert_eq!(client.runs_attempt(&id, 2).await.attempts[1].latest_checkpoint(), "/late");
+    assert_eq!(client.wait_for_ready_attempt(&id, 2).await.attempts[1].latest_checkpoint(), "/late");
     for stale in [&job, &client, &client.with_token(&token.replace("_1_", "_2_"))] {
-        assert_contains(stale.refusal("ReportProgress", report(6, 0.6)).await, "Unauthenticated");
+        assert_contains(stale.call_expecting_error("ReportProgress", report(6, 0.6)).await, "Unauthenticated");
     }
-    assert_contains(site.server.run(&["checkpoints", &id]).await.ok(), "/late");
+    assert_contains(site.server.run_yard(&["checkpoints", &id]).await.expect_success(), "/late");
 }
 
 #[tokio::test]
 async fn pages_hold_every_point_once_and_a_thinned_series_keeps_its_spike_and_its_end() {
     let (site, client) = Site::started().await;
-    let script = reporting(
+    let script = with_report_functions(
         r#"for step in $(seq 0 2499); do
           case $step in 7) a=NaN ;; 1234) a=9 ;; *) a=1 ;; esac
           report $step "\"metrics\": {\"a\": $a, \"b\": $step}"
         done"#,
     );
     let id = client.submit(json!({"script": script})).await;
-    client.reaches(&id, TaskState::Succeeded).await;
-    let (mut request, mut seen) = (message::<ListMetricsRequest>(json!({"id": id, "pageSize": 625})), Vec::new());
+    client.wait_for_state(&id, TaskState::Succeeded).await;
+    let (mut request, mut seen) =
+        (message_from_json::<ListMetricsRequest>(json!({"id": id, "pageSize": 625})), Vec::new());
     loop {
         let page = client.jobs().list_metrics(request.clone()).await.unwrap().into_inner();
         seen.extend(
@@ -130,10 +139,10 @@ async fn pages_hold_every_point_once_and_a_thinned_series_keeps_its_spike_and_it
 
     let thinned =
         client.jobs().list_metrics(ListMetricsRequest { max_points: 5, ..request }).await.unwrap().into_inner().series;
-    assert_eq!(points(&thinned[1]), "499=499 999=999 1499=1499 1999=1999 2499=2499");
+    assert_eq!(format_points(&thinned[1]), "499=499 999=999 1499=1499 1999=1999 2499=2499");
     assert_eq!(Vec::from_iter(thinned[0].points.iter().map(|point| point.high)), [1.0, 1.0, 9.0, 1.0, 1.0]);
     assert_eq!(thinned[0].points.iter().rposition(|point| point.has_nan), Some(0));
-    let drawn = site.server.run(&["metrics", &id, "b"]).await.ok();
+    let drawn = site.server.run_yard(&["metrics", &id, "b"]).await.expect_success();
     assert!(drawn.contains("2499 │") && drawn.contains("   0 │⣠") && drawn.contains("2500"), "{drawn}");
-    assert_contains(site.server.run(&["metrics", &id, "c"]).await.error(), "name one of a, b");
+    assert_contains(site.server.run_yard(&["metrics", &id, "c"]).await.expect_failure(), "name one of a, b");
 }

@@ -16,46 +16,53 @@ async fn keeping(site: &mut Site, what: &str) -> Client {
 #[tokio::test]
 async fn logs_events_and_tasks_expire_after_their_end_and_a_task_that_runs_keeps_all() {
     let (mut site, admin) = Site::started().await;
-    let (live, ended) = (admin.submit(script("echo live; sleep 300")).await, admin.submit(script("echo gone")).await);
-    admin.reaches(&ended, TaskState::Succeeded).await;
-    admin.has_logged(&live, "live").await;
+    let (live, ended) =
+        (admin.submit(script_spec("echo live; sleep 300")).await, admin.submit(script_spec("echo gone")).await);
+    admin.wait_for_state(&ended, TaskState::Succeeded).await;
+    admin.wait_for_log_text(&live, "live").await;
     let (history, cursor) =
         (admin.events(&live).await, admin.call("WatchEvents", json!({"taskId": ended})).await["cursor"].take());
 
     let admin = keeping(&mut site, "logs").await;
-    admin.has_logged(&ended, "has expired").await;
+    admin.wait_for_log_text(&ended, "has expired").await;
     assert!(!admin.log(&ended).await.contains("gone") && admin.events(&ended).await.len() > 3);
 
     let admin = keeping(&mut site, "events").await;
-    until("its events to go", async || admin.events(&ended).await.len() == 1).await;
+    wait_until("its events to go", async || admin.events(&ended).await.len() == 1).await;
     for task in ["", &ended] {
-        assert_contains(admin.refusal("WatchEvents", json!({"taskId": task, "cursor": cursor})).await, "OutOfRange");
+        assert_contains(
+            admin.call_expecting_error("WatchEvents", json!({"taskId": task, "cursor": cursor})).await,
+            "OutOfRange",
+        );
     }
-    site.server.run(&["wait", &ended]).await.ok();
+    site.server.run_yard(&["wait", &ended]).await.expect_success();
     let mut replay = json!({"replayOnly": true});
     for event in admin.events("").await {
         // A replay that breaks after each event still gets all that is left.
         let mut reply = admin.call("WatchEvents", replay.clone()).await;
-        assert_eq!(message::<marshalyard::proto::Event>(reply["event"].take()), event);
+        assert_eq!(message_from_json::<marshalyard::proto::Event>(reply["event"].take()), event);
         replay["cursor"] = reply["cursor"].take();
     }
 
     let admin = keeping(&mut site, "tasks").await;
-    until("it to go", async || admin.try_get(&ended).await.is_err()).await;
-    until("the rest of it to go", async || admin.events("").await.iter().all(|event| event.task_id == live)).await;
+    wait_until("it to go", async || admin.try_get(&ended).await.is_err()).await;
+    wait_until("the rest of it to go", async || admin.events("").await.iter().all(|event| event.task_id == live)).await;
     assert_eq!((admin.log(&live).await, &admin.events(&live).await[..history.len()]), ("live\n".into(), &history[..]));
 }
 
 #[tokio::test]
 async fn the_doctor_finds_a_sound_installation_sound_and_says_what_to_fix() {
     let (site, admin) = Site::started().await;
-    admin.runs_attempt(&admin.submit(script("sleep 300")).await, 1).await;
-    assert_contains(site.server.run(&["doctor"]).await.ok(), "The store agrees with what runs. Replicas: 1.");
+    admin.wait_for_ready_attempt(&admin.submit(script_spec("sleep 300")).await, 1).await;
+    assert_contains(
+        site.server.run_yard(&["doctor"]).await.expect_success(),
+        "The store agrees with what runs. Replicas: 1.",
+    );
 
     admin.add_storage("default", "sets", "pvc://missing").await;
     admin.add_vc(json!({"name": "big", "quota": {"gpus": {"h100": 1000}}})).await;
-    let ran = site.server.run(&["doctor"]).await;
-    assert_eq!(ran.code, Some(1));
+    let ran = site.server.run_yard(&["doctor"]).await;
+    assert_eq!(ran.exit_code, Some(1));
     for words in ["FAULT  storages  sets in default", "promise 1000 GPUs of type h100", "yard vc update"] {
         assert_contains(&ran.stdout, words);
     }
@@ -67,7 +74,10 @@ async fn a_schema_that_is_newer_than_the_server_is_refused() {
     site.store().await;
     let later = "INSERT INTO task_migrations (version, applied_at) VALUES ('tasks_9999_later', 0)";
     site.connection().await.execute_unprepared(later).await.unwrap();
-    assert_contains(Ran::of(&mut site.server.serve("127.0.0.1:0")).await.error(), "from a newer version of yard");
+    assert_contains(
+        FinishedCommand::run(&mut site.server.serve_command("127.0.0.1:0")).await.expect_failure(),
+        "from a newer version of yard",
+    );
     site.connection().await.execute_unprepared("DELETE FROM task_migrations WHERE applied_at = 0").await.unwrap();
     assert_eq!(site.server.start().await.list().await, []);
 }

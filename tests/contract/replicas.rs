@@ -38,7 +38,7 @@ async fn each_replica_knows_its_role_and_its_peers_and_has_its_own_id_resources_
     let by_hand =
         client.submit(json!({"script": "env", "roles": {"actor": {"count": 2}, "master": {"count": 1}}})).await;
 
-    let replicas = client.reaches(&torch, TaskState::Succeeded).await.attempts.remove(0).replicas;
+    let replicas = client.wait_for_state(&torch, TaskState::Succeeded).await.attempts.remove(0).replicas;
     let shown = |replica: &marshalyard::proto::Replica| {
         (replica.name.clone(), replica.resources.clone().unwrap().gpus(), replica.exit_code)
     };
@@ -63,31 +63,33 @@ async fn each_replica_knows_its_role_and_its_peers_and_has_its_own_id_resources_
     assert!(peers[0] != peers[1] && peers[1].ends_with(&env["YARD_PORT"]));
     assert_contains(client.warnings(&torch).await.concat(), "env.RANK is ignored");
 
-    client.reaches(&jax, TaskState::Succeeded).await;
+    client.wait_for_state(&jax, TaskState::Succeeded).await;
     let env = env_of(&client, &jax, "worker-1").await;
     assert_eq!(
         values(&env, "JAX_NUM_PROCESSES JAX_PROCESS_ID JAX_COORDINATOR_ADDRESS"),
         format!("2 1 {}", env["YARD_FIRST_PEER"])
     );
-    client.reaches(&by_hand, TaskState::Succeeded).await;
+    client.wait_for_state(&by_hand, TaskState::Succeeded).await;
     assert_eq!(
         values(&env_of(&client, &by_hand, "actor-1").await, "YARD_RANK YARD_REPLICAS YARD_ROLES"),
         "2 3 chief=1,actor=2"
     );
 
-    let merged = site.server.run(&["logs", &jax]).await.ok();
+    let merged = site.server.run_yard(&["logs", &jax]).await.expect_success();
     assert!(
         merged.contains("[worker-0] JAX_PROCESS_ID=0\n") && merged.contains("[worker-1] JAX_PROCESS_ID=1\n"),
         "{merged}"
     );
-    assert!(!site.server.run(&["logs", &jax, "--replica", "worker-1"]).await.ok().contains("[worker-"));
+    assert!(
+        !site.server.run_yard(&["logs", &jax, "--replica", "worker-1"]).await.expect_success().contains("[worker-")
+    );
     assert_eq!(site.replicas().await, [""; 0]);
 }
 
 #[tokio::test]
 async fn d3_when_one_worker_fails_all_stop_and_start_again_and_that_one_is_named() {
     let (site, client) = Site::started().await;
-    client.add_folders(&site.server).await;
+    client.add_folder_storages(&site.server).await;
     // Worker 0 fails because worker 2 has, and the other two would wait for ever.
     let script = r#"cd "$YARD_JOB_DIR"; touch up-$YARD_INDEX; [ $YARD_ATTEMPT = 1 ] || exit 0
         case $YARD_INDEX in
@@ -96,7 +98,7 @@ async fn d3_when_one_worker_fails_all_stop_and_start_again_and_that_one_is_named
           *) sleep 300 ;;
         esac"#;
     let id = client.submit(json!({"script": script, "pytorch": {"nodes": 4}, "maxRetries": 1})).await;
-    let task = client.reaches(&id, TaskState::Succeeded).await;
+    let task = client.wait_for_state(&id, TaskState::Succeeded).await;
     assert_eq!(task.attempts[0].message, "Replica worker-2 exited with code 7. Retry 1 of 1 follows.");
     assert_eq!(
         (&reasons(&task, 0)[1..], reasons(&task, 1)),
@@ -113,20 +115,23 @@ async fn d3_when_one_worker_fails_all_stop_and_start_again_and_that_one_is_named
 #[tokio::test]
 async fn d4_a_tensorflow_job_ends_with_its_chief_and_its_servers_are_stopped() {
     let (site, client) = Site::started().await;
-    let script = format!("env; if [ $YARD_ROLE = chief ]; then {GATE}; else sleep 300; fi");
+    let script = format!("env; if [ $YARD_ROLE = chief ]; then {WAIT_FOR_GATE}; else sleep 300; fi");
     let cluster = json!({"workers": 1, "ps": 1, "evaluator": true, "evaluatorTimeout": "1s"});
     let id = client
         .submit(json!({"script": script, "tensorflow": cluster, "roles": {"master": {"resources": {"cpu": "1m"}}}}))
         .await;
-    let task = client.reaches(&id, TaskState::Running).await;
+    let task = client.wait_for_state(&id, TaskState::Running).await;
     assert_eq!(
-        site.server.run(&["exec", &id, "--replica", "ps-0", "--", "sh", "-c", "echo $YARD_ROLE"]).await.ok(),
+        site.server
+            .run_yard(&["exec", &id, "--replica", "ps-0", "--", "sh", "-c", "echo $YARD_ROLE"])
+            .await
+            .expect_success(),
         "ps\n"
     );
     let port = json!({"name": "web", "port": 8000, "replica": "master-0"});
     assert_eq!(client.call("AddEndpoint", json!({"id": id, "port": port})).await["endpoint"]["replica"], "chief-0");
     site.open_gate(&task).await;
-    let task = client.reaches(&id, TaskState::Succeeded).await;
+    let task = client.wait_for_state(&id, TaskState::Succeeded).await;
     assert_eq!(
         (task.exit_code, reasons(&task, 0)),
         (Some(0), vec![Reason::Completed, Reason::Stopped, Reason::Stopped, Reason::Stopped])
@@ -144,13 +149,13 @@ async fn d4_a_tensorflow_job_ends_with_its_chief_and_its_servers_are_stopped() {
 #[tokio::test]
 async fn an_evaluator_finishes_after_its_chief() {
     let (site, client) = Site::started().await;
-    let script = format!("if [ $YARD_ROLE = evaluator ]; then {GATE}; echo scored; fi");
+    let script = format!("if [ $YARD_ROLE = evaluator ]; then {WAIT_FOR_GATE}; echo scored; fi");
     let id = client.submit(json!({"script": script, "tensorflow": {"evaluator": true}})).await;
     let is_waiting = |task: &Task| task.state() == TaskState::Running && task.message.contains("for the evaluator");
-    client.until(&id, "waiting", is_waiting).await;
+    client.wait_for_task(&id, "waiting", is_waiting).await;
     // The job may end, and take this command with it, before it has reported.
-    site.server.run(&["exec", &id, "--replica", "evaluator-0", "--", "touch", "gate"]).await;
-    client.reaches(&id, TaskState::Succeeded).await;
+    site.server.run_yard(&["exec", &id, "--replica", "evaluator-0", "--", "touch", "gate"]).await;
+    client.wait_for_state(&id, TaskState::Succeeded).await;
     assert_eq!(client.log(&id).await, "scored\n");
 }
 
@@ -159,7 +164,7 @@ async fn only_a_pytorch_replica_with_one_process_has_a_local_rank() {
     let (_site, client) = Site::started().await;
     for (processes, expected) in [(1, "0\n"), (2, "none\n")] {
         let job = json!({"script": "echo ${LOCAL_RANK-none}", "pytorch": {"processesPerNode": processes}});
-        assert_eq!(client.output_of(job).await, expected);
+        assert_eq!(client.run_and_get_log(job).await, expected);
     }
 }
 
@@ -170,9 +175,9 @@ async fn quota_counts_every_replica_and_a_bad_layout_is_refused() {
     let client = site.server.start().await;
     client.update_vc(json!({"name": "default", "quota": {"gpus": {"any": 3}}}), "").await;
     let job = |nodes| json!({"script": "sleep 300", "pytorch": {"nodes": nodes}, "resources": {"gpus": 1}});
-    assert_contains(client.refusal("SubmitJob", json!({"spec": job(4)})).await, "it needs 4 GPUs");
+    assert_contains(client.call_expecting_error("SubmitJob", json!({"spec": job(4)})).await, "it needs 4 GPUs");
     let (first, second) = (client.submit(job(2)).await, client.submit(job(2)).await);
-    client.reaches(&first, TaskState::Running).await;
+    client.wait_for_state(&first, TaskState::Running).await;
     assert_eq!(client.get(&second).await.state(), TaskState::Queued);
     assert_eq!(
         client.call("ListNodes", json!({})).await["nodes"]
@@ -184,7 +189,7 @@ async fn quota_counts_every_replica_and_a_bad_layout_is_refused() {
         1
     );
     client.kill(&first).await;
-    client.reaches(&second, TaskState::Running).await;
+    client.wait_for_state(&second, TaskState::Running).await;
 
     client.update_vc(json!({"name": "default"}), "allowedTolerations").await;
     for (fields, expected) in [
@@ -195,6 +200,6 @@ async fn quota_counts_every_replica_and_a_bad_layout_is_refused() {
     ] {
         let mut spec = fields;
         spec["script"] = json!("true");
-        assert_contains(client.refusal("SubmitJob", json!({"spec": spec})).await, expected);
+        assert_contains(client.call_expecting_error("SubmitJob", json!({"spec": spec})).await, expected);
     }
 }

@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::{site::Site, support::*};
 
 fn gated() -> serde_json::Value {
-    script(&format!("echo started; {GATE}; echo finished"))
+    script_spec(&format!("echo started; {WAIT_FOR_GATE}; echo finished"))
 }
 
 #[tokio::test]
@@ -15,24 +15,24 @@ async fn after_a_restore_replicas_are_adopted_other_tasks_are_held_and_tokens_ne
     let (mut site, admin) = Site::started().await;
     let ana = admin.add_member("ana", "USER", "default").await;
     let leaked = admin.add_member("eve", "USER", "default").await;
-    let runs_through = ana.reaches(&ana.submit(gated()).await, TaskState::Running).await;
-    let ends_later = ana.reaches(&ana.submit(gated()).await, TaskState::Running).await;
-    let shell = ana.reaches(&ana.launch("Shell", json!({})).await, TaskState::Running).await.id;
+    let runs_through = ana.wait_for_state(&ana.submit(gated()).await, TaskState::Running).await;
+    let ends_later = ana.wait_for_state(&ana.submit(gated()).await, TaskState::Running).await;
+    let shell = ana.wait_for_state(&ana.launch("Shell", json!({})).await, TaskState::Running).await.id;
     admin.update_vc(json!({"name": "default", "drained": true}), "").await;
     let starts_later = ana.submit(gated()).await;
-    let runs_and_ends_later = ana.submit(script("echo ran")).await;
+    let runs_and_ends_later = ana.submit(script_spec("echo ran")).await;
     site.back_up().await;
 
     admin.update_vc(json!({"name": "default"}), "drained").await;
     site.open_gate(&ends_later).await;
     ana.call("KillShell", json!({"id": shell})).await;
-    ana.reaches(&shell, TaskState::Killed).await;
+    ana.wait_for_state(&shell, TaskState::Killed).await;
     for id in [&ends_later.id, &runs_and_ends_later] {
-        ana.reaches(id, TaskState::Succeeded).await;
+        ana.wait_for_state(id, TaskState::Succeeded).await;
     }
-    let starts_later = ana.reaches(&starts_later, TaskState::Running).await;
-    let unknown = ana.reaches(&ana.submit(gated()).await, TaskState::Running).await;
-    site.server.run(&["token", "revoke", leaked.token()]).await.ok();
+    let starts_later = ana.wait_for_state(&starts_later, TaskState::Running).await;
+    let unknown = ana.wait_for_state(&ana.submit(gated()).await, TaskState::Running).await;
+    site.server.run_yard(&["token", "revoke", leaked.token()]).await.expect_success();
     let replicas = site.replicas().await;
     site.server.stop(Signal::SIGTERM).await;
     site.restore().await;
@@ -40,39 +40,39 @@ async fn after_a_restore_replicas_are_adopted_other_tasks_are_held_and_tokens_ne
     let [ana, leaked] = [ana, leaked].map(|client| admin.with_token(client.token()));
 
     for client in [&ana, &leaked] {
-        assert_contains(client.refusal("WhoAmI", json!({})).await, "yard token confirm");
+        assert_contains(client.call_expecting_error("WhoAmI", json!({})).await, "yard token confirm");
     }
     admin.update_vc(json!({"name": "default"}), "drained").await;
     for id in [&ends_later.id, &runs_and_ends_later, &shell] {
-        assert_eq!(admin.reaches(id, TaskState::Paused).await.reason(), Reason::Restored);
+        assert_eq!(admin.wait_for_state(id, TaskState::Paused).await.reason(), Reason::Restored);
     }
-    admin.reaches(&starts_later.id, TaskState::Running).await;
-    let doctor = site.server.run(&["doctor"]).await.stdout;
+    admin.wait_for_state(&starts_later.id, TaskState::Running).await;
+    let doctor = site.server.run_yard(&["doctor"]).await.stdout;
     for part in [&unknown.id.replace('-', ""), &runs_and_ends_later, "yard token confirm"] {
         assert_contains(&doctor, part);
     }
     assert_eq!(site.replicas().await, replicas);
 
-    assert_contains(site.server.run(&["token", "confirm", "--dry-run"]).await.ok(), "eve");
-    site.server.run(&["token", "revoke", leaked.token()]).await.ok();
-    assert_eq!(site.server.run(&["token", "confirm"]).await.ok(), "Confirmed 1 token.\n");
-    assert_contains(leaked.refusal("WhoAmI", json!({})).await, "revoked");
+    assert_contains(site.server.run_yard(&["token", "confirm", "--dry-run"]).await.expect_success(), "eve");
+    site.server.run_yard(&["token", "revoke", leaked.token()]).await.expect_success();
+    assert_eq!(site.server.run_yard(&["token", "confirm"]).await.expect_success(), "Confirmed 1 token.\n");
+    assert_contains(leaked.call_expecting_error("WhoAmI", json!({})).await, "revoked");
     for task in [&runs_through, &starts_later, &unknown] {
         site.open_gate(task).await;
     }
     for id in [&runs_through.id, &starts_later.id] {
-        assert_eq!(ana.reaches(id, TaskState::Succeeded).await.attempt_number(), 1);
+        assert_eq!(ana.wait_for_state(id, TaskState::Succeeded).await.attempt_number(), 1);
         assert_eq!(ana.log(id).await, "started\nfinished\n");
     }
-    until("the unknown replica to go once it has ended", async || site.replicas().await.is_empty()).await;
+    wait_until("the unknown replica to go once it has ended", async || site.replicas().await.is_empty()).await;
 
-    site.server.run(&["resume", &runs_and_ends_later, &shell]).await.ok();
-    ana.reaches(&runs_and_ends_later, TaskState::Succeeded).await;
-    ana.reaches(&shell, TaskState::Running).await;
+    site.server.run_yard(&["resume", &runs_and_ends_later, &shell]).await.expect_success();
+    ana.wait_for_state(&runs_and_ends_later, TaskState::Succeeded).await;
+    ana.wait_for_state(&shell, TaskState::Running).await;
 
     // The next start is an ordinary one.
     site.server.stop(Signal::SIGTERM).await;
     let ana = site.server.start().await.with_token(ana.token());
-    assert_eq!(ana.output_of(script("echo again")).await, "again\n");
+    assert_eq!(ana.run_and_get_log(script_spec("echo again")).await, "again\n");
     assert_eq!(ana.get(&shell).await.state(), TaskState::Running);
 }

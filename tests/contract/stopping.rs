@@ -16,9 +16,9 @@ async fn l9_sigterm_reaches_a_command_and_the_children_of_a_script_and_they_have
         json!({"script": "setsid sh -c \"$SAVER\"; echo more", "env": {"SAVER": SAVER}}),
     ] {
         let id = client.submit(fields).await;
-        client.has_logged(&id, "up").await;
+        client.wait_for_log_text(&id, "up").await;
         assert_eq!(client.kill(&id).await.state(), TaskState::Stopping);
-        let task = client.reaches(&id, TaskState::Killed).await;
+        let task = client.wait_for_state(&id, TaskState::Killed).await;
         assert_eq!((task.reason(), task.exit_code), (Reason::Killed, None));
         assert_eq!(client.log(&id).await, "up 1\nsaved\n");
         assert_eq!(site.replicas().await, Vec::<String>::new());
@@ -32,9 +32,9 @@ async fn l9_sigkill_follows_only_if_sigterm_is_ignored_for_the_grace_period() {
         [("echo up; exec sleep 300", "1h", 143), ("trap '' TERM; echo up; exec sleep 300", "1s", 137)]
     {
         let id = client.submit(json!({"command": ["sh", "-c", script], "grace_period": grace_period})).await;
-        client.has_logged(&id, "up").await;
+        client.wait_for_log_text(&id, "up").await;
         client.kill(&id).await;
-        let task = client.reaches(&id, TaskState::Killed).await;
+        let task = client.wait_for_state(&id, TaskState::Killed).await;
         assert_eq!(
             (task.attempts[0].replicas[0].reason(), task.attempts[0].replicas[0].exit_code),
             (Reason::Stopped, Some(code))
@@ -45,13 +45,13 @@ async fn l9_sigkill_follows_only_if_sigterm_is_ignored_for_the_grace_period() {
 #[tokio::test]
 async fn a_paused_job_that_exits_0_has_not_succeeded_and_runs_again_when_resumed() {
     let (site, client) = Site::started().await;
-    let id = client.submit(script(&format!("[ $YARD_ATTEMPT = 2 ] && exec echo done; {SAVER}"))).await;
-    client.has_logged(&id, "up").await;
+    let id = client.submit(script_spec(&format!("[ $YARD_ATTEMPT = 2 ] && exec echo done; {SAVER}"))).await;
+    client.wait_for_log_text(&id, "up").await;
     client.pause(&id).await;
-    client.reaches(&id, TaskState::Paused).await;
+    client.wait_for_state(&id, TaskState::Paused).await;
     assert_eq!(site.replicas().await, Vec::<String>::new());
     client.resume(&id).await;
-    let task = client.reaches(&id, TaskState::Succeeded).await;
+    let task = client.wait_for_state(&id, TaskState::Succeeded).await;
     assert_eq!((task.retries, task.faults, task.attempts[0].reason()), (0, 0, Reason::Paused));
     assert_eq!(client.log(&id).await, "up 1\nsaved\ndone\n");
 }
@@ -60,7 +60,7 @@ async fn a_paused_job_that_exits_0_has_not_succeeded_and_runs_again_when_resumed
 async fn a_job_that_runs_past_its_limit_fails_and_is_not_retried() {
     let (_site, client) = Site::started().await;
     let id = client.submit(json!({"command": ["sleep", "300"], "max_run_time": "1s", "max_retries": 3})).await;
-    let task = client.reaches(&id, TaskState::Failed).await;
+    let task = client.wait_for_state(&id, TaskState::Failed).await;
     assert_eq!((task.reason(), task.exit_code, task.attempts.len()), (Reason::RunTimeExceeded, None, 1));
 }
 
@@ -73,7 +73,7 @@ async fn a_kill_at_any_moment_of_the_start_leaves_nothing() {
             client.get(&id).await;
         }
         client.kill(&id).await;
-        client.reaches(&id, TaskState::Killed).await;
+        client.wait_for_state(&id, TaskState::Killed).await;
         assert_eq!(site.replicas().await, Vec::<String>::new());
     }
 }

@@ -6,7 +6,7 @@ use marshalyard::{
         id::{AttemptId, TaskId},
         log::LogText,
     },
-    store::{Chunk, LogFilter, Source, SourceState, Store},
+    store::{DecodedLogChunk, LogCollectionState, LogFilter, ReplicaLogId, Store},
 };
 
 use crate::{site::Site, support::*};
@@ -19,27 +19,27 @@ struct Log {
     limit: u64,
 }
 
-fn source(number: i32, replica: &str) -> Source {
-    Source { attempt: AttemptId { task: TASK, number }, replica: replica.into() }
+fn source(number: i32, replica: &str) -> ReplicaLogId {
+    ReplicaLogId { attempt: AttemptId { task: TASK, number }, replica: replica.into() }
 }
 
 impl Log {
     async fn new(site: &Site, limit: u64) -> Self {
         let store = site.store().await;
-        Self { permit: reader(&store, TASK).await, store, limit }
+        Self { permit: read_permit(&store, TASK).await, store, limit }
     }
 
-    async fn append(&self, source: &Source, pieces: &[(i64, &str)]) {
+    async fn append(&self, source: &ReplicaLogId, pieces: &[(i64, &str)]) {
         let mut text = LogText::default();
         pieces.iter().for_each(|(time, piece)| text.push(*time, piece.as_bytes()));
-        let state = SourceState { position: text.data().to_vec(), complete: false };
+        let state = LogCollectionState { resume_position: text.data().to_vec(), is_complete: false };
         self.store.system().append_log(source, LogText::default(), text, state, self.limit).await.unwrap();
     }
 
-    async fn chunks(&self, filter: &LogFilter, mut after: i64) -> Vec<Chunk> {
+    async fn chunks(&self, filter: &LogFilter, mut after: i64) -> Vec<DecodedLogChunk> {
         let mut chunks = Vec::new();
-        while let page @ [.., last] = self.store.log(&self.permit, filter, after).await.unwrap().as_slice() {
-            after = last.end;
+        while let page @ [.., last] = self.store.read_log(&self.permit, filter, after).await.unwrap().as_slice() {
+            after = last.end_offset;
             chunks.extend_from_slice(page);
         }
         chunks
@@ -64,15 +64,15 @@ async fn a_log_is_read_by_attempt_replica_time_and_cursor() {
     assert_eq!(log.text(&LogFilter { replica: Some("main-0".into()), ..all.clone() }, 0).await, "a\nb\nd\n");
     assert_eq!(log.text(&LogFilter { since: Some(11), ..all.clone() }, 0).await, "b\nc\nd\n");
     assert_eq!(
-        (log.store.log_since(&log.permit, 21).await, log.store.log_since(&log.permit, 41).await),
+        (log.store.log_offset_since(&log.permit, 21).await, log.store.log_offset_since(&log.permit, 41).await),
         (Ok(Some(4)), Ok(None))
     );
-    assert_eq!(log.text(&all, log.chunks(&all, 0).await[0].end).await, "c\nd\n");
-    assert_eq!(log.store.system().log_source(&source(1, "main-1")).await.unwrap().position, b"c\n");
+    assert_eq!(log.text(&all, log.chunks(&all, 0).await[0].end_offset).await, "c\nd\n");
+    assert_eq!(log.store.system().log_collection_state(&source(1, "main-1")).await.unwrap().resume_position, b"c\n");
 
-    log.store.system().purge(TASK).await.unwrap();
+    log.store.system().purge_deleted_task(TASK).await.unwrap();
     assert_eq!(log.text(&all, 0).await, "");
-    assert_eq!(log.store.system().log_source(&source(1, "main-1")).await, Ok(SourceState::default()));
+    assert_eq!(log.store.system().log_collection_state(&source(1, "main-1")).await, Ok(LogCollectionState::default()));
 }
 
 #[tokio::test]
@@ -84,7 +84,7 @@ async fn a_tail_counts_lines_wherever_chunks_end() {
         written += piece;
         let lines: Vec<_> = written.split_inclusive('\n').collect();
         for count in 0..8 {
-            let start = log.store.log_tail(&log.permit, &all, count as i64).await.unwrap();
+            let start = log.store.log_tail_offset(&log.permit, &all, count as i64).await.unwrap();
             assert_eq!(
                 log.text(&all, start).await,
                 lines[lines.len().saturating_sub(count)..].concat(),
@@ -106,5 +106,5 @@ async fn past_its_limit_a_log_keeps_its_head_and_its_newest_part_with_a_marker_b
     assert_eq!(log.text(&all, 0).await, [&lines(0..2), marker, &lines(24..30)].concat());
     // A reader whose place was dropped is told so too.
     assert_eq!(log.text(&all, 100).await, [marker, &lines(24..30)].concat());
-    assert_eq!(log.chunks(&all, 0).await.iter().filter(|chunk| chunk.gap).count(), 1);
+    assert_eq!(log.chunks(&all, 0).await.iter().filter(|chunk| chunk.is_gap).count(), 1);
 }

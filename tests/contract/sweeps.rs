@@ -19,9 +19,9 @@ async fn a_batch_is_stored_whole_or_not_at_all_and_once_for_one_request_id() {
             "specs[1].matrix: makes more than the limit of 100000",
         ),
     ] {
-        assert_contains(client.refusal("SubmitJobs", json!({"specs": [matrix, other]})).await, expected);
+        assert_contains(client.call_expecting_error("SubmitJobs", json!({"specs": [matrix, other]})).await, expected);
     }
-    assert_contains(client.refusal("SubmitJob", json!({"spec": matrix})).await, "call SubmitJobs");
+    assert_contains(client.call_expecting_error("SubmitJob", json!({"spec": matrix})).await, "call SubmitJobs");
     assert_eq!(client.call("SubmitJobs", json!({"specs": [matrix], "validateOnly": true})).await["count"], 6);
     assert_eq!(client.list().await, []);
 
@@ -29,10 +29,10 @@ async fn a_batch_is_stored_whole_or_not_at_all_and_once_for_one_request_id() {
     let replies = join_all((0..4).map(|_| client.call("SubmitJobs", request.clone()))).await;
     assert!(replies.iter().all(|reply| *reply == replies[0] && reply["count"] == 7), "{replies:?}");
     assert_contains(
-        client.refusal("SubmitJobs", json!({"specs": [{"script": "true"}], "requestId": "once"})).await,
+        client.call_expecting_error("SubmitJobs", json!({"specs": [{"script": "true"}], "requestId": "once"})).await,
         "AlreadyExists",
     );
-    let jobs = client.jobs_of(replies[0]["sweepId"].as_str().unwrap()).await;
+    let jobs = client.sweep_jobs(replies[0]["sweepId"].as_str().unwrap()).await;
     assert_eq!((jobs.len(), client.list().await.len(), &*jobs[3].name), (7, 7, "m LR=1e-2 SEED=1"));
     assert_eq!(json!(jobs[3].spec.as_ref().unwrap().env), json!({"LR": "1e-2", "SEED": "1"}));
 }
@@ -40,68 +40,73 @@ async fn a_batch_is_stored_whole_or_not_at_all_and_once_for_one_request_id() {
 #[tokio::test]
 async fn a_cap_holds_across_a_restart_and_blocks_nobody_and_a_kill_ends_the_whole_sweep() {
     let (mut site, client) = Site::started().await;
-    let sweep = client.sweep(json!([{"script": GATE, "matrix": {"N": [1, 2, 3, 4, 5]}, "maxParallel": 2}])).await;
+    let sweep = client
+        .submit_sweep(json!([{"script": WAIT_FOR_GATE, "matrix": {"N": [1, 2, 3, 4, 5]}, "maxParallel": 2}]))
+        .await;
     let (jobs, waiter) = (
-        client.jobs_of(&sweep).await,
+        client.sweep_jobs(&sweep).await,
         client.submit(json!({"script": "true", "after": [format!("{sweep}:ended")]})).await,
     );
-    let first = client.reaches(&jobs[0].id, TaskState::Running).await;
+    let first = client.wait_for_state(&jobs[0].id, TaskState::Running).await;
     site.server.crash().await;
     site.open_gate(&first).await;
     let client = site.server.start().await;
-    client.reaches(&jobs[2].id, TaskState::Running).await;
-    client.output_of(script("true")).await;
-    let states = async || Vec::from_iter(client.jobs_of(&sweep).await.iter().map(|job| job.state().word())).join(" ");
+    client.wait_for_state(&jobs[2].id, TaskState::Running).await;
+    client.run_and_get_log(script_spec("true")).await;
+    let states =
+        async || Vec::from_iter(client.sweep_jobs(&sweep).await.iter().map(|job| job.state().as_str())).join(" ");
     assert_eq!(states().await, "SUCCEEDED RUNNING RUNNING QUEUED QUEUED");
 
     for command in ["logs", "events", "delete", "explain", "pause"] {
-        assert_contains(site.server.run(&[command, &sweep]).await.error(), "yard list --sweep");
+        assert_contains(site.server.run_yard(&[command, &sweep]).await.expect_failure(), "yard list --sweep");
     }
-    assert_contains(site.server.run(&["kill", &sweep[..8]]).await.ok(), "Killed the 4");
-    let waited = site.server.run(&["wait", &sweep]).await;
-    assert!(waited.code == Some(1) && waited.stderr.contains("1 succeeded, 4 killed."), "{waited:?}");
+    assert_contains(site.server.run_yard(&["kill", &sweep[..8]]).await.expect_success(), "Killed the 4");
+    let waited = site.server.run_yard(&["wait", &sweep]).await;
+    assert!(waited.exit_code == Some(1) && waited.stderr.contains("1 succeeded, 4 killed."), "{waited:?}");
     assert_eq!(client.get(&jobs[3].id).await.attempts, []);
-    client.reaches(&waiter, TaskState::Succeeded).await;
+    client.wait_for_state(&waiter, TaskState::Succeeded).await;
 
     for job in &jobs {
         assert_eq!(client.call("GetSweep", json!({"id": sweep})).await["sweep"]["killed"], 4);
         client.call("DeleteTask", json!({"id": job.id})).await;
     }
-    assert_contains(client.refusal("GetSweep", json!({"id": sweep})).await, "there is no sweep");
+    assert_contains(client.call_expecting_error("GetSweep", json!({"id": sweep})).await, "there is no sweep");
 }
 
 #[tokio::test]
 async fn a_job_waits_for_success_or_for_any_end_and_says_why_it_will_never_run() {
     let (site, client) = Site::started().await;
     let after = async |others: &[&str]| client.submit(json!({"script": "true", "after": others})).await;
-    let (good, bad) = (client.submit(script(GATE)).await, client.submit(script("sleep 300")).await);
+    let (good, bad) = (client.submit(script_spec(WAIT_FOR_GATE)).await, client.submit(script_spec("sleep 300")).await);
     let (both, doomed) = (after(&[&good[..8], &format!("{bad}:ended")]).await, after(&[&good, &bad]).await);
     let (further, tidy) = (after(&[&doomed]).await, after(&[&format!("{doomed}:ended")]).await);
     client.pause(&both).await;
     client.kill(&bad).await;
     for (id, why) in [(&doomed, format!("job {bad} was killed")), (&further, format!("job {doomed} has failed"))] {
-        let task = client.reaches(id, TaskState::Failed).await;
+        let task = client.wait_for_state(id, TaskState::Failed).await;
         assert!(
             task.reason() == Reason::DependencyFailed && task.message.contains(&why) && task.attempts.is_empty(),
             "{task:?}"
         );
     }
-    client.reaches(&tidy, TaskState::Succeeded).await;
-    client.reaches(&after(&[&bad]).await, TaskState::Failed).await;
+    client.wait_for_state(&tidy, TaskState::Succeeded).await;
+    client.wait_for_state(&after(&[&bad]).await, TaskState::Failed).await;
     client.call("DeleteTask", json!({"id": bad})).await;
     client.resume(&both).await;
     let task = client.get(&both).await;
     assert_eq!((task.reason(), task.message), (Reason::AwaitingDependency, format!("Waiting for {good} to succeed.")));
-    site.open_gate(&client.reaches(&good, TaskState::Running).await).await;
-    client.reaches(&both, TaskState::Succeeded).await;
+    site.open_gate(&client.wait_for_state(&good, TaskState::Running).await).await;
+    client.wait_for_state(&both, TaskState::Succeeded).await;
 
     let ana = client.add_member("ana", "USER", "default").await;
     assert_contains(
-        ana.refusal("SubmitJob", json!({"spec": {"script": "true", "after": [good]}})).await,
+        ana.call_expecting_error("SubmitJob", json!({"spec": {"script": "true", "after": [good]}})).await,
         "there is no job or sweep",
     );
     assert_contains(
-        client.refusal("SubmitJob", json!({"spec": {"script": "true", "after": [format!("{good}:done")]}})).await,
+        client
+            .call_expecting_error("SubmitJob", json!({"spec": {"script": "true", "after": [format!("{good}:done")]}}))
+            .await,
         "spec.after[0]",
     );
 }

@@ -14,12 +14,12 @@ use crate::{site::Site, support::*};
 async fn streams(client: &Client, id: &str) -> Vec<Streaming<Value>> {
     let (task, logs) = (json!({"taskId": id}), json!({"taskId": id, "follow": true}));
     let opened = [("WatchEvents", task.clone()), ("WatchReadiness", task), ("StreamLogs", logs)];
-    join_all(opened.map(async |(rpc, request)| client.open(rpc, request).await.unwrap())).await
+    join_all(opened.map(async |(rpc, request)| client.open_stream(rpc, request).await.unwrap())).await
 }
 
 async fn end_of(mut stream: Streaming<Value>) -> Code {
     loop {
-        match next(&mut stream).await {
+        match next_message(&mut stream).await {
             Ok(Some(_)) => {}
             Ok(None) => return Code::Ok,
             Err(status) => return status.code(),
@@ -31,7 +31,7 @@ async fn end_of(mut stream: Streaming<Value>) -> Code {
 async fn still() -> (Site, Client, String) {
     let (site, admin) = Site::started_with(json!({"grpc": {"heartbeat": "1h"}})).await;
     admin.update_vc(json!({"name": "default", "drained": true}), "").await;
-    let id = admin.submit(script("true")).await;
+    let id = admin.submit(script_spec("true")).await;
     (site, admin, id)
 }
 
@@ -49,7 +49,7 @@ async fn whatever_takes_access_away_ends_open_streams_and_refuses_the_next_call(
         ("disabled", refused),
     ] {
         let client = admin.add_user(user).await;
-        let to_group = json!({"principal": {"group": user}, "scope": scope(""), "level": "LEVEL_COLLABORATOR"});
+        let to_group = json!({"principal": {"group": user}, "scope": ace_scope(""), "level": "LEVEL_COLLABORATOR"});
         admin.call("CreateGroup", json!({"group": {"name": user, "members": [user]}})).await;
         match user {
             "left" | "no group" => drop(admin.call("SetAce", json!({"ace": to_group})).await),
@@ -76,20 +76,20 @@ async fn whatever_takes_access_away_ends_open_streams_and_refuses_the_next_call(
 async fn a_stream_of_all_events_follows_what_its_caller_can_see() {
     let (_site, admin, _) = still().await;
     let ana = admin.add_member("ana", "COLLABORATOR", "default").await;
-    let mut stream = ana.open("WatchEvents", json!({"skipHistory": true})).await.unwrap();
+    let mut stream = ana.open_stream("WatchEvents", json!({"skipHistory": true})).await.unwrap();
     let mut reaches = async |wanted: &str, unwanted: &str| loop {
-        let task = next(&mut stream).await.unwrap().unwrap()["event"]["taskId"].clone();
+        let task = next_message(&mut stream).await.unwrap().unwrap()["event"]["taskId"].clone();
         assert_ne!(task, unwanted);
         if task == wanted {
             break;
         }
     };
-    reaches(&admin.submit(script("true")).await, "").await;
+    reaches(&admin.submit(script_spec("true")).await, "").await;
     admin.grant("ana", "USER", "default").await;
-    let (unseen, own) = (admin.submit(script("true")).await, ana.submit(script("true")).await);
+    let (unseen, own) = (admin.submit(script_spec("true")).await, ana.submit(script_spec("true")).await);
     reaches(&own, &unseen).await;
     admin.grant("ana", "COLLABORATOR", "default").await;
-    reaches(&admin.submit(script("true")).await, "").await;
+    reaches(&admin.submit(script_spec("true")).await, "").await;
 }
 
 #[tokio::test]
@@ -103,7 +103,7 @@ async fn a_call_is_judged_when_its_body_has_come_and_not_when_its_headers_did() 
         admin.revoke("ana", "default").await;
         send.send(json!({"id": id})).unwrap();
     };
-    let (killed, ()) = tokio::join!(ana.open_with("KillJob", request), late);
+    let (killed, ()) = tokio::join!(ana.open_stream_with_requests("KillJob", request), late);
     assert_eq!((killed.unwrap_err().code(), admin.get(&id).await.state()), (Code::NotFound, TaskState::Queued));
 }
 
@@ -111,8 +111,8 @@ async fn a_call_is_judged_when_its_body_has_come_and_not_when_its_headers_did() 
 async fn an_edit_by_another_process_ends_a_stream_though_nobody_calls() {
     let (site, admin, id) = still().await;
     let open = streams(&admin.add_member("ana", "COLLABORATOR", "default").await, &id).await;
-    let ace = message(json!({"principal": {"user": "ana"}, "scope": {"virtualCluster": "default"}}));
-    as_admin(&site.store().await, |editor| editor.delete_ace(ace, None)).await.unwrap();
+    let ace = message_from_json(json!({"principal": {"user": "ana"}, "scope": {"virtualCluster": "default"}}));
+    edit_as_admin(&site.store().await, |editor| editor.delete_ace(ace, None)).await.unwrap();
     assert_eq!(join_all(open.into_iter().map(end_of)).await, [Code::NotFound; 3]);
 }
 
@@ -128,12 +128,12 @@ async fn a_token_ends_at_its_expiry_with_its_streams_and_cannot_make_one_that_ou
 
     let brief =
         admin.with_token(admin.call("CreateToken", json!({"lifetime": "3s"})).await["secret"].as_str().unwrap());
-    let end = match brief.open("WatchEvents", json!({"taskId": id})).await {
+    let end = match brief.open_stream("WatchEvents", json!({"taskId": id})).await {
         Ok(stream) => end_of(stream).await,
         Err(status) => status.code(),
     };
     assert_eq!(end, Code::Unauthenticated);
-    assert_contains(brief.refusal("WhoAmI", json!({})).await, "that token has expired");
+    assert_contains(brief.call_expecting_error("WhoAmI", json!({})).await, "that token has expired");
 }
 
 #[tokio::test]
@@ -155,15 +155,15 @@ async fn the_last_cluster_admin_cannot_be_removed_by_any_route() {
     let (_site, admin) = Site::started().await;
     let refused = async |client: &Client, rpc, request| {
         assert_eq!(
-            client.refusal(rpc, request).await,
+            client.call_expecting_error(rpc, request).await,
             "FailedPrecondition: that would leave no cluster admin; make another first"
         );
     };
-    refused(&admin, "DeleteAce", json!({"principal": {"user": "admin"}, "scope": scope("")})).await;
-    let demoted = json!({"principal": {"user": "admin"}, "scope": scope(""), "level": "LEVEL_USER"});
+    refused(&admin, "DeleteAce", json!({"principal": {"user": "admin"}, "scope": ace_scope("")})).await;
+    let demoted = json!({"principal": {"user": "admin"}, "scope": ace_scope(""), "level": "LEVEL_USER"});
     refused(&admin, "SetAce", json!({"ace": demoted})).await;
     admin.call("CreateGroup", json!({"group": {"name": "ops"}})).await;
-    let to_ops = json!({"principal": {"group": "ops"}, "scope": scope(""), "level": "LEVEL_ADMIN"});
+    let to_ops = json!({"principal": {"group": "ops"}, "scope": ace_scope(""), "level": "LEVEL_ADMIN"});
     admin.call("SetAce", json!({"ace": to_ops})).await;
     refused(&admin, "UpdateUser", json!({"user": {"name": "admin", "disabled": true}})).await;
 
@@ -188,13 +188,16 @@ async fn a_restart_brings_back_no_revoked_token_and_the_operator_can_mint_anothe
     admin.call("RevokeToken", json!({"id": id})).await;
     site.server.stop(Signal::SIGTERM).await;
     let admin = site.server.start().await;
-    assert_contains(admin.refusal("WhoAmI", json!({})).await, "Unauthenticated");
+    assert_contains(admin.call_expecting_error("WhoAmI", json!({})).await, "Unauthenticated");
 
-    let mint = async |flags: &[&str]| Ran::of(site.server.bare_yard(&["mint-admin-token"]).args(flags)).await;
-    assert_contains(mint(&[]).await.error(), "give the server's --data-dir");
-    let rescuer = admin.with_token(mint(&["--config", "config.json", "--user", "rescuer"]).await.ok().trim());
+    let mint = async |flags: &[&str]| {
+        FinishedCommand::run(site.server.unconfigured_yard_command(&["mint-admin-token"]).args(flags)).await
+    };
+    assert_contains(mint(&[]).await.expect_failure(), "give the server's --data-dir");
+    let rescuer =
+        admin.with_token(mint(&["--config", "config.json", "--user", "rescuer"]).await.expect_success().trim());
     assert_eq!(
-        rescuer.audit(json!({})).await,
+        rescuer.audit_lines(json!({})).await,
         ["(operator) Start OK", "admin RevokeToken OK", "(operator) MintAdminToken OK"]
     );
 }
@@ -203,10 +206,10 @@ async fn a_restart_brings_back_no_revoked_token_and_the_operator_can_mint_anothe
 async fn a_check_names_the_entry_that_decided() {
     let (_site, admin, _) = still().await;
     let (ana, _) = (admin.add_member("ana", "USER", "default").await, admin.add_user("ben").await);
-    let id = ana.submit(script("true")).await;
+    let id = ana.submit(script_spec("true")).await;
     let check = async |user: &str, on: &str, level: &str| {
         let reply = admin
-            .call("CheckAccess", json!({"user": user, "scope": scope(on), "level": format!("LEVEL_{level}")}))
+            .call("CheckAccess", json!({"user": user, "scope": ace_scope(on), "level": format!("LEVEL_{level}")}))
             .await;
         (
             reply["allowed"] == true,
@@ -224,13 +227,13 @@ async fn a_check_names_the_entry_that_decided() {
     let shared = "ben has the level collaborator by this entry: collaborator for user ben on task ID.";
     assert_eq!(check("ben", &id, "ADMIN").await, (false, shared.into(), json!("ana")));
     admin.call("CreateGroup", json!({"group": {"name": "ops", "members": ["ben"]}})).await;
-    let to_ops = json!({"principal": {"group": "ops"}, "scope": scope(""), "level": "LEVEL_ADMIN"});
+    let to_ops = json!({"principal": {"group": "ops"}, "scope": ace_scope(""), "level": "LEVEL_ADMIN"});
     admin.call("SetAce", json!({"ace": to_ops})).await;
     assert_contains(check("ben", &id, "ADMIN").await.1, "admin for group ops on the cluster");
-    let listed = admin.call("ListAces", json!({"scope": scope("")})).await;
+    let listed = admin.call("ListAces", json!({"scope": ace_scope("")})).await;
     let scopes = Vec::from_iter(listed["aces"].as_array().unwrap().iter().map(|ace| ace["scope"].clone()));
-    assert_eq!(scopes, [scope(""), scope("")]);
-    let told = ana.call("CheckAccess", json!({"user": "ben", "scope": scope(&id)})).await;
+    assert_eq!(scopes, [ace_scope(""), ace_scope("")]);
+    let told = ana.call("CheckAccess", json!({"user": "ben", "scope": ace_scope(&id)})).await;
     assert_eq!(
         told,
         json!({"allowed": true, "level": "LEVEL_ADMIN", "message": "ben has the level admin by an entry above the task."})
@@ -242,10 +245,10 @@ async fn an_owner_cannot_keep_a_task_by_sharing_it_and_its_entries_go_with_it() 
     let (site, admin, _) = still().await;
     let (ana, ben) = (admin.add_member("ana", "USER", "default").await, admin.add_user("ben").await);
     admin.call("CreateGroup", json!({"group": {"name": "friends", "members": ["ana", "ben"]}})).await;
-    let id = ana.submit(script("true")).await;
+    let id = ana.submit(script_spec("true")).await;
     let share =
         |principal| json!({"ace": {"principal": principal, "scope": {"taskId": &id[..6]}, "level": "LEVEL_ADMIN"}});
-    assert_contains(ana.refusal("SetAce", share(json!({"user": "ana"}))).await, "with oneself");
+    assert_contains(ana.call_expecting_error("SetAce", share(json!({"user": "ana"}))).await, "with oneself");
     ana.call("SetAce", share(json!({"group": "friends"}))).await;
     admin.revoke("ana", "default").await;
     ben.call("SetAce", share(json!({"group": "friends"}))).await;
@@ -254,15 +257,18 @@ async fn an_owner_cannot_keep_a_task_by_sharing_it_and_its_entries_go_with_it() 
     assert_eq!(ben.kill(&id).await.state(), TaskState::Killed);
     ben.call("DeleteTask", json!({"id": id})).await;
     let store = site.store().await;
-    until("its entries to go", async || !store.directory().await.unwrap().is_shared(&id)).await;
+    wait_until("its entries to go", async || !store.directory().await.unwrap().is_task_shared(&id)).await;
 }
 
 #[tokio::test]
 async fn a_record_says_who_what_when_and_the_outcome_and_pages_lose_none() {
     let (_site, admin, _) = still().await;
     let lead = admin.add_member("lead", "ADMIN", "default").await;
-    lead.refusal("UpdateVirtualCluster", json!({"virtualCluster": {"name": "default", "quota": {"gpusPerUser": 9}}}))
-        .await;
+    lead.call_expecting_error(
+        "UpdateVirtualCluster",
+        json!({"virtualCluster": {"name": "default", "quota": {"gpusPerUser": 9}}}),
+    )
+    .await;
     let mut record = lead.call("ListAuditRecords", json!({"pageSize": 1})).await["records"][0].take();
     assert!(record["time"].take().as_str().unwrap().parse::<jiff::Timestamp>().unwrap() <= jiff::Timestamp::now());
     let expected = json!({
@@ -300,9 +306,9 @@ async fn bad_settings_are_refused_with_their_field_and_change_nothing() {
         ("UpdateUser", json!({"user": {"name": "admin"}, "updateMask": "uuid"}), "did you mean `uid`"),
         ("CreateGroup", json!({"group": {"name": "g", "members": ["a\0"]}}), "there is no user"),
         ("CreateToken", json!({"lifetime": "30"}), "lifetime: \"30\" has no unit"),
-        ("SetAce", json!({"ace": {"principal": {"user": "admin"}, "scope": scope("")}}), "ace.level: give USER"),
-        ("SetAce", json!({"ace": {"scope": scope(""), "level": "LEVEL_USER"}}), "ace.principal: name either"),
-        ("SetAce", to_group(scope("")), "there is no group \"g\""),
+        ("SetAce", json!({"ace": {"principal": {"user": "admin"}, "scope": ace_scope("")}}), "ace.level: give USER"),
+        ("SetAce", json!({"ace": {"scope": ace_scope(""), "level": "LEVEL_USER"}}), "ace.principal: name either"),
+        ("SetAce", to_group(ace_scope("")), "there is no group \"g\""),
         ("SetAce", to_group(json!({})), "InvalidArgument: ace.scope: set exactly one of `cluster`"),
         ("SetAce", to_group(json!({"cluster": true, "taskId": "abcd"})), "ace.scope: set exactly one"),
         ("DeleteAce", json!({"principal": {"user": "admin"}}), "InvalidArgument: scope: set exactly one"),
@@ -338,7 +344,7 @@ async fn bad_settings_are_refused_with_their_field_and_change_nothing() {
         ),
         ("RevokeToken", json!({"id": "yard_hunter2"}), "is not a token's id"),
     ] {
-        assert_contains(admin.refusal(rpc, request).await, words);
+        assert_contains(admin.call_expecting_error(rpc, request).await, words);
     }
     assert_eq!(site.store().await.directory().await.unwrap().revision(), revision);
     assert!(!admin.call("ListAuditRecords", json!({})).await.to_string().contains("hunter2"));

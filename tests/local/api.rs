@@ -32,11 +32,11 @@ async fn codes(client: &Client, id: &str) -> Vec<Code> {
 #[tokio::test]
 async fn no_call_works_without_a_known_token() {
     let (site, client) = Site::started().await;
-    let id = client.submit(script("true")).await;
+    let id = client.submit(script_spec("true")).await;
     for token in ["", "yard_wrong", &auth::token_id(&site.server.token())] {
         let stranger = Client::new(&site.server.address, token);
         assert_eq!(codes(&stranger, &id).await, [Code::Unauthenticated; 9]);
-        assert_eq!(stranger.try_submit(script("true"), "").await.unwrap_err().code(), Code::Unauthenticated);
+        assert_eq!(stranger.try_submit(script_spec("true"), "").await.unwrap_err().code(), Code::Unauthenticated);
     }
     let mut bare = job_service_client::JobServiceClient::new(client.channel.clone());
     assert_contains(bare.list_jobs(ListJobsRequest::default()).await.unwrap_err().message(), "authorization: Bearer");
@@ -46,9 +46,9 @@ async fn no_call_works_without_a_known_token() {
 async fn l6_one_request_id_sent_twice_at_once_makes_one_job() {
     let (_site, client) = Site::started().await;
     let (first, second) =
-        tokio::join!(client.try_submit(script("true"), "r1"), client.try_submit(script("true"), "r1"));
+        tokio::join!(client.try_submit(script_spec("true"), "r1"), client.try_submit(script_spec("true"), "r1"));
     assert_eq!(first.unwrap().id, second.unwrap().id);
-    assert_eq!(client.try_submit(script("false"), "r1").await.unwrap_err().code(), Code::AlreadyExists);
+    assert_eq!(client.try_submit(script_spec("false"), "r1").await.unwrap_err().code(), Code::AlreadyExists);
     assert_eq!(client.list().await.len(), 1);
 }
 
@@ -73,46 +73,49 @@ async fn i2_l1_a_bad_spec_is_refused_with_its_field_and_nothing_is_stored() {
         assert_eq!(violation(&status), (Code::InvalidArgument, field.into()));
         assert_contains(status.message(), hint);
     }
-    assert_contains(client.try_submit(script(&"x".repeat(5 << 20)), "").await.unwrap_err().message(), "4194304");
+    assert_contains(client.try_submit(script_spec(&"x".repeat(5 << 20)), "").await.unwrap_err().message(), "4194304");
     let crowd = json!({"script": "x", "pytorch": {"nodes": 257}});
-    assert_contains(client.refusal("SubmitJob", json!({"spec": crowd})).await, "raise local.max_replicas");
+    assert_contains(client.call_expecting_error("SubmitJob", json!({"spec": crowd})).await, "raise local.max_replicas");
     assert_eq!((client.list().await, client.events("").await), (vec![], vec![]));
 }
 
 #[tokio::test]
 async fn validate_only_returns_the_resolved_spec_and_stores_nothing() {
     let (_site, client) = Site::started().await;
-    let request =
-        SubmitJobRequest { spec: Some(spec(json!({"command": ["ls"]}))), request_id: "r1".into(), validate_only: true };
+    let request = SubmitJobRequest {
+        spec: Some(spec_from_json(json!({"command": ["ls"]}))),
+        request_id: "r1".into(),
+        validate_only: true,
+    };
     let task = client.jobs().submit_job(request).await.unwrap().into_inner().job.unwrap().task.unwrap();
-    let resolved = spec(
+    let resolved = spec_from_json(
         json!({"name": "ls", "command": ["ls"], "grace_period": "30s", "max_retries": 0, "virtual_cluster": "default", "priority": 100}),
     );
     assert_eq!((task.id.as_str(), task.spec), ("", Some(resolved)));
-    let request = json!({"spec": script("true"), "requestId": "a\nb", "validateOnly": true});
-    assert_contains(client.refusal("SubmitJob", request).await, "request_id");
+    let request = json!({"spec": script_spec("true"), "requestId": "a\nb", "validateOnly": true});
+    assert_contains(client.call_expecting_error("SubmitJob", request).await, "request_id");
     assert_eq!(client.list().await, []);
 }
 
 #[tokio::test]
 async fn a_call_that_the_state_does_not_allow_says_which_state_that_is() {
     let (site, client) = Site::started().await;
-    let id = client.submit(script(&format!("echo hi; {GATE}"))).await;
-    let task = client.reaches(&id, TaskState::Running).await;
+    let id = client.submit(script_spec(&format!("echo hi; {WAIT_FOR_GATE}"))).await;
+    let task = client.wait_for_state(&id, TaskState::Running).await;
     let status = client.tasks().delete_task(DeleteTaskRequest { id: id.clone() }).await.unwrap_err();
     assert_contains(status.message(), "is RUNNING; kill it");
     site.open_gate(&task).await;
-    client.reaches(&id, TaskState::Succeeded).await;
+    client.wait_for_state(&id, TaskState::Succeeded).await;
     assert_eq!(client.kill(&id).await.state(), TaskState::Succeeded);
 
     let (ok, refused) = (Code::Ok, Code::FailedPrecondition);
     assert_eq!(codes(&client, &id).await, [ok, refused, refused, ok, ok, ok, ok, ok, ok]);
     assert_eq!(codes(&client, &id).await, [Code::NotFound; 9]);
     assert_eq!(codes(&client, "abc").await, [Code::InvalidArgument; 9]);
-    until("its folder to go", async || !site.server.data_dir().join("work").join(&id).exists()).await;
+    wait_until("its folder to go", async || !site.server.data_dir().join("work").join(&id).exists()).await;
     let store = site.store().await;
-    let permit = reader(&store, id_of(&task)).await;
-    until("its log to go", async || store.log_end(&permit).await == Ok(0)).await;
+    let permit = read_permit(&store, task_id_of(&task)).await;
+    wait_until("its log to go", async || store.log_end_offset(&permit).await == Ok(0)).await;
 }
 
 #[tokio::test]
@@ -120,7 +123,7 @@ async fn jobs_are_listed_in_pages_of_no_more_than_the_limit() {
     let (_site, client) = Site::started_with(json!({"limits": {"page_rows": 2}})).await;
     let mut ids = Vec::new();
     for _ in 0..3 {
-        ids.insert(0, client.submit(script("true")).await);
+        ids.insert(0, client.submit(script_spec("true")).await);
     }
     let list = async |page_size, page_token: &str| {
         client
@@ -148,7 +151,7 @@ async fn a_call_that_outlasts_its_deadline_says_so_and_can_be_repeated() {
     let (site, client) = Site::started().await;
     let lock = lock(&site, "yard.db").await;
     let mut request = Request::new(SubmitJobRequest {
-        spec: Some(spec(script("true"))),
+        spec: Some(spec_from_json(script_spec("true"))),
         request_id: "r1".into(),
         validate_only: false,
     });
@@ -159,7 +162,7 @@ async fn a_call_that_outlasts_its_deadline_says_so_and_can_be_repeated() {
         Code::DeadlineExceeded | Code::Cancelled
     ));
     lock.rollback().await.unwrap();
-    client.try_submit(script("true"), "r1").await.unwrap();
+    client.try_submit(script_spec("true"), "r1").await.unwrap();
     assert_eq!(client.list().await.len(), 1);
 }
 
@@ -167,18 +170,18 @@ async fn a_call_that_outlasts_its_deadline_says_so_and_can_be_repeated() {
 async fn a_call_without_a_deadline_gets_the_servers() {
     let (site, client) = Site::started_with(json!({"grpc": {"call_timeout": "300ms"}})).await;
     let _lock = lock(&site, "yard.db").await;
-    assert_eq!(client.try_submit(script("true"), "").await.unwrap_err().code(), Code::DeadlineExceeded);
+    assert_eq!(client.try_submit(script_spec("true"), "").await.unwrap_err().code(), Code::DeadlineExceeded);
 }
 
 #[tokio::test]
 async fn a_stalled_log_store_holds_up_no_call_and_loses_no_output() {
     let (site, client) = Site::started().await;
     let lock = lock(&site, "yard.logs.db").await;
-    let id = client.submit(script("seq 3")).await;
-    client.reaches(&id, TaskState::Stopping).await;
-    client.reaches(&client.submit(script("sleep 300")).await, TaskState::Running).await;
+    let id = client.submit(script_spec("seq 3")).await;
+    client.wait_for_state(&id, TaskState::Stopping).await;
+    client.wait_for_state(&client.submit(script_spec("sleep 300")).await, TaskState::Running).await;
     assert_eq!(client.get(&id).await.state(), TaskState::Stopping);
     lock.rollback().await.unwrap();
-    client.reaches(&id, TaskState::Succeeded).await;
+    client.wait_for_state(&id, TaskState::Succeeded).await;
     assert_eq!(client.log(&id).await, "1\n2\n3\n");
 }

@@ -11,9 +11,9 @@ use crate::{site::Site, support::*};
 #[tokio::test]
 async fn a_backup_of_a_busy_server_restores_all_that_was_acknowledged_before_it() {
     let (mut site, admin) = Site::started().await;
-    let (ana, code) = (admin.add_member("ana", "USER", "default").await, archive(&[("note", b"packed\n")]));
-    let job = json!({"script": "cat note", "code": ana.upload(&code).await.unwrap()});
-    let done = ana.reaches(&ana.submit(job.clone()).await, TaskState::Succeeded).await;
+    let (ana, code) = (admin.add_member("ana", "USER", "default").await, tar_gz_archive(&[("note", b"packed\n")]));
+    let job = json!({"script": "cat note", "code": ana.upload_code(&code).await.unwrap()});
+    let done = ana.wait_for_state(&ana.submit(job.clone()).await, TaskState::Succeeded).await;
     admin.update_vc(json!({"name": "default", "drained": true}), "").await;
 
     let acknowledged = RefCell::new(vec![ana.submit(job.clone()).await]);
@@ -23,16 +23,23 @@ async fn a_backup_of_a_busy_server_restores_all_that_was_acknowledged_before_it(
             acknowledged.borrow_mut().push(id);
         }
     };
-    let back_up =
-        async || Ran::of(&mut site.server.bare_yard(&["backup", "kept/it's 1", "--config", "config.json"])).await;
+    let back_up = async || {
+        FinishedCommand::run(&mut site.server.unconfigured_yard_command(&[
+            "backup",
+            "kept/it's 1",
+            "--config",
+            "config.json",
+        ]))
+        .await
+    };
     let meanwhile = async {
-        until("some load", async || acknowledged.borrow().len() >= 3).await;
+        wait_until("some load", async || acknowledged.borrow().len() >= 3).await;
         let before = acknowledged.borrow().clone();
-        back_up().await.ok();
+        back_up().await.expect_success();
         before
     };
     let before = tokio::select! { before = meanwhile => before, () = submit => unreachable!() };
-    assert_contains(back_up().await.error(), "is there already");
+    assert_contains(back_up().await.expect_failure(), "is there already");
     let later = ana.submit(job).await;
 
     site.server.stop(Signal::SIGTERM).await;
@@ -41,15 +48,15 @@ async fn a_backup_of_a_busy_server_restores_all_that_was_acknowledged_before_it(
     // As on another machine, which has no high-water mark.
     fs::remove_dir_all(site.server.folder.path().join(".local/state")).unwrap();
     let ana = site.server.start().await.with_token(ana.token());
-    site.server.run(&["token", "confirm"]).await.ok();
+    site.server.run_yard(&["token", "confirm"]).await.expect_success();
     assert_eq!((ana.get(&done.id).await, ana.log(&done.id).await), (done, "packed\n".into()));
     ana.try_get(&later).await.unwrap_err();
     assert_eq!(site.server.token(), admin.token());
-    site.server.run(&["vc", "update", "default", "--undrain"]).await.ok();
+    site.server.run_yard(&["vc", "update", "default", "--undrain"]).await.expect_success();
     for id in before {
-        assert_eq!(ana.reaches(&id, TaskState::Paused).await.reason(), Reason::Restored);
+        assert_eq!(ana.wait_for_state(&id, TaskState::Paused).await.reason(), Reason::Restored);
         ana.resume(&id).await;
-        ana.reaches(&id, TaskState::Succeeded).await;
+        ana.wait_for_state(&id, TaskState::Succeeded).await;
         assert_eq!(ana.log(&id).await, "packed\n");
     }
 }
@@ -59,9 +66,11 @@ async fn a_job_that_runs_through_a_restore_runs_once() {
     let (mut site, admin) = Site::started().await;
     let (folder, data) = (site.server.folder.path().to_owned(), site.server.data_dir());
     let job = format!("cd {folder:?}; echo once >> runs; until [ -e go ]; do sleep 0.05; done");
-    let id = admin.submit(script(&job)).await;
-    admin.reaches(&id, TaskState::Running).await;
-    Ran::of(&mut site.server.bare_yard(&["backup", "kept", "--config", "config.json"])).await.ok();
+    let id = admin.submit(script_spec(&job)).await;
+    admin.wait_for_state(&id, TaskState::Running).await;
+    FinishedCommand::run(&mut site.server.unconfigured_yard_command(&["backup", "kept", "--config", "config.json"]))
+        .await
+        .expect_success();
 
     site.server.stop(Signal::SIGTERM).await;
     fs::rename(&data, folder.join("old")).unwrap();
@@ -71,7 +80,7 @@ async fn a_job_that_runs_through_a_restore_runs_once() {
     }
     let admin = site.server.start().await;
     fs::write(folder.join("go"), "").unwrap();
-    admin.reaches(&id, TaskState::Succeeded).await;
+    admin.wait_for_state(&id, TaskState::Succeeded).await;
     assert_eq!(fs::read_to_string(folder.join("runs")).unwrap(), "once\n");
 }
 
@@ -80,7 +89,11 @@ async fn a_backup_of_an_earlier_format_stays_in_that_format() {
     let site = Site::new().await;
     site.import(&std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/1/sqlite")).await;
     let data_dir = site.server.data_dir();
-    site.server.bare_yard(&["backup", "copy", "--data-dir", data_dir.to_str().unwrap()]).status().await.unwrap();
+    site.server
+        .unconfigured_yard_command(&["backup", "copy", "--data-dir", data_dir.to_str().unwrap()])
+        .status()
+        .await
+        .unwrap();
     let copy = fs::read(site.server.folder.path().join("copy/yard.db")).unwrap();
     let mentions = |text: &str| copy.windows(text.len()).any(|window| window == text.as_bytes());
     assert!(mentions("tasks_0001") && !mentions("tasks_0002"));

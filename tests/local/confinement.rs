@@ -37,27 +37,27 @@ async fn a_users_job_and_commands_reach_nothing_of_the_servers_and_an_admins_rea
     let ana = admin.add_member("ana", "USER", "default").await;
     let team_lead = admin.add_member("lead", "ADMIN", "default").await;
     let probe = probing(&site.server);
-    assert_eq!(ana.output_of(script(&probe)).await, "done\n");
+    assert_eq!(ana.run_and_get_log(script_spec(&probe)).await, "done\n");
 
     let exec = async |client: &Client, flags: &[&str], id: &str| {
-        let mut yard = site.server.yard(&[&["exec"], flags, &[id, "--", "sh", "-c", &probe]].concat());
-        Ran::of(yard.env("YARD_TOKEN", client.token())).await.ok()
+        let mut yard = site.server.yard_command(&[&["exec"], flags, &[id, "--", "sh", "-c", &probe]].concat());
+        FinishedCommand::run(yard.env("YARD_TOKEN", client.token())).await.expect_success()
     };
-    let anas = ana.reaches(&ana.submit(script("sleep 300")).await, TaskState::Running).await.id;
-    let admins = admin.reaches(&admin.submit(script("sleep 300")).await, TaskState::Running).await.id;
+    let anas = ana.wait_for_state(&ana.submit(script_spec("sleep 300")).await, TaskState::Running).await.id;
+    let admins = admin.wait_for_state(&admin.submit(script_spec("sleep 300")).await, TaskState::Running).await.id;
     for (client, id) in [(&ana, &anas), (&admin, &anas), (&team_lead, &admins)] {
         assert_eq!(exec(client, &[], id).await, "done\n");
         assert_eq!(exec(client, &["--tty"], id).await.trim(), "done");
     }
     let all = "token\ndatabase\nsecrets\ntasks\nhome\nwriting\nenvironment\nsignals\ndone\n";
     assert_eq!(exec(&admin, &[], &admins).await, all);
-    assert_eq!(admin.output_of(script(&probe)).await, all);
+    assert_eq!(admin.run_and_get_log(script_spec(&probe)).await, all);
 }
 
 #[tokio::test]
 async fn a_confined_job_has_its_own_folders_and_its_mounts_and_no_other_users_home() {
     let (site, admin) = Site::started().await;
-    admin.add_folders(&site.server).await;
+    admin.add_folder_storages(&site.server).await;
     let ana = admin.add_member("ana", "USER", "default").await;
     let folder = site.server.folder.path();
     fs::create_dir_all(folder.join("homes/eve")).unwrap();
@@ -67,31 +67,34 @@ async fn a_confined_job_has_its_own_folders_and_its_mounts_and_no_other_users_ho
         touch "$YARD_STORAGE_SETS/new" 2>/dev/null || echo read-only
         cat ~/../eve/key 2>/dev/null || echo closed"#;
     let job = json!({"script": steps, "mounts": [{"storage": "sets", "readOnly": true}]});
-    assert_eq!(ana.output_of(job).await, "shared\nread-only\nclosed\n");
+    assert_eq!(ana.run_and_get_log(job).await, "shared\nread-only\nclosed\n");
     assert!(folder.join("homes/ana/mine").exists());
 }
 
 #[tokio::test]
 async fn neither_a_spec_nor_a_symlink_leads_a_user_into_the_data_folder() {
     let (site, admin) = Site::started().await;
-    admin.add_folders(&site.server).await;
+    admin.add_folder_storages(&site.server).await;
     let ana = admin.add_member("ana", "USER", "default").await;
     let data = site.server.data_dir();
     let starts_there = json!({"script": "cat admin.token", "workingDir": data});
-    let failed = ana.reaches(&ana.submit(starts_there).await, TaskState::Failed).await;
+    let failed = ana.wait_for_state(&ana.submit(starts_there).await, TaskState::Failed).await;
     assert_contains(ana.log(&failed.id).await, "Permission denied");
-    ana.reaches(&ana.submit(json!({"script": "true", "checkpointDir": data.join("made")})).await, TaskState::Failed)
-        .await;
+    ana.wait_for_state(
+        &ana.submit(json!({"script": "true", "checkpointDir": data.join("made")})).await,
+        TaskState::Failed,
+    )
+    .await;
     assert!(!data.join("made").exists());
 
     let swap = r#"cd; rmdir "$YARD_JOB_DIR"; ln -s "$DATA" "$YARD_JOB_DIR"; echo swapped; sleep 300"#;
     let id = ana.submit(json!({"script": swap, "env": {"DATA": data}})).await;
-    ana.has_logged(&id, "swapped").await;
+    ana.wait_for_log_text(&id, "swapped").await;
     let token_file = format!("{id}:{}/admin.token", data.display());
     for arguments in [&["exec", &id, "--", "sh", "-c", r#"cat "$YARD_JOB_DIR/admin.token""#][..], &["cp", &token_file]]
     {
-        let ran = Ran::of(site.server.yard(arguments).env("YARD_TOKEN", ana.token())).await;
-        assert_contains(ran.error(), "Permission denied");
+        let ran = FinishedCommand::run(site.server.yard_command(arguments).env("YARD_TOKEN", ana.token())).await;
+        assert_contains(ran.expect_failure(), "Permission denied");
     }
 }
 
@@ -102,7 +105,7 @@ async fn a_former_cluster_admin_cannot_open_the_notebook_that_they_started_uncon
     admin.grant("ana", "ADMIN", "").await;
     let notebook = ana.launch("Notebook", json!({"command": stand_in()})).await;
     let _jupyter = Mock::behind(&ana, &notebook).await;
-    let browser = ana.visit(&site.server, &notebook).await;
+    let browser = ana.open_in_browser(&site.server, &notebook).await;
     assert_eq!(browser.get("/api/status").await.status, 200);
     admin.revoke("ana", "").await;
     assert_eq!(browser.get("/api/status").await.status, 403);

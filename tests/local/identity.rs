@@ -101,11 +101,15 @@ async fn trusting() -> (Site, Client, Provider) {
 #[tokio::test]
 async fn a_group_from_a_claim_gives_access_until_a_newer_token_lacks_it() {
     let (site, admin, provider) = trusting().await;
-    site.server.run(&["acl", "grant", "user", "--group", "oidc:corp:vision", "--vc", "default"]).await.ok();
+    site.server
+        .run_yard(&["acl", "grant", "user", "--group", "oidc:corp:vision", "--vc", "default"])
+        .await
+        .expect_success();
     let ana = admin.with_token(&provider.token(json!({"groups": ["vision"], "iat": now() - 60, "aud": ["x", "yard"]})));
     futures::future::join_all([1, 2, 3].map(|_| ana.call("WhoAmI", json!({})))).await;
-    assert_eq!(ana.output_of(script("echo $YARD_OWNER")).await, "oidc:corp:ana@example.com\n");
-    let open = ana.open("WatchEvents", json!({"taskId": ana.submit(script("sleep 300")).await})).await.unwrap();
+    assert_eq!(ana.run_and_get_log(script_spec("echo $YARD_OWNER")).await, "oidc:corp:ana@example.com\n");
+    let open =
+        ana.open_stream("WatchEvents", json!({"taskId": ana.submit(script_spec("sleep 300")).await})).await.unwrap();
 
     let later = admin.with_token(&provider.token(json!({"groups": [], "iat": now() - 30})));
     later.call("WhoAmI", json!({})).await;
@@ -113,23 +117,29 @@ async fn a_group_from_a_claim_gives_access_until_a_newer_token_lacks_it() {
     let latest = admin.with_token(&provider.token(json!({"groups": [], "iat": now() - 10})));
     let between = admin.with_token(&provider.token(json!({"groups": ["vision"], "iat": now() - 20})));
     for client in [&latest, &between, &ana] {
-        assert_contains(client.refusal("SubmitJob", json!({"spec": script("true")})).await, "PermissionDenied");
+        assert_contains(
+            client.call_expecting_error("SubmitJob", json!({"spec": script_spec("true")})).await,
+            "PermissionDenied",
+        );
     }
-    assert_eq!(collect(Ok(tonic::Response::new(open))).await.unwrap_err().code(), Code::NotFound);
-    assert_eq!(admin.audit(json!({})).await.iter().filter(|record| record.contains("Enrol")).count(), 2);
+    assert_eq!(collect_stream(Ok(tonic::Response::new(open))).await.unwrap_err().code(), Code::NotFound);
+    assert_eq!(admin.audit_lines(json!({})).await.iter().filter(|record| record.contains("Enrol")).count(), 2);
 
-    site.server.run(&["user", "disable", "oidc:corp:ana@example.com"]).await.ok();
-    assert_contains(later.refusal("WhoAmI", json!({})).await, "disabled");
+    site.server.run_yard(&["user", "disable", "oidc:corp:ana@example.com"]).await.expect_success();
+    assert_contains(later.call_expecting_error("WhoAmI", json!({})).await, "disabled");
 }
 
 #[tokio::test]
 async fn a_token_without_the_groups_claim_locks_no_other_session_out() {
     let (site, admin, provider) = trusting().await;
-    site.server.run(&["acl", "grant", "user", "--group", "oidc:corp:vision", "--vc", "default"]).await.ok();
+    site.server
+        .run_yard(&["acl", "grant", "user", "--group", "oidc:corp:vision", "--vc", "default"])
+        .await
+        .expect_success();
     let ana = admin.with_token(&provider.token(json!({"groups": ["vision"], "iat": now() - 60})));
     ana.call("WhoAmI", json!({})).await;
     admin.with_token(&provider.token(json!({"iat": now() - 30}))).call("WhoAmI", json!({})).await;
-    ana.output_of(script("true")).await;
+    ana.run_and_get_log(script_spec("true")).await;
 }
 
 #[tokio::test]
@@ -142,15 +152,15 @@ async fn cookies_and_a_providers_groups_lapse_after_the_last_valid_token() {
     let ana = admin.with_token(&provider.token(json!({})));
     let mock = Mock::on(0).await;
     let id = ana.submit(json!({"script": "sleep 300", "ports": [{"name": "web", "port": mock.port}]})).await;
-    ana.until(&id, "ready", |task| task.ready).await;
-    let browser = Visitor::through(&site.server, &ana.link(&id, "web").await).await;
+    ana.wait_for_task(&id, "ready", |task| task.ready).await;
+    let browser = HttpTestClient::from_link(&site.server, &ana.create_open_link(&id, "web").await).await;
     admin.with_token(&provider.token(json!({"groups": ["vision"], "exp": now() + 4}))).call("WhoAmI", json!({})).await;
     assert_eq!(browser.get("/").await.status, 200);
     let groups = async || admin.call("GetUser", json!({"name": name})).await["user"]["claimedGroups"].take();
     assert_eq!(groups().await, json!(["oidc:corp:vision"]));
 
-    until("the cookie to lapse", async || browser.get("/").await.status == 401).await;
-    until("the groups to lapse", async || groups().await.is_null()).await;
+    wait_until("the cookie to lapse", async || browser.get("/").await.status == 401).await;
+    wait_until("the groups to lapse", async || groups().await.is_null()).await;
     admin.with_token(&provider.token(json!({"groups": ["vision"], "iat": now() - 60}))).call("WhoAmI", json!({})).await;
     assert_eq!(groups().await, json!(["oidc:corp:vision"]));
 }
@@ -163,13 +173,16 @@ async fn a_name_of_no_configured_provider_is_refused_and_not_stored() {
     for (site, words) in [(&site, "one of these providers: corp"), (&bare, "add it to `identity.oidc`")] {
         for name in ["oidc:ana@example.com", "oidc:crop:ana", "oidc:corp:"] {
             for kind in ["--user", "--group"] {
-                assert_contains(site.server.run(&["acl", "grant", "user", kind, name]).await.error(), words);
+                assert_contains(
+                    site.server.run_yard(&["acl", "grant", "user", kind, name]).await.expect_failure(),
+                    words,
+                );
             }
-            assert_contains(site.server.run(&["user", "create", name]).await.error(), words);
+            assert_contains(site.server.run_yard(&["user", "create", name]).await.expect_failure(), words);
         }
     }
     assert_eq!(stored().await, before);
-    site.server.run(&["user", "create", "oidc:corp:ana"]).await.ok();
+    site.server.run_yard(&["user", "create", "oidc:corp:ana"]).await.expect_success();
 }
 
 #[tokio::test]
@@ -194,7 +207,7 @@ async fn a_token_is_refused_with_what_is_wrong_with_it() {
         ),
         (format!("eyJhbGciOiJub25lIn0.{payload}."), "none of its issuer's keys"),
     ] {
-        let refusal = admin.with_token(&token).refusal("WhoAmI", json!({})).await;
+        let refusal = admin.with_token(&token).call_expecting_error("WhoAmI", json!({})).await;
         assert!(refusal.starts_with("Unauthenticated") && refusal.contains(why), "{why}: {refusal}");
     }
     assert_eq!(admin.call("ListUsers", json!({})).await["users"].as_array().unwrap().len(), 1);
@@ -204,7 +217,7 @@ async fn a_token_is_refused_with_what_is_wrong_with_it() {
 async fn a_stream_ends_when_its_token_does() {
     let (_site, admin, provider) = trusting().await;
     let brief = admin.with_token(&provider.token(json!({"exp": now() - 27})));
-    assert_contains(brief.refusal("WatchEvents", json!({})).await, "Unauthenticated");
+    assert_contains(brief.call_expecting_error("WatchEvents", json!({})).await, "Unauthenticated");
 }
 
 #[tokio::test]
@@ -219,11 +232,11 @@ async fn keys_rotate_and_those_that_are_known_work_while_the_provider_is_down() 
     assert_eq!([code(&old).await, code(&new).await], [Code::Ok, Code::Unauthenticated]);
 
     *provider.keys.lock().unwrap() = Value::Null;
-    until("the failure to show", async || code(&new).await == Code::Unavailable).await;
+    wait_until("the failure to show", async || code(&new).await == Code::Unavailable).await;
     assert_eq!(code(&old).await, Code::Ok);
 
     *provider.keys.lock().unwrap() = json!([second.public()]);
-    until("the withdrawal to show", async || code(&old).await != Code::Ok).await;
+    wait_until("the withdrawal to show", async || code(&old).await != Code::Ok).await;
     assert_eq!([code(&old).await, code(&new).await], [Code::Unauthenticated, Code::Ok]);
 }
 
@@ -236,12 +249,21 @@ async fn no_source_speaks_for_anothers_names() {
         let caller = admin.with_token(&provider.token(json!({"email": "admin"})));
         let who = caller.call("WhoAmI", json!({})).await;
         assert_eq!((who["user"]["name"].as_str(), who.get("aces")), (Some(name), None));
-        assert_contains(caller.refusal("CreateToken", json!({})).await, "from another system");
+        assert_contains(caller.call_expecting_error("CreateToken", json!({})).await, "from another system");
     }
-    assert_contains(admin.with_token(&first.signed(&second.key, json!({}))).refusal("WhoAmI", json!({})).await, "keys");
-    assert_contains(admin.refusal("CreateGroup", json!({"group": {"name": "k8s:a"}})).await, "another system");
+    assert_contains(
+        admin.with_token(&first.signed(&second.key, json!({}))).call_expecting_error("WhoAmI", json!({})).await,
+        "keys",
+    );
+    assert_contains(
+        admin.call_expecting_error("CreateGroup", json!({"group": {"name": "k8s:a"}})).await,
+        "another system",
+    );
     let mint = ["mint-admin-token", "--config", "config.json", "--user", "cert:a"];
-    assert_contains(Ran::of(&mut site.server.bare_yard(&mint)).await.error(), "from another system");
+    assert_contains(
+        FinishedCommand::run(&mut site.server.unconfigured_yard_command(&mint)).await.expect_failure(),
+        "from another system",
+    );
     let forged = json!({"user": {"name": "oidc:a:admin", "claimedGroups": ["admins"]}});
     assert_eq!(admin.call("UpdateUser", forged).await["user"].get("claimedGroups"), None);
 }
@@ -252,11 +274,13 @@ async fn the_gateway_takes_a_providers_token_and_passes_none_on() {
     admin.grant("oidc:corp:ana@example.com", "USER", "default").await;
     let ana = admin.with_token(&provider.token(json!({})));
     let id = ana.submit(json!({"script": "sleep 300", "ports": [{"name": "web", "port": mock.port}]})).await;
-    ana.runs_attempt(&id, 1).await;
-    let link = ana.link(&id, "web").await;
-    assert!(!Visitor::at(&site.server, &link).bearing(&ana).get("/").await.contains("authorization"));
+    ana.wait_for_ready_attempt(&id, 1).await;
+    let link = ana.create_open_link(&id, "web").await;
+    assert!(
+        !HttpTestClient::anonymous(&site.server, &link).with_token_of(&ana).get("/").await.contains("authorization")
+    );
     let expired = admin.with_token(&provider.token(json!({"exp": now() - 100})));
-    assert_eq!(Visitor::through(&site.server, &link).await.bearing(&expired).get("/").await.status, 401);
+    assert_eq!(HttpTestClient::from_link(&site.server, &link).await.with_token_of(&expired).get("/").await.status, 401);
 }
 
 #[tokio::test]

@@ -15,7 +15,7 @@ const TWO_TIMEOUTS: u32 = 20;
 
 async fn site() -> (Site, Client) {
     let (site, admin) = Site::started().await;
-    admin.add_folders(&site.server).await;
+    admin.add_folder_storages(&site.server).await;
     let defaults = json!({"idleTimeout": "2s", "command": stand_in()});
     let defaults = json!({"notebook": defaults, "tensorboard": defaults, "shell": {"idleTimeout": "2s"}});
     admin.update_vc(json!({"name": "default", "defaults": defaults}), "").await;
@@ -23,7 +23,7 @@ async fn site() -> (Site, Client) {
 }
 
 async fn stopped_for_idleness(client: &Client, id: &str, state: TaskState) {
-    assert_eq!(client.reaches(id, state).await.reason(), Reason::Idle);
+    assert_eq!(client.wait_for_state(id, state).await.reason(), Reason::Idle);
     let events = client.events(id).await;
     let first = events.iter().find(|event| event.reason() == Reason::Idle).unwrap();
     assert!(first.r#type() == EventType::Warning && first.message.contains("unless someone"), "{first:?}");
@@ -53,8 +53,8 @@ async fn traffic_takes_a_warning_back_and_an_idle_tensorboard_ends() {
     let id = admin
         .launch("Tensorboard", json!({"tensorboard": {"sources": [{"storage": "sets"}]}, "idleTimeout": "4s"}))
         .await;
-    let (mock, browser) = (Mock::behind(&admin, &id).await, admin.visit(&site.server, &id).await);
-    admin.until(&id, "warned", |task| task.idle_stop_time.is_some()).await;
+    let (mock, browser) = (Mock::behind(&admin, &id).await, admin.open_in_browser(&site.server, &id).await);
+    admin.wait_for_task(&id, "warned", |task| task.idle_stop_time.is_some()).await;
     for _ in 0..TWO_TIMEOUTS / 2 {
         assert_eq!(browser.get("/").await.status, 200);
         mock.probed(1).await;
@@ -66,12 +66,12 @@ async fn traffic_takes_a_warning_back_and_an_idle_tensorboard_ends() {
 #[tokio::test]
 async fn a_silent_session_keeps_a_shell_and_a_notebook_on_no_storage_needs_none() {
     let (site, admin) = site().await;
-    let fleeting = site.server.run(&["notebook", "start", "--detach", "--set", "working_dir=/tmp"]).await;
+    let fleeting = site.server.run_yard(&["notebook", "start", "--detach", "--set", "working_dir=/tmp"]).await;
     assert_contains(&fleeting.stderr, "they will not last");
     let (notebook, shell) =
-        (fleeting.ok().trim().to_owned(), admin.launch("Shell", json!({"idleTimeout": "3s"})).await);
-    admin.until(&shell, "ready", |task| task.ready).await;
-    let mut session = site.server.yard(&["exec", &shell, "cat"]).stdin(Stdio::piped()).spawn().unwrap();
+        (fleeting.expect_success().trim().to_owned(), admin.launch("Shell", json!({"idleTimeout": "3s"})).await);
+    admin.wait_for_task(&shell, "ready", |task| task.ready).await;
+    let mut session = site.server.yard_command(&["exec", &shell, "cat"]).stdin(Stdio::piped()).spawn().unwrap();
     // A notebook that is in use serves as the clock.
     let clock = Mock::behind(&admin, &admin.launch("Notebook", json!({})).await).await;
     clock.list(json!([{"execution_state": "busy"}]), json!([]));
@@ -88,16 +88,18 @@ async fn a_silent_session_keeps_a_shell_and_a_notebook_on_no_storage_needs_none(
 #[tokio::test]
 async fn a_jobs_tensorboard_lasts_as_long_as_the_job_and_then_until_it_is_idle() {
     let (site, admin) = site().await;
-    let job =
-        json!({"name": "a/b", "script": format!("touch \"$YARD_LOG_DIR/events\"; {GATE}"), "logDir": "/job/logs"});
+    let job = json!({"name": "a/b", "script": format!("touch \"$YARD_LOG_DIR/events\"; {WAIT_FOR_GATE}"), "logDir": "/job/logs"});
     let job = admin.try_submit(job, "").await.unwrap();
     let mock = Mock::behind(&admin, &job.tensorboard_id).await;
     mock.probed(TWO_TIMEOUTS).await;
     assert!(site.server.data_dir().join("work").join(&job.tensorboard_id).join("runs/a_b/events").exists());
-    assert_contains(site.server.run(&["open", &job.id]).await.ok(), &format!("tensorboard-{}", job.tensorboard_id));
+    assert_contains(
+        site.server.run_yard(&["open", &job.id]).await.expect_success(),
+        &format!("tensorboard-{}", job.tensorboard_id),
+    );
 
     site.open_gate(&job).await;
-    let ended = admin.reaches(&job.id, TaskState::Succeeded).await.end_time.unwrap();
+    let ended = admin.wait_for_state(&job.id, TaskState::Succeeded).await.end_time.unwrap();
     stopped_for_idleness(&admin, &job.tensorboard_id, TaskState::Killed).await;
     assert!(admin.get(&job.tensorboard_id).await.end_time.unwrap().seconds > ended.seconds);
 }

@@ -14,38 +14,39 @@ use crate::{site::Site, support::*};
 async fn a_revocation_ends_a_command_whose_caller_reads_nothing() {
     let (site, admin) = Site::started().await;
     let owner = admin.add_member("owner", "USER", "default").await;
-    let id = owner.reaches(&owner.submit(script("sleep 300")).await, TaskState::Running).await.id;
+    let id = owner.wait_for_state(&owner.submit(script_spec("sleep 300")).await, TaskState::Running).await.id;
     let deaf = Client::new(&site.server.address, admin.add_member("ana", "ADMIN", "default").await.token());
-    let _unread = deaf.open("Exec", json!({"taskId": id, "command": ["sh", "-c", "echo $$ >pid; exec yes"]})).await;
+    let _unread =
+        deaf.open_stream("Exec", json!({"taskId": id, "command": ["sh", "-c", "echo $$ >pid; exec yes"]})).await;
     let (file, mut written) = (site.server.data_dir().join("work").join(&id).join("pid"), None);
     let progress = || {
         let counts =
             std::fs::read_to_string(format!("/proc/{}/io", std::fs::read_to_string(&file).ok()?.trim())).ok()?;
         counts.lines().nth(1)?.strip_prefix("wchar: ")?.parse::<u64>().ok()
     };
-    until("its output to back up", async || {
+    wait_until("its output to back up", async || {
         std::mem::replace(&mut written, progress()) == written && written > Some(2_000_000)
     })
     .await;
     admin.revoke("ana", "default").await;
-    until("the command to go", async || progress().is_none()).await;
+    wait_until("the command to go", async || progress().is_none()).await;
 }
 
 #[tokio::test]
 async fn what_a_command_leaves_running_ends_with_the_job_and_a_command_with_its_caller() {
     let (site, client) = Site::started().await;
-    let id = client.reaches(&client.submit(script("sleep 300")).await, TaskState::Running).await.id;
+    let id = client.wait_for_state(&client.submit(script_spec("sleep 300")).await, TaskState::Running).await.id;
     let is_gone = |pid: &str| std::fs::read(format!("/proc/{}/cmdline", pid.trim())).unwrap_or_default().is_empty();
-    let left = site.server.run(&["exec", &id, "sh", "-c", "sleep 300 & echo $!"]).await.ok();
+    let left = site.server.run_yard(&["exec", &id, "sh", "-c", "sleep 300 & echo $!"]).await.expect_success();
 
-    let mut caller = site.server.yard(&["exec", &id, "sh", "-c", "echo $$; exec sleep 300"]).spawn().unwrap();
+    let mut caller = site.server.yard_command(&["exec", &id, "sh", "-c", "echo $$; exec sleep 300"]).spawn().unwrap();
     let mut lines = tokio::io::AsyncBufReadExt::lines(tokio::io::BufReader::new(caller.stdout.take().unwrap()));
-    let command = in_time("its pid", lines.next_line()).await.unwrap().unwrap();
+    let command = with_timeout("its pid", lines.next_line()).await.unwrap().unwrap();
     caller.kill().await.unwrap();
-    until("the command to go", async || is_gone(&command)).await;
+    wait_until("the command to go", async || is_gone(&command)).await;
     assert!(!is_gone(&left));
     client.kill(&id).await;
-    until("what was left to go", async || is_gone(&left)).await;
+    wait_until("what was left to go", async || is_gone(&left)).await;
 }
 
 #[tokio::test]
@@ -53,7 +54,7 @@ async fn a_job_gets_none_of_the_servers_secrets() {
     let mut site = Site::new().await;
     site.server.env = vec![("AWS_SECRET_ACCESS_KEY", "hunter2".into()), ("YARD_TOKEN", "hunter2".into())];
     let client = site.server.start().await;
-    let env = client.output_of(json!({"command": ["env"]})).await;
+    let env = client.run_and_get_log(json!({"command": ["env"]})).await;
     assert!(env.contains("PATH=") && !env.contains("hunter2") && !env.contains(&site.server.token()), "{env}");
 }
 
@@ -63,19 +64,19 @@ async fn gpus_are_handed_out_once_and_in_order_of_arrival_also_across_a_restart(
         Site::started_with(json!({"local": {"gpus": 3}, "scheduler": {"reserve_after": "0"}})).await;
     let job = |gpus: i32| json!({"script": "echo \"[$CUDA_VISIBLE_DEVICES]\"; sleep 300", "resources": {"gpus": gpus}, "env": {"CUDA_VISIBLE_DEVICES": "7"}});
     let (none, two) = (client.submit(job(0)).await, client.submit(job(2)).await);
-    client.has_logged(&none, "[]").await;
-    client.has_logged(&two, "[0,1]").await;
+    client.wait_for_log_text(&none, "[]").await;
+    client.wait_for_log_text(&two, "[0,1]").await;
     site.server.crash().await;
 
     let client = site.server.start().await;
     let (one, big, small) = (client.submit(job(1)).await, client.submit(job(3)).await, client.submit(job(1)).await);
-    client.has_logged(&one, "[2]").await;
+    client.wait_for_log_text(&one, "[2]").await;
     for id in [&two, &one] {
         assert_eq!([client.get(&big).await.state(), client.get(&small).await.state()], [TaskState::Queued; 2]);
         client.kill(id).await;
-        client.reaches(id, TaskState::Killed).await;
+        client.wait_for_state(id, TaskState::Killed).await;
     }
-    client.has_logged(&big, "[0,1,2]").await;
+    client.wait_for_log_text(&big, "[0,1,2]").await;
     assert_eq!(client.kill(&small).await.state(), TaskState::Killed);
 
     let status = client.try_submit(job(4), "").await.unwrap_err();
@@ -88,7 +89,7 @@ async fn what_is_ignored_is_said_once_and_the_working_folder_lasts_across_attemp
     let (_site, client) = Site::started().await;
     let job = json!({"script": "cat note || { echo kept >note; false; }", "image": "a/b", "node_selector": {"a": "b"}, "max_retries": 1});
     let id = client.submit(job).await;
-    assert_eq!(client.reaches(&id, TaskState::Succeeded).await.attempts.len(), 2);
+    assert_eq!(client.wait_for_state(&id, TaskState::Succeeded).await.attempts.len(), 2);
     assert_eq!(
         client.warnings(&id).await,
         ["The local launcher runs a plain process, and ignores: image, node_selector."]
@@ -111,31 +112,33 @@ fn is_alive(group: Pid) -> bool {
 async fn a_job_whose_keeper_is_stuck_is_ended_by_force() {
     let (site, client) = Site::started_with(json!({"tasks": {"stop_deadline": "100ms"}})).await;
     let id = client.submit(json!({"command": ["sleep", "300"], "grace_period": "0"})).await;
-    client.reaches(&id, TaskState::Running).await;
-    let (group, keeper) = (site.group(), getsid(Some(site.group())).unwrap());
+    client.wait_for_state(&id, TaskState::Running).await;
+    let (group, keeper) = (site.replica_process_group(), getsid(Some(site.replica_process_group())).unwrap());
     kill(keeper, Signal::SIGSTOP).unwrap();
     client.kill(&id).await;
-    client.reaches(&id, TaskState::Killed).await;
-    until("the job to die", async || !is_alive(group)).await;
+    client.wait_for_state(&id, TaskState::Killed).await;
+    wait_until("the job to die", async || !is_alive(group)).await;
     kill(keeper, Signal::SIGCONT).unwrap();
-    until("the keeper to exit", async || !is_alive(keeper)).await;
+    wait_until("the keeper to exit", async || !is_alive(keeper)).await;
 }
 
 #[tokio::test]
 async fn no_process_outlives_its_job_even_if_the_keeper_is_killed() {
     let (site, client) = Site::started_with(json!({"tasks": {"max_faults": 0}})).await;
     for (keeper_dies, end) in [(false, TaskState::Succeeded), (true, TaskState::Failed)] {
-        let id = client.submit(script(&format!("sleep 300 & setsid sh -c 'echo $$; exec sleep 300' & {GATE}"))).await;
-        client.has_logged(&id, "\n").await;
-        let groups = [site.group(), Pid::from_raw(client.log(&id).await.trim().parse().unwrap())];
+        let id = client
+            .submit(script_spec(&format!("sleep 300 & setsid sh -c 'echo $$; exec sleep 300' & {WAIT_FOR_GATE}")))
+            .await;
+        client.wait_for_log_text(&id, "\n").await;
+        let groups = [site.replica_process_group(), Pid::from_raw(client.log(&id).await.trim().parse().unwrap())];
         let task = client.get(&id).await;
         if keeper_dies {
             site.destroy(&task).await
         } else {
             site.open_gate(&task).await
         }
-        client.reaches(&id, end).await;
-        until("both groups to be empty", async || groups.iter().all(|group| !is_alive(*group))).await;
+        client.wait_for_state(&id, end).await;
+        wait_until("both groups to be empty", async || groups.iter().all(|group| !is_alive(*group))).await;
     }
 }
 
@@ -143,13 +146,13 @@ async fn no_process_outlives_its_job_even_if_the_keeper_is_killed() {
 async fn a_folder_or_program_that_is_missing_is_named_with_a_hint() {
     let (_site, client) = Site::started().await;
     let task = client
-        .reaches(&client.submit(json!({"script": "true", "working_dir": "/no/such"})).await, TaskState::Failed)
+        .wait_for_state(&client.submit(json!({"script": "true", "working_dir": "/no/such"})).await, TaskState::Failed)
         .await;
     assert_eq!(task.reason(), Reason::CommandNotStarted);
     assert_contains(task.message, "could not enter /no/such");
     for (program, hint) in [("./train.sh", "set `working_dir`"), ("echo hi", "use `script`")] {
         assert_contains(
-            client.reaches(&client.submit(json!({"command": [program]})).await, TaskState::Failed).await.message,
+            client.wait_for_state(&client.submit(json!({"command": [program]})).await, TaskState::Failed).await.message,
             hint,
         );
     }
@@ -159,7 +162,7 @@ async fn a_folder_or_program_that_is_missing_is_named_with_a_hint() {
 async fn a_signal_of_any_number_is_an_exit_code() {
     let (_site, client) = Site::started().await;
     for signal in [11, 34] {
-        let id = client.submit(script(&format!("ulimit -c 0; kill -{signal} $$"))).await;
-        assert_eq!(client.reaches(&id, TaskState::Failed).await.exit_code, Some(128 + signal));
+        let id = client.submit(script_spec(&format!("ulimit -c 0; kill -{signal} $$"))).await;
+        assert_eq!(client.wait_for_state(&id, TaskState::Failed).await.exit_code, Some(128 + signal));
     }
 }

@@ -82,12 +82,11 @@ fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
     } = world;
     let [notebook, board, shell, paused_notebook] = services;
     let (in_team_only, key) =
-        (json!({"spec": {"virtualCluster": "team"}}), ssh::key_from(&[1; 32]).public_key().clone());
+        (json!({"spec": {"virtualCluster": "team"}}), ssh::key_from_seed(&[1; 32]).public_key().clone());
     let board_of = |source| json!({"spec": {"virtualCluster": "team", "tensorboard": {"sources": [source]}}});
     let job = json!({"script": "true", "virtualCluster": "team"});
-    let ace =
-        |on: &str| json!({"ace": {"principal": {"user": "guest"}, "scope": scope(on), "level": "LEVEL_COLLABORATOR"}});
-    let entry = |on: &str| json!({"principal": {"user": "guest"}, "scope": scope(on)});
+    let ace = |on: &str| json!({"ace": {"principal": {"user": "guest"}, "scope": ace_scope(on), "level": "LEVEL_COLLABORATOR"}});
+    let entry = |on: &str| json!({"principal": {"user": "guest"}, "scope": ace_scope(on)});
     let in_team = |name: &str| json!({"name": name, "virtualCluster": "team"});
     let template =
         |scope: &str, vc: &str| json!({"name": "t", "scope": format!("TEMPLATE_SCOPE_{scope}"), "virtualCluster": vc});
@@ -120,7 +119,8 @@ fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
         (
             "UploadCode",
             json!(
-                to_json(&UploadCodeRequest { data: archive(&[]), ..Default::default() }, &Default::default()).unwrap()
+                to_json(&UploadCodeRequest { data: tar_gz_archive(&[]), ..Default::default() }, &Default::default())
+                    .unwrap()
             ),
             "",
         ),
@@ -172,7 +172,7 @@ fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
         ("GetTensorboard", json!({"id": board}), ""),
         ("ListTensorboards: all owners", everyones, board),
         ("KillTensorboard", json!({"id": board}), ""),
-        ("AddSshKey", json!({"publicKey": ssh::public_text(&key)}), ""),
+        ("AddSshKey", json!({"publicKey": ssh::format_public_key(&key)}), ""),
         ("ListSshKeys", json!({}), ""),
         ("DeleteSshKey", json!({"fingerprint": ssh::fingerprint(&key)}), ""),
         ("ListAces", json!({}), "\"team\""),
@@ -182,12 +182,12 @@ fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
         ("DeleteAce: on the task", entry(task), ""),
         ("DeleteAce: on team", entry("team"), ""),
         ("DeleteAce: on the cluster", entry(""), ""),
-        ("ListAces: on the task", json!({"scope": scope(task)}), ""),
-        ("ListAces: on team", json!({"scope": scope("team")}), ""),
-        ("CheckAccess: own, to the task", json!({"scope": scope(task)}), "allowed"),
-        ("CheckAccess: own, to team", json!({"scope": scope("team")}), "allowed"),
-        ("CheckAccess: another's, to the task", json!({"user": "guest", "scope": scope(task)}), ""),
-        ("CheckAccess: another's, to team", json!({"user": "guest", "scope": scope("team")}), ""),
+        ("ListAces: on the task", json!({"scope": ace_scope(task)}), ""),
+        ("ListAces: on team", json!({"scope": ace_scope("team")}), ""),
+        ("CheckAccess: own, to the task", json!({"scope": ace_scope(task)}), "allowed"),
+        ("CheckAccess: own, to team", json!({"scope": ace_scope("team")}), "allowed"),
+        ("CheckAccess: another's, to the task", json!({"user": "guest", "scope": ace_scope(task)}), ""),
+        ("CheckAccess: another's, to team", json!({"user": "guest", "scope": ace_scope("team")}), ""),
         ("CheckAccess: another's, to the cluster", json!({"user": "guest"}), ""),
         ("ListAuditRecords", json!({}), task),
         ("ListAuditRecords: of team", json!({"virtualCluster": "team"}), task),
@@ -273,12 +273,12 @@ async fn build(admin: &Client, port: u16, (role, level, on): (&str, &str, &str))
     let (owner, mut tasks) = (if role.ends_with("owner") { &caller } else { &guest }, Vec::new());
     admin.update_vc(json!({"name": "team", "defaults": {"tensorboard": {"command": stand_in()}}}), "").await;
     let job = json!({"script": "sleep 300", "logDir": "s3://logs", "ports": [{"name": "web", "port": port}]});
-    let job = owner.reaches(&owner.submit(job).await, TaskState::Running).await;
+    let job = owner.wait_for_state(&owner.submit(job).await, TaskState::Running).await;
     let (running, board, notebook) =
         (job.id, job.tensorboard_id, owner.launch("Notebook", json!({"command": stand_in()})).await);
     for id in [&board, &notebook] {
         Mock::behind(owner, id).await;
-        owner.until(id, "ready", |task| task.ready).await;
+        owner.wait_for_task(id, "ready", |task| task.ready).await;
     }
     admin.update_vc(json!({"name": "team", "drained": true}), "").await;
     let services = [notebook, board, owner.launch("Shell", json!({})).await, owner.launch("Notebook", json!({})).await];
@@ -286,7 +286,7 @@ async fn build(admin: &Client, port: u16, (role, level, on): (&str, &str, &str))
     for _ in 0..8 {
         tasks.push(owner.submit(json!({"script": "true", "resources": {"gpus": 1}})).await);
     }
-    let sweep = owner.sweep(json!([{"script": "true", "virtualCluster": "team"}])).await;
+    let sweep = owner.submit_sweep(json!([{"script": "true", "virtualCluster": "team"}])).await;
     join_all(tasks[4..6].iter().map(|task| owner.pause(task))).await;
     join_all(tasks[6..].iter().map(|task| owner.kill(task))).await;
     // Losing the virtual cluster even for a moment would stop the owner's notebooks and shells.
@@ -303,7 +303,7 @@ async fn build(admin: &Client, port: u16, (role, level, on): (&str, &str, &str))
     {
         if role == "collab" {
             admin.call("CreateGroup", json!({"group": {"name": "leads", "members": ["caller"]}})).await;
-            admin.call("SetAce", json!({"ace": {"principal": {"group": "leads"}, "scope": scope(on), "level": "LEVEL_COLLABORATOR"}})).await;
+            admin.call("SetAce", json!({"ace": {"principal": {"group": "leads"}, "scope": ace_scope(on), "level": "LEVEL_COLLABORATOR"}})).await;
         } else {
             admin.grant("caller", level, on).await;
         }
@@ -334,10 +334,10 @@ async fn column(role: (&str, &str, &str)) -> Vec<(&'static str, &'static str)> {
     let (_site, admin) = Site::started_with(json!({"local": {"gpus": 1}})).await;
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let (world, caller) = build(&admin, listener.local_addr().unwrap().port(), role).await;
-    let log = async || admin.audit(json!({"user": "caller", "pageSize": 1000})).await;
+    let log = async || admin.audit_lines(json!({"user": "caller", "pageSize": 1000})).await;
     let (mut cells, mut expected) = (Vec::new(), log().await);
     for (call, request, thing) in calls(&world) {
-        let rpc = rpcs().into_iter().find(|rpc| rpc.name() == rpc_of(call)).unwrap();
+        let rpc = all_rpcs().into_iter().find(|rpc| rpc.name() == rpc_of(call)).unwrap();
         let level = rpc.method_descriptor_proto().options.as_ref().map(|options| options.idempotency_level());
         let only_reads = (rpc.is_server_streaming() && !rpc.is_client_streaming() && rpc.name() != "DownloadFiles")
             || level == Some(IdempotencyLevel::NoSideEffects)
@@ -383,6 +383,6 @@ fn the_golden_file_has_a_row_for_every_rpc_in_the_protos() {
     let golden = std::fs::read_to_string(GOLDEN).unwrap();
     let rows: BTreeSet<_> = golden.lines().filter_map(|line| line.split([' ', ':']).next()).collect();
     let missing: Vec<_> =
-        rpcs().iter().map(|rpc| rpc.name().to_owned()).filter(|rpc| !rows.contains(rpc.as_str())).collect();
-    assert!(missing.is_empty() && rpcs().len() > 40, "add these to `calls`: {missing:?}");
+        all_rpcs().iter().map(|rpc| rpc.name().to_owned()).filter(|rpc| !rows.contains(rpc.as_str())).collect();
+    assert!(missing.is_empty() && all_rpcs().len() > 40, "add these to `calls`: {missing:?}");
 }

@@ -53,7 +53,7 @@ impl Mock {
 
     /// Serves the port of a task that runs `stand_in`.
     pub async fn behind(client: &Client, id: &str) -> Self {
-        Self::on(client.reaches(id, TaskState::Running).await.attempts[0].port as u16).await
+        Self::on(client.wait_for_state(id, TaskState::Running).await.attempts[0].port as u16).await
     }
 
     pub fn list(&self, kernels: Value, terminals: Value) {
@@ -63,7 +63,7 @@ impl Mock {
     /// Waits for so many more probes.
     pub async fn probed(&self, times: u32) {
         let goal = *self.probes.lock().unwrap() + times;
-        until("more probes", async || *self.probes.lock().unwrap() >= goal).await;
+        wait_until("more probes", async || *self.probes.lock().unwrap() >= goal).await;
     }
 
     fn answer(&self, mut request: Request<Incoming>) -> Response<Body> {

@@ -22,13 +22,13 @@ async fn a_user_past_the_rate_is_told_when_to_call_again_and_others_are_not_held
 
     tokio::time::sleep(delay).await;
     ana.call("WhoAmI", json!({})).await;
-    let mut run = site.server.yard(&["run", "--", "sh", "-c", "echo patient; exit 3"]);
-    let ran = Ran::of(run.env("YARD_TOKEN", ana.token())).await;
-    assert_eq!((ran.code, &*ran.stdout), (Some(3), "patient\n"), "{ran:?}");
+    let mut run = site.server.yard_command(&["run", "--", "sh", "-c", "echo patient; exit 3"]);
+    let ran = FinishedCommand::run(run.env("YARD_TOKEN", ana.token())).await;
+    assert_eq!((ran.exit_code, &*ran.stdout), (Some(3), "patient\n"), "{ran:?}");
     std::fs::create_dir(site.server.folder.path().join("code")).unwrap();
-    let mut check = site.server.yard(&["run", "--dry-run", "--code", "code", "--", "true"]);
+    let mut check = site.server.yard_command(&["run", "--dry-run", "--code", "code", "--", "true"]);
     while ana.try_call("WhoAmI", json!({})).await.is_ok() {}
-    Ran::of(check.env("YARD_TOKEN", ana.token())).await.ok();
+    FinishedCommand::run(check.env("YARD_TOKEN", ana.token())).await.expect_success();
 }
 
 #[tokio::test]
@@ -37,28 +37,36 @@ async fn calls_past_the_limit_are_shed_and_one_user_cannot_fill_the_server() {
     let (ana, ben) = (admin.add_user("ana").await, admin.add_user("ben").await);
     // Three calls whose bodies never come, of which the server keeps two.
     let stall = async |client: &Client| {
-        let call = |client: Client| async move { client.open_with("WhoAmI", futures::stream::pending()).await };
+        let call = |client: Client| async move {
+            client.open_stream_with_requests("WhoAmI", futures::stream::pending()).await
+        };
         let mut calls = FuturesUnordered::from_iter([(); 3].map(|()| Box::pin(call(client.clone()))));
-        let shed = in_time("a refusal", calls.next()).await.unwrap().unwrap_err();
+        let shed = with_timeout("a refusal", calls.next()).await.unwrap().unwrap_err();
         assert!(shed.code() == Code::Unavailable && shed.get_details_retry_info().is_some(), "{shed:?}");
         calls
     };
     let of_ana = stall(&ana).await;
     admin.call("WhoAmI", json!({})).await;
     let of_ben = stall(&ben).await;
-    assert_contains(admin.refusal("WhoAmI", json!({})).await, "Unavailable: the server has too many calls");
+    assert_contains(
+        admin.call_expecting_error("WhoAmI", json!({})).await,
+        "Unavailable: the server has too many calls",
+    );
     HealthClient::new(admin.channel.clone()).check(HealthCheckRequest::default()).await.unwrap();
     drop((of_ana, of_ben));
-    until("room", async || ana.try_call("WhoAmI", json!({})).await.is_ok()).await;
+    wait_until("room", async || ana.try_call("WhoAmI", json!({})).await.is_ok()).await;
 }
 
 #[tokio::test]
 async fn a_connection_past_the_limit_is_told_so_and_a_silent_one_does_not_keep_its_place() {
     let (site, admin) = Site::started_with(json!({"limits": {"connections": 1}, "grpc": {"call_timeout": "5s"}})).await;
     let mut silent = TcpStream::connect(&site.server.address).await.unwrap();
-    assert_contains(admin.refusal("WhoAmI", json!({})).await, "Unavailable: the server has as many connections as");
-    assert_eq!(in_time("the end", silent.read(&mut [0])).await.unwrap(), 0);
-    until("room", async || admin.try_call("WhoAmI", json!({})).await.is_ok()).await;
+    assert_contains(
+        admin.call_expecting_error("WhoAmI", json!({})).await,
+        "Unavailable: the server has as many connections as",
+    );
+    assert_eq!(with_timeout("the end", silent.read(&mut [0])).await.unwrap(), 0);
+    wait_until("room", async || admin.try_call("WhoAmI", json!({})).await.is_ok()).await;
 }
 
 #[tokio::test]
@@ -69,17 +77,17 @@ async fn streams_that_need_no_token_are_limited_and_probes_are_not() {
     assert_eq!(health.watch(all()).await.unwrap_err().code(), Code::Unavailable);
     health.check(all()).await.unwrap();
     drop(open);
-    until("room", async || health.watch(all()).await.is_ok()).await;
+    wait_until("room", async || health.watch(all()).await.is_ok()).await;
 }
 
 #[tokio::test]
 async fn connections_cannot_use_up_the_open_files_that_jobs_need() {
     let mut server = Server::new(json!({}));
-    let serve = server.serve(&server.address);
+    let serve = server.serve_command(&server.address);
     let mut limited = tokio::process::Command::new("sh");
-    limited.args(["-c", r#"ulimit -n 256 && exec "$@""#, "sh", YARD]).args(serve.as_std().get_args());
+    limited.args(["-c", r#"ulimit -n 256 && exec "$@""#, "sh", YARD_BINARY]).args(serve.as_std().get_args());
     limited.current_dir(server.folder.path()).stdout(std::process::Stdio::piped()).kill_on_drop(true);
-    server.start_as(limited).await;
+    server.start_with_command(limited).await;
     let admin = Client::new(&server.address, &server.token());
     admin.call("WhoAmI", json!({})).await;
 
@@ -88,8 +96,8 @@ async fn connections_cannot_use_up_the_open_files_that_jobs_need() {
         silent.push(TcpStream::connect(&server.address).await.unwrap());
     }
     // The server has closed the last connection, or else has left it waiting for a descriptor.
-    let closed = in_time("a refusal", silent.last_mut().unwrap().read(&mut [0])).await;
+    let closed = with_timeout("a refusal", silent.last_mut().unwrap().read(&mut [0])).await;
     assert_eq!(closed.unwrap(), 0);
-    assert_eq!(admin.output_of(script("echo started")).await, "started\n");
+    assert_eq!(admin.run_and_get_log(script_spec("echo started")).await, "started\n");
     assert!(!server.log().contains("Too many open files"), "{}", server.log());
 }

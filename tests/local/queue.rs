@@ -25,32 +25,32 @@ fn job(gpus: u8, mut fields: Value) -> Value {
 }
 
 async fn running(client: &Client, spec: Value) -> Task {
-    client.reaches(&client.submit(spec).await, TaskState::Running).await
+    client.wait_for_state(&client.submit(spec).await, TaskState::Running).await
 }
 
 async fn explain(client: &Client, id: &str) -> Value {
     client.call("ExplainTask", json!({"id": id})).await["explanation"].take()
 }
 
-async fn yard(site: &Site, client: &Client, arguments: &[&str]) -> Ran {
-    Ran::of(site.server.yard(arguments).env("YARD_TOKEN", client.token())).await
+async fn yard(site: &Site, client: &Client, arguments: &[&str]) -> FinishedCommand {
+    FinishedCommand::run(site.server.yard_command(arguments).env("YARD_TOKEN", client.token())).await
 }
 
 #[tokio::test]
 async fn q4_what_victims_free_is_held_across_a_restart_and_they_keep_their_retries() {
     let (mut site, admin, ana, ben) = teams(json!({"min_run_time": "0"}), [4, 8]).await;
-    let lingering = format!("trap '{GATE}; exit' TERM; echo up; sleep 300 & wait");
+    let lingering = format!("trap '{WAIT_FOR_GATE}; exit' TERM; echo up; sleep 300 & wait");
     let quick = running(&ana, job(4, json!({"preemptible": true}))).await;
     let slow = running(&ana, job(4, json!({"preemptible": true, "script": lingering, "gracePeriod": "5m"}))).await;
-    ana.has_logged(&slow.id, "up").await;
-    let heir = ben.submit(job(8, json!({"script": GATE}))).await;
-    let requeued = ana.reaches(&quick.id, TaskState::Queued).await;
+    ana.wait_for_log_text(&slow.id, "up").await;
+    let heir = ben.submit(job(8, json!({"script": WAIT_FOR_GATE}))).await;
+    let requeued = ana.wait_for_state(&quick.id, TaskState::Queued).await;
     assert_eq!((requeued.reason(), requeued.retry_time), (Reason::Preempted, None));
     assert_contains(requeued.message, "another virtual cluster needs its quota back");
 
     site.server.crash().await;
     site.server.start().await;
-    until("the server", async || admin.try_get(&heir).await.is_ok()).await;
+    wait_until("the server", async || admin.try_get(&heir).await.is_ok()).await;
     let small = ana.submit(job(1, json!({}))).await;
     assert_eq!(
         (&explain(&ana, &small).await["wait"], ben.get(&heir).await.reason()),
@@ -63,9 +63,9 @@ async fn q4_what_victims_free_is_held_across_a_restart_and_they_keep_their_retri
     );
     ana.kill(&small).await;
     site.open_gate(&slow).await;
-    site.open_gate(&ben.reaches(&heir, TaskState::Running).await).await;
+    site.open_gate(&ben.wait_for_state(&heir, TaskState::Running).await).await;
     for victim in [quick, slow] {
-        let task = ana.runs_attempt(&victim.id, 2).await;
+        let task = ana.wait_for_ready_attempt(&victim.id, 2).await;
         assert_eq!((task.retries, task.faults, task.attempts[0].reason()), (0, 0, Reason::Preempted));
         site.open_gate(&task).await;
     }
@@ -79,7 +79,7 @@ async fn nobody_is_evicted_for_a_task_that_its_owner_may_no_longer_run() {
     let barred = ben.submit(job(8, json!({}))).await;
     admin.revoke("ben", "b").await;
     admin.update_vc(json!({"name": "b"}), "drained").await;
-    admin.until(&barred, "barred", |task| task.reason() == Reason::NotAllowed).await;
+    admin.wait_for_task(&barred, "barred", |task| task.reason() == Reason::NotAllowed).await;
     assert_eq!(
         (ana.get(&borrower.id).await.version, &explain(&admin, &barred).await["wait"]),
         (borrower.version, &json!("WAIT_OUTSIDE_QUEUE"))
@@ -91,9 +91,9 @@ async fn q1_jobs_that_are_held_for_a_large_one_are_told_so_and_a_short_one_passe
     let (site, _admin, ana, ben) = teams(json!({"reserve_after": "0"}), [16, 8]).await;
     let first = running(&ana, job(1, json!({"maxRunTime": "1h"}))).await;
     let large = ana.submit(job(8, json!({}))).await;
-    ana.until(&large, "reserved", |task| task.reason() == Reason::Reserved).await;
+    ana.wait_for_task(&large, "reserved", |task| task.reason() == Reason::Reserved).await;
     let small = ben.submit(job(1, json!({}))).await;
-    let told = yard(&site, &ben, &["explain", &small[..8]]).await.ok();
+    let told = yard(&site, &ben, &["explain", &small[..8]]).await.expect_success();
     assert!(
         told.starts_with("The free room is held for a task ahead of it that needs 8 GPUs.\n")
             && !told.contains(&large[..8]),
@@ -101,9 +101,9 @@ async fn q1_jobs_that_are_held_for_a_large_one_are_told_so_and_a_short_one_passe
     );
     assert_contains(&told, "With a max_run_time of 58m or less it would start now.");
     assert_contains(told, "It waits for 1 task with 8 GPUs that you may not see.");
-    ben.output_of(job(1, json!({"script": "true", "maxRunTime": "58m"}))).await;
+    ben.run_and_get_log(job(1, json!({"script": "true", "maxRunTime": "58m"}))).await;
     ana.kill(&first.id).await;
-    ana.reaches(&large, TaskState::Running).await;
+    ana.wait_for_state(&large, TaskState::Running).await;
     assert_eq!(ben.get(&small).await.state(), TaskState::Queued);
 }
 
@@ -122,7 +122,7 @@ async fn a_wait_is_explained_alike_before_and_after_submitting_and_in_a_list_and
     assert_eq!(after, before);
 
     let summary = "It needs 2 GPUs, and the quota of a has 1 left of 4.";
-    let told = yard(&site, &ana, &["explain", &id]).await.ok();
+    let told = yard(&site, &ana, &["explain", &id]).await.expect_success();
     for part in [
         summary,
         "Position:  1 of 31",
@@ -133,7 +133,7 @@ async fn a_wait_is_explained_alike_before_and_after_submitting_and_in_a_list_and
         assert_contains(&told, part);
     }
     assert_contains(dry_run.stderr, summary);
-    assert_contains(yard(&site, &ana, &["list"]).await.ok(), summary);
+    assert_contains(yard(&site, &ana, &["list"]).await.expect_success(), summary);
     for id in others.iter().chain([&id]) {
         assert_eq!(ana.get(id).await.version, 1);
     }
@@ -153,13 +153,13 @@ async fn a_wait_is_explained_alike_before_and_after_submitting_and_in_a_list_and
 async fn recent_use_orders_the_queue_also_after_a_restart() {
     let (mut site, admin, ana, _) = teams(json!({}), [8, 0]).await;
     let cy = admin.add_member("cy", "USER", "a").await;
-    ana.output_of(job(8, json!({"script": "sleep 0.2"}))).await;
+    ana.run_and_get_log(job(8, json!({"script": "sleep 0.2"}))).await;
     admin.update_vc(json!({"name": "a", "drained": true}), "").await;
     let (older, newer) = (ana.submit(job(8, json!({}))).await, cy.submit(job(8, json!({}))).await);
     site.server.crash().await;
     let admin = site.server.start().await;
     admin.update_vc(json!({"name": "a"}), "drained").await;
-    admin.reaches(&newer, TaskState::Running).await;
+    admin.wait_for_state(&newer, TaskState::Running).await;
     assert!(
         admin
             .events(&older)
@@ -177,7 +177,7 @@ async fn gpu_hours_are_exact_for_any_period_and_outlast_their_tasks_and_their_vi
     for (client, gpus, fields) in
         [(&ana, 3, json!({"script": "sleep 0.3"})), (&odd, 2, json!({"script": "sleep 0.1", "preemptible": true}))]
     {
-        let task = client.reaches(&client.submit(job(gpus, fields)).await, TaskState::Succeeded).await;
+        let task = client.wait_for_state(&client.submit(job(gpus, fields)).await, TaskState::Succeeded).await;
         spans.push(
             [task.attempts[0].create_time, task.attempts[0].end_time].map(|time| time::from_proto(time).unwrap()),
         );
@@ -198,11 +198,14 @@ async fn gpu_hours_are_exact_for_any_period_and_outlast_their_tasks_and_their_vi
     assert_eq!(rows(&ana, json!({"since": since, "until": until})).await, [("ana".to_owned(), 450, 0)]);
     assert_eq!(rows(&ana, json!({"user": "007"})).await, all[..1]);
     assert!(matches!(&rows(&ben, json!({})).await[..], [(user, 1.., 0)] if user == "ben"));
-    assert_contains(ben.refusal("ListUsage", json!({"virtualCluster": "a"})).await, "PermissionDenied");
-    assert_contains(ana.refusal("ListUsage", json!({"since": until, "until": since})).await, "until: must be later");
+    assert_contains(ben.call_expecting_error("ListUsage", json!({"virtualCluster": "a"})).await, "PermissionDenied");
+    assert_contains(
+        ana.call_expecting_error("ListUsage", json!({"since": until, "until": since})).await,
+        "until: must be later",
+    );
 
     let hours = 2.0 * of_odd as f64 / 3_600_000.0;
-    let csv = yard(&site, &ana, &["usage", "--csv", "--user", "007", "--since", "1d"]).await.ok();
+    let csv = yard(&site, &ana, &["usage", "--csv", "--user", "007", "--since", "1d"]).await.expect_success();
     assert_eq!(
         csv,
         format!("virtual_cluster,user,gpu_type,gpu_hours,preemptible_gpu_hours\na,'007,,{hours:.6},{hours:.6}\n")
@@ -214,8 +217,8 @@ async fn gpu_hours_are_exact_for_any_period_and_outlast_their_tasks_and_their_vi
         (&rows(&admin, json!({})).await[..2], rows(&ben, json!({"virtualCluster": "a"})).await),
         (&all[..], vec![])
     );
-    let table = site.server.run(&["usage", "--by", "vc"]).await.ok();
+    let table = site.server.run_yard(&["usage", "--by", "vc"]).await.expect_success();
     assert_eq!(Vec::from_iter(table.lines().map(|line| line.split("  ").next().unwrap())), ["VC", "a (deleted)", "b"]);
-    let wrong = site.server.run(&["usage", "--since", "2030-02-30"]).await.stderr;
+    let wrong = site.server.run_yard(&["usage", "--since", "2030-02-30"]).await.stderr;
     assert_contains(wrong, "write it like 2030-01-31");
 }

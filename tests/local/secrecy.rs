@@ -21,7 +21,7 @@ async fn answers(client: &Client, id: &str, vc: &str) -> Vec<String> {
     ];
     let mut by_id = Vec::new();
     for id in [id, &id[..4], &id[..13]] {
-        for rpc in rpcs() {
+        for rpc in all_rpcs() {
             let naming = [
                 ("id", json!(id)),
                 ("task_id", json!(id)),
@@ -71,22 +71,22 @@ async fn an_outsider_is_answered_the_same_whether_or_not_a_task_exists() {
     let (_site, admin, ana, eve) = two_teams().await;
     let without = answers(&eve, "fedcba98-7654-4321-8fed-cba987654321", "nowhere").await;
     let id = ana.submit(hidden()).await;
-    ana.has_logged(&id, "hidden").await;
+    ana.wait_for_log_text(&id, "hidden").await;
     assert_eq!(answers(&eve, &id, "vision").await, without);
     assert_eq!(ana.get(&id).await.state(), TaskState::Running);
 
     assert!(!eve.call("ListAuditRecords", json!({"pageSize": 1000})).await.to_string().contains(&id[..13]));
-    let theirs = admin.audit(json!({"virtualCluster": "vision", "user": "eve"})).await;
+    let theirs = admin.audit_lines(json!({"virtualCluster": "vision", "user": "eve"})).await;
     assert!(theirs.contains(&"eve KillJob NOT_FOUND".to_owned()), "{theirs:?}");
 }
 
 #[tokio::test]
 async fn a_stream_of_all_events_carries_only_ones_own() {
     let (_site, _, ana, eve) = two_teams().await;
-    let mut stream = eve.open("WatchEvents", json!({})).await.unwrap();
-    ana.output_of(script("true")).await;
-    let own = eve.submit(script("true")).await;
-    assert_eq!(next(&mut stream).await.unwrap().unwrap()["event"]["taskId"], own);
+    let mut stream = eve.open_stream("WatchEvents", json!({})).await.unwrap();
+    ana.run_and_get_log(script_spec("true")).await;
+    let own = eve.submit(script_spec("true")).await;
+    assert_eq!(next_message(&mut stream).await.unwrap().unwrap()["event"]["taskId"], own);
 }
 
 #[tokio::test]
@@ -97,8 +97,8 @@ async fn a_request_id_leads_to_no_task_that_its_sender_cannot_see() {
 
     admin.revoke("ana", "vision").await;
     admin.grant("ana", "USER", "speech").await;
-    for spec in [hidden(), script("false")] {
-        let refusal = ana.refusal("SubmitJob", json!({"spec": spec, "requestId": "r1"})).await;
+    for spec in [hidden(), script_spec("false")] {
+        let refusal = ana.call_expecting_error("SubmitJob", json!({"spec": spec, "requestId": "r1"})).await;
         assert!(refusal.starts_with("AlreadyExists") && !refusal.contains(&first.id[..8]), "{refusal}");
     }
 }
@@ -109,22 +109,25 @@ async fn a_new_team_inherits_nothing_from_one_that_had_its_name() {
     let id = ana.submit(hidden()).await;
     admin.add_storage("vision", "sets", "/srv/sets").await;
     admin.call("PutTemplate", json!({"template": {"name": "hidden", "virtualCluster": "vision"}})).await;
-    assert_contains(admin.refusal("DeleteVirtualCluster", json!({"name": "vision"})).await, "have not ended (1)");
+    assert_contains(
+        admin.call_expecting_error("DeleteVirtualCluster", json!({"name": "vision"})).await,
+        "have not ended (1)",
+    );
     ana.kill(&id).await;
-    admin.reaches(&id, TaskState::Killed).await;
+    admin.wait_for_state(&id, TaskState::Killed).await;
     admin.call("DeleteVirtualCluster", json!({"name": "vision"})).await;
     admin.add_vc(json!({"name": "vision"})).await;
     admin.grant("eve", "ADMIN", "vision").await;
 
-    assert_contains(eve.refusal("GetTask", json!({"id": id})).await, "NotFound");
-    assert_eq!((eve.listed(json!({"allOwners": true})).await, eve.events("").await), (vec![], vec![]));
+    assert_contains(eve.call_expecting_error("GetTask", json!({"id": id})).await, "NotFound");
+    assert_eq!((eve.list_task_ids(json!({"allOwners": true})).await, eve.events("").await), (vec![], vec![]));
     assert_eq!(
-        eve.audit(json!({"virtualCluster": "vision"})).await,
+        eve.audit_lines(json!({"virtualCluster": "vision"})).await,
         ["admin CreateVirtualCluster OK", "admin SetAce OK"]
     );
     for list in ["ListStorages", "ListTemplates"] {
         assert_eq!(eve.call(list, json!({})).await, json!({}));
     }
-    assert_contains(ana.refusal("GetVirtualCluster", json!({"name": "vision"})).await, "PermissionDenied");
+    assert_contains(ana.call_expecting_error("GetVirtualCluster", json!({"name": "vision"})).await, "PermissionDenied");
     assert_eq!(admin.get(&id).await.virtual_cluster, "vision");
 }

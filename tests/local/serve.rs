@@ -15,8 +15,11 @@ use crate::{site::Site, support::*};
 async fn the_printed_yard_line_works_and_the_token_is_only_in_its_file() {
     let (site, client) = Site::started().await;
     let (server, token) = (&site.server, site.server.token());
-    client.output_of(json!({"name": "pasted", "script": "true"})).await;
-    assert_contains(Ran::of(tokio::process::Command::new("sh").args(["-c", &server.banner[1]])).await.ok(), "pasted");
+    client.run_and_get_log(json!({"name": "pasted", "script": "true"})).await;
+    assert_contains(
+        FinishedCommand::run(tokio::process::Command::new("sh").args(["-c", &server.banner[1]])).await.expect_success(),
+        "pasted",
+    );
 
     let mode = |name| fs::metadata(server.data_dir().join(name)).unwrap().permissions().mode() & 0o777;
     assert_eq!((mode("admin.token"), mode("")), (0o600, 0o700));
@@ -46,7 +49,7 @@ macro_rules! reflect {
         let message_request = Some(MessageRequest::FileContainingSymbol($symbol.into()));
         let requests = futures::stream::iter([ServerReflectionRequest { host: String::new(), message_request }]);
         let replies =
-            collect(ServerReflectionClient::new($channel).server_reflection_info(requests).await).await.unwrap();
+            collect_stream(ServerReflectionClient::new($channel).server_reflection_info(requests).await).await.unwrap();
         let Some(MessageResponse::FileDescriptorResponse(files)) = &replies[0].message_response else {
             panic!("{replies:?}")
         };
@@ -67,49 +70,53 @@ async fn both_versions_of_reflection_serve_the_manual_and_the_error_details() {
 #[tokio::test]
 async fn sigterm_ends_streams_with_unavailable_and_leaves_tasks_running() {
     let (mut site, client) = Site::started().await;
-    let id = client.submit(script(GATE)).await;
-    let task = client.reaches(&id, TaskState::Running).await;
+    let id = client.submit(script_spec(WAIT_FOR_GATE)).await;
+    let task = client.wait_for_state(&id, TaskState::Running).await;
     let watch = client.tasks().watch_events(WatchEventsRequest::default()).await;
-    let (exit, ended) = tokio::join!(site.server.stop(Signal::SIGTERM), collect(watch));
+    let (exit, ended) = tokio::join!(site.server.stop(Signal::SIGTERM), collect_stream(watch));
     let status = ended.unwrap_err();
     assert_eq!((exit.code(), status.code()), (Some(0), Code::Unavailable));
     assert_contains(status.message(), "shutting down");
 
     let client = site.server.start().await;
     site.open_gate(&task).await;
-    assert_eq!(client.reaches(&id, TaskState::Succeeded).await.attempts.len(), 1);
+    assert_eq!(client.wait_for_state(&id, TaskState::Succeeded).await.attempts.len(), 1);
 }
 
 #[tokio::test]
 async fn a_second_server_on_the_same_file_is_refused() {
     let (site, client) = Site::started().await;
-    assert_contains(Ran::of(&mut site.server.serve("127.0.0.1:0")).await.error(), "another server is using");
-    assert_eq!(client.output_of(script("echo still here")).await, "still here\n");
+    assert_contains(
+        FinishedCommand::run(&mut site.server.serve_command("127.0.0.1:0")).await.expect_failure(),
+        "another server is using",
+    );
+    assert_eq!(client.run_and_get_log(script_spec("echo still here")).await, "still here\n");
 }
 
 #[test]
 fn the_local_launcher_listens_beyond_loopback_only_when_told() {
-    use marshalyard::server::{Config, Flags, LauncherKind};
-    let address =
-        |flags: Flags| Config::load(Flags { listen: Some("0.0.0.0:1".into()), ..flags }, None).unwrap().address();
-    assert_contains(address(Flags::default()).unwrap_err().to_string(), "--allow-remote-without-isolation");
-    assert!(address(Flags { allow_remote_without_isolation: true, ..Flags::default() }).is_ok());
-    assert!(address(Flags { launcher: Some(LauncherKind::Kubernetes), ..Flags::default() }).is_ok());
+    use marshalyard::server::{LauncherKind, ServeFlags, ServerSettings};
+    let address = |flags: ServeFlags| {
+        ServerSettings::load(ServeFlags { listen: Some("0.0.0.0:1".into()), ..flags }, None).unwrap().listen_address()
+    };
+    assert_contains(address(ServeFlags::default()).unwrap_err().to_string(), "--allow-remote-without-isolation");
+    assert!(address(ServeFlags { allow_remote_without_isolation: true, ..ServeFlags::default() }).is_ok());
+    assert!(address(ServeFlags { launcher: Some(LauncherKind::Kubernetes), ..ServeFlags::default() }).is_ok());
 }
 
 #[tokio::test]
 async fn an_empty_variable_leaves_the_files_database_in_force() {
     let server = Server::new(json!({"database_url": "mysql://host"}));
-    let ran = Ran::of(server.serve("127.0.0.1:0").env("YARD_DATABASE_URL", "")).await;
-    assert_contains(ran.error(), "database_url: write postgres://");
+    let ran = FinishedCommand::run(server.serve_command("127.0.0.1:0").env("YARD_DATABASE_URL", "")).await;
+    assert_contains(ran.expect_failure(), "database_url: write postgres://");
 }
 
 #[tokio::test]
 async fn a_log_filter_that_would_silence_the_log_by_mistake_is_refused() {
     let server = Server::new(json!({}));
     for filter in ["verbose", "warn,marshalyard=loud", "marshalyard="] {
-        let ran = Ran::of(server.serve("127.0.0.1:0").env("YARD_LOG", filter)).await;
-        assert_contains(ran.error(), "names no level; write off, error, warn, info, debug or trace");
+        let ran = FinishedCommand::run(server.serve_command("127.0.0.1:0").env("YARD_LOG", filter)).await;
+        assert_contains(ran.expect_failure(), "names no level; write off, error, warn, info, debug or trace");
     }
 }
 
@@ -165,7 +172,15 @@ async fn a_bad_configuration_is_refused_with_its_line_and_key() {
     ] {
         fs::write(server.folder.path().join("c.yaml"), text).unwrap();
         assert_contains(
-            Ran::of(&mut server.bare_yard(&["serve", "--config", "c.yaml", "--listen", "127.0.0.1:0"])).await.error(),
+            FinishedCommand::run(&mut server.unconfigured_yard_command(&[
+                "serve",
+                "--config",
+                "c.yaml",
+                "--listen",
+                "127.0.0.1:0",
+            ]))
+            .await
+            .expect_failure(),
             expected,
         );
     }
@@ -173,24 +188,32 @@ async fn a_bad_configuration_is_refused_with_its_line_and_key() {
 
 #[tokio::test]
 async fn the_documented_configuration_is_accepted() {
-    let example = blocks("docs/reference/configuration.md", "yaml").remove(0);
+    let example = doc_code_blocks("docs/reference/configuration.md", "yaml").remove(0);
     let mut server = Server::new(json!({}));
     fs::write(server.folder.path().join("c.yaml"), example).unwrap();
     server
-        .start_as(server.bare_yard(&["serve", "--config", "c.yaml", "--listen", "127.0.0.1:0", "--data-dir", "data"]))
+        .start_with_command(server.unconfigured_yard_command(&[
+            "serve",
+            "--config",
+            "c.yaml",
+            "--listen",
+            "127.0.0.1:0",
+            "--data-dir",
+            "data",
+        ]))
         .await;
-    assert_eq!(server.run(&["run", "--", "echo", "hi"]).await.ok(), "hi\n");
+    assert_eq!(server.run_yard(&["run", "--", "echo", "hi"]).await.expect_success(), "hi\n");
 }
 
 #[tokio::test]
 async fn a_server_that_could_not_see_a_running_job_does_not_start() {
     let (mut site, client) = Site::started().await;
-    client.reaches(&client.submit(script("sleep 300")).await, TaskState::Running).await;
+    client.wait_for_state(&client.submit(script_spec("sleep 300")).await, TaskState::Running).await;
     site.server.crash().await;
-    let mut elsewhere = site.server.serve("127.0.0.1:0");
+    let mut elsewhere = site.server.serve_command("127.0.0.1:0");
     elsewhere.args(["--data-dir", "other", "--database-url", "sqlite://data/yard.db"]);
     assert_contains(
-        Ran::of(&mut elsewhere).await.error(),
+        FinishedCommand::run(&mut elsewhere).await.expect_failure(),
         &format!("start with --data-dir {}", site.server.data_dir().display()),
     );
 }
@@ -198,9 +221,9 @@ async fn a_server_that_could_not_see_a_running_job_does_not_start() {
 #[tokio::test]
 async fn a_second_server_in_one_data_folder_leaves_the_first_ones_address() {
     let ((site, _), mut second) = (Site::started().await, Server::new(json!({})));
-    let mut serve = site.server.serve("127.0.0.1:0");
+    let mut serve = site.server.serve_command("127.0.0.1:0");
     serve.args(["--database-url", "sqlite://second.db"]);
-    second.start_as(serve).await;
+    second.start_with_command(serve).await;
     assert_eq!(fs::read_to_string(site.server.data_dir().join("address")).unwrap().trim(), site.server.address);
 }
 
@@ -219,8 +242,16 @@ async fn files_that_the_configuration_names_are_beside_it_and_may_have_a_byte_or
     fs::write(etc.join("c.yaml"), "database_url: sqlite://own.db\nadmin_token_file: token").unwrap();
     fs::write(etc.join("token"), format!("\u{feff}{token}\r\n")).unwrap();
     server.set_token(&token);
-    let serve = server.bare_yard(&["serve", "--config", "etc/c.yaml", "--listen", "127.0.0.1:0", "--data-dir", "data"]);
-    server.start_as(serve).await;
-    assert_contains(server.run(&["whoami"]).await.ok(), "admin");
+    let serve = server.unconfigured_yard_command(&[
+        "serve",
+        "--config",
+        "etc/c.yaml",
+        "--listen",
+        "127.0.0.1:0",
+        "--data-dir",
+        "data",
+    ]);
+    server.start_with_command(serve).await;
+    assert_contains(server.run_yard(&["whoami"]).await.expect_success(), "admin");
     assert!(etc.join("own.db").exists());
 }

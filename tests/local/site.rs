@@ -20,7 +20,7 @@ pub struct Site {
     pub server: Server,
 }
 
-const FILES: [&str; 2] = ["yard.db", "yard.logs.db"];
+const DATABASE_FILES: [&str; 2] = ["yard.db", "yard.logs.db"];
 
 impl Site {
     pub const DATABASE: &str = "sqlite";
@@ -51,7 +51,7 @@ impl Site {
 
     /// Copies the database as any tool might, so that nothing in the copy says that it is a backup.
     pub async fn export(&self, folder: &Path) {
-        let file = folder.join(FILES[0]);
+        let file = folder.join(DATABASE_FILES[0]);
         self.database().back_up(&file).await.unwrap();
         let copy = sea_orm::Database::connect(format!("sqlite://{}", file.display())).await.unwrap();
         sea_orm::ConnectionTrait::execute_unprepared(&copy, "UPDATE installation SET is_backup = FALSE").await.unwrap();
@@ -59,7 +59,9 @@ impl Site {
     }
 
     pub async fn import(&self, folder: &Path) {
-        FILES.iter().for_each(|file| _ = fs::copy(folder.join(file), self.server.data_dir().join(file)).unwrap());
+        DATABASE_FILES
+            .iter()
+            .for_each(|file| _ = fs::copy(folder.join(file), self.server.data_dir().join(file)).unwrap());
     }
 
     /// Keeps a copy of the database for `restore`.
@@ -69,14 +71,14 @@ impl Site {
 
     /// Puts back what `back_up` has copied. The server must be stopped.
     pub async fn restore(&self) {
-        for name in FILES.iter().flat_map(|file| [format!("{file}-wal"), format!("{file}-shm")]) {
+        for name in DATABASE_FILES.iter().flat_map(|file| [format!("{file}-wal"), format!("{file}-shm")]) {
             let _ = fs::remove_file(self.server.data_dir().join(name));
         }
         self.import(self.server.folder.path()).await;
     }
 
     pub async fn store(&self) -> Store {
-        Store::open(&self.database(), RULES).await.unwrap()
+        Store::open(&self.database(), RETRY_RULES).await.unwrap()
     }
 
     pub async fn connection(&self) -> DatabaseConnection {
@@ -99,8 +101,13 @@ impl Site {
 
     pub async fn launcher(&self, store: &Store) -> Box<dyn Launcher> {
         Box::new(
-            local::Local::open(&local::Settings::default(), &self.server.data_dir(), store.installation(), YARD.into())
-                .unwrap(),
+            local::LocalLauncher::open(
+                &local::LocalSettings::default(),
+                &self.server.data_dir(),
+                store.installation_id(),
+                YARD_BINARY.into(),
+            )
+            .unwrap(),
         )
     }
 
@@ -129,7 +136,7 @@ impl Site {
                 });
             }
         });
-        (client.reaches(&client.submit(script("sleep 300")).await, TaskState::Running).await.id, port)
+        (client.wait_for_state(&client.submit(script_spec("sleep 300")).await, TaskState::Running).await.id, port)
     }
 
     /// One that is ours while the test runs, and that nothing listens on.
@@ -140,7 +147,7 @@ impl Site {
     }
 
     /// The process group of the one running replica.
-    pub fn group(&self) -> Pid {
+    pub fn replica_process_group(&self) -> Pid {
         let status: Value =
             serde_json::from_slice(&fs::read(self.server.replica_folders()[0].join("status.json")).unwrap()).unwrap();
         Pid::from_raw(status["running"]["group"].as_i64().unwrap() as i32)
@@ -148,6 +155,6 @@ impl Site {
 
     /// Kills the keeper, which leads the session of the task's processes.
     pub async fn destroy(&self, _task: &Task) {
-        kill(getsid(Some(self.group())).unwrap(), Signal::SIGKILL).unwrap();
+        kill(getsid(Some(self.replica_process_group())).unwrap(), Signal::SIGKILL).unwrap();
     }
 }

@@ -24,13 +24,14 @@ async fn event_readers_that_stop_reading_do_not_hold_up_a_sweep() {
     }
     let spec = json!({"command": ["true"], "matrix": {"N": Vec::from_iter(0..150)}});
     let sweep = client.call("SubmitJobs", json!({"specs": [spec]})).await["sweepId"].clone();
-    until("the sweep", async || client.call("GetSweep", json!({"id": sweep})).await["sweep"]["succeeded"] == 150).await;
+    wait_until("the sweep", async || client.call("GetSweep", json!({"id": sweep})).await["sweep"]["succeeded"] == 150)
+        .await;
 }
 
 #[tokio::test]
 async fn log_readers_that_stop_reading_do_not_keep_other_jobs_from_ending() {
     let (site, client) = Site::started().await;
-    let chatty = client.submit(script("while :; do head -c 20000 /dev/zero; sleep 0.1; done")).await;
+    let chatty = client.submit(script_spec("while :; do head -c 20000 /dev/zero; sleep 0.1; done")).await;
     let mut stalled = Vec::new();
     for _ in 0..12 {
         let request = StreamLogsRequest { task_id: chatty.clone(), follow: true, ..Default::default() };
@@ -40,36 +41,36 @@ async fn log_readers_that_stop_reading_do_not_keep_other_jobs_from_ending() {
         let last_line =
             StreamLogsRequest { task_id: chatty.clone(), tail: Some(0), follow: true, ..Default::default() };
         let mut stream = client.tasks().stream_logs(last_line).await.unwrap().into_inner();
-        next(&mut stream).await.unwrap().unwrap().cursor.parse::<u64>().unwrap()
+        next_message(&mut stream).await.unwrap().unwrap().cursor.parse::<u64>().unwrap()
     };
     // By then every reader's window is full.
-    until("a long log", async || log_size().await > 500_000).await;
-    assert_eq!(client.output_of(script("echo another")).await, "another\n");
+    wait_until("a long log", async || log_size().await > 500_000).await;
+    assert_eq!(client.run_and_get_log(script_spec("echo another")).await, "another\n");
     client.kill(&chatty).await;
-    client.reaches(&chatty, TaskState::Killed).await;
+    client.wait_for_state(&chatty, TaskState::Killed).await;
 }
 
 #[tokio::test]
 async fn past_the_output_budget_stalled_streams_are_reset_and_resume_without_a_gap() {
     const LOG_BYTES: usize = 3 << 20;
     let (site, admin) = Site::started_with(json!({"limits": {"buffered_output": "16Mi"}})).await;
-    let id = admin.submit(script(&format!("head -c {LOG_BYTES} /dev/zero"))).await;
-    admin.reaches(&id, TaskState::Succeeded).await;
+    let id = admin.submit(script_spec(&format!("head -c {LOG_BYTES} /dev/zero"))).await;
+    admin.wait_for_state(&id, TaskState::Succeeded).await;
     let from = |cursor: &str| StreamLogsRequest { task_id: id.clone(), cursor: cursor.into(), ..Default::default() };
 
     let reader = with_small_window(&site, &admin);
     let mut oldest = reader.tasks().stream_logs(from("")).await.unwrap().into_inner();
-    let first = next(&mut oldest).await.unwrap().unwrap();
+    let first = next_message(&mut oldest).await.unwrap().unwrap();
     let mut others = Vec::new();
     for _ in 0..40 {
         let mut stream = reader.tasks().stream_logs(from("")).await.unwrap().into_inner();
-        next(&mut stream).await.unwrap();
+        next_message(&mut stream).await.unwrap();
         others.push(stream);
     }
 
     let (mut received, mut cursor) = (first.data.len(), first.cursor);
     let reset = loop {
-        match next(&mut oldest).await {
+        match next_message(&mut oldest).await {
             Ok(Some(message)) => (received, cursor) = (received + message.data.len(), message.cursor),
             Ok(None) => panic!("the oldest stream was not reset"),
             Err(status) => break status,

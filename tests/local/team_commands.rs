@@ -7,41 +7,48 @@ use tokio::io::AsyncWriteExt;
 
 use crate::{site::Site, support::*};
 
-async fn with_input(mut command: tokio::process::Command, input: &str) -> Ran {
+async fn with_input(mut command: tokio::process::Command, input: &str) -> FinishedCommand {
     let mut child = command.stdin(Stdio::piped()).spawn().unwrap();
     child.stdin.take().unwrap().write_all(input.as_bytes()).await.unwrap();
-    Ran::after(child).await
+    FinishedCommand::wait_for(child).await
 }
 
-async fn run(server: &Server, line: &str) -> Ran {
-    server.run(&Vec::from_iter(shlex::split(line).unwrap().iter().map(String::as_str))).await
+async fn run(server: &Server, line: &str) -> FinishedCommand {
+    server.run_yard(&Vec::from_iter(shlex::split(line).unwrap().iter().map(String::as_str))).await
 }
 
 async fn json_of(server: &Server, line: &str) -> Value {
-    serde_json::from_str(&run(server, line).await.ok()).unwrap()
+    serde_json::from_str(&run(server, line).await.expect_success()).unwrap()
 }
 
 #[tokio::test]
 async fn a_login_is_checked_and_saved_for_its_owner_alone_and_goes_to_no_other_server() {
     let ((site, admin), (other, _)) = (Site::started().await, Site::started().await);
     let (server, ana) = (&site.server, admin.add_member("CORP/ana", "USER", "default").await);
-    let (login, file) =
-        (|| server.bare_yard(&["login", &server.address]), server.folder.path().join(".config/marshalyard/login.json"));
-    assert_contains(with_input(login(), "yard_wrong\n").await.error(), "does not know that token");
+    let (login, file) = (
+        || server.unconfigured_yard_command(&["login", &server.address]),
+        server.folder.path().join(".config/marshalyard/login.json"),
+    );
+    assert_contains(with_input(login(), "yard_wrong\n").await.expect_failure(), "does not know that token");
     assert!(!file.exists());
-    assert_contains(with_input(login(), &format!("{}\r\n", ana.token())).await.ok(), "as CORP/ana");
+    assert_contains(with_input(login(), &format!("{}\r\n", ana.token())).await.expect_success(), "as CORP/ana");
     assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);
 
     assert_contains(
-        Ran::of(&mut server.bare_yard(&["whoami"])).await.ok(),
+        FinishedCommand::run(&mut server.unconfigured_yard_command(&["whoami"])).await.expect_success(),
         "user for user CORP/ana on virtual cluster default",
     );
-    assert_contains(run(server, "whoami").await.ok(), "User:      admin");
-    let elsewhere = Ran::of(&mut server.bare_yard(&["whoami", "--address", &other.server.address])).await;
-    assert_contains(elsewhere.error(), "send the header");
+    assert_contains(run(server, "whoami").await.expect_success(), "User:      admin");
+    let elsewhere =
+        FinishedCommand::run(&mut server.unconfigured_yard_command(&["whoami", "--address", &other.server.address]))
+            .await;
+    assert_contains(elsewhere.expect_failure(), "send the header");
     fs::write(&file, "{").unwrap();
-    assert_contains(Ran::of(&mut server.bare_yard(&["list"])).await.error(), "`yard logout` removes it");
-    Ran::of(&mut server.bare_yard(&["logout"])).await.ok();
+    assert_contains(
+        FinishedCommand::run(&mut server.unconfigured_yard_command(&["list"])).await.expect_failure(),
+        "`yard logout` removes it",
+    );
+    FinishedCommand::run(&mut server.unconfigured_yard_command(&["logout"])).await.expect_success();
     assert!(!file.exists());
 }
 
@@ -50,24 +57,30 @@ async fn a_leaked_token_is_revoked_by_its_own_text_and_a_shortened_one_says_so()
     let (site, admin) = Site::started().await;
     let made = run(&site.server, "token create --lifetime 1h").await;
     assert_eq!(made.stderr, "");
-    let token = made.ok().trim().to_owned();
-    let heir = Ran::of(site.server.yard(&["token", "create", "--lifetime", "2h"]).env("YARD_TOKEN", &token)).await;
+    let token = made.expect_success().trim().to_owned();
+    let heir = FinishedCommand::run(
+        site.server.yard_command(&["token", "create", "--lifetime", "2h"]).env("YARD_TOKEN", &token),
+    )
+    .await;
     assert_contains(heir.stderr, "as does the token that made it");
-    run(&site.server, &format!("token revoke {token}")).await.ok();
-    assert_contains(admin.with_token(&token).refusal("WhoAmI", json!({})).await, "revoked");
+    run(&site.server, &format!("token revoke {token}")).await.expect_success();
+    assert_contains(admin.with_token(&token).call_expecting_error("WhoAmI", json!({})).await, "revoked");
 }
 
 #[tokio::test]
 async fn a_secret_comes_from_standard_input_without_its_last_line_end() {
     let (site, admin) = Site::started().await;
-    with_input(site.server.yard(&["secret", "set", "key"]), "two\nlines \r\n").await.ok();
-    assert_eq!(admin.output_of(json!({"script": "echo \"[$K]\"", "secretEnv": {"K": "key"}})).await, "[two\nlines ]\n");
+    with_input(site.server.yard_command(&["secret", "set", "key"]), "two\nlines \r\n").await.expect_success();
+    assert_eq!(
+        admin.run_and_get_log(json!({"script": "echo \"[$K]\"", "secretEnv": {"K": "key"}})).await,
+        "[two\nlines ]\n"
+    );
     for line in ["secret set key hunter2", "secret set key=hunter2"] {
-        let error = run(&site.server, line).await.error();
+        let error = run(&site.server, line).await.expect_failure();
         assert!(error.contains("standard input") && !error.contains("hunter2"), "{error}");
     }
-    assert_contains(run(&site.server, "secret list").await.ok(), "key");
-    run(&site.server, "secret delete key").await.ok();
+    assert_contains(run(&site.server, "secret list").await.expect_success(), "key");
+    run(&site.server, "secret delete key").await.expect_success();
     assert_eq!(fs::read_dir(site.server.data_dir().join("secrets")).unwrap().count(), 0);
 }
 
@@ -77,21 +90,21 @@ async fn a_virtual_clusters_flags_change_only_what_they_name_and_its_settings_ma
     let server = &site.server;
     run(server, "vc create v --gpus a100=8,t4=2 --user-gpus 2 --cpu 64 --set pod.annotations.example.com/a=1")
         .await
-        .ok();
+        .expect_success();
     run(server, "vc update v --gpus 4 --unset quota.cpu --set pod.annotations.b=NO --set allowPodAffinity=yes --drain")
         .await
-        .ok();
+        .expect_success();
     let expected = json!({
         "name": "v", "uid": "2", "drained": true, "allowPodAffinity": true, "callerLevel": "LEVEL_ADMIN",
         "quota": {"gpus": {"any": 4}, "gpusPerUser": 2}, "pod": {"annotations": {"example.com/a": "1", "b": "NO"}},
     });
     assert_eq!(json_of(server, "vc get v -o json").await["virtualCluster"], expected);
 
-    assert_contains(run(server, "vc create capped --preemptible-gpus 37").await.ok(), " 37");
+    assert_contains(run(server, "vc create capped --preemptible-gpus 37").await.expect_success(), " 37");
 
     let file = server.folder.path().join("v.yaml");
-    fs::write(&file, run(server, "vc get v --settings").await.ok()).unwrap();
-    run(server, "vc update v --undrain --namespace n").await.ok();
+    fs::write(&file, run(server, "vc get v --settings").await.expect_success()).unwrap();
+    run(server, "vc update v --undrain --namespace n").await.expect_success();
     assert_eq!(json_of(server, "vc -o json update v -f v.yaml").await["virtualCluster"], expected);
     fs::write(&file, "quota: {gpus: {any: 1}}\ncaller_level: LEVEL_USER\nuid: 99").unwrap();
     let replaced = run(server, "vc update v -f v.yaml").await;
@@ -99,7 +112,7 @@ async fn a_virtual_clusters_flags_change_only_what_they_name_and_its_settings_ma
         replaced.stderr,
         "Cleared, since the file leaves them out: allow_pod_affinity, pod, quota.gpus_per_user.\n"
     );
-    assert_contains(replaced.ok(), "drained");
+    assert_contains(replaced.expect_success(), "drained");
     fs::write(&file, "quota:\n  gpus: {a100: 8}\nmaximums:\n  run_time: 7\n").unwrap();
     for (line, words) in [
         ("vc update v -f v.yaml", "v.yaml:4: maximums.run_time: \"7\" has no unit"),
@@ -112,7 +125,7 @@ async fn a_virtual_clusters_flags_change_only_what_they_name_and_its_settings_ma
         ("vc update v --set caller_level=x", "is not a value of Level"),
         ("vc update v --set drained=maybe", "neither true nor false"),
     ] {
-        assert_contains(run(server, line).await.error(), words);
+        assert_contains(run(server, line).await.expect_failure(), words);
     }
 }
 
@@ -129,9 +142,9 @@ async fn the_documented_settings_and_mounts_are_accepted() {
         "storage create images --vc v --url /a",
         "storage create scratch --vc v --url /b",
     ] {
-        run(&site.server, line).await.ok();
+        run(&site.server, line).await.expect_success();
     }
-    let resolved = run(&site.server, "run storage --vc v --dry-run").await.ok();
+    let resolved = run(&site.server, "run storage --vc v --dry-run").await.expect_success();
     assert!(resolved.contains("path: /mnt/scratch") && resolved.contains("max_run_time: 24h"), "{resolved}");
 }
 
@@ -150,7 +163,7 @@ async fn a_dry_run_shows_the_template_the_defaults_and_the_mounts_merged() {
         "storage update sets --writable --mount-path /sets --unset metadata.by",
         "template put t t.yaml --cluster",
     ] {
-        run(server, line).await.ok();
+        run(server, line).await.expect_success();
     }
     let spec =
         &json_of(server, "run --template t --mount sets/a/b:/in:ro --mount sets --priority 5000 --dry-run -o json")
@@ -160,11 +173,11 @@ async fn a_dry_run_shows_the_template_the_defaults_and_the_mounts_merged() {
         (&spec["env"], &spec["mounts"], &spec["priority"]),
         (&json!({"A": "3.10", "B": "007"}), &mounts, &json!(1000))
     );
-    assert_eq!(run(server, "storage get sets").await.ok().lines().count(), 5);
-    assert_contains(run(server, "template get t").await.ok(), "\"3.10\"");
+    assert_eq!(run(server, "storage get sets").await.expect_success().lines().count(), 5);
+    assert_contains(run(server, "template get t").await.expect_success(), "\"3.10\"");
     fs::write(server.folder.path().join("j.yaml"), "script: ls\nmounts:\n  - storage: stes\n").unwrap();
     assert_contains(
-        run(server, "run j.yaml").await.error(),
+        run(server, "run j.yaml").await.expect_failure(),
         "j.yaml:3: mounts[0].storage: there is no storage \"stes\"",
     );
 }
@@ -173,16 +186,22 @@ async fn a_dry_run_shows_the_template_the_defaults_and_the_mounts_merged() {
 async fn an_empty_scope_is_not_the_cluster_and_a_check_exits_with_its_answer() {
     let (site, admin) = Site::started().await;
     admin.add_member("ana", "USER", "default").await;
-    assert_eq!(run(&site.server, "acl grant admin --user ana --vc ''").await.code, Some(2));
+    assert_eq!(run(&site.server, "acl grant admin --user ana --vc ''").await.exit_code, Some(2));
     for (line, code) in [
         ("acl check --user ana --vc default", 0),
         ("acl check admin --user ana --vc default", 1),
         ("acl check --user ana", 1),
     ] {
-        assert_eq!(run(&site.server, line).await.code, Some(code), "{line}");
+        assert_eq!(run(&site.server, line).await.exit_code, Some(code), "{line}");
     }
-    assert_contains(run(&site.server, "acl revoke admin --user ana --vc default").await.error(), "has another level");
-    assert_contains(run(&site.server, "acl revoke --user ana --vc default").await.ok(), "Revoked user for user ana");
+    assert_contains(
+        run(&site.server, "acl revoke admin --user ana --vc default").await.expect_failure(),
+        "has another level",
+    );
+    assert_contains(
+        run(&site.server, "acl revoke --user ana --vc default").await.expect_success(),
+        "Revoked user for user ana",
+    );
 }
 
 #[tokio::test]
@@ -191,6 +210,6 @@ async fn a_list_is_whole_whatever_the_servers_page_size() {
     for name in ["a", "b", "c", "d"] {
         admin.add_user(name).await;
     }
-    assert_eq!(run(&site.server, "user list").await.ok().lines().count(), 6);
-    assert_eq!(run(&site.server, "audit -n 5").await.ok().lines().count(), 6);
+    assert_eq!(run(&site.server, "user list").await.expect_success().lines().count(), 6);
+    assert_eq!(run(&site.server, "audit -n 5").await.expect_success().lines().count(), 6);
 }

@@ -20,7 +20,7 @@ fn holding(gpus: i32) -> Value {
 }
 
 async fn waits_for(client: &Client, id: &str, reason: Reason) -> String {
-    let task = client.until(id, reason.as_str_name(), |task| task.reason() == reason).await;
+    let task = client.wait_for_task(id, reason.as_str_name(), |task| task.reason() == reason).await;
     assert_eq!(task.state(), TaskState::Queued);
     task.message
 }
@@ -39,17 +39,17 @@ async fn a_task_past_the_per_user_quota_shows_the_numbers_and_starts_when_use_dr
     let mut preemptible = holding(4);
     preemptible["preemptible"] = json!(true);
     for free in [holding(0), preemptible, holding(1)] {
-        ana.reaches(&ana.submit(free).await, TaskState::Running).await;
+        ana.wait_for_state(&ana.submit(free).await, TaskState::Running).await;
     }
 
     site.server.crash().await;
     let ana = site.server.start().await.with_token(ana.token());
     assert_eq!(ana.get(&second.id).await.state(), TaskState::Unapproved);
     ana.kill(&first).await;
-    ana.reaches(&second.id, TaskState::Running).await;
+    ana.wait_for_state(&second.id, TaskState::Running).await;
     let third = ana.submit(holding(1)).await;
     ana.with_token(admin.token()).update_vc(json!({"name": "team"}), "quota.gpusPerUser").await;
-    ana.reaches(&third, TaskState::Running).await;
+    ana.wait_for_state(&third, TaskState::Running).await;
 }
 
 #[tokio::test]
@@ -59,10 +59,10 @@ async fn an_admins_approval_lasts_through_a_retry_but_not_through_a_pause() {
     let id = ana.submit(json!({"script": script, "resources": {"gpus": 2}, "maxRetries": 1})).await;
     assert_contains(ana.get(&id).await.message, "It waits for an admin's approval.");
     assert_contains(admin.call("ApproveJob", json!({"id": id})).await.to_string(), "Approved by admin.");
-    ana.runs_attempt(&id, 2).await;
-    assert_contains(admin.refusal("ApproveJob", json!({"id": id})).await, "only an UNAPPROVED task");
+    ana.wait_for_ready_attempt(&id, 2).await;
+    assert_contains(admin.call_expecting_error("ApproveJob", json!({"id": id})).await, "only an UNAPPROVED task");
     ana.pause(&id).await;
-    ana.reaches(&id, TaskState::Paused).await;
+    ana.wait_for_state(&id, TaskState::Paused).await;
     admin.resume(&id).await;
     assert_eq!(ana.get(&id).await.state(), TaskState::Unapproved);
 }
@@ -70,7 +70,7 @@ async fn an_admins_approval_lasts_through_a_retry_but_not_through_a_pause() {
 #[tokio::test]
 async fn priorities_order_the_queue_and_change_all_or_not_at_all() {
     let (_site, admin, ana) = team(json!({"quota": {"gpus": {"any": 1}}})).await;
-    let blocker = ana.reaches(&ana.submit(holding(1)).await, TaskState::Running).await.id;
+    let blocker = ana.wait_for_state(&ana.submit(holding(1)).await, TaskState::Running).await.id;
     let job =
         |name: &str, priority| json!({"name": name, "script": "true", "resources": {"gpus": 1}, "priority": priority});
     let [a, b, c] = [ana.submit(job("a", 1)).await, ana.submit(job("b", 150)).await, ana.submit(job("c", 100)).await];
@@ -78,8 +78,8 @@ async fn priorities_order_the_queue_and_change_all_or_not_at_all() {
     let (bens, unknown) = (ben.submit(job("d", 120)).await, "0000ffff".to_owned());
 
     let set = |ids: &[&String], to: i32| json!({"priorities": Vec::from_iter(ids.iter().map(|id| json!({"id": id, "priority": to})))});
-    assert_contains(ana.refusal("SetJobPriorities", set(&[&a, &unknown], 200)).await, "NotFound");
-    assert_contains(ben.refusal("SetJobPriorities", set(&[&bens, &a], 200)).await, "PermissionDenied");
+    assert_contains(ana.call_expecting_error("SetJobPriorities", set(&[&a, &unknown], 200)).await, "NotFound");
+    assert_contains(ben.call_expecting_error("SetJobPriorities", set(&[&bens, &a], 200)).await, "PermissionDenied");
     assert_eq!((ana.get(&a).await.priority, ben.get(&bens).await.priority), (100, 120));
     assert_eq!(ana.call("SetJobPriorities", set(&[&c], 999)).await, set(&[&c], 200));
     assert_eq!(admin.call("SetTaskPriorities", set(&[&b], -5)).await, set(&[&b], 1));
@@ -87,7 +87,7 @@ async fn priorities_order_the_queue_and_change_all_or_not_at_all() {
     assert_eq!(ana.events(&b).await.pop().unwrap().message, "Priority set to 1 by admin.");
 
     ana.kill(&blocker).await;
-    ana.reaches(&b, TaskState::Succeeded).await;
+    ana.wait_for_state(&b, TaskState::Succeeded).await;
     let mut jobs = join_all([&a, &b, &c, &bens].map(|id| admin.get(id))).await;
     jobs.sort_by_key(|job| job.start_time.map(|time| (time.seconds, time.nanos)));
     assert_eq!(Vec::from_iter(jobs.iter().map(|job| &*job.name)), ["c", "d", "a", "b"]);
@@ -96,17 +96,17 @@ async fn priorities_order_the_queue_and_change_all_or_not_at_all() {
 #[tokio::test]
 async fn a_drained_team_runs_on_and_starts_nothing_while_others_do() {
     let (_site, admin, ana) = team(json!({})).await;
-    let running = ana.reaches(&ana.submit(holding(1)).await, TaskState::Running).await.id;
+    let running = ana.wait_for_state(&ana.submit(holding(1)).await, TaskState::Running).await.id;
     admin.update_vc(json!({"name": "team", "drained": true}), "").await;
-    let waiting = ana.submit(script("echo $YARD_VIRTUAL_CLUSTER")).await;
+    let waiting = ana.submit(script_spec("echo $YARD_VIRTUAL_CLUSTER")).await;
     waits_for(&ana, &waiting, Reason::Drained).await;
-    assert_eq!(admin.output_of(script("echo $YARD_VIRTUAL_CLUSTER")).await, "default\n");
+    assert_eq!(admin.run_and_get_log(script_spec("echo $YARD_VIRTUAL_CLUSTER")).await, "default\n");
     assert_eq!(
         (ana.get(&running).await.state(), ana.get(&waiting).await.state()),
         (TaskState::Running, TaskState::Queued)
     );
     admin.update_vc(json!({"name": "team"}), "drained").await;
-    ana.reaches(&waiting, TaskState::Succeeded).await;
+    ana.wait_for_state(&waiting, TaskState::Succeeded).await;
     assert_eq!(ana.log(&waiting).await, "team\n");
 }
 
@@ -125,7 +125,9 @@ async fn a_queued_task_does_not_start_without_what_its_owner_has_lost_and_does_w
     admin.update_vc(json!({"name": "team"}), "drained").await;
 
     let says = async |words: &str| {
-        admin.until(&id, words, |task| task.reason() == Reason::NotAllowed && task.message.contains(words)).await;
+        admin
+            .wait_for_task(&id, words, |task| task.reason() == Reason::NotAllowed && task.message.contains(words))
+            .await;
     };
     says("its owner ana is disabled").await;
     admin.call("UpdateUser", json!({"user": {"name": "ana"}, "updateMask": "disabled"})).await;
@@ -135,7 +137,7 @@ async fn a_queued_task_does_not_start_without_what_its_owner_has_lost_and_does_w
     admin.add_storage("team", "sets", folder).await;
     says("secret_env.HF: ana has no personal secret").await;
     ana.call("SetSecret", json!({"name": "hf", "value": "second"})).await;
-    assert_eq!(ana.reaches(&id, TaskState::Succeeded).await.attempts.len(), 1);
+    assert_eq!(ana.wait_for_state(&id, TaskState::Succeeded).await.attempts.len(), 1);
     assert_eq!(ana.log(&id).await, "second\n");
 }
 
@@ -147,7 +149,7 @@ async fn get_shows_what_a_team_uses_and_a_lowered_quota_evicts_nobody() {
     borrowing["preemptible"] = json!(true);
     for (client, job) in [(&ana, holding(3)), (&ben, borrowing), (&admin, holding(1))] {
         assert_eq!(
-            client.reaches(&client.submit(job).await, TaskState::Running).await.attempts[0].gpu_type.is_empty(),
+            client.wait_for_state(&client.submit(job).await, TaskState::Running).await.attempts[0].gpu_type.is_empty(),
             client.token() == admin.token()
         );
     }
@@ -175,8 +177,11 @@ async fn get_shows_what_a_team_uses_and_a_lowered_quota_evicts_nobody() {
 async fn a_list_has_ones_own_tasks_unless_it_asks_for_more() {
     let (_site, admin, ana) = team(json!({"drained": true})).await;
     let ben = admin.add_member("ben", "COLLABORATOR", "team").await;
-    let [anas, bens, admins] =
-        [ana.submit(script("true")).await, ben.submit(script("true")).await, admin.submit(script("true")).await];
+    let [anas, bens, admins] = [
+        ana.submit(script_spec("true")).await,
+        ben.submit(script_spec("true")).await,
+        admin.submit(script_spec("true")).await,
+    ];
     let since = json!(ben.call("GetTask", json!({"id": bens})).await["task"]["createTime"]);
     for (client, filter, expected) in [
         (&ben, json!({}), vec![&bens]),
@@ -187,10 +192,10 @@ async fn a_list_has_ones_own_tasks_unless_it_asks_for_more() {
         (&admin, json!({"allOwners": true, "virtualCluster": "team", "since": since}), vec![&bens]),
         (&admin, json!({"allOwners": true, "until": since}), vec![&anas]),
     ] {
-        assert_eq!(Vec::from_iter(&client.listed(filter.clone()).await), expected, "{filter}");
+        assert_eq!(Vec::from_iter(&client.list_task_ids(filter.clone()).await), expected, "{filter}");
     }
     assert_contains(
-        admin.refusal("ListTasks", json!({"filter": {"virtualCluster": "taem"}})).await,
+        admin.call_expecting_error("ListTasks", json!({"filter": {"virtualCluster": "taem"}})).await,
         "no virtual cluster \"taem\"",
     );
 }
@@ -210,7 +215,8 @@ async fn a_repeated_request_finds_its_task_although_the_rules_have_changed() {
 #[tokio::test]
 async fn a_grace_period_cannot_outlast_a_kill_by_more_than_the_limit() {
     let (_site, _, ana) = team(json!({})).await;
-    let refusal = ana.refusal("SubmitJob", json!({"spec": {"script": "true", "gracePeriod": "61m"}})).await;
+    let refusal =
+        ana.call_expecting_error("SubmitJob", json!({"spec": {"script": "true", "gracePeriod": "61m"}})).await;
     assert_eq!(refusal, "InvalidArgument: spec.grace_period: is more than the limit of 1h");
 }
 
@@ -230,6 +236,9 @@ async fn the_local_launcher_refuses_what_only_a_pod_can_have() {
         ("mounts", json!([{"storage": "claim"}]), "storage claim is of type PVC, which needs --launcher kubernetes"),
         ("secretEnv", json!({"K": "wandb/key"}), "this server runs no pods"),
     ] {
-        assert_contains(ana.refusal("SubmitJob", json!({"spec": {"script": "true", field: value}})).await, words);
+        assert_contains(
+            ana.call_expecting_error("SubmitJob", json!({"spec": {"script": "true", field: value}})).await,
+            words,
+        );
     }
 }

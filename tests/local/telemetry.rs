@@ -29,15 +29,15 @@ async fn call_within_trace(client: &Client) {
 
 #[tokio::test]
 async fn metrics_follow_the_work_and_take_no_label_from_a_caller() {
-    let mut server = Server::new(json!({"local": {"gpus": 2}})).watched();
+    let mut server = Server::new(json!({"local": {"gpus": 2}})).with_metrics_port();
     let admin = server.start().await;
     admin.update_vc(json!({"name": "default", "quota": {"gpus": {"any": 2}}}), "").await;
     let job = json!({"script": "sleep 300", "resources": {"gpus": 2}});
-    admin.reaches(&admin.submit(job.clone()).await, TaskState::Running).await;
+    admin.wait_for_state(&admin.submit(job.clone()).await, TaskState::Running).await;
     admin.submit(job).await;
-    admin.refusal("GetJob", json!({"id": "0000"})).await;
-    let odd = Visitor::at(&server, "http://yard").with("content-type", "application/grpc-web");
-    odd.call(http::Method::POST, "/made.up/Path", "").await;
+    admin.call_expecting_error("GetJob", json!({"id": "0000"})).await;
+    let odd = HttpTestClient::anonymous(&server, "http://yard").with_header("content-type", "application/grpc-web");
+    odd.request(http::Method::POST, "/made.up/Path", "").await;
     for (series, value) in [
         (r#"yard_calls_total{method="marshalyard.v1.JobService/SubmitJob",code="OK"}"#, 2),
         (r#"yard_calls_total{method="marshalyard.v1.JobService/GetJob",code="NOT_FOUND"}"#, 1),
@@ -52,15 +52,15 @@ async fn metrics_follow_the_work_and_take_no_label_from_a_caller() {
         ("yard_leader", 1),
         ("yard_leader_terms_total", 1),
     ] {
-        until(series, async || server.metric(series).await == Some(value.into())).await;
+        wait_until(series, async || server.metric(series).await == Some(value.into())).await;
         let name = series.split('{').next().unwrap().trim_end_matches("_count");
         assert_contains(std::fs::read_to_string("docs/admins/operations.md").unwrap(), &format!("`{name}`"));
     }
-    let probe = Client::new(&server.address_of(9090), admin.token());
+    let probe = Client::new(&server.address_with_port(9090), admin.token());
     HealthClient::new(probe.channel.clone()).check(HealthCheckRequest::default()).await.unwrap();
-    assert_contains(probe.refusal("WhoAmI", json!({})).await, "Unimplemented");
-    let visitor = Visitor::at(&server, "http://metrics").via(&server.address_of(9090));
-    assert_eq!(visitor.call(http::Method::GET, "/healthz", "").await.status, 404);
+    assert_contains(probe.call_expecting_error("WhoAmI", json!({})).await, "Unimplemented");
+    let visitor = HttpTestClient::anonymous(&server, "http://metrics").via_address(&server.address_with_port(9090));
+    assert_eq!(visitor.request(http::Method::GET, "/healthz", "").await.status, 404);
 }
 
 #[tokio::test]

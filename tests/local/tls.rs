@@ -8,13 +8,14 @@ use crate::support::*;
 
 struct Site {
     server: Server,
-    authority: Authority,
+    authority: CertificateAuthority,
 }
 
 impl Site {
     async fn start(require_client_cert: bool) -> Self {
         let files = json!({"cert_file": "own.pem", "key_file": "own.pem", "client_ca_file": "ca.pem", "require_client_cert": require_client_cert});
-        let mut site = Self { server: Server::new(json!({"tls": files})), authority: Authority::named("first") };
+        let mut site =
+            Self { server: Server::new(json!({"tls": files})), authority: CertificateAuthority::named("first") };
         site.install();
         site.server.start().await;
         site
@@ -30,13 +31,13 @@ impl Site {
     }
 
     /// With no token, unless `env` has one.
-    async fn yard(&self, arguments: &[&str], env: &[(&str, &str)]) -> Ran {
-        let mut yard = self.server.bare_yard(arguments);
+    async fn yard(&self, arguments: &[&str], env: &[(&str, &str)]) -> FinishedCommand {
+        let mut yard = self.server.unconfigured_yard_command(arguments);
         yard.env("YARD_ADDRESS", format!("https://{}", self.server.address)).env("YARD_CA_FILE", "ca.pem");
-        Ran::of(yard.envs(env.iter().copied())).await
+        FinishedCommand::run(yard.envs(env.iter().copied())).await
     }
 
-    async fn as_holder_of(&self, certificate: &str) -> Ran {
+    async fn as_holder_of(&self, certificate: &str) -> FinishedCommand {
         self.write("client.pem", certificate);
         self.yard(&["whoami"], &[("YARD_CERT_FILE", "client.pem")]).await
     }
@@ -46,51 +47,64 @@ impl Site {
 async fn a_certificate_names_its_holder_and_a_token_comes_before_it() {
     let site = Site::start(false).await;
     let token = site.server.token();
-    assert_eq!(site.yard(&["run", "--", "echo", "hi"], &[("YARD_TOKEN", &token)]).await.ok(), "hi\n");
-    assert_contains(site.yard(&["whoami"], &[]).await.error(), "did not let us in");
-    assert_contains(site.server.run(&["whoami"]).await.error(), "write https://");
+    assert_eq!(site.yard(&["run", "--", "echo", "hi"], &[("YARD_TOKEN", &token)]).await.expect_success(), "hi\n");
+    assert_contains(site.yard(&["whoami"], &[]).await.expect_failure(), "did not let us in");
+    assert_contains(site.server.run_yard(&["whoami"]).await.expect_failure(), "write https://");
     for (names, user) in [
         (&["b.example", "spiffe://a/b"][..], "cert:spiffe://a/b"),
         (&["b.example"], "cert:b.example"),
         (&[], "cert:admin"),
     ] {
-        assert_contains(site.as_holder_of(&site.authority.issue("admin", names)).await.ok(), user);
+        assert_contains(site.as_holder_of(&site.authority.issue("admin", names)).await.expect_success(), user);
     }
     let both = [("YARD_CERT_FILE", "client.pem"), ("YARD_TOKEN", &token)];
-    assert!(!site.yard(&["whoami"], &both).await.ok().contains("cert:"));
+    assert!(!site.yard(&["whoami"], &both).await.expect_success().contains("cert:"));
 
-    site.yard(&["login"], &both[..1]).await.ok();
-    assert_contains(Ran::of(site.server.bare_yard(&["whoami"]).current_dir("/")).await.ok(), "cert:admin");
-    assert_contains(site.as_holder_of(&Authority::named("other").issue("admin", &[])).await.error(), "cannot reach");
+    site.yard(&["login"], &both[..1]).await.expect_success();
+    assert_contains(
+        FinishedCommand::run(site.server.unconfigured_yard_command(&["whoami"]).current_dir("/"))
+            .await
+            .expect_success(),
+        "cert:admin",
+    );
+    assert_contains(
+        site.as_holder_of(&CertificateAuthority::named("other").issue("admin", &[])).await.expect_failure(),
+        "cannot reach",
+    );
 }
 
 #[tokio::test]
 async fn rotated_files_are_taken_up_and_broken_ones_are_not() {
     let mut site = Site::start(true).await;
     let old = site.authority.issue("old", &[]);
-    assert_contains(site.yard(&["whoami"], &[("YARD_TOKEN", &site.server.token())]).await.error(), "cannot reach");
+    assert_contains(
+        site.yard(&["whoami"], &[("YARD_TOKEN", &site.server.token())]).await.expect_failure(),
+        "cannot reach",
+    );
 
     site.write("own.pem", "half a file");
-    until("the server to look", async || {
-        site.as_holder_of(&old).await.ok();
+    wait_until("the server to look", async || {
+        site.as_holder_of(&old).await.expect_success();
         site.server.log().contains("the TLS files are unusable")
     })
     .await;
 
-    site.authority = Authority::named("second");
+    site.authority = CertificateAuthority::named("second");
     site.install();
     let new = site.authority.issue("new", &[]);
-    until("the new files to count", async || site.as_holder_of(&new).await.stdout.contains("cert:new")).await;
-    site.as_holder_of(&old).await.error();
+    wait_until("the new files to count", async || site.as_holder_of(&new).await.stdout.contains("cert:new")).await;
+    site.as_holder_of(&old).await.expect_failure();
 }
 
 #[tokio::test]
 async fn a_client_says_what_is_wrong_with_the_servers_certificate() {
     let site = Site::start(false).await;
-    let told = async |words| until(words, async || site.yard(&["whoami"], &[]).await.error().contains(words)).await;
-    site.write("own.pem", &site.authority.expired());
+    let told = async |words| {
+        wait_until(words, async || site.yard(&["whoami"], &[]).await.expect_failure().contains(words)).await
+    };
+    site.write("own.pem", &site.authority.issue_expired());
     told("must renew its certificate").await;
     assert_contains(site.server.log(), "tls.cert_file is not valid now");
-    site.write("own.pem", &site.authority.own());
+    site.write("own.pem", &site.authority.certificate_and_key_pem());
     told("not the authority's own").await;
 }

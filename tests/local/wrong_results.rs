@@ -11,19 +11,20 @@ use crate::{mock::stand_in, site::Site, support::*};
 #[tokio::test]
 async fn the_spec_that_get_prints_runs_new_code_in_a_new_folder() {
     let (site, admin) = Site::started().await;
-    admin.add_folders(&site.server).await;
+    admin.add_folder_storages(&site.server).await;
     let folder = site.server.folder.path();
     fs::create_dir(folder.join("code")).unwrap();
     fs::write(folder.join("code/version"), "old\n").unwrap();
     let run = ["run", "--detach", "--code", "code", "--", "sh", "-c", "cp version ../result; cat version"];
-    let first = admin.reaches(site.server.run(&run).await.ok().trim(), TaskState::Succeeded).await;
+    let first =
+        admin.wait_for_state(site.server.run_yard(&run).await.expect_success().trim(), TaskState::Succeeded).await;
 
-    let spec = site.server.run(&["get", &first.id, "--spec"]).await.ok();
-    assert!(site.server.run(&["get", &first.id]).await.ok().ends_with(&spec));
+    let spec = site.server.run_yard(&["get", &first.id, "--spec"]).await.expect_success();
+    assert!(site.server.run_yard(&["get", &first.id]).await.expect_success().ends_with(&spec));
     assert_contains(&spec, "\n#   job_path:");
     fs::write(folder.join("again.yaml"), spec).unwrap();
     fs::write(folder.join("code/version"), "new\n").unwrap();
-    assert_eq!(site.server.run(&["run", "again.yaml", "--code", "code"]).await.ok(), "new\n");
+    assert_eq!(site.server.run_yard(&["run", "again.yaml", "--code", "code"]).await.expect_success(), "new\n");
     let first_result = folder.join("homes").join(first.spec.unwrap().job_path()).join("result");
     assert_eq!(fs::read_to_string(first_result).unwrap(), "old\n");
 
@@ -37,14 +38,17 @@ async fn the_spec_that_get_prints_runs_new_code_in_a_new_folder() {
 async fn each_metric_has_its_own_count_of_steps_and_a_refused_report_is_told_of() {
     let (site, admin) = Site::started().await;
     let reports = r#"for epoch in 1 2 3; do loss ${epoch}00 0.5; report $epoch '"metrics": {"accuracy": 0.9}'; done"#;
-    let clean = admin.reaches(&admin.submit(script(&reporting(reports))).await, TaskState::Succeeded).await.id;
-    assert_eq!(points(&admin.series(&clean, "accuracy").await), "1=0.9 2=0.9 3=0.9");
-    assert!(!site.server.run(&["get", &clean]).await.ok().contains("Refused"));
+    let clean = admin
+        .wait_for_state(&admin.submit(script_spec(&with_report_functions(reports))).await, TaskState::Succeeded)
+        .await
+        .id;
+    assert_eq!(format_points(&admin.metric_series(&clean, "accuracy").await), "1=0.9 2=0.9 3=0.9");
+    assert!(!site.server.run_yard(&["get", &clean]).await.expect_success().contains("Refused"));
 
-    let id = admin.submit(script(&reporting("loss 5 1; loss 4 1; echo 'YARD_REPORT {oops'"))).await;
-    admin.reaches(&id, TaskState::Succeeded).await;
-    assert_contains(site.server.run(&["get", &id]).await.ok(), "Refused reports: 2");
-    assert_contains(site.server.run(&["metrics", &id]).await.stderr, "Refused reports: 2");
+    let id = admin.submit(script_spec(&with_report_functions("loss 5 1; loss 4 1; echo 'YARD_REPORT {oops'"))).await;
+    admin.wait_for_state(&id, TaskState::Succeeded).await;
+    assert_contains(site.server.run_yard(&["get", &id]).await.expect_success(), "Refused reports: 2");
+    assert_contains(site.server.run_yard(&["metrics", &id]).await.stderr, "Refused reports: 2");
 }
 
 #[tokio::test]
@@ -53,19 +57,18 @@ async fn a_retry_from_an_epochs_checkpoint_keeps_the_curve_that_counts_batches()
     let steps = r#"accuracy() { report $1 '"metrics": {"accuracy": 1}'; }
         if [ $YARD_ATTEMPT = 1 ]; then loss 100 3; loss 200 2; accuracy 1; report 1 '"checkpoint": "/a"'; exit 1; fi
         accuracy 2; loss 300 1"#;
-    let id = admin.submit(json!({"script": reporting(steps), "maxRetries": 1})).await;
-    admin.reaches(&id, TaskState::Succeeded).await;
-    assert_eq!(points(&admin.series(&id, "loss").await), "100=3 200=2 300=1");
+    let id = admin.submit(json!({"script": with_report_functions(steps), "maxRetries": 1})).await;
+    admin.wait_for_state(&id, TaskState::Succeeded).await;
+    assert_eq!(format_points(&admin.metric_series(&id, "loss").await), "100=3 200=2 300=1");
 }
 
 #[tokio::test]
 async fn a_trial_that_crashed_after_a_good_value_is_not_the_best() {
     let (site, admin) = Site::started().await;
-    let trial =
-        json!({"name": "t", "script": reporting("loss 1 $LOSS; [ $LOSS != 0.1 ]"), "matrix": {"LOSS": [0.1, 0.5]}});
-    let sweep = admin.sweep(json!([trial])).await;
-    site.server.run(&["wait", &sweep]).await;
-    let ranking = site.server.run(&["metrics", &sweep]).await.ok();
+    let trial = json!({"name": "t", "script": with_report_functions("loss 1 $LOSS; [ $LOSS != 0.1 ]"), "matrix": {"LOSS": [0.1, 0.5]}});
+    let sweep = admin.submit_sweep(json!([trial])).await;
+    site.server.run_yard(&["wait", &sweep]).await;
+    let ranking = site.server.run_yard(&["metrics", &sweep]).await.expect_success();
     assert_contains(&ranking, "Best: t LOSS=0.5");
     assert!(ranking.lines().any(|line| line.starts_with('-') && line.contains("FAILED")), "{ranking}");
 }
@@ -85,34 +88,36 @@ async fn pasted_spaces_comments_in_json_and_a_variable_of_the_matrix_are_refused
         ("script: make\nmatrix: {LR: [1, 2]}", &["--set", "env.LR=0.5"], "set matrix.LR instead"),
     ] {
         fs::write(site.server.folder.path().join("job"), text).unwrap();
-        assert_contains(site.server.run(&[&["run", "job"], flags].concat()).await.error(), message);
+        assert_contains(site.server.run_yard(&[&["run", "job"], flags].concat()).await.expect_failure(), message);
     }
     fs::write(site.server.folder.path().join("job"), "{\"script\": \"echo 'a:\u{a0}b' // c\"}").unwrap();
-    assert_eq!(site.server.run(&["run", "job"]).await.ok(), "a:\u{a0}b // c\n");
+    assert_eq!(site.server.run_yard(&["run", "job"]).await.expect_success(), "a:\u{a0}b // c\n");
 }
 
 #[tokio::test]
 async fn logs_leave_out_the_overwritten_states_of_a_progress_bar_unless_raw() {
     let (site, admin) = Site::started().await;
-    let id = admin.submit(script(&format!(r"printf '1%%\r2%%\r3%%\n4%%\r5%%'; {GATE}; printf '\r6%%\n'"))).await;
-    admin.has_logged(&id, "5%").await;
-    assert_eq!(site.server.run(&["logs", &id]).await.ok(), "3%\n5%");
-    let mut follower = site.server.yard(&["logs", "--follow", &id]).spawn().unwrap();
+    let id = admin
+        .submit(script_spec(&format!(r"printf '1%%\r2%%\r3%%\n4%%\r5%%'; {WAIT_FOR_GATE}; printf '\r6%%\n'")))
+        .await;
+    admin.wait_for_log_text(&id, "5%").await;
+    assert_eq!(site.server.run_yard(&["logs", &id]).await.expect_success(), "3%\n5%");
+    let mut follower = site.server.yard_command(&["logs", "--follow", &id]).spawn().unwrap();
     let mut stored = [0; 5];
     tokio::io::AsyncReadExt::read_exact(follower.stdout.as_mut().unwrap(), &mut stored).await.unwrap();
     site.open_gate(&admin.get(&id).await).await;
-    assert_eq!((&stored, Ran::after(follower).await.ok().as_str()), (b"3%\n5%", "\r6%\n"));
-    assert_eq!(site.server.run(&["logs", "--raw", &id]).await.ok(), "1%\r2%\r3%\n4%\r5%\r6%\n");
+    assert_eq!((&stored, FinishedCommand::wait_for(follower).await.expect_success().as_str()), (b"3%\n5%", "\r6%\n"));
+    assert_eq!(site.server.run_yard(&["logs", "--raw", &id]).await.expect_success(), "1%\r2%\r3%\n4%\r5%\r6%\n");
 }
 
 #[tokio::test]
 async fn a_team_within_its_quota_takes_its_gpus_back_from_a_virtual_cluster_that_has_none() {
     let (_site, admin) = Site::started_with(json!({"local": {"gpus": 2}})).await;
     let borrower = admin.submit(json!({"script": "sleep 300", "resources": {"gpus": 2}})).await;
-    admin.reaches(&borrower, TaskState::Running).await;
+    admin.wait_for_state(&borrower, TaskState::Running).await;
     admin.add_vc(json!({"name": "team", "quota": {"gpus": {"any": 2}}})).await;
-    admin.output_of(json!({"script": "true", "virtualCluster": "team", "resources": {"gpus": 2}})).await;
-    assert_eq!(admin.runs_attempt(&borrower, 2).await.attempts[0].reason(), Reason::Preempted);
+    admin.run_and_get_log(json!({"script": "true", "virtualCluster": "team", "resources": {"gpus": 2}})).await;
+    assert_eq!(admin.wait_for_ready_attempt(&borrower, 2).await.attempts[0].reason(), Reason::Preempted);
     let later = admin.try_submit(json!({"script": "true", "resources": {"gpus": 1}}), "").await.unwrap();
     assert_contains(later.notices.concat(), "borrows its GPUs");
 }
@@ -123,7 +128,10 @@ async fn a_notebook_on_no_storage_keeps_the_admins_idle_limit() {
     admin.update_vc(json!({"name": "default", "maximums": {"idleTimeout": "1h"}}), "").await;
     let notebook = admin.get(&admin.launch("Notebook", json!({"command": stand_in()})).await).await;
     assert_eq!(notebook.spec.unwrap().idle_timeout(), "1h");
-    assert_contains(admin.refusal("LaunchNotebook", json!({"spec": {"idleTimeout": "0"}})).await, "at most 1h");
+    assert_contains(
+        admin.call_expecting_error("LaunchNotebook", json!({"spec": {"idleTimeout": "0"}})).await,
+        "at most 1h",
+    );
 }
 
 #[tokio::test]
@@ -132,8 +140,8 @@ async fn a_filter_fills_its_page_however_many_tasks_lie_between_those_that_match
     admin.update_vc(json!({"name": "default", "drained": true}), "").await;
     let wanted = admin.submit(json!({"script": "true", "labels": {"a": "1", "b": "1"}})).await;
     let values = Vec::from_iter(0..50);
-    admin.sweep(json!([{"script": "true", "labels": {"a": "1"}, "matrix": {"X": values, "Y": values}}])).await;
-    assert_eq!(admin.listed(json!({"labels": {"a": "1", "b": "1"}})).await, [wanted]);
+    admin.submit_sweep(json!([{"script": "true", "labels": {"a": "1"}, "matrix": {"X": values, "Y": values}}])).await;
+    assert_eq!(admin.list_task_ids(json!({"labels": {"a": "1", "b": "1"}})).await, [wanted]);
 }
 
 #[tokio::test]
@@ -141,28 +149,28 @@ async fn since_and_until_find_every_task_although_servers_clocks_differ() {
     let (site, admin) = Site::started().await;
     admin.update_vc(json!({"name": "default", "drained": true}), "").await;
     let before = jiff::Timestamp::now();
-    let from_fast_clock = admin.submit(script("true")).await;
+    let from_fast_clock = admin.submit(script_spec("true")).await;
     // What a server whose clock is an hour ahead would have stored.
     let an_hour_later = "UPDATE tasks SET create_nanos = create_nanos + 3600e9;
         UPDATE installation SET latest_create_nanos = latest_create_nanos + 3600e9";
     site.connection().await.execute_unprepared(&an_hour_later.replace("e9", "000000000")).await.unwrap();
-    let later = admin.submit(script("true")).await;
-    assert_eq!(admin.listed(json!({"since": before.to_string()})).await, [later.clone(), from_fast_clock]);
+    let later = admin.submit(script_spec("true")).await;
+    assert_eq!(admin.list_task_ids(json!({"since": before.to_string()})).await, [later.clone(), from_fast_clock]);
     let soon = before + jiff::SignedDuration::from_mins(30);
-    assert_eq!(admin.listed(json!({"until": soon.to_string()})).await, [later]);
+    assert_eq!(admin.list_task_ids(json!({"until": soon.to_string()})).await, [later]);
 }
 
 #[tokio::test]
 async fn following_a_log_outlasts_a_proxys_error_page() {
     let (mut site, admin) = Site::started().await;
-    let id = admin.submit(script(&format!("echo before; {GATE}; echo after"))).await;
-    let mut follower = site.server.yard(&["logs", "--follow", &id]).spawn().unwrap();
+    let id = admin.submit(script_spec(&format!("echo before; {WAIT_FOR_GATE}; echo after"))).await;
+    let mut follower = site.server.yard_command(&["logs", "--follow", &id]).spawn().unwrap();
     tokio::io::AsyncReadExt::read_exact(follower.stdout.as_mut().unwrap(), &mut [0; 7]).await.unwrap();
     site.server.crash().await;
 
     // Answers one connection as nginx does while nothing is behind it.
     let listener = tokio::net::TcpListener::bind(&site.server.address).await.unwrap();
-    let (socket, _) = in_time("the client to try again", listener.accept()).await.unwrap();
+    let (socket, _) = with_timeout("the client to try again", listener.accept()).await.unwrap();
     drop(listener);
     let (answered, mut answers) = tokio::sync::watch::channel(0);
     let bad_gateway = hyper::service::service_fn(move |_| {
@@ -178,5 +186,5 @@ async fn following_a_log_outlasts_a_proxys_error_page() {
 
     let admin = site.server.start().await;
     site.open_gate(&admin.get(&id).await).await;
-    assert_eq!(Ran::after(follower).await.ok(), "after\n");
+    assert_eq!(FinishedCommand::wait_for(follower).await.expect_success(), "after\n");
 }

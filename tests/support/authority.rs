@@ -2,9 +2,9 @@
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, SanType};
 
-pub struct Authority(CertifiedIssuer<'static, KeyPair>);
+pub struct CertificateAuthority(CertifiedIssuer<'static, KeyPair>);
 
-impl Authority {
+impl CertificateAuthority {
     pub fn named(name: &str) -> Self {
         let mut fields = CertificateParams::default();
         fields.distinguished_name.push(DnType::CommonName, name);
@@ -17,11 +17,11 @@ impl Authority {
     }
 
     /// Its own certificate and key.
-    pub fn own(&self) -> String {
+    pub fn certificate_and_key_pem(&self) -> String {
         self.pem() + &self.0.key().serialize_pem()
     }
 
-    pub fn expired(&self) -> String {
+    pub fn issue_expired(&self) -> String {
         let mut fields = CertificateParams::default();
         fields.not_after = rcgen::date_time_ymd(2001, 1, 1);
         self.sign(fields)

@@ -11,12 +11,12 @@ use tonic::{
     service::interceptor::InterceptedService,
 };
 
-use super::{Client, client::Bearer, next};
+use super::{Client, client::BearerInterceptor, next_message};
 
 #[derive(Clone)]
-struct Dynamic(MessageDescriptor);
+struct DynamicJsonCodec(MessageDescriptor);
 
-impl Codec for Dynamic {
+impl Codec for DynamicJsonCodec {
     type Encode = DynamicMessage;
     type Decode = Value;
     type Encoder = Self;
@@ -31,7 +31,7 @@ impl Codec for Dynamic {
     }
 }
 
-impl Encoder for Dynamic {
+impl Encoder for DynamicJsonCodec {
     type Item = DynamicMessage;
     type Error = Status;
 
@@ -40,7 +40,7 @@ impl Encoder for Dynamic {
     }
 }
 
-impl Decoder for Dynamic {
+impl Decoder for DynamicJsonCodec {
     type Item = Value;
     type Error = Status;
 
@@ -49,12 +49,12 @@ impl Decoder for Dynamic {
     }
 }
 
-pub fn rpcs() -> Vec<MethodDescriptor> {
+pub fn all_rpcs() -> Vec<MethodDescriptor> {
     services().flat_map(|service| service.methods().collect::<Vec<_>>()).collect()
 }
 
 /// The scope of an entry: `""` is the cluster, a task's id that task, and anything else a virtual cluster.
-pub fn scope(on: &str) -> Value {
+pub fn ace_scope(on: &str) -> Value {
     match on {
         "" => json!({"cluster": true}),
         id if id.parse::<uuid::Uuid>().is_ok() => json!({"taskId": id}),
@@ -63,22 +63,26 @@ pub fn scope(on: &str) -> Value {
 }
 
 impl Client {
-    pub async fn open(&self, name: &str, request: Value) -> Result<Streaming<Value>, Status> {
-        self.open_with(name, futures::stream::iter([request])).await
+    pub async fn open_stream(&self, name: &str, request: Value) -> Result<Streaming<Value>, Status> {
+        self.open_stream_with_requests(name, futures::stream::iter([request])).await
     }
 
-    pub async fn open_with(
+    pub async fn open_stream_with_requests(
         &self,
         name: &str,
         requests: impl Stream<Item = Value> + Send + 'static,
     ) -> Result<Streaming<Value>, Status> {
-        let rpc = rpcs().into_iter().find(|rpc| rpc.name() == name).unwrap_or_else(|| panic!("there is no {name}"));
+        let rpc = all_rpcs().into_iter().find(|rpc| rpc.name() == name).unwrap_or_else(|| panic!("there is no {name}"));
         let input = rpc.input();
-        self.send(&rpc, requests.map(move |request| DynamicMessage::deserialize(input.clone(), request).unwrap())).await
+        self.send_dynamic_messages(
+            &rpc,
+            requests.map(move |request| DynamicMessage::deserialize(input.clone(), request).unwrap()),
+        )
+        .await
     }
 
     /// Also what JSON could not say.
-    pub async fn send(
+    pub async fn send_dynamic_messages(
         &self,
         rpc: &MethodDescriptor,
         requests: impl Stream<Item = DynamicMessage> + Send + 'static,
@@ -87,12 +91,12 @@ impl Client {
         let mut grpc = tonic::client::Grpc::new(InterceptedService::new(self.channel.clone(), self.bearer.clone()));
         grpc.ready().await.unwrap();
         let path = format!("/{}/{name}", rpc.parent_service().full_name()).parse().unwrap();
-        Ok(grpc.streaming(request, path, Dynamic(rpc.output())).await?.into_inner())
+        Ok(grpc.streaming(request, path, DynamicJsonCodec(rpc.output())).await?.into_inner())
     }
 
     /// The reply, or a stream's first message.
     pub async fn try_call(&self, name: &str, request: Value) -> Result<Value, Status> {
-        Ok(next(&mut self.open(name, request).await?).await?.unwrap_or_default())
+        Ok(next_message(&mut self.open_stream(name, request).await?).await?.unwrap_or_default())
     }
 
     pub async fn call(&self, name: &str, request: Value) -> Value {
@@ -100,13 +104,13 @@ impl Client {
     }
 
     /// The code and the message of a call that must fail, as `NotFound: there is no…`.
-    pub async fn refusal(&self, name: &str, request: Value) -> String {
+    pub async fn call_expecting_error(&self, name: &str, request: Value) -> String {
         let status = self.try_call(name, request).await.expect_err(name);
         format!("{:?}: {}", status.code(), status.message())
     }
 
     pub fn with_token(&self, token: &str) -> Self {
-        Self { channel: self.channel.clone(), bearer: Bearer(token.into()) }
+        Self { channel: self.channel.clone(), bearer: BearerInterceptor(token.into()) }
     }
 
     pub fn token(&self) -> &str {
@@ -127,12 +131,12 @@ impl Client {
     }
 
     pub async fn grant(&self, user: &str, level: &str, on: &str) {
-        let ace = json!({"principal": {"user": user}, "scope": scope(on), "level": format!("LEVEL_{level}")});
+        let ace = json!({"principal": {"user": user}, "scope": ace_scope(on), "level": format!("LEVEL_{level}")});
         self.call("SetAce", json!({"ace": ace})).await;
     }
 
     pub async fn revoke(&self, user: &str, on: &str) {
-        self.call("DeleteAce", json!({"principal": {"user": user}, "scope": scope(on)})).await;
+        self.call("DeleteAce", json!({"principal": {"user": user}, "scope": ace_scope(on)})).await;
     }
 
     pub async fn add_vc(&self, vc: Value) {
@@ -150,13 +154,13 @@ impl Client {
     }
 
     /// The ids of the first page.
-    pub async fn listed(&self, filter: Value) -> Vec<String> {
+    pub async fn list_task_ids(&self, filter: Value) -> Vec<String> {
         let page = self.call("ListTasks", json!({"filter": filter})).await;
         page["tasks"].as_array().into_iter().flatten().map(|task| task["id"].as_str().unwrap().to_owned()).collect()
     }
 
     /// Each record of the first page as `USER ACTION OUTCOME`, oldest first.
-    pub async fn audit(&self, request: Value) -> Vec<String> {
+    pub async fn audit_lines(&self, request: Value) -> Vec<String> {
         let page = self.call("ListAuditRecords", request).await;
         let line = |record: &Value| ["user", "action", "outcome"].map(|key| record[key].as_str().unwrap()).join(" ");
         page["records"].as_array().into_iter().flatten().rev().map(line).collect()

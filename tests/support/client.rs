@@ -9,12 +9,12 @@ use tonic::{
     transport::Channel,
 };
 
-use super::{PATIENCE, in_time, spec, until};
+use super::{WAIT_TIMEOUT, spec_from_json, wait_until, with_timeout};
 
 #[derive(Clone)]
-pub struct Bearer(pub(super) String);
+pub struct BearerInterceptor(pub(super) String);
 
-impl Interceptor for Bearer {
+impl Interceptor for BearerInterceptor {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
         request.metadata_mut().insert("authorization", format!("Bearer {}", self.0).parse().unwrap());
         Ok(request)
@@ -24,36 +24,39 @@ impl Interceptor for Bearer {
 #[derive(Clone)]
 pub struct Client {
     pub channel: Channel,
-    pub(super) bearer: Bearer,
+    pub(super) bearer: BearerInterceptor,
 }
 
-pub async fn next<T>(stream: &mut Streaming<T>) -> Result<Option<T>, Status> {
-    in_time("a message", stream.message()).await
+pub async fn next_message<T>(stream: &mut Streaming<T>) -> Result<Option<T>, Status> {
+    with_timeout("a message", stream.message()).await
 }
 
-pub async fn collect<T>(opened: Result<Response<Streaming<T>>, Status>) -> Result<Vec<T>, Status> {
-    in_time("a stream to end", opened?.into_inner().try_collect()).await
+pub async fn collect_stream<T>(opened: Result<Response<Streaming<T>>, Status>) -> Result<Vec<T>, Status> {
+    with_timeout("a stream to end", opened?.into_inner().try_collect()).await
 }
 
 impl Client {
     pub fn new(address: &str, token: &str) -> Self {
         Self {
             channel: Channel::from_shared(format!("http://{address}")).unwrap().connect_lazy(),
-            bearer: Bearer(token.into()),
+            bearer: BearerInterceptor(token.into()),
         }
     }
 
-    pub fn jobs(&self) -> JobServiceClient<InterceptedService<Channel, Bearer>> {
+    pub fn jobs(&self) -> JobServiceClient<InterceptedService<Channel, BearerInterceptor>> {
         JobServiceClient::with_interceptor(self.channel.clone(), self.bearer.clone())
     }
 
-    pub fn tasks(&self) -> TaskServiceClient<InterceptedService<Channel, Bearer>> {
+    pub fn tasks(&self) -> TaskServiceClient<InterceptedService<Channel, BearerInterceptor>> {
         TaskServiceClient::with_interceptor(self.channel.clone(), self.bearer.clone())
     }
 
     pub async fn try_submit(&self, fields: Value, request_id: &str) -> Result<Task, Status> {
-        let request =
-            SubmitJobRequest { spec: Some(spec(fields)), request_id: request_id.into(), validate_only: false };
+        let request = SubmitJobRequest {
+            spec: Some(spec_from_json(fields)),
+            request_id: request_id.into(),
+            validate_only: false,
+        };
         Ok(self.jobs().submit_job(request).await?.into_inner().job.unwrap().task.unwrap())
     }
 
@@ -86,43 +89,50 @@ impl Client {
     }
 
     /// Fails at once if the task ends first.
-    pub async fn until(&self, id: &str, what: &str, holds: impl Fn(&Task) -> bool) -> Task {
+    pub async fn wait_for_task(&self, id: &str, what: &str, holds: impl Fn(&Task) -> bool) -> Task {
         let mut task = Task::default();
         let began = std::time::Instant::now();
         let check = async || {
             task = self.get(id).await;
-            if began.elapsed() > PATIENCE.mul_f32(0.95) && !holds(&task) {
+            if began.elapsed() > WAIT_TIMEOUT.mul_f32(0.95) && !holds(&task) {
                 let events = Vec::from_iter(self.events(id).await.into_iter().map(|event| event.message));
                 panic!("gave up waiting for {what}: {events:#?}");
             }
             if !holds(&task) && task.state().has_ended() {
-                panic!("it was {} before it was {what}: {}\n{}", task.state().word(), task.message, self.log(id).await);
+                panic!(
+                    "it was {} before it was {what}: {}\n{}",
+                    task.state().as_str(),
+                    task.message,
+                    self.log(id).await
+                );
             }
             holds(&task)
         };
-        until(what, check).await;
+        wait_until(what, check).await;
         task
     }
 
-    pub async fn reaches(&self, id: &str, state: TaskState) -> Task {
-        self.until(id, state.word(), |task| task.state() == state).await
+    pub async fn wait_for_state(&self, id: &str, state: TaskState) -> Task {
+        self.wait_for_task(id, state.as_str(), |task| task.state() == state).await
     }
 
-    pub async fn runs_attempt(&self, id: &str, attempt: i32) -> Task {
-        self.until(id, &format!("running attempt {attempt}"), |task| task.ready && task.attempt_number() == attempt)
-            .await
+    pub async fn wait_for_ready_attempt(&self, id: &str, attempt: i32) -> Task {
+        self.wait_for_task(id, &format!("running attempt {attempt}"), |task| {
+            task.ready && task.attempt_number() == attempt
+        })
+        .await
     }
 
     /// Submits a job, and returns its log once it has succeeded.
-    pub async fn output_of(&self, fields: Value) -> String {
+    pub async fn run_and_get_log(&self, fields: Value) -> String {
         let id = self.submit(fields).await;
-        self.reaches(&id, TaskState::Succeeded).await;
+        self.wait_for_state(&id, TaskState::Succeeded).await;
         self.log(&id).await
     }
 
     pub async fn events(&self, id: &str) -> Vec<Event> {
         let request = WatchEventsRequest { task_id: id.into(), replay_only: true, ..Default::default() };
-        let messages = collect(self.tasks().watch_events(request).await).await.unwrap();
+        let messages = collect_stream(self.tasks().watch_events(request).await).await.unwrap();
         messages.into_iter().filter_map(|message| message.event).collect()
     }
 
@@ -132,7 +142,7 @@ impl Client {
     }
 
     pub async fn log_bytes(&self, request: StreamLogsRequest) -> Vec<u8> {
-        let messages = collect(self.tasks().stream_logs(request).await).await.unwrap();
+        let messages = collect_stream(self.tasks().stream_logs(request).await).await.unwrap();
         messages.into_iter().map(|message| message.data).collect::<Vec<_>>().concat()
     }
 
@@ -140,7 +150,7 @@ impl Client {
         String::from_utf8(self.log_bytes(StreamLogsRequest { task_id: id.into(), ..Default::default() }).await).unwrap()
     }
 
-    pub async fn has_logged(&self, id: &str, text: &str) {
-        until(&format!("{text:?} in the log"), async || self.log(id).await.contains(text)).await;
+    pub async fn wait_for_log_text(&self, id: &str, text: &str) {
+        wait_until(&format!("{text:?} in the log"), async || self.log(id).await.contains(text)).await;
     }
 }

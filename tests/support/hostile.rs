@@ -8,16 +8,16 @@ use serde_json::{Value, json};
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
-use super::{Client, Server, next, rpcs};
+use super::{Client, Server, all_rpcs, next_message};
 
 const CASES_PER_RPC: usize = 24;
 
-pub fn seed() -> u64 {
+pub fn fuzz_seed() -> u64 {
     std::env::var("YARD_SEED").map_or(7, |seed| seed.parse().unwrap())
 }
 
-pub fn text(rng: &mut Rng) -> String {
-    const PIECES: [&str; 44] = [
+pub fn random_text(rng: &mut Rng) -> String {
+    const TEXT_FRAGMENTS: [&str; 44] = [
         "",
         " ",
         "\0",
@@ -63,16 +63,16 @@ pub fn text(rng: &mut Rng) -> String {
         "oidc:",
         "' OR 1=1 --",
     ];
-    let joined = String::from_iter((0..rng.usize(1..4)).map(|_| PIECES[rng.usize(..PIECES.len())]));
+    let joined = String::from_iter((0..rng.usize(1..4)).map(|_| TEXT_FRAGMENTS[rng.usize(..TEXT_FRAGMENTS.len())]));
     joined.repeat(if rng.u8(..8) == 0 { [70, 300, 10_000][rng.usize(..3)] } else { 1 })
 }
 
-fn scalar(rng: &mut Rng, kind: Kind) -> Field {
+fn random_single_value(rng: &mut Rng, kind: Kind) -> Field {
     let number = [i64::MIN, i32::MIN.into(), -1, 0, 1, 2, 65_536, i32::MAX.into(), 1 << 40, i64::MAX][rng.usize(..10)];
     let small = number.clamp(i32::MIN.into(), i32::MAX.into()) as i32;
     match kind {
-        Kind::String => Field::String(text(rng)),
-        Kind::Bytes => Field::Bytes(text(rng).into()),
+        Kind::String => Field::String(random_text(rng)),
+        Kind::Bytes => Field::Bytes(random_text(rng).into()),
         Kind::Bool => Field::Bool(rng.bool()),
         Kind::Double => Field::F64([f64::NAN, f64::INFINITY, f64::MIN, -0.0, f64::MIN_POSITIVE][rng.usize(..5)]),
         Kind::Int32 => Field::I32(small),
@@ -82,44 +82,47 @@ fn scalar(rng: &mut Rng, kind: Kind) -> Field {
         Kind::Enum(_) => Field::EnumNumber(small),
         Kind::Message(message) => {
             let mut message = DynamicMessage::new(message);
-            spoil(rng, &mut message);
+            mutate_random_field(rng, &mut message);
             Field::Message(message)
         }
         other => panic!("give {other:?} hostile values"),
     }
 }
 
-fn value(rng: &mut Rng, field: &FieldDescriptor) -> Field {
+fn random_field_value(rng: &mut Rng, field: &FieldDescriptor) -> Field {
     match field.kind() {
         Kind::Message(entry) if field.is_map() => {
-            let key = if rng.bool() { "x".into() } else { text(rng) };
-            Field::Map(HashMap::from([(MapKey::String(key), scalar(rng, entry.map_entry_value_field().kind()))]))
+            let key = if rng.bool() { "x".into() } else { random_text(rng) };
+            Field::Map(HashMap::from([(
+                MapKey::String(key),
+                random_single_value(rng, entry.map_entry_value_field().kind()),
+            )]))
         }
         kind if field.is_list() => {
-            let item = scalar(rng, kind);
+            let item = random_single_value(rng, kind);
             let is_short = item.as_str().is_some_and(|text| text.len() < 100);
             Field::List(vec![item; [1, 1, 2, if is_short { 2000 } else { 0 }][rng.usize(..4)]])
         }
-        kind => scalar(rng, kind),
+        kind => random_single_value(rng, kind),
     }
 }
 
-fn spoil(rng: &mut Rng, message: &mut DynamicMessage) {
+fn mutate_random_field(rng: &mut Rng, message: &mut DynamicMessage) {
     // Most of a request's fields are inside its messages.
     let weight = |field: &FieldDescriptor| field.kind().as_message().map_or(1, |inner| inner.fields().len());
     let fields = Vec::from_iter(message.descriptor().fields().flat_map(|field| vec![field.clone(); weight(&field)]));
     let Some(field) = rng.choice(fields) else { return };
     match message.get_field_mut(&field) {
-        Field::Message(inner) => spoil(rng, inner),
+        Field::Message(inner) => mutate_random_field(rng, inner),
         Field::List(items) if matches!(items[..], [Field::Message(_)]) => {
-            spoil(rng, items[0].as_message_mut().unwrap())
+            mutate_random_field(rng, items[0].as_message_mut().unwrap())
         }
-        other => *other = value(rng, &field),
+        other => *other = random_field_value(rng, &field),
     }
 }
 
 /// It has each of these fields that it has a place for.
-fn sound(rpc: &MethodDescriptor, task: &str) -> DynamicMessage {
+fn valid_request(rpc: &MethodDescriptor, task: &str) -> DynamicMessage {
     let spec = match rpc.parent_service().name() {
         "JobService" => json!({"script": "true"}),
         "TensorboardService" => json!({"tensorboard": {"sources": [{"path": "s3://x"}]}}),
@@ -140,19 +143,19 @@ fn sound(rpc: &MethodDescriptor, task: &str) -> DynamicMessage {
 }
 
 /// Starts a server that accepts tasks and can run none: its Kubernetes is a closed port.
-pub async fn target(database_url: Option<&str>) -> (Server, Client) {
+pub async fn start_fuzz_server(database_url: Option<&str>) -> (Server, Client) {
     let mut server = Server::new(json!({"launcher": "kubernetes", "database_url": database_url.unwrap_or_default()}));
     server.config["grpc"]["heartbeat"] = json!("20ms");
     server.config["limits"]["jobs_per_sweep"] = json!(20);
-    server.use_kubernetes_at(&format!("http://{}", server.address_of(1)));
+    server.use_kubernetes_at(&format!("http://{}", server.address_with_port(1)));
     let client = server.start().await;
     (server, client)
 }
 
 /// A line for each call, with its code and the field that was blamed. It fails on any answer that is not clear.
-pub async fn answers((server, admin): (Server, Client)) -> Vec<String> {
-    let (mut rng, mut lines) = (Rng::with_seed(seed()), Vec::new());
-    let mut rpcs = rpcs();
+pub async fn fuzz_all_rpcs((server, admin): (Server, Client)) -> Vec<String> {
+    let (mut rng, mut lines) = (Rng::with_seed(fuzz_seed()), Vec::new());
+    let mut rpcs = all_rpcs();
     rpcs.sort_by_key(|rpc| (!rpc.name().starts_with("Create"), rpc.name().starts_with("Delete")));
     for rpc in rpcs {
         let task = match rpc.parent_service().name().strip_suffix("Service").unwrap() {
@@ -162,24 +165,26 @@ pub async fn answers((server, admin): (Server, Client)) -> Vec<String> {
             kind @ ("Notebook" | "Shell") => admin.launch(kind, json!({})).await,
             _ => admin.submit(json!({"script": "true"})).await,
         };
-        lines.extend(assail(&admin, &rpc, &task, &mut rng).await);
+        lines.extend(fuzz_rpc(&admin, &rpc, &task, &mut rng).await);
     }
     assert!(!server.log().contains("panicked"));
     lines
 }
 
 /// As `answers`, for one RPC.
-pub async fn assail(client: &Client, rpc: &MethodDescriptor, task: &str, rng: &mut Rng) -> Vec<String> {
+pub async fn fuzz_rpc(client: &Client, rpc: &MethodDescriptor, task: &str, rng: &mut Rng) -> Vec<String> {
     let is_wide = rpc
         .input()
         .fields()
         .any(|field| ["spec", "specs", "virtual_cluster", "template", "report"].contains(&field.name()));
     let mut lines = Vec::new();
     for case in 0..CASES_PER_RPC * if is_wide { 4 } else { 1 } {
-        let mut request = sound(rpc, task);
-        (0..case.min(1 + case % 2)).for_each(|_| spoil(rng, &mut request));
+        let mut request = valid_request(rpc, task);
+        (0..case.min(1 + case % 2)).for_each(|_| mutate_random_field(rng, &mut request));
         let shown = marshalyard::domain::excerpt(&request.to_string().replace(task, "ID"), 300);
-        let call = async { next(&mut client.send(rpc, futures::stream::iter([request])).await?).await };
+        let call = async {
+            next_message(&mut client.send_dynamic_messages(rpc, futures::stream::iter([request])).await?).await
+        };
         let status = call.await.err().unwrap_or(Status::ok("fine"));
         let blamed = status.get_details_bad_request().map(|bad| bad.field_violations[0].field.clone());
         let line = format!("{} {shown}: {:?} {blamed:?}", rpc.name(), status.code());
@@ -189,7 +194,7 @@ pub async fn assail(client: &Client, rpc: &MethodDescriptor, task: &str, rng: &m
             Code::Internal | Code::Unknown | Code::DeadlineExceeded | Code::Cancelled => false,
             _ => !status.message().is_empty(),
         };
-        assert!(is_clear, "with YARD_SEED={}, {line}: {}", seed(), status.message());
+        assert!(is_clear, "with YARD_SEED={}, {line}: {}", fuzz_seed(), status.message());
         lines.push(line);
     }
     lines

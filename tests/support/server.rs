@@ -16,9 +16,9 @@ use tokio::{
     process::{Child, Command},
 };
 
-use super::{Client, Visitor, in_time};
+use super::{Client, HttpTestClient, with_timeout};
 
-pub const YARD: &str = env!("CARGO_BIN_EXE_yard");
+pub const YARD_BINARY: &str = env!("CARGO_BIN_EXE_yard");
 
 pub struct Server {
     /// Stands in for the home folder too, so that nothing of the real one is read or written.
@@ -42,7 +42,7 @@ impl Server {
     }
 
     /// Another server of the same database, not yet started. This one must have a token by now.
-    pub fn replica(&self) -> Self {
+    pub fn new_peer_server(&self) -> Self {
         let mut replica = Self::new(self.config.clone());
         replica.env.clone_from(&self.env);
         replica.set_token(&self.token());
@@ -66,19 +66,22 @@ impl Server {
     }
 
     /// On its own loopback address, where no other test has a port.
-    pub fn address_of(&self, port: u16) -> String {
+    pub fn address_with_port(&self, port: u16) -> String {
         format!("{}:{port}", self.address.split(':').next().unwrap())
     }
 
     /// Gives it a port for metrics.
-    pub fn watched(mut self) -> Self {
-        self.config["telemetry"]["listen"] = json!(self.address_of(9090));
+    pub fn with_metrics_port(mut self) -> Self {
+        self.config["telemetry"]["listen"] = json!(self.address_with_port(9090));
         self
     }
 
     /// The value of the line that starts with `series`.
     pub async fn metric(&self, series: &str) -> Option<f64> {
-        let page = Visitor::at(self, "http://metrics").via(&self.address_of(9090)).get("/metrics").await;
+        let page = HttpTestClient::anonymous(self, "http://metrics")
+            .via_address(&self.address_with_port(9090))
+            .get("/metrics")
+            .await;
         page.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
     }
 
@@ -95,8 +98,8 @@ impl Server {
     }
 
     /// `yard` with no settings from our own environment.
-    pub fn bare_yard(&self, arguments: &[&str]) -> Command {
-        let mut yard = Command::new(YARD);
+    pub fn unconfigured_yard_command(&self, arguments: &[&str]) -> Command {
+        let mut yard = Command::new(YARD_BINARY);
         for name in [
             "YARD_ADDRESS",
             "YARD_TOKEN",
@@ -116,37 +119,38 @@ impl Server {
         yard
     }
 
-    pub fn yard(&self, arguments: &[&str]) -> Command {
-        let mut yard = self.bare_yard(arguments);
+    pub fn yard_command(&self, arguments: &[&str]) -> Command {
+        let mut yard = self.unconfigured_yard_command(arguments);
         yard.env("YARD_ADDRESS", &self.address).env("YARD_TOKEN", self.token());
         yard
     }
 
-    pub async fn run(&self, arguments: &[&str]) -> Ran {
-        Ran::of(&mut self.yard(arguments)).await
+    pub async fn run_yard(&self, arguments: &[&str]) -> FinishedCommand {
+        FinishedCommand::run(&mut self.yard_command(arguments)).await
     }
 
-    pub fn serve(&self, listen: &str) -> Command {
+    pub fn serve_command(&self, listen: &str) -> Command {
         fs::write(self.folder.path().join("config.json"), self.config.to_string()).unwrap();
-        let mut serve = self.bare_yard(&["serve", "--config", "config.json", "--listen", listen]);
+        let mut serve = self.unconfigured_yard_command(&["serve", "--config", "config.json", "--listen", listen]);
         serve.envs(self.env.iter().cloned());
         serve
     }
 
     /// A restart listens where the first start did.
     pub async fn start(&mut self) -> Client {
-        self.start_as(self.serve(&self.address)).await;
+        self.start_with_command(self.serve_command(&self.address)).await;
         Client::new(&self.address, &self.token())
     }
 
-    pub async fn start_as(&mut self, mut serve: Command) {
+    pub async fn start_with_command(&mut self, mut serve: Command) {
         let log = File::options().append(true).create(true).open(self.folder.path().join("server.log")).unwrap();
         let mut process = serve.stderr(log).spawn().unwrap();
         let mut lines = BufReader::new(process.stdout.take().unwrap()).lines();
         self.banner.clear();
         while self.banner.len() < 3 {
-            self.banner
-                .push(in_time("the server to start", lines.next_line()).await.unwrap().expect("the server exited"));
+            self.banner.push(
+                with_timeout("the server to start", lines.next_line()).await.unwrap().expect("the server exited"),
+            );
         }
         self.address = self.banner[0].split_once("listening on ").unwrap().1.trim_end_matches(". Try:").to_owned();
         self.process = Some(process);
@@ -163,7 +167,7 @@ impl Server {
     pub async fn stop(&mut self, signal: Signal) -> ExitStatus {
         self.signal(signal);
         let mut process = self.process.take().unwrap();
-        in_time("the server to exit", process.wait()).await.unwrap()
+        with_timeout("the server to exit", process.wait()).await.unwrap()
     }
 
     /// `kill -9`.
@@ -172,7 +176,7 @@ impl Server {
     }
 
     /// Kills it without waiting.
-    pub fn abandon(&mut self) {
+    pub fn kill_without_waiting(&mut self) {
         self.process = None;
     }
 
@@ -185,9 +189,9 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        self.abandon();
+        self.kill_without_waiting();
         // Local jobs would outlive the test, as they are meant to outlive the server.
-        marshalyard::launcher::local::stop_all(&self.data_dir());
+        marshalyard::launcher::local::stop_all_replicas(&self.data_dir());
         if std::thread::panicking() {
             let log = self.log();
             eprintln!(
@@ -200,34 +204,34 @@ impl Drop for Server {
 
 /// A command that has ended.
 #[derive(Debug)]
-pub struct Ran {
-    pub code: Option<i32>,
+pub struct FinishedCommand {
+    pub exit_code: Option<i32>,
     pub stdout: String,
     pub stderr: String,
 }
 
-impl Ran {
-    pub async fn of(command: &mut Command) -> Self {
-        Self::after(command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()).await
+impl FinishedCommand {
+    pub async fn run(command: &mut Command) -> Self {
+        Self::wait_for(command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()).await
     }
 
-    pub async fn after(child: Child) -> Self {
-        let output = in_time("a command to end", child.wait_with_output()).await.unwrap();
+    pub async fn wait_for(child: Child) -> Self {
+        let output = with_timeout("a command to end", child.wait_with_output()).await.unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
-        Self { code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+        Self { exit_code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
     }
 
     /// Its output, if it succeeded.
     #[track_caller]
-    pub fn ok(self) -> String {
-        assert_eq!(self.code, Some(0), "{self:?}");
+    pub fn expect_success(self) -> String {
+        assert_eq!(self.exit_code, Some(0), "{self:?}");
         self.stdout
     }
 
     /// Its error, if it failed with nothing on stdout.
     #[track_caller]
-    pub fn error(self) -> String {
-        assert_eq!((self.code, self.stdout.as_str()), (Some(1), ""), "{self:?}");
+    pub fn expect_failure(self) -> String {
+        assert_eq!((self.exit_code, self.stdout.as_str()), (Some(1), ""), "{self:?}");
         self.stderr
     }
 }

@@ -3,70 +3,70 @@
 use marshalyard::{
     domain::{
         Result,
-        access::{Caller, Permit, TaskHead},
-        edit::{ADMIN, Editor},
+        access::{Caller, Permit, TaskIdentity},
+        edit::{ADMIN_USER, DirectoryEditor},
         id::TaskId,
-        submit::Proposal,
+        submit::ProposedTask,
     },
-    plan::{self, Plan},
+    plan::{self, AttemptPlan},
     proto::{Task, TaskKind},
-    store::{Store, Submission},
+    store::{Store, TaskSubmission},
 };
 use serde_json::{Value, json};
 
-use super::{message, spec};
+use super::{message_from_json, spec_from_json};
 
-pub async fn as_admin<T: Send + 'static>(
+pub async fn edit_as_admin<T: Send + 'static>(
     store: &Store,
-    rule: impl FnOnce(&mut Editor) -> Result<T> + Send + 'static,
+    rule: impl FnOnce(&mut DirectoryEditor) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     if store.directory().await?.revision() == 0 {
-        store.system().edit(None, |edit| edit.enthrone(ADMIN, "0".repeat(64), "")).await?;
+        store.system().edit_directory(None, |edit| edit.bootstrap_admin(ADMIN_USER, "0".repeat(64), "")).await?;
     }
-    let admin = Caller::named(store.directory().await?, ADMIN)?;
-    store.edit(&admin, admin.deed(String::new()), rule).await
+    let admin = Caller::from_user_name(store.directory().await?, ADMIN_USER)?;
+    store.edit_directory(&admin, admin.audit_entry(String::new()), rule).await
 }
 
 /// One who is new becomes a user of `default`.
-pub async fn user(store: &Store, name: &str) -> Caller {
+pub async fn ensure_user(store: &Store, name: &str) -> Caller {
     if store.directory().await.unwrap().user(name).is_none() {
         let ace = json!({"principal": {"user": name}, "scope": {"virtualCluster": "default"}, "level": "LEVEL_USER"});
-        let user = message(json!({"name": name}));
+        let user = message_from_json(json!({"name": name}));
         // A concurrent call may have made them.
-        let _ = as_admin(store, |editor| editor.create_user(user)).await;
-        as_admin(store, |editor| editor.set_ace(message(ace), None)).await.unwrap();
+        let _ = edit_as_admin(store, |editor| editor.create_user(user)).await;
+        edit_as_admin(store, |editor| editor.set_ace(message_from_json(ace), None)).await.unwrap();
     }
-    Caller::named(store.directory().await.unwrap(), name).unwrap()
+    Caller::from_user_name(store.directory().await.unwrap(), name).unwrap()
 }
 
-pub async fn reader(store: &Store, id: TaskId) -> Permit<TaskId> {
-    user(store, ADMIN)
+pub async fn read_permit(store: &Store, id: TaskId) -> Permit<TaskId> {
+    ensure_user(store, ADMIN_USER)
         .await
-        .may_read(&TaskHead { id, kind: TaskKind::Job, owner: String::new(), vc: Default::default() })
+        .authorize_read(&TaskIdentity { id, kind: TaskKind::Job, owner: String::new(), vc: Default::default() })
         .unwrap()
 }
 
-pub async fn submission(store: &Store, owner: &str, fields: Value, request_id: &str) -> Submission {
-    let (sent, id) = (spec(fields), Some(TaskId(uuid::Uuid::new_v4())));
+pub async fn new_submission(store: &Store, owner: &str, fields: Value, request_id: &str) -> TaskSubmission {
+    let (sent, id) = (spec_from_json(fields), Some(TaskId(uuid::Uuid::new_v4())));
     let (named, images, now) = (&Default::default(), &Default::default(), jiff::Timestamp::now());
-    let proposal = Proposal {
+    let proposal = ProposedTask {
         id,
         kind: TaskKind::Job,
-        sent: &sent,
-        named,
+        sent_spec: &sent,
+        referenced_tasks: named,
         images,
         ssh_public_key: "",
         now,
-        member: None,
+        sweep_member: None,
         notices: &[],
     };
-    Submission::new(user(store, owner).await.may_submit(&proposal).unwrap(), request_id, &sent)
+    TaskSubmission::new(ensure_user(store, owner).await.authorize_submit(&proposal).unwrap(), request_id, &sent)
 }
 
 pub async fn store_task(store: &Store, owner: &str, fields: Value) -> Task {
-    store.submit(submission(store, owner, fields, "").await).await.unwrap()
+    store.submit_task(new_submission(store, owner, fields, "").await).await.unwrap()
 }
 
-pub async fn next_plan(store: &Store, task: &Task) -> Plan {
-    plan::next_attempt(task, &store.directory().await.unwrap(), &Default::default()).unwrap()
+pub async fn plan_next_attempt(store: &Store, task: &Task) -> AttemptPlan {
+    plan::plan_next_attempt(task, &store.directory().await.unwrap(), &Default::default()).unwrap()
 }

@@ -1,6 +1,6 @@
 use super::*;
 
-const CLEAN: &str = "\
+const VALID_SPEC_FILE: &str = "\
 name: résumé
 script: |
   echo one
@@ -12,31 +12,34 @@ resources:
 max_run_time: 90m
 ";
 
-fn read(text: impl AsRef<[u8]>) -> std::result::Result<TaskSpec, String> {
-    let draft = <Draft>::read("job.yaml", text.as_ref()).map_err(|error| error.to_string())?;
-    draft.check(TaskKind::Job).map(|()| draft.message).map_err(|error| error.to_string())
+fn read_and_validate(text: impl AsRef<[u8]>) -> std::result::Result<TaskSpec, String> {
+    let draft = <MessageDraft>::from_reader("job.yaml", text.as_ref()).map_err(|error| error.to_string())?;
+    draft.validate(TaskKind::Job).map(|()| draft.message).map_err(|error| error.to_string())
 }
 
 #[test]
 fn a_file_reads_the_same_however_it_was_saved() {
-    let clean = read(CLEAN).unwrap();
+    let clean = read_and_validate(VALID_SPEC_FILE).unwrap();
     let resources = clean.resources.clone().unwrap();
     assert_eq!((resources.cpu(), resources.gpus, clean.script()), ("4", Some(0), "echo one\necho two\n"));
 
-    let utf16: Vec<u8> = format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf16: Vec<u8> = format!("\u{feff}{VALID_SPEC_FILE}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let json = "{\n\t\"name\": \"résumé\", \"script\": \"echo one\\necho two\\n\", \"env\": {\"EPOCHS\": 3},\n\
                 \t\"resources\": {\"cpu\": 4, \"gpus\": \"0.0\"}, \"maxRunTime\": \"90m\", \"image\": null\n}";
-    let anchors =
-        CLEAN.replace("resources:\n  cpu: 4\n", "x-small: &small {cpu: 4, gpus: 8}\nresources:\n  <<: *small\n");
+    let anchors = VALID_SPEC_FILE
+        .replace("resources:\n  cpu: 4\n", "x-small: &small {cpu: 4, gpus: 8}\nresources:\n  <<: *small\n");
     for (how, bytes) in [
-        ("CRLF", CLEAN.replace('\n', "\r\n").into_bytes()),
-        ("BOM", format!("\u{feff}{CLEAN}").into_bytes()),
+        ("CRLF", VALID_SPEC_FILE.replace('\n', "\r\n").into_bytes()),
+        ("BOM", format!("\u{feff}{VALID_SPEC_FILE}").into_bytes()),
         ("UTF-16", utf16),
-        ("comments", format!("# A job\n---\n{}\n\nlabels:\n...\n", CLEAN.replace("90m", "90m  # long")).into_bytes()),
+        (
+            "comments",
+            format!("# A job\n---\n{}\n\nlabels:\n...\n", VALID_SPEC_FILE.replace("90m", "90m  # long")).into_bytes(),
+        ),
         ("JSON", json.into()),
         ("anchors", anchors.into_bytes()),
     ] {
-        assert_eq!(read(bytes).as_ref(), Ok(&clean), "{how}");
+        assert_eq!(read_and_validate(bytes).as_ref(), Ok(&clean), "{how}");
     }
 }
 
@@ -44,10 +47,10 @@ fn a_file_reads_the_same_however_it_was_saved() {
 fn i3_scalars_keep_their_text() {
     let texts = ["NO", "on", "3.10", "007", "1e-5", "0x1F", "1_000", "true", "null", "~", "2026-01-01", ".inf", ""];
     let env: String = texts.iter().enumerate().map(|(index, text)| format!("  V{index:02}: {text}\n")).collect();
-    let spec = read(format!("command: [sleep, 010, no]\nenv:\n{env}")).unwrap();
+    let spec = read_and_validate(format!("command: [sleep, 010, no]\nenv:\n{env}")).unwrap();
     assert_eq!(spec.env.values().collect::<Vec<_>>(), texts);
     assert_eq!(spec.command, ["sleep", "010", "no"]);
-    assert_eq!(read("command: [echo, '“hi”']").unwrap().command, ["echo", "“hi”"]);
+    assert_eq!(read_and_validate("command: [echo, '“hi”']").unwrap().command, ["echo", "“hi”"]);
 }
 
 #[test]
@@ -88,10 +91,13 @@ fn i3_a_bad_file_gets_its_line_its_field_and_a_hint() {
         ("echo hi", "job.yaml:1: the file is a single value"),
         ("# nothing\n", "job.yaml: there is nothing to run"),
     ] {
-        let error = read(text).unwrap_err();
+        let error = read_and_validate(text).unwrap_err();
         assert!(error.contains(expected), "{text:?} gave: {error}");
     }
-    assert_eq!(read(b"script: caf\xe9").unwrap_err(), "job.yaml: the file is not UTF-8 text; save it as that");
+    assert_eq!(
+        read_and_validate(b"script: caf\xe9").unwrap_err(),
+        "job.yaml: the file is not UTF-8 text; save it as that"
+    );
 }
 
 #[test]
@@ -100,37 +106,37 @@ fn a_file_past_a_limit_is_refused() {
     let laughs = format!("x-0: &a0 ha\n{}command: [a]\n", levels.collect::<String>());
     let deep = format!("x-deep: {}{}", "[".repeat(10_000), "]".repeat(10_000));
     for text in [laughs, deep, "#".repeat(yaml::MAX_FILE_BYTES + 1)] {
-        let error = read(text).unwrap_err();
+        let error = read_and_validate(text).unwrap_err();
         assert!(["limit", "too large", "too complex"].iter().any(|words| error.contains(words)), "{error}");
     }
 }
 
 #[test]
 fn a_flag_overrides_one_value_and_takes_the_blame_for_it() {
-    let mut draft = <Draft>::read("job.yaml", CLEAN.as_bytes()).unwrap();
+    let mut draft = <MessageDraft>::from_reader("job.yaml", VALID_SPEC_FILE.as_bytes()).unwrap();
     for (path, text) in
         [("env.A", "x,y=z"), ("labels.a.b/c", "3.10"), ("tolerations", "[{key: gpu}]"), ("resources.cpu", "x")]
     {
-        draft.set(path, text).unwrap();
+        draft.set_field(path, text).unwrap();
     }
     assert_eq!((draft.message.env["A"].as_str(), draft.message.env["EPOCHS"].as_str()), ("x,y=z", "3"));
     assert_eq!((draft.message.labels["a.b/c"].as_str(), draft.message.tolerations[0].key()), ("3.10", "gpu"));
-    assert!(draft.check(TaskKind::Job).unwrap_err().to_string().starts_with("resources.cpu: \"x\""));
-    draft.set("command", "[ls]").unwrap();
+    assert!(draft.validate(TaskKind::Job).unwrap_err().to_string().starts_with("resources.cpu: \"x\""));
+    draft.set_field("command", "[ls]").unwrap();
     assert_eq!((draft.message.command.len(), &draft.message.script), (1, &None));
-    assert_eq!(draft.set("imag", "a").unwrap_err().to_string(), "imag: unknown key; did you mean `image`?");
+    assert_eq!(draft.set_field("imag", "a").unwrap_err().to_string(), "imag: unknown key; did you mean `image`?");
 }
 
 #[test]
 fn a_spec_file_with_hostile_text_anywhere_is_read_or_refused_by_its_name() {
     let pieces =
         ["\0", "\t", "\n", ": ", "- ", "[", "{", "&a ", "*a", "!!", "? ", "<<: ", "---\n", "'", "-1", "1e999", "模"];
-    let (mut rng, clean) = (fastrand::Rng::with_seed(7), Vec::from_iter(CLEAN.chars()));
+    let (mut rng, clean) = (fastrand::Rng::with_seed(7), Vec::from_iter(VALID_SPEC_FILE.chars()));
     for _ in 0..500 {
         let (before, after) = clean.split_at(rng.usize(..=clean.len()));
         let piece = pieces[rng.usize(..pieces.len())].repeat([1, 1, 2, 5000][rng.usize(..4)]);
         let text = String::from_iter(before) + &piece + &String::from_iter(after);
-        let problem = read(&text).err();
+        let problem = read_and_validate(&text).err();
         assert!(
             problem.as_ref().is_none_or(|it| it.starts_with("job.yaml") && it.len() < 3000),
             "{text:?}: {problem:?}"

@@ -7,31 +7,31 @@ use std::{fs, io, path::PathBuf};
 
 use memchr::memmem;
 
-use super::keys::failed;
+use super::keys::file_error;
 use crate::{
-    cli::{Failure, Result},
+    cli::{CliError, Result},
     private_file,
 };
 
 /// Installs `block`, in place of an earlier one for the same `hosts`. Returns the file's path.
-pub fn install(hosts: &str, block: &str) -> Result<PathBuf> {
-    let home = std::env::home_dir().ok_or_else(|| Failure::Input("there is no home folder; set HOME".into()))?;
+pub fn install_host_block(hosts: &str, block: &str) -> Result<PathBuf> {
+    let home = std::env::home_dir().ok_or_else(|| CliError::Message("there is no home folder; set HOME".into()))?;
     let file = home.join(".ssh/config");
     // The file may be a link into a repository of dotfiles.
     let target = file.canonicalize().unwrap_or(file.clone());
     let contents = match fs::read(&target) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-        read => read.map_err(failed(&file))?,
+        read => read.map_err(file_error(&file))?,
     };
     let earlier_permissions = fs::metadata(&target).map(|metadata| metadata.permissions());
-    private_file::write(&target, with_block(contents, hosts, block)).map_err(failed(&file))?;
+    private_file::write(&target, with_host_block(contents, hosts, block)).map_err(file_error(&file))?;
     if let Ok(permissions) = earlier_permissions {
-        fs::set_permissions(&target, permissions).map_err(failed(&file))?;
+        fs::set_permissions(&target, permissions).map_err(file_error(&file))?;
     }
     Ok(file)
 }
 
-fn with_block(mut contents: Vec<u8>, hosts: &str, block: &str) -> Vec<u8> {
+fn with_host_block(mut contents: Vec<u8>, hosts: &str, block: &str) -> Vec<u8> {
     let first_line = format!("# Start of what `yard ssh-config --install` wrote for {hosts}");
     let last_line = format!("# End of what `yard ssh-config --install` wrote for {hosts}");
     if let Some(start) = memmem::find(&contents, first_line.as_bytes())
@@ -50,8 +50,8 @@ mod tests {
     #[test]
     fn a_second_install_replaces_the_first_and_keeps_the_users_bytes() {
         let own = b"User \xe9ve\r\nHost *\n  ProxyCommand false".to_vec();
-        let twice = with_block(with_block(own.clone(), "*.yard", "old"), "*.yard", "new");
-        assert_eq!(twice, with_block(own.clone(), "*.yard", "new"));
+        let twice = with_host_block(with_host_block(own.clone(), "*.yard", "old"), "*.yard", "new");
+        assert_eq!(twice, with_host_block(own.clone(), "*.yard", "new"));
         assert!(twice.ends_with(&own));
     }
 }

@@ -6,21 +6,21 @@ mod login;
 
 use std::{path::PathBuf, process::ExitCode};
 
-pub use keys::{Keys, Passphrase};
-pub use login::{Login, forget_token};
+pub use keys::{PassphraseFlag, SshKeyCommand};
+pub use login::{OpenSshLogin, delete_saved_ssh_token};
 
-use self::login::{SUFFIX, host};
+use self::login::{HOST_SUFFIX, ssh_host_name};
 use super::{
-    Client, Common, Endpoint, Failure, Result,
-    client::given,
-    exec::Which,
-    forward::carry,
-    print::{self, short},
+    ApiClient, CliError, ConnectionSettings, GlobalFlags, Result,
+    client::trimmed_non_empty,
+    exec::ReplicaArgs,
+    forward::run_tunnel,
+    print::{self, abbreviate_id},
 };
-use crate::{domain::lifecycle::refusal, proto::*};
+use crate::{domain::lifecycle::wrong_state_error, proto::*};
 
 /// OpenSSH's defaults for what a user's own `Host *` block may change in a way that would break the login.
-const OVERRIDES: [&str; 7] = [
+const RESTORED_OPENSSH_DEFAULTS: [&str; 7] = [
     "CanonicalizeHostname no",
     "HostKeyAlgorithms ssh-ed25519",
     "PubkeyAcceptedKeyTypes +ssh-ed25519",
@@ -31,90 +31,96 @@ const OVERRIDES: [&str; 7] = [
 ];
 
 #[derive(clap::Args)]
-pub struct Ssh {
+pub struct SshArgs {
     #[command(flatten)]
-    pub which: Which,
+    pub which: ReplicaArgs,
     /// Print the ssh command instead of running it
     #[arg(long)]
     show_command: bool,
     #[command(flatten)]
-    passphrase: Passphrase,
+    passphrase: PassphraseFlag,
     /// Options and a command for ssh
     #[arg(last = true, value_name = "SSH ARGS")]
     arguments: Vec<String>,
 }
 
-impl Ssh {
-    pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
-        let (task, replica) = (client.task(&self.which.id).await?, &self.which.replica);
-        let found = task.replica(replica).map_err(|missing| Failure::Input(missing.to_string()))?;
+impl SshArgs {
+    pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
+        let (task, replica) = (client.get_task(&self.which.id).await?, &self.which.replica);
+        let found = task.replica(replica).map_err(|missing| CliError::Message(missing.to_string()))?;
         let runs = task.state().is_live() && found.is_some_and(|replica| replica.state() == ReplicaState::Running);
         if task.state().has_ended() || !(runs || self.show_command) {
-            return Err(Failure::Input(refusal(&task, "only a replica that runs can be entered").to_string()));
+            return Err(CliError::Message(
+                wrong_state_error(&task, "only a replica that runs can be entered").to_string(),
+            ));
         }
-        let login = Login::prepare(client, &self.passphrase).await?;
+        let login = OpenSshLogin::prepare(client, &self.passphrase).await?;
         if !self.show_command {
-            return login.run(&task.id, replica, &self.arguments).await;
+            return login.run_ssh(&task.id, replica, &self.arguments).await;
         }
-        let words = login.lasting()?.arguments(&task.id, replica, &self.arguments)?;
-        print::line(format_args!("ssh {}", login::shell_words(&words)?))?;
+        let words = login.persist_env_token()?.ssh_arguments(&task.id, replica, &self.arguments)?;
+        print::stdout_line(format_args!("ssh {}", login::join_shell_words(&words)?))?;
         Ok(ExitCode::SUCCESS)
     }
 }
 
 #[derive(clap::Args)]
-pub struct Config {
+pub struct SshConfigArgs {
     /// A task to name, for editors that list hosts [default: any, as ID.yard or REPLICA.ID.yard]
     id: Option<String>,
     /// Put the block at the top of ~/.ssh/config, in place of an earlier one, instead of printing it
     #[arg(long)]
     install: bool,
     #[command(flatten)]
-    passphrase: Passphrase,
+    passphrase: PassphraseFlag,
     #[command(flatten)]
-    pub common: Common,
+    pub common: GlobalFlags,
 }
 
-impl Config {
-    pub async fn execute(&self, client: &Client) -> Result<ExitCode> {
+impl SshConfigArgs {
+    pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
         let (hosts, host_name) = match &self.id {
-            Some(id) => client.task(id).await.map(|task| (host(short(&task.id), ""), host(&task.id, "")))?,
-            None => (format!("*{SUFFIX}"), "%h".into()),
+            Some(id) => client
+                .get_task(id)
+                .await
+                .map(|task| (ssh_host_name(abbreviate_id(&task.id), ""), ssh_host_name(&task.id, "")))?,
+            None => (format!("*{HOST_SUFFIX}"), "%h".into()),
         };
-        let options = Login::prepare(client, &self.passphrase).await?.lasting()?.options()?;
+        let options = OpenSshLogin::prepare(client, &self.passphrase).await?.persist_env_token()?.ssh_options()?;
         let options = String::from_iter(options.iter().map(|(name, value)| format!("\n  {name} {value}")));
-        let block = format!("Host {hosts}\n  HostName {host_name}{options}\n  {}", OVERRIDES.join("\n  "));
+        let block =
+            format!("Host {hosts}\n  HostName {host_name}{options}\n  {}", RESTORED_OPENSSH_DEFAULTS.join("\n  "));
         if self.install {
-            let file = config_file::install(&hosts, &block)?;
-            print::note(format_args!("Installed the block for {hosts} in {}.", file.display()));
+            let file = config_file::install_host_block(&hosts, &block)?;
+            print::stderr_line(format_args!("Installed the block for {hosts} in {}.", file.display()));
         } else {
             // The file that this is appended to may lack its last line feed.
-            print::line(format_args!("\n{block}"))?;
+            print::stdout_line(format_args!("\n{block}"))?;
         }
         Ok(ExitCode::SUCCESS)
     }
 }
 
 #[derive(clap::Args)]
-pub struct Proxy {
+pub struct SshProxyArgs {
     /// ID.yard or REPLICA.ID.yard
     host: String,
     /// Holds the token; YARD_TOKEN may be for another server, and counts only without it
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
     #[command(flatten)]
-    pub common: Common,
+    pub common: GlobalFlags,
 }
 
-impl Proxy {
-    pub async fn execute(&self, mut endpoint: Endpoint) -> Result<ExitCode> {
-        let saved = self.token_file.as_ref().and_then(|file| given(crate::text_file::read(file).ok()));
+impl SshProxyArgs {
+    pub async fn execute(&self, mut endpoint: ConnectionSettings) -> Result<ExitCode> {
+        let saved = self.token_file.as_ref().and_then(|file| trimmed_non_empty(crate::text_file::read(file).ok()));
         endpoint.token = saved.or(endpoint.token);
-        let name = self.host.strip_suffix(SUFFIX).unwrap_or(&self.host);
+        let name = self.host.strip_suffix(HOST_SUFFIX).unwrap_or(&self.host);
         let (replica, id) = name.split_once('.').unwrap_or(("", name));
         let first =
             TunnelRequest { task_id: id.into(), replica: replica.into(), ssh: true, ..TunnelRequest::default() };
-        carry(&Client::new(&endpoint)?, first, tokio::io::stdin(), tokio::io::stdout()).await?;
+        run_tunnel(&ApiClient::new(&endpoint)?, first, tokio::io::stdin(), tokio::io::stdout()).await?;
         Ok(ExitCode::SUCCESS)
     }
 }

@@ -4,87 +4,99 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use super::{Driver, each};
+use super::{AttemptReconciler, map_concurrently};
 use crate::{
-    control::{Control, Setback, checkpoint_resume},
+    control::{ControlLoopError, Controller, checkpoint_resume},
     domain::{
-        checkpoints::LATEST_VARIABLE,
-        lifecycle::{Cause, Sighting},
+        checkpoints::LATEST_CHECKPOINT_VARIABLE,
+        lifecycle::{Cause, ReplicaObservation},
         report,
     },
-    launcher::{Clearance, Given, Handle, LaunchError, Look},
+    launcher::{LaunchError, LeadershipCheck, ObserveOptions, ReplicaHandle, StartParameters},
     proto::{Reason, ReplicaState, TaskKind, TaskState},
-    store::Source,
+    store::ReplicaLogId,
 };
 
 /// Between so many, a kill or a refusal is noticed.
-const PER_ROUND: usize = 64;
+const LAUNCH_BATCH_SIZE: usize = 64;
 /// How much later than a failure its cause may be seen. A kubelet looks at its containers once a second.
-const LAG: Duration = Duration::from_secs(2);
+const ROOT_CAUSE_WAIT: Duration = Duration::from_secs(2);
 
-fn sighting_of(started: &Result<(), LaunchError>) -> Sighting {
+fn observation_from_launch(started: &Result<(), LaunchError>) -> ReplicaObservation {
     match started {
-        Ok(()) => Sighting { state: ReplicaState::Created, ..Sighting::default() },
-        Err(LaunchError::Permanent(cause)) => Sighting::ended(cause.clone()),
+        Ok(()) => ReplicaObservation { state: ReplicaState::Created, ..ReplicaObservation::default() },
+        Err(LaunchError::Permanent(cause)) => ReplicaObservation::ended(cause.clone()),
         Err(LaunchError::Transient(why) | LaunchError::Forbidden(why)) => {
             let obstacle = Cause::new(Reason::LauncherUnavailable, format!("is not created yet, since {why}"));
-            Sighting { obstacle: Some(obstacle), ..Sighting::default() }
+            ReplicaObservation { start_obstacle: Some(obstacle), ..ReplicaObservation::default() }
         }
     }
 }
 
 #[async_trait::async_trait]
-impl Clearance for Control {
-    async fn check(&self) -> Result<(), LaunchError> {
-        self.store.confirm_term().await.map_err(|error| LaunchError::Transient(error.for_clients()))
+impl LeadershipCheck for Controller {
+    async fn confirm_still_leader(&self) -> Result<(), LaunchError> {
+        self.store.confirm_term().await.map_err(|error| LaunchError::Transient(error.client_message()))
     }
 }
 
-impl Driver {
-    fn given(&self, replica: &Handle) -> Given {
+impl AttemptReconciler {
+    fn launch_inputs(&self, replica: &ReplicaHandle) -> StartParameters {
         let keys = self.control.store.keys();
         let variables = [
-            (report::TOKEN_VARIABLE, keys.report_token(&Source { attempt: self.id, replica: replica.replica.clone() })),
-            (report::ADDRESS_VARIABLE, self.control.settings.report_address.clone().unwrap_or_default()),
-            (LATEST_VARIABLE, self.attempt().map_or("", |attempt| attempt.latest_checkpoint()).to_owned()),
+            (
+                report::REPORT_TOKEN_VARIABLE,
+                keys.report_token(&ReplicaLogId { attempt: self.id, replica: replica.replica.clone() }),
+            ),
+            (report::REPORT_ADDRESS_VARIABLE, self.control.settings.report_address.clone().unwrap_or_default()),
+            (LATEST_CHECKPOINT_VARIABLE, self.attempt().map_or("", |attempt| attempt.latest_checkpoint()).to_owned()),
         ];
         let variables =
             variables.into_iter().filter(|(_, value)| self.task.kind() == TaskKind::Job && !value.is_empty());
-        Given {
-            token: keys.notebook_token(self.id),
-            clearance: Some(self.control.clone()),
+        StartParameters {
+            notebook_token: keys.notebook_token(self.id),
+            leadership_check: Some(self.control.clone()),
             env: variables.map(|(name, value)| (name.to_owned(), value)).collect(),
         }
     }
 
     /// Returns whether there is more to launch.
-    pub(super) async fn launch(&mut self) -> Result<bool, Setback> {
+    pub(super) async fn launch_pending_replicas(&mut self) -> Result<bool, ControlLoopError> {
         let pending = self.replicas().filter(|(_, replica, _)| replica.state() == ReplicaState::Pending);
         let mut pending = Vec::from_iter(pending.map(|(position, ..)| position));
-        if pending.is_empty() || self.task.state() != TaskState::Starting || checkpoint_resume::is_due(&self.task) {
+        if pending.is_empty()
+            || self.task.state() != TaskState::Starting
+            || checkpoint_resume::needs_checkpoint_lookup(&self.task)
+        {
             self.intent = None;
             return Ok(false);
         }
-        let later = pending.split_off(pending.len().min(PER_ROUND));
+        let later = pending.split_off(pending.len().min(LAUNCH_BATCH_SIZE));
         let (launcher, is_first_round) = (self.control.launcher.clone(), self.intent.is_none());
-        let gathered =
-            if is_first_round && self.handles.len() > 1 { launcher.gather(&self.handles[0]).await } else { Ok(()) };
+        let gathered = if is_first_round && self.handles.len() > 1 {
+            launcher.create_peer_service(&self.handles[0]).await
+        } else {
+            Ok(())
+        };
         if is_first_round && gathered.is_ok() {
-            self.intent = Some(self.control.store.intent(self.id).await?.unwrap_or_default());
+            self.intent = Some(self.control.store.admitted_attempt(self.id).await?.unwrap_or_default());
         }
         let outcomes = match &self.intent {
             None => vec![gathered],
             Some(intent) => {
                 let start = |position: usize| {
                     let (launcher, handle) = (&launcher, &self.handles[position]);
-                    let (definition, given) =
-                        (intent.replicas.get(position).map_or("", |replica| &replica.definition), self.given(handle));
-                    async move { launcher.start(handle, definition, &given).await }
+                    let (definition, given) = (
+                        intent.replicas.get(position).map_or("", |replica| &replica.definition),
+                        self.launch_inputs(handle),
+                    );
+                    async move { launcher.start_replica(handle, definition, &given).await }
                 };
-                each(pending.clone(), start).await
+                map_concurrently(pending.clone(), start).await
             }
         };
-        self.record(pending.into_iter().zip(outcomes.iter().map(sighting_of)).collect()).await?;
+        self.record_observations(pending.into_iter().zip(outcomes.iter().map(observation_from_launch)).collect())
+            .await?;
         let passing =
             outcomes.into_iter().filter_map(Result::err).find(|error| !matches!(error, LaunchError::Permanent(_)));
         match passing {
@@ -93,34 +105,44 @@ impl Driver {
         }
     }
 
-    async fn look(&self, fresh: bool) -> Result<Vec<(usize, Sighting)>, LaunchError> {
+    async fn fetch_observations(&self, fresh: bool) -> Result<Vec<(usize, ReplicaObservation)>, LaunchError> {
         let (stopping, launcher) = (self.task.state() == TaskState::Stopping, &self.control.launcher);
-        let gone = || Sighting::ended(Cause::new(Reason::ReplicaLost, "was lost: its pod or process no longer exists"));
+        let gone = || {
+            ReplicaObservation::ended(Cause::new(Reason::ReplicaLost, "was lost: its pod or process no longer exists"))
+        };
         let mut looks = Vec::new();
         for (position, replica, handle) in self.replicas() {
             let unconfirmed = replica.state() == ReplicaState::Pending;
             if replica.state() != ReplicaState::Exited && (stopping || !unconfirmed) {
-                looks.push((position, handle.clone(), Look { stopping, fresh, unconfirmed }));
+                looks.push((
+                    position,
+                    handle.clone(),
+                    ObserveOptions {
+                        may_be_stopping: stopping,
+                        should_bypass_cache: fresh,
+                        is_start_unconfirmed: unconfirmed,
+                    },
+                ));
             }
         }
         let look = |(position, handle, look)| async move {
-            Ok((position, launcher.observe(&handle, look).await?.unwrap_or_else(gone)))
+            Ok((position, launcher.observe_replica(&handle, look).await?.unwrap_or_else(gone)))
         };
-        each(looks, look).await.into_iter().collect()
+        map_concurrently(looks, look).await.into_iter().collect()
     }
 
-    pub(super) async fn observe(&mut self, fresh: bool) -> Result<(), Setback> {
-        let mut sightings = self.look(fresh).await?;
+    pub(super) async fn observe_replicas(&mut self, fresh: bool) -> Result<(), ControlLoopError> {
+        let mut sightings = self.fetch_observations(fresh).await?;
         // The failure that caused this one may not have been seen yet.
         let may_have_cause = self.handles.len() > 1 && self.task.state() != TaskState::Stopping;
         if may_have_cause && sightings.iter().any(|(_, sighting)| sighting.has_failed()) {
-            sleep(LAG).await;
-            sightings = self.look(fresh).await?;
+            sleep(ROOT_CAUSE_WAIT).await;
+            sightings = self.fetch_observations(fresh).await?;
         }
-        self.record(sightings).await?;
+        self.record_observations(sightings).await?;
         let started = self.replicas().filter(|(_, replica, _)| replica.start_time.is_some());
         for handle in Vec::from_iter(started.map(|(.., handle)| handle.clone())) {
-            self.collectors.ensure(&self.control, handle);
+            self.log_collectors.ensure_started(&self.control, handle);
         }
         Ok(())
     }

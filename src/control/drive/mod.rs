@@ -11,139 +11,141 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::{Control, Retry, Setback, attend, collect::Collectors, courier, expose};
+use super::{ControlLoopError, Controller, RetryBackoff, attend, collect::LogCollectors, courier, expose};
 use crate::{
     domain::{
         Error,
         id::{AttemptId, TaskId},
-        lifecycle::{self, Change, Sighting},
-        spec::Spec,
+        lifecycle::{self, ReplicaObservation, TaskChange},
+        spec::ParsedSpec,
         time,
     },
-    launcher::{Exposure, Handle},
+    launcher::{ExposedPort, ReplicaHandle},
     metrics::METRICS,
     proto::{Attempt, Replica, ReplicaState, Task, TaskKind, TaskState},
 };
 
 /// Calls to the launcher that one attempt has in flight.
-const AT_ONCE: usize = 8;
+const CONCURRENT_LAUNCHER_CALLS: usize = 8;
 
 /// The outcomes, in the order of `items`.
-async fn each<T, F: Future>(items: Vec<T>, work: impl FnMut(T) -> F) -> Vec<F::Output> {
-    stream::iter(items).map(work).buffered(AT_ONCE).collect().await
+async fn map_concurrently<T, F: Future>(items: Vec<T>, work: impl FnMut(T) -> F) -> Vec<F::Output> {
+    stream::iter(items).map(work).buffered(CONCURRENT_LAUNCHER_CALLS).collect().await
 }
 
 /// Runs until it is dropped.
-pub async fn run(control: Arc<Control>, id: TaskId) {
+pub async fn run(control: Arc<Controller>, id: TaskId) {
     let turns = async {
-        let (mut bell, mut retry) = (control.store.listen(Some(id)), Retry::default());
+        let (mut bell, mut retry) = (control.store.subscribe_to_task_changes(Some(id)), RetryBackoff::default());
         loop {
-            let turn = AssertUnwindSafe(drive(&control, id)).catch_unwind().await;
+            let turn = AssertUnwindSafe(reconcile_live_attempt(&control, id)).catch_unwind().await;
             match turn.unwrap_or_else(|_| Err(Error::internal("the driver panicked"))) {
                 Ok(()) | Err(Error::NotFound(_)) => {
-                    retry = Retry::default();
-                    bell.rung().await
+                    retry = RetryBackoff::default();
+                    bell.notified().await
                 }
-                Err(error) => sleep(retry.after("drive a task", &error)).await,
+                Err(error) => sleep(retry.delay_after_failure("drive a task", &error)).await,
             }
         }
     };
     turns.instrument(tracing::info_span!("task", %id)).await;
 }
 
-async fn drive(control: &Arc<Control>, id: TaskId) -> Result<(), Error> {
-    let mut changed = control.store.listen(Some(id));
-    let task = control.store.task(id).await?;
+async fn reconcile_live_attempt(control: &Arc<Controller>, id: TaskId) -> Result<(), Error> {
+    let mut changed = control.store.subscribe_to_task_changes(Some(id));
+    let task = control.store.get_task(id).await?;
     let Some(attempt) = task.attempts.last().filter(|_| task.state().is_live()) else { return Ok(()) };
-    let mut driver = Driver {
+    let mut driver = AttemptReconciler {
         control: control.clone(),
         id: AttemptId { task: id, number: attempt.number },
-        handles: Handle::all(id, attempt),
-        spec: Spec::parse_part(task.spec.clone().unwrap_or_default()).ok(),
-        collectors: Collectors::default(),
+        handles: ReplicaHandle::all_in_attempt(id, attempt),
+        spec: ParsedSpec::parse_partial(task.spec.clone().unwrap_or_default()).ok(),
+        log_collectors: LogCollectors::default(),
         intent: None,
-        courier: None,
-        attendant: None,
-        exposer: None,
-        phase: (Phase::Launching, Instant::now()),
-        refused: None,
+        delivery_loop: None,
+        probe_loop: None,
+        port_exposure_loop: None,
+        phase: (ReconcilerPhase::Launching, Instant::now()),
+        misplaced_since: None,
         chief_succeeded_at: None,
         task,
     };
-    let (mut news, mut retry) = (control.launcher.news().attempts.listen(driver.id), Retry::default());
+    let (mut news, mut retry) =
+        (control.launcher.notifications().attempt_changes.subscribe(driver.id), RetryBackoff::default());
     let mut nodes = control.launcher.capacity();
-    while driver.task.runs(driver.id.number) {
-        let wait = match driver.step().await {
+    while driver.task.is_live_attempt(driver.id.number) {
+        let wait = match driver.reconcile_once().await {
             Ok(wait) => {
-                retry = Retry::default();
+                retry = RetryBackoff::default();
                 wait
             }
             Err(setback) => {
                 // Recording a setback rings the bell too, so only a change of state cuts the wait short.
-                let (until, state) = (Instant::now() + retry.after("drive a task", &setback), driver.task.state());
-                while driver.task.state() == state && timeout_at(until, changed.rung()).await.is_ok() {
-                    driver.reload().await;
+                let (until, state) =
+                    (Instant::now() + retry.delay_after_failure("drive a task", &setback), driver.task.state());
+                while driver.task.state() == state && timeout_at(until, changed.notified()).await.is_ok() {
+                    driver.reload_task().await;
                 }
                 Duration::ZERO
             }
         };
         tokio::select! {
             biased;
-            () = changed.rung() => driver.reload().await,
-            () = news.rung() => {}
+            () = changed.notified() => driver.reload_task().await,
+            () = news.notified() => {}
             Ok(()) = nodes.changed(), if driver.task.state() == TaskState::Stopping => {}
-            () = driver.collectors.one_finished() => {}
-            () = sleep(wait) => driver.reload().await,
+            () = driver.log_collectors.wait_for_any_to_finish() => {}
+            () = sleep(wait) => driver.reload_task().await,
         }
     }
     Ok(())
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Phase {
+enum ReconcilerPhase {
     Launching,
-    Signalled,
+    StopSignalled,
     Removing,
 }
 
-struct Driver {
-    control: Arc<Control>,
+struct AttemptReconciler {
+    control: Arc<Controller>,
     id: AttemptId,
     task: Task,
-    handles: Vec<Handle>,
-    spec: Option<Spec>,
-    collectors: Collectors,
+    handles: Vec<ReplicaHandle>,
+    spec: Option<ParsedSpec>,
+    log_collectors: LogCollectors,
     /// With its definitions, while some replicas are still to be launched.
     intent: Option<Attempt>,
     /// Runs while the task is STARTING, if it needs one.
-    courier: Option<AbortOnDropHandle<()>>,
+    delivery_loop: Option<AbortOnDropHandle<()>>,
     /// These two run while the task is RUNNING, if it needs them.
-    attendant: Option<AbortOnDropHandle<()>>,
-    exposer: Option<AbortOnDropHandle<()>>,
+    probe_loop: Option<AbortOnDropHandle<()>>,
+    port_exposure_loop: Option<AbortOnDropHandle<()>>,
     /// Deadlines count from when this server began a phase: its own downtime is no replica's fault.
-    phase: (Phase, Instant),
+    phase: (ReconcilerPhase, Instant),
     /// Since when a replica has been `misplaced`.
-    refused: Option<Instant>,
+    misplaced_since: Option<Instant>,
     /// Since when the job has only been waiting for its evaluator.
     chief_succeeded_at: Option<Instant>,
 }
 
-impl Drop for Driver {
+impl Drop for AttemptReconciler {
     /// A create that timed out may land at any moment, also while nobody listens.
     fn drop(&mut self) {
-        self.handles.drain(..).for_each(|replica| self.control.launcher.news().strays.add(replica));
+        self.handles.drain(..).for_each(|replica| self.control.launcher.notifications().possible_orphans.add(replica));
     }
 }
 
-impl Driver {
+impl AttemptReconciler {
     /// The collectors go on meanwhile.
-    async fn reload(&mut self) {
-        let mut retry = Retry::default();
+    async fn reload_task(&mut self) {
+        let mut retry = RetryBackoff::default();
         self.task = loop {
-            match self.control.store.task(self.id.task).await {
+            match self.control.store.get_task(self.id.task).await {
                 Ok(task) => break task,
                 Err(Error::NotFound(_)) => break Task::default(),
-                Err(error) => sleep(retry.after("read a task", &error)).await,
+                Err(error) => sleep(retry.delay_after_failure("read a task", &error)).await,
             }
         }
     }
@@ -152,40 +154,40 @@ impl Driver {
         self.task.attempts.last()
     }
 
-    fn replicas(&self) -> impl Iterator<Item = (usize, &Replica, &Handle)> {
+    fn replicas(&self) -> impl Iterator<Item = (usize, &Replica, &ReplicaHandle)> {
         let replicas = self.attempt().into_iter().flat_map(|attempt| &attempt.replicas);
         replicas.zip(&self.handles).enumerate().map(|(position, (replica, handle))| (position, replica, handle))
     }
 
-    fn unended(&self) -> Vec<(usize, Handle)> {
+    fn unexited_replicas(&self) -> Vec<(usize, ReplicaHandle)> {
         let unended = self.replicas().filter(|(_, replica, _)| replica.state() != ReplicaState::Exited);
         unended.map(|(position, _, handle)| (position, handle.clone())).collect()
     }
 
     /// Returns how long nothing needs doing, unless there is news.
-    async fn step(&mut self) -> Result<Duration, Setback> {
-        let overdue = self.time_left().is_zero();
-        let launched = self.launch().await;
+    async fn reconcile_once(&mut self) -> Result<Duration, ControlLoopError> {
+        let overdue = self.time_until_deadline().is_zero();
+        let launched = self.launch_pending_replicas().await;
         if launched.is_ok() {
-            self.observe(overdue).await?;
+            self.observe_replicas(overdue).await?;
         }
-        self.refused = self.misplaced().map(|_| self.refused.unwrap_or_else(Instant::now));
+        self.misplaced_since = self.misplaced_replica().map(|_| self.misplaced_since.unwrap_or_else(Instant::now));
         if self.task.has_chief_succeeded() {
             self.chief_succeeded_at.get_or_insert_with(Instant::now);
         }
-        if overdue && self.time_left().is_zero() {
-            self.expire().await?;
+        if overdue && self.time_until_deadline().is_zero() {
+            self.handle_missed_deadline().await?;
         }
         let has_more = launched?;
-        self.keep_company();
+        self.sync_background_loops();
         if self.task.state() == TaskState::Stopping {
-            self.stop().await?;
+            self.stop_and_remove_replicas().await?;
         }
-        Ok(if has_more { Duration::ZERO } else { self.time_left() })
+        Ok(if has_more { Duration::ZERO } else { self.time_until_deadline() })
     }
 
-    fn keep_company(&mut self) {
-        fn keep(
+    fn sync_background_loops(&mut self) {
+        fn spawn_or_abort(
             slot: &mut Option<AbortOnDropHandle<()>>,
             needed: bool,
             work: impl Future<Output = ()> + Send + 'static,
@@ -195,58 +197,76 @@ impl Driver {
         }
         let (runs, control) = (self.task.state() == TaskState::Running, || self.control.clone());
         let starts = self.task.state() == TaskState::Starting;
-        keep(&mut self.courier, starts && courier::is_needed(&self.task), courier::run(control(), self.id));
-        keep(&mut self.attendant, runs && self.task.kind() != TaskKind::Job, attend::run(control(), self.id));
-        keep(&mut self.exposer, runs && !Exposure::all(&self.task).is_empty(), expose::run(control(), self.id));
+        spawn_or_abort(
+            &mut self.delivery_loop,
+            starts && courier::needs_delivery(&self.task),
+            courier::run(control(), self.id),
+        );
+        spawn_or_abort(
+            &mut self.probe_loop,
+            runs && self.task.kind() != TaskKind::Job,
+            attend::run(control(), self.id),
+        );
+        spawn_or_abort(
+            &mut self.port_exposure_loop,
+            runs && !ExposedPort::all_in_latest_attempt(&self.task).is_empty(),
+            expose::run(control(), self.id),
+        );
     }
 
     /// Writes only what changes the task: most news is none.
-    async fn commit(&mut self, change: Change) -> Result<(), Error> {
+    async fn commit_change(&mut self, change: TaskChange) -> Result<(), Error> {
         let mut changed = self.task.clone();
         lifecycle::apply(&mut changed, change.clone(), self.control.settings.retry_rules(), Timestamp::now())?;
         if changed != self.task {
-            let before = std::mem::replace(&mut self.task, self.control.store.apply(self.id.task, change).await?);
+            let before =
+                std::mem::replace(&mut self.task, self.control.store.apply_change(self.id.task, change).await?);
             let admitted = time::from_proto(self.attempt().and_then(|attempt| attempt.create_time));
             let has_started =
                 before.state() == TaskState::Starting && self.attempt().is_some_and(|it| it.start_time.is_some());
             if let Some(admitted) = admitted.filter(|_| has_started) {
-                METRICS.launch_times.observe(time::until(Timestamp::now(), admitted).as_secs_f64());
+                METRICS.launch_durations.observe(time::duration_until(Timestamp::now(), admitted).as_secs_f64());
             }
         }
         Ok(())
     }
 
-    async fn record(&mut self, sightings: Vec<(usize, Sighting)>) -> Result<(), Error> {
-        self.commit(Change::Observe { attempt: self.id.number, sightings }).await
+    async fn record_observations(&mut self, sightings: Vec<(usize, ReplicaObservation)>) -> Result<(), Error> {
+        self.commit_change(TaskChange::Observe { attempt: self.id.number, observations: sightings }).await
     }
 
     /// The outcome and the whole log are stored before anything is removed.
-    async fn stop(&mut self) -> Result<(), Setback> {
+    async fn stop_and_remove_replicas(&mut self) -> Result<(), ControlLoopError> {
         self.abandon_unreachable_replicas().await?;
-        let unended = self.unended();
-        if self.phase.0 == Phase::Launching {
+        let unended = self.unexited_replicas();
+        if self.phase.0 == ReconcilerPhase::Launching {
             let launcher = &self.control.launcher;
-            let stop = |(_, handle)| async move { launcher.stop(&handle).await };
-            each(unended.clone(), stop).await.into_iter().collect::<Result<(), _>>()?;
-            for (handle, exposure) in Exposure::all(&self.task) {
-                self.control.launcher.conceal(&handle, &exposure).await?;
+            let stop = |(_, handle)| async move { launcher.stop_replica(&handle).await };
+            map_concurrently(unended.clone(), stop).await.into_iter().collect::<Result<(), _>>()?;
+            for (handle, exposure) in ExposedPort::all_in_latest_attempt(&self.task) {
+                self.control.launcher.unexpose(&handle, &exposure).await?;
             }
-            self.phase = (Phase::Signalled, Instant::now());
+            self.phase = (ReconcilerPhase::StopSignalled, Instant::now());
         }
-        if !unended.is_empty() || !self.collectors.is_done() {
+        if !unended.is_empty() || !self.log_collectors.is_done() {
             return Ok(());
         }
         let launcher = &self.control.launcher;
-        let removed = each(self.handles.clone(), |handle| async move { launcher.remove(&handle, false).await }).await;
+        let removed =
+            map_concurrently(
+                self.handles.clone(),
+                |handle| async move { launcher.remove_replica(&handle, false).await },
+            )
+            .await;
         let gone = removed.into_iter().try_fold(true, |all, gone| gone.map(|gone| all && gone))?;
-        if self.phase.0 == Phase::Signalled {
-            self.phase = (Phase::Removing, Instant::now());
+        if self.phase.0 == ReconcilerPhase::StopSignalled {
+            self.phase = (ReconcilerPhase::Removing, Instant::now());
         }
         if gone {
             if let [first, _, ..] = self.handles.as_slice() {
-                self.control.launcher.disperse(first).await?;
+                self.control.launcher.delete_peer_service(first).await?;
             }
-            self.commit(Change::Release { attempt: self.id.number }).await?;
+            self.commit_change(TaskChange::ReleaseAttempt { attempt: self.id.number }).await?;
         }
         Ok(())
     }

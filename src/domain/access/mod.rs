@@ -7,14 +7,17 @@ mod views;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-pub use tasks::{Command, Errand, Inside, NewPort, Order, TaskHead, Upload, Visible, Visit};
-pub use views::{AuditLog, Diagnosis};
+pub use tasks::{
+    AddCommandAccess, AddPortAccess, CodeUploadAccess, EndpointAccess, ExecAccess, TaskIdentity, TaskOperation,
+    TaskOperationAccess, VisibleTasks,
+};
+pub use views::{AuditLogAccess, DiagnosisAccess};
 
 use super::{
     Error, Result,
-    audit::Deed,
+    audit::AuditEntry,
     directory::Directory,
-    external::Claimed,
+    external::ExternalIdentity,
     quoted, time,
     vc::{DEFAULT_VC, Vc},
 };
@@ -29,7 +32,7 @@ pub struct Caller {
     /// Whether `expiry` is the user's `session_expire_time`, which moves while the call lasts.
     is_browser_session: bool,
     /// The RPC that they are calling.
-    call: &'static str,
+    rpc_name: &'static str,
     directory: Arc<Directory>,
 }
 
@@ -37,7 +40,7 @@ pub struct Caller {
 #[derive(Debug, Clone)]
 pub struct Permit<T> {
     user: String,
-    call: &'static str,
+    rpc_name: &'static str,
     subject: T,
 }
 
@@ -51,14 +54,14 @@ impl<T> Permit<T> {
     }
 
     /// What the audit log says of acting on it.
-    pub fn deed(&self, target: String) -> Deed {
-        Deed::new(&self.user, self.call, target)
+    pub fn audit_entry(&self, target: String) -> AuditEntry {
+        AuditEntry::new(&self.user, self.rpc_name, target)
     }
 }
 
 impl Caller {
     /// The holder of the token with that id.
-    pub fn with_token(directory: Arc<Directory>, id: &str, now: Timestamp) -> Result<Self> {
+    pub fn from_token(directory: Arc<Directory>, id: &str, now: Timestamp) -> Result<Self> {
         let unknown = Error::Unauthenticated("this server does not know that token, or it was revoked");
         let token = directory.tokens.get(&[id]).ok_or(unknown)?.clone();
         if time::from_proto(token.expire_time).is_some_and(|end| end <= now) {
@@ -69,26 +72,30 @@ impl Caller {
                 "the database was restored, so that token is refused until an admin runs `yard token confirm`",
             ));
         }
-        let caller = Self::named(directory, &token.user)?;
+        let caller = Self::from_user_name(directory, &token.user)?;
         Ok(Self { expiry: time::from_proto(token.expire_time), token: Some(token), ..caller })
     }
 
     /// A user whom another system vouches for, and whom the directory has learnt of.
-    pub fn vouched_for(directory: Arc<Directory>, claimed: &Claimed, now: Timestamp) -> Result<Self> {
-        Self::named(directory, &claimed.user)?.until(claimed.expiry, now)
+    pub fn from_external_identity(
+        directory: Arc<Directory>,
+        claimed: &ExternalIdentity,
+        now: Timestamp,
+    ) -> Result<Self> {
+        Self::from_user_name(directory, &claimed.user)?.with_expiry(claimed.expiry, now)
     }
 
     /// The caller behind the browser cookie of a user from another identity system. Fails once that user's
     /// `session_expire_time` has passed.
-    pub fn with_browser_session(directory: Arc<Directory>, user: &str, now: Timestamp) -> Result<Self> {
+    pub fn from_browser_session(directory: Arc<Directory>, user: &str, now: Timestamp) -> Result<Self> {
         let expiry = directory.user(user).and_then(|user| time::from_proto(user.session_expire_time));
         if expiry.is_none_or(|end| end <= now) {
             return Err(Error::Unauthenticated("this login has lapsed; run `yard open ID` again"));
         }
-        Ok(Self { expiry, is_browser_session: true, ..Self::named(directory, user)? })
+        Ok(Self { expiry, is_browser_session: true, ..Self::from_user_name(directory, user)? })
     }
 
-    fn until(self, expiry: Option<Timestamp>, now: Timestamp) -> Result<Self> {
+    fn with_expiry(self, expiry: Option<Timestamp>, now: Timestamp) -> Result<Self> {
         if expiry.is_some_and(|end| end <= now) {
             return Err(Error::Unauthenticated("those credentials have expired; get new ones"));
         }
@@ -96,25 +103,32 @@ impl Caller {
     }
 
     /// A user who is known by other means than a token.
-    pub fn named(directory: Arc<Directory>, user: &str) -> Result<Self> {
+    pub fn from_user_name(directory: Arc<Directory>, user: &str) -> Result<Self> {
         if directory.user(user).is_none_or(|user| user.disabled) {
             return Err(Error::Unauthenticated("that user is disabled; ask an admin"));
         }
-        Ok(Self { user: user.to_owned(), token: None, expiry: None, is_browser_session: false, call: "", directory })
+        Ok(Self {
+            user: user.to_owned(),
+            token: None,
+            expiry: None,
+            is_browser_session: false,
+            rpc_name: "",
+            directory,
+        })
     }
 
     /// The same caller under a newer directory, unless that has shut them out.
-    pub fn renewed(&self, directory: Arc<Directory>, now: Timestamp) -> Result<Self> {
+    pub fn revalidate(&self, directory: Arc<Directory>, now: Timestamp) -> Result<Self> {
         let caller = match &self.token {
-            Some(token) => Self::with_token(directory, &token.id, now),
-            None if self.is_browser_session => Self::with_browser_session(directory, &self.user, now),
-            None => Self::named(directory, &self.user)?.until(self.expiry, now),
+            Some(token) => Self::from_token(directory, &token.id, now),
+            None if self.is_browser_session => Self::from_browser_session(directory, &self.user, now),
+            None => Self::from_user_name(directory, &self.user)?.with_expiry(self.expiry, now),
         };
-        Ok(caller?.calling(self.call))
+        Ok(caller?.with_rpc_name(self.rpc_name))
     }
 
-    pub fn calling(self, call: &'static str) -> Self {
-        Self { call, ..self }
+    pub fn with_rpc_name(self, call: &'static str) -> Self {
+        Self { rpc_name: call, ..self }
     }
 
     pub fn user(&self) -> &str {
@@ -136,70 +150,76 @@ impl Caller {
     }
 
     /// What the audit log says of this call.
-    pub fn deed(&self, target: String) -> Deed {
-        Deed::new(&self.user, self.call, target)
+    pub fn audit_entry(&self, target: String) -> AuditEntry {
+        AuditEntry::new(&self.user, self.rpc_name, target)
     }
 
     /// A deed for the log of the virtual cluster that `vc` stands for, whether or not the caller may use that.
-    pub fn deed_in(&self, vc: &str, target: String) -> Deed {
-        self.deed(target).within(self.vc_name(vc).ok().and_then(|name| self.directory.vc(name)))
+    pub fn audit_entry_in_vc(&self, vc: &str, target: String) -> AuditEntry {
+        self.audit_entry(target).in_vc(self.resolve_vc_name(vc).ok().and_then(|name| self.directory.vc(name)))
     }
 
-    pub(super) fn permit<T>(&self, subject: T) -> Permit<T> {
-        Permit { user: self.user.clone(), call: self.call, subject }
+    pub(super) fn issue_permit<T>(&self, subject: T) -> Permit<T> {
+        Permit { user: self.user.clone(), rpc_name: self.rpc_name, subject }
     }
 
     /// On a virtual cluster, or with `""` on the cluster.
-    pub fn level(&self, vc: &str) -> Level {
-        Level::of(self.directory.grant(&self.user, vc))
+    pub fn level_on(&self, vc: &str) -> Level {
+        Level::from_ace(self.directory.highest_grant(&self.user, vc))
     }
 
     /// `to` completes "only a cluster admin may".
-    pub(super) fn be_cluster_admin(&self, to: &str) -> Result<()> {
-        if self.level("") == Level::Admin {
+    pub(super) fn require_cluster_admin(&self, to: &str) -> Result<()> {
+        if self.level_on("") == Level::Admin {
             Ok(())
         } else {
-            Err(Error::Denied(format!("only a cluster admin may {to}")))
+            Err(Error::PermissionDenied(format!("only a cluster admin may {to}")))
         }
     }
 
     /// The user that a request means, who is the caller if it names none.
-    pub(super) fn self_or_admin<'a>(&'a self, user: &'a str, to: &str) -> Result<&'a str> {
+    pub(super) fn require_self_or_admin<'a>(&'a self, user: &'a str, to: &str) -> Result<&'a str> {
         if user.is_empty() || user == self.user {
             return Ok(&self.user);
         }
-        self.be_cluster_admin(to)?;
-        self.directory.user(user).map(|_| user).ok_or_else(|| Error::no_user(user))
+        self.require_cluster_admin(to)?;
+        self.directory.user(user).map(|_| user).ok_or_else(|| Error::user_not_found(user))
     }
 
     /// The virtual clusters that the caller may use, by name.
-    pub fn vcs(&self) -> Vec<&Vc> {
-        if self.level("") >= Level::User {
+    pub fn usable_vcs(&self) -> Vec<&Vc> {
+        if self.level_on("") >= Level::User {
             return self.directory.all_vcs().collect();
         }
-        let mut vcs: Vec<_> =
-            self.directory.grants_of(&self.user).filter_map(|ace| self.directory.vc(ace.on()[0])).collect();
+        let mut vcs: Vec<_> = self
+            .directory
+            .grants_for_user(&self.user)
+            .filter_map(|ace| self.directory.vc(ace.vc_and_task()[0]))
+            .collect();
         vcs.sort_by_key(|vc| vc.name());
         vcs.dedup_by_key(|vc| vc.id());
         vcs
     }
 
-    pub(super) fn be_a_user_somewhere(&self) -> Result<()> {
-        match self.directory.grants_of(&self.user).next() {
+    pub(super) fn require_user_of_any_vc(&self) -> Result<()> {
+        match self.directory.grants_for_user(&self.user).next() {
             Some(_) => Ok(()),
-            None => Err(Error::Denied(format!("{} is a user of no virtual cluster; ask an admin of one", self.user))),
+            None => Err(Error::PermissionDenied(format!(
+                "{} is a user of no virtual cluster; ask an admin of one",
+                self.user
+            ))),
         }
     }
 
     /// The name that a request means when it may leave the virtual cluster out.
-    fn vc_name<'a>(&'a self, name: &'a str) -> Result<&'a str> {
+    fn resolve_vc_name<'a>(&'a self, name: &'a str) -> Result<&'a str> {
         if !name.is_empty() {
             return Ok(name);
-        } else if self.directory.vc(DEFAULT_VC).is_some() && self.level(DEFAULT_VC) >= Level::User {
+        } else if self.directory.vc(DEFAULT_VC).is_some() && self.level_on(DEFAULT_VC) >= Level::User {
             return Ok(DEFAULT_VC);
         }
-        self.be_a_user_somewhere()?;
-        match self.vcs().as_slice() {
+        self.require_user_of_any_vc()?;
+        match self.usable_vcs().as_slice() {
             [only] => Ok(only.name()),
             [] => Err(Error::NotFound("there is no virtual cluster; create one".into())),
             several => {
@@ -210,20 +230,22 @@ impl Caller {
     }
 
     /// The virtual cluster that a request means. An outsider is not told whether it exists.
-    pub fn vc(&self, name: &str) -> Result<&Vc> {
-        let name = self.vc_name(name)?;
-        if self.level(name) < Level::User {
+    pub fn resolve_vc(&self, name: &str) -> Result<&Vc> {
+        let name = self.resolve_vc_name(name)?;
+        if self.level_on(name) < Level::User {
             let (user, name) = (&self.user, quoted(name));
-            return Err(Error::Denied(format!("{user} is not a user of virtual cluster {name}, or there is none")));
+            return Err(Error::PermissionDenied(format!(
+                "{user} is not a user of virtual cluster {name}, or there is none"
+            )));
         }
-        self.directory.vc(name).ok_or_else(|| Error::missing("virtual cluster", name))
+        self.directory.vc(name).ok_or_else(|| Error::not_found("virtual cluster", name))
     }
 
     /// `to` completes "only an admin of the virtual cluster may".
-    pub(super) fn administered_vc(&self, name: &str, to: &str) -> Result<&Vc> {
-        match self.vc(name)? {
-            vc if self.level(vc.name()) == Level::Admin => Ok(vc),
-            vc => Err(Error::Denied(format!("only an admin of virtual cluster {} may {to}", vc.name()))),
+    pub(super) fn require_vc_admin(&self, name: &str, to: &str) -> Result<&Vc> {
+        match self.resolve_vc(name)? {
+            vc if self.level_on(vc.name()) == Level::Admin => Ok(vc),
+            vc => Err(Error::PermissionDenied(format!("only an admin of virtual cluster {} may {to}", vc.name()))),
         }
     }
 }

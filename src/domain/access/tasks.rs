@@ -15,7 +15,7 @@ use crate::{
 
 /// As much of a task as decides who may use it. It never changes. A sweep has one too, of no kind.
 #[derive(Debug, Clone, PartialEq)]
-pub struct TaskHead {
+pub struct TaskIdentity {
     pub id: TaskId,
     pub kind: TaskKind,
     pub owner: String,
@@ -23,20 +23,20 @@ pub struct TaskHead {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Command {
+pub enum TaskOperation {
     Approve,
     Pause,
     Resume,
     Kill,
     Delete,
-    Prioritize(i32),
+    SetPriority(i32),
 }
 
-impl Command {
+impl TaskOperation {
     /// What the audit log says that it is about.
-    pub fn target(self, task: impl std::fmt::Display) -> String {
+    pub fn audit_target(self, task: impl std::fmt::Display) -> String {
         match self {
-            Self::Prioritize(priority) => format!("task {task}, to priority {priority}"),
+            Self::SetPriority(priority) => format!("task {task}, to priority {priority}"),
             _ => format!("task {task}"),
         }
     }
@@ -44,175 +44,180 @@ impl Command {
 
 /// The subject of a permit to change a task.
 #[derive(Debug, Clone)]
-pub struct Order {
+pub struct TaskOperationAccess {
     pub task: TaskId,
-    pub command: Command,
+    pub operation: TaskOperation,
 }
 
 /// The subject of a permit to act inside a task, as its owner could.
 #[derive(Debug, Clone)]
-pub struct Inside(pub TaskId);
+pub struct ExecAccess(pub TaskId);
 
 /// The subject of a permit to reach a task's endpoints.
 #[derive(Debug, Clone)]
-pub struct Visit(pub TaskId);
+pub struct EndpointAccess(pub TaskId);
 
 /// The subject of a permit to have a command run in a job.
 #[derive(Debug, Clone)]
-pub struct Errand(pub TaskId);
+pub struct AddCommandAccess(pub TaskId);
 
 /// The subject of a permit to store code, which is only ever the caller's own.
 #[derive(Debug, Clone)]
-pub struct Upload;
+pub struct CodeUploadAccess;
 
 /// The subject of a permit to add an endpoint.
 #[derive(Debug, Clone)]
-pub struct NewPort(pub TaskId, pub Port);
+pub struct AddPortAccess(pub TaskId, pub Port);
 
 /// Each of these rights includes that to read the task.
 macro_rules! reading {
     ($($subject:ty),*) => {$(
         impl Permit<$subject> {
             pub fn reading(&self) -> Permit<TaskId> {
-                Permit { user: self.user.clone(), call: self.call, subject: self.subject.0 }
+                Permit { user: self.user.clone(), rpc_name: self.rpc_name, subject: self.subject.0 }
             }
         }
     )*};
 }
 
-reading!(Inside, Visit);
+reading!(ExecAccess, EndpointAccess);
 
 /// The subject of a permit to search.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Visible {
-    Everything,
-    Some {
+pub enum VisibleTasks {
+    All,
+    Restricted {
         /// Where the caller's own tasks are visible, and no others.
-        own_in: BTreeSet<VcId>,
-        all_in: BTreeSet<VcId>,
-        shared: BTreeSet<TaskId>,
+        own_tasks_in: BTreeSet<VcId>,
+        all_tasks_in: BTreeSet<VcId>,
+        shared_tasks: BTreeSet<TaskId>,
     },
 }
 
 /// The entries that reach from one user to one task.
-pub(super) struct Standing<'a> {
+pub(super) struct TaskRights<'a> {
     /// On its virtual cluster or above.
-    pub grant: Option<&'a Ace>,
-    pub share: Option<&'a Ace>,
+    pub vc_grant: Option<&'a Ace>,
+    pub task_share: Option<&'a Ace>,
     /// An owner's rights last only while they are a user of the virtual cluster.
-    pub owns: bool,
+    pub is_owner: bool,
 }
 
-impl Standing<'_> {
+impl TaskRights<'_> {
     pub fn level(&self) -> Level {
-        if self.owns { Level::Admin } else { Level::of(self.grant).max(Level::of(self.share)) }
+        if self.is_owner { Level::Admin } else { Level::from_ace(self.vc_grant).max(Level::from_ace(self.task_share)) }
     }
 }
 
 impl Caller {
-    pub(super) fn standing(&self, task: &TaskHead) -> Standing<'_> {
+    pub(super) fn rights_on_task(&self, task: &TaskIdentity) -> TaskRights<'_> {
         let vc = self.directory.vc_by_id(task.vc).map_or("", |vc| vc.name());
-        let grant = self.directory.grant(&self.user, vc);
-        let share = self.directory.share(&self.user, &task.id.to_string());
-        Standing { grant, share, owns: task.owner == self.user && grant.is_some() }
+        let grant = self.directory.highest_grant(&self.user, vc);
+        let share = self.directory.highest_share(&self.user, &task.id.to_string());
+        TaskRights { vc_grant: grant, task_share: share, is_owner: task.owner == self.user && grant.is_some() }
     }
 
-    pub fn may_read(&self, task: &TaskHead) -> Result<Permit<TaskId>> {
-        let readable = self.standing(task).level() >= Level::Collaborator;
-        if readable { Ok(self.permit(task.id)) } else { Err(Error::no_task(task.id)) }
+    pub fn authorize_read(&self, task: &TaskIdentity) -> Result<Permit<TaskId>> {
+        let readable = self.rights_on_task(task).level() >= Level::Collaborator;
+        if readable { Ok(self.issue_permit(task.id)) } else { Err(Error::task_not_found(task.id)) }
     }
 
     /// `to` completes "only its owner or an admin may".
-    pub(in crate::domain) fn manage(&self, task: &TaskHead, to: &str) -> Result<()> {
-        self.may_read(task)?;
-        match self.standing(task).level() {
+    pub(in crate::domain) fn require_owner_or_admin(&self, task: &TaskIdentity, to: &str) -> Result<()> {
+        self.authorize_read(task)?;
+        match self.rights_on_task(task).level() {
             Level::Admin => Ok(()),
-            _ => Err(Error::Denied(format!("only the owner of task {} or an admin may {to}", task.id))),
+            _ => Err(Error::PermissionDenied(format!("only the owner of task {} or an admin may {to}", task.id))),
         }
     }
 
-    pub fn may_enter(&self, task: &TaskHead) -> Result<Permit<Inside>> {
-        self.manage(task, "enter it").map(|()| self.permit(Inside(task.id)))
+    pub fn authorize_exec(&self, task: &TaskIdentity) -> Result<Permit<ExecAccess>> {
+        self.require_owner_or_admin(task, "enter it").map(|()| self.issue_permit(ExecAccess(task.id)))
     }
 
     /// A TensorBoard has no endpoint but its own, which only shows things.
-    pub fn may_visit(&self, task: &TaskHead) -> Result<Permit<Visit>> {
+    pub fn authorize_endpoint_access(&self, task: &TaskIdentity) -> Result<Permit<EndpointAccess>> {
         match task.kind {
-            TaskKind::Tensorboard => self.may_read(task).map(drop),
-            _ => self.manage(task, "see or open its endpoints"),
+            TaskKind::Tensorboard => self.authorize_read(task).map(drop),
+            _ => self.require_owner_or_admin(task, "see or open its endpoints"),
         }?;
-        Ok(self.permit(Visit(task.id)))
+        Ok(self.issue_permit(EndpointAccess(task.id)))
     }
 
-    pub fn may_add_port(&self, task: &TaskHead, mut port: Port) -> Result<Permit<NewPort>> {
-        self.manage(task, "add endpoints")?;
-        require(task.kind != TaskKind::Tensorboard, || "a TensorBoard has only its own endpoint".into()).at("id")?;
+    pub fn authorize_add_port(&self, task: &TaskIdentity, mut port: Port) -> Result<Permit<AddPortAccess>> {
+        self.require_owner_or_admin(task, "add endpoints")?;
+        require(task.kind != TaskKind::Tensorboard, || "a TensorBoard has only its own endpoint".into())
+            .at_field("id")?;
         port.check()
-            .and_then(|()| task.kind.check_port_name(&port).at("name"))
-            .map_err(|error| error.within("port"))?;
+            .and_then(|()| task.kind.check_port_name(&port).at_field("name"))
+            .map_err(|error| error.under_field("port"))?;
         port.replica.take_if(|replica| replica.is_empty());
         if let (Some(service_type), Some(vc)) = (&port.expose, self.directory.vc_by_id(task.vc)) {
             vc.check_exposure(service_type)?;
         }
-        Ok(self.permit(NewPort(task.id, port)))
+        Ok(self.issue_permit(AddPortAccess(task.id, port)))
     }
 
-    pub fn may_add_command(&self, task: &TaskHead) -> Result<Permit<Errand>> {
-        self.collaborate(task, "add commands to").map(|()| self.permit(Errand(task.id)))
+    pub fn authorize_add_command(&self, task: &TaskIdentity) -> Result<Permit<AddCommandAccess>> {
+        self.require_collaborator(task, "add commands to").map(|()| self.issue_permit(AddCommandAccess(task.id)))
     }
 
     /// `to` lacks only its object.
-    fn collaborate(&self, task: &TaskHead, to: &str) -> Result<()> {
-        self.may_read(task)?;
-        let standing = self.standing(task);
-        let allowed = Level::of(standing.grant) >= Level::Collaborator || standing.level() == Level::Admin;
+    fn require_collaborator(&self, task: &TaskIdentity, to: &str) -> Result<()> {
+        self.authorize_read(task)?;
+        let standing = self.rights_on_task(task);
+        let allowed = Level::from_ace(standing.vc_grant) >= Level::Collaborator || standing.level() == Level::Admin;
         let who = "only the owner, an admin or a collaborator of its virtual cluster";
-        require(allowed, || format!("{who} may {to} task {}", task.id)).map_err(Error::Denied)
+        require(allowed, || format!("{who} may {to} task {}", task.id)).map_err(Error::PermissionDenied)
     }
 
     /// A priority in the permit is the one that will be in effect.
-    pub fn may_order(&self, task: &TaskHead, mut command: Command) -> Result<Permit<Order>> {
-        self.may_read(task)?;
-        let on_vc = Level::of(self.standing(task).grant);
+    pub fn authorize_operation(
+        &self,
+        task: &TaskIdentity,
+        mut command: TaskOperation,
+    ) -> Result<Permit<TaskOperationAccess>> {
+        self.authorize_read(task)?;
+        let on_vc = Level::from_ace(self.rights_on_task(task).vc_grant);
         match &mut command {
-            Command::Approve if on_vc == Level::Admin => {}
-            Command::Approve => {
-                return Err(Error::Denied(format!(
+            TaskOperation::Approve if on_vc == Level::Admin => {}
+            TaskOperation::Approve => {
+                return Err(Error::PermissionDenied(format!(
                     "only an admin of its virtual cluster may approve task {}",
                     task.id
                 )));
             }
-            Command::Resume => self.collaborate(task, "resume")?,
-            Command::Pause => self.manage(task, "pause it")?,
-            Command::Kill => self.manage(task, "kill it")?,
-            Command::Delete => self.manage(task, "delete it")?,
-            Command::Prioritize(priority) => {
-                self.manage(task, "set its priority")?;
+            TaskOperation::Resume => self.require_collaborator(task, "resume")?,
+            TaskOperation::Pause => self.require_owner_or_admin(task, "pause it")?,
+            TaskOperation::Kill => self.require_owner_or_admin(task, "kill it")?,
+            TaskOperation::Delete => self.require_owner_or_admin(task, "delete it")?,
+            TaskOperation::SetPriority(priority) => {
+                self.require_owner_or_admin(task, "set its priority")?;
                 *priority = on_vc.clamp_priority(*priority);
             }
         }
-        Ok(self.permit(Order { task: task.id, command }))
+        Ok(self.issue_permit(TaskOperationAccess { task: task.id, operation: command }))
     }
 
-    pub fn may_upload(&self) -> Result<Permit<Upload>> {
-        self.be_a_user_somewhere().map(|()| self.permit(Upload))
+    pub fn authorize_code_upload(&self) -> Result<Permit<CodeUploadAccess>> {
+        self.require_user_of_any_vc().map(|()| self.issue_permit(CodeUploadAccess))
     }
 
-    pub fn may_search(&self) -> Permit<Visible> {
-        if self.level("") >= Level::Collaborator {
-            return self.permit(Visible::Everything);
+    pub fn authorize_search(&self) -> Permit<VisibleTasks> {
+        if self.level_on("") >= Level::Collaborator {
+            return self.issue_permit(VisibleTasks::All);
         }
         let (mut own_in, mut all_in) = (BTreeSet::new(), BTreeSet::new());
-        for vc in self.vcs() {
-            if self.level(vc.name()) >= Level::Collaborator { &mut all_in } else { &mut own_in }.insert(vc.id());
+        for vc in self.usable_vcs() {
+            if self.level_on(vc.name()) >= Level::Collaborator { &mut all_in } else { &mut own_in }.insert(vc.id());
         }
         // A user of the whole cluster also keeps their tasks in virtual clusters that were deleted.
-        own_in.extend((self.level("") == Level::User).then_some(VcId::ANY));
-        let shares = self.directory.shares_of(&self.user).filter(|ace| ace.level() >= Level::Collaborator);
-        self.permit(Visible::Some {
-            own_in,
-            all_in,
-            shared: shares.filter_map(|ace| ace.on()[1].parse().ok()).collect(),
+        own_in.extend((self.level_on("") == Level::User).then_some(VcId::ANY));
+        let shares = self.directory.shares_for_user(&self.user).filter(|ace| ace.level() >= Level::Collaborator);
+        self.issue_permit(VisibleTasks::Restricted {
+            own_tasks_in: own_in,
+            all_tasks_in: all_in,
+            shared_tasks: shares.filter_map(|ace| ace.vc_and_task()[1].parse().ok()).collect(),
         })
     }
 }

@@ -17,30 +17,30 @@ use jiff::Timestamp;
 use super::{
     Error, Result,
     access::Caller,
-    directory::{Directory, Entry, Row},
+    directory::{Directory, DirectoryEntry, DirectoryRow},
     error::require,
     vc::{DEFAULT_VC, VcId},
 };
 use crate::proto::{Ace, Level, Principal, Scope, Token, Toleration, User, VirtualCluster};
 
 /// The user that the first start creates.
-pub const ADMIN: &str = "admin";
+pub const ADMIN_USER: &str = "admin";
 /// Stands for whoever has the database, in entries and audit records. No user can have this name.
-pub const OPERATOR: &str = "(operator)";
+pub const OPERATOR_USER: &str = "(operator)";
 
 /// The rows of one edit. Only the rules in this module can add to them.
-pub struct Edit {
+pub struct DirectoryEdit {
     /// As it was before the edit.
     directory: Arc<Directory>,
     now: Timestamp,
-    rows: Vec<Row>,
-    retired: Option<VcId>,
-    target: Option<String>,
+    rows: Vec<DirectoryRow>,
+    deleted_vc: Option<VcId>,
+    audit_target: Option<String>,
 }
 
-impl Edit {
+impl DirectoryEdit {
     pub fn new(directory: Arc<Directory>, now: Timestamp) -> Self {
-        Self { directory, now, rows: Vec::new(), retired: None, target: None }
+        Self { directory, now, rows: Vec::new(), deleted_vc: None, audit_target: None }
     }
 
     pub fn directory(&self) -> &Arc<Directory> {
@@ -48,17 +48,21 @@ impl Edit {
     }
 
     /// A virtual cluster that the edit deletes, and that so must have no active task.
-    pub fn retired(&self) -> Option<VcId> {
-        self.retired
+    pub fn deleted_vc(&self) -> Option<VcId> {
+        self.deleted_vc
     }
 
-    fn put<E: Entry>(&mut self, entry: E) -> E {
-        self.rows.push(Row { kind: E::NAME.into(), key: entry.key(), body: Some(entry.encode_to_vec()) });
+    fn put<E: DirectoryEntry>(&mut self, entry: E) -> E {
+        self.rows.push(DirectoryRow { kind: E::NAME.into(), key: entry.key(), body: Some(entry.encode_to_vec()) });
         entry
     }
 
-    fn remove<'a, E: Entry + 'a>(&mut self, entries: impl IntoIterator<Item = &'a E>) {
-        self.rows.extend(entries.into_iter().map(|entry| Row { kind: E::NAME.into(), key: entry.key(), body: None }));
+    fn remove<'a, E: DirectoryEntry + 'a>(&mut self, entries: impl IntoIterator<Item = &'a E>) {
+        self.rows.extend(entries.into_iter().map(|entry| DirectoryRow {
+            kind: E::NAME.into(),
+            key: entry.key(),
+            body: None,
+        }));
     }
 
     fn timestamp(&self) -> Option<prost_types::Timestamp> {
@@ -66,21 +70,21 @@ impl Edit {
     }
 
     /// What the audit log should say that it was about, if the rule knows that better than the request.
-    pub fn target(&self) -> Option<&str> {
-        self.target.as_deref()
+    pub fn audit_target(&self) -> Option<&str> {
+        self.audit_target.as_deref()
     }
 
-    fn preview(&self) -> Result<Directory> {
+    fn resulting_directory(&self) -> Result<Directory> {
         let mut after = Directory::clone(&self.directory);
         for row in &self.rows {
-            after.apply(self.directory.revision() + 1, row).map_err(Error::Internal)?;
+            after.apply_row(self.directory.revision() + 1, row).map_err(Error::Internal)?;
         }
         Ok(after)
     }
 
     /// The rows, and the directory that they lead to.
-    pub fn finish(self) -> Result<(Vec<Row>, Directory)> {
-        let after = self.preview()?;
+    pub fn finish(self) -> Result<(Vec<DirectoryRow>, Directory)> {
+        let after = self.resulting_directory()?;
         if self.directory.has_cluster_admin() && !after.has_cluster_admin() {
             return Err(Error::refused("that would leave no cluster admin; make another first"));
         }
@@ -89,13 +93,13 @@ impl Edit {
 
     /// For the operator: makes `user` an enabled cluster admin with this token. An empty directory also gets the
     /// virtual cluster `default`.
-    pub fn enthrone(&mut self, user: &str, token_id: String, note: &str) -> Result<()> {
-        tokens::check_own(user)?;
+    pub fn bootstrap_admin(&mut self, user: &str, token_id: String, note: &str) -> Result<()> {
+        tokens::check_user_is_internal(user)?;
         let known = self.directory.user(user).cloned();
-        self.put(people::checked(User { name: user.to_owned(), disabled: false, ..known.unwrap_or_default() })?);
-        if Level::of(self.directory.grant(user, "")) < Level::Admin {
+        self.put(people::validate_user(User { name: user.to_owned(), disabled: false, ..known.unwrap_or_default() })?);
+        if Level::from_ace(self.directory.highest_grant(user, "")) < Level::Admin {
             let principal = Some(Principal { user: user.to_owned(), group: String::new() });
-            let (level, updated_by, update_time) = (Level::Admin.into(), OPERATOR.into(), self.timestamp());
+            let (level, updated_by, update_time) = (Level::Admin.into(), OPERATOR_USER.into(), self.timestamp());
             let scope = Some(Scope { cluster: true, ..Scope::default() });
             self.put(Ace { principal, scope, level, updated_by, update_time });
         }
@@ -114,32 +118,36 @@ impl Edit {
     }
 
     /// For the server, once the task is deleted.
-    pub fn unshare(&mut self, task: &str) {
-        self.remove(self.directory.clone().aces.under(&["", task]));
+    pub fn remove_task_shares(&mut self, task: &str) {
+        self.remove(self.directory.clone().aces.values_under(&["", task]));
     }
 }
 
 /// An edit that a caller asks for.
-pub struct Editor<'a> {
+pub struct DirectoryEditor<'a> {
     caller: &'a Caller,
     /// The caller's, and the edit's.
     directory: &'a Directory,
-    edit: &'a mut Edit,
+    edit: &'a mut DirectoryEdit,
 }
 
-impl<'a> Editor<'a> {
+impl<'a> DirectoryEditor<'a> {
     /// Runs `rule` for the caller as the edit's directory knows them.
-    pub fn run<T>(caller: &Caller, edit: &mut Edit, rule: impl FnOnce(&mut Editor) -> Result<T>) -> Result<T> {
-        let caller = caller.renewed(edit.directory.clone(), edit.now)?;
-        rule(&mut Editor { caller: &caller, directory: caller.directory(), edit })
+    pub fn run<T>(
+        caller: &Caller,
+        edit: &mut DirectoryEdit,
+        rule: impl FnOnce(&mut DirectoryEditor) -> Result<T>,
+    ) -> Result<T> {
+        let caller = caller.revalidate(edit.directory.clone(), edit.now)?;
+        rule(&mut DirectoryEditor { caller: &caller, directory: caller.directory(), edit })
     }
 }
 
-fn within_limit(count: usize, limit: usize, what: &str) -> Result<()> {
+fn check_below_limit(count: usize, limit: usize, what: &str) -> Result<()> {
     require(count < limit, || format!("the limit of {limit} {what} is reached; delete one first"))
-        .map_err(Error::Exhausted)
+        .map_err(Error::ResourceExhausted)
 }
 
-fn unless_taken<T>(existing: Option<T>, what: &str, name: &str) -> Result<()> {
+fn check_name_is_free<T>(existing: Option<T>, what: &str, name: &str) -> Result<()> {
     existing.map_or(Ok(()), |_| Err(Error::AlreadyExists(format!("there is already a {what} {name}"))))
 }

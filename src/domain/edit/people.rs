@@ -4,35 +4,35 @@ use std::{collections::BTreeSet, time::Duration};
 
 use prost_types::FieldMask;
 
-use super::{Edit, Editor, OPERATOR, unless_taken};
+use super::{DirectoryEdit, DirectoryEditor, OPERATOR_USER, check_name_is_free};
 use crate::{
     domain::{
         Error, Result,
         error::{AtField, require},
-        external::{Claimed, is_external},
+        external::{ExternalIdentity, is_external_name},
         overlay, path, quoted,
-        spec::check_line,
+        spec::check_single_line,
     },
     proto::{Group, User},
 };
 
-const MAX_MEMBERS: usize = 10_000;
+const MAX_GROUP_MEMBERS: usize = 10_000;
 
-pub(super) fn check_name(name: &str) -> Result<()> {
-    require(!name.is_empty(), || "is empty".into()).at("name")?;
-    require(name.trim() == name, || format!("{} starts or ends with a space", quoted(name))).at("name")?;
-    require(name != OPERATOR, || "stands for whoever has the database".into()).at("name")?;
-    check_line(name, 256).at("name")
+pub(super) fn check_principal_name(name: &str) -> Result<()> {
+    require(!name.is_empty(), || "is empty".into()).at_field("name")?;
+    require(name.trim() == name, || format!("{} starts or ends with a space", quoted(name))).at_field("name")?;
+    require(name != OPERATOR_USER, || "stands for whoever has the database".into()).at_field("name")?;
+    check_single_line(name, 256).at_field("name")
 }
 
 /// With its home filled in.
-pub(super) fn checked(user: User) -> Result<User> {
-    check_name(&user.name)?;
+pub(super) fn validate_user(user: User) -> Result<User> {
+    check_principal_name(&user.name)?;
     for (field, id) in [("uid", user.uid), ("gid", user.gid)] {
         let fits = id.is_none_or(|id| (0..=i32::MAX.into()).contains(&id));
-        require(fits, || format!("must be from 0 to {}", i32::MAX)).at(field)?;
+        require(fits, || format!("must be from 0 to {}", i32::MAX)).at_field(field)?;
     }
-    Ok(User { home: path::home_of(&user.name), ..user })
+    Ok(User { home: path::home_folder_name(&user.name), ..user })
 }
 
 /// `user` with those fields of `stored` that only verified credentials can set.
@@ -41,18 +41,19 @@ fn with_claims_of(stored: &User, user: User) -> User {
     User { claimed_groups, claim_time, session_expire_time, groups_expire_time, ..user }
 }
 
-impl Edit {
+impl DirectoryEdit {
     /// For the server, which has verified the claim.
-    pub fn enrol(&mut self, claimed: &Claimed) -> Result<()> {
+    pub fn enrol_external_user(&mut self, claimed: &ExternalIdentity) -> Result<()> {
         if let Some(user) = claimed.updated_user(&self.directory, self.now) {
-            self.put(checked(user)?);
+            self.put(validate_user(user)?);
         }
         Ok(())
     }
 
     /// For the server: takes from a user the groups that no token has listed for too long.
-    pub fn lapse_groups(&mut self, name: &str, session_lifetime: Duration) -> Result<()> {
-        let has_lapsed = |user: &&User| user.groups_lapse_time(session_lifetime).is_some_and(|end| end <= self.now);
+    pub fn expire_provider_groups(&mut self, name: &str, session_lifetime: Duration) -> Result<()> {
+        let has_lapsed =
+            |user: &&User| user.provider_groups_expiry(session_lifetime).is_some_and(|end| end <= self.now);
         if let Some(user) = self.directory.user(name).filter(has_lapsed).cloned() {
             // Without a `claim_time`, any valid token brings its groups back.
             self.put(User { claimed_groups: Vec::new(), claim_time: None, groups_expire_time: None, ..user });
@@ -61,51 +62,53 @@ impl Edit {
     }
 }
 
-impl Editor<'_> {
+impl DirectoryEditor<'_> {
     pub fn create_user(&mut self, user: User) -> Result<User> {
-        self.caller.be_cluster_admin("create users")?;
-        let user = checked(with_claims_of(&User::default(), user)).map_err(|error| error.within("user"))?;
-        unless_taken(self.directory.user(&user.name), "user", &user.name)?;
+        self.caller.require_cluster_admin("create users")?;
+        let user = validate_user(with_claims_of(&User::default(), user)).map_err(|error| error.under_field("user"))?;
+        check_name_is_free(self.directory.user(&user.name), "user", &user.name)?;
         Ok(self.edit.put(user))
     }
 
     pub fn update_user(&mut self, given: &User, mask: Option<FieldMask>) -> Result<User> {
-        self.caller.be_cluster_admin("change users")?;
-        let stored = self.directory.user(&given.name).ok_or_else(|| Error::no_user(&given.name))?;
-        let user = with_claims_of(stored, overlay::update(stored, given, mask)?);
-        Ok(self.edit.put(checked(user).map_err(|error| error.within("user"))?))
+        self.caller.require_cluster_admin("change users")?;
+        let stored = self.directory.user(&given.name).ok_or_else(|| Error::user_not_found(&given.name))?;
+        let user = with_claims_of(stored, overlay::apply_update(stored, given, mask)?);
+        Ok(self.edit.put(validate_user(user).map_err(|error| error.under_field("user"))?))
     }
 
     pub fn create_group(&mut self, Group { name, members }: Group) -> Result<Group> {
-        self.caller.be_cluster_admin("create groups")?;
-        check_name(&name).map_err(|error| error.within("group"))?;
+        self.caller.require_cluster_admin("create groups")?;
+        check_principal_name(&name).map_err(|error| error.under_field("group"))?;
         let theirs = || "starts like a group from another system, and those need not be created".into();
-        require(!is_external(&name), theirs).at("group.name")?;
-        unless_taken(self.directory.groups.get(&[&name]), "group", &name)?;
+        require(!is_external_name(&name), theirs).at_field("group.name")?;
+        check_name_is_free(self.directory.groups.get(&[&name]), "group", &name)?;
         self.put_members(&Group { name, members: Vec::new() }, &members, &[])
     }
 
     pub fn change_members(&mut self, group: &str, add: &[String], remove: &[String]) -> Result<Group> {
-        self.put_members(self.caller.group(group)?, add, remove)
+        self.put_members(self.caller.find_group(group)?, add, remove)
     }
 
     fn put_members(&mut self, group: &Group, add: &[String], remove: &[String]) -> Result<Group> {
         // A mistyped name must not look like a removal that worked.
         if let Some(unknown) = add.iter().chain(remove).find(|user| self.directory.user(user).is_none()) {
-            return Err(Error::no_user(unknown));
+            return Err(Error::user_not_found(unknown));
         }
         let members: BTreeSet<_> = group.members.iter().chain(add).collect();
         let members: Vec<_> = members.difference(&remove.iter().collect()).map(|&user| user.clone()).collect();
-        if members.len() > MAX_MEMBERS {
-            return Err(Error::Exhausted(format!("a group has at most {MAX_MEMBERS} members")));
+        if members.len() > MAX_GROUP_MEMBERS {
+            return Err(Error::ResourceExhausted(format!("a group has at most {MAX_GROUP_MEMBERS} members")));
         }
         Ok(self.edit.put(Group { name: group.name.clone(), members }))
     }
 
     /// Its entries go too, or a new group of that name would inherit them.
     pub fn delete_group(&mut self, name: &str) -> Result<()> {
-        self.edit.remove([self.caller.group(name)?]);
-        self.edit.remove(self.directory.grants_to(["", name]).chain(self.directory.shares_with(["", name])));
+        self.edit.remove([self.caller.find_group(name)?]);
+        self.edit.remove(
+            self.directory.grants_to_principal(["", name]).chain(self.directory.shares_with_principal(["", name])),
+        );
         Ok(())
     }
 }

@@ -2,50 +2,50 @@
 
 use prost_types::FieldMask;
 
-use super::{Editor, unless_taken};
+use super::{DirectoryEditor, check_name_is_free};
 use crate::{
     domain::{
         Error, Result,
         directory::Directory,
         error::{AtField, require},
         overlay,
-        spec::Spec,
-        storage::Location,
-        supplies::Supplies,
+        spec::ParsedSpec,
+        storage::StorageLocation,
+        supplies::TaskInputs,
         vc::Vc,
     },
     proto::{Storage, TaskKind, TaskSpec, TemplateScope, User, VirtualCluster},
 };
 
-impl Editor<'_> {
+impl DirectoryEditor<'_> {
     pub fn create_vc(&mut self, vc: VirtualCluster) -> Result<VirtualCluster> {
-        self.caller.be_cluster_admin("create virtual clusters")?;
-        unless_taken(self.directory.vc(&vc.name), "virtual cluster", &vc.name)?;
+        self.caller.require_cluster_admin("create virtual clusters")?;
+        check_name_is_free(self.directory.vc(&vc.name), "virtual cluster", &vc.name)?;
         self.put_vc(VirtualCluster { uid: self.directory.revision() + 1, ..vc })
     }
 
     pub fn update_vc(&mut self, given: &VirtualCluster, mask: Option<FieldMask>) -> Result<VirtualCluster> {
-        let stored = self.named_vc(&given.name, "change virtual clusters")?.message().clone();
-        self.put_vc(VirtualCluster { uid: stored.uid, ..overlay::update(&stored, given, mask)? })
+        let stored = self.find_vc_as_cluster_admin(&given.name, "change virtual clusters")?.message().clone();
+        self.put_vc(VirtualCluster { uid: stored.uid, ..overlay::apply_update(&stored, given, mask)? })
     }
 
     pub fn delete_vc(&mut self, name: &str) -> Result<()> {
-        let vc = self.named_vc(name, "delete virtual clusters")?.clone();
-        self.edit.retired = Some(vc.id());
+        let vc = self.find_vc_as_cluster_admin(name, "delete virtual clusters")?.clone();
+        self.edit.deleted_vc = Some(vc.id());
         self.edit.remove([vc.message()]);
-        self.edit.remove(self.directory.aces.under(&[name]));
-        self.edit.remove(self.directory.storages.under(&[name]));
-        self.edit.remove(self.directory.templates.under(&[TemplateScope::VirtualCluster.word(), name]));
+        self.edit.remove(self.directory.aces.values_under(&[name]));
+        self.edit.remove(self.directory.storages.values_under(&[name]));
+        self.edit.remove(self.directory.templates.values_under(&[TemplateScope::VirtualCluster.as_str(), name]));
         Ok(())
     }
 
-    fn named_vc(&self, name: &str, to: &str) -> Result<&Vc> {
-        self.caller.be_cluster_admin(to)?;
-        self.directory.vc(name).ok_or_else(|| Error::missing("virtual cluster", name))
+    fn find_vc_as_cluster_admin(&self, name: &str, to: &str) -> Result<&Vc> {
+        self.caller.require_cluster_admin(to)?;
+        self.directory.vc(name).ok_or_else(|| Error::not_found("virtual cluster", name))
     }
 
     fn put_vc(&mut self, message: VirtualCluster) -> Result<VirtualCluster> {
-        let in_request = |error: Error| error.within("virtual_cluster");
+        let in_request = |error: Error| error.under_field("virtual_cluster");
         let message = VirtualCluster { caller_level: 0, ..message };
         let vc = self.edit.put(Vc::parse(message).map_err(in_request)?.message().clone());
         if let Some(homes) =
@@ -53,21 +53,22 @@ impl Editor<'_> {
         {
             self.edit.put(Storage { holds_homes: true, ..homes.clone() });
         }
-        let after = self.edit.preview()?;
-        after.vc(&vc.name).map_or(Ok(()), |vc| vc.check_in(&after)).map_err(in_request)?;
-        self.spoil_none_of(after.all_vcs().filter(|other| other.name() != vc.name), &after)?;
+        let after = self.edit.resulting_directory()?;
+        after.vc(&vc.name).map_or(Ok(()), |vc| vc.check_usable_in(&after)).map_err(in_request)?;
+        self.check_vcs_stay_usable(after.all_vcs().filter(|other| other.name() != vc.name), &after)?;
         Ok(vc)
     }
 
     /// Refuses an edit after which some virtual cluster would refuse every task.
-    pub(super) fn spoil_no_vc(&self) -> Result<()> {
-        let after = self.edit.preview()?;
-        self.spoil_none_of(after.all_vcs(), &after)
+    pub(super) fn check_edit_breaks_no_vc(&self) -> Result<()> {
+        let after = self.edit.resulting_directory()?;
+        self.check_vcs_stay_usable(after.all_vcs(), &after)
     }
 
     /// One that is spoilt already, as by a damaged row, holds up no edit.
-    fn spoil_none_of<'a>(&self, vcs: impl Iterator<Item = &'a Vc>, after: &Directory) -> Result<()> {
-        let was_sound = |vc: &Vc| self.directory.vc(vc.name()).is_none_or(|vc| vc.check_in(self.directory).is_ok());
+    fn check_vcs_stay_usable<'a>(&self, vcs: impl Iterator<Item = &'a Vc>, after: &Directory) -> Result<()> {
+        let was_sound =
+            |vc: &Vc| self.directory.vc(vc.name()).is_none_or(|vc| vc.check_usable_in(self.directory).is_ok());
         vcs.into_iter().try_for_each(|vc| {
             let spoilt = |error| {
                 Error::refused(format!(
@@ -75,20 +76,20 @@ impl Editor<'_> {
                     vc.name()
                 ))
             };
-            vc.check_in(after).or_else(|error| if was_sound(vc) { Err(spoilt(error)) } else { Ok(()) })
+            vc.check_usable_in(after).or_else(|error| if was_sound(vc) { Err(spoilt(error)) } else { Ok(()) })
         })
     }
 }
 
 impl Vc {
     /// Whether a task that asks for nothing of its own gets what these settings give it.
-    fn check_in(&self, directory: &Directory) -> Result<()> {
+    fn check_usable_in(&self, directory: &Directory) -> Result<()> {
         let find = |field: &str, name: &str| {
             let problem = match directory.storages.get(&[self.name(), name]) {
                 _ if name.is_empty() => return Ok(None),
-                None => Error::missing_in("storage", name, self.name()).to_string(),
-                Some(storage) => match Location::of(storage)? {
-                    Location::Bucket { .. } => format!("{name} is a bucket, and only folders can be mounted"),
+                None => Error::not_found_in_vc("storage", name, self.name()).to_string(),
+                Some(storage) => match StorageLocation::from_storage(storage)? {
+                    StorageLocation::Bucket { .. } => format!("{name} is a bucket, and only folders can be mounted"),
                     _ if field == "home_storage" && storage.read_only => format!("{name} is read-only"),
                     _ if field == "home_storage" && !storage.holds_homes => {
                         format!("{name} must be marked as holding homes")
@@ -101,23 +102,25 @@ impl Vc {
             };
             Err(Error::invalid(field, problem))
         };
-        let overlapping = |ours: Option<Location>, wrong: fn(&Location, &Location) -> bool| {
+        let overlapping = |ours: Option<StorageLocation>, wrong: fn(&StorageLocation, &StorageLocation) -> bool| {
             let ours = ours?;
-            directory.homes().find(|(other, homes)| wrong(&ours, homes) && self.overlap(&ours, other, homes))
+            directory
+                .home_locations()
+                .find(|(other, homes)| wrong(&ours, homes) && self.locations_overlap(&ours, other, homes))
         };
         // Teams may share one set of homes, but one set inside another would be somebody's folder.
-        if overlapping(find("home_storage", &self.message().home_storage)?, Location::ne).is_some() {
+        if overlapping(find("home_storage", &self.message().home_storage)?, StorageLocation::ne).is_some() {
             return Err(Error::invalid("home_storage", "it lies inside or around another storage that holds homes"));
         }
         if overlapping(find("data_storage", &self.message().data_storage)?, |_, _| true).is_some() {
             return Err(Error::invalid("data_storage", "it would lead into users' homes; give it a place of its own"));
         }
         TaskKind::ALL.into_iter().try_for_each(|kind| {
-            let field = format!("defaults.{}", kind.word());
+            let field = format!("defaults.{}", kind.as_str());
             let checked = self.defaults(kind).map(|defaults| self.check_defaults(directory, kind, defaults.clone()));
             checked.unwrap_or(Ok(())).map_err(|error| match error {
-                Error::Denied(problem) => Error::invalid(field, problem),
-                other => other.within(&field),
+                Error::PermissionDenied(problem) => Error::invalid(field, problem),
+                other => other.under_field(&field),
             })
         })
     }
@@ -129,16 +132,16 @@ impl Vc {
             ("template", defaults.template.is_some()),
             ("virtual_cluster", defaults.virtual_cluster.is_some()),
         ] {
-            require(!given, || "cannot have a default".into()).at(field)?;
+            require(!given, || "cannot have a default".into()).at_field(field)?;
         }
-        kind.check_fields(&defaults).and(defaults.check_names_no_task())?;
-        Spec::parse_part(defaults.clone())?;
+        kind.check_no_unused_fields(&defaults).and(defaults.check_reusable_as_template())?;
+        ParsedSpec::parse_partial(defaults.clone())?;
         // Whether a user has a personal secret is their own affair.
         defaults.secret_env.retain(|_, source| source.contains('/'));
-        self.count(kind, &mut defaults);
-        let spec = Spec::parse_part(defaults)?;
+        self.apply_quota_resource_defaults(kind, &mut defaults);
+        let spec = ParsedSpec::parse_partial(defaults)?;
         self.check_maximums(&spec)?;
-        self.check_counted(kind, &spec)?;
-        Supplies::of(directory, self, &User::default(), &spec).map(drop)
+        self.check_quota_resources_nonzero(kind, &spec)?;
+        TaskInputs::resolve(directory, self, &User::default(), &spec).map(drop)
     }
 }

@@ -17,7 +17,7 @@ impl Cause {
     }
 
     /// What a replica's own exit means, worded to follow its name.
-    pub fn of_exit(code: i32) -> Self {
+    pub fn from_exit_code(code: i32) -> Self {
         match code {
             0 => Self::new(Reason::Completed, "exited with code 0"),
             137 => Self::new(
@@ -30,7 +30,7 @@ impl Cause {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Blame {
+pub(super) enum StopCategory {
     Success,
     /// Spends `max_retries`.
     Program,
@@ -39,38 +39,38 @@ pub(super) enum Blame {
     /// Spends nothing: the scheduler or the cluster has asked for the room.
     Scheduler,
     /// Spends nothing either: other work may hold the room for days.
-    Crowding,
+    NamespaceQuota,
     /// Another attempt would end the same way.
-    Final,
+    NotRetryable,
 }
 
 /// No obstacle may be the infrastructure's here, since a replica keeps such a reason as its verdict.
-pub(super) fn blame(reason: Reason) -> Blame {
+pub(super) fn categorize_reason(reason: Reason) -> StopCategory {
     use Reason::*;
     match reason {
-        Completed => Blame::Success,
-        NonzeroExit | OutOfMemory | Sigkill | StorageLimitExceeded => Blame::Program,
+        Completed => StopCategory::Success,
+        NonzeroExit | OutOfMemory | Sigkill | StorageLimitExceeded => StopCategory::Program,
         Evicted | RejectedByNode | ReplicaLost | NodeLost | Stopped | PeerUnreachable | CheckpointsUnreadable => {
-            Blame::Infrastructure
+            StopCategory::Infrastructure
         }
-        Preempted | Misplaced => Blame::Scheduler,
-        NamespaceQuota => Blame::Crowding,
+        Preempted | Misplaced => StopCategory::Scheduler,
+        NamespaceQuota => StopCategory::NamespaceQuota,
         CommandNotStarted | RunTimeExceeded | ImageUnavailable | Unschedulable | VolumeProblem | StartDeadline
-        | ApiRefused | LauncherUnavailable | Internal | Unreadable => Blame::Final,
+        | ApiRefused | LauncherUnavailable | Internal | Unreadable => StopCategory::NotRetryable,
         Unspecified | AwaitingApproval | AwaitingCapacity | ExceedsCapacity | Drained | NotAllowed | Paused
         | Killed | Idle | AwaitingJob | AwaitingDependency | AwaitingSweep | DependencyFailed | MakingRoom
-        | Reserved | Restored => Blame::Final,
+        | Reserved | Restored => StopCategory::NotRetryable,
     }
 }
 
 impl Reason {
     /// Whether a queued task with this reason waits for other tasks, and so is not yet in any line.
-    pub fn awaits_others(self) -> bool {
+    pub fn waits_for_other_tasks(self) -> bool {
         matches!(self, Self::AwaitingJob | Self::AwaitingDependency | Self::AwaitingSweep)
     }
 
     /// Whether a queued task with this reason is out of the line, and so holds up nobody.
-    pub fn sets_aside(self) -> bool {
+    pub fn is_set_aside(self) -> bool {
         matches!(self, Self::ExceedsCapacity | Self::Drained | Self::NotAllowed)
     }
 
@@ -81,6 +81,6 @@ impl Reason {
 }
 
 /// Joins a phrase and what follows it into sentences.
-pub(super) fn sentences(first: &str, second: &str) -> String {
+pub(super) fn join_sentences(first: &str, second: &str) -> String {
     format!("{}. {second}", first.trim_end_matches('.')).trim_end().to_owned()
 }

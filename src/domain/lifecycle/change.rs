@@ -1,8 +1,8 @@
 //! All that can happen to a task.
 
-use super::{Cause, Finding, Sighting};
+use super::{Cause, MonitorFinding, ReplicaObservation};
 use crate::{
-    domain::{dependency::Fate, id::TaskId},
+    domain::{dependency::DependencyOutcome, id::TaskId},
     proto::{Assignment, Attempt, Port, Reason, Task},
 };
 
@@ -15,7 +15,7 @@ pub enum Approval {
 
 /// A change that names an attempt does nothing unless that attempt is live, so late news is harmless.
 #[derive(Debug, Clone)]
-pub enum Change {
+pub enum TaskChange {
     /// By an admin, or with `None` because its owner's use has dropped.
     Approve {
         by: Option<String>,
@@ -25,34 +25,34 @@ pub enum Change {
     },
     Resume(Approval),
     /// Its sweep has room for it.
-    TakeTurn(Approval),
+    TakeSweepTurn(Approval),
     Kill {
         by: String,
     },
-    Prioritize {
+    SetPriority {
         priority: i32,
         by: String,
     },
     /// Says why a queued task waits; `None` is the usual reason.
-    Hold(Option<Cause>),
+    SetWaitReason(Option<Cause>),
     /// Returns a task that no longer exceeds the capacity to the queue, or to waiting for approval.
-    FitsAgain(Approval),
+    FitsCapacityAgain(Approval),
     /// So many tasks are evicted for a queued one, which is to start there.
-    MakeRoom {
+    AwaitPreemption {
         assignment: Assignment,
-        victims: usize,
+        victim_count: usize,
     },
     /// Fails a queued task that cannot be launched.
     Reject(Cause),
     /// Stores the intent to launch `attempt`. `notes` become warnings.
     Admit {
         attempt: Box<Attempt>,
-        notes: Vec<String>,
+        warnings: Vec<String>,
     },
     /// What the launcher saw, by the replica's position in the attempt.
     Observe {
         attempt: i32,
-        sightings: Vec<(usize, Sighting)>,
+        observations: Vec<(usize, ReplicaObservation)>,
     },
     /// Stops an attempt: a deadline passed, or it is preempted.
     Interrupt {
@@ -60,27 +60,27 @@ pub enum Change {
         cause: Cause,
     },
     /// About an attempt that is RUNNING.
-    Note {
+    RecordFinding {
         attempt: i32,
-        finding: Finding,
+        finding: MonitorFinding,
     },
     /// For a job's own TensorBoard: that job as it is now.
-    Follow(Box<Task>),
+    FollowJob(Box<Task>),
     AddPort(Port),
     /// What has become of a job or a sweep in `after`. The approval is for when that was the last.
-    Outlast {
-        other: TaskId,
-        fate: Fate,
+    ResolveDependency {
+        dependency: TaskId,
+        outcome: DependencyOutcome,
         approval: Approval,
     },
     /// The checkpoint that a starting attempt goes on from; empty for none.
-    Restore {
+    SetStartCheckpoint {
         attempt: i32,
         checkpoint: String,
         warning: Option<String>,
     },
     /// About a replica, also one that has exited. Each is told once, and only the first few are.
-    Warn {
+    AddReplicaWarnings {
         attempt: i32,
         replica: String,
         warnings: Vec<String>,
@@ -88,18 +88,18 @@ pub enum Change {
     /// Pauses a task from a restored backup, since it may have run after that backup was made.
     PauseAfterRestore,
     /// Gives a task that is paused after a restore the later attempt whose replicas exist.
-    Adopt(Box<Attempt>),
+    AdoptAttempt(Box<Attempt>),
     /// Nothing of a stopping attempt is left.
-    Release {
+    ReleaseAttempt {
         attempt: i32,
     },
 }
 
-impl Change {
+impl TaskChange {
     /// Whether this change may make an EXCEEDS_CAPACITY task count towards its owner's quota again.
     pub fn may_need_approval_again(&self) -> bool {
         match self {
-            Self::Hold(cause) => cause.as_ref().is_none_or(|cause| cause.reason != Reason::ExceedsCapacity),
+            Self::SetWaitReason(cause) => cause.as_ref().is_none_or(|cause| cause.reason != Reason::ExceedsCapacity),
             Self::Admit { .. } => true,
             _ => false,
         }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{Approval, Cause, RetryRules, State, Step};
+use super::{Approval, Cause, LifecycleState, RetryPolicy, TaskTransition};
 use crate::{
     domain::time::{self, format_duration},
     proto::{EventType, Reason, Task, TaskKind, TaskState},
@@ -12,86 +12,89 @@ use crate::{
 
 /// What the one who looks after a running task has found.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Finding {
-    Answers,
+pub enum MonitorFinding {
+    ProbeSucceeded,
     /// Says how the probe failed.
-    Silent(String),
+    ProbeFailed(String),
     /// Unused for so long, and to be stopped at that time.
-    Idle(Duration, Timestamp),
+    IdleWarning(Duration, Timestamp),
     UsedAgain,
-    Expired(Duration),
+    IdleTimeoutExpired(Duration),
     /// Its owner is disabled, or no longer a user of its virtual cluster. The text says which.
-    OwnerLeft(String),
+    OwnerLostAccess(String),
 }
 
 impl Task {
     /// Whether it is a job whose own TensorBoard may have to follow its next change.
-    pub fn leads(&self) -> bool {
+    pub fn may_affect_own_tensorboard(&self) -> bool {
         let may_start = self.state() == TaskState::Starting || (self.start_time.is_none() && !self.state().has_ended());
         may_start && !self.tensorboard_id.is_empty()
     }
 }
 
-impl Step<'_> {
+impl TaskTransition<'_> {
     pub(super) fn become_ready(&mut self) {
         let now = time::to_proto(self.now);
         self.task.attempts.last_mut().into_iter().for_each(|attempt| _ = attempt.ready_time.get_or_insert(now));
         (self.task.ready, self.task.message) = (true, "Running.".into());
-        self.emit(EventType::Readiness, Reason::Unspecified, "Ready.".into());
+        self.emit_event(EventType::Readiness, Reason::Unspecified, "Ready.".into());
     }
 
-    pub(super) fn note(&mut self, finding: Finding) {
+    pub(super) fn record_finding(&mut self, finding: MonitorFinding) {
         let pauses = self.task.kind() == TaskKind::Notebook;
         match finding {
-            Finding::Answers if !self.task.ready => self.become_ready(),
-            Finding::Silent(why) if self.task.ready => {
+            MonitorFinding::ProbeSucceeded if !self.task.ready => self.become_ready(),
+            MonitorFinding::ProbeFailed(why) if self.task.ready => {
                 (self.task.ready, self.task.message) = (false, format!("It has stopped answering: {why}."));
-                self.emit(EventType::Readiness, Reason::Unspecified, self.task.message.clone());
+                self.emit_event(EventType::Readiness, Reason::Unspecified, self.task.message.clone());
             }
-            Finding::Answers | Finding::Silent(_) => {}
-            Finding::Idle(unused, stop) => {
+            MonitorFinding::ProbeSucceeded | MonitorFinding::ProbeFailed(_) => {}
+            MonitorFinding::IdleWarning(unused, stop) => {
                 self.task.idle_stop_time = Some(time::to_proto(stop));
-                let [unused, left] = [unused, time::until(stop, self.now)]
+                let [unused, left] = [unused, time::duration_until(stop, self.now)]
                     .map(|time| format_duration(Duration::from_secs(time.as_secs_f64().round() as u64)));
                 let fate = if pauses { "paused" } else { "stopped" };
                 let message =
                     format!("Nobody has used it for {unused}. It will be {fate} in {left} unless someone does.");
-                self.emit(EventType::Warning, Reason::Idle, message);
+                self.emit_event(EventType::Warning, Reason::Idle, message);
             }
-            Finding::UsedAgain => self.task.idle_stop_time = None,
-            Finding::Expired(timeout) => {
+            MonitorFinding::UsedAgain => self.task.idle_stop_time = None,
+            MonitorFinding::IdleTimeoutExpired(timeout) => {
                 self.pause_or_kill(Reason::Idle, &format!("nobody used it for {}", format_duration(timeout)));
             }
-            Finding::OwnerLeft(why) => self.pause_or_kill(Reason::NotAllowed, &why),
+            MonitorFinding::OwnerLostAccess(why) => self.pause_or_kill(Reason::NotAllowed, &why),
         }
     }
 
     /// Pauses a running notebook, whose files are worth coming back to, and kills a shell or a TensorBoard.
     fn pause_or_kill(&mut self, reason: Reason, why: &str) {
-        match State::Running.paused().filter(|_| self.task.kind() == TaskKind::Notebook) {
-            Some(next) => self.enter(next, reason, format!("Paused, since {why}. Resume it to go on.")),
-            None => self.enter(State::Running.killed(), reason, format!("Stopped, since {why}.")),
+        match LifecycleState::Running.after_pause().filter(|_| self.task.kind() == TaskKind::Notebook) {
+            Some(next) => self.enter_state(next, reason, format!("Paused, since {why}. Resume it to go on.")),
+            None => self.enter_state(LifecycleState::Running.after_kill(), reason, format!("Stopped, since {why}.")),
         }
     }
 
     /// For a job's own TensorBoard. It starts when that `job` has run, and moves when that has run on another node.
-    pub(super) fn follow(&mut self, job: &Task, rules: RetryRules) {
-        let (state, waits) = (State::of(self.task), self.task.reason() == Reason::AwaitingJob);
+    pub(super) fn follow_job(&mut self, job: &Task, rules: RetryPolicy) {
+        let (state, waits) = (LifecycleState::from_task(self.task), self.task.reason() == Reason::AwaitingJob);
         if job.start_time.is_none() {
             if waits && job.state().has_ended() {
-                self.enter(state.killed(), Reason::Killed, "Its job ended without having run.".into());
+                self.enter_state(state.after_kill(), Reason::Killed, "Its job ended without having run.".into());
             }
             return;
         }
         let node = job.log_folders.first().map_or("", |folder| &folder.node);
-        let stale =
-            self.task.log_folders.first_mut().filter(|folder| folder.node != node && !matches!(state, State::Ended(_)));
+        let stale = self
+            .task
+            .log_folders
+            .first_mut()
+            .filter(|folder| folder.node != node && !matches!(state, LifecycleState::Ended(_)));
         let has_moved = stale.map(|folder| folder.node = node.to_owned()).is_some();
         if waits {
             self.enqueue(Approval::Given);
-        } else if has_moved && matches!(state, State::Starting | State::Running) {
-            self.stop(&Cause::new(Reason::Preempted, format!("It follows its job to {node}")), None, rules);
-        } else if has_moved && state == State::Queued {
+        } else if has_moved && matches!(state, LifecycleState::Starting | LifecycleState::Running) {
+            self.stop_attempt(&Cause::new(Reason::Preempted, format!("It follows its job to {node}")), None, rules);
+        } else if has_moved && state == LifecycleState::Queued {
             // For the scheduler.
             self.events.push(super::state_event(self.task, self.now));
         }

@@ -3,35 +3,35 @@
 use crate::proto::{Reason, Task, TaskState};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum State {
+pub enum LifecycleState {
     Unapproved,
     Queued,
     Starting,
     Running,
-    Stopping(Then),
+    Stopping(NextState),
     Paused,
-    Ended(End),
+    Ended(FinalState),
 }
 
 /// What follows once nothing of the attempt is left.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Then {
+pub enum NextState {
     Requeue,
     Pause,
-    End(End),
+    End(FinalState),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum End {
+pub enum FinalState {
     Succeeded,
     Failed,
     Killed,
 }
 
-use State::*;
+use LifecycleState::*;
 
-impl State {
-    pub fn of(task: &Task) -> Self {
+impl LifecycleState {
+    pub fn from_task(task: &Task) -> Self {
         Self::from_proto(task.state(), task.next_state())
     }
 
@@ -42,14 +42,14 @@ impl State {
             TaskState::Starting => Starting,
             TaskState::Running => Running,
             TaskState::Stopping => Stopping(match Self::from_proto(next, TaskState::Unspecified) {
-                Paused => Then::Pause,
-                Ended(end) => Then::End(end),
-                _ => Then::Requeue,
+                Paused => NextState::Pause,
+                Ended(end) => NextState::End(end),
+                _ => NextState::Requeue,
             }),
             TaskState::Paused => Paused,
-            TaskState::Succeeded => Ended(End::Succeeded),
-            TaskState::Failed | TaskState::Unspecified => Ended(End::Failed),
-            TaskState::Killed => Ended(End::Killed),
+            TaskState::Succeeded => Ended(FinalState::Succeeded),
+            TaskState::Failed | TaskState::Unspecified => Ended(FinalState::Failed),
+            TaskState::Killed => Ended(FinalState::Killed),
         }
     }
 
@@ -61,37 +61,39 @@ impl State {
             Running => TaskState::Running,
             Stopping(_) => TaskState::Stopping,
             Paused => TaskState::Paused,
-            Ended(End::Succeeded) => TaskState::Succeeded,
-            Ended(End::Failed) => TaskState::Failed,
-            Ended(End::Killed) => TaskState::Killed,
+            Ended(FinalState::Succeeded) => TaskState::Succeeded,
+            Ended(FinalState::Failed) => TaskState::Failed,
+            Ended(FinalState::Killed) => TaskState::Killed,
         }
     }
 
     /// The state once nothing runs any more, if that is all the task waits for.
-    pub fn released(self) -> Option<Self> {
+    pub fn after_release(self) -> Option<Self> {
         match self {
-            Stopping(Then::Requeue) => Some(Queued),
-            Stopping(Then::Pause) => Some(Paused),
-            Stopping(Then::End(end)) => Some(Ended(end)),
+            Stopping(NextState::Requeue) => Some(Queued),
+            Stopping(NextState::Pause) => Some(Paused),
+            Stopping(NextState::End(end)) => Some(Ended(end)),
             _ => None,
         }
     }
 
     /// Quota stays held while pods exist, so only a task that launched nothing skips `Stopping`.
-    pub fn paused(self) -> Option<Self> {
+    pub fn after_pause(self) -> Option<Self> {
         match self {
             Unapproved | Queued => Some(Paused),
-            Starting | Running | Stopping(Then::Requeue) => Some(Stopping(Then::Pause)),
-            Paused | Stopping(Then::Pause | Then::End(_)) | Ended(_) => None,
+            Starting | Running | Stopping(NextState::Requeue) => Some(Stopping(NextState::Pause)),
+            Paused | Stopping(NextState::Pause | NextState::End(_)) | Ended(_) => None,
         }
     }
 
     /// An outcome that is already decided stands.
-    pub fn killed(self) -> Self {
+    pub fn after_kill(self) -> Self {
         match self {
-            Unapproved | Queued | Paused => Ended(End::Killed),
-            Starting | Running | Stopping(Then::Requeue | Then::Pause) => Stopping(Then::End(End::Killed)),
-            Stopping(Then::End(_)) | Ended(_) => self,
+            Unapproved | Queued | Paused => Ended(FinalState::Killed),
+            Starting | Running | Stopping(NextState::Requeue | NextState::Pause) => {
+                Stopping(NextState::End(FinalState::Killed))
+            }
+            Stopping(NextState::End(_)) | Ended(_) => self,
         }
     }
 }
@@ -106,8 +108,8 @@ impl TaskState {
 
     /// Whether a task in this state counts towards its owner's quota. One that waits for another must not, or it could
     /// keep that from being approved. A task with the reason EXCEEDS_CAPACITY does not count either.
-    pub fn is_charged(self, reason: Reason) -> bool {
-        (self == Self::Queued && !reason.awaits_others() && reason != Reason::ExceedsCapacity) || self.is_live()
+    pub fn counts_towards_user_quota(self, reason: Reason) -> bool {
+        (self == Self::Queued && !reason.waits_for_other_tasks() && reason != Reason::ExceedsCapacity) || self.is_live()
     }
 
     pub fn has_ended(self) -> bool {
@@ -115,7 +117,7 @@ impl TaskState {
     }
 
     /// As people read it: `RUNNING`.
-    pub fn word(self) -> &'static str {
+    pub fn as_str(self) -> &'static str {
         self.as_str_name().trim_start_matches("TASK_STATE_")
     }
 }

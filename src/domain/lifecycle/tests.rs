@@ -4,10 +4,13 @@ use super::*;
 pub use crate::domain::fixtures::NOW;
 use crate::proto::{Replica, ReplicaState, TaskKind, TaskSpec, TaskState};
 
-pub const RULES: RetryRules =
-    RetryRules { max_faults: 2, backoff: Duration::from_secs(10), fault_reset_after: Duration::from_secs(3600) };
+pub const RETRY_POLICY: RetryPolicy = RetryPolicy {
+    max_faults: 2,
+    initial_backoff: Duration::from_secs(10),
+    fault_reset_after: Duration::from_secs(3600),
+};
 
-pub fn submitted(max_retries: i32, approved: bool) -> Task {
+pub fn submitted_task(max_retries: i32, approved: bool) -> Task {
     let spec = TaskSpec { command: vec!["true".into()], max_retries: Some(max_retries), ..TaskSpec::default() };
     let mut task = Task { kind: TaskKind::Job.into(), spec: Some(spec), ..Task::default() };
     submit(&mut task, Some(approval(approved)), NOW);
@@ -18,47 +21,59 @@ pub fn approval(given: bool) -> Approval {
     if given { Approval::Given } else { Approval::Needed("Over the quota.".into()) }
 }
 
-pub fn admit(task: &Task, replicas: usize) -> Change {
+pub fn admit_change(task: &Task, replicas: usize) -> TaskChange {
     let replica =
         |index| Replica { name: format!("main-{index}"), state: ReplicaState::Pending.into(), ..Replica::default() };
     let replicas = (0..replicas).map(replica).collect();
-    Change::Admit {
+    TaskChange::Admit {
         attempt: Attempt { number: task.attempt_number() + 1, replicas, ..Attempt::default() }.into(),
-        notes: vec![],
+        warnings: vec![],
     }
 }
 
-pub fn running() -> Sighting {
-    Sighting { state: ReplicaState::Running, node: "n1".into(), start_time: Some(NOW), ..Sighting::default() }
+pub fn running_observation() -> ReplicaObservation {
+    ReplicaObservation {
+        state: ReplicaState::Running,
+        node: "n1".into(),
+        start_time: Some(NOW),
+        ..ReplicaObservation::default()
+    }
 }
 
-pub fn exited(code: i32, verdict: Cause) -> Sighting {
-    Sighting { state: ReplicaState::Exited, exit_code: Some(code), verdict: Some(verdict), ..running() }
+pub fn exited_observation(code: i32, verdict: Cause) -> ReplicaObservation {
+    ReplicaObservation {
+        state: ReplicaState::Exited,
+        exit_code: Some(code),
+        end_cause: Some(verdict),
+        ..running_observation()
+    }
 }
 
-fn change(task: &mut Task, change: Change) -> Vec<Event> {
-    apply(task, change, RULES, NOW).unwrap()
+fn apply_change(task: &mut Task, change: TaskChange) -> Vec<Event> {
+    apply(task, change, RETRY_POLICY, NOW).unwrap()
 }
 
-fn start(task: &mut Task, replicas: usize) {
-    change(task, admit(task, replicas));
+fn start_attempt(task: &mut Task, replicas: usize) {
+    apply_change(task, admit_change(task, replicas));
 }
 
-fn see(task: &mut Task, position: usize, sighting: Sighting) -> Vec<Event> {
-    change(task, Change::Observe { attempt: task.attempt_number(), sightings: vec![(position, sighting)] })
+fn observe_replica(task: &mut Task, position: usize, sighting: ReplicaObservation) -> Vec<Event> {
+    apply_change(task, TaskChange::Observe { attempt: task.attempt_number(), observations: vec![(position, sighting)] })
 }
 
-fn release(task: &mut Task) -> TaskState {
-    change(task, Change::Release { attempt: task.attempt_number() });
+fn release_attempt(task: &mut Task) -> TaskState {
+    apply_change(task, TaskChange::ReleaseAttempt { attempt: task.attempt_number() });
     task.state()
 }
 
 #[test]
 fn a_program_first_seen_after_its_exit_has_all_its_events_in_order() {
-    let mut task = submitted(0, true);
-    start(&mut task, 1);
-    let messages: Vec<_> =
-        see(&mut task, 0, exited(0, Cause::of_exit(0))).into_iter().map(|event| event.message).collect();
+    let mut task = submitted_task(0, true);
+    start_attempt(&mut task, 1);
+    let messages: Vec<_> = observe_replica(&mut task, 0, exited_observation(0, Cause::from_exit_code(0)))
+        .into_iter()
+        .map(|event| event.message)
+        .collect();
     let expected = [
         "Replica main-0 was placed on n1.",
         "Replica main-0 started.",
@@ -69,53 +84,64 @@ fn a_program_first_seen_after_its_exit_has_all_its_events_in_order() {
         "Exited with code 0.",
     ];
     assert_eq!(messages, expected);
-    assert_eq!((release(&mut task), task.exit_code), (TaskState::Succeeded, Some(0)));
+    assert_eq!((release_attempt(&mut task), task.exit_code), (TaskState::Succeeded, Some(0)));
 }
 
 #[test]
 fn an_obstacle_that_has_passed_has_no_say_in_the_outcome() {
     use Reason::*;
     for reason in [LauncherUnavailable, Unschedulable, VolumeProblem, ImageUnavailable, Unspecified] {
-        let mut task = submitted(0, true);
-        start(&mut task, 1);
-        see(&mut task, 0, Sighting { obstacle: Some(Cause::new(reason, "waits")), ..Sighting::default() });
-        see(&mut task, 0, exited(0, Cause::of_exit(0)));
-        assert_eq!((release(&mut task), task.faults), (TaskState::Succeeded, 0), "{reason:?}");
+        let mut task = submitted_task(0, true);
+        start_attempt(&mut task, 1);
+        observe_replica(
+            &mut task,
+            0,
+            ReplicaObservation { start_obstacle: Some(Cause::new(reason, "waits")), ..ReplicaObservation::default() },
+        );
+        observe_replica(&mut task, 0, exited_observation(0, Cause::from_exit_code(0)));
+        assert_eq!((release_attempt(&mut task), task.faults), (TaskState::Succeeded, 0), "{reason:?}");
     }
 }
 
 #[test]
 fn failures_and_faults_spend_separate_budgets_and_back_off() {
-    let evicted = || exited(0, Cause::new(Reason::Evicted, "was evicted"));
-    let failed = || exited(3, Cause::of_exit(3));
+    let evicted = || exited_observation(0, Cause::new(Reason::Evicted, "was evicted"));
+    let failed = || exited_observation(3, Cause::from_exit_code(3));
     for (last, exit_code) in [(evicted(), None), (failed(), Some(3))] {
-        let mut task = submitted(1, true);
+        let mut task = submitted_task(1, true);
         for (sighting, wait) in [(evicted(), 10), (failed(), 20), (evicted(), 40)] {
-            start(&mut task, 1);
-            see(&mut task, 0, sighting);
-            assert_eq!(release(&mut task), TaskState::Queued);
+            start_attempt(&mut task, 1);
+            observe_replica(&mut task, 0, sighting);
+            assert_eq!(release_attempt(&mut task), TaskState::Queued);
             assert_eq!(task.retry_time.unwrap().seconds - NOW.as_second(), wait);
         }
         assert_eq!((task.retries, task.faults), (1, 2));
-        start(&mut task, 1);
-        see(&mut task, 0, last);
-        assert_eq!((release(&mut task), task.exit_code), (TaskState::Failed, exit_code));
+        start_attempt(&mut task, 1);
+        observe_replica(&mut task, 0, last);
+        assert_eq!((release_attempt(&mut task), task.exit_code), (TaskState::Failed, exit_code));
     }
 }
 
-fn lost_node() -> Sighting {
-    Sighting::ended(Cause::new(Reason::NodeLost, "lost its node n2"))
+fn lost_node_observation() -> ReplicaObservation {
+    ReplicaObservation::ended(Cause::new(Reason::NodeLost, "lost its node n2"))
 }
 
 #[test]
 fn a_lost_node_replaces_the_failure_that_it_caused_and_gives_back_the_retry() {
     for max_retries in [0, 1] {
-        let mut task = submitted(max_retries, true);
-        start(&mut task, 2);
-        see(&mut task, 0, exited(1, Cause::of_exit(1)));
-        see(&mut task, 1, Sighting { verdict: Some(Cause::new(Reason::ReplicaLost, "was deleted")), ..running() });
-        see(&mut task, 1, lost_node());
-        assert_eq!(release(&mut task), TaskState::Queued);
+        let mut task = submitted_task(max_retries, true);
+        start_attempt(&mut task, 2);
+        observe_replica(&mut task, 0, exited_observation(1, Cause::from_exit_code(1)));
+        observe_replica(
+            &mut task,
+            1,
+            ReplicaObservation {
+                end_cause: Some(Cause::new(Reason::ReplicaLost, "was deleted")),
+                ..running_observation()
+            },
+        );
+        observe_replica(&mut task, 1, lost_node_observation());
+        assert_eq!(release_attempt(&mut task), TaskState::Queued);
         assert_eq!((task.retries, task.faults, task.exit_code), (0, 1, None));
         assert_eq!([task.reason(), task.attempts[0].reason()], [Reason::NodeLost; 2]);
     }
@@ -123,142 +149,154 @@ fn a_lost_node_replaces_the_failure_that_it_caused_and_gives_back_the_retry() {
 
 #[test]
 fn a_kill_holds_even_if_the_failure_before_it_turns_out_to_be_a_lost_node() {
-    let mut task = submitted(0, true);
-    start(&mut task, 2);
-    see(&mut task, 0, exited(1, Cause::of_exit(1)));
-    change(&mut task, Change::Kill { by: "ana".into() });
-    see(&mut task, 1, lost_node());
-    assert_eq!(release(&mut task), TaskState::Killed);
+    let mut task = submitted_task(0, true);
+    start_attempt(&mut task, 2);
+    observe_replica(&mut task, 0, exited_observation(1, Cause::from_exit_code(1)));
+    apply_change(&mut task, TaskChange::Kill { by: "ana".into() });
+    observe_replica(&mut task, 1, lost_node_observation());
+    assert_eq!(release_attempt(&mut task), TaskState::Killed);
 }
 
 #[test]
 fn announced_disruptions_cost_nothing_however_many_there_are() {
-    let mut task = submitted(0, true);
+    let mut task = submitted_task(0, true);
     for _ in 0..10 {
-        start(&mut task, 1);
-        see(&mut task, 0, Sighting { is_announced: true, ..exited(0, Cause::new(Reason::Evicted, "was evicted")) });
-        assert_eq!((release(&mut task), task.faults, task.retry_time), (TaskState::Queued, 0, None));
+        start_attempt(&mut task, 1);
+        observe_replica(
+            &mut task,
+            0,
+            ReplicaObservation {
+                is_announced_disruption: true,
+                ..exited_observation(0, Cause::new(Reason::Evicted, "was evicted"))
+            },
+        );
+        assert_eq!((release_attempt(&mut task), task.faults, task.retry_time), (TaskState::Queued, 0, None));
     }
 }
 
 #[test]
 fn the_count_of_faults_starts_again_after_an_attempt_has_run_for_an_hour() {
-    let mut task = submitted(0, true);
+    let mut task = submitted_task(0, true);
     for (minutes, faults) in [(0, 1), (59, 2), (60, 1), (0, 2)] {
-        start(&mut task, 1);
-        see(&mut task, 0, running());
-        let end_time = Some(time::after(NOW, Duration::from_secs(60 * minutes)));
-        see(&mut task, 0, Sighting { end_time, ..lost_node() });
-        assert_eq!((release(&mut task), task.faults), (TaskState::Queued, faults));
+        start_attempt(&mut task, 1);
+        observe_replica(&mut task, 0, running_observation());
+        let end_time = Some(time::saturating_add(NOW, Duration::from_secs(60 * minutes)));
+        observe_replica(&mut task, 0, ReplicaObservation { end_time, ..lost_node_observation() });
+        assert_eq!((release_attempt(&mut task), task.faults), (TaskState::Queued, faults));
     }
 }
 
 #[test]
 fn once_the_chief_has_succeeded_the_job_waits_for_its_evaluator_and_succeeds_whatever_follows() {
-    let interrupt = |reason| Change::Interrupt { attempt: 1, cause: Cause::new(reason, "Time is up.") };
-    let observe = |sighting| Change::Observe { attempt: 1, sightings: vec![(1, sighting)] };
+    let interrupt = |reason| TaskChange::Interrupt { attempt: 1, cause: Cause::new(reason, "Time is up.") };
+    let observe = |sighting| TaskChange::Observe { attempt: 1, observations: vec![(1, sighting)] };
     let endings = [
-        observe(exited(0, Cause::of_exit(0))),
-        observe(exited(1, Cause::of_exit(1))),
-        observe(lost_node()),
+        observe(exited_observation(0, Cause::from_exit_code(0))),
+        observe(exited_observation(1, Cause::from_exit_code(1))),
+        observe(lost_node_observation()),
         interrupt(Reason::Preempted),
         interrupt(Reason::RunTimeExceeded),
     ];
     for ending in endings {
-        let mut task = submitted(1, true);
+        let mut task = submitted_task(1, true);
         task.spec.as_mut().unwrap().tensorflow = Some(Default::default());
-        start(&mut task, 2);
+        start_attempt(&mut task, 2);
         task.attempts[0].replicas[1].role = "evaluator".into();
-        see(&mut task, 1, running());
-        see(&mut task, 0, exited(0, Cause::of_exit(0)));
+        observe_replica(&mut task, 1, running_observation());
+        observe_replica(&mut task, 0, exited_observation(0, Cause::from_exit_code(0)));
         assert_eq!(task.state(), TaskState::Running);
-        change(&mut task, ending.clone());
-        assert_eq!((release(&mut task), task.exit_code), (TaskState::Succeeded, Some(0)), "{ending:?}");
+        apply_change(&mut task, ending.clone());
+        assert_eq!((release_attempt(&mut task), task.exit_code), (TaskState::Succeeded, Some(0)), "{ending:?}");
     }
 }
 
 #[test]
 fn an_evaluator_that_starts_after_its_chief_has_succeeded_is_waited_for_too() {
-    let mut task = submitted(1, true);
+    let mut task = submitted_task(1, true);
     task.spec.as_mut().unwrap().tensorflow = Some(Default::default());
-    start(&mut task, 2);
+    start_attempt(&mut task, 2);
     task.attempts[0].replicas[1].role = "evaluator".into();
-    see(&mut task, 0, running());
-    see(&mut task, 0, exited(0, Cause::of_exit(0)));
+    observe_replica(&mut task, 0, running_observation());
+    observe_replica(&mut task, 0, exited_observation(0, Cause::from_exit_code(0)));
     assert_eq!(task.state(), TaskState::Starting);
-    see(&mut task, 1, running());
+    observe_replica(&mut task, 1, running_observation());
     assert!(task.state() == TaskState::Running && task.message.contains("Waiting for the evaluator"), "{task:?}");
-    see(&mut task, 1, exited(0, Cause::of_exit(0)));
-    assert_eq!(release(&mut task), TaskState::Succeeded);
+    observe_replica(&mut task, 1, exited_observation(0, Cause::from_exit_code(0)));
+    assert_eq!(release_attempt(&mut task), TaskState::Succeeded);
 }
 
 #[test]
 fn a_preempted_job_that_exits_0_is_requeued_at_no_cost() {
-    let mut task = submitted(0, true);
-    start(&mut task, 1);
-    see(&mut task, 0, running());
-    change(&mut task, Change::Interrupt { attempt: 1, cause: Cause::new(Reason::Preempted, "Preempted") });
-    see(&mut task, 0, exited(0, Cause::new(Reason::ReplicaLost, "was deleted")));
-    assert_eq!(release(&mut task), TaskState::Queued);
+    let mut task = submitted_task(0, true);
+    start_attempt(&mut task, 1);
+    observe_replica(&mut task, 0, running_observation());
+    apply_change(&mut task, TaskChange::Interrupt { attempt: 1, cause: Cause::new(Reason::Preempted, "Preempted") });
+    observe_replica(&mut task, 0, exited_observation(0, Cause::new(Reason::ReplicaLost, "was deleted")));
+    assert_eq!(release_attempt(&mut task), TaskState::Queued);
     assert_eq!((task.retries, task.faults, task.retry_time), (0, 0, None));
     assert_eq!(task.attempts[0].replicas[0].reason(), Reason::Stopped);
 }
 
 #[test]
 fn work_that_finished_before_a_pause_reached_it_has_succeeded() {
-    let mut task = submitted(0, true);
-    start(&mut task, 1);
-    change(&mut task, Change::Pause { by: "ana".into() });
-    see(&mut task, 0, exited(0, Cause::of_exit(0)));
-    assert_eq!(release(&mut task), TaskState::Succeeded);
+    let mut task = submitted_task(0, true);
+    start_attempt(&mut task, 1);
+    apply_change(&mut task, TaskChange::Pause { by: "ana".into() });
+    observe_replica(&mut task, 0, exited_observation(0, Cause::from_exit_code(0)));
+    assert_eq!(release_attempt(&mut task), TaskState::Succeeded);
 }
 
 #[test]
 fn the_first_failure_is_named_and_not_those_it_caused() {
-    let mut task = submitted(0, true);
-    start(&mut task, 2);
-    see(&mut task, 1, exited(7, Cause::of_exit(7)));
-    see(&mut task, 0, exited(1, Cause::of_exit(1)));
+    let mut task = submitted_task(0, true);
+    start_attempt(&mut task, 2);
+    observe_replica(&mut task, 1, exited_observation(7, Cause::from_exit_code(7)));
+    observe_replica(&mut task, 0, exited_observation(1, Cause::from_exit_code(1)));
     assert_eq!((task.message.as_str(), task.exit_code), ("Replica main-1 exited with code 7. See its log.", Some(7)));
 }
 
 /// Sees the replicas exit with these codes, at these seconds, in one look.
-fn see_exits(task: &mut Task, exits: &[(usize, i32, u64)]) {
+fn observe_exits(task: &mut Task, exits: &[(usize, i32, u64)]) {
     let sighting = |&(position, code, second): &(_, _, _)| {
-        let (end_time, node) = (Some(time::after(NOW, Duration::from_secs(second))), format!("n{position}"));
-        (position, Sighting { end_time, node, ..exited(code, Cause::of_exit(code)) })
+        let (end_time, node) = (Some(time::saturating_add(NOW, Duration::from_secs(second))), format!("n{position}"));
+        (position, ReplicaObservation { end_time, node, ..exited_observation(code, Cause::from_exit_code(code)) })
     };
-    change(task, Change::Observe { attempt: task.attempt_number(), sightings: exits.iter().map(sighting).collect() });
+    apply_change(
+        task,
+        TaskChange::Observe { attempt: task.attempt_number(), observations: exits.iter().map(sighting).collect() },
+    );
 }
 
 #[test]
 fn of_failures_that_are_seen_together_a_fault_or_else_the_earliest_is_named_with_its_node() {
-    let mut task = submitted(0, true);
-    start(&mut task, 3);
+    let mut task = submitted_task(0, true);
+    start_attempt(&mut task, 3);
     let mut evicted = task.clone();
-    see_exits(&mut task, &[(0, 1, 5), (1, 7, 4), (2, 1, 6)]);
+    observe_exits(&mut task, &[(0, 1, 5), (1, 7, 4), (2, 1, 6)]);
     assert_eq!((task.exit_code, &*task.attempts[0].failed_node), (Some(7), "n1"));
-    let sightings =
-        vec![(0, exited(1, Cause::of_exit(1))), (2, exited(143, Cause::new(Reason::Evicted, "was evicted")))];
-    change(&mut evicted, Change::Observe { attempt: 1, sightings });
-    assert_eq!((release(&mut evicted), evicted.retries, evicted.faults), (TaskState::Queued, 0, 1));
+    let sightings = vec![
+        (0, exited_observation(1, Cause::from_exit_code(1))),
+        (2, exited_observation(143, Cause::new(Reason::Evicted, "was evicted"))),
+    ];
+    apply_change(&mut evicted, TaskChange::Observe { attempt: 1, observations: sightings });
+    assert_eq!((release_attempt(&mut evicted), evicted.retries, evicted.faults), (TaskState::Queued, 0, 1));
 }
 
 #[test]
 fn last_words_tell_who_failed_first_unless_they_are_old_or_its_first() {
-    let at = |millis| Some(time::after(NOW, Duration::from_millis(millis)));
+    let at = |millis| Some(time::saturating_add(NOW, Duration::from_millis(millis)));
     // Each is the time of its last output and of its end. The second one is the cause.
     for times in [[(9600, 9000), (9400, 10_000)], [(5000, 10_000), (9400, 9000)], [(10, 1000), (20, 0)]] {
-        let mut task = submitted(0, true);
-        start(&mut task, 2);
-        let sighting = |(code, (written, end))| Sighting {
-            last_output: at(written),
+        let mut task = submitted_task(0, true);
+        start_attempt(&mut task, 2);
+        let sighting = |(code, (written, end))| ReplicaObservation {
+            last_output_time: at(written),
             end_time: at(end),
-            ..exited(code, Cause::of_exit(code))
+            ..exited_observation(code, Cause::from_exit_code(code))
         };
-        change(
+        apply_change(
             &mut task,
-            Change::Observe { attempt: 1, sightings: (1..).zip(times).map(sighting).enumerate().collect() },
+            TaskChange::Observe { attempt: 1, observations: (1..).zip(times).map(sighting).enumerate().collect() },
         );
         assert_eq!(task.exit_code, Some(2), "{times:?}");
     }
@@ -274,38 +312,43 @@ fn a_tensorflow_job_ends_with_its_chief_unless_another_had_failed_before() {
         (&[&[(1, 0, 4), (2, 0, 4)]], TaskState::Running),
     ];
     for (looks, expected) in cases {
-        let mut task = submitted(1, true);
+        let mut task = submitted_task(1, true);
         task.spec.as_mut().unwrap().tensorflow = Some(Default::default());
-        start(&mut task, 3);
-        (0..3).for_each(|position| drop(see(&mut task, position, running())));
-        looks.iter().for_each(|exits| see_exits(&mut task, exits));
-        assert_eq!(release(&mut task), expected, "{looks:?}");
+        start_attempt(&mut task, 3);
+        (0..3).for_each(|position| drop(observe_replica(&mut task, position, running_observation())));
+        looks.iter().for_each(|exits| observe_exits(&mut task, exits));
+        assert_eq!(release_attempt(&mut task), expected, "{looks:?}");
     }
 }
 
 #[test]
 fn an_obstacle_shows_in_the_status_once_and_goes_when_the_replica_moves_on() {
-    let mut task = submitted(0, true);
-    start(&mut task, 1);
+    let mut task = submitted_task(0, true);
+    start_attempt(&mut task, 1);
     let obstacle = Some(Cause::new(Reason::Unschedulable, "has no node: 0/1 nodes are available"));
-    let stuck = Sighting { state: ReplicaState::Created, obstacle, ..Sighting::default() };
-    assert_eq!(see(&mut task, 0, stuck.clone()).len(), 1);
-    assert_eq!(see(&mut task, 0, stuck), []);
+    let stuck =
+        ReplicaObservation { state: ReplicaState::Created, start_obstacle: obstacle, ..ReplicaObservation::default() };
+    assert_eq!(observe_replica(&mut task, 0, stuck.clone()).len(), 1);
+    assert_eq!(observe_replica(&mut task, 0, stuck), []);
     assert_eq!(task.reason(), Reason::Unschedulable);
-    see(&mut task, 0, Sighting { state: ReplicaState::Placed, node: "n1".into(), ..Sighting::default() });
+    observe_replica(
+        &mut task,
+        0,
+        ReplicaObservation { state: ReplicaState::Placed, node: "n1".into(), ..ReplicaObservation::default() },
+    );
     assert_eq!((task.reason(), task.message.as_str()), (Reason::Unspecified, "Replica main-0 was placed on n1."));
 }
 
 #[test]
 fn a_task_that_launched_nothing_pauses_and_dies_at_once() {
-    let mut task = submitted(0, false);
-    change(&mut task, Change::Pause { by: "ana".into() });
+    let mut task = submitted_task(0, false);
+    apply_change(&mut task, TaskChange::Pause { by: "ana".into() });
     assert_eq!(task.state(), TaskState::Paused);
-    change(&mut task, Change::Resume(approval(false)));
+    apply_change(&mut task, TaskChange::Resume(approval(false)));
     assert_eq!(task.state(), TaskState::Unapproved);
-    change(&mut task, Change::Approve { by: None });
+    apply_change(&mut task, TaskChange::Approve { by: None });
     assert!(delete(&task, "ana", NOW).is_err());
-    change(&mut task, Change::Kill { by: "ana".into() });
+    apply_change(&mut task, TaskChange::Kill { by: "ana".into() });
     assert_eq!(task.state(), TaskState::Killed);
     assert!(delete(&task, "ana", NOW).is_ok());
 }
@@ -314,18 +357,21 @@ fn a_task_that_launched_nothing_pauses_and_dies_at_once() {
 fn the_scheduler_hears_of_a_replica_on_another_node_and_of_a_queued_tensorboard_whose_logs_move() {
     use serde_json::json;
 
-    use crate::domain::fixtures::{NOW, message};
+    use crate::domain::fixtures::{NOW, message_from_json};
     let states = |mut task: Task, change| {
-        let events = apply(&mut task, change, RULES, NOW).unwrap();
+        let events = apply(&mut task, change, RETRY_POLICY, NOW).unwrap();
         events.iter().filter(|event| event.r#type() == EventType::State).count()
     };
     let starting =
         json!({"state": "TASK_STATE_STARTING", "attempts": [{"number": 1, "replicas": [{"assignedNode": "n1"}]}]});
     let board = json!({"state": "TASK_STATE_QUEUED", "logFolders": [{"node": "n1"}]});
     for (node, expected) in [("n1", 0), ("n2", 1)] {
-        let sightings = vec![(0, Sighting { node: node.into(), ..Sighting::default() })];
-        assert_eq!(states(message(starting.clone()), Change::Observe { attempt: 1, sightings }), expected);
-        let job: Task = message(json!({"startTime": NOW.to_string(), "logFolders": [{"node": node}]}));
-        assert_eq!(states(message(board.clone()), Change::Follow(job.into())), expected);
+        let sightings = vec![(0, ReplicaObservation { node: node.into(), ..ReplicaObservation::default() })];
+        assert_eq!(
+            states(message_from_json(starting.clone()), TaskChange::Observe { attempt: 1, observations: sightings }),
+            expected
+        );
+        let job: Task = message_from_json(json!({"startTime": NOW.to_string(), "logFolders": [{"node": node}]}));
+        assert_eq!(states(message_from_json(board.clone()), TaskChange::FollowJob(job.into())), expected);
     }
 }

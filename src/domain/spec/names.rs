@@ -6,12 +6,12 @@ use regex_lite::Regex;
 
 use crate::domain::{error::require, quoted};
 
-fn whole(pattern: &str) -> Regex {
+fn anchored_regex(pattern: &str) -> Regex {
     Regex::new(&format!("^(?:{pattern})$")).expect("the pattern is valid")
 }
 
-const DNS_LABEL: &str = "[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?";
-const LABEL_WORD: &str = "[A-Za-z0-9](?:[A-Za-z0-9._-]{0,61}[A-Za-z0-9])?";
+const DNS_LABEL_PATTERN: &str = "[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?";
+const LABEL_NAME_PATTERN: &str = "[A-Za-z0-9](?:[A-Za-z0-9._-]{0,61}[A-Za-z0-9])?";
 
 pub fn check_image(image: &str) -> Result<(), String> {
     static IMAGE: LazyLock<Regex> = LazyLock::new(|| {
@@ -19,7 +19,7 @@ pub fn check_image(image: &str) -> Result<(), String> {
         let registry = format!(r"(?:{word}(?:\.{word})+|\[[0-9A-Fa-f:]+\])(?::[0-9]+)?|{word}:[0-9]+");
         let part = "[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*";
         let digest = "sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128}";
-        whole(&format!(r"(?:(?:{registry})/)?{part}(?:/{part})*(?::\w[\w.-]{{0,127}})?(?:@(?:{digest}))?"))
+        anchored_regex(&format!(r"(?:(?:{registry})/)?{part}(?:/{part})*(?::\w[\w.-]{{0,127}})?(?:@(?:{digest}))?"))
     });
     require(image.len() <= 512 && IMAGE.is_match(image), || {
         format!("{} is not an image name; write [REGISTRY/]NAME[:TAG], with NAME in lower case", quoted(image))
@@ -27,7 +27,7 @@ pub fn check_image(image: &str) -> Result<(), String> {
 }
 
 pub fn check_dns_label(name: &str) -> Result<(), String> {
-    static NAME: LazyLock<Regex> = LazyLock::new(|| whole(DNS_LABEL));
+    static NAME: LazyLock<Regex> = LazyLock::new(|| anchored_regex(DNS_LABEL_PATTERN));
     require(name.len() <= 63 && NAME.is_match(name), || {
         format!("{} must be up to 63 lower-case letters, digits and dashes", quoted(name))
     })
@@ -36,14 +36,14 @@ pub fn check_dns_label(name: &str) -> Result<(), String> {
 /// The name of a Secret, a claim or a host.
 pub fn check_dns_name(name: &str) -> Result<(), String> {
     static NAME: LazyLock<Regex> =
-        LazyLock::new(|| whole(r"[a-z0-9](?:[a-z0-9-]*[a-z0-9])?(?:\.[a-z0-9](?:[a-z0-9-]*[a-z0-9])?)*"));
+        LazyLock::new(|| anchored_regex(r"[a-z0-9](?:[a-z0-9-]*[a-z0-9])?(?:\.[a-z0-9](?:[a-z0-9-]*[a-z0-9])?)*"));
     require(name.len() <= 253 && NAME.is_match(name), || {
         format!("{} must be up to 253 lower-case letters, digits, dashes and dots", quoted(name))
     })
 }
 
 /// The name of a template, a personal secret or a Secret's key.
-pub fn check_word(name: &str) -> Result<(), String> {
+pub fn check_simple_name(name: &str) -> Result<(), String> {
     let allowed = name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c));
     require(allowed && (1..=128).contains(&name.len()) && name != "." && !name.starts_with(".."), || {
         format!("{} must be up to 128 letters, digits, `-`, `_` and `.`", quoted(name))
@@ -51,14 +51,16 @@ pub fn check_word(name: &str) -> Result<(), String> {
 }
 
 pub fn check_label_key(key: &str) -> Result<(), String> {
-    static KEY: LazyLock<Regex> = LazyLock::new(|| whole(&format!(r"(?:{DNS_LABEL}(?:\.{DNS_LABEL})*/)?{LABEL_WORD}")));
+    static KEY: LazyLock<Regex> = LazyLock::new(|| {
+        anchored_regex(&format!(r"(?:{DNS_LABEL_PATTERN}(?:\.{DNS_LABEL_PATTERN})*/)?{LABEL_NAME_PATTERN}"))
+    });
     require(key.len() <= 253 + 64 && KEY.is_match(key), || {
         format!("{} is not a Kubernetes label key; write it like `pool` or `example.com/pool`", quoted(key))
     })
 }
 
 pub fn check_label_value(value: &str) -> Result<(), String> {
-    static VALUE: LazyLock<Regex> = LazyLock::new(|| whole(&format!("(?:{LABEL_WORD})?")));
+    static VALUE: LazyLock<Regex> = LazyLock::new(|| anchored_regex(&format!("(?:{LABEL_NAME_PATTERN})?")));
     require(value.len() <= 63 && VALUE.is_match(value), || {
         format!("{} is not a Kubernetes label value; use up to 63 letters, digits, `-`, `_` and `.`", quoted(value))
     })
@@ -72,7 +74,7 @@ pub fn check_env_name(name: &str) -> Result<(), String> {
 }
 
 /// A variable's name that a shell passes on.
-pub fn check_shell_name(name: &str) -> Result<(), String> {
+pub fn check_shell_variable_name(name: &str) -> Result<(), String> {
     check_env_name(name)?;
     require(!name.contains(['.', '-']), || format!("{} has `.` or `-`; use letters, digits and `_`", quoted(name)))
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{
     names::{check_label_key, check_label_value},
-    replicas::Placement,
+    replicas::PlacementSpec,
 };
 use crate::{
     domain::{
@@ -15,122 +15,129 @@ use crate::{
     proto::{NodeAffinity, NodeSelectorTerm, PodAffinity, PodAffinityTerm, Requirement, Toleration},
 };
 
-const REQUIRED: &str = "required_during_scheduling_ignored_during_execution";
-const PREFERRED: &str = "preferred_during_scheduling_ignored_during_execution";
+const REQUIRED_TERMS_FIELD: &str = "required_during_scheduling_ignored_during_execution";
+const PREFERRED_TERMS_FIELD: &str = "preferred_during_scheduling_ignored_during_execution";
 const NODE_OPERATORS: &[&str] = &["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"];
 const POD_OPERATORS: &[&str] = &["In", "NotIn", "Exists", "DoesNotExist"];
 
-pub fn check(spec: &Placement) -> Result<()> {
-    labels("node_selector", &spec.node_selector)?;
+pub fn check_placement(spec: &PlacementSpec) -> Result<()> {
+    check_labels("node_selector", &spec.node_selector)?;
     check_tolerations("tolerations", &spec.tolerations)?;
-    optional("affinity", &spec.affinity, |affinity| {
-        optional("node_affinity", &affinity.node_affinity, node_affinity)?;
-        optional("pod_affinity", &affinity.pod_affinity, pod_affinity)?;
-        optional("pod_anti_affinity", &affinity.pod_anti_affinity, pod_affinity)
+    check_optional("affinity", &spec.affinity, |affinity| {
+        check_optional("node_affinity", &affinity.node_affinity, check_node_affinity)?;
+        check_optional("pod_affinity", &affinity.pod_affinity, check_pod_affinity)?;
+        check_optional("pod_anti_affinity", &affinity.pod_anti_affinity, check_pod_affinity)
     })
 }
 
 pub fn check_tolerations(field: &str, tolerations: &[Toleration]) -> Result<()> {
-    each(field, tolerations, toleration)
+    check_each(field, tolerations, check_toleration)
 }
 
-fn each<T>(field: &str, items: &[T], check: impl Fn(&T) -> Result<()>) -> Result<()> {
-    let check = |(index, item)| check(item).map_err(|error| error.within(&format!("{field}[{index}]")));
+fn check_each<T>(field: &str, items: &[T], check: impl Fn(&T) -> Result<()>) -> Result<()> {
+    let check = |(index, item)| check(item).map_err(|error| error.under_field(&format!("{field}[{index}]")));
     items.iter().enumerate().try_for_each(check)
 }
 
-fn optional<T>(field: &str, item: &Option<T>, check: impl Fn(&T) -> Result<()>) -> Result<()> {
-    item.as_ref().map_or(Ok(()), check).map_err(|error| error.within(field))
+fn check_optional<T>(field: &str, item: &Option<T>, check: impl Fn(&T) -> Result<()>) -> Result<()> {
+    item.as_ref().map_or(Ok(()), check).map_err(|error| error.under_field(field))
 }
 
-fn required<T>(field: &str, item: &Option<T>, check: impl Fn(&T) -> Result<()>) -> Result<()> {
-    require(item.is_some(), || "is missing".into()).at(field)?;
-    optional(field, item, check)
+fn check_required<T>(field: &str, item: &Option<T>, check: impl Fn(&T) -> Result<()>) -> Result<()> {
+    require(item.is_some(), || "is missing".into()).at_field(field)?;
+    check_optional(field, item, check)
 }
 
-fn labels(field: &str, labels: &BTreeMap<String, String>) -> Result<()> {
+fn check_labels(field: &str, labels: &BTreeMap<String, String>) -> Result<()> {
     labels.iter().try_for_each(|(key, value)| {
-        check_label_key(key).and_then(|()| check_label_value(value)).at(format_args!("{field}.{}", excerpt(key, 60)))
+        check_label_key(key)
+            .and_then(|()| check_label_value(value))
+            .at_field(format_args!("{field}.{}", excerpt(key, 60)))
     })
 }
 
-fn one_of(value: &str, allowed: &[&str]) -> Result<(), String> {
+fn check_one_of(value: &str, allowed: &[&str]) -> Result<(), String> {
     require(allowed.contains(&value), || format!("{} is not one of {}", quoted(value), allowed.join(", ")))
 }
 
-fn weight(weight: i32) -> Result<()> {
-    require((1..=100).contains(&weight), || "must be from 1 to 100".into()).at("weight")
+fn check_weight(weight: i32) -> Result<()> {
+    require((1..=100).contains(&weight), || "must be from 1 to 100".into()).at_field("weight")
 }
 
-fn toleration(toleration: &Toleration) -> Result<()> {
+fn check_toleration(toleration: &Toleration) -> Result<()> {
     let exists = toleration.operator() == "Exists";
     if !toleration.operator().is_empty() {
-        one_of(toleration.operator(), &["Equal", "Exists"]).at("operator")?;
+        check_one_of(toleration.operator(), &["Equal", "Exists"]).at_field("operator")?;
     }
     if !toleration.effect().is_empty() {
-        one_of(toleration.effect(), &["NoSchedule", "PreferNoSchedule", "NoExecute"]).at("effect")?;
+        check_one_of(toleration.effect(), &["NoSchedule", "PreferNoSchedule", "NoExecute"]).at_field("effect")?;
     }
     match toleration.key() {
         "" => require(exists, || "is missing; only the operator Exists goes without".into()),
         key => check_label_key(key),
     }
-    .at("key")?;
-    require(!exists || toleration.value().is_empty(), || "the operator Exists takes none".into()).at("value")?;
-    check_label_value(toleration.value()).at("value")?;
+    .at_field("key")?;
+    require(!exists || toleration.value().is_empty(), || "the operator Exists takes none".into()).at_field("value")?;
+    check_label_value(toleration.value()).at_field("value")?;
     let timed = toleration.toleration_seconds.is_some();
     require(!timed || toleration.effect() == "NoExecute", || "needs the effect NoExecute".into())
-        .at("toleration_seconds")
+        .at_field("toleration_seconds")
 }
 
-fn node_affinity(affinity: &NodeAffinity) -> Result<()> {
-    optional(REQUIRED, &affinity.required_during_scheduling_ignored_during_execution, |selector| {
-        require(!selector.node_selector_terms.is_empty(), || "needs at least one".into()).at("node_selector_terms")?;
-        each("node_selector_terms", &selector.node_selector_terms, node_term)
+fn check_node_affinity(affinity: &NodeAffinity) -> Result<()> {
+    check_optional(REQUIRED_TERMS_FIELD, &affinity.required_during_scheduling_ignored_during_execution, |selector| {
+        require(!selector.node_selector_terms.is_empty(), || "needs at least one".into())
+            .at_field("node_selector_terms")?;
+        check_each("node_selector_terms", &selector.node_selector_terms, check_node_term)
     })?;
-    each(PREFERRED, &affinity.preferred_during_scheduling_ignored_during_execution, |term| {
-        weight(term.weight())?;
-        required("preference", &term.preference, node_term)
+    check_each(PREFERRED_TERMS_FIELD, &affinity.preferred_during_scheduling_ignored_during_execution, |term| {
+        check_weight(term.weight())?;
+        check_required("preference", &term.preference, check_node_term)
     })
 }
 
-fn node_term(term: &NodeSelectorTerm) -> Result<()> {
+fn check_node_term(term: &NodeSelectorTerm) -> Result<()> {
     if term.match_expressions.is_empty() && term.match_fields.is_empty() {
         return Err(Error::invalid("match_expressions", "is missing, so the term matches no node"));
     }
-    each("match_expressions", &term.match_expressions, |expression| requirement(expression, NODE_OPERATORS))?;
-    each("match_fields", &term.match_fields, |field| {
-        one_of(field.key(), &["metadata.name"]).at("key")?;
-        one_of(field.operator(), &["In", "NotIn"]).at("operator")?;
-        require(field.values.len() == 1, || "needs exactly one node's name".into()).at("values")
+    check_each("match_expressions", &term.match_expressions, |expression| {
+        check_requirement(expression, NODE_OPERATORS)
+    })?;
+    check_each("match_fields", &term.match_fields, |field| {
+        check_one_of(field.key(), &["metadata.name"]).at_field("key")?;
+        check_one_of(field.operator(), &["In", "NotIn"]).at_field("operator")?;
+        require(field.values.len() == 1, || "needs exactly one node's name".into()).at_field("values")
     })
 }
 
-fn pod_affinity(affinity: &PodAffinity) -> Result<()> {
-    each(REQUIRED, &affinity.required_during_scheduling_ignored_during_execution, pod_term)?;
-    each(PREFERRED, &affinity.preferred_during_scheduling_ignored_during_execution, |term| {
-        weight(term.weight())?;
-        required("pod_affinity_term", &term.pod_affinity_term, pod_term)
+fn check_pod_affinity(affinity: &PodAffinity) -> Result<()> {
+    check_each(REQUIRED_TERMS_FIELD, &affinity.required_during_scheduling_ignored_during_execution, check_pod_term)?;
+    check_each(PREFERRED_TERMS_FIELD, &affinity.preferred_during_scheduling_ignored_during_execution, |term| {
+        check_weight(term.weight())?;
+        check_required("pod_affinity_term", &term.pod_affinity_term, check_pod_term)
     })
 }
 
-fn pod_term(term: &PodAffinityTerm) -> Result<()> {
-    check_label_key(term.topology_key()).at("topology_key")?;
-    required("label_selector", &term.label_selector, |selector| {
-        labels("match_labels", &selector.match_labels)?;
-        each("match_expressions", &selector.match_expressions, |expression| requirement(expression, POD_OPERATORS))
+fn check_pod_term(term: &PodAffinityTerm) -> Result<()> {
+    check_label_key(term.topology_key()).at_field("topology_key")?;
+    check_required("label_selector", &term.label_selector, |selector| {
+        check_labels("match_labels", &selector.match_labels)?;
+        check_each("match_expressions", &selector.match_expressions, |expression| {
+            check_requirement(expression, POD_OPERATORS)
+        })
     })
 }
 
-fn requirement(requirement: &Requirement, operators: &[&str]) -> Result<()> {
-    check_label_key(requirement.key()).at("key")?;
+fn check_requirement(requirement: &Requirement, operators: &[&str]) -> Result<()> {
+    check_label_key(requirement.key()).at_field("key")?;
     let operator = requirement.operator();
-    one_of(operator, operators).at("operator")?;
+    check_one_of(operator, operators).at_field("operator")?;
     let values = requirement.values.as_slice();
     let (fits, wanted) = match operator {
         "In" | "NotIn" => (!values.is_empty(), "at least one value"),
         "Gt" | "Lt" => (matches!(values, [value] if value.parse::<i64>().is_ok()), "one whole number"),
         _ => (values.is_empty(), "no values"),
     };
-    require(fits, || format!("the operator {operator} takes {wanted}")).at("values")?;
-    values.iter().try_for_each(|value| check_label_value(value)).at("values")
+    require(fits, || format!("the operator {operator} takes {wanted}")).at_field("values")?;
+    values.iter().try_for_each(|value| check_label_value(value)).at_field("values")
 }

@@ -4,9 +4,9 @@ use serde_json::{Value, json};
 use super::*;
 use crate::proto::descriptor;
 
-fn parse(mut fields: Value) -> Result<Spec> {
+fn parse(mut fields: Value) -> Result<ParsedSpec> {
     fields.as_object_mut().unwrap().entry("command").or_insert(json!(["/usr/bin/python", "train.py"]));
-    Spec::parse(DynamicMessage::deserialize(descriptor::<TaskSpec>(), fields).unwrap().transcode_to().unwrap())
+    ParsedSpec::parse(DynamicMessage::deserialize(descriptor::<TaskSpec>(), fields).unwrap().transcode_to().unwrap())
 }
 
 #[test]
@@ -14,7 +14,7 @@ fn defaults_are_filled_in_once() {
     let spec = parse(json!({})).unwrap();
     let message = spec.message();
     assert_eq!((message.name(), message.grace_period(), message.max_retries), ("python", "30s", Some(0)));
-    assert_eq!(Spec::parse(message.clone()), Ok(spec));
+    assert_eq!(ParsedSpec::parse(message.clone()), Ok(spec));
 }
 
 #[test]

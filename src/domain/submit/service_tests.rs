@@ -2,22 +2,22 @@
 
 use serde_json::{Value, json};
 
-use super::{tests::resolve_as, *};
+use super::{tests::submit_as, *};
 use crate::domain::{
-    edit::ADMIN,
-    fixtures::{NOW, Teams, message},
-    lifecycle::{self, Change, RetryRules, outline},
+    edit::ADMIN_USER,
+    fixtures::{DirectoryFixture, NOW, message_from_json},
+    lifecycle::{self, RetryPolicy, TaskChange, initial_task},
 };
 
-fn teams() -> Teams {
-    let mut teams = Teams::default();
+fn directory_with_storages() -> DirectoryFixture {
+    let mut teams = DirectoryFixture::default();
     for (name, url) in [("homes", "/srv/homes"), ("sets", "pvc://sets"), ("runs", "nfs://files/runs")] {
         teams.add_storage("default", name, url);
     }
     for (name, url, secret) in [("a", "s3://a", "one"), ("deep", "s3://a/deep", "two"), ("g", "gs://g", "three")] {
         teams
-            .edit(ADMIN, |editor| {
-                editor.create_storage(message(json!({"name": name, "url": url, "credentialsSecret": secret})))
+            .edit(ADMIN_USER, |editor| {
+                editor.create_storage(message_from_json(json!({"name": name, "url": url, "credentialsSecret": secret})))
             })
             .unwrap();
     }
@@ -26,32 +26,37 @@ fn teams() -> Teams {
     teams
 }
 
-fn job(teams: &Teams, mut fields: Value) -> Result<NewTask> {
+fn submit_job(teams: &DirectoryFixture, mut fields: Value) -> Result<NewTask> {
     fields["script"] = json!("true");
-    resolve_as(teams, "ana", TaskKind::Job, fields, &[])
+    submit_as(teams, "ana", TaskKind::Job, fields, &[])
 }
 
 /// One of ana's that has run.
-fn named(teams: &Teams, id: u128, fields: Value) -> Named {
-    let job = NewTask { id: TaskId(uuid::Uuid::from_u128(id << 96)), ..job(teams, fields).unwrap() };
-    let head = TaskHead { id: job.id, kind: job.kind, owner: "ana".into(), vc: job.demand.vc };
-    Named { head, task: Task { start_time: Some(Default::default()), ..outline("ana", &job) } }
+fn started_job(teams: &DirectoryFixture, id: u128, fields: Value) -> ReferencedTask {
+    let job = NewTask { id: TaskId(uuid::Uuid::from_u128(id << 96)), ..submit_job(teams, fields).unwrap() };
+    let head = TaskIdentity { id: job.id, kind: job.kind, owner: "ana".into(), vc: job.demand.vc };
+    ReferencedTask { identity: head, task: Task { start_time: Some(Default::default()), ..initial_task("ana", &job) } }
 }
 
-fn board(teams: &Teams, user: &str, sources: Value, known: &[Named]) -> Result<NewTask> {
-    resolve_as(teams, user, TaskKind::Tensorboard, json!({"tensorboard": {"sources": sources}}), known)
+fn submit_tensorboard(
+    teams: &DirectoryFixture,
+    user: &str,
+    sources: Value,
+    known: &[ReferencedTask],
+) -> Result<NewTask> {
+    submit_as(teams, user, TaskKind::Tensorboard, json!({"tensorboard": {"sources": sources}}), known)
 }
 
 #[test]
 fn a_log_dir_lies_on_the_mount_that_holds_it_most_closely_or_is_a_url_or_is_refused() {
-    let mut teams = teams();
+    let mut teams = directory_with_storages();
     let mounts = json!([
         {"storage": "sets", "path": "/x"},
         {"storage": "runs", "path": "/x/in", "subPath": "team"},
         {"storage": "sets", "path": "/ro", "readOnly": true},
     ]);
-    let folder = |teams: &Teams, log_dir: &str| {
-        let folder = job(teams, json!({"logDir": log_dir, "mounts": mounts, "jobPath": "j"}))
+    let folder = |teams: &DirectoryFixture, log_dir: &str| {
+        let folder = submit_job(teams, json!({"logDir": log_dir, "mounts": mounts, "jobPath": "j"}))
             .map(|job| job.log_folders[0].clone());
         folder
             .map(|it| [it.storage, it.home, it.path, it.url, it.node_path].join("|"))
@@ -77,31 +82,31 @@ fn a_log_dir_lies_on_the_mount_that_holds_it_most_closely_or_is_a_url_or_is_refu
 
 #[test]
 fn a_jobs_own_tensorboard_has_its_image_and_its_log_folder_and_nothing_else() {
-    let teams = teams();
+    let teams = directory_with_storages();
     let fields = json!({"name": "n".repeat(256), "image": "torch", "logDir": "/mnt/sets/logs", "env": {"A": "1"},
         "mounts": [{"storage": "sets"}, {"storage": "runs"}], "resources": {"gpus": 2}});
-    let own = job(&teams, fields).unwrap().tensorboard.unwrap();
-    let (spec, volumes) = (own.spec.message(), &own.supplies.volumes);
-    assert_eq!((spec.image(), spec.idle_timeout(), own.demand.need.gpus, spec.env.len()), ("torch", "30m", 0, 0));
-    assert!(spec.name().starts_with("tensorboard-nnn") && own.supplies.home.is_none());
+    let own = submit_job(&teams, fields).unwrap().tensorboard.unwrap();
+    let (spec, volumes) = (own.spec.message(), &own.inputs.volumes);
+    assert_eq!((spec.image(), spec.idle_timeout(), own.demand.requested.gpus, spec.env.len()), ("torch", "30m", 0, 0));
+    assert!(spec.name().starts_with("tensorboard-nnn") && own.inputs.home.is_none());
     assert_eq!(
         Vec::from_iter(volumes.iter().map(|it| (&*it.storage, it.sub_path.as_str(), it.read_only))),
         [("sets", "logs", true)]
     );
 
-    let image = |fields| job(&teams, fields).unwrap().tensorboard.unwrap().spec.message().image().to_owned();
+    let image = |fields| submit_job(&teams, fields).unwrap().tensorboard.unwrap().spec.message().image().to_owned();
     assert_eq!(image(json!({"image": "torch", "logDir": "/job", "tensorboard": {"image": "given"}})), "given");
     assert_eq!(image(json!({"logDir": "/job"})), "board");
 }
 
 #[test]
 fn a4_every_source_has_a_name_of_its_own() {
-    let teams = teams();
-    let jobs = [1, 2].map(|id| named(&teams, id, json!({"name": "lr=0.1,bs:32", "logDir": "/job/logs"})));
+    let teams = directory_with_storages();
+    let jobs = [1, 2].map(|id| started_job(&teams, id, json!({"name": "lr=0.1,bs:32", "logDir": "/job/logs"})));
     let mut sources = Vec::from_iter(jobs.iter().map(|job| json!({"job": job.task.id})));
     sources.extend([json!({"storage": "sets", "path": "a/logs"}), json!({"path": "/work/logs/"})]);
     sources.extend([json!({"storage": "runs", "name": ".."}), json!({"path": "s3://a/x", "name": "a,b:c"})]);
-    let folders = board(&teams, "ana", json!(sources), &jobs).unwrap().log_folders;
+    let folders = submit_tensorboard(&teams, "ana", json!(sources), &jobs).unwrap().log_folders;
     assert_eq!(
         Vec::from_iter(folders.iter().map(|folder| &*folder.name)),
         ["lr=0.1,bs:32-00000001", "lr=0.1,bs:32-00000002", "logs", "logs-2", "logs-3", "a_b_c"]
@@ -110,42 +115,52 @@ fn a4_every_source_has_a_name_of_its_own() {
 
 #[test]
 fn a_tensorboard_shows_only_what_its_owner_could_read_now() {
-    let mut teams = teams();
-    let theirs = [named(&teams, 1, json!({"image": "anas", "logDir": "/job/logs"}))];
+    let mut teams = directory_with_storages();
+    let theirs = [started_job(&teams, 1, json!({"image": "anas", "logDir": "/job/logs"}))];
     let sources = json!([{"job": theirs[0].task.id}]);
-    assert_eq!(board(&teams, "bo", sources.clone(), &theirs).unwrap_err().code(), "NOT_FOUND");
+    assert_eq!(submit_tensorboard(&teams, "bo", sources.clone(), &theirs).unwrap_err().grpc_code_name(), "NOT_FOUND");
     assert_eq!(
-        board(&teams, "bo", json!([{"storage": "homes", "path": "ana"}]), &[]).unwrap_err().code(),
+        submit_tensorboard(&teams, "bo", json!([{"storage": "homes", "path": "ana"}]), &[])
+            .unwrap_err()
+            .grpc_code_name(),
         "PERMISSION_DENIED"
     );
-    assert_eq!(board(&teams, "ana", sources.clone(), &theirs).unwrap().spec.message().image(), "anas");
+    assert_eq!(submit_tensorboard(&teams, "ana", sources.clone(), &theirs).unwrap().spec.message().image(), "anas");
 
     teams.grant("bo", "COLLABORATOR", "default");
-    let task = board(&teams, "bo", sources, &theirs).unwrap();
+    let task = submit_tensorboard(&teams, "bo", sources, &theirs).unwrap();
     assert_eq!(task.spec.message().image(), "board");
     teams.grant("bo", "USER", "default");
-    let again = Supplies::default().add_logs(
+    let again = TaskInputs::default().add_log_volumes(
         &teams.caller("bo"),
         teams.directory.vc("default").unwrap(),
         None,
         &task.log_folders,
     );
-    assert_eq!(again.unwrap_err().code(), "NOT_FOUND");
+    assert_eq!(again.unwrap_err().grpc_code_name(), "NOT_FOUND");
 }
 
 #[test]
 fn sources_that_need_different_credentials_for_one_kind_of_store_are_refused_by_name() {
-    let (teams, path) = (teams(), |url: &str| json!({"path": url}));
+    let (teams, path) = (directory_with_storages(), |url: &str| json!({"path": url}));
     let mixed = [path("s3://a/x"), json!({"storage": "a", "path": "deeper"}), path("gs://g/y"), path("s3://public/z")];
-    let volumes = board(&teams, "ana", json!(mixed), &[]).unwrap().supplies.volumes;
-    assert_eq!(Vec::from_iter(volumes.iter().map(|volume| &*volume.secret)), ["one", "one", "three"]);
-    let clash = board(&teams, "ana", json!([path("s3://a/x"), path("s3://a/deep/y")]), &[]).unwrap_err().to_string();
+    let volumes = submit_tensorboard(&teams, "ana", json!(mixed), &[]).unwrap().inputs.volumes;
+    assert_eq!(Vec::from_iter(volumes.iter().map(|volume| &*volume.credentials_secret)), ["one", "one", "three"]);
+    let clash = submit_tensorboard(&teams, "ana", json!([path("s3://a/x"), path("s3://a/deep/y")]), &[])
+        .unwrap_err()
+        .to_string();
     assert!(clash.contains(r#""x" on storage a and "y" on storage deep need different credentials"#), "{clash}");
 
     let jobs = [(1, "k1"), (2, "k2")].map(|(id, key)| {
-        named(&teams, id, json!({"name": key, "logDir": "s3://own/x", "env": {"AWS_ACCESS_KEY_ID": key, "LR": "1"}}))
+        started_job(
+            &teams,
+            id,
+            json!({"name": key, "logDir": "s3://own/x", "env": {"AWS_ACCESS_KEY_ID": key, "LR": "1"}}),
+        )
     });
-    let of = |count| board(&teams, "ana", jobs[..count].iter().map(|job| json!({"job": job.task.id})).collect(), &jobs);
+    let of = |count| {
+        submit_tensorboard(&teams, "ana", jobs[..count].iter().map(|job| json!({"job": job.task.id})).collect(), &jobs)
+    };
     assert_eq!(json!(of(1).unwrap().spec.message().env), json!({"AWS_ACCESS_KEY_ID": "k1"}));
     let clash = of(2).unwrap_err().to_string();
     assert!(clash.contains("\"k1\"") && clash.contains("\"k2\"") && clash.contains("different credentials"), "{clash}");
@@ -153,18 +168,18 @@ fn sources_that_need_different_credentials_for_one_kind_of_store_are_refused_by_
 
 #[test]
 fn a_kind_refuses_fields_that_it_has_no_use_for_and_leaves_them_out_of_a_template() {
-    let mut teams = teams();
+    let mut teams = directory_with_storages();
     let spec = json!({"command": ["train"], "logDir": "/job/l", "image": "i", "resources": {"gpus": 2, "cpu": "1"}});
-    teams.edit("ana", |editor| editor.put_template(message(json!({"name": "t", "spec": spec})))).unwrap();
-    let notebook = resolve_as(&teams, "ana", TaskKind::Notebook, json!({"template": "t"}), &[]).unwrap();
+    teams.edit("ana", |editor| editor.put_template(message_from_json(json!({"name": "t", "spec": spec})))).unwrap();
+    let notebook = submit_as(&teams, "ana", TaskKind::Notebook, json!({"template": "t"}), &[]).unwrap();
     let spec = notebook.spec.message();
     assert_eq!(
-        (spec.name(), spec.command.len(), spec.working_dir(), notebook.demand.need.gpus),
+        (spec.name(), spec.command.len(), spec.working_dir(), notebook.demand.requested.gpus),
         ("notebook", 0, "/work", 2)
     );
     let board =
-        resolve_as(&teams, "ana", TaskKind::Tensorboard, json!({"template": "t", "logDir": "/work"}), &[]).unwrap();
-    assert_eq!((board.demand.need.gpus, board.demand.need.cpu_millis), (0, 1000));
+        submit_as(&teams, "ana", TaskKind::Tensorboard, json!({"template": "t", "logDir": "/work"}), &[]).unwrap();
+    assert_eq!((board.demand.requested.gpus, board.demand.requested.cpu_millis), (0, 1000));
 
     for (kind, fields, start) in [
         (TaskKind::Tensorboard, json!({"logDir": "/work", "resources": {"gpus": 1}}), "spec.resources.gpus"),
@@ -179,16 +194,16 @@ fn a_kind_refuses_fields_that_it_has_no_use_for_and_leaves_them_out_of_a_templat
             "expose: NodePort is not",
         ),
     ] {
-        let refusal = resolve_as(&teams, "ana", kind, fields, &[]).unwrap_err().to_string();
+        let refusal = submit_as(&teams, "ana", kind, fields, &[]).unwrap_err().to_string();
         assert!(refusal.starts_with(start), "{refusal}");
     }
 }
 
 #[test]
 fn idleness_has_the_virtual_clusters_maximum_even_if_files_would_be_lost() {
-    let mut teams = teams();
-    let idle = |teams: &Teams, kind, fields| {
-        resolve_as(teams, "ana", kind, fields, &[])
+    let mut teams = directory_with_storages();
+    let idle = |teams: &DirectoryFixture, kind, fields| {
+        submit_as(teams, "ana", kind, fields, &[])
             .map(|task| (task.spec.idle_timeout().map(|time| time.as_secs()), task.notices.len()))
     };
     assert_eq!(idle(&teams, TaskKind::Shell, json!({})), Ok((None, 0)));
@@ -208,13 +223,13 @@ fn idleness_has_the_virtual_clusters_maximum_even_if_files_would_be_lost() {
 
 #[test]
 fn no_kind_is_a_way_around_a_quota_of_cpu() {
-    let mut teams = teams();
+    let mut teams = directory_with_storages();
     let defaults =
         json!({"job": {"resources": {"cpu": "4", "memory": "1Gi"}}, "notebook": {"resources": {"cpu": "2"}}});
     teams.update_vc(json!({"name": "default", "quota": {"cpu": "64"}, "defaults": defaults})).unwrap();
     let need = |kind, fields| {
-        resolve_as(&teams, "ana", kind, fields, &[])
-            .map(|task| task.demand.need)
+        submit_as(&teams, "ana", kind, fields, &[])
+            .map(|task| task.demand.requested)
             .map(|it| (it.cpu_millis, it.memory_bytes))
     };
     assert_eq!([TaskKind::Shell, TaskKind::Notebook].map(|kind| need(kind, json!({}))), [Ok((4000, 0)), Ok((2000, 0))]);
@@ -223,30 +238,35 @@ fn no_kind_is_a_way_around_a_quota_of_cpu() {
 
 #[test]
 fn a_job_that_has_not_run_is_a_source_only_if_nothing_of_it_must_be_mounted() {
-    let teams = teams();
+    let teams = directory_with_storages();
     for (log_dir, is_source) in [("/job/logs", true), ("gs://g", true), ("/mnt/sets/x", false)] {
-        let mut job = named(&teams, 1, json!({"logDir": log_dir, "mounts": [{"storage": "sets"}]}));
+        let mut job = started_job(&teams, 1, json!({"logDir": log_dir, "mounts": [{"storage": "sets"}]}));
         (job.task.start_time, job.task.state) = (None, crate::proto::TaskState::Queued.into());
-        assert_eq!(board(&teams, "ana", json!([{"job": job.task.id}]), &[job]).is_ok(), is_source, "{log_dir}");
+        assert_eq!(
+            submit_tensorboard(&teams, "ana", json!([{"job": job.task.id}]), &[job]).is_ok(),
+            is_source,
+            "{log_dir}"
+        );
     }
 }
 
 #[test]
 fn a_jobs_own_tensorboard_waits_for_it_and_follows_it_to_another_node() {
-    let mut teams = teams();
+    let mut teams = directory_with_storages();
     teams.update_vc(json!({"name": "default", "nodeLogRoot": "/logs"})).unwrap();
-    let new = job(&teams, json!({"logDir": "/tb"})).unwrap();
-    let (mut job, mut own) = (outline("ana", &new), outline("ana", new.tensorboard.as_ref().unwrap()));
+    let new = submit_job(&teams, json!({"logDir": "/tb"})).unwrap();
+    let (mut job, mut own) = (initial_task("ana", &new), initial_task("ana", new.tensorboard.as_ref().unwrap()));
     lifecycle::submit(&mut own, None, NOW);
     job.start_time = Some(Default::default());
-    let rules = RetryRules { fault_reset_after: Default::default(), max_faults: 0, backoff: Default::default() };
+    let rules =
+        RetryPolicy { fault_reset_after: Default::default(), max_faults: 0, initial_backoff: Default::default() };
     let mut follow = |own: &mut Task, node: &str| {
         job.log_folders[0].node = node.into();
-        lifecycle::apply(own, Change::Follow(job.clone().into()), rules, NOW).unwrap();
-        (State::of(own), own.log_folders[0].node.clone())
+        lifecycle::apply(own, TaskChange::FollowJob(job.clone().into()), rules, NOW).unwrap();
+        (LifecycleState::from_task(own), own.log_folders[0].node.clone())
     };
-    assert_eq!(follow(&mut own, "a"), (State::Queued, "a".into()));
-    own.state = State::Running.to_proto().into();
-    assert_eq!(follow(&mut own, "a"), (State::Running, "a".into()));
-    assert_eq!(follow(&mut own, "b"), (State::Stopping(Then::Requeue), "b".into()));
+    assert_eq!(follow(&mut own, "a"), (LifecycleState::Queued, "a".into()));
+    own.state = LifecycleState::Running.to_proto().into();
+    assert_eq!(follow(&mut own, "a"), (LifecycleState::Running, "a".into()));
+    assert_eq!(follow(&mut own, "b"), (LifecycleState::Stopping(NextState::Requeue), "b".into()));
 }

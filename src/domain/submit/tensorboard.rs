@@ -2,48 +2,48 @@
 
 use std::collections::BTreeMap;
 
-use super::{Named, NewTask, Proposal};
+use super::{NewTask, ProposedTask, ReferencedTask};
 use crate::{
     domain::{
         Error, Result,
-        access::{Caller, TaskHead},
+        access::{Caller, TaskIdentity},
         error::{AtField, require},
         excerpt,
-        id::{TaskId, derived},
-        lifecycle::outline,
-        log_folders::{label, source_field},
+        id::{TaskId, derive_uuid},
+        lifecycle::initial_task,
+        log_folders::{assign_unique_names, source_field_path},
         path::{RelativePath, WORK_DIR},
         quoted,
-        spec::Mount,
-        storage::Location,
-        supplies::{Supplies, volume},
+        spec::ParsedMount,
+        storage::StorageLocation,
+        supplies::{TaskInputs, resolve_volume},
         vc::Vc,
     },
     proto::{LogFolder, LogSource, Task, TaskKind, TaskSpec, TaskState, TensorboardSpec},
 };
 
 /// The image that a job's TensorBoard has, unless the job has only the helper's.
-fn image_for(job: &TaskSpec, proposal: &Proposal) -> Option<String> {
+fn tensorboard_image_for(job: &TaskSpec, proposal: &ProposedTask) -> Option<String> {
     let own = job.image.clone().filter(|image| Some(image) != proposal.images.helper.as_ref());
     job.tensorboard.as_ref().and_then(|board| board.image.clone()).or(own)
 }
 
 /// How the variables start that tell a program how to reach an object store.
-const STORE_VARIABLES: [&str; 5] = ["AWS_", "S3_", "GOOGLE_", "GCS_", "AZURE_"];
+const OBJECT_STORE_VARIABLE_PREFIXES: [&str; 5] = ["AWS_", "S3_", "GOOGLE_", "GCS_", "AZURE_"];
 
 /// Those of the caller's own jobs, by name: whether it is secret, its value, and the job that it is from.
 #[derive(Default)]
-struct Credentials(BTreeMap<String, (bool, String, String)>);
+struct ObjectStoreVariables(BTreeMap<String, (bool, String, String)>);
 
-impl Credentials {
+impl ObjectStoreVariables {
     /// All but those that the TensorBoard's `spec` sets itself.
-    fn borrow_from(&mut self, job: &Task, spec: &TaskSpec) -> Result<()> {
+    fn copy_from_job(&mut self, job: &Task, spec: &TaskSpec) -> Result<()> {
         let theirs = job.spec.iter().flat_map(|spec| [(false, &spec.env), (true, &spec.secret_env)]);
         for (is_secret, (name, value)) in
             theirs.flat_map(|(is_secret, all)| all.iter().map(move |one| (is_secret, one)))
         {
             let is_own = spec.env.contains_key(name) || spec.secret_env.contains_key(name);
-            if !is_own && STORE_VARIABLES.iter().any(|start| name.starts_with(start)) {
+            if !is_own && OBJECT_STORE_VARIABLE_PREFIXES.iter().any(|start| name.starts_with(start)) {
                 let this = format!("{} ({})", quoted(&job.name), job.id);
                 let first = self.0.entry(name.clone()).or_insert_with(|| (is_secret, value.clone(), this.clone()));
                 let problem = || {
@@ -52,13 +52,13 @@ impl Credentials {
                         first.2
                     )
                 };
-                require((first.0, &first.1) == (is_secret, value), problem).at("job")?;
+                require((first.0, &first.1) == (is_secret, value), problem).at_field("job")?;
             }
         }
         Ok(())
     }
 
-    fn give(self, spec: &mut TaskSpec) {
+    fn add_to_spec(self, spec: &mut TaskSpec) {
         for (name, (is_secret, value, _)) in self.0 {
             if is_secret { &mut spec.secret_env } else { &mut spec.env }.insert(name, value);
         }
@@ -78,7 +78,7 @@ impl Task {
 }
 
 impl Caller {
-    pub(super) fn own_tensorboard(&self, vc: &Vc, job: &NewTask, proposal: &Proposal) -> Result<NewTask> {
+    pub(super) fn build_own_tensorboard(&self, vc: &Vc, job: &NewTask, proposal: &ProposedTask) -> Result<NewTask> {
         let (spec, id) = (job.spec.message(), job.id.to_string());
         let source = LogSource { job: Some(id.clone()), ..LogSource::default() };
         let expose = spec.tensorboard.as_ref().and_then(|board| board.expose.clone());
@@ -86,7 +86,7 @@ impl Caller {
             name: Some(excerpt(&format!("tensorboard-{}", spec.name()), 255)),
             virtual_cluster: spec.virtual_cluster.clone(),
             priority: spec.priority,
-            image: image_for(spec, proposal),
+            image: tensorboard_image_for(spec, proposal),
             parent: Some(id.clone()),
             tensorboard: Some(TensorboardSpec { sources: vec![source], image: None, expose }),
             ..TaskSpec::default()
@@ -96,14 +96,15 @@ impl Caller {
             !defaults.node_selector.is_empty() || !defaults.tolerations.is_empty() || defaults.affinity.is_some()
         };
         if !vc.defaults(TaskKind::Tensorboard).is_some_and(is_placed) {
-            let chief = spec.first_placement();
+            let chief = spec.first_replica_placement();
             (sent.node_selector, sent.tolerations) = (chief.node_selector, chief.tolerations);
         }
-        let head = TaskHead { id: job.id, kind: job.kind, owner: self.user().to_owned(), vc: job.demand.vc };
-        let named = [(id, Named { head, task: outline(self.user(), job) })].into();
-        let id = Some(TaskId(derived(job.id.0)));
-        let proposal = Proposal { id, kind: TaskKind::Tensorboard, sent: &sent, named: &named, ..*proposal };
-        self.resolve(&proposal, true).map_err(|error| match error {
+        let head = TaskIdentity { id: job.id, kind: job.kind, owner: self.user().to_owned(), vc: job.demand.vc };
+        let named = [(id, ReferencedTask { identity: head, task: initial_task(self.user(), job) })].into();
+        let id = Some(TaskId(derive_uuid(job.id.0)));
+        let proposal =
+            ProposedTask { id, kind: TaskKind::Tensorboard, sent_spec: &sent, referenced_tasks: &named, ..*proposal };
+        self.build_new_task(&proposal, true).map_err(|error| match error {
             Error::Invalid { .. } => Error::invalid("log_dir", format!("its TensorBoard is refused: {error}")),
             other => other,
         })
@@ -111,35 +112,35 @@ impl Caller {
 
     /// Settles what `spec` is to show. `seen` is what it would have if it were not a TensorBoard; the spec is left
     /// with none of that.
-    pub(super) fn settle_sources(
+    pub(super) fn resolve_tensorboard_sources(
         &self,
         vc: &Vc,
         spec: &mut TaskSpec,
-        seen: &Supplies,
-        proposal: &Proposal,
+        seen: &TaskInputs,
+        proposal: &ProposedTask,
         is_own: bool,
     ) -> Result<Vec<LogFolder>> {
         let mut board = spec.tensorboard.take().unwrap_or_default();
         let listed = board.sources.len();
         board.sources.extend(spec.log_dir.take().map(|path| LogSource { path: Some(path), ..LogSource::default() }));
         require(!board.sources.is_empty(), || "there is nothing to show; give a job, a folder or a URL".into())
-            .at("tensorboard.sources")?;
-        let (mut folders, mut credentials) = (Vec::<LogFolder>::new(), Credentials::default());
+            .at_field("tensorboard.sources")?;
+        let (mut folders, mut credentials) = (Vec::<LogFolder>::new(), ObjectStoreVariables::default());
         for (index, source) in board.sources.iter_mut().enumerate() {
             let folder = match source.job.clone() {
-                Some(id) => proposal.task("job", &id).and_then(|job| {
+                Some(id) => proposal.referenced_task("job", &id).and_then(|job| {
                     source.job = Some(job.task.id.clone());
-                    let folder = self.follow_job(job, spec, proposal, is_own)?;
+                    let folder = self.resolve_job_source(job, spec, proposal, is_own)?;
                     if !folder.url.is_empty() && job.task.owner == self.user() {
-                        credentials.borrow_from(&job.task, spec)?;
+                        credentials.copy_from_job(&job.task, spec)?;
                     }
                     Ok(folder)
                 }),
-                None => self.folder_of(vc, source, seen),
+                None => self.resolve_path_source(vc, source, seen),
             };
             let mut folder = folder.map_err(|error| match error {
                 Error::Invalid { problem, .. } if index == listed => Error::invalid("log_dir", problem),
-                error => error.within(&source_field(index)),
+                error => error.under_field(&source_field_path(index)),
             })?;
             folder.name = source.name.clone().unwrap_or(folder.name);
             let apart =
@@ -154,32 +155,38 @@ impl Caller {
         }
         let has_comma = folders.len() > 1 && folders.iter().any(|folder| folder.url.contains(','));
         require(!has_comma, || "TensorBoard cannot show a URL with a comma beside other sources".into())
-            .at("tensorboard.sources")?;
-        label(&mut folders);
-        credentials.give(spec);
+            .at_field("tensorboard.sources")?;
+        assign_unique_names(&mut folders);
+        credentials.add_to_spec(spec);
         spec.tensorboard = Some(board);
         (spec.mounts, spec.job_path, spec.work_path, spec.data_path) = Default::default();
         Ok(folders)
     }
 
     /// The job's log folder. The TensorBoard's `spec` gets what it needs to read that.
-    fn follow_job(&self, job: &Named, spec: &mut TaskSpec, proposal: &Proposal, is_own: bool) -> Result<LogFolder> {
-        self.may_read(&job.head)?;
+    fn resolve_job_source(
+        &self,
+        job: &ReferencedTask,
+        spec: &mut TaskSpec,
+        proposal: &ProposedTask,
+        is_own: bool,
+    ) -> Result<LogFolder> {
+        self.authorize_read(&job.identity)?;
         let (task, theirs) = (&job.task, job.task.spec.clone().unwrap_or_default());
         let folder = task.log_folders.first().filter(|_| task.kind() == TaskKind::Job);
         let folder = folder.ok_or_else(|| Error::invalid("job", format!("{} is not a job with a log_dir", task.id)))?;
         if !(is_own || task.has_logs_to_show()) {
-            let state = task.state().word();
+            let state = task.state().as_str();
             return Err(Error::refused(format!("job {} is {state} and has not run, so it has no logs", task.id)));
         }
         // Another's image would run with the caller's rights.
         if task.owner == self.user() {
-            spec.image = spec.image.take().or_else(|| image_for(&theirs, proposal));
+            spec.image = spec.image.take().or_else(|| tensorboard_image_for(&theirs, proposal));
         }
         if !folder.node_path.is_empty() {
             (spec.node_selector, spec.affinity) = Default::default();
             let lacking: Vec<_> = theirs
-                .first_placement()
+                .first_replica_placement()
                 .tolerations
                 .into_iter()
                 .filter(|one| !spec.tolerations.contains(one))
@@ -191,16 +198,20 @@ impl Caller {
     }
 
     /// Rewrites a `source` that relies on a mount, so that it does without.
-    fn folder_of(&self, vc: &Vc, source: &mut LogSource, seen: &Supplies) -> Result<LogFolder> {
+    fn resolve_path_source(&self, vc: &Vc, source: &mut LogSource, seen: &TaskInputs) -> Result<LogFolder> {
         let named = source.path().rsplit('/').find(|name| !name.is_empty()).unwrap_or(source.storage()).to_owned();
         let folder = match source.storage.clone() {
-            None => seen.log_folder(vc, source.path(), None).at("path")?,
+            None => seen.resolve_log_folder(vc, source.path(), None).at_field("path")?,
             Some(storage) => {
-                let sub_path = RelativePath::parse(source.path()).at("path")?;
-                let found = volume(self.directory(), vc, &Mount { storage, path: None, sub_path, read_only: true })?;
+                let sub_path = RelativePath::parse(source.path()).at_field("path")?;
+                let found = resolve_volume(
+                    self.directory(),
+                    vc,
+                    &ParsedMount { storage, path: None, sub_path, read_only: true },
+                )?;
                 let folder = LogFolder { virtual_cluster_uid: vc.id().0, ..LogFolder::default() };
                 match &found.location {
-                    Location::Bucket { url, .. } => LogFolder { url: found.sub_path.below(url), ..folder },
+                    StorageLocation::Bucket { url, .. } => LogFolder { url: found.sub_path.joined_to(url), ..folder },
                     _ => LogFolder { storage: found.storage, path: found.sub_path.as_str().into(), ..folder },
                 }
             }

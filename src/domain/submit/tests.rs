@@ -1,11 +1,11 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::domain::fixtures::{NOW, Teams, message};
+use crate::domain::fixtures::{DirectoryFixture, NOW, message_from_json};
 
 /// `ana` and `al` are users of `vision`, and `lead` is its admin.
-fn vision(settings: Value) -> Teams {
-    let mut teams = Teams::default();
+fn directory_with_vision_vc(settings: Value) -> DirectoryFixture {
+    let mut teams = DirectoryFixture::default();
     teams.add_vc(json!({"name": "vision"}));
     for (name, url) in [("homes", "/srv/homes"), ("sets", "/srv/sets"), ("scratch", "pvc://scratch")] {
         teams.add_storage("vision", name, url);
@@ -19,42 +19,49 @@ fn vision(settings: Value) -> Teams {
     teams
 }
 
-fn resolve(teams: &Teams, user: &str, mut fields: Value) -> Result<NewTask> {
+fn submit_job(teams: &DirectoryFixture, user: &str, mut fields: Value) -> Result<NewTask> {
     if fields.get("template").is_none() {
         fields["script"] = json!("true");
     }
-    resolve_as(teams, user, TaskKind::Job, fields, &[])
+    submit_as(teams, user, TaskKind::Job, fields, &[])
 }
 
-pub(super) fn resolve_as(teams: &Teams, user: &str, kind: TaskKind, fields: Value, known: &[Named]) -> Result<NewTask> {
-    let images = &Images { helper: Some("helper".into()), tensorboard: Some("board".into()), ..Images::default() };
+pub(super) fn submit_as(
+    teams: &DirectoryFixture,
+    user: &str,
+    kind: TaskKind,
+    fields: Value,
+    known: &[ReferencedTask],
+) -> Result<NewTask> {
+    let images =
+        &DefaultImages { helper: Some("helper".into()), tensorboard: Some("board".into()), ..DefaultImages::default() };
     let named = &known.iter().map(|named| (named.task.id.clone(), named.clone())).collect();
-    let proposal = Proposal {
+    let proposal = ProposedTask {
         id: None,
         kind,
-        sent: &message(fields),
-        named,
+        sent_spec: &message_from_json(fields),
+        referenced_tasks: named,
         images,
         ssh_public_key: "",
         now: NOW,
-        member: None,
+        sweep_member: None,
         notices: &[],
     };
-    teams.caller(user).may_submit(&proposal).map(|permit| permit.subject().clone())
+    teams.caller(user).authorize_submit(&proposal).map(|permit| permit.subject().clone())
 }
 
-fn spec(teams: &Teams, user: &str, fields: Value) -> TaskSpec {
-    resolve(teams, user, fields).unwrap().spec.message().clone()
+fn stored_spec(teams: &DirectoryFixture, user: &str, fields: Value) -> TaskSpec {
+    submit_job(teams, user, fields).unwrap().spec.message().clone()
 }
 
 #[track_caller]
-fn refused(outcome: Result<impl std::fmt::Debug>, code: &str, words: &str) {
+fn assert_refused(outcome: Result<impl std::fmt::Debug>, code: &str, words: &str) {
     let error = outcome.unwrap_err();
-    assert!(error.code() == code && error.to_string().contains(words), "{error:?}");
+    assert!(error.grpc_code_name() == code && error.to_string().contains(words), "{error:?}");
 }
 
-fn put(teams: &mut Teams, user: &str, scope: &str, spec: Value) {
-    let template = message(json!({"name": "t", "scope": format!("TEMPLATE_SCOPE_{scope}"), "spec": spec}));
+fn put_template(teams: &mut DirectoryFixture, user: &str, scope: &str, spec: Value) {
+    let template = message_from_json(json!({"name": "t", "scope": format!("TEMPLATE_SCOPE_{scope}"), "spec": spec}));
     teams.edit(user, |editor| editor.put_template(template)).unwrap();
 }
 
@@ -64,12 +71,12 @@ fn the_request_overrides_the_template_which_overrides_the_defaults() {
         "image": "base", "env": {"A": "vc", "B": "vc", "C": "vc"}, "resources": {"cpu": "1", "memory": "1Gi"},
         "maxRunTime": "1h", "mounts": [{"storage": "scratch"}, {"storage": "sets", "path": "/in"}],
     });
-    let mut teams = vision(json!({"defaults": {"job": defaults}, "allowedSecrets": ["wandb"]}));
+    let mut teams = directory_with_vision_vc(json!({"defaults": {"job": defaults}, "allowedSecrets": ["wandb"]}));
     let template = json!({
         "command": ["python", "train.py"], "env": {"B": "template", "C": "template"}, "secretEnv": {"D": "wandb/key"},
         "resources": {"cpu": "2", "gpus": 4}, "preemptible": true, "mounts": [{"storage": "sets", "path": "/mnt/scratch/"}],
     });
-    put(&mut teams, "lead", "VIRTUAL_CLUSTER", template);
+    put_template(&mut teams, "lead", "VIRTUAL_CLUSTER", template);
     let request = json!({
         "template": "t", "script": "ls", "env": {"C": "request", "D": "plain"}, "resources": {"gpus": 0},
         "preemptible": false, "mounts": [{"storage": "scratch", "path": "//in", "readOnly": true}],
@@ -81,28 +88,29 @@ fn the_request_overrides_the_template_which_overrides_the_defaults() {
         "mounts": [{"storage": "scratch", "path": "/in", "readOnly": true}, {"storage": "sets", "path": "/mnt/scratch"}],
         "maxRunTime": "1h", "gracePeriod": "30s", "maxRetries": 0,
     });
-    assert_eq!(spec(&teams, "ana", request), message(expected));
-    assert_eq!(spec(&teams, "ana", json!({"template": "t", "command": ["ls"]})).command, ["ls"]);
+    assert_eq!(stored_spec(&teams, "ana", request), message_from_json(expected));
+    assert_eq!(stored_spec(&teams, "ana", json!({"template": "t", "command": ["ls"]})).command, ["ls"]);
 }
 
 #[test]
 fn a_templates_name_resolves_user_first_then_virtual_cluster_then_cluster() {
-    let mut teams = vision(json!({}));
-    refused(
-        resolve(&teams, "ana", json!({"template": "t"})),
+    let mut teams = directory_with_vision_vc(json!({}));
+    assert_refused(
+        submit_job(&teams, "ana", json!({"template": "t"})),
         "INVALID_ARGUMENT",
         "spec.template: there is no template",
     );
     for (user, scope) in [("admin", "CLUSTER"), ("lead", "VIRTUAL_CLUSTER"), ("ana", "USER")] {
-        put(&mut teams, user, scope, json!({"script": scope}));
-        assert_eq!(spec(&teams, "ana", json!({"template": "t"})).script(), scope);
+        put_template(&mut teams, user, scope, json!({"script": scope}));
+        assert_eq!(stored_spec(&teams, "ana", json!({"template": "t"})).script(), scope);
     }
-    assert_eq!(spec(&teams, "al", json!({"template": "t"})).script(), "VIRTUAL_CLUSTER");
+    assert_eq!(stored_spec(&teams, "al", json!({"template": "t"})).script(), "VIRTUAL_CLUSTER");
 }
 
 #[test]
 fn a_template_grants_nothing_that_its_user_could_not_ask_for() {
-    let mut teams = vision(json!({"homeStorage": "homes", "maximums": {"gpus": 2}, "allowedSecrets": ["wandb"]}));
+    let mut teams =
+        directory_with_vision_vc(json!({"homeStorage": "homes", "maximums": {"gpus": 2}, "allowedSecrets": ["wandb"]}));
     let term = json!({"topologyKey": "zone", "labelSelector": {}});
     let apart = json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}});
     for (mut fields, code, words) in [
@@ -118,48 +126,52 @@ fn a_template_grants_nothing_that_its_user_could_not_ask_for() {
         (json!({"mounts": [{"storage": "homes"}]}), "PERMISSION_DENIED", "holds users' homes"),
         (json!({"mounts": [{"storage": "set"}]}), "INVALID_ARGUMENT", "it has homes, scratch, sets"),
     ] {
-        refused(resolve(&teams, "ana", fields.clone()), code, words);
+        assert_refused(submit_job(&teams, "ana", fields.clone()), code, words);
         fields["script"] = json!("true");
-        put(&mut teams, "admin", "CLUSTER", fields);
-        refused(resolve(&teams, "ana", json!({"template": "t"})), code, words);
+        put_template(&mut teams, "admin", "CLUSTER", fields);
+        assert_refused(submit_job(&teams, "ana", json!({"template": "t"})), code, words);
     }
-    put(&mut teams, "admin", "CLUSTER", json!({"script": "true", "priority": 900, "workPath": "al/x"}));
-    let spec = spec(&teams, "ana", json!({"template": "t"}));
+    put_template(&mut teams, "admin", "CLUSTER", json!({"script": "true", "priority": 900, "workPath": "al/x"}));
+    let spec = stored_spec(&teams, "ana", json!({"template": "t"}));
     assert_eq!((spec.priority(), spec.work_path()), (200, "ana/al/x"));
-    put(&mut teams, "ana", "USER", json!({"script": "true", "virtualCluster": "default"}));
-    refused(resolve(&teams, "ana", json!({"template": "t"})), "PERMISSION_DENIED", "not a user of");
+    put_template(&mut teams, "ana", "USER", json!({"script": "true", "virtualCluster": "default"}));
+    assert_refused(submit_job(&teams, "ana", json!({"template": "t"})), "PERMISSION_DENIED", "not a user of");
 }
 
 #[test]
 fn a_user_with_one_virtual_cluster_need_not_name_it() {
-    let mut teams = vision(json!({}));
-    let vc_of =
-        |teams: &Teams, user| resolve(teams, user, json!({})).map(|task| task.spec.message().virtual_cluster.clone());
+    let mut teams = directory_with_vision_vc(json!({}));
+    let vc_of = |teams: &DirectoryFixture, user| {
+        submit_job(teams, user, json!({})).map(|task| task.spec.message().virtual_cluster.clone())
+    };
     assert_eq!((vc_of(&teams, "ana"), vc_of(&teams, "admin")), (Ok(Some("vision".into())), Ok(Some("default".into()))));
     teams.add_vc(json!({"name": "speech"}));
     teams.grant("ana", "USER", "speech");
-    refused(
+    assert_refused(
         vc_of(&teams, "ana"),
         "INVALID_ARGUMENT",
         "spec.virtual_cluster: name one (--vc); yours include speech, vision",
     );
-    teams.edit("admin", |editor| editor.create_user(message(json!({"name": "new"})))).unwrap();
-    refused(vc_of(&teams, "new"), "PERMISSION_DENIED", "a user of no virtual cluster");
+    teams.edit("admin", |editor| editor.create_user(message_from_json(json!({"name": "new"})))).unwrap();
+    assert_refused(vc_of(&teams, "new"), "PERMISSION_DENIED", "a user of no virtual cluster");
 }
 
 #[test]
 fn priorities_are_brought_into_the_callers_range() {
-    let teams = vision(json!({}));
-    let in_effect =
-        |user| [i32::MIN, 1, 150, 201, i32::MAX].map(|asked| spec(&teams, user, json!({"priority": asked})).priority());
+    let teams = directory_with_vision_vc(json!({}));
+    let in_effect = |user| {
+        [i32::MIN, 1, 150, 201, i32::MAX].map(|asked| stored_spec(&teams, user, json!({"priority": asked})).priority())
+    };
     assert_eq!((in_effect("ana"), in_effect("lead")), ([100, 100, 150, 200, 200], [1, 1, 150, 201, 1000]));
 }
 
 #[test]
 fn maximums_and_quotas_refuse_with_both_numbers() {
     let maximums = json!({"cpu": "8", "memory": "32Gi", "runTime": "2d"});
-    let teams = vision(json!({"maximums": maximums, "quota": {"gpus": {"a100": 4, "t4": 2}, "memory": "16Gi"}}));
-    assert_eq!(spec(&teams, "ana", json!({})).max_run_time(), "2d");
+    let teams = directory_with_vision_vc(
+        json!({"maximums": maximums, "quota": {"gpus": {"a100": 4, "t4": 2}, "memory": "16Gi"}}),
+    );
+    assert_eq!(stored_spec(&teams, "ana", json!({})).max_run_time(), "2d");
     for (fields, code, words) in [
         (json!({"resources": {"cpu": "8.5"}}), "INVALID_ARGUMENT", "resources.cpu: 8.5 is more than the maximum of 8"),
         (json!({"resources": {"memory": "1Ti"}}), "INVALID_ARGUMENT", "1Ti is more than the maximum of 32Gi"),
@@ -173,23 +185,23 @@ fn maximums_and_quotas_refuse_with_both_numbers() {
         (json!({"resources": {"gpus": 1, "gpuType": "A100"}}), "FAILED_PRECONDITION", "A100 (its types: a100, t4)"),
         (json!({"resources": {"memory": "20Gi"}}), "FAILED_PRECONDITION", "quota is 16Gi of memory"),
     ] {
-        refused(resolve(&teams, "ana", fields), code, words);
+        assert_refused(submit_job(&teams, "ana", fields), code, words);
     }
-    resolve(&teams, "ana", json!({"resources": {"gpus": 5}, "preemptible": true})).unwrap();
+    submit_job(&teams, "ana", json!({"resources": {"gpus": 5}, "preemptible": true})).unwrap();
 }
 
 #[test]
 fn the_default_virtual_cluster_restricts_nothing() {
     let near = json!({"podAffinity": {}});
     let fields = json!({"resources": {"gpus": 4096}, "tolerations": [{"operator": "Exists"}], "affinity": near});
-    assert_eq!(resolve(&Teams::default(), "admin", fields).unwrap().demand.need.gpus, 4096);
+    assert_eq!(submit_job(&DirectoryFixture::default(), "admin", fields).unwrap().demand.requested.gpus, 4096);
 }
 
 #[test]
 fn a6_job_and_work_folders_always_lie_in_the_owners_home() {
-    let teams = vision(json!({"homeStorage": "homes", "dataStorage": "sets"}));
+    let teams = directory_with_vision_vc(json!({"homeStorage": "homes", "dataStorage": "sets"}));
     let paths = |fields| {
-        let spec = spec(&teams, "al", fields);
+        let spec = stored_spec(&teams, "al", fields);
         [spec.job_path, spec.work_path, spec.data_path].map(Option::unwrap)
     };
     assert_eq!(paths(json!({})), ["al/jobs/270115/{id}", "al", "."]);
@@ -201,18 +213,22 @@ fn a6_job_and_work_folders_always_lie_in_the_owners_home() {
         for (path, words) in
             [("/al", "is absolute"), (r"\al", "is absolute"), ("al/../alice", "`..`"), (r"..\alice", "`..`")]
         {
-            refused(resolve(&teams, "al", json!({field: path})), "INVALID_ARGUMENT", words);
+            assert_refused(submit_job(&teams, "al", json!({field: path})), "INVALID_ARGUMENT", words);
         }
-        refused(resolve(&vision(json!({})), "al", json!({field: "x"})), "INVALID_ARGUMENT", "vision has no");
+        assert_refused(
+            submit_job(&directory_with_vision_vc(json!({})), "al", json!({field: "x"})),
+            "INVALID_ARGUMENT",
+            "vision has no",
+        );
     }
-    let mounted_at = |path| resolve(&teams, "al", json!({"mounts": [{"storage": "scratch", "path": path}]}));
+    let mounted_at = |path| submit_job(&teams, "al", json!({"mounts": [{"storage": "scratch", "path": path}]}));
     mounted_at("/data2/logs").unwrap();
-    refused(mounted_at("/data/logs"), "INVALID_ARGUMENT", "/data is one of the job folders");
+    assert_refused(mounted_at("/data/logs"), "INVALID_ARGUMENT", "/data is one of the job folders");
 }
 
 #[test]
 fn no_storage_of_any_team_leads_into_the_homes() {
-    let mut teams = vision(json!({"homeStorage": "homes"}));
+    let mut teams = directory_with_vision_vc(json!({"homeStorage": "homes"}));
     teams.add_vc(json!({"name": "speech"}));
     teams.grant("ben", "USER", "speech");
     for (name, url, leads_there) in [
@@ -222,10 +238,10 @@ fn no_storage_of_any_team_leads_into_the_homes() {
         ("beside", "/srv/homes2", false),
     ] {
         teams.add_storage("speech", name, url);
-        assert_eq!(resolve(&teams, "ben", json!({"mounts": [{"storage": name}]})).is_err(), leads_there, "{name}");
+        assert_eq!(submit_job(&teams, "ben", json!({"mounts": [{"storage": name}]})).is_err(), leads_there, "{name}");
         assert_eq!(teams.update_vc(json!({"name": "speech", "dataStorage": name})).is_err(), leads_there, "{name}");
     }
-    refused(
+    assert_refused(
         teams.update_vc(json!({"name": "speech", "homeStorage": "inside"})),
         "INVALID_ARGUMENT",
         "inside or around",
@@ -235,38 +251,38 @@ fn no_storage_of_any_team_leads_into_the_homes() {
 
 #[test]
 fn homes_stay_closed_when_their_storage_is_retired_until_a_cluster_admin_opens_them() {
-    let mut teams = vision(json!({"homeStorage": "homes"}));
-    let open = |teams: &mut Teams, user| {
+    let mut teams = directory_with_vision_vc(json!({"homeStorage": "homes"}));
+    let open = |teams: &mut DirectoryFixture, user| {
         let mask = prost_types::FieldMask { paths: vec!["holds_homes".into()] };
         teams.edit(user, |editor| {
-            editor.update_storage(&message(json!({"name": "homes", "virtualCluster": "vision"})), Some(mask))
+            editor.update_storage(&message_from_json(json!({"name": "homes", "virtualCluster": "vision"})), Some(mask))
         })
     };
-    refused(open(&mut teams, "admin"), "FAILED_PRECONDITION", "must be marked");
+    assert_refused(open(&mut teams, "admin"), "FAILED_PRECONDITION", "must be marked");
     teams.update_vc(json!({"name": "vision", "homeStorage": "scratch"})).unwrap();
-    refused(
-        resolve(&teams, "ana", json!({"mounts": [{"storage": "homes"}]})),
+    assert_refused(
+        submit_job(&teams, "ana", json!({"mounts": [{"storage": "homes"}]})),
         "PERMISSION_DENIED",
         "holds users' homes",
     );
-    refused(open(&mut teams, "lead"), "PERMISSION_DENIED", "only a cluster admin");
+    assert_refused(open(&mut teams, "lead"), "PERMISSION_DENIED", "only a cluster admin");
     open(&mut teams, "admin").unwrap();
-    resolve(&teams, "ana", json!({"mounts": [{"storage": "homes"}]})).unwrap();
+    submit_job(&teams, "ana", json!({"mounts": [{"storage": "homes"}]})).unwrap();
 }
 
 #[test]
 fn a_callers_level_is_never_stored() {
-    let teams = vision(json!({"callerLevel": "LEVEL_ADMIN"}));
+    let teams = directory_with_vision_vc(json!({"callerLevel": "LEVEL_ADMIN"}));
     assert_eq!(teams.directory.vc("vision").unwrap().message().caller_level, 0);
 }
 
 #[test]
 fn no_edit_leaves_a_virtual_cluster_that_refuses_every_task() {
-    let mut teams = vision(
+    let mut teams = directory_with_vision_vc(
         json!({"dataStorage": "sets", "defaults": {"job": {"mounts": [{"storage": "scratch"}], "secretEnv": {"HF": "hf"}}}}),
     );
     for name in ["sets", "scratch"] {
-        refused(
+        assert_refused(
             teams.edit("lead", |editor| editor.delete_storage("", name)),
             "FAILED_PRECONDITION",
             "would break virtual cluster vision",
@@ -278,10 +294,14 @@ fn no_edit_leaves_a_virtual_cluster_that_refuses_every_task() {
         (json!({"jobPath": "x"}), "has no home storage"),
         (json!({"command": ["ls"]}), "cannot have a default"),
     ] {
-        refused(teams.update_vc(json!({"name": "vision", "defaults": {"job": defaults}})), "INVALID_ARGUMENT", words);
+        assert_refused(
+            teams.update_vc(json!({"name": "vision", "defaults": {"job": defaults}})),
+            "INVALID_ARGUMENT",
+            words,
+        );
     }
     teams.add_storage("default", "theirs", "/srv/sets/people");
-    refused(
+    assert_refused(
         teams.update_vc(json!({"name": "default", "homeStorage": "theirs"})),
         "FAILED_PRECONDITION",
         "would break virtual cluster vision",
@@ -290,27 +310,30 @@ fn no_edit_leaves_a_virtual_cluster_that_refuses_every_task() {
 
 #[test]
 fn a_zero_does_not_get_a_task_past_a_quota_that_has_a_default() {
-    let teams =
-        vision(json!({"quota": {"memory": "16Gi"}, "defaults": {"job": {"resources": {"cpu": "1", "memory": "1Gi"}}}}));
-    refused(
-        resolve(&teams, "ana", json!({"resources": {"memory": "0"}})),
+    let teams = directory_with_vision_vc(
+        json!({"quota": {"memory": "16Gi"}, "defaults": {"job": {"resources": {"cpu": "1", "memory": "1Gi"}}}}),
+    );
+    assert_refused(
+        submit_job(&teams, "ana", json!({"resources": {"memory": "0"}})),
         "INVALID_ARGUMENT",
         "resources.memory: must be more",
     );
-    resolve(&teams, "ana", json!({"resources": {"cpu": "0"}})).unwrap();
+    submit_job(&teams, "ana", json!({"resources": {"cpu": "0"}})).unwrap();
 }
 
 #[test]
 fn buckets_of_one_kind_must_share_their_credentials() {
-    let mut teams = vision(json!({}));
+    let mut teams = directory_with_vision_vc(json!({}));
     for (name, url, secret) in
         [("a", "s3://a", "one"), ("b", "s3://b", "one"), ("c", "s3://c", "two"), ("g", "gs://g", "two")]
     {
-        let storage =
-            message(json!({"name": name, "virtualCluster": "vision", "url": url, "credentialsSecret": secret}));
+        let storage = message_from_json(
+            json!({"name": name, "virtualCluster": "vision", "url": url, "credentialsSecret": secret}),
+        );
         teams.edit("admin", |editor| editor.create_storage(storage)).unwrap();
     }
-    let with = |names: [&str; 3]| resolve(&teams, "ana", json!({"mounts": names.map(|name| json!({"storage": name}))}));
+    let with =
+        |names: [&str; 3]| submit_job(&teams, "ana", json!({"mounts": names.map(|name| json!({"storage": name}))}));
     with(["a", "b", "g"]).unwrap();
-    refused(with(["a", "g", "c"]), "INVALID_ARGUMENT", "mounts[2].storage: a and c need different credentials");
+    assert_refused(with(["a", "g", "c"]), "INVALID_ARGUMENT", "mounts[2].storage: a and c need different credentials");
 }

@@ -11,44 +11,50 @@ use tokio_util::sync::CancellationToken;
 
 use crate::launcher::session::CHUNK_BYTES;
 
-pub const SCRIPT: &str = include_str!("files.sh");
+pub const FILE_OPERATIONS_SCRIPT: &str = include_str!("files.sh");
 /// Bounds the listing of a folder, at some hundred thousand names.
 const MAX_REPLY_BYTES: usize = 16 << 20;
 
-pub type Answer<T> = Result<T, StatusReply>;
+pub type SftpResult<T> = Result<T, StatusReply>;
 
-pub struct Files {
+pub struct RemoteFileShell {
     /// `None` once a request or a reply has broken off, since nobody knows where the next would start.
-    shell: Option<(DuplexStream, Box<dyn AsyncRead + Send + Unpin>)>,
+    pipes: Option<(DuplexStream, Box<dyn AsyncRead + Send + Unpin>)>,
     /// No file holds it, so it can end a reply.
-    mark: String,
+    delimiter: String,
     /// Ends a request that the replica does not answer.
     pub closed: CancellationToken,
 }
 
-pub fn failure(why: impl Into<String>) -> StatusReply {
+pub fn sftp_failure(why: impl Into<String>) -> StatusReply {
     StatusCode::Failure.with_message(why)
 }
 
 /// So that no program takes it for a flag.
-pub fn place(path: &str) -> String {
+pub fn path_as_argument(path: &str) -> String {
     if path.starts_with('/') { path.to_owned() } else { format!("./{path}") }
 }
 
-impl Files {
+impl RemoteFileShell {
     pub fn new(to: DuplexStream, from: Box<dyn AsyncRead + Send + Unpin>, mark: String) -> Self {
-        Self { shell: Some((to, from)), mark, closed: CancellationToken::new() }
+        Self { pipes: Some((to, from)), delimiter: mark, closed: CancellationToken::new() }
     }
 
     /// Returns the output of one of the script's operations.
-    pub async fn ask(&mut self, operation: &str, path: &str, [b, c]: [&str; 2], data: &[u8]) -> Answer<Vec<u8>> {
-        let words = [&self.mark, operation, &place(path), b, c];
+    pub async fn run_operation(
+        &mut self,
+        operation: &str,
+        path: &str,
+        [b, c]: [&str; 2],
+        data: &[u8],
+    ) -> SftpResult<Vec<u8>> {
+        let words = [&self.delimiter, operation, &path_as_argument(path), b, c];
         if words.iter().any(|word| word.contains('\0')) {
             return Err(StatusCode::BadMessage.into());
         }
         let request: String = words.map(|word| word.replace('\\', r"\\").replace('\n', r"\n") + "\n").concat();
-        let gone = || failure("the connection to the task's files has ended");
-        let ((mut to, mut from), mark) = (self.shell.take().ok_or_else(gone)?, self.mark.as_bytes());
+        let gone = || sftp_failure("the connection to the task's files has ended");
+        let ((mut to, mut from), mark) = (self.pipes.take().ok_or_else(gone)?, self.delimiter.as_bytes());
         let (mut reply, mut is_cut) = (Vec::new(), false);
         let exchange = async {
             to.write_all(&[request.as_bytes(), data].concat()).await.ok()?;
@@ -62,9 +68,9 @@ impl Files {
             Some(())
         };
         self.closed.run_until_cancelled(exchange).await.flatten().ok_or_else(gone)?;
-        self.shell = Some((to, from));
+        self.pipes = Some((to, from));
         if is_cut {
-            return Err(failure("the folder's listing is longer than the limit of 16Mi"));
+            return Err(sftp_failure("the folder's listing is longer than the limit of 16Mi"));
         }
         let (failed, end) = (reply.ends_with(b"1"), reply.len() - mark.len() - 1);
         let output = reply[..end].windows(mark.len()).rposition(|window| window == mark).ok_or_else(gone)?;
@@ -76,29 +82,34 @@ impl Files {
             false => Ok(reply),
             true if says(["no such file", "nonexistent"]) => Err(StatusCode::NoSuchFile.with_message(errors)),
             true if says(["denied", "not permitted"]) => Err(StatusCode::PermissionDenied.with_message(errors)),
-            true => Err(failure(errors)),
+            true => Err(sftp_failure(errors)),
         }
     }
 
     /// The output without its last line end.
-    pub async fn text(&mut self, operation: &str, path: &str, arguments: [&str; 2]) -> Answer<String> {
-        let output = self.ask(operation, path, arguments, &[]).await?;
+    pub async fn run_text_operation(
+        &mut self,
+        operation: &str,
+        path: &str,
+        arguments: [&str; 2],
+    ) -> SftpResult<String> {
+        let output = self.run_operation(operation, path, arguments, &[]).await?;
         Ok(String::from_utf8_lossy(output.strip_suffix(b"\n").unwrap_or(&output)).into_owned())
     }
 
-    pub async fn attributes(&mut self, operation: &str, path: &str) -> Answer<FileAttributes> {
-        let line = self.text(operation, path, ["", ""]).await?;
-        attributes(&line).ok_or_else(|| failure("the image's `stat` gives an unknown format"))
+    pub async fn read_attributes(&mut self, operation: &str, path: &str) -> SftpResult<FileAttributes> {
+        let line = self.run_text_operation(operation, path, ["", ""]).await?;
+        parse_stat_line(&line).ok_or_else(|| sftp_failure("the image's `stat` gives an unknown format"))
     }
 
-    pub async fn list(&mut self, folder: &str) -> Answer<Vec<File>> {
-        let listing = self.text("list", folder, ["", ""]).await?;
+    pub async fn list_folder(&mut self, folder: &str) -> SftpResult<Vec<File>> {
+        let listing = self.run_text_operation("list", folder, ["", ""]).await?;
         let parts: Vec<_> = listing.split('/').collect();
-        Ok(parts.chunks_exact(2).filter_map(|file| Some(File::new(file[1], attributes(file[0])?))).collect())
+        Ok(parts.chunks_exact(2).filter_map(|file| Some(File::new(file[1], parse_stat_line(file[0])?))).collect())
     }
 }
 
-fn attributes(line: &str) -> Option<FileAttributes> {
+fn parse_stat_line(line: &str) -> Option<FileAttributes> {
     let [mode, size, uid, gid, atime, mtime, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else { return None };
     let [uid, gid, atime, mtime] = [uid, gid, atime, mtime].map(|number| Some(number.parse().unwrap_or(0)));
     let (size, permissions) = (Some(size.parse().ok()?), Some(u32::from_str_radix(mode, 16).ok()?));

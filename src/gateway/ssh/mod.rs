@@ -16,33 +16,40 @@ use ssh_key::{PrivateKey, PublicKey};
 use tokio::task::JoinSet;
 use tokio_util::io::StreamReader;
 
-use self::channels::Entry;
-use super::{Door, Gateway};
+use self::channels::SshChannelServer;
+use super::{AuthorizedReplica, Gateway};
 use crate::{
     domain::{access::Caller, ssh},
-    launcher::session::{Inflow, Inflows, Outflow, Outflows, input, with_feed},
+    launcher::session::{
+        SessionInput, SessionInputStream, SessionOutput, SessionOutputStream, input_pipe, with_input_task,
+    },
 };
 
 /// Each may hold a connection to the cluster.
 const MAX_CHANNELS: usize = 1024;
 
-type Outcome<T = ()> = Result<T, russh::Error>;
+type SshResult<T = ()> = Result<T, russh::Error>;
 
-fn data(inflow: Inflow) -> Option<bytes::Bytes> {
-    if let Inflow::Data(data) = inflow { Some(data) } else { None }
+fn inflow_bytes(inflow: SessionInput) -> Option<bytes::Bytes> {
+    if let SessionInput::Data(data) = inflow { Some(data) } else { None }
 }
 
 impl Gateway {
     fn host_key(&self) -> PrivateKey {
-        ssh::key_from(&self.store.keys().ssh_host_seed())
+        ssh::key_from_seed(&self.store.keys().ssh_host_seed())
     }
 
     pub fn public_host_key(&self) -> String {
-        ssh::public_text(self.host_key().public_key())
+        ssh::format_public_key(self.host_key().public_key())
     }
 
     /// The connection counts as use of the task, however silent it is.
-    pub fn ssh(self: &Arc<Self>, door: Door, caller: Caller, inflows: Inflows) -> Outflows {
+    pub fn serve_ssh(
+        self: &Arc<Self>,
+        door: AuthorizedReplica,
+        caller: Caller,
+        inflows: SessionInputStream,
+    ) -> SessionOutputStream {
         let mut config = Config::default();
         config.server_id = SshId::Standard("SSH-2.0-Marshalyard".into());
         config.methods = MethodSet::from(&[MethodKind::PublicKey][..]);
@@ -50,10 +57,14 @@ impl Gateway {
         // The tunnel's own login has kept out whoever could guess.
         (config.auth_rejection_time, config.max_auth_attempts) = (Duration::ZERO, 32);
         (config.max_channels, config.inactivity_timeout) = (MAX_CHANNELS, None);
-        let stay = self.store.presence(door.handle.attempt.task).stay();
-        let connection = Connection { entry: Entry { gateway: self.clone(), door }, caller, channels: JoinSet::new() };
-        let from = StreamReader::new(inflows.filter_map(|inflow| ready(data(inflow).map(io::Result::Ok))));
-        let (to, written) = input();
+        let stay = self.store.task_activity(door.handle.attempt.task).begin_use();
+        let connection = SshConnection {
+            channel_server: SshChannelServer { gateway: self.clone(), replica: door },
+            caller,
+            channels: JoinSet::new(),
+        };
+        let from = StreamReader::new(inflows.filter_map(|inflow| ready(inflow_bytes(inflow).map(io::Result::Ok))));
+        let (to, written) = input_pipe();
         let serve = async move {
             let _stay = stay;
             let served = async { start_stream(config.into(), tokio::io::join(from, to), connection).await?.1.await };
@@ -61,42 +72,46 @@ impl Gateway {
                 tracing::debug!(%error, "an SSH connection failed");
             }
         };
-        with_feed(serve, written.filter_map(|chunk| ready(data(chunk).map(|data| Ok(Outflow::Data(data))))))
+        with_input_task(
+            serve,
+            written.filter_map(|chunk| ready(inflow_bytes(chunk).map(|data| Ok(SessionOutput::Data(data))))),
+        )
     }
 }
 
-struct Connection {
-    entry: Entry,
+struct SshConnection {
+    channel_server: SshChannelServer,
     caller: Caller,
     channels: JoinSet<()>,
 }
 
-impl Connection {
-    fn judge(&self, key: &PublicKey) -> Auth {
-        let is_the_shells = ssh::public_key(&self.entry.door.key).is_ok_and(|own| own.key_data() == key.key_data());
-        if is_the_shells || self.caller.ssh_key(&ssh::fingerprint(key)).is_some() {
+impl SshConnection {
+    fn authenticate_key(&self, key: &PublicKey) -> Auth {
+        let is_the_shells = ssh::parse_public_key(&self.channel_server.replica.ssh_public_key)
+            .is_ok_and(|own| own.key_data() == key.key_data());
+        if is_the_shells || self.caller.find_ssh_key(&ssh::fingerprint(key)).is_some() {
             Auth::Accept
         } else {
             Auth::reject()
         }
     }
 
-    fn serve(&mut self, channel: impl Future<Output = ()> + Send + 'static) {
+    fn spawn_channel(&mut self, channel: impl Future<Output = ()> + Send + 'static) {
         while self.channels.try_join_next().is_some() {}
         self.channels.spawn(channel);
     }
 }
 
 /// Requests are only answered here. A channel's own task gets them too, in order with its data, and acts on them.
-impl Handler for Connection {
+impl Handler for SshConnection {
     type Error = russh::Error;
 
-    async fn auth_publickey_offered(&mut self, _: &str, offer: PublicKeyOffer<'_>) -> Outcome<Auth> {
-        Ok(self.judge(offer.public_key))
+    async fn auth_publickey_offered(&mut self, _: &str, offer: PublicKeyOffer<'_>) -> SshResult<Auth> {
+        Ok(self.authenticate_key(offer.public_key))
     }
 
-    async fn auth_publickey(&mut self, _: &str, key: VerifiedPublicKey<'_>) -> Outcome<Auth> {
-        Ok(self.judge(key.public_key))
+    async fn auth_publickey(&mut self, _: &str, key: VerifiedPublicKey<'_>) -> SshResult<Auth> {
+        Ok(self.authenticate_key(key.public_key))
     }
 
     async fn channel_open_session(
@@ -104,9 +119,9 @@ impl Handler for Connection {
         channel: Channel<Msg>,
         reply: ChannelOpenHandle,
         _: &mut Session,
-    ) -> Outcome {
+    ) -> SshResult {
         reply.accept().await;
-        self.serve(self.entry.clone().session(channel));
+        self.spawn_channel(self.channel_server.clone().serve_session(channel));
         Ok(())
     }
 
@@ -119,8 +134,8 @@ impl Handler for Connection {
         _: u32,
         reply: ChannelOpenHandle,
         _: &mut Session,
-    ) -> Outcome {
-        self.serve(self.entry.clone().forward(channel, reply, host.to_owned(), port));
+    ) -> SshResult {
+        self.spawn_channel(self.channel_server.clone().serve_port_forward(channel, reply, host.to_owned(), port));
         Ok(())
     }
 
@@ -134,24 +149,28 @@ impl Handler for Connection {
         _: u32,
         _: &[(Pty, u32)],
         session: &mut Session,
-    ) -> Outcome {
+    ) -> SshResult {
         session.channel_success(channel)
     }
 
-    async fn env_request(&mut self, channel: ChannelId, _: &str, _: &str, session: &mut Session) -> Outcome {
+    async fn env_request(&mut self, channel: ChannelId, _: &str, _: &str, session: &mut Session) -> SshResult {
         session.channel_success(channel)
     }
 
-    async fn shell_request(&mut self, channel: ChannelId, session: &mut Session) -> Outcome {
+    async fn shell_request(&mut self, channel: ChannelId, session: &mut Session) -> SshResult {
         session.channel_success(channel)
     }
 
-    async fn exec_request(&mut self, channel: ChannelId, _: &[u8], session: &mut Session) -> Outcome {
+    async fn exec_request(&mut self, channel: ChannelId, _: &[u8], session: &mut Session) -> SshResult {
         session.channel_success(channel)
     }
 
-    async fn subsystem_request(&mut self, channel: ChannelId, name: &str, session: &mut Session) -> Outcome {
-        if name == channels::SFTP { session.channel_success(channel) } else { session.channel_failure(channel) }
+    async fn subsystem_request(&mut self, channel: ChannelId, name: &str, session: &mut Session) -> SshResult {
+        if name == channels::SFTP_SUBSYSTEM {
+            session.channel_success(channel)
+        } else {
+            session.channel_failure(channel)
+        }
     }
 
     async fn x11_request(
@@ -162,7 +181,7 @@ impl Handler for Connection {
         _: &str,
         _: u32,
         session: &mut Session,
-    ) -> Outcome {
+    ) -> SshResult {
         session.channel_failure(channel)
     }
 }

@@ -18,37 +18,37 @@ use serde_json::json;
 use uuid::Uuid;
 
 use super::{
-    Settings,
-    errors::{describe, unless_gone},
+    KubernetesSettings,
+    errors::{describe_kube_error, ignore_not_found},
     pod::{FINALIZER, INSTALLATION_LABEL},
 };
 use crate::{
     domain::{Error, Result, time::format_duration},
-    launcher::{Handle, LaunchError},
+    launcher::{LaunchError, ReplicaHandle},
 };
 
 #[derive(Clone)]
-pub struct Cluster {
+pub struct ClusterClient {
     pub client: Client,
     pub request_timeout: Duration,
     pub watch_timeout: Duration,
-    pub network_policies: bool,
+    pub uses_network_policies: bool,
     /// By namespace, when the owner of its pods was last read, and what it was.
-    pub pod_owners: Arc<Mutex<HashMap<String, CachedOwner>>>,
+    pub pod_owner_cache: Arc<Mutex<HashMap<String, CachedPodOwner>>>,
     installation: String,
 }
 
-type CachedOwner = (Instant, Option<OwnerReference>);
+type CachedPodOwner = (Instant, Option<OwnerReference>);
 
-impl Cluster {
-    pub fn new(client: Client, installation: Uuid, settings: &Settings) -> Self {
-        let Settings { request_timeout, watch_timeout, network_policies, .. } = *settings;
+impl ClusterClient {
+    pub fn new(client: Client, installation: Uuid, settings: &KubernetesSettings) -> Self {
+        let KubernetesSettings { request_timeout, watch_timeout, network_policies, .. } = *settings;
         Self {
             client,
             request_timeout,
             watch_timeout,
-            network_policies,
-            pod_owners: Arc::default(),
+            uses_network_policies: network_policies,
+            pod_owner_cache: Arc::default(),
             installation: installation.to_string(),
         }
     }
@@ -57,15 +57,15 @@ impl Cluster {
         &self.installation
     }
 
-    pub fn pods(&self, namespace: &str) -> Api<Pod> {
+    pub fn pod_api(&self, namespace: &str) -> Api<Pod> {
         Api::namespaced(self.client.clone(), namespace)
     }
 
-    pub fn events(&self, namespace: &str) -> Api<Event> {
+    pub fn event_api(&self, namespace: &str) -> Api<Event> {
         Api::namespaced(self.client.clone(), namespace)
     }
 
-    pub async fn call<T>(&self, call: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
+    pub async fn call_with_timeout<T>(&self, call: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
         let late = |_| KubeError::Service(format!("no answer within {}", format_duration(self.request_timeout)).into());
         tokio::time::timeout(self.request_timeout, call).await.map_err(late)?
     }
@@ -74,15 +74,15 @@ impl Cluster {
     pub async fn check_access(&self, namespace: &str, to_all_pods: bool) -> Result<()> {
         let one = ListParams::default().limit(1);
         let check = async {
-            self.pods(namespace).list_metadata(&one).await?;
-            self.events(namespace).list_metadata(&one).await?;
+            self.pod_api(namespace).list_metadata(&one).await?;
+            self.event_api(namespace).list_metadata(&one).await?;
             Api::<Node>::all(self.client.clone()).list_metadata(&one).await?;
             if to_all_pods {
                 Api::<Pod>::all(self.client.clone()).list_metadata(&one).await?;
             }
             self.ensure_namespace(namespace).await
         };
-        match self.call(check).await {
+        match self.call_with_timeout(check).await {
             Err(KubeError::Api(status)) if matches!(status.code, 401 | 403) => {
                 let is_about_all_pods =
                     status.message.contains(r#""pods""#) && status.message.contains("cluster scope");
@@ -90,7 +90,10 @@ impl Cluster {
                 Err(Error::internal(format!("Kubernetes refuses this server: {}{hint}", status.message)))
             }
             Err(error) => {
-                tracing::warn!(error = describe(&error), "Kubernetes is out of reach; tasks wait until it answers");
+                tracing::warn!(
+                    error = describe_kube_error(&error),
+                    "Kubernetes is out of reach; tasks wait until it answers"
+                );
                 Ok(())
             }
             Ok(()) => Ok(()),
@@ -98,8 +101,8 @@ impl Cluster {
     }
 
     /// `None` also if the name is taken by a pod that is not ours.
-    pub async fn get(&self, replica: &Handle) -> Result<Option<Pod>, LaunchError> {
-        let pod = self.call(self.pods(&replica.namespace).get_opt(&replica.object_name())).await?;
+    pub async fn get_pod(&self, replica: &ReplicaHandle) -> Result<Option<Pod>, LaunchError> {
+        let pod = self.call_with_timeout(self.pod_api(&replica.namespace).get_opt(&replica.object_name())).await?;
         Ok(pod.filter(|pod| pod.labels().get(INSTALLATION_LABEL) == Some(&self.installation)))
     }
 
@@ -122,25 +125,36 @@ impl Cluster {
     }
 
     /// Without `grace_seconds`, the pod's own grace period applies. With 0, the API does not wait for its node.
-    pub async fn delete(&self, replica: &Handle, pod: &Pod, grace_seconds: Option<u32>) -> Result<(), LaunchError> {
+    pub async fn delete_pod(
+        &self,
+        replica: &ReplicaHandle,
+        pod: &Pod,
+        grace_seconds: Option<u32>,
+    ) -> Result<(), LaunchError> {
         if pod.metadata.deletion_timestamp.is_some() && grace_seconds != Some(0) {
             return Ok(());
         }
         let preconditions = Some(Preconditions { uid: pod.uid(), resource_version: None });
         let options = DeleteParams { preconditions, grace_period_seconds: grace_seconds, ..DeleteParams::default() };
-        unless_gone(self.call(self.pods(&replica.namespace).delete(&replica.object_name(), &options)).await)
+        ignore_not_found(
+            self.call_with_timeout(self.pod_api(&replica.namespace).delete(&replica.object_name(), &options)).await,
+        )
     }
 
-    pub async fn drop_finalizer(&self, replica: &Handle, pod: &Pod) -> Result<(), LaunchError> {
+    pub async fn remove_finalizer(&self, replica: &ReplicaHandle, pod: &Pod) -> Result<(), LaunchError> {
         if !pod.finalizers().iter().any(|finalizer| finalizer == FINALIZER) {
             return Ok(());
         }
         let patch = Patch::Strategic(
             json!({"metadata": {"uid": pod.uid(), "$deleteFromPrimitiveList/finalizers": [FINALIZER]}}),
         );
-        unless_gone(
-            self.call(self.pods(&replica.namespace).patch(&replica.object_name(), &PatchParams::default(), &patch))
-                .await,
+        ignore_not_found(
+            self.call_with_timeout(self.pod_api(&replica.namespace).patch(
+                &replica.object_name(),
+                &PatchParams::default(),
+                &patch,
+            ))
+            .await,
         )
     }
 }

@@ -8,40 +8,47 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::{
-    pod::{helper, identity},
-    volumes::{Parts, source},
+    pod::{helper_container, user_security_context},
+    volumes::{PodVolumesAndEnv, volume_source},
 };
 use crate::domain::{
     path::WORK_DIR,
-    supplies::{Supplies, Volume},
+    supplies::{TaskInputs, TaskVolume},
 };
 
-const COPY: &str = include_str!("copier.sh");
+const COPIER_SCRIPT: &str = include_str!("copier.sh");
 
 /// The init containers that make the first copies, and the containers that keep them current: one of each for a home.
 /// They must not share their processes with the TensorBoard, which could read the home through `/proc`.
-pub fn containers(supplies: &Supplies, image: &str, parts: &mut Parts) -> (Vec<Value>, Vec<Value>) {
-    let mut by_home = BTreeMap::<_, Vec<&Volume>>::new();
+pub fn copier_containers(supplies: &TaskInputs, image: &str, parts: &mut PodVolumesAndEnv) -> (Vec<Value>, Vec<Value>) {
+    let mut by_home = BTreeMap::<_, Vec<&TaskVolume>>::new();
     for volume in &supplies.volumes {
-        if let Some((user, source)) = volume.home_of.as_ref().zip(source(&volume.location)) {
-            by_home.entry((parts.volume(source), &user.home)).or_default().push(volume);
+        if let Some((user, source)) = volume.home_owner.as_ref().zip(volume_source(&volume.location)) {
+            by_home.entry((parts.find_or_add_volume(source), &user.home)).or_default().push(volume);
         }
     }
-    let pair = |(number, ((homes, home), volumes)): (usize, ((String, &String), Vec<&Volume>))| {
+    let pair = |(number, ((homes, home), volumes)): (usize, ((String, &String), Vec<&TaskVolume>))| {
         let mut mounts = vec![json!({"name": homes, "mountPath": WORK_DIR, "subPath": home, "readOnly": true})];
         // Where root is squashed, only the home's owner can read it.
-        let (mut arguments, security) = (Vec::new(), volumes[0].home_of.as_ref().and_then(identity));
+        let (mut arguments, security) = (Vec::new(), volumes[0].home_owner.as_ref().and_then(user_security_context));
         for volume in volumes {
-            let copy = parts.empty_dir();
-            parts.mounts.push(json!({"name": copy, "mountPath": volume.path, "readOnly": true}));
-            mounts.push(json!({"name": copy, "mountPath": volume.path}));
+            let copy = parts.add_empty_dir();
+            parts.mounts.push(json!({"name": copy, "mountPath": volume.mount_path, "readOnly": true}));
+            mounts.push(json!({"name": copy, "mountPath": volume.mount_path}));
             let missing = format!("the home {home} has no folder {}", volume.sub_path);
-            arguments.extend([volume.sub_path.below(WORK_DIR), volume.path.clone()]);
-            arguments.push(if volume.awaited { String::new() } else { missing });
+            arguments.extend([volume.sub_path.joined_to(WORK_DIR), volume.mount_path.clone()]);
+            arguments.push(if volume.should_wait_if_missing { String::new() } else { missing });
         }
         let [first, rest] = ["once", "always"].map(|mode| {
             let arguments = Vec::from_iter([mode].into_iter().chain(arguments.iter().map(String::as_str)));
-            helper(&format!("copy-{number}-{mode}"), image, COPY, &arguments, json!(mounts), security.clone())
+            helper_container(
+                &format!("copy-{number}-{mode}"),
+                image,
+                COPIER_SCRIPT,
+                &arguments,
+                json!(mounts),
+                security.clone(),
+            )
         });
         (first, rest)
     };

@@ -8,9 +8,9 @@ use crate::{
     proto::Reason,
 };
 
-const NO_ACCOUNT: &str = "error looking up service account";
+const MISSING_SERVICE_ACCOUNT_MESSAGE: &str = "error looking up service account";
 
-pub fn unless_gone<T>(outcome: kube::Result<T>) -> Result<(), LaunchError> {
+pub fn ignore_not_found<T>(outcome: kube::Result<T>) -> Result<(), LaunchError> {
     match outcome {
         Err(KubeError::Api(status)) if status.is_not_found() => Ok(()),
         outcome => Ok(outcome.map(drop)?),
@@ -19,8 +19,8 @@ pub fn unless_gone<T>(outcome: kube::Result<T>) -> Result<(), LaunchError> {
 
 impl From<KubeError> for LaunchError {
     fn from(error: KubeError) -> Self {
-        let said = describe(&error);
-        let why = if said.contains(NO_ACCOUNT) {
+        let said = describe_kube_error(&error);
+        let why = if said.contains(MISSING_SERVICE_ACCOUNT_MESSAGE) {
             format!(
                 "its service account is missing. Create that, or change the virtual cluster's `pod.service_account`: {said}"
             )
@@ -35,7 +35,7 @@ impl From<KubeError> for LaunchError {
     }
 }
 
-pub fn describe(error: &KubeError) -> String {
+pub fn describe_kube_error(error: &KubeError) -> String {
     match error {
         KubeError::Api(status) => format!("{} ({})", status.message, status.code),
         other => {
@@ -46,7 +46,7 @@ pub fn describe(error: &KubeError) -> String {
 }
 
 /// Why a pod will not be created however often we ask, and whose problem that is. `None` if it may pass.
-pub fn refusal(error: &KubeError) -> Option<Cause> {
+pub fn permanent_refusal(error: &KubeError) -> Option<Cause> {
     let ours = |what: &str| {
         Cause::new(
             Reason::Internal,
@@ -55,7 +55,7 @@ pub fn refusal(error: &KubeError) -> Option<Cause> {
     };
     let status: &Status = match error {
         KubeError::Api(status) => status,
-        KubeError::BuildRequest(_) | KubeError::HttpError(_) => return Some(ours(&describe(error))),
+        KubeError::BuildRequest(_) | KubeError::HttpError(_) => return Some(ours(&describe_kube_error(error))),
         _ => return None,
     };
     let message = &status.message;
@@ -64,7 +64,7 @@ pub fn refusal(error: &KubeError) -> Option<Cause> {
     let about_volumes = fields.any(|field| field.starts_with("spec.volumes") || field.contains(".volumeMounts"));
     Some(match status.code {
         // A new namespace gets its service account and its quota's figures a moment later.
-        403 if says(NO_ACCOUNT) || says("status unknown for quota") => return None,
+        403 if says(MISSING_SERVICE_ACCOUNT_MESSAGE) || says("status unknown for quota") => return None,
         403 if says("exceeded quota") => {
             Cause::new(Reason::NamespaceQuota, format!("did not fit the namespace's ResourceQuota: {message}"))
         }
@@ -93,7 +93,7 @@ mod tests {
     fn a_refusal_says_whose_problem_it_is() {
         let reason = |code: u16, message: &str, field: &str| {
             let status = json!({"code": code, "message": message, "details": {"causes": [{"field": field}]}});
-            refusal(&KubeError::Api(serde_json::from_value(status).unwrap())).map(|cause| cause.reason)
+            permanent_refusal(&KubeError::Api(serde_json::from_value(status).unwrap())).map(|cause| cause.reason)
         };
         assert_eq!(reason(403, "violates PodSecurity", ""), Some(Reason::ApiRefused));
         assert_eq!(reason(400, "admission webhook \"x\" denied the request", ""), Some(Reason::ApiRefused));

@@ -10,17 +10,17 @@ use kube::{
     api::{ListParams, PostParams},
 };
 
-use super::{Kubernetes, api::Cluster, errors::describe, pod::INSTALLATION_LABEL};
+use super::{KubernetesLauncher, api::ClusterClient, errors::describe_kube_error, pod::INSTALLATION_LABEL};
 use crate::{
-    domain::{directory::Directory, storage::Location},
-    launcher::{Handle, LaunchError},
+    domain::{directory::Directory, storage::StorageLocation},
+    launcher::{LaunchError, ReplicaHandle},
     proto::{Check, Storage},
 };
 
 /// A resource as `kubectl auth can-i` takes it, and verbs.
-type Right = (&'static str, &'static [&'static str]);
+type RbacPermission = (&'static str, &'static [&'static str]);
 
-const IN_EACH_NAMESPACE: [Right; 10] = [
+const TASK_NAMESPACE_PERMISSIONS: [RbacPermission; 10] = [
     ("pods", &["create", "get", "list", "watch", "patch", "delete"]),
     ("pods/log", &["get"]),
     ("pods/exec", &["get", "create"]),
@@ -32,17 +32,17 @@ const IN_EACH_NAMESPACE: [Right; 10] = [
     ("resourcequotas", &["list"]),
     ("namespaces", &["get"]),
 ];
-const IN_OURS: Right = ("secrets", &["get", "patch"]);
-const POLICIES: Right = ("networkpolicies.networking.k8s.io", &["create", "delete"]);
-const NODES: Right = ("nodes", &["list", "watch"]);
-const ALL_PODS: Right = ("pods", &["list", "watch"]);
+const OWN_NAMESPACE_PERMISSION: RbacPermission = ("secrets", &["get", "patch"]);
+const NETWORK_POLICY_PERMISSION: RbacPermission = ("networkpolicies.networking.k8s.io", &["create", "delete"]);
+const NODE_PERMISSION: RbacPermission = ("nodes", &["list", "watch"]);
+const ALL_PODS_PERMISSION: RbacPermission = ("pods", &["list", "watch"]);
 
-impl Kubernetes {
-    pub(super) async fn examine_cluster(&self, directory: &Directory) -> Vec<Check> {
+impl KubernetesLauncher {
+    pub(super) async fn diagnose_cluster(&self, directory: &Directory) -> Vec<Check> {
         let checks =
-            async { Ok([self.check_rights(directory).await?, self.check_storages(directory).await?].concat()) };
+            async { Ok([self.check_permissions(directory).await?, self.check_storages(directory).await?].concat()) };
         checks.await.unwrap_or_else(|error: kube::Error| {
-            let message = format!("The Kubernetes API failed: {}.", describe(&error));
+            let message = format!("The Kubernetes API failed: {}.", describe_kube_error(&error));
             vec![Check::fault(
                 "rights",
                 message,
@@ -51,21 +51,23 @@ impl Kubernetes {
         })
     }
 
-    async fn check_rights(&self, directory: &Directory) -> kube::Result<Vec<Check>> {
+    async fn check_permissions(&self, directory: &Directory) -> kube::Result<Vec<Check>> {
         let namespaces =
-            self.namespaces(&Vec::from_iter(directory.all_vcs().map(|vc| vc.message().namespace.as_str())));
+            self.namespaces_with_own(&Vec::from_iter(directory.all_vcs().map(|vc| vc.message().namespace.as_str())));
         let mut checks = Vec::new();
         for namespace in [""].into_iter().chain(namespaces.iter().copied()) {
             let (mut rights, place) = match namespace {
-                "" => (vec![NODES], "the whole cluster".to_owned()),
-                _ => (IN_EACH_NAMESPACE.to_vec(), format!("namespace {namespace}")),
+                "" => (vec![NODE_PERMISSION], "the whole cluster".to_owned()),
+                _ => (TASK_NAMESPACE_PERMISSIONS.to_vec(), format!("namespace {namespace}")),
             };
-            rights.extend((namespace.is_empty() && self.settings.counts_other_pods).then_some(ALL_PODS));
-            rights.extend((!namespace.is_empty() && self.settings.network_policies).then_some(POLICIES));
-            rights.extend((namespace == self.namespace).then_some(IN_OURS));
+            rights.extend((namespace.is_empty() && self.settings.counts_other_pods).then_some(ALL_PODS_PERMISSION));
+            rights
+                .extend((!namespace.is_empty() && self.settings.network_policies).then_some(NETWORK_POLICY_PERMISSION));
+            rights.extend((namespace == self.namespace).then_some(OWN_NAMESPACE_PERMISSION));
             let each = rights.into_iter().flat_map(|(resource, verbs)| verbs.iter().map(move |verb| (resource, *verb)));
             let lacks =
-                try_join_all(each.map(|(resource, verb)| self.cluster.lacks(namespace, resource, verb))).await?;
+                try_join_all(each.map(|(resource, verb)| self.cluster.missing_permission(namespace, resource, verb)))
+                    .await?;
             if let lacking @ [_, ..] = Vec::from_iter(lacks.into_iter().flatten()).as_slice() {
                 let message = format!("In {place} the server may not {}.", lacking.join(", "));
                 let fix = "Give its account those rights. With the Helm chart, name every namespace in tasks.otherNamespaces.";
@@ -82,8 +84,8 @@ impl Kubernetes {
         for storage in directory.all_storages() {
             let namespace = directory.vc(&storage.virtual_cluster).map_or("", |vc| &vc.message().namespace);
             let (namespace, which) =
-                (self.namespace_or_ours(namespace), format!("{} in {}", storage.name, storage.virtual_cluster));
-            match self.cluster.missing_for(namespace, storage).await {
+                (self.namespace_or_own(namespace), format!("{} in {}", storage.name, storage.virtual_cluster));
+            match self.cluster.missing_storage_object(namespace, storage).await {
                 Ok(None) => {}
                 Ok(Some(lack)) => {
                     let message = format!("{which}: namespace {namespace} has no {lack}.");
@@ -96,13 +98,13 @@ impl Kubernetes {
                 Err(error) => return Err(error),
             }
         }
-        Ok(Check::of_storages(directory, checks))
+        Ok(Check::storage_checks_or_fine(directory, checks))
     }
 }
 
-impl Cluster {
+impl ClusterClient {
     /// The right in words, if we lack it.
-    async fn lacks(&self, namespace: &str, resource: &str, verb: &str) -> kube::Result<Option<String>> {
+    async fn missing_permission(&self, namespace: &str, resource: &str, verb: &str) -> kube::Result<Option<String>> {
         let (kind, subresource) = resource.split_once('/').unwrap_or((resource, ""));
         let (kind, group) = kind.split_once('.').unwrap_or((kind, ""));
         let [namespace, group, kind, subresource, asked] =
@@ -111,14 +113,17 @@ impl Cluster {
             ResourceAttributes { namespace, group, resource: kind, subresource, verb: asked, ..Default::default() };
         let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(attributes), ..Default::default() };
         let review = SelfSubjectAccessReview { spec, ..Default::default() };
-        let review = self.call(Api::all(self.client.clone()).create(&PostParams::default(), &review)).await?;
+        let review =
+            self.call_with_timeout(Api::all(self.client.clone()).create(&PostParams::default(), &review)).await?;
         Ok((!review.status.is_some_and(|status| status.allowed)).then(|| format!("{verb} {resource}")))
     }
 
-    async fn missing_for(&self, namespace: &str, storage: &Storage) -> kube::Result<Option<String>> {
-        if let Ok(Location::Claim(name)) = Location::of(storage) {
+    async fn missing_storage_object(&self, namespace: &str, storage: &Storage) -> kube::Result<Option<String>> {
+        if let Ok(StorageLocation::VolumeClaim(name)) = StorageLocation::from_storage(storage) {
             let claim = self
-                .call(Api::<PersistentVolumeClaim>::namespaced(self.client.clone(), namespace).get_opt(&name))
+                .call_with_timeout(
+                    Api::<PersistentVolumeClaim>::namespaced(self.client.clone(), namespace).get_opt(&name),
+                )
                 .await?;
             // One that is Pending may only wait for its first pod.
             let phase = claim.map(|claim| claim.status.and_then(|status| status.phase).unwrap_or_default());
@@ -129,7 +134,7 @@ impl Cluster {
             return Ok(None);
         }
         let secret = self
-            .call(
+            .call_with_timeout(
                 Api::<Secret>::namespaced(self.client.clone(), namespace).get_metadata_opt(&storage.credentials_secret),
             )
             .await?;
@@ -137,11 +142,13 @@ impl Cluster {
     }
 
     /// None where we may not look, which is a fault of its own.
-    pub async fn inventory(&self, namespace: &str) -> Result<Vec<Handle>, LaunchError> {
+    pub async fn list_replicas(&self, namespace: &str) -> Result<Vec<ReplicaHandle>, LaunchError> {
         let ours = ListParams::default().labels(&format!("{INSTALLATION_LABEL}={}", self.installation()));
-        match self.call(self.pods(namespace).list_metadata(&ours)).await {
+        match self.call_with_timeout(self.pod_api(namespace).list_metadata(&ours)).await {
             Err(kube::Error::Api(status)) if status.code == 403 => Ok(Vec::new()),
-            pods => Ok(pods?.iter().filter_map(|pod| Handle::from_object_name(namespace, &pod.name_any())).collect()),
+            pods => {
+                Ok(pods?.iter().filter_map(|pod| ReplicaHandle::from_object_name(namespace, &pod.name_any())).collect())
+            }
         }
     }
 }

@@ -5,30 +5,30 @@ use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 
 use super::{
-    Settings,
-    api::Cluster,
-    peers::service_name,
-    pod::{helper, identity},
+    KubernetesSettings,
+    api::ClusterClient,
+    peers::peer_service_name,
+    pod::{helper_container, user_security_context},
 };
 use crate::{
-    domain::{code::MARK, spec::replicas::MAX_LISTED},
+    domain::{code::UNPACKED_MARKER_FILE, spec::replicas::MAX_LISTED_PEERS},
     launcher::{
-        Handle, LaunchError, Want,
-        session::{Inflows, Outflow, Target},
+        AwaitedDelivery, LaunchError, ReplicaHandle,
+        session::{SessionInputStream, SessionOutput, SessionTarget},
     },
-    plan::Plan,
+    plan::AttemptPlan,
 };
 
 /// How a termination message starts when a peer's name never resolved.
-pub const NO_PEER: &str = "yard-peer: ";
+pub const PEER_ERROR_PREFIX: &str = "yard-peer: ";
 
 /// Takes two files, and waits for either.
-const AWAIT_CODE: &str = r#"trap 'exit 1' TERM
+const AWAIT_CODE_SCRIPT: &str = r#"trap 'exit 1' TERM
 until [ -e "$1" ] || [ -e "$2" ]; do sleep 0.05; done"#;
 
 /// Takes the files of `Want::Peers` and `Want::Release`, its seconds, the Service, and pairs of a role and a count.
 /// It asks for no name too early, since DNS servers remember for a while that there is none.
-const AWAIT_PEERS: &str = r#"trap 'exit 1' TERM
+const AWAIT_PEERS_SCRIPT: &str = r#"trap 'exit 1' TERM
 release=$2 end=$(($(date +%s) + $3))
 domain=$4.$(awk '$1 == "search" { print $2 }' /etc/resolv.conf)
 until [ -e "$1" ] || [ -e "$release" ] || [ "$(date +%s)" -ge "$end" ]; do sleep 0.1; done
@@ -46,81 +46,91 @@ while [ $# -gt 0 ]; do
 done"#;
 
 /// Takes a file and its size. A connection that breaks looks like the end of the input.
-const RECEIVE: &str = r#"cat >"$1.$$" && [ "$(stat -c %s "$1.$$")" = "$2" ] && exec mv "$1.$$" "$1"
+const RECEIVE_FILE_SCRIPT: &str = r#"cat >"$1.$$" && [ "$(stat -c %s "$1.$$")" = "$2" ] && exec mv "$1.$$" "$1"
 rm -f "$1.$$"
 exit 1"#;
 
-impl Want {
-    fn container(self) -> &'static str {
+impl AwaitedDelivery {
+    fn container_name(self) -> &'static str {
         match self {
             Self::Code => "await-code",
-            Self::Peers | Self::Release => "await-peers",
+            Self::ResolvePeers | Self::SkipPeerResolution => "await-peers",
         }
     }
 
-    fn file(self) -> &'static str {
+    fn file_path(self) -> &'static str {
         match self {
             Self::Code => "/.yard/tools/code",
-            Self::Peers => "/dev/shm/.yard-peers",
-            Self::Release => "/dev/shm/.yard-release",
+            Self::ResolvePeers => "/dev/shm/.yard-peers",
+            Self::SkipPeerResolution => "/dev/shm/.yard-release",
         }
     }
 }
 
 /// It also ends once another replica, or an earlier attempt, has unpacked the code in `folder`.
-pub fn for_code(plan: &Plan, image: &str, folder: &str, mounts: Value) -> Value {
-    helper(
-        Want::Code.container(),
+pub fn code_gate_container(plan: &AttemptPlan, image: &str, folder: &str, mounts: Value) -> Value {
+    helper_container(
+        AwaitedDelivery::Code.container_name(),
         image,
-        AWAIT_CODE,
-        &[Want::Code.file(), &format!("{folder}/{MARK}")],
+        AWAIT_CODE_SCRIPT,
+        &[AwaitedDelivery::Code.file_path(), &format!("{folder}/{UNPACKED_MARKER_FILE}")],
         mounts,
-        identity(&plan.owner),
+        user_security_context(&plan.owner),
     )
 }
 
-pub fn for_peers(plan: &Plan, settings: &Settings) -> Option<Value> {
+pub fn peer_gate_container(plan: &AttemptPlan, settings: &KubernetesSettings) -> Option<Value> {
     let mut arguments = vec![
-        Want::Peers.file().to_owned(),
-        Want::Release.file().to_owned(),
+        AwaitedDelivery::ResolvePeers.file_path().to_owned(),
+        AwaitedDelivery::SkipPeerResolution.file_path().to_owned(),
         settings.peer_timeout.as_secs().to_string(),
-        service_name(plan.attempt),
+        peer_service_name(plan.attempt),
     ];
-    let mut left = MAX_LISTED as i32;
+    let mut left = MAX_LISTED_PEERS as i32;
     for (role, count) in plan.spec.replicas().roles() {
         arguments.extend([role.to_owned(), count.min(left).to_string()]);
         left -= count.min(left);
     }
     let arguments = Vec::from_iter(arguments.iter().map(String::as_str));
     let gate = || {
-        helper(
-            Want::Peers.container(),
+        helper_container(
+            AwaitedDelivery::ResolvePeers.container_name(),
             &settings.helper_image,
-            AWAIT_PEERS,
+            AWAIT_PEERS_SCRIPT,
             &arguments,
             json!([]),
-            identity(&plan.owner),
+            user_security_context(&plan.owner),
         )
     };
-    (plan.spec.need().replicas > 1).then(gate)
+    (plan.spec.requested().replicas > 1).then(gate)
 }
 
-pub fn want(pod: &Pod) -> Option<Want> {
+pub fn awaited_delivery(pod: &Pod) -> Option<AwaitedDelivery> {
     let mut statuses = pod.status.as_ref()?.init_container_statuses.iter().flatten();
     let running = statuses.find(|status| status.state.as_ref().is_some_and(|state| state.running.is_some()))?;
-    [Want::Code, Want::Peers].into_iter().find(|want| want.container() == running.name)
+    [AwaitedDelivery::Code, AwaitedDelivery::ResolvePeers]
+        .into_iter()
+        .find(|want| want.container_name() == running.name)
 }
 
-impl Cluster {
-    pub async fn deliver(&self, replica: &Handle, want: Want, size: u64, bytes: Inflows) -> Result<(), LaunchError> {
-        let argv = ["sh", "-c", RECEIVE, "sh", want.file(), &size.to_string()].map(str::to_owned).into();
-        let mut outflows =
-            self.open(replica, want.container(), Target::Command { argv, terminal: None }, bytes).await?;
+impl ClusterClient {
+    pub async fn deliver_to_gate(
+        &self,
+        replica: &ReplicaHandle,
+        want: AwaitedDelivery,
+        size: u64,
+        bytes: SessionInputStream,
+    ) -> Result<(), LaunchError> {
+        let argv =
+            ["sh", "-c", RECEIVE_FILE_SCRIPT, "sh", want.file_path(), &size.to_string()].map(str::to_owned).into();
+        let mut outflows = self
+            .open_session(replica, want.container_name(), SessionTarget::Command { argv, terminal: None }, bytes)
+            .await?;
         let mut complaint = String::new();
         while let Some(outflow) = outflows.try_next().await? {
             match outflow {
-                Outflow::Exit(0) => return Ok(()),
-                Outflow::Stderr(text) if complaint.is_empty() => {
+                SessionOutput::Exit(0) => return Ok(()),
+                SessionOutput::Stderr(text) if complaint.is_empty() => {
                     complaint = String::from_utf8_lossy(&text).into_owned()
                 }
                 _ => {}
@@ -140,7 +150,7 @@ mod tests {
     fn a_peer_counts_as_present_with_either_an_ipv4_or_an_ipv6_address() {
         for (record_type, is_present) in [("a", true), ("aaaa", true), ("txt", false)] {
             let nslookup = format!(r#"nslookup() {{ [ "$1" = -type={record_type} ] && echo "Name: $2"; }}"#);
-            let script = format!("{nslookup}\n{}", AWAIT_PEERS.replace("/dev/termination-log", "/dev/null"));
+            let script = format!("{nslookup}\n{}", AWAIT_PEERS_SCRIPT.replace("/dev/termination-log", "/dev/null"));
             let arguments = ["-c", &script, "sh", "/", "/no-such-file", "0", "service", "worker", "2"];
             assert_eq!(Command::new("sh").args(arguments).status().unwrap().success(), is_present, "{record_type}");
         }

@@ -9,33 +9,33 @@ use kube::{
 };
 use serde_json::json;
 
-use super::api::Cluster;
-use crate::launcher::{Handle, LaunchError};
+use super::api::ClusterClient;
+use crate::launcher::{LaunchError, ReplicaHandle};
 
-const GATE: &str = "marshalyard.io/leader";
+const LEADER_GATE: &str = "marshalyard.io/leader";
 
-pub fn put_on(pod: &mut Pod) {
-    pod.spec.get_or_insert_default().scheduling_gates = Some(vec![PodSchedulingGate { name: GATE.into() }]);
+pub fn add_leader_gate(pod: &mut Pod) {
+    pod.spec.get_or_insert_default().scheduling_gates = Some(vec![PodSchedulingGate { name: LEADER_GATE.into() }]);
 }
 
-fn gates(pod: &Pod) -> impl Iterator<Item = &PodSchedulingGate> {
+fn scheduling_gates(pod: &Pod) -> impl Iterator<Item = &PodSchedulingGate> {
     pod.spec.iter().flat_map(|spec| spec.scheduling_gates.iter().flatten())
 }
 
-pub fn is_on(pod: &Pod) -> bool {
-    gates(pod).any(|gate| gate.name == GATE)
+pub fn has_leader_gate(pod: &Pod) -> bool {
+    scheduling_gates(pod).any(|gate| gate.name == LEADER_GATE)
 }
 
-pub fn by_others(pod: &Pod) -> bool {
-    gates(pod).any(|gate| gate.name != GATE)
+pub fn has_foreign_gate(pod: &Pod) -> bool {
+    scheduling_gates(pod).any(|gate| gate.name != LEADER_GATE)
 }
 
-impl Cluster {
+impl ClusterClient {
     /// Other people's gates stay.
-    pub async fn release(&self, replica: &Handle, pod: &Pod) -> Result<(), LaunchError> {
-        let gates = json!([{"name": GATE, "$patch": "delete"}]);
+    pub async fn remove_leader_gate(&self, replica: &ReplicaHandle, pod: &Pod) -> Result<(), LaunchError> {
+        let gates = json!([{"name": LEADER_GATE, "$patch": "delete"}]);
         let patch = Patch::Strategic(json!({"metadata": {"uid": pod.uid()}, "spec": {"schedulingGates": gates}}));
-        let (pods, name) = (self.pods(&replica.namespace), replica.object_name());
-        Ok(self.call(pods.patch(&name, &PatchParams::default(), &patch)).await.map(drop)?)
+        let (pods, name) = (self.pod_api(&replica.namespace), replica.object_name());
+        Ok(self.call_with_timeout(pods.patch(&name, &PatchParams::default(), &patch)).await.map(drop)?)
     }
 }

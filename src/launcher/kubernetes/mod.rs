@@ -41,20 +41,24 @@ use futures::{
 };
 use k8s_openapi::api::core::v1::{EnvVar, Pod};
 use kube::{Client, Config, ResourceExt};
-pub use review::Reviewer;
-pub use settings::{Reach, Settings};
+pub use review::TokenReviewer;
+pub use settings::{KubernetesSettings, PodConnectionMode};
 use tokio::{net::TcpStream, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
 use self::{
-    api::Cluster,
-    log_spool::{SpoolReader, StoredPositions},
-    pods::{Known, Pods},
+    api::ClusterClient,
+    log_spool::{SpoolReader, StoredSpoolPositions},
+    pods::{CachedPod, PodCache},
 };
 use super::{
-    Address, Definitions, Exposure, Given, Handle, LaunchError, Launcher, Look, News, Output, Want,
-    session::{Inflows, Outflows, Privilege, Socket, Target, input, reader},
+    AwaitedDelivery, ExposedAddress, ExposedPort, LaunchError, Launcher, LauncherNotifications, ObserveOptions,
+    ReplicaDefinitions, ReplicaHandle, ReplicaOutput, StartParameters,
+    session::{
+        PortConnection, SessionInputStream, SessionOutputStream, SessionPrivilege, SessionTarget, input_pipe,
+        output_reader,
+    },
 };
 use crate::{
     bell::lock,
@@ -63,38 +67,38 @@ use crate::{
         directory::Directory,
         high_water_mark::HighWaterMark,
         id::TaskId,
-        lifecycle::Sighting,
-        node::Capacity,
-        path::{Located, absolute},
-        supplies::Supplies,
+        lifecycle::ReplicaObservation,
+        node::ClusterCapacity,
+        path::{ResolvedTaskPath, parse_absolute},
+        supplies::TaskInputs,
     },
-    plan::{Peer, Plan},
+    plan::{AttemptPlan, PeerAddress},
     proto::{Check, TaskSpec},
 };
 
-pub const NAME: &str = "kubernetes";
-const DIRECT_TIMEOUT: Duration = Duration::from_secs(5);
+pub const LAUNCHER_NAME: &str = "kubernetes";
+const DIRECT_CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The grace period with which the server deletes a running pod that has a spool. The supervisor enforces the task's own.
 /// The sidecar then stays until its spool has been read, even if the server is down for a while.
 const SPOOL_GRACE_SECONDS: u32 = 24 * 3600;
 
-type Watch = AbortOnDropHandle<()>;
+type WatchTask = AbortOnDropHandle<()>;
 
-pub struct Kubernetes {
-    cluster: Cluster,
-    settings: Settings,
+pub struct KubernetesLauncher {
+    cluster: ClusterClient,
+    settings: KubernetesSettings,
     namespace: String,
-    news: Arc<News>,
-    capacity: tokio::sync::watch::Receiver<Option<Capacity>>,
+    notifications: Arc<LauncherNotifications>,
+    capacity: tokio::sync::watch::Receiver<Option<ClusterCapacity>>,
     /// By namespace: ours, the virtual clusters', and any that an attempt was launched in before a setting changed.
-    watched: Mutex<HashMap<String, (Arc<Pods>, Watch)>>,
-    stored_positions: StoredPositions,
-    _nodes: Watch,
+    pod_watches: Mutex<HashMap<String, (Arc<PodCache>, WatchTask)>>,
+    stored_positions: StoredSpoolPositions,
+    _node_watch: WatchTask,
 }
 
 /// Uses the kubeconfig, or the pod's service account.
-async fn client() -> Result<Client> {
+async fn infer_client() -> Result<Client> {
     let unusable =
         |error: &dyn std::error::Error| Error::internal(format!("cannot use Kubernetes: {error}; set KUBECONFIG"));
     let mut config = Config::infer().await.map_err(|error| unusable(&error))?;
@@ -103,104 +107,105 @@ async fn client() -> Result<Client> {
     Client::try_from(config).map_err(|error| unusable(&error))
 }
 
-impl Kubernetes {
-    pub async fn connect(settings: &Settings, installation: Uuid) -> Result<Self> {
-        Self::with_client(client().await?, settings, installation).await
+impl KubernetesLauncher {
+    pub async fn connect(settings: &KubernetesSettings, installation: Uuid) -> Result<Self> {
+        Self::with_client(infer_client().await?, settings, installation).await
     }
 
-    pub async fn with_client(client: Client, settings: &Settings, installation: Uuid) -> Result<Self> {
+    pub async fn with_client(client: Client, settings: &KubernetesSettings, installation: Uuid) -> Result<Self> {
         let namespace = settings.namespace.clone().unwrap_or_else(|| client.default_namespace().to_owned());
-        let cluster = Cluster::new(client, installation, settings);
+        let cluster = ClusterClient::new(client, installation, settings);
         cluster.check_access(&namespace, settings.counts_other_pods).await?;
-        let (capacity, nodes) = nodes::watch(&cluster, settings.clone());
+        let (capacity, nodes) = nodes::watch_capacity(&cluster, settings.clone());
         let launcher = Self {
             cluster,
             settings: settings.clone(),
             namespace,
-            news: Arc::default(),
+            notifications: Arc::default(),
             capacity,
-            watched: Mutex::default(),
-            stored_positions: StoredPositions::default(),
-            _nodes: AbortOnDropHandle::new(tokio::spawn(nodes)),
+            pod_watches: Mutex::default(),
+            stored_positions: StoredSpoolPositions::default(),
+            _node_watch: AbortOnDropHandle::new(tokio::spawn(nodes)),
         };
-        launcher.pods(&launcher.namespace);
+        launcher.pod_cache(&launcher.namespace);
         Ok(launcher)
     }
 
-    fn namespace_or_ours<'a>(&'a self, namespace: &'a str) -> &'a str {
+    fn namespace_or_own<'a>(&'a self, namespace: &'a str) -> &'a str {
         if namespace.is_empty() { &self.namespace } else { namespace }
     }
 
     /// With ours.
-    fn namespaces<'a>(&'a self, others: &[&'a str]) -> BTreeSet<&'a str> {
-        others.iter().chain([&""]).map(|namespace| self.namespace_or_ours(namespace)).collect()
+    fn namespaces_with_own<'a>(&'a self, others: &[&'a str]) -> BTreeSet<&'a str> {
+        others.iter().chain([&""]).map(|namespace| self.namespace_or_own(namespace)).collect()
     }
 
     /// This also shows that it is ours.
-    async fn pod(&self, replica: &Handle) -> Result<Arc<Pod>, LaunchError> {
-        let known = self.pods(&replica.namespace).get(replica, false).await?;
-        Ok(known.ok_or_else(|| LaunchError::refused("its pod is gone"))?.pod)
+    async fn require_pod(&self, replica: &ReplicaHandle) -> Result<Arc<Pod>, LaunchError> {
+        let known = self.pod_cache(&replica.namespace).get(replica, false).await?;
+        Ok(known.ok_or_else(|| LaunchError::permanent("its pod is gone"))?.pod)
     }
 
-    fn site<'a>(&'a self, plan: &'a Plan) -> pod::Site<'a> {
-        let namespace = self.namespace_or_ours(&plan.vc.message().namespace);
-        pod::Site { settings: &self.settings, namespace, installation: self.cluster.installation() }
+    fn pod_context<'a>(&'a self, plan: &'a AttemptPlan) -> pod::PodContext<'a> {
+        let namespace = self.namespace_or_own(&plan.vc.message().namespace);
+        pod::PodContext { settings: &self.settings, namespace, installation: self.cluster.installation() }
     }
 
-    fn reaches_pods(&self) -> bool {
+    fn should_connect_directly(&self) -> bool {
         let in_cluster = || std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
-        self.settings.reach == Reach::Direct || (self.settings.reach == Reach::Auto && in_cluster())
+        self.settings.reach == PodConnectionMode::Direct
+            || (self.settings.reach == PodConnectionMode::Auto && in_cluster())
     }
 
-    fn pods(&self, namespace: &str) -> Arc<Pods> {
+    fn pod_cache(&self, namespace: &str) -> Arc<PodCache> {
         let start = || {
-            let pods = Arc::new(Pods::new(self.cluster.clone(), namespace, self.news.clone()));
-            (pods.clone(), AbortOnDropHandle::new(tokio::spawn(pods.watch())))
+            let pods = Arc::new(PodCache::new(self.cluster.clone(), namespace, self.notifications.clone()));
+            (pods.clone(), AbortOnDropHandle::new(tokio::spawn(pods.run_watches())))
         };
-        lock(&self.watched).entry(namespace.to_owned()).or_insert_with(start).0.clone()
+        lock(&self.pod_watches).entry(namespace.to_owned()).or_insert_with(start).0.clone()
     }
 }
 
 /// A namespace where we may not even read a pod is one where we could not make it, or where the watch will find it
 /// once we may again. Waiting there would hold the task's quota for ever.
-fn unless_forbidden(known: Result<Option<Known>, LaunchError>) -> Result<Option<Known>, LaunchError> {
+fn none_if_forbidden(known: Result<Option<CachedPod>, LaunchError>) -> Result<Option<CachedPod>, LaunchError> {
     if let Err(LaunchError::Forbidden(_)) = known { Ok(None) } else { known }
 }
 
 #[async_trait]
-impl Launcher for Kubernetes {
+impl Launcher for KubernetesLauncher {
     fn name(&self) -> &'static str {
-        NAME
+        LAUNCHER_NAME
     }
 
-    fn capacity(&self) -> tokio::sync::watch::Receiver<Option<Capacity>> {
+    fn capacity(&self) -> tokio::sync::watch::Receiver<Option<ClusterCapacity>> {
         self.capacity.clone()
     }
 
-    fn news(&self) -> &News {
-        &self.news
+    fn notifications(&self) -> &LauncherNotifications {
+        &self.notifications
     }
 
-    fn attend(&self, namespaces: &[&str]) {
-        let wanted = self.namespaces(namespaces);
-        for namespace in wanted.iter().filter(|namespace| !lock(&self.watched).contains_key(**namespace)) {
-            self.pods(namespace);
+    fn watch_namespaces(&self, namespaces: &[&str]) {
+        let wanted = self.namespaces_with_own(namespaces);
+        for namespace in wanted.iter().filter(|namespace| !lock(&self.pod_watches).contains_key(**namespace)) {
+            self.pod_cache(namespace);
             // So that it is there for an admin's claims and Secrets. If this fails, the first pod tries again and tells
             // why.
             let (cluster, namespace) = (self.cluster.clone(), (*namespace).to_owned());
-            tokio::spawn(async move { cluster.call(cluster.ensure_namespace(&namespace)).await });
+            tokio::spawn(async move { cluster.call_with_timeout(cluster.ensure_namespace(&namespace)).await });
         }
-        let mut watched = lock(&self.watched);
+        let mut watched = lock(&self.pod_watches);
         if watched.extract_if(|namespace, (pods, _)| !wanted.contains(namespace.as_str()) && pods.is_empty()).count()
             > 0
         {
             // An attempt whose pod the watch had not yet shown looks again, which starts another.
-            self.news.attempts.ring_all();
+            self.notifications.attempt_changes.notify_all();
         }
     }
 
-    async fn keep_secret(&self, user: &str, name: &str, value: Option<&str>) -> Result<(), LaunchError> {
-        self.cluster.keep_secret(&self.namespace, user, name, value).await
+    async fn set_personal_secret(&self, user: &str, name: &str, value: Option<&str>) -> Result<(), LaunchError> {
+        self.cluster.set_personal_secret(&self.namespace, user, name, value).await
     }
 
     async fn load_high_water_mark(&self) -> Result<HighWaterMark, LaunchError> {
@@ -211,193 +216,229 @@ impl Launcher for Kubernetes {
         self.cluster.save_high_water_mark(&self.namespace, mark).await
     }
 
-    fn locate(&self, _: TaskId, spec: &TaskSpec, supplies: &Supplies, path: &str) -> Option<Located> {
-        let told = absolute(&spec.resolve(path)).ok().filter(|path| supplies.holding(path).is_some())?;
-        Some(Located { real: entrance::rebased(supplies, &told).unwrap_or(told.clone()), told })
+    fn locate_path(&self, _: TaskId, spec: &TaskSpec, supplies: &TaskInputs, path: &str) -> Option<ResolvedTaskPath> {
+        let told = parse_absolute(&spec.resolve_in_working_dir(path))
+            .ok()
+            .filter(|path| supplies.locate_on_storage(path).is_some())?;
+        Some(ResolvedTaskPath {
+            real_path: entrance::resolve_job_folder_links(supplies, &told).unwrap_or(told.clone()),
+            task_path: told,
+        })
     }
 
-    fn peers(&self, plan: &Plan) -> Vec<Peer> {
-        peers::all(plan)
+    fn peer_addresses(&self, plan: &AttemptPlan) -> Vec<PeerAddress> {
+        peers::peer_addresses(plan)
     }
 
-    async fn gather(&self, replica: &Handle) -> Result<(), LaunchError> {
-        self.cluster.gather(replica).await
+    async fn create_peer_service(&self, replica: &ReplicaHandle) -> Result<(), LaunchError> {
+        self.cluster.create_peer_service(replica).await
     }
 
-    async fn disperse(&self, replica: &Handle) -> Result<(), LaunchError> {
-        self.cluster.delete_service(replica, &peers::service_name(replica.attempt)).await
+    async fn delete_peer_service(&self, replica: &ReplicaHandle) -> Result<(), LaunchError> {
+        self.cluster.delete_service(replica, &peers::peer_service_name(replica.attempt)).await
     }
 
-    async fn want(&self, replica: &Handle) -> Result<Option<Want>, LaunchError> {
-        Ok(self.pods(&replica.namespace).get(replica, false).await?.and_then(|known| gates::want(&known.pod)))
+    async fn awaited_delivery(&self, replica: &ReplicaHandle) -> Result<Option<AwaitedDelivery>, LaunchError> {
+        Ok(self
+            .pod_cache(&replica.namespace)
+            .get(replica, false)
+            .await?
+            .and_then(|known| gates::awaited_delivery(&known.pod)))
     }
 
-    async fn deliver(&self, replica: &Handle, want: Want, size: u64, bytes: Inflows) -> Result<(), LaunchError> {
-        self.cluster.deliver(replica, want, size, bytes).await
+    async fn deliver_to_replica(
+        &self,
+        replica: &ReplicaHandle,
+        want: AwaitedDelivery,
+        size: u64,
+        bytes: SessionInputStream,
+    ) -> Result<(), LaunchError> {
+        self.cluster.deliver_to_gate(replica, want, size, bytes).await
     }
 
-    fn define(&self, plan: &Plan) -> Definitions {
-        let site = self.site(plan);
-        let replicas = (0..plan.replicas.len()).map(|rank| pod::define(plan, rank, &site).to_string());
-        Definitions {
+    fn define_replicas(&self, plan: &AttemptPlan) -> ReplicaDefinitions {
+        let site = self.pod_context(plan);
+        let replicas = (0..plan.replicas.len()).map(|rank| pod::define_pod(plan, rank, &site).to_string());
+        ReplicaDefinitions {
             namespace: site.namespace.to_owned(),
-            port: pod::port(plan),
+            http_port: pod::http_port(plan),
             replicas: replicas.collect(),
             notes: Vec::new(),
         }
     }
 
     /// The first replica of each role stands for the others.
-    async fn dry_run(&self, plan: &Plan) -> Result<(), LaunchError> {
-        let site = self.site(plan);
+    async fn dry_run(&self, plan: &AttemptPlan) -> Result<(), LaunchError> {
+        let site = self.pod_context(plan);
         let mut pods = Vec::new();
         let mut rank = 0;
         for (_, count) in plan.spec.replicas().roles() {
-            pods.push((super::read_definition(&pod::define(plan, rank, &site).to_string())?, count as u64));
+            pods.push((super::parse_definition(&pod::define_pod(plan, rank, &site).to_string())?, count as u64));
             rank += count as usize;
         }
-        self.cluster.dry_run(site.namespace, pods).await?;
+        self.cluster.dry_run_pods(site.namespace, pods).await?;
         if plan.replicas.len() > 1 {
             let namespace = site.namespace.to_owned();
-            let first = Handle { attempt: plan.attempt, replica: plan.replicas[0].name(), namespace };
+            let first = ReplicaHandle { attempt: plan.attempt, replica: plan.replicas[0].name(), namespace };
             self.cluster.dry_run_peer_service(&first).await?;
         }
         Ok(())
     }
 
-    async fn start(&self, replica: &Handle, definition: &str, given: &Given) -> Result<(), LaunchError> {
-        let mut pod: Pod = super::read_definition(definition)?;
+    async fn start_replica(
+        &self,
+        replica: &ReplicaHandle,
+        definition: &str,
+        given: &StartParameters,
+    ) -> Result<(), LaunchError> {
+        let mut pod: Pod = super::parse_definition(definition)?;
         let variable = |(name, value): (&String, &String)| EnvVar {
             name: name.clone(),
-            value: Some(pod::literal(value)),
+            value: Some(pod::escape_variable_expansion(value)),
             value_from: None,
         };
         let mut containers = pod.spec.iter_mut().flat_map(|spec| &mut spec.containers);
-        if let Some(main) = containers.find(|container| container.name == pod::CONTAINER) {
+        if let Some(main) = containers.find(|container| container.name == pod::MAIN_CONTAINER) {
             main.env.get_or_insert_default().extend(given.env.iter().map(variable));
         }
-        let values = self.cluster.values(&self.namespace, &pod, &given.token).await?;
-        given.clearance.iter().for_each(|_| hold::put_on(&mut pod));
-        let created = self.cluster.create(replica, pod).await?;
-        self.cluster.give_values(replica, &created, values).await?;
-        if let Some(clearance) = given.clearance.as_ref().filter(|_| hold::is_on(&created)) {
-            clearance.check().await?;
-            self.cluster.release(replica, &created).await?;
+        let values = self.cluster.read_pod_secret_data(&self.namespace, &pod, &given.notebook_token).await?;
+        given.leadership_check.iter().for_each(|_| hold::add_leader_gate(&mut pod));
+        let created = self.cluster.create_or_adopt_pod(replica, pod).await?;
+        self.cluster.create_pod_secret(replica, &created, values).await?;
+        if let Some(clearance) = given.leadership_check.as_ref().filter(|_| hold::has_leader_gate(&created)) {
+            clearance.confirm_still_leader().await?;
+            self.cluster.remove_leader_gate(replica, &created).await?;
         }
         Ok(())
     }
 
-    async fn observe(&self, replica: &Handle, look: Look) -> Result<Option<Sighting>, LaunchError> {
-        let pods = self.pods(&replica.namespace);
-        let mut known = pods.get(replica, look.fresh).await;
-        let is_held = |known: &Known| !look.unconfirmed && hold::is_on(&known.pod);
+    async fn observe_replica(
+        &self,
+        replica: &ReplicaHandle,
+        look: ObserveOptions,
+    ) -> Result<Option<ReplicaObservation>, LaunchError> {
+        let pods = self.pod_cache(&replica.namespace);
+        let mut known = pods.get(replica, look.should_bypass_cache).await;
+        let is_held = |known: &CachedPod| !look.is_start_unconfirmed && hold::has_leader_gate(&known.pod);
         if known.as_ref().is_ok_and(|known| known.as_ref().is_some_and(is_held)) {
             // The replica's own was released. Unless the watch is behind, this one is a late namesake.
             known = pods.get(replica, true).await.map(|known| known.filter(|known| !is_held(known)));
         }
-        let Some(known) = if look.unconfirmed { unless_forbidden(known) } else { known }? else { return Ok(None) };
+        let Some(known) = if look.is_start_unconfirmed { none_if_forbidden(known) } else { known }? else {
+            return Ok(None);
+        };
         // Without evidence that the program finished by itself, its exit is no success.
-        let interrupted = known.interrupted.or_else(|| sighting::was_interrupted(&known.pod)).unwrap_or(true);
-        let mut seen = sighting::of(&known.pod, &known.notices, interrupted);
+        let interrupted = known.was_interrupted.or_else(|| sighting::was_interrupted(&known.pod)).unwrap_or(true);
+        let mut seen = sighting::observe_pod(&known.pod, &known.event_summary, interrupted);
         // It costs a call, and only tells which of several failures came first.
         let has_peers = known.pod.spec.as_ref().is_some_and(|spec| spec.subdomain.is_some());
-        if has_peers && !look.stopping && seen.exit_code.is_some_and(|code| code != 0) {
-            seen.last_output = kubelet_log::first_stamp(&self.cluster, replica, Some(1)).await;
+        if has_peers && !look.may_be_stopping && seen.exit_code.is_some_and(|code| code != 0) {
+            seen.last_output_time = kubelet_log::first_line_timestamp(&self.cluster, replica, Some(1)).await;
         }
         Ok(Some(seen))
     }
 
-    async fn stop(&self, replica: &Handle) -> Result<(), LaunchError> {
-        match self.pods(&replica.namespace).get(replica, true).await? {
+    async fn stop_replica(&self, replica: &ReplicaHandle) -> Result<(), LaunchError> {
+        match self.pod_cache(&replica.namespace).get(replica, true).await? {
             // Deleting a pod that has ended would cost its log, and make its exit look like our doing.
-            Some(Known { pod, .. }) if !sighting::has_ended(&pod) => {
+            Some(CachedPod { pod, .. }) if !sighting::has_ended(&pod) => {
                 let is_supervised = log_spool::pod_has_spool(&pod) && sighting::is_running(&pod);
-                self.cluster.delete(replica, &pod, is_supervised.then_some(SPOOL_GRACE_SECONDS)).await
+                self.cluster.delete_pod(replica, &pod, is_supervised.then_some(SPOOL_GRACE_SECONDS)).await
             }
             _ => Ok(()),
         }
     }
 
-    async fn remove(&self, replica: &Handle, force: bool) -> Result<bool, LaunchError> {
-        self.stored_positions.forget(replica);
-        let Some(known) = unless_forbidden(self.pods(&replica.namespace).get(replica, true).await)? else {
+    async fn remove_replica(&self, replica: &ReplicaHandle, force: bool) -> Result<bool, LaunchError> {
+        self.stored_positions.remove(replica);
+        let Some(known) = none_if_forbidden(self.pod_cache(&replica.namespace).get(replica, true).await)? else {
             return Ok(true);
         };
-        self.cluster.take_values(replica, &known.pod).await?;
-        self.cluster.drop_finalizer(replica, &known.pod).await?;
+        self.cluster.delete_pod_secret(replica, &known.pod).await?;
+        self.cluster.remove_finalizer(replica, &known.pod).await?;
         // Once the program has ended, its GPUs are free, and the pod's helper containers need not be waited for.
         let grace_seconds = (force || sighting::has_ended(&known.pod)).then_some(0);
-        self.cluster.delete(replica, &known.pod, grace_seconds).await?;
-        Ok(self.cluster.get(replica).await?.is_none())
+        self.cluster.delete_pod(replica, &known.pod, grace_seconds).await?;
+        Ok(self.cluster.get_pod(replica).await?.is_none())
     }
 
-    async fn open(
+    async fn open_session(
         &self,
-        replica: &Handle,
-        mut target: Target,
-        _: Privilege,
-        inflows: Inflows,
-    ) -> Result<Outflows, LaunchError> {
-        let pod = self.pod(replica).await?;
-        if let (Target::Command { argv, .. }, Some(folder)) =
-            (&mut target, pod.annotations().get(pod::START_ANNOTATION))
+        replica: &ReplicaHandle,
+        mut target: SessionTarget,
+        _: SessionPrivilege,
+        inflows: SessionInputStream,
+    ) -> Result<SessionOutputStream, LaunchError> {
+        let pod = self.require_pod(replica).await?;
+        if let (SessionTarget::Command { argv, .. }, Some(folder)) =
+            (&mut target, pod.annotations().get(pod::WORKING_DIR_ANNOTATION))
         {
-            *argv = entrance::in_folder(folder, argv);
+            *argv = entrance::command_in_folder(folder, argv);
         }
-        self.cluster.open(replica, pod::CONTAINER, target, inflows).await
+        self.cluster.open_session(replica, pod::MAIN_CONTAINER, target, inflows).await
     }
 
-    async fn connect(&self, replica: &Handle, port: u16) -> Result<Box<dyn Socket>, LaunchError> {
-        let pod = self.pod(replica).await?;
+    async fn connect_to_port(
+        &self,
+        replica: &ReplicaHandle,
+        port: u16,
+    ) -> Result<Box<dyn PortConnection>, LaunchError> {
+        let pod = self.require_pod(replica).await?;
         // The address of a pod that has ended may be another's by now.
         let address = pod.status.as_ref().and_then(|status| status.pod_ip.as_deref());
-        if let Some(address) = address.filter(|_| self.reaches_pods() && !sighting::has_ended(&pod)) {
-            match timeout(DIRECT_TIMEOUT, TcpStream::connect((address, port))).await {
+        if let Some(address) = address.filter(|_| self.should_connect_directly() && !sighting::has_ended(&pod)) {
+            match timeout(DIRECT_CONNECT_TIMEOUT, TcpStream::connect((address, port))).await {
                 Ok(Ok(socket)) => return Ok(socket.set_nodelay(true).map(|()| Box::new(socket))?),
                 // It may listen only on its loopback.
                 Ok(Err(error)) if error.kind() == std::io::ErrorKind::ConnectionRefused => {}
                 _ => {
                     let hint = "an admin should check the network's policies, or set kubernetes.reach to forward";
-                    return Err(LaunchError::refused(format!("the server cannot reach its pod; {hint}")));
+                    return Err(LaunchError::permanent(format!("the server cannot reach its pod; {hint}")));
                 }
             }
         }
-        let (to, inflows) = input();
+        let (to, inflows) = input_pipe();
         Ok(Box::new(tokio::io::join(
-            reader(self.cluster.open(replica, pod::CONTAINER, Target::Port(port), inflows).await?),
+            output_reader(
+                self.cluster.open_session(replica, pod::MAIN_CONTAINER, SessionTarget::Port(port), inflows).await?,
+            ),
             to,
         )))
     }
 
-    async fn expose(&self, replica: &Handle, exposure: &Exposure) -> Result<(), LaunchError> {
-        self.cluster.expose(replica, &*self.pod(replica).await?, exposure).await
+    async fn expose(&self, replica: &ReplicaHandle, exposure: &ExposedPort) -> Result<(), LaunchError> {
+        self.cluster.expose(replica, &*self.require_pod(replica).await?, exposure).await
     }
 
-    async fn conceal(&self, replica: &Handle, exposure: &Exposure) -> Result<(), LaunchError> {
-        self.cluster.delete_service(replica, &services::name(replica, exposure)).await
+    async fn unexpose(&self, replica: &ReplicaHandle, exposure: &ExposedPort) -> Result<(), LaunchError> {
+        self.cluster.delete_service(replica, &services::exposed_service_name(replica, exposure)).await
     }
 
-    async fn address(&self, replica: &Handle, exposure: &Exposure) -> Result<Address, LaunchError> {
-        let nodes = self.capacity.borrow().clone().unwrap_or_else(|| Capacity::of([]));
-        self.cluster.address(replica, &*self.pod(replica).await?, exposure, &nodes).await
+    async fn exposed_address(
+        &self,
+        replica: &ReplicaHandle,
+        exposure: &ExposedPort,
+    ) -> Result<ExposedAddress, LaunchError> {
+        let nodes = self.capacity.borrow().clone().unwrap_or_else(|| ClusterCapacity::from_nodes([]));
+        self.cluster.exposed_address(replica, &*self.require_pod(replica).await?, exposure, &nodes).await
     }
 
-    async fn examine(&self, directory: &Directory) -> Vec<Check> {
-        self.examine_cluster(directory).await
+    async fn run_diagnostic_checks(&self, directory: &Directory) -> Vec<Check> {
+        self.diagnose_cluster(directory).await
     }
 
-    async fn inventory(&self, namespaces: &[&str]) -> Result<HashSet<Handle>, LaunchError> {
+    async fn list_replicas(&self, namespaces: &[&str]) -> Result<HashSet<ReplicaHandle>, LaunchError> {
         let mut replicas = HashSet::new();
-        for namespace in self.namespaces(namespaces) {
-            replicas.extend(self.cluster.inventory(namespace).await?);
+        for namespace in self.namespaces_with_own(namespaces) {
+            replicas.extend(self.cluster.list_replicas(namespace).await?);
         }
         Ok(replicas)
     }
 
-    fn output(&self, replica: &Handle, position: &[u8]) -> BoxStream<'static, Output> {
-        let pod_changed = self.news.attempts.listen(replica.attempt);
-        let stored = self.stored_positions.follow(replica, position);
-        let (cluster, pods) = (self.cluster.clone(), self.pods(&replica.namespace));
+    fn stream_output(&self, replica: &ReplicaHandle, position: &[u8]) -> BoxStream<'static, ReplicaOutput> {
+        let pod_changed = self.notifications.attempt_changes.subscribe(replica.attempt);
+        let stored = self.stored_positions.subscribe(replica, position);
+        let (cluster, pods) = (self.cluster.clone(), self.pod_cache(&replica.namespace));
         let (replica, position) = (replica.clone(), position.to_vec());
         let choose_source = async move {
             let known = loop {
@@ -407,15 +448,19 @@ impl Launcher for Kubernetes {
                 }
             };
             match known.map(|known| log_spool::pod_has_spool(&known.pod)) {
-                Some(true) => SpoolReader { cluster, pods, replica, pod_changed, stored }.read().boxed(),
-                Some(false) => kubelet_log::collect(cluster, pods, replica, position[..].into(), pod_changed).boxed(),
-                None => stream::iter(SpoolReader::of_removed_pod(&position)).boxed(),
+                Some(true) => {
+                    SpoolReader { cluster, pods, replica, pod_changed, stored_position: stored }.stream_output().boxed()
+                }
+                Some(false) => {
+                    kubelet_log::stream_log(cluster, pods, replica, position[..].into(), pod_changed).boxed()
+                }
+                None => stream::iter(SpoolReader::gap_for_removed_pod(&position)).boxed(),
             }
         };
         stream::once(choose_source).flatten().boxed()
     }
 
-    async fn output_stored(&self, replica: &Handle, position: &[u8]) {
+    async fn acknowledge_stored_output(&self, replica: &ReplicaHandle, position: &[u8]) {
         self.stored_positions.advance(replica, position);
     }
 }

@@ -15,50 +15,50 @@ use kube::{
 use tokio::sync::Notify;
 
 use super::{
-    api::Cluster,
+    api::ClusterClient,
     pod::INSTALLATION_LABEL,
-    sighting::{self, Notices},
-    watch::endless,
+    sighting::{self, PodEventSummary},
+    watch::watch_forever,
 };
 use crate::{
     bell::lock,
-    launcher::{Handle, LaunchError, News},
+    launcher::{LaunchError, LauncherNotifications, ReplicaHandle},
 };
 
 #[derive(Clone, Default)]
-pub struct Known {
+pub struct CachedPod {
     pub pod: Arc<Pod>,
-    pub notices: Notices,
+    pub event_summary: PodEventSummary,
     /// Whether its container still ran when it was told to stop, if the watch saw which came first.
-    pub interrupted: Option<bool>,
+    pub was_interrupted: Option<bool>,
 }
 
-pub struct Pods {
-    cluster: Cluster,
+pub struct PodCache {
+    cluster: ClusterClient,
     namespace: String,
-    news: Arc<News>,
-    known: Mutex<HashMap<String, Known>>,
+    notifications: Arc<LauncherNotifications>,
+    pods_by_name: Mutex<HashMap<String, CachedPod>>,
 }
 
-impl Pods {
-    pub fn new(cluster: Cluster, namespace: &str, news: Arc<News>) -> Self {
-        Self { cluster, namespace: namespace.to_owned(), news, known: Mutex::default() }
+impl PodCache {
+    pub fn new(cluster: ClusterClient, namespace: &str, news: Arc<LauncherNotifications>) -> Self {
+        Self { cluster, namespace: namespace.to_owned(), notifications: news, pods_by_name: Mutex::default() }
     }
 
     /// A pod that the watch has not shown may be just behind, so only the API can say that there is none.
-    pub async fn get(&self, replica: &Handle, fresh: bool) -> Result<Option<Known>, LaunchError> {
-        let cached = || lock(&self.known).get(&replica.object_name()).cloned();
+    pub async fn get(&self, replica: &ReplicaHandle, fresh: bool) -> Result<Option<CachedPod>, LaunchError> {
+        let cached = || lock(&self.pods_by_name).get(&replica.object_name()).cloned();
         if !fresh && let Some(known) = cached() {
             return Ok(Some(known));
         }
-        Ok(self.cluster.get(replica).await?.map(|pod| updated(cached(), pod)))
+        Ok(self.cluster.get_pod(replica).await?.map(|pod| updated_cache_entry(cached(), pod)))
     }
 
     pub fn is_empty(&self) -> bool {
-        lock(&self.known).is_empty()
+        lock(&self.pods_by_name).is_empty()
     }
 
-    pub async fn watch(self: Arc<Self>) {
+    pub async fn run_watches(self: Arc<Self>) {
         let listed = Notify::new();
         let events = async {
             // Events are kept only for known pods.
@@ -70,29 +70,29 @@ impl Pods {
 
     async fn watch_pods(&self, listed: &Notify) {
         let ours = Config::default().labels(&format!("{INSTALLATION_LABEL}={}", self.cluster.installation()));
-        let mut events = pin!(endless(&self.cluster, self.cluster.pods(&self.namespace), ours));
+        let mut events = pin!(watch_forever(&self.cluster, self.cluster.pod_api(&self.namespace), ours));
         let mut unlisted = HashSet::new();
         while let Some(event) = events.next().await {
             match event {
-                Event::Init => unlisted = lock(&self.known).keys().cloned().collect(),
+                Event::Init => unlisted = lock(&self.pods_by_name).keys().cloned().collect(),
                 Event::InitApply(pod) | Event::Apply(pod) => {
                     let name = pod.name_any();
                     unlisted.remove(&name);
-                    let mut known = lock(&self.known);
+                    let mut known = lock(&self.pods_by_name);
                     let earlier = known.remove(&name);
-                    known.insert(name.clone(), updated(earlier, pod));
-                    self.tell(&name);
+                    known.insert(name.clone(), updated_cache_entry(earlier, pod));
+                    self.notify_pod_changed(&name);
                 }
                 Event::InitDone => {
-                    lock(&self.known).retain(|name, _| !unlisted.contains(name));
+                    lock(&self.pods_by_name).retain(|name, _| !unlisted.contains(name));
                     // Any pod may have come and gone while the watch was broken.
-                    self.news.attempts.ring_all();
+                    self.notifications.attempt_changes.notify_all();
                     listed.notify_one();
                 }
                 Event::Delete(pod) => {
-                    lock(&self.known).remove(&pod.name_any());
-                    if let Some(replica) = Handle::from_object_name(&self.namespace, &pod.name_any()) {
-                        self.news.attempts.ring(&replica.attempt);
+                    lock(&self.pods_by_name).remove(&pod.name_any());
+                    if let Some(replica) = ReplicaHandle::from_object_name(&self.namespace, &pod.name_any()) {
+                        self.notifications.attempt_changes.notify(&replica.attempt);
                     }
                 }
             }
@@ -101,40 +101,41 @@ impl Pods {
 
     async fn watch_events(&self) {
         let about_pods = Config::default().fields("involvedObject.kind=Pod");
-        let mut events = pin!(endless(&self.cluster, self.cluster.events(&self.namespace), about_pods));
+        let mut events = pin!(watch_forever(&self.cluster, self.cluster.event_api(&self.namespace), about_pods));
         while let Some(event) = events.next().await {
             if let Event::InitApply(event) | Event::Apply(event) = event {
-                self.note(&event);
+                self.record_event(&event);
             }
         }
     }
 
-    fn note(&self, event: &ClusterEvent) {
+    fn record_event(&self, event: &ClusterEvent) {
         let name = event.involved_object.name.as_deref().unwrap_or_default();
-        let mut known = lock(&self.known);
+        let mut known = lock(&self.pods_by_name);
         let about = known.get_mut(name).filter(|known| known.pod.metadata.uid == event.involved_object.uid);
-        if about.is_some_and(|known| known.notices.add(event)) {
-            self.tell(name);
+        if about.is_some_and(|known| known.event_summary.add_event(event)) {
+            self.notify_pod_changed(name);
         }
     }
 
-    fn tell(&self, name: &str) {
-        if let Some(replica) = Handle::from_object_name(&self.namespace, name) {
-            self.news.tell(replica);
+    fn notify_pod_changed(&self, name: &str) {
+        if let Some(replica) = ReplicaHandle::from_object_name(&self.namespace, name) {
+            self.notifications.notify_replica_changed(replica);
         }
     }
 }
 
 /// Of the spec, which is most of a pod's size, only the node, the network and the gates are kept.
-fn updated(earlier: Option<Known>, mut pod: Pod) -> Known {
-    let Known { notices, interrupted, .. } =
+fn updated_cache_entry(earlier: Option<CachedPod>, mut pod: Pod) -> CachedPod {
+    let CachedPod { event_summary: notices, was_interrupted: interrupted, .. } =
         earlier.filter(|known| known.pod.metadata.uid == pod.metadata.uid).unwrap_or_default();
     pod.metadata.managed_fields = None;
     let PodSpec { node_name, host_network, subdomain, scheduling_gates, .. } = pod.spec.unwrap_or_default();
     pod.spec = Some(PodSpec { node_name, host_network, subdomain, scheduling_gates, ..PodSpec::default() });
-    Known {
-        interrupted: interrupted.or_else(|| sighting::was_interrupted(&pod).filter(|_| sighting::is_settled(&pod))),
-        notices,
+    CachedPod {
+        was_interrupted: interrupted
+            .or_else(|| sighting::was_interrupted(&pod).filter(|_| sighting::has_ended_or_is_deleted(&pod))),
+        event_summary: notices,
         pod: Arc::new(pod),
     }
 }

@@ -11,21 +11,21 @@ use k8s_openapi::{
 };
 use kube::{Api, ResourceExt, api::ListParams};
 
-use super::{api::Cluster, pod::CONTAINER};
+use super::{api::ClusterClient, pod::MAIN_CONTAINER};
 use crate::domain::quantity::{Quantity, format_bytes};
 
 /// The CPU limit, in thousandths, of a program that must have one and requests less.
-const FALLBACK_CPU_LIMIT: u64 = 1000;
+const FALLBACK_CPU_LIMIT_MILLIS: u64 = 1000;
 
 /// On a pod that was changed to meet the policy, this annotation says how.
-pub const CHANGE_ANNOTATION: &str = "marshalyard.io/resource-policy";
+pub const RESOURCE_CHANGE_ANNOTATION: &str = "marshalyard.io/resource-policy";
 
-type Quantities = BTreeMap<String, resource::Quantity>;
+type QuantityMap = BTreeMap<String, resource::Quantity>;
 
 /// The LimitRanges and ResourceQuotas of one namespace.
 #[derive(Default)]
 pub struct ResourcePolicy {
-    limits: Vec<LimitRangeItem>,
+    limit_ranges: Vec<LimitRangeItem>,
     quotas: Vec<ResourceQuota>,
 }
 
@@ -42,77 +42,78 @@ struct ContainerBounds {
     needs_limit: bool,
 }
 
-fn amount(quantities: &Option<Quantities>, name: &str) -> Option<u64> {
+fn get_amount(quantities: &Option<QuantityMap>, name: &str) -> Option<u64> {
     let quantity = Quantity::parse(&quantities.as_ref()?.get(name)?.0)?;
     Some(if name.ends_with("cpu") { quantity.millis() } else { quantity.units() })
 }
 
-fn set_amount(quantities: &mut Option<Quantities>, name: &str, value: u64) {
-    if amount(quantities, name) != Some(value) {
+fn set_amount(quantities: &mut Option<QuantityMap>, name: &str, value: u64) {
+    if get_amount(quantities, name) != Some(value) {
         let text = if name == "cpu" { format!("{value}m") } else { value.to_string() };
         quantities.get_or_insert_default().insert(name.to_owned(), resource::Quantity(text));
     }
 }
 
-impl Cluster {
-    pub async fn resource_policy(&self, namespace: &str) -> kube::Result<ResourcePolicy> {
+impl ClusterClient {
+    pub async fn read_resource_policy(&self, namespace: &str) -> kube::Result<ResourcePolicy> {
         let ranges = Api::<LimitRange>::namespaced(self.client.clone(), namespace);
         let quotas = Api::<ResourceQuota>::namespaced(self.client.clone(), namespace);
         let all = ListParams::default();
-        let (ranges, quotas) = tokio::try_join!(self.call(ranges.list(&all)), self.call(quotas.list(&all)))?;
+        let (ranges, quotas) =
+            tokio::try_join!(self.call_with_timeout(ranges.list(&all)), self.call_with_timeout(quotas.list(&all)))?;
         let limits = ranges.into_iter().filter_map(|range| range.spec).flat_map(|spec| spec.limits).collect();
-        Ok(ResourcePolicy { limits, quotas: quotas.items })
+        Ok(ResourcePolicy { limit_ranges: limits, quotas: quotas.items })
     }
 }
 
 impl ResourcePolicy {
-    fn bounds(&self, name: &str) -> ContainerBounds {
-        let of_type = |kind: &'static str| self.limits.iter().filter(move |limit| limit.type_ == kind);
+    fn container_bounds(&self, name: &str) -> ContainerBounds {
+        let of_type = |kind: &'static str| self.limit_ranges.iter().filter(move |limit| limit.type_ == kind);
         let ratio = |limit: &LimitRangeItem| Quantity::parse(&limit.max_limit_request_ratio.as_ref()?.get(name)?.0);
-        let is_capped = |limit: &LimitRangeItem| amount(&limit.max, name).is_some() || ratio(limit).is_some();
+        let is_capped = |limit: &LimitRangeItem| get_amount(&limit.max, name).is_some() || ratio(limit).is_some();
         let counts_limits = |quota: &ResourceQuota| {
-            quota.spec.as_ref().is_some_and(|spec| amount(&spec.hard, &format!("limits.{name}")).is_some())
+            quota.spec.as_ref().is_some_and(|spec| get_amount(&spec.hard, &format!("limits.{name}")).is_some())
         };
-        let default_limit = of_type("Container").find_map(|limit| amount(&limit.default, name));
+        let default_limit = of_type("Container").find_map(|limit| get_amount(&limit.default, name));
         ContainerBounds {
-            min: of_type("Container").filter_map(|limit| amount(&limit.min, name)).max().unwrap_or(0),
-            max: of_type("Container").filter_map(|limit| amount(&limit.max, name)).min().unwrap_or(u64::MAX),
-            default_request: of_type("Container").find_map(|limit| amount(&limit.default_request, name)),
+            min: of_type("Container").filter_map(|limit| get_amount(&limit.min, name)).max().unwrap_or(0),
+            max: of_type("Container").filter_map(|limit| get_amount(&limit.max, name)).min().unwrap_or(u64::MAX),
+            default_request: of_type("Container").find_map(|limit| get_amount(&limit.default_request, name)),
             default_limit,
             max_ratio: of_type("Container").filter_map(ratio).map(Quantity::millis).min(),
-            pod_min: of_type("Pod").filter_map(|limit| amount(&limit.min, name)).max().unwrap_or(0),
+            pod_min: of_type("Pod").filter_map(|limit| get_amount(&limit.min, name)).max().unwrap_or(0),
             needs_limit: default_limit.is_some()
-                || self.limits.iter().any(is_capped)
+                || self.limit_ranges.iter().any(is_capped)
                 || self.quotas.iter().any(counts_limits),
         }
     }
 
     /// `pod` with the requests and limits that the policy demands. A request is never lowered.
-    pub fn fit(&self, pod: &Pod) -> Pod {
+    pub fn adjusted_pod(&self, pod: &Pod) -> Pod {
         let mut pod = pod.clone();
         let spec = pod.spec.get_or_insert_default();
         for name in ["cpu", "memory"] {
-            let bounds = self.bounds(name);
+            let bounds = self.container_bounds(name);
             for container in spec.init_containers.iter_mut().flatten().chain(&mut spec.containers) {
-                bounds.apply(container, name);
+                bounds.adjust_container(container, name);
             }
         }
-        if let Some(program) = spec.containers.iter().find(|container| container.name == CONTAINER) {
+        if let Some(program) = spec.containers.iter().find(|container| container.name == MAIN_CONTAINER) {
             let change = describe_resources(program);
-            pod.annotations_mut().insert(CHANGE_ANNOTATION.into(), change);
+            pod.annotations_mut().insert(RESOURCE_CHANGE_ANNOTATION.into(), change);
         }
         pod
     }
 
     /// Why the quotas have no room for all of `pods` together, each of which comes with its number of copies.
     /// The API judges one pod at a time. Quotas with scopes are left to it.
-    pub fn shortage(&self, pods: &[(Pod, u64)]) -> Option<String> {
-        let (quota, key) = self.exceeded_quota(pods, |status, key| amount(&status.used, key).unwrap_or(0))?;
+    pub fn quota_shortage(&self, pods: &[(Pod, u64)]) -> Option<String> {
+        let (quota, key) = self.exceeded_quota(pods, |status, key| get_amount(&status.used, key).unwrap_or(0))?;
         Some(format!("{quota} has too little of {key} left for all of the replicas"))
     }
 
     /// Why the quotas would have no room for `pods` even if nothing else ran.
-    pub fn excess(&self, pods: &[(Pod, u64)]) -> Option<String> {
+    pub fn hard_limit_excess(&self, pods: &[(Pod, u64)]) -> Option<String> {
         let (quota, key) = self.exceeded_quota(pods, |_, _| 0)?;
         Some(format!("{quota} allows less of {key} in all than the task and its helper containers need"))
     }
@@ -129,8 +130,10 @@ impl ResourcePolicy {
         self.quotas.iter().filter(is_unscoped).find_map(|quota| {
             let status = quota.status.as_ref()?;
             let is_short = |key: &&String| {
-                let needed = pods.iter().map(|(pod, copies)| usage(pod, key).saturating_mul(*copies)).sum::<u64>();
-                needed > 0 && used(status, key).saturating_add(needed) > amount(&status.hard, key).unwrap_or(u64::MAX)
+                let needed =
+                    pods.iter().map(|(pod, copies)| quota_usage(pod, key).saturating_mul(*copies)).sum::<u64>();
+                needed > 0
+                    && used(status, key).saturating_add(needed) > get_amount(&status.hard, key).unwrap_or(u64::MAX)
             };
             let key = status.hard.as_ref()?.keys().find(is_short)?;
             Some((quota.name_any(), key.as_str()))
@@ -139,15 +142,15 @@ impl ResourcePolicy {
 }
 
 impl ContainerBounds {
-    fn apply(&self, container: &mut Container, name: &str) {
-        let is_program = container.name == CONTAINER;
+    fn adjust_container(&self, container: &mut Container, name: &str) {
+        let is_program = container.name == MAIN_CONTAINER;
         let resources = container.resources.get_or_insert_default();
-        let given_limit = amount(&resources.limits, name);
+        let given_limit = get_amount(&resources.limits, name);
         let least = if is_program { self.min.max(self.pod_min) } else { self.min };
-        let mut request = amount(&resources.requests, name).or(self.default_request).unwrap_or(0).max(least);
+        let mut request = get_amount(&resources.requests, name).or(self.default_request).unwrap_or(0).max(least);
 
         // A memory limit that nobody chose would only get the program killed, so the API's refusal stands then.
-        let fallback = (name == "cpu" && self.needs_limit).then_some(FALLBACK_CPU_LIMIT);
+        let fallback = (name == "cpu" && self.needs_limit).then_some(FALLBACK_CPU_LIMIT_MILLIS);
         if let Some(limit) = given_limit.or(self.default_limit).or(fallback) {
             let limit = limit.min(self.max).max(request);
             let least_for_ratio = |ratio: u64| (u128::from(limit) * 1000).div_ceil(ratio.max(1000).into()) as u64;
@@ -161,9 +164,9 @@ impl ContainerBounds {
 /// Tells the task's owner of the CPU and memory that `program` has after `ResourcePolicy::fit`.
 fn describe_resources(program: &Container) -> String {
     let resources = program.resources.clone().unwrap_or_default();
-    let describe = |quantities: &Option<Quantities>| {
-        let cpu = amount(quantities, "cpu").map_or("none".into(), |millis| format!("{millis}m"));
-        let memory = amount(quantities, "memory").map_or("none".into(), format_bytes);
+    let describe = |quantities: &Option<QuantityMap>| {
+        let cpu = get_amount(quantities, "cpu").map_or("none".into(), |millis| format!("{millis}m"));
+        let memory = get_amount(quantities, "memory").map_or("none".into(), format_bytes);
         format!("CPU {cpu} and memory {memory}")
     };
     format!(
@@ -174,7 +177,7 @@ fn describe_resources(program: &Container) -> String {
 }
 
 /// What `pod` counts towards the entry `key` of a ResourceQuota.
-fn usage(pod: &Pod, key: &str) -> u64 {
+fn quota_usage(pod: &Pod, key: &str) -> u64 {
     let Some(spec) = &pod.spec else { return 0 };
     if matches!(key, "pods" | "count/pods") {
         return 1;
@@ -182,8 +185,8 @@ fn usage(pod: &Pod, key: &str) -> u64 {
     let of_container = |container: &Container| {
         let resources = container.resources.as_ref()?;
         match key.strip_prefix("limits.") {
-            Some(name) => amount(&resources.limits, name),
-            None => amount(&resources.requests, key.strip_prefix("requests.").unwrap_or(key)),
+            Some(name) => get_amount(&resources.limits, name),
+            None => get_amount(&resources.requests, key.strip_prefix("requests.").unwrap_or(key)),
         }
     };
     let running: u64 = spec.containers.iter().filter_map(of_container).sum();
@@ -197,7 +200,8 @@ mod tests {
     use super::*;
 
     fn pod_with(resources: Value) -> Pod {
-        serde_json::from_value(json!({"spec": {"containers": [{"name": CONTAINER, "resources": resources}]}})).unwrap()
+        serde_json::from_value(json!({"spec": {"containers": [{"name": MAIN_CONTAINER, "resources": resources}]}}))
+            .unwrap()
     }
 
     #[test]
@@ -218,9 +222,14 @@ mod tests {
         for (mut limit, given, expected) in cases {
             limit["type"] = json!("Container");
             let policy =
-                ResourcePolicy { limits: vec![serde_json::from_value(limit.clone()).unwrap()], quotas: vec![] };
-            let fitted = policy.fit(&pod_with(given.clone())).spec.unwrap().containers.remove(0).resources.unwrap();
-            assert_eq!((amount(&fitted.requests, "cpu").unwrap(), amount(&fitted.limits, "cpu")), expected, "{limit}");
+                ResourcePolicy { limit_ranges: vec![serde_json::from_value(limit.clone()).unwrap()], quotas: vec![] };
+            let fitted =
+                policy.adjusted_pod(&pod_with(given.clone())).spec.unwrap().containers.remove(0).resources.unwrap();
+            assert_eq!(
+                (get_amount(&fitted.requests, "cpu").unwrap(), get_amount(&fitted.limits, "cpu")),
+                expected,
+                "{limit}"
+            );
         }
     }
 
@@ -229,8 +238,8 @@ mod tests {
         let status = json!({"hard": {"requests.cpu": "5"}, "used": {"requests.cpu": "1"}});
         let quota =
             serde_json::from_value(json!({"metadata": {"name": "team"}, "spec": {}, "status": status})).unwrap();
-        let policy = ResourcePolicy { limits: vec![], quotas: vec![quota] };
-        let shortage = |copies| policy.shortage(&[(pod_with(json!({"requests": {"cpu": "2"}})), copies)]);
+        let policy = ResourcePolicy { limit_ranges: vec![], quotas: vec![quota] };
+        let shortage = |copies| policy.quota_shortage(&[(pod_with(json!({"requests": {"cpu": "2"}})), copies)]);
         assert_eq!(shortage(2), None);
         assert_eq!(shortage(3).unwrap(), "team has too little of requests.cpu left for all of the replicas");
     }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::proto::User;
 
 /// No container runs as root or has a capability. One that names no other user runs as `owner`.
-pub fn confine(pod: &mut Value, owner: &User) {
+pub fn apply_restricted_level(pod: &mut Value, owner: &User) {
     let spec = &mut pod["spec"];
     spec["securityContext"] = json!({"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}});
     for list in ["initContainers", "containers"] {

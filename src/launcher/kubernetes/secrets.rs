@@ -14,35 +14,35 @@ use kube::{
 };
 
 use super::{
-    api::Cluster,
-    errors::{refusal, unless_gone},
+    api::ClusterClient,
+    errors::{ignore_not_found, permanent_refusal},
     pod::{INSTALLATION_LABEL, KIND_LABEL, OWNER_ANNOTATION, SECRETS_ANNOTATION},
 };
 use crate::{
-    launcher::{Handle, LaunchError, lost_secret, secret_object},
+    launcher::{LaunchError, ReplicaHandle, missing_secret_cause, personal_secret_object_name},
     proto::TaskKind,
 };
 
-const VALUE: &str = "value";
+const VALUE_KEY: &str = "value";
 /// Keys of a pod's own Secret.
-pub const TOKEN_KEY: &str = "token";
+pub const NOTEBOOK_TOKEN_KEY: &str = "token";
 
-pub fn personal_key(name: &str) -> String {
+pub fn personal_secret_key(name: &str) -> String {
     format!("personal.{name}")
 }
 
 fn is_notebook(pod: &Pod) -> bool {
-    pod.labels().get(KIND_LABEL).is_some_and(|kind| kind == TaskKind::Notebook.word())
+    pod.labels().get(KIND_LABEL).is_some_and(|kind| kind == TaskKind::Notebook.as_str())
 }
 
-type Values = BTreeMap<String, ByteString>;
+type SecretData = BTreeMap<String, ByteString>;
 
-impl Cluster {
-    pub(super) fn secrets(&self, namespace: &str) -> Api<Secret> {
+impl ClusterClient {
+    pub(super) fn secret_api(&self, namespace: &str) -> Api<Secret> {
         Api::namespaced(self.client.clone(), namespace)
     }
 
-    pub(super) fn secret(&self, name: String, values: Values) -> Secret {
+    pub(super) fn build_secret(&self, name: String, values: SecretData) -> Secret {
         let labels = Some([(INSTALLATION_LABEL.to_owned(), self.installation().to_owned())].into());
         Secret {
             metadata: ObjectMeta { name: Some(name), labels, ..ObjectMeta::default() },
@@ -51,61 +51,89 @@ impl Cluster {
         }
     }
 
-    pub async fn keep_secret(
+    pub async fn set_personal_secret(
         &self,
         namespace: &str,
         user: &str,
         name: &str,
         value: Option<&str>,
     ) -> Result<(), LaunchError> {
-        let (secrets, object) = (self.secrets(namespace), secret_object(self.installation(), user, name));
+        let (secrets, object) =
+            (self.secret_api(namespace), personal_secret_object_name(self.installation(), user, name));
         let Some(value) = value else {
-            return unless_gone(self.call(secrets.delete(&object, &DeleteParams::default())).await);
+            return ignore_not_found(self.call_with_timeout(secrets.delete(&object, &DeleteParams::default())).await);
         };
-        let secret = self.secret(object.clone(), [(VALUE.to_owned(), ByteString(value.into()))].into());
-        self.call(secrets.patch(&object, &PatchParams::apply("marshalyard").force(), &Patch::Apply(secret))).await?;
+        let secret = self.build_secret(object.clone(), [(VALUE_KEY.to_owned(), ByteString(value.into()))].into());
+        self.call_with_timeout(secrets.patch(
+            &object,
+            &PatchParams::apply("marshalyard").force(),
+            &Patch::Apply(secret),
+        ))
+        .await?;
         Ok(())
     }
 
     /// The values that `pod` needs, from the server's `namespace`.
-    pub async fn values(&self, namespace: &str, pod: &Pod, token: &str) -> Result<Values, LaunchError> {
+    pub async fn read_pod_secret_data(
+        &self,
+        namespace: &str,
+        pod: &Pod,
+        token: &str,
+    ) -> Result<SecretData, LaunchError> {
         let annotation = |key| pod.annotations().get(key).map_or("", String::as_str);
-        let mut values = Values::from_iter(is_notebook(pod).then(|| (TOKEN_KEY.to_owned(), ByteString(token.into()))));
+        let mut values =
+            SecretData::from_iter(is_notebook(pod).then(|| (NOTEBOOK_TOKEN_KEY.to_owned(), ByteString(token.into()))));
         for name in annotation(SECRETS_ANNOTATION).split_terminator(',') {
-            let object = secret_object(self.installation(), annotation(OWNER_ANNOTATION), name);
-            let secret = self.call(self.secrets(namespace).get_opt(&object)).await.map_err(for_good_or_not)?;
-            let value = secret.and_then(|secret| secret.data?.remove(VALUE));
-            values.insert(personal_key(name), value.ok_or_else(|| LaunchError::Permanent(lost_secret(name)))?);
+            let object = personal_secret_object_name(self.installation(), annotation(OWNER_ANNOTATION), name);
+            let secret = self
+                .call_with_timeout(self.secret_api(namespace).get_opt(&object))
+                .await
+                .map_err(permanent_if_refused)?;
+            let value = secret.and_then(|secret| secret.data?.remove(VALUE_KEY));
+            values.insert(
+                personal_secret_key(name),
+                value.ok_or_else(|| LaunchError::Permanent(missing_secret_cause(name)))?,
+            );
         }
         Ok(values)
     }
 
     /// `pod` is as the API has it. The kubelet waits for a Secret that is not there yet.
-    pub async fn give_values(&self, replica: &Handle, pod: &Pod, values: Values) -> Result<(), LaunchError> {
+    pub async fn create_pod_secret(
+        &self,
+        replica: &ReplicaHandle,
+        pod: &Pod,
+        values: SecretData,
+    ) -> Result<(), LaunchError> {
         if values.is_empty() {
             return Ok(());
         }
-        let mut secret = self.secret(replica.object_name(), values);
+        let mut secret = self.build_secret(replica.object_name(), values);
         secret.metadata.owner_references = pod.owner_ref(&()).map(|owner| vec![owner]);
-        match self.call(self.secrets(&replica.namespace).create(&PostParams::default(), &secret)).await {
+        match self.call_with_timeout(self.secret_api(&replica.namespace).create(&PostParams::default(), &secret)).await
+        {
             Err(KubeError::Api(status)) if status.is_already_exists() => Ok(()),
-            created => created.map(drop).map_err(for_good_or_not),
+            created => created.map(drop).map_err(permanent_if_refused),
         }
     }
 
     /// If we may not, we could not have made it either.
-    pub async fn take_values(&self, replica: &Handle, pod: &Pod) -> Result<(), LaunchError> {
+    pub async fn delete_pod_secret(&self, replica: &ReplicaHandle, pod: &Pod) -> Result<(), LaunchError> {
         if !pod.annotations().contains_key(SECRETS_ANNOTATION) && !is_notebook(pod) {
             return Ok(());
         }
-        match self.call(self.secrets(&replica.namespace).delete(&replica.object_name(), &DeleteParams::default())).await
+        match self
+            .call_with_timeout(
+                self.secret_api(&replica.namespace).delete(&replica.object_name(), &DeleteParams::default()),
+            )
+            .await
         {
             Err(KubeError::Api(status)) if status.code == 403 => Ok(()),
-            deleted => unless_gone(deleted),
+            deleted => ignore_not_found(deleted),
         }
     }
 }
 
-fn for_good_or_not(error: KubeError) -> LaunchError {
-    refusal(&error).map_or_else(|| error.into(), LaunchError::Permanent)
+fn permanent_if_refused(error: KubeError) -> LaunchError {
+    permanent_refusal(&error).map_or_else(|| error.into(), LaunchError::Permanent)
 }

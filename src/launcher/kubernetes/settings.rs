@@ -14,14 +14,14 @@ use crate::domain::{
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Settings {
+pub struct KubernetesSettings {
     pub namespace: Option<String>,
     pub helper_image: String,
     /// For probing buckets.
     pub rclone_image: String,
     pub notebook_image: String,
     pub tensorboard_image: String,
-    pub reach: Reach,
+    pub reach: PodConnectionMode,
     pub gpu_resource: String,
     pub gpu_type_label: String,
     #[serde(deserialize_with = "yaml::some_size")]
@@ -48,7 +48,7 @@ pub struct Settings {
 /// How the gateway gets to a pod's port.
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Reach {
+pub enum PodConnectionMode {
     /// Directly if the server is a pod itself.
     Auto,
     Direct,
@@ -56,7 +56,7 @@ pub enum Reach {
     Forward,
 }
 
-impl Default for Settings {
+impl Default for KubernetesSettings {
     fn default() -> Self {
         Self {
             namespace: None,
@@ -64,7 +64,7 @@ impl Default for Settings {
             rclone_image: "docker.io/rclone/rclone:1.73".into(),
             notebook_image: "quay.io/jupyter/base-notebook:python-3.12".into(),
             tensorboard_image: "docker.io/tensorflow/tensorflow:2.19.0".into(),
-            reach: Reach::Auto,
+            reach: PodConnectionMode::Auto,
             gpu_resource: "nvidia.com/gpu".into(),
             gpu_type_label: "nvidia.com/gpu.product".into(),
             shared_memory: None,
@@ -79,15 +79,15 @@ impl Default for Settings {
     }
 }
 
-impl Settings {
-    pub fn check(&self) -> Result<()> {
-        self.namespace.as_deref().map_or(Ok(()), check_dns_label).at("namespace")?;
-        require(self.watch_timeout.as_secs() <= 290, || "must be at most 290s".into()).at("watch_timeout")?;
-        check_image(&self.helper_image).at("helper_image")?;
-        check_image(&self.rclone_image).at("rclone_image")?;
-        check_image(&self.notebook_image).at("notebook_image")?;
-        check_image(&self.tensorboard_image).at("tensorboard_image")?;
-        check_label_key(&self.gpu_resource).at("gpu_resource")?;
-        check_label_key(&self.gpu_type_label).at("gpu_type_label")
+impl KubernetesSettings {
+    pub fn validate(&self) -> Result<()> {
+        self.namespace.as_deref().map_or(Ok(()), check_dns_label).at_field("namespace")?;
+        require(self.watch_timeout.as_secs() <= 290, || "must be at most 290s".into()).at_field("watch_timeout")?;
+        check_image(&self.helper_image).at_field("helper_image")?;
+        check_image(&self.rclone_image).at_field("rclone_image")?;
+        check_image(&self.notebook_image).at_field("notebook_image")?;
+        check_image(&self.tensorboard_image).at_field("tensorboard_image")?;
+        check_label_key(&self.gpu_resource).at_field("gpu_resource")?;
+        check_label_key(&self.gpu_type_label).at_field("gpu_type_label")
     }
 }

@@ -10,13 +10,17 @@ use kube::{
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::api::Cluster;
-use crate::{domain::time::backoff, metrics::Stale};
+use super::api::ClusterClient;
+use crate::{domain::time::backoff, metrics::StaleWatchGuard};
 
-const FIRST_WAIT: Duration = Duration::from_millis(200);
-const LONGEST_WAIT: Duration = Duration::from_secs(15);
+const INITIAL_BACKOFF: Duration = Duration::from_millis(200);
+const MAX_BACKOFF: Duration = Duration::from_secs(15);
 
-pub fn endless<K>(cluster: &Cluster, api: Api<K>, config: Config) -> impl Stream<Item = Event<K>> + Send + use<K>
+pub fn watch_forever<K>(
+    cluster: &ClusterClient,
+    api: Api<K>,
+    config: Config,
+) -> impl Stream<Item = Event<K>> + Send + use<K>
 where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
 {
@@ -24,7 +28,7 @@ where
     let config = config.timeout(cluster.watch_timeout.as_secs().max(1) as u32);
     let list_timeout = cluster.request_timeout;
     async_stream::stream! {
-        let (mut failures, mut stale) = (0, Some(Stale::from_now()));
+        let (mut failures, mut stale) = (0, Some(StaleWatchGuard::from_now()));
         loop {
             // A new watcher each time: kube's own recovery would retry a refused resource version for ever.
             let mut events = watcher(api.clone(), config.clone()).boxed();
@@ -40,10 +44,10 @@ where
                     Ok(None) | Err(_) => break "no answer".to_owned(),
                 }
             };
-            stale.get_or_insert_with(Stale::from_now);
-            failures = if listed && began.elapsed() > LONGEST_WAIT { 1 } else { failures + 1 };
+            stale.get_or_insert_with(StaleWatchGuard::from_now);
+            failures = if listed && began.elapsed() > MAX_BACKOFF { 1 } else { failures + 1 };
             tracing::warn!(kind = %K::kind(&()), error, "a watch broke; listing again");
-            sleep(backoff(FIRST_WAIT, LONGEST_WAIT, failures)).await;
+            sleep(backoff(INITIAL_BACKOFF, MAX_BACKOFF, failures)).await;
         }
     }
 }

@@ -10,35 +10,35 @@ use flate2::read::MultiGzDecoder;
 use futures::StreamExt;
 use tokio::io::AsyncWriteExt;
 
-use super::folder::Folder;
+use super::folder::ReplicaFolder;
 use crate::{
-    domain::code::MARK,
-    launcher::session::{Inflow, Inflows},
+    domain::code::UNPACKED_MARKER_FILE,
+    launcher::session::{SessionInput, SessionInputStream},
 };
 
-pub async fn receive(folder: &Folder, size: u64, mut bytes: Inflows) -> io::Result<()> {
-    let part = folder.code().with_extension("part");
+pub async fn receive_archive(folder: &ReplicaFolder, size: u64, mut bytes: SessionInputStream) -> io::Result<()> {
+    let part = folder.code_archive_path().with_extension("part");
     let mut file = tokio::fs::File::create(&part).await?;
-    while let Some(Inflow::Data(data)) = bytes.next().await {
+    while let Some(SessionInput::Data(data)) = bytes.next().await {
         file.write_all(&data).await?;
     }
     file.flush().await?;
     if file.metadata().await?.len() != size {
         return Err(io::Error::other("not all of it could be read"));
     }
-    tokio::fs::rename(part, folder.code()).await
+    tokio::fs::rename(part, folder.code_archive_path()).await
 }
 
 pub fn is_unpacked(copy: &Path) -> bool {
-    copy.join(MARK).exists()
+    copy.join(UNPACKED_MARKER_FILE).exists()
 }
 
 /// The task's replicas share one `copy`, which appears whole. Only a folder that something else has made is filled in
 /// place.
-pub fn unpack(folder: &Folder, copy: &Path) -> io::Result<()> {
+pub fn unpack_archive(folder: &ReplicaFolder, copy: &Path) -> io::Result<()> {
     let untar = |into: &Path| {
-        tar::Archive::new(MultiGzDecoder::new(File::open(folder.code())?)).unpack(into)?;
-        fs::write(into.join(MARK), "")
+        tar::Archive::new(MultiGzDecoder::new(File::open(folder.code_archive_path())?)).unpack(into)?;
+        fs::write(into.join(UNPACKED_MARKER_FILE), "")
     };
     if !copy.exists() {
         let beside = tempfile::tempdir_in(copy.parent().unwrap_or(copy))?;
@@ -49,5 +49,5 @@ pub fn unpack(folder: &Folder, copy: &Path) -> io::Result<()> {
     if !is_unpacked(copy) {
         untar(copy)?;
     }
-    super::folder::unless_missing(fs::remove_file(folder.code())).map(drop)
+    super::folder::none_if_not_found(fs::remove_file(folder.code_archive_path())).map(drop)
 }

@@ -14,14 +14,14 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     landlock::{Rights, Rules},
-    supplies::Place,
+    supplies::HostFolder,
 };
 
 /// What every confined process may read and run. `resolv.conf` is often a link that leads out of `/etc`.
 const SYSTEM_PATHS: &[&str] =
     &["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/etc/resolv.conf", "/opt", "/nix/store", "/sys"];
 /// The prefixes of the names of the devices in `/dev` that a confined process may use. No disk is among them.
-const DEVICES: &[&str] =
+const ALLOWED_DEVICE_PREFIXES: &[&str] =
     &["null", "zero", "full", "random", "urandom", "ptmx", "pts", "nvidia", "dri", "kfd", "dxg", "infiniband"];
 
 /// What one replica may reach when it is confined.
@@ -33,8 +33,8 @@ pub struct Confinement {
     pub own_folder: PathBuf,
     /// The replica's `TMPDIR`. It is not in `own_folder`, since the path of a Unix socket must be short.
     pub temporary_folder: PathBuf,
-    pub writable: Vec<Place>,
-    pub read_only: Vec<Place>,
+    pub writable: Vec<HostFolder>,
+    pub read_only: Vec<HostFolder>,
     /// Where the programs and libraries on the server's search paths are installed.
     pub program_folders: Vec<PathBuf>,
     /// The server's data and credentials, which stay closed even inside a folder that is open.
@@ -44,7 +44,7 @@ pub struct Confinement {
 }
 
 /// The folders that hold what a search path such as `PATH` names. For a `bin`, that is the whole installation.
-pub fn installations(search_path: &str) -> impl Iterator<Item = PathBuf> {
+pub fn installation_folders(search_path: &str) -> impl Iterator<Item = PathBuf> {
     std::env::split_paths(search_path).filter(|folder| folder.is_absolute()).map(|folder| {
         let installation = folder.parent().filter(|parent| folder.ends_with("bin") && parent.join("lib").is_dir());
         installation.filter(|parent| parent.parent().is_some()).unwrap_or(&folder).to_owned()
@@ -59,7 +59,7 @@ impl Confinement {
     }
 
     /// The rules for a process of this replica.
-    pub fn rules(&self) -> io::Result<Rules> {
+    pub fn landlock_rules(&self) -> io::Result<Rules> {
         let mut rules = Rules::new()?;
         let private = Vec::from_iter(self.private_paths.iter().filter_map(|path| path.canonicalize().ok()));
         let home = self.server_home.as_ref().and_then(|home| home.canonicalize().ok());
@@ -76,7 +76,7 @@ impl Confinement {
         rules.allow(&self.own_folder.canonicalize()?, on_own_folders)?;
         rules.allow(&self.temporary_folder.canonicalize()?, Rights::Write)?;
         for (places, rights) in [(&self.writable, on_own_folders), (&self.read_only, Rights::Read)] {
-            for path in places.iter().filter_map(Place::real_path) {
+            for path in places.iter().filter_map(HostFolder::real_path) {
                 allow_except(&mut rules, &path, rights, &private)?;
             }
         }
@@ -88,7 +88,7 @@ fn allow_devices(rules: &mut Rules) -> io::Result<()> {
     for entry in fs::read_dir("/dev")? {
         let entry = entry?;
         let name = entry.file_name().to_string_lossy().into_owned();
-        if name == "tty" || DEVICES.iter().any(|start| name.starts_with(start)) {
+        if name == "tty" || ALLOWED_DEVICE_PREFIXES.iter().any(|start| name.starts_with(start)) {
             rules.allow(&entry.path(), Rights::ReadWriteExisting)?;
         }
     }

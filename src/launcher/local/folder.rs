@@ -15,11 +15,11 @@ use nix::{errno::Errno, fcntl::OFlag, sys::stat::Mode};
 use serde::{Deserialize, Serialize};
 use tokio::net::unix::pipe;
 
-use super::definition::Definition;
+use super::definition::ProcessDefinition;
 use crate::private_file;
 
 /// A file of blanks that becomes the last status if the disk is full by then.
-const SPARE_STATUS: &str = "status.spare";
+const SPARE_STATUS_FILE: &str = "status.spare";
 
 pub const STATUS_CHANGED: u8 = b's';
 pub const OUTPUT_GREW: u8 = b'o';
@@ -27,7 +27,7 @@ pub const OUTPUT_GREW: u8 = b'o';
 /// Times are Unix milliseconds.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Status {
+pub enum SupervisorStatus {
     /// Written before the program is started, so that it never starts twice.
     Starting,
     /// Until the server has put its archive in `code`.
@@ -50,78 +50,81 @@ pub enum Status {
 }
 
 #[derive(Clone)]
-pub struct Folder(pub PathBuf);
+pub struct ReplicaFolder(pub PathBuf);
 
-impl Folder {
+impl ReplicaFolder {
     /// Returns the keeper's ends of `stop` and `bell`.
-    pub fn create(&self, definition: &Definition) -> io::Result<(File, File)> {
+    pub fn create(&self, definition: &ProcessDefinition) -> io::Result<(File, File)> {
         fs::create_dir_all(&self.0)?;
         fs::write(self.0.join("definition.json"), serde_json::to_vec(definition)?)?;
-        fs::write(self.0.join(SPARE_STATUS), [b' '; 4096])?;
+        fs::write(self.0.join(SPARE_STATUS_FILE), [b' '; 4096])?;
         // Opened both ways, a pipe neither waits for the other side nor breaks without it.
         let pipe = |name, flags: OFlag| match nix::unistd::mkfifo(&self.0.join(name), Mode::S_IRUSR | Mode::S_IWUSR) {
-            Ok(()) | Err(Errno::EEXIST) => open(&self.0.join(name), true, true, flags),
+            Ok(()) | Err(Errno::EEXIST) => open_with_flags(&self.0.join(name), true, true, flags),
             Err(error) => Err(error.into()),
         };
         Ok((pipe("stop", OFlag::empty())?, pipe("bell", OFlag::O_NONBLOCK)?))
     }
 
-    pub fn definition(&self) -> io::Result<Definition> {
+    pub fn read_definition(&self) -> io::Result<ProcessDefinition> {
         Ok(serde_json::from_slice(&fs::read(self.0.join("definition.json"))?)?)
     }
 
     /// Notes that a command is run beside the program, and returns what that is to share with it.
-    pub fn enter(&self) -> io::Result<Definition> {
+    pub fn mark_session_and_read_definition(&self) -> io::Result<ProcessDefinition> {
         fs::write(self.0.join("entered"), "")?;
-        self.definition()
+        self.read_definition()
     }
 
-    pub fn was_entered(&self) -> bool {
+    pub fn has_had_session(&self) -> bool {
         self.0.join("entered").exists()
     }
 
     /// A damaged status tells only that the program may have started.
-    pub fn status(&self) -> io::Result<Option<Status>> {
-        let status = unless_missing(fs::read(self.0.join("status.json")))?;
-        Ok(status.map(|status| serde_json::from_slice(&status).unwrap_or(Status::Starting)))
+    pub fn read_status(&self) -> io::Result<Option<SupervisorStatus>> {
+        let status = none_if_not_found(fs::read(self.0.join("status.json")))?;
+        Ok(status.map(|status| serde_json::from_slice(&status).unwrap_or(SupervisorStatus::Starting)))
     }
 
-    pub fn set_status(&self, status: &Status) -> io::Result<()> {
+    pub fn write_status(&self, status: &SupervisorStatus) -> io::Result<()> {
         let (path, json) = (self.0.join("status.json"), serde_json::to_vec(status)?);
         match private_file::replace(&path, &json) {
-            Err(error) if error.kind() == ErrorKind::StorageFull && matches!(status, Status::Exited { .. }) => {
+            Err(error)
+                if error.kind() == ErrorKind::StorageFull && matches!(status, SupervisorStatus::Exited { .. }) =>
+            {
                 // Writing over the spare file's blanks takes no new space.
-                let mut spare = open(&self.0.join(SPARE_STATUS), false, true, OFlag::empty())?;
+                let mut spare = open_with_flags(&self.0.join(SPARE_STATUS_FILE), false, true, OFlag::empty())?;
                 spare.write_all(&json)?;
                 spare.sync_data()?;
-                fs::rename(self.0.join(SPARE_STATUS), path)
+                fs::rename(self.0.join(SPARE_STATUS_FILE), path)
             }
             written => written,
         }
     }
 
-    pub fn code(&self) -> PathBuf {
+    pub fn code_archive_path(&self) -> PathBuf {
         self.0.join("code")
     }
 
-    pub fn segment(&self, number: u64) -> PathBuf {
+    pub fn segment_path(&self, number: u64) -> PathBuf {
         self.0.join(format!("output.{number}"))
     }
 
-    pub fn last_output(&self) -> Option<jiff::Timestamp> {
-        let newest = self.segments().ok()?.into_iter().max()?;
-        fs::metadata(self.segment(newest)).ok()?.modified().ok()?.try_into().ok()
+    pub fn last_output_time(&self) -> Option<jiff::Timestamp> {
+        let newest = self.segment_numbers().ok()?.into_iter().max()?;
+        fs::metadata(self.segment_path(newest)).ok()?.modified().ok()?.try_into().ok()
     }
 
     /// The numbers of the output files.
-    pub fn segments(&self) -> io::Result<Vec<u64>> {
+    pub fn segment_numbers(&self) -> io::Result<Vec<u64>> {
         let number = |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("output.")?.parse().ok();
         Ok(fs::read_dir(&self.0)?.flatten().filter_map(number).collect())
     }
 
     /// The server's end of `bell`, if a keeper holds the other. Read the status afterwards: a ring may be swallowed.
-    pub fn listen(&self) -> io::Result<Option<pipe::Receiver>> {
-        let Some(mut bell) = unless_missing(open(&self.0.join("bell"), true, false, OFlag::O_NONBLOCK))? else {
+    pub fn open_notification_pipe(&self) -> io::Result<Option<pipe::Receiver>> {
+        let Some(mut bell) = none_if_not_found(open_with_flags(&self.0.join("bell"), true, false, OFlag::O_NONBLOCK))?
+        else {
             return Ok(None);
         };
         match bell.read_to_end(&mut Vec::new()) {
@@ -132,8 +135,9 @@ impl Folder {
     }
 
     /// Does nothing if there is no keeper.
-    pub fn ask_to_stop(&self) -> io::Result<()> {
-        let asked = open(&self.0.join("stop"), false, true, OFlag::O_NONBLOCK).and_then(|mut stop| stop.write(b"."));
+    pub fn request_stop(&self) -> io::Result<()> {
+        let asked =
+            open_with_flags(&self.0.join("stop"), false, true, OFlag::O_NONBLOCK).and_then(|mut stop| stop.write(b"."));
         match asked.map_err(|error| (error.raw_os_error().map(Errno::from_raw), error)) {
             Ok(_) | Err((Some(Errno::ENOENT | Errno::ENXIO | Errno::EPIPE | Errno::EAGAIN), _)) => Ok(()),
             Err((_, error)) => Err(error),
@@ -141,11 +145,11 @@ impl Folder {
     }
 }
 
-fn open(path: &Path, read: bool, write: bool, flags: OFlag) -> io::Result<File> {
+fn open_with_flags(path: &Path, read: bool, write: bool, flags: OFlag) -> io::Result<File> {
     OpenOptions::new().read(read).write(write).custom_flags(flags.bits()).open(path)
 }
 
-pub fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+pub fn none_if_not_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         result => result.map(Some),

@@ -21,16 +21,16 @@ use rustix::{
 use super::{
     code,
     confinement::Confinement,
-    definition::Definition,
-    folder::{Folder, OUTPUT_GREW, STATUS_CHANGED, Status, unless_missing},
+    definition::ProcessDefinition,
+    folder::{OUTPUT_GREW, ReplicaFolder, STATUS_CHANGED, SupervisorStatus, none_if_not_found},
     landlock::{Rights, Rules},
-    output::Recorder,
+    output::OutputRecorder,
     processes::signal_descendants,
-    supplies::Place,
+    supplies::HostFolder,
 };
 use crate::{
     domain::{lifecycle::Cause, quoted},
-    plan::RUNS,
+    plan::TENSORBOARD_RUNS_DIR,
     private_file,
     proto::{Reason, TaskKind},
 };
@@ -39,11 +39,15 @@ use crate::{
 pub const PROGRAM_NAME: &str = "keeper";
 
 /// How often to try before leaving alone a process that cannot be killed, such as another user's.
-const KILLS: u32 = 50;
+const MAX_KILL_TRIES: u32 = 50;
 /// How long such a process may hold the output open.
-const DRAIN: Duration = Duration::from_secs(1);
+const OUTPUT_DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub(super) fn spawn(program: &Path, folder: &Folder, definition: &Definition) -> io::Result<tokio::process::Child> {
+pub(super) fn spawn_supervisor(
+    program: &Path,
+    folder: &ReplicaFolder,
+    definition: &ProcessDefinition,
+) -> io::Result<tokio::process::Child> {
     let (stop, bell) = folder.create(definition)?;
     let mut keeper = tokio::process::Command::new(program);
     keeper
@@ -57,125 +61,126 @@ pub(super) fn spawn(program: &Path, folder: &Folder, definition: &Definition) ->
         .spawn()
 }
 
-enum Happening {
-    AskedToStop,
-    Exited(i32),
-    AllExited,
+enum SupervisorEvent {
+    StopRequested,
+    ProgramExited(i32),
+    AllProcessesExited,
 }
 
 /// The keeper's `main`.
-pub fn keep(folder: PathBuf) -> io::Result<()> {
+pub fn run_supervisor(folder: PathBuf) -> io::Result<()> {
     // Leaves the server's terminal, and with it the signals of Ctrl-C and hang-up.
     nix::unistd::setsid()?;
     // Orphans of the program become our children, so that we know when the last is gone.
     #[cfg(target_os = "linux")]
     nix::sys::prctl::set_child_subreaper(true)?;
 
-    let folder = Folder(folder);
-    let definition = folder.definition()?;
+    let folder = ReplicaFolder(folder);
+    let definition = folder.read_definition()?;
     let report = |status| {
         // A full disk may pass. Giving up would make a finished job look lost, and run again.
-        while folder.set_status(&status).is_err() && folder.0.exists() {
+        while folder.write_status(&status).is_err() && folder.0.exists() {
             thread::sleep(Duration::from_secs(1));
         }
-        ring(STATUS_CHANGED);
+        notify_server(STATUS_CHANGED);
     };
-    folder.set_status(&Status::Starting)?;
+    folder.write_status(&SupervisorStatus::Starting)?;
     let (tell, mut happenings) = mpsc::channel();
     let asked = tell.clone();
-    thread::spawn(move || io::stdin().read_exact(&mut [0]).map(|()| asked.send(Happening::AskedToStop)));
-    let prepared = prepare(&folder, &definition, &mut happenings, report);
+    thread::spawn(move || io::stdin().read_exact(&mut [0]).map(|()| asked.send(SupervisorEvent::StopRequested)));
+    let prepared = prepare_files(&folder, &definition, &mut happenings, report);
     let start = jiff::Timestamp::now().as_millisecond();
     let (group, output) = match prepared.and_then(|()| start_program(&definition)) {
         Ok(started) => started,
         Err(Cause { reason, message }) => {
-            report(Status::NotStarted { reason: reason.into(), why: message });
+            report(SupervisorStatus::NotStarted { reason: reason.into(), why: message });
             return Ok(());
         }
     };
 
     let (recording, recorded) = mpsc::channel::<()>();
-    let recorder = Recorder::new(folder.clone());
+    let recorder = OutputRecorder::new(folder.clone());
     thread::spawn(move || {
-        recorder.record(output, || ring(OUTPUT_GREW));
+        recorder.record_until_eof(output, || notify_server(OUTPUT_GREW));
         drop(recording);
     });
     // Apart from the report, so that a full disk cannot keep the program from being stopped.
     let (code, stopped) = thread::scope(|scope| {
-        scope.spawn(|| report(Status::Running { start, group: group.as_raw() }));
-        thread::spawn(move || reap(group, &tell));
-        supervise(group, &happenings, Duration::from_millis(definition.grace_millis))
+        scope.spawn(|| report(SupervisorStatus::Running { start, group: group.as_raw() }));
+        thread::spawn(move || reap_children(group, &tell));
+        supervise_until_exit(group, &happenings, Duration::from_millis(definition.grace_millis))
     });
     let end = jiff::Timestamp::now().as_millisecond();
-    let _ = recorded.recv_timeout(DRAIN);
-    report(Status::Exited { start, end, code, stopped });
+    let _ = recorded.recv_timeout(OUTPUT_DRAIN_TIMEOUT);
+    report(SupervisorStatus::Exited { start, end, code, stopped });
     Ok(())
 }
 
 /// A full pipe means that no server listens; the next one reads the folder when it starts.
-fn ring(why: u8) {
+fn notify_server(why: u8) {
     let _ = nix::unistd::write(io::stdout(), &[why]);
 }
 
 /// Makes the folders and files that the program needs. The spec chooses their paths, so for a confined program that is
 /// done on a thread which is confined too.
-fn prepare(
-    folder: &Folder,
-    definition: &Definition,
-    happenings: &mut Receiver<Happening>,
-    report: impl Fn(Status) + Send,
+fn prepare_files(
+    folder: &ReplicaFolder,
+    definition: &ProcessDefinition,
+    happenings: &mut Receiver<SupervisorEvent>,
+    report: impl Fn(SupervisorStatus) + Send,
 ) -> Result<(), Cause> {
     let make_files = move || {
-        definition.code.iter().try_for_each(|copy| get_code(folder, copy, happenings, &report))?;
-        definition.places.iter().try_for_each(Place::prepare)?;
+        definition.code.iter().try_for_each(|copy| await_and_unpack_code(folder, copy, happenings, &report))?;
+        definition.places.iter().try_for_each(HostFolder::create_or_check)?;
         enter_working_dir(definition).map_err(|why| Cause::new(Reason::CommandNotStarted, why))
     };
     let Some(confinement) = definition.program_confinement() else { return make_files() };
-    confinement.writable.iter().chain(&confinement.read_only).try_for_each(Place::prepare)?;
+    confinement.writable.iter().chain(&confinement.read_only).try_for_each(HostFolder::create_or_check)?;
     let confine = || {
         confinement.make_folders()?;
-        let mut rules = confinement.rules()?;
+        let mut rules = confinement.landlock_rules()?;
         rules.allow(&folder.0.canonicalize()?, Rights::Write)?;
         rules.enforce()
     };
-    let confined = move || confine().map_err(not_confined).and_then(|()| make_files());
+    let confined = move || confine().map_err(confinement_failure).and_then(|()| make_files());
     thread::scope(|scope| scope.spawn(confined).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
 }
 
-fn not_confined(error: io::Error) -> Cause {
+fn confinement_failure(error: io::Error) -> Cause {
     Cause::new(Reason::CommandNotStarted, format!("could not be confined: {error}"))
 }
 
-fn get_code(
-    folder: &Folder,
-    copy: &Place,
-    happenings: &Receiver<Happening>,
-    report: impl Fn(Status),
+fn await_and_unpack_code(
+    folder: &ReplicaFolder,
+    copy: &HostFolder,
+    happenings: &Receiver<SupervisorEvent>,
+    report: impl Fn(SupervisorStatus),
 ) -> Result<(), Cause> {
-    copy.parent().prepare()?;
+    copy.parent().create_or_check()?;
     let path = Path::new(&copy.path);
     if code::is_unpacked(path) {
         return Ok(());
     }
-    report(Status::AwaitingCode);
-    while !folder.code().exists() && !code::is_unpacked(path) {
+    report(SupervisorStatus::AwaitingCode);
+    while !folder.code_archive_path().exists() && !code::is_unpacked(path) {
         if happenings.recv_timeout(Duration::from_millis(20)).is_ok() {
             return Err(Cause::new(Reason::Stopped, "was stopped"));
         }
     }
-    report(Status::Starting);
-    code::unpack(folder, path)
+    report(SupervisorStatus::Starting);
+    code::unpack_archive(folder, path)
         .map_err(|error| Cause::new(Reason::VolumeProblem, format!("cannot unpack its code in {}: {error}", copy.path)))
 }
 
-fn start_program(definition: &Definition) -> Result<(Pid, PipeReader), Cause> {
-    let rules = definition.program_confinement().map(Confinement::rules).transpose().map_err(not_confined)?;
-    spawn_program(definition, &definition.environment()?, rules)
+fn start_program(definition: &ProcessDefinition) -> Result<(Pid, PipeReader), Cause> {
+    let rules =
+        definition.program_confinement().map(Confinement::landlock_rules).transpose().map_err(confinement_failure)?;
+    spawn_program(definition, &definition.env_with_secrets()?, rules)
         .map_err(|why| Cause::new(Reason::CommandNotStarted, why))
 }
 
 /// Changes to the folder that the program starts in, and writes its script and its links.
-fn enter_working_dir(definition: &Definition) -> Result<(), String> {
+fn enter_working_dir(definition: &ProcessDefinition) -> Result<(), String> {
     let folder = &definition.working_dir;
     let entered = if definition.create_working_dir { std::fs::create_dir_all(folder) } else { Ok(()) };
     entered
@@ -186,14 +191,14 @@ fn enter_working_dir(definition: &Definition) -> Result<(), String> {
         private_file::write(Path::new(path), contents).map_err(|error| format!("could not write {path}: {error}"))?;
     }
     if let Some(links) = &definition.links {
-        make_links(links).map_err(|error| format!("could not link its sources in {folder}: {error}"))?;
+        make_tensorboard_links(links).map_err(|error| format!("could not link its sources in {folder}: {error}"))?;
     }
 
     Ok(())
 }
 
 fn spawn_program(
-    definition: &Definition,
+    definition: &ProcessDefinition,
     env: &BTreeMap<String, String>,
     rules: Option<Rules>,
 ) -> Result<(Pid, PipeReader), String> {
@@ -211,7 +216,8 @@ fn spawn_program(
         let child = command.stdin(Stdio::null()).stdout(input.try_clone()?).stderr(input).spawn()?;
         Ok((Pid::from_raw(child.id() as i32), output))
     };
-    let service = TaskKind::ALL.into_iter().filter_map(TaskKind::service).find(|service| service.program == program);
+    let service =
+        TaskKind::ALL.into_iter().filter_map(TaskKind::http_program).find(|service| service.executable == program);
     let hint = match program {
         _ if let Some(service) = service => format!(". The server's PATH has no {program}; install {}", service.title),
         _ if program.contains(' ') => ". Give each argument by itself, or use `script` for a shell line".to_owned(),
@@ -224,39 +230,41 @@ fn spawn_program(
 }
 
 /// An earlier attempt may have made them.
-fn make_links(links: &BTreeMap<String, String>) -> io::Result<()> {
-    unless_missing(std::fs::remove_dir_all(RUNS))?;
-    std::fs::create_dir(RUNS)?;
-    links.iter().try_for_each(|(name, target)| std::os::unix::fs::symlink(target, Path::new(RUNS).join(name)))
+fn make_tensorboard_links(links: &BTreeMap<String, String>) -> io::Result<()> {
+    none_if_not_found(std::fs::remove_dir_all(TENSORBOARD_RUNS_DIR))?;
+    std::fs::create_dir(TENSORBOARD_RUNS_DIR)?;
+    links
+        .iter()
+        .try_for_each(|(name, target)| std::os::unix::fs::symlink(target, Path::new(TENSORBOARD_RUNS_DIR).join(name)))
 }
 
-fn reap(leader: Pid, tell: &Sender<Happening>) -> Result<(), mpsc::SendError<Happening>> {
+fn reap_children(leader: Pid, tell: &Sender<SupervisorEvent>) -> Result<(), mpsc::SendError<SupervisorEvent>> {
     loop {
         // nix's `wait` would lose the status of a process that a real-time signal ended.
         match wait(WaitOptions::empty()) {
             Ok(Some((pid, status))) if pid.as_raw_pid() == leader.as_raw() => {
                 // A signal is reported as shells and container runtimes do.
                 let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
-                code.map_or(Ok(()), |code| tell.send(Happening::Exited(code)))?;
+                code.map_or(Ok(()), |code| tell.send(SupervisorEvent::ProgramExited(code)))?;
             }
-            Err(Errno::CHILD) => return tell.send(Happening::AllExited),
+            Err(Errno::CHILD) => return tell.send(SupervisorEvent::AllProcessesExited),
             _ => {}
         }
     }
 }
 
 /// Returns the program's exit code, and whether it was told to stop. All that it started is dead by then.
-fn supervise(group: Pid, happenings: &Receiver<Happening>, grace: Duration) -> (i32, bool) {
-    let exit = |happening| if let Happening::Exited(code) = happening { Some(code) } else { None };
+fn supervise_until_exit(group: Pid, happenings: &Receiver<SupervisorEvent>, grace: Duration) -> (i32, bool) {
+    let exit = |happening| if let SupervisorEvent::ProgramExited(code) = happening { Some(code) } else { None };
     let mut code = happenings.recv().ok().and_then(exit);
     let stopped = code.is_none();
     let mut all_exit_within = |time: Duration| {
         let end = Instant::now() + time;
         loop {
             match happenings.recv_timeout(end.saturating_duration_since(Instant::now())) {
-                Ok(Happening::Exited(exited)) => code = Some(exited),
-                Ok(Happening::AskedToStop) => {}
-                Ok(Happening::AllExited) => return true,
+                Ok(SupervisorEvent::ProgramExited(exited)) => code = Some(exited),
+                Ok(SupervisorEvent::StopRequested) => {}
+                Ok(SupervisorEvent::AllProcessesExited) => return true,
                 Err(_) => return false,
             }
         }
@@ -267,7 +275,7 @@ fn supervise(group: Pid, happenings: &Receiver<Happening>, grace: Duration) -> (
     }
     let mut wait = if stopped { grace } else { Duration::from_millis(5) };
     // Again and again, since a process may fork while it is being found.
-    for _ in 0..KILLS {
+    for _ in 0..MAX_KILL_TRIES {
         if all_exit_within(std::mem::replace(&mut wait, Duration::from_millis(100))) {
             break;
         }

@@ -15,9 +15,9 @@ use nix::fcntl::OFlag;
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
 /// The first Landlock ABI that blocks signals to processes outside. Linux 6.12 has it.
-const REQUIRED: ABI = ABI::V6;
+const REQUIRED_ABI: ABI = ABI::V6;
 /// This ABI also blocks connecting to a Unix socket by its path. It is used where the kernel has it.
-const WANTED: ABI = ABI::V9;
+const PREFERRED_ABI: ABI = ABI::V9;
 
 /// What a rule allows beneath its path.
 #[derive(Debug, Clone, Copy)]
@@ -31,12 +31,12 @@ pub enum Rights {
 }
 
 impl Rights {
-    fn flags(self) -> BitFlags<AccessFs> {
-        let write = AccessFs::from_all(WANTED) & !(AccessFs::MakeBlock | AccessFs::MakeChar);
+    fn access_flags(self) -> BitFlags<AccessFs> {
+        let write = AccessFs::from_all(PREFERRED_ABI) & !(AccessFs::MakeBlock | AccessFs::MakeChar);
         match self {
-            Self::Read => AccessFs::from_read(REQUIRED),
+            Self::Read => AccessFs::from_read(REQUIRED_ABI),
             Self::ReadWriteExisting => {
-                AccessFs::from_read(REQUIRED) | AccessFs::WriteFile | AccessFs::Truncate | AccessFs::IoctlDev
+                AccessFs::from_read(REQUIRED_ABI) | AccessFs::WriteFile | AccessFs::Truncate | AccessFs::IoctlDev
             }
             Self::Write => write,
             Self::WriteWithoutListing => write & !AccessFs::ReadDir,
@@ -53,10 +53,10 @@ impl Rules {
         let create = || {
             Ruleset::default()
                 .set_compatibility(CompatLevel::HardRequirement)
-                .handle_access(AccessFs::from_all(REQUIRED))?
-                .scope(Scope::from_all(REQUIRED))?
+                .handle_access(AccessFs::from_all(REQUIRED_ABI))?
+                .scope(Scope::from_all(REQUIRED_ABI))?
                 .set_compatibility(CompatLevel::BestEffort)
-                .handle_access(AccessFs::from_all(WANTED))?
+                .handle_access(AccessFs::from_all(PREFERRED_ABI))?
                 .create()
         };
         create().map(Self).map_err(|_| io::Error::other("that needs Linux 6.12 or later with Landlock enabled"))
@@ -70,7 +70,7 @@ impl Rules {
         if std::fs::read_link(format!("/proc/self/fd/{}", opened.as_raw_fd()))? != path {
             return Ok(());
         }
-        (&mut self.0).add_rule(PathBeneath::new(opened, rights.flags())).map(drop).map_err(io::Error::other)
+        (&mut self.0).add_rule(PathBeneath::new(opened, rights.access_flags())).map(drop).map_err(io::Error::other)
     }
 
     /// Confines the calling thread for good, and takes its capabilities, with which root could undo that.

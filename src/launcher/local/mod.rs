@@ -32,44 +32,46 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use uuid::Uuid;
 
 use self::{
-    definition::Definition,
-    folder::{Folder, STATUS_CHANGED, Status},
-    supplies::Vault,
+    definition::ProcessDefinition,
+    folder::{ReplicaFolder, STATUS_CHANGED, SupervisorStatus},
+    supplies::PersonalSecretFiles,
 };
 use super::{
-    Definitions, Given, Handle, LaunchError, Launcher, Look, News, Output, Want,
-    session::{Inflows, Outflows, Privilege, Socket, Target},
+    AwaitedDelivery, LaunchError, Launcher, LauncherNotifications, ObserveOptions, ReplicaDefinitions, ReplicaHandle,
+    ReplicaOutput, StartParameters,
+    session::{PortConnection, SessionInputStream, SessionOutputStream, SessionPrivilege, SessionTarget},
 };
 use crate::{
-    bell::{Bells, lock},
+    bell::{Notifier, lock},
     domain::{
-        amount::Amount,
+        amount::ResourceAmount,
         directory::Directory,
         high_water_mark::HighWaterMark,
         id::TaskId,
-        lifecycle::Sighting,
-        node::{Capacity, Node},
-        path::{JOB_DIR, Located, WORK_DIR, within},
-        supplies::Supplies,
+        lifecycle::ReplicaObservation,
+        node::{ClusterCapacity, ClusterNode},
+        path::{JOB_DIR, ResolvedTaskPath, WORK_DIR, strip_folder_prefix},
+        supplies::TaskInputs,
         yaml,
     },
-    plan::{Peer, Plan},
+    plan::{AttemptPlan, PeerAddress},
     private_file,
     proto::{Check, TaskSpec},
 };
 
-pub const NAME: &str = "local";
-const NODE: &str = "localhost";
+pub const LAUNCHER_NAME: &str = "local";
+const NODE_NAME: &str = "localhost";
 
 /// Whether the program of the replica with this stored definition runs confined.
 pub fn is_confined(definition: &str) -> bool {
-    super::read_definition(definition).is_ok_and(|definition: Definition| definition.program_confinement().is_some())
+    super::parse_definition(definition)
+        .is_ok_and(|definition: ProcessDefinition| definition.program_confinement().is_some())
 }
 
 /// The `local` section of the configuration.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Settings {
+pub struct LocalSettings {
     #[serde(deserialize_with = "yaml::count")]
     pub gpus: u16,
     #[serde(deserialize_with = "yaml::positive")]
@@ -82,96 +84,104 @@ pub struct Settings {
     pub private_paths: Vec<PathBuf>,
 }
 
-impl Default for Settings {
+impl Default for LocalSettings {
     fn default() -> Self {
         Self { gpus: 0, max_replicas: 256, state_dir: None, private_paths: Vec::new() }
     }
 }
 
 #[derive(Clone)]
-pub struct Local(Arc<Inner>);
+pub struct LocalLauncher(Arc<LocalLauncherState>);
 
-struct Inner {
+struct LocalLauncherState {
     /// Our own program, which is also the keeper.
-    program: PathBuf,
+    supervisor_program: PathBuf,
     data_dir: PathBuf,
-    run: PathBuf,
-    vault: Vault,
+    run_dir: PathBuf,
+    secret_files: PersonalSecretFiles,
     private_paths: Vec<PathBuf>,
     /// Why this machine cannot confine a process, if it cannot.
     confinement_problem: Option<String>,
-    mark_file: PathBuf,
+    high_water_mark_file: PathBuf,
     /// The GPUs to hand out, as CUDA names them.
-    devices: Vec<String>,
-    capacity: watch::Sender<Option<Capacity>>,
+    gpu_devices: Vec<String>,
+    capacity: watch::Sender<Option<ClusterCapacity>>,
     /// The devices of every replica that has a folder.
-    assigned: Mutex<HashMap<Handle, Vec<String>>>,
+    assigned_gpus: Mutex<HashMap<ReplicaHandle, Vec<String>>>,
     /// The replicas whose keeper lives.
-    alive: Mutex<HashSet<Handle>>,
-    news: News,
-    output: Bells<Handle>,
-    closed: DropGuard,
+    supervised_replicas: Mutex<HashSet<ReplicaHandle>>,
+    notifications: LauncherNotifications,
+    output_notifier: Notifier<ReplicaHandle>,
+    cancel_on_drop: DropGuard,
 }
 
-impl Local {
+impl LocalLauncher {
     /// Adopts whatever an earlier server of this installation left in `data_dir`.
-    pub fn open(settings: &Settings, data_dir: &Path, installation: Uuid, program: PathBuf) -> io::Result<Self> {
+    pub fn open(settings: &LocalSettings, data_dir: &Path, installation: Uuid, program: PathBuf) -> io::Result<Self> {
         let gpus = u64::from(settings.gpus);
-        let offer = Amount { gpus, replicas: settings.max_replicas, ..Amount::UNLIMITED };
-        let machine = Node { name: NODE.into(), offer, ready: true, ..Node::default() };
+        let offer = ResourceAmount { gpus, replicas: settings.max_replicas, ..ResourceAmount::UNLIMITED };
+        let machine =
+            ClusterNode { name: NODE_NAME.into(), allocatable: offer, is_ready: true, ..ClusterNode::default() };
         let state_dir = settings.state_dir.as_deref().filter(|folder| private_file::make_folder(folder).is_ok());
-        let launcher = Self(Arc::new(Inner {
-            program,
+        let launcher = Self(Arc::new(LocalLauncherState {
+            supervisor_program: program,
             private_paths: [settings.private_paths.clone(), vec![data_dir.to_owned()]].concat(),
             confinement_problem: landlock::Rules::new().err().map(|error| error.to_string()),
-            mark_file: state_dir.unwrap_or(data_dir).join(format!("high-water-mark-{installation}")),
+            high_water_mark_file: state_dir.unwrap_or(data_dir).join(format!("high-water-mark-{installation}")),
             data_dir: data_dir.to_owned(),
-            run: data_dir.join("run").join(installation.to_string()),
-            vault: Vault { folder: data_dir.join("secrets"), installation: installation.to_string() },
-            devices: devices::usable(settings.gpus, std::env::var("CUDA_VISIBLE_DEVICES").ok())?,
-            capacity: watch::Sender::new(Some(Capacity::of([machine]))),
-            assigned: Mutex::default(),
-            alive: Mutex::default(),
-            news: News::default(),
-            output: Bells::default(),
-            closed: CancellationToken::new().drop_guard(),
+            run_dir: data_dir.join("run").join(installation.to_string()),
+            secret_files: PersonalSecretFiles {
+                folder: data_dir.join("secrets"),
+                installation: installation.to_string(),
+            },
+            gpu_devices: devices::usable_gpus(settings.gpus, std::env::var("CUDA_VISIBLE_DEVICES").ok())?,
+            capacity: watch::Sender::new(Some(ClusterCapacity::from_nodes([machine]))),
+            assigned_gpus: Mutex::default(),
+            supervised_replicas: Mutex::default(),
+            notifications: LauncherNotifications::default(),
+            output_notifier: Notifier::default(),
+            cancel_on_drop: CancellationToken::new().drop_guard(),
         }));
-        std::fs::create_dir_all(&launcher.0.run)?;
-        for entry in std::fs::read_dir(&launcher.0.run)? {
-            let Some(replica) = Handle::from_object_name("", &entry?.file_name().to_string_lossy()) else { continue };
-            let devices = launcher.folder(&replica).definition().map(|definition| definition.devices());
-            lock(&launcher.0.assigned).insert(replica.clone(), devices.unwrap_or_default());
-            launcher.attach(&replica)?;
-            launcher.0.news.tell(replica);
+        std::fs::create_dir_all(&launcher.0.run_dir)?;
+        for entry in std::fs::read_dir(&launcher.0.run_dir)? {
+            let Some(replica) = ReplicaHandle::from_object_name("", &entry?.file_name().to_string_lossy()) else {
+                continue;
+            };
+            let devices =
+                launcher.replica_folder(&replica).read_definition().map(|definition| definition.gpu_devices());
+            lock(&launcher.0.assigned_gpus).insert(replica.clone(), devices.unwrap_or_default());
+            launcher.watch_supervisor(&replica)?;
+            launcher.0.notifications.notify_replica_changed(replica);
         }
         Ok(launcher)
     }
 
-    fn folder(&self, replica: &Handle) -> Folder {
-        Folder(self.0.run.join(replica.object_name()))
+    fn replica_folder(&self, replica: &ReplicaHandle) -> ReplicaFolder {
+        ReplicaFolder(self.0.run_dir.join(replica.object_name()))
     }
 
-    fn is_alive(&self, replica: &Handle) -> bool {
-        lock(&self.0.alive).contains(replica)
+    fn is_supervisor_alive(&self, replica: &ReplicaHandle) -> bool {
+        lock(&self.0.supervised_replicas).contains(replica)
     }
 
     /// Passes a living keeper's rings on, until it is gone.
-    fn attach(&self, replica: &Handle) -> io::Result<()> {
-        let Some(mut bell) = self.folder(replica).listen()? else { return Ok(()) };
-        lock(&self.0.alive).insert(replica.clone());
+    fn watch_supervisor(&self, replica: &ReplicaHandle) -> io::Result<()> {
+        let Some(mut bell) = self.replica_folder(replica).open_notification_pipe()? else { return Ok(()) };
+        lock(&self.0.supervised_replicas).insert(replica.clone());
         // Weakly held: a launcher that was dropped must not take rings from its successor.
-        let (launcher, replica, closed) = (Arc::downgrade(&self.0), replica.clone(), self.0.closed.token().clone());
+        let (launcher, replica, closed) =
+            (Arc::downgrade(&self.0), replica.clone(), self.0.cancel_on_drop.token().clone());
         tokio::spawn(closed.run_until_cancelled_owned(async move {
             let mut rings = [0; 4096];
             loop {
                 let count = bell.read(&mut rings).await.unwrap_or(0);
                 let Some(launcher) = launcher.upgrade() else { return };
                 if count == 0 {
-                    lock(&launcher.alive).remove(&replica);
+                    lock(&launcher.supervised_replicas).remove(&replica);
                 }
-                launcher.output.ring(&replica);
+                launcher.output_notifier.notify(&replica);
                 if count == 0 || rings[..count].contains(&STATUS_CHANGED) {
-                    launcher.news.tell(replica.clone());
+                    launcher.notifications.notify_replica_changed(replica.clone());
                 }
                 if count == 0 {
                     return;
@@ -181,48 +191,50 @@ impl Local {
         Ok(())
     }
 
-    fn launch(&self, replica: &Handle, mut definition: Definition) -> io::Result<()> {
-        let folder = self.folder(replica);
-        if self.is_alive(replica) || folder.status()?.is_some() {
+    fn start_or_adopt_supervisor(&self, replica: &ReplicaHandle, mut definition: ProcessDefinition) -> io::Result<()> {
+        let folder = self.replica_folder(replica);
+        if self.is_supervisor_alive(replica) || folder.read_status()?.is_some() {
             return Ok(());
         }
-        definition.set_devices(&self.assign(replica, definition.gpus)?);
-        let mut keeper = keeper::spawn(&self.0.program, &folder, &definition)?;
+        definition.set_gpu_devices(&self.assign_gpus(replica, definition.gpus)?);
+        let mut keeper = keeper::spawn_supervisor(&self.0.supervisor_program, &folder, &definition)?;
         tokio::spawn(async move { keeper.wait().await });
-        self.attach(replica)?;
-        self.0.news.tell(replica.clone());
+        self.watch_supervisor(replica)?;
+        self.0.notifications.notify_replica_changed(replica.clone());
         Ok(())
     }
 
-    fn clear(&self, replica: &Handle, force: bool) -> io::Result<bool> {
-        let folder = self.folder(replica);
-        let alive = self.is_alive(replica);
+    fn clean_up_replica(&self, replica: &ReplicaHandle, force: bool) -> io::Result<bool> {
+        let folder = self.replica_folder(replica);
+        let alive = self.is_supervisor_alive(replica);
         if alive && !force {
-            return folder.ask_to_stop().map(|()| false);
+            return folder.request_stop().map(|()| false);
         }
-        match folder.status()? {
-            Some(Status::Running { group, .. }) => processes::kill_orphans(Some(Pid::from_raw(group)), replica.attempt),
-            Some(Status::Starting) => processes::kill_orphans(None, replica.attempt),
+        match folder.read_status()? {
+            Some(SupervisorStatus::Running { group, .. }) => {
+                processes::kill_orphaned_processes(Some(Pid::from_raw(group)), replica.attempt)
+            }
+            Some(SupervisorStatus::Starting) => processes::kill_orphaned_processes(None, replica.attempt),
             // The keeper knows nothing of commands that the server ran beside the program.
-            _ if folder.was_entered() => processes::kill_orphans(None, replica.attempt),
+            _ if folder.has_had_session() => processes::kill_orphaned_processes(None, replica.attempt),
             _ => {}
         }
-        if let Some(confinement) = folder.definition().ok().and_then(|definition| definition.confinement) {
+        if let Some(confinement) = folder.read_definition().ok().and_then(|definition| definition.confinement) {
             // What a task has made impossible to remove must not keep it from ending.
             let _ = remove_tree(&confinement.temporary_folder);
         }
         remove_tree(&folder.0)?;
-        lock(&self.0.assigned).remove(replica);
+        lock(&self.0.assigned_gpus).remove(replica);
         // A keeper that is stuck would otherwise be waited for.
-        lock(&self.0.alive).remove(replica);
-        self.0.output.ring(replica);
+        lock(&self.0.supervised_replicas).remove(replica);
+        self.0.output_notifier.notify(replica);
         Ok(true)
     }
 
-    async fn blocking<T: Send + 'static>(
+    async fn run_blocking<T: Send + 'static>(
         &self,
-        replica: &Handle,
-        work: impl FnOnce(&Self, &Handle) -> io::Result<T> + Send + 'static,
+        replica: &ReplicaHandle,
+        work: impl FnOnce(&Self, &ReplicaHandle) -> io::Result<T> + Send + 'static,
     ) -> Result<T, LaunchError> {
         let (launcher, replica) = (self.clone(), replica.clone());
         Ok(tokio::task::spawn_blocking(move || work(&launcher, &replica)).await.map_err(io::Error::from)??)
@@ -230,151 +242,192 @@ impl Local {
 }
 
 #[async_trait]
-impl Launcher for Local {
+impl Launcher for LocalLauncher {
     fn name(&self) -> &'static str {
-        NAME
+        LAUNCHER_NAME
     }
 
-    fn capacity(&self) -> watch::Receiver<Option<Capacity>> {
+    fn capacity(&self) -> watch::Receiver<Option<ClusterCapacity>> {
         self.0.capacity.subscribe()
     }
 
-    fn news(&self) -> &News {
-        &self.0.news
+    fn notifications(&self) -> &LauncherNotifications {
+        &self.0.notifications
     }
 
-    fn check(&self, supplies: &Supplies) -> Result<(), String> {
+    fn check_task_inputs(&self, supplies: &TaskInputs) -> Result<(), String> {
         if let Some(problem) = self.0.confinement_problem.as_ref().filter(|_| supplies.needs_confinement) {
             return Err(format!(
                 "only cluster admins can run tasks on this machine, since it cannot confine other users' tasks: {problem}"
             ));
         }
-        supplies::check(supplies)
+        supplies::check_inputs_supported(supplies)
     }
 
     async fn load_high_water_mark(&self) -> Result<HighWaterMark, LaunchError> {
-        let json = folder::unless_missing(tokio::fs::read(&self.0.mark_file).await)?;
+        let json = folder::none_if_not_found(tokio::fs::read(&self.0.high_water_mark_file).await)?;
         Ok(json.and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default())
     }
 
     async fn save_high_water_mark(&self, mark: HighWaterMark) -> Result<(), LaunchError> {
-        let file = self.0.mark_file.clone();
+        let file = self.0.high_water_mark_file.clone();
         let save = move || private_file::replace(&file, serde_json::json!(mark).to_string());
         Ok(tokio::task::spawn_blocking(save).await.map_err(io::Error::from)??)
     }
 
-    async fn keep_secret(&self, user: &str, name: &str, value: Option<&str>) -> Result<(), LaunchError> {
+    async fn set_personal_secret(&self, user: &str, name: &str, value: Option<&str>) -> Result<(), LaunchError> {
         let (vault, user, name, value) =
-            (self.0.vault.clone(), user.to_owned(), name.to_owned(), value.map(str::to_owned));
-        let keep = move || vault.keep(&user, &name, value.as_deref());
+            (self.0.secret_files.clone(), user.to_owned(), name.to_owned(), value.map(str::to_owned));
+        let keep = move || vault.set_secret(&user, &name, value.as_deref());
         Ok(tokio::task::spawn_blocking(keep).await.map_err(io::Error::from)??)
     }
 
-    fn locate(&self, task: TaskId, spec: &TaskSpec, supplies: &Supplies, path: &str) -> Option<Located> {
-        let place =
-            supplies::find(&supplies::mappings(supplies), &definition::own_folder(&self.0.data_dir, task), spec, path);
+    fn locate_path(
+        &self,
+        task: TaskId,
+        spec: &TaskSpec,
+        supplies: &TaskInputs,
+        path: &str,
+    ) -> Option<ResolvedTaskPath> {
+        let place = supplies::locate_on_mounts_or_task_folder(
+            &supplies::mount_mappings(supplies),
+            &definition::task_folder(&self.0.data_dir, task),
+            spec,
+            path,
+        );
         // A spec that was written for pods must not make these at this machine's root.
         let is_this_machines = |path: &String| {
-            [JOB_DIR, WORK_DIR].iter().all(|folder| within(path, folder).is_none() || Path::new(folder).exists())
+            [JOB_DIR, WORK_DIR]
+                .iter()
+                .all(|folder| strip_folder_prefix(path, folder).is_none() || Path::new(folder).exists())
         };
-        let told = place.map(|place| place.path).or_else(|| Some(spec.resolve(path)).filter(is_this_machines))?;
+        let told = place
+            .map(|place| place.path)
+            .or_else(|| Some(spec.resolve_in_working_dir(path)).filter(is_this_machines))?;
         // A program that asks where it is gets no symlinks.
         let real = Path::new(&told).canonicalize().map_or(told.clone(), |real| real.to_string_lossy().into_owned());
-        Some(Located { told, real })
+        Some(ResolvedTaskPath { task_path: told, real_path: real })
     }
 
-    fn peers(&self, plan: &Plan) -> Vec<Peer> {
-        definition::peers(plan)
+    fn peer_addresses(&self, plan: &AttemptPlan) -> Vec<PeerAddress> {
+        definition::claim_peer_addresses(plan)
     }
 
-    async fn want(&self, replica: &Handle) -> Result<Option<Want>, LaunchError> {
-        let status = self.blocking(replica, |launcher, replica| launcher.folder(replica).status()).await?;
-        Ok(matches!(status, Some(Status::AwaitingCode)).then_some(Want::Code))
+    async fn awaited_delivery(&self, replica: &ReplicaHandle) -> Result<Option<AwaitedDelivery>, LaunchError> {
+        let status =
+            self.run_blocking(replica, |launcher, replica| launcher.replica_folder(replica).read_status()).await?;
+        Ok(matches!(status, Some(SupervisorStatus::AwaitingCode)).then_some(AwaitedDelivery::Code))
     }
 
-    async fn deliver(&self, replica: &Handle, _: Want, size: u64, bytes: Inflows) -> Result<(), LaunchError> {
-        Ok(code::receive(&self.folder(replica), size, bytes).await?)
+    async fn deliver_to_replica(
+        &self,
+        replica: &ReplicaHandle,
+        _: AwaitedDelivery,
+        size: u64,
+        bytes: SessionInputStream,
+    ) -> Result<(), LaunchError> {
+        Ok(code::receive_archive(&self.replica_folder(replica), size, bytes).await?)
     }
 
-    fn define(&self, plan: &Plan) -> Definitions {
-        definition::define(plan, &self.0.data_dir, &self.0.vault, &self.0.private_paths)
+    fn define_replicas(&self, plan: &AttemptPlan) -> ReplicaDefinitions {
+        definition::define_processes(plan, &self.0.data_dir, &self.0.secret_files, &self.0.private_paths)
     }
 
     /// A folder that is gone was moved here, or took its replicas with it.
-    fn cannot_adopt(&self, definition: &str) -> Option<String> {
-        let Definition { data_dir, .. } = super::read_definition(definition).ok()?;
-        let theirs = Path::new(&data_dir).join("run").join(self.0.run.file_name()?).canonicalize().ok()?;
-        (theirs != self.0.run.canonicalize().ok()?).then(|| format!("--data-dir {data_dir}"))
+    fn flag_needed_to_adopt(&self, definition: &str) -> Option<String> {
+        let ProcessDefinition { data_dir, .. } = super::parse_definition(definition).ok()?;
+        let theirs = Path::new(&data_dir).join("run").join(self.0.run_dir.file_name()?).canonicalize().ok()?;
+        (theirs != self.0.run_dir.canonicalize().ok()?).then(|| format!("--data-dir {data_dir}"))
     }
 
-    async fn start(&self, replica: &Handle, definition: &str, given: &Given) -> Result<(), LaunchError> {
-        let mut definition: Definition = super::read_definition(definition)?;
-        definition.add(given);
-        self.blocking(replica, move |launcher, replica| launcher.launch(replica, definition)).await
-    }
-
-    async fn observe(&self, replica: &Handle, _: Look) -> Result<Option<Sighting>, LaunchError> {
-        self.blocking(replica, Self::sight).await
-    }
-
-    async fn stop(&self, replica: &Handle) -> Result<(), LaunchError> {
-        Ok(self.folder(replica).ask_to_stop()?)
-    }
-
-    async fn remove(&self, replica: &Handle, force: bool) -> Result<bool, LaunchError> {
-        self.blocking(replica, move |launcher, replica| launcher.clear(replica, force)).await
-    }
-
-    fn output(&self, replica: &Handle, position: &[u8]) -> BoxStream<'static, Output> {
-        let (launcher, handle) = (self.clone(), replica.clone());
-        let bell = self.0.output.listen(replica.clone());
-        Box::pin(output::follow(self.folder(replica), position.into(), bell, move || launcher.is_alive(&handle)))
-    }
-
-    async fn open(
+    async fn start_replica(
         &self,
-        replica: &Handle,
-        target: Target,
-        privilege: Privilege,
-        inflows: Inflows,
-    ) -> Result<Outflows, LaunchError> {
+        replica: &ReplicaHandle,
+        definition: &str,
+        given: &StartParameters,
+    ) -> Result<(), LaunchError> {
+        let mut definition: ProcessDefinition = super::parse_definition(definition)?;
+        definition.add_start_parameters(given);
+        self.run_blocking(replica, move |launcher, replica| launcher.start_or_adopt_supervisor(replica, definition))
+            .await
+    }
+
+    async fn observe_replica(
+        &self,
+        replica: &ReplicaHandle,
+        _: ObserveOptions,
+    ) -> Result<Option<ReplicaObservation>, LaunchError> {
+        self.run_blocking(replica, Self::read_observation).await
+    }
+
+    async fn stop_replica(&self, replica: &ReplicaHandle) -> Result<(), LaunchError> {
+        Ok(self.replica_folder(replica).request_stop()?)
+    }
+
+    async fn remove_replica(&self, replica: &ReplicaHandle, force: bool) -> Result<bool, LaunchError> {
+        self.run_blocking(replica, move |launcher, replica| launcher.clean_up_replica(replica, force)).await
+    }
+
+    fn stream_output(&self, replica: &ReplicaHandle, position: &[u8]) -> BoxStream<'static, ReplicaOutput> {
+        let (launcher, handle) = (self.clone(), replica.clone());
+        let bell = self.0.output_notifier.subscribe(replica.clone());
+        Box::pin(output::follow_output(self.replica_folder(replica), position.into(), bell, move || {
+            launcher.is_supervisor_alive(&handle)
+        }))
+    }
+
+    async fn open_session(
+        &self,
+        replica: &ReplicaHandle,
+        target: SessionTarget,
+        privilege: SessionPrivilege,
+        inflows: SessionInputStream,
+    ) -> Result<SessionOutputStream, LaunchError> {
         match target {
-            Target::Port(port) => Ok(session::carry(session::connect(port).await?, inflows)),
-            Target::Command { argv, terminal } => {
-                let definition = self.blocking(replica, |launcher, replica| launcher.folder(replica).enter()).await?;
-                session::run(&definition, privilege, &argv, terminal, inflows)
+            SessionTarget::Port(port) => Ok(session::relay_socket(session::connect_to_localhost(port).await?, inflows)),
+            SessionTarget::Command { argv, terminal } => {
+                let definition = self
+                    .run_blocking(replica, |launcher, replica| {
+                        launcher.replica_folder(replica).mark_session_and_read_definition()
+                    })
+                    .await?;
+                session::run_command(&definition, privilege, &argv, terminal, inflows)
             }
         }
     }
 
-    async fn connect(&self, _replica: &Handle, port: u16) -> Result<Box<dyn Socket>, LaunchError> {
-        Ok(Box::new(session::connect(port).await?))
+    async fn connect_to_port(
+        &self,
+        _replica: &ReplicaHandle,
+        port: u16,
+    ) -> Result<Box<dyn PortConnection>, LaunchError> {
+        Ok(Box::new(session::connect_to_localhost(port).await?))
     }
 
-    async fn output_stored(&self, replica: &Handle, position: &[u8]) {
-        output::discard_before(&self.folder(replica), position.into()).await;
+    async fn acknowledge_stored_output(&self, replica: &ReplicaHandle, position: &[u8]) {
+        output::remove_segments_before(&self.replica_folder(replica), position.into()).await;
     }
 
-    async fn examine(&self, directory: &Directory) -> Vec<Check> {
-        supplies::examine(directory)
+    async fn run_diagnostic_checks(&self, directory: &Directory) -> Vec<Check> {
+        supplies::check_storages(directory)
     }
 
-    async fn inventory(&self, _: &[&str]) -> Result<HashSet<Handle>, LaunchError> {
-        let names = std::fs::read_dir(&self.0.run)?.flatten().map(|entry| entry.file_name());
-        Ok(names.filter_map(|name| Handle::from_object_name("", name.to_str()?)).collect())
+    async fn list_replicas(&self, _: &[&str]) -> Result<HashSet<ReplicaHandle>, LaunchError> {
+        let names = std::fs::read_dir(&self.0.run_dir)?.flatten().map(|entry| entry.file_name());
+        Ok(names.filter_map(|name| ReplicaHandle::from_object_name("", name.to_str()?)).collect())
     }
 
-    async fn forget(&self, task: TaskId) -> Result<(), LaunchError> {
-        let folder = definition::own_folder(&self.0.data_dir, task);
+    async fn remove_task_data(&self, task: TaskId) -> Result<(), LaunchError> {
+        let folder = definition::task_folder(&self.0.data_dir, task);
         Ok(tokio::task::spawn_blocking(move || remove_tree(&folder)).await.map_err(io::Error::from)??)
     }
 }
 
 /// Asks every keeper in `data_dir` to stop its job, for when no server will come back to that folder.
-pub fn stop_all(data_dir: &Path) {
+pub fn stop_all_replicas(data_dir: &Path) {
     let entries = |folder: PathBuf| std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
     for folder in entries(data_dir.join("run")).flat_map(entries) {
-        let _ = Folder(folder).ask_to_stop();
+        let _ = ReplicaFolder(folder).request_stop();
     }
 }
 
@@ -385,5 +438,5 @@ impl From<io::Error> for LaunchError {
 }
 
 fn remove_tree(folder: &Path) -> io::Result<()> {
-    folder::unless_missing(std::fs::remove_dir_all(folder)).map(drop)
+    folder::none_if_not_found(std::fs::remove_dir_all(folder)).map(drop)
 }

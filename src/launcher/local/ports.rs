@@ -10,23 +10,23 @@ use std::{
     sync::Mutex,
 };
 
-use crate::{bell::lock, plan::Plan};
+use crate::{bell::lock, plan::AttemptPlan};
 
 /// A claim ends when so many newer ones have been made.
-const MAX_CLAIMS: usize = 512;
+const MAX_PORT_CLAIMS: usize = 512;
 
 /// Each is a socket's name, which other servers see too, and which goes with this process.
-static CLAIMS: Mutex<VecDeque<UnixDatagram>> = Mutex::new(VecDeque::new());
+static PORT_CLAIMS: Mutex<VecDeque<UnixDatagram>> = Mutex::new(VecDeque::new());
 
-fn claim(port: u16) -> std::io::Result<()> {
+fn claim_port(port: u16) -> std::io::Result<()> {
     let claim = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("marshalyard-port-{port}"))?)?;
     TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
-    let mut claims = lock(&CLAIMS);
+    let mut claims = lock(&PORT_CLAIMS);
     claims.push_front(claim);
-    claims.truncate(MAX_CLAIMS);
+    claims.truncate(MAX_PORT_CLAIMS);
     Ok(())
 }
 
-pub fn free_ports(plan: &Plan) -> impl Iterator<Item = u16> {
-    plan.shared_ports().filter(|port| claim(*port).is_ok())
+pub fn claim_free_ports(plan: &AttemptPlan) -> impl Iterator<Item = u16> {
+    plan.candidate_host_ports().filter(|port| claim_port(*port).is_ok())
 }

@@ -10,7 +10,7 @@ use nix::{
 use crate::domain::id::AttemptId;
 
 /// Every process, with its file of that name in `/proc`.
-fn all(file: &str) -> impl Iterator<Item = (Pid, Vec<u8>)> {
+fn read_proc_files(file: &str) -> impl Iterator<Item = (Pid, Vec<u8>)> {
     fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(move |entry| {
         let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?);
         Some((pid, fs::read(entry.path().join(file)).ok()?))
@@ -20,7 +20,7 @@ fn all(file: &str) -> impl Iterator<Item = (Pid, Vec<u8>)> {
 /// Signals `group` and every other descendant of this process, each once.
 pub fn signal_descendants(group: Pid, signal: Signal) {
     let mut children = HashMap::<Pid, Vec<Pid>>::new();
-    for (pid, stat) in all("stat") {
+    for (pid, stat) in read_proc_files("stat") {
         // The name in brackets may hold anything. The state and the parent follow it.
         let stat = String::from_utf8_lossy(&stat);
         let parent = stat.rsplit(')').next().and_then(|rest| rest.split_whitespace().nth(1)?.parse().ok());
@@ -41,9 +41,9 @@ pub fn signal_descendants(group: Pid, signal: Signal) {
 }
 
 /// Kills what no keeper watches over. Process ids are reused, so only the environment proves whose a process is.
-pub fn kill_orphans(group: Option<Pid>, attempt: AttemptId) {
+pub fn kill_orphaned_processes(group: Option<Pid>, attempt: AttemptId) {
     let marks = [format!("YARD_TASK_ID={}", attempt.task), format!("YARD_ATTEMPT={}", attempt.number)];
-    for (pid, env) in all("environ") {
+    for (pid, env) in read_proc_files("environ") {
         if marks.iter().all(|mark| env.split(|byte| *byte == 0).any(|entry| entry == mark.as_bytes())) {
             let _ = match group.filter(|group| getpgid(Some(pid)) == Ok(*group)) {
                 Some(group) => killpg(group, Signal::SIGKILL),

@@ -2,36 +2,38 @@
 
 use std::io;
 
-use super::{Local, NODE, folder::Status};
+use super::{LocalLauncher, NODE_NAME, folder::SupervisorStatus};
 use crate::{
-    domain::lifecycle::{Cause, Sighting},
-    launcher::Handle,
+    domain::lifecycle::{Cause, ReplicaObservation},
+    launcher::ReplicaHandle,
     proto::{Reason, ReplicaState},
 };
 
-impl Local {
-    pub(super) fn sight(&self, replica: &Handle) -> io::Result<Option<Sighting>> {
+impl LocalLauncher {
+    pub(super) fn read_observation(&self, replica: &ReplicaHandle) -> io::Result<Option<ReplicaObservation>> {
         // A keeper writes its last status before it exits, so liveness is read first.
-        let alive = self.is_alive(replica);
-        let status = self.folder(replica).status()?;
-        let end_time = if let Some(Status::Exited { end, .. }) = status {
+        let alive = self.is_supervisor_alive(replica);
+        let status = self.replica_folder(replica).read_status()?;
+        let end_time = if let Some(SupervisorStatus::Exited { end, .. }) = status {
             jiff::Timestamp::from_millisecond(end).ok()
         } else {
             None
         };
         let (start_time, exit_code, verdict) = match status {
             None if !alive => return Ok(None),
-            None | Some(Status::Starting | Status::AwaitingCode) if alive => (None, None, None),
-            Some(Status::Running { start, .. }) if alive => (Some(start), None, None),
-            Some(Status::NotStarted { reason, why }) => {
+            None | Some(SupervisorStatus::Starting | SupervisorStatus::AwaitingCode) if alive => (None, None, None),
+            Some(SupervisorStatus::Running { start, .. }) if alive => (Some(start), None, None),
+            Some(SupervisorStatus::NotStarted { reason, why }) => {
                 (None, None, Some(Cause::new(reason.try_into().unwrap_or_default(), why)))
             }
-            Some(Status::Exited { start, code, stopped, .. }) => {
-                let verdict = if stopped { Cause::new(Reason::Stopped, "was stopped") } else { Cause::of_exit(code) };
+            Some(SupervisorStatus::Exited { start, code, stopped, .. }) => {
+                let verdict =
+                    if stopped { Cause::new(Reason::Stopped, "was stopped") } else { Cause::from_exit_code(code) };
                 (Some(start), Some(code), Some(verdict))
             }
             orphaned => {
-                let start = if let Some(Status::Running { start, .. }) = orphaned { Some(start) } else { None };
+                let start =
+                    if let Some(SupervisorStatus::Running { start, .. }) = orphaned { Some(start) } else { None };
                 let why = "was lost: the machine restarted, or the process that kept it was killed";
                 (start, None, Some(Cause::new(Reason::ReplicaLost, why)))
             }
@@ -42,15 +44,15 @@ impl Local {
             (None, None) => ReplicaState::Placed,
         };
         let start_time = start_time.and_then(|time| jiff::Timestamp::from_millisecond(time).ok());
-        Ok(Some(Sighting {
+        Ok(Some(ReplicaObservation {
             state,
-            node: NODE.into(),
+            node: NODE_NAME.into(),
             start_time,
             end_time,
-            last_output: exit_code.and_then(|_| self.folder(replica).last_output()),
+            last_output_time: exit_code.and_then(|_| self.replica_folder(replica).last_output_time()),
             exit_code,
-            verdict,
-            ..Sighting::default()
+            end_cause: verdict,
+            ..ReplicaObservation::default()
         }))
     }
 }

@@ -9,24 +9,24 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::folder::unless_missing;
+use super::folder::none_if_not_found;
 use crate::{
     domain::{
         directory::Directory,
         lifecycle::Cause,
-        path::{CODE_DIR, JOB_DIR, RelativePath, WORK_DIR, absolute, within},
+        path::{CODE_DIR, JOB_DIR, RelativePath, WORK_DIR, parse_absolute, strip_folder_prefix},
         spec::SecretSource,
-        storage::Location,
-        supplies::{JOB_VARIABLE, Supplies, WORK_VARIABLE},
+        storage::StorageLocation,
+        supplies::{JOB_DIR_VARIABLE, TaskInputs, WORK_DIR_VARIABLE},
     },
-    launcher::{lost_secret, secret_object},
+    launcher::{missing_secret_cause, personal_secret_object_name},
     private_file,
     proto::{Check, Reason, Storage, TaskSpec},
 };
 
 /// A folder that a process is given.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Place {
+pub struct HostFolder {
     /// The storage's folder, which must exist.
     root: String,
     /// What no symlink may lead out of.
@@ -36,27 +36,27 @@ pub struct Place {
 }
 
 /// What a pod would have at `mounted`, and `variable` names.
-pub struct Mapping<'a> {
+pub struct MountMapping<'a> {
     pub variable: &'a str,
-    mounted: &'a str,
-    pub place: Place,
-    pub read_only: bool,
+    container_path: &'a str,
+    pub host_folder: HostFolder,
+    pub is_read_only: bool,
 }
 
-pub fn check(supplies: &Supplies) -> Result<(), String> {
-    if supplies.exposed {
+pub fn check_inputs_supported(supplies: &TaskInputs) -> Result<(), String> {
+    if supplies.is_exposed {
         return Err("`expose` makes a Kubernetes Service, and this server runs no pods".into());
     }
     let storages = supplies.volumes.iter().map(|volume| (&volume.storage, &volume.location));
     for (name, location) in supplies.home.iter().map(|home| (&home.storage, &home.location)).chain(storages) {
-        if let Location::Claim(_) | Location::Nfs { .. } = location {
+        if let StorageLocation::VolumeClaim(_) | StorageLocation::Nfs { .. } = location {
             return Err(format!(
                 "storage {name} is of type {}, which needs --launcher kubernetes",
-                location.kind().word()
+                location.storage_type().as_str()
             ));
         }
     }
-    match supplies.secrets.iter().find(|(_, source)| matches!(source, SecretSource::Shared { .. })) {
+    match supplies.secrets.iter().find(|(_, source)| matches!(source, SecretSource::Kubernetes { .. })) {
         Some((variable, _)) => {
             Err(format!("secret_env.{variable} names a Kubernetes Secret, and this server runs no pods"))
         }
@@ -64,47 +64,51 @@ pub fn check(supplies: &Supplies) -> Result<(), String> {
     }
 }
 
-pub fn examine(directory: &Directory) -> Vec<Check> {
+pub fn check_storages(directory: &Directory) -> Vec<Check> {
     let fault = |storage: &Storage| {
-        let (problem, fix) = match Location::of(storage).ok()? {
-            Location::HostPath(path) if !std::path::Path::new(&path).is_dir() => {
+        let (problem, fix) = match StorageLocation::from_storage(storage).ok()? {
+            StorageLocation::HostPath(path) if !std::path::Path::new(&path).is_dir() => {
                 (format!("{path} is no folder"), "Make the folder.")
             }
-            Location::Claim(_) | Location::Nfs { .. } => {
+            StorageLocation::VolumeClaim(_) | StorageLocation::Nfs { .. } => {
                 ("it needs --launcher kubernetes".into(), "Give it a folder's URL.")
             }
             _ => return None,
         };
         Some(Check::fault("storages", format!("{} in {}: {problem}.", storage.name, storage.virtual_cluster), fix))
     };
-    Check::of_storages(directory, directory.all_storages().filter_map(fault).collect())
+    Check::storage_checks_or_fine(directory, directory.all_storages().filter_map(fault).collect())
 }
 
 /// Of two with one variable, the last counts.
-pub fn mappings(supplies: &Supplies) -> Vec<Mapping<'_>> {
+pub fn mount_mappings(supplies: &TaskInputs) -> Vec<MountMapping<'_>> {
     let mut mappings = Vec::new();
     if let Some(home) = &supplies.home
-        && let Location::HostPath(root) = &home.location
+        && let StorageLocation::HostPath(root) = &home.location
     {
         let fence = format!("{}/{}", root.trim_end_matches('/'), home.folder);
-        for (variable, mounted, path) in [(JOB_VARIABLE, JOB_DIR, &home.job), (WORK_VARIABLE, WORK_DIR, &home.work)] {
-            let place = Place { root: root.clone(), fence: fence.clone(), path: path.below(&fence), create: true };
-            mappings.push(Mapping { variable, mounted, place, read_only: false });
+        for (variable, mounted, path) in
+            [(JOB_DIR_VARIABLE, JOB_DIR, &home.job_path), (WORK_DIR_VARIABLE, WORK_DIR, &home.work_path)]
+        {
+            let place =
+                HostFolder { root: root.clone(), fence: fence.clone(), path: path.joined_to(&fence), create: true };
+            mappings.push(MountMapping { variable, container_path: mounted, host_folder: place, is_read_only: false });
         }
     }
     for volume in supplies.volumes.iter().rev() {
-        if let Location::HostPath(root) = &volume.location {
+        if let StorageLocation::HostPath(root) = &volume.location {
             let fence = volume
-                .home_of
+                .home_owner
                 .as_ref()
                 .map_or(root.clone(), |user| format!("{}/{}", root.trim_end_matches('/'), user.home));
-            let (path, create) = (volume.sub_path.below(&fence), !volume.read_only || volume.awaited);
-            let place = Place { root: root.clone(), fence, path, create };
-            mappings.push(Mapping {
-                variable: &volume.variable,
-                mounted: &volume.path,
-                place,
-                read_only: volume.read_only,
+            let (path, create) =
+                (volume.sub_path.joined_to(&fence), !volume.read_only || volume.should_wait_if_missing);
+            let place = HostFolder { root: root.clone(), fence, path, create };
+            mappings.push(MountMapping {
+                variable: &volume.path_variable,
+                container_path: &volume.mount_path,
+                host_folder: place,
+                is_read_only: volume.read_only,
             });
         }
     }
@@ -112,28 +116,35 @@ pub fn mappings(supplies: &Supplies) -> Vec<Mapping<'_>> {
 }
 
 /// Where a path of a container's is, if it lies on one of the mappings.
-pub fn locate(mappings: &[Mapping], path: &str) -> Option<Place> {
-    let path = absolute(path).ok()?;
-    let holding = mappings.iter().filter_map(|mapping| Some((within(&path, mapping.mounted)?, &mapping.place)));
+pub fn locate_on_mounts(mappings: &[MountMapping], path: &str) -> Option<HostFolder> {
+    let path = parse_absolute(path).ok()?;
+    let holding = mappings
+        .iter()
+        .filter_map(|mapping| Some((strip_folder_prefix(&path, mapping.container_path)?, &mapping.host_folder)));
     let (rest, place) = holding.min_by_key(|(rest, _)| rest.len())?;
-    Some(Place { path: format!("{}/{rest}", place.path).trim_end_matches('/').to_owned(), ..place.clone() })
+    Some(HostFolder { path: format!("{}/{rest}", place.path).trim_end_matches('/').to_owned(), ..place.clone() })
 }
 
 /// As `locate`, and also for what lies in the task's `own` folder: its code, and a path that stays relative.
-pub fn find(mappings: &[Mapping], own: &Path, spec: &TaskSpec, path: &str) -> Option<Place> {
-    let (path, fence) = (spec.resolve(path), own.to_string_lossy().into_owned());
-    let is_own =
-        !path.starts_with('/') || (spec.code.is_some() && spec.job_path.is_none() && within(&path, CODE_DIR).is_some());
+pub fn locate_on_mounts_or_task_folder(
+    mappings: &[MountMapping],
+    own: &Path,
+    spec: &TaskSpec,
+    path: &str,
+) -> Option<HostFolder> {
+    let (path, fence) = (spec.resolve_in_working_dir(path), own.to_string_lossy().into_owned());
+    let is_own = !path.starts_with('/')
+        || (spec.code.is_some() && spec.job_path.is_none() && strip_folder_prefix(&path, CODE_DIR).is_some());
     if !is_own {
-        return locate(mappings, &path);
+        return locate_on_mounts(mappings, &path);
     }
-    let path = RelativePath::parse(path.trim_start_matches('/')).ok()?.below(&fence);
-    Some(Place { root: "/".into(), fence, path, create: true })
+    let path = RelativePath::parse(path.trim_start_matches('/')).ok()?.joined_to(&fence);
+    Some(HostFolder { root: "/".into(), fence, path, create: true })
 }
 
-impl Place {
+impl HostFolder {
     /// One that the spec names on no storage.
-    pub fn anywhere(path: &str) -> Self {
+    pub fn unrestricted(path: &str) -> Self {
         Self { root: "/".into(), fence: "/".into(), path: path.to_owned(), create: true }
     }
 
@@ -147,7 +158,7 @@ impl Place {
         Path::new(&self.path).canonicalize().ok().filter(|path| path.starts_with(fence))
     }
 
-    pub fn prepare(&self) -> Result<(), Cause> {
+    pub fn create_or_check(&self) -> Result<(), Cause> {
         let prepare = || {
             // A confined thread may not list the storage itself.
             fs::metadata(Path::new(&self.root).join("."))?;
@@ -166,24 +177,30 @@ impl Place {
 
 /// The values of personal secrets, one to a file, in a folder of the data folder.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Vault {
+pub struct PersonalSecretFiles {
     pub folder: PathBuf,
     pub installation: String,
 }
 
-impl Vault {
-    fn file(&self, user: &str, name: &str) -> PathBuf {
-        self.folder.join(secret_object(&self.installation, user, name))
+impl PersonalSecretFiles {
+    fn secret_path(&self, user: &str, name: &str) -> PathBuf {
+        self.folder.join(personal_secret_object_name(&self.installation, user, name))
     }
 
-    pub fn keep(&self, user: &str, name: &str, value: Option<&str>) -> io::Result<()> {
-        let Some(value) = value else { return unless_missing(fs::remove_file(self.file(user, name))).map(drop) };
-        private_file::write(&self.file(user, name), value)
+    pub fn set_secret(&self, user: &str, name: &str, value: Option<&str>) -> io::Result<()> {
+        let Some(value) = value else {
+            return none_if_not_found(fs::remove_file(self.secret_path(user, name))).map(drop);
+        };
+        private_file::write(&self.secret_path(user, name), value)
     }
 
     /// From the names of `user`'s secrets to their values.
-    pub fn read(&self, user: &str, names: &BTreeMap<String, String>) -> Result<BTreeMap<String, String>, Cause> {
-        let read = |name| fs::read_to_string(self.file(user, name)).map_err(|_| lost_secret(name));
+    pub fn read_secrets(
+        &self,
+        user: &str,
+        names: &BTreeMap<String, String>,
+    ) -> Result<BTreeMap<String, String>, Cause> {
+        let read = |name| fs::read_to_string(self.secret_path(user, name)).map_err(|_| missing_secret_cause(name));
         names.iter().map(|(variable, name)| Ok((variable.clone(), read(name)?))).collect()
     }
 }

@@ -10,29 +10,28 @@ use std::{
 };
 
 use super::{
-    Claim, Decision, Shelf,
-    queue::Slot,
-    review::obstacle,
-    round::{Bid, Hold, Round, Stage, Tenant, Verdict},
-    timestamp,
+    SchedulingDecision, TaskLocation, WaitingTask, millis_to_timestamp,
+    queue::QueueKey,
+    review::find_unschedulable_cause,
+    round::{AdmissionStage, AdmittedTask, Candidate, CandidateVerdict, Reservation, SchedulingCycle},
 };
 use crate::{
-    domain::{access::TaskHead, amount::counted, id::TaskId, time},
+    domain::{access::TaskIdentity, amount::format_count, id::TaskId, time},
     proto::{Blocker, Explanation, Shortage, Wait},
 };
 
 /// Answers hold up the round, so a list gets no more different ones.
-const MAX_BRIEFS: usize = 32;
+const MAX_DISTINCT_BRIEF_ANSWERS: usize = 32;
 
 #[derive(Debug, Clone)]
-pub enum Subject {
-    Known(TaskId),
+pub enum ExplainSubject {
+    Existing(TaskId),
     /// As if it were submitted now.
-    Proposed(Claim),
+    Proposed(WaitingTask),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Depth {
+pub enum ExplainDepth {
     /// Only the wait, the summary and the shortage, and only for the first few kinds of task.
     Brief,
     /// With the highest priority that the asker could give.
@@ -41,218 +40,258 @@ pub enum Depth {
 
 /// The explanation names no other task. Its caller adds those of `blockers` that its reader may see.
 #[derive(Debug, Clone, Default)]
-pub struct Answer {
+pub struct ExplainAnswer {
     pub explanation: Explanation,
-    pub blockers: Vec<(TaskHead, Blocker)>,
+    pub blockers: Vec<(TaskIdentity, Blocker)>,
 }
 
-pub struct Question {
-    pub subjects: Vec<Subject>,
-    pub depth: Depth,
+pub struct ExplainQuery {
+    pub subjects: Vec<ExplainSubject>,
+    pub depth: ExplainDepth,
 }
 
-pub struct Explainer<'r, 'a>(pub &'r Round<'a>);
+pub struct WaitExplainer<'r, 'a>(pub &'r SchedulingCycle<'a>);
 
 #[derive(Default)]
-struct Finding<'a> {
+struct WaitDiagnosis<'a> {
     wait: Wait,
     summary: String,
     shortage: Option<Shortage>,
-    holders: BTreeSet<usize>,
-    keepers: Vec<Hold<'a>>,
+    blocking_tasks: BTreeSet<usize>,
+    blocking_reservations: Vec<Reservation<'a>>,
 }
 
-impl Finding<'_> {
-    fn of(wait: Wait, summary: impl Into<String>) -> Self {
+impl WaitDiagnosis<'_> {
+    fn new(wait: Wait, summary: impl Into<String>) -> Self {
         Self { wait, summary: summary.into(), ..Self::default() }
     }
 }
 
-impl<'a> Explainer<'_, 'a> {
-    pub fn answer(&self, question: &Question) -> Vec<Option<Answer>> {
+impl<'a> WaitExplainer<'_, 'a> {
+    pub fn answer_query(&self, question: &ExplainQuery) -> Vec<Option<ExplainAnswer>> {
         let (subjects, depth) = (&question.subjects, question.depth);
         // Most tasks of a long list are alike. They differ only in their priority, and in the holds that bind them.
         let mut briefs = HashMap::new();
-        let explain = |subject: &Subject| {
-            let Subject::Known(task) = subject else { return self.explain(subject, depth) };
-            match self.0.scheduler.queue.find(*task).map(|(line, slot)| self.0.bid_in(line, slot)) {
-                Some(bid) if depth == Depth::Brief && self.seat_of(&bid).is_none() => {
-                    let kept =
-                        self.0.choices(&bid).into_iter().map(|choice| self.0.keeper_of_quota(&bid, choice).is_some());
+        let explain = |subject: &ExplainSubject| {
+            let ExplainSubject::Existing(task) = subject else { return self.explain_subject(subject, depth) };
+            match self.0.scheduler.queue.find_task(*task).map(|(line, slot)| self.0.candidate_in_class(line, slot)) {
+                Some(bid) if depth == ExplainDepth::Brief && self.allocation_in_this_cycle(&bid).is_none() => {
+                    let kept = self
+                        .0
+                        .gpu_choices(&bid)
+                        .into_iter()
+                        .map(|choice| self.0.blocking_quota_reservation(&bid, choice).is_some());
                     let key = (
-                        bid.ask.shape.id,
-                        &bid.ask.demand,
-                        bid.slot.priority,
-                        self.0.binding(&bid),
+                        bid.request.shape.id,
+                        &bid.request.demand,
+                        bid.queue_key.priority,
+                        self.0.blocking_reservations(&bid),
                         Vec::from_iter(kept),
                     );
-                    let has_time = briefs.len() < MAX_BRIEFS;
+                    let has_time = briefs.len() < MAX_DISTINCT_BRIEF_ANSWERS;
                     briefs
                         .entry(key)
-                        .or_insert_with(|| has_time.then(|| self.explain(subject, depth)).flatten())
+                        .or_insert_with(|| has_time.then(|| self.explain_subject(subject, depth)).flatten())
                         .clone()
                 }
-                _ => self.explain(subject, depth),
+                _ => self.explain_subject(subject, depth),
             }
         };
         subjects.iter().map(explain).collect()
     }
 
-    fn explain(&self, subject: &Subject, depth: Depth) -> Option<Answer> {
+    fn explain_subject(&self, subject: &ExplainSubject, depth: ExplainDepth) -> Option<ExplainAnswer> {
         let (round, scheduler) = (self.0, self.0.scheduler);
         let (bid, not_before) = match subject {
-            Subject::Proposed(claim) => (round.bid_of(TaskId::default(), claim), None),
-            Subject::Known(task) => match scheduler.shelves.get(task) {
-                Some(Shelf::Holders(..)) => return None,
-                Some(Shelf::Heirs(place)) => (round.bid_of(*task, &scheduler.heirs[place].1), None),
-                Some(Shelf::Delayed(time)) => (round.bid_of(*task, &scheduler.delayed[&(*time, *task)]), Some(*time)),
-                None => scheduler.queue.find(*task).map(|(line, slot)| (round.bid_in(line, slot), None))?,
+            ExplainSubject::Proposed(claim) => (round.candidate_for_task(TaskId::default(), claim), None),
+            ExplainSubject::Existing(task) => match scheduler.task_locations.get(task) {
+                Some(TaskLocation::LiveTasks(..)) => return None,
+                Some(TaskLocation::Preemptors(place)) => {
+                    (round.candidate_for_task(*task, &scheduler.preemptors[place].1), None)
+                }
+                Some(TaskLocation::BackingOff(time)) => {
+                    (round.candidate_for_task(*task, &scheduler.backing_off[&(*time, *task)]), Some(*time))
+                }
+                None => {
+                    scheduler.queue.find_task(*task).map(|(line, slot)| (round.candidate_in_class(line, slot), None))?
+                }
             },
         };
-        let seat = self.seat_of(&bid);
+        let seat = self.allocation_in_this_cycle(&bid);
         let finding = match (seat, not_before) {
-            (Some(seat), _) => self.seated(seat),
+            (Some(seat), _) => self.explain_allocated_task(seat),
             (None, Some(time)) => {
-                let left = std::time::Duration::from_secs(time::until(time, scheduler.now).as_secs() + 1);
-                Finding::of(
+                let left = std::time::Duration::from_secs(time::duration_until(time, scheduler.now).as_secs() + 1);
+                WaitDiagnosis::new(
                     Wait::Backoff,
                     format!("It backs off for {} before its next attempt.", time::format_duration(left)),
                 )
             }
-            (None, None) => self.find(&bid, matches!(subject, Subject::Proposed(_))),
+            (None, None) => self.diagnose_wait(&bid, matches!(subject, ExplainSubject::Proposed(_))),
         };
-        let Finding { wait, summary, shortage, .. } = &finding;
+        let WaitDiagnosis { wait, summary, shortage, .. } = &finding;
         let mut explanation = Explanation {
             wait: (*wait).into(),
             summary: summary.clone(),
             shortage: shortage.clone(),
             ..Explanation::default()
         };
-        let Depth::Full(top_priority) = depth else { return Some(Answer { explanation, blockers: Vec::new() }) };
-        if bid.slot.reserved.0 && seat.is_none() {
+        let ExplainDepth::Full(top_priority) = depth else {
+            return Some(ExplainAnswer { explanation, blockers: Vec::new() });
+        };
+        if bid.queue_key.has_reservation.0 && seat.is_none() {
             explanation.summary += " It has a reservation.";
         }
         let start = match wait {
             Wait::Nothing => Some(round.now),
             Wait::Change | Wait::StoppingTasks => None,
             _ => {
-                (explanation.position, explanation.queue_length) = self.position(&bid);
-                self.estimate(&bid, not_before.map_or(round.now, |time| time.as_millisecond()))
+                (explanation.position, explanation.queue_length) = self.queue_position_and_length(&bid);
+                self.estimate_start_time(&bid, not_before.map_or(round.now, |time| time.as_millisecond()))
             }
         };
-        explanation.estimated_start_time = start.map(|start| time::to_proto(timestamp(start)));
+        explanation.estimated_start_time = start.map(|start| time::to_proto(millis_to_timestamp(start)));
         if seat.is_none() && not_before.is_none() {
-            explanation.remedies = self.remedies(&bid, &finding, top_priority);
+            explanation.remedies = self.suggest_remedies(&bid, &finding, top_priority);
         }
-        Some(Answer { explanation, blockers: self.blockers(&finding) })
+        Some(ExplainAnswer { explanation, blockers: self.describe_blockers(&finding) })
     }
 
     /// The room that this round has given or promised it. Those come last among its team's.
-    fn seat_of(&self, bid: &Bid) -> Option<&Tenant<'a>> {
-        let tenants = self.0.teams[bid.team].tenants.iter().rev().map(|index| &self.0.tenants[*index]);
-        tenants.take_while(|it| matches!(it.stage, Stage::Fresh | Stage::Coming)).find(|it| it.task == bid.task)
+    fn allocation_in_this_cycle(&self, bid: &Candidate) -> Option<&AdmittedTask<'a>> {
+        let tenants =
+            self.0.vc_usage[bid.vc_index].admitted_tasks.iter().rev().map(|index| &self.0.admitted_tasks[*index]);
+        tenants
+            .take_while(|it| matches!(it.stage, AdmissionStage::JustAdmitted | AdmissionStage::AwaitingResources))
+            .find(|it| it.task == bid.task)
     }
 
-    fn seated(&self, seat: &Tenant) -> Finding<'a> {
-        if seat.stage == Stage::Fresh {
-            return Finding::of(Wait::Nothing, "It is starting.");
+    fn explain_allocated_task(&self, seat: &AdmittedTask) -> WaitDiagnosis<'a> {
+        if seat.stage == AdmissionStage::JustAdmitted {
+            return WaitDiagnosis::new(Wait::Nothing, "It is starting.");
         }
-        let mut holders = self.leaving(seat.berths.iter().map(|(node, _)| *node));
+        let mut holders = self.tasks_releasing_nodes(seat.allocations.iter().map(|(node, _)| *node));
         if holders.is_empty() {
-            holders.extend(self.0.teams[seat.team].tenants.iter().filter(|index| self.0.tenants[**index].is_leaving()));
+            holders.extend(
+                self.0.vc_usage[seat.vc_index]
+                    .admitted_tasks
+                    .iter()
+                    .filter(|index| self.0.admitted_tasks[**index].is_releasing_resources()),
+            );
         }
-        let summary = format!("It starts once {} stopped; that room is kept for it.", have(holders.len()));
-        Finding { holders, ..Finding::of(Wait::StoppingTasks, summary) }
+        let summary = format!("It starts once {} stopped; that room is kept for it.", tasks_have_phrase(holders.len()));
+        WaitDiagnosis { blocking_tasks: holders, ..WaitDiagnosis::new(Wait::StoppingTasks, summary) }
     }
 
-    fn leaving(&self, nodes: impl Iterator<Item = usize>) -> BTreeSet<usize> {
-        let tenants = nodes.flat_map(|node| &self.0.sites[node].tenants).map(|(index, _)| *index);
-        tenants.filter(|index| self.0.tenants[*index].is_leaving()).collect()
+    fn tasks_releasing_nodes(&self, nodes: impl Iterator<Item = usize>) -> BTreeSet<usize> {
+        let tenants = nodes.flat_map(|node| &self.0.node_usage[node].task_allocations).map(|(index, _)| *index);
+        tenants.filter(|index| self.0.admitted_tasks[*index].is_releasing_resources()).collect()
     }
 
-    fn find(&self, bid: &Bid, is_proposed: bool) -> Finding<'a> {
+    fn diagnose_wait(&self, bid: &Candidate, is_proposed: bool) -> WaitDiagnosis<'a> {
         let scheduler = self.0.scheduler;
-        if let Some(cause) = obstacle(&scheduler.fleet, &scheduler.rules, bid.ask) {
-            return Finding::of(Wait::Change, cause.message);
+        if let Some(cause) = find_unschedulable_cause(&scheduler.node_index, &scheduler.vc_policies, bid.request) {
+            return WaitDiagnosis::new(Wait::Change, cause.message);
         }
-        let is_restored = || self.0.decisions.contains(&Decision::Restore(bid.task));
-        match self.0.judge(bid) {
-            Verdict::Wait => self.shortage(bid),
+        let is_restored = || self.0.decisions.contains(&SchedulingDecision::ReturnToQueue(bid.task));
+        match self.0.evaluate_candidate(bid) {
+            CandidateVerdict::Wait => self.explain_shortage(bid),
             _ if !is_proposed && !is_restored() => {
-                Finding::of(Wait::Turn, "There is room for it, but too many tasks ahead of it cannot start.")
+                WaitDiagnosis::new(Wait::Turn, "There is room for it, but too many tasks ahead of it cannot start.")
             }
-            Verdict::Start(_) => Finding::of(Wait::Nothing, "It would start now."),
-            Verdict::Await(spot) => {
-                let holders = self.leaving(spot.nodes.into_iter());
-                let summary = format!("It would start once {} stopped.", have(holders.len()));
-                Finding { holders, ..Finding::of(Wait::StoppingTasks, summary) }
+            CandidateVerdict::Start(_) => WaitDiagnosis::new(Wait::Nothing, "It would start now."),
+            CandidateVerdict::AwaitRelease(spot) => {
+                let holders = self.tasks_releasing_nodes(spot.nodes.into_iter());
+                let summary = format!("It would start once {} stopped.", tasks_have_phrase(holders.len()));
+                WaitDiagnosis { blocking_tasks: holders, ..WaitDiagnosis::new(Wait::StoppingTasks, summary) }
             }
-            Verdict::Evict(_, victims) => {
-                let summary =
-                    format!("It would evict {}, and then start.", counted(victims.len() as u64, "preemptible task"));
-                Finding { holders: victims.into_iter().collect(), ..Finding::of(Wait::StoppingTasks, summary) }
+            CandidateVerdict::Preempt(_, victims) => {
+                let summary = format!(
+                    "It would evict {}, and then start.",
+                    format_count(victims.len() as u64, "preemptible task")
+                );
+                WaitDiagnosis {
+                    blocking_tasks: victims.into_iter().collect(),
+                    ..WaitDiagnosis::new(Wait::StoppingTasks, summary)
+                }
             }
         }
     }
 
     /// The tasks that wait in its virtual cluster's lanes and go before it, line by line.
-    fn ahead<'s>(
+    fn queued_tasks_ahead<'s>(
         &'s self,
-        bid: &'s Bid,
-    ) -> impl Iterator<Item = (&'a super::queue::Line, impl Iterator<Item = Slot> + use<'a>)> {
+        bid: &'s Candidate,
+    ) -> impl Iterator<Item = (&'a super::queue::EquivalenceClass, impl Iterator<Item = QueueKey> + use<'a>)> {
         let (round, queue) = (self.0, &self.0.scheduler.queue);
-        let lanes = queue.lanes.iter().filter(|(key, _)| key.vc == bid.ask.demand.vc);
+        let lanes = queue.subqueues.iter().filter(|(key, _)| key.vc == bid.request.demand.vc);
         lanes.flat_map(move |(key, owners)| {
             owners.iter().flat_map(move |(owner, heads)| {
-                let (used, order, preemptible) = (round.used(bid.team, owner), bid.order(), key.preemptible);
+                let (used, order, preemptible) =
+                    (round.owner_fair_share_usage(bid.vc_index, owner), bid.fair_share_key(), key.preemptible);
                 heads.values().map(move |line| {
-                    let slots = queue.lines[*line].tasks.keys().copied();
+                    let slots = queue.classes[*line].tasks.keys().copied();
                     (
-                        &queue.lines[*line],
-                        slots.take_while(move |slot| super::round::order(preemptible, *slot, used) < order),
+                        &queue.classes[*line],
+                        slots.take_while(move |slot| super::round::fair_share_key(preemptible, *slot, used) < order),
                     )
                 })
             })
         })
     }
 
-    fn position(&self, bid: &Bid) -> (i64, i64) {
-        let (ahead, all) =
-            self.ahead(bid).fold((0, 0), |(ahead, all), (line, slots)| (ahead + slots.count(), all + line.tasks.len()));
+    fn queue_position_and_length(&self, bid: &Candidate) -> (i64, i64) {
+        let (ahead, all) = self
+            .queued_tasks_ahead(bid)
+            .fold((0, 0), |(ahead, all), (line, slots)| (ahead + slots.count(), all + line.tasks.len()));
         // Those that start in this round are still in their lines.
-        let team = self.0.teams[bid.team].tenants.iter().map(|index| &self.0.tenants[*index]);
-        let started = team.filter(|it| it.stage == Stage::Fresh).filter_map(|it| self.0.scheduler.queue.find(it.task));
-        let started = Vec::from_iter(started.map(|(line, slot)| self.0.bid_in(line, slot).order() < bid.order()));
-        let is_counted = self.0.scheduler.queue.find(bid.task).is_some();
+        let team = self.0.vc_usage[bid.vc_index].admitted_tasks.iter().map(|index| &self.0.admitted_tasks[*index]);
+        let started = team
+            .filter(|it| it.stage == AdmissionStage::JustAdmitted)
+            .filter_map(|it| self.0.scheduler.queue.find_task(it.task));
+        let started = Vec::from_iter(
+            started.map(|(line, slot)| self.0.candidate_in_class(line, slot).fair_share_key() < bid.fair_share_key()),
+        );
+        let is_counted = self.0.scheduler.queue.find_task(bid.task).is_some();
         let position = ahead + 1 - started.iter().filter(|is_ahead| **is_ahead).count();
         (position as i64, (all + usize::from(!is_counted) - started.len()) as i64)
     }
 
-    fn blockers(&self, finding: &Finding) -> Vec<(TaskHead, Blocker)> {
-        let describe = |task: TaskId, ask: &super::Ask, team: usize| {
+    fn describe_blockers(&self, finding: &WaitDiagnosis) -> Vec<(TaskIdentity, Blocker)> {
+        let describe = |task: TaskId, ask: &super::SchedulingRequest, team: usize| {
             let blocker = Blocker {
                 task_id: task.to_string(),
                 owner: ask.owner.clone(),
-                virtual_cluster: self.0.teams[team].name().to_owned(),
-                gpus: ask.demand.need.gpus as i64,
-                preemptible: ask.demand.preemptible,
+                virtual_cluster: self.0.vc_usage[team].name().to_owned(),
+                gpus: ask.demand.requested.gpus as i64,
+                preemptible: ask.demand.is_preemptible,
                 queued: true,
                 ..Blocker::default()
             };
-            (TaskHead { id: task, kind: ask.kind, owner: ask.owner.clone(), vc: ask.demand.vc }, blocker)
+            (TaskIdentity { id: task, kind: ask.kind, owner: ask.owner.clone(), vc: ask.demand.vc }, blocker)
         };
-        let mut holders = Vec::from_iter(finding.holders.iter().map(|index| &self.0.tenants[*index]));
-        holders.sort_by_key(|it| (it.end.is_none(), it.end, Reverse(it.need.gpus()), it.slot.place));
-        let holder = |it: &Tenant| {
-            let ((head, blocker), stopping) = (describe(it.task, it.ask, it.team), it.stage == Stage::Stopping);
-            let latest_end_time = it.end.filter(|_| !stopping).map(|end| time::to_proto(timestamp(end)));
-            (head, Blocker { queued: it.stage == Stage::Coming, stopping, latest_end_time, ..blocker })
+        let mut holders = Vec::from_iter(finding.blocking_tasks.iter().map(|index| &self.0.admitted_tasks[*index]));
+        holders.sort_by_key(|it| {
+            (it.latest_end.is_none(), it.latest_end, Reverse(it.resources.gpus()), it.queue_key.submission_order)
+        });
+        let holder = |it: &AdmittedTask| {
+            let ((head, blocker), stopping) =
+                (describe(it.task, it.request, it.vc_index), it.stage == AdmissionStage::Stopping);
+            let latest_end_time =
+                it.latest_end.filter(|_| !stopping).map(|end| time::to_proto(millis_to_timestamp(end)));
+            (
+                head,
+                Blocker { queued: it.stage == AdmissionStage::AwaitingResources, stopping, latest_end_time, ..blocker },
+            )
         };
-        let keepers = finding.keepers.iter().map(|hold| describe(hold.bid.task, hold.bid.ask, hold.bid.team));
+        let keepers = finding
+            .blocking_reservations
+            .iter()
+            .map(|hold| describe(hold.candidate.task, hold.candidate.request, hold.candidate.vc_index));
         keepers.chain(holders.into_iter().map(holder)).collect()
     }
 }
 
-fn have(tasks: usize) -> String {
-    format!("{} {}", counted(tasks as u64, "task"), if tasks == 1 { "has" } else { "have" })
+fn tasks_have_phrase(tasks: usize) -> String {
+    format!("{} {}", format_count(tasks as u64, "task"), if tasks == 1 { "has" } else { "have" })
 }

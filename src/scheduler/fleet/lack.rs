@@ -2,74 +2,93 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use super::{Choice, Fleet};
+use super::{GpuTypeChoice, NodeIndex};
 use crate::{
     domain::{
-        amount::{Amount, Resource, counted},
-        node::Refusal,
-        shape::Shape,
+        amount::{ResourceAmount, ResourceDimension, format_count},
+        node::NodeRejection,
+        shape::TaskShape,
     },
-    scheduler::room::Room,
+    scheduler::room::Resources,
 };
 
 /// Of the first group of a task that finds no room.
 #[derive(Clone)]
-pub struct Lack {
+pub struct NodeShortfall {
     /// What each of the group needs, and all of it.
-    pub each: Amount,
-    pub all: Amount,
+    pub need_per_replica: ResourceAmount,
+    pub total_need: ResourceAmount,
     /// Of the node that comes closest, and of all that it may use.
-    pub best: Amount,
-    pub total: Amount,
+    pub free_on_best_node: ResourceAmount,
+    pub total_free: ResourceAmount,
     /// How many of the group would fit.
-    pub fitting: u64,
+    pub fitting_replicas: u64,
     /// Those that it may use, and that are large enough. The closest come first.
-    pub nodes: Vec<usize>,
+    pub large_enough_nodes: Vec<usize>,
     /// How many it may use.
-    pub usable: usize,
+    pub eligible_node_count: usize,
     /// Empty if any will do.
     pub gpu_type: String,
-    pub is_one_of_several: bool,
-    pub refusals: BTreeMap<Refusal, u64>,
+    pub has_several_replicas: bool,
+    pub excluded_node_counts: BTreeMap<NodeRejection, u64>,
 }
 
-impl Fleet {
+impl NodeIndex {
     /// `None` if it fits.
-    pub fn lack(&self, shape: &Shape, choice: Choice, room: impl Fn(usize) -> Room) -> Option<Lack> {
-        let misfit = self.fit(shape, choice, &self.all, &room).err()?;
-        let (group, sites) = (misfit.group, self.sites(shape, misfit.group, choice));
-        let room = |node: usize| (room(node) - misfit.taken.get(&node).copied().unwrap_or_default()).amount();
-        let mut nodes = Vec::from_iter(self.all.iter().copied().filter(|node| sites.appeal(*node).is_some()));
+    pub fn find_shortfall(
+        &self,
+        shape: &TaskShape,
+        choice: GpuTypeChoice,
+        room: impl Fn(usize) -> Resources,
+    ) -> Option<NodeShortfall> {
+        let misfit = self.place_gang(shape, choice, &self.all_nodes, &room).err()?;
+        let (group, sites) = (misfit.unplaced_group, self.eligible_nodes(shape, misfit.unplaced_group, choice));
+        let room = |node: usize| {
+            (room(node) - misfit.taken_by_earlier_groups.get(&node).copied().unwrap_or_default()).to_amount()
+        };
+        let mut nodes = Vec::from_iter(self.all_nodes.iter().copied().filter(|node| sites.score(*node).is_some()));
         nodes.sort_by_cached_key(|node| {
             Reverse(
-                group.need.lacks(room(*node)).map_or((usize::MAX, 0), |short| (short as usize, room(*node).of(short))),
+                group
+                    .requested
+                    .first_lacking_resource(room(*node))
+                    .map_or((usize::MAX, 0), |short| (short as usize, room(*node).get(short))),
             )
         });
-        let (count, refusals) = (group.ranks.len(), sites.liking.refusals.clone());
-        Some(Lack {
-            each: group.need,
-            all: group.need.times(count as u64).unwrap_or(Amount::UNLIMITED),
-            best: nodes.first().map(|node| room(*node)).unwrap_or_default(),
-            total: nodes.iter().map(|node| room(*node)).fold(Amount::default(), Amount::saturating_add),
-            fitting: nodes.iter().map(|node| Room::from(room(*node)).times(group.need.into(), count) as u64).sum(),
-            usable: nodes.len(),
-            nodes: nodes.into_iter().filter(|node| self.offers[*node].covers(group.need.into())).collect(),
-            gpu_type: if shape.is_typed(group) { choice.gpu_type.to_owned() } else { String::new() },
-            is_one_of_several: shape.need.replicas > 1,
-            refusals,
+        let (count, refusals) = (group.ranks.len(), sites.scores.excluded_node_counts.clone());
+        Some(NodeShortfall {
+            need_per_replica: group.requested,
+            total_need: group.requested.checked_mul(count as u64).unwrap_or(ResourceAmount::UNLIMITED),
+            free_on_best_node: nodes.first().map(|node| room(*node)).unwrap_or_default(),
+            total_free: nodes
+                .iter()
+                .map(|node| room(*node))
+                .fold(ResourceAmount::default(), ResourceAmount::saturating_add),
+            fitting_replicas: nodes
+                .iter()
+                .map(|node| Resources::from(room(*node)).count_fitting(group.requested.into(), count) as u64)
+                .sum(),
+            eligible_node_count: nodes.len(),
+            large_enough_nodes: nodes
+                .into_iter()
+                .filter(|node| self.allocatable[*node].covers(group.requested.into()))
+                .collect(),
+            gpu_type: if shape.is_bound_to_gpu_type(group) { choice.gpu_type.to_owned() } else { String::new() },
+            has_several_replicas: shape.requested.replicas > 1,
+            excluded_node_counts: refusals,
         })
     }
 }
 
-impl Lack {
+impl NodeShortfall {
     /// Larger is closer to fitting.
-    pub fn closeness(&self) -> impl Ord + use<> {
-        (self.fitting, self.best.gpus, self.total.gpus, self.usable)
+    pub fn closeness_to_fitting(&self) -> impl Ord + use<> {
+        (self.fitting_replicas, self.free_on_best_node.gpus, self.total_free.gpus, self.eligible_node_count)
     }
 
     /// With its verb.
-    pub fn who(&self, all: bool) -> &'static str {
-        match (self.is_one_of_several, all) {
+    pub fn needs_phrase(&self, all: bool) -> &'static str {
+        match (self.has_several_replicas, all) {
             (false, _) => "it needs",
             (true, false) => "one of its replicas needs",
             (true, true) => "its replicas need",
@@ -77,8 +96,8 @@ impl Lack {
     }
 
     /// What follows "node" or "nodes", where `short` is what they lack.
-    pub fn which(&self, short: Resource) -> String {
-        match (&self.gpu_type[..], short != Resource::Gpus && self.each.gpus > 0) {
+    pub fn node_qualifier(&self, short: ResourceDimension) -> String {
+        match (&self.gpu_type[..], short != ResourceDimension::Gpus && self.need_per_replica.gpus > 0) {
             ("", false) => String::new(),
             ("", true) => " with enough GPUs".into(),
             (gpu_type, false) => format!(" with GPU type {gpu_type}"),
@@ -87,36 +106,49 @@ impl Lack {
     }
 
     /// The nodes that it may not use, as a clause in brackets.
-    pub fn refused(&self) -> String {
-        let clause = |(refusal, count): (&Refusal, &u64)| {
+    pub fn excluded_nodes_clause(&self) -> String {
+        let clause = |(refusal, count): (&NodeRejection, &u64)| {
             let why = match refusal {
-                Refusal::NotReady => "not ready",
-                Refusal::Cordoned => "cordoned",
-                Refusal::NotSelected => "outside its selector or affinity",
-                Refusal::Tainted => "with a taint that it does not tolerate",
+                NodeRejection::NotReady => "not ready",
+                NodeRejection::Cordoned => "cordoned",
+                NodeRejection::NotSelected => "outside its selector or affinity",
+                NodeRejection::UntoleratedTaint => "with a taint that it does not tolerate",
             };
-            format!("{} {why}", counted(*count, "node"))
+            format!("{} {why}", format_count(*count, "node"))
         };
-        let clauses = Vec::from_iter(self.refusals.iter().map(clause));
+        let clauses = Vec::from_iter(self.excluded_node_counts.iter().map(clause));
         if clauses.is_empty() { String::new() } else { format!(" (left out: {})", clauses.join(", ")) }
     }
 
     /// For a lack on empty nodes.
-    pub fn excess(&self) -> String {
-        let plain = self.which(Resource::Gpus);
-        let excess = match (self.each.lacks(self.best), self.all.shortfall(self.total)) {
-            _ if self.usable == 0 => format!("no node{plain} can take it"),
+    pub fn exceeds_capacity_message(&self) -> String {
+        let plain = self.node_qualifier(ResourceDimension::Gpus);
+        let excess = match (
+            self.need_per_replica.first_lacking_resource(self.free_on_best_node),
+            self.total_need.describe_shortfall(self.total_free),
+        ) {
+            _ if self.eligible_node_count == 0 => format!("no node{plain} can take it"),
             (Some(short), _) => {
-                let (need, have) = (short.words(self.each.of(short)), short.words(self.best.of(short)));
-                format!("{} {need}, and the largest node{} has {have}", self.who(false), self.which(short))
+                let (need, have) = (
+                    short.format_with_unit(self.need_per_replica.get(short)),
+                    short.format_with_unit(self.free_on_best_node.get(short)),
+                );
+                format!(
+                    "{} {need}, and the largest node{} has {have}",
+                    self.needs_phrase(false),
+                    self.node_qualifier(short)
+                )
             }
             (None, Some((need, have))) => {
-                format!("{} {need}, and all nodes{plain} together have {have}", self.who(true))
+                format!("{} {need}, and all nodes{plain} together have {have}", self.needs_phrase(true))
             }
             (None, None) => {
-                format!("the nodes{plain} have room for {} of {} replicas", self.fitting, self.all.replicas)
+                format!(
+                    "the nodes{plain} have room for {} of {} replicas",
+                    self.fitting_replicas, self.total_need.replicas
+                )
             }
         };
-        excess + &self.refused()
+        excess + &self.excluded_nodes_clause()
     }
 }

@@ -1,126 +1,164 @@
 //! Whether one waiting task can start, as things stand in a round.
 
-use super::{Bid, Round};
+use super::{Candidate, SchedulingCycle};
 use crate::scheduler::{
-    fleet::{Choice, Spot},
-    room::Room,
+    fleet::{GangPlacement, GpuTypeChoice},
+    room::Resources,
 };
 
-pub enum Verdict<'a> {
-    Start(Spot<'a>),
+pub enum CandidateVerdict<'a> {
+    Start(GangPlacement<'a>),
     /// There, once tasks that leave anyway have gone.
-    Await(Spot<'a>),
+    AwaitRelease(GangPlacement<'a>),
     /// There, once these tenants have gone.
-    Evict(Spot<'a>, Vec<usize>),
+    Preempt(GangPlacement<'a>, Vec<usize>),
     Wait,
 }
 
 /// Which room on a node counts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum View {
-    Now,
-    Soon,
+pub enum CapacityView {
+    FreeNow,
+    FreeSoon,
     /// If all were evicted that could be.
-    Evicted,
+    AfterPreemption,
     /// If those were that other virtual clusters run past their quotas.
-    Reclaimed,
+    AfterReclaim,
     /// If all of our tasks had ended. Other people's pods may stay for ever.
-    Ever,
+    AfterAllTasksEnd,
     /// And if those with a hold had then started.
     Unreserved,
 }
 
 /// A shape, a GPU type, a view or else the hunt for borrowers, and the holds that bind.
-pub type Search = (u128, Option<usize>, Option<View>, u64);
+pub type PlacementSearchKey = (u128, Option<usize>, Option<CapacityView>, u64);
 
-impl<'a> Round<'a> {
-    pub fn choices<'b>(&self, bid: &Bid<'b>) -> Vec<Choice<'b>>
+impl<'a> SchedulingCycle<'a> {
+    pub fn gpu_choices<'b>(&self, bid: &Candidate<'b>) -> Vec<GpuTypeChoice<'b>>
     where
         'a: 'b,
     {
-        self.teams[bid.team].quota().map(|quota| self.fleet.choices(bid.ask, quota)).unwrap_or_default()
+        self.vc_usage[bid.vc_index]
+            .active_quota()
+            .map(|quota| self.node_index.gpu_choices(bid.request, quota))
+            .unwrap_or_default()
     }
 
     /// By the quota or the cap, and by the holds on it.
-    pub fn is_allowed(&self, bid: &Bid, choice: Choice) -> bool {
-        self.teams[bid.team].left(bid.ask, choice.gpu_type).covers(bid.need())
-            && self.keeper_of_quota(bid, choice).is_none()
+    pub fn is_allowed_by_quota(&self, bid: &Candidate, choice: GpuTypeChoice) -> bool {
+        self.vc_usage[bid.vc_index].remaining_quota(bid.request, choice.gpu_type).covers(bid.resources())
+            && self.blocking_quota_reservation(bid, choice).is_none()
     }
 
     /// Remembers a failure for the round, in which room only shrinks until something is evicted.
-    pub(super) fn remembering<T>(&self, search: Search, find: impl FnOnce() -> Option<T>) -> Option<T> {
-        if self.failures.borrow().contains(&search) {
+    pub(super) fn search_unless_failed<T>(
+        &self,
+        search: PlacementSearchKey,
+        find: impl FnOnce() -> Option<T>,
+    ) -> Option<T> {
+        if self.failed_searches.borrow().contains(&search) {
             return None;
         }
         let found = find();
-        self.failures.borrow_mut().extend(found.is_none().then_some(search));
+        self.failed_searches.borrow_mut().extend(found.is_none().then_some(search));
         found
     }
 
-    fn room(&self, node: usize, view: View) -> Room {
-        let site = &self.sites[node];
+    fn available_on_node(&self, node: usize, view: CapacityView) -> Resources {
+        let site = &self.node_usage[node];
         match view {
-            View::Now => site.usable(),
-            View::Soon => site.soon(),
-            View::Evicted => site.soon() + site.evictable,
-            View::Reclaimed => site.soon() + self.borrowed()[node],
-            View::Ever => site.ours,
-            View::Unreserved => site.ours - site.reserved,
+            CapacityView::FreeNow => site.usable_now(),
+            CapacityView::FreeSoon => site.free_soon(),
+            CapacityView::AfterPreemption => site.free_soon() + site.preemptible_now,
+            CapacityView::AfterReclaim => site.free_soon() + self.reclaimable_by_node()[node],
+            CapacityView::AfterAllTasksEnd => site.schedulable,
+            CapacityView::Unreserved => site.schedulable - site.reserved,
         }
     }
 
     /// Whatever the holds are.
-    pub fn has_room(&self, bid: &Bid, choice: Choice, view: View) -> bool {
+    pub fn fits_ignoring_reservations(&self, bid: &Candidate, choice: GpuTypeChoice, view: CapacityView) -> bool {
         let has_room = || {
-            self.fleet
-                .has_room(&bid.ask.shape, choice, self.nodes_with_gpus(view), |node| self.room(node, view))
+            self.node_index
+                .gang_fits(&bid.request.shape, choice, self.nodes_with_gpus(view), |node| {
+                    self.available_on_node(node, view)
+                })
                 .then_some(())
         };
-        self.remembering((bid.ask.shape.id, choice.kind, Some(view), 0), has_room).is_some()
+        self.search_unless_failed((bid.request.shape.id, choice.type_index, Some(view), 0), has_room).is_some()
     }
 
-    fn nodes_with_gpus(&self, view: View) -> &[usize] {
-        if matches!(view, View::Now | View::Soon) { &self.open } else { &self.fleet.all }
+    fn nodes_with_gpus(&self, view: CapacityView) -> &[usize] {
+        if matches!(view, CapacityView::FreeNow | CapacityView::FreeSoon) {
+            &self.nodes_with_free_gpus
+        } else {
+            &self.node_index.all_nodes
+        }
     }
 
     /// `binding` is from `binding`.
-    pub fn find<'b>(&self, bid: &Bid, choice: Choice<'b>, view: View, binding: u64) -> Option<Spot<'b>> {
-        let (shape, room) = (&bid.ask.shape, |node| self.room(node, view).min(self.spare(node, binding)));
-        self.remembering((shape.id, choice.kind, Some(view), binding), || {
-            self.fleet.fit(shape, choice, self.nodes_with_gpus(view), room).ok()
+    pub fn find_gang_placement<'b>(
+        &self,
+        bid: &Candidate,
+        choice: GpuTypeChoice<'b>,
+        view: CapacityView,
+        binding: u64,
+    ) -> Option<GangPlacement<'b>> {
+        let (shape, room) = (&bid.request.shape, |node| {
+            self.available_on_node(node, view).min(self.node_backfill_limit(node, binding))
+        });
+        self.search_unless_failed((shape.id, choice.type_index, Some(view), binding), || {
+            self.node_index.place_gang(shape, choice, self.nodes_with_gpus(view), room).ok()
         })
     }
 
-    pub fn judge<'b>(&self, bid: &Bid<'b>) -> Verdict<'b>
+    pub fn evaluate_candidate<'b>(&self, bid: &Candidate<'b>) -> CandidateVerdict<'b>
     where
         'a: 'b,
     {
-        let (team, need) = (&self.teams[bid.team], bid.need());
-        let mut choices = self.choices(bid);
+        let (team, need) = (&self.vc_usage[bid.vc_index], bid.resources());
+        let mut choices = self.gpu_choices(bid);
         // Under its cap, a preemptible task may make room by evicting others.
         let could_have = |gpu_type| {
-            if bid.ask.demand.preemptible { team.limit(bid.ask, gpu_type) } else { team.left(bid.ask, gpu_type) }
+            if bid.request.demand.is_preemptible {
+                team.quota_limit(bid.request, gpu_type)
+            } else {
+                team.remaining_quota(bid.request, gpu_type)
+            }
         };
-        choices
-            .retain(|choice| could_have(choice.gpu_type).covers(need) && self.keeper_of_quota(bid, *choice).is_none());
+        choices.retain(|choice| {
+            could_have(choice.gpu_type).covers(need) && self.blocking_quota_reservation(bid, *choice).is_none()
+        });
         if choices.is_empty() {
-            return Verdict::Wait;
+            return CandidateVerdict::Wait;
         }
-        let (binding, shape) = (self.binding(bid), &bid.ask.shape);
-        let find_within = |view, left: &dyn Fn(&str) -> Room| {
+        let (binding, shape) = (self.blocking_reservations(bid), &bid.request.shape);
+        let find_within = |view, left: &dyn Fn(&str) -> Resources| {
             let allowed = choices.iter().filter(|choice| left(choice.gpu_type).covers(need));
-            let spots = Vec::from_iter(allowed.filter_map(|choice| self.find(bid, *choice, view, binding)));
-            let is_whole = |(node, _): &&(usize, Room)| self.fleet.is_whole(*node, self.sites[*node].usable());
-            spots.into_iter().min_by_key(|spot| spot.berths(shape).iter().filter(is_whole).count())
+            let spots =
+                Vec::from_iter(allowed.filter_map(|choice| self.find_gang_placement(bid, *choice, view, binding)));
+            let is_whole = |(node, _): &&(usize, Resources)| {
+                self.node_index.has_all_gpus_free(*node, self.node_usage[*node].usable_now())
+            };
+            spots.into_iter().min_by_key(|spot| spot.allocations(shape).iter().filter(is_whole).count())
         };
-        if let Some(spot) = find_within(View::Now, &|gpu_type| team.left(bid.ask, gpu_type)) {
-            return Verdict::Start(spot);
+        if let Some(spot) = find_within(CapacityView::FreeNow, &|gpu_type| team.remaining_quota(bid.request, gpu_type))
+        {
+            return CandidateVerdict::Start(spot);
         }
-        if let Some(spot) = find_within(View::Soon, &|gpu_type| team.left_soon(bid.ask, gpu_type)) {
+        if let Some(spot) =
+            find_within(CapacityView::FreeSoon, &|gpu_type| team.remaining_quota_soon(bid.request, gpu_type))
+        {
             // A borrower is promised nothing.
-            return if bid.ask.demand.preemptible { Verdict::Wait } else { Verdict::Await(spot) };
+            return if bid.request.demand.is_preemptible {
+                CandidateVerdict::Wait
+            } else {
+                CandidateVerdict::AwaitRelease(spot)
+            };
         }
-        let plans = choices.iter().filter_map(|choice| self.plan_eviction(bid, *choice, binding));
-        plans.min_by_key(|plan| plan.cost).map_or(Verdict::Wait, |plan| Verdict::Evict(plan.spot, plan.victims))
+        let plans = choices.iter().filter_map(|choice| self.plan_preemption(bid, *choice, binding));
+        plans
+            .min_by_key(|plan| plan.cost)
+            .map_or(CandidateVerdict::Wait, |plan| CandidateVerdict::Preempt(plan.placement, plan.victims))
     }
 }

@@ -5,115 +5,141 @@ use std::{hash::BuildHasher, sync::Arc};
 
 use foldhash::{HashSet, quality::FixedState};
 
-use super::{Bid, Round, View, order::Turn};
+use super::{Candidate, CapacityView, SchedulingCycle, order::VcTurnKey};
 use crate::{
     domain::id::TaskId,
-    scheduler::{Ask, Millis, fleet::Choice, queue::Slot},
+    scheduler::{Millis, SchedulingRequest, fleet::GpuTypeChoice, queue::QueueKey},
 };
 
 /// Up to so many virtual clusters, every round looks at all.
-const FEW: usize = 16;
+const MAX_VCS_WITHOUT_SCAN_CACHE: usize = 16;
 
 /// A task that had its quota, and lacked nodes of one type.
-pub struct Want {
+pub struct BlockedRequest {
     /// A hash of all that decides it, in a team that has no hold.
-    key: u64,
-    kind: Option<usize>,
-    ask: Arc<Ask>,
-    slot: Slot,
+    feasibility_hash: u64,
+    gpu_type_index: Option<usize>,
+    request: Arc<SchedulingRequest>,
+    queue_key: QueueKey,
     /// The latest of those up to it: it is reached only after them.
-    pub turn: Turn,
+    pub turn_key: VcTurnKey,
     /// If it would take a hold on nodes: whether a firm one.
-    reserves: Option<bool>,
+    reservation_firmness: Option<bool>,
     /// Whether it could take back its quota from borrowers.
-    reclaims: bool,
+    may_reclaim: bool,
 }
 
-impl Want {
+impl BlockedRequest {
     pub fn new(
-        ask: &Arc<Ask>,
-        slot: Slot,
-        turn: Turn,
+        ask: &Arc<SchedulingRequest>,
+        slot: QueueKey,
+        turn: VcTurnKey,
         kind: Option<usize>,
         reserves: Option<bool>,
         reclaims: bool,
     ) -> Self {
-        let key = FixedState::default().hash_one((ask.shape.id, ask.run_time, kind, reserves, reclaims));
-        Self { key, kind, ask: ask.clone(), slot, turn, reserves, reclaims }
+        let key = FixedState::default().hash_one((ask.shape.id, ask.max_run_time, kind, reserves, reclaims));
+        Self {
+            feasibility_hash: key,
+            gpu_type_index: kind,
+            request: ask.clone(),
+            queue_key: slot,
+            turn_key: turn,
+            reservation_firmness: reserves,
+            may_reclaim: reclaims,
+        }
     }
 }
 
-pub struct Look {
+pub struct QueueScanResult {
     /// In the order of their turns.
-    pub wants: Vec<Want>,
+    pub blocked_requests: Vec<BlockedRequest>,
     /// When time alone changes what it may do.
-    pub until: Millis,
+    pub valid_until: Millis,
 }
 
 /// By team, for its other tasks and for its preemptible ones.
 #[derive(Default)]
-pub struct Looks {
-    kept: Vec<[Option<Look>; 2]>,
-    next_to_renew: usize,
+pub struct QueueScanCache {
+    results_by_vc: Vec<[Option<QueueScanResult>; 2]>,
+    next_vc_to_rescan: usize,
 }
 
-impl Looks {
+impl QueueScanCache {
     pub fn new(teams: usize) -> Self {
-        let kept = std::iter::repeat_with(Default::default).take(if teams > FEW + 1 { teams } else { 0 });
-        Self { kept: kept.collect(), next_to_renew: 0 }
+        let kept = std::iter::repeat_with(Default::default).take(if teams > MAX_VCS_WITHOUT_SCAN_CACHE + 1 {
+            teams
+        } else {
+            0
+        });
+        Self { results_by_vc: kept.collect(), next_vc_to_rescan: 0 }
     }
 
-    pub fn get(&self, team: usize, preemptible: bool, now: Millis) -> Option<&Look> {
-        self.kept.get(team)?[usize::from(preemptible)].as_ref().filter(|look| now < look.until)
+    pub fn get(&self, team: usize, preemptible: bool, now: Millis) -> Option<&QueueScanResult> {
+        self.results_by_vc.get(team)?[usize::from(preemptible)].as_ref().filter(|look| now < look.valid_until)
     }
 
-    pub fn forget(&mut self, team: usize) {
-        self.kept.get_mut(team).into_iter().for_each(|looks| *looks = Default::default());
+    pub fn invalidate_vc(&mut self, team: usize) {
+        self.results_by_vc.get_mut(team).into_iter().for_each(|looks| *looks = Default::default());
     }
 
-    pub fn forget_all(&mut self) {
-        *self = Self::new(self.kept.len());
+    pub fn invalidate_all(&mut self) {
+        *self = Self::new(self.results_by_vc.len());
     }
 
     /// One team is forgotten each time, since its owners' recent use and its neighbours on the nodes drift.
-    pub fn keep(&mut self, found: Vec<(usize, bool, Option<Look>)>) {
+    pub fn store_results(&mut self, found: Vec<(usize, bool, Option<QueueScanResult>)>) {
         for (team, preemptible, look) in found {
-            if let Some(looks) = self.kept.get_mut(team) {
+            if let Some(looks) = self.results_by_vc.get_mut(team) {
                 looks[usize::from(preemptible)] = look;
             }
         }
-        self.next_to_renew = (self.next_to_renew + 1) % self.kept.len().max(1);
-        self.forget(self.next_to_renew);
+        self.next_vc_to_rescan = (self.next_vc_to_rescan + 1) % self.results_by_vc.len().max(1);
+        self.invalidate_vc(self.next_vc_to_rescan);
     }
 }
 
 /// The keys of wants that cannot be met. Room only shrinks in a round.
-pub type Hopeless = HashSet<u64>;
+pub type InfeasibleRequestHashes = HashSet<u64>;
 
-impl Round<'_> {
+impl SchedulingCycle<'_> {
     /// That of the first want that could be met as things stand.
-    pub(super) fn next_turn(
+    pub(super) fn first_feasible_turn(
         &self,
-        look: &Look,
+        look: &QueueScanResult,
         team: usize,
         preemptible: bool,
-        hopeless: &mut Hopeless,
-    ) -> Option<Turn> {
-        let mut is_hopeful = |want: &Want| {
-            !hopeless.contains(&want.key) && (self.could_meet(want, team, preemptible) || !hopeless.insert(want.key))
+        hopeless: &mut InfeasibleRequestHashes,
+    ) -> Option<VcTurnKey> {
+        let mut is_hopeful = |want: &BlockedRequest| {
+            !hopeless.contains(&want.feasibility_hash)
+                && (self.could_unblock(want, team, preemptible) || !hopeless.insert(want.feasibility_hash))
         };
-        look.wants.iter().find(|want| is_hopeful(want)).map(|want| want.turn)
+        look.blocked_requests.iter().find(|want| is_hopeful(want)).map(|want| want.turn_key)
     }
 
-    fn could_meet(&self, want: &Want, team: usize, preemptible: bool) -> bool {
-        let choice = Choice { gpu_type: "", kind: want.kind };
-        let bid = Bid { task: TaskId::default(), ask: &want.ask, team, slot: want.slot, submitted: 0, used: 0 };
-        let has =
-            |view| self.has_room(&bid, choice, view) && self.find(&bid, choice, view, self.binding(&bid)).is_some();
-        has(if preemptible { View::Now } else { View::Evicted })
-            || (want.reclaims && !has(View::Soon) && has(View::Reclaimed) && !self.has_failed_to_reclaim(&bid, choice))
-            || want.reserves.is_some_and(|is_firm| {
-                self.has_slot(preemptible, is_firm, want.kind) && self.has_room(&bid, choice, View::Unreserved)
+    fn could_unblock(&self, want: &BlockedRequest, team: usize, preemptible: bool) -> bool {
+        let choice = GpuTypeChoice { gpu_type: "", type_index: want.gpu_type_index };
+        let bid = Candidate {
+            task: TaskId::default(),
+            request: &want.request,
+            vc_index: team,
+            queue_key: want.queue_key,
+            submitted_at: 0,
+            fair_share_usage: 0,
+        };
+        let has = |view| {
+            self.fits_ignoring_reservations(&bid, choice, view)
+                && self.find_gang_placement(&bid, choice, view, self.blocking_reservations(&bid)).is_some()
+        };
+        has(if preemptible { CapacityView::FreeNow } else { CapacityView::AfterPreemption })
+            || (want.may_reclaim
+                && !has(CapacityView::FreeSoon)
+                && has(CapacityView::AfterReclaim)
+                && !self.has_failed_to_reclaim(&bid, choice))
+            || want.reservation_firmness.is_some_and(|is_firm| {
+                self.may_add_reservation(preemptible, is_firm, want.gpu_type_index)
+                    && self.fits_ignoring_reservations(&bid, choice, CapacityView::Unreserved)
             })
     }
 }

@@ -15,280 +15,309 @@ use std::{
 };
 
 use foldhash::HashSet;
-pub use judge::{Verdict, View};
-pub use looks::Looks;
-pub use order::{Bid, order};
-pub use reserve::Hold;
+pub use judge::{CandidateVerdict, CapacityView};
+pub use looks::QueueScanCache;
+pub use order::{Candidate, fair_share_key};
+pub use reserve::Reservation;
 use smallvec::SmallVec;
-pub use team::Team;
+pub use team::VcUsage;
 
 use super::{
-    Ask, Decision, Holder, Mark, Millis, Scheduler,
-    fleet::{Berth, Fleet, Spot},
-    millis,
-    queue::Slot,
-    room::Room,
-    team_of,
+    LastDecision, LiveTaskRecord, Millis, Scheduler, SchedulingDecision, SchedulingRequest, duration_to_millis,
+    fleet::{GangPlacement, NodeAllocation, NodeIndex},
+    queue::QueueKey,
+    room::Resources,
+    vc_index_of,
 };
-use crate::domain::{id::TaskId, node::Node, vc::VcId};
+use crate::domain::{id::TaskId, node::ClusterNode, vc::VcId};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Stage {
+pub enum AdmissionStage {
     /// It waits for those that leave, and what they free is its own.
-    Coming,
+    AwaitingResources,
     /// Admitted in this round.
-    Fresh,
-    Staying,
+    JustAdmitted,
+    Active,
     /// Its `max_run_time` ends so soon that it is waited for, and not evicted.
-    Ending,
+    EndingSoon,
     Stopping,
 }
 
 /// A task that has room on the nodes, or is promised some.
-pub struct Tenant<'a> {
+pub struct AdmittedTask<'a> {
     pub task: TaskId,
-    pub ask: &'a Ask,
-    pub team: usize,
-    pub slot: Slot,
+    pub request: &'a SchedulingRequest,
+    pub vc_index: usize,
+    pub queue_key: QueueKey,
     pub attempt: i32,
     pub preemptible: bool,
     pub gpu_type: &'a str,
-    pub need: Room,
-    pub berths: Cow<'a, [Berth]>,
-    pub stage: Stage,
-    pub admitted: Millis,
-    pub started: Option<Millis>,
+    pub resources: Resources,
+    pub allocations: Cow<'a, [NodeAllocation]>,
+    pub stage: AdmissionStage,
+    pub admitted_at: Millis,
+    pub started_at: Option<Millis>,
     /// When it is to be gone at the latest.
-    pub end: Option<Millis>,
+    pub latest_end: Option<Millis>,
     /// When it has had its minimum run time.
-    pub ripe: Millis,
+    pub evictable_at: Millis,
 }
 
-impl Tenant<'_> {
-    pub fn is_leaving(&self) -> bool {
-        matches!(self.stage, Stage::Ending | Stage::Stopping)
+impl AdmittedTask<'_> {
+    pub fn is_releasing_resources(&self) -> bool {
+        matches!(self.stage, AdmissionStage::EndingSoon | AdmissionStage::Stopping)
     }
 }
 
 #[derive(Default)]
-pub struct Site {
+pub struct NodeUsage {
     /// What other people's pods leave.
-    ours: Room,
-    pub free: Room,
-    leaving: Room,
-    pub promised: Room,
+    schedulable: Resources,
+    pub free: Resources,
+    releasing: Resources,
+    pub promised: Resources,
     /// What tasks hold that could be evicted now.
-    evictable: Room,
+    preemptible_now: Resources,
     /// By all holds together.
-    reserved: Room,
-    pub tenants: SmallVec<[(usize, Room); 4]>,
+    reserved: Resources,
+    pub task_allocations: SmallVec<[(usize, Resources); 4]>,
     /// Its last GPU is not free before this: if all preemptible tasks yield and if none does.
-    cleared: [Millis; 2],
+    all_gpus_free_at: [Millis; 2],
     /// For each hold on it, what those whom that binds may still take.
-    pub holds: Vec<(usize, Room)>,
+    pub backfill_limits: Vec<(usize, Resources)>,
 }
 
-impl Site {
+impl NodeUsage {
     /// Once those have gone that leave, and those have come that wait for them.
-    fn soon(&self) -> Room {
-        self.free + self.leaving - self.promised
+    fn free_soon(&self) -> Resources {
+        self.free + self.releasing - self.promised
     }
 
-    pub fn usable(&self) -> Room {
-        self.free.min(self.soon())
+    pub fn usable_now(&self) -> Resources {
+        self.free.min(self.free_soon())
     }
 }
 
-pub struct Round<'a> {
+pub struct SchedulingCycle<'a> {
     pub scheduler: &'a Scheduler,
-    pub fleet: &'a Fleet,
+    pub node_index: &'a NodeIndex,
     pub now: Millis,
     min_run_time: Millis,
-    pub sites: Vec<Site>,
+    pub node_usage: Vec<NodeUsage>,
     /// At least the nodes that have a GPU free now or soon.
-    open: Vec<usize>,
-    pub tenants: Vec<Tenant<'a>>,
+    nodes_with_free_gpus: Vec<usize>,
+    pub admitted_tasks: Vec<AdmittedTask<'a>>,
     /// By virtual cluster.
-    pub teams: Vec<Team<'a>>,
+    pub vc_usage: Vec<VcUsage<'a>>,
     /// Those on nodes.
-    pub holds: Vec<Hold<'a>>,
+    pub node_reservations: Vec<Reservation<'a>>,
     /// Searches that have failed, so that tasks of one shape cost one.
-    failures: RefCell<HashSet<judge::Search>>,
+    failed_searches: RefCell<HashSet<judge::PlacementSearchKey>>,
     /// By node: what could be evicted now of virtual clusters that are past their quotas.
-    borrowed: OnceCell<Vec<Room>>,
+    reclaimable_cache: OnceCell<Vec<Resources>>,
     /// Some of the teams that have preemptible tasks waiting, and quota unused.
-    contenders: OnceCell<Vec<usize>>,
+    vcs_awaiting_quota: OnceCell<Vec<usize>>,
     /// When the next reservation falls due.
-    next_due: Millis,
+    next_reservation_at: Millis,
     /// For the next round: by team and class, what a look has found.
-    pub looks: Vec<(usize, bool, Option<looks::Look>)>,
-    pub decisions: Vec<Decision>,
+    pub scan_results: Vec<(usize, bool, Option<looks::QueueScanResult>)>,
+    pub decisions: Vec<SchedulingDecision>,
 }
 
-impl<'a> Round<'a> {
-    pub fn play(scheduler: &'a Scheduler) -> Self {
-        let site = |node: &Node| {
-            let ours = Room::from(node.offer) - node.taken.into();
-            Site { ours, free: ours, ..Site::default() }
+impl<'a> SchedulingCycle<'a> {
+    pub fn run(scheduler: &'a Scheduler) -> Self {
+        let site = |node: &ClusterNode| {
+            let ours = Resources::from(node.allocatable) - node.used_by_other_pods.into();
+            NodeUsage { schedulable: ours, free: ours, ..NodeUsage::default() }
         };
         let mut round = Self {
             scheduler,
-            fleet: &scheduler.fleet,
+            node_index: &scheduler.node_index,
             now: scheduler.now.as_millisecond(),
-            min_run_time: millis(scheduler.settings.min_run_time),
-            sites: scheduler.fleet.nodes().iter().map(site).collect(),
-            open: Vec::new(),
-            tenants: Vec::with_capacity(scheduler.holders.len() + 16),
-            teams: Team::all(scheduler),
-            holds: Vec::new(),
-            failures: RefCell::default(),
-            borrowed: OnceCell::new(),
-            contenders: OnceCell::new(),
-            next_due: Millis::MAX,
-            looks: Vec::new(),
+            min_run_time: duration_to_millis(scheduler.settings.min_run_time),
+            node_usage: scheduler.node_index.nodes().iter().map(site).collect(),
+            nodes_with_free_gpus: Vec::new(),
+            admitted_tasks: Vec::with_capacity(scheduler.live_tasks.len() + 16),
+            vc_usage: VcUsage::for_all_vcs(scheduler),
+            node_reservations: Vec::new(),
+            failed_searches: RefCell::default(),
+            reclaimable_cache: OnceCell::new(),
+            vcs_awaiting_quota: OnceCell::new(),
+            next_reservation_at: Millis::MAX,
+            scan_results: Vec::new(),
             decisions: Vec::new(),
         };
         let mut team = 0;
-        for ((vc, _), holder) in &scheduler.holders {
-            team = if round.teams[team].vc == *vc { team } else { round.team_of(*vc) };
-            round.add_holder(team, holder);
+        for ((vc, _), holder) in &scheduler.live_tasks {
+            team = if round.vc_usage[team].vc == *vc { team } else { round.vc_index_of(*vc) };
+            round.add_live_task(team, holder);
         }
-        round.open = round.fleet.all.iter().copied().filter(|node| round.sites[*node].soon().gpus() > 0).collect();
-        round.serve_heirs();
-        round.serve(false);
-        round.serve(true);
+        round.nodes_with_free_gpus = round
+            .node_index
+            .all_nodes
+            .iter()
+            .copied()
+            .filter(|node| round.node_usage[*node].free_soon().gpus() > 0)
+            .collect();
+        round.schedule_preemptors();
+        round.schedule_queues(false);
+        round.schedule_queues(true);
         round
     }
 
     /// When a task that is too young to evict no longer is, or one that waits is old enough for a reservation.
-    pub fn wake(&self) -> Option<Millis> {
-        let young = self.tenants.iter().filter(|it| it.preemptible && it.stage == Stage::Staying && it.ripe > self.now);
+    pub fn next_cycle_at(&self) -> Option<Millis> {
+        let young = self
+            .admitted_tasks
+            .iter()
+            .filter(|it| it.preemptible && it.stage == AdmissionStage::Active && it.evictable_at > self.now);
         young
-            .map(|tenant| tenant.ripe)
-            .chain([self.next_due])
+            .map(|tenant| tenant.evictable_at)
+            .chain([self.next_reservation_at])
             .min()
-            .filter(|time| *time < Millis::MAX && !self.scheduler.queue.lanes.is_empty())
+            .filter(|time| *time < Millis::MAX && !self.scheduler.queue.subqueues.is_empty())
     }
 
-    pub fn team_of(&self, vc: VcId) -> usize {
-        team_of(&self.scheduler.rules, vc)
+    pub fn vc_index_of(&self, vc: VcId) -> usize {
+        vc_index_of(&self.scheduler.vc_policies, vc)
     }
 
-    pub fn is_evictable(&self, tenant: &Tenant) -> bool {
-        tenant.preemptible && tenant.stage == Stage::Staying && tenant.ripe <= self.now
+    pub fn is_preemptible_now(&self, tenant: &AdmittedTask) -> bool {
+        tenant.preemptible && tenant.stage == AdmissionStage::Active && tenant.evictable_at <= self.now
     }
 
-    fn add_holder(&mut self, team: usize, holder: &'a Holder) {
-        let Holder { task, tenure, berths, need, preemptible, gpu_type, run_time } = holder;
-        let (ask, started) = (&*tenure.ask, tenure.started.map(|time| time.as_millisecond()));
+    fn add_live_task(&mut self, team: usize, holder: &'a LiveTaskRecord) {
+        let LiveTaskRecord {
+            task,
+            live_attempt: tenure,
+            allocations: berths,
+            resources: need,
+            preemptible,
+            gpu_type,
+            max_run_time: run_time,
+        } = holder;
+        let (ask, started) = (&*tenure.request, tenure.started_at.map(|time| time.as_millisecond()));
         let end = run_time.map(|limit| (started.unwrap_or(self.now) + limit).max(self.now));
         let stage = match end {
-            _ if tenure.stopping => Stage::Stopping,
-            Some(end) if started.is_some() && end <= self.now + self.min_run_time => Stage::Ending,
-            _ => Stage::Staying,
+            _ if tenure.is_stopping => AdmissionStage::Stopping,
+            Some(end) if started.is_some() && end <= self.now + self.min_run_time => AdmissionStage::EndingSoon,
+            _ => AdmissionStage::Active,
         };
-        let admitted = tenure.admitted.as_millisecond();
-        let tenant = Tenant {
+        let admitted = tenure.admitted_at.as_millisecond();
+        let tenant = AdmittedTask {
             task: *task,
-            ask,
-            team,
-            slot: Slot { priority: tenure.rank.priority, reserved: Default::default(), place: tenure.rank.place },
+            request: ask,
+            vc_index: team,
+            queue_key: QueueKey {
+                priority: tenure.rank.priority,
+                has_reservation: Default::default(),
+                submission_order: tenure.rank.submission_order,
+            },
             attempt: tenure.attempt,
             preemptible: *preemptible,
             gpu_type,
-            need: *need,
-            berths: berths[..].into(),
-            admitted,
+            resources: *need,
+            allocations: berths[..].into(),
+            admitted_at: admitted,
             stage,
-            started,
-            end: if tenure.stopping { Some(self.now) } else { end },
-            ripe: started.unwrap_or(admitted) + self.min_run_time,
+            started_at: started,
+            latest_end: if tenure.is_stopping { Some(self.now) } else { end },
+            evictable_at: started.unwrap_or(admitted) + self.min_run_time,
         };
-        self.add(tenant);
+        self.add_admitted_task(tenant);
     }
 
-    fn add(&mut self, tenant: Tenant<'a>) {
-        let (index, is_evictable) = (self.tenants.len(), self.is_evictable(&tenant));
-        let end = tenant.end.unwrap_or(Millis::MAX);
-        let yields = if tenant.preemptible { end.min(tenant.ripe) } else { end };
-        for &(node, room) in tenant.berths.iter() {
-            let site = &mut self.sites[node];
-            site.tenants.push((index, room));
+    fn add_admitted_task(&mut self, tenant: AdmittedTask<'a>) {
+        let (index, is_evictable) = (self.admitted_tasks.len(), self.is_preemptible_now(&tenant));
+        let end = tenant.latest_end.unwrap_or(Millis::MAX);
+        let yields = if tenant.preemptible { end.min(tenant.evictable_at) } else { end };
+        for &(node, room) in tenant.allocations.iter() {
+            let site = &mut self.node_usage[node];
+            site.task_allocations.push((index, room));
             if room.gpus() > 0 {
-                site.cleared = [site.cleared[0].max(yields), site.cleared[1].max(end)];
+                site.all_gpus_free_at = [site.all_gpus_free_at[0].max(yields), site.all_gpus_free_at[1].max(end)];
             }
-            if tenant.stage == Stage::Coming {
+            if tenant.stage == AdmissionStage::AwaitingResources {
                 site.promised += room;
             } else {
                 site.free -= room;
             }
-            if tenant.is_leaving() {
-                site.leaving += room;
+            if tenant.is_releasing_resources() {
+                site.releasing += room;
             } else if is_evictable {
-                site.evictable += room;
+                site.preemptible_now += room;
             }
         }
 
-        self.teams[tenant.team].add(index, &tenant, is_evictable);
-        self.tenants.push(tenant);
+        self.vc_usage[tenant.vc_index].add_admitted_task(index, &tenant, is_evictable);
+        self.admitted_tasks.push(tenant);
     }
 
     /// Gives a waiting task its room, now or once that is free.
-    fn seat(&mut self, bid: &Bid<'a>, spot: &Spot<'a>, stage: Stage) {
-        let (ask, berths) = (bid.ask, spot.berths(&bid.ask.shape));
-        self.use_spare(bid, spot.choice, &berths);
-        let tenant = Tenant {
+    fn allocate_to_candidate(&mut self, bid: &Candidate<'a>, spot: &GangPlacement<'a>, stage: AdmissionStage) {
+        let (ask, berths) = (bid.request, spot.allocations(&bid.request.shape));
+        self.consume_backfill_limits(bid, spot.gpu_choice, &berths);
+        let tenant = AdmittedTask {
             task: bid.task,
-            ask,
-            team: bid.team,
-            slot: bid.slot,
+            request: ask,
+            vc_index: bid.vc_index,
+            queue_key: bid.queue_key,
             attempt: 0,
-            preemptible: ask.demand.preemptible,
-            gpu_type: spot.choice.gpu_type,
-            need: ask.demand.need.into(),
-            berths: berths.into_vec().into(),
+            preemptible: ask.demand.is_preemptible,
+            gpu_type: spot.gpu_choice.gpu_type,
+            resources: ask.demand.requested.into(),
+            allocations: berths.into_vec().into(),
             stage,
-            admitted: self.now,
-            started: None,
-            end: ask.run_time.map(|limit| self.now + millis(limit)),
-            ripe: self.now + self.min_run_time,
+            admitted_at: self.now,
+            started_at: None,
+            latest_end: ask.max_run_time.map(|limit| self.now + duration_to_millis(limit)),
+            evictable_at: self.now + self.min_run_time,
         };
-        if let Some(uses) = self.teams[bid.team].uses.get_mut() {
-            *uses.entry(&ask.owner).or_default() += self.scheduler.recent.of_live(ask.demand.need.gpus, 0);
+        if let Some(uses) = self.vc_usage[bid.vc_index].live_usage_by_owner.get_mut() {
+            *uses.entry(&ask.owner).or_default() +=
+                self.scheduler.fair_share_usage.live_attempt_usage(ask.demand.requested.gpus, 0);
         }
-        self.add(tenant);
+        self.add_admitted_task(tenant);
     }
 
     /// Tasks for which others were evicted keep their room, unless that is gone or no longer allowed.
-    fn serve_heirs(&mut self) {
+    fn schedule_preemptors(&mut self) {
         let mut waiting = Vec::new();
-        for (task, claim) in self.scheduler.heirs.values() {
-            let (Mark::Heir(assignment), bid) = (&claim.mark, self.bid_of(*task, claim)) else { continue };
-            let is_due = |spot: &Spot| {
-                let team = &self.teams[bid.team];
-                team.quota().is_some()
-                    && team.left_soon(bid.ask, spot.choice.gpu_type).covers(bid.need())
-                    && spot.berths(&bid.ask.shape).iter().all(|(node, need)| self.sites[*node].soon().covers(*need))
+        for (task, claim) in self.scheduler.preemptors.values() {
+            let (LastDecision::Preemptor(assignment), bid) =
+                (&claim.last_decision, self.candidate_for_task(*task, claim))
+            else {
+                continue;
             };
-            match self.fleet.spot(&bid.ask.shape, assignment).filter(is_due) {
+            let is_due = |spot: &GangPlacement| {
+                let team = &self.vc_usage[bid.vc_index];
+                team.active_quota().is_some()
+                    && team.remaining_quota_soon(bid.request, spot.gpu_choice.gpu_type).covers(bid.resources())
+                    && spot
+                        .allocations(&bid.request.shape)
+                        .iter()
+                        .all(|(node, need)| self.node_usage[*node].free_soon().covers(*need))
+            };
+            match self.node_index.assignment_to_placement(&bid.request.shape, assignment).filter(is_due) {
                 Some(spot) => {
-                    waiting.push((self.tenants.len(), assignment));
-                    self.seat(&bid, &spot, Stage::Coming);
+                    waiting.push((self.admitted_tasks.len(), assignment));
+                    self.allocate_to_candidate(&bid, &spot, AdmissionStage::AwaitingResources);
                 }
-                None => self.decisions.push(Decision::Restore(*task)),
+                None => self.decisions.push(SchedulingDecision::ReturnToQueue(*task)),
             }
         }
         for (index, assignment) in waiting {
-            let heir = &mut self.tenants[index];
-            let is_within_limit =
-                self.teams[heir.team].left(heir.ask, heir.gpu_type).gpus() >= 0 || heir.need.gpus() == 0;
-            if is_within_limit && heir.berths.iter().all(|(node, need)| self.sites[*node].free.covers(*need)) {
-                for &(node, room) in heir.berths.iter() {
-                    self.sites[node].promised -= room;
-                    self.sites[node].free -= room;
+            let heir = &mut self.admitted_tasks[index];
+            let is_within_limit = self.vc_usage[heir.vc_index].remaining_quota(heir.request, heir.gpu_type).gpus() >= 0
+                || heir.resources.gpus() == 0;
+            if is_within_limit && heir.allocations.iter().all(|(node, need)| self.node_usage[*node].free.covers(*need))
+            {
+                for &(node, room) in heir.allocations.iter() {
+                    self.node_usage[node].promised -= room;
+                    self.node_usage[node].free -= room;
                 }
-                heir.stage = Stage::Fresh;
-                self.decisions.push(Decision::Admit(heir.task, (**assignment).clone()));
+                heir.stage = AdmissionStage::JustAdmitted;
+                self.decisions.push(SchedulingDecision::Admit(heir.task, (**assignment).clone()));
             }
         }
     }

@@ -8,233 +8,309 @@ use std::{
 };
 
 use super::{
-    Bid, Round, Tenant,
-    evict::LAST_RESORT,
-    reserve::outranks,
-    subsets::{self, Prey},
+    AdmittedTask, Candidate, SchedulingCycle,
+    evict::LAST_RESORT_COST,
+    reserve::may_preempt_by_priority,
+    subsets::{self, VictimCandidate},
 };
 use crate::{
-    domain::amount::Amount,
+    domain::amount::ResourceAmount,
     scheduler::{
-        fleet::{Choice, Spot},
-        room::Room,
+        fleet::{GangPlacement, GpuTypeChoice},
+        room::Resources,
     },
 };
 
-pub struct Plan<'b> {
+pub struct PreemptionPlan<'b> {
     pub cost: u64,
-    pub spot: Spot<'b>,
+    pub placement: GangPlacement<'b>,
     pub victims: Vec<usize>,
 }
 
-pub struct Hunt<'r, 'a, 'b> {
-    pub round: &'r Round<'a>,
-    pub bid: &'r Bid<'b>,
-    pub choice: Choice<'b>,
-    pub binding: u64,
+pub struct VictimSearch<'r, 'a, 'b> {
+    pub cycle: &'r SchedulingCycle<'a>,
+    pub preemptor: &'r Candidate<'b>,
+    pub gpu_choice: GpuTypeChoice<'b>,
+    pub blocking_reservations: u64,
     /// Holds that keep only free GPUs from it, and not what its victims have: those of other teams' borrowers.
-    pub lenient: u64,
+    pub lenient_reservations: u64,
     /// Whether a preemptible task may also take what other virtual clusters hold past their quotas.
-    pub reclaims: bool,
+    pub may_reclaim: bool,
 }
 
 /// The victims so far.
 #[derive(Default)]
-struct Bag<'a> {
+struct VictimSet<'a> {
     victims: BTreeSet<usize>,
     /// By node.
-    freed: BTreeMap<usize, Room>,
+    freed_by_node: BTreeMap<usize, Resources>,
     /// GPUs, by team and key of its quota.
-    taken: BTreeMap<(usize, &'a str), i64>,
+    preempted_gpus_by_quota: BTreeMap<(usize, &'a str), i64>,
 }
 
-impl<'a, 'b> Hunt<'_, 'a, 'b> {
-    pub fn is_prey(&self, tenant: &Tenant) -> bool {
-        self.round.is_evictable(tenant)
-            && (outranks(self.bid, tenant.team, tenant.slot.priority.0) || self.is_borrower(tenant))
+impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
+    pub fn is_eligible_victim(&self, tenant: &AdmittedTask) -> bool {
+        self.cycle.is_preemptible_now(tenant)
+            && (may_preempt_by_priority(self.preemptor, tenant.vc_index, tenant.queue_key.priority.0)
+                || self.is_reclaimable_borrower(tenant))
     }
 
-    fn is_borrower(&self, tenant: &Tenant) -> bool {
-        let is_of_another = self.reclaims && tenant.team != self.bid.team && tenant.need.gpus() > 0;
-        is_of_another && self.round.teams[tenant.team].borrowed(tenant.gpu_type, false) > 0
+    fn is_reclaimable_borrower(&self, tenant: &AdmittedTask) -> bool {
+        let is_of_another =
+            self.may_reclaim && tenant.vc_index != self.preemptor.vc_index && tenant.resources.gpus() > 0;
+        is_of_another && self.cycle.vc_usage[tenant.vc_index].borrowed_gpus(tenant.gpu_type, false) > 0
     }
 
-    fn account(&self, tenant: &Tenant<'a>) -> (usize, &'a str) {
-        (tenant.team, self.round.teams[tenant.team].key(false, tenant.gpu_type))
+    fn vc_and_quota_key(&self, tenant: &AdmittedTask<'a>) -> (usize, &'a str) {
+        (tenant.vc_index, self.cycle.vc_usage[tenant.vc_index].quota_key(false, tenant.gpu_type))
     }
 
     /// What it costs on top of its own, beside the other victims. `None` if it may not be taken then.
-    fn surcharge(&self, prey: &Prey, bag: &Bag, beside: &[Prey]) -> Option<u64> {
-        let tenant = &self.round.tenants[prey.tenant];
-        if tenant.team == self.bid.team || tenant.need.gpus() == 0 {
+    fn extra_victim_cost(&self, prey: &VictimCandidate, bag: &VictimSet, beside: &[VictimCandidate]) -> Option<u64> {
+        let tenant = &self.cycle.admitted_tasks[prey.task_index];
+        if tenant.vc_index == self.preemptor.vc_index || tenant.resources.gpus() == 0 {
             return Some(0);
         }
         let alike = beside
             .iter()
-            .map(|prey| &self.round.tenants[prey.tenant])
-            .filter(|it| self.account(it) == self.account(tenant));
-        let taken = bag.taken.get(&self.account(tenant)).unwrap_or(&0) + alike.map(|it| it.need.gpus()).sum::<i64>();
-        match self.round.teams[tenant.team].borrowed(tenant.gpu_type, false) {
+            .map(|prey| &self.cycle.admitted_tasks[prey.task_index])
+            .filter(|it| self.vc_and_quota_key(it) == self.vc_and_quota_key(tenant));
+        let taken = bag.preempted_gpus_by_quota.get(&self.vc_and_quota_key(tenant)).unwrap_or(&0)
+            + alike.map(|it| it.resources.gpus()).sum::<i64>();
+        match self.cycle.vc_usage[tenant.vc_index].borrowed_gpus(tenant.gpu_type, false) {
             borrowed if borrowed > taken => Some(0),
-            _ if self.reclaims => None,
-            borrowed => Some(if borrowed > 0 { LAST_RESORT } else { 0 }),
+            _ if self.may_reclaim => None,
+            borrowed => Some(if borrowed > 0 { LAST_RESORT_COST } else { 0 }),
         }
     }
 
     /// Puts it in, or takes it out if it is.
-    fn toggle(&self, bag: &mut Bag<'a>, index: usize) {
-        let (tenant, is_in) = (&self.round.tenants[index], !bag.victims.remove(&index) && bag.victims.insert(index));
-        for (node, room) in tenant.berths.iter() {
-            *bag.freed.entry(*node).or_default() += if is_in { *room } else { Room::default() - *room };
+    fn toggle_victim(&self, bag: &mut VictimSet<'a>, index: usize) {
+        let (tenant, is_in) =
+            (&self.cycle.admitted_tasks[index], !bag.victims.remove(&index) && bag.victims.insert(index));
+        for (node, room) in tenant.allocations.iter() {
+            *bag.freed_by_node.entry(*node).or_default() += if is_in { *room } else { Resources::default() - *room };
         }
-        *bag.taken.entry(self.account(tenant)).or_default() +=
-            if is_in { tenant.need.gpus() } else { -tenant.need.gpus() };
+        *bag.preempted_gpus_by_quota.entry(self.vc_and_quota_key(tenant)).or_default() +=
+            if is_in { tenant.resources.gpus() } else { -tenant.resources.gpus() };
     }
 
-    fn freed(&self, bag: &Bag, node: usize) -> Room {
-        self.round.sites[node].soon().with_at_most(self.round.spare(node, self.lenient).gpus().max(0))
-            + bag.freed.get(&node).copied().unwrap_or_default()
+    fn free_after_preemption(&self, bag: &VictimSet, node: usize) -> Resources {
+        self.cycle.node_usage[node]
+            .free_soon()
+            .with_gpus_at_most(self.cycle.node_backfill_limit(node, self.lenient_reservations).gpus().max(0))
+            + bag.freed_by_node.get(&node).copied().unwrap_or_default()
     }
 
-    fn room(&self, bag: &Bag, node: usize) -> Room {
-        self.freed(bag, node).min(self.round.spare(node, self.binding))
+    fn usable_after_preemption(&self, bag: &VictimSet, node: usize) -> Resources {
+        self.free_after_preemption(bag, node).min(self.cycle.node_backfill_limit(node, self.blocking_reservations))
     }
 
     /// With `shared`, a victim on several nodes costs each only its part.
-    fn prey(&self, bag: &Bag, node: usize, shared: bool) -> impl Iterator<Item = Prey> {
-        let tenants = self.round.sites[node].tenants.iter();
-        tenants.filter(move |(index, _)| self.is_prey(&self.round.tenants[*index]) && !bag.victims.contains(index)).map(
-            move |&(tenant, room)| {
-                let it = &self.round.tenants[tenant];
-                Prey {
-                    cost: self.round.cost(self.bid, it).div_ceil(if shared { it.berths.len() as u64 } else { 1 }),
-                    tenant,
-                    room,
+    fn victim_candidates_on_node(
+        &self,
+        bag: &VictimSet,
+        node: usize,
+        shared: bool,
+    ) -> impl Iterator<Item = VictimCandidate> {
+        let tenants = self.cycle.node_usage[node].task_allocations.iter();
+        tenants
+            .filter(move |(index, _)| {
+                self.is_eligible_victim(&self.cycle.admitted_tasks[*index]) && !bag.victims.contains(index)
+            })
+            .map(move |&(tenant, room)| {
+                let it = &self.cycle.admitted_tasks[tenant];
+                VictimCandidate {
+                    cost: self.cycle.preemption_cost(self.preemptor, it).div_ceil(if shared {
+                        it.allocations.len() as u64
+                    } else {
+                        1
+                    }),
+                    task_index: tenant,
+                    resources: room,
                 }
-            },
-        )
+            })
     }
 
     /// No more than `cheapest` finds; `None` if that would find nothing.
-    fn bound(&self, bag: &Bag, node: usize, need: Room, shared: bool) -> Option<u64> {
-        let (have, mut all, mut least) = (self.freed(bag, node), Room::default(), u64::MAX);
+    fn cost_lower_bound(&self, bag: &VictimSet, node: usize, need: Resources, shared: bool) -> Option<u64> {
+        let (have, mut all, mut least) = (self.free_after_preemption(bag, node), Resources::default(), u64::MAX);
         let lacking = (need - have).gpus().max(0).unsigned_abs();
-        for prey in self.prey(bag, node, shared) {
-            all += prey.room;
-            least = least.min(prey.cost.checked_div(prey.room.gpus().unsigned_abs()).unwrap_or(u64::MAX));
+        for prey in self.victim_candidates_on_node(bag, node, shared) {
+            all += prey.resources;
+            least = least.min(prey.cost.checked_div(prey.resources.gpus().unsigned_abs()).unwrap_or(u64::MAX));
         }
         (have + all).covers(need).then_some(least.saturating_mul(lacking))
     }
 
-    fn cheapest(&self, bag: &Bag, node: usize, need: Room, shared: bool) -> Option<(u64, Vec<Prey>)> {
-        if !self.round.spare(node, self.binding).covers(need) {
+    fn cheapest_victims_on_node(
+        &self,
+        bag: &VictimSet,
+        node: usize,
+        need: Resources,
+        shared: bool,
+    ) -> Option<(u64, Vec<VictimCandidate>)> {
+        if !self.cycle.node_backfill_limit(node, self.blocking_reservations).covers(need) {
             return None;
         }
-        self.choose(bag, self.prey(bag, node, shared).collect(), self.freed(bag, node), need)
+        self.cheapest_victims_among(
+            bag,
+            self.victim_candidates_on_node(bag, node, shared).collect(),
+            self.free_after_preemption(bag, node),
+            need,
+        )
     }
 
-    fn choose(&self, bag: &Bag, mut prey: Vec<Prey>, have: Room, need: Room) -> Option<(u64, Vec<Prey>)> {
-        prey.sort_by_key(|prey| (prey.cost, Reverse(self.round.tenants[prey.tenant].slot.place)));
-        subsets::cheapest(&prey, have, need, |prey, beside| self.surcharge(prey, bag, beside))
+    fn cheapest_victims_among(
+        &self,
+        bag: &VictimSet,
+        mut prey: Vec<VictimCandidate>,
+        have: Resources,
+        need: Resources,
+    ) -> Option<(u64, Vec<VictimCandidate>)> {
+        prey.sort_by_key(|prey| {
+            (prey.cost, Reverse(self.cycle.admitted_tasks[prey.task_index].queue_key.submission_order))
+        });
+        subsets::cheapest_victim_subset(&prey, have, need, |prey, beside| self.extra_victim_cost(prey, bag, beside))
     }
 
-    fn gather(&self, with_gpus: &[usize], shared: bool) -> Option<Plan<'b>> {
-        let shape = &self.bid.ask.shape;
-        let (mut bag, mut spot, mut placed) =
-            (Bag::default(), Spot::blank(shape, self.choice), BTreeMap::<usize, Room>::new());
-        for (group, sites) in self.round.fleet.in_turn(shape, self.choice) {
+    fn select_victims_for_gang(&self, with_gpus: &[usize], shared: bool) -> Option<PreemptionPlan<'b>> {
+        let shape = &self.preemptor.request.shape;
+        let (mut bag, mut spot, mut placed) = (
+            VictimSet::default(),
+            GangPlacement::unassigned(shape, self.gpu_choice),
+            BTreeMap::<usize, Resources>::new(),
+        );
+        for (group, sites) in self.cycle.node_index.groups_in_placement_order(shape, self.gpu_choice) {
             // With one node there is none to choose, and many replicas share a search.
-            let together = if self.round.sites.len() == 1 { group.ranks.len().min(64) } else { 1 };
-            let mut each = Room::from(group.need);
-            let need = |placed: &BTreeMap<_, Room>, each, node| placed.get(&node).copied().unwrap_or_default() + each;
+            let together = if self.cycle.node_usage.len() == 1 { group.ranks.len().min(64) } else { 1 };
+            let mut each = Resources::from(group.requested);
+            let need =
+                |placed: &BTreeMap<_, Resources>, each, node| placed.get(&node).copied().unwrap_or_default() + each;
             let bounded = |&node: &usize| {
-                let appeal = sites.appeal(node)?;
-                Some(Reverse((self.bound(&bag, node, need(&placed, each, node), shared)?, Reverse(appeal), node)))
+                let appeal = sites.score(node)?;
+                Some(Reverse((
+                    self.cost_lower_bound(&bag, node, need(&placed, each, node), shared)?,
+                    Reverse(appeal),
+                    node,
+                )))
             };
-            let nodes = if each.gpus() > 0 { with_gpus } else { &self.round.fleet.all };
+            let nodes = if each.gpus() > 0 { with_gpus } else { &self.cycle.node_index.all_nodes };
             let mut nodes = BinaryHeap::from_iter(nodes.iter().filter_map(bounded));
             for ranks in group.ranks.chunks(together) {
-                each = group.need.times(ranks.len() as u64)?.into();
+                each = group.requested.checked_mul(ranks.len() as u64)?.into();
                 let (node, victims) = loop {
                     let Reverse((bound, appeal, node)) = nodes.pop()?;
-                    match self.cheapest(&bag, node, need(&placed, each, node), shared) {
+                    match self.cheapest_victims_on_node(&bag, node, need(&placed, each, node), shared) {
                         Some((cost, victims)) if cost <= bound => break (node, victims),
                         Some((cost, _)) => nodes.push(Reverse((cost, appeal, node))),
                         None => {}
                     }
                 };
-                victims.iter().for_each(|victim| self.toggle(&mut bag, victim.tenant));
-                let berths = victims.iter().flat_map(|victim| self.round.tenants[victim.tenant].berths.iter());
+                victims.iter().for_each(|victim| self.toggle_victim(&mut bag, victim.task_index));
+                let berths =
+                    victims.iter().flat_map(|victim| self.cycle.admitted_tasks[victim.task_index].allocations.iter());
                 let changed = BTreeSet::from_iter(berths.map(|(node, _)| *node).chain([node]));
                 nodes.extend(
-                    changed.into_iter().filter_map(|node| Some(Reverse((0, Reverse(sites.appeal(node)?), node)))),
+                    changed.into_iter().filter_map(|node| Some(Reverse((0, Reverse(sites.score(node)?), node)))),
                 );
                 *placed.entry(node).or_default() += each;
                 ranks.iter().for_each(|rank| spot.nodes[*rank] = node);
             }
         }
-        self.trim(bag, spot)
+        self.finalize_victims(bag, spot)
     }
 
     /// The GPUs by which its team would still exceed its cap, or its leeway.
-    fn over_cap(&self, bag: &Bag) -> i64 {
-        let own = bag.taken.iter().filter(|((team, _), _)| *team == self.bid.team).map(|(_, gpus)| gpus).sum::<i64>();
-        let left = self.round.teams[self.bid.team].left_soon(self.bid.ask, self.choice.gpu_type).gpus();
-        let left = left.min(self.round.leeway(self.bid, self.choice));
-        if self.bid.need().gpus() == 0 { 0 } else { (self.bid.need().gpus() - own).saturating_sub(left) }
+    fn gpus_over_cap(&self, bag: &VictimSet) -> i64 {
+        let own = bag
+            .preempted_gpus_by_quota
+            .iter()
+            .filter(|((team, _), _)| *team == self.preemptor.vc_index)
+            .map(|(_, gpus)| gpus)
+            .sum::<i64>();
+        let left = self.cycle.vc_usage[self.preemptor.vc_index]
+            .remaining_quota_soon(self.preemptor.request, self.gpu_choice.gpu_type)
+            .gpus();
+        let left = left.min(self.cycle.max_growth_by_preemption(self.preemptor, self.gpu_choice));
+        if self.preemptor.resources().gpus() == 0 {
+            0
+        } else {
+            (self.preemptor.resources().gpus() - own).saturating_sub(left)
+        }
     }
 
     /// Adds the victims that the cap needs, and then spares each that the task can do without, the dearest first.
-    fn trim(&self, mut bag: Bag<'a>, mut spot: Spot<'b>) -> Option<Plan<'b>> {
-        let (round, shape) = (self.round, &self.bid.ask.shape);
-        let dearness =
-            |index: &usize| (round.cost(self.bid, &round.tenants[*index]), Reverse(round.tenants[*index].slot.place));
-        if let excess @ 1.. = self.over_cap(&bag) {
-            let own = round.teams[self.bid.team]
-                .tenants
-                .iter()
-                .filter(|index| self.is_prey(&round.tenants[**index]) && !bag.victims.contains(index));
+    fn finalize_victims(&self, mut bag: VictimSet<'a>, mut spot: GangPlacement<'b>) -> Option<PreemptionPlan<'b>> {
+        let (round, shape) = (self.cycle, &self.preemptor.request.shape);
+        let dearness = |index: &usize| {
+            (
+                round.preemption_cost(self.preemptor, &round.admitted_tasks[*index]),
+                Reverse(round.admitted_tasks[*index].queue_key.submission_order),
+            )
+        };
+        if let excess @ 1.. = self.gpus_over_cap(&bag) {
+            let own = round.vc_usage[self.preemptor.vc_index].admitted_tasks.iter().filter(|index| {
+                self.is_eligible_victim(&round.admitted_tasks[**index]) && !bag.victims.contains(index)
+            });
             let own = own
-                .map(|index| Prey { cost: dearness(index).0, tenant: *index, room: round.tenants[*index].need })
+                .map(|index| VictimCandidate {
+                    cost: dearness(index).0,
+                    task_index: *index,
+                    resources: round.admitted_tasks[*index].resources,
+                })
                 .collect();
-            let need = Amount { gpus: excess.unsigned_abs(), ..Amount::default() };
-            self.choose(&bag, own, Room::default(), need.into())?
+            let need = ResourceAmount { gpus: excess.unsigned_abs(), ..ResourceAmount::default() };
+            self.cheapest_victims_among(&bag, own, Resources::default(), need.into())?
                 .1
                 .iter()
-                .for_each(|prey| self.toggle(&mut bag, prey.tenant));
+                .for_each(|prey| self.toggle_victim(&mut bag, prey.task_index));
         }
-        let nodes = Vec::from_iter(BTreeSet::from_iter(round.open.iter().chain(bag.freed.keys()).copied()));
-        let (mut victims, mut berths) = (Vec::from_iter(bag.victims.iter().copied()), spot.berths(shape));
+        let nodes = Vec::from_iter(BTreeSet::from_iter(
+            round.nodes_with_free_gpus.iter().chain(bag.freed_by_node.keys()).copied(),
+        ));
+        let (mut victims, mut berths) = (Vec::from_iter(bag.victims.iter().copied()), spot.allocations(shape));
         victims.sort_by_cached_key(|index| Reverse(dearness(index)));
-        let spare_gpus = nodes.iter().map(|node| round.sites[*node].soon().gpus().clamp(0, 1 << 40)).sum::<i64>();
+        let spare_gpus =
+            nodes.iter().map(|node| round.node_usage[*node].free_soon().gpus().clamp(0, 1 << 40)).sum::<i64>();
         for victim in victims {
-            self.toggle(&mut bag, victim);
-            let is_too_little = spare_gpus + bag.taken.values().sum::<i64>() < self.bid.need().gpus();
-            if is_too_little || self.over_cap(&bag) > 0 {
-                self.toggle(&mut bag, victim);
-            } else if !berths.iter().all(|(node, need)| self.room(&bag, *node).covers(*need)) {
-                match round.fleet.fit(shape, self.choice, &nodes, |node| self.room(&bag, node)) {
-                    Ok(elsewhere) => (berths, spot) = (elsewhere.berths(shape), elsewhere),
-                    Err(_) => self.toggle(&mut bag, victim),
+            self.toggle_victim(&mut bag, victim);
+            let is_too_little =
+                spare_gpus + bag.preempted_gpus_by_quota.values().sum::<i64>() < self.preemptor.resources().gpus();
+            if is_too_little || self.gpus_over_cap(&bag) > 0 {
+                self.toggle_victim(&mut bag, victim);
+            } else if !berths.iter().all(|(node, need)| self.usable_after_preemption(&bag, *node).covers(*need)) {
+                match round
+                    .node_index
+                    .place_gang(shape, self.gpu_choice, &nodes, |node| self.usable_after_preemption(&bag, node))
+                {
+                    Ok(elsewhere) => (berths, spot) = (elsewhere.allocations(shape), elsewhere),
+                    Err(_) => self.toggle_victim(&mut bag, victim),
                 }
             }
         }
         let cost = bag.victims.iter().map(|index| dearness(index).0).fold(0, u64::saturating_add);
-        (!bag.victims.is_empty()).then(|| Plan { cost, spot, victims: bag.victims.into_iter().collect() })
+        (!bag.victims.is_empty()).then(|| PreemptionPlan {
+            cost,
+            placement: spot,
+            victims: bag.victims.into_iter().collect(),
+        })
     }
 
     /// `with_gpus` has at least the nodes where it could have a GPU.
-    pub fn plan(&self, with_gpus: &[usize]) -> Option<Plan<'b>> {
-        let ways: &[bool] = if self.bid.ask.shape.need.replicas > 1 { &[false, true] } else { &[false] };
-        ways.iter().filter_map(|shared| self.gather(with_gpus, *shared)).min_by_key(|plan| plan.cost)
+    pub fn find_cheapest_plan(&self, with_gpus: &[usize]) -> Option<PreemptionPlan<'b>> {
+        let ways: &[bool] = if self.preemptor.request.shape.requested.replicas > 1 { &[false, true] } else { &[false] };
+        ways.iter().filter_map(|shared| self.select_victims_for_gang(with_gpus, *shared)).min_by_key(|plan| plan.cost)
     }
 
     /// For replicas so unlike that the cheapest node for one is the only one for another.
-    pub fn clear(&self, spot: Spot<'b>) -> Option<Plan<'b>> {
-        let mut bag = Bag::default();
+    pub fn plan_for_placement(&self, spot: GangPlacement<'b>) -> Option<PreemptionPlan<'b>> {
+        let mut bag = VictimSet::default();
         for node in &spot.nodes {
-            Vec::from_iter(self.prey(&bag, *node, false)).iter().for_each(|prey| self.toggle(&mut bag, prey.tenant));
+            Vec::from_iter(self.victim_candidates_on_node(&bag, *node, false))
+                .iter()
+                .for_each(|prey| self.toggle_victim(&mut bag, prey.task_index));
         }
-        self.trim(bag, spot)
+        self.finalize_victims(bag, spot)
     }
 }

@@ -2,74 +2,76 @@
 
 use jiff::Timestamp;
 
-use super::{Batch, Entry, Journal, Save};
+use super::{BatchTask, EventBuffer, SaveAction, WriteBatch};
 use crate::{
     domain::{
         Error, Result,
         lifecycle::{self, Approval},
-        submit::{NewTask, check_parent},
+        submit::{NewTask, check_parent_not_killed},
         vc::Vc,
     },
     proto::Task,
-    scheduler::Account,
+    scheduler::UserInVc,
     store::{
-        Submission,
-        draft::{Needs, Outline},
+        TaskSubmission,
+        draft::{PreparedTask, SubmissionPrerequisites},
         entities::task,
-        record::Record,
+        record::TaskRecord,
         rows,
     },
 };
 
 /// Gives a task its first state and events. Its row has no request id yet.
-pub fn begin(
-    outline: Outline,
-    account: &Account,
+pub fn initialize_task(
+    outline: PreparedTask,
+    account: &UserInVc,
     approval: Option<Approval>,
-    journal: &mut Journal,
+    journal: &mut EventBuffer,
     now: Timestamp,
-) -> (Record, task::Model) {
-    let (quota_gpus, Outline { id, task, gpus }) = (outline.charge(), outline);
-    let (seq, sweep, task) = (journal.last + 1, task.sweep_id.parse().ok(), Task { version: 1, ..task });
-    let mut record = Record { id, task, seq, sweep, vc: account.0, quota_gpus, newly_damaged: false };
+) -> (TaskRecord, task::Model) {
+    let (quota_gpus, PreparedTask { id, task, gpus }) = (outline.quota_gpus(), outline);
+    let (seq, sweep, task) = (journal.last_seq + 1, task.sweep_id.parse().ok(), Task { version: 1, ..task });
+    let mut record = TaskRecord { id, task, seq, sweep, vc: account.0, quota_gpus, is_newly_damaged: false };
     let events = lifecycle::submit(&mut record.task, approval, now);
-    journal.add(&record, events);
-    let row = rows::new_task(&mut record, gpus, now);
+    journal.append_events(&record, events);
+    let row = rows::new_task_row(&mut record, gpus, now);
     (record, row)
 }
 
-impl Batch {
-    pub(super) fn submit(&mut self, submission: &Submission) -> Result<Task> {
-        let (permit, new, account) = (&submission.permit, submission.permit.subject(), &submission.needs.account);
-        let earlier = submission.request.and_then(|request| self.by_request.get(&request).cloned());
-        if let Some((entry, digest)) = earlier.and_then(|(id, digest)| Some((self.entry(id).ok()?, digest))) {
+impl WriteBatch {
+    pub(super) fn apply_submission(&mut self, submission: &TaskSubmission) -> Result<Task> {
+        let (permit, new, account) =
+            (&submission.permit, submission.permit.subject(), &submission.prerequisites.account);
+        let earlier = submission.request_key.and_then(|request| self.tasks_by_request_key.get(&request).cloned());
+        if let Some((entry, digest)) = earlier.and_then(|(id, digest)| Some((self.loaded_task(id).ok()?, digest))) {
             // In another virtual cluster, its owner may have lost the right to see it.
-            let same = digest == submission.digest && entry.record.vc == new.demand.vc;
-            return if same { Ok(entry.record.task.clone()) } else { Err(submission.conflict()) };
+            let same = digest == submission.request_digest && entry.record.vc == new.demand.vc;
+            return if same { Ok(entry.record.task.clone()) } else { Err(submission.request_id_conflict()) };
         }
 
-        self.check_new(&submission.needs)?;
-        self.awaited.extend(&submission.needs.awaited);
-        let task = self.create(new, account, Some(submission)).clone();
+        self.check_prerequisites(&submission.prerequisites)?;
+        self.awaited_ids.extend(&submission.prerequisites.awaited_ids);
+        let task = self.create_task(new, account, Some(submission)).clone();
         if let Some(own) = &new.tensorboard {
-            self.create(own, account, None);
+            self.create_task(own, account, None);
         }
-        self.record(permit.deed(format!("task {}", new.id)), account.0);
-        self.by_request.extend(submission.request.map(|request| (request, (new.id, submission.digest.clone()))));
+        self.record_audit_entry(permit.audit_entry(format!("task {}", new.id)), account.0);
+        self.tasks_by_request_key
+            .extend(submission.request_key.map(|request| (request, (new.id, submission.request_digest.clone()))));
         Ok(task)
     }
 
-    pub(super) fn vc_of(&self, needs: &Needs) -> Result<&Vc> {
-        self.directory.vc_by_id(needs.account.0).ok_or_else(|| Error::missing("virtual cluster", &needs.vc_name))
+    pub(super) fn submission_vc(&self, needs: &SubmissionPrerequisites) -> Result<&Vc> {
+        self.directory.vc_by_id(needs.account.0).ok_or_else(|| Error::not_found("virtual cluster", &needs.vc_name))
     }
 
     /// All that could refuse new tasks.
-    pub(super) fn check_new(&mut self, needs: &Needs) -> Result<()> {
-        let (vc, owner) = (self.vc_of(needs)?, &needs.account.1);
-        let active = self.tallies.get(&needs.account).map_or(0, |tally| tally.active_tasks);
-        vc.check_active_tasks(owner, active, needs.tasks)?;
-        needs.parents.iter().try_for_each(|parent| check_parent(&self.entry(*parent)?.record.task))?;
-        match needs.codes.iter().find(|code| !self.uploads.contains(&(owner.clone(), (*code).clone()))) {
+    pub(super) fn check_prerequisites(&mut self, needs: &SubmissionPrerequisites) -> Result<()> {
+        let (vc, owner) = (self.submission_vc(needs)?, &needs.account.1);
+        let active = self.user_quota_usage.get(&needs.account).map_or(0, |tally| tally.active_tasks);
+        vc.check_active_tasks(owner, active, needs.task_count)?;
+        needs.parents.iter().try_for_each(|parent| check_parent_not_killed(&self.loaded_task(*parent)?.record.task))?;
+        match needs.code_ids.iter().find(|code| !self.existing_uploads.contains(&(owner.clone(), (*code).clone()))) {
             Some(code) => {
                 Err(Error::refused(format!("{owner} has uploaded no code {code}, or it has expired; upload it again")))
             }
@@ -78,18 +80,19 @@ impl Batch {
     }
 
     /// A job's own TensorBoard has no `submission`.
-    fn create(&mut self, new: &NewTask, account: &Account, submission: Option<&Submission>) -> &Task {
-        let outline = Outline::of(&account.1, new);
-        let approval = submission.map(|_| self.approval(account, outline.charge()));
-        let (record, row) = begin(outline, account, approval, &mut self.journal, self.now);
-        self.count(account, None, record.charge());
-        new.parent.into_iter().for_each(|parent| self.family.add(parent, new.id));
-        let (request_key, request_digest) =
-            submission.map(|submission| (submission.request, submission.digest.clone())).unwrap_or_default();
-        self.created.push(task::Model { request_key, request_digest, ..row });
-        self.labels.extend(rows::labels(&record));
-        self.waits.extend(rows::waits(&record));
-        let entry = Entry { stored_version: record.task.version, record, save: Save::Nothing };
-        &self.entries.entry(new.id).insert_entry(Box::new(entry)).into_mut().record.task
+    fn create_task(&mut self, new: &NewTask, account: &UserInVc, submission: Option<&TaskSubmission>) -> &Task {
+        let outline = PreparedTask::from_new_task(&account.1, new);
+        let approval = submission.map(|_| self.approval_for_gpus(account, outline.quota_gpus()));
+        let (record, row) = initialize_task(outline, account, approval, &mut self.event_buffer, self.now);
+        self.update_user_quota_usage(account, None, record.charged_gpus());
+        new.parent.into_iter().for_each(|parent| self.task_tree.add_child(parent, new.id));
+        let (request_key, request_digest) = submission
+            .map(|submission| (submission.request_key, submission.request_digest.clone()))
+            .unwrap_or_default();
+        self.new_task_rows.push(task::Model { request_key, request_digest, ..row });
+        self.new_label_rows.extend(rows::label_rows(&record));
+        self.new_dependency_rows.extend(rows::dependency_rows(&record));
+        let entry = BatchTask { stored_version: record.task.version, record, save_action: SaveAction::Nothing };
+        &self.tasks.entry(new.id).insert_entry(Box::new(entry)).into_mut().record.task
     }
 }

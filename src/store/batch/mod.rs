@@ -16,75 +16,75 @@ use prost::Message;
 use sea_orm::Set;
 
 use super::{
-    Submission, SweepSubmission, Told, audit,
-    entities::{self, attempt, event, installation, label, task, wait},
-    family::Family,
-    record::Record,
+    ResolvedDependency, SweepSubmission, TaskSubmission, audit,
+    entities::{self, attempt, event, installation, label, pending_dependency, task},
+    family::TaskTree,
+    record::TaskRecord,
     spans,
-    usage::Tally,
+    usage::UserQuotaUsage,
 };
 use crate::{
     domain::{
         Error, Result,
-        access::{Command, NewPort, Order, Permit},
-        audit::Deed,
+        access::{AddPortAccess, Permit, TaskOperation, TaskOperationAccess},
+        audit::AuditEntry,
         directory::Directory,
         id::{AttemptId, TaskId},
-        lifecycle::{self, Approval, Change, RetryRules},
+        lifecycle::{self, Approval, RetryPolicy, TaskChange},
         vc::VcId,
     },
     proto::{Attempt, Event, Reason, Replica, Task, TaskState},
-    scheduler::{Account, Eviction, Victim},
+    scheduler::{Preemption, PreemptionVictim, UserInVc},
 };
 
-pub enum Write {
-    Submit(Arc<Submission>),
+pub enum WriteOperation {
+    Submit(Arc<TaskSubmission>),
     /// Gives no tasks back, and has a batch to itself.
-    Sweep(Arc<SweepSubmission>),
-    Tell(Told),
+    SubmitSweep(Arc<SweepSubmission>),
+    ResolveDependency(ResolvedDependency),
     /// Lets a job that waits for its sweep go on.
-    TakeTurn(TaskId),
+    TakeSweepTurn(TaskId),
     /// All of them or none. Only one that nothing but a missing task can refuse may come with others.
-    Orders(Vec<Permit<Order>>),
+    UserOperations(Vec<Permit<TaskOperationAccess>>),
     /// As `Orders`, but gives back only the tasks that had not ended.
-    Kill(Vec<Permit<Order>>),
-    Change {
+    Kill(Vec<Permit<TaskOperationAccess>>),
+    ApplyChange {
         id: TaskId,
-        change: Change,
+        change: TaskChange,
     },
     /// Gives no tasks back.
-    Evict(Eviction),
-    AddPort(Permit<NewPort>),
+    Preempt(Preemption),
+    AddPort(Permit<AddPortAccess>),
     /// Approves an unapproved task if that keeps its owner within their quota.
-    Reconsider(TaskId),
+    ApproveIfWithinQuota(TaskId),
     /// Deletes an ended task for its age.
-    Expire(TaskId),
-    Record {
-        deed: Deed,
+    DeleteExpired(TaskId),
+    RecordAudit {
+        audit_entry: AuditEntry,
         refusal: Option<Error>,
     },
 }
 
-struct Entry {
-    record: Record,
+struct BatchTask {
+    record: TaskRecord,
     /// That of its row, which for a new task is among those to insert.
     stored_version: i64,
-    save: Save,
+    save_action: SaveAction,
 }
 
 /// The events of a batch, numbered on from those before.
-pub struct Journal {
-    last: i64,
+pub struct EventBuffer {
+    last_seq: i64,
     events: Vec<event::Model>,
 }
 
-impl Journal {
-    fn add(&mut self, Record { id, seq, vc, task, .. }: &Record, events: Vec<Event>) {
+impl EventBuffer {
+    fn append_events(&mut self, TaskRecord { id, seq, vc, task, .. }: &TaskRecord, events: Vec<Event>) {
         for event in events {
-            self.last += 1;
+            self.last_seq += 1;
             let (kind, body, owner) = (event.r#type, event.encode_to_vec(), task.owner.clone());
             self.events.push(event::Model {
-                seq: self.last,
+                seq: self.last_seq,
                 task_seq: *seq,
                 task_id: id.0,
                 vc: vc.0,
@@ -97,7 +97,7 @@ impl Journal {
 }
 
 #[derive(PartialEq)]
-enum Save {
+enum SaveAction {
     Nothing,
     Status,
     /// A damaged row keeps its blobs, for whoever wants to rescue them.
@@ -105,209 +105,254 @@ enum Save {
     Delete,
 }
 
-pub struct Batch {
-    head: installation::Model,
+pub struct WriteBatch {
+    installation_row: installation::Model,
     directory: Arc<Directory>,
-    rules: RetryRules,
+    retry_rules: RetryPolicy,
     now: Timestamp,
-    entries: HashMap<TaskId, Box<Entry>>,
+    tasks: HashMap<TaskId, Box<BatchTask>>,
     /// With the digest of what was sent.
-    by_request: HashMap<uuid::Uuid, (TaskId, Vec<u8>)>,
+    tasks_by_request_key: HashMap<uuid::Uuid, (TaskId, Vec<u8>)>,
     /// For the writes that need one.
-    tallies: HashMap<Account, Tally>,
+    user_quota_usage: HashMap<UserInVc, UserQuotaUsage>,
     /// Those that these writes name, by owner.
-    uploads: HashSet<(String, String)>,
+    existing_uploads: HashSet<(String, String)>,
     /// Whether its sweep's request id has made one before.
-    repeats_sweep: bool,
-    sweep: Option<Arc<SweepSubmission>>,
-    created: Vec<task::Model>,
-    labels: Vec<label::Model>,
-    waits: Vec<wait::Model>,
+    is_repeated_sweep: bool,
+    new_sweep: Option<Arc<SweepSubmission>>,
+    new_task_rows: Vec<task::Model>,
+    new_label_rows: Vec<label::Model>,
+    new_dependency_rows: Vec<pending_dependency::Model>,
     /// What its new tasks wait for.
-    awaited: HashSet<uuid::Uuid>,
+    awaited_ids: HashSet<uuid::Uuid>,
     /// The tasks that have ended in this batch, and how.
-    ended: HashMap<TaskId, TaskState>,
-    settles_waits: bool,
+    ended_tasks: HashMap<TaskId, TaskState>,
+    has_resolved_dependencies: bool,
     /// Below the tasks that are to be killed.
-    family: Family,
-    journal: Journal,
-    records: Vec<entities::audit::Model>,
-    admitted: Vec<attempt::Model>,
-    released: Vec<attempt::ActiveModel>,
+    task_tree: TaskTree,
+    event_buffer: EventBuffer,
+    new_audit_rows: Vec<entities::audit_record::Model>,
+    admitted_attempts: Vec<attempt::Model>,
+    ended_attempts: Vec<attempt::ActiveModel>,
     /// Attempts that ran nothing, and that the next one has made redundant.
-    superseded: Vec<AttemptId>,
-    spans: Vec<entities::span::Model>,
+    superseded_attempts: Vec<AttemptId>,
+    new_gpu_usage_rows: Vec<entities::gpu_usage_span::Model>,
 }
 
-impl Batch {
+impl WriteBatch {
     /// Returns the tasks as the write leaves them. A refused write changes nothing, and the rest of the batch goes on.
-    pub fn apply(&mut self, write: &Write) -> Result<Vec<Task>> {
+    pub fn apply(&mut self, write: &WriteOperation) -> Result<Vec<Task>> {
         let task = match write {
-            Write::Submit(submission) => self.submit(submission),
-            Write::Sweep(sweep) => return self.submit_sweep(sweep).map(|()| Vec::new()),
-            &Write::Tell(Told { waiter, awaited: other, fate }) => self
-                .approval_of(waiter)
-                .and_then(|approval| self.change(waiter, Change::Outlast { other, fate, approval })),
-            Write::Orders(orders) => return self.obey_all(orders),
-            Write::Kill(orders) => {
-                let is_active = |id: &TaskId| self.entry(*id).is_ok_and(|it| !it.record.task.state().has_ended());
-                let active = HashSet::<_>::from_iter(orders.iter().map(|order| order.subject().task).filter(is_active));
-                self.obey_all(orders)?;
-                return active.into_iter().map(|id| Ok(self.entry(id)?.record.task.clone())).collect();
+            WriteOperation::Submit(submission) => self.apply_submission(submission),
+            WriteOperation::SubmitSweep(sweep) => return self.apply_sweep_submission(sweep).map(|()| Vec::new()),
+            &WriteOperation::ResolveDependency(ResolvedDependency { waiter, awaited: other, outcome: fate }) => {
+                self.approval_for_task(waiter).and_then(|approval| {
+                    self.apply_change(
+                        waiter,
+                        TaskChange::ResolveDependency { dependency: other, outcome: fate, approval },
+                    )
+                })
             }
-            Write::Change { id, change } if change.may_need_approval_again() => match self.approval_to_rejoin(*id)? {
-                Approval::Given => self.change(*id, change.clone()),
-                needed => self.change(*id, Change::FitsAgain(needed)),
-            },
-            Write::Change { id, change } => self.change(*id, change.clone()),
-            Write::Evict(eviction) => return self.evict(eviction).map(|()| Vec::new()),
-            Write::AddPort(permit) => {
-                let NewPort(id, port) = permit.subject();
-                let (task, vc) = (self.change(*id, Change::AddPort(port.clone()))?, self.entry(*id)?.record.vc);
-                self.record(permit.deed(format!("task {id}")).with_detail(port), vc);
+            WriteOperation::UserOperations(orders) => return self.apply_user_operations(orders),
+            WriteOperation::Kill(orders) => {
+                let is_active = |id: &TaskId| self.loaded_task(*id).is_ok_and(|it| !it.record.task.state().has_ended());
+                let active = HashSet::<_>::from_iter(orders.iter().map(|order| order.subject().task).filter(is_active));
+                self.apply_user_operations(orders)?;
+                return active.into_iter().map(|id| Ok(self.loaded_task(id)?.record.task.clone())).collect();
+            }
+            WriteOperation::ApplyChange { id, change } if change.may_need_approval_again() => {
+                match self.approval_to_rejoin_queue(*id)? {
+                    Approval::Given => self.apply_change(*id, change.clone()),
+                    needed => self.apply_change(*id, TaskChange::FitsCapacityAgain(needed)),
+                }
+            }
+            WriteOperation::ApplyChange { id, change } => self.apply_change(*id, change.clone()),
+            WriteOperation::Preempt(eviction) => return self.apply_preemption(eviction).map(|()| Vec::new()),
+            WriteOperation::AddPort(permit) => {
+                let AddPortAccess(id, port) = permit.subject();
+                let (task, vc) =
+                    (self.apply_change(*id, TaskChange::AddPort(port.clone()))?, self.loaded_task(*id)?.record.vc);
+                self.record_audit_entry(permit.audit_entry(format!("task {id}")).with_detail(port), vc);
                 Ok(task)
             }
-            Write::Expire(id) => self.delete(*id, "the server, for its age"),
-            Write::TakeTurn(id) => {
-                self.approval_of(*id).and_then(|approval| self.change(*id, Change::TakeTurn(approval)))
+            WriteOperation::DeleteExpired(id) => self.delete_task(*id, "the server, for its age"),
+            WriteOperation::TakeSweepTurn(id) => self
+                .approval_for_task(*id)
+                .and_then(|approval| self.apply_change(*id, TaskChange::TakeSweepTurn(approval))),
+            WriteOperation::ApproveIfWithinQuota(id) => {
+                match (self.loaded_task(*id)?.record.task.state(), self.approval_for_task(*id)?) {
+                    (TaskState::Unapproved, Approval::Given) => {
+                        self.apply_change(*id, TaskChange::Approve { by: None })
+                    }
+                    _ => return Ok(Vec::new()),
+                }
             }
-            Write::Reconsider(id) => match (self.entry(*id)?.record.task.state(), self.approval_of(*id)?) {
-                (TaskState::Unapproved, Approval::Given) => self.change(*id, Change::Approve { by: None }),
-                _ => return Ok(Vec::new()),
-            },
-            Write::Record { deed, refusal } => {
-                self.records.push(audit::row(&mut self.head, deed, refusal.as_ref(), self.now));
+            WriteOperation::RecordAudit { audit_entry: deed, refusal } => {
+                self.new_audit_rows.push(audit::next_audit_row(
+                    &mut self.installation_row,
+                    deed,
+                    refusal.as_ref(),
+                    self.now,
+                ));
                 return Ok(Vec::new());
             }
         };
         Ok(vec![task?])
     }
 
-    fn entry(&mut self, id: TaskId) -> Result<&mut Entry> {
-        let entry = self.entries.get_mut(&id).filter(|entry| entry.save != Save::Delete);
-        Ok(entry.ok_or_else(|| Error::no_task(id))?)
+    fn loaded_task(&mut self, id: TaskId) -> Result<&mut BatchTask> {
+        let entry = self.tasks.get_mut(&id).filter(|entry| entry.save_action != SaveAction::Delete);
+        Ok(entry.ok_or_else(|| Error::task_not_found(id))?)
     }
 
-    fn record(&mut self, deed: Deed, vc: VcId) {
-        self.records.push(audit::row(&mut self.head, &deed.within(self.directory.vc_by_id(vc)), None, self.now));
+    fn record_audit_entry(&mut self, deed: AuditEntry, vc: VcId) {
+        self.new_audit_rows.push(audit::next_audit_row(
+            &mut self.installation_row,
+            &deed.in_vc(self.directory.vc_by_id(vc)),
+            None,
+            self.now,
+        ));
     }
 
-    fn approval(&self, account: &Account, gpus: u64) -> Approval {
-        let charged = self.tallies.get(account).map_or(0, |tally| tally.charged_gpus);
-        self.directory.vc_by_id(account.0).map_or(Approval::Given, |vc| vc.quota.approval(&account.1, charged, gpus))
+    fn approval_for_gpus(&self, account: &UserInVc, gpus: u64) -> Approval {
+        let charged = self.user_quota_usage.get(account).map_or(0, |tally| tally.charged_gpus);
+        self.directory
+            .vc_by_id(account.0)
+            .map_or(Approval::Given, |vc| vc.quota.decide_approval(&account.1, charged, gpus))
     }
 
-    fn approval_of(&mut self, id: TaskId) -> Result<Approval> {
-        let record = &self.entry(id)?.record;
+    fn approval_for_task(&mut self, id: TaskId) -> Result<Approval> {
+        let record = &self.loaded_task(id)?.record;
         let (account, gpus) = (record.account(), record.quota_gpus);
-        Ok(self.approval(&account, gpus))
+        Ok(self.approval_for_gpus(&account, gpus))
     }
 
     /// A task that could not start has counted towards no quota, so it needs approval again once it could.
-    fn approval_to_rejoin(&mut self, id: TaskId) -> Result<Approval> {
-        if self.entry(id)?.record.task.exceeds_capacity() { self.approval_of(id) } else { Ok(Approval::Given) }
+    fn approval_to_rejoin_queue(&mut self, id: TaskId) -> Result<Approval> {
+        if self.loaded_task(id)?.record.task.exceeds_capacity() {
+            self.approval_for_task(id)
+        } else {
+            Ok(Approval::Given)
+        }
     }
 
     /// Keeps a tally true when a task's `Record::charge` changes.
-    fn count(&mut self, account: &Account, before: Option<u64>, after: Option<u64>) {
-        if let Some(Tally { active_tasks, charged_gpus }) = self.tallies.get_mut(account) {
+    fn update_user_quota_usage(&mut self, account: &UserInVc, before: Option<u64>, after: Option<u64>) {
+        if let Some(UserQuotaUsage { active_tasks, charged_gpus }) = self.user_quota_usage.get_mut(account) {
             *active_tasks = (*active_tasks + u64::from(after.is_some())).saturating_sub(before.is_some().into());
             *charged_gpus = (*charged_gpus + after.unwrap_or(0)).saturating_sub(before.unwrap_or(0));
         }
     }
 
-    fn obey_all(&mut self, orders: &[Permit<Order>]) -> Result<Vec<Task>> {
-        orders.iter().try_for_each(|order| self.entry(order.subject().task).map(drop))?;
-        orders.iter().map(|order| self.obey(order)).collect()
+    fn apply_user_operations(&mut self, orders: &[Permit<TaskOperationAccess>]) -> Result<Vec<Task>> {
+        orders.iter().try_for_each(|order| self.loaded_task(order.subject().task).map(drop))?;
+        orders.iter().map(|order| self.apply_user_operation(order)).collect()
     }
 
-    fn obey(&mut self, permit: &Permit<Order>) -> Result<Task> {
-        let (&Order { task: id, command }, by) = (permit.subject(), permit.user().to_owned());
-        let account = self.entry(id)?.record.account();
+    fn apply_user_operation(&mut self, permit: &Permit<TaskOperationAccess>) -> Result<Task> {
+        let (&TaskOperationAccess { task: id, operation: command }, by) = (permit.subject(), permit.user().to_owned());
+        let account = self.loaded_task(id)?.record.account();
         let task = match command {
-            Command::Approve => self.change(id, Change::Approve { by: Some(by) }),
-            Command::Pause => self.change(id, Change::Pause { by }),
-            Command::Resume => self.approval_of(id).and_then(|approval| self.change(id, Change::Resume(approval))),
-            Command::Kill => {
-                for descendant in self.family.descendants(id) {
-                    // One that is not loaded has ended.
-                    let _ = self.change(descendant, Change::Kill { by: format!("{by}, with task {id}") });
-                }
-                self.change(id, Change::Kill { by })
+            TaskOperation::Approve => self.apply_change(id, TaskChange::Approve { by: Some(by) }),
+            TaskOperation::Pause => self.apply_change(id, TaskChange::Pause { by }),
+            TaskOperation::Resume => {
+                self.approval_for_task(id).and_then(|approval| self.apply_change(id, TaskChange::Resume(approval)))
             }
-            Command::Prioritize(priority) => self.change(id, Change::Prioritize { priority, by }),
-            Command::Delete => self.delete(id, &by),
+            TaskOperation::Kill => {
+                for descendant in self.task_tree.descendants(id) {
+                    // One that is not loaded has ended.
+                    let _ = self.apply_change(descendant, TaskChange::Kill { by: format!("{by}, with task {id}") });
+                }
+                self.apply_change(id, TaskChange::Kill { by })
+            }
+            TaskOperation::SetPriority(priority) => self.apply_change(id, TaskChange::SetPriority { priority, by }),
+            TaskOperation::Delete => self.delete_task(id, &by),
         }?;
-        self.record(permit.deed(command.target(id)), account.0);
+        self.record_audit_entry(permit.audit_entry(command.audit_target(id)), account.0);
         Ok(task)
     }
 
-    fn delete(&mut self, id: TaskId, by: &str) -> Result<Task> {
-        let (now, entry) = (self.now, self.entry(id)?);
+    fn delete_task(&mut self, id: TaskId, by: &str) -> Result<Task> {
+        let (now, entry) = (self.now, self.loaded_task(id)?);
         let (event, task) = (lifecycle::delete(&entry.record.task, by, now)?, entry.record.task.clone());
-        entry.save = Save::Delete;
-        self.journal.add(&self.entries[&id].record, vec![event]);
+        entry.save_action = SaveAction::Delete;
+        self.event_buffer.append_events(&self.tasks[&id].record, vec![event]);
         Ok(task)
     }
 
-    fn evict(&mut self, Eviction { heir, assignment, victims }: &Eviction) -> Result<()> {
-        if let needed @ Approval::Needed(_) = self.approval_to_rejoin(*heir)? {
-            return self.change(*heir, Change::FitsAgain(needed)).map(drop);
+    fn apply_preemption(&mut self, Preemption { preemptor: heir, assignment, victims }: &Preemption) -> Result<()> {
+        if let needed @ Approval::Needed(_) = self.approval_to_rejoin_queue(*heir)? {
+            return self.apply_change(*heir, TaskChange::FitsCapacityAgain(needed)).map(drop);
         }
         if self
-            .change(*heir, Change::MakeRoom { assignment: assignment.clone(), victims: victims.len() })?
+            .apply_change(
+                *heir,
+                TaskChange::AwaitPreemption { assignment: assignment.clone(), victim_count: victims.len() },
+            )?
             .assignment
             .is_some()
         {
-            for Victim { task, attempt, cause } in victims {
+            for PreemptionVictim { task, attempt, cause } in victims {
                 // One that is gone has made room too.
-                let _ = self.change(*task, Change::Interrupt { attempt: *attempt, cause: cause.clone() });
+                let _ = self.apply_change(*task, TaskChange::Interrupt { attempt: *attempt, cause: cause.clone() });
             }
         }
         Ok(())
     }
 
-    fn change(&mut self, id: TaskId, change: Change) -> Result<Task> {
-        let (rules, now, entry) = (self.rules, self.now, self.entry(id)?);
-        let (before, charged) = (entry.record.task.clone(), entry.record.charge());
+    fn apply_change(&mut self, id: TaskId, change: TaskChange) -> Result<Task> {
+        let (rules, now, entry) = (self.retry_rules, self.now, self.loaded_task(id)?);
+        let (before, charged) = (entry.record.task.clone(), entry.record.charged_gpus());
         let task = &mut entry.record.task;
         let events = lifecycle::apply(task, change, rules, now)?;
         if *task == before {
             return Ok(before);
         }
         task.version += 1;
-        entry.save = Save::Status;
+        entry.save_action = SaveAction::Status;
 
         let intent =
             task.attempts.last_mut().filter(|attempt| attempt.number > before.attempt_number()).map(|attempt| {
                 let intent = attempt.encode_to_vec();
-                attempt.replicas.iter_mut().for_each(|replica| replica.swap_details(&mut Replica::default()));
+                attempt.replicas.iter_mut().for_each(|replica| replica.swap_launch_details(&mut Replica::default()));
                 attempt::Model { task_id: id.0, number: attempt.number, outcome: None, intent }
             });
-        let (task, account, charge) = (task.clone(), entry.record.account(), entry.record.charge());
+        let (task, account, charge) = (task.clone(), entry.record.account(), entry.record.charged_gpus());
         // However often a ResourceQuota refuses a task, only its first and its latest such attempt are kept.
         let was_refused =
             |attempt: &&Attempt| attempt.reason() == Reason::NamespaceQuota && attempt.start_time.is_none();
         let redundant =
             before.attempts.last().filter(was_refused).filter(|attempt| attempt.number > 1 && intent.is_some());
-        self.superseded.extend(redundant.map(|attempt| AttemptId { task: id, number: attempt.number }));
-        self.admitted.extend(intent);
+        self.superseded_attempts.extend(redundant.map(|attempt| AttemptId { task: id, number: attempt.number }));
+        self.admitted_attempts.extend(intent);
         if let Some(attempt) = task.attempts.last().filter(|_| before.state().is_live() && !task.state().is_live()) {
-            self.spans.extend(spans::row(self.journal.last + 1, &task, account.0, task.is_preemptible(), now));
+            self.new_gpu_usage_rows.extend(spans::gpu_usage_row(
+                self.event_buffer.last_seq + 1,
+                &task,
+                account.0,
+                task.is_preemptible(),
+                now,
+            ));
             let outcome = Set(Some(attempt.encode_to_vec()));
-            self.released.push(attempt::ActiveModel {
+            self.ended_attempts.push(attempt::ActiveModel {
                 task_id: Set(id.0),
                 number: Set(attempt.number),
                 outcome,
                 ..Default::default()
             });
         }
-        self.ended.extend((task.state().has_ended() && !before.state().has_ended()).then_some((id, task.state())));
-        self.count(&account, charged, charge);
-        self.journal.add(&self.entries[&id].record, events);
-        if let Some(own) = task.tensorboard_id.parse().ok().filter(|_| before.leads() && !task.leads()) {
+        self.ended_tasks
+            .extend((task.state().has_ended() && !before.state().has_ended()).then_some((id, task.state())));
+        self.update_user_quota_usage(&account, charged, charge);
+        self.event_buffer.append_events(&self.tasks[&id].record, events);
+        if let Some(own) = task
+            .tensorboard_id
+            .parse()
+            .ok()
+            .filter(|_| before.may_affect_own_tensorboard() && !task.may_affect_own_tensorboard())
+        {
             // It may have been deleted.
-            let _ = self.change(own, Change::Follow(task.clone().into()));
+            let _ = self.apply_change(own, TaskChange::FollowJob(task.clone().into()));
         }
         Ok(task)
     }

@@ -56,7 +56,7 @@ pub mod log_source {
 
 /// How far each replica has reported. Writers first lock the row of attempt 0. In another attempt, the row with no
 /// replica has the step of the checkpoint that it was given, or -1.
-pub mod reporter {
+pub mod replica_progress {
     use super::*;
 
     #[derive(Clone, Debug, DeriveEntityModel)]
@@ -95,7 +95,7 @@ pub mod report_status {
 }
 
 /// The names of a job's metrics.
-pub mod series {
+pub mod metric_series {
     use super::*;
 
     #[derive(Clone, Debug, DeriveEntityModel)]
@@ -113,7 +113,7 @@ pub mod series {
 }
 
 /// Metrics, reduced over replicas as they come.
-pub mod point {
+pub mod metric_point {
     use super::*;
 
     #[derive(Clone, Debug, DeriveEntityModel)]

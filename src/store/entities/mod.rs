@@ -67,7 +67,7 @@ pub mod leadership {
 }
 
 /// The entries of the directory. One that is deleted keeps its row, so that every copy learns of that.
-pub mod entry {
+pub mod directory_entry {
     use super::*;
 
     #[derive(Clone, Debug, DeriveEntityModel)]
@@ -87,7 +87,7 @@ pub mod entry {
 }
 
 /// The audit log.
-pub mod audit {
+pub mod audit_record {
     use super::*;
 
     #[derive(Clone, Debug, DeriveEntityModel)]
@@ -203,7 +203,7 @@ pub mod attempt {
 }
 
 /// The attempts that held GPUs and have ended. Nothing deletes them.
-pub mod span {
+pub mod gpu_usage_span {
     use super::*;
 
     #[derive(Clone, Debug, DeriveEntityModel)]
@@ -250,7 +250,7 @@ pub mod event {
 }
 
 /// The commands that were added to jobs.
-pub mod command {
+pub mod job_command {
     use super::*;
 
     #[derive(Clone, Debug, DeriveEntityModel)]
@@ -271,7 +271,7 @@ pub mod command {
 }
 
 /// The gateway's links and cookies.
-pub mod pass {
+pub mod browser_session {
     use super::*;
 
     #[derive(Clone, Debug, DeriveEntityModel)]
@@ -335,7 +335,7 @@ pub mod sweep {
 }
 
 /// The entries of `after` that their jobs have not been told of.
-pub mod wait {
+pub mod pending_dependency {
     use super::*;
 
     #[derive(Clone, Debug, DeriveEntityModel)]
@@ -354,7 +354,7 @@ pub mod wait {
 }
 
 /// Uploaded code.
-pub mod upload {
+pub mod code_upload {
     use super::*;
 
     #[derive(Clone, Debug, DeriveEntityModel)]

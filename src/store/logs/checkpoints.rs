@@ -5,26 +5,26 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use sea_orm::{ColumnTrait, ConnectionTrait, EntityTrait, PaginatorTrait, QueryFilter};
 
-use super::reports::lock;
+use super::reports::lock_task_reports;
 use crate::{
     domain::{
         Result,
         access::Permit,
-        checkpoints::{MAX_CHECKPOINTS, sort},
+        checkpoints::{MAX_CHECKPOINTS, sort_newest_first},
         id::{AttemptId, TaskId},
         time,
     },
     proto::{Checkpoint, Report},
     store::{
-        Store, System,
+        Store, SystemStore,
         entities::checkpoint::{self, Column},
-        insert::{insert, replace},
+        insert::{insert_rows, upsert_rows},
         pool::Transaction,
     },
 };
 
 /// Sorted.
-async fn all(connection: &impl ConnectionTrait, task: TaskId) -> Result<Vec<Checkpoint>> {
+async fn load_checkpoints(connection: &impl ConnectionTrait, task: TaskId) -> Result<Vec<Checkpoint>> {
     let message = |checkpoint::Model { path, step, reported, from_state_file, attempt, time, .. }| Checkpoint {
         path,
         step,
@@ -35,11 +35,11 @@ async fn all(connection: &impl ConnectionTrait, task: TaskId) -> Result<Vec<Chec
     };
     let rows = checkpoint::Entity::find().filter(Column::TaskId.eq(task.0)).all(connection).await?;
     let mut checkpoints = Vec::from_iter(rows.into_iter().map(message));
-    sort(&mut checkpoints);
+    sort_newest_first(&mut checkpoints);
     Ok(checkpoints)
 }
 
-async fn set(transaction: &Transaction, task: TaskId, checkpoints: Vec<Checkpoint>) -> Result<()> {
+async fn replace_checkpoints(transaction: &Transaction, task: TaskId, checkpoints: Vec<Checkpoint>) -> Result<()> {
     let row = |Checkpoint { path, step, reported, from_state_file, attempt, time }| checkpoint::Model {
         task_id: task.0,
         path,
@@ -50,11 +50,11 @@ async fn set(transaction: &Transaction, task: TaskId, checkpoints: Vec<Checkpoin
         time: time::from_proto(time).unwrap_or_default().as_millisecond(),
     };
     checkpoint::Entity::delete_many().filter(Column::TaskId.eq(task.0)).exec(transaction).await?;
-    insert(transaction, checkpoints.into_iter().map(row).collect()).await
+    insert_rows(transaction, checkpoints.into_iter().map(row).collect()).await
 }
 
 /// A path that is reported again has been written anew.
-pub(super) async fn add(
+pub(super) async fn add_reported_checkpoints(
     transaction: &Transaction,
     AttemptId { task, number: attempt }: AttemptId,
     reports: &[Report],
@@ -74,31 +74,31 @@ pub(super) async fn add(
         step,
         time,
     };
-    replace(transaction, steps.into_iter().map(row).collect()).await?;
+    upsert_rows(transaction, steps.into_iter().map(row).collect()).await?;
     if checkpoint::Entity::find().filter(Column::TaskId.eq(task.0)).count(transaction).await? > MAX_CHECKPOINTS as u64 {
-        let mut newest = all(transaction, task).await?;
+        let mut newest = load_checkpoints(transaction, task).await?;
         newest.truncate(MAX_CHECKPOINTS * 9 / 10);
-        set(transaction, task, newest).await?;
+        replace_checkpoints(transaction, task, newest).await?;
     }
     Ok(())
 }
 
 impl Store {
     /// The reported ones, newest first, then the others.
-    pub async fn checkpoints(&self, permit: &Permit<TaskId>) -> Result<Vec<Checkpoint>> {
-        all(self.0.logs.readers(), *permit.subject()).await
+    pub async fn list_checkpoints(&self, permit: &Permit<TaskId>) -> Result<Vec<Checkpoint>> {
+        load_checkpoints(self.0.logs.readers(), *permit.subject()).await
     }
 }
 
-impl System {
-    pub async fn checkpoints(&self, task: TaskId) -> Result<Vec<Checkpoint>> {
-        all(self.0.0.logs.readers(), task).await
+impl SystemStore {
+    pub async fn list_checkpoints(&self, task: TaskId) -> Result<Vec<Checkpoint>> {
+        load_checkpoints(self.0.0.logs.readers(), task).await
     }
 
     pub async fn set_checkpoints(&self, task: TaskId, checkpoints: Vec<Checkpoint>) -> Result<()> {
-        let transaction = self.begin_on_logs().await?;
-        lock(&transaction, task).await?;
-        set(&transaction, task, checkpoints).await?;
+        let transaction = self.begin_log_transaction().await?;
+        lock_task_reports(&transaction, task).await?;
+        replace_checkpoints(&transaction, task, checkpoints).await?;
         Ok(transaction.commit().await?)
     }
 }

@@ -8,26 +8,26 @@ use sea_orm::{
     sea_query::{Expr, Func},
 };
 
-use super::reports::points;
+use super::reports::series_points_condition;
 use crate::{
     domain::{Result, access::Permit, id::TaskId, report::Reduction, time},
     proto::{MetricPoint, MetricSeries},
     store::{
         Store,
         entities::{
-            point::{self, Column},
-            report_status, series,
+            metric_point::{self, Column},
+            metric_series, report_status,
         },
     },
 };
 
 /// The points that one page reads, unless its first series has more.
-const MAX_THINNED: i64 = 1_000_000;
+const MAX_POINTS_TO_DOWNSAMPLE: i64 = 1_000_000;
 
 /// A name, and the first of its steps that is still to come.
-pub type MetricPlace = (String, i64);
+pub type MetricCursor = (String, i64);
 
-fn message(row: point::Model) -> MetricPoint {
+fn point_to_proto(row: metric_point::Model) -> MetricPoint {
     let (value, time) = (row.value.unwrap_or(f64::NAN), Timestamp::from_millisecond(row.time).ok().map(time::to_proto));
     MetricPoint {
         has_nan: value.is_nan(),
@@ -43,16 +43,19 @@ fn message(row: point::Model) -> MetricPoint {
 
 impl Store {
     /// Up to `rows` points from `from` on, and where the next page starts. With `thin_to`, a series is given whole.
-    pub async fn metrics(
+    pub async fn list_metrics(
         &self,
         permit: &Permit<TaskId>,
         names: &[String],
         thin_to: Option<u64>,
-        from: &MetricPlace,
+        from: &MetricCursor,
         rows: u64,
-    ) -> Result<(Vec<MetricSeries>, Option<MetricPlace>)> {
+    ) -> Result<(Vec<MetricSeries>, Option<MetricCursor>)> {
         let readers = self.0.logs.readers();
-        let mut all = series::Entity::find().filter(series::Column::TaskId.eq(permit.subject().0)).all(readers).await?;
+        let mut all = metric_series::Entity::find()
+            .filter(metric_series::Column::TaskId.eq(permit.subject().0))
+            .all(readers)
+            .await?;
         all.retain(|series| {
             series.points > 0 && series.name >= from.0 && (names.is_empty() || names.contains(&series.name))
         });
@@ -62,21 +65,23 @@ impl Store {
             let first = if series.name == from.0 { from.1 } else { 0 };
             thinned += thin_to.map_or(0, |_| series.points);
             if !page.is_empty()
-                && (room < thin_to.unwrap_or(1).min(series.points.unsigned_abs()) || thinned > MAX_THINNED)
+                && (room < thin_to.unwrap_or(1).min(series.points.unsigned_abs()) || thinned > MAX_POINTS_TO_DOWNSAMPLE)
             {
                 return Ok((page, Some((series.name, first))));
             }
             let (points, next) = match thin_to {
-                Some(most) => (self.thinned(&series, most).await?, None),
+                Some(most) => (self.downsample_series(&series, most).await?, None),
                 None => {
-                    let query = point::Entity::find().filter(points(&series)).filter(Column::Step.gte(first));
+                    let query = metric_point::Entity::find()
+                        .filter(series_points_condition(&series))
+                        .filter(Column::Step.gte(first));
                     let mut found = query.order_by_asc(Column::Step).limit(room + 1).all(readers).await?;
                     let next = found.split_off(found.len().min(room as usize)).pop();
-                    (found.into_iter().map(message).collect(), next.map(|next| (next.name, next.step)))
+                    (found.into_iter().map(point_to_proto).collect(), next.map(|next| (next.name, next.step)))
                 }
             };
             room = room.saturating_sub(points.len() as u64);
-            let reduce = Reduction::from_number(series.reduction).word().into();
+            let reduce = Reduction::from_number(series.reduction).as_str().into();
             page.push(MetricSeries { name: series.name, reduce, points, total_points: series.points });
             if next.is_some() {
                 return Ok((page, next));
@@ -91,8 +96,9 @@ impl Store {
         Ok(status.map(|status| (status.refused_count, status.last_refusal)).unwrap_or_default())
     }
 
-    async fn thinned(&self, series: &series::Model, most: u64) -> Result<Vec<MetricPoint>> {
-        let (readers, all) = (self.0.logs.readers(), || point::Entity::find().filter(points(series)));
+    async fn downsample_series(&self, series: &metric_series::Model, most: u64) -> Result<Vec<MetricPoint>> {
+        let (readers, all) =
+            (self.0.logs.readers(), || metric_point::Entity::find().filter(series_points_condition(series)));
         if series.points.unsigned_abs() <= most {
             return Ok(all()
                 .order_by_asc(Column::Step)
@@ -100,7 +106,7 @@ impl Store {
                 .all(readers)
                 .await?
                 .into_iter()
-                .map(message)
+                .map(point_to_proto)
                 .collect());
         }
         let first = all().order_by_asc(Column::Step).one(readers).await?;
@@ -122,9 +128,9 @@ impl Store {
             ranges.into_iter().map(|(step, low, high, nans)| (step, (low, high, nans > 0))).collect();
         let lasts =
             all().filter(Column::Step.is_in(ranges.keys().copied())).order_by_asc(Column::Step).all(readers).await?;
-        let point = |row: point::Model| {
+        let point = |row: metric_point::Model| {
             let (low, high, has_nan) = ranges[&row.step];
-            MetricPoint { low: low.unwrap_or(f64::NAN), high: high.unwrap_or(f64::NAN), has_nan, ..message(row) }
+            MetricPoint { low: low.unwrap_or(f64::NAN), high: high.unwrap_or(f64::NAN), has_nan, ..point_to_proto(row) }
         };
         Ok(lasts.into_iter().map(point).collect())
     }

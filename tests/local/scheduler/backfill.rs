@@ -15,14 +15,14 @@ fn q1_a_large_job_starts_while_small_ones_keep_coming() {
         let mut scene = Scene::new(nodes, &vec![if fields == plain() { any(8) } else { any(0) }; 2]);
         let small = |scene: &mut Scene| {
             let job = scene.submit(vc, 1, both(fields.clone(), json!({"owner": "ben"})));
-            scene.0.jobs[job].length = 30 * SECOND;
+            scene.0.jobs[job].run_duration = 30 * SECOND;
             scene.pass(5 * SECOND)
         };
         (0..8).for_each(|_| _ = small(&mut scene));
         let large = scene.submit(1, 8, fields.clone());
         let told = Vec::from_iter((0..40).flat_map(|_| small(&mut scene)));
         assert_eq!(told[12..], [format!("reserve {large}"), format!("start {large}")], "{nodes:?} {vc} {fields}");
-        assert!(scene.0.jobs[large].started < Some(40 * SECOND + MINUTE + 30 * SECOND));
+        assert!(scene.0.jobs[large].started_at < Some(40 * SECOND + MINUTE + 30 * SECOND));
     }
 }
 
@@ -51,7 +51,7 @@ fn a_job_passes_a_reservation_if_it_ends_in_time_or_can_be_evicted_or_leaves_eno
             scene.submit(vc, gpus, fields.clone());
             assert_eq!(scene.pass(0).contains(&"start 2".into()), passes, "{large} {gpus} {fields}");
             scene.pass(HOUR + SECOND);
-            assert!(scene.0.jobs[1].started.is_some(), "{large} {gpus} {fields}");
+            assert!(scene.0.jobs[1].started_at.is_some(), "{large} {gpus} {fields}");
         }
     }
 }
@@ -75,8 +75,8 @@ fn a_reservation_outlasts_an_owner_with_less_use_but_not_a_higher_priority() {
 #[test]
 fn only_the_nodes_that_are_closest_to_free_are_kept_and_not_one_with_a_notebook() {
     let mut scene = Scene::new(&[8, 8, 8], &[json!({})]);
-    let notebook = message(both(on("n0"), json!({"resources": {"gpus": 1}})));
-    scene.0.submit(ask(1, "ana", TaskKind::Notebook, notebook), 100, 24 * HOUR, SECOND);
+    let notebook = message_from_json(both(on("n0"), json!({"resources": {"gpus": 1}})));
+    scene.0.submit(scheduling_request(1, "ana", TaskKind::Notebook, notebook), 100, 24 * HOUR, SECOND);
     scene.submit(1, 3, on("n1"));
     scene.submit(1, 2, on("n2"));
     scene.pass(0);
@@ -90,7 +90,7 @@ fn only_the_nodes_that_are_closest_to_free_are_kept_and_not_one_with_a_notebook(
 #[test]
 fn a_task_that_only_other_peoples_pods_keep_out_reserves_nothing() {
     let mut scene = Scene::new(&[8], &[any(8)]);
-    scene.edit_node(0, |node| node.taken.gpus = 1);
+    scene.edit_node(0, |node| node.used_by_other_pods.gpus = 1);
     scene.submit(1, 8, plain());
     assert_eq!(scene.pass(HOUR), NOTHING);
     scene.start(1, 7, plain());
@@ -98,7 +98,7 @@ fn a_task_that_only_other_peoples_pods_keep_out_reserves_nothing() {
 
 #[test]
 fn a_task_that_waits_for_other_gpus_does_not_cost_its_team_a_reservation() {
-    let mut scene = Scene::on([node("n0", "a100", 8), node("n1", "t4", 1)], &[json!({}), json!({})]);
+    let mut scene = Scene::on([gpu_node("n0", "a100", 8), gpu_node("n1", "t4", 1)], &[json!({}), json!({})]);
     let [a100, t4] = ["a100", "t4"].map(|gpu_type| json!({"resources": {"gpuType": gpu_type}}));
     scene.start(1, 1, t4.clone());
     scene.start(1, 4, a100.clone());
@@ -114,7 +114,7 @@ fn jobs_of_mixed_sizes_share_in_proportion_to_quota_over_time_too() {
     let mut scene = Scene::new(&[8; 12], &[any(8), any(24)]);
     for index in 0..1200 {
         let job = scene.submit(index % 2 + 1, [1, 8, 2, 4, 8][index as usize / 2 % 5], preemptible());
-        scene.0.jobs[job].length = HOUR + index * 7919 % HOUR;
+        scene.0.jobs[job].run_duration = HOUR + index * 7919 % HOUR;
     }
     let held = (0..24).map(|_| (scene.pass(HOUR), scene.gpus_of(1), scene.gpus_of(2)));
     let (small, large) = held.fold((0, 0), |sums, (_, small, large)| (sums.0 + small, sums.1 + large));

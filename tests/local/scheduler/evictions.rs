@@ -1,6 +1,6 @@
 //! Who gives way, when, and to whom.
 
-use marshalyard::{domain::shape::Shape, scheduler::Ask};
+use marshalyard::{domain::shape::TaskShape, scheduler::SchedulingRequest};
 
 use super::*;
 
@@ -48,7 +48,7 @@ fn one_gang_is_evicted_where_that_loses_less_than_many_small_jobs() {
 fn q4_what_a_quick_victim_frees_is_held_until_the_slow_one_has_gone() {
     let mut scene = Scene::new(&[8], &[any(4), any(8)]);
     scene.submit_all(1, &[4, 4], preemptible());
-    scene.0.jobs[1].grace = 30 * SECOND;
+    scene.0.jobs[1].stop_duration = 30 * SECOND;
     scene.pass(MINUTE);
     scene.submit(2, 8, plain());
     assert_eq!(scene.pass(0), ["evict [0, 1] for 2"]);
@@ -150,7 +150,7 @@ fn a_task_whose_room_is_lost_while_it_waits_for_it_looks_again() {
     scene.pass(MINUTE);
     scene.submit(2, 8, plain());
     assert_eq!(scene.pass(0), ["evict [0] for 2"]);
-    scene.edit_node(0, |node| node.cordoned = true);
+    scene.edit_node(0, |node| node.is_cordoned = true);
     assert_eq!(scene.pass(MINUTE), ["restore 2", "evict [1] for 2", "start 2"]);
 }
 
@@ -200,9 +200,16 @@ fn under_a_cap_too_the_cheapest_set_is_evicted() {
 fn a_task_that_its_namespace_has_refused_evicts_nobody_for_its_next_try() {
     let mut scene = Scene::new(&[8], &[any(0), any(8)]);
     scene.start(1, 8, preemptible());
-    let task = message(json!({"spec": {"resources": {"gpus": 1}}, "attempts": [{"reason": "REASON_NAMESPACE_QUOTA"}]}));
-    let usual = ask(2, "ana", TaskKind::Job, message(json!({"resources": {"gpus": 1}})));
-    scene.0.submit(Ask { shape: Shape::of(&task).into(), ..(*usual).clone() }.into(), 100, HOUR, 0);
+    let task = message_from_json(
+        json!({"spec": {"resources": {"gpus": 1}}, "attempts": [{"reason": "REASON_NAMESPACE_QUOTA"}]}),
+    );
+    let usual = scheduling_request(2, "ana", TaskKind::Job, message_from_json(json!({"resources": {"gpus": 1}})));
+    scene.0.submit(
+        SchedulingRequest { shape: TaskShape::from_task(&task).into(), ..(*usual).clone() }.into(),
+        100,
+        HOUR,
+        0,
+    );
     assert_eq!((scene.pass(HOUR), scene.end(0)), (vec![], vec!["start 1".into()]));
 }
 

@@ -3,28 +3,35 @@
 use marshalyard::{
     domain::time,
     proto::{Explanation, ResourceKind, Shortage, Wait},
-    scheduler::{Answer, Depth, Question, Subject},
+    scheduler::{ExplainAnswer, ExplainDepth, ExplainQuery, ExplainSubject},
 };
 
 use super::*;
-use crate::support::world::{at, id, millis};
+use crate::support::world::{job_task_id, millis_since_start, timestamp_at};
 
-pub fn ask_about(world: &mut World, subjects: &[Subject], depth: Depth) -> Vec<Option<Answer>> {
-    let question = Question { subjects: subjects.to_vec(), depth };
-    world.scheduler.decide_and_explain(&world.capacity, at(world.now), &[question]).1.remove(0)
+pub fn ask_about(
+    world: &mut SimulatedCluster,
+    subjects: &[ExplainSubject],
+    depth: ExplainDepth,
+) -> Vec<Option<ExplainAnswer>> {
+    let question = ExplainQuery { subjects: subjects.to_vec(), depth };
+    world.scheduler.run_cycle_and_explain(&world.capacity, timestamp_at(world.now), &[question]).1.remove(0)
 }
 
 impl Scene {
     /// With the jobs that it waits for.
     fn explain(&mut self, job: usize) -> (Explanation, Vec<usize>) {
         self.pass(0);
-        let answer = ask_about(&mut self.0, &[Subject::Known(id(job))], Depth::Full(200)).pop().unwrap().unwrap();
-        (answer.explanation, answer.blockers.iter().map(|(head, _)| number(head.id)).collect())
+        let answer = ask_about(&mut self.0, &[ExplainSubject::Existing(job_task_id(job))], ExplainDepth::Full(200))
+            .pop()
+            .unwrap()
+            .unwrap();
+        (answer.explanation, answer.blockers.iter().map(|(head, _)| job_index(head.id)).collect())
     }
 }
 
 fn start(explanation: &Explanation) -> Option<Millis> {
-    time::from_proto(explanation.estimated_start_time).map(millis)
+    time::from_proto(explanation.estimated_start_time).map(millis_since_start)
 }
 
 #[test]
@@ -49,7 +56,7 @@ fn a_task_that_is_short_of_quota_is_told_the_numbers_the_holders_its_place_and_w
     let later = scene.explain(3).0;
     assert_eq!((later.position, start(&told), start(&later)), (2, Some(2 * HOUR), Some(150 * MINUTE)));
     scene.pass(3 * HOUR);
-    assert_eq!((scene.0.jobs[2].started, scene.0.jobs[3].started), (start(&told), start(&later)));
+    assert_eq!((scene.0.jobs[2].started_at, scene.0.jobs[3].started_at), (start(&told), start(&later)));
 }
 
 #[test]
@@ -73,7 +80,7 @@ fn a_task_that_is_short_of_nodes_is_told_what_exactly() {
         (1, json!({"resources": {"cpu": "10"}}), "It needs 10 CPUs, and the nodes have 8 free."),
     ] {
         let mut scene = Scene::new(&[8, 8], &[json!({})]);
-        scene.edit_node(1, |node| node.taken.gpus = 1);
+        scene.edit_node(1, |node| node.used_by_other_pods.gpus = 1);
         scene.submit_all(1, &[5, 5], json!({"resources": {"cpu": "60"}}));
         let job = scene.submit(1, gpus, fields);
         let (told, holders) = scene.explain(job);
@@ -98,7 +105,7 @@ fn q1_a_task_that_is_held_back_is_told_for_whom_and_how_it_could_pass() {
 
 #[test]
 fn a_task_for_which_others_stop_or_will_is_told_so() {
-    let mut scene = Scene::on([node("n0", "a100", 8), node("n1", "t4", 8)], &[any(0), any(8)]);
+    let mut scene = Scene::on([gpu_node("n0", "a100", 8), gpu_node("n1", "t4", 8)], &[any(0), any(8)]);
     scene.start(1, 8, preemptible());
     let job = scene.submit(2, 8, json!({"resources": {"gpuType": "a100"}}));
     let told = scene.explain(job).0;
@@ -115,12 +122,18 @@ fn a_proposal_gets_the_answer_that_it_gets_once_it_is_submitted() {
     scene.submit_all(1, &[3, 3], json!({"maxRunTime": "1h"}));
     scene.pass(0);
     let job = scene.submit(1, 2, plain());
-    let (Standing::Waits(claim), (submitted, _)) = (scene.0.jobs[job].standing.clone(), scene.explain(job)) else {
+    let (SchedulingState::Waiting(claim), (submitted, _)) =
+        (scene.0.jobs[job].scheduling_state.clone(), scene.explain(job))
+    else {
         unreachable!()
     };
     scene.0.stop(job, false);
     assert_eq!(
-        ask_about(&mut scene.0, &[Subject::Proposed(claim)], Depth::Full(200)).pop().unwrap().unwrap().explanation,
+        ask_about(&mut scene.0, &[ExplainSubject::Proposed(claim)], ExplainDepth::Full(200))
+            .pop()
+            .unwrap()
+            .unwrap()
+            .explanation,
         submitted
     );
 }

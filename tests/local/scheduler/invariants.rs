@@ -3,54 +3,69 @@
 use std::collections::BTreeMap;
 
 use marshalyard::{
-    domain::{amount::Amount, node::Node, quota::counts_against, shape::Shape},
+    domain::{amount::ResourceAmount, node::ClusterNode, quota::counts_against, shape::TaskShape},
     proto::Assignment,
-    scheduler::{Ask, Claim, Decision, Eviction, Mark, Scheduler, Standing, Tenure},
+    scheduler::{
+        LastDecision, LiveAttempt, Preemption, Scheduler, SchedulingDecision, SchedulingRequest, SchedulingState,
+        WaitingTask,
+    },
 };
 
-use crate::support::world::{World, at, id, millis, number};
+use crate::support::world::{SimulatedCluster, job_index, job_task_id, millis_since_start, timestamp_at};
 
-pub fn live(world: &World) -> impl Iterator<Item = (usize, &Tenure)> {
-    world.jobs.iter().enumerate().filter_map(|(job, it)| match &it.standing {
-        Standing::Holds(tenure) => Some((job, tenure)),
+pub fn live(world: &SimulatedCluster) -> impl Iterator<Item = (usize, &LiveAttempt)> {
+    world.jobs.iter().enumerate().filter_map(|(job, it)| match &it.scheduling_state {
+        SchedulingState::Live(tenure) => Some((job, tenure)),
         _ => None,
     })
 }
 
-fn heirs(world: &World) -> impl Iterator<Item = (&Ask, &Assignment)> {
-    world.jobs.iter().filter_map(|job| match &job.standing {
-        Standing::Waits(Claim { mark: Mark::Heir(assignment), .. }) => Some((&*job.ask, &**assignment)),
+fn heirs(world: &SimulatedCluster) -> impl Iterator<Item = (&SchedulingRequest, &Assignment)> {
+    world.jobs.iter().filter_map(|job| match &job.scheduling_state {
+        SchedulingState::Waiting(WaitingTask { last_decision: LastDecision::Preemptor(assignment), .. }) => {
+            Some((&*job.request, &**assignment))
+        }
         _ => None,
     })
 }
 
 /// By node, with other people's pods.
-pub fn load<'a>(world: &'a World, tasks: impl Iterator<Item = (&'a Ask, &'a Assignment)>) -> BTreeMap<&'a str, Amount> {
-    let mut load = BTreeMap::from_iter(world.capacity.nodes().iter().map(|node| (&*node.name, node.taken)));
+pub fn load<'a>(
+    world: &'a SimulatedCluster,
+    tasks: impl Iterator<Item = (&'a SchedulingRequest, &'a Assignment)>,
+) -> BTreeMap<&'a str, ResourceAmount> {
+    let mut load =
+        BTreeMap::from_iter(world.capacity.nodes().iter().map(|node| (&*node.name, node.used_by_other_pods)));
     for (ask, assignment) in tasks {
         for (group, rank) in ask.shape.groups.iter().flat_map(|group| group.ranks.iter().map(move |rank| (group, rank)))
         {
-            load.entry(&assignment.nodes[*rank]).and_modify(|sum| *sum = sum.saturating_add(group.need));
+            load.entry(&assignment.nodes[*rank]).and_modify(|sum| *sum = sum.saturating_add(group.requested));
         }
     }
     load
 }
 
 /// Whether a task has its room and its quota beside `others`.
-fn fits(world: &World, (ask, assignment): (&Ask, &Assignment), others: &[(&Ask, &Assignment)]) -> bool {
+fn fits(
+    world: &SimulatedCluster,
+    (ask, assignment): (&SchedulingRequest, &Assignment),
+    others: &[(&SchedulingRequest, &Assignment)],
+) -> bool {
     let all = || others.iter().copied().chain([(ask, assignment)]);
-    let (load, quota, preemptible) = (load(world, all()), &world.vcs[&ask.demand.vc.0].quota, ask.demand.preemptible);
-    let key = quota.key(preemptible, &assignment.gpu_type);
-    let peers = all().filter(|(other, _)| (other.demand.vc, other.demand.preemptible) == (ask.demand.vc, preemptible));
-    let counted = |(other, it): (&Ask, &Assignment)| Amount {
-        gpus: if counts_against(key, &it.gpu_type) { other.demand.need.gpus } else { 0 },
-        ..other.demand.need
+    let (load, quota, preemptible) =
+        (load(world, all()), &world.vcs[&ask.demand.vc.0].quota, ask.demand.is_preemptible);
+    let key = quota.quota_key(preemptible, &assignment.gpu_type);
+    let peers =
+        all().filter(|(other, _)| (other.demand.vc, other.demand.is_preemptible) == (ask.demand.vc, preemptible));
+    let counted = |(other, it): (&SchedulingRequest, &Assignment)| ResourceAmount {
+        gpus: if counts_against(key, &it.gpu_type) { other.demand.requested.gpus } else { 0 },
+        ..other.demand.requested
     };
     // A debt in something that it does not need is not its doing.
-    let has = |need: Amount, sum: Amount, limit: Amount| {
-        marshalyard::domain::amount::Resource::ALL
+    let has = |need: ResourceAmount, sum: ResourceAmount, limit: ResourceAmount| {
+        marshalyard::domain::amount::ResourceDimension::ALL
             .into_iter()
-            .all(|part| need.of(part) == 0 || sum.of(part) <= limit.of(part))
+            .all(|part| need.get(part) == 0 || sum.get(part) <= limit.get(part))
     };
     let has_room = ask.shape.groups.iter().all(|group| {
         let nodes = world
@@ -58,112 +73,126 @@ fn fits(world: &World, (ask, assignment): (&Ask, &Assignment), others: &[(&Ask, 
             .nodes()
             .iter()
             .filter(|node| group.ranks.iter().any(|rank| assignment.nodes[*rank] == node.name));
-        nodes.into_iter().all(|node| has(group.need, load[&*node.name], node.offer))
+        nodes.into_iter().all(|node| has(group.requested, load[&*node.name], node.allocatable))
     });
-    let held = peers.map(counted).fold(Amount::default(), Amount::saturating_add);
-    has_room && has(ask.demand.need, held, quota.limit(preemptible, &assignment.gpu_type))
+    let held = peers.map(counted).fold(ResourceAmount::default(), ResourceAmount::saturating_add);
+    has_room && has(ask.demand.requested, held, quota.limit(preemptible, &assignment.gpu_type))
 }
 
-fn check_gang(world: &World, shape: &Shape, assignment: &Assignment) {
-    assert_eq!(assignment.nodes.len() as u64, shape.need.replicas, "a gang is not whole");
+fn check_gang(world: &SimulatedCluster, shape: &TaskShape, assignment: &Assignment) {
+    assert_eq!(assignment.nodes.len() as u64, shape.requested.replicas, "a gang is not whole");
     assert!(shape.gpu_type.is_empty() || shape.gpu_type == assignment.gpu_type);
     for group in &shape.groups {
         for rank in &group.ranks {
             let node = world.capacity.nodes().iter().find(|node| node.name == assignment.nodes[*rank]).unwrap();
             assert!(
-                group.appeal(node).is_ok()
-                    && (group.need.gpus == 0 || node.gpu_type.as_ref() == Some(&assignment.gpu_type))
+                group.preference_score(node).is_ok()
+                    && (group.requested.gpus == 0 || node.gpu_type.as_ref() == Some(&assignment.gpu_type))
             );
         }
     }
 }
 
-fn check_eviction(world: &World, Eviction { heir, assignment, victims }: &Eviction) {
-    let (heir, min_run_time) = (&world.jobs[number(*heir)], world.settings.min_run_time.as_millis() as i64);
-    let is_leaving = |it: &Tenure| {
-        it.stopping
-            || it
-                .ask
-                .run_time
-                .is_some_and(|limit| millis(it.admitted) + limit.as_millis() as i64 <= world.now + min_run_time)
+fn check_eviction(world: &SimulatedCluster, Preemption { preemptor: heir, assignment, victims }: &Preemption) {
+    let (heir, min_run_time) = (&world.jobs[job_index(*heir)], world.settings.min_run_time.as_millis() as i64);
+    let is_leaving = |it: &LiveAttempt| {
+        it.is_stopping
+            || it.request.max_run_time.is_some_and(|limit| {
+                millis_since_start(it.admitted_at) + limit.as_millis() as i64 <= world.now + min_run_time
+            })
     };
     let fits_sparing = |spared: Option<usize>| {
-        let stays = |job| spared == Some(job) || victims.iter().all(|victim| number(victim.task) != job);
-        let staying =
-            live(world).filter(|(job, it)| stays(*job) && !is_leaving(it)).map(|(_, it)| (&*it.ask, &it.assignment));
-        fits(world, (&heir.ask, assignment), &Vec::from_iter(staying.chain(heirs(world))))
+        let stays = |job| spared == Some(job) || victims.iter().all(|victim| job_index(victim.task) != job);
+        let staying = live(world)
+            .filter(|(job, it)| stays(*job) && !is_leaving(it))
+            .map(|(_, it)| (&*it.request, &it.assignment));
+        fits(world, (&heir.request, assignment), &Vec::from_iter(staying.chain(heirs(world))))
     };
     assert!(fits_sparing(None), "the eviction is in vain");
-    for job in victims.iter().map(|victim| number(victim.task)) {
-        let (victim, Standing::Holds(tenure)) = (&world.jobs[job], &world.jobs[job].standing) else {
+    for job in victims.iter().map(|victim| job_index(victim.task)) {
+        let (victim, SchedulingState::Live(tenure)) = (&world.jobs[job], &world.jobs[job].scheduling_state) else {
             panic!("{job} does not run")
         };
         assert!(
-            victim.ask.demand.preemptible && !is_leaving(tenure) && millis(tenure.admitted) + min_run_time <= world.now
+            victim.request.demand.is_preemptible
+                && !is_leaving(tenure)
+                && millis_since_start(tenure.admitted_at) + min_run_time <= world.now
         );
-        if heir.ask.demand.preemptible && heir.ask.demand.vc == victim.ask.demand.vc {
+        if heir.request.demand.is_preemptible && heir.request.demand.vc == victim.request.demand.vc {
             assert!(victim.priority < heir.priority);
-        } else if heir.ask.demand.preemptible {
-            let quota = &world.vcs[&heir.ask.demand.vc.0].quota;
-            assert!(heir.ask.demand.need.gpus <= quota.promised(), "it reclaims what is not its own");
+        } else if heir.request.demand.is_preemptible {
+            let quota = &world.vcs[&heir.request.demand.vc.0].quota;
+            assert!(heir.request.demand.requested.gpus <= quota.total_gpus(), "it reclaims what is not its own");
             let (lender, of_lender) = (
-                &world.vcs[&victim.ask.demand.vc.0].quota,
-                live(world).map(|(_, it)| (&*it.ask, &it.assignment)).chain(heirs(world)),
+                &world.vcs[&victim.request.demand.vc.0].quota,
+                live(world).map(|(_, it)| (&*it.request, &it.assignment)).chain(heirs(world)),
             );
-            let key = lender.key(false, &tenure.assignment.gpu_type);
+            let key = lender.quota_key(false, &tenure.assignment.gpu_type);
             let held = of_lender
-                .filter(|(ask, it)| ask.demand.vc == victim.ask.demand.vc && counts_against(key, &it.gpu_type));
-            let is_past_quota =
-                held.map(|(ask, _)| ask.demand.need.gpus).sum::<u64>() > lender.gpus.get(key).copied().unwrap_or(0);
+                .filter(|(ask, it)| ask.demand.vc == victim.request.demand.vc && counts_against(key, &it.gpu_type));
+            let is_past_quota = held.map(|(ask, _)| ask.demand.requested.gpus).sum::<u64>()
+                > lender.gpus.get(key).copied().unwrap_or(0);
             assert!(is_past_quota || live(world).any(|(_, it)| is_leaving(it)), "{job} is within its team's quota");
         }
         // The room of those that wait for others to leave is promised without a trace in the standings.
         // Nor does it show which free GPUs a preemptible task must leave to another team's.
-        let rivals = world.jobs.iter().filter(|it| it.ask.demand.preemptible && it.ask.demand.vc != heir.ask.demand.vc);
-        let has_rival = rivals
-            .into_iter()
-            .any(|it| matches!(it.standing, Standing::Waits(Claim { mark: Mark::None | Mark::Reserved, .. })));
-        let is_hidden = (heir.ask.demand.preemptible && has_rival) || live(world).any(|(_, it)| is_leaving(it));
+        let rivals = world
+            .jobs
+            .iter()
+            .filter(|it| it.request.demand.is_preemptible && it.request.demand.vc != heir.request.demand.vc);
+        let has_rival = rivals.into_iter().any(|it| {
+            matches!(
+                it.scheduling_state,
+                SchedulingState::Waiting(WaitingTask {
+                    last_decision: LastDecision::None | LastDecision::Reserved,
+                    ..
+                })
+            )
+        });
+        let is_hidden = (heir.request.demand.is_preemptible && has_rival) || live(world).any(|(_, it)| is_leaving(it));
         if !is_hidden {
             assert!(!fits_sparing(Some(job)), "{job} could have been spared, of {victims:?}");
         }
     }
 }
 
-pub fn check_decision(world: &World, decision: &Decision) {
-    let job = &world.jobs[number(decision.task())];
+pub fn check_decision(world: &SimulatedCluster, decision: &SchedulingDecision) {
+    let job = &world.jobs[job_index(decision.task())];
     match decision {
-        Decision::Admit(_, assignment) => {
-            check_gang(world, &job.ask.shape, assignment);
-            let others = Vec::from_iter(live(world).map(|(_, it)| (&*it.ask, &it.assignment)));
-            assert!(fits(world, (&job.ask, assignment), &others), "{decision:?} overcommits a node or a quota");
-            assert!(!world.vcs[&job.ask.demand.vc.0].message().drained);
-            if let Standing::Waits(Claim { mark: Mark::Heir(kept), .. }) = &job.standing {
+        SchedulingDecision::Admit(_, assignment) => {
+            check_gang(world, &job.request.shape, assignment);
+            let others = Vec::from_iter(live(world).map(|(_, it)| (&*it.request, &it.assignment)));
+            assert!(fits(world, (&job.request, assignment), &others), "{decision:?} overcommits a node or a quota");
+            assert!(!world.vcs[&job.request.demand.vc.0].message().drained);
+            if let SchedulingState::Waiting(WaitingTask { last_decision: LastDecision::Preemptor(kept), .. }) =
+                &job.scheduling_state
+            {
                 assert_eq!(**kept, *assignment);
             }
         }
-        Decision::Evict(eviction) => {
-            check_gang(world, &job.ask.shape, &eviction.assignment);
+        SchedulingDecision::Preempt(eviction) => {
+            check_gang(world, &job.request.shape, &eviction.assignment);
             check_eviction(world, eviction);
         }
-        Decision::SetAside(..) => {
-            assert!(job.ask.shape.groups.len() > 1 || !could_ever_start(world, &job.ask), "{decision:?}")
+        SchedulingDecision::SetAside(..) => {
+            assert!(job.request.shape.groups.len() > 1 || !could_ever_start(world, &job.request), "{decision:?}")
         }
-        Decision::Reserve(_) | Decision::Restore(_) => {}
+        SchedulingDecision::Reserve(_) | SchedulingDecision::ReturnToQueue(_) => {}
     }
 }
 
 /// Tries every node for every replica, on an empty cluster.
-pub fn could_ever_start(world: &World, ask: &Ask) -> bool {
-    fn place(ask: &Ask, rank: usize, gpu_type: &str, nodes: &mut [Node]) -> bool {
+pub fn could_ever_start(world: &SimulatedCluster, ask: &SchedulingRequest) -> bool {
+    fn place(ask: &SchedulingRequest, rank: usize, gpu_type: &str, nodes: &mut [ClusterNode]) -> bool {
         let Some(group) = ask.shape.groups.iter().find(|group| group.ranks.contains(&rank)) else { return true };
         (0..nodes.len()).any(|index| {
-            let (node, before) = (&nodes[index], nodes[index].offer);
-            let is_usable = group.appeal(node).is_ok() && (!ask.shape.is_typed(group) || node.is_of_type(gpu_type));
-            let Some(left) = before.checked_sub(group.need).filter(|_| is_usable) else { return false };
-            nodes[index].offer = left;
+            let (node, before) = (&nodes[index], nodes[index].allocatable);
+            let is_usable = group.preference_score(node).is_ok()
+                && (!ask.shape.is_bound_to_gpu_type(group) || node.has_gpu_type(gpu_type));
+            let Some(left) = before.checked_sub(group.requested).filter(|_| is_usable) else { return false };
+            nodes[index].allocatable = left;
             let fits = place(ask, rank + 1, gpu_type, nodes);
-            nodes[index].offer = before;
+            nodes[index].allocatable = before;
             fits
         })
     }
@@ -171,8 +200,8 @@ pub fn could_ever_start(world: &World, ask: &Ask) -> bool {
     let may_have = |gpu_type: &&str| {
         let is_wanted = demand.gpu_type == *gpu_type
             || (demand.gpu_type.is_empty()
-                && (!vc.quota.is_by_type() || demand.need.gpus == 0 || vc.quota.gpus.contains_key(*gpu_type)));
-        is_wanted && demand.need.lacks(vc.quota.limit(demand.preemptible, gpu_type)).is_none()
+                && (!vc.quota.is_by_type() || demand.requested.gpus == 0 || vc.quota.gpus.contains_key(*gpu_type)));
+        is_wanted && demand.requested.first_lacking_resource(vc.quota.limit(demand.is_preemptible, gpu_type)).is_none()
     };
     !vc.message().drained
         && ["a100", "t4"]
@@ -182,20 +211,24 @@ pub fn could_ever_start(world: &World, ask: &Ask) -> bool {
 }
 
 /// A scheduler that is told the standings in this order, and nothing of how they came about.
-pub fn restarted(world: &World, order: &[usize]) -> Scheduler {
+pub fn restarted(world: &SimulatedCluster, order: &[usize]) -> Scheduler {
     let mut scheduler = Scheduler::new(world.settings.clone());
-    scheduler.set_rules(world.vcs.values());
-    order.iter().for_each(|job| scheduler.set(id(*job), world.jobs[*job].standing.clone()));
-    world.spans.iter().for_each(|span| scheduler.charge(span));
+    scheduler.set_vc_policies(world.vcs.values());
+    order.iter().for_each(|job| scheduler.set_task_state(job_task_id(*job), world.jobs[*job].scheduling_state.clone()));
+    world.usage_spans.iter().for_each(|span| scheduler.record_fair_share_usage(span));
     scheduler
 }
 
 /// What it decides once it has looked at all its lines, but for telling tasks of their obstacles.
-pub fn verdict(scheduler: &mut Scheduler, world: &marshalyard::domain::node::Capacity, now: i64) -> Vec<Decision> {
+pub fn verdict(
+    scheduler: &mut Scheduler,
+    world: &marshalyard::domain::node::ClusterCapacity,
+    now: i64,
+) -> Vec<SchedulingDecision> {
     loop {
-        let outcome = scheduler.decide(world, at(now));
-        if outcome.wake != Some(at(now)) {
-            return scheduler.decide(world, at(now)).decisions;
+        let outcome = scheduler.run_cycle(world, timestamp_at(now));
+        if outcome.next_cycle_at != Some(timestamp_at(now)) {
+            return scheduler.run_cycle(world, timestamp_at(now)).decisions;
         }
     }
 }

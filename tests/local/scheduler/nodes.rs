@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use marshalyard::{
-    domain::{node::Taint, shape::Shape},
-    scheduler::Ask,
+    domain::{node::Taint, shape::TaskShape},
+    scheduler::SchedulingRequest,
 };
 
 use super::*;
@@ -23,8 +23,10 @@ fn small_jobs_are_packed_so_that_whole_nodes_stay_free() {
 
 #[test]
 fn a_gang_starts_only_when_every_replica_has_a_node_and_all_gpus_are_of_one_type() {
-    let mut scene =
-        Scene::on([node("n0", "a100", 8), node("n1", "a100", 8), node("n2", "t4", 4), node("n3", "", 0)], &[json!({})]);
+    let mut scene = Scene::on(
+        [gpu_node("n0", "a100", 8), gpu_node("n1", "a100", 8), gpu_node("n2", "t4", 4), gpu_node("n3", "", 0)],
+        &[json!({})],
+    );
     scene.start(1, 5, on("n0"));
     scene.start(1, 1, on("n1"));
     let roles = json!({"roles": {"worker": {"count": 2}, "ps": {"count": 1, "resources": {"gpus": 0, "cpu": "64"}}}});
@@ -47,17 +49,17 @@ fn the_replica_with_the_fewest_nodes_to_choose_from_is_placed_first() {
 #[test]
 fn other_peoples_pods_cordons_taints_and_selectors_all_count() {
     let mut scene = Scene::new(&[8; 5], &[json!({})]);
-    scene.edit_node(0, |node| node.taken.gpus = 1);
-    scene.edit_node(1, |node| node.cordoned = true);
-    scene.edit_node(2, |node| node.ready = false);
+    scene.edit_node(0, |node| node.used_by_other_pods.gpus = 1);
+    scene.edit_node(1, |node| node.is_cordoned = true);
+    scene.edit_node(2, |node| node.is_ready = false);
     scene.edit_node(3, |node| {
         node.taints = vec![Taint { key: "k".into(), value: String::new(), effect: "NoSchedule".into() }]
     });
-    scene.edit_node(4, |node| node.taken.memory_bytes = node.offer.memory_bytes);
+    scene.edit_node(4, |node| node.used_by_other_pods.memory_bytes = node.allocatable.memory_bytes);
     let waiting = scene.submit(1, 8, json!({"resources": {"memory": "1Gi"}}));
     let tolerant = scene.start(1, 8, json!({"tolerations": [{"key": "k"}], "resources": {"memory": "1Gi"}}));
     assert_eq!(scene.place(tolerant).1, "n3");
-    scene.edit_node(0, |node| node.taken.gpus = 0);
+    scene.edit_node(0, |node| node.used_by_other_pods.gpus = 0);
     assert_eq!(scene.pass(0), [format!("start {waiting}")]);
 
     let picky = scene.submit(1, 1, json!({"nodeSelector": {"pool": "x"}}));
@@ -102,7 +104,7 @@ fn q2_a_task_that_no_nodes_could_hold_is_told_both_numbers() {
 
 #[test]
 fn without_node_fit_the_quotas_are_the_cluster_and_no_node_is_named() {
-    let settings = Settings { node_fit: false, min_run_time: Duration::ZERO, ..Settings::default() };
+    let settings = SchedulerSettings { node_fit: false, min_run_time: Duration::ZERO, ..SchedulerSettings::default() };
     let mut scene = Scene::with(settings.clone(), [], &[any(8), any(4)]);
     scene.submit_all(1, &[6, 6, 6], both(preemptible(), on("far")));
     assert_eq!((scene.pass(0), scene.place(0)), (vec!["start 0".into(), "start 1".into()], ("", String::new())));
@@ -116,7 +118,7 @@ fn tasks_that_are_set_aside_are_not_told_again_when_only_the_numbers_change() {
     let mut scene = Scene::new(&[8, 8], &[json!({})]);
     scene.submit_all(1, &[9; 3], plain());
     assert_eq!(scene.pass(0).len(), 3);
-    scene.edit_node(0, |node| node.cordoned = true);
+    scene.edit_node(0, |node| node.is_cordoned = true);
     assert_eq!(scene.pass(HOUR), NOTHING);
 }
 
@@ -129,9 +131,18 @@ fn a_retry_avoids_the_node_that_failed_or_refused_it_and_a_tensorboard_goes_to_i
         (json!({"kind": "TASK_KIND_TENSORBOARD", "logFolders": [{"node": "n2"}]}), "n2"),
         (json!({"kind": "TASK_KIND_JOB", "logFolders": [{"node": "gone"}]}), "n0"),
     ] {
-        let (mut scene, usual) = (Scene::new(&[8; 3], &[json!({})]), ask(1, "ana", TaskKind::Job, message(plain())));
+        let (mut scene, usual) = (
+            Scene::new(&[8; 3], &[json!({})]),
+            scheduling_request(1, "ana", TaskKind::Job, message_from_json(plain())),
+        );
         task["spec"] = plain();
-        scene.0.submit(Ask { shape: Shape::of(&message(task)).into(), ..(*usual).clone() }.into(), 100, HOUR, 0);
+        scene.0.submit(
+            SchedulingRequest { shape: TaskShape::from_task(&message_from_json(task)).into(), ..(*usual).clone() }
+                .into(),
+            100,
+            HOUR,
+            0,
+        );
         scene.pass(0);
         assert_eq!(scene.place(0).1, expected);
     }

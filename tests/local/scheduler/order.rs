@@ -1,7 +1,7 @@
 //! Quotas, and who goes first.
 
 use super::*;
-use crate::support::{assert_contains, world::at};
+use crate::support::{assert_contains, world::timestamp_at};
 
 #[test]
 fn priority_goes_before_age_within_a_virtual_cluster_and_is_never_compared_across_them() {
@@ -61,7 +61,7 @@ fn a_team_with_a_quota_goes_before_one_that_was_promised_nothing() {
 
 #[test]
 fn a_task_that_names_no_type_takes_any_for_which_there_is_quota() {
-    let nodes = [node("n0", "a100", 8), node("n1", "h100", 8), node("n2", "t4", 8)];
+    let nodes = [gpu_node("n0", "a100", 8), gpu_node("n1", "h100", 8), gpu_node("n2", "t4", 8)];
     let mut scene = Scene::on(nodes, &[json!({"gpus": {"a100": 2, "t4": 4}})]);
     scene.submit_all(1, &[4, 2, 1], plain());
     assert_eq!(scene.pass(0), ["start 0", "start 1"]);
@@ -104,8 +104,8 @@ fn q2_a_lowered_quota_or_a_drain_sets_a_task_aside_which_then_blocks_and_evicts_
 fn a_task_that_backs_off_lets_others_pass_and_then_takes_its_old_place() {
     let mut scene = Scene::new(&[1], &[any(1)]);
     scene.submit_all(1, &[1, 1, 1], plain());
-    scene.0.queue(0, Default::default(), Some(at(MINUTE)));
+    scene.0.enqueue(0, Default::default(), Some(timestamp_at(MINUTE)));
     assert_eq!([scene.pass(MINUTE), scene.end(1)].concat(), ["start 1", "start 0"]);
-    scene.0.queue(2, Default::default(), Some(at(2 * MINUTE)));
+    scene.0.enqueue(2, Default::default(), Some(timestamp_at(2 * MINUTE)));
     assert_eq!((scene.end(0), scene.pass(MINUTE)), (vec![], vec!["start 2".into()]));
 }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use marshalyard::{
-    domain::{amount::Amount, node::Taint},
+    domain::{amount::ResourceAmount, node::Taint},
     proto::Wait,
-    scheduler::{Claim, Depth, Mark, Subject},
+    scheduler::{ExplainDepth, ExplainSubject, LastDecision, WaitingTask},
 };
 
 use super::{
@@ -14,7 +14,7 @@ use super::{
     invariants::{check_decision, could_ever_start, live, load, restarted, verdict},
     *,
 };
-use crate::support::world::{at, id};
+use crate::support::world::{job_task_id, timestamp_at};
 
 const TEAMS: i64 = 3;
 const STEPS: usize = 120;
@@ -35,17 +35,17 @@ fn pick<T: Clone>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())].clone()
 }
 
-fn random_node(rng: &mut Rng, index: usize) -> Node {
+fn random_node(rng: &mut Rng, index: usize) -> ClusterNode {
     let labels = Arc::new([("pool".into(), pick(rng, &["x", "y"]).into())].into());
     let taints = Vec::from_iter((rng.u8(..8) == 0).then(|| Taint {
         key: "k".into(),
         value: String::new(),
         effect: "NoSchedule".into(),
     }));
-    Node {
+    ClusterNode {
         labels,
         taints,
-        ..node(format!("n{index}"), pick(rng, &["a100", "a100", "t4"]), pick(rng, &[0, 4, 8, 8, 8]))
+        ..gpu_node(format!("n{index}"), pick(rng, &["a100", "a100", "t4"]), pick(rng, &[0, 4, 8, 8, 8]))
     }
 }
 
@@ -61,8 +61,12 @@ impl History {
         let mut rng = Rng::with_seed(seed);
         let [min_run_time, reserve_after] =
             [[0, 10, 60], [0, 60, 600]].map(|seconds| Duration::from_secs(pick(&mut rng, &seconds)));
-        let settings =
-            Settings { min_run_time, reserve_after, usage_half_life: Duration::from_secs(600), node_fit: true };
+        let settings = SchedulerSettings {
+            min_run_time,
+            reserve_after,
+            usage_half_life: Duration::from_secs(600),
+            node_fit: true,
+        };
         let nodes = Vec::from_iter((0..rng.usize(1..6)).map(|index| random_node(&mut rng, index)));
         let mut scene = Scene::with(settings, nodes, &[]);
         // Among many virtual clusters, a round does not look at all.
@@ -95,13 +99,16 @@ impl History {
         });
         let layout = layouts[rng.usize(..9).saturating_sub(4)].clone();
         let job = self.scene.submit(rng.i64(1..=TEAMS), pick(rng, &[0, 1, 1, 1, 2, 2, 4, 8]), both(fields, layout));
-        (self.scene.0.jobs[job].length, self.scene.0.jobs[job].grace) =
+        (self.scene.0.jobs[job].run_duration, self.scene.0.jobs[job].stop_duration) =
             (rng.i64(1..self.longest), pick(rng, &[0, SECOND, 30 * SECOND]));
     }
 
     fn disturb(&mut self) {
         let is_heir = |job: &usize| {
-            matches!(self.scene.0.jobs[*job].standing, Standing::Waits(Claim { mark: Mark::Heir(_), .. }))
+            matches!(
+                self.scene.0.jobs[*job].scheduling_state,
+                SchedulingState::Waiting(WaitingTask { last_decision: LastDecision::Preemptor(_), .. })
+            )
         };
         self.disturbed = (0..self.scene.0.jobs.len()).filter(is_heir).collect();
     }
@@ -109,20 +116,20 @@ impl History {
     fn change_a_node(&mut self) {
         let (world, index) = (&self.scene.0, self.rng.usize(..self.scene.0.capacity.nodes().len()));
         let node = &world.capacity.nodes()[index];
-        let used =
-            load(world, live(world).map(|(_, it)| (&*it.ask, &it.assignment)))[&*node.name].gpus - node.taken.gpus;
+        let used = load(world, live(world).map(|(_, it)| (&*it.request, &it.assignment)))[&*node.name].gpus
+            - node.used_by_other_pods.gpus;
         let lost =
             Vec::from_iter(live(world).filter(|(_, it)| it.assignment.nodes.contains(&node.name)).map(|(job, _)| job));
         let (taken, other) = (
-            Amount { gpus: self.rng.u64(..=node.offer.gpus - used), ..Amount::default() },
+            ResourceAmount { gpus: self.rng.u64(..=node.allocatable.gpus - used), ..ResourceAmount::default() },
             random_node(&mut self.rng, index),
         );
         match self.rng.u8(..4) {
-            0 => self.scene.edit_node(index, |node| node.cordoned ^= true),
-            1 => self.scene.edit_node(index, |node| node.taken = taken),
+            0 => self.scene.edit_node(index, |node| node.is_cordoned ^= true),
+            1 => self.scene.edit_node(index, |node| node.used_by_other_pods = taken),
             2 if lost.is_empty() => self.scene.edit_node(index, |node| *node = other),
             _ => {
-                self.scene.edit_node(index, |node| node.ready ^= true);
+                self.scene.edit_node(index, |node| node.is_ready ^= true);
                 lost.into_iter().for_each(|job| self.scene.0.stop(job, true));
             }
         }
@@ -131,27 +138,27 @@ impl History {
     fn change(&mut self) {
         let (world, rng) = (&mut self.scene.0, &mut self.rng);
         let job = rng.usize(world.jobs.len().saturating_sub(30)..world.jobs.len());
-        match (rng.u8(..100), world.jobs[job].standing.clone()) {
+        match (rng.u8(..100), world.jobs[job].scheduling_state.clone()) {
             (..4, _) => world.stop(job, false),
-            (4..10, _) => world.release(job),
-            (10..14, Standing::Holds(_) | Standing::Waits(_)) => {
+            (4..10, _) => world.end_attempt(job),
+            (10..14, SchedulingState::Live(_) | SchedulingState::Waiting(_)) => {
                 world.stop(job, false);
                 self.paused.push(job);
             }
             (14..18, _) => {
-                let resumed = self.paused.pop_if(|job| world.jobs[*job].standing == Standing::Absent);
-                resumed
-                    .into_iter()
-                    .for_each(|job| world.queue(job, Mark::None, Some(at(world.now + rng.i64(0..MINUTE)))));
+                let resumed = self.paused.pop_if(|job| world.jobs[*job].scheduling_state == SchedulingState::Absent);
+                resumed.into_iter().for_each(|job| {
+                    world.enqueue(job, LastDecision::None, Some(timestamp_at(world.now + rng.i64(0..MINUTE))))
+                });
             }
             (18..24, mut standing) => {
                 world.jobs[job].priority = pick(rng, &[100, 150, 200]);
-                if let Standing::Waits(Claim { rank, .. })
-                | Standing::Holds(marshalyard::scheduler::Tenure { rank, .. }) = &mut standing
+                if let SchedulingState::Waiting(WaitingTask { rank, .. })
+                | SchedulingState::Live(marshalyard::scheduler::LiveAttempt { rank, .. }) = &mut standing
                 {
                     rank.priority.0 = world.jobs[job].priority;
                 }
-                world.set(job, standing);
+                world.set_scheduling_state(job, standing);
             }
             (24..27, _) => {
                 self.scene.set_vc(rng.i64(1..=TEAMS), random_vc(rng));
@@ -170,7 +177,11 @@ impl History {
         let (mut order, world) = (Vec::from_iter(0..self.scene.0.jobs.len()), &mut self.scene.0);
         self.rng.shuffle(&mut order);
         let mut fresh = restarted(world, &order);
-        ask_about(world, &Vec::from_iter(order.iter().map(|job| Subject::Known(id(*job)))), Depth::Brief);
+        ask_about(
+            world,
+            &Vec::from_iter(order.iter().map(|job| ExplainSubject::Existing(job_task_id(*job)))),
+            ExplainDepth::Brief,
+        );
         assert_eq!(
             verdict(&mut fresh, &world.capacity, world.now),
             verdict(&mut world.scheduler, &world.capacity, world.now)
@@ -183,30 +194,41 @@ impl History {
         let (counts, disturbed) = (&mut self.counts, &self.disturbed);
         self.scene.0.run_until(limit, |world, decision| {
             check_decision(world, decision);
-            let job = number(decision.task());
-            let is_heir = matches!(world.jobs[job].standing, Standing::Waits(Claim { mark: Mark::Heir(_), .. }));
+            let job = job_index(decision.task());
+            let is_heir = matches!(
+                world.jobs[job].scheduling_state,
+                SchedulingState::Waiting(WaitingTask { last_decision: LastDecision::Preemptor(_), .. })
+            );
             match decision {
-                Decision::Admit(..) => counts[0] += 1,
-                Decision::Evict(_) => counts[1] += 1,
-                Decision::Reserve(_) => counts[2] += 1,
-                Decision::SetAside(..) => counts[3] += 1,
-                Decision::Restore(_) => {
+                SchedulingDecision::Admit(..) => counts[0] += 1,
+                SchedulingDecision::Preempt(_) => counts[1] += 1,
+                SchedulingDecision::Reserve(_) => counts[2] += 1,
+                SchedulingDecision::SetAside(..) => counts[3] += 1,
+                SchedulingDecision::ReturnToQueue(_) => {
                     assert!(!is_heir || disturbed.contains(&job), "tasks were evicted in vain for {job}")
                 }
             }
         });
         let world = &self.scene.0;
-        let load = load(world, live(world).map(|(_, it)| (&*it.ask, &it.assignment)));
-        assert!(world.capacity.nodes().iter().all(|node| load[&*node.name].lacks(node.offer).is_none()));
+        let load = load(world, live(world).map(|(_, it)| (&*it.request, &it.assignment)));
+        assert!(
+            world
+                .capacity
+                .nodes()
+                .iter()
+                .all(|node| load[&*node.name].first_lacking_resource(node.allocatable).is_none())
+        );
     }
 
     fn check_explanations(&mut self) {
         let world = &mut self.scene.0;
-        let waiting =
-            Vec::from_iter((0..world.jobs.len()).filter(|job| matches!(world.jobs[*job].standing, Standing::Waits(_))));
-        let subjects = Vec::from_iter(waiting.iter().map(|job| Subject::Known(id(*job))));
+        let waiting = Vec::from_iter(
+            (0..world.jobs.len())
+                .filter(|job| matches!(world.jobs[*job].scheduling_state, SchedulingState::Waiting(_))),
+        );
+        let subjects = Vec::from_iter(waiting.iter().map(|job| ExplainSubject::Existing(job_task_id(*job))));
         let (briefs, answers) =
-            (ask_about(world, &subjects, Depth::Brief), ask_about(world, &subjects, Depth::Full(200)));
+            (ask_about(world, &subjects, ExplainDepth::Brief), ask_about(world, &subjects, ExplainDepth::Full(200)));
         for (brief, answer) in briefs.into_iter().zip(answers) {
             let (told, blockers) = answer.map(|it| (it.explanation, it.blockers)).unwrap();
             assert!(brief.is_none_or(|brief| brief.explanation.wait == told.wait), "{told:?}");
@@ -237,20 +259,24 @@ impl History {
             }
         }
         (0..self.scene.0.capacity.nodes().len())
-            .for_each(|index| self.scene.edit_node(index, |node| node.taken = Amount::default()));
+            .for_each(|index| self.scene.edit_node(index, |node| node.used_by_other_pods = ResourceAmount::default()));
         // With nothing new and nothing ending, all comes to rest.
         for _ in 0..10 {
-            let ended = |world: &World| world.jobs.iter().filter(|job| job.ended.is_some()).count();
+            let ended = |world: &SimulatedCluster| world.jobs.iter().filter(|job| job.ended_at.is_some()).count();
             let (before, evictions) = (ended(&self.scene.0), self.counts[1]);
             self.run_until(self.scene.0.now + HOUR);
             assert!(self.counts[1] - evictions <= 25 * (1 + ended(&self.scene.0) - before), "evictions go in circles");
         }
         self.run_until(Millis::MAX);
         let world = &self.scene.0;
-        for (job, it) in world.jobs.iter().enumerate().filter(|(_, it)| it.standing != Standing::Absent) {
-            let is_aside = matches!(it.standing, Standing::Waits(Claim { mark: Mark::Aside(_), .. }));
+        for (job, it) in world.jobs.iter().enumerate().filter(|(_, it)| it.scheduling_state != SchedulingState::Absent)
+        {
+            let is_aside = matches!(
+                it.scheduling_state,
+                SchedulingState::Waiting(WaitingTask { last_decision: LastDecision::SetAside(_), .. })
+            );
             assert!(
-                is_aside && (it.ask.shape.groups.len() > 1 || !could_ever_start(world, &it.ask)),
+                is_aside && (it.request.shape.groups.len() > 1 || !could_ever_start(world, &it.request)),
                 "{job} never started"
             );
         }
@@ -261,12 +287,13 @@ impl History {
     /// Each team in turn takes all that there is.
     fn check_that_all_is_free(&mut self) {
         (0..self.scene.0.jobs.len()).for_each(|job| self.scene.0.stop(job, false));
-        self.scene.0.capacity = Capacity::of([0, 1].map(|index| node(format!("n{index}"), "a100", 8)));
+        self.scene.0.capacity =
+            ClusterCapacity::from_nodes([0, 1].map(|index| gpu_node(format!("n{index}"), "a100", 8)));
         for vc in 1..=TEAMS {
             self.scene.set_vc(vc, json!({"quota": {"gpus": {"any": 8}, "cpu": "64", "preemptibleGpus": 8}}));
             let jobs = [plain(), preemptible()]
                 .map(|class| self.scene.start(vc, 8, both(class, json!({"resources": {"cpu": "64"}}))));
-            jobs.into_iter().for_each(|job| self.scene.0.release(job));
+            jobs.into_iter().for_each(|job| self.scene.0.end_attempt(job));
         }
     }
 }

@@ -12,25 +12,25 @@ use jiff::Timestamp;
 use kube::api::LogParams;
 use tokio::time::{sleep, timeout};
 
-use self::lines::{Decoder, Position, ROTATED};
-use super::{api::Cluster, errors::describe, pod::CONTAINER, pods::Pods, sighting};
+use self::lines::{KubeletLogDecoder, KubeletLogPosition, ROTATED_GAP_MESSAGE};
+use super::{api::ClusterClient, errors::describe_kube_error, pod::MAIN_CONTAINER, pods::PodCache, sighting};
 use crate::{
-    bell::Bell,
+    bell::Subscription,
     domain::{id::AttemptId, time::backoff},
-    launcher::{Handle, Output},
+    launcher::{ReplicaHandle, ReplicaOutput},
 };
 
-const READ_BYTES: usize = 64 << 10;
+const READ_BUFFER_BYTES: usize = 64 << 10;
 /// A stream that has carried less is not in the midst of a file that has been rotated away.
-const LITTLE: usize = 1 << 20;
+const MAX_BYTES_FOR_EARLY_REOPEN: usize = 1 << 20;
 /// The longest stamp: with nanoseconds and a zone's offset.
-const STAMP_BYTES: i64 = 35;
+const LONGEST_TIMESTAMP_BYTES: i64 = 35;
 /// How often a node may fail to give the log of an ended container.
-const LAST_TRIES: u32 = 5;
-const LOST: &str = "the end of this log may be missing: the node no longer had it";
+const MAX_TRIES_AFTER_END: u32 = 5;
+const LOST_END_GAP_MESSAGE: &str = "the end of this log may be missing: the node no longer had it";
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Stage {
+enum PodStage {
     Running,
     Ended,
     /// Ended and deleted. The node drops the log at once, and only a stream that is already open gets the rest.
@@ -39,19 +39,19 @@ enum Stage {
 }
 
 /// `None` while the API is out of reach.
-async fn stage(pods: &Pods, replica: &Handle) -> Option<Stage> {
+async fn pod_stage(pods: &PodCache, replica: &ReplicaHandle) -> Option<PodStage> {
     Some(match pods.get(replica, false).await.ok()? {
-        None => Stage::Gone,
-        Some(known) if !sighting::has_ended(&known.pod) => Stage::Running,
-        Some(known) if sighting::is_deleted(&known.pod) => Stage::Deleted,
-        Some(_) => Stage::Ended,
+        None => PodStage::Gone,
+        Some(known) if !sighting::has_ended(&known.pod) => PodStage::Running,
+        Some(known) if sighting::is_deleted(&known.pod) => PodStage::Deleted,
+        Some(_) => PodStage::Ended,
     })
 }
 
-async fn end(pods: &Pods, replica: &Handle, bell: &mut Bell<AttemptId>) -> Stage {
+async fn wait_for_pod_end(pods: &PodCache, replica: &ReplicaHandle, bell: &mut Subscription<AttemptId>) -> PodStage {
     loop {
-        match stage(pods, replica).await {
-            Some(Stage::Running) => bell.rung().await,
+        match pod_stage(pods, replica).await {
+            Some(PodStage::Running) => bell.notified().await,
             Some(ended) => return ended,
             None => sleep(Duration::from_secs(1)).await,
         }
@@ -59,60 +59,64 @@ async fn end(pods: &Pods, replica: &Handle, bell: &mut Bell<AttemptId>) -> Stage
 }
 
 /// Whether the newest file of the log reaches back to `time`. If so, there has been no rotation since.
-async fn still_has(cluster: &Cluster, replica: &Handle, time: Timestamp) -> bool {
-    first_stamp(cluster, replica, None).await.is_some_and(|first| first <= time)
+async fn log_reaches_back_to(cluster: &ClusterClient, replica: &ReplicaHandle, time: Timestamp) -> bool {
+    first_line_timestamp(cluster, replica, None).await.is_some_and(|first| first <= time)
 }
 
 /// When the first line was written: of the newest file, or of so many last lines.
-pub async fn first_stamp(cluster: &Cluster, replica: &Handle, tail_lines: Option<i64>) -> Option<Timestamp> {
+pub async fn first_line_timestamp(
+    cluster: &ClusterClient,
+    replica: &ReplicaHandle,
+    tail_lines: Option<i64>,
+) -> Option<Timestamp> {
     let first = LogParams {
-        container: Some(CONTAINER.into()),
+        container: Some(MAIN_CONTAINER.into()),
         timestamps: true,
         tail_lines,
-        limit_bytes: Some(STAMP_BYTES),
+        limit_bytes: Some(LONGEST_TIMESTAMP_BYTES),
         ..LogParams::default()
     };
     let mut head = Vec::new();
     let read = async {
-        let response = cluster.pods(&replica.namespace).log_stream(&replica.object_name(), &first).await?;
+        let response = cluster.pod_api(&replica.namespace).log_stream(&replica.object_name(), &first).await?;
         pin!(response).read_to_end(&mut head).await.map_err(kube::Error::ReadEvents)
     };
     // With no answer there is no stamp, and so no assurance.
-    let _ = cluster.call(read).await;
+    let _ = cluster.call_with_timeout(read).await;
     String::from_utf8_lossy(&head).split(' ').next().and_then(|stamp| stamp.parse().ok())
 }
 
-pub fn collect(
-    cluster: Cluster,
-    pods: Arc<Pods>,
-    replica: Handle,
-    mut position: Position,
-    mut bell: Bell<AttemptId>,
-) -> impl Stream<Item = Output> + Send {
+pub fn stream_log(
+    cluster: ClusterClient,
+    pods: Arc<PodCache>,
+    replica: ReplicaHandle,
+    mut position: KubeletLogPosition,
+    mut bell: Subscription<AttemptId>,
+) -> impl Stream<Item = ReplicaOutput> + Send {
     async_stream::stream! {
-        let (api, name) = (cluster.pods(&replica.namespace), replica.object_name());
-        let mut buffer = vec![0; READ_BYTES];
+        let (api, name) = (cluster.pod_api(&replica.namespace), replica.object_name());
+        let mut buffer = vec![0; READ_BUFFER_BYTES];
         // Whether the last stream that followed the container was in order up to its own end.
         let mut followed_to_end = false;
         let (mut failures, mut last_tries) = (0, 0);
         let whole = loop {
-            let now = stage(&pods, &replica).await.unwrap_or(Stage::Running);
-            if now == Stage::Gone {
+            let now = pod_stage(&pods, &replica).await.unwrap_or(PodStage::Running);
+            if now == PodStage::Gone {
                 break followed_to_end;
             }
-            let follow = now == Stage::Running;
+            let follow = now == PodStage::Running;
             let options = LogParams {
-                container: Some(CONTAINER.into()),
+                container: Some(MAIN_CONTAINER.into()),
                 follow,
-                since_time: position.since(),
+                since_time: position.since_time(),
                 timestamps: true,
                 ..LogParams::default()
             };
-            let mut decoder = Decoder::new(position, Timestamp::now());
+            let mut decoder = KubeletLogDecoder::new(position, Timestamp::now());
             let (mut answered, mut finished, mut refused, mut carried) = (true, false, false, 0);
-            match cluster.call(api.log_stream(&name, &options)).await {
+            match cluster.call_with_timeout(api.log_stream(&name, &options)).await {
                 Ok(response) => {
-                    let (mut response, mut ended) = (pin!(response), pin!(end(&pods, &replica, &mut bell)));
+                    let (mut response, mut ended) = (pin!(response), pin!(wait_for_pod_end(&pods, &replica, &mut bell)));
                     let mut running = follow;
                     loop {
                         // A connection that was dropped without a word looks like a silent job.
@@ -122,7 +126,7 @@ pub fn collect(
                             stage = &mut ended, if running => {
                                 running = false;
                                 // The kubelet takes up to a second to end the stream. A new read is quicker.
-                                if stage == Stage::Ended && carried < LITTLE { break } else { continue }
+                                if stage == PodStage::Ended && carried < MAX_BYTES_FOR_EARLY_REOPEN { break } else { continue }
                             }
                         };
                         let Ok(Ok(count @ 1..)) = read else {
@@ -135,27 +139,27 @@ pub fn collect(
                         carried += count;
                         let mut bytes = &buffer[..count];
                         while !bytes.is_empty() {
-                            let output = decoder.feed(&mut bytes, Timestamp::now());
-                            if output.gap.is_some() || !output.text.data().is_empty() {
+                            let output = decoder.decode(&mut bytes, Timestamp::now());
+                            if output.gap_message.is_some() || !output.text.data().is_empty() {
                                 failures = 0;
                                 yield output;
                             }
                             // A response that does not follow stays in one file.
-                            if let Some(before) = decoder.leap.take().filter(|_| follow)
-                                && !still_has(&cluster, &replica, before).await
+                            if let Some(before) = decoder.time_before_jump.take().filter(|_| follow)
+                                && !log_reaches_back_to(&cluster, &replica, before).await
                             {
                                 let position = decoder.position.encode();
-                                yield Output { gap: Some(ROTATED), position, ..Output::default() };
+                                yield ReplicaOutput { gap_message: Some(ROTATED_GAP_MESSAGE), position, ..ReplicaOutput::default() };
                             }
                         }
                     }
                 }
                 Err(error) => {
-                    tracing::debug!(pod = name, error = describe(&error), "cannot read a log");
+                    tracing::debug!(pod = name, error = describe_kube_error(&error), "cannot read a log");
                     refused = matches!(&error, kube::Error::Api(status) if matches!(status.code, 400 | 404));
                     // An outage of the API says nothing about the log; the pod waits for us.
                     answered = matches!(&error, kube::Error::Api(status) if status.code <= 500 && status.code != 429)
-                        || cluster.get(&replica).await.is_ok();
+                        || cluster.get_pod(&replica).await.is_ok();
                 }
             }
             let nothing_left = refused || (finished && decoder.position == position);
@@ -165,23 +169,23 @@ pub fn collect(
             failures += 1;
             let pause = backoff(Duration::from_millis(200), Duration::from_secs(10), failures);
             if follow {
-                let sound = in_order && !decoder.is_behind && (!decoder.has_failed() || decoder.lost_its_container());
+                let sound = in_order && !decoder.is_behind && (!decoder.has_failed() || decoder.has_runtime_error());
                 // A slow watch makes us ask again when the container is gone. That casts no doubt on the stream before.
                 followed_to_end = sound || (followed_to_end && nothing_left);
                 // A stream usually ends because its container has, which the watch tells a moment later.
-                let _ = timeout(pause.max(Duration::from_secs(finished.into())), end(&pods, &replica, &mut bell)).await;
+                let _ = timeout(pause.max(Duration::from_secs(finished.into())), wait_for_pod_end(&pods, &replica, &mut bell)).await;
                 continue;
             }
             last_tries += u32::from(answered);
             if in_order && !decoder.has_failed() {
                 break true;
-            } else if (finished && (now == Stage::Deleted || !decoder.has_failed())) || last_tries >= LAST_TRIES {
+            } else if (finished && (now == PodStage::Deleted || !decoder.has_failed())) || last_tries >= MAX_TRIES_AFTER_END {
                 break followed_to_end;
             }
             sleep(pause).await;
         };
         if !whole {
-            yield Output { gap: Some(LOST), position: position.encode(), ..Output::default() };
+            yield ReplicaOutput { gap_message: Some(LOST_END_GAP_MESSAGE), position: position.encode(), ..ReplicaOutput::default() };
         }
     }
 }

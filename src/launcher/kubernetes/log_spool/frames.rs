@@ -4,10 +4,10 @@ use bytes::{Buf, Bytes};
 use jiff::Timestamp;
 
 use super::FIRST_OFFSET;
-use crate::launcher::Output;
+use crate::launcher::ReplicaOutput;
 
 const MAX_HEADER_BYTES: usize = 128;
-const NOT_SPOOLED: &str =
+const NOT_SPOOLED_GAP_MESSAGE: &str =
     "output is missing here: the node's disk was full, or unread output exceeded limits.log_size_per_task";
 
 /// How far a pod's spool has been read.
@@ -44,58 +44,58 @@ pub struct FrameDecoder {
     /// How many bytes of the current run are still to come.
     unread_bytes: u64,
     /// The latest time at which the current run can have been written, in Unix milliseconds.
-    written_by: i64,
+    latest_write_millis: i64,
 }
 
 /// The reader printed something that is not a header where one was due.
 #[derive(Debug, PartialEq)]
-pub struct BadHeader;
+pub struct BadFrameHeader;
 
 impl FrameDecoder {
     pub fn new(position: SpoolPosition) -> Self {
-        Self { position, is_released: false, header: Vec::new(), unread_bytes: 0, written_by: 0 }
+        Self { position, is_released: false, header: Vec::new(), unread_bytes: 0, latest_write_millis: 0 }
     }
 
     /// Consumes one header or one run of bytes from the front of `input`. Returns what that adds to the log, if anything.
-    pub fn decode(&mut self, input: &mut Bytes, now: Timestamp) -> Result<Option<Output>, BadHeader> {
-        let mut output = Output::default();
+    pub fn decode(&mut self, input: &mut Bytes, now: Timestamp) -> Result<Option<ReplicaOutput>, BadFrameHeader> {
+        let mut output = ReplicaOutput::default();
         if self.unread_bytes > 0 {
             let data = input.split_to(input.len().min(self.unread_bytes as usize));
             self.unread_bytes -= data.len() as u64;
             self.position.offset += data.len() as u64;
-            output.text.push(self.written_by.min(now.as_millisecond()), &data);
+            output.text.push(self.latest_write_millis.min(now.as_millisecond()), &data);
         } else {
             let Some(header) = self.take_header(input)? else { return Ok(None) };
             let before = self.position;
-            self.apply(&header).ok_or(BadHeader)?;
+            self.apply_header(&header).ok_or(BadFrameHeader)?;
             if self.position == before {
                 return Ok(None);
             }
-            output.gap = (self.position.offset > before.offset).then_some(NOT_SPOOLED);
+            output.gap_message = (self.position.offset > before.offset).then_some(NOT_SPOOLED_GAP_MESSAGE);
         }
-        Ok(Some(Output { position: self.position.encode(), ..output }))
+        Ok(Some(ReplicaOutput { position: self.position.encode(), ..output }))
     }
 
-    fn take_header(&mut self, input: &mut Bytes) -> Result<Option<String>, BadHeader> {
+    fn take_header(&mut self, input: &mut Bytes) -> Result<Option<String>, BadFrameHeader> {
         let line_end = memchr::memchr(b'\n', input);
         self.header.extend(input.split_to(line_end.unwrap_or(input.len())));
         if self.header.len() > MAX_HEADER_BYTES {
-            return Err(BadHeader);
+            return Err(BadFrameHeader);
         } else if line_end.is_none() {
             return Ok(None);
         }
         input.advance(1);
-        String::from_utf8(std::mem::take(&mut self.header)).map(Some).map_err(|_| BadHeader)
+        String::from_utf8(std::mem::take(&mut self.header)).map(Some).map_err(|_| BadFrameHeader)
     }
 
-    fn apply(&mut self, header: &str) -> Option<()> {
+    fn apply_header(&mut self, header: &str) -> Option<()> {
         let not_earlier = |offset: &str| offset.parse().ok().filter(|offset| *offset >= self.position.offset);
         match Vec::from_iter(header.split(' '))[..] {
             ["data", offset, length, seconds] => {
                 self.position.offset = not_earlier(offset)?;
                 self.unread_bytes = length.parse::<u32>().ok()?.into();
                 // A file's time is in whole seconds.
-                self.written_by = seconds.parse::<i64>().ok()?.saturating_add(1).saturating_mul(1000);
+                self.latest_write_millis = seconds.parse::<i64>().ok()?.saturating_add(1).saturating_mul(1000);
             }
             ["end", offset] => self.position = SpoolPosition { offset: not_earlier(offset)?, is_end: true },
             ["released"] => self.is_released = true,
@@ -109,14 +109,14 @@ impl FrameDecoder {
 mod tests {
     use super::*;
 
-    fn decode_in_pieces(printed: &[u8], piece_size: usize) -> Result<(String, SpoolPosition), BadHeader> {
+    fn decode_in_pieces(printed: &[u8], piece_size: usize) -> Result<(String, SpoolPosition), BadFrameHeader> {
         let mut decoder = FrameDecoder::new(SpoolPosition { offset: 100, is_end: false });
         let mut log = String::new();
         for mut piece in printed.chunks(piece_size).map(Bytes::copy_from_slice) {
             while !piece.is_empty() {
                 let Some(output) = decoder.decode(&mut piece, Timestamp::UNIX_EPOCH)? else { continue };
                 assert_eq!(SpoolPosition::decode(&output.position), decoder.position);
-                log.extend(output.gap.map(|_| "<gap>"));
+                log.extend(output.gap_message.map(|_| "<gap>"));
                 log.push_str(str::from_utf8(output.text.data()).unwrap());
             }
         }
@@ -135,7 +135,7 @@ mod tests {
     #[test]
     fn a_header_that_is_unknown_endless_or_goes_back_is_refused() {
         for printed in [&b"sh: not found\n"[..], &[b'x'; 200], b"data 99 1 5\n"] {
-            assert_eq!(decode_in_pieces(printed, 64), Err(BadHeader));
+            assert_eq!(decode_in_pieces(printed, 64), Err(BadFrameHeader));
         }
     }
 }

@@ -14,16 +14,17 @@ use tokio::{
 };
 
 use super::{
-    CONTAINER, compact,
+    SIDECAR_CONTAINER,
     frames::{FrameDecoder, SpoolPosition},
+    minify_script,
 };
 use crate::{
-    bell::{Bell, lock},
+    bell::{Subscription, lock},
     domain::{id::AttemptId, time::backoff},
     launcher::{
-        Handle, LaunchError, Output,
-        kubernetes::{api::Cluster, pods::Pods, sighting},
-        session::{Inflow, Inflows, Outflow, Outflows},
+        LaunchError, ReplicaHandle, ReplicaOutput,
+        kubernetes::{api::ClusterClient, pods::PodCache, sighting},
+        session::{SessionInput, SessionInputStream, SessionOutput, SessionOutputStream},
     },
 };
 
@@ -31,27 +32,27 @@ use crate::{
 const ACKNOWLEDGE_EVERY_BYTES: u64 = 4 << 20;
 /// How often a node may fail to give the spool of a program that has ended, while the API itself answers.
 const MAX_FAILURES_AFTER_END: u32 = 20;
-const POD_REMOVED: &str = "the end of this log may be missing: its pod was removed, or its node was lost";
-const NODE_SILENT: &str = "the end of this log may be missing: its node did not hand it over";
+const POD_REMOVED_GAP_MESSAGE: &str = "the end of this log may be missing: its pod was removed, or its node was lost";
+const NODE_SILENT_GAP_MESSAGE: &str = "the end of this log may be missing: its node did not hand it over";
 
 /// For each spool that is being read, the position up to which the store has its output.
 #[derive(Default)]
-pub struct StoredPositions(Mutex<HashMap<Handle, watch::Sender<SpoolPosition>>>);
+pub struct StoredSpoolPositions(Mutex<HashMap<ReplicaHandle, watch::Sender<SpoolPosition>>>);
 
-impl StoredPositions {
-    pub fn follow(&self, replica: &Handle, stored: &[u8]) -> watch::Receiver<SpoolPosition> {
+impl StoredSpoolPositions {
+    pub fn subscribe(&self, replica: &ReplicaHandle, stored: &[u8]) -> watch::Receiver<SpoolPosition> {
         let (sender, receiver) = watch::channel(SpoolPosition::decode(stored));
         lock(&self.0).insert(replica.clone(), sender);
         receiver
     }
 
-    pub fn advance(&self, replica: &Handle, stored: &[u8]) {
+    pub fn advance(&self, replica: &ReplicaHandle, stored: &[u8]) {
         if let Some(sender) = lock(&self.0).get(replica) {
             sender.send_replace(SpoolPosition::decode(stored));
         }
     }
 
-    pub fn forget(&self, replica: &Handle) {
+    pub fn remove(&self, replica: &ReplicaHandle) {
         lock(&self.0).remove(replica);
     }
 }
@@ -66,41 +67,45 @@ enum SpoolState {
 
 /// The reader of one replica's spool.
 pub struct SpoolReader {
-    pub cluster: Cluster,
-    pub pods: Arc<Pods>,
-    pub replica: Handle,
+    pub cluster: ClusterClient,
+    pub pods: Arc<PodCache>,
+    pub replica: ReplicaHandle,
     /// Rings when the pod changes.
-    pub pod_changed: Bell<AttemptId>,
+    pub pod_changed: Subscription<AttemptId>,
     /// Reading starts from its first value.
-    pub stored: watch::Receiver<SpoolPosition>,
+    pub stored_position: watch::Receiver<SpoolPosition>,
 }
 
 impl SpoolReader {
     /// The rest of the log of a replica whose pod no longer exists.
-    pub fn of_removed_pod(position: &[u8]) -> Option<Output> {
-        let gap = || Output { gap: Some(POD_REMOVED), position: position.to_vec(), ..Output::default() };
+    pub fn gap_for_removed_pod(position: &[u8]) -> Option<ReplicaOutput> {
+        let gap = || ReplicaOutput {
+            gap_message: Some(POD_REMOVED_GAP_MESSAGE),
+            position: position.to_vec(),
+            ..ReplicaOutput::default()
+        };
         (!SpoolPosition::decode(position).is_end).then(gap)
     }
 
     /// The output that is not stored yet. The stream ends only after its last position has been reported as stored.
-    pub fn read(mut self) -> impl Stream<Item = Output> + Send {
+    pub fn stream_output(mut self) -> impl Stream<Item = ReplicaOutput> + Send {
         async_stream::stream! {
-            let mut position = *self.stored.borrow();
+            let mut position = *self.stored_position.borrow();
             let mut failures = 0;
             let mut failures_after_end = 0;
             let gap = loop {
-                let mut state = self.state().await;
+                let mut state = self.current_state().await;
                 if state == SpoolState::Gone {
-                    break POD_REMOVED;
+                    break POD_REMOVED_GAP_MESSAGE;
                 }
                 let mut decoder = FrameDecoder::new(position);
                 let opened = tokio::select! {
-                    opened = open(self.cluster.clone(), self.replica.clone(), position, self.stored.clone()) => opened,
-                    _ = self.state_after(SpoolState::ProgramEnded) => continue,
+                    opened = start_reader_script(self.cluster.clone(), self.replica.clone(), position, self.stored_position.clone()) => opened,
+                    _ = self.wait_for_state_after(SpoolState::ProgramEnded) => continue,
                 };
                 match opened {
                     Err(error) => tracing::debug!(pod = self.replica.object_name(), %error, "cannot read a spool"),
-                    Ok(mut session) => 'session: while let Some(mut printed) = self.next(&mut session, &mut state).await {
+                    Ok(mut session) => 'session: while let Some(mut printed) = self.next_chunk(&mut session, &mut state).await {
                         while !printed.is_empty() {
                             let Ok(decoded) = decoder.decode(&mut printed, Timestamp::now()) else { break 'session };
                             if let Some(output) = decoded {
@@ -115,24 +120,24 @@ impl SpoolReader {
                 }
 
                 // An outage of the API says nothing about the spool, which waits for the server.
-                if state == SpoolState::ProgramEnded && self.cluster.get(&self.replica).await.is_ok() {
+                if state == SpoolState::ProgramEnded && self.cluster.get_pod(&self.replica).await.is_ok() {
                     failures_after_end += 1;
                 }
                 if failures_after_end >= MAX_FAILURES_AFTER_END {
-                    break NODE_SILENT;
+                    break NODE_SILENT_GAP_MESSAGE;
                 }
                 failures += 1;
                 let pause = backoff(Duration::from_millis(100), Duration::from_secs(10), failures);
-                let _ = timeout(pause, self.state_after(state)).await;
+                let _ = timeout(pause, self.wait_for_state_after(state)).await;
             };
             if !position.is_end {
-                yield Output { gap: Some(gap), position: position.encode(), ..Output::default() };
+                yield ReplicaOutput { gap_message: Some(gap), position: position.encode(), ..ReplicaOutput::default() };
             }
         }
     }
 
     /// What the reader prints next. `None` once the session has ended, or has been silent for too long.
-    async fn next(&mut self, session: &mut Outflows, state: &mut SpoolState) -> Option<bytes::Bytes> {
+    async fn next_chunk(&mut self, session: &mut SessionOutputStream, state: &mut SpoolState) -> Option<bytes::Bytes> {
         loop {
             // A connection that was dropped without a word looks like a silent program.
             let silence_timeout = match state {
@@ -143,17 +148,17 @@ impl SpoolReader {
             };
             tokio::select! {
                 outflow = timeout(silence_timeout, session.next()) => match outflow.ok()??.ok()? {
-                    Outflow::Data(printed) => return Some(printed),
-                    Outflow::Stderr(text) => tracing::debug!(text = %String::from_utf8_lossy(&text), "a spool's reader complains"),
-                    Outflow::Exit(_) | Outflow::Finished => return None,
+                    SessionOutput::Data(printed) => return Some(printed),
+                    SessionOutput::Stderr(text) => tracing::debug!(text = %String::from_utf8_lossy(&text), "a spool's reader complains"),
+                    SessionOutput::Exit(_) | SessionOutput::PortEof => return None,
                 },
-                later = self.state_after(*state) => *state = later,
+                later = self.wait_for_state_after(*state) => *state = later,
             }
         }
     }
 
     /// Waits while the API is out of reach.
-    async fn state(&self) -> SpoolState {
+    async fn current_state(&self) -> SpoolState {
         loop {
             match self.pods.get(&self.replica, false).await {
                 Ok(Some(known)) if sighting::has_spool_ended(&known.pod) => return SpoolState::Gone,
@@ -166,30 +171,30 @@ impl SpoolReader {
     }
 
     /// Waits until the spool is in a later state than `known`.
-    async fn state_after(&mut self, known: SpoolState) -> SpoolState {
+    async fn wait_for_state_after(&mut self, known: SpoolState) -> SpoolState {
         loop {
-            let state = self.state().await;
+            let state = self.current_state().await;
             if state > known {
                 return state;
             }
-            self.pod_changed.rung().await;
+            self.pod_changed.notified().await;
         }
     }
 }
 
 /// Starts `reader.sh` at `position` in the sidecar.
-async fn open(
-    cluster: Cluster,
-    replica: Handle,
+async fn start_reader_script(
+    cluster: ClusterClient,
+    replica: ReplicaHandle,
     position: SpoolPosition,
     stored: watch::Receiver<SpoolPosition>,
-) -> Result<Outflows, LaunchError> {
-    let argv = ["sh", "-c", &compact(include_str!("reader.sh")), "sh", &position.offset.to_string()];
-    cluster.exec_directly(&replica, CONTAINER, &argv, acknowledgements(stored)).await
+) -> Result<SessionOutputStream, LaunchError> {
+    let argv = ["sh", "-c", &minify_script(include_str!("reader.sh")), "sh", &position.offset.to_string()];
+    cluster.exec_directly(&replica, SIDECAR_CONTAINER, &argv, acknowledgements(stored)).await
 }
 
 /// The reader's input: what is stored, and at last the release.
-fn acknowledgements(mut stored: watch::Receiver<SpoolPosition>) -> Inflows {
+fn acknowledgements(mut stored: watch::Receiver<SpoolPosition>) -> SessionInputStream {
     let lines = async_stream::stream! {
         let mut acknowledged = SpoolPosition::START.offset;
         loop {
@@ -203,5 +208,5 @@ fn acknowledgements(mut stored: watch::Receiver<SpoolPosition>) -> Inflows {
             yield format!("stored {acknowledged}\n");
         }
     };
-    lines.map(|line| Inflow::Data(line.into())).chain(futures::stream::pending()).boxed()
+    lines.map(|line| SessionInput::Data(line.into())).chain(futures::stream::pending()).boxed()
 }
