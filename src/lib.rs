@@ -3,13 +3,13 @@
 
 pub mod api;
 pub mod auth;
-pub mod bell;
 pub mod cli;
 pub mod control;
 pub mod domain;
 pub mod gateway;
 pub mod launcher;
 pub mod metrics;
+pub mod notify;
 pub mod plan;
 pub mod private_file;
 pub mod proto;

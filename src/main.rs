@@ -4,9 +4,11 @@ use std::{error::Error, io::Write, path::PathBuf, process::ExitCode};
 
 use clap::{CommandFactory, Parser};
 use marshalyard::{
-    cli::{self, ConnectionSettings},
-    launcher::local::{self, keeper},
-    server::{self, DatabaseFlags, ServeFlags, Server, ServerSettings},
+    cli,
+    cli::ConnectionSettings,
+    launcher::{local, local::supervisor},
+    server,
+    server::{DatabaseFlags, ServeFlags, Server, ServerSettings},
 };
 
 /// What a call allocates, the writer's thread frees, which is slow with glibc's.
@@ -30,7 +32,7 @@ enum TopLevelCommand {
     /// Print a new token for a cluster admin, straight from the database: the way back in when all are lost
     MintAdminToken {
         /// The user, who is created, enabled and made a cluster admin if need be
-        #[arg(long, default_value = marshalyard::domain::edit::ADMIN_USER)]
+        #[arg(long, default_value = marshalyard::domain::tenancy::edit::ADMIN_USER)]
         user: String,
         #[command(flatten)]
         database: DatabaseFlags,
@@ -49,8 +51,10 @@ enum TopLevelCommand {
 
 fn main() -> ExitCode {
     let mut arguments = std::env::args_os();
-    if arguments.next().is_some_and(|name| name == keeper::PROGRAM_NAME) {
-        return ExitCode::from(u8::from(keeper::run_supervisor(arguments.next().unwrap_or_default().into()).is_err()));
+    if arguments.next().is_some_and(|name| name == supervisor::PROGRAM_NAME) {
+        return ExitCode::from(u8::from(
+            supervisor::run_supervisor(arguments.next().unwrap_or_default().into()).is_err(),
+        ));
     }
     let command = YardArguments::parse().command;
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {

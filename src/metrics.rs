@@ -19,7 +19,7 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::bell::lock;
+use crate::notify::lock;
 
 pub type MetricLabels = Vec<(&'static str, String)>;
 

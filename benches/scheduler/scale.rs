@@ -8,7 +8,7 @@ use std::{
 
 use fastrand::Rng;
 use marshalyard::{
-    domain::node::ClusterCapacity,
+    domain::cluster::node::ClusterCapacity,
     proto::TaskKind,
     scheduler::{LastDecision, SchedulerSettings, SchedulingRequest, SchedulingState},
 };
@@ -41,7 +41,8 @@ impl Source {
             resources.gpu_type = ["a100", "h100"].get(usize::from(gpu_type)).map(|name| name.to_string());
             scheduling_request(0, "", TaskKind::Job, spec)
         });
-        let account = (marshalyard::domain::vc::VcId(rng.i64(1..=self.teams)), format!("user-{}", rng.u8(..10)));
+        let account =
+            (marshalyard::domain::tenancy::vc::VcId(rng.i64(1..=self.teams)), format!("user-{}", rng.u8(..10)));
         let ask = SchedulingRequest::new(account, TaskKind::Job, preemptible, like.shape.clone(), like.max_run_time);
         world.submit(ask.into(), [100, 100, 150, 200][rng.usize(..4)], rng.i64(HOUR / 6..4 * HOUR), 30_000);
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use marshalyard::{
-    domain::time,
+    domain::base::time,
     proto::{SetTaskPrioritiesRequest, TaskPriority, TaskState, WatchEventsRequest},
 };
 use serde_json::json;

@@ -9,12 +9,15 @@ use super::Api;
 use crate::{
     domain::{
         Error, Result,
-        access::{Caller, Permit},
-        lifecycle::{self, Approval},
-        quota::TaskDemand,
-        shape::TaskShape,
+        base::time,
+        cluster::shape::TaskShape,
+        lifecycle,
+        lifecycle::Approval,
         submit::NewTask,
-        time,
+        tenancy::{
+            access::{Caller, Permit},
+            quota::TaskDemand,
+        },
     },
     proto::{Explanation, Task, TaskState, Wait},
     scheduler::{

@@ -1,31 +1,17 @@
 //! The gRPC services. A request goes one way: authenticate, validate, authorize, commit, reply.
 
-mod acl;
-mod changes;
-mod cluster;
-mod code;
-mod events;
+mod audited_changes;
+mod commands_and_endpoints;
 mod explain;
-mod files;
-mod identity;
-mod inside;
-mod jobs;
-mod logs;
-mod notebooks;
-mod pages;
-mod progress;
-mod readiness;
-mod reads;
+mod metrics_and_checkpoints;
+mod pagination;
 mod removed_users;
-mod sessions;
-mod shells;
+pub mod services;
 mod status;
 mod streams;
 mod submit;
 mod sweeps;
-mod tasks;
-mod templates;
-mod tensorboards;
+mod task_queries;
 
 use std::{sync::Arc, time::Duration};
 
@@ -35,7 +21,12 @@ use tonic::{Request, Response, Status, service::Routes};
 use crate::{
     auth::{AccessControl, CallerWatch, OutputAccount},
     control::{Controller, ExplainQuerySender},
-    domain::{Error, access::Caller, amount::ResourceAmount, limits::Limits, probe::DefaultImages},
+    domain::{
+        Error,
+        base::{amount::ResourceAmount, limits::Limits},
+        submit::storage_probe::DefaultImages,
+        tenancy::access::Caller,
+    },
     gateway::Gateway,
     launcher::Launcher,
     proto::{
@@ -72,17 +63,26 @@ pub struct Api {
 /// The services. They expect a layer that has put the caller, as a `Following`, into each request.
 pub fn service_routes(api: &Arc<Api>) -> Routes {
     let limit = api.limits.message_size as usize;
-    Routes::new(JobServiceServer::new(jobs::JobApi(api.clone())).max_decoding_message_size(limit))
-        .add_service(AclServiceServer::new(acl::AclApi(api.clone())).max_decoding_message_size(limit))
-        .add_service(IdentityServiceServer::new(identity::IdentityApi(api.clone())).max_decoding_message_size(limit))
-        .add_service(ClusterServiceServer::new(cluster::ClusterApi(api.clone())).max_decoding_message_size(limit))
-        .add_service(TemplateServiceServer::new(templates::TemplateApi(api.clone())).max_decoding_message_size(limit))
-        .add_service(NotebookServiceServer::new(notebooks::NotebookApi(api.clone())).max_decoding_message_size(limit))
-        .add_service(ShellServiceServer::new(shells::ShellApi(api.clone())).max_decoding_message_size(limit))
+    Routes::new(JobServiceServer::new(services::jobs::JobApi(api.clone())).max_decoding_message_size(limit))
+        .add_service(AclServiceServer::new(services::acl::AclApi(api.clone())).max_decoding_message_size(limit))
         .add_service(
-            TensorboardServiceServer::new(tensorboards::TensorboardApi(api.clone())).max_decoding_message_size(limit),
+            IdentityServiceServer::new(services::identity::IdentityApi(api.clone())).max_decoding_message_size(limit),
         )
-        .add_service(TaskServiceServer::new(tasks::TaskApi(api.clone())).max_decoding_message_size(limit))
+        .add_service(
+            ClusterServiceServer::new(services::cluster::ClusterApi(api.clone())).max_decoding_message_size(limit),
+        )
+        .add_service(
+            TemplateServiceServer::new(services::templates::TemplateApi(api.clone())).max_decoding_message_size(limit),
+        )
+        .add_service(
+            NotebookServiceServer::new(services::notebooks::NotebookApi(api.clone())).max_decoding_message_size(limit),
+        )
+        .add_service(ShellServiceServer::new(services::shells::ShellApi(api.clone())).max_decoding_message_size(limit))
+        .add_service(
+            TensorboardServiceServer::new(services::tensorboards::TensorboardApi(api.clone()))
+                .max_decoding_message_size(limit),
+        )
+        .add_service(TaskServiceServer::new(services::tasks::TaskApi(api.clone())).max_decoding_message_size(limit))
 }
 
 type RpcResult<T> = Result<Response<T>, Status>;

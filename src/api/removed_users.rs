@@ -6,10 +6,10 @@ use super::Api;
 use crate::{
     domain::{
         Error, Result,
-        access::{Caller, TaskIdentity, TaskOperation},
-        error::AtField,
+        base::error::AtField,
         spec::check_single_line,
-        supplies::require_owner_in_vc,
+        submit::task_inputs::require_owner_in_vc,
+        tenancy::access::{Caller, TaskIdentity, TaskOperation},
     },
     proto::{Level, RunningJob, TaskKind, TaskState},
     store::{TaskListQuery, TaskSummary},

@@ -10,13 +10,15 @@ use super::{Api, submit::check_request_id};
 use crate::{
     domain::{
         Error, Result,
-        access::{Caller, TaskIdentity, TaskOperation},
-        error::{AtField, require},
-        id::TaskId,
-        log_folders::{MAX_TENSORBOARD_SOURCES, check_tensorboard_sources, source_field_path},
-        quantity::format_bytes,
+        artifacts::log_folders::{MAX_TENSORBOARD_SOURCES, check_tensorboard_sources, source_field_path},
+        base::{
+            error::{AtField, require},
+            id::TaskId,
+            quantity::format_bytes,
+        },
+        spec::sweep::{MAX_SWEEP_BYTES, SweepMatrix},
         submit::{ProposedTask, ReferencedTask, SweepMember},
-        sweep::{MAX_SWEEP_BYTES, SweepMatrix},
+        tenancy::access::{Caller, TaskIdentity, TaskOperation},
     },
     proto::{LogSource, SubmitJobsRequest, SubmitJobsResponse, Task, TaskKind, TaskSpec},
     store::{SweepSubmission, TaskListQuery},

@@ -1,27 +1,31 @@
 //! Who is calling, and which task they mean.
 
-mod accounts;
-mod candidates;
-mod following;
+mod caller_watch;
+mod identity_sources;
 mod oidc;
 mod open_files;
 mod output_budget;
-mod shares;
-mod sources;
+mod service_accounts;
+mod task_lookup;
+mod user_limiter;
 
-pub use candidates::IdMatches;
-pub use following::CallerWatch;
+pub use caller_watch::CallerWatch;
 use http::HeaderMap;
+pub use identity_sources::{ConnectionPeer, IdentitySettings, IdentitySources};
 use jiff::Timestamp;
 pub use open_files::OpenFileBudget;
 pub use output_budget::{MAX_FRAME_BYTES, OutputAccount, OutputBudget, ReplyReset};
-pub use shares::UserLimiter;
-pub use sources::{ConnectionPeer, IdentitySettings, IdentitySources};
+pub use task_lookup::IdMatches;
 use tokio::sync::watch;
+pub use user_limiter::UserLimiter;
 
-pub use crate::domain::token::token_id;
+pub use crate::domain::tenancy::token::token_id;
 use crate::{
-    domain::{Error, Result, access::Caller, external::ExternalIdentity, limits::Limits, token::TOKEN_PREFIX},
+    domain::{
+        Error, Result,
+        base::limits::Limits,
+        tenancy::{access::Caller, external_identity::ExternalIdentity, token::TOKEN_PREFIX},
+    },
     store::{ReplicaLogId, Store},
 };
 

@@ -17,15 +17,17 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use crate::{
-    bell::lock,
     domain::{
         Error, Result,
-        error::{AtField, require},
-        external::{ClaimNames, ExternalIdentity, timestamp_claim},
+        base::{
+            error::{AtField, require},
+            time, yaml,
+        },
         quoted,
         spec::check_dns_label,
-        time, yaml,
+        tenancy::external_identity::{ClaimNames, ExternalIdentity, timestamp_claim},
     },
+    notify::lock,
 };
 
 /// For clocks that differ.

@@ -22,7 +22,7 @@ use hyper::body::{Frame, SizeHint};
 use slab::Slab;
 use tokio_util::sync::CancellationToken;
 
-use crate::bell::lock;
+use crate::notify::lock;
 
 /// A reply counts as stalled once its client has taken nothing for this long.
 const STALLED_AFTER: Duration = Duration::from_secs(1);

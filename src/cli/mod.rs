@@ -1,56 +1,26 @@
 //! The client's commands. They speak only gRPC.
 
-mod acl;
-mod chart;
+pub mod access;
+pub mod admin;
 mod client;
-mod code;
-mod code_files;
-mod commands;
-mod copy;
-mod doctor;
-mod draft;
-mod endpoints;
-mod events;
-mod exec;
-mod explain;
-mod failure;
-mod follow;
-mod forward;
-mod inspect;
-mod login;
-mod logs;
-mod manage;
-mod metrics;
-mod moment;
-mod paced;
-mod people;
-mod print;
-mod progress_bars;
+pub mod connect;
+mod error;
+pub mod input;
+pub mod output;
 mod run;
-mod secrets;
-mod spec_file;
 mod ssh;
-mod start;
-mod storages;
-mod submit;
-mod sweep;
-mod templates;
-mod tls;
-mod tokens;
-mod top;
-mod usage;
-mod vcs;
+pub mod tasks;
 
 use std::{path::Path, process::ExitCode};
 
 pub use client::ConnectionSettings;
 use client::{ApiClient, all_pages};
-pub use failure::{CliError, report_error};
-use print::OutputFormat;
+pub use error::{CliError, report_error};
+use output::print::OutputFormat;
 use prost_types::FieldMask;
 pub use run::RunArgs;
 
-use self::manage::{TaskAction, TaskIdsArgs};
+use self::tasks::manage::{TaskAction, TaskIdsArgs};
 
 type Result<T> = std::result::Result<T, CliError>;
 
@@ -59,13 +29,13 @@ pub enum ClientCommand {
     /// Run a job or a sweep: events go to stderr and its output to stdout, and its exit code becomes ours
     Run(Box<RunArgs>),
     /// JupyterLab, in your browser
-    Notebook(Box<CommandGroup<start::NotebookCommand>>),
+    Notebook(Box<CommandGroup<run::interactive::NotebookCommand>>),
     /// TensorBoard, in your browser
-    Tensorboard(Box<CommandGroup<start::TensorboardCommand>>),
+    Tensorboard(Box<CommandGroup<run::interactive::TensorboardCommand>>),
     /// A place to log in to with SSH
-    Shell(Box<CommandGroup<start::ShellCommand>>),
+    Shell(Box<CommandGroup<run::interactive::ShellCommand>>),
     /// Open a notebook, a TensorBoard or an endpoint in your browser
-    Open(endpoints::OpenArgs),
+    Open(connect::endpoints::OpenArgs),
     /// Log in to a running task of any kind with OpenSSH
     Ssh(ssh::SshArgs),
     /// Print or install a Host block for ssh, scp, rsync and editors
@@ -76,33 +46,33 @@ pub enum ClientCommand {
     #[command(hide = true)]
     SshProxy(ssh::SshProxyArgs),
     /// List your tasks, newest first
-    List(inspect::ListArgs),
+    List(tasks::inspect::ListArgs),
     /// Show one task, or a sweep
-    Get(inspect::GetArgs),
+    Get(tasks::inspect::GetArgs),
     /// Say why a task waits, what would help, and when it may start
-    Explain(explain::ExplainArgs),
+    Explain(tasks::explain::ExplainArgs),
     /// Print a task's output
-    Logs(logs::LogsArgs),
+    Logs(tasks::logs::LogsArgs),
     /// Print the events of one task, or of all
-    Events(events::EventsArgs),
+    Events(tasks::events::EventsArgs),
     /// Draw a job's metrics, or rank the jobs of a sweep
-    Metrics(metrics::MetricsArgs),
+    Metrics(tasks::metrics::MetricsArgs),
     /// List a job's checkpoints
-    Checkpoints(metrics::CheckpointsArgs),
+    Checkpoints(tasks::metrics::CheckpointsArgs),
     /// Copy a file or a folder out of a task, also after it has ended
-    Cp(copy::CopyArgs),
+    Cp(connect::copy::CopyArgs),
     /// Wait for tasks or sweeps to end, and exit as the first that did not succeed
     Wait(TaskIdsArgs),
     /// Run a command, or a shell, inside a running task
-    Exec(exec::ExecArgs),
+    Exec(connect::exec::ExecArgs),
     /// Reach a port of a running task from this machine
-    Forward(forward::ForwardArgs),
+    Forward(connect::port_forward::ForwardArgs),
     /// List the commands that `exec --detach` added to a job, or show one's output
-    Commands(commands::ListCommandsArgs),
+    Commands(connect::detached_commands::ListCommandsArgs),
     /// The named HTTP ports of a task
-    Endpoint(CommandGroup<endpoints::EndpointCommand>),
+    Endpoint(CommandGroup<connect::endpoints::EndpointCommand>),
     /// End tasks or sweeps for good, with their descendants
-    Kill(manage::KillArgs),
+    Kill(tasks::manage::KillArgs),
     /// Stop jobs or notebooks until they are resumed
     Pause(TaskIdsArgs),
     /// Queue paused tasks again
@@ -110,35 +80,35 @@ pub enum ClientCommand {
     /// Let tasks past their owners' quota into the queue
     Approve(TaskIdsArgs),
     /// Set the priority of tasks: of all of them, or of none
-    Priority(manage::PriorityArgs),
+    Priority(tasks::manage::PriorityArgs),
     /// Delete ended tasks with their logs
     Delete(TaskIdsArgs),
     /// Show who uses the GPUs: by node, virtual cluster and user
-    Top(top::TopArgs),
+    Top(admin::top::TopArgs),
     /// Sum up GPU-hours by virtual cluster, user and GPU type
-    Usage(usage::UsageArgs),
+    Usage(admin::usage::UsageArgs),
     /// Virtual clusters: a team's quota and rules
-    Vc(Box<CommandGroup<vcs::VcCommand>>),
+    Vc(Box<CommandGroup<admin::virtual_clusters::VcCommand>>),
     /// Places for files that tasks can mount
-    Storage(CommandGroup<storages::StorageCommand>),
+    Storage(CommandGroup<admin::storages::StorageCommand>),
     /// Named parts of specs
-    Template(CommandGroup<templates::TemplateCommand>),
+    Template(CommandGroup<admin::templates::TemplateCommand>),
     /// Your personal secrets, for your own tasks
-    Secret(CommandGroup<secrets::SecretCommand>),
+    Secret(CommandGroup<access::secrets::SecretCommand>),
     /// Who may do what
-    Acl(CommandGroup<acl::AclCommand>),
+    Acl(CommandGroup<access::acl::AclCommand>),
     /// Users
-    User(CommandGroup<people::UserCommand>),
+    User(CommandGroup<access::users_and_groups::UserCommand>),
     /// Groups of users
-    Group(CommandGroup<people::GroupCommand>),
+    Group(CommandGroup<access::users_and_groups::GroupCommand>),
     /// Tokens to call the server with
-    Token(CommandGroup<tokens::TokenCommand>),
+    Token(CommandGroup<access::tokens::TokenCommand>),
     /// List changes and refused changes, newest first
-    Audit(acl::AuditArgs),
+    Audit(access::acl::AuditArgs),
     /// Check the database, the server's rights, the GPUs, the storages and the tasks, and say what to fix
     Doctor(GlobalFlags),
     /// Check a token, and save it with the server's address
-    Login(login::LoginArgs),
+    Login(access::login::LoginArgs),
     /// Forget the saved login; its token stays valid
     Logout,
     /// Show who the server takes you for, and your access
@@ -230,8 +200,8 @@ pub async fn execute(command: ClientCommand, data_dir: Option<&Path>) -> Result<
         ClientCommand::Token(token) => execute_command_group(token, data_dir).await,
         ClientCommand::Audit(audit) => audit.execute(&connect(&audit.common)?).await,
         ClientCommand::Login(login) => login.execute(|| login.common.connection_settings(data_dir)).await,
-        ClientCommand::Doctor(common) => doctor::run_doctor(&connect(&common)?, &common).await,
-        ClientCommand::Logout => login::logout(),
-        ClientCommand::Whoami(common) => login::whoami(&connect(&common)?, &common).await,
+        ClientCommand::Doctor(common) => admin::doctor::run_doctor(&connect(&common)?, &common).await,
+        ClientCommand::Logout => access::login::logout(),
+        ClientCommand::Whoami(common) => access::login::whoami(&connect(&common)?, &common).await,
     }
 }

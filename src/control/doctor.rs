@@ -9,17 +9,20 @@ use super::Controller;
 use crate::{
     domain::{
         Error, Result,
-        access::{DiagnosisAccess, Permit},
-        diagnosis,
-        directory::Directory,
+        base::time::format_duration,
+        cluster::diagnosis,
         lifecycle::Cause,
         summarize_names,
-        time::format_duration,
-        vc::Vc,
+        tenancy::{
+            access::{DiagnosisAccess, Permit},
+            directory::Directory,
+            vc::Vc,
+        },
     },
     launcher::{LaunchError, ReplicaHandle},
     metrics::METRICS,
-    plan::{self, AttemptPlan},
+    plan,
+    plan::AttemptPlan,
     proto::{Assignment, Check, Reason, ReplicaState, Task, TaskState},
 };
 

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 
 use super::{Controller, RetryBackoff};
-use crate::domain::{Result, audit::AuditEntry, time};
+use crate::domain::{Result, base::time, tenancy::audit::AuditEntry};
 
 /// The least time between two passes over all users.
 const MIN_SCAN_INTERVAL: Duration = Duration::from_secs(1);

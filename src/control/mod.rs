@@ -1,35 +1,27 @@
 //! The background loops. They take no input but the store and the launcher, so recovery is the normal path.
 
-mod admit;
-mod attend;
-mod checkpoint_resume;
-mod collect;
-mod courier;
-mod depend;
+mod admission;
+mod attempt_reconciler;
+mod commands;
+mod dependencies;
 mod doctor;
-mod drive;
-mod errands;
-mod expose;
+mod garbage_collector;
 mod gauges;
 mod group_expiry;
-mod namespace_quota;
 mod restore;
 mod retention;
-mod tidy;
 
 use std::{sync::Arc, time::Duration};
 
-pub use admit::{ExplainQueryReceiver, ExplainQuerySender};
+pub use admission::{ExplainQueryReceiver, ExplainQuerySender};
 pub use retention::RetentionSettings;
 use serde::Deserialize;
 
 use crate::{
     domain::{
         Error, Result,
-        id::AttemptId,
+        base::{id::AttemptId, time::backoff, yaml},
         lifecycle::{Cause, RetryPolicy, TaskChange},
-        time::backoff,
-        yaml,
     },
     launcher::{LaunchError, Launcher, TaskProber},
     metrics::METRICS,
@@ -145,7 +137,7 @@ impl Controller {
                 tokio::select! {
                     () = self.finish_restore_check(held_term), if term != held_term => restore_checked_term = held_term,
                     () = control.run_leader_loops(), if term.is_some() => {}
-                    () = admit::run(&control, &mut questions, term.is_some()) => {}
+                    () = admission::run(&control, &mut questions, term.is_some()) => {}
                     Ok(_) = roll.wait_for(|roll| roll.term != held_term) => {}
                 }
                 if term.is_some() {
@@ -155,7 +147,7 @@ impl Controller {
         };
         let sweep = async {
             restore::wait_for_restore_check(&self).await;
-            tidy::remove_orphaned_replicas(&self).await;
+            garbage_collector::remove_orphaned_replicas(&self).await;
         };
         tokio::join!(lead_or_follow, sweep);
     }
@@ -185,11 +177,11 @@ impl Controller {
         tracing::info!(server = %self.store.server_id(), "this server leads");
         METRICS.leader_terms.inc();
         tokio::join!(
-            tidy::purge_deleted_tasks(self),
-            tidy::remove_expired_code(self),
+            garbage_collector::purge_deleted_tasks(self),
+            garbage_collector::remove_expired_code(self),
             retention::run(self),
-            errands::run(self),
-            depend::run(self),
+            commands::run(self),
+            dependencies::run(self),
             group_expiry::run(self),
             restore::maintain_high_water_mark(self)
         );

@@ -12,10 +12,11 @@ use std::{
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::sleep;
 
-use super::{ControlLoopError, Controller, RetryBackoff, errands};
+use super::{ControlLoopError, Controller, RetryBackoff, commands};
 use crate::{
-    domain::{Error, id::TaskId, lifecycle::TaskChange},
-    launcher::{self, ReplicaHandle},
+    domain::{Error, base::id::TaskId, lifecycle::TaskChange},
+    launcher,
+    launcher::ReplicaHandle,
     plan,
     proto::{Assignment, ReplicaState, Task, TaskState},
 };
@@ -110,7 +111,7 @@ async fn try_reconcile_restored_tasks(control: &Controller) -> Result<(), Contro
         }
     };
     stream::iter(restored).map(Ok).try_for_each_concurrent(CONCURRENT_TASKS, reconcile).await?;
-    errands::mark_pending_commands_lost(control).await?;
+    commands::mark_pending_commands_lost(control).await?;
     control.store.finish_restore().await?;
     tracing::warn!("the tasks of the restored database are adopted or paused; see `yard doctor`");
     Ok(())

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use tokio::time::sleep;
 
 use super::Controller;
-use crate::domain::{Result, yaml};
+use crate::domain::{Result, base::yaml};
 
 const MAX_EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
 

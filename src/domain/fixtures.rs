@@ -8,11 +8,13 @@ use serde_json::{Value, json};
 
 use super::{
     Result,
-    access::Caller,
-    amount::ResourceAmount,
-    directory::Directory,
-    edit::{ADMIN_USER, DirectoryEdit, DirectoryEditor},
-    node::ClusterNode,
+    base::amount::ResourceAmount,
+    cluster::node::ClusterNode,
+    tenancy::{
+        access::Caller,
+        directory::Directory,
+        edit::{ADMIN_USER, DirectoryEdit, DirectoryEditor},
+    },
 };
 use crate::proto::descriptor;
 

@@ -1,50 +1,16 @@
 //! The vocabulary and the rules. Pure: no I/O, no clock, no async.
 
-pub mod access;
-pub mod amount;
-pub mod audit;
-pub mod checkpoints;
-pub mod code;
-pub mod dependency;
-pub mod diagnosis;
-pub mod directory;
-pub mod edit;
-pub mod error;
-pub mod external;
+pub mod artifacts;
+pub mod base;
+pub mod cluster;
 #[cfg(test)]
 pub mod fixtures;
-pub mod high_water_mark;
-pub mod id;
-pub mod kind;
 pub mod lifecycle;
-pub mod limits;
-pub mod log;
-pub mod log_folders;
-pub mod node;
-pub mod overlay;
-mod pasted_text;
-pub mod path;
-pub mod ports;
-pub mod probe;
-pub mod quantity;
-pub mod quota;
-mod reply_size;
-pub mod report;
-pub mod script;
-pub mod shape;
 pub mod spec;
-pub mod ssh;
-pub mod storage;
 pub mod submit;
-pub mod supplies;
-pub mod sweep;
-pub mod time;
-pub mod token;
-pub mod usage;
-pub mod vc;
-pub mod yaml;
+pub mod tenancy;
 
-pub use error::{Error, Result};
+pub use base::error::{Error, Result};
 
 /// The address that the server listens on, and that clients try, unless told another.
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:50051";

@@ -6,8 +6,8 @@ use super::Gateway;
 use crate::{
     domain::{
         Result,
-        access::{EndpointAccess, Permit},
         spec::replicas::ReplicaLayout,
+        tenancy::access::{EndpointAccess, Permit},
     },
     launcher::{ExposedAddress, ExposedPort, LaunchError, ReplicaHandle},
     proto::{Endpoint, EndpointState, Port, Task},

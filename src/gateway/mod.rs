@@ -1,13 +1,13 @@
 //! Ways into a running task: commands and ports, HTTP at an origin for each endpoint, and SSH.
 
 mod endpoints;
-mod folders;
+mod file_access;
+mod http_auth;
 mod origin;
 mod probe;
 mod proxy;
 mod ssh;
 mod upstream;
-mod visitor;
 
 use std::{sync::Arc, time::Duration};
 
@@ -20,9 +20,9 @@ use crate::{
     auth::AccessControl,
     domain::{
         Error, Result,
-        access::{ExecAccess, Permit},
-        id::TaskId,
+        base::id::TaskId,
         lifecycle::wrong_state_error,
+        tenancy::access::{ExecAccess, Permit},
     },
     launcher::{
         Launcher, ReplicaHandle,

@@ -8,10 +8,12 @@ use serde::Deserialize;
 use super::Gateway;
 use crate::domain::{
     Result,
-    error::{AtField, require},
-    id::TaskId,
+    base::{
+        error::{AtField, require},
+        id::TaskId,
+        yaml,
+    },
     spec::check_dns_name,
-    yaml,
 };
 
 /// The `gateway` section of the configuration.

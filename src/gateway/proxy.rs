@@ -21,10 +21,10 @@ use tokio_util::{
 
 use super::{
     EndpointOrigin, Gateway,
-    visitor::{LOGIN_LINK_PATH, sanitize_response_cookies},
+    http_auth::{LOGIN_LINK_PATH, sanitize_response_cookies},
 };
 use crate::{
-    domain::{Error, Result, access::Caller, lifecycle::wrong_state_error},
+    domain::{Error, Result, lifecycle::wrong_state_error, tenancy::access::Caller},
     launcher::{ReplicaHandle, local, session::CHUNK_BYTES},
     proto::{Task, TaskKind},
     store::TaskActivity,

@@ -1,7 +1,7 @@
 //! How a replica is named, to a launcher and in what that makes.
 
 use crate::{
-    domain::id::{AttemptId, TaskId},
+    domain::base::id::{AttemptId, TaskId},
     proto::{Attempt, Replica, ReplicaState, Task},
 };
 

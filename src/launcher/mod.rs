@@ -1,11 +1,11 @@
 //! What runs replicas. Every call can be repeated, and every launcher finds its replicas again after a restart.
 
 mod admission;
+pub mod file_access;
 mod handle;
 pub mod kubernetes;
 pub mod local;
 pub mod session;
-pub mod visit;
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -23,18 +23,20 @@ pub use self::{
     handle::ReplicaHandle,
 };
 use crate::{
-    bell::{Notifier, PendingSet},
     domain::{
         Error,
-        directory::Directory,
-        high_water_mark::HighWaterMark,
-        id::{AttemptId, TaskId},
+        artifacts::log_text::LogText,
+        base::{
+            high_water_mark::HighWaterMark,
+            id::{AttemptId, TaskId},
+            path::ResolvedTaskPath,
+        },
+        cluster::node::ClusterCapacity,
         lifecycle::{Cause, ReplicaObservation},
-        log::LogText,
-        node::ClusterCapacity,
-        path::ResolvedTaskPath,
-        supplies::TaskInputs,
+        submit::task_inputs::TaskInputs,
+        tenancy::directory::Directory,
     },
+    notify::{Notifier, PendingSet},
     plan::{AttemptPlan, PeerAddress},
     proto::{Check, Port, Reason, Task, TaskSpec},
 };

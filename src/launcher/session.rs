@@ -11,7 +11,7 @@ use tokio_util::{
 };
 
 use super::LaunchError;
-use crate::domain::directory::Directory;
+use crate::domain::tenancy::directory::Directory;
 
 pub const CHUNK_BYTES: usize = 64 << 10;
 /// Once one side of a port's connection has finished, this much silence ends the other.

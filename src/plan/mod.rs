@@ -1,38 +1,35 @@
 //! From a task to what each of its replicas runs, in terms that any launcher understands. Pure.
 
-mod jax;
-mod job;
+mod file_access;
+pub mod frameworks;
+pub mod kinds;
 mod peers;
-mod pytorch;
-mod sample;
-mod service;
-mod tensorflow;
-mod visit;
+mod sample_job;
 
 use std::{collections::BTreeMap, sync::Arc};
 
+pub use file_access::{file_access_server, plan_file_access};
+pub use kinds::interactive::{JUPYTER_TOKEN_VARIABLE, TENSORBOARD_RUNS_DIR};
 pub use peers::PeerAddress;
-pub use sample::plan_sample_job;
-pub use service::{JUPYTER_TOKEN_VARIABLE, TENSORBOARD_RUNS_DIR};
-pub use visit::{file_access_server, plan_file_access};
+pub use sample_job::plan_sample_job;
 
 use crate::{
     domain::{
         Error, Result,
-        access::Caller,
-        checkpoints,
-        code::{self, CODE_DIR_VARIABLE},
-        directory::Directory,
-        id::AttemptId,
-        log_folders::{LOG_DIR_VARIABLE, is_url},
-        path::{JOB_DIR, WORK_DIR},
-        report,
-        script::Script,
-        shape::NodeHints,
-        spec::{ParsedSpec, replicas::ReplicaRequirements},
-        storage::StorageLocation,
-        supplies::{JOB_DIR_VARIABLE, TaskInputs, WORK_DIR_VARIABLE, require_owner_in_vc},
-        vc::Vc,
+        artifacts::{
+            checkpoints, code,
+            code::CODE_DIR_VARIABLE,
+            log_folders::{LOG_DIR_VARIABLE, is_url},
+            report,
+        },
+        base::{
+            id::AttemptId,
+            path::{JOB_DIR, WORK_DIR},
+        },
+        cluster::shape::NodeHints,
+        spec::{ParsedSpec, replicas::ReplicaRequirements, script::Script},
+        submit::task_inputs::{JOB_DIR_VARIABLE, TaskInputs, WORK_DIR_VARIABLE, require_owner_in_vc},
+        tenancy::{access::Caller, directory::Directory, storage::StorageLocation, vc::Vc},
     },
     proto::{Assignment, Attempt, Reason, Task, TaskKind, User},
 };
@@ -116,9 +113,9 @@ pub fn plan_next_attempt(task: &Task, directory: &Arc<Directory>, assignment: &A
     supplies.secrets.retain(|name, _| kind != TaskKind::Notebook || name != JUPYTER_TOKEN_VARIABLE);
     supplies.code_folder = code::code_folder(spec.message(), &task.id);
     let program = match kind {
-        TaskKind::Job => job::job_program(spec.message()),
+        TaskKind::Job => kinds::job::job_program(spec.message()),
         TaskKind::Notebook | TaskKind::Shell | TaskKind::Tensorboard => {
-            service::interactive_program(kind, spec.message(), folders)
+            kinds::interactive::interactive_program(kind, spec.message(), folders)
         }
         TaskKind::Unspecified => return Err(Error::internal(format!("no plan for task kind {}", task.kind))),
     };
@@ -169,7 +166,11 @@ pub fn plan_next_attempt(task: &Task, directory: &Arc<Directory>, assignment: &A
         attempt,
         kind,
         log_dir: log_dir.filter(|text| !is_url(text)),
-        tensorboard_links: if kind == TaskKind::Tensorboard { service::tensorboard_links(folders) } else { Vec::new() },
+        tensorboard_links: if kind == TaskKind::Tensorboard {
+            kinds::interactive::tensorboard_links(folders)
+        } else {
+            Vec::new()
+        },
         node_steering: NodeHints::from_task(task),
         is_pinned: pinned,
         owner: vc.effective_pod_user(owner),

@@ -2,7 +2,10 @@
 
 use std::fmt;
 
-use super::{AttemptPlan, ReplicaPlan, jax, pytorch, tensorflow};
+use super::{
+    AttemptPlan, ReplicaPlan,
+    frameworks::{jax, pytorch, tensorflow},
+};
 use crate::{domain::spec::replicas::MAX_LISTED_PEERS, proto::TaskKind};
 
 /// Where the others reach a replica.

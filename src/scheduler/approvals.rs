@@ -5,7 +5,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use slab::Slab;
 
 use super::QueueRank;
-use crate::domain::{directory::Directory, id::TaskId, vc::VcId};
+use crate::domain::{
+    base::id::TaskId,
+    tenancy::{directory::Directory, vc::VcId},
+};
 
 /// One user in one virtual cluster.
 pub type UserInVc = (VcId, String);

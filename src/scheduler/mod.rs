@@ -4,15 +4,15 @@
 //! as a standing. So a restart changes nothing.
 
 mod approvals;
+mod cycle;
 mod explain;
-mod fleet;
+mod fair_share;
+mod placement;
 mod queue;
-mod recent;
-mod review;
-mod room;
-mod round;
-mod standing;
-mod sweeps;
+mod resources;
+mod sweep_limits;
+mod task_state;
+mod unschedulable;
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -23,29 +23,33 @@ use std::{
 
 pub use approvals::{ApprovalTracker, UserInVc, UserQuotaCharge};
 pub use explain::{ExplainAnswer, ExplainDepth, ExplainQuery, ExplainSubject};
+pub use fair_share::GpuUsageSpan;
 use jiff::Timestamp;
-pub use recent::GpuUsageSpan;
 use serde::Deserialize;
-pub use standing::{LastDecision, LiveAttempt, QueueRank, SchedulingRequest, SchedulingState, WaitingTask};
-pub use sweeps::{SweepLimit, SweepLimiter, SweepSlot};
+pub use sweep_limits::{SweepLimit, SweepLimiter, SweepSlot};
+pub use task_state::{LastDecision, LiveAttempt, QueueRank, SchedulingRequest, SchedulingState, WaitingTask};
 
 use self::{
+    cycle::{QueueScanCache, SchedulingCycle},
     explain::WaitExplainer,
-    fleet::{NodeAllocations, NodeIndex},
+    fair_share::FairShareUsage,
+    placement::{NodeAllocations, NodeIndex},
     queue::SchedulingQueue,
-    recent::FairShareUsage,
-    room::Resources,
-    round::{QueueScanCache, SchedulingCycle},
+    resources::Resources,
 };
 use crate::{
     domain::{
-        error::{AtField, require},
-        id::TaskId,
+        base::{
+            error::{AtField, require},
+            id::TaskId,
+            yaml,
+        },
+        cluster::node::ClusterCapacity,
         lifecycle::Cause,
-        node::ClusterCapacity,
-        quota::VcQuota,
-        vc::{Vc, VcId},
-        yaml,
+        tenancy::{
+            quota::VcQuota,
+            vc::{Vc, VcId},
+        },
     },
     proto::Assignment,
 };

@@ -12,7 +12,7 @@ use slab::Slab;
 
 use super::{LastDecision, Millis, SchedulingDecision, SchedulingRequest, WaitingTask};
 use crate::{
-    domain::{id::TaskId, lifecycle::Cause, vc::VcId},
+    domain::{base::id::TaskId, lifecycle::Cause, tenancy::vc::VcId},
     proto::Reason,
 };
 

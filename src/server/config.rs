@@ -15,10 +15,13 @@ use crate::{
     auth, control,
     domain::{
         ADMIN_TOKEN_FILE, DEFAULT_ADDRESS, Error, Result,
-        error::{AtField, require},
-        limits::Limits,
-        quantity::format_bytes,
-        quoted, yaml,
+        base::{
+            error::{AtField, require},
+            limits::Limits,
+            quantity::format_bytes,
+            yaml,
+        },
+        quoted,
     },
     gateway,
     launcher::{kubernetes, local},

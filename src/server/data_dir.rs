@@ -7,7 +7,7 @@ use std::{
 };
 
 use crate::{
-    domain::{ADDRESS_FILE, ADMIN_TOKEN_FILE, Error, Result, error::AtField},
+    domain::{ADDRESS_FILE, ADMIN_TOKEN_FILE, Error, Result, base::error::AtField},
     private_file, text_file,
 };
 

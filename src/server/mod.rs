@@ -2,8 +2,8 @@
 
 mod config;
 mod data_dir;
-mod grpc;
-mod listen;
+mod grpc_middleware;
+mod listener;
 mod operator;
 mod ports;
 mod telemetry;
@@ -27,7 +27,7 @@ use crate::{
     api::Api,
     auth::{AccessControl, IdentitySources},
     control::{Controller, ExplainQuerySender},
-    domain::{Error, Result, high_water_mark::HighWaterMark, probe::DefaultImages},
+    domain::{Error, Result, base::high_water_mark::HighWaterMark, submit::storage_probe::DefaultImages},
     gateway::Gateway,
     launcher::{Launcher, kubernetes::KubernetesLauncher, local::LocalLauncher},
     scheduler,

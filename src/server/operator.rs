@@ -8,8 +8,9 @@ use super::{ServerSettings, config::SQLITE_FILE, data_dir};
 use crate::{
     auth,
     domain::{
-        ADMIN_TOKEN_FILE, Error, Result, access::Caller, audit::AuditEntry, edit::ADMIN_USER,
-        high_water_mark::HighWaterMark, token::short_token_id,
+        ADMIN_TOKEN_FILE, Error, Result,
+        base::high_water_mark::HighWaterMark,
+        tenancy::{access::Caller, audit::AuditEntry, edit::ADMIN_USER, token::short_token_id},
     },
     launcher::Launcher,
     private_file,

@@ -7,9 +7,9 @@ use tokio::sync::Semaphore;
 use tonic_health::ServingStatus;
 
 use super::{
-    ServerSettings,
-    grpc::{self, GrpcHealth},
-    listen::{ListenerService, PortListener},
+    ServerSettings, grpc_middleware,
+    grpc_middleware::GrpcHealth,
+    listener::{ListenerService, PortListener},
     telemetry, tls,
 };
 use crate::{api::Api, auth::OpenFileBudget, domain::Result};
@@ -61,7 +61,10 @@ impl ServerListeners {
         let offers = [
             (
                 Some(self.main),
-                ListenerService::GatewayAndGrpc(api.gateway.clone(), grpc::grpc_router(&api, &config.grpc, &health)),
+                ListenerService::GatewayAndGrpc(
+                    api.gateway.clone(),
+                    grpc_middleware::grpc_router(&api, &config.grpc, &health),
+                ),
                 connection_slots.clone(),
             ),
             (self.gateway, ListenerService::GatewayOnly(api.gateway.clone()), connection_slots),

@@ -29,7 +29,7 @@ use crate::{
     control::Controller,
     domain::{
         Result,
-        error::{AtField, require},
+        base::error::{AtField, require},
         quoted,
     },
     metrics::METRICS,

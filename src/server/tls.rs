@@ -17,12 +17,14 @@ use x509_parser::{parse_x509_certificate, x509::X509Version};
 
 use crate::{
     auth::crypto_provider,
-    bell::lock,
     domain::{
         Error, Result,
-        error::{AtField, require},
-        yaml,
+        base::{
+            error::{AtField, require},
+            yaml,
+        },
     },
+    notify::lock,
     text_file,
 };
 

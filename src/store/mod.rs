@@ -1,75 +1,57 @@
 //! Everything durable. Calls made for a user take a `Permit`; the control loops go through `System`.
 
-mod audit;
-mod backup;
-mod batch;
-mod census;
-mod code;
-mod commands;
-mod connect;
-mod directory;
-mod disk_reserve;
-mod draft;
-mod entities;
-mod events;
-mod family;
-mod feed;
-mod insert;
-mod keys;
-mod list;
-mod logs;
+pub mod artifacts;
+pub mod db;
+pub mod ha;
 #[path = "../../migrations/mod.rs"]
 mod migrations;
-mod padded;
-mod passes;
-mod pool;
-mod presence;
-mod record;
-mod relay;
-mod restore;
-mod retention;
-mod rows;
-mod seat;
-mod sight;
-mod spans;
-mod statistics;
-mod summary;
-mod sweeps;
+mod monitoring;
+mod notifications;
 mod system;
+mod task_activity;
 mod tasks;
-mod usage;
-mod waits;
+pub mod tenancy;
 mod writer;
 
 use std::{borrow::Cow, sync::Arc};
 
-pub use code::CodeArchiveStream;
-pub use connect::Database;
-pub use directory::DIRECTORY_MAX_AGE;
-pub use events::{EventPage, EventScope};
-pub use keys::InstallationKeys;
-pub use list::{TaskListQuery, TaskPage};
-pub use logs::{DecodedLogChunk, LogCollectionState, LogFilter, LogOffset, MetricCursor, ReplicaLogId};
-pub use passes::{BrowserSessionKey, BrowserSessionOwner};
-pub use presence::{TaskActivity, TaskUseGuard};
+pub use artifacts::{
+    code::CodeArchiveStream,
+    logs::{DecodedLogChunk, LogCollectionState, LogFilter, LogOffset, MetricCursor, ReplicaLogId},
+};
+pub use db::connect::Database;
+pub use ha::leader_election::{LeaderElection, LeaderTerm, Membership};
 use sea_orm::{DbErr, EntityTrait, RuntimeErr, Set, sea_query::OnConflict, sqlx};
-pub use seat::{LeaderElection, LeaderTerm, Membership};
-pub use summary::TaskSummary;
-pub use sweeps::SweepSubmission;
 pub use system::SystemStore;
-pub use tasks::TaskSubmission;
+pub use task_activity::{TaskActivity, TaskUseGuard};
+pub use tasks::{
+    TaskSubmission,
+    dependencies::ResolvedDependency,
+    events::{EventPage, EventScope},
+    list::{TaskListQuery, TaskPage},
+    summary::TaskSummary,
+    sweeps::SweepSubmission,
+};
+pub use tenancy::{
+    browser_sessions::{BrowserSessionKey, BrowserSessionOwner},
+    directory::DIRECTORY_MAX_AGE,
+    keys::InstallationKeys,
+};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
-pub use waits::ResolvedDependency;
 
 use self::{
-    directory::DirectoryCache, entities::installation, feed::StoreNotifications, logs::LogDatabase, pool::DatabasePool,
-    relay::NotificationRelay, writer::TaskWriter,
+    artifacts::logs::LogDatabase,
+    db::{entities::installation, pool::DatabasePool},
+    ha::notification_relay::NotificationRelay,
+    notifications::StoreNotifications,
+    tenancy::directory::DirectoryCache,
+    writer::TaskWriter,
 };
 use crate::domain::{
     Error, Result,
-    id::{ServerId, TaskId},
+    base::id::{ServerId, TaskId},
     lifecycle::RetryPolicy,
 };
 
@@ -117,8 +99,11 @@ impl Store {
         };
         let keep = OnConflict::column(installation::Column::Row).do_nothing().to_owned();
         installation::Entity::insert(fresh).on_conflict(keep).exec_without_returning(&tasks.writer).await?;
-        let shared =
-            if let Database::Postgres(url) = database { Some(connect::postgres_options(url, server)?) } else { None };
+        let shared = if let Database::Postgres(url) = database {
+            Some(db::connect::postgres_options(url, server)?)
+        } else {
+            None
+        };
         let (feed, mirror) =
             (Arc::new(StoreNotifications::new(shared.is_some().then(Arc::default))), Arc::<DirectoryCache>::default());
         let relay = shared.map(|options| NotificationRelay {

@@ -9,20 +9,24 @@ use uuid::Uuid;
 
 use super::{
     InstallationKeys, LeaderTerm, Membership, Store, TaskActivity,
-    batch::WriteOperation,
-    entities::{attempt, deleted_task, event, task},
-    feed::ChangeSignal,
-    pool::Transaction,
-    summary::{self, SUMMARIES_PER_PAGE, TaskSummary},
-    writer::single_task,
+    db::{
+        entities::{attempt, deleted_task, event, task},
+        pool::Transaction,
+    },
+    notifications::ChangeSignal,
+    tasks::{
+        summary,
+        summary::{SUMMARIES_PER_PAGE, TaskSummary},
+    },
+    writer::{batch::WriteOperation, single_task},
 };
 use crate::{
-    bell::Subscription,
     domain::{
         Result,
-        id::{AttemptId, ServerId, TaskId},
+        base::id::{AttemptId, ServerId, TaskId},
         lifecycle::TaskChange,
     },
+    notify::Subscription,
     proto::{Attempt, EventType, Task, TaskState},
     scheduler::Preemption,
 };

@@ -1,7 +1,7 @@
 //! The files in `examples/`, run from their uploaded folders by a user with a uid, on real PyTorch and TensorFlow.
 
 use marshalyard::{
-    domain::time::from_proto,
+    domain::base::time::from_proto,
     proto::{Reason, Task, TaskState},
 };
 use serde_json::{Value, json};

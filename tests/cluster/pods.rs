@@ -172,7 +172,7 @@ async fn the_gpu_resource_has_the_name_that_the_configuration_gives_it() {
 #[tokio::test]
 async fn the_mark_that_ends_a_commands_output_waits_for_a_full_pipe_while_its_input_ends() {
     let (_site, client) = Site::started().await;
-    let keeper = include_str!("../../src/launcher/kubernetes/keeper.sh").replace("sleep 60", "true");
+    let keeper = include_str!("../../src/launcher/kubernetes/session/exec_wrapper.sh").replace("sleep 60", "true");
     let fill = r#"sleep 1 | sh -c "$KEEPER" sh word head -c 65536 /dev/zero 2>/dev/null | (sleep 2; tail -c 7)"#;
     assert_eq!(client.run_and_get_log(json!({"script": fill, "env": {"KEEPER": keeper}})).await, "word000");
 }

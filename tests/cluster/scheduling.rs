@@ -67,7 +67,7 @@ async fn a_team_borrows_all_gpus_gives_back_just_enough_and_carries_on_from_its_
 
     let attempt = ben.get(&owed.id).await.attempts.remove(0);
     let [start, end] =
-        [attempt.create_time, attempt.end_time].map(|time| marshalyard::domain::time::from_proto(time).unwrap());
+        [attempt.create_time, attempt.end_time].map(|time| marshalyard::domain::base::time::from_proto(time).unwrap());
     let hours = ben.call("ListUsage", json!({"since": "2020-01-01T00:00:00Z"})).await["records"][0]["gpuHours"].take();
     assert_eq!(hours, json!((3 * (end.as_millisecond() - start.as_millisecond())) as f64 / 3_600_000.0));
     for id in &borrowers {

@@ -165,7 +165,7 @@ async fn a_shown_command_keeps_working_after_a_restart_and_another_host_key_is_r
     assert_eq!(desk.run(&format!("{} 'echo $YARD_TASK_ID'", shown.trim())).await.expect_success().trim(), id);
     desk.copies_trees().await;
 
-    let other = marshalyard::domain::ssh::key_from_seed(&[9; 32]).public_key().to_string();
+    let other = marshalyard::domain::tenancy::ssh::key_from_seed(&[9; 32]).public_key().to_string();
     desk.run(&format!("echo 'marshalyard {other}' | tee .config/marshalyard/ssh/*/known_hosts")).await.expect_success();
     assert_contains(desk.run("ssh $h true").await.stderr, "Host key verification failed");
     assert_contains(server.run_yard(&["ssh", &id]).await.expect_failure(), "has another SSH host key");

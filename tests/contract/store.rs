@@ -7,9 +7,9 @@ use marshalyard::{
     auth::{AccessControl, IdentitySources},
     domain::{
         Error,
-        access::{TaskIdentity, TaskOperation},
+        base::time::from_proto,
         lifecycle::{Cause, TaskChange},
-        time::from_proto,
+        tenancy::access::{TaskIdentity, TaskOperation},
     },
     proto::{Attempt, EventType, Reason, Replica, Task, TaskKind, TaskState},
     store::{EventScope, LeaderElection, Store, TaskListQuery},

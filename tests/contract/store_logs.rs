@@ -2,9 +2,9 @@
 
 use marshalyard::{
     domain::{
-        access::Permit,
-        id::{AttemptId, TaskId},
-        log::LogText,
+        artifacts::log_text::LogText,
+        base::id::{AttemptId, TaskId},
+        tenancy::access::Permit,
     },
     store::{DecodedLogChunk, LogCollectionState, LogFilter, ReplicaLogId, Store},
 };

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use regex_lite::Regex;
 
 const FLOORS: &[&[&str]] = &[
-    &["proto", "bell", "private_file", "text_file"],
+    &["proto", "notify", "private_file", "text_file"],
     &["domain", "metrics"],
     &["plan", "scheduler"],
     &["store", "launcher"],
@@ -25,7 +25,7 @@ const CONFINED: &[(&str, &[&str])] = &[
     (r"\b(russh|russh_sftp)::", &["gateway"]),
 ];
 
-const IMPURE: &str = r"\basync\b|\btokio|::now\(|std::(fs|env|net|process|thread)|new_v4|\bbell\b|\bMETRICS\b|(private|text)_file|getrandom";
+const IMPURE: &str = r"\basync\b|\btokio|::now\(|std::(fs|env|net|process|thread)|new_v4|\bnotify\b|\bMETRICS\b|(private|text)_file|getrandom";
 
 fn files(folder: &Path) -> Vec<PathBuf> {
     let entries = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());

@@ -7,14 +7,15 @@ use http::Method;
 use marshalyard::{
     auth::ConnectionPeer,
     domain::{
-        code,
-        dependency::Dependency,
-        external::{ClaimNames, ExternalIdentity, MeshHeader},
-        id::{self, IdPrefix},
-        path::{self, RelativePath},
-        quantity, report, spec, ssh,
-        storage::StorageLocation,
-        time, yaml,
+        artifacts::{code, report},
+        base::{id, id::IdPrefix, path, path::RelativePath, quantity, time, yaml},
+        spec,
+        spec::dependency::Dependency,
+        tenancy::{
+            external_identity::{ClaimNames, ExternalIdentity, MeshHeader},
+            ssh,
+            storage::StorageLocation,
+        },
     },
     proto::Storage,
     server::ServerSettings,

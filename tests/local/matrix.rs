@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fmt::Write};
 
 use futures::future::join_all;
 use marshalyard::{
-    domain::ssh,
+    domain::tenancy::ssh,
     proto::{TaskState, UploadCodeRequest, to_json},
 };
 use prost_types::method_options::IdempotencyLevel;

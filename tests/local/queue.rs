@@ -1,7 +1,7 @@
 //! The scheduler in a real server: evictions, explanations and GPU-hours.
 
 use marshalyard::{
-    domain::time,
+    domain::base::time,
     proto::{EventType, Reason, Task, TaskState},
 };
 use serde_json::{Value, json};

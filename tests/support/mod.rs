@@ -16,7 +16,7 @@ pub use authority::CertificateAuthority;
 pub use calls::{ace_scope, all_rpcs};
 pub use client::{Client, collect_stream, next_message};
 use marshalyard::{
-    domain::{id::TaskId, lifecycle::RetryPolicy},
+    domain::{base::id::TaskId, lifecycle::RetryPolicy},
     proto::{Task, TaskSpec, descriptor},
 };
 use prost_reflect::DynamicMessage;

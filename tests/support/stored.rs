@@ -3,12 +3,15 @@
 use marshalyard::{
     domain::{
         Result,
-        access::{Caller, Permit, TaskIdentity},
-        edit::{ADMIN_USER, DirectoryEditor},
-        id::TaskId,
+        base::id::TaskId,
         submit::ProposedTask,
+        tenancy::{
+            access::{Caller, Permit, TaskIdentity},
+            edit::{ADMIN_USER, DirectoryEditor},
+        },
     },
-    plan::{self, AttemptPlan},
+    plan,
+    plan::AttemptPlan,
     proto::{Task, TaskKind},
     store::{Store, TaskSubmission},
 };

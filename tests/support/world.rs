@@ -10,12 +10,12 @@ use std::{
 use jiff::Timestamp;
 use marshalyard::{
     domain::{
-        amount::ResourceAmount,
-        id::TaskId,
-        node::{ClusterCapacity, ClusterNode},
-        shape::TaskShape,
-        time,
-        vc::{Vc, VcId},
+        base::{amount::ResourceAmount, id::TaskId, time},
+        cluster::{
+            node::{ClusterCapacity, ClusterNode},
+            shape::TaskShape,
+        },
+        tenancy::vc::{Vc, VcId},
     },
     proto::{Task, TaskKind, TaskSpec, VirtualCluster},
     scheduler::{

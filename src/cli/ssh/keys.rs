@@ -12,10 +12,13 @@ use ssh_key::PrivateKey;
 use crate::{
     cli::{
         ApiClient, CliError, ExecutableSubcommand, GlobalFlags, Result,
-        login::read_secret_input,
-        print::{self, FULL_TIME_FORMAT, format_local_time, format_table},
+        access::login::read_secret_input,
+        output::{
+            print,
+            print::{FULL_TIME_FORMAT, format_local_time, format_table},
+        },
     },
-    domain::ssh,
+    domain::tenancy::ssh,
     private_file,
     proto::*,
 };

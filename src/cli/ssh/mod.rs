@@ -2,20 +2,19 @@
 
 mod config_file;
 mod keys;
-mod login;
+mod openssh_login;
 
 use std::{path::PathBuf, process::ExitCode};
 
 pub use keys::{PassphraseFlag, SshKeyCommand};
-pub use login::{OpenSshLogin, delete_saved_ssh_token};
+pub use openssh_login::{OpenSshLogin, delete_saved_ssh_token};
 
-use self::login::{HOST_SUFFIX, ssh_host_name};
+use self::openssh_login::{HOST_SUFFIX, ssh_host_name};
 use super::{
     ApiClient, CliError, ConnectionSettings, GlobalFlags, Result,
     client::trimmed_non_empty,
-    exec::ReplicaArgs,
-    forward::run_tunnel,
-    print::{self, abbreviate_id},
+    connect::{exec::ReplicaArgs, port_forward::run_tunnel},
+    output::{print, print::abbreviate_id},
 };
 use crate::{domain::lifecycle::wrong_state_error, proto::*};
 
@@ -59,7 +58,7 @@ impl SshArgs {
             return login.run_ssh(&task.id, replica, &self.arguments).await;
         }
         let words = login.persist_env_token()?.ssh_arguments(&task.id, replica, &self.arguments)?;
-        print::stdout_line(format_args!("ssh {}", login::join_shell_words(&words)?))?;
+        print::stdout_line(format_args!("ssh {}", openssh_login::join_shell_words(&words)?))?;
         Ok(ExitCode::SUCCESS)
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{Cause, MonitorFinding, ReplicaObservation};
 use crate::{
-    domain::{dependency::DependencyOutcome, id::TaskId},
+    domain::{base::id::TaskId, spec::dependency::DependencyOutcome},
     proto::{Assignment, Attempt, Port, Reason, Task},
 };
 

@@ -3,8 +3,8 @@
 use super::{Approval, FinalState, LifecycleState, TaskTransition};
 use crate::{
     domain::{
-        dependency::{self, DependencyOutcome},
-        id::TaskId,
+        base::id::TaskId,
+        spec::{dependency, dependency::DependencyOutcome},
     },
     proto::Reason,
 };

@@ -3,22 +3,30 @@
 mod cause;
 mod change;
 mod dependency;
+mod interactive;
+#[cfg(test)]
+mod property_tests;
 mod replica;
 mod restore;
 mod retry;
-mod service;
 mod state;
 
 pub use cause::Cause;
 use cause::{StopCategory, categorize_reason, join_sentences};
 pub use change::{Approval, TaskChange};
+pub use interactive::MonitorFinding;
 use jiff::Timestamp;
 pub use replica::{MAX_WARNINGS_PER_REPLICA, ReplicaObservation};
 pub use retry::RetryPolicy;
-pub use service::MonitorFinding;
 pub use state::{FinalState, LifecycleState, NextState};
 
-use super::{Error, Result, amount::format_count, quoted, spec::replicas::canonical_name, submit::NewTask, time};
+use super::{
+    Error, Result,
+    base::{amount::format_count, time},
+    quoted,
+    spec::replicas::canonical_name,
+    submit::NewTask,
+};
 use crate::proto::{Attempt, Event, EventType, Reason, Replica, Task, TaskState};
 
 const WAITING_MESSAGE: &str = "Waiting for its turn; `yard explain` says for what.";
@@ -324,7 +332,5 @@ impl TaskTransition<'_> {
     }
 }
 
-#[cfg(test)]
-mod properties;
 #[cfg(test)]
 mod tests;

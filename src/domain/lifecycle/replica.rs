@@ -9,7 +9,7 @@ use super::{
     categorize_reason, cause::join_sentences,
 };
 use crate::{
-    domain::{spec::replicas::EVALUATOR_ROLE, time},
+    domain::{base::time, spec::replicas::EVALUATOR_ROLE},
     proto::{Event, EventType, Reason, Replica, ReplicaState, Task, TaskKind, TaskSpec},
 };
 

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::{
     Cause, FinalState, LifecycleState, NextState, StopCategory, TaskTransition, categorize_reason, join_sentences,
 };
-use crate::{domain::time, proto::Reason};
+use crate::{domain::base::time, proto::Reason};
 
 const MAX_BACKOFF: Duration = Duration::from_secs(300);
 const MAX_NAMESPACE_QUOTA_BACKOFF: Duration = Duration::from_secs(60);

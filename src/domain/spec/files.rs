@@ -6,12 +6,15 @@ use super::names::{check_dns_name, check_simple_name};
 use crate::{
     domain::{
         Error, Result,
-        error::{AtField, require},
-        excerpt,
-        path::{self, RelativePath},
-        quoted,
+        base::{
+            error::{AtField, require},
+            path,
+            path::RelativePath,
+        },
+        excerpt, quoted,
     },
-    proto::{self, TaskSpec},
+    proto,
+    proto::TaskSpec,
 };
 
 const MAX_MOUNTS: usize = 64;

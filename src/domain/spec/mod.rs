@@ -1,9 +1,14 @@
 //! A spec that has been checked, with its defaults filled in and its strings parsed.
 
+pub mod dependency;
 mod files;
+pub mod kind;
 mod names;
 mod placement;
+pub mod ports;
 pub mod replicas;
+pub mod script;
+pub mod sweep;
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -17,13 +22,17 @@ pub use placement::check_tolerations;
 use self::replicas::ReplicaLayout;
 use super::{
     Error, Result,
-    amount::ResourceAmount,
-    checkpoints, dependency,
-    error::{AtField, require},
-    excerpt, log_folders, ports, quantity,
-    quota::{ANY_GPU_TYPE, TaskDemand},
-    quoted, sweep, time,
-    vc::VcId,
+    artifacts::{checkpoints, log_folders},
+    base::{
+        amount::ResourceAmount,
+        error::{AtField, require},
+        quantity, time,
+    },
+    excerpt, quoted,
+    tenancy::{
+        quota::{ANY_GPU_TYPE, TaskDemand},
+        vc::VcId,
+    },
 };
 use crate::proto::{Resources, TaskSpec, TensorboardSpec};
 

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use regex_lite::Regex;
 
-use crate::domain::{error::require, quoted};
+use crate::domain::{base::error::require, quoted};
 
 fn anchored_regex(pattern: &str) -> Regex {
     Regex::new(&format!("^(?:{pattern})$")).expect("the pattern is valid")

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     domain::{
         Error, Result,
-        error::{AtField, require},
+        base::error::{AtField, require},
         excerpt, quoted,
     },
     proto::{NodeAffinity, NodeSelectorTerm, PodAffinity, PodAffinityTerm, Requirement, Toleration},

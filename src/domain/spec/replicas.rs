@@ -8,8 +8,10 @@ use super::{parse_requested_resources, placement};
 use crate::{
     domain::{
         Error, Result,
-        amount::ResourceAmount,
-        error::{AtField, require},
+        base::{
+            amount::ResourceAmount,
+            error::{AtField, require},
+        },
         excerpt, quoted,
     },
     proto::{Affinity, ReplicaSpec, Resources, RoleSpec, TaskSpec, Toleration},

@@ -1,8 +1,12 @@
 //! From the spec that a caller sent to the one that is stored: their template and the virtual cluster's defaults go
 //! under it, and the whole is checked as if they had written it.
 
-mod idle;
-mod research;
+mod interactive;
+#[cfg(test)]
+mod interactive_tests;
+mod job_fields;
+pub mod storage_probe;
+pub mod task_inputs;
 mod tensorboard;
 
 use std::collections::BTreeMap;
@@ -11,21 +15,23 @@ use jiff::Timestamp;
 
 use super::{
     Error, Result,
-    access::{Caller, Permit, TaskIdentity},
-    code,
-    error::{AtField, require},
-    id::TaskId,
+    artifacts::{code, log_folders::source_field_path},
+    base::{
+        error::{AtField, require},
+        id::TaskId,
+        overlay, path,
+    },
     lifecycle::{FinalState, LifecycleState, NextState},
-    log_folders::source_field_path,
-    overlay, path,
-    probe::DefaultImages,
-    quota::TaskDemand,
-    script,
-    spec::ParsedSpec,
-    supplies::{TaskInputs, require_owner_in_vc},
-    vc::Vc,
+    spec::{ParsedSpec, script},
+    tenancy::{
+        access::{Caller, Permit, TaskIdentity},
+        quota::TaskDemand,
+        vc::Vc,
+    },
 };
 use crate::proto::{Level, LogFolder, Mount, Reason, Task, TaskKind, TaskSpec, TemplateScope};
+use storage_probe::DefaultImages;
+use task_inputs::{TaskInputs, require_owner_in_vc};
 
 const DEFAULT_PRIORITY: i32 = 100;
 /// In a path, stands for the task's id.
@@ -207,7 +213,7 @@ impl Caller {
         let (vc, owner) = require_owner_in_vc(directory, self.choose_vc(proposal)?.name(), self.user())?;
         let mut spec = self.merge_template_and_defaults(vc, proposal)?;
         fill_folder_paths(&mut spec, vc, &owner.home, proposal)?;
-        let code = research::apply_code_defaults(&mut spec, proposal)?;
+        let code = job_fields::apply_code_defaults(&mut spec, proposal)?;
         if kind == TaskKind::Job {
             self.resolve_job_fields(&mut spec, proposal)?;
         }
@@ -227,7 +233,7 @@ impl Caller {
         if kind != TaskKind::Job {
             let parsed = ParsedSpec::parse_partial(spec.clone())?;
             let seen = TaskInputs::resolve(directory, vc, owner, &parsed)?;
-            notice = idle::apply_interactive_defaults(kind, vc, &mut spec, &parsed, &seen)?;
+            notice = interactive::apply_interactive_defaults(kind, vc, &mut spec, &parsed, &seen)?;
             if kind == TaskKind::Tensorboard {
                 log_folders = self.resolve_tensorboard_sources(vc, &mut spec, &seen, proposal, is_own)?;
             }
@@ -343,7 +349,5 @@ fn fill_folder_paths(spec: &mut TaskSpec, vc: &Vc, home: &str, proposal: &Propos
     Ok(())
 }
 
-#[cfg(test)]
-mod service_tests;
 #[cfg(test)]
 mod tests;

@@ -2,22 +2,28 @@
 
 use std::collections::BTreeMap;
 
-use super::{NewTask, ProposedTask, ReferencedTask};
+use super::{
+    NewTask, ProposedTask, ReferencedTask,
+    task_inputs::{TaskInputs, resolve_volume},
+};
 use crate::{
     domain::{
         Error, Result,
-        access::{Caller, TaskIdentity},
-        error::{AtField, require},
+        artifacts::log_folders::{assign_unique_names, source_field_path},
+        base::{
+            error::{AtField, require},
+            id::{TaskId, derive_uuid},
+            path::{RelativePath, WORK_DIR},
+        },
         excerpt,
-        id::{TaskId, derive_uuid},
         lifecycle::initial_task,
-        log_folders::{assign_unique_names, source_field_path},
-        path::{RelativePath, WORK_DIR},
         quoted,
         spec::ParsedMount,
-        storage::StorageLocation,
-        supplies::{TaskInputs, resolve_volume},
-        vc::Vc,
+        tenancy::{
+            access::{Caller, TaskIdentity},
+            storage::StorageLocation,
+            vc::Vc,
+        },
     },
     proto::{LogFolder, LogSource, Task, TaskKind, TaskSpec, TaskState, TensorboardSpec},
 };

@@ -8,12 +8,11 @@ use russh::{
     server::{ChannelOpenHandle, Msg},
 };
 
-use super::{files::RemoteFileShell, sftp};
+use super::{file_shell::RemoteFileShell, sftp};
 use crate::{
     domain::{
         Error, Result,
-        error::AtField,
-        path::BUSYBOX_PATH,
+        base::{error::AtField, path::BUSYBOX_PATH},
         spec::{check_command, check_shell_variable_name},
     },
     gateway::{AuthorizedReplica, Gateway},
@@ -118,7 +117,7 @@ impl SshChannelServer {
     async fn start_sftp(&self, requests: SessionInputStream) -> Result<SessionOutputStream> {
         let ((to, inflows), mark) = (input_pipe(), crate::auth::new_secret()?);
         let outflows = self
-            .run_script(super::files::FILE_OPERATIONS_SCRIPT, &[mark.clone(), BUSYBOX_PATH.into()], None, inflows)
+            .run_script(super::file_shell::FILE_OPERATIONS_SCRIPT, &[mark.clone(), BUSYBOX_PATH.into()], None, inflows)
             .await?;
         Ok(sftp::serve_sftp(RemoteFileShell::new(to, Box::new(output_reader(outflows)), mark), requests).await)
     }

@@ -2,7 +2,7 @@
 //! command or a port there.
 
 mod channels;
-mod files;
+mod file_shell;
 mod sftp;
 
 use std::{io, sync::Arc, time::Duration};
@@ -19,7 +19,7 @@ use tokio_util::io::StreamReader;
 use self::channels::SshChannelServer;
 use super::{AuthorizedReplica, Gateway};
 use crate::{
-    domain::{access::Caller, ssh},
+    domain::tenancy::{access::Caller, ssh},
     launcher::session::{
         SessionInput, SessionInputStream, SessionOutput, SessionOutputStream, input_pipe, with_input_task,
     },

@@ -13,7 +13,7 @@ use russh_sftp::{
 use tokio::io::AsyncWriteExt;
 use tokio_util::io::ReaderStream;
 
-use super::files::{RemoteFileShell, SftpResult, path_as_argument, sftp_failure};
+use super::file_shell::{RemoteFileShell, SftpResult, path_as_argument, sftp_failure};
 use crate::launcher::session::{
     CHUNK_BYTES, SessionInput, SessionInputStream, SessionOutput, SessionOutputStream, with_input_task,
 };

@@ -1,31 +1,15 @@
 //! Runs replicas as plain pods. A finalizer keeps each pod's outcome until it has been stored.
 
 mod api;
-mod copier;
-mod create;
-mod entrance;
-mod errors;
-mod examine;
-mod gates;
-mod high_water_mark;
-mod hold;
+mod diagnosis;
 mod kubelet_log;
 mod log_spool;
-mod nodes;
-mod peers;
+pub mod network;
+mod observation;
 mod pod;
-mod pods;
-mod policies;
-mod resource_policy;
-mod restricted;
-mod review;
-mod secrets;
-mod services;
 mod session;
 mod settings;
-mod sighting;
-mod trailer;
-mod volumes;
+mod token_review;
 mod watch;
 
 use std::{
@@ -41,8 +25,8 @@ use futures::{
 };
 use k8s_openapi::api::core::v1::{EnvVar, Pod};
 use kube::{Client, Config, ResourceExt};
-pub use review::TokenReviewer;
 pub use settings::{KubernetesSettings, PodConnectionMode};
+pub use token_review::TokenReviewer;
 use tokio::{net::TcpStream, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
@@ -50,7 +34,7 @@ use uuid::Uuid;
 use self::{
     api::ClusterClient,
     log_spool::{SpoolReader, StoredSpoolPositions},
-    pods::{CachedPod, PodCache},
+    watch::pod_cache::{CachedPod, PodCache},
 };
 use super::{
     AwaitedDelivery, ExposedAddress, ExposedPort, LaunchError, Launcher, LauncherNotifications, ObserveOptions,
@@ -61,17 +45,19 @@ use super::{
     },
 };
 use crate::{
-    bell::lock,
     domain::{
         Error, Result,
-        directory::Directory,
-        high_water_mark::HighWaterMark,
-        id::TaskId,
+        base::{
+            high_water_mark::HighWaterMark,
+            id::TaskId,
+            path::{ResolvedTaskPath, parse_absolute},
+        },
+        cluster::node::ClusterCapacity,
         lifecycle::ReplicaObservation,
-        node::ClusterCapacity,
-        path::{ResolvedTaskPath, parse_absolute},
-        supplies::TaskInputs,
+        submit::task_inputs::TaskInputs,
+        tenancy::directory::Directory,
     },
+    notify::lock,
     plan::{AttemptPlan, PeerAddress},
     proto::{Check, TaskSpec},
 };
@@ -116,7 +102,7 @@ impl KubernetesLauncher {
         let namespace = settings.namespace.clone().unwrap_or_else(|| client.default_namespace().to_owned());
         let cluster = ClusterClient::new(client, installation, settings);
         cluster.check_access(&namespace, settings.counts_other_pods).await?;
-        let (capacity, nodes) = nodes::watch_capacity(&cluster, settings.clone());
+        let (capacity, nodes) = watch::node_capacity::watch_capacity(&cluster, settings.clone());
         let launcher = Self {
             cluster,
             settings: settings.clone(),
@@ -221,13 +207,13 @@ impl Launcher for KubernetesLauncher {
             .ok()
             .filter(|path| supplies.locate_on_storage(path).is_some())?;
         Some(ResolvedTaskPath {
-            real_path: entrance::resolve_job_folder_links(supplies, &told).unwrap_or(told.clone()),
+            real_path: pod::entrypoint::resolve_job_folder_links(supplies, &told).unwrap_or(told.clone()),
             task_path: told,
         })
     }
 
     fn peer_addresses(&self, plan: &AttemptPlan) -> Vec<PeerAddress> {
-        peers::peer_addresses(plan)
+        network::peer_service::peer_addresses(plan)
     }
 
     async fn create_peer_service(&self, replica: &ReplicaHandle) -> Result<(), LaunchError> {
@@ -235,7 +221,7 @@ impl Launcher for KubernetesLauncher {
     }
 
     async fn delete_peer_service(&self, replica: &ReplicaHandle) -> Result<(), LaunchError> {
-        self.cluster.delete_service(replica, &peers::peer_service_name(replica.attempt)).await
+        self.cluster.delete_service(replica, &network::peer_service::peer_service_name(replica.attempt)).await
     }
 
     async fn awaited_delivery(&self, replica: &ReplicaHandle) -> Result<Option<AwaitedDelivery>, LaunchError> {
@@ -243,7 +229,7 @@ impl Launcher for KubernetesLauncher {
             .pod_cache(&replica.namespace)
             .get(replica, false)
             .await?
-            .and_then(|known| gates::awaited_delivery(&known.pod)))
+            .and_then(|known| pod::startup_gates::awaited_delivery(&known.pod)))
     }
 
     async fn deliver_to_replica(
@@ -302,10 +288,12 @@ impl Launcher for KubernetesLauncher {
             main.env.get_or_insert_default().extend(given.env.iter().map(variable));
         }
         let values = self.cluster.read_pod_secret_data(&self.namespace, &pod, &given.notebook_token).await?;
-        given.leadership_check.iter().for_each(|_| hold::add_leader_gate(&mut pod));
+        given.leadership_check.iter().for_each(|_| api::scheduling_gate::add_leader_gate(&mut pod));
         let created = self.cluster.create_or_adopt_pod(replica, pod).await?;
         self.cluster.create_pod_secret(replica, &created, values).await?;
-        if let Some(clearance) = given.leadership_check.as_ref().filter(|_| hold::has_leader_gate(&created)) {
+        if let Some(clearance) =
+            given.leadership_check.as_ref().filter(|_| api::scheduling_gate::has_leader_gate(&created))
+        {
             clearance.confirm_still_leader().await?;
             self.cluster.remove_leader_gate(replica, &created).await?;
         }
@@ -319,7 +307,8 @@ impl Launcher for KubernetesLauncher {
     ) -> Result<Option<ReplicaObservation>, LaunchError> {
         let pods = self.pod_cache(&replica.namespace);
         let mut known = pods.get(replica, look.should_bypass_cache).await;
-        let is_held = |known: &CachedPod| !look.is_start_unconfirmed && hold::has_leader_gate(&known.pod);
+        let is_held =
+            |known: &CachedPod| !look.is_start_unconfirmed && api::scheduling_gate::has_leader_gate(&known.pod);
         if known.as_ref().is_ok_and(|known| known.as_ref().is_some_and(is_held)) {
             // The replica's own was released. Unless the watch is behind, this one is a late namesake.
             known = pods.get(replica, true).await.map(|known| known.filter(|known| !is_held(known)));
@@ -328,8 +317,8 @@ impl Launcher for KubernetesLauncher {
             return Ok(None);
         };
         // Without evidence that the program finished by itself, its exit is no success.
-        let interrupted = known.was_interrupted.or_else(|| sighting::was_interrupted(&known.pod)).unwrap_or(true);
-        let mut seen = sighting::observe_pod(&known.pod, &known.event_summary, interrupted);
+        let interrupted = known.was_interrupted.or_else(|| observation::was_interrupted(&known.pod)).unwrap_or(true);
+        let mut seen = observation::observe_pod(&known.pod, &known.event_summary, interrupted);
         // It costs a call, and only tells which of several failures came first.
         let has_peers = known.pod.spec.as_ref().is_some_and(|spec| spec.subdomain.is_some());
         if has_peers && !look.may_be_stopping && seen.exit_code.is_some_and(|code| code != 0) {
@@ -341,8 +330,8 @@ impl Launcher for KubernetesLauncher {
     async fn stop_replica(&self, replica: &ReplicaHandle) -> Result<(), LaunchError> {
         match self.pod_cache(&replica.namespace).get(replica, true).await? {
             // Deleting a pod that has ended would cost its log, and make its exit look like our doing.
-            Some(CachedPod { pod, .. }) if !sighting::has_ended(&pod) => {
-                let is_supervised = log_spool::pod_has_spool(&pod) && sighting::is_running(&pod);
+            Some(CachedPod { pod, .. }) if !observation::has_ended(&pod) => {
+                let is_supervised = log_spool::pod_has_spool(&pod) && observation::is_running(&pod);
                 self.cluster.delete_pod(replica, &pod, is_supervised.then_some(SPOOL_GRACE_SECONDS)).await
             }
             _ => Ok(()),
@@ -357,7 +346,7 @@ impl Launcher for KubernetesLauncher {
         self.cluster.delete_pod_secret(replica, &known.pod).await?;
         self.cluster.remove_finalizer(replica, &known.pod).await?;
         // Once the program has ended, its GPUs are free, and the pod's helper containers need not be waited for.
-        let grace_seconds = (force || sighting::has_ended(&known.pod)).then_some(0);
+        let grace_seconds = (force || observation::has_ended(&known.pod)).then_some(0);
         self.cluster.delete_pod(replica, &known.pod, grace_seconds).await?;
         Ok(self.cluster.get_pod(replica).await?.is_none())
     }
@@ -373,7 +362,7 @@ impl Launcher for KubernetesLauncher {
         if let (SessionTarget::Command { argv, .. }, Some(folder)) =
             (&mut target, pod.annotations().get(pod::WORKING_DIR_ANNOTATION))
         {
-            *argv = entrance::command_in_folder(folder, argv);
+            *argv = pod::entrypoint::command_in_folder(folder, argv);
         }
         self.cluster.open_session(replica, pod::MAIN_CONTAINER, target, inflows).await
     }
@@ -386,7 +375,7 @@ impl Launcher for KubernetesLauncher {
         let pod = self.require_pod(replica).await?;
         // The address of a pod that has ended may be another's by now.
         let address = pod.status.as_ref().and_then(|status| status.pod_ip.as_deref());
-        if let Some(address) = address.filter(|_| self.should_connect_directly() && !sighting::has_ended(&pod)) {
+        if let Some(address) = address.filter(|_| self.should_connect_directly() && !observation::has_ended(&pod)) {
             match timeout(DIRECT_CONNECT_TIMEOUT, TcpStream::connect((address, port))).await {
                 Ok(Ok(socket)) => return Ok(socket.set_nodelay(true).map(|()| Box::new(socket))?),
                 // It may listen only on its loopback.
@@ -411,7 +400,7 @@ impl Launcher for KubernetesLauncher {
     }
 
     async fn unexpose(&self, replica: &ReplicaHandle, exposure: &ExposedPort) -> Result<(), LaunchError> {
-        self.cluster.delete_service(replica, &services::exposed_service_name(replica, exposure)).await
+        self.cluster.delete_service(replica, &network::exposed_services::exposed_service_name(replica, exposure)).await
     }
 
     async fn exposed_address(

@@ -6,10 +6,12 @@ use serde::Deserialize;
 
 use crate::domain::{
     Result,
-    error::{AtField, require},
-    limits::Limits,
+    base::{
+        error::{AtField, require},
+        limits::Limits,
+        yaml,
+    },
     spec::{check_dns_label, check_image, check_label_key},
-    yaml,
 };
 
 #[derive(Debug, Clone, Deserialize)]

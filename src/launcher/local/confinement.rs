@@ -13,8 +13,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
+    folders_and_secrets::HostFolder,
     landlock::{Rights, Rules},
-    supplies::HostFolder,
 };
 
 /// What every confined process may read and run. `resolv.conf` is often a link that leads out of `/etc`.

@@ -10,16 +10,19 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     confinement::{Confinement, installation_folders},
-    ports::claim_free_ports,
-    supplies::{
+    folders_and_secrets::{
         HostFolder, MountMapping, PersonalSecretFiles, locate_on_mounts, locate_on_mounts_or_task_folder,
         mount_mappings,
     },
+    ports::claim_free_ports,
 };
 use crate::{
     domain::{
-        checkpoints, code::CODE_DIR_VARIABLE, id::TaskId, lifecycle::Cause, log_folders::LOG_DIR_VARIABLE,
-        spec::replicas::PlacementSpec, supplies::WORK_DIR_VARIABLE,
+        artifacts::{checkpoints, code::CODE_DIR_VARIABLE, log_folders::LOG_DIR_VARIABLE},
+        base::id::TaskId,
+        lifecycle::Cause,
+        spec::replicas::PlacementSpec,
+        submit::task_inputs::WORK_DIR_VARIABLE,
     },
     launcher::{ReplicaDefinitions, StartParameters},
     plan::{AttemptPlan, JUPYTER_TOKEN_VARIABLE, PeerAddress, ReplicaProgram},

@@ -1,20 +1,17 @@
 //! Runs replicas as processes of this machine. Each has a keeper process that outlives the server, and a folder
 //! through which the two talk.
 
-mod code;
 mod confinement;
 mod definition;
-mod devices;
-mod folder;
-pub mod keeper;
+mod folders_and_secrets;
+mod gpus;
 #[cfg_attr(not(target_os = "linux"), path = "no_landlock.rs")]
 mod landlock;
-mod output;
+mod observation;
 mod ports;
-mod processes;
+mod replica_folder;
 mod session;
-mod sighting;
-mod supplies;
+pub mod supervisor;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -33,8 +30,8 @@ use uuid::Uuid;
 
 use self::{
     definition::ProcessDefinition,
-    folder::{ReplicaFolder, STATUS_CHANGED, SupervisorStatus},
-    supplies::PersonalSecretFiles,
+    folders_and_secrets::PersonalSecretFiles,
+    replica_folder::{ReplicaFolder, STATUS_CHANGED, SupervisorStatus},
 };
 use super::{
     AwaitedDelivery, LaunchError, Launcher, LauncherNotifications, ObserveOptions, ReplicaDefinitions, ReplicaHandle,
@@ -42,18 +39,20 @@ use super::{
     session::{PortConnection, SessionInputStream, SessionOutputStream, SessionPrivilege, SessionTarget},
 };
 use crate::{
-    bell::{Notifier, lock},
     domain::{
-        amount::ResourceAmount,
-        directory::Directory,
-        high_water_mark::HighWaterMark,
-        id::TaskId,
+        base::{
+            amount::ResourceAmount,
+            high_water_mark::HighWaterMark,
+            id::TaskId,
+            path::{JOB_DIR, ResolvedTaskPath, WORK_DIR, strip_folder_prefix},
+            yaml,
+        },
+        cluster::node::{ClusterCapacity, ClusterNode},
         lifecycle::ReplicaObservation,
-        node::{ClusterCapacity, ClusterNode},
-        path::{JOB_DIR, ResolvedTaskPath, WORK_DIR, strip_folder_prefix},
-        supplies::TaskInputs,
-        yaml,
+        submit::task_inputs::TaskInputs,
+        tenancy::directory::Directory,
     },
+    notify::{Notifier, lock},
     plan::{AttemptPlan, PeerAddress},
     private_file,
     proto::{Check, TaskSpec},
@@ -134,7 +133,7 @@ impl LocalLauncher {
                 folder: data_dir.join("secrets"),
                 installation: installation.to_string(),
             },
-            gpu_devices: devices::usable_gpus(settings.gpus, std::env::var("CUDA_VISIBLE_DEVICES").ok())?,
+            gpu_devices: gpus::usable_gpus(settings.gpus, std::env::var("CUDA_VISIBLE_DEVICES").ok())?,
             capacity: watch::Sender::new(Some(ClusterCapacity::from_nodes([machine]))),
             assigned_gpus: Mutex::default(),
             supervised_replicas: Mutex::default(),
@@ -197,7 +196,7 @@ impl LocalLauncher {
             return Ok(());
         }
         definition.set_gpu_devices(&self.assign_gpus(replica, definition.gpus)?);
-        let mut keeper = keeper::spawn_supervisor(&self.0.supervisor_program, &folder, &definition)?;
+        let mut keeper = supervisor::spawn_supervisor(&self.0.supervisor_program, &folder, &definition)?;
         tokio::spawn(async move { keeper.wait().await });
         self.watch_supervisor(replica)?;
         self.0.notifications.notify_replica_changed(replica.clone());
@@ -212,11 +211,11 @@ impl LocalLauncher {
         }
         match folder.read_status()? {
             Some(SupervisorStatus::Running { group, .. }) => {
-                processes::kill_orphaned_processes(Some(Pid::from_raw(group)), replica.attempt)
+                supervisor::processes::kill_orphaned_processes(Some(Pid::from_raw(group)), replica.attempt)
             }
-            Some(SupervisorStatus::Starting) => processes::kill_orphaned_processes(None, replica.attempt),
+            Some(SupervisorStatus::Starting) => supervisor::processes::kill_orphaned_processes(None, replica.attempt),
             // The keeper knows nothing of commands that the server ran beside the program.
-            _ if folder.has_had_session() => processes::kill_orphaned_processes(None, replica.attempt),
+            _ if folder.has_had_session() => supervisor::processes::kill_orphaned_processes(None, replica.attempt),
             _ => {}
         }
         if let Some(confinement) = folder.read_definition().ok().and_then(|definition| definition.confinement) {
@@ -261,11 +260,11 @@ impl Launcher for LocalLauncher {
                 "only cluster admins can run tasks on this machine, since it cannot confine other users' tasks: {problem}"
             ));
         }
-        supplies::check_inputs_supported(supplies)
+        folders_and_secrets::check_inputs_supported(supplies)
     }
 
     async fn load_high_water_mark(&self) -> Result<HighWaterMark, LaunchError> {
-        let json = folder::none_if_not_found(tokio::fs::read(&self.0.high_water_mark_file).await)?;
+        let json = replica_folder::none_if_not_found(tokio::fs::read(&self.0.high_water_mark_file).await)?;
         Ok(json.and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default())
     }
 
@@ -289,8 +288,8 @@ impl Launcher for LocalLauncher {
         supplies: &TaskInputs,
         path: &str,
     ) -> Option<ResolvedTaskPath> {
-        let place = supplies::locate_on_mounts_or_task_folder(
-            &supplies::mount_mappings(supplies),
+        let place = folders_and_secrets::locate_on_mounts_or_task_folder(
+            &folders_and_secrets::mount_mappings(supplies),
             &definition::task_folder(&self.0.data_dir, task),
             spec,
             path,
@@ -326,7 +325,7 @@ impl Launcher for LocalLauncher {
         size: u64,
         bytes: SessionInputStream,
     ) -> Result<(), LaunchError> {
-        Ok(code::receive_archive(&self.replica_folder(replica), size, bytes).await?)
+        Ok(supervisor::code_archive::receive_archive(&self.replica_folder(replica), size, bytes).await?)
     }
 
     fn define_replicas(&self, plan: &AttemptPlan) -> ReplicaDefinitions {
@@ -371,7 +370,7 @@ impl Launcher for LocalLauncher {
     fn stream_output(&self, replica: &ReplicaHandle, position: &[u8]) -> BoxStream<'static, ReplicaOutput> {
         let (launcher, handle) = (self.clone(), replica.clone());
         let bell = self.0.output_notifier.subscribe(replica.clone());
-        Box::pin(output::follow_output(self.replica_folder(replica), position.into(), bell, move || {
+        Box::pin(supervisor::output::follow_output(self.replica_folder(replica), position.into(), bell, move || {
             launcher.is_supervisor_alive(&handle)
         }))
     }
@@ -405,11 +404,11 @@ impl Launcher for LocalLauncher {
     }
 
     async fn acknowledge_stored_output(&self, replica: &ReplicaHandle, position: &[u8]) {
-        output::remove_segments_before(&self.replica_folder(replica), position.into()).await;
+        supervisor::output::remove_segments_before(&self.replica_folder(replica), position.into()).await;
     }
 
     async fn run_diagnostic_checks(&self, directory: &Directory) -> Vec<Check> {
-        supplies::check_storages(directory)
+        folders_and_secrets::check_storages(directory)
     }
 
     async fn list_replicas(&self, _: &[&str]) -> Result<HashSet<ReplicaHandle>, LaunchError> {
@@ -438,5 +437,5 @@ impl From<io::Error> for LaunchError {
 }
 
 fn remove_tree(folder: &Path) -> io::Result<()> {
-    folder::none_if_not_found(std::fs::remove_dir_all(folder)).map(drop)
+    replica_folder::none_if_not_found(std::fs::remove_dir_all(folder)).map(drop)
 }

@@ -10,7 +10,7 @@ use std::{
     sync::Mutex,
 };
 
-use crate::{bell::lock, plan::AttemptPlan};
+use crate::{notify::lock, plan::AttemptPlan};
 
 /// A claim ends when so many newer ones have been made.
 const MAX_PORT_CLAIMS: usize = 512;

@@ -1,8 +1,8 @@
 //! Why a task waits, from what a round has left.
 
-mod estimate;
 mod remedies;
 mod shortage;
+mod start_estimate;
 
 use std::{
     cmp::Reverse,
@@ -10,13 +10,17 @@ use std::{
 };
 
 use super::{
-    SchedulingDecision, TaskLocation, WaitingTask, millis_to_timestamp,
+    SchedulingDecision, TaskLocation, WaitingTask,
+    cycle::{AdmissionStage, AdmittedTask, Candidate, CandidateVerdict, Reservation, SchedulingCycle},
+    millis_to_timestamp,
     queue::QueueKey,
-    review::find_unschedulable_cause,
-    round::{AdmissionStage, AdmittedTask, Candidate, CandidateVerdict, Reservation, SchedulingCycle},
+    unschedulable::find_unschedulable_cause,
 };
 use crate::{
-    domain::{access::TaskIdentity, amount::format_count, id::TaskId, time},
+    domain::{
+        base::{amount::format_count, id::TaskId, time},
+        tenancy::access::TaskIdentity,
+    },
     proto::{Blocker, Explanation, Shortage, Wait},
 };
 
@@ -233,7 +237,7 @@ impl<'a> WaitExplainer<'_, 'a> {
                     let slots = queue.classes[*line].tasks.keys().copied();
                     (
                         &queue.classes[*line],
-                        slots.take_while(move |slot| super::round::fair_share_key(preemptible, *slot, used) < order),
+                        slots.take_while(move |slot| super::cycle::fair_share_key(preemptible, *slot, used) < order),
                     )
                 })
             })

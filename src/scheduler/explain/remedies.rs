@@ -5,16 +5,15 @@ use std::{cmp::Reverse, sync::Arc, time::Duration};
 use super::{WaitDiagnosis, WaitExplainer};
 use crate::{
     domain::{
-        amount::format_gpus,
-        quota::{TaskDemand, VcQuota},
-        time::format_duration,
+        base::{amount::format_gpus, time::format_duration},
+        tenancy::quota::{TaskDemand, VcQuota},
     },
     proto::{ResourceKind, Wait},
     scheduler::{
         SchedulingRequest,
+        cycle::{Candidate, CandidateVerdict},
         queue::QueueKey,
-        review::find_unschedulable_cause,
-        round::{Candidate, CandidateVerdict},
+        unschedulable::find_unschedulable_cause,
     },
 };
 

@@ -3,13 +3,13 @@
 use super::{WaitDiagnosis, WaitExplainer};
 use crate::{
     domain::{
-        amount::{ResourceDimension, format_count},
-        quota::{ANY_GPU_TYPE, counts_against, limit_name},
+        base::amount::{ResourceDimension, format_count},
+        tenancy::quota::{ANY_GPU_TYPE, counts_against, limit_name},
     },
     proto::{Shortage, Wait},
     scheduler::{
-        fleet::{GpuTypeChoice, NodeShortfall},
-        round::{Candidate, CapacityView, Reservation},
+        cycle::{Candidate, CapacityView, Reservation},
+        placement::{GpuTypeChoice, NodeShortfall},
     },
 };
 

@@ -1,6 +1,6 @@
 //! Who gives way, when, and to whom.
 
-use marshalyard::{domain::shape::TaskShape, scheduler::SchedulingRequest};
+use marshalyard::{domain::cluster::shape::TaskShape, scheduler::SchedulingRequest};
 
 use super::*;
 

@@ -1,7 +1,7 @@
 //! What a waiting task is told, and that it is true.
 
 use marshalyard::{
-    domain::time,
+    domain::base::time,
     proto::{Explanation, ResourceKind, Shortage, Wait},
     scheduler::{ExplainAnswer, ExplainDepth, ExplainQuery, ExplainSubject},
 };

@@ -3,7 +3,11 @@
 use std::collections::BTreeMap;
 
 use marshalyard::{
-    domain::{amount::ResourceAmount, node::ClusterNode, quota::counts_against, shape::TaskShape},
+    domain::{
+        base::amount::ResourceAmount,
+        cluster::{node::ClusterNode, shape::TaskShape},
+        tenancy::quota::counts_against,
+    },
     proto::Assignment,
     scheduler::{
         LastDecision, LiveAttempt, Preemption, Scheduler, SchedulingDecision, SchedulingRequest, SchedulingState,
@@ -63,7 +67,7 @@ fn fits(
     };
     // A debt in something that it does not need is not its doing.
     let has = |need: ResourceAmount, sum: ResourceAmount, limit: ResourceAmount| {
-        marshalyard::domain::amount::ResourceDimension::ALL
+        marshalyard::domain::base::amount::ResourceDimension::ALL
             .into_iter()
             .all(|part| need.get(part) == 0 || sum.get(part) <= limit.get(part))
     };
@@ -222,7 +226,7 @@ pub fn restarted(world: &SimulatedCluster, order: &[usize]) -> Scheduler {
 /// What it decides once it has looked at all its lines, but for telling tasks of their obstacles.
 pub fn verdict(
     scheduler: &mut Scheduler,
-    world: &marshalyard::domain::node::ClusterCapacity,
+    world: &marshalyard::domain::cluster::node::ClusterCapacity,
     now: i64,
 ) -> Vec<SchedulingDecision> {
     loop {

@@ -11,7 +11,7 @@ mod simulation;
 use std::time::Duration;
 
 use marshalyard::{
-    domain::node::{ClusterCapacity, ClusterNode},
+    domain::cluster::node::{ClusterCapacity, ClusterNode},
     proto::TaskKind,
     scheduler::{SchedulerSettings, SchedulingDecision, SchedulingState},
 };

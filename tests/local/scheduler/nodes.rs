@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use marshalyard::{
-    domain::{node::Taint, shape::TaskShape},
+    domain::cluster::{node::Taint, shape::TaskShape},
     scheduler::SchedulingRequest,
 };
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use marshalyard::{
-    domain::{amount::ResourceAmount, node::Taint},
+    domain::{base::amount::ResourceAmount, cluster::node::Taint},
     proto::Wait,
     scheduler::{ExplainDepth, ExplainSubject, LastDecision, WaitingTask},
 };

@@ -3,7 +3,7 @@
 //! A task's pod has a spool, from which its output is read instead. This log serves for a pod that has none: a helper
 //! that reads a task's folders, and a pod that an earlier release defined and that still runs.
 
-mod lines;
+mod decoder;
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
@@ -12,12 +12,17 @@ use jiff::Timestamp;
 use kube::api::LogParams;
 use tokio::time::{sleep, timeout};
 
-use self::lines::{KubeletLogDecoder, KubeletLogPosition, ROTATED_GAP_MESSAGE};
-use super::{api::ClusterClient, errors::describe_kube_error, pod::MAIN_CONTAINER, pods::PodCache, sighting};
+use self::decoder::{KubeletLogDecoder, KubeletLogPosition, ROTATED_GAP_MESSAGE};
+use super::{
+    api::{ClusterClient, errors::describe_kube_error},
+    observation,
+    pod::MAIN_CONTAINER,
+    watch::pod_cache::PodCache,
+};
 use crate::{
-    bell::Subscription,
-    domain::{id::AttemptId, time::backoff},
+    domain::base::{id::AttemptId, time::backoff},
     launcher::{ReplicaHandle, ReplicaOutput},
+    notify::Subscription,
 };
 
 const READ_BUFFER_BYTES: usize = 64 << 10;
@@ -42,8 +47,8 @@ enum PodStage {
 async fn pod_stage(pods: &PodCache, replica: &ReplicaHandle) -> Option<PodStage> {
     Some(match pods.get(replica, false).await.ok()? {
         None => PodStage::Gone,
-        Some(known) if !sighting::has_ended(&known.pod) => PodStage::Running,
-        Some(known) if sighting::is_deleted(&known.pod) => PodStage::Deleted,
+        Some(known) if !observation::has_ended(&known.pod) => PodStage::Running,
+        Some(known) if observation::is_deleted(&known.pod) => PodStage::Deleted,
         Some(_) => PodStage::Ended,
     })
 }

@@ -27,12 +27,9 @@ use kube::ResourceExt;
 pub use reader::{SpoolReader, StoredSpoolPositions};
 use serde_json::{Value, json};
 
-use super::{
-    pod::{helper_container, user_security_context},
-    volumes::PodVolumesAndEnv,
-};
+use super::pod::{helper_container, user_security_context, volumes::PodVolumesAndEnv};
 use crate::{
-    domain::path::BUSYBOX_PATH,
+    domain::base::path::BUSYBOX_PATH,
     plan::{AttemptPlan, ReplicaProgram},
 };
 

@@ -19,13 +19,13 @@ use super::{
     minify_script,
 };
 use crate::{
-    bell::{Subscription, lock},
-    domain::{id::AttemptId, time::backoff},
+    domain::base::{id::AttemptId, time::backoff},
     launcher::{
         LaunchError, ReplicaHandle, ReplicaOutput,
-        kubernetes::{api::ClusterClient, pods::PodCache, sighting},
+        kubernetes::{api::ClusterClient, observation, watch::pod_cache::PodCache},
         session::{SessionInput, SessionInputStream, SessionOutput, SessionOutputStream},
     },
+    notify::{Subscription, lock},
 };
 
 /// The sidecar is told what is stored after so many bytes, which is about one segment.
@@ -161,8 +161,8 @@ impl SpoolReader {
     async fn current_state(&self) -> SpoolState {
         loop {
             match self.pods.get(&self.replica, false).await {
-                Ok(Some(known)) if sighting::has_spool_ended(&known.pod) => return SpoolState::Gone,
-                Ok(Some(known)) if sighting::has_ended(&known.pod) => return SpoolState::ProgramEnded,
+                Ok(Some(known)) if observation::has_spool_ended(&known.pod) => return SpoolState::Gone,
+                Ok(Some(known)) if observation::has_ended(&known.pod) => return SpoolState::ProgramEnded,
                 Ok(Some(_)) => return SpoolState::Growing,
                 Ok(None) => return SpoolState::Gone,
                 Err(_) => sleep(Duration::from_secs(1)).await,

@@ -1,0 +1,128 @@
+//! AclService.
+
+use std::sync::Arc;
+
+use tonic::Request;
+
+use crate::{
+    api::{Api, RpcResult, caller_and_message, ok_response},
+    domain::{
+        Result,
+        base::{
+            error::{AtField, require},
+            id::parse_cursor,
+        },
+        spec::check_single_line,
+        tenancy::{
+            access::{Caller, TaskIdentity},
+            edit::DirectoryEditor,
+        },
+    },
+    proto::{acl_service_server::AclService, *},
+};
+
+pub struct AclApi(pub Arc<Api>);
+
+fn check_single_scope(scope: &Scope, field: &str) -> Result<()> {
+    let given = [scope.cluster, !scope.virtual_cluster.is_empty(), !scope.task_id.is_empty()];
+    let is_one = given.into_iter().filter(|is_set| *is_set).count() == 1;
+    require(is_one, || "set exactly one of `cluster`, `virtual_cluster` and `task_id`".into()).at_field(field)
+}
+
+impl AclApi {
+    /// The task that the scope of a read names, if it names one. A read may leave its scope out.
+    async fn task_of_scope(&self, caller: &Caller, scope: &Scope) -> Result<Option<TaskIdentity>> {
+        if *scope != Scope::default() {
+            check_single_scope(scope, "scope")?;
+        }
+        match scope.task_id.as_str() {
+            "" => Ok(None),
+            id => self.0.access.resolve_task(caller, None, "scope.task_id", id).await.map(Some),
+        }
+    }
+
+    /// `field` is where the request has the entry's scope.
+    async fn edit_ace(
+        &self,
+        caller: &Caller,
+        (field, ace): (&'static str, Ace),
+        rule: impl FnOnce(&mut DirectoryEditor, Ace, Option<&TaskIdentity>) -> Result<Ace> + Send + 'static,
+    ) -> Result<Option<Ace>> {
+        let scope = ace.scope.clone().unwrap_or_default();
+        let checked = check_single_scope(&scope, field);
+        let (task, deed) = if checked.is_err() || scope.task_id.is_empty() {
+            (None, caller.audit_entry(ace.describe()).in_vc(caller.directory().vc(&scope.virtual_cluster)))
+        } else {
+            let target = |task_id| Ace { scope: Some(Scope { task_id, ..Scope::default() }), ..ace.clone() }.describe();
+            let (task, deed) = self
+                .0
+                .resolve_task_for_change(caller, None, (&format!("{field}.task_id"), &scope.task_id), target)
+                .await?;
+            (Some(task), deed)
+        };
+        let rule = move |editor: &mut DirectoryEditor| checked.and_then(|()| rule(editor, ace, task.as_ref()));
+        self.0.edit_directory(caller, deed, rule).await.map(Some)
+    }
+}
+
+#[tonic::async_trait]
+impl AclService for AclApi {
+    async fn set_ace(&self, request: Request<SetAceRequest>) -> RpcResult<SetAceResponse> {
+        let (caller, SetAceRequest { ace }) = caller_and_message(request)?;
+        let ace = ace.unwrap_or_default();
+        let known = ace
+            .user_and_group()
+            .into_iter()
+            .try_for_each(|name| self.0.access.identity_sources.check_provider_name(name));
+        let rule = |editor: &mut DirectoryEditor, ace, task: Option<&TaskIdentity>| {
+            editor.set_ace(ace, task).and_then(|ace| known.map(|()| ace).at_field("ace.principal"))
+        };
+        ok_response(SetAceResponse { ace: self.edit_ace(&caller, ("ace.scope", ace), rule).await? })
+    }
+
+    async fn delete_ace(&self, request: Request<DeleteAceRequest>) -> RpcResult<DeleteAceResponse> {
+        let (caller, DeleteAceRequest { principal, scope, level }) = caller_and_message(request)?;
+        let ace = ("scope", Ace { principal, scope, level, ..Ace::default() });
+        let ace = self.edit_ace(&caller, ace, |editor, ace, task| editor.delete_ace(ace, task)).await?;
+        ok_response(DeleteAceResponse { ace, running_jobs: self.0.running_jobs_of_removed_users(&caller).await? })
+    }
+
+    async fn list_aces(&self, request: Request<ListAcesRequest>) -> RpcResult<ListAcesResponse> {
+        let (caller, ListAcesRequest { page_size, page_token, scope }) = caller_and_message(request)?;
+        let scope = scope.unwrap_or_default();
+        let aces = caller.list_aces(&scope, self.task_of_scope(&caller, &scope).await?.as_ref())?;
+        let (aces, next_page_token) = self.0.paginate(aces, page_size, &page_token)?;
+        ok_response(ListAcesResponse { aces, next_page_token })
+    }
+
+    async fn check_access(&self, request: Request<CheckAccessRequest>) -> RpcResult<CheckAccessResponse> {
+        let (caller, CheckAccessRequest { user, scope, level }) = caller_and_message(request)?;
+        let unknown = |_| format!("{level} is not a level; give USER, COLLABORATOR or ADMIN");
+        let level = Level::try_from(level).map_err(unknown).at_field("level")?;
+        let scope = scope.unwrap_or_default();
+        ok_response(caller.explain_access(
+            &user,
+            &scope.virtual_cluster,
+            self.task_of_scope(&caller, &scope).await?.as_ref(),
+            level,
+        )?)
+    }
+
+    async fn list_audit_records(
+        &self,
+        request: Request<ListAuditRecordsRequest>,
+    ) -> RpcResult<ListAuditRecordsResponse> {
+        let (caller, ListAuditRecordsRequest { page_size, page_token, virtual_cluster, user }) =
+            caller_and_message(request)?;
+        check_single_line(&user, 256).at_field("user")?;
+        let (before, user) =
+            (parse_cursor(&page_token).at_field("page_token")?, Some(user.as_str()).filter(|user| !user.is_empty()));
+        let (permit, rows) = (caller.authorize_audit_log(&virtual_cluster)?, self.0.effective_page_size(page_size)?);
+        let (records, next) =
+            self.0.store.list_audit_records(&permit, user, before, rows, self.0.limits.page_bytes).await?;
+        ok_response(ListAuditRecordsResponse {
+            records,
+            next_page_token: next.map(|next| next.to_string()).unwrap_or_default(),
+        })
+    }
+}

@@ -1,0 +1,181 @@
+//! ClusterService.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use tonic::Request;
+
+use crate::{
+    api::{Api, RpcResult, caller_and_message, ok_response, submit::SubmissionRequest, task_queries::parse_timestamp},
+    domain::{
+        base::error::{AtField, require},
+        cluster::{node::ClusterCapacity, usage},
+        spec::check_single_line,
+        tenancy::{access::Caller, audit::AuditEntry},
+    },
+    proto::{cluster_service_server::ClusterService, *},
+};
+
+pub struct ClusterApi(pub Arc<Api>);
+
+impl ClusterApi {
+    /// Without nodes until the launcher has heard of them.
+    fn capacity(&self) -> ClusterCapacity {
+        self.0.launcher.capacity().borrow().clone().unwrap_or_default()
+    }
+}
+
+fn with_caller_level(caller: &Caller, vc: VirtualCluster) -> VirtualCluster {
+    VirtualCluster { caller_level: caller.level_on(&vc.name).into(), ..vc }
+}
+
+fn vc_audit_entry(caller: &Caller, name: &str) -> AuditEntry {
+    caller.audit_entry(format!("virtual cluster {name}")).in_vc(caller.directory().vc(name))
+}
+
+fn storage_audit_entry(caller: &Caller, vc: &str, name: &str) -> AuditEntry {
+    caller.audit_entry_in_vc(vc, format!("storage {name}"))
+}
+
+#[tonic::async_trait]
+impl ClusterService for ClusterApi {
+    async fn create_virtual_cluster(
+        &self,
+        request: Request<CreateVirtualClusterRequest>,
+    ) -> RpcResult<CreateVirtualClusterResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        let vc = request.virtual_cluster.unwrap_or_default();
+        let deed = vc_audit_entry(&caller, &vc.name).in_new_vc(&vc.name).with_detail(&vc);
+        let vc = self.0.edit_directory(&caller, deed, |editor| editor.create_vc(vc)).await?;
+        ok_response(CreateVirtualClusterResponse { virtual_cluster: Some(with_caller_level(&caller, vc)) })
+    }
+
+    async fn get_virtual_cluster(
+        &self,
+        request: Request<GetVirtualClusterRequest>,
+    ) -> RpcResult<GetVirtualClusterResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        let vc = caller.resolve_vc(&request.name)?;
+        let permit = [caller.authorize_vc_usage(vc)?];
+        let (holders, active) =
+            tokio::try_join!(self.0.store.live_gpu_tasks(&permit), self.0.store.count_active_tasks(&permit[0]))?;
+        ok_response(GetVirtualClusterResponse {
+            virtual_cluster: Some(with_caller_level(&caller, vc.message().clone())),
+            usage: Some(usage::summarize_vc_usage(vc, caller.directory(), &self.capacity(), &holders, active)),
+        })
+    }
+
+    async fn list_virtual_clusters(
+        &self,
+        request: Request<ListVirtualClustersRequest>,
+    ) -> RpcResult<ListVirtualClustersResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        let vcs = caller.usable_vcs().into_iter().map(|vc| vc.message());
+        let (vcs, next_page_token) = self.0.paginate(vcs, request.page_size, &request.page_token)?;
+        let virtual_clusters = vcs.into_iter().map(|vc| with_caller_level(&caller, vc)).collect();
+        ok_response(ListVirtualClustersResponse { virtual_clusters, next_page_token })
+    }
+
+    async fn update_virtual_cluster(
+        &self,
+        request: Request<UpdateVirtualClusterRequest>,
+    ) -> RpcResult<UpdateVirtualClusterResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        let vc = request.virtual_cluster.clone().unwrap_or_default();
+        let deed = vc_audit_entry(&caller, &vc.name).with_detail(&request);
+        let vc = self.0.edit_directory(&caller, deed, move |editor| editor.update_vc(&vc, request.update_mask)).await?;
+        ok_response(UpdateVirtualClusterResponse { virtual_cluster: Some(with_caller_level(&caller, vc)) })
+    }
+
+    async fn delete_virtual_cluster(
+        &self,
+        request: Request<DeleteVirtualClusterRequest>,
+    ) -> RpcResult<DeleteVirtualClusterResponse> {
+        let (caller, DeleteVirtualClusterRequest { name }) = caller_and_message(request)?;
+        self.0.edit_directory(&caller, vc_audit_entry(&caller, &name), move |editor| editor.delete_vc(&name)).await?;
+        ok_response(DeleteVirtualClusterResponse {})
+    }
+
+    async fn create_storage(&self, request: Request<CreateStorageRequest>) -> RpcResult<CreateStorageResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        let storage = request.storage.unwrap_or_default();
+        let deed = storage_audit_entry(&caller, &storage.virtual_cluster, &storage.name)
+            .with_detail(&storage.redacted_for_audit());
+        let storage = self.0.edit_directory(&caller, deed, |editor| editor.create_storage(storage)).await?;
+        ok_response(CreateStorageResponse { storage: Some(storage) })
+    }
+
+    async fn get_storage(&self, request: Request<GetStorageRequest>) -> RpcResult<GetStorageResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        ok_response(GetStorageResponse {
+            storage: Some(caller.find_storage(&request.virtual_cluster, &request.name)?.clone()),
+        })
+    }
+
+    async fn list_storages(&self, request: Request<ListStoragesRequest>) -> RpcResult<ListStoragesResponse> {
+        let (caller, ListStoragesRequest { page_size, page_token, virtual_cluster }) = caller_and_message(request)?;
+        let (storages, next_page_token) =
+            self.0.paginate(caller.list_storages(&virtual_cluster)?, page_size, &page_token)?;
+        ok_response(ListStoragesResponse { storages, next_page_token })
+    }
+
+    async fn update_storage(&self, request: Request<UpdateStorageRequest>) -> RpcResult<UpdateStorageResponse> {
+        let (caller, UpdateStorageRequest { storage, update_mask }) = caller_and_message(request)?;
+        let storage = storage.unwrap_or_default();
+        let detail =
+            UpdateStorageRequest { storage: Some(storage.redacted_for_audit()), update_mask: update_mask.clone() };
+        let deed = storage_audit_entry(&caller, &storage.virtual_cluster, &storage.name).with_detail(&detail);
+        let storage =
+            self.0.edit_directory(&caller, deed, move |editor| editor.update_storage(&storage, update_mask)).await?;
+        ok_response(UpdateStorageResponse { storage: Some(storage) })
+    }
+
+    async fn delete_storage(&self, request: Request<DeleteStorageRequest>) -> RpcResult<DeleteStorageResponse> {
+        let (caller, DeleteStorageRequest { name, virtual_cluster }) = caller_and_message(request)?;
+        let deed = storage_audit_entry(&caller, &virtual_cluster, &name);
+        self.0.edit_directory(&caller, deed, move |editor| editor.delete_storage(&virtual_cluster, &name)).await?;
+        ok_response(DeleteStorageResponse {})
+    }
+
+    async fn probe_storage(&self, request: Request<ProbeStorageRequest>) -> RpcResult<ProbeStorageResponse> {
+        let (caller, ProbeStorageRequest { name, virtual_cluster }) = caller_and_message(request)?;
+        let spec = caller.storage_probe_spec(&virtual_cluster, &name, &self.0.images);
+        let spec = self.0.audit_if_refused(storage_audit_entry(&caller, &virtual_cluster, &name), spec).await?;
+        ok_response(ProbeStorageResponse {
+            task: Some(
+                self.0
+                    .submit_task(&caller, SubmissionRequest::new(TaskKind::Job, Some(spec), String::new(), false))
+                    .await?,
+            ),
+        })
+    }
+
+    async fn list_usage(&self, request: Request<ListUsageRequest>) -> RpcResult<ListUsageResponse> {
+        let (caller, ListUsageRequest { page_size, page_token, virtual_cluster, user, since, until }) =
+            caller_and_message(request)?;
+        check_single_line(&user, 256).at_field("user")?;
+        let (since, until) = (
+            parse_timestamp(since).at_field("since")?.unwrap_or(Timestamp::MIN),
+            parse_timestamp(until).at_field("until")?.unwrap_or(Timestamp::MAX),
+        );
+        require(since < until, || "must be later than `since`".into()).at_field("until")?;
+        let all =
+            self.0.store.gpu_hours(&caller.authorize_usage_report(&virtual_cluster)?, &user, since, until).await?;
+        let (records, next_page_token) = self.0.paginate(&all, page_size, &page_token)?;
+        ok_response(ListUsageResponse { records, next_page_token })
+    }
+
+    async fn diagnose(&self, request: Request<DiagnoseRequest>) -> RpcResult<DiagnoseResponse> {
+        ok_response(DiagnoseResponse {
+            checks: self.0.control.diagnose(&caller_and_message(request)?.0.authorize_diagnosis()?).await?,
+        })
+    }
+
+    async fn list_nodes(&self, request: Request<ListNodesRequest>) -> RpcResult<ListNodesResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        let holders = self.0.store.live_gpu_tasks(&caller.authorize_list_nodes()?).await?;
+        let nodes = usage::describe_nodes(self.capacity().nodes(), &holders);
+        let (nodes, next_page_token) = self.0.paginate(&nodes, request.page_size, &request.page_token)?;
+        ok_response(ListNodesResponse { nodes, next_page_token })
+    }
+}

@@ -1,0 +1,136 @@
+//! JobService.
+
+use std::sync::Arc;
+
+use tonic::Request;
+
+use crate::{
+    api::{Api, RpcResult, caller_and_message, ok_response, submit::SubmissionRequest},
+    domain::{
+        Error, Result,
+        tenancy::access::{Caller, TaskOperation},
+    },
+    proto::{job_service_server::JobService, *},
+};
+
+const KIND: Option<TaskKind> = Some(TaskKind::Job);
+
+pub struct JobApi(pub Arc<Api>);
+
+fn to_job(task: Task) -> Job {
+    Job { task: Some(task) }
+}
+
+impl JobApi {
+    async fn apply_job_command(&self, caller: &Caller, id: &str, command: TaskOperation) -> Result<Option<Job>> {
+        Ok(Some(to_job(self.0.apply_task_command(caller, KIND, id, command).await?)))
+    }
+}
+
+#[tonic::async_trait]
+impl JobService for JobApi {
+    async fn submit_job(&self, request: Request<SubmitJobRequest>) -> RpcResult<SubmitJobResponse> {
+        let (caller, SubmitJobRequest { spec, request_id, validate_only }) = caller_and_message(request)?;
+        let task =
+            self.0.submit_task(&caller, SubmissionRequest::new(TaskKind::Job, spec, request_id, validate_only)).await?;
+        ok_response(SubmitJobResponse { job: Some(to_job(task)) })
+    }
+
+    async fn submit_jobs(&self, request: Request<SubmitJobsRequest>) -> RpcResult<SubmitJobsResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        ok_response(self.0.submit_sweep(&caller, request).await?)
+    }
+
+    async fn get_sweep(&self, request: Request<GetSweepRequest>) -> RpcResult<GetSweepResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        let permit = self.0.access.authorize_sweep_read(&caller, "id", &request.id).await?;
+        ok_response(GetSweepResponse { sweep: Some(self.0.store.get_sweep(&permit).await?) })
+    }
+
+    async fn report_progress(&self, request: Request<ReportProgressRequest>) -> RpcResult<ReportProgressResponse> {
+        let (_, extensions, request) = request.into_parts();
+        let replica = extensions.get().ok_or_else(|| Error::internal("a request passed no authentication"))?;
+        self.0.store.report_progress(replica, request.report.unwrap_or_default()).await?;
+        ok_response(ReportProgressResponse {})
+    }
+
+    async fn list_metrics(&self, request: Request<ListMetricsRequest>) -> RpcResult<ListMetricsResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        ok_response(self.0.list_metrics(&caller, request).await?)
+    }
+
+    async fn list_checkpoints(&self, request: Request<ListCheckpointsRequest>) -> RpcResult<ListCheckpointsResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        ok_response(self.0.list_checkpoints(&caller, request).await?)
+    }
+
+    async fn get_job(&self, request: Request<GetJobRequest>) -> RpcResult<GetJobResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        ok_response(GetJobResponse {
+            job: Some(to_job(self.0.get_task(&caller, KIND, &request.id, request.last_attempt).await?)),
+        })
+    }
+
+    async fn list_jobs(&self, request: Request<ListJobsRequest>) -> RpcResult<ListJobsResponse> {
+        let (caller, ListJobsRequest { page_size, page_token, filter }) = caller_and_message(request)?;
+        let (tasks, next_page_token) =
+            self.0.list_tasks(&caller, KIND, filter.unwrap_or_default(), page_size, &page_token).await?;
+        ok_response(ListJobsResponse { jobs: tasks.into_iter().map(to_job).collect(), next_page_token })
+    }
+
+    async fn approve_job(&self, request: Request<ApproveJobRequest>) -> RpcResult<ApproveJobResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        ok_response(ApproveJobResponse {
+            job: self.apply_job_command(&caller, &request.id, TaskOperation::Approve).await?,
+        })
+    }
+
+    async fn pause_job(&self, request: Request<PauseJobRequest>) -> RpcResult<PauseJobResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        ok_response(PauseJobResponse { job: self.apply_job_command(&caller, &request.id, TaskOperation::Pause).await? })
+    }
+
+    async fn resume_job(&self, request: Request<ResumeJobRequest>) -> RpcResult<ResumeJobResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        ok_response(ResumeJobResponse {
+            job: self.apply_job_command(&caller, &request.id, TaskOperation::Resume).await?,
+        })
+    }
+
+    async fn kill_job(&self, request: Request<KillJobRequest>) -> RpcResult<KillJobResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        ok_response(KillJobResponse { job: self.apply_job_command(&caller, &request.id, TaskOperation::Kill).await? })
+    }
+
+    async fn add_command(&self, request: Request<AddCommandRequest>) -> RpcResult<AddCommandResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        ok_response(AddCommandResponse { command: Some(self.0.add_command(&caller, request).await?) })
+    }
+
+    async fn list_commands(&self, request: Request<ListCommandsRequest>) -> RpcResult<ListCommandsResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        ok_response(self.0.list_commands(&caller, request).await?)
+    }
+
+    async fn add_endpoint(&self, request: Request<AddEndpointRequest>) -> RpcResult<AddEndpointResponse> {
+        let (caller, AddEndpointRequest { id, port }) = caller_and_message(request)?;
+        ok_response(AddEndpointResponse {
+            endpoint: Some(self.0.add_endpoint(&caller, &id, port.unwrap_or_default()).await?),
+        })
+    }
+
+    async fn list_endpoints(&self, request: Request<ListEndpointsRequest>) -> RpcResult<ListEndpointsResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        ok_response(ListEndpointsResponse { endpoints: self.0.list_endpoints(&caller, &request.id).await? })
+    }
+
+    async fn set_job_priorities(
+        &self,
+        request: Request<SetJobPrioritiesRequest>,
+    ) -> RpcResult<SetJobPrioritiesResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        ok_response(SetJobPrioritiesResponse {
+            priorities: self.0.set_priorities(&caller, KIND, request.priorities).await?,
+        })
+    }
+}

@@ -1,0 +1,11 @@
+//! The gRPC services, one file for each.
+
+pub(crate) mod acl;
+pub(crate) mod cluster;
+pub(crate) mod identity;
+pub(crate) mod jobs;
+pub(crate) mod notebooks;
+pub(crate) mod shells;
+pub(crate) mod tasks;
+pub(crate) mod templates;
+pub(crate) mod tensorboards;

@@ -1,0 +1,85 @@
+//! ShellService.
+
+use std::sync::Arc;
+
+use getrandom::SysRng;
+use tonic::Request;
+
+use crate::{
+    api::{Api, RpcResult, caller_and_message, ok_response, submit::SubmissionRequest},
+    domain::{
+        Error, Result,
+        base::error::{AtField, require},
+        tenancy::{access::TaskOperation, ssh},
+    },
+    proto::{shell_service_server::ShellService, *},
+};
+
+const KIND: TaskKind = TaskKind::Shell;
+const MAX_PASSPHRASE_BYTES: usize = 1024;
+
+pub struct ShellApi(pub Arc<Api>);
+
+impl ShellApi {
+    fn to_shell(&self, task: Task) -> Shell {
+        Shell { task: Some(task), host_key: self.0.gateway.public_host_key() }
+    }
+}
+
+/// The public key that the shell is to accept, and the private one if we have made the pair.
+async fn parse_or_generate_ssh_keys(given: &str, passphrase: String, validate_only: bool) -> Result<(String, String)> {
+    require(passphrase.len() <= MAX_PASSPHRASE_BYTES, || "is longer than the limit of 1Ki".into())
+        .at_field("passphrase")?;
+    if !given.trim().is_empty() {
+        require(passphrase.is_empty(), || "is only for a key that the server makes".into()).at_field("passphrase")?;
+        return Ok((ssh::format_public_key(&ssh::parse_public_key(given).at_field("public_key")?), String::new()));
+    } else if validate_only {
+        return Ok(Default::default());
+    }
+    let make = move || {
+        let key = ssh::generate_key(&mut SysRng)?;
+        Ok((ssh::format_public_key(key.public_key()), ssh::format_private_key(&key, &passphrase, &mut SysRng)?))
+    };
+    tokio::task::spawn_blocking(make).await.map_err(Error::internal)?.map_err(Error::Internal)
+}
+
+#[tonic::async_trait]
+impl ShellService for ShellApi {
+    async fn launch_shell(&self, request: Request<LaunchShellRequest>) -> RpcResult<LaunchShellResponse> {
+        let (caller, LaunchShellRequest { spec, request_id, validate_only, public_key, passphrase }) =
+            caller_and_message(request)?;
+        let launch = SubmissionRequest::new(KIND, spec, request_id, validate_only);
+        let keys = parse_or_generate_ssh_keys(&public_key, passphrase, validate_only).await;
+        let (public, private) = if validate_only {
+            keys
+        } else {
+            self.0.audit_if_refused(launch.refusal_audit_entry(&caller), keys).await
+        }?;
+        let task = self.0.submit_task(&caller, SubmissionRequest { ssh_public_key: public.clone(), ..launch }).await?;
+        // The shell of a repeated request has the key of the first.
+        let private_key = if task.ssh_public_key == public { private } else { String::new() };
+        ok_response(LaunchShellResponse { shell: Some(self.to_shell(task)), private_key })
+    }
+
+    async fn get_shell(&self, request: Request<GetShellRequest>) -> RpcResult<GetShellResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        let task = self.0.get_task(&caller, Some(KIND), &request.id, request.last_attempt).await?;
+        ok_response(GetShellResponse { shell: Some(self.to_shell(task)) })
+    }
+
+    async fn list_shells(&self, request: Request<ListShellsRequest>) -> RpcResult<ListShellsResponse> {
+        let (caller, ListShellsRequest { page_size, page_token, filter }) = caller_and_message(request)?;
+        let (tasks, next_page_token) =
+            self.0.list_tasks(&caller, Some(KIND), filter.unwrap_or_default(), page_size, &page_token).await?;
+        ok_response(ListShellsResponse {
+            shells: tasks.into_iter().map(|task| self.to_shell(task)).collect(),
+            next_page_token,
+        })
+    }
+
+    async fn kill_shell(&self, request: Request<KillShellRequest>) -> RpcResult<KillShellResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        let task = self.0.apply_task_command(&caller, Some(KIND), &request.id, TaskOperation::Kill).await?;
+        ok_response(KillShellResponse { shell: Some(self.to_shell(task)) })
+    }
+}

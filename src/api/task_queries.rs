@@ -1,0 +1,99 @@
+//! The reads that the services share: a task, and a page of tasks.
+
+use jiff::Timestamp;
+
+use super::Api;
+use crate::{
+    domain::{
+        Error, Result,
+        base::{
+            error::{AtField, require},
+            id::parse_cursor,
+            time,
+        },
+        spec::{check_single_line, check_tags},
+        tenancy::access::Caller,
+    },
+    proto::{Task, TaskFilter, TaskKind, TaskState},
+    store::TaskListQuery,
+};
+
+impl Api {
+    pub(super) async fn get_task(
+        &self,
+        caller: &Caller,
+        kind: Option<TaskKind>,
+        id: &str,
+        last_attempt: i32,
+    ) -> Result<Task> {
+        let last_attempt = parse_attempt_number(last_attempt).at_field("last_attempt")?;
+        let permit = self.access.authorize_task_read(caller, kind, "id", id).await?;
+        self.store.get_task_with_attempts(&permit, last_attempt).await.map(Task::fitted_to_reply)
+    }
+
+    /// A page of tasks, and the token of the next.
+    pub(super) async fn list_tasks(
+        &self,
+        caller: &Caller,
+        kind: Option<TaskKind>,
+        mut filter: TaskFilter,
+        page_size: i32,
+        page_token: &str,
+    ) -> Result<(Vec<Task>, String)> {
+        let sweep = match filter.sweep_id.as_str() {
+            "" => None,
+            id => Some(self.access.authorize_sweep_read(caller, "filter.sweep_id", id).await?),
+        };
+        filter.all_owners |= sweep.is_some();
+        let query = TaskListQuery {
+            sweep: sweep.map(|sweep| *sweep.subject()),
+            before_seq: parse_cursor(page_token).at_field("page_token")?,
+            max_rows: self.effective_page_size(page_size)?,
+            max_bytes: self.limits.page_bytes,
+            ..query_from_filter(caller, kind, filter).map_err(|error| error.under_field("filter"))?
+        };
+
+        let mut page = self.store.list_tasks(&caller.authorize_search(), &query).await?;
+        self.add_brief_explanations(&mut page.tasks).await;
+        let tasks = page.tasks.into_iter().map(Task::fitted_to_reply).collect();
+        Ok((tasks, page.next_cursor.map(|next| next.to_string()).unwrap_or_default()))
+    }
+}
+
+fn query_from_filter(caller: &Caller, kind: Option<TaskKind>, filter: TaskFilter) -> Result<TaskListQuery> {
+    // A label that no task can have is a mistake.
+    check_tags("labels", &filter.labels)?;
+    check_single_line(&filter.owner, 256).at_field("owner")?;
+    let state = |number: &i32| {
+        let state = TaskState::try_from(*number).ok().filter(|state| *state != TaskState::Unspecified);
+        state.ok_or_else(|| Error::invalid("states", format!("{number} is not a state")))
+    };
+    let asked =
+        TaskKind::try_from(filter.kind).ok().filter(|asked| [None, Some(*asked)].contains(&kind) || filter.kind == 0);
+    let asked =
+        asked.ok_or_else(|| Error::invalid("kind", format!("{} is not a kind that this call lists", filter.kind)))?;
+    let vc = Some(filter.virtual_cluster.as_str()).filter(|name| !name.is_empty());
+    Ok(TaskListQuery {
+        kind: kind.or(Some(asked).filter(|asked| *asked != TaskKind::Unspecified)),
+        owner: match filter.owner.as_str() {
+            "" => (!filter.all_owners).then(|| caller.user().to_owned()),
+            owner => Some(owner.to_owned()),
+        },
+        vc: vc.map(|name| caller.resolve_vc(name)).transpose()?.map(|vc| vc.id()),
+        states: filter.states.iter().map(state).collect::<Result<_>>()?,
+        created_since: parse_timestamp(filter.since).at_field("since")?,
+        created_before: parse_timestamp(filter.until).at_field("until")?,
+        labels: filter.labels,
+        ..TaskListQuery::default()
+    })
+}
+
+pub fn parse_timestamp(time: Option<prost_types::Timestamp>) -> Result<Option<Timestamp>, String> {
+    time.map(|time| time::from_proto(Some(time)).ok_or("is not a valid time".to_owned())).transpose()
+}
+
+/// `None` for 0, which is how a request leaves the number out.
+pub fn parse_attempt_number(number: i32) -> Result<Option<i32>, String> {
+    require(number >= 0, || format!("{number} is no attempt; they count from 1"))?;
+    Ok((number > 0).then_some(number))
+}

@@ -1,0 +1,7 @@
+//! The commands for logins, users, groups, tokens, personal secrets, ACLs and the audit log.
+
+pub(crate) mod acl;
+pub(crate) mod login;
+pub(crate) mod secrets;
+pub(crate) mod tokens;
+pub(crate) mod users_and_groups;

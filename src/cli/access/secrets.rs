@@ -1,0 +1,60 @@
+//! `yard secret`.
+
+use std::process::ExitCode;
+
+use super::login;
+use crate::{
+    cli::{
+        ApiClient, CliError, ExecutableSubcommand, GlobalFlags, Result, all_pages,
+        output::print::{FULL_TIME_FORMAT, format_local_time, format_table},
+    },
+    proto::*,
+};
+
+#[derive(clap::Subcommand)]
+pub enum SecretCommand {
+    /// Set a secret to what standard input holds, or to what you type; a spec names it in `secret_env`
+    Set {
+        name: String,
+        /// Catches a value, so that no error message repeats it.
+        #[arg(hide = true)]
+        stray: Vec<String>,
+    },
+    /// List your secrets, without their values
+    List,
+    /// Delete a secret
+    Delete { name: String },
+}
+
+fn secrets_table<'a>(secrets: impl IntoIterator<Item = &'a Secret>) -> String {
+    format_table(
+        ["NAME", "UPDATED"],
+        secrets
+            .into_iter()
+            .map(|secret| [secret.name.clone(), format_local_time(secret.update_time, FULL_TIME_FORMAT)]),
+    )
+}
+
+impl ExecutableSubcommand for SecretCommand {
+    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
+        let mut identity = client.identity();
+        match self {
+            Self::Set { name, stray } if !stray.is_empty() || name.contains('=') => Err(CliError::Message(
+                "give only the name, and the value on standard input: others can see a command line".into(),
+            )),
+            Self::Set { name, .. } => {
+                let reply =
+                    identity.set_secret(SetSecretRequest { name, value: login::read_secret_input("Value")? }).await;
+                common.print_reply(&client.check_reply(reply)?, |reply| secrets_table(&reply.secret))
+            }
+            Self::List => {
+                let all = all_pages!(client, identity.list_secrets(ListSecretsRequest {}), secrets);
+                common.print_reply(&all, |all| secrets_table(&all.secrets))
+            }
+            Self::Delete { name } => {
+                let reply = identity.delete_secret(DeleteSecretRequest { name: name.clone() }).await;
+                common.print_deleted(&client.check_reply(reply)?, "secret", &name)
+            }
+        }
+    }
+}

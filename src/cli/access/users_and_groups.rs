@@ -1,0 +1,180 @@
+//! `yard user` and `yard group`.
+
+use std::process::ExitCode;
+
+use crate::{
+    cli::{
+        ApiClient, CliError, ExecutableSubcommand, GlobalFlags, Result, all_pages, non_empty_field_mask,
+        output::{
+            print,
+            print::{display_or_blank, format_table},
+        },
+    },
+    proto::*,
+};
+
+#[derive(clap::Subcommand)]
+pub enum UserCommand {
+    /// Add a user; then give them a level with `yard acl grant`, and a token
+    Create {
+        name: String,
+        #[command(flatten)]
+        ids: UidGidFlags,
+    },
+    /// List users
+    List,
+    /// Show one user
+    Get { name: String },
+    /// Change the uid and gid that a user's tasks run as
+    Update {
+        name: String,
+        #[command(flatten)]
+        ids: UidGidFlags,
+        /// Go back to the image's
+        #[arg(long, value_name = "ID", value_parser = ["uid", "gid"])]
+        unset: Vec<String>,
+    },
+    /// Refuse a user's tokens, pause their notebooks, and end their shells and TensorBoards; their running jobs
+    /// continue, and no others start
+    Disable { name: String },
+    #[command(hide = true)]
+    Delete { name: String },
+    /// Undo `disable`
+    Enable { name: String },
+}
+
+#[derive(clap::Args)]
+pub struct UidGidFlags {
+    /// The uid that their pods run as [default: the image's]
+    #[arg(long)]
+    uid: Option<u32>,
+    /// The gid that they run as [default: the uid]
+    #[arg(long)]
+    gid: Option<u32>,
+}
+
+fn user_with_ids(name: String, UidGidFlags { uid, gid }: UidGidFlags) -> User {
+    User { name, uid: uid.map(Into::into), gid: gid.map(Into::into), ..User::default() }
+}
+
+fn users_table<'a>(users: impl IntoIterator<Item = &'a User>) -> String {
+    let row = |user: &User| {
+        let state = if user.disabled { "disabled" } else { "enabled" };
+        [user.name.clone(), state.into(), display_or_blank(user.uid), display_or_blank(user.gid), user.home.clone()]
+    };
+    format_table(["NAME", "STATE", "UID", "GID", "HOME"], users.into_iter().map(row))
+}
+
+/// Tells an admin of the jobs that keep running although a change has taken their owners' access.
+pub fn warn_about_running_jobs(jobs: &[RunningJob]) {
+    if let Some(RunningJob { owner, virtual_cluster, .. }) = jobs.first() {
+        let row = |job: &RunningJob| {
+            [print::abbreviate_id(&job.id).to_owned(), job.owner.clone(), job.virtual_cluster.clone()]
+        };
+        let listed = format_table(["ID", "OWNER", "VC"], jobs.iter().map(row));
+        let command = print::sanitize_for_terminal(&format!("yard kill --owner {owner} --vc {virtual_cluster}"));
+        print::stderr_line(format_args!(
+            "These jobs keep running. End them with a command such as `{command}`:\n{listed}"
+        ));
+    }
+}
+
+impl ExecutableSubcommand for UserCommand {
+    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
+        let mut identity = client.identity();
+        let (user, paths) = match self {
+            Self::Create { name, ids } => {
+                let reply = identity.create_user(CreateUserRequest { user: Some(user_with_ids(name, ids)) }).await;
+                return common.print_reply(&client.check_reply(reply)?, |reply| users_table(&reply.user));
+            }
+            Self::List => {
+                let all = all_pages!(client, identity.list_users(ListUsersRequest {}), users);
+                return common.print_reply(&all, |all| users_table(&all.users));
+            }
+            Self::Get { name } => {
+                let reply = identity.get_user(GetUserRequest { name }).await;
+                return common.print_reply(&client.check_reply(reply)?, |reply| users_table(&reply.user));
+            }
+            Self::Update { name, ids, mut unset } => {
+                unset.extend([ids.uid.map(|_| "uid".into()), ids.gid.map(|_| "gid".into())].into_iter().flatten());
+                (user_with_ids(name, ids), unset)
+            }
+            Self::Delete { name } => {
+                return Err(CliError::Message(format!(
+                    "users are kept, so that nobody inherits a home; run `yard user disable {name}`"
+                )));
+            }
+            Self::Disable { name } => (User { name, disabled: true, ..User::default() }, vec!["disabled".into()]),
+            Self::Enable { name } => (User { name, ..User::default() }, vec!["disabled".into()]),
+        };
+        let reply = identity
+            .update_user(UpdateUserRequest { user: Some(user), update_mask: non_empty_field_mask(paths)? })
+            .await;
+        let reply = client.check_reply(reply)?;
+        warn_about_running_jobs(&reply.running_jobs);
+        common.print_reply(&reply, |reply| users_table(&reply.user))
+    }
+}
+
+#[derive(clap::Subcommand)]
+pub enum GroupCommand {
+    /// Add a group, with any first members
+    Create { name: String, users: Vec<String> },
+    /// List groups
+    List,
+    /// Show one group
+    Get { name: String },
+    /// Add users to a group
+    Add(GroupMembersArgs),
+    /// Take users out of a group
+    Remove(GroupMembersArgs),
+    /// Delete a group, and the access that it was granted
+    Delete { name: String },
+}
+
+#[derive(clap::Args)]
+pub struct GroupMembersArgs {
+    group: String,
+    #[arg(required = true)]
+    users: Vec<String>,
+}
+
+fn groups_table<'a>(groups: impl IntoIterator<Item = &'a Group>) -> String {
+    format_table(["NAME", "MEMBERS"], groups.into_iter().map(|group| [group.name.clone(), group.members.join(", ")]))
+}
+
+impl ExecutableSubcommand for GroupCommand {
+    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
+        let mut identity = client.identity();
+        let request = match self {
+            Self::Create { name, users } => {
+                let reply =
+                    identity.create_group(CreateGroupRequest { group: Some(Group { name, members: users }) }).await;
+                return common.print_reply(&client.check_reply(reply)?, |reply| groups_table(&reply.group));
+            }
+            Self::List => {
+                let all = all_pages!(client, identity.list_groups(ListGroupsRequest {}), groups);
+                return common.print_reply(&all, |all| groups_table(&all.groups));
+            }
+            Self::Get { name } => {
+                let reply = identity.get_group(GetGroupRequest { name }).await;
+                return common.print_reply(&client.check_reply(reply)?, |reply| groups_table(&reply.group));
+            }
+            Self::Delete { name } => {
+                let reply = identity.delete_group(DeleteGroupRequest { name: name.clone() }).await;
+                let reply = client.check_reply(reply)?;
+                warn_about_running_jobs(&reply.running_jobs);
+                return common.print_deleted(&reply, "group", &name);
+            }
+            Self::Add(GroupMembersArgs { group, users }) => {
+                ChangeGroupMembersRequest { name: group, add: users, remove: vec![] }
+            }
+            Self::Remove(GroupMembersArgs { group, users }) => {
+                ChangeGroupMembersRequest { name: group, add: vec![], remove: users }
+            }
+        };
+        let reply = client.check_reply(identity.change_group_members(request).await)?;
+        warn_about_running_jobs(&reply.running_jobs);
+        common.print_reply(&reply, |reply| groups_table(&reply.group))
+    }
+}

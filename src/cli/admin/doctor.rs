@@ -1,0 +1,39 @@
+//! `yard doctor`.
+
+use std::process::ExitCode;
+
+use crate::{
+    cli::{ApiClient, GlobalFlags, Result, output::print},
+    proto::{Check, DiagnoseRequest, DiagnoseResponse, Verdict},
+};
+
+pub async fn run_doctor(client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
+    let reply = match client.cluster().diagnose(DiagnoseRequest {}).await {
+        // The server is there, and cannot even tell who asks.
+        Err(status) if status.message().starts_with("the database is unavailable") => {
+            let fix = "Start it, or check database_url. The server's log has the error; it recovers by itself.";
+            DiagnoseResponse { checks: vec![Check::fault("database", "The server cannot reach it.", fix)] }
+        }
+        reply => client.check_reply(reply)?,
+    };
+    common.print_reply(&reply, |reply| Vec::from_iter(reply.checks.iter().map(format_check)).join("\n"))?;
+    Ok(u8::from(reply.checks.iter().any(|check| check.verdict() == Verdict::Fault)).into())
+}
+
+fn format_check(check: &Check) -> String {
+    let verdict = match check.verdict() {
+        Verdict::Fine => console::style("ok   ").green(),
+        Verdict::Fault => console::style("FAULT").red(),
+        _ => console::style("warn ").yellow(),
+    };
+    let fix = if check.fix.is_empty() {
+        String::new()
+    } else {
+        format!("\n{:17}{}", "", print::sanitize_for_terminal(&check.fix))
+    };
+    format!(
+        "{verdict}  {:8}  {}{fix}",
+        print::sanitize_for_terminal(&check.area),
+        print::sanitize_for_terminal(&check.message)
+    )
+}

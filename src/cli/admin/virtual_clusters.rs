@@ -1,0 +1,243 @@
+//! `yard vc`.
+
+use std::{path::PathBuf, process::ExitCode};
+
+use serde_json::Value;
+
+use super::top;
+use crate::{
+    cli::{
+        ApiClient, CliError, ExecutableSubcommand, GlobalFlags, Result, all_pages,
+        input::draft::MessageDraft,
+        non_empty_field_mask,
+        output::{
+            print,
+            print::{display_or_blank, format_table},
+        },
+    },
+    domain::{quoted, tenancy::quota::ANY_GPU_TYPE},
+    proto::*,
+};
+
+#[derive(clap::Subcommand)]
+pub enum VcCommand {
+    /// Add a virtual cluster; then let users in with `yard acl grant`
+    #[command(mut_arg("home_storage", |flag| flag.hide(true)), mut_arg("data_storage", |flag| flag.hide(true)))]
+    Create {
+        name: String,
+        #[command(flatten)]
+        settings: VcSettingsFlags,
+    },
+    /// List the virtual clusters that you may use
+    List,
+    /// Show what a virtual cluster has and uses, and its settings
+    Get {
+        /// [default: as for `yard run`]
+        name: Option<String>,
+        /// Print only its settings, as a file for `update --file`
+        #[arg(long, conflicts_with = "output")]
+        settings: bool,
+    },
+    /// Change or drain a virtual cluster
+    Update {
+        name: String,
+        #[command(flatten)]
+        settings: VcSettingsFlags,
+        /// Clear a setting, such as quota.gpus_per_user
+        #[arg(long, value_name = "KEY")]
+        unset: Vec<String>,
+        /// Let running tasks go on, and start no others
+        #[arg(long, conflicts_with = "undrain")]
+        drain: bool,
+        /// Start tasks again
+        #[arg(long)]
+        undrain: bool,
+    },
+    /// Delete a virtual cluster that has no active tasks, with its entries, storages and templates
+    Delete { name: String },
+}
+
+#[derive(clap::Args)]
+pub struct VcSettingsFlags {
+    /// All its settings, in YAML or JSON: what it leaves out is cleared. Flags override it; - reads standard input
+    #[arg(short, long)]
+    file: Option<PathBuf>,
+    /// Its whole GPU quota: one count, or one for each type [default: no limit]
+    #[arg(long, value_name = "[TYPE=]N", value_delimiter = ',', allow_hyphen_values = true)]
+    gpus: Vec<String>,
+    /// The GPUs that one user may have without approval
+    #[arg(long, value_name = "N", allow_hyphen_values = true)]
+    user_gpus: Option<String>,
+    /// The GPUs that its preemptible tasks may hold together [default: all that are idle]
+    #[arg(long, value_name = "N", allow_hyphen_values = true)]
+    preemptible_gpus: Option<String>,
+    /// Its quota of CPU cores
+    #[arg(long, value_name = "CORES")]
+    cpu: Option<String>,
+    /// Its quota of memory, such as 1Ti
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<String>,
+    /// The Kubernetes namespace of its pods [default: the server's]
+    #[arg(long, value_name = "NS")]
+    namespace: Option<String>,
+    /// The storage for /job and /work
+    #[arg(long, value_name = "STORAGE")]
+    home_storage: Option<String>,
+    /// The storage for /data
+    #[arg(long, value_name = "STORAGE")]
+    data_storage: Option<String>,
+    /// Set any setting, such as maximums.run_time=7d or 'allowed_secrets=[wandb]'
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+impl VcSettingsFlags {
+    /// Over the file, or with none over `stored`.
+    fn build_draft(&self, name: &str, stored: VirtualCluster) -> Result<MessageDraft<VirtualCluster>> {
+        let mut draft = self
+            .file
+            .as_deref()
+            .map_or_else(|| Ok(MessageDraft::from_message(stored)), MessageDraft::from_non_empty_file)?;
+        draft.apply_assignments(&self.set)?;
+        if let Some(field) =
+            draft.changed_paths().iter().find(|field| ["uid", "caller_level"].contains(&field.as_str()))
+        {
+            return Err(CliError::Message(format!("{field}: only the server sets this")));
+        }
+        if !self.gpus.is_empty() {
+            draft.unset_field("quota.gpus")?;
+        }
+        for entry in &self.gpus {
+            let (gpu_type, count) = entry.split_once('=').unwrap_or((ANY_GPU_TYPE, entry));
+            let path = format!("quota.gpus.{}", gpu_type.trim());
+            if draft.message.quota.as_ref().is_some_and(|quota| quota.gpus.contains_key(gpu_type.trim())) {
+                return Err(CliError::Message(format!("--gpus: {} is given twice", quoted(gpu_type))));
+            }
+            draft.set_field(&path, count)?;
+        }
+        draft.apply_flags([
+            ("quota.gpus_per_user", &self.user_gpus),
+            ("quota.preemptible_gpus", &self.preemptible_gpus),
+            ("quota.cpu", &self.cpu),
+            ("quota.memory", &self.memory),
+            ("namespace", &self.namespace),
+            ("home_storage", &self.home_storage),
+            ("data_storage", &self.data_storage),
+        ])?;
+        draft.message.name = name.to_owned();
+        Ok(draft)
+    }
+}
+
+pub async fn fetch_all_vcs(client: &ApiClient) -> Result<ListVirtualClustersResponse> {
+    let mut cluster = client.cluster();
+    Ok(all_pages!(client, cluster.list_virtual_clusters(ListVirtualClustersRequest {}), virtual_clusters))
+}
+
+pub async fn fetch_vc(client: &ApiClient, name: String) -> Result<GetVirtualClusterResponse> {
+    client.check_reply(client.cluster().get_virtual_cluster(GetVirtualClusterRequest { name }).await)
+}
+
+fn vc_row(vc: &VirtualCluster) -> [String; 9] {
+    let VirtualCluster { name, namespace, drained, quota, home_storage, data_storage, .. } = vc.clone();
+    let quota = quota.unwrap_or_default();
+    let count =
+        |(key, count): (&String, _)| if key == ANY_GPU_TYPE { format!("{count}") } else { format!("{key}={count}") };
+    let gpus =
+        if quota.gpus.is_empty() { "no limit".into() } else { Vec::from_iter(quota.gpus.iter().map(count)).join(",") };
+    let state = if drained { "drained" } else { "open" };
+    [
+        name,
+        vc.caller_level().as_str().into(),
+        state.into(),
+        gpus,
+        display_or_blank(quota.gpus_per_user),
+        display_or_blank(quota.preemptible_gpus),
+        namespace,
+        home_storage,
+        data_storage,
+    ]
+}
+
+fn vcs_table<'a>(vcs: impl IntoIterator<Item = &'a VirtualCluster>) -> String {
+    let header = ["NAME", "YOUR LEVEL", "STATE", "GPUS", "PER USER", "PREEMPTIBLE", "NAMESPACE", "HOMES", "DATA"];
+    format_table(header, vcs.into_iter().map(vc_row))
+}
+
+/// The paths of the outermost settings that `before` has and `after` lacks.
+fn removed_setting_paths(before: &Value, after: &Value) -> Vec<String> {
+    let within = |(key, value): (&String, &Value)| match after.get(key) {
+        Some(kept) => removed_setting_paths(value, kept).into_iter().map(|path| format!("{key}.{path}")).collect(),
+        None => vec![key.clone()],
+    };
+    before.as_object().into_iter().flatten().flat_map(within).collect()
+}
+
+fn format_vc_details(reply: &GetVirtualClusterResponse, settings: &str) -> String {
+    let (vcs, nodes) = (std::slice::from_ref(reply), reply.usage.iter().flat_map(|usage| &usage.nodes));
+    let summary = vcs_table(&reply.virtual_cluster);
+    [&summary, &top::vc_gpus_table(vcs), &top::user_gpus_table(vcs), &top::nodes_table(nodes), settings].join("\n\n")
+}
+
+impl ExecutableSubcommand for VcCommand {
+    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
+        let mut cluster = client.cluster();
+        match self {
+            Self::Create { name, settings } => {
+                let draft = settings.build_draft(&name, VirtualCluster::default())?;
+                let request = CreateVirtualClusterRequest { virtual_cluster: Some(draft.message.clone()) };
+                let reply =
+                    draft.check_reply(client, "virtual_cluster", cluster.create_virtual_cluster(request).await)?;
+                common.print_reply(&reply, |reply| vcs_table(&reply.virtual_cluster))
+            }
+            Self::List => common.print_reply(&fetch_all_vcs(client).await?, |all| vcs_table(&all.virtual_clusters)),
+            Self::Get { name, settings: only_settings } => {
+                let reply = fetch_vc(client, name.unwrap_or_default()).await?;
+                let vc = reply.virtual_cluster.clone().unwrap_or_default();
+                let settings = print::format_yaml(&VirtualCluster { uid: 0, caller_level: 0, ..vc })?;
+                common.print_reply(
+                    &reply,
+                    |reply| if only_settings { settings } else { format_vc_details(reply, &settings) },
+                )
+            }
+            Self::Update { name, settings, unset, drain, undrain } => {
+                // A mask cannot name one key of a map, so such a map is sent whole.
+                let stored = fetch_vc(client, name.clone()).await?.virtual_cluster.unwrap_or_default();
+                let mut draft = settings.build_draft(&name, VirtualCluster { caller_level: 0, ..stored.clone() })?;
+                // A file that was written before a drain must not end it.
+                draft.message.drained |= settings.file.is_some() && stored.drained;
+                unset.iter().try_for_each(|path| draft.unset_field(path))?;
+                let has_none = draft.message.quota.as_ref().is_none_or(|quota| quota.gpus.is_empty());
+                if has_none && unset.iter().any(|path| path.starts_with("quota.gpus.")) {
+                    let problem =
+                        "with no GPU type left there is no limit; write --gpus 0 for no GPUs, or --unset quota.gpus";
+                    return Err(CliError::Message(problem.into()));
+                }
+                draft.apply_flags([("drained", &(drain || undrain).then(|| drain.to_string()))])?;
+                let update_mask = non_empty_field_mask(if settings.file.is_some() {
+                    vec!["*".into()]
+                } else {
+                    draft.changed_paths()
+                })?;
+                let request = UpdateVirtualClusterRequest { virtual_cluster: Some(draft.message.clone()), update_mask };
+                let reply =
+                    draft.check_reply(client, "virtual_cluster", cluster.update_virtual_cluster(request).await)?;
+                let options = prost_reflect::SerializeOptions::new().use_proto_field_name(true);
+                let json = |vc: &VirtualCluster| to_json(vc, &options).unwrap_or_default();
+                let cleared =
+                    removed_setting_paths(&json(&stored), &json(&reply.virtual_cluster.clone().unwrap_or_default()));
+                if settings.file.is_some() && !cleared.is_empty() {
+                    print::stderr_line(format_args!(
+                        "Cleared, since the file leaves them out: {}.",
+                        cleared.join(", ")
+                    ));
+                }
+                common.print_reply(&reply, |reply| vcs_table(&reply.virtual_cluster))
+            }
+            Self::Delete { name } => {
+                let reply = cluster.delete_virtual_cluster(DeleteVirtualClusterRequest { name: name.clone() }).await;
+                common.print_deleted(&client.check_reply(reply)?, "virtual cluster", &name)
+            }
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! Finding the server, and the generated clients with our token on every call.
+
+pub(crate) mod rate_limit_retry;
+pub(crate) mod resumable_streams;
+pub(crate) mod tls;
+
+use std::{error::Error as _, path::Path, time::Duration};
+
+use tonic::{
+    Code, Request, Response, Status,
+    metadata::AsciiMetadataValue,
+    service::{Interceptor, interceptor::InterceptedService},
+    transport,
+};
+use tonic_types::StatusExt;
+
+use super::{CliError, GlobalFlags, Result, access::login};
+use crate::{
+    domain::{ADDRESS_FILE, ADMIN_TOKEN_FILE, DEFAULT_ADDRESS, quoted},
+    proto::{self, GetTaskRequest, Task},
+};
+use rate_limit_retry::RateLimitRetryChannel;
+use tls::ClientTlsFiles;
+
+/// Admins can raise the server's limits; the client need not stand in the way.
+const MAX_REPLY_BYTES: usize = 256 << 20;
+
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
+pub struct ConnectionSettings {
+    pub address: String,
+    pub token: Option<String>,
+    #[serde(flatten)]
+    pub tls: ClientTlsFiles,
+}
+
+/// Without the spaces and line ends that pasting adds.
+pub fn trimmed_non_empty(text: Option<String>) -> Option<String> {
+    text.map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
+}
+
+/// One spelling for the ways to write an address.
+pub fn canonical_address(address: &str) -> String {
+    let address = address.trim_start_matches("http://").trim_end_matches('/');
+    let (scheme, authority) = address.split_at(address.find("://").map_or(0, |at| at + "://".len()));
+    match authority.strip_prefix("localhost") {
+        Some(port) if port.is_empty() || port.starts_with(':') => format!("{scheme}127.0.0.1{port}"),
+        _ => address.to_owned(),
+    }
+}
+
+pub fn is_same_server(a: &str, b: &str) -> bool {
+    canonical_address(a) == canonical_address(b)
+}
+
+impl GlobalFlags {
+    pub fn connection_settings(&self, data_dir: Option<&Path>) -> Result<ConnectionSettings> {
+        let (address, token) =
+            (trimmed_non_empty(self.address.clone()), trimmed_non_empty(std::env::var("YARD_TOKEN").ok()));
+        // A damaged login is no hindrance to those who need none.
+        let login = if address.is_some() && token.is_some() {
+            login::load_saved_login().unwrap_or_default()
+        } else {
+            login::load_saved_login()?
+        };
+        let saved = |name| trimmed_non_empty(crate::text_file::read(&data_dir?.join(name)).ok());
+        let own = ConnectionSettings {
+            address: saved(ADDRESS_FILE).unwrap_or_else(|| DEFAULT_ADDRESS.into()),
+            token: saved(ADMIN_TOKEN_FILE),
+            tls: ClientTlsFiles::default(),
+        };
+        let address = address.unwrap_or_else(|| login.as_ref().unwrap_or(&own).address.clone());
+        // A saved token goes to no server but the one that it belongs to.
+        let known = login.into_iter().chain([own]).find(|known| is_same_server(&known.address, &address));
+        let (known, tls) = (known.unwrap_or_default(), ClientTlsFiles::from_env());
+        // The server would go by a token, and not by the certificate that was just given.
+        let token = token.or(known.token.filter(|_| !tls.has_certificate()));
+        Ok(ConnectionSettings { address, token, tls: tls.with_fallback(known.tls) })
+    }
+}
+
+/// Calls a List RPC until it has all of `$items`, or `$limit` of them, and gives one reply that holds those.
+macro_rules! all_pages {
+    ($client:ident, $service:ident.$list:ident($request:ident { $($field:ident: $value:expr),* }), $items:ident) => {
+        all_pages!($client, $service.$list($request { $($field: $value),* }), $items, i32::MAX)
+    };
+    ($client:ident, $service:ident.$list:ident($request:ident { $($field:ident: $value:expr),* }), $items:ident, $limit:expr) => {{
+        let mut request = $request { page_size: $limit, page_token: String::new(), $($field: $value),* };
+        let mut all = $client.check_reply($service.$list(request.clone()).await)?;
+        while !all.next_page_token.is_empty() && all.$items.len() < $limit as usize {
+            (request.page_size, request.page_token) = ($limit - all.$items.len() as i32, all.next_page_token);
+            let page = $client.check_reply($service.$list(request.clone()).await)?;
+            all.$items.extend(page.$items);
+            all.next_page_token = page.next_page_token;
+        }
+        all
+    }};
+}
+pub(super) use all_pages;
+
+/// A method of `Client` for each service.
+macro_rules! services {
+    ($($name:ident: $module:ident::$client:ident),*) => {$(
+        pub fn $name(&self) -> proto::$module::$client<AuthenticatedChannel> {
+            proto::$module::$client::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES)
+        }
+    )*};
+}
+
+#[derive(Clone)]
+pub struct BearerTokenInterceptor(Option<AsciiMetadataValue>);
+
+impl Interceptor for BearerTokenInterceptor {
+    fn call(&mut self, mut request: Request<()>) -> std::result::Result<Request<()>, Status> {
+        if let Some(header) = &self.0 {
+            request.metadata_mut().insert("authorization", header.clone());
+        }
+        Ok(request)
+    }
+}
+
+type AuthenticatedChannel = InterceptedService<RateLimitRetryChannel, BearerTokenInterceptor>;
+
+/// Connects on the first call, and again whenever the connection is lost.
+pub struct ApiClient {
+    channel: AuthenticatedChannel,
+    /// With no limit on the time until a reply.
+    channel_without_timeout: AuthenticatedChannel,
+    address: String,
+}
+
+impl ApiClient {
+    pub fn new(ConnectionSettings { address, token, tls }: &ConnectionSettings) -> Result<Self> {
+        let unusable = || CliError::Message(format!("{} is not an address; write HOST:PORT or a URL", quoted(address)));
+        let url = if address.contains("://") { address.clone() } else { format!("http://{address}") };
+        let mut endpoint = transport::Endpoint::from_shared(url).map_err(|_| unusable())?;
+        match endpoint.uri().scheme_str() {
+            Some("http") if address.contains("://") || endpoint.uri().port().is_some() => {}
+            Some("https") => {
+                endpoint = tls.configure_endpoint(endpoint)?;
+            }
+            _ => return Err(unusable()),
+        }
+        let endpoint = endpoint
+            .connect_timeout(Duration::from_secs(10))
+            .http2_keep_alive_interval(Duration::from_secs(20))
+            // So that a few forwarded connections that are not read leave room for the others.
+            .initial_stream_window_size(1 << 20)
+            .initial_connection_window_size(32 << 20);
+        let header = token.as_ref().map(|token| format!("Bearer {token}").parse()).transpose();
+        let header = header
+            .map_err(|_| CliError::Message("the token has characters that no token has; check YARD_TOKEN".into()))?;
+        let [service, patient] = [endpoint.clone().timeout(Duration::from_secs(60)), endpoint].map(|endpoint| {
+            InterceptedService::new(
+                RateLimitRetryChannel(endpoint.connect_lazy()),
+                BearerTokenInterceptor(header.clone()),
+            )
+        });
+        Ok(Self { channel: service, channel_without_timeout: patient, address: address.clone() })
+    }
+
+    pub fn tasks_without_timeout(&self) -> proto::task_service_client::TaskServiceClient<AuthenticatedChannel> {
+        proto::task_service_client::TaskServiceClient::new(self.channel_without_timeout.clone())
+    }
+
+    services! {
+        jobs: job_service_client::JobServiceClient,
+        tasks: task_service_client::TaskServiceClient,
+        notebooks: notebook_service_client::NotebookServiceClient,
+        shells: shell_service_client::ShellServiceClient,
+        tensorboards: tensorboard_service_client::TensorboardServiceClient,
+        acl: acl_service_client::AclServiceClient,
+        identity: identity_service_client::IdentityServiceClient,
+        cluster: cluster_service_client::ClusterServiceClient,
+        templates: template_service_client::TemplateServiceClient
+    }
+
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    pub fn rpc_error(&self, status: Status) -> CliError {
+        CliError::Rpc(Box::new(status), self.address.clone())
+    }
+
+    pub fn check_reply<T>(&self, reply: std::result::Result<Response<T>, Status>) -> Result<T> {
+        reply.map(Response::into_inner).map_err(|status| self.rpc_error(status))
+    }
+
+    pub async fn get_task(&self, id: &str) -> Result<Task> {
+        let request = GetTaskRequest { id: id.to_owned(), last_attempt: 0 };
+        Ok(self.check_reply(self.tasks().get_task(request).await)?.task.unwrap_or_default())
+    }
+}
+
+/// Whether the same call may work later. A status with a source was made by our own transport.
+pub fn is_retryable(status: &Status) -> bool {
+    matches!(status.code(), Code::Unavailable | Code::DeadlineExceeded | Code::Cancelled | Code::Unknown)
+        || status.source().is_some()
+        || status.get_details_retry_info().is_some()
+}
+
+/// Whether the call certainly never reached a server.
+pub fn is_connect_error(status: &Status) -> bool {
+    std::iter::successors(status.source(), |&cause| cause.source()).any(|cause| cause.is::<tonic::ConnectError>())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_whole_host_localhost_is_the_same_server_as_the_loopback_address() {
+        assert!(is_same_server("http://localhost:50051/", "127.0.0.1:50051"));
+        assert!(is_same_server("https://localhost", "https://127.0.0.1"));
+        assert!(!is_same_server("localhost.example.com:443", "127.0.0.1.example.com:443"));
+        assert!(!is_same_server("a.localhost:443", "a.127.0.0.1:443"));
+    }
+}

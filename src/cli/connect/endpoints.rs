@@ -1,0 +1,129 @@
+//! `yard open` and `yard endpoint`.
+
+use std::{
+    io::{IsTerminal, stdout},
+    process::ExitCode,
+};
+
+use crate::{
+    cli::{
+        ApiClient, CliError, ExecutableSubcommand, GlobalFlags, Result,
+        output::{
+            print,
+            print::{abbreviate_id, format_table},
+        },
+        ssh::{OpenSshLogin, PassphraseFlag},
+    },
+    domain::spec::ports::SERVICE_TYPES,
+    proto::*,
+};
+
+#[derive(clap::Args)]
+pub struct OpenArgs {
+    /// The task's id, or its first four or more characters
+    id: String,
+    /// Which of its endpoints [default: its only one; for a job that has none, its TensorBoard]
+    endpoint: Option<String>,
+    /// Print the link instead of opening a browser
+    #[arg(long)]
+    print: bool,
+    #[command(flatten)]
+    pub common: GlobalFlags,
+}
+
+impl OpenArgs {
+    pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
+        let task = client.get_task(&self.id).await?;
+        let has_none = self.endpoint.is_none() && task.ports().is_empty();
+        if has_none && task.kind() == TaskKind::Shell && task.ready && !self.print {
+            return OpenSshLogin::prepare(client, &PassphraseFlag::default()).await?.run_ssh(&task.id, "", &[]).await;
+        }
+        let is_its_board = has_none && !task.tensorboard_id.is_empty();
+        if is_its_board && client.get_task(&task.tensorboard_id).await.is_err_and(|failure| failure.is_not_found()) {
+            let why = "its TensorBoard is deleted, or is not shared with you";
+            return Err(CliError::Message(format!(
+                "{why}; start your own: yard tensorboard start --job {}",
+                abbreviate_id(&task.id)
+            )));
+        }
+        let id = if is_its_board { task.tensorboard_id } else { task.id };
+        open_or_print_link(client, &self.common, id, self.endpoint.clone().unwrap_or_default(), self.print).await
+    }
+}
+
+/// Without a desktop the browser would be one for the terminal, in which these pages do not work.
+fn has_browser() -> bool {
+    let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
+    let has_desktop = cfg!(target_os = "macos") || is_set("DISPLAY") || is_set("WAYLAND_DISPLAY");
+    is_set("BROWSER") || (has_desktop && stdout().is_terminal())
+}
+
+pub async fn open_or_print_link(
+    client: &ApiClient,
+    common: &GlobalFlags,
+    task_id: String,
+    endpoint: String,
+    print: bool,
+) -> Result<ExitCode> {
+    let again = format!("For another: yard open {} {endpoint}", abbreviate_id(&task_id));
+    let link =
+        client.check_reply(client.tasks().create_open_link(CreateOpenLinkRequest { task_id, endpoint }).await)?;
+    if !print && !common.is_json() && has_browser() && webbrowser::open(&link.url).is_ok() {
+        print::stderr_line("Opened it in your browser.");
+        return Ok(ExitCode::SUCCESS);
+    }
+    let code = common.print_reply(&link, |link| link.url.clone())?;
+    if stdout().is_terminal() {
+        let until = print::format_local_time(link.expire_time, "%H:%M:%S");
+        print::stderr_line(format_args!("That link works once, until {until}. {}", again.trim_end()));
+    }
+    Ok(code)
+}
+
+#[derive(clap::Subcommand)]
+pub enum EndpointCommand {
+    /// Name a port of a task, so that `yard open ID NAME` leads to it
+    Add {
+        /// The task's id, or its first four or more characters
+        id: String,
+        /// Up to 24 lower-case letters, digits and dashes
+        name: String,
+        port: i32,
+        /// The replica, such as main-0 [default: the first]
+        #[arg(long, value_name = "NAME")]
+        replica: Option<String>,
+        /// Also open it to all, with no login, through a Kubernetes Service of this type
+        #[arg(long, value_name = "TYPE", value_parser = SERVICE_TYPES)]
+        expose: Option<String>,
+    },
+    /// List a task's endpoints
+    List {
+        /// The task's id, or its first four or more characters
+        id: String,
+    },
+}
+
+fn endpoints_table<'a>(endpoints: impl IntoIterator<Item = &'a Endpoint>) -> String {
+    let row = |endpoint: &Endpoint| {
+        let state = endpoint.state().as_str_name().trim_start_matches("ENDPOINT_STATE_").to_owned();
+        let Endpoint { name, replica, node, port, url, message, .. } = endpoint.clone();
+        [name, state, replica, node, port.to_string(), url, message]
+    };
+    format_table(["NAME", "STATE", "REPLICA", "NODE", "PORT", "URL", "MESSAGE"], endpoints.into_iter().map(row))
+}
+
+impl ExecutableSubcommand for EndpointCommand {
+    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
+        match self {
+            Self::Add { id, name, port, replica, expose } => {
+                let port = Some(Port { name: Some(name), port: Some(port), replica, expose });
+                let reply = client.check_reply(client.jobs().add_endpoint(AddEndpointRequest { id, port }).await)?;
+                common.print_reply(&reply, |reply| endpoints_table(&reply.endpoint))
+            }
+            Self::List { id } => {
+                let reply = client.check_reply(client.jobs().list_endpoints(ListEndpointsRequest { id }).await)?;
+                common.print_reply(&reply, |reply| endpoints_table(&reply.endpoints))
+            }
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! `yard exec`.
+
+use std::{
+    io::{self, IsTerminal},
+    process::ExitCode,
+};
+
+use futures::{Stream, StreamExt, channel::mpsc, future::ready, stream};
+use nix::sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
+use tokio::{
+    io::{AsyncRead, AsyncWriteExt},
+    signal::unix::{SignalKind, signal},
+};
+use tokio_util::io::ReaderStream;
+use tonic::Streaming;
+
+use super::detached_commands;
+use crate::{
+    cli::{ApiClient, CliError, GlobalFlags, Result},
+    proto::{ExecRequest, ExecResponse, TerminalSize},
+};
+
+const CHUNK_BYTES: usize = 64 << 10;
+
+#[derive(clap::Args)]
+pub struct ReplicaArgs {
+    /// The task's id, or its first four or more characters
+    pub id: String,
+    /// The replica, such as main-0 [default: the first]
+    #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
+    pub replica: String,
+    #[command(flatten)]
+    pub common: GlobalFlags,
+}
+
+#[derive(clap::Args)]
+pub struct ExecArgs {
+    #[command(flatten)]
+    pub which: ReplicaArgs,
+    /// Give it a terminal [default: if both our input and our output are one]
+    #[arg(short, long, conflicts_with = "no_tty")]
+    tty: bool,
+    /// Give it no terminal
+    #[arg(short = 'T', long)]
+    no_tty: bool,
+    /// In a job: store it, print its number, and return; `yard commands` shows what became of it
+    #[arg(short, long, conflicts_with = "tty")]
+    detach: bool,
+    /// With --detach: running again with the same ID adds no second command
+    #[arg(long, value_name = "ID", requires = "detach")]
+    request_id: Option<String>,
+    /// The program and its arguments
+
+    #[arg(trailing_var_arg = true, value_name = "ARGV", default_value = "sh", required_if_eq("detach", "true"))]
+    argv: Vec<String>,
+}
+
+/// What `from` reads, and a future that ends if that fails. The chunks then stall, since their end would say that all
+/// was read.
+pub fn read_chunks(from: impl AsyncRead) -> (impl Stream<Item = Vec<u8>>, impl Future<Output = io::Error>) {
+    let (report, failures) = mpsc::unbounded();
+    let chunks = ReaderStream::with_capacity(from, CHUNK_BYTES).flat_map(move |chunk| match chunk {
+        Ok(chunk) => stream::iter([chunk.into()]).left_stream(),
+        Err(error) => {
+            let _ = report.unbounded_send(error);
+            stream::pending().right_stream()
+        }
+    });
+    (chunks, async { failures.chain(stream::pending()).fuse().select_next_some().await })
+}
+
+/// While it lasts, every key goes to the other end, Ctrl-C too.
+struct RawTerminalGuard(Termios);
+
+impl RawTerminalGuard {
+    fn enter() -> Option<Self> {
+        let before = tcgetattr(io::stdin()).ok()?;
+        let mut raw = before.clone();
+        cfmakeraw(&mut raw);
+        tcsetattr(io::stdin(), SetArg::TCSANOW, &raw).ok().map(|()| Self(before))
+    }
+}
+
+impl Drop for RawTerminalGuard {
+    fn drop(&mut self) {
+        let _ = tcsetattr(io::stdin(), SetArg::TCSANOW, &self.0);
+    }
+}
+
+fn terminal_size() -> Option<TerminalSize> {
+    let (rows, columns) = console::Term::stdout().size();
+    Some(TerminalSize { columns: columns.into(), rows: rows.into() })
+}
+
+impl ExecArgs {
+    pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
+        if self.detach {
+            return detached_commands::add_detached_command(
+                client,
+                &self.which,
+                self.argv.clone(),
+                self.request_id.clone(),
+            )
+            .await;
+        }
+        let has_terminal = self.tty || (!self.no_tty && io::stdin().is_terminal() && io::stdout().is_terminal());
+        let (ReplicaArgs { id, replica, .. }, terminal) = (&self.which, terminal_size().filter(|_| has_terminal));
+        let first = ExecRequest {
+            task_id: id.clone(),
+            replica: replica.clone(),
+            command: self.argv.clone(),
+            terminal,
+            stdin: Vec::new(),
+        };
+        let mut resizes = signal(SignalKind::window_change())?;
+        let resizes = stream::poll_fn(move |context| resizes.poll_recv(context));
+        let resizes = resizes.map(|()| ExecRequest { terminal: terminal_size(), ..ExecRequest::default() });
+        let (input, broken) = read_chunks(tokio::io::stdin());
+        let input = input.map(|stdin| ExecRequest { stdin, ..ExecRequest::default() });
+        let rest = if has_terminal { stream::select(input, resizes).boxed() } else { input.boxed() };
+
+        let replies = client.check_reply(client.tasks().exec(stream::once(ready(first)).chain(rest)).await)?;
+        let _raw = has_terminal.then(RawTerminalGuard::enter);
+        tokio::select! {
+            code = Self::print_output_until_exit(client, replies) => code,
+            error = broken => Err(CliError::Message(format!("cannot read standard input: {error}"))),
+        }
+    }
+
+    async fn print_output_until_exit(client: &ApiClient, mut replies: Streaming<ExecResponse>) -> Result<ExitCode> {
+        let (mut stdout, mut stderr) = (tokio::io::stdout(), tokio::io::stderr());
+        while let Some(reply) = replies.message().await.map_err(|status| client.rpc_error(status))? {
+            stdout.write_all(&reply.stdout).await?;
+            stderr.write_all(&reply.stderr).await?;
+            tokio::try_join!(stdout.flush(), stderr.flush())?;
+            if let Some(code) = reply.exit_code {
+                return Ok(u8::try_from(code).map_or(ExitCode::FAILURE, ExitCode::from));
+            }
+        }
+        Err(CliError::Message("the command's stream ended without an exit code".into()))
+    }
+}

@@ -1,0 +1,7 @@
+//! The commands that reach into a task: its processes, files, ports and endpoints.
+
+pub(crate) mod copy;
+pub(crate) mod detached_commands;
+pub(crate) mod endpoints;
+pub(crate) mod exec;
+pub(crate) mod port_forward;

@@ -1,0 +1,284 @@
+//! Reads YAML or JSON into a message, led by its descriptor. So scalars keep their text, every field that the API
+//! gains works in files at once, and each value's line is known.
+
+use std::{cell::RefCell, collections::HashMap, fmt};
+
+use prost_reflect::{DynamicMessage, FieldDescriptor, Kind, MapKey, MessageDescriptor, Value};
+use serde::{
+    Deserialize, Deserializer,
+    de::{DeserializeSeed, Error, IgnoredAny, MapAccess, SeqAccess, Visitor},
+};
+use serde_saphyr::Spanned;
+
+use crate::domain::{
+    base::yaml::{parse_whole_number, scalar_text, unknown_key_message},
+    excerpt, quoted,
+};
+
+/// Where the reader has been.
+#[derive(Default)]
+pub struct ReadDiagnostics {
+    /// The line of each field, by its path.
+    pub line_by_field: RefCell<HashMap<String, u64>>,
+    /// The path and the problem of the first value that could not be read.
+    pub first_problem: RefCell<Option<(String, String)>>,
+}
+
+/// What to read next.
+#[derive(Clone)]
+pub struct ProtoValueReader<'a> {
+    shape: ValueShape,
+    path: String,
+    diagnostics: &'a ReadDiagnostics,
+}
+
+#[derive(Clone)]
+enum ValueShape {
+    Single(Kind),
+    List(Kind),
+    /// From text to values of this kind.
+    Map(Kind),
+}
+
+impl<'a> ProtoValueReader<'a> {
+    pub fn for_message(message: MessageDescriptor, trail: &'a ReadDiagnostics) -> Self {
+        Self { shape: ValueShape::Single(Kind::Message(message)), path: String::new(), diagnostics: trail }
+    }
+
+    /// For one value of a map.
+    pub fn for_map_value(kind: Kind, path: String, trail: &'a ReadDiagnostics) -> Self {
+        Self { shape: ValueShape::Single(kind), path, diagnostics: trail }
+    }
+
+    pub fn for_field(field: &FieldDescriptor, path: String, trail: &'a ReadDiagnostics) -> Self {
+        let shape = match field.kind() {
+            _ if field.is_map() => ValueShape::Map(map_value_kind(field)),
+            kind if field.is_list() => ValueShape::List(kind),
+            kind => ValueShape::Single(kind),
+        };
+        Self { shape, path, diagnostics: trail }
+    }
+
+    fn child_path(&self, name: &str) -> String {
+        let name = excerpt(name, 60);
+        if self.path.is_empty() { name } else { format!("{}.{name}", self.path) }
+    }
+
+    fn record_error<E: Error>(&self, path: &str, problem: impl fmt::Display) -> E {
+        self.diagnostics.first_problem.borrow_mut().get_or_insert_with(|| (path.to_owned(), problem.to_string()));
+        E::custom(problem)
+    }
+
+    fn next_key_with_line<'de, A: MapAccess<'de>>(&self, map: &mut A) -> Result<Option<(String, u64)>, A::Error> {
+        Ok(map.next_key::<Spanned<String>>()?.map(|key| (key.value, key.referenced.line())))
+    }
+
+    fn wrong_shape_error<E: Error>(&self, found: &str) -> E {
+        let with_keys;
+        let wanted = match &self.shape {
+            ValueShape::List(_) if self.path == "command" => {
+                "write a list such as [python, train.py], or use `script:` for a shell line"
+            }
+            _ if self.path.is_empty() => {
+                "write `key: value` pairs, with a space after the colon. A program to run goes after `--`"
+            }
+            ValueShape::List(_) => "write a list, as [a, b] or with `- ` before each item",
+            ValueShape::Map(Kind::Int32) => "write a count for each type, such as {a100: 8}, or {any: 8}",
+            ValueShape::Map(_) => "write `key: value` pairs, with a space after the colon",
+            ValueShape::Single(Kind::Message(message)) => {
+                let keys = Vec::from_iter(message.fields().map(|field| field.name().to_owned())).join(", ");
+                with_keys = format!("write `key: value` pairs, with a space after the colon. The keys here are {keys}");
+                &with_keys
+            }
+            ValueShape::Single(_) => "write one value, in quotes if it has `: ` in it or starts with [ or {",
+        };
+        self.record_error(&self.path, format!("is {found}; {wanted}"))
+    }
+
+    fn read_message<'de, A: MapAccess<'de>>(
+        &self,
+        descriptor: MessageDescriptor,
+        mut map: A,
+    ) -> Result<Value, A::Error> {
+        let mut message = DynamicMessage::new(descriptor.clone());
+        while let Some((key, line)) = self.next_key_with_line(&mut map)? {
+            // A place for anchors.
+            if self.path.is_empty() && key.starts_with("x-") {
+                map.next_value::<IgnoredAny>()?;
+                continue;
+            }
+            let field = find_field(&descriptor, &key);
+            let path = self.child_path(field.as_ref().map_or(&key, FieldDescriptor::name));
+            self.diagnostics.line_by_field.borrow_mut().insert(path.clone(), line);
+            let field = field.map_err(|problem| self.record_error(&path, problem))?;
+            if message.has_field(&field) {
+                return Err(self.record_error(&path, "is given twice"));
+            }
+            if let Some(value) =
+                map.next_value_seed(OptionalValueReader(Self::for_field(&field, path, self.diagnostics)))?
+            {
+                message.set_field(&field, value);
+            }
+        }
+        Ok(Value::Message(message))
+    }
+
+    fn read_map<'de, A: MapAccess<'de>>(&self, kind: &Kind, mut map: A) -> Result<Value, A::Error> {
+        let mut entries = HashMap::new();
+        while let Some((key, line)) = self.next_key_with_line(&mut map)? {
+            let path = self.child_path(&key);
+            self.diagnostics.line_by_field.borrow_mut().insert(path.clone(), line);
+            entries.insert(
+                MapKey::String(key),
+                map.next_value_seed(Self { shape: ValueShape::Single(kind.clone()), path, ..*self })?,
+            );
+        }
+        Ok(Value::Map(entries))
+    }
+}
+
+/// By its name or its JSON name.
+pub fn find_field(message: &MessageDescriptor, key: &str) -> Result<FieldDescriptor, String> {
+    message.get_field_by_name(key).or_else(|| message.get_field_by_json_name(key)).ok_or_else(|| {
+        let holds_it = |field: &FieldDescriptor| {
+            !field.is_map()
+                && !field.is_list()
+                && field.kind().as_message().is_some_and(|inner| inner.get_field_by_name(key).is_some())
+        };
+        let fields: Vec<_> = message.fields().collect();
+        match fields.iter().find(|field| holds_it(field)) {
+            Some(parent) => format!("unknown key; it belongs under `{}`", parent.name()),
+            None => unknown_key_message(key, &fields.iter().map(FieldDescriptor::name).collect::<Vec<_>>()),
+        }
+    })
+}
+
+pub fn map_value_kind(map: &FieldDescriptor) -> Kind {
+    map.kind().as_message().map_or(Kind::String, |entry| entry.map_entry_value_field().kind())
+}
+
+pub fn parse_scalar(kind: &Kind, text: String) -> Result<Value, String> {
+    let problem = || format!("{} is not a whole number; write one such as 0, 1 or 2", quoted(&text));
+    match kind {
+        Kind::Int32 => parse_whole_number(&text).map(Value::I32).ok_or_else(problem),
+        Kind::Int64 => parse_whole_number(&text).map(Value::I64).ok_or_else(problem),
+        Kind::Bool => match text.trim().to_ascii_lowercase().as_str() {
+            "true" | "yes" | "on" => Ok(Value::Bool(true)),
+            "false" | "no" | "off" => Ok(Value::Bool(false)),
+            _ => Err(format!("{} is neither true nor false", quoted(&text))),
+        },
+        Kind::Enum(values) => {
+            let unknown = || format!("{} is not a value of {}", quoted(&text), values.name());
+            values.get_value_by_name(text.trim()).map(|value| Value::EnumNumber(value.number())).ok_or_else(unknown)
+        }
+        Kind::String => Ok(Value::String(text)),
+        _ => Err("cannot be written as text".into()),
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for ProtoValueReader<'_> {
+    type Value = Value;
+
+    fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<Value, D::Error> {
+        match &self.shape {
+            ValueShape::Single(kind) if kind.as_message().is_none() => match Spanned::deserialize(from) {
+                Ok(found) => scalar_text(found)
+                    .and_then(|text| parse_scalar(kind, text))
+                    .map_err(|problem| self.record_error(&self.path, problem)),
+                // The parser's own errors have no other mark by which to tell them from a wrong shape.
+                Err(error) if error.to_string().contains("expected string") => {
+                    Err(self.wrong_shape_error("a list or a map"))
+                }
+                Err(error) => Err(error),
+            },
+            ValueShape::Single(Kind::Message(list)) if list.full_name() == "google.protobuf.ListValue" => {
+                let texts = from.deserialize_any(Self { shape: ValueShape::List(Kind::String), ..self.clone() })?;
+                let texts = texts.as_list().into_iter().flatten().filter_map(Value::as_str);
+                let mut message = DynamicMessage::new(list.clone());
+                message
+                    .transcode_from(&prost_types::ListValue { values: texts.map(Into::into).collect() })
+                    .map_err(D::Error::custom)?;
+                Ok(Value::Message(message))
+            }
+            _ => from.deserialize_any(self),
+        }
+    }
+}
+
+impl<'de> Visitor<'de> for ProtoValueReader<'_> {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list or a map")
+    }
+
+    fn visit_str<E: Error>(self, _: &str) -> Result<Value, E> {
+        Err(self.wrong_shape_error("a single value"))
+    }
+
+    fn visit_bool<E: Error>(self, _: bool) -> Result<Value, E> {
+        self.visit_str("")
+    }
+
+    fn visit_i64<E: Error>(self, _: i64) -> Result<Value, E> {
+        self.visit_str("")
+    }
+
+    fn visit_u64<E: Error>(self, _: u64) -> Result<Value, E> {
+        self.visit_str("")
+    }
+
+    fn visit_f64<E: Error>(self, _: f64) -> Result<Value, E> {
+        self.visit_str("")
+    }
+
+    fn visit_unit<E: Error>(self) -> Result<Value, E> {
+        Err(self.wrong_shape_error("empty"))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Value, A::Error> {
+        match &self.shape {
+            ValueShape::Single(Kind::Message(message)) => self.read_message(message.clone(), map),
+            ValueShape::Map(kind) => self.read_map(kind, map),
+            _ => Err(self.wrong_shape_error("a map")),
+        }
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Value, A::Error> {
+        let ValueShape::List(kind) = &self.shape else { return Err(self.wrong_shape_error("a list")) };
+        let item =
+            |index| Self { shape: ValueShape::Single(kind.clone()), path: format!("{}[{index}]", self.path), ..self };
+        let mut items = Vec::new();
+        while let Some(value) = list.next_element_seed(item(items.len()))? {
+            items.push(value);
+        }
+        Ok(Value::List(items))
+    }
+}
+
+/// A field with nothing after its colon is not set.
+pub struct OptionalValueReader<'a>(pub ProtoValueReader<'a>);
+
+impl<'de> DeserializeSeed<'de> for OptionalValueReader<'_> {
+    type Value = Option<Value>;
+
+    fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<Self::Value, D::Error> {
+        from.deserialize_option(self)
+    }
+}
+
+impl<'de> Visitor<'de> for OptionalValueReader<'_> {
+    type Value = Option<Value>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a value")
+    }
+
+    fn visit_none<E: Error>(self) -> Result<Self::Value, E> {
+        Ok(None)
+    }
+
+    fn visit_some<D: Deserializer<'de>>(self, from: D) -> Result<Self::Value, D::Error> {
+        self.0.deserialize(from).map(Some)
+    }
+}

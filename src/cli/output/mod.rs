@@ -1,0 +1,5 @@
+//! What the client prints: JSON, tables, charts, and logs with their progress bars collapsed.
+
+pub(crate) mod chart;
+pub(crate) mod print;
+pub(crate) mod progress_bars;

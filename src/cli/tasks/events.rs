@@ -1,0 +1,55 @@
+//! `yard events`.
+
+use std::{pin::pin, process::ExitCode};
+
+use futures::TryStreamExt;
+
+use super::sweep;
+use crate::{
+    cli::{
+        ApiClient, GlobalFlags, Result,
+        client::{resumable_streams, resumable_streams::ServerContact},
+        output::print,
+    },
+    proto::WatchEventsRequest,
+};
+
+#[derive(clap::Args)]
+pub struct EventsArgs {
+    /// A task's id, or its first four or more characters [default: all tasks]
+    id: Option<String>,
+    /// Keep printing; for one task, until it ends
+    #[arg(short, long)]
+    follow: bool,
+    /// Leave out what has already happened
+    #[arg(long, requires = "follow", conflicts_with = "cursor")]
+    new: bool,
+    /// Continue after the event that had this cursor in `-o json`
+    #[arg(long)]
+    cursor: Option<String>,
+    #[command(flatten)]
+    pub common: GlobalFlags,
+}
+
+impl EventsArgs {
+    pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
+        let (task_id, contact) = match &self.id {
+            Some(id) => {
+                (sweep::with_sweep_hint(client, id, client.get_task(id).await).await?.id, ServerContact::Established)
+            }
+            None => (String::new(), ServerContact::NotEstablished),
+        };
+        let cursor = self.cursor.clone().unwrap_or_default();
+        let request = WatchEventsRequest { task_id, cursor, skip_history: self.new, replay_only: !self.follow };
+        let mut messages = pin!(resumable_streams::watch_events(client, request, contact));
+        while let Some(message) = messages.try_next().await? {
+            match &message.event {
+                Some(event) if !self.common.is_json() => {
+                    print::stdout_line(print::format_event(event, "%F %T", false))?
+                }
+                _ => print::json_line(&message)?,
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}

@@ -1,0 +1,252 @@
+//! `yard list` and `yard get`.
+
+use std::process::ExitCode;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+
+use jiff::Timestamp;
+
+use super::{metrics, sweep, sweep::TaskOrSweep};
+use crate::{
+    cli::{
+        ApiClient, GlobalFlags, Result, all_pages,
+        input::time_flag::parse_time_flag,
+        output::{
+            print,
+            print::{FULL_TIME_FORMAT, abbreviate_id, display_or_blank, format_local_time, format_table},
+        },
+    },
+    domain::{
+        base::{overlay, time},
+        excerpt,
+    },
+    proto::{
+        Attempt, GetTaskRequest, ListTasksRequest, Reason, Replica, Task, TaskFilter, TaskKind, TaskSpec, TaskState,
+    },
+};
+
+#[derive(clap::Args)]
+pub struct ListArgs {
+    /// Others' tasks too: those shared with you, and everyone's where you are a collaborator
+    #[arg(short, long)]
+    all: bool,
+    /// This user's tasks, as far as you can see them
+    #[arg(long, value_name = "USER")]
+    owner: Option<String>,
+    /// Only tasks in this virtual cluster
+    #[arg(long)]
+    vc: Option<String>,
+    /// Only the jobs of this sweep, whoever owns it
+    #[arg(long, value_name = "ID")]
+    sweep: Option<String>,
+    /// Only tasks of this kind
+    #[arg(long, ignore_case = true, value_parser = kind_parser())]
+    kind: Option<TaskKind>,
+    /// Only tasks submitted since then: a duration such as 2d, or a time such as 2030-01-31T12:00
+    #[arg(long, value_name = "WHEN", value_parser = parse_time_flag)]
+    since: Option<Timestamp>,
+    /// Only tasks submitted before then
+    #[arg(long, value_name = "WHEN", value_parser = parse_time_flag)]
+    until: Option<Timestamp>,
+    /// Only tasks in these states, such as queued,running
+    #[arg(long, value_delimiter = ',', ignore_case = true, value_parser = state_parser())]
+    state: Vec<TaskState>,
+    /// Only tasks with this label
+    #[arg(short, long, value_name = "KEY=VALUE", value_parser = parse_label)]
+    label: Vec<(String, String)>,
+    /// The most tasks to show
+    #[arg(short = 'n', long, value_name = "N", default_value = "100", value_parser = clap::value_parser!(i32).range(1..))]
+    limit: i32,
+    #[command(flatten)]
+    pub common: GlobalFlags,
+}
+
+fn state_parser() -> impl TypedValueParser<Value = TaskState> {
+    let words = (1..).map_while(|number| TaskState::try_from(number).ok()).map(TaskState::as_str);
+    let state =
+        |word: String| TaskState::from_str_name(&format!("TASK_STATE_{}", word.to_uppercase())).unwrap_or_default();
+    PossibleValuesParser::new(words).map(state)
+}
+
+fn kind_parser() -> impl TypedValueParser<Value = TaskKind> {
+    let kinds = (1..).map_while(|number| TaskKind::try_from(number).ok());
+    let kind =
+        |word: String| TaskKind::from_str_name(&format!("TASK_KIND_{}", word.to_uppercase())).unwrap_or_default();
+    PossibleValuesParser::new(kinds.map(|kind| kind.as_str_name().trim_start_matches("TASK_KIND_"))).map(kind)
+}
+
+fn parse_label(text: &str) -> std::result::Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned())).ok_or("write KEY=VALUE")
+}
+
+impl ListArgs {
+    pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
+        let filter = TaskFilter {
+            states: self.state.iter().map(|state| i32::from(*state)).collect(),
+            labels: self.label.iter().cloned().collect(),
+            all_owners: self.all,
+            sweep_id: self.sweep.clone().unwrap_or_default(),
+            owner: self.owner.clone().unwrap_or_default(),
+            virtual_cluster: self.vc.clone().unwrap_or_default(),
+            kind: self.kind.unwrap_or_default().into(),
+            since: self.since.map(time::to_proto),
+            until: self.until.map(time::to_proto),
+        };
+        let mut tasks = client.tasks();
+        let all = all_pages!(client, tasks.list_tasks(ListTasksRequest { filter: Some(filter) }), tasks, self.limit);
+        let header = ["ID", "NAME", "KIND", "OWNER", "VC", "STATE", "GPUS", "PRIORITY", "AGE", "MESSAGE"];
+        let shown = self.common.print_reply(&all, |all| format_table(header, all.tasks.iter().map(task_row)));
+        if !all.next_page_token.is_empty() && !self.common.is_json() {
+            print::stderr_line("There are more; raise --limit, or filter by --state or --label.");
+        }
+        shown
+    }
+}
+
+fn task_row(task: &Task) -> [String; 10] {
+    let gpus = task.spec.as_ref().map_or(0, |spec| spec.total_requested().gpus);
+    let age = time::from_proto(task.create_time).map(|created| {
+        match time::duration_until(Timestamp::now(), created).as_secs() {
+            seconds @ ..120 => format!("{seconds}s"),
+            seconds @ ..7200 => format!("{}m", seconds / 60),
+            seconds @ ..172_800 => format!("{}h", seconds / 3600),
+            seconds => format!("{}d", seconds / 86_400),
+        }
+    });
+    let message = task.explanation.as_ref().map_or(&task.message, |explanation| &explanation.summary);
+    let (name, message) =
+        (excerpt(&task.name, 40), excerpt(message, if task.explanation.is_some() { 110 } else { 70 }));
+    let (id, owner, vc, state) = (
+        abbreviate_id(&task.id).into(),
+        task.owner.clone(),
+        task.virtual_cluster.clone(),
+        task.state().as_str().into(),
+    );
+    [
+        id,
+        name,
+        task.kind().as_str().into(),
+        owner,
+        vc,
+        state,
+        gpus.to_string(),
+        task.priority.to_string(),
+        age.unwrap_or_default(),
+        message,
+    ]
+}
+
+#[derive(clap::Args)]
+pub struct GetArgs {
+    /// The id of a task or a sweep, or its first four or more characters
+    id: String,
+    /// Show the attempts up to this one instead of the newest
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(i32).range(1..))]
+    last_attempt: Option<i32>,
+    /// Print only what was launched: the pod, or the local process
+    #[arg(long, conflicts_with = "output")]
+    definition: bool,
+    /// Print only the spec, as a file that can be edited and submitted again
+    #[arg(long, conflicts_with_all = ["output", "definition"])]
+    spec: bool,
+    #[command(flatten)]
+    pub common: GlobalFlags,
+}
+
+impl GetArgs {
+    pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
+        let request = GetTaskRequest { id: self.id.clone(), last_attempt: self.last_attempt.unwrap_or_default() };
+        let reply = match client.tasks().get_task(request).await {
+            Err(status)
+                if status.code() == tonic::Code::NotFound
+                    && let TaskOrSweep::Sweep(sweep) = sweep::find_task_or_sweep(client, &self.id).await? =>
+            {
+                if self.spec {
+                    return Err(crate::cli::CliError::Message("a sweep keeps no spec; name one of its jobs".into()));
+                }
+                return sweep::print_sweep(&self.common, sweep);
+            }
+            reply => client.check_reply(reply)?,
+        };
+        match &reply.task {
+            Some(task) if self.definition => {
+                let attempt = task
+                    .attempts
+                    .last()
+                    .ok_or_else(|| crate::cli::CliError::Message("the task has launched nothing yet".into()))?;
+                for replica in attempt.replicas.iter().filter(|replica| !replica.definition.is_empty()) {
+                    let definition: serde_json::Value =
+                        serde_json::from_str(&replica.definition).map_err(std::io::Error::from)?;
+                    print::stdout_line(format_args!("{definition:#}"))?;
+                }
+            }
+            Some(task) if self.spec => print_spec(task)?,
+            Some(task) if !self.common.is_json() => {
+                print_task_details(task, metrics::refused_reports_notice(client, task).await?)?
+            }
+            _ => print::pretty_json(&reply)?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+fn print_task_details(task: &Task, refused_reports: Option<String>) -> std::io::Result<()> {
+    let reason = Some(task.reason()).filter(|reason| *reason != Reason::Unspecified);
+    let count = |count: i32| if count > 0 { count.to_string() } else { String::new() };
+    let fields = [
+        ("ID", task.id.clone()),
+        ("Name", task.name.clone()),
+        ("Kind", task.kind().as_str().into()),
+        ("Parent", task.parent_id.clone()),
+        ("Sweep", task.sweep_id.clone()),
+        ("Board", task.tensorboard_id.clone()),
+        ("Owner", task.owner.clone()),
+        ("VC", task.virtual_cluster.clone()),
+        ("Priority", task.priority.to_string()),
+        ("State", format!("{}{}", task.state().as_str(), if task.ready { ", ready" } else { "" })),
+        (
+            "Reason",
+            reason.map(|reason| reason.as_str_name().trim_start_matches("REASON_").to_owned()).unwrap_or_default(),
+        ),
+        ("Message", task.message.clone()),
+        ("Exit code", display_or_blank(task.exit_code)),
+        ("From", task.attempts.last().map(|attempt| attempt.latest_checkpoint().to_owned()).unwrap_or_default()),
+        ("Retries", count(task.retries)),
+        ("Faults", count(task.faults)),
+        ("Submitted", format_local_time(task.create_time, FULL_TIME_FORMAT)),
+        ("Started", format_local_time(task.start_time, FULL_TIME_FORMAT)),
+        ("Next try", format_local_time(task.retry_time, FULL_TIME_FORMAT)),
+        ("Idle stop", format_local_time(task.idle_stop_time, FULL_TIME_FORMAT)),
+        ("Ended", format_local_time(task.end_time, FULL_TIME_FORMAT)),
+        ("Metrics", refused_reports.unwrap_or_default()),
+    ];
+    print::stdout_line(print::format_fields(
+        fields.into_iter().chain(task.notices.iter().map(|notice| ("Notice", notice.clone()))),
+    ))?;
+    if !task.attempts.is_empty() {
+        let header = ["ATTEMPT", "REPLICA", "STATE", "NAMESPACE", "NODE", "EXIT", "MESSAGE"];
+        print::stdout_line(format_args!("\n{}", format_table(header, task.attempts.iter().flat_map(replica_rows))))?;
+    }
+    print_spec(task)
+}
+
+/// Prints the spec as it was submitted. What the server filled in follows as comments, since it names this task's own
+/// folders, which a new task must not get.
+fn print_spec(task: &Task) -> std::io::Result<()> {
+    let Some(submitted) = task.submitted_spec.as_ref().filter(|_| task.spec.is_some()) else { return Ok(()) };
+    print::stdout_line(format_args!("\n# As submitted:\n{}", print::format_yaml(submitted)?))?;
+    let filled_in = task.spec.as_ref().map(|spec| overlay::difference(spec, submitted)).transpose();
+    if let Some(filled_in) = filled_in.map_err(std::io::Error::other)?.filter(|spec| *spec != TaskSpec::default()) {
+        let comments = String::from_iter(print::format_yaml(&filled_in)?.lines().map(|line| format!("\n#   {line}")));
+        print::stdout_line(format_args!("\n# Filled in by the server:{comments}"))?;
+    }
+    Ok(())
+}
+
+fn replica_rows(attempt: &Attempt) -> impl Iterator<Item = [String; 7]> {
+    attempt.replicas.iter().map(|replica| {
+        let state = replica.state().as_str_name().trim_start_matches("REPLICA_STATE_").to_owned();
+        let Replica { name, node, exit_code, message, .. } = replica.clone();
+        [attempt.number.to_string(), name, state, attempt.namespace.clone(), node, display_or_blank(exit_code), message]
+    })
+}

@@ -1,0 +1,9 @@
+//! The commands that show, follow and manage submitted tasks and sweeps.
+
+pub(crate) mod events;
+pub(crate) mod explain;
+pub(crate) mod inspect;
+pub(crate) mod logs;
+pub(crate) mod manage;
+pub(crate) mod metrics;
+pub(crate) mod sweep;

@@ -1,0 +1,53 @@
+//! Holds back a task that its namespace's ResourceQuota has refused, until a dry run shows that it would fit.
+//!
+//! A quota may stay full for weeks. A real try each minute would add an attempt and its events each time.
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use tokio::time::sleep;
+
+use crate::{
+    control::Controller,
+    domain::{
+        Result,
+        base::{id::TaskId, time, time::backoff},
+        lifecycle::TaskChange,
+    },
+    launcher::LaunchError,
+    plan,
+    proto::{Assignment, Reason, TaskState},
+};
+
+const INITIAL_BACKOFF: Duration = Duration::from_secs(1);
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
+
+/// Runs until it is dropped, which happens once the task no longer waits for the quota.
+pub async fn wait_for_namespace_quota(control: Arc<Controller>, id: TaskId) {
+    for checks in 1..=u32::MAX {
+        if let Err(error) = requeue_if_quota_allows(&control, id).await {
+            tracing::debug!(task = %id, %error, "cannot check a namespace's quota");
+        }
+        sleep(backoff(INITIAL_BACKOFF, MAX_BACKOFF, checks)).await;
+    }
+}
+
+async fn requeue_if_quota_allows(control: &Controller, id: TaskId) -> Result<()> {
+    let task = control.store.get_task(id).await?;
+    if task.state() != TaskState::Queued || task.reason() != Reason::NamespaceQuota {
+        return Ok(());
+    }
+    // The quota counts the pods of the last attempt for a moment after they are gone.
+    sleep(
+        time::from_proto(task.retry_time).map_or(Duration::ZERO, |retry| time::duration_until(retry, Timestamp::now())),
+    )
+    .await;
+    // Any other problem shows when the scheduler has the task again.
+    if let Ok(plan) = plan::plan_next_attempt(&task, &control.store.directory().await?, &Assignment::default())
+        && let Err(LaunchError::Permanent(cause)) = control.launcher.dry_run(&plan).await
+        && matches!(cause.reason, Reason::NamespaceQuota | Reason::ExceedsCapacity)
+    {
+        return Ok(());
+    }
+    control.store.apply_change(id, TaskChange::SetWaitReason(None)).await.map(drop)
+}

@@ -1,0 +1,162 @@
+//! Runs the commands that were added to jobs, each at most once, and stores what becomes of them.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::{StreamExt, stream};
+use jiff::Timestamp;
+use tokio::{task::JoinSet, time::sleep};
+
+use super::{Controller, RetryBackoff};
+use crate::{
+    domain::{
+        Error, Result,
+        base::{id::TaskId, time},
+    },
+    launcher::{
+        LaunchError, ReplicaHandle,
+        session::{SessionOutput, SessionPrivilege, SessionTarget},
+    },
+    proto::{CommandState, JobCommand},
+};
+
+const KEPT_OUTPUT_BYTES: usize = 64 << 10;
+const OUTPUT_FLUSH_INTERVAL: Duration = Duration::from_secs(1);
+
+pub async fn run(control: &Arc<Controller>) {
+    let (mut added, mut running, mut retry) =
+        (control.store.subscribe_to_commands(), JoinSet::new(), RetryBackoff::default());
+    while let Err(error) = mark_running_commands_lost(control).await {
+        sleep(retry.delay_after_failure("read the added commands", &error)).await;
+    }
+    loop {
+        match control.store.commands_in_state(CommandState::Pending).await.inspect(|_| retry = RetryBackoff::default())
+        {
+            Ok(pending) if pending.is_empty() => added.notified().await,
+            Ok(pending) => {
+                for (job, command) in pending {
+                    let command = JobCommand { state: CommandState::Running.into(), ..command };
+                    // Nobody else claims commands, so a claim that seems to fail has worked before.
+                    save_command_progress(control, job, CommandState::Pending, &command).await;
+                    running.spawn(execute_and_record(control.clone(), job, command));
+                }
+            }
+            Err(error) => sleep(retry.delay_after_failure("read the added commands", &error)).await,
+        }
+        while running.try_join_next().is_some() {}
+    }
+}
+
+/// Those that a server before us had started.
+async fn mark_running_commands_lost(control: &Controller) -> Result<()> {
+    mark_commands_lost(
+        control,
+        CommandState::Running,
+        "The server stopped while it ran. It may run on, and is not started again.",
+    )
+    .await
+}
+
+/// Marks every command in `state` as lost.
+async fn mark_commands_lost(control: &Controller, state: CommandState, why: &str) -> Result<()> {
+    while let commands @ [_, ..] = control.store.commands_in_state(state).await?.as_slice() {
+        for (job, command) in commands.iter().cloned() {
+            save_command_progress(control, job, state, &with_final_state(command, CommandState::Lost, why)).await;
+        }
+    }
+    Ok(())
+}
+
+/// After a restore, a command that is stored as pending may have run.
+pub async fn mark_pending_commands_lost(control: &Controller) -> Result<()> {
+    mark_commands_lost(
+        control,
+        CommandState::Pending,
+        "The database was restored. It may have run, and is not started.",
+    )
+    .await
+}
+
+fn with_final_state(command: JobCommand, state: CommandState, why: &str) -> JobCommand {
+    JobCommand { state: state.into(), message: why.into(), end_time: Some(time::to_proto(Timestamp::now())), ..command }
+}
+
+async fn save_command_progress(control: &Controller, job: TaskId, was: CommandState, command: &JobCommand) {
+    let mut retry = RetryBackoff::default();
+    while let Err(error) = control.store.update_command_if_in_state(job, was, command).await {
+        sleep(retry.delay_after_failure("store a command's progress", &error)).await;
+    }
+}
+
+async fn execute_and_record(control: Arc<Controller>, job: TaskId, mut command: JobCommand) {
+    let (state, why) = execute_command(&control, job, &mut command).await;
+    save_command_progress(&control, job, CommandState::Running, &with_final_state(command, state, &why)).await;
+}
+
+/// Its replica, if that runs.
+async fn find_running_replica(control: &Controller, job: TaskId, attempt: i32, name: &str) -> Option<ReplicaHandle> {
+    let mut retry = RetryBackoff::default();
+    loop {
+        match control.store.get_task(job).await {
+            Ok(job) => {
+                return ReplicaHandle::in_latest_attempt(&job, name)
+                    .filter(|it| it.attempt.number == attempt && it.is_running_in(&job));
+            }
+            Err(Error::NotFound(_)) => return None,
+            Err(error) => sleep(retry.delay_after_failure("read a task", &error)).await,
+        }
+    }
+}
+
+/// Returns the command's last state, and why it has no exit code.
+async fn execute_command(control: &Controller, job: TaskId, command: &mut JobCommand) -> (CommandState, String) {
+    let (mut changed, attempt, name) =
+        (control.store.subscribe_to_task_changes(Some(job)), command.attempt, command.replica.clone());
+    let Some(replica) = find_running_replica(control, job, attempt, &name).await else {
+        return (CommandState::NotRun, "Its replica had stopped.".into());
+    };
+    let target = SessionTarget::Command { argv: command.command.clone(), terminal: None };
+    let privilege = control
+        .store
+        .directory()
+        .await
+        .map_or(SessionPrivilege::User, |it| SessionPrivilege::for_user(&it, &command.user));
+    let outflows = match control.launcher.open_session(&replica, target, privilege, stream::empty().boxed()).await {
+        Ok(outflows) => outflows,
+        Err(LaunchError::Transient(why)) => return (CommandState::Lost, format!("It may not have started: {why}.")),
+        Err(refusal) => return (CommandState::NotRun, format!("It was not started: {refusal}.")),
+    };
+    let stopped = async {
+        while find_running_replica(control, job, attempt, &name).await.is_some() {
+            changed.notified().await;
+        }
+        // Its exit code may be on its way.
+        sleep(OUTPUT_FLUSH_INTERVAL).await;
+    };
+    let (mut outflows, mut flush) =
+        (std::pin::pin!(outflows.take_until(stopped)), tokio::time::interval(OUTPUT_FLUSH_INTERVAL));
+    let mut stored_size = 0;
+    loop {
+        let outflow = tokio::select! {
+            outflow = outflows.next() => outflow,
+            _ = flush.tick(), if stored_size < command.output_size => {
+                save_command_progress(control, job, CommandState::Running, command).await;
+                stored_size = command.output_size;
+                flush.reset();
+                continue;
+            }
+        };
+        match outflow {
+            Some(Ok(SessionOutput::Data(data) | SessionOutput::Stderr(data))) => {
+                command.output_size += data.len() as i64;
+                command.output.extend(data);
+                command.output.drain(..command.output.len().saturating_sub(KEPT_OUTPUT_BYTES));
+            }
+            Some(Ok(SessionOutput::Exit(code))) => {
+                command.exit_code = Some(code);
+                return (CommandState::Exited, String::new());
+            }
+            Some(Err(error)) => return (CommandState::Lost, format!("Its outcome is unknown: {error}.")),
+            Some(Ok(SessionOutput::PortEof)) | None => return (CommandState::Lost, "Its replica stopped.".into()),
+        }
+    }
+}

@@ -1,0 +1,7 @@
+//! What a task brings or produces: uploaded code, logs, log folders, metric reports and checkpoints.
+
+pub mod checkpoints;
+pub mod code;
+pub mod log_folders;
+pub mod log_text;
+pub mod report;

@@ -1,0 +1,152 @@
+//! The one error that crosses module borders. `api::status` turns it into a gRPC status.
+
+use std::{fmt::Display, time::Duration};
+
+use crate::{domain::quoted, proto::Reason};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum Error {
+    /// `field` is a path such as `resources.memory` or `tolerations[0].effect`.
+    #[error("{field}: {problem}")]
+    Invalid { field: String, problem: String },
+    #[error("{0}")]
+    Unauthenticated(&'static str),
+    #[error("{0}")]
+    PermissionDenied(String),
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0}")]
+    AlreadyExists(String),
+    /// The request is sound, but the state of what it is about does not allow it.
+    #[error("{message}")]
+    Refused { reason: Reason, message: String },
+    #[error("{0}")]
+    OutOfRange(String),
+    #[error("{0}")]
+    ResourceExhausted(String),
+    /// With the time until the next call is taken.
+    #[error("you call more often than this server allows; call again in {} ms", .0.as_millis())]
+    Throttled(Duration),
+    #[error("the server has too many calls at once; call again")]
+    Overloaded,
+    /// The detail is for the log, not for clients.
+    #[error("cannot check credentials: {0}")]
+    IssuerUnavailable(String),
+    #[error("the server is shutting down; call again")]
+    ShuttingDown,
+    /// The detail is for the log, not for clients.
+    #[error("the launcher failed: {0}")]
+    LauncherFailed(String),
+    /// The detail is for the log, not for clients.
+    #[error("the database is unavailable: {0}")]
+    DatabaseUnavailable(String),
+    /// The store has noticed that the database went back in time, and must be opened again.
+    #[error("the database was restored, and the server is starting again; call again")]
+    Restored,
+    /// The detail is for the log and the doctor, not for other clients.
+    #[error("the database's disk is full: {0}")]
+    DiskFull(String),
+    /// The detail is for the log, not for clients.
+    #[error("{0}")]
+    Internal(String),
+}
+
+impl Error {
+    pub fn invalid(field: impl Into<String>, problem: impl Into<String>) -> Self {
+        Self::Invalid { field: field.into(), problem: problem.into() }
+    }
+
+    pub fn internal(detail: impl Display) -> Self {
+        Self::Internal(detail.to_string())
+    }
+
+    pub fn task_not_found(id: impl Display) -> Self {
+        Self::NotFound(format!("there is no task {id}"))
+    }
+
+    pub fn user_not_found(name: &str) -> Self {
+        Self::NotFound(format!("there is no user {}; `yard user create` adds one", quoted(name)))
+    }
+
+    pub fn not_found(what: &str, name: &str) -> Self {
+        Self::NotFound(format!("there is no {what} {}", quoted(name)))
+    }
+
+    pub fn not_found_in_vc(what: &str, name: &str, vc: &str) -> Self {
+        Self::NotFound(format!("there is no {what} {} in virtual cluster {vc}", quoted(name)))
+    }
+
+    pub fn refused(message: impl Into<String>) -> Self {
+        Self::Refused { reason: Reason::Unspecified, message: message.into() }
+    }
+
+    /// The name of its gRPC status code.
+    pub fn grpc_code_name(&self) -> &'static str {
+        match self {
+            Self::Invalid { .. } => "INVALID_ARGUMENT",
+            Self::Unauthenticated(_) => "UNAUTHENTICATED",
+            Self::PermissionDenied(_) => "PERMISSION_DENIED",
+            Self::NotFound(_) => "NOT_FOUND",
+            Self::AlreadyExists(_) => "ALREADY_EXISTS",
+            Self::Refused { .. } => "FAILED_PRECONDITION",
+            Self::OutOfRange(_) => "OUT_OF_RANGE",
+            Self::ResourceExhausted(_) | Self::Throttled(_) | Self::DiskFull(_) => "RESOURCE_EXHAUSTED",
+            Self::ShuttingDown
+            | Self::Overloaded
+            | Self::Restored
+            | Self::IssuerUnavailable(_)
+            | Self::LauncherFailed(_)
+            | Self::DatabaseUnavailable(_) => "UNAVAILABLE",
+            Self::Internal(_) => "INTERNAL",
+        }
+    }
+
+    /// Whether the answer is no, rather than that there is none.
+    pub fn is_refusal(&self) -> bool {
+        !matches!(self.grpc_code_name(), "UNAVAILABLE" | "INTERNAL") && !matches!(self, Self::DiskFull(_))
+    }
+
+    /// Its message, without detail that is only for the log.
+    pub fn client_message(&self) -> String {
+        match self {
+            Self::LauncherFailed(_) => {
+                "the launcher is unavailable, or was refused; the server's log has the details".into()
+            }
+            Self::DatabaseUnavailable(_) => "the database is unavailable; call again".into(),
+            Self::IssuerUnavailable(_) => {
+                "the issuer of that token is out of reach; the server's log has the details".into()
+            }
+            Self::DiskFull(_) => {
+                "the database's disk is full; delete ended tasks, or ask an admin to free space".into()
+            }
+            Self::Internal(_) => "the server failed; its log has the details".into(),
+            other => other.to_string(),
+        }
+    }
+
+    /// Makes the path of an invalid field relative to the message that holds `parent`.
+    pub fn under_field(self, parent: &str) -> Self {
+        match self {
+            Self::Invalid { field, problem } => Self::invalid(format!("{parent}.{field}"), problem),
+            other => other,
+        }
+    }
+}
+
+/// Attaches a field's path to a problem with its value.
+pub trait AtField<T> {
+    fn at_field(self, field: impl Display) -> Result<T>;
+}
+
+impl<T> AtField<T> for Result<T, String> {
+    fn at_field(self, field: impl Display) -> Result<T> {
+        self.map_err(|problem| Error::invalid(field.to_string(), problem))
+    }
+}
+
+/// `Ok` if `holds`, else the problem.
+pub fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(problem()) }
+}

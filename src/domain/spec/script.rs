@@ -1,0 +1,95 @@
+//! How a spec's `script` is run: by `/bin/sh`, or by the interpreter that its `#!` line names.
+//! A shell is told to stop at the first command that fails.
+
+use super::check_shell_variable_name;
+use crate::{
+    domain::{Error, Result, excerpt},
+    proto::TaskSpec,
+};
+
+const DEFAULT_SHELL: &str = "/bin/sh";
+/// The shells that take `-e` and `-c`.
+const SHELLS: [&str; 6] = ["sh", "ash", "dash", "bash", "ksh", "zsh"];
+/// The shells that may leave out a variable whose name is no shell name. Debian's and Ubuntu's `sh` does.
+const SHELLS_THAT_DROP_VARIABLES: [&str; 3] = ["sh", "ash", "dash"];
+
+/// The text of a script, and what runs it.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Script {
+    text: String,
+    /// The interpreter and its arguments. There is at least one word.
+    interpreter: Vec<String>,
+}
+
+fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+impl Script {
+    pub fn parse(text: &str) -> Self {
+        let first_line = text.trim_start().lines().next().and_then(|line| line.strip_prefix("#!"));
+        let mut words = Vec::from_iter(first_line.unwrap_or_default().split_whitespace().map(str::to_owned));
+        // The words are split already, and not every `env` knows the flag that asks for that.
+        if matches!(&words[..], [env, flag, ..] if file_name(env) == "env" && flag == "-S") {
+            words.remove(1);
+        }
+        if words.is_empty() {
+            words.push(DEFAULT_SHELL.into());
+        }
+        Self { text: text.to_owned(), interpreter: words }
+    }
+
+    /// The name of the program that reads the script, also behind `env`.
+    fn interpreter_name(&self) -> &str {
+        let is_program = |word: &&String| file_name(word) != "env" && !word.starts_with('-') && !word.contains('=');
+        self.interpreter.iter().find(is_program).map_or("", |word| file_name(word))
+    }
+
+    /// What the launcher must write to a file before the script can run. A shell needs none.
+    pub fn file_contents(&self) -> Option<&str> {
+        (!SHELLS.contains(&self.interpreter_name())).then_some(self.text.trim_start())
+    }
+
+    /// The command that runs the script, if the launcher has put its `file_contents` at `file`.
+    pub fn command(&self, file: &str) -> Vec<String> {
+        let arguments = match self.file_contents() {
+            Some(_) => vec![file],
+            None => vec!["-e", "-c", &self.text, self.interpreter_name()],
+        };
+        self.interpreter.iter().cloned().chain(arguments.into_iter().map(str::to_owned)).collect()
+    }
+}
+
+/// Refuses a new spec whose script would lose some of its variables.
+pub fn check_script_variables(spec: &TaskSpec) -> Result<()> {
+    let Some(script) = spec.script.as_deref().map(Script::parse) else { return Ok(()) };
+    let odd_name = spec.env.keys().find(|name| check_shell_variable_name(name).is_err());
+    match odd_name.filter(|_| SHELLS_THAT_DROP_VARIABLES.contains(&script.interpreter_name())) {
+        Some(name) => Err(Error::invalid(
+            format!("env.{}", excerpt(name, 60)),
+            "`sh` drops a variable whose name is not letters, digits and underscores, so the script would not get it. \
+             Rename the variable, start the script with #!/bin/bash, or use `command`",
+        )),
+        None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_line_chooses_the_interpreter_and_a_shell_stops_at_a_failure() {
+        let cases = [
+            ("make", "/bin/sh -e -c TEXT sh"),
+            ("#!\nmake", "/bin/sh -e -c TEXT sh"),
+            ("make\n#!/bin/bash", "/bin/sh -e -c TEXT sh"),
+            ("#!/bin/bash -x\r\nmake", "/bin/bash -x -e -c TEXT bash"),
+            ("\n#! /usr/bin/env bash\nmake", "/usr/bin/env bash -e -c TEXT bash"),
+            ("#!/usr/bin/env -S A=1 python3 -u\npass", "/usr/bin/env A=1 python3 -u FILE"),
+        ];
+        for (text, expected) in cases {
+            assert_eq!(Script::parse(text).command("FILE").join(" "), expected.replace("TEXT", text));
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Users and groups.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use prost_types::FieldMask;
+
+use super::{DirectoryEdit, DirectoryEditor, OPERATOR_USER, check_name_is_free};
+use crate::{
+    domain::{
+        Error, Result,
+        base::{
+            error::{AtField, require},
+            overlay, path,
+        },
+        quoted,
+        spec::check_single_line,
+        tenancy::external_identity::{ExternalIdentity, is_external_name},
+    },
+    proto::{Group, User},
+};
+
+const MAX_GROUP_MEMBERS: usize = 10_000;
+
+pub(super) fn check_principal_name(name: &str) -> Result<()> {
+    require(!name.is_empty(), || "is empty".into()).at_field("name")?;
+    require(name.trim() == name, || format!("{} starts or ends with a space", quoted(name))).at_field("name")?;
+    require(name != OPERATOR_USER, || "stands for whoever has the database".into()).at_field("name")?;
+    check_single_line(name, 256).at_field("name")
+}
+
+/// With its home filled in.
+pub(super) fn validate_user(user: User) -> Result<User> {
+    check_principal_name(&user.name)?;
+    for (field, id) in [("uid", user.uid), ("gid", user.gid)] {
+        let fits = id.is_none_or(|id| (0..=i32::MAX.into()).contains(&id));
+        require(fits, || format!("must be from 0 to {}", i32::MAX)).at_field(field)?;
+    }
+    Ok(User { home: path::home_folder_name(&user.name), ..user })
+}
+
+/// `user` with those fields of `stored` that only verified credentials can set.
+fn with_claims_of(stored: &User, user: User) -> User {
+    let User { claimed_groups, claim_time, session_expire_time, groups_expire_time, .. } = stored.clone();
+    User { claimed_groups, claim_time, session_expire_time, groups_expire_time, ..user }
+}
+
+impl DirectoryEdit {
+    /// For the server, which has verified the claim.
+    pub fn enrol_external_user(&mut self, claimed: &ExternalIdentity) -> Result<()> {
+        if let Some(user) = claimed.updated_user(&self.directory, self.now) {
+            self.put(validate_user(user)?);
+        }
+        Ok(())
+    }
+
+    /// For the server: takes from a user the groups that no token has listed for too long.
+    pub fn expire_provider_groups(&mut self, name: &str, session_lifetime: Duration) -> Result<()> {
+        let has_lapsed =
+            |user: &&User| user.provider_groups_expiry(session_lifetime).is_some_and(|end| end <= self.now);
+        if let Some(user) = self.directory.user(name).filter(has_lapsed).cloned() {
+            // Without a `claim_time`, any valid token brings its groups back.
+            self.put(User { claimed_groups: Vec::new(), claim_time: None, groups_expire_time: None, ..user });
+        }
+        Ok(())
+    }
+}
+
+impl DirectoryEditor<'_> {
+    pub fn create_user(&mut self, user: User) -> Result<User> {
+        self.caller.require_cluster_admin("create users")?;
+        let user = validate_user(with_claims_of(&User::default(), user)).map_err(|error| error.under_field("user"))?;
+        check_name_is_free(self.directory.user(&user.name), "user", &user.name)?;
+        Ok(self.edit.put(user))
+    }
+
+    pub fn update_user(&mut self, given: &User, mask: Option<FieldMask>) -> Result<User> {
+        self.caller.require_cluster_admin("change users")?;
+        let stored = self.directory.user(&given.name).ok_or_else(|| Error::user_not_found(&given.name))?;
+        let user = with_claims_of(stored, overlay::apply_update(stored, given, mask)?);
+        Ok(self.edit.put(validate_user(user).map_err(|error| error.under_field("user"))?))
+    }
+
+    pub fn create_group(&mut self, Group { name, members }: Group) -> Result<Group> {
+        self.caller.require_cluster_admin("create groups")?;
+        check_principal_name(&name).map_err(|error| error.under_field("group"))?;
+        let theirs = || "starts like a group from another system, and those need not be created".into();
+        require(!is_external_name(&name), theirs).at_field("group.name")?;
+        check_name_is_free(self.directory.groups.get(&[&name]), "group", &name)?;
+        self.put_members(&Group { name, members: Vec::new() }, &members, &[])
+    }
+
+    pub fn change_members(&mut self, group: &str, add: &[String], remove: &[String]) -> Result<Group> {
+        self.put_members(self.caller.find_group(group)?, add, remove)
+    }
+
+    fn put_members(&mut self, group: &Group, add: &[String], remove: &[String]) -> Result<Group> {
+        // A mistyped name must not look like a removal that worked.
+        if let Some(unknown) = add.iter().chain(remove).find(|user| self.directory.user(user).is_none()) {
+            return Err(Error::user_not_found(unknown));
+        }
+        let members: BTreeSet<_> = group.members.iter().chain(add).collect();
+        let members: Vec<_> = members.difference(&remove.iter().collect()).map(|&user| user.clone()).collect();
+        if members.len() > MAX_GROUP_MEMBERS {
+            return Err(Error::ResourceExhausted(format!("a group has at most {MAX_GROUP_MEMBERS} members")));
+        }
+        Ok(self.edit.put(Group { name: group.name.clone(), members }))
+    }
+
+    /// Its entries go too, or a new group of that name would inherit them.
+    pub fn delete_group(&mut self, name: &str) -> Result<()> {
+        self.edit.remove([self.caller.find_group(name)?]);
+        self.edit.remove(
+            self.directory.grants_to_principal(["", name]).chain(self.directory.shares_with_principal(["", name])),
+        );
+        Ok(())
+    }
+}

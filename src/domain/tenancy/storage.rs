@@ -1,0 +1,159 @@
+//! What a storage points at.
+
+use super::vc::Vc;
+use crate::{
+    domain::{
+        Error, Result,
+        base::{
+            error::{AtField, require},
+            path,
+            path::strip_folder_prefix,
+        },
+        spec::{check_dns_label, check_dns_name, check_single_line, check_tags},
+    },
+    proto::{Storage, StorageType},
+};
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum StorageLocation {
+    /// Always a whole claim: the kubelet keeps symlinks inside a volume, but not inside a part of one.
+    VolumeClaim(String),
+    Nfs {
+        server: String,
+        path: String,
+    },
+    HostPath(String),
+    Bucket {
+        kind: StorageType,
+        url: String,
+    },
+}
+
+impl StorageLocation {
+    pub fn from_storage(storage: &Storage) -> Result<Self> {
+        Self::parse(&storage.url).at_field("url")
+    }
+
+    fn parse(url: &str) -> Result<Self, String> {
+        check_single_line(url, 1024)?;
+        let (scheme, rest) = url.split_once("://").unwrap_or((if url.starts_with('/') { "file" } else { "" }, url));
+        let (host, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+        require(!host.contains('@'), || "has a user or a password in it; credentials belong in a Secret".into())?;
+        let bucket = |kind, scheme: &str| {
+            let plain = !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+            require(plain, || "has no bucket's name after `://`".into())?;
+            Ok(Self::Bucket { kind, url: format!("{scheme}://{}", rest.trim_end_matches('/')) })
+        };
+        match scheme.to_ascii_lowercase().as_str() {
+            "pvc" if path.len() > 1 => Err("a storage is a whole claim; a mount's `sub_path` picks a folder".into()),
+            "pvc" => check_dns_name(host).map(|()| Self::VolumeClaim(host.to_owned())),
+            "nfs" => {
+                // `mount` writes SERVER:/PATH.
+                let server = host.trim_end_matches(':').to_ascii_lowercase();
+                let address = server.trim_matches(['[', ']']);
+                address.parse::<core::net::IpAddr>().map(drop).or_else(|_| check_dns_name(&server))?;
+                let path = path::parse_absolute(if path.is_empty() { "/" } else { path })?;
+                Ok(Self::Nfs { server: address.to_owned(), path })
+            }
+            "file" => path::parse_absolute(rest).map(Self::HostPath),
+            "s3" => bucket(StorageType::S3, "s3"),
+            "gs" => bucket(StorageType::Gcs, "gs"),
+            _ => Err("write pvc://CLAIM, nfs://SERVER/PATH, file:///PATH, s3://BUCKET or gs://BUCKET".into()),
+        }
+    }
+
+    pub fn is_bucket(&self) -> bool {
+        matches!(self, Self::Bucket { .. })
+    }
+
+    pub fn storage_type(&self) -> StorageType {
+        match self {
+            Self::VolumeClaim(_) => StorageType::Pvc,
+            Self::Nfs { .. } => StorageType::Nfs,
+            Self::HostPath(_) => StorageType::HostPath,
+            Self::Bucket { kind, .. } => *kind,
+        }
+    }
+}
+
+impl Storage {
+    /// Without a URL that is refused, since that may be for having a password in it.
+    pub fn redacted_for_audit(&self) -> Self {
+        Self { url: StorageLocation::from_storage(self).map(|_| self.url.clone()).unwrap_or_default(), ..self.clone() }
+    }
+}
+
+impl StorageType {
+    pub fn as_str(self) -> &'static str {
+        self.as_str_name().trim_start_matches("STORAGE_TYPE_")
+    }
+}
+
+/// With its type and its mount path filled in.
+pub fn validate_storage(mut storage: Storage) -> Result<Storage> {
+    check_dns_label(&storage.name).at_field("name")?;
+    let location = StorageLocation::from_storage(&storage)?;
+    let kind = location.storage_type();
+    require([0, kind.into()].contains(&storage.r#type), || format!("the URL is of type {}", kind.as_str()))
+        .at_field("type")?;
+    storage.set_type(kind);
+    match location {
+        _ if storage.credentials_secret.is_empty() => {}
+        StorageLocation::Bucket { .. } => check_dns_name(&storage.credentials_secret).at_field("credentials_secret")?,
+        _ => return Err(Error::invalid("credentials_secret", "only S3 and GCS take one")),
+    }
+    require(!location.is_bucket() || !storage.holds_homes, || {
+        "a bucket cannot be mounted, so it cannot hold homes".into()
+    })
+    .at_field("holds_homes")?;
+    check_tags("metadata", &storage.metadata)?;
+    if storage.mount_path.is_empty() {
+        storage.mount_path = format!("/mnt/{}", storage.name);
+    }
+    storage.mount_path = path::parse_mount_point(&storage.mount_path).at_field("mount_path")?;
+    Ok(storage)
+}
+
+impl Vc {
+    /// Whether a location of this virtual cluster and one of `other` share files, as far as their URLs tell.
+    pub(crate) fn locations_overlap(&self, ours: &StorageLocation, other: &Vc, theirs: &StorageLocation) -> bool {
+        let nested = |a: &str, b: &str| strip_folder_prefix(a, b).or(strip_folder_prefix(b, a)).is_some();
+        match (ours, theirs) {
+            (StorageLocation::VolumeClaim(a), StorageLocation::VolumeClaim(b)) => {
+                // An empty namespace is the server's, which could be any.
+                let namespaces = [self, other].map(|vc| vc.message().namespace.as_str());
+                a == b && (namespaces[0] == namespaces[1] || namespaces.contains(&""))
+            }
+            (
+                StorageLocation::Nfs { server, path },
+                StorageLocation::Nfs { server: other_server, path: other_path },
+            ) => server == other_server && nested(path, other_path),
+            (StorageLocation::HostPath(a), StorageLocation::HostPath(b)) => nested(a, b),
+            _ => false,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn urls_read_as_people_write_them() {
+        let nfs = |server: &str| StorageLocation::Nfs { server: server.into(), path: "/export/a".into() };
+        for (url, location) in [
+            ("pvc://homes/", StorageLocation::VolumeClaim("homes".into())),
+            ("nfs://Files.example.com/export//a/", nfs("files.example.com")),
+            ("nfs://10.0.0.2:/export/a", nfs("10.0.0.2")),
+            ("nfs://[fd00::2]/export/a", nfs("fd00::2")),
+            ("file:///srv/a b", StorageLocation::HostPath("/srv/a b".into())),
+            ("/srv/", StorageLocation::HostPath("/srv".into())),
+            ("S3://bucket/a/", StorageLocation::Bucket { kind: StorageType::S3, url: "s3://bucket/a".into() }),
+        ] {
+            assert_eq!(StorageLocation::parse(url), Ok(location));
+        }
+        for url in ["", "homes", "pvc://", "pvc://a/b", "nfs:///a", "file://srv", "/a/../b", "s3://k:s@b", "http://a"] {
+            assert!(StorageLocation::parse(url).is_err(), "{url}");
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! The plainest job that a virtual cluster could run, for asking its namespace whether it admits any pod.
+
+use super::{AttemptPlan, ReplicaPlan, ReplicaProgram};
+use crate::{
+    domain::{
+        Result,
+        base::id::AttemptId,
+        spec::ParsedSpec,
+        submit::task_inputs::TaskInputs,
+        tenancy::{directory::Directory, vc::Vc},
+    },
+    proto::{TaskKind, TaskSpec, User},
+};
+
+/// A job that has only the virtual cluster's default resources and home storage, and whose owner has no uid.
+pub fn plan_sample_job(directory: &Directory, vc: &Vc) -> Result<AttemptPlan> {
+    let owner = User { name: "sample".into(), home: "sample".into(), ..User::default() };
+    let spec = ParsedSpec::parse(TaskSpec {
+        command: vec!["true".into()],
+        resources: vc.defaults(TaskKind::Job).and_then(|defaults| defaults.resources.clone()),
+        work_path: Some(String::new()).filter(|_| !vc.message().home_storage.is_empty()),
+        ..TaskSpec::default()
+    })?;
+    let (role, index, seat) = spec.replicas().first();
+    let replica = ReplicaPlan {
+        role: role.to_owned(),
+        index,
+        requirements: seat.clone(),
+        node: String::new(),
+        program: ReplicaProgram::Command(spec.message().command.clone()),
+        env: Default::default(),
+    };
+    Ok(AttemptPlan {
+        attempt: AttemptId { task: Default::default(), number: 1 },
+        kind: TaskKind::Job,
+        inputs: TaskInputs::resolve(directory, vc, &owner, &spec)?,
+        owner: vc.effective_pod_user(&owner),
+        vc: vc.clone(),
+        spec,
+        gpu_type: String::new(),
+        replicas: vec![replica],
+        log_dir: None,
+        tensorboard_links: Vec::new(),
+        node_steering: Default::default(),
+        is_pinned: false,
+    })
+}

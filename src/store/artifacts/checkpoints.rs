@@ -1,0 +1,108 @@
+//! A job's list of checkpoints.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use sea_orm::{ColumnTrait, ConnectionTrait, EntityTrait, PaginatorTrait, QueryFilter};
+
+use super::reports::lock_task_reports;
+use crate::{
+    domain::{
+        Result,
+        artifacts::checkpoints::{MAX_CHECKPOINTS, sort_newest_first},
+        base::{
+            id::{AttemptId, TaskId},
+            time,
+        },
+        tenancy::access::Permit,
+    },
+    proto::{Checkpoint, Report},
+    store::{
+        Store, SystemStore,
+        db::{
+            bulk_insert::{insert_rows, upsert_rows},
+            entities::{checkpoint, checkpoint::Column},
+            pool::Transaction,
+        },
+    },
+};
+
+/// Sorted.
+async fn load_checkpoints(connection: &impl ConnectionTrait, task: TaskId) -> Result<Vec<Checkpoint>> {
+    let message = |checkpoint::Model { path, step, reported, from_state_file, attempt, time, .. }| Checkpoint {
+        path,
+        step,
+        reported,
+        from_state_file,
+        attempt,
+        time: Timestamp::from_millisecond(time).ok().map(time::to_proto),
+    };
+    let rows = checkpoint::Entity::find().filter(Column::TaskId.eq(task.0)).all(connection).await?;
+    let mut checkpoints = Vec::from_iter(rows.into_iter().map(message));
+    sort_newest_first(&mut checkpoints);
+    Ok(checkpoints)
+}
+
+async fn replace_checkpoints(transaction: &Transaction, task: TaskId, checkpoints: Vec<Checkpoint>) -> Result<()> {
+    let row = |Checkpoint { path, step, reported, from_state_file, attempt, time }| checkpoint::Model {
+        task_id: task.0,
+        path,
+        reported,
+        from_state_file,
+        attempt,
+        step,
+        time: time::from_proto(time).unwrap_or_default().as_millisecond(),
+    };
+    checkpoint::Entity::delete_many().filter(Column::TaskId.eq(task.0)).exec(transaction).await?;
+    insert_rows(transaction, checkpoints.into_iter().map(row).collect()).await
+}
+
+/// A path that is reported again has been written anew.
+pub(super) async fn add_reported_checkpoints(
+    transaction: &Transaction,
+    AttemptId { task, number: attempt }: AttemptId,
+    reports: &[Report],
+) -> Result<()> {
+    let steps: BTreeMap<_, _> =
+        reports.iter().filter(|it| !it.checkpoint.is_empty()).map(|it| (it.checkpoint.clone(), it.step)).collect();
+    if steps.is_empty() {
+        return Ok(());
+    }
+    let time = Timestamp::now().as_millisecond();
+    let row = |(path, step)| checkpoint::Model {
+        task_id: task.0,
+        path,
+        reported: true,
+        from_state_file: false,
+        attempt,
+        step,
+        time,
+    };
+    upsert_rows(transaction, steps.into_iter().map(row).collect()).await?;
+    if checkpoint::Entity::find().filter(Column::TaskId.eq(task.0)).count(transaction).await? > MAX_CHECKPOINTS as u64 {
+        let mut newest = load_checkpoints(transaction, task).await?;
+        newest.truncate(MAX_CHECKPOINTS * 9 / 10);
+        replace_checkpoints(transaction, task, newest).await?;
+    }
+    Ok(())
+}
+
+impl Store {
+    /// The reported ones, newest first, then the others.
+    pub async fn list_checkpoints(&self, permit: &Permit<TaskId>) -> Result<Vec<Checkpoint>> {
+        load_checkpoints(self.0.logs.readers(), *permit.subject()).await
+    }
+}
+
+impl SystemStore {
+    pub async fn list_checkpoints(&self, task: TaskId) -> Result<Vec<Checkpoint>> {
+        load_checkpoints(self.0.0.logs.readers(), task).await
+    }
+
+    pub async fn set_checkpoints(&self, task: TaskId, checkpoints: Vec<Checkpoint>) -> Result<()> {
+        let transaction = self.begin_log_transaction().await?;
+        lock_task_reports(&transaction, task).await?;
+        replace_checkpoints(&transaction, task, checkpoints).await?;
+        Ok(transaction.commit().await?)
+    }
+}

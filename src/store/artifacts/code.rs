@@ -1,0 +1,163 @@
+//! Uploaded code. Its row is among the tasks, so that submitting and expiring exclude each other; its bytes are among
+//! the logs.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{
+    Stream, StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
+use jiff::Timestamp;
+use sea_orm::{
+    ColumnTrait, ConnectionTrait, EntityTrait, IntoActiveModel, QueryFilter, QueryOrder, QuerySelect, Set,
+    sea_query::{Expr, Func},
+};
+use uuid::Uuid;
+
+use crate::{
+    domain::{
+        Error, Result,
+        base::quantity::format_bytes,
+        tenancy::access::{CodeUploadAccess, Permit},
+    },
+    store::{
+        Store, SystemStore,
+        db::{
+            bulk_insert::insert_rows,
+            entities::{code_chunk, code_upload, code_upload::Column, task},
+        },
+    },
+};
+
+/// An archive on its way to a replica.
+pub struct CodeArchiveStream {
+    pub size: u64,
+    pub chunks: BoxStream<'static, Result<Bytes>>,
+}
+
+/// Writing the chunks of an upload is given up for lost after this long.
+const UPLOAD_WRITE_TIMEOUT: Duration = Duration::from_secs(3600);
+
+pub(crate) async fn find_complete_upload(
+    connection: &impl ConnectionTrait,
+    owner: &str,
+    code: &str,
+) -> Result<Option<code_upload::Model>> {
+    let whole = code_upload::Entity::find().filter(Column::Whole.eq(true));
+    Ok(whole
+        .filter(Column::Owner.eq(owner))
+        .filter(Column::Code.eq(code))
+        .order_by_asc(Column::Id)
+        .one(connection)
+        .await?)
+}
+
+async fn set_upload_state(connection: &impl ConnectionTrait, id: Uuid, whole: bool, use_time: i64) -> Result<()> {
+    let row = code_upload::ActiveModel { whole: Set(whole), use_time: Set(use_time), ..Default::default() };
+    Ok(code_upload::Entity::update_many().set(row).filter(Column::Id.eq(id)).exec(connection).await.map(drop)?)
+}
+
+fn now_millis() -> i64 {
+    Timestamp::now().as_millisecond()
+}
+
+impl Store {
+    /// The size of the caller's upload with that id, which then does not expire for a while.
+    pub async fn renew_code_upload(&self, permit: &Permit<CodeUploadAccess>, code: &str) -> Result<Option<u64>> {
+        let transaction = self.0.writer.pool().begin_write().await?;
+        self.0.directory_cache.take_write_lock(&transaction).await?;
+        let Some(upload) = find_complete_upload(&transaction, permit.user(), code).await? else { return Ok(None) };
+        set_upload_state(&transaction, upload.id, true, now_millis()).await?;
+        transaction.commit().await?;
+        Ok(Some(upload.size.unsigned_abs()))
+    }
+
+    /// `chunks` have `size` bytes, and have been checked. The caller's uploads may come to `most`.
+    pub async fn add_code_upload(
+        &self,
+        permit: &Permit<CodeUploadAccess>,
+        code: &str,
+        size: u64,
+        most: u64,
+        chunks: impl Stream<Item = Result<Bytes>>,
+    ) -> Result<()> {
+        self.check_disk_space()?;
+        let (id, owner, writer) = (Uuid::new_v4(), permit.user().to_owned(), self.0.writer.pool());
+        let transaction = writer.begin_write().await?;
+        self.0.directory_cache.take_write_lock(&transaction).await?;
+        let sum = Func::cast_as(Func::sum(Expr::col(Column::Size)), "bigint");
+        let used = code_upload::Entity::find()
+            .select_only()
+            .expr(sum)
+            .filter(Column::Owner.eq(&owner))
+            .into_tuple::<Option<i64>>();
+        let used = used.one(&transaction).await?.flatten().unwrap_or(0).unsigned_abs();
+        if used + size > most {
+            return Err(Error::ResourceExhausted(format!(
+                "your uploads have {used} bytes, and {size} more would pass the limit of {}; unused ones expire",
+                format_bytes(most)
+            )));
+        }
+        let use_time = now_millis() + UPLOAD_WRITE_TIMEOUT.as_millis() as i64;
+        insert_rows(
+            &transaction,
+            vec![code_upload::Model { id, owner, code: code.to_owned(), size: size as i64, whole: false, use_time }],
+        )
+        .await?;
+        transaction.commit().await?;
+
+        let write = |(number, chunk): (usize, Result<Bytes>)| async move {
+            self.check_disk_space()?;
+            let row = code_chunk::Model { upload: id, number: number as i32, body: chunk?.into() }.into_active_model();
+            Ok::<_, Error>(
+                code_chunk::Entity::insert(row).exec_without_returning(self.0.logs.writer()).await.map(drop)?,
+            )
+        };
+        let written = chunks.enumerate().map(Ok).try_for_each(write).await;
+        set_upload_state(writer, id, written.is_ok(), if written.is_ok() { now_millis() } else { 0 }).await.and(written)
+    }
+}
+
+impl SystemStore {
+    pub async fn open_code_archive(&self, owner: &str, code: &str) -> Result<Option<CodeArchiveStream>> {
+        let Some(upload) = find_complete_upload(&self.0.0.readers, owner, code).await? else { return Ok(None) };
+        let (store, id) = (self.0.clone(), upload.id);
+        let chunks = stream::try_unfold(0, move |number| {
+            let store = store.clone();
+            async move {
+                let row = code_chunk::Entity::find_by_id((id, number)).one(store.0.logs.readers()).await?;
+                Ok(row.map(|row| (row.body.into(), number + 1)))
+            }
+        });
+        Ok(Some(CodeArchiveStream { size: upload.size.unsigned_abs(), chunks: chunks.boxed() }))
+    }
+
+    /// Removes the uploads that no task uses, and that nobody has asked for within `expiry`.
+    pub async fn expire_code_uploads(&self, expiry: Duration) -> Result<()> {
+        let (writer, oldest) = (self.0.0.writer.pool(), now_millis() - expiry.as_millis() as i64);
+        let due = || code_upload::Entity::find().filter(Column::UseTime.lt(oldest));
+        while due().one(&self.0.0.readers).await?.is_some() {
+            let transaction = self.begin_task_transaction().await?;
+            let Some(upload) = due().one(&transaction).await? else { break };
+            let users = task::Entity::find()
+                .select_only()
+                .column(task::Column::Seq)
+                .filter(task::Column::Code.eq(&upload.code));
+            let user =
+                users.filter(task::Column::Owner.eq(&upload.owner)).into_tuple::<i64>().one(&transaction).await?;
+            let is_used = upload.whole && user.is_some();
+            set_upload_state(&transaction, upload.id, is_used, if is_used { now_millis() } else { 0 }).await?;
+            transaction.commit().await?;
+            if !is_used {
+                code_chunk::Entity::delete_many()
+                    .filter(code_chunk::Column::Upload.eq(upload.id))
+                    .exec(self.0.0.logs.writer())
+                    .await?;
+                code_upload::Entity::delete_by_id(upload.id).exec(writer).await?;
+                self.0.0.logs.return_free_pages().await?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,198 @@
+//! Where the database is, and how it is connected to and migrated.
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use sea_orm::{
+    ConnectOptions, ConnectionTrait, DbBackend,
+    sqlx::{
+        self,
+        postgres::PgConnectOptions,
+        sqlite::{SqliteAutoVacuum, SqliteJournalMode, SqliteSynchronous},
+    },
+};
+use sea_orm_migration::MigratorTrait;
+
+use super::pool::DatabasePool;
+use crate::{
+    domain::{
+        Error, Result,
+        base::{error::AtField, id::ServerId},
+    },
+    store::{
+        LeaderElection, ha::leader_election::application_name_for, migrations, tasks::summary::SUMMARIES_PER_PAGE,
+    },
+};
+
+/// `seat` has the other advisory locks.
+const TAKE_MIGRATION_LOCK: &str = "SELECT pg_advisory_xact_lock(2036429412, 1)";
+
+/// So many a connection keeps prepared. The writer has some for each number of rows.
+const STATEMENT_CACHE_CAPACITY: usize = 256;
+const LOGS_EXTENSION: &str = "logs.db";
+
+/// Not `Debug`: a URL may hold a password.
+#[derive(Clone)]
+pub enum Database {
+    Sqlite(PathBuf),
+    Postgres(String),
+}
+
+pub(crate) struct ConnectionPools {
+    pub writer: DatabasePool,
+    pub readers: DatabasePool,
+}
+
+impl Database {
+    pub fn from_url(url: &str) -> Result<Self, String> {
+        match url.split_once(':') {
+            Some(("postgres" | "postgresql", _)) => Ok(Self::Postgres(url.to_owned())),
+            Some(("sqlite", rest)) if !rest.contains(":memory:") => {
+                let options: sqlx::sqlite::SqliteConnectOptions = url.parse().map_err(|error| format!("{error}"))?;
+                Ok(Self::Sqlite(options.get_filename().to_owned()))
+            }
+            _ => Err("write postgres://USER:PASSWORD@HOST/DATABASE or sqlite://FILE".into()),
+        }
+    }
+
+    /// The files on this machine that hold the database.
+    pub fn files(&self) -> Result<Vec<PathBuf>> {
+        let Self::Sqlite(file) = self else { return Ok(Vec::new()) };
+        let with_suffix = |file: &PathBuf, suffix: &str| PathBuf::from(format!("{}{suffix}", file.display()));
+        let files = [resolve_database_path(file).map_err(Error::internal)?, log_database_path(file)?];
+        Ok(files.iter().flat_map(|file| ["", "-wal", "-shm"].map(|suffix| with_suffix(file, suffix))).collect())
+    }
+
+    pub(crate) async fn connect_task_database(&self, seat: Option<&LeaderElection>) -> Result<ConnectionPools> {
+        self.connect::<migrations::Tasks>(1, seat).await
+    }
+
+    /// Logs have their own file or connections, so that a noisy job slows no call.
+    pub(crate) async fn connect_log_database(&self, seat: Option<&LeaderElection>) -> Result<ConnectionPools> {
+        match self {
+            Self::Sqlite(file) => Self::Sqlite(log_database_path(file)?).connect::<migrations::Logs>(1, seat).await,
+            Self::Postgres(_) => self.connect::<migrations::Logs>(4, seat).await,
+        }
+    }
+
+    async fn connect<M: MigratorTrait>(&self, writers: u32, seat: Option<&LeaderElection>) -> Result<ConnectionPools> {
+        self.connect_and_migrate::<M>(writers, seat).await.map_err(|error| match (self, error) {
+            (Self::Sqlite(file), Error::Internal(cause) | Error::DatabaseUnavailable(cause)) => {
+                Error::Internal(format!("cannot open {}: {cause}. If it is damaged, restore a backup", file.display()))
+            }
+            (Self::Sqlite(file), Error::DiskFull(_)) => Error::Internal(format!(
+                "cannot open {}: its disk is full, and so is the server's reserve. Free a few MiB there",
+                file.display()
+            )),
+            (_, error) => error,
+        })
+    }
+
+    async fn connect_and_migrate<M: MigratorTrait>(
+        &self,
+        writers: u32,
+        seat: Option<&LeaderElection>,
+    ) -> Result<ConnectionPools> {
+        let writer =
+            self.open_pool(writers, seat).await?.with_disk_reserve(seat.and_then(|seat| seat.disk_reserve.clone()));
+        let transaction = writer.begin_write().await?;
+        if writer.get_database_backend() == DbBackend::Postgres {
+            transaction.execute_unprepared(TAKE_MIGRATION_LOCK).await?;
+        }
+        M::install(&transaction.inner).await?;
+        let is_known = |version: &str| M::migrations().iter().any(|known| known.name() == version);
+        if let Some(newer) = M::get_migration_models(&transaction.inner).await?.iter().find(|it| !is_known(&it.version))
+        {
+            return Err(Error::refused(format!(
+                "the database is from a newer version of yard, with the migration {}; run that version or a later one",
+                newer.version
+            )));
+        }
+        M::up(&transaction.inner, None).await?;
+        transaction.commit().await?;
+        Ok(ConnectionPools { writer, readers: self.open_pool(4, seat).await? })
+    }
+
+    pub(crate) async fn open_pool(&self, size: u32, seat: Option<&LeaderElection>) -> Result<DatabasePool> {
+        let mut options = match self {
+            Self::Postgres(url) => {
+                let (ours, mut options) =
+                    (postgres_options(url, seat.map(|seat| seat.server_id))?, ConnectOptions::new(url));
+                options
+                    .test_before_acquire_if_idle_for(Duration::from_secs(1))
+                    .map_sqlx_postgres_opts(move |_| ours.clone());
+                options
+            }
+            Self::Sqlite(file) => {
+                let file = file.clone();
+                // The setting has an effect only on a new file, and would take the write lock on any other.
+                let is_new_logs_file = !file.exists() && file.to_string_lossy().ends_with(LOGS_EXTENSION) && size == 1;
+                let mut options = ConnectOptions::new("sqlite:");
+                options.test_before_acquire(false).map_sqlx_sqlite_opts(move |options| {
+                    let options = options
+                        .filename(&file)
+                        .row_buffer_size(2 * SUMMARIES_PER_PAGE as usize)
+                        .statement_cache_capacity(STATEMENT_CACHE_CAPACITY)
+                        .create_if_missing(true)
+                        .pragma("journal_size_limit", "67108864");
+                    // A page that is written again and again is copied from the log once in 32 MiB.
+                    let options = options.pragma("temp_store", "memory").pragma("wal_autocheckpoint", "8192");
+                    // The writer's holds the pages of the indexes that new tasks go all over.
+                    let options = options.pragma("cache_size", if size == 1 { "-32768" } else { "-4096" });
+                    let options =
+                        if is_new_logs_file { options.auto_vacuum(SqliteAutoVacuum::Incremental) } else { options };
+                    options.journal_mode(SqliteJournalMode::Wal).synchronous(SqliteSynchronous::Full)
+                });
+                options
+            }
+        };
+        options.max_connections(size).sqlx_logging(false).acquire_timeout(Duration::from_secs(10));
+        Ok(DatabasePool::new(
+            sea_orm::Database::connect(options).await?,
+            seat.map(|seat| seat.connection_resetter.clone()).unwrap_or_default(),
+        ))
+    }
+}
+
+pub(crate) fn postgres_options(url: &str, server: Option<ServerId>) -> Result<PgConnectOptions> {
+    let options = url.parse::<PgConnectOptions>().map_err(|error| error.to_string()).at_field("database_url")?;
+    let options =
+        sqlx::ConnectOptions::disable_statement_logging(options).statement_cache_capacity(STATEMENT_CACHE_CAPACITY);
+    Ok(options.application_name(&server.map_or("marshalyard".into(), application_name_for)))
+}
+
+pub(crate) fn log_database_path(database: &Path) -> Result<PathBuf> {
+    Ok(resolve_database_path(database).map_err(Error::internal)?.with_extension(LOGS_EXTENSION))
+}
+
+pub(crate) fn companion_file_path(database: &Path, extension: &str) -> std::io::Result<PathBuf> {
+    Ok(resolve_database_path(database)?.with_added_extension(extension))
+}
+
+/// Follows links, so that one database has one lock and one log file whatever it is called.
+fn resolve_database_path(file: &Path) -> std::io::Result<PathBuf> {
+    if file.exists() { file.canonicalize() } else { std::path::absolute(file) }
+}
+
+#[cfg(test)]
+mod tests {
+    use sea_orm::Statement;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn both_sqlite_files_use_a_write_ahead_log_and_sync_every_commit() {
+        let folder = tempfile::tempdir().unwrap();
+        let database = Database::Sqlite(folder.path().join("a b?%.db"));
+        for connections in
+            [database.connect_task_database(None).await.unwrap(), database.connect_log_database(None).await.unwrap()]
+        {
+            let sql = "SELECT journal_mode || synchronous FROM pragma_journal_mode, pragma_synchronous";
+            let row = connections.writer.query_one_raw(Statement::from_string(DbBackend::Sqlite, sql)).await.unwrap();
+            assert_eq!(row.unwrap().try_get_by_index::<String>(0).unwrap(), "wal2");
+        }
+        assert!(folder.path().join("a b?%.db").exists() && folder.path().join("a b?%.logs.db").exists());
+    }
+}

@@ -1,0 +1,160 @@
+//! Notices that the database has gone back in time, and takes the first steps after that.
+//!
+//! A server that starts compares the database with the high-water mark that its launcher keeps. A server that runs
+//! compares it with what it has read before. If the database is behind, that server refuses every call and restarts,
+//! because its caches hold changes that the restore undid. `control::restore` deals with the tasks.
+
+use std::sync::Mutex;
+
+use jiff::Timestamp;
+use sea_orm::{ConnectionTrait, EntityTrait, QuerySelect, Set};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    domain::{Error, Result, base::high_water_mark::HighWaterMark, tenancy::audit::AuditEntry},
+    notify::lock,
+    store::{
+        Store, SystemStore,
+        db::{
+            bulk_insert::insert_rows,
+            entities::{browser_session, installation},
+        },
+        notifications::ChangeSignal,
+        tenancy::audit,
+    },
+};
+
+/// How many numbers of events and audit records are skipped after a restore. The saved mark can lag, and a number that
+/// a client holds as a cursor must never be used again.
+const NUMBERING_GAP: i64 = 1 << 20;
+
+impl installation::Model {
+    pub(crate) fn high_water_mark(&self) -> HighWaterMark {
+        HighWaterMark { last_event: self.last_event, last_record: self.last_record }
+    }
+}
+
+/// What this process has seen of the database's progress.
+#[derive(Default)]
+pub struct RestoreDetector {
+    seen: Mutex<DatabaseProgress>,
+    detected: CancellationToken,
+}
+
+#[derive(Clone, Copy, Default)]
+struct DatabaseProgress {
+    mark: HighWaterMark,
+    /// The `restore_time` column, once it has been read. It changes when another server has dealt with a restore.
+    restore_time: Option<Option<i64>>,
+}
+
+impl RestoreDetector {
+    /// Reads the `installation` row, and fails if the database has gone back. `locks` also takes the write lock.
+    pub(crate) async fn read_installation_row(
+        &self,
+        connection: &impl ConnectionTrait,
+        locks: bool,
+    ) -> Result<installation::Model> {
+        // Taken before the read, so that a commit in between cannot look like a loss.
+        let before = *lock(&self.seen);
+        let query = installation::Entity::find();
+        let head = if locks { query.lock_exclusive() } else { query }.require_one(connection).await?;
+        let another_server_handled_a_restore = before.restore_time.is_some_and(|known| known != head.restore_time)
+            && lock(&self.seen).restore_time != Some(head.restore_time);
+        if before.mark.is_ahead_of(head.high_water_mark()) || another_server_handled_a_restore {
+            self.detected.cancel();
+        }
+        if self.detected.is_cancelled() {
+            return Err(Error::Restored);
+        }
+        self.raise_expected_mark(head.high_water_mark());
+        lock(&self.seen).restore_time.get_or_insert(head.restore_time);
+        Ok(head)
+    }
+
+    pub(crate) fn raise_expected_mark(&self, mark: HighWaterMark) {
+        let mut seen = lock(&self.seen);
+        seen.mark = seen.mark.max(mark);
+    }
+}
+
+/// What the database says of restores.
+pub struct RestoreStatus {
+    pub mark: HighWaterMark,
+    /// Whether it has ever been restored.
+    pub was_restored: bool,
+    /// The last event of the backup, until the tasks that are as old as that have been adopted or paused.
+    pub last_backup_event: Option<i64>,
+}
+
+impl Store {
+    /// Returns once the database has been seen to go back, with the highest mark that it had reached.
+    pub async fn wait_for_restore(&self) -> HighWaterMark {
+        let detector = &self.0.directory_cache.restore_detector;
+        detector.detected.cancelled().await;
+        lock(&detector.seen).mark
+    }
+}
+
+impl SystemStore {
+    /// If the database is a backup or is behind `mark`, suspends every token but the admin's, ends all browser
+    /// sessions, and leaves the tasks for the leader to adopt or pause. Returns whether it did.
+    pub async fn handle_restore(&self, mark: HighWaterMark, admin_token_id: Option<String>) -> Result<bool> {
+        let store = &self.0;
+        let is_restored = |head: &installation::Model| head.is_backup || mark.is_ahead_of(head.high_water_mark());
+        let detector = &store.0.directory_cache.restore_detector;
+        if !is_restored(&installation::Entity::find().require_one(&store.0.readers).await?) {
+            return Ok(false);
+        }
+        // This edit moves no counter, so a crash after it leads here again.
+        self.edit_directory(None, move |edit| edit.suspend_tokens(admin_token_id.as_deref())).await?;
+
+        let transaction = store.0.writer.pool().begin_write().await?;
+        let mut head = installation::Entity::find().lock_exclusive().require_one(&transaction).await?;
+        if !is_restored(&head) {
+            // Another server was quicker.
+            lock(&detector.seen).restore_time = Some(head.restore_time);
+            return Ok(true);
+        }
+        let now = Timestamp::now();
+        let highest = mark.max(head.high_water_mark());
+        head.last_record = highest.last_record + NUMBERING_GAP;
+        let deed = AuditEntry::for_operator("Restore", "the database".into());
+        insert_rows(&transaction, vec![audit::next_audit_row(&mut head, &deed, None, now)]).await?;
+        browser_session::Entity::delete_many().exec(&transaction).await?;
+        let restored = installation::ActiveModel {
+            is_backup: Set(false),
+            restore_time: Set(Some(now.as_millisecond())),
+            last_backup_event: Set(Some(head.last_event)),
+            last_event: Set(highest.last_event + NUMBERING_GAP),
+            last_record: Set(head.last_record),
+            ..Default::default()
+        };
+        installation::Entity::update_many().set(restored).exec(&transaction).await?;
+        lock(&detector.seen).restore_time = Some(Some(now.as_millisecond()));
+        transaction.commit().await?;
+        store.0.notifications.notify_other_servers(ChangeSignal::DirectoryChanged);
+        Ok(true)
+    }
+
+    /// Fails if the database has gone back while this server ran.
+    pub async fn restore_status(&self) -> Result<RestoreStatus> {
+        let head = self.0.0.directory_cache.restore_detector.read_installation_row(&self.0.0.readers, false).await?;
+        let was_restored = head.restore_time.is_some();
+        Ok(RestoreStatus { mark: head.high_water_mark(), was_restored, last_backup_event: head.last_backup_event })
+    }
+
+    /// Fails, and makes the server start again, if the database is behind `mark`.
+    pub async fn check_high_water_mark(&self, mark: HighWaterMark) -> Result<()> {
+        self.0.0.directory_cache.restore_detector.raise_expected_mark(mark);
+        self.restore_status().await.map(drop)
+    }
+
+    /// Records that every task from the backup has been adopted or paused.
+    pub async fn finish_restore(&self) -> Result<()> {
+        let transaction = self.begin_task_transaction().await?;
+        let finished = installation::ActiveModel { last_backup_event: Set(None), ..Default::default() };
+        installation::Entity::update_many().set(finished).exec(&transaction).await?;
+        Ok(transaction.commit().await?)
+    }
+}

@@ -1,0 +1,336 @@
+//! Pages of tasks, newest first. Each query walks one index from the page's key, so history costs nothing.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+use sea_orm::{
+    ColumnTrait, ConnectionTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect,
+    sea_query::{self, Expr, ExprTrait, Order, SelectStatement},
+};
+
+use super::{
+    rows::unix_nanos,
+    visibility::{VisibilityPartition, visible_partitions},
+};
+use crate::{
+    domain::{
+        Error, Result,
+        base::id::TaskId,
+        tenancy::{
+            access::{Permit, VisibleTasks},
+            vc::VcId,
+        },
+    },
+    proto::{Task, TaskKind, TaskState},
+    store::{
+        Store,
+        db::{
+            entities::{installation, label, sweep, task},
+            padded_list::in_padded_list,
+        },
+    },
+};
+
+/// No index serves every combination of conditions. One query examines at most this many candidates.
+const MAX_EXAMINED_ROWS: u64 = 2000;
+/// After this long, a page ends short rather than miss the call's deadline.
+const SEARCH_TIME_LIMIT: Duration = Duration::from_secs(5);
+
+#[derive(Debug, Clone, Default)]
+pub struct TaskListQuery {
+    pub kind: Option<TaskKind>,
+    pub owner: Option<String>,
+    pub vc: Option<VcId>,
+    pub sweep: Option<TaskId>,
+    /// Any of these; empty for all.
+    pub states: BTreeSet<TaskState>,
+    pub labels: BTreeMap<String, String>,
+    pub created_since: Option<Timestamp>,
+    pub created_before: Option<Timestamp>,
+    /// The `next` of the page before.
+    pub before_seq: Option<i64>,
+    pub max_rows: u64,
+    /// A page holds at least one task, however large.
+    pub max_bytes: u64,
+}
+
+pub struct TaskPage {
+    pub tasks: Vec<Task>,
+    pub next_cursor: Option<i64>,
+}
+
+impl Store {
+    pub async fn list_tasks(&self, permit: &Permit<VisibleTasks>, query: &TaskListQuery) -> Result<TaskPage> {
+        let started = Instant::now();
+        let mut seqs = self.seqs_to_search(query).await?;
+        let mut sizes = BTreeMap::new();
+        let lowest_examined = loop {
+            let lowest_examined = self.search_seq_range(permit, query, seqs.clone(), &mut sizes).await?;
+            let is_full = sizes.len() as u64 >= query.max_rows || sizes.values().sum::<u64>() >= query.max_bytes;
+            match lowest_examined {
+                Some(lowest_examined) if !is_full && started.elapsed() < SEARCH_TIME_LIMIT => {
+                    seqs.end = lowest_examined
+                }
+                lowest_examined => break lowest_examined,
+            }
+        };
+        self.load_task_page(query, &sizes, lowest_examined).await
+    }
+
+    /// The range of `seq`s that holds every task which the query's times, sweep and page allow.
+    async fn seqs_to_search(&self, query: &TaskListQuery) -> Result<Range<i64>> {
+        let mut seqs = 0..query.before_seq.unwrap_or(i64::MAX);
+        if query.created_since.is_some() || query.created_before.is_some() {
+            let lag = installation::Entity::find().require_one(&self.0.readers).await?.clock_lag_nanos;
+            if let Some(since) = query.created_since {
+                seqs.start = self.first_seq_since(unix_nanos(since), lag).await?.unwrap_or(i64::MAX);
+            }
+            if let Some(until) = query.created_before {
+                seqs.end =
+                    Ord::min(seqs.end, self.last_seq_until(unix_nanos(until), lag).await?.map_or(0, |seq| seq + 1));
+            }
+        }
+        if let Some(id) = query.sweep {
+            let sweep = sweep::Entity::find_by_id(id.0).one(&self.0.readers).await?;
+            let of_sweep = sweep.map_or(0..0, |sweep| sweep.first_seq..sweep.last_seq + 1);
+            seqs = Ord::max(seqs.start, of_sweep.start)..Ord::min(seqs.end, of_sweep.end);
+        }
+        Ok(seqs)
+    }
+
+    /// Adds the sizes of the newest matching tasks among `seqs` to `found`, by `seq`.
+    /// Returns the lowest `seq` that was examined, unless the search reached the start of `seqs`.
+    async fn search_seq_range(
+        &self,
+        permit: &Permit<VisibleTasks>,
+        query: &TaskListQuery,
+        Range { start: first, end: before }: Range<i64>,
+        found: &mut BTreeMap<i64, u64>,
+    ) -> Result<Option<i64>> {
+        // An index is in order only within one state, so each state gets its own walk.
+        let states: Vec<_> =
+            if query.states.is_empty() { vec![None] } else { query.states.iter().copied().map(Some).collect() };
+        let (mut sizes, mut floor) = (BTreeMap::new(), None);
+        for part in &visible_partitions(permit, query.owner.as_deref(), query.vc) {
+            for &state in &states {
+                let walk = IndexScan { query, partition: part, state, first_seq: first, before_seq: before };
+                if walk.has_unindexed_filter() {
+                    let limit = self
+                        .0
+                        .readers
+                        .query_one(&walk.candidate_query().0.offset(MAX_EXAMINED_ROWS - 1).limit(1).take())
+                        .await?;
+                    floor = Ord::max(floor, limit.map(|row| row.try_get_by_index::<i64>(0)).transpose()?);
+                }
+                for row in self.0.readers.query_all(&walk.matching_keys_query(floor)).await? {
+                    sizes.insert(row.try_get_by_index::<i64>(0)?, row.try_get_by_index::<i64>(1)?.unsigned_abs());
+                }
+            }
+        }
+        found.extend(sizes.split_off(&floor.unwrap_or(0)));
+        Ok(floor)
+    }
+
+    /// Reads as many of the newest tasks in `sizes` as a page holds.
+    async fn load_task_page(
+        &self,
+        query: &TaskListQuery,
+        sizes: &BTreeMap<i64, u64>,
+        floor: Option<i64>,
+    ) -> Result<TaskPage> {
+        let mut bytes = 0;
+        let fits = |(position, (_, size)): &(usize, (&i64, &u64))| {
+            bytes += **size;
+            *position == 0 || (*position < query.max_rows as usize && bytes <= query.max_bytes)
+        };
+        let page: Vec<i64> = sizes.iter().rev().enumerate().take_while(fits).map(|(_, (seq, _))| *seq).collect();
+        let next = page.last().copied().filter(|_| page.len() < sizes.len()).or(floor);
+
+        let rows =
+            task::Entity::find().filter(in_padded_list(task::Column::Seq, &page)).order_by_desc(task::Column::Seq);
+        let mut tasks = Vec::new();
+        for row in rows.into_partial_model().all(&self.0.readers).await? {
+            match self.decode_or_fail_task(row).await {
+                // Its state may have changed since the keys were read.
+                Ok(task) if query.states.is_empty() || query.states.contains(&task.state()) => tasks.push(task),
+                Ok(_) | Err(Error::NotFound(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(TaskPage { tasks, next_cursor: next })
+    }
+
+    /// The lowest `seq` of a task that was created at `since` or later. Tasks are numbered in the order of their times,
+    /// give or take the `lag` between servers' clocks, so the lowest `seq` belongs to a task that was created at most
+    /// `lag` after the earliest match.
+    async fn first_seq_since(&self, since: i64, lag: i64) -> Result<Option<i64>> {
+        let earliest =
+            self.aggregate_created_between(ColumnTrait::min(&task::Column::CreateNanos), since, i64::MAX).await?;
+        let Some(earliest) = earliest else { return Ok(None) };
+        // Adding 0 makes the database use the index on the time, and not walk the primary key.
+        self.aggregate_created_between(
+            task_column(task::Column::Seq).add(0).min(),
+            earliest,
+            earliest.saturating_add(lag),
+        )
+        .await
+    }
+
+    /// The highest `seq` of a task that was created before `until`, by the same reasoning.
+    async fn last_seq_until(&self, until: i64, lag: i64) -> Result<Option<i64>> {
+        let latest = self
+            .aggregate_created_between(ColumnTrait::max(&task::Column::CreateNanos), i64::MIN, until.saturating_sub(1))
+            .await?;
+        let Some(latest) = latest else { return Ok(None) };
+        self.aggregate_created_between(task_column(task::Column::Seq).add(0).max(), latest.saturating_sub(lag), latest)
+            .await
+    }
+
+    /// The value of `function` over the tasks that were created from `earliest` to `latest`.
+    async fn aggregate_created_between(&self, function: Expr, earliest: i64, latest: i64) -> Result<Option<i64>> {
+        let query = task::Entity::find().select_only().expr(function);
+        let query = query.filter(ColumnTrait::between(&task::Column::CreateNanos, earliest, latest));
+        Ok(query.into_tuple::<Option<i64>>().one(&self.0.readers).await?.flatten())
+    }
+}
+
+/// One pass down one index, over the `seq`s from `first` up to `before`.
+struct IndexScan<'a> {
+    query: &'a TaskListQuery,
+    partition: &'a VisibilityPartition,
+    state: Option<TaskState>,
+    first_seq: i64,
+    before_seq: i64,
+}
+
+fn task_column(column: task::Column) -> Expr {
+    Expr::col((task::Entity, column))
+}
+
+fn label_task_seq_column() -> Expr {
+    Expr::col((label::Entity, label::Column::TaskSeq))
+}
+
+fn label_condition((key, value): (&String, &String)) -> Expr {
+    label::Column::Key.eq(key).and(label::Column::Value.eq(value))
+}
+
+impl IndexScan<'_> {
+    /// Ended tasks pile up, so a label is the better guide among them. Other states are small by themselves.
+    fn indexed_label(&self) -> Option<(&String, &String)> {
+        let piles_up = self.state.is_none_or(TaskState::has_ended) && self.partition.task_ids.is_none();
+        self.query.labels.first_key_value().filter(|_| piles_up)
+    }
+
+    /// Whether its index may lead to any number of tasks that are not wanted.
+    fn has_unindexed_filter(&self) -> bool {
+        let has_rest = !self.query.labels.is_empty()
+            || self.query.kind.is_some()
+            || !self.partition.unindexed_conditions("tasks").is_empty();
+        has_rest && self.partition.task_ids.is_none()
+    }
+
+    /// The `seq` of each candidate in order, from the index alone; and the column that it comes from.
+    fn candidate_query(&self) -> (SelectStatement, Expr) {
+        let mut select = sea_query::Query::select();
+        let mut seq = if let Some(label) = self.indexed_label() {
+            select
+                .from(label::Entity)
+                .and_where(label_condition(label))
+                .and_where_option(self.partition.indexed_condition("labels"));
+            label_task_seq_column()
+        } else {
+            select.from(task::Entity).and_where_option(self.partition.indexed_condition("tasks"));
+            task_column(task::Column::Seq)
+        };
+        if self.partition.task_ids.is_some() {
+            // A few tasks by id are best fetched and then sorted.
+            seq = seq.add(0);
+        } else if self.indexed_label().is_none() {
+            select.and_where_option(self.state.map(|state| task::Column::State.eq(i32::from(state))));
+        }
+        select.expr(seq.clone()).and_where(seq.clone().gte(self.first_seq)).and_where(seq.clone().lt(self.before_seq));
+        (select.order_by_expr(seq.clone(), Order::Desc).take(), seq)
+    }
+
+    /// The `seq` and `size` of one more task than a page may hold, none of them below `floor`.
+    fn matching_keys_query(&self, floor: Option<i64>) -> SelectStatement {
+        let (mut select, _) =
+            Self { first_seq: Ord::max(floor.unwrap_or(0), self.first_seq), ..*self }.candidate_query();
+        let guided = self.indexed_label().is_some();
+        if guided {
+            // SQLite keeps the order of a CROSS JOIN; PostgreSQL goes by its statistics.
+            select.cross_join(task::Entity).and_where(task_column(task::Column::Seq).eq(label_task_seq_column()));
+        }
+        for label in self.query.labels.iter().skip(guided.into()) {
+            let mut has = sea_query::Query::select();
+            has.expr(Expr::cust("1")).from(label::Entity).and_where(label_condition(label));
+            select.and_where(Expr::exists(
+                has.and_where(label_task_seq_column().eq(task_column(task::Column::Seq))).take(),
+            ));
+        }
+        // Adding 0 keeps a planner from leaving the guide for another index.
+        let (state, time) = (task_column(task::Column::State).add(0), || task_column(task::Column::CreateNanos).add(0));
+        let conditions = [
+            self.state.map(|wanted| state.eq(i32::from(wanted))),
+            self.query.kind.map(|kind| task::Column::Kind.eq(i32::from(kind))),
+            // The bounds on `seq` are wider than these if servers' clocks have ever differed.
+            self.query.created_since.map(|since| time().gte(unix_nanos(since))),
+            self.query.created_before.map(|until| time().lt(unix_nanos(until))),
+        ];
+        for condition in conditions.into_iter().flatten().chain(self.partition.unindexed_conditions("tasks")) {
+            select.and_where(condition);
+        }
+        select.expr(task_column(task::Column::Size)).limit(self.query.max_rows + 1).take()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sea_orm::DbBackend;
+
+    use super::*;
+    use crate::store::Database;
+
+    #[tokio::test]
+    async fn every_list_walks_the_index_of_what_its_caller_can_see() {
+        let folder = tempfile::tempdir().unwrap();
+        let database =
+            Database::Sqlite(folder.path().join("yard.db")).connect_task_database(None).await.unwrap().readers;
+        let (owner, vc, all) = (Some("ana".to_owned()), Some(VcId(2)), VisibilityPartition::default);
+        for (part, guide) in [
+            (all(), "SEARCH"),
+            (VisibilityPartition { owner: owner.clone(), allowed_vcs: Some(vec![VcId(2)]), ..all() }, "owner=?"),
+            (VisibilityPartition { owner: owner.clone(), vc, ..all() }, "vc=?"),
+            (
+                VisibilityPartition { owner, vc, task_ids: Some(vec![uuid::Uuid::nil(), uuid::Uuid::max()]), ..all() },
+                "id=?",
+            ),
+        ] {
+            for labels in 0..3 {
+                for state in [None, Some(TaskState::Running), Some(TaskState::Failed)] {
+                    let labels = (0..labels).map(|n| (n.to_string(), "v".to_owned())).collect();
+                    let (kind, since) = (Some(TaskKind::Job), Some(Timestamp::UNIX_EPOCH));
+                    let query =
+                        TaskListQuery { labels, kind, created_since: since, max_rows: 9, ..TaskListQuery::default() };
+                    let walk = IndexScan { query: &query, partition: &part, state, first_seq: 0, before_seq: 9 };
+                    let mut statement = DbBackend::Sqlite.build(&walk.matching_keys_query(Some(1)));
+                    statement.sql.insert_str(0, "EXPLAIN QUERY PLAN ");
+                    let steps = database.query_all_raw(statement).await.unwrap();
+                    let steps: Vec<String> = steps.iter().map(|step| step.try_get("", "detail").unwrap()).collect();
+                    let by_state = state.is_some() && part.task_ids.is_none() && walk.indexed_label().is_none();
+                    assert_eq!(steps[0].contains("state=?"), by_state, "{steps:?} {part:?} {query:?}");
+                    let sorts = part.task_ids.is_none() && steps.concat().contains("TEMP");
+                    assert!(
+                        steps[0].contains(guide) && !steps.concat().contains("SCAN") && !sorts,
+                        "{steps:?} {part:?} {query:?}"
+                    );
+                }
+            }
+        }
+    }
+}

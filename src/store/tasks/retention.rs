@@ -1,0 +1,79 @@
+//! Forgetting what is old: ended tasks, their events, and their logs. Each call does a little, and returns whether
+//! there is more.
+
+use jiff::Timestamp;
+use prost::Message;
+use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, Set};
+use uuid::Uuid;
+
+use crate::{
+    domain::{
+        Error, Result,
+        base::{id::TaskId, time},
+    },
+    proto::{Event, EventType},
+    store::{
+        SystemStore,
+        db::entities::{event, installation, task},
+        writer::batch::WriteOperation,
+    },
+};
+
+const TASKS_PER_BATCH: u64 = 128;
+const EVENTS_PER_BATCH: u64 = 1000;
+
+impl SystemStore {
+    async fn task_ids_older_than(&self, column: task::Column, horizon: Timestamp) -> Result<Vec<Uuid>> {
+        let old = task::Entity::find().filter(column.lt(horizon.as_millisecond())).order_by_asc(column);
+        let ids = old.select_only().column(task::Column::Id).limit(TASKS_PER_BATCH);
+        Ok(ids.into_tuple().all(&self.0.0.readers).await?)
+    }
+
+    /// Deletes tasks that ended before `horizon`.
+    pub async fn expire_tasks(&self, horizon: Timestamp) -> Result<bool> {
+        let old = self.task_ids_older_than(task::Column::EndTime, horizon).await?;
+        for outcome in
+            futures::future::join_all(old.iter().map(|id| self.write(WriteOperation::DeleteExpired(TaskId(*id))))).await
+        {
+            outcome.map(drop).or_else(|error| if let Error::NotFound(_) = error { Ok(()) } else { Err(error) })?;
+        }
+        Ok(!old.is_empty())
+    }
+
+    /// Of tasks that ended before `horizon`. Their metrics and checkpoints stay.
+    pub async fn expire_logs(&self, horizon: Timestamp) -> Result<bool> {
+        let old = self.task_ids_older_than(task::Column::LogEndTime, horizon).await?;
+        for id in &old {
+            self.0.0.logs.expire_task_log(TaskId(*id)).await?;
+        }
+        if !old.is_empty() {
+            let transaction = self.begin_task_transaction().await?;
+            let done =
+                task::Entity::update_many().set(task::ActiveModel { log_end_time: Set(None), ..Default::default() });
+            done.filter(task::Column::Id.is_in(old.clone())).exec(&transaction).await?;
+            transaction.commit().await?;
+        }
+        Ok(!old.is_empty())
+    }
+
+    /// A task that ended before `horizon` keeps only the event of its end, and one that was deleted before it none.
+    pub async fn expire_events(&self, horizon: Timestamp) -> Result<bool> {
+        let passed = installation::Entity::find().require_one(&self.0.0.readers).await?.pruned_event;
+        let next = event::Entity::find().filter(event::Column::Seq.gt(passed)).order_by_asc(event::Column::Seq);
+        let rows = next.limit(EVENTS_PER_BATCH).all(&self.0.0.readers).await?;
+        let events = rows.iter().map(|row| (row, Event::decode(row.body.as_slice()).unwrap_or_default()));
+        let old = Vec::from_iter(events.take_while(|(_, event)| time::from_proto(event.time) < Some(horizon)));
+        let Some((last, _)) = old.last() else { return Ok(false) };
+
+        let transaction = self.begin_task_transaction().await?;
+        for (row, event) in old.iter().filter(|(_, event)| event.state().has_ended()) {
+            let first_kept = row.seq + i64::from(event.r#type() == EventType::Deleted);
+            let earlier = event::Entity::delete_many().filter(event::Column::TaskSeq.eq(row.task_seq));
+            earlier.filter(event::Column::Seq.lt(first_kept)).exec(&transaction).await?;
+        }
+        let head = installation::ActiveModel { pruned_event: Set(last.seq), ..Default::default() };
+        installation::Entity::update_many().set(head).exec(&transaction).await?;
+        transaction.commit().await?;
+        Ok(old.len() as u64 == EVENTS_PER_BATCH)
+    }
+}
