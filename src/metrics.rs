@@ -3,12 +3,13 @@
 use std::{
     collections::HashMap,
     sync::{
-        LazyLock, Mutex,
+        LazyLock,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use prometheus_client::{
     metrics::{
         counter::Counter,
@@ -18,8 +19,6 @@ use prometheus_client::{
     },
     registry::Registry,
 };
-
-use crate::notify::lock;
 
 pub type MetricLabels = Vec<(&'static str, String)>;
 
@@ -53,7 +52,7 @@ impl ProcessMetrics {
 
     /// Of the watch that has not been current for longest.
     pub fn max_watch_staleness(&self) -> Duration {
-        lock(&self.stale_watches).values().map(Instant::elapsed).max().unwrap_or_default()
+        self.stale_watches.lock().values().map(Instant::elapsed).max().unwrap_or_default()
     }
 
     pub fn build_registry(&self) -> Registry {
@@ -85,13 +84,13 @@ impl StaleWatchGuard {
     pub fn from_now() -> Self {
         static NEXT_KEY: AtomicU64 = AtomicU64::new(0);
         let key = NEXT_KEY.fetch_add(1, Relaxed);
-        lock(&METRICS.stale_watches).insert(key, Instant::now());
+        METRICS.stale_watches.lock().insert(key, Instant::now());
         Self(key)
     }
 }
 
 impl Drop for StaleWatchGuard {
     fn drop(&mut self) {
-        lock(&METRICS.stale_watches).remove(&self.0);
+        METRICS.stale_watches.lock().remove(&self.0);
     }
 }

@@ -4,15 +4,11 @@
 use std::{
     collections::{HashMap, HashSet},
     hash::Hash,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
 };
 
+use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
-
-/// Locks state whose every update is a single step, so that a panic elsewhere cannot have torn it.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// One bell per key, kept only while someone listens to it.
 pub struct Notifier<K>(Arc<Mutex<HashMap<K, watch::Sender<()>>>>);
@@ -32,18 +28,18 @@ impl<K> Clone for Notifier<K> {
 impl<K: Hash + Eq + Clone> Notifier<K> {
     /// Listen before reading the state: a ring from now on is never missed.
     pub fn subscribe(&self, key: K) -> Subscription<K> {
-        let receiver = lock(&self.0).entry(key.clone()).or_default().subscribe();
+        let receiver = self.0.lock().entry(key.clone()).or_default().subscribe();
         Subscription { notifier: self.clone(), key, receiver: Some(receiver) }
     }
 
     /// Returns whether anyone listens.
     pub fn notify(&self, key: &K) -> bool {
-        lock(&self.0).get(key).map(|bell| bell.send_replace(())).is_some()
+        self.0.lock().get(key).map(|bell| bell.send_replace(())).is_some()
     }
 
     /// As `ring_all`, a thousand in a second, so that what they then read holds up nobody.
     pub async fn notify_all_gradually(&self) {
-        let keys = Vec::from_iter(lock(&self.0).keys().cloned());
+        let keys = Vec::from_iter(self.0.lock().keys().cloned());
         for keys in keys.chunks(10) {
             keys.iter().for_each(|key| _ = self.notify(key));
             tokio::time::sleep(std::time::Duration::from_millis(10)).await;
@@ -51,7 +47,7 @@ impl<K: Hash + Eq + Clone> Notifier<K> {
     }
 
     pub fn notify_all(&self) {
-        lock(&self.0).values().for_each(|bell| bell.send_replace(()));
+        self.0.lock().values().for_each(|bell| bell.send_replace(()));
     }
 }
 
@@ -74,7 +70,7 @@ impl<K: Hash + Eq> Subscription<K> {
 
 impl<K: Hash + Eq> Drop for Subscription<K> {
     fn drop(&mut self) {
-        let mut bells = lock(&self.notifier.0);
+        let mut bells = self.notifier.0.lock();
         self.receiver = None;
         if bells.get(&self.key).is_some_and(watch::Sender::is_closed) {
             bells.remove(&self.key);
@@ -96,13 +92,13 @@ impl<T> Default for PendingSet<T> {
 
 impl<T: Hash + Eq> PendingSet<T> {
     pub fn add(&self, item: T) {
-        lock(&self.items).insert(item);
+        self.items.lock().insert(item);
         self.item_added.notify_one();
     }
 
     pub async fn wait_and_take(&self) -> HashSet<T> {
         self.item_added.notified().await;
-        std::mem::take(&mut lock(&self.items))
+        std::mem::take(&mut self.items.lock())
     }
 }
 

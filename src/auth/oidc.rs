@@ -3,7 +3,7 @@
 use std::{
     net::IpAddr,
     path::PathBuf,
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -12,22 +12,20 @@ use jsonwebtoken::{
     errors::ErrorKind,
     jwk::{Jwk, PublicKeyUse},
 };
+use parking_lot::Mutex;
 use reqwest::{Certificate, Url};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use crate::{
-    domain::{
-        Error, Result,
-        base::{
-            error::{AtField, require},
-            time, yaml,
-        },
-        quoted,
-        spec::check_dns_label,
-        tenancy::external_identity::{ClaimNames, ExternalIdentity, timestamp_claim},
+use crate::domain::{
+    Error, Result,
+    base::{
+        error::{AtField, require},
+        time, yaml,
     },
-    notify::lock,
+    quoted,
+    spec::check_dns_label,
+    tenancy::external_identity::{ClaimNames, ExternalIdentity, timestamp_claim},
 };
 
 /// For clocks that differ.
@@ -131,7 +129,7 @@ impl OidcProvider {
     pub async fn verify(self: &Arc<Self>, token: &str) -> Result<ExternalIdentity> {
         let OidcSettings { name, user_claim, groups_claim, key_lifetime, .. } = &self.settings;
         let header = jsonwebtoken::decode_header(token).map_err(|_| Error::Unauthenticated(UNKNOWN_SIGNER_MESSAGE))?;
-        let mut keys = lock(&self.key_cache).clone();
+        let mut keys = self.key_cache.lock().clone();
         // While one call renews keys that still work, the others need not wait for it.
         if keys.is_older_than(*key_lifetime) && (keys.signing_keys.is_empty() || self.fetch_lock.try_lock().is_ok()) {
             keys = self.refresh_keys().await?;
@@ -182,7 +180,7 @@ impl OidcProvider {
     }
 
     async fn refresh_keys_under_lock(self: Arc<Self>, _turn: tokio::sync::OwnedMutexGuard<()>) -> Arc<SigningKeyCache> {
-        let known = lock(&self.key_cache).clone();
+        let known = self.key_cache.lock().clone();
         if !known.is_older_than(MIN_KEY_FETCH_INTERVAL) {
             return known;
         }
@@ -198,7 +196,7 @@ impl OidcProvider {
             last_fetch_at: Some(Instant::now()),
             last_fetch_error: failure,
         });
-        *lock(&self.key_cache) = keys.clone();
+        *self.key_cache.lock() = keys.clone();
         keys
     }
 

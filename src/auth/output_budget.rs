@@ -11,7 +11,7 @@ use std::{
     cmp::Reverse,
     collections::HashMap,
     pin::Pin,
-    sync::{Arc, Mutex},
+    sync::Arc,
     task::{Context, Poll, ready},
     time::{Duration, Instant},
 };
@@ -19,10 +19,9 @@ use std::{
 use axum::body::{Body, HttpBody};
 use bytes::Bytes;
 use hyper::body::{Frame, SizeHint};
+use parking_lot::Mutex;
 use slab::Slab;
 use tokio_util::sync::CancellationToken;
-
-use crate::notify::lock;
 
 /// A reply counts as stalled once its client has taken nothing for this long.
 const STALLED_AFTER: Duration = Duration::from_secs(1);
@@ -60,12 +59,12 @@ impl OutputBudget {
     /// Opens the account of one reply to `user`.
     pub fn open_account(&self, user: &str, reset: ReplyReset) -> OutputAccount {
         let reply = BufferedReply { user: user.to_owned(), reset, bytes: 0, waiting_since: Instant::now() };
-        let key = lock(&self.0).replies.insert(reply);
+        let key = self.0.lock().replies.insert(reply);
         OutputAccount(Arc::new(OutputLedgerEntry { ledger: self.0.clone(), key }))
     }
 
     pub fn buffered_bytes(&self) -> u64 {
-        lock(&self.0).total_bytes
+        self.0.lock().total_bytes
     }
 }
 
@@ -107,7 +106,7 @@ struct OutputLedgerEntry {
 
 impl Drop for OutputLedgerEntry {
     fn drop(&mut self) {
-        lock(&self.ledger).replies.remove(self.key);
+        self.ledger.lock().replies.remove(self.key);
     }
 }
 
@@ -115,7 +114,7 @@ impl OutputAccount {
     /// Charges `bytes` until the result is dropped.
     pub fn charge(&self, bytes: usize) -> OutputCharge {
         let now = Instant::now();
-        let mut ledger = lock(&self.0.ledger);
+        let mut ledger = self.0.ledger.lock();
         let reply = &mut ledger.replies[self.0.key];
         let bytes = if reply.reset.0.is_cancelled() { 0 } else { bytes as u64 };
         if reply.bytes == 0 {
@@ -143,7 +142,7 @@ pub struct OutputCharge {
 
 impl Drop for OutputCharge {
     fn drop(&mut self) {
-        let mut ledger = lock(&self.account.0.ledger);
+        let mut ledger = self.account.0.ledger.lock();
         let reply = &mut ledger.replies[self.account.0.key];
         let released = self.bytes.min(reply.bytes);
         reply.bytes -= released;
@@ -220,7 +219,7 @@ mod tests {
     fn a_stalled_reply_is_reset_before_a_larger_one_that_is_being_read() {
         let budget = OutputBudget::new(800);
         let (stalled, _charge) = charge_new_reply(&budget, "ben", 200);
-        lock(&budget.0).replies[0].waiting_since -= STALLED_AFTER;
+        budget.0.lock().replies[0].waiting_since -= STALLED_AFTER;
         let (reading, _charge) = charge_new_reply(&budget, "ana", 650);
         assert_eq!([stalled.0.is_cancelled(), reading.0.is_cancelled()], [true, false]);
     }

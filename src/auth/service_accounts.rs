@@ -2,10 +2,11 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -17,7 +18,6 @@ use crate::{
         tenancy::external_identity::{ExternalIdentity, timestamp_claim},
     },
     launcher::kubernetes::TokenReviewer,
-    notify::lock,
 };
 
 /// So long can a token work after its pod or account was deleted.
@@ -82,7 +82,8 @@ impl ServiceAccountVerifier {
     }
 
     fn cached_review(&self, id: &str) -> Option<Arc<CachedTokenReview>> {
-        lock(&self.review_cache)
+        self.review_cache
+            .lock()
             .get(id)
             .filter(|review| review.last_answered_at.elapsed() < REVIEW_LIFETIME_IN_OUTAGE)
             .cloned()
@@ -123,7 +124,7 @@ impl ServiceAccountVerifier {
             }),
             (Err(error), None) => return Err(error),
         };
-        let mut passed = lock(&self.review_cache);
+        let mut passed = self.review_cache.lock();
         let Some(review) = review else { return Ok(passed.remove(&id).and(None)) };
         if passed.len() >= MAX_CACHED_REVIEWS {
             let mut times = Vec::from_iter(passed.values().map(|review| review.last_asked_at));

@@ -1,20 +1,13 @@
 //! How much of one server each user gets: calls a second, calls and streams at once, and turns at heavy work.
 
-use std::{
-    collections::HashMap,
-    num::NonZeroU32,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{collections::HashMap, num::NonZeroU32, sync::Arc, time::Duration};
 
 use governor::{DefaultKeyedRateLimiter, Quota, clock::Clock};
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{OpenFileBudget, OutputBudget};
-use crate::{
-    domain::{Error, Result, base::limits::Limits},
-    notify::lock,
-};
+use crate::domain::{Error, Result, base::limits::Limits};
 
 const HEAVY_OPERATIONS_PER_USER: u64 = 4;
 const BURST_SECONDS: u64 = 10;
@@ -45,7 +38,7 @@ impl PerUserSemaphores {
     }
 
     fn for_user(&self, user: &str) -> Arc<Semaphore> {
-        let mut rooms = lock(&self.by_user);
+        let mut rooms = self.by_user.lock();
         if rooms.len() == rooms.capacity() {
             rooms.retain(|_, room| Arc::strong_count(room) > 1);
         }
@@ -83,7 +76,7 @@ impl UserLimiter {
     pub fn acquire_user_call_slot(&self, caller: &str) -> Result<OwnedSemaphorePermit> {
         let room = self.user_call_slots.for_user(caller).try_acquire_owned().map_err(|_| Error::Overloaded)?;
         let Some(rates) = &self.rate_limiter else { return Ok(room) };
-        let mut remembered = lock(&self.rate_limiter_prune_threshold);
+        let mut remembered = self.rate_limiter_prune_threshold.lock();
         if rates.len() > *remembered {
             rates.retain_recent();
             *remembered = 2 * rates.len() + 64;

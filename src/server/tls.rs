@@ -2,10 +2,11 @@
 
 use std::{
     path::PathBuf,
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use rustls::{
     RootCertStore, ServerConfig,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
@@ -24,7 +25,6 @@ use crate::{
             yaml,
         },
     },
-    notify::lock,
     text_file,
 };
 
@@ -149,7 +149,7 @@ impl ReloadingTlsAcceptor {
 
     /// From the files as they are; while those are unusable, such as between two renames, as they last were.
     pub fn current_acceptor(&self) -> TlsAcceptor {
-        let mut loaded = lock(&self.loaded);
+        let mut loaded = self.loaded.lock();
         if loaded.last_checked_at.elapsed() >= RELOAD_CHECK_INTERVAL {
             let contents = self.settings.read_files();
             if contents != loaded.last_contents {

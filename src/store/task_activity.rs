@@ -4,14 +4,16 @@
 use std::{
     collections::HashMap,
     sync::{
-        Arc, Mutex, Weak,
+        Arc, Weak,
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
 
+use parking_lot::Mutex;
+
 use super::notifications::{ChangeSignal, SignalOutbox};
-use crate::{domain::base::id::TaskId, notify::lock};
+use crate::domain::base::id::TaskId;
 
 /// How often the other servers hear of use that goes on.
 const ACTIVITY_BROADCAST_INTERVAL: Duration = Duration::from_millis(500);
@@ -39,7 +41,7 @@ impl ActivityTracker {
     }
 
     pub fn for_task(&self, task: TaskId) -> Arc<TaskActivity> {
-        let mut known = lock(&self.by_task);
+        let mut known = self.by_task.lock();
         if let Some(presence) = known.get(&task).and_then(Weak::upgrade) {
             return presence;
         }
@@ -66,7 +68,7 @@ impl ActivityTracker {
     pub(super) async fn broadcast_open_uses(&self) {
         loop {
             tokio::time::sleep(ACTIVITY_BROADCAST_INTERVAL).await;
-            for presence in Vec::from_iter(lock(&self.by_task).values().filter_map(Weak::upgrade)) {
+            for presence in Vec::from_iter(self.by_task.lock().values().filter_map(Weak::upgrade)) {
                 presence.is_broadcast.store(false, Relaxed);
                 if presence.open_uses.load(Relaxed) > 0 {
                     presence.record_use();

@@ -10,10 +10,11 @@ use std::{
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     process::Command,
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
 };
 
 use ignore::{DirEntry, Walk, WalkBuilder, gitignore::Gitignore};
+use parking_lot::Mutex;
 
 use crate::domain::artifacts::{
     code,
@@ -158,12 +159,12 @@ impl UnlistedUploadFilter {
 
     /// A folder that git ignores is listed all the same if it has a tracked file, such as a `.gitkeep`.
     fn is_left_out_by_git(&self, path: &Path) -> bool {
-        let mut ignored = self.ignored_by_git.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut ignored = self.ignored_by_git.lock();
         !self.listed_by_git.contains(path) || *ignored.entry(path.to_owned()).or_insert_with(|| is_ignored_by_git(path))
     }
 
     fn is_reincluded_by_yardignore(&self, path: &Path) -> bool {
-        let mut by_folder = self.yardignore_by_folder.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut by_folder = self.yardignore_by_folder.lock();
         path.ancestors().skip(1).any(|folder| {
             let patterns =
                 by_folder.entry(folder.to_owned()).or_insert_with(|| Gitignore::new(folder.join(YARDIGNORE_FILE)).0);

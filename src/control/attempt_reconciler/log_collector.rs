@@ -14,7 +14,6 @@ use crate::{
     control::{Controller, DISK_CHECK_INTERVAL, RetryBackoff},
     domain::{Result, artifacts::log_text::LogText, lifecycle::MAX_WARNINGS_PER_REPLICA},
     launcher::{MAX_OUTPUT_BYTES, ReplicaHandle},
-    notify::lock,
     proto::TaskState,
     store::{LogCollectionState, ReplicaLogId},
 };
@@ -35,7 +34,7 @@ pub struct LogCollectors {
 #[derive(Default)]
 struct AttemptLog {
     append_lock: Mutex<()>,
-    last_stored_at: std::sync::Mutex<Option<Instant>>,
+    last_stored_at: parking_lot::Mutex<Option<Instant>>,
 }
 
 impl LogCollectors {
@@ -55,7 +54,7 @@ impl LogCollectors {
 
     /// When some of the attempt's output was last stored.
     pub fn last_stored_at(&self) -> Option<Instant> {
-        *lock(&self.log.last_stored_at)
+        *self.log.last_stored_at.lock()
     }
 
     pub async fn wait_for_any_to_finish(&mut self) {
@@ -117,7 +116,7 @@ async fn collect_replica_log(control: &Controller, replica: &ReplicaHandle, log:
         let turn = log.append_lock.lock().await;
         let mut warnings = control.store.append_log(&source, gap, text, state, control.log_limit_bytes).await?;
         drop(turn);
-        *lock(&log.last_stored_at) = Some(Instant::now());
+        *log.last_stored_at.lock() = Some(Instant::now());
         // A job can print any number of bad reports, and only so many are told.
         warnings.retain(|warning| told.len() < MAX_WARNINGS_PER_REPLICA && told.insert(warning.clone()));
         if !warnings.is_empty() {

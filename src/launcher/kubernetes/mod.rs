@@ -14,7 +14,7 @@ mod watch;
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::Duration,
 };
 
@@ -25,6 +25,7 @@ use futures::{
 };
 use k8s_openapi::api::core::v1::{EnvVar, Pod};
 use kube::{Client, Config, ResourceExt};
+use parking_lot::Mutex;
 pub use settings::{KubernetesSettings, PodConnectionMode};
 pub use token_review::TokenReviewer;
 use tokio::{net::TcpStream, time::timeout};
@@ -57,7 +58,6 @@ use crate::{
         submit::task_inputs::TaskInputs,
         tenancy::directory::Directory,
     },
-    notify::lock,
     plan::{AttemptPlan, PeerAddress},
     proto::{Check, TaskSpec},
 };
@@ -148,7 +148,7 @@ impl KubernetesLauncher {
             let pods = Arc::new(PodCache::new(self.cluster.clone(), namespace, self.notifications.clone()));
             (pods.clone(), AbortOnDropHandle::new(tokio::spawn(pods.run_watches())))
         };
-        lock(&self.pod_watches).entry(namespace.to_owned()).or_insert_with(start).0.clone()
+        self.pod_watches.lock().entry(namespace.to_owned()).or_insert_with(start).0.clone()
     }
 }
 
@@ -174,14 +174,14 @@ impl Launcher for KubernetesLauncher {
 
     fn watch_namespaces(&self, namespaces: &[&str]) {
         let wanted = self.namespaces_with_own(namespaces);
-        for namespace in wanted.iter().filter(|namespace| !lock(&self.pod_watches).contains_key(**namespace)) {
+        for namespace in wanted.iter().filter(|namespace| !self.pod_watches.lock().contains_key(**namespace)) {
             self.pod_cache(namespace);
             // So that it is there for an admin's claims and Secrets. If this fails, the first pod tries again and tells
             // why.
             let (cluster, namespace) = (self.cluster.clone(), (*namespace).to_owned());
             tokio::spawn(async move { cluster.call_with_timeout(cluster.ensure_namespace(&namespace)).await });
         }
-        let mut watched = lock(&self.pod_watches);
+        let mut watched = self.pod_watches.lock();
         if watched.extract_if(|namespace, (pods, _)| !wanted.contains(namespace.as_str()) && pods.is_empty()).count()
             > 0
         {

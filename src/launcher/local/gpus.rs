@@ -3,11 +3,11 @@
 use std::io;
 
 use super::LocalLauncher;
-use crate::{launcher::ReplicaHandle, notify::lock};
+use crate::launcher::ReplicaHandle;
 
 impl LocalLauncher {
     pub(super) fn assign_gpus(&self, replica: &ReplicaHandle, count: usize) -> io::Result<Vec<String>> {
-        let mut assigned = lock(&self.0.assigned_gpus);
+        let mut assigned = self.0.assigned_gpus.lock();
         assigned.remove(replica);
         let free =
             self.0.gpu_devices.iter().filter(|device| !assigned.values().flatten().any(|taken| taken == *device));

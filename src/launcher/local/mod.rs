@@ -17,12 +17,13 @@ use std::{
     collections::{HashMap, HashSet},
     io,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex},
+    sync::Arc,
 };
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
 use nix::unistd::Pid;
+use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::{io::AsyncReadExt, sync::watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -52,7 +53,7 @@ use crate::{
         submit::task_inputs::TaskInputs,
         tenancy::directory::Directory,
     },
-    notify::{Notifier, lock},
+    notify::Notifier,
     plan::{AttemptPlan, PeerAddress},
     private_file,
     proto::{Check, TaskSpec},
@@ -148,7 +149,7 @@ impl LocalLauncher {
             };
             let devices =
                 launcher.replica_folder(&replica).read_definition().map(|definition| definition.gpu_devices());
-            lock(&launcher.0.assigned_gpus).insert(replica.clone(), devices.unwrap_or_default());
+            launcher.0.assigned_gpus.lock().insert(replica.clone(), devices.unwrap_or_default());
             launcher.watch_supervisor(&replica)?;
             launcher.0.notifications.notify_replica_changed(replica);
         }
@@ -160,13 +161,13 @@ impl LocalLauncher {
     }
 
     fn is_supervisor_alive(&self, replica: &ReplicaHandle) -> bool {
-        lock(&self.0.supervised_replicas).contains(replica)
+        self.0.supervised_replicas.lock().contains(replica)
     }
 
     /// Passes a living keeper's rings on, until it is gone.
     fn watch_supervisor(&self, replica: &ReplicaHandle) -> io::Result<()> {
         let Some(mut bell) = self.replica_folder(replica).open_notification_pipe()? else { return Ok(()) };
-        lock(&self.0.supervised_replicas).insert(replica.clone());
+        self.0.supervised_replicas.lock().insert(replica.clone());
         // Weakly held: a launcher that was dropped must not take rings from its successor.
         let (launcher, replica, closed) =
             (Arc::downgrade(&self.0), replica.clone(), self.0.cancel_on_drop.token().clone());
@@ -176,7 +177,7 @@ impl LocalLauncher {
                 let count = bell.read(&mut rings).await.unwrap_or(0);
                 let Some(launcher) = launcher.upgrade() else { return };
                 if count == 0 {
-                    lock(&launcher.supervised_replicas).remove(&replica);
+                    launcher.supervised_replicas.lock().remove(&replica);
                 }
                 launcher.output_notifier.notify(&replica);
                 if count == 0 || rings[..count].contains(&STATUS_CHANGED) {
@@ -223,9 +224,9 @@ impl LocalLauncher {
             let _ = remove_tree(&confinement.temporary_folder);
         }
         remove_tree(&folder.0)?;
-        lock(&self.0.assigned_gpus).remove(replica);
+        self.0.assigned_gpus.lock().remove(replica);
         // A keeper that is stuck would otherwise be waited for.
-        lock(&self.0.supervised_replicas).remove(replica);
+        self.0.supervised_replicas.lock().remove(replica);
         self.0.output_notifier.notify(replica);
         Ok(true)
     }

@@ -7,10 +7,11 @@ use std::{
         linux::net::SocketAddrExt,
         unix::net::{SocketAddr, UnixDatagram},
     },
-    sync::Mutex,
 };
 
-use crate::{notify::lock, plan::AttemptPlan};
+use parking_lot::Mutex;
+
+use crate::plan::AttemptPlan;
 
 /// A claim ends when so many newer ones have been made.
 const MAX_PORT_CLAIMS: usize = 512;
@@ -21,7 +22,7 @@ static PORT_CLAIMS: Mutex<VecDeque<UnixDatagram>> = Mutex::new(VecDeque::new());
 fn claim_port(port: u16) -> std::io::Result<()> {
     let claim = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("marshalyard-port-{port}"))?)?;
     TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
-    let mut claims = lock(&PORT_CLAIMS);
+    let mut claims = PORT_CLAIMS.lock();
     claims.push_front(claim);
     claims.truncate(MAX_PORT_CLAIMS);
     Ok(())

@@ -12,17 +12,14 @@ use std::{
     fs::File,
     io,
     path::{Path, PathBuf},
-    sync::Mutex,
     time::{Duration, Instant},
 };
 
 use nix::sys::statvfs::fstatvfs;
+use parking_lot::Mutex;
 
 use super::connect::companion_file_path;
-use crate::{
-    domain::{Error, Result, base::quantity::format_bytes},
-    notify::lock,
-};
+use crate::domain::{Error, Result, base::quantity::format_bytes};
 
 const RESERVE_BYTES: u64 = 32 << 20;
 /// With less than this free beside the reserve, the disk counts as full.
@@ -87,7 +84,7 @@ impl DiskReserve {
 
     /// Fails while the disk has no room for more tasks, logs or uploads.
     pub fn check_space(&self) -> Result<()> {
-        let DiskReserveState { file, length, wal_extended_at: log_extended_at } = &mut *lock(&self.state);
+        let DiskReserveState { file, length, wal_extended_at: log_extended_at } = &mut *self.state.lock();
         let needed = MIN_FREE_BYTES + RESERVE_BYTES.saturating_sub(*length);
         let free = free_bytes(file);
         if free < needed {
@@ -108,7 +105,7 @@ impl DiskReserve {
 
     /// Gives a part of the reserve back if the next write might not fit.
     pub fn release_space_if_low(&self) {
-        let DiskReserveState { file, length, .. } = &mut *lock(&self.state);
+        let DiskReserveState { file, length, .. } = &mut *self.state.lock();
         let shorter = length.saturating_sub(RELEASE_STEP_BYTES);
         if *length > 0 && free_bytes(file) < RELEASE_STEP_BYTES && file.set_len(shorter).is_ok() {
             *length = shorter;

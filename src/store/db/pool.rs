@@ -1,8 +1,9 @@
 //! Connections that can be given up. A PostgreSQL that falls silent closes nothing, so a statement would wait for ever,
 //! and the one writer with it.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use sea_orm::{
     ConnectionTrait, DatabaseConnection, DatabaseTransaction, DbBackend, DbErr, ExecResult, QueryResult, RuntimeErr,
     SqliteTransactionMode, Statement, TransactionOptions, TransactionTrait,
@@ -10,10 +11,7 @@ use sea_orm::{
 use tokio_util::sync::CancellationToken;
 
 use super::disk_reserve::DiskReserve;
-use crate::{
-    notify::lock,
-    store::{READ_ONLY_CODE, database_error_code},
-};
+use crate::store::{READ_ONLY_CODE, database_error_code};
 
 /// What all of a server's pools hang on.
 #[derive(Clone, Default)]
@@ -22,11 +20,11 @@ pub struct ConnectionResetter(Arc<Mutex<CancellationToken>>);
 impl ConnectionResetter {
     /// Whatever waits for a connection of theirs fails, and they make new ones.
     pub fn reset_connections(&self) {
-        std::mem::take(&mut *lock(&self.0)).cancel();
+        std::mem::take(&mut *self.0.lock()).cancel();
     }
 
     fn make_cancellable<C>(&self, inner: C) -> CancellableConnection<C> {
-        CancellableConnection { inner, cancellation: lock(&self.0).child_token() }
+        CancellableConnection { inner, cancellation: self.0.lock().child_token() }
     }
 }
 
@@ -94,7 +92,7 @@ impl DatabasePool {
     }
 
     pub fn current(&self) -> CancellableConnection<DatabaseConnection> {
-        let mut current = lock(&self.current);
+        let mut current = self.current.lock();
         if current.cancellation.is_cancelled() {
             *current = self.resetter.make_cancellable(new_pool_like(&current.inner));
         }
@@ -150,7 +148,7 @@ impl<C: ConnectionTrait + Send> ConnectionTrait for CancellableConnection<C> {
 #[async_trait::async_trait]
 impl ConnectionTrait for DatabasePool {
     fn get_database_backend(&self) -> DbBackend {
-        lock(&self.current).get_database_backend()
+        self.current.lock().get_database_backend()
     }
 
     async fn execute_raw(&self, statement: Statement) -> Result<ExecResult, DbErr> {

@@ -4,15 +4,13 @@
 //! compares it with what it has read before. If the database is behind, that server refuses every call and restarts,
 //! because its caches hold changes that the restore undid. `control::restore` deals with the tasks.
 
-use std::sync::Mutex;
-
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use sea_orm::{ConnectionTrait, EntityTrait, QuerySelect, Set};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     domain::{Error, Result, base::high_water_mark::HighWaterMark, tenancy::audit::AuditEntry},
-    notify::lock,
     store::{
         Store, SystemStore,
         db::{
@@ -56,11 +54,11 @@ impl RestoreDetector {
         locks: bool,
     ) -> Result<installation::Model> {
         // Taken before the read, so that a commit in between cannot look like a loss.
-        let before = *lock(&self.seen);
+        let before = *self.seen.lock();
         let query = installation::Entity::find();
         let head = if locks { query.lock_exclusive() } else { query }.require_one(connection).await?;
         let another_server_handled_a_restore = before.restore_time.is_some_and(|known| known != head.restore_time)
-            && lock(&self.seen).restore_time != Some(head.restore_time);
+            && self.seen.lock().restore_time != Some(head.restore_time);
         if before.mark.is_ahead_of(head.high_water_mark()) || another_server_handled_a_restore {
             self.detected.cancel();
         }
@@ -68,12 +66,12 @@ impl RestoreDetector {
             return Err(Error::Restored);
         }
         self.raise_expected_mark(head.high_water_mark());
-        lock(&self.seen).restore_time.get_or_insert(head.restore_time);
+        self.seen.lock().restore_time.get_or_insert(head.restore_time);
         Ok(head)
     }
 
     pub(crate) fn raise_expected_mark(&self, mark: HighWaterMark) {
-        let mut seen = lock(&self.seen);
+        let mut seen = self.seen.lock();
         seen.mark = seen.mark.max(mark);
     }
 }
@@ -92,7 +90,7 @@ impl Store {
     pub async fn wait_for_restore(&self) -> HighWaterMark {
         let detector = &self.0.directory_cache.restore_detector;
         detector.detected.cancelled().await;
-        lock(&detector.seen).mark
+        detector.seen.lock().mark
     }
 }
 
@@ -113,7 +111,7 @@ impl SystemStore {
         let mut head = installation::Entity::find().lock_exclusive().require_one(&transaction).await?;
         if !is_restored(&head) {
             // Another server was quicker.
-            lock(&detector.seen).restore_time = Some(head.restore_time);
+            detector.seen.lock().restore_time = Some(head.restore_time);
             return Ok(true);
         }
         let now = Timestamp::now();
@@ -131,7 +129,7 @@ impl SystemStore {
             ..Default::default()
         };
         installation::Entity::update_many().set(restored).exec(&transaction).await?;
-        lock(&detector.seen).restore_time = Some(Some(now.as_millisecond()));
+        detector.seen.lock().restore_time = Some(Some(now.as_millisecond()));
         transaction.commit().await?;
         store.0.notifications.notify_other_servers(ChangeSignal::DirectoryChanged);
         Ok(true)

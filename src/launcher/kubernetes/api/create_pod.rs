@@ -12,7 +12,6 @@ use super::{ClusterClient, errors::permanent_refusal};
 use crate::{
     domain::lifecycle::Cause,
     launcher::{LaunchError, ReplicaHandle},
-    notify::lock,
     proto::Reason,
 };
 
@@ -99,7 +98,7 @@ impl ClusterClient {
     /// EKS enforces NetworkPolicies only on pods that have an owner, and `kubectl drain` needs `--force` for pods with
     /// no owner. The namespace is a safe owner, because deleting it deletes its pods anyway.
     async fn owner_of_pods(&self, namespace: &str) -> Result<Option<OwnerReference>, LaunchError> {
-        if let Some((read_at, owner)) = lock(&self.pod_owner_cache).get(namespace)
+        if let Some((read_at, owner)) = self.pod_owner_cache.lock().get(namespace)
             && read_at.elapsed() < OWNER_CACHE_TIME
         {
             return Ok(owner.clone());
@@ -111,7 +110,7 @@ impl ClusterClient {
             Err(KubeError::Api(status)) if status.code == 403 => None,
             Err(error) => return Err(error.into()),
         };
-        lock(&self.pod_owner_cache).insert(namespace.to_owned(), (read_at, owner.clone()));
+        self.pod_owner_cache.lock().insert(namespace.to_owned(), (read_at, owner.clone()));
         Ok(owner)
     }
 }

@@ -9,7 +9,7 @@ pub(crate) mod secrets;
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -21,6 +21,7 @@ use kube::{
     Api, Client, Error as KubeError, ResourceExt,
     api::{DeleteParams, ListParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions},
 };
+use parking_lot::Mutex;
 use serde_json::json;
 use uuid::Uuid;
 

@@ -1,13 +1,10 @@
 //! Reads a pod's spool to its end, through broken connections, and releases the sidecar once all of it is stored.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use futures::{Stream, StreamExt};
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use tokio::{
     sync::watch,
     time::{sleep, timeout},
@@ -25,7 +22,7 @@ use crate::{
         kubernetes::{api::ClusterClient, observation, watch::pod_cache::PodCache},
         session::{SessionInput, SessionInputStream, SessionOutput, SessionOutputStream},
     },
-    notify::{Subscription, lock},
+    notify::Subscription,
 };
 
 /// The sidecar is told what is stored after so many bytes, which is about one segment.
@@ -42,18 +39,18 @@ pub struct StoredSpoolPositions(Mutex<HashMap<ReplicaHandle, watch::Sender<Spool
 impl StoredSpoolPositions {
     pub fn subscribe(&self, replica: &ReplicaHandle, stored: &[u8]) -> watch::Receiver<SpoolPosition> {
         let (sender, receiver) = watch::channel(SpoolPosition::decode(stored));
-        lock(&self.0).insert(replica.clone(), sender);
+        self.0.lock().insert(replica.clone(), sender);
         receiver
     }
 
     pub fn advance(&self, replica: &ReplicaHandle, stored: &[u8]) {
-        if let Some(sender) = lock(&self.0).get(replica) {
+        if let Some(sender) = self.0.lock().get(replica) {
             sender.send_replace(SpoolPosition::decode(stored));
         }
     }
 
     pub fn remove(&self, replica: &ReplicaHandle) {
-        lock(&self.0).remove(replica);
+        self.0.lock().remove(replica);
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{
     collections::{HashMap, HashSet},
     pin::pin,
-    sync::{Arc, Mutex},
+    sync::Arc,
 };
 
 use futures::StreamExt;
@@ -12,15 +12,13 @@ use kube::{
     ResourceExt,
     runtime::watcher::{Config, Event},
 };
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::watch_forever;
-use crate::{
-    launcher::{
-        LaunchError, LauncherNotifications, ReplicaHandle,
-        kubernetes::{api::ClusterClient, observation, observation::PodEventSummary, pod::INSTALLATION_LABEL},
-    },
-    notify::lock,
+use crate::launcher::{
+    LaunchError, LauncherNotifications, ReplicaHandle,
+    kubernetes::{api::ClusterClient, observation, observation::PodEventSummary, pod::INSTALLATION_LABEL},
 };
 
 #[derive(Clone, Default)]
@@ -45,7 +43,7 @@ impl PodCache {
 
     /// A pod that the watch has not shown may be just behind, so only the API can say that there is none.
     pub async fn get(&self, replica: &ReplicaHandle, fresh: bool) -> Result<Option<CachedPod>, LaunchError> {
-        let cached = || lock(&self.pods_by_name).get(&replica.object_name()).cloned();
+        let cached = || self.pods_by_name.lock().get(&replica.object_name()).cloned();
         if !fresh && let Some(known) = cached() {
             return Ok(Some(known));
         }
@@ -53,7 +51,7 @@ impl PodCache {
     }
 
     pub fn is_empty(&self) -> bool {
-        lock(&self.pods_by_name).is_empty()
+        self.pods_by_name.lock().is_empty()
     }
 
     pub async fn run_watches(self: Arc<Self>) {
@@ -72,23 +70,23 @@ impl PodCache {
         let mut unlisted = HashSet::new();
         while let Some(event) = events.next().await {
             match event {
-                Event::Init => unlisted = lock(&self.pods_by_name).keys().cloned().collect(),
+                Event::Init => unlisted = self.pods_by_name.lock().keys().cloned().collect(),
                 Event::InitApply(pod) | Event::Apply(pod) => {
                     let name = pod.name_any();
                     unlisted.remove(&name);
-                    let mut known = lock(&self.pods_by_name);
+                    let mut known = self.pods_by_name.lock();
                     let earlier = known.remove(&name);
                     known.insert(name.clone(), updated_cache_entry(earlier, pod));
                     self.notify_pod_changed(&name);
                 }
                 Event::InitDone => {
-                    lock(&self.pods_by_name).retain(|name, _| !unlisted.contains(name));
+                    self.pods_by_name.lock().retain(|name, _| !unlisted.contains(name));
                     // Any pod may have come and gone while the watch was broken.
                     self.notifications.attempt_changes.notify_all();
                     listed.notify_one();
                 }
                 Event::Delete(pod) => {
-                    lock(&self.pods_by_name).remove(&pod.name_any());
+                    self.pods_by_name.lock().remove(&pod.name_any());
                     if let Some(replica) = ReplicaHandle::from_object_name(&self.namespace, &pod.name_any()) {
                         self.notifications.attempt_changes.notify(&replica.attempt);
                     }
@@ -109,7 +107,7 @@ impl PodCache {
 
     fn record_event(&self, event: &ClusterEvent) {
         let name = event.involved_object.name.as_deref().unwrap_or_default();
-        let mut known = lock(&self.pods_by_name);
+        let mut known = self.pods_by_name.lock();
         let about = known.get_mut(name).filter(|known| known.pod.metadata.uid == event.involved_object.uid);
         if about.is_some_and(|known| known.event_summary.add_event(event)) {
             self.notify_pod_changed(name);
