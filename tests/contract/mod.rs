@@ -21,4 +21,4 @@ mod stopping;
 mod store;
 mod store_logs;
 mod sweeps;
-mod walkthrough;
+pub mod walkthrough;

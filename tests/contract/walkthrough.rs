@@ -7,24 +7,32 @@ use tokio::process::Command;
 
 use crate::{site::Site, support::*};
 
+/// Runs the `sh` blocks of `page` in the server's folder, and checks that they print every line of its `text` blocks.
+pub async fn follow_doc_page(page: &str, server: &Server, token: &str) {
+    let commands = doc_code_blocks(page, "sh").concat();
+    let folder = server.folder.path();
+    let programs = Path::new(YARD_BINARY).parent().unwrap();
+    let mut shell = Command::new("bash");
+    shell.args(["-euo", "pipefail", "-c", &commands]).current_dir(folder).env_clear().env("HOME", folder);
+    shell.env("PATH", format!("{}:{}", programs.display(), std::env::var("PATH").unwrap()));
+    shell.env("YARD_ADDRESS", &server.address).env("YARD_TOKEN", token);
+    let printed = FinishedCommand::run(&mut shell).await.expect_success();
+
+    let shown = doc_code_blocks(page, "text").concat();
+    assert!(!shown.is_empty(), "{page} shows no output");
+    for line in shown.lines() {
+        assert_contains(&printed, line);
+    }
+}
+
 #[tokio::test]
 async fn the_walkthrough_takes_an_empty_server_to_two_working_teams() {
     let mut site = Site::new().await;
     site.server.config["local"]["gpus"] = json!(8);
     let admin = site.server.start().await;
-    let commands = doc_code_blocks("docs/admins/teams.md", "sh").concat();
-    let (folder, programs) = (site.server.folder.path(), Path::new(YARD_BINARY).parent().unwrap());
-    let mut shell = Command::new("bash");
-    shell.args(["-euo", "pipefail", "-c", &commands]).current_dir(folder).env_clear().env("HOME", folder);
-    shell.env("PATH", format!("{}:{}", programs.display(), std::env::var("PATH").unwrap()));
-    let printed =
-        FinishedCommand::run(shell.env("YARD_ADDRESS", &site.server.address).env("YARD_TOKEN", admin.token()))
-            .await
-            .expect_success();
+    follow_doc_page("docs/admins/teams.md", &site.server, admin.token()).await;
 
-    for shown in doc_code_blocks("docs/admins/teams.md", "text").concat().lines() {
-        assert_contains(&printed, shown);
-    }
+    let folder = site.server.folder.path();
     let succeeded = |owner| json!({"owner": owner, "states": ["TASK_STATE_SUCCEEDED"]});
     for (owner, vc) in [("ana@example.com", "vision"), ("cy", "speech")] {
         assert_eq!(admin.get(&admin.list_task_ids(succeeded(owner)).await[0]).await.virtual_cluster, vc);
