@@ -1,4 +1,4 @@
-//! Finding the server, and the generated clients with our token on every call.
+//! Finds the server's address and the user's token, and builds gRPC clients that send the token with every call.
 
 pub(crate) mod rate_limit_retry;
 pub(crate) mod resumable_streams;
@@ -22,9 +22,10 @@ use crate::{
 use rate_limit_retry::RateLimitRetryChannel;
 use tls::ClientTlsFiles;
 
-/// Admins can raise the server's limits; the client need not stand in the way.
+/// The largest reply that the client accepts. It is generous because admins can raise the server's limits.
 const MAX_REPLY_BYTES: usize = 256 << 20;
 
+/// The address of a server and the credentials for it. `yard login` saves this as JSON.
 #[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub struct ConnectionSettings {
     pub address: String,
@@ -33,15 +34,16 @@ pub struct ConnectionSettings {
     pub tls: ClientTlsFiles,
 }
 
-/// Without the spaces and line ends that pasting adds.
+/// Removes the spaces and line ends that pasting adds, and returns `None` if nothing is left.
 pub fn trimmed_non_empty(text: Option<String>) -> Option<String> {
     text.map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
 }
 
-/// One spelling for the ways to write an address.
+/// Normalizes an address, so that `http://localhost:1/` and `127.0.0.1:1` compare equal.
 pub fn canonical_address(address: &str) -> String {
     let address = address.trim_start_matches("http://").trim_end_matches('/');
-    let (scheme, authority) = address.split_at(address.find("://").map_or(0, |at| at + "://".len()));
+    let authority_start = address.find("://").map_or(0, |index| index + "://".len());
+    let (scheme, authority) = address.split_at(authority_start);
     match authority.strip_prefix("localhost") {
         Some(port) if port.is_empty() || port.starts_with(':') => format!("{scheme}127.0.0.1{port}"),
         _ => address.to_owned(),
@@ -53,51 +55,66 @@ pub fn is_same_server(a: &str, b: &str) -> bool {
 }
 
 impl GlobalFlags {
+    /// Chooses the server and the credentials. The flag and the environment come first, then the saved login, and last
+    /// the files that a server on this machine wrote to `data_dir`.
     pub fn connection_settings(&self, data_dir: Option<&Path>) -> Result<ConnectionSettings> {
-        let (address, token) =
-            (trimmed_non_empty(self.address.clone()), trimmed_non_empty(std::env::var("YARD_TOKEN").ok()));
-        // A damaged login is no hindrance to those who need none.
+        let address = trimmed_non_empty(self.address.clone());
+        let token = trimmed_non_empty(std::env::var("YARD_TOKEN").ok());
+        // A damaged login file must not stop a user who has given both the address and the token.
         let login = if address.is_some() && token.is_some() {
             login::load_saved_login().unwrap_or_default()
         } else {
             login::load_saved_login()?
         };
-        let saved = |name| trimmed_non_empty(crate::text_file::read(&data_dir?.join(name)).ok());
-        let own = ConnectionSettings {
-            address: saved(ADDRESS_FILE).unwrap_or_else(|| DEFAULT_ADDRESS.into()),
-            token: saved(ADMIN_TOKEN_FILE),
+
+        let read_data_file = |name| trimmed_non_empty(crate::text_file::read(&data_dir?.join(name)).ok());
+        let local_server = ConnectionSettings {
+            address: read_data_file(ADDRESS_FILE).unwrap_or_else(|| DEFAULT_ADDRESS.into()),
+            token: read_data_file(ADMIN_TOKEN_FILE),
             tls: ClientTlsFiles::default(),
         };
-        let address = address.unwrap_or_else(|| login.as_ref().unwrap_or(&own).address.clone());
+        let address = address.unwrap_or_else(|| login.as_ref().unwrap_or(&local_server).address.clone());
+
         // A saved token goes to no server but the one that it belongs to.
-        let known = login.into_iter().chain([own]).find(|known| is_same_server(&known.address, &address));
-        let (known, tls) = (known.unwrap_or_default(), ClientTlsFiles::from_env());
-        // The server would go by a token, and not by the certificate that was just given.
-        let token = token.or(known.token.filter(|_| !tls.has_certificate()));
-        Ok(ConnectionSettings { address, token, tls: tls.with_fallback(known.tls) })
+        let saved = login.into_iter().chain([local_server]).find(|saved| is_same_server(&saved.address, &address));
+        let saved = saved.unwrap_or_default();
+        let tls = ClientTlsFiles::from_env();
+        // The server prefers a token to a certificate, so a saved token would override the certificate just given.
+        let token = token.or(saved.token.filter(|_| !tls.has_certificate()));
+        Ok(ConnectionSettings { address, token, tls: tls.with_fallback(saved.tls) })
     }
 }
 
-/// Calls a List RPC until it has all of `$items`, or `$limit` of them, and gives one reply that holds those.
+/// Calls a List RPC page by page until it has all `$items`, or `$limit` of them, and merges the pages into one reply.
 macro_rules! all_pages {
-    ($client:ident, $service:ident.$list:ident($request:ident { $($field:ident: $value:expr),* }), $items:ident) => {
+    (
+        $client:ident,
+        $service:ident.$list:ident($request:ident { $($field:ident: $value:expr),* }),
+        $items:ident
+    ) => {
         all_pages!($client, $service.$list($request { $($field: $value),* }), $items, i32::MAX)
     };
-    ($client:ident, $service:ident.$list:ident($request:ident { $($field:ident: $value:expr),* }), $items:ident, $limit:expr) => {{
+    (
+        $client:ident,
+        $service:ident.$list:ident($request:ident { $($field:ident: $value:expr),* }),
+        $items:ident,
+        $limit:expr
+    ) => {{
         let mut request = $request { page_size: $limit, page_token: String::new(), $($field: $value),* };
-        let mut all = $client.check_reply($service.$list(request.clone()).await)?;
-        while !all.next_page_token.is_empty() && all.$items.len() < $limit as usize {
-            (request.page_size, request.page_token) = ($limit - all.$items.len() as i32, all.next_page_token);
+        let mut merged = $client.check_reply($service.$list(request.clone()).await)?;
+        while !merged.next_page_token.is_empty() && merged.$items.len() < $limit as usize {
+            request.page_size = $limit - merged.$items.len() as i32;
+            request.page_token = merged.next_page_token;
             let page = $client.check_reply($service.$list(request.clone()).await)?;
-            all.$items.extend(page.$items);
-            all.next_page_token = page.next_page_token;
+            merged.$items.extend(page.$items);
+            merged.next_page_token = page.next_page_token;
         }
-        all
+        merged
     }};
 }
 pub(super) use all_pages;
 
-/// A method of `Client` for each service.
+/// Defines a method of [`ApiClient`] for each service, which returns that service's generated client.
 macro_rules! services {
     ($($name:ident: $module:ident::$client:ident),*) => {$(
         pub fn $name(&self) -> proto::$module::$client<AuthenticatedChannel> {
@@ -106,6 +123,7 @@ macro_rules! services {
     )*};
 }
 
+/// Adds the `authorization` header to every call, if there is a token.
 #[derive(Clone)]
 pub struct BearerTokenInterceptor(Option<AsciiMetadataValue>);
 
@@ -120,42 +138,47 @@ impl Interceptor for BearerTokenInterceptor {
 
 type AuthenticatedChannel = InterceptedService<RateLimitRetryChannel, BearerTokenInterceptor>;
 
-/// Connects on the first call, and again whenever the connection is lost.
+/// The client of all the server's services. It connects on the first call, and again whenever the connection is lost.
 pub struct ApiClient {
     channel: AuthenticatedChannel,
-    /// With no limit on the time until a reply.
+    /// A channel for calls that may take any time to be answered, such as uploads.
     channel_without_timeout: AuthenticatedChannel,
     address: String,
 }
 
 impl ApiClient {
     pub fn new(ConnectionSettings { address, token, tls }: &ConnectionSettings) -> Result<Self> {
-        let unusable = || CliError::Message(format!("{} is not an address; write HOST:PORT or a URL", quoted(address)));
+        let invalid_address =
+            || CliError::Message(format!("{} is not an address; write HOST:PORT or a URL", quoted(address)));
         let url = if address.contains("://") { address.clone() } else { format!("http://{address}") };
-        let mut endpoint = transport::Endpoint::from_shared(url).map_err(|_| unusable())?;
+        let mut endpoint = transport::Endpoint::from_shared(url).map_err(|_| invalid_address())?;
         match endpoint.uri().scheme_str() {
             Some("http") if address.contains("://") || endpoint.uri().port().is_some() => {}
             Some("https") => {
                 endpoint = tls.configure_endpoint(endpoint)?;
             }
-            _ => return Err(unusable()),
+            _ => return Err(invalid_address()),
         }
+
         let endpoint = endpoint
             .connect_timeout(Duration::from_secs(10))
             .http2_keep_alive_interval(Duration::from_secs(20))
-            // So that a few forwarded connections that are not read leave room for the others.
+            // These sizes keep a few forwarded connections that nobody reads from stalling the others.
             .initial_stream_window_size(1 << 20)
             .initial_connection_window_size(32 << 20);
+
         let header = token.as_ref().map(|token| format!("Bearer {token}").parse()).transpose();
         let header = header
             .map_err(|_| CliError::Message("the token has characters that no token has; check YARD_TOKEN".into()))?;
-        let [service, patient] = [endpoint.clone().timeout(Duration::from_secs(60)), endpoint].map(|endpoint| {
+
+        let endpoints = [endpoint.clone().timeout(Duration::from_secs(60)), endpoint];
+        let [channel, channel_without_timeout] = endpoints.map(|endpoint| {
             InterceptedService::new(
                 RateLimitRetryChannel(endpoint.connect_lazy()),
                 BearerTokenInterceptor(header.clone()),
             )
         });
-        Ok(Self { channel: service, channel_without_timeout: patient, address: address.clone() })
+        Ok(Self { channel, channel_without_timeout, address: address.clone() })
     }
 
     pub fn tasks_without_timeout(&self) -> proto::task_service_client::TaskServiceClient<AuthenticatedChannel> {
@@ -182,6 +205,7 @@ impl ApiClient {
         CliError::Rpc(Box::new(status), self.address.clone())
     }
 
+    /// Returns the message of a successful call, or turns the call's status into a [`CliError`].
     pub fn check_reply<T>(&self, reply: std::result::Result<Response<T>, Status>) -> Result<T> {
         reply.map(Response::into_inner).map_err(|status| self.rpc_error(status))
     }
@@ -192,14 +216,14 @@ impl ApiClient {
     }
 }
 
-/// Whether the same call may work later. A status with a source was made by our own transport.
+/// Returns whether a failed call may succeed later. A status with a source comes from the client's own transport.
 pub fn is_retryable(status: &Status) -> bool {
     matches!(status.code(), Code::Unavailable | Code::DeadlineExceeded | Code::Cancelled | Code::Unknown)
         || status.source().is_some()
         || status.get_details_retry_info().is_some()
 }
 
-/// Whether the call certainly never reached a server.
+/// Returns whether the call failed while connecting, and so certainly never reached a server.
 pub fn is_connect_error(status: &Status) -> bool {
     std::iter::successors(status.source(), |&cause| cause.source()).any(|cause| cause.is::<tonic::ConnectError>())
 }

@@ -1,4 +1,6 @@
-//! Waits out a rate limit. A call that met one has done nothing, so any call can be made again.
+//! Repeats calls that the server has rate-limited, after the delay that the server asks for.
+//!
+//! A rate-limited call has had no effect, so it is safe to repeat whatever the RPC is.
 
 use std::{
     task::{Context, Poll},
@@ -16,19 +18,22 @@ use crate::proto;
 
 const MAX_RATE_LIMITED_TRIES: u32 = 20;
 
+/// A channel that repeats rate-limited calls, and turns a proxy's error pages into gRPC statuses.
 #[derive(Clone)]
 pub struct RateLimitRetryChannel(pub Channel);
 
-/// What its caller sends cannot be kept for another try.
+/// Returns whether the RPC at `path` streams its request, in which case the channel cannot keep it for another try.
 fn is_client_streaming_rpc(path: &str) -> bool {
     let name = path.rsplit('/').next();
     proto::services().any(|service| service.methods().any(|rpc| rpc.is_client_streaming() && Some(rpc.name()) == name))
 }
 
-fn rate_limit_delay(refusal: &Status) -> Option<Duration> {
-    refusal.get_details_retry_info().filter(|_| refusal.code() == Code::ResourceExhausted)?.retry_delay
+/// Returns the delay that the server asks for, if `status` is a refusal because of a rate limit.
+fn rate_limit_delay(status: &Status) -> Option<Duration> {
+    status.get_details_retry_info().filter(|_| status.code() == Code::ResourceExhausted)?.retry_delay
 }
 
+/// Repeats `call` while `delay_for` finds a delay in its outcome, up to [`MAX_RATE_LIMITED_TRIES`] tries in all.
 async fn retry_with_delay<T, F: Future<Output = T>>(
     call: impl Fn() -> F,
     delay_for: impl Fn(&T) -> Option<Duration>,
@@ -43,7 +48,7 @@ async fn retry_with_delay<T, F: Future<Output = T>>(
     call().await
 }
 
-/// For a call that streams its request, and whose caller can send that again.
+/// Repeats a rate-limited call that streams its request. The channel cannot do so, but `call` can rebuild the stream.
 pub async fn retry_if_rate_limited<T>(call: impl AsyncFn() -> Result<T, Status>) -> Result<T, Status> {
     retry_with_delay(|| call(), |outcome| rate_limit_delay(outcome.as_ref().err()?)).await
 }
@@ -57,6 +62,7 @@ fn error_page_to_status(response: Response<Body>) -> Response<Body> {
     if response.headers().contains_key(Status::GRPC_STATUS) || (is_grpc && status.is_success()) {
         return response;
     }
+
     let code = match status {
         StatusCode::UNAUTHORIZED => Code::Unauthenticated,
         StatusCode::FORBIDDEN => Code::PermissionDenied,
@@ -83,6 +89,7 @@ impl Service<Request<Body>> for RateLimitRetryChannel {
             if is_client_streaming_rpc(request.uri().path()) {
                 return Ok(error_page_to_status(channel.oneshot(request).await?));
             }
+
             let (head, body) = request.into_parts();
             let body = Full::new(body.collect().await?.to_bytes());
             let send = || channel.clone().oneshot(Request::from_parts(head.clone(), Body::new(body.clone())));

@@ -1,4 +1,4 @@
-//! Streams that outlast their connection: after a break they go on from the last cursor.
+//! Keeps event and log streams going across lost connections, by reopening each stream at its last cursor.
 
 use std::time::Duration;
 
@@ -12,13 +12,15 @@ use crate::{
     proto::{Event, StreamLogsRequest, StreamLogsResponse, WatchEventsRequest, WatchEventsResponse},
 };
 
-/// Whether a server has answered already. If so, we wait for it to come back; if not, the address may be wrong.
+/// Whether the server has answered this command before. If it has, a stream waits for the server to come back. If it
+/// has not, the address may be wrong, so the stream fails at once.
 #[derive(Clone, Copy, PartialEq)]
 pub enum ServerContact {
     Established,
     NotEstablished,
 }
 
+/// Streams events, and reconnects when the connection breaks.
 pub fn watch_events(
     client: &ApiClient,
     request: WatchEventsRequest,
@@ -32,6 +34,7 @@ pub fn watch_events(
     reconnecting_stream(client, contact, open, |message| (&message.cursor, message.heartbeat))
 }
 
+/// Streams a task's log, and reconnects when the connection breaks. The caller must have reached the server before.
 pub fn stream_logs(client: &ApiClient, request: StreamLogsRequest) -> impl Stream<Item = Result<StreamLogsResponse>> {
     let open = move |cursor: Option<String>| {
         let request = StreamLogsRequest { cursor: cursor.unwrap_or_else(|| request.cursor.clone()), ..request.clone() };
@@ -40,42 +43,46 @@ pub fn stream_logs(client: &ApiClient, request: StreamLogsRequest) -> impl Strea
     reconnecting_stream(client, ServerContact::Established, open, |message| (&message.cursor, message.heartbeat))
 }
 
-/// Passes each of a task's events but the last to `each`, and returns the last.
-pub async fn wait_for_task_end(client: &ApiClient, id: &str, each: impl FnMut(&Event)) -> Result<Event> {
-    wait_for_event(client, id, |_| false, each).await
+/// Waits for a task to end and returns its final event. Each earlier event is passed to `on_event`.
+pub async fn wait_for_task_end(client: &ApiClient, id: &str, on_event: impl FnMut(&Event)) -> Result<Event> {
+    wait_for_event(client, id, |_| false, on_event).await
 }
 
-/// As `to_end`, but it stops sooner at an event that `is_awaited`.
+/// Returns a task's first event that matches `is_awaited` or ends the task. Each earlier event is passed to `on_event`.
 pub async fn wait_for_event(
     client: &ApiClient,
     id: &str,
     is_awaited: impl Fn(&Event) -> bool,
-    mut each: impl FnMut(&Event),
+    mut on_event: impl FnMut(&Event),
 ) -> Result<Event> {
     let request = WatchEventsRequest { task_id: id.to_owned(), ..WatchEventsRequest::default() };
     let mut messages = std::pin::pin!(watch_events(client, request, ServerContact::Established));
     while let Some(message) = futures::TryStreamExt::try_next(&mut messages).await? {
         match message.event {
             Some(event) if event.state().has_ended() || is_awaited(&event) => return Ok(event),
-            event => event.iter().for_each(&mut each),
+            event => event.iter().for_each(&mut on_event),
         }
     }
-    Err(client
-        .rpc_error(Status::data_loss(format!("the events of task {id} stop before its end; see `yard get {id}`"))))
+
+    let status = Status::data_loss(format!("the events of task {id} stop before its end; see `yard get {id}`"));
+    Err(client.rpc_error(status))
 }
 
-/// `mark` gives a message's cursor and whether it is only a heartbeat, which is not passed on.
+/// Yields the messages of the stream that `open` starts, and reopens it at the last cursor after a retryable failure.
+///
+/// `cursor_and_heartbeat` returns a message's cursor and whether the message is only a heartbeat, which is not yielded.
 fn reconnecting_stream<M, F>(
     client: &ApiClient,
     mut contact: ServerContact,
     open: impl Fn(Option<String>) -> F,
-    mark: impl Fn(&M) -> (&String, bool),
+    cursor_and_heartbeat: impl Fn(&M) -> (&String, bool),
 ) -> impl Stream<Item = Result<M>>
 where
     F: Future<Output = std::result::Result<Response<Streaming<M>>, Status>>,
 {
     async_stream::try_stream! {
-        let (mut cursor, mut failures) = (None, 0);
+        let mut cursor = None;
+        let mut failures = 0;
         'calls: loop {
             let status = match open(cursor.clone()).await.map(Response::into_inner) {
                 Ok(mut messages) => {
@@ -84,14 +91,16 @@ where
                     loop {
                         match messages.message().await {
                             Ok(Some(message)) => {
-                                let (position, heartbeat) = mark(&message);
-                                (cursor, failures) = (Some(position.clone()), 0);
-                                if !heartbeat {
+                                let (message_cursor, is_heartbeat) = cursor_and_heartbeat(&message);
+                                cursor = Some(message_cursor.clone());
+                                failures = 0;
+                                if !is_heartbeat {
                                     yield message;
                                 }
                             }
                             Ok(None) => break 'calls,
-                            // A stream that a proxy cuts inside a message looks like this too, but only once.
+                            // A stream that a proxy cuts in mid-message also fails with INTERNAL. Unlike a fault in
+                            // the server, that does not repeat, so it is retried once.
                             Err(status) if status.code() == tonic::Code::Internal && failures == 0 => {
                                 break Status::unavailable(status.message());
                             }
@@ -101,6 +110,7 @@ where
                 }
                 Err(status) => status,
             };
+
             if contact == ServerContact::NotEstablished || !is_retryable(&status) {
                 Err(client.rpc_error(status))?;
             }
