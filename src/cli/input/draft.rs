@@ -1,4 +1,7 @@
-//! A message on its way to the server: the file, the flags over it, and where each value came from.
+//! Builds a request message from a file and the flags that override it.
+//!
+//! A draft remembers which line of the file set each field. When the client or the server refuses a field, the error
+//! can then point at its source, as in `job.yaml:3: resources.memory: "16GB" is not a quantity`.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -21,11 +24,13 @@ use crate::{
     proto::{TaskKind, TaskSpec, descriptor},
 };
 
+/// A message that is being prepared for the server, with a record of where its values came from.
 #[derive(Default)]
 pub struct MessageDraft<M = TaskSpec> {
     pub message: M,
+    /// The name of the file that the message was read from, or empty if there was no file.
     file_name: String,
-    /// The line in `file` of each field that no flag has overridden.
+    /// The line in the file of each field that no flag has overridden, by the field's path.
     line_by_field: HashMap<String, u64>,
     /// The fields that flags have set or cleared.
     changed_fields: BTreeSet<String>,
@@ -36,37 +41,42 @@ impl<M: prost::Name + Default + PartialEq> MessageDraft<M> {
         Self { message, ..Self::default() }
     }
 
-    /// `-` is standard input. `hint` follows the complaint about a file that cannot be opened.
+    /// Reads a YAML or JSON file, or standard input for `-`. If the file cannot be opened, `hint` is added to the
+    /// error.
     pub fn from_file(path: &Path, hint: &str) -> Result<Self> {
         let name = path.display().to_string();
         if name == "-" {
             return Self::from_reader("stdin", std::io::stdin());
         }
-        Self::from_reader(&name, File::open(path).map_err(|error| CliError::Message(format!("{name}: {error}{hint}")))?)
+        let file = File::open(path).map_err(|error| CliError::Message(format!("{name}: {error}{hint}")))?;
+        Self::from_reader(&name, file)
     }
 
-    /// For a file that replaces what is stored: an empty one is more likely a failed export than a wish.
+    /// Reads a file that will replace stored settings. An empty file is refused, since it is probably a failed export.
     pub fn from_non_empty_file(path: &Path) -> Result<Self> {
         let draft = Self::from_file(path, "")?;
         if draft.message == M::default() { Err(draft.field_error("", "the file sets nothing")) } else { Ok(draft) }
     }
 
+    /// Reads YAML or JSON from `file`. Errors call the file `name`.
     pub fn from_reader(name: &str, file: impl Read) -> Result<Self> {
-        let trail = ReadDiagnostics::default();
-        let read = yaml::read_document(file, |from| {
-            OptionalValueReader(ProtoValueReader::for_message(descriptor::<M>(), &trail)).deserialize(from)
+        let diagnostics = ReadDiagnostics::default();
+        let document = yaml::read_document(file, |deserializer| {
+            OptionalValueReader(ProtoValueReader::for_message(descriptor::<M>(), &diagnostics))
+                .deserialize(deserializer)
         });
+
         let mut draft =
-            Self { file_name: name.to_owned(), line_by_field: trail.line_by_field.take(), ..Self::default() };
-        match (read, trail.first_problem.take()) {
+            Self { file_name: name.to_owned(), line_by_field: diagnostics.line_by_field.take(), ..Self::default() };
+        match (document, diagnostics.first_problem.take()) {
             (Ok(Some(Value::Message(message))), _) => draft.message = from_dynamic_message(&message)?,
             (Ok(_), _) => {}
-            (Err(fault), _) if fault.is_root_cause => return Err(CliError::Message(fault.format_with_file_name(name))),
+            (Err(error), _) if error.is_root_cause => return Err(CliError::Message(error.format_with_file_name(name))),
             (Err(_), Some((path, problem))) if path.is_empty() => {
                 return Err(CliError::Message(format!("{name}:1: the file {problem}")));
             }
             (Err(_), Some((path, problem))) => return Err(draft.field_error(&path, &problem)),
-            (Err(syntax), None) => return Err(CliError::Message(syntax.format_with_file_name(name))),
+            (Err(error), None) => return Err(CliError::Message(error.format_with_file_name(name))),
         }
         Ok(draft)
     }
@@ -80,47 +90,55 @@ impl<M: prost::Name + Default + PartialEq> MessageDraft<M> {
         self.set_or_clear_field(path, None)
     }
 
-    /// The values of `--set`.
+    /// Applies `KEY=VALUE` assignments, which are the values of `--set`.
     pub fn apply_assignments(&mut self, assignments: &[String]) -> Result<()> {
-        assignments.iter().try_for_each(|assignment| {
+        for assignment in assignments {
             let malformed =
                 || CliError::Message(format!("{}: write KEY=VALUE, such as env.LR=0.1", quoted(assignment)));
             let (path, text) = assignment.split_once('=').ok_or_else(malformed)?;
-            self.set_field(path, text)
-        })
+            self.set_field(path, text)?;
+        }
+        Ok(())
     }
 
-    /// Sets the field of each flag that was given.
+    /// Takes pairs of a field's path and a flag's value, and sets the field of each flag that was given.
     pub fn apply_flags<const N: usize>(&mut self, flags: [(&str, &Option<String>); N]) -> Result<()> {
-        flags.into_iter().try_for_each(|(path, flag)| flag.iter().try_for_each(|text| self.set_field(path, text)))
+        for (path, flag) in flags {
+            if let Some(text) = flag {
+                self.set_field(path, text)?;
+            }
+        }
+        Ok(())
     }
 
     fn set_or_clear_field(&mut self, path: &str, text: Option<&str>) -> Result<()> {
         let mut message = DynamicMessage::new(descriptor::<M>());
         message.transcode_from(&self.message).map_err(|error| CliError::Message(error.to_string()))?;
-        let field = set_or_clear_dynamic_field(&mut message, path, text)
+        let changed_field = set_or_clear_dynamic_field(&mut message, path, text)
             .map_err(|problem| CliError::Message(format!("{}: {problem}", path.escape_debug())))?;
-        // Either replaces the other.
+        // A spec has either a command or a script, so changing one clears the other.
         match path {
             "command" => message.clear_field_by_name("script"),
             "script" => message.clear_field_by_name("command"),
             _ => {}
         }
+
         self.message = from_dynamic_message(&message)?;
-        self.changed_fields.insert(field);
+        self.changed_fields.insert(changed_field);
         self.line_by_field.retain(|field, _| !is_field_within(field, path) && !is_field_within(path, field));
         Ok(())
     }
 
-    /// The paths for an update's mask.
+    /// Returns the paths of the fields that flags have changed, for the field mask of an update.
     pub fn changed_paths(&self) -> Vec<String> {
         self.changed_fields.iter().cloned().collect()
     }
 
-    /// Names the line of the field, or of the nearest one around it.
+    /// Builds an error about `field`. It names the file's line for that field, or for the nearest field that encloses
+    /// it.
     pub fn field_error(&self, field: &str, problem: &str) -> CliError {
-        let around = self.line_by_field.iter().filter(|(path, _)| is_field_within(field, path));
-        CliError::Message(match around.max_by_key(|(path, _)| path.len()) {
+        let enclosing = self.line_by_field.iter().filter(|(path, _)| is_field_within(field, path));
+        CliError::Message(match enclosing.max_by_key(|(path, _)| path.len()) {
             Some((_, line)) => format!("{}:{line}: {field}: {problem}", self.file_name),
             None if self.message == M::default() && !self.file_name.is_empty() => {
                 format!("{}: {problem}", self.file_name)
@@ -129,29 +147,33 @@ impl<M: prost::Name + Default + PartialEq> MessageDraft<M> {
         })
     }
 
-    /// The server's complaint about a field, if that is what `status` is. The request had this message at `place`.
-    pub fn field_error_from_status(&self, place: &str, status: &Status) -> Option<CliError> {
+    /// Builds an error about a field, if `status` names a field that the server refused. `request_path` is the path of
+    /// this message within the request, such as `spec`.
+    pub fn field_error_from_status(&self, request_path: &str, status: &Status) -> Option<CliError> {
         let violation = status.get_details_bad_request()?.field_violations.into_iter().next()?;
-        let inside = violation.field.strip_prefix(place).and_then(|rest| rest.strip_prefix('.'));
-        Some(self.field_error(inside.unwrap_or(&violation.field), &violation.description))
+        let path_in_message = violation.field.strip_prefix(request_path).and_then(|rest| rest.strip_prefix('.'));
+        Some(self.field_error(path_in_message.unwrap_or(&violation.field), &violation.description))
     }
 
+    /// Works like [`ApiClient::check_reply`], but reports a refused field with its line in the file.
     pub fn check_reply<T>(
         &self,
         client: &ApiClient,
-        place: &str,
+        request_path: &str,
         reply: std::result::Result<Response<T>, Status>,
     ) -> Result<T> {
-        let failure = |status| self.field_error_from_status(place, &status).unwrap_or_else(|| client.rpc_error(status));
-        reply.map(Response::into_inner).map_err(failure)
+        let to_error =
+            |status| self.field_error_from_status(request_path, &status).unwrap_or_else(|| client.rpc_error(status));
+        reply.map(Response::into_inner).map_err(to_error)
     }
 }
 
 impl MessageDraft {
-    /// Finds much of what the server would refuse, without needing one.
+    /// Checks the spec without a server, which finds most of what the server would refuse.
     pub fn validate(&self, kind: TaskKind) -> Result<()> {
-        let is_whole = kind == TaskKind::Job && self.message.template.is_none();
-        let parse = if is_whole { ParsedSpec::parse } else { ParsedSpec::parse_partial };
+        // The server completes the spec from a template, or from the defaults of an interactive kind.
+        let is_complete = kind == TaskKind::Job && self.message.template.is_none();
+        let parse = if is_complete { ParsedSpec::parse } else { ParsedSpec::parse_partial };
         match kind.check_no_unused_fields(&self.message).and_then(|()| parse(self.message.clone())) {
             Ok(_) => Ok(()),
             Err(Error::Invalid { field, problem }) => Err(self.field_error(&field, &problem)),
@@ -159,11 +181,13 @@ impl MessageDraft {
         }
     }
 
+    /// Returns the number of GPUs that all the spec's replicas request together.
     pub fn total_gpus(&self) -> u16 {
         self.message.total_requested().gpus.try_into().unwrap_or(u16::MAX)
     }
 }
 
+/// Returns whether `path` is the field `outer` or lies inside it.
 fn is_field_within(path: &str, outer: &str) -> bool {
     path.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '[']))
 }
@@ -172,23 +196,26 @@ fn from_dynamic_message<M: prost::Message + Default>(message: &DynamicMessage) -
     message.transcode_to().map_err(|error| CliError::Message(error.to_string()))
 }
 
-/// The value of the field `name`, written as YAML.
+/// Parses `text` as the YAML value of the field `name`.
 fn parse_yaml_value(
     name: &str,
     text: &str,
-    reader: impl FnOnce(&ReadDiagnostics) -> ProtoValueReader,
+    make_reader: impl FnOnce(&ReadDiagnostics) -> ProtoValueReader,
 ) -> std::result::Result<Value, String> {
-    let trail = ReadDiagnostics::default();
-    yaml::read_document(text.as_bytes(), |from| reader(&trail).deserialize(from)).map_err(|syntax| {
-        match trail.first_problem.take() {
-            Some((at, problem)) if at == name => problem,
-            Some((at, problem)) => format!("{at}: {problem}"),
-            None => syntax.format_with_file_name("the value"),
-        }
-    })
+    let diagnostics = ReadDiagnostics::default();
+    yaml::read_document(text.as_bytes(), |deserializer| make_reader(&diagnostics).deserialize(deserializer)).map_err(
+        |error| match diagnostics.first_problem.take() {
+            Some((path, problem)) if path == name => problem,
+            Some((path, problem)) => format!("{path}: {problem}"),
+            None => error.format_with_file_name("the value"),
+        },
+    )
 }
 
-/// With no `text`, clears it. Returns the path of the field that has changed, which for a map's key is the map.
+/// Sets the field at `path` to `text`, or clears the field if `text` is `None`.
+///
+/// Returns the path of the changed field. For a key of a map that is the map's path, since a field mask cannot name a
+/// key.
 fn set_or_clear_dynamic_field(
     message: &mut DynamicMessage,
     path: &str,
@@ -197,41 +224,42 @@ fn set_or_clear_dynamic_field(
     let (name, rest) = path.split_once('.').map_or((path, None), |(name, rest)| (name, Some(rest)));
     let field = find_field(&message.descriptor(), name)?;
     match (message.get_field_mut(&field), rest, text) {
-        (Value::Map(entries), Some(rest), Some(text)) if let Kind::Message(inner) = map_value_kind(&field) => {
-            // A variable of a matrix may have a dot in its name.
-            let (key, below) = rest
-                .split_once('.')
-                .filter(|_| inner.package_name() != "google.protobuf")
-                .map_or((rest, None), |(key, below)| (key, Some(below)));
-            match (
-                entries
-                    .entry(MapKey::String(key.to_owned()))
-                    .or_insert_with(|| Value::Message(DynamicMessage::new(inner.clone()))),
-                below,
-            ) {
-                (Value::Message(entry), Some(below)) => drop(set_or_clear_dynamic_field(entry, below, Some(text))?),
+        (Value::Map(entries), Some(rest), Some(text)) if let Kind::Message(value_type) = map_value_kind(&field) => {
+            // A matrix variable, whose value is a protobuf `ListValue`, may have a dot in its name.
+            let (key, path_in_entry) = match rest.split_once('.') {
+                Some((key, path)) if value_type.package_name() != "google.protobuf" => (key, Some(path)),
+                _ => (rest, None),
+            };
+            let entry = entries
+                .entry(MapKey::String(key.to_owned()))
+                .or_insert_with(|| Value::Message(DynamicMessage::new(value_type.clone())));
+            match (entry, path_in_entry) {
+                (Value::Message(entry), Some(path)) => {
+                    set_or_clear_dynamic_field(entry, path, Some(text))?;
+                }
                 (entry, _) => {
-                    *entry = parse_yaml_value(name, text, |trail| {
-                        ProtoValueReader::for_map_value(Kind::Message(inner), name.to_owned(), trail)
-                    })?
+                    *entry = parse_yaml_value(name, text, |diagnostics| {
+                        ProtoValueReader::for_map_value(Kind::Message(value_type), name.to_owned(), diagnostics)
+                    })?;
                 }
             }
         }
         (Value::Map(entries), Some(key), Some(text)) => {
-            drop(
-                entries.insert(MapKey::String(key.to_owned()), parse_scalar(&map_value_kind(&field), text.to_owned())?),
-            );
+            let value = parse_scalar(&map_value_kind(&field), text.to_owned())?;
+            entries.insert(MapKey::String(key.to_owned()), value);
         }
         (Value::Map(entries), Some(key), None) => {
-            drop(entries.remove(&MapKey::String(key.to_owned())).ok_or("is not set")?)
+            entries.remove(&MapKey::String(key.to_owned())).ok_or("is not set")?;
         }
         (Value::Message(inner), Some(rest), _) => {
             return Ok(format!("{}.{}", field.name(), set_or_clear_dynamic_field(inner, rest, text)?));
         }
         (_, Some(rest), _) => return Err(format!("`{name}` has no part {}; set it whole", quoted(rest))),
         (_, None, None) => message.clear_field(&field),
-        (whole @ (Value::Map(_) | Value::Message(_) | Value::List(_)), None, Some(text)) => {
-            *whole = parse_yaml_value(name, text, |trail| ProtoValueReader::for_field(&field, name.to_owned(), trail))?;
+        (value @ (Value::Map(_) | Value::Message(_) | Value::List(_)), None, Some(text)) => {
+            *value = parse_yaml_value(name, text, |diagnostics| {
+                ProtoValueReader::for_field(&field, name.to_owned(), diagnostics)
+            })?;
         }
         (value, None, Some(text)) => *value = parse_scalar(&field.kind(), text.to_owned())?,
     }

@@ -1,5 +1,8 @@
-//! Reads YAML or JSON into a message, led by its descriptor. So scalars keep their text, every field that the API
-//! gains works in files at once, and each value's line is known.
+//! Reads YAML or JSON into a protobuf message, guided by the message's descriptor.
+//!
+//! The descriptor says which type each field has, so scalars keep their text: `VERSION: 3.10` in `env` stays "3.10" and
+//! does not become the number 3.1. Every field that the API gains works in files at once, and the reader records the
+//! line of each field for error messages.
 
 use std::{cell::RefCell, collections::HashMap, fmt};
 
@@ -15,7 +18,7 @@ use crate::domain::{
     excerpt, quoted,
 };
 
-/// Where the reader has been.
+/// What the reader records for error messages while it reads a document.
 #[derive(Default)]
 pub struct ReadDiagnostics {
     /// The line of each field, by its path.
@@ -24,39 +27,41 @@ pub struct ReadDiagnostics {
     pub first_problem: RefCell<Option<(String, String)>>,
 }
 
-/// What to read next.
+/// Reads one value of a known shape, such as a whole message or one of its fields.
 #[derive(Clone)]
 pub struct ProtoValueReader<'a> {
     shape: ValueShape,
+    /// The path of the value in the document, such as `tolerations[1].effect`. It is empty for the document itself.
     path: String,
     diagnostics: &'a ReadDiagnostics,
 }
 
+/// The form that a value must have: a scalar or a message, a list, or a map.
 #[derive(Clone)]
 enum ValueShape {
     Single(Kind),
     List(Kind),
-    /// From text to values of this kind.
+    /// A map from strings to values of this kind.
     Map(Kind),
 }
 
 impl<'a> ProtoValueReader<'a> {
-    pub fn for_message(message: MessageDescriptor, trail: &'a ReadDiagnostics) -> Self {
-        Self { shape: ValueShape::Single(Kind::Message(message)), path: String::new(), diagnostics: trail }
+    pub fn for_message(message: MessageDescriptor, diagnostics: &'a ReadDiagnostics) -> Self {
+        Self { shape: ValueShape::Single(Kind::Message(message)), path: String::new(), diagnostics }
     }
 
-    /// For one value of a map.
-    pub fn for_map_value(kind: Kind, path: String, trail: &'a ReadDiagnostics) -> Self {
-        Self { shape: ValueShape::Single(kind), path, diagnostics: trail }
+    /// Creates a reader for one value of a map.
+    pub fn for_map_value(kind: Kind, path: String, diagnostics: &'a ReadDiagnostics) -> Self {
+        Self { shape: ValueShape::Single(kind), path, diagnostics }
     }
 
-    pub fn for_field(field: &FieldDescriptor, path: String, trail: &'a ReadDiagnostics) -> Self {
+    pub fn for_field(field: &FieldDescriptor, path: String, diagnostics: &'a ReadDiagnostics) -> Self {
         let shape = match field.kind() {
             _ if field.is_map() => ValueShape::Map(map_value_kind(field)),
             kind if field.is_list() => ValueShape::List(kind),
             kind => ValueShape::Single(kind),
         };
-        Self { shape, path, diagnostics: trail }
+        Self { shape, path, diagnostics }
     }
 
     fn child_path(&self, name: &str) -> String {
@@ -64,6 +69,7 @@ impl<'a> ProtoValueReader<'a> {
         if self.path.is_empty() { name } else { format!("{}.{name}", self.path) }
     }
 
+    /// Records a problem unless an earlier one is recorded, and returns it as a serde error.
     fn record_error<E: Error>(&self, path: &str, problem: impl fmt::Display) -> E {
         self.diagnostics.first_problem.borrow_mut().get_or_insert_with(|| (path.to_owned(), problem.to_string()));
         E::custom(problem)
@@ -73,9 +79,10 @@ impl<'a> ProtoValueReader<'a> {
         Ok(map.next_key::<Spanned<String>>()?.map(|key| (key.value, key.referenced.line())))
     }
 
+    /// Reports that the document has `found`, such as "a list", in place of the expected shape, and says what to write.
     fn wrong_shape_error<E: Error>(&self, found: &str) -> E {
-        let with_keys;
-        let wanted = match &self.shape {
+        let hint_with_keys;
+        let hint = match &self.shape {
             ValueShape::List(_) if self.path == "command" => {
                 "write a list such as [python, train.py], or use `script:` for a shell line"
             }
@@ -87,12 +94,13 @@ impl<'a> ProtoValueReader<'a> {
             ValueShape::Map(_) => "write `key: value` pairs, with a space after the colon",
             ValueShape::Single(Kind::Message(message)) => {
                 let keys = Vec::from_iter(message.fields().map(|field| field.name().to_owned())).join(", ");
-                with_keys = format!("write `key: value` pairs, with a space after the colon. The keys here are {keys}");
-                &with_keys
+                hint_with_keys =
+                    format!("write `key: value` pairs, with a space after the colon. The keys here are {keys}");
+                &hint_with_keys
             }
             ValueShape::Single(_) => "write one value, in quotes if it has `: ` in it or starts with [ or {",
         };
-        self.record_error(&self.path, format!("is {found}; {wanted}"))
+        self.record_error(&self.path, format!("is {found}; {hint}"))
     }
 
     fn read_message<'de, A: MapAccess<'de>>(
@@ -102,11 +110,12 @@ impl<'a> ProtoValueReader<'a> {
     ) -> Result<Value, A::Error> {
         let mut message = DynamicMessage::new(descriptor.clone());
         while let Some((key, line)) = self.next_key_with_line(&mut map)? {
-            // A place for anchors.
+            // Top-level keys that start with `x-` are ignored, so that a file has a place to define YAML anchors.
             if self.path.is_empty() && key.starts_with("x-") {
                 map.next_value::<IgnoredAny>()?;
                 continue;
             }
+
             let field = find_field(&descriptor, &key);
             let path = self.child_path(field.as_ref().map_or(&key, FieldDescriptor::name));
             self.diagnostics.line_by_field.borrow_mut().insert(path.clone(), line);
@@ -114,9 +123,9 @@ impl<'a> ProtoValueReader<'a> {
             if message.has_field(&field) {
                 return Err(self.record_error(&path, "is given twice"));
             }
-            if let Some(value) =
-                map.next_value_seed(OptionalValueReader(Self::for_field(&field, path, self.diagnostics)))?
-            {
+
+            let reader = OptionalValueReader(Self::for_field(&field, path, self.diagnostics));
+            if let Some(value) = map.next_value_seed(reader)? {
                 message.set_field(&field, value);
             }
         }
@@ -128,25 +137,23 @@ impl<'a> ProtoValueReader<'a> {
         while let Some((key, line)) = self.next_key_with_line(&mut map)? {
             let path = self.child_path(&key);
             self.diagnostics.line_by_field.borrow_mut().insert(path.clone(), line);
-            entries.insert(
-                MapKey::String(key),
-                map.next_value_seed(Self { shape: ValueShape::Single(kind.clone()), path, ..*self })?,
-            );
+            let reader = Self { shape: ValueShape::Single(kind.clone()), path, ..*self };
+            entries.insert(MapKey::String(key), map.next_value_seed(reader)?);
         }
         Ok(Value::Map(entries))
     }
 }
 
-/// By its name or its JSON name.
+/// Finds a field by its proto name or its JSON name. For an unknown key, the error suggests what was meant.
 pub fn find_field(message: &MessageDescriptor, key: &str) -> Result<FieldDescriptor, String> {
     message.get_field_by_name(key).or_else(|| message.get_field_by_json_name(key)).ok_or_else(|| {
-        let holds_it = |field: &FieldDescriptor| {
+        let has_key_as_subfield = |field: &FieldDescriptor| {
             !field.is_map()
                 && !field.is_list()
                 && field.kind().as_message().is_some_and(|inner| inner.get_field_by_name(key).is_some())
         };
         let fields: Vec<_> = message.fields().collect();
-        match fields.iter().find(|field| holds_it(field)) {
+        match fields.iter().find(|field| has_key_as_subfield(field)) {
             Some(parent) => format!("unknown key; it belongs under `{}`", parent.name()),
             None => unknown_key_message(key, &fields.iter().map(FieldDescriptor::name).collect::<Vec<_>>()),
         }
@@ -157,11 +164,12 @@ pub fn map_value_kind(map: &FieldDescriptor) -> Kind {
     map.kind().as_message().map_or(Kind::String, |entry| entry.map_entry_value_field().kind())
 }
 
+/// Parses `text` as a scalar of the given protobuf type.
 pub fn parse_scalar(kind: &Kind, text: String) -> Result<Value, String> {
-    let problem = || format!("{} is not a whole number; write one such as 0, 1 or 2", quoted(&text));
+    let not_a_number = || format!("{} is not a whole number; write one such as 0, 1 or 2", quoted(&text));
     match kind {
-        Kind::Int32 => parse_whole_number(&text).map(Value::I32).ok_or_else(problem),
-        Kind::Int64 => parse_whole_number(&text).map(Value::I64).ok_or_else(problem),
+        Kind::Int32 => parse_whole_number(&text).map(Value::I32).ok_or_else(not_a_number),
+        Kind::Int64 => parse_whole_number(&text).map(Value::I64).ok_or_else(not_a_number),
         Kind::Bool => match text.trim().to_ascii_lowercase().as_str() {
             "true" | "yes" | "on" => Ok(Value::Bool(true)),
             "false" | "no" | "off" => Ok(Value::Bool(false)),
@@ -179,20 +187,22 @@ pub fn parse_scalar(kind: &Kind, text: String) -> Result<Value, String> {
 impl<'de> DeserializeSeed<'de> for ProtoValueReader<'_> {
     type Value = Value;
 
-    fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<Value, D::Error> {
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
         match &self.shape {
-            ValueShape::Single(kind) if kind.as_message().is_none() => match Spanned::deserialize(from) {
-                Ok(found) => scalar_text(found)
+            ValueShape::Single(kind) if kind.as_message().is_none() => match Spanned::deserialize(deserializer) {
+                Ok(scalar) => scalar_text(scalar)
                     .and_then(|text| parse_scalar(kind, text))
                     .map_err(|problem| self.record_error(&self.path, problem)),
-                // The parser's own errors have no other mark by which to tell them from a wrong shape.
+                // Only the error's text tells a wrong shape from the parser's other errors.
                 Err(error) if error.to_string().contains("expected string") => {
                     Err(self.wrong_shape_error("a list or a map"))
                 }
                 Err(error) => Err(error),
             },
+            // The values of a matrix variable are a `ListValue`, which a file writes as a plain list.
             ValueShape::Single(Kind::Message(list)) if list.full_name() == "google.protobuf.ListValue" => {
-                let texts = from.deserialize_any(Self { shape: ValueShape::List(Kind::String), ..self.clone() })?;
+                let texts =
+                    deserializer.deserialize_any(Self { shape: ValueShape::List(Kind::String), ..self.clone() })?;
                 let texts = texts.as_list().into_iter().flatten().filter_map(Value::as_str);
                 let mut message = DynamicMessage::new(list.clone());
                 message
@@ -200,7 +210,7 @@ impl<'de> DeserializeSeed<'de> for ProtoValueReader<'_> {
                     .map_err(D::Error::custom)?;
                 Ok(Value::Message(message))
             }
-            _ => from.deserialize_any(self),
+            _ => deserializer.deserialize_any(self),
         }
     }
 }
@@ -246,24 +256,24 @@ impl<'de> Visitor<'de> for ProtoValueReader<'_> {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Value, A::Error> {
         let ValueShape::List(kind) = &self.shape else { return Err(self.wrong_shape_error("a list")) };
-        let item =
+        let item_reader =
             |index| Self { shape: ValueShape::Single(kind.clone()), path: format!("{}[{index}]", self.path), ..self };
         let mut items = Vec::new();
-        while let Some(value) = list.next_element_seed(item(items.len()))? {
+        while let Some(value) = list.next_element_seed(item_reader(items.len()))? {
             items.push(value);
         }
         Ok(Value::List(items))
     }
 }
 
-/// A field with nothing after its colon is not set.
+/// Reads a value that may be absent. A field with nothing after its colon is not set.
 pub struct OptionalValueReader<'a>(pub ProtoValueReader<'a>);
 
 impl<'de> DeserializeSeed<'de> for OptionalValueReader<'_> {
     type Value = Option<Value>;
 
-    fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<Self::Value, D::Error> {
-        from.deserialize_option(self)
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Self::Value, D::Error> {
+        deserializer.deserialize_option(self)
     }
 }
 
@@ -278,7 +288,7 @@ impl<'de> Visitor<'de> for OptionalValueReader<'_> {
         Ok(None)
     }
 
-    fn visit_some<D: Deserializer<'de>>(self, from: D) -> Result<Self::Value, D::Error> {
-        self.0.deserialize(from).map(Some)
+    fn visit_some<D: Deserializer<'de>>(self, deserializer: D) -> Result<Self::Value, D::Error> {
+        self.0.deserialize(deserializer).map(Some)
     }
 }

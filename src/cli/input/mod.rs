@@ -1,4 +1,4 @@
-//! How the client turns spec files, settings files and flag values into API messages.
+//! Turns spec files, settings files and flag values into API messages.
 
 pub(crate) mod draft;
 pub(crate) mod message_reader;

@@ -1,3 +1,5 @@
+//! Tests how spec files are read, how flags override them, and how errors name their source.
+
 use super::*;
 
 const VALID_SPEC_FILE: &str = "\
@@ -19,16 +21,16 @@ fn read_and_validate(text: impl AsRef<[u8]>) -> std::result::Result<TaskSpec, St
 
 #[test]
 fn a_file_reads_the_same_however_it_was_saved() {
-    let clean = read_and_validate(VALID_SPEC_FILE).unwrap();
-    let resources = clean.resources.clone().unwrap();
-    assert_eq!((resources.cpu(), resources.gpus, clean.script()), ("4", Some(0), "echo one\necho two\n"));
+    let expected = read_and_validate(VALID_SPEC_FILE).unwrap();
+    let resources = expected.resources.clone().unwrap();
+    assert_eq!((resources.cpu(), resources.gpus, expected.script()), ("4", Some(0), "echo one\necho two\n"));
 
     let utf16: Vec<u8> = format!("\u{feff}{VALID_SPEC_FILE}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let json = "{\n\t\"name\": \"résumé\", \"script\": \"echo one\\necho two\\n\", \"env\": {\"EPOCHS\": 3},\n\
                 \t\"resources\": {\"cpu\": 4, \"gpus\": \"0.0\"}, \"maxRunTime\": \"90m\", \"image\": null\n}";
     let anchors = VALID_SPEC_FILE
         .replace("resources:\n  cpu: 4\n", "x-small: &small {cpu: 4, gpus: 8}\nresources:\n  <<: *small\n");
-    for (how, bytes) in [
+    for (variant, bytes) in [
         ("CRLF", VALID_SPEC_FILE.replace('\n', "\r\n").into_bytes()),
         ("BOM", format!("\u{feff}{VALID_SPEC_FILE}").into_bytes()),
         ("UTF-16", utf16),
@@ -39,12 +41,12 @@ fn a_file_reads_the_same_however_it_was_saved() {
         ("JSON", json.into()),
         ("anchors", anchors.into_bytes()),
     ] {
-        assert_eq!(read_and_validate(bytes).as_ref(), Ok(&clean), "{how}");
+        assert_eq!(read_and_validate(bytes).as_ref(), Ok(&expected), "{variant}");
     }
 }
 
 #[test]
-fn i3_scalars_keep_their_text() {
+fn scalars_keep_their_text() {
     let texts = ["NO", "on", "3.10", "007", "1e-5", "0x1F", "1_000", "true", "null", "~", "2026-01-01", ".inf", ""];
     let env: String = texts.iter().enumerate().map(|(index, text)| format!("  V{index:02}: {text}\n")).collect();
     let spec = read_and_validate(format!("command: [sleep, 010, no]\nenv:\n{env}")).unwrap();
@@ -54,7 +56,7 @@ fn i3_scalars_keep_their_text() {
 }
 
 #[test]
-fn i3_a_bad_file_gets_its_line_its_field_and_a_hint() {
+fn a_bad_file_gets_its_line_its_field_and_a_hint() {
     for (text, expected) in [
         ("command: [a]\nresouces: {}", "job.yaml:2: resouces: unknown key; did you mean `resources`?"),
         ("command: [a]\nresources:\n  gpu: 1", "job.yaml:3: resources.gpu: unknown key; did you mean `gpus`?"),
@@ -103,16 +105,16 @@ fn i3_a_bad_file_gets_its_line_its_field_and_a_hint() {
 #[test]
 fn a_file_past_a_limit_is_refused() {
     let levels = (1..30).map(|level| format!("x-{level}: &a{level} [{}]\n", format!("*a{}, ", level - 1).repeat(9)));
-    let laughs = format!("x-0: &a0 ha\n{}command: [a]\n", levels.collect::<String>());
+    let alias_bomb = format!("x-0: &a0 ha\n{}command: [a]\n", levels.collect::<String>());
     let deep = format!("x-deep: {}{}", "[".repeat(10_000), "]".repeat(10_000));
-    for text in [laughs, deep, "#".repeat(yaml::MAX_FILE_BYTES + 1)] {
+    for text in [alias_bomb, deep, "#".repeat(yaml::MAX_FILE_BYTES + 1)] {
         let error = read_and_validate(text).unwrap_err();
         assert!(["limit", "too large", "too complex"].iter().any(|words| error.contains(words)), "{error}");
     }
 }
 
 #[test]
-fn a_flag_overrides_one_value_and_takes_the_blame_for_it() {
+fn a_flag_overrides_one_value_and_an_error_in_it_names_no_line_of_the_file() {
     let mut draft = <MessageDraft>::from_reader("job.yaml", VALID_SPEC_FILE.as_bytes()).unwrap();
     for (path, text) in
         [("env.A", "x,y=z"), ("labels.a.b/c", "3.10"), ("tolerations", "[{key: gpu}]"), ("resources.cpu", "x")]
@@ -131,14 +133,15 @@ fn a_flag_overrides_one_value_and_takes_the_blame_for_it() {
 fn a_spec_file_with_hostile_text_anywhere_is_read_or_refused_by_its_name() {
     let pieces =
         ["\0", "\t", "\n", ": ", "- ", "[", "{", "&a ", "*a", "!!", "? ", "<<: ", "---\n", "'", "-1", "1e999", "模"];
-    let (mut rng, clean) = (fastrand::Rng::with_seed(7), Vec::from_iter(VALID_SPEC_FILE.chars()));
+    let mut rng = fastrand::Rng::with_seed(7);
+    let valid_text = Vec::from_iter(VALID_SPEC_FILE.chars());
     for _ in 0..500 {
-        let (before, after) = clean.split_at(rng.usize(..=clean.len()));
+        let (before, after) = valid_text.split_at(rng.usize(..=valid_text.len()));
         let piece = pieces[rng.usize(..pieces.len())].repeat([1, 1, 2, 5000][rng.usize(..4)]);
         let text = String::from_iter(before) + &piece + &String::from_iter(after);
         let problem = read_and_validate(&text).err();
         assert!(
-            problem.as_ref().is_none_or(|it| it.starts_with("job.yaml") && it.len() < 3000),
+            problem.as_ref().is_none_or(|message| message.starts_with("job.yaml") && message.len() < 3000),
             "{text:?}: {problem:?}"
         );
     }
