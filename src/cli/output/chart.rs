@@ -1,71 +1,89 @@
-//! A curve in text.
+//! Draws a metric as a line chart of braille characters.
 
 use crate::proto::MetricPoint;
 
-/// A braille character has two columns of four dots.
+/// The bit of each dot in a braille character, by column and row. A character has two columns of four dots.
 const BRAILLE_DOT_BITS: [[u32; 4]; 2] = [[0x01, 0x02, 0x04, 0x40], [0x08, 0x10, 0x20, 0x80]];
+/// The code point of the braille character with no dots, to which the bits of the dots are added.
+const BRAILLE_BLANK: u32 = 0x2800;
 
-/// Short, and with four digits that count.
+/// Formats a value compactly, with about four significant digits.
 pub fn format_metric_value(value: f64) -> String {
     match value.abs() {
-        size if size == 0.0 || !size.is_finite() => value.to_string(),
-        size if !(1e-3..1e7).contains(&size) => format!("{value:.3e}"),
-        size => {
-            let text = format!("{value:.*}", (3 - size.log10().floor() as i32).max(0) as usize);
+        magnitude if magnitude == 0.0 || !magnitude.is_finite() => value.to_string(),
+        magnitude if !(1e-3..1e7).contains(&magnitude) => format!("{value:.3e}"),
+        magnitude => {
+            let decimals = (3 - magnitude.log10().floor() as i32).max(0) as usize;
+            let text = format!("{value:.decimals$}");
             if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.').to_owned() } else { text }
         }
     }
 }
 
-/// The line breaks at a value that is not finite. A point that stands for others reaches as far as they did.
+/// Draws `points` in an area of `columns` by `rows` characters, with labelled axes.
+///
+/// The line breaks at a value that is not finite. A point that summarizes several steps is drawn as a vertical stroke
+/// from their lowest value to their highest.
 pub fn draw_chart(points: &[MetricPoint], columns: usize, rows: usize) -> String {
-    let finite =
+    let finite_values =
         || points.iter().flat_map(|point| [point.value, point.low, point.high]).filter(|value| value.is_finite());
-    let (Some(low), Some(high)) = (finite().reduce(f64::min), finite().reduce(f64::max)) else {
+    let (Some(low), Some(high)) = (finite_values().reduce(f64::min), finite_values().reduce(f64::max)) else {
         return "It has no finite value.".into();
     };
-    let (first, last) = (points[0].step, points[points.len() - 1].step);
-    let x = |step: i64| (step - first) as f64 / (last - first).max(1) as f64 * (2 * columns - 1) as f64;
-    let y = |value: f64| {
+    let first_step = points[0].step;
+    let last_step = points[points.len() - 1].step;
+
+    // Positions are in dots from the top left. Values are halved so that their difference cannot overflow.
+    let x_of =
+        |step: i64| (step - first_step) as f64 / (last_step - first_step).max(1) as f64 * (2 * columns - 1) as f64;
+    let y_of = |value: f64| {
         if low == high { 0.0 } else { (high / 2.0 - value / 2.0) / (high / 2.0 - low / 2.0) * (4 * rows - 1) as f64 }
     };
     let mut cells = vec![vec![0; columns]; rows];
-    let mut line = |(from_step, from): (i64, f64), (to_step, to): (i64, f64)| {
-        let ((x0, y0), (x1, y1)) = ((x(from_step), y(from)), (x(to_step), y(to)));
+    let mut draw_line = |(from_step, from_value): (i64, f64), (to_step, to_value): (i64, f64)| {
+        if !from_value.is_finite() || !to_value.is_finite() {
+            return;
+        }
+        let (x0, y0) = (x_of(from_step), y_of(from_value));
+        let (x1, y1) = (x_of(to_step), y_of(to_value));
         let length = (x1 - x0).abs().max((y1 - y0).abs()).ceil().max(1.0);
-        for along in (0..=length as usize).map(|dot| dot as f64 / length) {
-            let (x, y) = ((x0 + (x1 - x0) * along).round() as usize, (y0 + (y1 - y0) * along).round() as usize);
+        for fraction in (0..=length as usize).map(|dot| dot as f64 / length) {
+            let x = (x0 + (x1 - x0) * fraction).round() as usize;
+            let y = (y0 + (y1 - y0) * fraction).round() as usize;
             cells[y / 4][x / 2] |= BRAILLE_DOT_BITS[x % 2][y % 4];
         }
     };
     for (point, next) in points.iter().zip(points.iter().skip(1).chain(points.last())) {
-        let strokes =
-            [((point.step, point.low), (point.step, point.high)), ((point.step, point.value), (next.step, next.value))];
-        strokes
-            .into_iter()
-            .take(if next.has_nan { 1 } else { 2 })
-            .filter(|(from, to)| from.1.is_finite() && to.1.is_finite())
-            .for_each(|(from, to)| line(from, to));
+        draw_line((point.step, point.low), (point.step, point.high));
+        if !next.has_nan {
+            draw_line((point.step, point.value), (next.step, next.value));
+        }
     }
-    let (top, bottom) = (format_metric_value(high), format_metric_value(low));
-    let margin = top.len().max(bottom.len());
-    let mut lines = Vec::from_iter(cells.iter().enumerate().map(|(row, cells)| {
+
+    let top_label = format_metric_value(high);
+    let bottom_label = format_metric_value(low);
+    let margin = top_label.len().max(bottom_label.len());
+    let mut lines = Vec::new();
+    for (row, row_cells) in cells.iter().enumerate() {
         let label = if row == 0 {
-            &top
+            &top_label
         } else if row == rows - 1 && low < high {
-            &bottom
+            &bottom_label
         } else {
             ""
         };
-        let dots = String::from_iter(
-            cells.iter().map(|dots| char::from_u32(0x2800 + dots).filter(|_| *dots > 0).unwrap_or(' ')),
-        );
-        format!("{label:>margin$} │{}", dots.trim_end())
-    }));
+        let dots = String::from_iter(row_cells.iter().copied().map(braille_character));
+        lines.push(format!("{label:>margin$} │{}", dots.trim_end()));
+    }
     lines.push(format!("{:margin$} └{}", "", "─".repeat(columns)));
-    let rest = columns.saturating_sub(first.to_string().len() + 1);
-    lines.push(format!("{:margin$}  {first} {last:>rest$}", ""));
+    let remaining_width = columns.saturating_sub(first_step.to_string().len() + 1);
+    lines.push(format!("{:margin$}  {first_step} {last_step:>remaining_width$}", ""));
     lines.join("\n")
+}
+
+/// Returns the braille character with the given dots, or a space if there are none.
+fn braille_character(dot_bits: u32) -> char {
+    if dot_bits == 0 { ' ' } else { char::from_u32(BRAILLE_BLANK + dot_bits).unwrap_or(' ') }
 }
 
 #[cfg(test)]
@@ -86,7 +104,7 @@ mod tests {
     }
 
     #[test]
-    fn no_values_are_too_few_too_flat_or_too_large() {
+    fn single_flat_and_extreme_values_can_be_drawn_and_formatted() {
         for values in [&[1.0][..], &[2.0, 2.0], &[f64::MAX, f64::MIN], &[0.0, 5e-324], &[f64::INFINITY, 1.0]] {
             assert!(draw_chart(&points_from_values(values), 10, 3).contains('└'), "{values:?}");
         }

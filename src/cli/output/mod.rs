@@ -1,4 +1,4 @@
-//! What the client prints: JSON, tables, charts, and logs with their progress bars collapsed.
+//! Formats what the client prints: JSON, tables, charts, and logs with their progress bars collapsed.
 
 pub(crate) mod chart;
 pub(crate) mod print;

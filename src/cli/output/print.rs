@@ -1,4 +1,4 @@
-//! What the client writes: proto JSON for programs, lines and tables for people.
+//! Prints replies and events, as proto JSON for programs or as lines and tables for people.
 
 use std::{
     fmt::Display,
@@ -18,14 +18,16 @@ use crate::{
     proto::{Event, EventType, Task, TaskState},
 };
 
+/// The value of `--output`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, clap::ValueEnum)]
 pub enum OutputFormat {
     #[default]
     Text,
-    /// The proto JSON of each reply
+    /// The server's replies as proto JSON
     Json,
 }
 
+/// The `strftime` format for a date, a time and a time zone.
 pub const FULL_TIME_FORMAT: &str = "%F %T %Z";
 
 impl GlobalFlags {
@@ -33,70 +35,81 @@ impl GlobalFlags {
         self.output == OutputFormat::Json
     }
 
-    /// Prints the reply, as JSON or as `text` has it.
-    pub fn print_reply<M: prost::Name>(&self, reply: &M, text: impl FnOnce(&M) -> String) -> Result<ExitCode> {
-        if self.is_json() { pretty_json(reply) } else { stdout_line(text(reply)) }?;
+    /// Prints a reply as JSON if `-o json` was given, and otherwise as `format_text` formats it.
+    pub fn print_reply<M: prost::Name>(&self, reply: &M, format_text: impl FnOnce(&M) -> String) -> Result<ExitCode> {
+        if self.is_json() {
+            pretty_json(reply)?;
+        } else {
+            stdout_line(format_text(reply))?;
+        }
         Ok(ExitCode::SUCCESS)
     }
 
-    pub fn print_deleted(&self, reply: &impl prost::Name, what: &str, name: &str) -> Result<ExitCode> {
-        self.print_reply(reply, |_| sanitize_for_terminal(&format!("Deleted {what} {name}.")))
+    /// Prints the reply to a delete call, which as text is a line such as "Deleted group vision."
+    pub fn print_deleted(&self, reply: &impl prost::Name, noun: &str, name: &str) -> Result<ExitCode> {
+        self.print_reply(reply, |_| sanitize_for_terminal(&format!("Deleted {noun} {name}.")))
     }
 }
 
+/// Formats a table with aligned columns and no borders. Control characters in the cells are replaced.
 pub fn format_table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     format_dynamic_table(header.into(), rows.into_iter().map(Vec::from))
 }
 
-/// For columns that are known only at run time.
+/// Formats a table like [`format_table`], for columns that are known only at run time.
 pub fn format_dynamic_table(header: Vec<&str>, rows: impl Iterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
     table
         .load_preset(NOTHING)
         .add_row(header)
         .add_rows(rows.map(|row| Vec::from_iter(row.iter().map(|cell| sanitize_for_terminal(cell)))));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
     table.trim_fmt()
 }
 
-/// A line for each that has a value.
+/// Formats a `Name: value` line for each field whose value is not empty.
 pub fn format_fields<'a>(fields: impl IntoIterator<Item = (&'a str, String)>) -> String {
-    let given = fields.into_iter().filter(|(_, value)| !value.is_empty());
-    Vec::from_iter(given.map(|(name, value)| format!("{:<11}{}", format!("{name}:"), sanitize_for_terminal(&value))))
-        .join("\n")
+    let lines = fields
+        .into_iter()
+        .filter(|(_, value)| !value.is_empty())
+        .map(|(name, value)| format!("{:<11}{}", format!("{name}:"), sanitize_for_terminal(&value)));
+    Vec::from_iter(lines).join("\n")
 }
 
 pub fn display_or_blank(value: Option<impl Display>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()
 }
 
+/// Writes a line to stdout. Unlike `println!`, it returns an error instead of panicking when stdout is closed.
 pub fn stdout_line(text: impl Display) -> io::Result<()> {
     writeln!(io::stdout(), "{text}")
 }
 
-/// A line on stderr. Failing to write it is no reason to fail.
+/// Writes a line to stderr. A failed write is ignored, since it is no reason for the command to fail.
 pub fn stderr_line(text: impl Display) {
     let _ = writeln!(io::stderr(), "{text}");
 }
 
-/// A single reply, indented.
+/// Prints a command's only reply as indented JSON.
 pub fn pretty_json(reply: &impl prost::Name) -> io::Result<()> {
     stdout_line(format_args!("{:#}", proto::to_json(reply, &SerializeOptions::new())?))
 }
 
-/// One of several replies, on one line.
+/// Prints one of a command's several replies as JSON on a single line.
 pub fn json_line(reply: &impl prost::Name) -> io::Result<()> {
     stdout_line(proto::to_json(reply, &SerializeOptions::new())?)
 }
 
-/// A message as a spec file would write it, but for the last line end.
+/// Formats a message as YAML in the form of a spec file, without the last line feed.
 pub fn format_yaml(message: &impl prost::Name) -> io::Result<String> {
     let options = SerializeOptions::new().use_proto_field_name(true).stringify_64_bit_integers(false);
     let yaml = serde_saphyr::to_string(&proto::to_json(message, &options)?).map_err(io::Error::other)?;
     Ok(yaml.strip_suffix('\n').unwrap_or(&yaml).to_owned())
 }
 
-/// Keeps text from a job or a cluster from steering the terminal.
+/// Replaces control characters with spaces, so that text from a job or a cluster cannot control the terminal.
 pub fn sanitize_for_terminal(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
@@ -113,15 +126,16 @@ pub fn state_style(state: TaskState) -> Style {
     }
 }
 
+/// Formats a time in this machine's time zone. A missing time gives an empty string.
 pub fn format_local_time(time: Option<prost_types::Timestamp>, format: &str) -> String {
     time::from_proto(time)
         .map(|time| time.to_zoned(jiff::tz::TimeZone::system()).strftime(format).to_string())
         .unwrap_or_default()
 }
 
-/// `on_stderr` decides whose terminal the colours depend on.
+/// Formats an event as one line. `on_stderr` says which stream must be a terminal for colour to be used.
 pub fn format_event(event: &Event, time_format: &str, on_stderr: bool) -> String {
-    let (word, colour) = match event.r#type() {
+    let (label, colour) = match event.r#type() {
         EventType::State => (event.state().as_str(), state_style(event.state())),
         EventType::Warning => ("warning", Style::new().yellow().bold()),
         EventType::Replica => ("replica", Style::new().dim()),
@@ -135,33 +149,38 @@ pub fn format_event(event: &Event, time_format: &str, on_stderr: bool) -> String
         "{} {} {:<9} {}",
         format_local_time(event.time, time_format),
         abbreviate_id(&event.task_id),
-        colour.apply_to(word),
+        colour.apply_to(label),
         sanitize_for_terminal(&event.message)
     )
 }
 
-pub fn event_to_stderr(what: &Event) {
-    stderr_line(format_event(what, "%H:%M:%S", true));
+pub fn event_to_stderr(event: &Event) {
+    stderr_line(format_event(event, "%H:%M:%S", true));
 }
 
-/// For a command that is about to wait for the task.
+/// Warns that a task is paused, for a command that is about to wait for the task to end.
 pub fn warn_if_paused(task: &Task) {
     if task.state() == TaskState::Paused {
         stderr_line(format_args!("{} is PAUSED; waiting until it is resumed and ends.", abbreviate_id(&task.id)));
     }
 }
 
-/// Tells of a lost connection and of its return once, however many streams notice.
-pub fn report_connection_state(up: bool) {
+/// Reports that the connection was lost or restored. Each change is printed once, however many streams notice it.
+pub fn report_connection_state(is_connected: bool) {
     static IS_CONNECTED: AtomicBool = AtomicBool::new(true);
-    if IS_CONNECTED.swap(up, Ordering::Relaxed) != up {
-        let news = if up { "Connected again." } else { "Lost the server; tasks run on. Trying to reconnect…" };
-        stderr_line(style(news).for_stderr().dim());
+    if IS_CONNECTED.swap(is_connected, Ordering::Relaxed) != is_connected {
+        let message =
+            if is_connected { "Connected again." } else { "Lost the server; tasks run on. Trying to reconnect…" };
+        stderr_line(style(message).for_stderr().dim());
     }
 }
 
-/// The job's own exit code, or 1 if it did not succeed and has none.
+/// Returns the exit code that mirrors a task's end: 0 for success, otherwise the task's own code, or 1 if it has none.
 pub fn task_exit_code(state: TaskState, code: Option<i32>) -> ExitCode {
-    let own = code.and_then(|code| u8::try_from(code).ok()).filter(|code| *code != 0);
-    if state == TaskState::Succeeded { ExitCode::SUCCESS } else { own.map_or(ExitCode::FAILURE, ExitCode::from) }
+    let failure_code = code.and_then(|code| u8::try_from(code).ok()).filter(|code| *code != 0);
+    if state == TaskState::Succeeded {
+        ExitCode::SUCCESS
+    } else {
+        failure_code.map_or(ExitCode::FAILURE, ExitCode::from)
+    }
 }

@@ -6,9 +6,9 @@
 use std::collections::VecDeque;
 
 const CURSOR_UP: &[u8] = b"\x1b[A";
-/// How many lines are held back for output that has moved the cursor up before.
+/// How many lines above the cursor are held back once the output has moved the cursor up, since they may still change.
 const HELD_BACK_LINES: usize = 8;
-/// A line that is longer is no progress bar, and is passed on in parts.
+/// A line longer than this is not a progress bar, and is passed on in parts.
 const MAX_LINE_BYTES: usize = 64 << 10;
 
 /// Collapses the progress bars in one replica's output.
@@ -16,8 +16,9 @@ const MAX_LINE_BYTES: usize = 64 << 10;
 pub struct ProgressBarCollapser {
     /// The lines that may still change, without their line feeds.
     pending_lines: VecDeque<Vec<u8>>,
-    /// The index in `lines` of the cursor's line.
+    /// The index in `pending_lines` of the cursor's line.
     cursor_row: usize,
+    /// Whether the output has ever moved the cursor up.
     has_nested_bars: bool,
 }
 
@@ -27,17 +28,19 @@ impl ProgressBarCollapser {
         for &byte in data {
             self.push_byte(byte);
         }
+
         let held_count = if self.has_nested_bars { HELD_BACK_LINES } else { 0 };
         let final_count = self.cursor_row.saturating_sub(held_count);
         self.cursor_row -= final_count;
-        let mut shown =
+        let mut output =
             Vec::from_iter(self.pending_lines.drain(..final_count).flat_map(|line| line.into_iter().chain([b'\n'])));
+
         if self.pending_lines.iter().any(|line| line.len() > MAX_LINE_BYTES)
             || self.pending_lines.len() > 100 * HELD_BACK_LINES
         {
-            shown.extend(self.finish());
+            output.extend(self.finish());
         }
-        shown
+        output
     }
 
     fn push_byte(&mut self, byte: u8) {
@@ -47,6 +50,7 @@ impl ProgressBarCollapser {
         if self.pending_lines.len() <= self.cursor_row {
             self.pending_lines.resize(self.cursor_row + 1, Vec::new());
         }
+
         let line = &mut self.pending_lines[self.cursor_row];
         match byte {
             b'\n' => {}
@@ -59,6 +63,7 @@ impl ProgressBarCollapser {
                 line.push(byte);
             }
         }
+
         if self.cursor_row > 0 && line.ends_with(CURSOR_UP) {
             line.truncate(line.len() - CURSOR_UP.len());
             self.cursor_row -= 1;
@@ -66,7 +71,7 @@ impl ProgressBarCollapser {
         }
     }
 
-    /// Returns all that is held back.
+    /// Returns all the output that is still held back.
     pub fn finish(&mut self) -> Vec<u8> {
         self.cursor_row = 0;
         Vec::from(std::mem::take(&mut self.pending_lines)).join(&b'\n')
@@ -79,8 +84,8 @@ mod tests {
 
     fn collapse_in_chunks(output: &[u8], chunk_size: usize) -> Vec<u8> {
         let mut collapser = ProgressBarCollapser::default();
-        let shown = Vec::from_iter(output.chunks(chunk_size).flat_map(|chunk| collapser.feed(chunk)));
-        [shown, collapser.finish()].concat()
+        let collapsed = Vec::from_iter(output.chunks(chunk_size).flat_map(|chunk| collapser.feed(chunk)));
+        [collapsed, collapser.finish()].concat()
     }
 
     #[test]
