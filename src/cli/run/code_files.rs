@@ -1,7 +1,8 @@
-//! Which files of a folder `--code` uploads.
+//! Decides which files of a folder `--code` uploads.
 //!
-//! In a git repository they are the files that git tracks or would offer to add, which only git itself can tell.
-//! Elsewhere they are all that no `.gitignore` names. In both cases `.yardignore` has the last word.
+//! In a git repository, these are the files that git tracks or would offer to add, which only git itself can tell.
+//! Elsewhere, they are all the files that no `.gitignore` names. In both cases `.yardignore` overrides the choice:
+//! `*.bin` leaves out tracked files, and `!weights.pt` includes a file that git ignores.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -21,13 +22,16 @@ use crate::domain::artifacts::{
     code::{MAX_ARCHIVE_ENTRIES, UNPACKED_MARKER_FILE},
 };
 
+/// The advice that is added to an error about a folder's contents or size.
 pub const YARDIGNORE_HINT: &str = "Name what to leave out in .yardignore";
 const YARDIGNORE_FILE: &str = ".yardignore";
 
-/// The entries to upload from the canonical `folder`, in the order of their names, each with its size.
+/// Lists the entries to upload from the canonical path `folder`, as relative paths in sorted order, with their sizes.
 pub fn entries_to_upload(folder: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
+    // Fail early if the folder cannot be read.
     fs::read_dir(folder)?;
     check_ignore_files(folder)?;
+
     let mut entries = BTreeMap::new();
     for entry in build_folder_walks(folder)?.into_iter().flat_map(|walk| walk.skip(1)) {
         let entry = entry.map_err(io::Error::other)?;
@@ -37,7 +41,7 @@ pub fn entries_to_upload(folder: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
             check_ignore_files(entry.path())?;
         } else if metadata.is_symlink() {
             code::check_symlink(path, &fs::read_link(entry.path())?)
-                .map_err(|why| io::Error::other(format!("{why}. {YARDIGNORE_HINT}")))?;
+                .map_err(|problem| io::Error::other(format!("{problem}. {YARDIGNORE_HINT}")))?;
         }
         if metadata.is_file() || metadata.is_dir() || metadata.is_symlink() {
             entries.insert(path.to_owned(), if metadata.is_file() { metadata.len() } else { 0 });
@@ -51,7 +55,7 @@ pub fn entries_to_upload(folder: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
     Ok(entries.into_iter().collect())
 }
 
-/// Fails if an ignore file is saved in a form that a walk would misread in silence, and then upload what it excludes.
+/// Fails if an ignore file is saved in a form that the walk would silently misread, and so upload excluded files.
 fn check_ignore_files(folder: &Path) -> io::Result<()> {
     for file in [".gitignore", YARDIGNORE_FILE].map(|name| folder.join(name)) {
         let problem = match fs::read(&file).map(String::from_utf8) {
@@ -66,7 +70,8 @@ fn check_ignore_files(folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// The walks that together find every entry.
+/// Builds the directory walks that together find every entry. In a git repository, one walk finds what git lists, and a
+/// second adds what git does not list.
 fn build_folder_walks(folder: &Path) -> io::Result<Vec<Walk>> {
     let in_repository = folder.ancestors().any(is_repository_root);
     let builder = || {
@@ -88,6 +93,7 @@ fn build_folder_walks(folder: &Path) -> io::Result<Vec<Walk>> {
         yardignore_by_folder: Mutex::default(),
         ignored_by_git: Mutex::default(),
     };
+
     let mut git_files_walk = builder();
     git_files_walk.git_ignore(false).git_global(false).git_exclude(false);
     git_files_walk.filter_entry(move |entry| is_content(entry) && listed.contains(entry.path()));
@@ -107,22 +113,25 @@ fn git_command_in(folder: &Path) -> Command {
     git
 }
 
-/// Whether one of git's ignore patterns matches `folder`, even if git tracks files in it.
+/// Returns whether one of git's ignore patterns matches `folder`, even if git tracks files in it.
 fn is_ignored_by_git(folder: &Path) -> bool {
     let checked = git_command_in(folder).args(["check-ignore", "--quiet", "--no-index", "--"]).arg(folder).output();
     checked.is_ok_and(|output| output.status.success())
 }
 
-/// Adds the files in `folder` that git tracks or would offer to add, those of submodules, and the folders above them.
+/// Adds to `listed` the files in `folder` and its submodules that git tracks or would offer to add, and all the folders
+/// above those files.
 fn collect_git_listed_paths(folder: &Path, listed: &mut HashSet<PathBuf>) -> io::Result<()> {
     let mut git = git_command_in(folder);
     git.args(["ls-files", "-z", "--cached", "--others", "--exclude-standard"]);
-    let failed =
-        |why: &str| io::Error::other(format!("it is in a git repository, and git cannot list its files: {why}"));
-    let output = git.output().map_err(|error| failed(&format!("{error}; install git")))?;
+    let git_error = |problem: &str| {
+        io::Error::other(format!("it is in a git repository, and git cannot list its files: {problem}"))
+    };
+    let output = git.output().map_err(|error| git_error(&format!("{error}; install git")))?;
     if !output.status.success() {
-        return Err(failed(String::from_utf8_lossy(&output.stderr).trim()));
+        return Err(git_error(String::from_utf8_lossy(&output.stderr).trim()));
     }
+
     for name in output.stdout.split(|byte| *byte == 0).filter(|name| !name.is_empty()) {
         let path = folder.join(OsStr::from_bytes(name));
         if path != folder && !path.is_symlink() && is_repository_root(&path) {
@@ -140,14 +149,14 @@ fn collect_git_listed_paths(folder: &Path, listed: &mut HashSet<PathBuf>) -> io:
 /// Finds what is uploaded although git does not list it: empty folders, and what a `!` line of a `.yardignore` names.
 struct UnlistedUploadFilter {
     listed_by_git: Arc<HashSet<PathBuf>>,
-    /// The `.yardignore` of each folder that has been asked.
+    /// A cache of each folder's parsed `.yardignore`.
     yardignore_by_folder: Mutex<HashMap<PathBuf, Gitignore>>,
-    /// What `is_ignored_by_git` has said of listed folders.
+    /// A cache of the results of [`is_ignored_by_git`] for paths that git lists.
     ignored_by_git: Mutex<HashMap<PathBuf, bool>>,
 }
 
 impl UnlistedUploadFilter {
-    /// Whether the entry is such an upload, lies in one, or is listed and so may hold one.
+    /// Returns whether the entry is an unlisted upload, lies inside one, or is listed by git and so may contain one.
     fn should_visit(&self, entry: &DirEntry) -> bool {
         let is_empty_folder =
             || !entry.path_is_symlink() && fs::read_dir(entry.path()).is_ok_and(|mut inner| inner.next().is_none());
@@ -157,12 +166,14 @@ impl UnlistedUploadFilter {
             || is_empty_folder()
     }
 
-    /// A folder that git ignores is listed all the same if it has a tracked file, such as a `.gitkeep`.
+    /// Returns whether git does not list `path` or ignores it. Git lists an ignored folder if it has a tracked file,
+    /// such as a `.gitkeep`.
     fn is_left_out_by_git(&self, path: &Path) -> bool {
         let mut ignored = self.ignored_by_git.lock();
         !self.listed_by_git.contains(path) || *ignored.entry(path.to_owned()).or_insert_with(|| is_ignored_by_git(path))
     }
 
+    /// Returns whether a `!` line of a `.yardignore` in a folder above `path` matches it.
     fn is_reincluded_by_yardignore(&self, path: &Path) -> bool {
         let mut by_folder = self.yardignore_by_folder.lock();
         path.ancestors().skip(1).any(|folder| {
@@ -200,9 +211,9 @@ mod tests {
     fn a_repository_gives_what_git_tracks_or_would_add_before_yardignore_applies() {
         let temporary = tempfile::tempdir().unwrap();
         let folder = &temporary.path().canonicalize().unwrap();
-        let empty =
+        let empty_files =
             [".env", "pkg/env/a.py", "pkg/env/junk", "new.py", "gone.py", "big.bin", "w.pt", "x.pt", "lib/l.py"];
-        write_files(folder, &empty.map(|name| (name, "")));
+        write_files(folder, &empty_files.map(|name| (name, "")));
         write_files(folder, &[(".gitignore", "env/\n*.pt\n"), ("lib/.gitignore", "*.o\n"), ("lib/l.o", "")]);
         for arguments in ["init -q", "add .", "commit -qm first"] {
             run_git(&folder.join("lib"), arguments);

@@ -1,4 +1,4 @@
-//! `yard notebook start`, `yard tensorboard start` and `yard shell start`.
+//! Implements `yard notebook start`, `yard tensorboard start` and `yard shell start`.
 
 use std::{pin::pin, process::ExitCode};
 
@@ -20,21 +20,24 @@ use crate::{
     proto::*,
 };
 
-/// How much of its log is shown when a task ends before it is ready.
+/// How many of the last lines of its log are shown when a task ends before it is ready.
 const FAILURE_LOG_TAIL_LINES: i64 = 20;
 
+/// The flags that the three `start` commands share.
 #[derive(clap::Args)]
 pub struct StartFlags {
     #[command(flatten)]
     flags: SpecFlags,
-    /// How long it may go unused, such as 2h; 0 is for ever [default: as the virtual cluster sets; 30m for TensorBoard]
+    /// Stop the task after it has been unused for this long, such as 2h; 0 means never [default: the virtual cluster's
+    /// setting; 30m for a TensorBoard]
     #[arg(long, value_name = "TIME")]
     idle_timeout: Option<String>,
 }
 
+/// The subcommands of `yard notebook`.
 #[derive(clap::Subcommand)]
 pub enum NotebookCommand {
-    /// Start one, wait until it is ready, and open it
+    /// Start a JupyterLab notebook, wait until it is ready, and open it in your browser
     Start {
         #[command(flatten)]
         start: StartFlags,
@@ -44,17 +47,19 @@ pub enum NotebookCommand {
     },
 }
 
+/// The subcommands of `yard tensorboard`.
 #[derive(clap::Subcommand)]
 pub enum TensorboardCommand {
-    /// Start one, wait until it is ready, and open it
+    /// Start a TensorBoard, wait until it is ready, and open it in your browser
     Start {
-        /// Show a job that has a log_dir; give several to compare them
+        /// Show the event files of this job, which must have a log_dir. Repeat the flag to compare jobs
         #[arg(long, value_name = "ID")]
         job: Vec<String>,
-        /// Show the jobs of a sweep
+        /// Show the event files of the jobs of this sweep
         #[arg(long, value_name = "ID")]
         sweep: Vec<String>,
-        /// Show a folder: STORAGE[/FOLDER], a path as a job would see it, such as /work/runs, or a URL
+        /// Show the event files in a folder: STORAGE[/FOLDER], a path as a job would see it (such as /work/runs), or a
+        /// URL
         #[arg(long)]
         path: Vec<String>,
         #[command(flatten)]
@@ -65,9 +70,10 @@ pub enum TensorboardCommand {
     },
 }
 
+/// The subcommands of `yard shell`.
 #[derive(clap::Subcommand)]
 pub enum ShellCommand {
-    /// Start one, wait until it is ready, and log in
+    /// Start a shell on the cluster, wait until it is ready, and log in with SSH
     Start {
         #[command(flatten)]
         start: StartFlags,
@@ -76,44 +82,59 @@ pub enum ShellCommand {
     },
 }
 
+/// How a `start` command goes on after it has submitted its task.
+enum LaunchOutcome {
+    /// The task with this id is ready to be opened.
+    Ready(String),
+    /// There is nothing to open, because of `--dry-run`, `--detach`, an interrupt or the task's end.
+    Exit(ExitCode),
+}
+
 impl StartFlags {
     fn build_draft(&self, kind: TaskKind) -> Result<MessageDraft> {
         let mut draft = self.flags.build_draft(kind)?;
         draft.apply_flags([("idle_timeout", &self.idle_timeout)])?;
-        draft.validate(kind).map(|()| draft)
+        draft.validate(kind)?;
+        Ok(draft)
     }
 
-    /// The id of the task once it is ready, or how to exit if it is not to be opened.
+    /// Submits the task with `submit`, and prints its events until it is ready or has ended.
     async fn launch_and_wait_until_ready<R: prost::Name + Clone>(
         &self,
-        (client, common): (&ApiClient, &GlobalFlags),
+        client: &ApiClient,
+        common: &GlobalFlags,
         draft: &MessageDraft,
-        call: impl AsyncFn(Option<TaskSpec>, String, bool) -> std::result::Result<Response<R>, Status>,
+        submit: impl AsyncFn(Option<TaskSpec>, String, bool) -> std::result::Result<Response<R>, Status>,
         task_of: fn(R) -> Option<Task>,
-    ) -> Result<std::result::Result<String, ExitCode>> {
-        let reply = self.flags.submit_with_retries(client, draft, call).await?;
+    ) -> Result<LaunchOutcome> {
+        let reply = self.flags.submit_with_retries(client, draft, submit).await?;
         let task = task_of(reply.clone()).unwrap_or_default();
         if self.flags.print_if_dry_run_or_detached(client, common, &reply, &task).await? {
-            return Ok(Err(ExitCode::SUCCESS));
+            return Ok(LaunchOutcome::Exit(ExitCode::SUCCESS));
         }
-        let (mut interrupts, id) = (InterruptSignals::listen()?, abbreviate_id(&task.id));
-        // A repeated request finds a task that has a past.
+
+        let mut interrupts = InterruptSignals::listen()?;
+        let id = abbreviate_id(&task.id);
+        // A repeated request id finds an existing task, whose earlier attempts may have been ready too.
         let is_ready = |event: &Event| event.ready && event.attempt >= task.attempt_number();
-        let last = tokio::select! {
-            last = resumable_streams::wait_for_event(client, &task.id, is_ready, print::event_to_stderr) => last?,
+        let last_event = tokio::select! {
+            event = resumable_streams::wait_for_event(client, &task.id, is_ready, print::event_to_stderr) => event?,
             () = interrupts.wait_for_signal() => {
-                print::stderr_line(format_args!("\nDetached; it goes on.\n  Come back: yard open {id}\n  Kill it:   yard kill {id}"));
-                return Ok(Err(INTERRUPTED_EXIT_CODE.into()));
+                print::stderr_line(format_args!(
+                    "\nDetached; it goes on.\n  Come back: yard open {id}\n  Kill it:   yard kill {id}"
+                ));
+                return Ok(LaunchOutcome::Exit(INTERRUPTED_EXIT_CODE.into()));
             }
         };
-        if !last.ready {
+
+        if !last_event.ready {
             tokio::select! {
-                shown = print_log_tail(client, &task.id) => shown?,
-                () = interrupts.wait_for_signal() => return Ok(Err(INTERRUPTED_EXIT_CODE.into())),
+                printed = print_log_tail(client, &task.id) => printed?,
+                () = interrupts.wait_for_signal() => return Ok(LaunchOutcome::Exit(INTERRUPTED_EXIT_CODE.into())),
             }
         }
-        print::event_to_stderr(&last);
-        Ok(if last.ready { Ok(task.id) } else { Err(ExitCode::FAILURE) })
+        print::event_to_stderr(&last_event);
+        Ok(if last_event.ready { LaunchOutcome::Ready(task.id) } else { LaunchOutcome::Exit(ExitCode::FAILURE) })
     }
 }
 
@@ -130,17 +151,18 @@ async fn print_log_tail(client: &ApiClient, id: &str) -> Result<()> {
 impl ExecutableSubcommand for NotebookCommand {
     async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
         let Self::Start { start, print } = self;
-        let call = async |spec, request_id, validate_only| {
+        let submit = async |spec, request_id, validate_only| {
             client.notebooks().launch_notebook(LaunchNotebookRequest { spec, request_id, validate_only }).await
         };
         let draft = start.build_draft(TaskKind::Notebook)?;
-        match start.launch_and_wait_until_ready((client, common), &draft, call, |reply| reply.notebook?.task).await? {
-            Ok(id) => open_or_print_link(client, common, id, String::new(), print).await,
-            Err(code) => Ok(code),
+        match start.launch_and_wait_until_ready(client, common, &draft, submit, |reply| reply.notebook?.task).await? {
+            LaunchOutcome::Ready(id) => open_or_print_link(client, common, id, String::new(), print).await,
+            LaunchOutcome::Exit(code) => Ok(code),
         }
     }
 }
 
+/// Parses the value of `--path`: an absolute path, a URL, or `STORAGE[/FOLDER]`.
 fn parse_log_source(path: String) -> LogSource {
     if path.starts_with('/') || is_url(&path) {
         return LogSource { path: Some(path), ..LogSource::default() };
@@ -152,22 +174,19 @@ fn parse_log_source(path: String) -> LogSource {
 impl ExecutableSubcommand for TensorboardCommand {
     async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
         let Self::Start { job, sweep, path, start, print } = self;
-        let call = async |spec, request_id, validate_only| {
+        let submit = async |spec, request_id, validate_only| {
             client.tensorboards().launch_tensorboard(LaunchTensorboardRequest { spec, request_id, validate_only }).await
         };
         let mut draft = start.build_draft(TaskKind::Tensorboard)?;
-        let jobs = job.into_iter().map(|id| LogSource { job: Some(id), ..LogSource::default() });
-        let jobs = jobs.chain(sweep.into_iter().map(|id| LogSource { sweep: Some(id), ..LogSource::default() }));
-        draft
-            .message
-            .tensorboard
-            .get_or_insert_default()
-            .sources
-            .extend(jobs.chain(path.into_iter().map(parse_log_source)));
-        match start.launch_and_wait_until_ready((client, common), &draft, call, |reply| reply.tensorboard?.task).await?
+        let sources = &mut draft.message.tensorboard.get_or_insert_default().sources;
+        sources.extend(job.into_iter().map(|id| LogSource { job: Some(id), ..LogSource::default() }));
+        sources.extend(sweep.into_iter().map(|id| LogSource { sweep: Some(id), ..LogSource::default() }));
+        sources.extend(path.into_iter().map(parse_log_source));
+
+        match start.launch_and_wait_until_ready(client, common, &draft, submit, |reply| reply.tensorboard?.task).await?
         {
-            Ok(id) => open_or_print_link(client, common, id, String::new(), print).await,
-            Err(code) => Ok(code),
+            LaunchOutcome::Ready(id) => open_or_print_link(client, common, id, String::new(), print).await,
+            LaunchOutcome::Exit(code) => Ok(code),
         }
     }
 }
@@ -178,22 +197,28 @@ impl ExecutableSubcommand for ShellCommand {
         if start.flags.detach && !start.flags.argv.is_empty() {
             return Err(CliError::Message("--detach does not log in, so nothing would run what follows --".into()));
         }
+
         let draft = start.build_draft(TaskKind::Shell)?;
         let public_key = if start.flags.dry_run { String::new() } else { passphrase.ensure_local_key()? };
-        let call = async |spec, request_id, validate_only| {
-            let (public_key, passphrase) = (public_key.clone(), String::new());
-            client
-                .shells()
-                .launch_shell(LaunchShellRequest { spec, request_id, validate_only, public_key, passphrase })
-                .await
-        };
-        let id =
-            match start.launch_and_wait_until_ready((client, common), &draft, call, |reply| reply.shell?.task).await? {
-                Ok(id) => id,
-                Err(code) => return Ok(code),
+        let submit = async |spec, request_id, validate_only| {
+            let request = LaunchShellRequest {
+                spec,
+                request_id,
+                validate_only,
+                public_key: public_key.clone(),
+                passphrase: String::new(),
             };
-        let code =
-            OpenSshLogin::prepare(client, &PassphraseFlag::default()).await?.run_ssh(&id, "", &start.flags.argv).await;
+            client.shells().launch_shell(request).await
+        };
+        let outcome =
+            start.launch_and_wait_until_ready(client, common, &draft, submit, |reply| reply.shell?.task).await?;
+        let id = match outcome {
+            LaunchOutcome::Ready(id) => id,
+            LaunchOutcome::Exit(code) => return Ok(code),
+        };
+
+        let login = OpenSshLogin::prepare(client, &PassphraseFlag::default()).await?;
+        let code = login.run_ssh(&id, "", &start.flags.argv).await;
         let id = abbreviate_id(&id);
         print::stderr_line(format_args!("The shell runs on.\n  Come back: yard ssh {id}\n  Kill it:   yard kill {id}"));
         code

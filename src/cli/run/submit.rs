@@ -1,4 +1,4 @@
-//! What `run` and `start` share: the flags that make a spec, and submitting it exactly once.
+//! Builds a spec from a file and flags and submits it exactly once, for `yard run` and the `start` commands.
 
 use std::{io::IsTerminal, path::PathBuf, time::Duration};
 
@@ -18,103 +18,115 @@ use crate::{
     proto::{ExplainTaskRequest, ListTasksRequest, Mount, Task, TaskFilter, TaskKind, TaskSpec, Wait},
 };
 
-/// How often a submit whose fate is unknown is repeated.
+/// The most times that a submission is sent while it is unknown whether the server received it.
 const MAX_SUBMIT_TRIES: u32 = 8;
 /// How long `--detach` waits to learn whether the task could ever start.
 const CANNOT_START_CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// The flags that describe a task and say how to submit it.
 #[derive(clap::Args)]
 pub struct SpecFlags {
-    /// A spec file in YAML or JSON; - reads standard input
+    /// A spec file in YAML or JSON that describes the task; - reads standard input
     file: Option<PathBuf>,
-    /// Catches a program's arguments when the `--` was left out.
+    /// Catches a program's arguments when the `--` was left out, so that the error can say so
     #[arg(hide = true)]
     stray: Vec<String>,
-    /// Print its id and return at once
+    /// Print the task's id and return at once, without waiting for the task
     #[arg(short, long)]
     pub detach: bool,
-    /// Print the spec as the server would run it and what it would wait for, and submit nothing
+    /// Submit nothing. Print the spec as the server would run it, and what the task would wait for
     #[arg(long)]
     pub dry_run: bool,
-    /// Its name
+    /// A name for the task
     #[arg(long)]
     name: Option<String>,
-    /// The virtual cluster to run in [default: your only one, or else `default`]
+    /// The virtual cluster (a team's share of the cluster) to run in [default: your only virtual cluster, or else
+    /// `default`]
     #[arg(long)]
     vc: Option<String>,
-    /// A template to start from
+    /// A template that fills in the fields which you do not set; see `yard template list`
     #[arg(long, value_name = "NAME")]
     template: Option<String>,
-    /// The container image
+    /// The container image to run
     #[arg(long)]
     image: Option<String>,
-    /// How many GPUs it needs
+    /// How many GPUs the task needs
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     gpus: Option<String>,
-    /// How many cores to reserve, such as 4 or 0.5
+    /// How many CPU cores to reserve, such as 4 or 0.5
     #[arg(long, value_name = "N", allow_hyphen_values = true, alias = "cpus")]
     cpu: Option<String>,
-    /// How much memory to reserve and allow, such as 16Gi
+    /// How much memory to reserve, such as 16Gi. This is also the task's memory limit
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
     memory: Option<String>,
-    /// Mount a storage of the virtual cluster: STORAGE[/FOLDER][:PATH][:ro]
+    /// Mount one of the virtual cluster's storages, written as STORAGE[/FOLDER][:PATH][:ro]
     #[arg(long, value_name = "STORAGE:PATH", value_parser = parse_mount)]
     mount: Vec<Mount>,
-    /// Larger starts sooner [default: 100]
+    /// The task's priority in the queue; a larger number starts sooner [default: 100]
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     priority: Option<String>,
-    /// Run on idle resources, outside the quota and without approval, until they are needed
+    /// Run on idle resources, outside the quota and without approval. The task is stopped when others need them
     #[arg(long)]
     preemptible: bool,
-    /// Where TensorBoard's event files are; a job then gets a TensorBoard
+    /// The folder of TensorBoard's event files. A job that has one gets its own TensorBoard
     #[arg(long, value_name = "PATH")]
     log_dir: Option<String>,
-    /// A folder to upload, without what git ignores and .yardignore names; it starts in a copy
+    /// A folder to upload; the task starts in a copy of it. Files that git ignores or .yardignore names are left out
     #[arg(long, value_name = "DIR")]
     code: Option<String>,
-    /// Wait until a job or a sweep has succeeded; with ID:ended, until it has ended in any way
+    /// Start only after this job or sweep has succeeded. With ID:ended, start after it has ended in any way
     #[arg(long, value_name = "ID")]
     after: Vec<String>,
-    /// A task of yours that it is killed with
+    /// Make this task a child of another task of yours, so that killing the parent kills this task too
     #[arg(long, value_name = "ID")]
     parent: Option<String>,
     /// Set any field of the spec, such as resources.gpu_type=a100 or env.LR=0.1
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
-    /// Running again with the same ID and spec finds the same task instead of making another
+    /// Make the command safe to repeat: a second run with the same ID and spec finds the same task
     #[arg(long, value_name = "ID")]
     request_id: Option<String>,
-    /// The program and its arguments, in place of the file's. `shell start` passes them to ssh
+    /// The program to run and its arguments, in place of the spec file's command. `shell start` passes them to ssh
     #[arg(last = true, value_name = "ARGV")]
     pub argv: Vec<String>,
 }
 
+/// Parses the value of `--mount`, which is `STORAGE[/FOLDER][:PATH][:ro]`. The server validates the parts.
 fn parse_mount(text: &str) -> std::result::Result<Mount, std::convert::Infallible> {
-    let (text, read_only) =
-        text.strip_suffix(":ro").map_or((text.trim_end_matches(":rw"), None), |rest| (rest, Some(true)));
-    let split =
-        |text: &str, mark| text.split_once(mark).map_or((text.to_owned(), None), |(a, b)| (a.into(), Some(b.into())));
+    let (text, read_only) = match text.strip_suffix(":ro") {
+        Some(rest) => (rest, Some(true)),
+        None => (text.trim_end_matches(":rw"), None),
+    };
+    let split = |text: &str, separator: char| match text.split_once(separator) {
+        Some((before, after)) => (before.to_owned(), Some(after.to_owned())),
+        None => (text.to_owned(), None),
+    };
     let (source, path) = split(text, ':');
     let (storage, sub_path) = split(&source, '/');
     Ok(Mount { storage: Some(storage), path, sub_path, read_only })
 }
 
 impl SpecFlags {
-    /// It has not been checked.
+    /// Reads the spec file and applies the flags over it. The caller must validate the result.
     pub fn build_draft(&self, kind: TaskKind) -> Result<MessageDraft> {
         if !self.stray.is_empty() {
             return Err(CliError::Message(
                 "give one spec file, or put -- before a program: yard run -- python train.py".into(),
             ));
         }
-        let open = |path| MessageDraft::from_file(path, ". Give a spec file, or a program after --");
-        let mut draft: MessageDraft = self.file.as_deref().map_or_else(|| Ok(MessageDraft::default()), open)?;
-        if let (Some(folder), Some(file)) =
-            (draft.message.code.as_mut().filter(|code| !code_upload::is_code_id(code)), &self.file)
+
+        let mut draft: MessageDraft = match &self.file {
+            Some(path) => MessageDraft::from_file(path, ". Give a spec file, or a program after --")?,
+            None => MessageDraft::default(),
+        };
+        if let Some(file) = &self.file
+            && let Some(folder) = &mut draft.message.code
+            && !code_upload::is_code_id(folder)
         {
             *folder =
                 resolve_relative_to_file(file, folder.as_ref(), std::env::home_dir()).to_string_lossy().into_owned();
         }
+
         draft.apply_assignments(&self.set)?;
         let mut set_variables = self.set.iter().filter_map(|text| text.split_once('=')?.0.strip_prefix("env."));
         if let Some(name) = set_variables.find(|name| draft.message.matrix.contains_key(*name)) {
@@ -122,6 +134,7 @@ impl SpecFlags {
                 format!("the matrix gives {name} its values; set matrix.{name} instead, as a list such as [0.5]");
             return Err(CliError::Message(print::sanitize_for_terminal(&format!("env.{name}: {problem}"))));
         }
+
         draft.message.after.extend(self.after.clone());
         draft.apply_flags([
             ("name", &self.name),
@@ -137,45 +150,53 @@ impl SpecFlags {
             ("code", &self.code),
             ("preemptible", &self.preemptible.then(|| "true".into())),
         ])?;
+
         for mount in &self.mount {
-            draft
-                .message
-                .mounts
-                .retain(|other| other.path != mount.path || (mount.path.is_none() && other.storage != mount.storage));
+            // A flag replaces an earlier mount at the same path or, if neither has a path, of the same storage.
+            let is_replaced =
+                |other: &Mount| other.path == mount.path && (mount.path.is_some() || other.storage == mount.storage);
+            draft.message.mounts.retain(|other| !is_replaced(other));
             draft.message.mounts.push(mount.clone());
         }
         if !self.argv.is_empty() && kind != TaskKind::Shell {
-            (draft.message.command, draft.message.script) = (self.argv.clone(), None);
+            draft.message.command = self.argv.clone();
+            draft.message.script = None;
         }
         Ok(draft)
     }
 
-    /// `call` takes the spec, the request id, and whether only to validate. That id makes it safe to repeat a call
-    /// whose reply was lost.
+    /// Uploads the spec's code folder if it has one, then submits the spec, and tries again after a retryable failure.
+    ///
+    /// `submit` takes the spec, the request id, and whether only to validate. Every try has the same request id, which
+    /// makes it safe to repeat a call whose reply was lost.
     pub async fn submit_with_retries<R>(
         &self,
         client: &ApiClient,
         draft: &MessageDraft,
-        call: impl AsyncFn(Option<TaskSpec>, String, bool) -> std::result::Result<Response<R>, Status>,
+        submit: impl AsyncFn(Option<TaskSpec>, String, bool) -> std::result::Result<Response<R>, Status>,
     ) -> Result<R> {
         let request_id = self.request_id.clone().unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
-        let (mut spec, mut tries) = (draft.message.clone(), 0);
+        let mut spec = draft.message.clone();
         if let Some(folder) = spec.code.as_mut().filter(|code| !code_upload::is_code_id(code)) {
             *folder = code_upload::upload_folder(client, folder.as_ref(), self.dry_run).await?;
         }
+
+        let spec_path = if spec.matrix.is_empty() { "spec" } else { "specs[0]" };
+        let mut tries = 0;
         loop {
             tries += 1;
-            let status = match call(Some(spec.clone()), request_id.clone(), self.dry_run).await {
+            let status = match submit(Some(spec.clone()), request_id.clone(), self.dry_run).await {
                 Ok(reply) => return Ok(reply.into_inner()),
                 Err(status) => status,
             };
-            if let Some(complaint) =
-                draft.field_error_from_status(if spec.matrix.is_empty() { "spec" } else { "specs[0]" }, &status)
-            {
-                return Err(complaint);
-            } else if !is_retryable(&status) || (tries == 1 && is_connect_error(&status)) {
+            if let Some(error) = draft.field_error_from_status(spec_path, &status) {
+                return Err(error);
+            }
+            let never_reached_server = tries == 1 && is_connect_error(&status);
+            if !is_retryable(&status) || never_reached_server {
                 return Err(client.rpc_error(status));
-            } else if tries == MAX_SUBMIT_TRIES {
+            }
+            if tries == MAX_SUBMIT_TRIES {
                 print::stderr_line(format_args!(
                     "The task may have been submitted. To be sure of exactly one, add --request-id {request_id}"
                 ));
@@ -185,7 +206,8 @@ impl SpecFlags {
         }
     }
 
-    /// Prints the reply if that is all that was asked for, and returns whether it is.
+    /// Prints the result of `--dry-run` or `--detach`. Returns whether either was given, in which case the command is
+    /// done.
     pub async fn print_if_dry_run_or_detached(
         &self,
         client: &ApiClient,
@@ -199,27 +221,30 @@ impl SpecFlags {
             (true, _) => print::stdout_line(print::format_yaml(&task.spec.clone().unwrap_or_default())?)?,
             (_, true) => print::stdout_line(&task.id)?,
         }
+
         task.notices.iter().for_each(|notice| print::stderr_line(print::sanitize_for_terminal(notice)));
-        task.explanation
-            .iter()
-            .filter(|_| !common.is_json())
-            .for_each(|it| print::stderr_line(explain::format_explanation(it)));
-        if !self.dry_run {
-            // The task is submitted, whatever becomes of this question.
-            if let Ok(Some(why)) =
+        if let Some(explanation) = &task.explanation
+            && !common.is_json()
+        {
+            print::stderr_line(explain::format_explanation(explanation));
+        }
+
+        // The task is already submitted, so a failed or slow check is not an error.
+        if !self.dry_run
+            && let Ok(Some(reason)) =
                 tokio::time::timeout(CANNOT_START_CHECK_TIMEOUT, cannot_start_reason(client, task)).await
-            {
-                print::stderr_line(format_args!(
-                    "warning: it cannot start as things stand. {}",
-                    print::sanitize_for_terminal(&why)
-                ));
-            }
+        {
+            print::stderr_line(format_args!(
+                "warning: it cannot start as things stand. {}",
+                print::sanitize_for_terminal(&reason)
+            ));
         }
         Ok(true)
     }
 }
 
-/// Why a new task could not start even if nothing else ran. For a sweep, its last job stands for the others.
+/// Returns the reason why a new task could not start even if nothing else ran, if there is one. For a sweep, the last
+/// job is checked on behalf of all its jobs.
 async fn cannot_start_reason(client: &ApiClient, task: &Task) -> Option<String> {
     let mut id = task.id.clone();
     if task.sweep_id == id {
@@ -231,12 +256,12 @@ async fn cannot_start_reason(client: &ApiClient, task: &Task) -> Option<String> 
     (explanation.wait() == Wait::Change).then_some(explanation.summary)
 }
 
-/// Ctrl-C, a closed terminal, or a polite kill.
+/// Listens for the signals that interrupt a command: SIGINT (Ctrl-C), SIGTERM, and SIGHUP (a closed terminal).
 pub struct InterruptSignals(Vec<Signal>);
 
 impl InterruptSignals {
     pub fn listen() -> std::io::Result<Self> {
-        // `nohup` takes the terminal away and ignores hang-ups; a handler would undo that.
+        // `nohup` redirects stderr and ignores SIGHUP, and installing a handler would undo that.
         let hangup = std::io::stderr().is_terminal().then(SignalKind::hangup);
         let kinds = [SignalKind::interrupt(), SignalKind::terminate()].into_iter().chain(hangup);
         kinds.map(signal).collect::<std::io::Result<_>>().map(Self)
