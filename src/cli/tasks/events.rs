@@ -1,4 +1,4 @@
-//! `yard events`.
+//! Implements `yard events`, which prints or follows the events of one task or of all tasks.
 
 use std::{pin::pin, process::ExitCode};
 
@@ -14,17 +14,18 @@ use crate::{
     proto::WatchEventsRequest,
 };
 
+/// The arguments of `yard events`.
 #[derive(clap::Args)]
 pub struct EventsArgs {
     /// A task's id, or its first four or more characters [default: all tasks]
     id: Option<String>,
-    /// Keep printing; for one task, until it ends
+    /// Keep printing new events. For one task, stop when the task ends
     #[arg(short, long)]
     follow: bool,
-    /// Leave out what has already happened
+    /// With --follow, skip past events and print only new ones
     #[arg(long, requires = "follow", conflicts_with = "cursor")]
     new: bool,
-    /// Continue after the event that had this cursor in `-o json`
+    /// Continue after the event with this cursor. `-o json` prints each event's cursor
     #[arg(long)]
     cursor: Option<String>,
     #[command(flatten)]
@@ -35,12 +36,14 @@ impl EventsArgs {
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
         let (task_id, contact) = match &self.id {
             Some(id) => {
-                (sweep::with_sweep_hint(client, id, client.get_task(id).await).await?.id, ServerContact::Established)
+                let task = sweep::with_sweep_hint(client, id, client.get_task(id).await).await?;
+                (task.id, ServerContact::Established)
             }
             None => (String::new(), ServerContact::NotEstablished),
         };
         let cursor = self.cursor.clone().unwrap_or_default();
         let request = WatchEventsRequest { task_id, cursor, skip_history: self.new, replay_only: !self.follow };
+
         let mut messages = pin!(resumable_streams::watch_events(client, request, contact));
         while let Some(message) = messages.try_next().await? {
             match &message.event {

@@ -1,4 +1,4 @@
-//! `yard explain`.
+//! Implements `yard explain`, which says why a task is waiting.
 
 use std::{process::ExitCode, time::Duration};
 
@@ -20,6 +20,7 @@ use crate::{
     proto::{Blocker, ExplainTaskRequest, Explanation, Wait},
 };
 
+/// The arguments of `yard explain`.
 #[derive(clap::Args)]
 pub struct ExplainArgs {
     /// The task's id, or its first four or more characters
@@ -36,60 +37,73 @@ impl ExplainArgs {
     }
 }
 
-pub fn format_explanation(it: &Explanation) -> String {
-    let position = (it.position > 0).then(|| format!("{} of {} in its virtual cluster", it.position, it.queue_length));
-    let waits_for_room =
-        matches!(it.wait(), Wait::Quota | Wait::Nodes | Wait::Reservation | Wait::Turn | Wait::Backoff);
-    let start = match time::from_proto(it.estimated_start_time)
-        .map(|start| time::duration_until(start, Timestamp::now()).as_secs())
-    {
-        Some(seconds @ 1..) => {
-            let left =
-                time::format_duration(Duration::from_secs(if seconds > 600 { seconds / 60 * 60 } else { seconds }));
-            format!(
-                "in about {left}, at {}, going by run-time limits",
-                format_local_time(it.estimated_start_time, FULL_TIME_FORMAT)
-            )
-        }
-        None if waits_for_room => "unknown; it may depend on tasks that have no max_run_time".into(),
-        _ => String::new(),
-    };
-    let remedies = it.remedies.iter().map(|remedy| ("Hint", remedy.clone()));
-    let fields = print::format_fields(
-        [("Position", position.unwrap_or_default()), ("Start", start)].into_iter().chain(remedies),
-    );
-    let header = ["WAITS FOR", "OWNER", "VC", "GPUS", "PREEMPTIBLE", "UNTIL"];
-    let blockers = (!it.blockers.is_empty()).then(|| format_table(header, it.blockers.iter().map(blocker_row)));
-    let others = (it.other_blockers > 0).then(|| {
-        let (tasks, gpus) = (it.other_blockers.unsigned_abs(), format_gpus(it.other_gpus.unsigned_abs()));
-        match it.blockers.len() {
-            0 => format!("It waits for {} with {gpus} that you may not see.", format_count(tasks, "task")),
-            _ => format!(
-                "And for {} with {gpus}, which you may not see or which are past the first 20.",
-                format_count(tasks, "more task")
-            ),
-        }
-    });
-    let holders = Vec::from_iter(blockers.into_iter().chain(others)).join("\n");
-    Vec::from_iter(
-        [print::sanitize_for_terminal(&it.summary), fields, holders].into_iter().filter(|part| !part.is_empty()),
-    )
-    .join("\n\n")
+/// Formats why a task waits: a summary, its place in the queue, its estimated start, hints, and the tasks it waits for.
+pub fn format_explanation(explanation: &Explanation) -> String {
+    let position = (explanation.position > 0)
+        .then(|| format!("{} of {} in its virtual cluster", explanation.position, explanation.queue_length));
+    let fields = [("Position", position.unwrap_or_default()), ("Start", format_estimated_start(explanation))];
+    let hints = explanation.remedies.iter().map(|remedy| ("Hint", remedy.clone()));
+
+    let sections = [
+        print::sanitize_for_terminal(&explanation.summary),
+        print::format_fields(fields.into_iter().chain(hints)),
+        format_blockers(explanation),
+    ];
+    Vec::from_iter(sections.into_iter().filter(|section| !section.is_empty())).join("\n\n")
 }
 
-fn blocker_row(it: &Blocker) -> [String; 6] {
-    let until = match it {
+/// Formats when the task may start. The result is empty if there is nothing to say.
+fn format_estimated_start(explanation: &Explanation) -> String {
+    let waits_for_resources =
+        matches!(explanation.wait(), Wait::Quota | Wait::Nodes | Wait::Reservation | Wait::Turn | Wait::Backoff);
+    let start = time::from_proto(explanation.estimated_start_time);
+    match start.map(|start| time::duration_until(start, Timestamp::now()).as_secs()) {
+        Some(seconds @ 1..) => {
+            let rounded_seconds = if seconds > 600 { seconds / 60 * 60 } else { seconds };
+            let time_left = time::format_duration(Duration::from_secs(rounded_seconds));
+            let start_time = format_local_time(explanation.estimated_start_time, FULL_TIME_FORMAT);
+            format!("in about {time_left}, at {start_time}, going by run-time limits")
+        }
+        None if waits_for_resources => "unknown; it may depend on tasks that have no max_run_time".into(),
+        _ => String::new(),
+    }
+}
+
+/// Formats a table of the tasks that the task waits for, and a count of those that the server did not list.
+fn format_blockers(explanation: &Explanation) -> String {
+    let mut parts = Vec::new();
+    if !explanation.blockers.is_empty() {
+        let header = ["WAITS FOR", "OWNER", "VC", "GPUS", "PREEMPTIBLE", "UNTIL"];
+        parts.push(format_table(header, explanation.blockers.iter().map(blocker_row)));
+    }
+    if explanation.other_blockers > 0 {
+        let tasks = explanation.other_blockers.unsigned_abs();
+        let gpus = format_gpus(explanation.other_gpus.unsigned_abs());
+        parts.push(if explanation.blockers.is_empty() {
+            format!("It waits for {} with {gpus} that you may not see.", format_count(tasks, "task"))
+        } else {
+            format!(
+                "And for {} with {gpus}, which you may not see or which are past the first 20.",
+                format_count(tasks, "more task")
+            )
+        });
+    }
+    parts.join("\n")
+}
+
+fn blocker_row(blocker: &Blocker) -> [String; 6] {
+    let until = match blocker {
         Blocker { queued: true, .. } => "queued".into(),
         Blocker { stopping: true, .. } => "stopping".into(),
         Blocker { latest_end_time: None, .. } => "no limit".into(),
-        _ => format_local_time(it.latest_end_time, FULL_TIME_FORMAT),
+        _ => format_local_time(blocker.latest_end_time, FULL_TIME_FORMAT),
     };
-    let preemptible = if it.preemptible { "yes" } else { "no" };
+    let preemptible = if blocker.preemptible { "yes" } else { "no" };
     [
-        abbreviate_id(&it.task_id).into(),
-        it.owner.clone(),
-        it.virtual_cluster.clone(),
-        it.gpus.to_string(),
+        abbreviate_id(&blocker.task_id).into(),
+        blocker.owner.clone(),
+        blocker.virtual_cluster.clone(),
+        blocker.gpus.to_string(),
         preemptible.into(),
         until,
     ]

@@ -1,15 +1,14 @@
-//! `yard list` and `yard get`.
+//! Implements `yard list` and `yard get`, which show tasks and their details.
 
 use std::process::ExitCode;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-
 use jiff::Timestamp;
 
 use super::{metrics, sweep, sweep::TaskOrSweep};
 use crate::{
     cli::{
-        ApiClient, GlobalFlags, Result, all_pages,
+        ApiClient, CliError, GlobalFlags, Result, all_pages,
         input::time_flag::parse_time_flag,
         output::{
             print,
@@ -25,37 +24,39 @@ use crate::{
     },
 };
 
+/// The arguments of `yard list`.
 #[derive(clap::Args)]
 pub struct ListArgs {
-    /// Others' tasks too: those shared with you, and everyone's where you are a collaborator
+    /// Also list other users' tasks that you can see: tasks shared with you, and all tasks where you are a collaborator
     #[arg(short, long)]
     all: bool,
-    /// This user's tasks, as far as you can see them
+    /// List this user's tasks, as far as you can see them
     #[arg(long, value_name = "USER")]
     owner: Option<String>,
-    /// Only tasks in this virtual cluster
+    /// List only tasks in this virtual cluster
     #[arg(long)]
     vc: Option<String>,
-    /// Only the jobs of this sweep, whoever owns it
+    /// List only the jobs of this sweep, whoever owns it
     #[arg(long, value_name = "ID")]
     sweep: Option<String>,
-    /// Only tasks of this kind
+    /// List only tasks of this kind
     #[arg(long, ignore_case = true, value_parser = kind_parser())]
     kind: Option<TaskKind>,
-    /// Only tasks submitted since then: a duration such as 2d, or a time such as 2030-01-31T12:00
+    /// List only tasks submitted since this time: a duration ago such as 2d, or a time such as 2030-01-31T12:00
     #[arg(long, value_name = "WHEN", value_parser = parse_time_flag)]
     since: Option<Timestamp>,
-    /// Only tasks submitted before then
+    /// List only tasks submitted before this time, written like --since
     #[arg(long, value_name = "WHEN", value_parser = parse_time_flag)]
     until: Option<Timestamp>,
-    /// Only tasks in these states, such as queued,running
+    /// List only tasks in these states, such as queued,running
     #[arg(long, value_delimiter = ',', ignore_case = true, value_parser = state_parser())]
     state: Vec<TaskState>,
-    /// Only tasks with this label
+    /// List only tasks with this label
     #[arg(short, long, value_name = "KEY=VALUE", value_parser = parse_label)]
     label: Vec<(String, String)>,
-    /// The most tasks to show
-    #[arg(short = 'n', long, value_name = "N", default_value = "100", value_parser = clap::value_parser!(i32).range(1..))]
+    /// The maximum number of tasks to list
+    #[arg(short = 'n', long, value_name = "N", default_value = "100")]
+    #[arg(value_parser = clap::value_parser!(i32).range(1..))]
     limit: i32,
     #[command(flatten)]
     pub common: GlobalFlags,
@@ -93,13 +94,14 @@ impl ListArgs {
             until: self.until.map(time::to_proto),
         };
         let mut tasks = client.tasks();
-        let all = all_pages!(client, tasks.list_tasks(ListTasksRequest { filter: Some(filter) }), tasks, self.limit);
+        let reply = all_pages!(client, tasks.list_tasks(ListTasksRequest { filter: Some(filter) }), tasks, self.limit);
+
         let header = ["ID", "NAME", "KIND", "OWNER", "VC", "STATE", "GPUS", "PRIORITY", "AGE", "MESSAGE"];
-        let shown = self.common.print_reply(&all, |all| format_table(header, all.tasks.iter().map(task_row)));
-        if !all.next_page_token.is_empty() && !self.common.is_json() {
+        let outcome = self.common.print_reply(&reply, |reply| format_table(header, reply.tasks.iter().map(task_row)));
+        if !reply.next_page_token.is_empty() && !self.common.is_json() {
             print::stderr_line("There are more; raise --limit, or filter by --state or --label.");
         }
-        shown
+        outcome
     }
 }
 
@@ -114,36 +116,30 @@ fn task_row(task: &Task) -> [String; 10] {
         }
     });
     let message = task.explanation.as_ref().map_or(&task.message, |explanation| &explanation.summary);
-    let (name, message) =
-        (excerpt(&task.name, 40), excerpt(message, if task.explanation.is_some() { 110 } else { 70 }));
-    let (id, owner, vc, state) = (
+    let message_width = if task.explanation.is_some() { 110 } else { 70 };
+    [
         abbreviate_id(&task.id).into(),
+        excerpt(&task.name, 40),
+        task.kind().as_str().into(),
         task.owner.clone(),
         task.virtual_cluster.clone(),
         task.state().as_str().into(),
-    );
-    [
-        id,
-        name,
-        task.kind().as_str().into(),
-        owner,
-        vc,
-        state,
         gpus.to_string(),
         task.priority.to_string(),
         age.unwrap_or_default(),
-        message,
+        excerpt(message, message_width),
     ]
 }
 
+/// The arguments of `yard get`.
 #[derive(clap::Args)]
 pub struct GetArgs {
     /// The id of a task or a sweep, or its first four or more characters
     id: String,
-    /// Show the attempts up to this one instead of the newest
+    /// Show the attempts (runs of the task) up to this number, instead of the newest attempts
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(i32).range(1..))]
     last_attempt: Option<i32>,
-    /// Print only what was launched: the pod, or the local process
+    /// Print only the definitions of the pods or local processes that were launched
     #[arg(long, conflicts_with = "output")]
     definition: bool,
     /// Print only the spec, as a file that can be edited and submitted again
@@ -162,18 +158,19 @@ impl GetArgs {
                     && let TaskOrSweep::Sweep(sweep) = sweep::find_task_or_sweep(client, &self.id).await? =>
             {
                 if self.spec {
-                    return Err(crate::cli::CliError::Message("a sweep keeps no spec; name one of its jobs".into()));
+                    return Err(CliError::Message("a sweep keeps no spec; name one of its jobs".into()));
                 }
                 return sweep::print_sweep(&self.common, sweep);
             }
             reply => client.check_reply(reply)?,
         };
+
         match &reply.task {
             Some(task) if self.definition => {
                 let attempt = task
                     .attempts
                     .last()
-                    .ok_or_else(|| crate::cli::CliError::Message("the task has launched nothing yet".into()))?;
+                    .ok_or_else(|| CliError::Message("the task has launched nothing yet".into()))?;
                 for replica in attempt.replicas.iter().filter(|replica| !replica.definition.is_empty()) {
                     let definition: serde_json::Value =
                         serde_json::from_str(&replica.definition).map_err(std::io::Error::from)?;
@@ -192,7 +189,7 @@ impl GetArgs {
 
 fn print_task_details(task: &Task, refused_reports: Option<String>) -> std::io::Result<()> {
     let reason = Some(task.reason()).filter(|reason| *reason != Reason::Unspecified);
-    let count = |count: i32| if count > 0 { count.to_string() } else { String::new() };
+    let blank_if_zero = |count: i32| if count > 0 { count.to_string() } else { String::new() };
     let fields = [
         ("ID", task.id.clone()),
         ("Name", task.name.clone()),
@@ -211,8 +208,8 @@ fn print_task_details(task: &Task, refused_reports: Option<String>) -> std::io::
         ("Message", task.message.clone()),
         ("Exit code", display_or_blank(task.exit_code)),
         ("From", task.attempts.last().map(|attempt| attempt.latest_checkpoint().to_owned()).unwrap_or_default()),
-        ("Retries", count(task.retries)),
-        ("Faults", count(task.faults)),
+        ("Retries", blank_if_zero(task.retries)),
+        ("Faults", blank_if_zero(task.faults)),
         ("Submitted", format_local_time(task.create_time, FULL_TIME_FORMAT)),
         ("Started", format_local_time(task.start_time, FULL_TIME_FORMAT)),
         ("Next try", format_local_time(task.retry_time, FULL_TIME_FORMAT)),
@@ -220,9 +217,9 @@ fn print_task_details(task: &Task, refused_reports: Option<String>) -> std::io::
         ("Ended", format_local_time(task.end_time, FULL_TIME_FORMAT)),
         ("Metrics", refused_reports.unwrap_or_default()),
     ];
-    print::stdout_line(print::format_fields(
-        fields.into_iter().chain(task.notices.iter().map(|notice| ("Notice", notice.clone()))),
-    ))?;
+    let notices = task.notices.iter().map(|notice| ("Notice", notice.clone()));
+    print::stdout_line(print::format_fields(fields.into_iter().chain(notices)))?;
+
     if !task.attempts.is_empty() {
         let header = ["ATTEMPT", "REPLICA", "STATE", "NAMESPACE", "NODE", "EXIT", "MESSAGE"];
         print::stdout_line(format_args!("\n{}", format_table(header, task.attempts.iter().flat_map(replica_rows))))?;
@@ -230,13 +227,14 @@ fn print_task_details(task: &Task, refused_reports: Option<String>) -> std::io::
     print_spec(task)
 }
 
-/// Prints the spec as it was submitted. What the server filled in follows as comments, since it names this task's own
-/// folders, which a new task must not get.
+/// Prints the spec as it was submitted. The values that the server filled in follow as comments, because they name this
+/// task's own folders, which a new task that is submitted from this output must not get.
 fn print_spec(task: &Task) -> std::io::Result<()> {
-    let Some(submitted) = task.submitted_spec.as_ref().filter(|_| task.spec.is_some()) else { return Ok(()) };
+    let (Some(submitted), Some(resolved)) = (&task.submitted_spec, &task.spec) else { return Ok(()) };
     print::stdout_line(format_args!("\n# As submitted:\n{}", print::format_yaml(submitted)?))?;
-    let filled_in = task.spec.as_ref().map(|spec| overlay::difference(spec, submitted)).transpose();
-    if let Some(filled_in) = filled_in.map_err(std::io::Error::other)?.filter(|spec| *spec != TaskSpec::default()) {
+
+    let filled_in = overlay::difference(resolved, submitted).map_err(std::io::Error::other)?;
+    if filled_in != TaskSpec::default() {
         let comments = String::from_iter(print::format_yaml(&filled_in)?.lines().map(|line| format!("\n#   {line}")));
         print::stdout_line(format_args!("\n# Filled in by the server:{comments}"))?;
     }

@@ -1,4 +1,4 @@
-//! `yard logs`.
+//! Implements `yard logs`, and writes a task's log to stdout for `yard run` too.
 
 use std::{collections::BTreeMap, pin::pin, process::ExitCode};
 
@@ -18,26 +18,28 @@ use crate::{
     proto::{StreamLogsRequest, Task},
 };
 
+/// The arguments of `yard logs`.
 #[derive(clap::Args)]
 pub struct LogsArgs {
     /// The task's id, or its first four or more characters
     id: String,
-    /// Keep printing until the task ends
+    /// Keep printing new output until the task ends
     #[arg(short, long)]
     follow: bool,
-    /// Only the last N lines
+    /// Print only the last N lines
     #[arg(long, value_name = "N")]
     tail: Option<u32>,
-    /// Only what was written since then: a duration such as 10m, or a time such as 2030-01-31T12:00
+    /// Print only output since this time: a duration ago such as 10m, or a time such as 2030-01-31T12:00
     #[arg(long, value_name = "WHEN", value_parser = parse_time_flag)]
     since: Option<Timestamp>,
-    /// Only this replica, such as worker-1, and without its name before each line
+    /// Print only the output of this replica (one pod or process of the task), such as worker-1, without its name
+    /// before each line
     #[arg(long, value_name = "NAME")]
     replica: Option<String>,
-    /// Only this attempt [default: all, in order]
+    /// Print only this attempt; each retry or resume is a new attempt [default: all attempts, in order]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(i32).range(1..))]
     attempt: Option<i32>,
-    /// Print every byte, also the states of a progress bar that were overwritten
+    /// Print every byte, including the states of a progress bar that were later overwritten
     #[arg(long)]
     raw: bool,
     #[command(flatten)]
@@ -50,8 +52,9 @@ impl LogsArgs {
         if self.follow {
             print::warn_if_paused(&task);
         }
+
         let request = StreamLogsRequest {
-            // In full, since a prefix may have become ambiguous by the time of a reconnect.
+            // The full id is used, since a prefix may have become ambiguous by the time of a reconnect.
             task_id: task.id.clone(),
             follow: self.follow,
             tail: self.tail.map(i64::from),
@@ -60,6 +63,7 @@ impl LogsArgs {
             attempt: self.attempt.unwrap_or_default(),
             cursor: String::new(),
         };
+
         if self.common.is_json() {
             resumable_streams::stream_logs(client, request)
                 .try_for_each(async |message| Ok(print::json_line(&message)?))
@@ -78,58 +82,59 @@ impl LogsArgs {
     }
 }
 
-/// A line that is longer is shown in parts.
+/// A line longer than this is printed in parts.
 const MAX_LINE_BYTES: usize = 64 << 10;
 
-/// Puts each replica's name before its lines, and keeps them whole.
+/// Puts each replica's name before its lines, and keeps the lines of different replicas from mixing.
 #[derive(Default)]
 struct ReplicaNamePrefixer {
-    /// What has no line end yet, by attempt and replica.
+    /// The output that has no line end yet, by attempt and replica.
     unfinished_lines: BTreeMap<(i32, String), Vec<u8>>,
 }
 
 impl ReplicaNamePrefixer {
+    /// Takes more output of one replica, and returns the lines that are now complete, each with its prefix.
     fn feed(&mut self, attempt: i32, replica: &str, data: &[u8]) -> Vec<u8> {
-        let mut shown = if self.unfinished_lines.keys().next().is_some_and(|(earlier, _)| *earlier < attempt) {
-            self.finish()
-        } else {
-            Vec::new()
-        };
-        let open = self.unfinished_lines.entry((attempt, replica.to_owned())).or_default();
+        let starts_new_attempt = self.unfinished_lines.keys().next().is_some_and(|(oldest, _)| *oldest < attempt);
+        let mut output = if starts_new_attempt { self.finish() } else { Vec::new() };
+
+        let line = self.unfinished_lines.entry((attempt, replica.to_owned())).or_default();
         for part in data.split_inclusive(|byte| b"\r\n".contains(byte)) {
-            open.extend(part);
-            // After a carriage return, the name stands there already.
-            if *open == b"\n" && shown.ends_with(b"\r") {
-                shown.append(open);
+            line.extend(part);
+            // The line feed of a CRLF needs no prefix, since the line before the carriage return had one.
+            if *line == b"\n" && output.ends_with(b"\r") {
+                output.append(line);
             }
-            if open.len() > MAX_LINE_BYTES && !open.ends_with(b"\n") {
-                open.push(b'\n');
+            if line.len() > MAX_LINE_BYTES && !line.ends_with(b"\n") {
+                line.push(b'\n');
             }
-            if open.ends_with(b"\n") || open.ends_with(b"\r") {
-                shown.extend(format!("[{replica}] ").bytes().chain(open.drain(..)));
+            if line.ends_with(b"\n") || line.ends_with(b"\r") {
+                output.extend(format!("[{replica}] ").bytes().chain(line.drain(..)));
             }
         }
-        shown
+        output
     }
 
+    /// Returns all the unfinished lines, each with its prefix and a line feed.
     fn finish(&mut self) -> Vec<u8> {
-        let open = std::mem::take(&mut self.unfinished_lines).into_iter().filter(|(_, line)| !line.is_empty());
-        open.flat_map(|((_, replica), line)| [format!("[{replica}] ").into_bytes(), line, b"\n".into()].concat())
+        let unfinished = std::mem::take(&mut self.unfinished_lines).into_iter().filter(|(_, line)| !line.is_empty());
+        unfinished
+            .flat_map(|((_, replica), line)| [format!("[{replica}] ").into_bytes(), line, b"\n".into()].concat())
             .collect()
     }
 }
 
-/// Writes the log's bytes to stdout: unchanged, unless they are of several replicas.
+/// Writes a task's log to stdout. The bytes are unchanged, except that lines of several replicas get name prefixes.
 pub async fn copy_log_to_stdout(client: &ApiClient, task: &Task, request: StreamLogsRequest) -> Result<()> {
     let mut output = LogOutput::new(task, &request);
     output.write_stream(client, request).await?;
     output.finish().await
 }
 
-/// Standard output, as a log is written to it.
+/// Writes a log to stdout.
 struct LogOutput {
     stdout: Stdout,
-    /// Only for the merged log of several replicas.
+    /// Present only when the logs of several replicas are merged.
     prefixer: Option<ReplicaNamePrefixer>,
 }
 
@@ -154,21 +159,25 @@ impl LogOutput {
         Ok(())
     }
 
-    /// Writes what is stored so far, with only the last state of each progress bar. Returns the cursor after that.
+    /// Writes the log that is stored so far, with only the last state of each progress bar. Returns the cursor at its
+    /// end.
     async fn write_stored_log(&mut self, client: &ApiClient, request: StreamLogsRequest) -> Result<String> {
         let mut messages = pin!(resumable_streams::stream_logs(client, StreamLogsRequest { follow: false, ..request }));
         let mut collapsers = BTreeMap::<(i32, String), ProgressBarCollapser>::new();
         let mut cursor = String::new();
         loop {
             let message = messages.try_next().await?;
-            let is_over = |attempt: i32| message.as_ref().is_none_or(|message| message.attempt > attempt);
-            while let Some(entry) = collapsers.first_entry().filter(|entry| is_over(entry.key().0)) {
+            // Write out what is held back for earlier attempts, or for all attempts at the end of the stream.
+            let is_attempt_over = |attempt: i32| message.as_ref().is_none_or(|message| message.attempt > attempt);
+            while let Some(entry) = collapsers.first_entry().filter(|entry| is_attempt_over(entry.key().0)) {
                 let ((attempt, replica), mut collapser) = entry.remove_entry();
                 self.write_chunk(attempt, &replica, collapser.finish()).await?;
             }
+
             let Some(message) = message else { return Ok(cursor) };
-            let shown = collapsers.entry((message.attempt, message.replica.clone())).or_default().feed(&message.data);
-            self.write_chunk(message.attempt, &message.replica, shown).await?;
+            let collapsed =
+                collapsers.entry((message.attempt, message.replica.clone())).or_default().feed(&message.data);
+            self.write_chunk(message.attempt, &message.replica, collapsed).await?;
             cursor = message.cursor;
         }
     }
@@ -187,8 +196,8 @@ mod tests {
     fn lines_stay_whole_and_each_has_its_replicas_name() {
         let mut prefixer = ReplicaNamePrefixer::default();
         let chunks = [(1, "a-0", "one "), (1, "b-0", "1%\r2%\r\n\nlast"), (1, "a-0", "two\n"), (2, "a-0", "again")];
-        let shown = chunks.map(|(attempt, replica, data)| prefixer.feed(attempt, replica, data.as_bytes())).concat();
+        let output = chunks.map(|(attempt, replica, data)| prefixer.feed(attempt, replica, data.as_bytes())).concat();
         let expected = "[b-0] 1%\r[b-0] 2%\r\n[b-0] \n[a-0] one two\n[b-0] last\n[a-0] again\n";
-        assert_eq!(String::from_utf8([shown, prefixer.finish()].concat()).unwrap(), expected);
+        assert_eq!(String::from_utf8([output, prefixer.finish()].concat()).unwrap(), expected);
     }
 }

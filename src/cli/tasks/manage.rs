@@ -1,4 +1,5 @@
-//! The commands that take several ids: `wait`, `kill`, `pause`, `resume`, `approve`, `priority` and `delete`.
+//! Implements the commands that take several ids: `wait`, `kill`, `pause`, `resume`, `approve`, `priority` and
+//! `delete`.
 
 use std::process::ExitCode;
 
@@ -19,6 +20,7 @@ use crate::{
     proto::*,
 };
 
+/// The arguments of a command that takes one or more ids.
 #[derive(clap::Args)]
 pub struct TaskIdsArgs {
     /// Task ids, or the first four or more characters of each
@@ -28,13 +30,14 @@ pub struct TaskIdsArgs {
     pub common: GlobalFlags,
 }
 
+/// The arguments of `yard kill`.
 #[derive(clap::Args)]
 #[command(mut_arg("ids", |ids| ids.required(false).required_unless_present("owner")))]
 pub struct KillArgs {
     /// Kill every unfinished task of this user
     #[arg(long, value_name = "USER", conflicts_with = "ids", value_parser = NonEmptyStringValueParser::new())]
     owner: Option<String>,
-    /// With --owner: only the tasks in this virtual cluster
+    /// With --owner, kill only the tasks in this virtual cluster
     #[arg(long, requires = "owner", conflicts_with = "ids", value_parser = NonEmptyStringValueParser::new())]
     vc: Option<String>,
     #[command(flatten)]
@@ -46,15 +49,15 @@ impl KillArgs {
         let Some(owner) = &self.owner else { return self.ids.apply_to_all(client, TaskAction::Kill).await };
         let virtual_cluster = self.vc.clone().unwrap_or_default();
         let request = KillTasksRequest { owner: owner.clone(), virtual_cluster, ..KillTasksRequest::default() };
-        self.ids.common.print_reply(&client.check_reply(client.tasks().kill_tasks(request).await)?, |reply| {
-            sanitize_for_terminal(&format!(
-                "Killed {} of {owner}.",
-                format_count(reply.killed_count.unsigned_abs().into(), "task")
-            ))
+        let reply = client.check_reply(client.tasks().kill_tasks(request).await)?;
+        self.ids.common.print_reply(&reply, |reply| {
+            let tasks = format_count(reply.killed_count.unsigned_abs().into(), "task");
+            sanitize_for_terminal(&format!("Killed {tasks} of {owner}."))
         })
     }
 }
 
+/// What a command does to each task that it names.
 #[derive(Clone, Copy)]
 pub enum TaskAction {
     Kill,
@@ -65,61 +68,57 @@ pub enum TaskAction {
 }
 
 impl TaskIdsArgs {
-    /// One id's failure does not keep the others from their turn.
+    /// Applies `action` to each id in turn. A failure is reported and makes the exit code 1, but the other ids go on.
     pub async fn apply_to_all(&self, client: &ApiClient, action: TaskAction) -> Result<ExitCode> {
         let mut code = ExitCode::SUCCESS;
         for id in &self.ids {
-            if let Err(failure) =
-                sweep::with_sweep_hint(client, id, self.apply_to_one(client, action, id.clone()).await).await
-            {
-                code = report_error(&failure);
+            let outcome = self.apply_to_one(client, action, id.clone()).await;
+            if let Err(error) = sweep::with_sweep_hint(client, id, outcome).await {
+                code = report_error(&error);
             }
         }
         Ok(code)
     }
 
     async fn apply_to_one(&self, client: &ApiClient, action: TaskAction, id: String) -> Result<()> {
-        macro_rules! order {
+        // Calls an RPC that takes only an id, and prints the state of the task in the reply's `$field`.
+        macro_rules! call_and_print {
             ($service:ident.$call:ident($request:ident).$field:ident) => {
                 self.print_reply_line(client.check_reply(client.$service().$call($request { id }).await)?, |reply| {
-                    task_status_line(reply.$field.and_then(|it| it.task))
+                    task_status_line(reply.$field.and_then(|wrapper| wrapper.task))
                 })
             };
         }
-        // Each kind has a service of its own for these.
-        let by_kind = matches!(action, TaskAction::Kill | TaskAction::Pause | TaskAction::Resume);
-        let kind = match if by_kind { Some(sweep::find_task_or_sweep(client, &id).await?) } else { None } {
-            Some(TaskOrSweep::Sweep(Sweep { id: sweep_id, .. })) if matches!(action, TaskAction::Kill) => {
-                let reply = client.check_reply(
-                    client
-                        .tasks()
-                        .kill_tasks(KillTasksRequest { sweep_id: sweep_id.clone(), ..Default::default() })
-                        .await,
-                )?;
-                return self.print_reply_line(reply, |reply| {
-                    format!(
-                        "{} Killed the {} of its jobs that had not ended.",
-                        abbreviate_id(&sweep_id),
-                        reply.killed_count
-                    )
-                });
+
+        // Each kind of task has its own service for these actions, so the kind must be looked up first.
+        let kind = if matches!(action, TaskAction::Kill | TaskAction::Pause | TaskAction::Resume) {
+            match sweep::find_task_or_sweep(client, &id).await? {
+                TaskOrSweep::Task(task) => task.kind(),
+                TaskOrSweep::Sweep(sweep) if matches!(action, TaskAction::Kill) => {
+                    return self.kill_sweep(client, &sweep.id).await;
+                }
+                TaskOrSweep::Sweep(_) => return Err(sweep::id_is_a_sweep_error(&id)),
             }
-            Some(TaskOrSweep::Sweep(_)) => return Err(sweep::id_is_a_sweep_error(&id)),
-            Some(TaskOrSweep::Task(task)) => task.kind(),
-            None => TaskKind::Unspecified,
+        } else {
+            TaskKind::Unspecified
         };
+
         match (action, kind) {
-            (TaskAction::Kill, TaskKind::Notebook) => order!(notebooks.kill_notebook(KillNotebookRequest).notebook),
-            (TaskAction::Kill, TaskKind::Shell) => order!(shells.kill_shell(KillShellRequest).shell),
-            (TaskAction::Kill, TaskKind::Tensorboard) => {
-                order!(tensorboards.kill_tensorboard(KillTensorboardRequest).tensorboard)
+            (TaskAction::Kill, TaskKind::Notebook) => {
+                call_and_print!(notebooks.kill_notebook(KillNotebookRequest).notebook)
             }
-            (TaskAction::Kill, _) => order!(jobs.kill_job(KillJobRequest).job),
-            (TaskAction::Pause, TaskKind::Job) => order!(jobs.pause_job(PauseJobRequest).job),
-            (TaskAction::Pause, TaskKind::Notebook) => order!(notebooks.pause_notebook(PauseNotebookRequest).notebook),
-            (TaskAction::Resume, TaskKind::Job) => order!(jobs.resume_job(ResumeJobRequest).job),
+            (TaskAction::Kill, TaskKind::Shell) => call_and_print!(shells.kill_shell(KillShellRequest).shell),
+            (TaskAction::Kill, TaskKind::Tensorboard) => {
+                call_and_print!(tensorboards.kill_tensorboard(KillTensorboardRequest).tensorboard)
+            }
+            (TaskAction::Kill, _) => call_and_print!(jobs.kill_job(KillJobRequest).job),
+            (TaskAction::Pause, TaskKind::Job) => call_and_print!(jobs.pause_job(PauseJobRequest).job),
+            (TaskAction::Pause, TaskKind::Notebook) => {
+                call_and_print!(notebooks.pause_notebook(PauseNotebookRequest).notebook)
+            }
+            (TaskAction::Resume, TaskKind::Job) => call_and_print!(jobs.resume_job(ResumeJobRequest).job),
             (TaskAction::Resume, TaskKind::Notebook) => {
-                order!(notebooks.resume_notebook(ResumeNotebookRequest).notebook)
+                call_and_print!(notebooks.resume_notebook(ResumeNotebookRequest).notebook)
             }
             (TaskAction::Resume, _) => {
                 let reply = client.check_reply(client.tasks().resume_task(ResumeTaskRequest { id }).await)?;
@@ -139,48 +138,65 @@ impl TaskIdsArgs {
         }
     }
 
-    fn print_reply_line<M: prost::Name>(&self, reply: M, text: impl Fn(M) -> String) -> Result<()> {
-        if self.common.is_json() { print::json_line(&reply) } else { print::stdout_line(text(reply)) }
-            .map_err(CliError::Output)
+    async fn kill_sweep(&self, client: &ApiClient, sweep_id: &str) -> Result<()> {
+        let request = KillTasksRequest { sweep_id: sweep_id.to_owned(), ..Default::default() };
+        let reply = client.check_reply(client.tasks().kill_tasks(request).await)?;
+        self.print_reply_line(reply, |reply| {
+            format!("{} Killed the {} of its jobs that had not ended.", abbreviate_id(sweep_id), reply.killed_count)
+        })
+    }
+
+    /// Prints a reply on one line, as JSON or as `format_text` formats it.
+    fn print_reply_line<M: prost::Name>(&self, reply: M, format_text: impl Fn(M) -> String) -> Result<()> {
+        if self.common.is_json() {
+            print::json_line(&reply)?;
+        } else {
+            print::stdout_line(format_text(reply))?;
+        }
+        Ok(())
     }
 
     async fn wait_for_task(&self, client: &ApiClient, id: &str) -> Result<ExitCode> {
-        let end = resumable_streams::wait_for_task_end(client, id, |_| {}).await?;
+        let final_event = resumable_streams::wait_for_task_end(client, id, |_| {}).await?;
         if self.common.is_json() {
             print::json_line(&GetTaskResponse { task: Some(client.get_task(id).await?) })?;
         } else {
-            print::event_to_stderr(&end);
+            print::event_to_stderr(&final_event);
         }
-        Ok(print::task_exit_code(end.state(), end.exit_code))
+        Ok(print::task_exit_code(final_event.state(), final_event.exit_code))
     }
 
+    /// Waits for each task or sweep in turn, and returns the exit code of the first that did not succeed.
     pub async fn wait_for_all(&self, client: &ApiClient) -> Result<ExitCode> {
-        // A mistyped last id must not show only after hours of waiting for the first.
-        let mut ids = Vec::new();
+        // All ids are looked up first, so that a mistyped last id does not fail after hours of waiting for the first.
+        let mut targets = Vec::new();
         for id in &self.ids {
-            let named = sweep::find_task_or_sweep(client, id).await?;
-            if let TaskOrSweep::Task(task) = &named {
+            let target = sweep::find_task_or_sweep(client, id).await?;
+            if let TaskOrSweep::Task(task) = &target {
                 print::warn_if_paused(task);
             }
-            ids.push(named);
+            targets.push(target);
         }
+
         let mut code = ExitCode::SUCCESS;
-        for named in ids {
-            let own = match named {
+        for target in targets {
+            let target_code = match target {
                 TaskOrSweep::Task(task) => self.wait_for_task(client, &task.id).await,
-                TaskOrSweep::Sweep(it) => sweep::wait_for_sweep(client, &self.common, &it.id).await,
+                TaskOrSweep::Sweep(sweep) => sweep::wait_for_sweep(client, &self.common, &sweep.id).await,
             }?;
             if code == ExitCode::SUCCESS {
-                code = own;
+                code = target_code;
             }
         }
         Ok(code)
     }
 }
 
+/// The arguments of `yard priority`.
 #[derive(clap::Args)]
 pub struct PriorityArgs {
-    /// Larger starts sooner: from 100 to 200, or for an admin of the virtual cluster from 1 to 1000
+    /// The new priority; a larger number starts sooner. The range is 100 to 200, or 1 to 1000 for an admin of the
+    /// virtual cluster
     #[arg(allow_negative_numbers = true)]
     priority: i32,
     #[command(flatten)]
@@ -193,15 +209,16 @@ impl PriorityArgs {
             self.ids.ids.iter().map(|id| TaskPriority { id: id.clone(), priority: self.priority }).collect();
         let reply =
             client.check_reply(client.tasks().set_task_priorities(SetTaskPrioritiesRequest { priorities }).await)?;
-        let line = |TaskPriority { id, priority }: &TaskPriority| {
-            let why = match *priority {
-                same if same == self.priority => "",
+
+        let format_line = |TaskPriority { id, priority }: &TaskPriority| {
+            let remark = match *priority {
+                actual if actual == self.priority => "",
                 1 | 1000 => " (the range is 1 to 1000, and a task that has ended keeps its own)",
                 _ => " (all but admins have the range 100 to 200, and a task that has ended keeps its own)",
             };
-            format!("{} has priority {priority}{why}", abbreviate_id(id))
+            format!("{} has priority {priority}{remark}", abbreviate_id(id))
         };
-        self.ids.common.print_reply(&reply, |reply| Vec::from_iter(reply.priorities.iter().map(line)).join("\n"))
+        self.ids.common.print_reply(&reply, |reply| Vec::from_iter(reply.priorities.iter().map(format_line)).join("\n"))
     }
 }
 

@@ -1,4 +1,4 @@
-//! The commands that show, follow and manage submitted tasks and sweeps.
+//! Holds the commands that show, follow and manage submitted tasks and sweeps.
 
 pub(crate) mod events;
 pub(crate) mod explain;

@@ -1,4 +1,4 @@
-//! A sweep as the commands meet it: telling its id from a task's, showing it, and waiting for it.
+//! Tells a sweep's id from a task's, prints a sweep, and waits for it. A sweep is a set of jobs submitted together.
 
 use std::{process::ExitCode, time::Duration};
 
@@ -17,39 +17,42 @@ use crate::{
     proto::{GetSweepRequest, GetSweepResponse, Sweep, Task},
 };
 
-/// What an id stands for.
+/// The task or sweep that an id refers to.
 pub enum TaskOrSweep {
     Task(Box<Task>),
     Sweep(Sweep),
 }
 
+/// Looks up an id, or a prefix of one. A prefix that matches both a task and a sweep is an error.
 pub async fn find_task_or_sweep(client: &ApiClient, id: &str) -> Result<TaskOrSweep> {
-    let sweep = async || match client.jobs().get_sweep(GetSweepRequest { id: id.to_owned() }).await {
+    let find_sweep = async || match client.jobs().get_sweep(GetSweepRequest { id: id.to_owned() }).await {
         Err(status) if status.code() == Code::NotFound => Ok(None),
         reply => client.check_reply(reply).map(|reply| reply.sweep),
     };
     match client.get_task(id).await {
-        Err(failure) if failure.is_not_found() => sweep().await?.map(TaskOrSweep::Sweep).ok_or(failure),
-        Ok(task) if task.id != id && sweep().await?.is_some() => {
+        Err(error) if error.is_not_found() => find_sweep().await?.map(TaskOrSweep::Sweep).ok_or(error),
+        Ok(task) if task.id != id && find_sweep().await?.is_some() => {
             Err(CliError::Message(format!("a task and a sweep start with {id}; give more of the id")))
         }
         task => Ok(TaskOrSweep::Task(task?.into())),
     }
 }
 
+/// Builds the error for a sweep's id that was given to a command which takes only tasks.
 pub fn id_is_a_sweep_error(id: &str) -> CliError {
     CliError::Message(format!("{id} is a sweep; name its jobs, from `yard list --sweep {id}`"))
 }
 
-/// The `outcome` of a call about the task `id`. If there is no such task but such a sweep, its failure says that.
+/// Passes on the `outcome` of a call about the task `id`, but replaces NOT_FOUND with a hint if `id` is a sweep.
 pub async fn with_sweep_hint<T>(client: &ApiClient, id: &str, outcome: Result<T>) -> Result<T> {
     let is_sweep = async || client.jobs().get_sweep(GetSweepRequest { id: id.to_owned() }).await.is_ok();
     match outcome {
-        Err(failure) if failure.is_not_found() && is_sweep().await => Err(id_is_a_sweep_error(id)),
+        Err(error) if error.is_not_found() && is_sweep().await => Err(id_is_a_sweep_error(id)),
         outcome => outcome,
     }
 }
 
+/// Formats a sweep's progress, such as "3 succeeded, 1 failed, 4 to go".
 fn format_job_counts(sweep: &Sweep) -> String {
     let counts = [
         (sweep.succeeded, "succeeded"),
@@ -57,7 +60,7 @@ fn format_job_counts(sweep: &Sweep) -> String {
         (sweep.killed, "killed"),
         (sweep.count - sweep.ended_count(), "to go"),
     ];
-    Vec::from_iter(counts.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{count} {what}")))
+    Vec::from_iter(counts.iter().filter(|(count, _)| *count > 0).map(|(count, label)| format!("{count} {label}")))
         .join(", ")
 }
 
@@ -67,34 +70,35 @@ pub fn print_sweep(common: &GlobalFlags, sweep: Sweep) -> Result<ExitCode> {
         ("Owner", sweep.owner.clone()),
         ("VC", sweep.virtual_cluster.clone()),
         ("Submitted", format_local_time(sweep.create_time, FULL_TIME_FORMAT)),
-        ("At once", print::display_or_blank(Some(sweep.max_parallel).filter(|most| *most > 0))),
+        ("At once", print::display_or_blank(Some(sweep.max_parallel).filter(|limit| *limit > 0))),
         ("Jobs", format!("{}: {}", sweep.count, format_job_counts(&sweep))),
     ]);
     common.print_reply(&GetSweepResponse { sweep: Some(sweep) }, |_| fields)
 }
 
-/// It succeeds if all its jobs have.
+/// Polls a sweep until it ends, and prints its progress whenever that changes. The exit code is 0 only if all its jobs
+/// succeeded.
 pub async fn wait_for_sweep(client: &ApiClient, common: &GlobalFlags, id: &str) -> Result<ExitCode> {
-    let (mut told, mut quiet) = (String::new(), 0);
+    let mut printed_counts = String::new();
+    let mut polls_since_change = 0;
     loop {
-        match client
-            .jobs()
-            .get_sweep(GetSweepRequest { id: id.to_owned() })
-            .await
-            .map(|reply| reply.into_inner().sweep.unwrap_or_default())
-        {
+        let reply = client.jobs().get_sweep(GetSweepRequest { id: id.to_owned() }).await;
+        match reply.map(|reply| reply.into_inner().sweep.unwrap_or_default()) {
             Err(status) if is_retryable(&status) => print::report_connection_state(false),
             Err(status) => return Err(client.rpc_error(status)),
             Ok(sweep) => {
                 print::report_connection_state(true);
-                if told != format_job_counts(&sweep) {
-                    (told, quiet) = (format_job_counts(&sweep), 0);
+                let counts = format_job_counts(&sweep);
+                if counts != printed_counts {
+                    printed_counts = counts;
+                    polls_since_change = 0;
                     print::stderr_line(format_args!(
-                        "{} {} sweep     {told}.",
+                        "{} {} sweep     {printed_counts}.",
                         format_local_time(Some(std::time::SystemTime::now().into()), "%H:%M:%S"),
                         abbreviate_id(id)
                     ));
                 }
+
                 if sweep.has_ended() {
                     if sweep.failed > 0 {
                         print::stderr_line(format_args!(
@@ -103,12 +107,15 @@ pub async fn wait_for_sweep(client: &ApiClient, common: &GlobalFlags, id: &str) 
                         ));
                     }
                     let code = if sweep.succeeded == sweep.count { ExitCode::SUCCESS } else { ExitCode::FAILURE };
-                    common.is_json().then(|| print::json_line(&GetSweepResponse { sweep: Some(sweep) })).transpose()?;
+                    if common.is_json() {
+                        print::json_line(&GetSweepResponse { sweep: Some(sweep) })?;
+                    }
                     return Ok(code);
                 }
             }
         }
-        quiet += 1;
-        tokio::time::sleep(backoff(Duration::from_millis(200), Duration::from_secs(2), quiet / 4)).await;
+
+        polls_since_change += 1;
+        tokio::time::sleep(backoff(Duration::from_millis(200), Duration::from_secs(2), polls_since_change / 4)).await;
     }
 }
