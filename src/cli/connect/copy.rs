@@ -1,4 +1,4 @@
-//! `yard cp`.
+//! Implements `yard cp`, which downloads a file or a folder from a task as a tar archive and unpacks it.
 
 use std::{
     fs,
@@ -18,69 +18,80 @@ use crate::{
     proto::DownloadFilesRequest,
 };
 
+/// The arguments of `yard cp`.
 #[derive(clap::Args)]
 pub struct CopyArgs {
-    /// A task and a path in it: absolute, or from the folder that it starts in
+    /// The task's id and the path to copy. The path is absolute, or relative to the folder that the task starts in
     #[arg(value_name = "ID:PATH")]
     source: String,
-    /// Where to put it. In a folder that exists, it keeps its name
+    /// Where to put the copy. If this is an existing folder, the copy goes into it under its own name
     #[arg(default_value = ".")]
     destination: PathBuf,
-    /// The replica, such as worker-1 [default: the first]
+    /// The replica (one pod or process of the task) to copy from, such as worker-1 [default: the first]
     #[arg(long, value_name = "NAME")]
     replica: Option<String>,
     #[command(flatten)]
     pub common: GlobalFlags,
 }
 
-/// Calls `put` for each file or new folder of `from`, with its place in `to`. No link that is there already is
-/// followed.
-fn merge_folders(from: &Path, to: &Path, put: fn(&Path, &Path) -> io::Result<()>) -> io::Result<()> {
-    match [from, to].map(|path| path.symlink_metadata().ok().map(|about| about.is_dir())) {
+/// Calls `place` with each file or new folder under `from` and its destination under `to`. Symbolic links are never
+/// followed, not even those that already exist under `to`.
+fn merge_folders(from: &Path, to: &Path, place: fn(&Path, &Path) -> io::Result<()>) -> io::Result<()> {
+    match [from, to].map(|path| path.symlink_metadata().ok().map(|metadata| metadata.is_dir())) {
         [Some(true), Some(true)] => fs::read_dir(from)?.try_for_each(|entry| {
-            entry.and_then(|entry| merge_folders(&entry.path(), &to.join(entry.file_name()), put))
+            entry.and_then(|entry| merge_folders(&entry.path(), &to.join(entry.file_name()), place))
         }),
-        [Some(theirs), Some(ours)] if theirs != ours => {
+        [Some(from_is_folder), Some(to_is_folder)] if from_is_folder != to_is_folder => {
             Err(io::Error::other(format!("{} is a folder on one side only", to.display())))
         }
-        _ => put(from, to),
+        _ => place(from, to),
     }
 }
 
-/// The task wrote the archive, so it is unpacked apart, where it can reach nothing. `to` changes only if all came.
+/// Unpacks the archive of one file or folder to `to`.
+///
+/// The task wrote the archive, so it cannot be trusted. It is first unpacked into a temporary folder, where it can
+/// overwrite nothing, and `to` changes only after the whole archive has arrived.
 fn unpack_archive(archive: impl Read, to: &Path) -> io::Result<()> {
-    let near =
+    let staging_parent =
         if to.is_dir() { to } else { to.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new(".")) };
-    let (apart, mut archive) =
-        (tempfile::Builder::new().prefix(".yard-cp-").tempdir_in(near)?, BufReader::new(archive));
-    let (all, mut head) = (apart.path().join("all"), [0; 512]);
-    archive.read_exact(&mut head)?;
-    let is_folder = tar::Header::from_byte_slice(&head).entry_type().is_dir();
-    let mut archive = tar::Archive::new(head.as_slice().chain(archive));
-    archive.unpack(&all)?;
-    // Whether all went well is told last.
+    let staging = tempfile::Builder::new().prefix(".yard-cp-").tempdir_in(staging_parent)?;
+    let unpacked = staging.path().join("all");
+
+    let mut archive = BufReader::new(archive);
+    let mut first_header = [0; 512];
+    archive.read_exact(&mut first_header)?;
+    let is_folder = tar::Header::from_byte_slice(&first_header).entry_type().is_dir();
+    let mut archive = tar::Archive::new(first_header.as_slice().chain(archive));
+    archive.unpack(&unpacked)?;
+    // The stream is read to its end, because only its end says whether the download succeeded.
     io::copy(&mut archive.into_inner(), &mut io::sink())?;
+
     if is_folder {
-        return merge_folders(&all, to, |_, _| Ok(()))
-            .and_then(|()| merge_folders(&all, to, |from, to| fs::rename(from, to)));
+        // The first pass moves nothing, so that a conflict is found before `to` changes.
+        merge_folders(&unpacked, to, |_, _| Ok(()))?;
+        return merge_folders(&unpacked, to, |from, to| fs::rename(from, to));
     }
-    fs::rename(fs::read_dir(&all)?.next().ok_or_else(|| io::Error::other("nothing came"))??.path(), to)
+    let file = fs::read_dir(&unpacked)?.next().ok_or_else(|| io::Error::other("nothing came"))??;
+    fs::rename(file.path(), to)
 }
 
 impl CopyArgs {
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
-        let unusable = || {
+        let malformed_source = || {
             CliError::Message(
                 "write ID:PATH first. To copy into a task, use --code, or scp with `yard ssh-config`".into(),
             )
         };
-        let (id, path) = self.source.split_once(':').ok_or_else(unusable)?;
+        let (id, path) = self.source.split_once(':').ok_or_else(malformed_source)?;
         if self.destination == Path::new("-") {
             return Err(CliError::Message(
                 "name a file or a folder to copy to; for standard output, use `yard exec ID -- cat`".into(),
             ));
         }
-        let (task, path) = (client.get_task(id).await?, if path.is_empty() { "." } else { path });
+
+        let task = client.get_task(id).await?;
+        let path = if path.is_empty() { "." } else { path };
         let name = Path::new(path).file_name().map_or(abbreviate_id(&task.id).into(), PathBuf::from);
         let is_folder = self.destination.is_dir() || self.destination.as_os_str().as_encoded_bytes().ends_with(b"/");
         let to = if is_folder { self.destination.join(name) } else { self.destination.clone() };
@@ -90,20 +101,26 @@ impl CopyArgs {
             path: path.to_owned(),
             replica: self.replica.clone().unwrap_or_default(),
         };
-        let (messages, ending) =
-            (client.check_reply(client.tasks().download_files(request).await)?, Arc::new(OnceLock::new()));
-        let (noted, style) =
-            (ending.clone(), ProgressStyle::with_template("Copying {binary_bytes}").expect("the template is valid"));
+        let messages = client.check_reply(client.tasks().download_files(request).await)?;
+
+        // The unpacker sees only I/O errors, so the status of a failed stream is kept for the error message.
+        let stream_error = Arc::new(OnceLock::new());
+        let error_slot = stream_error.clone();
         let bytes = messages
             .map_ok(|message| Bytes::from(message.data))
-            .map_err(move |status| io::Error::other(noted.get_or_init(|| status).clone()));
+            .map_err(move |status| io::Error::other(error_slot.get_or_init(|| status).clone()));
+        let style = ProgressStyle::with_template("Copying {binary_bytes}").expect("the template is valid");
         let progress = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
-        let (archive, target) = (progress.wrap_read(SyncIoBridge::new(StreamReader::new(bytes))), to.clone());
+        let archive = progress.wrap_read(SyncIoBridge::new(StreamReader::new(bytes)));
+
+        let target = to.clone();
         let unpacked = tokio::task::spawn_blocking(move || {
-            target.parent().filter(|_| is_folder).map_or(Ok(()), fs::create_dir_all)?;
+            if is_folder && let Some(parent) = target.parent() {
+                fs::create_dir_all(parent)?;
+            }
             unpack_archive(archive, &target)
         });
-        match (unpacked.await.map_err(io::Error::from)?, ending.get()) {
+        match (unpacked.await.map_err(io::Error::from)?, stream_error.get()) {
             (_, Some(status)) => Err(client.rpc_error(status.clone())),
             (Err(error), None) => Err(CliError::Message(format!("{}: {error}", to.display()))),
             (Ok(()), None) => Ok(ExitCode::SUCCESS),

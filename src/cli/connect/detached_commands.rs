@@ -1,4 +1,5 @@
-//! `yard exec --detach` and `yard commands`.
+//! Implements `yard exec --detach`, which has the server run a command in a job, and `yard commands`, which shows the
+//! results.
 
 use std::{io::Write, process::ExitCode};
 
@@ -15,23 +16,29 @@ use crate::{
     proto::*,
 };
 
+/// Stores a command for the server to run in a job's replica, and prints the command's number.
 pub async fn add_detached_command(
     client: &ApiClient,
-    which: &ReplicaArgs,
+    target: &ReplicaArgs,
     command: Vec<String>,
     request_id: Option<String>,
 ) -> Result<ExitCode> {
-    let (id, replica, request_id) = (which.id.clone(), which.replica.clone(), request_id.unwrap_or_default());
-    let reply =
-        client.check_reply(client.jobs().add_command(AddCommandRequest { id, command, replica, request_id }).await)?;
-    which.common.print_reply(&reply, |reply| display_or_blank(reply.command.as_ref().map(|command| command.number)))
+    let request = AddCommandRequest {
+        id: target.id.clone(),
+        command,
+        replica: target.replica.clone(),
+        request_id: request_id.unwrap_or_default(),
+    };
+    let reply = client.check_reply(client.jobs().add_command(request).await)?;
+    target.common.print_reply(&reply, |reply| display_or_blank(reply.command.as_ref().map(|command| command.number)))
 }
 
+/// The arguments of `yard commands`.
 #[derive(clap::Args)]
 pub struct ListCommandsArgs {
     /// The job's id, or its first four or more characters
     id: String,
-    /// Print the output of the command with this number
+    /// The number of a command, to print its output instead of the list
     number: Option<i32>,
     #[command(flatten)]
     pub common: GlobalFlags,
@@ -39,17 +46,19 @@ pub struct ListCommandsArgs {
 
 fn command_row(command: &JobCommand) -> [String; 7] {
     let state = command.state().as_str_name().trim_start_matches("COMMAND_STATE_").to_owned();
-    let line = excerpt(&shlex::try_join(command.command.iter().map(String::as_str)).unwrap_or_default(), 60);
-    let (added, exit) = (format_local_time(command.create_time, FULL_TIME_FORMAT), display_or_blank(command.exit_code));
-    [command.number.to_string(), command.user.clone(), added, state, exit, line, command.message.clone()]
+    let command_line = excerpt(&shlex::try_join(command.command.iter().map(String::as_str)).unwrap_or_default(), 60);
+    let added = format_local_time(command.create_time, FULL_TIME_FORMAT);
+    let exit_code = display_or_blank(command.exit_code);
+    [command.number.to_string(), command.user.clone(), added, state, exit_code, command_line, command.message.clone()]
 }
 
 impl ListCommandsArgs {
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
         let mut jobs = client.jobs();
-        let mut all = all_pages!(client, jobs.list_commands(ListCommandsRequest { id: self.id.clone() }), commands);
-        all.commands.retain(|command| self.number.is_none_or(|number| number == command.number));
-        match (self.number, all.commands.first()) {
+        let mut reply = all_pages!(client, jobs.list_commands(ListCommandsRequest { id: self.id.clone() }), commands);
+        reply.commands.retain(|command| self.number.is_none_or(|number| number == command.number));
+
+        match (self.number, reply.commands.first()) {
             (Some(number), None) => Err(CliError::Message(format!(
                 "job {0} has no command {number}; `yard commands {0}` lists them",
                 self.id
@@ -66,7 +75,7 @@ impl ListCommandsArgs {
             }
             _ => {
                 let header = ["NUMBER", "USER", "ADDED", "STATE", "EXIT", "COMMAND", "MESSAGE"];
-                self.common.print_reply(&all, |all| format_table(header, all.commands.iter().map(command_row)))
+                self.common.print_reply(&reply, |reply| format_table(header, reply.commands.iter().map(command_row)))
             }
         }
     }

@@ -1,4 +1,4 @@
-//! `yard open` and `yard endpoint`.
+//! Implements `yard open` and `yard endpoint`. An endpoint is a named HTTP port of a task.
 
 use std::{
     io::{IsTerminal, stdout},
@@ -18,11 +18,12 @@ use crate::{
     proto::*,
 };
 
+/// The arguments of `yard open`.
 #[derive(clap::Args)]
 pub struct OpenArgs {
     /// The task's id, or its first four or more characters
     id: String,
-    /// Which of its endpoints [default: its only one; for a job that has none, its TensorBoard]
+    /// The name of the endpoint to open [default: the task's only endpoint; for a job that has none, its TensorBoard]
     endpoint: Option<String>,
     /// Print the link instead of opening a browser
     #[arg(long)]
@@ -32,67 +33,75 @@ pub struct OpenArgs {
 }
 
 impl OpenArgs {
+    /// Opens an endpoint of the task. If the task has no endpoint, logs in to a shell or opens a job's TensorBoard.
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
         let task = client.get_task(&self.id).await?;
-        let has_none = self.endpoint.is_none() && task.ports().is_empty();
-        if has_none && task.kind() == TaskKind::Shell && task.ready && !self.print {
+        let has_no_endpoint = self.endpoint.is_none() && task.ports().is_empty();
+        if has_no_endpoint && task.kind() == TaskKind::Shell && task.ready && !self.print {
             return OpenSshLogin::prepare(client, &PassphraseFlag::default()).await?.run_ssh(&task.id, "", &[]).await;
         }
-        let is_its_board = has_none && !task.tensorboard_id.is_empty();
-        if is_its_board && client.get_task(&task.tensorboard_id).await.is_err_and(|failure| failure.is_not_found()) {
-            let why = "its TensorBoard is deleted, or is not shared with you";
+
+        let opens_tensorboard = has_no_endpoint && !task.tensorboard_id.is_empty();
+        if opens_tensorboard && client.get_task(&task.tensorboard_id).await.is_err_and(|error| error.is_not_found()) {
+            let problem = "its TensorBoard is deleted, or is not shared with you";
             return Err(CliError::Message(format!(
-                "{why}; start your own: yard tensorboard start --job {}",
+                "{problem}; start your own: yard tensorboard start --job {}",
                 abbreviate_id(&task.id)
             )));
         }
-        let id = if is_its_board { task.tensorboard_id } else { task.id };
+        let id = if opens_tensorboard { task.tensorboard_id } else { task.id };
         open_or_print_link(client, &self.common, id, self.endpoint.clone().unwrap_or_default(), self.print).await
     }
 }
 
-/// Without a desktop the browser would be one for the terminal, in which these pages do not work.
+/// Returns whether a graphical browser can be opened. Without a desktop, a text browser would start, in which these
+/// pages do not work.
 fn has_browser() -> bool {
     let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
     let has_desktop = cfg!(target_os = "macos") || is_set("DISPLAY") || is_set("WAYLAND_DISPLAY");
     is_set("BROWSER") || (has_desktop && stdout().is_terminal())
 }
 
+/// Asks the server for a single-use link to an endpoint, and opens it in a browser. The link is printed instead if
+/// `print_only` is set, if the output is JSON, or if no browser can be opened.
 pub async fn open_or_print_link(
     client: &ApiClient,
     common: &GlobalFlags,
     task_id: String,
     endpoint: String,
-    print: bool,
+    print_only: bool,
 ) -> Result<ExitCode> {
-    let again = format!("For another: yard open {} {endpoint}", abbreviate_id(&task_id));
+    let new_link_hint = format!("For another: yard open {} {endpoint}", abbreviate_id(&task_id));
     let link =
         client.check_reply(client.tasks().create_open_link(CreateOpenLinkRequest { task_id, endpoint }).await)?;
-    if !print && !common.is_json() && has_browser() && webbrowser::open(&link.url).is_ok() {
+    if !print_only && !common.is_json() && has_browser() && webbrowser::open(&link.url).is_ok() {
         print::stderr_line("Opened it in your browser.");
         return Ok(ExitCode::SUCCESS);
     }
+
     let code = common.print_reply(&link, |link| link.url.clone())?;
     if stdout().is_terminal() {
         let until = print::format_local_time(link.expire_time, "%H:%M:%S");
-        print::stderr_line(format_args!("That link works once, until {until}. {}", again.trim_end()));
+        print::stderr_line(format_args!("That link works once, until {until}. {}", new_link_hint.trim_end()));
     }
     Ok(code)
 }
 
+/// The subcommands of `yard endpoint`.
 #[derive(clap::Subcommand)]
 pub enum EndpointCommand {
-    /// Name a port of a task, so that `yard open ID NAME` leads to it
+    /// Give a name to an HTTP port of a task, so that `yard open ID NAME` opens it
     Add {
         /// The task's id, or its first four or more characters
         id: String,
-        /// Up to 24 lower-case letters, digits and dashes
+        /// A name for the endpoint, of up to 24 lower-case letters, digits and dashes
         name: String,
+        /// The port that the task's program listens on
         port: i32,
-        /// The replica, such as main-0 [default: the first]
+        /// The replica (one pod or process of the task) that has the port, such as main-0 [default: the first]
         #[arg(long, value_name = "NAME")]
         replica: Option<String>,
-        /// Also open it to all, with no login, through a Kubernetes Service of this type
+        /// Also make the port reachable by anyone, with no login, through a Kubernetes Service of this type
         #[arg(long, value_name = "TYPE", value_parser = SERVICE_TYPES)]
         expose: Option<String>,
     },

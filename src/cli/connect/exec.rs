@@ -1,4 +1,4 @@
-//! `yard exec`.
+//! Implements `yard exec`, which runs a command in a running task and relays its input and output.
 
 use std::{
     io::{self, IsTerminal},
@@ -22,62 +22,64 @@ use crate::{
 
 const CHUNK_BYTES: usize = 64 << 10;
 
+/// The arguments that identify one replica of a task.
 #[derive(clap::Args)]
 pub struct ReplicaArgs {
     /// The task's id, or its first four or more characters
     pub id: String,
-    /// The replica, such as main-0 [default: the first]
+    /// The replica (one pod or process of the task) to connect to, such as main-0 [default: the first]
     #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
     pub replica: String,
     #[command(flatten)]
     pub common: GlobalFlags,
 }
 
+/// The arguments of `yard exec`.
 #[derive(clap::Args)]
 pub struct ExecArgs {
     #[command(flatten)]
     pub which: ReplicaArgs,
-    /// Give it a terminal [default: if both our input and our output are one]
+    /// Give the command a terminal [default: only if standard input and standard output are both terminals]
     #[arg(short, long, conflicts_with = "no_tty")]
     tty: bool,
-    /// Give it no terminal
+    /// Do not give the command a terminal
     #[arg(short = 'T', long)]
     no_tty: bool,
-    /// In a job: store it, print its number, and return; `yard commands` shows what became of it
+    /// For a job, run the command in the background and print its number. `yard commands` shows the result
     #[arg(short, long, conflicts_with = "tty")]
     detach: bool,
-    /// With --detach: running again with the same ID adds no second command
+    /// With --detach, make this safe to repeat: a second run with the same ID adds no second command
     #[arg(long, value_name = "ID", requires = "detach")]
     request_id: Option<String>,
-    /// The program and its arguments
-
+    /// The program to run and its arguments
     #[arg(trailing_var_arg = true, value_name = "ARGV", default_value = "sh", required_if_eq("detach", "true"))]
     argv: Vec<String>,
 }
 
-/// What `from` reads, and a future that ends if that fails. The chunks then stall, since their end would say that all
-/// was read.
-pub fn read_chunks(from: impl AsyncRead) -> (impl Stream<Item = Vec<u8>>, impl Future<Output = io::Error>) {
-    let (report, failures) = mpsc::unbounded();
-    let chunks = ReaderStream::with_capacity(from, CHUNK_BYTES).flat_map(move |chunk| match chunk {
+/// Returns the chunks that `reader` yields, and a future that completes only if a read fails.
+///
+/// After a failure the chunks stall instead of ending, because their end would tell the server that all input was read.
+pub fn read_chunks(reader: impl AsyncRead) -> (impl Stream<Item = Vec<u8>>, impl Future<Output = io::Error>) {
+    let (error_sender, errors) = mpsc::unbounded();
+    let chunks = ReaderStream::with_capacity(reader, CHUNK_BYTES).flat_map(move |chunk| match chunk {
         Ok(chunk) => stream::iter([chunk.into()]).left_stream(),
         Err(error) => {
-            let _ = report.unbounded_send(error);
+            let _ = error_sender.unbounded_send(error);
             stream::pending().right_stream()
         }
     });
-    (chunks, async { failures.chain(stream::pending()).fuse().select_next_some().await })
+    (chunks, async { errors.chain(stream::pending()).fuse().select_next_some().await })
 }
 
-/// While it lasts, every key goes to the other end, Ctrl-C too.
+/// Keeps the terminal in raw mode until it is dropped, so that every key, even Ctrl-C, goes to the remote command.
 struct RawTerminalGuard(Termios);
 
 impl RawTerminalGuard {
     fn enter() -> Option<Self> {
-        let before = tcgetattr(io::stdin()).ok()?;
-        let mut raw = before.clone();
+        let original = tcgetattr(io::stdin()).ok()?;
+        let mut raw = original.clone();
         cfmakeraw(&mut raw);
-        tcsetattr(io::stdin(), SetArg::TCSANOW, &raw).ok().map(|()| Self(before))
+        tcsetattr(io::stdin(), SetArg::TCSANOW, &raw).ok().map(|()| Self(original))
     }
 }
 
@@ -103,27 +105,31 @@ impl ExecArgs {
             )
             .await;
         }
+
         let has_terminal = self.tty || (!self.no_tty && io::stdin().is_terminal() && io::stdout().is_terminal());
-        let (ReplicaArgs { id, replica, .. }, terminal) = (&self.which, terminal_size().filter(|_| has_terminal));
-        let first = ExecRequest {
+        let ReplicaArgs { id, replica, .. } = &self.which;
+        let terminal = terminal_size().filter(|_| has_terminal);
+        let first_request = ExecRequest {
             task_id: id.clone(),
             replica: replica.clone(),
             command: self.argv.clone(),
             terminal,
             stdin: Vec::new(),
         };
+
         let mut resizes = signal(SignalKind::window_change())?;
         let resizes = stream::poll_fn(move |context| resizes.poll_recv(context));
         let resizes = resizes.map(|()| ExecRequest { terminal: terminal_size(), ..ExecRequest::default() });
-        let (input, broken) = read_chunks(tokio::io::stdin());
+        let (input, input_error) = read_chunks(tokio::io::stdin());
         let input = input.map(|stdin| ExecRequest { stdin, ..ExecRequest::default() });
-        let rest = if has_terminal { stream::select(input, resizes).boxed() } else { input.boxed() };
+        let later_requests = if has_terminal { stream::select(input, resizes).boxed() } else { input.boxed() };
 
-        let replies = client.check_reply(client.tasks().exec(stream::once(ready(first)).chain(rest)).await)?;
-        let _raw = has_terminal.then(RawTerminalGuard::enter);
+        let replies =
+            client.check_reply(client.tasks().exec(stream::once(ready(first_request)).chain(later_requests)).await)?;
+        let _raw_terminal = has_terminal.then(RawTerminalGuard::enter);
         tokio::select! {
             code = Self::print_output_until_exit(client, replies) => code,
-            error = broken => Err(CliError::Message(format!("cannot read standard input: {error}"))),
+            error = input_error => Err(CliError::Message(format!("cannot read standard input: {error}"))),
         }
     }
 

@@ -1,4 +1,4 @@
-//! The commands that reach into a task: its processes, files, ports and endpoints.
+//! Holds the commands that reach into a task's processes, files, ports and endpoints.
 
 pub(crate) mod copy;
 pub(crate) mod detached_commands;

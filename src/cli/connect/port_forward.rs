@@ -1,4 +1,4 @@
-//! `yard forward`, and the tunnel that SSH uses too.
+//! Implements `yard forward`, and the tunnel to a task's port that SSH uses too.
 
 use std::{net::Ipv4Addr, process::ExitCode};
 
@@ -8,6 +8,7 @@ use tokio::{
     net::{TcpListener, TcpStream},
 };
 
+use super::exec::{ReplicaArgs, read_chunks};
 use crate::{
     cli::{
         ApiClient, CliError, Result,
@@ -17,19 +18,18 @@ use crate::{
     proto::{ExecRequest, Task, TaskKind, TunnelRequest},
 };
 
-use super::exec::{ReplicaArgs, read_chunks};
-
+/// The arguments of `yard forward`.
 #[derive(clap::Args)]
 pub struct ForwardArgs {
     #[command(flatten)]
     pub which: ReplicaArgs,
-    /// The task's port, after the one to listen on here if that differs; 0 takes any that is free [default: that of
-    /// Jupyter, of TensorBoard, or of its only endpoint]
-
+    /// The task's port. Put LOCAL: before it to listen on a different port of this machine, or 0: for any free port
+    /// [default: the port of Jupyter, of TensorBoard, or of the task's only endpoint]
     #[arg(value_name = "[LOCAL:]PORT", value_parser = parse_port_pair)]
     ports: Option<(u16, u16)>,
 }
 
+/// Parses `[LOCAL:]PORT` into the local port and the task's port.
 fn parse_port_pair(text: &str) -> std::result::Result<(u16, u16), &'static str> {
     let (local, remote) = text.split_once(':').unwrap_or((text, text));
     let ports = local.parse().ok().zip(remote.parse().ok().filter(|port| *port > 0));
@@ -37,21 +37,21 @@ fn parse_port_pair(text: &str) -> std::result::Result<(u16, u16), &'static str> 
 }
 
 impl ForwardArgs {
-    /// The port to listen on, the task's port, and its replica.
+    /// Returns the local port to listen on, the task's port, and the replica that has the port.
     fn resolve_ports_and_replica(&self, task: &Task) -> Result<(u16, u16, String)> {
-        let named = &self.which.replica;
+        let named_replica = &self.which.replica;
         if let Some((local, port)) = self.ports {
-            return Ok((local, port, named.clone()));
+            return Ok((local, port, named_replica.clone()));
         }
         let port = task.find_port("").map_err(|_| {
-            let (id, has) =
-                (abbreviate_id(&task.id), if task.ports().is_empty() { "no endpoint" } else { "several endpoints" });
-            CliError::Message(format!("task {id} has {has}; name the port, as in `yard forward {id} 8000`"))
+            let id = abbreviate_id(&task.id);
+            let endpoints = if task.ports().is_empty() { "no endpoint" } else { "several endpoints" };
+            CliError::Message(format!("task {id} has {endpoints}; name the port, as in `yard forward {id} 8000`"))
         })?;
-        Ok((0, port.number(), if named.is_empty() { port.replica() } else { named }.to_owned()))
+        Ok((0, port.number(), if named_replica.is_empty() { port.replica() } else { named_replica }.to_owned()))
     }
 
-    /// Runs until it is interrupted. Each connection finds the attempt that runs at that moment.
+    /// Forwards connections until the process is interrupted. Each connection goes to the attempt that is running then.
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
         let task = client.get_task(&self.which.id).await?;
         if task.state().has_ended() {
@@ -61,17 +61,18 @@ impl ForwardArgs {
                 task.state().as_str()
             )));
         }
+
         let (local, port, replica) = self.resolve_ports_and_replica(&task)?;
-        let taken = |error| {
+        let listen_error = |error| {
             CliError::Message(format!("cannot listen on port {local}: {error}; choose another, as in 0:{port}"))
         };
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local)).await.map_err(taken)?;
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local)).await.map_err(listen_error)?;
         print::stdout_line(listener.local_addr()?)?;
         print::stderr_line(format_args!(
             "That leads to port {port} of {}, for anyone on this machine. Ctrl-C ends it.",
             abbreviate_id(&task.id)
         ));
-        if task.kind() == TaskKind::Notebook && task.builtin_port().is_some_and(|own| own.number() == port) {
+        if task.kind() == TaskKind::Notebook && task.builtin_port().is_some_and(|builtin| builtin.number() == port) {
             let token = fetch_jupyter_token(client, &task).await?;
             print::stderr_line(format_args!(
                 "Open http://{}/?token={}",
@@ -79,7 +80,8 @@ impl ForwardArgs {
                 print::sanitize_for_terminal(&token)
             ));
         }
-        let first = TunnelRequest { task_id: task.id, replica, port: port.into(), ..TunnelRequest::default() };
+
+        let first_request = TunnelRequest { task_id: task.id, replica, port: port.into(), ..TunnelRequest::default() };
         let sockets = stream::poll_fn(|context| listener.poll_accept(context).map(Some)).filter_map(async |accepted| {
             if let Err(error) = &accepted {
                 print::stderr_line(format_args!("Cannot accept a connection: {error}"));
@@ -87,53 +89,60 @@ impl ForwardArgs {
             }
             accepted.ok()
         });
-        let carry = async |(socket, _)| match tunnel_socket(client, first.clone(), socket).await {
-            // The program on this side has hung up.
+        let forward = async |(socket, _)| match tunnel_socket(client, first_request.clone(), socket).await {
+            // An I/O error means that the local program closed its connection, which is not worth reporting.
             Ok(()) | Err(CliError::Output(_)) => {}
-            Err(failure) => drop(report_error(&failure)),
+            Err(error) => drop(report_error(&error)),
         };
-        sockets.for_each_concurrent(None, carry).await;
+        sockets.for_each_concurrent(None, forward).await;
         Err(CliError::Message("cannot accept connections any more".into()))
     }
 }
 
-/// Past the gateway nothing adds it.
+/// Reads a notebook's Jupyter token from its environment. The gateway normally adds the token to each request, but a
+/// forwarded port bypasses the gateway.
 async fn fetch_jupyter_token(client: &ApiClient, notebook: &Task) -> Result<String> {
     let command = ["/bin/sh", "-c", r#"printf %s "$JUPYTER_TOKEN""#].map(str::to_owned).into();
     let request = ExecRequest { task_id: notebook.id.clone(), command, ..ExecRequest::default() };
-    let (mut replies, mut token) =
-        (client.check_reply(client.tasks().exec(stream::iter([request])).await)?, Vec::new());
+    let mut replies = client.check_reply(client.tasks().exec(stream::iter([request])).await)?;
+
+    let mut token = Vec::new();
     while let Some(reply) = replies.message().await.map_err(|status| client.rpc_error(status))? {
         token.extend(reply.stdout);
     }
     Ok(String::from_utf8_lossy(&token).into_owned())
 }
 
-async fn tunnel_socket(client: &ApiClient, first: TunnelRequest, socket: TcpStream) -> Result<()> {
+async fn tunnel_socket(client: &ApiClient, first_request: TunnelRequest, socket: TcpStream) -> Result<()> {
     socket.set_nodelay(true)?;
-    let (from, to) = socket.into_split();
-    run_tunnel(client, first, from, to).await
+    let (reader, writer) = socket.into_split();
+    run_tunnel(client, first_request, reader, writer).await
 }
 
-/// One tunnel, to its end.
+/// Opens the tunnel that `first_request` describes, and relays `reader` to it and its output to `writer` until it ends.
 pub async fn run_tunnel(
     client: &ApiClient,
-    first: TunnelRequest,
-    from: impl AsyncRead + Send + 'static,
-    mut to: impl AsyncWrite + Unpin,
+    first_request: TunnelRequest,
+    reader: impl AsyncRead + Send + 'static,
+    mut writer: impl AsyncWrite + Unpin,
 ) -> Result<()> {
-    let (input, broken) = read_chunks(from);
-    // Ends the input with the output, or the socket would stay open for a peer that says no more.
-    let (input, stop) = stream::abortable(input.map(|data| TunnelRequest { data, ..TunnelRequest::default() }));
+    let (input, read_error) = read_chunks(reader);
+    // The input is aborted when the output ends. Otherwise the socket would stay open for a peer that sends no more.
+    let (input, input_handle) = stream::abortable(input.map(|data| TunnelRequest { data, ..TunnelRequest::default() }));
     let copy = async {
-        let mut replies = client.check_reply(client.tasks().tunnel(stream::once(ready(first)).chain(input)).await)?;
+        let mut replies =
+            client.check_reply(client.tasks().tunnel(stream::once(ready(first_request)).chain(input)).await)?;
         while let Some(reply) = replies.message().await.map_err(|status| client.rpc_error(status))? {
-            to.write_all(&reply.data).await?;
-            if reply.finished { to.shutdown().await } else { to.flush().await }?;
+            writer.write_all(&reply.data).await?;
+            if reply.finished { writer.shutdown().await } else { writer.flush().await }?;
         }
         Ok(())
     };
-    let outcome = tokio::select! { outcome = copy => outcome, error = broken => Err(error.into()) };
-    stop.abort();
+
+    let outcome = tokio::select! {
+        outcome = copy => outcome,
+        error = read_error => Err(error.into()),
+    };
+    input_handle.abort();
     outcome
 }
