@@ -13,7 +13,7 @@ use crate::{
     private_file,
 };
 
-/// Installs `block`, in place of an earlier one for the same `hosts`. Returns the file's path.
+/// Installs `block`, replacing an earlier block for the same `hosts`. Returns the path of the configuration file.
 pub fn install_host_block(hosts: &str, block: &str) -> Result<PathBuf> {
     let home = std::env::home_dir().ok_or_else(|| CliError::Message("there is no home folder; set HOME".into()))?;
     let file = home.join(".ssh/config");
@@ -23,6 +23,7 @@ pub fn install_host_block(hosts: &str, block: &str) -> Result<PathBuf> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
         read => read.map_err(file_error(&file))?,
     };
+
     let earlier_permissions = fs::metadata(&target).map(|metadata| metadata.permissions());
     private_file::write(&target, with_host_block(contents, hosts, block)).map_err(file_error(&file))?;
     if let Ok(permissions) = earlier_permissions {
@@ -31,6 +32,7 @@ pub fn install_host_block(hosts: &str, block: &str) -> Result<PathBuf> {
     Ok(file)
 }
 
+/// Returns `contents` with `block` at the top between marker comments, and without any earlier block for `hosts`.
 fn with_host_block(mut contents: Vec<u8>, hosts: &str, block: &str) -> Vec<u8> {
     let first_line = format!("# Start of what `yard ssh-config --install` wrote for {hosts}");
     let last_line = format!("# End of what `yard ssh-config --install` wrote for {hosts}");
@@ -49,9 +51,9 @@ mod tests {
 
     #[test]
     fn a_second_install_replaces_the_first_and_keeps_the_users_bytes() {
-        let own = b"User \xe9ve\r\nHost *\n  ProxyCommand false".to_vec();
-        let twice = with_host_block(with_host_block(own.clone(), "*.yard", "old"), "*.yard", "new");
-        assert_eq!(twice, with_host_block(own.clone(), "*.yard", "new"));
-        assert!(twice.ends_with(&own));
+        let user_config = b"User \xe9ve\r\nHost *\n  ProxyCommand false".to_vec();
+        let twice = with_host_block(with_host_block(user_config.clone(), "*.yard", "old"), "*.yard", "new");
+        assert_eq!(twice, with_host_block(user_config.clone(), "*.yard", "new"));
+        assert!(twice.ends_with(&user_config));
     }
 }

@@ -1,4 +1,4 @@
-//! The client's own key pair, of which only the public half ever leaves, and `yard ssh-key`.
+//! Manages this machine's SSH key pair, whose private half never leaves it, and implements `yard ssh-key`.
 
 use std::{
     fs, io,
@@ -23,6 +23,7 @@ use crate::{
     proto::*,
 };
 
+/// Returns the folder for the client's own SSH files, which is separate from `~/.ssh`.
 pub fn ssh_folder() -> Result<PathBuf> {
     let config =
         dirs::config_dir().ok_or_else(|| CliError::Message("there is no home folder for an SSH key".into()))?;
@@ -33,33 +34,42 @@ pub fn private_key_path() -> Result<PathBuf> {
     Ok(ssh_folder()?.join("id_ed25519"))
 }
 
+/// Returns a function that turns an I/O error into a message that names `path`.
 pub fn file_error(path: &Path) -> impl Fn(io::Error) -> CliError {
     move |error| CliError::Message(format!("{}: {error}", path.display()))
 }
 
+/// The `--passphrase` flag of the commands that may create this machine's key.
 #[derive(Default, clap::Args)]
 pub struct PassphraseFlag {
-    /// Encrypt this machine's key with a passphrase, which is asked for or read from standard input
+    /// Encrypt this machine's SSH key with a passphrase, which is read from a prompt or from standard input
     #[arg(long)]
     passphrase: bool,
 }
 
 impl PassphraseFlag {
-    /// The public half of our key, which is made if there is none.
+    /// Returns this machine's public key. Creates the key pair if there is none, and encrypts it if the flag was given.
     pub fn ensure_local_key(&self) -> Result<String> {
-        let (folder, file) = (ssh_folder()?, private_key_path()?);
+        let folder = ssh_folder()?;
+        let file = private_key_path()?;
         let passphrase = self.passphrase.then(|| read_secret_input("Passphrase")).transpose()?;
         if passphrase.as_deref() == Some("") {
             return Err(CliError::Message("the passphrase is empty; leave --passphrase out for none".into()));
         }
-        // Two first uses at once must not make two keys.
+
+        // The folder is locked so that two commands that start at once do not create two keys.
         private_file::make_folder(&folder).map_err(file_error(&folder))?;
-        let _turn = fs::File::open(&folder).and_then(|turn| turn.lock().map(|()| turn)).map_err(file_error(&folder))?;
+        let _lock =
+            fs::File::open(&folder).and_then(|handle| handle.lock().map(|()| handle)).map_err(file_error(&folder))?;
         let stored = file.exists().then(|| fs::read(&file)).transpose().map_err(file_error(&file))?;
         let stored = stored.map(PrivateKey::from_openssh).transpose().map_err(|error| {
             CliError::Message(format!("{} is not an OpenSSH key: {error}; delete it to get a new one", file.display()))
         })?;
-        let key = stored.clone().map_or_else(|| ssh::generate_key(&mut SysRng), Ok).map_err(CliError::Message)?;
+        let key = match &stored {
+            Some(key) => key.clone(),
+            None => ssh::generate_key(&mut SysRng).map_err(CliError::Message)?,
+        };
+
         if key.is_encrypted() && passphrase.is_some() {
             print::stderr_line(format_args!(
                 "{} keeps the passphrase that it has; `ssh-keygen -p` changes that.",
@@ -74,17 +84,21 @@ impl PassphraseFlag {
     }
 }
 
+/// The subcommands of `yard ssh-key`.
 #[derive(clap::Subcommand)]
 pub enum SshKeyCommand {
-    /// Let another key of yours log in; `yard ssh` adds its own by itself
+    /// Add a public key that you can log in to tasks with. `yard ssh` adds its own key automatically
     Add {
-        /// A public key's file, such as ~/.ssh/id_ed25519.pub
+        /// The file of the public key, such as ~/.ssh/id_ed25519.pub
         file: PathBuf,
     },
-    /// List your keys
+    /// List your public keys
     List,
-    /// Forget a key
-    Delete { fingerprint: String },
+    /// Remove a public key, so that it can no longer log in
+    Delete {
+        /// The key's fingerprint, from `yard ssh-key list`
+        fingerprint: String,
+    },
 }
 
 fn ssh_keys_table<'a>(keys: impl IntoIterator<Item = &'a SshKey>) -> String {
@@ -102,16 +116,16 @@ impl ExecutableSubcommand for SshKeyCommand {
             Self::Add { file } => {
                 let text =
                     fs::File::open(&file).and_then(|opened| crate::text_file::decode(io::Read::take(opened, 1 << 20)));
-                // Checked here, so that a private key is not sent.
+                // The client parses the key, so that a private key given by mistake is never sent.
                 let key = ssh::parse_public_key(&text.map_err(file_error(&file))?);
                 let key = key.map_err(|problem| CliError::Message(format!("{} {problem}", file.display())))?;
                 let reply = identity.add_ssh_key(AddSshKeyRequest { public_key: ssh::format_public_key(&key) }).await;
                 common.print_reply(&client.check_reply(reply)?, |reply| ssh_keys_table(&reply.ssh_key))
             }
-            Self::List => common
-                .print_reply(&client.check_reply(identity.list_ssh_keys(ListSshKeysRequest {}).await)?, |all| {
-                    ssh_keys_table(&all.ssh_keys)
-                }),
+            Self::List => {
+                let reply = client.check_reply(identity.list_ssh_keys(ListSshKeysRequest {}).await)?;
+                common.print_reply(&reply, |reply| ssh_keys_table(&reply.ssh_keys))
+            }
             Self::Delete { fingerprint } => {
                 let reply = identity.delete_ssh_key(DeleteSshKeyRequest { fingerprint: fingerprint.clone() }).await;
                 common.print_deleted(&client.check_reply(reply)?, "SSH key", &fingerprint)

@@ -1,4 +1,4 @@
-//! `yard ssh`, `ssh-config` and `ssh-key`, and the ProxyCommand that carries OpenSSH's connection to the server.
+//! Implements `yard ssh` and `yard ssh-config`, and the ProxyCommand that carries OpenSSH's connection to the server.
 
 mod config_file;
 mod keys;
@@ -18,7 +18,8 @@ use super::{
 };
 use crate::{domain::lifecycle::wrong_state_error, proto::*};
 
-/// OpenSSH's defaults for what a user's own `Host *` block may change in a way that would break the login.
+/// Options that the generated Host block sets, because a user's own `Host *` block could otherwise change them from
+/// OpenSSH's defaults in a way that breaks the login.
 const RESTORED_OPENSSH_DEFAULTS: [&str; 7] = [
     "CanonicalizeHostname no",
     "HostKeyAlgorithms ssh-ed25519",
@@ -29,6 +30,7 @@ const RESTORED_OPENSSH_DEFAULTS: [&str; 7] = [
     "RequestTTY auto",
 ];
 
+/// The arguments of `yard ssh`.
 #[derive(clap::Args)]
 pub struct SshArgs {
     #[command(flatten)]
@@ -38,21 +40,24 @@ pub struct SshArgs {
     show_command: bool,
     #[command(flatten)]
     passphrase: PassphraseFlag,
-    /// Options and a command for ssh
+    /// Options for ssh, and a command to run in the task instead of a shell
     #[arg(last = true, value_name = "SSH ARGS")]
     arguments: Vec<String>,
 }
 
 impl SshArgs {
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
-        let (task, replica) = (client.get_task(&self.which.id).await?, &self.which.replica);
-        let found = task.replica(replica).map_err(|missing| CliError::Message(missing.to_string()))?;
-        let runs = task.state().is_live() && found.is_some_and(|replica| replica.state() == ReplicaState::Running);
-        if task.state().has_ended() || !(runs || self.show_command) {
+        let task = client.get_task(&self.which.id).await?;
+        let replica = &self.which.replica;
+        let found = task.replica(replica).map_err(|error| CliError::Message(error.to_string()))?;
+        let is_running =
+            task.state().is_live() && found.is_some_and(|replica| replica.state() == ReplicaState::Running);
+        if task.state().has_ended() || !(is_running || self.show_command) {
             return Err(CliError::Message(
                 wrong_state_error(&task, "only a replica that runs can be entered").to_string(),
             ));
         }
+
         let login = OpenSshLogin::prepare(client, &self.passphrase).await?;
         if !self.show_command {
             return login.run_ssh(&task.id, replica, &self.arguments).await;
@@ -63,11 +68,13 @@ impl SshArgs {
     }
 }
 
+/// The arguments of `yard ssh-config`.
 #[derive(clap::Args)]
 pub struct SshConfigArgs {
-    /// A task to name, for editors that list hosts [default: any, as ID.yard or REPLICA.ID.yard]
+    /// Configure only this task, for editors that list hosts by name [default: all tasks, as ID.yard or
+    /// REPLICA.ID.yard]
     id: Option<String>,
-    /// Put the block at the top of ~/.ssh/config, in place of an earlier one, instead of printing it
+    /// Write the Host block to the top of ~/.ssh/config, replacing an earlier one, instead of printing it
     #[arg(long)]
     install: bool,
     #[command(flatten)]
@@ -79,16 +86,18 @@ pub struct SshConfigArgs {
 impl SshConfigArgs {
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
         let (hosts, host_name) = match &self.id {
-            Some(id) => client
-                .get_task(id)
-                .await
-                .map(|task| (ssh_host_name(abbreviate_id(&task.id), ""), ssh_host_name(&task.id, "")))?,
+            Some(id) => {
+                let task = client.get_task(id).await?;
+                (ssh_host_name(abbreviate_id(&task.id), ""), ssh_host_name(&task.id, ""))
+            }
             None => (format!("*{HOST_SUFFIX}"), "%h".into()),
         };
+
         let options = OpenSshLogin::prepare(client, &self.passphrase).await?.persist_env_token()?.ssh_options()?;
         let options = String::from_iter(options.iter().map(|(name, value)| format!("\n  {name} {value}")));
         let block =
             format!("Host {hosts}\n  HostName {host_name}{options}\n  {}", RESTORED_OPENSSH_DEFAULTS.join("\n  "));
+
         if self.install {
             let file = config_file::install_host_block(&hosts, &block)?;
             print::stderr_line(format_args!("Installed the block for {hosts} in {}.", file.display()));
@@ -100,11 +109,12 @@ impl SshConfigArgs {
     }
 }
 
+/// The arguments of `yard ssh-proxy`, the hidden command that OpenSSH runs as its ProxyCommand.
 #[derive(clap::Args)]
 pub struct SshProxyArgs {
-    /// ID.yard or REPLICA.ID.yard
+    /// The host to connect to, as ID.yard or REPLICA.ID.yard
     host: String,
-    /// Holds the token; YARD_TOKEN may be for another server, and counts only without it
+    /// A file that holds the token. It takes precedence over YARD_TOKEN, which may be for another server
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
     #[command(flatten)]
@@ -112,14 +122,16 @@ pub struct SshProxyArgs {
 }
 
 impl SshProxyArgs {
-    pub async fn execute(&self, mut endpoint: ConnectionSettings) -> Result<ExitCode> {
-        let saved = self.token_file.as_ref().and_then(|file| trimmed_non_empty(crate::text_file::read(file).ok()));
-        endpoint.token = saved.or(endpoint.token);
+    pub async fn execute(&self, mut connection: ConnectionSettings) -> Result<ExitCode> {
+        let saved_token =
+            self.token_file.as_ref().and_then(|file| trimmed_non_empty(crate::text_file::read(file).ok()));
+        connection.token = saved_token.or(connection.token);
+
         let name = self.host.strip_suffix(HOST_SUFFIX).unwrap_or(&self.host);
         let (replica, id) = name.split_once('.').unwrap_or(("", name));
-        let first =
+        let first_request =
             TunnelRequest { task_id: id.into(), replica: replica.into(), ssh: true, ..TunnelRequest::default() };
-        run_tunnel(&ApiClient::new(&endpoint)?, first, tokio::io::stdin(), tokio::io::stdout()).await?;
+        run_tunnel(&ApiClient::new(&connection)?, first_request, tokio::io::stdin(), tokio::io::stdout()).await?;
         Ok(ExitCode::SUCCESS)
     }
 }

@@ -1,4 +1,4 @@
-//! The options that make OpenSSH log in through the server, with its host key pinned.
+//! Builds the options that make OpenSSH log in to a task through the server, with the server's host key pinned.
 
 use std::{
     fs, io,
@@ -21,12 +21,13 @@ use crate::{
     proto::{AddSshKeyRequest, ListSshKeysRequest},
 };
 
-/// Ends the name of each of our hosts.
+/// The suffix of the SSH host name of every task.
 pub const HOST_SUFFIX: &str = ".yard";
-/// What the host key is filed under, whichever task it is.
+/// The name of the server's host key in `known_hosts`, which is the same for every task.
 const HOST_KEY_ALIAS: &str = "marshalyard";
 const SSH_TOKEN_FILE: &str = "token";
 
+/// Returns `REPLICA.ID.yard`, or `ID.yard` if `replica` is empty.
 pub fn ssh_host_name(id: &str, replica: &str) -> String {
     format!("{replica}.{id}{HOST_SUFFIX}").trim_start_matches('.').to_owned()
 }
@@ -35,7 +36,7 @@ pub fn join_shell_words(words: &[impl AsRef<str>]) -> Result<String> {
     shlex::try_join(words.iter().map(AsRef::as_ref)).map_err(|error| CliError::Message(error.to_string()))
 }
 
-/// OpenSSH expands `%`.
+/// Escapes `%`, which OpenSSH would otherwise expand in an option's value.
 fn escape_percent(text: &str) -> String {
     text.replace('%', "%%")
 }
@@ -44,38 +45,46 @@ fn quote_path_option(path: &Path) -> String {
     format!("\"{}\"", escape_percent(&path.to_string_lossy()).replace('\\', r"\\").replace('"', "\\\""))
 }
 
-/// For the files that are about one server.
+/// Returns the folder for one server's pinned host key and saved token. Its name is a hash of the address.
 fn server_folder(address: &str) -> Result<PathBuf> {
     Ok(ssh_folder()?.join(short_token_id(&token_id(&canonical_address(address)))))
 }
 
-/// The one that `Login::lasting` saved would come before a later login, and outlast a logout.
+/// Deletes the token that [`OpenSshLogin::persist_env_token`] saved, which would otherwise take precedence over a later
+/// login and outlast a logout.
 pub fn delete_saved_ssh_token(address: &str) -> Result<()> {
     let file = server_folder(address)?.join(SSH_TOKEN_FILE);
-    file.exists().then(|| fs::remove_file(&file)).transpose().map(drop).map_err(file_error(&file))
+    if file.exists() {
+        fs::remove_file(&file).map_err(file_error(&file))?;
+    }
+    Ok(())
 }
 
+/// What OpenSSH needs in order to log in to the tasks of one server.
 pub struct OpenSshLogin {
     server_address: String,
-
     server_folder: PathBuf,
+    /// The file that the ProxyCommand reads its token from, if `YARD_TOKEN` was saved.
     token_file: Option<PathBuf>,
 }
 
 impl OpenSshLogin {
-    /// Sees to it that we have a key, that the server knows it, and that we know the server's.
+    /// Makes sure that this machine has a key, that the server knows the key, and that the server's host key is pinned.
+    /// Fails if the host key differs from the one that was pinned earlier.
     pub async fn prepare(client: &ApiClient, passphrase: &PassphraseFlag) -> Result<Self> {
-        let (public_key, address) = (passphrase.ensure_local_key()?, client.address().to_owned());
-        let known = client.check_reply(client.identity().list_ssh_keys(ListSshKeysRequest {}).await)?;
+        let public_key = passphrase.ensure_local_key()?;
+        let server_address = client.address().to_owned();
+        let registered = client.check_reply(client.identity().list_ssh_keys(ListSshKeysRequest {}).await)?;
         let fingerprint = ssh::fingerprint(&ssh::parse_public_key(&public_key).map_err(CliError::Message)?);
-        if !known.ssh_keys.iter().any(|key| key.fingerprint == fingerprint) {
+        if !registered.ssh_keys.iter().any(|key| key.fingerprint == fingerprint) {
             client.check_reply(client.identity().add_ssh_key(AddSshKeyRequest { public_key }).await)?;
         }
-        let login = Self { server_folder: server_folder(&address)?, server_address: address, token_file: None };
-        let host_key = ssh::parse_public_key(&known.host_key)
+
+        let login = Self { server_folder: server_folder(&server_address)?, server_address, token_file: None };
+        let host_key = ssh::parse_public_key(&registered.host_key)
             .map_err(|problem| CliError::Message(format!("the host key {problem}")))?;
-        let (file, line) =
-            (login.known_hosts_path(), format!("{HOST_KEY_ALIAS} {}\n", ssh::format_public_key(&host_key)));
+        let file = login.known_hosts_path();
+        let line = format!("{HOST_KEY_ALIAS} {}\n", ssh::format_public_key(&host_key));
         match fs::read_to_string(&file) {
             Ok(pinned) if pinned == line => {}
             Ok(_) => {
@@ -97,7 +106,8 @@ impl OpenSshLogin {
         self.server_folder.join("known_hosts")
     }
 
-    /// For options that are used later, where our environment is not.
+    /// Saves `YARD_TOKEN` in a file, if it is set. This is for options that will be used later by a program, such as an
+    /// editor, that does not have this environment.
     pub fn persist_env_token(self) -> Result<Self> {
         let Some(token) = trimmed_non_empty(std::env::var("YARD_TOKEN").ok()) else { return Ok(self) };
         let file = self.server_folder.join(SSH_TOKEN_FILE);
@@ -106,6 +116,7 @@ impl OpenSshLogin {
         Ok(Self { token_file: Some(file), ..self })
     }
 
+    /// Returns the names and values of the OpenSSH options for the login.
     pub fn ssh_options(&self) -> Result<[(&'static str, String); 8]> {
         let yard =
             std::env::current_exe().map_err(|error| CliError::Message(format!("cannot find this program: {error}")))?;
@@ -124,17 +135,25 @@ impl OpenSshLogin {
         ])
     }
 
-    /// No configuration file is read, so that none of the user's settings can get in the way.
-    /// Our options come before `theirs`, since of two values for an option OpenSSH takes the first.
-    pub fn ssh_arguments(&self, id: &str, replica: &str, theirs: &[String]) -> Result<Vec<String>> {
-        let ours =
+    /// Returns the arguments for `ssh`.
+    ///
+    /// No configuration file is read, so that the user's settings cannot interfere. The login's options come before
+    /// `user_arguments`, because OpenSSH takes the first of two values for an option.
+    pub fn ssh_arguments(&self, id: &str, replica: &str, user_arguments: &[String]) -> Result<Vec<String>> {
+        let options =
             self.ssh_options()?.into_iter().flat_map(|(name, value)| ["-o".to_owned(), format!("{name}={value}")]);
-        let no_file = ["-F", "/dev/null"].map(str::to_owned).into_iter();
-        Ok(no_file.chain(ours).chain([ssh_host_name(id, replica)]).chain(theirs.iter().cloned()).collect())
+        let no_config_file = ["-F", "/dev/null"].map(str::to_owned).into_iter();
+        Ok(no_config_file
+            .chain(options)
+            .chain([ssh_host_name(id, replica)])
+            .chain(user_arguments.iter().cloned())
+            .collect())
     }
 
-    pub async fn run_ssh(&self, id: &str, replica: &str, theirs: &[String]) -> Result<ExitCode> {
-        let status = tokio::process::Command::new("ssh").args(self.ssh_arguments(id, replica, theirs)?).status().await;
+    /// Runs `ssh` to a task's replica, and returns its exit code.
+    pub async fn run_ssh(&self, id: &str, replica: &str, user_arguments: &[String]) -> Result<ExitCode> {
+        let status =
+            tokio::process::Command::new("ssh").args(self.ssh_arguments(id, replica, user_arguments)?).status().await;
         let status = status.map_err(|error| CliError::Message(format!("cannot run ssh: {error}; install OpenSSH")))?;
         Ok(status.code().and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
     }
