@@ -1,4 +1,4 @@
-//! `yard acl` and `yard audit`.
+//! Implements `yard acl`, which manages access entries, and `yard audit`, which lists the audit log.
 
 use std::process::ExitCode;
 
@@ -15,10 +15,13 @@ use crate::{
     proto::*,
 };
 
+/// The subcommands of `yard acl`.
 #[derive(clap::Subcommand)]
 pub enum AclCommand {
-    /// Give a user or a group a level, in place of the one they had there
+    /// Give a user or a group a level of access to the cluster, a virtual cluster or a task, replacing their earlier
+    /// level there
     Grant {
+        /// The level of access to give
         #[arg(ignore_case = true, value_parser = level_parser())]
         level: Level,
         #[command(flatten)]
@@ -26,9 +29,9 @@ pub enum AclCommand {
         #[command(flatten)]
         on: ScopeFlags,
     },
-    /// Take an entry away
+    /// Remove the access that was granted to a user or a group
     Revoke {
-        /// Only if it has this level
+        /// Remove the access entry only if it has this level
         #[arg(ignore_case = true, value_parser = level_parser())]
         level: Option<Level>,
         #[command(flatten)]
@@ -36,14 +39,15 @@ pub enum AclCommand {
         #[command(flatten)]
         on: ScopeFlags,
     },
-    /// List the entries on a virtual cluster or a task; by default, on all that you are an admin of but tasks
+    /// List the access entries of a virtual cluster or a task. By default, list the entries of everything that you
+    /// administer, except tasks
     List(ScopeFlags),
-    /// Say which level a user has and which entry gives it; exits with 1 if it is not enough
+    /// Show a user's level of access and the entry that grants it. Exits with 1 if the level is too low
     Check {
-        /// The level that is enough [default: any that allows something]
+        /// The level that the user must have [default: any level that allows something]
         #[arg(ignore_case = true, value_parser = level_parser())]
         level: Option<Level>,
-        /// Whom to ask about [default: you]
+        /// The user to check [default: you]
         #[arg(long)]
         user: Option<String>,
         #[command(flatten)]
@@ -57,13 +61,14 @@ fn level_parser() -> impl TypedValueParser<Value = Level> {
     PossibleValuesParser::new(levels.map(Level::as_str)).map(move |word| level(word).unwrap_or_default())
 }
 
+/// The flags that name the user or the group of an access entry.
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
 pub struct PrincipalFlags {
-    /// A user's name
+    /// The user whose access changes
     #[arg(long)]
     user: Option<String>,
-    /// A group's name
+    /// The group whose access changes
     #[arg(long)]
     group: Option<String>,
 }
@@ -74,14 +79,15 @@ impl From<PrincipalFlags> for Option<Principal> {
     }
 }
 
-// An empty value, as from an unset variable, must not come to mean the whole cluster.
+/// The flags that name what an access entry applies to. They refuse an empty value, such as an unset shell variable
+/// gives, so that it cannot come to mean the whole cluster.
 #[derive(clap::Args)]
 #[group(multiple = false)]
 pub struct ScopeFlags {
-    /// On this virtual cluster [default: on the whole cluster]
+    /// The virtual cluster that the access applies to [default: the whole cluster]
     #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     vc: Option<String>,
-    /// On this task
+    /// The task that the access applies to
     #[arg(long, value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
     task: Option<String>,
 }
@@ -93,6 +99,7 @@ impl From<ScopeFlags> for Option<Scope> {
     }
 }
 
+/// Formats a line about an access control entry (ACE) that was granted or revoked.
 fn describe_ace_change(verb: &str, ace: &Option<Ace>) -> String {
     sanitize_for_terminal(&format!("{verb} {}.", ace.as_ref().map(Ace::describe).unwrap_or_default()))
 }
@@ -101,32 +108,33 @@ impl ExecutableSubcommand for AclCommand {
     async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
         let mut acl = client.acl();
         match self {
-            Self::Grant { level, who, on } => {
-                let remark = match (&on.vc, &on.task) {
+            Self::Grant { level, who: principal, on: scope } => {
+                let remark = match (&scope.vc, &scope.task) {
                     (None, None) => Some("That reaches every virtual cluster. For one only, revoke it and add --vc."),
                     (_, Some(_)) if level == Level::User => {
                         Some("On a task the level user allows nothing; a collaborator can read it.")
                     }
                     _ => None,
                 };
-                let ace = Ace { principal: who.into(), scope: on.into(), level: level.into(), ..Ace::default() };
+                let ace =
+                    Ace { principal: principal.into(), scope: scope.into(), level: level.into(), ..Ace::default() };
                 let reply = client.check_reply(acl.set_ace(SetAceRequest { ace: Some(ace) }).await)?;
                 remark.iter().for_each(print::stderr_line);
                 common.print_reply(&reply, |reply| describe_ace_change("Granted", &reply.ace))
             }
-            Self::Revoke { level, who, on } => {
+            Self::Revoke { level, who: principal, on: scope } => {
                 let request = DeleteAceRequest {
-                    principal: who.into(),
-                    scope: on.into(),
+                    principal: principal.into(),
+                    scope: scope.into(),
                     level: level.unwrap_or_default().into(),
                 };
                 let reply = client.check_reply(acl.delete_ace(request).await)?;
                 super::users_and_groups::warn_about_running_jobs(&reply.running_jobs);
                 common.print_reply(&reply, |reply| describe_ace_change("Revoked", &reply.ace))
             }
-            Self::List(on) => {
-                let named = Option::<Scope>::from(on).filter(|scope| !scope.cluster);
-                let all = all_pages!(client, acl.list_aces(ListAcesRequest { scope: named }), aces);
+            Self::List(scope) => {
+                let scope = Option::<Scope>::from(scope).filter(|scope| !scope.cluster);
+                let reply = all_pages!(client, acl.list_aces(ListAcesRequest { scope: scope }), aces);
                 let row = |ace: &Ace| {
                     [
                         ace.describe_scope(),
@@ -136,14 +144,17 @@ impl ExecutableSubcommand for AclCommand {
                         format_local_time(ace.update_time, FULL_TIME_FORMAT),
                     ]
                 };
-                common.print_reply(&all, |all| {
-                    format_table(["ON", "FOR", "LEVEL", "UPDATED BY", "UPDATED"], all.aces.iter().map(row))
+                common.print_reply(&reply, |reply| {
+                    format_table(["ON", "FOR", "LEVEL", "UPDATED BY", "UPDATED"], reply.aces.iter().map(row))
                 })
             }
-            Self::Check { level, user, on } => {
-                let (user, level) = (user.unwrap_or_default(), level.unwrap_or_default().into());
-                let reply =
-                    client.check_reply(acl.check_access(CheckAccessRequest { user, scope: on.into(), level }).await)?;
+            Self::Check { level, user, on: scope } => {
+                let request = CheckAccessRequest {
+                    user: user.unwrap_or_default(),
+                    scope: scope.into(),
+                    level: level.unwrap_or_default().into(),
+                };
+                let reply = client.check_reply(acl.check_access(request).await)?;
                 let verdict = if reply.allowed { "Allowed" } else { "Not allowed" };
                 common.print_reply(&reply, |reply| sanitize_for_terminal(&format!("{verdict}. {}", reply.message)))?;
                 Ok(if reply.allowed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -152,16 +163,18 @@ impl ExecutableSubcommand for AclCommand {
     }
 }
 
+/// The arguments of `yard audit`.
 #[derive(clap::Args)]
 pub struct AuditArgs {
-    /// Only this virtual cluster's records
+    /// List only the records of this virtual cluster
     #[arg(long)]
     vc: Option<String>,
-    /// Only this user's calls
+    /// List only the calls that this user made
     #[arg(long)]
     user: Option<String>,
-    /// The most records to show
-    #[arg(short = 'n', long, value_name = "N", default_value = "100", value_parser = clap::value_parser!(i32).range(1..))]
+    /// The maximum number of records to list
+    #[arg(short = 'n', long, value_name = "N", default_value = "100")]
+    #[arg(value_parser = clap::value_parser!(i32).range(1..))]
     limit: i32,
     #[command(flatten)]
     pub common: GlobalFlags,
@@ -169,24 +182,27 @@ pub struct AuditArgs {
 
 impl AuditArgs {
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
-        let ([vc, user], mut acl) = ([&self.vc, &self.user].map(|name| name.clone().unwrap_or_default()), client.acl());
-        let all = all_pages!(
+        let vc = self.vc.clone().unwrap_or_default();
+        let user = self.user.clone().unwrap_or_default();
+        let mut acl = client.acl();
+        let reply = all_pages!(
             client,
             acl.list_audit_records(ListAuditRecordsRequest { virtual_cluster: vc, user: user }),
             records,
             self.limit
         );
+
         let row = |record: &AuditRecord| {
             let AuditRecord { user, action, target, virtual_cluster, outcome, message, .. } = record.clone();
             let outcome = if message.is_empty() { outcome } else { format!("{outcome}: {message}") };
             [format_local_time(record.time, FULL_TIME_FORMAT), user, action, virtual_cluster, target, outcome]
         };
-        let shown = self.common.print_reply(&all, |all| {
-            format_table(["TIME", "USER", "ACTION", "VC", "TARGET", "OUTCOME"], all.records.iter().map(row))
+        let outcome = self.common.print_reply(&reply, |reply| {
+            format_table(["TIME", "USER", "ACTION", "VC", "TARGET", "OUTCOME"], reply.records.iter().map(row))
         });
-        if !all.next_page_token.is_empty() && !self.common.is_json() {
+        if !reply.next_page_token.is_empty() && !self.common.is_json() {
             print::stderr_line("There are more; raise --limit, or filter by --vc or --user.");
         }
-        shown
+        outcome
     }
 }

@@ -1,4 +1,4 @@
-//! The commands for logins, users, groups, tokens, personal secrets, ACLs and the audit log.
+//! Holds the commands for logins, users, groups, tokens, personal secrets, ACLs and the audit log.
 
 pub(crate) mod acl;
 pub(crate) mod login;

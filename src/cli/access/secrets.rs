@@ -1,4 +1,4 @@
-//! `yard secret`.
+//! Implements `yard secret`, which manages a user's personal secrets.
 
 use std::process::ExitCode;
 
@@ -11,28 +11,29 @@ use crate::{
     proto::*,
 };
 
+/// The subcommands of `yard secret`.
 #[derive(clap::Subcommand)]
 pub enum SecretCommand {
-    /// Set a secret to what standard input holds, or to what you type; a spec names it in `secret_env`
+    /// Store a secret, whose value is read from standard input or a prompt. A spec uses it by name in `secret_env`
     Set {
+        /// The secret's name
         name: String,
-        /// Catches a value, so that no error message repeats it.
+        /// Catches a value given on the command line, so that no error message repeats it
         #[arg(hide = true)]
         stray: Vec<String>,
     },
     /// List your secrets, without their values
     List,
     /// Delete a secret
-    Delete { name: String },
+    Delete {
+        /// The secret's name
+        name: String,
+    },
 }
 
 fn secrets_table<'a>(secrets: impl IntoIterator<Item = &'a Secret>) -> String {
-    format_table(
-        ["NAME", "UPDATED"],
-        secrets
-            .into_iter()
-            .map(|secret| [secret.name.clone(), format_local_time(secret.update_time, FULL_TIME_FORMAT)]),
-    )
+    let row = |secret: &Secret| [secret.name.clone(), format_local_time(secret.update_time, FULL_TIME_FORMAT)];
+    format_table(["NAME", "UPDATED"], secrets.into_iter().map(row))
 }
 
 impl ExecutableSubcommand for SecretCommand {
@@ -48,8 +49,8 @@ impl ExecutableSubcommand for SecretCommand {
                 common.print_reply(&client.check_reply(reply)?, |reply| secrets_table(&reply.secret))
             }
             Self::List => {
-                let all = all_pages!(client, identity.list_secrets(ListSecretsRequest {}), secrets);
-                common.print_reply(&all, |all| secrets_table(&all.secrets))
+                let reply = all_pages!(client, identity.list_secrets(ListSecretsRequest {}), secrets);
+                common.print_reply(&reply, |reply| secrets_table(&reply.secrets))
             }
             Self::Delete { name } => {
                 let reply = identity.delete_secret(DeleteSecretRequest { name: name.clone() }).await;

@@ -1,4 +1,4 @@
-//! `yard token`.
+//! Implements `yard token`, which manages the tokens that users authenticate with.
 
 use std::process::ExitCode;
 
@@ -17,43 +17,45 @@ use crate::{
     proto::*,
 };
 
+/// The subcommands of `yard token`.
 #[derive(clap::Subcommand)]
 pub enum TokenCommand {
-    /// Print a new token, and nothing else; it cannot be shown again
+    /// Create a token and print it. The token cannot be shown again
     Create {
-        /// Whose [default: yours]
+        /// The user to create the token for [default: you]
         #[arg(long)]
         user: Option<String>,
-        /// How long it works, such as 12h or 90d [default: until it is revoked]
+        /// How long the token is valid, such as 12h or 90d [default: until it is revoked]
         #[arg(long, value_name = "DURATION")]
         lifetime: Option<String>,
-        /// What it is for
+        /// A note on what the token is for
         #[arg(long)]
         note: Option<String>,
     },
     /// List a user's tokens
     List {
-        /// Whose [default: yours]
+        /// The user whose tokens to list [default: you]
         #[arg(long)]
         user: Option<String>,
     },
-    /// Accept again the tokens that are refused since the database was restored
+    /// After the database was restored from a backup, accept its tokens again. They are refused until then
     Confirm {
         /// Only list the tokens, so that you can first revoke any that were revoked after the backup
         #[arg(long)]
         dry_run: bool,
     },
-    /// End a token, and the streams that were opened with it
+    /// Revoke a token, and end the streams that were opened with it
     Revoke {
-        /// Its id in `yard token list`, or the token itself
+        /// The token's id from `yard token list`, or the token itself
         id: String,
     },
 }
 
 fn tokens_table(tokens: &[Token]) -> String {
     let row = |token: &Token| {
-        let [made, ends] = [token.create_time, token.expire_time].map(|time| format_local_time(time, FULL_TIME_FORMAT));
-        [short_token_id(&token.id).to_owned(), token.user.clone(), made, ends, token.note.clone()]
+        let [created, expires] =
+            [token.create_time, token.expire_time].map(|time| format_local_time(time, FULL_TIME_FORMAT));
+        [short_token_id(&token.id).to_owned(), token.user.clone(), created, expires, token.note.clone()]
     };
     format_table(["ID", "USER", "MADE", "EXPIRES", "NOTE"], tokens.iter().map(row))
 }
@@ -64,15 +66,16 @@ impl ExecutableSubcommand for TokenCommand {
         match self {
             Self::Create { user, lifetime, note } => {
                 let [user, lifetime, note] = [user, lifetime, note].map(Option::unwrap_or_default);
-                let wanted = time::parse_duration(&lifetime).ok();
+                let requested_lifetime = time::parse_duration(&lifetime).ok();
                 let reply =
                     client.check_reply(identity.create_token(CreateTokenRequest { user, lifetime, note }).await)?;
+
+                // The server shortens the lifetime if the caller's own token expires sooner.
                 let Token { create_time, expire_time, .. } = reply.token.clone().unwrap_or_default();
-                if time::from_proto(expire_time)
+                let granted_lifetime = time::from_proto(expire_time)
                     .zip(time::from_proto(create_time))
-                    .map(|(end, start)| time::duration_until(end, start))
-                    != wanted
-                {
+                    .map(|(end, start)| time::duration_until(end, start));
+                if granted_lifetime != requested_lifetime {
                     print::stderr_line(format_args!(
                         "It expires at {}, as does the token that made it.",
                         format_local_time(expire_time, FULL_TIME_FORMAT)
@@ -81,12 +84,12 @@ impl ExecutableSubcommand for TokenCommand {
                 common.print_reply(&reply, |reply| reply.secret.clone())
             }
             Self::List { user } => {
-                let all = all_pages!(
+                let reply = all_pages!(
                     client,
                     identity.list_tokens(ListTokensRequest { user: user.unwrap_or_default() }),
                     tokens
                 );
-                common.print_reply(&all, |all| tokens_table(&all.tokens))
+                common.print_reply(&reply, |reply| tokens_table(&reply.tokens))
             }
             Self::Confirm { dry_run } => {
                 let reply = client
@@ -102,17 +105,12 @@ impl ExecutableSubcommand for TokenCommand {
             }
             Self::Revoke { id } => {
                 let id = if id.starts_with(TOKEN_PREFIX) { token_id(id.trim()) } else { id };
-                common.print_reply(
-                    &client.check_reply(identity.revoke_token(RevokeTokenRequest { id }).await)?,
-                    |reply| {
-                        let token = reply.token.clone().unwrap_or_default();
-                        print::sanitize_for_terminal(&format!(
-                            "Revoked token {} of {}.",
-                            short_token_id(&token.id),
-                            token.user
-                        ))
-                    },
-                )
+                let reply = client.check_reply(identity.revoke_token(RevokeTokenRequest { id }).await)?;
+                common.print_reply(&reply, |reply| {
+                    let token = reply.token.clone().unwrap_or_default();
+                    let message = format!("Revoked token {} of {}.", short_token_id(&token.id), token.user);
+                    print::sanitize_for_terminal(&message)
+                })
             }
         }
     }

@@ -1,4 +1,4 @@
-//! `yard user` and `yard group`.
+//! Implements `yard user` and `yard group`, which manage users and the groups that they belong to.
 
 use std::process::ExitCode;
 
@@ -13,10 +13,12 @@ use crate::{
     proto::*,
 };
 
+/// The subcommands of `yard user`.
 #[derive(clap::Subcommand)]
 pub enum UserCommand {
-    /// Add a user; then give them a level with `yard acl grant`, and a token
+    /// Create a user. Afterwards, give them access with `yard acl grant` and a token with `yard token create`
     Create {
+        /// A name for the user
         name: String,
         #[command(flatten)]
         ids: UidGidFlags,
@@ -24,31 +26,43 @@ pub enum UserCommand {
     /// List users
     List,
     /// Show one user
-    Get { name: String },
+    Get {
+        /// The user's name
+        name: String,
+    },
     /// Change the uid and gid that a user's tasks run as
     Update {
+        /// The user's name
         name: String,
         #[command(flatten)]
         ids: UidGidFlags,
-        /// Go back to the image's
+        /// Clear the user's uid or gid, so that the default applies again
         #[arg(long, value_name = "ID", value_parser = ["uid", "gid"])]
         unset: Vec<String>,
     },
-    /// Refuse a user's tokens, pause their notebooks, and end their shells and TensorBoards; their running jobs
-    /// continue, and no others start
-    Disable { name: String },
+    /// Lock a user out: refuse their tokens, pause their notebooks, and end their shells and TensorBoards. Their
+    /// running jobs continue, but no others start
+    Disable {
+        /// The user's name
+        name: String,
+    },
+    // Users cannot be deleted. This command exists only to say so.
     #[command(hide = true)]
     Delete { name: String },
-    /// Undo `disable`
-    Enable { name: String },
+    /// Let a disabled user use the cluster again
+    Enable {
+        /// The user's name
+        name: String,
+    },
 }
 
+/// The flags that set the Unix ids that a user's tasks run as.
 #[derive(clap::Args)]
 pub struct UidGidFlags {
-    /// The uid that their pods run as [default: the image's]
+    /// The uid that the user's pods run as [default: the image's uid]
     #[arg(long)]
     uid: Option<u32>,
-    /// The gid that they run as [default: the uid]
+    /// The gid that the user's pods run as [default: the same number as the uid]
     #[arg(long)]
     gid: Option<u32>,
 }
@@ -65,16 +79,16 @@ fn users_table<'a>(users: impl IntoIterator<Item = &'a User>) -> String {
     format_table(["NAME", "STATE", "UID", "GID", "HOME"], users.into_iter().map(row))
 }
 
-/// Tells an admin of the jobs that keep running although a change has taken their owners' access.
+/// Warns an admin about the jobs that keep running although a change has removed their owners' access.
 pub fn warn_about_running_jobs(jobs: &[RunningJob]) {
     if let Some(RunningJob { owner, virtual_cluster, .. }) = jobs.first() {
         let row = |job: &RunningJob| {
             [print::abbreviate_id(&job.id).to_owned(), job.owner.clone(), job.virtual_cluster.clone()]
         };
-        let listed = format_table(["ID", "OWNER", "VC"], jobs.iter().map(row));
+        let table = format_table(["ID", "OWNER", "VC"], jobs.iter().map(row));
         let command = print::sanitize_for_terminal(&format!("yard kill --owner {owner} --vc {virtual_cluster}"));
         print::stderr_line(format_args!(
-            "These jobs keep running. End them with a command such as `{command}`:\n{listed}"
+            "These jobs keep running. End them with a command such as `{command}`:\n{table}"
         ));
     }
 }
@@ -88,16 +102,18 @@ impl ExecutableSubcommand for UserCommand {
                 return common.print_reply(&client.check_reply(reply)?, |reply| users_table(&reply.user));
             }
             Self::List => {
-                let all = all_pages!(client, identity.list_users(ListUsersRequest {}), users);
-                return common.print_reply(&all, |all| users_table(&all.users));
+                let reply = all_pages!(client, identity.list_users(ListUsersRequest {}), users);
+                return common.print_reply(&reply, |reply| users_table(&reply.users));
             }
             Self::Get { name } => {
                 let reply = identity.get_user(GetUserRequest { name }).await;
                 return common.print_reply(&client.check_reply(reply)?, |reply| users_table(&reply.user));
             }
-            Self::Update { name, ids, mut unset } => {
-                unset.extend([ids.uid.map(|_| "uid".into()), ids.gid.map(|_| "gid".into())].into_iter().flatten());
-                (user_with_ids(name, ids), unset)
+            Self::Update { name, ids, unset } => {
+                let mut paths = unset;
+                paths.extend(ids.uid.map(|_| "uid".into()));
+                paths.extend(ids.gid.map(|_| "gid".into()));
+                (user_with_ids(name, ids), paths)
             }
             Self::Delete { name } => {
                 return Err(CliError::Message(format!(
@@ -107,34 +123,48 @@ impl ExecutableSubcommand for UserCommand {
             Self::Disable { name } => (User { name, disabled: true, ..User::default() }, vec!["disabled".into()]),
             Self::Enable { name } => (User { name, ..User::default() }, vec!["disabled".into()]),
         };
-        let reply = identity
-            .update_user(UpdateUserRequest { user: Some(user), update_mask: non_empty_field_mask(paths)? })
-            .await;
-        let reply = client.check_reply(reply)?;
+
+        let request = UpdateUserRequest { user: Some(user), update_mask: non_empty_field_mask(paths)? };
+        let reply = client.check_reply(identity.update_user(request).await)?;
         warn_about_running_jobs(&reply.running_jobs);
         common.print_reply(&reply, |reply| users_table(&reply.user))
     }
 }
 
+/// The subcommands of `yard group`.
 #[derive(clap::Subcommand)]
 pub enum GroupCommand {
-    /// Add a group, with any first members
-    Create { name: String, users: Vec<String> },
+    /// Create a group, optionally with its first members
+    Create {
+        /// A name for the group
+        name: String,
+        /// The users to put in the group
+        users: Vec<String>,
+    },
     /// List groups
     List,
-    /// Show one group
-    Get { name: String },
+    /// Show a group's members
+    Get {
+        /// The group's name
+        name: String,
+    },
     /// Add users to a group
     Add(GroupMembersArgs),
-    /// Take users out of a group
+    /// Remove users from a group
     Remove(GroupMembersArgs),
     /// Delete a group, and the access that it was granted
-    Delete { name: String },
+    Delete {
+        /// The group's name
+        name: String,
+    },
 }
 
+/// The arguments of `yard group add` and `yard group remove`.
 #[derive(clap::Args)]
 pub struct GroupMembersArgs {
+    /// The group's name
     group: String,
+    /// The names of the users
     #[arg(required = true)]
     users: Vec<String>,
 }
@@ -153,8 +183,8 @@ impl ExecutableSubcommand for GroupCommand {
                 return common.print_reply(&client.check_reply(reply)?, |reply| groups_table(&reply.group));
             }
             Self::List => {
-                let all = all_pages!(client, identity.list_groups(ListGroupsRequest {}), groups);
-                return common.print_reply(&all, |all| groups_table(&all.groups));
+                let reply = all_pages!(client, identity.list_groups(ListGroupsRequest {}), groups);
+                return common.print_reply(&reply, |reply| groups_table(&reply.groups));
             }
             Self::Get { name } => {
                 let reply = identity.get_group(GetGroupRequest { name }).await;
@@ -173,6 +203,7 @@ impl ExecutableSubcommand for GroupCommand {
                 ChangeGroupMembersRequest { name: group, add: vec![], remove: users }
             }
         };
+
         let reply = client.check_reply(identity.change_group_members(request).await)?;
         warn_about_running_jobs(&reply.running_jobs);
         common.print_reply(&reply, |reply| groups_table(&reply.group))
