@@ -1,4 +1,4 @@
-//! `yard doctor`.
+//! Implements `yard doctor`, which prints the server's checks of its installation.
 
 use std::process::ExitCode;
 
@@ -7,9 +7,10 @@ use crate::{
     proto::{Check, DiagnoseRequest, DiagnoseResponse, Verdict},
 };
 
+/// Prints each check with its verdict and its fix, and exits with 1 if any check found a fault.
 pub async fn run_doctor(client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
     let reply = match client.cluster().diagnose(DiagnoseRequest {}).await {
-        // The server is there, and cannot even tell who asks.
+        // The server is reachable, but without its database it cannot even authenticate the caller.
         Err(status) if status.message().starts_with("the database is unavailable") => {
             let fix = "Start it, or check database_url. The server's log has the error; it recovers by itself.";
             DiagnoseResponse { checks: vec![Check::fault("database", "The server cannot reach it.", fix)] }
@@ -17,7 +18,9 @@ pub async fn run_doctor(client: &ApiClient, common: &GlobalFlags) -> Result<Exit
         reply => client.check_reply(reply)?,
     };
     common.print_reply(&reply, |reply| Vec::from_iter(reply.checks.iter().map(format_check)).join("\n"))?;
-    Ok(u8::from(reply.checks.iter().any(|check| check.verdict() == Verdict::Fault)).into())
+
+    let has_fault = reply.checks.iter().any(|check| check.verdict() == Verdict::Fault);
+    Ok(if has_fault { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
 fn format_check(check: &Check) -> String {

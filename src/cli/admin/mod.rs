@@ -1,4 +1,4 @@
-//! The commands for virtual clusters, storages, templates, GPU usage and the diagnosis of the cluster.
+//! Holds the commands for virtual clusters, storages, templates, GPU usage and checking the installation.
 
 pub(crate) mod doctor;
 pub(crate) mod storages;

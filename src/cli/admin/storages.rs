@@ -1,4 +1,4 @@
-//! `yard storage`.
+//! Implements `yard storage`, which manages the volumes and buckets that tasks can mount.
 
 use std::{process::ExitCode, time::Duration};
 
@@ -14,75 +14,80 @@ use crate::{
     proto::*,
 };
 
+/// The subcommands of `yard storage`.
 #[derive(clap::Subcommand)]
 pub enum StorageCommand {
-    /// Add a storage to a virtual cluster
+    /// Register an existing volume, folder or bucket as a storage of a virtual cluster
     #[command(mut_arg("url", |url| url.required(true)))]
     Create(StorageFlags),
     /// List the storages that you may mount
     List {
-        /// Only those of this virtual cluster
+        /// List only the storages of this virtual cluster
         #[arg(long)]
         vc: Option<String>,
     },
-    /// Show one storage
+    /// Show a storage's settings
     Get(StorageNameArgs),
-    /// Change a storage
+    /// Change a storage's settings
     Update {
         #[command(flatten)]
         settings: StorageFlags,
-        /// Make it writable again
+        /// Undo --read-only, so that tasks can write to the storage again
         #[arg(long, conflicts_with = "read_only")]
         writable: bool,
         /// Clear a setting, such as credentials_secret or metadata.owner
         #[arg(long, value_name = "KEY")]
         unset: Vec<String>,
     },
-    /// Forget a storage; its files stay
+    /// Remove a storage from its virtual cluster. Its files are not deleted
     Delete(StorageNameArgs),
-    /// Run a job that writes a random id to a storage, reads it back and deletes it
+    /// Test a storage with a job that writes a random id to it, reads the id back and deletes it
     Probe {
         #[command(flatten)]
         which: StorageNameArgs,
-        /// When to give up and kill the job, since Kubernetes waits for a missing volume
+        /// How long to wait before killing the job. Kubernetes would wait for a missing volume for ever
         #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = time::parse_duration)]
         timeout: Duration,
     },
 }
 
+/// The arguments that identify a storage.
 #[derive(clap::Args)]
 pub struct StorageNameArgs {
+    /// The storage's name
     name: String,
-    /// Its virtual cluster [default: as for `yard run`]
+    /// The storage's virtual cluster [default: your only virtual cluster, or else `default`]
     #[arg(long, default_value = "", hide_default_value = true)]
     vc: String,
 }
 
+/// The flags that set a storage's settings, for `create` and `update`.
 #[derive(clap::Args)]
 pub struct StorageFlags {
     #[command(flatten)]
     which: StorageNameArgs,
-    /// pvc://CLAIM, nfs://SERVER/PATH, file:///PATH, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX
+    /// Where the files are: pvc://CLAIM, nfs://SERVER/PATH, file:///PATH, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX
     #[arg(long)]
     url: Option<String>,
-    /// For a bucket: the Kubernetes Secret with its credentials
+    /// For a bucket, the name of the Kubernetes Secret that holds its credentials
     #[arg(long)]
     secret: Option<String>,
-    /// Where tasks find it unless they say otherwise [default: /mnt/NAME]
+    /// Where the storage is mounted in a task that gives no path of its own [default: /mnt/NAME]
     #[arg(long, value_name = "PATH")]
     mount_path: Option<String>,
-    /// Mount it read-only in every task
+    /// Mount the storage read-only in every task
     #[arg(long)]
     read_only: bool,
-    /// It is for users' homes: let no task mount it
+    /// Reserve the storage for users' home folders, so that no task can mount it directly
     #[arg(long)]
     holds_homes: bool,
-    /// A note for people
+    /// Attach a note for people to read, such as owner=ana
     #[arg(long, value_name = "KEY=VALUE")]
     metadata: Vec<String>,
 }
 
 impl StorageFlags {
+    /// Applies the flags over the `stored` settings.
     fn build_draft(&self, stored: Storage) -> Result<MessageDraft<Storage>> {
         let mut draft = MessageDraft::from_message(Storage {
             name: self.which.name.clone(),
@@ -131,30 +136,32 @@ impl ExecutableSubcommand for StorageCommand {
             Self::Create(settings) => {
                 let draft = settings.build_draft(Storage::default())?;
                 let reply = cluster.create_storage(CreateStorageRequest { storage: Some(draft.message.clone()) }).await;
-                common
-                    .print_reply(&draft.check_reply(client, "storage", reply)?, |reply| storages_table(&reply.storage))
+                let reply = draft.check_reply(client, "storage", reply)?;
+                common.print_reply(&reply, |reply| storages_table(&reply.storage))
             }
             Self::List { vc } => {
-                let all = all_pages!(
+                let reply = all_pages!(
                     client,
                     cluster.list_storages(ListStoragesRequest { virtual_cluster: vc.unwrap_or_default() }),
                     storages
                 );
-                common.print_reply(&all, |all| storages_table(&all.storages))
+                common.print_reply(&reply, |reply| storages_table(&reply.storages))
             }
-            Self::Get(which) => {
-                let reply = fetch_storage(client, &which).await?;
+            Self::Get(name_args) => {
+                let reply = fetch_storage(client, &name_args).await?;
                 let yaml = print::format_yaml(&reply.storage.clone().unwrap_or_default())?;
                 common.print_reply(&reply, |_| yaml)
             }
             Self::Update { settings, writable, unset } => {
-                let mut draft =
-                    settings.build_draft(fetch_storage(client, &settings.which).await?.storage.unwrap_or_default())?;
-                unset
-                    .iter()
-                    .map(String::as_str)
-                    .chain(writable.then_some("read_only"))
-                    .try_for_each(|path| draft.unset_field(path))?;
+                let stored = fetch_storage(client, &settings.which).await?.storage.unwrap_or_default();
+                let mut draft = settings.build_draft(stored)?;
+                for path in &unset {
+                    draft.unset_field(path)?;
+                }
+                if writable {
+                    draft.unset_field("read_only")?;
+                }
+
                 let request = UpdateStorageRequest {
                     storage: Some(draft.message.clone()),
                     update_mask: non_empty_field_mask(draft.changed_paths())?,
@@ -171,13 +178,16 @@ impl ExecutableSubcommand for StorageCommand {
                 let reply = client
                     .check_reply(cluster.probe_storage(ProbeStorageRequest { name, virtual_cluster: vc }).await)?;
                 let id = reply.task.unwrap_or_default().id;
-                if let Ok(ended) = tokio::time::timeout(timeout, run::print_job_until_end(client, &id, common)).await {
-                    return ended;
+                if let Ok(outcome) = tokio::time::timeout(timeout, run::print_job_until_end(client, &id, common)).await
+                {
+                    return outcome;
                 }
-                let (why, timeout) = (client.get_task(&id).await?.message, time::format_duration(timeout));
+
+                let task_message = client.get_task(&id).await?.message;
+                let timeout = time::format_duration(timeout);
                 client.check_reply(client.jobs().kill_job(KillJobRequest { id }).await)?;
                 Err(CliError::Message(format!(
-                    "the probe did not end within its --timeout of {timeout}, and was killed. {why}"
+                    "the probe did not end within its --timeout of {timeout}, and was killed. {task_message}"
                 )))
             }
         }

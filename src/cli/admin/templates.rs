@@ -1,4 +1,4 @@
-//! `yard template`.
+//! Implements `yard template`, which manages the named partial specs that tasks can start from.
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -14,38 +14,41 @@ use crate::{
     proto::*,
 };
 
+/// The subcommands of `yard template`.
 #[derive(clap::Subcommand)]
 pub enum TemplateCommand {
-    /// Create or replace a template: your own, unless --vc or --cluster says otherwise
+    /// Create or replace a template. It is your personal template unless you give --vc or --cluster
     Put {
         #[command(flatten)]
         which: TemplateNameArgs,
-        /// A spec file, which need not say what to run; - reads standard input
+        /// A spec file in YAML or JSON, which may leave out the command; - reads standard input
         #[arg(required_unless_present = "set")]
         file: Option<PathBuf>,
         /// Set any field of the spec, such as resources.gpus=2
         #[arg(long, value_name = "KEY=VALUE")]
         set: Vec<String>,
     },
-    /// Print a template as a spec file; by default, the one that `yard run --template` would find
+    /// Print a template as a spec file. Without --vc or --cluster, print the one that `yard run --template` would use
     Get(TemplateNameArgs),
     /// List the templates that you may use
     List {
-        /// Leave out those of other virtual clusters
+        /// Leave out the templates of virtual clusters other than this one
         #[arg(long)]
         vc: Option<String>,
     },
-    /// Delete a template: your own, unless --vc or --cluster says otherwise
+    /// Delete a template. It is your personal template unless you give --vc or --cluster
     Delete(TemplateNameArgs),
 }
 
+/// The arguments that identify a template: its name and its scope.
 #[derive(clap::Args)]
 pub struct TemplateNameArgs {
+    /// The template's name
     name: String,
-    /// That of this virtual cluster
+    /// The template belongs to this virtual cluster
     #[arg(long, conflicts_with = "cluster")]
     vc: Option<String>,
-    /// That of the whole cluster
+    /// The template belongs to the whole cluster
     #[arg(long)]
     cluster: bool,
 }
@@ -78,38 +81,38 @@ impl ExecutableSubcommand for TemplateCommand {
     async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
         let mut service = client.templates();
         match self {
-            Self::Put { which, file, set } => {
-                let mut draft = file.map_or_else(
-                    || Ok(MessageDraft::<TaskSpec>::default()),
-                    |file| MessageDraft::from_non_empty_file(&file),
-                )?;
+            Self::Put { which: name_args, file, set } => {
+                let mut draft = match file {
+                    Some(file) => MessageDraft::from_non_empty_file(&file)?,
+                    None => MessageDraft::<TaskSpec>::default(),
+                };
                 draft.apply_assignments(&set)?;
-                let (name, scope, virtual_cluster) = which.into_name_scope_and_vc();
+
+                let (name, scope, virtual_cluster) = name_args.into_name_scope_and_vc();
                 let template =
                     Template { name, scope, virtual_cluster, spec: Some(draft.message.clone()), ..Template::default() };
                 let reply = service.put_template(PutTemplateRequest { template: Some(template) }).await;
-                common.print_reply(&draft.check_reply(client, "template.spec", reply)?, |reply| {
-                    templates_table(&reply.template)
-                })
+                let reply = draft.check_reply(client, "template.spec", reply)?;
+                common.print_reply(&reply, |reply| templates_table(&reply.template))
             }
-            Self::Get(which) => {
-                let (name, scope, virtual_cluster) = which.into_name_scope_and_vc();
-                let reply = client
-                    .check_reply(service.get_template(GetTemplateRequest { name, scope, virtual_cluster }).await)?;
-                let yaml =
-                    print::format_yaml(&reply.template.clone().and_then(|template| template.spec).unwrap_or_default())?;
+            Self::Get(name_args) => {
+                let (name, scope, virtual_cluster) = name_args.into_name_scope_and_vc();
+                let request = GetTemplateRequest { name, scope, virtual_cluster };
+                let reply = client.check_reply(service.get_template(request).await)?;
+                let spec = reply.template.clone().and_then(|template| template.spec).unwrap_or_default();
+                let yaml = print::format_yaml(&spec)?;
                 common.print_reply(&reply, |_| yaml)
             }
             Self::List { vc } => {
-                let all = all_pages!(
+                let reply = all_pages!(
                     client,
                     service.list_templates(ListTemplatesRequest { virtual_cluster: vc.unwrap_or_default() }),
                     templates
                 );
-                common.print_reply(&all, |all| templates_table(&all.templates))
+                common.print_reply(&reply, |reply| templates_table(&reply.templates))
             }
-            Self::Delete(which) => {
-                let (name, scope, virtual_cluster) = which.into_name_scope_and_vc();
+            Self::Delete(name_args) => {
+                let (name, scope, virtual_cluster) = name_args.into_name_scope_and_vc();
                 let reply =
                     service.delete_template(DeleteTemplateRequest { name: name.clone(), scope, virtual_cluster }).await;
                 common.print_deleted(&client.check_reply(reply)?, "template", &name)

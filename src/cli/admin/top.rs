@@ -1,4 +1,4 @@
-//! `yard top`, and the tables of use that `yard vc get` shares with it.
+//! Implements `yard top`, and formats the tables of GPU use that `yard vc get` prints too.
 
 use std::process::ExitCode;
 
@@ -13,8 +13,10 @@ use crate::{
     proto::{GetVirtualClusterResponse, ListNodesRequest, Node, Usage},
 };
 
+/// How many virtual clusters are fetched at a time.
 const CONCURRENT_CALLS: usize = 8;
 
+/// One of the three tables of `yard top`.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum TopView {
     #[value(alias = "node")]
@@ -25,11 +27,12 @@ enum TopView {
     Users,
 }
 
+/// The arguments of `yard top`.
 #[derive(clap::Args)]
 pub struct TopArgs {
-    /// What to show [default: all three]
+    /// The table to show: GPU use by node, by virtual cluster or by user [default: all three]
     view: Option<TopView>,
-    /// Only this virtual cluster [default: all that you may use]
+    /// Show only this virtual cluster [default: all that you may use]
     #[arg(long)]
     vc: Option<String>,
     #[command(flatten)]
@@ -38,7 +41,7 @@ pub struct TopArgs {
 
 impl TopArgs {
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
-        let shows = |view| self.view.is_none_or(|only| only == view);
+        let is_shown = |view| self.view.is_none_or(|chosen| chosen == view);
         let names = match &self.vc {
             Some(name) => vec![name.clone()],
             None if self.view == Some(TopView::Nodes) => Vec::new(),
@@ -48,26 +51,31 @@ impl TopArgs {
         };
         let replies =
             stream::iter(names).map(|name| virtual_clusters::fetch_vc(client, name)).buffered(CONCURRENT_CALLS);
-        let (replies, mut cluster): (Vec<_>, _) = (replies.try_collect().await?, client.cluster());
-        let listed = match shows(TopView::Nodes) && self.vc.is_none() {
-            true => Some(all_pages!(client, cluster.list_nodes(ListNodesRequest {}), nodes)),
-            false => None,
+        let replies: Vec<_> = replies.try_collect().await?;
+        let mut cluster = client.cluster();
+        let all_nodes = if is_shown(TopView::Nodes) && self.vc.is_none() {
+            Some(all_pages!(client, cluster.list_nodes(ListNodesRequest {}), nodes))
+        } else {
+            None
         };
+
         if self.common.is_json() {
-            listed.iter().try_for_each(print::json_line)?;
+            all_nodes.iter().try_for_each(print::json_line)?;
             replies.iter().try_for_each(print::json_line)?;
             return Ok(ExitCode::SUCCESS);
         }
-        let of_vc = || usage_by_vc(&replies).flat_map(|(_, usage)| &usage.nodes);
-        let nodes = listed.as_ref().map_or_else(|| nodes_table(of_vc()), |listed| nodes_table(&listed.nodes));
+
+        let nodes = match &all_nodes {
+            Some(reply) => nodes_table(&reply.nodes),
+            None => nodes_table(usage_by_vc(&replies).flat_map(|(_, usage)| &usage.nodes)),
+        };
         let tables = [
             (TopView::Nodes, nodes),
             (TopView::Vcs, vc_gpus_table(&replies)),
             (TopView::Users, user_gpus_table(&replies)),
         ];
-        print::stdout_line(
-            Vec::from_iter(tables.into_iter().filter_map(|(view, table)| shows(view).then_some(table))).join("\n\n"),
-        )?;
+        let shown_tables = tables.into_iter().filter_map(|(view, table)| is_shown(view).then_some(table));
+        print::stdout_line(Vec::from_iter(shown_tables).join("\n\n"))?;
         Ok(ExitCode::SUCCESS)
     }
 }
@@ -89,6 +97,7 @@ pub fn nodes_table<'a>(nodes: impl IntoIterator<Item = &'a Node>) -> String {
     format_table(["NODE", "STATE", "GPU TYPE", "GPUS", "USED", "CPU", "MEMORY"], nodes.into_iter().map(row))
 }
 
+/// Formats a row of capacity and use for each GPU type of each virtual cluster.
 pub fn vc_gpus_table(vcs: &[GetVirtualClusterResponse]) -> String {
     let rows = usage_by_vc(vcs).flat_map(|(name, usage)| {
         usage.gpus.iter().map(move |row| {
@@ -105,6 +114,7 @@ pub fn vc_gpus_table(vcs: &[GetVirtualClusterResponse]) -> String {
     )
 }
 
+/// Formats a row for each user of each virtual cluster, with the users who hold the most GPUs first.
 pub fn user_gpus_table(vcs: &[GetVirtualClusterResponse]) -> String {
     let mut rows: Vec<_> =
         usage_by_vc(vcs).flat_map(|(name, usage)| usage.users.iter().map(move |user| (name, user))).collect();

@@ -1,4 +1,4 @@
-//! `yard usage`.
+//! Implements `yard usage`, which sums up GPU-hours as a table or as CSV.
 
 use std::{collections::BTreeMap, io, process::ExitCode};
 
@@ -10,6 +10,7 @@ use crate::{
     proto::{ListUsageRequest, UsageRecord},
 };
 
+/// A column that usage can be grouped by. The variants are in the order of the column names in a header.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum UsageGroupKey {
     Vc,
@@ -18,25 +19,26 @@ enum UsageGroupKey {
     Type,
 }
 
+/// The arguments of `yard usage`.
 #[derive(clap::Args)]
 pub struct UsageArgs {
-    /// Only this virtual cluster [default: all that you may use]
+    /// Count only this virtual cluster [default: all that you may use]
     #[arg(long)]
     vc: Option<String>,
-    /// Only this user
+    /// Count only this user
     #[arg(long)]
     user: Option<String>,
-    /// The start of the period: a duration such as 30d, or a local date or time such as 2030-01-31 [default: the
-    /// beginning]
+    /// The start of the period: a duration ago such as 30d, or a local date or time such as 2030-01-31 [default: the
+    /// earliest record]
     #[arg(long, value_name = "WHEN", value_parser = parse_time_flag)]
     since: Option<Timestamp>,
-    /// Its end; a date is the start of that day [default: now]
+    /// The end of the period, written like --since. A date means the start of that day [default: now]
     #[arg(long, value_name = "WHEN", value_parser = parse_time_flag)]
     until: Option<Timestamp>,
-    /// What to sum up by; JSON is always by all three
+    /// The columns to group the sums by. JSON output is always grouped by all three
     #[arg(long, value_delimiter = ',', default_value = "vc,user,type", conflicts_with = "output")]
     by: Vec<UsageGroupKey>,
-    /// Print CSV, with an apostrophe before each name that a spreadsheet would take for something else
+    /// Print CSV. A name that a spreadsheet would read as a number, a date or a formula gets a leading apostrophe
     #[arg(long, conflicts_with = "output")]
     csv: bool,
     #[command(flatten)]
@@ -44,61 +46,71 @@ pub struct UsageArgs {
 }
 
 impl UsageGroupKey {
-    fn value_in(self, row: &UsageRecord) -> String {
+    /// Returns the record's value in this column.
+    fn value_in(self, record: &UsageRecord) -> String {
         match self {
-            Self::Vc if row.virtual_cluster_deleted => format!("{} (deleted)", row.virtual_cluster),
-            Self::Vc => row.virtual_cluster.clone(),
-            Self::User => row.user.clone(),
-            Self::Type => row.gpu_type.clone(),
+            Self::Vc if record.virtual_cluster_deleted => format!("{} (deleted)", record.virtual_cluster),
+            Self::Vc => record.virtual_cluster.clone(),
+            Self::User => record.user.clone(),
+            Self::Type => record.gpu_type.clone(),
         }
     }
 }
 
-/// A spreadsheet takes `-a1` for a formula, `007` and `1e5` for numbers, `mar-1` for a date, and `true` for a truth.
+/// Puts an apostrophe before a name that a spreadsheet would not read as text.
+///
+/// A spreadsheet reads `-a1` as a formula, `007` and `1e5` as numbers, `mar-1` as a date, and `true` as a boolean.
 fn escape_for_spreadsheet(name: &str) -> String {
     const MONTHS: &str = "january february march april may june july august september october november december";
-    let (lower, is_letter) = (name.to_lowercase(), |c: char| c.is_ascii_alphabetic());
+    let lower = name.to_lowercase();
+    let is_letter = |c: char| c.is_ascii_alphabetic();
     let (word, rest) = lower.split_at(lower.find(|c| !is_letter(c)).unwrap_or(lower.len()));
     let is_date = word.len() >= 3
         && MONTHS.split(' ').any(|month| month.starts_with(word))
         && !rest.is_empty()
         && !rest.contains(is_letter);
-    let is_other = is_date || ["true", "false"].contains(&&*lower) || (word.is_empty() && !name.is_empty());
-    format!("{}{name}", if is_other { "'" } else { "" })
+    let is_boolean = lower == "true" || lower == "false";
+    let starts_with_non_letter = word.is_empty() && !name.is_empty();
+    if is_date || is_boolean || starts_with_non_letter { format!("'{name}") } else { name.to_owned() }
 }
 
 impl UsageArgs {
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
-        let (virtual_cluster, user) = (self.vc.clone().unwrap_or_default(), self.user.clone().unwrap_or_default());
-        let (since, until, mut cluster) =
-            (self.since.map(time::to_proto), self.until.map(time::to_proto), client.cluster());
-        let all = all_pages!(
+        let mut cluster = client.cluster();
+        let reply = all_pages!(
             client,
             cluster.list_usage(ListUsageRequest {
-                virtual_cluster: virtual_cluster,
-                user: user,
-                since: since,
-                until: until
+                virtual_cluster: self.vc.clone().unwrap_or_default(),
+                user: self.user.clone().unwrap_or_default(),
+                since: self.since.map(time::to_proto),
+                until: self.until.map(time::to_proto)
             }),
             records
         );
-        let mut sums = BTreeMap::<_, [f64; 2]>::new();
-        for row in &all.records {
-            let sum = sums.entry(Vec::from_iter(self.by.iter().map(|key| key.value_in(row)))).or_default();
-            *sum = [sum[0] + row.gpu_hours, sum[1] + row.preemptible_gpu_hours];
+
+        let mut hours_by_group = BTreeMap::<_, [f64; 2]>::new();
+        for record in &reply.records {
+            let group = Vec::from_iter(self.by.iter().map(|key| key.value_in(record)));
+            let [total_hours, preemptible_hours] = hours_by_group.entry(group).or_default();
+            *total_hours += record.gpu_hours;
+            *preemptible_hours += record.preemptible_gpu_hours;
         }
+
+        // The first three names are for the group keys, and the last two for the sums.
         let header = |names: [&'static str; 5]| {
             Vec::from_iter(self.by.iter().map(|key| names[*key as usize]).chain(names[3..].to_vec()))
         };
-        let rows = |name: fn(&str) -> String, decimals: usize| {
-            sums.iter().map(move |(names, hours)| {
-                Vec::from_iter(names.iter().map(|it| name(it)).chain(hours.map(|it| format!("{it:.decimals$}"))))
+        let rows = |format_name: fn(&str) -> String, decimals: usize| {
+            hours_by_group.iter().map(move |(group, sums)| {
+                let names = group.iter().map(|name| format_name(name));
+                Vec::from_iter(names.chain(sums.map(|hours| format!("{hours:.decimals$}"))))
             })
         };
         if !self.csv {
             let header = header(["VC", "USER", "GPU TYPE", "GPU-HOURS", "OF WHICH PREEMPTIBLE"]);
-            return self.common.print_reply(&all, |_| print::format_dynamic_table(header, rows(str::to_owned, 2)));
+            return self.common.print_reply(&reply, |_| print::format_dynamic_table(header, rows(str::to_owned, 2)));
         }
+
         let mut csv = csv::Writer::from_writer(Vec::new());
         let header = header(["virtual_cluster", "user", "gpu_type", "gpu_hours", "preemptible_gpu_hours"]);
         csv.write_record(header)

@@ -1,4 +1,4 @@
-//! `yard vc`.
+//! Implements `yard vc`, which manages virtual clusters and their quotas.
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -19,71 +19,79 @@ use crate::{
     proto::*,
 };
 
+/// The subcommands of `yard vc`.
 #[derive(clap::Subcommand)]
 pub enum VcCommand {
-    /// Add a virtual cluster; then let users in with `yard acl grant`
+    /// Create a virtual cluster. Afterwards, give users access to it with `yard acl grant`
     #[command(mut_arg("home_storage", |flag| flag.hide(true)), mut_arg("data_storage", |flag| flag.hide(true)))]
     Create {
+        /// A name for the virtual cluster
         name: String,
         #[command(flatten)]
         settings: VcSettingsFlags,
     },
     /// List the virtual clusters that you may use
     List,
-    /// Show what a virtual cluster has and uses, and its settings
+    /// Show a virtual cluster's capacity, current use and settings
     Get {
-        /// [default: as for `yard run`]
+        /// The virtual cluster's name [default: your only virtual cluster, or else `default`]
         name: Option<String>,
-        /// Print only its settings, as a file for `update --file`
+        /// Print only the settings, as a file for `yard vc update --file`
         #[arg(long, conflicts_with = "output")]
         settings: bool,
     },
-    /// Change or drain a virtual cluster
+    /// Change a virtual cluster's settings, or drain it so that no new task starts
     Update {
+        /// The virtual cluster's name
         name: String,
         #[command(flatten)]
         settings: VcSettingsFlags,
         /// Clear a setting, such as quota.gpus_per_user
         #[arg(long, value_name = "KEY")]
         unset: Vec<String>,
-        /// Let running tasks go on, and start no others
+        /// Let running tasks continue, but start no new tasks
         #[arg(long, conflicts_with = "undrain")]
         drain: bool,
-        /// Start tasks again
+        /// Undo --drain, so that tasks start again
         #[arg(long)]
         undrain: bool,
     },
-    /// Delete a virtual cluster that has no active tasks, with its entries, storages and templates
-    Delete { name: String },
+    /// Delete a virtual cluster that has no active tasks, with its access entries, storages and templates
+    Delete {
+        /// The virtual cluster's name
+        name: String,
+    },
 }
 
+/// The flags that set a virtual cluster's settings, for `create` and `update`.
 #[derive(clap::Args)]
 pub struct VcSettingsFlags {
-    /// All its settings, in YAML or JSON: what it leaves out is cleared. Flags override it; - reads standard input
+    /// A YAML or JSON file with all the settings; - reads standard input. Settings that the file leaves out are
+    /// cleared, and flags override the file
     #[arg(short, long)]
     file: Option<PathBuf>,
-    /// Its whole GPU quota: one count, or one for each type [default: no limit]
+    /// The virtual cluster's whole GPU quota: one count, or a count for each GPU type [default: no limit]
     #[arg(long, value_name = "[TYPE=]N", value_delimiter = ',', allow_hyphen_values = true)]
     gpus: Vec<String>,
-    /// The GPUs that one user may have without approval
+    /// How many GPUs one user may hold without an admin's approval
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     user_gpus: Option<String>,
-    /// The GPUs that its preemptible tasks may hold together [default: all that are idle]
+    /// How many GPUs the virtual cluster's preemptible tasks may hold together [default: all idle GPUs]
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     preemptible_gpus: Option<String>,
-    /// Its quota of CPU cores
+    /// The virtual cluster's quota of CPU cores
     #[arg(long, value_name = "CORES")]
     cpu: Option<String>,
-    /// Its quota of memory, such as 1Ti
+    /// The virtual cluster's quota of memory, such as 1Ti
     #[arg(long, value_name = "SIZE")]
     memory: Option<String>,
-    /// The Kubernetes namespace of its pods [default: the server's]
+    /// The Kubernetes namespace for the virtual cluster's pods [default: the server's namespace]
     #[arg(long, value_name = "NS")]
     namespace: Option<String>,
-    /// The storage for /job and /work
+    /// The storage that tasks see at /job and /work
     #[arg(long, value_name = "STORAGE")]
     home_storage: Option<String>,
-    /// The storage for /data
+    /// The storage that tasks see at /data
     #[arg(long, value_name = "STORAGE")]
     data_storage: Option<String>,
     /// Set any setting, such as maximums.run_time=7d or 'allowed_secrets=[wandb]'
@@ -92,18 +100,19 @@ pub struct VcSettingsFlags {
 }
 
 impl VcSettingsFlags {
-    /// Over the file, or with none over `stored`.
+    /// Applies the flags over the settings in `--file` or, if there is no file, over `stored`.
     fn build_draft(&self, name: &str, stored: VirtualCluster) -> Result<MessageDraft<VirtualCluster>> {
-        let mut draft = self
-            .file
-            .as_deref()
-            .map_or_else(|| Ok(MessageDraft::from_message(stored)), MessageDraft::from_non_empty_file)?;
+        let mut draft = match &self.file {
+            Some(file) => MessageDraft::from_non_empty_file(file)?,
+            None => MessageDraft::from_message(stored),
+        };
         draft.apply_assignments(&self.set)?;
         if let Some(field) =
             draft.changed_paths().iter().find(|field| ["uid", "caller_level"].contains(&field.as_str()))
         {
             return Err(CliError::Message(format!("{field}: only the server sets this")));
         }
+
         if !self.gpus.is_empty() {
             draft.unset_field("quota.gpus")?;
         }
@@ -115,6 +124,7 @@ impl VcSettingsFlags {
             }
             draft.set_field(&path, count)?;
         }
+
         draft.apply_flags([
             ("quota.gpus_per_user", &self.user_gpus),
             ("quota.preemptible_gpus", &self.preemptible_gpus),
@@ -141,10 +151,14 @@ pub async fn fetch_vc(client: &ApiClient, name: String) -> Result<GetVirtualClus
 fn vc_row(vc: &VirtualCluster) -> [String; 9] {
     let VirtualCluster { name, namespace, drained, quota, home_storage, data_storage, .. } = vc.clone();
     let quota = quota.unwrap_or_default();
-    let count =
-        |(key, count): (&String, _)| if key == ANY_GPU_TYPE { format!("{count}") } else { format!("{key}={count}") };
-    let gpus =
-        if quota.gpus.is_empty() { "no limit".into() } else { Vec::from_iter(quota.gpus.iter().map(count)).join(",") };
+    let format_limit = |(gpu_type, count): (&String, _)| {
+        if gpu_type == ANY_GPU_TYPE { format!("{count}") } else { format!("{gpu_type}={count}") }
+    };
+    let gpus = if quota.gpus.is_empty() {
+        "no limit".into()
+    } else {
+        Vec::from_iter(quota.gpus.iter().map(format_limit)).join(",")
+    };
     let state = if drained { "drained" } else { "open" };
     [
         name,
@@ -164,17 +178,18 @@ fn vcs_table<'a>(vcs: impl IntoIterator<Item = &'a VirtualCluster>) -> String {
     format_table(header, vcs.into_iter().map(vc_row))
 }
 
-/// The paths of the outermost settings that `before` has and `after` lacks.
+/// Returns the paths of the outermost settings that `before` has and `after` lacks.
 fn removed_setting_paths(before: &Value, after: &Value) -> Vec<String> {
-    let within = |(key, value): (&String, &Value)| match after.get(key) {
+    let removed_under = |(key, value): (&String, &Value)| match after.get(key) {
         Some(kept) => removed_setting_paths(value, kept).into_iter().map(|path| format!("{key}.{path}")).collect(),
         None => vec![key.clone()],
     };
-    before.as_object().into_iter().flatten().flat_map(within).collect()
+    before.as_object().into_iter().flatten().flat_map(removed_under).collect()
 }
 
 fn format_vc_details(reply: &GetVirtualClusterResponse, settings: &str) -> String {
-    let (vcs, nodes) = (std::slice::from_ref(reply), reply.usage.iter().flat_map(|usage| &usage.nodes));
+    let vcs = std::slice::from_ref(reply);
+    let nodes = reply.usage.iter().flat_map(|usage| &usage.nodes);
     let summary = vcs_table(&reply.virtual_cluster);
     [&summary, &top::vc_gpus_table(vcs), &top::user_gpus_table(vcs), &top::nodes_table(nodes), settings].join("\n\n")
 }
@@ -190,7 +205,7 @@ impl ExecutableSubcommand for VcCommand {
                     draft.check_reply(client, "virtual_cluster", cluster.create_virtual_cluster(request).await)?;
                 common.print_reply(&reply, |reply| vcs_table(&reply.virtual_cluster))
             }
-            Self::List => common.print_reply(&fetch_all_vcs(client).await?, |all| vcs_table(&all.virtual_clusters)),
+            Self::List => common.print_reply(&fetch_all_vcs(client).await?, |reply| vcs_table(&reply.virtual_clusters)),
             Self::Get { name, settings: only_settings } => {
                 let reply = fetch_vc(client, name.unwrap_or_default()).await?;
                 let vc = reply.virtual_cluster.clone().unwrap_or_default();
@@ -201,27 +216,26 @@ impl ExecutableSubcommand for VcCommand {
                 )
             }
             Self::Update { name, settings, unset, drain, undrain } => {
-                // A mask cannot name one key of a map, so such a map is sent whole.
+                // A field mask cannot name one key of a map, so the stored map is fetched, changed and sent whole.
                 let stored = fetch_vc(client, name.clone()).await?.virtual_cluster.unwrap_or_default();
                 let mut draft = settings.build_draft(&name, VirtualCluster { caller_level: 0, ..stored.clone() })?;
-                // A file that was written before a drain must not end it.
+                // A file that was saved before the virtual cluster was drained must not undrain it.
                 draft.message.drained |= settings.file.is_some() && stored.drained;
                 unset.iter().try_for_each(|path| draft.unset_field(path))?;
-                let has_none = draft.message.quota.as_ref().is_none_or(|quota| quota.gpus.is_empty());
-                if has_none && unset.iter().any(|path| path.starts_with("quota.gpus.")) {
+                let has_no_gpu_quota = draft.message.quota.as_ref().is_none_or(|quota| quota.gpus.is_empty());
+                if has_no_gpu_quota && unset.iter().any(|path| path.starts_with("quota.gpus.")) {
                     let problem =
                         "with no GPU type left there is no limit; write --gpus 0 for no GPUs, or --unset quota.gpus";
                     return Err(CliError::Message(problem.into()));
                 }
                 draft.apply_flags([("drained", &(drain || undrain).then(|| drain.to_string()))])?;
-                let update_mask = non_empty_field_mask(if settings.file.is_some() {
-                    vec!["*".into()]
-                } else {
-                    draft.changed_paths()
-                })?;
+
+                let paths = if settings.file.is_some() { vec!["*".into()] } else { draft.changed_paths() };
+                let update_mask = non_empty_field_mask(paths)?;
                 let request = UpdateVirtualClusterRequest { virtual_cluster: Some(draft.message.clone()), update_mask };
                 let reply =
                     draft.check_reply(client, "virtual_cluster", cluster.update_virtual_cluster(request).await)?;
+
                 let options = prost_reflect::SerializeOptions::new().use_proto_field_name(true);
                 let json = |vc: &VirtualCluster| to_json(vc, &options).unwrap_or_default();
                 let cleared =
