@@ -1,4 +1,4 @@
-//! `yard`: the server, its client, or for `run --local` both.
+//! The `yard` program, which runs the server, a client command, or both for `yard run --local`.
 
 use std::{error::Error, io::Write, path::PathBuf, process::ExitCode};
 
@@ -11,7 +11,7 @@ use marshalyard::{
     server::{DatabaseFlags, ServeFlags, Server, ServerSettings},
 };
 
-/// What a call allocates, the writer's thread frees, which is slow with glibc's.
+/// The store's writer thread frees memory that request handlers allocated, which is slow with glibc's allocator.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
@@ -25,41 +25,45 @@ struct YardArguments {
 
 #[derive(clap::Subcommand)]
 enum TopLevelCommand {
-    /// Run the server
+    /// Run the Marshalyard server
     Serve(ServeFlags),
     #[command(flatten)]
     Client(cli::ClientCommand),
-    /// Print a new token for a cluster admin, straight from the database: the way back in when all are lost
+    /// Print a new token for a cluster admin, using the database directly. Use it when all admin tokens are lost
     MintAdminToken {
-        /// The user, who is created, enabled and made a cluster admin if need be
+        /// The user to make the token for, who is created, enabled and made a cluster admin if necessary
         #[arg(long, default_value = marshalyard::domain::tenancy::edit::ADMIN_USER)]
         user: String,
         #[command(flatten)]
         database: DatabaseFlags,
     },
-    /// Copy the SQLite database, also while its server runs, into a new data folder
+    /// Copy the SQLite database into a new data folder. The server may keep running
     Backup {
-        /// The folder to make
+        /// The folder to create for the backup
         #[arg(value_name = "DIR")]
         to: PathBuf,
         #[command(flatten)]
         database: DatabaseFlags,
     },
-    /// Print a shell's completion script
-    Completions { shell: clap_complete::Shell },
+    /// Print a script that completes yard's commands in your shell
+    Completions {
+        /// The shell to print the script for
+        shell: clap_complete::Shell,
+    },
 }
 
 fn main() -> ExitCode {
+    // The local launcher starts this same program under another name to supervise each replica.
     let mut arguments = std::env::args_os();
     if arguments.next().is_some_and(|name| name == supervisor::PROGRAM_NAME) {
-        return ExitCode::from(u8::from(
-            supervisor::run_supervisor(arguments.next().unwrap_or_default().into()).is_err(),
-        ));
+        let outcome = supervisor::run_supervisor(arguments.next().unwrap_or_default().into());
+        return ExitCode::from(u8::from(outcome.is_err()));
     }
+
     let command = YardArguments::parse().command;
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
-        let outcome =
-            runtime.block_on(run_command(command, dirs::data_local_dir().map(|data| data.join("marshalyard"))));
+        let data_dir = dirs::data_local_dir().map(|data| data.join("marshalyard"));
+        let outcome = runtime.block_on(run_command(command, data_dir));
         // A write to a full pipe would otherwise hold up the exit.
         runtime.shutdown_background();
         outcome
@@ -67,27 +71,22 @@ fn main() -> ExitCode {
     outcome.unwrap_or_else(|error| cli::report_error(&*error))
 }
 
+/// Runs a parsed command. `data_dir` is the default data folder of a server on this machine.
 async fn run_command(command: TopLevelCommand, data_dir: Option<PathBuf>) -> Result<ExitCode, Box<dyn Error>> {
     match command {
         TopLevelCommand::Serve(flags) => {
-            let mut config = ServerSettings::load(flags, data_dir)?;
-            config.local.state_dir = dirs::state_dir().map(|state| state.join("marshalyard"));
-            server::serve(&config).await?;
+            let mut settings = ServerSettings::load(flags, data_dir)?;
+            settings.local.state_dir = dirs::state_dir().map(|state| state.join("marshalyard"));
+            server::serve(&settings).await?;
         }
         TopLevelCommand::MintAdminToken { user, database } => {
-            let token = server::mint_admin_token(
-                &ServerSettings::load(ServeFlags { database, ..ServeFlags::default() }, data_dir)?,
-                &user,
-            )
-            .await?;
+            let settings = ServerSettings::load(ServeFlags { database, ..ServeFlags::default() }, data_dir)?;
+            let token = server::mint_admin_token(&settings, &user).await?;
             writeln!(std::io::stdout(), "{token}").map_err(cli::CliError::Output)?;
         }
         TopLevelCommand::Backup { to, database } => {
-            server::back_up_database(
-                &ServerSettings::load(ServeFlags { database, ..ServeFlags::default() }, data_dir)?,
-                &to,
-            )
-            .await?;
+            let settings = ServerSettings::load(ServeFlags { database, ..ServeFlags::default() }, data_dir)?;
+            server::back_up_database(&settings, &to).await?;
             writeln!(std::io::stdout(), "The backup is in {}.", to.display()).map_err(cli::CliError::Output)?;
         }
         TopLevelCommand::Client(cli::ClientCommand::Run(run)) if run.local => return run_locally(&run).await,
@@ -101,9 +100,10 @@ async fn run_command(command: TopLevelCommand, data_dir: Option<PathBuf>) -> Res
     Ok(ExitCode::SUCCESS)
 }
 
-/// Runs one job on a server of its own, which leaves nothing behind.
+/// Runs one job on a temporary server, whose processes and data folder are removed afterwards.
 async fn run_locally(run: &cli::RunArgs) -> Result<ExitCode, Box<dyn Error>> {
     let draft = run.build_draft()?;
+
     let folder = tempfile::Builder::new().prefix("yard-").tempdir()?;
     let flags = ServeFlags {
         listen: Some("127.0.0.1:0".into()),
@@ -112,12 +112,14 @@ async fn run_locally(run: &cli::RunArgs) -> Result<ExitCode, Box<dyn Error>> {
     };
     let data_dir = folder.path().join("data");
     let server = Server::start(&ServerSettings::load(flags, Some(data_dir.clone()))?).await?;
-    let endpoint = ConnectionSettings {
+
+    let connection = ConnectionSettings {
         address: server.address.clone(),
         token: server.admin_token.clone(),
         ..ConnectionSettings::default()
     };
-    let outcome = run.execute(draft, &endpoint).await;
+    let outcome = run.execute(draft, &connection).await;
+
     server.stop().await;
     local::stop_all_replicas(&data_dir);
     Ok(outcome?)

@@ -1,4 +1,4 @@
-//! Why a command failed, and how that is told.
+//! Defines the client's error type, and turns an error into a message with advice and an exit code.
 
 use std::{error::Error, io, process::ExitCode};
 
@@ -6,16 +6,21 @@ use tonic::{Code, Status};
 
 use super::{client::is_connect_error, output::print};
 
-/// As for a program that SIGINT or SIGPIPE ended.
+/// The exit code after Ctrl-C, which is what a shell reports for a program that SIGINT ended.
 pub const INTERRUPTED_EXIT_CODE: u8 = 130;
+/// The exit code when stdout was closed, which is what a shell reports for a program that SIGPIPE ended.
 const BROKEN_PIPE_EXIT_CODE: u8 = 141;
 
+/// The reason why a client command failed.
 #[derive(Debug, thiserror::Error)]
 pub enum CliError {
+    /// A failure that the client found by itself, as a message for the user.
     #[error("{0}")]
     Message(String),
+    /// A failed call, with the address of the server that was called.
     #[error("{}", describe_rpc_error(.0, .1))]
     Rpc(Box<Status>, String),
+    /// An I/O error, usually from writing to stdout.
     #[error("cannot write the output: {0}")]
     Output(#[from] io::Error),
 }
@@ -26,9 +31,10 @@ impl CliError {
     }
 }
 
+/// Describes a failed call. Authentication and connection failures get advice on what to do.
 fn describe_rpc_error(status: &Status, address: &str) -> String {
     match status.code() {
-        // The server asks for the header only if we had no token to send.
+        // The server's message mentions the authorization header only if the client had no token to send.
         Code::Unauthenticated if status.message().contains("header") => {
             let hint = "Use `yard login`, or set YARD_TOKEN; the admin's is admin.token in the server's data folder";
             format!("{address} did not let us in: {}. {hint}", status.message())
@@ -36,13 +42,16 @@ fn describe_rpc_error(status: &Status, address: &str) -> String {
         Code::Unauthenticated => {
             format!("{address} did not let us in: {}. Check YARD_TOKEN, or use `yard login`", status.message())
         }
+        // A status with a source comes from the client's own transport, and not from the server.
         _ if status.source().is_some() => {
             let cause = std::iter::successors(status.source(), |&cause| cause.source()).last();
             let cause = cause.map(ToString::to_string).unwrap_or_default();
-            let hint = match address.starts_with("https://") {
-                true => tls_hint(&cause),
-                false if !is_connect_error(status) => "If it has TLS, write https://",
-                false => "Start one with `yard serve`, or set YARD_ADDRESS",
+            let hint = if address.starts_with("https://") {
+                tls_hint(&cause)
+            } else if is_connect_error(status) {
+                "Start one with `yard serve`, or set YARD_ADDRESS"
+            } else {
+                "If it has TLS, write https://"
             };
             format!("cannot reach a server at {address}: {cause}. {hint}")
         }
@@ -50,22 +59,25 @@ fn describe_rpc_error(status: &Status, address: &str) -> String {
     }
 }
 
-/// By the words of rustls, whose errors arrive as text.
+/// Chooses advice for a failed TLS connection. It matches the wording of rustls, whose errors arrive only as text.
 fn tls_hint(cause: &str) -> &'static str {
-    let says = |words| cause.to_lowercase().contains(words);
-    match says("invalid peer certificate") {
-        true if says("expired") => "Its admin must renew its certificate",
-        true if says("causedasendentity") => {
+    let mentions = |words| cause.to_lowercase().contains(words);
+    if mentions("invalid peer certificate") {
+        if mentions("expired") {
+            "Its admin must renew its certificate"
+        } else if mentions("causedasendentity") {
             "It needs a certificate that an authority has signed, not the authority's own"
+        } else {
+            "Use a name that its certificate has, and YARD_CA_FILE for a private authority"
         }
-        true => "Use a name that its certificate has, and YARD_CA_FILE for a private authority",
-        false if says("alert") => {
-            "It wants a valid certificate from its authority, in YARD_CERT_FILE and YARD_KEY_FILE"
-        }
-        false => "If it has no TLS, write http://; if it has, it may want a valid certificate in YARD_CERT_FILE",
+    } else if mentions("alert") {
+        "It wants a valid certificate from its authority, in YARD_CERT_FILE and YARD_KEY_FILE"
+    } else {
+        "If it has no TLS, write http://; if it has, it may want a valid certificate in YARD_CERT_FILE"
     }
 }
 
+/// Prints an error on stderr and returns the exit code for it. A broken pipe prints nothing.
 pub fn report_error(error: &(dyn Error + 'static)) -> ExitCode {
     match error.downcast_ref() {
         Some(CliError::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => {

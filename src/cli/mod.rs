@@ -1,4 +1,4 @@
-//! The client's commands. They speak only gRPC.
+//! Defines the client commands of `yard` and dispatches them. They reach the server only through its gRPC API.
 
 pub mod access;
 pub mod admin;
@@ -24,110 +24,112 @@ use self::tasks::manage::{TaskAction, TaskIdsArgs};
 
 type Result<T> = std::result::Result<T, CliError>;
 
+/// The commands of `yard` that act as a client. The comments on the variants are the text of `yard --help`.
 #[derive(clap::Subcommand)]
 pub enum ClientCommand {
-    /// Run a job or a sweep: events go to stderr and its output to stdout, and its exit code becomes ours
+    /// Run a job or a sweep of jobs. Prints the job's output on stdout and its events on stderr, and exits with the
+    /// job's exit code
     Run(Box<RunArgs>),
-    /// JupyterLab, in your browser
+    /// Start a JupyterLab notebook and open it in your browser
     Notebook(Box<CommandGroup<run::interactive::NotebookCommand>>),
-    /// TensorBoard, in your browser
+    /// Start a TensorBoard and open it in your browser
     Tensorboard(Box<CommandGroup<run::interactive::TensorboardCommand>>),
-    /// A place to log in to with SSH
+    /// Start a shell on the cluster and log in to it with SSH
     Shell(Box<CommandGroup<run::interactive::ShellCommand>>),
-    /// Open a notebook, a TensorBoard or an endpoint in your browser
+    /// Open a notebook, a TensorBoard or another endpoint of a task in your browser
     Open(connect::endpoints::OpenArgs),
     /// Log in to a running task of any kind with OpenSSH
     Ssh(ssh::SshArgs),
-    /// Print or install a Host block for ssh, scp, rsync and editors
+    /// Print or install the SSH configuration that lets ssh, scp, rsync and editors reach your tasks
     SshConfig(ssh::SshConfigArgs),
-    /// Your public keys for SSH
+    /// Manage the public keys that you log in to tasks with
     SshKey(CommandGroup<ssh::SshKeyCommand>),
-    /// The ProxyCommand of `ssh` and `ssh-config`
+    /// Carry an SSH connection to a task. OpenSSH runs this as its ProxyCommand
     #[command(hide = true)]
     SshProxy(ssh::SshProxyArgs),
-    /// List your tasks, newest first
+    /// List your tasks (jobs, notebooks, shells and TensorBoards), newest first
     List(tasks::inspect::ListArgs),
-    /// Show one task, or a sweep
+    /// Show the details of a task or a sweep
     Get(tasks::inspect::GetArgs),
-    /// Say why a task waits, what would help, and when it may start
+    /// Explain why a task is waiting, what would help, and when it may start
     Explain(tasks::explain::ExplainArgs),
     /// Print a task's output
     Logs(tasks::logs::LogsArgs),
-    /// Print the events of one task, or of all
+    /// Print the events, such as changes of state, of one task or of all tasks
     Events(tasks::events::EventsArgs),
-    /// Draw a job's metrics, or rank the jobs of a sweep
+    /// Chart the metrics that a job has reported, or rank the jobs of a sweep by a metric
     Metrics(tasks::metrics::MetricsArgs),
     /// List a job's checkpoints
     Checkpoints(tasks::metrics::CheckpointsArgs),
-    /// Copy a file or a folder out of a task, also after it has ended
+    /// Copy a file or a folder out of a task, even after the task has ended
     Cp(connect::copy::CopyArgs),
-    /// Wait for tasks or sweeps to end, and exit as the first that did not succeed
+    /// Wait for tasks or sweeps to end, and exit with the code of the first that did not succeed
     Wait(TaskIdsArgs),
     /// Run a command, or a shell, inside a running task
     Exec(connect::exec::ExecArgs),
-    /// Reach a port of a running task from this machine
+    /// Forward a port on this machine to a port of a running task
     Forward(connect::port_forward::ForwardArgs),
-    /// List the commands that `exec --detach` added to a job, or show one's output
+    /// List the commands that `yard exec --detach` added to a job, or print the output of one command
     Commands(connect::detached_commands::ListCommandsArgs),
-    /// The named HTTP ports of a task
+    /// Add or list a task's endpoints, which are its named HTTP ports
     Endpoint(CommandGroup<connect::endpoints::EndpointCommand>),
-    /// End tasks or sweeps for good, with their descendants
+    /// End tasks or sweeps permanently, together with their child tasks
     Kill(tasks::manage::KillArgs),
     /// Stop jobs or notebooks until they are resumed
     Pause(TaskIdsArgs),
-    /// Queue paused tasks again
+    /// Put paused tasks back in the queue
     Resume(TaskIdsArgs),
-    /// Let tasks past their owners' quota into the queue
+    /// Approve tasks that exceed their owner's GPU quota, so that they enter the queue
     Approve(TaskIdsArgs),
-    /// Set the priority of tasks: of all of them, or of none
+    /// Set the priority of tasks. If the change is refused for one task, no task changes
     Priority(tasks::manage::PriorityArgs),
-    /// Delete ended tasks with their logs
+    /// Delete tasks that have ended, with their logs
     Delete(TaskIdsArgs),
-    /// Show who uses the GPUs: by node, virtual cluster and user
+    /// Show who is using the GPUs now, by node, virtual cluster and user
     Top(admin::top::TopArgs),
     /// Sum up GPU-hours by virtual cluster, user and GPU type
     Usage(admin::usage::UsageArgs),
-    /// Virtual clusters: a team's quota and rules
+    /// Manage virtual clusters, each of which holds a team's quota and rules
     Vc(Box<CommandGroup<admin::virtual_clusters::VcCommand>>),
-    /// Places for files that tasks can mount
+    /// Manage storages, the volumes and buckets that tasks can mount
     Storage(CommandGroup<admin::storages::StorageCommand>),
-    /// Named parts of specs
+    /// Manage templates, the named partial specs that tasks can start from
     Template(CommandGroup<admin::templates::TemplateCommand>),
-    /// Your personal secrets, for your own tasks
+    /// Manage the personal secrets that your own tasks can use
     Secret(CommandGroup<access::secrets::SecretCommand>),
-    /// Who may do what
+    /// Grant, revoke and check access to the cluster, a virtual cluster or a task
     Acl(CommandGroup<access::acl::AclCommand>),
-    /// Users
+    /// Manage users
     User(CommandGroup<access::users_and_groups::UserCommand>),
-    /// Groups of users
+    /// Manage groups of users
     Group(CommandGroup<access::users_and_groups::GroupCommand>),
-    /// Tokens to call the server with
+    /// Manage the tokens that users log in with
     Token(CommandGroup<access::tokens::TokenCommand>),
-    /// List changes and refused changes, newest first
+    /// List the audit log of changes and refused changes, newest first
     Audit(access::acl::AuditArgs),
-    /// Check the database, the server's rights, the GPUs, the storages and the tasks, and say what to fix
+    /// Check the database, the server's permissions, the GPUs, the storages and the tasks, and say what to fix
     Doctor(GlobalFlags),
-    /// Check a token, and save it with the server's address
+    /// Check your token, and save it with the server's address for later commands
     Login(access::login::LoginArgs),
-    /// Forget the saved login; its token stays valid
+    /// Forget the saved login. The token itself stays valid
     Logout,
-    /// Show who the server takes you for, and your access
+    /// Show which user you are logged in as, and what access you have
     Whoami(GlobalFlags),
 }
 
-// The flags of every command.
+/// The flags that every command which calls the server accepts.
 #[derive(clap::Args)]
 pub struct GlobalFlags {
-    /// How to print
+    /// The output format
     #[arg(short, long, global = true, value_name = "FORMAT", default_value = "text", display_order = 99)]
     output: OutputFormat,
-    /// The server, as HOST:PORT or a URL. The token comes from YARD_TOKEN [default: those of `yard login`, or else the
-    /// server on this machine]
+    /// The server's address, as HOST:PORT or a URL. The token comes from YARD_TOKEN [default: the address and token
+    /// saved by `yard login`, or else the server on this machine]
     #[arg(long, global = true, env = "YARD_ADDRESS", display_order = 100)]
     address: Option<String>,
 }
 
-// A command that has commands of its own.
+/// A command that has subcommands, such as `yard vc`.
 #[derive(clap::Args)]
 pub struct CommandGroup<C: clap::Subcommand> {
     #[command(subcommand)]
@@ -136,11 +138,12 @@ pub struct CommandGroup<C: clap::Subcommand> {
     common: GlobalFlags,
 }
 
+/// The subcommands of a [`CommandGroup`].
 trait ExecutableSubcommand: clap::Subcommand + Sized {
     async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode>;
 }
 
-/// An empty mask would mean all fields that have a value.
+/// Builds the field mask of an update. It refuses an empty mask, which would update every field that has a value.
 fn non_empty_field_mask(paths: Vec<String>) -> Result<Option<FieldMask>> {
     if paths.is_empty() {
         Err(CliError::Message("nothing to change; see --help".into()))
@@ -156,7 +159,7 @@ async fn execute_command_group(
     command.execute(&ApiClient::new(&common.connection_settings(data_dir)?)?, &common).await
 }
 
-/// `data_dir` is where a server on this machine keeps its files by default.
+/// Runs a client command. `data_dir` is the default data folder of a server on this machine.
 pub async fn execute(command: ClientCommand, data_dir: Option<&Path>) -> Result<ExitCode> {
     let connect = |common: &GlobalFlags| ApiClient::new(&common.connection_settings(data_dir)?);
     match command {
