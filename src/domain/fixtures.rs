@@ -1,4 +1,4 @@
-//! What the tests of the pure modules are built from.
+//! These fixtures build the messages, nodes and directories that the unit tests of the pure modules use.
 
 use std::sync::Arc;
 
@@ -18,28 +18,31 @@ use super::{
 };
 use crate::proto::descriptor;
 
-/// 2027-01-15.
+/// The fixed current time of the tests, on 2027-01-15.
 pub const NOW: Timestamp = Timestamp::constant(1_800_000_000, 0);
 
+/// Builds a protobuf message from its JSON form.
 pub fn message_from_json<M: prost::Name + Default>(fields: Value) -> M {
     DynamicMessage::deserialize(descriptor::<M>(), fields).unwrap().transcode_to().unwrap()
 }
 
+/// Returns an amount that has GPUs and no other resource.
 pub fn gpus(gpus: u64) -> ResourceAmount {
     ResourceAmount { gpus, ..ResourceAmount::default() }
 }
 
-pub fn node(name: &str, gpu_type: &str, count: u64) -> ClusterNode {
+/// Returns a ready node that has GPUs and no other resource.
+pub fn node(name: &str, gpu_type: &str, gpu_count: u64) -> ClusterNode {
     ClusterNode {
         name: name.into(),
         gpu_type: Some(gpu_type.into()),
-        allocatable: gpus(count),
+        allocatable: gpus(gpu_count),
         is_ready: true,
         ..ClusterNode::default()
     }
 }
 
-/// A directory that starts as after a server's first start.
+/// A directory for a test to edit. It begins in the state that a server's first start leaves.
 pub struct DirectoryFixture {
     pub directory: Arc<Directory>,
 }
@@ -57,9 +60,10 @@ impl DirectoryFixture {
         Caller::from_user_name(self.directory.clone(), user).unwrap()
     }
 
-    pub fn edit<T>(&mut self, user: &str, rule: impl FnOnce(&mut DirectoryEditor) -> Result<T>) -> Result<T> {
+    /// Makes a change to the directory as `user`, and keeps the result if the change succeeds.
+    pub fn edit<T>(&mut self, user: &str, change: impl FnOnce(&mut DirectoryEditor) -> Result<T>) -> Result<T> {
         let mut edit = DirectoryEdit::new(self.directory.clone(), NOW);
-        let outcome = DirectoryEditor::run(&self.caller(user), &mut edit, rule)?;
+        let outcome = DirectoryEditor::run(&self.caller(user), &mut edit, change)?;
         self.directory = edit.finish()?.1.into();
         Ok(outcome)
     }
@@ -77,7 +81,7 @@ impl DirectoryFixture {
         self.edit(ADMIN_USER, |editor| editor.create_storage(storage)).unwrap();
     }
 
-    /// Creates the user if need be. `level` is such as `USER`.
+    /// Gives `user` an access level, such as `USER`, on a virtual cluster. Creates the user if necessary.
     pub fn grant(&mut self, user: &str, level: &str, vc: &str) {
         let _ = self.edit(ADMIN_USER, |editor| editor.create_user(message_from_json(json!({"name": user}))));
         let ace =

@@ -1,14 +1,15 @@
-//! Amounts of resources.
+//! This module adds, compares and describes amounts of GPUs, CPU, memory and replicas.
 
 use super::quantity::{format_bytes, format_cores};
 use crate::proto::ResourceKind;
 
+/// An amount of each resource that the scheduler counts: what a task requests, a node offers or a quota allows.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct ResourceAmount {
     pub gpus: u64,
     pub cpu_millis: u64,
     pub memory_bytes: u64,
-    /// Pods or processes.
+    /// The number of pods, or of processes under the local launcher.
     pub replicas: u64,
 }
 
@@ -16,6 +17,7 @@ impl ResourceAmount {
     pub const UNLIMITED: Self =
         Self { gpus: u64::MAX, cpu_millis: u64::MAX, memory_bytes: u64::MAX, replicas: u64::MAX };
 
+    /// Applies `combine` to each resource of the two amounts. Returns `None` if `combine` does for any resource.
     fn combine_with(self, other: Self, combine: impl Fn(u64, u64) -> Option<u64>) -> Option<Self> {
         Some(Self {
             gpus: combine(self.gpus, other.gpus)?,
@@ -30,20 +32,21 @@ impl ResourceAmount {
     }
 
     pub fn checked_mul(self, count: u64) -> Option<Self> {
-        self.combine_with(self, |each, _| each.checked_mul(count))
+        self.combine_with(self, |amount, _| amount.checked_mul(count))
     }
 
-    /// `None` if any part of `other` does not fit.
+    /// Subtracts `other`. Returns `None` if `other` has more of any resource than `self`.
     pub fn checked_sub(self, other: Self) -> Option<Self> {
         self.combine_with(other, u64::checked_sub)
     }
 
     pub fn saturating_add(self, other: Self) -> Self {
-        self.combine_with(other, |one, other| Some(one.saturating_add(other))).unwrap_or_default()
+        self.combine_with(other, |left, right| Some(left.saturating_add(right))).unwrap_or_default()
     }
 
+    /// Returns the larger amount of each resource.
     pub fn max(self, other: Self) -> Self {
-        self.combine_with(other, |one, other| Some(one.max(other))).unwrap_or_default()
+        self.combine_with(other, |left, right| Some(left.max(right))).unwrap_or_default()
     }
 
     pub fn get(self, resource: ResourceDimension) -> u64 {
@@ -55,12 +58,12 @@ impl ResourceAmount {
         }
     }
 
-    /// The first part of `self` that `available` cannot cover.
+    /// Returns the first resource of which `self` needs more than is `available`.
     pub fn first_lacking_resource(self, available: Self) -> Option<ResourceDimension> {
         ResourceDimension::ALL.into_iter().find(|resource| self.get(*resource) > available.get(*resource))
     }
 
-    /// That part, as "needed" and "available" in words.
+    /// Describes the first lacking resource as the amounts needed and available, such as `("4 GPUs", "2 GPUs")`.
     pub fn describe_shortfall(self, available: Self) -> Option<(String, String)> {
         self.first_lacking_resource(available).map(|resource| {
             (resource.format_with_unit(self.get(resource)), resource.format_with_unit(available.get(resource)))
@@ -68,6 +71,7 @@ impl ResourceAmount {
     }
 }
 
+/// One of the resources in a [`ResourceAmount`].
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum ResourceDimension {
     Gpus,
@@ -88,6 +92,7 @@ impl ResourceDimension {
         }
     }
 
+    /// Formats an amount of this resource without naming the resource, such as `0.5` or `16Gi`.
     pub fn format_number(self, count: u64) -> String {
         match self {
             Self::Cpu => format_cores(count),
@@ -96,6 +101,7 @@ impl ResourceDimension {
         }
     }
 
+    /// Formats an amount of this resource for a sentence, such as `2 GPUs` or `16Gi of memory`.
     pub fn format_with_unit(self, count: u64) -> String {
         match self {
             Self::Gpus => format_gpus(count),
@@ -107,7 +113,7 @@ impl ResourceDimension {
     }
 }
 
-/// `1 node`, `2 nodes`.
+/// Formats a count with its noun in the singular or plural: `1 node`, `2 nodes`.
 pub fn format_count(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -1,4 +1,4 @@
-//! The one error that crosses module borders. `api::status` turns it into a gRPC status.
+//! This module defines the one error type that crosses module borders. `api::status` turns it into a gRPC status.
 
 use std::{fmt::Display, time::Duration};
 
@@ -6,9 +6,10 @@ use crate::{domain::quoted, proto::Reason};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// Why a call failed. Each variant has one gRPC status code; see [`Error::grpc_code_name`].
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum Error {
-    /// `field` is a path such as `resources.memory` or `tolerations[0].effect`.
+    /// A field of the request has a bad value. `field` is a path such as `resources.memory` or `tolerations[0].effect`.
     #[error("{field}: {problem}")]
     Invalid { field: String, problem: String },
     #[error("{0}")]
@@ -19,36 +20,36 @@ pub enum Error {
     NotFound(String),
     #[error("{0}")]
     AlreadyExists(String),
-    /// The request is sound, but the state of what it is about does not allow it.
+    /// The request is valid, but the current state of the task or other object does not allow it.
     #[error("{message}")]
     Refused { reason: Reason, message: String },
     #[error("{0}")]
     OutOfRange(String),
     #[error("{0}")]
     ResourceExhausted(String),
-    /// With the time until the next call is taken.
+    /// The caller is over the rate limit. The duration is the time until the next call is accepted.
     #[error("you call more often than this server allows; call again in {} ms", .0.as_millis())]
     Throttled(Duration),
     #[error("the server has too many calls at once; call again")]
     Overloaded,
-    /// The detail is for the log, not for clients.
+    /// A token's issuer could not be reached. The detail is for the log, not for clients.
     #[error("cannot check credentials: {0}")]
     IssuerUnavailable(String),
     #[error("the server is shutting down; call again")]
     ShuttingDown,
-    /// The detail is for the log, not for clients.
+    /// A call to the launcher failed. The detail is for the log, not for clients.
     #[error("the launcher failed: {0}")]
     LauncherFailed(String),
-    /// The detail is for the log, not for clients.
+    /// The database could not be used. The detail is for the log, not for clients.
     #[error("the database is unavailable: {0}")]
     DatabaseUnavailable(String),
-    /// The store has noticed that the database went back in time, and must be opened again.
+    /// The store has noticed that the database went back in time, so the store must be opened again.
     #[error("the database was restored, and the server is starting again; call again")]
     Restored,
-    /// The detail is for the log and the doctor, not for other clients.
+    /// The database has no space left. The detail is for the log and `yard doctor`, not for other clients.
     #[error("the database's disk is full: {0}")]
     DiskFull(String),
-    /// The detail is for the log, not for clients.
+    /// The server itself failed. The detail is for the log, not for clients.
     #[error("{0}")]
     Internal(String),
 }
@@ -70,19 +71,19 @@ impl Error {
         Self::NotFound(format!("there is no user {}; `yard user create` adds one", quoted(name)))
     }
 
-    pub fn not_found(what: &str, name: &str) -> Self {
-        Self::NotFound(format!("there is no {what} {}", quoted(name)))
+    pub fn not_found(noun: &str, name: &str) -> Self {
+        Self::NotFound(format!("there is no {noun} {}", quoted(name)))
     }
 
-    pub fn not_found_in_vc(what: &str, name: &str, vc: &str) -> Self {
-        Self::NotFound(format!("there is no {what} {} in virtual cluster {vc}", quoted(name)))
+    pub fn not_found_in_vc(noun: &str, name: &str, vc: &str) -> Self {
+        Self::NotFound(format!("there is no {noun} {} in virtual cluster {vc}", quoted(name)))
     }
 
     pub fn refused(message: impl Into<String>) -> Self {
         Self::Refused { reason: Reason::Unspecified, message: message.into() }
     }
 
-    /// The name of its gRPC status code.
+    /// Returns the name of this error's gRPC status code.
     pub fn grpc_code_name(&self) -> &'static str {
         match self {
             Self::Invalid { .. } => "INVALID_ARGUMENT",
@@ -103,12 +104,12 @@ impl Error {
         }
     }
 
-    /// Whether the answer is no, rather than that there is none.
+    /// Whether the server decided against the request, as opposed to being unable to answer it.
     pub fn is_refusal(&self) -> bool {
         !matches!(self.grpc_code_name(), "UNAVAILABLE" | "INTERNAL") && !matches!(self, Self::DiskFull(_))
     }
 
-    /// Its message, without detail that is only for the log.
+    /// Returns the message for a client, without the detail that is only for the log.
     pub fn client_message(&self) -> String {
         match self {
             Self::LauncherFailed(_) => {
@@ -126,7 +127,8 @@ impl Error {
         }
     }
 
-    /// Makes the path of an invalid field relative to the message that holds `parent`.
+    /// Puts `parent` in front of the path of an invalid field, so that `memory` becomes `resources.memory`. Other
+    /// errors are unchanged.
     pub fn under_field(self, parent: &str) -> Self {
         match self {
             Self::Invalid { field, problem } => Self::invalid(format!("{parent}.{field}"), problem),
@@ -135,7 +137,7 @@ impl Error {
     }
 }
 
-/// Attaches a field's path to a problem with its value.
+/// Turns a problem with a value into an [`Error::Invalid`] that names the value's field.
 pub trait AtField<T> {
     fn at_field(self, field: impl Display) -> Result<T>;
 }
@@ -146,7 +148,7 @@ impl<T> AtField<T> for Result<T, String> {
     }
 }
 
-/// `Ok` if `holds`, else the problem.
-pub fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<(), String> {
-    if holds { Ok(()) } else { Err(problem()) }
+/// Returns `Ok` if `condition` is true, and otherwise the text that `problem` builds.
+pub fn require(condition: bool, problem: impl FnOnce() -> String) -> Result<(), String> {
+    if condition { Ok(()) } else { Err(problem()) }
 }

@@ -1,4 +1,5 @@
-//! Task ids, their prefixes, and cursors.
+//! This module defines the ids of tasks, attempts and servers, and parses the id prefixes and cursors that clients
+//! send.
 
 use std::{fmt, ops::RangeInclusive, str::FromStr};
 
@@ -7,6 +8,7 @@ use uuid::Uuid;
 
 use crate::domain::quoted;
 
+/// The id of a task or a sweep.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct TaskId(pub Uuid);
 
@@ -24,26 +26,29 @@ impl FromStr for TaskId {
     }
 }
 
+/// Identifies one attempt of a task.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct AttemptId {
     pub task: TaskId,
+    /// The attempt's number within its task, counting from 1.
     pub number: i32,
 }
 
-/// A UUID that looks random, and is the same for the same `seed`.
+/// Derives a UUID that looks random, but is always the same for the same `seed`.
 pub fn derive_uuid(seed: impl AsRef<[u8]>) -> Uuid {
-    let mut random = [0; 16];
-    random.copy_from_slice(&Sha256::digest(seed)[..16]);
-    uuid::Builder::from_random_bytes(random).into_uuid()
+    let mut bytes = [0; 16];
+    bytes.copy_from_slice(&Sha256::digest(seed)[..16]);
+    uuid::Builder::from_random_bytes(bytes).into_uuid()
 }
 
 impl AttemptId {
+    /// Derives the id of this attempt's replica with the given name, such as `worker-0`.
     pub fn replica_id(self, name: &str) -> Uuid {
         derive_uuid(format!("{} {} {name}", self.task, self.number))
     }
 }
 
-/// A whole id or its beginning, as a user typed it.
+/// A whole task id or the beginning of one, as a user typed it.
 #[derive(Debug, Clone, PartialEq)]
 pub struct IdPrefix {
     text: String,
@@ -51,6 +56,7 @@ pub struct IdPrefix {
 }
 
 impl IdPrefix {
+    /// Returns the range of all ids that start with this prefix.
     pub fn id_range(&self) -> &RangeInclusive<Uuid> {
         &self.id_range
     }
@@ -62,10 +68,14 @@ impl FromStr for IdPrefix {
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim();
         let digits = text.replace('-', "");
-        let fill = |digit: &str| Uuid::parse_str(&(digits.clone() + &digit.repeat(32 - digits.len()))).ok();
-        let ids = (4..=32).contains(&digits.len()).then(|| Some(fill("0")?..=fill("f")?)).flatten();
-        let problem = || format!("{} is not a task id; give the id or its first four or more characters", quoted(text));
-        Ok(Self { id_range: ids.ok_or_else(problem)?, text: text.to_owned() })
+        let pad_with = |digit: &str| Uuid::parse_str(&(digits.clone() + &digit.repeat(32 - digits.len()))).ok();
+        if (4..=32).contains(&digits.len())
+            && let Some(lowest) = pad_with("0")
+            && let Some(highest) = pad_with("f")
+        {
+            return Ok(Self { id_range: lowest..=highest, text: text.to_owned() });
+        }
+        Err(format!("{} is not a task id; give the id or its first four or more characters", quoted(text)))
     }
 }
 
@@ -75,7 +85,7 @@ impl fmt::Display for IdPrefix {
     }
 }
 
-/// Reads a cursor or page token. Each is a position in some sequence; empty means none.
+/// Parses a cursor or a page token, which is a position in some sequence. Empty text gives `None`.
 pub fn parse_cursor(text: &str) -> Result<Option<i64>, String> {
     match text.parse::<i64>() {
         _ if text.is_empty() => Ok(None),
@@ -84,20 +94,21 @@ pub fn parse_cursor(text: &str) -> Result<Option<i64>, String> {
     }
 }
 
-/// Tells apart the servers that share a database at one time.
+/// An id that tells apart the servers that share a database at the same time.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct ServerId(pub u16);
 
 impl ServerId {
-    /// It has 14 bits.
+    /// Makes an id from the top 14 bits of `random`. The id must fit in 14 bits, because it becomes part of the attempt
+    /// number of a file-access replica.
     pub fn from_random(random: u32) -> Self {
         Self((random >> 18) as u16)
     }
 }
 
-impl std::fmt::Display for ServerId {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.0.fmt(out)
+impl fmt::Display for ServerId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
     }
 }
 
@@ -115,7 +126,7 @@ mod tests {
     }
 
     #[test]
-    fn short_or_foreign_text_is_no_prefix() {
+    fn text_of_the_wrong_length_or_with_other_than_hex_digits_is_not_a_prefix() {
         for text in ["", "3f2", "3f-2", "resnet", "%%%%", "模型模型", &"a".repeat(33)] {
             assert!(text.parse::<IdPrefix>().unwrap_err().contains("four or more"), "{text}");
         }

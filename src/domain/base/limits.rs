@@ -1,4 +1,4 @@
-//! The bounds that an admin can change: the `limits` section of the configuration.
+//! This module defines the limits that an admin can change, and their defaults.
 
 use std::time::Duration;
 
@@ -6,44 +6,54 @@ use serde::Deserialize;
 
 use super::yaml;
 
+/// The `limits` section of the server's configuration. Sizes are in bytes.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
+    /// The size of the largest request.
     #[serde(deserialize_with = "yaml::size")]
     pub message_size: u64,
+    /// The size of the largest spec.
     #[serde(deserialize_with = "yaml::size")]
     pub spec_size: u64,
+    /// The most rows in one page of a list.
     #[serde(deserialize_with = "yaml::positive")]
     pub page_rows: u64,
+    /// The size of the largest page of a reply.
     #[serde(deserialize_with = "yaml::size")]
     pub page_bytes: u64,
+    /// How much of a task's log is kept, measured before compression.
     #[serde(deserialize_with = "yaml::size")]
     pub log_size_per_task: u64,
+    /// How many streams a user may have open. Open requests to endpoints count too.
     #[serde(deserialize_with = "yaml::positive")]
     pub streams_per_user: u64,
-    /// For each user, on each server.
+    /// The rate limit for each user on each server. `None` means no limit.
     #[serde(deserialize_with = "yaml::some_positive")]
     pub calls_per_second: Option<u64>,
-    /// By default those of ten seconds.
+    /// How many calls a user may make in a burst. The default is ten seconds' worth of `calls_per_second`.
     #[serde(deserialize_with = "yaml::some_positive")]
     pub call_burst: Option<u64>,
-    /// One user gets half.
+    /// How many calls a server handles at once. One user may have half of them.
     #[serde(deserialize_with = "yaml::positive")]
     pub calls_in_flight: u64,
     #[serde(deserialize_with = "yaml::positive")]
     pub connections: u64,
-    /// The output that one server holds in memory for all clients that have not read it yet.
+    /// How much unread output one server holds in memory, for all clients together.
     #[serde(deserialize_with = "yaml::size")]
     pub buffered_output: u64,
-    /// A task that ignores SIGTERM keeps its GPUs for this long after a kill.
+    /// The longest grace period that a spec may have. A task that ignores SIGTERM keeps its GPUs for that long after a
+    /// kill.
     #[serde(deserialize_with = "yaml::duration")]
     pub grace_period: Duration,
+    /// The most replicas in one job.
     #[serde(deserialize_with = "yaml::positive")]
     pub replicas: u64,
     #[serde(deserialize_with = "yaml::positive")]
     pub specs_per_batch: u64,
     #[serde(deserialize_with = "yaml::positive")]
     pub jobs_per_sweep: u64,
+    /// The size of the largest code upload, while it is packed.
     #[serde(deserialize_with = "yaml::size")]
     pub code_size: u64,
     #[serde(deserialize_with = "yaml::size")]

@@ -1,4 +1,5 @@
-//! Ids, quantities, durations, paths, errors and limits, and how YAML files are read and messages are merged.
+//! This module holds the basics that everything else uses: ids, quantities, durations, paths, errors and limits, the
+//! reading of YAML files, and the merging of messages.
 
 pub mod amount;
 pub mod error;

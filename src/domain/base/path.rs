@@ -1,4 +1,6 @@
-//! Paths on storages and in containers. They are compared by component, never as text.
+//! This module parses and compares paths on storages and in containers.
+//!
+//! Paths are compared by component, never as text, so `/data2` is not inside `/data`.
 
 use std::fmt;
 
@@ -7,37 +9,40 @@ use sha2::{Digest, Sha256};
 use super::error::require;
 use crate::domain::{quoted, spec::check_single_line};
 
-/// Where a pod has the job folders, and what Marshalyard needs to provide them.
+/// Where a pod has the task's job folder (`job_path`).
 pub const JOB_DIR: &str = "/job";
+/// Where a pod has the task's work folder (`work_path`).
 pub const WORK_DIR: &str = "/work";
+/// Where a pod has the task's data folder (`data_path`).
 pub const DATA_DIR: &str = "/data";
-/// Uploaded code, for a task that has no job folder.
+/// Where a pod has the uploaded code, if the task has no job folder.
 pub const CODE_DIR: &str = "/code";
+/// The folder in a pod for Marshalyard's own tools and mounts.
 pub const YARD_DIR: &str = "/.yard";
-/// In a pod that has an entrance, whatever its image has.
+/// Where BusyBox is in a pod that starts through Marshalyard's entrypoint, whatever the pod's image contains.
 pub const BUSYBOX_PATH: &str = "/.yard/tools/busybox";
 
-/// Where a launcher has one of a task's paths.
+/// One of a task's paths, as a launcher has resolved it.
 #[derive(Debug, Clone, PartialEq)]
 pub struct ResolvedTaskPath {
-    /// What the task is told.
+    /// The path that the task is given.
     pub task_path: String,
-    /// The same without the launcher's own symlinks.
+    /// The same location, without the launcher's own symlinks.
     pub real_path: String,
 }
 
-/// A path that cannot leave the folder that it starts in: names joined by single slashes, or none.
+/// A path that cannot leave the folder that it starts in. It is empty, or consists of names joined by single slashes.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct RelativePath(String);
 
 impl RelativePath {
-    /// Backslashes count as slashes.
+    /// Parses and normalizes a relative path. Backslashes count as slashes.
     pub fn parse(text: &str) -> Result<Self, String> {
-        let slashed = text.replace('\\', "/");
-        let has_drive = matches!(slashed.as_bytes(), [letter, b':', b'/', ..] if letter.is_ascii_alphabetic());
-        let absolute = has_drive || slashed.starts_with('/') || slashed.split('/').next() == Some("~");
-        require(!absolute, || format!("{} is absolute; write a relative path, such as runs/first", quoted(text)))?;
-        normalize_components(&slashed).map(Self)
+        let with_slashes = text.replace('\\', "/");
+        let has_drive = matches!(with_slashes.as_bytes(), [letter, b':', b'/', ..] if letter.is_ascii_alphabetic());
+        let is_absolute = has_drive || with_slashes.starts_with('/') || with_slashes.split('/').next() == Some("~");
+        require(!is_absolute, || format!("{} is absolute; write a relative path, such as runs/first", quoted(text)))?;
+        normalize_components(&with_slashes).map(Self)
     }
 
     pub fn as_str(&self) -> &str {
@@ -48,12 +53,13 @@ impl RelativePath {
         self.0.is_empty()
     }
 
-    /// `base`, followed by this.
+    /// Returns `base` with this path appended.
     pub fn joined_to(&self, base: &str) -> String {
         if self.is_empty() { base.to_owned() } else { format!("{}/{}", base.trim_end_matches('/'), self.0) }
     }
 
-    /// Where it leads inside `home`. A path that does not start with the home is taken to start in it.
+    /// Returns this path relative to the folder `home`. A path that does not start with `home` is taken to be relative
+    /// to it already.
     pub fn relative_to(&self, home: &str) -> Self {
         Self(strip_folder_prefix(&self.0, home).unwrap_or(&self.0).to_owned())
     }
@@ -65,6 +71,7 @@ impl fmt::Display for RelativePath {
     }
 }
 
+/// Drops the empty and `.` components of a path, and refuses `..` and names that are too long.
 fn normalize_components(text: &str) -> Result<String, String> {
     check_single_line(text, 1024)?;
     let names: Vec<_> = text.split('/').filter(|name| !matches!(*name, "" | ".")).collect();
@@ -73,23 +80,23 @@ fn normalize_components(text: &str) -> Result<String, String> {
     Ok(names.join("/"))
 }
 
-/// In its one spelling, which has no `.` and no doubled or final slash.
+/// Parses an absolute path into its normal form, which has no `.` component and no doubled or trailing slash.
 pub fn parse_absolute(text: &str) -> Result<String, String> {
     require(text.starts_with('/'), || format!("{} must start with /", quoted(text)))?;
     Ok(format!("/{}", normalize_components(text)?))
 }
 
-/// A place to mount a storage at.
+/// Parses an absolute path at which a volume may be mounted.
 pub fn parse_mount_point(text: &str) -> Result<String, String> {
     let path = parse_absolute(text)?;
-    let taken =
-        path == "/" || ["/proc", "/sys", "/dev", YARD_DIR].iter().any(|own| strip_folder_prefix(&path, own).is_some());
-    require(!taken, || format!("nothing can be mounted at {}", quoted(&path)))?;
+    let is_reserved =
+        path == "/" || ["/proc", "/sys", "/dev", YARD_DIR].iter().any(|reserved| strip_folder_prefix(&path, reserved).is_some());
+    require(!is_reserved, || format!("nothing can be mounted at {}", quoted(&path)))?;
     require(!path.contains(':'), || format!("{} has a colon, which Kubernetes does not allow", quoted(&path)))?;
     Ok(path)
 }
 
-/// The rest of `path`, if that is `folder` or lies in it.
+/// Returns `path` relative to `folder`, or `None` if `path` is neither that folder nor inside it.
 pub fn strip_folder_prefix<'a>(path: &'a str, folder: &str) -> Option<&'a str> {
     match path.strip_prefix(folder.trim_end_matches('/'))? {
         "" => Some(""),
@@ -97,16 +104,18 @@ pub fn strip_folder_prefix<'a>(path: &'a str, folder: &str) -> Option<&'a str> {
     }
 }
 
-/// The name of a user's home folder. A name that any file system keeps apart from all others is its own home; any
-/// other gets a hash behind a `~`, which no such name has.
+/// Returns the name of a user's home folder, which differs for every user even on a file system that ignores case.
+///
+/// A plain lower-case user name is used as it is. Any other name is simplified and gets a `~` and a hash. No plain name
+/// has a `~`, so the two forms cannot collide.
 pub fn home_folder_name(user: &str) -> String {
-    let simple = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
-    let kept = |c: char| simple(c) || "._@-".contains(c);
-    if user.starts_with(simple) && user.ends_with(simple) && user.chars().all(kept) && user.len() <= 128 {
+    let is_letter_or_digit = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    let is_allowed = |c: char| is_letter_or_digit(c) || "._@-".contains(c);
+    if user.starts_with(is_letter_or_digit) && user.ends_with(is_letter_or_digit) && user.chars().all(is_allowed) && user.len() <= 128 {
         return user.to_owned();
     }
-    let likeness: String = user.to_ascii_lowercase().chars().map(|c| if kept(c) { c } else { '_' }).take(64).collect();
-    format!("{}~{}", likeness.trim_start_matches(['.', '-']), hex::encode(&Sha256::digest(user)[..8]))
+    let simplified: String = user.to_ascii_lowercase().chars().map(|c| if is_allowed(c) { c } else { '_' }).take(64).collect();
+    format!("{}~{}", simplified.trim_start_matches(['.', '-']), hex::encode(&Sha256::digest(user)[..8]))
 }
 
 #[cfg(test)]
@@ -116,7 +125,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a6_paths_are_compared_by_component() {
+    fn paths_are_compared_by_component() {
         let in_home = |text| RelativePath::parse(text).unwrap().relative_to("al").joined_to("al");
         assert_eq!(["alice/x", "al/x", "al", "", "a..b"].map(in_home), ["al/alice/x", "al/x", "al", "al", "al/a..b"]);
         let on_data = |path| strip_folder_prefix(path, "/data");
@@ -124,7 +133,7 @@ mod tests {
     }
 
     #[test]
-    fn a_relative_path_has_one_spelling_and_cannot_leave() {
+    fn a_relative_path_has_one_spelling_and_cannot_leave_its_folder() {
         for text in [r"runs\a b", "./runs//a b/", r"runs\.\a b\"] {
             assert_eq!(RelativePath::parse(text).unwrap().as_str(), "runs/a b");
         }
@@ -135,14 +144,15 @@ mod tests {
 
     #[test]
     fn no_two_users_share_a_home_even_where_case_is_ignored() {
-        let (long, longer) = ("a".repeat(200), "a".repeat(201));
+        let long = "a".repeat(200);
+let longer = "a".repeat(201);
         let names = ["ana", "Ana", "ana.", "ana@example.com", "ana@other.com", "CORP/ana", r"CORP\ana", "corp_ana"];
-        let odd = ["..", ".", "-rf", "模型", "型模", "lost+found", &home_folder_name("Ana"), &long, &longer];
-        let homes: HashSet<_> = names.iter().chain(&odd).map(|name| home_folder_name(name).to_lowercase()).collect();
-        assert_eq!(homes.len(), names.len() + odd.len());
+        let odd_names = ["..", ".", "-rf", "模型", "型模", "lost+found", &home_folder_name("Ana"), &long, &longer];
+        let homes: HashSet<_> = names.iter().chain(&odd_names).map(|name| home_folder_name(name).to_lowercase()).collect();
+        assert_eq!(homes.len(), names.len() + odd_names.len());
         for home in homes {
-            let inside = RelativePath::parse(&home).unwrap();
-            assert!(inside.as_str() == home && !home.contains('/') && !home.starts_with(['.', '-']), "{home}");
+            let parsed = RelativePath::parse(&home).unwrap();
+            assert!(parsed.as_str() == home && !home.contains('/') && !home.starts_with(['.', '-']), "{home}");
         }
         assert_eq!(home_folder_name("ana@example.com"), "ana@example.com");
         assert_eq!(home_folder_name("CORP/ana").split_once('~').unwrap().0, "corp_ana");

@@ -1,4 +1,5 @@
-//! Kubernetes quantities, read exactly: `500m`, `0.5`, `1e3`, `1.5Gi`.
+//! This module parses Kubernetes quantities such as `500m`, `0.5`, `1e3` and `1.5Gi` without floating-point error, and
+//! formats CPU and memory amounts for people.
 
 use super::error::require;
 use crate::domain::quoted;
@@ -8,7 +9,8 @@ const MAX_CORES: u64 = 1_000_000;
 const MAX_BYTES: u64 = 1 << 50;
 const BINARY_UNITS: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
 
-/// A magnitude in billionths. As in Kubernetes, finer parts round up and huge values are capped.
+/// A Kubernetes quantity, held in billionths of a unit. As in Kubernetes, finer parts round up and huge values are
+/// capped.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Quantity {
     nanos: u128,
@@ -16,6 +18,7 @@ pub struct Quantity {
 }
 
 impl Quantity {
+    /// Parses a quantity. Returns `None` if `text` does not follow Kubernetes' grammar.
     pub fn parse(text: &str) -> Option<Self> {
         let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
         let (number, suffix) = split_number(unsigned);
@@ -23,42 +26,45 @@ impl Quantity {
         if fraction.contains('.') || whole.len() + fraction.len() == 0 {
             return None;
         }
-        let (power_of_ten, factor) = parse_suffix(suffix)?;
+        let (power_of_ten, binary_factor) = parse_suffix(suffix)?;
 
-        // Eighteen digits times 2^60 fit in 128 bits. Any that follow only round up.
+        // Eighteen digits times 2^60 fit in 128 bits. Any further digits only round the value up.
         let digits = format!("{whole}{fraction}");
         let digits = digits.trim_start_matches('0');
         let (kept, dropped) = digits.split_at(digits.len().min(18));
         let mantissa = kept.parse::<u128>().unwrap_or(0) + u128::from(dropped.bytes().any(|digit| digit != b'0'));
+
         let exponent = 9 + i64::from(power_of_ten) + dropped.len() as i64 - fraction.len() as i64;
-        let shift = 10u128.saturating_pow(u32::try_from(exponent.abs()).unwrap_or(u32::MAX));
-        let scaled = mantissa * factor;
-        let nanos = if exponent >= 0 { scaled.saturating_mul(shift) } else { scaled.div_ceil(shift) };
+        let scale = 10u128.saturating_pow(u32::try_from(exponent.abs()).unwrap_or(u32::MAX));
+        let scaled = mantissa * binary_factor;
+        let nanos = if exponent >= 0 { scaled.saturating_mul(scale) } else { scaled.div_ceil(scale) };
         Some(Self { nanos, is_negative: nanos > 0 && text.starts_with('-') })
     }
 
-    /// In whole units, rounded up. A negative quantity is none.
+    /// Returns the quantity in whole units, rounded up. A negative quantity counts as 0.
     pub fn units(self) -> u64 {
         self.count_in_unit(NANOS_PER_UNIT)
     }
 
+    /// Returns the quantity in thousandths of a unit, rounded up. A negative quantity counts as 0.
     pub fn millis(self) -> u64 {
         self.count_in_unit(NANOS_PER_UNIT / 1000)
     }
 
-    fn count_in_unit(self, unit: u128) -> u64 {
-        if self.is_negative { 0 } else { self.nanos.div_ceil(unit).try_into().unwrap_or(u64::MAX) }
+    fn count_in_unit(self, nanos_per_unit: u128) -> u64 {
+        if self.is_negative { 0 } else { self.nanos.div_ceil(nanos_per_unit).try_into().unwrap_or(u64::MAX) }
     }
 }
 
+/// Splits `text` into its leading digits and dots, and the suffix that follows them.
 fn split_number(text: &str) -> (&str, &str) {
     text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()))
 }
 
-/// A suffix as a power of ten and a binary factor.
+/// Parses a suffix such as `k`, `Gi` or `e3` into a power of ten and a binary factor.
 fn parse_suffix(suffix: &str) -> Option<(i32, u128)> {
-    let decimal = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
-    if let Some(index) = decimal.iter().position(|unit| *unit == suffix) {
+    let decimal_units = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
+    if let Some(index) = decimal_units.iter().position(|unit| *unit == suffix) {
         Some((3 * index as i32 - 9, 1))
     } else if let Some(index) = BINARY_UNITS.iter().position(|unit| *unit == suffix) {
         Some((0, 1 << (10 * (index + 1))))
@@ -67,9 +73,9 @@ fn parse_suffix(suffix: &str) -> Option<(i32, u128)> {
     }
 }
 
-/// A number of CPU cores that a user wrote, in thousandths.
+/// Parses a number of CPU cores that a user wrote, and returns thousandths of a core.
 pub fn parse_cpu_millis(text: &str) -> Result<u64, String> {
-    let problem = |what: &str| format!("{} {what}; write cores, such as 4, 0.5 or 500m", quoted(text));
+    let problem = |fault: &str| format!("{} {fault}; write cores, such as 4, 0.5 or 500m", quoted(text));
     let quantity = Quantity::parse(text.trim()).ok_or_else(|| problem("is not a quantity"))?;
     require(!quantity.is_negative, || problem("is negative"))?;
     require(quantity.units() <= MAX_CORES, || problem(&format!("is more than the limit of {MAX_CORES} cores")))?;
@@ -77,17 +83,21 @@ pub fn parse_cpu_millis(text: &str) -> Result<u64, String> {
     Ok(quantity.millis())
 }
 
-/// A size that a user wrote, in bytes.
+/// Parses a size that a user wrote, and returns bytes. Likely mistakes, such as `512m` or a bare `16`, are refused with
+/// a suggestion.
 pub fn parse_bytes(text: &str) -> Result<u64, String> {
     let (number, unit) = split_number(text.trim());
-    let number = if number.len() <= 20 && number.parse::<f64>().is_ok() { number } else { "16" };
-    let prefix = match unit.trim().chars().next().map(|first| first.to_ascii_uppercase()) {
+    let suggested_number = if number.len() <= 20 && number.parse::<f64>().is_ok() { number } else { "16" };
+    let (decimal_unit, binary_unit) = match unit.trim().chars().next().map(|first| first.to_ascii_uppercase()) {
         Some('K') => ("k", "Ki"),
         Some('M') => ("M", "Mi"),
         Some('T') => ("T", "Ti"),
         _ => ("G", "Gi"),
     };
-    let problem = |what: &str| format!("{} {what}; write {number}{} or {number}{}", quoted(text), prefix.0, prefix.1);
+    let problem = |fault: &str| {
+format!("{} {fault}; write {suggested_number}{decimal_unit} or {suggested_number}{binary_unit}", quoted(text))
+};
+
     let quantity = Quantity::parse(text.trim()).ok_or_else(|| problem("is not a quantity"))?;
     require(!quantity.is_negative, || problem("is negative"))?;
     require(unit != "m", || problem("means thousandths of a byte"))?;
@@ -96,11 +106,12 @@ pub fn parse_bytes(text: &str) -> Result<u64, String> {
     Ok(quantity.units())
 }
 
+/// Formats thousandths of a core as cores, such as `0.5`.
 pub fn format_cores(millis: u64) -> String {
     (millis as f64 / 1000.0).to_string()
 }
 
-/// To two decimals, in the largest binary unit that fits.
+/// Formats a size to at most two decimals, in the largest binary unit that fits.
 pub fn format_bytes(bytes: u64) -> String {
     match (bytes.max(1).ilog2() / 10) as usize {
         0 => format!("{bytes} bytes"),

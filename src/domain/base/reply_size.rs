@@ -1,4 +1,4 @@
-//! Keeps a task small enough for a gRPC client, which by default refuses a message of more than 4 MiB.
+//! This module keeps a task small enough for a gRPC client, which by default refuses a message of more than 4 MiB.
 
 use prost::Message;
 
@@ -8,26 +8,29 @@ use crate::proto::{Replica, Task};
 const MAX_TASK_BYTES: usize = 3 << 20;
 
 impl Task {
-    /// Leaves out details until the task fits a reply: older attempts, and then the definitions, the warnings and the
-    /// messages of its replicas, from the last replica back. The events keep every warning and message.
+    /// Leaves out details until the task fits in a reply.
+    ///
+    /// Older attempts go first. Then the replicas lose their launch details, their warnings and their messages, in that
+    /// order and from the last replica back. The task's events still have every warning and message.
     pub fn fitted_to_reply(mut self) -> Self {
         while self.attempts.len() > 1 && self.encoded_len() > MAX_TASK_BYTES {
             self.attempts.remove(0);
         }
-        let mut excess = self.encoded_len().saturating_sub(MAX_TASK_BYTES);
-        let cuts: [fn(&mut Replica); 3] = [
+
+        let mut excess_bytes = self.encoded_len().saturating_sub(MAX_TASK_BYTES);
+        let trims: [fn(&mut Replica); 3] = [
             |replica| replica.swap_launch_details(&mut Replica::default()),
             |replica| replica.warnings.clear(),
             |replica| replica.message.clear(),
         ];
-        for cut in cuts {
+        for trim in trims {
             for replica in self.attempts.iter_mut().flat_map(|attempt| attempt.replicas.iter_mut().rev()) {
-                if excess == 0 {
+                if excess_bytes == 0 {
                     break;
                 }
                 let size_before = replica.encoded_len();
-                cut(replica);
-                excess = excess.saturating_sub(size_before - replica.encoded_len());
+                trim(replica);
+                excess_bytes = excess_bytes.saturating_sub(size_before - replica.encoded_len());
             }
         }
         self
@@ -40,7 +43,7 @@ mod tests {
     use crate::proto::Attempt;
 
     #[test]
-    fn a_task_of_4096_talkative_replicas_fits_and_keeps_every_replica_and_the_first_messages() {
+    fn a_task_of_4096_replicas_with_long_messages_fits_and_keeps_every_replica_and_the_first_messages() {
         let replica = Replica {
             node: "n".repeat(253),
             message: "m".repeat(1500),

@@ -1,4 +1,4 @@
-//! Durations as people write them, and timestamps as messages carry them.
+//! This module parses and formats durations as people write them, and converts timestamps to and from protobuf.
 
 use std::time::Duration;
 
@@ -8,9 +8,9 @@ use crate::domain::quoted;
 
 const MAX_DURATION_DAYS: u64 = 3650;
 
-/// Reads `30s`, `90m`, `1h30m`, `1.5h` or `2d`. Only zero may go without a unit.
+/// Parses a duration such as `30s`, `90m`, `1h30m`, `1.5h` or `2d`. Only zero may go without a unit.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    let problem = |what: &str| format!("{} {what}; write it like 30s, 90m, 1h30m or 2d", quoted(text));
+    let problem = |fault: &str| format!("{} {fault}; write it like 30s, 90m, 1h30m or 2d", quoted(text));
     let text = text.trim();
     match text.parse::<f64>() {
         Ok(0.0) => return Ok(Duration::ZERO),
@@ -19,6 +19,7 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
         Err(_) if text.matches(':').count() == 1 => return Err(problem("is ambiguous")),
         Err(_) => {}
     }
+
     let signed = text.parse::<Span>().and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
     match Duration::try_from(signed.map_err(|_| problem("is not a duration"))?) {
         Ok(duration) if duration.as_secs() <= MAX_DURATION_DAYS * 86_400 => Ok(duration),
@@ -27,6 +28,7 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     }
 }
 
+/// Formats a duration in the form `1h30m`.
 pub fn format_duration(duration: Duration) -> String {
     format!("{:#}", SignedDuration::try_from(duration).unwrap_or(SignedDuration::MAX)).replace(' ', "")
 }
@@ -35,7 +37,7 @@ pub fn to_proto(time: Timestamp) -> prost_types::Timestamp {
     std::time::SystemTime::from(time).into()
 }
 
-/// `None` if absent or out of range.
+/// Converts a protobuf timestamp. Returns `None` if it is absent or out of range.
 pub fn from_proto(time: Option<prost_types::Timestamp>) -> Option<Timestamp> {
     time.and_then(|time| Timestamp::new(time.seconds, time.nanos).ok())
 }
@@ -44,14 +46,15 @@ pub fn saturating_add(time: Timestamp, duration: Duration) -> Timestamp {
     time.checked_add(duration).unwrap_or(Timestamp::MAX)
 }
 
-/// Zero if `time` has passed.
+/// Returns how long it is from `now` until `time`, or zero if `time` has passed.
 pub fn duration_until(time: Timestamp, now: Timestamp) -> Duration {
     time.duration_since(now).try_into().unwrap_or_default()
 }
 
-/// The wait before try number `failures + 1`: `first`, doubling up to `most`.
-pub fn backoff(first: Duration, most: Duration, failures: u32) -> Duration {
-    first.saturating_mul(2u32.saturating_pow(failures.saturating_sub(1))).min(most.max(first))
+/// Returns how long to wait after `failures` failed tries. The wait starts at `initial` and doubles up to `max`.
+pub fn backoff(initial: Duration, max: Duration, failures: u32) -> Duration {
+    let factor = 2u32.saturating_pow(failures.saturating_sub(1));
+    initial.saturating_mul(factor).min(max.max(initial))
 }
 
 #[cfg(test)]
@@ -70,7 +73,7 @@ mod tests {
 
     #[test]
     fn unclear_durations_are_refused() {
-        for (text, what) in [
+        for (text, fault) in [
             ("3600", "has no unit"),
             ("1:30", "ambiguous"),
             ("-5m", "negative"),
@@ -78,7 +81,7 @@ mod tests {
             ("", "not a duration"),
             ("99999d", "limit"),
         ] {
-            assert!(parse_duration(text).unwrap_err().contains(what), "{text}: {:?}", parse_duration(text));
+            assert!(parse_duration(text).unwrap_err().contains(fault), "{text}: {:?}", parse_duration(text));
         }
     }
 
