@@ -1,4 +1,5 @@
-//! Uploaded code: its ids, where a task has its copy, and which archives are safe to unpack.
+//! This module has the rules for uploaded code: its ids, where a task has its copy, and which archives are safe to
+//! unpack.
 
 use std::{
     cell::Cell,
@@ -24,11 +25,11 @@ use crate::{
 
 pub const CODE_ID_PREFIX: &str = "sha256:";
 pub const CODE_DIR_VARIABLE: &str = "YARD_CODE_DIR";
-/// A file in a copy that says that it is whole. No later attempt unpacks over it.
+/// The file that marks a task's copy of its code as complete. No later attempt unpacks over a copy that has this file.
 pub const UNPACKED_MARKER_FILE: &str = ".yard-unpacked";
 pub const MAX_ARCHIVE_ENTRIES: usize = 200_000;
 const MAX_TOTAL_NAME_BYTES: usize = 32 << 20;
-/// What may stand between two files' contents: headers, long names, and the padding at the end.
+/// The most bytes between the contents of two files in an archive: headers, long names, and the padding at the end.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 
 pub fn code_id_from_hash(sha256: &[u8]) -> String {
@@ -42,16 +43,21 @@ pub fn check_code_id(id: &str) -> Result<(), String> {
     })
 }
 
-/// In the job folder if there is one, so that what the task writes there lasts. `spec` has its paths filled in.
+/// Returns the folder in which a task has its copy of the uploaded code, or `None` if the spec has no code.
+///
+/// The copy is in the job folder if there is one, so that what the task writes there lasts. A job folder that is not
+/// named after the task may be shared, so there the copy's name includes the task's id. The paths in `spec` must
+/// already be filled in.
 pub fn code_folder(spec: &TaskSpec, task_id: &str) -> Option<String> {
     spec.code.as_ref().map(|_| match &spec.job_path {
         None => CODE_DIR.to_owned(),
-        Some(own) if own.contains(task_id) => format!("{JOB_DIR}/code"),
+        Some(job_path) if job_path.contains(task_id) => format!("{JOB_DIR}/code"),
         Some(_) => format!("{JOB_DIR}/code-{}", task_id.get(..8).unwrap_or(task_id)),
     })
 }
 
-/// Fails rather than give more than is `left`.
+/// A reader that fails once it has read more than `remaining_bytes`. The limit is in a `Cell`, so that it can be raised
+/// while the archive owns the reader.
 struct ByteLimitedReader<'a, R> {
     inner: R,
     remaining_bytes: &'a Cell<u64>,
@@ -60,8 +66,9 @@ struct ByteLimitedReader<'a, R> {
 impl<R: Read> Read for ByteLimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.inner.read(buffer)?;
-        let left = self.remaining_bytes.get().checked_sub(count as u64);
-        self.remaining_bytes.set(left.ok_or_else(|| io::Error::other("it has more than 1Mi that belongs to no file"))?);
+        let remaining = self.remaining_bytes.get().checked_sub(count as u64);
+        self.remaining_bytes
+            .set(remaining.ok_or_else(|| io::Error::other("it has more than 1Mi that belongs to no file"))?);
         Ok(count)
     }
 }
@@ -77,17 +84,20 @@ fn quoted_path(path: &Path) -> String {
     quoted(&path.to_string_lossy())
 }
 
+/// Returns `path` without `.` components, or `None` if it is absolute or has `..` and so could leave the folder.
 fn contained_path(path: &Path) -> Option<PathBuf> {
     let names = path.components().filter(|part| *part != Component::CurDir);
     names.map(|part| matches!(part, Component::Normal(_)).then_some(part)).collect()
 }
 
-/// `..` may only lead a target. After a name it could follow another link, and go anywhere.
+/// Checks that a symlink at `path` to `target` stays inside the folder.
+///
+/// `..` may only come at the start of the target. After a name, which may be another link, it could lead anywhere.
 pub fn check_symlink(path: &Path, target: &Path) -> Result<(), String> {
     let mut parts = target.components().skip_while(|part| *part == Component::CurDir).peekable();
-    let ups = std::iter::from_fn(|| parts.next_if_eq(&Component::ParentDir)).count();
-    let stays = ups < path.components().count() && parts.all(|part| matches!(part, Component::Normal(_)));
-    require(stays && target != Path::new(""), || {
+    let levels_up = std::iter::from_fn(|| parts.next_if_eq(&Component::ParentDir)).count();
+    let stays_inside = levels_up < path.components().count() && parts.all(|part| matches!(part, Component::Normal(_)));
+    require(stays_inside && target != Path::new(""), || {
         format!("the link {} leads to {}, which may be outside the folder", quoted_path(path), quoted_path(target))
     })
 }
@@ -96,67 +106,77 @@ fn unreadable_archive_message(error: io::Error) -> String {
     format!("it is not a whole tar archive that is compressed with gzip: {error}")
 }
 
+/// Returns the kind of an archive's entry, or refuses an entry that is not safe to unpack. A hard link must lead to a
+/// file among the `earlier_entries`.
 fn check_entry_kind(
     entry: &Entry<impl Read>,
     path: &Path,
-    earlier: &BTreeMap<PathBuf, ArchiveEntryKind>,
+    earlier_entries: &BTreeMap<PathBuf, ArchiveEntryKind>,
 ) -> Result<ArchiveEntryKind, String> {
     let target = entry.link_name().map_err(unreadable_archive_message)?.unwrap_or_default();
     match entry.header().entry_type() {
         EntryType::Regular => Ok(ArchiveEntryKind::File),
-        // Programs disagree on whether such an entry's size counts, and so on where the next one is.
+        // Programs disagree on whether such an entry's size counts, and so on where the next entry starts.
         _ if entry.size() > 0 => Err(format!("{} has contents, but is no plain file", quoted_path(path))),
         EntryType::Directory => Ok(ArchiveEntryKind::Folder),
         EntryType::Symlink => check_symlink(path, &target).map(|()| ArchiveEntryKind::Symlink),
-        EntryType::Link
-            if contained_path(&target).is_some_and(|target| earlier.get(&target) == Some(&ArchiveEntryKind::File)) =>
-        {
-            Ok(ArchiveEntryKind::File)
-        }
-        EntryType::Link => Err(format!(
-            "the link {} leads to {}, which is no file of the folder",
-            quoted_path(path),
-            quoted_path(&target)
-        )),
+        EntryType::Link => match contained_path(&target).and_then(|target| earlier_entries.get(&target)) {
+            Some(ArchiveEntryKind::File) => Ok(ArchiveEntryKind::File),
+            _ => Err(format!(
+                "the link {} leads to {}, which is no file of the folder",
+                quoted_path(path),
+                quoted_path(&target)
+            )),
+        },
         _ => Err(format!("{} is not a file, a folder or a link", quoted_path(path))),
     }
 }
 
-/// Reads all of it, and writes nothing.
-pub fn check_archive(packed: impl Read, most_unpacked: u64) -> Result<(), String> {
-    let left = Cell::new(MAX_HEADER_BYTES);
-    let mut archive = Archive::new(ByteLimitedReader { inner: MultiGzDecoder::new(packed), remaining_bytes: &left });
-    let (mut kinds, mut unpacked, mut names) = (BTreeMap::new(), 0u64, 0);
-    for (number, entry) in archive.entries().map_err(unreadable_archive_message)?.enumerate() {
+/// Checks that a gzipped tar archive is complete, within the limits, and cannot write outside the folder that it is
+/// unpacked in. The check reads the whole archive and writes nothing.
+pub fn check_archive(packed: impl Read, max_unpacked_bytes: u64) -> Result<(), String> {
+    let remaining_bytes = Cell::new(MAX_HEADER_BYTES);
+    let mut archive =
+        Archive::new(ByteLimitedReader { inner: MultiGzDecoder::new(packed), remaining_bytes: &remaining_bytes });
+    let mut kinds_by_path = BTreeMap::new();
+    let mut unpacked_bytes = 0u64;
+    let mut name_bytes = 0;
+
+    for (index, entry) in archive.entries().map_err(unreadable_archive_message)?.enumerate() {
         let entry = entry.map_err(unreadable_archive_message)?;
-        let headers = entry.raw_file_position().saturating_sub(unpacked);
-        unpacked = unpacked.saturating_add(entry.size());
-        require(unpacked <= most_unpacked && headers <= MAX_ARCHIVE_ENTRIES as u64 * 4096, || {
-            format!("unpacked, it is larger than the limit of {}", format_bytes(most_unpacked))
+        let header_bytes = entry.raw_file_position().saturating_sub(unpacked_bytes);
+        unpacked_bytes = unpacked_bytes.saturating_add(entry.size());
+        require(unpacked_bytes <= max_unpacked_bytes && header_bytes <= MAX_ARCHIVE_ENTRIES as u64 * 4096, || {
+            format!("unpacked, it is larger than the limit of {}", format_bytes(max_unpacked_bytes))
         })?;
-        left.set(entry.size().saturating_add(MAX_HEADER_BYTES));
-        let given = entry.path().map_err(unreadable_archive_message)?;
-        names += given.as_os_str().len();
-        require(number < MAX_ARCHIVE_ENTRIES && names <= MAX_TOTAL_NAME_BYTES, || {
+        remaining_bytes.set(entry.size().saturating_add(MAX_HEADER_BYTES));
+
+        let raw_path = entry.path().map_err(unreadable_archive_message)?;
+        name_bytes += raw_path.as_os_str().len();
+        require(index < MAX_ARCHIVE_ENTRIES && name_bytes <= MAX_TOTAL_NAME_BYTES, || {
             format!("it has more than the limit of {MAX_ARCHIVE_ENTRIES} files, or of 32Mi in their names")
         })?;
-        // `git archive` starts with one, which names the commit.
-        if entry.header().entry_type() == EntryType::XGlobalHeader && number == 0 {
+
+        // `git archive` starts with a global header, which names the commit.
+        if entry.header().entry_type() == EntryType::XGlobalHeader && index == 0 {
             continue;
         }
-        let path =
-            contained_path(&given).ok_or_else(|| format!("the path {} leaves the folder", quoted_path(&given)))?;
-        let kind = check_entry_kind(&entry, &path, &kinds)?;
-        let is_taken = kinds.get(&path).copied().or((path == Path::new("")).then_some(ArchiveEntryKind::Folder));
-        require(is_taken.is_none_or(|other| [other, kind] == [ArchiveEntryKind::Folder; 2]), || {
-            format!("it has {} twice", quoted_path(&given))
-        })?;
-        kinds.insert(path, kind);
+        let path = contained_path(&raw_path)
+            .ok_or_else(|| format!("the path {} leaves the folder", quoted_path(&raw_path)))?;
+        let kind = check_entry_kind(&entry, &path, &kinds_by_path)?;
+        // Only a folder may appear twice. The empty path is the top folder, which always exists.
+        let existing_kind =
+            kinds_by_path.get(&path).copied().or((path == Path::new("")).then_some(ArchiveEntryKind::Folder));
+        let is_repeated_folder = existing_kind == Some(ArchiveEntryKind::Folder) && kind == ArchiveEntryKind::Folder;
+        require(existing_kind.is_none() || is_repeated_folder, || format!("it has {} twice", quoted_path(&raw_path)))?;
+        kinds_by_path.insert(path, kind);
     }
-    // The checksum is at the very end.
+
+    // The gzip checksum is at the very end, so the rest must be read too.
     io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(unreadable_archive_message)?;
-    // In this order, what lies below a path follows it at once.
-    let mut neighbours = kinds.iter().zip(kinds.keys().skip(1));
+
+    // Paths sort by component, so whatever lies below a path comes directly after that path.
+    let mut neighbours = kinds_by_path.iter().zip(kinds_by_path.keys().skip(1));
     match neighbours.find(|((path, kind), next)| **kind != ArchiveEntryKind::Folder && next.starts_with(path)) {
         Some(((path, _), next)) => {
             Err(format!("the path {} leads through {}, which is no folder", quoted_path(next), quoted_path(path)))
@@ -172,12 +192,13 @@ mod tests {
 
     use super::*;
 
-    /// Each entry is a type, a path, and a target or the contents.
+    /// Builds a gzipped archive. Each entry is a type, a path, and either a link's target or a file's contents.
     fn pack_archive(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
         let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Default::default()));
-        for &(kind, path, rest) in entries {
-            let (mut header, is_link) = (tar::Header::new_gnu(), matches!(kind, Symlink | Link));
-            let (target, contents) = if is_link { (rest, "") } else { ("", rest) };
+        for &(kind, path, payload) in entries {
+            let mut header = tar::Header::new_gnu();
+            let is_link = matches!(kind, Symlink | Link);
+            let (target, contents) = if is_link { (payload, "") } else { ("", payload) };
             header.as_old_mut().name[..path.len()].copy_from_slice(path.as_bytes());
             header.as_old_mut().linkname[..target.len()].copy_from_slice(target.as_bytes());
             header.set_entry_type(kind);
@@ -189,7 +210,7 @@ mod tests {
     }
 
     #[test]
-    fn what_tar_makes_of_a_folder_passes() {
+    fn an_archive_that_tar_makes_of_a_folder_is_accepted() {
         let entries = [
             (Directory, "./", ""),
             (Regular, "./a/b..c", "1"),
@@ -202,7 +223,7 @@ mod tests {
     }
 
     #[test]
-    fn whatever_could_leave_the_folder_or_pass_a_limit_is_refused() {
+    fn an_archive_that_could_leave_the_folder_or_exceed_a_limit_is_refused() {
         let long = "x".repeat(2 << 20);
         let cases: [(&[_], &str); 14] = [
             (&[(Regular, "../a", "")], "leaves the folder"),

@@ -1,5 +1,8 @@
-//! Where event files are. A path in a spec is settled once, at submit, into a place that does not depend on any mount;
-//! each attempt then asks again whether its owner may have that.
+//! This module finds the folders in which jobs write TensorBoard's event files, and mounts them for a TensorBoard.
+//!
+//! A path in a spec, such as `log_dir: /job/logs`, only has a meaning with that task's mounts, and a TensorBoard has
+//! other mounts. So the path is resolved once, at submit, into a `LogFolder` that depends on no mount: a folder on a
+//! storage, a folder on a node, or a URL. Each attempt then checks again that its owner may use that folder.
 
 use std::collections::HashSet;
 
@@ -27,13 +30,14 @@ use crate::{
 
 pub const LOG_DIR_VARIABLE: &str = "YARD_LOG_DIR";
 pub const MAX_TENSORBOARD_SOURCES: usize = 256;
-/// Leaves room for a number in a file's name.
+/// The longest name for a log folder. It leaves room in a file name for the suffix that makes the name unique.
 const MAX_LABEL_BYTES: usize = 200;
 
 pub fn is_url(text: &str) -> bool {
     text.split_once("://").is_some_and(|(scheme, _)| !scheme.is_empty() && scheme.chars().all(char::is_alphanumeric))
 }
 
+/// Checks a log folder that a user wrote, which is an absolute path or a URL without a password.
 pub(crate) fn check_log_dir(text: &str) -> Result<(), String> {
     let Some((scheme, rest)) = text.split_once("://").filter(|_| is_url(text)) else {
         return path::parse_absolute(text).map(drop);
@@ -44,27 +48,32 @@ pub(crate) fn check_log_dir(text: &str) -> Result<(), String> {
     check_single_line(text, 1024)
 }
 
+/// Checks the form of `tensorboard.sources`. Whether the jobs and storages exist is checked later.
 pub fn check_tensorboard_sources(sources: &[LogSource]) -> Result<()> {
-    let few = require(sources.len() <= MAX_TENSORBOARD_SOURCES, || {
+    require(sources.len() <= MAX_TENSORBOARD_SOURCES, || {
         format!("there are more than the limit of {MAX_TENSORBOARD_SOURCES}")
-    });
-    few.at_field("tensorboard.sources")?;
-    let check = |source: &LogSource| {
-        check_single_line(source.name(), 1024).at_field("name")?;
-        if source.sweep.is_some() {
-            let alone = LogSource { sweep: None, ..source.clone() } == LogSource::default();
-            return require(alone, || "goes alone; its jobs are shown under their own names".into()).at_field("sweep");
-        }
-        match (&source.job, &source.storage, &source.path) {
-            (Some(_), None, None) => Ok(()),
-            (Some(_), ..) => Err(Error::invalid("job", "goes without `storage` and `path`")),
-            (None, Some(_), _) => RelativePath::parse(source.path()).map(drop).at_field("path"),
-            (None, None, Some(path)) => check_log_dir(path).at_field("path"),
-            (None, None, None) => Err(Error::invalid("path", "give a `job`, a `sweep`, a `path` or a `storage`")),
-        }
-    };
-    let mut numbered = sources.iter().enumerate();
-    numbered.try_for_each(|(index, source)| check(source).map_err(|error| error.under_field(&source_field_path(index))))
+    })
+    .at_field("tensorboard.sources")?;
+    for (index, source) in sources.iter().enumerate() {
+        check_source(source).map_err(|error| error.under_field(&source_field_path(index)))?;
+    }
+    Ok(())
+}
+
+fn check_source(source: &LogSource) -> Result<()> {
+    check_single_line(source.name(), 1024).at_field("name")?;
+    if source.sweep.is_some() {
+        let has_only_sweep = LogSource { sweep: None, ..source.clone() } == LogSource::default();
+        return require(has_only_sweep, || "goes alone; its jobs are shown under their own names".into())
+            .at_field("sweep");
+    }
+    match (&source.job, &source.storage, &source.path) {
+        (Some(_), None, None) => Ok(()),
+        (Some(_), ..) => Err(Error::invalid("job", "goes without `storage` and `path`")),
+        (None, Some(_), _) => RelativePath::parse(source.path()).map(drop).at_field("path"),
+        (None, None, Some(path)) => check_log_dir(path).at_field("path"),
+        (None, None, None) => Err(Error::invalid("path", "give a `job`, a `sweep`, a `path` or a `storage`")),
+    }
 }
 
 pub fn source_field_path(index: usize) -> String {
@@ -72,33 +81,77 @@ pub fn source_field_path(index: usize) -> String {
 }
 
 impl LogFolder {
-    /// The job that a TensorBoard has it from.
+    /// Returns the job that writes to this folder, if a TensorBoard's source was given as a job.
     pub fn source_job(&self) -> Option<TaskIdentity> {
-        let (owner, vc) = (self.job_owner.clone(), VcId(self.virtual_cluster_uid));
-        Some(TaskIdentity { id: self.job_id.parse().ok()?, kind: TaskKind::Job, owner, vc })
+        Some(TaskIdentity {
+            id: self.job_id.parse().ok()?,
+            kind: TaskKind::Job,
+            owner: self.job_owner.clone(),
+            vc: VcId(self.virtual_cluster_uid),
+        })
     }
 }
 
+/// A folder of a storage that is mounted in a task.
+struct MountedFolder<'a> {
+    mount_path: &'a str,
+    storage: &'a str,
+    /// The home folder that `sub_path` is relative to. If it is empty, `sub_path` is relative to the storage's root.
+    home: &'a str,
+    sub_path: &'a RelativePath,
+    is_writable: bool,
+}
+
 impl TaskInputs {
-    /// The storage and folder that a path of the task's lies in, and whether the task can write there.
+    /// Returns the storage folder that one of the task's paths leads to, and whether the task can write there. If
+    /// mounts are nested, the innermost one counts.
     pub fn locate_on_storage(&self, text: &str) -> Option<(LogFolder, bool)> {
         let path = path::parse_absolute(text).ok()?;
-        let in_home = self.home.iter().flat_map(|home| {
-            [(JOB_DIR, &home.job_path), (WORK_DIR, &home.work_path)]
-                .map(|(at, folder)| (at, folder, &home.storage, home.folder.as_str(), true))
-        });
-        let on_volume = (self.volumes.iter().filter(|volume| !volume.location.is_bucket()))
-            .map(|volume| (volume.mount_path.as_str(), &volume.sub_path, &volume.storage, "", !volume.read_only));
-        let holders =
-            in_home.chain(on_volume).filter_map(|holder| Some((strip_folder_prefix(&path, holder.0)?, holder)));
-        let (rest, (_, folder, storage, home, writable)) = holders.min_by_key(|(rest, _)| rest.len())?;
-        let path = [folder.as_str(), rest].join("/").trim_matches('/').to_owned();
-        Some((LogFolder { storage: storage.clone(), home: home.to_owned(), path, ..LogFolder::default() }, writable))
+        let (below_mount, mount) = self
+            .mounted_folders()
+            .filter_map(|mount| Some((strip_folder_prefix(&path, mount.mount_path)?, mount)))
+            .min_by_key(|(below_mount, _)| below_mount.len())?;
+        let folder = LogFolder {
+            storage: mount.storage.to_owned(),
+            home: mount.home.to_owned(),
+            path: [mount.sub_path.as_str(), below_mount].join("/").trim_matches('/').to_owned(),
+            ..LogFolder::default()
+        };
+        Some((folder, mount.is_writable))
     }
 
-    /// Where `text` leads for a task that has these supplies. A `job` writes there, and so may have a node's folder.
-    pub(crate) fn resolve_log_folder(&self, vc: &Vc, text: &str, job: Option<TaskId>) -> Result<LogFolder, String> {
-        let folder = match (self.locate_on_storage(text), job) {
+    /// Yields the job folder, the work folder, and every volume that is not a bucket.
+    fn mounted_folders(&self) -> impl Iterator<Item = MountedFolder<'_>> {
+        let home_folders = self.home.iter().flat_map(|home| {
+            [(JOB_DIR, &home.job_path), (WORK_DIR, &home.work_path)].map(|(mount_path, sub_path)| MountedFolder {
+                mount_path,
+                storage: &home.storage,
+                home: home.folder.as_str(),
+                sub_path,
+                is_writable: true,
+            })
+        });
+        let volumes = self.volumes.iter().filter(|volume| !volume.location.is_bucket()).map(|volume| MountedFolder {
+            mount_path: &volume.mount_path,
+            storage: &volume.storage,
+            home: "",
+            sub_path: &volume.sub_path,
+            is_writable: !volume.read_only,
+        });
+        home_folders.chain(volumes)
+    }
+
+    /// Resolves a path or a URL, as a task with these inputs sees it, into a log folder.
+    ///
+    /// `writing_job` is the job that will write to the folder, and `None` for a TensorBoard, which only reads. A job
+    /// whose path is on no storage gets a folder on its node, if the virtual cluster has a `node_log_root`.
+    pub(crate) fn resolve_log_folder(
+        &self,
+        vc: &Vc,
+        text: &str,
+        writing_job: Option<TaskId>,
+    ) -> Result<LogFolder, String> {
+        let folder = match (self.locate_on_storage(text), writing_job) {
             _ if is_url(text) => LogFolder { url: text.to_owned(), ..LogFolder::default() },
             (Some((folder, false)), Some(_)) => {
                 return Err(format!("{} lies on storage {}, which is mounted read-only", quoted(text), folder.storage));
@@ -110,14 +163,11 @@ impl TaskInputs {
                 LogFolder { node_path: format!("{}/{job}", root.trim_end_matches('/')), ..LogFolder::default() }
             }
             (None, _) => {
-                let home = self.home.iter().flat_map(|_| [JOB_DIR, WORK_DIR]);
-                let usable =
-                    |volume: &&TaskVolume| !volume.location.is_bucket() && (job.is_none() || !volume.read_only);
-                let places: Vec<_> =
-                    home.chain(self.volumes.iter().filter(usable).map(|volume| &*volume.mount_path)).collect();
-                let remedy = match places.as_slice() {
+                let usable_mounts = self.mounted_folders().filter(|mount| writing_job.is_none() || mount.is_writable);
+                let mount_paths = Vec::from_iter(usable_mounts.map(|mount| mount.mount_path));
+                let remedy = match mount_paths.as_slice() {
                     [] => "Mount a storage, give a URL, or ask an admin for a home storage".to_owned(),
-                    _ => format!("Put it in one of {}, or give a URL", places.join(", ")),
+                    _ => format!("Put it in one of {}, or give a URL", mount_paths.join(", ")),
                 };
                 return Err(format!("{} is on no storage, so TensorBoard could not read it. {remedy}", quoted(text)));
             }
@@ -125,7 +175,8 @@ impl TaskInputs {
         Ok(LogFolder { virtual_cluster_uid: vc.id().0, ..folder })
     }
 
-    /// Gives a job the node's folder that it writes to, or a TensorBoard all that it reads.
+    /// Adds the volumes for a task's log folders. A job, which has a `log_dir`, gets the node's folder that it writes
+    /// to, if it has one. A TensorBoard gets every folder that it reads.
     pub fn add_log_volumes(
         &mut self,
         owner: &Caller,
@@ -133,80 +184,96 @@ impl TaskInputs {
         log_dir: Option<&str>,
         folders: &[LogFolder],
     ) -> Result<()> {
-        let directory = owner.directory();
-        if let Some(path) = log_dir {
-            for folder in folders.iter().filter(|folder| !folder.node_path.is_empty()) {
-                let place = TaskVolume {
-                    mount_path: path::parse_absolute(path).at_field("log_dir")?,
-                    ..node_log_volume(vc, folder)?
-                };
-                self.volumes.push(TaskVolume { path_variable: LOG_DIR_VARIABLE.into(), ..place });
-            }
-            return Ok(());
+        let Some(log_dir) = log_dir else { return self.add_source_volumes(owner, vc, folders) };
+        for folder in folders.iter().filter(|folder| !folder.node_path.is_empty()) {
+            let mount_path = path::parse_absolute(log_dir).at_field("log_dir")?;
+            let volume = node_log_volume(vc, folder)?;
+            self.volumes.push(TaskVolume { mount_path, path_variable: LOG_DIR_VARIABLE.into(), ..volume });
         }
-        let mut credentials: Vec<(&LogFolder, TaskVolume)> = Vec::new();
+        Ok(())
+    }
+
+    /// Adds a read-only volume for each folder that a TensorBoard reads, and the credentials for each URL.
+    fn add_source_volumes(&mut self, owner: &Caller, vc: &Vc, folders: &[LogFolder]) -> Result<()> {
+        let directory = owner.directory();
+        let mut buckets: Vec<(&LogFolder, TaskVolume)> = Vec::new();
         for (index, folder) in folders.iter().enumerate() {
-            let theirs = directory.vc_by_id(VcId(folder.virtual_cluster_uid));
-            let gone = || Error::refused(format!("the virtual cluster of {} is deleted", quoted(&folder.name)));
-            folder.source_job().iter().try_for_each(|job| owner.authorize_read(job).map(drop))?;
+            if let Some(job) = folder.source_job() {
+                owner.authorize_read(&job).map(drop)?;
+            }
+
             if folder.url.is_empty() {
-                let (path, variable) = (source_mount_path(index), format!("YARD_SOURCE_{index}"));
-                let source = source_volume(owner, vc, theirs.ok_or_else(gone)?, folder)?;
+                let folder_vc = directory.vc_by_id(VcId(folder.virtual_cluster_uid)).ok_or_else(|| {
+                    Error::refused(format!("the virtual cluster of {} is deleted", quoted(&folder.name)))
+                })?;
+                let volume = source_volume(owner, vc, folder_vc, folder)?;
                 self.volumes.push(TaskVolume {
-                    mount_path: path,
-                    path_variable: variable,
+                    mount_path: source_mount_path(index),
+                    path_variable: format!("YARD_SOURCE_{index}"),
                     read_only: true,
                     should_wait_if_missing: folder.awaited,
-                    ..source
+                    ..volume
                 });
-                continue;
+            } else if let Some(bucket) = bucket_with_credentials(directory, vc, &folder.url)? {
+                check_same_credentials(&buckets, folder, &bucket)?;
+                buckets.push((folder, bucket));
             }
-            let Some(bucket) = bucket_with_credentials(directory, vc, &folder.url)? else { continue };
-            let clash = |other: &TaskVolume| {
-                other.location.storage_type() == bucket.location.storage_type()
-                    && other.credentials_secret != bucket.credentials_secret
-            };
-            if let Some((first, other)) = credentials.iter().find(|(_, other)| clash(other)) {
-                let [first, second] = [(*first, other), (folder, &bucket)]
-                    .map(|(folder, bucket)| format!("{} on storage {}", quoted(&folder.name), bucket.storage));
-                let problem = format!("{first} and {second} need different credentials; start a TensorBoard for each");
-                return Err(Error::invalid("tensorboard.sources", problem));
-            }
-            credentials.push((folder, bucket));
         }
-        self.volumes.extend(credentials.into_iter().map(|(_, bucket)| bucket));
+
+        self.volumes.extend(buckets.into_iter().map(|(_, bucket)| bucket));
         self.check_volumes(vc)
     }
 }
 
-/// Where a TensorBoard has the folder that is its source of that number.
+/// Refuses a `bucket` that needs other credentials than an earlier bucket of the same storage type.
+fn check_same_credentials(
+    earlier_buckets: &[(&LogFolder, TaskVolume)],
+    folder: &LogFolder,
+    bucket: &TaskVolume,
+) -> Result<()> {
+    let conflict = earlier_buckets.iter().find(|(_, earlier)| {
+        earlier.location.storage_type() == bucket.location.storage_type()
+            && earlier.credentials_secret != bucket.credentials_secret
+    });
+    let Some((earlier_folder, earlier_bucket)) = conflict else { return Ok(()) };
+
+    let [first, second] = [(*earlier_folder, earlier_bucket), (folder, bucket)]
+        .map(|(folder, bucket)| format!("{} on storage {}", quoted(&folder.name), bucket.storage));
+    let problem = format!("{first} and {second} need different credentials; start a TensorBoard for each");
+    Err(Error::invalid("tensorboard.sources", problem))
+}
+
+/// Returns the path at which a TensorBoard has its log folder with the given index mounted.
 pub fn source_mount_path(index: usize) -> String {
     format!("{YARD_DIR}/sources/{index}")
 }
 
+/// Returns the volume for a log folder on a node. The folder must still be below the `node_log_root` of `vc`.
 fn node_log_volume(vc: &Vc, folder: &LogFolder) -> Result<TaskVolume> {
     let root = path::parse_absolute(&vc.message().node_log_root).ok();
-    let rest = root.as_ref().and_then(|root| RelativePath::parse(strip_folder_prefix(&folder.node_path, root)?).ok());
-    let (root, sub_path) = root.zip(rest).ok_or_else(|| {
+    let below_root =
+        root.as_ref().and_then(|root| RelativePath::parse(strip_folder_prefix(&folder.node_path, root)?).ok());
+    let (root, sub_path) = root.zip(below_root).ok_or_else(|| {
         Error::PermissionDenied(format!("{} is no longer below the node_log_root of {}", folder.node_path, vc.name()))
     })?;
     Ok(TaskVolume::new("node_log_root", StorageLocation::HostPath(root), sub_path))
 }
 
-/// `ours` is the TensorBoard's virtual cluster, and `theirs` the folder's.
-fn source_volume(reader: &Caller, ours: &Vc, theirs: &Vc, folder: &LogFolder) -> Result<TaskVolume> {
-    let (directory, sub_path) = (reader.directory(), RelativePath::parse(&folder.path).at_field("path")?);
-    let source = if !folder.node_path.is_empty() {
-        node_log_volume(theirs, folder)?
+/// Returns the volume through which a TensorBoard in `reader_vc` reads a folder that belongs to `folder_vc`.
+fn source_volume(reader: &Caller, reader_vc: &Vc, folder_vc: &Vc, folder: &LogFolder) -> Result<TaskVolume> {
+    let directory = reader.directory();
+    let sub_path = RelativePath::parse(&folder.path).at_field("path")?;
+    let volume = if !folder.node_path.is_empty() {
+        node_log_volume(folder_vc, folder)?
     } else if folder.home.is_empty() {
         resolve_volume(
             directory,
-            theirs,
+            folder_vc,
             &ParsedMount { storage: folder.storage.clone(), path: None, sub_path, read_only: true },
         )?
     } else {
-        let storage = directory.storages.get(&[theirs.name(), &folder.storage]);
-        let storage = storage.ok_or_else(|| Error::not_found_in_vc("storage", &folder.storage, theirs.name()))?;
+        let storage = directory.storages.get(&[folder_vc.name(), &folder.storage]);
+        let storage = storage.ok_or_else(|| Error::not_found_in_vc("storage", &folder.storage, folder_vc.name()))?;
         let user = if folder.job_id.is_empty() { reader.user() } else { &folder.job_owner };
         let user = directory.user(user).ok_or_else(|| Error::user_not_found(user))?;
         TaskVolume {
@@ -214,38 +281,48 @@ fn source_volume(reader: &Caller, ours: &Vc, theirs: &Vc, folder: &LogFolder) ->
             ..TaskVolume::new(&storage.name, StorageLocation::from_storage(storage)?, sub_path)
         }
     };
-    let problem = match source.location {
+
+    let problem = match volume.location {
         StorageLocation::Bucket { .. } => "has become a bucket",
-        StorageLocation::VolumeClaim(_) if ours.message().namespace != theirs.message().namespace => {
+        StorageLocation::VolumeClaim(_) if reader_vc.message().namespace != folder_vc.message().namespace => {
             "is a claim in another namespace; start the TensorBoard in that virtual cluster"
         }
-        _ => return Ok(source),
+        _ => return Ok(volume),
     };
     Err(Error::refused(format!(
         "{} is on storage {} of {}, which {problem}",
         quoted(&folder.name),
-        source.storage,
-        theirs.name()
+        volume.storage,
+        folder_vc.name()
     )))
 }
 
-/// The bucket of `vc` that holds `url` most closely, if that has a Secret.
+/// Finds the bucket of `vc` whose URL is the longest prefix of `url`, and returns its volume if the bucket has a
+/// Secret.
 fn bucket_with_credentials(directory: &Directory, vc: &Vc, url: &str) -> Result<Option<TaskVolume>> {
-    let holding =
-        directory.storages.values_under(&[vc.name()]).filter_map(|storage| {
-            match StorageLocation::from_storage(storage) {
-                Ok(StorageLocation::Bucket { url: bucket, .. }) => {
-                    Some((strip_folder_prefix(url, &bucket)?.len(), storage))
-                }
-                _ => None,
-            }
-        });
-    let closest = holding.min_by_key(|(rest, _)| *rest).filter(|(_, storage)| !storage.credentials_secret.is_empty());
-    let mount = |storage| ParsedMount { storage, path: None, sub_path: RelativePath::default(), read_only: true };
-    closest.map(|(_, storage)| resolve_volume(directory, vc, &mount(storage.name.clone()))).transpose()
+    let containing_buckets = directory.storages.values_under(&[vc.name()]).filter_map(|storage| {
+        let Ok(StorageLocation::Bucket { url: bucket_url, .. }) = StorageLocation::from_storage(storage) else {
+            return None;
+        };
+        Some((strip_folder_prefix(url, &bucket_url)?.len(), storage))
+    });
+    match containing_buckets.min_by_key(|(remaining_length, _)| *remaining_length) {
+        Some((_, storage)) if !storage.credentials_secret.is_empty() => {
+            let mount = ParsedMount {
+                storage: storage.name.clone(),
+                path: None,
+                sub_path: RelativePath::default(),
+                read_only: true,
+            };
+            resolve_volume(directory, vc, &mount).map(Some)
+        }
+        _ => Ok(None),
+    }
 }
 
-/// Makes each name one that TensorBoard keeps apart: a file's name, or for a URL a label in `--logdir_spec`.
+/// Gives each folder a unique name that is valid as a file name or, for a URL, as a label in `--logdir_spec`.
+///
+/// Folders that share a name get the start of their job's id as a suffix, and a number if that is not enough.
 pub(crate) fn assign_unique_names(folders: &mut [LogFolder]) {
     for folder in folders.iter_mut() {
         let reserved: &[char] = if folder.url.is_empty() { &['/'] } else { &['/', ',', ':'] };
@@ -253,15 +330,17 @@ pub(crate) fn assign_unique_names(folders: &mut [LogFolder]) {
         name.truncate(name.floor_char_boundary(MAX_LABEL_BYTES));
         folder.name = if name.trim_matches('.').is_empty() { "logs".into() } else { name };
     }
+
     let names: Vec<_> = folders.iter().map(|folder| folder.name.clone()).collect();
-    let mut taken = HashSet::new();
+    let mut taken_names = HashSet::new();
     for folder in folders {
         let is_shared = names.iter().filter(|name| **name == folder.name).count() > 1;
-        if let Some(job) = folder.job_id.get(..8).filter(|_| is_shared) {
-            folder.name = format!("{}-{job}", folder.name);
+        if let Some(job_id_prefix) = folder.job_id.get(..8).filter(|_| is_shared) {
+            folder.name = format!("{}-{job_id_prefix}", folder.name);
         }
         let numbered = (2..).map(|number| format!("{}-{number}", folder.name));
-        let free = [folder.name.clone()].into_iter().chain(numbered).find(|name| taken.insert(name.clone()));
-        folder.name = free.unwrap_or_default();
+        let unique_name =
+            [folder.name.clone()].into_iter().chain(numbered).find(|name| taken_names.insert(name.clone()));
+        folder.name = unique_name.unwrap_or_default();
     }
 }

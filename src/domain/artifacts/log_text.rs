@@ -1,26 +1,29 @@
-//! A run of a replica's output, with the times at which it was written.
+//! This module holds a piece of a replica's output together with the times at which it was written.
 
-/// This is also the stored form, before compression: fields keep their tags.
+/// Consecutive bytes of a replica's output, with the time of each byte.
+///
+/// This message is also the stored form, before compression, so its fields must keep their tags.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct LogText {
     #[prost(bytes = "vec", tag = "1")]
     data: Vec<u8>,
-    /// Where in `data` each of `times` begins to apply. Ascending, and starts with 0.
+    /// For each entry of `times`, the offset in `data` from which that time applies. The offsets ascend from 0.
     #[prost(uint32, repeated, tag = "2")]
     offsets: Vec<u32>,
-    /// Unix milliseconds, ascending.
+    /// The times of writing in Unix milliseconds, in ascending order.
     #[prost(int64, repeated, tag = "3")]
     times: Vec<i64>,
 }
 
 impl LogText {
-    /// A note of the server's own, on a line of its own, that output is missing.
-    pub fn gap_notice(time: i64, what: &str) -> Self {
+    /// Returns a notice from the server that output is missing. The notice is on a line of its own.
+    pub fn gap_notice(time: i64, explanation: &str) -> Self {
         let mut text = Self::default();
-        text.push(time, format!("\n[yard: {what}]\n").as_bytes());
+        text.push(time, format!("\n[yard: {explanation}]\n").as_bytes());
         text
     }
 
+    /// Appends `bytes` that were written at `time`. A time earlier than the last time counts as the last time.
     pub fn push(&mut self, time: i64, bytes: &[u8]) {
         if bytes.is_empty() {
             return;
@@ -47,10 +50,10 @@ impl LogText {
         self.times.last().copied()
     }
 
-    /// How many bytes were written before `time`.
+    /// Returns how many bytes were written before `time`.
     pub fn bytes_before(&self, time: i64) -> usize {
-        let first = self.times.partition_point(|written| *written < time);
-        self.offsets.get(first).map_or(self.data.len(), |offset| *offset as usize)
+        let first_not_before = self.times.partition_point(|write_time| *write_time < time);
+        self.offsets.get(first_not_before).map_or(self.data.len(), |offset| *offset as usize)
     }
 }
 
@@ -60,7 +63,8 @@ mod tests {
 
     #[test]
     fn appended_text_keeps_the_time_of_each_byte() {
-        let (mut text, mut more) = (LogText::default(), LogText::default());
+        let mut text = LogText::default();
+        let mut more = LogText::default();
         text.push(10, b"a\n");
         text.push(10, b"b\n");
         more.push(20, b"c\n");

@@ -1,4 +1,4 @@
-//! What a task brings or produces: uploaded code, logs, log folders, metric reports and checkpoints.
+//! This module covers what a task brings or produces: uploaded code, logs, log folders, metric reports and checkpoints.
 
 pub mod checkpoints;
 pub mod code;

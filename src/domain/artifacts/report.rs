@@ -1,4 +1,8 @@
-//! What replicas report: finding it in their output, checking it, and reducing the values of several to one.
+//! This module finds the metric reports in a replica's output, checks them, and reduces the values of several replicas
+//! to one.
+//!
+//! A replica reports by printing a line such as `YARD_REPORT {"step": 1, "metrics": {"loss": 0.5}}`. The output arrives
+//! in chunks that may be cut anywhere, so the scanner carries an unfinished report over to the next chunk.
 
 use std::collections::BTreeMap;
 
@@ -17,16 +21,17 @@ use crate::{
 
 pub const REPORT_TOKEN_VARIABLE: &str = "YARD_REPORT_TOKEN";
 pub const REPORT_ADDRESS_VARIABLE: &str = "YARD_REPORT_ADDRESS";
-/// It need not start its line: a progress bar or a launcher's label may stand before it.
+/// The word that introduces a report. It need not start its line: a progress bar or a label may come before it.
 const REPORT_MARKER: &[u8] = b"YARD_REPORT";
-/// Of spaces and colons between that and the brace.
+/// The most spaces, tabs and colons between the marker and the opening brace.
 const MAX_GAP_AFTER_MARKER: usize = 4;
 const MAX_LINE_BYTES: usize = 64 << 10;
 pub const MAX_METRIC_NAMES: usize = 256;
-/// So that JSON's numbers hold it, and no difference of two overflows.
+/// The highest step. JSON's numbers hold every step up to it exactly, and no difference of two steps overflows.
 const MAX_STEP: i64 = 1 << 53;
 
-/// These numbers are stored.
+/// How the values that several replicas report for one metric and step are combined. The numbers are stored, so they
+/// must not change.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub enum Reduction {
     #[default]
@@ -39,8 +44,9 @@ pub enum Reduction {
 impl Reduction {
     const ALL: [Self; 4] = [Self::Average, Self::Sum, Self::Minimum, Self::Maximum];
 
+    /// Converts a stored number. An unknown number counts as the default.
     pub fn from_number(number: i32) -> Self {
-        Self::ALL.into_iter().find(|known| *known as i32 == number).unwrap_or_default()
+        Self::ALL.into_iter().find(|reduction| *reduction as i32 == number).unwrap_or_default()
     }
 
     pub fn as_str(self) -> &'static str {
@@ -54,40 +60,47 @@ impl Reduction {
             "max" => "maximum",
             word => word,
         };
-        let known = Self::ALL.into_iter().find(|known| known.as_str() == word);
-        known.ok_or_else(|| format!("{} is not one of average, sum, minimum, maximum", quoted(text)))
+        let reduction = Self::ALL.into_iter().find(|reduction| reduction.as_str() == word);
+        reduction.ok_or_else(|| format!("{} is not one of average, sum, minimum, maximum", quoted(text)))
     }
 }
 
-/// The values of one name at one step, as far as they have come.
+/// The combined value of one metric at one step, over the replicas that have reported it so far.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct ReducedMetric {
     pub value: f64,
+    /// The sum of the weights of the reported values.
     pub weight: f64,
     pub replica_count: i32,
 }
 
 impl ReducedMetric {
-    /// NaN spreads, so that a divergence shows. An average leaves out what has no weight, unless nothing has.
-    pub fn with_value(self, how: Reduction, value: f64, weight: f64) -> Self {
-        let mix = |ours: f64, theirs: f64| match ours + theirs {
-            _ if value == self.value => value,
-            all => (self.value * ours + value * theirs) / all,
+    /// Combines one more replica's `value` into the metric.
+    ///
+    /// NaN spreads, so that a divergence shows. An average leaves out the values without weight, unless no value has
+    /// any.
+    pub fn with_value(self, reduction: Reduction, value: f64, weight: f64) -> Self {
+        let weighted_average = |old_weight: f64, new_weight: f64| {
+            // Equal values must not pick up a rounding error.
+            if value == self.value {
+                return value;
+            }
+            (self.value * old_weight + value * new_weight) / (old_weight + new_weight)
         };
-        let value = match how {
+        let reduced = match reduction {
             _ if self.replica_count == 0 => value,
             Reduction::Average => match (self.weight > 0.0, weight > 0.0) {
-                (true, true) => mix(self.weight, weight),
+                (true, true) => weighted_average(self.weight, weight),
                 (true, false) => self.value,
                 (false, true) => value,
-                (false, false) => mix(self.replica_count.into(), 1.0),
+                (false, false) => weighted_average(self.replica_count.into(), 1.0),
             },
             _ if self.value.is_nan() || value.is_nan() => f64::NAN,
             Reduction::Sum => self.value + value,
             Reduction::Minimum => self.value.min(value),
             Reduction::Maximum => self.value.max(value),
         };
-        Self { value, weight: self.weight + weight, replica_count: self.replica_count + 1 }
+        Self { value: reduced, weight: self.weight + weight, replica_count: self.replica_count + 1 }
     }
 }
 
@@ -95,6 +108,7 @@ impl Report {
     pub fn check(&self) -> Result<()> {
         let step = self.step.ok_or_else(|| Error::invalid("step", "is missing"))?;
         require((0..=MAX_STEP).contains(&step), || format!("must be from 0 to {MAX_STEP}")).at_field("step")?;
+
         require(self.metrics.len().max(self.reduce.len()) <= MAX_METRIC_NAMES, || {
             format!("there are more than the limit of {MAX_METRIC_NAMES}")
         })
@@ -106,19 +120,21 @@ impl Report {
                 .and_then(|()| check_single_line(name, 128))
                 .at_field("metrics")?;
         }
-        for (name, how) in &self.reduce {
-            Reduction::parse(how).at_field(format_args!("reduce.{}", excerpt(name, 60)))?;
+        for (name, reduction) in &self.reduce {
+            Reduction::parse(reduction).at_field(format_args!("reduce.{}", excerpt(name, 60)))?;
         }
+
         require((0.0..=1e18).contains(&self.batches()), || "must be from 0 to 1e18".into()).at_field("batches")?;
         check_single_line(&self.checkpoint, 1024).at_field("checkpoint")
     }
 }
 
+/// The JSON object that follows the marker.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct ReportLine {
     step: Option<f64>,
-    /// JavaScript writes NaN as null.
+    /// The value of each metric. `None` stands for NaN, which JavaScript writes as null.
     #[serde(default)]
     metrics: BTreeMap<String, Option<f64>>,
     batches: Option<f64>,
@@ -127,14 +143,15 @@ struct ReportLine {
     checkpoint: Option<String>,
 }
 
-/// As JSON5, since Python writes NaN and Infinity bare.
+/// Parses and checks the text after a marker. The text is read as JSON5, because Python writes a bare NaN or Infinity.
 fn parse_report_line(json: &[u8]) -> Result<Report, String> {
     require(json.len() <= MAX_LINE_BYTES, || "it is longer than the limit of 64Ki".into())?;
-    // What follows it on its line may be another process's.
+    // Text after the object is ignored, because another process may have written it.
     let line: ReportLine =
         serde_path_to_error::deserialize(&mut json5::Deserializer::from_str(&String::from_utf8_lossy(json)))
             .map_err(|error| excerpt(&error.to_string(), 200))?;
     require(line.step.is_none_or(|step| step.fract() == 0.0), || "step: must be a whole number".into())?;
+
     let report = Report {
         step: line.step.map(|step| step as i64),
         metrics: line.metrics.into_iter().map(|(name, value)| (name, value.unwrap_or(f64::NAN))).collect(),
@@ -145,36 +162,54 @@ fn parse_report_line(json: &[u8]) -> Result<Report, String> {
     report.check().map(|()| report).map_err(|error| error.to_string())
 }
 
+/// Returns what follows the marker at the start of `text`, and the gap after that marker.
 fn skip_marker(text: &[u8]) -> &[u8] {
-    let after = &text[REPORT_MARKER.len()..];
-    &after[after.iter().take(MAX_GAP_AFTER_MARKER).take_while(|byte| b" \t:".contains(byte)).count()..]
+    let after_marker = &text[REPORT_MARKER.len()..];
+    let gap = after_marker.iter().take(MAX_GAP_AFTER_MARKER).take_while(|byte| b" \t:".contains(byte)).count();
+    &after_marker[gap..]
 }
 
-/// The reports that end in `output`, or why each is none. `pending` carries from one call to the next what may be the
-/// beginning of another.
+/// Returns each report that ends in this chunk of `output`, or a warning for each malformed report.
+///
+/// `pending` carries what may be the beginning of a report from one call to the next. `is_last` says that no more
+/// output follows.
 pub fn scan_for_reports(pending: &mut Vec<u8>, output: &[u8], is_last: bool) -> Vec<Result<Report, String>> {
-    let all = [pending.as_slice(), output].concat();
-    let (mut rest, mut found) = (all.as_slice(), Vec::new());
+    let buffer = [pending.as_slice(), output].concat();
+    let mut rest = buffer.as_slice();
+    let mut reports = Vec::new();
     while let Some(start) = memmem::find(rest, REPORT_MARKER) {
         let line = skip_marker(&rest[start..]);
-        if line.first().map_or(is_last, |first| *first != b'{') {
+        let may_be_report = match line.first() {
+            Some(first) => *first == b'{',
+            None => !is_last,
+        };
+        if !may_be_report {
             rest = line;
             continue;
         }
-        let Some(end) = memchr(b'\n', line).or((is_last || line.len() > MAX_LINE_BYTES).then_some(line.len())) else {
-            *pending = rest[start..].to_vec();
-            return found;
+
+        let line_end = match memchr(b'\n', line) {
+            Some(newline) => newline,
+            None if is_last || line.len() > MAX_LINE_BYTES => line.len(),
+            None => {
+                *pending = rest[start..].to_vec();
+                return reports;
+            }
         };
-        // Processes that share an output may each write their text before either writes its line end.
-        let end = memmem::find_iter(&line[..end], REPORT_MARKER)
-            .find(|next| skip_marker(&line[*next..]).starts_with(b"{"))
-            .unwrap_or(end);
-        found.push(parse_report_line(&line[..end]).map_err(|why| format!("a YARD_REPORT line was left out: {why}")));
-        rest = &line[end..];
+        // Two reports can be on one line: processes that share an output may each write their text before either
+        // writes its newline.
+        let report_end = memmem::find_iter(&line[..line_end], REPORT_MARKER)
+            .find(|next_marker| skip_marker(&line[*next_marker..]).starts_with(b"{"))
+            .unwrap_or(line_end);
+        let report = parse_report_line(&line[..report_end]);
+        reports.push(report.map_err(|problem| format!("a YARD_REPORT line was left out: {problem}")));
+        rest = &line[report_end..];
     }
-    let begun = (1..REPORT_MARKER.len()).rev().find(|length| rest.ends_with(&REPORT_MARKER[..*length]));
-    *pending = REPORT_MARKER[..begun.unwrap_or(0)].to_vec();
-    found
+
+    // The chunk may end in the middle of a marker.
+    let partial_length = (1..REPORT_MARKER.len()).rev().find(|length| rest.ends_with(&REPORT_MARKER[..*length]));
+    *pending = REPORT_MARKER[..partial_length.unwrap_or(0)].to_vec();
+    reports
 }
 
 #[cfg(test)]
@@ -196,11 +231,11 @@ mod tests {
             (Reduction::Maximum, &[(1.0, 1.0), (f64::INFINITY, 1.0)], f64::INFINITY),
             (Reduction::Maximum, &[(1.0, 1.0), (nan, 1.0)], nan),
         ];
-        for (how, values, expected) in cases {
-            let reduced = values
-                .iter()
-                .fold(ReducedMetric::default(), |sum, (value, weight)| sum.with_value(how, *value, *weight));
-            assert_eq!(reduced.value.to_string(), expected.to_string(), "{how:?} of {values:?}");
+        for (reduction, values, expected) in cases {
+            let reduced = values.iter().fold(ReducedMetric::default(), |metric, (value, weight)| {
+                metric.with_value(reduction, *value, *weight)
+            });
+            assert_eq!(reduced.value.to_string(), expected.to_string(), "{reduction:?} of {values:?}");
         }
     }
 
@@ -224,7 +259,7 @@ mod tests {
     fn a_line_that_is_endless_or_deep_costs_one_warning_and_no_memory() {
         let mut pending = Vec::new();
         let found = scan_for_reports(&mut pending, &[REPORT_MARKER, b"{", &[b' '; MAX_LINE_BYTES]].concat(), false);
-        assert!(matches!(found.as_slice(), [Err(why)] if why.contains("64Ki")) && pending.is_empty());
+        assert!(matches!(found.as_slice(), [Err(problem)] if problem.contains("64Ki")) && pending.is_empty());
         let deep = [REPORT_MARKER, b" {\"metrics\": {\"a\": ", &[b'['; 60_000], b"\n"].concat();
         assert!(matches!(scan_for_reports(&mut pending, &deep, false).as_slice(), [Err(_)]));
     }

@@ -60,7 +60,7 @@ fn merge_into(base: &mut DynamicMessage, top: &DynamicMessage, map_mode: MapMerg
 /// Without a mask, every field that is set in `update` is taken. The mask `*` takes all of `update`.
 pub fn apply_update<M: prost::Name + Default>(stored: &M, update: &M, mask: Option<FieldMask>) -> Result<M> {
     let mut updated = to_dynamic(stored)?;
-let update = to_dynamic(update)?;
+    let update = to_dynamic(update)?;
     match mask.unwrap_or_default().paths.as_slice() {
         [] => merge_into(&mut updated, &update, MapMergeMode::Replace),
         [only_path] if only_path == "*" => updated = update,
@@ -84,7 +84,10 @@ fn copy_field_path(target: &mut DynamicMessage, source: &DynamicMessage, path: &
         (None, value) if source.has_field(field) => target.set_field(field, value.clone()),
         (None, _) => target.clear_field(field),
         (Some(rest), Value::Message(source)) => {
-            return target.get_field_mut(field).as_message_mut().map_or(Ok(()), |target| copy_field_path(target, source, rest));
+            return target
+                .get_field_mut(field)
+                .as_message_mut()
+                .map_or(Ok(()), |target| copy_field_path(target, source, rest));
         }
         (Some(_), _) => return Err(format!("`{name}` can only be set whole")),
     }

@@ -36,15 +36,15 @@ pub fn find_fault_in_json(text: &str) -> Option<PastedTextFault> {
     }
 
     let describe_fault = |token: &str| {
-let starts_javascript_comment = token.len() <= 3 && token.contains('/') && !token.contains('#');
-match token.chars().next()? {
-'"' | '\'' => None,
-_ if starts_javascript_comment => Some(JSON_COMMENT_MESSAGE.to_owned()),
-first => describe_unusual_space(first),
-}
-};
-text.lines().zip(1..).find_map(|(line_text, line)| {
-let problem = TOKEN.find_iter(line_text).find_map(|token| describe_fault(token.as_str()))?;
+        let starts_javascript_comment = token.len() <= 3 && token.contains('/') && !token.contains('#');
+        match token.chars().next()? {
+            '"' | '\'' => None,
+            _ if starts_javascript_comment => Some(JSON_COMMENT_MESSAGE.to_owned()),
+            first => describe_unusual_space(first),
+        }
+    };
+    text.lines().zip(1..).find_map(|(line_text, line)| {
+        let problem = TOKEN.find_iter(line_text).find_map(|token| describe_fault(token.as_str()))?;
         Some(PastedTextFault { line, problem })
     })
 }
@@ -57,9 +57,9 @@ pub fn find_fault_near_line(text: &str, failed_line: u64) -> Option<PastedTextFa
         let problem = if line_text.trim_start().starts_with("//") {
             "a comment starts with #, not with //".to_owned()
         } else {
-            line_text
-                .char_indices()
-                .find_map(|(offset, character)| describe_unusual_space(character).filter(|_| follows_punctuation(offset)))?
+            line_text.char_indices().find_map(|(offset, character)| {
+                describe_unusual_space(character).filter(|_| follows_punctuation(offset))
+            })?
         };
         Some(PastedTextFault { line, problem })
     })

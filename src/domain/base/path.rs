@@ -89,8 +89,8 @@ pub fn parse_absolute(text: &str) -> Result<String, String> {
 /// Parses an absolute path at which a volume may be mounted.
 pub fn parse_mount_point(text: &str) -> Result<String, String> {
     let path = parse_absolute(text)?;
-    let is_reserved =
-        path == "/" || ["/proc", "/sys", "/dev", YARD_DIR].iter().any(|reserved| strip_folder_prefix(&path, reserved).is_some());
+    let is_reserved = path == "/"
+        || ["/proc", "/sys", "/dev", YARD_DIR].iter().any(|reserved| strip_folder_prefix(&path, reserved).is_some());
     require(!is_reserved, || format!("nothing can be mounted at {}", quoted(&path)))?;
     require(!path.contains(':'), || format!("{} has a colon, which Kubernetes does not allow", quoted(&path)))?;
     Ok(path)
@@ -111,10 +111,15 @@ pub fn strip_folder_prefix<'a>(path: &'a str, folder: &str) -> Option<&'a str> {
 pub fn home_folder_name(user: &str) -> String {
     let is_letter_or_digit = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     let is_allowed = |c: char| is_letter_or_digit(c) || "._@-".contains(c);
-    if user.starts_with(is_letter_or_digit) && user.ends_with(is_letter_or_digit) && user.chars().all(is_allowed) && user.len() <= 128 {
+    if user.starts_with(is_letter_or_digit)
+        && user.ends_with(is_letter_or_digit)
+        && user.chars().all(is_allowed)
+        && user.len() <= 128
+    {
         return user.to_owned();
     }
-    let simplified: String = user.to_ascii_lowercase().chars().map(|c| if is_allowed(c) { c } else { '_' }).take(64).collect();
+    let simplified: String =
+        user.to_ascii_lowercase().chars().map(|c| if is_allowed(c) { c } else { '_' }).take(64).collect();
     format!("{}~{}", simplified.trim_start_matches(['.', '-']), hex::encode(&Sha256::digest(user)[..8]))
 }
 
@@ -145,10 +150,11 @@ mod tests {
     #[test]
     fn no_two_users_share_a_home_even_where_case_is_ignored() {
         let long = "a".repeat(200);
-let longer = "a".repeat(201);
+        let longer = "a".repeat(201);
         let names = ["ana", "Ana", "ana.", "ana@example.com", "ana@other.com", "CORP/ana", r"CORP\ana", "corp_ana"];
         let odd_names = ["..", ".", "-rf", "模型", "型模", "lost+found", &home_folder_name("Ana"), &long, &longer];
-        let homes: HashSet<_> = names.iter().chain(&odd_names).map(|name| home_folder_name(name).to_lowercase()).collect();
+        let homes: HashSet<_> =
+            names.iter().chain(&odd_names).map(|name| home_folder_name(name).to_lowercase()).collect();
         assert_eq!(homes.len(), names.len() + odd_names.len());
         for home in homes {
             let parsed = RelativePath::parse(&home).unwrap();

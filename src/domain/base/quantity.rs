@@ -95,8 +95,8 @@ pub fn parse_bytes(text: &str) -> Result<u64, String> {
         _ => ("G", "Gi"),
     };
     let problem = |fault: &str| {
-format!("{} {fault}; write {suggested_number}{decimal_unit} or {suggested_number}{binary_unit}", quoted(text))
-};
+        format!("{} {fault}; write {suggested_number}{decimal_unit} or {suggested_number}{binary_unit}", quoted(text))
+    };
 
     let quantity = Quantity::parse(text.trim()).ok_or_else(|| problem("is not a quantity"))?;
     require(!quantity.is_negative, || problem("is negative"))?;
