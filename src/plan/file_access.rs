@@ -1,4 +1,5 @@
-//! A replica that has a task's folders and nothing else of it, to read them while the task does not run.
+//! This module plans a file-access replica, which mounts a task's folders so that they can be read while the task is
+//! not running. The replica runs none of the task's own program.
 
 use std::sync::Arc;
 
@@ -13,16 +14,22 @@ use crate::{
     proto::{Resources, Task, TaskKind, TaskSpec},
 };
 
-/// No real attempt has a number this high. So a visit is a stray as soon as nobody listens for it.
+/// The lowest attempt number of a file-access replica. The number also holds the server's id, above 16 random bits.
+///
+/// No real attempt has a number this high, so a file-access replica is an orphan as soon as no server subscribes to it.
 const FIRST_FILE_ACCESS_ATTEMPT: i32 = 1 << 30;
 
-/// The server that a visit with this attempt's number is for. `None` if it is no visit.
+/// Returns the server that started the file-access replica with this attempt id, or `None` for a real attempt.
 pub fn file_access_server(attempt: AttemptId) -> Option<ServerId> {
-    (attempt.number >= FIRST_FILE_ACCESS_ATTEMPT)
-        .then(|| ServerId(((attempt.number - FIRST_FILE_ACCESS_ATTEMPT) >> 16) as u16))
+    if attempt.number < FIRST_FILE_ACCESS_ATTEMPT {
+        return None;
+    }
+    Some(ServerId(((attempt.number - FIRST_FILE_ACCESS_ATTEMPT) >> 16) as u16))
 }
 
-/// `random` keeps a server's visits to one task apart.
+/// Plans a file-access replica for `task`, which prefers the node on which the named `replica` last ran.
+///
+/// `random` tells apart the file-access replicas that one server starts for one task.
 pub fn plan_file_access(
     task: &Task,
     replica: &str,
@@ -30,15 +37,18 @@ pub fn plan_file_access(
     server: ServerId,
     random: u16,
 ) -> Result<AttemptPlan> {
-    let (spec, last) = (task.spec.clone().unwrap_or_default(), task.replica(replica)?);
+    let spec = task.spec.clone().unwrap_or_default();
+    let last_replica = task.replica(replica)?;
     let PlacementSpec { node_selector, tolerations, .. } = spec.first_replica_placement();
     let log_folders = Vec::from_iter(
         task.log_folders.iter().filter(|folder| task.kind() == TaskKind::Job && !folder.node_path.is_empty()).cloned(),
     );
+
     let spec = TaskSpec {
         log_dir: spec.log_dir.filter(|_| !log_folders.is_empty()),
         name: spec.name,
-        // Its line says that the folders are there. It ends by itself if no server is left to end it.
+        // The empty line of output signals that the folders are mounted. The sleep is finite, so that the replica ends
+        // by itself if no server is left to stop it.
         command: ["sh", "-c", "echo; exec sleep 86400"].map(str::to_owned).into(),
         resources: Some(Resources { cpu: Some("1m".into()), memory: Some("128Mi".into()), ..Resources::default() }),
         grace_period: Some("1s".into()),
@@ -50,11 +60,12 @@ pub fn plan_file_access(
         data_path: spec.data_path,
         ..TaskSpec::default()
     };
-    let stand_in =
+    let stand_in_job =
         Task { kind: TaskKind::Job.into(), spec: Some(spec), log_folders, attempts: Vec::new(), ..task.clone() };
-    let mut plan = plan_next_attempt(&stand_in, directory, &Default::default())?;
+
+    let mut plan = plan_next_attempt(&stand_in_job, directory, &Default::default())?;
     plan.attempt.number = FIRST_FILE_ACCESS_ATTEMPT + (i32::from(server.0) << 16) + i32::from(random);
-    plan.node_steering.log_folder_node = last.map(|replica| replica.node.clone()).unwrap_or_default();
+    plan.node_steering.log_folder_node = last_replica.map(|replica| replica.node.clone()).unwrap_or_default();
     plan.inputs.volumes.retain(|volume| !volume.location.is_bucket());
     for replica in &mut plan.replicas {
         replica.env.insert("YARD_ATTEMPT".into(), plan.attempt.number.to_string());

@@ -1,7 +1,11 @@
-//! From a task to what each of its replicas runs, in terms that any launcher understands. Pure.
+//! This module turns a task into a plan of what each of its replicas runs, in terms that any launcher understands. It
+//! is pure: it does no I/O and reads no clock.
+//!
+//! Planning has two steps. [`plan_next_attempt`] works out the programs, volumes and variables. Once the launcher has
+//! chosen the replicas' addresses, [`AttemptPlan::add_peer_variables`] tells the replicas about each other. The
+//! variables of each training framework are defined in `domain::spec::frameworks`.
 
 mod file_access;
-pub mod frameworks;
 pub mod kinds;
 mod peers;
 mod sample_job;
@@ -10,9 +14,9 @@ use std::{collections::BTreeMap, sync::Arc};
 
 pub use file_access::{file_access_server, plan_file_access};
 pub use kinds::interactive::{JUPYTER_TOKEN_VARIABLE, TENSORBOARD_RUNS_DIR};
-pub use peers::PeerAddress;
 pub use sample_job::plan_sample_job;
 
+pub use crate::domain::spec::frameworks::PeerAddress;
 use crate::{
     domain::{
         Error, Result,
@@ -34,169 +38,207 @@ use crate::{
     proto::{Assignment, Attempt, Reason, Task, TaskKind, User},
 };
 
-/// Launchers set these from the GPUs that a task was given; a spec cannot reach other GPUs through them.
+/// The variable that decides which GPUs a container sees. It follows from the GPUs that a replica was given, so a
+/// spec's own value is dropped: a task must not reach other GPUs through it.
 const VISIBLE_GPUS_VARIABLE: &str = "NVIDIA_VISIBLE_DEVICES";
 
+/// Everything that a launcher needs to start one attempt of a task.
 #[derive(Debug, Clone)]
 pub struct AttemptPlan {
     pub attempt: AttemptId,
     pub kind: TaskKind,
+    /// The task's owner, with the user and group ids that the replicas run as.
     pub owner: User,
     pub vc: Vc,
     pub spec: ParsedSpec,
-    /// Empty if any will do.
+    /// The GPU type that the replicas must get, or empty if any type will do.
     pub gpu_type: String,
     pub inputs: TaskInputs,
+    /// The replicas, in rank order.
     pub replicas: Vec<ReplicaPlan>,
-    /// A folder to make, as the task sees it.
+    /// The log folder that the launcher must create, as the task sees it.
     pub log_dir: Option<String>,
-    /// A TensorBoard's, to make in `RUNS`.
+    /// For a TensorBoard, the symlinks that the launcher must create in [`TENSORBOARD_RUNS_DIR`].
     pub tensorboard_links: Vec<TensorboardLink>,
+    /// The nodes that the attempt should prefer or avoid.
     pub node_steering: NodeHints,
-    /// Whether each replica must go to its `node`.
+    /// Whether each replica must run on its [`ReplicaPlan::node`].
     pub is_pinned: bool,
 }
 
+/// A symlink that makes TensorBoard show a log folder under `name`.
 #[derive(Debug, Clone)]
 pub struct TensorboardLink {
     pub name: String,
-    /// The path of one of the volumes.
+    /// The mount path of one of the attempt's volumes.
     pub target: String,
 }
 
+/// What one replica runs, and where.
 #[derive(Debug, Clone)]
 pub struct ReplicaPlan {
     pub role: String,
+    /// The replica's index within its role.
     pub index: i32,
     pub requirements: ReplicaRequirements,
-    /// Empty if the scheduler has chosen none.
+    /// The node that the scheduler has chosen, or empty if it has chosen none.
     pub node: String,
     pub program: ReplicaProgram,
     pub env: BTreeMap<String, String>,
 }
 
+/// The program that a replica runs.
 #[derive(Debug, Clone, PartialEq)]
 pub enum ReplicaProgram {
     Command(Vec<String>),
     Script(Script),
-    /// Does nothing until it is stopped.
+    /// The replica does nothing until it is stopped. Shells run this.
     SleepUntilStopped,
 }
 
 impl ReplicaProgram {
-    /// The text that the launcher must write to a file before it starts the program, if there is any.
+    /// Returns the text that the launcher must write to a file before it starts the program, if there is any.
     pub fn script_file_contents(&self) -> Option<&str> {
         if let Self::Script(script) = self { script.file_contents() } else { None }
     }
 }
 
 impl ReplicaPlan {
+    /// Returns the replica's name, such as `worker-0`.
     pub fn name(&self) -> String {
         format!("{}-{}", self.role, self.index)
     }
 }
 
-/// The plan of the task's next attempt. `Error::Internal` if it can never run, and another if it may not as things
-/// stand.
+/// Plans the task's next attempt on the nodes of `assignment`.
+///
+/// `Error::Internal` means that the task can never run. Any other error means that the task may not run with the
+/// directory as it is now.
 pub fn plan_next_attempt(task: &Task, directory: &Arc<Directory>, assignment: &Assignment) -> Result<AttemptPlan> {
     let attempt = AttemptId { task: task.id.parse().map_err(Error::internal)?, number: task.attempt_number() + 1 };
     let spec = ParsedSpec::parse_partial(task.spec.clone().unwrap_or_default()).map_err(Error::internal)?;
     let (vc, owner) = require_owner_in_vc(directory, &task.virtual_cluster, &task.owner)?;
-    let (kind, folders, log_dir) = (task.kind(), &task.log_folders, spec.message().log_dir.clone());
-    let mut supplies = TaskInputs::resolve(directory, vc, owner, &spec)?;
-    supplies.add_log_volumes(
-        &Caller::from_user_name(directory.clone(), &task.owner)?,
-        vc,
-        log_dir.as_deref(),
-        folders,
-    )?;
-    supplies.secrets.retain(|name, _| kind != TaskKind::Notebook || name != JUPYTER_TOKEN_VARIABLE);
-    supplies.code_folder = code::code_folder(spec.message(), &task.id);
+    let kind = task.kind();
+    let log_dir = spec.message().log_dir.clone();
+
+    let mut inputs = TaskInputs::resolve(directory, vc, owner, &spec)?;
+    let owner_as_caller = Caller::from_user_name(directory.clone(), &task.owner)?;
+    inputs.add_log_volumes(&owner_as_caller, vc, log_dir.as_deref(), &task.log_folders)?;
+    if kind == TaskKind::Notebook {
+        inputs.secrets.remove(JUPYTER_TOKEN_VARIABLE);
+    }
+    inputs.code_folder = code::code_folder(spec.message(), &task.id);
+
     let program = match kind {
         TaskKind::Job => kinds::job::job_program(spec.message()),
         TaskKind::Notebook | TaskKind::Shell | TaskKind::Tensorboard => {
-            kinds::interactive::interactive_program(kind, spec.message(), folders)
+            kinds::interactive::interactive_program(kind, spec.message(), &task.log_folders)
         }
         TaskKind::Unspecified => return Err(Error::internal(format!("no plan for task kind {}", task.kind))),
     };
-    let plan = |(rank, (role, index, seat)): (usize, (&str, _, &ReplicaRequirements))| ReplicaPlan {
-        node: assignment.nodes.get(rank).cloned().unwrap_or_default(),
-        role: role.to_owned(),
-        index,
-        requirements: seat.clone(),
-        program: program.clone(),
-        env: spec.message().env.clone(),
-    };
-    let mut replicas = Vec::from_iter(spec.replicas().iter().enumerate().map(plan));
-    for replica in &mut replicas {
-        // Without it Python keeps its output back, and the log is neither live nor whole.
-        replica.env.entry("PYTHONUNBUFFERED".into()).or_insert_with(|| "1".into());
-        replica.env.remove(VISIBLE_GPUS_VARIABLE);
-        // CUDA images ask for all of a node's GPUs unless told otherwise.
-        replica
-            .env
-            .extend((replica.requirements.requested.gpus == 0).then(|| (VISIBLE_GPUS_VARIABLE.into(), "void".into())));
-        let identity = [
-            ("YARD_TASK_ID", task.id.clone()),
-            ("YARD_ATTEMPT", attempt.number.to_string()),
-            ("YARD_OWNER", task.owner.clone()),
-            ("YARD_VIRTUAL_CLUSTER", task.virtual_cluster.clone()),
-            ("YARD_ROLE", replica.role.clone()),
-            ("YARD_INDEX", replica.index.to_string()),
-        ];
-        replica.env.extend(identity.map(|(name, value)| (name.to_owned(), value)));
-        replica.env.extend(storage_variables(&supplies));
-        replica.env.extend(log_dir.clone().map(|folder| (LOG_DIR_VARIABLE.into(), folder)));
-        replica.env.extend(
-            spec.message().checkpoint_dir.clone().map(|folder| (checkpoints::CHECKPOINT_DIR_VARIABLE.into(), folder)),
-        );
-        replica.env.extend(supplies.code_folder.clone().map(|folder| (CODE_DIR_VARIABLE.into(), folder)));
-        // The launcher sets these when it starts the replica.
-        replica.env.retain(|name, _| {
-            ![report::REPORT_TOKEN_VARIABLE, checkpoints::LATEST_CHECKPOINT_VARIABLE].contains(&name.as_str())
-        });
-        replica.env.retain(|name, _| kind != TaskKind::Notebook || name != JUPYTER_TOKEN_VARIABLE);
-        replica.env.retain(|name, _| !supplies.secrets.contains_key(name));
+    let mut replicas = Vec::new();
+    for (rank, (role, index, requirements)) in spec.replicas().iter().enumerate() {
+        let mut replica = ReplicaPlan {
+            node: assignment.nodes.get(rank).cloned().unwrap_or_default(),
+            role: role.to_owned(),
+            index,
+            requirements: requirements.clone(),
+            program: program.clone(),
+            env: spec.message().env.clone(),
+        };
+        apply_standard_variables(&mut replica, task, attempt, &spec, &inputs);
+        replicas.push(replica);
     }
 
-    let pinned = replicas.iter().all(can_pin_to_node) && !task.attempts.last().is_some_and(was_misplaced);
-    // Where Kubernetes chooses the node of a lone replica, it chooses the type too, unless spec or quota has a say.
-    let is_free = !pinned && replicas.len() == 1 && spec.replicas().gpu_type().is_empty() && !vc.quota.is_by_type();
+    let is_pinned = replicas.iter().all(can_pin_to_node) && !task.attempts.last().is_some_and(was_misplaced);
+    // When Kubernetes chooses the node of a single replica, it also chooses the GPU type, unless the spec names a type
+    // or the quota is divided by type.
+    let accepts_any_gpu_type =
+        !is_pinned && replicas.len() == 1 && spec.replicas().gpu_type().is_empty() && !vc.quota.is_by_type();
+    let tensorboard_links = match kind {
+        TaskKind::Tensorboard => kinds::interactive::tensorboard_links(&task.log_folders),
+        _ => Vec::new(),
+    };
     Ok(AttemptPlan {
         attempt,
         kind,
         log_dir: log_dir.filter(|text| !is_url(text)),
-        tensorboard_links: if kind == TaskKind::Tensorboard {
-            kinds::interactive::tensorboard_links(folders)
-        } else {
-            Vec::new()
-        },
+        tensorboard_links,
         node_steering: NodeHints::from_task(task),
-        is_pinned: pinned,
+        is_pinned,
         owner: vc.effective_pod_user(owner),
         vc: vc.clone(),
-        gpu_type: if is_free { String::new() } else { assignment.gpu_type.clone() },
+        gpu_type: if accepts_any_gpu_type { String::new() } else { assignment.gpu_type.clone() },
         spec,
-        inputs: supplies,
+        inputs,
         replicas,
     })
 }
 
-/// The scheduler knows nothing of where other pods' labels are.
+/// Adds the variables that every replica gets to those from the spec, and removes the ones that the launcher sets.
+fn apply_standard_variables(
+    replica: &mut ReplicaPlan,
+    task: &Task,
+    attempt: AttemptId,
+    spec: &ParsedSpec,
+    inputs: &TaskInputs,
+) {
+    let env = &mut replica.env;
+    // Without this variable Python buffers its output, and the log is neither live nor complete.
+    env.entry("PYTHONUNBUFFERED".into()).or_insert_with(|| "1".into());
+    env.remove(VISIBLE_GPUS_VARIABLE);
+    // CUDA images ask for all of a node's GPUs by default.
+    if replica.requirements.requested.gpus == 0 {
+        env.insert(VISIBLE_GPUS_VARIABLE.into(), "void".into());
+    }
+
+    let identity = [
+        ("YARD_TASK_ID", task.id.clone()),
+        ("YARD_ATTEMPT", attempt.number.to_string()),
+        ("YARD_OWNER", task.owner.clone()),
+        ("YARD_VIRTUAL_CLUSTER", task.virtual_cluster.clone()),
+        ("YARD_ROLE", replica.role.clone()),
+        ("YARD_INDEX", replica.index.to_string()),
+    ];
+    env.extend(identity.map(|(name, value)| (name.to_owned(), value)));
+    env.extend(storage_variables(inputs));
+    let optional_folders = [
+        (LOG_DIR_VARIABLE, &spec.message().log_dir),
+        (checkpoints::CHECKPOINT_DIR_VARIABLE, &spec.message().checkpoint_dir),
+        (CODE_DIR_VARIABLE, &inputs.code_folder),
+    ];
+    for (name, folder) in optional_folders {
+        if let Some(folder) = folder {
+            env.insert(name.into(), folder.clone());
+        }
+    }
+
+    // The launcher sets these variables when it starts the replica.
+    env.remove(report::REPORT_TOKEN_VARIABLE);
+    env.remove(checkpoints::LATEST_CHECKPOINT_VARIABLE);
+    if task.kind() == TaskKind::Notebook {
+        env.remove(JUPYTER_TOKEN_VARIABLE);
+    }
+    env.retain(|name, _| !inputs.secrets.contains_key(name));
+}
+
+/// Whether the replica can be tied to the node that the scheduler chose. A replica with pod affinity cannot, because
+/// the scheduler does not know the labels of other pods.
 fn can_pin_to_node(replica: &ReplicaPlan) -> bool {
     !replica.node.is_empty() && !replica.requirements.placement.has_pod_affinity()
 }
 
-/// One that followed it and never ran either passes that on.
+/// Whether the `last` attempt could not run on the nodes that the scheduler chose. An attempt that was not pinned and
+/// never started counts too, so that the attempts after a misplaced one stay unpinned until one of them runs.
 fn was_misplaced(last: &Attempt) -> bool {
     last.reason() == Reason::Misplaced || (!last.pinned && last.start_time.is_none())
 }
 
-/// The variables that name the task's folders and buckets, as a container has them. Of two with one name, the last
-/// counts.
-fn storage_variables(supplies: &TaskInputs) -> impl Iterator<Item = (String, String)> {
-    let folders = supplies.home.iter().flat_map(|_| [(JOB_DIR_VARIABLE, JOB_DIR), (WORK_DIR_VARIABLE, WORK_DIR)]);
-    let volumes = supplies.volumes.iter().rev().map(|volume| match &volume.location {
+/// Yields the variables that name the task's folders and buckets, with the paths that a container sees. If two
+/// variables have the same name, the later one wins.
+fn storage_variables(inputs: &TaskInputs) -> impl Iterator<Item = (String, String)> {
+    let folders = inputs.home.iter().flat_map(|_| [(JOB_DIR_VARIABLE, JOB_DIR), (WORK_DIR_VARIABLE, WORK_DIR)]);
+    let volumes = inputs.volumes.iter().rev().map(|volume| match &volume.location {
         StorageLocation::Bucket { url, .. } => (volume.path_variable.clone(), volume.sub_path.joined_to(url)),
         _ => (volume.path_variable.clone(), volume.mount_path.clone()),
     });
@@ -221,7 +263,8 @@ mod tests {
                 ..TaskSpec::default()
             };
             let id = uuid::Uuid::nil().to_string();
-            let (owner, virtual_cluster) = ("admin".into(), "default".into());
+            let owner = "admin".into();
+            let virtual_cluster = "default".into();
             let task =
                 Task { id, kind: TaskKind::Job.into(), owner, virtual_cluster, spec: Some(spec), ..Task::default() };
             let mut plan =

@@ -1,4 +1,5 @@
-//! The plainest job that a virtual cluster could run, for asking its namespace whether it admits any pod.
+//! This module plans the simplest job that a virtual cluster could run. The plan is used to ask whether the virtual
+//! cluster's namespace admits any pod at all.
 
 use super::{AttemptPlan, ReplicaPlan, ReplicaProgram};
 use crate::{
@@ -12,20 +13,21 @@ use crate::{
     proto::{TaskKind, TaskSpec, User},
 };
 
-/// A job that has only the virtual cluster's default resources and home storage, and whose owner has no uid.
+/// Plans a job that has only the virtual cluster's default resources and home storage, and whose owner has no uid.
 pub fn plan_sample_job(directory: &Directory, vc: &Vc) -> Result<AttemptPlan> {
     let owner = User { name: "sample".into(), home: "sample".into(), ..User::default() };
     let spec = ParsedSpec::parse(TaskSpec {
         command: vec!["true".into()],
         resources: vc.defaults(TaskKind::Job).and_then(|defaults| defaults.resources.clone()),
-        work_path: Some(String::new()).filter(|_| !vc.message().home_storage.is_empty()),
+        work_path: (!vc.message().home_storage.is_empty()).then(String::new),
         ..TaskSpec::default()
     })?;
-    let (role, index, seat) = spec.replicas().first();
+
+    let (role, index, requirements) = spec.replicas().first();
     let replica = ReplicaPlan {
         role: role.to_owned(),
         index,
-        requirements: seat.clone(),
+        requirements: requirements.clone(),
         node: String::new(),
         program: ReplicaProgram::Command(spec.message().command.clone()),
         env: Default::default(),

@@ -1,4 +1,4 @@
-//! The lines of a diagnosis, and those about GPUs.
+//! This module builds the checks that `yard doctor` shows, and runs the checks that concern GPUs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,30 +12,35 @@ use crate::{
 };
 
 impl Check {
+    /// Returns a check that found nothing wrong in `area`.
     pub fn fine(area: &str, message: impl Into<String>) -> Self {
         Self { area: area.into(), verdict: Verdict::Fine.into(), message: message.into(), fix: String::new() }
     }
 
+    /// Returns a check with a warning, and advice on how to `fix` its cause.
     pub fn warning(area: &str, message: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { verdict: Verdict::Warning.into(), fix: fix.into(), ..Self::fine(area, message) }
     }
 
-    /// `found`, or the line that says that nothing was.
-    pub fn storage_checks_or_fine(directory: &Directory, found: Vec<Self>) -> Vec<Self> {
-        let fine = match directory.all_storages().count() {
+    /// Returns the `problems` that were found with storages, or one check that says that there were none.
+    pub fn storage_checks_or_fine(directory: &Directory, problems: Vec<Self>) -> Vec<Self> {
+        let message = match directory.all_storages().count() {
             0 => "There are none.".into(),
             count => format!("None of {count} is known to be missing. `yard storage probe` tries one from a task."),
         };
-        if found.is_empty() { vec![Self::fine("storages", fine)] } else { found }
+        if problems.is_empty() { vec![Self::fine("storages", message)] } else { problems }
     }
 
+    /// Returns a check with a fault, and advice on how to `fix` it.
     pub fn fault(area: &str, message: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { verdict: Verdict::Fault.into(), ..Self::warning(area, message, fix) }
     }
 }
 
-/// `is_fixed` is false for a cluster that autoscales.
-pub fn diagnose_gpus(directory: &Directory, capacity: Option<&ClusterCapacity>, is_fixed: bool) -> Vec<Check> {
+/// Checks that there are GPUs, that their nodes take work, and that the quotas promise no more GPUs than exist.
+///
+/// `has_fixed_size` is false for a cluster that autoscales, where missing GPUs may still appear.
+pub fn diagnose_gpus(directory: &Directory, capacity: Option<&ClusterCapacity>, has_fixed_size: bool) -> Vec<Check> {
     let Some(nodes) = capacity.map(ClusterCapacity::nodes) else {
         return vec![Check::fault(
             "GPUs",
@@ -43,38 +48,47 @@ pub fn diagnose_gpus(directory: &Directory, capacity: Option<&ClusterCapacity>, 
             "Mend the launcher's faults first.",
         )];
     };
-    let (working, idle): (Vec<_>, Vec<_>) =
+
+    let (schedulable, unschedulable): (Vec<_>, Vec<_>) =
         nodes.iter().filter(|node| node.allocatable.gpus > 0).partition(|node| node.is_schedulable());
-    let offered = |key: &str| -> u64 {
-        working
+    let schedulable_gpus = |gpu_type: &str| -> u64 {
+        schedulable
             .iter()
-            .filter(|node| key == ANY_GPU_TYPE || node.has_gpu_type(key))
+            .filter(|node| gpu_type == ANY_GPU_TYPE || node.has_gpu_type(gpu_type))
             .map(|node| node.allocatable.gpus)
             .sum()
     };
-    let mut checks = vec![match offered(ANY_GPU_TYPE) {
-        0 if is_fixed => Check::warning(
+
+    let mut checks = vec![match schedulable_gpus(ANY_GPU_TYPE) {
+        0 if has_fixed_size => Check::warning(
             "GPUs",
             "No node that takes work has a GPU.",
             "On Kubernetes, install the device plugin and check kubernetes.gpu_resource; else give --local-gpus.",
         ),
-        all => Check::fine("GPUs", format!("GPUs that take work: {all}. Nodes with them: {}.", working.len())),
+        total => Check::fine("GPUs", format!("GPUs that take work: {total}. Nodes with them: {}.", schedulable.len())),
     }];
-    if !idle.is_empty() {
+    if !unschedulable.is_empty() {
         let message = format!(
             "These nodes have GPUs, but take no work: {}.",
-            summarize_names(idle.iter().map(|node| &node.name))
+            summarize_names(unschedulable.iter().map(|node| &node.name))
         );
         checks.push(Check::warning("GPUs", message, "Uncordon them, or find out why they are not ready."));
     }
-    let mut promised = BTreeMap::<_, u64>::new();
-    for (key, gpus) in directory.all_vcs().flat_map(|vc| vc.message().quota.iter().flat_map(|quota| &quota.gpus)) {
-        for key in BTreeSet::from([key.as_str(), ANY_GPU_TYPE]) {
-            *promised.entry(key).or_default() += u64::from(gpus.unsigned_abs());
+
+    // A quota for one type also counts towards the total of all types.
+    let mut promised_gpus = BTreeMap::<_, u64>::new();
+    for (gpu_type, gpus) in directory.all_vcs().flat_map(|vc| vc.message().quota.iter().flat_map(|quota| &quota.gpus)) {
+        for gpu_type in BTreeSet::from([gpu_type.as_str(), ANY_GPU_TYPE]) {
+            *promised_gpus.entry(gpu_type).or_default() += u64::from(gpus.unsigned_abs());
         }
     }
-    for (key, gpus) in promised.into_iter().filter(|(key, gpus)| is_fixed && *gpus > offered(key)) {
-        let message = format!("The quotas promise {gpus} GPUs of type {key}, and the nodes have {}.", offered(key));
+    for (gpu_type, gpus) in
+        promised_gpus.into_iter().filter(|(gpu_type, gpus)| has_fixed_size && *gpus > schedulable_gpus(gpu_type))
+    {
+        let message = format!(
+            "The quotas promise {gpus} GPUs of type {gpu_type}, and the nodes have {}.",
+            schedulable_gpus(gpu_type)
+        );
         let fix = "Lower quotas with `yard vc update`, or compare the type with those in `yard top nodes`.";
         checks.push(Check::warning("GPUs", message, fix));
     }

@@ -1,4 +1,5 @@
-//! The cluster's nodes, the shape of a task that is placed on them, and reports of their use and health.
+//! This module describes the cluster's nodes, the shape of a task that is placed on them, and the reports of their use
+//! and health.
 
 pub mod diagnosis;
 pub mod node;

@@ -1,4 +1,5 @@
-//! The launcher's machines, and which of them a replica may use.
+//! This module describes the nodes that a launcher offers, and decides by Kubernetes' rules which nodes a replica may
+//! use.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -9,29 +10,33 @@ use crate::{
 
 /// The greatest weight of a preference in Kubernetes.
 pub const MAX_PREFERENCE_WEIGHT: i32 = 100;
-/// The taints that Kubernetes gives a node that is silent, and one that says that it cannot run pods.
+/// The taint that Kubernetes gives a node that it no longer hears from.
 pub const UNREACHABLE_TAINT: &str = "node.kubernetes.io/unreachable";
+/// The taint that Kubernetes gives a node that reports that it cannot run pods.
 pub const NOT_READY_TAINT: &str = "node.kubernetes.io/not-ready";
 
+/// A machine on which the launcher can run replicas.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct ClusterNode {
     pub name: String,
-    /// `None` if the launcher knows neither types nor labels, so that it passes for any.
+    /// The type of the node's GPUs. It is `None` if the launcher knows neither types nor labels, and such a node
+    /// matches every type and every placement rule.
     pub gpu_type: Option<String>,
-    /// What it has when nothing runs on it.
+    /// The resources that the node offers when nothing runs on it.
     pub allocatable: ResourceAmount,
-    /// What pods that are not this installation's hold of that.
+    /// The part of `allocatable` that is held by pods that do not belong to this installation.
     pub used_by_other_pods: ResourceAmount,
     pub is_ready: bool,
     pub is_cordoned: bool,
     pub labels: Arc<BTreeMap<String, String>>,
     pub taints: Vec<Taint>,
-    /// The key of the taint with which managed clusters keep a node for GPU work: the name of the GPU resource.
+    /// The key of the taint with which managed clusters keep a node for GPU work. It is the name of the GPU resource.
     pub gpu_taint_key: String,
-    /// Where it is best reached from outside the cluster.
+    /// The best address at which to reach the node from outside the cluster.
     pub address: Option<String>,
 }
 
+/// A Kubernetes taint on a node.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Taint {
     pub key: String,
@@ -44,6 +49,8 @@ pub struct Taint {
 pub enum NodeRejection {
     NotReady,
     Cordoned,
+    /// The node does not match the replica's node selector or required node affinity, or the replica must run on
+    /// another node.
     NotSelected,
     UntoleratedTaint,
 }
@@ -53,87 +60,97 @@ impl ClusterNode {
         self.is_ready && !self.is_cordoned
     }
 
-    /// Whether Kubernetes has stopped hearing from it.
+    /// Whether Kubernetes has stopped hearing from the node.
     pub fn is_unreachable(&self) -> bool {
         self.taints.iter().any(|taint| taint.key == UNREACHABLE_TAINT)
     }
 
-    /// Every node is of the type `""`.
+    /// Whether the node's GPUs are of the given type. The empty type matches every node.
     pub fn has_gpu_type(&self, gpu_type: &str) -> bool {
-        gpu_type.is_empty() || self.gpu_type.as_ref().is_none_or(|own| own == gpu_type)
+        gpu_type.is_empty() || self.gpu_type.as_ref().is_none_or(|node_type| node_type == gpu_type)
     }
 
-    /// Whether the same replicas could use both, if nothing ran on them.
+    /// Whether `other` is the same node and would accept the same replicas, if nothing ran on it.
     pub fn is_equivalent_for_placement(&self, other: &Self) -> bool {
-        (&self.name, &self.gpu_type, self.allocatable, self.is_ready, self.is_cordoned, &self.labels, &self.taints)
-            == (
-                &other.name,
-                &other.gpu_type,
-                other.allocatable,
-                other.is_ready,
-                other.is_cordoned,
-                &other.labels,
-                &other.taints,
-            )
+        self.name == other.name
+            && self.gpu_type == other.gpu_type
+            && self.allocatable == other.allocatable
+            && self.is_ready == other.is_ready
+            && self.is_cordoned == other.is_cordoned
+            && self.labels == other.labels
+            && self.taints == other.taints
     }
 
-    /// How much a replica would rather be here, by Kubernetes' rules for selectors, node affinity and taints.
+    /// Returns how strongly a replica prefers this node, or why it may not use the node. A higher score is better.
+    ///
+    /// The score follows Kubernetes' rules for node selectors, node affinity and taints. It ignores resources.
     pub fn preference_score(&self, placement: &PlacementSpec, tolerates_gpu_taint: bool) -> Result<i32, NodeRejection> {
         if !self.is_schedulable() {
             return Err(if self.is_ready { NodeRejection::Cordoned } else { NodeRejection::NotReady });
-        } else if self.gpu_type.is_none() {
+        }
+        if self.gpu_type.is_none() {
             return Ok(0);
         }
+
         let affinity = placement.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
         let required =
             affinity.and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution.as_ref());
-        if !placement.node_selector.iter().all(|(key, value)| self.labels.get(key) == Some(value))
-            || required.is_some_and(|terms| !terms.node_selector_terms.iter().any(|term| self.matches_term(term)))
-        {
+        let is_selected = placement.node_selector.iter().all(|(key, value)| self.labels.get(key) == Some(value))
+            && required.is_none_or(|selector| selector.node_selector_terms.iter().any(|term| self.matches_term(term)));
+        if !is_selected {
             return Err(NodeRejection::NotSelected);
         }
-        let wishes =
-            affinity.iter().flat_map(|affinity| &affinity.preferred_during_scheduling_ignored_during_execution);
-        let granted = wishes.filter(|wish| wish.preference.as_ref().is_some_and(|term| self.matches_term(term)));
+
+        let mut score: i32 = affinity
+            .iter()
+            .flat_map(|affinity| &affinity.preferred_during_scheduling_ignored_during_execution)
+            .filter(|preferred| preferred.preference.as_ref().is_some_and(|term| self.matches_term(term)))
+            .map(|preferred| preferred.weight())
+            .sum();
+
         let is_tolerated = |taint: &Taint| {
             (tolerates_gpu_taint && taint.key == self.gpu_taint_key && taint.effect == "NoSchedule")
                 || placement.tolerations.iter().any(|toleration| tolerates(toleration, taint))
         };
-        let mut untolerated = self.taints.iter().filter(|taint| !is_tolerated(taint));
-        untolerated.try_fold(granted.map(|wish| wish.weight()).sum(), |appeal: i32, taint| {
-            if taint.effect == "PreferNoSchedule" {
-                Ok(appeal - MAX_PREFERENCE_WEIGHT)
-            } else {
-                Err(NodeRejection::UntoleratedTaint)
+        for taint in self.taints.iter().filter(|taint| !is_tolerated(taint)) {
+            if taint.effect != "PreferNoSchedule" {
+                return Err(NodeRejection::UntoleratedTaint);
             }
-        })
+            score -= MAX_PREFERENCE_WEIGHT;
+        }
+        Ok(score)
     }
 
     fn matches_term(&self, term: &NodeSelectorTerm) -> bool {
-        term.match_expressions.iter().all(|rule| meets_requirement(self.labels.get(rule.key()), rule))
-            && term.match_fields.iter().all(|rule| meets_requirement(Some(&self.name), rule))
+        term.match_expressions
+            .iter()
+            .all(|requirement| meets_requirement(self.labels.get(requirement.key()), requirement))
+            && term.match_fields.iter().all(|requirement| meets_requirement(Some(&self.name), requirement))
     }
 }
 
-fn meets_requirement(value: Option<&String>, rule: &Requirement) -> bool {
-    let numbers = || Some((value?.parse::<i64>().ok()?, rule.values.first()?.parse::<i64>().ok()?));
-    match rule.operator() {
-        "In" => value.is_some_and(|value| rule.values.contains(value)),
-        "NotIn" => value.is_none_or(|value| !rule.values.contains(value)),
+/// Whether a label's `value` meets `requirement`. `value` is `None` if the node lacks the label. The requirement has
+/// been checked, so the only operator left for the last arm is `Lt`.
+fn meets_requirement(value: Option<&String>, requirement: &Requirement) -> bool {
+    let value_and_bound = || Some((value?.parse::<i64>().ok()?, requirement.values.first()?.parse::<i64>().ok()?));
+    match requirement.operator() {
+        "In" => value.is_some_and(|value| requirement.values.contains(value)),
+        "NotIn" => value.is_none_or(|value| !requirement.values.contains(value)),
         "Exists" => value.is_some(),
         "DoesNotExist" => value.is_none(),
-        "Gt" => numbers().is_some_and(|(value, bound)| value > bound),
-        _ => numbers().is_some_and(|(value, bound)| value < bound),
+        "Gt" => value_and_bound().is_some_and(|(value, bound)| value > bound),
+        _ => value_and_bound().is_some_and(|(value, bound)| value < bound),
     }
 }
 
+/// Whether `toleration` matches `taint`. An empty key or effect in the toleration matches any.
 pub fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
     ["", &taint.key].contains(&toleration.key())
         && ["", &taint.effect].contains(&toleration.effect())
         && (toleration.operator() == "Exists" || toleration.value() == taint.value)
 }
 
-/// All nodes, by name.
+/// A snapshot of all nodes, sorted by name. Clones share the same nodes.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct ClusterCapacity(Arc<[ClusterNode]>);
 
@@ -152,7 +169,7 @@ impl ClusterCapacity {
         self.0.binary_search_by(|node| node.name.as_str().cmp(name)).ok().map(|index| &self.0[index])
     }
 
-    /// Without a look at the nodes.
+    /// Whether both are clones of one snapshot. This compares pointers, not nodes.
     pub fn is_same_snapshot(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
@@ -171,12 +188,18 @@ mod tests {
     #[test]
     fn selectors_affinity_and_taints_mean_what_they_do_in_kubernetes() {
         let labels = Arc::new([("pool", "a"), ("slots", "8")].map(|(key, value)| (key.into(), value.into())).into());
-        let plain = ClusterNode { labels, ..node("n1", "", 8) };
-        let appeal = |node: &ClusterNode, spec: Value| {
+        let plain_node = ClusterNode { labels, ..node("n1", "", 8) };
+        let score = |node: &ClusterNode, spec: Value| {
             node.preference_score(&(&message_from_json::<TaskSpec>(spec)).into(), false)
         };
-        let term = |key, operator, values: &[&str]| json!({"matchExpressions": [{"key": key, "operator": operator, "values": values}]});
-        let required = |terms| json!({"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}});
+        let term = |key, operator, values: &[&str]| {
+            let expression = json!({"key": key, "operator": operator, "values": values});
+            json!({"matchExpressions": [expression]})
+        };
+        let required = |terms| {
+            let selector = json!({"nodeSelectorTerms": terms});
+            json!({"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": selector}}})
+        };
         let named = |name| json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [name]}]});
         for (spec, matches) in [
             (json!({"nodeSelector": {"pool": "a"}}), true),
@@ -189,19 +212,19 @@ mod tests {
             (required(json!([named("n1")])), true),
         ] {
             assert_eq!(
-                appeal(&plain, spec.clone()),
+                score(&plain_node, spec.clone()),
                 if matches { Ok(0) } else { Err(NodeRejection::NotSelected) },
                 "{spec}"
             );
         }
-        let wishes = json!([{"weight": 7, "preference": named("n1")}, {"weight": 9, "preference": named("n2")}]);
-        let wishing =
-            json!({"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": wishes}}});
-        assert_eq!(appeal(&plain, wishing), Ok(7));
+        let preferences = json!([{"weight": 7, "preference": named("n1")}, {"weight": 9, "preference": named("n2")}]);
+        let preferring =
+            json!({"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferences}}});
+        assert_eq!(score(&plain_node, preferring), Ok(7));
 
         let tainted = |effect: &str| ClusterNode {
             taints: vec![Taint { key: "k".into(), value: "v".into(), effect: effect.into() }],
-            ..plain.clone()
+            ..plain_node.clone()
         };
         for (toleration, expected) in [
             (json!({"operator": "Exists"}), Ok(0)),
@@ -209,12 +232,12 @@ mod tests {
             (json!({"key": "k", "value": "w"}), Err(NodeRejection::UntoleratedTaint)),
             (json!({"key": "k", "operator": "Exists", "effect": "NoExecute"}), Err(NodeRejection::UntoleratedTaint)),
         ] {
-            assert_eq!(appeal(&tainted("NoSchedule"), json!({"tolerations": [toleration]})), expected, "{toleration}");
+            assert_eq!(score(&tainted("NoSchedule"), json!({"tolerations": [toleration]})), expected, "{toleration}");
         }
-        assert_eq!(appeal(&tainted("PreferNoSchedule"), json!({})), Ok(-MAX_PREFERENCE_WEIGHT));
-        let for_gpus = ClusterNode { gpu_taint_key: "k".into(), ..tainted("NoSchedule") };
-        let by_gpus = [true, false].map(|has_gpus| for_gpus.preference_score(&PlacementSpec::default(), has_gpus));
-        assert_eq!(by_gpus, [Ok(0), Err(NodeRejection::UntoleratedTaint)]);
-        assert_eq!(appeal(&ClusterNode { is_cordoned: true, ..plain }, json!({})), Err(NodeRejection::Cordoned));
+        assert_eq!(score(&tainted("PreferNoSchedule"), json!({})), Ok(-MAX_PREFERENCE_WEIGHT));
+        let gpu_node = ClusterNode { gpu_taint_key: "k".into(), ..tainted("NoSchedule") };
+        let scores = [true, false].map(|has_gpus| gpu_node.preference_score(&PlacementSpec::default(), has_gpus));
+        assert_eq!(scores, [Ok(0), Err(NodeRejection::UntoleratedTaint)]);
+        assert_eq!(score(&ClusterNode { is_cordoned: true, ..plain_node }, json!({})), Err(NodeRejection::Cordoned));
     }
 }

@@ -1,4 +1,9 @@
-//! All that decides where a task's next attempt can go. It is stored beside the spec, so that the queue reads no specs.
+//! A task's shape is everything that decides where its next attempt can run: its replicas' resources and placement
+//! rules, and what earlier attempts say about nodes.
+//!
+//! The shape is stored beside the spec, so that the scheduler's queue never has to read a spec. Equal shapes have equal
+//! ids, as the jobs of a sweep usually do. Within a shape, equal replicas form a group: a TensorFlow job with a chief
+//! and seven workers of one GPU each, and a parameter server with none, has a group of eight and a group of one.
 
 use std::hash::{Hash, Hasher};
 
@@ -14,53 +19,57 @@ use crate::{
     proto::{Attempt, Reason, Resources, Task, TaskKind, TaskSpec},
 };
 
-/// What a task's past says about its next nodes. An empty name is none.
+/// How many of the latest groups a replica is compared with. The bound keeps grouping from taking quadratic time when
+/// all replicas differ.
+const MAX_GROUPS_COMPARED: usize = 8;
+
+/// What a task's history says about the nodes for its next attempt. An empty name means no node.
 #[derive(Clone, PartialEq, Message)]
 pub struct NodeHints {
-    /// The node that has its log folder.
+    /// The node that has the task's log folder on its disk.
     #[prost(string, tag = "1")]
     pub log_folder_node: String,
-    /// A TensorBoard must go there; a job's first replica would only rather.
+    /// Whether the task must run on `log_folder_node`. A TensorBoard must, and a job's first replica only prefers to.
     #[prost(bool, tag = "2")]
     pub requires_log_folder_node: bool,
-    /// The node that failed the attempt before.
+    /// The node on which the previous attempt failed.
     #[prost(string, tag = "3")]
     pub avoided_node: String,
 }
 
 impl NodeHints {
-    /// Whether a replica that needs `need` may use nodes that are kept for GPU work. That is true of a replica with
-    /// GPUs, and of one that is sent to a job's node to read that job's log folder.
-    pub fn tolerates_gpu_taint(&self, need: ResourceAmount) -> bool {
-        need.gpus > 0 || !self.log_folder_node.is_empty()
+    /// Whether a replica with the `requested` resources may use nodes that are kept for GPU work. A replica with GPUs
+    /// may, and so may a replica that is sent to the node of a log folder.
+    pub fn tolerates_gpu_taint(&self, requested: ResourceAmount) -> bool {
+        requested.gpus > 0 || !self.log_folder_node.is_empty()
     }
 
     pub fn from_task(task: &Task) -> Self {
-        // An attempt that never ran passes on the node that it was to avoid.
-        let avoided = |last: &Attempt| match (&last.failed_node[..], last.start_time) {
-            _ if last.reason() == Reason::Misplaced => last
-                .replicas
-                .iter()
-                .find(|it| it.node.is_empty())
-                .map(|it| it.assigned_node.clone())
-                .unwrap_or_default(),
-            ("", None) => last.avoided_node.clone(),
-            (failed, _) => failed.to_owned(),
-        };
-        let avoid = task.attempts.last().map(avoided).unwrap_or_default();
-        let node = task.log_folders.iter().map(|folder| &folder.node).find(|node| !node.is_empty());
-        let must = node.is_some() && task.kind() != TaskKind::Job;
-        Self {
-            log_folder_node: node.filter(|node| must || **node != avoid).cloned().unwrap_or_default(),
-            requires_log_folder_node: must,
-            avoided_node: avoid,
-        }
+        let avoided_node = task.attempts.last().map(node_to_avoid_after).unwrap_or_default();
+        let log_folder_node = task.log_folders.iter().map(|folder| &folder.node).find(|node| !node.is_empty());
+        let requires_log_folder_node = log_folder_node.is_some() && task.kind() != TaskKind::Job;
+        let log_folder_node = log_folder_node.filter(|node| requires_log_folder_node || **node != avoided_node);
+        Self { log_folder_node: log_folder_node.cloned().unwrap_or_default(), requires_log_folder_node, avoided_node }
     }
 }
 
+/// Returns the node that the attempt after `last` should avoid, or an empty name.
+fn node_to_avoid_after(last: &Attempt) -> String {
+    if last.reason() == Reason::Misplaced {
+        let unplaced = last.replicas.iter().find(|replica| replica.node.is_empty());
+        unplaced.map(|replica| replica.assigned_node.clone()).unwrap_or_default()
+    } else if last.failed_node.is_empty() && last.start_time.is_none() {
+        // An attempt that never ran passes on the node that it was meant to avoid.
+        last.avoided_node.clone()
+    } else {
+        last.failed_node.clone()
+    }
+}
+
+/// The form in which a shape is stored, so its fields must keep their tags.
 #[derive(Message)]
 struct StoredShape {
-    /// Only what lays out its replicas.
+    /// The task's spec, with only the fields that lay out its replicas.
     #[prost(message, required, tag = "1")]
     spec: TaskSpec,
     #[prost(message, required, tag = "2")]
@@ -69,27 +78,29 @@ struct StoredShape {
     was_refused_by_namespace_quota: bool,
 }
 
+/// What the scheduler needs to know to place a task's next attempt.
 #[derive(Debug)]
 pub struct TaskShape {
-    /// Equal for equal shapes.
+    /// A hash that is equal for equal shapes.
     pub id: u128,
-    /// Of all its replicas.
+    /// What all replicas request together.
     pub requested: ResourceAmount,
-    /// Empty if any will do.
+    /// The GPU type that the task asks for, or empty if any type will do.
     pub gpu_type: String,
     pub groups: Vec<ReplicaGroup>,
-    /// Not after its namespace's ResourceQuota has refused it: that is likely to do so again.
+    /// Whether the task may preempt others. It may not after its namespace's ResourceQuota refused the last attempt,
+    /// because the next attempt is likely to be refused too.
     pub may_preempt: bool,
 }
 
-/// Replicas that are alike.
+/// Replicas of one task that have the same requirements.
 #[derive(Debug, Clone)]
 pub struct ReplicaGroup {
-    /// Their positions in an attempt.
+    /// The replicas' positions in an attempt.
     pub ranks: Vec<usize>,
-    /// Of each.
+    /// What each replica of the group requests.
     pub requested: ResourceAmount,
-    /// Equal for groups to which every node has the same `appeal`.
+    /// A hash of the placement rules. Groups with equal hashes give every node the same [`Self::preference_score`].
     pub placement_hash: u128,
     placement: PlacementSpec,
     node_hints: NodeHints,
@@ -99,24 +110,43 @@ fn hash_to_u128(bytes: &[u8]) -> u128 {
     Sha256::digest(bytes)[..16].iter().fold(0, |sum, byte| sum << 8 | u128::from(*byte))
 }
 
+/// Returns a spec with only those fields of `spec` that lay out its replicas.
+fn layout_fields(spec: &TaskSpec) -> TaskSpec {
+    let mut layout = TaskSpec {
+        resources: spec.resources.clone(),
+        node_selector: spec.node_selector.clone(),
+        affinity: spec.affinity.clone(),
+        tolerations: spec.tolerations.clone(),
+        roles: spec.roles.clone(),
+        ..TaskSpec::default()
+    };
+    layout.copy_frameworks_from(spec);
+    layout
+}
+
+/// Sorts the replicas into groups of equal requirements.
+fn group_replicas(layout: &ReplicaLayout, node_hints: &NodeHints) -> Vec<ReplicaGroup> {
+    // Only the first replica follows the log folder to its node, so no other replica may then join its group.
+    let closed_groups = usize::from(!node_hints.log_folder_node.is_empty());
+    let mut groups = Vec::<(&ReplicaRequirements, Vec<usize>)>::new();
+    for (rank, (_, _, requirements)) in layout.iter().enumerate() {
+        let mut recent_groups = groups.iter_mut().skip(closed_groups).rev().take(MAX_GROUPS_COMPARED);
+        match recent_groups.find(|(group_requirements, _)| *group_requirements == requirements) {
+            Some((_, ranks)) => ranks.push(rank),
+            None => groups.push((requirements, vec![rank])),
+        }
+    }
+    groups.into_iter().map(|(requirements, ranks)| ReplicaGroup::new(requirements, ranks, node_hints)).collect()
+}
+
 impl TaskShape {
+    /// Encodes the shape of the task's next attempt for storage.
     pub fn encode(task: &Task) -> Vec<u8> {
-        let layout = |spec: &TaskSpec| TaskSpec {
-            resources: spec.resources.clone(),
-            node_selector: spec.node_selector.clone(),
-            affinity: spec.affinity.clone(),
-            tolerations: spec.tolerations.clone(),
-            roles: spec.roles.clone(),
-            tensorflow: spec.tensorflow.clone(),
-            pytorch: spec.pytorch,
-            jax: spec.jax,
-            ..TaskSpec::default()
-        };
-        let is_crowded_out = task.attempts.last().is_some_and(|last| last.reason() == Reason::NamespaceQuota);
+        let last_attempt = task.attempts.last();
         StoredShape {
-            spec: task.spec.as_ref().map(layout).unwrap_or_default(),
+            spec: task.spec.as_ref().map(layout_fields).unwrap_or_default(),
             node_hints: NodeHints::from_task(task),
-            was_refused_by_namespace_quota: is_crowded_out,
+            was_refused_by_namespace_quota: last_attempt.is_some_and(|last| last.reason() == Reason::NamespaceQuota),
         }
         .encode_to_vec()
     }
@@ -125,32 +155,39 @@ impl TaskShape {
         Self::decode(&Self::encode(task))
     }
 
-    /// A damaged one needs nothing. So its turn comes, and shows what is wrong with its task.
+    /// Decodes a stored shape.
+    ///
+    /// A damaged shape decodes as one that requests nothing. Its task then gets its turn in the queue, and the attempt
+    /// to admit it shows what is wrong.
     pub fn decode(bytes: &[u8]) -> Self {
-        let read = || {
-            let StoredShape { spec, node_hints: steering, was_refused_by_namespace_quota: is_crowded_out } =
-                StoredShape::decode(bytes).ok()?;
-            let replicas = ReplicaLayout::from_spec(&spec).ok()?;
-            let mut groups = Vec::<(&ReplicaRequirements, Vec<usize>)>::new();
-            for (rank, (.., seat)) in replicas.iter().enumerate() {
-                // Only the first follows its log folder.
-                let own = usize::from(!steering.log_folder_node.is_empty());
-                match groups.iter_mut().skip(own).rev().take(MAX_GROUPS_COMPARED).find(|(like, _)| *like == seat) {
-                    Some((_, ranks)) => ranks.push(rank),
-                    None => groups.push((seat, vec![rank])),
-                }
-            }
-            let groups = groups.into_iter().map(|(seat, ranks)| ReplicaGroup::new(seat, ranks, &steering)).collect();
-            Some((replicas.total_requested().ok()?, replicas.gpu_type().to_owned(), groups, !is_crowded_out))
-        };
-        let (need, gpu_type, groups, may_evict) = read().unwrap_or_default();
-        Self { id: hash_to_u128(bytes), requested: need, gpu_type, groups, may_preempt: may_evict }
+        let id = hash_to_u128(bytes);
+        Self::try_decode(id, bytes).unwrap_or_else(|| Self {
+            id,
+            requested: ResourceAmount::default(),
+            gpu_type: String::new(),
+            groups: Vec::new(),
+            may_preempt: false,
+        })
     }
 
-    /// The same with another GPU type, and perhaps another number of GPUs for each replica.
+    fn try_decode(id: u128, bytes: &[u8]) -> Option<Self> {
+        let stored = StoredShape::decode(bytes).ok()?;
+        let layout = ReplicaLayout::from_spec(&stored.spec).ok()?;
+        Some(Self {
+            id,
+            requested: layout.total_requested().ok()?,
+            gpu_type: layout.gpu_type().to_owned(),
+            groups: group_replicas(&layout, &stored.node_hints),
+            may_preempt: !stored.was_refused_by_namespace_quota,
+        })
+    }
+
+    /// Returns this shape with another GPU type and, if `gpus` is given, with that many GPUs for each replica.
     pub fn with_gpus(&self, gpus: Option<u64>, gpu_type: &str) -> Self {
-        let resized =
-            |need: ResourceAmount| ResourceAmount { gpus: gpus.map_or(need.gpus, |gpus| gpus * need.replicas), ..need };
+        let resized = |requested: ResourceAmount| ResourceAmount {
+            gpus: gpus.map_or(requested.gpus, |gpus| gpus * requested.replicas),
+            ..requested
+        };
         let groups = self
             .groups
             .iter()
@@ -160,14 +197,12 @@ impl TaskShape {
         Self { id, requested: resized(self.requested), gpu_type: gpu_type.to_owned(), groups, ..*self }
     }
 
-    /// A parameter server need not be on a node with the job's GPUs.
+    /// Whether `group` must run on nodes of the task's GPU type. In a task that has GPUs, a group without any need not,
+    /// such as the parameter servers.
     pub fn is_bound_to_gpu_type(&self, group: &ReplicaGroup) -> bool {
         group.requested.gpus > 0 || self.requested.gpus == 0
     }
 }
-
-/// Keeps a spec whose replicas all differ from costing their square.
-const MAX_GROUPS_COMPARED: usize = 8;
 
 impl PartialEq for TaskShape {
     fn eq(&self, other: &Self) -> bool {
@@ -184,40 +219,51 @@ impl Hash for TaskShape {
 }
 
 impl ReplicaGroup {
-    fn new(seat: &ReplicaRequirements, ranks: Vec<usize>, steering: &NodeHints) -> Self {
-        let steering = if ranks[0] == 0 {
-            steering.clone()
+    fn new(requirements: &ReplicaRequirements, ranks: Vec<usize>, task_hints: &NodeHints) -> Self {
+        let node_hints = if ranks[0] == 0 {
+            task_hints.clone()
         } else {
-            NodeHints { avoided_node: steering.avoided_node.clone(), ..NodeHints::default() }
+            NodeHints { avoided_node: task_hints.avoided_node.clone(), ..NodeHints::default() }
         };
-        let PlacementSpec { node_selector, affinity, tolerations, .. } = seat.placement.clone();
-        // Whether it has GPUs decides whether it tolerates their taint.
-        let resources = (seat.requested.gpus > 0).then(|| Resources { gpus: Some(1), ..Resources::default() });
+
+        let PlacementSpec { node_selector, affinity, tolerations, .. } = requirements.placement.clone();
+        // The hash covers whether the group has GPUs, because that decides whether it tolerates the GPU taint.
+        let resources = (requirements.requested.gpus > 0).then(|| Resources { gpus: Some(1), ..Resources::default() });
         let rules = StoredShape {
             spec: TaskSpec { resources, node_selector, affinity, tolerations, ..TaskSpec::default() },
-            node_hints: steering,
+            node_hints,
             was_refused_by_namespace_quota: false,
         };
-        let taste = hash_to_u128(&rules.encode_to_vec());
+        let placement_hash = hash_to_u128(&rules.encode_to_vec());
+
         Self {
             ranks,
-            requested: seat.requested,
-            placement_hash: taste,
-            placement: seat.placement.clone(),
+            requested: requirements.requested,
+            placement_hash,
+            placement: requirements.placement.clone(),
             node_hints: rules.node_hints,
         }
     }
 
-    /// Larger is better.
+    /// Returns how strongly the group prefers `node`, or why it may not use the node. A higher score is better.
+    ///
+    /// This is [`ClusterNode::preference_score`] with the task's node hints applied.
     pub fn preference_score(&self, node: &ClusterNode) -> Result<i32, NodeRejection> {
-        let is = |name: &String| node.gpu_type.is_some() && *name == node.name;
-        let appeal = node.preference_score(&self.placement, self.node_hints.tolerates_gpu_taint(self.requested))?;
-        if self.node_hints.requires_log_folder_node && node.gpu_type.is_some() && !is(&self.node_hints.log_folder_node)
-        {
+        let hints = &self.node_hints;
+        let mut score = node.preference_score(&self.placement, hints.tolerates_gpu_taint(self.requested))?;
+        // Like the placement rules, the hints do not apply when the launcher knows neither types nor labels.
+        if node.gpu_type.is_none() {
+            return Ok(score);
+        }
+
+        if node.name == hints.log_folder_node {
+            score += MAX_PREFERENCE_WEIGHT;
+        } else if hints.requires_log_folder_node {
             return Err(NodeRejection::NotSelected);
         }
-        Ok(appeal
-            + MAX_PREFERENCE_WEIGHT
-                * (i32::from(is(&self.node_hints.log_folder_node)) - i32::from(is(&self.node_hints.avoided_node))))
+        if node.name == hints.avoided_node {
+            score -= MAX_PREFERENCE_WEIGHT;
+        }
+        Ok(score)
     }
 }

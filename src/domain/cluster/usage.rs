@@ -1,4 +1,4 @@
-//! What a virtual cluster has and uses, as its users are told.
+//! This module reports to users which GPUs a virtual cluster has, and who is using them.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -20,7 +20,7 @@ use crate::{
 pub struct GpuHolder {
     pub owner: String,
     pub demand: TaskDemand,
-    /// The node and the GPUs of each replica. One that has no node yet has an empty name.
+    /// The node and the number of GPUs of each replica. The node's name is empty while the replica has no node.
     pub gpus_by_node: Vec<(String, u64)>,
 }
 
@@ -28,6 +28,7 @@ fn saturating_i64(count: u64) -> i64 {
     count.try_into().unwrap_or(i64::MAX)
 }
 
+/// Summarizes a virtual cluster's use of GPUs by type, by user and by node. `holders` are its tasks that have GPUs.
 pub fn summarize_vc_usage(
     vc: &Vc,
     directory: &Directory,
@@ -35,34 +36,35 @@ pub fn summarize_vc_usage(
     holders: &[GpuHolder],
     active_tasks: u64,
 ) -> Usage {
-    let (mut used, mut borrowed, mut users) =
-        (GpusByType::default(), GpusByType::default(), BTreeMap::<_, UserUsage>::new());
+    let mut used = GpusByType::default();
+    let mut borrowed = GpusByType::default();
+    let mut users = BTreeMap::<_, UserUsage>::new();
     for GpuHolder { owner, demand, .. } in holders {
         let user = users.entry(owner).or_insert_with(|| UserUsage { user: owner.clone(), ..UserUsage::default() });
-        let (held, gpus) = if demand.is_preemptible {
-            (&mut borrowed, &mut user.preemptible_gpus)
+        let gpus = saturating_i64(demand.requested.gpus);
+        if demand.is_preemptible {
+            borrowed.add(demand);
+            user.preemptible_gpus += gpus;
         } else {
-            (&mut used, &mut user.gpus)
-        };
-        held.add(demand);
-        *gpus += saturating_i64(demand.requested.gpus);
+            used.add(demand);
+            user.gpus += gpus;
+        }
     }
 
     let mut quotas: BTreeMap<_, _> = vc.quota.gpus.iter().map(|(key, gpus)| (key.as_str(), *gpus)).collect();
     if quotas.is_empty() {
-        quotas.insert(
-            ANY_GPU_TYPE,
-            capacity.nodes().iter().fold(0, |sum: u64, node| sum.saturating_add(node.allocatable.gpus)),
-        );
+        let cluster_gpus = capacity.nodes().iter().fold(0, |sum: u64, node| sum.saturating_add(node.allocatable.gpus));
+        quotas.insert(ANY_GPU_TYPE, cluster_gpus);
     } else if !quotas.contains_key(ANY_GPU_TYPE) {
-        // Types that it borrows, or that have left its quota while they are in use.
+        // A type in use gets a row even without quota: the virtual cluster borrows it, or has lost its quota for it.
         for gpu_type in used.gpus.keys().chain(borrowed.gpus.keys()).filter(|gpu_type| !gpu_type.is_empty()) {
             quotas.entry(gpu_type).or_insert(0);
         }
     }
-    let row = |(key, quota): (&&str, &u64)| {
-        let (used, unschedulable) =
-            (used.counted_against(key), unschedulable_gpu_share(vc, key, directory, capacity).min(*quota));
+
+    let usage_of_type = |(key, quota): (&&str, &u64)| {
+        let used = used.counted_against(key);
+        let unschedulable = unschedulable_gpu_share(vc, key, directory, capacity).min(*quota);
         GpuUsage {
             gpu_type: (*key).to_owned(),
             capacity: saturating_i64(*quota),
@@ -72,13 +74,13 @@ pub fn summarize_vc_usage(
             available: saturating_i64(quota.saturating_sub(used).saturating_sub(unschedulable)),
         }
     };
-    let usable =
+    let is_usable =
         |node: &&ClusterNode| node.allocatable.gpus == 0 || quotas.keys().any(|key| matches_quota_key(node, key));
     Usage {
-        gpus: quotas.iter().map(row).collect(),
+        gpus: quotas.iter().map(usage_of_type).collect(),
         active_tasks: saturating_i64(active_tasks),
         users: users.into_values().collect(),
-        nodes: describe_nodes(capacity.nodes().iter().filter(usable), holders),
+        nodes: describe_nodes(capacity.nodes().iter().filter(is_usable), holders),
     }
 }
 
@@ -86,35 +88,45 @@ fn matches_quota_key(node: &ClusterNode, quota_key: &str) -> bool {
     quota_key == ANY_GPU_TYPE || node.has_gpu_type(quota_key)
 }
 
-/// The lost GPUs of each type are shared among all who have quota for that type. With no quota, all are its loss.
-fn unschedulable_gpu_share(vc: &Vc, key: &str, directory: &Directory, capacity: &ClusterCapacity) -> u64 {
-    let mut lost = BTreeMap::<_, (&ClusterNode, u128)>::new();
-    for node in capacity.nodes().iter().filter(|node| !node.is_schedulable() && matches_quota_key(node, key)) {
-        lost.entry(&node.gpu_type).or_insert((node, 0)).1 += u128::from(node.allocatable.gpus);
+/// Returns how many of the GPUs on unschedulable nodes count against the quota that `vc` has under `quota_key`.
+///
+/// The lost GPUs of each type are shared among the virtual clusters in proportion to their quotas for that type,
+/// rounded up. A virtual cluster without such a quota is charged all of them.
+fn unschedulable_gpu_share(vc: &Vc, quota_key: &str, directory: &Directory, capacity: &ClusterCapacity) -> u64 {
+    // Each entry also keeps one node of its type, to match quota keys against.
+    let mut lost_by_type = BTreeMap::<_, (&ClusterNode, u128)>::new();
+    for node in capacity.nodes().iter().filter(|node| !node.is_schedulable() && matches_quota_key(node, quota_key)) {
+        let (_, lost_gpus) = lost_by_type.entry(&node.gpu_type).or_insert((node, 0));
+        *lost_gpus += u128::from(node.allocatable.gpus);
     }
-    let share = |(node, lost): (&ClusterNode, u128)| {
+
+    let share = |(node, lost_gpus): (&ClusterNode, u128)| {
+        let Some(own_quota) = vc.quota.gpus.get(quota_key) else { return lost_gpus };
         let quotas = directory.all_vcs().flat_map(|vc| &vc.quota.gpus).filter(|(key, _)| matches_quota_key(node, key));
-        let all: u128 = quotas.map(|(_, gpus)| u128::from(*gpus)).sum();
-        vc.quota.gpus.get(key).map_or(lost, |ours| (lost * u128::from(*ours)).div_ceil(all.max(1)))
+        let total_quota: u128 = quotas.map(|(_, gpus)| u128::from(*gpus)).sum();
+        (lost_gpus * u128::from(*own_quota)).div_ceil(total_quota.max(1))
     };
-    lost.into_values().map(share).sum::<u128>().try_into().unwrap_or(u64::MAX)
+    lost_by_type.into_values().map(share).sum::<u128>().try_into().unwrap_or(u64::MAX)
 }
 
+/// Converts nodes to their API messages, each with the number of GPUs that `holders` use on it.
 pub fn describe_nodes<'a>(nodes: impl IntoIterator<Item = &'a ClusterNode>, holders: &[GpuHolder]) -> Vec<proto::Node> {
-    let mut used = HashMap::<_, u64>::new();
+    let mut used_by_node = HashMap::<_, u64>::new();
     for holder in holders {
         for (node, gpus) in &holder.gpus_by_node {
-            *used.entry(node).or_default() += gpus;
+            *used_by_node.entry(node).or_default() += gpus;
         }
     }
-    let words = |amount, words: fn(u64) -> String| if amount == u64::MAX { String::new() } else { words(amount) };
+
+    let format_if_limited =
+        |amount, format: fn(u64) -> String| if amount == u64::MAX { String::new() } else { format(amount) };
     let describe = |node: &ClusterNode| proto::Node {
         name: node.name.clone(),
         gpu_type: node.gpu_type.clone().unwrap_or_default(),
         gpus: saturating_i64(node.allocatable.gpus),
-        used_gpus: saturating_i64(used.get(&node.name).copied().unwrap_or(0)),
-        cpu: words(node.allocatable.cpu_millis, format_cores),
-        memory: words(node.allocatable.memory_bytes, format_bytes),
+        used_gpus: saturating_i64(used_by_node.get(&node.name).copied().unwrap_or(0)),
+        cpu: format_if_limited(node.allocatable.cpu_millis, format_cores),
+        memory: format_if_limited(node.allocatable.memory_bytes, format_bytes),
         ready: node.is_ready,
         cordoned: node.is_cordoned,
     };
@@ -130,28 +142,28 @@ mod tests {
 
     #[test]
     fn lost_gpus_are_shared_by_quota_and_rounded_up_and_nothing_is_negative() {
-        let mut teams = DirectoryFixture::default();
-        teams.add_vc(json!({"name": "big", "quota": {"gpus": {"a100": 10, "v100": 4}}}));
-        teams.add_vc(json!({"name": "small", "quota": {"gpus": {"a100": 2}}}));
+        let mut fixture = DirectoryFixture::default();
+        fixture.add_vc(json!({"name": "big", "quota": {"gpus": {"a100": 10, "v100": 4}}}));
+        fixture.add_vc(json!({"name": "small", "quota": {"gpus": {"a100": 2}}}));
         let capacity = ClusterCapacity::from_nodes([
             node("n1", "a100", 8),
             ClusterNode { is_cordoned: true, ..node("n2", "a100", 3) },
             ClusterNode { is_ready: false, ..node("n3", "a100", 1) },
             node("n4", "v100", 4),
         ]);
-        let holder = |owner: &str, count, gpu_type: &str, preemptible| GpuHolder {
+        let holder = |owner: &str, count, gpu_type: &str, is_preemptible| GpuHolder {
             owner: owner.into(),
             demand: TaskDemand {
                 requested: gpus(count),
                 gpu_type: gpu_type.into(),
-                is_preemptible: preemptible,
+                is_preemptible,
                 ..TaskDemand::default()
             },
             gpus_by_node: vec![("n1".into(), count)],
         };
         let holders = [holder("ana", 2, "a100", false), holder("ana", 3, "a100", true), holder("ben", 1, "h100", true)];
         let usage = |name, holders| {
-            summarize_vc_usage(teams.directory.vc(name).unwrap(), &teams.directory, &capacity, holders, 0)
+            summarize_vc_usage(fixture.directory.vc(name).unwrap(), &fixture.directory, &capacity, holders, 0)
         };
         let rows = |usage: &Usage| -> Vec<_> {
             let numbers = |row: &GpuUsage| [row.capacity, row.used, row.preemptible, row.unschedulable, row.available];

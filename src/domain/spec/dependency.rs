@@ -1,4 +1,4 @@
-//! What a job waits for: the entries of `after`.
+//! This module parses the entries of a spec's `after`, which name the jobs and sweeps that a job waits for.
 
 use std::fmt;
 
@@ -16,18 +16,20 @@ use crate::{
 
 const MAX_DEPENDENCIES: usize = 64;
 
+/// One entry of `after`: `ID`, `ID:succeeded` or `ID:ended`.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Dependency<'a> {
-    /// Of a job or a sweep. In a stored spec it is whole.
+    /// The id of a job or a sweep. A user may give a prefix, and a stored spec has the whole id.
     pub id: &'a str,
+    /// Whether any end satisfies the dependency, and not only success.
     pub accepts_any_end: bool,
 }
 
 impl<'a> Dependency<'a> {
     pub fn parse(text: &'a str) -> Result<Self, String> {
-        let (id, end) = text.split_once(':').unwrap_or((text, "succeeded"));
+        let (id, condition) = text.split_once(':').unwrap_or((text, "succeeded"));
         id.parse::<IdPrefix>()?;
-        match end.trim() {
+        match condition.trim() {
             "succeeded" => Ok(Self { id, accepts_any_end: false }),
             "ended" => Ok(Self { id, accepts_any_end: true }),
             other => Err(format!("{} is neither succeeded nor ended", quoted(other))),
@@ -50,29 +52,34 @@ pub fn check_dependencies(after: &[String]) -> Result<()> {
         .try_for_each(|(index, text)| Dependency::parse(text).map(drop).at_field(format_args!("after[{index}]")))
 }
 
-/// The entries of a stored spec, each with its id.
+/// Yields each entry of a stored spec's `after` with its parsed id. Entries that do not parse are skipped.
 pub fn parse_stored_dependencies(after: &[String]) -> impl Iterator<Item = (TaskId, Dependency<'_>)> {
-    after.iter().filter_map(|text| Dependency::parse(text).ok()).filter_map(|it| Some((it.id.parse().ok()?, it)))
+    after.iter().filter_map(|text| {
+        let dependency = Dependency::parse(text).ok()?;
+        Some((dependency.id.parse().ok()?, dependency))
+    })
 }
 
-/// What has become of a job or a sweep that is waited for. These numbers are stored.
+/// What has become of a job or a sweep that another job waits for. The numbers are stored, so they must not change.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum DependencyOutcome {
     Succeeded = 1,
     Failed = 2,
     Killed = 3,
-    /// A sweep of which some job has not succeeded. It may still run.
+    /// A job of the sweep has failed or was killed. The sweep's other jobs may still be running.
     SweepJobFailed = 4,
-    /// Between the check of the request and its commit.
+    /// The job or sweep was deleted between the check of the request and its commit.
     Deleted = 5,
 }
 
 impl DependencyOutcome {
+    /// Converts a stored number. An unknown number counts as `Deleted`.
     pub fn from_number(number: i32) -> Self {
-        let known = [Self::Succeeded, Self::Failed, Self::Killed, Self::SweepJobFailed];
-        known.into_iter().find(|fate| *fate as i32 == number).unwrap_or(Self::Deleted)
+        let outcomes = [Self::Succeeded, Self::Failed, Self::Killed, Self::SweepJobFailed];
+        outcomes.into_iter().find(|outcome| *outcome as i32 == number).unwrap_or(Self::Deleted)
     }
 
+    /// Returns the outcome of a job in `state`, or `None` if the job has not ended.
     pub fn from_job_state(state: TaskState) -> Option<Self> {
         match state {
             TaskState::Succeeded => Some(Self::Succeeded),
@@ -82,15 +89,16 @@ impl DependencyOutcome {
         }
     }
 
-    /// One who needs its success learns of the first failure at once.
-    pub fn from_sweep(sweep: &Sweep, any_end: bool) -> Option<Self> {
+    /// Returns the outcome of a sweep, or `None` while the dependent job must still wait. A job that needs the sweep to
+    /// succeed gets the outcome at the first failure.
+    pub fn from_sweep(sweep: &Sweep, accepts_any_end: bool) -> Option<Self> {
         match sweep.failed + sweep.killed {
             0 => sweep.has_ended().then_some(Self::Succeeded),
-            _ => (sweep.has_ended() || !any_end).then_some(Self::SweepJobFailed),
+            _ => (sweep.has_ended() || !accepts_any_end).then_some(Self::SweepJobFailed),
         }
     }
 
-    /// Why that is not the success that was waited for.
+    /// Explains why the job or sweep `id` did not succeed. Returns `None` if it did succeed.
     pub fn failure_message(self, id: TaskId) -> Option<String> {
         match self {
             Self::Succeeded => None,

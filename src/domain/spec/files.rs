@@ -1,8 +1,9 @@
-//! A spec's mounts, job folders and secrets, as far as they can be checked without the directory.
+//! This module parses a spec's mounts, job folders and secrets. Whether the storages and secrets exist is checked
+//! later, against the directory.
 
 use std::collections::{BTreeMap, HashSet};
 
-use super::names::{check_dns_name, check_simple_name};
+use super::names::{check_dns_name, check_shell_variable_name, check_simple_name};
 use crate::{
     domain::{
         Error, Result,
@@ -20,15 +21,19 @@ use crate::{
 const MAX_MOUNTS: usize = 64;
 const MAX_SECRETS_PER_SPEC: usize = 64;
 
+/// A checked entry of a spec's `mounts`.
 #[derive(Debug, Clone, PartialEq)]
 pub struct ParsedMount {
+    /// The name of the storage.
     pub storage: String,
+    /// The mount point, if the spec gives one.
     pub path: Option<String>,
+    /// The folder to mount, relative to the storage's root.
     pub sub_path: RelativePath,
     pub read_only: bool,
 }
 
-/// From the roots of their storages.
+/// A spec's `job_path`, `work_path` and `data_path`, each relative to the root of its storage.
 #[derive(Debug, Clone, PartialEq)]
 pub struct TaskFolders {
     pub job: Option<RelativePath>,
@@ -36,14 +41,13 @@ pub struct TaskFolders {
     pub data: Option<RelativePath>,
 }
 
+/// Where the value of a variable in `secret_env` comes from.
 #[derive(Debug, Clone, PartialEq)]
 pub enum SecretSource {
+    /// The owner's personal secret of this name.
     Personal(String),
     /// A key of a Kubernetes Secret.
-    Kubernetes {
-        secret: String,
-        key: String,
-    },
+    Kubernetes { secret: String, key: String },
 }
 
 impl SecretSource {
@@ -55,20 +59,27 @@ impl SecretSource {
 pub fn parse_mounts(spec: &TaskSpec) -> Result<Vec<ParsedMount>> {
     require(spec.mounts.len() <= MAX_MOUNTS, || format!("there are more than the limit of {MAX_MOUNTS}"))
         .at_field("mounts")?;
-    let mut paths = HashSet::new();
-    let mut parse = |mount: &proto::Mount| {
-        require(!mount.storage().is_empty(), || "is missing".into()).at_field("storage")?;
-        let path = mount.path.as_deref().map(path::parse_mount_point).transpose().at_field("path")?;
-        if let Some(path) = path.as_ref().filter(|path| !paths.insert((*path).clone())) {
-            return Err(Error::invalid("path", format!("another mount is at {} too", quoted(path))));
-        }
-        let sub_path = RelativePath::parse(mount.sub_path()).at_field("sub_path")?;
-        Ok(ParsedMount { storage: mount.storage().to_owned(), path, sub_path, read_only: mount.read_only() })
-    };
-    let numbered = spec.mounts.iter().enumerate();
-    numbered
-        .map(|(index, mount)| parse(mount).map_err(|error| error.under_field(&format!("mounts[{index}]"))))
-        .collect()
+
+    let mut used_paths = HashSet::new();
+    let mut mounts = Vec::new();
+    for (index, mount) in spec.mounts.iter().enumerate() {
+        let parsed = parse_mount(mount, &mut used_paths);
+        mounts.push(parsed.map_err(|error| error.under_field(&format!("mounts[{index}]")))?);
+    }
+    Ok(mounts)
+}
+
+/// Parses one mount, and adds its mount point to the `used_paths`, where it must not be yet.
+fn parse_mount(mount: &proto::Mount, used_paths: &mut HashSet<String>) -> Result<ParsedMount> {
+    require(!mount.storage().is_empty(), || "is missing".into()).at_field("storage")?;
+    let path = mount.path.as_deref().map(path::parse_mount_point).transpose().at_field("path")?;
+    if let Some(path) = &path
+        && !used_paths.insert(path.clone())
+    {
+        return Err(Error::invalid("path", format!("another mount is at {} too", quoted(path))));
+    }
+    let sub_path = RelativePath::parse(mount.sub_path()).at_field("sub_path")?;
+    Ok(ParsedMount { storage: mount.storage().to_owned(), path, sub_path, read_only: mount.read_only() })
 }
 
 pub fn parse_folders(spec: &TaskSpec) -> Result<TaskFolders> {
@@ -80,26 +91,35 @@ pub fn parse_folders(spec: &TaskSpec) -> Result<TaskFolders> {
     })
 }
 
-/// No message quotes what a variable names: someone may have put the secret itself there.
+/// Parses `secret_env` into the source of each variable.
+///
+/// No error quotes a source, because a user may have written the secret itself there by mistake.
 pub fn parse_secrets(spec: &TaskSpec) -> Result<BTreeMap<String, SecretSource>> {
     require(spec.secret_env.len() <= MAX_SECRETS_PER_SPEC, || {
         format!("there are more than the limit of {MAX_SECRETS_PER_SPEC}")
     })
     .at_field("secret_env")?;
-    let parse = |variable: &str, source: &str| {
-        super::names::check_shell_variable_name(variable)?;
-        let ours = variable.starts_with("YARD_") || variable.ends_with("_VISIBLE_DEVICES");
-        require(!ours, || "Marshalyard sets that variable".into())?;
-        require(!spec.env.contains_key(variable), || "is in `env` too".into())?;
-        let parsed = match source.split_once('/') {
-            None => check_simple_name(source).map(|()| SecretSource::Personal(source.to_owned())),
-            Some((secret, key)) => (check_dns_name(secret).and(check_simple_name(key)))
-                .map(|()| SecretSource::Kubernetes { secret: secret.to_owned(), key: key.to_owned() }),
-        };
-        parsed.map_err(|_| "write the name of a personal secret, or SECRET/KEY for a Kubernetes Secret".to_owned())
-    };
-    let entry = |(variable, source): (&String, &String)| {
-        Ok((variable.clone(), parse(variable, source).at_field(format_args!("secret_env.{}", excerpt(variable, 60)))?))
-    };
-    spec.secret_env.iter().map(entry).collect()
+
+    let mut secrets = BTreeMap::new();
+    for (variable, source) in &spec.secret_env {
+        let source =
+            parse_secret(spec, variable, source).at_field(format_args!("secret_env.{}", excerpt(variable, 60)))?;
+        secrets.insert(variable.clone(), source);
+    }
+    Ok(secrets)
+}
+
+fn parse_secret(spec: &TaskSpec, variable: &str, source: &str) -> Result<SecretSource, String> {
+    check_shell_variable_name(variable)?;
+    let is_reserved = variable.starts_with("YARD_") || variable.ends_with("_VISIBLE_DEVICES");
+    require(!is_reserved, || "Marshalyard sets that variable".into())?;
+    require(!spec.env.contains_key(variable), || "is in `env` too".into())?;
+
+    match source.split_once('/') {
+        None if check_simple_name(source).is_ok() => Ok(SecretSource::Personal(source.to_owned())),
+        Some((secret, key)) if check_dns_name(secret).is_ok() && check_simple_name(key).is_ok() => {
+            Ok(SecretSource::Kubernetes { secret: secret.to_owned(), key: key.to_owned() })
+        }
+        _ => Err("write the name of a personal secret, or SECRET/KEY for a Kubernetes Secret".to_owned()),
+    }
 }

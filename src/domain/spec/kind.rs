@@ -1,18 +1,20 @@
-//! What sets the kinds of task apart: their names, their programs, and the fields of a spec that each has a use for.
+//! This module says what sets the kinds of task apart: their names, their programs, and the spec fields that each kind
+//! uses.
 
 use crate::{
     domain::{Error, Result},
     proto::{TaskKind, TaskSpec},
 };
 
-/// The program of a kind that serves HTTP.
+/// The program of a kind of task that serves HTTP: JupyterLab or TensorBoard.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct HttpProgram {
-    /// As people call it.
+    /// The program's name in messages.
     pub title: &'static str,
     pub executable: &'static str,
+    /// The name of the task's built-in endpoint.
     pub endpoint_name: &'static str,
-    /// Where it listens if it has a network of its own.
+    /// The port that the program listens on when the task has a network of its own.
     pub default_port: u16,
 }
 
@@ -29,29 +31,44 @@ impl TaskKind {
         }
     }
 
+    /// Returns the HTTP server that this kind of task runs, if it runs one.
     pub fn http_program(self) -> Option<HttpProgram> {
-        let (title, program, endpoint, usual_port) = match self {
+        let (title, executable, endpoint_name, default_port) = match self {
             Self::Notebook => ("JupyterLab", "jupyter-lab", "jupyter", 8888),
             Self::Tensorboard => ("TensorBoard", "tensorboard", "tensorboard", 6006),
             _ => return None,
         };
-        Some(HttpProgram { title, executable: program, endpoint_name: endpoint, default_port: usual_port })
+        Some(HttpProgram { title, executable, endpoint_name, default_port })
     }
 
-    /// Clears the fields that this kind has no use for, and returns the first of them that was set.
+    /// Clears the fields that this kind does not use, and returns the name of the first such field that was set.
     fn clear_unused_fields(self, spec: &mut TaskSpec) -> Option<&'static str> {
         use TaskKind::*;
-        fn clear_unless<T: Default + PartialEq>(unless: bool, field: &mut T) -> bool {
-            !unless && std::mem::take(field) != T::default()
+
+        /// Clears `field` unless it is used, and returns whether a value was removed.
+        fn clear_unless<T: Default + PartialEq>(is_used: bool, field: &mut T) -> bool {
+            !is_used && std::mem::take(field) != T::default()
         }
-        let mut board = spec.tensorboard.take().unwrap_or_default();
-        let has_board = self == Tensorboard || self == Job;
+
+        let unused_framework = spec.framework().filter(|_| self != Job);
+        if unused_framework.is_some() {
+            spec.clear_frameworks();
+        }
+
+        let mut requested_unused_gpus = false;
+        if self == Tensorboard
+            && let Some(resources) = &mut spec.resources
+        {
+            resources.gpu_type = None;
+            requested_unused_gpus = resources.gpus.take().is_some_and(|gpus| gpus != 0);
+        }
+
+        let mut tensorboard = spec.tensorboard.take().unwrap_or_default();
+        let has_tensorboard = self == Tensorboard || self == Job;
         let cleared = [
             ("command", clear_unless(self != Shell, &mut spec.command)),
             ("script", clear_unless(self == Job, &mut spec.script)),
-            ("tensorflow", clear_unless(self == Job, &mut spec.tensorflow)),
-            ("pytorch", clear_unless(self == Job, &mut spec.pytorch)),
-            ("jax", clear_unless(self == Job, &mut spec.jax)),
+            (unused_framework.unwrap_or_default(), unused_framework.is_some()),
             ("roles", clear_unless(self == Job, &mut spec.roles)),
             ("matrix", clear_unless(self == Job, &mut spec.matrix)),
             ("max_parallel", clear_unless(self == Job, &mut spec.max_parallel)),
@@ -59,33 +76,32 @@ impl TaskKind {
             ("checkpoint_dir", clear_unless(self == Job, &mut spec.checkpoint_dir)),
             ("code", clear_unless(self != Tensorboard, &mut spec.code)),
             ("idle_timeout", clear_unless(self != Job, &mut spec.idle_timeout)),
-            ("log_dir", clear_unless(has_board, &mut spec.log_dir)),
+            ("log_dir", clear_unless(has_tensorboard, &mut spec.log_dir)),
             ("ports", clear_unless(self != Tensorboard, &mut spec.ports)),
             ("working_dir", clear_unless(self != Tensorboard, &mut spec.working_dir)),
-            ("tensorboard.sources", clear_unless(self == Tensorboard, &mut board.sources)),
-            ("tensorboard.image", clear_unless(self == Job, &mut board.image)),
-            ("tensorboard.expose", clear_unless(has_board, &mut board.expose)),
+            ("tensorboard.sources", clear_unless(self == Tensorboard, &mut tensorboard.sources)),
+            ("tensorboard.image", clear_unless(self == Job, &mut tensorboard.image)),
+            ("tensorboard.expose", clear_unless(has_tensorboard, &mut tensorboard.expose)),
+            ("resources.gpus", requested_unused_gpus),
         ];
-        spec.tensorboard = Some(board).filter(|board| *board != Default::default());
-        let gpus = spec.resources.as_mut().filter(|_| self == Tensorboard).and_then(|resources| {
-            resources.gpu_type = None;
-            resources.gpus.take()
-        });
-        let mut cleared = cleared.into_iter().chain([("resources.gpus", gpus.is_some_and(|gpus| gpus != 0))]);
-        cleared.find_map(|(field, was_set)| was_set.then_some(field))
+        spec.tensorboard = Some(tensorboard).filter(|tensorboard| *tensorboard != Default::default());
+        cleared.into_iter().find_map(|(field, was_set)| was_set.then_some(field))
     }
 
-    /// For a spec that was written for this kind.
+    /// Refuses a spec that was written for this kind, but sets a field that this kind does not use.
     pub fn check_no_unused_fields(self, spec: &TaskSpec) -> Result<()> {
-        let unused = self.clear_unused_fields(&mut spec.clone());
-        unused
-            .map_or(Ok(()), |field| Err(Error::invalid(field, format!("a {} takes none; leave it out", self.as_str()))))
+        match self.clear_unused_fields(&mut spec.clone()) {
+            Some(field) => Err(Error::invalid(field, format!("a {} takes none; leave it out", self.as_str()))),
+            None => Ok(()),
+        }
     }
 
-    /// What this kind takes of a template, which may have been written for another. Its program is a job's.
+    /// Returns the part of a template that this kind uses. The template may have been written for another kind, and its
+    /// `command` and `log_dir` always count as a job's.
     pub(crate) fn adapt_template(self, mut template: TaskSpec) -> TaskSpec {
         if self != Self::Job {
-            (template.command, template.log_dir) = (Vec::new(), None);
+            template.command = Vec::new();
+            template.log_dir = None;
         }
         self.clear_unused_fields(&mut template);
         template

@@ -1,12 +1,14 @@
-//! A spec that has been checked, with its defaults filled in and its strings parsed.
+//! This module checks a `TaskSpec`, fills in its defaults and parses its strings. The result is a [`ParsedSpec`].
 
 pub mod dependency;
 mod files;
+pub mod frameworks;
 pub mod kind;
 mod names;
 mod placement;
 pub mod ports;
 pub mod replicas;
+mod roles;
 pub mod script;
 pub mod sweep;
 
@@ -40,10 +42,10 @@ const MAX_NAME_CHARS: usize = 256;
 const MAX_LABELS: usize = 64;
 const MAX_GPUS: i32 = 4096;
 const MAX_RETRIES: i32 = 1000;
-const DEFAULT_EVALUATOR_TIMEOUT: Duration = Duration::from_secs(5 * 60);
-/// Linux refuses to execute a program with a longer argument or environment entry.
+/// The longest argument or environment entry with which Linux executes a program.
 const MAX_ARGUMENT_BYTES: usize = (128 << 10) - 1;
 
+/// A spec that has been checked, with its defaults filled in and its strings parsed.
 #[derive(Debug, Clone, PartialEq)]
 pub struct ParsedSpec {
     message: TaskSpec,
@@ -59,14 +61,15 @@ pub struct ParsedSpec {
 }
 
 impl ParsedSpec {
-    /// Parsing the `message()` of a spec gives that spec again.
+    /// Parses a spec that must say what to run. Parsing the [`Self::message`] of the result gives the same result
+    /// again.
     pub fn parse(message: TaskSpec) -> Result<Self> {
         let has_program = !message.command.is_empty() || message.script.is_some();
         require(has_program, || "there is nothing to run; give `command` or `script`".into()).at_field("command")?;
         Self::parse_partial(message)
     }
 
-    /// For a spec that need not say what to run: another completes it, or its kind does.
+    /// Parses a spec that need not say what to run, because another spec completes it or its kind has a program.
     pub fn parse_partial(mut message: TaskSpec) -> Result<Self> {
         check_program(&message)?;
         if message.name.as_deref().is_none_or(str::is_empty) {
@@ -74,6 +77,7 @@ impl ParsedSpec {
         }
         check_task_name(message.name()).at_field("name")?;
         check_tags("labels", &message.labels)?;
+
         if let Some(image) = &message.image {
             check_image(image).at_field("image")?;
         }
@@ -82,14 +86,16 @@ impl ParsedSpec {
             names::check_env_name(name).and_then(|()| check_argument(value, name.len() + 1)).at_field(field)?;
         }
         if let Some(folder) = &message.working_dir {
-            let absolute = require(folder.starts_with('/'), || format!("{} must start with /", quoted(folder)));
-            absolute.and_then(|()| check_single_line(folder, 4096)).at_field("working_dir")?;
+            require(folder.starts_with('/'), || format!("{} must start with /", quoted(folder)))
+                .at_field("working_dir")?;
+            check_single_line(folder, 4096).at_field("working_dir")?;
         }
+
         message.rename_master_to_chief()?;
         let replicas = ReplicaLayout::from_spec(&message)?;
         check_count(*message.max_retries.get_or_insert(0), MAX_RETRIES).at_field("max_retries")?;
+        let requested = replicas.total_requested()?;
 
-        let need = replicas.total_requested()?;
         let grace_period =
             time::parse_duration(message.grace_period.get_or_insert_with(|| "30s".into())).at_field("grace_period")?;
         let max_run_time =
@@ -100,26 +106,28 @@ impl ParsedSpec {
         let idle_timeout =
             message.idle_timeout.as_deref().map(time::parse_duration).transpose().at_field("idle_timeout")?;
         let idle_timeout = idle_timeout.filter(|timeout| !timeout.is_zero());
-        let evaluator_timeout = message.tensorflow.as_ref().and_then(|cluster| cluster.evaluator_timeout.as_deref());
-        let evaluator_timeout = evaluator_timeout
-            .map_or(Ok(DEFAULT_EVALUATOR_TIMEOUT), time::parse_duration)
-            .at_field("tensorflow.evaluator_timeout")?;
-        message.log_dir.as_deref().map_or(Ok(()), log_folders::check_log_dir).at_field("log_dir")?;
-        message.tensorboard.iter().try_for_each(check_tensorboard)?;
+        let evaluator_timeout = frameworks::tensorflow::parse_evaluator_timeout(&message)?;
+
+        if let Some(log_dir) = &message.log_dir {
+            log_folders::check_log_dir(log_dir).at_field("log_dir")?;
+        }
+        if let Some(tensorboard) = &message.tensorboard {
+            check_tensorboard(tensorboard)?;
+        }
         ports::check_ports(&mut message.ports, &replicas)?;
-        message
-            .checkpoint_dir
-            .as_deref()
-            .map_or(Ok(()), checkpoints::check_checkpoint_dir)
-            .at_field("checkpoint_dir")?;
+        if let Some(checkpoint_dir) = &message.checkpoint_dir {
+            checkpoints::check_checkpoint_dir(checkpoint_dir).at_field("checkpoint_dir")?;
+        }
         dependency::check_dependencies(&message.after)?;
         sweep::check_sweep_fields(&message)?;
-        let (mounts, folders, secrets) =
-            (files::parse_mounts(&message)?, files::parse_folders(&message)?, files::parse_secrets(&message)?);
+
+        let mounts = files::parse_mounts(&message)?;
+        let folders = files::parse_folders(&message)?;
+        let secrets = files::parse_secrets(&message)?;
         Ok(Self {
             message,
             replicas,
-            requested: need,
+            requested,
             grace_period,
             max_run_time,
             idle_timeout,
@@ -130,6 +138,7 @@ impl ParsedSpec {
         })
     }
 
+    /// Returns the spec as a protobuf message, with its defaults filled in.
     pub fn message(&self) -> &TaskSpec {
         &self.message
     }
@@ -138,7 +147,7 @@ impl ParsedSpec {
         &self.replicas
     }
 
-    /// Of all its replicas.
+    /// Returns what all replicas request together.
     pub fn requested(&self) -> ResourceAmount {
         self.requested
     }
@@ -151,11 +160,12 @@ impl ParsedSpec {
         self.max_run_time
     }
 
+    /// Returns how long the task may be idle. `None` means no limit, which a spec can also write as 0.
     pub fn idle_timeout(&self) -> Option<Duration> {
         self.idle_timeout
     }
 
-    /// How long a TensorFlow evaluator may go on after its chief has succeeded.
+    /// Returns how long a TensorFlow evaluator may go on after the chief has succeeded.
     pub fn evaluator_timeout(&self) -> Duration {
         self.evaluator_timeout
     }
@@ -168,31 +178,37 @@ impl ParsedSpec {
         &self.folders
     }
 
+    /// Returns the source of each variable in `secret_env`, by the variable's name.
     pub fn secrets(&self) -> &BTreeMap<String, SecretSource> {
         &self.secrets
     }
 
+    /// Returns what a task with this spec asks of the quota of the virtual cluster `vc`.
     pub fn demand(&self, vc: VcId) -> TaskDemand {
-        let (gpu_type, preemptible) = (self.replicas.gpu_type().to_owned(), self.message.preemptible());
-        TaskDemand { vc, requested: self.requested, gpu_type, is_preemptible: preemptible }
+        TaskDemand {
+            vc,
+            requested: self.requested,
+            gpu_type: self.replicas.gpu_type().to_owned(),
+            is_preemptible: self.message.preemptible(),
+        }
     }
 }
 
 impl TaskSpec {
-    /// The types of Service that it asks for.
+    /// Yields the type of each Kubernetes Service that the spec asks for, for its ports and its TensorBoard.
     pub fn exposed_service_types(&self) -> impl Iterator<Item = &str> {
-        let own = self.tensorboard.iter().filter_map(|board| board.expose.as_deref());
-        self.ports.iter().filter_map(|port| port.expose.as_deref()).chain(own)
+        let tensorboard_type = self.tensorboard.iter().filter_map(|tensorboard| tensorboard.expose.as_deref());
+        self.ports.iter().filter_map(|port| port.expose.as_deref()).chain(tensorboard_type)
     }
 }
 
-fn check_tensorboard(board: &TensorboardSpec) -> Result<()> {
-    board.image.as_deref().map_or(Ok(()), check_image).at_field("tensorboard.image")?;
-    board.expose.as_deref().map_or(Ok(()), ports::check_service_type).at_field("tensorboard.expose")?;
-    log_folders::check_tensorboard_sources(&board.sources)
+fn check_tensorboard(tensorboard: &TensorboardSpec) -> Result<()> {
+    tensorboard.image.as_deref().map_or(Ok(()), check_image).at_field("tensorboard.image")?;
+    tensorboard.expose.as_deref().map_or(Ok(()), ports::check_service_type).at_field("tensorboard.expose")?;
+    log_folders::check_tensorboard_sources(&tensorboard.sources)
 }
 
-/// A command for a replica that runs. Kubernetes takes it in a URL.
+/// Checks a command to execute in a running replica. Its size is limited because Kubernetes takes it in a URL.
 pub fn check_command(argv: &[String]) -> Result<(), String> {
     require(argv.first().is_some_and(|program| !program.is_empty()), || "names no program".into())?;
     let bytes: usize = argv.iter().map(|word| word.len() + 1).sum();
@@ -200,6 +216,7 @@ pub fn check_command(argv: &[String]) -> Result<(), String> {
     require(!argv.iter().any(|word| word.contains('\0')), || "has a NUL character".into())
 }
 
+/// Checks `command` and `script`, of which a spec may have at most one.
 fn check_program(spec: &TaskSpec) -> Result<()> {
     match (spec.command.first(), &spec.script) {
         (None, None) => Ok(()),
@@ -207,11 +224,16 @@ fn check_program(spec: &TaskSpec) -> Result<()> {
         (None, Some(script)) if script.trim().is_empty() => Err(Error::invalid("script", "is empty")),
         (None, Some(script)) => check_argument(script, 0).at_field("script"),
         (Some(program), None) if program.is_empty() => Err(Error::invalid("command[0]", "the program's name is empty")),
-        (Some(_), None) => (spec.command.iter().enumerate())
-            .try_for_each(|(index, argument)| check_argument(argument, 0).at_field(format_args!("command[{index}]"))),
+        (Some(_), None) => {
+            for (index, argument) in spec.command.iter().enumerate() {
+                check_argument(argument, 0).at_field(format_args!("command[{index}]"))?;
+            }
+            Ok(())
+        }
     }
 }
 
+/// Returns the name for a task that has none: the file name of its program, or else `script`.
 pub(super) fn default_task_name(spec: &TaskSpec) -> String {
     let program = spec.command.first().and_then(|program| program.rsplit('/').next());
     program.filter(|name| !name.is_empty() && check_task_name(name).is_ok()).unwrap_or("script").to_owned()
@@ -224,7 +246,7 @@ fn check_task_name(name: &str) -> Result<(), String> {
     check_single_line(name, usize::MAX)
 }
 
-/// Labels, and other maps of short texts.
+/// Checks labels, or another map of short texts.
 pub fn check_tags(field: &str, tags: &BTreeMap<String, String>) -> Result<()> {
     require(tags.len() <= MAX_LABELS, || format!("there are more than the limit of {MAX_LABELS}")).at_field(field)?;
     tags.iter().try_for_each(|(key, value)| {
@@ -235,24 +257,27 @@ pub fn check_tags(field: &str, tags: &BTreeMap<String, String>) -> Result<()> {
     })
 }
 
-/// Text that is shown in tables and stored in indexes.
+/// Checks that `text` is short and has no control characters, so that it can be shown in tables and stored in indexes.
 pub fn check_single_line(text: &str, max_bytes: usize) -> Result<(), String> {
     require(text.len() <= max_bytes, || format!("{} is longer than the limit of {max_bytes} bytes", quoted(text)))?;
     require(!text.contains(char::is_control), || format!("{} has a line break or control character", quoted(text)))
 }
 
-pub(super) fn check_argument(text: &str, overhead: usize) -> Result<(), String> {
+/// Checks that Linux can pass `text` to a program. For a variable's value, `prefix_bytes` is the length of `NAME=`.
+pub(super) fn check_argument(text: &str, prefix_bytes: usize) -> Result<(), String> {
     require(!text.contains('\0'), || "has a NUL character, which no program can be given".into())?;
-    require(text.len() + overhead <= MAX_ARGUMENT_BYTES, || {
+    require(text.len() + prefix_bytes <= MAX_ARGUMENT_BYTES, || {
         "is longer than the limit of 128Ki that Linux sets; put it in a file".into()
     })
 }
 
-pub(super) fn check_count(count: i32, most: i32) -> Result<u64, String> {
-    require((0..=most).contains(&count), || format!("{count} is out of range; write a whole number from 0 to {most}"))?;
+/// Checks that `count` is from 0 to `max`, and returns it.
+pub(super) fn check_count(count: i32, max: i32) -> Result<u64, String> {
+    require((0..=max).contains(&count), || format!("{count} is out of range; write a whole number from 0 to {max}"))?;
     Ok(count as u64)
 }
 
+/// Checks the name of a GPU type, which must be a label value. The word for any type must be in its exact spelling.
 pub(super) fn check_gpu_type(gpu_type: &str) -> Result<(), String> {
     require(!gpu_type.is_empty(), || "is empty".into())?;
     require(gpu_type == ANY_GPU_TYPE || !gpu_type.eq_ignore_ascii_case(ANY_GPU_TYPE), || {
@@ -261,6 +286,7 @@ pub(super) fn check_gpu_type(gpu_type: &str) -> Result<(), String> {
     names::check_label_value(gpu_type)
 }
 
+/// Checks the `resources` of one replica, and returns what the replica requests.
 fn parse_requested_resources(resources: &Resources) -> Result<ResourceAmount> {
     if let Some(gpu_type) = &resources.gpu_type {
         check_gpu_type(gpu_type).at_field("gpu_type")?;

@@ -1,4 +1,5 @@
-//! The grammars of names that Kubernetes and container runtimes enforce, checked before anything is stored.
+//! This module checks names against the grammars that Kubernetes and container runtimes enforce, so that a bad name is
+//! refused before anything is stored.
 
 use std::sync::LazyLock;
 
@@ -6,6 +7,7 @@ use regex_lite::Regex;
 
 use crate::domain::{base::error::require, quoted};
 
+/// Compiles a regex that must match the whole text.
 fn anchored_regex(pattern: &str) -> Regex {
     Regex::new(&format!("^(?:{pattern})$")).expect("the pattern is valid")
 }
@@ -13,6 +15,7 @@ fn anchored_regex(pattern: &str) -> Regex {
 const DNS_LABEL_PATTERN: &str = "[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?";
 const LABEL_NAME_PATTERN: &str = "[A-Za-z0-9](?:[A-Za-z0-9._-]{0,61}[A-Za-z0-9])?";
 
+/// Checks a container image's name, in the form `[REGISTRY/]NAME[:TAG][@DIGEST]`.
 pub fn check_image(image: &str) -> Result<(), String> {
     static IMAGE: LazyLock<Regex> = LazyLock::new(|| {
         let word = "[A-Za-z0-9](?:[A-Za-z0-9-]*[A-Za-z0-9])?";
@@ -33,7 +36,7 @@ pub fn check_dns_label(name: &str) -> Result<(), String> {
     })
 }
 
-/// The name of a Secret, a claim or a host.
+/// Checks a DNS name with dots, such as the name of a Secret, a volume claim or a host.
 pub fn check_dns_name(name: &str) -> Result<(), String> {
     static NAME: LazyLock<Regex> =
         LazyLock::new(|| anchored_regex(r"[a-z0-9](?:[a-z0-9-]*[a-z0-9])?(?:\.[a-z0-9](?:[a-z0-9-]*[a-z0-9])?)*"));
@@ -42,10 +45,10 @@ pub fn check_dns_name(name: &str) -> Result<(), String> {
     })
 }
 
-/// The name of a template, a personal secret or a Secret's key.
+/// Checks the name of a template, of a personal secret, or of a key in a Secret.
 pub fn check_simple_name(name: &str) -> Result<(), String> {
-    let allowed = name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c));
-    require(allowed && (1..=128).contains(&name.len()) && name != "." && !name.starts_with(".."), || {
+    let has_valid_characters = name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c));
+    require(has_valid_characters && (1..=128).contains(&name.len()) && name != "." && !name.starts_with(".."), || {
         format!("{} must be up to 128 letters, digits, `-`, `_` and `.`", quoted(name))
     })
 }
@@ -66,14 +69,15 @@ pub fn check_label_value(value: &str) -> Result<(), String> {
     })
 }
 
+/// Checks an environment variable's name, which may have dots and dashes.
 pub fn check_env_name(name: &str) -> Result<(), String> {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
-    require(name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_') && name.chars().all(allowed), || {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
+    require(name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_') && name.chars().all(is_allowed), || {
         format!("{} is not a variable's name; use letters, digits and `_`, and no digit first", quoted(name))
     })
 }
 
-/// A variable's name that a shell passes on.
+/// Checks that a variable's name is one that every shell passes on, which rules out dots and dashes.
 pub fn check_shell_variable_name(name: &str) -> Result<(), String> {
     check_env_name(name)?;
     require(!name.contains(['.', '-']), || format!("{} has `.` or `-`; use letters, digits and `_`", quoted(name)))

@@ -1,4 +1,4 @@
-//! Checks a spec's node selector, affinity and tolerations by Kubernetes' rules.
+//! This module checks a spec's node selector, affinity and tolerations by Kubernetes' rules.
 
 use std::collections::BTreeMap;
 
@@ -34,15 +34,18 @@ pub fn check_tolerations(field: &str, tolerations: &[Toleration]) -> Result<()> 
     check_each(field, tolerations, check_toleration)
 }
 
+/// Checks each item of the list `field`, and puts the item's position in the path of an error.
 fn check_each<T>(field: &str, items: &[T], check: impl Fn(&T) -> Result<()>) -> Result<()> {
     let check = |(index, item)| check(item).map_err(|error| error.under_field(&format!("{field}[{index}]")));
     items.iter().enumerate().try_for_each(check)
 }
 
+/// Checks the message in `field` if it is set, and puts `field` in the path of an error.
 fn check_optional<T>(field: &str, item: &Option<T>, check: impl Fn(&T) -> Result<()>) -> Result<()> {
     item.as_ref().map_or(Ok(()), check).map_err(|error| error.under_field(field))
 }
 
+/// Checks the message in `field`, which must be set.
 fn check_required<T>(field: &str, item: &Option<T>, check: impl Fn(&T) -> Result<()>) -> Result<()> {
     require(item.is_some(), || "is missing".into()).at_field(field)?;
     check_optional(field, item, check)
@@ -65,22 +68,25 @@ fn check_weight(weight: i32) -> Result<()> {
 }
 
 fn check_toleration(toleration: &Toleration) -> Result<()> {
-    let exists = toleration.operator() == "Exists";
+    let is_exists_operator = toleration.operator() == "Exists";
     if !toleration.operator().is_empty() {
         check_one_of(toleration.operator(), &["Equal", "Exists"]).at_field("operator")?;
     }
     if !toleration.effect().is_empty() {
         check_one_of(toleration.effect(), &["NoSchedule", "PreferNoSchedule", "NoExecute"]).at_field("effect")?;
     }
+
     match toleration.key() {
-        "" => require(exists, || "is missing; only the operator Exists goes without".into()),
+        "" => require(is_exists_operator, || "is missing; only the operator Exists goes without".into()),
         key => check_label_key(key),
     }
     .at_field("key")?;
-    require(!exists || toleration.value().is_empty(), || "the operator Exists takes none".into()).at_field("value")?;
+    require(!is_exists_operator || toleration.value().is_empty(), || "the operator Exists takes none".into())
+        .at_field("value")?;
     check_label_value(toleration.value()).at_field("value")?;
-    let timed = toleration.toleration_seconds.is_some();
-    require(!timed || toleration.effect() == "NoExecute", || "needs the effect NoExecute".into())
+
+    let has_time_limit = toleration.toleration_seconds.is_some();
+    require(!has_time_limit || toleration.effect() == "NoExecute", || "needs the effect NoExecute".into())
         .at_field("toleration_seconds")
 }
 
@@ -128,16 +134,18 @@ fn check_pod_term(term: &PodAffinityTerm) -> Result<()> {
     })
 }
 
+/// Checks one entry of `match_expressions`, which may use only the given `operators`.
 fn check_requirement(requirement: &Requirement, operators: &[&str]) -> Result<()> {
     check_label_key(requirement.key()).at_field("key")?;
     let operator = requirement.operator();
     check_one_of(operator, operators).at_field("operator")?;
+
     let values = requirement.values.as_slice();
-    let (fits, wanted) = match operator {
+    let (has_right_values, expected) = match operator {
         "In" | "NotIn" => (!values.is_empty(), "at least one value"),
         "Gt" | "Lt" => (matches!(values, [value] if value.parse::<i64>().is_ok()), "one whole number"),
         _ => (values.is_empty(), "no values"),
     };
-    require(fits, || format!("the operator {operator} takes {wanted}")).at_field("values")?;
+    require(has_right_values, || format!("the operator {operator} takes {expected}")).at_field("values")?;
     values.iter().try_for_each(|value| check_label_value(value)).at_field("values")
 }

@@ -1,4 +1,4 @@
-//! The named ports of a task, each of which is an endpoint.
+//! This module checks, finds and adds the named ports of a task. Each port is an endpoint that users can reach.
 
 use std::collections::HashSet;
 
@@ -16,8 +16,9 @@ use crate::{
 };
 
 pub const MAX_PORTS: usize = 32;
-/// With a task's id it must fit the 63 characters of a label in a host name.
+/// The longest name of a port. With a task's id, the name must fit the 63 characters of a label in a host name.
 const MAX_PORT_NAME_BYTES: usize = 24;
+/// The types of Kubernetes Service that a port's `expose` may name.
 pub const SERVICE_TYPES: [&str; 2] = ["NodePort", "LoadBalancer"];
 
 pub fn check_service_type(text: &str) -> Result<(), String> {
@@ -25,72 +26,83 @@ pub fn check_service_type(text: &str) -> Result<(), String> {
 }
 
 impl Port {
+    /// Checks the port's name, number and Service type.
     pub fn check(&self) -> Result<()> {
-        let fits = self.name().len() <= MAX_PORT_NAME_BYTES && check_dns_label(self.name()).is_ok();
-        let form = || {
+        let is_valid_name = self.name().len() <= MAX_PORT_NAME_BYTES && check_dns_label(self.name()).is_ok();
+        let problem = || {
             format!("{} must be up to {MAX_PORT_NAME_BYTES} lower-case letters, digits and dashes", quoted(self.name()))
         };
-        require(fits, form).at_field("name")?;
+        require(is_valid_name, problem).at_field("name")?;
         require((1..=65535).contains(&self.port()), || "must be from 1 to 65535".into()).at_field("port")?;
         self.expose.as_deref().map_or(Ok(()), check_service_type).at_field("expose")
     }
 
-    /// Gives the replica its one spelling.
+    /// Rewrites the port's `replica` to its canonical name, and checks that the replica exists.
     fn normalize_replica_name(&mut self, replicas: &ReplicaLayout) -> Result<()> {
         self.replica = self.replica.as_deref().map(canonical_name);
         replicas.check_replica_name(self.replica()).at_field("replica")
     }
 
-    /// Of a port that was checked.
+    /// Returns the port's number. The port must have passed [`Self::check`].
     pub fn number(&self) -> u16 {
         self.port() as u16
     }
 }
 
+/// Checks a spec's ports, and rewrites the replicas that they name to their canonical names.
 pub(crate) fn check_ports(ports: &mut [Port], replicas: &ReplicaLayout) -> Result<()> {
     require(ports.len() <= MAX_PORTS, || format!("there are more than the limit of {MAX_PORTS}")).at_field("ports")?;
+
     let mut names = HashSet::new();
     ports.iter_mut().enumerate().try_for_each(|(index, port)| {
-        let unique = require(names.insert(port.name.clone()), || "another port has that name".into()).at_field("name");
+        let uniqueness_check =
+            require(names.insert(port.name.clone()), || "another port has that name".into()).at_field("name");
         port.check()
             .and(port.normalize_replica_name(replicas))
-            .and(unique)
+            .and(uniqueness_check)
             .map_err(|error| error.under_field(&format!("ports[{index}]")))
     })
 }
 
 impl TaskKind {
+    /// Refuses a port that has the name of this kind's built-in endpoint.
     pub(crate) fn check_port_name(self, port: &Port) -> Result<(), String> {
-        let own = self.http_program().filter(|service| service.endpoint_name == port.name());
-        own.map_or(Ok(()), |own| Err(format!("{} is the endpoint of {}", own.endpoint_name, own.title)))
+        match self.http_program() {
+            Some(program) if program.endpoint_name == port.name() => {
+                Err(format!("{} is the endpoint of {}", program.endpoint_name, program.title))
+            }
+            _ => Ok(()),
+        }
     }
 }
 
 impl Task {
-    /// Jupyter's or TensorBoard's.
+    /// Returns the port of JupyterLab or TensorBoard, if the task is of a kind that runs one of the two.
     pub fn builtin_port(&self) -> Option<Port> {
-        let service = self.kind().http_program()?;
+        let program = self.kind().http_program()?;
         Some(Port {
-            name: Some(service.endpoint_name.into()),
-            port: Some(self.attempts.last().map_or(service.default_port.into(), |attempt| attempt.port)),
+            name: Some(program.endpoint_name.into()),
+            port: Some(self.attempts.last().map_or(program.default_port.into(), |attempt| attempt.port)),
             replica: None,
             expose: self.spec.as_ref().and_then(|spec| spec.tensorboard.as_ref()?.expose.clone()),
         })
     }
 
-    /// A port keeps its place among them.
+    /// Returns the built-in port, then the spec's ports, then the ports that were added later. A port's position in
+    /// this list never changes.
     pub fn ports(&self) -> Vec<Port> {
         let named = self.spec.iter().flat_map(|spec| &spec.ports).chain(&self.added_ports).cloned();
         self.builtin_port().into_iter().chain(named).collect()
     }
 
-    /// The port of that name; for `""`, the task's own or only one.
+    /// Finds a port by name. The empty name means the task's built-in port, or else its only port.
     pub fn find_port(&self, name: &str) -> Result<Port> {
         let ports = self.ports();
-        let implied = name.is_empty() && (self.kind().http_program().is_some() || ports.len() == 1);
-        if let Some(port) = ports.iter().find(|port| implied || port.name() == name) {
+        let use_first_port = name.is_empty() && (self.kind().http_program().is_some() || ports.len() == 1);
+        if let Some(port) = ports.iter().find(|port| use_first_port || port.name() == name) {
             return Ok(port.clone());
         }
+
         let names = Vec::from_iter(ports.iter().map(Port::name)).join(", ");
         Err(match name {
             _ if ports.is_empty() => Error::refused(format!(
@@ -103,18 +115,19 @@ impl Task {
         })
     }
 
-    /// Adding a port that it has changes nothing.
+    /// Adds a port to the task. Adding a port that the task already has, with the same settings, changes nothing.
     pub(crate) fn add_port(&mut self, mut port: Port) -> Result<()> {
         let replicas = ReplicaLayout::from_spec(&self.spec.clone().unwrap_or_default())?;
         port.normalize_replica_name(&replicas).map_err(|error| error.under_field("port"))?;
+
         let ports = self.ports();
-        match ports.iter().find(|other| other.name == port.name) {
-            Some(other) if *other == port => Ok(()),
-            Some(other) => Err(Error::AlreadyExists(format!(
+        match ports.iter().find(|existing| existing.name == port.name) {
+            Some(existing) if *existing == port => Ok(()),
+            Some(existing) => Err(Error::AlreadyExists(format!(
                 "task {} already has an endpoint {} with other settings, on port {}",
                 self.id,
-                other.name(),
-                other.port()
+                existing.name(),
+                existing.port()
             ))),
             None if ports.len() - usize::from(self.builtin_port().is_some()) >= MAX_PORTS => {
                 Err(Error::ResourceExhausted(format!("the limit of {MAX_PORTS} endpoints is reached")))

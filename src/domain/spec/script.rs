@@ -1,5 +1,5 @@
-//! How a spec's `script` is run: by `/bin/sh`, or by the interpreter that its `#!` line names.
-//! A shell is told to stop at the first command that fails.
+//! This module decides how a spec's `script` is run: by `/bin/sh`, or by the interpreter that its `#!` line names. A
+//! shell gets `-e`, so that it stops at the first command that fails.
 
 use super::check_shell_variable_name;
 use crate::{
@@ -10,10 +10,10 @@ use crate::{
 const DEFAULT_SHELL: &str = "/bin/sh";
 /// The shells that take `-e` and `-c`.
 const SHELLS: [&str; 6] = ["sh", "ash", "dash", "bash", "ksh", "zsh"];
-/// The shells that may leave out a variable whose name is no shell name. Debian's and Ubuntu's `sh` does.
+/// The shells that may drop a variable whose name is not a valid shell identifier. The `sh` of Debian and Ubuntu does.
 const SHELLS_THAT_DROP_VARIABLES: [&str; 3] = ["sh", "ash", "dash"];
 
-/// The text of a script, and what runs it.
+/// The text of a script, and the interpreter that runs it.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Script {
     text: String,
@@ -27,30 +27,31 @@ fn file_name(path: &str) -> &str {
 
 impl Script {
     pub fn parse(text: &str) -> Self {
-        let first_line = text.trim_start().lines().next().and_then(|line| line.strip_prefix("#!"));
-        let mut words = Vec::from_iter(first_line.unwrap_or_default().split_whitespace().map(str::to_owned));
-        // The words are split already, and not every `env` knows the flag that asks for that.
-        if matches!(&words[..], [env, flag, ..] if file_name(env) == "env" && flag == "-S") {
-            words.remove(1);
+        let shebang = text.trim_start().lines().next().and_then(|line| line.strip_prefix("#!"));
+        let mut interpreter = Vec::from_iter(shebang.unwrap_or_default().split_whitespace().map(str::to_owned));
+        // `env -S` asks for the words to be split. They are split already, and not every `env` knows the flag.
+        if matches!(&interpreter[..], [env, flag, ..] if file_name(env) == "env" && flag == "-S") {
+            interpreter.remove(1);
         }
-        if words.is_empty() {
-            words.push(DEFAULT_SHELL.into());
+        if interpreter.is_empty() {
+            interpreter.push(DEFAULT_SHELL.into());
         }
-        Self { text: text.to_owned(), interpreter: words }
+        Self { text: text.to_owned(), interpreter }
     }
 
-    /// The name of the program that reads the script, also behind `env`.
+    /// Returns the file name of the program that reads the script, skipping `env` with its flags and variables.
     fn interpreter_name(&self) -> &str {
         let is_program = |word: &&String| file_name(word) != "env" && !word.starts_with('-') && !word.contains('=');
         self.interpreter.iter().find(is_program).map_or("", |word| file_name(word))
     }
 
-    /// What the launcher must write to a file before the script can run. A shell needs none.
+    /// Returns the text that the launcher must write to a file before the script can run. A shell needs no file,
+    /// because it gets the script as an argument.
     pub fn file_contents(&self) -> Option<&str> {
         (!SHELLS.contains(&self.interpreter_name())).then_some(self.text.trim_start())
     }
 
-    /// The command that runs the script, if the launcher has put its `file_contents` at `file`.
+    /// Returns the command that runs the script. `file` is where the launcher has written [`Self::file_contents`].
     pub fn command(&self, file: &str) -> Vec<String> {
         let arguments = match self.file_contents() {
             Some(_) => vec![file],
@@ -63,8 +64,10 @@ impl Script {
 /// Refuses a new spec whose script would lose some of its variables.
 pub fn check_script_variables(spec: &TaskSpec) -> Result<()> {
     let Some(script) = spec.script.as_deref().map(Script::parse) else { return Ok(()) };
-    let odd_name = spec.env.keys().find(|name| check_shell_variable_name(name).is_err());
-    match odd_name.filter(|_| SHELLS_THAT_DROP_VARIABLES.contains(&script.interpreter_name())) {
+    if !SHELLS_THAT_DROP_VARIABLES.contains(&script.interpreter_name()) {
+        return Ok(());
+    }
+    match spec.env.keys().find(|name| check_shell_variable_name(name).is_err()) {
         Some(name) => Err(Error::invalid(
             format!("env.{}", excerpt(name, 60)),
             "`sh` drops a variable whose name is not letters, digits and underscores, so the script would not get it. \

@@ -1,4 +1,4 @@
-//! From a spec with a `matrix` to its jobs.
+//! This module expands a spec's `matrix` into the jobs of a sweep, one job for each combination of values.
 
 use prost_types::{ListValue, value::Kind};
 
@@ -13,7 +13,7 @@ use crate::{
 };
 
 const MAX_MATRIX_VARIABLES: usize = 64;
-/// Of the specs of a sweep's jobs together, which are held in memory for one commit.
+/// The limit on the total size of the specs of a sweep's jobs, which are held in memory for one commit.
 pub const MAX_SWEEP_BYTES: u64 = 128 << 20;
 
 impl Sweep {
@@ -26,24 +26,26 @@ impl Sweep {
     }
 }
 
-/// Each variable with its values.
+/// The variables of a checked `matrix`, sorted by name, each with its values as text.
 pub struct SweepMatrix(Vec<(String, Vec<String>)>);
 
+/// Checks one variable of a matrix, and converts its values to text.
 fn parse_matrix_values(name: &str, list: &ListValue) -> Result<Vec<String>, String> {
     check_env_name(name)?;
     require(!list.values.is_empty(), || "has no values, so there would be no job".into())?;
-    let text = |value: &prost_types::Value| match &value.kind {
+    let to_text = |value: &prost_types::Value| match &value.kind {
         Some(Kind::StringValue(text)) => check_argument(text, name.len() + 1).map(|()| text.clone()),
         Some(Kind::NumberValue(number)) => Ok(number.to_string()),
-        Some(Kind::BoolValue(truth)) => Ok(truth.to_string()),
+        Some(Kind::BoolValue(flag)) => Ok(flag.to_string()),
         _ => Err("each value must be text, a number, true or false".to_owned()),
     };
-    list.values.iter().map(text).collect()
+    list.values.iter().map(to_text).collect()
 }
 
+/// Checks `max_parallel` and `matrix`.
 pub(crate) fn check_sweep_fields(spec: &TaskSpec) -> Result<()> {
     let problem = || "must be at least 1; leave it out to run as many as fit".into();
-    require(spec.max_parallel.is_none_or(|most| most > 0), problem).at_field("max_parallel")?;
+    require(spec.max_parallel.is_none_or(|limit| limit > 0), problem).at_field("max_parallel")?;
     SweepMatrix::from_spec(spec).map(drop)
 }
 
@@ -55,34 +57,39 @@ impl SweepMatrix {
                 format!("there are more than the limit of {MAX_MATRIX_VARIABLES} variables"),
             ));
         }
-        let variable = |(name, list): (&String, _)| {
-            Ok((name.clone(), parse_matrix_values(name, list).at_field(format_args!("matrix.{}", excerpt(name, 60)))?))
-        };
-        spec.matrix.iter().map(variable).collect::<Result<_>>().map(Self)
+
+        let mut variables = Vec::new();
+        for (name, list) in &spec.matrix {
+            let values = parse_matrix_values(name, list).at_field(format_args!("matrix.{}", excerpt(name, 60)))?;
+            variables.push((name.clone(), values));
+        }
+        Ok(Self(variables))
     }
 
-    /// 1 without variables. It saturates.
+    /// Returns the number of combinations, capped at `u64::MAX`. A matrix without variables has one.
     pub fn job_count(&self) -> u64 {
         self.0.iter().fold(1, |count, (_, values)| count.saturating_mul(values.len() as u64))
     }
 
-    /// The values of the job with that number. By name, the last variable changes fastest.
+    /// Returns each variable's name and value for the job with the given number, counting from 0. The variable whose
+    /// name sorts last changes fastest.
     pub fn combination(&self, mut number: u64) -> Vec<(String, String)> {
-        let mut pick = |(name, values): &(String, Vec<String>)| {
-            let value = &values[(number % values.len() as u64) as usize];
-            number /= values.len() as u64;
-            (name.clone(), value.clone())
-        };
-        let mut values = Vec::from_iter(self.0.iter().rev().map(&mut pick));
-        values.reverse();
-        values
+        let mut combination = Vec::new();
+        for (name, values) in self.0.iter().rev() {
+            let value_count = values.len() as u64;
+            combination.push((name.clone(), values[(number % value_count) as usize].clone()));
+            number /= value_count;
+        }
+        combination.reverse();
+        combination
     }
 }
 
-/// `name`, and what sets this job apart.
+/// Names a job of a sweep after the sweep and the job's own values, such as `train LR=0.1 SEED=2`.
 pub(crate) fn sweep_job_name(name: &str, values: &[(String, String)]) -> String {
-    let values = values.iter().map(|(name, value)| format!(" {name}={}", excerpt(value, 40)));
-    excerpt(&(name.to_owned() + &String::from_iter(values).replace(char::is_control, " ")), 255)
+    let suffix =
+        String::from_iter(values.iter().map(|(variable, value)| format!(" {variable}={}", excerpt(value, 40))));
+    excerpt(&format!("{name}{}", suffix.replace(char::is_control, " ")), 255)
 }
 
 #[cfg(test)]
@@ -112,7 +119,7 @@ mod tests {
     }
 
     #[test]
-    fn a_matrix_that_makes_no_jobs_or_no_variables_is_refused_and_a_vast_one_is_only_counted() {
+    fn a_matrix_with_a_bad_name_or_bad_values_is_refused_and_a_vast_matrix_is_only_counted() {
         for values in [json!({"A": []}), json!({"A": [[1]]}), json!({"A": [null]}), json!({"1 A": [1]})] {
             assert!(SweepMatrix::from_spec(&message_from_json(json!({"matrix": values}))).is_err());
         }

@@ -1,3 +1,5 @@
+//! These tests check which specs are accepted, and which field a refusal names.
+
 use prost_reflect::DynamicMessage;
 use serde_json::{Value, json};
 
@@ -33,7 +35,8 @@ fn a_bad_value_is_refused_with_the_path_of_its_field() {
     let node_term =
         |term| json!({"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [term]}}});
     let preferred = "affinity.node_affinity.preferred_during_scheduling_ignored_during_execution[0]";
-    let in_nothing = json!({"weight": 1, "preference": {"matchExpressions": [{"key": "a", "operator": "In"}]}});
+    let term_without_values =
+        json!({"weight": 1, "preference": {"matchExpressions": [{"key": "a", "operator": "In"}]}});
     for (fields, path, hint) in [
         (json!({"command": []}), "command", "`command` or `script`"),
         (json!({"script": "true"}), "script", "not both"),
@@ -53,7 +56,11 @@ fn a_bad_value_is_refused_with_the_path_of_its_field() {
         (json!({"tolerations": [{"key": "a", "effect": "noschedule"}]}), "tolerations[0].effect", "NoSchedule"),
         (json!({"tolerations": [{"value": "a"}]}), "tolerations[0].key", "missing"),
         (node_term(json!({"weight": 0})), &format!("{preferred}.weight"), "1 to 100"),
-        (node_term(in_nothing), &format!("{preferred}.preference.match_expressions[0].values"), "at least one"),
+        (
+            node_term(term_without_values),
+            &format!("{preferred}.preference.match_expressions[0].values"),
+            "at least one",
+        ),
     ] {
         let Err(Error::Invalid { field, problem }) = parse(fields) else { panic!("{path} was accepted") };
         assert_eq!(field, path);

@@ -1,4 +1,5 @@
-//! A notebook, a TensorBoard or a shell: one replica that runs until it is stopped.
+//! This module plans the program of a notebook, a TensorBoard or a shell. Each is one replica that runs until it is
+//! stopped.
 
 use crate::{
     domain::artifacts::log_folders::source_mount_path,
@@ -6,9 +7,9 @@ use crate::{
     proto::{LogFolder, TaskKind, TaskSpec},
 };
 
-/// Jupyter reads its token there. The launcher sets it, since it is in no stored definition.
+/// The variable from which Jupyter reads its token. The launcher sets it, so that the token is in no stored definition.
 pub const JUPYTER_TOKEN_VARIABLE: &str = "JUPYTER_TOKEN";
-/// The folder of a TensorBoard's links, in the one that it starts in.
+/// The folder that holds a TensorBoard's links to its log folders, relative to the TensorBoard's working directory.
 pub const TENSORBOARD_RUNS_DIR: &str = "runs";
 
 const JUPYTER_FLAGS: [&str; 5] = [
@@ -16,38 +17,42 @@ const JUPYTER_FLAGS: [&str; 5] = [
     "--allow-root",
     "--ServerApp.base_url=/",
     "--ServerApp.port_retries=0",
-    // Requests keep the gateway's host name.
+    // Requests keep the gateway's host name, which Jupyter would otherwise refuse.
     "--ServerApp.allow_remote_access=True",
 ];
 
+/// Returns the program of a notebook, a TensorBoard or a shell, without the flags that say where to listen.
 pub fn interactive_program(kind: TaskKind, spec: &TaskSpec, folders: &[LogFolder]) -> ReplicaProgram {
-    kind.http_program().map_or(ReplicaProgram::SleepUntilStopped, |service| {
-        let command = if spec.command.is_empty() { vec![service.executable.to_owned()] } else { spec.command.clone() };
-        let flags = if kind == TaskKind::Notebook {
-            JUPYTER_FLAGS.map(str::to_owned).into()
-        } else {
-            vec![logdir_flag(folders)]
-        };
-        ReplicaProgram::Command([command, flags].concat())
-    })
+    let Some(program) = kind.http_program() else { return ReplicaProgram::SleepUntilStopped };
+    let mut command = if spec.command.is_empty() { vec![program.executable.to_owned()] } else { spec.command.clone() };
+    if kind == TaskKind::Notebook {
+        command.extend(JUPYTER_FLAGS.map(str::to_owned));
+    } else {
+        command.push(logdir_flag(folders));
+    }
+    ReplicaProgram::Command(command)
 }
 
-/// Folders are named by their links, which may have any name. Only URLs need the list that `--logdir_spec` takes.
+/// Returns the flag that tells TensorBoard what to read.
+///
+/// Mounted folders are named by their links, which may have any name. Only URLs need the comma-separated list that
+/// `--logdir_spec` takes, and that list cannot hold a URL with a comma.
 fn logdir_flag(folders: &[LogFolder]) -> String {
     let (urls, linked): (Vec<_>, Vec<_>) = folders.iter().partition(|folder| !folder.url.is_empty());
     match urls.as_slice() {
         [] => format!("--logdir={TENSORBOARD_RUNS_DIR}"),
         [only] if only.url.contains(',') => format!("--logdir={}", only.url),
         _ => {
-            let labelled = urls.iter().map(|folder| format!("{}:{}", folder.name, folder.url));
-            format!(
-                "--logdir_spec={}",
-                Vec::from_iter(labelled.chain(linked.first().map(|_| TENSORBOARD_RUNS_DIR.into()))).join(",")
-            )
+            let mut entries = Vec::from_iter(urls.iter().map(|folder| format!("{}:{}", folder.name, folder.url)));
+            if !linked.is_empty() {
+                entries.push(TENSORBOARD_RUNS_DIR.into());
+            }
+            format!("--logdir_spec={}", entries.join(","))
         }
     }
 }
 
+/// Returns a link for each log folder that is mounted, which is each folder that is not a URL.
 pub fn tensorboard_links(folders: &[LogFolder]) -> Vec<TensorboardLink> {
     let linked = folders.iter().enumerate().filter(|(_, folder)| folder.url.is_empty());
     linked
@@ -56,7 +61,7 @@ pub fn tensorboard_links(folders: &[LogFolder]) -> Vec<TensorboardLink> {
 }
 
 impl AttemptPlan {
-    /// What to add to the command of a kind that serves HTTP.
+    /// Returns the flags that make JupyterLab or TensorBoard listen on `port`. Other kinds of task get no flags.
     pub fn listening_flags(&self, only_loopback: bool, port: u16) -> Vec<String> {
         let address = match (self.kind, only_loopback) {
             (TaskKind::Notebook, true) => "--ip=127.0.0.1",
@@ -68,7 +73,10 @@ impl AttemptPlan {
         vec![address.to_owned(), format!("--port={port}")]
     }
 
-    /// Ports to try on a network that other tasks share, below those that Kubernetes and Linux hand out.
+    /// Yields the ports to try on a network that is shared with other tasks.
+    ///
+    /// They are 20000 to 29999, below the ranges that Kubernetes and Linux hand out, and the first port depends on the
+    /// task and the attempt.
     pub fn candidate_host_ports(&self) -> impl Iterator<Item = u16> + use<> {
         let first = (self.attempt.task.0.as_u128() >> 96) + self.attempt.number.unsigned_abs() as u128;
         (first..first + 10_000).map(|number| 20_000 + (number % 10_000) as u16)

@@ -1,10 +1,10 @@
-//! A job: each of its replicas runs the user's program.
+//! This module plans the program of a job, in which every replica runs the user's script or command.
 
 use crate::{domain::spec::script::Script, plan::ReplicaProgram, proto::TaskSpec};
 
 pub fn job_program(spec: &TaskSpec) -> ReplicaProgram {
-    spec.script
-        .as_deref()
-        .map(Script::parse)
-        .map_or_else(|| ReplicaProgram::Command(spec.command.clone()), ReplicaProgram::Script)
+    match &spec.script {
+        Some(text) => ReplicaProgram::Script(Script::parse(text)),
+        None => ReplicaProgram::Command(spec.command.clone()),
+    }
 }
