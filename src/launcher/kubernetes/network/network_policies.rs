@@ -1,12 +1,21 @@
-//! NetworkPolicies. The installation's own lets only the server reach our pods. Each Service of ours gets one of its
-//! name, which lets in those that the Service is for.
+//! Creates and deletes the NetworkPolicy that goes with each of a task's Services.
+//!
+//! With `kubernetes.network_policies`, the installation's own NetworkPolicy lets only the server reach tasks' pods.
+//! So each Service gets a NetworkPolicy of the same name, which lets in the clients that the Service is for.
 
-use k8s_openapi::api::{core::v1::Service, networking::v1::NetworkPolicy};
+use k8s_openapi::{
+    api::{
+        core::v1::{Service, ServiceSpec},
+        networking::v1::{
+            NetworkPolicy, NetworkPolicyIngressRule, NetworkPolicyPeer, NetworkPolicyPort, NetworkPolicySpec,
+        },
+    },
+    apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString},
+};
 use kube::{
     Api, Resource, ResourceExt,
-    api::{DeleteParams, PostParams},
+    api::{DeleteParams, ObjectMeta, PostParams},
 };
-use serde_json::json;
 
 use crate::{
     domain::lifecycle::Cause,
@@ -24,43 +33,73 @@ impl ClusterClient {
         Api::namespaced(self.client.clone(), namespace)
     }
 
-    /// `service` is as the API has it. One with ports is for anybody, and one without for its own pods.
+    /// Creates the NetworkPolicy of `service`, unless it exists already or the installation uses no NetworkPolicies.
+    /// `service` must come from the API server, because the policy names the Service's uid as its owner.
     pub async fn create_network_policy(&self, service: &Service) -> Result<(), LaunchError> {
-        let Some(spec) = service.spec.as_ref().filter(|_| self.uses_network_policies) else { return Ok(()) };
-        let pods = json!({"matchLabels": spec.selector});
-        let ports = Vec::from_iter(spec.ports.iter().flatten().map(|port| json!({"port": port.port})));
-        let rule = if ports.is_empty() { json!({"from": [{"podSelector": pods}]}) } else { json!({"ports": ports}) };
-        let policy = json!({
-            "metadata": {"name": service.name_any(), "labels": service.labels(), "ownerReferences": [service.owner_ref(&())]},
-            "spec": {"podSelector": pods, "policyTypes": ["Ingress"], "ingress": [rule]},
-        });
-        let policy = serde_json::from_value(policy).map_err(|error| LaunchError::permanent(error.to_string()))?;
-        match self
-            .call_with_timeout(
-                self.network_policy_api(&service.namespace().unwrap_or_default())
-                    .create(&PostParams::default(), &policy),
-            )
-            .await
-        {
-            Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
-            created => created.map(drop).map_err(|error| match permanent_refusal(&error) {
-                Some(Cause { reason, message }) => {
-                    LaunchError::Permanent(Cause::new(reason, format!("needs a NetworkPolicy, which {message}")))
-                }
-                None => error.into(),
-            }),
-        }
-    }
-
-    /// Kubernetes would delete it too, but only after the Service.
-    pub async fn delete_network_policy(&self, namespace: &str, service: &str) -> Result<(), LaunchError> {
         if !self.uses_network_policies {
             return Ok(());
         }
-        match self.call_with_timeout(self.network_policy_api(namespace).delete(service, &DeleteParams::default())).await
-        {
-            Err(kube::Error::Api(status)) if status.code == 403 => Ok(()),
-            deleted => ignore_not_found(deleted),
+        let Some(service_spec) = &service.spec else { return Ok(()) };
+
+        let policy = build_network_policy(service, service_spec);
+        let policies = self.network_policy_api(&service.namespace().unwrap_or_default());
+        match self.call_with_timeout(policies.create(&PostParams::default(), &policy)).await {
+            Ok(_) => Ok(()),
+            Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
+            Err(error) => Err(network_policy_error(error)),
         }
+    }
+
+    /// Deletes the NetworkPolicy of a Service. Kubernetes would delete the policy too, but only after the Service.
+    pub async fn delete_network_policy(&self, namespace: &str, service_name: &str) -> Result<(), LaunchError> {
+        if !self.uses_network_policies {
+            return Ok(());
+        }
+
+        let policies = self.network_policy_api(namespace);
+        match self.call_with_timeout(policies.delete(service_name, &DeleteParams::default())).await {
+            Err(kube::Error::Api(status)) if status.code == 403 => Ok(()),
+            outcome => ignore_not_found(outcome),
+        }
+    }
+}
+
+/// Builds the NetworkPolicy of a Service. A Service with ports exposes them, so anybody may reach those ports. A
+/// Service with no ports is an attempt's peer Service, so its pods may reach each other on every port.
+fn build_network_policy(service: &Service, service_spec: &ServiceSpec) -> NetworkPolicy {
+    let service_pods = LabelSelector { match_labels: service_spec.selector.clone(), match_expressions: None };
+    let ports = Vec::from_iter(service_spec.ports.iter().flatten().map(|service_port| NetworkPolicyPort {
+        port: Some(IntOrString::Int(service_port.port)),
+        ..NetworkPolicyPort::default()
+    }));
+    let rule = if ports.is_empty() {
+        let peers = NetworkPolicyPeer { pod_selector: Some(service_pods.clone()), ..NetworkPolicyPeer::default() };
+        NetworkPolicyIngressRule { from: Some(vec![peers]), ports: None }
+    } else {
+        NetworkPolicyIngressRule { from: None, ports: Some(ports) }
+    };
+
+    let metadata = ObjectMeta {
+        name: Some(service.name_any()),
+        labels: Some(service.labels().clone()),
+        owner_references: service.owner_ref(&()).map(|owner| vec![owner]),
+        ..ObjectMeta::default()
+    };
+    let spec = NetworkPolicySpec {
+        pod_selector: Some(service_pods),
+        policy_types: Some(vec!["Ingress".into()]),
+        ingress: Some(vec![rule]),
+        egress: None,
+    };
+    NetworkPolicy { metadata, spec: Some(spec) }
+}
+
+/// Turns the API server's refusal of a NetworkPolicy into a launch error of the replica.
+fn network_policy_error(error: kube::Error) -> LaunchError {
+    match permanent_refusal(&error) {
+        Some(Cause { reason, message }) => {
+            LaunchError::Permanent(Cause::new(reason, format!("needs a NetworkPolicy, which {message}")))
+        }
+        None => error.into(),
     }
 }

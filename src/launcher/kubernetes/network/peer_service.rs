@@ -1,8 +1,11 @@
-//! How the pods of an attempt find each other: a headless Service that names each, ready or not.
+//! Lets the pods of an attempt find each other, through a headless Service that gives each pod a DNS name.
+//!
+//! For example, the replica `worker-1` is `worker-1.yard-TASK-ATTEMPT`, whether or not its pod is ready.
 
-use k8s_openapi::api::core::v1::Service;
-use kube::api::PostParams;
-use serde_json::json;
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{Service, ServiceSpec};
+use kube::api::{ObjectMeta, PostParams};
 
 use crate::{
     domain::{base::id::AttemptId, lifecycle::Cause},
@@ -22,24 +25,25 @@ pub fn peer_service_name(attempt: AttemptId) -> String {
     format!("yard-{}-{}", attempt.task.0.simple(), attempt.number)
 }
 
-/// On the hosts' network, two replicas may share a node.
+/// The port on which the replica at `rank` listens for its peers. On the host's network each replica has a different
+/// port, because two replicas may share a node.
 pub fn peer_port(plan: &AttemptPlan, rank: usize) -> u16 {
     plan.candidate_host_ports().nth(rank).filter(|_| uses_host_network(plan)).unwrap_or(DEFAULT_PEER_PORT)
 }
 
+/// The addresses of the attempt's replicas, in the order of their ranks.
 pub fn peer_addresses(plan: &AttemptPlan) -> Vec<PeerAddress> {
-    let host = |name| {
-        if plan.replicas.len() == 1 {
+    let mut addresses = Vec::new();
+    for (rank, replica) in plan.replicas.iter().enumerate() {
+        // An attempt with one replica has no peer Service.
+        let host = if plan.replicas.len() == 1 {
             "127.0.0.1".into()
         } else {
-            format!("{name}.{}", peer_service_name(plan.attempt))
-        }
-    };
-    plan.replicas
-        .iter()
-        .enumerate()
-        .map(|(rank, replica)| PeerAddress { host: host(replica.name()), port: peer_port(plan, rank) })
-        .collect()
+            format!("{}.{}", replica.name(), peer_service_name(plan.attempt))
+        };
+        addresses.push(PeerAddress { host, port: peer_port(plan, rank) });
+    }
+    addresses
 }
 
 /// Turns the API server's refusal of the peer Service into a launch error of the replica.
@@ -53,40 +57,52 @@ fn peer_service_error(error: kube::Error) -> LaunchError {
 }
 
 impl ClusterClient {
-    /// Asks the API whether it would admit the Service of the attempt of `replica`.
+    /// Asks the API server whether it would admit the peer Service of the replica's attempt.
     pub async fn dry_run_peer_service(&self, replica: &ReplicaHandle) -> Result<(), LaunchError> {
+        let service = self.build_peer_service(replica.attempt);
         let options = PostParams { dry_run: true, ..PostParams::default() };
-        let created = self
-            .call_with_timeout(self.service_api(replica).create(&options, &self.build_peer_service(replica)?))
-            .await;
-        created.map(drop).map_err(peer_service_error)
+        let outcome = self.call_with_timeout(self.service_api(replica).create(&options, &service)).await;
+        outcome.map(drop).map_err(peer_service_error)
     }
 
-    fn build_peer_service(&self, replica: &ReplicaHandle) -> Result<Service, LaunchError> {
-        let AttemptId { task, number } = replica.attempt;
-        let (task, number) = (task.to_string(), number.to_string());
-        let ours = json!({INSTALLATION_LABEL: self.installation(), TASK_LABEL: task, ATTEMPT_LABEL: number});
-        let service = json!({
-            "metadata": {"name": peer_service_name(replica.attempt), "labels": ours},
-            "spec": {"clusterIP": "None", "publishNotReadyAddresses": true, "selector": ours},
-        });
-        serde_json::from_value(service).map_err(|error| LaunchError::permanent(error.to_string()))
+    fn build_peer_service(&self, attempt: AttemptId) -> Service {
+        let labels = BTreeMap::from([
+            (INSTALLATION_LABEL.to_owned(), self.installation().to_owned()),
+            (TASK_LABEL.to_owned(), attempt.task.to_string()),
+            (ATTEMPT_LABEL.to_owned(), attempt.number.to_string()),
+        ]);
+        let metadata = ObjectMeta {
+            name: Some(peer_service_name(attempt)),
+            labels: Some(labels.clone()),
+            ..ObjectMeta::default()
+        };
+        let spec = ServiceSpec {
+            cluster_ip: Some("None".into()),
+            publish_not_ready_addresses: Some(true),
+            selector: Some(labels),
+            ..ServiceSpec::default()
+        };
+        Service { metadata, spec: Some(spec), status: None }
     }
 
+    /// Creates the peer Service of the replica's attempt and its NetworkPolicy, unless they exist already.
     pub async fn create_peer_service(&self, replica: &ReplicaHandle) -> Result<(), LaunchError> {
-        let service = self.build_peer_service(replica)?;
-        let error =
-            match self.call_with_timeout(self.service_api(replica).create(&PostParams::default(), &service)).await {
-                Ok(created) => return self.create_network_policy(&created).await,
-                Err(error) => error,
-            };
+        let service = self.build_peer_service(replica.attempt);
+        let services = self.service_api(replica);
+        let error = match self.call_with_timeout(services.create(&PostParams::default(), &service)).await {
+            Ok(created) => return self.create_network_policy(&created).await,
+            Err(error) => error,
+        };
+
+        // The namespace is missing. Once it has been created, the caller's next try can succeed.
         if matches!(&error, kube::Error::Api(status) if status.is_not_found()) {
             self.call_with_timeout(self.ensure_namespace(&replica.namespace)).await?;
             return Err(error.into());
         }
-        // As for a pod, a repeat can meet any error.
+
+        // The API server runs admission before it checks for a duplicate, so a repeated create can fail with any error.
         match self.get_service(replica, &peer_service_name(replica.attempt)).await? {
-            Some(adopted) => self.create_network_policy(&adopted).await,
+            Some(existing) => self.create_network_policy(&existing).await,
             None => Err(peer_service_error(error)),
         }
     }
