@@ -244,7 +244,7 @@ impl Launcher for KubernetesLauncher {
 
     fn define_replicas(&self, plan: &AttemptPlan) -> ReplicaDefinitions {
         let site = self.pod_context(plan);
-        let replicas = (0..plan.replicas.len()).map(|rank| pod::define_pod(plan, rank, &site).to_string());
+        let replicas = (0..plan.replicas.len()).map(|rank| pod::define_pod(plan, rank, &site));
         ReplicaDefinitions {
             namespace: site.namespace.to_owned(),
             http_port: pod::http_port(plan),
@@ -259,7 +259,7 @@ impl Launcher for KubernetesLauncher {
         let mut pods = Vec::new();
         let mut rank = 0;
         for (_, count) in plan.spec.replicas().roles() {
-            pods.push((super::parse_definition(&pod::define_pod(plan, rank, &site).to_string())?, count as u64));
+            pods.push((pod::build_pod(plan, rank, &site), count as u64));
             rank += count as usize;
         }
         self.cluster.dry_run_pods(site.namespace, pods).await?;

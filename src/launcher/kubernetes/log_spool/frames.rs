@@ -1,4 +1,15 @@
-//! Decodes what `reader.sh` prints, and keeps the position in the spool.
+//! Decodes what `reader.sh` prints, and tracks the position in the spool.
+//!
+//! The reader prints a series of frames, each of which starts with a header line:
+//!
+//! | Header | Meaning |
+//! |---|---|
+//! | `data OFFSET LENGTH TIME` | `LENGTH` bytes of output follow. Their segment was last written at Unix time `TIME`. |
+//! | `end OFFSET` | The output ends at `OFFSET`. |
+//! | `released` | The reader has been told to end the sidecar, and does so. |
+//!
+//! An offset beyond the current position means that output is missing. For example, if `data 100 8 5` and its 8 bytes
+//! are followed by `data 200 2 6`, the log gets a gap message between the two.
 
 use bytes::{Buf, Bytes};
 use jiff::Timestamp;
@@ -7,12 +18,14 @@ use super::FIRST_OFFSET;
 use crate::launcher::ReplicaOutput;
 
 const MAX_HEADER_BYTES: usize = 128;
+/// The line that the log gets where the reader skips offsets.
 const NOT_SPOOLED_GAP_MESSAGE: &str =
     "output is missing here: the node's disk was full, or unread output exceeded limits.log_size_per_task";
 
 /// How far a pod's spool has been read.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct SpoolPosition {
+    /// The offset of the next byte to read.
     pub offset: u64,
     /// Whether the output ends at `offset`.
     pub is_end: bool,
@@ -21,7 +34,7 @@ pub struct SpoolPosition {
 impl SpoolPosition {
     pub const START: Self = Self { offset: FIRST_OFFSET, is_end: false };
 
-    /// Anything but the result of `encode` is the start.
+    /// Reads a position that `encode` wrote. Any other bytes, such as none at all, mean the start of the spool.
     pub fn decode(bytes: &[u8]) -> Self {
         match bytes.split_first_chunk() {
             Some((offset, &[is_end])) => Self { offset: u64::from_le_bytes(*offset), is_end: is_end == 1 },
@@ -29,6 +42,7 @@ impl SpoolPosition {
         }
     }
 
+    /// Returns the form in which the position is stored with the replica's log.
     pub fn encode(self) -> Vec<u8> {
         [&self.offset.to_le_bytes()[..], &[self.is_end.into()]].concat()
     }
@@ -36,27 +50,29 @@ impl SpoolPosition {
 
 /// Decodes the output of one run of `reader.sh`.
 pub struct FrameDecoder {
+    /// The position after everything that has been decoded so far.
     pub position: SpoolPosition,
     /// Whether the reader has confirmed that it ends the sidecar.
     pub is_released: bool,
     /// The part of a header line that has come so far.
-    header: Vec<u8>,
-    /// How many bytes of the current run are still to come.
+    partial_header: Vec<u8>,
+    /// How many bytes of the current `data` frame are still to come.
     unread_bytes: u64,
-    /// The latest time at which the current run can have been written, in Unix milliseconds.
+    /// The latest time at which the current frame's bytes can have been written, in Unix milliseconds.
     latest_write_millis: i64,
 }
 
-/// The reader printed something that is not a header where one was due.
+/// The error for input that is not a valid header at a place where a header was due.
 #[derive(Debug, PartialEq)]
 pub struct BadFrameHeader;
 
 impl FrameDecoder {
     pub fn new(position: SpoolPosition) -> Self {
-        Self { position, is_released: false, header: Vec::new(), unread_bytes: 0, latest_write_millis: 0 }
+        Self { position, is_released: false, partial_header: Vec::new(), unread_bytes: 0, latest_write_millis: 0 }
     }
 
-    /// Consumes one header or one run of bytes from the front of `input`. Returns what that adds to the log, if anything.
+    /// Consumes one header, or bytes of one `data` frame, from the front of `input`. Returns what they add to the log,
+    /// if anything: text, a gap message or a new position.
     pub fn decode(&mut self, input: &mut Bytes, now: Timestamp) -> Result<Option<ReplicaOutput>, BadFrameHeader> {
         let mut output = ReplicaOutput::default();
         if self.unread_bytes > 0 {
@@ -66,38 +82,43 @@ impl FrameDecoder {
             output.text.push(self.latest_write_millis.min(now.as_millisecond()), &data);
         } else {
             let Some(header) = self.take_header(input)? else { return Ok(None) };
-            let before = self.position;
+            let previous_position = self.position;
             self.apply_header(&header).ok_or(BadFrameHeader)?;
-            if self.position == before {
+            if self.position == previous_position {
                 return Ok(None);
             }
-            output.gap_message = (self.position.offset > before.offset).then_some(NOT_SPOOLED_GAP_MESSAGE);
+            let has_skipped_output = self.position.offset > previous_position.offset;
+            output.gap_message = has_skipped_output.then_some(NOT_SPOOLED_GAP_MESSAGE);
         }
         Ok(Some(ReplicaOutput { position: self.position.encode(), ..output }))
     }
 
+    /// Consumes `input` up to the end of a header line. Returns the header once the whole line has arrived.
     fn take_header(&mut self, input: &mut Bytes) -> Result<Option<String>, BadFrameHeader> {
         let line_end = memchr::memchr(b'\n', input);
-        self.header.extend(input.split_to(line_end.unwrap_or(input.len())));
-        if self.header.len() > MAX_HEADER_BYTES {
+        self.partial_header.extend(input.split_to(line_end.unwrap_or(input.len())));
+        if self.partial_header.len() > MAX_HEADER_BYTES {
             return Err(BadFrameHeader);
-        } else if line_end.is_none() {
+        }
+        if line_end.is_none() {
             return Ok(None);
         }
+
         input.advance(1);
-        String::from_utf8(std::mem::take(&mut self.header)).map(Some).map_err(|_| BadFrameHeader)
+        String::from_utf8(std::mem::take(&mut self.partial_header)).map(Some).map_err(|_| BadFrameHeader)
     }
 
+    /// Updates the decoder from a header. Returns `None` if the header is malformed or its offset goes backwards.
     fn apply_header(&mut self, header: &str) -> Option<()> {
-        let not_earlier = |offset: &str| offset.parse().ok().filter(|offset| *offset >= self.position.offset);
+        let parse_offset = |offset: &str| offset.parse().ok().filter(|offset| *offset >= self.position.offset);
         match Vec::from_iter(header.split(' '))[..] {
             ["data", offset, length, seconds] => {
-                self.position.offset = not_earlier(offset)?;
+                self.position.offset = parse_offset(offset)?;
                 self.unread_bytes = length.parse::<u32>().ok()?.into();
-                // A file's time is in whole seconds.
+                // A file's time is rounded down to whole seconds, so the write may have been up to a second later.
                 self.latest_write_millis = seconds.parse::<i64>().ok()?.saturating_add(1).saturating_mul(1000);
             }
-            ["end", offset] => self.position = SpoolPosition { offset: not_earlier(offset)?, is_end: true },
+            ["end", offset] => self.position = SpoolPosition { offset: parse_offset(offset)?, is_end: true },
             ["released"] => self.is_released = true,
             _ => return None,
         }
@@ -109,6 +130,7 @@ impl FrameDecoder {
 mod tests {
     use super::*;
 
+    /// Decodes `printed` from offset 100. Returns the log, with `<gap>` for each gap, and the final position.
     fn decode_in_pieces(printed: &[u8], piece_size: usize) -> Result<(String, SpoolPosition), BadFrameHeader> {
         let mut decoder = FrameDecoder::new(SpoolPosition { offset: 100, is_end: false });
         let mut log = String::new();

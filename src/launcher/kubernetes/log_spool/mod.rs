@@ -1,7 +1,8 @@
-//! How a pod's output reaches the server whole.
+//! Gets all of a pod's output to the server, with no byte lost or repeated.
 //!
-//! The kubelet's log cannot promise that. It serves only the newest of the files that it rotates, the runtime drops what
-//! it has not read when a container exits, and a line that has no end yet is held back. So each pod keeps its own copy:
+//! The kubelet's log cannot promise that. The kubelet serves only the newest of the files that it rotates, the
+//! container runtime drops what it has not read when a container exits, and a line that has no end yet is held back. So
+//! each pod keeps its own copy of its output, the spool, in a sidecar container:
 //!
 //! ```text
 //! container `main`                     container `log-spool`
@@ -9,32 +10,40 @@
 //! kubectl logs <-- supervisor.sh <---- pipe `echo`
 //! ```
 //!
-//! A segment is a file that is named after the offset of its first byte. The server reads from the offset that it has
-//! stored, so a broken connection or a restart neither loses nor repeats a byte. The sidecar outlives the program, also
-//! one that was killed for lack of memory, and exits only when the server releases it.
+//! The spool is a series of files, called segments, each named after the offset of its first byte. The server stores
+//! the offset that it has reached together with the output, and always reads on from there. For example, if the server
+//! has stored 5 MiB and restarts, it starts a new `reader.sh` at 5 MiB, whatever the old reader had already sent. The
+//! server also tells the reader what is stored, and the reader removes the segments that lie wholly before that offset.
+//!
+//! The sidecar outlives the program, even a program that was killed for lack of memory. It exits only when the server
+//! has stored the end of the output and releases it.
 //!
 //! The sidecar is an ordinary container that comes first in the pod. The kubelet starts the next container only after
-//! the first one's `postStart` hook, by which time the busybox and the pipes are there. An init container would do the
-//! same, but the kubelet takes up to a second to notice that one has finished.
+//! the sidecar's `postStart` hook, by which time the busybox and the pipes exist. An init container could set them up
+//! too, but the kubelet takes up to a second to notice that an init container has finished.
 
 mod frames;
 mod reader;
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Container, ExecAction, Lifecycle, LifecycleHandler, Pod, VolumeMount};
 use kube::ResourceExt;
-pub use reader::{SpoolReader, StoredSpoolPositions};
-use serde_json::{Value, json};
 
-use super::pod::{helper_container, user_security_context, volumes::PodVolumesAndEnv};
+use super::pod::{
+    helper_container::helper_container,
+    pod_security::user_security_context,
+    script::minify_script,
+    volumes::{PodVolumesAndEnv, mount},
+};
 use crate::{
     domain::base::path::BUSYBOX_PATH,
     plan::{AttemptPlan, ReplicaProgram},
 };
+pub use reader::{SpoolReader, StoredSpoolPositions};
 
 pub const SIDECAR_CONTAINER: &str = "log-spool";
-/// A pod with this annotation has the sidecar and the supervisor.
+/// The annotation that marks a pod as having the sidecar and the supervisor.
 pub const SPOOL_ANNOTATION: &str = "marshalyard.io/log-spool";
 /// The termination message of a program that exited before anybody told it to stop.
 pub const FINISHED_MESSAGE: &str = "yard-finished";
@@ -44,48 +53,47 @@ pub const STOPPED_MESSAGE: &str = "yard-stopped";
 pub const DRAIN_TIME: Duration = Duration::from_secs(5);
 
 const SPOOL_DIR: &str = "/.yard/spool";
-/// Offsets start here, so that all segments' names have the same length and a shell lists them in order.
+/// The offset of a spool's first byte. It is so large that all segments' names have the same length, and a shell
+/// therefore lists them in order.
 const FIRST_OFFSET: u64 = 1_000_000_000_000_000;
+
+const SIDECAR_SCRIPT: &str = include_str!("sidecar.sh");
+const SUPERVISOR_SCRIPT: &str = include_str!("supervisor.sh");
+/// The sidecar's `postStart` hook. It waits for the FIFO `release`, which is the last thing that the sidecar sets up.
 const AWAIT_SIDECAR_SCRIPT: &str = "until [ -p /.yard/spool/release ]; do usleep 5000; done";
 
 pub fn pod_has_spool(pod: &Pod) -> bool {
     pod.annotations().contains_key(SPOOL_ANNOTATION)
 }
 
-/// A script without its comments and indentation, since every pod's definition holds a copy.
-fn minify_script(script: &str) -> String {
-    let lines = script.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
-    Vec::from_iter(lines).join("\n")
-}
-
-/// The sidecar container. `tools` is the mount that it shares with the program's container.
+/// Builds the sidecar container, and adds the spool's volume to the pod.
+///
+/// `log_limit` is how many bytes of unread output the spool may hold. `tools_mount` is the mount that the sidecar
+/// shares with the main container.
 pub fn sidecar_container(
     plan: &AttemptPlan,
     image: &str,
     log_limit: u64,
-    tools: Value,
-    parts: &mut PodVolumesAndEnv,
-) -> Value {
-    let mounts = json!([tools, {"name": parts.add_empty_dir(), "mountPath": SPOOL_DIR}]);
+    tools_mount: VolumeMount,
+    volumes_and_env: &mut PodVolumesAndEnv,
+) -> Container {
+    let mounts = vec![tools_mount, mount(&volumes_and_env.add_empty_dir(), SPOOL_DIR)];
     let arguments = [FIRST_OFFSET.to_string(), log_limit.to_string()];
-    let script = minify_script(include_str!("sidecar.sh"));
-    let mut sidecar = helper_container(
-        SIDECAR_CONTAINER,
-        image,
-        &script,
-        &[&arguments[0], &arguments[1]],
-        mounts,
-        user_security_context(&plan.owner),
-    );
-    sidecar["lifecycle"] = json!({"postStart": {"exec": {"command": ["sh", "-c", AWAIT_SIDECAR_SCRIPT]}}});
-    sidecar
+    let security_context = user_security_context(&plan.owner);
+
+    let await_sidecar = ExecAction { command: Some(["sh", "-c", AWAIT_SIDECAR_SCRIPT].map(str::to_owned).into()) };
+    let post_start = LifecycleHandler { exec: Some(await_sidecar), ..LifecycleHandler::default() };
+    Container {
+        lifecycle: Some(Lifecycle { post_start: Some(post_start), ..Lifecycle::default() }),
+        ..helper_container(SIDECAR_CONTAINER, image, SIDECAR_SCRIPT, &arguments, mounts, security_context)
+    }
 }
 
-/// The command line that runs `command`, which starts `program`, under the supervisor.
+/// Returns the command line that runs `command` under the supervisor. `program` is what `command` starts.
 pub fn supervised_command(command: Vec<String>, program: &ReplicaProgram, grace_seconds: u64) -> Vec<String> {
-    // A shell passes no signal on, so all of a script's processes get it.
-    let target = if matches!(program, ReplicaProgram::Script(_)) { "all" } else { "program" };
-    let script = minify_script(include_str!("supervisor.sh"));
-    let supervisor = [BUSYBOX_PATH, "sh", "-c", &script, BUSYBOX_PATH, &grace_seconds.to_string(), target];
+    // A shell does not pass SIGTERM on, so the supervisor sends the signal to all of a script's processes.
+    let signal_target = if matches!(program, ReplicaProgram::Script(_)) { "all" } else { "program" };
+    let script = minify_script(SUPERVISOR_SCRIPT);
+    let supervisor = [BUSYBOX_PATH, "sh", "-c", &script, BUSYBOX_PATH, &grace_seconds.to_string(), signal_target];
     supervisor.map(str::to_owned).into_iter().chain(command).collect()
 }

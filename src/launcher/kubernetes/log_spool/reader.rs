@@ -1,7 +1,12 @@
-//! Reads a pod's spool to its end, through broken connections, and releases the sidecar once all of it is stored.
+//! Reads a pod's spool to its end, and releases the sidecar once all of the output is stored.
+//!
+//! The server runs `reader.sh` in the sidecar through an exec session. The script's output is the spool's content, and
+//! its input tells it how much the server has stored. When a session breaks, a new session starts at the position that
+//! was reached. If the spool is lost before its end has been read, the log ends with a gap message.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use futures::{Stream, StreamExt};
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -13,21 +18,23 @@ use tokio::{
 use super::{
     SIDECAR_CONTAINER,
     frames::{FrameDecoder, SpoolPosition},
-    minify_script,
 };
 use crate::{
     domain::base::{id::AttemptId, time::backoff},
     launcher::{
         LaunchError, ReplicaHandle, ReplicaOutput,
-        kubernetes::{api::ClusterClient, observation, watch::pod_cache::PodCache},
+        kubernetes::{api::ClusterClient, observation, pod::script::minify_script, watch::pod_cache::PodCache},
         session::{SessionInput, SessionInputStream, SessionOutput, SessionOutputStream},
     },
     notify::Subscription,
 };
 
-/// The sidecar is told what is stored after so many bytes, which is about one segment.
+const READER_SCRIPT: &str = include_str!("reader.sh");
+
+/// How many more bytes must be stored before the reader is told again what is stored. This is about one segment.
 const ACKNOWLEDGE_EVERY_BYTES: u64 = 4 << 20;
-/// How often a node may fail to give the spool of a program that has ended, while the API itself answers.
+/// How many sessions in a row may fail after the program has ended before the rest of the spool is given up. A failure
+/// counts only if the API server itself answers, so that the fault is the node's.
 const MAX_FAILURES_AFTER_END: u32 = 20;
 const POD_REMOVED_GAP_MESSAGE: &str = "the end of this log may be missing: its pod was removed, or its node was lost";
 const NODE_SILENT_GAP_MESSAGE: &str = "the end of this log may be missing: its node did not hand it over";
@@ -37,15 +44,17 @@ const NODE_SILENT_GAP_MESSAGE: &str = "the end of this log may be missing: its n
 pub struct StoredSpoolPositions(Mutex<HashMap<ReplicaHandle, watch::Sender<SpoolPosition>>>);
 
 impl StoredSpoolPositions {
-    pub fn subscribe(&self, replica: &ReplicaHandle, stored: &[u8]) -> watch::Receiver<SpoolPosition> {
-        let (sender, receiver) = watch::channel(SpoolPosition::decode(stored));
+    /// Starts tracking a replica's spool at an encoded position. The receiver sees each later `advance`.
+    pub fn subscribe(&self, replica: &ReplicaHandle, stored_position: &[u8]) -> watch::Receiver<SpoolPosition> {
+        let (sender, receiver) = watch::channel(SpoolPosition::decode(stored_position));
         self.0.lock().insert(replica.clone(), sender);
         receiver
     }
 
-    pub fn advance(&self, replica: &ReplicaHandle, stored: &[u8]) {
+    /// Records that a replica's output is stored up to an encoded position.
+    pub fn advance(&self, replica: &ReplicaHandle, stored_position: &[u8]) {
         if let Some(sender) = self.0.lock().get(replica) {
-            sender.send_replace(SpoolPosition::decode(stored));
+            sender.send_replace(SpoolPosition::decode(stored_position));
         }
     }
 
@@ -54,11 +63,14 @@ impl StoredSpoolPositions {
     }
 }
 
-/// What a pod's status says of its spool.
+/// What a pod's status says about its spool. The states are ordered as a pod passes through them.
 #[derive(Debug, Clone, Copy, PartialEq, PartialOrd)]
 enum SpoolState {
+    /// The program has not ended, so it may write more.
     Growing,
+    /// The program has ended, and the sidecar still holds its output.
     ProgramEnded,
+    /// The sidecar has ended or the pod no longer exists, so no new session can read the spool.
     Gone,
 }
 
@@ -67,99 +79,124 @@ pub struct SpoolReader {
     pub cluster: ClusterClient,
     pub pods: Arc<PodCache>,
     pub replica: ReplicaHandle,
-    /// Rings when the pod changes.
+    /// The subscription that is notified when a pod of the replica's attempt changes.
     pub pod_changed: Subscription<AttemptId>,
-    /// Reading starts from its first value.
+    /// The position up to which the output is stored. Reading starts at the value that this has at first.
     pub stored_position: watch::Receiver<SpoolPosition>,
 }
 
 impl SpoolReader {
-    /// The rest of the log of a replica whose pod no longer exists.
+    /// Returns the gap message that ends the log of a replica whose pod no longer exists, or `None` if the encoded
+    /// `position` shows that the whole log is stored.
     pub fn gap_for_removed_pod(position: &[u8]) -> Option<ReplicaOutput> {
-        let gap = || ReplicaOutput {
-            gap_message: Some(POD_REMOVED_GAP_MESSAGE),
-            position: position.to_vec(),
-            ..ReplicaOutput::default()
-        };
-        (!SpoolPosition::decode(position).is_end).then(gap)
+        let is_complete = SpoolPosition::decode(position).is_end;
+        (!is_complete).then(|| gap_output(POD_REMOVED_GAP_MESSAGE, position.to_vec()))
     }
 
-    /// The output that is not stored yet. The stream ends only after its last position has been reported as stored.
+    /// Streams the output that is not stored yet.
+    ///
+    /// The caller must report what it stores to [`StoredSpoolPositions::advance`]. Unless the spool is lost, the stream
+    /// ends only after its last position has been reported as stored.
     pub fn stream_output(mut self) -> impl Stream<Item = ReplicaOutput> + Send {
         async_stream::stream! {
             let mut position = *self.stored_position.borrow();
+            // Both counts are of sessions that have ended since the position last moved.
             let mut failures = 0;
             let mut failures_after_end = 0;
-            let gap = loop {
+
+            // Each turn of this loop is one session.
+            let gap_message = loop {
                 let mut state = self.current_state().await;
                 if state == SpoolState::Gone {
                     break POD_REMOVED_GAP_MESSAGE;
                 }
+
                 let mut decoder = FrameDecoder::new(position);
-                let opened = tokio::select! {
-                    opened = start_reader_script(self.cluster.clone(), self.replica.clone(), position, self.stored_position.clone()) => opened,
+                let start_session = start_reader_script(
+                    self.cluster.clone(),
+                    self.replica.clone(),
+                    position,
+                    self.stored_position.clone(),
+                );
+                let started = tokio::select! {
+                    started = start_session => started,
+                    // The spool is gone, which the next turn reports.
                     _ = self.wait_for_state_after(SpoolState::ProgramEnded) => continue,
                 };
-                match opened {
+
+                match started {
                     Err(error) => tracing::debug!(pod = self.replica.object_name(), %error, "cannot read a spool"),
-                    Ok(mut session) => 'session: while let Some(mut printed) = self.next_chunk(&mut session, &mut state).await {
-                        while !printed.is_empty() {
-                            let Ok(decoded) = decoder.decode(&mut printed, Timestamp::now()) else { break 'session };
-                            if let Some(output) = decoded {
-                                (position, failures, failures_after_end) = (decoder.position, 0, 0);
-                                yield output;
+                    Ok(mut session) => {
+                        'session: while let Some(mut chunk) = self.next_chunk(&mut session, &mut state).await {
+                            while !chunk.is_empty() {
+                                let Ok(decoded) = decoder.decode(&mut chunk, Timestamp::now()) else { break 'session };
+                                if let Some(output) = decoded {
+                                    position = decoder.position;
+                                    failures = 0;
+                                    failures_after_end = 0;
+                                    yield output;
+                                }
                             }
-                        }
-                        if decoder.is_released {
-                            return;
+                            if decoder.is_released {
+                                return;
+                            }
                         }
                     }
                 }
 
-                // An outage of the API says nothing about the spool, which waits for the server.
+                // A failure during an outage of the API server does not count, because the spool outlasts the outage.
                 if state == SpoolState::ProgramEnded && self.cluster.get_pod(&self.replica).await.is_ok() {
                     failures_after_end += 1;
                 }
                 if failures_after_end >= MAX_FAILURES_AFTER_END {
                     break NODE_SILENT_GAP_MESSAGE;
                 }
+
+                // A change of the spool's state cuts the pause short.
                 failures += 1;
                 let pause = backoff(Duration::from_millis(100), Duration::from_secs(10), failures);
                 let _ = timeout(pause, self.wait_for_state_after(state)).await;
             };
+
             if !position.is_end {
-                yield ReplicaOutput { gap_message: Some(gap), position: position.encode(), ..ReplicaOutput::default() };
+                yield gap_output(gap_message, position.encode());
             }
         }
     }
 
-    /// What the reader prints next. `None` once the session has ended, or has been silent for too long.
-    async fn next_chunk(&mut self, session: &mut SessionOutputStream, state: &mut SpoolState) -> Option<bytes::Bytes> {
+    /// Waits for the next bytes that `reader.sh` prints, and keeps `state` current meanwhile. Returns `None` once the
+    /// session has ended or failed, or has been silent for too long.
+    async fn next_chunk(&mut self, session: &mut SessionOutputStream, state: &mut SpoolState) -> Option<Bytes> {
         loop {
-            // A connection that was dropped without a word looks like a silent program.
+            // A connection that was dropped without notice looks like a silent program, so every wait has a limit.
             let silence_timeout = match state {
                 SpoolState::Growing => self.cluster.watch_timeout * 5,
                 SpoolState::ProgramEnded => self.cluster.request_timeout,
-                // Only what is on its way can still come.
+                // Only bytes that are already on their way can still arrive.
                 SpoolState::Gone => Duration::from_secs(1),
             };
             tokio::select! {
-                outflow = timeout(silence_timeout, session.next()) => match outflow.ok()??.ok()? {
-                    SessionOutput::Data(printed) => return Some(printed),
-                    SessionOutput::Stderr(text) => tracing::debug!(text = %String::from_utf8_lossy(&text), "a spool's reader complains"),
-                    SessionOutput::Exit(_) | SessionOutput::PortEof => return None,
-                },
-                later = self.wait_for_state_after(*state) => *state = later,
+                received = timeout(silence_timeout, session.next()) => {
+                    let Ok(Some(Ok(output))) = received else { return None };
+                    match output {
+                        SessionOutput::Data(chunk) => return Some(chunk),
+                        SessionOutput::Stderr(text) => {
+                            tracing::debug!(text = %String::from_utf8_lossy(&text), "a spool's reader complains");
+                        }
+                        SessionOutput::Exit(_) | SessionOutput::PortEof => return None,
+                    }
+                }
+                new_state = self.wait_for_state_after(*state) => *state = new_state,
             }
         }
     }
 
-    /// Waits while the API is out of reach.
+    /// Reads the spool's state from the pod's status. This waits for as long as the pod cannot be read.
     async fn current_state(&self) -> SpoolState {
         loop {
             match self.pods.get(&self.replica, false).await {
-                Ok(Some(known)) if observation::has_spool_ended(&known.pod) => return SpoolState::Gone,
-                Ok(Some(known)) if observation::has_ended(&known.pod) => return SpoolState::ProgramEnded,
+                Ok(Some(cached)) if observation::has_spool_ended(&cached.pod) => return SpoolState::Gone,
+                Ok(Some(cached)) if observation::has_ended(&cached.pod) => return SpoolState::ProgramEnded,
                 Ok(Some(_)) => return SpoolState::Growing,
                 Ok(None) => return SpoolState::Gone,
                 Err(_) => sleep(Duration::from_secs(1)).await,
@@ -167,11 +204,11 @@ impl SpoolReader {
         }
     }
 
-    /// Waits until the spool is in a later state than `known`.
-    async fn wait_for_state_after(&mut self, known: SpoolState) -> SpoolState {
+    /// Waits until the spool is in a later state than `previous`, and returns the new state.
+    async fn wait_for_state_after(&mut self, previous: SpoolState) -> SpoolState {
         loop {
             let state = self.current_state().await;
-            if state > known {
+            if state > previous {
                 return state;
             }
             self.pod_changed.notified().await;
@@ -179,30 +216,40 @@ impl SpoolReader {
     }
 }
 
+/// An item of the log that has no text, and says that output is missing at the encoded `position`.
+fn gap_output(message: &'static str, position: Vec<u8>) -> ReplicaOutput {
+    ReplicaOutput { gap_message: Some(message), position, ..ReplicaOutput::default() }
+}
+
 /// Starts `reader.sh` at `position` in the sidecar.
 async fn start_reader_script(
     cluster: ClusterClient,
     replica: ReplicaHandle,
     position: SpoolPosition,
-    stored: watch::Receiver<SpoolPosition>,
+    stored_position: watch::Receiver<SpoolPosition>,
 ) -> Result<SessionOutputStream, LaunchError> {
-    let argv = ["sh", "-c", &minify_script(include_str!("reader.sh")), "sh", &position.offset.to_string()];
-    cluster.exec_directly(&replica, SIDECAR_CONTAINER, &argv, acknowledgements(stored)).await
+    let argv = ["sh", "-c", &minify_script(READER_SCRIPT), "sh", &position.offset.to_string()];
+    cluster.exec_directly(&replica, SIDECAR_CONTAINER, &argv, acknowledgements(stored_position)).await
 }
 
-/// The reader's input: what is stored, and at last the release.
-fn acknowledgements(mut stored: watch::Receiver<SpoolPosition>) -> SessionInputStream {
+/// Returns the input of `reader.sh`: a `stored OFFSET` line for about every segment that is stored, and `release` once
+/// the end is stored. The stream never ends, because the script stops at the end of its input.
+fn acknowledgements(mut stored_position: watch::Receiver<SpoolPosition>) -> SessionInputStream {
     let lines = async_stream::stream! {
-        let mut acknowledged = SpoolPosition::START.offset;
+        let mut acknowledged_offset = SpoolPosition::START.offset;
         loop {
-            let is_news = |stored: &SpoolPosition| stored.is_end || stored.offset >= acknowledged + ACKNOWLEDGE_EVERY_BYTES;
-            let Ok(position) = stored.wait_for(is_news).await.map(|position| *position) else { break };
+            let is_worth_reporting = |position: &SpoolPosition| {
+                position.is_end || position.offset >= acknowledged_offset + ACKNOWLEDGE_EVERY_BYTES
+            };
+            let Ok(position) = stored_position.wait_for(is_worth_reporting).await.map(|position| *position) else {
+                break;
+            };
             if position.is_end {
                 yield "release\n".to_owned();
                 break;
             }
-            acknowledged = position.offset;
-            yield format!("stored {acknowledged}\n");
+            acknowledged_offset = position.offset;
+            yield format!("stored {acknowledged_offset}\n");
         }
     };
     lines.map(|line| SessionInput::Data(line.into())).chain(futures::stream::pending()).boxed()

@@ -1,15 +1,17 @@
 # shellcheck shell=sh
 # Runs in the sidecar for as long as the server reads the spool. Its argument is the offset to start from.
 #
-# It prints `data OFFSET LENGTH TIME` before each run of bytes, and `end OFFSET` after the last.
-# It takes `stored OFFSET`, after which earlier segments are removed, and `release`, which ends the sidecar.
+# It prints `data OFFSET LENGTH TIME` before each piece of output, and `end OFFSET` after the last piece.
+# It reads two requests from its input: `stored OFFSET` removes the segments before the offset, and `release` ends the
+# sidecar.
 offset=$1
 cd /.yard/spool || exit
 
+# Prints the spool from `offset` on, as the spool grows, until its end.
 send_output() {
   idle_rounds=0
   while :; do
-    # The end is looked for first, since the segments have stopped growing once it is there.
+    # The end file is looked for first, since the segments have stopped growing once that file exists.
     set -- end.*
     end_file=$1
     idle_rounds=$((idle_rounds + 1))
@@ -33,7 +35,8 @@ send_output() {
   done
 }
 
-# Each segment ends where the next begins, and the newest may still grow.
+# Removes the segments that lie wholly before the offset $1. Each segment ends where the next begins, and the newest
+# segment stays because it may still grow.
 remove_stored() {
   previous=
   for segment in [0-9]*; do

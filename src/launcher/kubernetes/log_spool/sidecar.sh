@@ -13,14 +13,15 @@ fi
 mkfifo -m 666 $tools/output $tools/echo $tools/timer && mkfifo release || exit
 
 # Copies up to 128 reads to the segment $1, and to the supervisor, which prints them for `kubectl logs`.
-# It fails if the disk had no room for some of them.
+# It fails if the disk had no room for some of the bytes.
 # Descriptor 3 is the program's output, 4 the pipe to the supervisor, and 5 the pipe to `cat`.
 copy_some() {
   dd bs=65536 count=128 <&3 | tee /proc/self/fd/5 5>&1 >&4 | { cat >>"$1" || { cat >/dev/null; false; }; }
 }
 
+# Copies the program's output to segments until the output ends, and then creates the file `end.OFFSET`.
 fill_spool() {
-  # These two wait for the supervisor.
+  # Opening these two pipes blocks until the supervisor has opened their other ends.
   exec 4>$tools/echo 3<$tools/output
   true >started
   segment=$first_offset size=0
@@ -35,6 +36,7 @@ fill_spool() {
       break
     elif [ "$size" -ge $segment_size ]; then
       segment=$((segment + size)) size=0
+      # Beyond the limit, the oldest segments are dropped even if the server has not read them.
       for oldest in [0-9]*; do
         [ "$oldest" -lt $((segment - limit - 3 * segment_size)) ] || break
         rm "$oldest"

@@ -2,8 +2,8 @@
 # The first process of the program's container, under the helper image's busybox. It sends the program's output to
 # the sidecar, passes SIGTERM on, enforces the grace period, and exits with the program's exit code.
 #
-# Its arguments are the grace period in seconds, whom SIGTERM is for (`program` or `all`), and the command.
-# Every variable starts with `yard_`, since one that the task's environment also has would reach the program changed.
+# Its arguments are the grace period in seconds, who gets SIGTERM (`program` or `all`), and the command.
+# Every variable starts with `yard_`, since a variable that the task also has would reach the program changed.
 yard_box=$0 yard_grace=$1 yard_target=$2
 shift 2
 yard_program='' yard_stopping='' yard_timer='' yard_echo=''
@@ -13,7 +13,7 @@ find_others() {
   yard_others=
   for yard_process in /proc/[0-9]*; do
     case ${yard_process#/proc/} in "$$" | "$yard_echo" | "$yard_timer") continue ;; esac
-    # Where the pod shares its processes, those of other containers have other mounts.
+    # Where the pod shares its process namespace, other containers' processes have another mount namespace.
     [ $$ = 1 ] || [ "$yard_process/ns/mnt" -ef /proc/$$/ns/mnt ] || continue
     read -r yard_status <"$yard_process/stat" || continue
     case ${yard_status##*) } in Z*) ;; *) yard_others="$yard_others ${yard_process#/proc/}" ;; esac
@@ -21,12 +21,13 @@ find_others() {
   [ -n "$yard_others" ]
 } 2>/dev/null
 
+# Sends the signal $1 to the processes that `find_others` finds.
 signal_others() {
   # shellcheck disable=SC2086
   find_others && kill "-$1" $yard_others
 } 2>/dev/null
 
-# It acts once the program has a process, and only once.
+# Sends SIGTERM and starts the timer of the grace period. It does so only once, and not before the program has started.
 stop() {
   yard_stopping=1
   [ -n "$yard_program" ] && [ -z "$yard_timer" ] || return
@@ -34,7 +35,7 @@ stop() {
   if [ "$yard_target" = program ]; then
     kill -TERM "$yard_program"
   elif [ $$ = 1 ]; then
-    # One call misses no process that is forked meanwhile.
+    # A single call cannot miss a process that is forked meanwhile.
     kill -TERM -1
   else
     signal_others TERM
@@ -49,6 +50,7 @@ stop() {
 trap stop TERM INT QUIT
 trap 'signal_others KILL' USR1
 
+# The sidecar sends the output back through this pipe, and `cat` prints it for `kubectl logs`.
 (
   trap '' TERM
   exec "$yard_box" cat
@@ -64,7 +66,7 @@ exec 5< <(
   (
     read -r yard_program _ </proc/self/stat
     echo "$yard_program"
-    # In a session of its own, so that its `kill 0` spares the supervisor.
+    # The program gets a session of its own, so that its `kill 0` spares the supervisor.
     exec "$yard_box" setsid "$@" >&6 2>&6 6>&-
   )
   printf '\n%s\n' $?
@@ -85,7 +87,7 @@ read -r yard_code <&5
 
 if [ -z "$yard_stopping" ]; then
   trap '' TERM INT QUIT
-  # The pod's status keeps this for as long as the pod exists. The entrypoint may have left a message of its own.
+  # The pod's status keeps this message for as long as the pod exists. An error message of the entrypoint is left alone.
   [ -s /dev/termination-log ] && [ "$yard_code" != 0 ] || printf yard-finished >/dev/termination-log
 elif [ "$yard_target" = all ]; then
   # A script's shell ends at once, but its children have the whole grace period to save their work.

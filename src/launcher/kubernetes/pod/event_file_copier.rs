@@ -1,15 +1,17 @@
-//! How a TensorBoard gets event files that lie in a home.
+//! Builds the containers that copy event files out of a user's home for a TensorBoard.
 //!
-//! The log folder cannot be its sub-path, since the home's owner could make that a symlink into another home. Nor can
-//! it have the whole home, which may be a teammate's. So a container of the helper image has the home, and copies.
+//! A TensorBoard cannot mount a log folder in a home as a sub-path, because the home's owner could replace the folder
+//! with a symlink into another home. Nor may it mount the whole home, which may be a teammate's. So a helper container
+//! mounts the home, and copies the event files to an emptyDir volume that the TensorBoard mounts instead.
 
 use std::collections::BTreeMap;
 
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::{Container, VolumeMount};
 
 use super::{
-    helper_container, user_security_context,
-    volumes::{PodVolumesAndEnv, volume_source},
+    helper_container::helper_container,
+    pod_security::user_security_context,
+    volumes::{PodVolumesAndEnv, mount, read_only_mount, volume_source},
 };
 use crate::domain::{
     base::path::WORK_DIR,
@@ -18,39 +20,55 @@ use crate::domain::{
 
 const COPIER_SCRIPT: &str = include_str!("event_file_copier.sh");
 
-/// The init containers that make the first copies, and the containers that keep them current: one of each for a home.
-/// They must not share their processes with the TensorBoard, which could read the home through `/proc`.
-pub fn copier_containers(supplies: &TaskInputs, image: &str, parts: &mut PodVolumesAndEnv) -> (Vec<Value>, Vec<Value>) {
-    let mut by_home = BTreeMap::<_, Vec<&TaskVolume>>::new();
-    for volume in &supplies.volumes {
-        if let Some((user, source)) = volume.home_owner.as_ref().zip(volume_source(&volume.location)) {
-            by_home.entry((parts.find_or_add_volume(source), &user.home)).or_default().push(volume);
+/// The containers that copy event files. Each list has one container for each home that the TensorBoard reads from.
+#[derive(Default)]
+pub struct CopierContainers {
+    /// The init containers, which make the first copies.
+    pub init_containers: Vec<Container>,
+    /// The containers that keep the copies current. They must not share a process namespace with the TensorBoard,
+    /// which could then read the home through `/proc`.
+    pub containers: Vec<Container>,
+}
+
+/// Builds the copiers of the task's volumes that lie in a home, and mounts the copies in the main container.
+pub fn copier_containers(inputs: &TaskInputs, image: &str, volumes_and_env: &mut PodVolumesAndEnv) -> CopierContainers {
+    // A home is identified by the name of its storage's volume and by its folder on that storage.
+    let mut log_folders_by_home = BTreeMap::<_, Vec<&TaskVolume>>::new();
+    for volume in &inputs.volumes {
+        if let Some((owner, source)) = volume.home_owner.as_ref().zip(volume_source(&volume.location)) {
+            let storage_volume = volumes_and_env.find_or_add_volume(source);
+            log_folders_by_home.entry((storage_volume, &owner.home)).or_default().push(volume);
         }
     }
-    let pair = |(number, ((homes, home), volumes)): (usize, ((String, &String), Vec<&TaskVolume>))| {
-        let mut mounts = vec![json!({"name": homes, "mountPath": WORK_DIR, "subPath": home, "readOnly": true})];
-        // Where root is squashed, only the home's owner can read it.
-        let (mut arguments, security) = (Vec::new(), volumes[0].home_owner.as_ref().and_then(user_security_context));
-        for volume in volumes {
-            let copy = parts.add_empty_dir();
-            parts.mounts.push(json!({"name": copy, "mountPath": volume.mount_path, "readOnly": true}));
-            mounts.push(json!({"name": copy, "mountPath": volume.mount_path}));
-            let missing = format!("the home {home} has no folder {}", volume.sub_path);
-            arguments.extend([volume.sub_path.joined_to(WORK_DIR), volume.mount_path.clone()]);
-            arguments.push(if volume.should_wait_if_missing { String::new() } else { missing });
+
+    let mut copiers = CopierContainers::default();
+    for (index, ((storage_volume, home), log_folders)) in log_folders_by_home.into_iter().enumerate() {
+        // The copier runs as the home's owner, because on a storage that squashes root nobody else can read the home.
+        let security_context = log_folders[0].home_owner.as_ref().and_then(user_security_context);
+        let home_mount = VolumeMount { sub_path: Some(home.clone()), ..read_only_mount(&storage_volume, WORK_DIR) };
+
+        let mut mounts = vec![home_mount];
+        let mut folder_arguments = Vec::new();
+        for folder in log_folders {
+            let copy_volume = volumes_and_env.add_empty_dir();
+            volumes_and_env.mounts.push(read_only_mount(&copy_volume, &folder.mount_path));
+            mounts.push(mount(&copy_volume, &folder.mount_path));
+
+            let error_message = if folder.should_wait_if_missing {
+                String::new()
+            } else {
+                format!("the home {home} has no folder {}", folder.sub_path)
+            };
+            folder_arguments.extend([folder.sub_path.joined_to(WORK_DIR), folder.mount_path.clone(), error_message]);
         }
-        let [first, rest] = ["once", "always"].map(|mode| {
-            let arguments = Vec::from_iter([mode].into_iter().chain(arguments.iter().map(String::as_str)));
-            helper_container(
-                &format!("copy-{number}-{mode}"),
-                image,
-                COPIER_SCRIPT,
-                &arguments,
-                json!(mounts),
-                security.clone(),
-            )
-        });
-        (first, rest)
-    };
-    by_home.into_iter().enumerate().map(pair).unzip()
+
+        let copier = |mode: &str| {
+            let name = format!("copy-{index}-{mode}");
+            let arguments = [vec![mode.to_owned()], folder_arguments.clone()].concat();
+            helper_container(&name, image, COPIER_SCRIPT, &arguments, mounts.clone(), security_context.clone())
+        };
+        copiers.init_containers.push(copier("once"));
+        copiers.containers.push(copier("always"));
+    }
+    copiers
 }

@@ -1,8 +1,12 @@
 # shellcheck shell=sh disable=SC2016
-# Keeps copies of what TensorBoard reads in some folders, and of nothing else there. Takes `once` or `always`, then for
-# each folder its path, its copy, and what to say if it is missing: nothing, if it may yet come.
+# Copies the files that TensorBoard reads, and no other files, out of some folders in a home.
+#
+# The first argument is `once`, or `always` to repeat the copy every few seconds. Three arguments follow for each
+# folder: its path, the path of its copy, and the message to fail with if the folder is missing. The message is empty
+# for a folder that may still appear.
 
-# A line for each file: inode, size, time and name. A name with a line break would be two.
+# Prints a line for each file to copy: its inode, size, time and name. A name with a line break is skipped, since it
+# would make two lines.
 list() {
   find . -name '.?*' -prune -o -name '*
 *' -prune -o -type f \( -name '*tfevents*' -o -path '*/plugins/profile/*' -o -name '*.pt.trace.json*' \
@@ -10,7 +14,8 @@ list() {
     -exec stat -c '%i %s %Y %n' {} +
 }
 
-# From two lists to a line for each file that has `grown`, is `new` or is `gone`. Only event files are appended to.
+# An awk program that compares two outputs of `list`, and prints a line for each file that has `grown`, is `new` or is
+# `gone`. Only event files count as grown, since only they are appended to. Any other file that changed is `new`.
 CHANGES='
   { name = substr($0, index($0, " ./") + 1) }
   FILENAME == ARGV[1] { was[name] = $0; inode[name] = $1; size[name] = $2; next }
@@ -18,6 +23,7 @@ CHANGES='
   { delete was[name] }
   END { for (name in was) print "gone", name }'
 
+# Brings the copy in the folder $1 up to date with the current folder.
 copy() {
   list >"$1/.now"
   touch "$1/.before"
@@ -32,6 +38,7 @@ copy() {
   mv "$1/.now" "$1/.before"
 }
 
+# Copies every folder once.
 round() {
   while [ $# -gt 0 ]; do
     if cd "$1" 2>/dev/null; then

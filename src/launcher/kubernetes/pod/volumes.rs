@@ -1,8 +1,15 @@
-//! A pod's storages, buckets and secrets.
+//! Turns a task's storages, buckets and secrets into a pod's volumes, mounts and environment variables.
 
-use serde_json::{Value, json};
+use k8s_openapi::{
+    api::core::v1::{
+        Container, EmptyDirVolumeSource, EnvFromSource, EnvVar, EnvVarSource, HostPathVolumeSource, NFSVolumeSource,
+        PersistentVolumeClaimVolumeSource, SecretEnvSource, SecretKeySelector, SecretVolumeSource, SecurityContext,
+        Volume, VolumeMount,
+    },
+    apimachinery::pkg::api::resource::Quantity,
+};
 
-use super::helper_container;
+use super::{helper_container::helper_container, non_empty};
 use crate::{
     domain::{
         base::path::YARD_DIR,
@@ -15,125 +22,189 @@ use crate::{
     proto::{StorageType, TaskKind},
 };
 
-/// Takes pairs of a path and of what to say if it is missing: nothing, if it is to be waited for.
-const CHECK_FOLDERS_SCRIPT: &str = r#"trap 'exit 1' TERM
-while [ $# -gt 0 ]; do
-  while [ -z "$2" ] && [ ! -e "$1" ]; do sleep 0.2; done
-  [ -e "$1" ] || { printf 'yard-folder: %s' "$2" >/dev/termination-log; exit 1; }
-  shift 2
-done"#;
+const CHECK_FOLDERS_SCRIPT: &str = include_str!("check_folders.sh");
 
-/// What the pod and its main container get.
+/// The volumes of a pod that is being built, and the mounts and variables that its main container gets from them and
+/// from Secrets.
 #[derive(Default)]
 pub struct PodVolumesAndEnv {
-    pub volumes: Vec<Value>,
-    pub mounts: Vec<Value>,
-    pub env: Vec<Value>,
-    pub env_from: Vec<Value>,
-    /// What each volume is, since a pod that names one claim twice never starts.
-    volume_sources: Vec<Value>,
+    /// The volumes of the whole pod. Each is named `volume-N`, after its index here.
+    pub volumes: Vec<Volume>,
+    /// The mounts of the main container.
+    pub mounts: Vec<VolumeMount>,
+    /// The main container's variables for secrets and for a bucket's credentials.
+    pub env: Vec<EnvVar>,
+    /// The Secrets whose keys all become variables of the main container.
+    pub env_from: Vec<EnvFromSource>,
 }
 
 impl PodVolumesAndEnv {
-    /// `own_secret` names the Secret that will hold the replica's personal secrets and token.
-    pub fn for_plan(plan: &AttemptPlan, own_secret: &str) -> Self {
-        let (mut parts, supplies) = (Self::default(), &plan.inputs);
-        for volume in supplies.volumes.iter().filter(|volume| volume.home_owner.is_none()) {
+    /// Collects the plan's storages, buckets and secrets. Folders in a home are left to `entrypoint` and
+    /// `event_file_copier`.
+    ///
+    /// `pod_secret` names the Secret that will hold the replica's personal secrets and a notebook's token.
+    pub fn for_plan(plan: &AttemptPlan, pod_secret: &str) -> Self {
+        let mut collected = Self::default();
+
+        for volume in plan.inputs.volumes.iter().filter(|volume| volume.home_owner.is_none()) {
             match volume_source(&volume.location) {
-                Some(source) => {
-                    let name = parts.find_or_add_volume(source);
-                    let sub_path = Some(volume.sub_path.as_str()).filter(|path| !path.is_empty());
-                    let TaskVolume { mount_path: path, read_only, .. } = volume;
-                    parts
-                        .mounts
-                        .push(json!({"name": name, "mountPath": path, "subPath": sub_path, "readOnly": read_only}));
-                }
+                Some(source) => collected.mount_storage(volume, source),
                 None if volume.credentials_secret.is_empty() => {}
-                None => parts.add_bucket_credentials(volume),
+                None => collected.add_bucket_credentials(volume),
             }
         }
-        let secrets = supplies.secrets.iter().map(|(variable, source)| match source {
-            SecretSource::Personal(name) => (variable.as_str(), own_secret, personal_secret_key(name)),
-            SecretSource::Kubernetes { secret, key } => (variable.as_str(), secret.as_str(), key.clone()),
-        });
-        let token = (plan.kind == TaskKind::Notebook)
-            .then(|| (JUPYTER_TOKEN_VARIABLE, own_secret, NOTEBOOK_TOKEN_KEY.to_owned()));
-        parts.env.extend(secrets.chain(token).map(|(variable, name, key)| {
-            json!({"name": variable, "valueFrom": {"secretKeyRef": {"name": name, "key": key}}})
-        }));
-        parts
+
+        for (variable, source) in &plan.inputs.secrets {
+            collected.env.push(match source {
+                SecretSource::Personal(name) => secret_env_var(variable, pod_secret, &personal_secret_key(name)),
+                SecretSource::Kubernetes { secret, key } => secret_env_var(variable, secret, key),
+            });
+        }
+        if plan.kind == TaskKind::Notebook {
+            collected.env.push(secret_env_var(JUPYTER_TOKEN_VARIABLE, pod_secret, NOTEBOOK_TOKEN_KEY));
+        }
+        collected
     }
 
-    /// An init container that fails if a folder to be read is missing. The kubelet would make it, also on a storage
-    /// that is read-only, and the task would run on no data.
+    /// The init container that checks that the sub-paths of read-only mounts exist, or `None` if there are none.
+    ///
+    /// Without this check the kubelet would create a missing folder, even on a storage that is read-only, and the task
+    /// would run on no data.
     pub fn folder_check_container(
         &mut self,
-        supplies: &TaskInputs,
+        inputs: &TaskInputs,
         image: &str,
-        security: Option<Value>,
-    ) -> Option<Value> {
-        let (mut mounts, mut arguments) = (Vec::new(), Vec::new());
-        for volume in supplies
-            .volumes
-            .iter()
-            .filter(|volume| volume.read_only && !volume.sub_path.is_empty() && volume.home_owner.is_none())
-        {
+        security_context: Option<SecurityContext>,
+    ) -> Option<Container> {
+        let needs_check =
+            |volume: &&TaskVolume| volume.read_only && !volume.sub_path.is_empty() && volume.home_owner.is_none();
+
+        let mut mounts = Vec::new();
+        let mut arguments = Vec::new();
+        for volume in inputs.volumes.iter().filter(needs_check) {
             let Some(source) = volume_source(&volume.location) else { continue };
-            let whole = format!("{YARD_DIR}/{}", mounts.len());
-            mounts.push(json!({"name": self.find_or_add_volume(source), "mountPath": whole, "readOnly": true}));
-            let missing = format!("storage {} has no folder {}", volume.storage, volume.sub_path);
-            arguments.extend([
-                volume.sub_path.joined_to(&whole),
-                if volume.should_wait_if_missing { String::new() } else { missing },
-            ]);
+            let storage_root = format!("{YARD_DIR}/{}", mounts.len());
+            mounts.push(read_only_mount(&self.find_or_add_volume(source), &storage_root));
+
+            let error_message = if volume.should_wait_if_missing {
+                String::new()
+            } else {
+                format!("storage {} has no folder {}", volume.storage, volume.sub_path)
+            };
+            arguments.extend([volume.sub_path.joined_to(&storage_root), error_message]);
         }
-        let arguments = Vec::from_iter(arguments.iter().map(String::as_str));
-        (!mounts.is_empty())
-            .then(|| helper_container("check", image, CHECK_FOLDERS_SCRIPT, &arguments, json!(mounts), security))
+
+        if mounts.is_empty() {
+            return None;
+        }
+        Some(helper_container("check", image, CHECK_FOLDERS_SCRIPT, &arguments, mounts, security_context))
     }
 
-    /// The name of a new one.
+    /// Gives the main container a memory-backed `/dev/shm`.
+    pub fn mount_shared_memory(&mut self, size_limit_bytes: Option<u64>) {
+        let memory = EmptyDirVolumeSource {
+            medium: Some("Memory".into()),
+            size_limit: size_limit_bytes.map(|bytes| Quantity(bytes.to_string())),
+        };
+        let volume_name = self.add_volume(Volume { empty_dir: Some(memory), ..Volume::default() });
+        self.mounts.push(mount(&volume_name, "/dev/shm"));
+    }
+
+    /// Mounts a new emptyDir volume at `path` in the main container, and returns a copy of the mount.
+    pub fn mount_empty_dir(&mut self, path: &str) -> VolumeMount {
+        let new_mount = mount(&self.add_empty_dir(), path);
+        self.mounts.push(new_mount.clone());
+        new_mount
+    }
+
+    /// Adds a new emptyDir volume to the pod, and returns the volume's name.
     pub fn add_empty_dir(&mut self) -> String {
-        let name = format!("volume-{}", self.volumes.len());
-        self.volumes.push(json!({"name": name, "emptyDir": {}}));
-        self.volume_sources.push(Value::Null);
-        name
+        self.add_volume(Volume { empty_dir: Some(EmptyDirVolumeSource::default()), ..Volume::default() })
     }
 
-    /// The name of the volume with this source.
-    pub fn find_or_add_volume(&mut self, source: Value) -> String {
-        let known = self.volume_sources.iter().position(|known| *known == source);
-        let name = format!("volume-{}", known.unwrap_or(self.volume_sources.len()));
-        if known.is_none() {
-            let mut volume = source.clone();
-            volume["name"] = json!(name);
-            self.volumes.push(volume);
-            self.volume_sources.push(source);
+    /// Returns the name of the pod's volume that equals `source` in all but its name, and adds the volume if the pod
+    /// has none. Volumes are shared in this way because a pod that names one claim twice never starts.
+    pub fn find_or_add_volume(&mut self, source: Volume) -> String {
+        let has_same_source = |volume: &&Volume| **volume == Volume { name: volume.name.clone(), ..source.clone() };
+        match self.volumes.iter().find(has_same_source) {
+            Some(volume) => volume.name.clone(),
+            None => self.add_volume(source),
         }
+    }
+
+    /// Adds `source` to the pod's volumes under the next free name, and returns that name.
+    fn add_volume(&mut self, source: Volume) -> String {
+        let name = format!("volume-{}", self.volumes.len());
+        self.volumes.push(Volume { name: name.clone(), ..source });
         name
     }
 
-    /// Buckets of one kind share their Secret, so a repeat adds nothing.
+    fn mount_storage(&mut self, volume: &TaskVolume, source: Volume) {
+        let volume_name = self.find_or_add_volume(source);
+        self.mounts.push(VolumeMount {
+            sub_path: non_empty(volume.sub_path.as_str()).map(str::to_owned),
+            read_only: Some(volume.read_only),
+            ..mount(&volume_name, &volume.mount_path)
+        });
+    }
+
+    /// Gives the main container a bucket's credentials: as variables for S3, and as a key file for GCS. A task's
+    /// buckets of one type share one Secret, so a second bucket of that type adds nothing.
     fn add_bucket_credentials(&mut self, bucket: &TaskVolume) {
+        let secret_name = bucket.credentials_secret.clone();
         if bucket.location.storage_type() == StorageType::S3 {
-            self.env_from = vec![json!({"secretRef": {"name": bucket.credentials_secret}})];
+            let secret = SecretEnvSource { name: secret_name, optional: None };
+            self.env_from = vec![EnvFromSource { secret_ref: Some(secret), ..EnvFromSource::default() }];
             return;
         }
-        let (volumes, folder) = (self.volumes.len(), format!("{YARD_DIR}/gcs"));
-        let name = self.find_or_add_volume(json!({"secret": {"secretName": bucket.credentials_secret}}));
-        if self.volumes.len() > volumes {
-            self.mounts.push(json!({"name": name, "mountPath": folder, "readOnly": true}));
-            self.env.push(json!({"name": "GOOGLE_APPLICATION_CREDENTIALS", "value": format!("{folder}/key.json")}));
+
+        let secret = SecretVolumeSource { secret_name: Some(secret_name), ..SecretVolumeSource::default() };
+        let volume_count_before = self.volumes.len();
+        let volume_name = self.find_or_add_volume(Volume { secret: Some(secret), ..Volume::default() });
+        if self.volumes.len() > volume_count_before {
+            let folder = format!("{YARD_DIR}/gcs");
+            self.mounts.push(read_only_mount(&volume_name, &folder));
+            self.env.push(env_var("GOOGLE_APPLICATION_CREDENTIALS", format!("{folder}/key.json")));
         }
     }
 }
 
-/// `None` for a bucket. A missing host path is an error, or a node that lacks the file system would fill its own disk.
-pub fn volume_source(location: &StorageLocation) -> Option<Value> {
+/// The volume, still without a name, that mounts a storage. Returns `None` for a bucket, which cannot be mounted.
+pub fn volume_source(location: &StorageLocation) -> Option<Volume> {
+    let mut volume = Volume::default();
     match location {
-        StorageLocation::VolumeClaim(claim) => Some(json!({"persistentVolumeClaim": {"claimName": claim}})),
-        StorageLocation::Nfs { server, path } => Some(json!({"nfs": {"server": server, "path": path}})),
-        StorageLocation::HostPath(path) => Some(json!({"hostPath": {"path": path, "type": "Directory"}})),
-        StorageLocation::Bucket { .. } => None,
+        StorageLocation::VolumeClaim(claim) => {
+            let claim = PersistentVolumeClaimVolumeSource { claim_name: claim.clone(), read_only: None };
+            volume.persistent_volume_claim = Some(claim);
+        }
+        StorageLocation::Nfs { server, path } => {
+            volume.nfs = Some(NFSVolumeSource { server: server.clone(), path: path.clone(), read_only: None });
+        }
+        StorageLocation::HostPath(path) => {
+            // The folder must exist already. Otherwise a node that lacks the file system would fill its own disk.
+            volume.host_path = Some(HostPathVolumeSource { path: path.clone(), type_: Some("Directory".into()) });
+        }
+        StorageLocation::Bucket { .. } => return None,
     }
+    Some(volume)
+}
+
+/// A writable mount of a whole volume at `path`.
+pub fn mount(volume_name: &str, path: &str) -> VolumeMount {
+    VolumeMount { name: volume_name.into(), mount_path: path.into(), ..VolumeMount::default() }
+}
+
+pub fn read_only_mount(volume_name: &str, path: &str) -> VolumeMount {
+    VolumeMount { read_only: Some(true), ..mount(volume_name, path) }
+}
+
+pub fn env_var(name: &str, value: String) -> EnvVar {
+    EnvVar { name: name.into(), value: Some(value), value_from: None }
+}
+
+/// A variable whose value is one key of a Secret.
+fn secret_env_var(name: &str, secret: &str, key: &str) -> EnvVar {
+    let selector = SecretKeySelector { name: secret.into(), key: key.into(), optional: None };
+    let source = EnvVarSource { secret_key_ref: Some(selector), ..EnvVarSource::default() };
+    EnvVar { name: name.into(), value: None, value_from: Some(source) }
 }

@@ -1,18 +1,28 @@
-//! What a pod does before its program: it makes `/job` and `/work`, unpacks its code, makes its other folders or a
-//! TensorBoard's links, and says so if the program is missing. A busybox from the helper image does that as the task's
-//! user, then becomes the program.
+//! Plans what a pod does before its program starts.
 //!
-//! The kubelet follows a symlink in a sub-path to anywhere on the volume, and a user can put one at any path in their
-//! home. So the only sub-path is the home itself. The rest are symlinks that are made inside the container, where they
-//! can lead to nothing that is not mounted.
+//! The entrypoint is a shell script, `entrypoint.sh`, that runs in the main container as the task's user, under a
+//! busybox from the helper image. It makes `/job` and `/work`, unpacks the code, makes the task's other folders or a
+//! TensorBoard's links, and reports a missing program. Then it replaces itself with the program. This module chooses
+//! the script's steps, and builds the helper containers that the steps rely on.
+//!
+//! `/job` and `/work` lead into the owner's home, but cannot be mounted as sub-paths of it. The kubelet follows a
+//! symlink in a sub-path to anywhere on the volume, and a user can put a symlink at any path in their home. So the only
+//! sub-path is the home itself, and the rest are symlinks that are made inside the container, where they cannot lead to
+//! anything that is not mounted.
+//!
+//! For example, with `job_path: runs/first` and `work_path: project`, the home is mounted at `/.yard/home`, `/job` is a
+//! symlink to `/.yard/home/runs/first`, and `/work` is a symlink to `/.yard/home/project`.
 
 use std::collections::BTreeMap;
 
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::{Container, VolumeMount};
 
 use super::{
-    helper_container, startup_gates, user_security_context,
-    volumes::{PodVolumesAndEnv, volume_source},
+    helper_container::helper_container,
+    pod_security::{root_security_context, user_security_context},
+    script::minify_script,
+    startup_gates,
+    volumes::{PodVolumesAndEnv, mount, volume_source},
 };
 use crate::{
     domain::{
@@ -22,324 +32,308 @@ use crate::{
         submit::task_inputs::{HomeFolder, TaskInputs},
     },
     plan::{AttemptPlan, TENSORBOARD_RUNS_DIR},
-    proto::TaskKind,
+    proto::{TaskKind, User},
 };
 
+/// The folder that the main container shares with the helper containers. It holds the busybox.
 const TOOLS_DIR: &str = "/.yard/tools";
-/// Where the home is when `/work` is only a part of it.
+/// Where the home is mounted when `/work` is only a part of the home.
 const WHOLE_HOME_DIR: &str = "/.yard/home";
-/// A folder that any user can write to, and that goes with the pod.
+/// A folder that any user can write to, and that is deleted with the pod.
 const SCRATCH_DIR: &str = "/.yard/scratch";
-/// Where a script is written whose interpreter is no shell.
+/// The file to which the entrypoint writes the task's script, if the script's interpreter is not a shell.
 pub const SCRIPT_FILE: &str = "/.yard/tools/script";
 
-/// How a termination message starts when the program was never reached.
+/// The start of the termination message of a container that could not make or find one of the task's folders.
 pub const FOLDER_ERROR_PREFIX: &str = "yard-folder: ";
+/// The start of the termination message of an entrypoint that could not find the task's program.
 pub const PROGRAM_ERROR_PREFIX: &str = "yard-program: ";
 
-/// The init container. The kubelet makes a new home as root, so root's files in it go to the owner `$1`, if there is
-/// one; the home itself last, so that an interrupted change is finished. Where root may not do that, the folder's mode
-/// has to do.
-const PREPARE_SCRIPT: &str = r#"cp -L /proc/self/exe /.yard/tools/busybox && chmod 755 /.yard/tools/busybox || exit
-[ -n "$1" ] && [ "$(stat -c %u /.yard/home)" = 0 ] && chown 0 /.yard/home || exit 0
-find /.yard/home -depth -user 0 -exec chown -h "$1" {} + || true"#;
+const ENTRYPOINT_SCRIPT: &str = concat!(include_str!("link_functions.sh"), include_str!("entrypoint.sh"));
+const LINK_CONTAINER_SCRIPT: &str = concat!(include_str!("link_functions.sh"), include_str!("link_container.sh"));
+const PREPARE_SCRIPT: &str = include_str!("prepare.sh");
+const START_IN_FOLDER_SCRIPT: &str = include_str!("start_in_folder.sh");
 
-/// Defines `link ROOT JOB WORK`. It removes nothing that has contents.
-const LINK_SHELL_FUNCTIONS: &str = r#"replace() { $yard_box rmdir "$1" || $yard_box rm -f "$1"; $yard_box ln -sT "$2" "$1"; }
-link() { replace "$1/job" "$2"; [ "$3" = /work ] || replace "$1/work" "$3"; }"#;
-
-/// A container that runs as a user cannot write to its own `/`, so this one does it through `/proc`, and exits.
-/// It has no storage, and believes nothing of the other but a number.
-const LINK_CONTAINER_SCRIPT: &str = r#"until [ -s /.yard/tools/pid ]; do sleep 0.05; done
-read -r pid </.yard/tools/pid
-case $pid in ''|*[!0-9]*) ;; *) link "/proc/$pid/root" "$1" "$2" 2>/dev/null ;; esac
-mkdir /.yard/tools/linked"#;
-
-/// Takes steps, each a function's name and two arguments; then `--`, the program's name, and the command.
-const ENTRYPOINT_SCRIPT: &str = r#"yard_box=$0 yard_waits=1200
-fail() { printf '%s' "$1" >/dev/termination-log; exit 1; }
-make() {
-  yard_why=$($yard_box mkdir -p "$1" 2>&1) && return
-  case $yard_why in *denied*)
-    yard_why="$yard_why. It runs as uid $($yard_box id -u); ask an admin who owns that place" ;;
-  esac
-  fail "yard-folder: $yard_why"
-}
-link_here() { link "" "$1" "$2" 2>/dev/null; }
-await_linker() {
-  echo $$ >/.yard/tools/pid
-  until [ -e /.yard/tools/linked ] || [ $((yard_waits -= 1)) = 0 ]; do $yard_box usleep 50000; done
-}
-name() {
-  [ "$2" -ef "$3" ] && return
-  [ -e "$2" ] && fail "yard-folder: its image has a $2 of its own, which is in the way"
-  echo "[yard: this task has no right to make $2; use \$$1]" >&2
-  export "$1=$3"
-}
-name_both() { name YARD_JOB_DIR /job "$1"; name YARD_WORK_DIR /work "$2"; }
-enter() { make "$1"; cd "$1" || fail "yard-folder: cannot enter $1"; }
-logs() { make "$1"; [ "$YARD_LOG_DIR" -ef "$1" ] || export "YARD_LOG_DIR=$1"; }
-checkpoints() {
-  make "$1"
-  [ "$2" -ef "$1" ] && yard_at=$2 || yard_at=$1
-  export "YARD_CHECKPOINT_DIR=$yard_at"
-  [ -z "$YARD_LATEST_CHECKPOINT" ] || YARD_LATEST_CHECKPOINT=$yard_at${YARD_LATEST_CHECKPOINT#"$2"}
-}
-untar() { yard_why=$($yard_box tar -xzof /.yard/tools/code -C "$1" 2>&1 && $yard_box touch "$1/$2" 2>&1); }
-unpack() {
-  if [ ! -e "$1" ]; then
-    yard_new=${1%/*}/.yard-unpacking-$YARD_TASK_ID
-    for yard_old in "$yard_new"-*; do
-      case $yard_old in "$yard_new-$YARD_ATTEMPT"-*) ;; *) $yard_box rm -rf "$yard_old" ;; esac
-    done
-    yard_new=$yard_new-$YARD_ATTEMPT-$YARD_ROLE-$YARD_INDEX
-    make "$yard_new"
-    untar "$yard_new" "$2" && $yard_box mv -T "$yard_new" "$1" 2>/dev/null || $yard_box rm -rf "$yard_new"
-  fi
-  [ -e "$1/$2" ] || { [ -e "$1" ] && untar "$1" "$2"; } || fail "yard-folder: cannot unpack its code in $1: $yard_why"
-  $yard_box rm -f /.yard/tools/code
-  [ "$YARD_CODE_DIR" -ef "$1" ] || export "YARD_CODE_DIR=$1"
-}
-show() { $yard_box ln -sT "$1" "$2" || fail "yard-folder: cannot make $2"; }
-write() { printf '%s' "$2" >"$1" || fail "yard-folder: cannot write $1"; }
-need() { yard_program=$($yard_box which -- "$1") || fail "yard-program: $2"; }
-while [ "$1" != -- ]; do "$1" "$2" "$3"; shift 3; done
-shift
-need "$1" "$1 was not found, or is not executable"
-[ "$2" != "$yard_box" ] || { shift; exec "$@"; }
-shift 2
-exec "$yard_program" "$@""#;
-
-/// Takes a folder and a command.
-const START_IN_FOLDER_SCRIPT: &str = r#"cd "$1" || exit
-yard_program=$($0 which -- "$2") || { echo "$2 was not found, or is not executable" >&2; exit 127; }
-shift 2
-exec "$yard_program" "$@""#;
-
-/// Variables that the entrance, being a shell, would change.
+/// The variables that the entrypoint would change merely by being a shell.
 const SHELL_MANAGED_VARIABLES: [&str; 9] = ["IFS", "OPTIND", "PPID", "PWD", "OLDPWD", "SHLVL", "LINENO", "RANDOM", "_"];
 
+/// The steps of one pod's entrypoint, and what the rest of the pod must provide for them.
 #[derive(Default)]
 pub struct Entrypoint {
+    /// The steps as arguments of `entrypoint.sh`. Each step is a function's name and two arguments.
     steps: Vec<String>,
-    /// What is left of the spec's for the runtime to enter.
+    /// The working folder, if the container runtime can enter it.
     pub runtime_working_dir: Option<String>,
-    /// The spec's, if it lies in a job folder.
+    /// The working folder, if it lies in a job folder or in the code, so that the entrypoint must enter it.
     pub entrypoint_working_dir: Option<String>,
-    /// HOME, where that is not the image's: it knows none for a uid of ours.
+    /// The value of `HOME`, where the image's value would be wrong.
     pub home_override: Option<&'static str>,
-    pub init_containers: Vec<Value>,
-    pub code_gate: Option<Value>,
-    /// If there is one, the pod must share its process namespace.
-    pub link_container: Option<Value>,
-    /// The mount that holds the busybox.
-    pub tools_mount: Value,
-}
-
-/// What to run, in a pod that has an entrance, so that `argv` starts in `folder`.
-pub fn command_in_folder(folder: &str, argv: &[String]) -> Vec<String> {
-    [BUSYBOX_PATH, "sh", "-c", START_IN_FOLDER_SCRIPT, BUSYBOX_PATH, folder]
-        .map(str::to_owned)
-        .into_iter()
-        .chain(argv.iter().cloned())
-        .collect()
-}
-
-fn root_security_context(capabilities: &[&str]) -> Value {
-    let capabilities = json!({"drop": ["ALL"], "add": capabilities});
-    json!({"runAsUser": 0, "allowPrivilegeEscalation": false, "capabilities": capabilities})
-}
-
-/// Where `/job` and `/work` lead, and where the home is mounted for that.
-fn job_work_and_mount_paths(home: &HomeFolder) -> [String; 3] {
-    let base = if home.work_path.is_empty() { WORK_DIR } else { WHOLE_HOME_DIR };
-    [home.job_path.joined_to(base), home.work_path.joined_to(base), base.to_owned()]
-}
-
-/// `path` without a symlink of ours in it, if it lies in a job folder.
-pub fn resolve_job_folder_links(supplies: &TaskInputs, path: &str) -> Option<String> {
-    let ([job, work, _], path) = (job_work_and_mount_paths(supplies.home.as_ref()?), parse_absolute(path).ok()?);
-    [(JOB_DIR, job), (WORK_DIR, work)]
-        .into_iter()
-        .find_map(|(from, to)| Some(format!("{to}/{}", strip_folder_prefix(&path, from)?)))
+    /// The init containers `prepare` and `pull`, where the pod needs them.
+    pub init_containers: Vec<Container>,
+    /// The init container that waits for uploaded code, if the task has any.
+    pub code_gate: Option<Container>,
+    /// The container that makes `/job` and `/work` as root. A pod that has it must share its process namespace.
+    pub link_container: Option<Container>,
+    /// The mount of [`TOOLS_DIR`].
+    pub tools_mount: VolumeMount,
 }
 
 impl Entrypoint {
-    /// `None` for a pod that needs nothing done. With `has_sidecar`, the log spool's sidecar provides the busybox.
+    /// Plans the entrypoint, and adds its volumes and mounts to `volumes_and_env`. Returns `None` for a pod that needs
+    /// no entrypoint. If `has_sidecar` is true, the log spool's sidecar installs the busybox.
     pub fn for_plan(
         plan: &AttemptPlan,
         helper_image: &str,
         has_sidecar: bool,
-        parts: &mut PodVolumesAndEnv,
+        volumes_and_env: &mut PodVolumesAndEnv,
     ) -> Option<Self> {
-        let supplies = &plan.inputs;
-        let checkpoints = plan.spec.message().checkpoint_folder().and_then(|folder| parse_absolute(&folder).ok());
-        if !has_sidecar && supplies.home.is_none() && plan.log_dir.is_none() {
+        let inputs = &plan.inputs;
+        if !has_sidecar && inputs.home.is_none() && plan.log_dir.is_none() {
             return None;
         }
-        let real = |folder: &String| resolve_job_folder_links(supplies, folder).unwrap_or(folder.clone());
-        let (spec, owner, mut entrance) = (plan.spec.message(), &plan.owner, Self::default());
-        let user = owner.uid.filter(|uid| *uid != 0).map(|uid| format!("{uid}:{}", owner.gid.unwrap_or(uid)));
-        let tools = json!({"name": parts.add_empty_dir(), "mountPath": TOOLS_DIR});
-        parts.mounts.push(tools.clone());
-        let first_of_ours = parts.mounts.len() - 1;
-        entrance.tools_mount = tools.clone();
-        let home_owner = user.as_deref().filter(|_| !plan.vc.is_restricted());
-        let prepare = match &plan.inputs.home {
-            Some(home) => entrance.add_home(home, home_owner, tools, helper_image, parts),
-            None => helper_container("prepare", helper_image, PREPARE_SCRIPT, &[], json!([tools]), None),
+        let task_image = plan.spec.message().image.as_deref().unwrap_or(helper_image);
+
+        let tools_mount_index = volumes_and_env.mounts.len();
+        let tools_mount = volumes_and_env.mount_empty_dir(TOOLS_DIR);
+        let mut entrypoint =
+            Self { tools_mount: tools_mount.clone(), home_override: home_override(plan), ..Self::default() };
+
+        // No container of a restricted pod runs as root, so there the home cannot be given to its owner.
+        let home_owner = non_root_uid_and_gid(&plan.owner).filter(|_| !plan.vc.is_restricted());
+        let prepare_container = match &inputs.home {
+            Some(home) => entrypoint.add_home(home, home_owner.as_deref(), helper_image, volumes_and_env),
+            None => helper_container("prepare", helper_image, PREPARE_SCRIPT, &[], vec![tools_mount.clone()], None),
         };
-        let must_chown_home = supplies.home.is_some() && home_owner.is_some();
+        let must_chown_home = inputs.home.is_some() && home_owner.is_some();
         // The other replicas wait for replica 0 to unpack the code, so an init container pulls their image before that
-        // wait.
-        let needs_early_image_pull =
-            supplies.code_folder.is_some() && plan.replicas.len() > 1 && supplies.home.is_some();
-        entrance.init_containers.extend((!has_sidecar || must_chown_home || needs_early_image_pull).then_some(prepare));
-        entrance.home_override = user.as_ref().and(supplies.home.as_ref()).map(|_| WORK_DIR);
-        if plan.vc.is_restricted() && supplies.home.as_ref().is_some_and(|home| !home.work_path.is_empty()) {
-            // There will be no `/work`.
-            entrance.home_override = Some(WHOLE_HOME_DIR);
+        // wait. That container runs the busybox, which `prepare` must install first.
+        let needs_early_image_pull = inputs.code_folder.is_some() && plan.replicas.len() > 1 && inputs.home.is_some();
+        if !has_sidecar || must_chown_home || needs_early_image_pull {
+            entrypoint.init_containers.push(prepare_container);
         }
-        if let Some(folder) = supplies.code_folder.as_ref().map(real) {
-            if needs_early_image_pull {
-                let mut pull = helper_container(
-                    "pull",
-                    spec.image.as_deref().unwrap_or(helper_image),
-                    "",
-                    &[],
-                    json!([parts.mounts[first_of_ours]]),
-                    user_security_context(owner),
-                );
-                pull["command"] = json!([BUSYBOX_PATH, "true"]);
-                entrance.init_containers.push(pull);
-            }
-            entrance.code_gate = Some(startup_gates::code_gate_container(
-                plan,
-                helper_image,
-                &folder,
-                json!(parts.mounts[first_of_ours..]),
-            ));
-            entrance.add_step("unpack", &folder, UNPACKED_MARKER_FILE);
-            if folder == CODE_DIR {
-                let copy = json!({"name": parts.add_empty_dir(), "mountPath": CODE_DIR});
-                parts.mounts.push(copy);
+        if needs_early_image_pull {
+            entrypoint.init_containers.push(image_pull_container(task_image, tools_mount, &plan.owner));
+        }
+
+        if let Some(code_folder) = &inputs.code_folder {
+            let code_folder = real_path(inputs, code_folder);
+            let tools_and_home_mounts = volumes_and_env.mounts[tools_mount_index..].to_vec();
+            entrypoint.code_gate =
+                Some(startup_gates::code_gate_container(plan, helper_image, &code_folder, tools_and_home_mounts));
+            entrypoint.add_step("unpack", &code_folder, UNPACKED_MARKER_FILE);
+            if code_folder == CODE_DIR {
+                volumes_and_env.mount_empty_dir(CODE_DIR);
             }
         }
 
-        // The runtime would make such a folder before the symlinks and the code exist, and as root.
-        let in_code = |folder: &String| {
-            parse_absolute(folder)
-                .ok()
-                .filter(|folder| supplies.code_folder.iter().any(|code| strip_folder_prefix(folder, code).is_some()))
-        };
-        entrance.entrypoint_working_dir = spec
-            .working_dir
-            .as_ref()
-            .and_then(|folder| resolve_job_folder_links(supplies, folder).or_else(|| in_code(folder)));
-        entrance.runtime_working_dir = spec.working_dir.clone().filter(|_| entrance.entrypoint_working_dir.is_none());
-        let is_homeless = user.is_some() && plan.inputs.home.is_none() && plan.kind != TaskKind::Job;
-        if is_homeless || plan.kind == TaskKind::Tensorboard {
-            let scratch = json!({"name": parts.add_empty_dir(), "mountPath": SCRATCH_DIR});
-            parts.mounts.push(scratch);
-            entrance.runtime_working_dir.get_or_insert_with(|| SCRATCH_DIR.into());
-            entrance.home_override = is_homeless.then_some(SCRATCH_DIR);
-        } else if plan.kind == TaskKind::Shell && plan.inputs.home.is_some() {
-            // Editors take the folder that SSH starts in for the home.
-            entrance.home_override.get_or_insert(WORK_DIR);
+        entrypoint.add_working_dir(plan);
+        if needs_scratch_home(plan) || plan.kind == TaskKind::Tensorboard {
+            volumes_and_env.mount_empty_dir(SCRATCH_DIR);
+            entrypoint.runtime_working_dir.get_or_insert_with(|| SCRATCH_DIR.into());
         }
-        if let Some(folder) = entrance.entrypoint_working_dir.clone() {
-            entrance.add_step("enter", &folder, "");
-        }
-        if let Some(folder) = &plan.log_dir {
-            entrance.add_step("logs", &real(folder), "");
-        }
-        if let Some(folder) = &checkpoints {
-            entrance.add_step("checkpoints", &real(folder), folder);
-        }
-        if plan.kind == TaskKind::Tensorboard {
-            entrance.add_step("make", TENSORBOARD_RUNS_DIR, "");
-        }
-        for link in &plan.tensorboard_links {
-            entrance.add_step("show", &link.target, &format!("{TENSORBOARD_RUNS_DIR}/{}", link.name));
-        }
-        if let Some(contents) = plan.replicas[0].program.script_file_contents() {
-            entrance.add_step("write", SCRIPT_FILE, contents);
-        }
-        let needed = match plan.kind.http_program() {
-            Some(service) => spec.command.is_empty().then_some((service.executable, service.title)),
-            None => (plan.kind == TaskKind::Shell).then_some(("/bin/sh", "a shell")),
-        };
-        if let Some((program, title)) = needed {
-            let image = spec.image.as_deref().unwrap_or(helper_image);
-            entrance.add_step(
-                "need",
-                program,
-                &format!("its image {image} has no {program}; name an image that has {title}"),
-            );
-        }
-        Some(entrance)
+
+        entrypoint.add_folder_steps(plan);
+        entrypoint.add_program_steps(plan, task_image);
+        Some(entrypoint)
     }
 
-    fn add_step(&mut self, function: &str, first: &str, second: &str) {
-        self.steps.extend([function, first, second].map(str::to_owned));
+    /// Adds a call of `function`, which `entrypoint.sh` defines.
+    fn add_step(&mut self, function: &str, first_argument: &str, second_argument: &str) {
+        self.steps.extend([function, first_argument, second_argument].map(str::to_owned));
     }
 
-    /// Returns the init container. With a `user`, root makes the links and gives that one the home.
+    /// Mounts the home, and adds the steps that make `/job` and `/work`. Returns the init container `prepare`.
+    ///
+    /// If there is a `home_owner`, written `UID:GID`, then containers that run as root make the symlinks and give the
+    /// home to that owner. Otherwise the entrypoint makes the symlinks itself, if it may.
     fn add_home(
         &mut self,
         home: &HomeFolder,
-        user: Option<&str>,
-        tools: Value,
+        home_owner: Option<&str>,
         image: &str,
-        parts: &mut PodVolumesAndEnv,
-    ) -> Value {
-        let ([job, work, base], homes) = (
-            job_work_and_mount_paths(home),
-            parts.find_or_add_volume(volume_source(&home.location).unwrap_or_default()),
-        );
-        let home_at = |path: &str| json!({"name": homes, "mountPath": path, "subPath": home.folder});
-        parts.mounts.push(home_at(&base));
-        self.add_step("make", &job, "");
-        self.add_step("make", &work, "");
-        self.add_step(if user.is_some() { "await_linker" } else { "link_here" }, &job, &work);
-        self.add_step("name_both", &job, &work);
+        volumes_and_env: &mut PodVolumesAndEnv,
+    ) -> Container {
+        let HomePaths { mount_path, job_target, work_target } = HomePaths::new(home);
+        // A home storage is never a bucket, so it always has a volume source.
+        let storage_volume = volumes_and_env.find_or_add_volume(volume_source(&home.location).unwrap_or_default());
+        let home_mount_at =
+            |path: &str| VolumeMount { sub_path: Some(home.folder.clone()), ..mount(&storage_volume, path) };
+        volumes_and_env.mounts.push(home_mount_at(mount_path));
 
-        self.link_container = user.map(|_| {
-            let script = format!("{LINK_SHELL_FUNCTIONS}\n{LINK_CONTAINER_SCRIPT}");
-            helper_container(
-                "link",
-                image,
-                &script,
-                &[&job, &work],
-                json!([tools]),
-                Some(root_security_context(&["SYS_PTRACE"])),
-            )
-        });
-        let security = user.map(|_| root_security_context(&["CHOWN", "DAC_OVERRIDE"]));
-        helper_container(
-            "prepare",
-            image,
-            PREPARE_SCRIPT,
-            &[user.unwrap_or_default()],
-            json!([home_at(WHOLE_HOME_DIR), tools]),
-            security,
-        )
+        self.add_step("make", &job_target, "");
+        self.add_step("make", &work_target, "");
+        self.add_step(if home_owner.is_some() { "await_linker" } else { "link_here" }, &job_target, &work_target);
+        self.add_step("name_both", &job_target, &work_target);
+
+        if home_owner.is_some() {
+            let arguments = [job_target, work_target];
+            let mounts = vec![self.tools_mount.clone()];
+            let security = Some(root_security_context(&["SYS_PTRACE"]));
+            self.link_container =
+                Some(helper_container("link", image, LINK_CONTAINER_SCRIPT, &arguments, mounts, security));
+        }
+
+        let arguments = [home_owner.unwrap_or_default().to_owned()];
+        let mounts = vec![home_mount_at(WHOLE_HOME_DIR), self.tools_mount.clone()];
+        let security = home_owner.map(|_| root_security_context(&["CHOWN", "DAC_OVERRIDE"]));
+        helper_container("prepare", image, PREPARE_SCRIPT, &arguments, mounts, security)
     }
 
-    /// What to run so that `command` gets its folders, and `env` unchanged.
-    pub fn wrap_command(&self, command: Vec<String>, env: &BTreeMap<String, String>) -> Vec<String> {
-        let is_at_risk = |name: &str| {
-            check_shell_variable_name(name).is_err()
-                || SHELL_MANAGED_VARIABLES.contains(&name)
-                || name.starts_with("yard_")
+    /// Decides whether the entrypoint or the container runtime enters the spec's working folder.
+    ///
+    /// The entrypoint enters a folder that lies in a job folder or in the code. The runtime would create such a folder
+    /// as root, and before the symlinks and the code exist.
+    fn add_working_dir(&mut self, plan: &AttemptPlan) {
+        let Some(folder) = &plan.spec.message().working_dir else { return };
+        match resolve_job_folder_links(&plan.inputs, folder).or_else(|| path_in_code(&plan.inputs, folder)) {
+            Some(real_folder) => {
+                self.add_step("enter", &real_folder, "");
+                self.entrypoint_working_dir = Some(real_folder);
+            }
+            None => self.runtime_working_dir = Some(folder.clone()),
+        }
+    }
+
+    /// Adds the steps that make the log folder, the checkpoint folder and a TensorBoard's links to its runs.
+    fn add_folder_steps(&mut self, plan: &AttemptPlan) {
+        if let Some(folder) = &plan.log_dir {
+            self.add_step("logs", &real_path(&plan.inputs, folder), "");
+        }
+        if let Some(folder) = plan.spec.message().checkpoint_folder().and_then(|folder| parse_absolute(&folder).ok()) {
+            self.add_step("checkpoints", &real_path(&plan.inputs, &folder), &folder);
+        }
+        if plan.kind == TaskKind::Tensorboard {
+            self.add_step("make", TENSORBOARD_RUNS_DIR, "");
+        }
+        for link in &plan.tensorboard_links {
+            self.add_step("show", &link.target, &format!("{TENSORBOARD_RUNS_DIR}/{}", link.name));
+        }
+    }
+
+    /// Adds the steps that write the task's script, and check that the image has the program of the task's kind.
+    fn add_program_steps(&mut self, plan: &AttemptPlan, image: &str) {
+        if let Some(contents) = plan.replicas[0].program.script_file_contents() {
+            self.add_step("write", SCRIPT_FILE, contents);
+        }
+
+        let required_program = match plan.kind.http_program() {
+            Some(program) => plan.spec.message().command.is_empty().then_some((program.executable, program.title)),
+            None => (plan.kind == TaskKind::Shell).then_some(("/bin/sh", "a shell")),
         };
-        let again: Vec<_> =
-            env.iter().filter(|(name, _)| is_at_risk(name)).map(|(name, value)| format!("{name}={value}")).collect();
-        let setter = if again.is_empty() { Vec::new() } else { vec![BUSYBOX_PATH.to_owned(), "env".to_owned()] };
-        let shell = [BUSYBOX_PATH, "sh", "-c", &format!("{LINK_SHELL_FUNCTIONS}\n{ENTRYPOINT_SCRIPT}"), BUSYBOX_PATH]
-            .map(str::to_owned)
-            .into();
-        let program = ["--".to_owned()].into_iter().chain(command.first().cloned()).collect();
-        [shell, self.steps.clone(), program, setter, again, command].concat()
+        if let Some((executable, title)) = required_program {
+            let error_message = format!("its image {image} has no {executable}; name an image that has {title}");
+            self.add_step("need", executable, &error_message);
+        }
     }
+
+    /// Returns the command line that runs the entrypoint's steps and then `command`, with `env` unchanged.
+    pub fn wrap_command(&self, command: Vec<String>, env: &BTreeMap<String, String>) -> Vec<String> {
+        let script = minify_script(ENTRYPOINT_SCRIPT);
+        let mut argv = Vec::from([BUSYBOX_PATH, "sh", "-c", &script, BUSYBOX_PATH].map(str::to_owned));
+        argv.extend_from_slice(&self.steps);
+        argv.push("--".into());
+        argv.extend(command.first().cloned());
+
+        // `env` sets again the variables that the shell may have dropped or changed.
+        let variables_at_risk = Vec::from_iter(env.iter().filter(|(name, _)| may_be_changed_by_shell(name)));
+        if !variables_at_risk.is_empty() {
+            argv.extend([BUSYBOX_PATH, "env"].map(str::to_owned));
+            argv.extend(variables_at_risk.iter().map(|(name, value)| format!("{name}={value}")));
+        }
+
+        argv.extend(command);
+        argv
+    }
+}
+
+/// Whether a variable may not survive the entrypoint. A shell may drop a name that is not a shell variable's, and our
+/// scripts use the names that start with `yard_`.
+fn may_be_changed_by_shell(name: &str) -> bool {
+    check_shell_variable_name(name).is_err() || SHELL_MANAGED_VARIABLES.contains(&name) || name.starts_with("yard_")
+}
+
+/// An init container that does nothing, so that the kubelet pulls `image` early.
+fn image_pull_container(image: &str, tools_mount: VolumeMount, owner: &User) -> Container {
+    Container {
+        command: Some(vec![BUSYBOX_PATH.into(), "true".into()]),
+        ..helper_container("pull", image, "", &[], vec![tools_mount], user_security_context(owner))
+    }
+}
+
+/// Returns `UID:GID`, as `chown` takes it, for a user who has a uid other than root's.
+fn non_root_uid_and_gid(user: &User) -> Option<String> {
+    let uid = user.uid.filter(|uid| *uid != 0)?;
+    Some(format!("{uid}:{}", user.gid.unwrap_or(uid)))
+}
+
+/// Whether the task gets [`SCRATCH_DIR`] as its `HOME`. An interactive task needs a home that it can write to, and
+/// its image has none for the owner's uid.
+fn needs_scratch_home(plan: &AttemptPlan) -> bool {
+    non_root_uid_and_gid(&plan.owner).is_some() && plan.inputs.home.is_none() && plan.kind != TaskKind::Job
+}
+
+/// The value of `HOME`, or `None` if the task keeps its image's value.
+fn home_override(plan: &AttemptPlan) -> Option<&'static str> {
+    if needs_scratch_home(plan) {
+        return Some(SCRATCH_DIR);
+    }
+    if plan.kind == TaskKind::Tensorboard {
+        return None;
+    }
+
+    let home = plan.inputs.home.as_ref()?;
+    if plan.vc.is_restricted() && !home.work_path.is_empty() {
+        // A restricted pod cannot make the symlink `/work`.
+        return Some(WHOLE_HOME_DIR);
+    }
+    // The image has no home for the owner's uid. In a shell, editors take the folder that SSH starts in for the home.
+    (non_root_uid_and_gid(&plan.owner).is_some() || plan.kind == TaskKind::Shell).then_some(WORK_DIR)
+}
+
+/// Where a home and the job folders in it are in the main container.
+struct HomePaths {
+    mount_path: &'static str,
+    /// The folder that `/job` leads to.
+    job_target: String,
+    /// The folder that `/work` leads to. It is `/work` itself if the home is mounted there.
+    work_target: String,
+}
+
+impl HomePaths {
+    fn new(home: &HomeFolder) -> Self {
+        let mount_path = if home.work_path.is_empty() { WORK_DIR } else { WHOLE_HOME_DIR };
+        Self {
+            mount_path,
+            job_target: home.job_path.joined_to(mount_path),
+            work_target: home.work_path.joined_to(mount_path),
+        }
+    }
+}
+
+/// Rewrites a path under `/job` or `/work` so that it does not depend on those symlinks. Returns `None` for any other
+/// path, and for a task that has no home.
+pub fn resolve_job_folder_links(inputs: &TaskInputs, path: &str) -> Option<String> {
+    let HomePaths { job_target, work_target, .. } = HomePaths::new(inputs.home.as_ref()?);
+    let path = parse_absolute(path).ok()?;
+    [(JOB_DIR, job_target), (WORK_DIR, work_target)]
+        .into_iter()
+        .find_map(|(link, target)| Some(format!("{target}/{}", strip_folder_prefix(&path, link)?)))
+}
+
+/// Like [`resolve_job_folder_links`], but returns any other path unchanged.
+fn real_path(inputs: &TaskInputs, path: &str) -> String {
+    resolve_job_folder_links(inputs, path).unwrap_or_else(|| path.to_owned())
+}
+
+/// Returns `path` in its normal form if it lies in the task's code folder.
+fn path_in_code(inputs: &TaskInputs, path: &str) -> Option<String> {
+    let code_folder = inputs.code_folder.as_ref()?;
+    parse_absolute(path).ok().filter(|path| strip_folder_prefix(path, code_folder).is_some())
+}
+
+/// Returns the command line that starts `argv` in `folder`. It needs the busybox, so the pod must have an entrypoint.
+pub fn command_in_folder(folder: &str, argv: &[String]) -> Vec<String> {
+    let script = minify_script(START_IN_FOLDER_SCRIPT);
+    let shell = [BUSYBOX_PATH, "sh", "-c", &script, BUSYBOX_PATH, folder].map(str::to_owned);
+    [&shell, argv].concat()
 }

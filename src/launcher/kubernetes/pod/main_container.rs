@@ -1,0 +1,151 @@
+//! Builds the container `main`, which runs the task's program in the task's own image.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::{
+    api::core::v1::{Container, ContainerPort, EnvVar, ResourceRequirements, SecurityContext},
+    apimachinery::pkg::api::resource::Quantity,
+};
+
+use super::{
+    MAIN_CONTAINER,
+    entrypoint::{Entrypoint, SCRIPT_FILE},
+    escape_variable_expansion, has_log_spool, http_port, listens_only_on_loopback,
+    pod_security::user_security_context,
+    program_grace_seconds,
+    volumes::{PodVolumesAndEnv, env_var},
+};
+use crate::{
+    domain::{
+        base::{path::BUSYBOX_PATH, quantity},
+        spec::replicas::ReplicaRequirements,
+    },
+    launcher::kubernetes::{KubernetesSettings, log_spool, network::peer_service},
+    plan::{AttemptPlan, ReplicaPlan, ReplicaProgram},
+    proto::{TaskKind, User},
+};
+
+pub fn build_main_container(
+    plan: &AttemptPlan,
+    rank: usize,
+    entrypoint: Option<&Entrypoint>,
+    volumes_and_env: &PodVolumesAndEnv,
+    settings: &KubernetesSettings,
+) -> Container {
+    let spec = plan.spec.message();
+    let replica = &plan.replicas[rank];
+    let command = command_line(plan, replica, entrypoint);
+    let working_dir = entrypoint.map_or(&spec.working_dir, |entrypoint| &entrypoint.runtime_working_dir);
+
+    let mut env = plain_variables(&plan.owner, replica, entrypoint);
+    env.extend_from_slice(&volumes_and_env.env);
+
+    // On the host's network, a declared port keeps two pods that need the same port on different nodes.
+    let port = listening_port(plan, rank)
+        .map(|port| ContainerPort { container_port: port.into(), ..ContainerPort::default() });
+
+    Container {
+        name: MAIN_CONTAINER.into(),
+        image: Some(spec.image.as_ref().unwrap_or(&settings.helper_image).clone()),
+        command: Some(command.iter().map(|argument| escape_variable_expansion(argument)).collect()),
+        ports: port.map(|port| vec![port]),
+        env: Some(env),
+        env_from: Some(volumes_and_env.env_from.clone()),
+        working_dir: working_dir.clone(),
+        resources: Some(resources(plan, &replica.requirements, settings)),
+        volume_mounts: Some(volumes_and_env.mounts.clone()),
+        security_context: security_context(plan),
+        ..Container::default()
+    }
+}
+
+/// The port on which the replica serves HTTP or meets its peers, if it does either.
+fn listening_port(plan: &AttemptPlan, rank: usize) -> Option<u16> {
+    if plan.kind.http_program().is_some() {
+        Some(http_port(plan))
+    } else {
+        plan.needs_peer_addresses().then(|| peer_service::peer_port(plan, rank))
+    }
+}
+
+/// The program's command, wrapped in the entrypoint and then in the supervisor where the pod has them.
+fn command_line(plan: &AttemptPlan, replica: &ReplicaPlan, entrypoint: Option<&Entrypoint>) -> Vec<String> {
+    let mut command = match &replica.program {
+        ReplicaProgram::Command(command) => {
+            let flags = plan.listening_flags(listens_only_on_loopback(plan), http_port(plan));
+            [command.clone(), flags].concat()
+        }
+        ReplicaProgram::SleepUntilStopped => [BUSYBOX_PATH, "sleep", &i32::MAX.to_string()].map(str::to_owned).into(),
+        ReplicaProgram::Script(script) => script.command(SCRIPT_FILE),
+    };
+
+    if let Some(entrypoint) = entrypoint {
+        command = entrypoint.wrap_command(command, &replica.env);
+    }
+    if has_log_spool(plan) {
+        command = log_spool::supervised_command(command, &replica.program, program_grace_seconds(plan));
+    }
+    command
+}
+
+/// The replica's variables, plus defaults for `HOME`, `USER` and `LOGNAME` where the image's values would be wrong.
+fn plain_variables(owner: &User, replica: &ReplicaPlan, entrypoint: Option<&Entrypoint>) -> Vec<EnvVar> {
+    let mut variables = BTreeMap::new();
+    if let Some(home) = entrypoint.and_then(|entrypoint| entrypoint.home_override) {
+        variables.insert("HOME", home);
+    }
+    // The image has no user name for the owner's uid, and without a name PyTorch fails to create an optimizer.
+    if owner.uid.is_some_and(|uid| uid != 0) {
+        variables.insert("USER", &owner.home);
+        variables.insert("LOGNAME", &owner.home);
+    }
+    variables.extend(replica.env.iter().map(|(name, value)| (name.as_str(), value.as_str())));
+
+    variables.into_iter().map(|(name, value)| env_var(name, escape_variable_expansion(value))).collect()
+}
+
+/// The container's requests and limits. CPU has no limit unless the spec gives one, so that a job may use idle cores.
+fn resources(
+    plan: &AttemptPlan,
+    requirements: &ReplicaRequirements,
+    settings: &KubernetesSettings,
+) -> ResourceRequirements {
+    let requested = requirements.requested;
+    let mut limits = BTreeMap::new();
+    for (resource, amount) in [("memory", requested.memory_bytes), (&settings.gpu_resource, requested.gpus)] {
+        if amount > 0 {
+            limits.insert(resource.to_owned(), Quantity(amount.to_string()));
+        }
+    }
+    let mut requests = limits.clone();
+
+    let cpu_limit = requirements.placement.resources.cpu_limit.as_deref();
+    let cpu_limit_millis = cpu_limit.and_then(|limit| quantity::parse_cpu_millis(limit).ok());
+    if let Some(millis) = cpu_limit_millis {
+        limits.insert("cpu".into(), Quantity(format!("{millis}m")));
+    }
+    // A limit needs a request even if that is 0, or Kubernetes would reserve the whole limit.
+    if requested.cpu_millis > 0 || cpu_limit_millis.is_some() {
+        requests.insert("cpu".into(), Quantity(format!("{}m", requested.cpu_millis)));
+    }
+
+    // The virtual cluster's maximum also holds for a replica that asks for no memory.
+    if requested.memory_bytes == 0
+        && let Some(max_bytes) = plan.vc.maximums.memory_bytes
+    {
+        requests.insert("memory".into(), Quantity("0".into()));
+        limits.insert("memory".into(), Quantity(max_bytes.to_string()));
+    }
+
+    ResourceRequirements { requests: Some(requests), limits: Some(limits), ..ResourceRequirements::default() }
+}
+
+/// The user that the program runs as. The home of a user who has no uid belongs to root, so a task of theirs that has
+/// the home and is not a job runs as root, whatever its image says.
+fn security_context(plan: &AttemptPlan) -> Option<SecurityContext> {
+    let mut security = user_security_context(&plan.owner);
+    if plan.kind != TaskKind::Job && plan.owner.uid.is_none() && plan.inputs.home.is_some() {
+        security.get_or_insert_default().run_as_user = Some(0);
+    }
+    security
+}

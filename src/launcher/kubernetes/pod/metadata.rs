@@ -1,0 +1,94 @@
+//! Gives a pod its name, labels, annotations and finalizer.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use kube::api::ObjectMeta;
+
+use super::{MAIN_CONTAINER, entrypoint::Entrypoint, has_log_spool, non_empty};
+use crate::{
+    domain::spec::SecretSource,
+    launcher::{ReplicaHandle, kubernetes::log_spool::SPOOL_ANNOTATION},
+    plan::AttemptPlan,
+    proto::PodSettings,
+};
+
+/// The finalizer that keeps a pod until the server has stored the pod's outcome.
+pub const FINALIZER: &str = "marshalyard.io/outcome";
+/// The label that ties an object to one database. The server leaves objects with another value alone.
+pub const INSTALLATION_LABEL: &str = "marshalyard.io/installation";
+/// The label that holds the task's kind, such as job or notebook.
+pub const KIND_LABEL: &str = "marshalyard.io/kind";
+/// The label that holds the task's id.
+pub const TASK_LABEL: &str = "marshalyard.io/task";
+/// The label that holds the attempt's number.
+pub const ATTEMPT_LABEL: &str = "marshalyard.io/attempt";
+/// The annotation that holds the name of the task's owner.
+pub const OWNER_ANNOTATION: &str = "marshalyard.io/owner";
+/// The annotation that holds the program's working folder, if the entrypoint enters that folder and so the container
+/// runtime does not know it.
+pub const WORKING_DIR_ANNOTATION: &str = "marshalyard.io/working-dir";
+/// The annotation that lists the names of the personal secrets that the pod needs, separated by commas.
+pub const SECRETS_ANNOTATION: &str = "marshalyard.io/personal-secrets";
+
+/// The annotations that keep Karpenter and the cluster autoscaler from evicting a task in order to pack nodes. A
+/// virtual cluster can override them.
+const AUTOSCALER_ANNOTATIONS: [(&str, &str); 2] =
+    [("karpenter.sh/do-not-disrupt", "true"), ("cluster-autoscaler.kubernetes.io/safe-to-evict", "false")];
+
+pub fn pod_metadata(
+    plan: &AttemptPlan,
+    handle: &ReplicaHandle,
+    vc_settings: &PodSettings,
+    entrypoint: Option<&Entrypoint>,
+    installation: &str,
+) -> ObjectMeta {
+    let labels = [
+        ("app.kubernetes.io/managed-by", "marshalyard"),
+        (INSTALLATION_LABEL, installation),
+        (KIND_LABEL, plan.kind.as_str()),
+        ("marshalyard.io/virtual-cluster", plan.vc.name()),
+        (TASK_LABEL, &plan.attempt.task.to_string()),
+        (ATTEMPT_LABEL, &plan.attempt.number.to_string()),
+        ("marshalyard.io/replica", &handle.replica),
+    ];
+    ObjectMeta {
+        name: Some(handle.object_name()),
+        namespace: Some(handle.namespace.clone()),
+        labels: Some(labels.map(owned_entry).into()),
+        annotations: Some(pod_annotations(plan, vc_settings, entrypoint)),
+        finalizers: Some(vec![FINALIZER.into()]),
+        ..ObjectMeta::default()
+    }
+}
+
+fn pod_annotations(
+    plan: &AttemptPlan,
+    vc_settings: &PodSettings,
+    entrypoint: Option<&Entrypoint>,
+) -> BTreeMap<String, String> {
+    let mut annotations = BTreeMap::from(AUTOSCALER_ANNOTATIONS.map(owned_entry));
+    annotations.extend(vc_settings.annotations.clone());
+
+    let secret_names = BTreeSet::from_iter(plan.inputs.secrets.values().filter_map(SecretSource::personal_name));
+    let secret_names = Vec::from_iter(secret_names).join(",");
+    let reserved_annotations = [
+        ("marshalyard.io/name", plan.spec.message().name.as_deref()),
+        (WORKING_DIR_ANNOTATION, entrypoint.and_then(|entrypoint| entrypoint.entrypoint_working_dir.as_deref())),
+        (OWNER_ANNOTATION, Some(plan.owner.name.as_str())),
+        (SECRETS_ANNOTATION, non_empty(&secret_names)),
+        (SPOOL_ANNOTATION, has_log_spool(plan).then_some("true")),
+        ("kubectl.kubernetes.io/default-container", Some(MAIN_CONTAINER)),
+    ];
+    // The server acts on these annotations, so a virtual cluster cannot set them even where the pod has no value.
+    for (key, value) in reserved_annotations {
+        match value {
+            Some(value) => annotations.insert(key.to_owned(), value.to_owned()),
+            None => annotations.remove(key),
+        };
+    }
+    annotations
+}
+
+fn owned_entry((key, value): (&str, &str)) -> (String, String) {
+    (key.to_owned(), value.to_owned())
+}

@@ -1,0 +1,131 @@
+//! Tells Kubernetes where a pod may run, through its node selector, affinity and tolerations.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{
+    Affinity, NodeAffinity, NodeSelectorRequirement, NodeSelectorTerm, PreferredSchedulingTerm, Toleration,
+};
+use prost_reflect::SerializeOptions;
+use serde::de::DeserializeOwned;
+
+use super::non_empty;
+use crate::{
+    domain::{
+        cluster::node::{MAX_PREFERENCE_WEIGHT, NOT_READY_TAINT, Taint, UNREACHABLE_TAINT, tolerates},
+        spec::replicas::ReplicaRequirements,
+    },
+    launcher::kubernetes::KubernetesSettings,
+    plan::AttemptPlan,
+    proto::to_json,
+};
+
+/// The replica's own node selector, plus the label of the attempt's GPU type.
+pub fn node_selector(
+    plan: &AttemptPlan,
+    requirements: &ReplicaRequirements,
+    settings: &KubernetesSettings,
+) -> BTreeMap<String, String> {
+    let mut selector = requirements.placement.node_selector.clone();
+
+    // In a GPU job, a replica with no GPUs, such as a parameter server, need not take room on a GPU node.
+    let follows_gpu_type = requirements.requested.gpus > 0 || plan.spec.requested().gpus == 0;
+    if follows_gpu_type && !plan.gpu_type.is_empty() {
+        selector.insert(settings.gpu_type_label.clone(), plan.gpu_type.clone());
+    }
+    selector
+}
+
+/// The replica's own tolerations, plus the tolerations for GPU nodes and for nodes that fail.
+pub fn tolerations(
+    plan: &AttemptPlan,
+    requirements: &ReplicaRequirements,
+    settings: &KubernetesSettings,
+) -> Vec<Toleration> {
+    let spec_tolerations = &requirements.placement.tolerations;
+    let mut tolerations: Vec<Toleration> = spec_tolerations.iter().map(to_kubernetes_type).collect();
+
+    if plan.node_steering.tolerates_gpu_taint(requirements.requested) {
+        tolerations.push(toleration_of_any_value(&settings.gpu_resource, "NoSchedule"));
+    }
+
+    // Without these tolerations, Kubernetes would leave a pod on a failed node for its default of five minutes.
+    for key in [UNREACHABLE_TAINT, NOT_READY_TAINT] {
+        let taint = Taint { key: key.into(), value: String::new(), effect: "NoExecute".into() };
+        if !spec_tolerations.iter().any(|toleration| tolerates(toleration, &taint)) {
+            let toleration_seconds = Some(settings.node_timeout.as_secs() as i64);
+            tolerations.push(Toleration { toleration_seconds, ..toleration_of_any_value(key, &taint.effect) });
+        }
+    }
+    tolerations
+}
+
+fn toleration_of_any_value(key: &str, effect: &str) -> Toleration {
+    Toleration {
+        key: Some(key.into()),
+        operator: Some("Exists".into()),
+        effect: Some(effect.into()),
+        ..Toleration::default()
+    }
+}
+
+/// The replica's own affinity, plus the node that the replica is pinned to. If the replica is not pinned, Kubernetes
+/// chooses the node, and gets the same hints that our scheduler had.
+pub fn affinity(plan: &AttemptPlan, rank: usize) -> Option<Affinity> {
+    let replica = &plan.replicas[rank];
+    let mut affinity = replica.requirements.placement.affinity.as_ref().map(to_kubernetes_type);
+
+    if plan.is_pinned && !replica.node.is_empty() {
+        require_node(&mut affinity, &replica.node);
+        return affinity;
+    }
+
+    let hints = &plan.node_steering;
+    if rank == 0 && !hints.log_folder_node.is_empty() {
+        if hints.requires_log_folder_node {
+            require_node(&mut affinity, &hints.log_folder_node);
+        } else {
+            prefer_nodes(&mut affinity, node_name_requirement("In", &hints.log_folder_node));
+        }
+    }
+    if let Some(node) = non_empty(&hints.avoided_node) {
+        prefer_nodes(&mut affinity, node_name_requirement("NotIn", node));
+    }
+    affinity
+}
+
+/// Narrows `affinity` so that only `node` satisfies it.
+fn require_node(affinity: &mut Option<Affinity>, node: &str) {
+    let required = &mut node_affinity_mut(affinity).required_during_scheduling_ignored_during_execution;
+    let terms = &mut required.get_or_insert_default().node_selector_terms;
+    if terms.is_empty() {
+        terms.push(NodeSelectorTerm::default());
+    }
+
+    // The terms are alternatives, so every term must name the node.
+    for term in terms {
+        term.match_fields.get_or_insert_default().push(node_name_requirement("In", node));
+    }
+}
+
+/// Adds to `affinity` the strongest possible preference for the nodes that meet `requirement`.
+fn prefer_nodes(affinity: &mut Option<Affinity>, requirement: NodeSelectorRequirement) {
+    let preference = NodeSelectorTerm { match_fields: Some(vec![requirement]), match_expressions: None };
+    let preferred = &mut node_affinity_mut(affinity).preferred_during_scheduling_ignored_during_execution;
+    preferred.get_or_insert_default().push(PreferredSchedulingTerm { weight: MAX_PREFERENCE_WEIGHT, preference });
+}
+
+/// Returns the node affinity in `affinity`, and first creates either of the two that is missing.
+fn node_affinity_mut(affinity: &mut Option<Affinity>) -> &mut NodeAffinity {
+    affinity.get_or_insert_default().node_affinity.get_or_insert_default()
+}
+
+fn node_name_requirement(operator: &str, node: &str) -> NodeSelectorRequirement {
+    NodeSelectorRequirement { key: "metadata.name".into(), operator: operator.into(), values: Some(vec![node.into()]) }
+}
+
+/// Converts one of the API's placement messages to the Kubernetes type that has the same JSON form.
+fn to_kubernetes_type<T: DeserializeOwned>(message: &impl prost::Name) -> T {
+    to_json(message, &SerializeOptions::new().stringify_64_bit_integers(false))
+        .and_then(serde_json::from_value)
+        .expect("placement has only plain fields")
+}
