@@ -1,4 +1,4 @@
-//! A caller for as long as their call lasts: the directory changes meanwhile, and credentials expire.
+//! Keeps a caller's permissions current during a long call, while the directory changes and credentials expire.
 
 use std::{sync::Arc, time::Duration};
 
@@ -17,25 +17,25 @@ use crate::{
 };
 
 impl AccessControl {
-    /// Follows the caller through the directory's changes, for as long as their call lasts.
+    /// Starts to track `caller` through changes of the directory. The call counts as open until the result is dropped.
     pub fn watch_caller(&self, caller: &Caller) -> CallerWatch {
-        let counted = self.open_calls.subscribe();
+        let open_call_guard = self.open_calls.subscribe();
         self.open_calls.send_replace(());
         CallerWatch {
             caller: caller.clone(),
             directory_updates: self.store.watch_directory(),
-            _open_call_guard: counted,
+            _open_call_guard: open_call_guard,
         }
     }
 
-    /// Never returns. While any call is open, it keeps another process's edits from going unnoticed.
+    /// Polls the directory while any call is open, so that edits by other processes are noticed. It never returns.
     pub async fn poll_directory_during_calls(&self) {
         loop {
             if self.open_calls.is_closed() {
-                // Our own receiver is dropped before the next look.
-                let mut opened = self.open_calls.subscribe();
+                // This receiver must not count as an open call, so it is dropped before the next check.
+                let mut call_opened = self.open_calls.subscribe();
                 if self.open_calls.receiver_count() == 1 {
-                    let _ = opened.changed().await;
+                    let _ = call_opened.changed().await;
                 }
             }
             tokio::time::sleep(DIRECTORY_MAX_AGE).await;
@@ -46,6 +46,7 @@ impl AccessControl {
     }
 }
 
+/// A caller who is validated again whenever the directory changes or the caller's credentials expire.
 #[derive(Clone)]
 pub struct CallerWatch {
     caller: Caller,
@@ -54,34 +55,42 @@ pub struct CallerWatch {
 }
 
 impl CallerWatch {
-    /// The caller as they stand now.
+    /// Returns the caller with current permissions, or an error if the credentials no longer work.
     pub fn current_caller(&mut self) -> Result<&Caller> {
-        let (directory, now) = (self.directory_updates.borrow_and_update().clone(), Timestamp::now());
-        if directory.revision() > self.caller.directory().revision()
-            || self.caller.expiry().is_some_and(|end| end <= now)
-        {
+        let directory = self.directory_updates.borrow_and_update().clone();
+        let now = Timestamp::now();
+        let is_outdated = directory.revision() > self.caller.directory().revision();
+        let has_expired = self.caller.expiry().is_some_and(|expiry| expiry <= now);
+        if is_outdated || has_expired {
             self.caller = self.caller.revalidate(directory, now)?;
         }
         Ok(&self.caller)
     }
 
-    /// The caller as they stand now, if that may differ from the last answer.
+    /// Returns the current caller if the directory has changed since the last check, and `None` if it has not.
     pub fn caller_if_changed(&mut self) -> Result<Option<&Caller>> {
-        let before = self.caller.directory().revision();
-        Ok(Some(self.current_caller()?).filter(|caller| caller.directory().revision() != before))
+        let previous_revision = self.caller.directory().revision();
+        let caller = self.current_caller()?;
+        Ok((caller.directory().revision() != previous_revision).then_some(caller))
     }
 
-    /// Passes `messages` on for as long as the caller's credentials last, and `may_stay` holds.
+    /// Forwards `messages` until the caller's credentials stop working or `check_access` fails, and then yields the
+    /// error.
     pub fn forward_while_authorized<T: Send + 'static>(
         mut self,
-        may_stay: impl Fn(&Caller) -> Result<()> + Send + 'static,
+        check_access: impl Fn(&Caller) -> Result<()> + Send + 'static,
         messages: impl Stream<Item = Result<T>> + Send + 'static,
     ) -> impl Stream<Item = Result<T>> + Send {
         let mut messages = messages.boxed();
         async_stream::try_stream! {
             loop {
-                let next = tokio::select! { next = messages.next() => Some(next), () = self.changed() => None };
-                self.caller_if_changed()?.map_or(Ok(()), &may_stay)?;
+                let next = tokio::select! {
+                    message = messages.next() => Some(message),
+                    () = self.changed() => None,
+                };
+                if let Some(caller) = self.caller_if_changed()? {
+                    check_access(caller)?;
+                }
                 match next {
                     Some(Some(message)) => yield message?,
                     Some(None) => break,
@@ -91,20 +100,21 @@ impl CallerWatch {
         }
     }
 
-    /// Returns once their credentials have stopped working, or `may_stay` fails.
-    pub async fn wait_for_access_loss(mut self, may_stay: impl Fn(&Caller) -> Result<()>) -> Error {
+    /// Waits until the caller's credentials stop working or `check_access` fails, and returns the error.
+    pub async fn wait_for_access_loss(mut self, check_access: impl Fn(&Caller) -> Result<()>) -> Error {
         loop {
-            if let Err(error) = self.caller_if_changed().and_then(|caller| caller.map_or(Ok(()), &may_stay)) {
+            if let Err(error) = self.caller_if_changed().and_then(|caller| caller.map_or(Ok(()), &check_access)) {
                 return error;
             }
             self.changed().await;
         }
     }
 
-    /// Returns once `caller` may give another answer. Safe to cancel.
+    /// Waits until the directory changes or the caller's credentials expire. It is safe to cancel.
     pub async fn changed(&mut self) {
-        let left = self.caller.expiry().map_or(Duration::MAX, |end| time::duration_until(end, Timestamp::now()));
-        // The store that sends outlives every call.
-        let _ = tokio::time::timeout(left, self.directory_updates.changed()).await;
+        let until_expiry =
+            self.caller.expiry().map_or(Duration::MAX, |expiry| time::duration_until(expiry, Timestamp::now()));
+        // The channel cannot close, because the store that sends on it outlives every call.
+        let _ = tokio::time::timeout(until_expiry, self.directory_updates.changed()).await;
     }
 }

@@ -1,4 +1,5 @@
-//! The other systems that may vouch for a caller, and which of them a request relies on.
+//! Picks the external system that vouches for a caller: an OIDC provider, Kubernetes, a service mesh, or the issuer of
+//! a client certificate.
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
@@ -27,7 +28,7 @@ pub struct IdentitySettings {
     pub oidc: Vec<oidc::OidcSettings>,
     service_accounts: Option<service_accounts::ServiceAccountSettings>,
     mesh: Option<MeshSettings>,
-    /// How long browser sessions and a provider's groups outlast a user's last valid credentials.
+    /// How long a user's browser sessions and provider groups stay valid after the user's last valid credentials.
     #[serde(deserialize_with = "yaml::duration")]
     pub session_lifetime: Duration,
 }
@@ -38,6 +39,7 @@ impl Default for IdentitySettings {
     }
 }
 
+/// The header in which a service mesh names the caller, and the addresses from which that header is trusted.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct MeshSettings {
@@ -45,13 +47,14 @@ struct MeshSettings {
     peers: Vec<MeshProxyAddress>,
 }
 
-/// Where a mesh's proxy connects from.
+/// An address that a mesh's proxy connects from.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(try_from = "String")]
 enum MeshProxyAddress {
     Network(IpNet),
-    /// The address that it connects to, as a sidecar does. Never loopback, which a port-forward comes from too.
-    Beside,
+    /// A sidecar, which connects from the address that it connects to. Loopback never matches, because a port-forward
+    /// comes from there too.
+    Sidecar,
 }
 
 impl TryFrom<String> for MeshProxyAddress {
@@ -60,40 +63,45 @@ impl TryFrom<String> for MeshProxyAddress {
     fn try_from(text: String) -> Result<Self, String> {
         match text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)) {
             Ok(network) => Ok(Self::Network(network)),
-            Err(_) if text == "self" => Ok(Self::Beside),
+            Err(_) if text == "self" => Ok(Self::Sidecar),
             Err(_) => Err(format!("{} is not an address, a network such as 10.0.0.0/24, or `self`", quoted(&text))),
         }
     }
 }
 
 impl IdentitySettings {
-    /// `is_open_tls`: the server speaks TLS, also with those who have no certificate.
-    pub fn validate(&self, is_open_tls: bool) -> Result<()> {
-        let why = "a sidecar passes TLS through, and with it a forged header; leave `tls` out, and the mesh \
+    /// Checks the settings. `has_tls_without_client_cert` says that the server speaks TLS and accepts clients that have
+    /// no certificate.
+    pub fn validate(&self, has_tls_without_client_cert: bool) -> Result<()> {
+        let problem = "a sidecar passes TLS through, and with it a forged header; leave `tls` out, and the mesh \
                    encrypts, or set tls.require_client_cert";
-        require(self.mesh.is_none() || !is_open_tls, || why.into()).at_field("mesh")?;
+        require(self.mesh.is_none() || !has_tls_without_client_cert, || problem.into()).at_field("mesh")?;
+
         for (index, provider) in self.oidc.iter().enumerate() {
             provider.validate(&self.oidc[..index]).map_err(|error| error.under_field(&format!("oidc[{index}]")))?;
         }
+
         let has_peers = self.mesh.iter().all(|mesh| !mesh.peers.is_empty());
         require(has_peers, || "name the addresses that the mesh's proxy connects from".into()).at_field("mesh.peers")
     }
 }
 
-/// The other end of a connection.
+/// The client's end of a connection.
 #[derive(Debug, Clone)]
 pub struct ConnectionPeer {
     pub address: IpAddr,
+    /// The address of this server that the client connected to.
     local_address: IpAddr,
+    /// The identity in the client's certificate, if the client presented one.
     certificate_identity: Option<Result<ExternalIdentity>>,
 }
 
 impl ConnectionPeer {
-    /// `certificate` is in DER, and TLS has verified it.
-    pub fn new(address: IpAddr, reached: IpAddr, certificate: Option<&[u8]>) -> Self {
+    /// Describes a peer. `certificate` is the client's certificate in DER, which TLS must already have verified.
+    pub fn new(address: IpAddr, local_address: IpAddr, certificate: Option<&[u8]>) -> Self {
         Self {
             address: address.to_canonical(),
-            local_address: reached.to_canonical(),
+            local_address: local_address.to_canonical(),
             certificate_identity: certificate.map(identity_from_certificate),
         }
     }
@@ -101,24 +109,29 @@ impl ConnectionPeer {
     fn matches_proxy(&self, proxy: &MeshProxyAddress) -> bool {
         match proxy {
             MeshProxyAddress::Network(network) => network.contains(&self.address),
-            MeshProxyAddress::Beside => self.address == self.local_address && !self.address.is_loopback(),
+            MeshProxyAddress::Sidecar => self.address == self.local_address && !self.address.is_loopback(),
         }
     }
 }
 
-/// Its first URI, else its first DNS name, else its common name.
+/// Takes a client's name from its certificate: the first URI, or else the first DNS name, or else the common name.
 fn identity_from_certificate(der: &[u8]) -> Result<ExternalIdentity> {
     let (_, certificate) =
         parse_x509_certificate(der).map_err(|_| Error::Unauthenticated("cannot read that certificate"))?;
-    let alternatives = certificate.subject_alternative_name().ok().flatten();
-    let names = || alternatives.iter().flat_map(|names| &names.value.general_names);
+
+    let alternative_names = certificate.subject_alternative_name().ok().flatten();
+    let names = || alternative_names.iter().flat_map(|names| &names.value.general_names);
     let uri = names().find_map(|name| if let GeneralName::URI(uri) = name { Some(*uri) } else { None });
-    let host = names().find_map(|name| if let GeneralName::DNSName(host) = name { Some(*host) } else { None });
-    let common = certificate.subject().iter_common_name().find_map(|name| name.as_str().ok());
+    let dns_name =
+        names().find_map(|name| if let GeneralName::DNSName(dns_name) = name { Some(*dns_name) } else { None });
+    let common_name = certificate.subject().iter_common_name().find_map(|name| name.as_str().ok());
+    let name = uri.or(dns_name).or(common_name).unwrap_or_default();
+
     let expiry = Timestamp::from_second(certificate.validity().not_after.timestamp()).ok();
-    Ok(ExternalIdentity::from_certificate(uri.or(host).or(common).unwrap_or_default())?.with_expiry(expiry))
+    Ok(ExternalIdentity::from_certificate(name)?.with_expiry(expiry))
 }
 
+/// The external systems that this server trusts to identify callers.
 pub struct IdentitySources {
     pub session_lifetime: Duration,
     oidc_providers: Vec<Arc<oidc::OidcProvider>>,
@@ -126,7 +139,7 @@ pub struct IdentitySources {
     mesh: Option<MeshSettings>,
 }
 
-/// Who must check a token, going by what it says of itself.
+/// The system that must verify a token, according to the token's unverified claims.
 enum TokenIssuer<'a> {
     Oidc(&'a Arc<oidc::OidcProvider>),
     Kubernetes(&'a Arc<service_accounts::ServiceAccountVerifier>),
@@ -134,62 +147,70 @@ enum TokenIssuer<'a> {
 }
 
 impl IdentitySources {
-    pub async fn new(
-        IdentitySettings { oidc, service_accounts, mesh, session_lifetime }: IdentitySettings,
-    ) -> Result<Self> {
-        let provider = |(index, settings)| {
-            oidc::OidcProvider::new(settings)
-                .map(Arc::new)
-                .map_err(|error: Error| error.under_field(&format!("identity.oidc[{index}]")))
+    pub async fn new(settings: IdentitySettings) -> Result<Self> {
+        let IdentitySettings { oidc, service_accounts, mesh, session_lifetime } = settings;
+
+        let mut oidc_providers = Vec::new();
+        for (index, provider_settings) in oidc.into_iter().enumerate() {
+            let provider = oidc::OidcProvider::new(provider_settings)
+                .map_err(|error| error.under_field(&format!("identity.oidc[{index}]")))?;
+            oidc_providers.push(Arc::new(provider));
+        }
+
+        let service_account_verifier = match service_accounts {
+            Some(account_settings) => {
+                let verifier = service_accounts::ServiceAccountVerifier::connect(account_settings).await;
+                Some(Arc::new(verifier.map_err(|error| error.to_string()).at_field("identity.service_accounts")?))
+            }
+            None => None,
         };
-        let providers = oidc.into_iter().enumerate().map(provider).collect::<Result<_>>()?;
-        let accounts = futures::future::OptionFuture::from(
-            service_accounts.map(service_accounts::ServiceAccountVerifier::connect),
-        )
-        .await;
-        let accounts = accounts.transpose().map_err(|error| error.to_string()).at_field("identity.service_accounts")?;
-        Ok(Self { session_lifetime, oidc_providers: providers, service_account_verifier: accounts.map(Arc::new), mesh })
+        Ok(Self { session_lifetime, oidc_providers, service_account_verifier, mesh })
     }
 
+    /// Checks that a user or group name does not refer to an OIDC provider that is not configured.
     pub fn check_provider_name(&self, name: &str) -> Result<(), String> {
         check_oidc_provider(name, &Vec::from_iter(self.oidc_providers.iter().map(|provider| provider.name())))
     }
 
-    /// `None` if it is no JSON Web Token.
+    /// Returns a token's issuer and its unverified claims, or `None` if the token is not a JSON Web Token.
     fn find_token_issuer(&self, token: &str) -> Option<(TokenIssuer<'_>, Value)> {
         let claims: Value = jsonwebtoken::dangerous::insecure_decode_claims(token).ok()?;
         let provider = self.oidc_providers.iter().find(|provider| claims["iss"] == provider.issuer());
-        let is_account = claims["sub"].as_str().is_some_and(|subject| subject.starts_with("system:serviceaccount:"));
-        let accounts = self.service_account_verifier.as_ref().filter(|_| is_account);
-        Some((
-            provider.map(TokenIssuer::Oidc).or(accounts.map(TokenIssuer::Kubernetes)).unwrap_or(TokenIssuer::Unknown),
-            claims,
-        ))
+        let is_service_account =
+            claims["sub"].as_str().is_some_and(|subject| subject.starts_with("system:serviceaccount:"));
+        let issuer = match (provider, &self.service_account_verifier) {
+            (Some(provider), _) => TokenIssuer::Oidc(provider),
+            (None, Some(verifier)) if is_service_account => TokenIssuer::Kubernetes(verifier),
+            (None, _) => TokenIssuer::Unknown,
+        };
+        Some((issuer, claims))
     }
 
+    /// Returns whether the token claims to come from a trusted issuer. It does not verify the token.
     pub fn has_trusted_issuer(&self, token: &str) -> bool {
         !matches!(self.find_token_issuer(token), None | Some((TokenIssuer::Unknown, _)))
     }
 
-    /// `None` if it does not look like another system's token.
+    /// Verifies a token with its issuer. Returns `None` if the token is not a JSON Web Token, and so not external.
     pub async fn verify_external_token(&self, token: &str) -> Result<Option<ExternalIdentity>> {
         match self.find_token_issuer(token) {
             None => Ok(None),
             Some((TokenIssuer::Oidc(provider), _)) => provider.verify(token).await.map(Some),
-            Some((TokenIssuer::Kubernetes(accounts), claims)) => accounts.verify(token, &claims).await.map(Some),
+            Some((TokenIssuer::Kubernetes(verifier), claims)) => verifier.verify(token, &claims).await.map(Some),
             Some((TokenIssuer::Unknown, _)) => Err(Error::Unauthenticated(
                 "this server does not trust that token's issuer; see `identity` in its configuration",
             )),
         }
     }
 
-    /// Whom the mesh names, or else the connection's certificate.
+    /// Returns the identity in the mesh's header if the peer is the mesh's proxy, and otherwise the identity in the
+    /// peer's certificate.
     pub fn connection_identity(&self, headers: &HeaderMap, peer: &ConnectionPeer) -> Option<Result<ExternalIdentity>> {
         let Some(mesh) = self.mesh.as_ref().filter(|mesh| mesh.peers.iter().any(|proxy| peer.matches_proxy(proxy)))
         else {
             return peer.certificate_identity.clone();
         };
-        // The proxy's own certificate is not that of whoever it carries.
+        // The proxy's own certificate is ignored, because it does not identify the caller behind the proxy.
         let values = headers.get_all(mesh.header.name()).iter().map(|value| value.to_str().unwrap_or_default());
         let values = Vec::from_iter(values);
         (!values.is_empty()).then(|| ExternalIdentity::from_mesh_header(mesh.header, &values))
@@ -201,12 +222,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn self_is_a_sidecar_and_not_a_port_forward() {
-        let is_beside = |from: &str, to: &str| {
+    fn the_peer_self_matches_a_sidecar_but_not_a_port_forward() {
+        let is_sidecar = |from: &str, to: &str| {
             ConnectionPeer::new(from.parse().unwrap(), to.parse().unwrap(), None)
-                .matches_proxy(&MeshProxyAddress::Beside)
+                .matches_proxy(&MeshProxyAddress::Sidecar)
         };
-        assert!(is_beside("10.0.0.7", "10.0.0.7") && is_beside("::ffff:10.0.0.7", "10.0.0.7"));
-        assert!(!is_beside("10.0.0.8", "10.0.0.7") && !is_beside("127.0.0.1", "127.0.0.1"));
+        assert!(is_sidecar("10.0.0.7", "10.0.0.7") && is_sidecar("::ffff:10.0.0.7", "10.0.0.7"));
+        assert!(!is_sidecar("10.0.0.8", "10.0.0.7") && !is_sidecar("127.0.0.1", "127.0.0.1"));
     }
 }

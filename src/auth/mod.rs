@@ -1,4 +1,4 @@
-//! Who is calling, and which task they mean.
+//! Authenticates callers, finds the task that a request names, and limits each user's share of the server.
 
 mod caller_watch;
 mod identity_sources;
@@ -29,6 +29,7 @@ use crate::{
     store::{ReplicaLogId, Store},
 };
 
+/// Extracts the token from the value of an `authorization` header.
 fn parse_bearer_token(authorization: Option<&str>) -> Result<&str> {
     let bearer = authorization
         .and_then(|value| value.split_once(' '))
@@ -36,7 +37,7 @@ fn parse_bearer_token(authorization: Option<&str>) -> Result<&str> {
     bearer.map(|(_, token)| token.trim()).ok_or(Error::Unauthenticated("send the header `authorization: Bearer TOKEN`"))
 }
 
-/// What TLS is made of, here as in the clients for Kubernetes and PostgreSQL.
+/// Returns the cryptography for TLS. The clients for Kubernetes and PostgreSQL use the same library.
 #[expect(
     deprecated,
     reason = "ring has no post-quantum key exchange, but a second library would double the C to build"
@@ -45,76 +46,85 @@ pub fn crypto_provider() -> rustls::crypto::CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 
+/// Generates an API token: a fixed prefix and a random secret.
 pub fn new_token() -> Result<String> {
     Ok(format!("{TOKEN_PREFIX}{}", new_secret()?))
 }
 
+/// Generates 256 random bits, written in hexadecimal.
 pub fn new_secret() -> Result<String> {
     let mut secret = [0; 32];
     getrandom::fill(&mut secret).map_err(Error::internal)?;
     Ok(hex::encode(secret))
 }
 
+/// Authenticates and limits callers. The gRPC API and the gateway share one instance.
 pub struct AccessControl {
     store: Store,
-    /// Has a receiver for each open call.
+    /// Counts the open calls: each `CallerWatch` holds a receiver of this channel.
     open_calls: watch::Sender<()>,
     pub identity_sources: IdentitySources,
     pub user_limiter: UserLimiter,
 }
 
 impl AccessControl {
-    pub fn new(store: Store, sources: IdentitySources, limits: &Limits) -> Self {
-        Self {
-            store,
-            open_calls: watch::Sender::default(),
-            identity_sources: sources,
-            user_limiter: UserLimiter::new(limits),
-        }
+    pub fn new(store: Store, identity_sources: IdentitySources, limits: &Limits) -> Self {
+        Self { store, open_calls: watch::Sender::default(), identity_sources, user_limiter: UserLimiter::new(limits) }
     }
 
-    /// The replica that the value of that header speaks for. Its attempt may have ended.
+    /// Returns the replica whose report token is in the `authorization` header. The replica's attempt may have ended.
     pub fn authenticate_replica(&self, authorization: Option<&str>) -> Result<ReplicaLogId> {
-        let unknown = Error::Unauthenticated("this call takes only a job's own token, from YARD_REPORT_TOKEN");
-        self.store.keys().verify_report_token(parse_bearer_token(authorization)?).ok_or(unknown)
+        let unknown_token = Error::Unauthenticated("this call takes only a job's own token, from YARD_REPORT_TOKEN");
+        self.store.keys().verify_report_token(parse_bearer_token(authorization)?).ok_or(unknown_token)
     }
 
-    /// `authorization` is the value of that header.
+    /// Authenticates the bearer token in an `authorization` header, whether this server or a trusted external system
+    /// issued it.
     pub async fn authenticate_token(&self, authorization: Option<&str>) -> Result<Caller> {
         let token = parse_bearer_token(authorization)?;
         if self.store.keys().verify_report_token(token).is_some() {
             return Err(Error::Unauthenticated("a job's token is good only for ReportProgress"));
         }
-        if let Some(claimed) = self.identity_sources.verify_external_token(token).await? {
-            return self.enrol_external_caller(claimed).await;
+        if let Some(identity) = self.identity_sources.verify_external_token(token).await? {
+            return self.enrol_external_caller(identity).await;
         }
-        let (id, mut directory) = (token_id(token), self.store.directory().await?);
-        // Another server may have made it a moment ago.
+
+        let id = token_id(token);
+        let mut directory = self.store.directory().await?;
+        // Another server may have created the token a moment ago.
         if !directory.has_token(&id) {
             directory = self.store.newest_directory().await?;
         }
         Caller::from_token(directory, &id, Timestamp::now())
     }
 
-    /// A token comes first, so that a service can act for someone through a connection that has a name of its own.
+    /// Authenticates a gRPC request by its token or, if it has none, by its mesh header or client certificate.
+    ///
+    /// The token takes precedence, so that a service can act for a user over a connection that has the service's own
+    /// identity.
     pub async fn authenticate_request(
         &self,
         authorization: Option<&str>,
         headers: &HeaderMap,
         peer: &ConnectionPeer,
     ) -> Result<Caller> {
-        match authorization.is_none().then(|| self.identity_sources.connection_identity(headers, peer)).flatten() {
-            Some(claimed) => self.enrol_external_caller(claimed?).await,
-            None => self.authenticate_token(authorization).await,
+        if authorization.is_none()
+            && let Some(identity) = self.identity_sources.connection_identity(headers, peer)
+        {
+            return self.enrol_external_caller(identity?).await;
         }
+        self.authenticate_token(authorization).await
     }
 
-    async fn enrol_external_caller(&self, claimed: ExternalIdentity) -> Result<Caller> {
-        let claimed = &claimed.with_session_lifetime(self.identity_sources.session_lifetime);
-        Caller::from_external_identity(self.store.enrol_external_user(claimed).await?, claimed, Timestamp::now())
+    /// Records an externally verified user in the directory, and returns that user as a caller.
+    async fn enrol_external_caller(&self, identity: ExternalIdentity) -> Result<Caller> {
+        let identity = &identity.with_session_lifetime(self.identity_sources.session_lifetime);
+        let directory = self.store.enrol_external_user(identity).await?;
+        Caller::from_external_identity(directory, identity, Timestamp::now())
     }
 
-    /// Whether an endpoint could use the header's value to call us, or another server like us.
+    /// Returns whether an `authorization` header looks like a credential for this or another Marshalyard server. The
+    /// gateway must not pass such a header to an endpoint.
     pub fn is_credential(&self, authorization: &str) -> bool {
         authorization.contains(TOKEN_PREFIX)
             || parse_bearer_token(Some(authorization))

@@ -1,18 +1,18 @@
-//! How the process's limit on open files is divided, so that clients cannot use up what the store and launcher need.
+//! Divides the process's limit on open files, so that clients cannot use up what the store and the launcher need.
 
 use nix::sys::resource::{Resource, getrlimit};
 
-/// The least that is kept for the database, the launcher and the server's own files.
+/// The fewest file descriptors that are kept for the database, the launcher and the server's own files.
 const MIN_FILES_FOR_SERVER: u64 = 128;
-/// What clients get however low the limit is.
+/// The file descriptors that clients get however low the limit is.
 const MIN_FILES_FOR_CLIENTS: u64 = 24;
 
 /// The file descriptors that clients may cause to be open.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct OpenFileBudget {
-    /// For connections to the server's ports.
+    /// The share for connections to the server's ports.
     pub connections: u64,
-    /// For commands and connections that lead into tasks.
+    /// The share for commands and connections that lead into tasks.
     pub sessions: u64,
 }
 

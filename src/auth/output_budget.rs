@@ -1,11 +1,15 @@
-//! One limit for all the output that the server holds in memory for its clients.
+//! Enforces one limit on all the output that the server holds in memory for its clients.
 //!
-//! A client that stops reading leaves the server holding what was next for it: a page of a log, say, and the message
-//! that the transport is sending. Each reply has an `OutputAccount` to which those bytes are charged.
+//! When a client stops reading, the server is left holding the client's next output: a page of a log, say, and the
+//! message that the transport is sending. Each reply therefore has an `OutputAccount`, to which those bytes are
+//! charged.
 //!
-//! Nobody ever waits for room, because stalled readers would then hold up everybody else. Instead, when the total
-//! passes the limit, the server resets replies until there is room again. Stalled replies go first, and among them those
-//! of the user who holds the most. A client resumes a stream that was reset from its last cursor.
+//! No reply ever waits for memory, because stalled readers would then hold up everybody else. Instead, when the total
+//! passes the limit, the server resets replies until an eighth of the limit is free. Stalled replies go first, starting
+//! with those of the user who holds the most. A client resumes a reset stream from its last cursor.
+//!
+//! For example, Ana opens hundreds of log streams and suspends her laptop, while Ben reads one log. When the limit is
+//! reached, Ana's longest-stalled streams are reset, and Ben's stream goes on.
 
 use std::{
     cmp::Reverse,
@@ -25,16 +29,19 @@ use tokio_util::sync::CancellationToken;
 
 /// A reply counts as stalled once its client has taken nothing for this long.
 const STALLED_AFTER: Duration = Duration::from_secs(1);
-/// The most that the transport is handed at once. What it has been handed cannot always be taken back.
+/// The most bytes that are handed to the transport at once. Bytes that it has been handed cannot always be freed by a
+/// reset.
 pub const MAX_FRAME_BYTES: usize = 64 << 10;
 
-/// Ends one reply at once, and frees what the transport holds of it. The listener puts one into each request.
+/// A token that ends one reply at once when cancelled, which frees the transport's buffers for that reply. The listener
+/// puts one into each request.
 #[derive(Clone, Default)]
 pub struct ReplyReset(pub CancellationToken);
 
 /// The output that one server holds for all of its clients.
 pub struct OutputBudget(Arc<Mutex<OutputLedger>>);
 
+/// The state that the budget shares with its accounts.
 struct OutputLedger {
     limit_bytes: u64,
     /// The sum of `bytes` over `replies`.
@@ -45,15 +52,15 @@ struct OutputLedger {
 struct BufferedReply {
     user: String,
     reset: ReplyReset,
-    /// It stays 0 once the reply has been reset.
+    /// The bytes that are charged to the reply. The number stays 0 once the reply has been reset.
     bytes: u64,
-    /// When the client last took something, or when the reply began to wait for it.
+    /// When the client last read something, or when the reply began to wait for the client.
     waiting_since: Instant,
 }
 
 impl OutputBudget {
-    pub fn new(limit: u64) -> Self {
-        Self(Arc::new(Mutex::new(OutputLedger { limit_bytes: limit, total_bytes: 0, replies: Slab::new() })))
+    pub fn new(limit_bytes: u64) -> Self {
+        Self(Arc::new(Mutex::new(OutputLedger { limit_bytes, total_bytes: 0, replies: Slab::new() })))
     }
 
     /// Opens the account of one reply to `user`.
@@ -71,16 +78,20 @@ impl OutputBudget {
 impl OutputLedger {
     /// Resets replies until an eighth of the limit is free, so that the search is not repeated for every message.
     fn reset_replies_over_limit(&mut self, now: Instant) {
-        let holders = || self.replies.iter().filter(|(_, reply)| reply.bytes > 0);
+        let charged_replies = || self.replies.iter().filter(|(_, reply)| reply.bytes > 0);
+
         let mut bytes_by_user = HashMap::<&str, u64>::new();
-        for (_, reply) in holders() {
+        for (_, reply) in charged_replies() {
             *bytes_by_user.entry(&reply.user).or_default() += reply.bytes;
         }
+
+        // Replies sort in the order in which they are reset: stalled first, then by their user's total, then the
+        // longest waiting.
         let rank = |(key, reply): (usize, &BufferedReply)| {
             let is_reading = now.duration_since(reply.waiting_since) < STALLED_AFTER;
             (is_reading, Reverse(bytes_by_user[reply.user.as_str()]), reply.waiting_since, key)
         };
-        let mut candidates = Vec::from_iter(holders().map(rank));
+        let mut candidates = Vec::from_iter(charged_replies().map(rank));
         candidates.sort_unstable();
 
         for (.., key) in candidates {
@@ -95,10 +106,11 @@ impl OutputLedger {
     }
 }
 
-/// What the bytes of one reply are charged to.
+/// The account that the output of one reply is charged to.
 #[derive(Clone)]
 pub struct OutputAccount(Arc<OutputLedgerEntry>);
 
+/// Removes a reply from the ledger when the last clone of its account is dropped.
 struct OutputLedgerEntry {
     ledger: Arc<Mutex<OutputLedger>>,
     key: usize,
@@ -111,12 +123,14 @@ impl Drop for OutputLedgerEntry {
 }
 
 impl OutputAccount {
-    /// Charges `bytes` until the result is dropped.
+    /// Charges `bytes` until the result is dropped. If the total passes the limit, replies are reset, and this reply
+    /// may be among them.
     pub fn charge(&self, bytes: usize) -> OutputCharge {
         let now = Instant::now();
         let mut ledger = self.0.ledger.lock();
         let reply = &mut ledger.replies[self.0.key];
         let bytes = if reply.reset.0.is_cancelled() { 0 } else { bytes as u64 };
+
         if reply.bytes == 0 {
             reply.waiting_since = now;
         }
@@ -151,6 +165,7 @@ impl Drop for OutputCharge {
     }
 }
 
+/// A response body that charges each frame to an account, and splits frames larger than `MAX_FRAME_BYTES`.
 struct MeteredBody {
     body: Body,
     account: OutputAccount,
@@ -181,8 +196,9 @@ impl HttpBody for MeteredBody {
             }
             self.unsent = data;
         }
+
         let length = self.unsent.len().min(MAX_FRAME_BYTES);
-        // A copy, because a slice would keep the whole frame in memory after its charge has ended.
+        // The part is copied, because a slice would keep the whole frame in memory after its charge has ended.
         let part = Bytes::copy_from_slice(&self.unsent.split_to(length));
         Poll::Ready(Some(Ok(Frame::data(part))))
     }

@@ -1,4 +1,5 @@
-//! Kubernetes service accounts. The API server judges each token, and its answer is kept for a while.
+//! Verifies the tokens of Kubernetes service accounts. The API server reviews each token, and accepted tokens are
+//! cached.
 
 use std::{
     collections::HashMap,
@@ -20,15 +21,16 @@ use crate::{
     launcher::kubernetes::TokenReviewer,
 };
 
-/// So long can a token work after its pod or account was deleted.
+/// How long a review is cached, and so how long a token can work after its pod or account was deleted.
 const REVIEW_LIFETIME: Duration = Duration::from_secs(30);
-/// The same while the API server gives no answer.
+/// How long a review stays in use while the API server does not answer.
 const REVIEW_LIFETIME_IN_OUTAGE: Duration = Duration::from_secs(3600);
 const MAX_CACHED_REVIEWS: usize = 10_000;
 const MAX_CONCURRENT_REVIEWS: usize = 16;
-/// Of calls whose token has not passed yet, since anyone can send what looks like one.
+/// The most calls that may wait for the first review of their token. Anyone can send something that looks like a token.
 const MAX_UNVERIFIED_CALLS: usize = 128;
 
+/// The `identity.service_accounts` section of the configuration.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ServiceAccountSettings {
@@ -41,9 +43,11 @@ impl Default for ServiceAccountSettings {
     }
 }
 
+/// A review in which the API server accepted a token.
 struct CachedTokenReview {
     account: String,
     last_answered_at: Instant,
+    /// When the last request for a review ended. It is later than `last_answered_at` if that request failed.
     last_asked_at: Instant,
 }
 
@@ -53,31 +57,32 @@ impl CachedTokenReview {
     }
 }
 
+/// Verifies tokens with the TokenReview API, and bounds the load that this puts on the API server.
 pub struct ServiceAccountVerifier {
     reviewer: TokenReviewer,
     audiences: Vec<String>,
     review_slots: Arc<Semaphore>,
     unverified_call_slots: Semaphore,
-    /// Of tokens that passed, by their hashes.
+    /// The reviews of accepted tokens, by the token's hash.
     review_cache: Mutex<HashMap<String, Arc<CachedTokenReview>>>,
 }
 
 impl ServiceAccountVerifier {
     pub async fn connect(ServiceAccountSettings { audiences }: ServiceAccountSettings) -> Result<Self> {
-        let (turns, waiting) = (Semaphore::new(MAX_CONCURRENT_REVIEWS).into(), Semaphore::new(MAX_UNVERIFIED_CALLS));
         Ok(Self {
             reviewer: TokenReviewer::connect().await?,
             audiences,
-            review_slots: turns,
-            unverified_call_slots: waiting,
+            review_slots: Semaphore::new(MAX_CONCURRENT_REVIEWS).into(),
+            unverified_call_slots: Semaphore::new(MAX_UNVERIFIED_CALLS),
             review_cache: Mutex::default(),
         })
     }
 
-    /// `claims` are the token's own, and so hold if it does.
+    /// Verifies a token and returns its identity. `claims` come from the token itself, so they can be trusted once it
+    /// is accepted.
     pub async fn verify(self: &Arc<Self>, token: &str, claims: &Value) -> Result<ExternalIdentity> {
-        let refused = "Kubernetes does not accept that token, or it is not for this server's audience";
-        let account = self.account_for_token(token).await?.ok_or(Error::Unauthenticated(refused))?;
+        let refusal = "Kubernetes does not accept that token, or it is not for this server's audience";
+        let account = self.account_for_token(token).await?.ok_or(Error::Unauthenticated(refusal))?;
         Ok(ExternalIdentity::from_service_account(&account)?.with_expiry(timestamp_claim(claims, "exp")))
     }
 
@@ -89,50 +94,62 @@ impl ServiceAccountVerifier {
             .cloned()
     }
 
+    /// Returns the token's service account, or `None` if the API server rejects the token.
     async fn account_for_token(self: &Arc<Self>, token: &str) -> Result<Option<String>> {
-        // Apart from the caller, whose deadline may come before the API server's silence has been noted.
-        let review = |turn| tokio::spawn(self.clone().review_and_cache(token.to_owned(), turn));
-        let _place = match self.cached_review(&token_id(token)) {
-            Some(last) if last.is_fresh() => return Ok(Some(last.account.clone())),
+        // A review runs in a separate task. The caller's deadline may come before the review times out, and the failure
+        // must still be recorded.
+        let spawn_review = |slot| tokio::spawn(self.clone().review_and_cache(token.to_owned(), slot));
+        let _unverified_call_slot = match self.cached_review(&token_id(token)) {
+            Some(cached) if cached.is_fresh() => return Ok(Some(cached.account.clone())),
             Some(unanswered) if unanswered.last_asked_at > unanswered.last_answered_at => {
-                drop(self.review_slots.clone().try_acquire_owned().map(review));
+                // The API server did not answer last time, so ask again in the background and do not wait.
+                if let Ok(slot) = self.review_slots.clone().try_acquire_owned() {
+                    spawn_review(slot);
+                }
                 return Ok(Some(unanswered.account.clone()));
             }
             Some(_) => None,
             None => Some(self.unverified_call_slots.try_acquire().map_err(|_| Error::Overloaded)?),
         };
-        review(self.review_slots.clone().acquire_owned().await.map_err(Error::internal)?)
-            .await
-            .map_err(Error::internal)?
+
+        let slot = self.review_slots.clone().acquire_owned().await.map_err(Error::internal)?;
+        spawn_review(slot).await.map_err(Error::internal)?
     }
 
-    async fn review_and_cache(self: Arc<Self>, token: String, _turn: OwnedSemaphorePermit) -> Result<Option<String>> {
+    async fn review_and_cache(self: Arc<Self>, token: String, _slot: OwnedSemaphorePermit) -> Result<Option<String>> {
         let id = token_id(&token);
-        let last = self.cached_review(&id);
-        if let Some(last) = last.as_ref().filter(|last| last.is_fresh()) {
-            return Ok(Some(last.account.clone()));
+        let cached = self.cached_review(&id);
+        if let Some(cached) = cached.as_ref().filter(|cached| cached.is_fresh()) {
+            return Ok(Some(cached.account.clone()));
         }
-        let (answer, asked) = (self.reviewer.service_account_for_token(&token, &self.audiences).await, Instant::now());
-        let review = match (answer, last) {
+
+        let answer = self.reviewer.service_account_for_token(&token, &self.audiences).await;
+        let now = Instant::now();
+        let review = match (answer, cached) {
             (Ok(account), _) => {
-                account.map(|account| CachedTokenReview { account, last_answered_at: asked, last_asked_at: asked })
+                account.map(|account| CachedTokenReview { account, last_answered_at: now, last_asked_at: now })
             }
-            (Err(_), Some(last)) => Some(CachedTokenReview {
-                account: last.account.clone(),
-                last_answered_at: last.last_answered_at,
-                last_asked_at: asked,
+            (Err(_), Some(cached)) => Some(CachedTokenReview {
+                account: cached.account.clone(),
+                last_answered_at: cached.last_answered_at,
+                last_asked_at: now,
             }),
             (Err(error), None) => return Err(error),
         };
-        let mut passed = self.review_cache.lock();
-        let Some(review) = review else { return Ok(passed.remove(&id).and(None)) };
-        if passed.len() >= MAX_CACHED_REVIEWS {
-            let mut times = Vec::from_iter(passed.values().map(|review| review.last_asked_at));
+
+        let mut cache = self.review_cache.lock();
+        let Some(review) = review else {
+            cache.remove(&id);
+            return Ok(None);
+        };
+        if cache.len() >= MAX_CACHED_REVIEWS {
+            // Make room by dropping the older half.
+            let mut times = Vec::from_iter(cache.values().map(|review| review.last_asked_at));
             let median = *times.select_nth_unstable(MAX_CACHED_REVIEWS / 2).1;
-            passed.retain(|_, review| review.last_asked_at > median);
+            cache.retain(|_, review| review.last_asked_at > median);
         }
         let account = review.account.clone();
-        passed.insert(id, review.into());
+        cache.insert(id, review.into());
         Ok(Some(account))
     }
 }

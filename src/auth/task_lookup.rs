@@ -1,4 +1,4 @@
-//! Which task an id in a request means.
+//! Resolves an id in a request, which may be only a prefix, to a task or sweep that the caller can see.
 
 use super::AccessControl;
 use crate::{
@@ -13,20 +13,22 @@ use crate::{
     proto::TaskKind,
 };
 
-/// The tasks that an id in a request could mean, whoever may see them.
+/// The tasks or sweeps whose ids start with a prefix, including those that the caller cannot see.
 pub struct IdMatches {
-    /// Such as `task` or `sweep`.
+    /// What error messages call a match, such as `task` or `sweep`.
     kind_name: &'static str,
+    /// The field of the request that held the id.
     request_field: String,
     prefix: IdPrefix,
     identities: Vec<TaskIdentity>,
 }
 
 impl IdMatches {
-    /// The one that the caller can see. The answer does not depend on any other.
+    /// Returns the single match that the caller can see. Hidden matches never affect the result, so it reveals nothing
+    /// about them.
     pub fn only_visible_match(&self, caller: &Caller) -> Result<&TaskIdentity> {
-        let (mut visible, prefix) =
-            (self.identities.iter().filter(|task| caller.authorize_read(task).is_ok()), &self.prefix);
+        let prefix = &self.prefix;
+        let mut visible = self.identities.iter().filter(|task| caller.authorize_read(task).is_ok());
         match (visible.next(), visible.next()) {
             (Some(only), None) => Ok(only),
             (None, _) => Err(Error::NotFound(format!("there is no {} {prefix}", self.kind_name))),
@@ -37,14 +39,15 @@ impl IdMatches {
         }
     }
 
-    /// The one that the call was about, for the audit log: also if the caller cannot see it.
+    /// Returns the match that the audit log should name: the single visible match, or else the only match even if it is
+    /// hidden.
     pub fn audit_target(&self, caller: &Caller) -> Option<&TaskIdentity> {
         self.only_visible_match(caller).ok().or(self.identities.first().filter(|_| self.identities.len() == 1))
     }
 }
 
 impl AccessControl {
-    /// `id` is the request's `field`.
+    /// Finds the tasks whose ids start with `id`. `field` names the request's field in errors.
     pub async fn find_task_matches(&self, kind: Option<TaskKind>, field: &str, id: &str) -> Result<IdMatches> {
         let prefix: IdPrefix = id.parse().at_field(field)?;
         Ok(IdMatches {
@@ -55,7 +58,7 @@ impl AccessControl {
         })
     }
 
-    /// As `candidates`.
+    /// Finds the sweeps whose ids start with `id`. `field` names the request's field in errors.
     pub async fn find_sweep_matches(&self, field: &str, id: &str) -> Result<IdMatches> {
         let prefix: IdPrefix = id.parse().at_field(field)?;
         Ok(IdMatches {
@@ -66,17 +69,19 @@ impl AccessControl {
         })
     }
 
+    /// Resolves `id` to a sweep, and returns the permit to read it.
     pub async fn authorize_sweep_read(&self, caller: &Caller, field: &str, id: &str) -> Result<Permit<TaskId>> {
         caller.authorize_read(self.find_sweep_matches(field, id).await?.only_visible_match(caller)?)
     }
 
+    /// Resolves `id` among the jobs and sweeps that the caller can see.
     pub async fn resolve_job_or_sweep(&self, caller: &Caller, field: &str, id: &str) -> Result<TaskIdentity> {
-        let mut both = IdMatches { kind_name: "job or sweep", ..self.find_sweep_matches(field, id).await? };
-        both.identities.extend(self.store.find_tasks_by_prefix(&both.prefix, Some(TaskKind::Job)).await?);
-        both.only_visible_match(caller).cloned()
+        let mut matches = IdMatches { kind_name: "job or sweep", ..self.find_sweep_matches(field, id).await? };
+        matches.identities.extend(self.store.find_tasks_by_prefix(&matches.prefix, Some(TaskKind::Job)).await?);
+        matches.only_visible_match(caller).cloned()
     }
 
-    /// The task that `id` stands for among those of `kind` that the caller can see.
+    /// Resolves `id` among the tasks that the caller can see. A `kind` of `None` matches every kind.
     pub async fn resolve_task(
         &self,
         caller: &Caller,
@@ -87,6 +92,7 @@ impl AccessControl {
         self.find_task_matches(kind, field, id).await?.only_visible_match(caller).cloned()
     }
 
+    /// Resolves `id` to a task, and returns the permit to read it.
     pub async fn authorize_task_read(
         &self,
         caller: &Caller,

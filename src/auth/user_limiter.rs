@@ -1,4 +1,5 @@
-//! How much of one server each user gets: calls a second, calls and streams at once, and turns at heavy work.
+//! Limits each user's share of one server: calls per second, concurrent calls and streams, open files, and heavy
+//! operations.
 
 use std::{collections::HashMap, num::NonZeroU32, sync::Arc, time::Duration};
 
@@ -10,48 +11,55 @@ use super::{OpenFileBudget, OutputBudget};
 use crate::domain::{Error, Result, base::limits::Limits};
 
 const HEAVY_OPERATIONS_PER_USER: u64 = 4;
+/// How many seconds' worth of calls a user may make at once, unless `limits.call_burst` is set.
 const BURST_SECONDS: u64 = 10;
 
+/// Hands out slots for calls, streams and sessions. A slot is free again when its permit is dropped.
 pub struct UserLimiter {
     rate_limiter: Option<DefaultKeyedRateLimiter<String>>,
-    /// How many callers `rates` may have before it forgets those who are quiet.
+    /// How many callers `rate_limiter` may track before it forgets the idle ones.
     rate_limiter_prune_threshold: Mutex<usize>,
     server_call_slots: Arc<Semaphore>,
     user_call_slots: PerUserSemaphores,
     user_stream_slots: PerUserSemaphores,
     heavy_operation_slots: PerUserSemaphores,
-    /// The file descriptors of everybody's sessions, and of each user's.
+    /// The file descriptors for the sessions of all users together.
     server_session_files: Arc<Semaphore>,
+    /// The file descriptors for each user's sessions.
     user_session_files: PerUserSemaphores,
     pub output_budget: OutputBudget,
 }
 
-/// One of the same size for each user.
+/// A semaphore for each user, all with the same number of permits.
 struct PerUserSemaphores {
     permits_per_user: u64,
     by_user: Mutex<HashMap<String, Arc<Semaphore>>>,
 }
 
 impl PerUserSemaphores {
-    fn new(size: u64) -> Self {
-        Self { permits_per_user: size, by_user: Mutex::default() }
+    fn new(permits_per_user: u64) -> Self {
+        Self { permits_per_user, by_user: Mutex::default() }
     }
 
     fn for_user(&self, user: &str) -> Arc<Semaphore> {
-        let mut rooms = self.by_user.lock();
-        if rooms.len() == rooms.capacity() {
-            rooms.retain(|_, room| Arc::strong_count(room) > 1);
+        let mut semaphores = self.by_user.lock();
+        // Before the map grows, drop the semaphores that nobody is using.
+        if semaphores.len() == semaphores.capacity() {
+            semaphores.retain(|_, semaphore| Arc::strong_count(semaphore) > 1);
         }
-        rooms.entry(user.to_owned()).or_insert_with(|| Semaphore::new(self.permits_per_user as usize).into()).clone()
+        semaphores
+            .entry(user.to_owned())
+            .or_insert_with(|| Semaphore::new(self.permits_per_user as usize).into())
+            .clone()
     }
 }
 
 impl UserLimiter {
     pub fn new(limits: &Limits) -> Self {
-        let count = |count: u64| u32::try_from(count).ok().and_then(NonZeroU32::new).unwrap_or(NonZeroU32::MAX);
+        let to_non_zero = |count: u64| u32::try_from(count).ok().and_then(NonZeroU32::new).unwrap_or(NonZeroU32::MAX);
         let quota = |rate: u64| {
             let burst = limits.call_burst.unwrap_or(BURST_SECONDS * rate);
-            Quota::per_second(count(rate.min(1_000_000))).allow_burst(count(burst))
+            Quota::per_second(to_non_zero(rate.min(1_000_000))).allow_burst(to_non_zero(burst))
         };
         let session_files = OpenFileBudget::for_this_process().sessions;
         Self {
@@ -67,48 +75,56 @@ impl UserLimiter {
         }
     }
 
-    /// Room for a call whose caller is not known yet.
+    /// Takes one of the server's slots for calls. This happens before the caller is authenticated.
     pub fn acquire_server_call_slot(&self) -> Result<OwnedSemaphorePermit> {
         self.server_call_slots.clone().try_acquire_owned().map_err(|_| Error::Overloaded)
     }
 
-    /// Room for one more call of this caller's. One that is refused does not count.
+    /// Takes one of the caller's slots for calls, and applies the rate limit. A refused call counts towards neither
+    /// limit.
     pub fn acquire_user_call_slot(&self, caller: &str) -> Result<OwnedSemaphorePermit> {
-        let room = self.user_call_slots.for_user(caller).try_acquire_owned().map_err(|_| Error::Overloaded)?;
-        let Some(rates) = &self.rate_limiter else { return Ok(room) };
-        let mut remembered = self.rate_limiter_prune_threshold.lock();
-        if rates.len() > *remembered {
-            rates.retain_recent();
-            *remembered = 2 * rates.len() + 64;
+        let slot = self.user_call_slots.for_user(caller).try_acquire_owned().map_err(|_| Error::Overloaded)?;
+        let Some(rate_limiter) = &self.rate_limiter else { return Ok(slot) };
+
+        let mut prune_threshold = self.rate_limiter_prune_threshold.lock();
+        if rate_limiter.len() > *prune_threshold {
+            rate_limiter.retain_recent();
+            *prune_threshold = 2 * rate_limiter.len() + 64;
         }
-        match rates.check_key(&caller.to_owned()) {
-            Ok(()) => Ok(room),
-            Err(early) => Err(Error::Throttled(early.wait_time_from(rates.clock().now()) + Duration::from_millis(1))),
+
+        match rate_limiter.check_key(&caller.to_owned()) {
+            Ok(()) => Ok(slot),
+            Err(not_until) => {
+                Err(Error::Throttled(not_until.wait_time_from(rate_limiter.clock().now()) + Duration::from_millis(1)))
+            }
         }
     }
 
-    /// Room for one more stream of the user's, or one more request to an endpoint.
+    /// Takes one of the user's slots for streams. A request to an endpoint counts as a stream.
     pub fn acquire_stream_slot(&self, user: &str) -> Result<OwnedSemaphorePermit> {
         let limit = self.user_stream_slots.permits_per_user;
-        let full =
+        let exhausted =
             |_| Error::ResourceExhausted(format!("you have {limit} open streams, which is the limit; close some"));
-        self.user_stream_slots.for_user(user).try_acquire_owned().map_err(full)
+        self.user_stream_slots.for_user(user).try_acquire_owned().map_err(exhausted)
     }
 
-    /// Room for the `count` file descriptors of one more command or connection that leads into a task.
+    /// Reserves `count` file descriptors for a command or connection that leads into a task, from both the user's share
+    /// and the server's.
     pub fn acquire_session_files(&self, user: &str, count: u32) -> Result<[OwnedSemaphorePermit; 2]> {
-        let full = |whose: &str| {
+        let exhausted = |subject: &str| {
             Error::ResourceExhausted(format!(
-                "{whose} too many commands and connections open in tasks for the server's limit on open files; \
+                "{subject} too many commands and connections open in tasks for the server's limit on open files; \
                  close some, or ask an admin to raise that limit"
             ))
         };
-        let own = self.user_session_files.for_user(user).try_acquire_many_owned(count).map_err(|_| full("you have"))?;
-        let shared = self.server_session_files.clone().try_acquire_many_owned(count).map_err(|_| full("users have"))?;
-        Ok([own, shared])
+        let user_permit =
+            self.user_session_files.for_user(user).try_acquire_many_owned(count).map_err(|_| exhausted("you have"))?;
+        let server_permit =
+            self.server_session_files.clone().try_acquire_many_owned(count).map_err(|_| exhausted("users have"))?;
+        Ok([user_permit, server_permit])
     }
 
-    /// Waits for the user's turn at something that takes disk or a pod: an upload, a download, or a sweep.
+    /// Waits until the user may start an operation that takes disk space or a pod: an upload, a download or a sweep.
     pub async fn acquire_heavy_operation_slot(&self, user: &str) -> Result<OwnedSemaphorePermit> {
         self.heavy_operation_slots.for_user(user).acquire_owned().await.map_err(Error::internal)
     }
