@@ -1,4 +1,4 @@
-//! What is told about a task's endpoints.
+//! Describes a task's endpoints for the API: their states and their URLs.
 
 use futures::future::try_join_all;
 
@@ -16,23 +16,27 @@ use crate::{
 impl Gateway {
     pub async fn list_endpoints(&self, permit: &Permit<EndpointAccess>) -> Result<Vec<Endpoint>> {
         let task = self.store.get_task(&permit.reading()).await?;
-        try_join_all(task.ports().iter().enumerate().map(|(place, port)| self.describe_endpoint(&task, place, port)))
-            .await
+        try_join_all(
+            task.ports().iter().enumerate().map(|(port_index, port)| self.describe_endpoint(&task, port_index, port)),
+        )
+        .await
     }
 
-    /// That of a notebook or a TensorBoard which is stored.
+    /// Returns the URL of a notebook or TensorBoard. It is empty for other kinds, and for a preview, which has no id.
     pub fn builtin_endpoint_url(&self, task: &Task) -> String {
-        let service = task.kind().http_program().filter(|_| !task.id.is_empty());
-        service.map(|service| self.endpoint_url(&task.id, service.endpoint_name)).unwrap_or_default()
+        let program = task.kind().http_program().filter(|_| !task.id.is_empty());
+        program.map(|program| self.endpoint_url(&task.id, program.endpoint_name)).unwrap_or_default()
     }
 
-    /// `place` is the port's among the task's.
-    pub async fn describe_endpoint(&self, task: &Task, place: usize, port: &Port) -> Result<Endpoint> {
-        let is_own = task.kind().http_program().is_some_and(|service| service.endpoint_name == port.name());
-        let running = ReplicaHandle::in_latest_attempt(task, port.replica())
-            .filter(|replica| replica.is_running_in(task) && (task.ready || !is_own));
-        let (gateway_url, exposure) = (self.endpoint_url(&task.id, port.name()), ExposedPort::from_port(place, port));
-        let address = match (&running, &exposure) {
+    /// Describes one endpoint. `port_index` is the position of `port` among the task's ports.
+    pub async fn describe_endpoint(&self, task: &Task, port_index: usize, port: &Port) -> Result<Endpoint> {
+        let is_builtin = task.kind().http_program().is_some_and(|program| program.endpoint_name == port.name());
+        let running_replica = ReplicaHandle::in_latest_attempt(task, port.replica())
+            .filter(|replica| replica.is_running_in(task) && (task.ready || !is_builtin));
+
+        let gateway_url = self.endpoint_url(&task.id, port.name());
+        let exposure = ExposedPort::from_port(port_index, port);
+        let address = match (&running_replica, &exposure) {
             (_, None) => ExposedAddress::Url(gateway_url.clone()),
             (None, _) => ExposedAddress::Pending,
             (Some(replica), Some(exposure)) => match self.launcher.exposed_address(replica, exposure).await {
@@ -40,9 +44,10 @@ impl Gateway {
                 address => address?,
             },
         };
+
         let (state, message) = match &address {
             _ if task.state().has_ended() => (EndpointState::Ended, format!("The task is {}.", task.state().as_str())),
-            _ if running.is_none() => {
+            _ if running_replica.is_none() => {
                 (EndpointState::Pending, format!("The task is {}. {}", task.state().as_str(), task.message))
             }
             ExposedAddress::Url(_) => (EndpointState::Running, String::new()),
@@ -51,13 +56,22 @@ impl Gateway {
             }
             ExposedAddress::NoReadyNode => (EndpointState::NoReadyNode, "No node is ready to take its traffic.".into()),
         };
+
         let replica = task.replica(port.replica()).ok().flatten().filter(|_| task.state().is_live());
-        let first = || Some(format!("{}-0", ReplicaLayout::from_spec(task.spec.as_ref()?).ok()?.first().0));
+        let first_replica_name = || {
+            let layout = ReplicaLayout::from_spec(task.spec.as_ref()?).ok()?;
+            Some(format!("{}-0", layout.first().0))
+        };
         Ok(Endpoint {
             name: port.name().to_owned(),
             state: state.into(),
             message,
-            replica: port.replica.clone().filter(|name| !name.is_empty()).or_else(first).unwrap_or_default(),
+            replica: port
+                .replica
+                .clone()
+                .filter(|name| !name.is_empty())
+                .or_else(first_replica_name)
+                .unwrap_or_default(),
             node: replica.map(|replica| replica.node.clone()).unwrap_or_default(),
             port: port.port(),
             url: if let ExposedAddress::Url(url) = address { url } else { String::new() },

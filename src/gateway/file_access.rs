@@ -1,4 +1,5 @@
-//! Reaching a task's files: in a replica that runs, or else in a helper that has its folders.
+//! Reaches a task's files: in its running replica, or else in a temporary file-access replica that mounts the same
+//! folders.
 
 use futures::{StreamExt, stream};
 
@@ -18,13 +19,15 @@ use crate::{
     plan::AttemptPlan,
 };
 
+/// Where a command that reads a task's files runs.
 pub enum FileAccessRoute {
     RunningReplica(AuthorizedReplica),
+    /// The plan of a replica that is started only for this command.
     FileAccessReplica(Box<AttemptPlan>),
 }
 
 impl Gateway {
-    /// The way to `path`, and what a command that has come that way calls it.
+    /// Chooses the route to `path`, and returns it with the path as a command on that route must write it.
     pub async fn resolve_file_access(
         &self,
         permit: Permit<ExecAccess>,
@@ -33,43 +36,38 @@ impl Gateway {
     ) -> Result<(FileAccessRoute, String)> {
         let task = self.store.get_task(&permit.reading()).await?;
         let directory = self.store.directory().await?;
-        let mut plan = plan::plan_file_access(
-            &task,
-            replica,
-            &directory,
-            self.store.server_id(),
-            uuid::Uuid::new_v4().as_fields().1,
-        );
+        let mut plan = plan::plan_file_access(&task, replica, &directory, self.store.server_id(), fastrand::u16(..));
         if let Ok(plan) = &mut plan {
-            // Someone else may be reading a cluster admin's task.
+            // The reader's rights count too: a user who is not a cluster admin may be reading a cluster admin's task.
             plan.inputs.needs_confinement |= !directory.is_cluster_admin(permit.user());
         }
+
         let locate =
             |plan: &AttemptPlan| self.launcher.locate_path(plan.attempt.task, task.spec.as_ref()?, &plan.inputs, path);
-        let real = plan.as_ref().ok().and_then(locate).map(|at| at.real_path);
+        let real_path = plan.as_ref().ok().and_then(locate).map(|location| location.real_path);
+
         match self.authorize_replica(permit, replica).await {
-            Ok(door) => Ok((FileAccessRoute::RunningReplica(door), real.unwrap_or_else(|| path.to_owned()))),
+            Ok(replica) => Ok((FileAccessRoute::RunningReplica(replica), real_path.unwrap_or_else(|| path.to_owned()))),
             Err(Error::Refused { .. }) if task.attempts.is_empty() => {
                 Err(wrong_state_error(&task, "it has not run, so it has no files"))
             }
             Err(Error::Refused { .. }) => {
-                let gone = || {
-                    wrong_state_error(
-                        &task,
-                        &format!("{} is on no storage, so it lasted only as long as its pod", quoted(path)),
-                    )
+                let not_on_storage = || {
+                    let problem = format!("{} is on no storage, so it lasted only as long as its pod", quoted(path));
+                    wrong_state_error(&task, &problem)
                 };
-                Ok((FileAccessRoute::FileAccessReplica(plan?.into()), real.ok_or_else(gone)?))
+                Ok((FileAccessRoute::FileAccessReplica(plan?.into()), real_path.ok_or_else(not_on_storage)?))
             }
             Err(error) => Err(error),
         }
     }
 
-    /// The command has no input.
-    pub async fn run_file_command(&self, way: FileAccessRoute, argv: Vec<String>) -> Result<SessionOutputStream> {
-        match way {
-            FileAccessRoute::RunningReplica(door) => {
-                self.open_session(&door, SessionTarget::Command { argv, terminal: None }, stream::empty().boxed()).await
+    /// Runs a command on `route`, with empty input.
+    pub async fn run_file_command(&self, route: FileAccessRoute, argv: Vec<String>) -> Result<SessionOutputStream> {
+        match route {
+            FileAccessRoute::RunningReplica(replica) => {
+                self.open_session(&replica, SessionTarget::Command { argv, terminal: None }, stream::empty().boxed())
+                    .await
             }
             FileAccessRoute::FileAccessReplica(plan) => {
                 Ok(file_access::run_command(&self.launcher, &plan, argv).await?)

@@ -1,5 +1,17 @@
-//! Who is behind an HTTP request: a program with a bearer token, or a browser with the cookie that a link gave it.
+//! Authenticates HTTP requests to endpoints: a program by its bearer token, and a browser by its session cookie.
+//!
+//! A browser cannot add a token to its requests. So `yard open ID` asks the API for a login link, such as
+//! `http://NAME-TASK.DOMAIN/.yard/open?SECRET`. The link works once, and the gateway exchanges it for a cookie that is
+//! valid only at that endpoint's origin. The store keeps only the hashes of both secrets.
+//!
+//! An endpoint runs its owner's code, so it is not trusted. The gateway removes Marshalyard's credentials from every
+//! request, and keeps the endpoint from setting the session cookie. All endpoints share a domain, so browsers send the
+//! cookie even when another endpoint's page makes the request. The gateway therefore also checks which origin sent a
+//! request that relies on the cookie.
+//!
+//! An endpoint's own cookies are handled as bytes. They need not be UTF-8, and must pass through unchanged.
 
+use cookie::Cookie;
 use http::{
     HeaderMap, HeaderValue, Method, Uri,
     header::{AUTHORIZATION, COOKIE, ORIGIN, REFERER, SET_COOKIE},
@@ -20,16 +32,17 @@ use crate::{
     store::{BrowserSessionKey, BrowserSessionOwner},
 };
 
-/// The one path of an origin that is ours.
+/// The only path of an endpoint's origin that the gateway answers itself.
 pub const LOGIN_LINK_PATH: &str = "/.yard/open";
 const SESSION_COOKIE_NAME: &str = "yard-pass";
-/// A sibling host can set cookies of our name for the whole domain, which then come beside the real one.
+/// The most session cookies of one request that are looked up. A sibling host can set cookies of the same name for the
+/// whole domain, and these arrive beside the real one.
 const MAX_COOKIES_TRIED: usize = 8;
 
 const LOGIN_REQUIRED_MESSAGE: &str =
     "this page needs a login: run `yard open ID`, or send the header `authorization: Bearer TOKEN`";
 
-/// The pairs of `Cookie` headers, of which HTTP/2 may send several.
+/// Returns the `name=value` pairs of all `Cookie` headers. HTTP/2 may send several such headers.
 fn cookie_pairs(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
     let pairs = headers.get_all(COOKIE).into_iter().flat_map(|header| header.as_bytes().split(|byte| *byte == b';'));
     pairs.map(<[u8]>::trim_ascii).filter(|pair| !pair.is_empty())
@@ -39,22 +52,40 @@ fn cookie_pair_name(pair: &[u8]) -> &[u8] {
     pair.split(|byte| *byte == b'=').next().unwrap_or_default().trim_ascii()
 }
 
+/// Returns whether a pair is the session cookie, with or without a prefix such as `__Host-`.
 fn is_session_cookie(pair: &[u8]) -> bool {
     cookie_pair_name(pair).ends_with(SESSION_COOKIE_NAME.as_bytes())
 }
 
-/// Keeps an endpoint from setting our cookie, and from setting any for its siblings.
+/// Keeps an endpoint's response from setting the session cookie, and from setting or clearing cookies of sibling hosts.
 pub fn sanitize_response_cookies(headers: &mut HeaderMap) {
-    let set: Vec<_> =
-        headers.get_all(SET_COOKIE).iter().filter(|cookie| !is_session_cookie(cookie.as_bytes())).cloned().collect();
+    let cookies: Vec<_> = headers.get_all(SET_COOKIE).iter().cloned().collect();
     headers.remove(SET_COOKIE);
-    for cookie in set {
-        let parts = cookie.as_bytes().split(|byte| *byte == b';').enumerate();
-        let kept = parts.filter(|(place, part)| *place == 0 || !cookie_pair_name(part).eq_ignore_ascii_case(b"domain"));
-        let kept = Vec::from_iter(kept.map(|(_, part)| part)).join(&b';');
-        HeaderValue::from_bytes(&kept).into_iter().for_each(|cookie| _ = headers.append(SET_COOKIE, cookie));
+    for cookie in cookies.iter().map(HeaderValue::as_bytes).filter(|cookie| !is_session_cookie(cookie)) {
+        if let Ok(cookie) = HeaderValue::from_bytes(&without_domain_attribute(cookie)) {
+            headers.append(SET_COOKIE, cookie);
+        }
     }
     headers.remove("clear-site-data");
+}
+
+/// Removes `Domain` from the value of a `Set-Cookie` header, so that the cookie applies only to the host that set it.
+fn without_domain_attribute(set_cookie: &[u8]) -> Vec<u8> {
+    let mut parts = set_cookie.split(|byte| *byte == b';');
+    let name_and_value = parts.next();
+    let attributes = parts.filter(|attribute| !cookie_pair_name(attribute).eq_ignore_ascii_case(b"domain"));
+    Vec::from_iter(name_and_value.into_iter().chain(attributes)).join(&b';')
+}
+
+/// Removes the session cookies from a request, and joins the endpoint's own cookies into one header.
+fn remove_session_cookies(headers: &mut HeaderMap) {
+    let other_cookies = Vec::from_iter(cookie_pairs(headers).filter(|pair| !is_session_cookie(pair))).join(&b"; "[..]);
+    headers.remove(COOKIE);
+    if !other_cookies.is_empty()
+        && let Ok(header) = HeaderValue::from_bytes(&other_cookies)
+    {
+        headers.insert(COOKIE, header);
+    }
 }
 
 impl EndpointOrigin {
@@ -64,6 +95,7 @@ impl EndpointOrigin {
 }
 
 impl Gateway {
+    /// Creates a link that logs a browser in to one endpoint as `caller`. The link works once.
     pub async fn create_login_link(
         &self,
         caller: &Caller,
@@ -72,98 +104,116 @@ impl Gateway {
     ) -> Result<CreateOpenLinkResponse> {
         let task = self.store.get_task(&permit.reading()).await?;
         if !task.ready {
-            return Err(wrong_state_error(
-                &task,
-                &format!("this {} is not ready. {}", task.kind().as_str(), task.message),
-            ));
+            let problem = format!("this {} is not ready. {}", task.kind().as_str(), task.message);
+            return Err(wrong_state_error(&task, &problem));
         }
-        let (port, secret) = (task.find_port(endpoint)?, new_secret()?);
-        let until = time::saturating_add(Timestamp::now(), self.settings.link_lifetime);
-        self.store.add_browser_link(caller, permit, port.name(), token_id(&secret), until).await?;
-        let url =
-            format!("{}{LOGIN_LINK_PATH}?{secret}", self.endpoint_url(&task.id, port.name()).trim_end_matches('/'));
-        Ok(CreateOpenLinkResponse { url, expire_time: Some(time::to_proto(until)) })
+        let port = task.find_port(endpoint)?;
+
+        let secret = new_secret()?;
+        let expiry = time::saturating_add(Timestamp::now(), self.settings.link_lifetime);
+        self.store.add_browser_link(caller, permit, port.name(), token_id(&secret), expiry).await?;
+
+        let endpoint_url = self.endpoint_url(&task.id, port.name());
+        let url = format!("{}{LOGIN_LINK_PATH}?{secret}", endpoint_url.trim_end_matches('/'));
+        Ok(CreateOpenLinkResponse { url, expire_time: Some(time::to_proto(expiry)) })
     }
 
-    /// With the prefix, a browser takes it from no other host.
+    /// Returns the session cookie's name. Under HTTPS it has the prefix `__Host-`, with which a browser lets no other
+    /// host set it.
     fn session_cookie_name(&self) -> String {
         format!("{}{SESSION_COOKIE_NAME}", if self.settings.https { "__Host-" } else { "" })
     }
 
-    /// The `Set-Cookie` header that a link's `secret` is good for.
+    /// Uses up the login link that has `secret`, and returns the `Set-Cookie` value for a new browser session.
     pub(super) async fn redeem_login_link(&self, origin: &EndpointOrigin, secret: &str) -> Result<String> {
-        let (cookie, lifetime) = (new_secret()?, self.settings.cookie_lifetime);
-        let until = time::saturating_add(Timestamp::now(), lifetime);
-        if !self.store.exchange_link_for_cookie(&origin.browser_session_key(secret), token_id(&cookie), until).await? {
+        let cookie_secret = new_secret()?;
+        let lifetime = self.settings.cookie_lifetime;
+        let expiry = time::saturating_add(Timestamp::now(), lifetime);
+        let link_key = origin.browser_session_key(secret);
+        if !self.store.exchange_link_for_cookie(&link_key, token_id(&cookie_secret), expiry).await? {
             return Err(Error::Unauthenticated("this link was used already, or has expired; run `yard open ID` again"));
         }
-        let (name, secure) = (self.session_cookie_name(), if self.settings.https { "; Secure" } else { "" });
-        Ok(format!("{name}={cookie}; Path=/; Max-Age={}; HttpOnly; SameSite=Lax{secure}", lifetime.as_secs()))
+
+        let name = self.session_cookie_name();
+        let secure = if self.settings.https { "; Secure" } else { "" };
+        Ok(format!("{name}={cookie_secret}; Path=/; Max-Age={}; HttpOnly; SameSite=Lax{secure}", lifetime.as_secs()))
     }
 
-    /// Takes all of our credentials out of `request`, and leaves those that are the endpoint's own.
+    /// Authenticates a request by its token or, failing that, by its session cookie.
+    ///
+    /// It removes Marshalyard's credentials from `request`, and leaves the endpoint's own credentials in place.
     pub(super) async fn authenticate_request(&self, origin: &EndpointOrigin, request: &mut Parts) -> Result<Caller> {
-        let holder = self.find_browser_session(origin, &request.headers).await?;
-        let others =
-            Vec::from_iter(cookie_pairs(&request.headers).filter(|pair| !is_session_cookie(pair))).join(&b"; "[..]);
-        request.headers.remove(COOKIE);
-        request
-            .headers
-            .extend(HeaderValue::from_bytes(&others).ok().filter(|rest| !rest.is_empty()).map(|rest| (COOKIE, rest)));
+        let session_owner = self.find_browser_session(origin, &request.headers).await?;
+        remove_session_cookies(&mut request.headers);
 
         let authorization = request.headers.remove(AUTHORIZATION);
-        let text = authorization.as_ref().and_then(|header| header.to_str().ok());
-        let Some(holder) = (match self.access.authenticate_token(text).await {
-            Err(Error::Unauthenticated(_)) if !text.is_some_and(|text| self.access.is_credential(text)) => holder,
-            caller => return caller,
-        }) else {
-            return Err(Error::Unauthenticated(LOGIN_REQUIRED_MESSAGE));
-        };
+        let authorization_text = authorization.as_ref().and_then(|header| header.to_str().ok());
+        match self.access.authenticate_token(authorization_text).await {
+            // The header is missing or is meant for the endpoint, so the cookie decides.
+            Err(Error::Unauthenticated(_))
+                if !authorization_text.is_some_and(|text| self.access.is_credential(text)) => {}
+            result => return result,
+        }
+
+        let session_owner = session_owner.ok_or(Error::Unauthenticated(LOGIN_REQUIRED_MESSAGE))?;
         self.check_cross_origin_request(origin, request)?;
-        request.headers.extend(authorization.map(|theirs| (AUTHORIZATION, theirs)));
+        if let Some(endpoint_credentials) = authorization {
+            request.headers.insert(AUTHORIZATION, endpoint_credentials);
+        }
+
+        // A session that was opened with an API token works only for as long as that token does.
         let directory = self.store.directory().await?;
-        match holder.token_id.as_str() {
-            "" => Caller::from_browser_session(directory, &holder.user, Timestamp::now()),
+        match session_owner.token_id.as_str() {
+            "" => Caller::from_browser_session(directory, &session_owner.user, Timestamp::now()),
             token => Caller::from_token(directory, token, Timestamp::now()),
         }
     }
 
+    /// Returns the owner of the first session cookie in `headers` that is valid at `origin`.
     async fn find_browser_session(
         &self,
         origin: &EndpointOrigin,
         headers: &HeaderMap,
     ) -> Result<Option<BrowserSessionOwner>> {
-        let start = self.session_cookie_name() + "=";
-        let secrets =
-            cookie_pairs(headers).filter_map(|pair| str::from_utf8(pair.strip_prefix(start.as_bytes())?).ok());
-        for pass in Vec::from_iter(secrets.take(MAX_COOKIES_TRIED).map(|secret| origin.browser_session_key(secret))) {
-            if let Some(holder) = self.store.browser_session_owner(&pass).await? {
-                return Ok(Some(holder));
+        let cookie_name = self.session_cookie_name();
+        let session_keys: Vec<_> = cookie_pairs(headers)
+            .filter_map(|pair| Cookie::parse(str::from_utf8(pair).ok()?).ok())
+            .filter(|cookie| cookie.name() == cookie_name)
+            .take(MAX_COOKIES_TRIED)
+            .map(|cookie| origin.browser_session_key(cookie.value()))
+            .collect();
+
+        for session_key in session_keys {
+            if let Some(session_owner) = self.store.browser_session_owner(&session_key).await? {
+                return Ok(Some(session_owner));
             }
         }
         Ok(None)
     }
 
-    /// Browsers send the cookie for pages of sibling hosts too. All that another page may do is link here.
+    /// Refuses a request that a page of another origin made, unless it only navigates to this origin. Browsers send the
+    /// cookie with requests from pages of sibling hosts too.
     fn check_cross_origin_request(&self, origin: &EndpointOrigin, request: &Parts) -> Result<()> {
         let header = |name: &str| request.headers.get(name).map(|value| value.to_str().unwrap_or_default());
-        let is_own = |url: &str| {
-            let url: Uri = url.splitn(4, '/').take(3).collect::<Vec<_>>().join("/").parse().unwrap_or_default();
+        let is_same_origin = |url: &str| {
+            let scheme_and_host = url.splitn(4, '/').take(3).collect::<Vec<_>>().join("/");
+            let url: Uri = scheme_and_host.parse().unwrap_or_default();
             url.scheme_str() == Some(self.settings.scheme()) && url.authority() == Some(&origin.authority)
         };
-        let reads = [Method::GET, Method::HEAD].contains(&request.method);
-        let allowed = match (header(ORIGIN.as_str()), header("sec-fetch-site")) {
-            // A form of the page's own has the origin `null` if the page sends no referrer.
+        let is_read = [Method::GET, Method::HEAD].contains(&request.method);
+
+        let is_allowed = match (header(ORIGIN.as_str()), header("sec-fetch-site")) {
+            // The endpoint's own form has the origin `null` if its page sends no referrer.
             (Some("null") | None, Some("same-origin" | "none")) => true,
-            (Some(sender), _) => is_own(sender),
-            (None, Some(_)) => reads && header("sec-fetch-dest") == Some("document"),
-            // Without TLS a browser says no more than this, except to `localhost`.
+            (Some(sender_origin), _) => is_same_origin(sender_origin),
+            (None, Some(_)) => is_read && header("sec-fetch-dest") == Some("document"),
+            // Without TLS a browser sends no `Sec-Fetch-*` headers, except to `localhost`, so weaker signs must do.
             (None, None) => {
-                let wants_page = reads && header("upgrade-insecure-requests").is_some();
-                wants_page || header(REFERER.as_str()).is_none_or(is_own)
+                let is_navigation = is_read && header("upgrade-insecure-requests").is_some();
+                is_navigation || header(REFERER.as_str()).is_none_or(is_same_origin)
             }
         };
-        if allowed {
+        if is_allowed {
             Ok(())
         } else {
             Err(Error::PermissionDenied("a page of another origin cannot use this login".into()))

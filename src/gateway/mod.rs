@@ -1,4 +1,5 @@
-//! Ways into a running task: commands and ports, HTTP at an origin for each endpoint, and SSH.
+//! The gateway gives users access to running tasks: commands and ports, HTTP at a separate origin for each endpoint,
+//! and SSH.
 
 mod endpoints;
 mod file_access;
@@ -34,9 +35,10 @@ use crate::{
 /// How long after a replica's end its last output may take to arrive.
 const FINAL_OUTPUT_GRACE_PERIOD: Duration = Duration::from_secs(1);
 
-/// A local command has three pipes, and a descriptor that tells of its exit.
+/// A local command takes three pipes, and one more descriptor that reports its exit.
 const FILE_DESCRIPTORS_PER_COMMAND: u32 = 4;
 
+/// Connects users to the replicas of tasks, through the launcher.
 pub struct Gateway {
     store: Store,
     launcher: Arc<dyn Launcher>,
@@ -46,12 +48,12 @@ pub struct Gateway {
     shutdown: CancellationToken,
 }
 
-/// A replica that runs, and that the caller may enter.
+/// A running replica in which the caller may run commands and open ports.
 #[derive(Clone)]
 pub struct AuthorizedReplica {
     permit: Permit<ExecAccess>,
     handle: ReplicaHandle,
-    /// A shell's own public key.
+    /// The public key that the task was launched with, if it is a shell.
     ssh_public_key: String,
     privilege: SessionPrivilege,
 }
@@ -67,39 +69,50 @@ impl Gateway {
         Self { store, upstream: UpstreamClients::new(&launcher), launcher, access, settings, shutdown }
     }
 
-    /// The replica of that name; for `""`, the first.
-    pub async fn authorize_replica(&self, permit: Permit<ExecAccess>, replica: &str) -> Result<AuthorizedReplica> {
+    /// Looks up the running replica named `replica_name`. An empty name stands for the task's first replica.
+    pub async fn authorize_replica(&self, permit: Permit<ExecAccess>, replica_name: &str) -> Result<AuthorizedReplica> {
         let task = self.store.get_task(&permit.reading()).await?;
-        task.replica(replica)?;
+        task.replica(replica_name)?;
         let privilege = SessionPrivilege::for_user(&*self.store.directory().await?, permit.user());
-        match ReplicaHandle::in_latest_attempt(&task, replica).filter(|handle| handle.is_running_in(&task)) {
+        match ReplicaHandle::in_latest_attempt(&task, replica_name).filter(|handle| handle.is_running_in(&task)) {
             Some(handle) => Ok(AuthorizedReplica { permit, handle, ssh_public_key: task.ssh_public_key, privilege }),
             None => Err(wrong_state_error(&task, "only a replica that runs can be entered")),
         }
     }
 
-    /// A command counts as use of the task for as long as it runs, and a port while it carries something.
+    /// Runs a command in the replica, or connects to one of its ports.
+    ///
+    /// For the idle timeout, a command counts as use of the task for as long as it runs, and a port only while it
+    /// carries data.
     pub async fn open_session(
         &self,
-        door: &AuthorizedReplica,
+        replica: &AuthorizedReplica,
         target: SessionTarget,
-        inflows: SessionInputStream,
+        inputs: SessionInputStream,
     ) -> Result<SessionOutputStream> {
         let file_count = if matches!(target, SessionTarget::Port(_)) { 1 } else { FILE_DESCRIPTORS_PER_COMMAND };
-        let files = self.access.user_limiter.acquire_session_files(door.permit.user(), file_count)?;
-        let presence = self.store.task_activity(door.handle.attempt.task);
-        let (stay, incoming) =
-            (matches!(target, SessionTarget::Command { .. }).then(|| presence.clone().begin_use()), presence.clone());
-        let inflows = inflows.inspect(move |_| incoming.record_use()).boxed();
-        let outflows = self.launcher.open_session(&door.handle, target, door.privilege, inflows).await?;
-        Ok(outflows.inspect_ok(move |_| (presence.record_use(), &stay, &files).0).boxed())
+        let file_permits = self.access.user_limiter.acquire_session_files(replica.permit.user(), file_count)?;
+
+        let activity = self.store.task_activity(replica.handle.attempt.task);
+        let use_guard = matches!(target, SessionTarget::Command { .. }).then(|| activity.clone().begin_use());
+        let input_activity = activity.clone();
+        let inputs = inputs.inspect(move |_| input_activity.record_use()).boxed();
+
+        let outputs = self.launcher.open_session(&replica.handle, target, replica.privilege, inputs).await?;
+        let outputs = outputs.inspect_ok(move |_| {
+            activity.record_use();
+            // The closure owns the guard and the permits, so they last as long as the stream.
+            let _held = (&use_guard, &file_permits);
+        });
+        Ok(outputs.boxed())
     }
 
-    /// Why a session through `door` must end, once it must.
-    pub fn wait_for_session_end(&self, door: &AuthorizedReplica) -> impl Future<Output = Error> + use<> {
-        self.wait_for_replica_stop(door.permit.reading(), door.handle.clone())
+    /// Waits until sessions in the replica must end, and returns the reason.
+    pub fn wait_for_session_end(&self, replica: &AuthorizedReplica) -> impl Future<Output = Error> + use<> {
+        self.wait_for_replica_stop(replica.permit.reading(), replica.handle.clone())
     }
 
+    /// Waits until the replica has stopped or its task can no longer be read, and returns the reason.
     fn wait_for_replica_stop(
         &self,
         permit: Permit<TaskId>,
@@ -107,17 +120,18 @@ impl Gateway {
     ) -> impl Future<Output = Error> + use<> {
         let store = self.store.clone();
         async move {
-            let mut changed = store.subscribe_to_task(&permit);
+            let mut task_changes = store.subscribe_to_task(&permit);
             loop {
-                // Most requests are over by now, and have cost no read.
+                // Most requests end during this sleep, and so never cause a read of the store.
                 tokio::time::sleep(FINAL_OUTPUT_GRACE_PERIOD).await;
                 match store.get_task(&permit).await {
                     Ok(task) if !replica.is_running_in(&task) => {
                         return wrong_state_error(&task, "its replica has stopped");
                     }
-                    Ok(_) => changed.notified().await,
+                    Ok(_) => task_changes.notified().await,
                     Err(error) if error.is_refusal() => return error,
-                    // A session does not need the database. The ring that led to this read will not come again.
+                    // A session can outlast a database outage. Read again without waiting, because the notification
+                    // that led to this read will not be repeated.
                     Err(_) => {}
                 }
             }

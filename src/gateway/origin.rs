@@ -1,4 +1,5 @@
-//! The origin that each endpoint has to itself: `NAME-TASK.DOMAIN`.
+//! Maps endpoints to web origins and back. Each endpoint has its own host, `NAME-TASK.DOMAIN`, so that browsers isolate
+//! endpoints from each other.
 
 use std::time::Duration;
 
@@ -20,12 +21,13 @@ use crate::domain::{
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct GatewaySettings {
-    /// A port for endpoints alone, beside the one that they share with gRPC.
+    /// The address of a port that serves only endpoints. The main port serves them too, together with gRPC.
     pub listen: Option<String>,
+    /// The domain under which each endpoint gets its host.
     pub apps_domain: String,
-    /// Whether browsers use TLS: ours, or that of a proxy.
+    /// Whether browsers use TLS, either to this server or to a proxy in front of it.
     pub https: bool,
-    /// The port that browsers use; 0 until the server has settled it.
+    /// The port that browsers connect to. It is 0 until it is configured or `with_default_public_port` fills it in.
     #[serde(deserialize_with = "yaml::count")]
     pub public_port: u16,
     #[serde(deserialize_with = "yaml::duration")]
@@ -48,7 +50,8 @@ impl Default for GatewaySettings {
 }
 
 impl GatewaySettings {
-    /// Also takes the domain as DNS records and certificates write it.
+    /// Checks `apps_domain`. The forms of DNS records and certificates, `example.com.` and `*.example.com`, are
+    /// accepted and normalized.
     pub fn normalize_and_validate(&mut self) -> Result<()> {
         self.apps_domain = self.apps_domain.trim_start_matches("*.").trim_matches('.').to_ascii_lowercase();
         let is_name = self.apps_domain.parse::<std::net::IpAddr>().is_err();
@@ -57,9 +60,11 @@ impl GatewaySettings {
         check_dns_name(&self.apps_domain).at_field("apps_domain")
     }
 
+    /// Fills in `public_port` if it is not set: 443 if a proxy terminates TLS, and otherwise the `port` that the server
+    /// listens on.
     pub fn with_default_public_port(self, port: u16, has_tls: bool) -> Self {
-        let usual = if self.https && !has_tls { 443 } else { port };
-        Self { public_port: if self.public_port == 0 { usual } else { self.public_port }, ..self }
+        let default_port = if self.https && !has_tls { 443 } else { port };
+        Self { public_port: if self.public_port == 0 { default_port } else { self.public_port }, ..self }
     }
 
     pub(super) fn scheme(&self) -> &'static str {
@@ -67,33 +72,38 @@ impl GatewaySettings {
     }
 }
 
-/// Where a request is for.
+/// The endpoint that an HTTP request is addressed to.
 #[derive(Debug, Clone)]
 pub struct EndpointOrigin {
     pub(super) task: TaskId,
     pub(super) endpoint: String,
-    /// As the browser has it.
+    /// The host and port as the client sent them.
     pub(super) authority: Authority,
 }
 
 impl Gateway {
-    /// `None` if its host is no endpoint's.
+    /// Returns the endpoint that the request's host names, or `None` if the host does not have the form of an
+    /// endpoint's.
     pub fn endpoint_origin<B>(&self, request: &Request<B>) -> Option<EndpointOrigin> {
-        let named = || Authority::try_from(request.headers().get(HOST)?.as_bytes()).ok();
-        let authority = request.uri().authority().cloned().or_else(named)?;
+        let host_header = || Authority::try_from(request.headers().get(HOST)?.as_bytes()).ok();
+        let authority = request.uri().authority().cloned().or_else(host_header)?;
         let host = authority.host().trim_end_matches('.').to_ascii_lowercase();
+
         let (label, domain) = host.split_once('.')?;
-        let (endpoint, task) = label.split_at_checked(label.len().checked_sub(uuid::fmt::Hyphenated::LENGTH)?)?;
-        let endpoint =
-            endpoint.strip_suffix('-').filter(|name| !name.is_empty() && domain == self.settings.apps_domain)?;
+        if domain != self.settings.apps_domain {
+            return None;
+        }
+        let task_id_start = label.len().checked_sub(uuid::fmt::Hyphenated::LENGTH)?;
+        let (endpoint, task) = label.split_at_checked(task_id_start)?;
+        let endpoint = endpoint.strip_suffix('-').filter(|name| !name.is_empty())?;
         Some(EndpointOrigin { task: task.parse().ok()?, endpoint: endpoint.to_owned(), authority })
     }
 
-    /// It ends with a slash.
+    /// Returns the URL of an endpoint, which ends with a slash.
     pub fn endpoint_url(&self, task: &str, endpoint: &str) -> String {
         let GatewaySettings { apps_domain, https, public_port, .. } = &self.settings;
-        let port =
-            if *public_port == if *https { 443 } else { 80 } { String::new() } else { format!(":{public_port}") };
+        let default_port = if *https { 443 } else { 80 };
+        let port = if *public_port == default_port { String::new() } else { format!(":{public_port}") };
         format!("{}://{endpoint}-{task}.{apps_domain}{port}/", self.settings.scheme())
     }
 }

@@ -1,4 +1,4 @@
-//! Asks a notebook, a TensorBoard or a shell whether it is there. None of this counts as use.
+//! Probes whether a notebook, TensorBoard or shell responds. A probe does not count as use of the task.
 
 use async_trait::async_trait;
 use axum::body::{Body, to_bytes};
@@ -26,7 +26,7 @@ struct JupyterKernelOrTerminal {
 }
 
 impl Gateway {
-    /// `None` if there is no such path.
+    /// Fetches `path` from the task's built-in server. Returns `None` if the server answers 404.
     async fn fetch_probe_path(
         &self,
         task: &Task,
@@ -35,10 +35,11 @@ impl Gateway {
     ) -> Result<Option<Bytes>, String> {
         let request =
             Request::get(path).header(HOST, "localhost").body(Body::empty()).map_err(|error| error.to_string())?;
-        let response =
-            self.send_to_replica(task, replica, task.builtin_port().unwrap_or_default().number(), request).await?;
-        let (status, body) =
-            (response.status(), to_bytes(Body::new(response.into_body()), MAX_PROBE_RESPONSE_BYTES).await);
+        let port = task.builtin_port().unwrap_or_default().number();
+        let response = self.send_to_replica(task, replica, port, request).await?;
+
+        let status = response.status();
+        let body = to_bytes(Body::new(response.into_body()), MAX_PROBE_RESPONSE_BYTES).await;
         match status {
             StatusCode::OK => body.map(Some).map_err(|error| format!("its answer to {path} broke off: {error}")),
             StatusCode::NOT_FOUND => Ok(None),
@@ -56,14 +57,15 @@ impl Gateway {
         listed.transpose().map_err(|_| format!("its answer to {path} is not Jupyter's"))
     }
 
+    /// Checks that `/bin/sh` can run in the replica.
     async fn probe_shell(&self, replica: &ReplicaHandle) -> Result<(), String> {
         let target = SessionTarget::Command { argv: ["/bin/sh", "-c", ":"].map(str::to_owned).into(), terminal: None };
         let run = async {
-            self.launcher
+            let outputs = self
+                .launcher
                 .open_session(replica, target, SessionPrivilege::ClusterAdmin, stream::empty().boxed())
-                .await?
-                .try_collect::<Vec<_>>()
-                .await
+                .await?;
+            outputs.try_collect::<Vec<_>>().await
         };
         match run.await.map_err(|error| error.to_string())?.last() {
             Some(SessionOutput::Exit(0)) => Ok(()),
@@ -77,14 +79,15 @@ impl TaskProber for Gateway {
     async fn probe(&self, task: &Task, replica: &ReplicaHandle) -> Result<ProbedActivity, String> {
         match task.kind() {
             TaskKind::Notebook => {
-                let mut workers =
+                let mut sessions =
                     self.list_kernels_or_terminals(task, replica, "/api/kernels").await?.ok_or("it is not Jupyter")?;
                 // Terminals can be turned off.
-                workers
-                    .extend(self.list_kernels_or_terminals(task, replica, "/api/terminals").await?.unwrap_or_default());
-                let busy = workers.iter().any(|worker| worker.execution_state.as_deref() == Some("busy"));
-                let last_active = workers.into_iter().filter_map(|worker| worker.last_activity).max();
-                return Ok(ProbedActivity { is_busy: busy, last_active: last_active.unwrap_or_default() });
+                let terminals = self.list_kernels_or_terminals(task, replica, "/api/terminals").await?;
+                sessions.extend(terminals.unwrap_or_default());
+
+                let is_busy = sessions.iter().any(|session| session.execution_state.as_deref() == Some("busy"));
+                let last_active = sessions.into_iter().filter_map(|session| session.last_activity).max();
+                return Ok(ProbedActivity { is_busy, last_active: last_active.unwrap_or_default() });
             }
             TaskKind::Tensorboard => {
                 self.fetch_probe_path(task, replica, "/data/environment").await?.ok_or("it is not TensorBoard")?;

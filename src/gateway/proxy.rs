@@ -1,4 +1,4 @@
-//! Passes HTTP and WebSockets between a visitor and an endpoint. Bodies stream, and paths keep their encoding.
+//! Proxies HTTP and WebSockets between a client and an endpoint. Bodies are streamed, and paths keep their encoding.
 
 use std::sync::Arc;
 
@@ -30,7 +30,7 @@ use crate::{
     store::TaskActivity,
 };
 
-/// Headers that are about one connection, beside those that `Connection` names.
+/// The headers that apply to a single connection and are not forwarded. `Connection` can name more.
 const HOP_BY_HOP_HEADERS: [&str; 9] = [
     "connection",
     "expect",
@@ -43,17 +43,18 @@ const HOP_BY_HOP_HEADERS: [&str; 9] = [
     "upgrade",
 ];
 
-/// One request that was let in, for as long as any of it flows.
+/// The state of an authorized request. It lives as long as either body or the WebSocket is being relayed.
 #[derive(Clone)]
 struct ProxiedRequest {
     activity: Arc<TaskActivity>,
-    /// Why it must end, once it must.
+    /// Resolves to the reason when the request must be cut off.
     termination: Shared<BoxFuture<'static, Error>>,
     /// The user's stream slot, and the file descriptor of the connection to the endpoint.
     _permits: Arc<(OwnedSemaphorePermit, [OwnedSemaphorePermit; 2])>,
 }
 
-/// Whoever uses a local notebook that is not confined can read all that the server can.
+/// Lets only cluster admins open a local notebook that is not confined, because its user can read everything that the
+/// server can.
 fn require_admin_for_unconfined_notebook(caller: &Caller, task: &Task) -> Result<()> {
     if task.kind() != TaskKind::Notebook || caller.directory().is_cluster_admin(caller.user()) {
         return Ok(());
@@ -71,30 +72,32 @@ fn require_admin_for_unconfined_notebook(caller: &Caller, task: &Task) -> Result
 }
 
 impl Gateway {
+    /// Answers a request to an endpoint's origin: it redeems a login link, or proxies the request.
     pub async fn handle_http_request(&self, origin: EndpointOrigin, request: Request<Body>) -> Response {
-        let answer = match request.uri().path() {
+        let response = match request.uri().path() {
             LOGIN_LINK_PATH => self.handle_login_link(&origin, request).await,
             _ => self.proxy_to_endpoint(&origin, request).await,
         };
-        answer.unwrap_or_else(error_response)
+        response.unwrap_or_else(error_response)
     }
 
     async fn handle_login_link(&self, origin: &EndpointOrigin, request: Request<Body>) -> Result<Response> {
-        // Whatever only looks at a link must not use it up.
+        // A client that only inspects the link, with HEAD for example, must not use it up.
         if request.method() != Method::GET {
             return Ok((StatusCode::METHOD_NOT_ALLOWED, [(ALLOW, "GET")]).into_response());
         }
         let secret = request.uri().query().unwrap_or_default().to_owned();
         let cookie = self.redeem_login_link(origin, &secret).await?;
-        Ok((StatusCode::SEE_OTHER, [(SET_COOKIE, &*cookie), (LOCATION, "/"), (CACHE_CONTROL, "no-store")])
-            .into_response())
+        let headers = [(SET_COOKIE, &*cookie), (LOCATION, "/"), (CACHE_CONTROL, "no-store")];
+        Ok((StatusCode::SEE_OTHER, headers).into_response())
     }
 
     async fn proxy_to_endpoint(&self, origin: &EndpointOrigin, request: Request<Body>) -> Result<Response> {
         let (mut request, body) = request.into_parts();
         let caller = self.authenticate_request(origin, &mut request).await?;
-        let head = self.access.resolve_task(&caller, None, "host", &origin.task.to_string()).await?;
-        let permit = caller.authorize_endpoint_access(&head)?.reading();
+        let identity = self.access.resolve_task(&caller, None, "host", &origin.task.to_string()).await?;
+        let permit = caller.authorize_endpoint_access(&identity)?.reading();
+
         let task = self.store.get_task(&permit).await?;
         let port = task.find_port(&origin.endpoint)?;
         require_admin_for_unconfined_notebook(&caller, &task)?;
@@ -103,111 +106,130 @@ impl Gateway {
             wrong_state_error(&task, &format!("this {} is not ready. {}", task.kind().as_str(), task.message))
         })?;
 
-        let lost = self
+        let access_lost = self
             .access
             .watch_caller(&caller)
-            .wait_for_access_loss(move |caller| caller.authorize_endpoint_access(&head).map(drop));
-        let (stopped, shutdown) = (self.wait_for_replica_stop(permit, replica.clone()), self.shutdown.clone());
-        let end = async move {
-            tokio::select! { end = lost => end, end = stopped => end, () = shutdown.cancelled() => Error::ShuttingDown }
-        };
-        // A task of its own watches for the end. It reads the store, and a body is not polled while its client is stalled.
-        let end = AbortOnDropHandle::new(tokio::spawn(end)).map(|end| end.unwrap_or_else(Error::internal));
-        let shares = &self.access.user_limiter;
-        let permits = (shares.acquire_stream_slot(caller.user())?, shares.acquire_session_files(caller.user(), 1)?);
-        let visit = ProxiedRequest {
-            activity: self.store.task_activity(origin.task),
-            termination: end.boxed().shared(),
-            _permits: permits.into(),
-        };
-        let output = shares.output_budget.open_account(caller.user(), request.extensions.remove().unwrap_or_default());
+            .wait_for_access_loss(move |caller| caller.authorize_endpoint_access(&identity).map(drop));
+        let replica_stopped = self.wait_for_replica_stop(permit, replica.clone());
+        let shutdown = self.shutdown.clone();
+        // The watcher is a separate task because it reads the store, and a body is not polled while its client is
+        // stalled.
+        let watcher = tokio::spawn(async move {
+            tokio::select! {
+                error = access_lost => error,
+                error = replica_stopped => error,
+                () = shutdown.cancelled() => Error::ShuttingDown,
+            }
+        });
+        let termination = AbortOnDropHandle::new(watcher).map(|joined| joined.unwrap_or_else(Error::internal));
 
-        let wants_socket =
-            request.headers.get(UPGRADE).is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"));
-        let visitor = request.extensions.remove::<OnUpgrade>().filter(|_| wants_socket);
-        rewrite_hop_by_hop_headers(&mut request.headers, visitor.is_some());
+        let limiter = &self.access.user_limiter;
+        let stream_slot = limiter.acquire_stream_slot(caller.user())?;
+        let file_permits = limiter.acquire_session_files(caller.user(), 1)?;
+        let proxied = ProxiedRequest {
+            activity: self.store.task_activity(origin.task),
+            termination: termination.boxed().shared(),
+            _permits: Arc::new((stream_slot, file_permits)),
+        };
+        let reply_reset = request.extensions.remove().unwrap_or_default();
+        let output = limiter.output_budget.open_account(caller.user(), reply_reset);
+
+        let wants_websocket =
+            request.headers.get(UPGRADE).is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"));
+        let client_upgrade = request.extensions.remove::<OnUpgrade>().filter(|_| wants_websocket);
+        rewrite_hop_by_hop_headers(&mut request.headers, client_upgrade.is_some());
         let host = HeaderValue::from_str(origin.authority.as_str()).map_err(Error::internal)?;
         request.headers.insert(HeaderName::from_static("x-forwarded-host"), host.clone());
         request.headers.insert("x-forwarded-proto", HeaderValue::from_static(self.settings.scheme()));
         request.headers.insert(HOST, host);
 
-        let waiting = visit.activity.clone().begin_use();
-        let sent = self.send_to_replica(
-            &task,
-            &replica,
-            port.number(),
-            Request::from_parts(request, visit.clone().relay_body(body)),
-        );
-        let mut response = match tokio::select! { sent = sent => sent, end = visit.termination.clone() => return Err(end) }
-        {
+        let use_guard = proxied.activity.clone().begin_use();
+        let request = Request::from_parts(request, proxied.clone().relay_body(body));
+        let upstream_result = tokio::select! {
+            result = self.send_to_replica(&task, &replica, port.number(), request) => result,
+            error = proxied.termination.clone() => return Err(error),
+        };
+        let mut response = match upstream_result {
             Ok(response) => response,
-            Err(why) => {
-                return Ok(text_response(StatusCode::BAD_GATEWAY, &format!("endpoint {} failed: {why}", port.name())));
+            Err(problem) => {
+                return Ok(text_response(
+                    StatusCode::BAD_GATEWAY,
+                    &format!("endpoint {} failed: {problem}", port.name()),
+                ));
             }
         };
-        drop(waiting);
+        drop(use_guard);
 
-        let visitor = visitor.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
+        let client_upgrade = client_upgrade.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
         let headers = response.headers_mut();
-        rewrite_hop_by_hop_headers(headers, visitor.is_some());
+        rewrite_hop_by_hop_headers(headers, client_upgrade.is_some());
         sanitize_response_cookies(headers);
-        // For requests whose sender a browser does not name: it then keeps the answer from other origins itself.
+        // A browser does not name the sender of every request. With these headers, the browser itself keeps the
+        // response from other origins.
         headers.insert("cross-origin-resource-policy", HeaderValue::from_static("same-origin"));
         headers.append(CONTENT_SECURITY_POLICY, HeaderValue::from_static("frame-ancestors 'self'"));
-        if let Some(visitor) = visitor {
-            tokio::spawn(visit.clone().relay_websocket(visitor, upgrade::on(&mut response)));
+
+        if let Some(client_upgrade) = client_upgrade {
+            tokio::spawn(proxied.clone().relay_websocket(client_upgrade, upgrade::on(&mut response)));
         }
         let (mut response, body) = response.into_parts();
         response.version = Default::default();
-        Ok(Response::from_parts(response, output.meter_body(visit.relay_body(Body::new(body)))))
+        Ok(Response::from_parts(response, output.meter_body(proxied.relay_body(Body::new(body)))))
     }
 }
 
 impl ProxiedRequest {
+    /// Wraps a body so that each chunk counts as use of the task, and the body fails when the request is cut off.
     fn relay_body(self, body: Body) -> Body {
         if body.is_end_stream() {
             return body;
         }
         let mut chunks = body.into_data_stream();
         Body::from_stream(async_stream::stream! {
-            let visit = self;
+            let proxied = self;
             loop {
                 let chunk = tokio::select! {
                     biased;
-                    end = visit.termination.clone() => break yield Err(axum::Error::new(end)),
+                    error = proxied.termination.clone() => break yield Err(axum::Error::new(error)),
                     chunk = chunks.next() => chunk,
                 };
                 let Some(chunk) = chunk else { break };
-                visit.activity.record_use();
+                proxied.activity.record_use();
                 yield chunk;
             }
         })
     }
 
-    async fn relay_websocket(self, visitor: OnUpgrade, endpoint: OnUpgrade) {
+    /// Copies bytes in both directions after the upgrade, until the connections close or the request is cut off.
+    async fn relay_websocket(self, client: OnUpgrade, endpoint: OnUpgrade) {
         let copy = async {
-            let (visitor, endpoint) = tokio::try_join!(visitor, endpoint).ok()?;
-            let touch = |_: &[u8]| self.activity.record_use();
-            let mut visitor = InspectReader::new(InspectWriter::new(TokioIo::new(visitor), touch), touch);
-            copy_bidirectional_with_sizes(&mut visitor, &mut TokioIo::new(endpoint), CHUNK_BYTES, CHUNK_BYTES)
-                .await
-                .ok()
+            let (client, endpoint) = tokio::try_join!(client, endpoint).ok()?;
+            let record_use = |_: &[u8]| self.activity.record_use();
+            let mut client = InspectReader::new(InspectWriter::new(TokioIo::new(client), record_use), record_use);
+            copy_bidirectional_with_sizes(&mut client, &mut TokioIo::new(endpoint), CHUNK_BYTES, CHUNK_BYTES).await.ok()
         };
-        tokio::select! { biased; _ = self.termination.clone() => {}, _ = copy => {} }
+        tokio::select! {
+            biased;
+            _ = self.termination.clone() => {}
+            _ = copy => {}
+        }
     }
 }
 
-fn rewrite_hop_by_hop_headers(headers: &mut HeaderMap, is_socket: bool) {
-    let named = headers.get_all(CONNECTION).iter().flat_map(|names| names.to_str().unwrap_or_default().split(','));
-    for name in Vec::from_iter(named.chain(HOP_BY_HOP_HEADERS).map(|name| name.trim().to_owned())) {
+/// Removes the hop-by-hop headers. For a WebSocket, it adds back the two headers that ask for the upgrade.
+fn rewrite_hop_by_hop_headers(headers: &mut HeaderMap, is_websocket: bool) {
+    let listed_names =
+        headers.get_all(CONNECTION).iter().flat_map(|names| names.to_str().unwrap_or_default().split(','));
+    for name in Vec::from_iter(listed_names.chain(HOP_BY_HOP_HEADERS).map(|name| name.trim().to_owned())) {
         headers.remove(name);
     }
-    if is_socket {
+    if is_websocket {
         headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
         headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
     }
 }
 
+/// Builds a plain-text response from the gateway itself.
 fn text_response(status: StatusCode, text: &str) -> Response {
     let headers = [(X_CONTENT_TYPE_OPTIONS, "nosniff"), (CACHE_CONTROL, "no-store")];
     let challenge = (status == StatusCode::UNAUTHORIZED).then_some([(WWW_AUTHENTICATE, "Bearer")]);

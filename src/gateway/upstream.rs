@@ -1,4 +1,4 @@
-//! HTTP requests to a replica's port, over connections that are kept for the next.
+//! Sends HTTP requests to a replica's port, over pooled connections.
 
 use std::{
     error::Error as StdError,
@@ -26,26 +26,35 @@ use crate::{
     proto::{Task, TaskKind},
 };
 
+/// Two HTTP clients, which differ in how long they keep an idle connection.
 pub struct UpstreamClients {
-    /// For Jupyter, which keeps a connection for an hour.
+    /// The client for Jupyter, which keeps an idle connection open for an hour.
     long_keepalive: Client<ReplicaConnector, Body>,
-    /// A forwarded port tells late that it was closed, so a connection is dropped before any usual server drops it.
+    /// The client for all other servers. A forwarded port reports late that it was closed, so this client drops an idle
+    /// connection before any common server would.
     short_keepalive: Client<ReplicaConnector, Body>,
 }
 
 impl UpstreamClients {
     pub fn new(launcher: &Arc<dyn Launcher>) -> Self {
-        let [patient, hasty] = [Duration::from_secs(90), Duration::from_millis(1500)].map(|idle| {
-            let mut client = Client::builder(TokioExecutor::new());
-            client.pool_timer(TokioTimer::new()).pool_idle_timeout(idle).pool_max_idle_per_host(8).set_host(false);
-            client.build(ReplicaConnector(launcher.clone()))
-        });
-        Self { long_keepalive: patient, short_keepalive: hasty }
+        let build_client = |idle_timeout: Duration| {
+            Client::builder(TokioExecutor::new())
+                .pool_timer(TokioTimer::new())
+                .pool_idle_timeout(idle_timeout)
+                .pool_max_idle_per_host(8)
+                .set_host(false)
+                .build(ReplicaConnector(launcher.clone()))
+        };
+        Self {
+            long_keepalive: build_client(Duration::from_secs(90)),
+            short_keepalive: build_client(Duration::from_millis(1500)),
+        }
     }
 }
 
 impl Gateway {
-    /// Adds Jupyter's token where that is who answers. An error says for people how it failed.
+    /// Sends a request to a port of the replica, and adds Jupyter's token if the port is Jupyter's. The error is a
+    /// message for the user.
     pub(super) async fn send_to_replica(
         &self,
         task: &Task,
@@ -54,23 +63,27 @@ impl Gateway {
         mut request: Request<Body>,
     ) -> Result<Response<Incoming>, String> {
         let is_jupyter =
-            task.kind() == TaskKind::Notebook && task.builtin_port().is_some_and(|own| own.number() == port);
+            task.kind() == TaskKind::Notebook && task.builtin_port().is_some_and(|builtin| builtin.number() == port);
         if is_jupyter {
             let token = format!("token {}", self.store.keys().notebook_token(replica.attempt));
-            request
-                .headers_mut()
-                .insert(AUTHORIZATION, HeaderValue::try_from(token).map_err(|error| error.to_string())?);
+            let header = HeaderValue::try_from(token).map_err(|error| error.to_string())?;
+            request.headers_mut().insert(AUTHORIZATION, header);
         }
-        // The pool keeps connections apart by this.
+
+        // The pool keys its connections by the authority, and `ReplicaConnector` reads the replica and the port from
+        // it.
         let authority = format!("{}.{}:{port}", replica.object_name(), replica.namespace);
         let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
         let uri = Uri::builder().scheme("http").authority(authority).path_and_query(path).build();
-        (*request.uri_mut(), *request.version_mut()) = (uri.map_err(|error| error.to_string())?, Version::HTTP_11);
+        *request.uri_mut() = uri.map_err(|error| error.to_string())?;
+        *request.version_mut() = Version::HTTP_11;
+
         let client = if is_jupyter { &self.upstream.long_keepalive } else { &self.upstream.short_keepalive };
         client.request(request).await.map_err(|error| describe_upstream_error(&error, port))
     }
 }
 
+/// Turns the root cause of a failed request into a message for the user.
 fn describe_upstream_error(error: &(dyn StdError + 'static), port: u16) -> String {
     let cause = std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error);
     match (cause.downcast_ref(), cause.to_string()) {
@@ -85,6 +98,7 @@ fn describe_upstream_error(error: &(dyn StdError + 'static), port: u16) -> Strin
     }
 }
 
+/// Connects, through the launcher, to the replica that a URI of the form `http://OBJECT.NAMESPACE:PORT` names.
 #[derive(Clone)]
 struct ReplicaConnector(Arc<dyn Launcher>);
 
@@ -104,11 +118,13 @@ impl tower::Service<Uri> for ReplicaConnector {
     }
 
     fn call(&mut self, uri: Uri) -> Self::Future {
-        let (launcher, host) = (self.0.clone(), uri.host().and_then(|host| host.split_once('.')));
-        let place =
+        let launcher = self.0.clone();
+        let host = uri.host().and_then(|host| host.split_once('.'));
+        let destination =
             host.and_then(|(name, namespace)| ReplicaHandle::from_object_name(namespace, name)).zip(uri.port_u16());
         async move {
-            let (replica, port) = place.ok_or_else(|| LaunchError::Transient(format!("{uri} names no replica")))?;
+            let (replica, port) =
+                destination.ok_or_else(|| LaunchError::Transient(format!("{uri} names no replica")))?;
             launcher.connect_to_port(&replica, port).await.map(TokioIo::new)
         }
         .boxed()

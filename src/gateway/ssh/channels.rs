@@ -1,4 +1,4 @@
-//! From an SSH channel to a command or a port in the replica.
+//! Turns an SSH channel into a command or a port connection in the replica.
 
 use std::{sync::Arc, time::Duration};
 
@@ -8,7 +8,10 @@ use russh::{
     server::{ChannelOpenHandle, Msg},
 };
 
-use super::{file_shell::RemoteFileShell, sftp};
+use super::{
+    file_shell::{FILE_OPERATIONS_SCRIPT, RemoteFileShell},
+    sftp,
+};
 use crate::{
     domain::{
         Error, Result,
@@ -24,29 +27,26 @@ use crate::{
 
 pub const SFTP_SUBSYSTEM: &str = "sftp";
 const STDERR_DATA_TYPE: u32 = 1;
-/// What `ssh` itself exits with when it fails.
+/// The exit code that `ssh` itself uses when it fails.
 const SSH_FAILURE_EXIT_CODE: i32 = 255;
 const MAX_ENV_VARIABLES: usize = 64;
-/// How long what a client sent before it closed a channel may take to arrive.
+/// How long the replica has to receive the remaining input after the client closes a channel.
 const INPUT_DRAIN_PERIOD: Duration = Duration::from_secs(1);
 
-/// Takes the rows and columns of its terminal, which Kubernetes sets only after the start; then variables, `--`,
-/// and the shell's arguments. It is no login shell, whose profile would replace the image's PATH.
-const SHELL_SCRIPT: &str = r#"[ "$1" = 0 ] || stty rows "$1" cols "$2" 2>/dev/null
-shift 2
-while [ "$1" != -- ]; do export "$1"; shift; done
-shift
-SHELL=$(command -v "${SHELL:-bash}" || command -v sh || echo /bin/sh)
-export SHELL
-exec "$SHELL" "$@""#;
+/// Starts the user's shell. Its arguments are the terminal's rows and columns, `NAME=value` variables, `--`, and the
+/// shell's own arguments.
+///
+/// The script sets the terminal's size because Kubernetes does so only after the start. The shell is not a login shell,
+/// whose profile would replace the image's PATH.
+const SHELL_SCRIPT: &str = include_str!("start_shell.sh");
 
-/// Takes our busybox, if the replica has it, a host and a port.
-const TCP_CONNECT_SCRIPT: &str = r#"[ -x "$1" ] && exec "$1" nc "$2" "$3"
-command -v nc >/dev/null && exec nc "$2" "$3"
-exec bash -c 'exec 3<>"/dev/tcp/$0/$1" && { cat <&0 >&3 & exec cat <&3; }' "$2" "$3""#;
+/// Connects its standard input and output to a TCP port. Its arguments are the path of busybox, which the replica may
+/// lack, a host and a port.
+const TCP_CONNECT_SCRIPT: &str = include_str!("tcp_connect.sh");
 
 const SCP_SCRIPT: &str = include_str!("scp.sh");
 
+/// Serves the channels of one SSH connection.
 #[derive(Clone)]
 pub struct SshChannelServer {
     pub gateway: Arc<Gateway>,
@@ -58,46 +58,55 @@ fn terminal_size(columns: u32, rows: u32) -> TerminalDimensions {
 }
 
 impl SshChannelServer {
+    /// Runs `script` with `/bin/sh` in the replica.
     async fn run_script(
         &self,
         script: &str,
         arguments: &[String],
         terminal: Option<TerminalDimensions>,
-        inflows: SessionInputStream,
+        inputs: SessionInputStream,
     ) -> Result<SessionOutputStream> {
         let argv = [&["/bin/sh", "-c", script, "sh"].map(str::to_owned), arguments].concat();
         check_command(&argv).at_field("command")?;
-        self.gateway.open_session(&self.replica, SessionTarget::Command { argv, terminal }, inflows).await
+        self.gateway.open_session(&self.replica, SessionTarget::Command { argv, terminal }, inputs).await
     }
 
+    /// Serves a session channel. It collects the terminal and the variables until the client asks for a shell, a
+    /// command or SFTP, and then relays that program.
     pub async fn serve_session(self, channel: Channel<Msg>) {
-        let ((mut from, to), (send, inflows)) = (channel.split(), mpsc::channel(0));
-        let (mut arguments, mut terminal) = (Vec::new(), None);
+        let (mut from_client, to_client) = channel.split();
+        let (input_sender, inputs) = mpsc::channel(0);
+
+        let mut arguments = Vec::new();
+        let mut terminal = None;
         let command = loop {
-            match from.wait().await {
+            match from_client.wait().await {
                 Some(ChannelMsg::RequestPty { term, col_width, row_height, .. }) => {
                     terminal = Some(terminal_size(col_width, row_height));
-                    arguments.extend(
-                        (!term.is_empty() && arguments.len() < MAX_ENV_VARIABLES).then(|| format!("TERM={term}")),
-                    );
+                    if !term.is_empty() && arguments.len() < MAX_ENV_VARIABLES {
+                        arguments.push(format!("TERM={term}"));
+                    }
                 }
                 Some(ChannelMsg::WindowChange { col_width, row_height, .. }) => {
                     terminal = terminal.map(|_| terminal_size(col_width, row_height));
                 }
                 Some(ChannelMsg::SetEnv { variable_name: name, variable_value: value, .. }) => {
-                    let is_taken = check_shell_variable_name(&name).is_ok() && arguments.len() < MAX_ENV_VARIABLES;
-                    arguments.extend(is_taken.then(|| format!("{name}={value}")));
+                    if check_shell_variable_name(&name).is_ok() && arguments.len() < MAX_ENV_VARIABLES {
+                        arguments.push(format!("{name}={value}"));
+                    }
                 }
                 Some(ChannelMsg::RequestShell { .. }) => break None,
                 Some(ChannelMsg::Exec { command, .. }) => break Some(command),
                 Some(ChannelMsg::RequestSubsystem { name, .. }) if name == SFTP_SUBSYSTEM => {
-                    return relay_channel(from, send, &to, self.start_sftp(inflows.boxed()).await, true).await;
+                    let started = self.start_sftp(inputs.boxed()).await;
+                    return relay_channel(from_client, input_sender, &to_client, started, true).await;
                 }
                 Some(ChannelMsg::Close) | None => return,
                 Some(_) => {}
             }
         };
         arguments.push("--".into());
+
         let started = async {
             let command = command
                 .map(String::from_utf8)
@@ -105,39 +114,40 @@ impl SshChannelServer {
                 .map_err(|_| "is not UTF-8".to_owned())
                 .at_field("command")?;
             if let Some(line) = command.clone().filter(|line| line.starts_with("scp ")) {
-                return self.run_script(SCP_SCRIPT, &[BUSYBOX_PATH.into(), line], terminal, inflows.boxed()).await;
+                return self.run_script(SCP_SCRIPT, &[BUSYBOX_PATH.into(), line], terminal, inputs.boxed()).await;
             }
-            arguments.extend(command.into_iter().flat_map(|command| ["-c".into(), command]));
+            if let Some(command) = command {
+                arguments.extend(["-c".into(), command]);
+            }
             let size = terminal.map_or([0; 2], |size| [size.rows, size.columns]).map(|count| count.to_string());
-            self.run_script(SHELL_SCRIPT, &[&size, &arguments[..]].concat(), terminal, inflows.boxed()).await
+            self.run_script(SHELL_SCRIPT, &[&size, &arguments[..]].concat(), terminal, inputs.boxed()).await
         };
-        relay_channel(from, send, &to, started.await, true).await;
+        relay_channel(from_client, input_sender, &to_client, started.await, true).await;
     }
 
     async fn start_sftp(&self, requests: SessionInputStream) -> Result<SessionOutputStream> {
-        let ((to, inflows), mark) = (input_pipe(), crate::auth::new_secret()?);
-        let outflows = self
-            .run_script(super::file_shell::FILE_OPERATIONS_SCRIPT, &[mark.clone(), BUSYBOX_PATH.into()], None, inflows)
-            .await?;
-        Ok(sftp::serve_sftp(RemoteFileShell::new(to, Box::new(output_reader(outflows)), mark), requests).await)
+        let (script_stdin, inputs) = input_pipe();
+        let delimiter = crate::auth::new_secret()?;
+        let outputs =
+            self.run_script(FILE_OPERATIONS_SCRIPT, &[delimiter.clone(), BUSYBOX_PATH.into()], None, inputs).await?;
+        let file_shell = RemoteFileShell::new(script_stdin, Box::new(output_reader(outputs)), delimiter);
+        Ok(sftp::serve_sftp(file_shell, requests).await)
     }
 
-    /// A host other than the replica's own is reached from there, as the task would reach it.
+    /// Serves a forwarded port. A host other than localhost is reached from inside the replica, as the task itself
+    /// would reach it.
     pub async fn serve_port_forward(self, channel: Channel<Msg>, reply: ChannelOpenHandle, host: String, port: u32) {
-        let ((from, to), (send, inflows)) = (channel.split(), mpsc::channel(0));
-        let is_own = ["localhost", "127.0.0.1", "::1", "0.0.0.0"].contains(&host.to_lowercase().as_str());
+        let (from_client, to_client) = channel.split();
+        let (input_sender, inputs) = mpsc::channel(0);
+
+        let is_localhost = ["localhost", "127.0.0.1", "::1", "0.0.0.0"].contains(&host.to_lowercase().as_str());
         let opened = match u16::try_from(port) {
-            Ok(port @ 1..) if is_own => {
-                self.gateway.open_session(&self.replica, SessionTarget::Port(port), inflows.boxed()).await
+            Ok(port @ 1..) if is_localhost => {
+                self.gateway.open_session(&self.replica, SessionTarget::Port(port), inputs.boxed()).await
             }
             Ok(1..) if !host.starts_with('-') => {
-                self.run_script(
-                    TCP_CONNECT_SCRIPT,
-                    &[BUSYBOX_PATH.into(), host, port.to_string()],
-                    None,
-                    inflows.boxed(),
-                )
-                .await
+                let arguments = [BUSYBOX_PATH.into(), host, port.to_string()];
+                self.run_script(TCP_CONNECT_SCRIPT, &arguments, None, inputs.boxed()).await
             }
             _ => Err(Error::invalid("host", "is no address")),
         };
@@ -145,67 +155,71 @@ impl SshChannelServer {
             return reply.reject(ChannelOpenFailure::ConnectFailed).await;
         }
         reply.accept().await;
-        relay_channel(from, send, &to, opened, false).await;
+        relay_channel(from_client, input_sender, &to_client, opened, false).await;
     }
 }
 
-/// Only a session has an exit code and a standard error.
+/// Relays between a channel and the replica until either ends. Only a session channel (`is_session`) has an exit code
+/// and a standard error.
 async fn relay_channel(
-    from: ChannelReadHalf,
-    send: mpsc::Sender<SessionInput>,
-    to: &ChannelWriteHalf<Msg>,
+    from_client: ChannelReadHalf,
+    input_sender: mpsc::Sender<SessionInput>,
+    to_client: &ChannelWriteHalf<Msg>,
     opened: Result<SessionOutputStream>,
     is_session: bool,
 ) {
     let write = async {
-        let outcome = async { relay_replica_output(opened?, to, is_session).await }.await;
-        if let Some(error) = outcome.as_ref().err().filter(|_| is_session) {
-            let _ = to.extended_data_bytes(STDERR_DATA_TYPE, format!("yard: {}\r\n", error.client_message())).await;
-        }
+        let outcome = async { relay_replica_output(opened?, to_client, is_session).await }.await;
         if is_session {
-            let _ = to.exit_status(outcome.unwrap_or(SSH_FAILURE_EXIT_CODE).unsigned_abs()).await;
+            if let Err(error) = &outcome {
+                let message = format!("yard: {}\r\n", error.client_message());
+                let _ = to_client.extended_data_bytes(STDERR_DATA_TYPE, message).await;
+            }
+            let _ = to_client.exit_status(outcome.unwrap_or(SSH_FAILURE_EXIT_CODE).unsigned_abs()).await;
         }
-        let _ = (to.eof().await, to.close().await);
+        let _ = to_client.eof().await;
+        let _ = to_client.close().await;
     };
     let read = async {
-        relay_client_input(from, send).await;
+        relay_client_input(from_client, input_sender).await;
         tokio::time::sleep(INPUT_DRAIN_PERIOD).await;
     };
     tokio::select! { () = write => {}, () = read => {} }
 }
 
-/// Until the client closes the channel.
-async fn relay_client_input(mut from: ChannelReadHalf, mut send: mpsc::Sender<SessionInput>) {
+/// Passes the client's input to the replica until the client closes the channel.
+async fn relay_client_input(mut from_client: ChannelReadHalf, mut input_sender: mpsc::Sender<SessionInput>) {
     loop {
-        let inflow = match from.wait().await {
+        let input = match from_client.wait().await {
             Some(ChannelMsg::Data { data }) => SessionInput::Data(data),
             Some(ChannelMsg::WindowChange { col_width, row_height, .. }) => {
                 SessionInput::Resize(terminal_size(col_width, row_height))
             }
             Some(ChannelMsg::Eof) => {
-                send.disconnect();
+                input_sender.disconnect();
                 continue;
             }
             Some(ChannelMsg::Close) | None => return,
             Some(_) => continue,
         };
-        // Input that nothing takes any more is dropped, so that the client gets to the exit code.
-        let _ = send.send(inflow).await;
+        // Input that the replica no longer reads is dropped, so that the client is not blocked and receives the exit
+        // code.
+        let _ = input_sender.send(input).await;
     }
 }
 
-/// Returns the exit code.
+/// Passes the replica's output to the client, and returns the exit code.
 async fn relay_replica_output(
-    mut outflows: SessionOutputStream,
-    to: &ChannelWriteHalf<Msg>,
+    mut outputs: SessionOutputStream,
+    to_client: &ChannelWriteHalf<Msg>,
     is_session: bool,
 ) -> Result<i32> {
-    while let Some(outflow) = outflows.next().await {
-        let sent = match outflow? {
-            SessionOutput::Data(data) => to.data_bytes(data).await,
-            SessionOutput::Stderr(data) if is_session => to.extended_data_bytes(STDERR_DATA_TYPE, data).await,
+    while let Some(output) = outputs.next().await {
+        let sent = match output? {
+            SessionOutput::Data(data) => to_client.data_bytes(data).await,
+            SessionOutput::Stderr(data) if is_session => to_client.extended_data_bytes(STDERR_DATA_TYPE, data).await,
             SessionOutput::Stderr(_) => Ok(()),
-            SessionOutput::PortEof => to.eof().await,
+            SessionOutput::PortEof => to_client.eof().await,
             SessionOutput::Exit(code) => return Ok(code),
         };
         sent.map_err(|_| Error::refused("the channel is closed"))?;

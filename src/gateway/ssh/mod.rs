@@ -1,5 +1,5 @@
-//! An SSH server for one replica, at the end of a tunnel. Nothing of it runs in the task: each channel becomes a
-//! command or a port there.
+//! Serves SSH for one replica, at the end of a tunnel. The SSH server runs in this process and not in the task: each
+//! channel becomes a command or a port connection in the replica.
 
 mod channels;
 mod file_shell;
@@ -25,13 +25,13 @@ use crate::{
     },
 };
 
-/// Each may hold a connection to the cluster.
+/// The most channels of one SSH connection. Each channel may hold a connection to the cluster.
 const MAX_CHANNELS: usize = 1024;
 
 type SshResult<T = ()> = Result<T, russh::Error>;
 
-fn inflow_bytes(inflow: SessionInput) -> Option<bytes::Bytes> {
-    if let SessionInput::Data(data) = inflow { Some(data) } else { None }
+fn input_bytes(input: SessionInput) -> Option<bytes::Bytes> {
+    if let SessionInput::Data(data) = input { Some(data) } else { None }
 }
 
 impl Gateway {
@@ -39,42 +39,51 @@ impl Gateway {
         ssh::key_from_seed(&self.store.keys().ssh_host_seed())
     }
 
+    /// Returns the public key that clients should expect of the SSH server, for every task.
     pub fn public_host_key(&self) -> String {
         ssh::format_public_key(self.host_key().public_key())
     }
 
-    /// The connection counts as use of the task, however silent it is.
+    /// Serves one SSH connection: `inputs` are the client's bytes, and the result has the server's. The connection
+    /// counts as use of the task even while it is silent.
     pub fn serve_ssh(
         self: &Arc<Self>,
-        door: AuthorizedReplica,
+        replica: AuthorizedReplica,
         caller: Caller,
-        inflows: SessionInputStream,
+        inputs: SessionInputStream,
     ) -> SessionOutputStream {
         let mut config = Config::default();
         config.server_id = SshId::Standard("SSH-2.0-Marshalyard".into());
         config.methods = MethodSet::from(&[MethodKind::PublicKey][..]);
         config.keys = vec![self.host_key()];
-        // The tunnel's own login has kept out whoever could guess.
-        (config.auth_rejection_time, config.max_auth_attempts) = (Duration::ZERO, 32);
-        (config.max_channels, config.inactivity_timeout) = (MAX_CHANNELS, None);
-        let stay = self.store.task_activity(door.handle.attempt.task).begin_use();
+        // Only authenticated callers can open the tunnel, so there is no need to slow down guessing.
+        config.auth_rejection_time = Duration::ZERO;
+        config.max_auth_attempts = 32;
+        config.max_channels = MAX_CHANNELS;
+        config.inactivity_timeout = None;
+
+        let use_guard = self.store.task_activity(replica.handle.attempt.task).begin_use();
         let connection = SshConnection {
-            channel_server: SshChannelServer { gateway: self.clone(), replica: door },
+            channel_server: SshChannelServer { gateway: self.clone(), replica },
             caller,
             channels: JoinSet::new(),
         };
-        let from = StreamReader::new(inflows.filter_map(|inflow| ready(inflow_bytes(inflow).map(io::Result::Ok))));
-        let (to, written) = input_pipe();
+
+        let from_client = StreamReader::new(inputs.filter_map(|input| ready(input_bytes(input).map(io::Result::Ok))));
+        let (to_client, server_bytes) = input_pipe();
         let serve = async move {
-            let _stay = stay;
-            let served = async { start_stream(config.into(), tokio::io::join(from, to), connection).await?.1.await };
+            let _use_guard = use_guard;
+            let served = async {
+                let transport = tokio::io::join(from_client, to_client);
+                start_stream(config.into(), transport, connection).await?.1.await
+            };
             if let Err(error) = served.await {
                 tracing::debug!(%error, "an SSH connection failed");
             }
         };
         with_input_task(
             serve,
-            written.filter_map(|chunk| ready(inflow_bytes(chunk).map(|data| Ok(SessionOutput::Data(data))))),
+            server_bytes.filter_map(|chunk| ready(input_bytes(chunk).map(|data| Ok(SessionOutput::Data(data))))),
         )
     }
 }
@@ -86,23 +95,26 @@ struct SshConnection {
 }
 
 impl SshConnection {
+    /// Accepts the key that the shell was launched with, and any key that the caller has registered.
     fn authenticate_key(&self, key: &PublicKey) -> Auth {
-        let is_the_shells = ssh::parse_public_key(&self.channel_server.replica.ssh_public_key)
-            .is_ok_and(|own| own.key_data() == key.key_data());
-        if is_the_shells || self.caller.find_ssh_key(&ssh::fingerprint(key)).is_some() {
+        let is_shell_key = ssh::parse_public_key(&self.channel_server.replica.ssh_public_key)
+            .is_ok_and(|shell_key| shell_key.key_data() == key.key_data());
+        if is_shell_key || self.caller.find_ssh_key(&ssh::fingerprint(key)).is_some() {
             Auth::Accept
         } else {
             Auth::reject()
         }
     }
 
+    /// Runs a channel in a task that ends with the connection, and reaps the tasks of closed channels.
     fn spawn_channel(&mut self, channel: impl Future<Output = ()> + Send + 'static) {
         while self.channels.try_join_next().is_some() {}
         self.channels.spawn(channel);
     }
 }
 
-/// Requests are only answered here. A channel's own task gets them too, in order with its data, and acts on them.
+/// These methods only acknowledge a channel's requests. The channel's own task receives the requests too, in order with
+/// the channel's data, and acts on them.
 impl Handler for SshConnection {
     type Error = russh::Error;
 

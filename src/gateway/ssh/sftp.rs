@@ -1,5 +1,7 @@
-//! SFTP, which `scp` speaks too. Clients move 32 KiB at a time and each turn in the replica starts a program, so reads
-//! and writes are gathered into blocks.
+//! Serves SFTP, which current versions of `scp` use too, on top of a `RemoteFileShell`.
+//!
+//! Clients move 32 KiB at a time, and each operation starts a program in the replica. So reads and writes are batched
+//! into blocks of `BLOCK_BYTES`.
 
 use std::{collections::HashMap, mem::take};
 
@@ -19,7 +21,7 @@ use crate::launcher::session::{
 };
 
 const BLOCK_BYTES: usize = 2 << 20;
-/// With its header it fits the 256 KiB that OpenSSH takes.
+/// The most data in one reply. With its header, the reply then fits the 256 KiB that OpenSSH accepts.
 const MAX_READ_BYTES: usize = 255 << 10;
 const FOLDER_ENTRIES_PER_REPLY: usize = 100;
 const MAX_BUFFERED_FOLDER_ENTRIES: usize = 100_000;
@@ -27,47 +29,51 @@ const MAX_HANDLES: usize = 1024;
 const POSIX_RENAME: &str = "posix-rename@openssh.com";
 const OWNER_READS_AND_WRITES: u32 = 0o600;
 
-/// Ends when `requests` do.
-pub async fn serve_sftp(files: RemoteFileShell, mut requests: SessionInputStream) -> SessionOutputStream {
-    let (ours, theirs) = tokio::io::duplex(4 * CHUNK_BYTES);
-    let ((written, read), closing) = (Default::default(), files.closed.clone().drop_guard());
-    russh_sftp::server::run(
-        theirs,
-        SftpSession {
-            file_shell: files,
-            handles: HashMap::new(),
-            last_handle_number: 0,
-            write_buffer: written,
-            read_ahead_buffer: read,
-        },
-    )
-    .await;
-    let (from, mut to) = tokio::io::split(ours);
-    let feed = async move {
-        while let Some(inflow) = requests.next().await {
-            if let SessionInput::Data(data) = inflow {
-                to.write_all(&data).await?;
+/// Serves one SFTP session, which ends when `requests` ends.
+pub async fn serve_sftp(file_shell: RemoteFileShell, mut requests: SessionInputStream) -> SessionOutputStream {
+    let (client_end, server_end) = tokio::io::duplex(4 * CHUNK_BYTES);
+    let close_guard = file_shell.closed.clone().drop_guard();
+    let session = SftpSession {
+        file_shell,
+        handles: HashMap::new(),
+        last_handle_number: 0,
+        write_buffer: SftpBuffer::default(),
+        read_ahead_buffer: SftpBuffer::default(),
+    };
+    russh_sftp::server::run(server_end, session).await;
+
+    let (from_server, mut to_server) = tokio::io::split(client_end);
+    let forward_requests = async move {
+        while let Some(input) = requests.next().await {
+            if let SessionInput::Data(data) = input {
+                to_server.write_all(&data).await?;
             }
         }
-        to.shutdown().await
+        to_server.shutdown().await
     };
-    let replies = ReaderStream::with_capacity(from, CHUNK_BYTES).map_ok(SessionOutput::Data).err_into();
-    with_input_task(feed, replies.chain(stream::iter([Ok(SessionOutput::Exit(0))])).inspect(move |_| _ = &closing))
+    let replies = ReaderStream::with_capacity(from_server, CHUNK_BYTES).map_ok(SessionOutput::Data).err_into();
+    // The stream owns the guard, so dropping the stream closes the file shell.
+    with_input_task(
+        forward_requests,
+        replies.chain(stream::iter([Ok(SessionOutput::Exit(0))])).inspect(move |_| _ = &close_guard),
+    )
 }
 
-/// A handle stands for a path: the replica holds nothing open.
+/// What an SFTP handle stands for. It is only a path: nothing is held open in the replica.
 #[derive(Default)]
 struct SftpOpenFile {
     path: String,
     is_append: bool,
-    /// For a new file that its owner is not to write to.
+    /// The final mode of a new file that its owner may not both read and write. It is set on close, so that the writes
+    /// succeed.
     mode_on_close: Option<u32>,
-    /// Of a write that was gathered. Each later write and the close tell it.
+    /// The error of a buffered write. Every later write reports it, and so does the close.
     deferred_write_error: Option<StatusReply>,
-    /// A folder's, that are not yet told.
+    /// The entries of a folder that have not been sent to the client yet.
     unsent_entries: Vec<File>,
 }
 
+/// A contiguous part of the file behind `handle`.
 #[derive(Default)]
 struct SftpBuffer {
     handle: String,
@@ -79,9 +85,9 @@ struct SftpSession {
     file_shell: RemoteFileShell,
     handles: HashMap<String, SftpOpenFile>,
     last_handle_number: u64,
-    /// Not yet in the replica.
+    /// Data that the client has written, and that has not been sent to the replica yet.
     write_buffer: SftpBuffer,
-    /// Ahead of the client.
+    /// The block that was last read from the replica, which serves the client's next reads.
     read_ahead_buffer: SftpBuffer,
 }
 
@@ -94,26 +100,28 @@ impl SftpSession {
         self.handles.get_mut(handle).ok_or_else(|| sftp_failure("there is no such handle"))
     }
 
-    fn register_handle(&mut self, id: u32, open: SftpOpenFile) -> SftpResult<Handle> {
+    fn register_handle(&mut self, id: u32, file: SftpOpenFile) -> SftpResult<Handle> {
         if self.handles.len() >= MAX_HANDLES {
             return Err(sftp_failure(format!("the limit of {MAX_HANDLES} open files is reached")));
         }
         self.last_handle_number += 1;
-        self.handles.insert(self.last_handle_number.to_string(), open);
+        self.handles.insert(self.last_handle_number.to_string(), file);
         Ok(Handle { id, handle: self.last_handle_number.to_string() })
     }
 
-    /// The files, with all that was written in them and nothing read ahead.
+    /// Writes out the buffered data, discards the read-ahead block, and returns the shell.
     async fn flushed_shell(&mut self) -> &mut RemoteFileShell {
-        let (SftpBuffer { handle, offset, data }, _) =
-            (take(&mut self.write_buffer), take(&mut self.read_ahead_buffer));
-        if let Some(open) =
-            self.handles.get_mut(&handle).filter(|open| !data.is_empty() && open.deferred_write_error.is_none())
+        let SftpBuffer { handle, offset, data } = take(&mut self.write_buffer);
+        self.read_ahead_buffer = SftpBuffer::default();
+        if let Some(file) = self.handles.get_mut(&handle)
+            && !data.is_empty()
+            && file.deferred_write_error.is_none()
         {
-            let (operation, numbers) = (if open.is_append { "append" } else { "write" }, [offset, data.len() as u64]);
-            let [offset, length] = numbers.map(|number| number.to_string());
-            open.deferred_write_error =
-                self.file_shell.run_operation(operation, &open.path, [&offset, &length], &data).await.err();
+            let operation = if file.is_append { "append" } else { "write" };
+            let offset = offset.to_string();
+            let length = data.len().to_string();
+            file.deferred_write_error =
+                self.file_shell.run_operation(operation, &file.path, [&offset, &length], &data).await.err();
         }
         &mut self.file_shell
     }
@@ -128,16 +136,16 @@ impl SftpSession {
         self.flushed_shell().await.run_text_operation(operation, path, arguments).await.map(|_| ok_status(id))
     }
 
+    /// Runs an operation whose output is a path.
     async fn run_path_query(&mut self, id: u32, operation: &str, path: &str) -> SftpResult<Name> {
-        Ok(Name {
-            id,
-            files: vec![File::dummy(self.flushed_shell().await.run_text_operation(operation, path, ["", ""]).await?)],
-        })
+        let resolved = self.flushed_shell().await.run_text_operation(operation, path, ["", ""]).await?;
+        Ok(Name { id, files: vec![File::dummy(resolved)] })
     }
 
+    /// Moves a file, and points its open handles at the new path.
     async fn move_file(&mut self, id: u32, operation: &str, from: &str, to: String) -> SftpResult<Status> {
         let status = self.run_status_operation(id, operation, from, [&path_as_argument(&to), ""]).await?;
-        self.handles.values_mut().filter(|open| open.path == from).for_each(|open| open.path.clone_from(&to));
+        self.handles.values_mut().filter(|file| file.path == from).for_each(|file| file.path.clone_from(&to));
         Ok(status)
     }
 }
@@ -153,69 +161,71 @@ impl Handler for SftpSession {
         Ok(Version { extensions: [(POSIX_RENAME.into(), "1".into())].into(), ..Version::new() })
     }
 
-    async fn open(&mut self, id: u32, path: String, flags: OpenFlags, wanted: FileAttributes) -> SftpResult<Handle> {
+    async fn open(
+        &mut self,
+        id: u32,
+        path: String,
+        flags: OpenFlags,
+        attributes: FileAttributes,
+    ) -> SftpResult<Handle> {
         let letters =
             [(OpenFlags::WRITE, 'w'), (OpenFlags::CREATE, 'c'), (OpenFlags::TRUNCATE, 't'), (OpenFlags::EXCLUDE, 'x')];
         let letters: String =
             letters.iter().filter(|(flag, _)| flags.contains(*flag)).map(|(_, letter)| letter).collect();
-        let mode = (wanted.permissions.unwrap_or(0o666) & 0o7777).to_string();
-        let mode =
-            self.flushed_shell().await.run_text_operation("open", &path, [&letters, &mode]).await?.parse::<u32>().ok();
-        let last_mode = mode.filter(|mode| mode & OWNER_READS_AND_WRITES != OWNER_READS_AND_WRITES);
-        self.register_handle(
-            id,
-            SftpOpenFile {
-                path,
-                is_append: flags.contains(OpenFlags::APPEND),
-                mode_on_close: last_mode,
-                ..SftpOpenFile::default()
-            },
-        )
+        let requested_mode = (attributes.permissions.unwrap_or(0o666) & 0o7777).to_string();
+        let output = self.flushed_shell().await.run_text_operation("open", &path, [&letters, &requested_mode]).await?;
+
+        // The script prints a mode only if it has created the file.
+        let new_file_mode = output.parse::<u32>().ok();
+        let mode_on_close = new_file_mode.filter(|mode| mode & OWNER_READS_AND_WRITES != OWNER_READS_AND_WRITES);
+        let is_append = flags.contains(OpenFlags::APPEND);
+        self.register_handle(id, SftpOpenFile { path, is_append, mode_on_close, ..SftpOpenFile::default() })
     }
 
     async fn close(&mut self, id: u32, handle: String) -> SftpResult<Status> {
         self.flushed_shell().await;
-        let SftpOpenFile { path, mode_on_close: last_mode, deferred_write_error: failure, .. } =
-            take(self.lookup_handle(&handle)?);
+        let SftpOpenFile { path, mode_on_close, deferred_write_error, .. } = take(self.lookup_handle(&handle)?);
         self.handles.remove(&handle);
-        match (failure, last_mode) {
-            (Some(failure), _) => Err(failure),
+        match (deferred_write_error, mode_on_close) {
+            (Some(deferred_write_error), _) => Err(deferred_write_error),
             (None, Some(mode)) => self.run_status_operation(id, "chmod", &path, [&mode.to_string(), ""]).await,
             (None, None) => Ok(ok_status(id)),
         }
     }
 
     async fn read(&mut self, id: u32, handle: String, offset: u64, length: u32) -> SftpResult<Data> {
-        let (SftpBuffer { offset: start, data, .. }, length) =
-            (&self.read_ahead_buffer, MAX_READ_BYTES.min(length as usize));
-        // A short block ends with the file, so a read past it needs no turn of its own. Any other must be read whole,
-        // since clients take a short read for the end.
+        let length = MAX_READ_BYTES.min(length as usize);
+        let SftpBuffer { offset: start, data, .. } = &self.read_ahead_buffer;
+        // A short block reaches the end of the file, so it answers any read from its start on. A full block must
+        // contain the whole read, because clients take a short read for the end of the file.
         let fits = |skipped| data.len() < BLOCK_BYTES || skipped <= (BLOCK_BYTES - length) as u64;
-        let is_near = offset.checked_sub(*start).is_some_and(fits);
-        if self.read_ahead_buffer.handle != handle || !is_near {
-            let (path, [from, count]) =
-                (self.lookup_handle(&handle)?.path.clone(), [offset, BLOCK_BYTES as u64].map(|it| it.to_string()));
+        let is_buffered = offset.checked_sub(*start).is_some_and(fits);
+        if self.read_ahead_buffer.handle != handle || !is_buffered {
+            let path = self.lookup_handle(&handle)?.path.clone();
+            let from = offset.to_string();
+            let count = BLOCK_BYTES.to_string();
             let data = self.flushed_shell().await.run_operation("read", &path, [&from, &count], &[]).await?;
             self.read_ahead_buffer = SftpBuffer { handle, offset, data };
         }
-        match self
-            .read_ahead_buffer
-            .data
-            .get(usize::try_from(offset - self.read_ahead_buffer.offset).unwrap_or(usize::MAX)..)
-        {
+
+        let offset_in_block = usize::try_from(offset - self.read_ahead_buffer.offset).unwrap_or(usize::MAX);
+        match self.read_ahead_buffer.data.get(offset_in_block..) {
             None | Some([]) => Err(StatusCode::Eof.into()),
             Some(rest) => Ok(Data { id, data: rest[..rest.len().min(length)].to_vec() }),
         }
     }
 
     async fn write(&mut self, id: u32, handle: String, offset: u64, data: Vec<u8>) -> SftpResult<Status> {
-        let SftpBuffer { offset: start, data: gathered, .. } = &self.write_buffer;
-        let follows = self.write_buffer.handle == handle && start.checked_add(gathered.len() as u64) == Some(offset);
-        if !follows || gathered.len() >= BLOCK_BYTES {
+        let SftpBuffer { offset: start, data: buffered, .. } = &self.write_buffer;
+        let is_contiguous =
+            self.write_buffer.handle == handle && start.checked_add(buffered.len() as u64) == Some(offset);
+        if !is_contiguous || buffered.len() >= BLOCK_BYTES {
             self.flushed_shell().await;
             self.write_buffer = SftpBuffer { handle: handle.clone(), offset, data: Vec::new() };
         }
-        self.lookup_handle(&handle)?.deferred_write_error.clone().map_or(Ok(()), Err)?;
+        if let Some(error) = &self.lookup_handle(&handle)?.deferred_write_error {
+            return Err(error.clone());
+        }
         self.write_buffer.data.extend(data);
         Ok(ok_status(id))
     }
@@ -233,8 +243,8 @@ impl Handler for SftpSession {
         self.stat(id, path).await
     }
 
-    async fn setstat(&mut self, id: u32, path: String, wanted: FileAttributes) -> SftpResult<Status> {
-        let FileAttributes { size, uid, gid, permissions, mtime, .. } = wanted;
+    async fn setstat(&mut self, id: u32, path: String, attributes: FileAttributes) -> SftpResult<Status> {
+        let FileAttributes { size, uid, gid, permissions, mtime, .. } = attributes;
         let changes = [
             ("truncate", size, 0),
             ("chown", uid.map(u64::from), gid.unwrap_or(0)),
@@ -249,29 +259,34 @@ impl Handler for SftpSession {
         Ok(ok_status(id))
     }
 
-    async fn fsetstat(&mut self, id: u32, handle: String, wanted: FileAttributes) -> SftpResult<Status> {
+    async fn fsetstat(&mut self, id: u32, handle: String, attributes: FileAttributes) -> SftpResult<Status> {
         self.flushed_shell().await;
-        let open = self.lookup_handle(&handle)?;
-        // `scp` sets the size that it believes to have written, which would fill what is missing with zeros.
-        open.deferred_write_error.clone().map_or(Ok(()), Err)?;
-        open.mode_on_close.take_if(|_| wanted.permissions.is_some());
-        let path = open.path.clone();
-        self.setstat(id, path, wanted).await
+        let file = self.lookup_handle(&handle)?;
+        // `scp` sets the size that it believes it has written. After a failed write, that would fill the gap with
+        // zeros.
+        if let Some(error) = &file.deferred_write_error {
+            return Err(error.clone());
+        }
+        if attributes.permissions.is_some() {
+            file.mode_on_close = None;
+        }
+        let path = file.path.clone();
+        self.setstat(id, path, attributes).await
     }
 
     async fn opendir(&mut self, id: u32, path: String) -> SftpResult<Handle> {
-        if self.handles.values().map(|open| open.unsent_entries.len()).sum::<usize>() > MAX_BUFFERED_FOLDER_ENTRIES {
+        if self.handles.values().map(|file| file.unsent_entries.len()).sum::<usize>() > MAX_BUFFERED_FOLDER_ENTRIES {
             return Err(sftp_failure("too many large folders are open; read or close some"));
         }
-        let names = self.flushed_shell().await.list_folder(&path).await?;
-        self.register_handle(id, SftpOpenFile { path, unsent_entries: names, ..SftpOpenFile::default() })
+        let entries = self.flushed_shell().await.list_folder(&path).await?;
+        self.register_handle(id, SftpOpenFile { path, unsent_entries: entries, ..SftpOpenFile::default() })
     }
 
     async fn readdir(&mut self, id: u32, handle: String) -> SftpResult<Name> {
-        let names = &mut self.lookup_handle(&handle)?.unsent_entries;
-        let files = names.split_off(names.len().saturating_sub(FOLDER_ENTRIES_PER_REPLY));
-        if names.is_empty() {
-            names.shrink_to_fit();
+        let entries = &mut self.lookup_handle(&handle)?.unsent_entries;
+        let files = entries.split_off(entries.len().saturating_sub(FOLDER_ENTRIES_PER_REPLY));
+        if entries.is_empty() {
+            entries.shrink_to_fit();
         }
         if files.is_empty() { Err(StatusCode::Eof.into()) } else { Ok(Name { id, files }) }
     }
@@ -280,9 +295,9 @@ impl Handler for SftpSession {
         self.run_status_operation(id, "remove", &path, ["", ""]).await
     }
 
-    async fn mkdir(&mut self, id: u32, path: String, wanted: FileAttributes) -> SftpResult<Status> {
-        self.run_status_operation(id, "mkdir", &path, [&(wanted.permissions.unwrap_or(0o777) & 0o7777).to_string(), ""])
-            .await
+    async fn mkdir(&mut self, id: u32, path: String, attributes: FileAttributes) -> SftpResult<Status> {
+        let mode = (attributes.permissions.unwrap_or(0o777) & 0o7777).to_string();
+        self.run_status_operation(id, "mkdir", &path, [&mode, ""]).await
     }
 
     async fn rmdir(&mut self, id: u32, path: String) -> SftpResult<Status> {
@@ -301,7 +316,8 @@ impl Handler for SftpSession {
         self.move_file(id, "rename", &from, to).await
     }
 
-    /// OpenSSH sends the two in the other order than the standard has them, and all clients follow it.
+    /// Creates a link at `path`. OpenSSH sends the two paths in the reverse of the standard's order, and all clients
+    /// follow OpenSSH.
     async fn symlink(&mut self, id: u32, target: String, path: String) -> SftpResult<Status> {
         self.run_status_operation(id, "symlink", &path, [&target, ""]).await
     }
