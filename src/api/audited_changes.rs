@@ -1,5 +1,7 @@
-//! The steps that every call which changes something shares. Each leaves one audit record: the store commits that of a
-//! change with the change, and that of a refusal is written here before the caller is told.
+//! Holds the steps that are shared by the calls that change something.
+//!
+//! Each such call is recorded in the audit log. The store commits the entry of a change together with the change. The
+//! entry of a refusal is written here, before the caller gets the error.
 
 use super::Api;
 use crate::{
@@ -19,125 +21,139 @@ use crate::{
 
 const MAX_TASKS_PER_REQUEST: usize = 1000;
 
+/// Checks that the request selects its tasks in exactly one way.
+fn check_kill_request(request: &KillTasksRequest) -> Result<()> {
+    let KillTasksRequest { ids, sweep_id, owner, virtual_cluster } = request;
+    let selectors = [!ids.is_empty(), !sweep_id.is_empty(), !owner.is_empty()];
+    let has_one_selector = selectors.into_iter().filter(|is_set| *is_set).count() == 1;
+    let problem = || format!("give from 1 to {MAX_TASKS_PER_REQUEST}, or else a sweep_id or an owner");
+    require(has_one_selector && ids.len() <= MAX_TASKS_PER_REQUEST, problem).at_field("ids")?;
+    require(virtual_cluster.is_empty() || !owner.is_empty(), || "needs an owner".into()).at_field("virtual_cluster")
+}
+
 impl Api {
-    pub(super) async fn audit_if_refused<T>(&self, deed: AuditEntry, outcome: Result<T>) -> Result<T> {
+    /// Records `audit_entry` if `outcome` is a refusal, and returns `outcome`.
+    pub(super) async fn audit_if_refused<T>(&self, audit_entry: AuditEntry, outcome: Result<T>) -> Result<T> {
         if let Some(refusal) = outcome.as_ref().err().filter(|error| error.is_refusal()) {
-            self.store.record_audit_entry(deed, Some(refusal.clone())).await?;
+            self.store.record_audit_entry(audit_entry, Some(refusal.clone())).await?;
         }
         outcome
     }
 
+    /// Commits `edit` to the directory, and audits the change or its refusal.
     pub(super) async fn edit_directory<T: Send + 'static>(
         &self,
         caller: &Caller,
-        deed: AuditEntry,
-        rule: impl FnOnce(&mut DirectoryEditor) -> Result<T> + Send + 'static,
+        audit_entry: AuditEntry,
+        edit: impl FnOnce(&mut DirectoryEditor) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.audit_if_refused(deed.clone(), self.store.edit_directory(caller, deed, rule).await).await
+        self.audit_if_refused(audit_entry.clone(), self.store.edit_directory(caller, audit_entry, edit).await).await
     }
 
-    /// The task that a change is for, and the deed in the log of its virtual cluster. `target` gets the task's id.
+    /// Resolves the task that a change applies to, and returns it with the change's audit entry. `describe_target`
+    /// turns the task's id into the entry's target. A refused lookup is audited.
     pub(super) async fn resolve_task_for_change(
         &self,
         caller: &Caller,
         kind: Option<TaskKind>,
         (field, id): (&str, &str),
-        target: impl Fn(String) -> String,
+        describe_target: impl Fn(String) -> String,
     ) -> Result<(TaskIdentity, AuditEntry)> {
-        self.pick_candidate_for_change(caller, self.access.find_task_matches(kind, field, id).await, id, target).await
+        let matches = self.access.find_task_matches(kind, field, id).await;
+        self.pick_match_for_change(caller, matches, id, describe_target).await
     }
 
-    pub(super) async fn pick_candidate_for_change(
+    /// Picks the caller's task or sweep among `matches`, as `resolve_task_for_change` does. The audit entry goes into
+    /// the log of the match's virtual cluster, even if the caller cannot see the match.
+    pub(super) async fn pick_match_for_change(
         &self,
         caller: &Caller,
-        candidates: Result<IdMatches>,
+        matches: Result<IdMatches>,
         id: &str,
-        target: impl Fn(String) -> String,
+        describe_target: impl Fn(String) -> String,
     ) -> Result<(TaskIdentity, AuditEntry)> {
-        let deed = match candidates.as_ref().ok().and_then(|candidates| candidates.audit_target(caller)) {
-            Some(task) => caller.audit_entry(target(task.id.to_string())).in_vc(caller.directory().vc_by_id(task.vc)),
-            None => caller.audit_entry(target(quoted(id))),
+        let audit_entry = match matches.as_ref().ok().and_then(|matches| matches.audit_target(caller)) {
+            Some(task) => {
+                caller.audit_entry(describe_target(task.id.to_string())).in_vc(caller.directory().vc_by_id(task.vc))
+            }
+            None => caller.audit_entry(describe_target(quoted(id))),
         };
-        let task = candidates.and_then(|candidates| candidates.only_visible_match(caller).cloned());
-        Ok((self.audit_if_refused(deed.clone(), task).await?, deed))
+        let task = matches.and_then(|matches| matches.only_visible_match(caller).cloned());
+        Ok((self.audit_if_refused(audit_entry.clone(), task).await?, audit_entry))
     }
 
-    pub(super) async fn apply_task_command(
+    /// Applies an operation, such as pause or kill, to one task, and returns the changed task.
+    pub(super) async fn apply_task_operation(
         &self,
         caller: &Caller,
         kind: Option<TaskKind>,
         id: &str,
-        command: TaskOperation,
+        operation: TaskOperation,
     ) -> Result<Task> {
-        let (task, deed) =
-            self.resolve_task_for_change(caller, kind, ("id", id), |id| command.audit_target(id)).await?;
-        let obeyed =
-            async { self.store.apply_user_operations(vec![caller.authorize_operation(&task, command)?]).await };
-        self.audit_if_refused(deed, obeyed.await)
-            .await?
-            .pop()
-            .map(Task::fitted_to_reply)
-            .ok_or_else(|| Error::task_not_found(id))
+        let (task, audit_entry) =
+            self.resolve_task_for_change(caller, kind, ("id", id), |id| operation.audit_target(id)).await?;
+        let apply = async {
+            let permit = caller.authorize_operation(&task, operation)?;
+            self.store.apply_user_operations(vec![permit]).await
+        };
+        let mut changed_tasks = self.audit_if_refused(audit_entry, apply.await).await?;
+        changed_tasks.pop().map(Task::fitted_to_reply).ok_or_else(|| Error::task_not_found(id))
     }
 
-    /// Returns how many had not ended.
-    pub(super) async fn kill_tasks(
-        &self,
-        caller: &Caller,
-        KillTasksRequest { ids, sweep_id, owner, virtual_cluster }: KillTasksRequest,
-    ) -> Result<usize> {
-        let all = caller.audit_entry(format!("{} tasks", ids.len()));
-        let given_count =
-            [ids.is_empty(), sweep_id.is_empty(), owner.is_empty()].iter().filter(|is_empty| !**is_empty).count();
-        let problem = || format!("give from 1 to {MAX_TASKS_PER_REQUEST}, or else a sweep_id or an owner");
-        let checked = require(given_count == 1 && ids.len() <= MAX_TASKS_PER_REQUEST, problem).at_field("ids").and(
-            require(virtual_cluster.is_empty() || !owner.is_empty(), || "needs an owner".into())
-                .at_field("virtual_cluster"),
-        );
-        self.audit_if_refused(all.clone(), checked).await?;
+    /// Kills tasks by their ids, their sweep or their owner. Returns how many of the tasks had not ended yet.
+    pub(super) async fn kill_tasks(&self, caller: &Caller, request: KillTasksRequest) -> Result<usize> {
+        let audit_entry = caller.audit_entry(format!("{} tasks", request.ids.len()));
+        self.audit_if_refused(audit_entry.clone(), check_kill_request(&request)).await?;
+
+        let KillTasksRequest { ids, sweep_id, owner, virtual_cluster } = request;
         if !owner.is_empty() {
             return self.kill_by_owner(caller, &owner, &virtual_cluster).await;
-        } else if ids.is_empty() {
+        }
+        if ids.is_empty() {
             return self.kill_sweep(caller, &sweep_id).await;
         }
-        let orders = ids.into_iter().enumerate().map(|(index, id)| (format!("ids[{index}]"), id, TaskOperation::Kill));
-        let orders = self.authorize_task_commands(caller, None, orders.collect()).await?;
-        self.audit_if_refused(all, self.store.kill_tasks(orders).await).await
+
+        let kills = ids.into_iter().enumerate().map(|(index, id)| (format!("ids[{index}]"), id, TaskOperation::Kill));
+        let permits = self.authorize_task_operations(caller, None, kills.collect()).await?;
+        self.audit_if_refused(audit_entry, self.store.kill_tasks(permits).await).await
     }
 
-    /// All of them or none. Each has the field that names its task, and that text.
-    async fn authorize_task_commands(
+    /// Authorizes all operations, or fails at the first refusal. Each item of `requested` is the request's field that
+    /// names a task, the id in that field, and the operation.
+    async fn authorize_task_operations(
         &self,
         caller: &Caller,
         kind: Option<TaskKind>,
-        wanted: Vec<(String, String, TaskOperation)>,
+        requested: Vec<(String, String, TaskOperation)>,
     ) -> Result<Vec<Permit<TaskOperationAccess>>> {
-        let mut orders = Vec::new();
-        for (field, id, command) in wanted {
-            let (task, deed) =
-                self.resolve_task_for_change(caller, kind, (&field, &id), |id| command.audit_target(id)).await?;
-            orders.push(self.audit_if_refused(deed, caller.authorize_operation(&task, command)).await?);
+        let mut permits = Vec::new();
+        for (field, id, operation) in requested {
+            let (task, audit_entry) =
+                self.resolve_task_for_change(caller, kind, (&field, &id), |id| operation.audit_target(id)).await?;
+            permits.push(self.audit_if_refused(audit_entry, caller.authorize_operation(&task, operation)).await?);
         }
-        Ok(orders)
+        Ok(permits)
     }
 
+    /// Sets the priorities of several tasks in one commit, and returns the stored priorities.
     pub(super) async fn set_priorities(
         &self,
         caller: &Caller,
         kind: Option<TaskKind>,
-        wanted: Vec<TaskPriority>,
+        requested: Vec<TaskPriority>,
     ) -> Result<Vec<TaskPriority>> {
-        let all = caller.audit_entry(format!("{} tasks", wanted.len()));
-        let few = require((1..=MAX_TASKS_PER_REQUEST).contains(&wanted.len()), || {
-            format!("give from 1 to {MAX_TASKS_PER_REQUEST}")
+        let audit_entry = caller.audit_entry(format!("{} tasks", requested.len()));
+        let problem = || format!("give from 1 to {MAX_TASKS_PER_REQUEST}");
+        let count_check =
+            require((1..=MAX_TASKS_PER_REQUEST).contains(&requested.len()), problem).at_field("priorities");
+        self.audit_if_refused(audit_entry.clone(), count_check).await?;
+
+        let operations = requested.into_iter().enumerate().map(|(index, TaskPriority { id, priority })| {
+            (format!("priorities[{index}].id"), id, TaskOperation::SetPriority(priority))
         });
-        self.audit_if_refused(all.clone(), few.at_field("priorities")).await?;
-        let order = |(index, it): (_, TaskPriority)| {
-            (format!("priorities[{index}].id"), it.id, TaskOperation::SetPriority(it.priority))
-        };
-        let orders =
-            self.authorize_task_commands(caller, kind, wanted.into_iter().enumerate().map(order).collect()).await?;
-        let tasks = self.audit_if_refused(all, self.store.apply_user_operations(orders).await).await?;
+        let permits = self.authorize_task_operations(caller, kind, operations.collect()).await?;
+
+        let tasks = self.audit_if_refused(audit_entry, self.store.apply_user_operations(permits).await).await?;
         Ok(tasks.into_iter().map(|task| TaskPriority { id: task.id, priority: task.priority }).collect())
     }
 }

@@ -1,4 +1,4 @@
-//! The calls about what a task has inside that are not streams: commands, endpoints, and links to those.
+//! Implements the unary calls that reach into a task: added commands, endpoints, and login links to endpoints.
 
 use super::{Api, streams::exec_and_tunnel::command_audit_suffix, submit::check_request_id};
 use crate::{
@@ -15,14 +15,14 @@ use crate::{
     proto::*,
 };
 
-/// A command's output and arguments, at their limits.
+/// The size of a command's record when its arguments and its output are both at their limits.
 const MAX_COMMAND_RECORD_BYTES: u64 = 100 << 10;
 
 impl Api {
     pub(super) async fn add_command(&self, caller: &Caller, request: AddCommandRequest) -> Result<JobCommand> {
         let AddCommandRequest { id, command, replica, request_id } = request;
-        let target = |id| format!("task {id}{}", command_audit_suffix(&command));
-        let (job, deed) = self.resolve_task_for_change(caller, None, ("id", &id), target).await?;
+        let describe_target = |id| format!("task {id}{}", command_audit_suffix(&command));
+        let (job, audit_entry) = self.resolve_task_for_change(caller, None, ("id", &id), describe_target).await?;
         let added = async {
             let permit = caller.authorize_add_command(&job)?;
             require(job.kind == TaskKind::Job, || {
@@ -31,9 +31,9 @@ impl Api {
             .at_field("id")?;
             check_command(&command).at_field("command")?;
             check_request_id(&request_id)?;
-            self.store.add_command(&permit, &deed, (command, &replica), &request_id).await
+            self.store.add_command(&permit, &audit_entry, (command, &replica), &request_id).await
         };
-        self.audit_if_refused(deed.clone(), added.await).await
+        self.audit_if_refused(audit_entry.clone(), added.await).await
     }
 
     pub(super) async fn list_commands(
@@ -42,35 +42,39 @@ impl Api {
         request: ListCommandsRequest,
     ) -> Result<ListCommandsResponse> {
         let after = parse_cursor(&request.page_token).at_field("page_token")?.unwrap_or(0);
-        let rows =
+        let max_rows =
             self.effective_page_size(request.page_size)?.min(self.limits.page_bytes / MAX_COMMAND_RECORD_BYTES).max(1);
         let permit = self.access.authorize_task_read(caller, Some(TaskKind::Job), "id", &request.id).await?;
-        let mut commands = self.store.list_commands(&permit, after, rows + 1).await?;
-        let more = commands.split_off(commands.len().min(rows as usize));
-        let last = commands.last().filter(|_| !more.is_empty()).map(|last| last.number.to_string());
-        Ok(ListCommandsResponse { next_page_token: last.unwrap_or_default(), commands })
+
+        let mut commands = self.store.list_commands(&permit, after, max_rows + 1).await?;
+        let has_more = commands.len() > max_rows as usize;
+        commands.truncate(max_rows as usize);
+        let next_page_token =
+            commands.last().filter(|_| has_more).map(|last| last.number.to_string()).unwrap_or_default();
+        Ok(ListCommandsResponse { next_page_token, commands })
     }
 
     pub(super) async fn add_endpoint(&self, caller: &Caller, id: &str, port: Port) -> Result<Endpoint> {
-        let (task, deed) = self.resolve_task_for_change(caller, None, ("id", id), |id| format!("task {id}")).await?;
+        let (task, audit_entry) =
+            self.resolve_task_for_change(caller, None, ("id", id), |id| format!("task {id}")).await?;
         let added = async {
             let permit = caller.authorize_add_port(&task, port.clone())?;
-            let asked = TaskInputs { is_exposed: port.expose.is_some(), ..TaskInputs::default() };
-            self.launcher.check_task_inputs(&asked).map_err(Error::refused)?;
+            let inputs = TaskInputs { is_exposed: port.expose.is_some(), ..TaskInputs::default() };
+            self.launcher.check_task_inputs(&inputs).map_err(Error::refused)?;
             self.store.add_port(permit).await
         };
-        let task = self.audit_if_refused(deed, added.await).await?;
-        let stored = task.ports().into_iter().enumerate().find(|(_, each)| each.name == port.name);
-        let (place, port) = stored.ok_or_else(|| Error::internal("a port that was added is not among the task's"))?;
-        self.gateway.describe_endpoint(&task, place, &port).await
+        let task = self.audit_if_refused(audit_entry, added.await).await?;
+
+        let stored = task.ports().into_iter().enumerate().find(|(_, stored_port)| stored_port.name == port.name);
+        let (port_index, port) =
+            stored.ok_or_else(|| Error::internal("a port that was added is not among the task's"))?;
+        self.gateway.describe_endpoint(&task, port_index, &port).await
     }
 
     pub(super) async fn list_endpoints(&self, caller: &Caller, id: &str) -> Result<Vec<Endpoint>> {
-        self.gateway
-            .list_endpoints(
-                &caller.authorize_endpoint_access(&self.access.resolve_task(caller, None, "id", id).await?)?,
-            )
-            .await
+        let task = self.access.resolve_task(caller, None, "id", id).await?;
+        let permit = caller.authorize_endpoint_access(&task)?;
+        self.gateway.list_endpoints(&permit).await
     }
 
     pub(super) async fn create_open_link(
@@ -78,13 +82,15 @@ impl Api {
         caller: &Caller,
         request: CreateOpenLinkRequest,
     ) -> Result<CreateOpenLinkResponse> {
-        let (task, deed) = self
+        let (task, audit_entry) = self
             .resolve_task_for_change(caller, None, ("task_id", &request.task_id), |id| format!("task {id}"))
             .await?;
         let link = async {
-            self.gateway.create_login_link(caller, &caller.authorize_endpoint_access(&task)?, &request.endpoint).await
+            let permit = caller.authorize_endpoint_access(&task)?;
+            self.gateway.create_login_link(caller, &permit, &request.endpoint).await
         };
-        let link = self.audit_if_refused(deed.clone(), link.await).await?;
-        self.store.record_audit_entry(deed.with_detail(&request), None).await.map(|()| link)
+        let link = self.audit_if_refused(audit_entry.clone(), link.await).await?;
+        self.store.record_audit_entry(audit_entry.with_detail(&request), None).await?;
+        Ok(link)
     }
 }

@@ -1,4 +1,4 @@
-//! Why a task waits: for ExplainTask, for `validate_only`, and in short for lists.
+//! Explains why a task waits: in full for ExplainTask and `validate_only`, and briefly for lists.
 
 use std::{cmp::Reverse, sync::Arc, time::Duration};
 
@@ -26,28 +26,29 @@ use crate::{
     },
 };
 
+/// The most blocking tasks that an explanation names.
 const MAX_BLOCKERS: usize = 20;
-/// How long a list waits for a scheduler that is busy.
+/// How long a list waits for a busy scheduler before it replies without explanations.
 const LIST_EXPLANATION_TIMEOUT: Duration = Duration::from_secs(1);
 
 fn summary_only_explanation(wait: Wait, summary: impl Into<String>) -> Explanation {
     Explanation { wait: wait.into(), summary: summary.into(), ..Explanation::default() }
 }
 
-/// As if it were submitted now.
+/// Describes a task to the scheduler as if the task were submitted now.
 fn proposed_task_subject(caller: &Caller, task: &Task, demand: &TaskDemand) -> ExplainSubject {
     let run_time = task.spec.as_ref().and_then(|spec| time::parse_duration(spec.max_run_time.as_ref()?).ok());
-    let ask = SchedulingRequest::new(
+    let request = SchedulingRequest::new(
         (demand.vc, task.owner.clone()),
         task.kind(),
         demand.is_preemptible,
         Arc::new(TaskShape::from_task(task)),
         run_time,
     );
-    let ask = ask.preemptible_if_borrowing(&caller.directory().borrowing_vcs()).unwrap_or(ask);
+    let request = request.preemptible_if_borrowing(&caller.directory().borrowing_vcs()).unwrap_or(request);
     let rank = QueueRank { priority: Reverse(task.priority), submission_order: i64::MAX };
     ExplainSubject::Proposed(WaitingTask {
-        request: ask.into(),
+        request: request.into(),
         rank,
         submitted_at: Timestamp::now(),
         not_before: None,
@@ -55,9 +56,10 @@ fn proposed_task_subject(caller: &Caller, task: &Task, demand: &TaskDemand) -> E
     })
 }
 
+/// Adds the blocking tasks that the caller may see to the explanation. The other blockers are only counted.
 fn with_visible_blockers(caller: &Caller, ExplainAnswer { mut explanation, blockers }: ExplainAnswer) -> Explanation {
-    for (head, blocker) in blockers {
-        if explanation.blockers.len() < MAX_BLOCKERS && caller.authorize_read(&head).is_ok() {
+    for (identity, blocker) in blockers {
+        if explanation.blockers.len() < MAX_BLOCKERS && caller.authorize_read(&identity).is_ok() {
             explanation.blockers.push(blocker);
         } else {
             explanation.other_blockers += 1;
@@ -68,7 +70,7 @@ fn with_visible_blockers(caller: &Caller, ExplainAnswer { mut explanation, block
 }
 
 impl Api {
-    /// `None` if the task is in no line.
+    /// Asks the scheduler for a full explanation. Returns `None` if the task is not in the scheduler's queue.
     async fn ask_scheduler_to_explain(
         &self,
         caller: &Caller,
@@ -85,41 +87,43 @@ impl Api {
         }
     }
 
+    /// Explains a task that needs approval, and suggests making it preemptible if it could then run.
     async fn explain_unapproved_task(
         &self,
         caller: &Caller,
         task: &Task,
         demand: TaskDemand,
-        why: String,
+        approval_reason: String,
     ) -> Explanation {
-        let borrowing = self
-            .ask_scheduler_to_explain(
-                caller,
-                task,
-                proposed_task_subject(caller, task, &TaskDemand { is_preemptible: true, ..demand }),
-            )
-            .await;
-        let remedy = borrowing.and_then(|it| match it.wait() {
+        let subject = proposed_task_subject(caller, task, &TaskDemand { is_preemptible: true, ..demand });
+        let as_preemptible = self.ask_scheduler_to_explain(caller, task, subject).await;
+        let remedy = as_preemptible.and_then(|explanation| match explanation.wait() {
             Wait::Change => None,
             Wait::Nothing => Some("As preemptible it would need no approval, and would start now.".into()),
             _ => Some("As preemptible it would need no approval.".into()),
         });
-        Explanation { remedies: Vec::from_iter(remedy), ..summary_only_explanation(Wait::OutsideQueue, why) }
+        Explanation {
+            remedies: Vec::from_iter(remedy),
+            ..summary_only_explanation(Wait::OutsideQueue, approval_reason)
+        }
     }
 
     pub(super) async fn explain_task(&self, caller: &Caller, id: &str) -> Result<Explanation> {
-        let head = self.access.resolve_task(caller, None, "id", id).await?;
-        let permit = caller.authorize_read(&head)?;
+        let identity = self.access.resolve_task(caller, None, "id", id).await?;
+        let permit = caller.authorize_read(&identity)?;
         let mut task = self.store.get_task(&permit).await?;
+
         if task.is_awaiting_scheduler() && !task.reason().waits_outside_scheduler() {
-            match self.ask_scheduler_to_explain(caller, &task, ExplainSubject::Existing(head.id)).await {
+            match self.ask_scheduler_to_explain(caller, &task, ExplainSubject::Existing(identity.id)).await {
                 Some(explanation) => return Ok(explanation),
+                // The task has left the queue since it was read.
                 None => task = self.store.get_task(&permit).await?,
             }
         }
+
         Ok(match task.state() {
             TaskState::Unapproved => {
-                let demand = TaskDemand { vc: head.vc, ..TaskDemand::default() };
+                let demand = TaskDemand { vc: identity.vc, ..TaskDemand::default() };
                 self.explain_unapproved_task(caller, &task, demand, task.message.clone()).await
             }
             TaskState::Queued | TaskState::Paused => summary_only_explanation(Wait::OutsideQueue, task.message),
@@ -128,35 +132,45 @@ impl Api {
         })
     }
 
-    /// The task as it would be stored, but with no id and no state, and with what it would wait for.
+    /// Returns the task as it would be stored, without an id or a state, and with an explanation of what it would wait
+    /// for.
     pub(super) async fn preview_task(&self, caller: &Caller, permit: &Permit<NewTask>) -> Result<Task> {
-        let new = permit.subject();
-        let task =
-            Task { id: String::new(), tensorboard_id: String::new(), ..lifecycle::initial_task(caller.user(), new) };
+        let new_task = permit.subject();
+        let task = Task {
+            id: String::new(),
+            tensorboard_id: String::new(),
+            ..lifecycle::initial_task(caller.user(), new_task)
+        };
         let vc = caller
             .directory()
-            .vc_by_id(new.demand.vc)
+            .vc_by_id(new_task.demand.vc)
             .ok_or_else(|| Error::not_found("virtual cluster", &task.virtual_cluster))?;
+
         let directory = self.store.directory().await?;
         if let Some(cause) =
-            self.control.admission_refusal(&lifecycle::initial_task(caller.user(), new), &directory).await
+            self.control.admission_refusal(&lifecycle::initial_task(caller.user(), new_task), &directory).await
         {
             return Err(Error::Refused { reason: cause.reason, message: format!("its pod {}", cause.message) });
         }
+
         let charged = self.store.charged_gpus(permit, vc).await?;
-        let explanation = match vc.quota.decide_approval(caller.user(), charged, new.demand.charged_gpus()) {
+        let explanation = match vc.quota.decide_approval(caller.user(), charged, new_task.demand.charged_gpus()) {
             _ if !task.awaited.is_empty() => Some(summary_only_explanation(
                 Wait::OutsideQueue,
                 "It would first wait for what `after` names, and fail if a success that it needs does not come.",
             )),
-            Approval::Needed(why) => Some(self.explain_unapproved_task(caller, &task, new.demand.clone(), why).await),
+            Approval::Needed(approval_reason) => {
+                Some(self.explain_unapproved_task(caller, &task, new_task.demand.clone(), approval_reason).await)
+            }
             Approval::Given => {
-                self.ask_scheduler_to_explain(caller, &task, proposed_task_subject(caller, &task, &new.demand)).await
+                self.ask_scheduler_to_explain(caller, &task, proposed_task_subject(caller, &task, &new_task.demand))
+                    .await
             }
         };
         Ok(Task { explanation, ..task })
     }
 
+    /// Adds a short explanation to each task that waits for the scheduler, if the scheduler answers in time.
     pub(super) async fn add_brief_explanations(&self, tasks: &mut [Task]) {
         let mut waiting = Vec::from_iter(tasks.iter_mut().filter(|task| task.is_awaiting_scheduler()));
         if waiting.is_empty() {
@@ -164,13 +178,8 @@ impl Api {
         }
         let subjects =
             waiting.iter().map(|task| ExplainSubject::Existing(task.id.parse().unwrap_or_default())).collect();
-        let answers = timeout(
-            LIST_EXPLANATION_TIMEOUT,
-            self.explainer.explain(ExplainQuery { subjects, depth: ExplainDepth::Brief }),
-        )
-        .await
-        .ok()
-        .flatten();
+        let query = ExplainQuery { subjects, depth: ExplainDepth::Brief };
+        let answers = timeout(LIST_EXPLANATION_TIMEOUT, self.explainer.explain(query)).await.ok().flatten();
         for (task, answer) in waiting.iter_mut().zip(answers.into_iter().flatten()) {
             task.explanation = answer.map(|answer| answer.explanation);
         }

@@ -1,4 +1,4 @@
-//! The gRPC services. A request goes one way: authenticate, validate, authorize, commit, reply.
+//! Implements the gRPC services. Every request takes the same steps: authenticate, validate, authorize, commit, reply.
 
 mod audited_changes;
 mod commands_and_endpoints;
@@ -39,28 +39,30 @@ use crate::{
     store::Store,
 };
 
-/// What every service needs.
+/// The state that all services share.
 pub struct Api {
     pub store: Store,
     pub access: Arc<AccessControl>,
     pub gateway: Arc<Gateway>,
     pub limits: Limits,
     pub shutdown: CancellationToken,
-    /// The longest that a stream stays silent.
+    /// The longest time that a stream stays silent.
     pub heartbeat_interval: Duration,
-    /// It keeps secrets' values and knows the nodes. Only the control loops tell it to run anything.
+    /// The API uses the launcher for secrets, checks and the list of nodes. Only the control loops launch tasks.
     pub launcher: Arc<dyn Launcher>,
     pub images: DefaultImages,
     /// Held while a personal secret changes.
     pub secret_change_lock: Arc<tokio::sync::Mutex<()>>,
+    /// Asks the scheduler why a task waits.
     pub explainer: ExplainQuerySender,
-    /// For its diagnosis.
+    /// The API uses the controller for diagnoses and other reads. It does not run the control loops.
     pub control: Controller,
-    /// What the launcher has, if that cannot grow: then a task that exceeds it would wait for ever.
+    /// The launcher's capacity, if it cannot grow. A task that exceeds it is refused, because it would wait forever.
     pub fixed_capacity: Option<ResourceAmount>,
 }
 
-/// The services. They expect a layer that has put the caller, as a `Following`, into each request.
+/// Returns the routes of all services. Middleware must have put a `CallerWatch` and an `OutputAccount` into each
+/// request.
 pub fn service_routes(api: &Arc<Api>) -> Routes {
     let limit = api.limits.message_size as usize;
     Routes::new(JobServiceServer::new(services::jobs::JobApi(api.clone())).max_decoding_message_size(limit))
@@ -87,15 +89,17 @@ pub fn service_routes(api: &Arc<Api>) -> Routes {
 
 type RpcResult<T> = Result<Response<T>, Status>;
 
-/// The caller as they stand now: they chose how long after its headers the request's body came.
+/// Splits a request into its caller and its message. The caller is validated again, because a client can send the body
+/// long after the headers that were authenticated.
 fn caller_and_message<T: prost::Name>(request: Request<T>) -> Result<(Caller, T), Error> {
     let (_, mut extensions, message) = request.into_parts();
-    let mut following: CallerWatch =
+    let mut caller_watch: CallerWatch =
         extensions.remove().ok_or_else(|| Error::internal("a request passed no authentication"))?;
-    Ok((following.current_caller()?.clone().with_rpc_name(T::NAME.trim_end_matches("Request")), message))
+    let rpc_name = T::NAME.trim_end_matches("Request");
+    Ok((caller_watch.current_caller()?.clone().with_rpc_name(rpc_name), message))
 }
 
-/// The account that the output of the request's reply is charged to.
+/// Returns the account that the reply's output is charged to.
 fn output_account<T>(request: &Request<T>) -> Result<OutputAccount, Error> {
     request.extensions().get().cloned().ok_or_else(|| Error::internal("a request passed no authentication"))
 }

@@ -1,4 +1,5 @@
-//! The work of users who have left: listing the jobs that still run, and killing all tasks of one owner.
+//! Deals with the work of users who have lost access: it lists their jobs that still run, and kills all tasks of one
+//! owner.
 
 use std::collections::BTreeSet;
 
@@ -19,28 +20,34 @@ use crate::{
 const MAX_TASKS_PER_BATCH: usize = 1000;
 
 impl Api {
-    /// The live jobs that `caller` may read, and whose owners lost their virtual cluster by the caller's change.
+    /// Returns the live jobs whose owners lost access to the job's virtual cluster through the caller's change. Only
+    /// jobs that the caller may read are listed.
     pub(super) async fn running_jobs_of_removed_users(&self, caller: &Caller) -> Result<Vec<RunningJob>> {
-        // The caller's directory is the one from before the change.
+        // The caller still holds the directory from before the change.
         let before = caller.directory();
         let after = self.store.directory().await?;
+
         let mut jobs = Vec::new();
         let collect = |task: &TaskSummary| {
-            let head = TaskIdentity {
+            let identity = TaskIdentity {
                 id: task.id,
                 kind: task.request.kind,
                 owner: task.request.owner.clone(),
                 vc: task.request.demand.vc,
             };
-            let Some(vc) = before.vc_by_id(head.vc).map(|vc| vc.name()) else { return };
-            let has_left = require_owner_in_vc(before, vc, &head.owner).is_ok()
-                && require_owner_in_vc(&after, vc, &head.owner).is_err();
-            if has_left
-                && head.kind == TaskKind::Job
+            let Some(vc) = before.vc_by_id(identity.vc).map(|vc| vc.name()) else { return };
+            let has_lost_access = require_owner_in_vc(before, vc, &identity.owner).is_ok()
+                && require_owner_in_vc(&after, vc, &identity.owner).is_err();
+            if has_lost_access
+                && identity.kind == TaskKind::Job
                 && jobs.len() < MAX_TASKS_PER_BATCH
-                && caller.authorize_read(&head).is_ok()
+                && caller.authorize_read(&identity).is_ok()
             {
-                jobs.push(RunningJob { id: head.id.to_string(), owner: head.owner, virtual_cluster: vc.to_owned() });
+                jobs.push(RunningJob {
+                    id: identity.id.to_string(),
+                    owner: identity.owner,
+                    virtual_cluster: vc.to_owned(),
+                });
             }
         };
         self.control.store.visit_tasks_in_states(&[TaskState::Starting, TaskState::Running], collect).await?;
@@ -50,31 +57,35 @@ impl Api {
     /// Kills the unfinished tasks of `owner` that the caller can see, and returns their number.
     /// An empty `vc` stands for every virtual cluster.
     pub(super) async fn kill_by_owner(&self, caller: &Caller, owner: &str, vc: &str) -> Result<usize> {
-        let deed = caller.audit_entry(format!("the tasks of {owner}"));
+        let audit_entry = caller.audit_entry(format!("the tasks of {owner}"));
         let kill = async {
             check_single_line(owner, 256).at_field("owner")?;
             if caller.level_on("") == Level::Admin && caller.directory().user(owner).is_none() {
                 return Err(Error::user_not_found(owner));
             }
             let tasks = self.unfinished_tasks_of(caller, owner, vc).await?;
-            let orders = tasks
+            let permits = tasks
                 .iter()
                 .map(|task| caller.authorize_operation(task, TaskOperation::Kill))
                 .collect::<Result<Vec<_>>>()?;
+
             let mut killed = 0;
-            for orders in orders.chunks(MAX_TASKS_PER_BATCH) {
-                killed += self.store.kill_tasks(orders.to_vec()).await?;
+            for batch in permits.chunks(MAX_TASKS_PER_BATCH) {
+                killed += self.store.kill_tasks(batch.to_vec()).await?;
             }
             Ok(killed)
         };
-        let killed = self.audit_if_refused(deed.clone(), kill.await).await?;
+
+        let killed = self.audit_if_refused(audit_entry.clone(), kill.await).await?;
+        // The store audits each kill. A call that killed nothing would otherwise leave no entry.
         if killed == 0 {
-            self.store.record_audit_entry(deed, None).await?;
+            self.store.record_audit_entry(audit_entry, None).await?;
         }
         Ok(killed)
     }
 
-    /// Newest first, so that no queued task starts in the place of one that was killed.
+    /// Lists the owner's unfinished tasks. The newest come first, so that no queued task starts in the place of a task
+    /// that was killed.
     async fn unfinished_tasks_of(&self, caller: &Caller, owner: &str, vc: &str) -> Result<Vec<TaskIdentity>> {
         let waiting = [TaskState::Unapproved, TaskState::Queued, TaskState::Paused];
         let mut query = TaskListQuery {
@@ -85,13 +96,14 @@ impl Api {
             max_bytes: self.limits.page_bytes,
             ..TaskListQuery::default()
         };
-        let mut heads = Vec::new();
+
+        let mut identities = Vec::new();
         loop {
             let page = self.store.list_tasks(&caller.authorize_search(), &query).await?;
             for task in page.tasks {
                 // A virtual cluster cannot be deleted while it has unfinished tasks.
                 let vc = caller.directory().vc(&task.virtual_cluster).map(|vc| vc.id()).unwrap_or_default();
-                heads.push(TaskIdentity {
+                identities.push(TaskIdentity {
                     id: task.id.parse().map_err(Error::internal)?,
                     kind: task.kind(),
                     owner: task.owner,
@@ -100,7 +112,7 @@ impl Api {
             }
             query.before_seq = page.next_cursor;
             if page.next_cursor.is_none() {
-                return Ok(heads);
+                return Ok(identities);
             }
         }
     }

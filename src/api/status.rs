@@ -1,4 +1,4 @@
-//! The one conversion from our errors to gRPC statuses.
+//! Converts the domain's errors to gRPC statuses. No other place does.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -7,17 +7,19 @@ use tonic_types::{ErrorDetails, StatusExt};
 
 use crate::domain::{Error, excerpt};
 
-/// A status travels in a header, twice over with its details, and many clients take no more than 8 KiB of those.
+/// The longest message of a status. The message travels in the headers twice, once inside the details, and many clients
+/// accept only 8 KiB of headers.
 const MAX_MESSAGE_CHARS: usize = 500;
 const MAX_FIELD_CHARS: usize = 200;
 
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
         let message = excerpt(&error.client_message(), MAX_MESSAGE_CHARS);
-        let call_again = || ErrorDetails::with_retry_info(Some(Duration::from_secs(1)));
+        let retry_info = || ErrorDetails::with_retry_info(Some(Duration::from_secs(1)));
         match error {
             Error::Invalid { field, problem } => {
-                let (field, problem) = (excerpt(&field, MAX_FIELD_CHARS), excerpt(&problem, MAX_MESSAGE_CHARS));
+                let field = excerpt(&field, MAX_FIELD_CHARS);
+                let problem = excerpt(&problem, MAX_MESSAGE_CHARS);
                 let details = ErrorDetails::with_bad_request_violation(field, problem);
                 Self::with_error_details(Code::InvalidArgument, message, details)
             }
@@ -39,11 +41,11 @@ impl From<Error> for Status {
                 Self::with_error_details(Code::ResourceExhausted, message, ErrorDetails::with_retry_info(Some(delay)))
             }
             Error::ShuttingDown | Error::Overloaded | Error::Restored => {
-                Self::with_error_details(Code::Unavailable, message, call_again())
+                Self::with_error_details(Code::Unavailable, message, retry_info())
             }
             Error::DatabaseUnavailable(_) | Error::LauncherFailed(_) | Error::IssuerUnavailable(_) => {
                 tracing::warn!(%error, "a call failed");
-                Self::with_error_details(Code::Unavailable, message, call_again())
+                Self::with_error_details(Code::Unavailable, message, retry_info())
             }
             Error::Internal(_) => {
                 tracing::error!(%error, "a call failed");

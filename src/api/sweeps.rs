@@ -1,4 +1,4 @@
-//! What is done to a sweep as a unit: submitting it, killing it, and showing it in a TensorBoard.
+//! Implements what is done to a sweep as a whole: submitting it, killing it, and showing it in a TensorBoard.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -24,17 +24,18 @@ use crate::{
     store::{SweepSubmission, TaskListQuery},
 };
 
-/// Each is a row in the one commit, for which all other writes wait.
+/// The most labels and dependencies of all jobs of a sweep together. Each is a row in the sweep's single commit, for
+/// which all other writes wait.
 const MAX_LABEL_AND_DEPENDENCY_ROWS: usize = 500_000;
 
-/// One spec of a request, without its matrix.
+/// One spec of a request, with its matrix split off.
 struct UnexpandedSweepSpec {
     spec: TaskSpec,
     matrix: SweepMatrix,
     referenced_tasks: BTreeMap<String, ReferencedTask>,
 }
 
-/// Names a field of the spec at `index` as the request has it.
+/// Returns a function that rewrites an error's field from `spec.x` to `specs[index].x`, as the request names it.
 fn prefix_field_with_spec_index(index: usize) -> impl Fn(Error) -> Error {
     move |error| match error {
         Error::Invalid { field, problem } if field == "spec" => Error::invalid(format!("specs[{index}]"), problem),
@@ -45,53 +46,60 @@ fn prefix_field_with_spec_index(index: usize) -> impl Fn(Error) -> Error {
     }
 }
 
-fn check_total_spec_size(bytes: u64) -> Result<()> {
+fn check_total_spec_size(total_bytes: u64) -> Result<()> {
     let problem = || format!("the jobs' specs together are larger than the limit of {}", format_bytes(MAX_SWEEP_BYTES));
-    require(bytes <= MAX_SWEEP_BYTES, problem).at_field("specs")
+    require(total_bytes <= MAX_SWEEP_BYTES, problem).at_field("specs")
+}
+
+fn check_total_row_count(rows: usize) -> Result<()> {
+    let limit = MAX_LABEL_AND_DEPENDENCY_ROWS;
+    let problem = || format!("the jobs' labels and entries of `after` together are more than the limit of {limit}");
+    require(rows <= limit, problem).at_field("specs")
 }
 
 impl Api {
-    /// Counts before it expands anything.
+    /// Checks the specs and the size of the sweep. Jobs are only counted here, so an oversized matrix is refused before
+    /// it is expanded.
     async fn validate_sweep_specs(&self, caller: &Caller, specs: &[TaskSpec]) -> Result<Vec<UnexpandedSweepSpec>> {
-        let (most_specs, most_jobs) = (self.limits.specs_per_batch, self.limits.jobs_per_sweep);
-        require((1..=most_specs).contains(&(specs.len() as u64)), || {
-            format!("give from 1 to the limit of {most_specs}")
-        })
-        .at_field("specs")?;
-        let (cap, mut parts, mut jobs, mut bytes) =
-            (specs.iter().find_map(|spec| spec.max_parallel), Vec::new(), 0u64, 0);
-        for (index, sent) in specs.iter().enumerate() {
+        let max_specs = self.limits.specs_per_batch;
+        let max_jobs = self.limits.jobs_per_sweep;
+        require((1..=max_specs).contains(&(specs.len() as u64)), || format!("give from 1 to the limit of {max_specs}"))
+            .at_field("specs")?;
+
+        let max_parallel = specs.iter().find_map(|spec| spec.max_parallel);
+        let mut parts = Vec::new();
+        let mut job_count = 0u64;
+        let mut total_bytes = 0;
+        for (index, submitted_spec) in specs.iter().enumerate() {
             let part = async {
-                self.check_spec_size(sent).at_field("spec")?;
-                require(sent.max_parallel.is_none() || sent.max_parallel == cap, || {
+                self.check_spec_size(submitted_spec).at_field("spec")?;
+                require(submitted_spec.max_parallel.is_none() || submitted_spec.max_parallel == max_parallel, || {
                     "differs from an earlier spec's".into()
                 })
                 .at_field("max_parallel")?;
-                require(sent.tensorboard.is_none(), || {
+                require(submitted_spec.tensorboard.is_none(), || {
                     "the jobs of a sweep have none of their own; start one for the sweep".into()
                 })
                 .at_field("tensorboard")?;
-                let (matrix, spec) = (
-                    SweepMatrix::from_spec(sent)?,
-                    TaskSpec { matrix: BTreeMap::new(), max_parallel: cap, ..sent.clone() },
-                );
-                jobs = jobs.saturating_add(matrix.job_count());
-                require(jobs <= most_jobs, || format!("makes more than the limit of {most_jobs} jobs in a sweep"))
+
+                let matrix = SweepMatrix::from_spec(submitted_spec)?;
+                let spec = TaskSpec { matrix: BTreeMap::new(), max_parallel, ..submitted_spec.clone() };
+                job_count = job_count.saturating_add(matrix.job_count());
+                require(job_count <= max_jobs, || format!("makes more than the limit of {max_jobs} jobs in a sweep"))
                     .at_field("matrix")?;
-                Ok(UnexpandedSweepSpec {
-                    referenced_tasks: self.load_referenced_tasks(caller, &spec).await?,
-                    spec,
-                    matrix,
-                })
+
+                let referenced_tasks = self.load_referenced_tasks(caller, &spec).await?;
+                Ok(UnexpandedSweepSpec { spec, matrix, referenced_tasks })
             };
             let part = part.await.map_err(prefix_field_with_spec_index(index))?;
-            bytes += part.matrix.job_count() * part.spec.encoded_len() as u64;
-            check_total_spec_size(bytes)?;
+            total_bytes += part.matrix.job_count() * part.spec.encoded_len() as u64;
+            check_total_spec_size(total_bytes)?;
             parts.push(part);
         }
         Ok(parts)
     }
 
+    /// Makes a job of each combination of each matrix, and checks and authorizes every job.
     fn expand_sweep(
         &self,
         caller: &Caller,
@@ -99,46 +107,44 @@ impl Api {
         parts: &[UnexpandedSweepSpec],
         request: &SubmitJobsRequest,
     ) -> Result<SweepSubmission> {
-        let (mut jobs, mut bytes, mut entries, now) = (None::<SweepSubmission>, 0, 0, Timestamp::now());
-        let is_real = !request.validate_only;
-        for (index, UnexpandedSweepSpec { spec, matrix, referenced_tasks: named }) in parts.iter().enumerate() {
+        let now = Timestamp::now();
+        let mut submission = None::<SweepSubmission>;
+        let mut total_bytes = 0;
+        let mut row_count = 0;
+        for (index, UnexpandedSweepSpec { spec, matrix, referenced_tasks }) in parts.iter().enumerate() {
             for number in 0..matrix.job_count() {
-                let (values, mut sent) = (&matrix.combination(number), spec.clone());
-                sent.env.extend(values.clone());
-                let (id, member) =
-                    (is_real.then(|| TaskId(Uuid::new_v4())), Some(SweepMember { sweep, matrix_values: values }));
+                let matrix_values = &matrix.combination(number);
+                let mut submitted_spec = spec.clone();
+                submitted_spec.env.extend(matrix_values.clone());
                 let proposal = ProposedTask {
-                    id,
+                    id: (!request.validate_only).then(|| TaskId(Uuid::new_v4())),
                     kind: TaskKind::Job,
-                    sent_spec: &sent,
-                    referenced_tasks: named,
+                    sent_spec: &submitted_spec,
+                    referenced_tasks,
                     images: &self.images,
                     ssh_public_key: "",
                     now,
-                    sweep_member: member,
+                    sweep_member: Some(SweepMember { sweep, matrix_values }),
                     notices: &[],
                 };
                 let job = caller
                     .authorize_submit(&proposal)
                     .and_then(|job| self.check_launchable(job.subject()).map(|()| job))
                     .map_err(prefix_field_with_spec_index(index))?;
-                let stored = job.subject().spec.message();
-                (bytes, entries) =
-                    (bytes + stored.encoded_len() as u64, entries + stored.labels.len() + stored.after.len());
-                let too_many = || {
-                    format!(
-                        "the jobs' labels and entries of `after` together are more than the limit of {MAX_LABEL_AND_DEPENDENCY_ROWS}"
-                    )
-                };
-                check_total_spec_size(bytes)
-                    .and(require(entries <= MAX_LABEL_AND_DEPENDENCY_ROWS, too_many).at_field("specs"))?;
-                match &mut jobs {
-                    Some(jobs) => jobs.add_job(&job)?,
-                    None => jobs = Some(SweepSubmission::new(sweep, job, &request.request_id, &request.specs)),
+
+                let stored_spec = job.subject().spec.message();
+                total_bytes += stored_spec.encoded_len() as u64;
+                row_count += stored_spec.labels.len() + stored_spec.after.len();
+                check_total_spec_size(total_bytes)?;
+                check_total_row_count(row_count)?;
+
+                match &mut submission {
+                    Some(submission) => submission.add_job(&job)?,
+                    None => submission = Some(SweepSubmission::new(sweep, job, &request.request_id, &request.specs)),
                 }
             }
         }
-        jobs.ok_or_else(|| Error::invalid("specs", "there is nothing to run"))
+        submission.ok_or_else(|| Error::invalid("specs", "there is nothing to run"))
     }
 
     async fn create_or_preview_sweep(
@@ -147,14 +153,21 @@ impl Api {
         request: &SubmitJobsRequest,
     ) -> Result<SubmitJobsResponse> {
         check_request_id(&request.request_id)?;
-        let (turn, parts) = (
-            self.access.user_limiter.acquire_heavy_operation_slot(caller.user()).await?,
-            self.validate_sweep_specs(caller, &request.specs).await?,
-        );
-        let (api, owner, id, asked) = (self.clone(), caller.clone(), TaskId(Uuid::new_v4()), request.clone());
-        let expanded = tokio::task::spawn_blocking(move || (api.expand_sweep(&owner, id, &parts, &asked), turn));
-        let (sweep, _turn) = expanded.await.map_err(Error::internal)?;
-        let (count, sweep) = sweep.map(|sweep| (sweep.job_count(), sweep))?;
+        let slot = self.access.user_limiter.acquire_heavy_operation_slot(caller.user()).await?;
+        let parts = self.validate_sweep_specs(caller, &request.specs).await?;
+
+        let id = TaskId(Uuid::new_v4());
+        let expansion = tokio::task::spawn_blocking({
+            let api = self.clone();
+            let caller = caller.clone();
+            let request = request.clone();
+            // The blocking task holds the slot, because it runs on if the call is cancelled.
+            move || (api.expand_sweep(&caller, id, &parts, &request), slot)
+        });
+        let (sweep, _slot) = expansion.await.map_err(Error::internal)?;
+        let sweep = sweep?;
+        let count = sweep.job_count();
+
         if request.validate_only {
             let Task { spec: first_spec, explanation: first_explanation, .. } =
                 self.preview_task(caller, sweep.first_job()).await?;
@@ -164,7 +177,8 @@ impl Api {
         Ok(SubmitJobsResponse { sweep_id: id.to_string(), count, ..Default::default() })
     }
 
-    /// What the request's id has made, even if the rules have changed since, as long as its owner may see that.
+    /// Returns the reply for the sweep that the request's id has already created, if any. A repeated request gets it
+    /// even if the request would be refused now, as long as the caller may still see the sweep.
     async fn find_sweep_by_request_id(
         &self,
         caller: &Caller,
@@ -176,11 +190,12 @@ impl Api {
         let Some(earlier) = self.store.find_repeated_sweep(caller, &request.request_id, &request.specs).await? else {
             return Ok(None);
         };
-        let unseen = |_| Error::AlreadyExists("that request_id has made a sweep that you may no longer see".into());
-        let sweep = self.store.get_sweep(&caller.authorize_read(&earlier).map_err(unseen)?).await?;
+        let hidden = |_| Error::AlreadyExists("that request_id has made a sweep that you may no longer see".into());
+        let sweep = self.store.get_sweep(&caller.authorize_read(&earlier).map_err(hidden)?).await?;
         Ok(Some(SubmitJobsResponse { sweep_id: sweep.id, count: sweep.count, ..Default::default() }))
     }
 
+    /// Implements SubmitJobs.
     pub(super) async fn submit_sweep(
         self: &Arc<Self>,
         caller: &Caller,
@@ -189,19 +204,21 @@ impl Api {
         if request.validate_only {
             return self.create_or_preview_sweep(caller, &request).await;
         }
+
         let submitted = async {
             if let Some(earlier) = self.find_sweep_by_request_id(caller, &request).await? {
                 return Ok(earlier);
             }
-            // Of two at once, the store has kept the first.
-            let own = self.create_or_preview_sweep(caller, &request).await?;
-            Ok(self.find_sweep_by_request_id(caller, &request).await?.unwrap_or(own))
+            // If two calls with the same request id race, the store keeps the first sweep, and both calls must return
+            // it.
+            let created = self.create_or_preview_sweep(caller, &request).await?;
+            Ok(self.find_sweep_by_request_id(caller, &request).await?.unwrap_or(created))
         };
         let vc = request.specs.first().map_or("", |spec| caller.vc_named_by(spec));
         self.audit_if_refused(caller.audit_entry_in_vc(vc, "a new sweep".into()), submitted.await).await
     }
 
-    /// Some of the sweep's jobs, newest first, and where the next start.
+    /// Returns a page of the sweep's jobs, newest first, and the cursor of the next page.
     async fn sweep_jobs_page(
         &self,
         caller: &Caller,
@@ -218,71 +235,72 @@ impl Api {
         self.store.list_tasks(&caller.authorize_search(), &query).await.map(|page| (page.tasks, page.next_cursor))
     }
 
-    /// The last in the queue go first, so that none starts in the place of one that was killed.
+    /// Kills the sweep's unfinished jobs, and returns their number. The last jobs in the queue go first, so that no job
+    /// starts in the place of a job that was killed.
     pub(super) async fn kill_sweep(&self, caller: &Caller, id: &str) -> Result<usize> {
-        let (sweep, deed) = self
-            .pick_candidate_for_change(caller, self.access.find_sweep_matches("sweep_id", id).await, id, |id| {
-                format!("sweep {id}")
-            })
-            .await?;
-        self.audit_if_refused(deed.clone(), caller.authorize_operation(&sweep, TaskOperation::Kill)).await?;
-        let (mut killed, mut before) = (0, None);
+        let matches = self.access.find_sweep_matches("sweep_id", id).await;
+        let (sweep, audit_entry) = self.pick_match_for_change(caller, matches, id, |id| format!("sweep {id}")).await?;
+        self.audit_if_refused(audit_entry.clone(), caller.authorize_operation(&sweep, TaskOperation::Kill)).await?;
+
+        let mut killed = 0;
+        let mut before = None;
         loop {
-            let (jobs, next) = self.sweep_jobs_page(caller, sweep.id, before).await?;
-            let head = |job: &Task| {
-                Ok::<_, Error>(TaskIdentity {
-                    id: job.id.parse().map_err(Error::internal)?,
-                    kind: job.kind(),
-                    ..sweep.clone()
-                })
-            };
-            let orders = jobs
-                .iter()
-                .filter(|job| !job.state().has_ended())
-                .map(|job| caller.authorize_operation(&head(job)?, TaskOperation::Kill));
-            match self.store.kill_tasks(orders.collect::<Result<_>>()?).await {
-                // One has ended and been deleted since.
+            let (jobs, next_cursor) = self.sweep_jobs_page(caller, sweep.id, before).await?;
+            let mut permits = Vec::new();
+            for job in jobs.iter().filter(|job| !job.state().has_ended()) {
+                let identity =
+                    TaskIdentity { id: job.id.parse().map_err(Error::internal)?, kind: job.kind(), ..sweep.clone() };
+                permits.push(caller.authorize_operation(&identity, TaskOperation::Kill)?);
+            }
+            match self.store.kill_tasks(permits).await {
+                // A job has ended and been deleted since the page was read, so read the page again.
                 Err(Error::NotFound(_)) => continue,
                 count => killed += count?,
             }
-            before = next;
-            if next.is_none() {
+            before = next_cursor;
+            if next_cursor.is_none() {
                 break;
             }
         }
+
+        // The store audits each kill. A call that killed nothing would otherwise leave no entry.
         if killed == 0 {
-            self.store.record_audit_entry(deed, None).await?;
+            self.store.record_audit_entry(audit_entry, None).await?;
         }
         Ok(killed)
     }
 
-    /// `sent` with each sweep among its sources replaced by its jobs, and what its owner should know of that.
+    /// Returns the spec with each sweep among its TensorBoard sources replaced by the sweep's jobs, and notices for the
+    /// user about jobs that were left out.
     pub(super) async fn expand_sweep_log_sources(
         &self,
         caller: &Caller,
-        sent: &TaskSpec,
+        submitted_spec: &TaskSpec,
     ) -> Result<(TaskSpec, Vec<String>)> {
-        let (mut spec, mut notices) = (sent.clone(), Vec::new());
-        let Some(board) = &mut spec.tensorboard else { return Ok((spec, notices)) };
-        check_tensorboard_sources(&board.sources)?;
-        for (index, source) in std::mem::take(&mut board.sources).into_iter().enumerate() {
-            let (field, Some(id)) = (source_field_path(index) + ".sweep", &source.sweep) else {
-                board.sources.push(source);
+        let mut spec = submitted_spec.clone();
+        let mut notices = Vec::new();
+        let Some(tensorboard) = &mut spec.tensorboard else { return Ok((spec, notices)) };
+        check_tensorboard_sources(&tensorboard.sources)?;
+
+        for (index, source) in std::mem::take(&mut tensorboard.sources).into_iter().enumerate() {
+            let Some(id) = &source.sweep else {
+                tensorboard.sources.push(source);
                 continue;
             };
+
+            let field = source_field_path(index) + ".sweep";
             let permit = self.access.authorize_sweep_read(caller, &field, id).await?;
             let count = self.store.get_sweep(&permit).await?.count as usize;
-            let too_many = || {
-                format!(
-                    "its {count} jobs pass the limit of {MAX_TENSORBOARD_SOURCES} sources; name some of them, or their folder"
-                )
-            };
-            require(board.sources.len() + count <= MAX_TENSORBOARD_SOURCES, too_many).at_field(&field)?;
+            let limit = MAX_TENSORBOARD_SOURCES;
+            let too_many =
+                || format!("its {count} jobs pass the limit of {limit} sources; name some of them, or their folder");
+            require(tensorboard.sources.len() + count <= limit, too_many).at_field(&field)?;
+
             let (mut jobs, mut before) = self.sweep_jobs_page(caller, *permit.subject(), None).await?;
             while before.is_some() {
-                let (more, next) = self.sweep_jobs_page(caller, *permit.subject(), before).await?;
-                jobs.extend(more);
-                before = next;
+                let (page, next_cursor) = self.sweep_jobs_page(caller, *permit.subject(), before).await?;
+                jobs.extend(page);
+                before = next_cursor;
             }
             require(jobs.iter().any(|job| !job.log_folders.is_empty()), || "none of its jobs has a log_dir".into())
                 .at_field(&field)?;
@@ -290,15 +308,14 @@ impl Api {
             if jobs.is_empty() {
                 return Err(Error::refused(format!("no job of sweep {} has run, so it has no logs", permit.subject())));
             }
+
             let left_out = count - jobs.len();
-            notices.extend(
-                (left_out > 0).then(|| {
-                    format!("It leaves out {left_out} of the sweep's {count} jobs, which have no logs so far.")
-                }),
-            );
-            board
-                .sources
-                .extend(jobs.into_iter().rev().map(|job| LogSource { job: Some(job.id), ..LogSource::default() }));
+            if left_out > 0 {
+                notices
+                    .push(format!("It leaves out {left_out} of the sweep's {count} jobs, which have no logs so far."));
+            }
+            let job_sources = jobs.into_iter().rev().map(|job| LogSource { job: Some(job.id), ..LogSource::default() });
+            tensorboard.sources.extend(job_sources);
         }
         Ok((spec, notices))
     }

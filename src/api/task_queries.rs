@@ -1,4 +1,4 @@
-//! The reads that the services share: a task, and a page of tasks.
+//! Implements the reads that all task services share: one task, and a page of tasks.
 
 use jiff::Timestamp;
 
@@ -31,7 +31,7 @@ impl Api {
         self.store.get_task_with_attempts(&permit, last_attempt).await.map(Task::fitted_to_reply)
     }
 
-    /// A page of tasks, and the token of the next.
+    /// Returns a page of tasks and the token of the next page. A `kind` of `None` lists every kind.
     pub(super) async fn list_tasks(
         &self,
         caller: &Caller,
@@ -60,27 +60,30 @@ impl Api {
     }
 }
 
+/// Checks a request's filter, and turns it into a query. Without an owner or `all_owners`, the query is for the
+/// caller's own tasks.
 fn query_from_filter(caller: &Caller, kind: Option<TaskKind>, filter: TaskFilter) -> Result<TaskListQuery> {
-    // A label that no task can have is a mistake.
+    // A label that no task can have is a mistake, so it gets an error and not an empty list.
     check_tags("labels", &filter.labels)?;
     check_single_line(&filter.owner, 256).at_field("owner")?;
-    let state = |number: &i32| {
+    let parse_state = |number: &i32| {
         let state = TaskState::try_from(*number).ok().filter(|state| *state != TaskState::Unspecified);
         state.ok_or_else(|| Error::invalid("states", format!("{number} is not a state")))
     };
-    let asked =
-        TaskKind::try_from(filter.kind).ok().filter(|asked| [None, Some(*asked)].contains(&kind) || filter.kind == 0);
-    let asked =
-        asked.ok_or_else(|| Error::invalid("kind", format!("{} is not a kind that this call lists", filter.kind)))?;
+    let filter_kind = TaskKind::try_from(filter.kind)
+        .ok()
+        .filter(|filter_kind| *filter_kind == TaskKind::Unspecified || kind.is_none_or(|kind| kind == *filter_kind))
+        .ok_or_else(|| Error::invalid("kind", format!("{} is not a kind that this call lists", filter.kind)))?;
     let vc = Some(filter.virtual_cluster.as_str()).filter(|name| !name.is_empty());
+
     Ok(TaskListQuery {
-        kind: kind.or(Some(asked).filter(|asked| *asked != TaskKind::Unspecified)),
+        kind: kind.or(Some(filter_kind).filter(|filter_kind| *filter_kind != TaskKind::Unspecified)),
         owner: match filter.owner.as_str() {
             "" => (!filter.all_owners).then(|| caller.user().to_owned()),
             owner => Some(owner.to_owned()),
         },
         vc: vc.map(|name| caller.resolve_vc(name)).transpose()?.map(|vc| vc.id()),
-        states: filter.states.iter().map(state).collect::<Result<_>>()?,
+        states: filter.states.iter().map(parse_state).collect::<Result<_>>()?,
         created_since: parse_timestamp(filter.since).at_field("since")?,
         created_before: parse_timestamp(filter.until).at_field("until")?,
         labels: filter.labels,
@@ -92,7 +95,7 @@ pub fn parse_timestamp(time: Option<prost_types::Timestamp>) -> Result<Option<Ti
     time.map(|time| time::from_proto(Some(time)).ok_or("is not a valid time".to_owned())).transpose()
 }
 
-/// `None` for 0, which is how a request leaves the number out.
+/// Checks an attempt number from a request. Returns `None` for 0, which means that the request left the number out.
 pub fn parse_attempt_number(number: i32) -> Result<Option<i32>, String> {
     require(number >= 0, || format!("{number} is no attempt; they count from 1"))?;
     Ok((number > 0).then_some(number))

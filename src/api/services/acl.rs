@@ -1,4 +1,4 @@
-//! AclService.
+//! Implements AclService: access control entries (ACEs), checks of access, and the audit log.
 
 use std::sync::Arc;
 
@@ -21,16 +21,17 @@ use crate::{
     proto::{acl_service_server::AclService, *},
 };
 
+/// The handlers of AclService.
 pub struct AclApi(pub Arc<Api>);
 
 fn check_single_scope(scope: &Scope, field: &str) -> Result<()> {
-    let given = [scope.cluster, !scope.virtual_cluster.is_empty(), !scope.task_id.is_empty()];
-    let is_one = given.into_iter().filter(|is_set| *is_set).count() == 1;
-    require(is_one, || "set exactly one of `cluster`, `virtual_cluster` and `task_id`".into()).at_field(field)
+    let choices = [scope.cluster, !scope.virtual_cluster.is_empty(), !scope.task_id.is_empty()];
+    let has_one_choice = choices.into_iter().filter(|is_set| *is_set).count() == 1;
+    require(has_one_choice, || "set exactly one of `cluster`, `virtual_cluster` and `task_id`".into()).at_field(field)
 }
 
 impl AclApi {
-    /// The task that the scope of a read names, if it names one. A read may leave its scope out.
+    /// Resolves the task that a read request's scope names, if it names a task. A read may leave its scope out.
     async fn task_of_scope(&self, caller: &Caller, scope: &Scope) -> Result<Option<TaskIdentity>> {
         if *scope != Scope::default() {
             check_single_scope(scope, "scope")?;
@@ -41,27 +42,29 @@ impl AclApi {
         }
     }
 
-    /// `field` is where the request has the entry's scope.
+    /// Resolves the entry's scope and commits `edit`, which sets or deletes the entry. `field` is the request's field
+    /// that holds the scope.
     async fn edit_ace(
         &self,
         caller: &Caller,
         (field, ace): (&'static str, Ace),
-        rule: impl FnOnce(&mut DirectoryEditor, Ace, Option<&TaskIdentity>) -> Result<Ace> + Send + 'static,
+        edit: impl FnOnce(&mut DirectoryEditor, Ace, Option<&TaskIdentity>) -> Result<Ace> + Send + 'static,
     ) -> Result<Option<Ace>> {
         let scope = ace.scope.clone().unwrap_or_default();
-        let checked = check_single_scope(&scope, field);
-        let (task, deed) = if checked.is_err() || scope.task_id.is_empty() {
+        let scope_check = check_single_scope(&scope, field);
+        let (task, audit_entry) = if scope_check.is_err() || scope.task_id.is_empty() {
             (None, caller.audit_entry(ace.describe()).in_vc(caller.directory().vc(&scope.virtual_cluster)))
         } else {
-            let target = |task_id| Ace { scope: Some(Scope { task_id, ..Scope::default() }), ..ace.clone() }.describe();
-            let (task, deed) = self
+            let describe_target =
+                |task_id| Ace { scope: Some(Scope { task_id, ..Scope::default() }), ..ace.clone() }.describe();
+            let (task, audit_entry) = self
                 .0
-                .resolve_task_for_change(caller, None, (&format!("{field}.task_id"), &scope.task_id), target)
+                .resolve_task_for_change(caller, None, (&format!("{field}.task_id"), &scope.task_id), describe_target)
                 .await?;
-            (Some(task), deed)
+            (Some(task), audit_entry)
         };
-        let rule = move |editor: &mut DirectoryEditor| checked.and_then(|()| rule(editor, ace, task.as_ref()));
-        self.0.edit_directory(caller, deed, rule).await.map(Some)
+        let edit = move |editor: &mut DirectoryEditor| scope_check.and_then(|()| edit(editor, ace, task.as_ref()));
+        self.0.edit_directory(caller, audit_entry, edit).await.map(Some)
     }
 }
 
@@ -70,14 +73,16 @@ impl AclService for AclApi {
     async fn set_ace(&self, request: Request<SetAceRequest>) -> RpcResult<SetAceResponse> {
         let (caller, SetAceRequest { ace }) = caller_and_message(request)?;
         let ace = ace.unwrap_or_default();
-        let known = ace
+        let provider_check = ace
             .user_and_group()
             .into_iter()
             .try_for_each(|name| self.0.access.identity_sources.check_provider_name(name));
-        let rule = |editor: &mut DirectoryEditor, ace, task: Option<&TaskIdentity>| {
-            editor.set_ace(ace, task).and_then(|ace| known.map(|()| ace).at_field("ace.principal"))
+        let edit = |editor: &mut DirectoryEditor, ace, task: Option<&TaskIdentity>| {
+            let ace = editor.set_ace(ace, task)?;
+            provider_check.at_field("ace.principal")?;
+            Ok(ace)
         };
-        ok_response(SetAceResponse { ace: self.edit_ace(&caller, ("ace.scope", ace), rule).await? })
+        ok_response(SetAceResponse { ace: self.edit_ace(&caller, ("ace.scope", ace), edit).await? })
     }
 
     async fn delete_ace(&self, request: Request<DeleteAceRequest>) -> RpcResult<DeleteAceResponse> {
@@ -97,15 +102,11 @@ impl AclService for AclApi {
 
     async fn check_access(&self, request: Request<CheckAccessRequest>) -> RpcResult<CheckAccessResponse> {
         let (caller, CheckAccessRequest { user, scope, level }) = caller_and_message(request)?;
-        let unknown = |_| format!("{level} is not a level; give USER, COLLABORATOR or ADMIN");
-        let level = Level::try_from(level).map_err(unknown).at_field("level")?;
+        let unknown_level = |_| format!("{level} is not a level; give USER, COLLABORATOR or ADMIN");
+        let level = Level::try_from(level).map_err(unknown_level).at_field("level")?;
         let scope = scope.unwrap_or_default();
-        ok_response(caller.explain_access(
-            &user,
-            &scope.virtual_cluster,
-            self.task_of_scope(&caller, &scope).await?.as_ref(),
-            level,
-        )?)
+        let task = self.task_of_scope(&caller, &scope).await?;
+        ok_response(caller.explain_access(&user, &scope.virtual_cluster, task.as_ref(), level)?)
     }
 
     async fn list_audit_records(
@@ -115,11 +116,13 @@ impl AclService for AclApi {
         let (caller, ListAuditRecordsRequest { page_size, page_token, virtual_cluster, user }) =
             caller_and_message(request)?;
         check_single_line(&user, 256).at_field("user")?;
-        let (before, user) =
-            (parse_cursor(&page_token).at_field("page_token")?, Some(user.as_str()).filter(|user| !user.is_empty()));
-        let (permit, rows) = (caller.authorize_audit_log(&virtual_cluster)?, self.0.effective_page_size(page_size)?);
+        let user = Some(user.as_str()).filter(|user| !user.is_empty());
+        let before = parse_cursor(&page_token).at_field("page_token")?;
+        let permit = caller.authorize_audit_log(&virtual_cluster)?;
+        let max_rows = self.0.effective_page_size(page_size)?;
+
         let (records, next) =
-            self.0.store.list_audit_records(&permit, user, before, rows, self.0.limits.page_bytes).await?;
+            self.0.store.list_audit_records(&permit, user, before, max_rows, self.0.limits.page_bytes).await?;
         ok_response(ListAuditRecordsResponse {
             records,
             next_page_token: next.map(|next| next.to_string()).unwrap_or_default(),

@@ -1,4 +1,4 @@
-//! ClusterService.
+//! Implements ClusterService: virtual clusters, storages, usage reports, nodes and the cluster's diagnosis.
 
 use std::sync::Arc;
 
@@ -16,10 +16,11 @@ use crate::{
     proto::{cluster_service_server::ClusterService, *},
 };
 
+/// The handlers of ClusterService.
 pub struct ClusterApi(pub Arc<Api>);
 
 impl ClusterApi {
-    /// Without nodes until the launcher has heard of them.
+    /// Returns the cluster's capacity. It has no nodes until the launcher has listed them.
     fn capacity(&self) -> ClusterCapacity {
         self.0.launcher.capacity().borrow().clone().unwrap_or_default()
     }
@@ -45,8 +46,8 @@ impl ClusterService for ClusterApi {
     ) -> RpcResult<CreateVirtualClusterResponse> {
         let (caller, request) = caller_and_message(request)?;
         let vc = request.virtual_cluster.unwrap_or_default();
-        let deed = vc_audit_entry(&caller, &vc.name).in_new_vc(&vc.name).with_detail(&vc);
-        let vc = self.0.edit_directory(&caller, deed, |editor| editor.create_vc(vc)).await?;
+        let audit_entry = vc_audit_entry(&caller, &vc.name).in_new_vc(&vc.name).with_detail(&vc);
+        let vc = self.0.edit_directory(&caller, audit_entry, |editor| editor.create_vc(vc)).await?;
         ok_response(CreateVirtualClusterResponse { virtual_cluster: Some(with_caller_level(&caller, vc)) })
     }
 
@@ -57,11 +58,11 @@ impl ClusterService for ClusterApi {
         let (caller, request) = caller_and_message(request)?;
         let vc = caller.resolve_vc(&request.name)?;
         let permit = [caller.authorize_vc_usage(vc)?];
-        let (holders, active) =
+        let (gpu_tasks, active_count) =
             tokio::try_join!(self.0.store.live_gpu_tasks(&permit), self.0.store.count_active_tasks(&permit[0]))?;
         ok_response(GetVirtualClusterResponse {
             virtual_cluster: Some(with_caller_level(&caller, vc.message().clone())),
-            usage: Some(usage::summarize_vc_usage(vc, caller.directory(), &self.capacity(), &holders, active)),
+            usage: Some(usage::summarize_vc_usage(vc, caller.directory(), &self.capacity(), &gpu_tasks, active_count)),
         })
     }
 
@@ -82,8 +83,11 @@ impl ClusterService for ClusterApi {
     ) -> RpcResult<UpdateVirtualClusterResponse> {
         let (caller, request) = caller_and_message(request)?;
         let vc = request.virtual_cluster.clone().unwrap_or_default();
-        let deed = vc_audit_entry(&caller, &vc.name).with_detail(&request);
-        let vc = self.0.edit_directory(&caller, deed, move |editor| editor.update_vc(&vc, request.update_mask)).await?;
+        let audit_entry = vc_audit_entry(&caller, &vc.name).with_detail(&request);
+        let vc = self
+            .0
+            .edit_directory(&caller, audit_entry, move |editor| editor.update_vc(&vc, request.update_mask))
+            .await?;
         ok_response(UpdateVirtualClusterResponse { virtual_cluster: Some(with_caller_level(&caller, vc)) })
     }
 
@@ -99,9 +103,9 @@ impl ClusterService for ClusterApi {
     async fn create_storage(&self, request: Request<CreateStorageRequest>) -> RpcResult<CreateStorageResponse> {
         let (caller, request) = caller_and_message(request)?;
         let storage = request.storage.unwrap_or_default();
-        let deed = storage_audit_entry(&caller, &storage.virtual_cluster, &storage.name)
+        let audit_entry = storage_audit_entry(&caller, &storage.virtual_cluster, &storage.name)
             .with_detail(&storage.redacted_for_audit());
-        let storage = self.0.edit_directory(&caller, deed, |editor| editor.create_storage(storage)).await?;
+        let storage = self.0.edit_directory(&caller, audit_entry, |editor| editor.create_storage(storage)).await?;
         ok_response(CreateStorageResponse { storage: Some(storage) })
     }
 
@@ -124,16 +128,20 @@ impl ClusterService for ClusterApi {
         let storage = storage.unwrap_or_default();
         let detail =
             UpdateStorageRequest { storage: Some(storage.redacted_for_audit()), update_mask: update_mask.clone() };
-        let deed = storage_audit_entry(&caller, &storage.virtual_cluster, &storage.name).with_detail(&detail);
-        let storage =
-            self.0.edit_directory(&caller, deed, move |editor| editor.update_storage(&storage, update_mask)).await?;
+        let audit_entry = storage_audit_entry(&caller, &storage.virtual_cluster, &storage.name).with_detail(&detail);
+        let storage = self
+            .0
+            .edit_directory(&caller, audit_entry, move |editor| editor.update_storage(&storage, update_mask))
+            .await?;
         ok_response(UpdateStorageResponse { storage: Some(storage) })
     }
 
     async fn delete_storage(&self, request: Request<DeleteStorageRequest>) -> RpcResult<DeleteStorageResponse> {
         let (caller, DeleteStorageRequest { name, virtual_cluster }) = caller_and_message(request)?;
-        let deed = storage_audit_entry(&caller, &virtual_cluster, &name);
-        self.0.edit_directory(&caller, deed, move |editor| editor.delete_storage(&virtual_cluster, &name)).await?;
+        let audit_entry = storage_audit_entry(&caller, &virtual_cluster, &name);
+        self.0
+            .edit_directory(&caller, audit_entry, move |editor| editor.delete_storage(&virtual_cluster, &name))
+            .await?;
         ok_response(DeleteStorageResponse {})
     }
 
@@ -141,40 +149,35 @@ impl ClusterService for ClusterApi {
         let (caller, ProbeStorageRequest { name, virtual_cluster }) = caller_and_message(request)?;
         let spec = caller.storage_probe_spec(&virtual_cluster, &name, &self.0.images);
         let spec = self.0.audit_if_refused(storage_audit_entry(&caller, &virtual_cluster, &name), spec).await?;
-        ok_response(ProbeStorageResponse {
-            task: Some(
-                self.0
-                    .submit_task(&caller, SubmissionRequest::new(TaskKind::Job, Some(spec), String::new(), false))
-                    .await?,
-            ),
-        })
+        let submission = SubmissionRequest::new(TaskKind::Job, Some(spec), String::new(), false);
+        let task = self.0.submit_task(&caller, submission).await?;
+        ok_response(ProbeStorageResponse { task: Some(task) })
     }
 
     async fn list_usage(&self, request: Request<ListUsageRequest>) -> RpcResult<ListUsageResponse> {
         let (caller, ListUsageRequest { page_size, page_token, virtual_cluster, user, since, until }) =
             caller_and_message(request)?;
         check_single_line(&user, 256).at_field("user")?;
-        let (since, until) = (
-            parse_timestamp(since).at_field("since")?.unwrap_or(Timestamp::MIN),
-            parse_timestamp(until).at_field("until")?.unwrap_or(Timestamp::MAX),
-        );
+        let since = parse_timestamp(since).at_field("since")?.unwrap_or(Timestamp::MIN);
+        let until = parse_timestamp(until).at_field("until")?.unwrap_or(Timestamp::MAX);
         require(since < until, || "must be later than `since`".into()).at_field("until")?;
-        let all =
-            self.0.store.gpu_hours(&caller.authorize_usage_report(&virtual_cluster)?, &user, since, until).await?;
-        let (records, next_page_token) = self.0.paginate(&all, page_size, &page_token)?;
+
+        let permit = caller.authorize_usage_report(&virtual_cluster)?;
+        let all_records = self.0.store.gpu_hours(&permit, &user, since, until).await?;
+        let (records, next_page_token) = self.0.paginate(&all_records, page_size, &page_token)?;
         ok_response(ListUsageResponse { records, next_page_token })
     }
 
     async fn diagnose(&self, request: Request<DiagnoseRequest>) -> RpcResult<DiagnoseResponse> {
-        ok_response(DiagnoseResponse {
-            checks: self.0.control.diagnose(&caller_and_message(request)?.0.authorize_diagnosis()?).await?,
-        })
+        let (caller, _) = caller_and_message(request)?;
+        let permit = caller.authorize_diagnosis()?;
+        ok_response(DiagnoseResponse { checks: self.0.control.diagnose(&permit).await? })
     }
 
     async fn list_nodes(&self, request: Request<ListNodesRequest>) -> RpcResult<ListNodesResponse> {
         let (caller, request) = caller_and_message(request)?;
-        let holders = self.0.store.live_gpu_tasks(&caller.authorize_list_nodes()?).await?;
-        let nodes = usage::describe_nodes(self.capacity().nodes(), &holders);
+        let gpu_tasks = self.0.store.live_gpu_tasks(&caller.authorize_list_nodes()?).await?;
+        let nodes = usage::describe_nodes(self.capacity().nodes(), &gpu_tasks);
         let (nodes, next_page_token) = self.0.paginate(&nodes, request.page_size, &request.page_token)?;
         ok_response(ListNodesResponse { nodes, next_page_token })
     }

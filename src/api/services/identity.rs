@@ -1,4 +1,4 @@
-//! IdentityService.
+//! Implements IdentityService: users, groups, tokens, personal secrets and SSH keys.
 
 use std::sync::Arc;
 
@@ -21,38 +21,48 @@ use crate::{
 
 const MAX_LISTED_TOKENS: usize = 1000;
 
+/// The handlers of IdentityService.
 pub struct IdentityApi(pub Arc<Api>);
 
 impl IdentityApi {
-    /// Sets a personal secret, or with no `value` deletes it. The launcher goes first, so that no task finds a name
-    /// without its value. On each server one change runs at a time, and to its end. So only a failure of the database,
-    /// or a race between servers, leaves a value without its name or the reverse, and repeating the call mends that.
+    /// Sets a personal secret, or deletes it if `value` is `None`.
+    ///
+    /// The launcher keeps the value, and the directory keeps the name. The launcher is changed first, so that no task
+    /// finds a new name without its value. Each server runs one change at a time, and finishes it even if the call is
+    /// cancelled. So only a failure of the database, or a race between servers, leaves a value without its name or the
+    /// reverse, and repeating the call repairs that.
     async fn set_or_delete_secret(
         &self,
         caller: Caller,
         name: String,
         value: Option<String>,
     ) -> Result<Option<Secret>> {
-        let (api, turn) = (self.0.clone(), self.0.secret_change_lock.clone().lock_owned().await);
+        let api = self.0.clone();
+        let change_guard = self.0.secret_change_lock.clone().lock_owned().await;
         let change = async move {
-            let (_turn, deed) = (turn, caller.audit_entry(format!("personal secret {name}")));
+            let _change_guard = change_guard;
+            let audit_entry = caller.audit_entry(format!("personal secret {name}"));
             let caller = caller.revalidate(api.store.directory().await?, jiff::Timestamp::now())?;
-            let (known, user) = (caller.find_secret(&name).map(drop), caller.user());
-            api.audit_if_refused(
-                deed.clone(),
-                value.as_ref().map_or(known.clone(), |value| caller.check_secret(&name, value)),
-            )
-            .await?;
-            let kept = api.launcher.set_personal_secret(user, &name, value.as_deref()).await;
-            kept.map_err(|error| Error::LauncherFailed(error.to_string()))?;
+            let user = caller.user();
 
-            let named = name.clone();
-            let rule = move |editor: &mut DirectoryEditor| match value {
-                Some(_) => editor.record_secret_name(&named).map(Some),
-                None => editor.delete_secret(&named).map(|()| None),
+            let existing = caller.find_secret(&name).map(drop);
+            let checked = match &value {
+                Some(value) => caller.check_secret(&name, value),
+                None => existing.clone(),
             };
-            let outcome = api.edit_directory(&caller, deed, rule).await;
-            if outcome.as_ref().is_err_and(Error::is_refusal) && known.is_err() {
+            api.audit_if_refused(audit_entry.clone(), checked).await?;
+
+            let stored = api.launcher.set_personal_secret(user, &name, value.as_deref()).await;
+            stored.map_err(|error| Error::LauncherFailed(error.to_string()))?;
+
+            let secret_name = name.clone();
+            let edit = move |editor: &mut DirectoryEditor| match value {
+                Some(_) => editor.record_secret_name(&secret_name).map(Some),
+                None => editor.delete_secret(&secret_name).map(|()| None),
+            };
+            let outcome = api.edit_directory(&caller, audit_entry, edit).await;
+            if outcome.as_ref().is_err_and(Error::is_refusal) && existing.is_err() {
+                // The directory has refused a new name, so remove the value that was just stored.
                 api.launcher
                     .set_personal_secret(user, &name, None)
                     .await
@@ -67,18 +77,21 @@ impl IdentityApi {
 #[tonic::async_trait]
 impl IdentityService for IdentityApi {
     async fn who_am_i(&self, request: Request<WhoAmIRequest>) -> RpcResult<WhoAmIResponse> {
-        ok_response(caller_and_message(request)?.0.who_am_i())
+        let (caller, _) = caller_and_message(request)?;
+        ok_response(caller.who_am_i())
     }
 
     async fn create_user(&self, request: Request<CreateUserRequest>) -> RpcResult<CreateUserResponse> {
         let (caller, CreateUserRequest { user }) = caller_and_message(request)?;
         let user = user.unwrap_or_default();
-        let deed = caller.audit_entry(format!("user {}", user.name)).with_detail(&user);
-        let known = self.0.access.identity_sources.check_provider_name(&user.name);
-        let rule = |editor: &mut DirectoryEditor| {
-            editor.create_user(user).and_then(|user| known.map(|()| user).at_field("user.name"))
+        let audit_entry = caller.audit_entry(format!("user {}", user.name)).with_detail(&user);
+        let provider_check = self.0.access.identity_sources.check_provider_name(&user.name);
+        let edit = |editor: &mut DirectoryEditor| {
+            let user = editor.create_user(user)?;
+            provider_check.at_field("user.name")?;
+            Ok(user)
         };
-        ok_response(CreateUserResponse { user: Some(self.0.edit_directory(&caller, deed, rule).await?) })
+        ok_response(CreateUserResponse { user: Some(self.0.edit_directory(&caller, audit_entry, edit).await?) })
     }
 
     async fn get_user(&self, request: Request<GetUserRequest>) -> RpcResult<GetUserResponse> {
@@ -95,9 +108,11 @@ impl IdentityService for IdentityApi {
     async fn update_user(&self, request: Request<UpdateUserRequest>) -> RpcResult<UpdateUserResponse> {
         let (caller, request) = caller_and_message(request)?;
         let user = request.user.clone().unwrap_or_default();
-        let deed = caller.audit_entry(format!("user {}", user.name)).with_detail(&request);
-        let user =
-            self.0.edit_directory(&caller, deed, move |editor| editor.update_user(&user, request.update_mask)).await?;
+        let audit_entry = caller.audit_entry(format!("user {}", user.name)).with_detail(&request);
+        let user = self
+            .0
+            .edit_directory(&caller, audit_entry, move |editor| editor.update_user(&user, request.update_mask))
+            .await?;
         ok_response(UpdateUserResponse {
             user: Some(user),
             running_jobs: self.0.running_jobs_of_removed_users(&caller).await?,
@@ -107,10 +122,9 @@ impl IdentityService for IdentityApi {
     async fn create_group(&self, request: Request<CreateGroupRequest>) -> RpcResult<CreateGroupResponse> {
         let (caller, CreateGroupRequest { group }) = caller_and_message(request)?;
         let group = group.unwrap_or_default();
-        let deed = caller.audit_entry(format!("group {}", group.name)).with_detail(&group);
-        ok_response(CreateGroupResponse {
-            group: Some(self.0.edit_directory(&caller, deed, |editor| editor.create_group(group)).await?),
-        })
+        let audit_entry = caller.audit_entry(format!("group {}", group.name)).with_detail(&group);
+        let group = self.0.edit_directory(&caller, audit_entry, |editor| editor.create_group(group)).await?;
+        ok_response(CreateGroupResponse { group: Some(group) })
     }
 
     async fn get_group(&self, request: Request<GetGroupRequest>) -> RpcResult<GetGroupResponse> {
@@ -134,10 +148,12 @@ impl IdentityService for IdentityApi {
             names.sort();
             names.dedup();
         }
-        let deed = caller.audit_entry(format!("group {}", request.name)).with_detail(&request);
+        let audit_entry = caller.audit_entry(format!("group {}", request.name)).with_detail(&request);
         let ChangeGroupMembersRequest { name, add, remove } = request;
-        let group =
-            self.0.edit_directory(&caller, deed, move |editor| editor.change_members(&name, &add, &remove)).await?;
+        let group = self
+            .0
+            .edit_directory(&caller, audit_entry, move |editor| editor.change_members(&name, &add, &remove))
+            .await?;
         ok_response(ChangeGroupMembersResponse {
             group: Some(group),
             running_jobs: self.0.running_jobs_of_removed_users(&caller).await?,
@@ -146,20 +162,20 @@ impl IdentityService for IdentityApi {
 
     async fn delete_group(&self, request: Request<DeleteGroupRequest>) -> RpcResult<DeleteGroupResponse> {
         let (caller, DeleteGroupRequest { name }) = caller_and_message(request)?;
-        self.0
-            .edit_directory(&caller, caller.audit_entry(format!("group {name}")), move |editor| {
-                editor.delete_group(&name)
-            })
-            .await?;
+        let audit_entry = caller.audit_entry(format!("group {name}"));
+        self.0.edit_directory(&caller, audit_entry, move |editor| editor.delete_group(&name)).await?;
         ok_response(DeleteGroupResponse { running_jobs: self.0.running_jobs_of_removed_users(&caller).await? })
     }
 
     async fn create_token(&self, request: Request<CreateTokenRequest>) -> RpcResult<CreateTokenResponse> {
         let (caller, request) = caller_and_message(request)?;
         let secret = auth::new_token()?;
-        let (id, user) = (auth::token_id(&secret), if request.user.is_empty() { caller.user() } else { &request.user });
-        let deed = caller.audit_entry(format!("token {} of user {user}", short_token_id(&id))).with_detail(&request);
-        let token = self.0.edit_directory(&caller, deed, move |editor| editor.create_token(&request, id)).await?;
+        let id = auth::token_id(&secret);
+        let user = if request.user.is_empty() { caller.user() } else { &request.user };
+        let audit_entry =
+            caller.audit_entry(format!("token {} of user {user}", short_token_id(&id))).with_detail(&request);
+        let token =
+            self.0.edit_directory(&caller, audit_entry, move |editor| editor.create_token(&request, id)).await?;
         ok_response(CreateTokenResponse { token: Some(token), secret })
     }
 
@@ -172,15 +188,14 @@ impl IdentityService for IdentityApi {
 
     async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> RpcResult<RevokeTokenResponse> {
         let (caller, RevokeTokenRequest { id }) = caller_and_message(request)?;
-        // What is not an id may be a token itself.
-        let deed = caller.audit_entry(if is_token_id(id.trim()) {
+        // A value that is not a token's id may be the token itself, which must stay out of the audit log.
+        let audit_entry = caller.audit_entry(if is_token_id(id.trim()) {
             format!("token {}", short_token_id(id.trim()))
         } else {
             "a token".into()
         });
-        ok_response(RevokeTokenResponse {
-            token: Some(self.0.edit_directory(&caller, deed, move |editor| editor.revoke_token(&id)).await?),
-        })
+        let token = self.0.edit_directory(&caller, audit_entry, move |editor| editor.revoke_token(&id)).await?;
+        ok_response(RevokeTokenResponse { token: Some(token) })
     }
 
     async fn confirm_tokens(&self, request: Request<ConfirmTokensRequest>) -> RpcResult<ConfirmTokensResponse> {
@@ -188,11 +203,8 @@ impl IdentityService for IdentityApi {
         let mut tokens = if validate_only {
             caller.tokens_to_confirm()?
         } else {
-            self.0
-                .edit_directory(&caller, caller.audit_entry("the restored tokens".into()), |editor| {
-                    editor.confirm_tokens()
-                })
-                .await?
+            let audit_entry = caller.audit_entry("the restored tokens".into());
+            self.0.edit_directory(&caller, audit_entry, |editor| editor.confirm_tokens()).await?
         };
         let count = tokens.len() as i32;
         tokens.truncate(MAX_LISTED_TOKENS);
@@ -213,24 +225,21 @@ impl IdentityService for IdentityApi {
 
     async fn add_ssh_key(&self, request: Request<AddSshKeyRequest>) -> RpcResult<AddSshKeyResponse> {
         let (caller, AddSshKeyRequest { public_key }) = caller_and_message(request)?;
-        let key = self.0.edit_directory(&caller, caller.audit_entry("an SSH key".into()), move |editor| {
-            editor.add_ssh_key(&public_key)
-        });
-        ok_response(AddSshKeyResponse { ssh_key: Some(key.await?) })
+        let audit_entry = caller.audit_entry("an SSH key".into());
+        let key = self.0.edit_directory(&caller, audit_entry, move |editor| editor.add_ssh_key(&public_key)).await?;
+        ok_response(AddSshKeyResponse { ssh_key: Some(key) })
     }
 
     async fn list_ssh_keys(&self, request: Request<ListSshKeysRequest>) -> RpcResult<ListSshKeysResponse> {
-        let ssh_keys = caller_and_message(request)?.0.list_ssh_keys().cloned().collect();
+        let (caller, _) = caller_and_message(request)?;
+        let ssh_keys = caller.list_ssh_keys().cloned().collect();
         ok_response(ListSshKeysResponse { ssh_keys, host_key: self.0.gateway.public_host_key() })
     }
 
     async fn delete_ssh_key(&self, request: Request<DeleteSshKeyRequest>) -> RpcResult<DeleteSshKeyResponse> {
         let (caller, DeleteSshKeyRequest { fingerprint }) = caller_and_message(request)?;
-        self.0
-            .edit_directory(&caller, caller.audit_entry("an SSH key".into()), move |editor| {
-                editor.delete_ssh_key(&fingerprint)
-            })
-            .await?;
+        let audit_entry = caller.audit_entry("an SSH key".into());
+        self.0.edit_directory(&caller, audit_entry, move |editor| editor.delete_ssh_key(&fingerprint)).await?;
         ok_response(DeleteSshKeyResponse {})
     }
 

@@ -1,4 +1,4 @@
-//! JobService.
+//! Implements JobService: submitting, reading and controlling batch jobs and sweeps.
 
 use std::sync::Arc;
 
@@ -15,6 +15,7 @@ use crate::{
 
 const KIND: Option<TaskKind> = Some(TaskKind::Job);
 
+/// The handlers of JobService.
 pub struct JobApi(pub Arc<Api>);
 
 fn to_job(task: Task) -> Job {
@@ -22,8 +23,8 @@ fn to_job(task: Task) -> Job {
 }
 
 impl JobApi {
-    async fn apply_job_command(&self, caller: &Caller, id: &str, command: TaskOperation) -> Result<Option<Job>> {
-        Ok(Some(to_job(self.0.apply_task_command(caller, KIND, id, command).await?)))
+    async fn apply_job_operation(&self, caller: &Caller, id: &str, operation: TaskOperation) -> Result<Option<Job>> {
+        Ok(Some(to_job(self.0.apply_task_operation(caller, KIND, id, operation).await?)))
     }
 }
 
@@ -49,6 +50,7 @@ impl JobService for JobApi {
 
     async fn report_progress(&self, request: Request<ReportProgressRequest>) -> RpcResult<ReportProgressResponse> {
         let (_, extensions, request) = request.into_parts();
+        // The caller is a replica, which the middleware has authenticated by its report token.
         let replica = extensions.get().ok_or_else(|| Error::internal("a request passed no authentication"))?;
         self.0.store.report_progress(replica, request.report.unwrap_or_default()).await?;
         ok_response(ReportProgressResponse {})
@@ -81,25 +83,27 @@ impl JobService for JobApi {
     async fn approve_job(&self, request: Request<ApproveJobRequest>) -> RpcResult<ApproveJobResponse> {
         let (caller, request) = caller_and_message(request)?;
         ok_response(ApproveJobResponse {
-            job: self.apply_job_command(&caller, &request.id, TaskOperation::Approve).await?,
+            job: self.apply_job_operation(&caller, &request.id, TaskOperation::Approve).await?,
         })
     }
 
     async fn pause_job(&self, request: Request<PauseJobRequest>) -> RpcResult<PauseJobResponse> {
         let (caller, request) = caller_and_message(request)?;
-        ok_response(PauseJobResponse { job: self.apply_job_command(&caller, &request.id, TaskOperation::Pause).await? })
+        ok_response(PauseJobResponse {
+            job: self.apply_job_operation(&caller, &request.id, TaskOperation::Pause).await?,
+        })
     }
 
     async fn resume_job(&self, request: Request<ResumeJobRequest>) -> RpcResult<ResumeJobResponse> {
         let (caller, request) = caller_and_message(request)?;
         ok_response(ResumeJobResponse {
-            job: self.apply_job_command(&caller, &request.id, TaskOperation::Resume).await?,
+            job: self.apply_job_operation(&caller, &request.id, TaskOperation::Resume).await?,
         })
     }
 
     async fn kill_job(&self, request: Request<KillJobRequest>) -> RpcResult<KillJobResponse> {
         let (caller, request) = caller_and_message(request)?;
-        ok_response(KillJobResponse { job: self.apply_job_command(&caller, &request.id, TaskOperation::Kill).await? })
+        ok_response(KillJobResponse { job: self.apply_job_operation(&caller, &request.id, TaskOperation::Kill).await? })
     }
 
     async fn add_command(&self, request: Request<AddCommandRequest>) -> RpcResult<AddCommandResponse> {

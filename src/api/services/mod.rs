@@ -1,4 +1,4 @@
-//! The gRPC services, one file for each.
+//! Holds the gRPC services, one file for each. `crate::api` has the steps that several services share.
 
 pub(crate) mod acl;
 pub(crate) mod cluster;

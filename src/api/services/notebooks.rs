@@ -1,4 +1,4 @@
-//! NotebookService.
+//! Implements NotebookService: launching, reading and controlling Jupyter notebooks.
 
 use std::sync::Arc;
 
@@ -15,6 +15,7 @@ use crate::{
 
 const KIND: TaskKind = TaskKind::Notebook;
 
+/// The handlers of NotebookService.
 pub struct NotebookApi(pub Arc<Api>);
 
 impl NotebookApi {
@@ -22,13 +23,13 @@ impl NotebookApi {
         Notebook { url: self.0.gateway.builtin_endpoint_url(&task), task: Some(task) }
     }
 
-    async fn apply_notebook_command(
+    async fn apply_notebook_operation(
         &self,
         caller: &Caller,
         id: &str,
-        command: TaskOperation,
+        operation: TaskOperation,
     ) -> Result<Option<Notebook>> {
-        Ok(Some(self.to_notebook(self.0.apply_task_command(caller, Some(KIND), id, command).await?)))
+        Ok(Some(self.to_notebook(self.0.apply_task_operation(caller, Some(KIND), id, operation).await?)))
     }
 }
 
@@ -57,21 +58,21 @@ impl NotebookService for NotebookApi {
     async fn pause_notebook(&self, request: Request<PauseNotebookRequest>) -> RpcResult<PauseNotebookResponse> {
         let (caller, request) = caller_and_message(request)?;
         ok_response(PauseNotebookResponse {
-            notebook: self.apply_notebook_command(&caller, &request.id, TaskOperation::Pause).await?,
+            notebook: self.apply_notebook_operation(&caller, &request.id, TaskOperation::Pause).await?,
         })
     }
 
     async fn resume_notebook(&self, request: Request<ResumeNotebookRequest>) -> RpcResult<ResumeNotebookResponse> {
         let (caller, request) = caller_and_message(request)?;
         ok_response(ResumeNotebookResponse {
-            notebook: self.apply_notebook_command(&caller, &request.id, TaskOperation::Resume).await?,
+            notebook: self.apply_notebook_operation(&caller, &request.id, TaskOperation::Resume).await?,
         })
     }
 
     async fn kill_notebook(&self, request: Request<KillNotebookRequest>) -> RpcResult<KillNotebookResponse> {
         let (caller, request) = caller_and_message(request)?;
         ok_response(KillNotebookResponse {
-            notebook: self.apply_notebook_command(&caller, &request.id, TaskOperation::Kill).await?,
+            notebook: self.apply_notebook_operation(&caller, &request.id, TaskOperation::Kill).await?,
         })
     }
 }

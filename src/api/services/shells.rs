@@ -1,4 +1,4 @@
-//! ShellService.
+//! Implements ShellService: launching, reading and killing shells, which users reach by SSH.
 
 use std::sync::Arc;
 
@@ -18,6 +18,7 @@ use crate::{
 const KIND: TaskKind = TaskKind::Shell;
 const MAX_PASSPHRASE_BYTES: usize = 1024;
 
+/// The handlers of ShellService.
 pub struct ShellApi(pub Arc<Api>);
 
 impl ShellApi {
@@ -26,21 +27,29 @@ impl ShellApi {
     }
 }
 
-/// The public key that the shell is to accept, and the private one if we have made the pair.
-async fn parse_or_generate_ssh_keys(given: &str, passphrase: String, validate_only: bool) -> Result<(String, String)> {
+/// Returns the public key that the shell is to accept, and the private key if the server has generated the pair. A key
+/// that does not apply is empty.
+async fn parse_or_generate_ssh_keys(
+    public_key: &str,
+    passphrase: String,
+    validate_only: bool,
+) -> Result<(String, String)> {
     require(passphrase.len() <= MAX_PASSPHRASE_BYTES, || "is longer than the limit of 1Ki".into())
         .at_field("passphrase")?;
-    if !given.trim().is_empty() {
+    if !public_key.trim().is_empty() {
         require(passphrase.is_empty(), || "is only for a key that the server makes".into()).at_field("passphrase")?;
-        return Ok((ssh::format_public_key(&ssh::parse_public_key(given).at_field("public_key")?), String::new()));
-    } else if validate_only {
+        let key = ssh::parse_public_key(public_key).at_field("public_key")?;
+        return Ok((ssh::format_public_key(&key), String::new()));
+    }
+    if validate_only {
         return Ok(Default::default());
     }
-    let make = move || {
+
+    let generate = move || {
         let key = ssh::generate_key(&mut SysRng)?;
         Ok((ssh::format_public_key(key.public_key()), ssh::format_private_key(&key, &passphrase, &mut SysRng)?))
     };
-    tokio::task::spawn_blocking(make).await.map_err(Error::internal)?.map_err(Error::Internal)
+    tokio::task::spawn_blocking(generate).await.map_err(Error::internal)?.map_err(Error::Internal)
 }
 
 #[tonic::async_trait]
@@ -48,15 +57,17 @@ impl ShellService for ShellApi {
     async fn launch_shell(&self, request: Request<LaunchShellRequest>) -> RpcResult<LaunchShellResponse> {
         let (caller, LaunchShellRequest { spec, request_id, validate_only, public_key, passphrase }) =
             caller_and_message(request)?;
-        let launch = SubmissionRequest::new(KIND, spec, request_id, validate_only);
+        let submission = SubmissionRequest::new(KIND, spec, request_id, validate_only);
         let keys = parse_or_generate_ssh_keys(&public_key, passphrase, validate_only).await;
         let (public, private) = if validate_only {
-            keys
+            keys?
         } else {
-            self.0.audit_if_refused(launch.refusal_audit_entry(&caller), keys).await
-        }?;
-        let task = self.0.submit_task(&caller, SubmissionRequest { ssh_public_key: public.clone(), ..launch }).await?;
-        // The shell of a repeated request has the key of the first.
+            self.0.audit_if_refused(submission.refusal_audit_entry(&caller), keys).await?
+        };
+
+        let task =
+            self.0.submit_task(&caller, SubmissionRequest { ssh_public_key: public.clone(), ..submission }).await?;
+        // A repeated request returns the first request's shell, which does not accept the key that was generated now.
         let private_key = if task.ssh_public_key == public { private } else { String::new() };
         ok_response(LaunchShellResponse { shell: Some(self.to_shell(task)), private_key })
     }
@@ -79,7 +90,7 @@ impl ShellService for ShellApi {
 
     async fn kill_shell(&self, request: Request<KillShellRequest>) -> RpcResult<KillShellResponse> {
         let (caller, request) = caller_and_message(request)?;
-        let task = self.0.apply_task_command(&caller, Some(KIND), &request.id, TaskOperation::Kill).await?;
+        let task = self.0.apply_task_operation(&caller, Some(KIND), &request.id, TaskOperation::Kill).await?;
         ok_response(KillShellResponse { shell: Some(self.to_shell(task)) })
     }
 }

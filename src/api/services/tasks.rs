@@ -1,4 +1,4 @@
-//! TaskService. Each of its streams has a file of its own.
+//! Implements TaskService: the calls that apply to tasks of every kind. Its streams are implemented in `api::streams`.
 
 use std::sync::Arc;
 
@@ -13,6 +13,7 @@ use crate::{
     proto::{task_service_server::TaskService, *},
 };
 
+/// The handlers of TaskService.
 pub struct TaskApi(pub Arc<Api>);
 
 #[tonic::async_trait]
@@ -46,7 +47,7 @@ impl TaskService for TaskApi {
     async fn approve_task(&self, request: Request<ApproveTaskRequest>) -> RpcResult<ApproveTaskResponse> {
         let (caller, request) = caller_and_message(request)?;
         ok_response(ApproveTaskResponse {
-            task: Some(self.0.apply_task_command(&caller, None, &request.id, TaskOperation::Approve).await?),
+            task: Some(self.0.apply_task_operation(&caller, None, &request.id, TaskOperation::Approve).await?),
         })
     }
 
@@ -63,7 +64,7 @@ impl TaskService for TaskApi {
     async fn resume_task(&self, request: Request<ResumeTaskRequest>) -> RpcResult<ResumeTaskResponse> {
         let (caller, request) = caller_and_message(request)?;
         ok_response(ResumeTaskResponse {
-            task: Some(self.0.apply_task_command(&caller, None, &request.id, TaskOperation::Resume).await?),
+            task: Some(self.0.apply_task_operation(&caller, None, &request.id, TaskOperation::Resume).await?),
         })
     }
 
@@ -85,7 +86,7 @@ impl TaskService for TaskApi {
     async fn delete_task(&self, request: Request<DeleteTaskRequest>) -> RpcResult<DeleteTaskResponse> {
         let (caller, request) = caller_and_message(request)?;
         ok_response(DeleteTaskResponse {
-            id: self.0.apply_task_command(&caller, None, &request.id, TaskOperation::Delete).await?.id,
+            id: self.0.apply_task_operation(&caller, None, &request.id, TaskOperation::Delete).await?.id,
         })
     }
 

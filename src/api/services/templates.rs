@@ -1,4 +1,4 @@
-//! TemplateService.
+//! Implements TemplateService: the named task specs of the cluster, of a virtual cluster or of a user.
 
 use std::sync::Arc;
 
@@ -8,11 +8,12 @@ use crate::{
     api::{Api, RpcResult, caller_and_message, ok_response},
     domain::{
         base::error::AtField,
-        tenancy::{access::Caller, audit::AuditEntry},
+        tenancy::{access::Caller, audit::AuditEntry, edit::DirectoryEditor},
     },
     proto::{template_service_server::TemplateService, *},
 };
 
+/// The handlers of TemplateService.
 pub struct TemplateApi(pub Arc<Api>);
 
 fn template_audit_entry(caller: &Caller, template: &Template) -> AuditEntry {
@@ -31,14 +32,14 @@ impl TemplateService for TemplateApi {
     async fn put_template(&self, request: Request<PutTemplateRequest>) -> RpcResult<PutTemplateResponse> {
         let (caller, PutTemplateRequest { template }) = caller_and_message(request)?;
         let template = template.unwrap_or_default();
-        let (deed, size) = (
-            template_audit_entry(&caller, &template),
-            template.spec.iter().try_for_each(|spec| self.0.check_spec_size(spec)),
-        );
-        let put = self.0.edit_directory(&caller, deed, |editor| {
-            size.at_field("template.spec").and_then(|()| editor.put_template(template))
-        });
-        ok_response(PutTemplateResponse { template: Some(put.await?) })
+        let audit_entry = template_audit_entry(&caller, &template);
+        let size_check = template.spec.iter().try_for_each(|spec| self.0.check_spec_size(spec));
+        let edit = |editor: &mut DirectoryEditor| {
+            size_check.at_field("template.spec")?;
+            editor.put_template(template)
+        };
+        let template = self.0.edit_directory(&caller, audit_entry, edit).await?;
+        ok_response(PutTemplateResponse { template: Some(template) })
     }
 
     async fn get_template(&self, request: Request<GetTemplateRequest>) -> RpcResult<GetTemplateResponse> {
@@ -56,10 +57,9 @@ impl TemplateService for TemplateApi {
 
     async fn delete_template(&self, request: Request<DeleteTemplateRequest>) -> RpcResult<DeleteTemplateResponse> {
         let (caller, DeleteTemplateRequest { name, scope, virtual_cluster }) = caller_and_message(request)?;
-        let which = Template { name, scope, virtual_cluster, ..Template::default() };
-        self.0
-            .edit_directory(&caller, template_audit_entry(&caller, &which), |editor| editor.delete_template(which))
-            .await?;
+        let template = Template { name, scope, virtual_cluster, ..Template::default() };
+        let audit_entry = template_audit_entry(&caller, &template);
+        self.0.edit_directory(&caller, audit_entry, |editor| editor.delete_template(template)).await?;
         ok_response(DeleteTemplateResponse {})
     }
 }

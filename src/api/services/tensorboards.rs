@@ -1,4 +1,4 @@
-//! TensorboardService.
+//! Implements TensorboardService: launching, reading and killing TensorBoards.
 
 use std::sync::Arc;
 
@@ -12,6 +12,7 @@ use crate::{
 
 const KIND: TaskKind = TaskKind::Tensorboard;
 
+/// The handlers of TensorboardService.
 pub struct TensorboardApi(pub Arc<Api>);
 
 impl TensorboardApi {
@@ -51,7 +52,7 @@ impl TensorboardService for TensorboardApi {
 
     async fn kill_tensorboard(&self, request: Request<KillTensorboardRequest>) -> RpcResult<KillTensorboardResponse> {
         let (caller, request) = caller_and_message(request)?;
-        let task = self.0.apply_task_command(&caller, Some(KIND), &request.id, TaskOperation::Kill).await?;
+        let task = self.0.apply_task_operation(&caller, Some(KIND), &request.id, TaskOperation::Kill).await?;
         ok_response(KillTensorboardResponse { tensorboard: Some(self.to_tensorboard(task)) })
     }
 }

@@ -1,4 +1,4 @@
-//! UploadCode. The archive waits in a temporary file until all of it has been checked.
+//! Implements UploadCode. The archive is kept in a temporary file, and is stored only after all of it has been checked.
 
 use std::{
     io::{BufReader, Seek},
@@ -35,10 +35,13 @@ async fn next_upload_message(messages: &mut Streaming<UploadCodeRequest>) -> Res
     message.map_err(|status| Error::invalid("data", format!("a message could not be read: {}", status.message())))
 }
 
-fn check_code_size(size: u64, most: u64, what: &str) -> Result<(), String> {
-    require(size <= most, || format!("{what}, it is larger than the limit of {}", format_bytes(most)))
+/// Checks a size against its limit. `form` is "packed" or "unpacked", for the message.
+fn check_code_size(size: u64, limit: u64, form: &str) -> Result<(), String> {
+    require(size <= limit, || format!("{form}, it is larger than the limit of {}", format_bytes(limit)))
 }
 
+/// Receives and stores an archive. A request without data only renews an earlier upload, or checks the announced sizes
+/// if it has no id.
 pub async fn upload_code(
     api: &Api,
     request: Request<Streaming<UploadCodeRequest>>,
@@ -50,67 +53,75 @@ pub async fn upload_code(
     {
         first.data = message.data;
     }
-    let caller = || {
+
+    let current_caller = || {
         caller_and_message(Request::from_parts(metadata.clone(), extensions.clone(), UploadCodeRequest::default()))
             .map(|(caller, _)| caller)
     };
-    let sender = caller()?;
-    let permit = sender.authorize_code_upload().and_then(|permit| {
+    let caller = current_caller()?;
+    let permit = caller.authorize_code_upload().and_then(|permit| {
         check_code_size(first.size.unsigned_abs(), api.limits.code_size, "packed").at_field("size")?;
         check_code_size(first.unpacked_size.unsigned_abs(), api.limits.code_size_unpacked, "unpacked")
             .at_field("unpacked_size")?;
-        Some(&first.id)
-            .filter(|id| !id.is_empty())
-            .map_or(Ok(()), |id| code::check_code_id(id))
-            .at_field("id")
-            .map(|()| permit)
+        if !first.id.is_empty() {
+            code::check_code_id(&first.id).at_field("id")?;
+        }
+        Ok(permit)
     });
+
     if first.data.is_empty() {
         return Ok(renew_existing_code(api, &permit?, first.id).await?);
     }
-    let stored = async { receive_and_store_code(api, &permit?, first, messages, caller).await }.await;
-    Ok(api.audit_if_refused(sender.audit_entry("code".into()), stored).await?)
+    let stored = async { receive_and_store_code(api, &permit?, first, messages, current_caller).await }.await;
+    Ok(api.audit_if_refused(caller.audit_entry("code".into()), stored).await?)
 }
 
+/// Keeps the user's earlier upload `id` from expiring, and returns its size. An empty id renews nothing.
 async fn renew_existing_code(api: &Api, permit: &Permit<CodeUploadAccess>, id: String) -> Result<UploadCodeResponse> {
     let size = if id.is_empty() { Some(0) } else { api.store.renew_code_upload(permit, &id).await? };
     let size = size.ok_or_else(|| Error::NotFound(format!("you have uploaded no code {id}, or it has expired")))?;
     Ok(UploadCodeResponse { id, size: size as i64 })
 }
 
-/// `caller` gives the caller as they stand now.
+/// Receives the rest of an archive, checks it, and stores it. An upload can take long, so `current_caller` is used to
+/// authorize it again before it is stored.
 async fn receive_and_store_code(
     api: &Api,
     permit: &Permit<CodeUploadAccess>,
     first: UploadCodeRequest,
     mut messages: Streaming<UploadCodeRequest>,
-    caller: impl Fn() -> Result<Caller>,
+    current_caller: impl Fn() -> Result<Caller>,
 ) -> Result<UploadCodeResponse> {
-    let _turn = api.access.user_limiter.acquire_heavy_operation_slot(permit.user()).await?;
-    let failed = |error| Error::internal(format!("cannot keep an upload in a temporary file: {error}"));
-    let (mut file, mut hash, mut size) = (File::from_std(tempfile::tempfile().map_err(failed)?), Sha256::new(), 0);
+    let _heavy_operation_slot = api.access.user_limiter.acquire_heavy_operation_slot(permit.user()).await?;
+    let file_error = |error| Error::internal(format!("cannot keep an upload in a temporary file: {error}"));
+
+    let mut file = File::from_std(tempfile::tempfile().map_err(file_error)?);
+    let mut hash = Sha256::new();
+    let mut size = 0;
     let mut data = Some(first.data);
     while let Some(bytes) = data {
         size += bytes.len() as u64;
         check_code_size(size, api.limits.code_size, "packed").at_field("data")?;
         hash.update(&bytes);
-        file.write_all(&bytes).await.map_err(failed)?;
+        file.write_all(&bytes).await.map_err(file_error)?;
         data = next_upload_message(&mut messages).await?.map(|message| message.data);
     }
-    file.flush().await.map_err(failed)?;
+    file.flush().await.map_err(file_error)?;
     let id = code::code_id_from_hash(&hash.finalize());
     require(first.id.is_empty() || first.id == id, || format!("the data that came is {id}")).at_field("id")?;
 
-    let (mut file, most) = (file.into_std().await, api.limits.code_size_unpacked);
+    let mut file = file.into_std().await;
+    let max_unpacked_size = api.limits.code_size_unpacked;
     let check = move || {
-        file.rewind().map_err(failed)?;
-        code::check_archive(BufReader::new(&file), most).at_field("data")?;
-        file.rewind().map_err(failed).map(|()| file)
+        file.rewind().map_err(file_error)?;
+        code::check_archive(BufReader::new(&file), max_unpacked_size).at_field("data")?;
+        file.rewind().map_err(file_error).map(|()| file)
     };
     let file = tokio::task::spawn_blocking(check).await.map_err(Error::internal)??;
-    let permit = &caller()?.authorize_code_upload()?;
+
+    let permit = &current_caller()?.authorize_code_upload()?;
     if api.store.renew_code_upload(permit, &id).await?.is_none() {
-        let chunks = ReaderStream::with_capacity(File::from_std(file), CHUNK_BYTES).map_err(failed);
+        let chunks = ReaderStream::with_capacity(File::from_std(file), CHUNK_BYTES).map_err(file_error);
         api.store.add_code_upload(permit, &id, size, api.limits.code_size_per_user, chunks).await?;
     }
     api.store.record_audit_entry(permit.audit_entry(format!("code {id}")), None).await?;

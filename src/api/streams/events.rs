@@ -1,4 +1,13 @@
-//! WatchEvents.
+//! Implements WatchEvents: the events of one task, or of all tasks that the caller can see.
+//!
+//! Events are numbered in one total order, and a cursor is such a number. The stream reads pages from the store, and
+//! waits for a notification when it has caught up. A client that reconnects with its last cursor misses no event and
+//! gets none twice.
+//!
+//! Old events expire. If events after a client's cursor may have expired, the stream fails with OUT_OF_RANGE, so that
+//! the gap is not hidden. A client that starts without a cursor asked only for what is left, so it may pass through
+//! that range. For example, if events up to 100 may have expired and event 40 is left, such a client gets event 40 with
+//! the cursor `40r`. The suffix lets it resume from there, which the cursor `40` would not.
 
 use std::sync::Arc;
 
@@ -7,7 +16,7 @@ use futures::Stream;
 use super::HeartbeatTimer;
 use crate::{
     api::Api,
-    auth::OutputAccount,
+    auth::{CallerWatch, OutputAccount},
     domain::{
         Error, Result,
         base::{error::AtField, id::parse_cursor},
@@ -17,9 +26,19 @@ use crate::{
     store::{EventPage, EventScope},
 };
 
-/// Ends the cursor of one who began with none, while they are among events of which some have expired.
+/// Marks the cursor of a client that started without a cursor, while it is in the range where events have expired.
 const GAPS_ALLOWED_CURSOR_SUFFIX: &str = "r";
 
+/// Brings `scope` up to date with the caller's rights, and returns whether the set of visible tasks has changed.
+fn update_scope(scope: &mut EventScope, caller_watch: &mut CallerWatch) -> Result<bool> {
+    let (Some(caller), EventScope::AllVisible(permit)) = (caller_watch.caller_if_changed()?, scope) else {
+        return Ok(false);
+    };
+    let previous_permit = std::mem::replace(permit, caller.authorize_search());
+    Ok(previous_permit.subject() != permit.subject())
+}
+
+/// Validates the request, and returns its stream of events and heartbeats.
 pub async fn watch_events(
     api: Arc<Api>,
     caller: &Caller,
@@ -27,72 +46,86 @@ pub async fn watch_events(
     task: Option<&TaskIdentity>,
     request: WatchEventsRequest,
 ) -> Result<impl Stream<Item = Result<WatchEventsResponse>> + use<>> {
-    let marked = request.cursor.strip_suffix(GAPS_ALLOWED_CURSOR_SUFFIX).filter(|rest| rest.parse::<u64>().is_ok());
-    let given = parse_cursor(marked.unwrap_or(&request.cursor)).at_field("cursor")?;
+    let cursor_without_suffix =
+        request.cursor.strip_suffix(GAPS_ALLOWED_CURSOR_SUFFIX).filter(|rest| rest.parse::<u64>().is_ok());
+    let requested_cursor = parse_cursor(cursor_without_suffix.unwrap_or(&request.cursor)).at_field("cursor")?;
+
     let permit = task.map(|task| caller.authorize_read(task)).transpose()?;
-    let mut subject = match &permit {
+    let mut scope = match &permit {
         None => EventScope::AllVisible(caller.authorize_search()),
         Some(permit) => api.store.task_event_scope(permit).await?,
     };
-    let mut following = api.access.watch_caller(caller);
-    let last = api.store.last_event_seq().await?;
-    // Whoever has no cursor gets what is left.
-    let mut takes_gaps = marked.is_some() || (given.is_none() && !request.skip_history);
-    let mut cursor = given.unwrap_or(if request.skip_history { last } else { 0 });
-    if cursor > last {
+    let mut caller_watch = api.access.watch_caller(caller);
+
+    let last_seq = api.store.last_event_seq().await?;
+    // A client without a cursor gets whatever has not expired.
+    let mut allows_gaps = cursor_without_suffix.is_some() || (requested_cursor.is_none() && !request.skip_history);
+    let mut cursor = requested_cursor.unwrap_or(if request.skip_history { last_seq } else { 0 });
+    if cursor > last_seq {
         return Err(Error::OutOfRange(format!(
             "cursor {cursor} is not in this server's event log; start again without one"
         )));
     }
-    // Asked after the cursor is fixed: a task that has not ended now has its last event still ahead.
-    let mut done = request.replay_only;
+
+    // The task's state is read after the cursor is fixed. If the task has not ended yet, its last event therefore still
+    // lies ahead of the cursor.
+    let mut ends_when_caught_up = request.replay_only;
     if let Some(permit) = &permit {
-        done |= api.store.get_task(permit).await?.state().has_ended();
+        ends_when_caught_up |= api.store.get_task(permit).await?.state().has_ended();
     }
 
     Ok(async_stream::try_stream! {
-        let (mut bell, mut pulse) = (api.store.subscribe_to_events(&subject), HeartbeatTimer::new(api.heartbeat_interval));
-        if given.is_none() && request.skip_history {
-            // Gives the client a cursor to come back with.
+        let mut new_events = api.store.subscribe_to_events(&scope);
+        let mut heartbeat_timer = HeartbeatTimer::new(api.heartbeat_interval);
+        if requested_cursor.is_none() && request.skip_history {
+            // This heartbeat gives the client a cursor to reconnect with.
             yield WatchEventsResponse { event: None, cursor: cursor.to_string(), heartbeat: true };
         }
-        // It runs ahead of the cursor over events that the client must not learn of.
+
+        // `scanned` runs ahead of `cursor` over events that the client must not learn about.
         let mut scanned = cursor;
         'pages: loop {
-            let EventPage { events, next_cursor: reached, has_more: more, expired_up_to: pruned } = api.store.read_events(&subject, scanned).await?;
-            takes_gaps &= scanned < pruned;
-            if scanned < pruned && !takes_gaps {
+            let page = api.store.read_events(&scope, scanned).await?;
+            let EventPage { events, next_cursor, has_more, expired_up_to } = page;
+            let may_have_gap = scanned < expired_up_to;
+            allows_gaps &= may_have_gap;
+            if may_have_gap && !allows_gaps {
                 Err(Error::OutOfRange(format!("events after cursor {cursor} have expired; start again without one")))?;
             }
-            let mark = |cursor: i64| if takes_gaps && cursor < pruned { GAPS_ALLOWED_CURSOR_SUFFIX } else { "" };
-            let written = |cursor: i64| format!("{cursor}{}", mark(cursor));
-            let page_charge = output.charge(events.iter().map(|(_, event)| size_of_val(event) + event.message.len()).sum());
+            let format_cursor = |cursor: i64| {
+                let suffix = if allows_gaps && cursor < expired_up_to { GAPS_ALLOWED_CURSOR_SUFFIX } else { "" };
+                format!("{cursor}{suffix}")
+            };
+
+            let page_bytes = events.iter().map(|(_, event)| size_of_val(event) + event.message.len()).sum();
+            let page_charge = output.charge(page_bytes);
+            // The final `None` makes the check of visibility run once more, before the rest of the page is skipped.
             for event in events.into_iter().map(Some).chain([None]) {
-                // What the caller can see may have changed while the page was read, or while they did not read.
-                if let (Some(caller), EventScope::AllVisible(visible)) = (following.caller_if_changed()?, &mut subject) {
-                    let before = std::mem::replace(visible, caller.authorize_search());
-                    if before.subject() != visible.subject() {
-                        continue 'pages;
-                    }
+                // The caller's rights may have changed while the page was read, or while the client was stalled.
+                if update_scope(&mut scope, &mut caller_watch)? {
+                    continue 'pages;
                 }
                 let Some((seq, event)) = event else { break };
-                done |= matches!(subject, EventScope::Task(_)) && event.state().has_ended();
-                (cursor, scanned) = (seq, seq);
-                yield WatchEventsResponse { event: Some(event), cursor: written(cursor), heartbeat: false };
-                pulse.reset();
+                ends_when_caught_up |= matches!(scope, EventScope::Task(_)) && event.state().has_ended();
+                cursor = seq;
+                scanned = seq;
+                yield WatchEventsResponse { event: Some(event), cursor: format_cursor(cursor), heartbeat: false };
+                heartbeat_timer.reset();
             }
             drop(page_charge);
-            scanned = reached;
-            if pruned > 0 && cursor <= pruned {
-                // Or the cursor of one who has seen nothing for long would expire, although they have missed nothing.
+
+            scanned = next_cursor;
+            if expired_up_to > 0 && cursor <= expired_up_to {
+                // Otherwise the cursor of a client that has long had no events would expire, though it missed none.
                 cursor = scanned;
             }
-            if more {
+
+            if has_more {
                 continue;
-            } else if done {
+            } else if ends_when_caught_up {
                 break;
-            } else if pulse.wait_or_heartbeat(bell.notified()).await {
-                yield WatchEventsResponse { event: None, cursor: written(cursor), heartbeat: true };
+            } else if heartbeat_timer.wait_or_heartbeat(new_events.notified()).await {
+                yield WatchEventsResponse { event: None, cursor: format_cursor(cursor), heartbeat: true };
             }
         }
     })

@@ -1,4 +1,5 @@
-//! Exec and Tunnel.
+//! Implements Exec and Tunnel, the two-way streams that connect a client to a command, a port or the SSH server of a
+//! replica.
 
 use std::sync::Arc;
 
@@ -20,10 +21,10 @@ use crate::{
     proto::{ExecRequest, ExecResponse, TerminalSize, TunnelRequest, TunnelResponse},
 };
 
-/// A request of either stream. Only the first says where it goes.
+/// A message from the client of Exec or Tunnel. Only the first message names the session's destination.
 trait SessionRequest: prost::Name + Default + Send + 'static {
     fn task_and_replica(&self) -> (&str, &str);
-    /// `None` is the server's own SSH.
+    /// Returns the command or port to connect to. `None` stands for the gateway's own SSH server.
     fn target(&self) -> Result<Option<SessionTarget>>;
     fn into_inputs(self) -> Vec<SessionInput>;
 }
@@ -50,13 +51,8 @@ impl SessionRequest for ExecRequest {
     }
 
     fn into_inputs(self) -> Vec<SessionInput> {
-        self.terminal
-            .as_ref()
-            .map(to_terminal_size)
-            .map(SessionInput::Resize)
-            .into_iter()
-            .chain(data_input(self.stdin))
-            .collect()
+        let resize = self.terminal.as_ref().map(to_terminal_size).map(SessionInput::Resize);
+        resize.into_iter().chain(data_input(self.stdin)).collect()
     }
 }
 
@@ -83,7 +79,7 @@ pub async fn open_exec_session(
     api: &Arc<Api>,
     request: Request<Streaming<ExecRequest>>,
 ) -> Result<ResponseStream<ExecResponse>, Status> {
-    open_session(api, request, |outflow| match outflow {
+    open_session(api, request, |output| match output {
         Some(SessionOutput::Data(data)) => ExecResponse { stdout: data.into(), ..ExecResponse::default() },
         Some(SessionOutput::Stderr(data)) => ExecResponse { stderr: data.into(), ..ExecResponse::default() },
         Some(SessionOutput::Exit(code)) => ExecResponse { exit_code: Some(code), ..ExecResponse::default() },
@@ -96,108 +92,121 @@ pub async fn open_tunnel_session(
     api: &Arc<Api>,
     request: Request<Streaming<TunnelRequest>>,
 ) -> Result<ResponseStream<TunnelResponse>, Status> {
-    open_session(api, request, |outflow| match outflow {
+    open_session(api, request, |output| match output {
         Some(SessionOutput::Data(data)) => TunnelResponse { data: data.into(), finished: false },
         other => TunnelResponse { data: Vec::new(), finished: other == Some(SessionOutput::PortEof) },
     })
     .await
 }
 
-/// `message` gets `None` for the first message, and for heartbeats.
+/// Authorizes and opens the session that the first request names. `to_response` builds each reply message, and gets
+/// `None` for the opening message and for heartbeats.
 async fn open_session<R: SessionRequest, T: prost::Message + 'static>(
     api: &Arc<Api>,
     request: Request<Streaming<R>>,
-    message: fn(Option<SessionOutput>) -> T,
+    to_response: fn(Option<SessionOutput>) -> T,
 ) -> Result<ResponseStream<T>, Status> {
-    let output = output_account(&request)?;
+    let output_account = output_account(&request)?;
     let (metadata, extensions, mut requests) = request.into_parts();
     let first = requests.message().await?.unwrap_or_default();
     let (caller, first) = caller_and_message(Request::from_parts(metadata, extensions, first))?;
-    let ((id, replica), target) = (first.task_and_replica(), first.target());
-    let what = match &target {
+
+    let (id, replica_name) = first.task_and_replica();
+    let target = first.target();
+    let audit_suffix = match &target {
         Ok(Some(SessionTarget::Command { argv, .. })) => command_audit_suffix(argv),
         Ok(Some(SessionTarget::Port(port))) => format!(", port {port}"),
         Ok(None) => ", by SSH".into(),
         Err(_) => String::new(),
     };
-    let (task, deed) =
-        api.resolve_task_for_change(&caller, None, ("task_id", id), |id| format!("task {id}{what}")).await?;
-    let entry = async {
-        check_single_line(replica, 63).at_field("replica")?;
-        let (permit, target) = (caller.authorize_exec(&task)?, target?);
-        Ok((
-            api.access.user_limiter.acquire_stream_slot(caller.user())?,
-            api.gateway.authorize_replica(permit, replica).await?,
-            target,
-        ))
+    let (task, audit_entry) =
+        api.resolve_task_for_change(&caller, None, ("task_id", id), |id| format!("task {id}{audit_suffix}")).await?;
+    let authorize = async {
+        check_single_line(replica_name, 63).at_field("replica")?;
+        let permit = caller.authorize_exec(&task)?;
+        let target = target?;
+        let slot = api.access.user_limiter.acquire_stream_slot(caller.user())?;
+        let replica = api.gateway.authorize_replica(permit, replica_name).await?;
+        Ok((slot, replica, target))
     };
-    let (slot, door, target) = api.audit_if_refused(deed.clone(), entry.await).await?;
-    api.store.record_audit_entry(deed, None).await?;
+    let (slot, replica, target) = api.audit_if_refused(audit_entry.clone(), authorize.await).await?;
+    api.store.record_audit_entry(audit_entry, None).await?;
 
-    // Each message is checked as it passes. A refusal or a damaged message ends the session, not only its input.
-    let (may_stay, (report, mut broken)) =
-        (move |caller: &Caller| caller.authorize_exec(&task).map(drop), mpsc::unbounded());
+    // Access is checked for each message. A refusal or an unreadable message ends the whole session, not only its
+    // input.
+    let check_access = move |caller: &Caller| caller.authorize_exec(&task).map(drop);
+    let (input_error_sender, mut input_errors) = mpsc::unbounded();
     let unreadable = |_| Error::invalid("request", "a later message could not be read; is it within the size limit?");
     let requests = stream::once(ready(Ok(first))).chain(requests).map_err(unreadable);
-    let inflows = api.access.watch_caller(&caller).forward_while_authorized(may_stay.clone(), requests).flat_map(
-        move |request| match request {
-            Ok(request) => stream::iter(request.into_inputs()).left_stream(),
-            Err(error) => {
-                let _ = report.unbounded_send(error);
-                stream::pending().right_stream()
-            }
-        },
-    );
-    let (lost, closed) = (
-        api.access.watch_caller(&caller).wait_for_access_loss(may_stay.clone()),
-        api.gateway.wait_for_session_end(&door),
-    );
-    let end = async move {
-        tokio::select! { end = lost => end, end = closed => end, Some(end) = broken.next() => end }
+    let requests = api.access.watch_caller(&caller).forward_while_authorized(check_access.clone(), requests);
+    let inputs = requests.flat_map(move |request| match request {
+        Ok(request) => stream::iter(request.into_inputs()).left_stream(),
+        Err(error) => {
+            let _ = input_error_sender.unbounded_send(error);
+            // The input stays open, so that the replica does not take the error for a normal end of input.
+            stream::pending().right_stream()
+        }
+    });
+
+    let access_lost = api.access.watch_caller(&caller).wait_for_access_loss(check_access.clone());
+    let replica_stopped = api.gateway.wait_for_session_end(&replica);
+    let termination = async move {
+        tokio::select! {
+            error = access_lost => error,
+            error = replica_stopped => error,
+            Some(error) = input_errors.next() => error,
+        }
     };
-    let outflows = match target {
-        Some(target) => api.gateway.open_session(&door, target, inflows.boxed()).await?,
-        None => api.gateway.serve_ssh(door, caller.clone(), inflows.boxed()),
+
+    let outputs = match target {
+        Some(target) => api.gateway.open_session(&replica, target, inputs.boxed()).await?,
+        None => api.gateway.serve_ssh(replica, caller.clone(), inputs.boxed()),
     };
-    let messages = with_heartbeats(forward_output_until(end, outflows), HeartbeatTimer::new(api.heartbeat_interval))
-        .map_ok(message);
-    Ok(api.guarded_response_stream(slot, &caller, output, may_stay, messages))
+    let outputs = forward_output_until(termination, outputs);
+    let messages = with_heartbeats(outputs, HeartbeatTimer::new(api.heartbeat_interval)).map_ok(to_response);
+    Ok(api.guarded_response_stream(slot, &caller, output_account, check_access, messages))
 }
 
-/// What the audit log says of a command. Its arguments may hold passwords.
+/// Describes a command for the audit log. Only the program is named, because the arguments may hold passwords.
 pub fn command_audit_suffix(argv: &[String]) -> String {
     argv.first().map(|program| format!(", to run {}", excerpt(program, 100))).unwrap_or_default()
 }
 
-/// Drops `outflows`, and with that the session, at its `end`: also while the caller reads nothing.
+/// Forwards `outputs` until `termination` resolves, and then yields its error. A separate task drops `outputs`, so the
+/// session ends even while the client reads nothing.
 fn forward_output_until(
-    end: impl Future<Output = Error> + Send + 'static,
-    outflows: SessionOutputStream,
+    termination: impl Future<Output = Error> + Send + 'static,
+    outputs: SessionOutputStream,
 ) -> impl Stream<Item = Result<SessionOutput>> {
-    let (send, received) = mpsc::channel(0);
+    let (sender, receiver) = mpsc::channel(0);
     let session = AbortOnDropHandle::new(tokio::spawn(async move {
-        tokio::select! { _ = outflows.err_into().map(Ok).forward(send) => None, error = end => Some(error) }
+        tokio::select! {
+            _ = outputs.err_into().map(Ok).forward(sender) => None,
+            error = termination => Some(error),
+        }
     }));
-    received.chain(
-        stream::once(session)
-            .filter_map(|ended| ready(ended.unwrap_or_else(|error| Some(Error::internal(error))).map(Err))),
-    )
+    let final_error = stream::once(session).filter_map(|joined| {
+        let error = joined.unwrap_or_else(|error| Some(Error::internal(error)));
+        ready(error.map(Err))
+    });
+    receiver.chain(final_error)
 }
 
+/// Wraps each output in `Some`, and yields `None` at the start and whenever a heartbeat is due.
 pub fn with_heartbeats(
-    outflows: impl Stream<Item = Result<SessionOutput>> + Send + 'static,
-    mut pulse: HeartbeatTimer,
+    outputs: impl Stream<Item = Result<SessionOutput>> + Send + 'static,
+    mut heartbeat_timer: HeartbeatTimer,
 ) -> impl Stream<Item = Result<Option<SessionOutput>>> {
-    let mut outflows = outflows.boxed();
+    let mut outputs = outputs.boxed();
     async_stream::try_stream! {
         yield None;
         loop {
             let mut next = None;
-            pulse.wait_or_heartbeat(async { next = Some(outflows.next().await) }).await;
+            heartbeat_timer.wait_or_heartbeat(async { next = Some(outputs.next().await) }).await;
             match next {
-                Some(Some(outflow)) => {
-                    yield Some(outflow?);
-                    pulse.reset();
+                Some(Some(output)) => {
+                    yield Some(output?);
+                    heartbeat_timer.reset();
                 }
                 Some(None) => break,
                 None => yield None,

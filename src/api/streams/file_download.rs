@@ -1,4 +1,4 @@
-//! DownloadFiles.
+//! Implements DownloadFiles, which streams a file or folder of a task as a tar archive.
 
 use std::sync::Arc;
 
@@ -13,16 +13,12 @@ use crate::{
     proto::{DownloadFilesRequest, DownloadFilesResponse},
 };
 
-/// How `PACK` exits if there is no such path.
+/// The exit code of `TAR_SCRIPT` if the path does not exist.
 const PATH_MISSING_EXIT_CODE: i32 = 44;
 
-/// Takes a path. If that is a link itself it is followed, and those in a folder are not.
-const TAR_SCRIPT: &str = r#"box=/.yard/tools/busybox
-[ -x $box ] || box=
-case $1 in /*) path=$1 ;; *) path=./$1 ;; esac
-[ -e "$path" ] || exit 44
-[ ! -d "$path" ] || { cd "$path" && exec $box tar -cf - .; exit; }
-cd "${path%/*}/" && exec $box tar -chf - "./${path##*/}""#;
+/// Archives the path in its argument. If the path itself is a symbolic link, it is followed. Links inside a folder are
+/// not.
+const TAR_SCRIPT: &str = include_str!("file_download.sh");
 
 pub async fn download_files(
     api: &Arc<Api>,
@@ -31,44 +27,45 @@ pub async fn download_files(
     request: DownloadFilesRequest,
 ) -> Result<ResponseStream<DownloadFilesResponse>> {
     let DownloadFilesRequest { task_id, path, replica } = request;
-    let (task, deed) = api
+    let (task, audit_entry) = api
         .resolve_task_for_change(caller, None, ("task_id", &task_id), |id| format!("task {id}, {}", quoted(&path)))
         .await?;
-    let entry = async {
+    let authorize = async {
         let permit = caller.authorize_exec(&task)?;
-        check_single_line(&path, 4096).at_field("path").and(check_single_line(&replica, 63).at_field("replica"))?;
-        Ok((
-            api.access.user_limiter.acquire_stream_slot(caller.user())?,
-            api.gateway.resolve_file_access(permit, &replica, &path).await?,
-        ))
+        check_single_line(&path, 4096).at_field("path")?;
+        check_single_line(&replica, 63).at_field("replica")?;
+        let slot = api.access.user_limiter.acquire_stream_slot(caller.user())?;
+        let (route, real_path) = api.gateway.resolve_file_access(permit, &replica, &path).await?;
+        Ok((slot, route, real_path))
     };
-    let (slot, (way, real)) = api.audit_if_refused(deed.clone(), entry.await).await?;
-    api.store.record_audit_entry(deed, None).await?;
+    let (slot, route, real_path) = api.audit_if_refused(audit_entry.clone(), authorize.await).await?;
+    api.store.record_audit_entry(audit_entry, None).await?;
 
-    let (reader, user) = (api.clone(), caller.user().to_owned());
+    let access = api.access.clone();
+    let gateway = api.gateway.clone();
+    let user = caller.user().to_owned();
     let archive = async_stream::try_stream! {
-        let _turn = reader.access.user_limiter.acquire_heavy_operation_slot(&user).await?;
-        let argv = ["sh", "-c", TAR_SCRIPT, "sh", &real].map(str::to_owned).into();
-        let (mut outflows, mut complaint) = (reader.gateway.run_file_command(way, argv).await?, String::new());
+        let _heavy_operation_slot = access.user_limiter.acquire_heavy_operation_slot(&user).await?;
+        let argv = ["sh", "-c", TAR_SCRIPT, "sh", &real_path].map(str::to_owned).into();
+        let mut outputs = gateway.run_file_command(route, argv).await?;
+        let mut stderr = String::new();
         loop {
-            match outflows.try_next().await? {
+            match outputs.try_next().await? {
                 Some(data @ SessionOutput::Data(_)) => yield data,
-                Some(SessionOutput::Stderr(text)) => complaint = excerpt(&(complaint + &String::from_utf8_lossy(&text)), 300),
+                Some(SessionOutput::Stderr(text)) => stderr = excerpt(&(stderr + &String::from_utf8_lossy(&text)), 300),
                 Some(SessionOutput::Exit(0)) => break,
-                Some(SessionOutput::Exit(PATH_MISSING_EXIT_CODE)) => Err(Error::NotFound(format!("the task has no {}", quoted(&path))))?,
-                _ => Err(Error::refused(format!("not all of {} could be read: {}", quoted(&path), complaint.trim())))?,
+                Some(SessionOutput::Exit(PATH_MISSING_EXIT_CODE)) => {
+                    Err(Error::NotFound(format!("the task has no {}", quoted(&path))))?;
+                }
+                _ => Err(Error::refused(format!("not all of {} could be read: {}", quoted(&path), stderr.trim())))?,
             }
         }
     };
-    let message = |outflow| DownloadFilesResponse {
-        data: if let Some(SessionOutput::Data(data)) = outflow { data.into() } else { Vec::new() },
+
+    let to_response = |session_output| DownloadFilesResponse {
+        data: if let Some(SessionOutput::Data(data)) = session_output { data.into() } else { Vec::new() },
     };
-    let messages = with_heartbeats(archive, HeartbeatTimer::new(api.heartbeat_interval)).map_ok(message);
-    Ok(api.guarded_response_stream(
-        slot,
-        caller,
-        output,
-        move |caller| caller.authorize_exec(&task).map(drop),
-        messages,
-    ))
+    let messages = with_heartbeats(archive, HeartbeatTimer::new(api.heartbeat_interval)).map_ok(to_response);
+    let check_access = move |caller: &Caller| caller.authorize_exec(&task).map(drop);
+    Ok(api.guarded_response_stream(slot, caller, output, check_access, messages))
 }

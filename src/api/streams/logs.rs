@@ -1,4 +1,11 @@
-//! StreamLogs.
+//! Implements StreamLogs: a task's stored output and, with `follow`, new output as it arrives.
+//!
+//! The output of all of a task's attempts and replicas forms one log, and a cursor is an offset into it. Every message
+//! carries the offset of its end. For example, a client whose connection breaks after a message with the cursor 4096
+//! asks any server for the log from 4096, and misses no byte and gets none twice.
+//!
+//! A follower that has caught up waits until the log grows or the task changes. Its stream ends when the task, or the
+//! attempt that it asked for, has ended and all output has been sent.
 
 use std::sync::Arc;
 
@@ -25,16 +32,17 @@ use crate::{
     store::{DecodedLogChunk, LogFilter},
 };
 
-/// The most output in one message. With its other fields, a message then fits one frame of the transport.
+/// The most output in one message. Together with its other fields, a message then fits one frame of the transport.
 const MAX_MESSAGE_BYTES: usize = MAX_FRAME_BYTES - 256;
 
+/// Validates the request, finds where to start, and returns the stream of output and heartbeats.
 pub async fn stream_logs(
     api: Arc<Api>,
     permit: Permit<TaskId>,
     output: OutputAccount,
     request: StreamLogsRequest,
 ) -> Result<impl Stream<Item = Result<StreamLogsResponse>> + use<>> {
-    let given = parse_cursor(&request.cursor).at_field("cursor")?;
+    let requested_cursor = parse_cursor(&request.cursor).at_field("cursor")?;
     require(request.tail() >= 0, || "must not be negative".into()).at_field("tail")?;
 
     check_single_line(&request.replica, 63).at_field("replica")?;
@@ -44,13 +52,14 @@ pub async fn stream_logs(
         since: parse_timestamp(request.since).at_field("since")?.map(|since| since.as_millisecond()),
     };
 
-    let (mut grown, mut changed) = (api.store.subscribe_to_log(&permit), api.store.subscribe_to_task(&permit));
+    let mut log_appends = api.store.subscribe_to_log(&permit);
+    let mut task_changes = api.store.subscribe_to_task(&permit);
     let task = api.store.get_task(&permit).await?;
     check_attempt_and_replica_exist(&task, &filter, request.follow)?;
 
-    let end = api.store.log_end_offset(&permit).await?;
-    let mut cursor = match (given, request.tail) {
-        (Some(cursor), _) if cursor > end => {
+    let log_end = api.store.log_end_offset(&permit).await?;
+    let mut cursor = match (requested_cursor, request.tail) {
+        (Some(cursor), _) if cursor > log_end => {
             return Err(Error::OutOfRange(format!(
                 "cursor {cursor} is not in this task's log; start again without one"
             )));
@@ -60,62 +69,80 @@ pub async fn stream_logs(
         (None, None) => 0,
     };
     if let Some(since) = filter.since {
-        cursor = cursor.max(api.store.log_offset_since(&permit, since).await?.unwrap_or(end));
+        cursor = cursor.max(api.store.log_offset_since(&permit, since).await?.unwrap_or(log_end));
     }
 
     Ok(async_stream::try_stream! {
-        let mut pulse = HeartbeatTimer::new(api.heartbeat_interval);
-        let heartbeat = |cursor: i64| StreamLogsResponse { cursor: cursor.to_string(), heartbeat: true, ..Default::default() };
-        // A log is whole before its attempt ends. So what is read after seeing that end is all there is.
-        let mut whole = is_log_complete(&task, &filter);
-        if request.follow && given.is_none() && request.tail.is_some() {
-            // Gives the client a cursor to come back with; by then the tail would be another.
-            yield heartbeat(cursor);
+        let mut heartbeat_timer = HeartbeatTimer::new(api.heartbeat_interval);
+        // All output is stored before its attempt ends. So a read that follows seeing that end misses nothing.
+        let mut is_complete = is_log_complete(&task, &filter);
+        if request.follow && requested_cursor.is_none() && request.tail.is_some() {
+            // The client needs a cursor to reconnect with, because by then `tail` would select other lines.
+            yield heartbeat_at(cursor);
         }
+
         // Without `follow`, a job that writes faster than its client reads must not keep the stream open.
-        while request.follow || cursor < end {
+        while request.follow || cursor < log_end {
             let chunks = api.store.read_log(&permit, &filter, cursor).await?;
             if chunks.is_empty() {
-                if whole || !request.follow {
+                if is_complete || !request.follow {
                     break;
                 }
                 let mut task_changed = false;
-                let news = async { tokio::select! { () = grown.notified() => {}, () = changed.notified() => task_changed = true } };
-                let heartbeat_due = pulse.wait_or_heartbeat(news).await;
+                let notification = async {
+                    tokio::select! {
+                        () = log_appends.notified() => {}
+                        () = task_changes.notified() => task_changed = true,
+                    }
+                };
+                let heartbeat_due = heartbeat_timer.wait_or_heartbeat(notification).await;
                 if heartbeat_due {
-                    yield heartbeat(cursor);
+                    yield heartbeat_at(cursor);
                 }
                 if heartbeat_due || task_changed {
-                    whole = is_log_complete(&api.store.get_task(&permit).await?, &filter);
+                    is_complete = is_log_complete(&api.store.get_task(&permit).await?, &filter);
                 }
             }
+
             let _page_charge = output.charge(chunks.iter().map(|chunk| chunk.data.len()).sum());
-            for DecodedLogChunk { data, attempt, replica, end_offset: end, is_gap: gap } in chunks {
-                let mut unsent = data.len();
-                // The note of a gap is short, so only output is ever split, and each byte of output has a cursor.
+            for DecodedLogChunk { data, attempt, replica, end_offset, is_gap } in chunks {
+                let mut unsent_bytes = data.len();
+                // The notice of a gap is short, so only real output is split, and each byte of that has an offset.
                 for part in data.chunks(MAX_MESSAGE_BYTES) {
-                    unsent -= part.len();
-                    let cursor = (end - unsent as i64).to_string();
-                    let replica = replica.clone();
-                    yield StreamLogsResponse { data: part.to_vec(), attempt, replica, cursor, gap, heartbeat: false };
-                    pulse.reset();
+                    unsent_bytes -= part.len();
+                    yield StreamLogsResponse {
+                        data: part.to_vec(),
+                        attempt,
+                        replica: replica.clone(),
+                        cursor: (end_offset - unsent_bytes as i64).to_string(),
+                        gap: is_gap,
+                        heartbeat: false,
+                    };
+                    heartbeat_timer.reset();
                 }
-                cursor = end;
+                cursor = end_offset;
             }
         }
     })
 }
 
+fn heartbeat_at(cursor: i64) -> StreamLogsResponse {
+    StreamLogsResponse { cursor: cursor.to_string(), heartbeat: true, ..Default::default() }
+}
+
+/// Returns whether no more output can come that matches `filter`.
 fn is_log_complete(task: &Task, filter: &LogFilter) -> bool {
     task.state().has_ended()
         || filter.attempt.is_some_and(|attempt| attempt <= task.attempt_number() && !task.is_live_attempt(attempt))
 }
 
-/// An empty log would hide a mistyped attempt or replica.
+/// Refuses an attempt or a replica that does not exist, because an empty log would hide the typing mistake. A follower
+/// may wait for a future attempt.
 fn check_attempt_and_replica_exist(task: &Task, filter: &LogFilter, follow: bool) -> Result<()> {
-    let (attempts, may_come) = (task.attempt_number(), follow && !task.state().has_ended());
-    if let Some(attempt) = filter.attempt.filter(|attempt| *attempt > attempts && !may_come) {
-        return Err(Error::NotFound(format!("task {} has no attempt {attempt}; it has had {attempts}", task.id)));
+    let attempt_count = task.attempt_number();
+    let may_start_later = follow && !task.state().has_ended();
+    if let Some(attempt) = filter.attempt.filter(|attempt| *attempt > attempt_count && !may_start_later) {
+        return Err(Error::NotFound(format!("task {} has no attempt {attempt}; it has had {attempt_count}", task.id)));
     }
     match (&filter.replica, task.attempts.last()) {
         (Some(name), Some(latest)) if !latest.replicas.iter().any(|replica| replica.name == *name) => {

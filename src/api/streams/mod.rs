@@ -1,8 +1,8 @@
-//! What all streams share: a limit per user, an end on shutdown or when access is lost, and the pace of heartbeats.
+//! Holds what all response streams share: the limit per user, the end on shutdown or loss of access, and heartbeats.
 //!
-//! The transport stops polling a reply while its client does not read. A query that was begun inside the reply would
-//! then keep its database connection until the client came back. So a task of its own produces each stream's messages,
-//! and waits for the client only between two messages, where it holds nothing that others need.
+//! The transport stops polling a reply while its client does not read. If the reply itself ran a database query, a
+//! stalled client would keep that query's connection until it read again. So a separate task produces each stream's
+//! messages. That task waits for the client only between two messages, when it holds nothing that others need.
 
 pub(crate) mod code_upload;
 pub(crate) mod events;
@@ -30,15 +30,17 @@ use crate::{
     },
 };
 
+/// The reply of a streaming call.
 pub type ResponseStream<T> = BoxStream<'static, Result<T, Status>>;
 
-/// How far a stream's task may run ahead of the transport. Small messages share a frame up to this size.
+/// How far a stream's producer may run ahead of the transport. Small messages share a frame up to this size.
 const MAX_QUEUED_BYTES: usize = 32 << 10;
-/// What a queued message takes beside its encoded bytes.
+/// The memory that a queued message takes in addition to its encoded bytes.
 const MESSAGE_OVERHEAD_BYTES: usize = 256;
 
 impl Api {
-    /// Opens a stream about `task`, or about whatever the caller can see.
+    /// Takes a stream slot and sends `messages` for as long as the caller may read `task`. Without a task, only the
+    /// caller's credentials must stay valid.
     pub(super) fn open_read_stream<T: prost::Message + 'static>(
         &self,
         caller: &Caller,
@@ -46,26 +48,23 @@ impl Api {
         task: Option<TaskIdentity>,
         messages: impl Stream<Item = Result<T>> + Send + 'static,
     ) -> Result<ResponseStream<T>> {
-        let may_stay = move |caller: &Caller| task.iter().try_for_each(|task| caller.authorize_read(task).map(drop));
-        Ok(self.guarded_response_stream(
-            self.access.user_limiter.acquire_stream_slot(caller.user())?,
-            caller,
-            output,
-            may_stay,
-            messages,
-        ))
+        let check_access =
+            move |caller: &Caller| task.iter().try_for_each(|task| caller.authorize_read(task).map(drop));
+        let slot = self.access.user_limiter.acquire_stream_slot(caller.user())?;
+        Ok(self.guarded_response_stream(slot, caller, output, check_access, messages))
     }
 
-    /// Sends `messages` until they end, `may_stay` fails, or the server shuts down.
+    /// Sends `messages` until they end, the caller's credentials stop working, `check_access` fails, or the server
+    /// shuts down. The stream holds `slot` until it ends.
     pub(super) fn guarded_response_stream<T: prost::Message + 'static>(
         &self,
         slot: OwnedSemaphorePermit,
         caller: &Caller,
         output: OutputAccount,
-        may_stay: impl Fn(&Caller) -> Result<()> + Send + 'static,
+        check_access: impl Fn(&Caller) -> Result<()> + Send + 'static,
         messages: impl Stream<Item = Result<T>> + Send + 'static,
     ) -> ResponseStream<T> {
-        let messages = self.access.watch_caller(caller).forward_while_authorized(may_stay, messages).boxed();
+        let messages = self.access.watch_caller(caller).forward_while_authorized(check_access, messages).boxed();
         let mut messages = spawn_stream_producer(messages, output)
             .boxed()
             .take_until(Box::pin(self.shutdown.clone().cancelled_owned()));
@@ -81,7 +80,8 @@ impl Api {
     }
 }
 
-/// Polls `messages` in a task of its own, which ends when the result is dropped.
+/// Polls `messages` in a separate task, which is aborted when the returned stream is dropped. Queued messages are
+/// charged to `output`.
 fn spawn_stream_producer<T: prost::Message + 'static>(
     mut messages: BoxStream<'static, Result<T>>,
     output: OutputAccount,
@@ -93,11 +93,12 @@ fn spawn_stream_producer<T: prost::Message + 'static>(
             let size = message.encoded_len() + MESSAGE_OVERHEAD_BYTES;
             let charge = output.charge(size);
             let permit = queue_capacity.clone().acquire_many_owned(size.min(MAX_QUEUED_BYTES) as u32).await;
-            // The queue holds a box, since it allocates places for many entries at once.
+            // The message is boxed, because the channel allocates space for many entries at once.
             let _ = sender.send(Box::new((message, charge, permit)));
         }
         Ok::<_, Error>(())
     };
+
     let producer = AbortOnDropHandle::new(tokio::spawn(produce));
     async_stream::try_stream! {
         while let Some(message) = queue.recv().await.map(|queued| queued.0) {
@@ -107,31 +108,33 @@ fn spawn_stream_producer<T: prost::Message + 'static>(
     }
 }
 
-/// Tells a stream when it has been silent for too long.
+/// Tells a stream when it has been silent for so long that it must send a heartbeat.
 pub struct HeartbeatTimer {
     interval: Duration,
     next_heartbeat_at: Instant,
 }
 
 impl HeartbeatTimer {
-    /// Each stream's wait is cut short by chance, so that those which were opened together do not all read together.
+    /// Starts a timer. The interval is shortened by a random 0 to 40%, so that streams which were opened together do
+    /// not all read the store at the same moment.
     pub fn new(interval: Duration) -> Self {
-        let share = f64::from(uuid::Uuid::new_v4().as_fields().0) / f64::from(u32::MAX);
-        let interval = interval.mul_f64(0.6 + 0.4 * share);
+        let interval = interval.mul_f64(0.6 + 0.4 * fastrand::f64());
         Self { interval, next_heartbeat_at: Instant::now() + interval }
     }
 
+    /// Starts the interval again. Call it after sending a message.
     pub fn reset(&mut self) {
         self.next_heartbeat_at = Instant::now() + self.interval;
     }
 
-    /// Waits for `news` or the next heartbeat, and returns whether that is due. Read the store after either:
-    /// then a missed wake-up costs only time.
-    pub async fn wait_or_heartbeat(&mut self, news: impl Future) -> bool {
-        let due = timeout_at(self.next_heartbeat_at, news).await.is_err() || self.next_heartbeat_at <= Instant::now();
-        if due {
+    /// Waits for `notification` or the next heartbeat, and returns whether a heartbeat is due. Read the store in either
+    /// case, so that a lost notification causes only a delay.
+    pub async fn wait_or_heartbeat(&mut self, notification: impl Future) -> bool {
+        let is_due =
+            timeout_at(self.next_heartbeat_at, notification).await.is_err() || self.next_heartbeat_at <= Instant::now();
+        if is_due {
             self.reset();
         }
-        due
+        is_due
     }
 }

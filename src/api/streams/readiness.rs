@@ -1,4 +1,4 @@
-//! WatchReadiness.
+//! Implements WatchReadiness, which reports a task's progress until the task is ready.
 
 use std::sync::Arc;
 
@@ -16,27 +16,38 @@ use crate::{
     proto::WatchReadinessResponse,
 };
 
+/// Yields the task's status whenever it changes. The stream ends when the task is ready, and fails if the task never
+/// will be.
 pub fn watch_readiness(api: Arc<Api>, permit: Permit<TaskId>) -> impl Stream<Item = Result<WatchReadinessResponse>> {
     async_stream::try_stream! {
-        let (mut bell, mut pulse) = (api.store.subscribe_to_task(&permit), HeartbeatTimer::new(api.heartbeat_interval));
-        let (mut told, mut heartbeat_due) = (None, false);
+        let mut task_changes = api.store.subscribe_to_task(&permit);
+        let mut heartbeat_timer = HeartbeatTimer::new(api.heartbeat_interval);
+        let mut last_sent = None;
+        let mut heartbeat_due = false;
         loop {
             let task = api.store.get_task(&permit).await?;
-            let (ready, state, reason, message) = (task.ready, task.state, task.reason, task.message.clone());
-            let status = WatchReadinessResponse { ready, state, reason, message, heartbeat: false };
-            if told.as_ref() != Some(&status) {
-                yield told.insert(status).clone();
-                pulse.reset();
+            let status = WatchReadinessResponse {
+                ready: task.ready,
+                state: task.state,
+                reason: task.reason,
+                message: task.message.clone(),
+                heartbeat: false,
+            };
+            if last_sent.as_ref() != Some(&status) {
+                yield last_sent.insert(status).clone();
+                heartbeat_timer.reset();
             } else if heartbeat_due {
                 yield WatchReadinessResponse { heartbeat: true, ..status };
             }
-            if ready {
+
+            if task.ready {
                 break;
             }
-            if let LifecycleState::Ended(_) | LifecycleState::Stopping(NextState::End(_)) = LifecycleState::from_task(&task) {
+            let state = LifecycleState::from_task(&task);
+            if let LifecycleState::Ended(_) | LifecycleState::Stopping(NextState::End(_)) = state {
                 Err(wrong_state_error(&task, &format!("it will not be ready: {}", task.message)))?;
             }
-            heartbeat_due = pulse.wait_or_heartbeat(bell.notified()).await;
+            heartbeat_due = heartbeat_timer.wait_or_heartbeat(task_changes.notified()).await;
         }
     }
 }
