@@ -1,4 +1,4 @@
-//! The server's configuration: defaults, then the file, then the flags.
+//! Loads and checks the server's configuration. The file overrides the defaults, and the flags override the file.
 
 use std::{
     fs::File,
@@ -29,11 +29,12 @@ use crate::{
     store::Database,
 };
 
-/// In the data folder.
+/// The name of the SQLite database in the data folder.
 pub const SQLITE_FILE: &str = "yard.db";
-/// Each is a parameter of one statement.
+/// The highest value of `limits.page_rows`. Each row of a page becomes a parameter of one SQL statement.
 const MAX_PAGE_ROWS: u64 = 10_000;
-/// The budget must hold the largest reply, or that reply would always be reset.
+/// The lowest value of `limits.buffered_output`. The budget must hold the largest reply, or that reply would always be
+/// reset.
 const MIN_BUFFERED_OUTPUT_BYTES: u64 = 16 << 20;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, clap::ValueEnum)]
@@ -80,6 +81,7 @@ pub struct ServeFlags {
     pub allow_remote_without_isolation: bool,
 }
 
+/// The server's whole configuration, in the shape of the configuration file.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ServerSettings {
@@ -87,7 +89,7 @@ pub struct ServerSettings {
     #[serde(deserialize_with = "yaml::some_path")]
     data_dir: Option<PathBuf>,
     database_url: Option<String>,
-    /// The file that `database_url` is from.
+    /// The configuration file, unless a flag set `database_url`. A relative SQLite path starts at this file's folder.
     #[serde(skip)]
     database_named_in: Option<PathBuf>,
     #[serde(deserialize_with = "yaml::some_path")]
@@ -107,6 +109,7 @@ pub struct ServerSettings {
     pub retention: control::RetentionSettings,
 }
 
+/// The `grpc` section of the configuration.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct GrpcSettings {
@@ -116,10 +119,11 @@ pub struct GrpcSettings {
     pub heartbeat: Duration,
     #[serde(deserialize_with = "yaml::duration")]
     pub keepalive: Duration,
-    /// Those whose pages may call by gRPC-Web.
+    /// The origins whose pages may call the API by gRPC-Web.
     pub web_origins: Vec<WebOrigin>,
 }
 
+/// A web origin, written as a browser writes it in the `Origin` header.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub struct WebOrigin(pub HeaderValue);
@@ -127,7 +131,6 @@ pub struct WebOrigin(pub HeaderValue);
 impl TryFrom<String> for WebOrigin {
     type Error = String;
 
-    /// As a browser writes it.
     fn try_from(text: String) -> Result<Self, String> {
         let url = text.parse::<reqwest::Url>().ok().filter(|url| url.origin().is_tuple() && url.path() == "/");
         let origin =
@@ -150,63 +153,73 @@ impl Default for GrpcSettings {
 }
 
 impl ServerSettings {
+    /// Reads the configuration file if the flags name one, applies the flags, and checks the result.
     pub fn load(flags: ServeFlags, default_data_dir: Option<PathBuf>) -> Result<Self> {
         let mut config = flags.database.config.as_deref().map_or_else(|| Ok(Self::default()), Self::from_file)?;
+
         config.listen = flags.listen.or(config.listen);
         config.data_dir = flags.database.data_dir.or(config.data_dir).or(default_data_dir);
-        let given_url = flags.database.database_url.filter(|url| !url.is_empty());
+        let url_from_flags = flags.database.database_url.filter(|url| !url.is_empty());
         config.local.private_paths = config.credential_paths(flags.database.config.clone());
-        config.database_named_in = flags.database.config.filter(|_| given_url.is_none());
-        config.database_url = given_url.or(config.database_url.filter(|url| !url.is_empty()));
+        config.database_named_in = flags.database.config.filter(|_| url_from_flags.is_none());
+        config.database_url = url_from_flags.or(config.database_url.filter(|url| !url.is_empty()));
         config.allow_remote_without_isolation |= flags.allow_remote_without_isolation;
         config.launcher = flags.launcher.unwrap_or(config.launcher);
         match config.launcher {
-            LauncherKind::Local if flags.namespace.is_some() => {
-                Err("needs --launcher kubernetes".to_owned()).at_field("--namespace")
+            LauncherKind::Local => {
+                require(flags.namespace.is_none(), || "needs --launcher kubernetes".into()).at_field("--namespace")?;
             }
-            LauncherKind::Kubernetes if flags.local_gpus.is_some() => {
-                Err("needs --launcher local".to_owned()).at_field("--local-gpus")
+            LauncherKind::Kubernetes => {
+                require(flags.local_gpus.is_none(), || "needs --launcher local".into()).at_field("--local-gpus")?;
             }
-            _ => Ok(()),
-        }?;
+        }
         config.local.gpus = flags.local_gpus.unwrap_or(config.local.gpus);
         config.kubernetes.namespace = flags.namespace.or(config.kubernetes.namespace);
+
         config.kubernetes.counts_other_pods = config.scheduler.node_fit;
         config.kubernetes.log_limit = config.limits.log_size_per_task;
         config.gateway.https |= config.tls.is_some();
-        require(config.limits.page_rows <= MAX_PAGE_ROWS, || format!("must be at most {MAX_PAGE_ROWS}"))
-            .at_field("limits.page_rows")?;
-        let least_output = MIN_BUFFERED_OUTPUT_BYTES.max(2 * config.limits.page_bytes);
-        require(config.limits.buffered_output >= least_output, || {
-            format!("must be at least {}", format_bytes(least_output))
-        })
-        .at_field("limits.buffered_output")?;
-        let has_rate = config.limits.calls_per_second.is_some() || config.limits.call_burst.is_none();
-        require(has_rate, || "needs limits.calls_per_second".into()).at_field("limits.call_burst")?;
-        config
-            .identity
-            .validate(config.tls.as_ref().is_some_and(|tls| !tls.require_client_cert))
-            .map_err(|error| error.under_field("identity"))?;
+
+        config.check_limits()?;
+        let has_tls_without_client_cert = config.tls.as_ref().is_some_and(|tls| !tls.require_client_cert);
+        config.identity.validate(has_tls_without_client_cert).map_err(|error| error.under_field("identity"))?;
         config.scheduler.validate().map_err(|error| error.under_field("scheduler"))?;
         config.gateway.normalize_and_validate().map_err(|error| error.under_field("gateway"))?;
         config.kubernetes.validate().map_err(|error| error.under_field("kubernetes"))?;
         Ok(config)
     }
 
+    fn check_limits(&self) -> Result<()> {
+        let limits = &self.limits;
+        require(limits.page_rows <= MAX_PAGE_ROWS, || format!("must be at most {MAX_PAGE_ROWS}"))
+            .at_field("limits.page_rows")?;
+
+        let min_output = MIN_BUFFERED_OUTPUT_BYTES.max(2 * limits.page_bytes);
+        require(limits.buffered_output >= min_output, || format!("must be at least {}", format_bytes(min_output)))
+            .at_field("limits.buffered_output")?;
+
+        let is_burst_without_rate = limits.call_burst.is_some() && limits.calls_per_second.is_none();
+        require(!is_burst_without_rate, || "needs limits.calls_per_second".into()).at_field("limits.call_burst")
+    }
+
+    /// Reads a configuration file, and resolves relative paths in it against the file's folder.
     fn from_file(path: &Path) -> Result<Self> {
         let name = path.display().to_string();
         let file = File::open(path).map_err(|error| Error::internal(format!("{name}: {error}")))?;
         let mut config: Self =
             yaml::read_settings(file).map_err(|error| Error::Internal(error.format_with_file_name(&name)))?;
+
         let tls = config.tls.iter_mut().flat_map(tls::ServerTlsSettings::file_paths_mut);
-        let roots = config.identity.oidc.iter_mut().flat_map(|provider| &mut provider.ca_file);
-        for named in config.data_dir.iter_mut().chain(&mut config.admin_token_file).chain(tls).chain(roots) {
-            *named = yaml::resolve_relative_to_file(path, named, std::env::home_dir());
+        let ca_files = config.identity.oidc.iter_mut().flat_map(|provider| &mut provider.ca_file);
+        for configured_path in config.data_dir.iter_mut().chain(&mut config.admin_token_file).chain(tls).chain(ca_files)
+        {
+            *configured_path = yaml::resolve_relative_to_file(path, configured_path, std::env::home_dir());
         }
         Ok(config)
     }
 
-    /// The files outside the data folder that hold the server's credentials.
+    /// Returns the files outside the data folder that hold the server's credentials, so that local tasks can be kept
+    /// from reading them.
     fn credential_paths(&mut self, config_file: Option<PathBuf>) -> Vec<PathBuf> {
         let tls_files = self.tls.iter_mut().flat_map(tls::ServerTlsSettings::file_paths_mut).map(|file| file.clone());
         let files = tls_files.chain(self.admin_token_file.clone()).chain(config_file);
@@ -224,16 +237,16 @@ impl ServerSettings {
     pub fn database(&self) -> Result<Database> {
         let Some(url) = &self.database_url else { return Ok(Database::Sqlite(self.data_dir()?.join(SQLITE_FILE))) };
         Ok(match (Database::from_url(url).at_field("database_url")?, &self.database_named_in) {
-            (Database::Sqlite(named), Some(file)) => {
-                Database::Sqlite(yaml::resolve_relative_to_file(file, &named, std::env::home_dir()))
+            (Database::Sqlite(sqlite_path), Some(file)) => {
+                Database::Sqlite(yaml::resolve_relative_to_file(file, &sqlite_path, std::env::home_dir()))
             }
             (database, _) => database,
         })
     }
 
     pub fn admin_token_path(&self) -> Result<PathBuf> {
-        let given = self.admin_token_file.as_ref().and_then(|file| std::path::absolute(file).ok());
-        given.map_or_else(|| Ok(self.data_dir()?.join(ADMIN_TOKEN_FILE)), Ok)
+        let configured = self.admin_token_file.as_ref().and_then(|file| std::path::absolute(file).ok());
+        configured.map_or_else(|| Ok(self.data_dir()?.join(ADMIN_TOKEN_FILE)), Ok)
     }
 
     pub fn listen_address(&self) -> Result<SocketAddr> {
@@ -252,21 +265,23 @@ impl ServerSettings {
             .transpose()
     }
 
-    /// An address that leads to tasks.
-    fn checked_listen_address(&self, key: &str, listen: &str) -> Result<SocketAddr> {
-        let address = resolve_listen_address(listen).at_field(key)?;
+    /// Resolves an address through which users reach tasks. With the local launcher it must be loopback, unless the
+    /// operator has accepted the risk.
+    fn checked_listen_address(&self, config_key: &str, listen: &str) -> Result<SocketAddr> {
+        let address = resolve_listen_address(listen).at_field(config_key)?;
         if self.launcher == LauncherKind::Local && !address.ip().is_loopback() && !self.allow_remote_without_isolation {
             let problem = format!(
                 "{address} is not a loopback address, and with the local launcher whoever has a token runs programs on \
                  this machine and its network. Listen on 127.0.0.1, or accept that with --allow-remote-without-isolation"
             );
-            return Err(Error::invalid(key, problem));
+            return Err(Error::invalid(config_key, problem));
         }
         Ok(address)
     }
 }
 
+/// Resolves `HOST:PORT`, preferring IPv4.
 fn resolve_listen_address(listen: &str) -> Result<SocketAddr, String> {
-    let found = listen.to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
-    found.ok_or_else(|| format!("{} is not an address; write it like {DEFAULT_ADDRESS}", quoted(listen)))
+    let resolved = listen.to_socket_addrs().ok().and_then(|resolved| resolved.min_by_key(SocketAddr::is_ipv6));
+    resolved.ok_or_else(|| format!("{} is not an address; write it like {DEFAULT_ADDRESS}", quoted(listen)))
 }

@@ -1,4 +1,5 @@
-//! The files that the server keeps for clients on its own machine: the admin's token and its address.
+//! Keeps the files in the data folder that clients on the same machine read: the admin's token and the server's
+//! address.
 
 use std::{
     fs::{File, TryLockError},
@@ -13,18 +14,19 @@ use crate::{
 
 const MIN_TOKEN_CHARS: usize = 32;
 
+/// Returns a function that turns an I/O error into an internal error that names `path`.
 pub fn file_error(path: &Path) -> impl Fn(io::Error) -> Error {
     move |error| Error::internal(format!("{}: {error}", path.display()))
 }
 
-/// Specs and logs can hold secrets, so the folder is the server's alone.
+/// Creates a data folder that only the server's user can open, because specs and logs can hold secrets.
 pub fn create_private_folder(folder: &Path) -> Result<()> {
     private_file::make_folder(folder)
         .map_err(|error| format!("cannot make {} a folder: {error}", folder.display()))
         .at_field("data_dir")
 }
 
-/// `None` if the file is missing.
+/// Reads the token in `path`. Returns `None` if the file is missing.
 pub fn read_admin_token(path: &Path) -> Result<Option<String>> {
     if !path.exists() {
         return Ok(None);
@@ -40,7 +42,8 @@ pub fn read_admin_token(path: &Path) -> Result<Option<String>> {
     Ok(Some(token))
 }
 
-/// Of several servers that share the folder, clients find the first. That lasts while it holds what this returns.
+/// Writes the server's address into the folder, unless another running server has already done so. Clients find the
+/// first server for as long as it keeps the returned lock.
 pub fn record_address(folder: &Path, address: &str) -> Result<File> {
     let lock = File::open(folder).map_err(file_error(folder))?;
     if !matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) {
@@ -49,6 +52,7 @@ pub fn record_address(folder: &Path, address: &str) -> Result<File> {
     Ok(lock)
 }
 
+/// Writes a file of one line that only the server's user can read.
 pub fn write_private_line(folder: &Path, name: &str, line: &str) -> Result<()> {
     let path = folder.join(name);
     private_file::write(&path, format!("{line}\n")).map_err(file_error(&path))

@@ -1,4 +1,5 @@
-//! The layers around the services: gRPC-Web, tracing, deadlines, authentication, health and reflection.
+//! Wraps the gRPC services in their middleware: gRPC-Web, tracing, deadlines, authentication and limits. It also adds
+//! the health and reflection services.
 
 use std::{
     collections::HashSet,
@@ -45,14 +46,15 @@ use crate::{
 };
 
 const REQUEST_ID_HEADER: HeaderName = HeaderName::from_static("x-request-id");
-/// Health and reflection, which need no token.
+/// The prefix of the health and reflection services, which need no token.
 const PUBLIC_PATH_PREFIX: &str = "/grpc.";
 const HEALTH_CHECK_PATH: &str = "/grpc.health.v1.Health/Check";
+/// The only call that a replica makes, with its report token in place of a user's token.
 const REPORT_PROGRESS_PATH: &str = "/marshalyard.v1.JobService/ReportProgress";
-/// It lasts as long as its caller sends.
+/// The call that gets a longer deadline, because its reply comes only after the whole upload.
 const UPLOAD_CODE_PATH: &str = "/marshalyard.v1.TaskService/UploadCode";
 
-/// As gRPC names and numbers them.
+/// The names of the gRPC status codes, indexed by their numbers.
 const STATUS_CODE_NAMES: [&str; 17] = [
     "OK",
     "CANCELLED",
@@ -73,7 +75,7 @@ const STATUS_CODE_NAMES: [&str; 17] = [
     "UNAUTHENTICATED",
 ];
 
-/// A caller can send any path, and only these become labels.
+/// The paths of the API's methods. A caller can send any path, so only these become metric labels.
 static KNOWN_METHOD_PATHS: LazyLock<HashSet<String>> = LazyLock::new(|| {
     let paths = |service: prost_reflect::ServiceDescriptor| {
         Vec::from_iter(service.methods().map(|method| format!("/{}/{}", service.full_name(), method.name())))
@@ -81,49 +83,58 @@ static KNOWN_METHOD_PATHS: LazyLock<HashSet<String>> = LazyLock::new(|| {
     proto::services().flat_map(paths).collect()
 });
 
-/// Made when it is first asked, since it holds every comment of the API.
+/// The reflection service. It is built on first use, because it holds every comment of the API in memory.
 static REFLECTION_ROUTER: LazyLock<Router> = LazyLock::new(|| {
     let sets = [proto::DESCRIPTORS, tonic_health::pb::FILE_DESCRIPTOR_SET, tonic_types::pb::FILE_DESCRIPTOR_SET];
     let builder = || sets.into_iter().fold(Builder::configure(), Builder::register_encoded_file_descriptor_set);
-    let valid = "the descriptors are part of the program";
-    Routes::new(builder().build_v1().expect(valid))
-        .add_service(builder().build_v1alpha().expect(valid))
+    let expectation = "the descriptors are part of the program";
+    Routes::new(builder().build_v1().expect(expectation))
+        .add_service(builder().build_v1alpha().expect(expectation))
         .into_axum_router()
 });
 
-/// With room for the streams that need no token, which are reflection's too.
+/// The standard gRPC health service.
 #[derive(Clone)]
-pub struct GrpcHealth(HealthReporter, Arc<Semaphore>);
+pub struct GrpcHealth {
+    reporter: HealthReporter,
+    /// The slots for streams that need no token: health watches and reflection.
+    public_stream_slots: Arc<Semaphore>,
+}
 
 impl GrpcHealth {
-    pub fn new(streams: usize) -> Self {
-        Self(HealthReporter::default(), Semaphore::new(streams).into())
+    pub fn new(max_public_streams: usize) -> Self {
+        Self { reporter: HealthReporter::default(), public_stream_slots: Semaphore::new(max_public_streams).into() }
     }
 
+    /// Sets the status of every service, and of the whole server, whose name is the empty string.
     pub async fn set_serving_status(&self, status: ServingStatus) {
-        for service in
-            Vec::from_iter(proto::services().map(|service| service.full_name().to_owned()).chain([String::new()]))
-        {
-            self.0.set_service_status(service, status).await;
+        let mut services = Vec::from_iter(proto::services().map(|service| service.full_name().to_owned()));
+        services.push(String::new());
+        for service in services {
+            self.reporter.set_service_status(service, status).await;
         }
     }
 
     fn service(&self) -> HealthServer<HealthService> {
-        HealthServer::new(HealthService::from_health_reporter(self.0.clone()))
+        HealthServer::new(HealthService::from_health_reporter(self.reporter.clone()))
     }
 
+    /// Returns a router with only the health service, for the telemetry port.
     pub fn router(&self) -> Router {
-        Routes::new(self.service()).into_axum_router().layer(from_fn_with_state(self.1.clone(), limit_public_streams))
+        Routes::new(self.service())
+            .into_axum_router()
+            .layer(from_fn_with_state(self.public_stream_slots.clone(), limit_public_streams))
     }
 }
 
-/// It expects each request to have its connection's `Peer`.
+/// Builds the router for all gRPC services. Each request must have an `Arc<ConnectionPeer>` among its extensions.
 pub fn grpc_router(api: &Arc<Api>, settings: &GrpcSettings, health: &GrpcHealth) -> Router {
     let reflect = any(async |request: Request| REFLECTION_ROUTER.clone().oneshot(request).await);
-    let routes = api::service_routes(api).add_service(health.service()).prepare().into_axum_router();
-    let routes = ["v1", "v1alpha"].into_iter().fold(routes, |routes, version| {
-        routes.route(&format!("/grpc.reflection.{version}.ServerReflection/{{*method}}"), reflect.clone())
-    });
+    let mut routes = api::service_routes(api).add_service(health.service()).prepare().into_axum_router();
+    for version in ["v1", "v1alpha"] {
+        routes = routes.route(&format!("/grpc.reflection.{version}.ServerReflection/{{*method}}"), reflect.clone());
+    }
+
     let cors = CorsLayer::new()
         .allow_origin(AllowOrigin::list(settings.web_origins.iter().map(|origin| origin.0.clone())))
         .allow_methods([Method::POST])
@@ -133,47 +144,55 @@ pub fn grpc_router(api: &Arc<Api>, settings: &GrpcSettings, health: &GrpcHealth)
     let layers = ServiceBuilder::new()
         .layer(from_fn(trace_call))
         .layer(from_fn_with_state(settings.call_timeout, enforce_deadline))
-        .layer(from_fn_with_state(health.1.clone(), limit_public_streams))
+        .layer(from_fn_with_state(health.public_stream_slots.clone(), limit_public_streams))
         .layer(from_fn_with_state(api.clone(), authenticate_and_limit));
     let router = routes.layer(layers).layer(GrpcWebLayer::new());
     if settings.web_origins.is_empty() { router } else { router.layer(cors) }
 }
 
-/// One span and one line per call, under an id that the caller chose or is told. For a stream, the line is its start.
+/// Records a span, a log line and metrics for each call. The call's id comes from `x-request-id` or is generated, and
+/// is returned in the reply. A stream is logged when it opens.
 async fn trace_call(request: Request, next: Next) -> Response {
-    let given = request.headers().get(REQUEST_ID_HEADER).and_then(|id| id.to_str().ok()).filter(|id| id.len() <= 64);
-    let id = given.map_or_else(|| uuid::Uuid::new_v4().simple().to_string(), str::to_owned);
+    let caller_chosen_id =
+        request.headers().get(REQUEST_ID_HEADER).and_then(|id| id.to_str().ok()).filter(|id| id.len() <= 64);
+    let id = caller_chosen_id.map_or_else(|| uuid::Uuid::new_v4().simple().to_string(), str::to_owned);
     let path = request.uri().path();
     if path.starts_with(PUBLIC_PATH_PREFIX) {
         return next.run(request).await;
     }
+
     let method = KNOWN_METHOD_PATHS.get(path).map_or("unknown", |path| &path[1..]);
     let peer = request.extensions().get::<Arc<ConnectionPeer>>().map(|peer| tracing::field::display(peer.address));
     let span = tracing::info_span!("call", method = excerpt(path, 100), id, peer, user = Empty, trace_id = Empty);
     join_caller_trace(&span, request.headers(), method);
-    let began = Instant::now();
+
+    let started_at = Instant::now();
     let mut response = next.run(request).instrument(span.clone()).await;
+
     let code = response.headers().get(Status::GRPC_STATUS).map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
     let code_name = STATUS_CODE_NAMES[code as usize];
-    METRICS.record_call(method, code_name, began.elapsed());
-    span.in_scope(|| tracing::info!(code = %code_name, elapsed = ?began.elapsed(), "answered"));
+    METRICS.record_call(method, code_name, started_at.elapsed());
+    span.in_scope(|| tracing::info!(code = %code_name, elapsed = ?started_at.elapsed(), "answered"));
     record_span_status(&span, code);
     response.headers_mut().extend(HeaderValue::try_from(id).map(|id| (REQUEST_ID_HEADER, id)));
     response
 }
 
-/// Bounds the time until a reply, or until a stream opens.
-async fn enforce_deadline(State(longest): State<Duration>, request: Request, next: Next) -> Response {
-    let longest =
-        if request.uri().path() == UPLOAD_CODE_PATH { Duration::from_secs(3600).max(longest) } else { longest };
-    let asked = request.headers().get("grpc-timeout").and_then(|value| parse_grpc_timeout(value.to_str().ok()?));
-    // A tonic client watches its deadline too, but calls it CANCELLED. Being a moment earlier gets the right code out.
-    let limit = asked.map_or(longest, |asked| asked.saturating_sub(Duration::from_millis(2)).min(longest));
-    let late =
+/// Limits the time until a reply is sent, or until a stream opens.
+async fn enforce_deadline(State(max_timeout): State<Duration>, request: Request, next: Next) -> Response {
+    let max_timeout =
+        if request.uri().path() == UPLOAD_CODE_PATH { Duration::from_secs(3600).max(max_timeout) } else { max_timeout };
+    let requested = request.headers().get("grpc-timeout").and_then(|value| parse_grpc_timeout(value.to_str().ok()?));
+    // A tonic client enforces its deadline too, but reports it as CANCELLED. Timing out a moment earlier gives the
+    // client the right code.
+    let limit =
+        requested.map_or(max_timeout, |requested| requested.saturating_sub(Duration::from_millis(2)).min(max_timeout));
+    let deadline_exceeded =
         |_| Status::deadline_exceeded("the call ran out of time; what it asked for may still happen").into_http();
-    timeout(limit, next.run(request)).await.unwrap_or_else(late)
+    timeout(limit, next.run(request)).await.unwrap_or_else(deadline_exceeded)
 }
 
+/// Parses the value of a `grpc-timeout` header, such as `500m` for 500 milliseconds.
 fn parse_grpc_timeout(value: &str) -> Option<Duration> {
     let (count, unit) = value.split_at_checked(value.len().checked_sub(1)?)?;
     let unit = match unit {
@@ -188,20 +207,21 @@ fn parse_grpc_timeout(value: &str) -> Option<Duration> {
     unit.checked_mul(count.parse().ok()?)
 }
 
-/// A stream that needs no token holds its place until its body is dropped.
-async fn limit_public_streams(State(room): State<Arc<Semaphore>>, request: Request, next: Next) -> Response {
+/// Limits the streams that need no token. Each holds a slot until its response body is dropped.
+async fn limit_public_streams(State(slots): State<Arc<Semaphore>>, request: Request, next: Next) -> Response {
     if !request.uri().path().starts_with(PUBLIC_PATH_PREFIX) || request.uri().path() == HEALTH_CHECK_PATH {
         return next.run(request).await;
     }
-    let Ok(place) = room.try_acquire_owned() else { return Status::from(Error::Overloaded).into_http() };
-    let holding = move |frame| {
-        let _held = &place;
+    let Ok(slot) = slots.try_acquire_owned() else { return Status::from(Error::Overloaded).into_http() };
+    let hold_slot = move |frame| {
+        let _held = &slot;
         frame
     };
-    next.run(request).await.map(|body| Body::new(body.map_frame(holding)))
+    next.run(request).await.map(|body| Body::new(body.map_frame(hold_slot)))
 }
 
-/// Runs before the request's body is read, so neither a stranger nor a call too many costs any decoding.
+/// Authenticates a call, applies the limits on calls, and opens the account for its output. This runs before the
+/// request's body is read, so a refused call costs no decoding.
 async fn authenticate_and_limit(
     State(api): State<Arc<Api>>,
     Extension(peer): Extension<Arc<ConnectionPeer>>,
@@ -209,28 +229,32 @@ async fn authenticate_and_limit(
     next: Next,
 ) -> Response {
     let header = request.headers_mut().remove(AUTHORIZATION);
-    let (header, access) = (header.as_ref().map(|header| header.to_str().unwrap_or_default()), &api.access);
+    let authorization = header.as_ref().map(|header| header.to_str().unwrap_or_default());
     if request.uri().path().starts_with(PUBLIC_PATH_PREFIX) {
         return next.run(request).await;
     }
-    let answer = async {
-        let (_among_all, (mut head, body)) = (access.user_limiter.acquire_server_call_slot()?, request.into_parts());
-        let caller_name = if head.uri.path() == REPORT_PROGRESS_PATH {
-            let replica = access.authenticate_replica(header)?;
-            head.extensions.insert(replica.clone());
-            // No user's name has a line feed.
+
+    let access = &api.access;
+    let handled = async {
+        let _server_call_slot = access.user_limiter.acquire_server_call_slot()?;
+        let (mut parts, body) = request.into_parts();
+        let caller_name = if parts.uri.path() == REPORT_PROGRESS_PATH {
+            let replica = access.authenticate_replica(authorization)?;
+            parts.extensions.insert(replica.clone());
+            // The line feed keeps this name apart from every user's name.
             format!("{}\n{}", replica.attempt.task, replica.replica)
         } else {
-            let caller = access.authenticate_request(header, &head.headers, &peer).await?;
+            let caller = access.authenticate_request(authorization, &parts.headers, &peer).await?;
             Span::current().record("user", caller.user());
-            head.extensions.insert(access.watch_caller(&caller));
+            parts.extensions.insert(access.watch_caller(&caller));
             caller.user().to_owned()
         };
-        let _among_theirs = access.user_limiter.acquire_user_call_slot(&caller_name)?;
-        let output =
-            access.user_limiter.output_budget.open_account(&caller_name, head.extensions.remove().unwrap_or_default());
-        head.extensions.insert(output.clone());
-        Ok(next.run(Request::from_parts(head, body)).await.map(|body| output.meter_body(body)))
+        let _user_call_slot = access.user_limiter.acquire_user_call_slot(&caller_name)?;
+
+        let reply_reset = parts.extensions.remove().unwrap_or_default();
+        let output = access.user_limiter.output_budget.open_account(&caller_name, reply_reset);
+        parts.extensions.insert(output.clone());
+        Ok(next.run(Request::from_parts(parts, body)).await.map(|body| output.meter_body(body)))
     };
-    answer.await.unwrap_or_else(|error: Error| Status::from(error).into_http())
+    handled.await.unwrap_or_else(|error: Error| Status::from(error).into_http())
 }

@@ -1,5 +1,5 @@
-//! A port and its connections. On the main port, a request for an endpoint's host goes to the gateway, and any other
-//! to gRPC.
+//! Accepts and serves the connections of one port. On the main port, a request for an endpoint's host goes to the
+//! gateway, and any other request goes to gRPC.
 
 use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -34,12 +34,14 @@ const NO_PAGE_MESSAGE: &str = "Marshalyard: this host has no pages. `yard open I
 
 const TOO_MANY_CONNECTIONS_MESSAGE: &str =
     "the server has as many connections as limits.connections and its limit on open files allow; call again";
-/// How many connections past the limit are told so at once, and for how long each is kept. Further ones are closed.
+/// How many connections past the limit may be open at once to receive an error message. Further connections are closed.
 const MAX_REFUSED_CONNECTIONS: usize = 16;
+/// How long a connection past the limit is kept open.
 const REFUSED_CONNECTION_TIMEOUT: Duration = Duration::from_secs(2);
 
 tokio::task_local! {
-    /// What ends the task that serves the current request: an HTTP/2 stream's, or an HTTP/1 connection's.
+    /// The token that ends the task which serves the current request. That task serves one HTTP/2 stream, or one HTTP/1
+    /// connection.
     static REPLY_RESET: ReplyReset;
 }
 
@@ -49,7 +51,7 @@ async fn run_until_reply_reset(work: impl Future) {
     REPLY_RESET.scope(reset.clone(), reset.0.run_until_cancelled(work)).await;
 }
 
-/// Runs each HTTP/2 stream in a task that can be reset. hyper offers no other way to end a reply that is not being read.
+/// Runs each HTTP/2 stream in a task that can be reset. hyper has no other way to end a reply that is not being read.
 #[derive(Clone)]
 struct ResettableExecutor;
 
@@ -65,7 +67,7 @@ pub enum ListenerService {
     GatewayAndGrpc(Arc<Gateway>, Router),
     GatewayOnly(Arc<Gateway>),
     Telemetry(Router),
-    /// For a connection past the limit: every request is told why it is refused.
+    /// Serves a connection past the limit, by answering every request with the reason for the refusal.
     TooManyConnections,
 }
 
@@ -77,66 +79,74 @@ impl ListenerService {
         {
             return Ok(gateway.handle_http_request(origin, request).await);
         }
-        let is_grpc =
-            request.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
+
+        let is_grpc = request
+            .headers()
+            .get(CONTENT_TYPE)
+            .is_some_and(|content_type| content_type.as_bytes().starts_with(b"application/grpc"));
         match self {
-            // A browser asks before it calls.
+            // A browser sends a CORS preflight request before a gRPC-Web call.
             Self::GatewayAndGrpc(_, routes) if is_grpc || request.method() == Method::OPTIONS => {
                 routes.oneshot(request).await
             }
             Self::Telemetry(routes) => routes.oneshot(request).await,
             Self::TooManyConnections if is_grpc => Ok(Status::unavailable(TOO_MANY_CONNECTIONS_MESSAGE).into_http()),
             Self::TooManyConnections => {
-                Ok((StatusCode::SERVICE_UNAVAILABLE, format!("Marshalyard: {TOO_MANY_CONNECTIONS_MESSAGE}\n"))
-                    .into_response())
+                let message = format!("Marshalyard: {TOO_MANY_CONNECTIONS_MESSAGE}\n");
+                Ok((StatusCode::SERVICE_UNAVAILABLE, message).into_response())
             }
             _ => Ok((StatusCode::NOT_FOUND, NO_PAGE_MESSAGE).into_response()),
         }
     }
 }
 
+/// A bound TCP port.
 pub struct PortListener {
     pub address: SocketAddr,
     incoming: TcpIncoming,
     transport: Arc<ConnectionTransport>,
 }
 
-/// How its connections are spoken.
+/// The TLS and HTTP settings for the connections of one port.
 struct ConnectionTransport {
     tls: Option<ReloadingTlsAcceptor>,
     http: Builder<ResettableExecutor>,
-    /// For a client's first word.
+    /// How long a client has to send its first byte and finish the TLS handshake.
     handshake_timeout: Duration,
 }
 
 impl PortListener {
-    /// `key` is where the configuration has `address`.
+    /// Binds `address`. `config_key` is the key of the configuration that errors name.
     pub fn bind(
-        key: &str,
+        config_key: &str,
         address: SocketAddr,
         tls: Option<tls::ServerTlsSettings>,
         config: &ServerSettings,
     ) -> Result<Self> {
-        let failed =
-            |error| Error::invalid(key, format!("cannot listen on {address}: {error}; choose another address"));
-        let (tls, grpc) = (tls.map(ReloadingTlsAcceptor::load).transpose()?, &config.grpc);
-        let incoming = TcpIncoming::bind(address).map_err(failed)?;
+        let bind_error =
+            |error| Error::invalid(config_key, format!("cannot listen on {address}: {error}; choose another address"));
+        let grpc = &config.grpc;
+        let tls = tls.map(ReloadingTlsAcceptor::load).transpose()?;
+        let incoming = TcpIncoming::bind(address).map_err(bind_error)?;
         let incoming =
             incoming.with_nodelay(Some(true)).with_keepalive(Some(grpc.keepalive.max(Duration::from_secs(1))));
+
         let mut http = Builder::new(ResettableExecutor);
         http.http1().timer(TokioTimer::new()).header_read_timeout(grpc.call_timeout);
         http.http2()
             .timer(TokioTimer::new())
             .keep_alive_interval(grpc.keepalive)
-            // What the transport holds of a stalled reply is outside `limits.buffered_output`.
+            // The send buffer is kept small, because it does not count towards `limits.buffered_output`.
             .max_send_buf_size(2 * MAX_FRAME_BYTES)
             // By default one stream that is not read could take its connection's whole window.
             .initial_stream_window_size(1 << 20)
             .initial_connection_window_size(32 << 20)
-            // The limit that counts is the one per user; a mesh carries many users' streams on one connection.
+            // The real limit is per user. This limit is higher, because a mesh carries many users' streams on one
+            // connection.
             .max_concurrent_streams(u32::try_from(config.limits.streams_per_user + 1000).ok());
+
         Ok(Self {
-            address: incoming.local_addr().map_err(failed)?,
+            address: incoming.local_addr().map_err(bind_error)?,
             incoming,
             transport: ConnectionTransport { tls, http, handshake_timeout: grpc.call_timeout }.into(),
         })
@@ -144,7 +154,7 @@ impl PortListener {
 
     /// Serves one connection for each permit of `connection_slots`. After `shutdown` it takes no more requests, and
     /// returns when the open requests are answered.
-    pub async fn serve(self, offer: ListenerService, connection_slots: Arc<Semaphore>, shutdown: CancellationToken) {
+    pub async fn serve(self, service: ListenerService, connection_slots: Arc<Semaphore>, shutdown: CancellationToken) {
         let mut sockets = Box::pin(self.incoming.take_until(shutdown.cancelled()));
         let mut connections = JoinSet::new();
         let mut refusals = JoinSet::new();
@@ -153,60 +163,62 @@ impl PortListener {
             while connections.try_join_next().is_some() {}
             match accepted {
                 Ok(socket) if let Ok(slot) = connection_slots.clone().try_acquire_owned() => {
-                    let conversation = self.transport.clone().serve_connection(socket, offer.clone(), shutdown.clone());
+                    let connection = self.transport.clone().serve_connection(socket, service.clone(), shutdown.clone());
                     connections.spawn(async move {
-                        run_until_reply_reset(conversation).await;
+                        run_until_reply_reset(connection).await;
                         drop(slot);
                     });
                 }
                 Ok(socket) if refusals.len() < MAX_REFUSED_CONNECTIONS => {
                     tracing::debug!("refusing a connection past the limit");
-                    let conversation = self.transport.clone().serve_connection(
+                    let connection = self.transport.clone().serve_connection(
                         socket,
                         ListenerService::TooManyConnections,
                         shutdown.clone(),
                     );
-                    refusals.spawn(timeout(REFUSED_CONNECTION_TIMEOUT, run_until_reply_reset(conversation)));
+                    refusals.spawn(timeout(REFUSED_CONNECTION_TIMEOUT, run_until_reply_reset(connection)));
                 }
                 Ok(_) => tracing::debug!("closing a connection past the limit"),
                 Err(error) => {
-                    // Out of descriptors, most likely.
+                    // The process has most likely run out of file descriptors.
                     tracing::warn!(%error, "cannot accept a connection");
                     tokio::time::sleep(Duration::from_millis(100)).await;
                 }
             }
         }
+
         drop(sockets);
         while connections.join_next().await.is_some() {}
     }
 }
 
 impl ConnectionTransport {
+    /// Serves one connection until it closes. The result is an `Option` only so that `?` can end it early.
     async fn serve_connection(
         self: Arc<Self>,
         socket: TcpStream,
-        offer: ListenerService,
+        service: ListenerService,
         shutdown: CancellationToken,
     ) -> Option<()> {
-        let (from, to) = (socket.peer_addr().ok()?.ip(), socket.local_addr().ok()?.ip());
-        let greet = async {
+        let from = socket.peer_addr().ok()?.ip();
+        let to = socket.local_addr().ok()?.ip();
+        let handshake = async {
             socket.peek(&mut [0]).await?;
             let Some(tls) = &self.tls else { return Ok((ConnectionPeer::new(from, to, None), Either::Left(socket))) };
             let socket = tls.current_acceptor().accept(socket).await?;
             let certificate = socket.get_ref().1.peer_certificates().and_then(<[_]>::first);
-            std::io::Result::Ok((
-                ConnectionPeer::new(from, to, certificate.map(AsRef::as_ref)),
-                Either::Right(Box::new(socket)),
-            ))
+            let peer = ConnectionPeer::new(from, to, certificate.map(AsRef::as_ref));
+            std::io::Result::Ok((peer, Either::Right(Box::new(socket))))
         };
-        let greeted = shutdown.run_until_cancelled(timeout(self.handshake_timeout, greet)).await?.ok()?;
-        let (peer, socket) = greeted.inspect_err(|error| tracing::debug!(%from, %error, "a handshake failed")).ok()?;
+        let accepted = shutdown.run_until_cancelled(timeout(self.handshake_timeout, handshake)).await?.ok()?;
+        let (peer, socket) = accepted.inspect_err(|error| tracing::debug!(%from, %error, "a handshake failed")).ok()?;
+
         let peer = Arc::new(peer);
-        let answer = service_fn(move |mut request: Request<Incoming>| {
+        let handler = service_fn(move |mut request: Request<Incoming>| {
             request.extensions_mut().insert(peer.clone());
-            offer.clone().handle_request(request.map(Body::new))
+            service.clone().handle_request(request.map(Body::new))
         });
-        let mut connection = std::pin::pin!(self.http.serve_connection_with_upgrades(TokioIo::new(socket), answer));
+        let mut connection = std::pin::pin!(self.http.serve_connection_with_upgrades(TokioIo::new(socket), handler));
         if shutdown.run_until_cancelled(connection.as_mut()).await.is_none() {
             connection.as_mut().graceful_shutdown();
             connection.await.ok()?;

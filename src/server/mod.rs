@@ -1,4 +1,4 @@
-//! Wiring: from a configuration to a running server, and back to none.
+//! Builds a running server from its configuration, and shuts it down.
 
 mod config;
 mod data_dir;
@@ -40,9 +40,11 @@ const SHUTDOWN_DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a shutdown waits for the high-water mark to be saved.
 const HIGH_WATER_MARK_SAVE_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// A running server: its listeners, its control loops and its store.
 pub struct Server {
-    /// Where a client on this machine reaches it.
+    /// The address at which a client on this machine reaches the server.
     pub address: String,
+    /// The token in the admin's token file, if there is such a file.
     pub admin_token: Option<String>,
     listen_address: SocketAddr,
     shutdown: CancellationToken,
@@ -50,6 +52,8 @@ pub struct Server {
     store: Store,
     control: Controller,
     control_loops_task: AbortOnDropHandle<()>,
+    /// The server's place in the leader election, and the lock from `data_dir::record_address`. Dropping them releases
+    /// them.
     _held_locks: (LeaderElection, std::fs::File),
 }
 
@@ -58,6 +62,7 @@ impl Server {
         Self::start_with_high_water_mark(config, HighWaterMark::default()).await
     }
 
+    /// Starts the server, and starts over if another server handles a restore of the database meanwhile.
     /// `previous_mark` is the highest mark that this process read before it restarted the server.
     async fn start_with_high_water_mark(config: &ServerSettings, previous_mark: HighWaterMark) -> Result<Self> {
         loop {
@@ -71,14 +76,18 @@ impl Server {
     }
 
     async fn try_start(config: &ServerSettings, previous_mark: HighWaterMark) -> Result<Self> {
-        let (folder, database, is_local) =
-            (config.data_dir()?, config.database()?, config.launcher == LauncherKind::Local);
-        let sources = IdentitySources::new(config.identity.clone()).await?;
+        let folder = config.data_dir()?;
+        let database = config.database()?;
+        let is_local = config.launcher == LauncherKind::Local;
+        let identity_sources = IdentitySources::new(config.identity.clone()).await?;
         data_dir::create_private_folder(&folder)?;
-        // Another server could not see this one's processes.
-        let seat = LeaderElection::join(&database, is_local).await?;
-        let ports = ServerListeners::bind(config)?;
-        let store = Store::open_as_server(&seat, &database, config.tasks.retry_rules()).await?;
+
+        // With the local launcher a server must run alone, because another server could not see this server's
+        // processes.
+        let election = LeaderElection::join(&database, is_local).await?;
+        let listeners = ServerListeners::bind(config)?;
+        let store = Store::open_as_server(&election, &database, config.tasks.retry_rules()).await?;
+
         let launcher: Arc<dyn Launcher> = match config.launcher {
             LauncherKind::Kubernetes => {
                 Arc::new(KubernetesLauncher::connect(&config.kubernetes, store.installation_id()).await?)
@@ -91,19 +100,20 @@ impl Server {
                 Arc::new(local.map_err(|error| Error::internal(format!("cannot start the local launcher: {error}")))?)
             }
         };
+
         operator::check_for_restore(config, &store, &*launcher, previous_mark).await?;
         let admin_token = operator::bootstrap_admin_token(config, &store).await?;
-        let image = |image: &String| (!is_local).then(|| image.clone());
 
-        let (shutdown, listening) = (CancellationToken::new(), ports.main.address);
-        let access = Arc::new(AccessControl::new(store.clone(), sources, &config.limits));
-        let browsers = ports.gateway.as_ref().unwrap_or(&ports.main).address.port();
-        let origins = config.gateway.clone().with_default_public_port(browsers, config.tls.is_some());
+        let shutdown = CancellationToken::new();
+        let listen_address = listeners.main.address;
+        let access = Arc::new(AccessControl::new(store.clone(), identity_sources, &config.limits));
+        let browser_port = listeners.gateway.as_ref().unwrap_or(&listeners.main).address.port();
+        let gateway_settings = config.gateway.clone().with_default_public_port(browser_port, config.tls.is_some());
         let gateway =
-            Arc::new(Gateway::new(store.clone(), launcher.clone(), access.clone(), origins, shutdown.clone()));
+            Arc::new(Gateway::new(store.clone(), launcher.clone(), access.clone(), gateway_settings, shutdown.clone()));
 
-        let address =
-            format!("{}{}", if config.tls.is_some() { "https://" } else { "" }, local_client_address(listening));
+        let scheme = if config.tls.is_some() { "https://" } else { "" };
+        let address = format!("{scheme}{}", local_client_address(listen_address));
         let mut settings = config.tasks.clone();
         settings.report_address = settings.report_address.or(is_local.then(|| address.clone()));
         let control = Controller {
@@ -111,7 +121,8 @@ impl Server {
             launcher: launcher.clone(),
             prober: gateway.clone(),
             settings,
-            // One machine has no use for a pool, and could not give what a pool promises.
+            // The local launcher always fits tasks to its node: one machine has no use for a pool, and could not give
+            // what a pool promises.
             scheduler_settings: scheduler::SchedulerSettings {
                 node_fit: config.scheduler.node_fit || is_local,
                 ..config.scheduler.clone()
@@ -122,9 +133,12 @@ impl Server {
         };
         control.check_launcher_can_adopt().await?;
 
-        let (oracle, questions) = ExplainQuerySender::new();
+        let (explainer, explain_queries) = ExplainQuerySender::new();
+        let image = |image: &String| (!is_local).then(|| image.clone());
+        let fixed_capacity =
+            launcher.capacity().borrow().as_ref().filter(|_| is_local).map(|capacity| capacity.nodes()[0].allocatable);
         let api = Api {
-            explainer: oracle,
+            explainer,
             store: store.clone(),
             access,
             gateway,
@@ -139,32 +153,28 @@ impl Server {
                 notebook: image(&config.kubernetes.notebook_image),
                 tensorboard: image(&config.kubernetes.tensorboard_image),
             },
-            fixed_capacity: launcher
-                .capacity()
-                .borrow()
-                .as_ref()
-                .filter(|_| is_local)
-                .map(|it| it.nodes()[0].allocatable),
+            fixed_capacity,
             launcher: launcher.clone(),
         };
-        let recorded = data_dir::record_address(&folder, &address)?;
-        let ports = AbortOnDropHandle::new(tokio::spawn(ports.serve(Arc::new(api), config)));
-        seat.become_candidate();
-        let loops = AbortOnDropHandle::new(tokio::spawn(control.clone().run(questions)));
+
+        let address_lock = data_dir::record_address(&folder, &address)?;
+        let listeners_task = AbortOnDropHandle::new(tokio::spawn(listeners.serve(Arc::new(api), config)));
+        election.become_candidate();
+        let control_loops_task = AbortOnDropHandle::new(tokio::spawn(control.clone().run(explain_queries)));
         Ok(Self {
             address,
             admin_token,
-            listen_address: listening,
+            listen_address,
             shutdown,
-            listeners_task: ports,
+            listeners_task,
             store,
             control,
-            control_loops_task: loops,
-            _held_locks: (seat, recorded),
+            control_loops_task,
+            _held_locks: (election, address_lock),
         })
     }
 
-    /// Ends streams with UNAVAILABLE and lets calls finish. Tasks run on.
+    /// Stops the server. Streams end with UNAVAILABLE, calls get a moment to finish, and tasks keep running.
     pub async fn stop(self) {
         self.shutdown.cancel();
         self.control_loops_task.abort();
@@ -175,24 +185,24 @@ impl Server {
     }
 }
 
-/// `yard serve`: runs until SIGTERM or Ctrl-C.
+/// Implements `yard serve`: runs the server until SIGTERM or Ctrl-C, and restarts it if the database is restored.
 pub async fn serve(config: &ServerSettings) -> Result<()> {
     let telemetry = Telemetry::start(&config.telemetry)?;
     // Each connection and each running task takes a descriptor, and the usual soft limit is 1,024.
-    if let Err(error) =
-        getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard))
-    {
+    let raised =
+        getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+    if let Err(error) = raised {
         tracing::debug!(%error, "cannot raise the limit on open files");
     }
     let listen = |kind| signal(kind).map_err(Error::internal);
-    let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    let mut terminate = listen(SignalKind::terminate())?;
+    let mut interrupt = listen(SignalKind::interrupt())?;
 
     let mut server = Server::start(config).await?;
-    // Nobody may be reading, and the server must not die of that.
-    let _ = std::io::Write::write_all(
-        &mut std::io::stdout(),
-        startup_banner(&server, &config.admin_token_path()?).as_bytes(),
-    );
+    let banner = startup_banner(&server, &config.admin_token_path()?);
+    // Standard output may be closed, and `print!` would then panic.
+    let _ = std::io::Write::write_all(&mut std::io::stdout(), banner.as_bytes());
+
     loop {
         let previous_mark = tokio::select! {
             _ = terminate.recv() => break,
@@ -205,37 +215,49 @@ pub async fn serve(config: &ServerSettings) -> Result<()> {
         server.stop().await;
         server = Server::start_with_high_water_mark(config, previous_mark).await?;
     }
+
     tracing::info!("shutting down; tasks run on, and the next start adopts them");
     server.stop().await;
     telemetry.stop().await;
     Ok(())
 }
 
-/// On Linux, a name that still works after an upgrade has replaced the file.
+/// Returns the path of this program. On Linux, the path still works after an upgrade has replaced the file.
 fn own_executable_path() -> std::io::Result<PathBuf> {
     if cfg!(target_os = "linux") { Ok("/proc/self/exe".into()) } else { std::env::current_exe() }
 }
 
-fn local_client_address(listening: SocketAddr) -> SocketAddr {
-    match listening {
+/// Replaces a wildcard address, such as `0.0.0.0`, with loopback.
+fn local_client_address(listen_address: SocketAddr) -> SocketAddr {
+    match listen_address {
         SocketAddr::V4(any) if any.ip().is_unspecified() => (Ipv4Addr::LOCALHOST, any.port()).into(),
         SocketAddr::V6(any) if any.ip().is_unspecified() => (Ipv6Addr::LOCALHOST, any.port()).into(),
         address => address,
     }
 }
 
+/// Returns the text that `yard serve` prints at the start, with commands to try.
 fn startup_banner(server: &Server, token_file: &Path) -> String {
     let quote = |text: &str| shlex::try_quote(text).map(String::from).unwrap_or_default();
     let token = format!("$(cat {})", quote(&token_file.to_string_lossy()));
-    // Under `cargo run` we are not on the PATH.
-    let called = PathBuf::from(std::env::args_os().next().unwrap_or_default());
-    let program = if called.components().count() > 1 { std::path::absolute(&called).unwrap_or(called) } else { called };
-    let (listening, address, yard) = (server.listen_address, quote(&server.address), quote(&program.to_string_lossy()));
-    let (plain, host) =
-        server.address.strip_prefix("https://").map_or((" -plaintext", address.clone()), |host| ("", quote(host)));
+    // Under `cargo run` the program is not on the PATH, so the commands need its full path.
+    let invoked_as = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    let program = if invoked_as.components().count() > 1 {
+        std::path::absolute(&invoked_as).unwrap_or(invoked_as)
+    } else {
+        invoked_as
+    };
+    let yard = quote(&program.to_string_lossy());
+
+    let listen_address = server.listen_address;
+    let address = quote(&server.address);
+    let (plaintext_flag, host) = match server.address.strip_prefix("https://") {
+        Some(host) => ("", quote(host)),
+        None => (" -plaintext", address.clone()),
+    };
     format!(
-        "Marshalyard is listening on {listening}. Try:\n  \
+        "Marshalyard is listening on {listen_address}. Try:\n  \
          YARD_ADDRESS={address} YARD_TOKEN=\"{token}\" {yard} list\n  \
-         grpcurl{plain} -H \"authorization: Bearer {token}\" {host} marshalyard.v1.JobService/ListJobs\n"
+         grpcurl{plaintext_flag} -H \"authorization: Bearer {token}\" {host} marshalyard.v1.JobService/ListJobs\n"
     )
 }

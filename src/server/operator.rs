@@ -1,4 +1,5 @@
-//! What whoever has the database can do: give the first admin a token, make another when all are lost, and back it up.
+//! Implements what an operator with access to the database can do: give the first admin a token, mint a new token when
+//! all are lost, back the database up, and start again after a restore.
 
 use std::{fs, path::Path, time::Duration};
 
@@ -20,6 +21,7 @@ use crate::{
 
 const HIGH_WATER_MARK_LOAD_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// Makes `user` a cluster admin who can log in with `token`, and records `action` in the audit log.
 async fn grant_admin_with_token(
     store: &Store,
     action: &str,
@@ -27,35 +29,44 @@ async fn grant_admin_with_token(
     token: &str,
     note: &'static str,
 ) -> Result<()> {
-    let (user, id) = (user.to_owned(), auth::token_id(token));
-    let deed = AuditEntry::for_operator(action, format!("token {} of cluster admin {user}", short_token_id(&id)));
-    store.system().edit_directory(Some(deed), move |edit| edit.bootstrap_admin(&user, id, note)).await
+    let user = user.to_owned();
+    let id = auth::token_id(token);
+    let audit_entry =
+        AuditEntry::for_operator(action, format!("token {} of cluster admin {user}", short_token_id(&id)));
+    store.system().edit_directory(Some(audit_entry), move |editor| editor.bootstrap_admin(&user, id, note)).await
 }
 
-/// The token in its file, which a new database learns. A start brings back no token that was revoked, and no
-/// right that `admin` has lost.
+/// Returns the token in the admin's token file, and registers that token in a new database. If the file is missing and
+/// `admin` is still a cluster admin, a new token is created.
+///
+/// Starting the server never brings back a token that was revoked, or a right that `admin` has lost.
 pub async fn bootstrap_admin_token(config: &ServerSettings, store: &Store) -> Result<Option<String>> {
-    let (file, folder) = (config.admin_token_path()?, config.data_dir()?);
-    let (saved, directory) = (data_dir::read_admin_token(&file)?, store.directory().await?);
-    if saved.is_none() && config.admin_token_file.is_some() {
-        let problem = format!("there is no {}; put a token there, or leave the key out to get one", file.display());
+    let token_file = config.admin_token_path()?;
+    let folder = config.data_dir()?;
+    let saved_token = data_dir::read_admin_token(&token_file)?;
+    let directory = store.directory().await?;
+    if saved_token.is_none() && config.admin_token_file.is_some() {
+        let problem =
+            format!("there is no {}; put a token there, or leave the key out to get one", token_file.display());
         return Err(Error::invalid("admin_token_file", problem));
     }
+
     let is_admin =
         Caller::from_user_name(directory.clone(), ADMIN_USER).is_ok_and(|admin| admin.level_on("") == Level::Admin);
-    if directory.revision() > 0 && (saved.is_some() || !is_admin) {
-        return Ok(saved);
+    if directory.revision() > 0 && (saved_token.is_some() || !is_admin) {
+        return Ok(saved_token);
     }
-    let token = saved.clone().map_or_else(auth::new_token, Ok)?;
+
+    let token = saved_token.clone().map_or_else(auth::new_token, Ok)?;
     grant_admin_with_token(store, "Start", ADMIN_USER, &token, ADMIN_TOKEN_FILE).await?;
-    if saved.is_none() {
+    if saved_token.is_none() {
         data_dir::write_private_line(&folder, ADMIN_TOKEN_FILE, &token)?;
     }
     Ok(Some(token))
 }
 
-/// Takes the first steps after a restore, if there was one. `previous_mark` is the highest mark that this process has
-/// read from the database.
+/// Detects whether the database was restored from a backup, and if so puts the store into its restored state.
+/// `previous_mark` is the highest mark that this process has read from the database.
 pub async fn check_for_restore(
     config: &ServerSettings,
     store: &Store,
@@ -63,18 +74,17 @@ pub async fn check_for_restore(
     previous_mark: HighWaterMark,
 ) -> Result<()> {
     // If Kubernetes does not answer now, the control loops ask again before they act.
-    let saved = timeout(HIGH_WATER_MARK_LOAD_TIMEOUT, launcher.load_high_water_mark()).await.ok().and_then(Result::ok);
+    let saved_mark =
+        timeout(HIGH_WATER_MARK_LOAD_TIMEOUT, launcher.load_high_water_mark()).await.ok().and_then(Result::ok);
     let admin_token = data_dir::read_admin_token(&config.admin_token_path()?)?;
-    if store
-        .system()
-        .handle_restore(previous_mark.max(saved.unwrap_or_default()), admin_token.as_deref().map(auth::token_id))
-        .await?
-    {
+    let highest_mark = previous_mark.max(saved_mark.unwrap_or_default());
+    if store.system().handle_restore(highest_mark, admin_token.as_deref().map(auth::token_id)).await? {
         tracing::warn!("the database was restored, so only the admin's token is accepted; run `yard doctor`");
     }
     Ok(())
 }
 
+/// Returns the configured database, but refuses a missing SQLite file, which opening would create.
 fn existing_database(config: &ServerSettings) -> Result<Database> {
     match config.database()? {
         Database::Sqlite(file) if !file.exists() => {
@@ -84,31 +94,40 @@ fn existing_database(config: &ServerSettings) -> Result<Database> {
     }
 }
 
-/// `yard mint-admin-token`. A server that runs meanwhile accepts the token by the time this returns.
+/// Implements `yard mint-admin-token`. Running servers accept the token by the time this returns.
 pub async fn mint_admin_token(config: &ServerSettings, user: &str) -> Result<String> {
-    let (store, token) =
-        (Store::open(&existing_database(config)?, config.tasks.retry_rules()).await?, auth::new_token()?);
+    let store = Store::open(&existing_database(config)?, config.tasks.retry_rules()).await?;
+    let token = auth::new_token()?;
     grant_admin_with_token(&store, "MintAdminToken", user, &token, "minted").await?;
     tokio::time::sleep(DIRECTORY_MAX_AGE).await;
     Ok(token)
 }
 
-/// `yard backup`. It makes `to` a data folder, which appears whole or not at all.
-pub async fn back_up_database(config: &ServerSettings, to: &Path) -> Result<()> {
-    let (database, failed) = (existing_database(config)?, data_dir::file_error(to));
-    if to.exists() && !fs::read_dir(to).is_ok_and(|mut entries| entries.next().is_none()) {
-        return Err(Error::AlreadyExists(format!("{} is there already; name a new or empty folder", to.display())));
+/// Implements `yard backup`. It creates `destination` as a data folder, which appears complete or not at all.
+pub async fn back_up_database(config: &ServerSettings, destination: &Path) -> Result<()> {
+    let database = existing_database(config)?;
+    let io_error = data_dir::file_error(destination);
+    if destination.exists() && !fs::read_dir(destination).is_ok_and(|mut entries| entries.next().is_none()) {
+        return Err(Error::AlreadyExists(format!(
+            "{} is there already; name a new or empty folder",
+            destination.display()
+        )));
     }
-    let whole = std::path::absolute(to).map_err(&failed)?;
-    let parent = whole.parent().unwrap_or(&whole);
-    private_file::make_folder(parent).map_err(&failed)?;
-    let scratch = tempfile::Builder::new().prefix(".yard-backup-").tempdir_in(parent).map_err(&failed)?;
+
+    let absolute_destination = std::path::absolute(destination).map_err(&io_error)?;
+    let parent = absolute_destination.parent().unwrap_or(&absolute_destination);
+    private_file::make_folder(parent).map_err(&io_error)?;
+    let scratch = tempfile::Builder::new().prefix(".yard-backup-").tempdir_in(parent).map_err(&io_error)?;
     let copy = scratch.path().join("data");
     data_dir::create_private_folder(&copy)?;
     database.back_up(&copy.join(SQLITE_FILE)).await?;
     if let Some(token) = data_dir::read_admin_token(&config.admin_token_path()?)? {
         data_dir::write_private_line(&copy, ADMIN_TOKEN_FILE, &token)?;
     }
-    let synced = |folder: &Path| fs::File::open(folder)?.sync_all();
-    synced(&copy).and_then(|()| fs::rename(&copy, &whole)).and_then(|()| synced(parent)).map_err(&failed)
+
+    let sync_folder = |folder: &Path| fs::File::open(folder)?.sync_all();
+    sync_folder(&copy)
+        .and_then(|()| fs::rename(&copy, &absolute_destination))
+        .and_then(|()| sync_folder(parent))
+        .map_err(&io_error)
 }

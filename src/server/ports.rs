@@ -1,4 +1,4 @@
-//! Which ports the server has, and what each serves.
+//! Binds the server's ports, and decides what each port serves.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ use crate::{api::Api, auth::OpenFileBudget, domain::Result};
 /// The telemetry port has a limit of its own, so that probes and scrapes get in when clients have filled the others.
 const MAX_TELEMETRY_CONNECTIONS: usize = 32;
 
-/// How many connections clients may have, on the main port and the gateway's together.
+/// Returns how many connections clients may have, on the main port and the gateway's port together.
 fn connection_limit(config: &ServerSettings) -> u64 {
     let allowed = OpenFileBudget::for_this_process().connections;
     if allowed < config.limits.connections {
@@ -29,6 +29,7 @@ fn connection_limit(config: &ServerSettings) -> u64 {
     allowed.min(config.limits.connections)
 }
 
+/// The server's bound ports. Only the main port is required.
 pub struct ServerListeners {
     pub main: PortListener,
     pub gateway: Option<PortListener>,
@@ -38,12 +39,8 @@ pub struct ServerListeners {
 impl ServerListeners {
     pub fn bind(config: &ServerSettings) -> Result<Self> {
         let gateway = |address| {
-            PortListener::bind(
-                "gateway.listen",
-                address,
-                config.tls.as_ref().map(tls::ServerTlsSettings::without_client_certificates),
-                config,
-            )
+            let tls = config.tls.as_ref().map(tls::ServerTlsSettings::without_client_certificates);
+            PortListener::bind("gateway.listen", address, tls, config)
         };
         let telemetry = |address| PortListener::bind("telemetry.listen", address, None, config);
         Ok(Self {
@@ -53,37 +50,34 @@ impl ServerListeners {
         })
     }
 
+    /// Serves all ports until the server shuts down and the open requests are answered.
     pub fn serve(self, api: Arc<Api>, config: &ServerSettings) -> impl Future<Output = ()> + use<> {
         let health = GrpcHealth::new(config.limits.connections as usize);
         let metrics = axum::routing::get(telemetry::serve_metrics).with_state(api.control.clone());
         let connection_slots = Arc::new(Semaphore::new(connection_limit(config) as usize));
         let telemetry_routes = health.router().route("/metrics", metrics).fallback(StatusCode::NOT_FOUND);
-        let offers = [
+        let telemetry_slots = Arc::new(Semaphore::new(MAX_TELEMETRY_CONNECTIONS));
+        let grpc_routes = grpc_middleware::grpc_router(&api, &config.grpc, &health);
+        let ports = [
             (
                 Some(self.main),
-                ListenerService::GatewayAndGrpc(
-                    api.gateway.clone(),
-                    grpc_middleware::grpc_router(&api, &config.grpc, &health),
-                ),
+                ListenerService::GatewayAndGrpc(api.gateway.clone(), grpc_routes),
                 connection_slots.clone(),
             ),
             (self.gateway, ListenerService::GatewayOnly(api.gateway.clone()), connection_slots),
-            (
-                self.telemetry,
-                ListenerService::Telemetry(telemetry_routes),
-                Semaphore::new(MAX_TELEMETRY_CONNECTIONS).into(),
-            ),
+            (self.telemetry, ListenerService::Telemetry(telemetry_routes), telemetry_slots),
         ];
+
         async move {
             health.set_serving_status(ServingStatus::Serving).await;
-            let ports = offers.into_iter().filter_map(|(port, offer, connection_slots)| {
-                Some(port?.serve(offer, connection_slots, api.shutdown.clone()))
+            let servers = ports.into_iter().filter_map(|(listener, service, connection_slots)| {
+                Some(listener?.serve(service, connection_slots, api.shutdown.clone()))
             });
             let until_shutdown = async {
                 api.shutdown.run_until_cancelled(api.access.poll_directory_during_calls()).await;
                 health.set_serving_status(ServingStatus::NotServing).await;
             };
-            tokio::join!(until_shutdown, futures::future::join_all(ports));
+            tokio::join!(until_shutdown, futures::future::join_all(servers));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What the server tells about itself: its log, its traces, and the page that Prometheus reads.
+//! Sets up the server's log and traces, and serves the metrics page that Prometheus reads.
 
 use std::{collections::HashMap, io::IsTerminal, time::Duration};
 
@@ -36,14 +36,14 @@ use crate::{
 };
 
 const OPENMETRICS_CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-/// For the database while Prometheus waits, and for the collector at the end.
+/// How long a scrape waits for the database, and how long a shutdown waits for the trace collector.
 const TELEMETRY_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The `telemetry` section of the configuration.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct TelemetrySettings {
-    /// For metrics and health, with neither TLS nor credentials.
+    /// The address that serves metrics and health checks, with neither TLS nor authentication.
     pub listen: Option<String>,
     log_format: LogFormat,
     otlp_endpoint: Option<String>,
@@ -57,10 +57,11 @@ enum LogFormat {
     Json,
 }
 
+/// The process's trace exporter, if one is configured.
 pub struct Telemetry(Option<SdkTracerProvider>);
 
 impl Telemetry {
-    /// Once in a process.
+    /// Installs the global log and trace subscriber. It may be called only once in a process.
     pub fn start(settings: &TelemetrySettings) -> Result<Self> {
         let provider = settings
             .otlp_endpoint
@@ -69,9 +70,10 @@ impl Telemetry {
             .transpose()
             .at_field("telemetry.otlp_endpoint")?;
         let traces = provider.as_ref().map(|provider| {
-            let ours = Targets::new().with_target("marshalyard", Level::INFO);
-            tracing_opentelemetry::layer().with_tracer(provider.tracer("marshalyard")).with_filter(ours)
+            let own_targets = Targets::new().with_target("marshalyard", Level::INFO);
+            tracing_opentelemetry::layer().with_tracer(provider.tracer("marshalyard")).with_filter(own_targets)
         });
+
         let log = fmt::layer().with_writer(std::io::stderr);
         let log = match settings.log_format {
             LogFormat::Text => log.with_ansi(std::io::stderr().is_terminal()).boxed(),
@@ -82,23 +84,28 @@ impl Telemetry {
         Ok(Self(provider))
     }
 
-    /// Sends the spans that wait.
+    /// Sends the spans that are still buffered.
     pub async fn stop(self) {
         let Some(provider) = self.0 else { return };
         let _ = tokio::task::spawn_blocking(move || provider.shutdown_with_timeout(TELEMETRY_TIMEOUT)).await;
     }
 }
 
-/// A word that is no level would be taken for a target, and the log would have nothing else.
-fn parse_log_filter(given: &str) -> Result<Targets, String> {
-    let given = Some(given.trim()).filter(|given| !given.is_empty()).unwrap_or("warn,marshalyard=info,kube=off");
-    let add = |filter: Targets, part: &str| {
-        let (target, level) = part.split_once('=').unwrap_or(("", part));
-        let level = level.trim().parse::<LevelFilter>().ok().filter(|_| !level.trim().is_empty());
-        let no_level = || format!("{} names no level; write off, error, warn, info, debug or trace", quoted(part));
-        Ok(filter.with_target(target.trim(), level.ok_or_else(no_level)?))
+/// Parses `YARD_LOG`. The parser of `Targets` is not used: it takes a mistyped level for a target, which would silence
+/// everything else.
+fn parse_log_filter(directives: &str) -> Result<Targets, String> {
+    let directives = match directives.trim() {
+        "" => "warn,marshalyard=info,kube=off",
+        directives => directives,
     };
-    given.split_terminator(',').try_fold(Targets::new(), add)
+    let mut filter = Targets::new();
+    for directive in directives.split_terminator(',') {
+        let (target, level) = directive.split_once('=').unwrap_or(("", directive));
+        let level = level.trim().parse::<LevelFilter>().ok().filter(|_| !level.trim().is_empty());
+        let no_level = || format!("{} names no level; write off, error, warn, info, debug or trace", quoted(directive));
+        filter = filter.with_target(target.trim(), level.ok_or_else(no_level)?);
+    }
+    Ok(filter)
 }
 
 fn otlp_tracer_provider(url: &str) -> Result<SdkTracerProvider, String> {
@@ -113,19 +120,20 @@ fn otlp_tracer_provider(url: &str) -> Result<SdkTracerProvider, String> {
     Ok(SdkTracerProvider::builder().with_resource(resource).with_batch_exporter(exporter).build())
 }
 
-/// Makes `span` part of the trace that a request's W3C headers name, and has the log show which.
+/// Makes `span` part of the trace that the request's W3C headers name, and records the trace's id for the log.
 pub fn join_caller_trace(span: &Span, headers: &HeaderMap, method: &'static str) {
     let header = |name: &str| Some((name.to_owned(), headers.get(name)?.to_str().ok()?.to_owned()));
-    let given: HashMap<_, _> = ["traceparent", "tracestate"].into_iter().filter_map(header).collect();
-    let theirs = TraceContextPropagator::new().extract(&given);
-    // This fails if nothing is exported.
-    let context = if span.set_parent(theirs.clone()).is_ok() { span.context() } else { theirs };
+    let trace_headers: HashMap<_, _> = ["traceparent", "tracestate"].into_iter().filter_map(header).collect();
+    let caller_context = TraceContextPropagator::new().extract(&trace_headers);
+    // Setting the parent fails if traces are not exported. The log then still shows the caller's trace id.
+    let context = if span.set_parent(caller_context.clone()).is_ok() { span.context() } else { caller_context };
     span.context().span().update_name(method);
     if context.span().span_context().is_valid() {
         span.record("trace_id", display(context.span().span_context().trace_id()));
     }
 }
 
+/// Records a call's status code on its span. Only codes that point to a fault of the server mark the span as failed.
 pub fn record_span_status(span: &Span, code: Code) {
     span.set_attribute("rpc.system", "grpc");
     span.set_attribute("rpc.grpc.status_code", code as i64);
@@ -134,10 +142,12 @@ pub fn record_span_status(span: &Span, code: Code) {
     }
 }
 
-/// While the database is down, the page lacks what is read off it.
+/// Serves `/metrics`. While the database is down, the page lacks the gauges that are read from the database.
 pub async fn serve_metrics(State(control): State<Controller>) -> Response {
-    let (mut registry, mut page) = (METRICS.build_registry(), String::new());
+    let mut registry = METRICS.build_registry();
     let _ = tokio::time::timeout(TELEMETRY_TIMEOUT, control.add_gauges(&mut registry)).await;
+
+    let mut page = String::new();
     match prometheus_client::encoding::text::encode(&mut page, &registry) {
         Ok(()) => ([(CONTENT_TYPE, OPENMETRICS_CONTENT_TYPE)], page).into_response(),
         Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),

@@ -1,4 +1,5 @@
-//! TLS from files that may be replaced at any time. A connection keeps what it began with.
+//! Serves TLS from certificate files that may be replaced at any time. An open connection keeps the certificate that it
+//! started with.
 
 use std::{
     path::PathBuf,
@@ -28,7 +29,7 @@ use crate::{
     text_file,
 };
 
-/// Between two looks at the files.
+/// The shortest time between two reads of the files.
 const RELOAD_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The `tls` section of the configuration.
@@ -53,20 +54,26 @@ struct TlsFileContents {
 }
 
 fn parse_certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>, String> {
-    let all = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>();
-    all.ok().filter(|all| !all.is_empty()).ok_or_else(|| "the file holds no certificates in PEM".into())
+    let certificates = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>();
+    certificates
+        .ok()
+        .filter(|certificates| !certificates.is_empty())
+        .ok_or_else(|| "the file holds no certificates in PEM".into())
 }
 
-/// One that has expired does not stop a start: tasks need the loops, whether or not anyone can call.
+/// Checks the server's own certificate. An expired certificate causes only a warning, because tasks need the control
+/// loops even while no client can connect.
 fn check_server_certificate(der: &[u8]) -> Result<(), String> {
-    let (_, own) = parse_x509_certificate(der).map_err(|error| format!("its first certificate is damaged: {error}"))?;
-    let validity = own.validity();
+    let (_, certificate) =
+        parse_x509_certificate(der).map_err(|error| format!("its first certificate is damaged: {error}"))?;
+    let validity = certificate.validity();
     if !validity.is_valid() {
-        let (from, until) = (validity.not_before, validity.not_after);
+        let from = validity.not_before;
+        let until = validity.not_after;
         tracing::warn!(%from, %until, "tls.cert_file is not valid now, so clients will refuse it; renew it");
     }
     let advice = "its first certificate is not X.509 version 3; issue it with a subjectAltName";
-    require(own.version() == X509Version::V3, || advice.into())
+    require(certificate.version() == X509Version::V3, || advice.into())
 }
 
 impl ServerTlsSettings {
@@ -74,7 +81,8 @@ impl ServerTlsSettings {
         [&mut self.cert_file, &mut self.key_file].into_iter().chain(&mut self.client_ca_file)
     }
 
-    /// For the gateway's own port: it takes no certificate, and a browser would ask its user for one.
+    /// Returns the settings for the gateway's own port. The gateway accepts no client certificates, and a browser would
+    /// prompt its user for one.
     pub fn without_client_certificates(&self) -> Self {
         Self { client_ca_file: None, require_client_cert: false, ..self.clone() }
     }
@@ -93,27 +101,28 @@ impl ServerTlsSettings {
         })
     }
 
-    fn build_acceptor(
-        &self,
-        TlsFileContents { certificate_chain: chain, private_key: key, client_ca_certificates: client_roots }: &TlsFileContents,
-    ) -> Result<TlsAcceptor> {
-        let can_check = client_roots.is_some() || !self.require_client_cert;
-        require(can_check, || "needs tls.client_ca_file".into()).at_field("tls.require_client_cert")?;
-        let verifier = match client_roots {
+    fn build_acceptor(&self, contents: &TlsFileContents) -> Result<TlsAcceptor> {
+        let TlsFileContents { certificate_chain, private_key, client_ca_certificates } = contents;
+
+        let can_verify_clients = client_ca_certificates.is_some() || !self.require_client_cert;
+        require(can_verify_clients, || "needs tls.client_ca_file".into()).at_field("tls.require_client_cert")?;
+        let verifier = match client_ca_certificates {
             None => WebPkiClientVerifier::no_client_auth(),
             Some(pem) => {
                 let mut roots = RootCertStore::empty();
                 roots.add_parsable_certificates(parse_certificates(pem).at_field("tls.client_ca_file")?);
-                let strict = WebPkiClientVerifier::builder_with_provider(roots.into(), crypto_provider().into());
-                let verifier = if self.require_client_cert { strict } else { strict.allow_unauthenticated() };
+                let builder = WebPkiClientVerifier::builder_with_provider(roots.into(), crypto_provider().into());
+                let verifier = if self.require_client_cert { builder } else { builder.allow_unauthenticated() };
                 verifier.build().map_err(|error| error.to_string()).at_field("tls.client_ca_file")?
             }
         };
-        let chain = parse_certificates(chain).at_field("tls.cert_file")?;
+
+        let chain = parse_certificates(certificate_chain).at_field("tls.cert_file")?;
         check_server_certificate(&chain[0]).at_field("tls.cert_file")?;
-        let key = PrivateKeyDer::from_pem_slice(key.as_bytes());
+        let key = PrivateKeyDer::from_pem_slice(private_key.as_bytes());
         let key =
             key.map_err(|_| Error::invalid("tls.key_file", "the file holds no unencrypted private key in PEM"))?;
+
         let config =
             ServerConfig::builder_with_provider(crypto_provider().into()).with_safe_default_protocol_versions();
         let config = config.map_err(Error::internal)?.with_client_cert_verifier(verifier).with_single_cert(chain, key);
@@ -126,11 +135,12 @@ impl ServerTlsSettings {
 
 struct LoadedTlsState {
     acceptor: TlsAcceptor,
-    /// What the files held at the last look, usable or not.
+    /// What the files held at the last check, even if it was unusable.
     last_contents: Result<TlsFileContents>,
     last_checked_at: Instant,
 }
 
+/// A TLS acceptor that picks up changes of its files.
 pub struct ReloadingTlsAcceptor {
     settings: ServerTlsSettings,
     loaded: Mutex<LoadedTlsState>,
@@ -147,17 +157,16 @@ impl ReloadingTlsAcceptor {
         Ok(Self { settings, loaded: loaded.into() })
     }
 
-    /// From the files as they are; while those are unusable, such as between two renames, as they last were.
+    /// Returns an acceptor for the current files. While the files are unusable, such as between two renames, it returns
+    /// the last good acceptor.
     pub fn current_acceptor(&self) -> TlsAcceptor {
         let mut loaded = self.loaded.lock();
         if loaded.last_checked_at.elapsed() >= RELOAD_CHECK_INTERVAL {
             let contents = self.settings.read_files();
             if contents != loaded.last_contents {
-                match contents
-                    .as_ref()
-                    .map_err(Error::clone)
-                    .and_then(|contents| self.settings.build_acceptor(contents))
-                {
+                let reloaded =
+                    contents.as_ref().map_err(Error::clone).and_then(|contents| self.settings.build_acceptor(contents));
+                match reloaded {
                     Ok(acceptor) => {
                         tracing::info!("the TLS files have changed, and are in use");
                         loaded.acceptor = acceptor;
@@ -165,7 +174,8 @@ impl ReloadingTlsAcceptor {
                     Err(error) => tracing::warn!(%error, "the TLS files are unusable; going on with the earlier ones"),
                 }
             }
-            (loaded.last_contents, loaded.last_checked_at) = (contents, Instant::now());
+            loaded.last_contents = contents;
+            loaded.last_checked_at = Instant::now();
         }
         loaded.acceptor.clone()
     }
