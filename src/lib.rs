@@ -1,5 +1,7 @@
-//! Marshalyard: a gRPC control plane that lets teams share a GPU cluster.
-//! `docs/reference/architecture.md` is the map; `tests/local/floors.rs` holds the rule for who may import whom.
+//! Marshalyard is a gRPC control plane that lets teams share a GPU cluster.
+//!
+//! `docs/reference/architecture.md` describes the modules. A module may import only from the layers below its own, and
+//! `tests/local/floors.rs` checks that.
 
 pub mod api;
 pub mod auth;

@@ -1,5 +1,7 @@
-//! Wake-ups by key. A bell carries no data: whoever it wakes reads the current state, so rings merge
-//! and a slow listener costs nothing.
+//! Wakes tasks that wait for something to change.
+//!
+//! A notification carries no data: the subscriber reads the current state when it wakes. Notifications can therefore be
+//! merged, and a slow subscriber costs nothing.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -10,7 +12,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
-/// One bell per key, kept only while someone listens to it.
+/// Sends notifications by key. A key takes memory only while it has a subscriber.
 pub struct Notifier<K>(Arc<Mutex<HashMap<K, watch::Sender<()>>>>);
 
 impl<K> Default for Notifier<K> {
@@ -26,40 +28,43 @@ impl<K> Clone for Notifier<K> {
 }
 
 impl<K: Hash + Eq + Clone> Notifier<K> {
-    /// Listen before reading the state: a ring from now on is never missed.
+    /// Subscribes to `key`. No later notification is missed, so subscribe first and read the state afterwards.
     pub fn subscribe(&self, key: K) -> Subscription<K> {
         let receiver = self.0.lock().entry(key.clone()).or_default().subscribe();
         Subscription { notifier: self.clone(), key, receiver: Some(receiver) }
     }
 
-    /// Returns whether anyone listens.
+    /// Wakes the subscribers of `key`, and returns whether there are any.
     pub fn notify(&self, key: &K) -> bool {
-        self.0.lock().get(key).map(|bell| bell.send_replace(())).is_some()
+        self.0.lock().get(key).map(|sender| sender.send_replace(())).is_some()
     }
 
-    /// As `ring_all`, a thousand in a second, so that what they then read holds up nobody.
+    /// Wakes all subscribers, at a rate of a thousand keys a second, so that their reads do not hold up other work.
     pub async fn notify_all_gradually(&self) {
         let keys = Vec::from_iter(self.0.lock().keys().cloned());
-        for keys in keys.chunks(10) {
-            keys.iter().for_each(|key| _ = self.notify(key));
+        for batch in keys.chunks(10) {
+            for key in batch {
+                self.notify(key);
+            }
             tokio::time::sleep(std::time::Duration::from_millis(10)).await;
         }
     }
 
     pub fn notify_all(&self) {
-        self.0.lock().values().for_each(|bell| bell.send_replace(()));
+        self.0.lock().values().for_each(|sender| sender.send_replace(()));
     }
 }
 
+/// Receives the notifications for one key.
 pub struct Subscription<K: Hash + Eq> {
     notifier: Notifier<K>,
     key: K,
-    /// `None` only while dropping.
+    /// This is `None` only while the subscription is being dropped.
     receiver: Option<watch::Receiver<()>>,
 }
 
 impl<K: Hash + Eq> Subscription<K> {
-    /// Waits for a ring since the last call. Safe to cancel.
+    /// Waits until there has been a notification since the last call. It is safe to cancel.
     pub async fn notified(&mut self) {
         if let Some(receiver) = &mut self.receiver {
             // The sender lives as long as any receiver does.
@@ -70,15 +75,15 @@ impl<K: Hash + Eq> Subscription<K> {
 
 impl<K: Hash + Eq> Drop for Subscription<K> {
     fn drop(&mut self) {
-        let mut bells = self.notifier.0.lock();
+        let mut senders = self.notifier.0.lock();
         self.receiver = None;
-        if bells.get(&self.key).is_some_and(watch::Sender::is_closed) {
-            bells.remove(&self.key);
+        if senders.get(&self.key).is_some_and(watch::Sender::is_closed) {
+            senders.remove(&self.key);
         }
     }
 }
 
-/// Things that need a look, for one consumer. A thing added twice is there once.
+/// A set of items that wait for one consumer. An item that is added twice is handed over once.
 pub struct PendingSet<T> {
     items: Mutex<HashSet<T>>,
     item_added: Notify,
@@ -96,6 +101,8 @@ impl<T: Hash + Eq> PendingSet<T> {
         self.item_added.notify_one();
     }
 
+    /// Waits until an item is added, and takes all items. The result can be empty if the last call already took the
+    /// item.
     pub async fn wait_and_take(&self) -> HashSet<T> {
         self.item_added.notified().await;
         std::mem::take(&mut self.items.lock())
@@ -109,22 +116,24 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_ring_wakes_only_its_own_listeners_and_only_once() {
-        let bells = Notifier::default();
-        let (mut a, mut b) = (bells.subscribe("a"), bells.subscribe("b"));
-        assert!(bells.notify(&"a") && bells.notify(&"a"));
+    fn a_notification_wakes_only_the_subscribers_of_its_key_and_only_once() {
+        let notifier = Notifier::default();
+        let mut a = notifier.subscribe("a");
+        let mut b = notifier.subscribe("b");
+        assert!(notifier.notify(&"a") && notifier.notify(&"a"));
         assert_eq!(a.notified().now_or_never(), Some(()));
         assert_eq!(a.notified().now_or_never(), None);
         assert_eq!(b.notified().now_or_never(), None);
     }
 
     #[test]
-    fn a_bell_is_forgotten_with_its_last_listener() {
-        let bells = Notifier::default();
-        let (first, second) = (bells.subscribe(1), bells.subscribe(1));
+    fn a_key_is_forgotten_with_its_last_subscriber() {
+        let notifier = Notifier::default();
+        let first = notifier.subscribe(1);
+        let second = notifier.subscribe(1);
         drop(first);
-        assert!(bells.notify(&1));
+        assert!(notifier.notify(&1));
         drop(second);
-        assert!(!bells.notify(&1));
+        assert!(!notifier.notify(&1));
     }
 }

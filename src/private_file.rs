@@ -1,4 +1,4 @@
-//! Files that only their owner may read, and that are there whole or not at all.
+//! Writes files atomically, so that only their owner can read them.
 
 use std::{
     fs::{DirBuilder, File},
@@ -9,17 +9,18 @@ use std::{
 
 use tempfile::NamedTempFile;
 
-/// Returns once it is on disk. A missing folder is made, as private as the file.
+/// Writes the file, and returns once it is on disk. A missing parent folder is created, for its owner only.
 pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> io::Result<()> {
     make_folder(parent_folder(path))?;
     replace(path, contents)
 }
 
+/// Creates a folder and its missing parents, for their owner only.
 pub fn make_folder(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
-/// As `write`, but only in a folder that exists.
+/// Writes the file as `write` does, but fails if the parent folder is missing.
 pub fn replace(path: &Path, contents: impl AsRef<[u8]>) -> io::Result<()> {
     let mut file = NamedTempFile::new_in(parent_folder(path))?;
     file.write_all(contents.as_ref())?;

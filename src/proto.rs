@@ -1,4 +1,4 @@
-//! The generated messages, clients and servers of `marshalyard.v1`, and their descriptors.
+//! Holds the generated messages, clients and servers of `marshalyard.v1`, and their descriptors.
 
 use std::sync::LazyLock;
 
@@ -6,9 +6,10 @@ use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, Serialize
 
 tonic::include_proto!("marshalyard.v1");
 
+/// The encoded descriptors with their comments, which gRPC reflection serves.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
-/// Without comments, which are most of their size.
+/// The same descriptors without the comments, which make up most of their size.
 const DESCRIPTORS_WITHOUT_COMMENTS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/bare.bin"));
 
 static DESCRIPTOR_POOL: LazyLock<DescriptorPool> =
@@ -22,7 +23,7 @@ pub fn services() -> impl Iterator<Item = ServiceDescriptor> {
     DESCRIPTOR_POOL.services()
 }
 
-/// The proto JSON form of a message.
+/// Converts a message to its canonical proto JSON form.
 pub fn to_json<M: prost::Name>(message: &M, options: &SerializeOptions) -> serde_json::Result<serde_json::Value> {
     let mut dynamic = DynamicMessage::new(descriptor::<M>());
     dynamic.transcode_from(message).map_err(serde::ser::Error::custom)?;
