@@ -1,10 +1,11 @@
-//! Why something stopped, and who pays for it.
+//! Describes why a task or a replica waits or has stopped. `retry.rs` decides what each reason costs a task.
 
 use crate::{domain::excerpt, proto::Reason};
 
-/// Clusters can say a great deal; this keeps a task's record small.
+/// The length to which a cause's message is cut. A cluster's messages can be long, and a task's record must stay small.
 const MAX_MESSAGE_CHARS: usize = 1500;
 
+/// Why a task or a replica waits or has stopped: a typed reason for programs, and a message for people.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Cause {
     pub reason: Reason,
@@ -16,7 +17,7 @@ impl Cause {
         Self { reason, message: excerpt(message.as_ref().trim(), MAX_MESSAGE_CHARS) }
     }
 
-    /// What a replica's own exit means, worded to follow its name.
+    /// The cause for a program that exited by itself. The message is worded to follow the replica's name.
     pub fn from_exit_code(code: i32) -> Self {
         match code {
             0 => Self::new(Reason::Completed, "exited with code 0"),
@@ -29,47 +30,13 @@ impl Cause {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum StopCategory {
-    Success,
-    /// Spends `max_retries`.
-    Program,
-    /// Spends the budget for faults.
-    Infrastructure,
-    /// Spends nothing: the scheduler or the cluster has asked for the room.
-    Scheduler,
-    /// Spends nothing either: other work may hold the room for days.
-    NamespaceQuota,
-    /// Another attempt would end the same way.
-    NotRetryable,
-}
-
-/// No obstacle may be the infrastructure's here, since a replica keeps such a reason as its verdict.
-pub(super) fn categorize_reason(reason: Reason) -> StopCategory {
-    use Reason::*;
-    match reason {
-        Completed => StopCategory::Success,
-        NonzeroExit | OutOfMemory | Sigkill | StorageLimitExceeded => StopCategory::Program,
-        Evicted | RejectedByNode | ReplicaLost | NodeLost | Stopped | PeerUnreachable | CheckpointsUnreadable => {
-            StopCategory::Infrastructure
-        }
-        Preempted | Misplaced => StopCategory::Scheduler,
-        NamespaceQuota => StopCategory::NamespaceQuota,
-        CommandNotStarted | RunTimeExceeded | ImageUnavailable | Unschedulable | VolumeProblem | StartDeadline
-        | ApiRefused | LauncherUnavailable | Internal | Unreadable => StopCategory::NotRetryable,
-        Unspecified | AwaitingApproval | AwaitingCapacity | ExceedsCapacity | Drained | NotAllowed | Paused
-        | Killed | Idle | AwaitingJob | AwaitingDependency | AwaitingSweep | DependencyFailed | MakingRoom
-        | Reserved | Restored => StopCategory::NotRetryable,
-    }
-}
-
 impl Reason {
-    /// Whether a queued task with this reason waits for other tasks, and so is not yet in any line.
+    /// Whether a queued task with this reason waits for other tasks, and so is not in the scheduler's queue yet.
     pub fn waits_for_other_tasks(self) -> bool {
         matches!(self, Self::AwaitingJob | Self::AwaitingDependency | Self::AwaitingSweep)
     }
 
-    /// Whether a queued task with this reason is out of the line, and so holds up nobody.
+    /// Whether a queued task with this reason cannot start as things stand, and so holds up no task behind it.
     pub fn is_set_aside(self) -> bool {
         matches!(self, Self::ExceedsCapacity | Self::Drained | Self::NotAllowed)
     }
@@ -80,7 +47,7 @@ impl Reason {
     }
 }
 
-/// Joins a phrase and what follows it into sentences.
+/// Ends `first` with a single full stop and appends `second`, which may be empty.
 pub(super) fn join_sentences(first: &str, second: &str) -> String {
     format!("{}. {second}", first.trim_end_matches('.')).trim_end().to_owned()
 }

@@ -1,4 +1,4 @@
-//! All that can happen to a task.
+//! Lists everything that can happen to a task, as the input of the state machine in `lifecycle::apply`.
 
 use super::{Cause, MonitorFinding, ReplicaObservation};
 use crate::{
@@ -6,17 +6,20 @@ use crate::{
     proto::{Assignment, Attempt, Port, Reason, Task},
 };
 
+/// Whether a task may join the scheduler's queue, given its owner's per-user GPU quota.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Approval {
     Given,
-    /// Says why, with the numbers.
+    /// The task must wait as UNAPPROVED. The message tells its owner why, with the numbers.
     Needed(String),
 }
 
-/// A change that names an attempt does nothing unless that attempt is live, so late news is harmless.
+/// Something that happens to a task. A field `by` names the user who asked for the change.
+///
+/// A change with an `attempt` number does nothing unless that attempt is live, so a late report is harmless.
 #[derive(Debug, Clone)]
 pub enum TaskChange {
-    /// By an admin, or with `None` because its owner's use has dropped.
+    /// Lets an UNAPPROVED task join the queue. `by` is the admin, or `None` if the owner's use of GPUs has dropped.
     Approve {
         by: Option<String>,
     },
@@ -24,7 +27,7 @@ pub enum TaskChange {
         by: String,
     },
     Resume(Approval),
-    /// Its sweep has room for it.
+    /// Lets a job go on to the scheduler's queue, because its sweep now runs fewer than `max_parallel` jobs.
     TakeSweepTurn(Approval),
     Kill {
         by: String,
@@ -33,53 +36,57 @@ pub enum TaskChange {
         priority: i32,
         by: String,
     },
-    /// Says why a queued task waits; `None` is the usual reason.
+    /// Says why a queued task waits. `None` returns a task that was set aside, or that waited for a preemption, to the
+    /// usual reason, AWAITING_CAPACITY.
     SetWaitReason(Option<Cause>),
     /// Returns a task that no longer exceeds the capacity to the queue, or to waiting for approval.
     FitsCapacityAgain(Approval),
-    /// So many tasks are evicted for a queued one, which is to start there.
+    /// Records that `victim_count` tasks are being preempted for this queued task, which will start at `assignment`.
     AwaitPreemption {
         assignment: Assignment,
         victim_count: usize,
     },
     /// Fails a queued task that cannot be launched.
     Reject(Cause),
-    /// Stores the intent to launch `attempt`. `notes` become warnings.
+    /// Stores the intent to launch `attempt`. Each of the `warnings` becomes an event.
     Admit {
         attempt: Box<Attempt>,
         warnings: Vec<String>,
     },
-    /// What the launcher saw, by the replica's position in the attempt.
+    /// Reports what the launcher has observed. Each observation comes with its replica's position in the attempt.
     Observe {
         attempt: i32,
         observations: Vec<(usize, ReplicaObservation)>,
     },
-    /// Stops an attempt: a deadline passed, or it is preempted.
+    /// Stops an attempt because a deadline has passed or the task is preempted.
     Interrupt {
         attempt: i32,
         cause: Cause,
     },
-    /// About an attempt that is RUNNING.
+    /// Reports a probe's result, idleness or the owner's loss of access, for an attempt that is RUNNING.
     RecordFinding {
         attempt: i32,
         finding: MonitorFinding,
     },
-    /// For a job's own TensorBoard: that job as it is now.
+    /// Gives a job's own TensorBoard the present state of its job.
     FollowJob(Box<Task>),
+    /// Adds an endpoint to a task that has not ended.
     AddPort(Port),
-    /// What has become of a job or a sweep in `after`. The approval is for when that was the last.
+    /// Reports the outcome of a job or a sweep in the spec's `after`. `approval` applies if the task has no other
+    /// dependency left to wait for.
     ResolveDependency {
         dependency: TaskId,
         outcome: DependencyOutcome,
         approval: Approval,
     },
-    /// The checkpoint that a starting attempt goes on from; empty for none.
+    /// Records the checkpoint that a starting attempt resumes from. `checkpoint` is empty if there is none.
     SetStartCheckpoint {
         attempt: i32,
         checkpoint: String,
         warning: Option<String>,
     },
-    /// About a replica, also one that has exited. Each is told once, and only the first few are.
+    /// Adds warnings about a replica, even if it has exited. Each distinct warning is reported once, up to
+    /// `MAX_WARNINGS_PER_REPLICA`.
     AddReplicaWarnings {
         attempt: i32,
         replica: String,
@@ -87,9 +94,9 @@ pub enum TaskChange {
     },
     /// Pauses a task from a restored backup, since it may have run after that backup was made.
     PauseAfterRestore,
-    /// Gives a task that is paused after a restore the later attempt whose replicas exist.
+    /// Gives a task that is paused after a restore an attempt that began after the backup, and whose replicas exist.
     AdoptAttempt(Box<Attempt>),
-    /// Nothing of a stopping attempt is left.
+    /// Reports that nothing of a stopping attempt is left, so the task frees its resources and enters its next state.
     ReleaseAttempt {
         attempt: i32,
     },

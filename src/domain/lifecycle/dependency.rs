@@ -1,4 +1,4 @@
-//! A job that waits for others.
+//! Keeps a job out of the scheduler's queue until the jobs and sweeps in its spec's `after` have ended.
 
 use super::{Approval, FinalState, LifecycleState, TaskTransition};
 use crate::{
@@ -9,29 +9,41 @@ use crate::{
     proto::Reason,
 };
 
+/// How many dependencies a waiting job's message names. The rest are only counted.
+const MAX_NAMED_DEPENDENCIES: usize = 3;
+
 impl TaskTransition<'_> {
+    /// Queues the task with a message that names the dependencies which it still waits for.
     pub(super) fn wait_for_dependencies(&mut self) {
-        let awaited = dependency::parse_stored_dependencies(&self.task.awaited).take(3);
-        let mut what = Vec::from_iter(
-            awaited.map(|(id, it)| format!("{id} to {}", if it.accepts_any_end { "end" } else { "succeed" })),
-        );
-        what.extend(self.task.awaited.len().checked_sub(4).map(|more| format!("{} more", more + 1)));
-        self.enter_state(
-            LifecycleState::Queued,
-            Reason::AwaitingDependency,
-            format!("Waiting for {}.", what.join(", and for ")),
-        );
+        let mut phrases: Vec<_> = dependency::parse_stored_dependencies(&self.task.awaited)
+            .take(MAX_NAMED_DEPENDENCIES)
+            .map(|(id, entry)| format!("{id} to {}", if entry.accepts_any_end { "end" } else { "succeed" }))
+            .collect();
+        if self.task.awaited.len() > MAX_NAMED_DEPENDENCIES {
+            phrases.push(format!("{} more", self.task.awaited.len() - MAX_NAMED_DEPENDENCIES));
+        }
+
+        let message = format!("Waiting for {}.", phrases.join(", and for "));
+        self.enter_state(LifecycleState::Queued, Reason::AwaitingDependency, message);
     }
 
-    pub(super) fn resolve_dependency(&mut self, other: TaskId, fate: DependencyOutcome, approval: Approval) {
-        let entry = dependency::parse_stored_dependencies(&self.task.awaited).find(|(id, _)| *id == other);
-        let Some((_, entry)) = entry.filter(|_| !self.task.state().has_ended()) else { return };
-        if let Some(why) = fate.failure_message(other).filter(|_| !entry.accepts_any_end) {
-            let message = format!("It did not run, since it waited for a success and {why}.");
+    /// Stops waiting for a dependency whose outcome is known. The task fails if it needed a success and did not get it.
+    pub(super) fn resolve_dependency(&mut self, dependency_id: TaskId, outcome: DependencyOutcome, approval: Approval) {
+        if self.task.state().has_ended() {
+            return;
+        }
+        let found = dependency::parse_stored_dependencies(&self.task.awaited).find(|(id, _)| *id == dependency_id);
+        let Some((_, entry)) = found else { return };
+
+        if let Some(failure) = outcome.failure_message(dependency_id)
+            && !entry.accepts_any_end
+        {
+            let message = format!("It did not run, since it waited for a success and {failure}.");
             return self.enter_state(LifecycleState::Ended(FinalState::Failed), Reason::DependencyFailed, message);
         }
-        let entry = entry.to_string();
-        self.task.awaited.retain(|text| *text != entry);
+
+        let resolved = entry.to_string();
+        self.task.awaited.retain(|text| *text != resolved);
         if self.task.reason() == Reason::AwaitingDependency {
             self.enqueue(approval);
         }

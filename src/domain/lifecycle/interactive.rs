@@ -1,4 +1,5 @@
-//! What only notebooks, shells and TensorBoards go through: probes, idleness, and waiting for a job.
+//! Handles the changes that notebooks, shells and TensorBoards go through: readiness probes, idleness, and waiting for
+//! a job.
 
 use std::time::Duration;
 
@@ -10,92 +11,111 @@ use crate::{
     proto::{EventType, Reason, Task, TaskKind, TaskState},
 };
 
-/// What the one who looks after a running task has found.
+/// What the server has found out by monitoring a running task.
 #[derive(Debug, Clone, PartialEq)]
 pub enum MonitorFinding {
     ProbeSucceeded,
-    /// Says how the probe failed.
+    /// A probe failed. The text says how.
     ProbeFailed(String),
-    /// Unused for so long, and to be stopped at that time.
+    /// The task has been unused for the duration, and will be stopped at the timestamp.
     IdleWarning(Duration, Timestamp),
+    /// The task was used after an idle warning, which cancels the stop.
     UsedAgain,
+    /// The task has been unused for its whole `idle_timeout`, which is this duration.
     IdleTimeoutExpired(Duration),
-    /// Its owner is disabled, or no longer a user of its virtual cluster. The text says which.
+    /// The task's owner is disabled, or is no longer a user of its virtual cluster. The text says which.
     OwnerLostAccess(String),
 }
 
 impl Task {
-    /// Whether it is a job whose own TensorBoard may have to follow its next change.
+    /// Whether this is a job whose next change may start, move or end the job's own TensorBoard.
     pub fn may_affect_own_tensorboard(&self) -> bool {
         let may_start = self.state() == TaskState::Starting || (self.start_time.is_none() && !self.state().has_ended());
         may_start && !self.tensorboard_id.is_empty()
     }
 }
 
+fn format_whole_seconds(duration: Duration) -> String {
+    format_duration(Duration::from_secs(duration.as_secs_f64().round() as u64))
+}
+
 impl TaskTransition<'_> {
     pub(super) fn become_ready(&mut self) {
         let now = time::to_proto(self.now);
-        self.task.attempts.last_mut().into_iter().for_each(|attempt| _ = attempt.ready_time.get_or_insert(now));
-        (self.task.ready, self.task.message) = (true, "Running.".into());
+        if let Some(attempt) = self.task.attempts.last_mut() {
+            attempt.ready_time.get_or_insert(now);
+        }
+        self.task.ready = true;
+        self.task.message = "Running.".into();
         self.emit_event(EventType::Readiness, Reason::Unspecified, "Ready.".into());
     }
 
+    /// Updates a running task's readiness or idle warning, or stops the task, as `finding` requires.
     pub(super) fn record_finding(&mut self, finding: MonitorFinding) {
-        let pauses = self.task.kind() == TaskKind::Notebook;
         match finding {
             MonitorFinding::ProbeSucceeded if !self.task.ready => self.become_ready(),
-            MonitorFinding::ProbeFailed(why) if self.task.ready => {
-                (self.task.ready, self.task.message) = (false, format!("It has stopped answering: {why}."));
+            MonitorFinding::ProbeFailed(problem) if self.task.ready => {
+                self.task.ready = false;
+                self.task.message = format!("It has stopped answering: {problem}.");
                 self.emit_event(EventType::Readiness, Reason::Unspecified, self.task.message.clone());
             }
             MonitorFinding::ProbeSucceeded | MonitorFinding::ProbeFailed(_) => {}
-            MonitorFinding::IdleWarning(unused, stop) => {
-                self.task.idle_stop_time = Some(time::to_proto(stop));
-                let [unused, left] = [unused, time::duration_until(stop, self.now)]
-                    .map(|time| format_duration(Duration::from_secs(time.as_secs_f64().round() as u64)));
-                let fate = if pauses { "paused" } else { "stopped" };
-                let message =
-                    format!("Nobody has used it for {unused}. It will be {fate} in {left} unless someone does.");
+            MonitorFinding::IdleWarning(idle_time, stop_time) => {
+                self.task.idle_stop_time = Some(time::to_proto(stop_time));
+                let idle_time = format_whole_seconds(idle_time);
+                let time_left = format_whole_seconds(time::duration_until(stop_time, self.now));
+                let action = if self.task.kind() == TaskKind::Notebook { "paused" } else { "stopped" };
+                let message = format!(
+                    "Nobody has used it for {idle_time}. It will be {action} in {time_left} unless someone does."
+                );
                 self.emit_event(EventType::Warning, Reason::Idle, message);
             }
             MonitorFinding::UsedAgain => self.task.idle_stop_time = None,
             MonitorFinding::IdleTimeoutExpired(timeout) => {
                 self.pause_or_kill(Reason::Idle, &format!("nobody used it for {}", format_duration(timeout)));
             }
-            MonitorFinding::OwnerLostAccess(why) => self.pause_or_kill(Reason::NotAllowed, &why),
+            MonitorFinding::OwnerLostAccess(explanation) => self.pause_or_kill(Reason::NotAllowed, &explanation),
         }
     }
 
     /// Pauses a running notebook, whose files are worth coming back to, and kills a shell or a TensorBoard.
-    fn pause_or_kill(&mut self, reason: Reason, why: &str) {
+    fn pause_or_kill(&mut self, reason: Reason, explanation: &str) {
         match LifecycleState::Running.after_pause().filter(|_| self.task.kind() == TaskKind::Notebook) {
-            Some(next) => self.enter_state(next, reason, format!("Paused, since {why}. Resume it to go on.")),
-            None => self.enter_state(LifecycleState::Running.after_kill(), reason, format!("Stopped, since {why}.")),
+            Some(next) => self.enter_state(next, reason, format!("Paused, since {explanation}. Resume it to go on.")),
+            None => {
+                self.enter_state(LifecycleState::Running.after_kill(), reason, format!("Stopped, since {explanation}."))
+            }
         }
     }
 
-    /// For a job's own TensorBoard. It starts when that `job` has run, and moves when that has run on another node.
-    pub(super) fn follow_job(&mut self, job: &Task, rules: RetryPolicy) {
-        let (state, waits) = (LifecycleState::from_task(self.task), self.task.reason() == Reason::AwaitingJob);
+    /// Keeps a job's own TensorBoard in step with `job`. The TensorBoard is queued once the job has started, and moves
+    /// when the job's log folder moves to another node.
+    pub(super) fn follow_job(&mut self, job: &Task, policy: RetryPolicy) {
+        let state = LifecycleState::from_task(self.task);
+        let is_awaiting_job = self.task.reason() == Reason::AwaitingJob;
         if job.start_time.is_none() {
-            if waits && job.state().has_ended() {
+            if is_awaiting_job && job.state().has_ended() {
                 self.enter_state(state.after_kill(), Reason::Killed, "Its job ended without having run.".into());
             }
             return;
         }
+
         let node = job.log_folders.first().map_or("", |folder| &folder.node);
-        let stale = self
-            .task
-            .log_folders
-            .first_mut()
-            .filter(|folder| folder.node != node && !matches!(state, LifecycleState::Ended(_)));
-        let has_moved = stale.map(|folder| folder.node = node.to_owned()).is_some();
-        if waits {
+        let mut has_moved = false;
+        if let Some(folder) = self.task.log_folders.first_mut()
+            && folder.node != node
+            && !matches!(state, LifecycleState::Ended(_))
+        {
+            folder.node = node.to_owned();
+            has_moved = true;
+        }
+
+        if is_awaiting_job {
             self.enqueue(Approval::Given);
         } else if has_moved && matches!(state, LifecycleState::Starting | LifecycleState::Running) {
-            self.stop_attempt(&Cause::new(Reason::Preempted, format!("It follows its job to {node}")), None, rules);
+            self.stop_attempt(&Cause::new(Reason::Preempted, format!("It follows its job to {node}")), None, policy);
         } else if has_moved && state == LifecycleState::Queued {
-            // For the scheduler.
+            // The event makes the scheduler read the task again, and so learn of the new node.
             self.events.push(super::state_event(self.task, self.now));
         }
     }

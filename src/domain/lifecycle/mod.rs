@@ -1,25 +1,50 @@
-//! The one state machine of every task: a task and a change in, the changed task and its events out.
+//! The state machine that every task follows, whether it is a job, a notebook, a shell or a TensorBoard.
+//!
+//! Users, the scheduler and the launcher all change a task, at any moment and sometimes late. So each of them describes
+//! what happened as a [`TaskChange`], and [`apply`] alone decides what the change means in the task's present state.
+//! `apply` does no I/O: it edits the task and returns events, and the store commits both together.
+//!
+//! ```text
+//! UNAPPROVED -> QUEUED -> STARTING -> RUNNING -> STOPPING -> SUCCEEDED | FAILED | KILLED
+//!      ^          ^                                 |
+//!      |          +------ preempted, or retried ----+
+//!      +-- resume -- PAUSED <------- pause ---------+
+//! ```
+//!
+//! For example, `Admit` gives a QUEUED job its first attempt and makes the job STARTING. `Observe` makes it RUNNING
+//! once every replica has started. When a later `Observe` reports exit code 1, the job becomes STOPPING, and the state
+//! that follows is decided at once: QUEUED if a retry is left, and otherwise FAILED. The job holds its resources until
+//! `ReleaseAttempt` says that its replicas are gone, and only then enters that state.
+//!
+//! `state.rs` has the states, `outcome.rs` decides why an attempt stops, and `retry.rs` says when a failure spends a
+//! retry.
 
 mod cause;
 mod change;
 mod dependency;
 mod interactive;
+mod outcome;
 #[cfg(test)]
 mod property_tests;
 mod replica;
 mod restore;
 mod retry;
 mod state;
+#[cfg(test)]
+mod tests;
+mod transition;
 
-pub use cause::Cause;
-use cause::{StopCategory, categorize_reason, join_sentences};
-pub use change::{Approval, TaskChange};
-pub use interactive::MonitorFinding;
 use jiff::Timestamp;
-pub use replica::{MAX_WARNINGS_PER_REPLICA, ReplicaObservation};
-pub use retry::RetryPolicy;
-pub use state::{FinalState, LifecycleState, NextState};
 
+pub use self::{
+    cause::Cause,
+    change::{Approval, TaskChange},
+    interactive::MonitorFinding,
+    replica::{MAX_WARNINGS_PER_REPLICA, ReplicaObservation},
+    retry::RetryPolicy,
+    state::{FinalState, LifecycleState, NextState},
+};
+use self::{cause::join_sentences, transition::TaskTransition};
 use super::{
     Error, Result,
     base::{amount::format_count, time},
@@ -27,140 +52,170 @@ use super::{
     spec::replicas::canonical_name,
     submit::NewTask,
 };
-use crate::proto::{Attempt, Event, EventType, Reason, Replica, Task, TaskState};
+use crate::proto::{Event, EventType, Reason, Replica, Task, TaskState};
 
 const WAITING_MESSAGE: &str = "Waiting for its turn; `yard explain` says for what.";
 
-/// As much of a task as follows from what was submitted.
-pub fn initial_task(owner: &str, new: &NewTask) -> Task {
-    let spec = new.spec.message();
+/// Builds the fields of a task that follow from what was submitted. [`submit`] then gives the task its first state.
+pub fn initial_task(owner: &str, new_task: &NewTask) -> Task {
+    let spec = new_task.spec.message();
     Task {
-        id: new.id.to_string(),
-        kind: new.kind.into(),
+        id: new_task.id.to_string(),
+        kind: new_task.kind.into(),
         name: spec.name().to_owned(),
         owner: owner.to_owned(),
         virtual_cluster: spec.virtual_cluster().to_owned(),
         priority: spec.priority(),
         spec: Some(spec.clone()),
-        submitted_spec: Some(new.submitted_spec.clone()),
+        submitted_spec: Some(new_task.submitted_spec.clone()),
         parent_id: spec.parent().to_owned(),
-        tensorboard_id: new.tensorboard.as_ref().map(|own| own.id.to_string()).unwrap_or_default(),
-        log_folders: new.log_folders.clone(),
-        notices: new.notices.clone(),
-        ssh_public_key: new.ssh_public_key.clone(),
-        sweep_id: new.sweep.map(|sweep| sweep.to_string()).unwrap_or_default(),
+        tensorboard_id: new_task.tensorboard.as_ref().map(|tensorboard| tensorboard.id.to_string()).unwrap_or_default(),
+        log_folders: new_task.log_folders.clone(),
+        notices: new_task.notices.clone(),
+        ssh_public_key: new_task.ssh_public_key.clone(),
+        sweep_id: new_task.sweep.map(|sweep| sweep.to_string()).unwrap_or_default(),
         awaited: spec.after.clone(),
         ..Task::default()
     }
 }
 
-/// The first events of an `outline`. Without an `approval` it is a job's own TensorBoard, and waits for that job.
+/// Puts a task from [`initial_task`] in its first state, and returns its first events.
+///
+/// `approval` is `None` for a job's own TensorBoard, which waits for its job instead.
 pub fn submit(task: &mut Task, approval: Option<Approval>, now: Timestamp) -> Vec<Event> {
     task.create_time = Some(time::to_proto(now));
-    let mut step = TaskTransition { task, events: Vec::new(), now };
+
+    let mut transition = TaskTransition { task, events: Vec::new(), now };
     match approval {
-        Some(approval) => step.enqueue(approval),
-        None => step.enter_state(LifecycleState::Queued, Reason::AwaitingJob, "Waiting for its job to start.".into()),
+        Some(approval) => transition.enqueue(approval),
+        None => {
+            transition.enter_state(LifecycleState::Queued, Reason::AwaitingJob, "Waiting for its job to start.".into())
+        }
     }
-    for notice in step.task.notices.clone() {
-        step.emit_event(EventType::Warning, Reason::Unspecified, notice);
+    for notice in transition.task.notices.clone() {
+        transition.emit_event(EventType::Warning, Reason::Unspecified, notice);
     }
-    step.events
+    transition.events
 }
 
-/// Changes `task`, of whose attempts only the latest is needed and kept. An error leaves it as it was.
-pub fn apply(task: &mut Task, change: TaskChange, rules: RetryPolicy, now: Timestamp) -> Result<Vec<Event>> {
+/// Applies `change` to `task`, and returns the events that the change causes. An error leaves the task as it was.
+///
+/// Only the task's latest attempt has to be loaded, and a new attempt replaces it in `task.attempts`.
+pub fn apply(task: &mut Task, change: TaskChange, policy: RetryPolicy, now: Timestamp) -> Result<Vec<Event>> {
     let state = LifecycleState::from_task(task);
-    let is_in_line = task.is_awaiting_scheduler();
+    let is_awaiting_scheduler = task.is_awaiting_scheduler();
     let is_set_aside = task.reason().is_set_aside() || task.reason().waits_outside_scheduler();
-    let mut step = TaskTransition { task, events: Vec::new(), now };
+    let mut transition = TaskTransition { task, events: Vec::new(), now };
+
     match change {
+        // Requests from users.
         TaskChange::Approve { by } if state == LifecycleState::Unapproved => {
-            let how = by.map_or("Its owner is within the quota now".into(), |by| format!("Approved by {by}"));
-            step.enter_state(LifecycleState::Queued, Reason::AwaitingCapacity, join_sentences(&how, WAITING_MESSAGE));
+            let approved = by.map_or("Its owner is within the quota now".into(), |by| format!("Approved by {by}"));
+            let message = join_sentences(&approved, WAITING_MESSAGE);
+            transition.enter_state(LifecycleState::Queued, Reason::AwaitingCapacity, message);
         }
         TaskChange::Approve { .. } => {
-            return Err(wrong_state_error(step.task, "only an UNAPPROVED task can be approved"));
+            return Err(wrong_state_error(transition.task, "only an UNAPPROVED task can be approved"));
         }
         TaskChange::SetPriority { priority, by }
-            if !step.task.state().has_ended() && step.task.priority != priority =>
+            if !transition.task.state().has_ended() && transition.task.priority != priority =>
         {
-            step.task.set_priority(priority);
-            step.emit_event(EventType::Priority, Reason::Unspecified, format!("Priority set to {priority} by {by}."));
+            transition.task.set_priority(priority);
+            let message = format!("Priority set to {priority} by {by}.");
+            transition.emit_event(EventType::Priority, Reason::Unspecified, message);
         }
-        TaskChange::Resume(approval) if state == LifecycleState::Paused => step.enqueue(approval),
-        TaskChange::Resume(_) => return Err(wrong_state_error(step.task, "it can be resumed only once it is PAUSED")),
+        TaskChange::Resume(approval) if state == LifecycleState::Paused => transition.enqueue(approval),
+        TaskChange::Resume(_) => {
+            return Err(wrong_state_error(transition.task, "it can be resumed only once it is PAUSED"));
+        }
         TaskChange::Pause { by } => {
-            let next = state.after_pause().ok_or_else(|| wrong_state_error(step.task, "it cannot be paused"))?;
-            step.task.exit_code = None;
-            step.enter_state(next, Reason::Paused, format!("Paused by {by}. Resume it to run it again."));
+            let next = state.after_pause().ok_or_else(|| wrong_state_error(transition.task, "it cannot be paused"))?;
+            transition.task.exit_code = None;
+            transition.enter_state(next, Reason::Paused, format!("Paused by {by}. Resume it to run it again."));
         }
-        // The failure may yet turn out to be the cluster's, after which the task would run again.
-        TaskChange::Kill { by } if step.task.is_failure_provisional() => {
-            step.task.exit_code = None;
-            step.enter_state(LifecycleState::Running.after_kill(), Reason::Killed, format!("Killed by {by}."));
+        // The kill overrides the failure, which may yet turn out to be the cluster's. The task would then run again.
+        TaskChange::Kill { by } if transition.task.is_failure_provisional() => {
+            transition.task.exit_code = None;
+            transition.enter_state(LifecycleState::Running.after_kill(), Reason::Killed, format!("Killed by {by}."));
         }
         TaskChange::Kill { by } if state.after_kill() != state => {
-            step.task.exit_code = None;
-            step.enter_state(state.after_kill(), Reason::Killed, format!("Killed by {by}."));
+            transition.task.exit_code = None;
+            transition.enter_state(state.after_kill(), Reason::Killed, format!("Killed by {by}."));
         }
-        TaskChange::SetWaitReason(Some(cause)) if is_in_line && step.task.message != cause.message => {
-            step.enter_state(LifecycleState::Queued, cause.reason, cause.message);
+        TaskChange::AddPort(_) if transition.task.state().has_ended() => {
+            return Err(wrong_state_error(transition.task, "it takes no endpoint"));
         }
-        TaskChange::AwaitPreemption { assignment, victim_count: victims } if is_in_line => {
-            let message = format!("Making room: {} must stop first.", format_count(victims as u64, "preemptible task"));
-            step.enter_state(LifecycleState::Queued, Reason::MakingRoom, message);
-            step.task.assignment = Some(assignment);
+        TaskChange::AddPort(port) => transition.task.add_port(port)?,
+
+        // Decisions about a queued task.
+        TaskChange::SetWaitReason(Some(cause)) if is_awaiting_scheduler && transition.task.message != cause.message => {
+            transition.enter_state(LifecycleState::Queued, cause.reason, cause.message);
         }
-        TaskChange::SetWaitReason(None) if is_in_line && (is_set_aside || step.task.assignment.is_some()) => {
-            step.join_scheduler_queue(Approval::Given);
-        }
-        TaskChange::TakeSweepTurn(approval) if step.task.reason() == Reason::AwaitingSweep => {
-            step.join_scheduler_queue(approval)
-        }
-        TaskChange::FitsCapacityAgain(approval) if step.task.exceeds_capacity() => step.join_scheduler_queue(approval),
-        TaskChange::Reject(cause) if state == LifecycleState::Queued => {
-            step.enter_state(LifecycleState::Ended(FinalState::Failed), cause.reason, cause.message);
-        }
-        TaskChange::Admit { attempt, warnings: notes }
-            if is_in_line && attempt.number == step.task.attempt_number() + 1 =>
+        TaskChange::SetWaitReason(None)
+            if is_awaiting_scheduler && (is_set_aside || transition.task.assignment.is_some()) =>
         {
-            step.admit(*attempt, notes);
+            transition.join_scheduler_queue(Approval::Given);
         }
-        TaskChange::Observe { attempt, observations: sightings } if step.task.is_live_attempt(attempt) => {
-            step.apply_observations(sightings, rules)
+        TaskChange::AwaitPreemption { assignment, victim_count } if is_awaiting_scheduler => {
+            let victims = format_count(victim_count as u64, "preemptible task");
+            let message = format!("Making room: {victims} must stop first.");
+            transition.enter_state(LifecycleState::Queued, Reason::MakingRoom, message);
+            transition.task.assignment = Some(assignment);
+        }
+        TaskChange::TakeSweepTurn(approval) if transition.task.reason() == Reason::AwaitingSweep => {
+            transition.join_scheduler_queue(approval)
+        }
+        TaskChange::FitsCapacityAgain(approval) if transition.task.exceeds_capacity() => {
+            transition.join_scheduler_queue(approval)
+        }
+        TaskChange::Reject(cause) if state == LifecycleState::Queued => {
+            transition.enter_state(LifecycleState::Ended(FinalState::Failed), cause.reason, cause.message);
+        }
+        TaskChange::Admit { attempt, warnings }
+            if is_awaiting_scheduler && attempt.number == transition.task.attempt_number() + 1 =>
+        {
+            transition.admit(*attempt, warnings);
+        }
+
+        // Reports about the live attempt.
+        TaskChange::Observe { attempt, observations } if transition.task.is_live_attempt(attempt) => {
+            transition.apply_observations(observations, policy)
         }
         TaskChange::Interrupt { attempt, cause }
-            if step.task.is_live_attempt(attempt) && state.after_release().is_none() =>
+            if transition.task.is_live_attempt(attempt) && state.after_release().is_none() =>
         {
-            step.interrupt_attempt(&cause, rules);
+            transition.interrupt_attempt(&cause, policy);
         }
-        TaskChange::ReleaseAttempt { attempt } if step.task.is_live_attempt(attempt) => step.release_attempt(rules),
+        TaskChange::ReleaseAttempt { attempt } if transition.task.is_live_attempt(attempt) => {
+            transition.release_attempt(policy)
+        }
         TaskChange::RecordFinding { attempt, finding }
-            if step.task.is_live_attempt(attempt) && state == LifecycleState::Running =>
+            if transition.task.is_live_attempt(attempt) && state == LifecycleState::Running =>
         {
-            step.record_finding(finding)
+            transition.record_finding(finding)
         }
-        TaskChange::SetStartCheckpoint { attempt, checkpoint, warning } if step.task.is_live_attempt(attempt) => {
-            step.set_start_checkpoint(checkpoint, warning)
+        TaskChange::SetStartCheckpoint { attempt, checkpoint, warning } if transition.task.is_live_attempt(attempt) => {
+            transition.set_start_checkpoint(checkpoint, warning)
         }
-        TaskChange::AddReplicaWarnings { attempt, replica, warnings } if step.task.is_live_attempt(attempt) => {
-            step.add_replica_warnings(&replica, warnings)
+        TaskChange::AddReplicaWarnings { attempt, replica, warnings } if transition.task.is_live_attempt(attempt) => {
+            transition.add_replica_warnings(&replica, warnings)
         }
-        TaskChange::ResolveDependency { dependency: other, outcome: fate, approval } => {
-            step.resolve_dependency(other, fate, approval)
+
+        // Reports about other tasks.
+        TaskChange::ResolveDependency { dependency, outcome, approval } => {
+            transition.resolve_dependency(dependency, outcome, approval)
         }
-        TaskChange::FollowJob(job) => step.follow_job(&job, rules),
-        TaskChange::PauseAfterRestore => step.pause_after_restore(),
+        TaskChange::FollowJob(job) => transition.follow_job(&job, policy),
+
+        // Recovery after the database was restored from a backup.
+        TaskChange::PauseAfterRestore => transition.pause_after_restore(),
         TaskChange::AdoptAttempt(attempt)
-            if state == LifecycleState::Paused && attempt.number > step.task.attempt_number() =>
+            if state == LifecycleState::Paused && attempt.number > transition.task.attempt_number() =>
         {
-            step.adopt_attempt(*attempt)
+            transition.adopt_attempt(*attempt)
         }
-        TaskChange::AddPort(_) if step.task.state().has_ended() => {
-            return Err(wrong_state_error(step.task, "it takes no endpoint"));
-        }
-        TaskChange::AddPort(port) => step.task.add_port(port)?,
+
+        // A change whose guard above did not hold is late or repeated, and does nothing.
         TaskChange::Kill { .. }
         | TaskChange::RecordFinding { .. }
         | TaskChange::SetStartCheckpoint { .. }
@@ -177,10 +232,10 @@ pub fn apply(task: &mut Task, change: TaskChange, rules: RetryPolicy, now: Times
         | TaskChange::Interrupt { .. }
         | TaskChange::ReleaseAttempt { .. } => {}
     }
-    Ok(step.events)
+    Ok(transition.events)
 }
 
-/// The last event of a task. Only one that has ended can be deleted.
+/// Returns the event that records a task's deletion. Fails unless the task has ended.
 pub fn delete(task: &Task, by: &str, now: Timestamp) -> Result<Event> {
     if !task.state().has_ended() {
         return Err(wrong_state_error(task, "kill it before you delete it"));
@@ -188,16 +243,18 @@ pub fn delete(task: &Task, by: &str, now: Timestamp) -> Result<Event> {
     Ok(build_event(task, EventType::Deleted, Reason::Unspecified, format!("Deleted by {by}."), now))
 }
 
-/// An event that tells the task's present state.
+/// Builds an event that reports the task's present state.
 pub fn state_event(task: &Task, now: Timestamp) -> Event {
     Event { exit_code: task.exit_code, ..build_event(task, EventType::State, task.reason(), task.message.clone(), now) }
 }
 
-pub fn wrong_state_error(task: &Task, why: &str) -> Error {
-    let next = LifecycleState::from_task(task)
-        .after_release()
-        .map(|next| format!(", on its way to {}", next.to_proto().as_str()));
-    let message = format!("task {} is {}{}; {why}", task.id, task.state().as_str(), next.unwrap_or_default());
+/// Builds the error for a request that the task's state does not allow: "task ID is RUNNING; `explanation`".
+pub fn wrong_state_error(task: &Task, explanation: &str) -> Error {
+    let destination = match LifecycleState::from_task(task).after_release() {
+        Some(next) => format!(", on its way to {}", next.to_proto().as_str()),
+        None => String::new(),
+    };
+    let message = format!("task {} is {}{destination}; {explanation}", task.id, task.state().as_str());
     Error::Refused { reason: task.reason(), message }
 }
 
@@ -216,22 +273,25 @@ fn build_event(task: &Task, kind: EventType, reason: Reason, message: String, no
 }
 
 impl Task {
-    /// The number of the latest attempt; 0 before the first.
+    /// The number of the latest attempt, or 0 before the first attempt.
     pub fn attempt_number(&self) -> i32 {
         self.attempts.last().map_or(0, |attempt| attempt.number)
     }
 
-    /// The spec shows the priority in effect too.
+    /// Sets the priority of the task and of its spec, which also shows the priority in effect.
     pub fn set_priority(&mut self, priority: i32) {
         self.priority = priority;
-        self.spec.iter_mut().for_each(|spec| spec.priority = Some(priority));
+        if let Some(spec) = &mut self.spec {
+            spec.priority = Some(priority);
+        }
     }
 
-    /// That of the latest attempt with this name; for `""`, the first. `None` before the first attempt.
+    /// Finds the latest attempt's replica with this name, or its first replica if `name` is empty. Returns `None`
+    /// before the first attempt, and an error if the attempt has no such replica.
     pub fn replica(&self, name: &str) -> Result<Option<&Replica>> {
         let Some(attempt) = self.attempts.last() else { return Ok(None) };
-        let wanted = canonical_name(name);
-        let found = attempt.replicas.iter().find(|replica| name.is_empty() || replica.name == wanted);
+        let wanted_name = canonical_name(name);
+        let found = attempt.replicas.iter().find(|replica| name.is_empty() || replica.name == wanted_name);
         found.map(Some).ok_or_else(|| Error::NotFound(format!("task {} has no replica {}", self.id, quoted(name))))
     }
 
@@ -239,98 +299,18 @@ impl Task {
         self.spec.as_ref().is_some_and(|spec| spec.preemptible())
     }
 
-    /// Whether it is for the scheduler to say when it starts.
+    /// Whether the task is queued and waits for no other task, so that the scheduler decides when it starts.
     pub fn is_awaiting_scheduler(&self) -> bool {
         self.state() == TaskState::Queued && !self.reason().waits_for_other_tasks()
     }
 
-    /// Whether it is queued, and could not start even if nothing else ran.
+    /// Whether the task is queued, and could not start even if nothing else ran.
     pub fn exceeds_capacity(&self) -> bool {
         self.state() == TaskState::Queued && self.reason() == Reason::ExceedsCapacity
     }
 
-    /// Whether that attempt is the task's live one.
+    /// Whether the attempt with this number is the latest, and is starting, running or stopping.
     pub fn is_live_attempt(&self, attempt: i32) -> bool {
         self.state().is_live() && self.attempt_number() == attempt
     }
 }
-
-/// One change under way.
-struct TaskTransition<'a> {
-    task: &'a mut Task,
-    events: Vec<Event>,
-    now: Timestamp,
-}
-
-impl TaskTransition<'_> {
-    fn emit_event(&mut self, kind: EventType, reason: Reason, message: String) {
-        self.events.push(build_event(self.task, kind, reason, message, self.now));
-    }
-
-    fn enter_state(&mut self, state: LifecycleState, reason: Reason, message: String) {
-        if self.task.ready {
-            self.task.ready = false;
-            self.emit_event(EventType::Readiness, Reason::Unspecified, "No longer ready.".into());
-        }
-        self.task.set_state(state.to_proto());
-        self.task.set_next_state(state.after_release().map(LifecycleState::to_proto).unwrap_or_default());
-        self.task.set_reason(reason);
-        (self.task.message, self.task.idle_stop_time, self.task.assignment) = (message, None, None);
-        if state != LifecycleState::Queued {
-            self.task.retry_time = None;
-        }
-        if let LifecycleState::Ended(_) = state {
-            self.task.end_time = Some(time::to_proto(self.now));
-        }
-        if let (LifecycleState::Stopping(_), Some(attempt)) = (state, self.task.attempts.last_mut())
-            && (attempt.reason() == Reason::Unspecified || reason == Reason::Completed)
-        {
-            attempt.set_reason(reason);
-            attempt.message.clone_from(&self.task.message);
-        }
-        self.events.push(state_event(self.task, self.now));
-    }
-
-    fn enqueue(&mut self, approval: Approval) {
-        match self.task.spec.as_ref().and_then(|spec| spec.max_parallel) {
-            _ if !self.task.awaited.is_empty() => self.wait_for_dependencies(),
-            Some(most) => self.enter_state(
-                LifecycleState::Queued,
-                Reason::AwaitingSweep,
-                format!("Waiting for its turn in its sweep, which runs {most} at a time."),
-            ),
-            None => self.join_scheduler_queue(approval),
-        }
-    }
-
-    fn join_scheduler_queue(&mut self, approval: Approval) {
-        match approval {
-            Approval::Given => {
-                self.enter_state(LifecycleState::Queued, Reason::AwaitingCapacity, WAITING_MESSAGE.into())
-            }
-            Approval::Needed(why) => self.enter_state(LifecycleState::Unapproved, Reason::AwaitingApproval, why),
-        }
-    }
-
-    fn admit(&mut self, mut attempt: Attempt, notes: Vec<String>) {
-        attempt.create_time = Some(time::to_proto(self.now));
-        let message = format!("Starting attempt {}.", attempt.number);
-        self.task.attempts = vec![attempt];
-        self.task.exit_code = None;
-        self.enter_state(LifecycleState::Starting, Reason::Unspecified, message);
-        for note in notes {
-            self.emit_event(EventType::Warning, Reason::Unspecified, note);
-        }
-    }
-
-    fn set_start_checkpoint(&mut self, checkpoint: String, warning: Option<String>) {
-        let Some(attempt) = self.task.attempts.last_mut().filter(|attempt| attempt.latest_checkpoint.is_none()) else {
-            return;
-        };
-        attempt.latest_checkpoint = Some(checkpoint);
-        warning.into_iter().for_each(|warning| self.emit_event(EventType::Warning, Reason::Unspecified, warning));
-    }
-}
-
-#[cfg(test)]
-mod tests;

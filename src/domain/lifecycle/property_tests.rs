@@ -1,4 +1,4 @@
-//! What holds after any sequence of changes, however late or senseless.
+//! Checks the invariants that the state machine keeps after any sequence of changes, however late or senseless.
 
 use proptest::{prelude::*, test_runner::RngSeed};
 
@@ -36,7 +36,8 @@ fn any_observation() -> impl Strategy<Value = ReplicaObservation> {
     ])
 }
 
-/// The attempt in a change counts back from the task's latest; `None` stands for an admission.
+/// Generates a change, or `None` for the admission of the next attempt. The change's `attempt` is an age that the test
+/// turns into a number: 0 is the latest attempt, and 1 the attempt before it.
 fn any_change() -> impl Strategy<Value = Option<TaskChange>> {
     let age = || prop::sample::select(vec![0, 0, 0, 0, 1]);
     let reason = prop::sample::select(vec![Reason::Preempted, Reason::Preempted, Reason::StartDeadline]);
@@ -47,10 +48,13 @@ fn any_change() -> impl Strategy<Value = Option<TaskChange>> {
         2 => Just(Some(TaskChange::Pause { by: "ana".into() })),
         6 => any::<bool>().prop_map(|approved| Some(TaskChange::Resume(approval(approved)))),
         1 => Just(Some(TaskChange::Kill { by: "ana".into() })),
-        2 => any::<bool>().prop_map(|held| Some(TaskChange::SetWaitReason(held.then(|| Cause::new(Reason::ExceedsCapacity, "x"))))),
+        2 => any::<bool>().prop_map(|is_set_aside| {
+            Some(TaskChange::SetWaitReason(is_set_aside.then(|| Cause::new(Reason::ExceedsCapacity, "x"))))
+        }),
         24 => (age(), prop::collection::vec((0..3usize, any_observation()), 1..3))
-            .prop_map(|(attempt, sightings)| Some(TaskChange::Observe { attempt, observations: sightings })),
-        2 => (age(), reason).prop_map(|(attempt, reason)| Some(TaskChange::Interrupt { attempt, cause: Cause::new(reason, "x") })),
+            .prop_map(|(attempt, observations)| Some(TaskChange::Observe { attempt, observations })),
+        2 => (age(), reason)
+            .prop_map(|(attempt, reason)| Some(TaskChange::Interrupt { attempt, cause: Cause::new(reason, "x") })),
         8 => age().prop_map(|attempt| Some(TaskChange::ReleaseAttempt { attempt })),
     ]
 }
@@ -69,13 +73,18 @@ fn is_allowed_transition(from: TaskState, to: TaskState) -> bool {
 }
 
 fn check_transition_invariants(before: &Task, change: &TaskChange, after: &Task, events: &[Event]) {
-    let (mut state, mut ready) = (before.state(), before.ready);
+    let mut state = before.state();
+    let mut ready = before.ready;
     for event in events {
         match event.r#type() {
             EventType::State => {
-                assert!(is_allowed_transition(std::mem::replace(&mut state, event.state()), event.state()))
+                assert!(is_allowed_transition(state, event.state()));
+                state = event.state();
             }
-            EventType::Readiness => assert_ne!(std::mem::replace(&mut ready, event.ready), event.ready),
+            EventType::Readiness => {
+                assert_ne!(ready, event.ready);
+                ready = event.ready;
+            }
             _ => {}
         }
         assert_eq!((event.state(), event.ready), (state, ready));
@@ -90,7 +99,10 @@ fn check_transition_invariants(before: &Task, change: &TaskChange, after: &Task,
         assert!(after.reason() != Reason::Unspecified && !after.message.is_empty());
     }
     if matches!(after.state(), TaskState::Starting | TaskState::Running) {
-        assert!(after.attempts[0].replicas.iter().any(|it| it.state() != ReplicaState::Exited), "it waits for nothing");
+        assert!(
+            after.attempts[0].replicas.iter().any(|replica| replica.state() != ReplicaState::Exited),
+            "it waits for nothing"
+        );
     }
     if before.state().has_ended() {
         assert_eq!(after, before, "an end is final");
@@ -99,10 +111,10 @@ fn check_transition_invariants(before: &Task, change: &TaskChange, after: &Task,
         assert!(matches!(change, TaskChange::ReleaseAttempt { .. }), "resources are held until everything is gone");
     }
     if let (Some(old), Some(new)) = (before.attempts.last(), after.attempts.last()) {
-        let finished = old.replicas.iter().all(|replica| replica.reason() == Reason::Completed);
-        assert!(!finished || new.number == old.number, "finished work never runs again");
-        let forward = old.replicas.iter().zip(&new.replicas).all(|(old, new)| old.state <= new.state);
-        assert!(forward || new.number == old.number + 1);
+        let has_finished = old.replicas.iter().all(|replica| replica.reason() == Reason::Completed);
+        assert!(!has_finished || new.number == old.number, "finished work never runs again");
+        let states_only_advance = old.replicas.iter().zip(&new.replicas).all(|(old, new)| old.state <= new.state);
+        assert!(states_only_advance || new.number == old.number + 1);
     }
     if after.state() == TaskState::Succeeded {
         assert!(after.attempts[0].replicas.iter().all(|replica| replica.exit_code == Some(0)));
@@ -110,7 +122,12 @@ fn check_transition_invariants(before: &Task, change: &TaskChange, after: &Task,
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(7), failure_persistence: None, cases: 400, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(7),
+        failure_persistence: None,
+        cases: 400,
+        ..ProptestConfig::default()
+    })]
 
     #[test]
     fn every_history_keeps_the_invariants_and_can_be_ended(
@@ -121,7 +138,10 @@ proptest! {
         let mut task = submitted_task(MAX_RETRIES, approved);
         for change in changes {
             let mut change = change.unwrap_or_else(|| admit_change(&task, replicas));
-            if let TaskChange::Observe { attempt, .. } | TaskChange::Interrupt { attempt, .. } | TaskChange::ReleaseAttempt { attempt } = &mut change {
+            if let TaskChange::Observe { attempt, .. }
+            | TaskChange::Interrupt { attempt, .. }
+            | TaskChange::ReleaseAttempt { attempt } = &mut change
+            {
                 *attempt = task.attempt_number() - *attempt;
             }
             let before = task.clone();
@@ -131,10 +151,15 @@ proptest! {
             };
             check_transition_invariants(&before, &change, &task, &events);
 
+            // Applying the same change again does nothing.
             let mut repeated = task.clone();
             let events = apply(&mut repeated, change, RETRY_POLICY, NOW).unwrap_or_default();
-            assert_eq!((events, repeated.state, repeated.retries, repeated.faults), (vec![], task.state, task.retries, task.faults));
+            assert_eq!(
+                (events, repeated.state, repeated.retries, repeated.faults),
+                (vec![], task.state, task.retries, task.faults)
+            );
         }
+
         let attempt = task.attempt_number();
         for change in [TaskChange::Kill { by: "ana".into() }, TaskChange::ReleaseAttempt { attempt }] {
             apply(&mut task, change, RETRY_POLICY, NOW).unwrap();

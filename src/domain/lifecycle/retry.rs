@@ -1,48 +1,113 @@
-//! What follows an attempt that stops: the end, or another after a wait.
+//! Decides when a failure spends a retry, and whether a task runs again after its attempt stops.
+//!
+//! A user should pay only for the failures of their own program, but a task must not restart for ever on a broken
+//! cluster either. So a task has two budgets. A failure of the program spends one of the spec's `max_retries`. A
+//! failure of the infrastructure, called a fault, spends one of the server's `max_faults` instead.
+//!
+//! | Why the attempt stopped | What it spends | What follows |
+//! |---|---|---|
+//! | The program failed: a non-zero exit, out of memory | a retry | requeued after a backoff; FAILED if none is left |
+//! | A fault: a lost node, an eviction | a fault | requeued after a backoff; FAILED if none is left |
+//! | A preemption, or an announced disruption such as a drain | nothing | requeued at once |
+//! | The namespace's ResourceQuota is full | nothing | requeued after a backoff |
+//! | Another attempt would end the same way: a missing image | nothing | FAILED |
+//!
+//! For example, a job with `max_retries: 1` loses its node, is preempted, and then exits with code 1 twice. The lost
+//! node spends a fault, the preemption is free, the first exit spends the only retry, and the second exit fails the
+//! job.
+//!
+//! Spending is undone in two cases. A retry is given back if the program turns out to have failed because another
+//! replica lost its node. The count of faults is reset once an attempt has run for `fault_reset_after`.
+//!
+//! [`categorize_reason`] sorts the reasons into the rows above, and `stop_attempt` spends the budgets.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{
-    Cause, FinalState, LifecycleState, NextState, StopCategory, TaskTransition, categorize_reason, join_sentences,
-};
+use super::{Cause, FinalState, LifecycleState, NextState, TaskTransition, join_sentences};
 use crate::{domain::base::time, proto::Reason};
 
 const MAX_BACKOFF: Duration = Duration::from_secs(300);
 const MAX_NAMESPACE_QUOTA_BACKOFF: Duration = Duration::from_secs(60);
 
+/// The server's settings for retries. The limit for a program's own failures, `max_retries`, is in each task's spec.
 #[derive(Debug, Clone, Copy)]
 pub struct RetryPolicy {
-    /// How many faults of the infrastructure a task outlives.
+    /// How many faults of the infrastructure a task survives. The next fault fails the task.
     pub max_faults: u16,
-    /// The wait after the first failure. It doubles with each further one.
+    /// The wait before the first retry. The wait doubles with each further failure or fault.
     pub initial_backoff: Duration,
     /// After an attempt has run for this long, the count of faults starts again.
     pub fault_reset_after: Duration,
 }
 
+/// The kinds of reason for which an attempt stops. The kind decides which budget is spent, and what follows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum StopCategory {
+    Success,
+    /// The user's program failed. This spends one of the spec's `max_retries`.
+    Program,
+    /// The cluster had a fault. This spends one of the server's `max_faults`.
+    Infrastructure,
+    /// The scheduler or the cluster wants the task off its nodes. This spends nothing.
+    Scheduler,
+    /// The namespace's ResourceQuota is full. This spends nothing, because other work may hold the quota for days.
+    NamespaceQuota,
+    /// Another attempt would end the same way, so the task fails.
+    NotRetryable,
+}
+
+/// Returns the category that a reason has by itself. `categorize_for_attempt` adds two exceptions.
+///
+/// The reason of a start obstacle must never be `Infrastructure` here. A replica with such a reason counts as having
+/// ended (see `Replica::has_end_cause`), and would keep the reason after the obstacle had passed.
+pub(super) fn categorize_reason(reason: Reason) -> StopCategory {
+    use Reason::*;
+    match reason {
+        Completed => StopCategory::Success,
+        NonzeroExit | OutOfMemory | Sigkill | StorageLimitExceeded => StopCategory::Program,
+        Evicted | RejectedByNode | ReplicaLost | NodeLost | Stopped | PeerUnreachable | CheckpointsUnreadable => {
+            StopCategory::Infrastructure
+        }
+        Preempted | Misplaced => StopCategory::Scheduler,
+        NamespaceQuota => StopCategory::NamespaceQuota,
+        CommandNotStarted | RunTimeExceeded | ImageUnavailable | Unschedulable | VolumeProblem | StartDeadline
+        | ApiRefused | LauncherUnavailable | Internal | Unreadable => StopCategory::NotRetryable,
+        // These reasons describe a wait or a deliberate stop, and not the failure of an attempt.
+        Unspecified | AwaitingApproval | AwaitingCapacity | ExceedsCapacity | Drained | NotAllowed | Paused
+        | Killed | Idle | AwaitingJob | AwaitingDependency | AwaitingSweep | DependencyFailed | MakingRoom
+        | Reserved | Restored => StopCategory::NotRetryable,
+    }
+}
+
 impl TaskTransition<'_> {
-    /// Some obstacles pass after the deadline: an outage ends, and others leave room for all of a job's replicas.
-    pub(super) fn categorize_for_attempt(&self, reason: Reason) -> StopCategory {
+    /// Returns the category of `reason` for the latest attempt, which differs from [`categorize_reason`] in two cases.
+    fn categorize_for_attempt(&self, reason: Reason) -> StopCategory {
         let attempt = self.task.attempts.last();
-        if attempt.is_some_and(|attempt| attempt.announced_disruption)
-            && categorize_reason(reason) == StopCategory::Infrastructure
-        {
+        let category = categorize_reason(reason);
+
+        // A disruption that the cluster announced, such as a drain, is as free as a preemption.
+        let was_announced = attempt.is_some_and(|attempt| attempt.announced_disruption);
+        if was_announced && category == StopCategory::Infrastructure {
             return StopCategory::Scheduler;
         }
-        let is_group = attempt.is_some_and(|attempt| attempt.replicas.len() > 1);
-        let may_pass = reason == Reason::LauncherUnavailable || (is_group && reason == Reason::Unschedulable);
-        if may_pass { StopCategory::Infrastructure } else { categorize_reason(reason) }
+
+        // Two start obstacles may still pass after the deadline, and so count as faults: the launcher's outage ends, or
+        // other tasks leave room for all of a gang's replicas.
+        let is_gang = attempt.is_some_and(|attempt| attempt.replicas.len() > 1);
+        let may_pass = reason == Reason::LauncherUnavailable || (is_gang && reason == Reason::Unschedulable);
+        if may_pass { StopCategory::Infrastructure } else { category }
     }
 
-    /// Stops the attempt for a cause that no replica has reported.
-    pub(super) fn interrupt_attempt(&mut self, cause: &Cause, rules: RetryPolicy) {
+    /// Stops the attempt for a cause that no replica has reported, such as a deadline or a preemption. A job whose
+    /// chief has succeeded has done its work, and succeeds anyway.
+    pub(super) fn interrupt_attempt(&mut self, cause: &Cause, policy: RetryPolicy) {
         if self.task.has_chief_succeeded() {
             return self.stop_as_succeeded(&join_sentences("The chief exited with code 0", &cause.message));
         }
-        self.reset_faults_after_long_run(self.now, rules);
-        self.stop_attempt(cause, None, rules);
+        self.reset_faults_after_long_run(self.now, policy);
+        self.stop_attempt(cause, None, policy);
     }
 
     pub(super) fn stop_as_succeeded(&mut self, message: &str) {
@@ -56,27 +121,31 @@ impl TaskTransition<'_> {
 
     /// Resets the count of faults if the attempt ran for at least `fault_reset_after` before `end`. The count exists
     /// only to end tasks that make no progress.
-    pub(super) fn reset_faults_after_long_run(&mut self, end: Timestamp, rules: RetryPolicy) {
+    pub(super) fn reset_faults_after_long_run(&mut self, end: Timestamp, policy: RetryPolicy) {
         let start = time::from_proto(self.task.attempts.last().and_then(|attempt| attempt.start_time));
-        if start.is_some_and(|start| time::duration_until(end, start) >= rules.fault_reset_after) {
+        if start.is_some_and(|start| time::duration_until(end, start) >= policy.fault_reset_after) {
             self.task.faults = 0;
         }
     }
 
-    /// Takes back what `stop` decided for a program's failure, which has turned out to follow from the cluster's.
+    /// Gives back the retry that `stop_attempt` spent on a program's failure, because a fault of the cluster has turned
+    /// out to be the real cause. Also clears the attempt's reason, so that the fault can replace it.
     pub(super) fn withdraw_program_failure(&mut self) {
         if LifecycleState::from_task(self.task) == LifecycleState::Stopping(NextState::Requeue) {
             self.task.retries -= 1;
         }
-        self.task.attempts.last_mut().into_iter().for_each(|attempt| attempt.set_reason(Reason::Unspecified));
+        if let Some(attempt) = self.task.attempts.last_mut() {
+            attempt.set_reason(Reason::Unspecified);
+        }
     }
 
-    /// Decides what follows the attempt, and spends a retry or a fault on it.
-    pub(super) fn stop_attempt(&mut self, cause: &Cause, exit_code: Option<i32>, rules: RetryPolicy) {
+    /// Makes the task STOPPING, decides whether it will run again, and spends a retry or a fault if `cause` costs one.
+    pub(super) fn stop_attempt(&mut self, cause: &Cause, exit_code: Option<i32>, policy: RetryPolicy) {
         let max_retries = self.task.spec.as_ref().map_or(0, |spec| spec.max_retries());
-        let max_faults = i32::from(rules.max_faults);
+        let max_faults = i32::from(policy.max_faults);
         let failed = NextState::End(FinalState::Failed);
-        let (then, outlook) = match self.categorize_for_attempt(cause.reason) {
+
+        let (next, explanation) = match self.categorize_for_attempt(cause.reason) {
             StopCategory::Success => (NextState::End(FinalState::Succeeded), String::new()),
             StopCategory::NotRetryable => (failed, String::new()),
             StopCategory::Scheduler | StopCategory::NamespaceQuota => {
@@ -90,35 +159,40 @@ impl TaskTransition<'_> {
             StopCategory::Program => (failed, format!("No retry is left of {max_retries}. See its log.")),
             StopCategory::Infrastructure => {
                 self.task.faults += 1;
-                match self.task.faults {
-                    faults if faults <= max_faults => (
-                        NextState::Requeue,
-                        format!("It will run again, and keeps its retries (fault {faults} of {max_faults})."),
-                    ),
-                    faults => {
-                        (failed, format!("That is fault {faults}, past the limit of {max_faults}; tell an admin."))
-                    }
+                let faults = self.task.faults;
+                if faults <= max_faults {
+                    let explanation =
+                        format!("It will run again, and keeps its retries (fault {faults} of {max_faults}).");
+                    (NextState::Requeue, explanation)
+                } else {
+                    (failed, format!("That is fault {faults}, past the limit of {max_faults}; tell an admin."))
                 }
             }
         };
+
         self.task.exit_code = exit_code;
-        self.enter_state(LifecycleState::Stopping(then), cause.reason, join_sentences(&cause.message, &outlook));
+        self.enter_state(LifecycleState::Stopping(next), cause.reason, join_sentences(&cause.message, &explanation));
     }
 
-    pub(super) fn release_attempt(&mut self, rules: RetryPolicy) {
+    /// Ends a stopping attempt whose replicas are gone, and moves the task to the state that was decided at the stop. A
+    /// requeued task gets its backoff here.
+    pub(super) fn release_attempt(&mut self, policy: RetryPolicy) {
         let Some(next) = LifecycleState::from_task(self.task).after_release() else { return };
         if let Some(attempt) = self.task.attempts.last_mut() {
             attempt.end_time = Some(time::to_proto(self.now));
         }
+
         let reason = self.task.reason();
         if next == LifecycleState::Queued && self.categorize_for_attempt(reason) != StopCategory::Scheduler {
-            let (most, failures) = match categorize_reason(reason) {
+            let (max_backoff, failures) = match categorize_reason(reason) {
+                // A full ResourceQuota spends neither budget, so its backoff grows with the number of attempts.
                 StopCategory::NamespaceQuota => (MAX_NAMESPACE_QUOTA_BACKOFF, self.task.attempt_number()),
                 _ => (MAX_BACKOFF, self.task.retries + self.task.faults),
             };
-            let wait = time::backoff(rules.initial_backoff, most, failures.unsigned_abs());
-            self.task.retry_time = Some(time::to_proto(time::saturating_add(self.now, wait)));
+            let backoff = time::backoff(policy.initial_backoff, max_backoff, failures.unsigned_abs());
+            self.task.retry_time = Some(time::to_proto(time::saturating_add(self.now, backoff)));
         }
+
         self.enter_state(next, reason, self.task.message.clone());
     }
 }

@@ -1,19 +1,24 @@
-//! The states of a task, and where each request leads from each of them.
+//! Defines the states of a task, and the state that a pause, a kill or the end of an attempt leads to from each.
 
+use self::LifecycleState::*;
 use crate::proto::{Reason, Task, TaskState};
 
+/// The state of a task. It joins the stored fields `state` and `next_state`, so that only valid pairs exist.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum LifecycleState {
+    /// The task would exceed its owner's per-user quota, and waits for an admin or for the owner's use to drop.
     Unapproved,
     Queued,
+    /// The task has an attempt, and not all of the attempt's replicas have started.
     Starting,
     Running,
+    /// The attempt's replicas are being removed. The task holds its resources until they are gone.
     Stopping(NextState),
     Paused,
     Ended(FinalState),
 }
 
-/// What follows once nothing of the attempt is left.
+/// Where a stopping task goes once nothing of its attempt is left.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum NextState {
     Requeue,
@@ -21,6 +26,7 @@ pub enum NextState {
     End(FinalState),
 }
 
+/// How a task has ended. A task never leaves a final state.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum FinalState {
     Succeeded,
@@ -28,13 +34,12 @@ pub enum FinalState {
     Killed,
 }
 
-use LifecycleState::*;
-
 impl LifecycleState {
     pub fn from_task(task: &Task) -> Self {
         Self::from_proto(task.state(), task.next_state())
     }
 
+    /// Joins a task's `state` and `next_state`. `next` matters only if `state` is STOPPING.
     pub fn from_proto(state: TaskState, next: TaskState) -> Self {
         match state {
             TaskState::Unapproved => Unapproved,
@@ -43,7 +48,7 @@ impl LifecycleState {
             TaskState::Running => Running,
             TaskState::Stopping => Stopping(match Self::from_proto(next, TaskState::Unspecified) {
                 Paused => NextState::Pause,
-                Ended(end) => NextState::End(end),
+                Ended(final_state) => NextState::End(final_state),
                 _ => NextState::Requeue,
             }),
             TaskState::Paused => Paused,
@@ -67,17 +72,19 @@ impl LifecycleState {
         }
     }
 
-    /// The state once nothing runs any more, if that is all the task waits for.
+    /// The state that a stopping task enters once its replicas are gone. `None` if the task is not stopping.
     pub fn after_release(self) -> Option<Self> {
         match self {
             Stopping(NextState::Requeue) => Some(Queued),
             Stopping(NextState::Pause) => Some(Paused),
-            Stopping(NextState::End(end)) => Some(Ended(end)),
+            Stopping(NextState::End(final_state)) => Some(Ended(final_state)),
             _ => None,
         }
     }
 
-    /// Quota stays held while pods exist, so only a task that launched nothing skips `Stopping`.
+    /// The state that a pause leads to, or `None` if the task cannot be paused.
+    ///
+    /// Quota stays held while pods exist, so only a task that has launched nothing skips `Stopping`.
     pub fn after_pause(self) -> Option<Self> {
         match self {
             Unapproved | Queued => Some(Paused),
@@ -86,7 +93,7 @@ impl LifecycleState {
         }
     }
 
-    /// An outcome that is already decided stands.
+    /// The state that a kill leads to. A task whose final state is already decided keeps that state.
     pub fn after_kill(self) -> Self {
         match self {
             Unapproved | Queued | Paused => Ended(FinalState::Killed),
@@ -99,6 +106,7 @@ impl LifecycleState {
 }
 
 impl TaskState {
+    /// The states in which a task has a live attempt.
     pub const LIVE: [Self; 3] = [Self::Starting, Self::Running, Self::Stopping];
 
     /// Whether a task in this state has a live attempt, and so holds its resources.
@@ -106,8 +114,10 @@ impl TaskState {
         Self::LIVE.contains(&self)
     }
 
-    /// Whether a task in this state counts towards its owner's quota. One that waits for another must not, or it could
-    /// keep that from being approved. A task with the reason EXCEEDS_CAPACITY does not count either.
+    /// Whether a task with this state and reason counts towards its owner's quota.
+    ///
+    /// A task that waits for another task must not count, or it could keep the awaited task from being approved. A task
+    /// with the reason EXCEEDS_CAPACITY does not count either.
     pub fn counts_towards_user_quota(self, reason: Reason) -> bool {
         (self == Self::Queued && !reason.waits_for_other_tasks() && reason != Reason::ExceedsCapacity) || self.is_live()
     }
@@ -116,7 +126,7 @@ impl TaskState {
         matches!(self, Self::Succeeded | Self::Failed | Self::Killed)
     }
 
-    /// As people read it: `RUNNING`.
+    /// The state's name as users see it, such as `RUNNING`.
     pub fn as_str(self) -> &'static str {
         self.as_str_name().trim_start_matches("TASK_STATE_")
     }

@@ -1,8 +1,15 @@
+//! Tests the state machine with examples: the order of events, retries, and which failure is blamed.
+
 use std::time::Duration;
+
+use serde_json::json;
 
 use super::*;
 pub use crate::domain::fixtures::NOW;
-use crate::proto::{Replica, ReplicaState, TaskKind, TaskSpec, TaskState};
+use crate::{
+    domain::fixtures::message_from_json,
+    proto::{Attempt, Replica, ReplicaState, TaskKind, TaskSpec, TaskState},
+};
 
 pub const RETRY_POLICY: RetryPolicy = RetryPolicy {
     max_faults: 2,
@@ -10,17 +17,18 @@ pub const RETRY_POLICY: RetryPolicy = RetryPolicy {
     fault_reset_after: Duration::from_secs(3600),
 };
 
-pub fn submitted_task(max_retries: i32, approved: bool) -> Task {
+pub fn submitted_task(max_retries: i32, is_approved: bool) -> Task {
     let spec = TaskSpec { command: vec!["true".into()], max_retries: Some(max_retries), ..TaskSpec::default() };
     let mut task = Task { kind: TaskKind::Job.into(), spec: Some(spec), ..Task::default() };
-    submit(&mut task, Some(approval(approved)), NOW);
+    submit(&mut task, Some(approval(is_approved)), NOW);
     task
 }
 
-pub fn approval(given: bool) -> Approval {
-    if given { Approval::Given } else { Approval::Needed("Over the quota.".into()) }
+pub fn approval(is_approved: bool) -> Approval {
+    if is_approved { Approval::Given } else { Approval::Needed("Over the quota.".into()) }
 }
 
+/// The change that admits the task's next attempt, with this many replicas.
 pub fn admit_change(task: &Task, replicas: usize) -> TaskChange {
     let replica =
         |index| Replica { name: format!("main-{index}"), state: ReplicaState::Pending.into(), ..Replica::default() };
@@ -40,11 +48,11 @@ pub fn running_observation() -> ReplicaObservation {
     }
 }
 
-pub fn exited_observation(code: i32, verdict: Cause) -> ReplicaObservation {
+pub fn exited_observation(code: i32, cause: Cause) -> ReplicaObservation {
     ReplicaObservation {
         state: ReplicaState::Exited,
         exit_code: Some(code),
-        end_cause: Some(verdict),
+        end_cause: Some(cause),
         ..running_observation()
     }
 }
@@ -57,8 +65,11 @@ fn start_attempt(task: &mut Task, replicas: usize) {
     apply_change(task, admit_change(task, replicas));
 }
 
-fn observe_replica(task: &mut Task, position: usize, sighting: ReplicaObservation) -> Vec<Event> {
-    apply_change(task, TaskChange::Observe { attempt: task.attempt_number(), observations: vec![(position, sighting)] })
+fn observe_replica(task: &mut Task, position: usize, observation: ReplicaObservation) -> Vec<Event> {
+    apply_change(
+        task,
+        TaskChange::Observe { attempt: task.attempt_number(), observations: vec![(position, observation)] },
+    )
 }
 
 fn release_attempt(task: &mut Task) -> TaskState {
@@ -88,7 +99,7 @@ fn a_program_first_seen_after_its_exit_has_all_its_events_in_order() {
 }
 
 #[test]
-fn an_obstacle_that_has_passed_has_no_say_in_the_outcome() {
+fn a_start_obstacle_that_has_passed_does_not_affect_the_outcome() {
     use Reason::*;
     for reason in [LauncherUnavailable, Unschedulable, VolumeProblem, ImageUnavailable, Unspecified] {
         let mut task = submitted_task(0, true);
@@ -107,17 +118,17 @@ fn an_obstacle_that_has_passed_has_no_say_in_the_outcome() {
 fn failures_and_faults_spend_separate_budgets_and_back_off() {
     let evicted = || exited_observation(0, Cause::new(Reason::Evicted, "was evicted"));
     let failed = || exited_observation(3, Cause::from_exit_code(3));
-    for (last, exit_code) in [(evicted(), None), (failed(), Some(3))] {
+    for (last_observation, exit_code) in [(evicted(), None), (failed(), Some(3))] {
         let mut task = submitted_task(1, true);
-        for (sighting, wait) in [(evicted(), 10), (failed(), 20), (evicted(), 40)] {
+        for (observation, backoff_seconds) in [(evicted(), 10), (failed(), 20), (evicted(), 40)] {
             start_attempt(&mut task, 1);
-            observe_replica(&mut task, 0, sighting);
+            observe_replica(&mut task, 0, observation);
             assert_eq!(release_attempt(&mut task), TaskState::Queued);
-            assert_eq!(task.retry_time.unwrap().seconds - NOW.as_second(), wait);
+            assert_eq!(task.retry_time.unwrap().seconds - NOW.as_second(), backoff_seconds);
         }
         assert_eq!((task.retries, task.faults), (1, 2));
         start_attempt(&mut task, 1);
-        observe_replica(&mut task, 0, last);
+        observe_replica(&mut task, 0, last_observation);
         assert_eq!((release_attempt(&mut task), task.exit_code), (TaskState::Failed, exit_code));
     }
 }
@@ -189,7 +200,7 @@ fn the_count_of_faults_starts_again_after_an_attempt_has_run_for_an_hour() {
 #[test]
 fn once_the_chief_has_succeeded_the_job_waits_for_its_evaluator_and_succeeds_whatever_follows() {
     let interrupt = |reason| TaskChange::Interrupt { attempt: 1, cause: Cause::new(reason, "Time is up.") };
-    let observe = |sighting| TaskChange::Observe { attempt: 1, observations: vec![(1, sighting)] };
+    let observe = |observation| TaskChange::Observe { attempt: 1, observations: vec![(1, observation)] };
     let endings = [
         observe(exited_observation(0, Cause::from_exit_code(0))),
         observe(exited_observation(1, Cause::from_exit_code(1))),
@@ -255,48 +266,50 @@ fn the_first_failure_is_named_and_not_those_it_caused() {
     assert_eq!((task.message.as_str(), task.exit_code), ("Replica main-1 exited with code 7. See its log.", Some(7)));
 }
 
-/// Sees the replicas exit with these codes, at these seconds, in one look.
+/// Observes several exits in one change. Each exit is a replica's position, its exit code, and its end in seconds after
+/// `NOW`.
 fn observe_exits(task: &mut Task, exits: &[(usize, i32, u64)]) {
-    let sighting = |&(position, code, second): &(_, _, _)| {
-        let (end_time, node) = (Some(time::saturating_add(NOW, Duration::from_secs(second))), format!("n{position}"));
+    let observation = |&(position, code, second): &(_, _, _)| {
+        let end_time = Some(time::saturating_add(NOW, Duration::from_secs(second)));
+        let node = format!("n{position}");
         (position, ReplicaObservation { end_time, node, ..exited_observation(code, Cause::from_exit_code(code)) })
     };
     apply_change(
         task,
-        TaskChange::Observe { attempt: task.attempt_number(), observations: exits.iter().map(sighting).collect() },
+        TaskChange::Observe { attempt: task.attempt_number(), observations: exits.iter().map(observation).collect() },
     );
 }
 
 #[test]
-fn of_failures_that_are_seen_together_a_fault_or_else_the_earliest_is_named_with_its_node() {
+fn among_failures_observed_together_a_fault_or_else_the_earliest_is_blamed_with_its_node() {
     let mut task = submitted_task(0, true);
     start_attempt(&mut task, 3);
     let mut evicted = task.clone();
     observe_exits(&mut task, &[(0, 1, 5), (1, 7, 4), (2, 1, 6)]);
     assert_eq!((task.exit_code, &*task.attempts[0].failed_node), (Some(7), "n1"));
-    let sightings = vec![
+    let observations = vec![
         (0, exited_observation(1, Cause::from_exit_code(1))),
         (2, exited_observation(143, Cause::new(Reason::Evicted, "was evicted"))),
     ];
-    apply_change(&mut evicted, TaskChange::Observe { attempt: 1, observations: sightings });
+    apply_change(&mut evicted, TaskChange::Observe { attempt: 1, observations });
     assert_eq!((release_attempt(&mut evicted), evicted.retries, evicted.faults), (TaskState::Queued, 0, 1));
 }
 
 #[test]
-fn last_words_tell_who_failed_first_unless_they_are_old_or_its_first() {
+fn the_last_output_dates_a_failure_unless_it_came_long_before_the_exit_or_just_after_the_start() {
     let at = |millis| Some(time::saturating_add(NOW, Duration::from_millis(millis)));
-    // Each is the time of its last output and of its end. The second one is the cause.
+    // For each of two replicas, the milliseconds of its last output and of its exit. The second replica is the cause.
     for times in [[(9600, 9000), (9400, 10_000)], [(5000, 10_000), (9400, 9000)], [(10, 1000), (20, 0)]] {
         let mut task = submitted_task(0, true);
         start_attempt(&mut task, 2);
-        let sighting = |(code, (written, end))| ReplicaObservation {
+        let observation = |(code, (written, end))| ReplicaObservation {
             last_output_time: at(written),
             end_time: at(end),
             ..exited_observation(code, Cause::from_exit_code(code))
         };
         apply_change(
             &mut task,
-            TaskChange::Observe { attempt: 1, observations: (1..).zip(times).map(sighting).enumerate().collect() },
+            TaskChange::Observe { attempt: 1, observations: (1..).zip(times).map(observation).enumerate().collect() },
         );
         assert_eq!(task.exit_code, Some(2), "{times:?}");
     }
@@ -311,13 +324,17 @@ fn a_tensorflow_job_ends_with_its_chief_unless_another_had_failed_before() {
         (&[&[(1, 1, 4)], &[(0, 0, 5)]], TaskState::Queued),
         (&[&[(1, 0, 4), (2, 0, 4)]], TaskState::Running),
     ];
-    for (looks, expected) in cases {
+    for (batches, expected) in cases {
         let mut task = submitted_task(1, true);
         task.spec.as_mut().unwrap().tensorflow = Some(Default::default());
         start_attempt(&mut task, 3);
-        (0..3).for_each(|position| drop(observe_replica(&mut task, position, running_observation())));
-        looks.iter().for_each(|exits| observe_exits(&mut task, exits));
-        assert_eq!(release_attempt(&mut task), expected, "{looks:?}");
+        for position in 0..3 {
+            observe_replica(&mut task, position, running_observation());
+        }
+        for exits in batches {
+            observe_exits(&mut task, exits);
+        }
+        assert_eq!(release_attempt(&mut task), expected, "{batches:?}");
     }
 }
 
@@ -340,7 +357,7 @@ fn an_obstacle_shows_in_the_status_once_and_goes_when_the_replica_moves_on() {
 }
 
 #[test]
-fn a_task_that_launched_nothing_pauses_and_dies_at_once() {
+fn a_task_that_launched_nothing_is_paused_or_killed_at_once() {
     let mut task = submitted_task(0, false);
     apply_change(&mut task, TaskChange::Pause { by: "ana".into() });
     assert_eq!(task.state(), TaskState::Paused);
@@ -355,23 +372,23 @@ fn a_task_that_launched_nothing_pauses_and_dies_at_once() {
 
 #[test]
 fn the_scheduler_hears_of_a_replica_on_another_node_and_of_a_queued_tensorboard_whose_logs_move() {
-    use serde_json::json;
-
-    use crate::domain::fixtures::{NOW, message_from_json};
-    let states = |mut task: Task, change| {
+    let count_state_events = |mut task: Task, change| {
         let events = apply(&mut task, change, RETRY_POLICY, NOW).unwrap();
         events.iter().filter(|event| event.r#type() == EventType::State).count()
     };
     let starting =
         json!({"state": "TASK_STATE_STARTING", "attempts": [{"number": 1, "replicas": [{"assignedNode": "n1"}]}]});
-    let board = json!({"state": "TASK_STATE_QUEUED", "logFolders": [{"node": "n1"}]});
+    let tensorboard = json!({"state": "TASK_STATE_QUEUED", "logFolders": [{"node": "n1"}]});
     for (node, expected) in [("n1", 0), ("n2", 1)] {
-        let sightings = vec![(0, ReplicaObservation { node: node.into(), ..ReplicaObservation::default() })];
+        let observations = vec![(0, ReplicaObservation { node: node.into(), ..ReplicaObservation::default() })];
         assert_eq!(
-            states(message_from_json(starting.clone()), TaskChange::Observe { attempt: 1, observations: sightings }),
+            count_state_events(message_from_json(starting.clone()), TaskChange::Observe { attempt: 1, observations }),
             expected
         );
         let job: Task = message_from_json(json!({"startTime": NOW.to_string(), "logFolders": [{"node": node}]}));
-        assert_eq!(states(message_from_json(board.clone()), TaskChange::FollowJob(job.into())), expected);
+        assert_eq!(
+            count_state_events(message_from_json(tensorboard.clone()), TaskChange::FollowJob(job.into())),
+            expected
+        );
     }
 }
