@@ -1,4 +1,4 @@
-//! What submitting adds for uploaded code, sweeps and dependencies.
+//! Completes the fields of a submitted spec that concern uploaded code, sweeps and dependencies.
 
 use std::collections::BTreeMap;
 
@@ -17,24 +17,31 @@ use crate::{
     proto::TaskSpec,
 };
 
-/// Returns the folder of the task's copy.
+/// Returns the folder for the task's copy of its uploaded code, if it has any, and makes that folder the default
+/// `working_dir`.
 pub fn apply_code_defaults(spec: &mut TaskSpec, proposal: &ProposedTask) -> Result<Option<String>> {
-    spec.code.as_deref().map_or(Ok(()), code::check_code_id).at_field("code")?;
+    if let Some(code_id) = &spec.code {
+        code::check_code_id(code_id).at_field("code")?;
+    }
     let folder = code::code_folder(spec, &proposal.id_or_placeholder());
-    // A dry run prints a `working_dir` that may have the placeholder for the id in it.
-    let is_from_dry_run = spec.working_dir.is_some()
-        && spec.working_dir == folder.as_ref().and(Some(format!("{JOB_DIR}/code-{ID_PLACEHOLDER}")));
-    spec.working_dir = spec.working_dir.take().filter(|_| !is_from_dry_run).or(folder.clone());
+
+    // A spec that a dry run printed may have the placeholder in its `working_dir`, where the id belongs.
+    let is_from_dry_run = folder.is_some() && spec.working_dir == Some(format!("{JOB_DIR}/code-{ID_PLACEHOLDER}"));
+    if spec.working_dir.is_none() || is_from_dry_run {
+        spec.working_dir.clone_from(&folder);
+    }
     Ok(folder)
 }
 
 impl Caller {
+    /// Completes the fields that only a job has: its log and checkpoint folders, its name in a sweep, and `after`.
     pub(super) fn resolve_job_fields(&self, spec: &mut TaskSpec, proposal: &ProposedTask) -> Result<()> {
-        // So an empty one undoes that of a file or a template.
+        // An empty `checkpoint_dir` lets a caller undo the value from a spec file or a template.
         spec.checkpoint_dir.take_if(|folder| folder.is_empty());
         for folder in [&mut spec.log_dir, &mut spec.checkpoint_dir].into_iter().flatten() {
             *folder = folder.replace(ID_PLACEHOLDER, &proposal.id_or_placeholder());
         }
+
         match proposal.sweep_member {
             Some(member) => {
                 let name = spec.name.take().filter(|name| !name.is_empty()).unwrap_or_else(|| default_task_name(spec));
@@ -50,17 +57,25 @@ impl Caller {
                     .at_field("max_parallel")?;
             }
         }
-        // Of two entries for one job, the stricter counts.
-        let mut after = BTreeMap::new();
-        for (index, text) in spec.after.iter().enumerate() {
-            let field = format!("after[{index}]");
-            let Dependency { id, accepts_any_end: any_end } = Dependency::parse(text).at_field(&field)?;
-            *after
-                .entry(self.authorize_read(&proposal.referenced_task(&field, id)?.identity)?.subject().to_string())
-                .or_insert(true) &= any_end;
-        }
-        spec.after =
-            after.iter().map(|(id, &any_end)| Dependency { id, accepts_any_end: any_end }.to_string()).collect();
+
+        spec.after = self.resolve_dependencies(&spec.after, proposal)?;
         Ok(())
+    }
+
+    /// Rewrites the entries of `after` with full ids, one entry for each dependency. The caller must be able to read
+    /// every dependency.
+    fn resolve_dependencies(&self, after: &[String], proposal: &ProposedTask) -> Result<Vec<String>> {
+        let mut accepts_any_end_by_id = BTreeMap::new();
+        for (index, text) in after.iter().enumerate() {
+            let field = format!("after[{index}]");
+            let Dependency { id, accepts_any_end } = Dependency::parse(text).at_field(&field)?;
+            let permit = self.authorize_read(&proposal.referenced_task(&field, id)?.identity)?;
+            // Of two entries for the same job, the stricter entry counts.
+            *accepts_any_end_by_id.entry(permit.subject().to_string()).or_insert(true) &= accepts_any_end;
+        }
+        Ok(accepts_any_end_by_id
+            .iter()
+            .map(|(id, &accepts_any_end)| Dependency { id, accepts_any_end }.to_string())
+            .collect())
     }
 }

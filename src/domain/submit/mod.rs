@@ -1,71 +1,83 @@
-//! From the spec that a caller sent to the one that is stored: their template and the virtual cluster's defaults go
-//! under it, and the whole is checked as if they had written it.
+//! Turns the spec that a caller sent into the task that is stored, and checks that the caller may submit it.
+//!
+//! The sent spec is merged over its template and the virtual cluster's defaults, and the result is checked as if the
+//! caller had written all of it. So a template grants nothing: if an admin's template asks for 8 GPUs where the maximum
+//! is 4, a job that uses the template is refused.
+//!
+//! [`Caller::authorize_submit`] is the entry point, and `build_new_task` has the steps in order.
 
 mod interactive;
 #[cfg(test)]
 mod interactive_tests;
 mod job_fields;
+mod merge;
 pub mod storage_probe;
 pub mod task_inputs;
 mod tensorboard;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
+use self::{
+    storage_probe::DefaultImages,
+    task_inputs::{TaskInputs, require_owner_in_vc},
+};
 use super::{
     Error, Result,
     artifacts::{code, log_folders::source_field_path},
     base::{
         error::{AtField, require},
         id::TaskId,
-        overlay, path,
+        path::RelativePath,
     },
     lifecycle::{FinalState, LifecycleState, NextState},
     spec::{ParsedSpec, script},
     tenancy::{
         access::{Caller, Permit, TaskIdentity},
+        directory::Directory,
         quota::TaskDemand,
         vc::Vc,
     },
 };
-use crate::proto::{Level, LogFolder, Mount, Reason, Task, TaskKind, TaskSpec, TemplateScope};
-use storage_probe::DefaultImages;
-use task_inputs::{TaskInputs, require_owner_in_vc};
+use crate::proto::{Level, LogFolder, Reason, Task, TaskKind, TaskSpec, TemplateScope};
 
-const DEFAULT_PRIORITY: i32 = 100;
-/// In a path, stands for the task's id.
+/// The text that stands for the task's id in a path.
 const ID_PLACEHOLDER: &str = "{id}";
 
+/// A request to submit one task, with everything from the store and the server that is needed to judge it.
 #[derive(Debug, Clone, Copy)]
 pub struct ProposedTask<'a> {
-    /// `None` if the task will not be stored.
+    /// The id that the task will have, or `None` in a dry run, which stores nothing.
     pub id: Option<TaskId>,
     pub kind: TaskKind,
     pub sent_spec: &'a TaskSpec,
-    /// The tasks of `TaskSpec::named_tasks`, by the text that names each.
+    /// The tasks that the spec names, keyed by the text that names each of them.
     pub referenced_tasks: &'a BTreeMap<String, ReferencedTask>,
     pub images: &'a DefaultImages,
-    /// For a shell. It has been checked.
+    /// A shell's public key, which has been validated already. Empty for other kinds of task.
     pub ssh_public_key: &'a str,
     pub now: Timestamp,
     pub sweep_member: Option<SweepMember<'a>>,
-    /// What the owner should know of how `sent` came about.
+    /// Warnings for the owner about how `sent_spec` was put together.
     pub notices: &'a [String],
 }
 
-/// A job's part in a sweep.
+/// A job's place in a sweep.
 #[derive(Debug, Clone, Copy)]
 pub struct SweepMember<'a> {
     pub sweep: TaskId,
-    /// Its combination, which `sent` has in its `env` already.
+    /// The job's value for each variable of the sweep's matrix. `sent_spec` has these values in its `env` already.
     pub matrix_values: &'a [(String, String)],
 }
 
+/// A task that a spec names as its parent, as a dependency, or as a TensorBoard's source.
 #[derive(Debug, Clone)]
 pub struct ReferencedTask {
     pub identity: TaskIdentity,
-    /// Only for a source of a TensorBoard.
+    /// The whole task. It is loaded only for a TensorBoard's source.
     pub task: Task,
 }
 
@@ -74,61 +86,69 @@ impl ProposedTask<'_> {
         self.id.map_or_else(|| ID_PLACEHOLDER.to_owned(), |id| id.to_string())
     }
 
+    /// Finds the task that `id` names. `field` is the spec's field to blame if there is no such task.
     fn referenced_task(&self, field: &str, id: &str) -> Result<&ReferencedTask> {
         self.referenced_tasks.get(id).ok_or_else(|| Error::invalid(field, "names no task"))
     }
 }
 
 impl TaskSpec {
-    /// Each field that names a task, and its text.
+    /// The spec's parent and the jobs among its TensorBoard's sources, each as the path of the field and the id in it.
     pub fn task_references(&self) -> impl Iterator<Item = (String, &str)> {
-        let sources = self.tensorboard.iter().flat_map(|board| &board.sources).enumerate();
+        let parent = self.parent.as_deref().map(|parent| ("parent".to_owned(), parent));
+        let sources = self.tensorboard.iter().flat_map(|tensorboard| &tensorboard.sources).enumerate();
         let jobs =
             sources.filter_map(|(index, source)| Some((source_field_path(index) + ".job", source.job.as_deref()?)));
-        self.parent.as_deref().map(|parent| ("parent".to_owned(), parent)).into_iter().chain(jobs)
+        parent.into_iter().chain(jobs)
     }
 
-    /// For templates and defaults, which outlast any task.
+    /// Checks that the spec can serve as a template or as defaults. Both outlast any task, so they must not name a
+    /// task, or have a field that belongs to a single submission.
     pub(super) fn check_reusable_as_template(&self) -> Result<()> {
-        let has_sweep = self.tensorboard.iter().flat_map(|board| &board.sources).any(|source| source.sweep.is_some());
-        let others = [("after", !self.after.is_empty()), ("tensorboard.sources", has_sweep)];
-        let mut named = self
-            .task_references()
-            .map(|(field, _)| field)
-            .chain(others.into_iter().filter(|(_, is_set)| *is_set).map(|(field, _)| field.into()));
-        named.try_for_each(|field| Err(Error::invalid(field, "only a task's own spec can name another task")))?;
-        let own = [
+        let names_a_task = |field: &str| Err(Error::invalid(field, "only a task's own spec can name another task"));
+        if let Some((field, _)) = self.task_references().next() {
+            return names_a_task(&field);
+        }
+        if !self.after.is_empty() {
+            return names_a_task("after");
+        }
+        if self.tensorboard.iter().flat_map(|tensorboard| &tensorboard.sources).any(|source| source.sweep.is_some()) {
+            return names_a_task("tensorboard.sources");
+        }
+
+        for (field, is_set) in [
             ("code", self.code.is_some()),
             ("matrix", !self.matrix.is_empty()),
             ("max_parallel", self.max_parallel.is_some()),
-        ];
-        own.into_iter()
-            .try_for_each(|(field, is_set)| require(!is_set, || "belongs in a task's own spec".into()).at_field(field))
+        ] {
+            require(!is_set, || "belongs in a task's own spec".into()).at_field(field)?;
+        }
+        Ok(())
     }
 }
 
 impl Task {
-    /// The stored spec without what names this task's own folders, so that a new task made from it gets its own.
-    /// It stands in for a `submitted_spec` that is not stored.
+    /// Returns the stored spec without the paths of this task's own folders, so that a new task made from the spec gets
+    /// folders of its own. The result stands in for `submitted_spec` where the task has none stored.
     pub fn spec_without_own_folders(&self) -> Option<TaskSpec> {
         let mut spec = self.spec.clone()?;
         if spec.working_dir == code::code_folder(&spec, &self.id) {
             spec.working_dir = None;
         }
-        for path in
-            [&mut spec.job_path, &mut spec.work_path, &mut spec.log_dir, &mut spec.checkpoint_dir].into_iter().flatten()
-        {
+        let paths = [&mut spec.job_path, &mut spec.work_path, &mut spec.log_dir, &mut spec.checkpoint_dir];
+        for path in paths.into_iter().flatten() {
             *path = path.replace(&self.id, ID_PLACEHOLDER);
         }
         Some(TaskSpec { max_parallel: None, ..spec })
     }
 }
 
-/// The subject of a permit to submit.
+/// A task that has passed every check and is ready to be stored. The store takes it as a `Permit<NewTask>`.
 #[derive(Debug, Clone)]
 pub struct NewTask {
     pub id: TaskId,
     pub kind: TaskKind,
+    /// The spec in effect, with the template and all defaults merged in.
     pub spec: ParsedSpec,
     /// The spec as the caller sent it, without what belongs to a sweep as a whole.
     pub submitted_spec: TaskSpec,
@@ -137,20 +157,22 @@ pub struct NewTask {
     pub parent: Option<TaskId>,
     pub sweep: Option<TaskId>,
     pub log_folders: Vec<LogFolder>,
+    /// Warnings for the owner, which become the task's first warning events.
     pub notices: Vec<String>,
     pub ssh_public_key: String,
-    /// A job's own.
+    /// The TensorBoard that a job with a `log_dir` gets as its child, and that is stored together with the job.
     pub tensorboard: Option<Box<NewTask>>,
 }
 
 impl NewTask {
-    /// It, and what is stored with it.
+    /// This task, followed by its own TensorBoard if it has one.
     pub fn with_own_tensorboard(&self) -> impl Iterator<Item = &Self> {
         [self].into_iter().chain(self.tensorboard.as_deref())
     }
 }
 
-/// A child that came after the kill would outlive it.
+/// Refuses a new child for a task that has been killed. A kill ends a task's descendants, and a later child would
+/// escape it.
 pub fn check_parent_not_killed(parent: &Task) -> Result<()> {
     match LifecycleState::from_task(parent) {
         LifecycleState::Ended(FinalState::Killed) | LifecycleState::Stopping(NextState::End(FinalState::Killed)) => {
@@ -161,170 +183,138 @@ pub fn check_parent_not_killed(parent: &Task) -> Result<()> {
 }
 
 impl Caller {
+    /// Builds the task that `proposal` describes, and checks that the task is valid and that the caller may submit it.
     pub fn authorize_submit(&self, proposal: &ProposedTask) -> Result<Permit<NewTask>> {
         self.build_new_task(proposal, false)
             .map(|task| self.issue_permit(task))
             .map_err(|error| error.under_field("spec"))
     }
 
-    /// The name that the spec gives, or else its owner's template. Empty if neither does.
-    pub fn vc_named_by<'a>(&'a self, sent: &'a TaskSpec) -> &'a str {
-        let own = || self.find_template(TemplateScope::User, "", sent.template.as_ref()?).ok()?.spec.as_ref();
-        sent.virtual_cluster.as_deref().or_else(|| own()?.virtual_cluster.as_deref()).unwrap_or_default()
+    /// The virtual cluster that the spec names, or else that the caller's own template for the spec names. Empty if
+    /// neither names a virtual cluster.
+    pub fn vc_named_by<'a>(&'a self, spec: &'a TaskSpec) -> &'a str {
+        let from_template = || {
+            let template = self.find_template(TemplateScope::User, "", spec.template.as_ref()?).ok()?;
+            template.spec.as_ref()?.virtual_cluster.as_deref()
+        };
+        spec.virtual_cluster.as_deref().or_else(from_template).unwrap_or_default()
     }
 
-    /// A spec that names none goes where the first task that it names is, if the caller may.
+    /// Chooses the task's virtual cluster. A spec that names no virtual cluster goes where the first of its
+    /// `task_references` is, if the caller is a user there.
     fn choose_vc<'a>(&'a self, proposal: &ProposedTask<'a>) -> Result<&'a Vc> {
-        let first = proposal.sent_spec.task_references().find_map(|(_, id)| proposal.referenced_tasks.get(id));
-        let beside = first.and_then(|named| self.directory().vc_by_id(named.identity.vc));
-        match (self.vc_named_by(proposal.sent_spec), beside) {
+        let first_reference =
+            proposal.sent_spec.task_references().find_map(|(_, id)| proposal.referenced_tasks.get(id));
+        let referenced_vc = first_reference.and_then(|task| self.directory().vc_by_id(task.identity.vc));
+        match (self.vc_named_by(proposal.sent_spec), referenced_vc) {
             ("", Some(vc)) if self.level_on(vc.name()) >= Level::User => Ok(vc),
             (name, _) => self.resolve_vc(name),
         }
     }
 
-    fn merge_template_and_defaults(&self, vc: &Vc, proposal: &ProposedTask) -> Result<TaskSpec> {
-        let &ProposedTask { kind, sent_spec: sent, .. } = proposal;
-        kind.check_no_unused_fields(sent)?;
-        let template = sent.template.as_ref().filter(|name| !name.is_empty());
-        let template = template.map(|name| self.find_template(TemplateScope::Unspecified, vc.name(), name)).transpose();
-        let template = template.map_err(|missing| Error::invalid("template", missing.to_string()))?;
-        let template = template.and_then(|template| template.spec.clone()).map(|spec| kind.adapt_template(spec));
-
-        let mut spec = self.with_mount_paths(vc, sent.clone());
-        for base in template.into_iter().chain(vc.defaults(kind).cloned()) {
-            spec = merge_specs(self.with_mount_paths(vc, base), spec)?;
-        }
-        spec.rename_master_to_chief()?;
-        spec.check_sent_roles_exist(sent)?;
-        vc.apply_quota_resource_defaults(kind, &mut spec);
-        spec.virtual_cluster = Some(vc.name().to_owned());
-        spec.priority = Some(self.level_on(vc.name()).clamp_priority(spec.priority.unwrap_or(DEFAULT_PRIORITY)));
-        spec.max_run_time = spec.max_run_time.or_else(|| vc.message().maximums.as_ref()?.run_time.clone());
-        if kind != TaskKind::Job && spec.name().is_empty() {
-            spec.name = Some(kind.as_str().into());
-        }
-        Ok(spec)
-    }
-
-    /// `is_own` is for the TensorBoard of a job that is being submitted.
-    fn build_new_task(&self, proposal: &ProposedTask, is_own: bool) -> Result<NewTask> {
-        let (id, kind, directory) = (proposal.id.unwrap_or_default(), proposal.kind, self.directory());
+    /// Completes and checks the proposed task. `is_own_tensorboard` is true for the TensorBoard of a job that is being
+    /// submitted.
+    fn build_new_task(&self, proposal: &ProposedTask, is_own_tensorboard: bool) -> Result<NewTask> {
+        let id = proposal.id.unwrap_or_default();
+        let kind = proposal.kind;
+        let directory = self.directory();
         let (vc, owner) = require_owner_in_vc(directory, self.choose_vc(proposal)?.name(), self.user())?;
+
+        // Complete the spec.
         let mut spec = self.merge_template_and_defaults(vc, proposal)?;
         fill_folder_paths(&mut spec, vc, &owner.home, proposal)?;
-        let code = job_fields::apply_code_defaults(&mut spec, proposal)?;
+        let code_folder = job_fields::apply_code_defaults(&mut spec, proposal)?;
         if kind == TaskKind::Job {
             self.resolve_job_fields(&mut spec, proposal)?;
         }
-        let parent = spec
-            .parent
-            .as_deref()
-            .map(|id| proposal.referenced_task("parent", id))
-            .transpose()?
-            .map(|named| &named.identity);
-        parent.iter().try_for_each(|parent| self.require_owner_or_admin(parent, "make it a parent"))?;
-        spec.parent = parent.map(|parent| parent.id.to_string());
+        let parent = self.resolve_parent(&spec, proposal)?;
+        spec.parent = parent.map(|parent| parent.to_string());
         for (index, port) in spec.ports.iter().enumerate() {
             kind.check_port_name(port).at_field(format_args!("ports[{index}].name"))?;
         }
 
-        let (mut log_folders, mut notice) = (Vec::new(), None);
+        // The defaults of an interactive task depend on what it mounts, so its inputs are resolved once beforehand.
+        let mut log_folders = Vec::new();
+        let mut notices = Vec::new();
         if kind != TaskKind::Job {
             let parsed = ParsedSpec::parse_partial(spec.clone())?;
-            let seen = TaskInputs::resolve(directory, vc, owner, &parsed)?;
-            notice = interactive::apply_interactive_defaults(kind, vc, &mut spec, &parsed, &seen)?;
+            let inputs = TaskInputs::resolve(directory, vc, owner, &parsed)?;
+            notices.extend(interactive::apply_interactive_defaults(kind, vc, &mut spec, &parsed, &inputs)?);
             if kind == TaskKind::Tensorboard {
-                log_folders = self.resolve_tensorboard_sources(vc, &mut spec, &seen, proposal, is_own)?;
+                log_folders = self.resolve_tensorboard_sources(vc, &mut spec, &inputs, proposal, is_own_tensorboard)?;
             }
         }
         spec.image = spec.image.or_else(|| proposal.images.for_kind(kind).cloned());
-        let spec = if kind == TaskKind::Job { ParsedSpec::parse(spec) } else { ParsedSpec::parse_partial(spec) }?;
+
+        // Validate the complete spec.
+        let spec = if kind == TaskKind::Job { ParsedSpec::parse(spec)? } else { ParsedSpec::parse_partial(spec)? };
         script::check_script_variables(spec.message())?;
         vc.check_maximums(&spec)?;
         vc.check_quota_resources_nonzero(kind, &spec)?;
-        let (mut supplies, log_dir) =
-            (TaskInputs::resolve(directory, vc, owner, &spec)?, spec.message().log_dir.as_deref());
-        log_folders.extend(
-            log_dir.map(|text| supplies.resolve_log_folder(vc, text, Some(id))).transpose().at_field("log_dir")?,
-        );
-        supplies.add_log_volumes(self, vc, log_dir, &log_folders)?;
-        supplies.code_folder = code;
-        let has_use = kind != TaskKind::Job || log_dir.is_some() || proposal.sent_spec.tensorboard.is_none();
-        require(has_use, || "a job has none without a `log_dir`".into()).at_field("tensorboard")?;
+
+        // Find the folders, storages and secrets that the task is given.
+        let mut inputs = TaskInputs::resolve(directory, vc, owner, &spec)?;
+        let log_dir = spec.message().log_dir.as_deref();
+        if let Some(log_dir) = log_dir {
+            log_folders.push(inputs.resolve_log_folder(vc, log_dir, Some(id)).at_field("log_dir")?);
+        }
+        inputs.add_log_volumes(self, vc, log_dir, &log_folders)?;
+        inputs.code_folder = code_folder;
+        if kind == TaskKind::Job && log_dir.is_none() && proposal.sent_spec.tensorboard.is_some() {
+            return Err(Error::invalid("tensorboard", "a job has none without a `log_dir`"));
+        }
+
+        // Compare the task with the quota.
         let demand = spec.demand(vc.id());
         if let Some(excess) = vc.quota.describe_excess(&demand) {
             let message = format!("this task could never start in {}: {excess}. Ask for less", vc.name());
             return Err(Error::Refused { reason: Reason::ExceedsCapacity, message });
         }
-        let borrows =
-            demand.charged_gpus() > 0 && vc.quota.is_unlimited() && directory.borrowing_vcs().contains(&vc.id());
-        let borrowing = borrows.then(|| {
-            format!(
-                "{} has no quota, so this task borrows its GPUs, and is preempted when a team with a quota needs them.",
-                vc.name()
-            )
-        });
-        let notices = notice.into_iter().chain(borrowing).chain(proposal.notices.to_vec()).collect();
-        let parent = parent.map(|parent| parent.id);
-        let sweep = proposal.sweep_member.map(|member| member.sweep);
-        let ssh_public_key = proposal.ssh_public_key.to_owned();
+        notices.extend(borrowing_notice(directory, vc, &demand));
+        notices.extend_from_slice(proposal.notices);
+
         let mut task = NewTask {
             id,
             kind,
             spec,
             submitted_spec: TaskSpec { max_parallel: None, ..proposal.sent_spec.clone() },
             demand,
-            inputs: supplies,
+            inputs,
             parent,
-            sweep,
+            sweep: proposal.sweep_member.map(|member| member.sweep),
             log_folders,
             notices,
-            ssh_public_key,
+            ssh_public_key: proposal.ssh_public_key.to_owned(),
             tensorboard: None,
         };
-        if task.spec.message().log_dir.is_some() && sweep.is_none() {
+        if task.spec.message().log_dir.is_some() && task.sweep.is_none() {
             task.tensorboard = Some(self.build_own_tensorboard(vc, &task, proposal)?.into());
         }
         Ok(task)
     }
 
-    /// Gives each mount the path that it merges by. What is wrong with one is left for the check of the whole.
-    fn with_mount_paths(&self, vc: &Vc, mut spec: TaskSpec) -> TaskSpec {
-        for mount in &mut spec.mounts {
-            let default = || Some(self.find_storage(vc.name(), mount.storage()).ok()?.mount_path.clone());
-            mount.path =
-                mount.path.as_ref().map(|text| path::parse_absolute(text).unwrap_or(text.clone())).or_else(default);
-        }
-        spec
+    /// Returns the id of the spec's parent, if it has one. The caller must be the parent's owner or an admin.
+    fn resolve_parent(&self, spec: &TaskSpec, proposal: &ProposedTask) -> Result<Option<TaskId>> {
+        let Some(id) = spec.parent.as_deref() else { return Ok(None) };
+        let parent = &proposal.referenced_task("parent", id)?.identity;
+        self.require_owner_or_admin(parent, "make it a parent")?;
+        Ok(Some(parent.id))
     }
 }
 
-fn merge_specs(mut base: TaskSpec, mut top: TaskSpec) -> Result<TaskSpec> {
-    if !top.command.is_empty() || top.script.is_some() {
-        (base.command, base.script) = (Vec::new(), None);
-    }
-    if top.code.is_some() {
-        base.working_dir = None;
-    }
-    // One way of having replicas replaces another.
-    if top.roles.values().any(|role| role.count.is_some())
-        || top.framework().is_some_and(|own| Some(own) != base.framework())
-    {
-        (base.tensorflow, base.pytorch, base.jax) = (None, None, None);
-        base.roles.values_mut().for_each(|role| role.count = None);
-    }
-    base.rename_master_to_chief().and(top.rename_master_to_chief())?;
-    base.env.retain(|name, _| !top.secret_env.contains_key(name));
-    base.secret_env.retain(|name, _| !top.env.contains_key(name));
-    let paths: std::collections::HashSet<_> = top.mounts.iter().filter_map(|mount| mount.path.clone()).collect();
-    let is_covered = |mount: &Mount| mount.path.as_ref().is_some_and(|path| paths.contains(path));
-    // The caller's own come first, so that an error's index is the one in their file.
-    top.mounts.extend(base.mounts.drain(..).filter(|mount| !is_covered(mount)));
-    overlay::merge(&base, &top)
+/// Warns the owner if the task can only borrow its GPUs, and so may be preempted although it is not preemptible.
+fn borrowing_notice(directory: &Directory, vc: &Vc, demand: &TaskDemand) -> Option<String> {
+    let borrows = demand.charged_gpus() > 0 && vc.quota.is_unlimited() && directory.borrowing_vcs().contains(&vc.id());
+    borrows.then(|| {
+        format!(
+            "{} has no quota, so this task borrows its GPUs, and is preempted when a team with a quota needs them.",
+            vc.name()
+        )
+    })
 }
 
-/// Writes the three paths as they lie on their storages.
+/// Fills in the defaults of `job_path`, `work_path` and `data_path`, and rewrites each as a path from the root of its
+/// storage. The job and work folders always end up inside `home`, the owner's folder on the home storage.
 fn fill_folder_paths(spec: &mut TaskSpec, vc: &Vc, home: &str, proposal: &ProposedTask) -> Result<()> {
     if !vc.message().data_storage.is_empty() {
         spec.data_path.get_or_insert_default();
@@ -335,19 +325,20 @@ fn fill_folder_paths(spec: &mut TaskSpec, vc: &Vc, home: &str, proposal: &Propos
         spec.job_path.get_or_insert_with(|| format!("{home}/jobs/{day}/{ID_PLACEHOLDER}"));
         spec.work_path.get_or_insert_default();
     }
-    let (job_path, work_path, data_path) = (spec.job_path.take(), spec.work_path.take(), spec.data_path.take());
-    if [&job_path, &work_path, &data_path].iter().all(|path| path.is_none()) {
+
+    let job_path = spec.job_path.take();
+    let work_path = spec.work_path.take();
+    let data_path = spec.data_path.take();
+    if job_path.is_none() && work_path.is_none() && data_path.is_none() {
         return Ok(());
     }
-    let folders = ParsedSpec::parse_partial(TaskSpec { job_path, work_path, data_path, ..TaskSpec::default() })?
-        .folders()
-        .clone();
+    let parsed = ParsedSpec::parse_partial(TaskSpec { job_path, work_path, data_path, ..TaskSpec::default() })?;
+    let folders = parsed.folders().clone();
+
     let id = proposal.id_or_placeholder();
-    let in_home = |path: path::RelativePath| path.relative_to(home).joined_to(home).replace(ID_PLACEHOLDER, &id);
-    (spec.job_path, spec.work_path) = (folders.job.map(in_home), folders.work.map(in_home));
+    let in_home = |path: RelativePath| path.relative_to(home).joined_to(home).replace(ID_PLACEHOLDER, &id);
+    spec.job_path = folders.job.map(in_home);
+    spec.work_path = folders.work.map(in_home);
     spec.data_path = folders.data.map(|path| path.to_string());
     Ok(())
 }
-
-#[cfg(test)]
-mod tests;

@@ -1,5 +1,5 @@
-//! What a task is given beside its program: folders, storages and secrets. Whether its owner may have them is checked
-//! when it is submitted, and again before each attempt.
+//! Resolves what a task is given beside its program: folders, storages and secrets. Whether the task's owner may have
+//! them is checked when the task is submitted, and again before each attempt.
 
 use std::collections::BTreeMap;
 
@@ -16,64 +16,71 @@ use crate::{
     proto::{Level, Storage, User},
 };
 
+/// The folders, storages and secrets that a task's replicas are given, all of which the owner may use.
 #[derive(Debug, Clone, Default)]
 pub struct TaskInputs {
     pub home: Option<HomeFolder>,
-    /// The data folder, the spec's mounts, and log folders.
+    /// The data folder, the spec's mounts and the log folders, in that order.
     pub volumes: Vec<TaskVolume>,
-    /// By the name of the variable.
+    /// Where each secret comes from, by the name of its environment variable.
     pub secrets: BTreeMap<String, SecretSource>,
-    /// Whether it asks for a Service.
+    /// Whether the spec asks for a Kubernetes Service to expose an endpoint.
     pub is_exposed: bool,
-    /// Where its copy of its uploaded code is.
+    /// The folder that holds the task's copy of its uploaded code.
     pub code_folder: Option<String>,
     /// Whether the task must be kept from the rest of the machine, if it runs as a local process.
     /// Only a cluster admin's tasks need not be.
     pub needs_confinement: bool,
 }
 
-/// The owner's folder on the home storage. Only this may be mounted: they can put a symlink at any path inside it.
+/// The owner's folder on the home storage, with the task's job and work folders inside it.
+///
+/// Only the home as a whole may be mounted. Its owner can put a symlink at any path inside it, and a mount of that path
+/// would follow the link.
 #[derive(Debug, Clone)]
 pub struct HomeFolder {
     pub storage: String,
     pub location: StorageLocation,
+    /// The name of the owner's folder on the storage.
     pub folder: String,
-    /// These two start inside `folder`.
+    /// The job folder, relative to `folder`.
     pub job_path: RelativePath,
+    /// The work folder, relative to `folder`.
     pub work_path: RelativePath,
 }
 
+/// A folder on a storage, or a bucket, that a task is given.
 #[derive(Debug, Clone)]
 pub struct TaskVolume {
     pub storage: String,
     pub location: StorageLocation,
-    /// For a bucket, the Kubernetes Secret with its credentials. May be empty.
+    /// The Kubernetes Secret with a bucket's credentials. Empty if the storage has no such Secret.
     pub credentials_secret: String,
     pub sub_path: RelativePath,
     pub mount_path: String,
     pub read_only: bool,
-    /// Tells the task where it is.
+    /// The environment variable that tells the task where the volume is.
     pub path_variable: String,
-    /// Whose home `sub_path` starts in, if anyone's. Then it must not be mounted as a sub-path: see `Home`.
+    /// The user in whose home `sub_path` starts, if it starts in a home. The folder must then not be mounted as a
+    /// sub-path: see [`HomeFolder`].
     pub home_owner: Option<User>,
-    /// Whether a read-only folder that is missing is waited for.
+    /// Whether the task waits for a read-only folder that does not exist yet, instead of failing.
     pub should_wait_if_missing: bool,
 }
 
 impl TaskVolume {
-    /// It has no path and no variable yet.
+    /// A writable volume that has no mount path, variable or credentials yet.
     pub(crate) fn new(storage: &str, location: StorageLocation, sub_path: RelativePath) -> Self {
-        let (secret, path, read_only, variable, home_of, awaited) = Default::default();
         Self {
             storage: storage.to_owned(),
             location,
-            credentials_secret: secret,
+            credentials_secret: String::new(),
             sub_path,
-            mount_path: path,
-            read_only,
-            path_variable: variable,
-            home_owner: home_of,
-            should_wait_if_missing: awaited,
+            mount_path: String::new(),
+            read_only: false,
+            path_variable: String::new(),
+            home_owner: None,
+            should_wait_if_missing: false,
         }
     }
 }
@@ -82,67 +89,86 @@ pub const JOB_DIR_VARIABLE: &str = "YARD_JOB_DIR";
 pub const WORK_DIR_VARIABLE: &str = "YARD_WORK_DIR";
 const DATA_DIR_VARIABLE: &str = "YARD_DATA_DIR";
 
+/// The environment variable that tells a task where a storage is, such as `YARD_STORAGE_MY_DATA` for `my-data`.
 pub fn storage_variable(storage: &str) -> String {
     format!("YARD_STORAGE_{}", storage.to_ascii_uppercase().replace('-', "_"))
 }
 
-/// The task's virtual cluster and its owner, while the one is a user of the other.
+/// Looks up a task's virtual cluster and its owner. Fails unless the owner is an enabled user of the virtual cluster.
 pub fn require_owner_in_vc<'a>(directory: &'a Directory, vc: &str, owner: &str) -> Result<(&'a Vc, &'a User)> {
-    let user = directory.user(owner).filter(|user| !user.disabled);
-    let user = user.ok_or_else(|| Error::PermissionDenied(format!("its owner {owner} is disabled")))?;
-    let found = directory.vc(vc).filter(|_| Level::from_ace(directory.highest_grant(owner, vc)) >= Level::User);
-    Ok((found.ok_or_else(|| Error::PermissionDenied(format!("its owner {owner} is no longer a user of {vc}")))?, user))
+    let Some(user) = directory.user(owner).filter(|user| !user.disabled) else {
+        return Err(Error::PermissionDenied(format!("its owner {owner} is disabled")));
+    };
+    match directory.vc(vc) {
+        Some(found) if Level::from_ace(directory.highest_grant(owner, vc)) >= Level::User => Ok((found, user)),
+        _ => Err(Error::PermissionDenied(format!("its owner {owner} is no longer a user of {vc}"))),
+    }
 }
 
 impl TaskInputs {
+    /// Finds the inputs that `spec` asks for, and checks that `owner` may have them in `vc`. Also checks that the
+    /// virtual cluster allows the spec's placement and its exposed endpoints.
     pub fn resolve(directory: &Directory, vc: &Vc, owner: &User, spec: &ParsedSpec) -> Result<Self> {
-        spec.replicas().requirements_with_counts().try_for_each(|(seat, _)| vc.check_placement(&seat.placement))?;
-        spec.message().exposed_service_types().try_for_each(|service_type| vc.check_exposure(service_type))?;
+        for (requirements, _) in spec.replicas().requirements_with_counts() {
+            vc.check_placement(&requirements.placement)?;
+        }
+        for service_type in spec.message().exposed_service_types() {
+            vc.check_exposure(service_type)?;
+        }
+
         let needs_confinement = !directory.is_cluster_admin(&owner.name);
-        let mut supplies =
-            Self { home: resolve_home(directory, vc, owner, spec)?, needs_confinement, ..Self::default() };
-        let mut taken = if supplies.home.is_some() { vec![JOB_DIR, WORK_DIR] } else { Vec::new() };
-        taken.extend(spec.message().code.as_ref().map(|_| CODE_DIR));
+        let mut inputs = Self { home: resolve_home(directory, vc, owner, spec)?, needs_confinement, ..Self::default() };
+        let mut reserved_folders = if inputs.home.is_some() { vec![JOB_DIR, WORK_DIR] } else { Vec::new() };
+        if spec.message().code.is_some() {
+            reserved_folders.push(CODE_DIR);
+        }
         if let Some(sub_path) = spec.folders().data.clone() {
             let storage = find_vc_storage(directory, vc, &vc.message().data_storage, "data").at_field("data_path")?;
             let mount =
                 ParsedMount { storage: storage.name.clone(), path: Some(DATA_DIR.into()), sub_path, read_only: false };
-            supplies
-                .volumes
-                .push(TaskVolume { path_variable: DATA_DIR_VARIABLE.into(), ..resolve_volume(directory, vc, &mount)? });
-            taken.push(DATA_DIR);
+            let volume = resolve_volume(directory, vc, &mount)?;
+            inputs.volumes.push(TaskVolume { path_variable: DATA_DIR_VARIABLE.into(), ..volume });
+            reserved_folders.push(DATA_DIR);
         }
         for (index, mount) in spec.mounts().iter().enumerate() {
-            let volume =
-                resolve_volume(directory, vc, mount).and_then(|volume| supplies.check_no_conflict(volume, &taken));
-            supplies.volumes.push(volume.map_err(|error| error.under_field(&format!("mounts[{index}]")))?);
+            let volume = resolve_volume(directory, vc, mount)
+                .and_then(|volume| inputs.check_no_conflict(volume, &reserved_folders))
+                .map_err(|error| error.under_field(&format!("mounts[{index}]")))?;
+            inputs.volumes.push(volume);
         }
+
         for (variable, source) in spec.secrets() {
             check_secret(directory, vc, owner, variable, source)?;
         }
-        supplies.check_volumes(vc)?;
+        inputs.check_volumes(vc)?;
         Ok(Self {
             secrets: spec.secrets().clone(),
             is_exposed: spec.message().exposed_service_types().next().is_some(),
-            ..supplies
+            ..inputs
         })
     }
 
+    /// Checks that the pods of `vc` may mount the home and every volume.
     pub(crate) fn check_volumes(&self, vc: &Vc) -> Result<()> {
         self.home.iter().try_for_each(|home| vc.check_volume(&home.storage, &home.location))?;
         self.volumes.iter().try_for_each(|volume| vc.check_volume(&volume.storage, &volume.location))
     }
 
-    fn check_no_conflict(&self, volume: TaskVolume, taken: &[&str]) -> Result<TaskVolume> {
-        if let Some(folder) = taken.iter().find(|folder| strip_folder_prefix(&volume.mount_path, folder).is_some()) {
+    /// Returns `volume`, unless it is mounted inside a reserved folder or its credentials conflict with an earlier
+    /// volume's.
+    fn check_no_conflict(&self, volume: TaskVolume, reserved_folders: &[&str]) -> Result<TaskVolume> {
+        if let Some(folder) =
+            reserved_folders.iter().find(|folder| strip_folder_prefix(&volume.mount_path, folder).is_some())
+        {
             return Err(Error::invalid("path", format!("{folder} is one of the job folders; mount it elsewhere")));
         }
-        // A program finds one set of credentials for each kind of store.
-        let clash = |other: &&TaskVolume| {
+
+        // A program can find only one set of credentials for each kind of object store.
+        let has_other_credentials = |other: &&TaskVolume| {
             other.location.storage_type() == volume.location.storage_type()
                 && other.credentials_secret != volume.credentials_secret
         };
-        match self.volumes.iter().find(clash) {
+        match self.volumes.iter().find(has_other_credentials) {
             Some(other) => {
                 let problem = format!("{} and {} need different credentials; use one", other.storage, volume.storage);
                 Err(Error::invalid("storage", problem))
@@ -152,40 +178,51 @@ impl TaskInputs {
     }
 }
 
-fn find_vc_storage<'a>(directory: &'a Directory, vc: &Vc, name: &str, role: &str) -> Result<&'a Storage, String> {
+/// Finds the virtual cluster's home or data storage. `purpose` is "home" or "data", for the error message.
+fn find_vc_storage<'a>(directory: &'a Directory, vc: &Vc, name: &str, purpose: &str) -> Result<&'a Storage, String> {
     directory
         .storages
         .get(&[vc.name(), name])
-        .ok_or_else(|| format!("virtual cluster {} has no {role} storage", vc.name()))
+        .ok_or_else(|| format!("virtual cluster {} has no {purpose} storage", vc.name()))
 }
 
+/// Finds the owner's home, if the spec has a job folder or a work folder.
 fn resolve_home(directory: &Directory, vc: &Vc, owner: &User, spec: &ParsedSpec) -> Result<Option<HomeFolder>> {
-    let (job, work) = (&spec.folders().job, &spec.folders().work);
-    if job.is_none() && work.is_none() {
+    let folders = spec.folders();
+    if folders.job.is_none() && folders.work.is_none() {
         return Ok(None);
     }
-    let field = if job.is_some() { "job_path" } else { "work_path" };
+
+    let field = if folders.job.is_some() { "job_path" } else { "work_path" };
     let storage = find_vc_storage(directory, vc, &vc.message().home_storage, "home").at_field(field)?;
-    let [job, work] = [job, work].map(|path| path.clone().unwrap_or_default().relative_to(&owner.home));
-    let (location, folder) = (StorageLocation::from_storage(storage)?, owner.home.clone());
-    Ok(Some(HomeFolder { storage: storage.name.clone(), location, folder, job_path: job, work_path: work }))
+    let relative_to_home = |path: &Option<RelativePath>| path.clone().unwrap_or_default().relative_to(&owner.home);
+    Ok(Some(HomeFolder {
+        storage: storage.name.clone(),
+        location: StorageLocation::from_storage(storage)?,
+        folder: owner.home.clone(),
+        job_path: relative_to_home(&folders.job),
+        work_path: relative_to_home(&folders.work),
+    }))
 }
 
+/// Finds the storage that `mount` names. Refuses a storage that overlaps the users' homes of any virtual cluster.
 pub(crate) fn resolve_volume(directory: &Directory, vc: &Vc, mount: &ParsedMount) -> Result<TaskVolume> {
     let Some(storage) = directory.storages.get(&[vc.name(), &mount.storage]) else {
         let names: Vec<_> =
-            directory.storages.values_under(&[vc.name()]).take(10).map(|known| known.name.as_str()).collect();
-        let known = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
+            directory.storages.values_under(&[vc.name()]).take(10).map(|storage| storage.name.as_str()).collect();
+        let available = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
         let missing = Error::not_found_in_vc("storage", &mount.storage, vc.name());
-        return Err(Error::invalid("storage", format!("{missing}; it has {known}")));
+        return Err(Error::invalid("storage", format!("{missing}; it has {available}")));
     };
+
     let location = StorageLocation::from_storage(storage)?;
-    if directory.home_locations().any(|(other, homes)| vc.locations_overlap(&location, other, homes)) {
+    if directory.home_locations().any(|(other_vc, homes)| vc.locations_overlap(&location, other_vc, homes)) {
         let name = &storage.name;
         return Err(Error::PermissionDenied(format!(
             "storage {name} holds users' homes, and cannot be mounted; yours is {WORK_DIR}"
         )));
     }
+
     Ok(TaskVolume {
         credentials_secret: storage.credentials_secret.clone(),
         mount_path: mount.path.clone().unwrap_or_else(|| storage.mount_path.clone()),
@@ -195,7 +232,9 @@ pub(crate) fn resolve_volume(directory: &Directory, vc: &Vc, mount: &ParsedMount
     })
 }
 
-/// No message quotes what the variable names: someone may have put the secret itself there.
+/// Checks that the owner has a personal secret, or that the virtual cluster allows a Kubernetes Secret.
+///
+/// No message quotes the secret's name, because someone may have put the secret's value there by mistake.
 fn check_secret(directory: &Directory, vc: &Vc, owner: &User, variable: &str, source: &SecretSource) -> Result<()> {
     match source {
         SecretSource::Personal(name) => require(directory.secrets.get(&[&owner.name, name]).is_some(), || {
