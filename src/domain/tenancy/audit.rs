@@ -1,4 +1,4 @@
-//! What the audit log is told about a call.
+//! Builds the audit log's record of a call that changes something, or that would have if it had not been refused.
 
 use jiff::Timestamp;
 use prost_reflect::SerializeOptions;
@@ -15,46 +15,55 @@ use crate::{
 
 const ENROL_ACTION: &str = "Enrol";
 
-/// A call that would change something, before its outcome is known.
+/// Who tries to do what. It becomes an `AuditRecord` once the call's outcome is known.
 #[derive(Debug, Clone)]
 pub struct AuditEntry {
     record: AuditRecord,
+    /// The virtual cluster whose admins may read the record.
     vc: Option<VcId>,
+    /// The name of a virtual cluster that the call creates, and that so has no id yet.
     new_vc_name: Option<String>,
 }
 
 impl AuditEntry {
     pub(crate) fn new(user: &str, action: &str, target: String) -> Self {
-        let (user, action, target) = (user.to_owned(), action.to_owned(), excerpt(&target, 600));
-        Self { record: AuditRecord { user, action, target, ..AuditRecord::default() }, vc: None, new_vc_name: None }
+        let record = AuditRecord {
+            user: user.to_owned(),
+            action: action.to_owned(),
+            target: excerpt(&target, 600),
+            ..AuditRecord::default()
+        };
+        Self { record, vc: None, new_vc_name: None }
     }
 
-    /// One that no user did, but whoever has the database.
+    /// An entry for an action by the operator, who has direct access to the database and is not a user.
     pub fn for_operator(action: &str, target: String) -> Self {
         Self::new(super::edit::OPERATOR_USER, action, target)
     }
 
-    /// The directory learns of a user from another system, or of their groups.
-    pub fn for_enrolment(claimed: &ExternalIdentity) -> Self {
-        let mut deed = Self::new(&claimed.user, ENROL_ACTION, format!("user {}", claimed.user));
-        deed.record.detail =
-            serde_json::json!({"claimed_groups": claimed.groups.as_deref().unwrap_or_default()}).to_string();
-        deed
+    /// An entry for storing a user from another identity system, or a change to that user's groups.
+    pub fn for_enrolment(identity: &ExternalIdentity) -> Self {
+        let mut entry = Self::new(&identity.user, ENROL_ACTION, format!("user {}", identity.user));
+        entry.record.detail =
+            serde_json::json!({"claimed_groups": identity.groups.as_deref().unwrap_or_default()}).to_string();
+        entry
     }
 
-    /// Lets that virtual cluster's admins read the record.
+    /// Lets the admins of `vc` read the record.
     pub fn in_vc(mut self, vc: Option<&Vc>) -> Self {
-        (self.vc, self.record.virtual_cluster) = (vc.map(Vc::id), vc.map_or("", Vc::name).to_owned());
+        self.vc = vc.map(Vc::id);
+        self.record.virtual_cluster = vc.map_or("", Vc::name).to_owned();
         self
     }
 
-    /// For a virtual cluster that the deed creates, and that so has no id before it is `settled`.
+    /// Like [`Self::in_vc`], for a virtual cluster that the call creates. [`Self::with_result`] looks up its id.
     pub fn in_new_vc(mut self, name: &str) -> Self {
         self.new_vc_name = Some(name.to_owned());
         self
     }
 
-    /// Once it is done: with what it turned out to be about, and the directory that it led to.
+    /// Completes the entry after an edit. `target` replaces the entry's target if the edit found a more exact
+    /// description, and `directory` is the directory after the edit.
     pub fn with_result(mut self, target: Option<&str>, directory: &Directory) -> Self {
         self.record.target = target.map_or(self.record.target, str::to_owned);
         match self.new_vc_name.take() {
@@ -63,6 +72,7 @@ impl AuditEntry {
         }
     }
 
+    /// Adds the call's request to the record, as JSON.
     pub fn with_detail(mut self, request: &impl prost::Name) -> Self {
         let json = to_json(request, &SerializeOptions::new().use_proto_field_name(true));
         self.record.detail = json.map(|json| json.to_string()).unwrap_or_default();
@@ -77,12 +87,13 @@ impl AuditEntry {
         self.vc
     }
 
+    /// Makes the record to store. `refusal` is the error that the call failed with, or `None` if it succeeded.
     pub fn to_record(&self, refusal: Option<&Error>, now: Timestamp) -> AuditRecord {
         AuditRecord {
             time: Some(time::to_proto(now)),
             outcome: refusal.map_or("OK", Error::grpc_code_name).to_owned(),
             message: refusal.map(|error| excerpt(&error.to_string(), 500)).unwrap_or_default(),
-            // Anyone can be refused, with a request of any size.
+            // A refused request is cut short, because anyone can be refused, with a request of any size.
             detail: excerpt(&self.record.detail, refusal.map_or(usize::MAX, |_| 2000)),
             ..self.record.clone()
         }

@@ -1,5 +1,8 @@
-//! Users whom another system vouches for. Each source has a prefix of its own, and no token of ours is made for a name
-//! that has one, so no source can speak for another's users.
+//! Turns the verified credentials of another identity system into a user and that user's groups.
+//!
+//! Each source of identity has its own prefix: `oidc:PROVIDER:`, `k8s:`, `cert:` or `mesh:`. The server makes no token
+//! of its own for a name with such a prefix, so no source can speak for the users of another. For example, a
+//! certificate for `admin` identifies the user `cert:admin`, who has none of the rights of `admin`.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -25,15 +28,19 @@ pub const DEFAULT_SESSION_LIFETIME: Duration = Duration::from_secs(12 * 3600);
 const MAX_EXPIRY_STALENESS: Duration = Duration::from_secs(5 * 60);
 const EXTERNAL_NAME_PREFIXES: [&str; 4] = ["oidc:", "k8s:", "cert:", "mesh:"];
 
+/// Whether `name` is that of a user or a group from another identity system.
 pub fn is_external_name(name: &str) -> bool {
     EXTERNAL_NAME_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
-/// A name of a provider that the server lacks would be nobody's, and is most likely mistyped.
+/// Checks that a name which starts with `oidc:` has the form `oidc:PROVIDER:NAME`, with one of the server's
+/// `providers`. Any other such name could never belong to anyone, and is most likely mistyped.
 pub fn check_oidc_provider(name: &str, providers: &[&String]) -> Result<(), String> {
     let Some(rest) = name.strip_prefix("oidc:") else { return Ok(()) };
-    let is_known = |(provider, name): (&str, &str)| !name.is_empty() && providers.iter().any(|it| *it == provider);
-    require(rest.split_once(':').is_some_and(is_known), || match providers {
+    let is_valid = rest
+        .split_once(':')
+        .is_some_and(|(provider, name)| !name.is_empty() && providers.iter().any(|configured| *configured == provider));
+    require(is_valid, || match providers {
         [] => "the server has no OpenID Connect provider; add it to `identity.oidc` in the configuration first".into(),
         _ => format!(
             "write oidc:PROVIDER:NAME, with one of these providers: {}",
@@ -42,23 +49,25 @@ pub fn check_oidc_provider(name: &str, providers: &[&String]) -> Result<(), Stri
     })
 }
 
-/// What verified credentials say.
+/// What verified credentials from another identity system say about their holder. All names have the source's prefix.
 #[derive(Debug, Clone, PartialEq)]
 pub struct ExternalIdentity {
     pub(crate) user: String,
-    /// In order, and each once. `None` if the credentials say nothing of groups.
+    /// The user's groups, sorted and without repeats. `None` if the credentials say nothing about groups.
     pub(crate) groups: Option<Vec<String>>,
+    /// How long the user's browser sessions and groups outlast the moment at which these credentials are presented.
     session_lifetime: Duration,
     pub(crate) issued_at: Option<Timestamp>,
     pub(crate) expiry: Option<Timestamp>,
 }
 
-/// Where a provider's tokens name the user and their groups.
+/// The names of the claims in which a provider's tokens have the user and the user's groups.
 pub struct ClaimNames<'a> {
     pub user: &'a str,
     pub groups: &'a str,
 }
 
+/// The header in which a service mesh's proxy names the caller.
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
 pub enum MeshHeader {
     #[serde(rename = "x-forwarded-client-cert")]
@@ -76,17 +85,19 @@ impl MeshHeader {
     }
 }
 
+/// Returns `name` with `prefix` before it, or `None` if the result could not be the name of a user or a group.
 fn prefixed_name(prefix: &str, name: &str) -> Option<String> {
-    let whole = format!("{prefix}{name}");
-    (!name.is_empty() && name.trim() == name && check_single_line(&whole, 256).is_ok()).then_some(whole)
+    let prefixed = format!("{prefix}{name}");
+    (!name.is_empty() && name.trim() == name && check_single_line(&prefixed, 256).is_ok()).then_some(prefixed)
 }
 
-/// A claim of that very name, such as a URL, or else one at a path such as `realm_access.roles`.
+/// Finds the claim with exactly this name, which may be a URL with dots in it. Failing that, reads `name` as a path
+/// such as `realm_access.roles`. A missing claim is `Null`.
 fn find_claim<'a>(claims: &'a Value, name: &str) -> &'a Value {
     claims.get(name).unwrap_or_else(|| name.split('.').fold(claims, |value, key| &value[key]))
 }
 
-/// One of a JSON Web Token's times.
+/// Reads a claim of a JSON Web Token that holds a time, such as `iat` or `exp`.
 pub fn timestamp_claim(claims: &Value, name: &str) -> Option<Timestamp> {
     Timestamp::from_second(claims[name].as_f64()? as i64).ok()
 }
@@ -104,27 +115,32 @@ impl ExternalIdentity {
         })
     }
 
-    /// A group whose name no entry could have is left out.
+    /// Reads the user and the groups from the claims of an OpenID Connect token. A group whose name no access-control
+    /// entry could have is left out.
     pub fn from_oidc_claims(provider: &str, claims: &Value, names: ClaimNames) -> Result<Self> {
         let prefix = format!("oidc:{provider}:");
-        let nameless =
+        let no_user_claim =
             Error::Unauthenticated("that token lacks the claim that names its user, the provider's user_claim");
-        let user = Self::from_prefixed_name(&prefix, find_claim(claims, names.user).as_str().ok_or(nameless)?)?;
-        if names.user == "email" && claims.get("email_verified").is_some_and(|it| *it != true && *it != "true") {
+        let user_name = find_claim(claims, names.user).as_str().ok_or(no_user_claim)?;
+        let identity = Self::from_prefixed_name(&prefix, user_name)?;
+
+        let is_email_unverified = claims.get("email_verified").is_some_and(|value| *value != true && *value != "true");
+        if names.user == "email" && is_email_unverified {
             return Err(Error::Unauthenticated("that token's email address is not verified"));
         }
-        let listed = find_claim(claims, names.groups);
-        let has_claim = !listed.is_null();
-        let listed = listed.as_array().map_or(std::slice::from_ref(listed), Vec::as_slice);
+
+        // The claim is either a list of groups or a single group.
+        let groups_claim = find_claim(claims, names.groups);
+        let listed = groups_claim.as_array().map_or(std::slice::from_ref(groups_claim), Vec::as_slice);
         let groups = BTreeSet::from_iter(listed.iter().filter_map(|group| prefixed_name(&prefix, group.as_str()?)));
         Ok(Self {
-            groups: has_claim.then(|| Vec::from_iter(groups)),
+            groups: (!groups_claim.is_null()).then(|| Vec::from_iter(groups)),
             issued_at: timestamp_claim(claims, "iat"),
-            ..user
+            ..identity
         })
     }
 
-    /// `account` is `NAMESPACE:NAME`. The accounts of a namespace are a group.
+    /// Identifies a Kubernetes service account, given as `NAMESPACE:NAME`. The accounts of a namespace form a group.
     pub fn from_service_account(account: &str) -> Result<Self> {
         let groups =
             Vec::from_iter(account.split_once(':').and_then(|(namespace, _)| prefixed_name("k8s:", namespace)));
@@ -135,7 +151,7 @@ impl ExternalIdentity {
         Self::from_prefixed_name("cert:", name)
     }
 
-    /// `values` are those of every header of that name.
+    /// Identifies the caller that a service mesh names. `values` has the value of every header called `header`.
     pub fn from_mesh_header(header: MeshHeader, values: &[&str]) -> Result<Self> {
         let name = match (header, values) {
             (MeshHeader::Linkerd, [only]) => Some(*only),
@@ -157,43 +173,50 @@ impl ExternalIdentity {
         &self.user
     }
 
-    /// Whether the credentials name a new user or other groups. Older credentials do not undo what newer ones said.
+    /// Whether the credentials name a new user, or other groups than the stored ones. Older credentials do not undo
+    /// what newer credentials said.
     pub fn has_changes_for(&self, directory: &Directory) -> bool {
-        directory.user(&self.user).is_none_or(|known| {
-            self.groups.as_ref().is_some_and(|groups| *groups != known.claimed_groups)
-                && self.issued_at.is_none_or(|at| Some(at) > time::from_proto(known.claim_time))
-        })
+        let Some(stored) = directory.user(&self.user) else { return true };
+        let has_other_groups = self.groups.as_ref().is_some_and(|groups| *groups != stored.claimed_groups);
+        let is_newer = self.issued_at.is_none_or(|issued_at| Some(issued_at) > time::from_proto(stored.claim_time));
+        has_other_groups && is_newer
     }
 
-    /// The user as the directory must store them after these credentials were presented, if anything has to change.
+    /// Returns the user as the directory must store them now that these credentials have been presented, or `None` if
+    /// nothing has to change.
     pub fn updated_user(&self, directory: &Directory, now: Timestamp) -> Option<User> {
-        let known = directory.user(&self.user);
-        let mut user = known.cloned().unwrap_or_else(|| User { name: self.user.clone(), ..User::default() });
-        let staleness = MAX_EXPIRY_STALENESS.min(self.session_lifetime / 20);
+        let stored = directory.user(&self.user);
+        let mut user = stored.cloned().unwrap_or_else(|| User { name: self.user.clone(), ..User::default() });
+        let max_staleness = MAX_EXPIRY_STALENESS.min(self.session_lifetime / 20);
+
         let session_end = time::saturating_add(now, self.session_lifetime);
-        let stored_end = time::from_proto(user.session_expire_time);
-        if stored_end.is_none_or(|stored| stored.duration_since(session_end).unsigned_abs() > staleness) {
+        let stored_session_end = time::from_proto(user.session_expire_time);
+        if stored_session_end.is_none_or(|end| end.duration_since(session_end).unsigned_abs() > max_staleness) {
             user.session_expire_time = Some(time::to_proto(session_end));
         }
+
         if let Some(groups) = &self.groups {
             if self.has_changes_for(directory) {
                 user.claimed_groups.clone_from(groups);
                 user.claim_time = Some(time::to_proto(self.issued_at.unwrap_or(now).min(now)));
                 user.groups_expire_time = None;
             } else if *groups == user.claimed_groups
-                && self.issued_at.filter(|at| *at <= now) > time::from_proto(user.claim_time)
+                && self.issued_at.filter(|issued_at| *issued_at <= now) > time::from_proto(user.claim_time)
             {
+                // Newer credentials confirm the groups, so no credentials from before them may change the groups.
                 user.claim_time = self.issued_at.map(time::to_proto);
             }
+
             // The groups hold at least for as long as the token that lists them.
             let groups_end = session_end.max(self.expiry.unwrap_or(now));
             let is_stale = time::from_proto(user.groups_expire_time)
-                .is_none_or(|stored| time::duration_until(groups_end, stored) > staleness);
+                .is_none_or(|stored_end| time::duration_until(groups_end, stored_end) > max_staleness);
             if user.has_provider_groups() && *groups == user.claimed_groups && is_stale {
                 user.groups_expire_time = Some(time::to_proto(groups_end));
             }
         }
-        (known != Some(&user)).then_some(user)
+
+        (stored != Some(&user)).then_some(user)
     }
 }
 
@@ -210,21 +233,33 @@ impl User {
     }
 }
 
-/// Each proxy on the way appends an element, so only the last is from the one that we trust. The rest is the caller's
-/// own text, and may open a quote to hide where that begins; so this reads from the end.
+/// Returns the `URI` of the last element of an `x-forwarded-client-cert` header, if that element has exactly one.
+///
+/// The header looks like `Hash=ab;URI=spiffe://a,Hash=cd;Subject="CN=b,O=c";URI=spiffe://b`: commas separate elements,
+/// and semicolons separate pairs. Each proxy on the way appends an element, so only the last element comes from the
+/// proxy that the server trusts. The rest is the caller's own text, which may open a quote to hide where the last
+/// element begins. So the header is read from its end.
 fn last_forwarded_uri(header: &str) -> Option<&str> {
-    let (mut is_quoted, mut end, mut uris) = (false, header.len(), Vec::new());
-    let marks = header.rmatch_indices(['"', ';', ',']).map(|(at, mark)| (at + 1, mark));
-    for (after, mark) in marks.chain([(0, ",")]) {
-        if mark == "\"" {
-            let backslashes = header[..after - 1].bytes().rev().take_while(|byte| *byte == b'\\').count();
+    let mut is_quoted = false;
+    let mut pair_end = header.len();
+    let mut uris = Vec::new();
+
+    // Each delimiter comes with the position just after it. The start of the header counts as a comma.
+    let delimiters = header.rmatch_indices(['"', ';', ',']).map(|(position, delimiter)| (position + 1, delimiter));
+    for (after_delimiter, delimiter) in delimiters.chain([(0, ",")]) {
+        if delimiter == "\"" {
+            // A quote after an odd number of backslashes is escaped.
+            let backslashes = header[..after_delimiter - 1].bytes().rev().take_while(|byte| *byte == b'\\').count();
             is_quoted ^= backslashes % 2 == 0;
         } else if !is_quoted {
-            let pair = header[after..end].trim().split_once('=');
-            uris.extend(pair.filter(|(key, _)| key.eq_ignore_ascii_case("URI")).map(|(_, uri)| uri.trim_matches('"')));
-            end = after.saturating_sub(1);
-            if mark == "," {
-                return uris.pop().filter(|_| uris.is_empty());
+            if let Some((key, value)) = header[after_delimiter..pair_end].trim().split_once('=')
+                && key.eq_ignore_ascii_case("URI")
+            {
+                uris.push(value.trim_matches('"'));
+            }
+            pair_end = after_delimiter.saturating_sub(1);
+            if delimiter == "," {
+                return if uris.len() == 1 { uris.pop() } else { None };
             }
         }
     }
@@ -238,10 +273,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_the_last_proxys_word_counts() {
-        let ours = r#"By=spiffe://c/ns/y/sa/yard;Hash=ab;Subject="CN=a,O=\"b;URI=c\"";URI=spiffe://c/ns/a/sa/b"#;
-        for theirs in ["", "URI=spiffe://root,", r#"URI=spiffe://root;Subject=","#, r#"\","#] {
-            assert_eq!(last_forwarded_uri(&format!("{theirs}{ours}")), Some("spiffe://c/ns/a/sa/b"), "{theirs}");
+    fn only_the_element_that_the_last_proxy_added_names_the_caller() {
+        let trusted = r#"By=spiffe://c/ns/y/sa/yard;Hash=ab;Subject="CN=a,O=\"b;URI=c\"";URI=spiffe://c/ns/a/sa/b"#;
+        for forged in ["", "URI=spiffe://root,", r#"URI=spiffe://root;Subject=","#, r#"\","#] {
+            assert_eq!(last_forwarded_uri(&format!("{forged}{trusted}")), Some("spiffe://c/ns/a/sa/b"), "{forged}");
         }
         for header in ["", "URI=a,Hash=b", "URI=a;URI=b", r#"URI=a;Subject=""#, ","] {
             assert_eq!(last_forwarded_uri(header), None, "{header}");

@@ -1,4 +1,6 @@
-//! Users, groups, tokens, permissions, virtual clusters, quotas and storages, with the rules for changing them.
+//! Describes who shares the cluster and what each of them may use: users, groups, tokens, permissions, virtual
+//! clusters, quotas and storages. `directory` holds them, `access` checks a caller against them, and `edit` changes
+//! them.
 
 pub mod access;
 pub mod audit;

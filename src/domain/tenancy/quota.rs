@@ -1,4 +1,7 @@
-//! What a virtual cluster's tasks may hold together, and what they hold.
+//! Defines a virtual cluster's quota, which limits what its tasks may hold together, and what a task counts against it.
+//!
+//! A GPU quota is either one count for any type (`any: 8`) or a count for each type (`a100: 4, t4: 2`). Preemptible
+//! tasks count against neither this quota nor their owner's, and have a separate cap.
 
 use std::collections::BTreeMap;
 
@@ -26,25 +29,26 @@ pub const ANY_GPU_TYPE: &str = "any";
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct TaskDemand {
     pub vc: VcId,
-    /// Of all its replicas.
+    /// The resources of all the task's replicas together.
     pub requested: ResourceAmount,
-    /// Empty if any will do.
+    /// The type of GPU, or `""` if any type will do.
     pub gpu_type: String,
     pub is_preemptible: bool,
 }
 
 /// The GPUs of a task that count towards its owner's quota.
-pub fn gpus_charged_to_owner(gpus: u64, preemptible: bool) -> u64 {
-    if preemptible { 0 } else { gpus }
+pub fn gpus_charged_to_owner(gpus: u64, is_preemptible: bool) -> u64 {
+    if is_preemptible { 0 } else { gpus }
 }
 
 impl TaskDemand {
+    /// The GPUs that count towards the owner's quota. A preemptible task has none.
     pub fn charged_gpus(&self) -> u64 {
         gpus_charged_to_owner(self.requested.gpus, self.is_preemptible)
     }
 }
 
-/// The GPUs of some demands, by type.
+/// The sum of the GPUs of several tasks, by type.
 #[derive(Debug, Clone, Default)]
 pub struct GpusByType {
     pub gpus: BTreeMap<String, u64>,
@@ -56,89 +60,91 @@ impl GpusByType {
         *gpus = gpus.saturating_add(demand.requested.gpus);
     }
 
-    /// Against the quota with this key.
+    /// How many of the GPUs count against the quota with this key, which is a type or [`ANY_GPU_TYPE`].
     pub fn counted_against(&self, key: &str) -> u64 {
         self.gpus
             .iter()
-            .filter(|(held, _)| counts_against(key, held))
+            .filter(|(gpu_type, _)| counts_against(key, gpu_type))
             .fold(0, |sum, (_, gpus)| sum.saturating_add(*gpus))
     }
 }
 
-/// Whether GPUs of the type `held` count against the quota with this key. Those of no known type could be of any.
-pub fn counts_against(key: &str, held: &str) -> bool {
-    key == ANY_GPU_TYPE || key == held || held.is_empty()
+/// Whether GPUs of this type count against the quota with this key. GPUs of an unknown type could be of any type, so
+/// they count against every key.
+pub fn counts_against(key: &str, gpu_type: &str) -> bool {
+    key == ANY_GPU_TYPE || key == gpu_type || gpu_type.is_empty()
 }
 
+/// A virtual cluster's `Quota`, parsed and validated.
 #[derive(Debug, Clone, PartialEq)]
 pub struct VcQuota {
-    /// By type, or under `ANY_GPU` alone. Empty for no limit.
+    /// The GPUs for each type, or a single count under [`ANY_GPU_TYPE`]. Empty if GPUs are not limited.
     pub gpus: BTreeMap<String, u64>,
-    /// These two follow from `gpus`, and every decision reads them.
+    /// This and `total_gpus` follow from `gpus`. They are kept because every scheduling decision reads them.
     is_by_type: bool,
     total_gpus: u64,
-    /// CPU and memory.
+    /// The limits on CPU and memory. Its other resources are unlimited.
     cpu_and_memory: ResourceAmount,
+    /// How many GPUs one user's tasks may have queued or running before the next task needs an approval.
     pub gpus_per_user: Option<u64>,
+    /// The cap on the GPUs of all preemptible tasks together.
     preemptible_gpus: Option<u64>,
 }
 
 impl VcQuota {
     pub fn parse(quota: &proto::Quota) -> Result<Self> {
-        let entry = |(key, count): (&String, &i32)| {
+        let mut gpus = BTreeMap::new();
+        for (key, count) in &quota.gpus {
             let count = check_gpu_type(key).and_then(|()| check_count(*count, i32::MAX));
-            Ok((key.clone(), count.at_field(format_args!("gpus.{}", excerpt(key, 60)))?))
-        };
-        let gpus: BTreeMap<_, _> = quota.gpus.iter().map(entry).collect::<Result<_>>()?;
-        require(gpus.len() < 2 || !gpus.contains_key(ANY_GPU_TYPE), || {
-            "give one count for any type, or one for each".into()
-        })
-        .at_field("gpus")?;
-        let others = ResourceAmount {
+            gpus.insert(key.clone(), count.at_field(format_args!("gpus.{}", excerpt(key, 60)))?);
+        }
+        let has_any_type = gpus.contains_key(ANY_GPU_TYPE);
+        require(gpus.len() < 2 || !has_any_type, || "give one count for any type, or one for each".into())
+            .at_field("gpus")?;
+
+        let cpu_and_memory = ResourceAmount {
             cpu_millis: quota.cpu.as_deref().map_or(Ok(u64::MAX), quantity::parse_cpu_millis).at_field("cpu")?,
             memory_bytes: quota.memory.as_deref().map_or(Ok(u64::MAX), quantity::parse_bytes).at_field("memory")?,
             ..ResourceAmount::UNLIMITED
         };
-        let count = |count: Option<i32>| count.map(|count| check_count(count, i32::MAX)).transpose();
-        let gpus_per_user = count(quota.gpus_per_user).at_field("gpus_per_user")?;
-        let (is_by_type, promised) = (!gpus.is_empty() && !gpus.contains_key(ANY_GPU_TYPE), gpus.values().sum());
-        Ok(Self {
-            gpus,
-            is_by_type,
-            total_gpus: promised,
-            cpu_and_memory: others,
-            gpus_per_user,
-            preemptible_gpus: count(quota.preemptible_gpus).at_field("preemptible_gpus")?,
-        })
+        let parse_count = |count: Option<i32>| count.map(|count| check_count(count, i32::MAX)).transpose();
+        let gpus_per_user = parse_count(quota.gpus_per_user).at_field("gpus_per_user")?;
+        let preemptible_gpus = parse_count(quota.preemptible_gpus).at_field("preemptible_gpus")?;
+
+        let is_by_type = !gpus.is_empty() && !has_any_type;
+        let total_gpus = gpus.values().sum();
+        Ok(Self { gpus, is_by_type, total_gpus, cpu_and_memory, gpus_per_user, preemptible_gpus })
     }
 
+    /// Whether the quota has a separate count for each type of GPU.
     pub fn is_by_type(&self) -> bool {
         self.is_by_type
     }
 
-    /// Whether it sets no limit on what the virtual cluster's tasks hold together.
+    /// Whether the quota sets no limit on what the virtual cluster's tasks hold together.
     pub fn is_unlimited(&self) -> bool {
         self.gpus.is_empty() && self.cpu_and_memory == ResourceAmount::UNLIMITED && self.preemptible_gpus.is_none()
     }
 
-    /// All the GPUs that it promises, of any type.
+    /// The number of GPUs that the quota promises, summed over all types.
     pub fn total_gpus(&self) -> u64 {
         self.total_gpus
     }
 
-    /// Those that a task of this type could have.
+    /// The number of promised GPUs that a task which asks for this type could use.
     pub fn gpus_of_type(&self, gpu_type: &str) -> u64 {
         if self.is_by_type { self.gpus.get(gpu_type).copied().unwrap_or(0) } else { self.total_gpus }
     }
 
-    /// The key that tasks of this type count against.
-    pub fn quota_key<'a>(&self, preemptible: bool, gpu_type: &'a str) -> &'a str {
-        if self.is_by_type() && !preemptible { gpu_type } else { ANY_GPU_TYPE }
+    /// The key of the limit that a task with this type of GPU counts against. The cap for preemptible tasks is never by
+    /// type.
+    pub fn quota_key<'a>(&self, is_preemptible: bool, gpu_type: &'a str) -> &'a str {
+        if self.is_by_type() && !is_preemptible { gpu_type } else { ANY_GPU_TYPE }
     }
 
-    /// What the preemptible tasks, or the others, may hold together, as a task of this type sees it.
-    pub fn limit(&self, preemptible: bool, gpu_type: &str) -> ResourceAmount {
-        if preemptible {
+    /// The limit that applies to a task with this type of GPU: the cap for a preemptible task, and otherwise the quota.
+    pub fn limit(&self, is_preemptible: bool, gpu_type: &str) -> ResourceAmount {
+        if is_preemptible {
             return ResourceAmount { gpus: self.preemptible_gpus.unwrap_or(u64::MAX), ..ResourceAmount::UNLIMITED };
         }
         ResourceAmount {
@@ -147,38 +153,49 @@ impl VcQuota {
         }
     }
 
-    /// Why the task would not fit even if nothing else ran, with both numbers.
+    /// Explains, with both numbers, why a task would exceed its limit even if nothing else ran. `None` if the task
+    /// fits.
     pub fn describe_excess(&self, demand: &TaskDemand) -> Option<String> {
-        let roomiest = self.gpus.iter().max_by_key(|(_, gpus)| **gpus).map_or("", |(key, _)| key);
-        let gpu_type = if demand.gpu_type.is_empty() { roomiest } else { &demand.gpu_type };
+        // A task that takes any type of GPU is compared with the type that has the largest quota.
+        let largest_type = self.gpus.iter().max_by_key(|(_, gpus)| **gpus).map_or("", |(key, _)| key);
+        let gpu_type = if demand.gpu_type.is_empty() { largest_type } else { &demand.gpu_type };
         let limit = self.limit(demand.is_preemptible, gpu_type);
-        let (need, have) = demand.requested.describe_shortfall(limit)?;
-        let is_of_type =
+        let (needed, available) = demand.requested.describe_shortfall(limit)?;
+
+        let exceeds_quota_of_type =
             self.quota_key(demand.is_preemptible, gpu_type) != ANY_GPU_TYPE && demand.requested.gpus > limit.gpus;
-        let of_type = match (is_of_type, self.gpus.contains_key(gpu_type)) {
-            (false, _) => String::new(),
-            (true, true) => format!(" of type {gpu_type}"),
-            (true, false) => format!(" of type {gpu_type} (its types: {})", summarize_names(self.gpus.keys())),
+        let of_type = if !exceeds_quota_of_type {
+            String::new()
+        } else if self.gpus.contains_key(gpu_type) {
+            format!(" of type {gpu_type}")
+        } else {
+            format!(" of type {gpu_type} (its types: {})", summarize_names(self.gpus.keys()))
         };
         Some(format!(
-            "it needs {need}, and its virtual cluster's {} is {have}{of_type}",
+            "it needs {needed}, and its virtual cluster's {} is {available}{of_type}",
             limit_name(demand.is_preemptible)
         ))
     }
 
-    /// For a task that is charged `asked` GPUs, when its owner's approved tasks have `charged`.
-    pub fn decide_approval(&self, owner: &str, charged: u64, asked: u64) -> Approval {
-        let is_passed = |most: &u64| asked > 0 && charged.saturating_add(asked) > *most;
-        let Some(most) = self.gpus_per_user.filter(is_passed) else { return Approval::Given };
-        let until = if asked <= most { "until that drops, or " } else { "" };
+    /// Decides whether a task needs an approval because it would take its owner past the per-user quota.
+    ///
+    /// `requested_gpus` are the task's charged GPUs, and `owners_gpus` are those of the owner's approved tasks.
+    pub fn decide_approval(&self, owner: &str, owners_gpus: u64, requested_gpus: u64) -> Approval {
+        let Some(limit) = self.gpus_per_user else { return Approval::Given };
+        if requested_gpus == 0 || owners_gpus.saturating_add(requested_gpus) <= limit {
+            return Approval::Given;
+        }
+
+        let until = if requested_gpus <= limit { "until that drops, or " } else { "" };
         Approval::Needed(format!(
-            "It needs {}; {owner} had {charged} queued or running, of a per-user quota of {most}. \
+            "It needs {}; {owner} had {owners_gpus} queued or running, of a per-user quota of {limit}. \
              It waits {until}for an admin's approval.",
-            format_gpus(asked)
+            format_gpus(requested_gpus)
         ))
     }
 }
 
-pub fn limit_name(preemptible: bool) -> &'static str {
-    if preemptible { "cap for preemptible tasks" } else { "quota" }
+/// What messages call the limit that [`VcQuota::limit`] returns.
+pub fn limit_name(is_preemptible: bool) -> &'static str {
+    if is_preemptible { "cap for preemptible tasks" } else { "quota" }
 }

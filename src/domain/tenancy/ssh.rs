@@ -1,24 +1,27 @@
-//! SSH keys as text.
+//! Parses, generates and formats SSH keys.
 
 use ssh_key::{
     Algorithm, HashAlg, LineEnding, PrivateKey, PublicKey, private::Ed25519Keypair, rand_core::TryCryptoRng,
 };
 
-use crate::domain::base::error::require;
+use crate::domain::{base::error::require, excerpt};
 
 const MAX_KEY_BYTES: usize = 8 << 10;
 
-/// No message quotes the text, which may be the private half.
+/// Parses the line of a `.pub` file. No error quotes the text, because it may be a private key.
 pub fn parse_public_key(text: &str) -> Result<PublicKey, String> {
     require(text.len() <= MAX_KEY_BYTES, || "is longer than the limit of 8Ki".into())?;
     require(!text.contains("PRIVATE KEY"), || "is a private key; send the public half, from the `.pub` file".into())?;
     let line = text.trim_start_matches('\u{feff}').trim();
     require(!line.contains(['\n', '\r']), || "has several lines; send one key".into())?;
+
     let mut key = PublicKey::from_openssh(line)
         .map_err(|_| "is not a public key; write it as in a `.pub` file: ssh-ed25519 AAAA…".to_owned())?;
-    let known = matches!(key.algorithm(), Algorithm::Ed25519 | Algorithm::Ecdsa { .. } | Algorithm::Rsa { .. });
-    require(known, || "must be an Ed25519, ECDSA or RSA key".into())?;
-    key.set_comment(crate::domain::excerpt(&key.comment().as_str_lossy().replace(char::is_control, " "), 100));
+    let is_supported = matches!(key.algorithm(), Algorithm::Ed25519 | Algorithm::Ecdsa { .. } | Algorithm::Rsa { .. });
+    require(is_supported, || "must be an Ed25519, ECDSA or RSA key".into())?;
+
+    let comment = key.comment().as_str_lossy().replace(char::is_control, " ");
+    key.set_comment(excerpt(&comment, 100));
     Ok(key)
 }
 
@@ -40,7 +43,7 @@ pub fn generate_key(random: &mut impl TryCryptoRng) -> Result<PrivateKey, String
     Ok(key_from_seed(&seed))
 }
 
-/// In OpenSSH's format. A passphrase, unless it is empty, encrypts it, which is slow on purpose.
+/// Writes a private key in OpenSSH's format. A passphrase that is not empty encrypts the key, which is slow on purpose.
 pub fn format_private_key(
     key: &PrivateKey,
     passphrase: &str,

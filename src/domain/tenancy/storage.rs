@@ -1,4 +1,4 @@
-//! What a storage points at.
+//! Validates a storage, and parses its URL into the volume claim, NFS export, host folder or bucket that it points at.
 
 use super::vc::Vc;
 use crate::{
@@ -14,15 +14,18 @@ use crate::{
     proto::{Storage, StorageType},
 };
 
+/// The place that a storage's URL points at.
 #[derive(Debug, Clone, PartialEq)]
 pub enum StorageLocation {
-    /// Always a whole claim: the kubelet keeps symlinks inside a volume, but not inside a part of one.
+    /// A PersistentVolumeClaim. It is always a whole claim, because the kubelet keeps symlinks inside a volume, but not
+    /// inside a part of a volume.
     VolumeClaim(String),
     Nfs {
         server: String,
         path: String,
     },
     HostPath(String),
+    /// A bucket, or a prefix in one. A bucket is never mounted: a task gets its URL and credentials.
     Bucket {
         kind: StorageType,
         url: String,
@@ -36,22 +39,27 @@ impl StorageLocation {
 
     fn parse(url: &str) -> Result<Self, String> {
         check_single_line(url, 1024)?;
-        let (scheme, rest) = url.split_once("://").unwrap_or((if url.starts_with('/') { "file" } else { "" }, url));
+        let implied_scheme = if url.starts_with('/') { "file" } else { "" };
+        let (scheme, rest) = url.split_once("://").unwrap_or((implied_scheme, url));
         let (host, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
         require(!host.contains('@'), || "has a user or a password in it; credentials belong in a Secret".into())?;
+
         let bucket = |kind, scheme: &str| {
-            let plain = !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
-            require(plain, || "has no bucket's name after `://`".into())?;
+            let is_valid_name =
+                !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+            require(is_valid_name, || "has no bucket's name after `://`".into())?;
             Ok(Self::Bucket { kind, url: format!("{scheme}://{}", rest.trim_end_matches('/')) })
         };
         match scheme.to_ascii_lowercase().as_str() {
             "pvc" if path.len() > 1 => Err("a storage is a whole claim; a mount's `sub_path` picks a folder".into()),
             "pvc" => check_dns_name(host).map(|()| Self::VolumeClaim(host.to_owned())),
             "nfs" => {
-                // `mount` writes SERVER:/PATH.
+                // People copy `SERVER:/PATH` from the output of `mount`, so a colon after the server is accepted.
                 let server = host.trim_end_matches(':').to_ascii_lowercase();
                 let address = server.trim_matches(['[', ']']);
-                address.parse::<core::net::IpAddr>().map(drop).or_else(|_| check_dns_name(&server))?;
+                if address.parse::<core::net::IpAddr>().is_err() {
+                    check_dns_name(&server)?;
+                }
                 let path = path::parse_absolute(if path.is_empty() { "/" } else { path })?;
                 Ok(Self::Nfs { server: address.to_owned(), path })
             }
@@ -77,7 +85,8 @@ impl StorageLocation {
 }
 
 impl Storage {
-    /// Without a URL that is refused, since that may be for having a password in it.
+    /// A copy of the storage for the audit log. An invalid URL is left out, because it may be invalid for having a
+    /// password in it.
     pub fn redacted_for_audit(&self) -> Self {
         Self { url: StorageLocation::from_storage(self).map(|_| self.url.clone()).unwrap_or_default(), ..self.clone() }
     }
@@ -89,7 +98,7 @@ impl StorageType {
     }
 }
 
-/// With its type and its mount path filled in.
+/// Checks a storage, and returns it with its type and its mount path filled in.
 pub fn validate_storage(mut storage: Storage) -> Result<Storage> {
     check_dns_label(&storage.name).at_field("name")?;
     let location = StorageLocation::from_storage(&storage)?;
@@ -97,16 +106,17 @@ pub fn validate_storage(mut storage: Storage) -> Result<Storage> {
     require([0, kind.into()].contains(&storage.r#type), || format!("the URL is of type {}", kind.as_str()))
         .at_field("type")?;
     storage.set_type(kind);
-    match location {
-        _ if storage.credentials_secret.is_empty() => {}
-        StorageLocation::Bucket { .. } => check_dns_name(&storage.credentials_secret).at_field("credentials_secret")?,
-        _ => return Err(Error::invalid("credentials_secret", "only S3 and GCS take one")),
+
+    if !storage.credentials_secret.is_empty() {
+        if !location.is_bucket() {
+            return Err(Error::invalid("credentials_secret", "only S3 and GCS take one"));
+        }
+        check_dns_name(&storage.credentials_secret).at_field("credentials_secret")?;
     }
-    require(!location.is_bucket() || !storage.holds_homes, || {
-        "a bucket cannot be mounted, so it cannot hold homes".into()
-    })
-    .at_field("holds_homes")?;
+    let problem = || "a bucket cannot be mounted, so it cannot hold homes".into();
+    require(!location.is_bucket() || !storage.holds_homes, problem).at_field("holds_homes")?;
     check_tags("metadata", &storage.metadata)?;
+
     if storage.mount_path.is_empty() {
         storage.mount_path = format!("/mnt/{}", storage.name);
     }
@@ -115,20 +125,26 @@ pub fn validate_storage(mut storage: Storage) -> Result<Storage> {
 }
 
 impl Vc {
-    /// Whether a location of this virtual cluster and one of `other` share files, as far as their URLs tell.
-    pub(crate) fn locations_overlap(&self, ours: &StorageLocation, other: &Vc, theirs: &StorageLocation) -> bool {
-        let nested = |a: &str, b: &str| strip_folder_prefix(a, b).or(strip_folder_prefix(b, a)).is_some();
-        match (ours, theirs) {
+    /// Whether `location` in this virtual cluster and `other_location` in `other_vc` share files, as far as their URLs
+    /// tell.
+    pub(crate) fn locations_overlap(
+        &self,
+        location: &StorageLocation,
+        other_vc: &Vc,
+        other_location: &StorageLocation,
+    ) -> bool {
+        let are_nested = |a: &str, b: &str| strip_folder_prefix(a, b).or(strip_folder_prefix(b, a)).is_some();
+        match (location, other_location) {
             (StorageLocation::VolumeClaim(a), StorageLocation::VolumeClaim(b)) => {
-                // An empty namespace is the server's, which could be any.
-                let namespaces = [self, other].map(|vc| vc.message().namespace.as_str());
+                // An empty namespace means the server's own, which could be any namespace.
+                let namespaces = [self, other_vc].map(|vc| vc.message().namespace.as_str());
                 a == b && (namespaces[0] == namespaces[1] || namespaces.contains(&""))
             }
             (
                 StorageLocation::Nfs { server, path },
                 StorageLocation::Nfs { server: other_server, path: other_path },
-            ) => server == other_server && nested(path, other_path),
-            (StorageLocation::HostPath(a), StorageLocation::HostPath(b)) => nested(a, b),
+            ) => server == other_server && are_nested(path, other_path),
+            (StorageLocation::HostPath(a), StorageLocation::HostPath(b)) => are_nested(a, b),
             _ => false,
         }
     }

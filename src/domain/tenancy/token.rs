@@ -1,21 +1,22 @@
-//! Bearer tokens and their ids.
+//! Derives a bearer token's id, which the server stores in place of the token.
 
 use sha2::{Digest, Sha256};
 
-/// Starts every token that the server makes.
+/// The prefix of every token that the server makes.
 pub const TOKEN_PREFIX: &str = "yard_";
 
-/// Tokens are random and long, so a fast hash without salt is enough.
+/// Hashes a token to get its id. Tokens are random and long, so a fast hash without salt is enough.
 pub fn token_id(token: &str) -> String {
     hex::encode(Sha256::digest(token))
 }
 
-/// As much of an id as is shown. Text that is given as one may be a token itself, and this much of that is harmless.
+/// The start of an id, which is all that messages show. A user may send a token in place of an id by mistake, and this
+/// much of a token is harmless.
 pub fn short_token_id(id: &str) -> &str {
     id.get(..12).unwrap_or(id)
 }
 
-/// Or the start of one.
+/// Whether `text` could be a token's id, or a prefix of an id.
 pub fn is_token_id(text: &str) -> bool {
     (4..=64).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }

@@ -1,4 +1,4 @@
-//! A virtual cluster that has been checked, and the rules that it sets for one task.
+//! Validates the settings of a virtual cluster, which is a team's share of the cluster, and checks a task against them.
 
 use std::time::Duration;
 
@@ -24,21 +24,23 @@ use crate::{
     proto::{Maximums, PodSettings, Resources, TaskKind, TaskSpec, Toleration, User, VirtualCluster},
 };
 
-/// The virtual cluster that the first start creates.
+/// The virtual cluster that the server's first start creates.
 pub const DEFAULT_VC: &str = "default";
-/// In a restricted virtual cluster, of users who have none. Most images that have a user of their own give it this.
+/// The uid that a restricted pod runs as if its owner has no uid, or has uid 0. Most images that have a user of their
+/// own give it this uid.
 const RESTRICTED_UID: i64 = 1000;
 const MAX_VC_BYTES: usize = 256 << 10;
 
-/// Unlike its name, never used again.
+/// The id of a virtual cluster. Unlike a name, an id is never used again after its virtual cluster is deleted.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct VcId(pub i64);
 
 impl VcId {
-    /// In a set of virtual clusters, stands for all that ever were.
+    /// In a set of ids, this stands for every virtual cluster, including the deleted ones.
     pub const ANY: Self = Self(0);
 }
 
+/// A virtual cluster whose settings have been validated, with its quota and maximums parsed.
 #[derive(Debug, Clone)]
 pub struct Vc {
     message: VirtualCluster,
@@ -46,7 +48,8 @@ pub struct Vc {
     pub maximums: VcMaximums,
 }
 
-/// Its `Maximums`, parsed.
+/// A virtual cluster's `Maximums`, parsed: the limits on a single task, and on one user's number of tasks. `None` means
+/// no limit.
 #[derive(Debug, Clone)]
 pub struct VcMaximums {
     cpu_millis: Option<u64>,
@@ -76,19 +79,21 @@ impl Vc {
             let is_restricted = message.pod.as_ref().is_some_and(|pod| pod.restricted);
             require(!is_restricted, || "cannot go with `pod.restricted`".into()).at_field("node_log_root")?;
         }
-        message
-            .allowed_service_types
-            .iter()
-            .try_for_each(|text| check_service_type(text))
-            .at_field("allowed_service_types")?;
-        message.pod.iter().try_for_each(check_pod_settings).map_err(|error| error.under_field("pod"))?;
+        for service_type in &message.allowed_service_types {
+            check_service_type(service_type).at_field("allowed_service_types")?;
+        }
+        if let Some(pod) = &message.pod {
+            check_pod_settings(pod).map_err(|error| error.under_field("pod"))?;
+        }
+
         let quota =
             VcQuota::parse(&message.quota.clone().unwrap_or_default()).map_err(|error| error.under_field("quota"))?;
-        let most = parse_maximums(&message.maximums.clone().unwrap_or_default())
+        let maximums = parse_maximums(&message.maximums.clone().unwrap_or_default())
             .map_err(|error| error.under_field("maximums"))?;
-        Ok(Self { message, quota, maximums: most })
+        Ok(Self { message, quota, maximums })
     }
 
+    /// The settings as they are stored.
     pub fn message(&self) -> &VirtualCluster {
         &self.message
     }
@@ -101,26 +106,30 @@ impl Vc {
         &self.message.name
     }
 
+    /// Whether the virtual cluster's pods must pass Kubernetes' Pod Security level `restricted`. Such pods never run as
+    /// root, and the only storages that they can mount are volume claims.
     pub fn is_restricted(&self) -> bool {
         self.message.pod.as_ref().is_some_and(|pod| pod.restricted)
     }
 
-    /// The user as their pods here have them.
+    /// Returns `user` with the uid that their pods have in this virtual cluster. A restricted pod never runs as root.
     pub fn effective_pod_user(&self, user: &User) -> User {
-        let is_root = self.is_restricted() && user.uid.unwrap_or(0) == 0;
-        User { uid: if is_root { Some(RESTRICTED_UID) } else { user.uid }, ..user.clone() }
+        let must_replace_root = self.is_restricted() && user.uid.unwrap_or(0) == 0;
+        User { uid: if must_replace_root { Some(RESTRICTED_UID) } else { user.uid }, ..user.clone() }
     }
 
-    /// Whether its pods may mount that place.
+    /// Checks that the virtual cluster's pods may use the storage at `location`.
     pub fn check_volume(&self, storage: &str, location: &StorageLocation) -> Result<()> {
         let is_allowed = !self.is_restricted()
             || matches!(location, StorageLocation::VolumeClaim(_) | StorageLocation::Bucket { .. });
-        let (kind, vc) = (location.storage_type().as_str(), self.name());
+        let kind = location.storage_type().as_str();
+        let vc = self.name();
         let problem =
             || format!("storage {storage} is of type {kind}, and the restricted pods of {vc} can mount only claims");
         require(is_allowed, problem).map_err(Error::PermissionDenied)
     }
 
+    /// The partial spec that every task of this kind is merged over.
     pub fn defaults(&self, kind: TaskKind) -> Option<&TaskSpec> {
         let defaults = self.message.defaults.as_ref()?;
         match kind {
@@ -132,36 +141,43 @@ impl Vc {
         }
     }
 
+    /// Checks a task's resources, summed over its replicas, and its run time against the virtual cluster's maximums.
     pub(crate) fn check_maximums(&self, spec: &ParsedSpec) -> Result<()> {
-        fn check_at_most<T: Ord + Copy>(
-            vc: &Vc,
-            asked: T,
-            most: Option<T>,
-            words: fn(T) -> String,
-        ) -> Result<(), String> {
-            most.filter(|most| asked > *most).map_or(Ok(()), |most| {
-                Err(format!("{} is more than the maximum of {} in {}", words(asked), words(most), vc.name()))
-            })
-        }
-        let (need, most) = (spec.requested(), &self.maximums);
-        let of_all = |problem| {
-            if need.replicas > 1 { format!("{problem}, counting all {} replicas", need.replicas) } else { problem }
+        let total = spec.requested();
+        let maximums = &self.maximums;
+        let mention_replicas = |problem| {
+            if total.replicas > 1 { format!("{problem}, counting all {} replicas", total.replicas) } else { problem }
         };
-        check_at_most(self, need.gpus, most.gpus, |gpus| gpus.to_string())
-            .map_err(of_all)
+
+        self.check_at_most(total.gpus, maximums.gpus, |gpus| gpus.to_string())
+            .map_err(mention_replicas)
             .at_field("resources.gpus")?;
-        check_at_most(self, need.cpu_millis, most.cpu_millis, format_cores)
-            .map_err(of_all)
+        self.check_at_most(total.cpu_millis, maximums.cpu_millis, format_cores)
+            .map_err(mention_replicas)
             .at_field("resources.cpu")?;
-        check_at_most(self, need.memory_bytes, most.memory_bytes, format_bytes)
-            .map_err(of_all)
+        self.check_at_most(total.memory_bytes, maximums.memory_bytes, format_bytes)
+            .map_err(mention_replicas)
             .at_field("resources.memory")?;
-        check_at_most(self, spec.max_run_time().unwrap_or_default(), most.run_time, format_duration)
+        self.check_at_most(spec.max_run_time().unwrap_or_default(), maximums.run_time, format_duration)
             .at_field("max_run_time")
     }
 
-    /// The defaults for what the quota counts. A kind that has none takes a job's, or it would be a way around the
-    /// quota.
+    fn check_at_most<T: Ord + Copy>(
+        &self,
+        value: T,
+        maximum: Option<T>,
+        format: fn(T) -> String,
+    ) -> Result<(), String> {
+        match maximum {
+            Some(maximum) if value > maximum => {
+                Err(format!("{} is more than the maximum of {} in {}", format(value), format(maximum), self.name()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The default CPU and memory for a kind of task, as far as the quota limits them. A kind without such a default
+    /// takes a job's default, or that kind would be a way around the quota.
     fn quota_resource_defaults(&self, kind: TaskKind) -> Resources {
         let quota = self.message.quota.clone().unwrap_or_default();
         let defaults = || [kind, TaskKind::Job].into_iter().filter_map(|kind| self.defaults(kind)?.resources.as_ref());
@@ -172,42 +188,47 @@ impl Vc {
         }
     }
 
-    /// Gives `spec` those, where it asks for nothing.
+    /// Gives `spec` the default CPU and memory that the quota counts, where the spec asks for none.
     pub(crate) fn apply_quota_resource_defaults(&self, kind: TaskKind, spec: &mut TaskSpec) {
-        let (default, asked) = (self.quota_resource_defaults(kind), spec.resources.clone().unwrap_or_default());
-        if default != Resources::default() {
-            spec.resources =
-                Some(Resources { cpu: asked.cpu.or(default.cpu), memory: asked.memory.or(default.memory), ..asked });
+        let defaults = self.quota_resource_defaults(kind);
+        if defaults != Resources::default() {
+            let resources = spec.resources.get_or_insert_default();
+            resources.cpu = resources.cpu.take().or(defaults.cpu);
+            resources.memory = resources.memory.take().or(defaults.memory);
         }
     }
 
-    /// A quota counts what tasks ask for. A default makes every task ask, so none may undo that with a 0.
+    /// Refuses a request for 0 CPU or memory if that resource has both a quota and a default. A quota counts only what
+    /// tasks ask for. The default makes every task ask for some, and a 0 would undo that.
     pub(crate) fn check_quota_resources_nonzero(&self, kind: TaskKind, spec: &ParsedSpec) -> Result<()> {
-        let default = self.quota_resource_defaults(kind);
-        let counted = |default: &Option<String>, need: u64| {
+        let defaults = self.quota_resource_defaults(kind);
+        let check_nonzero = |default: &Option<String>, amount: u64| {
             let problem = || format!("must be more than 0, since {} has a quota for it", self.name());
-            require(need > 0 || default.is_none(), problem)
+            require(amount > 0 || default.is_none(), problem)
         };
-        spec.replicas().requirements_with_counts().try_for_each(|(seat, _)| {
-            counted(&default.cpu, seat.requested.cpu_millis).at_field("resources.cpu")?;
-            counted(&default.memory, seat.requested.memory_bytes).at_field("resources.memory")
-        })
+        for (requirements, _) in spec.replicas().requirements_with_counts() {
+            check_nonzero(&defaults.cpu, requirements.requested.cpu_millis).at_field("resources.cpu")?;
+            check_nonzero(&defaults.memory, requirements.requested.memory_bytes).at_field("resources.memory")?;
+        }
+        Ok(())
     }
 
-    /// Whether a user who has `active` tasks may have `more`.
-    pub fn check_active_tasks(&self, user: &str, active: u64, more: u64) -> Result<()> {
-        let Some(most) = self.maximums.active_tasks_per_user.filter(|most| active + more > *most) else {
+    /// Checks that a user who has `active` tasks that have not ended may submit `added` more.
+    pub fn check_active_tasks(&self, user: &str, active: u64, added: u64) -> Result<()> {
+        let Some(maximum) = self.maximums.active_tasks_per_user.filter(|maximum| active + added > *maximum) else {
             return Ok(());
         };
-        let many = match more {
+
+        let added_note = match added {
             1 => String::new(),
             2 => ". These are 2 more: a job with a log_dir counts twice".into(),
-            _ => format!(". These are {more} more"),
+            _ => format!(". These are {added} more"),
         };
-        let has = format!("{user} has {active} tasks in {} that have not ended", self.name());
-        Err(Error::ResourceExhausted(format!("{has}, and the maximum is {most}; wait, or kill one{many}")))
+        let usage = format!("{user} has {active} tasks in {} that have not ended", self.name());
+        Err(Error::ResourceExhausted(format!("{usage}, and the maximum is {maximum}; wait, or kill one{added_note}")))
     }
 
+    /// Checks that a task may expose an endpoint through a Kubernetes Service of this type.
     pub fn check_exposure(&self, service_type: &str) -> Result<()> {
         let allowed = self.message.allowed_service_types.iter().any(|allowed| allowed == service_type);
         let vc = self.name();
@@ -215,60 +236,59 @@ impl Vc {
         require(allowed, problem).map_err(Error::PermissionDenied)
     }
 
-    pub(crate) fn check_placement(&self, spec: &PlacementSpec) -> Result<()> {
-        let denied = |what: String| {
-            Error::PermissionDenied(format!("{what} in virtual cluster {}; ask a cluster admin", self.name()))
+    /// Checks that the virtual cluster allows a replica's tolerations and its pod affinity. The tolerations in the
+    /// virtual cluster's own defaults are always allowed.
+    pub(crate) fn check_placement(&self, placement: &PlacementSpec) -> Result<()> {
+        let denied = |problem: String| {
+            Error::PermissionDenied(format!("{problem} in virtual cluster {}; ask a cluster admin", self.name()))
         };
-        let by_default =
+
+        let default_tolerations =
             TaskKind::ALL.into_iter().filter_map(|kind| self.defaults(kind)).flat_map(|spec| &spec.tolerations);
-        let allowed: Vec<_> = self.message.allowed_tolerations.iter().chain(by_default).collect();
-        if let Some(asked) =
-            spec.tolerations.iter().find(|asked| !allowed.iter().any(|allowed| toleration_covers(allowed, asked)))
-        {
-            let taint = if asked.key().is_empty() { "every taint" } else { asked.key() };
-            return Err(denied(format!("tolerations: tolerating {taint} in this way is not allowed")));
+        let allowed: Vec<_> = self.message.allowed_tolerations.iter().chain(default_tolerations).collect();
+        for requested in &placement.tolerations {
+            if !allowed.iter().any(|allowed| toleration_covers(allowed, requested)) {
+                let taint = if requested.key().is_empty() { "every taint" } else { requested.key() };
+                return Err(denied(format!("tolerations: tolerating {taint} in this way is not allowed")));
+            }
         }
-        if self.message.allow_pod_affinity || !spec.has_pod_affinity() {
-            Ok(())
-        } else {
-            Err(denied("affinity: pod affinity is not allowed".into()))
+
+        if placement.has_pod_affinity() && !self.message.allow_pod_affinity {
+            return Err(denied("affinity: pod affinity is not allowed".into()));
         }
+        Ok(())
     }
 }
 
-/// Whether `allowed` tolerates every taint that `asked` does, for at least as long.
-fn toleration_covers(allowed: &Toleration, asked: &Toleration) -> bool {
-    let any_value = |toleration: &Toleration| toleration.operator() == "Exists";
+/// Whether `allowed` tolerates every taint that `requested` does, for at least as long.
+fn toleration_covers(allowed: &Toleration, requested: &Toleration) -> bool {
+    let matches_any_value = |toleration: &Toleration| toleration.operator() == "Exists";
     let seconds = |toleration: &Toleration| toleration.toleration_seconds.unwrap_or(i64::MAX);
-    ["", asked.key()].contains(&allowed.key())
-        && ["", asked.effect()].contains(&allowed.effect())
-        && (any_value(allowed) || (!any_value(asked) && allowed.value() == asked.value()))
-        && seconds(asked) <= seconds(allowed)
+    ["", requested.key()].contains(&allowed.key())
+        && ["", requested.effect()].contains(&allowed.effect())
+        && (matches_any_value(allowed) || (!matches_any_value(requested) && allowed.value() == requested.value()))
+        && seconds(requested) <= seconds(allowed)
 }
 
 fn parse_maximums(maximums: &Maximums) -> Result<VcMaximums> {
-    let count = |count: Option<i32>| count.map(|count| check_count(count, i32::MAX)).transpose();
-    let most = VcMaximums {
+    let parse_count = |count: Option<i32>| count.map(|count| check_count(count, i32::MAX)).transpose();
+    let parse_duration = |text: Option<&str>| text.map(time::parse_duration).transpose();
+    let parsed = VcMaximums {
         cpu_millis: maximums.cpu.as_deref().map(quantity::parse_cpu_millis).transpose().at_field("cpu")?,
         memory_bytes: maximums.memory.as_deref().map(quantity::parse_bytes).transpose().at_field("memory")?,
-        gpus: count(maximums.gpus).at_field("gpus")?,
-        run_time: maximums.run_time.as_deref().map(time::parse_duration).transpose().at_field("run_time")?,
-        active_tasks_per_user: count(maximums.active_tasks_per_user).at_field("active_tasks_per_user")?,
-        idle_timeout: maximums
-            .idle_timeout
-            .as_deref()
-            .map(time::parse_duration)
-            .transpose()
-            .at_field("idle_timeout")?,
+        gpus: parse_count(maximums.gpus).at_field("gpus")?,
+        run_time: parse_duration(maximums.run_time.as_deref()).at_field("run_time")?,
+        active_tasks_per_user: parse_count(maximums.active_tasks_per_user).at_field("active_tasks_per_user")?,
+        idle_timeout: parse_duration(maximums.idle_timeout.as_deref()).at_field("idle_timeout")?,
     };
-    for (field, zero) in [
-        ("memory", most.memory_bytes == Some(0)),
-        ("run_time", most.run_time == Some(Duration::ZERO)),
-        ("idle_timeout", most.idle_timeout == Some(Duration::ZERO)),
+    for (field, is_zero) in [
+        ("memory", parsed.memory_bytes == Some(0)),
+        ("run_time", parsed.run_time == Some(Duration::ZERO)),
+        ("idle_timeout", parsed.idle_timeout == Some(Duration::ZERO)),
     ] {
-        require(!zero, || "must be more than 0; leave it out for no limit".into()).at_field(field)?;
+        require(!is_zero, || "must be more than 0; leave it out for no limit".into()).at_field(field)?;
     }
-    Ok(most)
+    Ok(parsed)
 }
 
 fn check_pod_settings(pod: &PodSettings) -> Result<()> {
@@ -278,10 +298,12 @@ fn check_pod_settings(pod: &PodSettings) -> Result<()> {
             check_dns_name(name).at_field(field)?;
         }
     }
-    pod.annotations.keys().try_for_each(|key| {
-        let ours = require(!key.starts_with("marshalyard.io/"), || "is Marshalyard's own".into());
-        ours.and(check_label_key(key)).at_field(format_args!("annotations.{}", excerpt(key, 60)))
-    })
+    for key in pod.annotations.keys() {
+        require(!key.starts_with("marshalyard.io/"), || "is Marshalyard's own".into())
+            .and_then(|()| check_label_key(key))
+            .at_field(format_args!("annotations.{}", excerpt(key, 60)))?;
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -295,14 +317,15 @@ mod tests {
     fn a_toleration_is_allowed_only_if_it_opens_no_further_node() {
         let spot = json!({"key": "spot", "value": "yes", "effect": "NoExecute", "tolerationSeconds": 60});
         let any_spot = json!({"key": "spot", "operator": "Exists"});
-        let (all, other) = (json!({"operator": "Exists"}), json!({"key": "spot2", "operator": "Exists"}));
+        let all = json!({"operator": "Exists"});
+        let other = json!({"key": "spot2", "operator": "Exists"});
         let for_ever = json!({"key": "spot", "value": "yes", "effect": "NoExecute"});
         let any_effect = json!({"key": "spot", "value": "yes"});
-        // Each covers those before it, and none after it.
+        // Each toleration covers those before it, and none after it.
         let widening = [spot, for_ever, any_effect, any_spot.clone(), all].map(message_from_json::<Toleration>);
         for (row, allowed) in widening.iter().enumerate() {
-            for (column, asked) in widening.iter().enumerate() {
-                assert_eq!(toleration_covers(allowed, asked), column <= row, "{allowed:?} {asked:?}");
+            for (column, requested) in widening.iter().enumerate() {
+                assert_eq!(toleration_covers(allowed, requested), column <= row, "{allowed:?} {requested:?}");
             }
         }
         assert!(!toleration_covers(&message_from_json(any_spot), &message_from_json(other)));

@@ -1,4 +1,5 @@
-//! What a caller may read of the directory and of the audit log.
+//! Decides what a caller may read apart from tasks: users, groups, tokens, access-control entries, storages, templates,
+//! usage and the audit log.
 
 use super::{Caller, Permit, TaskIdentity};
 use crate::{
@@ -10,7 +11,7 @@ use crate::{
     proto::{Ace, Group, Level, Scope, Secret, Storage, Template, TemplateScope, Token, User, WhoAmIResponse},
 };
 
-/// The subject of a permit to read audit records: those of one virtual cluster, or all.
+/// The subject of a permit to read the audit records of one virtual cluster, or with `None` all audit records.
 #[derive(Debug, Clone)]
 pub struct AuditLogAccess(pub Option<VcId>);
 
@@ -53,18 +54,22 @@ impl Caller {
         Ok(self.directory.tokens_by_user.values_under(&[user]))
     }
 
+    /// Lists the names of the caller's personal secrets.
     pub fn list_secrets(&self) -> impl Iterator<Item = &Secret> {
         self.directory.secrets.values_under(&[&self.user])
     }
 
-    /// Those on `scope`, which names `task`. With an empty one, those on the cluster and the virtual clusters that the
-    /// caller runs.
+    /// Lists the access-control entries on `scope`, for an admin of the scope. `task` is the task that `scope` names,
+    /// if any. An empty scope means the cluster and every virtual cluster, as far as the caller is an admin of them.
     pub fn list_aces(&self, scope: &Scope, task: Option<&TaskIdentity>) -> Result<Vec<&Ace>> {
-        let (aces, vc) = (&self.directory.aces, scope.virtual_cluster.as_str());
+        let aces = &self.directory.aces;
         if *scope != Scope::default() {
-            self.require_scope_admin(vc, task, "list the entries on")?;
-            return Ok(aces.values_under(&[vc, &task.map(|task| task.id.to_string()).unwrap_or_default()]).collect());
+            self.require_scope_admin(&scope.virtual_cluster, task, "list the entries on")?;
+            let task_id = task.map(|task| task.id.to_string()).unwrap_or_default();
+            return Ok(aces.values_under(&[&scope.virtual_cluster, &task_id]).collect());
         }
+
+        // The empty name stands for the whole cluster.
         let mut scopes: Vec<_> = [""].into_iter().chain(self.usable_vcs().into_iter().map(Vc::name)).collect();
         scopes.retain(|scope| self.level_on(scope) == Level::Admin);
         if scopes.is_empty() {
@@ -74,15 +79,20 @@ impl Caller {
     }
 
     pub fn authorize_diagnosis(&self) -> Result<Permit<DiagnosisAccess>> {
-        self.require_cluster_admin("diagnose the installation").map(|()| self.issue_permit(DiagnosisAccess))
+        self.require_cluster_admin("diagnose the installation")?;
+        Ok(self.issue_permit(DiagnosisAccess))
     }
 
+    /// Lets an admin of `vc` read its audit log. An empty `vc` means the whole log for a cluster admin, and for anyone
+    /// else the only virtual cluster that they are an admin of.
     pub fn authorize_audit_log(&self, vc: &str) -> Result<Permit<AuditLogAccess>> {
         if vc.is_empty() && self.level_on("") == Level::Admin {
             return Ok(self.issue_permit(AuditLogAccess(None)));
         }
-        let run: Vec<_> = self.usable_vcs().into_iter().filter(|vc| self.level_on(vc.name()) == Level::Admin).collect();
-        let vc = match (vc, run.as_slice()) {
+
+        let administered_vcs: Vec<_> =
+            self.usable_vcs().into_iter().filter(|vc| self.level_on(vc.name()) == Level::Admin).collect();
+        let vc = match (vc, administered_vcs.as_slice()) {
             ("", []) => return Err(Error::PermissionDenied("only an admin may read the audit log".into())),
             ("", [only]) => only,
             ("", _) => return Err(Error::invalid("virtual_cluster", "name one (--vc); you are an admin of several")),
@@ -91,26 +101,29 @@ impl Caller {
         Ok(self.issue_permit(AuditLogAccess(Some(vc.id()))))
     }
 
-    /// The one that is named, or with `""` all that the caller may use.
+    /// The virtual cluster with this name, or every virtual cluster that the caller may use if `name` is empty.
     pub fn named_or_usable_vcs(&self, name: &str) -> Result<Vec<&Vc>> {
         if name.is_empty() { Ok(self.usable_vcs()) } else { Ok(vec![self.resolve_vc(name)?]) }
     }
 
-    /// A permit to count what a virtual cluster uses.
+    /// Lets a user of the virtual cluster see how much it uses now.
     pub fn authorize_vc_usage(&self, vc: &Vc) -> Result<Permit<VcId>> {
         Ok(self.issue_permit(self.resolve_vc(vc.name())?.id()))
     }
 
-    /// To sum up what was used in the virtual cluster that is named, or with `""` in all that the caller may use.
+    /// Lets the caller sum up the past usage of `vc`, or of every virtual cluster that they may use if `vc` is empty.
     pub fn authorize_usage_report(&self, vc: &str) -> Result<Permit<Vec<VcId>>> {
         if vc.is_empty() && self.level_on("") >= Level::User {
             return Ok(self.issue_permit(vec![VcId::ANY]));
-        } else if vc.is_empty() {
+        }
+        if vc.is_empty() {
             self.require_user_of_any_vc()?;
         }
         Ok(self.issue_permit(self.named_or_usable_vcs(vc)?.into_iter().map(Vc::id).collect()))
     }
 
+    /// Lets a user of any virtual cluster list the nodes. Returns a permit to see the usage of each virtual cluster
+    /// that the caller may use.
     pub fn authorize_list_nodes(&self) -> Result<Vec<Permit<VcId>>> {
         self.require_user_of_any_vc()?;
         Ok(self.usable_vcs().into_iter().map(|vc| self.issue_permit(vc.id())).collect())
@@ -125,32 +138,37 @@ impl Caller {
         Ok(self.named_or_usable_vcs(vc)?.into_iter().flat_map(|vc| self.directory.storages.values_under(&[vc.name()])))
     }
 
-    /// With no scope, the first of the caller's own, the virtual cluster's and the cluster's.
+    /// Finds the template with this name in `scope`. Without a scope, looks first among the caller's own templates,
+    /// then among those of `vc`, and then among the cluster's.
     pub fn find_template(&self, scope: TemplateScope, vc: &str, name: &str) -> Result<&Template> {
-        let find = |scope: TemplateScope| {
-            let holder = match scope {
+        for candidate_scope in [TemplateScope::User, TemplateScope::VirtualCluster, TemplateScope::Cluster] {
+            if scope != TemplateScope::Unspecified && scope != candidate_scope {
+                continue;
+            }
+            let owner = match candidate_scope {
                 TemplateScope::User => &self.user,
                 TemplateScope::VirtualCluster => self.resolve_vc(vc)?.name(),
                 _ => self.require_user_of_any_vc().map(|()| "")?,
             };
-            Ok(self.directory.templates.get(&[scope.as_str(), holder, name]))
+            if let Some(template) = self.directory.templates.get(&[candidate_scope.as_str(), owner, name]) {
+                return Ok(template);
+            }
+        }
+
+        let place = if scope == TemplateScope::Unspecified {
+            String::new()
+        } else {
+            format!(" in the {} scope; `yard template list` shows each one's", scope.as_str())
         };
-        let all = [TemplateScope::User, TemplateScope::VirtualCluster, TemplateScope::Cluster];
-        let mut found = all.into_iter().filter(|each| [TemplateScope::Unspecified, *each].contains(&scope)).map(find);
-        found.find_map(Result::transpose).unwrap_or_else(|| {
-            let place = if scope == TemplateScope::Unspecified {
-                String::new()
-            } else {
-                format!(" in the {} scope; `yard template list` shows each one's", scope.as_str())
-            };
-            Err(Error::NotFound(format!("{}{place}", Error::not_found("template", name))))
-        })
+        Err(Error::NotFound(format!("{}{place}", Error::not_found("template", name))))
     }
 
+    /// Lists the cluster's templates, the caller's own, and those of `vc`. An empty `vc` means every virtual cluster
+    /// that the caller may use.
     pub fn list_templates(&self, vc: &str) -> Result<impl Iterator<Item = &Template>> {
         let cluster = self.require_user_of_any_vc().ok().map(|()| (TemplateScope::Cluster, ""));
         let vcs = self.named_or_usable_vcs(vc)?.into_iter().map(|vc| (TemplateScope::VirtualCluster, vc.name()));
-        let holders = cluster.into_iter().chain([(TemplateScope::User, self.user.as_str())]).chain(vcs);
-        Ok(holders.flat_map(|(scope, holder)| self.directory.templates.values_under(&[scope.as_str(), holder])))
+        let owners = cluster.into_iter().chain([(TemplateScope::User, self.user.as_str())]).chain(vcs);
+        Ok(owners.flat_map(|(scope, owner)| self.directory.templates.values_under(&[scope.as_str(), owner])))
     }
 }

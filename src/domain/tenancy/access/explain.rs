@@ -1,4 +1,4 @@
-//! Which level a user has somewhere, and which entry decided that.
+//! Explains which level a user has on the cluster, a virtual cluster or a task, and which entry decided the level.
 
 use super::{Caller, TaskIdentity};
 use crate::{
@@ -7,7 +7,10 @@ use crate::{
 };
 
 impl Caller {
-    /// About `task` if there is one, else about the virtual cluster `vc`, or with `""` about the cluster.
+    /// Answers whether `user` has the level `wanted` on a scope, and why. An empty `user` means the caller, and only an
+    /// admin of the scope may ask about someone else.
+    ///
+    /// The scope is `task` if there is one, else the virtual cluster `vc`, or the whole cluster if `vc` is empty.
     pub fn explain_access(
         &self,
         user: &str,
@@ -20,36 +23,59 @@ impl Caller {
             self.require_scope_admin(vc, task, "check others' access to")?;
             self.directory.user(user).ok_or_else(|| Error::user_not_found(user))?;
         } else if !vc.is_empty() && self.level_on(vc) >= Level::User {
+            // A user of the whole cluster has a level on any name, so check that the virtual cluster exists.
             self.resolve_vc(vc)?;
         }
-        let Ok(them) = Self::from_user_name(self.directory.clone(), user) else {
+        let Ok(subject) = Self::from_user_name(self.directory.clone(), user) else {
             return Ok(CheckAccessResponse { message: format!("{user} is disabled."), ..Default::default() });
         };
-        let (level, entry, as_owner) = match task.map(|task| them.rights_on_task(task)) {
-            Some(on) if on.is_owner && Level::from_ace(on.vc_grant) < Level::Admin => (on.level(), on.vc_grant, true),
-            Some(on) => (on.level(), on.task_share.into_iter().chain(on.vc_grant).max_by_key(|ace| ace.level), false),
-            None => (them.level_on(vc), them.directory.highest_grant(user, vc), false),
+
+        let (level, deciding_ace, as_owner) = match task.map(|task| subject.rights_on_task(task)) {
+            Some(rights) if rights.is_owner && Level::from_ace(rights.vc_grant) < Level::Admin => {
+                (rights.level(), rights.vc_grant, true)
+            }
+            Some(rights) => {
+                let highest = rights.task_share.into_iter().chain(rights.vc_grant).max_by_key(|ace| ace.level);
+                (rights.level(), highest, false)
+            }
+            None => (subject.level_on(vc), subject.directory.highest_grant(user, vc), false),
         };
-        // Owning a task is no right to read the entries of its virtual cluster.
-        let is_admin = task.is_none_or(|task| Level::from_ace(self.rights_on_task(task).vc_grant) == Level::Admin);
-        let shown = entry.filter(|entry| is_admin || user == self.user || !entry.vc_and_task()[1].is_empty());
-        let message = match shown.map(Ace::describe) {
-            None if entry.is_some() => format!("{user} has the level {} by an entry above the task.", level.as_str()),
+
+        // Owning a task gives no right to read the entries on its virtual cluster.
+        let may_read_grants =
+            task.is_none_or(|task| Level::from_ace(self.rights_on_task(task).vc_grant) == Level::Admin);
+        let shown_ace = deciding_ace.filter(|ace| may_read_grants || user == self.user || !ace.task_id().is_empty());
+        let message = match shown_ace.map(Ace::describe) {
+            None if deciding_ace.is_some() => {
+                format!("{user} has the level {} by an entry above the task.", level.as_str())
+            }
             None => format!("No entry gives {user} any level there."),
             Some(entry) if as_owner => format!("{user} owns the task, which counts while this entry lasts: {entry}."),
             Some(entry) => format!("{user} has the level {} by this entry: {entry}.", level.as_str()),
         };
-        let least = if task.is_some() { Level::Collaborator } else { Level::User };
-        let allowed = level >= if wanted == Level::Unspecified { least } else { wanted };
-        Ok(CheckAccessResponse { allowed, level: level.into(), decided_by: shown.cloned(), as_owner, message })
+
+        // By default, ask for the lowest level that allows anything on the scope.
+        let required = match wanted {
+            Level::Unspecified if task.is_some() => Level::Collaborator,
+            Level::Unspecified => Level::User,
+            wanted => wanted,
+        };
+        let allowed = level >= required;
+        Ok(CheckAccessResponse { allowed, level: level.into(), decided_by: shown_ace.cloned(), as_owner, message })
     }
 
-    /// The right to edit the entries on a scope, given as for `explain`. `to` lacks only its object.
-    pub(in crate::domain) fn require_scope_admin(&self, vc: &str, task: Option<&TaskIdentity>, to: &str) -> Result<()> {
+    /// Fails unless the caller may see and edit the entries on a scope, which is given as for [`Self::explain_access`].
+    /// In the message, `action` is followed by the scope.
+    pub(in crate::domain) fn require_scope_admin(
+        &self,
+        vc: &str,
+        task: Option<&TaskIdentity>,
+        action: &str,
+    ) -> Result<()> {
         match (task, vc) {
-            (Some(task), _) => self.require_owner_or_admin(task, &format!("{to} it")),
-            (None, "") => self.require_cluster_admin(&format!("{to} the cluster")),
-            (None, vc) => self.require_vc_admin(vc, &format!("{to} it")).map(drop),
+            (Some(task), _) => self.require_owner_or_admin(task, &format!("{action} it")),
+            (None, "") => self.require_cluster_admin(&format!("{action} the cluster")),
+            (None, vc) => self.require_vc_admin(vc, &format!("{action} it")).map(drop),
         }
     }
 }

@@ -1,4 +1,13 @@
-//! Who may do what. The store takes only the proofs made in `domain`, so no handler can forget a check.
+//! Decides who may do what. This file identifies the caller and checks their level on the cluster and on virtual
+//! clusters. `tasks.rs` has the rules for a single task, such as who may open a notebook.
+//!
+//! An access-control entry (`Ace`) gives a user or a group a level on one scope: the cluster, a virtual cluster or a
+//! task. The levels are `User` < `Collaborator` < `Admin`. An entry also applies to everything inside its scope, and
+//! the highest level that reaches a caller counts.
+//!
+//! A handler must not be able to forget a check. So the store acts for a user only when it is given a [`Permit`], and
+//! only the checks in `domain` can make a permit. For example, a handler that kills a task calls
+//! `caller.authorize_operation(&task, TaskOperation::Kill)`, and hands the store the permit that it gets back.
 
 mod directory_reads;
 mod explain;
@@ -24,20 +33,22 @@ use crate::{
     proto::{Level, Token},
 };
 
-/// A user whose credentials were verified, and the directory that their call is judged by.
+/// A user whose credentials have been verified, together with the snapshot of the directory that judges their call.
 #[derive(Debug, Clone)]
 pub struct Caller {
     user: String,
+    /// The token that the caller presented, or `None` if they were identified in another way.
     token: Option<Token>,
     expiry: Option<Timestamp>,
     /// Whether `expiry` is the user's `session_expire_time`, which moves while the call lasts.
     is_browser_session: bool,
-    /// The RPC that they are calling.
+    /// The RPC that is being called, for the audit log.
     rpc_name: &'static str,
     directory: Arc<Directory>,
 }
 
-/// Proof that a caller may act on `subject`.
+/// Proof that a caller has passed an access check. The type of `subject` says what the caller may do, and its value
+/// says to what.
 #[derive(Debug, Clone)]
 pub struct Permit<T> {
     user: String,
@@ -54,18 +65,19 @@ impl<T> Permit<T> {
         &self.subject
     }
 
-    /// What the audit log says of acting on it.
+    /// Starts the audit entry for the permitted action. `target` describes what is acted on.
     pub fn audit_entry(&self, target: String) -> AuditEntry {
         AuditEntry::new(&self.user, self.rpc_name, target)
     }
 }
 
 impl Caller {
-    /// The holder of the token with that id.
+    /// Identifies the holder of the token with this id. Fails if the token is unknown, expired or suspended by a
+    /// restore, or if its user is disabled.
     pub fn from_token(directory: Arc<Directory>, id: &str, now: Timestamp) -> Result<Self> {
         let unknown = Error::Unauthenticated("this server does not know that token, or it was revoked");
         let token = directory.tokens.get(&[id]).ok_or(unknown)?.clone();
-        if time::from_proto(token.expire_time).is_some_and(|end| end <= now) {
+        if time::from_proto(token.expire_time).is_some_and(|expiry| expiry <= now) {
             return Err(Error::Unauthenticated("that token has expired; ask an admin for another"));
         }
         if token.unconfirmed {
@@ -73,37 +85,39 @@ impl Caller {
                 "the database was restored, so that token is refused until an admin runs `yard token confirm`",
             ));
         }
+
         let caller = Self::from_user_name(directory, &token.user)?;
         Ok(Self { expiry: time::from_proto(token.expire_time), token: Some(token), ..caller })
     }
 
-    /// A user whom another system vouches for, and whom the directory has learnt of.
+    /// Identifies a user whom another identity system vouches for. The user must be in the directory already.
     pub fn from_external_identity(
         directory: Arc<Directory>,
-        claimed: &ExternalIdentity,
+        identity: &ExternalIdentity,
         now: Timestamp,
     ) -> Result<Self> {
-        Self::from_user_name(directory, &claimed.user)?.with_expiry(claimed.expiry, now)
+        Self::from_user_name(directory, &identity.user)?.with_expiry(identity.expiry, now)
     }
 
-    /// The caller behind the browser cookie of a user from another identity system. Fails once that user's
+    /// Identifies the user from another identity system who is behind a browser cookie. Fails once that user's
     /// `session_expire_time` has passed.
     pub fn from_browser_session(directory: Arc<Directory>, user: &str, now: Timestamp) -> Result<Self> {
         let expiry = directory.user(user).and_then(|user| time::from_proto(user.session_expire_time));
-        if expiry.is_none_or(|end| end <= now) {
+        if expiry.is_none_or(|expiry| expiry <= now) {
             return Err(Error::Unauthenticated("this login has lapsed; run `yard open ID` again"));
         }
         Ok(Self { expiry, is_browser_session: true, ..Self::from_user_name(directory, user)? })
     }
 
     fn with_expiry(self, expiry: Option<Timestamp>, now: Timestamp) -> Result<Self> {
-        if expiry.is_some_and(|end| end <= now) {
+        if expiry.is_some_and(|expiry| expiry <= now) {
             return Err(Error::Unauthenticated("those credentials have expired; get new ones"));
         }
         Ok(Self { expiry, ..self })
     }
 
-    /// A user who is known by other means than a token.
+    /// Makes a caller for an enabled user without checking any credentials, for code that knows the user by other
+    /// means.
     pub fn from_user_name(directory: Arc<Directory>, user: &str) -> Result<Self> {
         if directory.user(user).is_none_or(|user| user.disabled) {
             return Err(Error::Unauthenticated("that user is disabled; ask an admin"));
@@ -118,7 +132,7 @@ impl Caller {
         })
     }
 
-    /// The same caller under a newer directory, unless that has shut them out.
+    /// Checks the caller's credentials again, against a newer directory. Fails if the credentials no longer work.
     pub fn revalidate(&self, directory: Arc<Directory>, now: Timestamp) -> Result<Self> {
         let caller = match &self.token {
             Some(token) => Self::from_token(directory, &token.id, now),
@@ -128,8 +142,8 @@ impl Caller {
         Ok(caller?.with_rpc_name(self.rpc_name))
     }
 
-    pub fn with_rpc_name(self, call: &'static str) -> Self {
-        Self { rpc_name: call, ..self }
+    pub fn with_rpc_name(self, rpc_name: &'static str) -> Self {
+        Self { rpc_name, ..self }
     }
 
     pub fn user(&self) -> &str {
@@ -140,63 +154,64 @@ impl Caller {
         &self.directory
     }
 
-    /// Empty if they are known by other means.
+    /// The id of the caller's token, or `""` if the caller was identified in another way.
     pub fn token_id(&self) -> &str {
         self.token.as_ref().map_or("", |token| &token.id)
     }
 
-    /// When their credentials stop working.
+    /// When the caller's credentials stop working, if ever.
     pub fn expiry(&self) -> Option<Timestamp> {
         self.expiry
     }
 
-    /// What the audit log says of this call.
+    /// Starts the audit entry for this call. `target` describes what is acted on.
     pub fn audit_entry(&self, target: String) -> AuditEntry {
         AuditEntry::new(&self.user, self.rpc_name, target)
     }
 
-    /// A deed for the log of the virtual cluster that `vc` stands for, whether or not the caller may use that.
+    /// Starts an audit entry for the log of the virtual cluster that a request's `vc` means, whether or not the caller
+    /// may use that virtual cluster.
     pub fn audit_entry_in_vc(&self, vc: &str, target: String) -> AuditEntry {
-        self.audit_entry(target).in_vc(self.resolve_vc_name(vc).ok().and_then(|name| self.directory.vc(name)))
+        let vc = self.resolve_vc_name(vc).ok().and_then(|name| self.directory.vc(name));
+        self.audit_entry(target).in_vc(vc)
     }
 
+    /// Makes a permit without checking anything. Call this only after the check that the permit stands for.
     pub(crate) fn issue_permit<T>(&self, subject: T) -> Permit<T> {
         Permit { user: self.user.clone(), rpc_name: self.rpc_name, subject }
     }
 
-    /// On a virtual cluster, or with `""` on the cluster.
+    /// The caller's level on the virtual cluster `vc`, or on the whole cluster if `vc` is empty.
     pub fn level_on(&self, vc: &str) -> Level {
         Level::from_ace(self.directory.highest_grant(&self.user, vc))
     }
 
-    /// `to` completes "only a cluster admin may".
-    pub(crate) fn require_cluster_admin(&self, to: &str) -> Result<()> {
+    /// Fails unless the caller is a cluster admin. `action` completes the message "only a cluster admin may".
+    pub(crate) fn require_cluster_admin(&self, action: &str) -> Result<()> {
         if self.level_on("") == Level::Admin {
             Ok(())
         } else {
-            Err(Error::PermissionDenied(format!("only a cluster admin may {to}")))
+            Err(Error::PermissionDenied(format!("only a cluster admin may {action}")))
         }
     }
 
-    /// The user that a request means, who is the caller if it names none.
-    pub(crate) fn require_self_or_admin<'a>(&'a self, user: &'a str, to: &str) -> Result<&'a str> {
+    /// Returns the user that a request is about, who is the caller if `user` is empty. Only a cluster admin may name
+    /// another user.
+    pub(crate) fn require_self_or_admin<'a>(&'a self, user: &'a str, action: &str) -> Result<&'a str> {
         if user.is_empty() || user == self.user {
             return Ok(&self.user);
         }
-        self.require_cluster_admin(to)?;
+        self.require_cluster_admin(action)?;
         self.directory.user(user).map(|_| user).ok_or_else(|| Error::user_not_found(user))
     }
 
-    /// The virtual clusters that the caller may use, by name.
+    /// The virtual clusters that the caller may use, sorted by name.
     pub fn usable_vcs(&self) -> Vec<&Vc> {
         if self.level_on("") >= Level::User {
             return self.directory.all_vcs().collect();
         }
-        let mut vcs: Vec<_> = self
-            .directory
-            .grants_for_user(&self.user)
-            .filter_map(|ace| self.directory.vc(ace.vc_and_task()[0]))
-            .collect();
+        let mut vcs: Vec<_> =
+            self.directory.grants_for_user(&self.user).filter_map(|ace| self.directory.vc(ace.vc_name())).collect();
         vcs.sort_by_key(|vc| vc.name());
         vcs.dedup_by_key(|vc| vc.id());
         vcs
@@ -212,11 +227,13 @@ impl Caller {
         }
     }
 
-    /// The name that a request means when it may leave the virtual cluster out.
+    /// Returns `name`, unless it is empty. An empty name means `default` if the caller may use that virtual cluster,
+    /// and otherwise the only virtual cluster that the caller may use.
     fn resolve_vc_name<'a>(&'a self, name: &'a str) -> Result<&'a str> {
         if !name.is_empty() {
             return Ok(name);
-        } else if self.directory.vc(DEFAULT_VC).is_some() && self.level_on(DEFAULT_VC) >= Level::User {
+        }
+        if self.directory.vc(DEFAULT_VC).is_some() && self.level_on(DEFAULT_VC) >= Level::User {
             return Ok(DEFAULT_VC);
         }
         self.require_user_of_any_vc()?;
@@ -230,23 +247,25 @@ impl Caller {
         }
     }
 
-    /// The virtual cluster that a request means. An outsider is not told whether it exists.
+    /// Finds the virtual cluster that a request means, and checks that the caller is a user of it. A caller who is not
+    /// a user is not told whether the virtual cluster exists.
     pub fn resolve_vc(&self, name: &str) -> Result<&Vc> {
         let name = self.resolve_vc_name(name)?;
         if self.level_on(name) < Level::User {
-            let (user, name) = (&self.user, quoted(name));
-            return Err(Error::PermissionDenied(format!(
-                "{user} is not a user of virtual cluster {name}, or there is none"
-            )));
+            let message = format!("{} is not a user of virtual cluster {}, or there is none", self.user, quoted(name));
+            return Err(Error::PermissionDenied(message));
         }
         self.directory.vc(name).ok_or_else(|| Error::not_found("virtual cluster", name))
     }
 
-    /// `to` completes "only an admin of the virtual cluster may".
-    pub(crate) fn require_vc_admin(&self, name: &str, to: &str) -> Result<&Vc> {
-        match self.resolve_vc(name)? {
-            vc if self.level_on(vc.name()) == Level::Admin => Ok(vc),
-            vc => Err(Error::PermissionDenied(format!("only an admin of virtual cluster {} may {to}", vc.name()))),
+    /// Finds a virtual cluster that the caller is an admin of. `action` completes the message "only an admin of virtual
+    /// cluster NAME may".
+    pub(crate) fn require_vc_admin(&self, name: &str, action: &str) -> Result<&Vc> {
+        let vc = self.resolve_vc(name)?;
+        if self.level_on(vc.name()) == Level::Admin {
+            Ok(vc)
+        } else {
+            Err(Error::PermissionDenied(format!("only an admin of virtual cluster {} may {action}", vc.name())))
         }
     }
 }

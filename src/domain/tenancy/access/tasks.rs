@@ -1,4 +1,20 @@
-//! What a caller may do with tasks. One that they may not read does not exist for them.
+//! Decides what a caller may do with a task: who may read it, who may open a notebook, who may kill it.
+//!
+//! The levels are `User` < `Collaborator` < `Admin`. A caller's level on a task is the highest that an access-control
+//! entry gives them on the cluster, on the task's virtual cluster, or on the task itself (a share). The task's owner
+//! counts as an admin of the task for as long as they are a user of its virtual cluster.
+//!
+//! | Action | Who may |
+//! |---|---|
+//! | Read the task, open a TensorBoard | the owner, an admin or a collaborator |
+//! | Resume the task, add a command | the owner, an admin, or a collaborator of the virtual cluster |
+//! | Open a notebook or any other endpoint, add an endpoint, exec | the owner or an admin |
+//! | Pause, kill or delete the task, set its priority | the owner or an admin |
+//! | Approve the task | an admin of the virtual cluster |
+//!
+//! For example, ana shares her notebook with ben as a collaborator. Ben can read its spec and its log, but cannot open
+//! it, because code in the notebook runs with ana's files and secrets. Cy is only a user of the same virtual cluster,
+//! and gets NOT_FOUND: a task that a caller may not read does not exist for them.
 
 use std::collections::BTreeSet;
 
@@ -15,7 +31,7 @@ use crate::{
     proto::{Ace, Level, Port, TaskKind},
 };
 
-/// As much of a task as decides who may use it. It never changes. A sweep has one too, of no kind.
+/// The part of a task that decides who may use it. It never changes. A sweep has an identity too, with no kind.
 #[derive(Debug, Clone, PartialEq)]
 pub struct TaskIdentity {
     pub id: TaskId,
@@ -24,6 +40,7 @@ pub struct TaskIdentity {
     pub vc: VcId,
 }
 
+/// A change to a task that a user can ask for.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum TaskOperation {
     Approve,
@@ -35,7 +52,7 @@ pub enum TaskOperation {
 }
 
 impl TaskOperation {
-    /// What the audit log says that it is about.
+    /// Describes for the audit log what the operation acts on.
     pub fn audit_target(self, task: impl std::fmt::Display) -> String {
         match self {
             Self::SetPriority(priority) => format!("task {task}, to priority {priority}"),
@@ -51,11 +68,11 @@ pub struct TaskOperationAccess {
     pub operation: TaskOperation,
 }
 
-/// The subject of a permit to act inside a task, as its owner could.
+/// The subject of a permit to act inside a task as its owner could: to run a program there, or to copy its files.
 #[derive(Debug, Clone)]
 pub struct ExecAccess(pub TaskId);
 
-/// The subject of a permit to reach a task's endpoints.
+/// The subject of a permit to see and open a task's endpoints, such as a notebook's JupyterLab.
 #[derive(Debug, Clone)]
 pub struct EndpointAccess(pub TaskId);
 
@@ -63,49 +80,54 @@ pub struct EndpointAccess(pub TaskId);
 #[derive(Debug, Clone)]
 pub struct AddCommandAccess(pub TaskId);
 
-/// The subject of a permit to store code, which is only ever the caller's own.
+/// The subject of a permit to upload code. Code is always stored as the caller's own.
 #[derive(Debug, Clone)]
 pub struct CodeUploadAccess;
 
-/// The subject of a permit to add an endpoint.
+/// The subject of a permit to add this endpoint to this task.
 #[derive(Debug, Clone)]
 pub struct AddPortAccess(pub TaskId, pub Port);
 
-/// Each of these rights includes that to read the task.
-macro_rules! reading {
-    ($($subject:ty),*) => {$(
-        impl Permit<$subject> {
-            pub fn reading(&self) -> Permit<TaskId> {
-                Permit { user: self.user.clone(), rpc_name: self.rpc_name, subject: self.subject.0 }
-            }
-        }
-    )*};
+impl Permit<ExecAccess> {
+    /// The permit to read the same task, which the right to exec includes.
+    pub fn reading(&self) -> Permit<TaskId> {
+        Permit { user: self.user.clone(), rpc_name: self.rpc_name, subject: self.subject.0 }
+    }
 }
 
-reading!(ExecAccess, EndpointAccess);
+impl Permit<EndpointAccess> {
+    /// The permit to read the same task, which the right to open its endpoints includes.
+    pub fn reading(&self) -> Permit<TaskId> {
+        Permit { user: self.user.clone(), rpc_name: self.rpc_name, subject: self.subject.0 }
+    }
+}
 
-/// The subject of a permit to search.
+/// The subject of a permit to search: the tasks that the caller may read.
 #[derive(Debug, Clone, PartialEq)]
 pub enum VisibleTasks {
     All,
     Restricted {
-        /// Where the caller's own tasks are visible, and no others.
+        /// The virtual clusters in which the caller sees only their own tasks.
         own_tasks_in: BTreeSet<VcId>,
+        /// The virtual clusters in which the caller sees everyone's tasks.
         all_tasks_in: BTreeSet<VcId>,
         shared_tasks: BTreeSet<TaskId>,
     },
 }
 
-/// The entries that reach from one user to one task.
+/// Everything that gives one user rights on one task.
 pub(super) struct TaskRights<'a> {
-    /// On its virtual cluster or above.
+    /// The user's highest entry on the task's virtual cluster or on the whole cluster.
     pub vc_grant: Option<&'a Ace>,
+    /// The user's highest entry on the task itself.
     pub task_share: Option<&'a Ace>,
-    /// An owner's rights last only while they are a user of the virtual cluster.
+    /// Whether the user owns the task and still has an owner's rights, which last only while they are a user of the
+    /// virtual cluster.
     pub is_owner: bool,
 }
 
 impl TaskRights<'_> {
+    /// The user's level on the task. The owner counts as an admin of the task.
     pub fn level(&self) -> Level {
         if self.is_owner { Level::Admin } else { Level::from_ace(self.vc_grant).max(Level::from_ace(self.task_share)) }
     }
@@ -113,81 +135,99 @@ impl TaskRights<'_> {
 
 impl Caller {
     pub(super) fn rights_on_task(&self, task: &TaskIdentity) -> TaskRights<'_> {
+        // If the virtual cluster has been deleted, only the entries on the whole cluster still reach the task.
         let vc = self.directory.vc_by_id(task.vc).map_or("", |vc| vc.name());
-        let grant = self.directory.highest_grant(&self.user, vc);
-        let share = self.directory.highest_share(&self.user, &task.id.to_string());
-        TaskRights { vc_grant: grant, task_share: share, is_owner: task.owner == self.user && grant.is_some() }
+        let vc_grant = self.directory.highest_grant(&self.user, vc);
+        let task_share = self.directory.highest_share(&self.user, &task.id.to_string());
+        TaskRights { vc_grant, task_share, is_owner: task.owner == self.user && vc_grant.is_some() }
     }
 
+    /// Lets the task's owner, an admin or a collaborator read the task. Anyone else is told that it does not exist.
     pub fn authorize_read(&self, task: &TaskIdentity) -> Result<Permit<TaskId>> {
-        let readable = self.rights_on_task(task).level() >= Level::Collaborator;
-        if readable { Ok(self.issue_permit(task.id)) } else { Err(Error::task_not_found(task.id)) }
+        let may_read = self.rights_on_task(task).level() >= Level::Collaborator;
+        if may_read { Ok(self.issue_permit(task.id)) } else { Err(Error::task_not_found(task.id)) }
     }
 
-    /// `to` completes "only its owner or an admin may".
-    pub(in crate::domain) fn require_owner_or_admin(&self, task: &TaskIdentity, to: &str) -> Result<()> {
+    /// Fails unless the caller is the task's owner or an admin of it. `action` completes the message "only the owner of
+    /// task ID or an admin may".
+    pub(in crate::domain) fn require_owner_or_admin(&self, task: &TaskIdentity, action: &str) -> Result<()> {
         self.authorize_read(task)?;
         match self.rights_on_task(task).level() {
             Level::Admin => Ok(()),
-            _ => Err(Error::PermissionDenied(format!("only the owner of task {} or an admin may {to}", task.id))),
+            _ => Err(Error::PermissionDenied(format!("only the owner of task {} or an admin may {action}", task.id))),
         }
     }
 
     pub fn authorize_exec(&self, task: &TaskIdentity) -> Result<Permit<ExecAccess>> {
-        self.require_owner_or_admin(task, "enter it").map(|()| self.issue_permit(ExecAccess(task.id)))
+        self.require_owner_or_admin(task, "enter it")?;
+        Ok(self.issue_permit(ExecAccess(task.id)))
     }
 
-    /// A TensorBoard has no endpoint but its own, which only shows things.
+    /// Decides who may open a notebook, or any other endpoint of a task: only the task's owner or an admin.
+    ///
+    /// Anyone who may read a TensorBoard may also open it, because its only endpoint shows logs and runs nothing.
+    ///
+    /// The gateway adds one rule, in `require_admin_for_unconfined_notebook`: only a cluster admin may open a notebook
+    /// that runs unconfined on the server's own machine.
     pub fn authorize_endpoint_access(&self, task: &TaskIdentity) -> Result<Permit<EndpointAccess>> {
-        match task.kind {
-            TaskKind::Tensorboard => self.authorize_read(task).map(drop),
-            _ => self.require_owner_or_admin(task, "see or open its endpoints"),
-        }?;
+        if task.kind == TaskKind::Tensorboard {
+            self.authorize_read(task)?;
+        } else {
+            self.require_owner_or_admin(task, "see or open its endpoints")?;
+        }
         Ok(self.issue_permit(EndpointAccess(task.id)))
     }
 
+    /// Lets the task's owner or an admin add an endpoint, if `port` is valid and the virtual cluster allows its
+    /// exposure.
     pub fn authorize_add_port(&self, task: &TaskIdentity, mut port: Port) -> Result<Permit<AddPortAccess>> {
         self.require_owner_or_admin(task, "add endpoints")?;
         require(task.kind != TaskKind::Tensorboard, || "a TensorBoard has only its own endpoint".into())
             .at_field("id")?;
+
         port.check()
             .and_then(|()| task.kind.check_port_name(&port).at_field("name"))
             .map_err(|error| error.under_field("port"))?;
         port.replica.take_if(|replica| replica.is_empty());
-        if let (Some(service_type), Some(vc)) = (&port.expose, self.directory.vc_by_id(task.vc)) {
+        if let Some(service_type) = &port.expose
+            && let Some(vc) = self.directory.vc_by_id(task.vc)
+        {
             vc.check_exposure(service_type)?;
         }
         Ok(self.issue_permit(AddPortAccess(task.id, port)))
     }
 
     pub fn authorize_add_command(&self, task: &TaskIdentity) -> Result<Permit<AddCommandAccess>> {
-        self.require_collaborator(task, "add commands to").map(|()| self.issue_permit(AddCommandAccess(task.id)))
+        self.require_collaborator(task, "add commands to")?;
+        Ok(self.issue_permit(AddCommandAccess(task.id)))
     }
 
-    /// `to` lacks only its object.
-    fn require_collaborator(&self, task: &TaskIdentity, to: &str) -> Result<()> {
+    /// Fails unless the caller is the task's owner, an admin, or a collaborator of its virtual cluster. Being a
+    /// collaborator of the task alone is not enough. In the message, `action` is followed by "task ID".
+    fn require_collaborator(&self, task: &TaskIdentity, action: &str) -> Result<()> {
         self.authorize_read(task)?;
-        let standing = self.rights_on_task(task);
-        let allowed = Level::from_ace(standing.vc_grant) >= Level::Collaborator || standing.level() == Level::Admin;
-        let who = "only the owner, an admin or a collaborator of its virtual cluster";
-        require(allowed, || format!("{who} may {to} task {}", task.id)).map_err(Error::PermissionDenied)
+        let rights = self.rights_on_task(task);
+        let is_allowed = Level::from_ace(rights.vc_grant) >= Level::Collaborator || rights.level() == Level::Admin;
+        let allowed_callers = "only the owner, an admin or a collaborator of its virtual cluster";
+        require(is_allowed, || format!("{allowed_callers} may {action} task {}", task.id))
+            .map_err(Error::PermissionDenied)
     }
 
-    /// A priority in the permit is the one that will be in effect.
+    /// Checks that the caller may do `operation` to the task. A priority in the permit is clamped to the caller's
+    /// range.
     pub fn authorize_operation(
         &self,
         task: &TaskIdentity,
-        mut command: TaskOperation,
+        mut operation: TaskOperation,
     ) -> Result<Permit<TaskOperationAccess>> {
         self.authorize_read(task)?;
-        let on_vc = Level::from_ace(self.rights_on_task(task).vc_grant);
-        match &mut command {
-            TaskOperation::Approve if on_vc == Level::Admin => {}
+        let vc_level = Level::from_ace(self.rights_on_task(task).vc_grant);
+
+        match &mut operation {
+            TaskOperation::Approve if vc_level == Level::Admin => {}
             TaskOperation::Approve => {
-                return Err(Error::PermissionDenied(format!(
-                    "only an admin of its virtual cluster may approve task {}",
-                    task.id
-                )));
+                let message = format!("only an admin of its virtual cluster may approve task {}", task.id);
+                return Err(Error::PermissionDenied(message));
             }
             TaskOperation::Resume => self.require_collaborator(task, "resume")?,
             TaskOperation::Pause => self.require_owner_or_admin(task, "pause it")?,
@@ -195,37 +235,45 @@ impl Caller {
             TaskOperation::Delete => self.require_owner_or_admin(task, "delete it")?,
             TaskOperation::SetPriority(priority) => {
                 self.require_owner_or_admin(task, "set its priority")?;
-                *priority = on_vc.clamp_priority(*priority);
+                *priority = vc_level.clamp_priority(*priority);
             }
         }
-        Ok(self.issue_permit(TaskOperationAccess { task: task.id, operation: command }))
+        Ok(self.issue_permit(TaskOperationAccess { task: task.id, operation }))
     }
 
     pub fn authorize_code_upload(&self) -> Result<Permit<CodeUploadAccess>> {
-        self.require_user_of_any_vc().map(|()| self.issue_permit(CodeUploadAccess))
+        self.require_user_of_any_vc()?;
+        Ok(self.issue_permit(CodeUploadAccess))
     }
 
+    /// Describes all the tasks that the caller may read, in a form that the store can filter by.
     pub fn authorize_search(&self) -> Permit<VisibleTasks> {
         if self.level_on("") >= Level::Collaborator {
             return self.issue_permit(VisibleTasks::All);
         }
-        let (mut own_in, mut all_in) = (BTreeSet::new(), BTreeSet::new());
+
+        let mut own_tasks_in = BTreeSet::new();
+        let mut all_tasks_in = BTreeSet::new();
         for vc in self.usable_vcs() {
-            if self.level_on(vc.name()) >= Level::Collaborator { &mut all_in } else { &mut own_in }.insert(vc.id());
+            if self.level_on(vc.name()) >= Level::Collaborator {
+                all_tasks_in.insert(vc.id());
+            } else {
+                own_tasks_in.insert(vc.id());
+            }
         }
         // A user of the whole cluster also keeps their tasks in virtual clusters that were deleted.
-        own_in.extend((self.level_on("") == Level::User).then_some(VcId::ANY));
+        if self.level_on("") == Level::User {
+            own_tasks_in.insert(VcId::ANY);
+        }
+
         let shares = self.directory.shares_for_user(&self.user).filter(|ace| ace.level() >= Level::Collaborator);
-        self.issue_permit(VisibleTasks::Restricted {
-            own_tasks_in: own_in,
-            all_tasks_in: all_in,
-            shared_tasks: shares.filter_map(|ace| ace.vc_and_task()[1].parse().ok()).collect(),
-        })
+        let shared_tasks = shares.filter_map(|ace| ace.task_id().parse().ok()).collect();
+        self.issue_permit(VisibleTasks::Restricted { own_tasks_in, all_tasks_in, shared_tasks })
     }
 }
 
 impl Level {
-    /// For a caller with this level on the task's virtual cluster.
+    /// Brings `priority` into the range that is allowed for a caller with this level on the task's virtual cluster.
     pub fn clamp_priority(self, priority: i32) -> i32 {
         if self == Self::Admin { priority.clamp(1, 1000) } else { priority.clamp(100, 200) }
     }

@@ -1,37 +1,39 @@
-//! What the directory is made of, and the key that each thing has.
+//! Defines the kinds of entry that the directory holds, the key of each kind, and the row in which an entry is stored.
 
 use super::table::join_key;
 use crate::proto::{
     Ace, Group, Node, Secret, SshKey, Storage, Template, TemplateScope, Token, UsageRecord, User, VirtualCluster,
 };
 
-/// One entry as it is stored.
+/// One entry of the directory, as the database stores it.
 #[derive(Debug, Clone, PartialEq)]
 pub struct DirectoryRow {
-    /// The name of its message.
+    /// The name of the entry's protobuf message, such as `User`.
     pub kind: String,
     pub key: String,
-    /// `None` if it was deleted.
+    /// The encoded message, or `None` if the entry was deleted.
     pub body: Option<Vec<u8>>,
 }
 
+/// A protobuf message that the directory stores, or that is listed in pages in the same way.
 pub trait DirectoryEntry: prost::Name + Clone {
-    /// Tells it from the others of its kind, and orders lists of them.
+    /// The key that identifies the entry among those of its kind. Lists are sorted by this key.
     fn key(&self) -> String;
 }
 
-macro_rules! keys {
-    ($($kind:ty: |$it:ident| $parts:expr;)*) => {$(
+/// Implements [`DirectoryEntry`] for each message, given the parts that its key is made of.
+macro_rules! impl_directory_entry {
+    ($($kind:ty: |$entry:ident| $parts:expr;)*) => {$(
         impl DirectoryEntry for $kind {
             fn key(&self) -> String {
-                let $it = self;
+                let $entry = self;
                 join_key(&$parts)
             }
         }
     )*};
 }
 
-keys! {
+impl_directory_entry! {
     User: |user| [&user.name];
     Group: |group| [&group.name];
     Token: |token| [&token.id];
@@ -41,19 +43,25 @@ keys! {
     VirtualCluster: |vc| [&vc.name];
     Storage: |storage| [&storage.virtual_cluster, &storage.name];
     Template: |template| [template.scope().as_str(), template.owner_name(), &template.name];
-    // Only listed, never stored.
+    // These two have keys only so that lists of them can be paged. They are never stored in the directory.
     Node: |node| [&node.name];
-    UsageRecord: |row| [&row.virtual_cluster, if row.virtual_cluster_deleted { "1" } else { "0" }, &row.user, &row.gpu_type];
+    UsageRecord: |record| [
+        &record.virtual_cluster,
+        if record.virtual_cluster_deleted { "1" } else { "0" },
+        &record.user,
+        &record.gpu_type,
+    ];
 }
 
 impl Template {
-    /// The user or the virtual cluster that it belongs to.
+    /// The user or the virtual cluster that the template belongs to. Empty for a template of the cluster.
     pub fn owner_name(&self) -> &str {
         if self.scope() == TemplateScope::User { &self.updated_by } else { &self.virtual_cluster }
     }
 }
 
 impl TemplateScope {
+    /// The scope's name in messages. It is also part of a template's stored key, so it must not change.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Unspecified => "",

@@ -1,5 +1,8 @@
-//! Everything about teams, in memory: users, groups, tokens, access-control entries, virtual clusters, storages and
-//! templates. It is small beside the tasks, so no check needs the database. A copy shares all that it does not change.
+//! Holds the directory in memory: the users, groups, tokens, access-control entries, virtual clusters, storages and
+//! templates. The directory is small compared with the tasks, so no access check needs the database.
+//!
+//! An access-control entry (`Ace`) gives a principal, which is a user or a group, a level on one scope. An entry on the
+//! cluster or on a virtual cluster is called a grant, and an entry on a task is called a share.
 
 mod entries;
 mod table;
@@ -18,6 +21,9 @@ use crate::proto::{
     Ace, Group, Level, Principal, Scope, Secret, SshKey, Storage, Template, Token, User, VirtualCluster,
 };
 
+/// A snapshot of the directory. A clone is cheap, because it shares everything that it does not change.
+///
+/// The tables from `tokens_by_user` on are indexes, which `apply_row` keeps in step with the tables before them.
 #[derive(Debug, Clone, Default)]
 pub struct Directory {
     revision: i64,
@@ -30,17 +36,17 @@ pub struct Directory {
     pub(crate) vcs: DirectoryTable<Vc>,
     pub(crate) storages: DirectoryTable<Storage>,
     pub(crate) templates: DirectoryTable<Template>,
-    /// Tokens, by user.
+    /// The tokens, keyed by user and id.
     pub(crate) tokens_by_user: DirectoryTable<Token>,
     /// The storages that hold homes, each with the name of its virtual cluster.
     home_storages: DirectoryTable<(String, StorageLocation)>,
-    /// Groups' names, by member.
+    /// The names of groups, keyed by member and group.
     groups_by_member: DirectoryTable<String>,
-    /// Entries on the cluster and on virtual clusters, by principal.
+    /// The entries on the cluster and on virtual clusters, keyed by user, group, virtual cluster and an empty task.
     grants_by_principal: DirectoryTable<Ace>,
-    /// Entries on tasks, by principal.
+    /// The entries on tasks, keyed by user, group, an empty virtual cluster and task.
     shares_by_principal: DirectoryTable<Ace>,
-    /// Virtual clusters' names, by uid.
+    /// The names of virtual clusters, keyed by uid.
     vc_names_by_uid: DirectoryTable<String>,
 }
 
@@ -49,15 +55,20 @@ impl Directory {
         self.tokens.get(&[id]).is_some()
     }
 
-    /// How many edits it has had.
+    /// How many edits the directory has had.
     pub fn revision(&self) -> i64 {
         self.revision
     }
 
-    /// Takes in a row of edit number `revision`. A damaged row counts as deleted, so it allows nothing.
+    /// Applies a row that edit number `revision` wrote. A damaged row is an error and counts as deleted, so that it
+    /// allows nothing.
     pub fn apply_row(&mut self, revision: i64, row: &DirectoryRow) -> Result<(), String> {
         self.revision = self.revision.max(revision);
-        self.set_row(row).inspect_err(|_| _ = self.set_row(&DirectoryRow { body: None, ..row.clone() }))
+        let result = self.set_row(row);
+        if result.is_err() {
+            let _ = self.set_row(&DirectoryRow { body: None, ..row.clone() });
+        }
+        result
     }
 
     fn set_row(&mut self, row: &DirectoryRow) -> Result<(), String> {
@@ -66,17 +77,7 @@ impl Directory {
             Token::NAME => self.set_token(&row.key, decode_row(row)?),
             Secret::NAME => self.secrets.set(&row.key, decode_row(row)?),
             SshKey::NAME => self.ssh_keys.set(&row.key, decode_row(row)?),
-            Storage::NAME => {
-                let storage: Option<Storage> = decode_row(row)?;
-                let homes = storage.as_ref().filter(|storage| storage.holds_homes);
-                self.home_storages.set(
-                    &row.key,
-                    homes.and_then(|homes| {
-                        Some((homes.virtual_cluster.clone(), StorageLocation::from_storage(homes).ok()?))
-                    }),
-                );
-                self.storages.set(&row.key, storage);
-            }
+            Storage::NAME => self.set_storage(&row.key, decode_row(row)?),
             Template::NAME => self.templates.set(&row.key, decode_row(row)?),
             Group::NAME => self.set_group(&row.key, decode_row(row)?),
             Ace::NAME => self.set_ace(&row.key, decode_row(row)?),
@@ -89,25 +90,42 @@ impl Directory {
         Ok(())
     }
 
+    fn set_storage(&mut self, key: &str, storage: Option<Storage>) {
+        let home_storage = storage.as_ref().filter(|storage| storage.holds_homes).and_then(|storage| {
+            let location = StorageLocation::from_storage(storage).ok()?;
+            Some((storage.virtual_cluster.clone(), location))
+        });
+        self.home_storages.set(key, home_storage);
+        self.storages.set(key, storage);
+    }
+
     fn set_group(&mut self, key: &str, group: Option<Group>) {
-        for (group, stays) in [(self.groups.get_by_key(key), false), (group.as_ref(), true)] {
-            for (member, name) in group.iter().flat_map(|group| group.members.iter().map(|user| (user, &group.name))) {
-                self.groups_by_member.set(&table::join_key(&[member, name]), stays.then(|| name.clone()));
+        if let Some(old) = self.groups.get_by_key(key) {
+            for member in &old.members {
+                self.groups_by_member.set(&table::join_key(&[member, &old.name]), None);
+            }
+        }
+        if let Some(new) = &group {
+            for member in &new.members {
+                self.groups_by_member.set(&table::join_key(&[member, &new.name]), Some(new.name.clone()));
             }
         }
         self.groups.set(key, group);
     }
 
     fn set_token(&mut self, key: &str, token: Option<Token>) {
-        if let Some(either) = token.as_ref().or(self.tokens.get_by_key(key)) {
-            self.tokens_by_user.set(&table::join_key(&[&either.user, &either.id]), token.clone());
+        // For a deletion, the key in the index comes from the stored token.
+        if let Some(entry) = token.as_ref().or(self.tokens.get_by_key(key)) {
+            self.tokens_by_user.set(&table::join_key(&[&entry.user, &entry.id]), token.clone());
         }
         self.tokens.set(key, token);
     }
 
     fn set_ace(&mut self, key: &str, ace: Option<Ace>) {
-        if let Some(either) = ace.as_ref().or(self.aces.get_by_key(key)) {
-            let ([user, group], [vc, task]) = (either.user_and_group(), either.vc_and_task());
+        // For a deletion, the key in the index comes from the stored entry.
+        if let Some(entry) = ace.as_ref().or(self.aces.get_by_key(key)) {
+            let [user, group] = entry.user_and_group();
+            let [vc, task] = entry.vc_and_task();
             let index = if task.is_empty() { &mut self.grants_by_principal } else { &mut self.shares_by_principal };
             index.set(&table::join_key(&[user, group, vc, task]), ace.clone());
         }
@@ -115,11 +133,12 @@ impl Directory {
     }
 
     fn set_vc(&mut self, key: &str, vc: Option<Vc>) {
-        for (vc, stays) in [(self.vcs.get_by_key(key), false), (vc.as_ref(), true)] {
-            if let Some(vc) = vc {
-                self.vc_names_by_uid
-                    .set(&table::join_key(&[&vc.id().0.to_string()]), stays.then(|| vc.name().to_owned()));
-            }
+        let uid_key = |vc: &Vc| table::join_key(&[&vc.id().0.to_string()]);
+        if let Some(old) = self.vcs.get_by_key(key) {
+            self.vc_names_by_uid.set(&uid_key(old), None);
+        }
+        if let Some(new) = &vc {
+            self.vc_names_by_uid.set(&uid_key(new), Some(new.name().to_owned()));
         }
         self.vcs.set(key, vc);
     }
@@ -132,7 +151,8 @@ impl Directory {
         self.vcs.get(&[name])
     }
 
-    /// `None` once it is deleted, even if another has its name.
+    /// Finds a virtual cluster by its id. Returns `None` once it is deleted, even if a new virtual cluster has its
+    /// name.
     pub fn vc_by_id(&self, id: VcId) -> Option<&Vc> {
         self.vc(self.vc_names_by_uid.get(&[&id.0.to_string()])?)
     }
@@ -152,11 +172,11 @@ impl Directory {
     /// The virtual clusters that have no quota while others are promised GPUs. Their tasks only borrow GPUs, and are
     /// scheduled as preemptible, so that a team within its quota gets what it was promised.
     pub fn borrowing_vcs(&self) -> BTreeSet<VcId> {
-        let has_promises = self.all_vcs().any(|vc| vc.quota.total_gpus() > 0);
-        self.all_vcs().filter(|vc| has_promises && vc.quota.is_unlimited()).map(Vc::id).collect()
+        let has_gpu_quotas = self.all_vcs().any(|vc| vc.quota.total_gpus() > 0);
+        self.all_vcs().filter(|vc| has_gpu_quotas && vc.quota.is_unlimited()).map(Vc::id).collect()
     }
 
-    /// The tokens from a restored backup that no admin has confirmed, by user.
+    /// The tokens from a restored backup that no admin has confirmed, sorted by user.
     pub fn unconfirmed_tokens(&self) -> impl Iterator<Item = &Token> {
         self.tokens_by_user.values_under(&[]).filter(|token| token.unconfirmed)
     }
@@ -165,6 +185,7 @@ impl Directory {
         self.storages.values_under(&[])
     }
 
+    /// The location of every storage that holds users' homes, with the storage's virtual cluster.
     pub(crate) fn home_locations(&self) -> impl Iterator<Item = (&Vc, &StorageLocation)> {
         self.home_storages.values_under(&[]).filter_map(|(vc, location)| Some((self.vc(vc)?, location)))
     }
@@ -173,12 +194,14 @@ impl Directory {
         self.aces.values_under(&["", task]).next().is_some()
     }
 
+    /// The groups that the user is a member of, followed by those that another identity system has claimed for the
+    /// user.
     pub(crate) fn groups_of(&self, user: &str) -> impl Iterator<Item = &str> + use<'_> {
-        let claimed = self.user(user).into_iter().flat_map(|user| &user.claimed_groups);
-        self.groups_by_member.values_under(&[user]).chain(claimed).map(String::as_str)
+        let claimed_groups = self.user(user).into_iter().flat_map(|user| &user.claimed_groups);
+        self.groups_by_member.values_under(&[user]).chain(claimed_groups).map(String::as_str)
     }
 
-    /// The user and each of their groups, as `Ace::who` gives them.
+    /// The user and each of their groups, in the form that [`Ace::user_and_group`] returns.
     fn principals_of<'a>(&'a self, user: &'a str) -> impl Iterator<Item = [&'a str; 2]> {
         [[user, ""]].into_iter().chain(self.groups_of(user).map(|group| ["", group]))
     }
@@ -191,40 +214,44 @@ impl Directory {
         self.shares_by_principal.values_under(&principal)
     }
 
-    /// The entries on the cluster and on virtual clusters that reach the user.
+    /// The entries on the cluster and on virtual clusters that apply to the user, directly or through a group.
     pub(crate) fn grants_for_user<'a>(&'a self, user: &'a str) -> impl Iterator<Item = &'a Ace> {
         self.principals_of(user).flat_map(|principal| self.grants_to_principal(principal))
     }
 
-    /// The entries on tasks that reach the user. Those that they set themselves do not count, or an owner could
-    /// keep a task after leaving its virtual cluster.
+    /// The entries on tasks that apply to the user, directly or through a group. The entries that the user set do not
+    /// count, or an owner could keep access to a task after leaving its virtual cluster.
     pub(crate) fn shares_for_user<'a>(&'a self, user: &'a str) -> impl Iterator<Item = &'a Ace> {
         self.principals_of(user)
             .flat_map(|principal| self.shares_with_principal(principal))
             .filter(move |ace| ace.updated_by != user)
     }
 
-    /// The entry that gives the user most on a virtual cluster, or with `""` on the cluster. Of equals, the widest.
+    /// The entry that gives the user the highest level on the virtual cluster `vc`, or on the cluster if `vc` is empty.
+    /// Of two entries with the same level, an entry on the cluster wins.
     pub(crate) fn highest_grant<'a>(&'a self, user: &'a str, vc: &str) -> Option<&'a Ace> {
-        let on = |vc| {
+        let grants_on = |vc| {
             self.principals_of(user)
                 .filter_map(move |[user, group]| self.grants_by_principal.get(&[user, group, vc, ""]))
         };
-        on(vc).chain(on("")).max_by_key(|ace| ace.level)
+        grants_on(vc).chain(grants_on("")).max_by_key(|ace| ace.level)
     }
 
+    /// The entry on this task that gives the user the highest level. As in [`Self::shares_for_user`], the entries that
+    /// the user set do not count.
     pub(crate) fn highest_share<'a>(&'a self, user: &'a str, task: &str) -> Option<&'a Ace> {
         let entries =
             self.principals_of(user).filter_map(|[user, group]| self.shares_by_principal.get(&[user, group, "", task]));
         entries.filter(|ace| ace.updated_by != user).max_by_key(|ace| ace.level)
     }
 
+    /// Whether some enabled user is a cluster admin, directly or as a stored member of a group.
     pub(crate) fn has_cluster_admin(&self) -> bool {
-        let enabled = |user: &str| self.user(user).is_some_and(|user| !user.disabled);
+        let is_enabled = |user: &str| self.user(user).is_some_and(|user| !user.disabled);
         self.aces.values_under(&["", ""]).filter(|ace| ace.level() == Level::Admin).any(|ace| {
             let [user, group] = ace.user_and_group();
-            enabled(user)
-                || self.groups.get(&[group]).is_some_and(|group| group.members.iter().any(|user| enabled(user)))
+            is_enabled(user)
+                || self.groups.get(&[group]).is_some_and(|group| group.members.iter().any(|user| is_enabled(user)))
         })
     }
 }
@@ -234,14 +261,25 @@ fn decode_row<M: Message + Default>(row: &DirectoryRow) -> Result<Option<M>, Str
 }
 
 impl Ace {
-    /// Its user and its group, of which one is empty.
+    /// The user and the group that the entry is for. One of the two is empty.
     pub fn user_and_group(&self) -> [&str; 2] {
         self.principal.as_ref().map_or(["", ""], |Principal { user, group }| [user, group])
     }
 
-    /// Its virtual cluster and its task, of which at least one is empty.
+    /// The virtual cluster and the task that the entry is on. At least one is empty, and both are for the whole
+    /// cluster.
     pub fn vc_and_task(&self) -> [&str; 2] {
         self.scope.as_ref().map_or(["", ""], |Scope { virtual_cluster, task_id, .. }| [virtual_cluster, task_id])
+    }
+
+    /// The virtual cluster that the entry is on, or `""` for an entry on the cluster or on a task.
+    pub(super) fn vc_name(&self) -> &str {
+        self.vc_and_task()[0]
+    }
+
+    /// The task that the entry is on, or `""` for an entry on the cluster or on a virtual cluster.
+    pub(super) fn task_id(&self) -> &str {
+        self.vc_and_task()[1]
     }
 
     pub fn describe_principal(&self) -> String {
@@ -259,7 +297,7 @@ impl Ace {
         }
     }
 
-    /// Such as `admin for group leads on the cluster`.
+    /// Describes the entry in words, such as `admin for group leads on the cluster`.
     pub fn describe(&self) -> String {
         format!("{} for {} on {}", self.level().as_str(), self.describe_principal(), self.describe_scope())
     }
@@ -275,6 +313,7 @@ impl Level {
         }
     }
 
+    /// The level that an entry gives. No entry gives `Unspecified`, which is lower than every other level.
     pub(crate) fn from_ace(ace: Option<&Ace>) -> Self {
         ace.map_or(Self::Unspecified, Ace::level)
     }

@@ -1,12 +1,14 @@
-//! An ordered map whose keys are made of names.
+//! Provides the ordered map in which the directory keeps each kind of entry. A key is a list of names.
 
 use rpds::RedBlackTreeMapSync;
 
-/// Each part ends with a line feed, which no name has. So keys that start with the same parts are neighbours.
+/// Joins names into a key. Each part ends with a line feed, which no name contains, so the keys that start with the
+/// same parts are next to each other.
 pub fn join_key(parts: &[&str]) -> String {
     parts.iter().flat_map(|part| [part, "\n"]).collect()
 }
 
+/// An ordered map from keys made by [`join_key`] to values. A clone is cheap, because it shares the unchanged entries.
 #[derive(Debug)]
 pub struct DirectoryTable<T>(RedBlackTreeMapSync<String, T>);
 
@@ -27,19 +29,21 @@ impl<T> DirectoryTable<T> {
         self.get_by_key(&join_key(parts))
     }
 
-    /// In order, those whose keys start with `parts`.
+    /// The values whose keys start with these whole `parts`, in the order of their keys. No parts means all values.
     pub fn values_under(&self, parts: &[&str]) -> impl Iterator<Item = &T> + use<'_, T> {
         self.values_with_prefix(join_key(parts))
     }
 
-    pub fn values_with_prefix(&self, start: String) -> impl Iterator<Item = &T> {
-        self.0.range(start.clone()..).take_while(move |(key, _)| key.starts_with(&start)).map(|(_, value)| value)
+    /// The values whose keys start with `prefix`, which may end in the middle of a part.
+    pub fn values_with_prefix(&self, prefix: String) -> impl Iterator<Item = &T> {
+        self.0.range(prefix.clone()..).take_while(move |(key, _)| key.starts_with(&prefix)).map(|(_, value)| value)
     }
 
     pub(super) fn get_by_key(&self, key: &str) -> Option<&T> {
         self.0.get(key)
     }
 
+    /// Sets the value of `key`, or removes the key if `value` is `None`.
     pub(super) fn set(&mut self, key: &str, value: Option<T>) {
         match value {
             Some(value) => self.0.insert_mut(key.to_owned(), value),

@@ -1,5 +1,9 @@
-//! Changes to the directory. Each rule checks the caller's right and then the values, and says which rows follow.
-//! The store runs a rule under its write lock, on the newest directory, so no two edits break an invariant together.
+//! Changes the directory of users, groups, tokens, access-control entries, virtual clusters, storages and templates.
+//!
+//! Each kind of change is a rule: a method that checks the caller's right, checks the values, and adds rows to a
+//! [`DirectoryEdit`]. The store runs a rule under its write lock, on the newest directory, so two edits cannot break an
+//! invariant together. For example, if the last two cluster admins disable each other at the same moment, the second
+//! edit sees the first and is refused.
 
 mod aces;
 mod secrets;
@@ -20,18 +24,21 @@ use super::{
     vc::{DEFAULT_VC, VcId},
 };
 use crate::{
-    domain::{Error, Result, base::error::require},
+    domain::{
+        Error, Result,
+        base::{error::require, time},
+    },
     proto::{Ace, Level, Principal, Scope, Token, Toleration, User, VirtualCluster},
 };
 
-/// The user that the first start creates.
+/// The user that the server's first start creates.
 pub const ADMIN_USER: &str = "admin";
-/// Stands for whoever has the database, in entries and audit records. No user can have this name.
+/// The name, in entries and audit records, of whoever has direct access to the database. No user can have this name.
 pub const OPERATOR_USER: &str = "(operator)";
 
-/// The rows of one edit. Only the rules in this module can add to them.
+/// The rows that one edit writes. Only the rules in this module can add rows.
 pub struct DirectoryEdit {
-    /// As it was before the edit.
+    /// The directory as it was before the edit.
     directory: Arc<Directory>,
     now: Timestamp,
     rows: Vec<DirectoryRow>,
@@ -48,29 +55,29 @@ impl DirectoryEdit {
         &self.directory
     }
 
-    /// A virtual cluster that the edit deletes, and that so must have no active task.
+    /// The virtual cluster that the edit deletes, if any. The store must check that it has no active task.
     pub fn deleted_vc(&self) -> Option<VcId> {
         self.deleted_vc
     }
 
+    /// Adds a row that creates or replaces `entry`, and returns the entry.
     fn put<E: DirectoryEntry>(&mut self, entry: E) -> E {
         self.rows.push(DirectoryRow { kind: E::NAME.into(), key: entry.key(), body: Some(entry.encode_to_vec()) });
         entry
     }
 
+    /// Adds rows that delete `entries`.
     fn remove<'a, E: DirectoryEntry + 'a>(&mut self, entries: impl IntoIterator<Item = &'a E>) {
-        self.rows.extend(entries.into_iter().map(|entry| DirectoryRow {
-            kind: E::NAME.into(),
-            key: entry.key(),
-            body: None,
-        }));
+        for entry in entries {
+            self.rows.push(DirectoryRow { kind: E::NAME.into(), key: entry.key(), body: None });
+        }
     }
 
     fn timestamp(&self) -> Option<prost_types::Timestamp> {
-        Some(crate::domain::base::time::to_proto(self.now))
+        Some(time::to_proto(self.now))
     }
 
-    /// What the audit log should say that it was about, if the rule knows that better than the request.
+    /// The target for the audit log, if the rule can describe it more exactly than the request does.
     pub fn audit_target(&self) -> Option<&str> {
         self.audit_target.as_deref()
     }
@@ -83,7 +90,7 @@ impl DirectoryEdit {
         Ok(after)
     }
 
-    /// The rows, and the directory that they lead to.
+    /// Returns the rows and the directory that they lead to. Refuses an edit that removes the last cluster admin.
     pub fn finish(self) -> Result<(Vec<DirectoryRow>, Directory)> {
         let after = self.resulting_directory()?;
         if self.directory.has_cluster_admin() && !after.has_cluster_admin() {
@@ -92,24 +99,30 @@ impl DirectoryEdit {
         Ok((self.rows, after))
     }
 
-    /// For the operator: makes `user` an enabled cluster admin with this token. An empty directory also gets the
-    /// virtual cluster `default`.
+    /// Makes `user` an enabled cluster admin with this token. An empty directory also gets the virtual cluster
+    /// `default`. This checks no rights, and is only for the operator.
     pub fn bootstrap_admin(&mut self, user: &str, token_id: String, note: &str) -> Result<()> {
         tokens::check_user_is_internal(user)?;
-        let known = self.directory.user(user).cloned();
-        self.put(users_and_groups::validate_user(User {
-            name: user.to_owned(),
-            disabled: false,
-            ..known.unwrap_or_default()
-        })?);
+        let stored = self.directory.user(user).cloned().unwrap_or_default();
+        self.put(users_and_groups::validate_user(User { name: user.to_owned(), disabled: false, ..stored })?);
+
         if Level::from_ace(self.directory.highest_grant(user, "")) < Level::Admin {
-            let principal = Some(Principal { user: user.to_owned(), group: String::new() });
-            let (level, updated_by, update_time) = (Level::Admin.into(), OPERATOR_USER.into(), self.timestamp());
-            let scope = Some(Scope { cluster: true, ..Scope::default() });
-            self.put(Ace { principal, scope, level, updated_by, update_time });
+            self.put(Ace {
+                principal: Some(Principal { user: user.to_owned(), group: String::new() }),
+                scope: Some(Scope { cluster: true, ..Scope::default() }),
+                level: Level::Admin.into(),
+                updated_by: OPERATOR_USER.into(),
+                update_time: self.timestamp(),
+            });
         }
-        let (user, note, create_time) = (user.to_owned(), note.to_owned(), self.timestamp());
-        self.put(Token { id: token_id, user, note, create_time, ..Token::default() });
+        self.put(Token {
+            id: token_id,
+            user: user.to_owned(),
+            note: note.to_owned(),
+            create_time: self.timestamp(),
+            ..Token::default()
+        });
+
         if self.directory.revision() == 0 {
             self.put(VirtualCluster {
                 name: DEFAULT_VC.into(),
@@ -122,22 +135,22 @@ impl DirectoryEdit {
         Ok(())
     }
 
-    /// For the server, once the task is deleted.
+    /// Deletes the entries on a task that has been deleted. This checks no rights, and is only for the server itself.
     pub fn remove_task_shares(&mut self, task: &str) {
         self.remove(self.directory.clone().aces.values_under(&["", task]));
     }
 }
 
-/// An edit that a caller asks for.
+/// An edit on behalf of a caller. Its methods are the rules that check the caller's rights.
 pub struct DirectoryEditor<'a> {
     caller: &'a Caller,
-    /// The caller's, and the edit's.
+    /// The directory before the edit. The caller's rights are judged by the same directory.
     directory: &'a Directory,
     edit: &'a mut DirectoryEdit,
 }
 
 impl<'a> DirectoryEditor<'a> {
-    /// Runs `rule` for the caller as the edit's directory knows them.
+    /// Runs `rule` for `caller`, after checking their credentials again against the edit's directory.
     pub fn run<T>(
         caller: &Caller,
         edit: &mut DirectoryEdit,
@@ -148,11 +161,16 @@ impl<'a> DirectoryEditor<'a> {
     }
 }
 
-fn check_below_limit(count: usize, limit: usize, what: &str) -> Result<()> {
-    require(count < limit, || format!("the limit of {limit} {what} is reached; delete one first"))
+/// Checks that one more entry can be added to the `count` that exist. `noun` names the entries, in the plural.
+fn check_below_limit(count: usize, limit: usize, noun: &str) -> Result<()> {
+    require(count < limit, || format!("the limit of {limit} {noun} is reached; delete one first"))
         .map_err(Error::ResourceExhausted)
 }
 
-fn check_name_is_free<T>(existing: Option<T>, what: &str, name: &str) -> Result<()> {
-    existing.map_or(Ok(()), |_| Err(Error::AlreadyExists(format!("there is already a {what} {name}"))))
+/// Fails if there is an `existing` entry with this name. `noun` names the kind of entry.
+fn check_name_is_free<T>(existing: Option<T>, noun: &str, name: &str) -> Result<()> {
+    match existing {
+        Some(_) => Err(Error::AlreadyExists(format!("there is already a {noun} {name}"))),
+        None => Ok(()),
+    }
 }

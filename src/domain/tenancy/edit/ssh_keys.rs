@@ -1,4 +1,4 @@
-//! Users' public keys for SSH.
+//! Adds, finds and deletes a caller's public SSH keys.
 
 use super::{DirectoryEditor, check_below_limit};
 use crate::{
@@ -13,15 +13,19 @@ use crate::{
 const MAX_SSH_KEYS_PER_USER: usize = 100;
 
 impl DirectoryEditor<'_> {
+    /// Adds the key in `text`, which is the line of a `.pub` file. Adding a key that the caller has already changes
+    /// nothing.
     pub fn add_ssh_key(&mut self, text: &str) -> Result<SshKey> {
         let key = ssh::parse_public_key(text).at_field("public_key")?;
         let fingerprint = ssh::fingerprint(&key);
         self.edit.audit_target = Some(format!("SSH key {fingerprint}"));
-        if let Some(known) = self.caller.find_ssh_key(&fingerprint) {
-            return Ok(known.clone());
+        if let Some(stored) = self.caller.find_ssh_key(&fingerprint) {
+            return Ok(stored.clone());
         }
+
         check_below_limit(self.caller.list_ssh_keys().count(), MAX_SSH_KEYS_PER_USER, "SSH keys")?;
-        let (user, public_key) = (self.caller.user().to_owned(), ssh::format_public_key(&key));
+        let user = self.caller.user().to_owned();
+        let public_key = ssh::format_public_key(&key);
         Ok(self.edit.put(SshKey { fingerprint, user, public_key, create_time: self.edit.timestamp() }))
     }
 

@@ -1,4 +1,4 @@
-//! Storages.
+//! Creates, changes and deletes the storages of a virtual cluster.
 
 use prost_types::FieldMask;
 
@@ -9,29 +9,32 @@ use crate::{
 };
 
 impl DirectoryEditor<'_> {
-    pub fn create_storage(&mut self, given: Storage) -> Result<Storage> {
+    pub fn create_storage(&mut self, storage: Storage) -> Result<Storage> {
         self.caller.require_cluster_admin("add storages")?;
-        let virtual_cluster = self.caller.resolve_vc(&given.virtual_cluster)?.name().to_owned();
-        let storage = storage::validate_storage(Storage { virtual_cluster, ..given })
+        let virtual_cluster = self.caller.resolve_vc(&storage.virtual_cluster)?.name().to_owned();
+
+        let storage = storage::validate_storage(Storage { virtual_cluster, ..storage })
             .map_err(|error| error.under_field("storage"))?;
-        check_name_is_free(
-            self.directory.storages.get(&[&storage.virtual_cluster, &storage.name]),
-            "storage",
-            &storage.name,
-        )?;
+        let existing = self.directory.storages.get(&[&storage.virtual_cluster, &storage.name]);
+        check_name_is_free(existing, "storage", &storage.name)?;
         self.put_storage(storage)
     }
 
-    pub fn update_storage(&mut self, given: &Storage, mask: Option<FieldMask>) -> Result<Storage> {
-        let vc = self.caller.require_vc_admin(&given.virtual_cluster, "change its storages")?;
-        let stored = self.caller.find_storage(vc.name(), &given.name)?;
-        // The stored type only repeats the stored URL, which may change.
-        let storage = overlay::apply_update(&Storage { r#type: 0, ..stored.clone() }, given, mask)?;
-        if (&storage.url, &storage.credentials_secret, storage.holds_homes)
-            != (&stored.url, &stored.credentials_secret, stored.holds_homes)
-        {
+    /// Changes a storage for an admin of its virtual cluster. Only a cluster admin may change what the storage gives
+    /// access to.
+    pub fn update_storage(&mut self, update: &Storage, mask: Option<FieldMask>) -> Result<Storage> {
+        let vc = self.caller.require_vc_admin(&update.virtual_cluster, "change its storages")?;
+        let stored = self.caller.find_storage(vc.name(), &update.name)?;
+        // The stored type is cleared, because it follows from the URL, which the update may change.
+        let storage = overlay::apply_update(&Storage { r#type: 0, ..stored.clone() }, update, mask)?;
+
+        let changes_access = storage.url != stored.url
+            || storage.credentials_secret != stored.credentials_secret
+            || storage.holds_homes != stored.holds_homes;
+        if changes_access {
             self.caller.require_cluster_admin("change a storage's URL or Secret, or whether it holds homes")?;
         }
+
         let storage = Storage { virtual_cluster: vc.name().to_owned(), ..storage };
         let storage = storage::validate_storage(storage).map_err(|error| error.under_field("storage"))?;
         self.put_storage(storage)
@@ -39,7 +42,8 @@ impl DirectoryEditor<'_> {
 
     fn put_storage(&mut self, storage: Storage) -> Result<Storage> {
         let storage = self.edit.put(storage);
-        self.check_edit_breaks_no_vc().map(|()| storage)
+        self.check_edit_breaks_no_vc()?;
+        Ok(storage)
     }
 
     pub fn delete_storage(&mut self, vc: &str, name: &str) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Tokens.
+//! Creates and revokes bearer tokens, and suspends them after the database has been restored from a backup.
 
 use std::time::Duration;
 
@@ -23,18 +23,19 @@ use crate::{
 
 const MAX_TOKENS_PER_USER: usize = 1000;
 
-/// A token of ours would outlast what the other system says of them.
+/// Refuses a token for a user from another identity system. The token would still work after that system had stopped
+/// vouching for the user.
 pub(super) fn check_user_is_internal(user: &str) -> Result<()> {
     let problem = || format!("{} gets credentials from another system, and no token here", quoted(user));
     require(!is_external_name(user), problem).at_field("user")
 }
 
 impl DirectoryEdit {
-    /// For the server, after a restore: a token may have been revoked since the backup was made.
+    /// Suspends every token but the admin's until an admin confirms them, because a token may have been revoked after
+    /// the restored backup was made. This checks no rights, and is only for the server itself.
     pub fn suspend_tokens(&mut self, admin_token_id: Option<&str>) -> Result<()> {
-        for token in
-            self.directory.clone().tokens.values_under(&[]).filter(|token| Some(token.id.as_str()) != admin_token_id)
-        {
+        let directory = self.directory.clone();
+        for token in directory.tokens.values_under(&[]).filter(|token| Some(token.id.as_str()) != admin_token_id) {
             self.put(Token { unconfirmed: true, ..token.clone() });
         }
         Ok(())
@@ -56,44 +57,50 @@ impl DirectoryEditor<'_> {
         Ok(tokens.map(|token| self.edit.put(Token { unconfirmed: false, ..token })).collect())
     }
 
-    /// Also forgets the user's expired tokens.
+    /// Stores a new token with this id, and deletes its user's expired tokens.
     pub fn create_token(&mut self, request: &CreateTokenRequest, id: String) -> Result<Token> {
-        let (user, now) = (self.caller.require_self_or_admin(&request.user, "make tokens for others")?, self.edit.now);
+        let user = self.caller.require_self_or_admin(&request.user, "make tokens for others")?;
         check_user_is_internal(user)?;
         check_single_line(&request.note, 256).at_field("note")?;
         let lifetime = Some(request.lifetime.as_str()).filter(|text| !text.is_empty());
         let lifetime = lifetime.map(time::parse_duration).transpose().at_field("lifetime")?;
         require(lifetime != Some(Duration::ZERO), || "must be more than 0; leave it out for no end".into())
             .at_field("lifetime")?;
-        // Otherwise whoever holds a token could outlast its expiry.
-        let latest = self.caller.expiry().filter(|_| user == self.caller.user());
-        let end = lifetime.map(|lifetime| time::saturating_add(now, lifetime)).into_iter().chain(latest).min();
 
-        let has_expired = |token: &&Token| time::from_proto(token.expire_time).is_some_and(|end| end <= now);
+        // A token for the caller expires no later than the caller's credentials, or anyone could outlast their expiry.
+        let now = self.edit.now;
+        let requested_expiry = lifetime.map(|lifetime| time::saturating_add(now, lifetime));
+        let latest_expiry = self.caller.expiry().filter(|_| user == self.caller.user());
+        let expiry = requested_expiry.into_iter().chain(latest_expiry).min();
+
+        let has_expired = |token: &&Token| time::from_proto(token.expire_time).is_some_and(|expiry| expiry <= now);
         let (expired, valid): (Vec<_>, Vec<_>) = self.caller.list_tokens(user)?.partition(has_expired);
         check_below_limit(valid.len(), MAX_TOKENS_PER_USER, "tokens for one user")?;
         self.edit.remove(expired);
-        let (user, note, create_time) = (user.to_owned(), request.note.clone(), self.edit.timestamp());
+
         Ok(self.edit.put(Token {
             id,
-            user,
-            note,
-            create_time,
-            expire_time: end.map(time::to_proto),
+            user: user.to_owned(),
+            note: request.note.clone(),
+            create_time: self.edit.timestamp(),
+            expire_time: expiry.map(time::to_proto),
             unconfirmed: false,
         }))
     }
 
+    /// Deletes the only token whose id starts with `id`. Only a cluster admin can find another user's token.
     pub fn revoke_token(&mut self, id: &str) -> Result<Token> {
         let prefix = id.trim().to_lowercase();
-        // The text is not repeated, since it may be a token itself.
+        // The message does not repeat the text, which may be a token itself.
         require(is_token_id(&prefix), || "is not a token's id; `yard token list` shows those".into()).at_field("id")?;
+
         let is_admin = self.caller.level_on("") == Level::Admin;
-        let mut found = self.directory.tokens.values_with_prefix(prefix.clone());
-        let mut next = || found.find(|token| is_admin || token.user == self.caller.user());
-        let token = next().ok_or_else(|| Error::not_found("token", short_token_id(&prefix)))?;
-        require(next().is_none(), || format!("several tokens start with {prefix}; give more of the id"))
+        let may_revoke = |token: &&Token| is_admin || token.user == self.caller.user();
+        let mut matches = self.directory.tokens.values_with_prefix(prefix.clone()).filter(may_revoke);
+        let token = matches.next().ok_or_else(|| Error::not_found("token", short_token_id(&prefix)))?;
+        require(matches.next().is_none(), || format!("several tokens start with {prefix}; give more of the id"))
             .at_field("id")?;
+
         self.edit.remove([token]);
         self.edit.audit_target = Some(format!("token {} of user {}", short_token_id(&token.id), token.user));
         Ok(token.clone())

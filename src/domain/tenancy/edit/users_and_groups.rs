@@ -1,4 +1,4 @@
-//! Users and groups.
+//! Creates and changes users and groups, and deletes groups. A user can be disabled, but never deleted.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -21,6 +21,7 @@ use crate::{
 
 const MAX_GROUP_MEMBERS: usize = 10_000;
 
+/// Checks the name of a user or a group.
 pub(super) fn check_principal_name(name: &str) -> Result<()> {
     require(!name.is_empty(), || "is empty".into()).at_field("name")?;
     require(name.trim() == name, || format!("{} starts or ends with a space", quoted(name))).at_field("name")?;
@@ -28,37 +29,39 @@ pub(super) fn check_principal_name(name: &str) -> Result<()> {
     check_single_line(name, 256).at_field("name")
 }
 
-/// With its home filled in.
+/// Checks a user's name, uid and gid, and returns the user with the name of their home folder filled in.
 pub(super) fn validate_user(user: User) -> Result<User> {
     check_principal_name(&user.name)?;
     for (field, id) in [("uid", user.uid), ("gid", user.gid)] {
-        let fits = id.is_none_or(|id| (0..=i32::MAX.into()).contains(&id));
-        require(fits, || format!("must be from 0 to {}", i32::MAX)).at_field(field)?;
+        let is_in_range = id.is_none_or(|id| (0..=i32::MAX.into()).contains(&id));
+        require(is_in_range, || format!("must be from 0 to {}", i32::MAX)).at_field(field)?;
     }
     Ok(User { home: path::home_folder_name(&user.name), ..user })
 }
 
-/// `user` with those fields of `stored` that only verified credentials can set.
+/// Returns `user` with the fields that only verified credentials can set taken from `stored`.
 fn with_claims_of(stored: &User, user: User) -> User {
     let User { claimed_groups, claim_time, session_expire_time, groups_expire_time, .. } = stored.clone();
     User { claimed_groups, claim_time, session_expire_time, groups_expire_time, ..user }
 }
 
 impl DirectoryEdit {
-    /// For the server, which has verified the claim.
-    pub fn enrol_external_user(&mut self, claimed: &ExternalIdentity) -> Result<()> {
-        if let Some(user) = claimed.updated_user(&self.directory, self.now) {
+    /// Stores what verified credentials say about a user from another identity system, and creates the user if need be.
+    /// This checks no rights, and is only for the server itself.
+    pub fn enrol_external_user(&mut self, identity: &ExternalIdentity) -> Result<()> {
+        if let Some(user) = identity.updated_user(&self.directory, self.now) {
             self.put(validate_user(user)?);
         }
         Ok(())
     }
 
-    /// For the server: takes from a user the groups that no token has listed for too long.
+    /// Removes the groups that a user has from an OpenID Connect provider, if no token has listed them for too long.
+    /// This checks no rights, and is only for the server itself.
     pub fn expire_provider_groups(&mut self, name: &str, session_lifetime: Duration) -> Result<()> {
         let has_lapsed =
-            |user: &&User| user.provider_groups_expiry(session_lifetime).is_some_and(|end| end <= self.now);
+            |user: &&User| user.provider_groups_expiry(session_lifetime).is_some_and(|expiry| expiry <= self.now);
         if let Some(user) = self.directory.user(name).filter(has_lapsed).cloned() {
-            // Without a `claim_time`, any valid token brings its groups back.
+            // Without a `claim_time`, the next valid token brings the groups back, however old it is.
             self.put(User { claimed_groups: Vec::new(), claim_time: None, groups_expire_time: None, ..user });
         }
         Ok(())
@@ -73,18 +76,18 @@ impl DirectoryEditor<'_> {
         Ok(self.edit.put(user))
     }
 
-    pub fn update_user(&mut self, given: &User, mask: Option<FieldMask>) -> Result<User> {
+    pub fn update_user(&mut self, update: &User, mask: Option<FieldMask>) -> Result<User> {
         self.caller.require_cluster_admin("change users")?;
-        let stored = self.directory.user(&given.name).ok_or_else(|| Error::user_not_found(&given.name))?;
-        let user = with_claims_of(stored, overlay::apply_update(stored, given, mask)?);
+        let stored = self.directory.user(&update.name).ok_or_else(|| Error::user_not_found(&update.name))?;
+        let user = with_claims_of(stored, overlay::apply_update(stored, update, mask)?);
         Ok(self.edit.put(validate_user(user).map_err(|error| error.under_field("user"))?))
     }
 
     pub fn create_group(&mut self, Group { name, members }: Group) -> Result<Group> {
         self.caller.require_cluster_admin("create groups")?;
         check_principal_name(&name).map_err(|error| error.under_field("group"))?;
-        let theirs = || "starts like a group from another system, and those need not be created".into();
-        require(!is_external_name(&name), theirs).at_field("group.name")?;
+        let problem = || "starts like a group from another system, and those need not be created".into();
+        require(!is_external_name(&name), problem).at_field("group.name")?;
         check_name_is_free(self.directory.groups.get(&[&name]), "group", &name)?;
         self.put_members(&Group { name, members: Vec::new() }, &members, &[])
     }
@@ -93,11 +96,13 @@ impl DirectoryEditor<'_> {
         self.put_members(self.caller.find_group(group)?, add, remove)
     }
 
+    /// Stores `group` with the users in `add` added, and those in `remove` removed.
     fn put_members(&mut self, group: &Group, add: &[String], remove: &[String]) -> Result<Group> {
         // A mistyped name must not look like a removal that worked.
         if let Some(unknown) = add.iter().chain(remove).find(|user| self.directory.user(user).is_none()) {
             return Err(Error::user_not_found(unknown));
         }
+
         let members: BTreeSet<_> = group.members.iter().chain(add).collect();
         let members: Vec<_> = members.difference(&remove.iter().collect()).map(|&user| user.clone()).collect();
         if members.len() > MAX_GROUP_MEMBERS {
@@ -106,12 +111,12 @@ impl DirectoryEditor<'_> {
         Ok(self.edit.put(Group { name: group.name.clone(), members }))
     }
 
-    /// Its entries go too, or a new group of that name would inherit them.
+    /// Deletes a group and its access-control entries, which a new group of the same name would otherwise inherit.
     pub fn delete_group(&mut self, name: &str) -> Result<()> {
         self.edit.remove([self.caller.find_group(name)?]);
-        self.edit.remove(
-            self.directory.grants_to_principal(["", name]).chain(self.directory.shares_with_principal(["", name])),
-        );
+        let principal = ["", name];
+        self.edit.remove(self.directory.grants_to_principal(principal));
+        self.edit.remove(self.directory.shares_with_principal(principal));
         Ok(())
     }
 }

@@ -1,4 +1,7 @@
-//! Virtual clusters, and what they need of their storages.
+//! Creates, changes and deletes virtual clusters, and refuses any edit that would make a virtual cluster unusable.
+//!
+//! A virtual cluster's settings refer to its storages, and its defaults go into every task. So one bad edit, such as
+//! deleting a storage that the defaults mount, would have every submission refused. Such an edit is refused instead.
 
 use prost_types::FieldMask;
 
@@ -21,14 +24,16 @@ impl DirectoryEditor<'_> {
     pub fn create_vc(&mut self, vc: VirtualCluster) -> Result<VirtualCluster> {
         self.caller.require_cluster_admin("create virtual clusters")?;
         check_name_is_free(self.directory.vc(&vc.name), "virtual cluster", &vc.name)?;
+        // No two edits have the same revision, so a uid is never used twice.
         self.put_vc(VirtualCluster { uid: self.directory.revision() + 1, ..vc })
     }
 
-    pub fn update_vc(&mut self, given: &VirtualCluster, mask: Option<FieldMask>) -> Result<VirtualCluster> {
-        let stored = self.find_vc_as_cluster_admin(&given.name, "change virtual clusters")?.message().clone();
-        self.put_vc(VirtualCluster { uid: stored.uid, ..overlay::apply_update(&stored, given, mask)? })
+    pub fn update_vc(&mut self, update: &VirtualCluster, mask: Option<FieldMask>) -> Result<VirtualCluster> {
+        let stored = self.find_vc_as_cluster_admin(&update.name, "change virtual clusters")?.message().clone();
+        self.put_vc(VirtualCluster { uid: stored.uid, ..overlay::apply_update(&stored, update, mask)? })
     }
 
+    /// Deletes a virtual cluster with its access-control entries, storages and templates.
     pub fn delete_vc(&mut self, name: &str) -> Result<()> {
         let vc = self.find_vc_as_cluster_admin(name, "delete virtual clusters")?.clone();
         self.edit.deleted_vc = Some(vc.id());
@@ -39,22 +44,27 @@ impl DirectoryEditor<'_> {
         Ok(())
     }
 
-    fn find_vc_as_cluster_admin(&self, name: &str, to: &str) -> Result<&Vc> {
-        self.caller.require_cluster_admin(to)?;
+    fn find_vc_as_cluster_admin(&self, name: &str, action: &str) -> Result<&Vc> {
+        self.caller.require_cluster_admin(action)?;
         self.directory.vc(name).ok_or_else(|| Error::not_found("virtual cluster", name))
     }
 
+    /// Validates and stores a virtual cluster's settings, and marks its home storage as holding homes.
     fn put_vc(&mut self, message: VirtualCluster) -> Result<VirtualCluster> {
         let in_request = |error: Error| error.under_field("virtual_cluster");
-        let message = VirtualCluster { caller_level: 0, ..message };
-        let vc = self.edit.put(Vc::parse(message).map_err(in_request)?.message().clone());
-        if let Some(homes) =
-            self.directory.storages.get(&[&vc.name, &vc.home_storage]).filter(|homes| !homes.holds_homes)
+        // `caller_level` belongs to a reply, and is never stored.
+        let parsed = Vc::parse(VirtualCluster { caller_level: 0, ..message }).map_err(in_request)?;
+        let vc = self.edit.put(parsed.message().clone());
+        if let Some(home_storage) = self.directory.storages.get(&[&vc.name, &vc.home_storage])
+            && !home_storage.holds_homes
         {
-            self.edit.put(Storage { holds_homes: true, ..homes.clone() });
+            self.edit.put(Storage { holds_homes: true, ..home_storage.clone() });
         }
+
         let after = self.edit.resulting_directory()?;
-        after.vc(&vc.name).map_or(Ok(()), |vc| vc.check_usable_in(&after)).map_err(in_request)?;
+        if let Some(edited) = after.vc(&vc.name) {
+            edited.check_usable_in(&after).map_err(in_request)?;
+        }
         self.check_vcs_stay_usable(after.all_vcs().filter(|other| other.name() != vc.name), &after)?;
         Ok(vc)
     }
@@ -65,78 +75,101 @@ impl DirectoryEditor<'_> {
         self.check_vcs_stay_usable(after.all_vcs(), &after)
     }
 
-    /// One that is spoilt already, as by a damaged row, holds up no edit.
+    /// Fails if one of `vcs` is usable now and is not usable in the directory `after`. A virtual cluster that is broken
+    /// already, for example by a damaged row, holds up no edit.
     fn check_vcs_stay_usable<'a>(&self, vcs: impl Iterator<Item = &'a Vc>, after: &Directory) -> Result<()> {
-        let was_sound =
-            |vc: &Vc| self.directory.vc(vc.name()).is_none_or(|vc| vc.check_usable_in(self.directory).is_ok());
-        vcs.into_iter().try_for_each(|vc| {
-            let spoilt = |error| {
-                Error::refused(format!(
+        let was_usable =
+            |vc: &Vc| self.directory.vc(vc.name()).is_none_or(|before| before.check_usable_in(self.directory).is_ok());
+        for vc in vcs {
+            if let Err(error) = vc.check_usable_in(after)
+                && was_usable(vc)
+            {
+                return Err(Error::refused(format!(
                     "that would break virtual cluster {}, so change its settings first. The fault would be: {error}",
                     vc.name()
-                ))
-            };
-            vc.check_usable_in(after).or_else(|error| if was_sound(vc) { Err(spoilt(error)) } else { Ok(()) })
-        })
+                )));
+            }
+        }
+        Ok(())
     }
 }
 
 impl Vc {
-    /// Whether a task that asks for nothing of its own gets what these settings give it.
+    /// Checks that a task which asks for nothing of its own could have the storages and defaults that these settings
+    /// give it.
     fn check_usable_in(&self, directory: &Directory) -> Result<()> {
-        let find = |field: &str, name: &str| {
-            let problem = match directory.storages.get(&[self.name(), name]) {
-                _ if name.is_empty() => return Ok(None),
-                None => Error::not_found_in_vc("storage", name, self.name()).to_string(),
-                Some(storage) => match StorageLocation::from_storage(storage)? {
-                    StorageLocation::Bucket { .. } => format!("{name} is a bucket, and only folders can be mounted"),
-                    _ if field == "home_storage" && storage.read_only => format!("{name} is read-only"),
-                    _ if field == "home_storage" && !storage.holds_homes => {
-                        format!("{name} must be marked as holding homes")
-                    }
-                    location => match self.check_volume(name, &location) {
-                        Ok(()) => return Ok(Some(location)),
-                        Err(denial) => denial.to_string(),
-                    },
-                },
-            };
-            Err(Error::invalid(field, problem))
-        };
-        let overlapping = |ours: Option<StorageLocation>, wrong: fn(&StorageLocation, &StorageLocation) -> bool| {
-            let ours = ours?;
-            directory
+        // Teams may share one set of homes, but a set of homes inside another would be in somebody's folder.
+        if let Some(location) = self.folder_storage_location(directory, "home_storage", &self.message().home_storage)?
+            && directory
                 .home_locations()
-                .find(|(other, homes)| wrong(&ours, homes) && self.locations_overlap(&ours, other, homes))
-        };
-        // Teams may share one set of homes, but one set inside another would be somebody's folder.
-        if overlapping(find("home_storage", &self.message().home_storage)?, StorageLocation::ne).is_some() {
+                .any(|(other_vc, homes)| location != *homes && self.locations_overlap(&location, other_vc, homes))
+        {
             return Err(Error::invalid("home_storage", "it lies inside or around another storage that holds homes"));
         }
-        if overlapping(find("data_storage", &self.message().data_storage)?, |_, _| true).is_some() {
+        if let Some(location) = self.folder_storage_location(directory, "data_storage", &self.message().data_storage)?
+            && directory.home_locations().any(|(other_vc, homes)| self.locations_overlap(&location, other_vc, homes))
+        {
             return Err(Error::invalid("data_storage", "it would lead into users' homes; give it a place of its own"));
         }
-        TaskKind::ALL.into_iter().try_for_each(|kind| {
+
+        for kind in TaskKind::ALL {
+            let Some(defaults) = self.defaults(kind) else { continue };
             let field = format!("defaults.{}", kind.as_str());
-            let checked = self.defaults(kind).map(|defaults| self.check_defaults(directory, kind, defaults.clone()));
-            checked.unwrap_or(Ok(())).map_err(|error| match error {
+            self.check_defaults(directory, kind, defaults.clone()).map_err(|error| match error {
                 Error::PermissionDenied(problem) => Error::invalid(field, problem),
                 other => other.under_field(&field),
-            })
-        })
+            })?;
+        }
+        Ok(())
     }
 
+    /// Returns the location of the storage `name`, after checking that it can serve as the setting `field`, which is
+    /// `home_storage` or `data_storage`. Returns `None` if `name` is empty.
+    fn folder_storage_location(
+        &self,
+        directory: &Directory,
+        field: &str,
+        name: &str,
+    ) -> Result<Option<StorageLocation>> {
+        if name.is_empty() {
+            return Ok(None);
+        }
+        let invalid = |problem: String| Err(Error::invalid(field, problem));
+        let Some(storage) = directory.storages.get(&[self.name(), name]) else {
+            return invalid(Error::not_found_in_vc("storage", name, self.name()).to_string());
+        };
+
+        let location = StorageLocation::from_storage(storage)?;
+        if location.is_bucket() {
+            return invalid(format!("{name} is a bucket, and only folders can be mounted"));
+        }
+        if field == "home_storage" && storage.read_only {
+            return invalid(format!("{name} is read-only"));
+        }
+        if field == "home_storage" && !storage.holds_homes {
+            return invalid(format!("{name} must be marked as holding homes"));
+        }
+        match self.check_volume(name, &location) {
+            Ok(()) => Ok(Some(location)),
+            Err(denial) => invalid(denial.to_string()),
+        }
+    }
+
+    /// Checks the defaults for one kind of task as if they were the whole spec of a submitted task.
     fn check_defaults(&self, directory: &Directory, kind: TaskKind, mut defaults: TaskSpec) -> Result<()> {
-        for (field, given) in [
+        for (field, is_set) in [
             ("command", kind == TaskKind::Job && !defaults.command.is_empty()),
             ("script", defaults.script.is_some()),
             ("template", defaults.template.is_some()),
             ("virtual_cluster", defaults.virtual_cluster.is_some()),
         ] {
-            require(!given, || "cannot have a default".into()).at_field(field)?;
+            require(!is_set, || "cannot have a default".into()).at_field(field)?;
         }
-        kind.check_no_unused_fields(&defaults).and(defaults.check_reusable_as_template())?;
+        kind.check_no_unused_fields(&defaults)?;
+        defaults.check_reusable_as_template()?;
         ParsedSpec::parse_partial(defaults.clone())?;
-        // Whether a user has a personal secret is their own affair.
+
+        // Keep only the Kubernetes Secrets, written `SECRET/KEY`. Whether a personal secret exists depends on the user.
         defaults.secret_env.retain(|_, source| source.contains('/'));
         self.apply_quota_resource_defaults(kind, &mut defaults);
         let spec = ParsedSpec::parse_partial(defaults)?;
