@@ -1,8 +1,18 @@
-//! Everything durable. Calls made for a user take a `Permit`; the control loops go through `System`.
+//! The store keeps all durable state, in SQLite or PostgreSQL.
+//!
+//! Calls made for a user go through [`Store`] and take a `Permit`. The control loops act for no user, and go through
+//! [`SystemStore`]. Each folder adds the methods for its own subject to those two types.
+//!
+//! The hard parts are explained at the top of their files:
+//!
+//! - `writer/mod.rs`: how writes are batched and committed.
+//! - `tasks/events.rs`: why an event stream has no gaps.
+//! - `tasks/visibility.rs`: how a search reads only the tasks that its caller may see.
+//! - `ha/leader_election.rs`: how a leader is elected.
 
-pub mod artifacts;
-pub mod db;
-pub mod ha;
+mod artifacts;
+mod db;
+mod ha;
 #[path = "../../migrations/mod.rs"]
 mod migrations;
 mod monitoring;
@@ -10,7 +20,7 @@ mod notifications;
 mod system;
 mod task_activity;
 mod tasks;
-pub mod tenancy;
+mod tenancy;
 mod writer;
 
 use std::{borrow::Cow, sync::Arc};
@@ -55,39 +65,58 @@ use crate::domain::{
     lifecycle::RetryPolicy,
 };
 
+/// A handle to the database, for calls that are made for a user. Clones share their connections and caches.
 #[derive(Clone)]
-pub struct Store(Arc<StoreInner>);
+pub struct Store {
+    inner: Arc<StoreInner>,
+}
 
 struct StoreInner {
     installation_id: Uuid,
     keys: InstallationKeys,
     server_id: ServerId,
     membership: watch::Receiver<Membership>,
+    /// The connections that read the task database.
     readers: DatabasePool,
     writer: TaskWriter,
     notifications: Arc<StoreNotifications>,
     directory_cache: Arc<DirectoryCache>,
     logs: LogDatabase,
+    /// Runs the `NotificationRelay` until the store is dropped. `None` on SQLite.
     _relay_task: Option<AbortOnDropHandle<()>>,
 }
 
 impl Store {
-    /// For a process that is no server. It connects, and brings the schema up to date.
-    pub async fn open(database: &Database, rules: RetryPolicy) -> Result<Self> {
-        Self::connect(database, rules, None).await
+    /// Connects to the database and brings its schema up to date, for a process that is not a server.
+    pub async fn open(database: &Database, retry_policy: RetryPolicy) -> Result<Self> {
+        Self::connect(database, retry_policy, None).await
     }
 
-    /// As `open`, for a server.
-    pub async fn open_as_server(seat: &LeaderElection, database: &Database, rules: RetryPolicy) -> Result<Self> {
-        Self::connect(database, rules, Some(seat)).await
+    /// Connects to the database and brings its schema up to date, for the server that has joined `election`.
+    pub async fn open_as_server(
+        election: &LeaderElection,
+        database: &Database,
+        retry_policy: RetryPolicy,
+    ) -> Result<Self> {
+        Self::connect(database, retry_policy, Some(election)).await
     }
 
-    async fn connect(database: &Database, rules: RetryPolicy, seat: Option<&LeaderElection>) -> Result<Self> {
-        let (server, tasks) = (seat.map(|seat| seat.server_id), database.connect_task_database(seat).await?);
-        let roll = seat.map_or_else(|| watch::channel(Membership::default()).1, |seat| seat.membership.clone());
+    async fn connect(
+        database: &Database,
+        retry_policy: RetryPolicy,
+        election: Option<&LeaderElection>,
+    ) -> Result<Self> {
+        let server_id = election.map(|election| election.server_id);
+        let task_pools = database.connect_task_database(election).await?;
+        let membership = match election {
+            Some(election) => election.membership.clone(),
+            None => watch::channel(Membership::default()).1,
+        };
+
+        // Only the first process that opens the database gets to choose the installation's id and key.
         let mut secret_key = vec![0; 32];
         getrandom::fill(&mut secret_key).map_err(Error::internal)?;
-        let fresh = installation::ActiveModel {
+        let new_installation = installation::ActiveModel {
             row: Set(1),
             id: Set(Uuid::new_v4()),
             last_event: Set(0),
@@ -97,60 +126,68 @@ impl Store {
             secret_key: Set(secret_key),
             ..Default::default()
         };
-        let keep = OnConflict::column(installation::Column::Row).do_nothing().to_owned();
-        installation::Entity::insert(fresh).on_conflict(keep).exec_without_returning(&tasks.writer).await?;
-        let shared = if let Database::Postgres(url) = database {
-            Some(db::connect::postgres_options(url, server)?)
-        } else {
-            None
+        let keep_existing = OnConflict::column(installation::Column::Row).do_nothing().to_owned();
+        installation::Entity::insert(new_installation)
+            .on_conflict(keep_existing)
+            .exec_without_returning(&task_pools.writer)
+            .await?;
+
+        let relay_options = match database {
+            Database::Postgres(url) => Some(db::connect::postgres_options(url, server_id)?),
+            Database::Sqlite(_) => None,
         };
-        let (feed, mirror) =
-            (Arc::new(StoreNotifications::new(shared.is_some().then(Arc::default))), Arc::<DirectoryCache>::default());
-        let relay = shared.map(|options| NotificationRelay {
-            notifications: feed.clone(),
-            directory_cache: mirror.clone(),
-            readers: tasks.readers.clone(),
-            connect_options: options,
+        let outbox = relay_options.is_some().then(Arc::default);
+        let notifications = Arc::new(StoreNotifications::new(outbox));
+        let directory_cache = Arc::<DirectoryCache>::default();
+        let relay = relay_options.map(|connect_options| NotificationRelay {
+            notifications: notifications.clone(),
+            directory_cache: directory_cache.clone(),
+            readers: task_pools.readers.clone(),
+            connect_options,
         });
-        let stored = installation::Entity::find().require_one(&tasks.readers).await?;
-        Ok(Self(Arc::new(StoreInner {
-            installation_id: stored.id,
-            keys: InstallationKeys(stored.secret_key),
-            server_id: server.unwrap_or_default(),
-            _relay_task: relay.map(|relay| AbortOnDropHandle::new(tokio::spawn(relay.run(roll.clone())))),
-            membership: roll,
-            readers: tasks.readers,
-            writer: TaskWriter::start(tasks.writer, feed.clone(), mirror.clone(), rules)?,
-            notifications: feed,
-            directory_cache: mirror,
-            logs: LogDatabase::new(database.connect_log_database(seat).await?),
-        })))
+
+        let installation_row = installation::Entity::find().require_one(&task_pools.readers).await?;
+        let inner = StoreInner {
+            installation_id: installation_row.id,
+            keys: InstallationKeys { secret_key: installation_row.secret_key },
+            server_id: server_id.unwrap_or_default(),
+            _relay_task: relay.map(|relay| AbortOnDropHandle::new(tokio::spawn(relay.run(membership.clone())))),
+            membership,
+            readers: task_pools.readers,
+            writer: TaskWriter::start(task_pools.writer, notifications.clone(), directory_cache.clone(), retry_policy)?,
+            notifications,
+            directory_cache,
+            logs: LogDatabase::new(database.connect_log_database(election).await?),
+        };
+        Ok(Self { inner: Arc::new(inner) })
     }
 
+    /// Returns the id that tells this installation's pods and processes from those of other installations.
     pub fn installation_id(&self) -> Uuid {
-        self.0.installation_id
+        self.inner.installation_id
     }
 
     pub fn server_id(&self) -> ServerId {
-        self.0.server_id
+        self.inner.server_id
     }
 
     pub fn keys(&self) -> &InstallationKeys {
-        &self.0.keys
+        &self.inner.keys
     }
 
+    /// Returns the shared record of whether anyone is using `task`.
     pub fn task_activity(&self, task: TaskId) -> Arc<TaskActivity> {
-        self.0.notifications.activity_tracker.for_task(task)
+        self.inner.notifications.activity_tracker.for_task(task)
     }
 
     /// Fails while the database's disk has no room for more tasks, logs or uploads.
     pub fn check_disk_space(&self) -> Result<()> {
-        self.0.writer.pool().check_disk_space()
+        self.inner.writer.pool().check_disk_space()
     }
 
-    /// Access without permits. It is for the control loops, never for a caller's request.
+    /// Returns a handle that needs no permits. It is for the control loops, never for a caller's request.
     pub fn system(&self) -> SystemStore {
-        SystemStore(self.clone(), None)
+        SystemStore { store: self.clone(), term: None }
     }
 }
 
@@ -160,7 +197,7 @@ const DISK_FULL_CODES: [&str; 3] = ["13", "4874", "53100"];
 /// PostgreSQL's code for a write to a server that is read-only, as the old primary is after a failover.
 const READ_ONLY_CODE: &str = "25006";
 
-/// The code with which the database itself refused a statement.
+/// Returns the code with which the database itself refused a statement, or `None` for any other kind of error.
 fn database_error_code(error: &DbErr) -> Option<Cow<'_, str>> {
     let (DbErr::Conn(RuntimeErr::SqlxError(cause))
     | DbErr::Exec(RuntimeErr::SqlxError(cause))
@@ -176,7 +213,8 @@ impl From<DbErr> for Error {
         if database_error_code(&error).is_some_and(|code| DISK_FULL_CODES.contains(&&*code)) {
             return Self::DiskFull(error.to_string());
         }
-        let passing = match &error {
+
+        let is_transient = match &error {
             DbErr::ConnectionAcquire(_) | DbErr::Conn(_) => true,
             DbErr::Exec(RuntimeErr::SqlxError(cause)) | DbErr::Query(RuntimeErr::SqlxError(cause)) => match &**cause {
                 sqlx::Error::Io(_)
@@ -193,10 +231,11 @@ impl From<DbErr> for Error {
             },
             _ => false,
         };
-        if passing { Self::DatabaseUnavailable(error.to_string()) } else { Self::internal(error) }
+        if is_transient { Self::DatabaseUnavailable(error.to_string()) } else { Self::internal(error) }
     }
 }
 
+/// Runs `work` on a new thread with its own runtime, where a busy main runtime cannot delay it.
 fn spawn_on_own_thread(name: &str, work: impl Future<Output = ()> + Send + 'static) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::internal)?;
     let run = move || runtime.block_on(work);

@@ -1,4 +1,4 @@
-//! Who is there, for those who watch over the installation: servers, and tasks that have not ended.
+//! Queries for monitoring the installation: which servers are connected, and which tasks have not ended.
 
 use sea_orm::{
     ColumnTrait, ConnectionTrait, DbBackend, EntityTrait, PaginatorTrait, QueryFilter, QuerySelect, Statement,
@@ -14,7 +14,7 @@ use crate::{
     proto::TaskState,
 };
 
-/// Live tasks that are alike in this.
+/// The GPUs that one live task holds.
 pub struct LiveTaskGpus {
     pub vc: VcId,
     pub preemptible: bool,
@@ -23,39 +23,37 @@ pub struct LiveTaskGpus {
 
 impl SystemStore {
     pub fn is_postgres(&self) -> bool {
-        self.0.0.readers.get_database_backend() == DbBackend::Postgres
+        self.store.inner.readers.get_database_backend() == DbBackend::Postgres
     }
 
-    /// Those that PostgreSQL hears from now.
+    /// Returns the servers that have a session with PostgreSQL now. On SQLite this server is the only one.
     pub async fn connected_servers(&self) -> Result<Vec<ServerId>> {
         if !self.is_postgres() {
             return Ok(vec![self.server_id()]);
         }
-        let rows = self
-            .0
-            .0
-            .readers
-            .query_all_raw(Statement::from_string(DbBackend::Postgres, SELECT_CONNECTED_SERVERS))
-            .await?;
+        let statement = Statement::from_string(DbBackend::Postgres, SELECT_CONNECTED_SERVERS);
+        let rows = self.store.inner.readers.query_all_raw(statement).await?;
         rows.iter().map(|row| Ok(ServerId(row.try_get_by_index::<i32>(0)? as u16))).collect()
     }
 
-    /// The one that began the newest term. It may have gone since.
+    /// Returns the server that began the newest term, which may have gone since. With no term stored, returns this
+    /// server.
     pub async fn last_leader(&self) -> Result<ServerId> {
-        let row = leadership::Entity::find().one(&self.0.0.readers).await?;
+        let row = leadership::Entity::find().one(&self.store.inner.readers).await?;
         Ok(row.map_or(self.server_id(), |row| ServerId(row.server as u16)))
     }
 
-    /// It reads one entry of an index for each.
+    /// Counts a virtual cluster's tasks in `state`. The query reads one index entry for each task that it counts.
     pub async fn count_tasks_in_state(&self, vc: VcId, state: TaskState) -> Result<u64> {
         let tasks = task::Entity::find().select_only().column(task::Column::Seq).filter(task::Column::Vc.eq(vc.0));
-        Ok(tasks.filter(task::Column::State.eq(i32::from(state))).count(&self.0.0.readers).await?)
+        Ok(tasks.filter(task::Column::State.eq(i32::from(state))).count(&self.store.inner.readers).await?)
     }
 
     pub async fn live_task_gpus(&self) -> Result<Vec<LiveTaskGpus>> {
         use task::Column::*;
         let live = task::Entity::find().filter(State.is_in(TaskState::LIVE.map(i32::from)));
-        let rows = live.select_only().columns([Vc, Preemptible, Gpus]).into_tuple().all(&self.0.0.readers).await?;
+        let rows =
+            live.select_only().columns([Vc, Preemptible, Gpus]).into_tuple().all(&self.store.inner.readers).await?;
         Ok(rows.into_iter().map(|(vc, preemptible, gpus)| LiveTaskGpus { vc: VcId(vc), preemptible, gpus }).collect())
     }
 }

@@ -1,4 +1,7 @@
-//! Wake-ups after commits: for this server's listeners at once, and through an outbox for the other servers'.
+//! Wakes subscribers after a commit: those on this server at once, and those on other servers through an outbox.
+//!
+//! A signal only says that something may have changed. Whoever it wakes reads the store, so a needless signal costs one
+//! read and does no harm.
 
 use std::sync::Arc;
 
@@ -10,31 +13,35 @@ use crate::{
     notify::{Notifier, PendingSet},
 };
 
-/// Of a commit that changes more tasks, the other servers hear only that anything may have changed.
+/// If a commit changes more tasks than this, the other servers get one `AnythingChanged` in place of a signal for each.
 const MAX_TASK_SIGNALS_PER_COMMIT: usize = 1000;
 
+/// What subscribers are woken for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum ChangeSignal {
     TaskChanged(TaskId),
     LogAppended(TaskId),
+    /// Someone is using the task, so it is not idle.
     TaskUsed(TaskId),
     TaskDeleted,
     CommandAdded,
     DependencyResolved,
     DirectoryChanged,
+    /// Wakes every subscriber. It stands in for signals that were lost or were too many to send.
     AnythingChanged,
 }
 
-/// `None` on SQLite, which has only one server.
+/// The signals that wait to be sent to the other servers. `None` on SQLite, which has only one server.
 pub type SignalOutbox = Option<Arc<PendingSet<ChangeSignal>>>;
 
+/// All that can be subscribed to in one server's store.
 pub struct StoreNotifications {
-    /// Rings for a task when it changes, and for `None` when any does.
+    /// Notifies `Some(task)` when that task changes, and `None` when any task does.
     pub task_changes: Notifier<Option<TaskId>>,
     pub log_appends: Notifier<TaskId>,
-    /// For the signals that name no task.
+    /// Notifies the signals that name no task.
     pub global_signals: Notifier<ChangeSignal>,
-    /// For `statistics`.
+    /// Asks `planner_statistics` to analyze the tables.
     pub analyze_requests: Notify,
     pub activity_tracker: ActivityTracker,
     pub outbox: SignalOutbox,
@@ -42,12 +49,11 @@ pub struct StoreNotifications {
 
 impl StoreNotifications {
     pub fn new(outbox: SignalOutbox) -> Self {
-        let (changes, logs, others, growth) = Default::default();
         Self {
-            task_changes: changes,
-            log_appends: logs,
-            global_signals: others,
-            analyze_requests: growth,
+            task_changes: Notifier::default(),
+            log_appends: Notifier::default(),
+            global_signals: Notifier::default(),
+            analyze_requests: Notify::default(),
             activity_tracker: ActivityTracker::new(outbox.clone()),
             outbox,
         }
@@ -58,6 +64,7 @@ impl StoreNotifications {
         self.notify_other_servers(signal);
     }
 
+    /// Wakes the subscribers of `tasks` on every server.
     pub fn notify_tasks_changed(&self, tasks: &[TaskId]) {
         tasks.iter().for_each(|task| self.notify_locally(ChangeSignal::TaskChanged(*task)));
         if tasks.len() > MAX_TASK_SIGNALS_PER_COMMIT {
@@ -67,16 +74,19 @@ impl StoreNotifications {
         }
     }
 
-    /// Only to the other servers.
+    /// Queues `signal` for the other servers, and wakes nobody on this server.
     pub fn notify_other_servers(&self, signal: ChangeSignal) {
-        self.outbox.iter().for_each(|outbox| outbox.add(signal));
+        if let Some(outbox) = &self.outbox {
+            outbox.add(signal);
+        }
     }
 
-    /// Only here.
+    /// Wakes the subscribers to `signal` on this server only.
     pub fn notify_locally(&self, signal: ChangeSignal) {
         match signal {
             ChangeSignal::TaskChanged(task) => {
-                [Some(task), None].iter().for_each(|key| _ = self.task_changes.notify(key))
+                self.task_changes.notify(&Some(task));
+                self.task_changes.notify(&None);
             }
             ChangeSignal::LogAppended(task) => _ = self.log_appends.notify(&task),
             ChangeSignal::TaskUsed(task) => self.activity_tracker.record_remote_use(task),
@@ -90,6 +100,7 @@ impl StoreNotifications {
     }
 }
 
+/// The letter that stands for a kind of signal, and the function that builds such a signal.
 type SignalEncoding = (char, fn(TaskId) -> ChangeSignal);
 
 impl ChangeSignal {
@@ -104,21 +115,24 @@ impl ChangeSignal {
         ('*', |_| Self::AnythingChanged),
     ];
 
-    /// A letter and a task's id.
+    /// Encodes the signal as one word: a letter and a task's id, which is nil if the signal names no task.
     pub fn encode(self) -> String {
-        let task = if let Self::TaskChanged(task) | Self::LogAppended(task) | Self::TaskUsed(task) = self {
-            task
-        } else {
-            TaskId::default()
+        let task = match self {
+            Self::TaskChanged(task) | Self::LogAppended(task) | Self::TaskUsed(task) => task,
+            _ => TaskId::default(),
         };
-        let letter = Self::ENCODINGS.iter().find(|(_, make)| make(task) == self).map_or('*', |(letter, _)| *letter);
+        let letter = Self::ENCODINGS
+            .iter()
+            .find(|(_, build_signal)| build_signal(task) == self)
+            .map_or('*', |(letter, _)| *letter);
         format!("{letter}{}", task.0.simple())
     }
 
-    /// A word of a later version may mean anything.
+    /// Decodes a word from `encode`. An unknown word may come from a later version, so it reads as `AnythingChanged`.
     pub fn decode(word: &str) -> Self {
-        let read = |(letter, make): &SignalEncoding| word.strip_prefix(*letter)?.parse().ok().map(make);
-        Self::ENCODINGS.iter().find_map(read).unwrap_or(Self::AnythingChanged)
+        let try_decode =
+            |(letter, build_signal): &SignalEncoding| word.strip_prefix(*letter)?.parse().ok().map(build_signal);
+        Self::ENCODINGS.iter().find_map(try_decode).unwrap_or(Self::AnythingChanged)
     }
 }
 
@@ -127,9 +141,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_signal_survives_its_word() {
-        for (_, make) in ChangeSignal::ENCODINGS {
-            let signal = make(TaskId(uuid::Uuid::from_u128(7)));
+    fn every_signal_survives_encoding_and_an_unknown_word_wakes_everyone() {
+        for (_, build_signal) in ChangeSignal::ENCODINGS {
+            let signal = build_signal(TaskId(uuid::Uuid::from_u128(7)));
             assert_eq!(ChangeSignal::decode(&signal.encode()), signal);
         }
         assert_eq!(["", "t", "?00", "é"].map(ChangeSignal::decode), [ChangeSignal::AnythingChanged; 4]);

@@ -1,5 +1,7 @@
-//! Whether anyone uses a task, through any server. It is kept in memory, since a server that was down cannot tell, and
-//! starts counting anew.
+//! Tracks whether anyone is using a task, through any server, so that idle tasks can be stopped.
+//!
+//! Activity is kept only in memory: a server that was down cannot tell what happened meanwhile, so it starts counting
+//! anew.
 
 use std::{
     collections::HashMap,
@@ -15,25 +17,31 @@ use parking_lot::Mutex;
 use super::notifications::{ChangeSignal, SignalOutbox};
 use crate::domain::base::id::TaskId;
 
-/// How often the other servers hear of use that goes on.
+/// How often the other servers are told of use that goes on.
 const ACTIVITY_BROADCAST_INTERVAL: Duration = Duration::from_millis(500);
 
+/// Hands out one shared `TaskActivity` for each task, which lives for as long as someone holds it.
 pub struct ActivityTracker {
     by_task: Mutex<HashMap<TaskId, Weak<TaskActivity>>>,
     outbox: SignalOutbox,
 }
 
+/// The signs that one task is in use.
 pub struct TaskActivity {
     task: TaskId,
     outbox: SignalOutbox,
+    /// Whether the task was used since the last `was_used_since_last_check`.
     has_recent_use: AtomicBool,
-    /// The other servers have heard of it lately.
+    /// Whether the other servers have been told of a use in the current `ACTIVITY_BROADCAST_INTERVAL`.
     is_broadcast: AtomicBool,
+    /// The number of `TaskUseGuard`s that exist for the task.
     open_uses: AtomicUsize,
 }
 
-/// Use that lasts until it is dropped, however silent.
-pub struct TaskUseGuard(Arc<TaskActivity>);
+/// Keeps a task in use until the guard is dropped, even if no traffic flows.
+pub struct TaskUseGuard {
+    activity: Arc<TaskActivity>,
+}
 
 impl ActivityTracker {
     pub(super) fn new(outbox: SignalOutbox) -> Self {
@@ -41,37 +49,38 @@ impl ActivityTracker {
     }
 
     pub fn for_task(&self, task: TaskId) -> Arc<TaskActivity> {
-        let mut known = self.by_task.lock();
-        if let Some(presence) = known.get(&task).and_then(Weak::upgrade) {
-            return presence;
+        let mut by_task = self.by_task.lock();
+        if let Some(activity) = by_task.get(&task).and_then(Weak::upgrade) {
+            return activity;
         }
-        if known.len() == known.capacity() {
-            known.retain(|_, presence| presence.strong_count() > 0);
+
+        if by_task.len() == by_task.capacity() {
+            by_task.retain(|_, activity| activity.strong_count() > 0);
         }
-        let (touched, told, stays) = Default::default();
-        let presence = Arc::new(TaskActivity {
+        let activity = Arc::new(TaskActivity {
             task,
             outbox: self.outbox.clone(),
-            has_recent_use: touched,
-            is_broadcast: told,
-            open_uses: stays,
+            has_recent_use: AtomicBool::new(false),
+            is_broadcast: AtomicBool::new(false),
+            open_uses: AtomicUsize::new(0),
         });
-        known.insert(task, Arc::downgrade(&presence));
-        presence
+        by_task.insert(task, Arc::downgrade(&activity));
+        activity
     }
 
+    /// Records a use that another server has reported, without broadcasting it again.
     pub(super) fn record_remote_use(&self, task: TaskId) {
         self.for_task(task).has_recent_use.store(true, Relaxed);
     }
 
-    /// Never returns.
+    /// Tells the other servers, once in each interval, of every task that has an open use. Never returns.
     pub(super) async fn broadcast_open_uses(&self) {
         loop {
             tokio::time::sleep(ACTIVITY_BROADCAST_INTERVAL).await;
-            for presence in Vec::from_iter(self.by_task.lock().values().filter_map(Weak::upgrade)) {
-                presence.is_broadcast.store(false, Relaxed);
-                if presence.open_uses.load(Relaxed) > 0 {
-                    presence.record_use();
+            for activity in Vec::from_iter(self.by_task.lock().values().filter_map(Weak::upgrade)) {
+                activity.is_broadcast.store(false, Relaxed);
+                if activity.open_uses.load(Relaxed) > 0 {
+                    activity.record_use();
                 }
             }
         }
@@ -81,26 +90,28 @@ impl ActivityTracker {
 impl TaskActivity {
     pub fn record_use(&self) {
         self.has_recent_use.store(true, Relaxed);
-        if let Some(outbox) = self.outbox.as_ref().filter(|_| !self.is_broadcast.swap(true, Relaxed)) {
+        if let Some(outbox) = &self.outbox
+            && !self.is_broadcast.swap(true, Relaxed)
+        {
             outbox.add(ChangeSignal::TaskUsed(self.task));
         }
     }
 
     pub fn begin_use(self: Arc<Self>) -> TaskUseGuard {
         self.open_uses.fetch_add(1, Relaxed);
-        TaskUseGuard(self)
+        TaskUseGuard { activity: self }
     }
 
-    /// Since the last call.
+    /// Returns whether the task is in use or was used since the last call, and clears the record of past use.
     pub fn was_used_since_last_check(&self) -> bool {
-        let stays = self.open_uses.load(Relaxed);
-        self.has_recent_use.swap(false, Relaxed) || stays > 0
+        let open_uses = self.open_uses.load(Relaxed);
+        self.has_recent_use.swap(false, Relaxed) || open_uses > 0
     }
 }
 
 impl Drop for TaskUseGuard {
     fn drop(&mut self) {
-        self.0.record_use();
-        self.0.open_uses.fetch_sub(1, Relaxed);
+        self.activity.record_use();
+        self.activity.open_uses.fetch_sub(1, Relaxed);
     }
 }

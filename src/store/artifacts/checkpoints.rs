@@ -1,4 +1,4 @@
-//! A job's list of checkpoints.
+//! Stores each job's list of checkpoints.
 
 use std::collections::BTreeMap;
 
@@ -27,7 +27,7 @@ use crate::{
     },
 };
 
-/// Sorted.
+/// Loads a job's checkpoints in the order of `sort_newest_first`.
 async fn load_checkpoints(connection: &impl ConnectionTrait, task: TaskId) -> Result<Vec<Checkpoint>> {
     let message = |checkpoint::Model { path, step, reported, from_state_file, attempt, time, .. }| Checkpoint {
         path,
@@ -57,17 +57,22 @@ async fn replace_checkpoints(transaction: &Transaction, task: TaskId, checkpoint
     insert_rows(transaction, checkpoints.into_iter().map(row).collect()).await
 }
 
-/// A path that is reported again has been written anew.
+/// Adds the checkpoints that `reports` name, and trims the list if it grows too long. A path that is reported again has
+/// been written anew, so its row is replaced.
 pub(super) async fn add_reported_checkpoints(
     transaction: &Transaction,
     AttemptId { task, number: attempt }: AttemptId,
     reports: &[Report],
 ) -> Result<()> {
-    let steps: BTreeMap<_, _> =
-        reports.iter().filter(|it| !it.checkpoint.is_empty()).map(|it| (it.checkpoint.clone(), it.step)).collect();
+    let steps: BTreeMap<_, _> = reports
+        .iter()
+        .filter(|report| !report.checkpoint.is_empty())
+        .map(|report| (report.checkpoint.clone(), report.step))
+        .collect();
     if steps.is_empty() {
         return Ok(());
     }
+
     let time = Timestamp::now().as_millisecond();
     let row = |(path, step)| checkpoint::Model {
         task_id: task.0,
@@ -79,6 +84,7 @@ pub(super) async fn add_reported_checkpoints(
         time,
     };
     upsert_rows(transaction, steps.into_iter().map(row).collect()).await?;
+
     if checkpoint::Entity::find().filter(Column::TaskId.eq(task.0)).count(transaction).await? > MAX_CHECKPOINTS as u64 {
         let mut newest = load_checkpoints(transaction, task).await?;
         newest.truncate(MAX_CHECKPOINTS * 9 / 10);
@@ -88,17 +94,18 @@ pub(super) async fn add_reported_checkpoints(
 }
 
 impl Store {
-    /// The reported ones, newest first, then the others.
+    /// Lists a job's checkpoints: first those that it reported, newest first, and then the others.
     pub async fn list_checkpoints(&self, permit: &Permit<TaskId>) -> Result<Vec<Checkpoint>> {
-        load_checkpoints(self.0.logs.readers(), *permit.subject()).await
+        load_checkpoints(self.inner.logs.readers(), *permit.subject()).await
     }
 }
 
 impl SystemStore {
     pub async fn list_checkpoints(&self, task: TaskId) -> Result<Vec<Checkpoint>> {
-        load_checkpoints(self.0.0.logs.readers(), task).await
+        load_checkpoints(self.store.inner.logs.readers(), task).await
     }
 
+    /// Replaces a job's whole list of checkpoints.
     pub async fn set_checkpoints(&self, task: TaskId, checkpoints: Vec<Checkpoint>) -> Result<()> {
         let transaction = self.begin_log_transaction().await?;
         lock_task_reports(&transaction, task).await?;

@@ -1,5 +1,5 @@
-//! Uploaded code. Its row is among the tasks, so that submitting and expiring exclude each other; its bytes are among
-//! the logs.
+//! Stores uploaded code. An upload's row is in the task database, so that the write lock keeps a submission and an
+//! expiry apart. Its bytes are in the log database.
 
 use std::time::Duration;
 
@@ -30,27 +30,27 @@ use crate::{
     },
 };
 
-/// An archive on its way to a replica.
+/// An uploaded archive, read chunk by chunk for delivery to a replica.
 pub struct CodeArchiveStream {
     pub size: u64,
     pub chunks: BoxStream<'static, Result<Bytes>>,
 }
 
-/// Writing the chunks of an upload is given up for lost after this long.
+/// How long an upload may take to write its chunks before it counts as abandoned.
 const UPLOAD_WRITE_TIMEOUT: Duration = Duration::from_secs(3600);
 
-pub(crate) async fn find_complete_upload(
+/// Finds the upload of `owner` with the id `code`, if all its chunks are stored.
+pub(in crate::store) async fn find_complete_upload(
     connection: &impl ConnectionTrait,
     owner: &str,
     code: &str,
 ) -> Result<Option<code_upload::Model>> {
-    let whole = code_upload::Entity::find().filter(Column::Whole.eq(true));
-    Ok(whole
+    let query = code_upload::Entity::find()
+        .filter(Column::Whole.eq(true))
         .filter(Column::Owner.eq(owner))
         .filter(Column::Code.eq(code))
-        .order_by_asc(Column::Id)
-        .one(connection)
-        .await?)
+        .order_by_asc(Column::Id);
+    Ok(query.one(connection).await?)
 }
 
 async fn set_upload_state(connection: &impl ConnectionTrait, id: Uuid, whole: bool, use_time: i64) -> Result<()> {
@@ -63,29 +63,34 @@ fn now_millis() -> i64 {
 }
 
 impl Store {
-    /// The size of the caller's upload with that id, which then does not expire for a while.
+    /// Restarts the expiry of the caller's upload with the id `code`, and returns its size, or `None` if there is no
+    /// such upload.
     pub async fn renew_code_upload(&self, permit: &Permit<CodeUploadAccess>, code: &str) -> Result<Option<u64>> {
-        let transaction = self.0.writer.pool().begin_write().await?;
-        self.0.directory_cache.take_write_lock(&transaction).await?;
+        let transaction = self.inner.writer.pool().begin_write().await?;
+        self.inner.directory_cache.take_write_lock(&transaction).await?;
         let Some(upload) = find_complete_upload(&transaction, permit.user(), code).await? else { return Ok(None) };
         set_upload_state(&transaction, upload.id, true, now_millis()).await?;
         transaction.commit().await?;
         Ok(Some(upload.size.unsigned_abs()))
     }
 
-    /// `chunks` have `size` bytes, and have been checked. The caller's uploads may come to `most`.
+    /// Stores an upload whose `chunks` have been checked and have `size` bytes. Fails if the caller's uploads would
+    /// then have more than `max_total_bytes`.
     pub async fn add_code_upload(
         &self,
         permit: &Permit<CodeUploadAccess>,
         code: &str,
         size: u64,
-        most: u64,
+        max_total_bytes: u64,
         chunks: impl Stream<Item = Result<Bytes>>,
     ) -> Result<()> {
         self.check_disk_space()?;
-        let (id, owner, writer) = (Uuid::new_v4(), permit.user().to_owned(), self.0.writer.pool());
+        let id = Uuid::new_v4();
+        let owner = permit.user().to_owned();
+        let writer = self.inner.writer.pool();
+
         let transaction = writer.begin_write().await?;
-        self.0.directory_cache.take_write_lock(&transaction).await?;
+        self.inner.directory_cache.take_write_lock(&transaction).await?;
         let sum = Func::cast_as(Func::sum(Expr::col(Column::Size)), "bigint");
         let used = code_upload::Entity::find()
             .select_only()
@@ -93,40 +98,41 @@ impl Store {
             .filter(Column::Owner.eq(&owner))
             .into_tuple::<Option<i64>>();
         let used = used.one(&transaction).await?.flatten().unwrap_or(0).unsigned_abs();
-        if used + size > most {
+        if used + size > max_total_bytes {
             return Err(Error::ResourceExhausted(format!(
                 "your uploads have {used} bytes, and {size} more would pass the limit of {}; unused ones expire",
-                format_bytes(most)
+                format_bytes(max_total_bytes)
             )));
         }
         let use_time = now_millis() + UPLOAD_WRITE_TIMEOUT.as_millis() as i64;
-        insert_rows(
-            &transaction,
-            vec![code_upload::Model { id, owner, code: code.to_owned(), size: size as i64, whole: false, use_time }],
-        )
-        .await?;
+        let row = code_upload::Model { id, owner, code: code.to_owned(), size: size as i64, whole: false, use_time };
+        insert_rows(&transaction, vec![row]).await?;
         transaction.commit().await?;
 
-        let write = |(number, chunk): (usize, Result<Bytes>)| async move {
+        let write_chunk = |(number, chunk): (usize, Result<Bytes>)| async move {
             self.check_disk_space()?;
             let row = code_chunk::Model { upload: id, number: number as i32, body: chunk?.into() }.into_active_model();
-            Ok::<_, Error>(
-                code_chunk::Entity::insert(row).exec_without_returning(self.0.logs.writer()).await.map(drop)?,
-            )
+            code_chunk::Entity::insert(row).exec_without_returning(self.inner.logs.writer()).await?;
+            Ok::<_, Error>(())
         };
-        let written = chunks.enumerate().map(Ok).try_for_each(write).await;
-        set_upload_state(writer, id, written.is_ok(), if written.is_ok() { now_millis() } else { 0 }).await.and(written)
+        let written = chunks.enumerate().map(Ok).try_for_each(write_chunk).await;
+
+        // An upload that failed is marked as long unused, so that the next expiry removes it.
+        let use_time = if written.is_ok() { now_millis() } else { 0 };
+        set_upload_state(writer, id, written.is_ok(), use_time).await?;
+        written
     }
 }
 
 impl SystemStore {
     pub async fn open_code_archive(&self, owner: &str, code: &str) -> Result<Option<CodeArchiveStream>> {
-        let Some(upload) = find_complete_upload(&self.0.0.readers, owner, code).await? else { return Ok(None) };
-        let (store, id) = (self.0.clone(), upload.id);
+        let Some(upload) = find_complete_upload(&self.store.inner.readers, owner, code).await? else { return Ok(None) };
+        let store = self.store.clone();
+        let id = upload.id;
         let chunks = stream::try_unfold(0, move |number| {
             let store = store.clone();
             async move {
-                let row = code_chunk::Entity::find_by_id((id, number)).one(store.0.logs.readers()).await?;
+                let row = code_chunk::Entity::find_by_id((id, number)).one(store.inner.logs.readers()).await?;
                 Ok(row.map(|row| (row.body.into(), number + 1)))
             }
         });
@@ -135,27 +141,32 @@ impl SystemStore {
 
     /// Removes the uploads that no task uses, and that nobody has asked for within `expiry`.
     pub async fn expire_code_uploads(&self, expiry: Duration) -> Result<()> {
-        let (writer, oldest) = (self.0.0.writer.pool(), now_millis() - expiry.as_millis() as i64);
-        let due = || code_upload::Entity::find().filter(Column::UseTime.lt(oldest));
-        while due().one(&self.0.0.readers).await?.is_some() {
+        let writer = self.store.inner.writer.pool();
+        let horizon = now_millis() - expiry.as_millis() as i64;
+        let due = || code_upload::Entity::find().filter(Column::UseTime.lt(horizon));
+        while due().one(&self.store.inner.readers).await?.is_some() {
             let transaction = self.begin_task_transaction().await?;
             let Some(upload) = due().one(&transaction).await? else { break };
-            let users = task::Entity::find()
+            let tasks_with_code = task::Entity::find()
                 .select_only()
                 .column(task::Column::Seq)
                 .filter(task::Column::Code.eq(&upload.code));
-            let user =
-                users.filter(task::Column::Owner.eq(&upload.owner)).into_tuple::<i64>().one(&transaction).await?;
-            let is_used = upload.whole && user.is_some();
+            let using_task = tasks_with_code
+                .filter(task::Column::Owner.eq(&upload.owner))
+                .into_tuple::<i64>()
+                .one(&transaction)
+                .await?;
+            let is_used = upload.whole && using_task.is_some();
             set_upload_state(&transaction, upload.id, is_used, if is_used { now_millis() } else { 0 }).await?;
             transaction.commit().await?;
+
             if !is_used {
                 code_chunk::Entity::delete_many()
                     .filter(code_chunk::Column::Upload.eq(upload.id))
-                    .exec(self.0.0.logs.writer())
+                    .exec(self.store.inner.logs.writer())
                     .await?;
                 code_upload::Entity::delete_by_id(upload.id).exec(writer).await?;
-                self.0.0.logs.return_free_pages().await?;
+                self.store.inner.logs.return_free_pages().await?;
             }
         }
         Ok(())

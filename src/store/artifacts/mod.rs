@@ -1,7 +1,7 @@
-//! What tasks bring and produce: uploaded code, logs, metrics and checkpoints.
+//! These modules store what tasks bring and produce: uploaded code, logs, metrics and checkpoints.
 
-pub(crate) mod checkpoints;
-pub(crate) mod code;
-pub(crate) mod logs;
-pub(crate) mod metrics;
-pub(crate) mod reports;
+pub(in crate::store) mod checkpoints;
+pub(in crate::store) mod code;
+pub(in crate::store) mod logs;
+pub(in crate::store) mod metrics;
+pub(in crate::store) mod reports;

@@ -1,4 +1,9 @@
-//! Taking in what a replica reports. Its values are reduced with the other replicas' at once, so a point is one row.
+//! Stores the metrics and checkpoints that replicas report.
+//!
+//! A replica's values are reduced with those of the other replicas as they arrive, so one metric at one step is one
+//! row. When a later attempt resumes from a checkpoint, its points replace those that earlier attempts reported after
+//! that checkpoint: if attempt 1 reached step 900 and attempt 2 resumes from step 500, attempt 1's points above step
+//! 500 go.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -29,8 +34,9 @@ use crate::{
     },
 };
 
-/// Bounds what it takes to thin one.
+/// Bounds the work of downsampling one series.
 const MAX_POINTS_PER_SERIES: i64 = 1_000_000;
+/// Stands for a missing step, and is lower than any real step.
 const NO_STEP: i64 = -1;
 
 /// Makes all other writers of the task's reports wait for this transaction.
@@ -40,18 +46,18 @@ pub(super) async fn lock_task_reports(transaction: &Transaction, task: TaskId) -
     upsert_rows(transaction, vec![row]).await
 }
 
-/// One replica's reports on their way in.
+/// Checks one replica's reports, and collects their values until they are stored.
 struct ReportAccumulator {
     task: TaskId,
     series: BTreeMap<String, metric_series::Model>,
-    /// The last step at which the replica has reported each name.
+    /// The last step at which the replica has reported each metric.
     last_steps: BTreeMap<String, i64>,
     status: report_status::Model,
-    /// By name: each step, value and weight.
+    /// For each metric, the step, value and weight of each accepted value.
     new_values: BTreeMap<String, Vec<(i64, f64, f64)>>,
 }
 
-/// Reads the `names` column.
+/// Reads each metric's last step from the `names` column.
 fn decode_last_steps(row: &replica_progress::Model) -> BTreeMap<String, i64> {
     let entry = |line: &str| {
         let (name, step) = line.split_once('\t').unwrap_or((line, ""));
@@ -60,7 +66,8 @@ fn decode_last_steps(row: &replica_progress::Model) -> BTreeMap<String, i64> {
     row.names.lines().map(entry).collect()
 }
 
-fn reporter_row(source: &ReplicaLogId, last_steps: &BTreeMap<String, i64>) -> replica_progress::Model {
+/// Builds a replica's progress row. It is the inverse of `decode_last_steps`.
+fn replica_progress_row(source: &ReplicaLogId, last_steps: &BTreeMap<String, i64>) -> replica_progress::Model {
     let step = last_steps.values().copied().max().unwrap_or(NO_STEP);
     let line = |(name, last): (&String, &i64)| if *last == step { name.clone() } else { format!("{name}\t{last}") };
     let names = Vec::from_iter(last_steps.iter().map(line)).join("\n");
@@ -69,29 +76,32 @@ fn reporter_row(source: &ReplicaLogId, last_steps: &BTreeMap<String, i64>) -> re
 }
 
 impl ReportAccumulator {
-    /// Takes in the values whose steps move forward. A name that is repeated at its step keeps its first value.
-    /// A report that breaks a limit or changes a reduction is refused whole.
+    /// Accepts the values whose steps move forward. A metric that is repeated at the same step keeps its first value. A
+    /// report that breaks a limit or changes a metric's reduction is refused whole.
     fn add_report(&mut self, report: &Report) -> Result<(), String> {
         let step = report.step();
         if report.metrics.is_empty() {
             return Ok(());
         }
-        let asked = |name: &String| report.reduce.get(name).and_then(|how| Reduction::parse(how).ok());
-        let new = report.metrics.keys().filter(|name| !self.series.contains_key(*name)).count();
-        require(self.series.len() + new <= MAX_METRIC_NAMES, || {
+
+        let requested_reduction = |name: &String| report.reduce.get(name).and_then(|text| Reduction::parse(text).ok());
+        let new_name_count = report.metrics.keys().filter(|name| !self.series.contains_key(*name)).count();
+        require(self.series.len() + new_name_count <= MAX_METRIC_NAMES, || {
             format!("a report was refused: a job has at most {MAX_METRIC_NAMES} names")
         })?;
-        for known in report.metrics.keys().filter_map(|name| self.series.get(name)) {
-            let (name, how) = (quoted(&known.name), Reduction::from_number(known.reduction));
-            require(asked(&known.name).is_none_or(|asked| asked == how), || {
-                format!("a report was refused: {name} is reduced by {}", how.as_str())
+        for series in report.metrics.keys().filter_map(|name| self.series.get(name)) {
+            let name = quoted(&series.name);
+            let reduction = Reduction::from_number(series.reduction);
+            require(requested_reduction(&series.name).is_none_or(|requested| requested == reduction), || {
+                format!("a report was refused: {name} is reduced by {}", reduction.as_str())
             })?;
-            // An attempt's first report may make room.
-            let has_room = known.points < MAX_POINTS_PER_SERIES || !self.last_steps.contains_key(&known.name);
+            // An attempt's first report may make room, by replacing the points of earlier attempts.
+            let has_room = series.points < MAX_POINTS_PER_SERIES || !self.last_steps.contains_key(&series.name);
             require(has_room, || {
                 format!("a report was refused: {name} has the limit of {MAX_POINTS_PER_SERIES} points")
             })?;
         }
+
         let highest_step = self.last_steps.values().copied().max().unwrap_or(NO_STEP);
         let mut outcome = Ok(());
         for (name, value) in &report.metrics {
@@ -105,9 +115,10 @@ impl ReportAccumulator {
             if last >= step {
                 continue;
             }
+
             self.last_steps.insert(name.clone(), step);
             self.status.has_several_step_counts |= step < highest_step;
-            let reduction = asked(name).unwrap_or_default() as i32;
+            let reduction = requested_reduction(name).unwrap_or_default() as i32;
             self.series.entry(name.clone()).or_insert_with(|| metric_series::Model {
                 task_id: self.task.0,
                 name: name.clone(),
@@ -126,20 +137,22 @@ pub(super) fn series_points_condition(series: &metric_series::Model) -> sea_orm:
         .add(metric_point::Column::Name.eq(&series.name))
 }
 
-/// An earlier attempt's point at the same step gives way.
+/// Reduces one replica's `values` into the series' points. An earlier attempt's point at the same step is replaced.
 async fn add_points(
     transaction: &Transaction,
     series: &mut metric_series::Model,
     attempt: i32,
     values: &[(i64, f64, f64)],
 ) -> Result<()> {
-    let (how, time) = (Reduction::from_number(series.reduction), Timestamp::now().as_millisecond());
+    let reduction = Reduction::from_number(series.reduction);
+    let time = Timestamp::now().as_millisecond();
     for values in values.chunks(1000) {
         let stored = metric_point::Entity::find()
             .filter(series_points_condition(series))
             .filter(metric_point::Column::Step.is_in(values.iter().map(|(step, ..)| *step)));
         let stored: HashMap<_, _> = stored.all(transaction).await?.into_iter().map(|row| (row.step, row)).collect();
         series.points += (values.len() - stored.len()) as i64;
+
         let row = |&(step, value, weight): &(_, _, _)| {
             let earlier = stored.get(&step).filter(|row| row.attempt == attempt);
             let earlier = earlier.map(|row| ReducedMetric {
@@ -148,7 +161,7 @@ async fn add_points(
                 replica_count: row.replicas,
             });
             let ReducedMetric { value, weight, replica_count: replicas } =
-                earlier.unwrap_or_default().with_value(how, value, weight);
+                earlier.unwrap_or_default().with_value(reduction, value, weight);
             let value = Some(value).filter(|value| !value.is_nan());
             metric_point::Model {
                 task_id: series.task_id,
@@ -166,84 +179,93 @@ async fn add_points(
     Ok(())
 }
 
-/// Stores reports that have been checked, and counts those that could not be read.
-/// Returns why some were left out. The checkpoint of a report whose metrics were refused counts all the same.
+/// Stores reports that have been checked, and counts each `Err`, a report that could not be read, as refused. Returns
+/// the reason for each refusal. The checkpoint of a report whose metrics were refused is stored all the same.
 pub(super) async fn store_reports(
     transaction: &Transaction,
     source: &ReplicaLogId,
-    found: Vec<Result<Report, String>>,
+    reports: Vec<Result<Report, String>>,
 ) -> Result<Vec<String>> {
-    if found.is_empty() {
+    if reports.is_empty() {
         return Ok(Vec::new());
     }
+
     let task = source.attempt.task;
     lock_task_reports(transaction, task).await?;
-    let known = metric_series::Entity::find().filter(metric_series::Column::TaskId.eq(task.0)).all(transaction).await?;
+    let stored_series =
+        metric_series::Entity::find().filter(metric_series::Column::TaskId.eq(task.0)).all(transaction).await?;
     let earlier = replica_progress::Entity::find_by_id(source.primary_key()).one(transaction).await?;
     let stored_status = report_status::Entity::find_by_id(task.0).one(transaction).await?;
     let stored_status = stored_status.unwrap_or(report_status::Model { task_id: task.0, ..Default::default() });
-    let mut intake = ReportAccumulator {
+    let mut accumulator = ReportAccumulator {
         task,
-        series: known.into_iter().map(|series| (series.name.clone(), series)).collect(),
+        series: stored_series.into_iter().map(|series| (series.name.clone(), series)).collect(),
         last_steps: earlier.as_ref().map(decode_last_steps).unwrap_or_default(),
         status: stored_status.clone(),
         new_values: BTreeMap::new(),
     };
-    let refusal = |report: &Result<Report, String>| {
-        report.as_ref().map_or_else(|why| Some(why.clone()), |it| intake.add_report(it).err())
+
+    let refusal = |report: &Result<Report, String>| match report {
+        Ok(report) => accumulator.add_report(report).err(),
+        Err(reason) => Some(reason.clone()),
     };
-    let refusals = Vec::from_iter(found.iter().filter_map(refusal));
+    let refusals = Vec::from_iter(reports.iter().filter_map(refusal));
     if let Some(last) = refusals.last() {
-        intake.status.refused_count += refusals.len() as i64;
+        accumulator.status.refused_count += refusals.len() as i64;
         // PostgreSQL's text cannot hold a NUL.
-        intake.status.last_refusal = last.replace(char::is_control, " ");
+        accumulator.status.last_refusal = last.replace(char::is_control, " ");
     }
-    if intake.status != stored_status {
-        upsert_rows(transaction, vec![intake.status.clone()]).await?;
+    if accumulator.status != stored_status {
+        upsert_rows(transaction, vec![accumulator.status.clone()]).await?;
     }
-    checkpoints::add_reported_checkpoints(transaction, source.attempt, &Vec::from_iter(found.into_iter().flatten()))
-        .await?;
-    store_metric_values(transaction, source, intake, earlier.is_none()).await?;
+
+    let readable_reports = Vec::from_iter(reports.into_iter().flatten());
+    checkpoints::add_reported_checkpoints(transaction, source.attempt, &readable_reports).await?;
+    store_metric_values(transaction, source, accumulator, earlier.is_none()).await?;
     Ok(refusals)
 }
 
-/// `is_first` says that the replica has reported no values before.
+/// Stores the accumulated values, and deletes the points of earlier attempts that they supersede. `is_first` says that
+/// the replica has reported no values before.
 async fn store_metric_values(
     transaction: &Transaction,
     source: &ReplicaLogId,
-    mut intake: ReportAccumulator,
+    mut accumulator: ReportAccumulator,
     is_first: bool,
 ) -> Result<()> {
     let AttemptId { task, number: attempt } = source.attempt;
-    let Some(first) = intake.new_values.values().map(|values| values[0].0).min() else { return Ok(()) };
-    // With several counts of steps, nothing tells which of them the checkpoint's step belongs to.
-    let given = if is_first && !intake.status.has_several_step_counts {
+    let Some(first_step) = accumulator.new_values.values().map(|values| values[0].0).min() else { return Ok(()) };
+
+    // If the metrics count their steps differently, nothing tells which count the checkpoint's step belongs to.
+    let resume_row = if is_first && !accumulator.status.has_several_step_counts {
         replica_progress::Entity::find_by_id((task.0, attempt, String::new())).one(transaction).await?
     } else {
         None
     };
-    // It may have gone on from something later than it was given.
-    let resumed = given.filter(|given| given.step != NO_STEP).map(|given| given.step.max(first - 1));
-    intake.series.retain(|name, _| resumed.is_some() || intake.new_values.contains_key(name));
-    for series in intake.series.values_mut() {
-        let values = intake.new_values.get(&series.name).map_or(&[][..], Vec::as_slice);
-        if let Some(step) =
-            values.first().map(|(step, ..)| *step).into_iter().chain(resumed).min().filter(|_| attempt > 1)
+    // The attempt may have resumed from a later checkpoint than the one that it was given.
+    let resume_step = resume_row.filter(|row| row.step != NO_STEP).map(|row| row.step.max(first_step - 1));
+
+    accumulator.series.retain(|name, _| resume_step.is_some() || accumulator.new_values.contains_key(name));
+    for series in accumulator.series.values_mut() {
+        let values = accumulator.new_values.get(&series.name).map_or(&[][..], Vec::as_slice);
+        let first_new_step = values.first().map(|(step, ..)| *step);
+        if attempt > 1
+            && let Some(last_kept_step) = first_new_step.into_iter().chain(resume_step).min()
         {
-            let followed = metric_point::Entity::delete_many()
+            let delete_superseded = metric_point::Entity::delete_many()
                 .filter(series_points_condition(series))
-                .filter(metric_point::Column::Step.gt(step));
-            series.points -=
-                followed.filter(metric_point::Column::Attempt.lt(attempt)).exec(transaction).await?.rows_affected
-                    as i64;
+                .filter(metric_point::Column::Step.gt(last_kept_step))
+                .filter(metric_point::Column::Attempt.lt(attempt));
+            series.points -= delete_superseded.exec(transaction).await?.rows_affected as i64;
         }
         add_points(transaction, series, attempt, values).await?;
     }
-    upsert_rows(transaction, intake.series.into_values().collect()).await?;
-    upsert_rows(transaction, vec![reporter_row(source, &intake.last_steps)]).await
+
+    upsert_rows(transaction, accumulator.series.into_values().collect()).await?;
+    upsert_rows(transaction, vec![replica_progress_row(source, &accumulator.last_steps)]).await
 }
 
-/// A name at a time, so that others get their turns at the writer.
+/// Removes all that a task has reported. Points go one metric at a time, so that other writes get their turns.
 pub(super) async fn remove_reports(writer: &DatabasePool, task: TaskId) -> Result<()> {
     for series in metric_series::Entity::find().filter(metric_series::Column::TaskId.eq(task.0)).all(writer).await? {
         metric_point::Entity::delete_many().filter(series_points_condition(&series)).exec(writer).await?;
@@ -256,45 +278,37 @@ pub(super) async fn remove_reports(writer: &DatabasePool, task: TaskId) -> Resul
 }
 
 impl SystemStore {
-    /// The last attempt before this one that got as far as `resumes_at`; or the first. No later one can have run.
+    /// Returns the last attempt before the given one that got as far as `record_resume_step` or a report, or else 1. No
+    /// attempt between the two can have run.
     pub async fn last_resumed_attempt(&self, AttemptId { task, number }: AttemptId) -> Result<i32> {
         let rows = replica_progress::Entity::find()
             .filter(replica_progress::Column::TaskId.eq(task.0))
             .filter(replica_progress::Column::Attempt.lt(number));
-        Ok(rows
-            .order_by_desc(replica_progress::Column::Attempt)
-            .one(self.0.0.logs.readers())
-            .await?
-            .map_or(1, |row| row.attempt.max(1)))
+        let latest = rows.order_by_desc(replica_progress::Column::Attempt).one(self.store.inner.logs.readers()).await?;
+        Ok(latest.map_or(1, |row| row.attempt.max(1)))
     }
 
-    /// Notes the step of the checkpoint that an attempt is given. Its first metrics supersede what followed that.
+    /// Records the step of the checkpoint that an attempt is given. The attempt's first metrics then supersede the
+    /// points that earlier attempts reported after that step.
     pub async fn record_resume_step(
         &self,
         AttemptId { task, number: attempt }: AttemptId,
         step: Option<i64>,
     ) -> Result<()> {
         let step = step.unwrap_or(NO_STEP);
+        let row =
+            replica_progress::Model { task_id: task.0, attempt, replica: String::new(), step, names: String::new() };
         let transaction = self.begin_log_transaction().await?;
-        upsert_rows(
-            &transaction,
-            vec![replica_progress::Model {
-                task_id: task.0,
-                attempt,
-                replica: String::new(),
-                step,
-                names: String::new(),
-            }],
-        )
-        .await?;
+        upsert_rows(&transaction, vec![row]).await?;
         Ok(transaction.commit().await?)
     }
 }
 
 impl Store {
-    /// For the replica that a token names, while its attempt is live. A refusal is also a warning event.
+    /// Stores a report from the replica that a report token names, as long as its attempt is live. If the report's
+    /// metrics are refused, the task also gets a warning event.
     pub async fn report_progress(&self, source: &ReplicaLogId, report: Report) -> Result<()> {
-        let (id, attempt) = (source.attempt.task, source.attempt.number);
+        let AttemptId { task: id, number: attempt } = source.attempt;
         match self.load_task(id).await {
             Ok(task) if task.is_live_attempt(attempt) => {}
             Ok(_) | Err(Error::NotFound(_)) => {
@@ -304,17 +318,14 @@ impl Store {
         }
         report.check().map_err(|error| error.under_field("report"))?;
         self.check_disk_space()?;
-        let transaction = self.0.logs.writer().begin_write().await?;
+
+        let transaction = self.inner.logs.writer().begin_write().await?;
         let warnings = store_reports(&transaction, source, vec![Ok(report)]).await?;
         transaction.commit().await?;
-        let Some(why) = warnings.first().cloned() else { return Ok(()) };
-        self.0
-            .writer
-            .write_one_task(WriteOperation::ApplyChange {
-                id,
-                change: TaskChange::AddReplicaWarnings { attempt, replica: source.replica.clone(), warnings },
-            })
-            .await?;
-        Err(Error::refused(why))
+
+        let Some(reason) = warnings.first().cloned() else { return Ok(()) };
+        let change = TaskChange::AddReplicaWarnings { attempt, replica: source.replica.clone(), warnings };
+        self.inner.writer.write_one_task(WriteOperation::ApplyChange { id, change }).await?;
+        Err(Error::refused(reason))
     }
 }

@@ -1,4 +1,4 @@
-//! Many rows in few statements.
+//! Inserts many rows with few statements.
 
 use sea_orm::{
     ActiveModelTrait, ConnectionTrait, DbBackend, EntityTrait, IntoActiveModel, Iterable, PrimaryKeyToColumn,
@@ -11,10 +11,13 @@ use crate::domain::Result;
 
 /// Keeps a statement well below both databases' limits on parameters.
 pub const ROWS_PER_INSERT: usize = 256;
+/// Up to this many rows go into one statement, whatever their number.
 const MAX_EXACT_SIZE_ROWS: usize = 32;
+/// On SQLite, statements that have at most this many values between them are sent as one.
 const MAX_JOINED_VALUES: usize = 100;
 
-/// Each has few rows, or else a power of two. So few differ, and a connection has them prepared already.
+/// Splits `rows` into inserts that each have few rows, or else a power of two. That makes few distinct statements, so a
+/// connection usually has them prepared already.
 fn split_into_inserts<A: ActiveModelTrait>(
     rows: Vec<impl IntoActiveModel<A>>,
 ) -> impl Iterator<Item = InsertStatement> {
@@ -26,14 +29,16 @@ fn split_into_inserts<A: ActiveModelTrait>(
     })
 }
 
+/// Builds the statements that insert `rows`, without running them.
 pub fn insert_statements<A: ActiveModelTrait>(
     backend: DbBackend,
     rows: Vec<impl IntoActiveModel<A>>,
 ) -> impl Iterator<Item = Statement> {
-    split_into_inserts(rows).map(move |part| {
-        let mut statement = backend.build(&part);
+    split_into_inserts(rows).map(move |insert| {
+        let mut statement = backend.build(&insert);
         if backend == DbBackend::Sqlite {
-            // A failure ends the transaction anyway. Told so, SQLite does not copy each page to undo the statement alone.
+            // A failure ends the transaction anyway. With `OR FAIL`, SQLite does not copy each page in order to undo
+            // the statement alone.
             statement.sql.insert_str("INSERT".len(), " OR FAIL");
         }
         statement
@@ -47,27 +52,28 @@ pub async fn insert_rows<A: ActiveModelTrait>(
     execute_statements(transaction, insert_statements(transaction.get_database_backend(), rows).collect()).await
 }
 
-/// Inserts `rows`, each in place of any that has its key.
+/// Inserts `rows`, and replaces any stored row that has the same primary key.
 pub async fn upsert_rows<A: ActiveModelTrait>(
     transaction: &Transaction,
     rows: Vec<impl IntoActiveModel<A>>,
 ) -> Result<()> {
     let key = <A::Entity as EntityTrait>::PrimaryKey::iter().map(PrimaryKeyToColumn::into_column);
-    let rest = <A::Entity as EntityTrait>::Column::iter()
+    let other_columns = <A::Entity as EntityTrait>::Column::iter()
         .filter(|column| <A::Entity as EntityTrait>::PrimaryKey::from_column(*column).is_none());
-    let conflict = OnConflict::columns(key).update_columns(rest).to_owned();
+    let conflict = OnConflict::columns(key).update_columns(other_columns).to_owned();
     let build =
-        |mut part: InsertStatement| transaction.get_database_backend().build(part.on_conflict(conflict.clone()));
+        |mut insert: InsertStatement| transaction.get_database_backend().build(insert.on_conflict(conflict.clone()));
     execute_statements(transaction, split_into_inserts(rows).map(build).collect()).await
 }
 
-/// SQLite gets small ones as one, since handing a statement to its thread takes longer than running it.
+/// Runs `statements` in order. SQLite gets small statements joined into one, since handing a statement to its thread
+/// takes longer than running it.
 pub async fn execute_statements(transaction: &Transaction, mut statements: Vec<Statement>) -> Result<()> {
     let values = statements.iter().flat_map(|statement| &statement.values).map(|values| values.0.len());
     if transaction.get_database_backend() == DbBackend::Sqlite && values.sum::<usize>() <= MAX_JOINED_VALUES {
-        let join = |one: Statement, next: Statement| {
-            let values = one.values.into_iter().chain(next.values).flatten();
-            Statement::from_sql_and_values(DbBackend::Sqlite, format!("{}; {}", one.sql, next.sql), values)
+        let join = |joined: Statement, next: Statement| {
+            let values = joined.values.into_iter().chain(next.values).flatten();
+            Statement::from_sql_and_values(DbBackend::Sqlite, format!("{}; {}", joined.sql, next.sql), values)
         };
         statements = Vec::from_iter(statements.into_iter().reduce(join));
     }

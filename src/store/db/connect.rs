@@ -1,4 +1,4 @@
-//! Where the database is, and how it is connected to and migrated.
+//! Locates the database, opens its connection pools and migrates its schema.
 
 use std::{
     path::{Path, PathBuf},
@@ -26,21 +26,22 @@ use crate::{
     },
 };
 
-/// `seat` has the other advisory locks.
+/// Lets one process migrate at a time. The other advisory locks are in `ha::leader_election`.
 const TAKE_MIGRATION_LOCK: &str = "SELECT pg_advisory_xact_lock(2036429412, 1)";
 
-/// So many a connection keeps prepared. The writer has some for each number of rows.
+/// How many prepared statements a connection keeps. The writer has different statements for each number of rows.
 const STATEMENT_CACHE_CAPACITY: usize = 256;
 const LOGS_EXTENSION: &str = "logs.db";
 
-/// Not `Debug`: a URL may hold a password.
+/// Where the database is: a SQLite file or a PostgreSQL URL. It is not `Debug`, because a URL may hold a password.
 #[derive(Clone)]
 pub enum Database {
     Sqlite(PathBuf),
     Postgres(String),
 }
 
-pub(crate) struct ConnectionPools {
+/// The connections to one database. Reads have their own pool, so that they do not queue behind writes.
+pub(in crate::store) struct ConnectionPools {
     pub writer: DatabasePool,
     pub readers: DatabasePool,
 }
@@ -57,7 +58,7 @@ impl Database {
         }
     }
 
-    /// The files on this machine that hold the database.
+    /// Lists the files on this machine that hold the database. PostgreSQL has none.
     pub fn files(&self) -> Result<Vec<PathBuf>> {
         let Self::Sqlite(file) = self else { return Ok(Vec::new()) };
         let with_suffix = |file: &PathBuf, suffix: &str| PathBuf::from(format!("{}{suffix}", file.display()));
@@ -65,20 +66,31 @@ impl Database {
         Ok(files.iter().flat_map(|file| ["", "-wal", "-shm"].map(|suffix| with_suffix(file, suffix))).collect())
     }
 
-    pub(crate) async fn connect_task_database(&self, seat: Option<&LeaderElection>) -> Result<ConnectionPools> {
-        self.connect::<migrations::Tasks>(1, seat).await
+    pub(in crate::store) async fn connect_task_database(
+        &self,
+        election: Option<&LeaderElection>,
+    ) -> Result<ConnectionPools> {
+        self.connect::<migrations::Tasks>(1, election).await
     }
 
-    /// Logs have their own file or connections, so that a noisy job slows no call.
-    pub(crate) async fn connect_log_database(&self, seat: Option<&LeaderElection>) -> Result<ConnectionPools> {
+    /// Connects to the log tables. They have their own file or connections, so that a noisy job slows no call.
+    pub(in crate::store) async fn connect_log_database(
+        &self,
+        election: Option<&LeaderElection>,
+    ) -> Result<ConnectionPools> {
         match self {
-            Self::Sqlite(file) => Self::Sqlite(log_database_path(file)?).connect::<migrations::Logs>(1, seat).await,
-            Self::Postgres(_) => self.connect::<migrations::Logs>(4, seat).await,
+            Self::Sqlite(file) => Self::Sqlite(log_database_path(file)?).connect::<migrations::Logs>(1, election).await,
+            Self::Postgres(_) => self.connect::<migrations::Logs>(4, election).await,
         }
     }
 
-    async fn connect<M: MigratorTrait>(&self, writers: u32, seat: Option<&LeaderElection>) -> Result<ConnectionPools> {
-        self.connect_and_migrate::<M>(writers, seat).await.map_err(|error| match (self, error) {
+    /// Calls `connect_and_migrate`, and adds the file's name and some advice to SQLite's errors.
+    async fn connect<M: MigratorTrait>(
+        &self,
+        writers: u32,
+        election: Option<&LeaderElection>,
+    ) -> Result<ConnectionPools> {
+        self.connect_and_migrate::<M>(writers, election).await.map_err(|error| match (self, error) {
             (Self::Sqlite(file), Error::Internal(cause) | Error::DatabaseUnavailable(cause)) => {
                 Error::Internal(format!("cannot open {}: {cause}. If it is damaged, restore a backup", file.display()))
             }
@@ -90,44 +102,53 @@ impl Database {
         })
     }
 
+    /// Opens the pools and runs the migrations `M`. Refuses a database that a newer version has migrated.
     async fn connect_and_migrate<M: MigratorTrait>(
         &self,
         writers: u32,
-        seat: Option<&LeaderElection>,
+        election: Option<&LeaderElection>,
     ) -> Result<ConnectionPools> {
-        let writer =
-            self.open_pool(writers, seat).await?.with_disk_reserve(seat.and_then(|seat| seat.disk_reserve.clone()));
+        let writer = self.open_pool(writers, election).await?;
+        let writer = writer.with_disk_reserve(election.and_then(|election| election.disk_reserve.clone()));
         let transaction = writer.begin_write().await?;
         if writer.get_database_backend() == DbBackend::Postgres {
             transaction.execute_unprepared(TAKE_MIGRATION_LOCK).await?;
         }
+
         M::install(&transaction.inner).await?;
-        let is_known = |version: &str| M::migrations().iter().any(|known| known.name() == version);
-        if let Some(newer) = M::get_migration_models(&transaction.inner).await?.iter().find(|it| !is_known(&it.version))
-        {
+        let is_known = |version: &str| M::migrations().iter().any(|migration| migration.name() == version);
+        let applied = M::get_migration_models(&transaction.inner).await?;
+        if let Some(newer) = applied.iter().find(|migration| !is_known(&migration.version)) {
             return Err(Error::refused(format!(
                 "the database is from a newer version of yard, with the migration {}; run that version or a later one",
                 newer.version
             )));
         }
+
         M::up(&transaction.inner, None).await?;
         transaction.commit().await?;
-        Ok(ConnectionPools { writer, readers: self.open_pool(4, seat).await? })
+        Ok(ConnectionPools { writer, readers: self.open_pool(4, election).await? })
     }
 
-    pub(crate) async fn open_pool(&self, size: u32, seat: Option<&LeaderElection>) -> Result<DatabasePool> {
+    /// Opens a pool of `size` connections. On SQLite, a pool of one connection is tuned as the writer.
+    pub(in crate::store) async fn open_pool(
+        &self,
+        size: u32,
+        election: Option<&LeaderElection>,
+    ) -> Result<DatabasePool> {
         let mut options = match self {
             Self::Postgres(url) => {
-                let (ours, mut options) =
-                    (postgres_options(url, seat.map(|seat| seat.server_id))?, ConnectOptions::new(url));
+                let postgres_options = postgres_options(url, election.map(|election| election.server_id))?;
+                let mut options = ConnectOptions::new(url);
                 options
                     .test_before_acquire_if_idle_for(Duration::from_secs(1))
-                    .map_sqlx_postgres_opts(move |_| ours.clone());
+                    .map_sqlx_postgres_opts(move |_| postgres_options.clone());
                 options
             }
             Self::Sqlite(file) => {
                 let file = file.clone();
-                // The setting has an effect only on a new file, and would take the write lock on any other.
+                // `auto_vacuum` has an effect only on a new file, and setting it would take the write lock on any
+                // other.
                 let is_new_logs_file = !file.exists() && file.to_string_lossy().ends_with(LOGS_EXTENSION) && size == 1;
                 let mut options = ConnectOptions::new("sqlite:");
                 options.test_before_acquire(false).map_sqlx_sqlite_opts(move |options| {
@@ -137,9 +158,9 @@ impl Database {
                         .statement_cache_capacity(STATEMENT_CACHE_CAPACITY)
                         .create_if_missing(true)
                         .pragma("journal_size_limit", "67108864");
-                    // A page that is written again and again is copied from the log once in 32 MiB.
+                    // A page that is written again and again is copied from the write-ahead log only once in 32 MiB.
                     let options = options.pragma("temp_store", "memory").pragma("wal_autocheckpoint", "8192");
-                    // The writer's holds the pages of the indexes that new tasks go all over.
+                    // The writer's cache is larger, to hold the index pages that new tasks are scattered over.
                     let options = options.pragma("cache_size", if size == 1 { "-32768" } else { "-4096" });
                     let options =
                         if is_new_logs_file { options.auto_vacuum(SqliteAutoVacuum::Incremental) } else { options };
@@ -151,23 +172,25 @@ impl Database {
         options.max_connections(size).sqlx_logging(false).acquire_timeout(Duration::from_secs(10));
         Ok(DatabasePool::new(
             sea_orm::Database::connect(options).await?,
-            seat.map(|seat| seat.connection_resetter.clone()).unwrap_or_default(),
+            election.map(|election| election.connection_resetter.clone()).unwrap_or_default(),
         ))
     }
 }
 
-pub(crate) fn postgres_options(url: &str, server: Option<ServerId>) -> Result<PgConnectOptions> {
+/// Parses a PostgreSQL URL. With a `server`, the connections carry its id in their `application_name`.
+pub(in crate::store) fn postgres_options(url: &str, server: Option<ServerId>) -> Result<PgConnectOptions> {
     let options = url.parse::<PgConnectOptions>().map_err(|error| error.to_string()).at_field("database_url")?;
     let options =
         sqlx::ConnectOptions::disable_statement_logging(options).statement_cache_capacity(STATEMENT_CACHE_CAPACITY);
     Ok(options.application_name(&server.map_or("marshalyard".into(), application_name_for)))
 }
 
-pub(crate) fn log_database_path(database: &Path) -> Result<PathBuf> {
+pub(in crate::store) fn log_database_path(database: &Path) -> Result<PathBuf> {
     Ok(resolve_database_path(database).map_err(Error::internal)?.with_extension(LOGS_EXTENSION))
 }
 
-pub(crate) fn companion_file_path(database: &Path, extension: &str) -> std::io::Result<PathBuf> {
+/// Returns the path of a file beside the SQLite database, such as `yard.db.lock` for the extension `lock`.
+pub(in crate::store) fn companion_file_path(database: &Path, extension: &str) -> std::io::Result<PathBuf> {
     Ok(resolve_database_path(database)?.with_added_extension(extension))
 }
 

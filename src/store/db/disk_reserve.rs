@@ -1,9 +1,9 @@
-//! Space that is set aside on SQLite's disk, so that the commands which free space still work when the disk is full.
+//! Sets space aside on SQLite's disk, so that the commands which free space still work when the disk is full.
 //!
 //! Killing or deleting a task is itself a write. So the server keeps a file of `RESERVE_BYTES` beside the database.
-//! When the disk is nearly full, work that would take more space is refused (`check_room`), and every other write
-//! first gives a part of that file back to the file system (`make_room`). The file is filled up again before new work
-//! is accepted.
+//! When the disk is nearly full, work that would take more space is refused (`check_space`), and every other write
+//! first gives a part of that file back to the file system (`release_space_if_low`). The file is filled up again before
+//! new work is accepted.
 //!
 //! A task that keeps filling the disk would take the released space. So space is also allocated past the end of the
 //! tasks' write-ahead log, which lets a kill of that task commit.
@@ -24,13 +24,15 @@ use crate::domain::{Error, Result, base::quantity::format_bytes};
 const RESERVE_BYTES: u64 = 32 << 20;
 /// With less than this free beside the reserve, the disk counts as full.
 const MIN_FREE_BYTES: u64 = 8 << 20;
-/// What a write that frees space may need, and what the reserve gives back at a time.
+/// How much the reserve gives back at a time, which covers one write that frees space.
 const RELEASE_STEP_BYTES: u64 = 2 << 20;
 
-/// What the write-ahead log has past its end, and how often that is renewed.
+/// How much space is allocated past the end of the write-ahead log.
 const WAL_HEADROOM_BYTES: u64 = 4 << 20;
+/// How often that space is renewed, at most.
 const WAL_HEADROOM_INTERVAL: Duration = Duration::from_secs(1);
 
+/// The reserve file beside one SQLite database.
 pub struct DiskReserve {
     database_path: PathBuf,
     state: Mutex<DiskReserveState>,
@@ -82,21 +84,23 @@ impl DiskReserve {
         Ok(reserve)
     }
 
-    /// Fails while the disk has no room for more tasks, logs or uploads.
+    /// Fails while the disk has no room for more tasks, logs or uploads. If there is room, it refills the reserve.
     pub fn check_space(&self) -> Result<()> {
-        let DiskReserveState { file, length, wal_extended_at: log_extended_at } = &mut *self.state.lock();
+        let DiskReserveState { file, length, wal_extended_at } = &mut *self.state.lock();
         let needed = MIN_FREE_BYTES + RESERVE_BYTES.saturating_sub(*length);
         let free = free_bytes(file);
         if free < needed {
             let folder = self.database_path.parent().unwrap_or(&self.database_path).display();
-            let (free, needed) = (format_bytes(free), format_bytes(needed));
+            let free = format_bytes(free);
+            let needed = format_bytes(needed);
             return Err(Error::DiskFull(format!("{folder} has {free} free, and the server needs {needed}")));
         }
+
         if *length < RESERVE_BYTES && allocate(file, RESERVE_BYTES, FileLengthEffect::Grow).is_ok() {
             *length = RESERVE_BYTES;
         }
-        if log_extended_at.is_none_or(|time| time.elapsed() >= WAL_HEADROOM_INTERVAL) {
-            *log_extended_at = Some(Instant::now());
+        if wal_extended_at.is_none_or(|time| time.elapsed() >= WAL_HEADROOM_INTERVAL) {
+            *wal_extended_at = Some(Instant::now());
             // Not every file system can do this, and the reserve works without it.
             let _ = self.extend_write_ahead_log();
         }

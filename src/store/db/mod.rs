@@ -1,9 +1,10 @@
-//! The database itself: its tables, connections and migration, and the statements that all other folders share.
+//! These modules deal with the database itself: its tables, connections and migration, and the statements that the
+//! other folders share.
 
-pub(crate) mod bulk_insert;
-pub(crate) mod connect;
-pub(crate) mod disk_reserve;
-pub(crate) mod entities;
-pub(crate) mod padded_list;
-pub(crate) mod planner_statistics;
-pub(crate) mod pool;
+pub(in crate::store) mod bulk_insert;
+pub(in crate::store) mod connect;
+pub(in crate::store) mod disk_reserve;
+pub(in crate::store) mod entities;
+pub(in crate::store) mod padded_list;
+pub(in crate::store) mod planner_statistics;
+pub(in crate::store) mod pool;

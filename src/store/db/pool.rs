@@ -1,5 +1,7 @@
-//! Connections that can be given up. A PostgreSQL that falls silent closes nothing, so a statement would wait for ever,
-//! and the one writer with it.
+//! Connection pools whose statements can be cancelled, and whose connections can be replaced.
+//!
+//! A PostgreSQL server that falls silent closes no connection, so a statement would wait for ever, and the only task
+//! writer with it. When the leader election loses its session, it uses the `ConnectionResetter` to fail all such waits.
 
 use std::sync::Arc;
 
@@ -13,21 +15,25 @@ use tokio_util::sync::CancellationToken;
 use super::disk_reserve::DiskReserve;
 use crate::store::{READ_ONLY_CODE, database_error_code};
 
-/// What all of a server's pools hang on.
+/// Resets all of one server's connection pools at once.
 #[derive(Clone, Default)]
-pub struct ConnectionResetter(Arc<Mutex<CancellationToken>>);
+pub struct ConnectionResetter {
+    /// The parent of every pool's cancellation token. A reset cancels it, and puts a new token in its place.
+    cancellation: Arc<Mutex<CancellationToken>>,
+}
 
 impl ConnectionResetter {
-    /// Whatever waits for a connection of theirs fails, and they make new ones.
+    /// Fails every statement that waits on one of the pools, and makes the pools open new connections.
     pub fn reset_connections(&self) {
-        std::mem::take(&mut *self.0.lock()).cancel();
+        std::mem::take(&mut *self.cancellation.lock()).cancel();
     }
 
     fn make_cancellable<C>(&self, inner: C) -> CancellableConnection<C> {
-        CancellableConnection { inner, cancellation: self.0.lock().child_token() }
+        CancellableConnection { inner, cancellation: self.cancellation.lock().child_token() }
     }
 }
 
+/// A SeaORM connection or transaction whose statements fail as soon as its pool is reset.
 #[derive(Clone)]
 pub struct CancellableConnection<C> {
     pub inner: C,
@@ -36,16 +42,16 @@ pub struct CancellableConnection<C> {
 
 pub type Transaction = CancellableConnection<DatabaseTransaction>;
 
-/// Runs `work` unless its pool is given up meanwhile. A pool that leads to a read-only server is given up, since a new
-/// connection may reach the new primary.
+/// Runs `work`, but fails if its pool is reset meanwhile. If `work` finds the database server read-only, the pool is
+/// reset, since a new connection may reach the new primary.
 async fn run_unless_cancelled<T>(
-    severed: &CancellationToken,
+    cancellation: &CancellationToken,
     work: impl Future<Output = Result<T, DbErr>>,
 ) -> Result<T, DbErr> {
     let lost = || Err(DbErr::Conn(RuntimeErr::Internal("the session with PostgreSQL was lost".into())));
-    let outcome = severed.run_until_cancelled(work).await.unwrap_or_else(lost);
+    let outcome = cancellation.run_until_cancelled(work).await.unwrap_or_else(lost);
     if outcome.as_ref().err().and_then(database_error_code).is_some_and(|code| code == READ_ONLY_CODE) {
-        severed.cancel();
+        cancellation.cancel();
     }
     outcome
 }
@@ -56,24 +62,25 @@ impl Transaction {
     }
 }
 
-/// The like of a pool for PostgreSQL, with no connections yet.
-fn new_pool_like(like: &DatabaseConnection) -> DatabaseConnection {
-    let like = like.get_postgres_connection_pool();
-    like.options().clone().connect_lazy_with(like.connect_options().as_ref().clone()).into()
+/// Creates a PostgreSQL pool with the same settings as `template`, and no connections yet.
+fn new_pool_like(template: &DatabaseConnection) -> DatabaseConnection {
+    let template = template.get_postgres_connection_pool();
+    template.options().clone().connect_lazy_with(template.connect_options().as_ref().clone()).into()
 }
 
+/// A pool that replaces its connections after a reset.
 #[derive(Clone)]
 pub struct DatabasePool {
     resetter: ConnectionResetter,
     current: Arc<Mutex<CancellableConnection<DatabaseConnection>>>,
-    /// For a pool that writes to SQLite: where a write finds room when the disk is full.
+    /// For a pool that writes to SQLite, the reserve that gives a write space when the disk is full.
     disk_reserve: Option<Arc<DiskReserve>>,
 }
 
 impl DatabasePool {
-    /// Only PostgreSQL's `line` is ever severed.
-    pub fn new(connection: DatabaseConnection, line: ConnectionResetter) -> Self {
-        Self { current: Arc::new(line.make_cancellable(connection).into()), resetter: line, disk_reserve: None }
+    /// Wraps `connection`. Only a PostgreSQL pool may ever be reset through `resetter`.
+    pub fn new(connection: DatabaseConnection, resetter: ConnectionResetter) -> Self {
+        Self { current: Arc::new(resetter.make_cancellable(connection).into()), resetter, disk_reserve: None }
     }
 
     pub fn with_disk_reserve(self, disk_reserve: Option<Arc<DiskReserve>>) -> Self {
@@ -85,12 +92,15 @@ impl DatabasePool {
         self.disk_reserve.as_deref().map_or(Ok(()), DiskReserve::check_space)
     }
 
-    /// The connection for a write, once that write has room on the disk.
+    /// Returns the connections for a write, after releasing some of the disk reserve if the disk is nearly full.
     fn current_for_write(&self) -> CancellableConnection<DatabaseConnection> {
-        self.disk_reserve.iter().for_each(|reserve| reserve.release_space_if_low());
+        if let Some(reserve) = &self.disk_reserve {
+            reserve.release_space_if_low();
+        }
         self.current()
     }
 
+    /// Returns the underlying pool, which is first replaced if it has been reset.
     pub fn current(&self) -> CancellableConnection<DatabaseConnection> {
         let mut current = self.current.lock();
         if current.cancellation.is_cancelled() {
@@ -99,7 +109,8 @@ impl DatabasePool {
         current.clone()
     }
 
-    /// A socket is watched by the runtime that opened it, so PostgreSQL's is not shared. SQLite takes only one writer.
+    /// Returns a pool for a thread with its own runtime. A socket is watched by the runtime that opened it, so
+    /// PostgreSQL gets new connections. SQLite takes only one writer, so its connection is shared.
     pub fn for_own_thread(&self) -> Self {
         match self.get_database_backend() {
             DbBackend::Postgres => Self::new(new_pool_like(&self.current().inner), self.resetter.clone()),
@@ -107,17 +118,18 @@ impl DatabasePool {
         }
     }
 
-    /// Begins a write. SQLite's default would take the lock late, and fail instead of waiting for it.
+    /// Begins a transaction that will write. On SQLite it takes the lock at once, because the default would take the
+    /// lock late, and then fail instead of waiting for it.
     pub async fn begin_write(&self) -> Result<Transaction, DbErr> {
         let sqlite_transaction_mode = Some(SqliteTransactionMode::Immediate);
         self.begin_with_options(TransactionOptions { sqlite_transaction_mode, ..Default::default() }).await
     }
 
     pub async fn begin_with_options(&self, options: TransactionOptions) -> Result<Transaction, DbErr> {
-        let CancellableConnection { inner, cancellation: severed } = self.current_for_write();
+        let CancellableConnection { inner, cancellation } = self.current_for_write();
         Ok(CancellableConnection {
-            inner: run_unless_cancelled(&severed, inner.begin_with_options(options)).await?,
-            cancellation: severed,
+            inner: run_unless_cancelled(&cancellation, inner.begin_with_options(options)).await?,
+            cancellation,
         })
     }
 }

@@ -1,7 +1,7 @@
-//! A copy of SQLite's two files, as they were at one moment, while the server runs.
+//! Backs up SQLite's two files, as they were at one moment, while the server runs.
 //!
-//! `VACUUM INTO` would take each at a moment of its own. So a connection to each copy attaches its original, and both
-//! begin to read while the logs are locked.
+//! `VACUUM INTO` would copy each file at a moment of its own. So a connection to each copy attaches its original, and
+//! both connections begin to read while the log database is locked.
 
 use std::{fs::File, path::Path};
 
@@ -15,16 +15,19 @@ use crate::{
     store::{Database, db::connect::log_database_path},
 };
 
-/// Indexes are quicker to make once the rows are there.
+/// Lists the original's schema with the tables first, because indexes are quicker to build once the rows are there.
 const SELECT_LIVE_SCHEMA: &str =
     "SELECT type, name, sql FROM live.sqlite_schema WHERE sql IS NOT NULL ORDER BY type <> 'table'";
 
+/// An open read of one SQLite file, from a connection to the file that will hold its copy.
 struct SqliteSnapshot {
     copy_connection: SqliteConnection,
+    /// The type, name and `CREATE` statement of each object in the original.
     schema: Vec<(String, String, String)>,
 }
 
 impl SqliteSnapshot {
+    /// Creates the file `to`, and fixes the moment at which `from` will be copied by starting to read it.
     async fn begin(from: &Path, to: &Path, auto_vacuum: SqliteAutoVacuum) -> sqlx::Result<Self> {
         let options =
             SqliteConnectOptions::new().filename(to).create_if_missing(true).journal_mode(SqliteJournalMode::Off);
@@ -40,7 +43,7 @@ impl SqliteSnapshot {
             // SQLite makes its own tables by itself.
             let statements = match (kind.as_str(), name.as_str()) {
                 (_, "sqlite_stat1") => format!("ANALYZE main.sqlite_schema; {fill}"),
-                (_, own) if own.starts_with("sqlite_") => continue,
+                (_, internal_name) if internal_name.starts_with("sqlite_") => continue,
                 // The first server that starts on the copy then knows that it was restored.
                 ("table", "installation") if create.contains("is_backup") => {
                     format!("{create}; {fill}; UPDATE main.installation SET is_backup = TRUE")
@@ -56,21 +59,24 @@ impl SqliteSnapshot {
 }
 
 impl Database {
-    /// Makes the SQLite database `to`, which must not exist. The copy is not migrated.
+    /// Copies the database to the SQLite file `to`, which must not exist. The copy is not migrated.
     pub async fn back_up(&self, to: &Path) -> Result<()> {
         let Self::Sqlite(from) = self else {
             return Err(Error::refused("this is for SQLite; back PostgreSQL up with pg_dump"));
         };
         let failed = |error: sqlx::Error| Error::internal(format!("cannot back {} up: {error}", from.display()));
-        let (logs, copied_logs) = (log_database_path(from)?, log_database_path(to)?);
+        let logs = log_database_path(from)?;
+        let copied_logs = log_database_path(to)?;
+
         let lock = Self::Sqlite(logs.clone()).open_pool(1, None).await?.begin_write().await?;
-        let both = tokio::try_join!(
+        let (task_snapshot, log_snapshot) = tokio::try_join!(
             SqliteSnapshot::begin(from, to, SqliteAutoVacuum::None),
             SqliteSnapshot::begin(&logs, &copied_logs, SqliteAutoVacuum::Incremental)
         )
         .map_err(failed)?;
         lock.commit().await?;
-        for (snapshot, file) in [(both.0, to), (both.1, &copied_logs)] {
+
+        for (snapshot, file) in [(task_snapshot, to), (log_snapshot, &copied_logs)] {
             snapshot.write_copy().await.map_err(failed)?;
             File::open(file).and_then(|file| file.sync_all()).map_err(|error| failed(error.into()))?;
         }
@@ -113,9 +119,9 @@ mod tests {
             for name in ["1.db", "2.db", "3.db"] {
                 database.back_up(&folder.path().join(name)).await.unwrap();
                 let (copied_tasks, copied_logs, _) = open(name).await;
-                let counted =
+                let read_counter =
                     async |file| query_text(file, "SELECT count || '' FROM counter").await.parse::<i64>().unwrap();
-                assert!((0..=1).contains(&(counted(&copied_tasks).await - counted(&copied_logs).await)));
+                assert!((0..=1).contains(&(read_counter(&copied_tasks).await - read_counter(&copied_logs).await)));
                 for sql in [
                     "SELECT group_concat(sql ORDER BY name) FROM sqlite_schema",
                     "SELECT group_concat(idx || stat ORDER BY idx) FROM sqlite_stat1",

@@ -1,7 +1,22 @@
-//! A server's place among those of one database: who is there, and who leads.
+//! Leader election and membership: how a leader is elected among the servers of one database.
 //!
-//! On PostgreSQL each server keeps one session, whose advisory locks say both. PostgreSQL ends that session when its
-//! server dies or falls silent, so no clocks are compared.
+//! Every server answers calls, but only one at a time may run the control loops. On PostgreSQL each server keeps one
+//! session open, and the advisory locks of that session say that the server is there and whether it leads. PostgreSQL
+//! ends a session whose server dies or is silent for six seconds, which frees its locks. So no clocks are compared.
+//!
+//! 1. A server joins by taking a lock on its own id. The holders of such locks are the members.
+//! 2. Once a second, each candidate tries to take the one leader lock. The server that gets it leads until its session
+//!    ends.
+//! 3. The new leader first raises the term, a number in the `leadership` row.
+//! 4. The leader's writes to tasks and logs carry its term (`SystemStore::fenced_by_term`). Their transactions hold
+//!    that row shared, and check that the term is still the newest. So a former leader, which may not know yet that it
+//!    was replaced, cannot commit them.
+//!
+//! For example, server A leads in term 7 and freezes. Six seconds later PostgreSQL ends A's session. At its next
+//! heartbeat, server B ends the transactions that A left open, takes the leader lock and begins term 8. When A wakes,
+//! its writes still carry term 7 and are refused. A's heartbeat fails, and A rejoins as a follower.
+//!
+//! SQLite has no election. A file lock keeps other servers out, and the only server always leads in term 1.
 
 use std::{
     fs::{File, TryLockError},
@@ -32,110 +47,125 @@ use crate::{
     },
 };
 
+/// PostgreSQL's code for a database that does not exist.
 const MISSING_DATABASE_CODE: &str = "3D000";
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
-/// How long a server waits for PostgreSQL, which in turn waits a second longer for it.
+/// How long a server waits for PostgreSQL. PostgreSQL waits a second longer for the server (`SET_SESSION_TIMEOUT`).
 const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
 const SET_SESSION_TIMEOUT: &str = "SET idle_session_timeout = '6s'";
 const SELECT_IS_READ_ONLY: &str = "SELECT current_setting('transaction_read_only')::boolean";
 const JOIN_RETRY_DELAY: Duration = Duration::from_millis(200);
-/// Of `REJOIN`, for a server that has just died to let go.
+/// How often joining is tried, `JOIN_RETRY_DELAY` apart, so that a server that has just died can let go of its locks.
 const MAX_JOIN_TRIES: u32 = 10;
 
-// The first key of each lock is "yard" in ASCII; for a server's own, the next number.
+// The first key of each advisory lock is "yard" in ASCII. The locks on server ids use the next number.
+// A server that must be alone takes the database lock exclusively, and every other server takes it shared.
 const TRY_EXCLUSIVE_DATABASE_LOCK: &str = "SELECT pg_try_advisory_lock(2036429412, 2)";
 const TRY_SHARED_DATABASE_LOCK: &str = "SELECT pg_try_advisory_lock_shared(2036429412, 2)";
 const TRY_LEADER_LOCK: &str = "SELECT pg_try_advisory_lock(2036429412, 3)";
 const TAKE_SERVER_ID_LOCK: &str = "SELECT pg_advisory_lock_shared(2036429413, $1)";
-pub(crate) const SELECT_CONNECTED_SERVERS: &str = "SELECT DISTINCT objid::int FROM pg_locks WHERE locktype = 'advisory' \
-    AND classid = 2036429413 AND database = (SELECT oid FROM pg_database WHERE datname = current_database()) ORDER BY 1";
-/// A server that froze inside a transaction would keep its locks, and with them every other server from writing.
-const TERMINATE_STALE_SESSIONS: &str = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() \
-    AND usename = current_user AND application_name ~ '^marshalyard [0-9]+$' AND application_name <> ALL($1) \
+pub(in crate::store) const SELECT_CONNECTED_SERVERS: &str = "SELECT DISTINCT objid::int FROM pg_locks \
+    WHERE locktype = 'advisory' AND classid = 2036429413 \
+    AND database = (SELECT oid FROM pg_database WHERE datname = current_database()) ORDER BY 1";
+/// Ends the open transactions of servers that are no longer members. A server that froze inside a transaction would
+/// otherwise keep its locks, and so keep every other server from writing.
+const TERMINATE_STALE_SESSIONS: &str = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity \
+    WHERE datname = current_database() AND usename = current_user \
+    AND application_name ~ '^marshalyard [0-9]+$' AND application_name <> ALL($1) \
     AND xact_start < now() - interval '0.5s'";
+/// Raises the term. The statement waits for the former leader's open transactions, which hold the row shared.
 const BEGIN_TERM: &str = "INSERT INTO leadership VALUES (1, 1, $1) \
     ON CONFLICT (\"row\") DO UPDATE SET term = leadership.term + 1, server = $1 RETURNING term";
 
-/// One unbroken time of leading. The first is 1.
+/// The number of one server's unbroken period as the leader. The first term is 1, and each election adds 1.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct LeaderTerm(pub i64);
 
+/// What one server knows of the servers that share its database, and of its own role.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Membership {
-    /// The last try to reach the database has failed.
+    /// Whether the last try to reach the database failed.
     pub is_database_unreachable: bool,
+    /// The connected servers, including this one. Empty while this server has no session.
     pub servers: Vec<ServerId>,
-    /// While this server leads.
+    /// This server's term while it leads, and `None` while it follows.
     pub term: Option<LeaderTerm>,
 }
 
-/// It is given up with this value, or with the process.
+/// A server's part in the election. The server leaves when this value is dropped or its process ends.
 pub struct LeaderElection {
-    pub(crate) server_id: ServerId,
-    pub(crate) membership: watch::Receiver<Membership>,
-    pub(crate) connection_resetter: ConnectionResetter,
-    /// Only a server on SQLite has one.
-    pub(crate) disk_reserve: Option<Arc<DiskReserve>>,
+    pub(in crate::store) server_id: ServerId,
+    pub(in crate::store) membership: watch::Receiver<Membership>,
+    pub(in crate::store) connection_resetter: ConnectionResetter,
+    /// The space that is set aside on SQLite's disk. `None` on PostgreSQL.
+    pub(in crate::store) disk_reserve: Option<Arc<DiskReserve>>,
     is_candidate: watch::Sender<bool>,
-    /// On SQLite.
+    /// On SQLite, the locked file that keeps other servers out, and the sender that keeps `membership` open.
     _sqlite_lock: Option<(File, watch::Sender<Membership>)>,
 }
 
 impl LeaderElection {
-    /// With `alone`, and always on SQLite, no other server may have one.
-    pub async fn join(database: &Database, alone: bool) -> Result<Self> {
-        let ((candidate, wishes), line) = (watch::channel(false), ConnectionResetter::default());
-        let (publish, roll) = watch::channel(Membership::default());
+    /// Joins the servers of `database`. With `is_exclusive`, and always on SQLite, this server must be the only one.
+    ///
+    /// On PostgreSQL the server does not try to lead until `become_candidate` is called.
+    pub async fn join(database: &Database, is_exclusive: bool) -> Result<Self> {
+        let (is_candidate, is_candidate_receiver) = watch::channel(false);
+        let connection_resetter = ConnectionResetter::default();
+        let (membership_sender, membership) = watch::channel(Membership::default());
+
         match database {
             Database::Sqlite(file) => {
-                let (lock, id) = (lock_sqlite_database(file).await?, ServerId::default());
-                publish.send_replace(Membership {
+                let lock = lock_sqlite_database(file).await?;
+                let server_id = ServerId::default();
+                membership_sender.send_replace(Membership {
                     is_database_unreachable: false,
-                    servers: vec![id],
+                    servers: vec![server_id],
                     term: Some(LeaderTerm(1)),
                 });
                 let failed =
                     |error| Error::internal(format!("cannot keep a reserve beside {}: {error}", file.display()));
                 let disk_reserve = Some(Arc::new(DiskReserve::open(file).map_err(failed)?));
                 Ok(Self {
-                    server_id: id,
-                    membership: roll,
-                    connection_resetter: line,
+                    server_id,
+                    membership,
+                    connection_resetter,
                     disk_reserve,
-                    is_candidate: candidate,
-                    _sqlite_lock: Some((lock, publish)),
+                    is_candidate,
+                    _sqlite_lock: Some((lock, membership_sender)),
                 })
             }
             Database::Postgres(url) => {
-                let (options, (reply, joined)) = (postgres_options(url, None)?, oneshot::channel());
-                let member = MembershipSession {
-                    connect_options: options,
-                    is_exclusive: alone,
+                let connect_options = postgres_options(url, None)?;
+                let (reply, joined) = oneshot::channel();
+                let session = MembershipSession {
+                    connect_options,
+                    is_exclusive,
                     server_id: None,
-                    connection_resetter: line.clone(),
-                    membership_sender: publish,
-                    is_candidate: wishes,
+                    connection_resetter: connection_resetter.clone(),
+                    membership_sender,
+                    is_candidate: is_candidate_receiver,
                 };
-                // On a thread of its own, so that a server that is only busy is not taken for frozen.
-                crate::store::spawn_on_own_thread("seat", member.run(reply))?;
+                // The session has a thread of its own, so that a server that is only busy is not taken for frozen.
+                crate::store::spawn_on_own_thread("seat", session.run(reply))?;
                 Ok(Self {
                     server_id: joined.await.map_err(Error::internal)??,
-                    membership: roll,
-                    connection_resetter: line,
+                    membership,
+                    connection_resetter,
                     disk_reserve: None,
-                    is_candidate: candidate,
+                    is_candidate,
                     _sqlite_lock: None,
                 })
             }
         }
     }
 
-    /// From now on this server leads whenever no other does.
+    /// Makes this server a candidate: from now on it leads whenever no other server does.
     pub fn become_candidate(&self) {
         self.is_candidate.send_replace(true);
     }
 }
 
+/// Locks a file beside the database, so that no second server can use the database while the returned file is open.
 async fn lock_sqlite_database(database: &Path) -> Result<File> {
     let failed = |error| Error::internal(format!("cannot open {}: {error}", database.display()));
     let lock = companion_file_path(database, "lock").and_then(File::create).map_err(failed)?;
@@ -150,9 +180,11 @@ async fn lock_sqlite_database(database: &Path) -> Result<File> {
     Err(Error::AlreadyExists(format!("another server is using {file}; stop it, or give this one its own --data-dir")))
 }
 
+/// Keeps a server's session with PostgreSQL alive, and runs the election on it.
 struct MembershipSession {
     connect_options: PgConnectOptions,
     is_exclusive: bool,
+    /// Drawn at the first join, and kept when the server rejoins.
     server_id: Option<ServerId>,
     connection_resetter: ConnectionResetter,
     membership_sender: watch::Sender<Membership>,
@@ -160,7 +192,7 @@ struct MembershipSession {
 }
 
 async fn with_query_timeout<T>(work: impl Future<Output = sqlx::Result<T>>) -> sqlx::Result<T> {
-    timeout(QUERY_TIMEOUT, work).await.unwrap_or_else(|late| Err(sqlx::Error::Io(late.into())))
+    timeout(QUERY_TIMEOUT, work).await.unwrap_or_else(|elapsed| Err(sqlx::Error::Io(elapsed.into())))
 }
 
 async fn query_connected_servers(session: &mut PgConnection) -> sqlx::Result<Vec<ServerId>> {
@@ -168,7 +200,7 @@ async fn query_connected_servers(session: &mut PgConnection) -> sqlx::Result<Vec
     Ok(numbers.into_iter().map(|number| ServerId(number as u16)).collect())
 }
 
-/// Fails on a standby, and on a primary that a failover has made read-only. The session is then made anew.
+/// Fails on a standby, and on a primary that a failover has made read-only. The server then opens a new session.
 async fn check_writable(session: &mut PgConnection) -> sqlx::Result<()> {
     if sqlx::query_scalar(SELECT_IS_READ_ONLY).fetch_one(session).await? {
         return Err(sqlx::Error::Configuration("the server is read-only; name the primary".into()));
@@ -176,134 +208,153 @@ async fn check_writable(session: &mut PgConnection) -> sqlx::Result<()> {
     Ok(())
 }
 
+/// Ends the open transactions of every server that is not in `present`.
 async fn terminate_stale_sessions(session: &mut PgConnection, present: &[ServerId]) -> sqlx::Result<()> {
     let present = Vec::from_iter(present.iter().copied().map(application_name_for));
     sqlx::query(TERMINATE_STALE_SESSIONS).bind(present).execute(session).await.map(drop)
 }
 
 impl MembershipSession {
+    /// Joins and sends the outcome to `reply`. Then sends heartbeats, and rejoins whenever the session is lost, until
+    /// the `LeaderElection` is dropped.
     async fn run(mut self, reply: oneshot::Sender<Result<ServerId>>) {
         let mut session = match self.join().await {
-            Ok((session, id)) => reply.send(Ok(id)).ok().map(|()| session),
+            Ok((session, server_id)) => reply.send(Ok(server_id)).ok().map(|()| session),
             Err(error) => return drop(reply.send(Err(error))),
         };
+
         while self.is_candidate.has_changed().is_ok() {
             session = match session {
                 Some(mut session) => match with_query_timeout(self.heartbeat(&mut session)).await {
                     Ok(()) => Some(session),
                     Err(error) => {
                         tracing::warn!(%error, "lost the session with PostgreSQL");
-                        self.membership_sender.send_modify(|roll| (roll.term, roll.servers) = (None, Vec::new()));
+                        self.membership_sender.send_modify(|membership| {
+                            membership.term = None;
+                            membership.servers = Vec::new();
+                        });
+                        // A silent database closes no connection, so the server's other connections are given up too.
                         self.connection_resetter.reset_connections();
                         None
                     }
                 },
                 None => self.rejoin().await,
             };
+            // A new session has no list of servers yet, and gets its first heartbeat at once.
             if session.is_some() && !self.membership_sender.borrow().servers.is_empty() {
                 let _ = timeout(HEARTBEAT_INTERVAL, self.is_candidate.changed()).await;
             }
         }
     }
 
+    /// Tries once to open a new session, and publishes whether the database could be reached.
     async fn rejoin(&mut self) -> Option<PgConnection> {
         let joined = self.join().await;
         if joined.is_ok() && self.membership_sender.borrow().is_database_unreachable {
-            // Connections that were begun meanwhile may lead nowhere too.
+            // Connections that were opened during the outage may lead nowhere too.
             self.connection_resetter.reset_connections();
         }
-        if self.membership_sender.send_if_modified(|roll| {
-            std::mem::replace(&mut roll.is_database_unreachable, joined.is_err()) != roll.is_database_unreachable
-        }) {
+
+        let is_unreachable = joined.is_err();
+        let has_changed = self.membership_sender.send_if_modified(|membership| {
+            std::mem::replace(&mut membership.is_database_unreachable, is_unreachable) != is_unreachable
+        });
+        if has_changed {
             match &joined {
                 Ok(_) => tracing::info!("PostgreSQL answers again"),
                 Err(error) => tracing::warn!(%error, "calls are refused until PostgreSQL answers; tasks run on"),
             }
         }
-        if joined.is_err() {
+
+        if is_unreachable {
             sleep(JOIN_RETRY_DELAY).await;
         }
         joined.ok().map(|(session, _)| session)
     }
 
+    /// Opens a session and joins on it, or fails with a message for the operator.
     async fn join(&mut self) -> Result<(PgConnection, ServerId)> {
-        let place = format!("{}:{}", self.connect_options.get_host(), self.connect_options.get_port());
+        let address = format!("{}:{}", self.connect_options.get_host(), self.connect_options.get_port());
         let failed = |error: sqlx::Error| {
             let why = match error.as_database_error() {
-                Some(said) if said.code().is_some_and(|code| code == MISSING_DATABASE_CODE) => {
-                    format!("{}; create it", said.message())
+                Some(database_error) if database_error.code().is_some_and(|code| code == MISSING_DATABASE_CODE) => {
+                    format!("{}; create it", database_error.message())
                 }
-                // Written whole, it would name a line of PostgreSQL's source.
-                Some(said) => said.message().to_owned(),
+                // The whole error would also name a line of PostgreSQL's source.
+                Some(database_error) => database_error.message().to_owned(),
                 None => error.to_string(),
             };
-            Error::invalid("database_url", format!("cannot use PostgreSQL at {place}: {why}"))
+            Error::invalid("database_url", format!("cannot use PostgreSQL at {address}: {why}"))
         };
-        let (session, id) = with_query_timeout(self.try_join()).await.map_err(failed)?.ok_or_else(|| {
+
+        let (session, server_id) = with_query_timeout(self.try_join()).await.map_err(failed)?.ok_or_else(|| {
             let why = "servers can share one only if all have --launcher kubernetes";
             Error::AlreadyExists(format!("another server is using this PostgreSQL database, and {why}"))
         })?;
-        Ok((session, *self.server_id.insert(id)))
+        Ok((session, *self.server_id.insert(server_id)))
     }
 
+    /// Opens a session, and takes the database lock and the lock on this server's id. Returns `None` if other servers
+    /// keep this one out.
     async fn try_join(&self) -> sqlx::Result<Option<(PgConnection, ServerId)>> {
         let mut session = PgConnection::connect_with(&self.connect_options).await?;
         sqlx::query(SET_SESSION_TIMEOUT).execute(&mut session).await?;
         check_writable(&mut session).await?;
+
+        let try_database_lock = if self.is_exclusive { TRY_EXCLUSIVE_DATABASE_LOCK } else { TRY_SHARED_DATABASE_LOCK };
         for _ in 0..MAX_JOIN_TRIES {
-            let taken = query_connected_servers(&mut session).await?;
-            let id = self.server_id.unwrap_or_else(|| ServerId::from_random(uuid::Uuid::new_v4().as_fields().0));
-            let is_free = self.server_id.is_some() || !taken.contains(&id);
-            if is_free
-                && sqlx::query_scalar(if self.is_exclusive {
-                    TRY_EXCLUSIVE_DATABASE_LOCK
-                } else {
-                    TRY_SHARED_DATABASE_LOCK
-                })
-                .fetch_one(&mut session)
-                .await?
-            {
-                // While it counts as absent: what it had begun before may be open still.
-                terminate_stale_sessions(&mut session, &Vec::from_iter(taken.into_iter().filter(|other| *other != id)))
-                    .await?;
-                sqlx::query(TAKE_SERVER_ID_LOCK).bind(i32::from(id.0)).execute(&mut session).await?;
-                return Ok(Some((session, id)));
+            let connected = query_connected_servers(&mut session).await?;
+            let server_id = self.server_id.unwrap_or_else(|| ServerId::from_random(fastrand::u32(..)));
+            let is_id_free = self.server_id.is_some() || !connected.contains(&server_id);
+            if is_id_free && sqlx::query_scalar(try_database_lock).fetch_one(&mut session).await? {
+                // Transactions from before this server lost its session may still be open. They are ended now,
+                // while the server still counts as absent.
+                let other_servers = Vec::from_iter(connected.into_iter().filter(|other| *other != server_id));
+                terminate_stale_sessions(&mut session, &other_servers).await?;
+                sqlx::query(TAKE_SERVER_ID_LOCK).bind(i32::from(server_id.0)).execute(&mut session).await?;
+                return Ok(Some((session, server_id)));
             }
             sleep(JOIN_RETRY_DELAY).await;
         }
         Ok(None)
     }
 
+    /// Keeps the session alive, ends absent servers' transactions, tries to become the leader, and publishes the
+    /// membership.
     async fn heartbeat(&self, session: &mut PgConnection) -> sqlx::Result<()> {
         check_writable(session).await?;
-        let (servers, mut term) = (query_connected_servers(session).await?, self.membership_sender.borrow().term);
+        let servers = query_connected_servers(session).await?;
+        let mut term = self.membership_sender.borrow().term;
         terminate_stale_sessions(session, &servers).await?;
-        let would_lead = term.is_none() && *self.is_candidate.borrow();
-        if would_lead && sqlx::query_scalar(TRY_LEADER_LOCK).fetch_one(&mut *session).await? {
-            let begin = sqlx::query_scalar(BEGIN_TERM).bind(i32::from(self.server_id.unwrap_or_default().0));
-            term = Some(LeaderTerm(begin.fetch_one(session).await?));
+
+        let wants_to_lead = term.is_none() && *self.is_candidate.borrow();
+        if wants_to_lead && sqlx::query_scalar(TRY_LEADER_LOCK).fetch_one(&mut *session).await? {
+            let begin_term = sqlx::query_scalar(BEGIN_TERM).bind(i32::from(self.server_id.unwrap_or_default().0));
+            term = Some(LeaderTerm(begin_term.fetch_one(session).await?));
         }
-        let now = Membership { is_database_unreachable: false, servers, term };
-        self.membership_sender.send_if_modified(|roll| std::mem::replace(roll, now) != *roll);
+
+        let latest = Membership { is_database_unreachable: false, servers, term };
+        self.membership_sender.send_if_modified(|membership| std::mem::replace(membership, latest) != *membership);
         Ok(())
     }
 }
 
-/// The `application_name` of a server's other sessions.
-pub(crate) fn application_name_for(server: ServerId) -> String {
+/// Returns the `application_name` of a server's pooled connections, by which `TERMINATE_STALE_SESSIONS` finds them.
+pub(in crate::store) fn application_name_for(server: ServerId) -> String {
     format!("marshalyard {server}")
 }
 
 impl LeaderTerm {
-    /// The newest term. Within a transaction, no other can begin until that ends.
-    pub(crate) async fn read_newest(connection: &impl ConnectionTrait) -> Result<Self> {
+    /// Reads the newest term. Inside a transaction, no later term can begin until that transaction ends.
+    pub(in crate::store) async fn read_newest(connection: &impl ConnectionTrait) -> Result<Self> {
         if connection.get_database_backend() == DbBackend::Sqlite {
             return Ok(Self(1));
         }
         Ok(Self(leadership::Entity::find().lock_shared().one(connection).await?.map_or(0, |row| row.term)))
     }
 
-    pub(crate) fn check_is_newest(self, newest: Self) -> Result<()> {
+    /// Fails if this term is not `newest`, which means that this server no longer leads in it.
+    pub(in crate::store) fn check_is_newest(self, newest: Self) -> Result<()> {
         if self == newest { Ok(()) } else { Err(Error::DatabaseUnavailable("this server no longer leads".into())) }
     }
 }

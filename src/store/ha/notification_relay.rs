@@ -1,5 +1,7 @@
-//! Carries signals between the servers of one PostgreSQL, by NOTIFY. Whenever one may have been missed, everybody here
-//! is woken to look for themselves.
+//! Carries change signals between the servers of one PostgreSQL database, by NOTIFY.
+//!
+//! NOTIFY can lose signals, for example while a connection is down. Whenever a signal may have been lost, every
+//! subscriber on this server is woken to read the store again.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -21,14 +23,16 @@ use crate::store::{
 };
 
 const NOTIFY_CHANNEL: &str = "marshalyard";
-/// A payload has fewer than 8,000 bytes.
+/// Keeps a payload below PostgreSQL's limit of 8,000 bytes.
 const SIGNALS_PER_NOTIFICATION: usize = 200;
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 /// How long a connection may be silent before it is tested, and how long it has to answer.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(5);
-/// For a signal that its sender died with, if nobody saw that one come and go.
+/// How often all subscribers are woken regardless. This covers a server that joined, committed and died with its signal
+/// unsent, all without another server seeing the membership change.
 const RESYNC_INTERVAL: Duration = Duration::from_secs(30);
 
+/// Sends this server's signals to the other servers, and delivers theirs here.
 pub struct NotificationRelay {
     pub notifications: Arc<StoreNotifications>,
     pub directory_cache: Arc<DirectoryCache>,
@@ -37,39 +41,40 @@ pub struct NotificationRelay {
 }
 
 impl NotificationRelay {
-    pub async fn run(self, roll: watch::Receiver<Membership>) {
-        let sender = Uuid::new_v4().simple().to_string();
+    /// Runs the relay, and the other background work that only PostgreSQL needs. Never returns.
+    pub async fn run(self, membership: watch::Receiver<Membership>) {
+        let sender_id = Uuid::new_v4().simple().to_string();
         let listen = async {
             loop {
-                let Err(error) = self.receive_signals(&sender).await;
+                let Err(error) = self.receive_signals(&sender_id).await;
                 tracing::debug!(%error, "cannot listen to the other servers");
                 sleep(RETRY_DELAY).await;
             }
         };
         tokio::join!(
             listen,
-            self.send_signals(&sender),
+            self.send_signals(&sender_id),
             self.refresh_directory_on_change(),
-            self.recover_missed_signals(roll),
+            self.recover_missed_signals(membership),
             planner_statistics::analyze_on_request(&self.notifications, &self.readers),
             self.notifications.activity_tracker.broadcast_open_uses()
         );
     }
 
-    async fn send_signals(&self, sender: &str) {
+    /// Sends what arrives in the outbox. A payload is `sender_id` followed by the encoded signals, with spaces between.
+    async fn send_signals(&self, sender_id: &str) {
         let Some(outbox) = &self.notifications.outbox else { return };
         loop {
             for signals in Vec::from_iter(outbox.wait_and_take().await).chunks(SIGNALS_PER_NOTIFICATION) {
-                let payload = signals.iter().fold(sender.to_owned(), |words, signal| words + " " + &signal.encode());
+                let payload = signals.iter().fold(sender_id.to_owned(), |words, signal| words + " " + &signal.encode());
                 let notify = sqlx::query("SELECT pg_notify($1, $2)").bind(NOTIFY_CHANNEL).bind(payload);
-                if !matches!(
-                    timeout(
-                        SILENCE_TIMEOUT,
-                        notify.execute(self.readers.current().inner.get_postgres_connection_pool())
-                    )
-                    .await,
-                    Ok(Ok(_))
-                ) {
+                let sent = timeout(
+                    SILENCE_TIMEOUT,
+                    notify.execute(self.readers.current().inner.get_postgres_connection_pool()),
+                )
+                .await;
+                if !matches!(sent, Ok(Ok(_))) {
+                    // One signal stands in for all that were not sent.
                     outbox.add(ChangeSignal::AnythingChanged);
                     sleep(RETRY_DELAY).await;
                     break;
@@ -78,7 +83,11 @@ impl NotificationRelay {
         }
     }
 
-    async fn receive_signals(&self, own: &str) -> Result<Infallible, Box<dyn std::error::Error + Send + Sync>> {
+    /// Listens for the other servers' signals and delivers them here, until the connection fails.
+    async fn receive_signals(
+        &self,
+        own_sender_id: &str,
+    ) -> Result<Infallible, Box<dyn std::error::Error + Send + Sync>> {
         let pool = PgPoolOptions::new()
             .max_connections(1)
             .acquire_timeout(RETRY_DELAY * 8)
@@ -86,38 +95,41 @@ impl NotificationRelay {
         let mut listener = PgListener::connect_with(&pool).await?;
         listener.eager_reconnect(false);
         timeout(SILENCE_TIMEOUT, listener.listen(NOTIFY_CHANNEL)).await??;
+        // Signals that were sent while nobody listened are lost.
         self.notifications.notify_locally(ChangeSignal::AnythingChanged);
+
         loop {
-            let Ok(heard) = timeout(SILENCE_TIMEOUT, listener.try_recv()).await else {
+            let Ok(received) = timeout(SILENCE_TIMEOUT, listener.try_recv()).await else {
                 timeout(SILENCE_TIMEOUT, sqlx::query("SELECT 1").execute(&mut listener)).await??;
                 continue;
             };
-            let heard = heard?.ok_or("the connection was lost")?;
-            let mut words = heard.payload().split(' ');
-            if words.next() != Some(own) {
+            let received = received?.ok_or("the connection was lost")?;
+            let mut words = received.payload().split(' ');
+            if words.next() != Some(own_sender_id) {
                 words.for_each(|word| self.notifications.notify_locally(ChangeSignal::decode(word)));
             }
         }
     }
 
     async fn refresh_directory_on_change(&self) {
-        let mut edited = self.notifications.global_signals.subscribe(ChangeSignal::DirectoryChanged);
+        let mut directory_changes = self.notifications.global_signals.subscribe(ChangeSignal::DirectoryChanged);
         loop {
             while self.directory_cache.refresh_if_older_than(&self.readers, Duration::ZERO).await.is_err() {
                 sleep(RETRY_DELAY).await;
             }
-            edited.notified().await;
+            directory_changes.notified().await;
         }
     }
 
-    /// A server that has gone may have committed something that it did not get to tell.
-    async fn recover_missed_signals(&self, mut roll: watch::Receiver<Membership>) {
-        let at_once = async {
-            while roll.changed().await.is_ok() {
+    /// Wakes all subscribers when the membership changes, because a server that has gone may have committed something
+    /// without signalling it. Also wakes them, gradually, every `RESYNC_INTERVAL`.
+    async fn recover_missed_signals(&self, mut membership: watch::Receiver<Membership>) {
+        let on_membership_change = async {
+            while membership.changed().await.is_ok() {
                 self.notifications.notify_locally(ChangeSignal::AnythingChanged);
             }
         };
-        let anyway = async {
+        let periodically = async {
             loop {
                 sleep(RESYNC_INTERVAL).await;
                 self.notifications.global_signals.notify_all();
@@ -127,6 +139,6 @@ impl NotificationRelay {
                 );
             }
         };
-        tokio::join!(at_once, anyway);
+        tokio::join!(on_membership_change, periodically);
     }
 }

@@ -27,15 +27,16 @@ use crate::{
 const NUMBERING_GAP: i64 = 1 << 20;
 
 impl installation::Model {
-    pub(crate) fn high_water_mark(&self) -> HighWaterMark {
+    pub(in crate::store) fn high_water_mark(&self) -> HighWaterMark {
         HighWaterMark { last_event: self.last_event, last_record: self.last_record }
     }
 }
 
-/// What this process has seen of the database's progress.
+/// Remembers how far this process has seen the database advance, so that it can tell when the database goes back.
 #[derive(Default)]
 pub struct RestoreDetector {
     seen: Mutex<DatabaseProgress>,
+    /// Cancelled for good once a restore has been detected.
     detected: CancellationToken,
 }
 
@@ -47,104 +48,115 @@ struct DatabaseProgress {
 }
 
 impl RestoreDetector {
-    /// Reads the `installation` row, and fails if the database has gone back. `locks` also takes the write lock.
-    pub(crate) async fn read_installation_row(
+    /// Reads the `installation` row, and fails if the database has gone back. With `take_lock` it also locks the row,
+    /// which is the write lock.
+    pub(in crate::store) async fn read_installation_row(
         &self,
         connection: &impl ConnectionTrait,
-        locks: bool,
+        take_lock: bool,
     ) -> Result<installation::Model> {
-        // Taken before the read, so that a commit in between cannot look like a loss.
+        // The progress is copied before the read, so that a commit in between cannot look like a loss.
         let before = *self.seen.lock();
         let query = installation::Entity::find();
-        let head = if locks { query.lock_exclusive() } else { query }.require_one(connection).await?;
-        let another_server_handled_a_restore = before.restore_time.is_some_and(|known| known != head.restore_time)
-            && self.seen.lock().restore_time != Some(head.restore_time);
-        if before.mark.is_ahead_of(head.high_water_mark()) || another_server_handled_a_restore {
+        let query = if take_lock { query.lock_exclusive() } else { query };
+        let row = query.require_one(connection).await?;
+
+        let another_server_handled_a_restore = before.restore_time.is_some_and(|seen| seen != row.restore_time)
+            && self.seen.lock().restore_time != Some(row.restore_time);
+        if before.mark.is_ahead_of(row.high_water_mark()) || another_server_handled_a_restore {
             self.detected.cancel();
         }
         if self.detected.is_cancelled() {
             return Err(Error::Restored);
         }
-        self.raise_expected_mark(head.high_water_mark());
-        self.seen.lock().restore_time.get_or_insert(head.restore_time);
-        Ok(head)
+
+        self.raise_expected_mark(row.high_water_mark());
+        self.seen.lock().restore_time.get_or_insert(row.restore_time);
+        Ok(row)
     }
 
-    pub(crate) fn raise_expected_mark(&self, mark: HighWaterMark) {
+    /// Notes that the database has reached `mark`, so that a later read which is behind it counts as a restore.
+    pub(in crate::store) fn raise_expected_mark(&self, mark: HighWaterMark) {
         let mut seen = self.seen.lock();
         seen.mark = seen.mark.max(mark);
     }
 }
 
-/// What the database says of restores.
+/// What the `installation` row says about restores.
 pub struct RestoreStatus {
     pub mark: HighWaterMark,
-    /// Whether it has ever been restored.
+    /// Whether the database has ever been restored.
     pub was_restored: bool,
-    /// The last event of the backup, until the tasks that are as old as that have been adopted or paused.
+    /// The last event of the backup. It is set until the backup's unfinished tasks have been adopted or paused.
     pub last_backup_event: Option<i64>,
 }
 
 impl Store {
-    /// Returns once the database has been seen to go back, with the highest mark that it had reached.
+    /// Waits until the database is seen to go back, and returns the highest mark that it had reached.
     pub async fn wait_for_restore(&self) -> HighWaterMark {
-        let detector = &self.0.directory_cache.restore_detector;
+        let detector = &self.inner.directory_cache.restore_detector;
         detector.detected.cancelled().await;
         detector.seen.lock().mark
     }
 }
 
 impl SystemStore {
-    /// If the database is a backup or is behind `mark`, suspends every token but the admin's, ends all browser
-    /// sessions, and leaves the tasks for the leader to adopt or pause. Returns whether it did.
+    /// Takes the first steps after a restore, and returns whether there was one: whether the database is a backup or is
+    /// behind `mark`.
+    ///
+    /// It suspends every token but the admin's, ends all browser sessions, and leaves the tasks for the leader to adopt
+    /// or pause.
     pub async fn handle_restore(&self, mark: HighWaterMark, admin_token_id: Option<String>) -> Result<bool> {
-        let store = &self.0;
-        let is_restored = |head: &installation::Model| head.is_backup || mark.is_ahead_of(head.high_water_mark());
-        let detector = &store.0.directory_cache.restore_detector;
-        if !is_restored(&installation::Entity::find().require_one(&store.0.readers).await?) {
+        let store = &self.store;
+        let is_restored = |row: &installation::Model| row.is_backup || mark.is_ahead_of(row.high_water_mark());
+        let detector = &store.inner.directory_cache.restore_detector;
+        if !is_restored(&installation::Entity::find().require_one(&store.inner.readers).await?) {
             return Ok(false);
         }
         // This edit moves no counter, so a crash after it leads here again.
         self.edit_directory(None, move |edit| edit.suspend_tokens(admin_token_id.as_deref())).await?;
 
-        let transaction = store.0.writer.pool().begin_write().await?;
-        let mut head = installation::Entity::find().lock_exclusive().require_one(&transaction).await?;
-        if !is_restored(&head) {
+        let transaction = store.inner.writer.pool().begin_write().await?;
+        let mut row = installation::Entity::find().lock_exclusive().require_one(&transaction).await?;
+        if !is_restored(&row) {
             // Another server was quicker.
-            detector.seen.lock().restore_time = Some(head.restore_time);
+            detector.seen.lock().restore_time = Some(row.restore_time);
             return Ok(true);
         }
+
         let now = Timestamp::now();
-        let highest = mark.max(head.high_water_mark());
-        head.last_record = highest.last_record + NUMBERING_GAP;
-        let deed = AuditEntry::for_operator("Restore", "the database".into());
-        insert_rows(&transaction, vec![audit::next_audit_row(&mut head, &deed, None, now)]).await?;
+        let highest = mark.max(row.high_water_mark());
+        row.last_record = highest.last_record + NUMBERING_GAP;
+        let audit_entry = AuditEntry::for_operator("Restore", "the database".into());
+        insert_rows(&transaction, vec![audit::next_audit_row(&mut row, &audit_entry, None, now)]).await?;
         browser_session::Entity::delete_many().exec(&transaction).await?;
+
         let restored = installation::ActiveModel {
             is_backup: Set(false),
             restore_time: Set(Some(now.as_millisecond())),
-            last_backup_event: Set(Some(head.last_event)),
+            last_backup_event: Set(Some(row.last_event)),
             last_event: Set(highest.last_event + NUMBERING_GAP),
-            last_record: Set(head.last_record),
+            last_record: Set(row.last_record),
             ..Default::default()
         };
         installation::Entity::update_many().set(restored).exec(&transaction).await?;
         detector.seen.lock().restore_time = Some(Some(now.as_millisecond()));
         transaction.commit().await?;
-        store.0.notifications.notify_other_servers(ChangeSignal::DirectoryChanged);
+        store.inner.notifications.notify_other_servers(ChangeSignal::DirectoryChanged);
         Ok(true)
     }
 
-    /// Fails if the database has gone back while this server ran.
+    /// Reads the restore status. Fails if the database has gone back while this server ran.
     pub async fn restore_status(&self) -> Result<RestoreStatus> {
-        let head = self.0.0.directory_cache.restore_detector.read_installation_row(&self.0.0.readers, false).await?;
-        let was_restored = head.restore_time.is_some();
-        Ok(RestoreStatus { mark: head.high_water_mark(), was_restored, last_backup_event: head.last_backup_event })
+        let detector = &self.store.inner.directory_cache.restore_detector;
+        let row = detector.read_installation_row(&self.store.inner.readers, false).await?;
+        let was_restored = row.restore_time.is_some();
+        Ok(RestoreStatus { mark: row.high_water_mark(), was_restored, last_backup_event: row.last_backup_event })
     }
 
     /// Fails, and makes the server start again, if the database is behind `mark`.
     pub async fn check_high_water_mark(&self, mark: HighWaterMark) -> Result<()> {
-        self.0.0.directory_cache.restore_detector.raise_expected_mark(mark);
+        self.store.inner.directory_cache.restore_detector.raise_expected_mark(mark);
         self.restore_status().await.map(drop)
     }
 

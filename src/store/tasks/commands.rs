@@ -1,4 +1,5 @@
-//! The commands that were added to jobs. One is marked RUNNING before it is started, so it never runs twice.
+//! Stores the commands that users add to running jobs. A command is marked RUNNING before it is started, so it never
+//! runs twice.
 
 use jiff::Timestamp;
 use prost::Message;
@@ -39,26 +40,30 @@ fn decode_command(row: job_command::Model) -> JobCommand {
 }
 
 impl Store {
-    /// For the attempt that runs now. An empty `replica` is the first, and an empty `request_id` none.
+    /// Adds a command to the job's running attempt, or returns the command that the same request has added before.
+    ///
+    /// An empty `replica` means the first replica, and an empty `request_id` means that the request has none.
     pub async fn add_command(
         &self,
         permit: &Permit<AddCommandAccess>,
-        deed: &AuditEntry,
+        audit_entry: &AuditEntry,
         (argv, replica): (Vec<String>, &str),
         request_id: &str,
     ) -> Result<JobCommand> {
         let id = permit.subject().0;
-        let transaction = self.0.writer.pool().begin_write().await?;
-        let (mut head, _) = self.0.directory_cache.take_write_lock(&transaction).await?;
-        let of_job = || job_command::Entity::find().filter(job_command::Column::TaskId.eq(id.0));
-        let repeated = of_job().filter(job_command::Column::RequestId.eq(request_id));
+        let transaction = self.inner.writer.pool().begin_write().await?;
+        let (mut installation_row, _) = self.inner.directory_cache.take_write_lock(&transaction).await?;
+
+        let job_commands = || job_command::Entity::find().filter(job_command::Column::TaskId.eq(id.0));
+        let repeated = job_commands().filter(job_command::Column::RequestId.eq(request_id));
         if let Some(earlier) = repeated.one(&transaction).await?.map(decode_command) {
-            let same = earlier.user == permit.user()
+            let is_same_request = earlier.user == permit.user()
                 && earlier.command == argv
                 && ["", &earlier.replica].contains(&&*canonical_name(replica));
             let conflict = || format!("request_id {} has made another command; use a new one", quoted(request_id));
-            return if same { Ok(earlier) } else { Err(Error::AlreadyExists(conflict())) };
+            return if is_same_request { Ok(earlier) } else { Err(Error::AlreadyExists(conflict())) };
         }
+
         let row = task::Entity::find()
             .filter(task::Column::Id.eq(id.0))
             .into_partial_model::<TaskRecordRow>()
@@ -68,14 +73,16 @@ impl Store {
         if job.state() != TaskState::Running {
             return Err(wrong_state_error(&job, "only a RUNNING job takes commands"));
         }
+
         let numbers =
-            of_job().select_only().column(job_command::Column::Number).order_by_desc(job_command::Column::Number);
+            job_commands().select_only().column(job_command::Column::Number).order_by_desc(job_command::Column::Number);
         let number = numbers.into_tuple::<i32>().one(&transaction).await?.unwrap_or(0) + 1;
         if number > MAX_COMMANDS_PER_JOB {
             return Err(Error::ResourceExhausted(format!(
                 "the limit of {MAX_COMMANDS_PER_JOB} commands for one job is reached"
             )));
         }
+
         let now = Timestamp::now();
         let command = JobCommand {
             number,
@@ -87,56 +94,66 @@ impl Store {
             create_time: Some(time::to_proto(now)),
             ..JobCommand::default()
         };
-        let (request_id, body) = (Some(request_id.to_owned()).filter(|id| !id.is_empty()), command.encode_to_vec());
-        insert_rows(
-            &transaction,
-            vec![job_command::Model { task_id: id.0, number, state: command.state, request_id, body }],
-        )
-        .await?;
-        insert_rows(&transaction, vec![audit::next_audit_row(&mut head, deed, None, now)]).await?;
-        let head = installation::ActiveModel { last_record: Set(head.last_record), ..Default::default() };
-        installation::Entity::update_many().set(head).exec(&transaction).await?;
-        // Apart from the caller, who may give up between the commit and the ring.
-        let feed = self.0.notifications.clone();
-        let commit = async move { (transaction.commit().await, feed.notify_all_servers(ChangeSignal::CommandAdded)).0 };
+        let command_row = job_command::Model {
+            task_id: id.0,
+            number,
+            state: command.state,
+            request_id: Some(request_id.to_owned()).filter(|id| !id.is_empty()),
+            body: command.encode_to_vec(),
+        };
+        insert_rows(&transaction, vec![command_row]).await?;
+        insert_rows(&transaction, vec![audit::next_audit_row(&mut installation_row, audit_entry, None, now)]).await?;
+        let counters =
+            installation::ActiveModel { last_record: Set(installation_row.last_record), ..Default::default() };
+        installation::Entity::update_many().set(counters).exec(&transaction).await?;
+
+        // The commit runs in its own Tokio task, because the caller may give up between it and the notification.
+        let notifications = self.inner.notifications.clone();
+        let commit = async move {
+            let committed = transaction.commit().await;
+            notifications.notify_all_servers(ChangeSignal::CommandAdded);
+            committed
+        };
         tokio::spawn(commit).await.map_err(Error::internal)??;
         Ok(command)
     }
 
-    /// Up to `rows` of those that follow number `after`.
-    pub async fn list_commands(&self, permit: &Permit<TaskId>, after: i64, rows: u64) -> Result<Vec<JobCommand>> {
+    /// Lists up to `max_rows` of a job's commands whose numbers are above `after`.
+    pub async fn list_commands(&self, permit: &Permit<TaskId>, after: i64, max_rows: u64) -> Result<Vec<JobCommand>> {
         let query = job_command::Entity::find().filter(job_command::Column::TaskId.eq(permit.subject().0));
         let query = query.filter(job_command::Column::Number.gt(after)).order_by_asc(job_command::Column::Number);
-        Ok(query.limit(rows).all(&self.0.readers).await?.into_iter().map(decode_command).collect())
+        Ok(query.limit(max_rows).all(&self.inner.readers).await?.into_iter().map(decode_command).collect())
     }
 }
 
 impl SystemStore {
-    /// Rings after a command is added.
+    /// Returns a subscription that is notified after a command is added to any job.
     pub fn subscribe_to_commands(&self) -> Subscription<ChangeSignal> {
-        self.0.0.notifications.global_signals.subscribe(ChangeSignal::CommandAdded)
+        self.store.inner.notifications.global_signals.subscribe(ChangeSignal::CommandAdded)
     }
 
-    /// Some of those in `state`, of any job.
+    /// Returns up to 100 commands in `state`, of any job.
     pub async fn commands_in_state(&self, state: CommandState) -> Result<Vec<(TaskId, JobCommand)>> {
         let query = job_command::Entity::find().filter(job_command::Column::State.eq(i32::from(state))).limit(100);
-        let rows = query.all(&self.0.0.readers).await?;
+        let rows = query.all(&self.store.inner.readers).await?;
         Ok(rows.into_iter().map(|row| (TaskId(row.task_id), decode_command(row))).collect())
     }
 
-    /// Stores `command` if its stored state is `was`, and returns whether it is.
+    /// Stores `command` if its stored state is `expected_state`, and returns whether it did.
     pub async fn update_command_if_in_state(
         &self,
         job: TaskId,
-        was: CommandState,
+        expected_state: CommandState,
         command: &JobCommand,
     ) -> Result<bool> {
-        let (state, body) = (Set(command.state), Set(command.encode_to_vec()));
+        let state = Set(command.state);
+        let body = Set(command.encode_to_vec());
         let update = job_command::Entity::update_many()
             .set(job_command::ActiveModel { state, body, ..Default::default() })
             .filter(job_command::Column::TaskId.eq(job.0))
             .filter(job_command::Column::Number.eq(command.number))
-            .filter(job_command::Column::State.eq(i32::from(was)));
+            .filter(job_command::Column::State.eq(i32::from(expected_state)));
+
         let transaction = self.begin_task_transaction().await?;
         let updated = update.exec(&transaction).await?.rows_affected == 1;
         transaction.commit().await?;

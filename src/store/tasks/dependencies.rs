@@ -1,5 +1,7 @@
-//! Who waits for whom. A fate is noted in the commit that decides it, and told to the waiting job afterwards, so that
-//! neither a crash nor a deletion loses it and a long chain is no long transaction.
+//! Tracks which jobs wait for which other jobs and sweeps.
+//!
+//! A dependency's outcome is recorded in the commit that decides it, and applied to the waiting job in a later commit.
+//! So neither a crash nor a deletion loses the outcome, and a long chain of jobs does not make a long transaction.
 
 use std::collections::{HashMap, HashSet};
 
@@ -21,7 +23,7 @@ use crate::{
     },
 };
 
-/// What a waiting job is to be told.
+/// The outcome of a dependency, which has yet to be applied to the job that waits.
 #[derive(Debug, Clone, Copy)]
 pub struct ResolvedDependency {
     pub waiter: TaskId,
@@ -29,90 +31,96 @@ pub struct ResolvedDependency {
     pub outcome: DependencyOutcome,
 }
 
-/// For those who need its success, and for those who take any end.
+/// Returns the outcome of the job or sweep `id` twice: first for waiters that need its success, then for waiters that
+/// accept any end. `None` means that the outcome is not decided yet.
 async fn dependency_outcomes(
     transaction: &Transaction,
     id: Uuid,
-    ended: &HashMap<TaskId, TaskState>,
+    ended_tasks: &HashMap<TaskId, TaskState>,
 ) -> Result<[Option<DependencyOutcome>; 2]> {
-    if let Some(state) = ended.get(&TaskId(id)) {
+    if let Some(state) = ended_tasks.get(&TaskId(id)) {
         return Ok([DependencyOutcome::from_job_state(*state); 2]);
     }
     if let Some(sweep) = sweep::Entity::find_by_id(id).one(transaction).await? {
         return Ok([false, true].map(|any_end| DependencyOutcome::from_sweep(&sweep.to_proto(), any_end)));
     }
     let state = task::Entity::find().select_only().column(task::Column::State).filter(task::Column::Id.eq(id));
-    let state = state.into_tuple::<i32>().one(transaction).await?;
-    Ok([state.map_or(Some(DependencyOutcome::Deleted), |state| {
-        DependencyOutcome::from_job_state(state.try_into().unwrap_or_default())
-    }); 2])
+    let outcome = match state.into_tuple::<i32>().one(transaction).await? {
+        Some(state) => DependencyOutcome::from_job_state(state.try_into().unwrap_or_default()),
+        None => Some(DependencyOutcome::Deleted),
+    };
+    Ok([outcome; 2])
 }
 
-/// Notes the fates of those `suspects` that have one now. Returns whether anyone is to be told.
-pub(crate) async fn record_dependency_outcomes(
+/// Records the outcome of each of `candidate_ids` that has one now and that a job waits for. Returns whether it
+/// recorded any.
+pub(in crate::store) async fn record_dependency_outcomes(
     transaction: &Transaction,
-    suspects: HashSet<Uuid>,
-    ended: &HashMap<TaskId, TaskState>,
+    candidate_ids: HashSet<Uuid>,
+    ended_tasks: &HashMap<TaskId, TaskState>,
 ) -> Result<bool> {
-    let mut any = false;
-    for suspects in Vec::from_iter(suspects).chunks(1000) {
-        let open = pending_dependency::Entity::find()
+    let mut has_recorded = false;
+    for candidate_ids in Vec::from_iter(candidate_ids).chunks(1000) {
+        let undecided = pending_dependency::Entity::find()
             .select_only()
             .column(Column::Awaited)
             .distinct()
-            .filter(Column::Fate.is_null());
-        for id in open.filter(Column::Awaited.is_in(suspects.to_vec())).into_tuple::<Uuid>().all(transaction).await? {
-            for (any_end, fate) in [false, true].into_iter().zip(dependency_outcomes(transaction, id, ended).await?) {
-                let Some(fate) = fate else { continue };
+            .filter(Column::Fate.is_null())
+            .filter(Column::Awaited.is_in(candidate_ids.to_vec()));
+        for id in undecided.into_tuple::<Uuid>().all(transaction).await? {
+            let outcomes = dependency_outcomes(transaction, id, ended_tasks).await?;
+            for (any_end, outcome) in [false, true].into_iter().zip(outcomes) {
+                let Some(outcome) = outcome else { continue };
                 let update = pending_dependency::Entity::update_many()
-                    .set(pending_dependency::ActiveModel { fate: Set(Some(fate as i32)), ..Default::default() });
+                    .set(pending_dependency::ActiveModel { fate: Set(Some(outcome as i32)), ..Default::default() });
                 let update = update
                     .filter(Column::Awaited.eq(id))
                     .filter(Column::AnyEnd.eq(any_end))
                     .filter(Column::Fate.is_null());
-                any |= update.exec(transaction).await?.rows_affected > 0;
+                has_recorded |= update.exec(transaction).await?.rows_affected > 0;
             }
         }
     }
-    Ok(any)
+    Ok(has_recorded)
 }
 
 impl SystemStore {
-    /// Rings after a fate is noted.
+    /// Returns a subscription that is notified after a dependency's outcome is recorded.
     pub fn subscribe_to_resolved_dependencies(&self) -> Subscription<ChangeSignal> {
-        self.0.0.notifications.global_signals.subscribe(ChangeSignal::DependencyResolved)
+        self.store.inner.notifications.global_signals.subscribe(ChangeSignal::DependencyResolved)
     }
 
-    /// Some of what is still to be told.
+    /// Returns up to 128 recorded outcomes that have not been applied to their waiting jobs.
     pub async fn unapplied_dependency_outcomes(&self) -> Result<Vec<ResolvedDependency>> {
         let rows = pending_dependency::Entity::find()
             .filter(Column::Fate.is_not_null())
             .limit(128)
-            .all(&self.0.0.readers)
+            .all(&self.store.inner.readers)
             .await?;
-        let told = |row: pending_dependency::Model| ResolvedDependency {
+        let resolved = |row: pending_dependency::Model| ResolvedDependency {
             waiter: TaskId(row.waiter),
             awaited: TaskId(row.awaited),
             outcome: DependencyOutcome::from_number(row.fate.unwrap_or(0)),
         };
-        Ok(rows.into_iter().map(told).collect())
+        Ok(rows.into_iter().map(resolved).collect())
     }
 
-    /// Telling it twice does no harm.
-    pub async fn apply_dependency_outcomes(&self, all: &[ResolvedDependency]) -> Result<()> {
-        for outcome in
-            futures::future::join_all(all.iter().map(|told| self.write(WriteOperation::ResolveDependency(*told)))).await
-        {
+    /// Applies outcomes to their waiting jobs, and then deletes their rows. Applying an outcome twice does no harm.
+    pub async fn apply_dependency_outcomes(&self, dependencies: &[ResolvedDependency]) -> Result<()> {
+        let writes = dependencies.iter().map(|resolved| self.write(WriteOperation::ResolveDependency(*resolved)));
+        for outcome in futures::future::join_all(writes).await {
             if let Err(error) = outcome
                 && !matches!(error, Error::NotFound(_))
             {
                 return Err(error);
             }
         }
-        let key = |told: &ResolvedDependency| {
-            Condition::all().add(Column::Awaited.eq(told.awaited.0)).add(Column::Waiter.eq(told.waiter.0))
+
+        let key = |resolved: &ResolvedDependency| {
+            Condition::all().add(Column::Awaited.eq(resolved.awaited.0)).add(Column::Waiter.eq(resolved.waiter.0))
         };
-        let keys = all.iter().map(key).fold(Condition::any(), Condition::add);
-        Ok(pending_dependency::Entity::delete_many().filter(keys).exec(self.0.0.writer.pool()).await.map(drop)?)
+        let keys = dependencies.iter().map(key).fold(Condition::any(), Condition::add);
+        pending_dependency::Entity::delete_many().filter(keys).exec(self.store.inner.writer.pool()).await?;
+        Ok(())
     }
 }

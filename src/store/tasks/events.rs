@@ -1,4 +1,24 @@
-//! Reading the event log, and being woken when it grows.
+//! The event feed reads the event log in pages. This header also explains why an event stream has no gaps.
+//!
+//! A client follows the log with a cursor, which is the number of the last event that it has seen. That is safe only if
+//! no event with a lower number can appear later. A database sequence would not ensure it: one transaction could draw
+//! 41, and another draw 42 and commit first. A reader would move on to 42, and never see 41.
+//!
+//! So the numbers come from `last_event` in the one `installation` row. Every transaction that adds events locks that
+//! row first, on whichever server it runs, and holds the lock until it commits (see `writer`). Event 42 cannot be
+//! numbered until event 41 has committed. A reader that sees an event can therefore see all earlier ones, and asking
+//! for the events after a cursor misses none and repeats none, across restarts and servers.
+//!
+//! Three more rules keep that true:
+//!
+//! - Notifications carry no events. A stream that wakes reads the log from its cursor, so a lost notification only
+//!   delays it until its next heartbeat.
+//! - A caller who sees only some tasks is served by several queries, one for each `VisibilityPartition`. All of them
+//!   stop at the same number, so the cursor cannot pass an event that committed between two queries.
+//! - Deleting a task keeps its events. Only retention removes events, and `EventPage::expired_up_to` tells the stream
+//!   when that may have affected it.
+//!
+//! The numbers that one reader sees need not be consecutive: it skips others' events, and a restore skips numbers.
 
 use std::collections::BTreeMap;
 
@@ -22,103 +42,117 @@ use crate::{
 
 const EVENTS_PER_PAGE: usize = 256;
 
+/// The events that follow a cursor, oldest first.
 pub struct EventPage {
-    /// With their numbers.
+    /// Each event with its number.
     pub events: Vec<(i64, Event)>,
-    /// Where to go on from. It may lie past the last of them, behind events that are not the subject's.
+    /// The cursor for the next read. It may lie past the last of `events`, if the events in between are out of scope.
     pub next_cursor: i64,
-    /// Whether more are stored already.
+    /// Whether the page is full, so that more events may be stored already.
     pub has_more: bool,
-    /// Up to this number, events that would have been among them may have expired.
+    /// Events in scope may have expired up to this number. A reader whose cursor is below it may have missed some.
     pub expired_up_to: i64,
 }
 
-/// A task as the event log knows it, also after it is deleted.
+/// Identifies a task in the event log, even after the task is deleted.
 pub struct EventTaskKey {
     id: TaskId,
     seq: i64,
 }
 
-/// Whose events.
+/// Which tasks' events a stream reads.
 pub enum EventScope {
     Task(EventTaskKey),
     AllVisible(Permit<VisibleTasks>),
 }
 
 impl Store {
-    pub fn subscribe_to_events(&self, subject: &EventScope) -> Subscription<Option<TaskId>> {
-        self.0.notifications.task_changes.subscribe(if let EventScope::Task(task) = subject {
-            Some(task.id)
-        } else {
-            None
-        })
+    /// Returns a subscription that is notified when `scope` may have new events. Subscribe before reading, so that a
+    /// commit between the read and the wait is not missed.
+    pub fn subscribe_to_events(&self, scope: &EventScope) -> Subscription<Option<TaskId>> {
+        let task_id = match scope {
+            EventScope::Task(task) => Some(task.id),
+            EventScope::AllVisible(_) => None,
+        };
+        self.inner.notifications.task_changes.subscribe(task_id)
     }
 
     pub fn subscribe_to_task(&self, permit: &Permit<TaskId>) -> Subscription<Option<TaskId>> {
-        self.0.notifications.task_changes.subscribe(Some(*permit.subject()))
+        self.inner.notifications.task_changes.subscribe(Some(*permit.subject()))
     }
 
+    /// Returns the scope of one task's events. Fails if the task does not exist.
     pub async fn task_event_scope(&self, permit: &Permit<TaskId>) -> Result<EventScope> {
         let id = *permit.subject();
         let seq = task::Entity::find().select_only().column(task::Column::Seq).filter(task::Column::Id.eq(id.0));
-        let seq = seq.into_tuple().one(&self.0.readers).await?.ok_or_else(|| Error::task_not_found(id))?;
+        let seq = seq.into_tuple().one(&self.inner.readers).await?.ok_or_else(|| Error::task_not_found(id))?;
         Ok(EventScope::Task(EventTaskKey { id, seq }))
     }
 
-    /// The number of the newest event.
+    /// Returns the number of the newest event.
     pub async fn last_event_seq(&self) -> Result<i64> {
         Ok(self.read_installation_row().await?.last_event)
     }
 
-    /// Up to this number, events may have expired.
+    /// Returns the number up to which events may have expired.
     async fn last_expired_event_seq(&self) -> Result<i64> {
         Ok(self.read_installation_row().await?.pruned_event)
     }
 
     async fn read_installation_row(&self) -> Result<installation::Model> {
-        Ok(installation::Entity::find().require_one(&self.0.readers).await?)
+        Ok(installation::Entity::find().require_one(&self.inner.readers).await?)
     }
 
-    /// Some of the events that follow `after`.
-    pub async fn read_events(&self, subject: &EventScope, after: i64) -> Result<EventPage> {
-        let (parts, last) = match subject {
+    /// Reads one page of the events in `scope` whose numbers are above `after`.
+    pub async fn read_events(&self, scope: &EventScope, after: i64) -> Result<EventPage> {
+        let (partitions, upper_bound) = match scope {
             EventScope::Task(task) => (vec![vec![event::Column::TaskSeq.eq(task.seq)]], None),
             EventScope::AllVisible(permit) if *permit.subject() == VisibleTasks::All => (vec![Vec::new()], None),
-            // The parts are read one after another, and a later one must not see what an earlier one could not.
+            // The partitions are read one after another, and a later query must not see events that an earlier query
+            // could not. So all of them stop at the event that is the newest now.
             EventScope::AllVisible(permit) => (
                 visible_partitions(permit, None, None).iter().map(partition_conditions).collect(),
                 Some(self.last_event_seq().await?),
             ),
         };
-        let (mut rows, mut more) = (BTreeMap::new(), false);
-        for part in parts {
-            let found = event_page_query(part, after, last).all(&self.0.readers).await?;
+
+        // Merge the partitions by number, and keep the oldest page of events.
+        let mut rows = BTreeMap::new();
+        let mut has_more = false;
+        for partition in partitions {
+            let found = event_page_query(partition, after, upper_bound).all(&self.inner.readers).await?;
             rows.extend(found.into_iter().map(|row| (row.seq, row)));
-            more |= rows.len() >= EVENTS_PER_PAGE;
+            has_more |= rows.len() >= EVENTS_PER_PAGE;
             rows = rows.into_iter().take(EVENTS_PER_PAGE).collect();
         }
-        let reached = last.filter(|_| !more).or(rows.last_key_value().map(|(seq, _)| *seq)).unwrap_or(after);
+
+        let next_cursor = match upper_bound {
+            Some(upper_bound) if !has_more => upper_bound,
+            _ => rows.last_key_value().map_or(after, |(seq, _)| *seq),
+        };
         let events = Vec::from_iter(rows.into_iter().map(|(seq, row)| (seq, decode_event(&row))));
-        // Asked after the page, which then cannot lack more. Of one task, only what came before its end expires.
-        let pruned = match (subject, events.first()) {
+
+        // Expiry is read after the page, so it covers whatever the page lacks. A single task loses only the events
+        // before its end, so its page can lack some only if it starts with that end.
+        let expired_up_to = match (scope, events.first()) {
             (EventScope::AllVisible(_), _) => self.last_expired_event_seq().await?,
             (_, Some((seq, first))) if first.state().has_ended() && *seq <= self.last_expired_event_seq().await? => {
                 seq - 1
             }
             _ => 0,
         };
-        Ok(EventPage { events, next_cursor: reached, has_more: more, expired_up_to: pruned })
+        Ok(EventPage { events, next_cursor, has_more, expired_up_to })
     }
 }
 
-fn partition_conditions(part: &VisibilityPartition) -> Vec<Expr> {
-    part.indexed_condition("events").into_iter().chain(part.unindexed_conditions("events")).collect()
+fn partition_conditions(partition: &VisibilityPartition) -> Vec<Expr> {
+    partition.indexed_condition("events").into_iter().chain(partition.unindexed_conditions("events")).collect()
 }
 
-fn event_page_query(conditions: Vec<Expr>, after: i64, last: Option<i64>) -> Select<event::Entity> {
+fn event_page_query(conditions: Vec<Expr>, after: i64, upper_bound: Option<i64>) -> Select<event::Entity> {
     (conditions.into_iter().fold(event::Entity::find(), QueryFilter::filter))
         .filter(event::Column::Seq.gt(after))
-        .apply_if(last, |query, last| query.filter(event::Column::Seq.lte(last)))
+        .apply_if(upper_bound, |query, upper_bound| query.filter(event::Column::Seq.lte(upper_bound)))
         .order_by_asc(event::Column::Seq)
         .limit(EVENTS_PER_PAGE as u64)
 }
@@ -141,11 +175,11 @@ mod tests {
     use crate::{domain::tenancy::vc::VcId, store::Database};
 
     #[tokio::test]
-    async fn each_part_of_what_a_caller_sees_is_read_from_its_own_index() {
+    async fn each_partition_of_visible_events_is_read_from_its_own_index() {
         let folder = tempfile::tempdir().unwrap();
         let database =
             Database::Sqlite(folder.path().join("yard.db")).connect_task_database(None).await.unwrap().readers;
-        for (part, guide) in [
+        for (partition, expected_index) in [
             (
                 VisibilityPartition {
                     owner: Some("ana".into()),
@@ -163,10 +197,10 @@ mod tests {
                 "(task_seq=? AND seq>?",
             ),
         ] {
-            let mut statement = event_page_query(partition_conditions(&part), 1, Some(9)).build(DbBackend::Sqlite);
+            let mut statement = event_page_query(partition_conditions(&partition), 1, Some(9)).build(DbBackend::Sqlite);
             statement.sql.insert_str(0, "EXPLAIN QUERY PLAN ");
             let step: String = database.query_one_raw(statement).await.unwrap().unwrap().try_get("", "detail").unwrap();
-            assert!(step.contains(guide), "{step}");
+            assert!(step.contains(expected_index), "{step}");
         }
     }
 }

@@ -1,4 +1,11 @@
-//! Pages of tasks, newest first. Each query walks one index from the page's key, so history costs nothing.
+//! Lists tasks in pages, newest first, at a cost that does not grow with history.
+//!
+//! A task's `seq` is its place in every index. A list first turns its cursor, times and sweep into a range of `seq`s.
+//! It then scans one index for each visibility partition and state, merges the keys that it finds, and loads only the
+//! tasks that fit the page.
+//!
+//! No index serves every filter. A search for the few notebooks among a million jobs examines `MAX_EXAMINED_ROWS`
+//! candidates at a time, and after `SEARCH_TIME_LIMIT` returns a short page with a cursor to go on from.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -40,26 +47,29 @@ const MAX_EXAMINED_ROWS: u64 = 2000;
 /// After this long, a page ends short rather than miss the call's deadline.
 const SEARCH_TIME_LIMIT: Duration = Duration::from_secs(5);
 
+/// The filters and limits of one page. A task must pass all filters that are set.
 #[derive(Debug, Clone, Default)]
 pub struct TaskListQuery {
     pub kind: Option<TaskKind>,
     pub owner: Option<String>,
     pub vc: Option<VcId>,
     pub sweep: Option<TaskId>,
-    /// Any of these; empty for all.
+    /// The task is in one of these states. An empty set allows all.
     pub states: BTreeSet<TaskState>,
     pub labels: BTreeMap<String, String>,
     pub created_since: Option<Timestamp>,
     pub created_before: Option<Timestamp>,
-    /// The `next` of the page before.
+    /// The `next_cursor` of the previous page.
     pub before_seq: Option<i64>,
     pub max_rows: u64,
-    /// A page holds at least one task, however large.
+    /// The most bytes of tasks on a page. A page still holds its first task, however large that is.
     pub max_bytes: u64,
 }
 
+/// One page of a list. It may be short, or even empty, although more tasks follow.
 pub struct TaskPage {
     pub tasks: Vec<Task>,
+    /// The `before_seq` of the next page, or `None` at the end of the list.
     pub next_cursor: Option<i64>,
 }
 
@@ -81,11 +91,11 @@ impl Store {
         self.load_task_page(query, &sizes, lowest_examined).await
     }
 
-    /// The range of `seq`s that holds every task which the query's times, sweep and page allow.
+    /// Returns the range of `seq`s that holds every task which the query's times, sweep and cursor allow.
     async fn seqs_to_search(&self, query: &TaskListQuery) -> Result<Range<i64>> {
         let mut seqs = 0..query.before_seq.unwrap_or(i64::MAX);
         if query.created_since.is_some() || query.created_before.is_some() {
-            let lag = installation::Entity::find().require_one(&self.0.readers).await?.clock_lag_nanos;
+            let lag = installation::Entity::find().require_one(&self.inner.readers).await?.clock_lag_nanos;
             if let Some(since) = query.created_since {
                 seqs.start = self.first_seq_since(unix_nanos(since), lag).await?.unwrap_or(i64::MAX);
             }
@@ -95,9 +105,9 @@ impl Store {
             }
         }
         if let Some(id) = query.sweep {
-            let sweep = sweep::Entity::find_by_id(id.0).one(&self.0.readers).await?;
-            let of_sweep = sweep.map_or(0..0, |sweep| sweep.first_seq..sweep.last_seq + 1);
-            seqs = Ord::max(seqs.start, of_sweep.start)..Ord::min(seqs.end, of_sweep.end);
+            let sweep = sweep::Entity::find_by_id(id.0).one(&self.inner.readers).await?;
+            let sweep_seqs = sweep.map_or(0..0, |sweep| sweep.first_seq..sweep.last_seq + 1);
+            seqs = Ord::max(seqs.start, sweep_seqs.start)..Ord::min(seqs.end, sweep_seqs.end);
         }
         Ok(seqs)
     }
@@ -108,31 +118,33 @@ impl Store {
         &self,
         permit: &Permit<VisibleTasks>,
         query: &TaskListQuery,
-        Range { start: first, end: before }: Range<i64>,
+        Range { start: first_seq, end: before_seq }: Range<i64>,
         found: &mut BTreeMap<i64, u64>,
     ) -> Result<Option<i64>> {
-        // An index is in order only within one state, so each state gets its own walk.
+        // An index is in order only within one state, so each state gets its own scan.
         let states: Vec<_> =
             if query.states.is_empty() { vec![None] } else { query.states.iter().copied().map(Some).collect() };
-        let (mut sizes, mut floor) = (BTreeMap::new(), None);
-        for part in &visible_partitions(permit, query.owner.as_deref(), query.vc) {
+        let mut sizes = BTreeMap::new();
+        let mut lowest_examined = None;
+        for partition in &visible_partitions(permit, query.owner.as_deref(), query.vc) {
             for &state in &states {
-                let walk = IndexScan { query, partition: part, state, first_seq: first, before_seq: before };
-                if walk.has_unindexed_filter() {
-                    let limit = self
-                        .0
-                        .readers
-                        .query_one(&walk.candidate_query().0.offset(MAX_EXAMINED_ROWS - 1).limit(1).take())
-                        .await?;
-                    floor = Ord::max(floor, limit.map(|row| row.try_get_by_index::<i64>(0)).transpose()?);
+                let scan = IndexScan { query, partition, state, first_seq, before_seq };
+                if scan.has_unindexed_filter() {
+                    let (mut candidates, _) = scan.candidate_query();
+                    let last_candidate = candidates.offset(MAX_EXAMINED_ROWS - 1).limit(1).take();
+                    let row = self.inner.readers.query_one(&last_candidate).await?;
+                    let last_seq = row.map(|row| row.try_get_by_index::<i64>(0)).transpose()?;
+                    lowest_examined = Ord::max(lowest_examined, last_seq);
                 }
-                for row in self.0.readers.query_all(&walk.matching_keys_query(floor)).await? {
+                for row in self.inner.readers.query_all(&scan.matching_keys_query(lowest_examined)).await? {
                     sizes.insert(row.try_get_by_index::<i64>(0)?, row.try_get_by_index::<i64>(1)?.unsigned_abs());
                 }
             }
         }
-        found.extend(sizes.split_off(&floor.unwrap_or(0)));
-        Ok(floor)
+
+        // Below the point at which any scan stopped, the matches are incomplete.
+        found.extend(sizes.split_off(&lowest_examined.unwrap_or(0)));
+        Ok(lowest_examined)
     }
 
     /// Reads as many of the newest tasks in `sizes` as a page holds.
@@ -140,7 +152,7 @@ impl Store {
         &self,
         query: &TaskListQuery,
         sizes: &BTreeMap<i64, u64>,
-        floor: Option<i64>,
+        lowest_examined: Option<i64>,
     ) -> Result<TaskPage> {
         let mut bytes = 0;
         let fits = |(position, (_, size)): &(usize, (&i64, &u64))| {
@@ -148,25 +160,26 @@ impl Store {
             *position == 0 || (*position < query.max_rows as usize && bytes <= query.max_bytes)
         };
         let page: Vec<i64> = sizes.iter().rev().enumerate().take_while(fits).map(|(_, (seq, _))| *seq).collect();
-        let next = page.last().copied().filter(|_| page.len() < sizes.len()).or(floor);
+        let next_cursor = page.last().copied().filter(|_| page.len() < sizes.len()).or(lowest_examined);
 
         let rows =
             task::Entity::find().filter(in_padded_list(task::Column::Seq, &page)).order_by_desc(task::Column::Seq);
         let mut tasks = Vec::new();
-        for row in rows.into_partial_model().all(&self.0.readers).await? {
+        for row in rows.into_partial_model().all(&self.inner.readers).await? {
             match self.decode_or_fail_task(row).await {
-                // Its state may have changed since the keys were read.
+                // The task's state may have changed since the keys were read.
                 Ok(task) if query.states.is_empty() || query.states.contains(&task.state()) => tasks.push(task),
                 Ok(_) | Err(Error::NotFound(_)) => {}
                 Err(error) => return Err(error),
             }
         }
-        Ok(TaskPage { tasks, next_cursor: next })
+        Ok(TaskPage { tasks, next_cursor })
     }
 
-    /// The lowest `seq` of a task that was created at `since` or later. Tasks are numbered in the order of their times,
-    /// give or take the `lag` between servers' clocks, so the lowest `seq` belongs to a task that was created at most
-    /// `lag` after the earliest match.
+    /// Returns the lowest `seq` of a task that was created at `since` or later.
+    ///
+    /// Tasks are numbered in the order of their times, give or take the `lag` between servers' clocks. So the lowest
+    /// `seq` belongs to a task that was created at most `lag` after the earliest match.
     async fn first_seq_since(&self, since: i64, lag: i64) -> Result<Option<i64>> {
         let earliest =
             self.aggregate_created_between(ColumnTrait::min(&task::Column::CreateNanos), since, i64::MAX).await?;
@@ -180,7 +193,7 @@ impl Store {
         .await
     }
 
-    /// The highest `seq` of a task that was created before `until`, by the same reasoning.
+    /// Returns the highest `seq` of a task that was created before `until`, by the reasoning of `first_seq_since`.
     async fn last_seq_until(&self, until: i64, lag: i64) -> Result<Option<i64>> {
         let latest = self
             .aggregate_created_between(ColumnTrait::max(&task::Column::CreateNanos), i64::MIN, until.saturating_sub(1))
@@ -190,15 +203,15 @@ impl Store {
             .await
     }
 
-    /// The value of `function` over the tasks that were created from `earliest` to `latest`.
+    /// Computes the aggregate `function` over the tasks that were created from `earliest` to `latest`.
     async fn aggregate_created_between(&self, function: Expr, earliest: i64, latest: i64) -> Result<Option<i64>> {
         let query = task::Entity::find().select_only().expr(function);
         let query = query.filter(ColumnTrait::between(&task::Column::CreateNanos, earliest, latest));
-        Ok(query.into_tuple::<Option<i64>>().one(&self.0.readers).await?.flatten())
+        Ok(query.into_tuple::<Option<i64>>().one(&self.inner.readers).await?.flatten())
     }
 }
 
-/// One pass down one index, over the `seq`s from `first` up to `before`.
+/// One scan down one index, over the `seq`s from `first_seq` up to but not including `before_seq`.
 struct IndexScan<'a> {
     query: &'a TaskListQuery,
     partition: &'a VisibilityPartition,
@@ -220,21 +233,23 @@ fn label_condition((key, value): (&String, &String)) -> Expr {
 }
 
 impl IndexScan<'_> {
-    /// Ended tasks pile up, so a label is the better guide among them. Other states are small by themselves.
+    /// Returns the label whose index the scan uses, if any. Ended tasks pile up, so a label finds them faster than
+    /// their state does. The other states have few tasks anyway.
     fn indexed_label(&self) -> Option<(&String, &String)> {
         let piles_up = self.state.is_none_or(TaskState::has_ended) && self.partition.task_ids.is_none();
         self.query.labels.first_key_value().filter(|_| piles_up)
     }
 
-    /// Whether its index may lead to any number of tasks that are not wanted.
+    /// Returns whether the scan's index may lead to any number of tasks that the query does not want.
     fn has_unindexed_filter(&self) -> bool {
-        let has_rest = !self.query.labels.is_empty()
+        let has_other_filters = !self.query.labels.is_empty()
             || self.query.kind.is_some()
             || !self.partition.unindexed_conditions("tasks").is_empty();
-        has_rest && self.partition.task_ids.is_none()
+        has_other_filters && self.partition.task_ids.is_none()
     }
 
-    /// The `seq` of each candidate in order, from the index alone; and the column that it comes from.
+    /// Builds the query for each candidate's `seq`, newest first and from the index alone. Also returns the expression
+    /// that gives the `seq`.
     fn candidate_query(&self) -> (SelectStatement, Expr) {
         let mut select = sea_query::Query::select();
         let mut seq = if let Some(label) = self.indexed_label() {
@@ -257,24 +272,27 @@ impl IndexScan<'_> {
         (select.order_by_expr(seq.clone(), Order::Desc).take(), seq)
     }
 
-    /// The `seq` and `size` of one more task than a page may hold, none of them below `floor`.
-    fn matching_keys_query(&self, floor: Option<i64>) -> SelectStatement {
-        let (mut select, _) =
-            Self { first_seq: Ord::max(floor.unwrap_or(0), self.first_seq), ..*self }.candidate_query();
-        let guided = self.indexed_label().is_some();
-        if guided {
+    /// Builds the query for the `seq` and `size` of the matching tasks that are not below `lowest_examined`. It asks
+    /// for one more task than a page may hold.
+    fn matching_keys_query(&self, lowest_examined: Option<i64>) -> SelectStatement {
+        let first_seq = Ord::max(lowest_examined.unwrap_or(0), self.first_seq);
+        let (mut select, _) = Self { first_seq, ..*self }.candidate_query();
+        let uses_label_index = self.indexed_label().is_some();
+        if uses_label_index {
             // SQLite keeps the order of a CROSS JOIN; PostgreSQL goes by its statistics.
             select.cross_join(task::Entity).and_where(task_column(task::Column::Seq).eq(label_task_seq_column()));
         }
-        for label in self.query.labels.iter().skip(guided.into()) {
-            let mut has = sea_query::Query::select();
-            has.expr(Expr::cust("1")).from(label::Entity).and_where(label_condition(label));
+        for label in self.query.labels.iter().skip(uses_label_index.into()) {
+            let mut has_label = sea_query::Query::select();
+            has_label.expr(Expr::cust("1")).from(label::Entity).and_where(label_condition(label));
             select.and_where(Expr::exists(
-                has.and_where(label_task_seq_column().eq(task_column(task::Column::Seq))).take(),
+                has_label.and_where(label_task_seq_column().eq(task_column(task::Column::Seq))).take(),
             ));
         }
-        // Adding 0 keeps a planner from leaving the guide for another index.
-        let (state, time) = (task_column(task::Column::State).add(0), || task_column(task::Column::CreateNanos).add(0));
+
+        // Adding 0 keeps a planner from leaving the scan's index for another.
+        let state = task_column(task::Column::State).add(0);
+        let time = || task_column(task::Column::CreateNanos).add(0);
         let conditions = [
             self.state.map(|wanted| state.eq(i32::from(wanted))),
             self.query.kind.map(|kind| task::Column::Kind.eq(i32::from(kind))),
@@ -297,12 +315,14 @@ mod tests {
     use crate::store::Database;
 
     #[tokio::test]
-    async fn every_list_walks_the_index_of_what_its_caller_can_see() {
+    async fn every_list_scans_the_index_of_what_its_caller_can_see() {
         let folder = tempfile::tempdir().unwrap();
         let database =
             Database::Sqlite(folder.path().join("yard.db")).connect_task_database(None).await.unwrap().readers;
-        let (owner, vc, all) = (Some("ana".to_owned()), Some(VcId(2)), VisibilityPartition::default);
-        for (part, guide) in [
+        let owner = Some("ana".to_owned());
+        let vc = Some(VcId(2));
+        let all = VisibilityPartition::default;
+        for (partition, expected_index) in [
             (all(), "SEARCH"),
             (VisibilityPartition { owner: owner.clone(), allowed_vcs: Some(vec![VcId(2)]), ..all() }, "owner=?"),
             (VisibilityPartition { owner: owner.clone(), vc, ..all() }, "vc=?"),
@@ -314,20 +334,20 @@ mod tests {
             for labels in 0..3 {
                 for state in [None, Some(TaskState::Running), Some(TaskState::Failed)] {
                     let labels = (0..labels).map(|n| (n.to_string(), "v".to_owned())).collect();
-                    let (kind, since) = (Some(TaskKind::Job), Some(Timestamp::UNIX_EPOCH));
-                    let query =
-                        TaskListQuery { labels, kind, created_since: since, max_rows: 9, ..TaskListQuery::default() };
-                    let walk = IndexScan { query: &query, partition: &part, state, first_seq: 0, before_seq: 9 };
-                    let mut statement = DbBackend::Sqlite.build(&walk.matching_keys_query(Some(1)));
+                    let kind = Some(TaskKind::Job);
+                    let created_since = Some(Timestamp::UNIX_EPOCH);
+                    let query = TaskListQuery { labels, kind, created_since, max_rows: 9, ..TaskListQuery::default() };
+                    let scan = IndexScan { query: &query, partition: &partition, state, first_seq: 0, before_seq: 9 };
+                    let mut statement = DbBackend::Sqlite.build(&scan.matching_keys_query(Some(1)));
                     statement.sql.insert_str(0, "EXPLAIN QUERY PLAN ");
                     let steps = database.query_all_raw(statement).await.unwrap();
                     let steps: Vec<String> = steps.iter().map(|step| step.try_get("", "detail").unwrap()).collect();
-                    let by_state = state.is_some() && part.task_ids.is_none() && walk.indexed_label().is_none();
-                    assert_eq!(steps[0].contains("state=?"), by_state, "{steps:?} {part:?} {query:?}");
-                    let sorts = part.task_ids.is_none() && steps.concat().contains("TEMP");
+                    let by_state = state.is_some() && partition.task_ids.is_none() && scan.indexed_label().is_none();
+                    assert_eq!(steps[0].contains("state=?"), by_state, "{steps:?} {partition:?} {query:?}");
+                    let sorts = partition.task_ids.is_none() && steps.concat().contains("TEMP");
                     assert!(
-                        steps[0].contains(guide) && !steps.concat().contains("SCAN") && !sorts,
-                        "{steps:?} {part:?} {query:?}"
+                        steps[0].contains(expected_index) && !steps.concat().contains("SCAN") && !sorts,
+                        "{steps:?} {partition:?} {query:?}"
                     );
                 }
             }

@@ -1,15 +1,15 @@
-//! One task, for a user: submit, find, read, change, delete.
+//! A user's calls on single tasks are served here: submit, find, read, change and delete.
 
-pub(crate) mod commands;
-pub(crate) mod dependencies;
-pub(crate) mod events;
-pub(crate) mod list;
-pub(crate) mod record;
-pub(crate) mod retention;
-pub(crate) mod rows;
-pub(crate) mod summary;
-pub(crate) mod sweeps;
-pub(crate) mod visibility;
+pub(in crate::store) mod commands;
+pub(in crate::store) mod dependencies;
+pub(in crate::store) mod events;
+pub(in crate::store) mod list;
+pub(in crate::store) mod record;
+pub(in crate::store) mod retention;
+pub(in crate::store) mod rows;
+pub(in crate::store) mod summary;
+pub(in crate::store) mod sweeps;
+pub(in crate::store) mod visibility;
 
 use std::sync::Arc;
 
@@ -41,9 +41,11 @@ use record::{TaskRecord, TaskRecordRow};
 use rows::request_key;
 
 const MAX_SHOWN_ATTEMPTS: u64 = 10;
-/// Of definitions, and of older attempts without them. The reply must fit a client's usual limit.
+/// The budget of one reply for launch details, and also its budget for older attempts without their launch details. The
+/// reply must fit a client's usual size limit.
 const MAX_SHOWN_BYTES: usize = 1 << 20;
 
+/// An authorized new task, with what the writer needs to check it and to recognize a repeated request.
 pub struct TaskSubmission {
     pub(super) permit: Permit<NewTask>,
     pub(super) prerequisites: SubmissionPrerequisites,
@@ -52,26 +54,28 @@ pub struct TaskSubmission {
     pub(super) request_digest: Vec<u8>,
 }
 
-/// Repeats are compared by the spec as it was `sent`, so a change of templates or defaults does not make them differ.
-fn digest_spec(kind: TaskKind, sent: &TaskSpec) -> Vec<u8> {
-    Sha256::new_with_prefix(kind.as_str_name()).chain_update(sent.encode_to_vec()).finalize().to_vec()
+/// Hashes a spec as the client sent it. Repeated requests are compared by this digest, so a change of templates or
+/// defaults does not make them differ.
+fn digest_spec(kind: TaskKind, sent_spec: &TaskSpec) -> Vec<u8> {
+    Sha256::new_with_prefix(kind.as_str_name()).chain_update(sent_spec.encode_to_vec()).finalize().to_vec()
 }
 
 impl TaskSubmission {
-    /// An empty `request_id` is none.
-    pub fn new(permit: Permit<NewTask>, request_id: &str, sent: &TaskSpec) -> Self {
-        let request = request_key(permit.user(), request_id);
-        let digest = request.map(|_| digest_spec(permit.subject().kind, sent)).unwrap_or_default();
+    /// Prepares a submission. An empty `request_id` means that the request has none.
+    pub fn new(permit: Permit<NewTask>, request_id: &str, sent_spec: &TaskSpec) -> Self {
+        let request_key = request_key(permit.user(), request_id);
+        let request_digest = request_key.map(|_| digest_spec(permit.subject().kind, sent_spec)).unwrap_or_default();
         Self {
             prerequisites: SubmissionPrerequisites::for_task(&permit),
             permit,
             request_id: request_id.to_owned(),
-            request_key: request,
-            request_digest: digest,
+            request_key,
+            request_digest,
         }
     }
 
-    /// It does not name the other task, which its owner may no longer be allowed to see.
+    /// Returns the error for a request id that was used with another spec. It does not name the earlier task, which its
+    /// owner may no longer be allowed to see.
     pub(super) fn request_id_conflict(&self) -> Error {
         let request = quoted(&self.request_id);
         Error::AlreadyExists(format!("request_id {request} has made a task from another spec; use a new one"))
@@ -80,10 +84,11 @@ impl TaskSubmission {
 
 impl Store {
     pub async fn submit_task(&self, submission: TaskSubmission) -> Result<Task> {
-        self.0.writer.write_one_task(WriteOperation::Submit(Arc::new(submission))).await
+        self.inner.writer.write_one_task(WriteOperation::Submit(Arc::new(submission))).await
     }
 
-    /// The tasks whose ids start with `prefix`, to check a caller's rights by. The shortest matches one in 65,536.
+    /// Finds the tasks whose ids start with `prefix`, so that the caller's rights to them can be checked. The shortest
+    /// prefix matches one task in 65,536.
     pub async fn find_tasks_by_prefix(&self, prefix: &IdPrefix, kind: Option<TaskKind>) -> Result<Vec<TaskIdentity>> {
         let query = task::Entity::find()
             .filter(task::Column::Id.between(*prefix.id_range().start(), *prefix.id_range().end()))
@@ -91,69 +96,75 @@ impl Store {
         self.query_task_identities(query).await
     }
 
-    /// The task that the caller has made from the same spec under this request id.
+    /// Finds the task that the caller has already created from the same spec under this request id.
     pub async fn find_repeated_task(
         &self,
         caller: &Caller,
         request_id: &str,
         kind: TaskKind,
-        sent: &TaskSpec,
+        sent_spec: &TaskSpec,
     ) -> Result<Option<TaskIdentity>> {
         let Some(request) = request_key(caller.user(), request_id) else { return Ok(None) };
         let query = task::Entity::find()
             .filter(task::Column::RequestKey.eq(request))
-            .filter(task::Column::RequestDigest.eq(digest_spec(kind, sent)));
+            .filter(task::Column::RequestDigest.eq(digest_spec(kind, sent_spec)));
         Ok(self.query_task_identities(query).await?.pop())
     }
 
     async fn query_task_identities(&self, query: Select<task::Entity>) -> Result<Vec<TaskIdentity>> {
         let query =
             query.select_only().columns([task::Column::Id, task::Column::Kind, task::Column::Owner, task::Column::Vc]);
-        let rows: Vec<(Uuid, i32, String, i64)> = query.into_tuple().all(&self.0.readers).await?;
-        let head = |(id, kind, owner, vc): (_, i32, _, _)| TaskIdentity {
+        let rows: Vec<(Uuid, i32, String, i64)> = query.into_tuple().all(&self.inner.readers).await?;
+        let to_identity = |(id, kind, owner, vc): (_, i32, _, _)| TaskIdentity {
             id: TaskId(id),
             kind: kind.try_into().unwrap_or_default(),
             owner,
             vc: VcId(vc),
         };
-        Ok(rows.into_iter().map(head).collect())
+        Ok(rows.into_iter().map(to_identity).collect())
     }
 
-    /// The task with its latest attempt.
+    /// Returns the task with only its latest attempt.
     pub async fn get_task(&self, permit: &Permit<TaskId>) -> Result<Task> {
         self.load_task(*permit.subject()).await
     }
 
-    /// The task with its attempts up to `last`, or its newest ones, and their definitions.
-    pub async fn get_task_with_attempts(&self, permit: &Permit<TaskId>, last: Option<i32>) -> Result<Task> {
+    /// Returns the task with its submitted spec and its newest attempts up to the number `last_attempt`. The attempts
+    /// have their replicas' launch details as far as `MAX_SHOWN_BYTES` allows.
+    pub async fn get_task_with_attempts(&self, permit: &Permit<TaskId>, last_attempt: Option<i32>) -> Result<Task> {
         let mut task = self.get_task(permit).await?;
         task.submitted_spec = self.submitted_spec(*permit.subject()).await?.or_else(|| task.spec_without_own_folders());
         if task.attempts.is_empty() {
             return Ok(task);
         }
+
         let rows = attempt::Entity::find()
             .filter(attempt::Column::TaskId.eq(permit.subject().0))
-            .filter(attempt::Column::Number.lte(last.unwrap_or(i32::MAX).min(task.attempt_number())))
+            .filter(attempt::Column::Number.lte(last_attempt.unwrap_or(i32::MAX).min(task.attempt_number())))
             .order_by_desc(attempt::Column::Number)
             .limit(MAX_SHOWN_ATTEMPTS)
-            .all(&self.0.readers)
+            .all(&self.inner.readers)
             .await?;
+
+        // The latest attempt comes from the task's status, because its row has no outcome until it ends.
         let mut latest = task.attempts.pop();
-        let (mut defined_bytes, mut older_bytes) = (0, 0);
+        let mut launch_detail_bytes = 0;
+        let mut older_attempt_bytes = 0;
         for row in rows {
             let stored = || Attempt::decode(row.outcome.as_deref()?).ok();
             let Some(mut attempt) = latest.take_if(|latest| latest.number == row.number).or_else(stored) else {
                 continue;
             };
-            older_bytes += if task.attempts.is_empty() { 0 } else { attempt.encoded_len() };
-            if older_bytes > MAX_SHOWN_BYTES {
+            older_attempt_bytes += if task.attempts.is_empty() { 0 } else { attempt.encoded_len() };
+            if older_attempt_bytes > MAX_SHOWN_BYTES {
                 break;
             }
-            if defined_bytes < MAX_SHOWN_BYTES {
+
+            if launch_detail_bytes < MAX_SHOWN_BYTES {
                 let intent = Attempt::decode(row.intent.as_slice()).unwrap_or_default();
                 for (replica, mut intent) in attempt.replicas.iter_mut().zip(intent.replicas) {
-                    if defined_bytes < MAX_SHOWN_BYTES {
-                        defined_bytes += intent.encoded_len();
+                    if launch_detail_bytes < MAX_SHOWN_BYTES {
+                        launch_detail_bytes += intent.encoded_len();
                         replica.swap_launch_details(&mut intent);
                     }
                 }
@@ -166,42 +177,44 @@ impl Store {
     async fn submitted_spec(&self, id: TaskId) -> Result<Option<TaskSpec>> {
         let query = task::Entity::find().select_only().column(task::Column::SubmittedSpec);
         let stored =
-            query.filter(task::Column::Id.eq(id.0)).into_tuple::<Option<Vec<u8>>>().one(&self.0.readers).await?;
+            query.filter(task::Column::Id.eq(id.0)).into_tuple::<Option<Vec<u8>>>().one(&self.inner.readers).await?;
         Ok(stored.flatten().and_then(|bytes| TaskSpec::decode(bytes.as_slice()).ok()))
     }
 
-    /// Returns the tasks in the same order. Several, which must all set priorities, are obeyed all or none.
-    pub async fn apply_user_operations(&self, orders: Vec<Permit<TaskOperationAccess>>) -> Result<Vec<Task>> {
-        self.0.writer.write_tasks(WriteOperation::UserOperations(orders)).await
+    /// Applies the operations, and returns their tasks in the same order. Several operations may come together only if
+    /// all of them set priorities, and then all or none are applied.
+    pub async fn apply_user_operations(&self, permits: Vec<Permit<TaskOperationAccess>>) -> Result<Vec<Task>> {
+        self.inner.writer.write_tasks(WriteOperation::UserOperations(permits)).await
     }
 
-    /// Obeys orders to kill, all or none. Returns how many of their tasks had not ended.
-    pub async fn kill_tasks(&self, orders: Vec<Permit<TaskOperationAccess>>) -> Result<usize> {
-        Ok(self.0.writer.write_tasks(WriteOperation::Kill(orders)).await?.len())
+    /// Kills all of the tasks or none. Returns how many of them had not ended.
+    pub async fn kill_tasks(&self, permits: Vec<Permit<TaskOperationAccess>>) -> Result<usize> {
+        Ok(self.inner.writer.write_tasks(WriteOperation::Kill(permits)).await?.len())
     }
 
     pub async fn add_port(&self, permit: Permit<AddPortAccess>) -> Result<Task> {
-        self.0.writer.write_one_task(WriteOperation::AddPort(permit)).await
+        self.inner.writer.write_one_task(WriteOperation::AddPort(permit)).await
     }
 
     pub(super) async fn load_task(&self, id: TaskId) -> Result<Task> {
-        let row =
-            task::Entity::find().filter(task::Column::Id.eq(id.0)).into_partial_model().one(&self.0.readers).await?;
+        let row = task::Entity::find()
+            .filter(task::Column::Id.eq(id.0))
+            .into_partial_model()
+            .one(&self.inner.readers)
+            .await?;
         self.decode_or_fail_task(row.ok_or_else(|| Error::task_not_found(id))?).await
     }
 
-    /// Decodes a row. If that shows damage, the task's failure is committed before anyone is told of it.
+    /// Decodes a row. If the row is damaged, the task's failure is committed before anyone is told of it.
     pub(super) async fn decode_or_fail_task(&self, row: TaskRecordRow) -> Result<Task> {
         let id = TaskId(row.id);
-        match TaskRecord::from(row) {
-            // The writer fails any damaged task that it loads; the change itself does nothing.
-            record if record.is_newly_damaged => {
-                self.0
-                    .writer
-                    .write_one_task(WriteOperation::ApplyChange { id, change: TaskChange::SetWaitReason(None) })
-                    .await
-            }
-            record => Ok(record.task),
+        let record = TaskRecord::from(row);
+        if !record.is_newly_damaged {
+            return Ok(record.task);
         }
+
+        // The writer fails any damaged task that it loads; the change itself does nothing.
+        let change = TaskChange::SetWaitReason(None);
+        self.inner.writer.write_one_task(WriteOperation::ApplyChange { id, change }).await
     }
 }

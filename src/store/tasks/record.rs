@@ -1,4 +1,4 @@
-//! A task's row to and from its message. A damaged row reads as a failed task, never as an error.
+//! Converts between a task's row and its `Task` message. A damaged row reads as a failed task, never as an error.
 
 use prost::Message;
 use sea_orm::DerivePartialModel;
@@ -13,7 +13,7 @@ use crate::{
     store::db::entities::task,
 };
 
-/// The columns that a `Record` is made of.
+/// The columns that a `TaskRecord` is made from.
 #[derive(DerivePartialModel)]
 #[sea_orm(entity = "task::Entity")]
 pub struct TaskRecordRow {
@@ -31,39 +31,49 @@ pub struct TaskRecordRow {
     spec: Vec<u8>,
 }
 
+/// A decoded task, with the columns of its row that the `Task` message does not carry.
 pub struct TaskRecord {
     pub id: TaskId,
     pub task: Task,
+    /// The number of the task's first event, which is the key of its row.
     pub seq: i64,
     pub sweep: Option<Uuid>,
     pub vc: VcId,
-    /// The GPUs that count towards its owner's quota while it is queued or live.
+    /// The GPUs that count towards the owner's quota while the task is queued or live.
     pub quota_gpus: u64,
-    /// The row is damaged, and its `state` column does not yet say that the task has ended.
+    /// Whether the row is damaged and its `state` column does not yet say that the task has ended.
     pub is_newly_damaged: bool,
 }
 
 impl TaskRecord {
+    /// Returns the virtual cluster and the owner, by which per-user limits are counted.
     pub fn account(&self) -> (VcId, String) {
         (self.vc, self.task.owner.clone())
     }
 
-    /// The `charge` column.
+    /// Returns the value of the `charge` column: the GPUs that count towards the owner's quota now, or `None` once the
+    /// task has ended.
     pub fn charged_gpus(&self) -> Option<u64> {
         let state = self.task.state();
-        (!state.has_ended()).then_some(if state.counts_towards_user_quota(self.task.reason()) {
-            self.quota_gpus
+        if state.has_ended() {
+            None
+        } else if state.counts_towards_user_quota(self.task.reason()) {
+            Some(self.quota_gpus)
         } else {
-            0
-        })
+            Some(0)
+        }
     }
 }
 
 impl From<TaskRecordRow> for TaskRecord {
     fn from(row: TaskRecordRow) -> Self {
-        let (id, sweep) = (row.id.to_string(), row.sweep);
-        let (seq, vc, quota_gpus) =
-            (row.seq, VcId(row.vc), gpus_charged_to_owner(row.gpus.unsigned_abs(), row.preemptible));
+        let id = row.id.to_string();
+        let sweep = row.sweep;
+        let seq = row.seq;
+        let vc = VcId(row.vc);
+        let quota_gpus = gpus_charged_to_owner(row.gpus.unsigned_abs(), row.preemptible);
+
+        // Damaged bytes may still decode, so each blob is also checked for what it must contain.
         let spec = TaskSpec::decode(row.spec.as_slice()).ok().filter(|spec| spec.name.is_some());
         let status = Task::decode(row.status.as_slice()).ok().filter(|task| task.id == id && task.state == row.state);
         let (status, spec) = match (status, spec) {
@@ -74,14 +84,15 @@ impl From<TaskRecordRow> for TaskRecord {
             }
             damaged => damaged,
         };
-        let ended = TaskState::try_from(row.state).ok().filter(|state| state.has_ended());
+
+        let end_state = TaskState::try_from(row.state).ok().filter(|state| state.has_ended());
         let task = Task {
             id,
             kind: row.kind,
             name: spec.as_ref().map(|spec| spec.name().to_owned()).unwrap_or_default(),
             owner: row.owner,
             virtual_cluster: spec.as_ref().map(|spec| spec.virtual_cluster().to_owned()).unwrap_or_default(),
-            state: ended.unwrap_or(TaskState::Failed).into(),
+            state: end_state.unwrap_or(TaskState::Failed).into(),
             reason: Reason::Unreadable.into(),
             message: "Its stored record is damaged. Delete it, and submit it again if it did not finish.".into(),
             spec,
@@ -89,11 +100,11 @@ impl From<TaskRecordRow> for TaskRecord {
             version: row.version,
             ..Task::default()
         };
-        Self { id: TaskId(row.id), task, seq, sweep, vc, quota_gpus, is_newly_damaged: ended.is_none() }
+        Self { id: TaskId(row.id), task, seq, sweep, vc, quota_gpus, is_newly_damaged: end_state.is_none() }
     }
 }
 
-/// The `status` column.
+/// Encodes the `status` column, which is the task without its spec. `task` is left as it was.
 pub fn encode_status(task: &mut Task) -> Vec<u8> {
     let spec = task.spec.take();
     let status = task.encode_to_vec();

@@ -1,4 +1,4 @@
-//! A task's rows: inserting, updating and deleting them.
+//! Builds, updates and deletes the rows that belong to a task.
 
 use jiff::Timestamp;
 use prost::Message;
@@ -17,26 +17,32 @@ use crate::{
     },
 };
 
-/// The `create_nanos` column.
+/// Converts a time to the form of the `create_nanos` column, clamping it to the range of an `i64`.
 pub fn unix_nanos(time: Timestamp) -> i64 {
     time.as_nanosecond().clamp(i64::MIN.into(), i64::MAX.into()) as i64
 }
 
-/// The `request_key` column. With the owner in a column of its own, a planner may look among all that are theirs.
-/// An empty `request_id` is none.
+/// Hashes an owner and their request id into the `request_key` column. An empty `request_id` has no key.
+///
+/// The owner is part of the hash because, with a separate condition on the owner, a query planner may search all of the
+/// owner's tasks.
 pub fn request_key(owner: &str, request_id: &str) -> Option<Uuid> {
-    // No user's name has a line feed.
+    // No user's name has a line feed, so the two parts cannot run together.
     let hash = Sha256::new().chain_update(owner).chain_update("\n").chain_update(request_id).finalize();
     Uuid::from_slice(&hash[..16]).ok().filter(|_| !request_id.is_empty())
 }
 
+/// Builds the row of a new task, without a request key. It moves `submitted_spec` out of the record's task.
 pub fn new_task_row(record: &mut TaskRecord, gpus: u64, now: Timestamp) -> task::Model {
-    // Only Get calls show it, so it is kept out of the status, which every change writes again.
+    // Only Get calls show the submitted spec, so it is kept out of the status, which every change writes again.
     let submitted_spec = record.task.submitted_spec.take().map(|spec| spec.encode_to_vec());
-    let (status, task, none) = (encode_status(&mut record.task), &record.task, TaskSpec::default());
-    let sent = task.spec.as_ref().unwrap_or(&none);
-    let (spec, run_time) =
-        (sent.encode_to_vec(), sent.max_run_time.as_deref().and_then(|it| time::parse_duration(it).ok()));
+    let status = encode_status(&mut record.task);
+    let task = &record.task;
+    let empty_spec = TaskSpec::default();
+    let task_spec = task.spec.as_ref().unwrap_or(&empty_spec);
+    let spec = task_spec.encode_to_vec();
+    let run_time = task_spec.max_run_time.as_deref().and_then(|text| time::parse_duration(text).ok());
+
     task::Model {
         seq: record.seq,
         id: record.id.0,
@@ -50,15 +56,15 @@ pub fn new_task_row(record: &mut TaskRecord, gpus: u64, now: Timestamp) -> task:
         parent: task.parent_id.parse().ok(),
         create_nanos: unix_nanos(now),
         priority: task.priority,
-        preemptible: sent.preemptible(),
+        preemptible: task_spec.preemptible(),
         gpus: gpus as i64,
         end_time: None,
         log_end_time: None,
         max_run_time: run_time.map(|limit| limit.as_millis() as i64),
         shape: TaskShape::encode(task),
         sweep: record.sweep,
-        max_parallel: sent.max_parallel,
-        code: sent.code.clone(),
+        max_parallel: task_spec.max_parallel,
+        code: task_spec.code.clone(),
         charge: record.charged_gpus().map(|gpus| gpus as i64),
         retry_time: None,
         size: (status.len() + spec.len()) as i64,
@@ -81,20 +87,21 @@ pub fn label_rows(record: &TaskRecord) -> impl Iterator<Item = label::Model> {
 
 pub fn dependency_rows(record: &TaskRecord) -> impl Iterator<Item = pending_dependency::Model> {
     let after = record.task.spec.iter().flat_map(|spec| dependency::parse_stored_dependencies(&spec.after));
-    after.map(|(awaited, it)| pending_dependency::Model {
+    after.map(|(awaited, dependency)| pending_dependency::Model {
         awaited: awaited.0,
         waiter: record.id.0,
-        any_end: it.accepts_any_end,
+        any_end: dependency.accepts_any_end,
         fate: None,
     })
 }
 
-/// Without `whole`, only the columns that say that it has ended.
+/// Writes a changed task to its row, which must still be at `stored_version`. Without `include_status`, it writes only
+/// the columns which say that the task has ended.
 pub async fn update_task_row(
     transaction: &Transaction,
     record: &mut TaskRecord,
     stored_version: i64,
-    whole: bool,
+    include_status: bool,
 ) -> Result<()> {
     let charge = Set(record.charged_gpus().map(|gpus| gpus as i64));
     let task = &mut record.task;
@@ -102,9 +109,11 @@ pub async fn update_task_row(
         task::ActiveModel { state: Set(task.state), version: Set(task.version), charge, ..Default::default() };
     if task.state().has_ended() {
         let end = Some(time::from_proto(task.end_time).unwrap_or_else(Timestamp::now).as_millisecond());
-        (row.code, row.end_time, row.log_end_time) = (Set(None), Set(end), Set(end));
+        row.code = Set(None);
+        row.end_time = Set(end);
+        row.log_end_time = Set(end);
     }
-    if whole {
+    if include_status {
         if task.is_awaiting_scheduler() {
             row.shape = Set(TaskShape::encode(task));
         }
@@ -114,6 +123,7 @@ pub async fn update_task_row(
         row.size = Set(task.encoded_len() as i64);
         row.status = Set(encode_status(task));
     }
+
     let guard = Condition::all().add(task::Column::Seq.eq(record.seq)).add(task::Column::Version.eq(stored_version));
     match task::Entity::update_many().set(row).filter(guard).exec(transaction).await?.rows_affected {
         1 => Ok(()),
@@ -131,11 +141,12 @@ pub async fn save_attempt_outcome(transaction: &Transaction, attempt: attempt::A
     Ok(())
 }
 
-/// Its events stay, so that no stream has a gap. Its children pass to its parent.
+/// Deletes a task's rows, and lists it in `deleted_tasks` for garbage collection. Its children pass to its parent. Its
+/// events stay, so that no stream has a gap.
 pub async fn delete_task_rows(transaction: &Transaction, id: Uuid, seq: i64) -> Result<()> {
     let parent = task::Entity::find_by_id(seq).select_only().column(task::Column::Parent).into_tuple();
-    let heirs = task::ActiveModel { parent: Set(parent.one(transaction).await?.flatten()), ..Default::default() };
-    task::Entity::update_many().set(heirs).filter(task::Column::Parent.eq(id)).exec(transaction).await?;
+    let new_parent = task::ActiveModel { parent: Set(parent.one(transaction).await?.flatten()), ..Default::default() };
+    task::Entity::update_many().set(new_parent).filter(task::Column::Parent.eq(id)).exec(transaction).await?;
     task::Entity::delete_by_id(seq).exec(transaction).await?;
     job_command::Entity::delete_many().filter(job_command::Column::TaskId.eq(id)).exec(transaction).await?;
     label::Entity::delete_many().filter(label::Column::TaskSeq.eq(seq)).exec(transaction).await?;

@@ -1,4 +1,4 @@
-//! As much of a task as admission needs. For one that only waits, no spec and no status is read.
+//! Reads as much of each task as admission needs. For a task that only waits, neither spec nor status is read.
 
 use std::{cmp::Reverse, collections::HashMap, sync::Arc, time::Duration};
 
@@ -22,9 +22,10 @@ use crate::{
     store::db::{entities::task, padded_list::in_padded_list, pool::DatabasePool},
 };
 
-/// The rows of one query.
+/// The most rows that one query reads.
 pub const SUMMARIES_PER_PAGE: u64 = 1000;
 
+/// What admission and the scheduler need to know about a task.
 #[derive(Debug, Clone)]
 pub struct TaskSummary {
     pub id: TaskId,
@@ -35,7 +36,7 @@ pub struct TaskSummary {
     pub sweep_limit: Option<SweepLimit>,
     submit_time: Timestamp,
     retry_time: Option<Timestamp>,
-    /// Of a task that has nodes.
+    /// The task's status. It is loaded only if the task has nodes assigned.
     status: Option<Box<Task>>,
 }
 
@@ -59,40 +60,46 @@ struct TaskSummaryRow {
     shape: Vec<u8>,
 }
 
+/// Returns whether a task is live, or is a preemptor that waits for its victims to leave its nodes.
 fn has_assigned_nodes(state: TaskState, reason: Reason) -> bool {
     state.is_live() || reason == Reason::MakingRoom
 }
 
-/// Most rows ask for the same as the one before.
+/// Lets rows share their decoded requests, since most rows ask for the same as the row before.
 #[derive(Default)]
 struct SchedulingRequestCache {
     shapes: HashMap<Vec<u8>, Arc<TaskShape>>,
     last: Option<(SchedulingRequestColumns, Arc<SchedulingRequest>)>,
 }
 
+/// The columns `vc`, `owner`, `kind`, `preemptible`, `max_run_time` and `shape`.
 type SchedulingRequestColumns = (i64, String, i32, bool, Option<i64>, Vec<u8>);
 
 impl SchedulingRequestCache {
-    fn get_or_decode(&mut self, asked: SchedulingRequestColumns) -> Arc<SchedulingRequest> {
-        if let Some((_, ask)) = self.last.as_ref().filter(|(last, _)| *last == asked) {
-            return ask.clone();
+    fn get_or_decode(&mut self, columns: SchedulingRequestColumns) -> Arc<SchedulingRequest> {
+        if let Some((_, request)) = self.last.as_ref().filter(|(last, _)| *last == columns) {
+            return request.clone();
         }
-        let (vc, owner, kind, preemptible, run_time, shape) = asked.clone();
+
+        let (vc, owner, kind, preemptible, run_time, shape) = columns.clone();
         let shape = self.shapes.entry(shape).or_insert_with_key(|bytes| Arc::new(TaskShape::decode(bytes))).clone();
         let run_time = run_time.map(|limit| Duration::from_millis(limit.unsigned_abs()));
-        let ask = SchedulingRequest::new(
+        let request = SchedulingRequest::new(
             (VcId(vc), owner),
             kind.try_into().unwrap_or_default(),
             preemptible,
             shape,
             run_time,
         );
-        self.last.insert((asked, ask.into())).1.clone()
+        let (_, request) = self.last.insert((columns, request.into()));
+        request.clone()
     }
 }
 
+/// Decodes `TaskSummaryRow`s, and loads the status of each task that has nodes assigned.
 async fn decode_summaries(connection: &DatabasePool, rows: Vec<QueryResult>) -> Result<Vec<TaskSummary>> {
-    let (mut asks, mut summaries) = (SchedulingRequestCache::default(), Vec::with_capacity(rows.len()));
+    let mut requests = SchedulingRequestCache::default();
+    let mut summaries = Vec::with_capacity(rows.len());
     for row in rows {
         let row = TaskSummaryRow::from_query_result(&row, "")?;
         summaries.push(TaskSummary {
@@ -100,60 +107,79 @@ async fn decode_summaries(connection: &DatabasePool, rows: Vec<QueryResult>) -> 
             rank: QueueRank { priority: Reverse(row.priority), submission_order: row.seq },
             state: row.state.try_into().unwrap_or_default(),
             reason: row.reason.try_into().unwrap_or_default(),
-            request: asks.get_or_decode((row.vc, row.owner, row.kind, row.preemptible, row.max_run_time, row.shape)),
+            request: requests.get_or_decode((
+                row.vc,
+                row.owner,
+                row.kind,
+                row.preemptible,
+                row.max_run_time,
+                row.shape,
+            )),
             sweep_limit: row
                 .sweep
                 .zip(row.max_parallel)
-                .map(|(sweep, most)| SweepLimit { sweep: TaskId(sweep), max_parallel: most as usize }),
+                .map(|(sweep, max_parallel)| SweepLimit { sweep: TaskId(sweep), max_parallel: max_parallel as usize }),
             submit_time: Timestamp::from_nanosecond(row.create_nanos.into()).unwrap_or_default(),
             retry_time: row.retry_time.and_then(|time| Timestamp::from_millisecond(time).ok()),
             status: None,
         });
     }
-    let placed = Vec::from_iter(
-        summaries.iter().filter(|it| has_assigned_nodes(it.state, it.reason)).map(|it| it.rank.submission_order),
+
+    let assigned_seqs = Vec::from_iter(
+        summaries
+            .iter()
+            .filter(|summary| has_assigned_nodes(summary.state, summary.reason))
+            .map(|summary| summary.rank.submission_order),
     );
-    if !placed.is_empty() {
+    if !assigned_seqs.is_empty() {
         let query = task::Entity::find().select_only().columns([task::Column::Seq, task::Column::Status]);
         let rows: Vec<(i64, Vec<u8>)> =
-            query.filter(in_padded_list(task::Column::Seq, &placed)).into_tuple().all(connection).await?;
+            query.filter(in_padded_list(task::Column::Seq, &assigned_seqs)).into_tuple().all(connection).await?;
         let mut statuses: HashMap<_, _> =
             rows.into_iter().filter_map(|(seq, status)| Some((seq, Task::decode(&status[..]).ok()?))).collect();
-        // It may be newer than the rest. Then an event follows.
-        summaries.iter_mut().for_each(|it| it.status = statuses.remove(&it.rank.submission_order).map(Box::new));
+        // A status may be newer than the rest of its summary. An event then follows, and the task is read again.
+        for summary in &mut summaries {
+            summary.status = statuses.remove(&summary.rank.submission_order).map(Box::new);
+        }
     }
     Ok(summaries)
 }
 
-/// Visits the tasks of one query after another, while the database works on the next. `next` makes them, from the
-/// place of the last task that the one before has found.
+/// Visits the tasks that a series of queries finds, decoding each page while the database works on the next.
+///
+/// `next_query` gets the `seq` of the last task of the previous page, or `None` at the start and after an empty page.
+/// It returns `None` to stop.
 pub async fn visit_summary_pages(
     connection: &DatabasePool,
-    mut next: impl FnMut(Option<i64>) -> Option<Select<task::Entity>>,
+    mut next_query: impl FnMut(Option<i64>) -> Option<Select<task::Entity>>,
     mut visit: impl FnMut(&TaskSummary),
 ) -> Result<()> {
     let mut rows = Vec::<QueryResult>::new();
     loop {
-        let query = next(rows.last().map(|row| row.try_get("", "seq")).transpose()?);
-        let visited = async {
+        let query = next_query(rows.last().map(|row| row.try_get("", "seq")).transpose()?);
+        let visit_page = async {
             decode_summaries(connection, rows).await?.iter().for_each(&mut visit);
             Ok::<_, Error>(())
         };
-        let Some(query) = query else { return visited.await };
+        let Some(query) = query else { return visit_page.await };
         let query = TaskSummaryRow::select_cols(query.select_only()).into_query();
-        (rows, ()) = tokio::try_join!(biased; async { Ok(connection.query_all(&query).await?) }, visited)?;
+        (rows, ()) = tokio::try_join!(biased; async { Ok(connection.query_all(&query).await?) }, visit_page)?;
     }
 }
 
 impl TaskSummary {
+    /// Returns the task as the scheduler sees it: live, waiting, or absent from scheduling.
     pub fn scheduling_state(&self) -> SchedulingState {
-        let (ask, rank) = (self.request.clone(), self.rank);
+        let request = self.request.clone();
+        let rank = self.rank;
         if self.state.is_live() {
-            let none = Default::default();
-            let attempt = self.status.as_ref().and_then(|status| status.attempts.last()).unwrap_or(&none);
-            let node = |it: &Replica| if it.node.is_empty() { it.assigned_node.clone() } else { it.node.clone() };
+            let no_attempt = Default::default();
+            let attempt = self.status.as_ref().and_then(|status| status.attempts.last()).unwrap_or(&no_attempt);
+            let node = |replica: &Replica| {
+                if replica.node.is_empty() { replica.assigned_node.clone() } else { replica.node.clone() }
+            };
             return SchedulingState::Live(LiveAttempt {
-                request: ask,
+                request,
                 rank,
                 attempt: attempt.number,
                 assignment: Assignment {
@@ -167,18 +193,19 @@ impl TaskSummary {
         } else if self.state != TaskState::Queued || self.reason.waits_for_other_tasks() {
             return SchedulingState::Absent;
         }
-        let mark = match self.status.as_ref().and_then(|status| status.assignment.clone()) {
+
+        let last_decision = match self.status.as_ref().and_then(|status| status.assignment.clone()) {
             Some(assignment) => LastDecision::Preemptor(assignment.into()),
             None if self.reason == Reason::Reserved => LastDecision::Reserved,
             None if self.reason.is_set_aside() => LastDecision::SetAside(self.reason),
             None => LastDecision::None,
         };
         SchedulingState::Waiting(WaitingTask {
-            request: ask,
+            request,
             rank,
             submitted_at: self.submit_time,
             not_before: self.retry_time,
-            last_decision: mark,
+            last_decision,
         })
     }
 }

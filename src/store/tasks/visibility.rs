@@ -1,5 +1,14 @@
-//! What a caller can see, cut into parts that each have an index of their own. So a search reads nothing of other
-//! teams, and neither its cost nor where its pages end tells anything about them.
+//! Task visibility: a search reads only the tasks that its caller may see.
+//!
+//! Reading all tasks and dropping the hidden ones would be slow, and would leak: how long a search takes, and where its
+//! pages end, would tell of other teams' work. So what a caller can see is cut into partitions that each have an index
+//! of their own. Lists and event streams read every partition, and merge the results.
+//!
+//! For example, Ana is a user in `vision`, a collaborator in `speech`, and one task has been shared with her. She gets
+//! three partitions: her own tasks in `vision` (by the index on the owner), all tasks in `speech` (by the index on the
+//! virtual cluster), and the shared task (by its id).
+//!
+//! Who may see what is decided in `domain::tenancy::access`, and arrives here as a `Permit<VisibleTasks>`.
 
 use sea_orm::sea_query::{BinOper, Expr, ExprTrait, Query};
 
@@ -11,59 +20,69 @@ use crate::domain::tenancy::{
 /// Keeps a statement well below both databases' limits on parameters.
 const TASK_IDS_PER_PARTITION: usize = 1000;
 
-/// Conditions on the columns that the tables of tasks, labels and events share.
+/// One set of tasks that an index can find. Each field that is set is a condition on the tables of tasks, labels and
+/// events alike, so the default is the set of all tasks.
 #[derive(Debug, Clone, Default)]
 pub struct VisibilityPartition {
     pub owner: Option<String>,
     pub vc: Option<VcId>,
-    /// Any of these. No index serves it: it only thins out an owner's rows.
+    /// The task is in one of these virtual clusters. No index serves this condition: it only thins out an owner's rows.
     pub allowed_vcs: Option<Vec<VcId>>,
+    /// The task is one of these, which have been shared with the caller.
     pub task_ids: Option<Vec<uuid::Uuid>>,
 }
 
-/// Together they hold what is visible, of `owner` and in `vc` if those are given. They may overlap.
+/// Returns partitions that together hold the tasks which the caller can see, narrowed to `owner` and `vc` if those are
+/// given. The partitions may overlap.
 pub fn visible_partitions(
     permit: &Permit<VisibleTasks>,
     owner: Option<&str>,
     vc: Option<VcId>,
 ) -> Vec<VisibilityPartition> {
-    let asked = VisibilityPartition { owner: owner.map(str::to_owned), vc, ..VisibilityPartition::default() };
-    let by_owner = |owner: &str, among| VisibilityPartition {
+    let requested = VisibilityPartition { owner: owner.map(str::to_owned), vc, ..VisibilityPartition::default() };
+    let by_owner = |owner: &str, allowed_vcs| VisibilityPartition {
         owner: Some(owner.to_owned()),
-        allowed_vcs: among,
+        allowed_vcs,
         ..VisibilityPartition::default()
     };
-    let anywhere = || vc.map(|vc| vec![vc]);
-    let VisibleTasks::Restricted { own_tasks_in: own_in, all_tasks_in: all_in, shared_tasks: shared } =
-        permit.subject()
-    else {
-        return vec![owner.map_or(asked, |owner| by_owner(owner, anywhere()))];
+    let requested_vcs = || vc.map(|vc| vec![vc]);
+    let VisibleTasks::Restricted { own_tasks_in, all_tasks_in, shared_tasks } = permit.subject() else {
+        return vec![owner.map_or(requested, |owner| by_owner(owner, requested_vcs()))];
     };
-    let wanted = |each: &&VcId| vc.is_none_or(|vc| vc == **each);
-    let mut parts = Vec::new();
-    let only_own = owner == Some(permit.user());
-    if only_own || owner.is_none() {
-        let among: Vec<_> = own_in.iter().chain(all_in.iter().filter(|_| only_own)).filter(wanted).copied().collect();
-        if own_in.contains(&VcId::ANY) {
-            parts.push(by_owner(permit.user(), anywhere()));
-        } else if !among.is_empty() {
-            parts.push(by_owner(permit.user(), Some(among)));
+    let is_requested = |candidate: &&VcId| vc.is_none_or(|vc| vc == **candidate);
+    let wants_only_own_tasks = owner == Some(permit.user());
+    let mut partitions = Vec::new();
+
+    // The caller's own tasks. If no others are wanted, this partition also covers `all_tasks_in`.
+    if wants_only_own_tasks || owner.is_none() {
+        let mut allowed_vcs: Vec<_> = own_tasks_in.iter().filter(is_requested).copied().collect();
+        if wants_only_own_tasks {
+            allowed_vcs.extend(all_tasks_in.iter().filter(is_requested));
+        }
+        if own_tasks_in.contains(&VcId::ANY) {
+            partitions.push(by_owner(permit.user(), requested_vcs()));
+        } else if !allowed_vcs.is_empty() {
+            partitions.push(by_owner(permit.user(), Some(allowed_vcs)));
         }
     }
-    if !only_own {
-        parts.extend(all_in.iter().filter(wanted).map(|vc| VisibilityPartition { vc: Some(*vc), ..asked.clone() }));
+
+    // The virtual clusters in which the caller sees everyone's tasks.
+    if !wants_only_own_tasks {
+        for vc in all_tasks_in.iter().filter(is_requested) {
+            partitions.push(VisibilityPartition { vc: Some(*vc), ..requested.clone() });
+        }
     }
-    let shared: Vec<_> = shared.iter().map(|task| task.0).collect();
-    parts.extend(
-        shared
-            .chunks(TASK_IDS_PER_PARTITION)
-            .map(|tasks| VisibilityPartition { task_ids: Some(tasks.to_vec()), ..asked.clone() }),
-    );
-    parts
+
+    // The tasks that have been shared with the caller.
+    let shared_ids: Vec<_> = shared_tasks.iter().map(|task| task.0).collect();
+    for ids in shared_ids.chunks(TASK_IDS_PER_PARTITION) {
+        partitions.push(VisibilityPartition { task_ids: Some(ids.to_vec()), ..requested.clone() });
+    }
+    partitions
 }
 
 impl VisibilityPartition {
-    /// The one condition that an index of `table` serves.
+    /// Returns the one condition that an index of `table` serves, or `None` for the partition of all tasks.
     pub fn indexed_condition(&self, table: &'static str) -> Option<Expr> {
         let column = |name| Expr::col((table, name));
         match self {
@@ -76,22 +95,24 @@ impl VisibilityPartition {
                     .take();
                 Some(column("task_seq").in_subquery(seqs))
             }
-            // A teammate's tasks in other teams must not be what a walk comes across.
+            // The virtual cluster goes before the owner, so that a scan never passes over a teammate's tasks in other
+            // teams.
             Self { vc: Some(vc), .. } => Some(column("vc").eq(vc.0)),
             Self { owner: Some(owner), .. } => Some(column("owner").eq(owner)),
             _ => None,
         }
     }
 
-    /// The other conditions, written so that no planner takes an index for them.
+    /// Returns the partition's other conditions. They compare `vc + 0` and `owner || ''`, so that no query planner uses
+    /// an index for them.
     pub fn unindexed_conditions(&self, table: &'static str) -> Vec<Expr> {
         let vc = || Expr::col((table, "vc")).add(0);
-        let by_tasks = self.task_ids.is_some();
-        let owner = self.owner.as_ref().filter(|_| by_tasks || self.vc.is_some());
+        let has_task_ids = self.task_ids.is_some();
+        let owner = self.owner.as_ref().filter(|_| has_task_ids || self.vc.is_some());
         let conditions = [
             owner.map(|owner| Expr::col((table, "owner")).binary(BinOper::Custom("||"), Expr::cust("''")).eq(owner)),
-            self.vc.filter(|_| by_tasks).map(|only| vc().eq(only.0)),
-            self.allowed_vcs.as_ref().map(|among| vc().is_in(among.iter().map(|vc| vc.0))),
+            self.vc.filter(|_| has_task_ids).map(|required_vc| vc().eq(required_vc.0)),
+            self.allowed_vcs.as_ref().map(|allowed_vcs| vc().is_in(allowed_vcs.iter().map(|vc| vc.0))),
         ];
         conditions.into_iter().flatten().collect()
     }

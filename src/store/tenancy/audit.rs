@@ -1,4 +1,5 @@
-//! The audit log. The record of a change commits with that change; that of a refusal, before it is told.
+//! Writes and lists the audit log. The record of a change commits with that change, and the record of a refusal commits
+//! before the caller is told.
 
 use jiff::Timestamp;
 use prost::Message;
@@ -20,34 +21,38 @@ use crate::{
     },
 };
 
-/// The next row of the log. The caller holds the write lock, and saves `head`.
+/// Builds the next row of the audit log, and advances `last_record`. The caller must hold the write lock, and save the
+/// new `last_record`.
 pub fn next_audit_row(
-    head: &mut installation::Model,
-    deed: &AuditEntry,
+    installation_row: &mut installation::Model,
+    audit_entry: &AuditEntry,
     refusal: Option<&Error>,
     now: Timestamp,
 ) -> audit_record::Model {
-    let record = deed.to_record(refusal, now);
-    head.last_record += 1;
-    let (vc, body) = (deed.vc().map(|vc| vc.0), record.encode_to_vec());
-    audit_record::Model { seq: head.last_record, vc, user_name: record.user, body }
+    let record = audit_entry.to_record(refusal, now);
+    installation_row.last_record += 1;
+    let vc = audit_entry.vc().map(|vc| vc.0);
+    let body = record.encode_to_vec();
+    audit_record::Model { seq: installation_row.last_record, vc, user_name: record.user, body }
 }
 
 impl Store {
-    /// For a deed that is refused, or that changes nothing in the store.
-    pub async fn record_audit_entry(&self, deed: AuditEntry, refusal: Option<Error>) -> Result<()> {
-        self.0.writer.write_tasks(WriteOperation::RecordAudit { audit_entry: deed, refusal }).await.map(drop)
+    /// Commits an audit record by itself, for an action that was refused or that changes nothing in the store.
+    pub async fn record_audit_entry(&self, audit_entry: AuditEntry, refusal: Option<Error>) -> Result<()> {
+        self.inner.writer.write_tasks(WriteOperation::RecordAudit { audit_entry, refusal }).await.map(drop)
     }
 
-    /// Up to `rows` records and `bytes` before `before`, newest first, and the `before` of the next page.
-    /// A page of one virtual cluster's log is cut before `user` is applied, so that it costs one walk of an index.
+    /// Lists the records whose numbers are below `before`, newest first, within `max_rows` and `max_bytes`. Also
+    /// returns the `before` of the next page.
+    ///
+    /// A page of one virtual cluster's log is cut before `user` is applied, so that it costs one scan of an index.
     pub async fn list_audit_records(
         &self,
         permit: &Permit<AuditLogAccess>,
         user: Option<&str>,
         before: Option<i64>,
-        rows: u64,
-        bytes: u64,
+        max_rows: u64,
+        max_bytes: u64,
     ) -> Result<(Vec<AuditRecord>, Option<i64>)> {
         let AuditLogAccess(vc) = permit.subject();
         let mut found = audit_record::Entity::find()
@@ -57,17 +62,20 @@ impl Store {
             })
             .apply_if(before, |query, before| query.filter(audit_record::Column::Seq.lt(before)))
             .order_by_desc(audit_record::Column::Seq)
-            .limit(rows + 1)
-            .all(&self.0.readers)
+            .limit(max_rows + 1)
+            .all(&self.inner.readers)
             .await?;
-        let (mut size, all) = (0, found.len());
-        let fit = found.iter().take(rows as usize).take_while(|row| {
+
+        let found_count = found.len();
+        let mut size = 0;
+        let fitting = found.iter().take(max_rows as usize).take_while(|row| {
             size += row.body.len() as u64;
-            size <= bytes
+            size <= max_bytes
         });
-        found.truncate(fit.count().max(1));
-        let more = found.len() < all;
-        let next = found.last().map(|row| row.seq).filter(|_| more);
+        found.truncate(fitting.count().max(1));
+        let has_more = found.len() < found_count;
+        let next_cursor = found.last().map(|row| row.seq).filter(|_| has_more);
+
         found.retain(|row| user.is_none_or(|user| row.user_name == user));
         let decode = |row: audit_record::Model| {
             let message = "This record is damaged.".to_owned();
@@ -77,6 +85,6 @@ impl Store {
                 ..Default::default()
             })
         };
-        Ok((found.into_iter().map(decode).collect(), next))
+        Ok((found.into_iter().map(decode).collect(), next_cursor))
     }
 }

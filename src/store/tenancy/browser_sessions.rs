@@ -1,4 +1,5 @@
-//! What lets a browser in to one endpoint: first a link, then the cookie that the link is traded for.
+//! Stores browser sessions, each of which lets a browser in to one endpoint of a task. A session starts as a link that
+//! works once, and the link is exchanged for a cookie.
 
 use jiff::Timestamp;
 use sea_orm::{ColumnTrait, EntityTrait, IntoActiveModel, QueryFilter, Select, Set};
@@ -12,14 +13,14 @@ use crate::{
     store::{Store, db::entities::browser_session},
 };
 
-/// Only the hash of a link's or a cookie's secret is stored.
+/// Identifies a link or a cookie for one endpoint. Only the hash of its secret is stored.
 pub struct BrowserSessionKey<'a> {
     pub secret_hash: String,
     pub task: TaskId,
     pub endpoint: &'a str,
 }
 
-/// Whom a pass stands for. It is worth no more than their token.
+/// The user whom a browser session stands for. The session grants no more than the token that created it.
 pub struct BrowserSessionOwner {
     pub user: String,
     pub token_id: String,
@@ -36,58 +37,61 @@ impl BrowserSessionKey<'_> {
 }
 
 impl Store {
-    /// Also forgets the passes that have expired.
+    /// Stores a new link for the caller, and deletes all browser sessions that have expired.
     pub async fn add_browser_link(
         &self,
         caller: &Caller,
         permit: &Permit<EndpointAccess>,
         endpoint: &str,
         hash: String,
-        until: Timestamp,
+        expire_time: Timestamp,
     ) -> Result<()> {
         let expired = browser_session::Column::ExpireTime.lte(Timestamp::now().as_millisecond());
-        browser_session::Entity::delete_many().filter(expired).exec(self.0.writer.pool()).await?;
+        browser_session::Entity::delete_many().filter(expired).exec(self.inner.writer.pool()).await?;
+
+        let task = permit.subject().0;
         let row = browser_session::Model {
             hash,
-            task_id: permit.subject().0.0,
+            task_id: task.0,
             endpoint: endpoint.to_owned(),
             user_name: caller.user().to_owned(),
             token_id: caller.token_id().to_owned(),
             is_link: true,
-            expire_time: until.as_millisecond(),
+            expire_time: expire_time.as_millisecond(),
         };
-        browser_session::Entity::insert(row.into_active_model()).exec_without_returning(self.0.writer.pool()).await?;
+        browser_session::Entity::insert(row.into_active_model())
+            .exec_without_returning(self.inner.writer.pool())
+            .await?;
         Ok(())
     }
 
-    /// Turns a link into the cookie with that hash. Of several who try, one is told `true`.
+    /// Turns a link into a cookie, and returns whether it did. If several callers try the same link, only one succeeds.
     pub async fn exchange_link_for_cookie(
         &self,
         link: &BrowserSessionKey<'_>,
-        cookie: String,
-        until: Timestamp,
+        cookie_hash: String,
+        expire_time: Timestamp,
     ) -> Result<bool> {
-        // A stranger's guess costs no write.
-        if link.unexpired_session_query(true).one(&self.0.readers).await?.is_none() {
+        // The link is looked up first, so that a stranger's guess costs no write.
+        if link.unexpired_session_query(true).one(&self.inner.readers).await?.is_none() {
             return Ok(false);
         }
-        let (hash, is_link, expire_time) = (Set(cookie), Set(false), Set(until.as_millisecond()));
-        let traded = browser_session::Entity::update_many().set(browser_session::ActiveModel {
-            hash,
-            is_link,
-            expire_time,
+
+        let cookie_row = browser_session::ActiveModel {
+            hash: Set(cookie_hash),
+            is_link: Set(false),
+            expire_time: Set(expire_time.as_millisecond()),
             ..Default::default()
-        });
-        Ok(traded
-            .filter(browser_session::Column::Hash.eq(&link.secret_hash))
-            .exec(self.0.writer.pool())
-            .await?
-            .rows_affected
-            == 1)
+        };
+        let exchange = browser_session::Entity::update_many()
+            .set(cookie_row)
+            .filter(browser_session::Column::Hash.eq(&link.secret_hash));
+        Ok(exchange.exec(self.inner.writer.pool()).await?.rows_affected == 1)
     }
 
+    /// Returns the owner of a cookie, or `None` if the cookie is unknown or has expired.
     pub async fn browser_session_owner(&self, cookie: &BrowserSessionKey<'_>) -> Result<Option<BrowserSessionOwner>> {
-        let row = cookie.unexpired_session_query(false).one(&self.0.readers).await?;
+        let row = cookie.unexpired_session_query(false).one(&self.inner.readers).await?;
         Ok(row.map(|row| BrowserSessionOwner { user: row.user_name, token_id: row.token_id }))
     }
 }

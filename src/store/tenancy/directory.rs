@@ -1,4 +1,8 @@
-//! The directory's rows, and the copy in memory that every check reads.
+//! Stores the directory, and caches it in memory for every permission check to read.
+//!
+//! The directory is the users, groups, tokens, ACL entries, virtual clusters, storages and templates. Each row carries
+//! the revision of the edit that last changed it, so the cache catches up by reading the rows above its own revision.
+//! An edit runs on the newest directory under the write lock, so two edits cannot together remove the last admin.
 
 use std::{
     sync::Arc,
@@ -33,20 +37,24 @@ use crate::{
     },
 };
 
-/// How long the copy is believed. Only an edit by another process, whose signal was missed, takes so long to show.
+/// How long the cache is used without asking the database. Only an edit by another process, whose signal was missed,
+/// takes this long to show.
 pub const DIRECTORY_MAX_AGE: Duration = Duration::from_millis(750);
 
-// A stream may look just before the copy has grown old, and again `TRUST` later. Two seconds are promised.
+// A stream may check just before the cache grows old, and again `DIRECTORY_MAX_AGE` later. An edit is promised to show
+// within two seconds.
 const _: () = assert!(2 * DIRECTORY_MAX_AGE.as_millis() < 2000);
 
+/// This server's copy of the directory.
 #[derive(Default)]
 pub struct DirectoryCache {
     current: watch::Sender<Arc<Directory>>,
-    /// The last look at the database: from when it counts, and how it went. Its lock makes callers share a look.
+    /// The time from which the last refresh counts, and its outcome. The lock makes concurrent callers share a refresh.
     last_refresh: Mutex<Option<(Instant, Result<()>)>>,
-    /// Edits wait here, where they can give up, so that the writer of tasks gets every other turn.
+    /// Edits queue here, where they can still be cancelled, so that the task writer gets every other turn at the write
+    /// lock.
     edit_lock: Arc<Mutex<()>>,
-    pub(crate) restore_detector: RestoreDetector,
+    pub(in crate::store) restore_detector: RestoreDetector,
 }
 
 impl DirectoryCache {
@@ -54,6 +62,7 @@ impl DirectoryCache {
         self.current.borrow().clone()
     }
 
+    /// Puts `directory` into the cache, unless the cache is already as new. Returns `directory` either way.
     fn publish_if_newer(&self, directory: Directory) -> Arc<Directory> {
         let directory = Arc::new(directory);
         self.current.send_if_modified(|current| {
@@ -66,21 +75,27 @@ impl DirectoryCache {
         directory
     }
 
-    /// The last query reads every row that has changed, so the result is the directory of one moment.
+    /// Brings the cache up to date. The last query reads every row that has changed, so the result is the directory of
+    /// one moment.
     async fn load_changed_rows(&self, connection: &impl ConnectionTrait) -> Result<Arc<Directory>> {
         let mut directory = Directory::clone(&self.cached());
         let mut rows = Vec::new();
         if directory.revision() == 0 {
-            // What was deleted before the last of these need never be read.
+            // The first load skips deleted entries. Those deleted before the newest of these rows never need to be
+            // read.
             rows = directory_entry::Entity::find()
                 .filter(directory_entry::Column::Body.is_not_null())
                 .all(connection)
                 .await?;
         }
-        let known = rows.iter().map(|row| row.revision).fold(directory.revision(), i64::max);
+        let loaded_revision = rows.iter().map(|row| row.revision).fold(directory.revision(), i64::max);
         rows.extend(
-            directory_entry::Entity::find().filter(directory_entry::Column::Revision.gt(known)).all(connection).await?,
+            directory_entry::Entity::find()
+                .filter(directory_entry::Column::Revision.gt(loaded_revision))
+                .all(connection)
+                .await?,
         );
+
         for directory_entry::Model { kind, key, revision, body } in rows {
             let row = DirectoryRow { kind, key, body };
             if let Err(error) = directory.apply_row(revision, &row) {
@@ -90,24 +105,31 @@ impl DirectoryCache {
         Ok(self.publish_if_newer(directory))
     }
 
-    /// Reads what has changed, unless the last look began less than `trust` before this call.
-    pub(crate) async fn refresh_if_older_than(
+    /// Returns the directory, after reading what has changed unless the last refresh began less than `max_age` before
+    /// this call. A failed refresh is remembered too, and counts from its end.
+    pub(in crate::store) async fn refresh_if_older_than(
         &self,
         connection: &impl ConnectionTrait,
-        trust: Duration,
+        max_age: Duration,
     ) -> Result<Arc<Directory>> {
-        let (asked, mut looked) = (Instant::now(), self.last_refresh.lock().await);
-        if looked.as_ref().is_none_or(|(since, _)| *since + trust <= asked) {
+        let called_at = Instant::now();
+        let mut last_refresh = self.last_refresh.lock().await;
+        if last_refresh.as_ref().is_none_or(|(since, _)| *since + max_age <= called_at) {
             let began = Instant::now();
             tracing::debug!("looking for changes to the directory");
             let outcome = self.read_installation_and_directory(connection, false).await.map(drop);
-            *looked = Some((if outcome.is_ok() { began } else { Instant::now() }, outcome));
+            *last_refresh = Some((if outcome.is_ok() { began } else { Instant::now() }, outcome));
         }
-        looked.as_ref().map_or(Ok(()), |(_, outcome)| outcome.clone()).map(|()| self.cached())
+
+        match &*last_refresh {
+            Some((_, Err(error))) => Err(error.clone()),
+            _ => Ok(self.cached()),
+        }
     }
 
-    /// Takes the write lock. Until the transaction ends, what this returns is the newest.
-    pub(crate) async fn take_write_lock(
+    /// Takes the store's write lock, which is the lock on the `installation` row. Returns that row and the directory,
+    /// and no other transaction can change either until this one ends.
+    pub(in crate::store) async fn take_write_lock(
         &self,
         transaction: &Transaction,
     ) -> Result<(installation::Model, Arc<Directory>)> {
@@ -117,71 +139,79 @@ impl DirectoryCache {
     async fn read_installation_and_directory(
         &self,
         connection: &impl ConnectionTrait,
-        locks: bool,
+        take_lock: bool,
     ) -> Result<(installation::Model, Arc<Directory>)> {
-        let head = self.restore_detector.read_installation_row(connection, locks).await?;
-        let known = self.cached();
-        let directory =
-            if known.revision() == head.revision { known } else { self.load_changed_rows(connection).await? };
-        Ok((head, directory))
+        let installation_row = self.restore_detector.read_installation_row(connection, take_lock).await?;
+        let cached = self.cached();
+        let directory = if cached.revision() == installation_row.revision {
+            cached
+        } else {
+            self.load_changed_rows(connection).await?
+        };
+        Ok((installation_row, directory))
     }
 }
 
 impl Store {
-    /// At most `TRUST` old. It asks the database once in that time, however many call.
+    /// Returns a directory that is at most `DIRECTORY_MAX_AGE` old. The database is asked once in that time, however
+    /// many callers there are.
     pub async fn directory(&self) -> Result<Arc<Directory>> {
         self.directory_with_max_age(DIRECTORY_MAX_AGE).await
     }
 
-    /// With all that was committed before this call. Those who wait share a look, so there is only one at a time.
+    /// Returns a directory with every edit that was committed before this call. Callers that wait share a refresh, so
+    /// only one runs at a time.
     pub async fn newest_directory(&self) -> Result<Arc<Directory>> {
         self.directory_with_max_age(Duration::ZERO).await
     }
 
-    async fn directory_with_max_age(&self, trust: Duration) -> Result<Arc<Directory>> {
-        if self.0.membership.borrow().is_database_unreachable {
+    async fn directory_with_max_age(&self, max_age: Duration) -> Result<Arc<Directory>> {
+        if self.inner.membership.borrow().is_database_unreachable {
             return Err(Error::DatabaseUnavailable("PostgreSQL does not answer".into()));
         }
-        self.0.directory_cache.refresh_if_older_than(&self.0.readers, trust).await
+        self.inner.directory_cache.refresh_if_older_than(&self.inner.readers, max_age).await
     }
 
-    /// Changes with each edit of this process, and with each of another that `directory` or a write has noticed.
+    /// Watches the directory. The value changes with each edit by this process, and with each edit by another process
+    /// once a refresh or a write has noticed it.
     pub fn watch_directory(&self) -> watch::Receiver<Arc<Directory>> {
-        self.0.directory_cache.current.subscribe()
+        self.inner.directory_cache.current.subscribe()
     }
 
-    /// Commits what `rule` does together with the record of `deed`.
+    /// Runs `apply_edit` on the newest directory for `caller`, and commits its changes together with `audit_entry`.
     pub async fn edit_directory<T: Send + 'static>(
         &self,
         caller: &Caller,
-        deed: AuditEntry,
-        rule: impl FnOnce(&mut DirectoryEditor) -> Result<T> + Send + 'static,
+        audit_entry: AuditEntry,
+        apply_edit: impl FnOnce(&mut DirectoryEditor) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let caller = caller.clone();
-        self.run_directory_edit(Some(deed), move |edit| DirectoryEditor::run(&caller, edit, rule)).await
+        self.run_directory_edit(Some(audit_entry), move |edit| DirectoryEditor::run(&caller, edit, apply_edit)).await
     }
 
-    /// The directory, once it knows what `claimed` says.
-    pub async fn enrol_external_user(&self, claimed: &ExternalIdentity) -> Result<Arc<Directory>> {
-        let known = self.directory().await?;
-        if claimed.updated_user(&known, Timestamp::now()).is_some() {
-            let deed = claimed.has_changes_for(&known).then(|| AuditEntry::for_enrolment(claimed));
-            let claimed = claimed.clone();
-            self.run_directory_edit(deed, move |edit| edit.enrol_external_user(&claimed)).await?;
+    /// Creates or updates the user that an external identity describes, if needed, and returns the resulting directory.
+    pub async fn enrol_external_user(&self, identity: &ExternalIdentity) -> Result<Arc<Directory>> {
+        let directory = self.directory().await?;
+        if identity.updated_user(&directory, Timestamp::now()).is_some() {
+            let audit_entry = identity.has_changes_for(&directory).then(|| AuditEntry::for_enrolment(identity));
+            let identity = identity.clone();
+            self.run_directory_edit(audit_entry, move |edit| edit.enrol_external_user(&identity)).await?;
         }
-        Ok(self.0.directory_cache.cached())
+        Ok(self.inner.directory_cache.cached())
     }
 
     async fn run_directory_edit<T: Send + 'static>(
         &self,
-        deed: Option<AuditEntry>,
-        rule: impl FnOnce(&mut DirectoryEdit) -> Result<T> + Send + 'static,
+        audit_entry: Option<AuditEntry>,
+        apply_edit: impl FnOnce(&mut DirectoryEdit) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (store, turn) = (self.clone(), self.0.directory_cache.edit_lock.clone().lock_owned().await);
-        // Apart from the caller, who may give up between the commit and the copy's update.
+        let store = self.clone();
+        let edit_guard = self.inner.directory_cache.edit_lock.clone().lock_owned().await;
+        // The edit runs in its own Tokio task, because the caller may give up between the commit and the cache's
+        // update.
         tokio::spawn(async move {
-            let _turn = turn;
-            store.commit_directory_edit(deed, rule).await
+            let _edit_guard = edit_guard;
+            store.commit_directory_edit(audit_entry, apply_edit).await
         })
         .await
         .map_err(Error::internal)?
@@ -189,14 +219,15 @@ impl Store {
 
     async fn commit_directory_edit<T>(
         &self,
-        deed: Option<AuditEntry>,
-        rule: impl FnOnce(&mut DirectoryEdit) -> Result<T>,
+        audit_entry: Option<AuditEntry>,
+        apply_edit: impl FnOnce(&mut DirectoryEdit) -> Result<T>,
     ) -> Result<T> {
-        let transaction = self.0.writer.pool().begin_write().await?;
-        let (mut head, directory) = self.0.directory_cache.take_write_lock(&transaction).await?;
+        let transaction = self.inner.writer.pool().begin_write().await?;
+        let (mut installation_row, directory) = self.inner.directory_cache.take_write_lock(&transaction).await?;
+
         let now = Timestamp::now();
         let mut edit = DirectoryEdit::new(directory, now);
-        let outcome = rule(&mut edit)?;
+        let outcome = apply_edit(&mut edit)?;
         if let Some(vc) = edit.deleted_vc()
             && let active @ 1.. = count_active_tasks(&transaction, vc).await?
         {
@@ -204,53 +235,55 @@ impl Store {
         }
         let target = edit.audit_target().map(str::to_owned);
         let (rows, directory) = edit.finish()?;
-        // Many first calls of one user come at once, and one of them enrols.
-        let deed = deed.filter(|deed| !(rows.is_empty() && deed.is_enrolment()));
-        head.revision = directory.revision();
-        let newest = OnConflict::columns([directory_entry::Column::Kind, directory_entry::Column::Key])
+        // Many first calls of one user may come at once. Only the call that enrols the user leaves an audit record.
+        let audit_entry = audit_entry.filter(|audit_entry| !(rows.is_empty() && audit_entry.is_enrolment()));
+
+        installation_row.revision = directory.revision();
+        let replace_existing = OnConflict::columns([directory_entry::Column::Kind, directory_entry::Column::Key])
             .update_columns([directory_entry::Column::Revision, directory_entry::Column::Body])
             .to_owned();
         for rows in rows.chunks(ROWS_PER_INSERT) {
-            let stored =
-                |DirectoryRow { kind, key, body }| directory_entry::Model { kind, key, revision: head.revision, body };
-            let rows =
-                directory_entry::Entity::insert_many(rows.iter().cloned().map(|row| stored(row).into_active_model()));
-            rows.on_conflict(newest.clone()).exec_without_returning(&transaction).await?;
+            let revision = installation_row.revision;
+            let to_model = |DirectoryRow { kind, key, body }| directory_entry::Model { kind, key, revision, body };
+            let models = rows.iter().cloned().map(|row| to_model(row).into_active_model());
+            let insert = directory_entry::Entity::insert_many(models).on_conflict(replace_existing.clone());
+            insert.exec_without_returning(&transaction).await?;
         }
 
-        let deed = deed.map(|deed| deed.with_result(target.as_deref(), &directory));
-        insert_rows(&transaction, deed.iter().map(|deed| audit::next_audit_row(&mut head, deed, None, now)).collect())
-            .await?;
-        let mark = head.high_water_mark();
-        let head = installation::ActiveModel {
-            revision: Set(head.revision),
-            last_record: Set(head.last_record),
+        let audit_entry = audit_entry.map(|audit_entry| audit_entry.with_result(target.as_deref(), &directory));
+        let audit_row = audit_entry.map(|entry| audit::next_audit_row(&mut installation_row, &entry, None, now));
+        insert_rows(&transaction, Vec::from_iter(audit_row)).await?;
+        let mark = installation_row.high_water_mark();
+        let counters = installation::ActiveModel {
+            revision: Set(installation_row.revision),
+            last_record: Set(installation_row.last_record),
             ..Default::default()
         };
-        installation::Entity::update_many().set(head).exec(&transaction).await?;
+        installation::Entity::update_many().set(counters).exec(&transaction).await?;
         transaction.commit().await?;
-        self.0.directory_cache.restore_detector.raise_expected_mark(mark);
-        self.0.directory_cache.publish_if_newer(directory);
-        self.0.notifications.notify_other_servers(ChangeSignal::DirectoryChanged);
+
+        self.inner.directory_cache.restore_detector.raise_expected_mark(mark);
+        self.inner.directory_cache.publish_if_newer(directory);
+        self.inner.notifications.notify_other_servers(ChangeSignal::DirectoryChanged);
         Ok(outcome)
     }
 }
 
 impl SystemStore {
     pub async fn directory(&self) -> Result<Arc<Directory>> {
-        self.0.directory().await
+        self.store.directory().await
     }
 
     pub fn watch_directory(&self) -> watch::Receiver<Arc<Directory>> {
-        self.0.watch_directory()
+        self.store.watch_directory()
     }
 
-    /// An edit by the operator or the server itself.
+    /// Commits an edit by the operator or by the server itself, with no permission check.
     pub async fn edit_directory<T: Send + 'static>(
         &self,
-        deed: Option<AuditEntry>,
-        rule: impl FnOnce(&mut DirectoryEdit) -> Result<T> + Send + 'static,
+        audit_entry: Option<AuditEntry>,
+        apply_edit: impl FnOnce(&mut DirectoryEdit) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.0.run_directory_edit(deed, rule).await
+        self.store.run_directory_edit(audit_entry, apply_edit).await
     }
 }

@@ -1,4 +1,5 @@
-//! The ledger of GPU time: one row for each attempt that held GPUs, which outlasts its task.
+//! Keeps the ledger of GPU time. It has one row, called a span, for each attempt that held GPUs. A span outlasts its
+//! task.
 
 use std::collections::BTreeMap;
 
@@ -27,7 +28,8 @@ use crate::{
 const SPANS_PER_PAGE: u64 = 5000;
 const MILLIS_PER_HOUR: f64 = 3_600_000.0;
 
-/// Of the task's latest attempt, up to `end`. `seq` is the number of an event of that task.
+/// Builds the span of the task's latest attempt up to `end`, or `None` if the attempt used no GPU time. `seq` becomes
+/// the row's key, and is the number of one of the task's events.
 pub fn gpu_usage_row(
     seq: i64,
     task: &Task,
@@ -36,14 +38,18 @@ pub fn gpu_usage_row(
     end: Timestamp,
 ) -> Option<gpu_usage_span::Model> {
     let Attempt { replicas, create_time, gpu_type, .. } = task.attempts.last()?;
-    let gpus = replicas.iter().filter_map(|replica| replica.resources.as_ref()).map(|it| i64::from(it.gpus())).sum();
-    let (start_time, end_time) = (time::from_proto(*create_time)?.as_millisecond(), end.as_millisecond());
-    let (vc_name, owner) = (task.virtual_cluster.clone(), task.owner.clone());
+    let gpus = replicas
+        .iter()
+        .filter_map(|replica| replica.resources.as_ref())
+        .map(|resources| i64::from(resources.gpus()))
+        .sum();
+    let start_time = time::from_proto(*create_time)?.as_millisecond();
+    let end_time = end.as_millisecond();
     (gpus > 0 && end_time > start_time).then(|| gpu_usage_span::Model {
         seq,
         vc: vc.0,
-        vc_name,
-        owner,
+        vc_name: task.virtual_cluster.clone(),
+        owner: task.owner.clone(),
         gpu_type: gpu_type.clone(),
         preemptible,
         gpus,
@@ -53,40 +59,44 @@ pub fn gpu_usage_row(
 }
 
 impl SystemStore {
-    /// A cursor that leaves out only spans which ended before `horizon`. `last_event` has been committed.
+    /// Returns a cursor for `read_gpu_usage` that skips only spans which ended before `horizon`. `last_event` must be
+    /// the number of a committed event, and is the cursor if all spans are that old.
     pub async fn gpu_usage_cursor_at(&self, horizon: Timestamp, last_event: i64) -> Result<i64> {
         let later =
             gpu_usage_span::Entity::find().filter(gpu_usage_span::Column::EndTime.gte(horizon.as_millisecond()));
         let first = later
             .order_by_asc(gpu_usage_span::Column::EndTime)
             .order_by_asc(gpu_usage_span::Column::Seq)
-            .one(&self.0.0.readers)
+            .one(&self.store.inner.readers)
             .await?;
         Ok(first.map_or(last_event, |row| row.seq - 1))
     }
 
-    /// Moves `cursor` over some spans. Returns them, and whether more are stored already.
+    /// Reads one page of the spans after `cursor`, and moves `cursor` past them. Also returns whether more may be
+    /// stored.
     pub async fn read_gpu_usage(&self, cursor: &mut i64) -> Result<(Vec<GpuUsageSpan>, bool)> {
         let query = gpu_usage_span::Entity::find()
             .filter(gpu_usage_span::Column::Seq.gt(*cursor))
             .order_by_asc(gpu_usage_span::Column::Seq);
-        let rows = query.limit(SPANS_PER_PAGE).all(&self.0.0.readers).await?;
+        let rows = query.limit(SPANS_PER_PAGE).all(&self.store.inner.readers).await?;
         *cursor = rows.last().map_or(*cursor, |row| row.seq);
-        let (more, at) =
-            (rows.len() as u64 == SPANS_PER_PAGE, |time| Timestamp::from_millisecond(time).unwrap_or_default());
+
+        let has_more = rows.len() as u64 == SPANS_PER_PAGE;
+        let to_timestamp = |millis| Timestamp::from_millisecond(millis).unwrap_or_default();
         let span = |row: gpu_usage_span::Model| GpuUsageSpan {
             vc: VcId(row.vc),
             owner: row.owner,
             gpus: row.gpus.unsigned_abs(),
-            start: at(row.start_time),
-            end: at(row.end_time),
+            start: to_timestamp(row.start_time),
+            end: to_timestamp(row.end_time),
         };
-        Ok((rows.into_iter().map(span).collect(), more))
+        Ok((rows.into_iter().map(span).collect(), has_more))
     }
 }
 
 impl Store {
-    /// By virtual cluster, user and GPU type, with the attempts that are live. `user` may be `""` for all.
+    /// Sums the GPU hours from `since` to `until` by virtual cluster, user and GPU type, including the attempts that
+    /// are still live. An empty `user` means all users.
     pub async fn gpu_hours(
         &self,
         permit: &Permit<Vec<VcId>>,
@@ -95,21 +105,23 @@ impl Store {
         until: Timestamp,
     ) -> Result<Vec<UsageRecord>> {
         use gpu_usage_span::Column::*;
-        let (since, until, now) = (since.as_millisecond(), until.as_millisecond(), Timestamp::now());
+        let since = since.as_millisecond();
+        let until = until.as_millisecond();
+        let now = Timestamp::now();
         let vcs = Some(permit.subject())
             .filter(|vcs| !vcs.contains(&VcId::ANY))
             .map(|vcs| Vec::from_iter(vcs.iter().map(|vc| vc.0)));
         let user = Some(user).filter(|user| !user.is_empty());
         let directory = self.directory().await?;
-        // One snapshot, so that an attempt that ends meanwhile counts once.
-        let is_postgres = self.0.readers.get_database_backend() == DbBackend::Postgres;
-        let (isolation_level, access_mode) =
-            (is_postgres.then_some(IsolationLevel::RepeatableRead), is_postgres.then_some(AccessMode::ReadOnly));
-        let snapshot = self
-            .0
-            .readers
-            .begin_with_options(TransactionOptions { isolation_level, access_mode, ..Default::default() })
-            .await?;
+
+        // Both queries read one snapshot, so that an attempt that ends between them counts once.
+        let is_postgres = self.inner.readers.get_database_backend() == DbBackend::Postgres;
+        let options = TransactionOptions {
+            isolation_level: is_postgres.then_some(IsolationLevel::RepeatableRead),
+            access_mode: is_postgres.then_some(AccessMode::ReadOnly),
+            ..Default::default()
+        };
+        let snapshot = self.inner.readers.begin_with_options(options).await?;
 
         let length = Expr::from(Func::least([Expr::col(EndTime), until.into()]))
             .sub(Func::greatest([Expr::col(StartTime), since.into()]));
@@ -129,6 +141,7 @@ impl Store {
             .into_tuple()
             .all(&snapshot)
             .await?;
+
         let live: Vec<(i64, bool, Vec<u8>)> = task::Entity::find()
             .select_only()
             .columns([task::Column::Vc, task::Column::Preemptible, task::Column::Status])
@@ -140,30 +153,33 @@ impl Store {
             .all(&snapshot)
             .await?;
         for (vc, preemptible, status) in live {
-            let Some(it) = gpu_usage_row(0, &Task::decode(&status[..]).unwrap_or_default(), VcId(vc), preemptible, now)
-            else {
-                continue;
-            };
-            let length = Ord::min(it.end_time, until) - Ord::max(it.start_time, since);
-            sums.extend((length > 0).then(|| (vc, it.vc_name, it.owner, it.gpu_type, preemptible, it.gpus * length)));
+            let task = Task::decode(&status[..]).unwrap_or_default();
+            let Some(span) = gpu_usage_row(0, &task, VcId(vc), preemptible, now) else { continue };
+            let length = Ord::min(span.end_time, until) - Ord::max(span.start_time, since);
+            if length > 0 {
+                sums.push((vc, span.vc_name, span.owner, span.gpu_type, preemptible, span.gpus * length));
+            }
         }
 
-        let mut rows = BTreeMap::<_, [i64; 2]>::new();
-        for (vc, name, user, gpu_type, preemptible, millis) in sums {
-            rows.entry((name, directory.vc_by_id(VcId(vc)).is_none(), user, gpu_type)).or_default()
-                [usize::from(preemptible)] += millis;
+        // Each total is a pair of GPU milliseconds: non-preemptible, then preemptible.
+        let mut totals = BTreeMap::<_, [i64; 2]>::new();
+        for (vc, vc_name, user, gpu_type, preemptible, millis) in sums {
+            let is_vc_deleted = directory.vc_by_id(VcId(vc)).is_none();
+            let total = totals.entry((vc_name, is_vc_deleted, user, gpu_type)).or_default();
+            total[usize::from(preemptible)] += millis;
         }
         let hours = |millis: i64| millis as f64 / MILLIS_PER_HOUR;
-        let row = |((virtual_cluster, virtual_cluster_deleted, user, gpu_type), [firm, preemptible]): (_, [i64; 2])| {
-            UsageRecord {
+        let mut records = Vec::new();
+        for ((virtual_cluster, virtual_cluster_deleted, user, gpu_type), [non_preemptible, preemptible]) in totals {
+            records.push(UsageRecord {
                 virtual_cluster,
                 virtual_cluster_deleted,
                 user,
                 gpu_type,
-                gpu_hours: hours(firm + preemptible),
+                gpu_hours: hours(non_preemptible + preemptible),
                 preemptible_gpu_hours: hours(preemptible),
-            }
-        };
-        Ok(rows.into_iter().map(row).collect())
+            });
+        }
+        Ok(records)
     }
 }

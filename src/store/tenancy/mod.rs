@@ -1,8 +1,9 @@
-//! Who may use the cluster and what they have used: the directory, credentials, the audit log and GPU usage.
+//! These modules store who may use the cluster and what they have used: the directory, credentials, the audit log and
+//! GPU usage.
 
-pub(crate) mod audit;
-pub(crate) mod browser_sessions;
-pub(crate) mod directory;
-pub(crate) mod gpu_usage;
-pub(crate) mod keys;
-pub(crate) mod quota_usage;
+pub(in crate::store) mod audit;
+pub(in crate::store) mod browser_sessions;
+pub(in crate::store) mod directory;
+pub(in crate::store) mod gpu_usage;
+pub(in crate::store) mod keys;
+pub(in crate::store) mod quota_usage;

@@ -1,4 +1,4 @@
-//! What is in use, derived from the tasks that have not ended.
+//! Derives how much of each quota is in use from the tasks that have not ended. No separate count is stored.
 
 use std::collections::HashSet;
 
@@ -24,7 +24,7 @@ use crate::{
     store::{Store, db::entities::task},
 };
 
-/// What one user has in one virtual cluster. Each part is counted only where a limit needs it.
+/// What one user has in one virtual cluster. A field is loaded only if the virtual cluster has a limit on it.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct UserQuotaUsage {
     pub active_tasks: u64,
@@ -39,32 +39,32 @@ pub async fn count_active_tasks(connection: &impl ConnectionTrait, vc: VcId) -> 
     Ok(active_tasks_query(vc).column(task::Column::Vc).count(connection).await?)
 }
 
-/// The limits themselves bound how many index entries this reads.
+/// Counts what `owner` has in `vc`. The limits themselves bound how many index entries this reads.
 pub async fn load_user_quota_usage(connection: &impl ConnectionTrait, vc: &Vc, owner: &str) -> Result<UserQuotaUsage> {
-    let (mut tally, owned) =
-        (UserQuotaUsage::default(), || active_tasks_query(vc.id()).filter(task::Column::Owner.eq(owner)));
+    let mut usage = UserQuotaUsage::default();
+    let owned = || active_tasks_query(vc.id()).filter(task::Column::Owner.eq(owner));
     if vc.maximums.active_tasks_per_user.is_some() {
-        tally.active_tasks = owned().column(task::Column::Vc).count(connection).await?;
+        usage.active_tasks = owned().column(task::Column::Vc).count(connection).await?;
     }
     if vc.quota.gpus_per_user.is_some() {
         let sum = Expr::from(Func::sum(Expr::col(task::Column::Charge))).cast_as("bigint");
         let sum = owned().filter(task::Column::Charge.gt(0)).expr(sum).into_tuple::<Option<i64>>().one(connection);
-        tally.charged_gpus = sum.await?.flatten().map_or(0, i64::unsigned_abs);
+        usage.charged_gpus = sum.await?.flatten().map_or(0, i64::unsigned_abs);
     }
-    Ok(tally)
+    Ok(usage)
 }
 
 impl Store {
     pub async fn count_active_tasks(&self, permit: &Permit<VcId>) -> Result<u64> {
-        count_active_tasks(&self.0.readers, *permit.subject()).await
+        count_active_tasks(&self.inner.readers, *permit.subject()).await
     }
 
-    /// What the owner of a new task has queued or running, if `vc` limits that.
+    /// Returns the GPUs that count towards the quota of a new task's owner, or 0 if `vc` has no quota per user.
     pub async fn charged_gpus(&self, permit: &Permit<NewTask>, vc: &Vc) -> Result<u64> {
-        Ok(load_user_quota_usage(&self.0.readers, vc, permit.user()).await?.charged_gpus)
+        Ok(load_user_quota_usage(&self.inner.readers, vc, permit.user()).await?.charged_gpus)
     }
 
-    /// The live tasks with GPUs in these virtual clusters. There are no more of them than the cluster can run.
+    /// Returns the live tasks that have GPUs in these virtual clusters. The cluster's size bounds their number.
     pub async fn live_gpu_tasks(&self, permits: &[Permit<VcId>]) -> Result<Vec<GpuHolder>> {
         use task::Column::*;
         let vcs: HashSet<_> = permits.iter().map(|permit| permit.subject().0).collect();
@@ -77,27 +77,23 @@ impl Store {
                 query.filter(ColumnTrait::eq(&Vc, only.subject().0))
             })
             .into_tuple()
-            .all(&self.0.readers)
+            .all(&self.inner.readers)
             .await?;
-        let holder = |(vc, owner, gpus, preemptible, status): (_, _, i64, _, Vec<u8>)| {
+
+        let to_gpu_holder = |(vc, owner, gpus, preemptible, status): (_, _, i64, _, Vec<u8>)| {
             let attempt = Task::decode(status.as_slice()).unwrap_or_default().attempts.pop().unwrap_or_default();
-            let need = ResourceAmount { gpus: gpus.unsigned_abs(), ..ResourceAmount::default() };
-            let nodes = attempt
+            let requested = ResourceAmount { gpus: gpus.unsigned_abs(), ..ResourceAmount::default() };
+            let gpus_by_node = attempt
                 .replicas
                 .into_iter()
                 .map(|replica| (replica.node, replica.resources.unwrap_or_default().gpus().unsigned_abs().into()))
                 .collect();
             GpuHolder {
                 owner,
-                demand: TaskDemand {
-                    vc: VcId(vc),
-                    requested: need,
-                    gpu_type: attempt.gpu_type,
-                    is_preemptible: preemptible,
-                },
-                gpus_by_node: nodes,
+                demand: TaskDemand { vc: VcId(vc), requested, gpu_type: attempt.gpu_type, is_preemptible: preemptible },
+                gpus_by_node,
             }
         };
-        Ok(rows.into_iter().filter(|(vc, ..)| vcs.contains(vc)).map(holder).collect())
+        Ok(rows.into_iter().filter(|(vc, ..)| vcs.contains(vc)).map(to_gpu_holder).collect())
     }
 }

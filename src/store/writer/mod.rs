@@ -1,8 +1,24 @@
-//! The one writer of the task tables. Writes that arrive during a commit share the next one.
+//! The task writer commits every change of a task's state, in batches, on a thread of its own.
+//!
+//! A call is answered only once its change is on disk, and a commit costs far more than the change does. So callers
+//! queue their writes, and all that arrive during one commit share the next. If 100 users submit at once, the first
+//! write may commit alone and the other 99 together: two commits, not 100.
+//!
+//! Each batch is one transaction:
+//!
+//! 1. `WriteBatch::load` takes the write lock, which is the lock on the `installation` row, and reads all that the
+//!    writes need.
+//! 2. `WriteBatch::apply` runs each write in memory, in the order of arrival. A refused write changes nothing and
+//!    spoils no other. A write from a former leader is refused here.
+//! 3. `WriteBatch::save` writes the changed rows, with their events and audit records.
+//! 4. The writer commits, wakes the subscribers, and only then replies to the callers.
+//!
+//! Each server has its own writer, and the write lock makes them take turns. `tasks/events.rs` explains how that lock
+//! also orders the events.
 
-pub(crate) mod batch;
-pub(crate) mod prepared_task;
-pub(crate) mod task_tree;
+pub(in crate::store) mod batch;
+pub(in crate::store) mod prepared_task;
+pub(in crate::store) mod task_tree;
 
 use std::sync::Arc;
 
@@ -23,56 +39,62 @@ use batch::{WriteBatch, WriteOperation};
 
 const MAX_WRITES_PER_BATCH: usize = 128;
 
+/// The tasks that a write concerned, as it left them.
 type WriteOutcome = Result<Vec<Task>>;
-/// A leader's write counts only in its term.
-type QueuedWrite = (WriteOperation, (Option<LeaderTerm>, oneshot::Sender<WriteOutcome>));
 
+/// A write that waits for the writer thread.
+struct QueuedWrite {
+    operation: WriteOperation,
+    /// For a leader's write, its term. The write is refused if a later term has begun.
+    term: Option<LeaderTerm>,
+    reply: oneshot::Sender<WriteOutcome>,
+}
+
+/// The handle through which writes are queued for the writer thread.
 pub struct TaskWriter {
     requests: mpsc::Sender<QueuedWrite>,
     pool: DatabasePool,
 }
 
 impl TaskWriter {
-    /// It runs until the last handle to the store is dropped.
+    /// Starts the writer thread, which runs until the last handle to the store is dropped.
     pub fn start(
-        connection: DatabasePool,
-        feed: Arc<StoreNotifications>,
-        mirror: Arc<DirectoryCache>,
-        rules: RetryPolicy,
+        pool: DatabasePool,
+        notifications: Arc<StoreNotifications>,
+        directory_cache: Arc<DirectoryCache>,
+        retry_policy: RetryPolicy,
     ) -> Result<Self> {
         let (requests, receiver) = mpsc::channel(4 * MAX_WRITES_PER_BATCH);
-        let worker = WriterThread {
-            pool: connection.for_own_thread(),
-            notifications: feed,
-            directory_cache: mirror,
-            retry_rules: rules,
-        };
-        // Among the calls, it would wait for its turn again after each statement.
-        spawn_on_own_thread("writer", worker.run(receiver))?;
-        Ok(Self { requests, pool: connection })
+        let thread = WriterThread { pool: pool.for_own_thread(), notifications, directory_cache, retry_policy };
+        // On the runtime that serves calls, the writer would wait for its turn again after each statement.
+        spawn_on_own_thread("writer", thread.run(receiver))?;
+        Ok(Self { requests, pool })
     }
 
-    /// For the rare write that concerns no task and makes no event.
+    /// Returns the pool for the rare write that changes no task's state and makes no event.
     pub fn pool(&self) -> &DatabasePool {
         &self.pool
     }
 
-    /// Returns the task as the write left it, once that is on disk.
+    /// Commits a write to one task, and returns the task as the write left it, once that is on disk.
     pub async fn write_one_task(&self, write: WriteOperation) -> Result<Task> {
         single_task(self.write_tasks(write).await)
     }
 
+    /// Commits a write, and returns the tasks as the write left them, once they are on disk.
     pub async fn write_tasks(&self, write: WriteOperation) -> WriteOutcome {
         self.write_in_term(None, write).await
     }
 
+    /// Commits a write as `write_tasks` does. With a `term`, the write is refused if a later term has begun.
     pub async fn write_in_term(&self, term: Option<LeaderTerm>, write: WriteOperation) -> WriteOutcome {
         let (reply, outcome) = oneshot::channel();
-        self.requests.send((write, (term, reply))).await.map_err(|_| Error::ShuttingDown)?;
+        self.requests.send(QueuedWrite { operation: write, term, reply }).await.map_err(|_| Error::ShuttingDown)?;
         outcome.await.map_err(|_| Error::ShuttingDown)?
     }
 }
 
+/// Takes the task out of the outcome of a write that concerns exactly one.
 pub fn single_task(outcome: WriteOutcome) -> Result<Task> {
     outcome?.pop().ok_or_else(|| Error::internal("a write concerned no task"))
 }
@@ -81,29 +103,39 @@ struct WriterThread {
     pool: DatabasePool,
     notifications: Arc<StoreNotifications>,
     directory_cache: Arc<DirectoryCache>,
-    retry_rules: RetryPolicy,
+    retry_policy: RetryPolicy,
 }
 
+/// A batch that has been saved but not committed, with the outcome that each write will have if the commit succeeds.
 type StagedBatch = (Transaction, WriteBatch, Vec<WriteOutcome>);
 
 impl WriterThread {
     async fn run(self, mut receiver: mpsc::Receiver<QueuedWrite>) {
-        let (mut requests, is_sweep) =
-            (Vec::new(), |write: &WriteOperation| matches!(write, WriteOperation::SubmitSweep(_)));
+        let is_sweep = |write: &WriteOperation| matches!(write, WriteOperation::SubmitSweep(_));
+        let mut requests = Vec::new();
         while receiver.recv_many(&mut requests, MAX_WRITES_PER_BATCH).await > 0 {
-            let (writes, (terms, replies)): (Vec<_>, (Vec<_>, Vec<oneshot::Sender<_>>)) = requests.drain(..).unzip();
-            let (mut terms, mut replies) = (terms.as_slice(), replies.into_iter());
-            for writes in writes.chunk_by(|one, next| !is_sweep(one) && !is_sweep(next)) {
-                let outcomes = self.write_batch(writes, terms.split_off(..writes.len()).unwrap_or_default()).await;
-                // A caller who gave up finds the outcome by its request id.
-                outcomes.into_iter().zip(&mut replies).for_each(|(outcome, reply)| _ = reply.send(outcome));
+            let (writes, terms, replies): (Vec<_>, Vec<_>, Vec<_>) =
+                requests.drain(..).map(|request| (request.operation, request.term, request.reply)).collect();
+            let mut remaining_terms = terms.as_slice();
+            let mut replies = replies.into_iter();
+
+            // A sweep gets a batch to itself, and the writes between sweeps share one.
+            for batch_writes in writes.chunk_by(|write, next| !is_sweep(write) && !is_sweep(next)) {
+                let batch_terms = remaining_terms.split_off(..batch_writes.len()).unwrap_or_default();
+                let outcomes = self.write_batch(batch_writes, batch_terms).await;
+                for (outcome, reply) in outcomes.into_iter().zip(&mut replies) {
+                    // A caller that has given up finds the outcome later by its request id.
+                    let _ = reply.send(outcome);
+                }
             }
         }
     }
 
+    /// Commits `writes` together and returns the outcome of each. `terms` has one entry for each write.
     async fn write_batch(&self, writes: &[WriteOperation], terms: &[Option<LeaderTerm>]) -> Vec<WriteOutcome> {
         match self.stage_batch(writes, terms).await {
-            // Nothing was committed, and one write that the database rejects must not fail its neighbours.
+            // Nothing was committed. A write that the database rejects must not fail its neighbours, so each write is
+            // tried again in a transaction of its own.
             Err(Error::Internal(_) | Error::DiskFull(_)) if writes.len() > 1 => {
                 let mut outcomes = Vec::new();
                 for (write, term) in writes.chunks(1).zip(terms.chunks(1)) {
@@ -115,40 +147,48 @@ impl WriterThread {
         }
     }
 
+    /// Begins a transaction, and loads, applies and saves `writes` in it without committing.
     async fn stage_batch(&self, writes: &[WriteOperation], terms: &[Option<LeaderTerm>]) -> Result<StagedBatch> {
         let transaction = self.pool.begin_write().await?;
-        let mut batch = WriteBatch::load(&transaction, &self.directory_cache, self.retry_rules, writes).await?;
+        let mut batch = WriteBatch::load(&transaction, &self.directory_cache, self.retry_policy, writes).await?;
 
-        let newest = if terms.iter().any(Option::is_some) {
+        let newest_term = if terms.iter().any(Option::is_some) {
             LeaderTerm::read_newest(&transaction).await?
         } else {
             LeaderTerm::default()
         };
         let adds_tasks =
             |write: &WriteOperation| matches!(write, WriteOperation::Submit(_) | WriteOperation::SubmitSweep(_));
-        let disk_room = if writes.iter().any(adds_tasks) { self.pool.check_disk_space() } else { Ok(()) };
+        let disk_space = if writes.iter().any(adds_tasks) { self.pool.check_disk_space() } else { Ok(()) };
+
         let apply = |(write, term): (_, &Option<LeaderTerm>)| {
-            term.map_or(Ok(()), |term| term.check_is_newest(newest))?;
+            if let Some(term) = term {
+                term.check_is_newest(newest_term)?;
+            }
             if adds_tasks(write) {
-                disk_room.clone()?;
+                disk_space.clone()?;
             }
             batch.apply(write)
         };
         let outcomes = writes.iter().zip(terms).map(apply).collect();
+
         batch.save(&transaction).await?;
         Ok((transaction, batch, outcomes))
     }
 
-    async fn commit_and_notify(&self, staged: Result<StagedBatch>, count: usize) -> Vec<WriteOutcome> {
+    /// Commits a staged batch and wakes its subscribers. If staging or the commit failed, every write gets that error.
+    async fn commit_and_notify(&self, staged: Result<StagedBatch>, write_count: usize) -> Vec<WriteOutcome> {
         let (transaction, batch, outcomes) = match staged {
             Ok(staged) => staged,
-            Err(error) => return vec![Err(error); count],
+            Err(error) => return vec![Err(error); write_count],
         };
         let committed = transaction.commit().await;
         if committed.is_ok() {
             self.directory_cache.restore_detector.raise_expected_mark(batch.high_water_mark());
         }
-        // A commit whose reply was lost may have happened, and a needless ring costs only a read.
+
+        // Subscribers are woken even after an error: a commit whose reply was lost may have happened, and a needless
+        // notification costs only a read.
         self.notifications.notify_tasks_changed(&Vec::from_iter(batch.changed_task_ids()));
         if batch.has_deletions() {
             self.notifications.notify_all_servers(ChangeSignal::TaskDeleted);
@@ -159,6 +199,10 @@ impl WriterThread {
         if batch.should_analyze_tables() {
             self.notifications.analyze_requests.notify_one();
         }
-        committed.map_or_else(|error| vec![Err(error.into()); count], |()| outcomes)
+
+        match committed {
+            Ok(()) => outcomes,
+            Err(error) => vec![Err(error.into()); write_count],
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! New tasks on their way to the writer.
+//! New tasks are prepared here before they are queued for the writer, along with a list of what the writer must check.
 
 use std::collections::BTreeSet;
 
@@ -18,14 +18,15 @@ use crate::{
     scheduler::UserInVc,
 };
 
-/// A task that has no state yet.
+/// A new task that has no state yet. The writer gives it one.
 pub struct PreparedTask {
     pub id: TaskId,
     pub task: Task,
+    /// The GPUs that the task requests, over all its replicas.
     pub gpus: u64,
 }
 
-/// An outline in a tenth of the memory, as the jobs of a sweep wait.
+/// A `PreparedTask` in about a tenth of the memory. The jobs of a sweep wait for the writer in this form.
 pub struct EncodedPreparedTask {
     id: TaskId,
     encoded_task: Vec<u8>,
@@ -33,10 +34,11 @@ pub struct EncodedPreparedTask {
 }
 
 impl PreparedTask {
-    pub fn from_new_task(owner: &str, new: &NewTask) -> Self {
-        Self { id: new.id, task: lifecycle::initial_task(owner, new), gpus: new.demand.requested.gpus }
+    pub fn from_new_task(owner: &str, new_task: &NewTask) -> Self {
+        Self { id: new_task.id, task: lifecycle::initial_task(owner, new_task), gpus: new_task.demand.requested.gpus }
     }
 
+    /// Returns the GPUs that will count towards the owner's quota.
     pub fn quota_gpus(&self) -> u64 {
         quota::gpus_charged_to_owner(self.gpus, self.task.is_preemptible())
     }
@@ -56,31 +58,35 @@ impl EncodedPreparedTask {
     }
 }
 
-/// What the writer must look up for some new tasks of one account.
+/// What the writer must look up and check before it creates some tasks of one user in one virtual cluster.
 #[derive(Default)]
 pub struct SubmissionPrerequisites {
     pub account: UserInVc,
     pub vc_name: String,
+    /// The number of new tasks, including the jobs' own TensorBoards.
     pub task_count: u64,
     pub parents: BTreeSet<TaskId>,
+    /// The uploads that the tasks use.
     pub code_ids: BTreeSet<String>,
+    /// The jobs and sweeps that the tasks name in `after`.
     pub awaited_ids: BTreeSet<Uuid>,
 }
 
 impl SubmissionPrerequisites {
     pub fn for_task(permit: &Permit<NewTask>) -> Self {
-        let new = permit.subject();
-        let (account, vc_name) = ((new.demand.vc, permit.user().into()), new.spec.message().virtual_cluster().into());
-        let mut needs = Self { account, vc_name, ..Self::default() };
-        needs.add_task(new);
-        needs
+        let new_task = permit.subject();
+        let account = (new_task.demand.vc, permit.user().into());
+        let vc_name = new_task.spec.message().virtual_cluster().into();
+        let mut prerequisites = Self { account, vc_name, ..Self::default() };
+        prerequisites.add_task(new_task);
+        prerequisites
     }
 
-    pub fn add_task(&mut self, new: &NewTask) {
-        self.task_count += new.with_own_tensorboard().count() as u64;
-        self.parents.extend(new.parent);
-        self.code_ids.extend(new.spec.message().code.clone());
-        self.awaited_ids
-            .extend(dependency::parse_stored_dependencies(&new.spec.message().after).map(|(awaited, _)| awaited.0));
+    pub fn add_task(&mut self, new_task: &NewTask) {
+        self.task_count += new_task.with_own_tensorboard().count() as u64;
+        self.parents.extend(new_task.parent);
+        self.code_ids.extend(new_task.spec.message().code.clone());
+        let dependencies = dependency::parse_stored_dependencies(&new_task.spec.message().after);
+        self.awaited_ids.extend(dependencies.map(|(awaited, _)| awaited.0));
     }
 }

@@ -1,4 +1,4 @@
-//! Which tasks descend from which.
+//! Finds the descendants of a task, so that killing the task also kills them.
 
 use std::collections::{HashMap, HashSet};
 
@@ -10,15 +10,18 @@ use crate::{
     store::db::pool::Transaction,
 };
 
-/// The children of some tasks, and theirs.
+/// The children of some tasks, and their children in turn.
 #[derive(Default)]
-pub struct TaskTree(HashMap<TaskId, Vec<TaskId>>);
+pub struct TaskTree {
+    children: HashMap<TaskId, Vec<TaskId>>,
+}
 
 impl TaskTree {
-    /// All below `roots`, and the ids of those of them that have not ended. One that has may still have active
-    /// children.
+    /// Loads the tree below `roots`, and the ids of the descendants that have not ended. The tree includes ended tasks,
+    /// because they may still have active children.
     pub async fn load_descendants(transaction: &Transaction, roots: &[Uuid]) -> Result<(Self, Vec<Uuid>)> {
-        let (mut family, mut active) = (Self::default(), Vec::new());
+        let mut tree = Self::default();
+        let mut active_ids = Vec::new();
         for roots in roots.chunks(1000) {
             let places = Vec::from_iter((1..=roots.len()).map(|place| format!("${place}"))).join(", ");
             let sql = format!(
@@ -31,21 +34,27 @@ impl TaskTree {
             let statement = Statement::from_sql_and_values(transaction.get_database_backend(), sql, values);
             for row in transaction.query_all_raw(statement).await? {
                 let id = row.try_get_by_index(0)?;
-                family.add_child(TaskId(row.try_get_by_index(1)?), TaskId(id));
-                active.extend(row.try_get_by_index::<Option<i64>>(2)?.map(|_| id));
+                tree.add_child(TaskId(row.try_get_by_index(1)?), TaskId(id));
+                // The `charge` column is null once a task has ended.
+                if row.try_get_by_index::<Option<i64>>(2)?.is_some() {
+                    active_ids.push(id);
+                }
             }
         }
-        Ok((family, active))
+        Ok((tree, active_ids))
     }
 
     pub fn add_child(&mut self, parent: TaskId, child: TaskId) {
-        self.0.entry(parent).or_default().push(child);
+        self.children.entry(parent).or_default().push(child);
     }
 
+    /// Returns all tasks below `root`, breadth first and without `root` itself.
     pub fn descendants(&self, root: TaskId) -> Vec<TaskId> {
-        let (mut found, mut seen, mut next) = (vec![root], HashSet::from([root]), 0);
+        let mut found = vec![root];
+        let mut seen = HashSet::from([root]);
+        let mut next = 0;
         while let Some(parent) = found.get(next).copied() {
-            found.extend(self.0.get(&parent).into_iter().flatten().filter(|child| seen.insert(**child)));
+            found.extend(self.children.get(&parent).into_iter().flatten().filter(|child| seen.insert(**child)));
             next += 1;
         }
         found.split_off(1)

@@ -1,7 +1,10 @@
-//! Logs: compressed chunks in tables of their own. This file writes them, and `read` serves them.
-//! What jobs report is kept beside them, since it commits with the output that it was found in.
+//! Writes and removes tasks' logs, which are compressed chunks in tables of their own. `read.rs` serves them.
+//!
+//! What jobs report is kept beside the logs, because a report commits with the output that it was found in.
 
 mod read;
+
+use std::collections::HashMap;
 
 pub use super::metrics::MetricCursor;
 use prost::Message;
@@ -32,22 +35,24 @@ use crate::{
 /// One step of shrinking SQLite's file: 1 MiB, which fits in what the disk reserve gives back at a time.
 const PAGES_PER_VACUUM: i64 = 256;
 
+/// The connections to the tables that hold logs, reports and the bytes of uploaded code.
 pub struct LogDatabase {
     pools: ConnectionPools,
 }
 
+/// The values of a chunk's `kind` column.
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum LogChunkKind {
     Output = 0,
     /// A note that the launcher could not get some output.
     Gap = 1,
-    /// Stands where output was dropped for the limit. There is at most one per source.
+    /// Stands where output was dropped for the size limit. Each replica of an attempt has at most one.
     Dropped = 2,
-    /// All that is left of a source's output once that has expired.
+    /// A note that is all that is left of a replica's output once the log has expired.
     Expired = 3,
 }
 
-/// One replica's output.
+/// Identifies one replica of one attempt, as the source of output and reports.
 #[derive(Debug, Clone)]
 pub struct ReplicaLogId {
     pub attempt: AttemptId,
@@ -60,22 +65,26 @@ impl ReplicaLogId {
     }
 }
 
+/// How far one replica's output has been collected.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct LogCollectionState {
+    /// Where collection resumes, in a form that only the launcher can read.
     pub resume_position: Vec<u8>,
     pub is_complete: bool,
 }
 
 impl SystemStore {
     pub async fn log_collection_state(&self, source: &ReplicaLogId) -> Result<LogCollectionState> {
-        let row = log_source::Entity::find_by_id(source.primary_key()).one(&self.0.0.logs.pools.readers).await?;
+        let row =
+            log_source::Entity::find_by_id(source.primary_key()).one(&self.store.inner.logs.pools.readers).await?;
         Ok(row
             .map(|row| LogCollectionState { resume_position: row.position, is_complete: row.complete })
             .unwrap_or_default())
     }
 
-    /// Stores a `gap` note, then `text`, then the source's `state`, all or nothing, and keeps the task's log within
-    /// `limit` bytes. Appends to one task must take turns. Returns why some of the reports in `text` were left out.
+    /// Stores a `gap` note, then `text`, then the replica's `state`, all or nothing, and keeps the task's log within
+    /// `limit` bytes. Appends to one task must take turns. Returns the reason for each report in `text` that was
+    /// refused.
     pub async fn append_log(
         &self,
         source: &ReplicaLogId,
@@ -84,20 +93,21 @@ impl SystemStore {
         state: LogCollectionState,
         limit: u64,
     ) -> Result<Vec<String>> {
-        let logs = &self.0.0.logs;
+        let logs = &self.store.inner.logs;
         let task = source.attempt.task;
-        let pending = log_source::Entity::find_by_id(source.primary_key())
-            .one(logs.readers())
-            .await?
-            .filter(|_| gap.data().is_empty());
-        let mut pending = pending.map(|row| row.pending).unwrap_or_default();
-        let found = report::scan_for_reports(&mut pending, text.data(), state.is_complete);
-        let owned = source.clone();
+
+        // A report may have begun in the previous text, but cannot continue across a gap.
+        let source_row = log_source::Entity::find_by_id(source.primary_key()).one(logs.readers()).await?;
+        let mut pending = source_row.filter(|_| gap.data().is_empty()).map(|row| row.pending).unwrap_or_default();
+        let reports = report::scan_for_reports(&mut pending, text.data(), state.is_complete);
+
+        let owned_source = source.clone();
         let parts = [(LogChunkKind::Gap, gap), (LogChunkKind::Output, text)]
             .into_iter()
             .filter(|(_, text)| !text.data().is_empty());
-        let pack = move || parts.map(|(kind, text)| compress_chunk(&owned, kind, &text)).collect::<Result<Vec<_>>>();
-        let chunks = tokio::task::spawn_blocking(pack).await.map_err(Error::internal)??;
+        let compress =
+            move || parts.map(|(kind, text)| compress_chunk(&owned_source, kind, &text)).collect::<Result<Vec<_>>>();
+        let chunks = tokio::task::spawn_blocking(compress).await.map_err(Error::internal)??;
 
         let transaction = self.begin_log_transaction().await?;
         let last = end_offsets_query(task).order_by_desc(Column::EndOffset).into_tuple().one(&transaction).await?;
@@ -110,61 +120,74 @@ impl SystemStore {
         if total > limit as i64 {
             drop_middle_of_log(&transaction, task, total, limit as i64).await?;
         }
-        let LogCollectionState { resume_position: position, is_complete: complete } = state;
-        let (attempt, replica) = (source.attempt.number, source.replica.clone());
-        upsert_rows(
-            &transaction,
-            vec![log_source::Model { task_id: task.0, attempt, replica, complete, position, pending }],
-        )
-        .await?;
-        let refusals = super::reports::store_reports(&transaction, source, found).await?;
+
+        let source_row = log_source::Model {
+            task_id: task.0,
+            attempt: source.attempt.number,
+            replica: source.replica.clone(),
+            complete: state.is_complete,
+            position: state.resume_position,
+            pending,
+        };
+        upsert_rows(&transaction, vec![source_row]).await?;
+        let refusals = super::reports::store_reports(&transaction, source, reports).await?;
         transaction.commit().await?;
-        self.0.0.notifications.notify_all_servers(ChangeSignal::LogAppended(task));
+
+        self.store.inner.notifications.notify_all_servers(ChangeSignal::LogAppended(task));
         Ok(refusals)
     }
 }
 
 impl LogDatabase {
-    pub(crate) fn new(connections: ConnectionPools) -> Self {
-        Self { pools: connections }
+    pub(in crate::store) fn new(pools: ConnectionPools) -> Self {
+        Self { pools }
     }
 
-    pub(crate) fn writer(&self) -> &DatabasePool {
+    pub(in crate::store) fn writer(&self) -> &DatabasePool {
         &self.pools.writer
     }
 
-    pub(crate) fn readers(&self) -> &DatabasePool {
+    pub(in crate::store) fn readers(&self) -> &DatabasePool {
         &self.pools.readers
     }
 
-    /// In small steps, so that the logs of running tasks get their turns at the writer.
-    async fn remove_chunks(&self, task: TaskId, which: Condition) -> Result<()> {
+    /// Deletes the task's chunks that meet `condition`, in small steps so that running tasks' logs get their turns at
+    /// the writer.
+    async fn remove_chunks(&self, task: TaskId, condition: Condition) -> Result<()> {
         let writer = &self.pools.writer;
         loop {
-            let some = end_offsets_query(task).filter(which.clone()).order_by_asc(Column::EndOffset).limit(100);
-            let Some(last) = some.into_tuple::<i64>().all(writer).await?.pop() else { return Ok(()) };
-            let some = which.clone().add(Column::TaskId.eq(task.0)).add(Column::EndOffset.lte(last));
-            log_chunk::Entity::delete_many().filter(some).exec(writer).await?;
+            let batch = end_offsets_query(task).filter(condition.clone()).order_by_asc(Column::EndOffset).limit(100);
+            let Some(last) = batch.into_tuple::<i64>().all(writer).await?.pop() else { return Ok(()) };
+            let batch = condition.clone().add(Column::TaskId.eq(task.0)).add(Column::EndOffset.lte(last));
+            log_chunk::Entity::delete_many().filter(batch).exec(writer).await?;
         }
     }
 
-    /// Each source's last chunk becomes a note, so that no reader takes the log for empty.
-    pub(crate) async fn expire_task_log(&self, task: TaskId) -> Result<()> {
-        let lasts =
+    /// Removes a task's output. Each replica's last chunk becomes a note, so that no reader takes the log for empty.
+    pub(in crate::store) async fn expire_task_log(&self, task: TaskId) -> Result<()> {
+        let last_offsets =
             log_chunk::Entity::find().select_only().expr(Column::EndOffset.max()).filter(Column::TaskId.eq(task.0));
-        let lasts = lasts.group_by(Column::Attempt).group_by(Column::Replica).into_tuple::<i64>();
-        let (kind, lines, body) = (Set(LogChunkKind::Expired as i32), Set(0), Set(Vec::new()));
-        let note =
-            log_chunk::Entity::update_many().set(log_chunk::ActiveModel { kind, lines, body, ..Default::default() });
-        for lasts in lasts.all(self.readers()).await?.chunks(ROWS_PER_INSERT) {
-            let these = note.clone().filter(Column::TaskId.eq(task.0)).filter(Column::EndOffset.is_in(lasts.to_vec()));
-            these.exec(self.writer()).await?;
+        let last_offsets = last_offsets.group_by(Column::Attempt).group_by(Column::Replica).into_tuple::<i64>();
+        let note = log_chunk::ActiveModel {
+            kind: Set(LogChunkKind::Expired as i32),
+            lines: Set(0),
+            body: Set(Vec::new()),
+            ..Default::default()
+        };
+        let make_note = log_chunk::Entity::update_many().set(note);
+        for last_offsets in last_offsets.all(self.readers()).await?.chunks(ROWS_PER_INSERT) {
+            let update = make_note
+                .clone()
+                .filter(Column::TaskId.eq(task.0))
+                .filter(Column::EndOffset.is_in(last_offsets.to_vec()));
+            update.exec(self.writer()).await?;
         }
+
         self.remove_chunks(task, Condition::all().add(Column::Kind.ne(LogChunkKind::Expired as i32))).await?;
         self.return_free_pages().await
     }
 
-    pub(crate) async fn remove_log_and_reports(&self, task: TaskId) -> Result<()> {
+    pub(in crate::store) async fn remove_log_and_reports(&self, task: TaskId) -> Result<()> {
         let writer = &self.pools.writer;
         self.remove_chunks(task, Condition::all()).await?;
         log_source::Entity::delete_many().filter(log_source::Column::TaskId.eq(task.0)).exec(writer).await?;
@@ -173,7 +196,7 @@ impl LogDatabase {
     }
 
     /// Shrinks SQLite's file by the pages that deletions have freed, so that the rest of the machine can use them.
-    pub(crate) async fn return_free_pages(&self) -> Result<()> {
+    pub(in crate::store) async fn return_free_pages(&self) -> Result<()> {
         let writer = &self.pools.writer;
         if writer.get_database_backend() != DbBackend::Sqlite {
             return Ok(());
@@ -182,7 +205,8 @@ impl LogDatabase {
         let row = writer.query_one_raw(Statement::from_string(DbBackend::Sqlite, query)).await?;
         let free_pages: i64 = row.map(|row| row.try_get_by_index(0)).transpose()?.unwrap_or(0);
         for _ in 0..free_pages / PAGES_PER_VACUUM {
-            // The checkpoint is what shortens the file. Without it, each step would also make the log longer.
+            // The checkpoint is what shortens the file. Without it, each step would also make the write-ahead log
+            // longer.
             let step = format!("PRAGMA incremental_vacuum({PAGES_PER_VACUUM}); PRAGMA wal_checkpoint(PASSIVE)");
             writer.execute_unprepared(&step).await?;
         }
@@ -194,6 +218,7 @@ fn end_offsets_query(task: TaskId) -> sea_orm::Select<log_chunk::Entity> {
     log_chunk::Entity::find().select_only().column(Column::EndOffset).filter(Column::TaskId.eq(task.0))
 }
 
+/// Builds a chunk's row. The caller sets its `end_offset`.
 fn compress_chunk(source: &ReplicaLogId, kind: LogChunkKind, text: &LogText) -> Result<log_chunk::Model> {
     Ok(log_chunk::Model {
         task_id: source.attempt.task.0,
@@ -208,15 +233,19 @@ fn compress_chunk(source: &ReplicaLogId, kind: LogChunkKind, text: &LogText) -> 
     })
 }
 
-/// Keeps the chunks that reach into the first quarter of `limit` or into the newest three quarters. A source's
-/// chunks between them give way to one cut. It takes the last one's place, so that a reader among them meets it.
+/// Shrinks a log of `total` bytes to about `limit`, by dropping its middle.
+///
+/// It keeps the chunks that reach into the first quarter of `limit` or into the newest three quarters. Each replica's
+/// chunks in between are replaced by one `Dropped` marker. The marker takes the offset of the last of them, so that a
+/// reader whose cursor is among them still meets it.
 async fn drop_middle_of_log(transaction: &Transaction, task: TaskId, total: i64, limit: i64) -> Result<()> {
-    let head = limit / 4;
-    let last_of_head = end_offsets_query(task).filter(Column::EndOffset.gte(head)).order_by_asc(Column::EndOffset);
+    let head_bytes = limit / 4;
+    let last_of_head =
+        end_offsets_query(task).filter(Column::EndOffset.gte(head_bytes)).order_by_asc(Column::EndOffset);
     let last_of_head: i64 = last_of_head.into_tuple().one(transaction).await?.unwrap_or(total);
     let between = Condition::all()
         .add(Column::TaskId.eq(task.0))
-        .add(Column::EndOffset.between(last_of_head + 1, total - (limit - head)));
+        .add(Column::EndOffset.between(last_of_head + 1, total - (limit - head_bytes)));
     let dropped: Vec<(i64, i32, String, i64, i64)> = end_offsets_query(task)
         .columns([Column::Attempt, Column::Replica, Column::Size, Column::LastTime])
         .filter(between.clone())
@@ -224,19 +253,28 @@ async fn drop_middle_of_log(transaction: &Transaction, task: TaskId, total: i64,
         .into_tuple()
         .all(transaction)
         .await?;
-    let mut cuts = std::collections::HashMap::new();
+
+    let mut markers = HashMap::<_, log_chunk::Model>::new();
     for (end_offset, attempt, replica, size, last_time) in dropped {
-        let earlier = cuts.get(&(attempt, replica.clone())).map_or(0, |cut: &log_chunk::Model| cut.size);
-        let (kind, size, key) = (LogChunkKind::Dropped as i32, earlier + size, (attempt, replica.clone()));
-        let task_id = task.0;
-        cuts.insert(
-            key,
-            log_chunk::Model { task_id, end_offset, attempt, replica, kind, size, lines: 0, last_time, body: vec![] },
-        );
+        let key = (attempt, replica.clone());
+        let earlier_size = markers.get(&key).map_or(0, |marker| marker.size);
+        let marker = log_chunk::Model {
+            task_id: task.0,
+            end_offset,
+            attempt,
+            replica,
+            kind: LogChunkKind::Dropped as i32,
+            size: earlier_size + size,
+            lines: 0,
+            last_time,
+            body: vec![],
+        };
+        markers.insert(key, marker);
     }
+
     log_chunk::Entity::delete_many().filter(between).exec(transaction).await?;
-    for cut in cuts.into_values() {
-        log_chunk::Entity::insert(cut.into_active_model()).exec_without_returning(transaction).await?;
+    for marker in markers.into_values() {
+        log_chunk::Entity::insert(marker.into_active_model()).exec_without_returning(transaction).await?;
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Serving a log a page at a time, from its start, a cursor or its last lines.
+//! Serves a log a page at a time: from its start, from a cursor, or from its last lines.
 
 use prost::Message;
 use sea_orm::{
@@ -25,79 +25,89 @@ const CHUNKS_PER_PAGE: u64 = 256;
 /// Bounds what a reader holds in memory, give or take one chunk.
 const BYTES_PER_PAGE: i64 = 1 << 20;
 
+/// Selects a part of a task's log. A field that is `None` selects everything.
 #[derive(Debug, Clone, Default)]
 pub struct LogFilter {
     pub attempt: Option<i32>,
     pub replica: Option<String>,
-    /// Unix milliseconds.
+    /// Leaves out what was written before this time, in Unix milliseconds.
     pub since: Option<i64>,
 }
 
-/// A number of bytes into a task's log, counting all attempts and replicas and what was dropped.
+/// A position in a task's log, in bytes. It counts all attempts and replicas, and also the output that was dropped.
 pub type LogOffset = i64;
 
+/// A piece of one replica's output, ready to send to a client.
 #[derive(Debug, Clone, PartialEq)]
 pub struct DecodedLogChunk {
     pub data: Vec<u8>,
     pub attempt: i32,
     pub replica: String,
+    /// The cursor from which to read on after this chunk.
     pub end_offset: LogOffset,
+    /// Whether `data` is a note about missing output, and not the replica's own output.
     pub is_gap: bool,
 }
 
 impl Store {
     pub fn subscribe_to_log(&self, permit: &Permit<TaskId>) -> Subscription<TaskId> {
-        self.0.notifications.log_appends.subscribe(*permit.subject())
+        self.inner.notifications.log_appends.subscribe(*permit.subject())
     }
 
     pub async fn log_end_offset(&self, permit: &Permit<TaskId>) -> Result<LogOffset> {
         let last = super::end_offsets_query(*permit.subject()).order_by_desc(Column::EndOffset).into_tuple();
-        Ok(last.one(&self.0.logs.pools.readers).await?.unwrap_or(0))
+        Ok(last.one(&self.inner.logs.pools.readers).await?.unwrap_or(0))
     }
 
-    /// A place before all that was written since `time`, if anything was. Finding it reads nothing older.
+    /// Returns an offset before all that was written since `time` (Unix milliseconds), or `None` if nothing was.
+    /// Finding it reads nothing older.
     pub async fn log_offset_since(&self, permit: &Permit<TaskId>, time: i64) -> Result<Option<LogOffset>> {
         let start = Func::min(sea_orm::ExprTrait::sub(Expr::col(Column::EndOffset), Expr::col(Column::Size)));
         let since =
             log_chunk::Entity::find().filter(Column::TaskId.eq(permit.subject().0)).filter(Column::LastTime.gte(time));
         let start = since.select_only().expr(start).into_tuple::<Option<i64>>();
-        Ok(start.one(&self.0.logs.pools.readers).await?.flatten())
+        Ok(start.one(&self.inner.logs.pools.readers).await?.flatten())
     }
 
-    /// Some of what follows `after`; none at the end of what is stored. A chunk from before `since` has no data.
+    /// Reads one page of the chunks that follow `after`. The page is empty at the end of what is stored. A chunk from
+    /// before the filter's `since` is returned with no data.
     pub async fn read_log(
         &self,
         permit: &Permit<TaskId>,
         filter: &LogFilter,
         after: LogOffset,
     ) -> Result<Vec<DecodedLogChunk>> {
-        let readers = &self.0.logs.pools.readers;
+        let readers = &self.inner.logs.pools.readers;
         let following =
             filtered_chunks_query(permit, filter).filter(Column::EndOffset.gt(after)).order_by_asc(Column::EndOffset);
         loop {
             let sizes =
                 following.clone().select_only().columns([Column::EndOffset, Column::Size]).limit(CHUNKS_PER_PAGE);
             let mut bytes = 0;
-            let room = |(_, size): &(i64, i64)| {
+            let starts_within_page = |(_, size): &(i64, i64)| {
+                let bytes_before = bytes;
                 bytes += size;
-                bytes - size < BYTES_PER_PAGE
+                bytes_before < BYTES_PER_PAGE
             };
-            let Some((last, _)) = sizes.into_tuple().all(readers).await?.into_iter().take_while(room).last() else {
+            let Some((last, _)) =
+                sizes.into_tuple().all(readers).await?.into_iter().take_while(starts_within_page).last()
+            else {
                 return Ok(Vec::new());
             };
+
             let rows = following.clone().filter(Column::EndOffset.lte(last)).all(readers).await?;
-            // None are left only if the limit dropped them between the two reads.
+            // There are no rows only if the size limit dropped them between the two reads.
             if !rows.is_empty() {
                 let since = filter.since;
-                let unpack = move || rows.into_iter().map(|row| decode_chunk(row, after, since)).collect();
-                return tokio::task::spawn_blocking(unpack).await.map_err(Error::internal);
+                let decode = move || rows.into_iter().map(|row| decode_chunk(row, after, since)).collect();
+                return tokio::task::spawn_blocking(decode).await.map_err(Error::internal);
             }
         }
     }
 
-    /// Where the last `lines` lines begin. A last line with no line feed counts.
+    /// Returns the offset at which the last `lines` lines begin. A last line with no line feed counts as a line.
     pub async fn log_tail_offset(&self, permit: &Permit<TaskId>, filter: &LogFilter, lines: i64) -> Result<LogOffset> {
-        let readers = &self.0.logs.pools.readers;
+        let readers = &self.inner.logs.pools.readers;
         let newest_first = filtered_chunks_query(permit, filter)
             .filter(Column::Kind.ne(LogChunkKind::Dropped as i32))
             .order_by_desc(Column::EndOffset);
@@ -106,6 +116,7 @@ impl Store {
         if lines == 0 {
             return Ok(last.end_offset);
         }
+
         let mut feeds_to_pass = lines.saturating_add(chunk_text_or_empty(&last).data().ends_with(b"\n").into());
         let mut end = last.end_offset;
         loop {
@@ -116,8 +127,10 @@ impl Store {
                 if feeds >= feeds_to_pass {
                     let row = up_to(chunk_end).one(readers).await?.filter(|row| row.end_offset == chunk_end);
                     let text = row.as_ref().map(chunk_text_or_empty).unwrap_or_default();
-                    let mut feeds = (0..).zip(text.data().iter().rev()).filter(|(_, byte)| **byte == b'\n');
-                    return Ok(chunk_end - feeds.nth(feeds_to_pass as usize - 1).map_or(1, |(behind, _)| behind));
+                    let mut feeds_from_end = (0..).zip(text.data().iter().rev()).filter(|(_, byte)| **byte == b'\n');
+                    let tail_bytes =
+                        feeds_from_end.nth(feeds_to_pass as usize - 1).map_or(1, |(bytes_after, _)| bytes_after);
+                    return Ok(chunk_end - tail_bytes);
                 }
                 feeds_to_pass -= feeds;
             }
@@ -141,21 +154,22 @@ fn chunk_text_or_empty(row: &log_chunk::Model) -> LogText {
     decompress_chunk(row).unwrap_or_default()
 }
 
+/// Decodes the part of a chunk that follows `after` and `since`. Dropped, expired and damaged output becomes a note.
 fn decode_chunk(row: log_chunk::Model, after: LogOffset, since: Option<i64>) -> DecodedLogChunk {
     let size = format_bytes(row.size.unsigned_abs());
-    let note = |what: String| (LogText::gap_notice(row.last_time, &what).data().to_vec(), true);
-    let (data, gap) = if since.is_some_and(|since| row.last_time < since) {
+    let note = |message: String| (LogText::gap_notice(row.last_time, &message).data().to_vec(), true);
+    let (data, is_gap) = if since.is_some_and(|since| row.last_time < since) {
         (Vec::new(), false)
     } else if row.kind == LogChunkKind::Dropped as i32 {
         note(format!("{size} of output were dropped here, since the log passed its size limit"))
     } else if row.kind == LogChunkKind::Expired as i32 {
         note("this output has expired, and was removed".into())
     } else if let Some(text) = decompress_chunk(&row) {
-        let read = usize::try_from(after - (row.end_offset - row.size)).unwrap_or(0);
-        let skip = read.max(since.map_or(0, |since| text.bytes_before(since)));
+        let already_read = usize::try_from(after - (row.end_offset - row.size)).unwrap_or(0);
+        let skip = already_read.max(since.map_or(0, |since| text.bytes_before(since)));
         (text.data().get(skip..).unwrap_or_default().to_vec(), row.kind == LogChunkKind::Gap as i32)
     } else {
         note(format!("{size} of stored output are damaged"))
     };
-    DecodedLogChunk { data, attempt: row.attempt, replica: row.replica, end_offset: row.end_offset, is_gap: gap }
+    DecodedLogChunk { data, attempt: row.attempt, replica: row.replica, end_offset: row.end_offset, is_gap }
 }

@@ -1,4 +1,4 @@
-//! The tables that have a file or connections of their own, so that their size slows no call.
+//! These tables have a SQLite file or PostgreSQL connections of their own, so that their size slows no call.
 
 use super::*;
 
@@ -16,13 +16,13 @@ pub mod log_chunk {
         pub end_offset: i64,
         pub attempt: i32,
         pub replica: String,
-        /// A `logs::Kind`.
+        /// A `LogChunkKind`.
         pub kind: i32,
-        /// The bytes of text in it; for a cut, the bytes that were dropped.
+        /// The bytes of text in the chunk. For a `Dropped` chunk, the bytes that were dropped.
         pub size: i64,
-        /// The line feeds in it.
+        /// The number of line feeds in the chunk.
         pub lines: i64,
-        /// Unix milliseconds.
+        /// When the last of the chunk's text was written, in Unix milliseconds.
         pub last_time: i64,
         /// A `LogText`, compressed with zstd.
         pub body: Vec<u8>,
@@ -31,7 +31,7 @@ pub mod log_chunk {
     standalone!();
 }
 
-/// How far a replica's output is stored. It commits with the chunks, so nothing repeats.
+/// How far each replica's output has been stored. The row commits with the chunks, so no output is stored twice.
 pub mod log_source {
     use super::*;
 
@@ -44,18 +44,21 @@ pub mod log_source {
         pub attempt: i32,
         #[sea_orm(primary_key, auto_increment = false)]
         pub replica: String,
+        /// Whether all of the replica's output has been stored.
         pub complete: bool,
-        /// Only the launcher can read it.
+        /// Where collection resumes, in a form that only the launcher can read.
         pub position: Vec<u8>,
-        /// The end of what is stored, if that may be the beginning of a report.
+        /// The end of the stored output, if it may be the beginning of a report.
         pub pending: Vec<u8>,
     }
 
     standalone!();
 }
 
-/// How far each replica has reported. Writers first lock the row of attempt 0. In another attempt, the row with no
-/// replica has the step of the checkpoint that it was given, or -1.
+/// How far each replica has reported its metrics.
+///
+/// Two kinds of row have no replica. The row of attempt 0 is the lock that writers of the task's reports take first.
+/// The row of any other attempt holds the step of the checkpoint that the attempt resumed from, or -1.
 pub mod replica_progress {
     use super::*;
 
@@ -68,7 +71,7 @@ pub mod replica_progress {
         pub attempt: i32,
         #[sea_orm(primary_key, auto_increment = false)]
         pub replica: String,
-        /// The highest step that it has reported.
+        /// The highest step that the replica has reported.
         pub step: i64,
         /// One line for each metric: `NAME<tab>LAST_STEP`, or only `NAME` if its last step equals the `step` column.
         pub names: String,
@@ -76,7 +79,7 @@ pub mod replica_progress {
     standalone!();
 }
 
-/// A summary of a job's reports. A job has a row only once something is to be said.
+/// A summary of a job's reports. A job has a row only once a column differs from its default.
 pub mod report_status {
     use super::*;
 
@@ -85,7 +88,7 @@ pub mod report_status {
     pub struct Model {
         #[sea_orm(primary_key, auto_increment = false)]
         pub task_id: Uuid,
-        /// Whether its names count their steps differently, such as by batch and by epoch.
+        /// Whether the job's metrics count their steps differently, such as one by batch and another by epoch.
         pub has_several_step_counts: bool,
         pub refused_count: i64,
         pub last_refusal: String,
@@ -94,7 +97,7 @@ pub mod report_status {
     standalone!();
 }
 
-/// The names of a job's metrics.
+/// One row for each metric of a job.
 pub mod metric_series {
     use super::*;
 
@@ -112,7 +115,7 @@ pub mod metric_series {
     standalone!();
 }
 
-/// Metrics, reduced over replicas as they come.
+/// The value of each metric at each step, reduced over the replicas as their reports arrive.
 pub mod metric_point {
     use super::*;
 
@@ -157,7 +160,7 @@ pub mod checkpoint {
     standalone!();
 }
 
-/// The archives of `uploads`.
+/// The pieces of the archives that `code_upload` lists.
 pub mod code_chunk {
     use super::*;
 

@@ -1,8 +1,9 @@
-//! The tables. Blobs are protobuf messages; columns repeat what queries filter and sort by.
+//! Defines the tables as SeaORM entities. Blobs are protobuf messages, and the other columns repeat what queries filter
+//! and sort by.
 
 use sea_orm::entity::prelude::*;
 
-/// What SeaORM asks of an entity that has no relations and no hooks.
+/// Adds what SeaORM requires of an entity that has no relations and no hooks.
 macro_rules! standalone {
     () => {
         #[derive(Copy, Clone, Debug, EnumIter, DeriveRelation)]
@@ -15,7 +16,8 @@ macro_rules! standalone {
 mod log_tables;
 pub use log_tables::*;
 
-/// One row. Every write locks it first, so events are numbered in the order of their commits.
+/// The installation's identity and counters, in a single row. The lock on this row is the store's write lock: every
+/// transaction that adds events takes it first, so events are numbered in the order of their commits.
 pub mod installation {
     use super::*;
 
@@ -24,20 +26,21 @@ pub mod installation {
     pub struct Model {
         #[sea_orm(primary_key, auto_increment = false)]
         pub row: i32,
-        /// Tells our pods and processes from those of other servers.
+        /// Tells this installation's pods and processes from those of other installations.
         pub id: Uuid,
+        /// The number of the newest event.
         pub last_event: i64,
-        /// How far the expiry of events has come.
+        /// The number up to which events may have expired.
         pub pruned_event: i64,
-        /// Of the audit log.
+        /// The number of the newest audit record.
         pub last_record: i64,
-        /// Of the directory.
+        /// The number of the newest edit of the directory.
         pub revision: i64,
-        /// See `Keys`.
+        /// The key from which `InstallationKeys` derives its secrets.
         pub secret_key: Vec<u8>,
         /// Whether `yard backup` made this database, and no server has started on it yet.
         pub is_backup: bool,
-        /// Unix milliseconds: when a server last found that the database had been restored.
+        /// When a server last found that the database had been restored, in Unix milliseconds.
         pub restore_time: Option<i64>,
         /// The last event of the restored backup, until its unfinished tasks have been adopted or paused.
         pub last_backup_event: Option<i64>,
@@ -50,7 +53,8 @@ pub mod installation {
     standalone!();
 }
 
-/// On PostgreSQL, one row once a server has led. A leader's transactions share its lock.
+/// The newest term and the server that began it. It has one row on PostgreSQL, once a server has led. A leader's
+/// transactions hold the row shared, so that no new term can begin while they are open.
 pub mod leadership {
     use super::*;
 
@@ -66,7 +70,8 @@ pub mod leadership {
     standalone!();
 }
 
-/// The entries of the directory. One that is deleted keeps its row, so that every copy learns of that.
+/// The entries of the directory. A deleted entry keeps its row, with no body, so that every server's cache learns of
+/// the deletion.
 pub mod directory_entry {
     use super::*;
 
@@ -78,7 +83,7 @@ pub mod directory_entry {
         pub kind: String,
         #[sea_orm(primary_key, auto_increment = false)]
         pub key: String,
-        /// The edit that last changed it.
+        /// The number of the edit that last changed the entry.
         pub revision: i64,
         pub body: Option<Vec<u8>>,
     }
@@ -111,49 +116,49 @@ pub mod task {
     #[derive(Clone, Debug, DeriveEntityModel)]
     #[sea_orm(table_name = "tasks")]
     pub struct Model {
-        /// The number of its first event: its place in lists and in the queue.
+        /// The number of the task's first event, which is its place in lists and in the queue.
         #[sea_orm(primary_key, auto_increment = false)]
         pub seq: i64,
         pub id: Uuid,
         pub kind: i32,
-        /// The uid of its virtual cluster.
+        /// The `VcId` of the task's virtual cluster.
         pub vc: i64,
         pub owner: String,
         pub state: i32,
         pub reason: i32,
         pub version: i64,
-        /// A hash of its owner and their request id.
+        /// A hash of the owner and their request id.
         pub request_key: Option<Uuid>,
-        /// Since 1970.
+        /// When the task was created, in Unix nanoseconds.
         pub create_nanos: i64,
         pub priority: i32,
         pub preemptible: bool,
         pub gpus: i64,
         /// Unix milliseconds.
         pub end_time: Option<i64>,
-        /// The same, until its log has expired.
+        /// A copy of `end_time`, which is cleared once the task's log has expired.
         pub log_end_time: Option<i64>,
-        /// Milliseconds.
+        /// The limit on the task's run time, in milliseconds.
         pub max_run_time: Option<i64>,
-        /// The GPUs that count towards its owner's quota now. Null once it has ended.
+        /// The GPUs that count towards the owner's quota now. Null once the task has ended.
         pub charge: Option<i64>,
         /// Unix milliseconds.
         pub retry_time: Option<i64>,
         /// The bytes of `status` and `spec`, so that a page can be cut before it is read.
         pub size: i64,
-        /// Its nearest ancestor that is not deleted.
+        /// The task's nearest ancestor that has not been deleted.
         pub parent: Option<Uuid>,
         pub sweep: Option<Uuid>,
         pub max_parallel: Option<i32>,
-        /// The upload that it uses. Null once it has ended.
+        /// The id of the upload that the task uses. Null once the task has ended.
         pub code: Option<String>,
-        /// Its `Shape` when it last joined the queue.
+        /// The task's `TaskShape` when it last joined the queue.
         pub shape: Vec<u8>,
         /// A hash of the spec as it was sent. Empty without a request id.
         pub request_digest: Vec<u8>,
-        /// A `Task` with its latest attempt, but without spec and definitions.
+        /// A `Task` with its latest attempt, but without its spec and its replicas' launch details.
         pub status: Vec<u8>,
-        /// A `TaskSpec`. It never changes, so its priority is the first.
+        /// A `TaskSpec`. It never changes, so it holds the priority that the task was submitted with.
         pub spec: Vec<u8>,
         /// The `TaskSpec` as it was sent. Null for a task that release 0.1.0 stored.
         pub submitted_spec: Option<Vec<u8>>,
@@ -193,9 +198,9 @@ pub mod attempt {
         pub task_id: Uuid,
         #[sea_orm(primary_key, auto_increment = false)]
         pub number: i32,
-        /// The `Attempt` when it ended, without definitions.
+        /// The `Attempt` when it ended, without its replicas' launch details.
         pub outcome: Option<Vec<u8>>,
-        /// The `Attempt` when it was admitted, with definitions.
+        /// The `Attempt` when it was admitted, with its replicas' launch details.
         pub intent: Vec<u8>,
     }
 
@@ -209,7 +214,7 @@ pub mod gpu_usage_span {
     #[derive(Clone, Debug, DeriveEntityModel)]
     #[sea_orm(table_name = "spans")]
     pub struct Model {
-        /// The number of the event that ended it.
+        /// The number of the event that ended the attempt.
         #[sea_orm(primary_key, auto_increment = false)]
         pub seq: i64,
         pub vc: i64,
@@ -218,8 +223,9 @@ pub mod gpu_usage_span {
         pub gpu_type: String,
         pub preemptible: bool,
         pub gpus: i64,
-        /// These two are Unix milliseconds.
+        /// Unix milliseconds.
         pub start_time: i64,
+        /// Unix milliseconds.
         pub end_time: i64,
     }
 
@@ -235,7 +241,8 @@ pub mod event {
     pub struct Model {
         #[sea_orm(primary_key, auto_increment = false)]
         pub seq: i64,
-        /// The index is of this, since new tasks' events then go to its end.
+        /// The `seq` of the event's task. It is indexed in place of `task_id`, so that new tasks' events go to the end
+        /// of the index.
         pub task_seq: i64,
         pub task_id: Uuid,
         pub vc: i64,
@@ -277,6 +284,7 @@ pub mod browser_session {
     #[derive(Clone, Debug, DeriveEntityModel)]
     #[sea_orm(table_name = "passes")]
     pub struct Model {
+        /// The hash of the link's or the cookie's secret.
         #[sea_orm(primary_key, auto_increment = false)]
         pub hash: String,
         pub task_id: Uuid,
@@ -305,7 +313,7 @@ pub mod deleted_task {
     standalone!();
 }
 
-/// The counts outlast the jobs. The row goes with the last of them.
+/// Sweeps, with counts that outlast their jobs. A sweep's row is deleted with the last of its jobs.
 pub mod sweep {
     use super::*;
 
@@ -316,11 +324,11 @@ pub mod sweep {
         pub id: Uuid,
         pub vc: i64,
         pub owner: String,
-        /// As a task's.
+        /// A hash of the owner and their request id.
         pub request_key: Option<Uuid>,
         /// Unix milliseconds.
         pub create_time: i64,
-        /// Its jobs, and no other tasks, have a `seq` from the one to the other.
+        /// The sweep's jobs, and no other tasks, have a `seq` from `first_seq` to `last_seq`.
         pub first_seq: i64,
         pub last_seq: i64,
         pub max_parallel: i32,
@@ -334,20 +342,21 @@ pub mod sweep {
     standalone!();
 }
 
-/// The entries of `after` that their jobs have not been told of.
+/// The entries of jobs' `after` lists whose outcomes have not been applied to those jobs yet.
 pub mod pending_dependency {
     use super::*;
 
     #[derive(Clone, Debug, DeriveEntityModel)]
     #[sea_orm(table_name = "waits")]
     pub struct Model {
-        /// A job or a sweep.
+        /// The id of the job or sweep that is waited for.
         #[sea_orm(primary_key, auto_increment = false)]
         pub awaited: Uuid,
         #[sea_orm(primary_key, auto_increment = false)]
         pub waiter: Uuid,
+        /// Whether the waiter accepts any end, and not only success.
         pub any_end: bool,
-        /// A `Fate`. It commits with the end that it tells of.
+        /// A `DependencyOutcome`, or null while that is undecided. It commits with the end that decides it.
         pub fate: Option<i32>,
     }
     standalone!();
@@ -363,12 +372,12 @@ pub mod code_upload {
         #[sea_orm(primary_key, auto_increment = false)]
         pub id: Uuid,
         pub owner: String,
-        /// What specs call it.
+        /// The id by which specs name the upload.
         pub code: String,
         pub size: i64,
-        /// False while its chunks are being written or removed.
+        /// False while the upload's chunks are being written or removed.
         pub whole: bool,
-        /// Unix milliseconds: when it was last asked for, or found to be in use.
+        /// When the upload was last asked for or found to be in use, in Unix milliseconds.
         pub use_time: i64,
     }
     standalone!();

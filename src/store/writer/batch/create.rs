@@ -1,4 +1,4 @@
-//! New tasks.
+//! Checks a submission against its limits, and creates its tasks in the batch.
 
 use jiff::Timestamp;
 
@@ -20,57 +20,77 @@ use crate::{
     },
 };
 
-/// Gives a task its first state and events. Its row has no request id yet.
+/// Gives a new task its first state and events, and returns its record and its row. The row has no request key yet.
 pub fn initialize_task(
-    outline: PreparedTask,
+    prepared: PreparedTask,
     account: &UserInVc,
     approval: Option<Approval>,
-    journal: &mut EventBuffer,
+    event_buffer: &mut EventBuffer,
     now: Timestamp,
 ) -> (TaskRecord, task::Model) {
-    let (quota_gpus, PreparedTask { id, task, gpus }) = (outline.quota_gpus(), outline);
-    let (seq, sweep, task) = (journal.last_seq + 1, task.sweep_id.parse().ok(), Task { version: 1, ..task });
+    let quota_gpus = prepared.quota_gpus();
+    let PreparedTask { id, task, gpus } = prepared;
+    let seq = event_buffer.last_seq + 1;
+    let sweep = task.sweep_id.parse().ok();
+    let task = Task { version: 1, ..task };
     let mut record = TaskRecord { id, task, seq, sweep, vc: account.0, quota_gpus, is_newly_damaged: false };
+
     let events = lifecycle::submit(&mut record.task, approval, now);
-    journal.append_events(&record, events);
+    event_buffer.append_events(&record, events);
     let row = rows::new_task_row(&mut record, gpus, now);
     (record, row)
 }
 
 impl WriteBatch {
+    /// Creates the submitted task and its own TensorBoard, if any. A repeated request returns the task that it created
+    /// the first time.
     pub(super) fn apply_submission(&mut self, submission: &TaskSubmission) -> Result<Task> {
-        let (permit, new, account) =
-            (&submission.permit, submission.permit.subject(), &submission.prerequisites.account);
-        let earlier = submission.request_key.and_then(|request| self.tasks_by_request_key.get(&request).cloned());
-        if let Some((entry, digest)) = earlier.and_then(|(id, digest)| Some((self.loaded_task(id).ok()?, digest))) {
-            // In another virtual cluster, its owner may have lost the right to see it.
-            let same = digest == submission.request_digest && entry.record.vc == new.demand.vc;
-            return if same { Ok(entry.record.task.clone()) } else { Err(submission.request_id_conflict()) };
+        let permit = &submission.permit;
+        let new_task = permit.subject();
+        let account = &submission.prerequisites.account;
+
+        let earlier = submission.request_key.and_then(|key| self.tasks_by_request_key.get(&key).cloned());
+        if let Some((id, digest)) = earlier
+            && let Ok(entry) = self.loaded_task(id)
+        {
+            // If the earlier task is in another virtual cluster, its owner may have lost the right to see it.
+            let is_same_request = digest == submission.request_digest && entry.record.vc == new_task.demand.vc;
+            return if is_same_request { Ok(entry.record.task.clone()) } else { Err(submission.request_id_conflict()) };
         }
 
         self.check_prerequisites(&submission.prerequisites)?;
         self.awaited_ids.extend(&submission.prerequisites.awaited_ids);
-        let task = self.create_task(new, account, Some(submission)).clone();
-        if let Some(own) = &new.tensorboard {
-            self.create_task(own, account, None);
+        let task = self.create_task(new_task, account, Some(submission)).clone();
+        if let Some(tensorboard) = &new_task.tensorboard {
+            self.create_task(tensorboard, account, None);
         }
-        self.record_audit_entry(permit.audit_entry(format!("task {}", new.id)), account.0);
-        self.tasks_by_request_key
-            .extend(submission.request_key.map(|request| (request, (new.id, submission.request_digest.clone()))));
+        self.record_audit_entry(permit.audit_entry(format!("task {}", new_task.id)), account.0);
+        if let Some(key) = submission.request_key {
+            self.tasks_by_request_key.insert(key, (new_task.id, submission.request_digest.clone()));
+        }
         Ok(task)
     }
 
-    pub(super) fn submission_vc(&self, needs: &SubmissionPrerequisites) -> Result<&Vc> {
-        self.directory.vc_by_id(needs.account.0).ok_or_else(|| Error::not_found("virtual cluster", &needs.vc_name))
+    pub(super) fn submission_vc(&self, prerequisites: &SubmissionPrerequisites) -> Result<&Vc> {
+        self.directory
+            .vc_by_id(prerequisites.account.0)
+            .ok_or_else(|| Error::not_found("virtual cluster", &prerequisites.vc_name))
     }
 
-    /// All that could refuse new tasks.
-    pub(super) fn check_prerequisites(&mut self, needs: &SubmissionPrerequisites) -> Result<()> {
-        let (vc, owner) = (self.submission_vc(needs)?, &needs.account.1);
-        let active = self.user_quota_usage.get(&needs.account).map_or(0, |tally| tally.active_tasks);
-        vc.check_active_tasks(owner, active, needs.task_count)?;
-        needs.parents.iter().try_for_each(|parent| check_parent_not_killed(&self.loaded_task(*parent)?.record.task))?;
-        match needs.code_ids.iter().find(|code| !self.existing_uploads.contains(&(owner.clone(), (*code).clone()))) {
+    /// Checks all that could refuse new tasks: their virtual cluster, the limit on active tasks, their parents and
+    /// their uploads.
+    pub(super) fn check_prerequisites(&mut self, prerequisites: &SubmissionPrerequisites) -> Result<()> {
+        let vc = self.submission_vc(prerequisites)?;
+        let (_, owner) = &prerequisites.account;
+        let active = self.user_quota_usage.get(&prerequisites.account).map_or(0, |usage| usage.active_tasks);
+        vc.check_active_tasks(owner, active, prerequisites.task_count)?;
+
+        for parent in &prerequisites.parents {
+            check_parent_not_killed(&self.loaded_task(*parent)?.record.task)?;
+        }
+
+        let is_missing = |code: &&String| !self.existing_uploads.contains(&(owner.clone(), (*code).clone()));
+        match prerequisites.code_ids.iter().find(is_missing) {
             Some(code) => {
                 Err(Error::refused(format!("{owner} has uploaded no code {code}, or it has expired; upload it again")))
             }
@@ -78,20 +98,24 @@ impl WriteBatch {
         }
     }
 
-    /// A job's own TensorBoard has no `submission`.
-    fn create_task(&mut self, new: &NewTask, account: &UserInVc, submission: Option<&TaskSubmission>) -> &Task {
-        let outline = PreparedTask::from_new_task(&account.1, new);
-        let approval = submission.map(|_| self.approval_for_gpus(account, outline.quota_gpus()));
-        let (record, row) = initialize_task(outline, account, approval, &mut self.event_buffer, self.now);
+    /// Adds a new task and its rows to the batch. `submission` is `None` for a job's own TensorBoard.
+    fn create_task(&mut self, new_task: &NewTask, account: &UserInVc, submission: Option<&TaskSubmission>) -> &Task {
+        let prepared = PreparedTask::from_new_task(&account.1, new_task);
+        let approval = submission.map(|_| self.approval_for_gpus(account, prepared.quota_gpus()));
+        let (record, row) = initialize_task(prepared, account, approval, &mut self.event_buffer, self.now);
         self.update_user_quota_usage(account, None, record.charged_gpus());
-        new.parent.into_iter().for_each(|parent| self.task_tree.add_child(parent, new.id));
+        if let Some(parent) = new_task.parent {
+            self.task_tree.add_child(parent, new_task.id);
+        }
+
         let (request_key, request_digest) = submission
             .map(|submission| (submission.request_key, submission.request_digest.clone()))
             .unwrap_or_default();
         self.new_task_rows.push(task::Model { request_key, request_digest, ..row });
         self.new_label_rows.extend(rows::label_rows(&record));
         self.new_dependency_rows.extend(rows::dependency_rows(&record));
+
         let entry = BatchTask { stored_version: record.task.version, record, save_action: SaveAction::Nothing };
-        &self.tasks.entry(new.id).insert_entry(Box::new(entry)).into_mut().record.task
+        &self.tasks.entry(new_task.id).insert_entry(Box::new(entry)).into_mut().record.task
     }
 }

@@ -1,6 +1,6 @@
-//! Reading all that a batch's writes will need.
+//! Reads everything that a batch's writes will need, so that they can then be applied with no I/O.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use jiff::Timestamp;
 use sea_orm::{EntityTrait, QueryFilter, QuerySelect};
@@ -13,126 +13,172 @@ use crate::{
         base::id::TaskId,
         lifecycle,
         lifecycle::RetryPolicy,
-        tenancy::access::{Permit, TaskOperation, TaskOperationAccess},
+        tenancy::access::{AddPortAccess, Permit, TaskOperation, TaskOperationAccess},
     },
     store::{
         artifacts::code,
         db::{entities::task, padded_list::in_padded_list, pool::Transaction},
         tasks::record::TaskRecordRow,
         tenancy::{directory::DirectoryCache, quota_usage::load_user_quota_usage},
-        writer::task_tree::TaskTree,
+        writer::{prepared_task::SubmissionPrerequisites, task_tree::TaskTree},
     },
 };
 
 impl WriteBatch {
+    /// Takes the write lock, and loads the tasks, uploads and quota usage that `writes` depend on.
     pub async fn load(
         transaction: &Transaction,
-        mirror: &DirectoryCache,
-        rules: RetryPolicy,
+        directory_cache: &DirectoryCache,
+        retry_policy: RetryPolicy,
         writes: &[WriteOperation],
     ) -> Result<Self> {
-        let (head, directory) = mirror.take_write_lock(transaction).await?;
-        let (entries, by_request, tallies, family) = Default::default();
-        let (created, labels, awaited, records, admitted, released, spans) = Default::default();
-        let (uploads, repeats_sweep, sweep, waits, ended, settles_waits) = Default::default();
-        let now = Timestamp::now();
+        let (installation_row, directory) = directory_cache.take_write_lock(transaction).await?;
         let mut batch = Self {
-            event_buffer: EventBuffer { last_seq: head.last_event, events: Vec::new() },
-            installation_row: head,
+            event_buffer: EventBuffer { last_seq: installation_row.last_event, events: Vec::new() },
+            installation_row,
             directory,
-            retry_rules: rules,
-            now,
-            tasks: entries,
-            tasks_by_request_key: by_request,
-            user_quota_usage: tallies,
-            existing_uploads: uploads,
-            is_repeated_sweep: repeats_sweep,
-            new_sweep: sweep,
-            new_task_rows: created,
-            new_label_rows: labels,
-            new_dependency_rows: waits,
-            awaited_ids: awaited,
-            ended_tasks: ended,
-            has_resolved_dependencies: settles_waits,
-            task_tree: family,
-            new_audit_rows: records,
-            admitted_attempts: admitted,
-            ended_attempts: released,
+            retry_policy,
+            now: Timestamp::now(),
+            tasks: HashMap::new(),
+            tasks_by_request_key: HashMap::new(),
+            user_quota_usage: HashMap::new(),
+            existing_uploads: HashSet::new(),
+            is_repeated_sweep: false,
+            new_sweep: None,
+            new_task_rows: Vec::new(),
+            new_label_rows: Vec::new(),
+            new_dependency_rows: Vec::new(),
+            awaited_ids: HashSet::new(),
+            ended_tasks: HashMap::new(),
+            has_resolved_dependencies: false,
+            task_tree: TaskTree::default(),
+            new_audit_rows: Vec::new(),
+            admitted_attempts: Vec::new(),
+            ended_attempts: Vec::new(),
             superseded_attempts: Vec::new(),
-            new_gpu_usage_rows: spans,
+            new_gpu_usage_rows: Vec::new(),
         };
 
-        let (mut ids, mut requests) = (Vec::new(), Vec::new());
-        let (mut accounts, mut to_approve, mut to_kill) = (Vec::new(), Vec::new(), Vec::new());
-        let mut new = Vec::new();
+        let mut task_ids = Vec::new();
+        let mut request_keys = Vec::new();
+        let mut ids_to_approve = Vec::new();
+        let mut ids_to_kill = Vec::new();
+        let mut submissions = Vec::new();
         for write in writes {
             match write {
                 WriteOperation::Submit(submission) => {
-                    requests.extend(submission.request_key);
-                    new.push(&submission.prerequisites);
+                    request_keys.extend(submission.request_key);
+                    submissions.push(&submission.prerequisites);
                 }
                 WriteOperation::SubmitSweep(sweep) => {
-                    new.push(&sweep.prerequisites);
+                    submissions.push(&sweep.prerequisites);
                     batch.is_repeated_sweep = sweep.is_repeated_request(transaction).await?;
                 }
-                WriteOperation::ResolveDependency(told) => to_approve.push(told.waiter.0),
-                WriteOperation::UserOperations(orders) | WriteOperation::Kill(orders) => {
-                    for TaskOperationAccess { task, operation: command } in orders.iter().map(Permit::subject) {
-                        if *command == TaskOperation::Resume { &mut to_approve } else { &mut ids }.push(task.0);
-                        to_kill.extend((*command == TaskOperation::Kill).then_some(task.0));
+                WriteOperation::ResolveDependency(resolved) => ids_to_approve.push(resolved.waiter.0),
+                WriteOperation::UserOperations(permits) | WriteOperation::Kill(permits) => {
+                    for TaskOperationAccess { task, operation } in permits.iter().map(Permit::subject) {
+                        if *operation == TaskOperation::Resume {
+                            ids_to_approve.push(task.0);
+                        } else {
+                            task_ids.push(task.0);
+                        }
+                        if *operation == TaskOperation::Kill {
+                            ids_to_kill.push(task.0);
+                        }
                     }
                 }
-                WriteOperation::ApplyChange { id, .. } | WriteOperation::DeleteExpired(id) => ids.push(id.0),
-                WriteOperation::Preempt(it) => {
-                    ids.extend(it.victims.iter().map(|victim| victim.task.0).chain([it.preemptor.0]))
+                WriteOperation::ApplyChange { id, .. } | WriteOperation::DeleteExpired(id) => task_ids.push(id.0),
+                WriteOperation::Preempt(preemption) => {
+                    task_ids.extend(preemption.victims.iter().map(|victim| victim.task.0));
+                    task_ids.push(preemption.preemptor.0);
                 }
-                WriteOperation::AddPort(permit) => ids.push(permit.subject().0.0),
-                WriteOperation::ApproveIfWithinQuota(id) | WriteOperation::TakeSweepTurn(id) => to_approve.push(id.0),
+                WriteOperation::AddPort(permit) => {
+                    let AddPortAccess(id, _) = permit.subject();
+                    task_ids.push(id.0);
+                }
+                WriteOperation::ApproveIfWithinQuota(id) | WriteOperation::TakeSweepTurn(id) => {
+                    ids_to_approve.push(id.0)
+                }
                 WriteOperation::RecordAudit { .. } => {}
             }
         }
-        ids.extend(&to_approve);
-        ids.extend(HashSet::<_>::from_iter(new.iter().flat_map(|new| &new.parents).map(|parent| parent.0)));
-        accounts.extend(HashSet::<_>::from_iter(new.iter().map(|new| &new.account)).into_iter().cloned());
-        let codes = new.iter().flat_map(|new| new.code_ids.iter().map(|code| (new.account.1.clone(), code.clone())));
-        for (owner, code) in HashSet::<_>::from_iter(codes) {
-            batch
-                .existing_uploads
-                .extend(code::find_complete_upload(transaction, &owner, &code).await?.map(|_| (owner, code)));
-        }
-        let (family, descendants) = TaskTree::load_descendants(transaction, &to_kill).await?;
-        batch.task_tree = family;
-        ids.extend(descendants);
-        batch.load_repeated_requests(transaction, &requests).await?;
-        ids.extend(batch.tasks_by_request_key.values().map(|(id, _)| id.0));
-        batch.load_tasks(transaction, &ids).await?;
-        let leading =
+        task_ids.extend(&ids_to_approve);
+        let parents: HashSet<_> = submissions.iter().flat_map(|submission| &submission.parents).collect();
+        task_ids.extend(parents.into_iter().map(|parent| parent.0));
+
+        batch.load_uploads(transaction, &submissions).await?;
+
+        let (task_tree, active_descendants) = TaskTree::load_descendants(transaction, &ids_to_kill).await?;
+        batch.task_tree = task_tree;
+        task_ids.extend(active_descendants);
+
+        batch.load_repeated_requests(transaction, &request_keys).await?;
+        task_ids.extend(batch.tasks_by_request_key.values().map(|(id, _)| id.0));
+
+        batch.load_tasks(transaction, &task_ids).await?;
+
+        // A change to a job may also change the job's own TensorBoard.
+        let jobs =
             batch.tasks.values().map(|entry| &entry.record.task).filter(|task| task.may_affect_own_tensorboard());
-        let following: Vec<_> = leading.filter_map(|job| job.tensorboard_id.parse().ok()).collect();
-        batch.load_tasks(transaction, &following).await?;
-        accounts.extend(to_approve.iter().filter_map(|id| Some(batch.tasks.get(&TaskId(*id))?.record.account())));
-        // Such a task may be about to count towards its owner's quota again.
-        let uncounted = batch.tasks.values().filter(|entry| entry.record.task.exceeds_capacity());
-        accounts.extend(uncounted.map(|entry| entry.record.account()));
-        for account in accounts {
-            if let Some(vc) =
-                batch.directory.vc_by_id(account.0).filter(|_| !batch.user_quota_usage.contains_key(&account))
-            {
-                let counted = load_user_quota_usage(transaction, vc, &account.1).await?;
-                batch.user_quota_usage.insert(account, counted);
-            }
-        }
+        let tensorboard_ids: Vec<_> = jobs.filter_map(|job| job.tensorboard_id.parse().ok()).collect();
+        batch.load_tasks(transaction, &tensorboard_ids).await?;
+
+        batch.load_quota_usage(transaction, &submissions, &ids_to_approve).await?;
         Ok(batch)
     }
 
-    async fn load_repeated_requests(&mut self, transaction: &Transaction, requests: &[Uuid]) -> Result<()> {
-        use task::Column::{Id, RequestDigest, RequestKey};
-        if !requests.is_empty() {
-            let query = task::Entity::find().select_only().columns([RequestKey, Id, RequestDigest]);
-            for (request, id, digest) in
-                query.filter(in_padded_list(RequestKey, requests)).into_tuple().all(transaction).await?
+    /// Finds out which of the uploads that the new tasks name exist.
+    async fn load_uploads(
+        &mut self,
+        transaction: &Transaction,
+        submissions: &[&SubmissionPrerequisites],
+    ) -> Result<()> {
+        let mut uploads = HashSet::new();
+        for SubmissionPrerequisites { account: (_, owner), code_ids, .. } in submissions {
+            uploads.extend(code_ids.iter().map(|code_id| (owner.clone(), code_id.clone())));
+        }
+        for (owner, code_id) in uploads {
+            if code::find_complete_upload(transaction, &owner, &code_id).await?.is_some() {
+                self.existing_uploads.insert((owner, code_id));
+            }
+        }
+        Ok(())
+    }
+
+    /// Loads the usage of every user whose limits the batch may have to check. The tasks must be loaded first.
+    async fn load_quota_usage(
+        &mut self,
+        transaction: &Transaction,
+        submissions: &[&SubmissionPrerequisites],
+        ids_to_approve: &[Uuid],
+    ) -> Result<()> {
+        let submitters: HashSet<_> = submissions.iter().map(|submission| &submission.account).collect();
+        let mut accounts: Vec<_> = submitters.into_iter().cloned().collect();
+        accounts.extend(ids_to_approve.iter().filter_map(|id| Some(self.tasks.get(&TaskId(*id))?.record.account())));
+        // A task that exceeds the capacity may be about to count towards its owner's quota again.
+        let uncounted = self.tasks.values().filter(|entry| entry.record.task.exceeds_capacity());
+        accounts.extend(uncounted.map(|entry| entry.record.account()));
+
+        for account in accounts {
+            let (vc_id, owner) = &account;
+            if let Some(vc) = self.directory.vc_by_id(*vc_id)
+                && !self.user_quota_usage.contains_key(&account)
             {
-                self.tasks_by_request_key.insert(request, (TaskId(id), digest));
+                let usage = load_user_quota_usage(transaction, vc, owner).await?;
+                self.user_quota_usage.insert(account, usage);
+            }
+        }
+        Ok(())
+    }
+
+    /// Finds the tasks that these request keys have created before.
+    async fn load_repeated_requests(&mut self, transaction: &Transaction, request_keys: &[Uuid]) -> Result<()> {
+        use task::Column::{Id, RequestDigest, RequestKey};
+        if !request_keys.is_empty() {
+            let query = task::Entity::find().select_only().columns([RequestKey, Id, RequestDigest]);
+            let rows = query.filter(in_padded_list(RequestKey, request_keys)).into_tuple().all(transaction).await?;
+            for (request_key, id, digest) in rows {
+                self.tasks_by_request_key.insert(request_key, (TaskId(id), digest));
             }
         }
         Ok(())
@@ -146,6 +192,7 @@ impl WriteBatch {
         Ok(())
     }
 
+    /// Adds a task to the batch unless it is there already. A damaged row makes its task fail in this batch.
     fn add_loaded_row(&mut self, row: TaskRecordRow) {
         let id = TaskId(row.id);
         if self.tasks.contains_key(&id) {

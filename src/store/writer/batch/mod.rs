@@ -1,5 +1,12 @@
-//! One transaction's worth of writes: load the tasks concerned, change them in memory, save them with their events.
-//! Users' limits are judged here, under the write lock, so that no burst of calls gets past them.
+//! A batch applies one transaction's worth of writes to tasks in memory.
+//!
+//! `load.rs` first reads every task and count that the writes need. This file then runs the writes one after another,
+//! with no I/O, and collects the rows and events that they produce. `save.rs` writes those. Each write sees what the
+//! earlier writes of the batch did.
+//!
+//! Users' limits are judged here, under the write lock, so that no burst of calls gets past them. For example, a user
+//! who may have 10 active tasks, and has 9, submits two more at once. The first submission raises the batch's count to
+//! 10, so the second is refused. Had each call checked the limit by itself, both would have seen 9.
 
 mod create;
 mod load;
@@ -42,43 +49,49 @@ use crate::{
     },
 };
 
+/// A change that the writer can commit.
 pub enum WriteOperation {
     Submit(Arc<TaskSubmission>),
-    /// Gives no tasks back, and has a batch to itself.
+    /// Creates a sweep and its jobs. It has a batch to itself, and returns no tasks.
     SubmitSweep(Arc<SweepSubmission>),
+    /// Tells a waiting job how one of its dependencies ended.
     ResolveDependency(ResolvedDependency),
-    /// Lets a job that waits for its sweep go on.
+    /// Releases a job that was waiting for its turn under its sweep's `max_parallel`.
     TakeSweepTurn(TaskId),
-    /// All of them or none. Only one that nothing but a missing task can refuse may come with others.
+    /// Applies all of the operations or none. Nothing is undone after a refusal, so several may come together only if
+    /// nothing but a missing task can refuse them.
     UserOperations(Vec<Permit<TaskOperationAccess>>),
-    /// As `Orders`, but gives back only the tasks that had not ended.
+    /// Works as `UserOperations` does, but returns only the tasks that had not ended before.
     Kill(Vec<Permit<TaskOperationAccess>>),
     ApplyChange {
         id: TaskId,
         change: TaskChange,
     },
-    /// Gives no tasks back.
+    /// Stops the victims and keeps their resources for the preemptor. It returns no tasks.
     Preempt(Preemption),
     AddPort(Permit<AddPortAccess>),
     /// Approves an unapproved task if that keeps its owner within their quota.
     ApproveIfWithinQuota(TaskId),
-    /// Deletes an ended task for its age.
+    /// Deletes an ended task that has passed the retention period.
     DeleteExpired(TaskId),
+    /// Adds an audit record, and changes no task.
     RecordAudit {
         audit_entry: AuditEntry,
         refusal: Option<Error>,
     },
 }
 
+/// A task that the batch has loaded or created.
 struct BatchTask {
     record: TaskRecord,
-    /// That of its row, which for a new task is among those to insert.
+    /// The version in the task's row, which guards the update. For a new task, the row is in `new_task_rows`.
     stored_version: i64,
     save_action: SaveAction,
 }
 
-/// The events of a batch, numbered on from those before.
+/// The new events of a batch, numbered on from the last committed event.
 pub struct EventBuffer {
+    /// The number of the newest event, counting those in this buffer.
     last_seq: i64,
     events: Vec<event::Model>,
 }
@@ -87,84 +100,80 @@ impl EventBuffer {
     fn append_events(&mut self, TaskRecord { id, seq, vc, task, .. }: &TaskRecord, events: Vec<Event>) {
         for event in events {
             self.last_seq += 1;
-            let (kind, body, owner) = (event.r#type, event.encode_to_vec(), task.owner.clone());
             self.events.push(event::Model {
                 seq: self.last_seq,
                 task_seq: *seq,
                 task_id: id.0,
                 vc: vc.0,
-                owner,
-                kind,
-                body,
+                owner: task.owner.clone(),
+                kind: event.r#type,
+                body: event.encode_to_vec(),
             });
         }
     }
 }
 
+/// What `save` must do to a task's row.
 #[derive(PartialEq)]
 enum SaveAction {
     Nothing,
+    /// Writes the status, and the columns that repeat parts of it.
     Status,
-    /// A damaged row keeps its blobs, for whoever wants to rescue them.
+    /// Writes only that the task has ended. A damaged row keeps its blobs, for whoever wants to rescue them.
     StateOnly,
     Delete,
 }
 
+/// What one transaction has loaded, and the changes that it has yet to save.
 pub struct WriteBatch {
+    /// The row as it was when the write lock was taken, except that `last_record` counts the new audit records too.
     installation_row: installation::Model,
     directory: Arc<Directory>,
-    retry_rules: RetryPolicy,
+    retry_policy: RetryPolicy,
     now: Timestamp,
     tasks: HashMap<TaskId, Box<BatchTask>>,
-    /// With the digest of what was sent.
+    /// The task that each request key has created, with the digest of the spec that was sent.
     tasks_by_request_key: HashMap<uuid::Uuid, (TaskId, Vec<u8>)>,
-    /// For the writes that need one.
+    /// The usage of each user whose limits these writes must check. It is kept current as the writes are applied.
     user_quota_usage: HashMap<UserInVc, UserQuotaUsage>,
-    /// Those that these writes name, by owner.
+    /// The owner and code id of each upload that these writes name and that exists.
     existing_uploads: HashSet<(String, String)>,
-    /// Whether its sweep's request id has made one before.
+    /// Whether the request id of this batch's sweep has created a sweep before.
     is_repeated_sweep: bool,
     new_sweep: Option<Arc<SweepSubmission>>,
     new_task_rows: Vec<task::Model>,
     new_label_rows: Vec<label::Model>,
     new_dependency_rows: Vec<pending_dependency::Model>,
-    /// What its new tasks wait for.
+    /// The jobs and sweeps that the batch's new tasks wait for.
     awaited_ids: HashSet<uuid::Uuid>,
-    /// The tasks that have ended in this batch, and how.
+    /// The tasks that have ended in this batch, with their final states.
     ended_tasks: HashMap<TaskId, TaskState>,
+    /// Whether `save` recorded an outcome that some job waits for.
     has_resolved_dependencies: bool,
-    /// Below the tasks that are to be killed.
+    /// The descendants of the tasks that are to be killed.
     task_tree: TaskTree,
     event_buffer: EventBuffer,
     new_audit_rows: Vec<entities::audit_record::Model>,
     admitted_attempts: Vec<attempt::Model>,
     ended_attempts: Vec<attempt::ActiveModel>,
-    /// Attempts that ran nothing, and that the next one has made redundant.
+    /// Attempts that ran nothing and that a later attempt has made redundant. Their rows are deleted.
     superseded_attempts: Vec<AttemptId>,
     new_gpu_usage_rows: Vec<entities::gpu_usage_span::Model>,
 }
 
 impl WriteBatch {
-    /// Returns the tasks as the write leaves them. A refused write changes nothing, and the rest of the batch goes on.
+    /// Applies one write in memory, and returns the tasks as the write leaves them. A refused write changes nothing,
+    /// and the rest of the batch goes on.
     pub fn apply(&mut self, write: &WriteOperation) -> Result<Vec<Task>> {
         let task = match write {
             WriteOperation::Submit(submission) => self.apply_submission(submission),
             WriteOperation::SubmitSweep(sweep) => return self.apply_sweep_submission(sweep).map(|()| Vec::new()),
-            &WriteOperation::ResolveDependency(ResolvedDependency { waiter, awaited: other, outcome: fate }) => {
-                self.approval_for_task(waiter).and_then(|approval| {
-                    self.apply_change(
-                        waiter,
-                        TaskChange::ResolveDependency { dependency: other, outcome: fate, approval },
-                    )
-                })
+            &WriteOperation::ResolveDependency(ResolvedDependency { waiter, awaited, outcome }) => {
+                let approval = self.approval_for_task(waiter)?;
+                self.apply_change(waiter, TaskChange::ResolveDependency { dependency: awaited, outcome, approval })
             }
-            WriteOperation::UserOperations(orders) => return self.apply_user_operations(orders),
-            WriteOperation::Kill(orders) => {
-                let is_active = |id: &TaskId| self.loaded_task(*id).is_ok_and(|it| !it.record.task.state().has_ended());
-                let active = HashSet::<_>::from_iter(orders.iter().map(|order| order.subject().task).filter(is_active));
-                self.apply_user_operations(orders)?;
-                return active.into_iter().map(|id| Ok(self.loaded_task(id)?.record.task.clone())).collect();
-            }
+            WriteOperation::UserOperations(permits) => return self.apply_user_operations(permits),
+            WriteOperation::Kill(permits) => return self.apply_kills(permits),
             WriteOperation::ApplyChange { id, change } if change.may_need_approval_again() => {
                 match self.approval_to_rejoin_queue(*id)? {
                     Approval::Given => self.apply_change(*id, change.clone()),
@@ -172,67 +181,64 @@ impl WriteBatch {
                 }
             }
             WriteOperation::ApplyChange { id, change } => self.apply_change(*id, change.clone()),
-            WriteOperation::Preempt(eviction) => return self.apply_preemption(eviction).map(|()| Vec::new()),
+            WriteOperation::Preempt(preemption) => return self.apply_preemption(preemption).map(|()| Vec::new()),
             WriteOperation::AddPort(permit) => {
                 let AddPortAccess(id, port) = permit.subject();
-                let (task, vc) =
-                    (self.apply_change(*id, TaskChange::AddPort(port.clone()))?, self.loaded_task(*id)?.record.vc);
+                let task = self.apply_change(*id, TaskChange::AddPort(port.clone()))?;
+                let vc = self.loaded_task(*id)?.record.vc;
                 self.record_audit_entry(permit.audit_entry(format!("task {id}")).with_detail(port), vc);
                 Ok(task)
             }
             WriteOperation::DeleteExpired(id) => self.delete_task(*id, "the server, for its age"),
-            WriteOperation::TakeSweepTurn(id) => self
-                .approval_for_task(*id)
-                .and_then(|approval| self.apply_change(*id, TaskChange::TakeSweepTurn(approval))),
+            WriteOperation::TakeSweepTurn(id) => {
+                let approval = self.approval_for_task(*id)?;
+                self.apply_change(*id, TaskChange::TakeSweepTurn(approval))
+            }
             WriteOperation::ApproveIfWithinQuota(id) => {
-                match (self.loaded_task(*id)?.record.task.state(), self.approval_for_task(*id)?) {
+                let state = self.loaded_task(*id)?.record.task.state();
+                match (state, self.approval_for_task(*id)?) {
                     (TaskState::Unapproved, Approval::Given) => {
                         self.apply_change(*id, TaskChange::Approve { by: None })
                     }
                     _ => return Ok(Vec::new()),
                 }
             }
-            WriteOperation::RecordAudit { audit_entry: deed, refusal } => {
-                self.new_audit_rows.push(audit::next_audit_row(
-                    &mut self.installation_row,
-                    deed,
-                    refusal.as_ref(),
-                    self.now,
-                ));
+            WriteOperation::RecordAudit { audit_entry, refusal } => {
+                let row = audit::next_audit_row(&mut self.installation_row, audit_entry, refusal.as_ref(), self.now);
+                self.new_audit_rows.push(row);
                 return Ok(Vec::new());
             }
         };
         Ok(vec![task?])
     }
 
+    /// Returns a task of the batch. Fails if the task was not loaded, or if an earlier write has deleted it.
     fn loaded_task(&mut self, id: TaskId) -> Result<&mut BatchTask> {
         let entry = self.tasks.get_mut(&id).filter(|entry| entry.save_action != SaveAction::Delete);
         Ok(entry.ok_or_else(|| Error::task_not_found(id))?)
     }
 
-    fn record_audit_entry(&mut self, deed: AuditEntry, vc: VcId) {
-        self.new_audit_rows.push(audit::next_audit_row(
-            &mut self.installation_row,
-            &deed.in_vc(self.directory.vc_by_id(vc)),
-            None,
-            self.now,
-        ));
+    fn record_audit_entry(&mut self, audit_entry: AuditEntry, vc: VcId) {
+        let audit_entry = audit_entry.in_vc(self.directory.vc_by_id(vc));
+        self.new_audit_rows.push(audit::next_audit_row(&mut self.installation_row, &audit_entry, None, self.now));
     }
 
+    /// Decides whether a user needs approval for `gpus` on top of the GPUs that are charged to them already.
     fn approval_for_gpus(&self, account: &UserInVc, gpus: u64) -> Approval {
-        let charged = self.user_quota_usage.get(account).map_or(0, |tally| tally.charged_gpus);
-        self.directory
-            .vc_by_id(account.0)
-            .map_or(Approval::Given, |vc| vc.quota.decide_approval(&account.1, charged, gpus))
+        let charged = self.user_quota_usage.get(account).map_or(0, |usage| usage.charged_gpus);
+        let (vc_id, owner) = account;
+        self.directory.vc_by_id(*vc_id).map_or(Approval::Given, |vc| vc.quota.decide_approval(owner, charged, gpus))
     }
 
     fn approval_for_task(&mut self, id: TaskId) -> Result<Approval> {
         let record = &self.loaded_task(id)?.record;
-        let (account, gpus) = (record.account(), record.quota_gpus);
+        let account = record.account();
+        let gpus = record.quota_gpus;
         Ok(self.approval_for_gpus(&account, gpus))
     }
 
-    /// A task that could not start has counted towards no quota, so it needs approval again once it could.
+    /// Decides whether a task needs approval to rejoin the queue. A task that exceeded the capacity has counted towards
+    /// no quota, so it is judged again once it fits.
     fn approval_to_rejoin_queue(&mut self, id: TaskId) -> Result<Approval> {
         if self.loaded_task(id)?.record.task.exceeds_capacity() {
             self.approval_for_task(id)
@@ -241,7 +247,8 @@ impl WriteBatch {
         }
     }
 
-    /// Keeps a tally true when a task's `Record::charge` changes.
+    /// Keeps a user's usage current when a task's `TaskRecord::charged_gpus` goes from `before` to `after`. `None`
+    /// means that the task is not active.
     fn update_user_quota_usage(&mut self, account: &UserInVc, before: Option<u64>, after: Option<u64>) {
         if let Some(UserQuotaUsage { active_tasks, charged_gpus }) = self.user_quota_usage.get_mut(account) {
             *active_tasks = (*active_tasks + u64::from(after.is_some())).saturating_sub(before.is_some().into());
@@ -249,15 +256,28 @@ impl WriteBatch {
         }
     }
 
-    fn apply_user_operations(&mut self, orders: &[Permit<TaskOperationAccess>]) -> Result<Vec<Task>> {
-        orders.iter().try_for_each(|order| self.loaded_task(order.subject().task).map(drop))?;
-        orders.iter().map(|order| self.apply_user_operation(order)).collect()
+    /// Kills the tasks of `permits`, and returns those that had not ended before.
+    fn apply_kills(&mut self, permits: &[Permit<TaskOperationAccess>]) -> Result<Vec<Task>> {
+        let is_active = |id: &TaskId| self.loaded_task(*id).is_ok_and(|entry| !entry.record.task.state().has_ended());
+        let active_ids: HashSet<_> = permits.iter().map(|permit| permit.subject().task).filter(is_active).collect();
+        self.apply_user_operations(permits)?;
+        active_ids.into_iter().map(|id| Ok(self.loaded_task(id)?.record.task.clone())).collect()
+    }
+
+    fn apply_user_operations(&mut self, permits: &[Permit<TaskOperationAccess>]) -> Result<Vec<Task>> {
+        // A missing task must refuse the write before any other task has changed.
+        for permit in permits {
+            self.loaded_task(permit.subject().task)?;
+        }
+        permits.iter().map(|permit| self.apply_user_operation(permit)).collect()
     }
 
     fn apply_user_operation(&mut self, permit: &Permit<TaskOperationAccess>) -> Result<Task> {
-        let (&TaskOperationAccess { task: id, operation: command }, by) = (permit.subject(), permit.user().to_owned());
-        let account = self.loaded_task(id)?.record.account();
-        let task = match command {
+        let &TaskOperationAccess { task: id, operation } = permit.subject();
+        let by = permit.user().to_owned();
+        let vc = self.loaded_task(id)?.record.vc;
+
+        let task = match operation {
             TaskOperation::Approve => self.apply_change(id, TaskChange::Approve { by: Some(by) }),
             TaskOperation::Pause => self.apply_change(id, TaskChange::Pause { by }),
             TaskOperation::Resume => {
@@ -265,7 +285,7 @@ impl WriteBatch {
             }
             TaskOperation::Kill => {
                 for descendant in self.task_tree.descendants(id) {
-                    // One that is not loaded has ended.
+                    // A descendant that was not loaded has ended already.
                     let _ = self.apply_change(descendant, TaskChange::Kill { by: format!("{by}, with task {id}") });
                 }
                 self.apply_change(id, TaskChange::Kill { by })
@@ -273,92 +293,111 @@ impl WriteBatch {
             TaskOperation::SetPriority(priority) => self.apply_change(id, TaskChange::SetPriority { priority, by }),
             TaskOperation::Delete => self.delete_task(id, &by),
         }?;
-        self.record_audit_entry(permit.audit_entry(command.audit_target(id)), account.0);
+        self.record_audit_entry(permit.audit_entry(operation.audit_target(id)), vc);
         Ok(task)
     }
 
     fn delete_task(&mut self, id: TaskId, by: &str) -> Result<Task> {
-        let (now, entry) = (self.now, self.loaded_task(id)?);
-        let (event, task) = (lifecycle::delete(&entry.record.task, by, now)?, entry.record.task.clone());
+        let now = self.now;
+        let entry = self.loaded_task(id)?;
+        let event = lifecycle::delete(&entry.record.task, by, now)?;
+        let task = entry.record.task.clone();
         entry.save_action = SaveAction::Delete;
         self.event_buffer.append_events(&self.tasks[&id].record, vec![event]);
         Ok(task)
     }
 
-    fn apply_preemption(&mut self, Preemption { preemptor: heir, assignment, victims }: &Preemption) -> Result<()> {
-        if let needed @ Approval::Needed(_) = self.approval_to_rejoin_queue(*heir)? {
-            return self.apply_change(*heir, TaskChange::FitsCapacityAgain(needed)).map(drop);
+    fn apply_preemption(&mut self, Preemption { preemptor, assignment, victims }: &Preemption) -> Result<()> {
+        if let needed @ Approval::Needed(_) = self.approval_to_rejoin_queue(*preemptor)? {
+            return self.apply_change(*preemptor, TaskChange::FitsCapacityAgain(needed)).map(drop);
         }
-        if self
-            .apply_change(
-                *heir,
-                TaskChange::AwaitPreemption { assignment: assignment.clone(), victim_count: victims.len() },
-            )?
-            .assignment
-            .is_some()
-        {
+
+        let change = TaskChange::AwaitPreemption { assignment: assignment.clone(), victim_count: victims.len() };
+        let is_still_waiting = self.apply_change(*preemptor, change)?.assignment.is_some();
+        if is_still_waiting {
             for PreemptionVictim { task, attempt, cause } in victims {
-                // One that is gone has made room too.
+                // A victim that no longer exists has freed its resources too.
                 let _ = self.apply_change(*task, TaskChange::Interrupt { attempt: *attempt, cause: cause.clone() });
             }
         }
         Ok(())
     }
 
+    /// Runs `change` through the task's state machine, and collects all that follows from it: events, attempt rows, GPU
+    /// usage, the owner's quota usage, and the change to the job's own TensorBoard.
     fn apply_change(&mut self, id: TaskId, change: TaskChange) -> Result<Task> {
-        let (rules, now, entry) = (self.retry_rules, self.now, self.loaded_task(id)?);
-        let (before, charged) = (entry.record.task.clone(), entry.record.charged_gpus());
+        let retry_policy = self.retry_policy;
+        let now = self.now;
+        let entry = self.loaded_task(id)?;
+        let before = entry.record.task.clone();
+        let charged_before = entry.record.charged_gpus();
+
         let task = &mut entry.record.task;
-        let events = lifecycle::apply(task, change, rules, now)?;
+        let events = lifecycle::apply(task, change, retry_policy, now)?;
         if *task == before {
             return Ok(before);
         }
         task.version += 1;
         entry.save_action = SaveAction::Status;
 
-        let intent =
-            task.attempts.last_mut().filter(|attempt| attempt.number > before.attempt_number()).map(|attempt| {
-                let intent = attempt.encode_to_vec();
-                attempt.replicas.iter_mut().for_each(|replica| replica.swap_launch_details(&mut Replica::default()));
-                attempt::Model { task_id: id.0, number: attempt.number, outcome: None, intent }
-            });
-        let (task, account, charge) = (task.clone(), entry.record.account(), entry.record.charged_gpus());
-        // However often a ResourceQuota refuses a task, only its first and its latest such attempt are kept.
-        let was_refused =
-            |attempt: &&Attempt| attempt.reason() == Reason::NamespaceQuota && attempt.start_time.is_none();
-        let redundant =
-            before.attempts.last().filter(was_refused).filter(|attempt| attempt.number > 1 && intent.is_some());
-        self.superseded_attempts.extend(redundant.map(|attempt| AttemptId { task: id, number: attempt.number }));
-        self.admitted_attempts.extend(intent);
-        if let Some(attempt) = task.attempts.last().filter(|_| before.state().is_live() && !task.state().is_live()) {
-            self.new_gpu_usage_rows.extend(gpu_usage::gpu_usage_row(
-                self.event_buffer.last_seq + 1,
-                &task,
-                account.0,
-                task.is_preemptible(),
-                now,
-            ));
-            let outcome = Set(Some(attempt.encode_to_vec()));
-            self.ended_attempts.push(attempt::ActiveModel {
-                task_id: Set(id.0),
-                number: Set(attempt.number),
-                outcome,
-                ..Default::default()
-            });
+        // A new attempt's launch details go into its own row, and not into the status that every change rewrites.
+        let new_attempt = task.attempts.last_mut().filter(|attempt| attempt.number > before.attempt_number());
+        let admitted_row = new_attempt.map(|attempt| {
+            let intent = attempt.encode_to_vec();
+            attempt.replicas.iter_mut().for_each(|replica| replica.swap_launch_details(&mut Replica::default()));
+            attempt::Model { task_id: id.0, number: attempt.number, outcome: None, intent }
+        });
+        let task = task.clone();
+        let vc = entry.record.vc;
+        let account = entry.record.account();
+        let charged_after = entry.record.charged_gpus();
+
+        if let Some(row) = admitted_row {
+            self.record_admitted_attempt(row, before.attempts.last());
         }
-        self.ended_tasks
-            .extend((task.state().has_ended() && !before.state().has_ended()).then_some((id, task.state())));
-        self.update_user_quota_usage(&account, charged, charge);
+        if before.state().is_live() && !task.state().is_live() {
+            self.record_ended_attempt(id, &task, vc);
+        }
+        if task.state().has_ended() && !before.state().has_ended() {
+            self.ended_tasks.insert(id, task.state());
+        }
+        self.update_user_quota_usage(&account, charged_before, charged_after);
         self.event_buffer.append_events(&self.tasks[&id].record, events);
-        if let Some(own) = task
-            .tensorboard_id
-            .parse()
-            .ok()
-            .filter(|_| before.may_affect_own_tensorboard() && !task.may_affect_own_tensorboard())
+
+        if before.may_affect_own_tensorboard()
+            && !task.may_affect_own_tensorboard()
+            && let Ok(tensorboard_id) = task.tensorboard_id.parse()
         {
-            // It may have been deleted.
-            let _ = self.apply_change(own, TaskChange::FollowJob(task.clone().into()));
+            // The TensorBoard may have been deleted.
+            let _ = self.apply_change(tensorboard_id, TaskChange::FollowJob(task.clone().into()));
         }
         Ok(task)
+    }
+
+    /// Adds the row of a new attempt. However often a ResourceQuota refuses a task, only its first and its latest such
+    /// attempt are kept, so the `previous` attempt may be marked for deletion.
+    fn record_admitted_attempt(&mut self, row: attempt::Model, previous: Option<&Attempt>) {
+        if let Some(previous) = previous
+            && previous.reason() == Reason::NamespaceQuota
+            && previous.start_time.is_none()
+            && previous.number > 1
+        {
+            self.superseded_attempts.push(AttemptId { task: TaskId(row.task_id), number: previous.number });
+        }
+        self.admitted_attempts.push(row);
+    }
+
+    /// Records the outcome and the GPU time of the task's latest attempt. Call it before the change's events are
+    /// appended, because the GPU usage row takes the number of the first of them.
+    fn record_ended_attempt(&mut self, id: TaskId, task: &Task, vc: VcId) {
+        let Some(attempt) = task.attempts.last() else { return };
+        let seq = self.event_buffer.last_seq + 1;
+        self.new_gpu_usage_rows.extend(gpu_usage::gpu_usage_row(seq, task, vc, task.is_preemptible(), self.now));
+        self.ended_attempts.push(attempt::ActiveModel {
+            task_id: Set(id.0),
+            number: Set(attempt.number),
+            outcome: Set(Some(attempt.encode_to_vec())),
+            ..Default::default()
+        });
     }
 }

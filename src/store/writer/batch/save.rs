@@ -1,10 +1,10 @@
-//! Writing what a batch has changed.
+//! Writes what a batch has changed into its transaction, and tells the writer whom to notify after the commit.
 
 use std::{collections::HashMap, mem::take};
 
 use sea_orm::{ConnectionTrait, DbBackend, EntityTrait, QueryTrait, Set, Statement};
 
-use super::{SaveAction, WriteBatch};
+use super::{BatchTask, SaveAction, WriteBatch};
 use crate::{
     domain::{
         Result,
@@ -22,6 +22,7 @@ use crate::{
 };
 
 impl WriteBatch {
+    /// Writes all of the batch's changes. The caller commits.
     pub async fn save(&mut self, transaction: &Transaction) -> Result<()> {
         insert_rows(transaction, take(&mut self.admitted_attempts)).await?;
         insert_rows(transaction, take(&mut self.new_gpu_usage_rows)).await?;
@@ -31,74 +32,81 @@ impl WriteBatch {
         for superseded in take(&mut self.superseded_attempts) {
             attempt::Entity::delete_by_id((superseded.task.0, superseded.number)).exec(transaction).await?;
         }
+
         // Deletions go first, since a new task may take over a deleted one's request id.
         for entry in self.tasks.values().filter(|entry| entry.save_action == SaveAction::Delete) {
             rows::delete_task_rows(transaction, entry.record.id.0, entry.record.seq).await?;
         }
         self.save_sweep(transaction).await?;
         execute_statements(transaction, self.take_insert_statements(transaction.get_database_backend())).await?;
-        // Also a new task, if its parent was killed in this batch.
-        for entry in self
-            .tasks
-            .values_mut()
-            .filter(|entry| matches!(entry.save_action, SaveAction::Status | SaveAction::StateOnly))
-        {
-            rows::update_task_row(
-                transaction,
-                &mut entry.record,
-                entry.stored_version,
-                entry.save_action == SaveAction::Status,
-            )
-            .await?;
+
+        // Updates follow the inserts, because a new task has changed too if its parent was killed in this batch.
+        for entry in self.tasks.values_mut() {
+            if matches!(entry.save_action, SaveAction::Status | SaveAction::StateOnly) {
+                let include_status = entry.save_action == SaveAction::Status;
+                rows::update_task_row(transaction, &mut entry.record, entry.stored_version, include_status).await?;
+            }
         }
         self.save_task_outcomes(transaction).await
     }
 
-    /// New tasks, events and audit records.
+    /// Builds the statements that insert the new tasks, labels, events and audit records, and that advance the counters
+    /// in the `installation` row.
     fn take_insert_statements(&mut self, backend: DbBackend) -> Vec<Statement> {
         if self.event_buffer.last_seq == self.installation_row.last_event && self.new_audit_rows.is_empty() {
             return Vec::new();
         }
-        let (last_event, last_record) = (Set(self.event_buffer.last_seq), Set(self.installation_row.last_record));
-        let mut head = installation::ActiveModel { last_event, last_record, ..Default::default() };
+
+        let mut counters = installation::ActiveModel {
+            last_event: Set(self.event_buffer.last_seq),
+            last_record: Set(self.installation_row.last_record),
+            ..Default::default()
+        };
         if !self.new_task_rows.is_empty() || self.new_sweep.is_some() {
             let now = rows::unix_nanos(self.now);
-            head.latest_create_nanos = Set(self.installation_row.latest_create_nanos.max(now));
-            head.clock_lag_nanos =
+            counters.latest_create_nanos = Set(self.installation_row.latest_create_nanos.max(now));
+            counters.clock_lag_nanos =
                 Set(self.installation_row.clock_lag_nanos.max(self.installation_row.latest_create_nanos - now));
         }
+
         insert_statements(backend, take(&mut self.new_task_rows))
             .chain(insert_statements(backend, take(&mut self.new_label_rows)))
             .chain(insert_statements(backend, take(&mut self.event_buffer.events)))
             .chain(insert_statements(backend, take(&mut self.new_audit_rows)))
-            .chain([installation::Entity::update_many().set(head).build(backend)])
+            .chain([installation::Entity::update_many().set(counters).build(backend)])
             .collect()
     }
 
-    /// Counts what has ended towards its sweep, and notes its fate for those who wait.
+    /// Counts ended and deleted jobs towards their sweeps, and records the outcomes that other jobs wait for.
     async fn save_task_outcomes(&mut self, transaction: &Transaction) -> Result<()> {
         let mut counts = HashMap::<_, sweeps::SweepCountDelta>::new();
         for (id, entry) in &self.tasks {
-            let (end, is_deleted) = (self.ended_tasks.get(id).copied(), entry.save_action == SaveAction::Delete);
-            if let Some(sweep) = entry.record.sweep.filter(|_| end.is_some() || is_deleted) {
-                counts.entry(sweep).or_default().count_job(end, is_deleted);
+            let end_state = self.ended_tasks.get(id).copied();
+            let is_deleted = entry.save_action == SaveAction::Delete;
+            if let Some(sweep) = entry.record.sweep
+                && (end_state.is_some() || is_deleted)
+            {
+                counts.entry(sweep).or_default().count_job(end_state, is_deleted);
             }
         }
         for (sweep, counts) in &counts {
             sweeps::add_to_sweep_counts(transaction, *sweep, counts).await?;
         }
-        let mut suspects = take(&mut self.awaited_ids);
-        suspects.extend(counts.keys().copied().chain(self.ended_tasks.keys().map(|id| id.0)));
+
+        // What a new task waits for may have ended long ago, so it is checked along with what has ended now.
+        let mut candidate_ids = take(&mut self.awaited_ids);
+        candidate_ids.extend(counts.keys().copied().chain(self.ended_tasks.keys().map(|id| id.0)));
         insert_rows(transaction, take(&mut self.new_dependency_rows)).await?;
         self.has_resolved_dependencies =
-            dependencies::record_dependency_outcomes(transaction, suspects, &self.ended_tasks).await?;
+            dependencies::record_dependency_outcomes(transaction, candidate_ids, &self.ended_tasks).await?;
+
         for (sweep, _) in counts.iter().filter(|(_, counts)| counts.deleted > 0) {
             sweeps::delete_sweep_if_empty(transaction, *sweep).await?;
         }
         Ok(())
     }
 
-    /// Where the database stands once the batch has been committed.
+    /// Returns the mark that the database will have reached once the batch is committed.
     pub fn high_water_mark(&self) -> HighWaterMark {
         HighWaterMark { last_event: self.event_buffer.last_seq, last_record: self.installation_row.last_record }
     }
@@ -115,12 +123,12 @@ impl WriteBatch {
         self.tasks.values().any(|entry| entry.save_action == SaveAction::Delete)
     }
 
-    /// A sweep's id stands for its jobs, to which nobody can listen yet.
+    /// Returns the tasks that the batch created or changed. A new sweep's id stands for its jobs, to which nobody can
+    /// have subscribed yet.
     pub fn changed_task_ids(&self) -> impl Iterator<Item = TaskId> {
-        let changed = self
-            .tasks
-            .values()
-            .filter(|it| it.save_action != SaveAction::Nothing || it.record.seq > self.installation_row.last_event);
+        let is_new = |entry: &BatchTask| entry.record.seq > self.installation_row.last_event;
+        let changed =
+            self.tasks.values().filter(move |entry| entry.save_action != SaveAction::Nothing || is_new(entry));
         changed.map(|entry| entry.record.id).chain(self.new_sweep.as_ref().map(|sweep| sweep.id))
     }
 }

@@ -1,5 +1,7 @@
-//! A sweep's jobs. It has a batch to itself, so that they need not be kept for later writes: another thread turns them
-//! into statements, a few at a time, while the database runs those before.
+//! Creates the jobs of a sweep without holding all of their rows in memory.
+//!
+//! A sweep has a batch to itself, so no later write of the batch needs its jobs. Another thread turns the jobs into
+//! statements, a few at a time, while the database runs the earlier statements.
 
 use std::sync::Arc;
 
@@ -20,6 +22,7 @@ use crate::{
     },
 };
 
+/// Turns a sweep's jobs into insert statements, on a blocking thread.
 struct SweepStatementBuilder {
     sweep: Arc<SweepSubmission>,
     quota: VcQuota,
@@ -30,25 +33,31 @@ struct SweepStatementBuilder {
 }
 
 impl SweepStatementBuilder {
-    /// Returns the number of the last event, unless nobody takes the statements any more.
-    fn send_statements(mut self, backend: DbBackend, to: &mpsc::Sender<Statement>) -> Result<i64> {
+    /// Sends the statements for all jobs, and returns the number of the last event. Fails if the receiver has gone.
+    fn send_statements(mut self, backend: DbBackend, sender: &mpsc::Sender<Statement>) -> Result<i64> {
         let account = &self.sweep.prerequisites.account;
         for jobs in self.sweep.jobs.chunks(ROWS_PER_INSERT) {
-            let (mut tasks, mut labels, mut waits) = (Vec::new(), Vec::new(), Vec::new());
+            let mut task_rows = Vec::new();
+            let mut label_rows = Vec::new();
+            let mut dependency_rows = Vec::new();
             for job in jobs {
-                let outline = job.decode()?;
-                let approval = self.quota.decide_approval(&account.1, self.charged_gpus, outline.quota_gpus());
+                let prepared = job.decode()?;
+                let approval = self.quota.decide_approval(&account.1, self.charged_gpus, prepared.quota_gpus());
                 let (record, row) =
-                    create::initialize_task(outline, account, Some(approval), &mut self.event_buffer, self.now);
+                    create::initialize_task(prepared, account, Some(approval), &mut self.event_buffer, self.now);
                 self.charged_gpus += record.charged_gpus().unwrap_or(0);
-                labels.extend(rows::label_rows(&record));
-                waits.extend(rows::dependency_rows(&record));
-                tasks.push(row);
+                label_rows.extend(rows::label_rows(&record));
+                dependency_rows.extend(rows::dependency_rows(&record));
+                task_rows.push(row);
             }
+
             let events = std::mem::take(&mut self.event_buffer.events);
-            let all = insert_statements(backend, tasks).chain(insert_statements(backend, events));
-            for statement in all.chain(insert_statements(backend, labels)).chain(insert_statements(backend, waits)) {
-                to.blocking_send(statement).map_err(Error::internal)?;
+            let statements = insert_statements(backend, task_rows)
+                .chain(insert_statements(backend, events))
+                .chain(insert_statements(backend, label_rows))
+                .chain(insert_statements(backend, dependency_rows));
+            for statement in statements {
+                sender.blocking_send(statement).map_err(Error::internal)?;
             }
         }
         Ok(self.event_buffer.last_seq)
@@ -56,8 +65,10 @@ impl SweepStatementBuilder {
 }
 
 impl WriteBatch {
+    /// Checks a sweep and accepts it into the batch. Its jobs are created later, by `save_sweep`.
     pub(super) fn apply_sweep_submission(&mut self, sweep: &Arc<SweepSubmission>) -> Result<()> {
-        // The caller finds an earlier one by its request id, and compares.
+        // A repeated request does nothing here. The caller finds the earlier sweep by its request id, and compares the
+        // specs.
         if !self.is_repeated_sweep {
             self.check_prerequisites(&sweep.prerequisites)?;
             self.record_audit_entry(sweep.audit_entry(), sweep.prerequisites.account.0);
@@ -67,22 +78,27 @@ impl WriteBatch {
         Ok(())
     }
 
+    /// Inserts the batch's new sweep, if it has one, with all of the sweep's jobs and their events.
     pub(super) async fn save_sweep(&mut self, transaction: &Transaction) -> Result<()> {
         let Some(sweep) = self.new_sweep.clone() else { return Ok(()) };
-        let (account, first) = (&sweep.prerequisites.account, self.event_buffer.last_seq + 1);
-        let expansion = SweepStatementBuilder {
+        let account = &sweep.prerequisites.account;
+        let first_seq = self.event_buffer.last_seq + 1;
+        let builder = SweepStatementBuilder {
             sweep: sweep.clone(),
             quota: self.submission_vc(&sweep.prerequisites)?.quota.clone(),
-            charged_gpus: self.user_quota_usage.get(account).map_or(0, |tally| tally.charged_gpus),
+            charged_gpus: self.user_quota_usage.get(account).map_or(0, |usage| usage.charged_gpus),
             event_buffer: EventBuffer { last_seq: self.event_buffer.last_seq, events: Vec::new() },
             now: self.now,
         };
-        let ((to, mut statements), backend) = (mpsc::channel(4), transaction.get_database_backend());
-        let expanded = tokio::task::spawn_blocking(move || expansion.send_statements(backend, &to));
+
+        let (sender, mut statements) = mpsc::channel(4);
+        let backend = transaction.get_database_backend();
+        let builder_task = tokio::task::spawn_blocking(move || builder.send_statements(backend, &sender));
         while let Some(statement) = statements.recv().await {
             transaction.execute_raw(statement).await?;
         }
-        self.event_buffer.last_seq = expanded.await.map_err(Error::internal)??;
-        insert_rows(transaction, vec![sweep.to_row(first..=self.event_buffer.last_seq, self.now)]).await
+        self.event_buffer.last_seq = builder_task.await.map_err(Error::internal)??;
+
+        insert_rows(transaction, vec![sweep.to_row(first_seq..=self.event_buffer.last_seq, self.now)]).await
     }
 }
