@@ -1,4 +1,5 @@
-//! Any RPC by its name and in JSON, as grpcurl would call it; and the teams that tests are set among.
+//! This module calls any RPC by its name with JSON messages, as grpcurl would. It also has shortcuts for the calls that
+//! set up users, access and virtual clusters.
 
 use futures::{Stream, StreamExt};
 use marshalyard::proto::services;
@@ -13,6 +14,7 @@ use tonic::{
 
 use super::{Client, client::BearerInterceptor, next_message};
 
+/// A gRPC codec that sends dynamic messages, and decodes each reply to JSON with the descriptor of the reply's type.
 #[derive(Clone)]
 struct DynamicJsonCodec(MessageDescriptor);
 
@@ -35,8 +37,8 @@ impl Encoder for DynamicJsonCodec {
     type Item = DynamicMessage;
     type Error = Status;
 
-    fn encode(&mut self, message: DynamicMessage, to: &mut EncodeBuf<'_>) -> Result<(), Status> {
-        message.encode(to).map_err(|error| Status::internal(error.to_string()))
+    fn encode(&mut self, message: DynamicMessage, buffer: &mut EncodeBuf<'_>) -> Result<(), Status> {
+        message.encode(buffer).map_err(|error| Status::internal(error.to_string()))
     }
 }
 
@@ -44,8 +46,8 @@ impl Decoder for DynamicJsonCodec {
     type Item = Value;
     type Error = Status;
 
-    fn decode(&mut self, from: &mut DecodeBuf<'_>) -> Result<Option<Value>, Status> {
-        Ok(Some(json!(DynamicMessage::decode(self.0.clone(), from).unwrap())))
+    fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<Value>, Status> {
+        Ok(Some(json!(DynamicMessage::decode(self.0.clone(), buffer).unwrap())))
     }
 }
 
@@ -53,9 +55,10 @@ pub fn all_rpcs() -> Vec<MethodDescriptor> {
     services().flat_map(|service| service.methods().collect::<Vec<_>>()).collect()
 }
 
-/// The scope of an entry: `""` is the cluster, a task's id that task, and anything else a virtual cluster.
-pub fn ace_scope(on: &str) -> Value {
-    match on {
+/// Returns the scope of an ACL entry as JSON. A `scope` of `""` means the whole cluster, a task's id means that task,
+/// and any other text names a virtual cluster.
+pub fn ace_scope(scope: &str) -> Value {
+    match scope {
         "" => json!({"cluster": true}),
         id if id.parse::<uuid::Uuid>().is_ok() => json!({"taskId": id}),
         vc => json!({"virtualCluster": vc}),
@@ -63,10 +66,12 @@ pub fn ace_scope(on: &str) -> Value {
 }
 
 impl Client {
+    /// Calls the RPC `name` with one request, and returns the stream of replies. A unary RPC has one reply.
     pub async fn open_stream(&self, name: &str, request: Value) -> Result<Streaming<Value>, Status> {
         self.open_stream_with_requests(name, futures::stream::iter([request])).await
     }
 
+    /// Calls the RPC `name` with a stream of requests, and returns the stream of replies.
     pub async fn open_stream_with_requests(
         &self,
         name: &str,
@@ -74,41 +79,42 @@ impl Client {
     ) -> Result<Streaming<Value>, Status> {
         let rpc = all_rpcs().into_iter().find(|rpc| rpc.name() == name).unwrap_or_else(|| panic!("there is no {name}"));
         let input = rpc.input();
-        self.send_dynamic_messages(
-            &rpc,
-            requests.map(move |request| DynamicMessage::deserialize(input.clone(), request).unwrap()),
-        )
-        .await
+        let messages = requests.map(move |request| DynamicMessage::deserialize(input.clone(), request).unwrap());
+        self.send_dynamic_messages(&rpc, messages).await
     }
 
-    /// Also what JSON could not say.
+    /// Calls `rpc` with dynamic messages, which can hold values that JSON cannot express.
     pub async fn send_dynamic_messages(
         &self,
         rpc: &MethodDescriptor,
         requests: impl Stream<Item = DynamicMessage> + Send + 'static,
     ) -> Result<Streaming<Value>, Status> {
-        let (name, request) = (rpc.name(), Request::new(requests));
+        let name = rpc.name();
+        let request = Request::new(requests);
         let mut grpc = tonic::client::Grpc::new(InterceptedService::new(self.channel.clone(), self.bearer.clone()));
         grpc.ready().await.unwrap();
+
         let path = format!("/{}/{name}", rpc.parent_service().full_name()).parse().unwrap();
         Ok(grpc.streaming(request, path, DynamicJsonCodec(rpc.output())).await?.into_inner())
     }
 
-    /// The reply, or a stream's first message.
+    /// Calls the RPC `name`, and returns its reply or the first message of its stream.
     pub async fn try_call(&self, name: &str, request: Value) -> Result<Value, Status> {
         Ok(next_message(&mut self.open_stream(name, request).await?).await?.unwrap_or_default())
     }
 
+    /// Calls the RPC `name` as `try_call` does, and panics if the call fails.
     pub async fn call(&self, name: &str, request: Value) -> Value {
         self.try_call(name, request.clone()).await.unwrap_or_else(|status| panic!("{name} {request}: {status}"))
     }
 
-    /// The code and the message of a call that must fail, as `NotFound: there is no…`.
+    /// Makes a call that must fail, and returns its code and message, such as `NotFound: there is no…`.
     pub async fn call_expecting_error(&self, name: &str, request: Value) -> String {
         let status = self.try_call(name, request).await.expect_err(name);
         format!("{:?}: {}", status.code(), status.message())
     }
 
+    /// Returns a client that shares this client's connection and authenticates with `token`.
     pub fn with_token(&self, token: &str) -> Self {
         Self { channel: self.channel.clone(), bearer: BearerInterceptor(token.into()) }
     }
@@ -117,33 +123,35 @@ impl Client {
         &self.bearer.0
     }
 
-    /// The client of a new user, who has no access yet.
+    /// Creates a user who has no access yet, and returns a client that calls as that user.
     pub async fn add_user(&self, name: &str) -> Self {
         self.call("CreateUser", json!({"user": {"name": name}})).await;
         self.with_token(self.call("CreateToken", json!({"user": name})).await["secret"].as_str().unwrap())
     }
 
-    /// `level` is such as `USER`, and `on` as for `scope`.
-    pub async fn add_member(&self, name: &str, level: &str, on: &str) -> Self {
+    /// Creates a user, gives them access as `grant` does, and returns a client that calls as that user.
+    pub async fn add_member(&self, name: &str, level: &str, scope: &str) -> Self {
         let client = self.add_user(name).await;
-        self.grant(name, level, on).await;
+        self.grant(name, level, scope).await;
         client
     }
 
-    pub async fn grant(&self, user: &str, level: &str, on: &str) {
-        let ace = json!({"principal": {"user": user}, "scope": ace_scope(on), "level": format!("LEVEL_{level}")});
+    /// Gives `user` an access level such as `USER` on `scope`, which is written as for `ace_scope`.
+    pub async fn grant(&self, user: &str, level: &str, scope: &str) {
+        let ace = json!({"principal": {"user": user}, "scope": ace_scope(scope), "level": format!("LEVEL_{level}")});
         self.call("SetAce", json!({"ace": ace})).await;
     }
 
-    pub async fn revoke(&self, user: &str, on: &str) {
-        self.call("DeleteAce", json!({"principal": {"user": user}, "scope": ace_scope(on)})).await;
+    /// Deletes the ACL entry of `user` on `scope`, which is written as for `ace_scope`.
+    pub async fn revoke(&self, user: &str, scope: &str) {
+        self.call("DeleteAce", json!({"principal": {"user": user}, "scope": ace_scope(scope)})).await;
     }
 
     pub async fn add_vc(&self, vc: Value) {
         self.call("CreateVirtualCluster", json!({"virtualCluster": vc})).await;
     }
 
-    /// With no `mask`, of the fields that `vc` has.
+    /// Updates the fields of a virtual cluster that `mask` names. An empty `mask` updates the fields that `vc` sets.
     pub async fn update_vc(&self, vc: Value, mask: &str) {
         let mask = Some(mask).filter(|mask| !mask.is_empty());
         self.call("UpdateVirtualCluster", json!({"virtualCluster": vc, "updateMask": mask})).await;
@@ -153,13 +161,13 @@ impl Client {
         self.call("CreateStorage", json!({"storage": {"name": name, "virtualCluster": vc, "url": url}})).await;
     }
 
-    /// The ids of the first page.
+    /// Returns the ids on the first page of the tasks that match `filter`.
     pub async fn list_task_ids(&self, filter: Value) -> Vec<String> {
         let page = self.call("ListTasks", json!({"filter": filter})).await;
         page["tasks"].as_array().into_iter().flatten().map(|task| task["id"].as_str().unwrap().to_owned()).collect()
     }
 
-    /// Each record of the first page as `USER ACTION OUTCOME`, oldest first.
+    /// Returns each audit record on the first page as `USER ACTION OUTCOME`, oldest first.
     pub async fn audit_lines(&self, request: Value) -> Vec<String> {
         let page = self.call("ListAuditRecords", request).await;
         let line = |record: &Value| ["user", "action", "outcome"].map(|key| record[key].as_str().unwrap()).join(" ");

@@ -1,4 +1,5 @@
-//! What both suites drive the product with: a real server process, and real clients.
+//! This module holds what the local suite, the cluster suite and the server's benchmark use to drive the product: a
+//! real server process, real clients, and waits with a deadline.
 
 mod authority;
 mod calls;
@@ -24,20 +25,24 @@ pub use research::{format_points, tar_gz_archive, with_report_functions};
 use serde_json::{Value, json};
 pub use server::{FinishedCommand, Server, YARD_BINARY};
 pub use stored::{edit_as_admin, ensure_user, new_submission, plan_next_attempt, read_permit, store_task};
-
 pub use web::HttpTestClient;
 
-/// Longer than anything takes on a slow, busy machine. With pods, one wait may span two attempts of real training.
+/// The deadline of every wait, which is longer than anything takes on a slow, busy machine. The cluster suite gets more
+/// time, because one of its waits may span two attempts of real training.
 pub const WAIT_TIMEOUT: Duration =
     Duration::from_secs(if matches!(env!("CARGO_CRATE_NAME").as_bytes(), b"cluster") { 240 } else { 90 });
+
+/// The retry policy of a store that a test opens directly, without a server.
 pub const RETRY_RULES: RetryPolicy = RetryPolicy {
     max_faults: 5,
     initial_backoff: Duration::from_millis(10),
     fault_reset_after: Duration::from_secs(3600),
 };
-/// Holds a script up until `Site::open_gate`.
+
+/// A shell snippet that blocks a job's script until the test calls `Site::open_gate`.
 pub const WAIT_FOR_GATE: &str = "until [ -e gate ]; do sleep 0.1; done; rm gate";
 
+/// Builds a protobuf message from its JSON form.
 pub fn message_from_json<M: prost::Name + Default>(fields: Value) -> M {
     DynamicMessage::deserialize(descriptor::<M>(), fields).unwrap().transcode_to().unwrap()
 }
@@ -46,6 +51,7 @@ pub fn spec_from_json(fields: Value) -> TaskSpec {
     message_from_json(fields)
 }
 
+/// Returns the JSON spec of a job that runs `script` and sets nothing else.
 pub fn script_spec(script: &str) -> Value {
     json!({"script": script})
 }
@@ -54,23 +60,26 @@ pub fn task_id_of(task: &Task) -> TaskId {
     task.id.parse().unwrap()
 }
 
-pub async fn with_timeout<T>(what: &str, future: impl Future<Output = T>) -> T {
-    tokio::time::timeout(WAIT_TIMEOUT, future).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+/// Awaits `future`, and panics with `description` if it takes longer than `WAIT_TIMEOUT`.
+pub async fn with_timeout<T>(description: &str, future: impl Future<Output = T>) -> T {
+    tokio::time::timeout(WAIT_TIMEOUT, future).await.unwrap_or_else(|_| panic!("gave up waiting for {description}"))
 }
 
-pub async fn wait_until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+/// Polls `condition` until it is true, and panics with `description` if that takes longer than `WAIT_TIMEOUT`.
+pub async fn wait_until(description: &str, mut condition: impl AsyncFnMut() -> bool) {
     let poll = async {
-        while !holds().await {
+        while !condition().await {
             tokio::time::sleep(Duration::from_millis(30)).await;
         }
     };
-    with_timeout(what, poll).await;
+    with_timeout(description, poll).await;
 }
 
-/// The contents of each block of that language on a page of the manual.
+/// Returns the contents of each `language` code block in the Markdown file at the path `page`.
 pub fn doc_code_blocks(page: &str, language: &str) -> Vec<String> {
-    let (page, start) = (std::fs::read_to_string(page).unwrap(), format!("```{language}\n"));
-    page.split(&start).skip(1).map(|block| block.split_once("```").unwrap().0.to_owned()).collect()
+    let markdown = std::fs::read_to_string(page).unwrap();
+    let opening_fence = format!("```{language}\n");
+    markdown.split(&opening_fence).skip(1).map(|block| block.split_once("```").unwrap().0.to_owned()).collect()
 }
 
 #[track_caller]

@@ -1,4 +1,4 @@
-//! Uploads, sweeps and reports, as tests make and read them.
+//! This module creates and reads back code uploads, sweeps, metrics and checkpoints.
 
 use flate2::{Compression, write::GzEncoder};
 use marshalyard::proto::*;
@@ -7,7 +7,7 @@ use tonic::Status;
 
 use super::{Client, message_from_json};
 
-/// Of files with these names and contents. No name is checked.
+/// Builds a gzipped tar archive from file names and contents. Names are not checked, so a test can use invalid ones.
 pub fn tar_gz_archive(files: &[(&str, &[u8])]) -> Vec<u8> {
     let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::fast()));
     for (name, contents) in files {
@@ -21,19 +21,21 @@ pub fn tar_gz_archive(files: &[(&str, &[u8])]) -> Vec<u8> {
     archive.into_inner().unwrap().finish().unwrap()
 }
 
-/// A script that has `report STEP REST` and `loss STEP VALUE`.
+/// Prepends two shell functions to `script`. `report STEP FIELDS` prints a `YARD_REPORT` line with those JSON fields,
+/// and `loss STEP VALUE` reports the metric `loss`.
 pub fn with_report_functions(script: &str) -> String {
-    let report =
+    let functions =
         r#"report() { echo "YARD_REPORT {\"step\": $1, $2}"; }; loss() { report $1 "\"metrics\": {\"loss\": $2}"; }"#;
-    format!("{report}\n{script}")
+    format!("{functions}\n{script}")
 }
 
-/// Each as `STEP=VALUE`.
+/// Formats each point of `series` as `STEP=VALUE`, with spaces between.
 pub fn format_points(series: &MetricSeries) -> String {
     Vec::from_iter(series.points.iter().map(|point| format!("{}={}", point.step, point.value))).join(" ")
 }
 
 impl Client {
+    /// Uploads `archive` in messages of 1 MiB, and returns the upload's id.
     pub async fn upload_code(&self, archive: &[u8]) -> Result<String, Status> {
         let messages = Vec::from_iter(
             archive.chunks(1 << 20).map(|data| UploadCodeRequest { data: data.into(), ..Default::default() }),
@@ -41,30 +43,31 @@ impl Client {
         Ok(self.tasks().upload_code(futures::stream::iter(messages)).await?.into_inner().id)
     }
 
+    /// Submits a JSON array of specs as one sweep, and returns the sweep's id.
     pub async fn submit_sweep(&self, specs: Value) -> String {
         self.call("SubmitJobs", json!({"specs": specs})).await["sweepId"].as_str().unwrap().into()
     }
 
-    /// Oldest first.
+    /// Returns the jobs of a sweep, oldest first.
     pub async fn sweep_jobs(&self, sweep: &str) -> Vec<Task> {
         let request: ListTasksRequest = message_from_json(json!({"filter": {"sweepId": sweep}, "pageSize": 1000}));
         self.tasks().list_tasks(request).await.unwrap().into_inner().tasks.into_iter().rev().collect()
     }
 
-    /// Empty if the job has none of that name.
+    /// Returns a job's series for the metric `name`, which is empty if the job has no such metric.
     pub async fn metric_series(&self, id: &str, name: &str) -> MetricSeries {
         let request: ListMetricsRequest = message_from_json(json!({"id": id, "names": [name], "pageSize": 1000}));
         self.jobs().list_metrics(request).await.unwrap().into_inner().series.pop().unwrap_or_default()
     }
 
-    /// Each as `NAME@STEP`, or `NAME?` if nobody reported it.
+    /// Lists a job's checkpoints on one line, each as `NAME@STEP`, or as `NAME?` if the job never reported it.
     pub async fn checkpoint_summary(&self, id: &str) -> String {
         let request: ListCheckpointsRequest = message_from_json(json!({"id": id}));
-        let line = |it: &Checkpoint| {
-            let name = it.path.rsplit('/').next().unwrap();
-            if it.reported { format!("{name}@{}", it.step()) } else { format!("{name}?") }
+        let describe = |checkpoint: &Checkpoint| {
+            let name = checkpoint.path.rsplit('/').next().unwrap();
+            if checkpoint.reported { format!("{name}@{}", checkpoint.step()) } else { format!("{name}?") }
         };
-        Vec::from_iter(self.jobs().list_checkpoints(request).await.unwrap().into_inner().checkpoints.iter().map(line))
-            .join(" ")
+        let checkpoints = self.jobs().list_checkpoints(request).await.unwrap().into_inner().checkpoints;
+        Vec::from_iter(checkpoints.iter().map(describe)).join(" ")
     }
 }

@@ -1,4 +1,4 @@
-//! `yard serve` as a child process, and `yard` as its client.
+//! This module runs `yard serve` as a child process, and runs `yard` commands against that server.
 
 use std::{
     fs::{self, File},
@@ -20,36 +20,43 @@ use super::{Client, HttpTestClient, with_timeout};
 
 pub const YARD_BINARY: &str = env!("CARGO_BIN_EXE_yard");
 
+/// A server process with a temporary folder of its own. Dropping it kills the server and its local replicas.
 pub struct Server {
-    /// Stands in for the home folder too, so that nothing of the real one is read or written.
+    /// The working directory of every command. It is also their `HOME`, so the real home is never read or written.
     pub folder: tempfile::TempDir,
+    /// The configuration, which is written to a file at each start.
     pub config: Value,
+    /// Additional environment variables for the server process.
     pub env: Vec<(&'static str, String)>,
+    /// The address that the server listens on. Its port is 0 until the first start.
     pub address: String,
+    /// The first three lines that the server printed when it last started.
     pub banner: Vec<String>,
     process: Option<Child>,
 }
 
 impl Server {
-    /// Not yet started.
+    /// Prepares a server, without starting it.
     pub fn new(mut config: Value) -> Self {
         let folder = tempfile::Builder::new().prefix("yard test's ").tempdir().unwrap();
         config["data_dir"] = json!("data");
         config["tasks"]["retry_backoff"] = json!("10ms");
-        // A loopback address of its own, so that nobody takes its port while it restarts.
+
+        // Each server has its own loopback address, so that no other test takes its port while it restarts.
         let [a, b, ..] = uuid::Uuid::new_v4().into_bytes();
         Self { folder, config, env: Vec::new(), address: format!("127.{a}.{b}.2:0"), banner: Vec::new(), process: None }
     }
 
-    /// Another server of the same database, not yet started. This one must have a token by now.
+    /// Prepares another server with the same configuration and admin token, without starting it. This server must
+    /// already have its token.
     pub fn new_peer_server(&self) -> Self {
-        let mut replica = Self::new(self.config.clone());
-        replica.env.clone_from(&self.env);
-        replica.set_token(&self.token());
-        replica
+        let mut peer = Self::new(self.config.clone());
+        peer.env.clone_from(&self.env);
+        peer.set_token(&self.token());
+        peer
     }
 
-    /// With no credentials.
+    /// Points the server at the Kubernetes API server at `url`, with no credentials.
     pub fn use_kubernetes_at(&mut self, url: &str) {
         let file = self.folder.path().join("kubeconfig");
         let kubeconfig = json!({
@@ -61,22 +68,23 @@ impl Server {
         self.env.push(("KUBECONFIG", file.to_str().unwrap().into()));
     }
 
+    /// Writes the admin's token file.
     pub fn set_token(&self, token: &str) {
         marshalyard::private_file::write(&self.data_dir().join("admin.token"), token).unwrap();
     }
 
-    /// On its own loopback address, where no other test has a port.
+    /// Returns `port` on this server's own loopback address, where no other test listens.
     pub fn address_with_port(&self, port: u16) -> String {
         format!("{}:{port}", self.address.split(':').next().unwrap())
     }
 
-    /// Gives it a port for metrics.
+    /// Configures the server to serve its Prometheus metrics, which `metric` reads.
     pub fn with_metrics_port(mut self) -> Self {
         self.config["telemetry"]["listen"] = json!(self.address_with_port(9090));
         self
     }
 
-    /// The value of the line that starts with `series`.
+    /// Scrapes the server's metrics, and returns the value of `series`, which is a name with its labels.
     pub async fn metric(&self, series: &str) -> Option<f64> {
         let page = HttpTestClient::anonymous(self, "http://metrics")
             .via_address(&self.address_with_port(9090))
@@ -89,15 +97,17 @@ impl Server {
         self.folder.path().join("data")
     }
 
+    /// Returns the admin's token.
     pub fn token(&self) -> String {
         fs::read_to_string(self.data_dir().join("admin.token")).unwrap().trim().to_owned()
     }
 
+    /// Returns what the server has written to stderr, over all of its starts.
     pub fn log(&self) -> String {
         fs::read_to_string(self.folder.path().join("server.log")).unwrap_or_default()
     }
 
-    /// `yard` with no settings from our own environment.
+    /// Builds a `yard` command that inherits no settings from the test's environment.
     pub fn unconfigured_yard_command(&self, arguments: &[&str]) -> Command {
         let mut yard = Command::new(YARD_BINARY);
         for name in [
@@ -119,16 +129,19 @@ impl Server {
         yard
     }
 
+    /// Builds a `yard` command that calls this server as the admin.
     pub fn yard_command(&self, arguments: &[&str]) -> Command {
         let mut yard = self.unconfigured_yard_command(arguments);
         yard.env("YARD_ADDRESS", &self.address).env("YARD_TOKEN", self.token());
         yard
     }
 
+    /// Runs `yard` against this server as the admin, and waits for it to exit.
     pub async fn run_yard(&self, arguments: &[&str]) -> FinishedCommand {
         FinishedCommand::run(&mut self.yard_command(arguments)).await
     }
 
+    /// Writes the configuration file, and builds the `yard serve` command that uses it.
     pub fn serve_command(&self, listen: &str) -> Command {
         fs::write(self.folder.path().join("config.json"), self.config.to_string()).unwrap();
         let mut serve = self.unconfigured_yard_command(&["serve", "--config", "config.json", "--listen", listen]);
@@ -136,22 +149,24 @@ impl Server {
         serve
     }
 
-    /// A restart listens where the first start did.
+    /// Starts the server, and returns the admin's client. A restart listens on the same address as the first start.
     pub async fn start(&mut self) -> Client {
         self.start_with_command(self.serve_command(&self.address)).await;
         Client::new(&self.address, &self.token())
     }
 
+    /// Spawns `serve`, and waits for the banner that says where the server listens.
     pub async fn start_with_command(&mut self, mut serve: Command) {
         let log = File::options().append(true).create(true).open(self.folder.path().join("server.log")).unwrap();
         let mut process = serve.stderr(log).spawn().unwrap();
+
         let mut lines = BufReader::new(process.stdout.take().unwrap()).lines();
         self.banner.clear();
         while self.banner.len() < 3 {
-            self.banner.push(
-                with_timeout("the server to start", lines.next_line()).await.unwrap().expect("the server exited"),
-            );
+            let line = with_timeout("the server to start", lines.next_line()).await;
+            self.banner.push(line.unwrap().expect("the server exited"));
         }
+
         self.address = self.banner[0].split_once("listening on ").unwrap().1.trim_end_matches(". Try:").to_owned();
         self.process = Some(process);
     }
@@ -164,23 +179,24 @@ impl Server {
         kill(self.pid(), signal).unwrap();
     }
 
+    /// Sends `signal` to the server, and waits for it to exit.
     pub async fn stop(&mut self, signal: Signal) -> ExitStatus {
         self.signal(signal);
         let mut process = self.process.take().unwrap();
         with_timeout("the server to exit", process.wait()).await.unwrap()
     }
 
-    /// `kill -9`.
+    /// Kills the server with SIGKILL, and waits for it to exit.
     pub async fn crash(&mut self) {
         self.stop(Signal::SIGKILL).await;
     }
 
-    /// Kills it without waiting.
+    /// Kills the server by dropping its process handle, and does not wait for it to exit.
     pub fn kill_without_waiting(&mut self) {
         self.process = None;
     }
 
-    /// The folders of local replicas.
+    /// Returns the folder of each replica that the local launcher has.
     pub fn replica_folders(&self) -> Vec<PathBuf> {
         let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
         entries(self.data_dir().join("run")).flat_map(entries).collect()
@@ -192,17 +208,16 @@ impl Drop for Server {
         self.kill_without_waiting();
         // Local jobs would outlive the test, as they are meant to outlive the server.
         marshalyard::launcher::local::stop_all_replicas(&self.data_dir());
+
         if std::thread::panicking() {
             let log = self.log();
-            eprintln!(
-                "The server's log:\n{}",
-                log.lines().filter(|line| !line.contains("answered")).collect::<Vec<_>>().join("\n")
-            );
+            let lines: Vec<_> = log.lines().filter(|line| !line.contains("answered")).collect();
+            eprintln!("The server's log:\n{}", lines.join("\n"));
         }
     }
 }
 
-/// A command that has ended.
+/// The exit code and output of a command that has ended.
 #[derive(Debug)]
 pub struct FinishedCommand {
     pub exit_code: Option<i32>,
@@ -221,14 +236,14 @@ impl FinishedCommand {
         Self { exit_code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
     }
 
-    /// Its output, if it succeeded.
+    /// Asserts that the command exited with code 0, and returns its stdout.
     #[track_caller]
     pub fn expect_success(self) -> String {
         assert_eq!(self.exit_code, Some(0), "{self:?}");
         self.stdout
     }
 
-    /// Its error, if it failed with nothing on stdout.
+    /// Asserts that the command exited with code 1 and printed nothing on stdout, and returns its stderr.
     #[track_caller]
     pub fn expect_failure(self) -> String {
         assert_eq!((self.exit_code, self.stdout.as_str()), (Some(1), ""), "{self:?}");
