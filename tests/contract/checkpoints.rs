@@ -1,4 +1,4 @@
-//! What a later attempt goes on from.
+//! These tests check which checkpoint a later attempt resumes from.
 
 use std::fs;
 
@@ -24,21 +24,24 @@ async fn a_resumed_job_gets_the_newest_reported_checkpoint_that_still_exists_and
         client.checkpoint_summary(&id).await == "newest.pt@4 emptied@3 step 2@2 first.pt@1"
     })
     .await;
+
+    // Of the reported checkpoints, the newest is deleted and the next is an empty folder, which leaves step 2.
     client.pause(&id).await;
     client.wait_for_state(&id, TaskState::Paused).await;
-    let saved = site.server.folder.path().join("homes/admin/run/saved");
-    fs::remove_file(saved.join("newest.pt")).unwrap();
+    let checkpoint_folder = site.server.folder.path().join("homes/admin/run/saved");
+    fs::remove_file(checkpoint_folder.join("newest.pt")).unwrap();
     client.resume(&id).await;
     client.wait_for_state(&id, TaskState::Succeeded).await;
+
     assert_contains(client.log(&id).await, "from 2\n");
     assert_eq!(client.checkpoint_summary(&id).await, "step 2@2 first.pt@1 stray.pt?");
     assert_contains(client.warnings(&id).await.concat(), "/saved/newest.pt, has vanished. This attempt goes back to /");
-    assert_eq!(fs::read_dir(saved).unwrap().count(), 4);
-    wait_until("the helper to go", async || site.replicas().await.is_empty()).await;
+    assert_eq!(fs::read_dir(checkpoint_folder).unwrap().count(), 4);
+    wait_until("the file-access replica to be removed", async || site.replicas().await.is_empty()).await;
 }
 
 #[tokio::test]
-async fn a_retry_goes_on_from_what_tensorflows_state_file_names() {
+async fn a_retry_resumes_from_the_checkpoint_that_tensorflows_state_file_names() {
     let (site, client) = Site::started().await;
     client.add_folder_storages(&site.server).await;
     let script = r#"[ $YARD_ATTEMPT = 1 ] || exec echo "${YARD_LATEST_CHECKPOINT#"$YARD_CHECKPOINT_DIR"}"
@@ -47,6 +50,7 @@ async fn a_retry_goes_on_from_what_tensorflows_state_file_names() {
     let spec =
         json!({"script": script, "mounts": [{"storage": "sets"}], "checkpointDir": "/mnt/sets/{id}", "maxRetries": 1});
     let id = client.wait_for_state(&client.submit(spec).await, TaskState::Succeeded).await.id;
+
     assert_eq!(
         (&*client.log(&id).await, &*client.checkpoint_summary(&id).await),
         ("/ckpt-100\n", "ckpt-100@100 ckpt-200?")
@@ -55,13 +59,15 @@ async fn a_retry_goes_on_from_what_tensorflows_state_file_names() {
 }
 
 #[tokio::test]
-async fn a_job_whose_checkpoints_cannot_be_listed_is_not_started_from_nothing() {
+async fn a_job_whose_checkpoints_cannot_be_listed_fails_instead_of_starting_over() {
     let mut site = Site::new().await;
     site.server.config["tasks"]["max_faults"] = json!(0);
     let client = site.server.start().await;
     client.add_folder_storages(&site.server).await;
-    for spoilt in ["$YARD_CHECKPOINT_DIR", "${YARD_CHECKPOINT_DIR%/*}"] {
-        let script = format!(r#"echo ran; rm -r "{spoilt}"; touch "{spoilt}"; exit 1"#);
+
+    // The first attempt replaces the checkpoint folder, or its parent, with a file.
+    for folder in ["$YARD_CHECKPOINT_DIR", "${YARD_CHECKPOINT_DIR%/*}"] {
+        let script = format!(r#"echo ran; rm -r "{folder}"; touch "{folder}"; exit 1"#);
         let id = client.submit(json!({"script": script, "checkpointDir": "/job/all/saved", "maxRetries": 1})).await;
         assert_eq!(
             (client.wait_for_state(&id, TaskState::Failed).await.reason(), &*client.log(&id).await),

@@ -1,4 +1,4 @@
-//! Uploaded code on its way in, and results on their way out.
+//! These tests cover uploading code for a task, and copying results out of a task.
 
 use std::{
     fs,
@@ -11,13 +11,11 @@ use serde_json::json;
 use crate::{site::Site, support::*};
 
 #[tokio::test]
-async fn a_folder_goes_up_once_without_what_it_ignores_and_results_come_back_after_the_end() {
+async fn a_folder_is_uploaded_once_without_its_ignored_files_and_results_are_copied_after_the_job_ends() {
     let (site, client) = Site::started().await;
     client.add_folder_storages(&site.server).await;
-    let (root, program) = (
-        site.server.folder.path(),
-        "#!/bin/sh\nfind . ! -type d | sort; cat link; mkdir -p 'out put'; echo done >'out put/a b'",
-    );
+    let root = site.server.folder.path();
+    let program = "#!/bin/sh\nfind . ! -type d | sort; cat link; mkdir -p 'out put'; echo done >'out put/a b'";
     let project = root.join("my project");
     for (name, text) in [
         ("run.sh", program),
@@ -44,6 +42,8 @@ async fn a_folder_goes_up_once_without_what_it_ignores_and_results_come_back_aft
         listed.join(" "),
         "./.gitignore ./.yard-unpacked ./.yardignore ./job.yaml ./kept.log ./link ./run.sh ./src/模型.py hello"
     );
+
+    // Rewriting a file with the same contents causes no second upload.
     fs::write(project.join("run.sh"), program).unwrap();
     let second = site.server.run_yard(&["run", "--code", "my project", "-d", "--", "./run.sh"]).await;
     assert_eq!(second.stderr, "");
@@ -60,8 +60,9 @@ async fn a_folder_goes_up_once_without_what_it_ignores_and_results_come_back_aft
         site.server.run_yard(&["cp", &format!("{id}:nothing")]).await.expect_failure(),
         "the task has no \"nothing\"",
     );
-    wait_until("the helpers to go", async || site.replicas().await.is_empty()).await;
+    wait_until("the file-access replicas to be removed", async || site.replicas().await.is_empty()).await;
 
+    // A link that leads out of the folder is refused.
     symlink("/etc", project.join("outside")).unwrap();
     assert_contains(
         site.server.run_yard(&["run", "my project/job.yaml"]).await.expect_failure(),
@@ -76,6 +77,7 @@ async fn every_replica_and_a_shell_start_in_a_large_upload_also_without_a_home()
     let mut noise = vec![0; 8 << 20];
     getrandom::fill(&mut noise).unwrap();
     let code = client.upload_code(&tar_gz_archive(&[("noise", &noise), ("deep/er/note", b"here\n")])).await.unwrap();
+
     let script = r#"[ . -ef "$YARD_CODE_DIR" ] && wc -c <noise"#;
     assert_eq!(
         client.run_and_get_log(json!({"script": script, "code": code, "jax": {"processes": 2}})).await,
@@ -94,6 +96,7 @@ async fn a_later_attempt_finds_the_copy_as_the_earlier_one_left_it() {
     let (site, client) = Site::started().await;
     client.add_folder_storages(&site.server).await;
     let code = client.upload_code(&tar_gz_archive(&[("note", b"uploaded\n")])).await.unwrap();
+
     let script = "cat note; echo edited >note; [ $YARD_ATTEMPT = 2 ]";
     assert_eq!(
         client.run_and_get_log(json!({"script": script, "code": code, "maxRetries": 1})).await,
@@ -111,23 +114,26 @@ async fn an_upload_is_its_owners_alone_and_expires_once_no_task_uses_it() {
     let used = ana.upload_code(&tar_gz_archive(&[("note", b"used\n")])).await.unwrap();
     let job = ana.submit(json!({"script": "cat note", "code": used})).await;
     let unused = ana.upload_code(&tar_gz_archive(&[("note", b"unused\n")])).await.unwrap();
+
     assert_contains(
         admin.call_expecting_error("SubmitJob", json!({"spec": {"script": "true", "code": used}})).await,
         "admin has uploaded no code",
     );
     assert_contains(admin.call_expecting_error("UploadCode", json!({"id": used})).await, "NotFound");
 
-    // A submit that is refused does not renew it.
-    let is_gone = async |code: &str| {
+    // The second spec names code that never existed, so the submit is always refused and does not renew the upload. The
+    // error names `code` only once that upload has expired too.
+    let has_expired = async |code: &str| {
         let specs =
             json!([{"script": "true", "code": code}, {"script": "true", "code": format!("sha256:{}", "f".repeat(64))}]);
         ana.call_expecting_error("SubmitJobs", json!({"specs": specs})).await.contains(code)
     };
-    wait_until("the unused one to expire", async || is_gone(&unused).await).await;
+    wait_until("the unused upload to expire", async || has_expired(&unused).await).await;
+
     admin.update_vc(json!({"name": "default"}), "drained").await;
     ana.wait_for_state(&job, TaskState::Succeeded).await;
     assert_eq!(ana.log(&job).await, "used\n");
-    wait_until("the used one to expire", async || is_gone(&used).await).await;
+    wait_until("the used upload to expire", async || has_expired(&used).await).await;
 }
 
 #[tokio::test]
@@ -138,10 +144,11 @@ async fn replicas_share_the_one_copy_in_their_job_folder_and_leave_nothing_besid
     let spec =
         json!({"script": "cat note; touch $YARD_INDEX", "code": code, "jobPath": "{id}", "jax": {"processes": 3}});
     let id = client.wait_for_state(&client.submit(spec).await, TaskState::Succeeded).await.id;
+
     assert_eq!(client.log(&id).await, "shared\n".repeat(3));
-    let count =
+    let count_entries =
         |folder| fs::read_dir(site.server.folder.path().join("homes/admin").join(&id).join(folder)).unwrap().count();
-    assert_eq!((count(""), count("code")), (1, 5));
+    assert_eq!((count_entries(""), count_entries("code")), (1, 5));
 }
 
 #[tokio::test]
@@ -150,6 +157,7 @@ async fn a_user_with_a_uid_and_no_home_can_start_in_a_part_of_their_code() {
     let ana = admin.add_member("ana", "USER", "default").await;
     admin.call("UpdateUser", json!({"user": {"name": "ana", "uid": 1000}})).await;
     let code = ana.upload_code(&tar_gz_archive(&[("part/note", b"here\n")])).await.unwrap();
+
     assert_eq!(
         ana.run_and_get_log(json!({"script": "cat note && touch new", "code": code, "workingDir": "/code/part"})).await,
         "here\n"

@@ -1,4 +1,4 @@
-//! Databases that earlier versions wrote, in `tests/fixtures`, still give the answers that they gave then.
+//! These tests check that the databases which earlier versions wrote, in `tests/fixtures`, still give the same answers.
 
 use std::{fs, path::Path};
 
@@ -9,28 +9,31 @@ use serde_json::{Value, json};
 use crate::{site::Site, support::*};
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
-const ANSWERS: &str = "answers.json";
+/// The file in each fixture that records calls with their replies, and the tokens and ids needed to repeat them.
+const ANSWERS_FILE: &str = "answers.json";
 const PUBLIC_KEY: &str = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIBERERERERERERERERERERERERERERERERERERERERER";
 
-/// A later version may add fields.
+/// Asserts that `actual` has everything that `recorded` has. It may have more, since a later version may add fields.
+/// `path` says where in the reply the two values are.
 #[track_caller]
-fn assert_includes(now: &Value, then: &Value, place: &str) {
-    match (now, then) {
+fn assert_includes(actual: &Value, recorded: &Value, path: &str) {
+    match (actual, recorded) {
         (Value::Object(_), Value::Object(fields)) => {
-            fields.iter().for_each(|(key, then)| assert_includes(&now[key], then, &format!("{place}.{key}")))
+            fields.iter().for_each(|(key, recorded)| assert_includes(&actual[key], recorded, &format!("{path}.{key}")))
         }
-        (Value::Array(now), Value::Array(then)) if now.len() == then.len() => {
-            now.iter().zip(then).for_each(|(now, then)| assert_includes(now, then, place))
+        (Value::Array(actual), Value::Array(recorded)) if actual.len() == recorded.len() => {
+            actual.iter().zip(recorded).for_each(|(actual, recorded)| assert_includes(actual, recorded, path))
         }
-        // A migration keeps the behaviour of the scripts that may still run.
-        (Value::String(now), Value::String(then)) if place.ends_with(".script") => {
-            assert!(now == then || *now == format!("set +e; {then}"), "{place}: {now}")
+        // A migration prepends `set +e` to the scripts that may still run, so that they behave as before.
+        (Value::String(actual), Value::String(recorded)) if path.ends_with(".script") => {
+            assert!(actual == recorded || *actual == format!("set +e; {recorded}"), "{path}: {actual}")
         }
-        _ => assert_eq!(now, then, "{place}"),
+        _ => assert_eq!(actual, recorded, "{path}"),
     }
 }
 
-async fn replies(client: &Client, rpc: &str, request: &Value) -> Value {
+/// Calls `rpc`, and returns all of its replies as a JSON array.
+async fn collect_replies(client: &Client, rpc: &str, request: &Value) -> Value {
     json!(collect_stream(client.open_stream(rpc, request.clone()).await.map(tonic::Response::new)).await.unwrap())
 }
 
@@ -39,21 +42,27 @@ async fn every_stored_format_opens_whole_and_its_queued_work_runs() {
     let formats = Vec::from_iter(fs::read_dir(FIXTURES).unwrap().map(|format| format.unwrap().path()));
     assert!(!formats.is_empty());
     for folder in formats.iter().map(|format| format.join(Site::DATABASE)) {
-        let then: Value = serde_json::from_slice(&fs::read(folder.join(ANSWERS)).unwrap()).unwrap();
-        let (text, mut site) = (|key: &str| then[key].as_str().unwrap(), Site::new().await);
+        let answers: Value = serde_json::from_slice(&fs::read(folder.join(ANSWERS_FILE)).unwrap()).unwrap();
+        let recorded_text = |key: &str| answers[key].as_str().unwrap();
+        let mut site = Site::new().await;
         site.import(&folder).await;
-        site.server.set_token(text("admin_token"));
+        site.server.set_token(recorded_text("admin_token"));
         let admin = site.server.start().await;
-        for call in then["calls"].as_array().unwrap() {
+
+        for call in answers["calls"].as_array().unwrap() {
             let rpc = call["rpc"].as_str().unwrap();
-            // Read from text as the stored ones are, which may cost a number its last digit.
-            let now = replies(&admin, rpc, &call["request"]).await.to_string().parse().unwrap();
-            assert_includes(&now, &call["replies"], rpc);
+
+            // The round trip through text may change a number's last digit, as it did for the recorded replies.
+            let actual = collect_replies(&admin, rpc, &call["request"]).await.to_string().parse().unwrap();
+            assert_includes(&actual, &call["replies"], rpc);
         }
-        let (ana, queued) = (admin.with_token(text("user_token")), text("queued"));
-        assert_eq!(ana.try_submit(then["queued_spec"].clone(), "queued").await.unwrap().id, queued);
+
+        // The stored request id still finds its job, and that job runs once its virtual cluster is undrained.
+        let ana = admin.with_token(recorded_text("user_token"));
+        let queued = recorded_text("queued");
+        assert_eq!(ana.try_submit(answers["queued_spec"].clone(), "queued").await.unwrap().id, queued);
         admin.update_vc(json!({"name": "default"}), "drained").await;
-        ana.wait_for_state(text("dependent"), TaskState::Succeeded).await;
+        ana.wait_for_state(recorded_text("dependent"), TaskState::Succeeded).await;
         assert_eq!(ana.log(queued).await, "packed\n");
     }
 }
@@ -61,11 +70,12 @@ async fn every_stored_format_opens_whole_and_its_queued_work_runs() {
 #[tokio::test]
 async fn the_scripts_that_format_1_stored_go_on_after_a_failed_command_as_they_did() {
     let folder = Path::new(FIXTURES).join("1").join(Site::DATABASE);
-    let then: Value = serde_json::from_slice(&fs::read(folder.join(ANSWERS)).unwrap()).unwrap();
+    let answers: Value = serde_json::from_slice(&fs::read(folder.join(ANSWERS_FILE)).unwrap()).unwrap();
     let mut site = Site::new().await;
     site.import(&folder).await;
-    site.server.set_token(then["admin_token"].as_str().unwrap());
-    let ana = site.server.start().await.with_token(then["user_token"].as_str().unwrap());
+    site.server.set_token(answers["admin_token"].as_str().unwrap());
+    let ana = site.server.start().await.with_token(answers["user_token"].as_str().unwrap());
+
     let tasks = ana.list().await;
     let scripts =
         Vec::from_iter(tasks.iter().filter_map(|task| Some((task.state(), task.spec.as_ref()?.script.as_ref()?))));
@@ -75,7 +85,7 @@ async fn the_scripts_that_format_1_stored_go_on_after_a_failed_command_as_they_d
     }
 }
 
-/// Returns ana.
+/// Creates one of each kind of directory entry, and returns the client of the user ana.
 async fn fill_directory(admin: &Client) -> Client {
     let ana = admin.add_member("ana", "USER", "default").await;
     admin.add_vc(json!({"name": "vision", "drained": true, "quota": {"gpus": {"any": 4}, "gpusPerUser": 1}})).await;
@@ -90,7 +100,8 @@ async fn fill_directory(admin: &Client) -> Client {
     ana
 }
 
-/// Returns the job that has reported.
+/// Runs tasks until they are paused, succeeded, failed and killed. Returns the id of the paused job, which has reported
+/// metrics and a checkpoint.
 async fn run_jobs(ana: &Client) -> String {
     let reports = with_report_functions(r#"loss 1 0.5; loss 2 0.25; report 2 '"checkpoint": "/saved/2"'; sleep 300"#);
     let trained = json!({"name": "trained é", "script": reports, "labels": {"team": "a"}, "resources": {"gpus": 1}});
@@ -101,9 +112,11 @@ async fn run_jobs(ana: &Client) -> String {
     wait_until("the command", async || command().await["endTime"].is_string()).await;
     ana.pause(&trained).await;
     ana.wait_for_state(&trained, TaskState::Paused).await;
+
     ana.run_and_get_log(json!({"script": "echo done", "jax": {"processes": 2}})).await;
     ana.wait_for_state(&ana.submit(json!({"script": "echo no; exit 3", "maxRetries": 1})).await, TaskState::Failed)
         .await;
+
     let shell = ana.launch("Shell", json!({})).await;
     ana.wait_for_task(&shell, "ready", |task| task.ready).await;
     ana.call("KillShell", json!({"id": shell})).await;
@@ -118,7 +131,7 @@ async fn write_a_fixture() {
     assert!(!folder.exists(), "a fixture is never written again");
     let mut site = Site::new().await;
     site.server.config["local"]["gpus"] = json!(4);
-    // A local replica's definition has these.
+    // A local replica's stored definition includes these variables, so they get values that suit any machine.
     site.server.env.extend([
         ("PATH", "/usr/bin:/bin".into()),
         ("LD_LIBRARY_PATH", "/usr/lib".into()),
@@ -129,36 +142,43 @@ async fn write_a_fixture() {
     let trained = run_jobs(&ana).await;
     admin.grant("ana", "ADMIN", &trained).await;
 
+    // Both virtual clusters are drained from here on, so the tasks below are stored as waiting.
     admin.update_vc(json!({"name": "default", "drained": true}), "").await;
-    let queued_spec = json!({"script": "cat note", "code": ana.upload_code(&tar_gz_archive(&[("note", b"packed\n")])).await.unwrap()});
+    let code = ana.upload_code(&tar_gz_archive(&[("note", b"packed\n")])).await.unwrap();
+    let queued_spec = json!({"script": "cat note", "code": code});
     let queued = ana.try_submit(queued_spec.clone(), "queued").await.unwrap().id;
     let dependent = ana.submit(json!({"script": "true", "after": [queued]})).await;
-    let swept = json!({"virtualCluster": "vision", "template": "long", "script": "true", "resources": {"gpus": 1}, "matrix": {"LR": [1, 2]}});
-    let sweep = ana.submit_sweep(json!([swept])).await;
+    let sweep_spec = json!({
+        "virtualCluster": "vision", "template": "long", "script": "true", "resources": {"gpus": 1},
+        "matrix": {"LR": [1, 2]},
+    });
+    let sweep = ana.submit_sweep(json!([sweep_spec])).await;
     ana.launch("Notebook", json!({"virtualCluster": "vision", "mounts": [{"storage": "sets"}]})).await;
     ana.launch("Tensorboard", json!({"virtualCluster": "vision", "tensorboard": {"sources": [{"storage": "sets"}]}}))
         .await;
-    let is_at_rest = async || ana.list().await.iter().all(|task| task.reason() != Reason::AwaitingCapacity);
-    wait_until("all to be set aside", is_at_rest).await;
+    let is_settled = async || ana.list().await.iter().all(|task| task.reason() != Reason::AwaitingCapacity);
+    wait_until("the scheduler to set every waiting task aside", is_settled).await;
 
+    // Record the replies that later versions must still give.
     let lists = ["Users", "Groups", "Tokens", "Secrets", "SshKeys", "Aces", "Storages", "Usage", "AuditRecords"];
-    let mut questions = Vec::from_iter(lists.map(|list| (format!("List{list}"), json!({}))));
-    let mut ask = |rpc: &str, request: Value| questions.push((rpc.into(), request));
-    ask("ListTemplates", json!({"virtualCluster": "vision"}));
-    ask("ListVirtualClusters", json!({}));
-    ask("GetSweep", json!({"id": sweep}));
-    ask("WatchEvents", json!({"replayOnly": true}));
-    ask("ListTasks", json!({"filter": {"allOwners": true, "labels": {"team": "a"}}}));
-    ask("ListTasks", json!({"filter": {"sweepId": sweep, "states": ["TASK_STATE_UNAPPROVED"]}}));
-    ["ListMetrics", "ListCheckpoints", "ListCommands"].iter().for_each(|rpc| ask(rpc, json!({"id": trained})));
+    let mut requests = Vec::from_iter(lists.map(|list| (format!("List{list}"), json!({}))));
+    let mut add_request = |rpc: &str, request: Value| requests.push((rpc.into(), request));
+    add_request("ListTemplates", json!({"virtualCluster": "vision"}));
+    add_request("ListVirtualClusters", json!({}));
+    add_request("GetSweep", json!({"id": sweep}));
+    add_request("WatchEvents", json!({"replayOnly": true}));
+    add_request("ListTasks", json!({"filter": {"allOwners": true, "labels": {"team": "a"}}}));
+    add_request("ListTasks", json!({"filter": {"sweepId": sweep, "states": ["TASK_STATE_UNAPPROVED"]}}));
+    ["ListMetrics", "ListCheckpoints", "ListCommands"].iter().for_each(|rpc| add_request(rpc, json!({"id": trained})));
     for task in ana.list().await {
-        ask("GetTask", json!({"id": task.id}));
-        ask("StreamLogs", json!({"taskId": task.id}));
+        add_request("GetTask", json!({"id": task.id}));
+        add_request("StreamLogs", json!({"taskId": task.id}));
     }
     let mut calls = Vec::new();
-    for (rpc, request) in questions {
-        calls.push(json!({"replies": replies(&admin, &rpc, &request).await, "rpc": rpc, "request": request}));
+    for (rpc, request) in requests {
+        calls.push(json!({"replies": collect_replies(&admin, &rpc, &request).await, "rpc": rpc, "request": request}));
     }
+
     site.server.stop(Signal::SIGTERM).await;
     fs::create_dir_all(&folder).unwrap();
     site.export(&folder).await;
@@ -166,5 +186,5 @@ async fn write_a_fixture() {
         "admin_token": admin.token(), "user_token": ana.token(), "calls": calls,
         "queued": queued, "queued_spec": queued_spec, "dependent": dependent,
     });
-    fs::write(folder.join(ANSWERS), format!("{answers}\n")).unwrap();
+    fs::write(folder.join(ANSWERS_FILE), format!("{answers}\n")).unwrap();
 }

@@ -1,4 +1,4 @@
-//! What jobs report, by a line or by a call, and how it is read back.
+//! These tests cover the metrics that jobs report, with a log line or with a call, and how they are read back.
 
 use marshalyard::proto::{ListMetricsRequest, TaskState};
 use serde_json::json;
@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::{site::Site, support::*};
 
 #[tokio::test]
-async fn the_values_of_several_replicas_reduce_as_each_name_says() {
+async fn the_values_of_several_replicas_are_combined_by_each_metrics_reducer() {
     let (_site, client) = Site::started().await;
     let script = with_report_functions(
         r#"value=$((YARD_INDEX * 3 + 1))
@@ -17,6 +17,7 @@ async fn the_values_of_several_replicas_reduce_as_each_name_says() {
     );
     let id = client.submit(json!({"script": script, "jax": {"processes": 3}})).await;
     client.wait_for_state(&id, TaskState::Succeeded).await;
+
     for (name, expected) in
         [("mean", "1=6"), ("all", "1=12"), ("least", "1=1"), ("most", "1=7"), ("loss", "2=NaN 3=inf")]
     {
@@ -37,17 +38,22 @@ async fn a_repeat_is_harmless_a_step_backwards_warns_and_a_new_attempt_supersede
     let id = client.submit(json!({"script": script, "maxRetries": 1})).await;
     wait_until("the first points", async || format_points(&client.metric_series(&id, "loss").await) == "1=1 2=2 3=3")
         .await;
+
+    // The first attempt goes on reporting while the server restarts.
     let task = client.get(&id).await;
     site.server.crash().await;
     site.open_gate(&task).await;
     let client = site.server.start().await;
     client.wait_for_state(&id, TaskState::Succeeded).await;
-    let (loss, other) = (client.metric_series(&id, "loss").await, client.metric_series(&id, "other").await);
+
+    let loss = client.metric_series(&id, "loss").await;
+    let other = client.metric_series(&id, "other").await;
     assert_eq!(
         (&*format_points(&loss), loss.total_points, &*format_points(&other)),
         ("1=1 2=2 3=3 5=50 6=60", 5, "2=2")
     );
     assert!(loss.points.iter().all(|point| point.replicas == 1));
+
     let warnings = client.warnings(&id).await;
     assert_eq!(warnings.len(), 2, "{warnings:?}");
     assert_contains(warnings.concat(), r#"Replica main-0: step 2 of "loss" was refused, since it came after step 3"#);
@@ -55,7 +61,7 @@ async fn a_repeat_is_harmless_a_step_backwards_warns_and_a_new_attempt_supersede
 }
 
 #[tokio::test]
-async fn with_no_checkpoint_a_new_attempt_supersedes_each_name_from_where_it_reports_that() {
+async fn with_no_checkpoint_a_new_attempt_supersedes_each_metric_from_its_first_reported_step() {
     let (_site, client) = Site::started().await;
     let script =
         with_report_functions("[ $YARD_ATTEMPT = 1 ] || { loss 2 20; exit; }; loss 1 1; loss 2 2; loss 3 3; exit 1");
@@ -65,10 +71,10 @@ async fn with_no_checkpoint_a_new_attempt_supersedes_each_name_from_where_it_rep
 }
 
 #[tokio::test]
-async fn an_attempt_that_goes_on_from_later_than_its_checkpoint_loses_no_point() {
+async fn an_attempt_that_resumes_from_later_than_its_checkpoint_loses_no_point() {
     let (_site, client) = Site::started().await;
-    let first = r#"loss 1 1; report 1 '"checkpoint": "last.pt"'; loss 2 2; loss 3 3; exit 1"#;
-    let script = with_report_functions(&format!("[ $YARD_ATTEMPT = 1 ] || {{ loss 4 40; exit; }}; {first}"));
+    let first_attempt = r#"loss 1 1; report 1 '"checkpoint": "last.pt"'; loss 2 2; loss 3 3; exit 1"#;
+    let script = with_report_functions(&format!("[ $YARD_ATTEMPT = 1 ] || {{ loss 4 40; exit; }}; {first_attempt}"));
     let id = client.submit(json!({"script": script, "maxRetries": 1})).await;
     client.wait_for_state(&id, TaskState::Succeeded).await;
     assert_eq!(format_points(&client.metric_series(&id, "loss").await), "1=1 2=2 3=3 4=40");
@@ -80,30 +86,38 @@ async fn a_token_reports_for_its_replica_and_only_while_its_attempt_lives() {
     let id = client.submit(script_spec("echo \"$YARD_REPORT_TOKEN\"; sleep 300")).await;
     client.wait_for_log_text(&id, "\n").await;
     let token = client.log(&id).await.trim().to_owned();
-    let (job, report) =
-        (client.with_token(&token), |step, loss| json!({"report": {"step": step, "metrics": {"loss": loss}}}));
+    let job_client = client.with_token(&token);
+    let report = |step, loss| json!({"report": {"step": step, "metrics": {"loss": loss}}});
+
     for request in [report(5, 0.5), report(5, 0.5), json!({"report": {"step": 4, "checkpoint": "/late"}})] {
-        job.call("ReportProgress", request).await;
+        job_client.call("ReportProgress", request).await;
     }
     assert_contains(
-        job.call_expecting_error("ReportProgress", report(4, 0.4)).await,
+        job_client.call_expecting_error("ReportProgress", report(4, 0.4)).await,
         r#"FailedPrecondition: step 4 of "loss" was refused"#,
     );
-    assert_contains(job.call_expecting_error("ReportProgress", report(-1, 0.4)).await, "InvalidArgument: report.step");
+    assert_contains(
+        job_client.call_expecting_error("ReportProgress", report(-1, 0.4)).await,
+        "InvalidArgument: report.step",
+    );
     assert_contains(client.warnings(&id).await.concat(), r#"step 4 of "loss" was refused"#);
     assert_eq!(
         (&*format_points(&client.metric_series(&id, "loss").await), &*client.checkpoint_summary(&id).await),
         ("5=0.5", "late@4")
     );
 
-    assert_contains(job.call_expecting_error("GetTask", json!({"id": id})).await, "Unauthenticated");
+    // The token allows nothing but reporting, and the task does not show it.
+    assert_contains(job_client.call_expecting_error("GetTask", json!({"id": id})).await, "Unauthenticated");
     assert!(!format!("{:?}", client.get(&id).await).contains(&token));
+
     client.pause(&id).await;
     client.wait_for_state(&id, TaskState::Paused).await;
     client.resume(&id).await;
     assert_eq!(client.wait_for_ready_attempt(&id, 2).await.attempts[1].latest_checkpoint(), "/late");
-    for stale in [&job, &client, &client.with_token(&token.replace("_1_", "_2_"))] {
-        assert_contains(stale.call_expecting_error("ReportProgress", report(6, 0.6)).await, "Unauthenticated");
+
+    // The first attempt's token, a user's token and a token edited to name the second attempt are all refused.
+    for refused_client in [&job_client, &client, &client.with_token(&token.replace("_1_", "_2_"))] {
+        assert_contains(refused_client.call_expecting_error("ReportProgress", report(6, 0.6)).await, "Unauthenticated");
     }
     assert_contains(site.server.run_yard(&["checkpoints", &id]).await.expect_success(), "/late");
 }
@@ -119,8 +133,9 @@ async fn pages_hold_every_point_once_and_a_thinned_series_keeps_its_spike_and_it
     );
     let id = client.submit(json!({"script": script})).await;
     client.wait_for_state(&id, TaskState::Succeeded).await;
-    let (mut request, mut seen) =
-        (message_from_json::<ListMetricsRequest>(json!({"id": id, "pageSize": 625})), Vec::new());
+
+    let mut request = message_from_json::<ListMetricsRequest>(json!({"id": id, "pageSize": 625}));
+    let mut seen = Vec::new();
     loop {
         let page = client.jobs().list_metrics(request.clone()).await.unwrap().into_inner();
         seen.extend(
@@ -131,18 +146,16 @@ async fn pages_hold_every_point_once_and_a_thinned_series_keeps_its_spike_and_it
             break;
         }
     }
-    assert!(
-        seen == Vec::from_iter(
-            ["a", "b"].into_iter().flat_map(|name| (0..2500).map(move |step| (name.to_owned(), step)))
-        )
-    );
+    let expected = ["a", "b"].into_iter().flat_map(|name| (0..2500).map(move |step| (name.to_owned(), step)));
+    assert!(seen == Vec::from_iter(expected));
 
     let thinned =
         client.jobs().list_metrics(ListMetricsRequest { max_points: 5, ..request }).await.unwrap().into_inner().series;
     assert_eq!(format_points(&thinned[1]), "499=499 999=999 1499=1499 1999=1999 2499=2499");
     assert_eq!(Vec::from_iter(thinned[0].points.iter().map(|point| point.high)), [1.0, 1.0, 9.0, 1.0, 1.0]);
     assert_eq!(thinned[0].points.iter().rposition(|point| point.has_nan), Some(0));
-    let drawn = site.server.run_yard(&["metrics", &id, "b"]).await.expect_success();
-    assert!(drawn.contains("2499 │") && drawn.contains("   0 │⣠") && drawn.contains("2500"), "{drawn}");
+
+    let chart = site.server.run_yard(&["metrics", &id, "b"]).await.expect_success();
+    assert!(chart.contains("2499 │") && chart.contains("   0 │⣠") && chart.contains("2500"), "{chart}");
     assert_contains(site.server.run_yard(&["metrics", &id, "c"]).await.expect_failure(), "name one of a, b");
 }

@@ -1,10 +1,12 @@
-//! What must hold whichever launcher and database are used. Each suite runs these with its own `Site`.
-//! A name that starts like `l4_` is a row of the table of failures in `docs/reference/testing.md`.
+//! These tests check what must hold whichever launcher and database are used.
+//!
+//! Both suites include this module, and each supplies its own `crate::site::Site`, which owns the server under test. In
+//! `tests/local` that is SQLite with local processes, and in `tests/cluster` it is PostgreSQL with pods.
 
 mod checkpoints;
+mod child_tasks;
 mod code;
 mod commands;
-mod family;
 mod folders;
 mod formats;
 mod jobs;

@@ -1,4 +1,4 @@
-//! Retention, the doctor, and a schema from the future.
+//! These tests cover retention, `yard doctor`, and a database schema that is newer than the server.
 
 use marshalyard::proto::TaskState;
 use nix::sys::signal::Signal;
@@ -7,28 +7,29 @@ use serde_json::json;
 
 use crate::{site::Site, support::*};
 
-async fn keeping(site: &mut Site, what: &str) -> Client {
+/// Restarts the server with a retention of 200 ms for `setting`, and the default for everything else.
+async fn restart_with_short_retention(site: &mut Site, setting: &str) -> Client {
     site.server.stop(Signal::SIGTERM).await;
-    site.server.config["retention"] = json!({what: "200ms"});
+    site.server.config["retention"] = json!({setting: "200ms"});
     site.server.start().await
 }
 
 #[tokio::test]
 async fn logs_events_and_tasks_expire_after_their_end_and_a_task_that_runs_keeps_all() {
     let (mut site, admin) = Site::started().await;
-    let (live, ended) =
-        (admin.submit(script_spec("echo live; sleep 300")).await, admin.submit(script_spec("echo gone")).await);
+    let live = admin.submit(script_spec("echo live; sleep 300")).await;
+    let ended = admin.submit(script_spec("echo gone")).await;
     admin.wait_for_state(&ended, TaskState::Succeeded).await;
     admin.wait_for_log_text(&live, "live").await;
-    let (history, cursor) =
-        (admin.events(&live).await, admin.call("WatchEvents", json!({"taskId": ended})).await["cursor"].take());
+    let history = admin.events(&live).await;
+    let cursor = admin.call("WatchEvents", json!({"taskId": ended})).await["cursor"].take();
 
-    let admin = keeping(&mut site, "logs").await;
+    let admin = restart_with_short_retention(&mut site, "logs").await;
     admin.wait_for_log_text(&ended, "has expired").await;
     assert!(!admin.log(&ended).await.contains("gone") && admin.events(&ended).await.len() > 3);
 
-    let admin = keeping(&mut site, "events").await;
-    wait_until("its events to go", async || admin.events(&ended).await.len() == 1).await;
+    let admin = restart_with_short_retention(&mut site, "events").await;
+    wait_until("the ended task's events to expire", async || admin.events(&ended).await.len() == 1).await;
     for task in ["", &ended] {
         assert_contains(
             admin.call_expecting_error("WatchEvents", json!({"taskId": task, "cursor": cursor})).await,
@@ -36,22 +37,24 @@ async fn logs_events_and_tasks_expire_after_their_end_and_a_task_that_runs_keeps
         );
     }
     site.server.run_yard(&["wait", &ended]).await.expect_success();
+
     let mut replay = json!({"replayOnly": true});
     for event in admin.events("").await {
-        // A replay that breaks after each event still gets all that is left.
+        // A replay that reconnects after each event still gets every remaining event.
         let mut reply = admin.call("WatchEvents", replay.clone()).await;
         assert_eq!(message_from_json::<marshalyard::proto::Event>(reply["event"].take()), event);
         replay["cursor"] = reply["cursor"].take();
     }
 
-    let admin = keeping(&mut site, "tasks").await;
-    wait_until("it to go", async || admin.try_get(&ended).await.is_err()).await;
-    wait_until("the rest of it to go", async || admin.events("").await.iter().all(|event| event.task_id == live)).await;
+    let admin = restart_with_short_retention(&mut site, "tasks").await;
+    wait_until("the ended task to expire", async || admin.try_get(&ended).await.is_err()).await;
+    wait_until("its last events to expire", async || admin.events("").await.iter().all(|event| event.task_id == live))
+        .await;
     assert_eq!((admin.log(&live).await, &admin.events(&live).await[..history.len()]), ("live\n".into(), &history[..]));
 }
 
 #[tokio::test]
-async fn the_doctor_finds_a_sound_installation_sound_and_says_what_to_fix() {
+async fn the_doctor_passes_a_healthy_installation_and_says_what_to_fix_in_a_faulty_one() {
     let (site, admin) = Site::started().await;
     admin.wait_for_ready_attempt(&admin.submit(script_spec("sleep 300")).await, 1).await;
     assert_contains(
@@ -61,10 +64,10 @@ async fn the_doctor_finds_a_sound_installation_sound_and_says_what_to_fix() {
 
     admin.add_storage("default", "sets", "pvc://missing").await;
     admin.add_vc(json!({"name": "big", "quota": {"gpus": {"h100": 1000}}})).await;
-    let ran = site.server.run_yard(&["doctor"]).await;
-    assert_eq!(ran.exit_code, Some(1));
-    for words in ["FAULT  storages  sets in default", "promise 1000 GPUs of type h100", "yard vc update"] {
-        assert_contains(&ran.stdout, words);
+    let doctor = site.server.run_yard(&["doctor"]).await;
+    assert_eq!(doctor.exit_code, Some(1));
+    for expected in ["FAULT  storages  sets in default", "promise 1000 GPUs of type h100", "yard vc update"] {
+        assert_contains(&doctor.stdout, expected);
     }
 }
 
@@ -72,12 +75,14 @@ async fn the_doctor_finds_a_sound_installation_sound_and_says_what_to_fix() {
 async fn a_schema_that_is_newer_than_the_server_is_refused() {
     let mut site = Site::new().await;
     site.store().await;
-    let later = "INSERT INTO task_migrations (version, applied_at) VALUES ('tasks_9999_later', 0)";
-    site.connection().await.execute_unprepared(later).await.unwrap();
+    let add_future_migration = "INSERT INTO task_migrations (version, applied_at) VALUES ('tasks_9999_later', 0)";
+    site.connection().await.execute_unprepared(add_future_migration).await.unwrap();
+
     assert_contains(
         FinishedCommand::run(&mut site.server.serve_command("127.0.0.1:0")).await.expect_failure(),
         "from a newer version of yard",
     );
+
     site.connection().await.execute_unprepared("DELETE FROM task_migrations WHERE applied_at = 0").await.unwrap();
     assert_eq!(site.server.start().await.list().await, []);
 }

@@ -1,4 +1,4 @@
-//! A server that dies at any point is followed by one that finishes the same work, once.
+//! These tests check that when a server dies at any point, the next server finishes the same work exactly once.
 
 use marshalyard::{
     domain::lifecycle::TaskChange,
@@ -11,7 +11,8 @@ use nix::sys::signal::Signal;
 
 use crate::{site::Site, support::*};
 
-/// Admits a task with several replicas, and starts the first `started` of them without recording that.
+/// Leaves a task as a server would that died during its launch. It admits the task with `replicas` replicas, and starts
+/// the first `started` of them without recording that they started. Returns the handles of all replicas.
 pub async fn half_launch(
     store: &Store,
     launcher: &dyn Launcher,
@@ -22,9 +23,10 @@ pub async fn half_launch(
     let mut plan = plan_next_attempt(store, task).await;
     plan.replicas = (0..replicas).map(|index| ReplicaPlan { index, ..plan.replicas[0].clone() }).collect();
     store.system().apply_change(task_id_of(task), admission_change(launcher, &plan)).await.unwrap();
-    let intent = store.system().admitted_attempt(plan.attempt).await.unwrap().unwrap();
-    let handles = ReplicaHandle::all_in_attempt(task_id_of(task), &intent);
-    for (handle, replica) in handles.iter().zip(&intent.replicas).take(started) {
+
+    let attempt = store.system().admitted_attempt(plan.attempt).await.unwrap().unwrap();
+    let handles = ReplicaHandle::all_in_attempt(task_id_of(task), &attempt);
+    for (handle, replica) in handles.iter().zip(&attempt.replicas).take(started) {
         launcher.start_replica(handle, &replica.definition, &Default::default()).await.unwrap();
     }
     handles
@@ -32,11 +34,11 @@ pub async fn half_launch(
 
 #[tokio::test]
 async fn a_job_outlives_a_crash_and_a_shutdown_and_finishes_once_with_its_whole_log() {
-    let (mut site, client) = Site::started().await;
+    let (mut site, mut client) = Site::started().await;
     let id = client
         .submit(script_spec(&format!("seq 1 3000; {WAIT_FOR_GATE}; seq 3001 6000; {WAIT_FOR_GATE}; seq 6001 6100")))
         .await;
-    let mut client = client;
+
     for (logged, signal) in [("\n3000\n", Signal::SIGKILL), ("\n6000\n", Signal::SIGTERM)] {
         client.wait_for_log_text(&id, logged).await;
         let task = client.get(&id).await;
@@ -44,6 +46,7 @@ async fn a_job_outlives_a_crash_and_a_shutdown_and_finishes_once_with_its_whole_
         site.open_gate(&task).await;
         client = site.server.start().await;
     }
+
     let task = client.wait_for_state(&id, TaskState::Succeeded).await;
     assert_eq!((task.attempts.len(), task.faults), (1, 0));
     assert!(client.log(&id).await == (1..=6100).map(|line| format!("{line}\n")).collect::<String>());
@@ -51,18 +54,19 @@ async fn a_job_outlives_a_crash_and_a_shutdown_and_finishes_once_with_its_whole_
 }
 
 #[tokio::test]
-async fn l3_a_job_that_ends_while_the_server_is_down_keeps_its_outcome() {
+async fn a_job_that_ends_while_the_server_is_down_keeps_its_outcome() {
     let (mut site, client) = Site::started().await;
     let id = client.submit(script_spec(&format!("{WAIT_FOR_GATE}; echo last words; exit 7"))).await;
     let task = client.wait_for_state(&id, TaskState::Running).await;
+
     site.server.crash().await;
     site.open_gate(&task).await;
-    let (launcher, replica) = (
-        site.launcher(&site.store().await).await,
-        ReplicaHandle::all_in_attempt(task_id_of(&task), &task.attempts[0]).remove(0),
-    );
+
+    // With no server running, ask the launcher directly whether the replica has exited.
+    let launcher = site.launcher(&site.store().await).await;
+    let replica = ReplicaHandle::all_in_attempt(task_id_of(&task), &task.attempts[0]).remove(0);
     let state = async || launcher.observe_replica(&replica, ObserveOptions::default()).await.unwrap().unwrap().state;
-    wait_until("its exit", async || state().await == ReplicaState::Exited).await;
+    wait_until("the replica to exit", async || state().await == ReplicaState::Exited).await;
     drop(launcher);
 
     let client = site.server.start().await;
@@ -72,11 +76,13 @@ async fn l3_a_job_that_ends_while_the_server_is_down_keeps_its_outcome() {
 }
 
 #[tokio::test]
-async fn l4_a_launch_that_was_cut_short_is_finished_with_one_of_each_replica() {
+async fn a_launch_that_was_cut_short_is_finished_with_one_of_each_replica() {
     let mut site = Site::new().await;
     let store = site.store().await;
     let launcher = site.launcher(&store).await;
     let job = script_spec("echo once; sleep 300");
+
+    // One task is only stored. Three more are admitted, with none, one and all four of their replicas started.
     let mut tasks = vec![(store_task(&store, "admin", job.clone()).await, 1)];
     for started in [0, 1, 4] {
         let task = store_task(&store, "admin", job.clone()).await;
@@ -88,12 +94,15 @@ async fn l4_a_launch_that_was_cut_short_is_finished_with_one_of_each_replica() {
     assert_eq!(before.len(), 5);
 
     let client = site.server.start().await;
+
     for (task, replicas) in &tasks {
         client.wait_for_ready_attempt(&task.id, 1).await;
         client.wait_for_log_text(&task.id, &"once\n".repeat(*replicas)).await;
     }
+
     let after = site.replicas().await;
     assert!(after.len() == 13 && before.iter().all(|replica| after.contains(replica)), "{before:?} became {after:?}");
+
     for (task, replicas) in &tasks {
         client.kill(&task.id).await;
         client.wait_for_state(&task.id, TaskState::Killed).await;
@@ -106,11 +115,15 @@ async fn l4_a_launch_that_was_cut_short_is_finished_with_one_of_each_replica() {
 }
 
 #[tokio::test]
-async fn l5_what_an_ended_attempt_left_is_swept_and_another_installations_work_is_not() {
-    let (mut site, other_site) = (Site::new().await, Site::new().await);
-    let (ours, theirs) = (site.store().await, other_site.store().await);
+async fn an_ended_attempts_replica_is_garbage_collected_and_another_installations_is_not() {
+    let mut site = Site::new().await;
+    let other_site = Site::new().await;
+    let own_store = site.store().await;
+    let other_store = other_site.store().await;
     let mut names = Vec::new();
-    for store in [&ours, &theirs] {
+
+    // Each installation leaves a replica behind in the same place, with its attempt recorded as ended.
+    for store in [&own_store, &other_store] {
         let task = store_task(store, "admin", script_spec("sleep 300")).await;
         let replica = half_launch(store, &*site.launcher(store).await, &task, 1, 1).await.remove(0);
         for change in [TaskChange::Kill { by: "admin".into() }, TaskChange::ReleaseAttempt { attempt: 1 }] {
@@ -118,28 +131,30 @@ async fn l5_what_an_ended_attempt_left_is_swept_and_another_installations_work_i
         }
         names.push(replica.object_name());
     }
+
     let client = site.server.start().await;
-    wait_until("the sweep", async || !site.replicas().await.concat().contains(&names[0])).await;
+    wait_until("garbage collection", async || !site.replicas().await.concat().contains(&names[0])).await;
     assert_eq!(client.run_and_get_log(script_spec("echo a whole job later")).await, "a whole job later\n");
-    let left = site.replicas().await;
-    assert!(left.len() == 1 && left[0].contains(&names[1]), "{left:?}");
+    let remaining = site.replicas().await;
+    assert!(remaining.len() == 1 && remaining[0].contains(&names[1]), "{remaining:?}");
 }
 
 #[tokio::test]
-async fn i5_a_damaged_task_fails_alone_and_what_it_launched_is_removed() {
+async fn a_damaged_task_fails_alone_and_what_it_launched_is_removed() {
     let (mut site, client) = Site::started().await;
-    let (damaged, sound) =
-        (client.submit(script_spec("sleep 300")).await, client.submit(script_spec(WAIT_FOR_GATE)).await);
+    let damaged = client.submit(script_spec("sleep 300")).await;
+    let intact = client.submit(script_spec(WAIT_FOR_GATE)).await;
     client.wait_for_state(&damaged, TaskState::Running).await;
-    let running = client.wait_for_state(&sound, TaskState::Running).await;
+    let running = client.wait_for_state(&intact, TaskState::Running).await;
     site.server.crash().await;
-    super::store::damage(&site, &damaged, "status").await;
+    super::store::corrupt_task_column(&site, &damaged, "status").await;
 
     let client = site.server.start().await;
     site.open_gate(&running).await;
-    client.wait_for_state(&sound, TaskState::Succeeded).await;
+    client.wait_for_state(&intact, TaskState::Succeeded).await;
     assert_eq!(client.wait_for_state(&damaged, TaskState::Failed).await.reason(), Reason::Unreadable);
-    wait_until("the sweep", async || site.replicas().await.is_empty()).await;
+    wait_until("garbage collection", async || site.replicas().await.is_empty()).await;
+
     site.server.run_yard(&["delete", &damaged]).await.expect_success();
     assert_eq!(client.list().await.len(), 1);
 }

@@ -1,4 +1,4 @@
-//! Jobs with several replicas.
+//! These tests cover jobs with several replicas.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -12,7 +12,7 @@ async fn log_of(client: &Client, id: &str, replica: &str) -> String {
     String::from_utf8(client.log_bytes(request).await).unwrap()
 }
 
-/// Of a replica that ran `env`.
+/// Returns the environment of a replica that ran `env`, parsed from its log.
 async fn env_of(client: &Client, id: &str, replica: &str) -> BTreeMap<String, String> {
     log_of(client, id, replica)
         .await
@@ -22,7 +22,8 @@ async fn env_of(client: &Client, id: &str, replica: &str) -> BTreeMap<String, St
         .collect()
 }
 
-fn reasons(task: &Task, attempt: usize) -> Vec<Reason> {
+/// Returns the reason for which each replica ended, in the attempt at the index `attempt`.
+fn replica_reasons(task: &Task, attempt: usize) -> Vec<Reason> {
     task.attempts[attempt].replicas.iter().map(|replica| replica.reason()).collect()
 }
 
@@ -35,21 +36,22 @@ async fn each_replica_knows_its_role_and_its_peers_and_has_its_own_id_resources_
     let torch =
         client.submit(json!({"script": "env", "pytorch": {"nodes": 2}, "roles": roles, "env": {"RANK": "7"}})).await;
     let jax = client.submit(json!({"script": "env", "jax": {"processes": 2}})).await;
-    let by_hand =
+    let custom_roles =
         client.submit(json!({"script": "env", "roles": {"actor": {"count": 2}, "master": {"count": 1}}})).await;
 
     let replicas = client.wait_for_state(&torch, TaskState::Succeeded).await.attempts.remove(0).replicas;
-    let shown = |replica: &marshalyard::proto::Replica| {
+    let summarize = |replica: &marshalyard::proto::Replica| {
         (replica.name.clone(), replica.resources.clone().unwrap().gpus(), replica.exit_code)
     };
     assert_eq!(
-        Vec::from_iter(replicas.iter().map(shown)),
+        Vec::from_iter(replicas.iter().map(summarize)),
         [("worker-0".into(), 0, Some(0)), ("worker-1".into(), 2, Some(0))]
     );
     assert!(
         replicas[0].id != replicas[1].id
-            && replicas.iter().all(|it| !it.node.is_empty() && it.definition.contains("PET_NNODES"))
+            && replicas.iter().all(|replica| !replica.node.is_empty() && replica.definition.contains("PET_NNODES"))
     );
+
     let env = env_of(&client, &torch, "worker-1").await;
     let values = |env: &BTreeMap<_, String>, names: &str| {
         Vec::from_iter(names.split(' ').map(|name| env[name].clone())).join(" ")
@@ -69,9 +71,10 @@ async fn each_replica_knows_its_role_and_its_peers_and_has_its_own_id_resources_
         values(&env, "JAX_NUM_PROCESSES JAX_PROCESS_ID JAX_COORDINATOR_ADDRESS"),
         format!("2 1 {}", env["YARD_FIRST_PEER"])
     );
-    client.wait_for_state(&by_hand, TaskState::Succeeded).await;
+
+    client.wait_for_state(&custom_roles, TaskState::Succeeded).await;
     assert_eq!(
-        values(&env_of(&client, &by_hand, "actor-1").await, "YARD_RANK YARD_REPLICAS YARD_ROLES"),
+        values(&env_of(&client, &custom_roles, "actor-1").await, "YARD_RANK YARD_REPLICAS YARD_ROLES"),
         "2 3 chief=1,actor=2"
     );
 
@@ -87,7 +90,7 @@ async fn each_replica_knows_its_role_and_its_peers_and_has_its_own_id_resources_
 }
 
 #[tokio::test]
-async fn d3_when_one_worker_fails_all_stop_and_start_again_and_that_one_is_named() {
+async fn when_one_worker_fails_all_stop_and_start_again_and_the_failed_worker_is_named() {
     let (site, client) = Site::started().await;
     client.add_folder_storages(&site.server).await;
     // Worker 0 fails because worker 2 has, and the other two would wait for ever.
@@ -97,23 +100,23 @@ async fn d3_when_one_worker_fails_all_stop_and_start_again_and_that_one_is_named
           0) until [ -e failed ]; do sleep 0.05; done; sleep 0.3; echo effect; exit 1 ;;
           *) sleep 300 ;;
         esac"#;
+
     let id = client.submit(json!({"script": script, "pytorch": {"nodes": 4}, "maxRetries": 1})).await;
     let task = client.wait_for_state(&id, TaskState::Succeeded).await;
+
     assert_eq!(task.attempts[0].message, "Replica worker-2 exited with code 7. Retry 1 of 1 follows.");
     assert_eq!(
-        (&reasons(&task, 0)[1..], reasons(&task, 1)),
+        (&replica_reasons(&task, 0)[1..], replica_reasons(&task, 1)),
         (&[Reason::Stopped, Reason::NonzeroExit, Reason::Stopped][..], vec![Reason::Completed; 4])
     );
     assert_eq!((task.retries, &task.attempts[0].failed_node), (1, &task.attempts[0].replicas[2].node));
-    assert_eq!(
-        HashSet::<_>::from_iter(task.attempts.iter().flat_map(|attempt| &attempt.replicas).map(|replica| &replica.id))
-            .len(),
-        8
-    );
+    let replicas = task.attempts.iter().flat_map(|attempt| &attempt.replicas);
+    let replica_ids: HashSet<_> = replicas.map(|replica| &replica.id).collect();
+    assert_eq!(replica_ids.len(), 8);
 }
 
 #[tokio::test]
-async fn d4_a_tensorflow_job_ends_with_its_chief_and_its_servers_are_stopped() {
+async fn a_tensorflow_job_ends_with_its_chief_and_its_parameter_servers_are_stopped() {
     let (site, client) = Site::started().await;
     let script = format!("env; if [ $YARD_ROLE = chief ]; then {WAIT_FOR_GATE}; else sleep 300; fi");
     let cluster = json!({"workers": 1, "ps": 1, "evaluator": true, "evaluatorTimeout": "1s"});
@@ -121,19 +124,18 @@ async fn d4_a_tensorflow_job_ends_with_its_chief_and_its_servers_are_stopped() {
         .submit(json!({"script": script, "tensorflow": cluster, "roles": {"master": {"resources": {"cpu": "1m"}}}}))
         .await;
     let task = client.wait_for_state(&id, TaskState::Running).await;
-    assert_eq!(
-        site.server
-            .run_yard(&["exec", &id, "--replica", "ps-0", "--", "sh", "-c", "echo $YARD_ROLE"])
-            .await
-            .expect_success(),
-        "ps\n"
-    );
+
+    let role = site.server.run_yard(&["exec", &id, "--replica", "ps-0", "--", "sh", "-c", "echo $YARD_ROLE"]).await;
+    assert_eq!(role.expect_success(), "ps\n");
+
+    // `master` is another name for the role `chief`.
     let port = json!({"name": "web", "port": 8000, "replica": "master-0"});
     assert_eq!(client.call("AddEndpoint", json!({"id": id, "port": port})).await["endpoint"]["replica"], "chief-0");
+
     site.open_gate(&task).await;
     let task = client.wait_for_state(&id, TaskState::Succeeded).await;
     assert_eq!(
-        (task.exit_code, reasons(&task, 0)),
+        (task.exit_code, replica_reasons(&task, 0)),
         (Some(0), vec![Reason::Completed, Reason::Stopped, Reason::Stopped, Reason::Stopped])
     );
     assert_eq!(site.replicas().await, [""; 0]);
@@ -141,7 +143,10 @@ async fn d4_a_tensorflow_job_ends_with_its_chief_and_its_servers_are_stopped() {
     for (replica, role) in [("master-0", "chief"), ("evaluator-0", "evaluator")] {
         let env = env_of(&client, &id, replica).await;
         let peers = Vec::from_iter(env["YARD_PEERS"].split(','));
-        let expected = json!({"cluster": {"chief": [peers[0]], "worker": [peers[1]], "ps": [peers[2]]}, "task": {"type": role, "index": 0}});
+        let expected = json!({
+            "cluster": {"chief": [peers[0]], "worker": [peers[1]], "ps": [peers[2]]},
+            "task": {"type": role, "index": 0},
+        });
         assert_eq!(serde_json::from_str::<Value>(&env["TF_CONFIG"]).unwrap(), expected);
     }
 }
@@ -153,7 +158,8 @@ async fn an_evaluator_finishes_after_its_chief() {
     let id = client.submit(json!({"script": script, "tensorflow": {"evaluator": true}})).await;
     let is_waiting = |task: &Task| task.state() == TaskState::Running && task.message.contains("for the evaluator");
     client.wait_for_task(&id, "waiting", is_waiting).await;
-    // The job may end, and take this command with it, before it has reported.
+
+    // The command's outcome is not checked, because the job may end before the command has reported it.
     site.server.run_yard(&["exec", &id, "--replica", "evaluator-0", "--", "touch", "gate"]).await;
     client.wait_for_state(&id, TaskState::Succeeded).await;
     assert_eq!(client.log(&id).await, "scored\n");
@@ -176,29 +182,24 @@ async fn quota_counts_every_replica_and_a_bad_layout_is_refused() {
     client.update_vc(json!({"name": "default", "quota": {"gpus": {"any": 3}}}), "").await;
     let job = |nodes| json!({"script": "sleep 300", "pytorch": {"nodes": nodes}, "resources": {"gpus": 1}});
     assert_contains(client.call_expecting_error("SubmitJob", json!({"spec": job(4)})).await, "it needs 4 GPUs");
-    let (first, second) = (client.submit(job(2)).await, client.submit(job(2)).await);
+
+    let first = client.submit(job(2)).await;
+    let second = client.submit(job(2)).await;
     client.wait_for_state(&first, TaskState::Running).await;
     assert_eq!(client.get(&second).await.state(), TaskState::Queued);
-    assert_eq!(
-        client.call("ListNodes", json!({})).await["nodes"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .filter(|node| node["usedGpus"] == "2")
-            .count(),
-        1
-    );
+    let listed = client.call("ListNodes", json!({})).await;
+    assert_eq!(listed["nodes"].as_array().unwrap().iter().filter(|node| node["usedGpus"] == "2").count(), 1);
+
     client.kill(&first).await;
     client.wait_for_state(&second, TaskState::Running).await;
 
     client.update_vc(json!({"name": "default"}), "allowedTolerations").await;
-    for (fields, expected) in [
+    for (mut spec, expected) in [
         (json!({"pytorch": {"nodes": 4097}}), "spec.pytorch: 4097 replicas are more than the limit of 4096"),
         (json!({"pytorch": {}, "roles": {"ps": {}}}), "spec.roles.ps: the job has no such role; it has worker"),
         (json!({"jax": {}, "roles": {"worker": {"replicas": [{"index": 1}]}}}), "replicas[0].index: 1 is out of range"),
         (json!({"jax": {}, "roles": {"worker": {"tolerations": [{"operator": "Exists"}]}}}), "PermissionDenied"),
     ] {
-        let mut spec = fields;
         spec["script"] = json!("true");
         assert_contains(client.call_expecting_error("SubmitJob", json!({"spec": spec})).await, expected);
     }

@@ -1,4 +1,4 @@
-//! Logs in the store.
+//! These tests call the store directly, to check how it keeps logs.
 
 use marshalyard::{
     domain::{
@@ -13,80 +13,88 @@ use crate::{site::Site, support::*};
 
 const TASK: TaskId = TaskId(uuid::Uuid::from_u128(7));
 
-struct Log {
+/// The stored log of the task `TASK`, which keeps up to `size_limit` bytes.
+struct TestLog {
     store: Store,
     permit: Permit<TaskId>,
-    limit: u64,
+    size_limit: u64,
 }
 
+/// Identifies the log of `replica` in the attempt `number`.
 fn source(number: i32, replica: &str) -> ReplicaLogId {
     ReplicaLogId { attempt: AttemptId { task: TASK, number }, replica: replica.into() }
 }
 
-impl Log {
-    async fn new(site: &Site, limit: u64) -> Self {
+impl TestLog {
+    async fn new(site: &Site, size_limit: u64) -> Self {
         let store = site.store().await;
-        Self { permit: read_permit(&store, TASK).await, store, limit }
+        Self { permit: read_permit(&store, TASK).await, store, size_limit }
     }
 
+    /// Appends one chunk, made of pieces of text with their timestamps.
     async fn append(&self, source: &ReplicaLogId, pieces: &[(i64, &str)]) {
         let mut text = LogText::default();
         pieces.iter().for_each(|(time, piece)| text.push(*time, piece.as_bytes()));
         let state = LogCollectionState { resume_position: text.data().to_vec(), is_complete: false };
-        self.store.system().append_log(source, LogText::default(), text, state, self.limit).await.unwrap();
+        self.store.system().append_log(source, LogText::default(), text, state, self.size_limit).await.unwrap();
     }
 
-    async fn chunks(&self, filter: &LogFilter, mut after: i64) -> Vec<DecodedLogChunk> {
+    /// Reads every chunk that follows `after_offset`.
+    async fn chunks(&self, filter: &LogFilter, mut after_offset: i64) -> Vec<DecodedLogChunk> {
         let mut chunks = Vec::new();
-        while let page @ [.., last] = self.store.read_log(&self.permit, filter, after).await.unwrap().as_slice() {
-            after = last.end_offset;
+        while let page @ [.., last] = self.store.read_log(&self.permit, filter, after_offset).await.unwrap().as_slice()
+        {
+            after_offset = last.end_offset;
             chunks.extend_from_slice(page);
         }
         chunks
     }
 
-    async fn text(&self, filter: &LogFilter, after: i64) -> String {
-        String::from_utf8(self.chunks(filter, after).await.into_iter().flat_map(|chunk| chunk.data).collect()).unwrap()
+    async fn text(&self, filter: &LogFilter, after_offset: i64) -> String {
+        String::from_utf8(self.chunks(filter, after_offset).await.into_iter().flat_map(|chunk| chunk.data).collect())
+            .unwrap()
     }
 }
 
 #[tokio::test]
 async fn a_log_is_read_by_attempt_replica_time_and_cursor() {
     let site = Site::new().await;
-    let log = Log::new(&site, 1 << 30).await;
+    let log = TestLog::new(&site, 1 << 30).await;
     log.append(&source(1, "main-0"), &[(10, "a\n"), (20, "b\n")]).await;
     log.append(&source(1, "main-1"), &[(30, "c\n")]).await;
     log.append(&source(2, "main-0"), &[(40, "d\n")]).await;
 
-    let all = LogFilter::default();
-    assert_eq!(log.text(&all, 0).await, "a\nb\nc\nd\n");
-    assert_eq!(log.text(&LogFilter { attempt: Some(1), ..all.clone() }, 0).await, "a\nb\nc\n");
-    assert_eq!(log.text(&LogFilter { replica: Some("main-0".into()), ..all.clone() }, 0).await, "a\nb\nd\n");
-    assert_eq!(log.text(&LogFilter { since: Some(11), ..all.clone() }, 0).await, "b\nc\nd\n");
+    let no_filter = LogFilter::default();
+    assert_eq!(log.text(&no_filter, 0).await, "a\nb\nc\nd\n");
+    assert_eq!(log.text(&LogFilter { attempt: Some(1), ..no_filter.clone() }, 0).await, "a\nb\nc\n");
+    assert_eq!(log.text(&LogFilter { replica: Some("main-0".into()), ..no_filter.clone() }, 0).await, "a\nb\nd\n");
+    assert_eq!(log.text(&LogFilter { since: Some(11), ..no_filter.clone() }, 0).await, "b\nc\nd\n");
     assert_eq!(
         (log.store.log_offset_since(&log.permit, 21).await, log.store.log_offset_since(&log.permit, 41).await),
         (Ok(Some(4)), Ok(None))
     );
-    assert_eq!(log.text(&all, log.chunks(&all, 0).await[0].end_offset).await, "c\nd\n");
+    assert_eq!(log.text(&no_filter, log.chunks(&no_filter, 0).await[0].end_offset).await, "c\nd\n");
     assert_eq!(log.store.system().log_collection_state(&source(1, "main-1")).await.unwrap().resume_position, b"c\n");
 
     log.store.system().purge_deleted_task(TASK).await.unwrap();
-    assert_eq!(log.text(&all, 0).await, "");
+    assert_eq!(log.text(&no_filter, 0).await, "");
     assert_eq!(log.store.system().log_collection_state(&source(1, "main-1")).await, Ok(LogCollectionState::default()));
 }
 
 #[tokio::test]
 async fn a_tail_counts_lines_wherever_chunks_end() {
     let site = Site::new().await;
-    let (log, all, mut written) = (Log::new(&site, 1 << 30).await, LogFilter::default(), String::new());
+    let log = TestLog::new(&site, 1 << 30).await;
+    let no_filter = LogFilter::default();
+    let mut written = String::new();
     for piece in ["one\ntw", "o", "\n", "\nfour\nfive\n", "six"] {
         log.append(&source(1, "main-0"), &[(1, piece)]).await;
         written += piece;
         let lines: Vec<_> = written.split_inclusive('\n').collect();
         for count in 0..8 {
-            let start = log.store.log_tail_offset(&log.permit, &all, count as i64).await.unwrap();
+            let start = log.store.log_tail_offset(&log.permit, &no_filter, count as i64).await.unwrap();
             assert_eq!(
-                log.text(&all, start).await,
+                log.text(&no_filter, start).await,
                 lines[lines.len().saturating_sub(count)..].concat(),
                 "{count} of {written:?}"
             );
@@ -97,14 +105,17 @@ async fn a_tail_counts_lines_wherever_chunks_end() {
 #[tokio::test]
 async fn past_its_limit_a_log_keeps_its_head_and_its_newest_part_with_a_marker_between() {
     let site = Site::new().await;
-    let (log, all) = (Log::new(&site, 80).await, LogFilter::default());
+    let log = TestLog::new(&site, 80).await;
+    let no_filter = LogFilter::default();
     let lines = |numbers: std::ops::Range<i32>| numbers.map(|number| format!("{number:09}\n")).collect::<String>();
     for number in 0..30 {
         log.append(&source(1, "main-0"), &[(1, &lines(number..number + 1))]).await;
     }
+
     let marker = "\n[yard: 220 bytes of output were dropped here, since the log passed its size limit]\n";
-    assert_eq!(log.text(&all, 0).await, [&lines(0..2), marker, &lines(24..30)].concat());
-    // A reader whose place was dropped is told so too.
-    assert_eq!(log.text(&all, 100).await, [marker, &lines(24..30)].concat());
-    assert_eq!(log.chunks(&all, 0).await.iter().filter(|chunk| chunk.is_gap).count(), 1);
+    assert_eq!(log.text(&no_filter, 0).await, [&lines(0..2), marker, &lines(24..30)].concat());
+
+    // A reader whose offset lies in the dropped part gets the marker too.
+    assert_eq!(log.text(&no_filter, 100).await, [marker, &lines(24..30)].concat());
+    assert_eq!(log.chunks(&no_filter, 0).await.iter().filter(|chunk| chunk.is_gap).count(), 1);
 }

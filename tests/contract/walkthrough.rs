@@ -1,4 +1,4 @@
-//! The commands of `docs/admins/teams.md`, run as they stand against an empty server.
+//! This test runs the commands of `docs/admins/teams.md`, exactly as they are written, against an empty server.
 
 use std::{fs, path::Path};
 
@@ -11,16 +11,16 @@ use crate::{site::Site, support::*};
 pub async fn follow_doc_page(page: &str, server: &Server, token: &str) {
     let commands = doc_code_blocks(page, "sh").concat();
     let folder = server.folder.path();
-    let programs = Path::new(YARD_BINARY).parent().unwrap();
+    let binary_folder = Path::new(YARD_BINARY).parent().unwrap();
     let mut shell = Command::new("bash");
     shell.args(["-euo", "pipefail", "-c", &commands]).current_dir(folder).env_clear().env("HOME", folder);
-    shell.env("PATH", format!("{}:{}", programs.display(), std::env::var("PATH").unwrap()));
+    shell.env("PATH", format!("{}:{}", binary_folder.display(), std::env::var("PATH").unwrap()));
     shell.env("YARD_ADDRESS", &server.address).env("YARD_TOKEN", token);
     let printed = FinishedCommand::run(&mut shell).await.expect_success();
 
-    let shown = doc_code_blocks(page, "text").concat();
-    assert!(!shown.is_empty(), "{page} shows no output");
-    for line in shown.lines() {
+    let documented = doc_code_blocks(page, "text").concat();
+    assert!(!documented.is_empty(), "{page} shows no output");
+    for line in documented.lines() {
         assert_contains(&printed, line);
     }
 }
