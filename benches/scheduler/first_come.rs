@@ -1,35 +1,52 @@
-//! The baseline: nobody overtakes, there are no quotas, and each replica takes the fullest node that has room.
+//! This module is the baseline that the scheduler is compared with: strict first-come, first-served order. No job
+//! overtakes another, there are no quotas, and each replica takes the fullest node that has room.
 
 use std::{cmp::Reverse, collections::BinaryHeap};
 
-use crate::replay::{Arrival, Replay, Run};
+use crate::replay::{Arrival, Replay, WorkInterval};
 
-/// On nodes of 8 GPUs.
+/// Replays `arrivals`, which are sorted by time, on `nodes` nodes of 8 GPUs.
 pub fn run(nodes: usize, arrivals: &[Arrival]) -> Replay {
-    let (mut free, mut ends, mut now, mut runs) = (vec![8; nodes], BinaryHeap::new(), 0, Vec::new());
-    for Arrival { time, ask, length, .. } in arrivals {
-        let (gpus, replicas) = (ask.demand.requested.gpus as i64, ask.demand.requested.replicas as usize);
-        let each = gpus / replicas as i64;
+    let mut free_gpus = vec![8; nodes];
+    // The end time, node and GPUs of each running replica, earliest end first.
+    let mut replica_ends = BinaryHeap::<Reverse<(i64, usize, i64)>>::new();
+    let mut now = 0;
+    let mut intervals = Vec::new();
+
+    for Arrival { time, request, run_duration, .. } in arrivals {
+        let gpus = request.demand.requested.gpus as i64;
+        let replicas = request.demand.requested.replicas as usize;
+        let gpus_per_replica = gpus / replicas as i64;
+
+        // Move the clock on until enough nodes have room for a replica.
         now = now.max(*time);
-        let mut roomy = loop {
-            while let Some(&Reverse((_, node, gpus))) =
-                ends.peek().filter(|end: &&Reverse<(i64, usize, i64)>| end.0.0 <= now)
+        let mut fitting_nodes = loop {
+            while let Some(&Reverse((end, node, gpus))) = replica_ends.peek()
+                && end <= now
             {
-                free[node] += gpus;
-                ends.pop();
+                free_gpus[node] += gpus;
+                replica_ends.pop();
             }
-            let roomy = Vec::from_iter((0..nodes).filter(|node| free[*node] >= each));
-            if roomy.len() >= replicas {
-                break roomy;
+            let fitting_nodes = Vec::from_iter((0..nodes).filter(|node| free_gpus[*node] >= gpus_per_replica));
+            if fitting_nodes.len() >= replicas {
+                break fitting_nodes;
             }
-            now = ends.peek().expect("a job fits no empty cluster").0.0;
+            let Reverse((next_end, ..)) = replica_ends.peek().expect("a job fits no empty cluster");
+            now = *next_end;
         };
-        roomy.sort_by_key(|node| free[*node]);
-        for node in roomy.into_iter().take(replicas) {
-            free[node] -= each;
-            ends.push(Reverse((now + length, node, each)));
+
+        fitting_nodes.sort_by_key(|node| free_gpus[*node]);
+        for node in fitting_nodes.into_iter().take(replicas) {
+            free_gpus[node] -= gpus_per_replica;
+            replica_ends.push(Reverse((now + run_duration, node, gpus_per_replica)));
         }
-        runs.push(Run { job: runs.len(), gpus, submitted: *time, start: now, end: now + length });
+        intervals.push(WorkInterval {
+            job: intervals.len(),
+            gpus,
+            queued_at: *time,
+            start: now,
+            end: now + run_duration,
+        });
     }
-    Replay { runs, evictions: 0, lost: 0 }
+    Replay { intervals, preemptions: 0, lost_gpu_millis: 0 }
 }

@@ -1,4 +1,5 @@
-//! The loads that are replayed.
+//! This module generates and replays the two workloads that measure utilisation: a burst of short jobs, and a whole
+//! day.
 
 use std::time::Duration;
 
@@ -16,8 +17,9 @@ use crate::{
 
 const MINUTE: Millis = 60_000;
 
-pub fn vcs(count: i64, gpus: Option<i32>) -> impl Iterator<Item = VirtualCluster> {
-    let quota = gpus.map(|gpus| Quota { gpus: [("any".into(), gpus)].into(), ..Quota::default() });
+/// Returns `count` virtual clusters with uids from 1. Each has a quota of `quota_gpus` GPUs of any type, if given.
+pub fn vcs(count: i64, quota_gpus: Option<i32>) -> impl Iterator<Item = VirtualCluster> {
+    let quota = quota_gpus.map(|gpus| Quota { gpus: [("any".into(), gpus)].into(), ..Quota::default() });
     (1..=count).map(move |uid| VirtualCluster {
         name: format!("team-{uid}"),
         uid,
@@ -26,82 +28,104 @@ pub fn vcs(count: i64, gpus: Option<i32>) -> impl Iterator<Item = VirtualCluster
     })
 }
 
-/// In replicas of up to `most` GPUs.
-pub fn spec(gpus: i32, most: i32, preemptible: bool, limit: Option<Millis>) -> TaskSpec {
+/// Returns the spec of a job with `gpus` GPUs in all, split into replicas of up to `gpus_per_replica`.
+pub fn spec(gpus: i32, gpus_per_replica: i32, preemptible: bool, max_run_time: Option<Millis>) -> TaskSpec {
     TaskSpec {
-        resources: Some(Resources { gpus: Some(gpus.min(most)), ..Resources::default() }),
-        pytorch: (gpus > most).then(|| PytorchSpec { nodes: Some(gpus / most), ..PytorchSpec::default() }),
+        resources: Some(Resources { gpus: Some(gpus.min(gpus_per_replica)), ..Resources::default() }),
+        pytorch: (gpus > gpus_per_replica)
+            .then(|| PytorchSpec { nodes: Some(gpus / gpus_per_replica), ..PytorchSpec::default() }),
         preemptible: Some(preemptible),
-        max_run_time: limit.map(|limit| format!("{limit}ms")),
+        max_run_time: max_run_time.map(|millis| format!("{millis}ms")),
         ..TaskSpec::default()
     }
 }
 
-/// Short preemptible jobs, faster than they can run.
-pub fn burst(is_full: bool) {
-    let teams = if is_full { 30 } else { 2 };
-    for (layout, node_fit, size, most) in [
+/// Replays short preemptible jobs that arrive faster than they can run, on three layouts of nodes.
+pub fn burst(is_full_size: bool) {
+    let vc_count = if is_full_size { 30 } else { 2 };
+    for (layout, node_fit, gpus_per_node, gpus_per_replica) in [
         ("one pool", false, 20, 20),
         ("nodes of 20 GPUs, one pod a job", true, 20, 20),
         ("nodes of 8 GPUs, one pod a GPU", true, 8, 1),
     ] {
         let mut arrivals = Vec::new();
-        for (gpus, count, length, priority, every) in
+        for (gpus, count, run_duration, priority, arrival_interval) in
             [(1, 350, 200, 100, 100), (5, 100, 500, 150, 500), (20, 50, 1000, 200, 1200)]
         {
-            for vc in 1..=teams {
-                let ask = scheduling_request(vc, "user", TaskKind::Job, spec(gpus, most, true, Some(length)));
+            for vc in 1..=vc_count {
+                let request = scheduling_request(
+                    vc,
+                    "user",
+                    TaskKind::Job,
+                    spec(gpus, gpus_per_replica, true, Some(run_duration)),
+                );
                 arrivals.extend((0..count).map(|index| Arrival {
-                    time: index * every,
-                    ask: ask.clone(),
+                    time: index * arrival_interval,
+                    request: request.clone(),
                     priority,
-                    length,
-                    grace: 0,
+                    run_duration,
+                    stop_duration: 0,
                 }));
             }
         }
+
         let settings =
             SchedulerSettings { node_fit, min_run_time: Duration::from_millis(500), ..SchedulerSettings::default() };
-        let mut world =
-            SimulatedCluster::new(settings, (0..teams * 20 / size).map(|index| gpu_node(index, "a100", size as u64)));
-        world.set_vcs(vcs(teams, Some(20)));
+        let nodes = (0..vc_count * 20 / gpus_per_node).map(|index| gpu_node(index, "a100", gpus_per_node as u64));
+        let mut cluster = SimulatedCluster::new(settings, nodes);
+        cluster.set_vcs(vcs(vc_count, Some(20)));
         arrivals.sort_by_key(|arrival| arrival.time);
-        let (end, _) =
-            replay::report(&format!("Burst, {layout}"), &replay::run(world, &arrivals, false), teams * 20, (1000, "s"));
-        assert!(!is_full || end <= 69_000, "it is to be done within 69 s");
+
+        let outcome = replay::run(cluster, &arrivals, false);
+        let (end, _) = replay::report(&format!("Burst, {layout}"), &outcome, vc_count * 20, (1000, "s"));
+        assert!(!is_full_size || end <= 69_000, "it is to be done within 69 s");
     }
 }
 
-/// A day of jobs that ask for 1.05 times what 512 GPUs can do.
-pub fn day(is_full: bool) {
-    let (nodes, length_of_day) = (64, if is_full { 24 * 60 * MINUTE } else { 60 * MINUTE });
-    for (title, teams, quota, preemptible, saves) in [
+/// Replays a day of jobs that ask for 1.05 times the work that 512 GPUs can do.
+pub fn day(is_full_size: bool) {
+    let nodes = 64;
+    let length_of_day = if is_full_size { 24 * 60 * MINUTE } else { 60 * MINUTE };
+    for (title, vc_count, quota, preemptible_share, saves_checkpoints) in [
         ("one team, nothing preemptible", 1, None, 0.0, false),
         ("four teams with quotas, half preemptible and saving when stopped", 4, Some(128), 0.5, true),
         ("the same, but starting from nothing after an eviction", 4, Some(128), 0.5, false),
     ] {
-        let (mut rng, mut arrivals, mut work) = (Rng::with_seed(1), Vec::new(), 0);
-        while work < nodes * 8 * length_of_day * 105 / 100 {
-            let gpus = [(40, 1), (55, 2), (70, 4), (85, 8), (93, 16), (98, 32), (100, 64)];
-            let (draw, length) = (rng.u8(..100), (5.0 * 48f64.powf(rng.f64()) * MINUTE as f64) as Millis);
-            let gpus = gpus.into_iter().find(|(below, _)| draw < *below).map_or(1, |(_, gpus)| gpus);
+        let mut rng = Rng::with_seed(1);
+        let mut arrivals = Vec::new();
+        let mut total_gpu_millis = 0;
+        while total_gpu_millis < nodes * 8 * length_of_day * 105 / 100 {
+            // Each pair is a cumulative percentage of the jobs, and their number of GPUs.
+            let sizes = [(40, 1), (55, 2), (70, 4), (85, 8), (93, 16), (98, 32), (100, 64)];
+            let draw = rng.u8(..100);
+            let gpus = sizes.into_iter().find(|(below, _)| draw < *below).map_or(1, |(_, gpus)| gpus);
+            // Run times are log-uniform between 5 minutes and 4 hours.
+            let run_duration = (5.0 * 48f64.powf(rng.f64()) * MINUTE as f64) as Millis;
             // People ask for up to three times what they need, and one in ten names no limit.
-            let limit = (rng.u8(..10) > 0).then(|| (length as f64 * (1.0 + 2.0 * rng.f64())) as Millis);
-            let spec = spec(gpus, 8, rng.f64() < preemptible, limit);
-            let ask = scheduling_request(rng.i64(1..=teams), &format!("user-{}", rng.u8(..8)), TaskKind::Job, spec);
-            arrivals.push(Arrival { time: rng.i64(0..length_of_day), ask, priority: 100, length, grace: 30_000 });
-            work += i64::from(gpus) * length;
+            let max_run_time = (rng.u8(..10) > 0).then(|| (run_duration as f64 * (1.0 + 2.0 * rng.f64())) as Millis);
+            let spec = spec(gpus, 8, rng.f64() < preemptible_share, max_run_time);
+            let request =
+                scheduling_request(rng.i64(1..=vc_count), &format!("user-{}", rng.u8(..8)), TaskKind::Job, spec);
+            arrivals.push(Arrival {
+                time: rng.i64(0..length_of_day),
+                request,
+                priority: 100,
+                run_duration,
+                stop_duration: 30_000,
+            });
+            total_gpu_millis += i64::from(gpus) * run_duration;
         }
         arrivals.sort_by_key(|arrival| arrival.time);
-        let mut world =
+
+        let mut cluster =
             SimulatedCluster::new(SchedulerSettings::default(), (0..nodes).map(|index| gpu_node(index, "a100", 8)));
-        world.set_vcs(vcs(teams, quota));
-        let (_, busy) =
-            replay::report(&format!("Day, {title}"), &replay::run(world, &arrivals, saves), nodes * 8, (MINUTE, "min"));
-        assert!(
-            !is_full || busy >= 90.0 || (preemptible > 0.0 && !saves),
-            "90% of the GPUs are to be busy while work waits"
-        );
+        cluster.set_vcs(vcs(vc_count, quota));
+
+        let outcome = replay::run(cluster, &arrivals, saves_checkpoints);
+        let (_, busy_percent) = replay::report(&format!("Day, {title}"), &outcome, nodes * 8, (MINUTE, "min"));
+        let loses_work = preemptible_share > 0.0 && !saves_checkpoints;
+        assert!(!is_full_size || busy_percent >= 90.0 || loses_work, "90% of the GPUs are to be busy while work waits");
+
         if quota.is_none() {
             replay::report(
                 "The same jobs in strict first-come order",

@@ -1,6 +1,8 @@
-//! The real scheduler in simulated time: how busy it keeps the GPUs, and how long it takes to decide.
+//! This benchmark runs the real scheduler in simulated time, to measure how busy it keeps the GPUs and how long it
+//! takes to decide.
 //!
-//! `cargo bench --bench scheduler [-- burst|day|scale]`. Under `cargo test` it runs small, to show that it works.
+//! Run it with `cargo bench --bench scheduler [-- burst|day|scale]`. Under `cargo test` it runs at a small size, only
+//! to show that it works.
 
 mod first_come;
 mod loads;
@@ -11,12 +13,14 @@ pub mod world;
 
 fn main() {
     let arguments = Vec::from_iter(std::env::args().skip(1));
-    let is_full = arguments.iter().any(|argument| argument == "--bench");
+    let is_full_size = arguments.iter().any(|argument| argument == "--bench");
     let parts = [("burst", loads::burst as fn(bool)), ("day", loads::day), ("scale", scale::run)];
     let is_named = |name: &str| arguments.iter().any(|argument| argument == name);
-    for (name, part) in parts {
-        if is_named(name) || !parts.iter().any(|(name, _)| is_named(name)) {
-            part(is_full);
+    let runs_all = !parts.iter().any(|(name, _)| is_named(name));
+
+    for (name, run_part) in parts {
+        if runs_all || is_named(name) {
+            run_part(is_full_size);
         }
     }
 }

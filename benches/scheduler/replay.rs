@@ -1,4 +1,4 @@
-//! Replaying a load, and what came of it.
+//! This module replays a workload through the simulated cluster, and reports the utilisation and the waiting times.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -6,108 +6,141 @@ use marshalyard::scheduler::SchedulingRequest;
 
 use crate::world::{Millis, SimulatedCluster, millis_since_start};
 
+/// A job, and the time at which it is submitted.
 pub struct Arrival {
     pub time: Millis,
-    pub ask: Arc<SchedulingRequest>,
+    pub request: Arc<SchedulingRequest>,
     pub priority: i32,
-    pub length: Millis,
-    pub grace: Millis,
+    /// How long the job has to run to finish.
+    pub run_duration: Millis,
+    /// How long an attempt takes to exit after it is told to stop.
+    pub stop_duration: Millis,
 }
 
-/// An attempt whose work was not lost, and since when its job had waited for it.
-pub struct Run {
+/// The time during which one attempt ran, for an attempt whose work was not lost.
+pub struct WorkInterval {
     pub job: usize,
     pub gpus: i64,
-    pub submitted: Millis,
+    /// When the job was submitted, or when its previous interval ended.
+    pub queued_at: Millis,
     pub start: Millis,
     pub end: Millis,
 }
 
+/// The outcome of replaying a workload.
 pub struct Replay {
-    pub runs: Vec<Run>,
-    pub evictions: i32,
-    /// In GPU-milliseconds.
-    pub lost: i64,
+    pub intervals: Vec<WorkInterval>,
+    pub preemptions: i32,
+    /// The GPU time that attempts held without producing work that was kept.
+    pub lost_gpu_millis: i64,
 }
 
-/// `arrivals` are in order. Without `saves`, an evicted job starts from nothing.
-pub fn run(mut world: SimulatedCluster, arrivals: &[Arrival], saves: bool) -> Replay {
-    for together in arrivals.chunk_by(|one, other| one.time == other.time) {
-        world.decide_until_stable(|_, _| {});
-        while world.advance_time(together[0].time) && world.now < together[0].time {
-            world.decide_until_stable(|_, _| {});
+/// Replays `arrivals`, which are sorted by time. Without `saves_checkpoints`, a preempted job starts from the
+/// beginning.
+pub fn run(mut cluster: SimulatedCluster, arrivals: &[Arrival], saves_checkpoints: bool) -> Replay {
+    for simultaneous in arrivals.chunk_by(|earlier, later| earlier.time == later.time) {
+        cluster.decide_until_stable(|_, _| {});
+        while cluster.advance_time(simultaneous[0].time) && cluster.now < simultaneous[0].time {
+            cluster.decide_until_stable(|_, _| {});
         }
-        for Arrival { ask, priority, length, grace, .. } in together {
-            let job = world.submit(ask.clone(), *priority, *length, *grace);
-            world.jobs[job].checkpointed_intervals = saves.then(Vec::new);
-        }
-    }
-    world.run_until(Millis::MAX, |_, _| {});
-    let mut runs = Vec::new();
-    for (job, it) in world.jobs.iter().enumerate() {
-        let (last, mut submitted) =
-            (it.started_at.zip(it.ended_at).expect("a job never ran to its end"), it.submitted_at);
-        for (start, end) in it.checkpointed_intervals.iter().flatten().copied().chain([last]) {
-            runs.push(Run { job, gpus: it.request.demand.requested.gpus as i64, submitted, start, end });
-            submitted = end;
+        for Arrival { request, priority, run_duration, stop_duration, .. } in simultaneous {
+            let job = cluster.submit(request.clone(), *priority, *run_duration, *stop_duration);
+            cluster.jobs[job].checkpointed_intervals = saves_checkpoints.then(Vec::new);
         }
     }
-    let held: i64 = world
+    cluster.run_until(Millis::MAX, |_, _| {});
+
+    let mut intervals = Vec::new();
+    for (job, simulated) in cluster.jobs.iter().enumerate() {
+        let last_attempt = simulated.started_at.zip(simulated.ended_at).expect("a job never ran to its end");
+        let mut queued_at = simulated.submitted_at;
+        for (start, end) in simulated.checkpointed_intervals.iter().flatten().copied().chain([last_attempt]) {
+            intervals.push(WorkInterval {
+                job,
+                gpus: simulated.request.demand.requested.gpus as i64,
+                queued_at,
+                start,
+                end,
+            });
+            queued_at = end;
+        }
+    }
+
+    let held_gpu_millis: i64 = cluster
         .usage_spans
         .iter()
         .map(|span| span.gpus as i64 * (millis_since_start(span.end) - millis_since_start(span.start)))
         .sum();
-    let lost = held - runs.iter().map(|run| run.gpus * (run.end - run.start)).sum::<i64>();
-    Replay { runs, evictions: world.jobs.iter().map(|job| job.attempts - 1).sum(), lost }
+    let useful_gpu_millis: i64 = intervals.iter().map(|interval| interval.gpus * (interval.end - interval.start)).sum();
+    let lost_gpu_millis = held_gpu_millis - useful_gpu_millis;
+    Replay { intervals, preemptions: cluster.jobs.iter().map(|job| job.attempts - 1).sum(), lost_gpu_millis }
 }
 
-/// Returns when all was done, and the utilisation while work waited. Work that was lost counts as idle GPUs, and as
-/// waiting.
+/// Prints a replay's figures, with times in units of `unit_millis`. Returns when the last job ended, and the percentage
+/// of GPUs that were busy while jobs waited. An attempt whose work was lost counts as idle GPUs, and as waiting time.
 pub fn report(
     title: &str,
-    Replay { runs, evictions, lost }: &Replay,
-    gpus: i64,
-    (unit, name): (Millis, &str),
+    Replay { intervals, preemptions, lost_gpu_millis }: &Replay,
+    cluster_gpus: i64,
+    (unit_millis, unit): (Millis, &str),
 ) -> (Millis, f64) {
-    let (mut steps, mut waits) = (BTreeMap::<Millis, (i64, i64)>::new(), BTreeMap::<_, BTreeMap<_, i64>>::new());
-    for run in runs {
-        for (time, waiting, busy) in [(run.submitted, 1, 0), (run.start, -1, run.gpus), (run.end, 0, -run.gpus)] {
-            let step = steps.entry(time).or_default();
-            *step = (step.0 + waiting, step.1 + busy);
+    // By how much the number of waiting jobs and the number of busy GPUs change at each time.
+    let mut changes = BTreeMap::<Millis, (i64, i64)>::new();
+    // How long each job waited in all, grouped by the job's number of GPUs.
+    let mut waits_by_size = BTreeMap::<i64, BTreeMap<usize, Millis>>::new();
+    for &WorkInterval { job, gpus, queued_at, start, end } in intervals {
+        for (time, waiting, busy) in [(queued_at, 1, 0), (start, -1, gpus), (end, 0, -gpus)] {
+            let (waiting_change, busy_change) = changes.entry(time).or_default();
+            *waiting_change += waiting;
+            *busy_change += busy;
         }
-        *waits.entry(run.gpus).or_default().entry(run.job).or_default() += run.start - run.submitted;
+        *waits_by_size.entry(gpus).or_default().entry(job).or_default() += start - queued_at;
     }
-    let (mut end, mut waiting, mut busy, mut work, mut while_waiting) = (0, 0, 0, 0, (0, 0));
-    for (time, step) in steps {
-        work += busy * (time - end);
-        if waiting > 0 {
-            while_waiting = (while_waiting.0 + busy * (time - end), while_waiting.1 + gpus * (time - end));
+
+    let mut now = 0;
+    let mut waiting_jobs = 0;
+    let mut busy_gpus = 0;
+    // These three sums are in GPU-milliseconds.
+    let mut work = 0;
+    let mut work_while_waiting = 0;
+    let mut capacity_while_waiting = 0;
+    for (time, (waiting_change, busy_change)) in changes {
+        let elapsed = time - now;
+        work += busy_gpus * elapsed;
+        if waiting_jobs > 0 {
+            work_while_waiting += busy_gpus * elapsed;
+            capacity_while_waiting += cluster_gpus * elapsed;
         }
-        (end, waiting, busy) = (time, waiting + step.0, busy + step.1);
+        now = time;
+        waiting_jobs += waiting_change;
+        busy_gpus += busy_change;
     }
-    let (shown, percent) =
-        (|time: i64| time as f64 / unit as f64, |part: i64, all: i64| 100.0 * part as f64 / all.max(1) as f64);
+    let end = now;
+
+    let in_units = |time: Millis| time as f64 / unit_millis as f64;
+    let percent = |part: i64, whole: i64| 100.0 * part as f64 / whole.max(1) as f64;
+    let utilisation_while_waiting = percent(work_while_waiting, capacity_while_waiting);
     println!(
-        "\n{title}: {} jobs, all done after {:.1} {name} (at best {:.1})",
-        waits.values().map(BTreeMap::len).sum::<usize>(),
-        shown(end),
-        shown(work / gpus)
+        "\n{title}: {} jobs, all done after {:.1} {unit} (at best {:.1})",
+        waits_by_size.values().map(BTreeMap::len).sum::<usize>(),
+        in_units(end),
+        in_units(work / cluster_gpus)
     );
     println!(
-        "  utilisation {:.1}%, and {:.1}% while work waits; {evictions} evictions lost {:.1}% of the work",
-        percent(work, gpus * end),
-        percent(while_waiting.0, while_waiting.1),
-        percent(*lost, work)
+        "  utilisation {:.1}%, and {:.1}% while work waits; {preemptions} evictions lost {:.1}% of the work",
+        percent(work, cluster_gpus * end),
+        utilisation_while_waiting,
+        percent(*lost_gpu_millis, work)
     );
-    for (gpus, waits) in waits {
-        let (mean, longest) =
-            (waits.values().sum::<i64>() / waits.len() as i64, waits.values().copied().max().unwrap_or(0));
+    for (gpus, waits) in waits_by_size {
+        let mean = waits.values().sum::<i64>() / waits.len() as i64;
+        let longest = waits.values().copied().max().unwrap_or(0);
         println!(
-            "  {gpus:>2} GPUs: {:>5} jobs wait {:>6.1} {name} on average, at most {:>6.1}",
+            "  {gpus:>2} GPUs: {:>5} jobs wait {:>6.1} {unit} on average, at most {:>6.1}",
             waits.len(),
-            shown(mean),
-            shown(longest)
+            in_units(mean),
+            in_units(longest)
         );
     }
-    (end, percent(while_waiting.0, while_waiting.1))
+    (end, utilisation_while_waiting)
 }

@@ -1,4 +1,5 @@
-//! How long one change takes to decide, with a short queue and with one ten times as long.
+//! This module measures how long the scheduler takes to decide after one change, with a short queue and with a queue
+//! ten times as long.
 
 use std::{
     collections::HashMap,
@@ -8,7 +9,7 @@ use std::{
 
 use fastrand::Rng;
 use marshalyard::{
-    domain::cluster::node::ClusterCapacity,
+    domain::{cluster::node::ClusterCapacity, tenancy::vc::VcId},
     proto::TaskKind,
     scheduler::{LastDecision, SchedulerSettings, SchedulingRequest, SchedulingState},
 };
@@ -20,98 +21,131 @@ use crate::{
 
 const HOUR: Millis = 3_600_000;
 
-/// Ten users in each team, with jobs of 1 to 64 GPUs, three CPU requests, four limits and three priorities. Half are
-/// preemptible, and a fifth name one of the two GPU types. The quotas together are the cluster.
-struct Source {
+/// Submits random jobs from ten users in each virtual cluster.
+///
+/// The jobs have 1 to 64 GPUs, three CPU requests, four run-time limits and three priorities. Half are preemptible, and
+/// a fifth name one of the two GPU types.
+struct JobGenerator {
     rng: Rng,
-    teams: i64,
-    asks: HashMap<(i32, bool, usize, u8, u8), Arc<SchedulingRequest>>,
+    vc_count: i64,
+    /// A request for each combination of GPUs, preemptibility, limit, CPUs and GPU type. Similar jobs share its shape.
+    templates: HashMap<(i32, bool, usize, u8, u8), Arc<SchedulingRequest>>,
 }
 
-impl Source {
-    fn submit(&mut self, world: &mut SimulatedCluster) {
+impl JobGenerator {
+    fn submit(&mut self, cluster: &mut SimulatedCluster) {
         let rng = &mut self.rng;
         let gpus = [1, 1, 1, 1, 2, 2, 4, 4, 8, 8, 16, 32, 64][rng.usize(..13)];
-        let key @ (_, preemptible, limit, cpu, gpu_type) =
-            (gpus, gpus > 16 || rng.u8(..11) < 4, rng.usize(..4), rng.u8(..3), rng.u8(..10).min(2));
-        let like = self.asks.entry(key).or_insert_with(|| {
-            let mut spec = spec(gpus, 8, preemptible, [None, Some(4 * HOUR), Some(12 * HOUR), Some(48 * HOUR)][limit]);
+        let preemptible = gpus > 16 || rng.u8(..11) < 4;
+        let limit_choice = rng.usize(..4);
+        let cpu_choice = rng.u8(..3);
+        let gpu_type_choice = rng.u8(..10).min(2);
+
+        let key = (gpus, preemptible, limit_choice, cpu_choice, gpu_type_choice);
+        let template = self.templates.entry(key).or_insert_with(|| {
+            let max_run_time = [None, Some(4 * HOUR), Some(12 * HOUR), Some(48 * HOUR)][limit_choice];
+            let mut spec = spec(gpus, 8, preemptible, max_run_time);
             let resources = spec.resources.get_or_insert_default();
-            resources.cpu = Some((gpus.min(8) << cpu).to_string());
-            resources.gpu_type = ["a100", "h100"].get(usize::from(gpu_type)).map(|name| name.to_string());
+            resources.cpu = Some((gpus.min(8) << cpu_choice).to_string());
+            resources.gpu_type = ["a100", "h100"].get(usize::from(gpu_type_choice)).map(|name| name.to_string());
             scheduling_request(0, "", TaskKind::Job, spec)
         });
-        let account =
-            (marshalyard::domain::tenancy::vc::VcId(rng.i64(1..=self.teams)), format!("user-{}", rng.u8(..10)));
-        let ask = SchedulingRequest::new(account, TaskKind::Job, preemptible, like.shape.clone(), like.max_run_time);
-        world.submit(ask.into(), [100, 100, 150, 200][rng.usize(..4)], rng.i64(HOUR / 6..4 * HOUR), 30_000);
+
+        let account = (VcId(rng.i64(1..=self.vc_count)), format!("user-{}", rng.u8(..10)));
+        let request =
+            SchedulingRequest::new(account, TaskKind::Job, preemptible, template.shape.clone(), template.max_run_time);
+        let priority = [100, 100, 150, 200][rng.usize(..4)];
+        let run_duration = rng.i64(HOUR / 6..4 * HOUR);
+        cluster.submit(request.into(), priority, run_duration, 30_000);
     }
 }
 
+/// Sorts `times`, and returns a percentile of them in milliseconds.
 fn percentile(times: &mut [Duration], percent: usize) -> f64 {
     times.sort();
     times[(times.len() - 1) * percent / 100].as_secs_f64() * 1000.0
 }
 
-/// Returns the 99th percentile, in milliseconds.
-fn measure(queued: usize, teams: i64, changes: usize) -> f64 {
-    let nodes = (0..teams * 2).map(|index| gpu_node(format!("node-{index}"), ["a100", "h100"][index as usize % 2], 8));
-    let (mut world, mut source) = (
-        SimulatedCluster::new(SchedulerSettings::default(), nodes),
-        Source { rng: Rng::with_seed(2), teams, asks: HashMap::new() },
-    );
-    world.set_vcs(vcs(teams, Some(16)));
-    (0..queued + teams as usize * 8).for_each(|_| source.submit(&mut world));
-    // Long enough for reservations to be due, and for jobs to end.
-    world.decide_until_stable(|_, _| {});
-    world.advance_time(HOUR / 6);
-    world.run_until(HOUR / 5, |_, _| {});
+/// Times the scheduling cycle that follows each of `changes` random changes, with about `queued` jobs waiting. Prints
+/// the figures, and returns the 99th percentile in milliseconds.
+fn measure(queued: usize, vc_count: i64, changes: usize) -> f64 {
+    let nodes =
+        (0..vc_count * 2).map(|index| gpu_node(format!("node-{index}"), ["a100", "h100"][index as usize % 2], 8));
+    let mut cluster = SimulatedCluster::new(SchedulerSettings::default(), nodes);
+    let mut generator = JobGenerator { rng: Rng::with_seed(2), vc_count, templates: HashMap::new() };
 
-    let (mut rng, mut times, mut decisions) = (Rng::with_seed(3), Vec::new(), 0);
+    // Each virtual cluster has a quota of two nodes, so the quotas add up to the whole cluster.
+    cluster.set_vcs(vcs(vc_count, Some(16)));
+    (0..queued + vc_count as usize * 8).for_each(|_| generator.submit(&mut cluster));
+
+    // Run for long enough that reservations are due and jobs end.
+    cluster.decide_until_stable(|_, _| {});
+    cluster.advance_time(HOUR / 6);
+    cluster.run_until(HOUR / 5, |_, _| {});
+
+    let mut rng = Rng::with_seed(3);
+    let mut times = Vec::new();
+    let mut decision_count = 0;
     while times.len() < changes {
-        let (job, mut began) = (rng.usize(..world.jobs.len()), Instant::now());
-        let waits = matches!(&world.jobs[job].scheduling_state, SchedulingState::Waiting(claim) if claim.last_decision == LastDecision::None);
+        let job = rng.usize(..cluster.jobs.len());
+        let mut started_at = Instant::now();
+        let is_queued = match &cluster.jobs[job].scheduling_state {
+            SchedulingState::Waiting(waiting) => waiting.last_decision == LastDecision::None,
+            _ => false,
+        };
+
+        // The change is one of: time passing, a submit, a kill, a new priority, a new quota, or a change of a node.
         match rng.u8(..100) {
-            ..45 => drop(world.advance_time(Millis::MAX)),
-            45..85 => source.submit(&mut world),
-            85..90 if waits => world.stop(job, false),
-            90..95 if waits => {
-                world.jobs[job].priority = 300;
-                world.enqueue(job, LastDecision::None, None);
+            ..45 => drop(cluster.advance_time(Millis::MAX)),
+            45..85 => generator.submit(&mut cluster),
+            85..90 if is_queued => cluster.stop(job, false),
+            90..95 if is_queued => {
+                cluster.jobs[job].priority = 300;
+                cluster.enqueue(job, LastDecision::None, None);
             }
-            95 => world.set_vcs(vcs(teams, Some(rng.i32(16..18))).skip(rng.usize(..teams as usize)).take(1)),
+            95 => cluster.set_vcs(vcs(vc_count, Some(rng.i32(16..18))).skip(rng.usize(..vc_count as usize)).take(1)),
             kind @ 96.. => {
-                let mut nodes = world.capacity.nodes().to_vec();
-                let node = &mut nodes[rng.usize(..teams as usize * 2)];
+                let mut nodes = cluster.capacity.nodes().to_vec();
+                let node = &mut nodes[rng.usize(..vc_count as usize * 2)];
                 if kind == 96 {
                     node.is_cordoned ^= true;
                 } else {
                     node.used_by_other_pods.cpu_millis = rng.u64(..2000);
                 }
-                world.capacity = ClusterCapacity::from_nodes(nodes);
-                // The launcher's work, not the scheduler's.
-                began = Instant::now();
+                cluster.capacity = ClusterCapacity::from_nodes(nodes);
+                // Building the capacity is the launcher's work, so it is not timed.
+                started_at = Instant::now();
             }
             _ => continue,
         }
-        let decided = world.decide();
-        times.push(began.elapsed());
-        decisions += decided.len();
-        decided.into_iter().for_each(|decision| world.apply_decision(decision));
+
+        let decisions = cluster.decide();
+        times.push(started_at.elapsed());
+        decision_count += decisions.len();
+        decisions.into_iter().for_each(|decision| cluster.apply_decision(decision));
     }
-    let count = |is: fn(&SchedulingState) -> bool| world.jobs.iter().filter(|job| is(&job.scheduling_state)).count();
-    let (waiting, live) =
-        (count(|it| matches!(it, SchedulingState::Waiting(_))), count(|it| matches!(it, SchedulingState::Live(_))));
-    let [median, p99, most] = [50, 99, 100].map(|percent| percentile(&mut times, percent));
+
+    let count = |predicate: fn(&SchedulingState) -> bool| {
+        cluster.jobs.iter().filter(|job| predicate(&job.scheduling_state)).count()
+    };
+    let waiting = count(|state| matches!(state, SchedulingState::Waiting(_)));
+    let live = count(|state| matches!(state, SchedulingState::Live(_)));
+    let [median, p99, longest] = [50, 99, 100].map(|percent| percentile(&mut times, percent));
     println!(
-        "  {waiting:>7} queued, {live} live, {decisions} decisions: median {median:.2} ms, p99 {p99:.2} ms, at most {most:.2} ms"
+        "  {waiting:>7} queued, {live} live, {decision_count} decisions: \
+         median {median:.2} ms, p99 {p99:.2} ms, at most {longest:.2} ms"
     );
     p99
 }
 
-pub fn run(is_full: bool) {
-    let (queued, teams, changes) = if is_full { (100_000, 1000, 3000) } else { (200, 8, 20) };
-    println!("\nDeciding after each of {changes} changes, with {teams} virtual clusters and {} nodes:", teams * 2);
-    let (short, long) = (measure(queued, teams, changes), measure(queued * 10, teams, changes));
-    println!("  p99 with ten times the queue: {:.2} times as long", long / short);
+/// Measures with both lengths of queue, and prints the ratio of their 99th percentiles.
+pub fn run(is_full_size: bool) {
+    let (queued, vc_count, changes) = if is_full_size { (100_000, 1000, 3000) } else { (200, 8, 20) };
+    println!(
+        "\nDeciding after each of {changes} changes, with {vc_count} virtual clusters and {} nodes:",
+        vc_count * 2
+    );
+    let short_queue_p99 = measure(queued, vc_count, changes);
+    let long_queue_p99 = measure(queued * 10, vc_count, changes);
+    println!("  p99 with ten times the queue: {:.2} times as long", long_queue_p99 / short_queue_p99);
 }

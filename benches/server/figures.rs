@@ -1,4 +1,4 @@
-//! Taking figures, and printing them.
+//! This module collects measurements and prints them.
 
 use std::{
     fs,
@@ -8,6 +8,7 @@ use std::{
 
 use crate::support::Server;
 
+/// Repeated measurements of one quantity.
 #[derive(Default)]
 pub struct Series(pub Vec<f64>);
 
@@ -16,15 +17,15 @@ impl Series {
         self.0.push(value);
     }
 
-    /// Adds the milliseconds that `work` takes.
+    /// Awaits `work`, and adds the milliseconds that it took to the series.
     pub async fn time<T>(&mut self, work: impl Future<Output = T>) -> T {
-        let began = Instant::now();
+        let started_at = Instant::now();
         let outcome = work.await;
-        self.add(millis(began.elapsed()));
+        self.add(millis(started_at.elapsed()));
         outcome
     }
 
-    /// By nearest rank.
+    /// Returns a percentile by the nearest-rank method.
     pub fn percentile(&self, percent: usize) -> f64 {
         let mut sorted = self.0.clone();
         sorted.sort_by(f64::total_cmp);
@@ -40,35 +41,43 @@ pub fn millis(time: Duration) -> f64 {
     time.as_secs_f64() * 1000.0
 }
 
-pub fn show(what: &str, value: f64, unit: &str) {
+/// Prints one line of the report, with fewer decimals for larger values.
+pub fn print_figure(label: &str, value: f64, unit: &str) {
     let decimals = [100.0, 10.0].iter().filter(|limit| value.abs() < **limit).count();
-    println!("  {what:<68}{value:>9.decimals$} {unit}");
+    println!("  {label:<68}{value:>9.decimals$} {unit}");
 }
 
-/// `key` is `VmRSS` for now, or `VmHWM` for the most so far.
-pub fn mebibytes(server: &Server, key: &str) -> f64 {
+/// Returns a memory figure from the server's `/proc/PID/status`, in MiB. `key` is, for example, `VmRSS` for the
+/// resident memory now or `VmHWM` for its peak so far.
+pub fn memory_mib(server: &Server, key: &str) -> f64 {
     let status = fs::read_to_string(format!("/proc/{}/status", server.pid())).unwrap();
     let line = status.lines().find(|line| line.starts_with(key)).unwrap();
     line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
 }
 
-/// In user and kernel mode, of all its threads.
+/// Returns the CPU time that all of the server's threads have used, in user and kernel mode.
 pub fn cpu_seconds(server: &Server) -> f64 {
     const TICKS_PER_SECOND: f64 = 100.0;
     let stat = fs::read_to_string(format!("/proc/{}/stat", server.pid())).unwrap();
+
+    // The 12th and 13th fields after the command's name are `utime` and `stime`.
     let ticks = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
     ticks.map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / TICKS_PER_SECOND
 }
 
+/// Prints the machine's processors, and how long its disk takes to sync.
 pub fn describe_machine() {
     let processors = fs::read_to_string("/proc/cpuinfo").unwrap();
     let model = processors.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
-    println!("{} cores of {}", std::thread::available_parallelism().unwrap(), model.map_or("no name", |it| it.1));
-    let (mut file, mut syncs) = (tempfile::tempfile().unwrap(), Series::default());
+    let model = model.map_or("no name", |(_, name)| name);
+    println!("{} cores of {model}", std::thread::available_parallelism().unwrap());
+
+    let mut file = tempfile::tempfile().unwrap();
+    let mut syncs = Series::default();
     for _ in 0..50 {
-        let began = Instant::now();
+        let started_at = Instant::now();
         file.write_all(&[1; 4096]).and_then(|()| file.sync_all()).unwrap();
-        syncs.add(millis(began.elapsed()));
+        syncs.add(millis(started_at.elapsed()));
     }
-    show("appending 4 KiB to a file and syncing it, p50", syncs.median(), "ms");
+    print_figure("appending 4 KiB to a file and syncing it, p50", syncs.median(), "ms");
 }

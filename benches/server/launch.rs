@@ -1,4 +1,5 @@
-//! Jobs as pods, beside bare pods: how soon one exists, how soon many have run, and what running ones cost.
+//! This module compares jobs with bare pods: how soon a pod exists, and how soon many pods have run. It also measures
+//! how much CPU the server uses while jobs are running.
 
 use std::{
     collections::HashSet,
@@ -17,26 +18,27 @@ use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    figures::{Series, cpu_seconds, millis, show},
-    rig::{Cluster, Rig, object, serve},
+    environment::{Cluster, Environment, object_from_json, start_with_user},
+    figures::{Series, cpu_seconds, millis, print_figure},
     support::*,
 };
 
 const COMMAND: [&str; 2] = ["echo", "trained"];
-/// For many pods on a small machine.
-const LONG: Duration = Duration::from_secs(900);
+/// The deadline for many pods to run on a small machine.
+const MANY_PODS_TIMEOUT: Duration = Duration::from_secs(900);
 
-fn job() -> Value {
+fn job_spec() -> Value {
     json!({"command": COMMAND, "resources": {"gpus": 1}})
 }
 
-async fn create_bare(cluster: &Cluster, pods: &Api<Pod>) -> String {
+/// Creates a pod directly in Kubernetes, and returns its name.
+async fn create_bare_pod(cluster: &Cluster, pods: &Api<Pod>) -> String {
     let pod = json!({"metadata": {"generateName": "bare-"}, "spec": cluster.pod_spec(&COMMAND)});
-    pods.create(&Default::default(), &object(pod)).await.unwrap().name_any()
+    pods.create(&Default::default(), &object_from_json(pod)).await.unwrap().name_any()
 }
 
-/// Each change of a pod from now on.
-async fn changes(pods: &Api<Pod>) -> impl Stream<Item = Pod> + Unpin + use<> {
+/// Returns a stream of every change to a pod from now on.
+async fn watch_pods(pods: &Api<Pod>) -> impl Stream<Item = Pod> + Unpin + use<> {
     let mut events = watcher(pods.clone(), Default::default()).boxed();
     while !matches!(events.try_next().await.unwrap(), Some(watcher::Event::InitDone)) {}
     events.applied_objects().map(Result::unwrap)
@@ -46,127 +48,161 @@ fn has_succeeded(pod: &Pod) -> bool {
     pod.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Succeeded")
 }
 
-async fn clear(pods: &Api<Pod>) {
+/// Deletes all pods with no grace period, and waits until they are gone.
+async fn force_delete_pods(pods: &Api<Pod>) {
     pods.delete_collection(&DeleteParams::default().grace_period(0), &Default::default()).await.unwrap();
     wait_until("the pods to go", async || pods.list_metadata(&Default::default()).await.unwrap().items.is_empty())
         .await;
 }
 
-/// The milliseconds from the call until a watch shows its pod, and until it shows that on a node. Waits for its
-/// success.
-async fn one_pod<T>(pods: &Api<Pod>, call: impl Future<Output = T>) -> (T, [f64; 2]) {
-    let mut changes = changes(pods).await;
-    // The watch starts when it is polled, and the kubelet has then finished with the pod before.
+/// Awaits `call`, which must cause one pod to be created, and waits for that pod to succeed. Returns the call's result,
+/// and the milliseconds from the call until a watch shows the pod and until it shows the pod bound to a node.
+async fn time_one_pod<T>(pods: &Api<Pod>, call: impl Future<Output = T>) -> (T, [f64; 2]) {
+    let mut changes = watch_pods(pods).await;
+
+    // The watch starts only when it is polled. This pause also lets the kubelet finish with the previous pod.
     assert!(timeout(Duration::from_millis(500), changes.next()).await.is_err());
-    // The watch has taken the client's open connection. Opening another is no part of creating a pod.
+
+    // The watch has taken the client's open connection. Open another now, so that connecting is not timed.
     pods.get_opt("none").await.unwrap();
-    let began = Instant::now();
+
+    let started_at = Instant::now();
     let follow = async {
-        let mut times = [None; 2];
+        let mut created_after = None;
+        let mut bound_after = None;
         while let Some(pod) = changes.next().await {
-            let (now, is_bound) = (millis(began.elapsed()), pod.spec.as_ref().unwrap().node_name.is_some());
-            times = [times[0].or(Some(now)), times[1].or(is_bound.then_some(now))];
+            let elapsed = millis(started_at.elapsed());
+            created_after.get_or_insert(elapsed);
+            if pod.spec.as_ref().unwrap().node_name.is_some() {
+                bound_after.get_or_insert(elapsed);
+            }
             if has_succeeded(&pod) || pod.metadata.deletion_timestamp.is_some() {
                 break;
             }
         }
-        times.map(Option::unwrap)
+        [created_after, bound_after].map(Option::unwrap)
     };
     tokio::join!(call, with_timeout("a pod to run", follow))
 }
 
-pub async fn first_pod(rig: &Rig, cluster: &Cluster) {
-    let (mut bare, mut ours): ([Series; 2], [Series; 2]) = Default::default();
+/// Measures the time from a submit until the job's pod exists and is bound, and the same for a bare pod.
+pub async fn first_pod(environment: &Environment, cluster: &Cluster) {
+    let mut bare_times = <[Series; 2]>::default();
+    let mut job_times = <[Series; 2]>::default();
     let measure = async |namespace: &str| {
-        let ((_server, ana), pods) = (cluster.serve(namespace).await, cluster.pods(namespace));
-        for _ in 0..rig.size(15, 1) {
-            let (_, times) = one_pod(&pods, create_bare(cluster, &pods)).await;
-            bare.iter_mut().zip(times).for_each(|(series, time)| series.add(time));
-            clear(&pods).await;
-            let (id, times) = one_pod(&pods, ana.submit(job())).await;
-            ours.iter_mut().zip(times).for_each(|(series, time)| series.add(time));
-            ana.wait_for_state(&id, TaskState::Succeeded).await;
+        let (_server, client) = cluster.start_server(namespace).await;
+        let pods = cluster.pods(namespace);
+        for _ in 0..environment.size(15, 1) {
+            let (_, times) = time_one_pod(&pods, create_bare_pod(cluster, &pods)).await;
+            bare_times.iter_mut().zip(times).for_each(|(series, time)| series.add(time));
+            force_delete_pods(&pods).await;
+
+            let (id, times) = time_one_pod(&pods, client.submit(job_spec())).await;
+            job_times.iter_mut().zip(times).for_each(|(series, time)| series.add(time));
+            client.wait_for_state(&id, TaskState::Succeeded).await;
         }
     };
     cluster.with_namespace(measure).await;
-    for (what, (bare, ours)) in ["exists", "is on a node"].into_iter().zip(bare.iter().zip(&ours)) {
-        show(&format!("create until a bare pod {what}, p50"), bare.median(), "ms");
-        show(&format!("submit until the job's pod {what}, p50"), ours.median(), "ms");
-        show("  more than the bare pod", ours.median() - bare.median(), "ms");
+
+    for (milestone, (bare_times, job_times)) in
+        ["exists", "is on a node"].into_iter().zip(bare_times.iter().zip(&job_times))
+    {
+        print_figure(&format!("create until a bare pod {milestone}, p50"), bare_times.median(), "ms");
+        print_figure(&format!("submit until the job's pod {milestone}, p50"), job_times.median(), "ms");
+        print_figure("  more than the bare pod", job_times.median() - bare_times.median(), "ms");
     }
 }
 
-/// Submits them all at once, and returns their ids when all have reached `state`.
+/// Submits `count` copies of `job` at once, and returns their ids when all of them have reached `state`.
 async fn run_jobs(client: &Client, job: Value, count: usize, state: TaskState) -> Vec<String> {
     let request = WatchEventsRequest { skip_history: true, ..Default::default() };
     let mut events = client.tasks().watch_events(request).await.unwrap().into_inner();
     let ids = join_all((0..count).map(|_| client.submit(job.clone()))).await;
-    let mut left = HashSet::<&String>::from_iter(&ids);
+
+    let mut remaining = HashSet::<&String>::from_iter(&ids);
     let follow = async {
-        while !left.is_empty() {
+        while !remaining.is_empty() {
             let Some(event) = events.message().await.unwrap().unwrap().event else { continue };
             assert_ne!(event.state(), TaskState::Failed, "{event:?}");
             if event.state() == state {
-                left.remove(&event.task_id);
+                remaining.remove(&event.task_id);
             }
         }
     };
-    timeout(LONG, follow).await.expect("the jobs are stuck");
+    timeout(MANY_PODS_TIMEOUT, follow).await.expect("the jobs are stuck");
     ids
 }
 
-pub async fn drain(rig: &Rig, cluster: &Cluster) {
-    let (count, mut bare, mut ours) = (rig.size(100, 2), Series::default(), Series::default());
+/// Measures how long many short one-GPU jobs take to pass through the cluster's GPUs, and the same for bare pods.
+pub async fn drain(environment: &Environment, cluster: &Cluster) {
+    let count = environment.size(100, 2);
+    let mut bare_times = Series::default();
+    let mut job_times = Series::default();
     let measure = async |namespace: &str| {
-        let (pods, rest) = (cluster.pods(namespace), || sleep(Duration::from_secs(rig.size(10, 0) as u64)));
-        for _ in 0..rig.size(3, 1) {
-            let (server, ana) = cluster.serve(namespace).await;
-            rest().await;
-            let ids = ours.time(run_jobs(&ana, job(), count, TaskState::Succeeded)).await;
+        let pods = cluster.pods(namespace);
+        let settle = || sleep(Duration::from_secs(environment.size(10, 0) as u64));
+        for _ in 0..environment.size(3, 1) {
+            let (server, client) = cluster.start_server(namespace).await;
+            settle().await;
+            let ids = job_times.time(run_jobs(&client, job_spec(), count, TaskState::Succeeded)).await;
             for id in ids {
-                assert_eq!(ana.log(&id).await, "trained\n");
+                assert_eq!(client.log(&id).await, "trained\n");
             }
             drop(server);
-            rest().await;
-            let mut changes = changes(&pods).await;
+
+            settle().await;
+            let mut changes = watch_pods(&pods).await;
             let run_bare = async {
-                let mut left = HashSet::<_>::from_iter(join_all((0..count).map(|_| create_bare(cluster, &pods))).await);
+                let mut unfinished =
+                    HashSet::<_>::from_iter(join_all((0..count).map(|_| create_bare_pod(cluster, &pods))).await);
                 while let Some(pod) = changes.next().await {
                     assert_ne!(json!(pod.status)["phase"], "Failed", "{:?}", pod.status);
-                    if has_succeeded(&pod) && left.remove(&pod.name_any()) && left.is_empty() {
+                    if has_succeeded(&pod) && unfinished.remove(&pod.name_any()) && unfinished.is_empty() {
                         break;
                     }
                 }
             };
-            bare.time(timeout(LONG, run_bare)).await.expect("the pods are stuck");
-            // With their grace period, so that the kubelet has removed them before the next round.
+            bare_times.time(timeout(MANY_PODS_TIMEOUT, run_bare)).await.expect("the pods are stuck");
+
+            // Delete the pods with their grace period first, so that the kubelet removes them before the next round.
             pods.delete_collection(&DeleteParams::default(), &Default::default()).await.unwrap();
-            clear(&pods).await;
+            force_delete_pods(&pods).await;
         }
     };
     cluster.with_namespace(measure).await;
+
     let nodes = Api::<Node>::all(cluster.client.clone()).list(&Default::default()).await.unwrap();
-    let gpus = |node: Node| node.status?.allocatable?.get("nvidia.com/gpu")?.0.parse::<u32>().ok();
-    println!("  through {} GPUs", nodes.into_iter().filter_map(gpus).sum::<u32>());
-    show(&format!("{count} bare one-GPU pods, until all have succeeded"), bare.median() / 1000.0, "s");
-    show(&format!("{count} one-GPU jobs, until their logs are kept and their pods gone"), ours.median() / 1000.0, "s");
-    show("  to bare pods", ours.median() / bare.median(), "times");
+    let gpus_of = |node: Node| node.status?.allocatable?.get("nvidia.com/gpu")?.0.parse::<u32>().ok();
+    println!("  through {} GPUs", nodes.into_iter().filter_map(gpus_of).sum::<u32>());
+    print_figure(&format!("{count} bare one-GPU pods, until all have succeeded"), bare_times.median() / 1000.0, "s");
+    print_figure(
+        &format!("{count} one-GPU jobs, until their logs are kept and their pods gone"),
+        job_times.median() / 1000.0,
+        "s",
+    );
+    print_figure("  to bare pods", job_times.median() / bare_times.median(), "times");
 }
 
-async fn idle_cpu(rig: &Rig, launcher: &str, (server, ana): (Server, Client)) {
-    let (count, time) = (rig.size(200, 2), Duration::from_secs(rig.size(60, 1) as u64));
+/// Measures the server's CPU use while many silent jobs run. `replica_kind` says in the label what they run as.
+async fn idle_cpu(environment: &Environment, replica_kind: &str, (server, client): (Server, Client)) {
+    let count = environment.size(200, 2);
+    let duration = Duration::from_secs(environment.size(60, 1) as u64);
     let job = json!({"script": "echo training; exec sleep 86400", "grace_period": "1s"});
-    run_jobs(&ana, job, count, TaskState::Running).await;
-    sleep(time / 6).await;
-    let before = cpu_seconds(&server);
-    sleep(time).await;
-    let share = (cpu_seconds(&server) - before) / time.as_secs_f64();
-    show(&format!("CPU with {count} running {launcher}"), share * 100.0, "% of a core");
+    run_jobs(&client, job, count, TaskState::Running).await;
+    sleep(duration / 6).await;
+
+    let cpu_before = cpu_seconds(&server);
+    sleep(duration).await;
+    let share = (cpu_seconds(&server) - cpu_before) / duration.as_secs_f64();
+    print_figure(&format!("CPU with {count} running {replica_kind}"), share * 100.0, "% of a core");
 }
 
-pub async fn idle(rig: &Rig) {
-    idle_cpu(rig, "processes", serve(Server::new(json!({}))).await).await;
-    if let Some(cluster) = &rig.cluster {
-        cluster.with_namespace(async |name| idle_cpu(rig, "pods", cluster.serve(name).await).await).await;
+/// Measures the server's idle CPU use with local processes, and with pods if there is a cluster.
+pub async fn idle(environment: &Environment) {
+    idle_cpu(environment, "processes", start_with_user(Server::new(json!({}))).await).await;
+    if let Some(cluster) = &environment.cluster {
+        cluster
+            .with_namespace(async |name| idle_cpu(environment, "pods", cluster.start_server(name).await).await)
+            .await;
     }
 }

@@ -1,11 +1,12 @@
-//! The real server under load from this process, beside Kubernetes doing the same work. `benches/run` gives it a
-//! cluster and PostgreSQL; `docs/reference/performance.md` has the method. Under `cargo test` it runs tiny, to show that it
-//! works.
+//! This benchmark puts the real server under load, and compares it with Kubernetes doing the same work.
+//!
+//! `benches/run` provides a cluster and PostgreSQL, and `docs/reference/performance.md` describes the method. Under
+//! `cargo test` the benchmark runs at a tiny size, only to show that it works.
 
+mod environment;
 mod figures;
 mod launch;
 mod queue;
-mod rig;
 mod submit;
 #[path = "../../tests/support/mod.rs"]
 pub mod support;
@@ -16,8 +17,9 @@ use std::path::PathBuf;
 
 use clap::{Parser, ValueEnum};
 
-use self::rig::Rig;
+use self::environment::Environment;
 
+// The parts of the benchmark, in the order in which they run. Doc comments here would show in `--help`.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
     /// Sweeps, memory, reads and restarts with a long queue
@@ -55,26 +57,28 @@ struct Arguments {
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     // `cargo test` passes its filters and flags on to every target.
-    let is_direct = std::env::args().any(|argument| ["--bench", "--kubeconfig", "--help"].contains(&&*argument));
-    if !is_direct && std::env::args().len() > 1 {
+    let is_for_benchmark = std::env::args().any(|argument| ["--bench", "--kubeconfig", "--help"].contains(&&*argument));
+    if !is_for_benchmark && std::env::args().len() > 1 {
         return eprintln!("not run: these arguments are for the tests");
     }
+
     let arguments = Arguments::parse();
-    let rig = Rig::new(&arguments).await;
+    let environment = Environment::new(&arguments).await;
     figures::describe_machine();
+
     let is_wanted = |part: &&Part| arguments.parts.is_empty() || arguments.parts.contains(part);
     for part in Part::value_variants().iter().filter(is_wanted) {
         println!("\n{}", part.to_possible_value().unwrap().get_name());
-        match (part, &rig.cluster) {
-            (Part::Queue, _) => queue::run(&rig).await,
-            (Part::Watchers, _) => watchers::run(&rig).await,
-            (Part::Submit, _) => submit::run(&rig).await,
-            (Part::Idle, _) => launch::idle(&rig).await,
+        match (part, &environment.cluster) {
+            (Part::Queue, _) => queue::run(&environment).await,
+            (Part::Watchers, _) => watchers::run(&environment).await,
+            (Part::Submit, _) => submit::run(&environment).await,
+            (Part::Idle, _) => launch::idle(&environment).await,
             (_, None) => println!("  not measured: it needs --kubeconfig"),
-            (Part::Launch, Some(cluster)) => launch::first_pod(&rig, cluster).await,
-            (Part::Drain, Some(cluster)) => launch::drain(&rig, cluster).await,
-            (Part::Logs, Some(cluster)) => traffic::logs(&rig, cluster).await,
-            (Part::Gateway, Some(cluster)) => traffic::download(&rig, cluster).await,
+            (Part::Launch, Some(cluster)) => launch::first_pod(&environment, cluster).await,
+            (Part::Drain, Some(cluster)) => launch::drain(&environment, cluster).await,
+            (Part::Logs, Some(cluster)) => traffic::logs(&environment, cluster).await,
+            (Part::Gateway, Some(cluster)) => traffic::download(&environment, cluster).await,
         }
     }
 }

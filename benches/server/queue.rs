@@ -1,4 +1,5 @@
-//! A queue of ten sweeps on SQLite: filling it, reading it, its memory, and starting again with it.
+//! This module measures a long queue on SQLite, made of ten sweeps: how fast it fills, how fast it is read, how much
+//! memory it takes, and how long the server takes to restart with it.
 
 use std::time::{Duration, Instant};
 
@@ -6,36 +7,37 @@ use marshalyard::proto::{ExplainTaskRequest, ListTasksRequest, TaskState};
 use serde_json::{Value, json};
 
 use crate::{
-    figures::{Series, mebibytes, show},
-    rig::{Rig, serve, serve_full, training},
+    environment::{Environment, start_with_busy_gpu, start_with_user, training_spec},
+    figures::{Series, memory_mib, print_figure},
     support::*,
 };
 
 const SWEEPS: usize = 10;
-const PAGE: i32 = 100;
-const READS: [&str; 3] = ["get", "a page of queued jobs", "a page of the oldest sweep's"];
+const PAGE_SIZE: i32 = 100;
+/// The three kinds of read that `measure_reads` times, in the order of its results.
+const READ_LABELS: [&str; 3] = ["get", "a page of queued jobs", "a page of the oldest sweep's"];
 
-/// `jobs` is a multiple of `PAGE`. Returns its id.
+/// Submits a sweep of `jobs` jobs, which must be a multiple of `PAGE_SIZE`, and returns the sweep's id.
 pub async fn submit_sweep(client: &Client, jobs: usize) -> String {
     let values = |count: usize| Value::from_iter((0..count).map(|value| value.to_string()));
-    let mut spec = training();
-    spec["matrix"] = json!({"SEED": values(PAGE as usize), "WIDTH": values(jobs / PAGE as usize)});
+    let mut spec = training_spec();
+    spec["matrix"] = json!({"SEED": values(PAGE_SIZE as usize), "WIDTH": values(jobs / PAGE_SIZE as usize)});
     let request = json!({"specs": [spec], "requestId": uuid::Uuid::new_v4().to_string()});
     client.call("SubmitJobs", request).await["sweepId"].as_str().unwrap().to_owned()
 }
 
-fn queued(page_size: i32, page_token: &str) -> ListTasksRequest {
+fn list_queued_request(page_size: i32, page_token: &str) -> ListTasksRequest {
     let filter = message_from_json(
         json!({"states": ["TASK_STATE_QUEUED"], "virtualCluster": "default", "kind": "TASK_KIND_JOB"}),
     );
     ListTasksRequest { page_size, page_token: page_token.into(), filter: Some(filter) }
 }
 
-/// Each page of the queue as its token and the ids on it, newest first.
-pub async fn walk(client: &Client, page_size: i32, mut visit: impl FnMut(&str, Vec<String>)) {
+/// Calls `visit` with the token and the task ids of each page of queued jobs, newest first.
+pub async fn visit_queue_pages(client: &Client, page_size: i32, mut visit: impl FnMut(&str, Vec<String>)) {
     let mut token = String::new();
     loop {
-        let page = client.tasks().list_tasks(queued(page_size, &token)).await.unwrap().into_inner();
+        let page = client.tasks().list_tasks(list_queued_request(page_size, &token)).await.unwrap().into_inner();
         visit(&token, page.tasks.into_iter().map(|task| task.id).collect());
         token = page.next_page_token;
         if token.is_empty() {
@@ -44,90 +46,115 @@ pub async fn walk(client: &Client, page_size: i32, mut visit: impl FnMut(&str, V
     }
 }
 
-/// As the scheduler has it, once it has heard of all that was committed.
-async fn length(client: &Client, id: &str) -> usize {
+/// Returns the length of the queue that the task `id` waits in, once the scheduler has seen every commit.
+async fn queue_length(client: &Client, id: &str) -> usize {
     let explained = client.tasks().explain_task(ExplainTaskRequest { id: id.into() }).await;
     explained.unwrap().into_inner().explanation.unwrap().queue_length as usize
 }
 
-/// The p99 of a get and of a page, at random places in the queue, and of a page of `sweep`.
-async fn reads(rig: &Rig, client: &Client, tasks: usize, sweep: &str) -> [f64; 3] {
-    let (mut random, mut ids, mut tokens) = (fastrand::Rng::with_seed(1), Vec::new(), Vec::new());
-    let note = |token: &str, page: Vec<String>| {
-        tokens.extend((page.len() >= PAGE as usize).then(|| token.to_owned()));
-        ids.extend(random.choose_multiple(page, 20));
+/// Times a get and a page at random places in a queue of `task_count` jobs, and the first page of `sweep`. Prints the
+/// figures, and returns the p99 of each in the order of `READ_LABELS`.
+async fn measure_reads(environment: &Environment, client: &Client, task_count: usize, sweep: &str) -> [f64; 3] {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut ids = Vec::new();
+    let mut tokens = Vec::new();
+    let sample_page = |token: &str, page: Vec<String>| {
+        if page.len() >= PAGE_SIZE as usize {
+            tokens.push(token.to_owned());
+        }
+        ids.extend(rng.choose_multiple(page, 20));
     };
-    walk(client, 1000, note).await;
-    let (mut times, mut of_sweep) = (<[Series; 3]>::default(), queued(PAGE, ""));
-    of_sweep.filter.as_mut().unwrap().sweep_id = sweep.into();
-    for _ in 0..rig.size(2000, 5) {
-        times[0].time(client.get(random.choice(&ids).unwrap())).await;
-        for (times, request) in
-            times[1..].iter_mut().zip([queued(PAGE, random.choice(&tokens).unwrap()), of_sweep.clone()])
-        {
+    visit_queue_pages(client, 1000, sample_page).await;
+
+    let mut times = <[Series; 3]>::default();
+    let mut sweep_request = list_queued_request(PAGE_SIZE, "");
+    sweep_request.filter.as_mut().unwrap().sweep_id = sweep.into();
+    for _ in 0..environment.size(2000, 5) {
+        times[0].time(client.get(rng.choice(&ids).unwrap())).await;
+        let requests = [list_queued_request(PAGE_SIZE, rng.choice(&tokens).unwrap()), sweep_request.clone()];
+        for (times, request) in times[1..].iter_mut().zip(requests) {
             let page = times.time(client.tasks().list_tasks(request)).await.unwrap().into_inner();
-            assert_eq!(page.tasks.len(), PAGE as usize);
+            assert_eq!(page.tasks.len(), PAGE_SIZE as usize);
         }
     }
+
     [0, 1, 2].map(|read| {
-        let (what, times) = (READS[read], &times[read]);
-        show(&format!("{what} among {tasks}, p50"), times.median(), "ms");
-        show(&format!("{what} among {tasks}, p99"), times.percentile(99), "ms");
+        let label = READ_LABELS[read];
+        let times = &times[read];
+        print_figure(&format!("{label} among {task_count}, p50"), times.median(), "ms");
+        print_figure(&format!("{label} among {task_count}, p99"), times.percentile(99), "ms");
         times.percentile(99)
     })
 }
 
-/// From the start of the process, after `kill -9`, until the head of the queue is given the GPU that was freed.
-async fn restart(server: &mut Server, ana: &Client, holder: &mut String) -> Duration {
+/// Crashes and restarts the server, and kills `running_job`. Returns the time from the start of the process until the
+/// head of the queue is given the freed GPU. That job becomes the new `running_job`.
+async fn measure_restart(server: &mut Server, client: &Client, running_job: &mut String) -> Duration {
     server.crash().await;
-    let began = Instant::now();
+    let started_at = Instant::now();
     server.start().await;
-    let ana = Client::new(&server.address, ana.token());
-    ana.kill(holder).await;
-    let admitted = async || {
-        let live = ana.list_task_ids(json!({"states": ["TASK_STATE_STARTING", "TASK_STATE_RUNNING"]})).await.pop();
-        live.map(|id| *holder = id).is_some()
+
+    let client = Client::new(&server.address, client.token());
+    client.kill(running_job).await;
+    let is_next_job_admitted = async || {
+        let live = client.list_task_ids(json!({"states": ["TASK_STATE_STARTING", "TASK_STATE_RUNNING"]})).await.pop();
+        let Some(id) = live else { return false };
+        *running_job = id;
+        true
     };
-    wait_until("the next job", admitted).await;
-    began.elapsed()
+    wait_until("the next job", is_next_job_admitted).await;
+    started_at.elapsed()
 }
 
-pub async fn run(rig: &Rig) {
-    let (jobs, settle) = (rig.size(100_000, PAGE as usize), Duration::from_secs(rig.size(5, 0) as u64));
-    let (empty, _) = serve(Server::new(json!({}))).await;
-    tokio::time::sleep(settle).await;
-    show("memory, idle", mebibytes(&empty, "VmRSS"), "MiB");
-    show("  without the pages of files", mebibytes(&empty, "RssAnon"), "MiB");
-    drop(empty);
+pub async fn run(environment: &Environment) {
+    let jobs_per_sweep = environment.size(100_000, PAGE_SIZE as usize);
+    let settling_time = Duration::from_secs(environment.size(5, 0) as u64);
+    let (idle_server, _) = start_with_user(Server::new(json!({}))).await;
+    tokio::time::sleep(settling_time).await;
+    print_figure("memory, idle", memory_mib(&idle_server, "VmRSS"), "MiB");
+    print_figure("  without the pages of files", memory_mib(&idle_server, "RssAnon"), "MiB");
+    drop(idle_server);
 
-    let (mut server, ana, mut holder) = serve_full(json!({})).await;
-    let head = ana.submit(training()).await;
-    let (mut rates, mut among_few, mut oldest) = (Series::default(), [0.0; 3], String::new());
+    let (mut server, client, mut running_job) = start_with_busy_gpu(json!({})).await;
+    let first_in_queue = client.submit(training_spec()).await;
+    let mut rates = Series::default();
+    let mut short_queue_p99 = [0.0; 3];
+    let mut oldest_sweep = String::new();
     for number in 1..=SWEEPS {
-        let began = Instant::now();
-        let sweep = submit_sweep(&ana, jobs).await;
-        assert_eq!(length(&ana, &head).await, number * jobs + 1);
-        rates.add(jobs as f64 / began.elapsed().as_secs_f64());
+        let started_at = Instant::now();
+        let sweep = submit_sweep(&client, jobs_per_sweep).await;
+        assert_eq!(queue_length(&client, &first_in_queue).await, number * jobs_per_sweep + 1);
+        rates.add(jobs_per_sweep as f64 / started_at.elapsed().as_secs_f64());
         if number == 1 {
-            (among_few, oldest) = (reads(rig, &ana, jobs, &sweep).await, sweep);
+            short_queue_p99 = measure_reads(environment, &client, jobs_per_sweep, &sweep).await;
+            oldest_sweep = sweep;
         }
     }
-    show(&format!("a sweep of {jobs} until all are queued, median of {SWEEPS}"), rates.median(), "/s");
-    show("  the first", rates.0[0], "/s");
-    show("  the last", rates.0[SWEEPS - 1], "/s");
-    let (all, among_all) = (SWEEPS * jobs, reads(rig, &ana, SWEEPS * jobs, &oldest).await);
-    for (read, what) in READS.iter().enumerate() {
-        show(&format!("p99 of {what}, to that among {jobs}"), among_all[read] / among_few[read], "times");
+    print_figure(
+        &format!("a sweep of {jobs_per_sweep} until all are queued, median of {SWEEPS}"),
+        rates.median(),
+        "/s",
+    );
+    print_figure("  the first", rates.0[0], "/s");
+    print_figure("  the last", rates.0[SWEEPS - 1], "/s");
+
+    let total_jobs = SWEEPS * jobs_per_sweep;
+    let long_queue_p99 = measure_reads(environment, &client, total_jobs, &oldest_sweep).await;
+
+    for (read, label) in READ_LABELS.iter().enumerate() {
+        let ratio = long_queue_p99[read] / short_queue_p99[read];
+        print_figure(&format!("p99 of {label}, to that among {jobs_per_sweep}"), ratio, "times");
     }
-    tokio::time::sleep(settle).await;
-    show(&format!("memory with {all} queued"), mebibytes(&server, "VmRSS"), "MiB");
-    show("  at most, while they were submitted", mebibytes(&server, "VmHWM"), "MiB");
+
+    tokio::time::sleep(settling_time).await;
+    print_figure(&format!("memory with {total_jobs} queued"), memory_mib(&server, "VmRSS"), "MiB");
+    print_figure("  at most, while they were submitted", memory_mib(&server, "VmHWM"), "MiB");
 
     let mut restarts = Series::default();
-    for _ in 0..rig.size(3, 1) {
-        restarts.add(restart(&mut server, &ana, &mut holder).await.as_secs_f64());
-        Client::new(&server.address, ana.token()).wait_for_state(&holder, TaskState::Running).await;
+    for _ in 0..environment.size(3, 1) {
+        restarts.add(measure_restart(&mut server, &client, &mut running_job).await.as_secs_f64());
+        Client::new(&server.address, client.token()).wait_for_state(&running_job, TaskState::Running).await;
     }
-    show("  after a restart", mebibytes(&server, "VmRSS"), "MiB");
-    show(&format!("a restart with {all} queued, until a job is admitted"), restarts.median(), "s");
+    print_figure("  after a restart", memory_mib(&server, "VmRSS"), "MiB");
+    print_figure(&format!("a restart with {total_jobs} queued, until a job is admitted"), restarts.median(), "s");
 }

@@ -1,4 +1,4 @@
-//! SubmitJob, beside creating suspended Kubernetes Jobs.
+//! This module measures `SubmitJob`, and compares it with creating suspended Kubernetes Jobs.
 
 use std::time::Instant;
 
@@ -9,70 +9,91 @@ use marshalyard::proto::SubmitJobRequest;
 use serde_json::{Value, json};
 
 use crate::{
-    figures::{Series, show},
-    rig::{Cluster, Rig, object, serve_full, training},
+    environment::{Cluster, Environment, object_from_json, start_with_busy_gpu, training_spec},
+    figures::{Series, print_figure},
     support::spec_from_json,
 };
 
+/// The number of concurrent calls while throughput is measured.
 const IN_FLIGHT: usize = 64;
 
-struct Figures {
-    /// Of one client, in milliseconds.
-    latency: f64,
+/// How fast one system accepts jobs.
+struct Performance {
+    /// The median latency when calls are made one at a time.
+    latency_millis: f64,
+    /// The median throughput with `IN_FLIGHT` concurrent calls.
     per_second: f64,
 }
 
-async fn measure(rig: &Rig, per_round: usize, call: impl AsyncFn()) -> Figures {
-    let (mut latencies, mut rates) = (Series::default(), Series::default());
-    for _ in 0..rig.size(500, 5) {
+/// Measures the latency of `call`, and then its throughput.
+async fn measure(environment: &Environment, calls_per_round: usize, call: impl AsyncFn()) -> Performance {
+    let mut latencies = Series::default();
+    let mut rates = Series::default();
+    for _ in 0..environment.size(500, 5) {
         latencies.time(call()).await;
     }
-    for _ in 0..rig.size(5, 1) {
-        let began = Instant::now();
-        stream::iter(0..per_round).for_each_concurrent(IN_FLIGHT, |_| call()).await;
-        rates.add(per_round as f64 / began.elapsed().as_secs_f64());
+    for _ in 0..environment.size(5, 1) {
+        let started_at = Instant::now();
+        stream::iter(0..calls_per_round).for_each_concurrent(IN_FLIGHT, |_| call()).await;
+        rates.add(calls_per_round as f64 / started_at.elapsed().as_secs_f64());
     }
-    Figures { latency: latencies.median(), per_second: rates.median() }
+    Performance { latency_millis: latencies.median(), per_second: rates.median() }
 }
 
-async fn ours(rig: &Rig, config: Value) -> Figures {
-    let ((_server, ana, _), spec) = (serve_full(config).await, Some(spec_from_json(training())));
+async fn measure_yard(environment: &Environment, config: Value) -> Performance {
+    let (_server, client, _) = start_with_busy_gpu(config).await;
+    let spec = Some(spec_from_json(training_spec()));
     let submit = async || {
         let request_id = uuid::Uuid::new_v4().to_string();
-        ana.jobs().submit_job(SubmitJobRequest { spec: spec.clone(), request_id, validate_only: false }).await.unwrap();
+        client
+            .jobs()
+            .submit_job(SubmitJobRequest { spec: spec.clone(), request_id, validate_only: false })
+            .await
+            .unwrap();
     };
-    measure(rig, rig.size(20_000, 100), submit).await
+    measure(environment, environment.size(20_000, 100), submit).await
 }
 
-async fn kubernetes(rig: &Rig, cluster: &Cluster, namespace: &str) -> Figures {
+async fn measure_kubernetes(environment: &Environment, cluster: &Cluster, namespace: &str) -> Performance {
     let template = json!({"spec": cluster.pod_spec(&["sleep", "86400"])});
-    let job: Job = object(json!({"spec": {"suspend": true, "template": template}}));
+    let job: Job = object_from_json(json!({"spec": {"suspend": true, "template": template}}));
     let jobs = Api::<Job>::namespaced(cluster.client.clone(), namespace);
     let create = async || {
         let mut job = job.clone();
         job.metadata.name = Some(uuid::Uuid::new_v4().to_string());
         jobs.create(&Default::default(), &job).await.unwrap();
     };
-    measure(rig, rig.size(1000, 10), create).await
+    measure(environment, environment.size(1000, 10), create).await
 }
 
-pub async fn run(rig: &Rig) {
-    let sqlite = Some(ours(rig, json!({})).await);
-    let postgres = rig.with_database(async |url| ours(rig, json!({"database_url": url})).await).await;
-    // Last, since its controller works on the Jobs for long after they are made.
-    let baseline = match &rig.cluster {
-        Some(cluster) => Some(cluster.with_namespace(async |name| kubernetes(rig, cluster, name).await).await),
+pub async fn run(environment: &Environment) {
+    let sqlite = Some(measure_yard(environment, json!({})).await);
+    let postgres =
+        environment.with_database(async |url| measure_yard(environment, json!({"database_url": url})).await).await;
+
+    // Kubernetes goes last, because its controller keeps working on the Jobs long after they are created.
+    let baseline = match &environment.cluster {
+        Some(cluster) => {
+            Some(cluster.with_namespace(async |name| measure_kubernetes(environment, cluster, name).await).await)
+        }
         None => None,
     };
-    for (name, figures) in [("Kubernetes Jobs", &baseline), ("SQLite", &sqlite), ("PostgreSQL", &postgres)] {
-        let Some(figures) = figures else {
+
+    for (name, performance) in [("Kubernetes Jobs", &baseline), ("SQLite", &sqlite), ("PostgreSQL", &postgres)] {
+        let Some(performance) = performance else {
             println!("  {name}: not measured, since none was given");
             continue;
         };
-        let baseline = baseline.as_ref().filter(|baseline| !std::ptr::eq(*baseline, figures));
-        show(&format!("{name}, {IN_FLIGHT} in flight"), figures.per_second, "/s");
-        baseline.inspect(|it| show("  to Kubernetes", figures.per_second / it.per_second, "times"));
-        show(&format!("{name}, one client, p50"), figures.latency, "ms");
-        baseline.inspect(|it| show("  to Kubernetes", figures.latency / it.latency, "times"));
+
+        // The baseline is not compared with itself.
+        let baseline = baseline.as_ref().filter(|baseline| !std::ptr::eq(*baseline, performance));
+        print_figure(&format!("{name}, {IN_FLIGHT} in flight"), performance.per_second, "/s");
+        if let Some(baseline) = baseline {
+            print_figure("  to Kubernetes", performance.per_second / baseline.per_second, "times");
+        }
+        print_figure(&format!("{name}, one client, p50"), performance.latency_millis, "ms");
+        if let Some(baseline) = baseline {
+            print_figure("  to Kubernetes", performance.latency_millis / baseline.latency_millis, "times");
+        }
     }
 }

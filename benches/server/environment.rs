@@ -1,4 +1,4 @@
-//! What is measured on: servers with a user, and namespaces and databases that go when their part is over.
+//! This module sets up what the benchmark runs on: servers with one user, and temporary namespaces and databases.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -15,28 +15,32 @@ use serde_json::{Value, json};
 
 use crate::{Arguments, support::*};
 
-pub struct Rig {
-    is_full: bool,
+/// The size of this run, and the cluster and PostgreSQL server that the command line named.
+pub struct Environment {
+    is_full_size: bool,
     pub cluster: Option<Cluster>,
     pub database_url: Option<String>,
 }
 
+/// A Kubernetes cluster that the benchmark has to itself.
 pub struct Cluster {
     pub client: kube::Client,
     pub kubeconfig: PathBuf,
+    /// The image of every pod, which must have busybox's commands.
     pub image: String,
 }
 
-pub fn object<T: DeserializeOwned>(fields: Value) -> T {
+/// Builds a Kubernetes object from its JSON form.
+pub fn object_from_json<T: DeserializeOwned>(fields: Value) -> T {
     serde_json::from_value(fields).unwrap()
 }
 
-fn new_name() -> String {
+fn unique_name() -> String {
     format!("yard-bench-{}", &uuid::Uuid::new_v4().to_string()[..8])
 }
 
-/// As a researcher would write it. It runs until it is killed.
-pub fn training() -> Value {
+/// Returns the spec of a one-GPU job as a researcher would write it. The job runs until it is killed.
+pub fn training_spec() -> Value {
     json!({
         "name": "resnet",
         "command": ["sleep", "86400"],
@@ -45,26 +49,27 @@ pub fn training() -> Value {
     })
 }
 
-/// A server, and its user, who is no admin.
-pub async fn serve(mut server: Server) -> (Server, Client) {
-    let ana = server.start().await.add_member("ana", "USER", "default").await;
-    (server, ana)
+/// Starts `server`, and returns it with the client of a new user who is not an admin.
+pub async fn start_with_user(mut server: Server) -> (Server, Client) {
+    let client = server.start().await.add_member("ana", "USER", "default").await;
+    (server, client)
 }
 
-/// A server whose one GPU is taken, so that every `training` job waits in the scheduler's queue. With the job that has
-/// it.
-pub async fn serve_full(mut config: Value) -> (Server, Client, String) {
+/// Starts a server whose only GPU is taken, so that every `training_spec` job waits in the scheduler's queue. Returns
+/// the server, its user's client, and the id of the job that holds the GPU.
+pub async fn start_with_busy_gpu(mut config: Value) -> (Server, Client, String) {
     config["local"]["gpus"] = json!(1);
-    let (server, ana) = serve(Server::new(config)).await;
-    let holder = ana.submit(training()).await;
-    ana.wait_for_state(&holder, TaskState::Running).await;
-    (server, ana, holder)
+    let (server, client) = start_with_user(Server::new(config)).await;
+    let running_job = client.submit(training_spec()).await;
+    client.wait_for_state(&running_job, TaskState::Running).await;
+    (server, client, running_job)
 }
 
-impl Rig {
+impl Environment {
     pub async fn new(arguments: &Arguments) -> Self {
         // The system's temporary folder may be in memory, where a sync costs nothing.
         tempfile::env::override_temp_dir(env!("CARGO_TARGET_TMPDIR").as_ref()).unwrap();
+
         let mut cluster = None;
         if let Some(file) = &arguments.kubeconfig {
             let kubeconfig = file.canonicalize().unwrap();
@@ -73,45 +78,54 @@ impl Rig {
             let client = config.unwrap().try_into().unwrap();
             cluster = Some(Cluster { client, kubeconfig, image: arguments.image.clone() });
         }
-        Self { is_full: arguments.bench, cluster, database_url: arguments.database_url.clone() }
+        Self { is_full_size: arguments.bench, cluster, database_url: arguments.database_url.clone() }
     }
 
+    /// Returns `full` under `cargo bench`, and `tiny` under `cargo test`.
     pub fn size(&self, full: usize, tiny: usize) -> usize {
-        if self.is_full { full } else { tiny }
+        if self.is_full_size { full } else { tiny }
     }
 
-    /// Gives `work` the URL of an empty database. `None` without PostgreSQL.
+    /// Runs `work` with the URL of an empty database, and then drops the database. Returns `None` without PostgreSQL.
     pub async fn with_database<T>(&self, work: impl AsyncFnOnce(String) -> T) -> Option<T> {
-        let (given, name) = (self.database_url.as_ref()?, new_name());
-        let (address, options) = given.split_once('?').unwrap_or((given, ""));
-        let postgres = sea_orm::Database::connect(given).await.unwrap();
+        let admin_url = self.database_url.as_ref()?;
+        let name = unique_name();
+        let (address, options) = admin_url.split_once('?').unwrap_or((admin_url, ""));
+        let postgres = sea_orm::Database::connect(admin_url).await.unwrap();
         postgres.execute_unprepared(&format!(r#"CREATE DATABASE "{name}""#)).await.unwrap();
+
         let outcome = work(format!("{}/{name}?{options}", address.rsplit_once('/').unwrap().0)).await;
+
         postgres.execute_unprepared(&format!(r#"DROP DATABASE "{name}" WITH (FORCE)"#)).await.unwrap();
         Some(outcome)
     }
 }
 
 impl Cluster {
-    /// Gives `work` an empty namespace, and waits until that is gone, so that its removal disturbs no later part.
+    /// Runs `work` with the name of an empty namespace. Afterwards it deletes the namespace and waits until it is gone,
+    /// so that the deletion disturbs no later measurement.
     pub async fn with_namespace<T>(&self, work: impl AsyncFnOnce(&str) -> T) -> T {
-        let (name, namespaces) = (new_name(), Api::<Namespace>::all(self.client.clone()));
-        namespaces.create(&Default::default(), &object(json!({"metadata": {"name": name}}))).await.unwrap();
+        let name = unique_name();
+        let namespaces = Api::<Namespace>::all(self.client.clone());
+        namespaces.create(&Default::default(), &object_from_json(json!({"metadata": {"name": name}}))).await.unwrap();
         let accounts = Api::<ServiceAccount>::namespaced(self.client.clone(), &name);
         wait_until("the namespace to take pods", async || accounts.get_opt("default").await.unwrap().is_some()).await;
+
         let outcome = work(&name).await;
-        let (pods, free) = (self.pods(&name), Patch::Merge(json!({"metadata": {"finalizers": null}})));
+
+        let pods = self.pods(&name);
+        let remove_finalizers = Patch::Merge(json!({"metadata": {"finalizers": null}}));
         for pod in pods.list_metadata(&Default::default()).await.unwrap() {
-            // It may have gone meanwhile.
-            let _ = pods.patch(&pod.name_any(), &Default::default(), &free).await;
+            // The pod may have been deleted since it was listed.
+            let _ = pods.patch(&pod.name_any(), &Default::default(), &remove_finalizers).await;
         }
         namespaces.delete(&name, &DeleteParams::default()).await.unwrap();
-        let gone = async {
+        let wait_until_gone = async {
             while namespaces.get_opt(&name).await.unwrap().is_some() {
                 tokio::time::sleep(Duration::from_millis(500)).await;
             }
         };
-        tokio::time::timeout(Duration::from_secs(600), gone).await.expect("the namespace stays");
+        tokio::time::timeout(Duration::from_secs(600), wait_until_gone).await.expect("the namespace stays");
         outcome
     }
 
@@ -119,15 +133,15 @@ impl Cluster {
         Api::namespaced(self.client.clone(), namespace)
     }
 
-    /// On SQLite.
-    pub async fn serve(&self, namespace: &str) -> (Server, Client) {
+    /// Starts a server on SQLite that runs its pods in `namespace`, and returns it with its user's client.
+    pub async fn start_server(&self, namespace: &str) -> (Server, Client) {
         let kubernetes = json!({"namespace": namespace, "helper_image": self.image, "reach": "direct"});
         let mut server = Server::new(json!({"launcher": "kubernetes", "kubernetes": kubernetes}));
         server.env.push(("KUBECONFIG", self.kubeconfig.to_str().unwrap().into()));
-        serve(server).await
+        start_with_user(server).await
     }
 
-    /// The `spec` of a bare pod that takes one GPU, and has shared memory as a job's does.
+    /// Returns the `spec` of a bare pod that takes one GPU and has shared memory, as a job's pod does.
     pub fn pod_spec(&self, command: &[&str]) -> Value {
         let resources = json!({"limits": {"nvidia.com/gpu": "1"}});
         let container = json!({
