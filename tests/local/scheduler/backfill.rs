@@ -1,10 +1,10 @@
-//! Who may pass a task that cannot start yet.
+//! Tests reservations and backfill: which tasks may start ahead of a task that cannot start yet.
 
 use super::*;
 
 #[test]
-fn q1_a_large_job_starts_while_small_ones_keep_coming() {
-    // Short of nodes, of quota, and as borrowers; from its own team and from another.
+fn a_large_job_starts_while_small_ones_keep_coming() {
+    // The large job lacks nodes, lacks quota, or borrows. The small jobs come from its own team or from another.
     for (nodes, vc, fields) in [
         (&[8][..], 1, plain()),
         (&[8], 2, plain()),
@@ -12,32 +12,37 @@ fn q1_a_large_job_starts_while_small_ones_keep_coming() {
         (&[8], 1, preemptible()),
         (&[8], 2, preemptible()),
     ] {
-        let mut scene = Scene::new(nodes, &vec![if fields == plain() { any(8) } else { any(0) }; 2]);
-        let small = |scene: &mut Scene| {
-            let job = scene.submit(vc, 1, both(fields.clone(), json!({"owner": "ben"})));
-            scene.0.jobs[job].run_duration = 30 * SECOND;
-            scene.pass(5 * SECOND)
+        let quota = if fields == plain() { gpu_quota(8) } else { gpu_quota(0) };
+        let mut scenario = Scenario::new(nodes, &vec![quota; 2]);
+        let submit_small_job = |scenario: &mut Scenario| {
+            let job = scenario.submit(vc, 1, merged(fields.clone(), json!({"owner": "ben"})));
+            scenario.cluster.jobs[job].run_duration = 30 * SECOND;
+            scenario.run_for(5 * SECOND)
         };
-        (0..8).for_each(|_| _ = small(&mut scene));
-        let large = scene.submit(1, 8, fields.clone());
-        let told = Vec::from_iter((0..40).flat_map(|_| small(&mut scene)));
-        assert_eq!(told[12..], [format!("reserve {large}"), format!("start {large}")], "{nodes:?} {vc} {fields}");
-        assert!(scene.0.jobs[large].started_at < Some(40 * SECOND + MINUTE + 30 * SECOND));
+        for _ in 0..8 {
+            submit_small_job(&mut scenario);
+        }
+
+        let large = scenario.submit(1, 8, fields.clone());
+        let decisions = Vec::from_iter((0..40).flat_map(|_| submit_small_job(&mut scenario)));
+
+        assert_eq!(decisions[12..], [format!("reserve {large}"), format!("start {large}")], "{nodes:?} {vc} {fields}");
+        assert!(scenario.cluster.jobs[large].started_at < Some(40 * SECOND + MINUTE + 30 * SECOND));
     }
 }
 
-/// Job 1 has a reservation for the node, in an hour.
-fn reserved(gpus: u64) -> Scene {
-    let mut scene = Scene::new(&[8], &[json!({}), json!({})]);
-    scene.start(1, 4, json!({"maxRunTime": "61m"}));
-    scene.submit(1, gpus, plain());
-    assert_eq!(scene.pass(MINUTE), ["reserve 1"]);
-    scene
+/// Returns a node of 8 GPUs on which job 0 holds 4 for another hour, and job 1, which needs `gpus`, has a reservation.
+fn scenario_with_reservation(gpus: u64) -> Scenario {
+    let mut scenario = Scenario::new(&[8], &[json!({}), json!({})]);
+    scenario.start(1, 4, json!({"maxRunTime": "61m"}));
+    scenario.submit(1, gpus, plain());
+    assert_eq!(scenario.run_for(MINUTE), ["reserve 1"]);
+    scenario
 }
 
 #[test]
-fn a_job_passes_a_reservation_if_it_ends_in_time_or_can_be_evicted_or_leaves_enough() {
-    for (large, gpus, fields, passes) in [
+fn a_job_backfills_if_it_ends_in_time_or_is_preemptible_or_leaves_enough() {
+    for (reserved_gpus, gpus, fields, backfills) in [
         (8, 1, plain(), false),
         (8, 1, json!({"maxRunTime": "61m"}), false),
         (8, 1, json!({"maxRunTime": "60m"}), true),
@@ -47,76 +52,90 @@ fn a_job_passes_a_reservation_if_it_ends_in_time_or_can_be_evicted_or_leaves_eno
         (6, 3, plain(), false),
     ] {
         for vc in [1, 2] {
-            let mut scene = reserved(large);
-            scene.submit(vc, gpus, fields.clone());
-            assert_eq!(scene.pass(0).contains(&"start 2".into()), passes, "{large} {gpus} {fields}");
-            scene.pass(HOUR + SECOND);
-            assert!(scene.0.jobs[1].started_at.is_some(), "{large} {gpus} {fields}");
+            let mut scenario = scenario_with_reservation(reserved_gpus);
+            scenario.submit(vc, gpus, fields.clone());
+            assert_eq!(scenario.run_for(0).contains(&"start 2".into()), backfills, "{reserved_gpus} {gpus} {fields}");
+
+            // In no case is the job with the reservation delayed.
+            scenario.run_for(HOUR + SECOND);
+            assert!(scenario.cluster.jobs[1].started_at.is_some(), "{reserved_gpus} {gpus} {fields}");
         }
     }
 }
 
 #[test]
 fn what_a_reservation_leaves_over_is_given_only_once() {
-    let mut scene = reserved(6);
-    scene.submit_all(1, &[1, 1, 1], plain());
-    assert_eq!(scene.pass(MINUTE), ["start 2", "start 3"]);
+    let mut scenario = scenario_with_reservation(6);
+    scenario.submit_all(1, &[1, 1, 1], plain());
+    assert_eq!(scenario.run_for(MINUTE), ["start 2", "start 3"]);
 }
 
 #[test]
 fn a_reservation_outlasts_an_owner_with_less_use_but_not_a_higher_priority() {
-    let mut scene = reserved(8);
-    scene.submit(1, 1, json!({"owner": "ben"}));
-    assert_eq!(scene.pass(0), NOTHING);
-    scene.submit(1, 1, json!({"priority": 101}));
-    assert_eq!(scene.pass(0), ["start 3"]);
+    let mut scenario = scenario_with_reservation(8);
+    scenario.submit(1, 1, json!({"owner": "ben"}));
+    assert_eq!(scenario.run_for(0), NO_DECISIONS);
+
+    scenario.submit(1, 1, json!({"priority": 101}));
+    assert_eq!(scenario.run_for(0), ["start 3"]);
 }
 
 #[test]
-fn only_the_nodes_that_are_closest_to_free_are_kept_and_not_one_with_a_notebook() {
-    let mut scene = Scene::new(&[8, 8, 8], &[json!({})]);
-    let notebook = message_from_json(both(on("n0"), json!({"resources": {"gpus": 1}})));
-    scene.0.submit(scheduling_request(1, "ana", TaskKind::Notebook, notebook), 100, 24 * HOUR, SECOND);
-    scene.submit(1, 3, on("n1"));
-    scene.submit(1, 2, on("n2"));
-    scene.pass(0);
-    scene.submit(1, 8, plain());
-    scene.pass(MINUTE);
-    scene.submit_all(1, &[1; 18], plain());
-    scene.pass(0);
-    assert_eq!((scene.gpus_of(1), scene.end(2)), (18, vec!["start 3".into()]));
+fn only_the_nodes_closest_to_free_are_reserved_and_not_a_node_with_a_notebook() {
+    let mut scenario = Scenario::new(&[8, 8, 8], &[json!({})]);
+    let notebook = message_from_json(merged(pinned_to("n0"), json!({"resources": {"gpus": 1}})));
+    scenario.cluster.submit(scheduling_request(1, "ana", TaskKind::Notebook, notebook), 100, 24 * HOUR, SECOND);
+    scenario.submit(1, 3, pinned_to("n1"));
+    scenario.submit(1, 2, pinned_to("n2"));
+    scenario.run_for(0);
+
+    scenario.submit(1, 8, plain());
+    scenario.run_for(MINUTE);
+
+    scenario.submit_all(1, &[1; 18], plain());
+    scenario.run_for(0);
+    assert_eq!((scenario.gpus_of(1), scenario.end(2)), (18, vec!["start 3".into()]));
 }
 
 #[test]
-fn a_task_that_only_other_peoples_pods_keep_out_reserves_nothing() {
-    let mut scene = Scene::new(&[8], &[any(8)]);
-    scene.edit_node(0, |node| node.used_by_other_pods.gpus = 1);
-    scene.submit(1, 8, plain());
-    assert_eq!(scene.pass(HOUR), NOTHING);
-    scene.start(1, 7, plain());
+fn a_task_that_only_foreign_pods_keep_out_reserves_nothing() {
+    let mut scenario = Scenario::new(&[8], &[gpu_quota(8)]);
+    scenario.edit_node(0, |node| node.used_by_other_pods.gpus = 1);
+    scenario.submit(1, 8, plain());
+    assert_eq!(scenario.run_for(HOUR), NO_DECISIONS);
+    scenario.start(1, 7, plain());
 }
 
 #[test]
 fn a_task_that_waits_for_other_gpus_does_not_cost_its_team_a_reservation() {
-    let mut scene = Scene::on([gpu_node("n0", "a100", 8), gpu_node("n1", "t4", 1)], &[json!({}), json!({})]);
+    let mut scenario =
+        Scenario::with_nodes([gpu_node("n0", "a100", 8), gpu_node("n1", "t4", 1)], &[json!({}), json!({})]);
     let [a100, t4] = ["a100", "t4"].map(|gpu_type| json!({"resources": {"gpuType": gpu_type}}));
-    scene.start(1, 1, t4.clone());
-    scene.start(1, 4, a100.clone());
-    scene.submit(1, 8, a100.clone());
-    assert_eq!(scene.pass(MINUTE), ["reserve 2"]);
-    scene.submit(2, 1, a100);
-    scene.submit(1, 1, both(t4, json!({"priority": 200})));
-    assert_eq!(scene.pass(HOUR), NOTHING);
+    scenario.start(1, 1, t4.clone());
+    scenario.start(1, 4, a100.clone());
+    scenario.submit(1, 8, a100.clone());
+    assert_eq!(scenario.run_for(MINUTE), ["reserve 2"]);
+
+    scenario.submit(2, 1, a100);
+    scenario.submit(1, 1, merged(t4, json!({"priority": 200})));
+    assert_eq!(scenario.run_for(HOUR), NO_DECISIONS);
 }
 
 #[test]
 fn jobs_of_mixed_sizes_share_in_proportion_to_quota_over_time_too() {
-    let mut scene = Scene::new(&[8; 12], &[any(8), any(24)]);
+    let mut scenario = Scenario::new(&[8; 12], &[gpu_quota(8), gpu_quota(24)]);
     for index in 0..1200 {
-        let job = scene.submit(index % 2 + 1, [1, 8, 2, 4, 8][index as usize / 2 % 5], preemptible());
-        scene.0.jobs[job].run_duration = HOUR + index * 7919 % HOUR;
+        let job = scenario.submit(index % 2 + 1, [1, 8, 2, 4, 8][index as usize / 2 % 5], preemptible());
+        scenario.cluster.jobs[job].run_duration = HOUR + index * 7919 % HOUR;
     }
-    let held = (0..24).map(|_| (scene.pass(HOUR), scene.gpus_of(1), scene.gpus_of(2)));
-    let (small, large) = held.fold((0, 0), |sums, (_, small, large)| (sums.0 + small, sums.1 + large));
+
+    // Sample the GPUs of both virtual clusters every hour for a day.
+    let mut small = 0;
+    let mut large = 0;
+    for _ in 0..24 {
+        scenario.run_for(HOUR);
+        small += scenario.gpus_of(1);
+        large += scenario.gpus_of(2);
+    }
     assert!((2.5..3.5).contains(&(large as f64 / small as f64)), "{small} to {large}");
 }

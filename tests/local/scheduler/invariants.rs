@@ -1,11 +1,17 @@
-//! What must hold in any history. It is worked out here from the standings alone, in the plainest way.
+//! Checks the invariants that the scheduler's decisions must keep in any history.
+//!
+//! The checks are a second, deliberately plain model of the rules. They recompute everything from the tasks' scheduling
+//! states, and use none of the scheduler's indexes or caches. `simulation.rs` calls them for every decision.
 
 use std::collections::BTreeMap;
 
 use marshalyard::{
     domain::{
-        base::amount::ResourceAmount,
-        cluster::{node::ClusterNode, shape::TaskShape},
+        base::amount::{ResourceAmount, ResourceDimension},
+        cluster::{
+            node::{ClusterCapacity, ClusterNode},
+            shape::TaskShape,
+        },
         tenancy::quota::counts_against,
     },
     proto::Assignment,
@@ -17,15 +23,22 @@ use marshalyard::{
 
 use crate::support::world::{SimulatedCluster, job_index, job_task_id, millis_since_start, timestamp_at};
 
-pub fn live(world: &SimulatedCluster) -> impl Iterator<Item = (usize, &LiveAttempt)> {
-    world.jobs.iter().enumerate().filter_map(|(job, it)| match &it.scheduling_state {
-        SchedulingState::Live(tenure) => Some((job, tenure)),
+/// Returns every live attempt with its job's number.
+pub fn live_attempts(cluster: &SimulatedCluster) -> impl Iterator<Item = (usize, &LiveAttempt)> {
+    cluster.jobs.iter().enumerate().filter_map(|(index, job)| match &job.scheduling_state {
+        SchedulingState::Live(attempt) => Some((index, attempt)),
         _ => None,
     })
 }
 
-fn heirs(world: &SimulatedCluster) -> impl Iterator<Item = (&SchedulingRequest, &Assignment)> {
-    world.jobs.iter().filter_map(|job| match &job.scheduling_state {
+/// Returns the request and the assignment of every live attempt.
+pub fn live_assignments(cluster: &SimulatedCluster) -> impl Iterator<Item = (&SchedulingRequest, &Assignment)> {
+    live_attempts(cluster).map(|(_, attempt)| (&*attempt.request, &attempt.assignment))
+}
+
+/// Returns the request and the assignment of every preemptor that waits for its victims to stop.
+fn preemptor_assignments(cluster: &SimulatedCluster) -> impl Iterator<Item = (&SchedulingRequest, &Assignment)> {
+    cluster.jobs.iter().filter_map(|job| match &job.scheduling_state {
         SchedulingState::Waiting(WaitingTask { last_decision: LastDecision::Preemptor(assignment), .. }) => {
             Some((&*job.request, &**assignment))
         }
@@ -33,62 +46,66 @@ fn heirs(world: &SimulatedCluster) -> impl Iterator<Item = (&SchedulingRequest, 
     })
 }
 
-/// By node, with other people's pods.
-pub fn load<'a>(
-    world: &'a SimulatedCluster,
+/// Returns the resources that `tasks` and foreign pods together use on each node.
+pub fn load_by_node<'a>(
+    cluster: &'a SimulatedCluster,
     tasks: impl Iterator<Item = (&'a SchedulingRequest, &'a Assignment)>,
 ) -> BTreeMap<&'a str, ResourceAmount> {
     let mut load =
-        BTreeMap::from_iter(world.capacity.nodes().iter().map(|node| (&*node.name, node.used_by_other_pods)));
-    for (ask, assignment) in tasks {
-        for (group, rank) in ask.shape.groups.iter().flat_map(|group| group.ranks.iter().map(move |rank| (group, rank)))
-        {
-            load.entry(&assignment.nodes[*rank]).and_modify(|sum| *sum = sum.saturating_add(group.requested));
+        BTreeMap::from_iter(cluster.capacity.nodes().iter().map(|node| (&*node.name, node.used_by_other_pods)));
+    for (request, assignment) in tasks {
+        for group in &request.shape.groups {
+            for rank in &group.ranks {
+                load.entry(&assignment.nodes[*rank]).and_modify(|sum| *sum = sum.saturating_add(group.requested));
+            }
         }
     }
     load
 }
 
-/// Whether a task has its room and its quota beside `others`.
+/// Returns whether a task fits on its assigned nodes and within its quota while `others` hold their resources.
 fn fits(
-    world: &SimulatedCluster,
-    (ask, assignment): (&SchedulingRequest, &Assignment),
+    cluster: &SimulatedCluster,
+    (request, assignment): (&SchedulingRequest, &Assignment),
     others: &[(&SchedulingRequest, &Assignment)],
 ) -> bool {
-    let all = || others.iter().copied().chain([(ask, assignment)]);
-    let (load, quota, preemptible) =
-        (load(world, all()), &world.vcs[&ask.demand.vc.0].quota, ask.demand.is_preemptible);
-    let key = quota.quota_key(preemptible, &assignment.gpu_type);
-    let peers =
-        all().filter(|(other, _)| (other.demand.vc, other.demand.is_preemptible) == (ask.demand.vc, preemptible));
-    let counted = |(other, it): (&SchedulingRequest, &Assignment)| ResourceAmount {
-        gpus: if counts_against(key, &it.gpu_type) { other.demand.requested.gpus } else { 0 },
-        ..other.demand.requested
-    };
-    // A debt in something that it does not need is not its doing.
-    let has = |need: ResourceAmount, sum: ResourceAmount, limit: ResourceAmount| {
-        marshalyard::domain::base::amount::ResourceDimension::ALL
+    let all_tasks = || others.iter().copied().chain([(request, assignment)]);
+    // Overuse of a resource that the task does not need is no reason to refuse the task.
+    let is_within = |needed: ResourceAmount, used: ResourceAmount, limit: ResourceAmount| {
+        ResourceDimension::ALL
             .into_iter()
-            .all(|part| need.get(part) == 0 || sum.get(part) <= limit.get(part))
+            .all(|dimension| needed.get(dimension) == 0 || used.get(dimension) <= limit.get(dimension))
     };
-    let has_room = ask.shape.groups.iter().all(|group| {
-        let nodes = world
-            .capacity
-            .nodes()
-            .iter()
-            .filter(|node| group.ranks.iter().any(|rank| assignment.nodes[*rank] == node.name));
-        nodes.into_iter().all(|node| has(group.requested, load[&*node.name], node.allocatable))
+
+    let load = load_by_node(cluster, all_tasks());
+    let fits_nodes = request.shape.groups.iter().all(|group| {
+        let is_assigned = |node: &&ClusterNode| group.ranks.iter().any(|rank| assignment.nodes[*rank] == node.name);
+        let mut nodes = cluster.capacity.nodes().iter().filter(is_assigned);
+        nodes.all(|node| is_within(group.requested, load[&*node.name], node.allocatable))
     });
-    let held = peers.map(counted).fold(ResourceAmount::default(), ResourceAmount::saturating_add);
-    has_room && has(ask.demand.requested, held, quota.limit(preemptible, &assignment.gpu_type))
+
+    let quota = &cluster.vcs[&request.demand.vc.0].quota;
+    let is_preemptible = request.demand.is_preemptible;
+    let quota_key = quota.quota_key(is_preemptible, &assignment.gpu_type);
+    let peers = all_tasks()
+        .filter(|(other, _)| other.demand.vc == request.demand.vc && other.demand.is_preemptible == is_preemptible);
+    let charge = |(peer, peer_assignment): (&SchedulingRequest, &Assignment)| ResourceAmount {
+        gpus: if counts_against(quota_key, &peer_assignment.gpu_type) { peer.demand.requested.gpus } else { 0 },
+        ..peer.demand.requested
+    };
+    let charged = peers.map(charge).fold(ResourceAmount::default(), ResourceAmount::saturating_add);
+
+    fits_nodes && is_within(request.demand.requested, charged, quota.limit(is_preemptible, &assignment.gpu_type))
 }
 
-fn check_gang(world: &SimulatedCluster, shape: &TaskShape, assignment: &Assignment) {
+/// Checks that every replica has a node that it may run on, with the assigned GPU type if it needs GPUs.
+fn check_gang(cluster: &SimulatedCluster, shape: &TaskShape, assignment: &Assignment) {
     assert_eq!(assignment.nodes.len() as u64, shape.requested.replicas, "a gang is not whole");
     assert!(shape.gpu_type.is_empty() || shape.gpu_type == assignment.gpu_type);
+
     for group in &shape.groups {
         for rank in &group.ranks {
-            let node = world.capacity.nodes().iter().find(|node| node.name == assignment.nodes[*rank]).unwrap();
+            let node = cluster.capacity.nodes().iter().find(|node| node.name == assignment.nodes[*rank]).unwrap();
             assert!(
                 group.preference_score(node).is_ok()
                     && (group.requested.gpus == 0 || node.gpu_type.as_ref() == Some(&assignment.gpu_type))
@@ -97,142 +114,160 @@ fn check_gang(world: &SimulatedCluster, shape: &TaskShape, assignment: &Assignme
     }
 }
 
-fn check_eviction(world: &SimulatedCluster, Preemption { preemptor: heir, assignment, victims }: &Preemption) {
-    let (heir, min_run_time) = (&world.jobs[job_index(*heir)], world.settings.min_run_time.as_millis() as i64);
-    let is_leaving = |it: &LiveAttempt| {
-        it.is_stopping
-            || it.request.max_run_time.is_some_and(|limit| {
-                millis_since_start(it.admitted_at) + limit.as_millis() as i64 <= world.now + min_run_time
+/// Checks that a preemption makes the preemptor fit, that each victim may be preempted, and that none could be spared.
+fn check_preemption(cluster: &SimulatedCluster, Preemption { preemptor, assignment, victims }: &Preemption) {
+    let preemptor = &cluster.jobs[job_index(*preemptor)];
+    let min_run_time = cluster.settings.min_run_time.as_millis() as i64;
+    // An attempt that is stopping, or that reaches its time limit within `min_run_time`, frees its resources anyway.
+    let is_leaving = |attempt: &LiveAttempt| {
+        attempt.is_stopping
+            || attempt.request.max_run_time.is_some_and(|limit| {
+                millis_since_start(attempt.admitted_at) + limit.as_millis() as i64 <= cluster.now + min_run_time
             })
     };
+    let is_any_leaving = live_attempts(cluster).any(|(_, attempt)| is_leaving(attempt));
+
+    // Whether the preemptor fits once all victims but `spared` have gone.
     let fits_sparing = |spared: Option<usize>| {
         let stays = |job| spared == Some(job) || victims.iter().all(|victim| job_index(victim.task) != job);
-        let staying = live(world)
-            .filter(|(job, it)| stays(*job) && !is_leaving(it))
-            .map(|(_, it)| (&*it.request, &it.assignment));
-        fits(world, (&heir.request, assignment), &Vec::from_iter(staying.chain(heirs(world))))
+        let staying = live_attempts(cluster)
+            .filter(|(job, attempt)| stays(*job) && !is_leaving(attempt))
+            .map(|(_, attempt)| (&*attempt.request, &attempt.assignment));
+        let others = Vec::from_iter(staying.chain(preemptor_assignments(cluster)));
+        fits(cluster, (&preemptor.request, assignment), &others)
     };
     assert!(fits_sparing(None), "the eviction is in vain");
+
+    // The scheduling states do not show two kinds of promise: the resources promised to tasks that wait for others to
+    // leave, and the free GPUs that a preemptible task must leave to another team's preemptible task.
+    let demand = &preemptor.request.demand;
+    let has_rival = cluster.jobs.iter().any(|job| {
+        let is_queued = matches!(
+            job.scheduling_state,
+            SchedulingState::Waiting(WaitingTask { last_decision: LastDecision::None | LastDecision::Reserved, .. })
+        );
+        is_queued && job.request.demand.is_preemptible && job.request.demand.vc != demand.vc
+    });
+    let may_have_hidden_promises = (demand.is_preemptible && has_rival) || is_any_leaving;
+
     for job in victims.iter().map(|victim| job_index(victim.task)) {
-        let (victim, SchedulingState::Live(tenure)) = (&world.jobs[job], &world.jobs[job].scheduling_state) else {
-            panic!("{job} does not run")
-        };
+        let victim = &cluster.jobs[job];
+        let victim_vc = victim.request.demand.vc;
+        let SchedulingState::Live(attempt) = &victim.scheduling_state else { panic!("{job} does not run") };
         assert!(
             victim.request.demand.is_preemptible
-                && !is_leaving(tenure)
-                && millis_since_start(tenure.admitted_at) + min_run_time <= world.now
+                && !is_leaving(attempt)
+                && millis_since_start(attempt.admitted_at) + min_run_time <= cluster.now
         );
-        if heir.request.demand.is_preemptible && heir.request.demand.vc == victim.request.demand.vc {
-            assert!(victim.priority < heir.priority);
-        } else if heir.request.demand.is_preemptible {
-            let quota = &world.vcs[&heir.request.demand.vc.0].quota;
-            assert!(heir.request.demand.requested.gpus <= quota.total_gpus(), "it reclaims what is not its own");
-            let (lender, of_lender) = (
-                &world.vcs[&victim.request.demand.vc.0].quota,
-                live(world).map(|(_, it)| (&*it.request, &it.assignment)).chain(heirs(world)),
-            );
-            let key = lender.quota_key(false, &tenure.assignment.gpu_type);
-            let held = of_lender
-                .filter(|(ask, it)| ask.demand.vc == victim.request.demand.vc && counts_against(key, &it.gpu_type));
-            let is_past_quota = held.map(|(ask, _)| ask.demand.requested.gpus).sum::<u64>()
-                > lender.gpus.get(key).copied().unwrap_or(0);
-            assert!(is_past_quota || live(world).any(|(_, it)| is_leaving(it)), "{job} is within its team's quota");
+
+        // A preemptible task preempts only a lower priority of its own team, or a team that is past its quota.
+        if demand.is_preemptible && demand.vc == victim_vc {
+            assert!(victim.priority < preemptor.priority);
+        } else if demand.is_preemptible {
+            let quota = &cluster.vcs[&demand.vc.0].quota;
+            assert!(demand.requested.gpus <= quota.total_gpus(), "it reclaims what is not its own");
+
+            let victim_quota = &cluster.vcs[&victim_vc.0].quota;
+            let quota_key = victim_quota.quota_key(false, &attempt.assignment.gpu_type);
+            let held_gpus: u64 = live_assignments(cluster)
+                .chain(preemptor_assignments(cluster))
+                .filter(|(request, held)| request.demand.vc == victim_vc && counts_against(quota_key, &held.gpu_type))
+                .map(|(request, _)| request.demand.requested.gpus)
+                .sum();
+            let is_past_quota = held_gpus > victim_quota.gpus.get(quota_key).copied().unwrap_or(0);
+            assert!(is_past_quota || is_any_leaving, "{job} is within its team's quota");
         }
-        // The room of those that wait for others to leave is promised without a trace in the standings.
-        // Nor does it show which free GPUs a preemptible task must leave to another team's.
-        let rivals = world
-            .jobs
-            .iter()
-            .filter(|it| it.request.demand.is_preemptible && it.request.demand.vc != heir.request.demand.vc);
-        let has_rival = rivals.into_iter().any(|it| {
-            matches!(
-                it.scheduling_state,
-                SchedulingState::Waiting(WaitingTask {
-                    last_decision: LastDecision::None | LastDecision::Reserved,
-                    ..
-                })
-            )
-        });
-        let is_hidden = (heir.request.demand.is_preemptible && has_rival) || live(world).any(|(_, it)| is_leaving(it));
-        if !is_hidden {
+
+        if !may_have_hidden_promises {
             assert!(!fits_sparing(Some(job)), "{job} could have been spared, of {victims:?}");
         }
     }
 }
 
-pub fn check_decision(world: &SimulatedCluster, decision: &SchedulingDecision) {
-    let job = &world.jobs[job_index(decision.task())];
+/// Checks one decision against the state of the cluster before the decision is applied.
+pub fn check_decision(cluster: &SimulatedCluster, decision: &SchedulingDecision) {
+    let job = &cluster.jobs[job_index(decision.task())];
     match decision {
         SchedulingDecision::Admit(_, assignment) => {
-            check_gang(world, &job.request.shape, assignment);
-            let others = Vec::from_iter(live(world).map(|(_, it)| (&*it.request, &it.assignment)));
-            assert!(fits(world, (&job.request, assignment), &others), "{decision:?} overcommits a node or a quota");
-            assert!(!world.vcs[&job.request.demand.vc.0].message().drained);
-            if let SchedulingState::Waiting(WaitingTask { last_decision: LastDecision::Preemptor(kept), .. }) =
+            check_gang(cluster, &job.request.shape, assignment);
+            let others = Vec::from_iter(live_assignments(cluster));
+            assert!(fits(cluster, (&job.request, assignment), &others), "{decision:?} overcommits a node or a quota");
+            assert!(!cluster.vcs[&job.request.demand.vc.0].message().drained);
+            if let SchedulingState::Waiting(WaitingTask { last_decision: LastDecision::Preemptor(promised), .. }) =
                 &job.scheduling_state
             {
-                assert_eq!(**kept, *assignment);
+                assert_eq!(**promised, *assignment);
             }
         }
-        SchedulingDecision::Preempt(eviction) => {
-            check_gang(world, &job.request.shape, &eviction.assignment);
-            check_eviction(world, eviction);
+        SchedulingDecision::Preempt(preemption) => {
+            check_gang(cluster, &job.request.shape, &preemption.assignment);
+            check_preemption(cluster, preemption);
         }
         SchedulingDecision::SetAside(..) => {
-            assert!(job.request.shape.groups.len() > 1 || !could_ever_start(world, &job.request), "{decision:?}")
+            assert!(job.request.shape.groups.len() > 1 || !could_ever_start(cluster, &job.request), "{decision:?}")
         }
         SchedulingDecision::Reserve(_) | SchedulingDecision::ReturnToQueue(_) => {}
     }
 }
 
-/// Tries every node for every replica, on an empty cluster.
-pub fn could_ever_start(world: &SimulatedCluster, ask: &SchedulingRequest) -> bool {
-    fn place(ask: &SchedulingRequest, rank: usize, gpu_type: &str, nodes: &mut [ClusterNode]) -> bool {
-        let Some(group) = ask.shape.groups.iter().find(|group| group.ranks.contains(&rank)) else { return true };
+/// Returns whether the task could start on an empty cluster, by trying every node for every replica.
+pub fn could_ever_start(cluster: &SimulatedCluster, request: &SchedulingRequest) -> bool {
+    /// Returns whether the replicas from `rank` on fit on `nodes`. It backtracks, and leaves `nodes` as they were.
+    fn place(request: &SchedulingRequest, rank: usize, gpu_type: &str, nodes: &mut [ClusterNode]) -> bool {
+        let Some(group) = request.shape.groups.iter().find(|group| group.ranks.contains(&rank)) else { return true };
         (0..nodes.len()).any(|index| {
-            let (node, before) = (&nodes[index], nodes[index].allocatable);
+            let node = &nodes[index];
+            let allocatable_before = nodes[index].allocatable;
             let is_usable = group.preference_score(node).is_ok()
-                && (!ask.shape.is_bound_to_gpu_type(group) || node.has_gpu_type(gpu_type));
-            let Some(left) = before.checked_sub(group.requested).filter(|_| is_usable) else { return false };
+                && (!request.shape.is_bound_to_gpu_type(group) || node.has_gpu_type(gpu_type));
+            let Some(left) = allocatable_before.checked_sub(group.requested).filter(|_| is_usable) else {
+                return false;
+            };
+
             nodes[index].allocatable = left;
-            let fits = place(ask, rank + 1, gpu_type, nodes);
-            nodes[index].allocatable = before;
+            let fits = place(request, rank + 1, gpu_type, nodes);
+            nodes[index].allocatable = allocatable_before;
             fits
         })
     }
-    let (vc, demand) = (&world.vcs[&ask.demand.vc.0], &ask.demand);
-    let may_have = |gpu_type: &&str| {
-        let is_wanted = demand.gpu_type == *gpu_type
-            || (demand.gpu_type.is_empty()
-                && (!vc.quota.is_by_type() || demand.requested.gpus == 0 || vc.quota.gpus.contains_key(*gpu_type)));
+
+    let vc = &cluster.vcs[&request.demand.vc.0];
+    let demand = &request.demand;
+    let may_use_gpu_type = |gpu_type: &&str| {
+        let has_quota_for_type =
+            !vc.quota.is_by_type() || demand.requested.gpus == 0 || vc.quota.gpus.contains_key(*gpu_type);
+        let is_wanted = demand.gpu_type == *gpu_type || (demand.gpu_type.is_empty() && has_quota_for_type);
         is_wanted && demand.requested.first_lacking_resource(vc.quota.limit(demand.is_preemptible, gpu_type)).is_none()
     };
     !vc.message().drained
         && ["a100", "t4"]
             .into_iter()
-            .filter(may_have)
-            .any(|gpu_type| place(ask, 0, gpu_type, &mut world.capacity.nodes().to_vec()))
+            .filter(may_use_gpu_type)
+            .any(|gpu_type| place(request, 0, gpu_type, &mut cluster.capacity.nodes().to_vec()))
 }
 
-/// A scheduler that is told the standings in this order, and nothing of how they came about.
-pub fn restarted(world: &SimulatedCluster, order: &[usize]) -> Scheduler {
-    let mut scheduler = Scheduler::new(world.settings.clone());
-    scheduler.set_vc_policies(world.vcs.values());
-    order.iter().for_each(|job| scheduler.set_task_state(job_task_id(*job), world.jobs[*job].scheduling_state.clone()));
-    world.usage_spans.iter().for_each(|span| scheduler.record_fair_share_usage(span));
+/// Returns a new scheduler, as after a restart. It learns the jobs' states in `order`, and nothing of earlier
+/// decisions.
+pub fn restarted_scheduler(cluster: &SimulatedCluster, order: &[usize]) -> Scheduler {
+    let mut scheduler = Scheduler::new(cluster.settings.clone());
+    scheduler.set_vc_policies(cluster.vcs.values());
+    for job in order {
+        scheduler.set_task_state(job_task_id(*job), cluster.jobs[*job].scheduling_state.clone());
+    }
+    for span in &cluster.usage_spans {
+        scheduler.record_fair_share_usage(span);
+    }
     scheduler
 }
 
-/// What it decides once it has looked at all its lines, but for telling tasks of their obstacles.
-pub fn verdict(
-    scheduler: &mut Scheduler,
-    world: &marshalyard::domain::cluster::node::ClusterCapacity,
-    now: i64,
-) -> Vec<SchedulingDecision> {
+/// Runs cycles until the scheduler has rechecked its whole queue, and returns the decisions of one more cycle.
+///
+/// The earlier cycles' decisions are dropped, and with them the notices that set tasks aside.
+pub fn settled_decisions(scheduler: &mut Scheduler, capacity: &ClusterCapacity, now: i64) -> Vec<SchedulingDecision> {
     loop {
-        let outcome = scheduler.run_cycle(world, timestamp_at(now));
+        let outcome = scheduler.run_cycle(capacity, timestamp_at(now));
         if outcome.next_cycle_at != Some(timestamp_at(now)) {
-            return scheduler.run_cycle(world, timestamp_at(now)).decisions;
+            return scheduler.run_cycle(capacity, timestamp_at(now)).decisions;
         }
     }
 }

@@ -1,11 +1,15 @@
-//! The pure scheduler in simulated time: its rules case by case, its explanations, and random histories.
+//! Tests the scheduler alone, in simulated time: its rules case by case, its explanations, and random histories.
+//!
+//! This file holds `Scenario`, in which the tests are written. For example, `Scenario::new(&[8], &[gpu_quota(4)])` is
+//! one node with 8 GPUs, and virtual cluster 1 with a quota of 4. `submit(1, 2, plain())` queues job 0 there, which
+//! needs 2 GPUs, and `run_for(0)` then returns the scheduler's decisions as text: `["start 0"]`.
 
 mod backfill;
-mod evictions;
 mod explanations;
 mod invariants;
 mod nodes;
 mod order;
+mod preemption;
 mod simulation;
 
 use std::time::Duration;
@@ -26,110 +30,136 @@ const SECOND: Millis = 1000;
 const MINUTE: Millis = 60 * SECOND;
 const HOUR: Millis = 60 * MINUTE;
 
-/// The virtual clusters are 1, 2 and so on, and the nodes `n0`, `n1` and so on. Jobs are numbered from 0.
-struct Scene(SimulatedCluster);
+/// A simulated cluster with shorthands for tests.
+///
+/// The virtual clusters are numbered from 1, the nodes are named `n0`, `n1` and so on, and jobs are numbered from 0.
+struct Scenario {
+    cluster: SimulatedCluster,
+}
 
-impl Scene {
-    /// A task is protected for 10 s, and gets a reservation after a minute.
-    fn new(nodes: &[u64], quotas: &[Value]) -> Self {
-        Self::on(nodes.iter().enumerate().map(|(index, gpus)| gpu_node(format!("n{index}"), "a100", *gpus)), quotas)
+impl Scenario {
+    /// Creates one A100 node for each number of GPUs in `node_gpus`, and one virtual cluster for each quota.
+    fn new(node_gpus: &[u64], quotas: &[Value]) -> Self {
+        Self::with_nodes(
+            node_gpus.iter().enumerate().map(|(index, gpus)| gpu_node(format!("n{index}"), "a100", *gpus)),
+            quotas,
+        )
     }
 
-    fn on(nodes: impl IntoIterator<Item = ClusterNode>, quotas: &[Value]) -> Self {
+    /// Creates a scenario in which a task is safe from preemption for 10 seconds, and may reserve after a minute.
+    fn with_nodes(nodes: impl IntoIterator<Item = ClusterNode>, quotas: &[Value]) -> Self {
         let settings = SchedulerSettings {
             min_run_time: Duration::from_secs(10),
             reserve_after: Duration::from_secs(60),
             ..SchedulerSettings::default()
         };
-        Self::with(settings, nodes, quotas)
+        Self::with_settings(settings, nodes, quotas)
     }
 
-    fn with(settings: SchedulerSettings, nodes: impl IntoIterator<Item = ClusterNode>, quotas: &[Value]) -> Self {
-        let mut scene = Self(SimulatedCluster::new(settings, nodes));
-        (1..).zip(quotas).for_each(|(vc, quota)| scene.set_vc(vc, json!({"quota": quota})));
-        scene
+    fn with_settings(
+        settings: SchedulerSettings,
+        nodes: impl IntoIterator<Item = ClusterNode>,
+        quotas: &[Value],
+    ) -> Self {
+        let mut scenario = Self { cluster: SimulatedCluster::new(settings, nodes) };
+        for (vc, quota) in (1..).zip(quotas) {
+            scenario.set_vc(vc, json!({"quota": quota}));
+        }
+        scenario
     }
 
+    /// Creates or replaces the virtual cluster with the number `vc`.
     fn set_vc(&mut self, vc: i64, mut fields: Value) {
-        (fields["uid"], fields["name"]) = (json!(vc), json!(format!("vc{vc}")));
-        self.0.set_vcs([message_from_json(fields)]);
+        fields["uid"] = json!(vc);
+        fields["name"] = json!(format!("vc{vc}"));
+        self.cluster.set_vcs([message_from_json(fields)]);
     }
 
     fn edit_node(&mut self, index: usize, edit: impl FnOnce(&mut ClusterNode)) {
-        let mut nodes = self.0.capacity.nodes().to_vec();
+        let mut nodes = self.cluster.capacity.nodes().to_vec();
         edit(&mut nodes[index]);
-        self.0.capacity = ClusterCapacity::from_nodes(nodes);
+        self.cluster.capacity = ClusterCapacity::from_nodes(nodes);
     }
 
-    /// `fields` are those of a spec, and `owner`. It runs for a day, and takes a second to stop.
+    /// Queues a job that runs for a day and takes a second to stop, and returns its number.
+    ///
+    /// `fields` holds the fields of a spec, and may name an `owner` other than `ana`.
     fn submit(&mut self, vc: i64, gpus: u64, mut fields: Value) -> usize {
         let owner = fields.as_object_mut().unwrap().remove("owner").unwrap_or(json!("ana"));
         fields["resources"]["gpus"] = json!(gpus);
         let priority = fields["priority"].as_i64().unwrap_or(100) as i32;
-        self.0.submit(
-            scheduling_request(vc, owner.as_str().unwrap(), TaskKind::Job, message_from_json(fields)),
-            priority,
-            24 * HOUR,
-            SECOND,
-        )
+        let request = scheduling_request(vc, owner.as_str().unwrap(), TaskKind::Job, message_from_json(fields));
+        self.cluster.submit(request, priority, 24 * HOUR, SECOND)
     }
 
+    /// Queues one job for each number of GPUs in `sizes`.
     fn submit_all(&mut self, vc: i64, sizes: &[u64], fields: Value) {
-        sizes.iter().for_each(|gpus| _ = self.submit(vc, *gpus, fields.clone()));
+        for gpus in sizes {
+            self.submit(vc, *gpus, fields.clone());
+        }
     }
 
     /// Submits a job that must start at once.
     #[track_caller]
     fn start(&mut self, vc: i64, gpus: u64, fields: Value) -> usize {
         let job = self.submit(vc, gpus, fields);
-        assert_eq!(self.pass(0), [format!("start {job}")]);
+        assert_eq!(self.run_for(0), [format!("start {job}")]);
         job
     }
 
-    /// What is decided now and for so long.
-    fn pass(&mut self, time: Millis) -> Vec<String> {
-        let mut told = Vec::new();
-        self.0.run_until(self.0.now + time, |_, decision| {
+    /// Advances the clock by `duration`, and returns the decisions that are made now and until then, as text.
+    fn run_for(&mut self, duration: Millis) -> Vec<String> {
+        let mut decisions = Vec::new();
+        self.cluster.run_until(self.cluster.now + duration, |_, decision| {
             let job = job_index(decision.task());
-            told.push(match decision {
+            decisions.push(match decision {
                 SchedulingDecision::Admit(..) => format!("start {job}"),
-                SchedulingDecision::Preempt(it) => {
-                    format!("evict {:?} for {job}", Vec::from_iter(it.victims.iter().map(|it| job_index(it.task))))
+                SchedulingDecision::Preempt(preemption) => {
+                    let victims = Vec::from_iter(preemption.victims.iter().map(|victim| job_index(victim.task)));
+                    format!("evict {victims:?} for {job}")
                 }
                 SchedulingDecision::Reserve(_) => format!("reserve {job}"),
                 SchedulingDecision::SetAside(_, cause) => format!("aside {job}: {}", cause.message),
                 SchedulingDecision::ReturnToQueue(_) => format!("restore {job}"),
             });
         });
-        told
+        decisions
     }
 
+    /// Ends the job's attempt, and returns the decisions that follow at once.
     fn end(&mut self, job: usize) -> Vec<String> {
-        self.0.end_attempt(job);
-        self.pass(0)
+        self.cluster.end_attempt(job);
+        self.run_for(0)
     }
 
+    /// Returns the GPU type of a running job, and its replicas' nodes joined by spaces.
     #[track_caller]
-    fn place(&self, job: usize) -> (&str, String) {
-        let SchedulingState::Live(tenure) = &self.0.jobs[job].scheduling_state else { panic!("{job} does not run") };
-        (&tenure.assignment.gpu_type, tenure.assignment.nodes.join(" "))
+    fn placement(&self, job: usize) -> (&str, String) {
+        let SchedulingState::Live(attempt) = &self.cluster.jobs[job].scheduling_state else {
+            panic!("{job} does not run")
+        };
+        (&attempt.assignment.gpu_type, attempt.assignment.nodes.join(" "))
     }
 
+    /// Returns how many GPUs the live attempts of a virtual cluster hold.
     fn gpus_of(&self, vc: i64) -> u64 {
         let live =
-            self.0.jobs.iter().filter(|job| {
+            self.cluster.jobs.iter().filter(|job| {
                 matches!(job.scheduling_state, SchedulingState::Live(_)) && job.request.demand.vc.0 == vc
             });
         live.map(|job| job.request.demand.requested.gpus).sum()
     }
 }
 
-const NOTHING: [&str; 0] = [];
+/// What `run_for` returns when the scheduler decides nothing.
+const NO_DECISIONS: [&str; 0] = [];
 
-fn any(gpus: u64) -> Value {
+/// Returns a quota of `gpus` GPUs of any type.
+fn gpu_quota(gpus: u64) -> Value {
     json!({"gpus": {"any": gpus}})
 }
 
+/// Returns the spec fields of a job with default settings, which is not preemptible.
 fn plain() -> Value {
     json!({})
 }
@@ -138,12 +168,15 @@ fn preemptible() -> Value {
     json!({"preemptible": true})
 }
 
-fn on(node: &str) -> Value {
+/// Returns the spec fields that confine a job to `node`.
+fn pinned_to(node: &str) -> Value {
     let term = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
-    json!({"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}}})
+    let node_affinity = json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}});
+    json!({"affinity": {"nodeAffinity": node_affinity}})
 }
 
-fn both(mut one: Value, other: Value) -> Value {
-    one.as_object_mut().unwrap().extend(other.as_object().unwrap().clone());
-    one
+/// Returns the fields of both objects. Where both have a field, `overrides` wins.
+fn merged(mut fields: Value, overrides: Value) -> Value {
+    fields.as_object_mut().unwrap().extend(overrides.as_object().unwrap().clone());
+    fields
 }

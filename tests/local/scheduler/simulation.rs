@@ -1,4 +1,9 @@
-//! Random histories, each from a seed. `YARD_SIMULATIONS=100000` runs more of them, and `YARD_SEED=N` starts at one.
+//! Drives the scheduler through random histories, and checks every decision against `invariants.rs`.
+//!
+//! A history comes from one seed. In each step, jobs are submitted, stopped, paused or reprioritized, or a quota or a
+//! node changes, and then time passes. At the end, every job that can start must have started.
+//!
+//! `YARD_SIMULATIONS=100000` runs more histories, and `YARD_SEED=N` starts at seed N.
 
 use std::sync::Arc;
 
@@ -6,33 +11,46 @@ use fastrand::Rng;
 use marshalyard::{
     domain::{base::amount::ResourceAmount, cluster::node::Taint},
     proto::Wait,
-    scheduler::{ExplainDepth, ExplainSubject, LastDecision, WaitingTask},
+    scheduler::{ExplainDepth, ExplainSubject, LastDecision, LiveAttempt, WaitingTask},
 };
 
 use super::{
-    explanations::ask_about,
-    invariants::{check_decision, could_ever_start, live, load, restarted, verdict},
+    explanations::explain_subjects,
+    invariants::{
+        check_decision, could_ever_start, live_assignments, live_attempts, load_by_node, restarted_scheduler,
+        settled_decisions,
+    },
     *,
 };
 use crate::support::world::{job_task_id, timestamp_at};
 
-const TEAMS: i64 = 3;
+/// How many virtual clusters get jobs.
+const ACTIVE_VCS: i64 = 3;
+/// How many steps one history has.
 const STEPS: usize = 120;
 
+/// One random history in progress.
 struct History {
-    scene: Scene,
+    scenario: Scenario,
     rng: Rng,
+    /// The jobs that were paused, and that a later step may resume.
     paused: Vec<usize>,
-    /// Heirs that have an excuse if they do not get their room.
-    disturbed: Vec<usize>,
-    /// Admissions, evictions, reservations and tasks set aside.
-    counts: [usize; 4],
-    /// Of a job. Long ones give evictions the time to go in circles.
-    longest: Millis,
+    /// The preemptors that were waiting when a quota or a node last changed. Only they may lose their assignment.
+    excused_preemptors: Vec<usize>,
+    /// How many admissions, preemptions, reservations and decisions to set a task aside there were, in this order.
+    decision_counts: [usize; 4],
+    /// The upper bound of a job's run time. Long jobs give preemptions the time to go in circles.
+    max_job_duration: Millis,
 }
 
+/// Returns a random element of `choices`.
 fn pick<T: Clone>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())].clone()
+}
+
+/// Returns whether the task has preempted others, and waits for them to stop.
+fn is_preemptor(state: &SchedulingState) -> bool {
+    matches!(state, SchedulingState::Waiting(WaitingTask { last_decision: LastDecision::Preemptor(_), .. }))
 }
 
 fn random_node(rng: &mut Rng, index: usize) -> ClusterNode {
@@ -52,7 +70,11 @@ fn random_node(rng: &mut Rng, index: usize) -> ClusterNode {
 fn random_vc(rng: &mut Rng) -> Value {
     let gpus =
         [json!({}), json!({"any": rng.u8(..17)}), json!({"any": 8}), json!({"a100": rng.u8(..17), "t4": rng.u8(..9)})];
-    let quota = json!({"gpus": pick(rng, &gpus), "cpu": pick(rng, &[None, None, Some("64")]), "preemptibleGpus": pick(rng, &[None, None, Some(8)])});
+    let quota = json!({
+        "gpus": pick(rng, &gpus),
+        "cpu": pick(rng, &[None, None, Some("64")]),
+        "preemptibleGpus": pick(rng, &[None, None, Some(8)]),
+    });
     json!({"quota": quota, "drained": rng.u8(..12) == 0})
 }
 
@@ -68,20 +90,25 @@ impl History {
             node_fit: true,
         };
         let nodes = Vec::from_iter((0..rng.usize(1..6)).map(|index| random_node(&mut rng, index)));
-        let mut scene = Scene::with(settings, nodes, &[]);
-        // Among many virtual clusters, a round does not look at all.
-        (1..=if seed.is_multiple_of(3) { 20 } else { TEAMS }).for_each(|vc| scene.set_vc(vc, random_vc(&mut rng)));
+        let mut scenario = Scenario::with_settings(settings, nodes, &[]);
+
+        // Some histories have many virtual clusters, because a scheduling cycle then does not scan all of them.
+        let vc_count = if seed.is_multiple_of(3) { 20 } else { ACTIVE_VCS };
+        for vc in 1..=vc_count {
+            scenario.set_vc(vc, random_vc(&mut rng));
+        }
+
         Self {
-            scene,
+            scenario,
             rng,
             paused: Vec::new(),
-            disturbed: Vec::new(),
-            counts: [0; 4],
-            longest: if seed % 4 == 1 { 24 * HOUR } else { 15 * MINUTE },
+            excused_preemptors: Vec::new(),
+            decision_counts: [0; 4],
+            max_job_duration: if seed % 4 == 1 { 24 * HOUR } else { 15 * MINUTE },
         }
     }
 
-    fn submit(&mut self) {
+    fn submit_random_job(&mut self) {
         let rng = &mut self.rng;
         let layouts = [
             plain(),
@@ -95,218 +122,258 @@ impl History {
             "priority": pick(rng, &[100, 100, 150, 200]),
             "preemptible": rng.bool(),
             "maxRunTime": pick(rng, &[None, Some("20s"), Some("3m"), Some("20m")]),
-            "resources": {"cpu": pick(rng, &["0", "1", "8", "40"]), "gpuType": pick(rng, &[None, None, None, Some("a100"), Some("t4")])},
+            "resources": {
+                "cpu": pick(rng, &["0", "1", "8", "40"]),
+                "gpuType": pick(rng, &[None, None, None, Some("a100"), Some("t4")]),
+            },
         });
+
+        // Five jobs in nine get the plain layout.
         let layout = layouts[rng.usize(..9).saturating_sub(4)].clone();
-        let job = self.scene.submit(rng.i64(1..=TEAMS), pick(rng, &[0, 1, 1, 1, 2, 2, 4, 8]), both(fields, layout));
-        (self.scene.0.jobs[job].run_duration, self.scene.0.jobs[job].stop_duration) =
-            (rng.i64(1..self.longest), pick(rng, &[0, SECOND, 30 * SECOND]));
+        let job =
+            self.scenario.submit(rng.i64(1..=ACTIVE_VCS), pick(rng, &[0, 1, 1, 1, 2, 2, 4, 8]), merged(fields, layout));
+        self.scenario.cluster.jobs[job].run_duration = rng.i64(1..self.max_job_duration);
+        self.scenario.cluster.jobs[job].stop_duration = pick(rng, &[0, SECOND, 30 * SECOND]);
     }
 
-    fn disturb(&mut self) {
-        let is_heir = |job: &usize| {
-            matches!(
-                self.scene.0.jobs[*job].scheduling_state,
-                SchedulingState::Waiting(WaitingTask { last_decision: LastDecision::Preemptor(_), .. })
-            )
-        };
-        self.disturbed = (0..self.scene.0.jobs.len()).filter(is_heir).collect();
+    fn excuse_current_preemptors(&mut self) {
+        let jobs = &self.scenario.cluster.jobs;
+        self.excused_preemptors = (0..jobs.len()).filter(|job| is_preemptor(&jobs[*job].scheduling_state)).collect();
     }
 
+    /// Toggles a random node's cordon or readiness, changes what foreign pods use on it, or replaces it if it is idle.
     fn change_a_node(&mut self) {
-        let (world, index) = (&self.scene.0, self.rng.usize(..self.scene.0.capacity.nodes().len()));
-        let node = &world.capacity.nodes()[index];
-        let used = load(world, live(world).map(|(_, it)| (&*it.request, &it.assignment)))[&*node.name].gpus
-            - node.used_by_other_pods.gpus;
-        let lost =
-            Vec::from_iter(live(world).filter(|(_, it)| it.assignment.nodes.contains(&node.name)).map(|(job, _)| job));
-        let (taken, other) = (
-            ResourceAmount { gpus: self.rng.u64(..=node.allocatable.gpus - used), ..ResourceAmount::default() },
-            random_node(&mut self.rng, index),
-        );
+        let cluster = &self.scenario.cluster;
+        let index = self.rng.usize(..cluster.capacity.nodes().len());
+        let node = &cluster.capacity.nodes()[index];
+        let gpus_of_jobs =
+            load_by_node(cluster, live_assignments(cluster))[&*node.name].gpus - node.used_by_other_pods.gpus;
+        let attempts_on_node =
+            live_attempts(cluster).filter(|(_, attempt)| attempt.assignment.nodes.contains(&node.name));
+        let jobs_on_node = Vec::from_iter(attempts_on_node.map(|(job, _)| job));
+        let foreign_usage =
+            ResourceAmount { gpus: self.rng.u64(..=node.allocatable.gpus - gpus_of_jobs), ..ResourceAmount::default() };
+        let replacement = random_node(&mut self.rng, index);
+
         match self.rng.u8(..4) {
-            0 => self.scene.edit_node(index, |node| node.is_cordoned ^= true),
-            1 => self.scene.edit_node(index, |node| node.used_by_other_pods = taken),
-            2 if lost.is_empty() => self.scene.edit_node(index, |node| *node = other),
+            0 => self.scenario.edit_node(index, |node| node.is_cordoned ^= true),
+            1 => self.scenario.edit_node(index, |node| node.used_by_other_pods = foreign_usage),
+            2 if jobs_on_node.is_empty() => self.scenario.edit_node(index, |node| *node = replacement),
             _ => {
-                self.scene.edit_node(index, |node| node.is_ready ^= true);
-                lost.into_iter().for_each(|job| self.scene.0.stop(job, true));
+                self.scenario.edit_node(index, |node| node.is_ready ^= true);
+                for job in jobs_on_node {
+                    self.scenario.cluster.stop(job, true);
+                }
             }
         }
     }
 
-    fn change(&mut self) {
-        let (world, rng) = (&mut self.scene.0, &mut self.rng);
-        let job = rng.usize(world.jobs.len().saturating_sub(30)..world.jobs.len());
-        match (rng.u8(..100), world.jobs[job].scheduling_state.clone()) {
-            (..4, _) => world.stop(job, false),
-            (4..10, _) => world.end_attempt(job),
+    /// Changes one of the last 30 jobs, a virtual cluster or a node, or most often submits a new job.
+    fn make_random_change(&mut self) {
+        let cluster = &mut self.scenario.cluster;
+        let rng = &mut self.rng;
+        let job = rng.usize(cluster.jobs.len().saturating_sub(30)..cluster.jobs.len());
+
+        match (rng.u8(..100), cluster.jobs[job].scheduling_state.clone()) {
+            // Kill the job.
+            (..4, _) => cluster.stop(job, false),
+            (4..10, _) => cluster.end_attempt(job),
+            // Pause the job.
             (10..14, SchedulingState::Live(_) | SchedulingState::Waiting(_)) => {
-                world.stop(job, false);
+                cluster.stop(job, false);
                 self.paused.push(job);
             }
+            // Resume the job that was paused last, if it has stopped.
             (14..18, _) => {
-                let resumed = self.paused.pop_if(|job| world.jobs[*job].scheduling_state == SchedulingState::Absent);
-                resumed.into_iter().for_each(|job| {
-                    world.enqueue(job, LastDecision::None, Some(timestamp_at(world.now + rng.i64(0..MINUTE))))
-                });
-            }
-            (18..24, mut standing) => {
-                world.jobs[job].priority = pick(rng, &[100, 150, 200]);
-                if let SchedulingState::Waiting(WaitingTask { rank, .. })
-                | SchedulingState::Live(marshalyard::scheduler::LiveAttempt { rank, .. }) = &mut standing
-                {
-                    rank.priority.0 = world.jobs[job].priority;
+                let resumed = self.paused.pop_if(|job| cluster.jobs[*job].scheduling_state == SchedulingState::Absent);
+                if let Some(job) = resumed {
+                    cluster.enqueue(job, LastDecision::None, Some(timestamp_at(cluster.now + rng.i64(0..MINUTE))));
                 }
-                world.set_scheduling_state(job, standing);
+            }
+            // Change the job's priority.
+            (18..24, mut state) => {
+                cluster.jobs[job].priority = pick(rng, &[100, 150, 200]);
+                if let SchedulingState::Waiting(WaitingTask { rank, .. })
+                | SchedulingState::Live(LiveAttempt { rank, .. }) = &mut state
+                {
+                    rank.priority.0 = cluster.jobs[job].priority;
+                }
+                cluster.set_scheduling_state(job, state);
             }
             (24..27, _) => {
-                self.scene.set_vc(rng.i64(1..=TEAMS), random_vc(rng));
-                self.disturb();
+                self.scenario.set_vc(rng.i64(1..=ACTIVE_VCS), random_vc(rng));
+                self.excuse_current_preemptors();
             }
             (27..32, _) => {
                 self.change_a_node();
-                self.disturb();
+                self.excuse_current_preemptors();
             }
-            _ => self.submit(),
+            _ => self.submit_random_job(),
         }
     }
 
-    /// The one that was restarted goes on.
+    /// Checks that a restarted scheduler decides the same as the running one. The history goes on with a restarted one.
     fn compare_with_a_restart(&mut self) {
-        let (mut order, world) = (Vec::from_iter(0..self.scene.0.jobs.len()), &mut self.scene.0);
+        let mut order = Vec::from_iter(0..self.scenario.cluster.jobs.len());
+        let cluster = &mut self.scenario.cluster;
         self.rng.shuffle(&mut order);
-        let mut fresh = restarted(world, &order);
-        ask_about(
-            world,
-            &Vec::from_iter(order.iter().map(|job| ExplainSubject::Existing(job_task_id(*job)))),
-            ExplainDepth::Brief,
-        );
+        let mut fresh = restarted_scheduler(cluster, &order);
+
+        let subjects = Vec::from_iter(order.iter().map(|job| ExplainSubject::Existing(job_task_id(*job))));
+        explain_subjects(cluster, &subjects, ExplainDepth::Brief);
         assert_eq!(
-            verdict(&mut fresh, &world.capacity, world.now),
-            verdict(&mut world.scheduler, &world.capacity, world.now)
+            settled_decisions(&mut fresh, &cluster.capacity, cluster.now),
+            settled_decisions(&mut cluster.scheduler, &cluster.capacity, cluster.now)
         );
-        // The notices that `verdict` has passed over come again after a restart.
-        world.scheduler = restarted(world, &order);
+
+        // `settled_decisions` has dropped the notices that set tasks aside. A restarted scheduler sends them again.
+        cluster.scheduler = restarted_scheduler(cluster, &order);
     }
 
+    /// Advances the clock to `limit`, checks and counts each decision, and then checks that no node is overcommitted.
     fn run_until(&mut self, limit: Millis) {
-        let (counts, disturbed) = (&mut self.counts, &self.disturbed);
-        self.scene.0.run_until(limit, |world, decision| {
-            check_decision(world, decision);
+        let decision_counts = &mut self.decision_counts;
+        let excused_preemptors = &self.excused_preemptors;
+        self.scenario.cluster.run_until(limit, |cluster, decision| {
+            check_decision(cluster, decision);
             let job = job_index(decision.task());
-            let is_heir = matches!(
-                world.jobs[job].scheduling_state,
-                SchedulingState::Waiting(WaitingTask { last_decision: LastDecision::Preemptor(_), .. })
-            );
+            let was_preemptor = is_preemptor(&cluster.jobs[job].scheduling_state);
             match decision {
-                SchedulingDecision::Admit(..) => counts[0] += 1,
-                SchedulingDecision::Preempt(_) => counts[1] += 1,
-                SchedulingDecision::Reserve(_) => counts[2] += 1,
-                SchedulingDecision::SetAside(..) => counts[3] += 1,
+                SchedulingDecision::Admit(..) => decision_counts[0] += 1,
+                SchedulingDecision::Preempt(_) => decision_counts[1] += 1,
+                SchedulingDecision::Reserve(_) => decision_counts[2] += 1,
+                SchedulingDecision::SetAside(..) => decision_counts[3] += 1,
                 SchedulingDecision::ReturnToQueue(_) => {
-                    assert!(!is_heir || disturbed.contains(&job), "tasks were evicted in vain for {job}")
+                    assert!(!was_preemptor || excused_preemptors.contains(&job), "tasks were evicted in vain for {job}")
                 }
             }
         });
-        let world = &self.scene.0;
-        let load = load(world, live(world).map(|(_, it)| (&*it.request, &it.assignment)));
-        assert!(
-            world
-                .capacity
-                .nodes()
-                .iter()
-                .all(|node| load[&*node.name].first_lacking_resource(node.allocatable).is_none())
-        );
+
+        let cluster = &self.scenario.cluster;
+        let load = load_by_node(cluster, live_assignments(cluster));
+        for node in cluster.capacity.nodes() {
+            assert!(load[&*node.name].first_lacking_resource(node.allocatable).is_none());
+        }
     }
 
+    /// Checks that every waiting job gets a definite and consistent explanation, in brief and in full.
     fn check_explanations(&mut self) {
-        let world = &mut self.scene.0;
+        let cluster = &mut self.scenario.cluster;
         let waiting = Vec::from_iter(
-            (0..world.jobs.len())
-                .filter(|job| matches!(world.jobs[*job].scheduling_state, SchedulingState::Waiting(_))),
+            (0..cluster.jobs.len())
+                .filter(|job| matches!(cluster.jobs[*job].scheduling_state, SchedulingState::Waiting(_))),
         );
         let subjects = Vec::from_iter(waiting.iter().map(|job| ExplainSubject::Existing(job_task_id(*job))));
-        let (briefs, answers) =
-            (ask_about(world, &subjects, ExplainDepth::Brief), ask_about(world, &subjects, ExplainDepth::Full(200)));
+        let briefs = explain_subjects(cluster, &subjects, ExplainDepth::Brief);
+        let answers = explain_subjects(cluster, &subjects, ExplainDepth::Full(200));
+
         for (brief, answer) in briefs.into_iter().zip(answers) {
-            let (told, blockers) = answer.map(|it| (it.explanation, it.blockers)).unwrap();
-            assert!(brief.is_none_or(|brief| brief.explanation.wait == told.wait), "{told:?}");
-            assert!(![Wait::Unspecified, Wait::Nothing, Wait::Turn].contains(&told.wait()), "{told:?}");
+            let (explanation, blockers) = answer.map(|answer| (answer.explanation, answer.blockers)).unwrap();
+            assert!(brief.is_none_or(|brief| brief.explanation.wait == explanation.wait), "{explanation:?}");
+            assert!(![Wait::Unspecified, Wait::Nothing, Wait::Turn].contains(&explanation.wait()), "{explanation:?}");
             assert!(
-                told.shortage.as_ref().is_none_or(|it| it.available < it.needed) && told.position <= told.queue_length,
-                "{told:?}"
+                explanation.shortage.as_ref().is_none_or(|shortage| shortage.available < shortage.needed)
+                    && explanation.position <= explanation.queue_length,
+                "{explanation:?}"
             );
             assert!(
-                ![Wait::Quota, Wait::Reservation, Wait::StoppingTasks].contains(&told.wait()) || !blockers.is_empty(),
-                "{told:?}"
+                ![Wait::Quota, Wait::Reservation, Wait::StoppingTasks].contains(&explanation.wait())
+                    || !blockers.is_empty(),
+                "{explanation:?}"
             );
         }
     }
 
+    /// Plays the whole history with all its checks, and returns the counts of its decisions.
     fn play(mut self) -> [usize; 4] {
-        self.submit();
+        self.submit_random_job();
         for _ in 0..STEPS {
-            (0..self.rng.u8(1..3)).for_each(|_| self.change());
+            for _ in 0..self.rng.u8(1..3) {
+                self.make_random_change();
+            }
             if self.rng.u8(..10) == 0 {
                 self.compare_with_a_restart();
             }
-            let limit = self.scene.0.now + pick(&mut self.rng, &[0, 0, SECOND, 10 * SECOND, MINUTE, 3 * MINUTE]);
+            let limit =
+                self.scenario.cluster.now + pick(&mut self.rng, &[0, 0, SECOND, 10 * SECOND, MINUTE, 3 * MINUTE]);
             self.run_until(limit);
             if self.rng.u8(..20) == 0 {
                 self.run_until(limit);
                 self.check_explanations();
             }
         }
-        (0..self.scene.0.capacity.nodes().len())
-            .for_each(|index| self.scene.edit_node(index, |node| node.used_by_other_pods = ResourceAmount::default()));
-        // With nothing new and nothing ending, all comes to rest.
-        for _ in 0..10 {
-            let ended = |world: &SimulatedCluster| world.jobs.iter().filter(|job| job.ended_at.is_some()).count();
-            let (before, evictions) = (ended(&self.scene.0), self.counts[1]);
-            self.run_until(self.scene.0.now + HOUR);
-            assert!(self.counts[1] - evictions <= 25 * (1 + ended(&self.scene.0) - before), "evictions go in circles");
+
+        // Remove the foreign pods, so that they keep no job waiting.
+        for index in 0..self.scenario.cluster.capacity.nodes().len() {
+            self.scenario.edit_node(index, |node| node.used_by_other_pods = ResourceAmount::default());
         }
+
+        // With no new jobs, preemptions must come to rest: only a job that ends may cause more of them.
+        for _ in 0..10 {
+            let ended = |cluster: &SimulatedCluster| cluster.jobs.iter().filter(|job| job.ended_at.is_some()).count();
+            let ended_before = ended(&self.scenario.cluster);
+            let preemptions_before = self.decision_counts[1];
+            self.run_until(self.scenario.cluster.now + HOUR);
+            assert!(
+                self.decision_counts[1] - preemptions_before <= 25 * (1 + ended(&self.scenario.cluster) - ended_before),
+                "evictions go in circles"
+            );
+        }
+
+        // In the end, only jobs that were set aside may remain. A job with one group of replicas must be unable to
+        // start.
         self.run_until(Millis::MAX);
-        let world = &self.scene.0;
-        for (job, it) in world.jobs.iter().enumerate().filter(|(_, it)| it.scheduling_state != SchedulingState::Absent)
-        {
-            let is_aside = matches!(
-                it.scheduling_state,
+        let cluster = &self.scenario.cluster;
+        for (index, job) in cluster.jobs.iter().enumerate() {
+            if job.scheduling_state == SchedulingState::Absent {
+                continue;
+            }
+            let is_set_aside = matches!(
+                job.scheduling_state,
                 SchedulingState::Waiting(WaitingTask { last_decision: LastDecision::SetAside(_), .. })
             );
             assert!(
-                is_aside && (it.request.shape.groups.len() > 1 || !could_ever_start(world, &it.request)),
-                "{job} never started"
+                is_set_aside && (job.request.shape.groups.len() > 1 || !could_ever_start(cluster, &job.request)),
+                "{index} never started"
             );
         }
+
         self.check_that_all_is_free();
-        self.counts
+        self.decision_counts
     }
 
-    /// Each team in turn takes all that there is.
+    /// Checks that the scheduler has leaked nothing: each virtual cluster in turn can take the whole of a new cluster.
     fn check_that_all_is_free(&mut self) {
-        (0..self.scene.0.jobs.len()).for_each(|job| self.scene.0.stop(job, false));
-        self.scene.0.capacity =
+        for job in 0..self.scenario.cluster.jobs.len() {
+            self.scenario.cluster.stop(job, false);
+        }
+        self.scenario.cluster.capacity =
             ClusterCapacity::from_nodes([0, 1].map(|index| gpu_node(format!("n{index}"), "a100", 8)));
-        for vc in 1..=TEAMS {
-            self.scene.set_vc(vc, json!({"quota": {"gpus": {"any": 8}, "cpu": "64", "preemptibleGpus": 8}}));
+
+        for vc in 1..=ACTIVE_VCS {
+            self.scenario.set_vc(vc, json!({"quota": {"gpus": {"any": 8}, "cpu": "64", "preemptibleGpus": 8}}));
             let jobs = [plain(), preemptible()]
-                .map(|class| self.scene.start(vc, 8, both(class, json!({"resources": {"cpu": "64"}}))));
-            jobs.into_iter().for_each(|job| self.scene.0.end_attempt(job));
+                .map(|class| self.scenario.start(vc, 8, merged(class, json!({"resources": {"cpu": "64"}}))));
+            for job in jobs {
+                self.scenario.cluster.end_attempt(job);
+            }
         }
     }
 }
 
 #[test]
-fn in_any_history_nothing_is_overcommitted_or_evicted_in_vain_and_all_that_can_start_does() {
-    let setting = |name, usual| std::env::var(name).map_or(usual, |text: String| text.parse::<u64>().unwrap());
-    let (first, count, mut totals) = (setting("YARD_SEED", 0), setting("YARD_SIMULATIONS", 30), [0; 4]);
-    for seed in first..first + count {
-        let counts =
+fn in_any_history_nothing_is_overcommitted_or_preempted_in_vain_and_all_that_can_start_does() {
+    let env_or = |name, default| std::env::var(name).map_or(default, |text: String| text.parse::<u64>().unwrap());
+    let first_seed = env_or("YARD_SEED", 0);
+    let count = env_or("YARD_SIMULATIONS", 30);
+    let mut totals = [0; 4];
+
+    for seed in first_seed..first_seed + count {
+        let decision_counts =
             std::panic::catch_unwind(|| History::new(seed).play()).unwrap_or_else(|_| panic!("with YARD_SEED={seed}"));
-        totals = std::array::from_fn(|kind| totals[kind] + counts[kind]);
+        totals = std::array::from_fn(|kind| totals[kind] + decision_counts[kind]);
     }
+
     println!("admitted, evicted for, reserved for, set aside: {totals:?}");
     assert!(count < 20 || totals.iter().all(|total| *total as u64 > count), "the histories are too tame: {totals:?}");
 }
