@@ -1,4 +1,4 @@
-//! The docs hold: the tutorial's commands work, and every link between pages leads somewhere.
+//! Checks the docs: the tutorial's commands work, and every link between pages leads to a file and a heading.
 
 use std::{fs, path::Path};
 

@@ -1,4 +1,4 @@
-//! The suite that needs nothing installed: the real server on SQLite, running local processes.
+//! This test suite needs nothing installed: it runs the real server on SQLite, with tasks as local processes.
 
 #[path = "../contract/mod.rs"]
 mod contract;
@@ -11,28 +11,28 @@ mod backup;
 mod cli;
 mod confinement;
 mod docs;
-mod layers;
 mod gateway;
-mod hostile;
+mod grpc_web;
+mod hostile_input;
 mod identity;
 mod idle;
 mod launcher;
+mod layers;
 mod matrix;
-mod mock;
+mod mock_endpoint;
 mod overload;
 mod queue;
 mod reference;
 mod removed_users;
-mod research;
 mod scheduler;
-mod secrecy;
 mod serve;
 mod site;
 mod stalled_readers;
 mod streams;
 mod team_commands;
+mod team_isolation;
 mod teams;
 mod telemetry;
 mod tls;
-mod web;
+mod uploads_and_sweeps;
 mod wrong_results;

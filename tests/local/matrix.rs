@@ -1,5 +1,8 @@
-//! Every role calls every RPC on a real server. `matrix.txt` holds what they are answered.
-//! After a change that is meant, write it anew with `UPDATE_GOLDEN=1 cargo test every_role`, and read the difference.
+//! Checks the access matrix: every role calls every RPC on a real server, and the answers must match `matrix.txt`.
+//!
+//! Each role is one column of the matrix, and gets a server of its own with the same tasks, users and settings. Each
+//! call is one row. After an intended change, rewrite the file with `UPDATE_GOLDEN=1 cargo test every_role`, and read
+//! the diff.
 
 use std::{collections::BTreeSet, fmt::Write};
 
@@ -13,13 +16,14 @@ use serde_json::{Value, json};
 use tonic::Code;
 
 use crate::{
-    mock::{Mock, stand_in},
+    mock_endpoint::{MockEndpoint, stand_in_command},
     site::Site,
     support::*,
 };
 
-const GOLDEN: &str = "tests/local/matrix.txt";
+const GOLDEN_FILE: &str = "tests/local/matrix.txt";
 
+/// The text at the top of the golden file.
 const LEGEND: &str = "\
 What each role is answered. The tasks are another user's in the virtual cluster `team`, except for the two owners.
 
@@ -35,7 +39,8 @@ What each role is answered. The tasks are another user's in the virtual cluster 
 
 ";
 
-/// Each with the level that it has, and where. `task` stands for every task.
+/// Each role's name, its level, and the scope of that level. The scope `task` stands for every task, and an empty scope
+/// for the cluster. A role with an empty level has no ACL entry.
 const ROLES: [(&str, &str, &str); 14] = [
     ("unknown", "", ""),
     ("disabled", "ADMIN", ""),
@@ -53,8 +58,8 @@ const ROLES: [(&str, &str, &str); 14] = [
     ("c-admin", "ADMIN", ""),
 ];
 
-/// What the calls are about. A call that changes one of them is the last to use it.
-struct World {
+/// The ids of the objects that the calls name. A call that changes an object is the last call to use it.
+struct Fixture {
     unapproved: [String; 4],
     paused: [String; 2],
     ended: [String; 2],
@@ -62,15 +67,18 @@ struct World {
     sweep: String,
     /// A notebook and a TensorBoard that are ready, a shell, and a paused notebook.
     services: [String; 4],
-    /// One that listens.
+    /// A port that the test listens on, which is also the running job's endpoint `web`.
     port: u16,
-    /// The ids of a token of the caller's and of another user's.
+    /// The ids of one of the caller's tokens and of another user's token.
     tokens: [String; 2],
 }
 
-/// The RPC and what sets this call apart; the request; and for a list, text that shows the thing in question.
-fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
-    let World {
+/// Returns the rows of the matrix in the order in which they are called.
+///
+/// A row has a label, a request and a marker. The label is the RPC's name, and after a colon what sets this call apart.
+/// A successful reply that does not contain the marker is shown as `empty`.
+fn calls(fixture: &Fixture) -> Vec<(&'static str, Value, &str)> {
+    let Fixture {
         unapproved: [task, first, second, third],
         paused: [paused, second_paused],
         ended: [ended, to_delete],
@@ -79,22 +87,28 @@ fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
         services,
         port,
         tokens,
-    } = world;
-    let [notebook, board, shell, paused_notebook] = services;
-    let (in_team_only, key) =
-        (json!({"spec": {"virtualCluster": "team"}}), ssh::key_from_seed(&[1; 32]).public_key().clone());
-    let board_of = |source| json!({"spec": {"virtualCluster": "team", "tensorboard": {"sources": [source]}}});
+    } = fixture;
+    let [notebook, tensorboard, shell, paused_notebook] = services;
+    let in_team_only = json!({"spec": {"virtualCluster": "team"}});
+    let key = ssh::key_from_seed(&[1; 32]).public_key().clone();
+    let tensorboard_of = |source| json!({"spec": {"virtualCluster": "team", "tensorboard": {"sources": [source]}}});
     let job = json!({"script": "true", "virtualCluster": "team"});
-    let ace = |on: &str| json!({"ace": {"principal": {"user": "guest"}, "scope": ace_scope(on), "level": "LEVEL_COLLABORATOR"}});
-    let entry = |on: &str| json!({"principal": {"user": "guest"}, "scope": ace_scope(on)});
+    let ace = |scope: &str| {
+        let ace = json!({"principal": {"user": "guest"}, "scope": ace_scope(scope), "level": "LEVEL_COLLABORATOR"});
+        json!({"ace": ace})
+    };
+    let ace_key = |scope: &str| json!({"principal": {"user": "guest"}, "scope": ace_scope(scope)});
     let in_team = |name: &str| json!({"name": name, "virtualCluster": "team"});
     let template =
         |scope: &str, vc: &str| json!({"name": "t", "scope": format!("TEMPLATE_SCOPE_{scope}"), "virtualCluster": vc});
-    let [own, teams, clusters] = [template("USER", ""), template("VIRTUAL_CLUSTER", "team"), template("CLUSTER", "")];
-    let (everyones, priority) =
-        (json!({"filter": {"allOwners": true}}), |to| json!({"priorities": [{"id": task, "priority": to}]}));
+    let own_template = template("USER", "");
+    let team_template = template("VIRTUAL_CLUSTER", "team");
+    let cluster_template = template("CLUSTER", "");
+    let all_owners = json!({"filter": {"allOwners": true}});
+    let priority = |value| json!({"priorities": [{"id": task, "priority": value}]});
     let storage =
         |field: &str, value: Value| json!({"storage": {"name": "sets", "virtualCluster": "team", field: value}});
+
     vec![
         ("SubmitJob", json!({"spec": job}), ""),
         ("SubmitJob: validate only", json!({"spec": job, "validateOnly": true}), ""),
@@ -127,7 +141,7 @@ fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
         ("DownloadFiles", json!({"taskId": running, "path": "."}), ""),
         ("GetJob", json!({"id": task}), ""),
         ("ListJobs", json!({}), task),
-        ("ListJobs: all owners", everyones.clone(), task),
+        ("ListJobs: all owners", all_owners.clone(), task),
         ("ApproveJob", json!({"id": first}), ""),
         ("SetJobPriorities", priority(150), ""),
         ("SetJobPriorities: of 900", priority(900), ":900"),
@@ -137,7 +151,7 @@ fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
         ("GetTask", json!({"id": task}), ""),
         ("ExplainTask", json!({"id": task}), ""),
         ("ListTasks", json!({}), task),
-        ("ListTasks: all owners", everyones.clone(), task),
+        ("ListTasks: all owners", all_owners.clone(), task),
         ("ApproveTask", json!({"id": second}), ""),
         ("ResumeTask", json!({"id": second_paused}), ""),
         ("SetTaskPriorities", priority(160), ""),
@@ -155,23 +169,23 @@ fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
         ("ListEndpoints", json!({"id": running}), ""),
         ("CreateOpenLink: an endpoint", json!({"taskId": running, "endpoint": "web"}), ""),
         ("CreateOpenLink: a notebook", json!({"taskId": notebook}), ""),
-        ("CreateOpenLink: a TensorBoard", json!({"taskId": board}), ""),
+        ("CreateOpenLink: a TensorBoard", json!({"taskId": tensorboard}), ""),
         ("LaunchNotebook", in_team_only.clone(), ""),
         ("GetNotebook", json!({"id": notebook}), ""),
-        ("ListNotebooks: all owners", everyones.clone(), notebook),
+        ("ListNotebooks: all owners", all_owners.clone(), notebook),
         ("PauseNotebook", json!({"id": notebook}), ""),
         ("ResumeNotebook", json!({"id": paused_notebook}), ""),
         ("KillNotebook", json!({"id": notebook}), ""),
         ("LaunchShell", in_team_only, ""),
         ("LaunchShell: as the task's child", json!({"spec": {"virtualCluster": "team", "parent": task}}), ""),
         ("GetShell", json!({"id": shell}), ""),
-        ("ListShells: all owners", everyones.clone(), shell),
+        ("ListShells: all owners", all_owners.clone(), shell),
         ("KillShell", json!({"id": shell}), ""),
-        ("LaunchTensorboard: of a storage", board_of(json!({"storage": "sets"})), ""),
-        ("LaunchTensorboard: of the task", board_of(json!({"job": running})), ""),
-        ("GetTensorboard", json!({"id": board}), ""),
-        ("ListTensorboards: all owners", everyones, board),
-        ("KillTensorboard", json!({"id": board}), ""),
+        ("LaunchTensorboard: of a storage", tensorboard_of(json!({"storage": "sets"})), ""),
+        ("LaunchTensorboard: of the task", tensorboard_of(json!({"job": running})), ""),
+        ("GetTensorboard", json!({"id": tensorboard}), ""),
+        ("ListTensorboards: all owners", all_owners, tensorboard),
+        ("KillTensorboard", json!({"id": tensorboard}), ""),
         ("AddSshKey", json!({"publicKey": ssh::format_public_key(&key)}), ""),
         ("ListSshKeys", json!({}), ""),
         ("DeleteSshKey", json!({"fingerprint": ssh::fingerprint(&key)}), ""),
@@ -179,9 +193,9 @@ fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
         ("SetAce: on the task", ace(task), ""),
         ("SetAce: on team", ace("team"), ""),
         ("SetAce: on the cluster", ace(""), ""),
-        ("DeleteAce: on the task", entry(task), ""),
-        ("DeleteAce: on team", entry("team"), ""),
-        ("DeleteAce: on the cluster", entry(""), ""),
+        ("DeleteAce: on the task", ace_key(task), ""),
+        ("DeleteAce: on team", ace_key("team"), ""),
+        ("DeleteAce: on the cluster", ace_key(""), ""),
         ("ListAces: on the task", json!({"scope": ace_scope(task)}), ""),
         ("ListAces: on team", json!({"scope": ace_scope("team")}), ""),
         ("CheckAccess: own, to the task", json!({"scope": ace_scope(task)}), "allowed"),
@@ -236,25 +250,28 @@ fn calls(world: &World) -> Vec<(&'static str, Value, &str)> {
         ("Diagnose", json!({}), ""),
         ("ListUsage", json!({}), ""),
         ("ListUsage: of team", json!({"virtualCluster": "team"}), ""),
-        ("GetTemplate: another user's", own.clone(), ""),
-        ("GetTemplate: of team", teams.clone(), ""),
-        ("GetTemplate: of the cluster", clusters.clone(), ""),
+        ("GetTemplate: another user's", own_template.clone(), ""),
+        ("GetTemplate: of team", team_template.clone(), ""),
+        ("GetTemplate: of the cluster", cluster_template.clone(), ""),
         ("ListTemplates", json!({}), "\"team\""),
-        ("PutTemplate: own", json!({"template": own}), ""),
-        ("PutTemplate: of team", json!({"template": teams}), ""),
-        ("PutTemplate: of the cluster", json!({"template": clusters}), ""),
-        ("DeleteTemplate: own", own, ""),
-        ("DeleteTemplate: of team", teams, ""),
-        ("DeleteTemplate: of the cluster", clusters, ""),
+        ("PutTemplate: own", json!({"template": own_template}), ""),
+        ("PutTemplate: of team", json!({"template": team_template}), ""),
+        ("PutTemplate: of the cluster", json!({"template": cluster_template}), ""),
+        ("DeleteTemplate: own", own_template, ""),
+        ("DeleteTemplate: of team", team_template, ""),
+        ("DeleteTemplate: of the cluster", cluster_template, ""),
     ]
 }
 
-fn rpc_of(call: &str) -> &str {
-    call.split(':').next().unwrap()
+/// Returns the RPC's name in a row's label.
+fn rpc_name_of(label: &str) -> &str {
+    label.split(':').next().unwrap()
 }
 
-/// The virtual cluster is drained once three tasks run, so no task's state changes by itself.
-async fn build(admin: &Client, port: u16, (role, level, on): (&str, &str, &str)) -> (World, Client) {
+/// Creates the objects that the calls name, and the user `caller` with the given role. Returns the caller's client.
+///
+/// The virtual cluster is drained once three tasks run, so that no task's state changes by itself.
+async fn create_fixture(admin: &Client, port: u16, (role, level, scope): (&str, &str, &str)) -> (Fixture, Client) {
     admin.add_vc(json!({"name": "team", "quota": {"gpusPerUser": 0}})).await;
     for name in ["other", "idle"] {
         admin.add_vc(json!({"name": name})).await;
@@ -262,7 +279,9 @@ async fn build(admin: &Client, port: u16, (role, level, on): (&str, &str, &str))
     for name in ["sets", "idle"] {
         admin.add_storage("team", name, &format!("/srv/{name}")).await;
     }
-    let (caller, guest) = (admin.add_user("caller").await, admin.add_member("guest", "USER", "team").await);
+
+    let caller = admin.add_user("caller").await;
+    let guest = admin.add_member("guest", "USER", "team").await;
     admin.call("CreateGroup", json!({"group": {"name": "guests"}})).await;
     guest.call("SetSecret", json!({"name": "guests-secret", "value": "x"})).await;
     guest.call("PutTemplate", json!({"template": {"name": "t"}})).await;
@@ -270,42 +289,51 @@ async fn build(admin: &Client, port: u16, (role, level, on): (&str, &str, &str))
     admin.call("PutTemplate", json!({"template": {"name": "t", "scope": "TEMPLATE_SCOPE_CLUSTER"}})).await;
 
     admin.grant("caller", "USER", "team").await;
-    let (owner, mut tasks) = (if role.ends_with("owner") { &caller } else { &guest }, Vec::new());
-    admin.update_vc(json!({"name": "team", "defaults": {"tensorboard": {"command": stand_in()}}}), "").await;
+    let owner = if role.ends_with("owner") { &caller } else { &guest };
+    admin.update_vc(json!({"name": "team", "defaults": {"tensorboard": {"command": stand_in_command()}}}), "").await;
     let job = json!({"script": "sleep 300", "logDir": "s3://logs", "ports": [{"name": "web", "port": port}]});
     let job = owner.wait_for_state(&owner.submit(job).await, TaskState::Running).await;
-    let (running, board, notebook) =
-        (job.id, job.tensorboard_id, owner.launch("Notebook", json!({"command": stand_in()})).await);
-    for id in [&board, &notebook] {
-        Mock::behind(owner, id).await;
+    let running = job.id;
+    let tensorboard = job.tensorboard_id;
+    let notebook = owner.launch("Notebook", json!({"command": stand_in_command()})).await;
+    for id in [&tensorboard, &notebook] {
+        MockEndpoint::for_task(owner, id).await;
         owner.wait_for_task(id, "ready", |task| task.ready).await;
     }
+
     admin.update_vc(json!({"name": "team", "drained": true}), "").await;
-    let services = [notebook, board, owner.launch("Shell", json!({})).await, owner.launch("Notebook", json!({})).await];
+    let services =
+        [notebook, tensorboard, owner.launch("Shell", json!({})).await, owner.launch("Notebook", json!({})).await];
     owner.call("PauseNotebook", json!({"id": services[3]})).await;
+
+    // These jobs exceed the per-user quota. Four stay unapproved, two are paused and two are killed.
+    let mut tasks = Vec::new();
     for _ in 0..8 {
         tasks.push(owner.submit(json!({"script": "true", "resources": {"gpus": 1}})).await);
     }
     let sweep = owner.submit_sweep(json!([{"script": "true", "virtualCluster": "team"}])).await;
     join_all(tasks[4..6].iter().map(|task| owner.pause(task))).await;
     join_all(tasks[6..].iter().map(|task| owner.kill(task))).await;
-    // Losing the virtual cluster even for a moment would stop the owner's notebooks and shells.
+
+    // The owner keeps the entry, because losing it even for a moment would stop the owner's notebooks and shells.
     if role != "owner" {
         admin.revoke("caller", "team").await;
     }
-    for on in if on == "task" {
+    let scopes = if level.is_empty() {
+        Vec::new()
+    } else if scope == "task" {
         [&tasks[..], &services, std::slice::from_ref(&running)].concat()
     } else {
-        vec![on.to_owned()]
-    }
-    .iter()
-    .filter(|_| !level.is_empty())
-    {
+        vec![scope.to_owned()]
+    };
+    for scope in &scopes {
         if role == "collab" {
             admin.call("CreateGroup", json!({"group": {"name": "leads", "members": ["caller"]}})).await;
-            admin.call("SetAce", json!({"ace": {"principal": {"group": "leads"}, "scope": ace_scope(on), "level": "LEVEL_COLLABORATOR"}})).await;
+            let ace =
+                json!({"principal": {"group": "leads"}, "scope": ace_scope(scope), "level": "LEVEL_COLLABORATOR"});
+            admin.call("SetAce", json!({"ace": ace})).await;
         } else {
-            admin.grant("caller", level, on).await;
+            admin.grant("caller", level, scope).await;
         }
     }
 
@@ -316,7 +344,8 @@ async fn build(admin: &Client, port: u16, (role, level, on): (&str, &str, &str))
     if role == "disabled" {
         admin.call("UpdateUser", json!({"user": {"name": "caller", "disabled": true}})).await;
     }
-    let world = World {
+
+    let fixture = Fixture {
         unapproved: [task, first, second, third],
         paused: [paused, second_paused],
         ended: [ended, to_delete],
@@ -326,41 +355,52 @@ async fn build(admin: &Client, port: u16, (role, level, on): (&str, &str, &str))
         port,
         tokens,
     };
-    (world, if role == "unknown" { admin.with_token("yard_wrong") } else { caller })
+    (fixture, if role == "unknown" { admin.with_token("yard_wrong") } else { caller })
 }
 
-/// Also checks that each call that would change something leaves one audit record, and that no other leaves any.
-async fn column(role: (&str, &str, &str)) -> Vec<(&'static str, &'static str)> {
+/// Makes every call as `role` on a new server, and returns each row's label with its cell.
+///
+/// Also checks that each authenticated call that would change something leaves one audit record, and that no other call
+/// leaves any.
+async fn column_for_role(role: (&str, &str, &str)) -> Vec<(&'static str, &'static str)> {
     let (_site, admin) = Site::started_with(json!({"local": {"gpus": 1}})).await;
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let (world, caller) = build(&admin, listener.local_addr().unwrap().port(), role).await;
-    let log = async || admin.audit_lines(json!({"user": "caller", "pageSize": 1000})).await;
-    let (mut cells, mut expected) = (Vec::new(), log().await);
-    for (call, request, thing) in calls(&world) {
-        let rpc = all_rpcs().into_iter().find(|rpc| rpc.name() == rpc_of(call)).unwrap();
+    let (fixture, caller) = create_fixture(&admin, listener.local_addr().unwrap().port(), role).await;
+    let audit_lines = async || admin.audit_lines(json!({"user": "caller", "pageSize": 1000})).await;
+    let mut cells = Vec::new();
+    let mut expected_audit = audit_lines().await;
+
+    for (label, request, marker) in calls(&fixture) {
+        let rpc = all_rpcs().into_iter().find(|rpc| rpc.name() == rpc_name_of(label)).unwrap();
         let level = rpc.method_descriptor_proto().options.as_ref().map(|options| options.idempotency_level());
         let only_reads = (rpc.is_server_streaming() && !rpc.is_client_streaming() && rpc.name() != "DownloadFiles")
             || level == Some(IdempotencyLevel::NoSideEffects)
             || request["validateOnly"] == true;
+
         let (cell, outcome) = match caller.try_call(rpc.name(), request).await {
-            Ok(reply) => (if reply.to_string().contains(thing) { "ok" } else { "empty" }, "OK"),
+            Ok(reply) => (if reply.to_string().contains(marker) { "ok" } else { "empty" }, "OK"),
             Err(status) => match status.code() {
                 Code::PermissionDenied => ("denied", "PERMISSION_DENIED"),
                 Code::NotFound => ("no", "NOT_FOUND"),
                 Code::Unauthenticated => ("-", ""),
-                _ => panic!("{call} as {}: {status}", role.0),
+                _ => panic!("{label} as {}: {status}", role.0),
             },
         };
-        expected.extend((!only_reads && cell != "-").then(|| format!("caller {} {outcome}", rpc.name())));
-        cells.push((call, cell));
+
+        if !only_reads && cell != "-" {
+            expected_audit.push(format!("caller {} {outcome}", rpc.name()));
+        }
+        cells.push((label, cell));
     }
-    assert_eq!(log().await, expected, "as {}", role.0);
+
+    assert_eq!(audit_lines().await, expected_audit, "as {}", role.0);
     cells
 }
 
 #[tokio::test]
 async fn every_role_is_answered_as_the_golden_file_says_and_every_change_is_audited() {
-    let columns = join_all(ROLES.map(|role| Box::pin(column(role)))).await;
+    let columns = join_all(ROLES.map(|role| Box::pin(column_for_role(role)))).await;
+
     let mut matrix = LEGEND.to_owned();
     let mut line = |label: &str, cells: Vec<&str>| {
         let cells: String = cells.iter().map(|cell| format!("{cell:<9}")).collect();
@@ -370,17 +410,19 @@ async fn every_role_is_answered_as_the_golden_file_says_and_every_change_is_audi
     for (row, (call, _)) in columns[0].iter().enumerate() {
         line(call, columns.iter().map(|column| column[row].1).collect());
     }
+
     if std::env::var_os("UPDATE_GOLDEN").is_some() {
-        std::fs::write(GOLDEN, &matrix).unwrap();
+        std::fs::write(GOLDEN_FILE, &matrix).unwrap();
     }
-    let golden = std::fs::read_to_string(GOLDEN).unwrap();
-    let news: Vec<_> = matrix.lines().filter(|line| !golden.lines().any(|known| known == *line)).collect();
-    assert!(matrix == golden, "the server now answers:\n{}", news.join("\n"));
+    let golden = std::fs::read_to_string(GOLDEN_FILE).unwrap();
+    let changed_lines: Vec<_> =
+        matrix.lines().filter(|line| !golden.lines().any(|golden_line| golden_line == *line)).collect();
+    assert!(matrix == golden, "the server now answers:\n{}", changed_lines.join("\n"));
 }
 
 #[test]
 fn the_golden_file_has_a_row_for_every_rpc_in_the_protos() {
-    let golden = std::fs::read_to_string(GOLDEN).unwrap();
+    let golden = std::fs::read_to_string(GOLDEN_FILE).unwrap();
     let rows: BTreeSet<_> = golden.lines().filter_map(|line| line.split([' ', ':']).next()).collect();
     let missing: Vec<_> =
         all_rpcs().iter().map(|rpc| rpc.name().to_owned()).filter(|rpc| !rows.contains(rpc.as_str())).collect();

@@ -1,4 +1,4 @@
-//! Callers who ask for more than their share, or than the server has.
+//! Tests the limits on callers who ask for more than their share, or for more than the server has.
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use serde_json::json;
@@ -13,6 +13,7 @@ use crate::{site::Site, support::*};
 async fn a_user_past_the_rate_is_told_when_to_call_again_and_others_are_not_held_up() {
     let (site, admin) = Site::started_with(json!({"limits": {"calls_per_second": 1, "call_burst": 5}})).await;
     let ana = admin.add_member("ana", "USER", "default").await;
+
     let calls = futures::future::join_all([(); 100].map(|()| ana.try_call("WhoAmI", json!({})))).await;
     assert!(calls.iter().filter(|call| call.is_ok()).count() >= 5);
     let refusal = calls.into_iter().filter_map(Result::err).next_back().unwrap();
@@ -22,20 +23,26 @@ async fn a_user_past_the_rate_is_told_when_to_call_again_and_others_are_not_held
 
     tokio::time::sleep(delay).await;
     ana.call("WhoAmI", json!({})).await;
+
+    // `yard` waits and tries again when it is past the rate.
     let mut run = site.server.yard_command(&["run", "--", "sh", "-c", "echo patient; exit 3"]);
-    let ran = FinishedCommand::run(run.env("YARD_TOKEN", ana.token())).await;
-    assert_eq!((ran.exit_code, &*ran.stdout), (Some(3), "patient\n"), "{ran:?}");
+    let finished = FinishedCommand::run(run.env("YARD_TOKEN", ana.token())).await;
+    assert_eq!((finished.exit_code, &*finished.stdout), (Some(3), "patient\n"), "{finished:?}");
+
     std::fs::create_dir(site.server.folder.path().join("code")).unwrap();
-    let mut check = site.server.yard_command(&["run", "--dry-run", "--code", "code", "--", "true"]);
+    let mut dry_run = site.server.yard_command(&["run", "--dry-run", "--code", "code", "--", "true"]);
+    // Use up ana's burst first.
     while ana.try_call("WhoAmI", json!({})).await.is_ok() {}
-    FinishedCommand::run(check.env("YARD_TOKEN", ana.token())).await.expect_success();
+    FinishedCommand::run(dry_run.env("YARD_TOKEN", ana.token())).await.expect_success();
 }
 
 #[tokio::test]
 async fn calls_past_the_limit_are_shed_and_one_user_cannot_fill_the_server() {
     let (_site, admin) = Site::started_with(json!({"limits": {"calls_in_flight": 4}})).await;
-    let (ana, ben) = (admin.add_user("ana").await, admin.add_user("ben").await);
-    // Three calls whose bodies never come, of which the server keeps two.
+    let ana = admin.add_user("ana").await;
+    let ben = admin.add_user("ben").await;
+
+    // Makes three calls whose bodies never arrive. The server keeps two of them and sheds the third.
     let stall = async |client: &Client| {
         let call = |client: Client| async move {
             client.open_stream_with_requests("WhoAmI", futures::stream::pending()).await
@@ -45,39 +52,42 @@ async fn calls_past_the_limit_are_shed_and_one_user_cannot_fill_the_server() {
         assert!(shed.code() == Code::Unavailable && shed.get_details_retry_info().is_some(), "{shed:?}");
         calls
     };
-    let of_ana = stall(&ana).await;
+
+    let anas_calls = stall(&ana).await;
     admin.call("WhoAmI", json!({})).await;
-    let of_ben = stall(&ben).await;
-    assert_contains(
-        admin.call_expecting_error("WhoAmI", json!({})).await,
-        "Unavailable: the server has too many calls",
-    );
+
+    let bens_calls = stall(&ben).await;
+    let refusal = admin.call_expecting_error("WhoAmI", json!({})).await;
+    assert_contains(refusal, "Unavailable: the server has too many calls");
     HealthClient::new(admin.channel.clone()).check(HealthCheckRequest::default()).await.unwrap();
-    drop((of_ana, of_ben));
-    wait_until("room", async || ana.try_call("WhoAmI", json!({})).await.is_ok()).await;
+
+    drop((anas_calls, bens_calls));
+    wait_until("a free slot", async || ana.try_call("WhoAmI", json!({})).await.is_ok()).await;
 }
 
 #[tokio::test]
 async fn a_connection_past_the_limit_is_told_so_and_a_silent_one_does_not_keep_its_place() {
     let (site, admin) = Site::started_with(json!({"limits": {"connections": 1}, "grpc": {"call_timeout": "5s"}})).await;
     let mut silent = TcpStream::connect(&site.server.address).await.unwrap();
-    assert_contains(
-        admin.call_expecting_error("WhoAmI", json!({})).await,
-        "Unavailable: the server has as many connections as",
-    );
-    assert_eq!(with_timeout("the end", silent.read(&mut [0])).await.unwrap(), 0);
-    wait_until("room", async || admin.try_call("WhoAmI", json!({})).await.is_ok()).await;
+    let refusal = admin.call_expecting_error("WhoAmI", json!({})).await;
+    assert_contains(refusal, "Unavailable: the server has as many connections as");
+
+    assert_eq!(with_timeout("the silent connection to close", silent.read(&mut [0])).await.unwrap(), 0);
+    wait_until("a free slot", async || admin.try_call("WhoAmI", json!({})).await.is_ok()).await;
 }
 
 #[tokio::test]
 async fn streams_that_need_no_token_are_limited_and_probes_are_not() {
     let (_site, admin) = Site::started_with(json!({"limits": {"connections": 2}})).await;
-    let (mut health, all) = (HealthClient::new(admin.channel.clone()), HealthCheckRequest::default);
-    let open = [health.watch(all()).await.unwrap(), health.watch(all()).await.unwrap()];
-    assert_eq!(health.watch(all()).await.unwrap_err().code(), Code::Unavailable);
-    health.check(all()).await.unwrap();
-    drop(open);
-    wait_until("room", async || health.watch(all()).await.is_ok()).await;
+    let mut health = HealthClient::new(admin.channel.clone());
+    let request = HealthCheckRequest::default;
+
+    let streams = [health.watch(request()).await.unwrap(), health.watch(request()).await.unwrap()];
+    assert_eq!(health.watch(request()).await.unwrap_err().code(), Code::Unavailable);
+    health.check(request()).await.unwrap();
+
+    drop(streams);
+    wait_until("a free slot", async || health.watch(request()).await.is_ok()).await;
 }
 
 #[tokio::test]

@@ -1,4 +1,4 @@
-//! Starting and stopping the server, and what it offers without a token.
+//! Tests `yard serve`: its configuration, its start and shutdown, and the services that need no token.
 
 use std::{fs, os::unix::fs::PermissionsExt};
 
@@ -14,12 +14,13 @@ use crate::{site::Site, support::*};
 #[tokio::test]
 async fn the_printed_yard_line_works_and_the_token_is_only_in_its_file() {
     let (site, client) = Site::started().await;
-    let (server, token) = (&site.server, site.server.token());
+    let server = &site.server;
+    let token = site.server.token();
     client.run_and_get_log(json!({"name": "pasted", "script": "true"})).await;
-    assert_contains(
-        FinishedCommand::run(tokio::process::Command::new("sh").args(["-c", &server.banner[1]])).await.expect_success(),
-        "pasted",
-    );
+
+    let output =
+        FinishedCommand::run(tokio::process::Command::new("sh").args(["-c", &server.banner[1]])).await.expect_success();
+    assert_contains(output, "pasted");
 
     let mode = |name| fs::metadata(server.data_dir().join(name)).unwrap().permissions().mode() & 0o777;
     assert_eq!((mode("admin.token"), mode("")), (0o600, 0o700));
@@ -40,7 +41,8 @@ async fn health_needs_no_token() {
     }
 }
 
-macro_rules! reflect {
+/// Asks the given version of the reflection service for the proto file that defines a symbol.
+macro_rules! reflected_file {
     ($version:ident, $channel:expr, $symbol:expr) => {{
         use tonic_reflection::pb::$version::{
             server_reflection_client::ServerReflectionClient, server_reflection_request::MessageRequest,
@@ -61,9 +63,14 @@ macro_rules! reflect {
 async fn both_versions_of_reflection_serve_the_manual_and_the_error_details() {
     let (_site, client) = Site::started().await;
     for symbol in ["marshalyard.v1.JobService", "google.rpc.BadRequest", "grpc.health.v1.Health"] {
-        assert_eq!(reflect!(v1, client.channel.clone(), symbol), reflect!(v1alpha, client.channel.clone(), symbol));
+        assert_eq!(
+            reflected_file!(v1, client.channel.clone(), symbol),
+            reflected_file!(v1alpha, client.channel.clone(), symbol)
+        );
     }
-    let comments = reflect!(v1, client.channel.clone(), "marshalyard.v1.JobService").source_code_info.unwrap().location;
+
+    let comments =
+        reflected_file!(v1, client.channel.clone(), "marshalyard.v1.JobService").source_code_info.unwrap().location;
     assert!(comments.iter().any(|location| location.leading_comments().contains("Queues a job")));
 }
 
@@ -73,6 +80,7 @@ async fn sigterm_ends_streams_with_unavailable_and_leaves_tasks_running() {
     let id = client.submit(script_spec(WAIT_FOR_GATE)).await;
     let task = client.wait_for_state(&id, TaskState::Running).await;
     let watch = client.tasks().watch_events(WatchEventsRequest::default()).await;
+
     let (exit, ended) = tokio::join!(site.server.stop(Signal::SIGTERM), collect_stream(watch));
     let status = ended.unwrap_err();
     assert_eq!((exit.code(), status.code()), (Some(0), Code::Unavailable));
@@ -86,10 +94,8 @@ async fn sigterm_ends_streams_with_unavailable_and_leaves_tasks_running() {
 #[tokio::test]
 async fn a_second_server_on_the_same_file_is_refused() {
     let (site, client) = Site::started().await;
-    assert_contains(
-        FinishedCommand::run(&mut site.server.serve_command("127.0.0.1:0")).await.expect_failure(),
-        "another server is using",
-    );
+    let error = FinishedCommand::run(&mut site.server.serve_command("127.0.0.1:0")).await.expect_failure();
+    assert_contains(error, "another server is using");
     assert_eq!(client.run_and_get_log(script_spec("echo still here")).await, "still here\n");
 }
 
@@ -99,6 +105,7 @@ fn the_local_launcher_listens_beyond_loopback_only_when_told() {
     let address = |flags: ServeFlags| {
         ServerSettings::load(ServeFlags { listen: Some("0.0.0.0:1".into()), ..flags }, None).unwrap().listen_address()
     };
+
     assert_contains(address(ServeFlags::default()).unwrap_err().to_string(), "--allow-remote-without-isolation");
     assert!(address(ServeFlags { allow_remote_without_isolation: true, ..ServeFlags::default() }).is_ok());
     assert!(address(ServeFlags { launcher: Some(LauncherKind::Kubernetes), ..ServeFlags::default() }).is_ok());
@@ -107,16 +114,16 @@ fn the_local_launcher_listens_beyond_loopback_only_when_told() {
 #[tokio::test]
 async fn an_empty_variable_leaves_the_files_database_in_force() {
     let server = Server::new(json!({"database_url": "mysql://host"}));
-    let ran = FinishedCommand::run(server.serve_command("127.0.0.1:0").env("YARD_DATABASE_URL", "")).await;
-    assert_contains(ran.expect_failure(), "database_url: write postgres://");
+    let finished = FinishedCommand::run(server.serve_command("127.0.0.1:0").env("YARD_DATABASE_URL", "")).await;
+    assert_contains(finished.expect_failure(), "database_url: write postgres://");
 }
 
 #[tokio::test]
 async fn a_log_filter_that_would_silence_the_log_by_mistake_is_refused() {
     let server = Server::new(json!({}));
     for filter in ["verbose", "warn,marshalyard=loud", "marshalyard="] {
-        let ran = FinishedCommand::run(server.serve_command("127.0.0.1:0").env("YARD_LOG", filter)).await;
-        assert_contains(ran.expect_failure(), "names no level; write off, error, warn, info, debug or trace");
+        let finished = FinishedCommand::run(server.serve_command("127.0.0.1:0").env("YARD_LOG", filter)).await;
+        assert_contains(finished.expect_failure(), "names no level; write off, error, warn, info, debug or trace");
     }
 }
 
@@ -171,18 +178,8 @@ async fn a_bad_configuration_is_refused_with_its_line_and_key() {
         ),
     ] {
         fs::write(server.folder.path().join("c.yaml"), text).unwrap();
-        assert_contains(
-            FinishedCommand::run(&mut server.unconfigured_yard_command(&[
-                "serve",
-                "--config",
-                "c.yaml",
-                "--listen",
-                "127.0.0.1:0",
-            ]))
-            .await
-            .expect_failure(),
-            expected,
-        );
+        let mut serve = server.unconfigured_yard_command(&["serve", "--config", "c.yaml", "--listen", "127.0.0.1:0"]);
+        assert_contains(FinishedCommand::run(&mut serve).await.expect_failure(), expected);
     }
 }
 
@@ -191,17 +188,10 @@ async fn the_documented_configuration_is_accepted() {
     let example = doc_code_blocks("docs/reference/configuration.md", "yaml").remove(0);
     let mut server = Server::new(json!({}));
     fs::write(server.folder.path().join("c.yaml"), example).unwrap();
-    server
-        .start_with_command(server.unconfigured_yard_command(&[
-            "serve",
-            "--config",
-            "c.yaml",
-            "--listen",
-            "127.0.0.1:0",
-            "--data-dir",
-            "data",
-        ]))
-        .await;
+
+    let arguments = ["serve", "--config", "c.yaml", "--listen", "127.0.0.1:0", "--data-dir", "data"];
+    server.start_with_command(server.unconfigured_yard_command(&arguments)).await;
+
     assert_eq!(server.run_yard(&["run", "--", "echo", "hi"]).await.expect_success(), "hi\n");
 }
 
@@ -210,20 +200,22 @@ async fn a_server_that_could_not_see_a_running_job_does_not_start() {
     let (mut site, client) = Site::started().await;
     client.wait_for_state(&client.submit(script_spec("sleep 300")).await, TaskState::Running).await;
     site.server.crash().await;
+
     let mut elsewhere = site.server.serve_command("127.0.0.1:0");
     elsewhere.args(["--data-dir", "other", "--database-url", "sqlite://data/yard.db"]);
-    assert_contains(
-        FinishedCommand::run(&mut elsewhere).await.expect_failure(),
-        &format!("start with --data-dir {}", site.server.data_dir().display()),
-    );
+    let error = FinishedCommand::run(&mut elsewhere).await.expect_failure();
+    assert_contains(error, &format!("start with --data-dir {}", site.server.data_dir().display()));
 }
 
 #[tokio::test]
 async fn a_second_server_in_one_data_folder_leaves_the_first_ones_address() {
-    let ((site, _), mut second) = (Site::started().await, Server::new(json!({})));
+    let (site, _) = Site::started().await;
+    let mut second = Server::new(json!({}));
+
     let mut serve = site.server.serve_command("127.0.0.1:0");
     serve.args(["--database-url", "sqlite://second.db"]);
     second.start_with_command(serve).await;
+
     assert_eq!(fs::read_to_string(site.server.data_dir().join("address")).unwrap().trim(), site.server.address);
 }
 
@@ -237,21 +229,17 @@ async fn a_tilde_in_the_configuration_is_the_home_folder() {
 #[tokio::test]
 async fn files_that_the_configuration_names_are_beside_it_and_may_have_a_byte_order_mark() {
     let mut server = Server::new(json!({}));
-    let (etc, token) = (server.folder.path().join("etc"), "0123456789abcdef".repeat(2));
+    let etc = server.folder.path().join("etc");
+    let token = "0123456789abcdef".repeat(2);
     fs::create_dir(&etc).unwrap();
     fs::write(etc.join("c.yaml"), "database_url: sqlite://own.db\nadmin_token_file: token").unwrap();
     fs::write(etc.join("token"), format!("\u{feff}{token}\r\n")).unwrap();
     server.set_token(&token);
-    let serve = server.unconfigured_yard_command(&[
-        "serve",
-        "--config",
-        "etc/c.yaml",
-        "--listen",
-        "127.0.0.1:0",
-        "--data-dir",
-        "data",
-    ]);
+
+    let arguments = ["serve", "--config", "etc/c.yaml", "--listen", "127.0.0.1:0", "--data-dir", "data"];
+    let serve = server.unconfigured_yard_command(&arguments);
     server.start_with_command(serve).await;
+
     assert_contains(server.run_yard(&["whoami"]).await.expect_success(), "admin");
     assert!(etc.join("own.db").exists());
 }

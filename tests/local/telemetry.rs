@@ -1,4 +1,4 @@
-//! Metrics, JSON logs and traces.
+//! Tests the server's Prometheus metrics, JSON logs and OpenTelemetry traces.
 
 use std::sync::{Arc, Mutex};
 
@@ -17,13 +17,14 @@ use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
 use crate::{site::Site, support::*};
 
-const TRACE: &str = "4bf92f3577b34da6a3ce929d0e0e4736";
-const PARENT: &str = "00f067aa0ba902b7";
+const TRACE_ID: &str = "4bf92f3577b34da6a3ce929d0e0e4736";
+const PARENT_SPAN_ID: &str = "00f067aa0ba902b7";
 
+/// Calls WhoAmI with a `traceparent` header that names `TRACE_ID` and `PARENT_SPAN_ID`.
 async fn call_within_trace(client: &Client) {
     let mut request = Request::new(WhoAmIRequest {});
     request.metadata_mut().insert("authorization", format!("Bearer {}", client.token()).parse().unwrap());
-    request.metadata_mut().insert("traceparent", format!("00-{TRACE}-{PARENT}-01").parse().unwrap());
+    request.metadata_mut().insert("traceparent", format!("00-{TRACE_ID}-{PARENT_SPAN_ID}-01").parse().unwrap());
     IdentityServiceClient::new(client.channel.clone()).who_am_i(request).await.unwrap();
 }
 
@@ -36,8 +37,13 @@ async fn metrics_follow_the_work_and_take_no_label_from_a_caller() {
     admin.wait_for_state(&admin.submit(job.clone()).await, TaskState::Running).await;
     admin.submit(job).await;
     admin.call_expecting_error("GetJob", json!({"id": "0000"})).await;
-    let odd = HttpTestClient::anonymous(&server, "http://yard").with_header("content-type", "application/grpc-web");
-    odd.request(http::Method::POST, "/made.up/Path", "").await;
+
+    // A path that the caller has made up must not become a label.
+    let anonymous =
+        HttpTestClient::anonymous(&server, "http://yard").with_header("content-type", "application/grpc-web");
+    anonymous.request(http::Method::POST, "/made.up/Path", "").await;
+
+    // Each metric must reach its value, and must be documented.
     for (series, value) in [
         (r#"yard_calls_total{method="marshalyard.v1.JobService/SubmitJob",code="OK"}"#, 2),
         (r#"yard_calls_total{method="marshalyard.v1.JobService/GetJob",code="NOT_FOUND"}"#, 1),
@@ -56,6 +62,8 @@ async fn metrics_follow_the_work_and_take_no_label_from_a_caller() {
         let name = series.split('{').next().unwrap().trim_end_matches("_count");
         assert_contains(std::fs::read_to_string("docs/admins/operations.md").unwrap(), &format!("`{name}`"));
     }
+
+    // The metrics port serves gRPC health checks, but neither the API nor an HTTP health page.
     let probe = Client::new(&server.address_with_port(9090), admin.token());
     HealthClient::new(probe.channel.clone()).check(HealthCheckRequest::default()).await.unwrap();
     assert_contains(probe.call_expecting_error("WhoAmI", json!({})).await, "Unimplemented");
@@ -64,14 +72,16 @@ async fn metrics_follow_the_work_and_take_no_label_from_a_caller() {
 }
 
 #[tokio::test]
-async fn each_line_of_a_json_log_is_json_and_a_calls_names_its_trace() {
+async fn each_line_of_a_json_log_is_json_and_a_calls_line_names_its_trace() {
     let (site, admin) = Site::started_with(json!({"telemetry": {"log_format": "json"}})).await;
     call_within_trace(&admin).await;
+
     let lines = Vec::from_iter(site.server.log().lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
     let line = lines.iter().find(|line| line["message"] == "answered").unwrap();
-    assert_eq!([&line["code"], &line["span"]["user"], &line["span"]["trace_id"]], ["OK", "admin", TRACE]);
+    assert_eq!([&line["code"], &line["span"]["user"], &line["span"]["trace_id"]], ["OK", "admin", TRACE_ID]);
 }
 
+/// An OTLP collector that keeps the spans that it receives.
 #[derive(Clone, Default)]
 struct Collector(Arc<Mutex<Vec<Span>>>);
 
@@ -89,15 +99,18 @@ impl TraceService for Collector {
 
 #[tokio::test]
 async fn a_calls_span_is_exported_as_a_child_of_its_callers_also_at_a_shutdown() {
-    let (collector, incoming) = (Collector::default(), TcpIncoming::bind("127.0.0.1:0".parse().unwrap()).unwrap());
+    let collector = Collector::default();
+    let incoming = TcpIncoming::bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let settings = json!({"otlp_endpoint": format!("http://{}", incoming.local_addr().unwrap())});
     tokio::spawn(
         tonic::transport::Server::builder().serve_with_incoming(TraceServiceServer::new(collector.clone()), incoming),
     );
     let (mut site, admin) = Site::started_with(json!({"telemetry": settings})).await;
+
     call_within_trace(&admin).await;
     site.server.stop(Signal::SIGTERM).await;
+
     let span = collector.0.lock().unwrap().pop().unwrap();
-    let shown = [span.name, hex::encode(span.trace_id), hex::encode(span.parent_span_id)];
-    assert_eq!(shown, ["marshalyard.v1.IdentityService/WhoAmI", TRACE, PARENT]);
+    let exported = [span.name, hex::encode(span.trace_id), hex::encode(span.parent_span_id)];
+    assert_eq!(exported, ["marshalyard.v1.IdentityService/WhoAmI", TRACE_ID, PARENT_SPAN_ID]);
 }

@@ -1,4 +1,4 @@
-//! Everyday input that must give the right result, or else a message, and never a wrong result in silence.
+//! Tests everyday input that could give a wrong result in silence. Each case must give the right result or a message.
 
 use std::fs;
 
@@ -6,7 +6,7 @@ use marshalyard::proto::{Reason, TaskState};
 use sea_orm::ConnectionTrait;
 use serde_json::json;
 
-use crate::{mock::stand_in, site::Site, support::*};
+use crate::{mock_endpoint::stand_in_command, site::Site, support::*};
 
 #[tokio::test]
 async fn the_spec_that_get_prints_runs_new_code_in_a_new_folder() {
@@ -22,26 +22,25 @@ async fn the_spec_that_get_prints_runs_new_code_in_a_new_folder() {
     let spec = site.server.run_yard(&["get", &first.id, "--spec"]).await.expect_success();
     assert!(site.server.run_yard(&["get", &first.id]).await.expect_success().ends_with(&spec));
     assert_contains(&spec, "\n#   job_path:");
+
     fs::write(folder.join("again.yaml"), spec).unwrap();
     fs::write(folder.join("code/version"), "new\n").unwrap();
     assert_eq!(site.server.run_yard(&["run", "again.yaml", "--code", "code"]).await.expect_success(), "new\n");
     let first_result = folder.join("homes").join(first.spec.unwrap().job_path()).join("result");
     assert_eq!(fs::read_to_string(first_result).unwrap(), "old\n");
 
-    // A task that format 1 stored has no such column.
+    // A task that was stored in format 1 has no submitted spec, so the server derives one.
     site.connection().await.execute_unprepared("UPDATE tasks SET submitted_spec = NULL").await.unwrap();
     let derived = admin.get(&first.id).await.submitted_spec.unwrap();
     assert!(derived.job_path().ends_with("/{id}") && derived.working_dir.is_none(), "{derived:?}");
 }
 
 #[tokio::test]
-async fn each_metric_has_its_own_count_of_steps_and_a_refused_report_is_told_of() {
+async fn each_metric_has_its_own_count_of_steps_and_refused_reports_are_shown() {
     let (site, admin) = Site::started().await;
     let reports = r#"for epoch in 1 2 3; do loss ${epoch}00 0.5; report $epoch '"metrics": {"accuracy": 0.9}'; done"#;
-    let clean = admin
-        .wait_for_state(&admin.submit(script_spec(&with_report_functions(reports))).await, TaskState::Succeeded)
-        .await
-        .id;
+    let clean = admin.submit(script_spec(&with_report_functions(reports))).await;
+    let clean = admin.wait_for_state(&clean, TaskState::Succeeded).await.id;
     assert_eq!(format_points(&admin.metric_series(&clean, "accuracy").await), "1=0.9 2=0.9 3=0.9");
     assert!(!site.server.run_yard(&["get", &clean]).await.expect_success().contains("Refused"));
 
@@ -54,10 +53,11 @@ async fn each_metric_has_its_own_count_of_steps_and_a_refused_report_is_told_of(
 #[tokio::test]
 async fn a_retry_from_an_epochs_checkpoint_keeps_the_curve_that_counts_batches() {
     let (_site, admin) = Site::started().await;
-    let steps = r#"accuracy() { report $1 '"metrics": {"accuracy": 1}'; }
+    let script = r#"accuracy() { report $1 '"metrics": {"accuracy": 1}'; }
         if [ $YARD_ATTEMPT = 1 ]; then loss 100 3; loss 200 2; accuracy 1; report 1 '"checkpoint": "/a"'; exit 1; fi
         accuracy 2; loss 300 1"#;
-    let id = admin.submit(json!({"script": with_report_functions(steps), "maxRetries": 1})).await;
+
+    let id = admin.submit(json!({"script": with_report_functions(script), "maxRetries": 1})).await;
     admin.wait_for_state(&id, TaskState::Succeeded).await;
     assert_eq!(format_points(&admin.metric_series(&id, "loss").await), "100=3 200=2 300=1");
 }
@@ -65,9 +65,11 @@ async fn a_retry_from_an_epochs_checkpoint_keeps_the_curve_that_counts_batches()
 #[tokio::test]
 async fn a_trial_that_crashed_after_a_good_value_is_not_the_best() {
     let (site, admin) = Site::started().await;
-    let trial = json!({"name": "t", "script": with_report_functions("loss 1 $LOSS; [ $LOSS != 0.1 ]"), "matrix": {"LOSS": [0.1, 0.5]}});
+    let script = with_report_functions("loss 1 $LOSS; [ $LOSS != 0.1 ]");
+    let trial = json!({"name": "t", "script": script, "matrix": {"LOSS": [0.1, 0.5]}});
     let sweep = admin.submit_sweep(json!([trial])).await;
     site.server.run_yard(&["wait", &sweep]).await;
+
     let ranking = site.server.run_yard(&["metrics", &sweep]).await.expect_success();
     assert_contains(&ranking, "Best: t LOSS=0.5");
     assert!(ranking.lines().any(|line| line.starts_with('-') && line.contains("FAILED")), "{ranking}");
@@ -90,6 +92,8 @@ async fn pasted_spaces_comments_in_json_and_a_variable_of_the_matrix_are_refused
         fs::write(site.server.folder.path().join("job"), text).unwrap();
         assert_contains(site.server.run_yard(&[&["run", "job"], flags].concat()).await.expect_failure(), message);
     }
+
+    // Inside a string, a no-break space and `//` are ordinary text.
     fs::write(site.server.folder.path().join("job"), "{\"script\": \"echo 'a:\u{a0}b' // c\"}").unwrap();
     assert_eq!(site.server.run_yard(&["run", "job"]).await.expect_success(), "a:\u{a0}b // c\n");
 }
@@ -97,16 +101,18 @@ async fn pasted_spaces_comments_in_json_and_a_variable_of_the_matrix_are_refused
 #[tokio::test]
 async fn logs_leave_out_the_overwritten_states_of_a_progress_bar_unless_raw() {
     let (site, admin) = Site::started().await;
-    let id = admin
-        .submit(script_spec(&format!(r"printf '1%%\r2%%\r3%%\n4%%\r5%%'; {WAIT_FOR_GATE}; printf '\r6%%\n'")))
-        .await;
+    let script = format!(r"printf '1%%\r2%%\r3%%\n4%%\r5%%'; {WAIT_FOR_GATE}; printf '\r6%%\n'");
+    let id = admin.submit(script_spec(&script)).await;
     admin.wait_for_log_text(&id, "5%").await;
     assert_eq!(site.server.run_yard(&["logs", &id]).await.expect_success(), "3%\n5%");
+
+    // A follower gets the stored output shortened, and new output as it is written.
     let mut follower = site.server.yard_command(&["logs", "--follow", &id]).spawn().unwrap();
     let mut stored = [0; 5];
     tokio::io::AsyncReadExt::read_exact(follower.stdout.as_mut().unwrap(), &mut stored).await.unwrap();
     site.open_gate(&admin.get(&id).await).await;
     assert_eq!((&stored, FinishedCommand::wait_for(follower).await.expect_success().as_str()), (b"3%\n5%", "\r6%\n"));
+
     assert_eq!(site.server.run_yard(&["logs", "--raw", &id]).await.expect_success(), "1%\r2%\r3%\n4%\r5%\r6%\n");
 }
 
@@ -115,9 +121,11 @@ async fn a_team_within_its_quota_takes_its_gpus_back_from_a_virtual_cluster_that
     let (_site, admin) = Site::started_with(json!({"local": {"gpus": 2}})).await;
     let borrower = admin.submit(json!({"script": "sleep 300", "resources": {"gpus": 2}})).await;
     admin.wait_for_state(&borrower, TaskState::Running).await;
+
     admin.add_vc(json!({"name": "team", "quota": {"gpus": {"any": 2}}})).await;
     admin.run_and_get_log(json!({"script": "true", "virtualCluster": "team", "resources": {"gpus": 2}})).await;
     assert_eq!(admin.wait_for_ready_attempt(&borrower, 2).await.attempts[0].reason(), Reason::Preempted);
+
     let later = admin.try_submit(json!({"script": "true", "resources": {"gpus": 1}}), "").await.unwrap();
     assert_contains(later.notices.concat(), "borrows its GPUs");
 }
@@ -126,12 +134,11 @@ async fn a_team_within_its_quota_takes_its_gpus_back_from_a_virtual_cluster_that
 async fn a_notebook_on_no_storage_keeps_the_admins_idle_limit() {
     let (_site, admin) = Site::started().await;
     admin.update_vc(json!({"name": "default", "maximums": {"idleTimeout": "1h"}}), "").await;
-    let notebook = admin.get(&admin.launch("Notebook", json!({"command": stand_in()})).await).await;
+
+    let notebook = admin.get(&admin.launch("Notebook", json!({"command": stand_in_command()})).await).await;
     assert_eq!(notebook.spec.unwrap().idle_timeout(), "1h");
-    assert_contains(
-        admin.call_expecting_error("LaunchNotebook", json!({"spec": {"idleTimeout": "0"}})).await,
-        "at most 1h",
-    );
+    let refusal = admin.call_expecting_error("LaunchNotebook", json!({"spec": {"idleTimeout": "0"}})).await;
+    assert_contains(refusal, "at most 1h");
 }
 
 #[tokio::test]
@@ -141,6 +148,7 @@ async fn a_filter_fills_its_page_however_many_tasks_lie_between_those_that_match
     let wanted = admin.submit(json!({"script": "true", "labels": {"a": "1", "b": "1"}})).await;
     let values = Vec::from_iter(0..50);
     admin.submit_sweep(json!([{"script": "true", "labels": {"a": "1"}, "matrix": {"X": values, "Y": values}}])).await;
+
     assert_eq!(admin.list_task_ids(json!({"labels": {"a": "1", "b": "1"}})).await, [wanted]);
 }
 
@@ -150,11 +158,13 @@ async fn since_and_until_find_every_task_although_servers_clocks_differ() {
     admin.update_vc(json!({"name": "default", "drained": true}), "").await;
     let before = jiff::Timestamp::now();
     let from_fast_clock = admin.submit(script_spec("true")).await;
-    // What a server whose clock is an hour ahead would have stored.
+
+    // Make the task look as if a server whose clock is an hour ahead had stored it.
     let an_hour_later = "UPDATE tasks SET create_nanos = create_nanos + 3600e9;
         UPDATE installation SET latest_create_nanos = latest_create_nanos + 3600e9";
     site.connection().await.execute_unprepared(&an_hour_later.replace("e9", "000000000")).await.unwrap();
     let later = admin.submit(script_spec("true")).await;
+
     assert_eq!(admin.list_task_ids(json!({"since": before.to_string()})).await, [later.clone(), from_fast_clock]);
     let soon = before + jiff::SignedDuration::from_mins(30);
     assert_eq!(admin.list_task_ids(json!({"until": soon.to_string()})).await, [later]);
@@ -168,20 +178,21 @@ async fn following_a_log_outlasts_a_proxys_error_page() {
     tokio::io::AsyncReadExt::read_exact(follower.stdout.as_mut().unwrap(), &mut [0; 7]).await.unwrap();
     site.server.crash().await;
 
-    // Answers one connection as nginx does while nothing is behind it.
+    // Take the server's address, and answer one connection as nginx does while its backend is down.
     let listener = tokio::net::TcpListener::bind(&site.server.address).await.unwrap();
     let (socket, _) = with_timeout("the client to try again", listener.accept()).await.unwrap();
     drop(listener);
-    let (answered, mut answers) = tokio::sync::watch::channel(0);
+    let (answer_count, mut answer_count_changes) = tokio::sync::watch::channel(0);
     let bad_gateway = hyper::service::service_fn(move |_| {
-        answered.send_modify(|count| *count += 1);
+        answer_count.send_modify(|count| *count += 1);
         let page = axum::body::Body::from("<html>\r\n<head><title>502 Bad Gateway</title></head></html>");
         std::future::ready(http::Response::builder().status(502).header("content-type", "text/html").body(page))
     });
     let proxy = hyper::server::conn::http2::Builder::new(hyper_util::rt::TokioExecutor::new());
+    let connection = hyper_util::rt::TokioIo::new(socket);
     tokio::select! {
-        _ = proxy.serve_connection(hyper_util::rt::TokioIo::new(socket), bad_gateway) => panic!("the client has given up"),
-        _ = answers.wait_for(|count| *count >= 3) => {}
+        _ = proxy.serve_connection(connection, bad_gateway) => panic!("the client has given up"),
+        _ = answer_count_changes.wait_for(|count| *count >= 3) => {}
     }
 
     let admin = site.server.start().await;
