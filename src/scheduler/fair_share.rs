@@ -1,4 +1,7 @@
-//! Each user's recent use of GPUs in each virtual cluster, in GPU-milliseconds that fade.
+//! This module measures each user's recent GPU usage in each virtual cluster, by which fair share orders the users.
+//!
+//! Usage is counted in GPU-milliseconds, and decays exponentially: with a half-life of a day, 8 GPU-hours from
+//! yesterday count as much as 4 from just now. `cycle/fair_share_order.rs` applies the order.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -11,10 +14,11 @@ use jiff::Timestamp;
 use super::{Millis, duration_to_millis};
 use crate::domain::tenancy::vc::VcId;
 
-/// GPUs in use count as if they had been for so much longer. Then users take turns even within one round.
+/// Each GPU in use counts as if it had been in use this much longer. An admission thus raises its owner's usage at
+/// once, and users take turns even within one scheduling cycle.
 const LIVE_USAGE_SURCHARGE_MILLIS: f64 = 60_000.0;
 
-/// An attempt that has ended.
+/// The GPUs that an ended attempt held, and when it held them.
 #[derive(Debug, Clone, PartialEq)]
 pub struct GpuUsageSpan {
     pub vc: VcId,
@@ -24,10 +28,11 @@ pub struct GpuUsageSpan {
     pub end: Timestamp,
 }
 
+/// The decayed GPU usage of each user's ended attempts.
 pub struct FairShareUsage {
-    /// In so long, use fades to 1/e.
+    /// The milliseconds in which usage decays to 1/e of its value.
     decay_time_constant: f64,
-    /// What it came to, and when.
+    /// For each virtual cluster and owner, the usage and the time up to which it has been decayed.
     ended_usage_by_vc: HashMap<VcId, BTreeMap<String, (f64, Millis)>>,
 }
 
@@ -36,36 +41,37 @@ impl FairShareUsage {
         Self { decay_time_constant: duration_to_millis(half_life) as f64 / LN_2, ended_usage_by_vc: HashMap::new() }
     }
 
-    fn decayed_usage(&self, used: f64, age: Millis) -> f64 {
-        used * (-age.max(0) as f64 / self.decay_time_constant).exp()
+    /// What `usage` still counts for once `age` has passed.
+    fn decayed_usage(&self, usage: f64, age: Millis) -> f64 {
+        usage * (-age.max(0) as f64 / self.decay_time_constant).exp()
     }
 
-    fn accrued_usage(&self, gpus: u64, length: Millis) -> f64 {
-        gpus as f64 * (self.decay_time_constant - self.decayed_usage(self.decay_time_constant, length))
+    /// The usage from holding `gpus` for `duration`, as it counts at the end of that time.
+    fn accrued_usage(&self, gpus: u64, duration: Millis) -> f64 {
+        gpus as f64 * (self.decay_time_constant - self.decayed_usage(self.decay_time_constant, duration))
     }
 
+    /// Adds an ended attempt to its owner's usage. Attempts may be recorded in any order.
     pub fn record_span(&mut self, span: &GpuUsageSpan) {
         let (start, end) = (span.start.as_millisecond(), span.end.as_millisecond());
-        let (used, then) = self
-            .ended_usage_by_vc
-            .get(&span.vc)
-            .and_then(|users| users.get(&span.owner))
-            .copied()
-            .unwrap_or((0.0, end));
-        let sum = self.decayed_usage(used, end - then)
-            + self.decayed_usage(self.accrued_usage(span.gpus, end - start), then - end);
-        self.ended_usage_by_vc.entry(span.vc).or_default().insert(span.owner.clone(), (sum, end.max(then)));
+        let recorded = self.ended_usage_by_vc.get(&span.vc).and_then(|users| users.get(&span.owner));
+        let (usage, as_of) = recorded.copied().unwrap_or((0.0, end));
+
+        // Both parts are decayed to the later of the two times.
+        let total = self.decayed_usage(usage, end - as_of)
+            + self.decayed_usage(self.accrued_usage(span.gpus, end - start), as_of - end);
+        self.ended_usage_by_vc.entry(span.vc).or_default().insert(span.owner.clone(), (total, end.max(as_of)));
     }
 
     pub fn ended_attempts_usage(&self, vc: VcId, owner: &str, now: Millis) -> f64 {
         self.ended_usage_by_vc
             .get(&vc)
             .and_then(|users| users.get(owner))
-            .map_or(0.0, |(used, then)| self.decayed_usage(*used, now - then))
+            .map_or(0.0, |(usage, as_of)| self.decayed_usage(*usage, now - as_of))
     }
 
-    /// Of an attempt that has been live for `length`.
-    pub fn live_attempt_usage(&self, gpus: u64, length: Millis) -> f64 {
-        self.accrued_usage(gpus, length) + gpus as f64 * LIVE_USAGE_SURCHARGE_MILLIS
+    /// The usage of an attempt that has been live for `duration`.
+    pub fn live_attempt_usage(&self, gpus: u64, duration: Millis) -> f64 {
+        self.accrued_usage(gpus, duration) + gpus as f64 * LIVE_USAGE_SURCHARGE_MILLIS
     }
 }

@@ -1,7 +1,22 @@
-//! Who starts when and where, and who gives way. Pure: standings, nodes, quotas and the time in, decisions out.
+//! The scheduler decides which tasks start, on which nodes, and which tasks are preempted to make room for them.
 //!
-//! It keeps only what it is told. All else is derived anew in each `Round`, and a decision counts once it has come back
-//! as a standing. So a restart changes nothing.
+//! It does no I/O and reads no clock. Its caller tells it the state of each task and the policy of each virtual cluster
+//! (VC), and then runs a scheduling cycle with the current nodes and time. Each cycle derives its view anew from those
+//! inputs, and a decision takes effect only once the caller has stored it and reported the task's new state. So a
+//! restart changes nothing.
+//!
+//! A task either runs within its VC's quota, and is never preempted, or is preemptible and borrows idle resources.
+//! `docs/reference/scheduler.md` has the rules.
+//!
+//! | Question | File |
+//! |---|---|
+//! | What happens in one scheduling cycle? | `cycle/mod.rs` |
+//! | Which task goes first? | `cycle/fair_share_order.rs` |
+//! | When may a small job pass a large one? | `cycle/backfill.rs` |
+//! | Which tasks may preempt which? | `cycle/preemption.rs` |
+//! | How are victims chosen? | `cycle/victim_selection.rs` |
+//! | What makes a gang start together, and on which nodes? | `placement/gang.rs` |
+//! | Why does a task wait? | `explain/mod.rs` |
 
 mod approvals;
 mod cycle;
@@ -54,7 +69,7 @@ use crate::{
     proto::Assignment,
 };
 
-/// Unix milliseconds, or a span of them.
+/// A time in Unix milliseconds, or a duration in milliseconds.
 type Millis = i64;
 
 fn duration_to_millis(duration: Duration) -> Millis {
@@ -69,14 +84,16 @@ fn millis_to_timestamp(time: Millis) -> Timestamp {
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct SchedulerSettings {
-    /// Without it the cluster is one pool of GPUs, and Kubernetes chooses the nodes.
+    /// Whether the scheduler chooses a node for each replica. If not, it treats the cluster as one pool of GPUs, and
+    /// Kubernetes chooses the nodes.
     pub node_fit: bool,
-    /// How long a preemptible task runs before it can be evicted.
+    /// How long a preemptible task runs before it can be preempted.
     #[serde(deserialize_with = "yaml::duration_or_zero")]
     pub min_run_time: Duration,
-    /// Until a task is so old, any other may pass it.
+    /// How old a task that cannot start must be to get a reservation that holds back all later tasks.
     #[serde(deserialize_with = "yaml::duration_or_zero")]
     pub reserve_after: Duration,
+    /// The time after which a user's past GPU usage counts half for fair share.
     #[serde(deserialize_with = "yaml::duration")]
     pub usage_half_life: Duration,
 }
@@ -98,32 +115,48 @@ impl SchedulerSettings {
             .at_field("usage_half_life")
     }
 
-    /// Use that ended longer ago counts too little to be read.
+    /// How far back GPU usage is read for fair share. Older usage has decayed too far to matter.
     pub fn fair_share_window(&self) -> Duration {
         self.usage_half_life * 10
     }
 }
 
+/// A decision about a waiting task, which the scheduler's caller must store.
 #[derive(Debug, Clone, PartialEq)]
 pub enum SchedulingDecision {
+    /// Start the task on the assigned nodes.
     Admit(TaskId, Assignment),
-    /// All of it or nothing.
+    /// Stop the victims to make room for the task. The preemption must be stored whole or not at all.
     Preempt(Preemption),
-    /// What comes free is kept for it, and it stays ahead of the others of its priority.
+    /// Mark the task as having a reservation: resources that come free are kept for it, and it stays ahead of the other
+    /// tasks of its priority.
     Reserve(TaskId),
-    /// It cannot start however long it waits, so it blocks nobody.
+    /// Set the task aside, so that it blocks no other task. It could not start even if nothing else ran.
     SetAside(TaskId, Cause),
-    /// It was set aside, or its room is gone. It waits its turn again.
+    /// Let the task wait for its turn again. Either it was set aside, or the resources that were kept for it are gone.
     ReturnToQueue(TaskId),
 }
 
+impl SchedulingDecision {
+    /// The waiting task that the decision is about.
+    pub fn task(&self) -> TaskId {
+        match self {
+            Self::Admit(task, _) | Self::Reserve(task) | Self::SetAside(task, _) | Self::ReturnToQueue(task) => *task,
+            Self::Preempt(preemption) => preemption.preemptor,
+        }
+    }
+}
+
+/// The running tasks that must stop so that one waiting task, the preemptor, can start.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Preemption {
     pub preemptor: TaskId,
+    /// Where the preemptor starts once the victims have stopped.
     pub assignment: Assignment,
     pub victims: Vec<PreemptionVictim>,
 }
 
+/// An attempt that a preemption stops, with the cause that its owner is shown.
 #[derive(Debug, Clone, PartialEq)]
 pub struct PreemptionVictim {
     pub task: TaskId,
@@ -131,13 +164,15 @@ pub struct PreemptionVictim {
     pub cause: Cause,
 }
 
+/// The result of one scheduling cycle.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct CycleOutcome {
     pub decisions: Vec<SchedulingDecision>,
-    /// When to decide again if nothing changes.
+    /// When to run the next cycle if nothing changes before then.
     pub next_cycle_at: Option<Timestamp>,
 }
 
+/// The settings of a virtual cluster that matter for scheduling.
 #[derive(Debug, PartialEq)]
 struct VcPolicy {
     vc: VcId,
@@ -146,7 +181,8 @@ struct VcPolicy {
     is_drained: bool,
 }
 
-/// What every round reads of it is not behind a pointer.
+/// A task that has a live attempt. The values that every cycle reads are copied out of `live_attempt`, so that reading
+/// them follows no pointer.
 struct LiveTaskRecord {
     task: TaskId,
     live_attempt: LiveAttempt,
@@ -157,215 +193,231 @@ struct LiveTaskRecord {
     max_run_time: Option<Millis>,
 }
 
-/// Where a task is kept that is not in the queue.
+/// The map of `Scheduler` that holds a task which is not in the queue, with what is needed to find the task there.
 enum TaskLocation {
     LiveTasks(VcId, i64),
     Preemptors(i64),
     BackingOff(Timestamp),
 }
 
+/// All that the scheduler keeps between cycles: the tasks, the virtual clusters, the nodes and past GPU usage.
 pub struct Scheduler {
     settings: SchedulerSettings,
     node_index: NodeIndex,
-    /// By virtual cluster. Team 0 stands for those that are not among them, and team 1 is the first that is.
+    /// The policies, sorted by VC id. `vc_index_of` gives a VC's position here plus one.
     vc_policies: Vec<VcPolicy>,
     scan_cache: QueueScanCache,
 
     queue: SchedulingQueue,
-    /// These two are in the order of their places, so that no decision depends on the order of the news.
+    /// The live tasks, by VC and submission order, so that no decision depends on the order in which changes arrived.
     live_tasks: BTreeMap<(VcId, i64), LiveTaskRecord>,
+    /// The tasks that wait for their victims to stop, by submission order for the same reason.
     preemptors: BTreeMap<i64, (TaskId, WaitingTask)>,
+    /// The tasks that wait out a retry delay, by the time at which they join the queue.
     backing_off: BTreeMap<(Timestamp, TaskId), WaitingTask>,
     task_locations: HashMap<TaskId, TaskLocation>,
-    /// Those that holders have had.
+    /// One shared copy of each GPU type that a live task has had, so that equal types can be compared by pointer.
     interned_gpu_types: HashSet<Arc<str>>,
     fair_share_usage: FairShareUsage,
+    /// The time of the latest cycle.
     now: Timestamp,
 }
 
 impl Scheduler {
     pub fn new(settings: SchedulerSettings) -> Self {
-        let (fleet, rules, looks, gpu_types, queue, holders, heirs, delayed, shelves, now) = Default::default();
-        let recent = FairShareUsage::new(settings.usage_half_life);
+        let fair_share_usage = FairShareUsage::new(settings.usage_half_life);
         Self {
             settings,
-            node_index: fleet,
-            vc_policies: rules,
-            scan_cache: looks,
-            interned_gpu_types: gpu_types,
-            queue,
-            live_tasks: holders,
-            preemptors: heirs,
-            backing_off: delayed,
-            task_locations: shelves,
-            fair_share_usage: recent,
-            now,
+            node_index: NodeIndex::default(),
+            vc_policies: Vec::new(),
+            scan_cache: QueueScanCache::default(),
+            queue: SchedulingQueue::default(),
+            live_tasks: BTreeMap::new(),
+            preemptors: BTreeMap::new(),
+            backing_off: BTreeMap::new(),
+            task_locations: HashMap::new(),
+            interned_gpu_types: HashSet::new(),
+            fair_share_usage,
+            now: Timestamp::default(),
         }
     }
 
-    pub fn set_task_state(&mut self, task: TaskId, standing: SchedulingState) {
+    /// Replaces all that the scheduler knows about a task.
+    pub fn set_task_state(&mut self, task: TaskId, state: SchedulingState) {
         self.mark_vc_changed(&ExplainSubject::Existing(task));
         match self.task_locations.remove(&task) {
-            Some(TaskLocation::LiveTasks(vc, place)) => drop(self.live_tasks.remove(&(vc, place))),
-            Some(TaskLocation::Preemptors(place)) => drop(self.preemptors.remove(&place)),
+            Some(TaskLocation::LiveTasks(vc, order)) => drop(self.live_tasks.remove(&(vc, order))),
+            Some(TaskLocation::Preemptors(order)) => drop(self.preemptors.remove(&order)),
             Some(TaskLocation::BackingOff(time)) => drop(self.backing_off.remove(&(time, task))),
             None => self.queue.remove(task),
         }
-        let shelf = match standing {
+
+        let location = match state {
             SchedulingState::Absent => return,
-            SchedulingState::Live(tenure) => {
-                let (SchedulingRequest { demand, max_run_time: run_time, .. }, berths) =
-                    (&*tenure.request, self.node_index.attempt_allocations(&tenure));
-                let (vc, place, need, preemptible) =
-                    (demand.vc, tenure.rank.submission_order, demand.requested.into(), demand.is_preemptible);
-                let gpu_type = self
-                    .interned_gpu_types
-                    .get(&*tenure.assignment.gpu_type)
-                    .cloned()
-                    .unwrap_or_else(|| tenure.assignment.gpu_type.as_str().into());
-                self.interned_gpu_types.insert(gpu_type.clone());
-                self.live_tasks.insert(
-                    (vc, place),
-                    LiveTaskRecord {
-                        task,
-                        allocations: berths,
-                        resources: need,
-                        preemptible,
-                        gpu_type,
-                        max_run_time: run_time.map(duration_to_millis),
-                        live_attempt: tenure,
-                    },
-                );
-                TaskLocation::LiveTasks(vc, place)
-            }
-            SchedulingState::Waiting(claim @ WaitingTask { last_decision: LastDecision::Preemptor(_), rank, .. }) => {
-                self.preemptors.insert(rank.submission_order, (task, claim));
+            SchedulingState::Live(live_attempt) => self.insert_live_task(task, live_attempt),
+            SchedulingState::Waiting(waiting @ WaitingTask { last_decision: LastDecision::Preemptor(_), rank, .. }) => {
+                self.preemptors.insert(rank.submission_order, (task, waiting));
                 TaskLocation::Preemptors(rank.submission_order)
             }
-            SchedulingState::Waiting(claim @ WaitingTask { not_before: Some(time), .. }) if time > self.now => {
-                self.backing_off.insert((time, task), claim);
+            SchedulingState::Waiting(waiting @ WaitingTask { not_before: Some(time), .. }) if time > self.now => {
+                self.backing_off.insert((time, task), waiting);
                 TaskLocation::BackingOff(time)
             }
-            SchedulingState::Waiting(claim) => return self.queue.insert(task, claim),
+            SchedulingState::Waiting(waiting) => return self.queue.insert(task, waiting),
         };
-        self.task_locations.insert(task, shelf);
+        self.task_locations.insert(task, location);
         self.mark_vc_changed(&ExplainSubject::Existing(task));
     }
 
-    /// Makes the next round look at its virtual cluster. The queue tells of its own changes.
+    fn insert_live_task(&mut self, task: TaskId, live_attempt: LiveAttempt) -> TaskLocation {
+        let gpu_type = live_attempt.assignment.gpu_type.as_str();
+        let gpu_type = self.interned_gpu_types.get(gpu_type).cloned().unwrap_or_else(|| gpu_type.into());
+        self.interned_gpu_types.insert(gpu_type.clone());
+
+        let request = &live_attempt.request;
+        let vc = request.demand.vc;
+        let submission_order = live_attempt.rank.submission_order;
+        let record = LiveTaskRecord {
+            task,
+            allocations: self.node_index.attempt_allocations(&live_attempt),
+            resources: request.demand.requested.into(),
+            preemptible: request.demand.is_preemptible,
+            gpu_type,
+            max_run_time: request.max_run_time.map(duration_to_millis),
+            live_attempt,
+        };
+        self.live_tasks.insert((vc, submission_order), record);
+        TaskLocation::LiveTasks(vc, submission_order)
+    }
+
+    /// Makes the next cycle scan the queue of the subject's VC, and not trust the scan cache. The queue marks its own
+    /// changes itself.
     fn mark_vc_changed(&mut self, subject: &ExplainSubject) {
         let vc = match subject {
-            ExplainSubject::Proposed(claim) => Some(claim.request.demand.vc),
+            ExplainSubject::Proposed(waiting) => Some(waiting.request.demand.vc),
             ExplainSubject::Existing(task) => match self.task_locations.get(task) {
                 Some(TaskLocation::LiveTasks(vc, _)) => Some(*vc),
-                Some(TaskLocation::Preemptors(place)) => Some(self.preemptors[place].1.request.demand.vc),
+                Some(TaskLocation::Preemptors(order)) => Some(self.preemptors[order].1.request.demand.vc),
                 Some(TaskLocation::BackingOff(_)) => None,
-                None => self.queue.find_task(*task).map(|(line, _)| line.request.demand.vc),
+                None => self.queue.find_task(*task).map(|(class, _)| class.request.demand.vc),
             },
         };
         self.queue.changed_vcs.extend(vc);
     }
 
-    /// Counts an attempt that has ended towards its owner's recent use.
+    /// Counts an attempt that has ended towards its owner's recent GPU usage.
     pub fn record_fair_share_usage(&mut self, span: &GpuUsageSpan) {
         self.fair_share_usage.record_span(span);
     }
 
-    /// Takes all virtual clusters.
+    /// Replaces the policies of all virtual clusters. `vcs` must list every one, changed or not.
     pub fn set_vc_policies<'v>(&mut self, vcs: impl IntoIterator<Item = &'v Vc>) {
-        let rules = |vc: &Vc| VcPolicy {
+        let policy_of = |vc: &Vc| VcPolicy {
             vc: vc.id(),
             name: vc.name().to_owned(),
             quota: vc.quota.clone(),
             is_drained: vc.message().drained,
         };
-        let mut rules = Vec::from_iter(vcs.into_iter().map(rules));
-        rules.sort_by_key(|rules| rules.vc);
-        if rules.len() != self.vc_policies.len()
-            || rules.iter().zip(&self.vc_policies).any(|(new, old)| new.vc != old.vc)
-        {
-            self.scan_cache = QueueScanCache::new(rules.len() + 1);
+        let mut policies = Vec::from_iter(vcs.into_iter().map(policy_of));
+        policies.sort_by_key(|policy| policy.vc);
+
+        let have_vc_indexes_changed = policies.len() != self.vc_policies.len()
+            || policies.iter().zip(&self.vc_policies).any(|(new, old)| new.vc != old.vc);
+        if have_vc_indexes_changed {
+            self.scan_cache = QueueScanCache::new(policies.len() + 1);
         }
-        for new in rules
-            .iter()
-            .filter(|new| self.vc_policies.get(vc_index_of(&self.vc_policies, new.vc).wrapping_sub(1)) != Some(new))
-        {
-            self.queue.request_vc_recheck(new.vc);
+        for policy in &policies {
+            if find_vc_policy(&self.vc_policies, policy.vc) != Some(policy) {
+                self.queue.request_vc_recheck(policy.vc);
+            }
         }
-        self.vc_policies = rules;
+        self.vc_policies = policies;
     }
 
     pub fn run_cycle(&mut self, capacity: &ClusterCapacity, now: Timestamp) -> CycleOutcome {
         self.run_cycle_and_explain(capacity, now, &[]).0
     }
 
-    /// The answers are about what the decisions leave. A task that is in no line has none.
+    /// Runs one scheduling cycle, and answers each query from the state that the cycle's decisions leave. A task that
+    /// is not waiting in the scheduler gets `None` as its answer.
     pub fn run_cycle_and_explain(
         &mut self,
         capacity: &ClusterCapacity,
         now: Timestamp,
-        questions: &[ExplainQuery],
+        queries: &[ExplainQuery],
     ) -> (CycleOutcome, Vec<Vec<Option<ExplainAnswer>>>) {
         self.now = now;
         self.update_nodes(capacity);
         while let Some(due) = self.backing_off.first_entry().filter(|first| first.key().0 <= now) {
-            let ((_, task), claim) = due.remove_entry();
+            let ((_, task), waiting) = due.remove_entry();
             self.task_locations.remove(&task);
-            self.queue.insert(task, claim);
+            self.queue.insert(task, waiting);
         }
-        let notices = self.recheck_unschedulable_tasks();
-        questions.iter().flat_map(|question| &question.subjects).for_each(|subject| self.mark_vc_changed(subject));
-        take(&mut self.queue.changed_vcs)
-            .into_iter()
-            .for_each(|vc| self.scan_cache.invalidate_vc(vc_index_of(&self.vc_policies, vc)));
-        let mut round = SchedulingCycle::run(self);
-        let answers = questions.iter().map(|question| WaitExplainer(&round).answer_query(question)).collect();
-        let backoff = self.backing_off.keys().next().map(|(time, _)| *time);
-        let wake =
-            [self.queue.has_pending_rechecks().then_some(now), backoff, round.next_cycle_at().map(millis_to_timestamp)];
-        let (mut decisions, looks) = (take(&mut round.decisions), take(&mut round.scan_results));
-        drop(round);
-        self.scan_cache.store_results(looks);
-        // Whatever else is decided for a task makes a notice needless.
-        let decided = HashSet::<_>::from_iter(decisions.iter().map(SchedulingDecision::task));
-        decisions.extend(notices.into_iter().filter(|notice| !decided.contains(&notice.task())));
-        (CycleOutcome { decisions, next_cycle_at: wake.into_iter().flatten().min() }, answers)
+        let set_aside_decisions = self.recheck_unschedulable_tasks();
+
+        for subject in queries.iter().flat_map(|query| &query.subjects) {
+            self.mark_vc_changed(subject);
+        }
+        for vc in take(&mut self.queue.changed_vcs) {
+            self.scan_cache.invalidate_vc(vc_index_of(&self.vc_policies, vc));
+        }
+
+        let mut cycle = SchedulingCycle::run(self);
+        let answers = queries.iter().map(|query| WaitExplainer(&cycle).answer_query(query)).collect();
+        let next_backoff_end = self.backing_off.keys().next().map(|(time, _)| *time);
+        let wake_times = [
+            self.queue.has_pending_rechecks().then_some(now),
+            next_backoff_end,
+            cycle.next_cycle_at().map(millis_to_timestamp),
+        ];
+        let mut decisions = take(&mut cycle.decisions);
+        let scan_results = take(&mut cycle.scan_results);
+        drop(cycle);
+        self.scan_cache.store_results(scan_results);
+
+        // Any decision of the cycle about a task replaces the decision to set that task aside or to bring it back.
+        let decided_tasks = HashSet::<_>::from_iter(decisions.iter().map(SchedulingDecision::task));
+        decisions.extend(set_aside_decisions.into_iter().filter(|decision| !decided_tasks.contains(&decision.task())));
+        (CycleOutcome { decisions, next_cycle_at: wake_times.into_iter().flatten().min() }, answers)
     }
 
+    /// Takes in the current nodes, and renews whatever was derived from nodes that have changed.
     fn update_nodes(&mut self, capacity: &ClusterCapacity) {
-        let (types, before) = (self.node_index.gpu_types(), self.node_index.capacity.clone());
-        let has_new_nodes = if self.settings.node_fit {
+        let old_gpu_types = self.node_index.gpu_types();
+        let old_capacity = self.node_index.capacity.clone();
+        let have_nodes_changed = if self.settings.node_fit {
             self.node_index.update_nodes(capacity)
         } else {
-            self.node_index.update_single_pool(capacity, self.vc_policies.iter().map(|rules| &rules.quota))
+            self.node_index.update_single_pool(capacity, self.vc_policies.iter().map(|policy| &policy.quota))
         };
-        if has_new_nodes {
-            if !before.nodes().iter().map(|node| &node.name).eq(self.node_index.nodes().iter().map(|node| &node.name)) {
-                self.live_tasks
-                    .values_mut()
-                    .for_each(|holder| holder.allocations = self.node_index.attempt_allocations(&holder.live_attempt));
+        if !have_nodes_changed {
+            return;
+        }
+
+        // Allocations refer to nodes by position, and the positions shift when a node comes or goes.
+        let old_names = old_capacity.nodes().iter().map(|node| &node.name);
+        let new_names = self.node_index.nodes().iter().map(|node| &node.name);
+        if !old_names.eq(new_names) {
+            for record in self.live_tasks.values_mut() {
+                record.allocations = self.node_index.attempt_allocations(&record.live_attempt);
             }
-            let has_new_types = types != self.node_index.gpu_types();
-            if has_new_types {
-                self.scan_cache.invalidate_all();
-            }
-            if !self.node_index.revalidate_fit_cache(has_new_types) {
-                self.queue.request_full_recheck();
-            }
+        }
+
+        let have_gpu_types_changed = old_gpu_types != self.node_index.gpu_types();
+        if have_gpu_types_changed {
+            self.scan_cache.invalidate_all();
+        }
+        if !self.node_index.revalidate_fit_cache(have_gpu_types_changed) {
+            self.queue.request_full_recheck();
         }
     }
 }
 
-fn vc_index_of(rules: &[VcPolicy], vc: VcId) -> usize {
-    rules.binary_search_by_key(&vc, |rules| rules.vc).map_or(0, |index| index + 1)
+/// The index by which a cycle refers to a VC: its position in `policies` plus one, or 0 if the VC has no policy.
+fn vc_index_of(policies: &[VcPolicy], vc: VcId) -> usize {
+    policies.binary_search_by_key(&vc, |policy| policy.vc).map_or(0, |position| position + 1)
 }
 
-impl SchedulingDecision {
-    /// The waiting task that it is about.
-    pub fn task(&self) -> TaskId {
-        match self {
-            Self::Admit(task, _) | Self::Reserve(task) | Self::SetAside(task, _) | Self::ReturnToQueue(task) => *task,
-            Self::Preempt(eviction) => eviction.preemptor,
-        }
-    }
+fn find_vc_policy(policies: &[VcPolicy], vc: VcId) -> Option<&VcPolicy> {
+    policies.get(vc_index_of(policies, vc).checked_sub(1)?)
 }

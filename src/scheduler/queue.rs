@@ -1,6 +1,11 @@
-//! The waiting tasks, indexed so that a round reads only the first few, however many there are.
+//! The queue indexes the waiting tasks so that a scheduling cycle reads only the first few, however many there are.
 //!
-//! Tasks with equal asks form a line. The lines of one virtual cluster that compete for the same GPUs form a lane.
+//! Tasks with equal requests form an equivalence class. If the first task of a class cannot start, a cycle skips the
+//! whole class, so a sweep of 10,000 identical jobs costs one check. The classes of one virtual cluster (VC) that
+//! compete for the same GPUs form a subqueue.
+//!
+//! The queue also tracks which classes are unschedulable, which means that they could not start even if nothing else
+//! ran. Those classes are rechecked in batches when the nodes or a VC's policy change.
 
 use std::{
     cmp::Reverse,
@@ -16,7 +21,7 @@ use crate::{
     proto::Reason,
 };
 
-/// The order among the tasks of one owner.
+/// The order among the tasks of one owner. The task with the smaller key goes first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct QueueKey {
     pub priority: Reverse<i32>,
@@ -25,28 +30,37 @@ pub struct QueueKey {
 }
 
 impl QueueKey {
-    pub fn for_task(WaitingTask { rank, last_decision: mark, .. }: &WaitingTask) -> Self {
+    pub fn for_task(task: &WaitingTask) -> Self {
         Self {
-            priority: rank.priority,
-            has_reservation: Reverse(*mark == LastDecision::Reserved),
-            submission_order: rank.submission_order,
+            priority: task.rank.priority,
+            has_reservation: Reverse(task.last_decision == LastDecision::Reserved),
+            submission_order: task.rank.submission_order,
         }
     }
 }
 
+/// The waiting tasks that have equal requests.
 pub struct EquivalenceClass {
     pub request: Arc<SchedulingRequest>,
-    /// With when each was submitted.
+    /// The tasks in queue order, each with the time at which it was submitted.
     pub tasks: BTreeMap<QueueKey, (TaskId, Millis)>,
-    /// Why they could not start even if nothing else ran. Such a line is in no lane.
+    /// Why the tasks could not start even if nothing else ran. A class that has such a cause is in no subqueue.
     pub unschedulable_cause: Option<Cause>,
 }
 
+impl EquivalenceClass {
+    /// The key under which the class is listed in its subqueue. An empty or unschedulable class has none.
+    fn head(&self) -> Option<QueueKey> {
+        self.tasks.keys().next().copied().filter(|_| self.unschedulable_cause.is_none())
+    }
+}
+
+/// Identifies a subqueue: the tasks of one VC that compete for the same GPUs.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SubqueueKey {
     pub vc: VcId,
     pub preemptible: bool,
-    /// `None` for tasks that need no GPU.
+    /// The requested GPU type. It is empty if any type will do, and `None` for tasks that need no GPU.
     pub gpu_type: Option<String>,
 }
 
@@ -57,153 +71,182 @@ impl SubqueueKey {
     }
 }
 
-/// One owner's lines in a lane, by the first task of each.
+/// The indexes of one owner's classes in a subqueue, by the key of each class's first task.
 pub type ClassHeads = BTreeMap<QueueKey, usize>;
 
+/// Where a task is in the queue.
+struct QueuedTask {
+    class_index: u32,
+    key: QueueKey,
+    /// The reason that is stored with the task, if it has been set aside.
+    set_aside_reason: Option<Reason>,
+}
+
+/// The tasks that wait for their turn, in all virtual clusters.
 #[derive(Default)]
 pub struct SchedulingQueue {
     pub classes: Slab<EquivalenceClass>,
-    /// Each by owner.
+    /// The classes of each subqueue, by owner.
     pub subqueues: BTreeMap<SubqueueKey, BTreeMap<String, ClassHeads>>,
-    /// Virtual clusters that have changed since the last round.
+    /// The virtual clusters that have changed since the last cycle.
     pub changed_vcs: BTreeSet<VcId>,
     class_by_request: HashMap<Arc<SchedulingRequest>, usize>,
     classes_by_vc: BTreeSet<(VcId, usize)>,
-    /// Its line, its slot, and why it has been told that it is set aside.
-    tasks: HashMap<TaskId, (u32, QueueKey, Option<Reason>)>,
-    /// Lines that are new, or whose virtual cluster's rules are.
+    tasks: HashMap<TaskId, QueuedTask>,
+    /// The classes that are new, or whose VC's policy has changed.
     classes_to_recheck: BTreeSet<usize>,
-    /// The line that was last reviewed again, and how many more must be.
-    full_recheck_progress: (usize, usize),
-    /// Tasks that may not know of theirs.
+    /// The slot of `classes` that a recheck of all classes visited last.
+    full_recheck_cursor: usize,
+    /// How many slots the recheck of all classes has yet to visit.
+    full_recheck_remaining: usize,
+    /// The tasks whose stored reason may disagree with their class's `unschedulable_cause`.
     tasks_to_notify: BTreeSet<TaskId>,
 }
 
 impl SchedulingQueue {
     pub fn find_task(&self, task: TaskId) -> Option<(&EquivalenceClass, QueueKey)> {
-        self.tasks.get(&task).map(|(line, slot, _)| (&self.classes[*line as usize], *slot))
+        self.tasks.get(&task).map(|queued| (&self.classes[queued.class_index as usize], queued.key))
     }
 
-    pub fn insert(&mut self, task: TaskId, claim: WaitingTask) {
-        let line = *self.class_by_request.entry(claim.request.clone()).or_insert_with(|| {
+    pub fn insert(&mut self, task: TaskId, waiting: WaitingTask) {
+        let class_index = *self.class_by_request.entry(waiting.request.clone()).or_insert_with(|| {
             self.classes_to_recheck.insert(self.classes.vacant_key());
-            self.classes_by_vc.insert((claim.request.demand.vc, self.classes.vacant_key()));
-            // A sweep that is under way has further to go if this adds places.
-            self.full_recheck_progress.1 +=
-                if self.full_recheck_progress.1 > 0 && self.classes.len() == self.classes.capacity() {
-                    self.classes.capacity().max(4)
-                } else {
-                    0
-                };
+            self.classes_by_vc.insert((waiting.request.demand.vc, self.classes.vacant_key()));
+            // If this class makes the slab grow, a full recheck that is under way must also visit the new slots.
+            if self.full_recheck_remaining > 0 && self.classes.len() == self.classes.capacity() {
+                self.full_recheck_remaining += self.classes.capacity().max(4);
+            }
             self.classes.insert(EquivalenceClass {
-                request: claim.request.clone(),
+                request: waiting.request.clone(),
                 tasks: BTreeMap::new(),
                 unschedulable_cause: None,
             })
         });
-        let (slot, told) = (
-            QueueKey::for_task(&claim),
-            if let LastDecision::SetAside(reason) = claim.last_decision { Some(reason) } else { None },
-        );
-        self.tasks_to_notify
-            .extend((told != unschedulable_reason(&self.classes[line].unschedulable_cause)).then_some(task));
-        self.tasks.insert(task, (line as u32, slot, told));
-        self.update_class(line, |line| _ = line.tasks.insert(slot, (task, claim.submitted_at.as_millisecond())));
+
+        let set_aside_reason = match waiting.last_decision {
+            LastDecision::SetAside(reason) => Some(reason),
+            _ => None,
+        };
+        if set_aside_reason != unschedulable_reason(&self.classes[class_index].unschedulable_cause) {
+            self.tasks_to_notify.insert(task);
+        }
+
+        let key = QueueKey::for_task(&waiting);
+        self.tasks.insert(task, QueuedTask { class_index: class_index as u32, key, set_aside_reason });
+        self.update_class(class_index, |class| {
+            class.tasks.insert(key, (task, waiting.submitted_at.as_millisecond()));
+        });
     }
 
     pub fn remove(&mut self, task: TaskId) {
-        let Some((line, slot, _)) = self.tasks.remove(&task) else { return };
+        let Some(queued) = self.tasks.remove(&task) else { return };
+        let class_index = queued.class_index as usize;
         self.tasks_to_notify.remove(&task);
-        self.update_class(line as usize, |line| _ = line.tasks.remove(&slot));
-        if self.classes[line as usize].tasks.is_empty() {
-            let ask = self.classes.remove(line as usize).request;
-            self.classes_by_vc.remove(&(ask.demand.vc, line as usize));
-            self.class_by_request.remove(&ask);
+        self.update_class(class_index, |class| {
+            class.tasks.remove(&queued.key);
+        });
+
+        if self.classes[class_index].tasks.is_empty() {
+            let request = self.classes.remove(class_index).request;
+            self.classes_by_vc.remove(&(request.demand.vc, class_index));
+            self.class_by_request.remove(&request);
         }
     }
 
-    /// Keeps the lanes true.
-    fn update_class(&mut self, index: usize, change: impl FnOnce(&mut EquivalenceClass)) {
-        let head =
-            |line: &EquivalenceClass| line.tasks.keys().next().copied().filter(|_| line.unschedulable_cause.is_none());
-        let line = &mut self.classes[index];
-        let before = head(line);
-        self.changed_vcs.insert(line.request.demand.vc);
-        change(line);
-        if before == head(line) {
+    /// Applies `change` to a class, and updates the class's entry in `subqueues` to match.
+    fn update_class(&mut self, class_index: usize, change: impl FnOnce(&mut EquivalenceClass)) {
+        let class = &mut self.classes[class_index];
+        self.changed_vcs.insert(class.request.demand.vc);
+        let old_head = class.head();
+        change(class);
+        let new_head = class.head();
+        if old_head == new_head {
             return;
         }
-        let (key, owner) = (SubqueueKey::for_request(&line.request), &line.request.owner);
-        let lane = self.subqueues.entry(key.clone()).or_default();
-        let heads = lane.entry(owner.clone()).or_default();
-        before.iter().for_each(|slot| _ = heads.remove(slot));
-        heads.extend(head(line).map(|slot| (slot, index)));
-        if heads.is_empty() && lane.remove(owner).is_some() && lane.is_empty() {
-            self.subqueues.remove(&key);
+
+        let subqueue_key = SubqueueKey::for_request(&class.request);
+        let owner = &class.request.owner;
+        let subqueue = self.subqueues.entry(subqueue_key.clone()).or_default();
+        let heads = subqueue.entry(owner.clone()).or_default();
+        if let Some(old_head) = old_head {
+            heads.remove(&old_head);
         }
-    }
-
-    pub fn request_vc_recheck(&mut self, vc: VcId) {
-        self.changed_vcs.insert(vc);
-        self.classes_to_recheck.extend(self.classes_by_vc.range((vc, 0)..=(vc, usize::MAX)).map(|(_, line)| line));
-    }
-
-    pub fn request_full_recheck(&mut self) {
-        self.full_recheck_progress.1 = self.classes.capacity();
-    }
-
-    pub fn has_pending_rechecks(&self) -> bool {
-        !self.classes_to_recheck.is_empty() || self.full_recheck_progress.1 > 0 || !self.tasks_to_notify.is_empty()
-    }
-
-    /// Renews the obstacles of up to `most` doubted lines, and of as many in the sweep.
-    pub fn recheck_classes(&mut self, most: usize, mut obstacle: impl FnMut(&SchedulingRequest) -> Option<Cause>) {
-        let mut due = Vec::from_iter(std::iter::from_fn(|| self.classes_to_recheck.pop_first()).take(most));
-        for _ in 0..most.min(self.full_recheck_progress.1) {
-            self.full_recheck_progress =
-                ((self.full_recheck_progress.0 + 1) % self.classes.capacity(), self.full_recheck_progress.1 - 1);
-            due.push(self.full_recheck_progress.0);
+        if let Some(new_head) = new_head {
+            heads.insert(new_head, class_index);
         }
-        for index in due {
-            let Some(line) = self.classes.get(index) else { continue };
-            let found = obstacle(&line.request);
-            // New numbers are for those who ask. Telling them would be a write for every task.
-            if unschedulable_reason(&found) != unschedulable_reason(&line.unschedulable_cause) {
-                self.tasks_to_notify.extend(line.tasks.values().map(|(task, _)| *task));
-                self.update_class(index, |line| line.unschedulable_cause = found);
+        if heads.is_empty() {
+            subqueue.remove(owner);
+            if subqueue.is_empty() {
+                self.subqueues.remove(&subqueue_key);
             }
         }
     }
 
-    /// For up to `most` tasks, once no line is doubted.
+    /// Has the next cycles check, for each class of one VC, whether the class is unschedulable.
+    pub fn request_vc_recheck(&mut self, vc: VcId) {
+        self.changed_vcs.insert(vc);
+        let classes_of_vc = self.classes_by_vc.range((vc, 0)..=(vc, usize::MAX));
+        self.classes_to_recheck.extend(classes_of_vc.map(|(_, class_index)| class_index));
+    }
+
+    /// Has the next cycles check, for every class, whether the class is unschedulable.
+    pub fn request_full_recheck(&mut self) {
+        self.full_recheck_remaining = self.classes.capacity();
+    }
+
+    pub fn has_pending_rechecks(&self) -> bool {
+        !self.classes_to_recheck.is_empty() || self.full_recheck_remaining > 0 || !self.tasks_to_notify.is_empty()
+    }
+
+    /// Updates the `unschedulable_cause` of up to `limit` classes from `classes_to_recheck`, and of up to `limit` more
+    /// from the full recheck.
+    pub fn recheck_classes(&mut self, limit: usize, mut find_cause: impl FnMut(&SchedulingRequest) -> Option<Cause>) {
+        let mut batch = Vec::from_iter(std::iter::from_fn(|| self.classes_to_recheck.pop_first()).take(limit));
+        for _ in 0..limit.min(self.full_recheck_remaining) {
+            self.full_recheck_cursor = (self.full_recheck_cursor + 1) % self.classes.capacity();
+            self.full_recheck_remaining -= 1;
+            batch.push(self.full_recheck_cursor);
+        }
+
+        for class_index in batch {
+            let Some(class) = self.classes.get(class_index) else { continue };
+            let cause = find_cause(&class.request);
+            // Only a new reason is stored. Storing new numbers in the message would cost a write for every task, and an
+            // explanation shows the current numbers anyway.
+            if unschedulable_reason(&cause) != unschedulable_reason(&class.unschedulable_cause) {
+                self.tasks_to_notify.extend(class.tasks.values().map(|(task, _)| *task));
+                self.update_class(class_index, |class| class.unschedulable_cause = cause);
+            }
+        }
+    }
+
+    /// Decides for up to `limit` tasks to set them aside or to return them to the queue, so that their stored reasons
+    /// agree with their classes. It decides nothing until `classes_to_recheck` is empty.
     pub fn take_set_aside_decisions(
         &mut self,
-        most: usize,
-        obstacle: impl Fn(&SchedulingRequest) -> Option<Cause>,
+        limit: usize,
+        find_cause: impl Fn(&SchedulingRequest) -> Option<Cause>,
     ) -> Vec<SchedulingDecision> {
-        let due = std::iter::from_fn(|| self.tasks_to_notify.pop_first()).take(if self.classes_to_recheck.is_empty() {
-            most
-        } else {
-            0
-        });
-        let notice = |task| {
-            let (line, _, told) = self.tasks.get(&task)?;
-            let line = Some(&self.classes[*line as usize])
-                .filter(|line| unschedulable_reason(&line.unschedulable_cause) != *told)?;
-            // With the numbers as they are now.
-            let cause = line
-                .unschedulable_cause
-                .as_ref()
-                .map(|known| obstacle(&line.request).filter(|now| now.reason == known.reason).unwrap_or(known.clone()));
-            Some(
-                cause
-                    .map_or(SchedulingDecision::ReturnToQueue(task), |cause| SchedulingDecision::SetAside(task, cause)),
-            )
+        if !self.classes_to_recheck.is_empty() {
+            return Vec::new();
+        }
+        let decide = |task| {
+            let queued = self.tasks.get(&task)?;
+            let class = &self.classes[queued.class_index as usize];
+            if unschedulable_reason(&class.unschedulable_cause) == queued.set_aside_reason {
+                return None;
+            }
+            let Some(recorded_cause) = &class.unschedulable_cause else {
+                return Some(SchedulingDecision::ReturnToQueue(task));
+            };
+            // The cause is found again so that its message has the current numbers.
+            let current_cause = find_cause(&class.request).filter(|cause| cause.reason == recorded_cause.reason);
+            Some(SchedulingDecision::SetAside(task, current_cause.unwrap_or_else(|| recorded_cause.clone())))
         };
-        due.filter_map(notice).collect()
+        std::iter::from_fn(|| self.tasks_to_notify.pop_first()).take(limit).filter_map(decide).collect()
     }
 }
 
-fn unschedulable_reason(obstacle: &Option<Cause>) -> Option<Reason> {
-    obstacle.as_ref().map(|cause| cause.reason)
+fn unschedulable_reason(cause: &Option<Cause>) -> Option<Reason> {
+    cause.as_ref().map(|cause| cause.reason)
 }

@@ -1,4 +1,4 @@
-//! An amount that may be negative: more can be in use, or promised, than there is.
+//! `Resources` is the amount of GPUs, CPU, memory and replicas with which the scheduler calculates.
 
 use std::{
     array::from_fn,
@@ -8,6 +8,8 @@ use std::{
 
 use crate::domain::base::amount::ResourceAmount;
 
+/// An amount of GPUs, CPU millicores, memory bytes and replicas, in that order. Each count may be negative, because
+/// more can be in use, or promised, than exists. Arithmetic saturates.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Resources([i64; 4]);
 
@@ -21,9 +23,10 @@ impl Resources {
     pub const UNLIMITED: Self = Self([i64::MAX; 4]);
 
     fn zip_with(self, other: Self, combine: impl Fn(i64, i64) -> i64) -> Self {
-        Self(from_fn(|part| combine(self.0[part], other.0[part])))
+        Self(from_fn(|dimension| combine(self.0[dimension], other.0[dimension])))
     }
 
+    /// Converts to unsigned counts. A negative count becomes 0.
     pub fn to_amount(self) -> ResourceAmount {
         let [gpus, cpu_millis, memory_bytes, replicas] = self.0.map(|count| count.max(0).unsigned_abs());
         ResourceAmount { gpus, cpu_millis, memory_bytes, replicas }
@@ -42,6 +45,7 @@ impl Resources {
         self
     }
 
+    /// The smaller count in each dimension.
     pub fn min(self, other: Self) -> Self {
         self.zip_with(other, i64::min)
     }
@@ -51,23 +55,24 @@ impl Resources {
         self
     }
 
-    /// A debt in what `need` does not need is no matter.
+    /// Whether this amount has enough of everything in `need`. A negative count does not matter in a dimension where
+    /// `need` is 0.
     pub fn covers(self, need: Self) -> bool {
-        self.0.iter().zip(need.0).all(|(have, need)| need == 0 || *have >= need)
+        self.0.iter().zip(need.0).all(|(available, needed)| needed == 0 || *available >= needed)
     }
 
-    /// How often it covers `need`, up to `most`.
-    pub fn count_fitting(self, need: Self, most: usize) -> usize {
-        if !self.covers(need) || most == 1 {
+    /// How many times `need` fits into this amount, up to `limit`.
+    pub fn count_fitting(self, need: Self, limit: usize) -> usize {
+        if !self.covers(need) || limit == 1 {
             return self.covers(need).into();
         }
-        let parts = self.0.iter().zip(need.0).filter(|(_, need)| *need > 0);
-        parts.fold(most, |most, (have, need)| most.min((have / need) as usize))
+        let dimensions = self.0.iter().zip(need.0).filter(|(_, needed)| *needed > 0);
+        dimensions.fold(limit, |count, (available, needed)| count.min((available / needed) as usize))
     }
 
-    /// Whether `more` has anything that it lacks of `need`.
-    pub fn is_shortfall_reduced_by(self, more: Self, need: Self) -> bool {
-        (0..4).any(|part| self.0[part] < need.0[part] && need.0[part] > 0 && more.0[part] > 0)
+    /// Whether `extra` adds anything in a dimension where this amount falls short of `need`.
+    pub fn is_shortfall_reduced_by(self, extra: Self, need: Self) -> bool {
+        (0..4).any(|dimension| self.0[dimension] < need.0[dimension] && need.0[dimension] > 0 && extra.0[dimension] > 0)
     }
 }
 
@@ -100,7 +105,7 @@ impl SubAssign for Resources {
 }
 
 impl Sum for Resources {
-    fn sum<I: Iterator<Item = Self>>(rooms: I) -> Self {
-        rooms.fold(Self::default(), Add::add)
+    fn sum<I: Iterator<Item = Self>>(amounts: I) -> Self {
+        amounts.fold(Self::default(), Add::add)
     }
 }

@@ -1,20 +1,24 @@
-//! A sweep's `max_parallel`: which of the jobs that wait for their sweep may go on to approval and the queue.
+//! The sweep limiter enforces each sweep's `max_parallel`.
+//!
+//! A sweep has that many slots, and a job of the sweep goes on to approval and the queue only once it has taken one.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::QueueRank;
 use crate::domain::base::id::TaskId;
 
+/// A sweep, and how many of its jobs may have a slot at once.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct SweepLimit {
     pub sweep: TaskId,
     pub max_parallel: usize,
 }
 
+/// Whether a job waits for one of its sweep's slots, or has one.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum SweepSlot {
     Awaited(QueueRank),
-    /// Until the job ends or is paused.
+    /// The job keeps its slot until it ends or is paused.
     Taken,
 }
 
@@ -24,6 +28,7 @@ struct SweepOccupancy {
     waiting: BTreeMap<QueueRank, TaskId>,
 }
 
+/// Tracks the taken slots and the waiting jobs of each sweep that has a `max_parallel`.
 #[derive(Default)]
 pub struct SweepLimiter {
     sweeps: HashMap<SweepLimit, SweepOccupancy>,
@@ -32,43 +37,45 @@ pub struct SweepLimiter {
 }
 
 impl SweepLimiter {
-    pub fn set_job_slot(&mut self, task: TaskId, now: Option<(SweepLimit, SweepSlot)>) {
-        if let Some((cap, turn)) = self.members.remove(&task) {
-            let sweep = self.sweeps.entry(cap).or_default();
-            match turn {
+    /// Replaces what is known about a job's slot. `None` forgets the job.
+    pub fn set_job_slot(&mut self, task: TaskId, membership: Option<(SweepLimit, SweepSlot)>) {
+        if let Some((limit, slot)) = self.members.remove(&task) {
+            let sweep = self.sweeps.entry(limit).or_default();
+            match slot {
                 SweepSlot::Awaited(rank) => drop(sweep.waiting.remove(&rank)),
                 SweepSlot::Taken => sweep.taken_slots -= 1,
             }
-            self.changed_sweeps.insert(cap);
+            self.changed_sweeps.insert(limit);
         }
-        if let Some((cap, turn)) = now {
-            let sweep = self.sweeps.entry(cap).or_default();
-            match turn {
+
+        if let Some((limit, slot)) = membership {
+            let sweep = self.sweeps.entry(limit).or_default();
+            match slot {
                 SweepSlot::Awaited(rank) => drop(sweep.waiting.insert(rank, task)),
                 SweepSlot::Taken => sweep.taken_slots += 1,
             }
-            self.members.insert(task, (cap, turn));
-            self.changed_sweeps.insert(cap);
+            self.members.insert(task, (limit, slot));
+            self.changed_sweeps.insert(limit);
         }
     }
 
-    /// Those whose turn has come. They count as having taken it.
+    /// Gives each free slot to the best-ranked waiting job, and returns those jobs. Their slots count as taken at once.
     pub fn grant_free_slots(&mut self) -> Vec<TaskId> {
-        let mut due = Vec::new();
-        for cap in self.changed_sweeps.drain() {
-            let sweep = self.sweeps.entry(cap).or_default();
-            while sweep.taken_slots < cap.max_parallel
+        let mut granted = Vec::new();
+        for limit in self.changed_sweeps.drain() {
+            let sweep = self.sweeps.entry(limit).or_default();
+            while sweep.taken_slots < limit.max_parallel
                 && let Some((_, task)) = sweep.waiting.pop_first()
             {
                 sweep.taken_slots += 1;
-                self.members.insert(task, (cap, SweepSlot::Taken));
-                due.push(task);
+                self.members.insert(task, (limit, SweepSlot::Taken));
+                granted.push(task);
             }
             if sweep.taken_slots == 0 {
-                self.sweeps.remove(&cap);
+                self.sweeps.remove(&limit);
             }
         }
-        due
+        granted
     }
 }
 
@@ -79,20 +86,24 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_turn_that_ends_goes_to_the_best_that_waits_and_nothing_is_kept_after_the_last() {
+    fn a_freed_slot_goes_to_the_best_ranked_waiting_job_and_a_finished_sweep_is_forgotten() {
         let id = |number: i64| TaskId(uuid::Uuid::from_u128(number as u128));
-        let (mut sweeps, cap) = (SweepLimiter::default(), SweepLimit { sweep: id(0), max_parallel: 2 });
-        let waits = |place, priority| {
-            Some((cap, SweepSlot::Awaited(QueueRank { priority: Reverse(priority), submission_order: place })))
+        let mut limiter = SweepLimiter::default();
+        let limit = SweepLimit { sweep: id(0), max_parallel: 2 };
+        let waiting = |submission_order, priority| {
+            Some((limit, SweepSlot::Awaited(QueueRank { priority: Reverse(priority), submission_order })))
         };
-        (1..=5).for_each(|place| sweeps.set_job_slot(id(place), waits(place, 100)));
-        assert_eq!(sweeps.grant_free_slots(), [id(1), id(2)]);
-        sweeps.set_job_slot(id(1), Some((cap, SweepSlot::Taken)));
-        sweeps.set_job_slot(id(5), waits(5, 200));
-        assert_eq!(sweeps.grant_free_slots(), []);
-        [2, 3].into_iter().for_each(|gone| sweeps.set_job_slot(id(gone), None));
-        assert_eq!(sweeps.grant_free_slots(), [id(5)]);
-        [1, 4, 5].into_iter().for_each(|gone| sweeps.set_job_slot(id(gone), None));
-        assert!(sweeps.grant_free_slots().is_empty() && sweeps.sweeps.is_empty() && sweeps.members.is_empty());
+        (1..=5).for_each(|job| limiter.set_job_slot(id(job), waiting(job, 100)));
+        assert_eq!(limiter.grant_free_slots(), [id(1), id(2)]);
+
+        limiter.set_job_slot(id(1), Some((limit, SweepSlot::Taken)));
+        limiter.set_job_slot(id(5), waiting(5, 200));
+        assert_eq!(limiter.grant_free_slots(), []);
+
+        [2, 3].into_iter().for_each(|ended| limiter.set_job_slot(id(ended), None));
+        assert_eq!(limiter.grant_free_slots(), [id(5)]);
+
+        [1, 4, 5].into_iter().for_each(|ended| limiter.set_job_slot(id(ended), None));
+        assert!(limiter.grant_free_slots().is_empty() && limiter.sweeps.is_empty() && limiter.members.is_empty());
     }
 }

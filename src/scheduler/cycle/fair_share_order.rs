@@ -1,4 +1,17 @@
-//! Whose turn it is: between virtual clusters, and within one.
+//! This module decides which waiting task goes first, and gives each task its turn in the scheduling cycle.
+//!
+//! Inside one virtual cluster (VC), the order is: higher priority, then a task with a reservation, then the owner with
+//! less recent GPU usage (fair share), then the older task. Between VCs, priority does not count. Among tasks within
+//! quota, a VC with a reservation goes first, then the VCs that have a GPU quota, then the older task. Among
+//! preemptible tasks, the VC that holds the smallest fraction of its quota goes first.
+//!
+//! The order changes during a cycle, because each admission adds to the usage of its owner and its VC. For example, Ana
+//! and then Ben each queue three equal jobs, and neither has used a GPU before. Ana's first job starts because it is
+//! the oldest. That raises her usage, so Ben's first job is next, and they go on taking turns.
+//!
+//! The queue is therefore never sorted. One heap picks the next VC, and a heap for each VC picks its next task. Only
+//! the first task of each equivalence class, which is a set of tasks with equal requests, is read unless that task
+//! starts.
 
 use std::{
     cmp::Reverse,
@@ -19,11 +32,12 @@ use crate::{
     },
 };
 
-/// About so many lines that cannot start are looked at in a round, shared among the lanes.
+/// About how many classes that cannot start are tried in one cycle. The subqueues share this budget.
 const MAX_BLOCKED_CLASSES_PER_CYCLE: usize = 2048;
+/// The least and the most that one subqueue gets of that budget.
 const BLOCKED_CLASSES_PER_SUBQUEUE_RANGE: (usize, usize) = (3, 256);
 
-/// A waiting task.
+/// A waiting task that the cycle considers for admission.
 #[derive(Clone, Copy)]
 pub struct Candidate<'a> {
     pub task: TaskId,
@@ -31,18 +45,20 @@ pub struct Candidate<'a> {
     pub vc_index: usize,
     pub queue_key: QueueKey,
     pub submitted_at: Millis,
-    /// Its owner's recent use.
+    /// The recent GPU usage of the task's owner in the task's VC.
     pub fair_share_usage: u64,
 }
 
-/// Of a virtual cluster's next task: whether it has no reservation, and its place.
+/// The part of the order between VCs that comes from a VC's queue. The smaller key goes first. It says whether the VC
+/// lacks a reservation, which is always false for preemptible tasks, and has the submission order of its next task.
 pub type VcTurnKey = (bool, i64);
 
-/// Within a virtual cluster, smaller goes first.
+/// The order inside a VC. The smaller key goes first. Its parts are whether the task is preemptible, its priority,
+/// whether it has a reservation, its owner's usage, and its submission order.
 pub type FairShareKey = (bool, Reverse<i32>, Reverse<bool>, u64, i64);
 
-pub fn fair_share_key(preemptible: bool, slot: QueueKey, used: u64) -> FairShareKey {
-    (preemptible, slot.priority, slot.has_reservation, used, slot.submission_order)
+pub fn fair_share_key(preemptible: bool, queue_key: QueueKey, owner_usage: u64) -> FairShareKey {
+    (preemptible, queue_key.priority, queue_key.has_reservation, owner_usage, queue_key.submission_order)
 }
 
 impl Candidate<'_> {
@@ -55,6 +71,7 @@ impl Candidate<'_> {
     }
 }
 
+/// What the tasks of one subqueue that could not start have used up in this cycle.
 #[derive(Default)]
 struct SubqueueProgress {
     blocked_classes: usize,
@@ -62,266 +79,308 @@ struct SubqueueProgress {
     has_reserved_nodes: bool,
 }
 
-/// A task whose turn comes when those before it have had theirs.
+/// A task that is next in line for its owner or its class. Entries sort by `fair_share_key`.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct ScanEntry {
     fair_share_key: FairShareKey,
     queue_key: QueueKey,
     class_index: usize,
-    /// Among the front's.
+    /// An index into `VcQueueScan::heads_by_owner`.
     owner_index: usize,
-    /// If so, its owner's next line follows it.
+    /// Whether the task is the first of its class. If so, its owner's next class enters the scan after its turn.
     is_class_head: bool,
 }
 
-/// The lanes of one virtual cluster, as far as they have been read.
+/// The progress of a cycle through one VC's tasks within quota, or through its preemptible tasks.
 struct VcQueueScan<'a> {
     subqueues: Vec<SubqueueProgress>,
-    /// Each with its lane.
+    /// For each owner in each subqueue, the subqueue's index in `subqueues` and the owner's classes there.
     heads_by_owner: Vec<(usize, &'a ClassHeads)>,
     pending_entries: BinaryHeap<Reverse<ScanEntry>>,
-    /// `None` once anything has come of it.
+    /// What the scan cache may keep of this scan. It becomes `None` once a task gets resources or is marked as
+    /// reserved.
     cacheable_result: Option<QueueScanResult>,
-    /// Of those that have had theirs.
+    /// The largest turn key that the scan has had so far.
     latest_turn: VcTurnKey,
 }
 
 impl VcQueueScan<'_> {
-    /// It counts as reserved while any that is still to come is, or a task that waits for other GPUs would cost that
-    /// one its turn. Among borrowers only the share counts.
+    /// The key of the VC's next turn, or `None` if the scan is finished.
+    ///
+    /// The VC counts as having a reservation while any pending entry has one. Otherwise a task ahead of that entry,
+    /// which may wait for other GPUs, would cost the reserved task its early turn. Reservations do not count among
+    /// preemptible tasks, where the fair-share ratio decides.
     fn next_turn_key(&self) -> Option<VcTurnKey> {
-        let (preemptible, .., place) = self.pending_entries.peek()?.0.fair_share_key;
-        Some((!preemptible && !self.pending_entries.iter().any(|next| next.0.queue_key.has_reservation.0), place))
+        let Reverse(next) = self.pending_entries.peek()?;
+        let (preemptible, .., submission_order) = next.fair_share_key;
+        let has_reservation = || self.pending_entries.iter().any(|Reverse(entry)| entry.queue_key.has_reservation.0);
+        Some((!preemptible && !has_reservation(), submission_order))
     }
 }
 
 impl<'a> SchedulingCycle<'a> {
-    pub fn owner_fair_share_usage(&self, team: usize, owner: &str) -> u64 {
-        let team = &self.vc_usage[team];
-        let uses = team.live_usage_by_owner.get_or_init(|| {
-            let mut uses = BTreeMap::new();
-            for it in team.admitted_tasks.iter().map(|index| &self.admitted_tasks[*index]) {
-                *uses.entry(&*it.request.owner).or_default() += self
-                    .scheduler
-                    .fair_share_usage
-                    .live_attempt_usage(it.request.demand.requested.gpus, self.now - it.admitted_at);
-            }
-            uses
-        });
-        (self.scheduler.fair_share_usage.ended_attempts_usage(team.vc, owner, self.now)
-            + uses.get(owner).unwrap_or(&0.0)) as u64
-    }
+    /// Gives a turn, in order, to the preemptible tasks of all VCs, or to their tasks within quota.
+    pub(super) fn schedule_queues(&mut self, preemptible: bool) {
+        let scheduler = self.scheduler;
+        let (least, most) = BLOCKED_CLASSES_PER_SUBQUEUE_RANGE;
+        let max_blocked_classes =
+            (MAX_BLOCKED_CLASSES_PER_CYCLE / scheduler.queue.subqueues.len().max(1)).clamp(least, most);
 
-    pub fn candidate_for_task<'c>(&self, task: TaskId, claim: &'c WaitingTask) -> Candidate<'c> {
-        let (team, submitted) = (self.vc_index_of(claim.request.demand.vc), claim.submitted_at.as_millisecond());
-        Candidate {
-            task,
-            request: &claim.request,
-            vc_index: team,
-            queue_key: QueueKey::for_task(claim),
-            submitted_at: submitted,
-            fair_share_usage: self.owner_fair_share_usage(team, &claim.request.owner),
+        let mut scans = BTreeMap::new();
+        let mut vc_turns = BinaryHeap::new();
+        for vc_index in 0..self.vc_usage.len() {
+            let first_turn = match scheduler.scan_cache.get(vc_index, preemptible, self.now) {
+                Some(cached) => {
+                    self.next_reservation_at = self.next_reservation_at.min(cached.valid_until);
+                    cached.blocked_requests.first().map(|blocked| blocked.turn_key)
+                }
+                None => scans.entry(vc_index).or_insert(self.start_queue_scan(vc_index, preemptible)).next_turn_key(),
+            };
+            vc_turns.extend(first_turn.map(|turn| self.vc_fair_share_precedence(vc_index, turn, preemptible)));
         }
-    }
 
-    pub fn candidate_in_class(&self, line: &'a EquivalenceClass, slot: QueueKey) -> Candidate<'a> {
-        let ((task, submitted), team) = (line.tasks[&slot], self.vc_index_of(line.request.demand.vc));
-        Candidate {
-            task,
-            request: &line.request,
-            vc_index: team,
-            queue_key: slot,
-            submitted_at: submitted,
-            fair_share_usage: self.owner_fair_share_usage(team, &line.request.owner),
+        let mut infeasible = InfeasibleRequestHashes::default();
+        while let Some(Reverse((_, turn, vc_index))) = vc_turns.pop() {
+            // A VC with a cached result is scanned only once the turn has come of a request that might now succeed.
+            let cached =
+                scheduler.scan_cache.get(vc_index, preemptible, self.now).filter(|_| !scans.contains_key(&vc_index));
+            let next_turn = match cached
+                .map(|cached| self.first_feasible_turn(cached, vc_index, preemptible, &mut infeasible))
+            {
+                Some(None) => None,
+                Some(Some(feasible_turn)) if feasible_turn > turn => Some(feasible_turn),
+                _ => {
+                    let scan = scans.entry(vc_index).or_insert_with(|| self.start_queue_scan(vc_index, preemptible));
+                    self.schedule_next_candidate(scan, max_blocked_classes);
+                    scan.next_turn_key()
+                }
+            };
+            vc_turns.extend(next_turn.map(|turn| self.vc_fair_share_precedence(vc_index, turn, preemptible)));
         }
+
+        let results = scans.into_iter().map(|(vc_index, scan)| (vc_index, preemptible, scan.cacheable_result));
+        self.scan_results.extend(results);
     }
 
-    /// When it has waited long enough for others to be held back.
-    fn firm_reservation_time(&self, bid: &Candidate) -> Millis {
-        if bid.queue_key.has_reservation.0 {
-            self.now
+    /// A VC's entry in the heap that picks the next VC. No task's priority is part of it.
+    fn vc_fair_share_precedence(
+        &self,
+        vc_index: usize,
+        turn: VcTurnKey,
+        preemptible: bool,
+    ) -> Reverse<(impl Ord + use<>, VcTurnKey, usize)> {
+        let vc = &self.vc_usage[vc_index];
+        let (lacks_reservation, _) = turn;
+        let precedence = if preemptible {
+            vc.fair_share_ratio()
         } else {
-            bid.submitted_at + duration_to_millis(self.scheduler.settings.reserve_after)
-        }
+            (i64::from(lacks_reservation), i64::from(!vc.has_gpu_quota()))
+        };
+        Reverse((precedence, turn, vc_index))
     }
 
-    fn start_queue_scan(&self, team: usize, preemptible: bool) -> VcQueueScan<'a> {
-        let mut front = VcQueueScan {
+    /// Begins a scan with the first task of each owner in each subqueue. The scan of a drained VC is empty.
+    fn start_queue_scan(&self, vc_index: usize, preemptible: bool) -> VcQueueScan<'a> {
+        let mut scan = VcQueueScan {
             subqueues: Vec::new(),
             heads_by_owner: Vec::new(),
             pending_entries: BinaryHeap::new(),
             cacheable_result: None,
             latest_turn: VcTurnKey::default(),
         };
-        let (vc, is_open) = (self.vc_usage[team].vc, self.vc_usage[team].active_quota().is_some());
-        let lanes = self.scheduler.queue.subqueues.range(SubqueueKey { vc, preemptible, gpu_type: None }..);
-        for (_, owners) in lanes.take_while(|(key, _)| is_open && (key.vc, key.preemptible) == (vc, preemptible)) {
+        let vc = self.vc_usage[vc_index].vc;
+        let is_active = self.vc_usage[vc_index].active_quota().is_some();
+        let subqueues = self.scheduler.queue.subqueues.range(SubqueueKey { vc, preemptible, gpu_type: None }..);
+        for (_, owners) in subqueues.take_while(|(key, _)| is_active && key.vc == vc && key.preemptible == preemptible)
+        {
             for (owner, heads) in owners {
-                let (used, owner) = (self.owner_fair_share_usage(team, owner), front.heads_by_owner.len());
-                let next = |(&slot, &line)| {
-                    Reverse(ScanEntry {
-                        fair_share_key: fair_share_key(preemptible, slot, used),
-                        queue_key: slot,
-                        class_index: line,
-                        owner_index: owner,
+                let owner_usage = self.owner_fair_share_usage(vc_index, owner);
+                if let Some((&queue_key, &class_index)) = heads.first_key_value() {
+                    scan.pending_entries.push(Reverse(ScanEntry {
+                        fair_share_key: fair_share_key(preemptible, queue_key, owner_usage),
+                        queue_key,
+                        class_index,
+                        owner_index: scan.heads_by_owner.len(),
                         is_class_head: true,
-                    })
-                };
-                front.pending_entries.extend(heads.first_key_value().map(next));
-                front.heads_by_owner.push((front.subqueues.len(), heads));
+                    }));
+                }
+                scan.heads_by_owner.push((scan.subqueues.len(), heads));
             }
-            front.subqueues.push(SubqueueProgress::default());
+            scan.subqueues.push(SubqueueProgress::default());
         }
-        let own = self.vc_usage[team].admitted_tasks.iter().map(|index| &self.admitted_tasks[*index]);
-        let ripening = own.filter(|it| it.preemptible && it.evictable_at > self.now).map(|it| it.evictable_at);
-        front.cacheable_result =
-            Some(QueueScanResult { blocked_requests: Vec::new(), valid_until: ripening.min().unwrap_or(Millis::MAX) });
-        front
+
+        // The result expires when one of the VC's tasks becomes old enough to be preempted.
+        let too_young =
+            self.admitted_tasks_of(vc_index).filter(|task| task.preemptible && task.evictable_at > self.now);
+        let valid_until = too_young.map(|task| task.evictable_at).min().unwrap_or(Millis::MAX);
+        scan.cacheable_result = Some(QueueScanResult { blocked_requests: Vec::new(), valid_until });
+        scan
     }
 
-    /// Between virtual clusters, smaller goes first. No priority is part of it.
-    fn vc_fair_share_precedence(
-        &self,
-        team: usize,
-        turn: VcTurnKey,
-        preemptible: bool,
-    ) -> Reverse<(impl Ord + use<>, VcTurnKey, usize)> {
-        let it = &self.vc_usage[team];
-        let share = if preemptible { it.fair_share_ratio() } else { (turn.0.into(), (!it.has_gpu_quota()).into()) };
-        Reverse((share, turn, team))
-    }
+    /// Gives the scan's next task its turn, and adds the tasks that follow it to the scan. A subqueue leaves the scan
+    /// once `max_blocked_classes` of its classes could not start.
+    fn schedule_next_candidate(&mut self, scan: &mut VcQueueScan<'a>, max_blocked_classes: usize) {
+        scan.latest_turn = scan.latest_turn.max(scan.next_turn_key().unwrap_or_default());
+        let Some(Reverse(entry)) = scan.pending_entries.pop() else { return };
+        let (subqueue_index, heads) = scan.heads_by_owner[entry.owner_index];
+        let class = &self.scheduler.queue.classes[entry.class_index];
+        let candidate = self.candidate_in_class(class, entry.queue_key);
+        // If the owner has been given GPUs since the entry was made, another owner's task may now go first.
+        if candidate.fair_share_key() != entry.fair_share_key {
+            scan.pending_entries.push(Reverse(ScanEntry { fair_share_key: candidate.fair_share_key(), ..entry }));
+            return;
+        }
 
-    /// Serves the preemptible tasks, or the others.
-    pub(super) fn schedule_queues(&mut self, preemptible: bool) {
-        let looks = (MAX_BLOCKED_CLASSES_PER_CYCLE / self.scheduler.queue.subqueues.len().max(1))
-            .clamp(BLOCKED_CLASSES_PER_SUBQUEUE_RANGE.0, BLOCKED_CLASSES_PER_SUBQUEUE_RANGE.1);
-        let (scheduler, now) = (self.scheduler, self.now);
-        let (mut fronts, mut turns, mut hopeless) =
-            (BTreeMap::new(), BinaryHeap::new(), InfeasibleRequestHashes::default());
-        for team in 0..self.vc_usage.len() {
-            let turn = match scheduler.scan_cache.get(team, preemptible, now) {
-                Some(look) => {
-                    self.next_reservation_at = self.next_reservation_at.min(look.valid_until);
-                    look.blocked_requests.first().map(|want| want.turn_key)
-                }
-                None => fronts.entry(team).or_insert(self.start_queue_scan(team, preemptible)).next_turn_key(),
-            };
-            turns.extend(turn.map(|turn| self.vc_fair_share_precedence(team, turn, preemptible)));
-        }
-        while let Some(Reverse((_, turn, team))) = turns.pop() {
-            let kept = scheduler.scan_cache.get(team, preemptible, now).filter(|_| !fronts.contains_key(&team));
-            let next = match kept.map(|look| self.first_feasible_turn(look, team, preemptible, &mut hopeless)) {
-                Some(later) if later.is_none_or(|later| later > turn) => later,
-                _ => {
-                    let front = fronts.entry(team).or_insert_with(|| self.start_queue_scan(team, preemptible));
-                    self.schedule_next_candidate(front, looks);
-                    front.next_turn_key()
-                }
-            };
-            turns.extend(next.map(|turn| self.vc_fair_share_precedence(team, turn, preemptible)));
-        }
-        self.scan_results.extend(fronts.into_iter().map(|(team, front)| (team, preemptible, front.cacheable_result)));
-    }
-
-    fn schedule_next_candidate(&mut self, front: &mut VcQueueScan<'a>, looks: usize) {
-        front.latest_turn = front.latest_turn.max(front.next_turn_key().unwrap_or_default());
-        let Some(Reverse(next)) = front.pending_entries.pop() else { return };
-        let ((lane, heads), line) =
-            (front.heads_by_owner[next.owner_index], &self.scheduler.queue.classes[next.class_index]);
-        let bid = self.candidate_in_class(line, next.queue_key);
-        // Its owner has been given GPUs since it was read.
-        if bid.fair_share_key() != next.fair_share_key {
-            return front.pending_entries.push(Reverse(ScanEntry { fair_share_key: bid.fair_share_key(), ..next }));
-        }
-        let (after, owner) = ((Excluded(next.queue_key), Unbounded), next.owner_index);
-        let follower = |slot, line, is_head| {
+        let later_keys = (Excluded(entry.queue_key), Unbounded);
+        let entry_of_same_owner = |queue_key, class_index, is_class_head| {
             Reverse(ScanEntry {
-                fair_share_key: Candidate { queue_key: slot, ..bid }.fair_share_key(),
-                queue_key: slot,
-                class_index: line,
-                owner_index: owner,
-                is_class_head: is_head,
+                fair_share_key: Candidate { queue_key, ..candidate }.fair_share_key(),
+                queue_key,
+                class_index,
+                owner_index: entry.owner_index,
+                is_class_head,
             })
         };
-        if self.try_to_start(&bid) {
-            front.cacheable_result = None;
-            front
-                .pending_entries
-                .extend(line.tasks.range(after).next().map(|(slot, _)| follower(*slot, next.class_index, false)));
+        if self.try_to_start(&candidate) {
+            scan.cacheable_result = None;
+            if let Some((next_key, _)) = class.tasks.range(later_keys).next() {
+                scan.pending_entries.push(entry_of_same_owner(*next_key, entry.class_index, false));
+            }
         } else {
             self.handle_blocked_candidate(
-                &bid,
-                line,
-                front.latest_turn,
-                &mut front.subqueues[lane],
-                &mut front.cacheable_result,
+                &candidate,
+                class,
+                scan.latest_turn,
+                &mut scan.subqueues[subqueue_index],
+                &mut scan.cacheable_result,
             );
         }
-        if front.subqueues[lane].blocked_classes >= looks {
-            front.pending_entries.retain(|next| front.heads_by_owner[next.0.owner_index].0 != lane);
-        } else if next.is_class_head {
-            front.pending_entries.extend(heads.range(after).next().map(|(slot, line)| follower(*slot, *line, true)));
+
+        if scan.subqueues[subqueue_index].blocked_classes >= max_blocked_classes {
+            scan.pending_entries.retain(|Reverse(other)| scan.heads_by_owner[other.owner_index].0 != subqueue_index);
+        } else if entry.is_class_head
+            && let Some((next_key, next_class)) = heads.range(later_keys).next()
+        {
+            scan.pending_entries.push(entry_of_same_owner(*next_key, *next_class, true));
         }
     }
 
-    /// Returns whether it has its room, now or soon.
-    fn try_to_start(&mut self, bid: &Candidate<'a>) -> bool {
-        match self.evaluate_candidate(bid) {
-            CandidateVerdict::Start(spot) => {
-                self.allocate_to_candidate(bid, &spot, AdmissionStage::JustAdmitted);
-                self.decisions
-                    .push(SchedulingDecision::Admit(bid.task, self.node_index.placement_to_assignment(&spot)));
+    /// Admits the candidate, or promises it resources that others release. Returns false if neither is possible.
+    fn try_to_start(&mut self, candidate: &Candidate<'a>) -> bool {
+        match self.evaluate_candidate(candidate) {
+            CandidateVerdict::Start(placement) => {
+                self.allocate_to_candidate(candidate, &placement, AdmissionStage::JustAdmitted);
+                let assignment = self.node_index.placement_to_assignment(&placement);
+                self.decisions.push(SchedulingDecision::Admit(candidate.task, assignment));
             }
-            CandidateVerdict::AwaitRelease(spot) => {
-                self.allocate_to_candidate(bid, &spot, AdmissionStage::AwaitingResources)
+            CandidateVerdict::AwaitRelease(placement) => {
+                self.allocate_to_candidate(candidate, &placement, AdmissionStage::AwaitingResources)
             }
-            CandidateVerdict::Preempt(spot, victims) => self.preempt_victims(bid, &spot, &victims),
+            CandidateVerdict::Preempt(placement, victims) => self.preempt_victims(candidate, &placement, &victims),
             CandidateVerdict::Wait => return false,
         }
         true
     }
 
+    /// Makes a reservation for a candidate that cannot start, if it is entitled to one, and notes for the scan cache
+    /// what the candidate lacked. Each subqueue gets at most one firm reservation.
     fn handle_blocked_candidate(
         &mut self,
-        bid: &Candidate<'a>,
-        line: &EquivalenceClass,
+        candidate: &Candidate<'a>,
+        class: &EquivalenceClass,
         turn: VcTurnKey,
-        lane: &mut SubqueueProgress,
-        look: &mut Option<QueueScanResult>,
+        subqueue: &mut SubqueueProgress,
+        cacheable_result: &mut Option<QueueScanResult>,
     ) {
-        let (due_time, is_head, preemptible) =
-            (self.firm_reservation_time(bid), lane.blocked_classes == 0, bid.request.demand.is_preemptible);
-        let is_due = due_time <= self.now;
-        let is_firm = is_due && !lane.has_firm_reservation;
-        // A quota is kept from borrowers from the first moment.
-        let reserves = (is_firm || !(preemptible || lane.has_reserved_nodes)).then_some(is_firm);
-        self.next_reservation_at = if is_due || lane.has_firm_reservation {
-            self.next_reservation_at
-        } else {
-            self.next_reservation_at.min(due_time)
-        };
-        if let Some(QueueScanResult { blocked_requests: wants, valid_until: until, .. }) = look {
-            *until = if is_due || lane.has_firm_reservation { *until } else { due_time.min(*until) };
-            for choice in self.gpu_choices(bid).into_iter().filter(|choice| self.is_allowed_by_quota(bid, *choice)) {
-                wants.push(BlockedRequest::new(
-                    &line.request,
-                    bid.queue_key,
+        let preemptible = candidate.request.demand.is_preemptible;
+        let firm_at = self.firm_reservation_time(candidate);
+        let is_firm = firm_at <= self.now && !subqueue.has_firm_reservation;
+        // A task within quota reserves nodes against preemptible tasks at once, without waiting for `reserve_after`.
+        let should_reserve = is_firm || (!preemptible && !subqueue.has_reserved_nodes);
+
+        let becomes_firm_later = firm_at > self.now && !subqueue.has_firm_reservation;
+        if becomes_firm_later {
+            self.next_reservation_at = self.next_reservation_at.min(firm_at);
+        }
+        if let Some(result) = cacheable_result {
+            if becomes_firm_later {
+                result.valid_until = result.valid_until.min(firm_at);
+            }
+            let choices = self.gpu_choices(candidate).into_iter();
+            for choice in choices.filter(|choice| self.is_allowed_by_quota(candidate, *choice)) {
+                result.blocked_requests.push(BlockedRequest::new(
+                    &class.request,
+                    candidate.queue_key,
                     turn,
                     choice.type_index,
-                    reserves,
-                    preemptible && self.may_reclaim(bid, choice),
+                    should_reserve.then_some(is_firm),
+                    preemptible && self.may_reclaim(candidate, choice),
                 ));
             }
         }
-        let holds = self.node_reservations.len();
-        if let Some(keeps_gpus_idle) = reserves.and_then(|is_firm| self.reserve_quota_and_nodes(bid, is_firm)) {
-            (lane.has_firm_reservation, lane.has_reserved_nodes) =
-                (lane.has_firm_reservation || is_firm, lane.has_reserved_nodes || self.node_reservations.len() > holds);
-            if is_head && keeps_gpus_idle && !bid.queue_key.has_reservation.0 {
-                self.decisions.push(SchedulingDecision::Reserve(bid.task));
-                *look = None;
+
+        let earlier_node_reservations = self.node_reservations.len();
+        if should_reserve && let Some(leaves_gpus_idle) = self.reserve_quota_and_nodes(candidate, is_firm) {
+            subqueue.has_firm_reservation |= is_firm;
+            subqueue.has_reserved_nodes |= self.node_reservations.len() > earlier_node_reservations;
+            let is_first_blocked = subqueue.blocked_classes == 0;
+            if is_first_blocked && leaves_gpus_idle && !candidate.queue_key.has_reservation.0 {
+                self.decisions.push(SchedulingDecision::Reserve(candidate.task));
+                *cacheable_result = None;
             }
         }
-        lane.blocked_classes += 1;
+        subqueue.blocked_classes += 1;
+    }
+
+    /// When the candidate has waited long enough for a firm reservation, which holds back all tasks behind it.
+    fn firm_reservation_time(&self, candidate: &Candidate) -> Millis {
+        if candidate.queue_key.has_reservation.0 {
+            self.now
+        } else {
+            candidate.submitted_at + duration_to_millis(self.scheduler.settings.reserve_after)
+        }
+    }
+
+    /// An owner's recent GPU usage in one VC, from ended attempts and from admitted tasks.
+    pub fn owner_fair_share_usage(&self, vc_index: usize, owner: &str) -> u64 {
+        let vc = &self.vc_usage[vc_index];
+        let fair_share = &self.scheduler.fair_share_usage;
+        let live_usage_by_owner = vc.live_usage_by_owner.get_or_init(|| {
+            let mut usage_by_owner = BTreeMap::new();
+            for task in self.admitted_tasks_of(vc_index) {
+                *usage_by_owner.entry(&*task.request.owner).or_default() +=
+                    fair_share.live_attempt_usage(task.request.demand.requested.gpus, self.now - task.admitted_at);
+            }
+            usage_by_owner
+        });
+        let live_usage = live_usage_by_owner.get(owner).unwrap_or(&0.0);
+        (fair_share.ended_attempts_usage(vc.vc, owner, self.now) + live_usage) as u64
+    }
+
+    /// The candidate for a waiting task that is not in the queue.
+    pub fn candidate_for_task<'c>(&self, task: TaskId, waiting: &'c WaitingTask) -> Candidate<'c> {
+        let vc_index = self.vc_index_of(waiting.request.demand.vc);
+        Candidate {
+            task,
+            request: &waiting.request,
+            vc_index,
+            queue_key: QueueKey::for_task(waiting),
+            submitted_at: waiting.submitted_at.as_millisecond(),
+            fair_share_usage: self.owner_fair_share_usage(vc_index, &waiting.request.owner),
+        }
+    }
+
+    /// The candidate for the queued task that has `queue_key` in `class`.
+    pub fn candidate_in_class(&self, class: &'a EquivalenceClass, queue_key: QueueKey) -> Candidate<'a> {
+        let (task, submitted_at) = class.tasks[&queue_key];
+        let vc_index = self.vc_index_of(class.request.demand.vc);
+        Candidate {
+            task,
+            request: &class.request,
+            vc_index,
+            queue_key,
+            submitted_at,
+            fair_share_usage: self.owner_fair_share_usage(vc_index, &class.request.owner),
+        }
     }
 }

@@ -1,93 +1,166 @@
-//! Whether one waiting task can start, as things stand in a round.
+//! This module decides whether one waiting task can start, given what the scheduling cycle has decided so far.
+//!
+//! `evaluate_candidate` tries three ways in order: resources that are free now, resources that stopping tasks are about
+//! to release, and preemption. It decides nothing for the cycle, so explanations use it too.
 
-use super::{Candidate, SchedulingCycle};
+use super::{Candidate, SchedulingCycle, backfill::ReservationMask};
 use crate::scheduler::{
-    placement::{GangPlacement, GpuTypeChoice},
+    placement::{GangPlacement, GpuTypeChoice, NodeAllocation},
     resources::Resources,
 };
 
+/// Whether, where and how a waiting task can start.
 pub enum CandidateVerdict<'a> {
+    /// The task can start now.
     Start(GangPlacement<'a>),
-    /// There, once tasks that leave anyway have gone.
+    /// The task can start once tasks that are ending anyway have stopped.
     AwaitRelease(GangPlacement<'a>),
-    /// There, once these tenants have gone.
+    /// The task can start once these victims have been preempted. They are indexes into `admitted_tasks`.
     Preempt(GangPlacement<'a>, Vec<usize>),
     Wait,
 }
 
-/// Which room on a node counts.
+/// Which of a node's resources a placement search counts as available.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum CapacityView {
+    /// What is free now, and is promised to no task.
     FreeNow,
+    /// What is free once the releasing tasks have stopped, and is promised to no task.
     FreeSoon,
-    /// If all were evicted that could be.
+    /// What would be free if every task that can be preempted now were preempted.
     AfterPreemption,
-    /// If those were that other virtual clusters run past their quotas.
+    /// What would be free if only the virtual clusters that are past their quotas had their tasks preempted.
     AfterReclaim,
-    /// If all of our tasks had ended. Other people's pods may stay for ever.
+    /// What would be free if all tasks had ended. Other people's pods still count, because they may stay for ever.
     AfterAllTasksEnd,
-    /// And if those with a hold had then started.
+    /// What would be free if all tasks had ended, and the tasks with a reservation had then started.
     Unreserved,
 }
 
-/// A shape, a GPU type, a view or else the hunt for borrowers, and the holds that bind.
-pub type PlacementSearchKey = (u128, Option<usize>, Option<CapacityView>, u64);
+/// Identifies a placement search by the shape's id, the GPU type's index, the capacity view, and the reservations that
+/// the search respects. A view of `None` stands for the search for victims that reclaims quota from borrowers.
+pub type PlacementSearchKey = (u128, Option<usize>, Option<CapacityView>, ReservationMask);
 
 impl<'a> SchedulingCycle<'a> {
-    pub fn gpu_choices<'b>(&self, bid: &Candidate<'b>) -> Vec<GpuTypeChoice<'b>>
+    pub fn evaluate_candidate<'b>(&self, candidate: &Candidate<'b>) -> CandidateVerdict<'b>
     where
         'a: 'b,
     {
-        self.vc_usage[bid.vc_index]
+        let request = candidate.request;
+        let vc = &self.vc_usage[candidate.vc_index];
+        let need = candidate.resources();
+
+        // A preemptible task is measured against its virtual cluster's whole `preemptible_gpus`, because it may make
+        // room under that cap by preempting others.
+        let obtainable_quota = |gpu_type| {
+            if request.demand.is_preemptible {
+                vc.quota_limit(request, gpu_type)
+            } else {
+                vc.remaining_quota(request, gpu_type)
+            }
+        };
+        let mut choices = self.gpu_choices(candidate);
+        choices.retain(|choice| {
+            obtainable_quota(choice.gpu_type).covers(need)
+                && self.blocking_quota_reservation(candidate, *choice).is_none()
+        });
+        if choices.is_empty() {
+            return CandidateVerdict::Wait;
+        }
+
+        // Among the GPU types that fit, the best placement is the one that breaks into the fewest whole nodes.
+        let blocking = self.blocking_reservations(candidate);
+        let best_placement = |view, remaining_quota: &dyn Fn(&str) -> Resources| {
+            let allowed = choices.iter().filter(|choice| remaining_quota(choice.gpu_type).covers(need));
+            let placements = Vec::from_iter(
+                allowed.filter_map(|choice| self.find_gang_placement(candidate, *choice, view, blocking)),
+            );
+            let is_on_whole_node = |(node, _): &&NodeAllocation| {
+                self.node_index.has_all_gpus_free(*node, self.node_usage[*node].usable_now())
+            };
+            placements
+                .into_iter()
+                .min_by_key(|placement| placement.allocations(&request.shape).iter().filter(is_on_whole_node).count())
+        };
+
+        let quota_now = |gpu_type: &str| vc.remaining_quota(request, gpu_type);
+        if let Some(placement) = best_placement(CapacityView::FreeNow, &quota_now) {
+            return CandidateVerdict::Start(placement);
+        }
+
+        let quota_soon = |gpu_type: &str| vc.remaining_quota_soon(request, gpu_type);
+        if let Some(placement) = best_placement(CapacityView::FreeSoon, &quota_soon) {
+            // A preemptible task is not promised what others release, but it has no need to preempt either.
+            return if request.demand.is_preemptible {
+                CandidateVerdict::Wait
+            } else {
+                CandidateVerdict::AwaitRelease(placement)
+            };
+        }
+
+        let plans = choices.iter().filter_map(|choice| self.plan_preemption(candidate, *choice, blocking));
+        match plans.min_by_key(|plan| plan.cost) {
+            Some(plan) => CandidateVerdict::Preempt(plan.placement, plan.victims),
+            None => CandidateVerdict::Wait,
+        }
+    }
+
+    /// The GPU types that the candidate may start on. There are none if its virtual cluster is drained or unknown.
+    pub fn gpu_choices<'b>(&self, candidate: &Candidate<'b>) -> Vec<GpuTypeChoice<'b>>
+    where
+        'a: 'b,
+    {
+        self.vc_usage[candidate.vc_index]
             .active_quota()
-            .map(|quota| self.node_index.gpu_choices(bid.request, quota))
+            .map(|quota| self.node_index.gpu_choices(candidate.request, quota))
             .unwrap_or_default()
     }
 
-    /// By the quota or the cap, and by the holds on it.
-    pub fn is_allowed_by_quota(&self, bid: &Candidate, choice: GpuTypeChoice) -> bool {
-        self.vc_usage[bid.vc_index].remaining_quota(bid.request, choice.gpu_type).covers(bid.resources())
-            && self.blocking_quota_reservation(bid, choice).is_none()
+    /// Whether the candidate fits its virtual cluster's remaining quota, and no reservation keeps that quota from it.
+    pub fn is_allowed_by_quota(&self, candidate: &Candidate, choice: GpuTypeChoice) -> bool {
+        let remaining = self.vc_usage[candidate.vc_index].remaining_quota(candidate.request, choice.gpu_type);
+        remaining.covers(candidate.resources()) && self.blocking_quota_reservation(candidate, choice).is_none()
     }
 
-    /// Remembers a failure for the round, in which room only shrinks until something is evicted.
+    /// Runs `search`, unless a search with the same key has failed in this cycle. It would fail again, because the
+    /// available resources only shrink until a preemption, and a preemption clears the record of failures.
     pub(super) fn search_unless_failed<T>(
         &self,
-        search: PlacementSearchKey,
-        find: impl FnOnce() -> Option<T>,
+        key: PlacementSearchKey,
+        search: impl FnOnce() -> Option<T>,
     ) -> Option<T> {
-        if self.failed_searches.borrow().contains(&search) {
+        if self.failed_searches.borrow().contains(&key) {
             return None;
         }
-        let found = find();
-        self.failed_searches.borrow_mut().extend(found.is_none().then_some(search));
+        let found = search();
+        if found.is_none() {
+            self.failed_searches.borrow_mut().insert(key);
+        }
         found
     }
 
     fn available_on_node(&self, node: usize, view: CapacityView) -> Resources {
-        let site = &self.node_usage[node];
+        let usage = &self.node_usage[node];
         match view {
-            CapacityView::FreeNow => site.usable_now(),
-            CapacityView::FreeSoon => site.free_soon(),
-            CapacityView::AfterPreemption => site.free_soon() + site.preemptible_now,
-            CapacityView::AfterReclaim => site.free_soon() + self.reclaimable_by_node()[node],
-            CapacityView::AfterAllTasksEnd => site.schedulable,
-            CapacityView::Unreserved => site.schedulable - site.reserved,
+            CapacityView::FreeNow => usage.usable_now(),
+            CapacityView::FreeSoon => usage.free_soon(),
+            CapacityView::AfterPreemption => usage.free_soon() + usage.preemptible_now,
+            CapacityView::AfterReclaim => usage.free_soon() + self.reclaimable_by_node()[node],
+            CapacityView::AfterAllTasksEnd => usage.schedulable,
+            CapacityView::Unreserved => usage.schedulable - usage.reserved,
         }
     }
 
-    /// Whatever the holds are.
-    pub fn fits_ignoring_reservations(&self, bid: &Candidate, choice: GpuTypeChoice, view: CapacityView) -> bool {
-        let has_room = || {
-            self.node_index
-                .gang_fits(&bid.request.shape, choice, self.nodes_with_gpus(view), |node| {
-                    self.available_on_node(node, view)
-                })
-                .then_some(())
-        };
-        self.search_unless_failed((bid.request.shape.id, choice.type_index, Some(view), 0), has_room).is_some()
+    /// Whether all the candidate's replicas fit the nodes in `view`, with no backfill limit applied.
+    pub fn fits_ignoring_reservations(&self, candidate: &Candidate, choice: GpuTypeChoice, view: CapacityView) -> bool {
+        let shape = &candidate.request.shape;
+        let available_on = |node| self.available_on_node(node, view);
+        let search =
+            || self.node_index.gang_fits(shape, choice, self.nodes_with_gpus(view), available_on).then_some(());
+        self.search_unless_failed((shape.id, choice.type_index, Some(view), 0), search).is_some()
     }
 
+    /// At least the nodes that have a GPU available in `view`.
     fn nodes_with_gpus(&self, view: CapacityView) -> &[usize] {
         if matches!(view, CapacityView::FreeNow | CapacityView::FreeSoon) {
             &self.nodes_with_free_gpus
@@ -96,69 +169,19 @@ impl<'a> SchedulingCycle<'a> {
         }
     }
 
-    /// `binding` is from `binding`.
+    /// Places all the candidate's replicas on the nodes in `view`, within the backfill limits of the reservations in
+    /// `blocking`.
     pub fn find_gang_placement<'b>(
         &self,
-        bid: &Candidate,
+        candidate: &Candidate,
         choice: GpuTypeChoice<'b>,
         view: CapacityView,
-        binding: u64,
+        blocking: ReservationMask,
     ) -> Option<GangPlacement<'b>> {
-        let (shape, room) = (&bid.request.shape, |node| {
-            self.available_on_node(node, view).min(self.node_backfill_limit(node, binding))
-        });
-        self.search_unless_failed((shape.id, choice.type_index, Some(view), binding), || {
-            self.node_index.place_gang(shape, choice, self.nodes_with_gpus(view), room).ok()
+        let shape = &candidate.request.shape;
+        let available_on = |node| self.available_on_node(node, view).min(self.node_backfill_limit(node, blocking));
+        self.search_unless_failed((shape.id, choice.type_index, Some(view), blocking), || {
+            self.node_index.place_gang(shape, choice, self.nodes_with_gpus(view), available_on).ok()
         })
-    }
-
-    pub fn evaluate_candidate<'b>(&self, bid: &Candidate<'b>) -> CandidateVerdict<'b>
-    where
-        'a: 'b,
-    {
-        let (team, need) = (&self.vc_usage[bid.vc_index], bid.resources());
-        let mut choices = self.gpu_choices(bid);
-        // Under its cap, a preemptible task may make room by evicting others.
-        let could_have = |gpu_type| {
-            if bid.request.demand.is_preemptible {
-                team.quota_limit(bid.request, gpu_type)
-            } else {
-                team.remaining_quota(bid.request, gpu_type)
-            }
-        };
-        choices.retain(|choice| {
-            could_have(choice.gpu_type).covers(need) && self.blocking_quota_reservation(bid, *choice).is_none()
-        });
-        if choices.is_empty() {
-            return CandidateVerdict::Wait;
-        }
-        let (binding, shape) = (self.blocking_reservations(bid), &bid.request.shape);
-        let find_within = |view, left: &dyn Fn(&str) -> Resources| {
-            let allowed = choices.iter().filter(|choice| left(choice.gpu_type).covers(need));
-            let spots =
-                Vec::from_iter(allowed.filter_map(|choice| self.find_gang_placement(bid, *choice, view, binding)));
-            let is_whole = |(node, _): &&(usize, Resources)| {
-                self.node_index.has_all_gpus_free(*node, self.node_usage[*node].usable_now())
-            };
-            spots.into_iter().min_by_key(|spot| spot.allocations(shape).iter().filter(is_whole).count())
-        };
-        if let Some(spot) = find_within(CapacityView::FreeNow, &|gpu_type| team.remaining_quota(bid.request, gpu_type))
-        {
-            return CandidateVerdict::Start(spot);
-        }
-        if let Some(spot) =
-            find_within(CapacityView::FreeSoon, &|gpu_type| team.remaining_quota_soon(bid.request, gpu_type))
-        {
-            // A borrower is promised nothing.
-            return if bid.request.demand.is_preemptible {
-                CandidateVerdict::Wait
-            } else {
-                CandidateVerdict::AwaitRelease(spot)
-            };
-        }
-        let plans = choices.iter().filter_map(|choice| self.plan_preemption(bid, *choice, binding));
-        plans
-            .min_by_key(|plan| plan.cost)
-            .map_or(CandidateVerdict::Wait, |plan| CandidateVerdict::Preempt(plan.placement, plan.victims))
     }
 }

@@ -1,9 +1,28 @@
-//! One round of decisions: who holds what now, and the waiting tasks in their order against that.
+//! A scheduling cycle is one pass over the waiting tasks, which decides which of them start, preempt or keep waiting.
+//!
+//! The decisions of a pass depend on each other: a GPU that goes to one task must not also go to the next. So a cycle
+//! builds a snapshot of what every node and every virtual cluster (VC) holds, and applies each decision to the snapshot
+//! before it makes the next one. The snapshot is thrown away afterwards. `SchedulingCycle::run` has four steps:
+//!
+//! 1. Charge every live task to its nodes and its VC.
+//! 2. Keep the resources of earlier preemptors for them, and admit those whose victims have stopped.
+//! 3. Go through the queued tasks that run within quota.
+//! 4. Go through the queued preemptible tasks.
+//!
+//! In the last two steps, `fair_share_order.rs` picks the next candidate, and `feasibility.rs` says whether the
+//! candidate starts, preempts or waits. A candidate that waits may get a reservation (`reservations.rs`), which later
+//! candidates must respect (`backfill.rs`).
+//!
+//! For example, a preemptible task has long held 4 of a node's 8 GPUs. Tasks A and B wait within quota for 4 GPUs each,
+//! and the preemptible task C waits for 2. The cycle admits A to the free GPUs. It preempts the running task for B, and
+//! promises B those 4 GPUs. C finds nothing left, and waits. Once the victim has stopped, a later cycle admits B.
 
 mod backfill;
 mod fair_share_order;
 mod feasibility;
+mod forecast;
 mod preemption;
+mod reservations;
 mod scan_cache;
 mod vc_usage;
 mod victim_selection;
@@ -31,19 +50,21 @@ use super::{
 };
 use crate::domain::{base::id::TaskId, cluster::node::ClusterNode, tenancy::vc::VcId};
 
+/// How far a task that holds resources, or is promised some, has come.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum AdmissionStage {
-    /// It waits for those that leave, and what they free is its own.
+    /// The task waits for other tasks to stop, and is promised the resources that they release.
     AwaitingResources,
-    /// Admitted in this round.
+    /// The task was admitted in this cycle.
     JustAdmitted,
+    /// The task is starting or running.
     Active,
-    /// Its `max_run_time` ends so soon that it is waited for, and not evicted.
+    /// The task's `max_run_time` ends so soon that the scheduler waits for the task instead of preempting it.
     EndingSoon,
     Stopping,
 }
 
-/// A task that has room on the nodes, or is promised some.
+/// A task that holds resources on the nodes, or is promised some.
 pub struct AdmittedTask<'a> {
     pub task: TaskId,
     pub request: &'a SchedulingRequest,
@@ -57,9 +78,9 @@ pub struct AdmittedTask<'a> {
     pub stage: AdmissionStage,
     pub admitted_at: Millis,
     pub started_at: Option<Millis>,
-    /// When it is to be gone at the latest.
+    /// When the task ends at the latest, or `None` if it may run for ever.
     pub latest_end: Option<Millis>,
-    /// When it has had its minimum run time.
+    /// When the task will have run for `min_run_time`. It cannot be preempted before then.
     pub evictable_at: Millis,
 }
 
@@ -69,73 +90,95 @@ impl AdmittedTask<'_> {
     }
 }
 
+/// How one node's resources are used, as the cycle's decisions so far leave them.
 #[derive(Default)]
 pub struct NodeUsage {
-    /// What other people's pods leave.
+    /// The node's allocatable resources, less what other people's pods use.
     schedulable: Resources,
+    /// The part of `schedulable` that no task holds.
     pub free: Resources,
+    /// The resources of tasks that are stopping or about to end.
     releasing: Resources,
+    /// The resources that are promised to tasks which wait for others to stop.
     pub promised: Resources,
-    /// What tasks hold that could be evicted now.
+    /// The resources of tasks that could be preempted now.
     preemptible_now: Resources,
-    /// By all holds together.
+    /// The resources that all reservations on this node need together.
     reserved: Resources,
+    /// For each task on this node, its index in `admitted_tasks` and its resources here.
     pub task_allocations: SmallVec<[(usize, Resources); 4]>,
-    /// Its last GPU is not free before this: if all preemptible tasks yield and if none does.
+    /// Two lower bounds on when all the node's GPUs are free. The first assumes that every preemptible task is
+    /// preempted as soon as it may be, and the second that none is.
     all_gpus_free_at: [Millis; 2],
-    /// For each hold on it, what those whom that binds may still take.
+    /// For each reservation on this node, its index in `node_reservations` and the resources that tasks behind it may
+    /// still use without delaying it.
     pub backfill_limits: Vec<(usize, Resources)>,
 }
 
 impl NodeUsage {
-    /// Once those have gone that leave, and those have come that wait for them.
+    /// What is free once the releasing tasks have stopped, and the tasks that wait for them have started.
     fn free_soon(&self) -> Resources {
         self.free + self.releasing - self.promised
     }
 
+    /// What a task could take now without breaking a promise to another task.
     pub fn usable_now(&self) -> Resources {
         self.free.min(self.free_soon())
     }
 }
 
+/// The snapshot that one scheduling cycle works on, and the decisions that the cycle has made so far.
 pub struct SchedulingCycle<'a> {
     pub scheduler: &'a Scheduler,
     pub node_index: &'a NodeIndex,
     pub now: Millis,
     min_run_time: Millis,
+    /// The usage of each node, indexed by the node's position.
     pub node_usage: Vec<NodeUsage>,
-    /// At least the nodes that have a GPU free now or soon.
+    /// A sorted list of at least the nodes that have a GPU free now or soon.
     nodes_with_free_gpus: Vec<usize>,
+    /// The live tasks, followed by the tasks that this cycle has given or promised resources.
     pub admitted_tasks: Vec<AdmittedTask<'a>>,
-    /// By virtual cluster.
+    /// The usage of each VC, indexed by `vc_index_of`.
     pub vc_usage: Vec<VcUsage<'a>>,
-    /// Those on nodes.
+    /// The reservations of nodes. Reservations of quota are in `vc_usage`.
     pub node_reservations: Vec<Reservation<'a>>,
-    /// Searches that have failed, so that tasks of one shape cost one.
+    /// The placement searches that have failed, so that many tasks of one shape cost only one search.
     failed_searches: RefCell<HashSet<feasibility::PlacementSearchKey>>,
-    /// By node: what could be evicted now of virtual clusters that are past their quotas.
+    /// The result of `reclaimable_by_node`, until the next preemption.
     reclaimable_cache: OnceCell<Vec<Resources>>,
-    /// Some of the teams that have preemptible tasks waiting, and quota unused.
+    /// Some of the VCs that have both unused GPU quota and preemptible tasks in the queue.
     vcs_awaiting_quota: OnceCell<Vec<usize>>,
-    /// When the next reservation falls due.
+    /// When the next waiting task becomes old enough for a firm reservation, or a cached scan result expires.
     next_reservation_at: Millis,
-    /// For the next round: by team and class, what a look has found.
+    /// The updates for the scan cache: a VC's index, whether its preemptible tasks were scanned, and the result.
     pub scan_results: Vec<(usize, bool, Option<scan_cache::QueueScanResult>)>,
     pub decisions: Vec<SchedulingDecision>,
 }
 
 impl<'a> SchedulingCycle<'a> {
+    /// Runs one cycle. The result has the decisions, and the snapshot as they leave it.
     pub fn run(scheduler: &'a Scheduler) -> Self {
-        let site = |node: &ClusterNode| {
-            let ours = Resources::from(node.allocatable) - node.used_by_other_pods.into();
-            NodeUsage { schedulable: ours, free: ours, ..NodeUsage::default() }
+        let mut cycle = Self::with_no_tasks(scheduler);
+        cycle.add_live_tasks();
+        cycle.schedule_preemptors();
+        // Tasks within quota go before preemptible tasks.
+        cycle.schedule_queues(false);
+        cycle.schedule_queues(true);
+        cycle
+    }
+
+    fn with_no_tasks(scheduler: &'a Scheduler) -> Self {
+        let initial_usage = |node: &ClusterNode| {
+            let schedulable = Resources::from(node.allocatable) - node.used_by_other_pods.into();
+            NodeUsage { schedulable, free: schedulable, ..NodeUsage::default() }
         };
-        let mut round = Self {
+        Self {
             scheduler,
             node_index: &scheduler.node_index,
             now: scheduler.now.as_millisecond(),
             min_run_time: duration_to_millis(scheduler.settings.min_run_time),
-            node_usage: scheduler.node_index.nodes().iter().map(site).collect(),
+            node_usage: scheduler.node_index.nodes().iter().map(initial_usage).collect(),
             nodes_with_free_gpus: Vec::new(),
             admitted_tasks: Vec::with_capacity(scheduler.live_tasks.len() + 16),
             vc_usage: VcUsage::for_all_vcs(scheduler),
@@ -146,179 +189,185 @@ impl<'a> SchedulingCycle<'a> {
             next_reservation_at: Millis::MAX,
             scan_results: Vec::new(),
             decisions: Vec::new(),
-        };
-        let mut team = 0;
-        for ((vc, _), holder) in &scheduler.live_tasks {
-            team = if round.vc_usage[team].vc == *vc { team } else { round.vc_index_of(*vc) };
-            round.add_live_task(team, holder);
         }
-        round.nodes_with_free_gpus = round
-            .node_index
-            .all_nodes
-            .iter()
-            .copied()
-            .filter(|node| round.node_usage[*node].free_soon().gpus() > 0)
-            .collect();
-        round.schedule_preemptors();
-        round.schedule_queues(false);
-        round.schedule_queues(true);
-        round
     }
 
-    /// When a task that is too young to evict no longer is, or one that waits is old enough for a reservation.
+    /// When time alone could change a decision: a running task becomes old enough to be preempted, or a waiting task
+    /// becomes old enough for a firm reservation.
     pub fn next_cycle_at(&self) -> Option<Millis> {
-        let young = self
+        let too_young_to_preempt = self
             .admitted_tasks
             .iter()
-            .filter(|it| it.preemptible && it.stage == AdmissionStage::Active && it.evictable_at > self.now);
-        young
-            .map(|tenant| tenant.evictable_at)
-            .chain([self.next_reservation_at])
-            .min()
-            .filter(|time| *time < Millis::MAX && !self.scheduler.queue.subqueues.is_empty())
+            .filter(|task| task.preemptible && task.stage == AdmissionStage::Active && task.evictable_at > self.now);
+        let earliest = too_young_to_preempt.map(|task| task.evictable_at).fold(self.next_reservation_at, Millis::min);
+        let has_queued_tasks = !self.scheduler.queue.subqueues.is_empty();
+        (earliest < Millis::MAX && has_queued_tasks).then_some(earliest)
     }
 
+    /// A VC's index in `vc_usage`. Index 0 stands for every VC that has no policy.
     pub fn vc_index_of(&self, vc: VcId) -> usize {
         vc_index_of(&self.scheduler.vc_policies, vc)
     }
 
-    pub fn is_preemptible_now(&self, tenant: &AdmittedTask) -> bool {
-        tenant.preemptible && tenant.stage == AdmissionStage::Active && tenant.evictable_at <= self.now
+    /// Whether a task is preemptible, has had its minimum run time, and is not about to end anyway.
+    pub fn is_preemptible_now(&self, task: &AdmittedTask) -> bool {
+        task.preemptible && task.stage == AdmissionStage::Active && task.evictable_at <= self.now
     }
 
-    fn add_live_task(&mut self, team: usize, holder: &'a LiveTaskRecord) {
-        let LiveTaskRecord {
-            task,
-            live_attempt: tenure,
-            allocations: berths,
-            resources: need,
-            preemptible,
-            gpu_type,
-            max_run_time: run_time,
-        } = holder;
-        let (ask, started) = (&*tenure.request, tenure.started_at.map(|time| time.as_millisecond()));
-        let end = run_time.map(|limit| (started.unwrap_or(self.now) + limit).max(self.now));
-        let stage = match end {
-            _ if tenure.is_stopping => AdmissionStage::Stopping,
-            Some(end) if started.is_some() && end <= self.now + self.min_run_time => AdmissionStage::EndingSoon,
+    /// The admitted tasks of one VC, in the order in which they were added.
+    pub fn admitted_tasks_of(&self, vc_index: usize) -> impl DoubleEndedIterator<Item = &AdmittedTask<'a>> {
+        self.vc_usage[vc_index].admitted_tasks.iter().map(|index| &self.admitted_tasks[*index])
+    }
+
+    fn add_live_tasks(&mut self) {
+        // The live tasks are sorted by VC, so a VC's index is looked up only when the VC changes.
+        let mut vc_index = 0;
+        for ((vc, _), record) in &self.scheduler.live_tasks {
+            if self.vc_usage[vc_index].vc != *vc {
+                vc_index = self.vc_index_of(*vc);
+            }
+            self.add_live_task(vc_index, record);
+        }
+
+        let nodes = self.node_index.all_nodes.iter().copied();
+        self.nodes_with_free_gpus = nodes.filter(|node| self.node_usage[*node].free_soon().gpus() > 0).collect();
+    }
+
+    fn add_live_task(&mut self, vc_index: usize, record: &'a LiveTaskRecord) {
+        let attempt = &record.live_attempt;
+        let admitted_at = attempt.admitted_at.as_millisecond();
+        let started_at = attempt.started_at.map(|time| time.as_millisecond());
+        let run_time_end = record.max_run_time.map(|limit| (started_at.unwrap_or(self.now) + limit).max(self.now));
+        let stage = match run_time_end {
+            _ if attempt.is_stopping => AdmissionStage::Stopping,
+            Some(end) if started_at.is_some() && end <= self.now + self.min_run_time => AdmissionStage::EndingSoon,
             _ => AdmissionStage::Active,
         };
-        let admitted = tenure.admitted_at.as_millisecond();
-        let tenant = AdmittedTask {
-            task: *task,
-            request: ask,
-            vc_index: team,
+        self.add_admitted_task(AdmittedTask {
+            task: record.task,
+            request: &attempt.request,
+            vc_index,
             queue_key: QueueKey {
-                priority: tenure.rank.priority,
+                priority: attempt.rank.priority,
                 has_reservation: Default::default(),
-                submission_order: tenure.rank.submission_order,
+                submission_order: attempt.rank.submission_order,
             },
-            attempt: tenure.attempt,
-            preemptible: *preemptible,
-            gpu_type,
-            resources: *need,
-            allocations: berths[..].into(),
-            admitted_at: admitted,
+            attempt: attempt.attempt,
+            preemptible: record.preemptible,
+            gpu_type: &record.gpu_type,
+            resources: record.resources,
+            allocations: record.allocations[..].into(),
             stage,
-            started_at: started,
-            latest_end: if tenure.is_stopping { Some(self.now) } else { end },
-            evictable_at: started.unwrap_or(admitted) + self.min_run_time,
-        };
-        self.add_admitted_task(tenant);
+            admitted_at,
+            started_at,
+            latest_end: if attempt.is_stopping { Some(self.now) } else { run_time_end },
+            evictable_at: started_at.unwrap_or(admitted_at) + self.min_run_time,
+        });
     }
 
-    fn add_admitted_task(&mut self, tenant: AdmittedTask<'a>) {
-        let (index, is_evictable) = (self.admitted_tasks.len(), self.is_preemptible_now(&tenant));
-        let end = tenant.latest_end.unwrap_or(Millis::MAX);
-        let yields = if tenant.preemptible { end.min(tenant.evictable_at) } else { end };
-        for &(node, room) in tenant.allocations.iter() {
-            let site = &mut self.node_usage[node];
-            site.task_allocations.push((index, room));
-            if room.gpus() > 0 {
-                site.all_gpus_free_at = [site.all_gpus_free_at[0].max(yields), site.all_gpus_free_at[1].max(end)];
+    /// Charges a task to its nodes and its VC.
+    fn add_admitted_task(&mut self, task: AdmittedTask<'a>) {
+        let task_index = self.admitted_tasks.len();
+        let is_preemptible_now = self.is_preemptible_now(&task);
+        let end = task.latest_end.unwrap_or(Millis::MAX);
+        let end_if_preempted = if task.preemptible { end.min(task.evictable_at) } else { end };
+
+        for &(node, resources) in task.allocations.iter() {
+            let usage = &mut self.node_usage[node];
+            usage.task_allocations.push((task_index, resources));
+            if resources.gpus() > 0 {
+                let [with_preemption, without_preemption] = usage.all_gpus_free_at;
+                usage.all_gpus_free_at = [with_preemption.max(end_if_preempted), without_preemption.max(end)];
             }
-            if tenant.stage == AdmissionStage::AwaitingResources {
-                site.promised += room;
+            if task.stage == AdmissionStage::AwaitingResources {
+                usage.promised += resources;
             } else {
-                site.free -= room;
+                usage.free -= resources;
             }
-            if tenant.is_releasing_resources() {
-                site.releasing += room;
-            } else if is_evictable {
-                site.preemptible_now += room;
+            if task.is_releasing_resources() {
+                usage.releasing += resources;
+            } else if is_preemptible_now {
+                usage.preemptible_now += resources;
             }
         }
 
-        self.vc_usage[tenant.vc_index].add_admitted_task(index, &tenant, is_evictable);
-        self.admitted_tasks.push(tenant);
+        self.vc_usage[task.vc_index].add_admitted_task(task_index, &task, is_preemptible_now);
+        self.admitted_tasks.push(task);
     }
 
-    /// Gives a waiting task its room, now or once that is free.
-    fn allocate_to_candidate(&mut self, bid: &Candidate<'a>, spot: &GangPlacement<'a>, stage: AdmissionStage) {
-        let (ask, berths) = (bid.request, spot.allocations(&bid.request.shape));
-        self.consume_backfill_limits(bid, spot.gpu_choice, &berths);
-        let tenant = AdmittedTask {
-            task: bid.task,
-            request: ask,
-            vc_index: bid.vc_index,
-            queue_key: bid.queue_key,
+    /// Gives a waiting task the resources of `placement`, or with the stage `AwaitingResources` promises them to it.
+    fn allocate_to_candidate(
+        &mut self,
+        candidate: &Candidate<'a>,
+        placement: &GangPlacement<'a>,
+        stage: AdmissionStage,
+    ) {
+        let request = candidate.request;
+        let allocations = placement.allocations(&request.shape);
+        self.consume_backfill_limits(candidate, placement.gpu_choice, &allocations);
+
+        if let Some(usage_by_owner) = self.vc_usage[candidate.vc_index].live_usage_by_owner.get_mut() {
+            *usage_by_owner.entry(&request.owner).or_default() +=
+                self.scheduler.fair_share_usage.live_attempt_usage(request.demand.requested.gpus, 0);
+        }
+        self.add_admitted_task(AdmittedTask {
+            task: candidate.task,
+            request,
+            vc_index: candidate.vc_index,
+            queue_key: candidate.queue_key,
             attempt: 0,
-            preemptible: ask.demand.is_preemptible,
-            gpu_type: spot.gpu_choice.gpu_type,
-            resources: ask.demand.requested.into(),
-            allocations: berths.into_vec().into(),
+            preemptible: request.demand.is_preemptible,
+            gpu_type: placement.gpu_choice.gpu_type,
+            resources: request.demand.requested.into(),
+            allocations: allocations.into_vec().into(),
             stage,
             admitted_at: self.now,
             started_at: None,
-            latest_end: ask.max_run_time.map(|limit| self.now + duration_to_millis(limit)),
+            latest_end: request.max_run_time.map(|limit| self.now + duration_to_millis(limit)),
             evictable_at: self.now + self.min_run_time,
-        };
-        if let Some(uses) = self.vc_usage[bid.vc_index].live_usage_by_owner.get_mut() {
-            *uses.entry(&ask.owner).or_default() +=
-                self.scheduler.fair_share_usage.live_attempt_usage(ask.demand.requested.gpus, 0);
-        }
-        self.add_admitted_task(tenant);
+        });
     }
 
-    /// Tasks for which others were evicted keep their room, unless that is gone or no longer allowed.
+    /// Handles the tasks for which earlier cycles preempted others. Each is promised its assignment again, and is
+    /// admitted if its victims have stopped. If the assignment is gone or no longer allowed, the task is requeued.
     fn schedule_preemptors(&mut self) {
-        let mut waiting = Vec::new();
-        for (task, claim) in self.scheduler.preemptors.values() {
-            let (LastDecision::Preemptor(assignment), bid) =
-                (&claim.last_decision, self.candidate_for_task(*task, claim))
-            else {
-                continue;
-            };
-            let is_due = |spot: &GangPlacement| {
-                let team = &self.vc_usage[bid.vc_index];
-                team.active_quota().is_some()
-                    && team.remaining_quota_soon(bid.request, spot.gpu_choice.gpu_type).covers(bid.resources())
-                    && spot
-                        .allocations(&bid.request.shape)
-                        .iter()
-                        .all(|(node, need)| self.node_usage[*node].free_soon().covers(*need))
-            };
-            match self.node_index.assignment_to_placement(&bid.request.shape, assignment).filter(is_due) {
-                Some(spot) => {
-                    waiting.push((self.admitted_tasks.len(), assignment));
-                    self.allocate_to_candidate(&bid, &spot, AdmissionStage::AwaitingResources);
+        let mut promised = Vec::new();
+        for (task, waiting) in self.scheduler.preemptors.values() {
+            let candidate = self.candidate_for_task(*task, waiting);
+            let LastDecision::Preemptor(assignment) = &waiting.last_decision else { continue };
+            let placement = self.node_index.assignment_to_placement(&candidate.request.shape, assignment);
+            match placement.filter(|placement| self.is_available_soon(&candidate, placement)) {
+                Some(placement) => {
+                    promised.push((self.admitted_tasks.len(), assignment));
+                    self.allocate_to_candidate(&candidate, &placement, AdmissionStage::AwaitingResources);
                 }
                 None => self.decisions.push(SchedulingDecision::ReturnToQueue(*task)),
             }
         }
-        for (index, assignment) in waiting {
-            let heir = &mut self.admitted_tasks[index];
-            let is_within_limit = self.vc_usage[heir.vc_index].remaining_quota(heir.request, heir.gpu_type).gpus() >= 0
-                || heir.resources.gpus() == 0;
-            if is_within_limit && heir.allocations.iter().all(|(node, need)| self.node_usage[*node].free.covers(*need))
+
+        for (task_index, assignment) in promised {
+            let preemptor = &mut self.admitted_tasks[task_index];
+            // The remaining quota already counts the preemptor itself.
+            let remaining = self.vc_usage[preemptor.vc_index].remaining_quota(preemptor.request, preemptor.gpu_type);
+            let fits_quota = remaining.gpus() >= 0 || preemptor.resources.gpus() == 0;
+            if fits_quota && preemptor.allocations.iter().all(|(node, need)| self.node_usage[*node].free.covers(*need))
             {
-                for &(node, room) in heir.allocations.iter() {
-                    self.node_usage[node].promised -= room;
-                    self.node_usage[node].free -= room;
+                for &(node, resources) in preemptor.allocations.iter() {
+                    self.node_usage[node].promised -= resources;
+                    self.node_usage[node].free -= resources;
                 }
-                heir.stage = AdmissionStage::JustAdmitted;
-                self.decisions.push(SchedulingDecision::Admit(heir.task, (**assignment).clone()));
+                preemptor.stage = AdmissionStage::JustAdmitted;
+                self.decisions.push(SchedulingDecision::Admit(preemptor.task, (**assignment).clone()));
             }
         }
+    }
+
+    /// Whether the candidate's quota and the nodes allow `placement`, once the releasing tasks have stopped.
+    fn is_available_soon(&self, candidate: &Candidate, placement: &GangPlacement) -> bool {
+        let vc = &self.vc_usage[candidate.vc_index];
+        let is_free_soon = |(node, need): &NodeAllocation| self.node_usage[*node].free_soon().covers(*need);
+        vc.active_quota().is_some()
+            && vc.remaining_quota_soon(candidate.request, placement.gpu_choice.gpu_type).covers(candidate.resources())
+            && placement.allocations(&candidate.request.shape).iter().all(is_free_soon)
     }
 }

@@ -1,10 +1,27 @@
-//! Who may be evicted for whom, and at what cost.
+//! Preemption stops running preemptible tasks, the victims, to make room for a waiting task, the preemptor.
+//!
+//! A virtual cluster (VC) may borrow idle GPUs only because their owners can take them back. This module decides when a
+//! waiting task may do that, and applies the result to the scheduling cycle. `victim_selection.rs` chooses the victims.
+//!
+//! - A task within quota may preempt the preemptible tasks of any VC.
+//! - A preemptible task may preempt those of its own VC that have a lower priority.
+//! - A preemptible task whose VC would still be within its GPU quota may also reclaim: it may preempt the tasks of
+//!   other VCs, for as long as those VCs hold more than their quotas.
+//!
+//! For example, the VCs `speech` and `vision` each have a quota of 8 of the cluster's 16 GPUs. All tasks are
+//! preemptible and need 4 GPUs; `speech` runs three of them, and `vision` one. A second task of `vision` brings that VC
+//! to 8 GPUs, so it preempts one task of `speech`. A third would take `vision` past its quota, so it may replace only a
+//! task of `vision` that has a lower priority.
+//!
+//! Nothing is preempted unless the whole preemptor then fits. While the victims stop, their resources are promised to
+//! the preemptor, and a later cycle admits it.
 
 use std::collections::BTreeSet;
 
 use super::{
-    AdmissionStage, AdmittedTask, Candidate, CapacityView, Reservation, SchedulingCycle,
-    backfill::may_preempt_by_priority,
+    AdmissionStage, AdmittedTask, Candidate, CapacityView, SchedulingCycle,
+    backfill::ReservationMask,
+    feasibility::PlacementSearchKey,
     victim_selection::{PreemptionPlan, VictimSearch},
 };
 use crate::{
@@ -17,187 +34,214 @@ use crate::{
     },
 };
 
-/// More than any lost work.
-pub const LAST_RESORT_COST: u64 = 1 << 50;
+/// How many matching subqueues are read to find VCs that wait for their quota.
+const MAX_SUBQUEUES_AWAITING_QUOTA: usize = 16;
+
+/// Whether the candidate outranks a preemptible task of the given VC and priority, and so may preempt it however much
+/// each VC has borrowed.
+pub fn may_preempt_by_priority(candidate: &Candidate, victim_vc_index: usize, victim_priority: i32) -> bool {
+    !candidate.request.demand.is_preemptible
+        || (candidate.vc_index == victim_vc_index && candidate.queue_key.priority.0 > victim_priority)
+}
 
 impl<'a> SchedulingCycle<'a> {
-    /// The GPU-milliseconds that are lost. A task that could in turn evict another is a last resort, since then both
-    /// would lose theirs.
-    pub(super) fn preemption_cost(&self, bid: &Candidate, tenant: &AdmittedTask) -> u64 {
-        let (team, ran) =
-            (&self.vc_usage[tenant.vc_index], tenant.started_at.map_or(0, |start| (self.now - start).max(0)));
-        let work = if tenant.resources.gpus() > 0 { ran.saturating_mul(tenant.resources.gpus()) } else { ran / 16 };
-        let is_within_quota = tenant.vc_index != bid.vc_index
-            && tenant.resources.gpus() > 0
-            && team.borrowed_gpus(tenant.gpu_type, false) <= 0;
-        let could_evict =
-            is_within_quota || team.lowest_victim_priority.is_some_and(|lowest| lowest < tenant.queue_key.priority.0);
-        1 + work.unsigned_abs().min(LAST_RESORT_COST / 2) + if could_evict { LAST_RESORT_COST } else { 0 }
-    }
+    /// Finds victims that make room for the candidate on one GPU type, within the backfill limits of the reservations
+    /// in `blocking`. Returns `None` if the candidate may not preempt, or would not fit even then.
+    pub(super) fn plan_preemption<'b>(
+        &self,
+        candidate: &Candidate<'b>,
+        choice: GpuTypeChoice<'b>,
+        blocking: ReservationMask,
+    ) -> Option<PreemptionPlan<'b>> {
+        let vc = &self.vc_usage[candidate.vc_index];
+        let is_preemptible = candidate.request.demand.is_preemptible;
+        let outranks_own_task = vc
+            .lowest_victim_priority
+            .is_some_and(|lowest| may_preempt_by_priority(candidate, candidate.vc_index, lowest));
+        let may_reclaim = self.may_reclaim(candidate, choice);
+        if !candidate.request.shape.may_preempt || (is_preemptible && !outranks_own_task && !may_reclaim) {
+            return None;
+        }
 
-    /// Whether its team would still be within its quota with it, counting all its tasks.
-    pub(super) fn may_reclaim(&self, bid: &Candidate, choice: GpuTypeChoice) -> bool {
-        let gpus = bid.resources().gpus();
-        gpus > 0 && self.vc_usage[bid.vc_index].borrowed_gpus(choice.gpu_type, true) + gpus <= 0
-    }
-
-    /// By how many GPUs a preemptible task's team may grow through evicting its own. While another team waits for its
-    /// quota, not past its own: that team would take it back, and the two could evict for ever.
-    pub(super) fn max_growth_by_preemption(&self, bid: &Candidate, choice: GpuTypeChoice) -> i64 {
-        let contenders = self.vcs_awaiting_quota.get_or_init(|| {
-            let lanes = self.scheduler.queue.subqueues.keys().filter(|key| key.preemptible);
-            let owed = lanes.filter_map(|key| Some((self.vc_index_of(key.vc), key.gpu_type.as_ref()?)));
-            let mut teams = Vec::from_iter(
-                owed.filter(|(team, gpu_type)| self.vc_usage[*team].unused_quota_gpus(gpu_type) > 0)
-                    .map(|(team, _)| team)
-                    .take(16),
-            );
-            teams.dedup();
-            teams
+        let of_other_vcs_borrowers = self.node_reservations_where(|reservation| {
+            reservation.candidate.request.demand.is_preemptible && reservation.candidate.vc_index != candidate.vc_index
         });
-        let is_contested = bid.request.demand.is_preemptible && contenders.iter().any(|team| *team != bid.vc_index);
+        let lenient_reservations = blocking & of_other_vcs_borrowers;
+        let search_by_priority = VictimSearch {
+            cycle: self,
+            preemptor: candidate,
+            gpu_choice: choice,
+            blocking_reservations: blocking & !lenient_reservations,
+            lenient_reservations,
+            may_reclaim: false,
+        };
+        let all_nodes = &self.node_index.all_nodes;
+
+        if !is_preemptible {
+            let with_all_preempted =
+                self.find_gang_placement(candidate, choice, CapacityView::AfterPreemption, blocking)?;
+            return search_by_priority
+                .find_cheapest_plan(all_nodes)
+                .or_else(|| search_by_priority.plan_for_placement(with_all_preempted));
+        }
+
+        // A failed search of all nodes is remembered for every VC. It could also take this VC's tasks of lower
+        // priority, so it would fail for another VC too, unless that VC's own tasks help. The last step covers that
+        // case, and searches only the nodes where those tasks run or GPUs are free.
+        let search = VictimSearch { may_reclaim, ..search_by_priority };
+        let could_reclaim = may_reclaim
+            && vc.remaining_quota_soon(candidate.request, choice.gpu_type).covers(candidate.resources())
+            && self.fits_ignoring_reservations(candidate, choice, CapacityView::AfterReclaim);
+        if could_reclaim {
+            let key = reclaim_search_key(candidate, choice, blocking);
+            if let Some(plan) = self.search_unless_failed(key, || search.find_cheapest_plan(all_nodes)) {
+                return Some(plan);
+            }
+        }
+        search.find_cheapest_plan(&self.nodes_for_preemption_within_vc(&search_by_priority, may_reclaim)?)
+    }
+
+    /// The nodes that have a free GPU, or a task of the preemptor's own VC that it outranks. Returns `None` if it
+    /// outranks no task, or if it may not reclaim and those tasks' GPUs and the free GPUs together are too few.
+    fn nodes_for_preemption_within_vc(&self, search: &VictimSearch, may_reclaim: bool) -> Option<Vec<usize>> {
+        let mut nodes = Vec::new();
+        let mut victim_gpus = 0;
+        for task in self.admitted_tasks_of(search.preemptor.vc_index).filter(|task| search.is_eligible_victim(task)) {
+            nodes.extend(task.allocations.iter().map(|(node, _)| *node));
+            victim_gpus += task.resources.gpus();
+        }
+
+        let needed_gpus = search.preemptor.resources().gpus();
+        let free_gpus = || {
+            self.nodes_with_free_gpus
+                .iter()
+                .map(|node| self.node_usage[*node].free_soon().gpus().max(0))
+                .fold(0, i64::saturating_add)
+        };
+        if nodes.is_empty() || (!may_reclaim && victim_gpus < needed_gpus && free_gpus() < needed_gpus - victim_gpus) {
+            return None;
+        }
+
+        nodes.extend(&self.nodes_with_free_gpus);
+        nodes.sort_unstable();
+        nodes.dedup();
+        Some(nodes)
+    }
+
+    /// Whether the candidate needs GPUs, and its VC would be within its GPU quota with the candidate and all its other
+    /// tasks, preemptible or not.
+    pub(super) fn may_reclaim(&self, candidate: &Candidate, choice: GpuTypeChoice) -> bool {
+        let gpus = candidate.resources().gpus();
+        gpus > 0 && self.vc_usage[candidate.vc_index].borrowed_gpus(choice.gpu_type, true) + gpus <= 0
+    }
+
+    /// By how many GPUs a preemptible candidate's VC may grow when the candidate replaces tasks of that VC.
+    ///
+    /// While another VC waits for its quota, the candidate's VC may not grow past its own quota. The other VC would
+    /// reclaim the excess, and the two could preempt each other for ever.
+    pub(super) fn max_growth_by_preemption(&self, candidate: &Candidate, choice: GpuTypeChoice) -> i64 {
+        let vcs_awaiting_quota = self.vcs_awaiting_quota.get_or_init(|| {
+            let preemptible_subqueues = self.scheduler.queue.subqueues.keys().filter(|key| key.preemptible);
+            let mut vc_indexes: Vec<_> = preemptible_subqueues
+                .filter_map(|key| Some((self.vc_index_of(key.vc), key.gpu_type.as_ref()?)))
+                .filter(|(vc_index, gpu_type)| self.vc_usage[*vc_index].unused_quota_gpus(gpu_type) > 0)
+                .map(|(vc_index, _)| vc_index)
+                .take(MAX_SUBQUEUES_AWAITING_QUOTA)
+                .collect();
+            vc_indexes.dedup();
+            vc_indexes
+        });
+        let is_contested = candidate.request.demand.is_preemptible
+            && vcs_awaiting_quota.iter().any(|vc_index| *vc_index != candidate.vc_index);
         if is_contested {
-            (-self.vc_usage[bid.vc_index].borrowed_gpus(choice.gpu_type, false)).max(0)
+            (-self.vc_usage[candidate.vc_index].borrowed_gpus(choice.gpu_type, false)).max(0)
         } else {
             i64::MAX
         }
     }
 
-    pub(super) fn has_failed_to_reclaim(&self, bid: &Candidate, choice: GpuTypeChoice) -> bool {
-        self.failed_searches.borrow().contains(&(
-            bid.request.shape.id,
-            choice.type_index,
-            None,
-            self.blocking_reservations(bid),
-        ))
+    /// Whether this cycle has already failed to reclaim GPUs for a task like the candidate.
+    pub(super) fn has_failed_to_reclaim(&self, candidate: &Candidate, choice: GpuTypeChoice) -> bool {
+        let key = reclaim_search_key(candidate, choice, self.blocking_reservations(candidate));
+        self.failed_searches.borrow().contains(&key)
     }
 
+    /// For each node, the resources of the GPU tasks that could be preempted now and whose VCs are past their quotas.
     pub(super) fn reclaimable_by_node(&self) -> &[Resources] {
         self.reclaimable_cache.get_or_init(|| {
-            let mut borrowed = vec![Resources::default(); self.node_usage.len()];
-            let evictable =
-                self.admitted_tasks.iter().filter(|it| self.is_preemptible_now(it) && it.resources.gpus() > 0);
-            for tenant in evictable.filter(|it| self.vc_usage[it.vc_index].borrowed_gpus(it.gpu_type, false) > 0) {
-                tenant.allocations.iter().for_each(|(node, room)| borrowed[*node] += *room);
+            let is_reclaimable = |task: &&AdmittedTask| {
+                self.is_preemptible_now(task)
+                    && task.resources.gpus() > 0
+                    && self.vc_usage[task.vc_index].borrowed_gpus(task.gpu_type, false) > 0
+            };
+            let mut reclaimable = vec![Resources::default(); self.node_usage.len()];
+            for task in self.admitted_tasks.iter().filter(is_reclaimable) {
+                for (node, resources) in task.allocations.iter() {
+                    reclaimable[*node] += *resources;
+                }
             }
-            borrowed
+            reclaimable
         })
     }
 
-    pub(super) fn plan_preemption<'b>(
-        &self,
-        bid: &Candidate<'b>,
-        choice: GpuTypeChoice<'b>,
-        binding: u64,
-    ) -> Option<PreemptionPlan<'b>> {
-        let (team, gpus) = (&self.vc_usage[bid.vc_index], bid.resources().gpus());
-        let has_lower =
-            team.lowest_victim_priority.is_some_and(|lowest| may_preempt_by_priority(bid, bid.vc_index, lowest));
-        let may_reclaim = self.may_reclaim(bid, choice);
-        if !bid.request.shape.may_preempt || (bid.request.demand.is_preemptible && !has_lower && !may_reclaim) {
-            return None;
-        }
-
-        let is_lenient = |hold: &Reservation| {
-            hold.candidate.request.demand.is_preemptible && hold.candidate.vc_index != bid.vc_index
-        };
-        let lenient = binding
-            & self
-                .node_reservations
-                .iter()
-                .enumerate()
-                .map(|(index, hold)| u64::from(is_lenient(hold)) << index)
-                .sum::<u64>();
-        let hunt = |reclaims| VictimSearch {
-            cycle: self,
-            preemptor: bid,
-            gpu_choice: choice,
-            blocking_reservations: binding & !lenient,
-            lenient_reservations: lenient,
-            may_reclaim: reclaims,
-        };
-        if !bid.request.demand.is_preemptible {
-            let with_all = self.find_gang_placement(bid, choice, CapacityView::AfterPreemption, binding)?;
-            return hunt(false)
-                .find_cheapest_plan(&self.node_index.all_nodes)
-                .or_else(|| hunt(false).plan_for_placement(with_all));
-        }
-        // What fails with its own lower priorities among the victims fails for other teams without. Then only the
-        // nodes of their own are worth a look.
-        let search = (bid.request.shape.id, choice.type_index, None, binding);
-        let could_reclaim = may_reclaim
-            && team.remaining_quota_soon(bid.request, choice.gpu_type).covers(bid.resources())
-            && self.fits_ignoring_reservations(bid, choice, CapacityView::AfterReclaim);
-        let reclaimed = could_reclaim
-            .then(|| self.search_unless_failed(search, || hunt(true).find_cheapest_plan(&self.node_index.all_nodes)))
-            .flatten();
-        reclaimed.or_else(|| {
-            let own = team
-                .admitted_tasks
-                .iter()
-                .map(|index| &self.admitted_tasks[*index])
-                .filter(|it| hunt(false).is_eligible_victim(it));
-            let (mut nodes, mut within_reach) = (Vec::new(), 0);
-            for tenant in own {
-                nodes.extend(tenant.allocations.iter().map(|(node, _)| *node));
-                within_reach += tenant.resources.gpus();
-            }
-            let free = || {
-                self.nodes_with_free_gpus
-                    .iter()
-                    .map(|node| self.node_usage[*node].free_soon().gpus().max(0))
-                    .fold(0, i64::saturating_add)
-            };
-            if nodes.is_empty() || (!may_reclaim && within_reach < gpus && free() < gpus - within_reach) {
-                return None;
-            }
-            nodes.extend(&self.nodes_with_free_gpus);
-            nodes.sort_unstable();
-            nodes.dedup();
-            hunt(may_reclaim).find_cheapest_plan(&nodes)
-        })
-    }
-
-    pub(super) fn preempt_victims(&mut self, bid: &Candidate<'a>, spot: &GangPlacement<'a>, victims: &[usize]) {
-        let mut told = Vec::new();
-        for index in victims {
-            let tenant = &mut self.admitted_tasks[*index];
-            (tenant.stage, tenant.latest_end) = (AdmissionStage::Stopping, Some(self.now));
-            for &(node, room) in tenant.allocations.iter() {
-                self.node_usage[node].preemptible_now -= room;
-                self.node_usage[node].all_gpus_free_at[1] = 0;
-                self.node_usage[node].releasing += room;
-                if let Err(place) = self.nodes_with_free_gpus.binary_search(&node) {
-                    self.nodes_with_free_gpus.insert(place, node);
+    /// Decides a preemption: marks the victims as stopping, and promises `placement` to the preemptor.
+    pub(super) fn preempt_victims(
+        &mut self,
+        preemptor: &Candidate<'a>,
+        placement: &GangPlacement<'a>,
+        victim_indexes: &[usize],
+    ) {
+        let mut victims = Vec::new();
+        for index in victim_indexes {
+            let victim = &mut self.admitted_tasks[*index];
+            victim.stage = AdmissionStage::Stopping;
+            victim.latest_end = Some(self.now);
+            for &(node, resources) in victim.allocations.iter() {
+                let usage = &mut self.node_usage[node];
+                usage.preemptible_now -= resources;
+                usage.releasing += resources;
+                // This lower bound assumed that no task is preempted, so it no longer holds.
+                usage.all_gpus_free_at[1] = 0;
+                if let Err(position) = self.nodes_with_free_gpus.binary_search(&node) {
+                    self.nodes_with_free_gpus.insert(position, node);
                 }
             }
-            self.vc_usage[tenant.vc_index].count_as_releasing(tenant);
-            // Its owner may have no right to know of the other task, or of its virtual cluster.
-            let why = match (tenant.vc_index == bid.vc_index, bid.request.demand.is_preemptible) {
-                (true, true) => {
-                    format!("a task of its virtual cluster with priority {} needs the room", bid.queue_key.priority.0)
-                }
-                (true, false) => "a task within its virtual cluster's quota needs the room".to_owned(),
-                (false, _) => "another virtual cluster needs its quota back".to_owned(),
-            };
-            let cause = Cause::new(Reason::Preempted, format!("Preempted: {why}"));
-            told.push(PreemptionVictim { task: tenant.task, attempt: tenant.attempt, cause });
+            self.vc_usage[victim.vc_index].count_as_releasing(victim);
+            let cause = preemption_cause(preemptor, victim);
+            victims.push(PreemptionVictim { task: victim.task, attempt: victim.attempt, cause });
         }
-        for team in BTreeSet::from_iter(victims.iter().map(|index| self.admitted_tasks[*index].vc_index)) {
-            let left = self.vc_usage[team]
-                .admitted_tasks
-                .iter()
-                .map(|index| &self.admitted_tasks[*index])
-                .filter(|it| self.is_preemptible_now(it));
-            self.vc_usage[team].lowest_victim_priority = left.map(|tenant| tenant.queue_key.priority.0).min();
+
+        for vc_index in BTreeSet::from_iter(victim_indexes.iter().map(|index| self.admitted_tasks[*index].vc_index)) {
+            let still_preemptible = self.admitted_tasks_of(vc_index).filter(|task| self.is_preemptible_now(task));
+            self.vc_usage[vc_index].lowest_victim_priority =
+                still_preemptible.map(|task| task.queue_key.priority.0).min();
         }
+        // The victims may free more than the preemptor needs, so a search that has failed could now succeed.
         self.failed_searches.get_mut().clear();
         self.reclaimable_cache.take();
-        self.allocate_to_candidate(bid, spot, AdmissionStage::AwaitingResources);
+
+        self.allocate_to_candidate(preemptor, placement, AdmissionStage::AwaitingResources);
         self.decisions.push(SchedulingDecision::Preempt(Preemption {
-            preemptor: bid.task,
-            assignment: self.node_index.placement_to_assignment(spot),
-            victims: told,
+            preemptor: preemptor.task,
+            assignment: self.node_index.placement_to_assignment(placement),
+            victims,
         }));
     }
+}
+
+fn reclaim_search_key(candidate: &Candidate, choice: GpuTypeChoice, blocking: ReservationMask) -> PlacementSearchKey {
+    (candidate.request.shape.id, choice.type_index, None, blocking)
+}
+
+/// The cause that a victim's owner is shown. It names neither the preemptor nor the preemptor's VC, because the owner
+/// may have no right to know of them.
+fn preemption_cause(preemptor: &Candidate, victim: &AdmittedTask) -> Cause {
+    let why = if victim.vc_index != preemptor.vc_index {
+        "another virtual cluster needs its quota back".to_owned()
+    } else if preemptor.request.demand.is_preemptible {
+        format!("a task of its virtual cluster with priority {} needs the room", preemptor.queue_key.priority.0)
+    } else {
+        "a task within its virtual cluster's quota needs the room".to_owned()
+    };
+    Cause::new(Reason::Preempted, format!("Preempted: {why}"))
 }

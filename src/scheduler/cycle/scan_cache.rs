@@ -1,5 +1,8 @@
-//! What a look at a virtual cluster's queue found, if none of its tasks could start. With many virtual clusters, later
-//! rounds look again only once it has changed, or once the nodes have what one of those tasks lacked.
+//! The scan cache lets a scheduling cycle skip the queue of a virtual cluster (VC) in which nothing can start.
+//!
+//! With a thousand VCs, most queues are as blocked as they were in the last cycle. So when a scan starts none of a VC's
+//! tasks, the cache keeps the requests that had their quota and lacked only nodes. Later cycles scan that queue again
+//! only once the VC has changed, the result has expired, or the nodes have what one of those requests lacked.
 
 use std::{hash::BuildHasher, sync::Arc};
 
@@ -11,87 +14,91 @@ use crate::{
     scheduler::{Millis, SchedulingRequest, placement::GpuTypeChoice, queue::QueueKey},
 };
 
-/// Up to so many virtual clusters, every round looks at all.
+/// With up to this many VCs nothing is cached, and every cycle scans every queue.
 const MAX_VCS_WITHOUT_SCAN_CACHE: usize = 16;
 
-/// A task that had its quota, and lacked nodes of one type.
+/// A request that had its quota, but did not fit the nodes of one GPU type.
 pub struct BlockedRequest {
-    /// A hash of all that decides it, in a team that has no hold.
+    /// A hash of all that decides whether the request could succeed, in a VC that has no reservation.
     feasibility_hash: u64,
     gpu_type_index: Option<usize>,
     request: Arc<SchedulingRequest>,
     queue_key: QueueKey,
-    /// The latest of those up to it: it is reached only after them.
+    /// The largest turn key of the scan up to this request, because a scan reaches the request only after those turns.
     pub turn_key: VcTurnKey,
-    /// If it would take a hold on nodes: whether a firm one.
+    /// Whether the request's reservation of nodes would be firm, or `None` if it would make no reservation.
     reservation_firmness: Option<bool>,
-    /// Whether it could take back its quota from borrowers.
+    /// Whether the request could take back its VC's quota from borrowers.
     may_reclaim: bool,
 }
 
 impl BlockedRequest {
     pub fn new(
-        ask: &Arc<SchedulingRequest>,
-        slot: QueueKey,
-        turn: VcTurnKey,
-        kind: Option<usize>,
-        reserves: Option<bool>,
-        reclaims: bool,
+        request: &Arc<SchedulingRequest>,
+        queue_key: QueueKey,
+        turn_key: VcTurnKey,
+        gpu_type_index: Option<usize>,
+        reservation_firmness: Option<bool>,
+        may_reclaim: bool,
     ) -> Self {
-        let key = FixedState::default().hash_one((ask.shape.id, ask.max_run_time, kind, reserves, reclaims));
+        let deciding_values =
+            (request.shape.id, request.max_run_time, gpu_type_index, reservation_firmness, may_reclaim);
         Self {
-            feasibility_hash: key,
-            gpu_type_index: kind,
-            request: ask.clone(),
-            queue_key: slot,
-            turn_key: turn,
-            reservation_firmness: reserves,
-            may_reclaim: reclaims,
+            feasibility_hash: FixedState::default().hash_one(deciding_values),
+            gpu_type_index,
+            request: request.clone(),
+            queue_key,
+            turn_key,
+            reservation_firmness,
+            may_reclaim,
         }
     }
 }
 
+/// What a scan found in a queue where no task could start.
 pub struct QueueScanResult {
-    /// In the order of their turns.
+    /// The requests that lacked only nodes, in the order of their turns.
     pub blocked_requests: Vec<BlockedRequest>,
-    /// When time alone changes what it may do.
+    /// When time alone changes what the VC's tasks may do.
     pub valid_until: Millis,
 }
 
-/// By team, for its other tasks and for its preemptible ones.
+/// The results of earlier cycles' scans.
 #[derive(Default)]
 pub struct QueueScanCache {
+    /// For each VC index, the result for its tasks within quota and the result for its preemptible tasks.
     results_by_vc: Vec<[Option<QueueScanResult>; 2]>,
+    /// The VC whose results `store_results` dropped last. It goes round all VCs.
     next_vc_to_rescan: usize,
 }
 
 impl QueueScanCache {
-    pub fn new(teams: usize) -> Self {
-        let kept = std::iter::repeat_with(Default::default).take(if teams > MAX_VCS_WITHOUT_SCAN_CACHE + 1 {
-            teams
-        } else {
-            0
-        });
-        Self { results_by_vc: kept.collect(), next_vc_to_rescan: 0 }
+    /// An empty cache. `vc_index_count` is the number of VCs plus one, for the index that stands for unknown VCs.
+    pub fn new(vc_index_count: usize) -> Self {
+        let size = if vc_index_count > MAX_VCS_WITHOUT_SCAN_CACHE + 1 { vc_index_count } else { 0 };
+        Self { results_by_vc: std::iter::repeat_with(Default::default).take(size).collect(), next_vc_to_rescan: 0 }
     }
 
-    pub fn get(&self, team: usize, preemptible: bool, now: Millis) -> Option<&QueueScanResult> {
-        self.results_by_vc.get(team)?[usize::from(preemptible)].as_ref().filter(|look| now < look.valid_until)
+    pub fn get(&self, vc_index: usize, preemptible: bool, now: Millis) -> Option<&QueueScanResult> {
+        self.results_by_vc.get(vc_index)?[usize::from(preemptible)].as_ref().filter(|result| now < result.valid_until)
     }
 
-    pub fn invalidate_vc(&mut self, team: usize) {
-        self.results_by_vc.get_mut(team).into_iter().for_each(|looks| *looks = Default::default());
+    pub fn invalidate_vc(&mut self, vc_index: usize) {
+        if let Some(results) = self.results_by_vc.get_mut(vc_index) {
+            *results = [None, None];
+        }
     }
 
     pub fn invalidate_all(&mut self) {
         *self = Self::new(self.results_by_vc.len());
     }
 
-    /// One team is forgotten each time, since its owners' recent use and its neighbours on the nodes drift.
-    pub fn store_results(&mut self, found: Vec<(usize, bool, Option<QueueScanResult>)>) {
-        for (team, preemptible, look) in found {
-            if let Some(looks) = self.results_by_vc.get_mut(team) {
-                looks[usize::from(preemptible)] = look;
+    /// Keeps the results of a cycle's scans. It also drops the results of one VC each time, because the usage of a VC's
+    /// owners and the other tasks on its nodes drift without marking the VC as changed.
+    pub fn store_results(&mut self, new_results: Vec<(usize, bool, Option<QueueScanResult>)>) {
+        for (vc_index, preemptible, result) in new_results {
+            if let Some(results) = self.results_by_vc.get_mut(vc_index) {
+                results[usize::from(preemptible)] = result;
             }
         }
         self.next_vc_to_rescan = (self.next_vc_to_rescan + 1) % self.results_by_vc.len().max(1);
@@ -99,47 +106,57 @@ impl QueueScanCache {
     }
 }
 
-/// The keys of wants that cannot be met. Room only shrinks in a round.
+/// The feasibility hashes of the requests that this cycle has found to be still blocked. They get no second check,
+/// because within a cycle only a preemption can add to the available resources.
 pub type InfeasibleRequestHashes = HashSet<u64>;
 
 impl SchedulingCycle<'_> {
-    /// That of the first want that could be met as things stand.
+    /// The turn of the first request in a cached result that might now succeed.
     pub(super) fn first_feasible_turn(
         &self,
-        look: &QueueScanResult,
-        team: usize,
+        cached: &QueueScanResult,
+        vc_index: usize,
         preemptible: bool,
-        hopeless: &mut InfeasibleRequestHashes,
+        infeasible: &mut InfeasibleRequestHashes,
     ) -> Option<VcTurnKey> {
-        let mut is_hopeful = |want: &BlockedRequest| {
-            !hopeless.contains(&want.feasibility_hash)
-                && (self.could_unblock(want, team, preemptible) || !hopeless.insert(want.feasibility_hash))
-        };
-        look.blocked_requests.iter().find(|want| is_hopeful(want)).map(|want| want.turn_key)
+        for blocked in &cached.blocked_requests {
+            if infeasible.contains(&blocked.feasibility_hash) {
+                continue;
+            }
+            if self.could_unblock(blocked, vc_index, preemptible) {
+                return Some(blocked.turn_key);
+            }
+            infeasible.insert(blocked.feasibility_hash);
+        }
+        None
     }
 
-    fn could_unblock(&self, want: &BlockedRequest, team: usize, preemptible: bool) -> bool {
-        let choice = GpuTypeChoice { gpu_type: "", type_index: want.gpu_type_index };
-        let bid = Candidate {
+    /// Whether a blocked request might now start, preempt, or reserve nodes.
+    fn could_unblock(&self, blocked: &BlockedRequest, vc_index: usize, preemptible: bool) -> bool {
+        let choice = GpuTypeChoice { gpu_type: "", type_index: blocked.gpu_type_index };
+        let candidate = Candidate {
             task: TaskId::default(),
-            request: &want.request,
-            vc_index: team,
-            queue_key: want.queue_key,
+            request: &blocked.request,
+            vc_index,
+            queue_key: blocked.queue_key,
             submitted_at: 0,
             fair_share_usage: 0,
         };
-        let has = |view| {
-            self.fits_ignoring_reservations(&bid, choice, view)
-                && self.find_gang_placement(&bid, choice, view, self.blocking_reservations(&bid)).is_some()
+        let fits = |view| {
+            self.fits_ignoring_reservations(&candidate, choice, view)
+                && self.find_gang_placement(&candidate, choice, view, self.blocking_reservations(&candidate)).is_some()
         };
-        has(if preemptible { CapacityView::FreeNow } else { CapacityView::AfterPreemption })
-            || (want.may_reclaim
-                && !has(CapacityView::FreeSoon)
-                && has(CapacityView::AfterReclaim)
-                && !self.has_failed_to_reclaim(&bid, choice))
-            || want.reservation_firmness.is_some_and(|is_firm| {
-                self.may_add_reservation(preemptible, is_firm, want.gpu_type_index)
-                    && self.fits_ignoring_reservations(&bid, choice, CapacityView::Unreserved)
-            })
+        let could_start = fits(if preemptible { CapacityView::FreeNow } else { CapacityView::AfterPreemption });
+        let could_reclaim = || {
+            blocked.may_reclaim
+                && !fits(CapacityView::FreeSoon)
+                && fits(CapacityView::AfterReclaim)
+                && !self.has_failed_to_reclaim(&candidate, choice)
+        };
+        let could_reserve = |is_firm| {
+            self.may_add_reservation(preemptible, is_firm, blocked.gpu_type_index)
+                && self.fits_ignoring_reservations(&candidate, choice, CapacityView::Unreserved)
+        };
+        could_start || could_reclaim() || blocked.reservation_firmness.is_some_and(could_reserve)
     }
 }

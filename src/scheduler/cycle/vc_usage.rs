@@ -1,4 +1,7 @@
-//! What one virtual cluster holds in a round, against its quota.
+//! This module counts what one virtual cluster (VC) holds during a scheduling cycle, and compares that with its quota.
+//!
+//! A VC has two limits. Its tasks within quota count against the quota itself, and its preemptible tasks count against
+//! its cap, `preemptible_gpus`. A function that takes a request uses whichever limit applies to that request.
 
 use std::{cell::OnceCell, collections::BTreeMap};
 
@@ -13,18 +16,22 @@ use crate::{
     scheduler::{Scheduler, SchedulingRequest, VcPolicy, resources::Resources},
 };
 
-/// What some tasks hold, by GPU type.
+/// The resources that some tasks hold, by GPU type.
 #[derive(Default)]
 pub struct UsageByGpuType<'a>(SmallVec<[(&'a str, Resources); 2]>);
 
 impl<'a> UsageByGpuType<'a> {
     pub fn entry_for_type(&mut self, gpu_type: &'a str) -> &mut Resources {
-        let known = self.0.iter().position(|(known, _)| std::ptr::eq(*known, gpu_type) || *known == gpu_type);
-        self.0.extend(known.is_none().then_some((gpu_type, Resources::default())));
-        let index = known.unwrap_or(self.0.len() - 1);
+        // Live tasks share one copy of each type's name, so comparing pointers usually finds the entry.
+        let existing = self.0.iter().position(|(name, _)| std::ptr::eq(*name, gpu_type) || *name == gpu_type);
+        let index = existing.unwrap_or_else(|| {
+            self.0.push((gpu_type, Resources::default()));
+            self.0.len() - 1
+        });
         &mut self.0[index].1
     }
 
+    /// A copy that accepts GPU type names which do not live as long as those of the original.
     pub fn clone_with_shorter_lifetime<'b>(&self) -> UsageByGpuType<'b>
     where
         'a: 'b,
@@ -32,127 +39,146 @@ impl<'a> UsageByGpuType<'a> {
         UsageByGpuType(self.0.iter().copied().collect())
     }
 
-    pub fn counted_against_quota(&self, key: &str) -> Resources {
-        self.0.iter().map(|(gpu_type, room)| part_counted_against_quota(key, gpu_type, *room)).sum()
+    pub fn counted_against_quota(&self, quota_key: &str) -> Resources {
+        self.0.iter().map(|(gpu_type, resources)| part_counted_against_quota(quota_key, gpu_type, *resources)).sum()
     }
 
     fn total_gpus(&self) -> i64 {
-        self.0.iter().map(|(_, room)| room.gpus()).sum()
+        self.0.iter().map(|(_, resources)| resources.gpus()).sum()
     }
 }
 
-/// As much of `room` as counts against the quota with this key.
-pub fn part_counted_against_quota(key: &str, gpu_type: &str, room: Resources) -> Resources {
-    if counts_against(key, gpu_type) { room } else { room.without_gpus() }
+/// The part of `resources` that counts against the quota with this key. GPUs of another type do not count.
+pub fn part_counted_against_quota(quota_key: &str, gpu_type: &str, resources: Resources) -> Resources {
+    if counts_against(quota_key, gpu_type) { resources } else { resources.without_gpus() }
 }
 
 /// A part of a quota that is kept for a waiting task.
 pub struct QuotaReservation<'a> {
     pub reservation: Reservation<'a>,
     pub quota_key: &'a str,
-    /// What those whom it binds may still take.
+    /// The quota that tasks behind the reservation may still use without delaying it.
     pub backfill_limit: Resources,
 }
 
+/// What one VC holds, as the cycle's decisions so far leave it.
 #[derive(Default)]
 pub struct VcUsage<'a> {
     pub vc: VcId,
+    /// This is `None` only in the entry that stands for all unknown VCs.
     policy: Option<&'a VcPolicy>,
-    /// These two are of its other tasks, and of its preemptible ones. What is promised counts as held.
+    /// What the VC's tasks hold or are promised: at index 0 its tasks within quota, and at 1 its preemptible tasks.
     pub allocated: [UsageByGpuType<'a>; 2],
+    /// The part of `allocated` that belongs to tasks which are stopping or about to end.
     releasing: [UsageByGpuType<'a>; 2],
+    /// The VC's tasks, as indexes into the cycle's `admitted_tasks`.
     pub admitted_tasks: SmallVec<[usize; 12]>,
-    /// The lowest priority that could be evicted now.
+    /// The lowest priority among the VC's tasks that could be preempted now.
     pub lowest_victim_priority: Option<i32>,
-    /// By owner: what its tenants add to their recent use.
+    /// What each owner's admitted tasks add to that owner's fair-share usage. It is worked out when first needed.
     pub live_usage_by_owner: OnceCell<BTreeMap<&'a str, f64>>,
     pub quota_reservations: Vec<QuotaReservation<'a>>,
 }
 
 impl<'a> VcUsage<'a> {
+    /// An empty usage for each VC index. Index 0 stands for every VC that has no policy.
     pub fn for_all_vcs(scheduler: &'a Scheduler) -> Vec<Self> {
-        let known =
-            scheduler.vc_policies.iter().map(|rules| Self { vc: rules.vc, policy: Some(rules), ..Self::default() });
-        [Self::default()].into_iter().chain(known).collect()
+        let with_policy =
+            scheduler.vc_policies.iter().map(|policy| Self { vc: policy.vc, policy: Some(policy), ..Self::default() });
+        [Self::default()].into_iter().chain(with_policy).collect()
     }
 
     pub fn name(&self) -> &'a str {
-        self.policy.map_or("", |rules| &rules.name)
+        self.policy.map_or("", |policy| &policy.name)
     }
 
-    /// `None` if none of its tasks may start.
+    /// The VC's quota, or `None` if none of its tasks may start because the VC is drained or unknown.
     pub fn active_quota(&self) -> Option<&'a VcQuota> {
-        self.policy.filter(|rules| !rules.is_drained).map(|rules| &rules.quota)
+        self.policy.filter(|policy| !policy.is_drained).map(|policy| &policy.quota)
     }
 
-    pub fn add_admitted_task(&mut self, index: usize, tenant: &AdmittedTask<'a>, is_evictable: bool) {
-        *self.allocated[usize::from(tenant.preemptible)].entry_for_type(tenant.gpu_type) += tenant.resources;
-        if tenant.is_releasing_resources() {
-            self.count_as_releasing(tenant);
-        } else if is_evictable {
+    pub fn add_admitted_task(&mut self, task_index: usize, task: &AdmittedTask<'a>, is_preemptible_now: bool) {
+        *self.allocated[usize::from(task.preemptible)].entry_for_type(task.gpu_type) += task.resources;
+        if task.is_releasing_resources() {
+            self.count_as_releasing(task);
+        } else if is_preemptible_now {
+            let priority = task.queue_key.priority.0;
             self.lowest_victim_priority =
-                self.lowest_victim_priority.into_iter().chain([tenant.queue_key.priority.0]).min();
+                Some(self.lowest_victim_priority.map_or(priority, |lowest| lowest.min(priority)));
         }
-        self.admitted_tasks.push(index);
+        self.admitted_tasks.push(task_index);
     }
 
-    pub fn count_as_releasing(&mut self, tenant: &AdmittedTask<'a>) {
-        *self.releasing[usize::from(tenant.preemptible)].entry_for_type(tenant.gpu_type) += tenant.resources;
+    pub fn count_as_releasing(&mut self, task: &AdmittedTask<'a>) {
+        *self.releasing[usize::from(task.preemptible)].entry_for_type(task.gpu_type) += task.resources;
     }
 
+    /// The key of the GPU limit that a task counts against: its GPU type, or the key for any type.
     pub fn quota_key<'t>(&self, preemptible: bool, gpu_type: &'t str) -> &'t str {
-        self.policy.map_or(gpu_type, |rules| rules.quota.quota_key(preemptible, gpu_type))
+        self.policy.map_or(gpu_type, |policy| policy.quota.quota_key(preemptible, gpu_type))
     }
 
-    /// Its quota, or for a preemptible task its cap.
-    pub fn quota_limit(&self, ask: &SchedulingRequest, gpu_type: &str) -> Resources {
-        self.policy
-            .map_or_else(Resources::default, |rules| rules.quota.limit(ask.demand.is_preemptible, gpu_type).into())
+    /// The VC's quota, or for a preemptible request its cap.
+    pub fn quota_limit(&self, request: &SchedulingRequest, gpu_type: &str) -> Resources {
+        match self.policy {
+            Some(policy) => policy.quota.limit(request.demand.is_preemptible, gpu_type).into(),
+            None => Resources::default(),
+        }
     }
 
-    pub fn remaining_quota(&self, ask: &SchedulingRequest, gpu_type: &str) -> Resources {
-        let preemptible = ask.demand.is_preemptible;
-        self.quota_limit(ask, gpu_type)
+    /// The part of `quota_limit` that no task holds or is promised.
+    pub fn remaining_quota(&self, request: &SchedulingRequest, gpu_type: &str) -> Resources {
+        let preemptible = request.demand.is_preemptible;
+        self.quota_limit(request, gpu_type)
             - self.allocated[usize::from(preemptible)].counted_against_quota(self.quota_key(preemptible, gpu_type))
     }
 
-    /// Only under the cap does a task wait with a promise for what others leave.
-    pub fn remaining_quota_soon(&self, ask: &SchedulingRequest, gpu_type: &str) -> Resources {
-        let leaving =
-            ask.demand.is_preemptible.then(|| self.releasing[1].counted_against_quota(self.quota_key(true, gpu_type)));
-        self.remaining_quota(ask, gpu_type) + leaving.unwrap_or_default()
+    /// Like `remaining_quota`, but a preemptible request also counts on what stopping tasks release of the cap. A task
+    /// within quota is never promised quota that another task still holds.
+    pub fn remaining_quota_soon(&self, request: &SchedulingRequest, gpu_type: &str) -> Resources {
+        let remaining = self.remaining_quota(request, gpu_type);
+        if request.demand.is_preemptible {
+            remaining + self.releasing[1].counted_against_quota(self.quota_key(true, gpu_type))
+        } else {
+            remaining
+        }
     }
 
-    /// The GPUs that all its tasks hold past its quota; negative below it. With no quota, all are borrowed.
-    pub fn borrowed_gpus(&self, gpu_type: &str, with_leaving: bool) -> i64 {
-        let key = self.quota_key(false, gpu_type);
-        let sum = |tallies: &[UsageByGpuType; 2]| {
-            tallies.iter().map(|tally| tally.counted_against_quota(key).gpus()).sum::<i64>()
+    /// The GPUs that all the VC's tasks, preemptible or not, hold past its quota. The result is negative while the VC
+    /// is below its quota. A VC with no GPU quota borrows all its GPUs.
+    pub fn borrowed_gpus(&self, gpu_type: &str, include_releasing: bool) -> i64 {
+        let quota_key = self.quota_key(false, gpu_type);
+        let gpus_in = |usages: &[UsageByGpuType; 2]| {
+            usages.iter().map(|usage| usage.counted_against_quota(quota_key).gpus()).sum::<i64>()
         };
-        let promised = self.policy.map_or(0, |rules| rules.quota.gpus_of_type(gpu_type) as i64);
-        sum(&self.allocated) - if with_leaving { 0 } else { sum(&self.releasing) } - promised
+        let excluded_gpus = if include_releasing { 0 } else { gpus_in(&self.releasing) };
+        let quota_gpus = self.policy.map_or(0, |policy| policy.quota.gpus_of_type(gpu_type) as i64);
+        gpus_in(&self.allocated) - excluded_gpus - quota_gpus
     }
 
-    /// The most GPUs of a type that it would take, of its quota, that none of its tasks holds.
-    pub fn unused_quota_gpus(&self, wanted: &str) -> i64 {
-        let keys = self.policy.iter().flat_map(|rules| rules.quota.gpus.keys());
-        keys.filter(|key| counts_against(key, wanted)).map(|key| -self.borrowed_gpus(key, true)).max().unwrap_or(0)
+    /// How many GPUs of the VC's quota none of its tasks holds. If a request for `gpu_type` could count against the
+    /// quotas of several types, this is the largest such number.
+    pub fn unused_quota_gpus(&self, gpu_type: &str) -> i64 {
+        let quota_keys = self.policy.iter().flat_map(|policy| policy.quota.gpus.keys());
+        let matching_keys = quota_keys.filter(|key| counts_against(key, gpu_type));
+        matching_keys.map(|key| -self.borrowed_gpus(key, true)).max().unwrap_or(0)
     }
 
-    pub fn has_unused_quota_for(&self, ask: &SchedulingRequest) -> bool {
-        (1..=self.unused_quota_gpus(&ask.demand.gpu_type)).contains(&(ask.demand.requested.gpus as i64))
+    /// Whether the request is for GPUs, and the VC's unused quota covers them.
+    pub fn has_unused_quota_for(&self, request: &SchedulingRequest) -> bool {
+        let gpus = request.demand.requested.gpus as i64;
+        gpus > 0 && gpus <= self.unused_quota_gpus(&request.demand.gpu_type)
     }
 
     pub fn has_gpu_quota(&self) -> bool {
-        self.policy.is_some_and(|rules| rules.quota.total_gpus() > 0)
+        self.policy.is_some_and(|policy| policy.quota.total_gpus() > 0)
     }
 
-    /// Who has the smaller one borrows first: all its GPUs in millionths of its quota, and then their number.
+    /// The GPUs that the VC holds, first in millionths of its quota and then as a count. The VC with the smaller ratio
+    /// borrows first, and a VC without a GPU quota comes last.
     pub fn fair_share_ratio(&self) -> (i64, i64) {
-        let (held, promised) = (
-            self.allocated[0].total_gpus() + self.allocated[1].total_gpus(),
-            self.policy.map_or(0, |rules| rules.quota.total_gpus()),
-        );
-        (held.saturating_mul(1_000_000).checked_div(promised as i64).unwrap_or(i64::MAX), held)
+        let held_gpus = self.allocated[0].total_gpus() + self.allocated[1].total_gpus();
+        let quota_gpus = self.policy.map_or(0, |policy| policy.quota.total_gpus());
+        (held_gpus.saturating_mul(1_000_000).checked_div(quota_gpus as i64).unwrap_or(i64::MAX), held_gpus)
     }
 }

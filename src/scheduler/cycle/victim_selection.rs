@@ -1,6 +1,20 @@
-//! Choosing the victims for one task: enough that all of it fits, none that it could do without, and cheap ones.
+//! This module decides how victims are chosen: which running tasks are preempted to make room for one waiting task.
 //!
-//! On one node the cheapest set is searched for. Across nodes, each replica in turn takes the node that is cheapest.
+//! A victim may lose all its work so far, so the search wants enough victims for the whole preemptor to fit, none that
+//! it could do without, and the least lost work. A victim's cost is its GPUs times how long it has run. Only a
+//! preemptible task that has had its `min_run_time` is eligible, and only if the preemptor outranks it or reclaims
+//! quota from its virtual cluster (VC). A task that could in turn preempt another is a last resort.
+//!
+//! For example, a task needs 4 GPUs of a full node that runs three eligible tasks. A has held 4 GPUs for 60 minutes, so
+//! it costs 240 GPU-minutes. B has held 2 for 10 minutes, and costs 20. C has held 2 for 30 minutes, and costs 60. The
+//! victims are B and C, which lose 80 GPU-minutes together, although A alone would have made room.
+//!
+//! The search has three steps:
+//!
+//! 1. Each replica in turn takes the node where making room costs least. On one node, `victim_subsets.rs` searches for
+//!    the cheapest set of victims. Across nodes the choice is greedy.
+//! 2. If the preemptor would take its VC past a limit, more tasks of that VC become victims.
+//! 3. Each victim that the preemptor turns out not to need is spared, the most costly first.
 
 use std::{
     cmp::Reverse,
@@ -8,8 +22,10 @@ use std::{
 };
 
 use super::{
-    AdmittedTask, Candidate, SchedulingCycle, backfill::may_preempt_by_priority, preemption::LAST_RESORT_COST,
-    victim_subsets, victim_subsets::VictimCandidate,
+    AdmittedTask, Candidate, SchedulingCycle,
+    backfill::ReservationMask,
+    preemption::may_preempt_by_priority,
+    victim_subsets::{VictimCandidate, cheapest_victim_subset},
 };
 use crate::{
     domain::base::amount::ResourceAmount,
@@ -19,298 +35,390 @@ use crate::{
     },
 };
 
+/// The extra cost of a victim that is a last resort. It is more than any lost work can cost.
+const LAST_RESORT_COST: u64 = 1 << 50;
+/// The run time of a task without GPUs is divided by this, so the task costs that fraction of a task with one GPU.
+const CPU_TASK_COST_DIVISOR: i64 = 16;
+/// How many replicas share one search for victims when the cluster has only one node.
+const REPLICAS_PER_SINGLE_NODE_SEARCH: usize = 64;
+
+/// The victims to preempt, and where the preemptor then starts.
 pub struct PreemptionPlan<'b> {
+    /// The sum of the victims' costs.
     pub cost: u64,
     pub placement: GangPlacement<'b>,
+    /// The victims, as indexes into the cycle's `admitted_tasks`.
     pub victims: Vec<usize>,
 }
 
+/// A search for victims, for one preemptor on one GPU type.
 pub struct VictimSearch<'r, 'a, 'b> {
     pub cycle: &'r SchedulingCycle<'a>,
     pub preemptor: &'r Candidate<'b>,
     pub gpu_choice: GpuTypeChoice<'b>,
-    pub blocking_reservations: u64,
-    /// Holds that keep only free GPUs from it, and not what its victims have: those of other teams' borrowers.
-    pub lenient_reservations: u64,
-    /// Whether a preemptible task may also take what other virtual clusters hold past their quotas.
+    /// The reservations whose backfill limits apply to all that the preemptor takes.
+    pub blocking_reservations: ReservationMask,
+    /// The reservations of other VCs' preemptible tasks. These keep free GPUs from the preemptor, but not the resources
+    /// of its victims.
+    pub lenient_reservations: ReservationMask,
+    /// Whether a preemptible preemptor may also take what other VCs hold past their quotas.
     pub may_reclaim: bool,
 }
 
-/// The victims so far.
+/// How the cost of a victim that runs on several nodes counts when nodes are compared.
+#[derive(Clone, Copy)]
+enum VictimCostMode {
+    /// Each node bears the victim's whole cost.
+    Whole,
+    /// Each node bears an equal part. This suits a gang that can use all the nodes that the victim frees.
+    SplitAcrossNodes,
+}
+
+/// The victims that have been chosen so far, and what they free.
 #[derive(Default)]
 struct VictimSet<'a> {
     victims: BTreeSet<usize>,
-    /// By node.
     freed_by_node: BTreeMap<usize, Resources>,
-    /// GPUs, by team and key of its quota.
+    /// The victims' GPUs, by VC index and quota key.
     preempted_gpus_by_quota: BTreeMap<(usize, &'a str), i64>,
 }
 
 impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
-    pub fn is_eligible_victim(&self, tenant: &AdmittedTask) -> bool {
-        self.cycle.is_preemptible_now(tenant)
-            && (may_preempt_by_priority(self.preemptor, tenant.vc_index, tenant.queue_key.priority.0)
-                || self.is_reclaimable_borrower(tenant))
+    /// Searches for the cheapest plan. `nodes_with_gpus` lists the nodes on which the preemptor may look for GPUs.
+    pub fn find_cheapest_plan(&self, nodes_with_gpus: &[usize]) -> Option<PreemptionPlan<'b>> {
+        let modes: &[_] = if self.preemptor.request.shape.requested.replicas > 1 {
+            &[VictimCostMode::Whole, VictimCostMode::SplitAcrossNodes]
+        } else {
+            &[VictimCostMode::Whole]
+        };
+        let plans = modes.iter().filter_map(|mode| self.select_victims_for_gang(nodes_with_gpus, *mode));
+        plans.min_by_key(|plan| plan.cost)
     }
 
-    fn is_reclaimable_borrower(&self, tenant: &AdmittedTask) -> bool {
-        let is_of_another =
-            self.may_reclaim && tenant.vc_index != self.preemptor.vc_index && tenant.resources.gpus() > 0;
-        is_of_another && self.cycle.vc_usage[tenant.vc_index].borrowed_gpus(tenant.gpu_type, false) > 0
+    /// Makes a plan from a placement that fits once every eligible task on its nodes is preempted. This is the fallback
+    /// for when the greedy search fails, because the cheapest node for one replica is the only node for another.
+    pub fn plan_for_placement(&self, placement: GangPlacement<'b>) -> Option<PreemptionPlan<'b>> {
+        let mut chosen = VictimSet::default();
+        for node in &placement.nodes {
+            for victim in Vec::from_iter(self.victim_candidates_on_node(&chosen, *node, VictimCostMode::Whole)) {
+                self.toggle_victim(&mut chosen, victim.task_index);
+            }
+        }
+        self.finalize_victims(chosen, placement)
     }
 
-    fn vc_and_quota_key(&self, tenant: &AdmittedTask<'a>) -> (usize, &'a str) {
-        (tenant.vc_index, self.cycle.vc_usage[tenant.vc_index].quota_key(false, tenant.gpu_type))
+    pub fn is_eligible_victim(&self, task: &AdmittedTask) -> bool {
+        self.cycle.is_preemptible_now(task)
+            && (may_preempt_by_priority(self.preemptor, task.vc_index, task.queue_key.priority.0)
+                || self.is_reclaimable_borrower(task))
     }
 
-    /// What it costs on top of its own, beside the other victims. `None` if it may not be taken then.
-    fn extra_victim_cost(&self, prey: &VictimCandidate, bag: &VictimSet, beside: &[VictimCandidate]) -> Option<u64> {
-        let tenant = &self.cycle.admitted_tasks[prey.task_index];
-        if tenant.vc_index == self.preemptor.vc_index || tenant.resources.gpus() == 0 {
+    /// Whether the preemptor may reclaim, and the task holds GPUs for another VC that is past its quota.
+    fn is_reclaimable_borrower(&self, task: &AdmittedTask) -> bool {
+        self.may_reclaim
+            && task.vc_index != self.preemptor.vc_index
+            && task.resources.gpus() > 0
+            && self.cycle.vc_usage[task.vc_index].borrowed_gpus(task.gpu_type, false) > 0
+    }
+
+    /// The cost of preempting a task, which is the GPU-milliseconds that it loses. A task that could in turn preempt
+    /// another is a last resort, because then both would lose their work.
+    fn preemption_cost(&self, task: &AdmittedTask) -> u64 {
+        let gpus = task.resources.gpus();
+        let run_time = task.started_at.map_or(0, |start| (self.cycle.now - start).max(0));
+        let lost_work = if gpus > 0 { run_time.saturating_mul(gpus) } else { run_time / CPU_TASK_COST_DIVISOR };
+
+        let vc = &self.cycle.vc_usage[task.vc_index];
+        let could_reclaim =
+            task.vc_index != self.preemptor.vc_index && gpus > 0 && vc.borrowed_gpus(task.gpu_type, false) <= 0;
+        let outranks_another = vc.lowest_victim_priority.is_some_and(|lowest| lowest < task.queue_key.priority.0);
+        let penalty = if could_reclaim || outranks_another { LAST_RESORT_COST } else { 0 };
+        1 + lost_work.unsigned_abs().min(LAST_RESORT_COST / 2) + penalty
+    }
+
+    /// What a victim costs on top of its own cost, given the victims in `chosen` and `also_chosen`.
+    ///
+    /// Once those victims have brought another VC down to its quota, a further task of that VC is a last resort. A
+    /// preemptor that reclaims may not take such a task at all, and gets `None`.
+    fn extra_victim_cost(
+        &self,
+        victim: &VictimCandidate,
+        chosen: &VictimSet,
+        also_chosen: &[VictimCandidate],
+    ) -> Option<u64> {
+        let task = &self.cycle.admitted_tasks[victim.task_index];
+        if task.vc_index == self.preemptor.vc_index || task.resources.gpus() == 0 {
             return Some(0);
         }
-        let alike = beside
+
+        let quota = self.vc_and_quota_key(task);
+        let under_same_quota = also_chosen
             .iter()
-            .map(|prey| &self.cycle.admitted_tasks[prey.task_index])
-            .filter(|it| self.vc_and_quota_key(it) == self.vc_and_quota_key(tenant));
-        let taken = bag.preempted_gpus_by_quota.get(&self.vc_and_quota_key(tenant)).unwrap_or(&0)
-            + alike.map(|it| it.resources.gpus()).sum::<i64>();
-        match self.cycle.vc_usage[tenant.vc_index].borrowed_gpus(tenant.gpu_type, false) {
-            borrowed if borrowed > taken => Some(0),
-            _ if self.may_reclaim => None,
-            borrowed => Some(if borrowed > 0 { LAST_RESORT_COST } else { 0 }),
+            .map(|other| &self.cycle.admitted_tasks[other.task_index])
+            .filter(|other| self.vc_and_quota_key(other) == quota);
+        let preempted_gpus = chosen.preempted_gpus_by_quota.get(&quota).unwrap_or(&0)
+            + under_same_quota.map(|other| other.resources.gpus()).sum::<i64>();
+        let borrowed_gpus = self.cycle.vc_usage[task.vc_index].borrowed_gpus(task.gpu_type, false);
+        if borrowed_gpus > preempted_gpus {
+            Some(0)
+        } else if self.may_reclaim {
+            None
+        } else if borrowed_gpus > 0 {
+            Some(LAST_RESORT_COST)
+        } else {
+            // The VC was within its quota from the start, so `preemption_cost` has made the task a last resort already.
+            Some(0)
         }
     }
 
-    /// Puts it in, or takes it out if it is.
-    fn toggle_victim(&self, bag: &mut VictimSet<'a>, index: usize) {
-        let (tenant, is_in) =
-            (&self.cycle.admitted_tasks[index], !bag.victims.remove(&index) && bag.victims.insert(index));
-        for (node, room) in tenant.allocations.iter() {
-            *bag.freed_by_node.entry(*node).or_default() += if is_in { *room } else { Resources::default() - *room };
+    fn vc_and_quota_key(&self, task: &AdmittedTask<'a>) -> (usize, &'a str) {
+        (task.vc_index, self.cycle.vc_usage[task.vc_index].quota_key(false, task.gpu_type))
+    }
+
+    /// Adds a task to the chosen victims, or removes it if it is among them.
+    fn toggle_victim(&self, chosen: &mut VictimSet<'a>, task_index: usize) {
+        let task = &self.cycle.admitted_tasks[task_index];
+        let is_added = !chosen.victims.remove(&task_index);
+        if is_added {
+            chosen.victims.insert(task_index);
         }
-        *bag.preempted_gpus_by_quota.entry(self.vc_and_quota_key(tenant)).or_default() +=
-            if is_in { tenant.resources.gpus() } else { -tenant.resources.gpus() };
+        for (node, resources) in task.allocations.iter() {
+            let freed = chosen.freed_by_node.entry(*node).or_default();
+            if is_added { *freed += *resources } else { *freed -= *resources }
+        }
+        *chosen.preempted_gpus_by_quota.entry(self.vc_and_quota_key(task)).or_default() +=
+            if is_added { task.resources.gpus() } else { -task.resources.gpus() };
     }
 
-    fn free_after_preemption(&self, bag: &VictimSet, node: usize) -> Resources {
-        self.cycle.node_usage[node]
-            .free_soon()
-            .with_gpus_at_most(self.cycle.node_backfill_limit(node, self.lenient_reservations).gpus().max(0))
-            + bag.freed_by_node.get(&node).copied().unwrap_or_default()
+    /// What is free on a node once the chosen victims have stopped, less the GPUs that lenient reservations keep.
+    fn free_after_preemption(&self, chosen: &VictimSet, node: usize) -> Resources {
+        let unreserved_gpus = self.cycle.node_backfill_limit(node, self.lenient_reservations).gpus().max(0);
+        let free = self.cycle.node_usage[node].free_soon().with_gpus_at_most(unreserved_gpus);
+        free + chosen.freed_by_node.get(&node).copied().unwrap_or_default()
     }
 
-    fn usable_after_preemption(&self, bag: &VictimSet, node: usize) -> Resources {
-        self.free_after_preemption(bag, node).min(self.cycle.node_backfill_limit(node, self.blocking_reservations))
+    /// The part of `free_after_preemption` that the blocking reservations let the preemptor use.
+    fn usable_after_preemption(&self, chosen: &VictimSet, node: usize) -> Resources {
+        self.free_after_preemption(chosen, node).min(self.cycle.node_backfill_limit(node, self.blocking_reservations))
     }
 
-    /// With `shared`, a victim on several nodes costs each only its part.
+    /// The eligible victims on a node that have not been chosen yet.
     fn victim_candidates_on_node(
         &self,
-        bag: &VictimSet,
+        chosen: &VictimSet,
         node: usize,
-        shared: bool,
+        mode: VictimCostMode,
     ) -> impl Iterator<Item = VictimCandidate> {
-        let tenants = self.cycle.node_usage[node].task_allocations.iter();
-        tenants
-            .filter(move |(index, _)| {
-                self.is_eligible_victim(&self.cycle.admitted_tasks[*index]) && !bag.victims.contains(index)
-            })
-            .map(move |&(tenant, room)| {
-                let it = &self.cycle.admitted_tasks[tenant];
-                VictimCandidate {
-                    cost: self.cycle.preemption_cost(self.preemptor, it).div_ceil(if shared {
-                        it.allocations.len() as u64
-                    } else {
-                        1
-                    }),
-                    task_index: tenant,
-                    resources: room,
-                }
-            })
+        self.cycle.node_usage[node].task_allocations.iter().filter_map(move |&(task_index, resources)| {
+            let task = &self.cycle.admitted_tasks[task_index];
+            if !self.is_eligible_victim(task) || chosen.victims.contains(&task_index) {
+                return None;
+            }
+            let cost = match mode {
+                VictimCostMode::Whole => self.preemption_cost(task),
+                VictimCostMode::SplitAcrossNodes => self.preemption_cost(task).div_ceil(task.allocations.len() as u64),
+            };
+            Some(VictimCandidate { cost, task_index, resources })
+        })
     }
 
-    /// No more than `cheapest` finds; `None` if that would find nothing.
-    fn cost_lower_bound(&self, bag: &VictimSet, node: usize, need: Resources, shared: bool) -> Option<u64> {
-        let (have, mut all, mut least) = (self.free_after_preemption(bag, node), Resources::default(), u64::MAX);
-        let lacking = (need - have).gpus().max(0).unsigned_abs();
-        for prey in self.victim_candidates_on_node(bag, node, shared) {
-            all += prey.resources;
-            least = least.min(prey.cost.checked_div(prey.resources.gpus().unsigned_abs()).unwrap_or(u64::MAX));
+    /// A quick lower bound on the cost that `cheapest_victims_on_node` finds. Returns `None` if even all eligible
+    /// victims on the node would not free enough.
+    fn cost_lower_bound(&self, chosen: &VictimSet, node: usize, need: Resources, mode: VictimCostMode) -> Option<u64> {
+        let free = self.free_after_preemption(chosen, node);
+        let lacking_gpus = (need - free).gpus().max(0).unsigned_abs();
+        let mut preemptible = Resources::default();
+        let mut lowest_cost_per_gpu = u64::MAX;
+        for victim in self.victim_candidates_on_node(chosen, node, mode) {
+            preemptible += victim.resources;
+            let cost_per_gpu = victim.cost.checked_div(victim.resources.gpus().unsigned_abs()).unwrap_or(u64::MAX);
+            lowest_cost_per_gpu = lowest_cost_per_gpu.min(cost_per_gpu);
         }
-        (have + all).covers(need).then_some(least.saturating_mul(lacking))
+        (free + preemptible).covers(need).then_some(lowest_cost_per_gpu.saturating_mul(lacking_gpus))
     }
 
+    /// The cheapest further victims that leave `need` free on a node, with their cost.
     fn cheapest_victims_on_node(
         &self,
-        bag: &VictimSet,
+        chosen: &VictimSet,
         node: usize,
         need: Resources,
-        shared: bool,
+        mode: VictimCostMode,
     ) -> Option<(u64, Vec<VictimCandidate>)> {
         if !self.cycle.node_backfill_limit(node, self.blocking_reservations).covers(need) {
             return None;
         }
-        self.cheapest_victims_among(
-            bag,
-            self.victim_candidates_on_node(bag, node, shared).collect(),
-            self.free_after_preemption(bag, node),
-            need,
-        )
+        let candidates = self.victim_candidates_on_node(chosen, node, mode).collect();
+        self.cheapest_victims_among(chosen, candidates, self.free_after_preemption(chosen, node), need)
     }
 
+    /// The cheapest of `candidates` that bring `free` up to `need`, with their cost. Between victims of equal cost, the
+    /// one that was submitted later goes first.
     fn cheapest_victims_among(
         &self,
-        bag: &VictimSet,
-        mut prey: Vec<VictimCandidate>,
-        have: Resources,
+        chosen: &VictimSet,
+        mut candidates: Vec<VictimCandidate>,
+        free: Resources,
         need: Resources,
     ) -> Option<(u64, Vec<VictimCandidate>)> {
-        prey.sort_by_key(|prey| {
-            (prey.cost, Reverse(self.cycle.admitted_tasks[prey.task_index].queue_key.submission_order))
+        candidates.sort_by_key(|victim| {
+            (victim.cost, Reverse(self.cycle.admitted_tasks[victim.task_index].queue_key.submission_order))
         });
-        victim_subsets::cheapest_victim_subset(&prey, have, need, |prey, beside| {
-            self.extra_victim_cost(prey, bag, beside)
+        cheapest_victim_subset(&candidates, free, need, |victim, also_chosen| {
+            self.extra_victim_cost(victim, chosen, also_chosen)
         })
     }
 
-    fn select_victims_for_gang(&self, with_gpus: &[usize], shared: bool) -> Option<PreemptionPlan<'b>> {
+    /// Gives each replica in turn the node where making room costs least, and then finalizes the victims.
+    fn select_victims_for_gang(&self, nodes_with_gpus: &[usize], mode: VictimCostMode) -> Option<PreemptionPlan<'b>> {
         let shape = &self.preemptor.request.shape;
-        let (mut bag, mut spot, mut placed) = (
-            VictimSet::default(),
-            GangPlacement::unassigned(shape, self.gpu_choice),
-            BTreeMap::<usize, Resources>::new(),
-        );
-        for (group, sites) in self.cycle.node_index.groups_in_placement_order(shape, self.gpu_choice) {
-            // With one node there is none to choose, and many replicas share a search.
-            let together = if self.cycle.node_usage.len() == 1 { group.ranks.len().min(64) } else { 1 };
-            let mut each = Resources::from(group.requested);
-            let need =
-                |placed: &BTreeMap<_, Resources>, each, node| placed.get(&node).copied().unwrap_or_default() + each;
-            let bounded = |&node: &usize| {
-                let appeal = sites.score(node)?;
-                Some(Reverse((
-                    self.cost_lower_bound(&bag, node, need(&placed, each, node), shared)?,
-                    Reverse(appeal),
-                    node,
-                )))
+        let mut chosen = VictimSet::default();
+        let mut placement = GangPlacement::unassigned(shape, self.gpu_choice);
+        let mut taken_by_node = BTreeMap::<usize, Resources>::new();
+        for (group, eligible) in self.cycle.node_index.groups_in_placement_order(shape, self.gpu_choice) {
+            // The heap yields the cheapest node first. A node enters with a lower bound on its cost, and the exact cost
+            // is worked out only when the node reaches the top.
+            let per_replica = Resources::from(group.requested);
+            let heap_entry = |&node: &usize| {
+                let score = eligible.score(node)?;
+                let need = taken_by_node.get(&node).copied().unwrap_or_default() + per_replica;
+                Some(Reverse((self.cost_lower_bound(&chosen, node, need, mode)?, Reverse(score), node)))
             };
-            let nodes = if each.gpus() > 0 { with_gpus } else { &self.cycle.node_index.all_nodes };
-            let mut nodes = BinaryHeap::from_iter(nodes.iter().filter_map(bounded));
-            for ranks in group.ranks.chunks(together) {
-                each = group.requested.checked_mul(ranks.len() as u64)?.into();
+            let nodes = if per_replica.gpus() > 0 { nodes_with_gpus } else { &self.cycle.node_index.all_nodes };
+            let mut nodes_by_cost = BinaryHeap::from_iter(nodes.iter().filter_map(heap_entry));
+
+            // With only one node there is no node to choose, so many replicas share a search.
+            let batch_size = if self.cycle.node_usage.len() == 1 { REPLICAS_PER_SINGLE_NODE_SEARCH } else { 1 };
+            for ranks in group.ranks.chunks(batch_size) {
+                let batch_need = Resources::from(group.requested.checked_mul(ranks.len() as u64)?);
                 let (node, victims) = loop {
-                    let Reverse((bound, appeal, node)) = nodes.pop()?;
-                    match self.cheapest_victims_on_node(&bag, node, need(&placed, each, node), shared) {
-                        Some((cost, victims)) if cost <= bound => break (node, victims),
-                        Some((cost, _)) => nodes.push(Reverse((cost, appeal, node))),
+                    let Reverse((lower_bound, score, node)) = nodes_by_cost.pop()?;
+                    let need = taken_by_node.get(&node).copied().unwrap_or_default() + batch_need;
+                    match self.cheapest_victims_on_node(&chosen, node, need, mode) {
+                        Some((cost, victims)) if cost <= lower_bound => break (node, victims),
+                        Some((cost, _)) => nodes_by_cost.push(Reverse((cost, score, node))),
                         None => {}
                     }
                 };
-                victims.iter().for_each(|victim| self.toggle_victim(&mut bag, victim.task_index));
-                let berths =
+                for victim in &victims {
+                    self.toggle_victim(&mut chosen, victim.task_index);
+                }
+                *taken_by_node.entry(node).or_default() += batch_need;
+                for rank in ranks {
+                    placement.nodes[*rank] = node;
+                }
+
+                // The cost has changed on this node and on every node of the victims, so these go back on top.
+                let freed =
                     victims.iter().flat_map(|victim| self.cycle.admitted_tasks[victim.task_index].allocations.iter());
-                let changed = BTreeSet::from_iter(berths.map(|(node, _)| *node).chain([node]));
-                nodes.extend(
-                    changed.into_iter().filter_map(|node| Some(Reverse((0, Reverse(sites.score(node)?), node)))),
+                let changed_nodes = BTreeSet::from_iter(freed.map(|(node, _)| *node).chain([node]));
+                nodes_by_cost.extend(
+                    changed_nodes
+                        .into_iter()
+                        .filter_map(|node| Some(Reverse((0, Reverse(eligible.score(node)?), node)))),
                 );
-                *placed.entry(node).or_default() += each;
-                ranks.iter().for_each(|rank| spot.nodes[*rank] = node);
             }
         }
-        self.finalize_victims(bag, spot)
+        self.finalize_victims(chosen, placement)
     }
 
-    /// The GPUs by which its team would still exceed its cap, or its leeway.
-    fn gpus_over_cap(&self, bag: &VictimSet) -> i64 {
-        let own = bag
+    /// By how many GPUs the preemptor would still exceed its VC's remaining quota, or `max_growth_by_preemption`, once
+    /// the chosen victims have stopped. The result is 0 or less if it exceeds neither.
+    fn gpus_over_cap(&self, chosen: &VictimSet) -> i64 {
+        let preemptor = self.preemptor;
+        let freed_in_own_vc = chosen
             .preempted_gpus_by_quota
             .iter()
-            .filter(|((team, _), _)| *team == self.preemptor.vc_index)
+            .filter(|((vc_index, _), _)| *vc_index == preemptor.vc_index)
             .map(|(_, gpus)| gpus)
             .sum::<i64>();
-        let left = self.cycle.vc_usage[self.preemptor.vc_index]
-            .remaining_quota_soon(self.preemptor.request, self.gpu_choice.gpu_type)
-            .gpus();
-        let left = left.min(self.cycle.max_growth_by_preemption(self.preemptor, self.gpu_choice));
-        if self.preemptor.resources().gpus() == 0 {
-            0
-        } else {
-            (self.preemptor.resources().gpus() - own).saturating_sub(left)
+        let remaining_quota =
+            self.cycle.vc_usage[preemptor.vc_index].remaining_quota_soon(preemptor.request, self.gpu_choice.gpu_type);
+        let allowed_growth =
+            remaining_quota.gpus().min(self.cycle.max_growth_by_preemption(preemptor, self.gpu_choice));
+        match preemptor.resources().gpus() {
+            0 => 0,
+            gpus => (gpus - freed_in_own_vc).saturating_sub(allowed_growth),
         }
     }
 
-    /// Adds the victims that the cap needs, and then spares each that the task can do without, the dearest first.
-    fn finalize_victims(&self, mut bag: VictimSet<'a>, mut spot: GangPlacement<'b>) -> Option<PreemptionPlan<'b>> {
-        let (round, shape) = (self.cycle, &self.preemptor.request.shape);
-        let dearness = |index: &usize| {
-            (
-                round.preemption_cost(self.preemptor, &round.admitted_tasks[*index]),
-                Reverse(round.admitted_tasks[*index].queue_key.submission_order),
-            )
-        };
-        if let excess @ 1.. = self.gpus_over_cap(&bag) {
-            let own = round.vc_usage[self.preemptor.vc_index].admitted_tasks.iter().filter(|index| {
-                self.is_eligible_victim(&round.admitted_tasks[**index]) && !bag.victims.contains(index)
-            });
-            let own = own
-                .map(|index| VictimCandidate {
-                    cost: dearness(index).0,
-                    task_index: *index,
-                    resources: round.admitted_tasks[*index].resources,
-                })
-                .collect();
-            let need = ResourceAmount { gpus: excess.unsigned_abs(), ..ResourceAmount::default() };
-            self.cheapest_victims_among(&bag, own, Resources::default(), need.into())?
-                .1
-                .iter()
-                .for_each(|prey| self.toggle_victim(&mut bag, prey.task_index));
+    /// Adds the victims that the VC's limits require, and spares those that the preemptor can do without. Returns
+    /// `None` if the limits cannot be met, or if no victim is left.
+    fn finalize_victims(&self, mut chosen: VictimSet<'a>, placement: GangPlacement<'b>) -> Option<PreemptionPlan<'b>> {
+        let excess_gpus = self.gpus_over_cap(&chosen);
+        if excess_gpus > 0 {
+            for victim in self.cheapest_victims_in_own_vc(&chosen, excess_gpus.unsigned_abs())? {
+                self.toggle_victim(&mut chosen, victim.task_index);
+            }
         }
-        let nodes = Vec::from_iter(BTreeSet::from_iter(
-            round.nodes_with_free_gpus.iter().chain(bag.freed_by_node.keys()).copied(),
-        ));
-        let (mut victims, mut berths) = (Vec::from_iter(bag.victims.iter().copied()), spot.allocations(shape));
-        victims.sort_by_cached_key(|index| Reverse(dearness(index)));
-        let spare_gpus =
-            nodes.iter().map(|node| round.node_usage[*node].free_soon().gpus().clamp(0, 1 << 40)).sum::<i64>();
+
+        let placement = self.spare_needless_victims(&mut chosen, placement);
+        if chosen.victims.is_empty() {
+            return None;
+        }
+        let costs = chosen.victims.iter().map(|index| self.preemption_cost(&self.cycle.admitted_tasks[*index]));
+        let cost = costs.fold(0, u64::saturating_add);
+        Some(PreemptionPlan { cost, placement, victims: chosen.victims.into_iter().collect() })
+    }
+
+    /// The cheapest further victims in the preemptor's own VC that hold at least `gpus` together, on any nodes.
+    fn cheapest_victims_in_own_vc(&self, chosen: &VictimSet, gpus: u64) -> Option<Vec<VictimCandidate>> {
+        let mut candidates = Vec::new();
+        for &task_index in &self.cycle.vc_usage[self.preemptor.vc_index].admitted_tasks {
+            let task = &self.cycle.admitted_tasks[task_index];
+            if self.is_eligible_victim(task) && !chosen.victims.contains(&task_index) {
+                candidates.push(VictimCandidate {
+                    cost: self.preemption_cost(task),
+                    task_index,
+                    resources: task.resources,
+                });
+            }
+        }
+        let need = ResourceAmount { gpus, ..ResourceAmount::default() };
+        let (_, victims) = self.cheapest_victims_among(chosen, candidates, Resources::default(), need.into())?;
+        Some(victims)
+    }
+
+    /// Removes each victim that the preemptor can do without, the most costly first. Returns the placement, which moves
+    /// to other nodes where that spares a victim.
+    fn spare_needless_victims(
+        &self,
+        chosen: &mut VictimSet<'a>,
+        mut placement: GangPlacement<'b>,
+    ) -> GangPlacement<'b> {
+        let cycle = self.cycle;
+        let shape = &self.preemptor.request.shape;
+        let nodes = cycle.nodes_with_free_gpus.iter().chain(chosen.freed_by_node.keys()).copied();
+        let nodes = Vec::from_iter(BTreeSet::from_iter(nodes));
+        // The upper bound keeps the sums from overflowing when the cluster is one unlimited pool.
+        let free_gpus =
+            nodes.iter().map(|node| cycle.node_usage[*node].free_soon().gpus().clamp(0, 1 << 40)).sum::<i64>();
+
+        let mut victims = Vec::from_iter(chosen.victims.iter().copied());
+        victims.sort_by_cached_key(|index| {
+            let task = &cycle.admitted_tasks[*index];
+            (Reverse(self.preemption_cost(task)), task.queue_key.submission_order)
+        });
+
+        let mut allocations = placement.allocations(shape);
         for victim in victims {
-            self.toggle_victim(&mut bag, victim);
-            let is_too_little =
-                spare_gpus + bag.preempted_gpus_by_quota.values().sum::<i64>() < self.preemptor.resources().gpus();
-            if is_too_little || self.gpus_over_cap(&bag) > 0 {
-                self.toggle_victim(&mut bag, victim);
-            } else if !berths.iter().all(|(node, need)| self.usable_after_preemption(&bag, *node).covers(*need)) {
-                match round
-                    .node_index
-                    .place_gang(shape, self.gpu_choice, &nodes, |node| self.usable_after_preemption(&bag, node))
-                {
-                    Ok(elsewhere) => (berths, spot) = (elsewhere.allocations(shape), elsewhere),
-                    Err(_) => self.toggle_victim(&mut bag, victim),
+            // Take the victim out, and put it back unless the preemptor still fits.
+            self.toggle_victim(chosen, victim);
+            let has_too_few_gpus =
+                free_gpus + chosen.preempted_gpus_by_quota.values().sum::<i64>() < self.preemptor.resources().gpus();
+            let usable_on = |node| self.usable_after_preemption(chosen, node);
+            if has_too_few_gpus || self.gpus_over_cap(chosen) > 0 {
+                self.toggle_victim(chosen, victim);
+            } else if !allocations.iter().all(|(node, need)| usable_on(*node).covers(*need)) {
+                match cycle.node_index.place_gang(shape, self.gpu_choice, &nodes, usable_on) {
+                    Ok(elsewhere) => {
+                        allocations = elsewhere.allocations(shape);
+                        placement = elsewhere;
+                    }
+                    Err(_) => self.toggle_victim(chosen, victim),
                 }
             }
         }
-        let cost = bag.victims.iter().map(|index| dearness(index).0).fold(0, u64::saturating_add);
-        (!bag.victims.is_empty()).then(|| PreemptionPlan {
-            cost,
-            placement: spot,
-            victims: bag.victims.into_iter().collect(),
-        })
-    }
-
-    /// `with_gpus` has at least the nodes where it could have a GPU.
-    pub fn find_cheapest_plan(&self, with_gpus: &[usize]) -> Option<PreemptionPlan<'b>> {
-        let ways: &[bool] = if self.preemptor.request.shape.requested.replicas > 1 { &[false, true] } else { &[false] };
-        ways.iter().filter_map(|shared| self.select_victims_for_gang(with_gpus, *shared)).min_by_key(|plan| plan.cost)
-    }
-
-    /// For replicas so unlike that the cheapest node for one is the only one for another.
-    pub fn plan_for_placement(&self, spot: GangPlacement<'b>) -> Option<PreemptionPlan<'b>> {
-        let mut bag = VictimSet::default();
-        for node in &spot.nodes {
-            Vec::from_iter(self.victim_candidates_on_node(&bag, *node, false))
-                .iter()
-                .for_each(|prey| self.toggle_victim(&mut bag, prey.task_index));
-        }
-        self.finalize_victims(bag, spot)
+        placement
     }
 }

@@ -1,66 +1,93 @@
-//! The cheapest set of tasks that frees enough of one place, by branch and bound.
+//! This module finds the cheapest set of preemption victims that frees enough of one node, or of one quota.
+//!
+//! Taking the cheapest victims first is not enough. Suppose that 4 GPUs are needed, and three tasks hold 1, 2 and 4
+//! GPUs at costs of 10, 20 and 25. The two cheap tasks free too little, and the third alone is the best set. So the
+//! search is a branch and bound: it tries sets depth first, and leaves a branch that cannot free enough or beat the
+//! best set.
 
 use crate::scheduler::resources::Resources;
 
-/// Sets that are tried after the first. All of eight tasks make 256.
+/// How many steps the search may take beyond one for each victim, which is enough to reach a first set. With eight
+/// victims there are only 256 sets, so the result is exact.
 const MAX_SUBSETS_TRIED: usize = 1024;
 
+/// A task that could be preempted.
 #[derive(Clone, Copy)]
 pub struct VictimCandidate {
     pub cost: u64,
+    /// The task's index in the cycle's `admitted_tasks`.
     pub task_index: usize,
-    /// What it has of that place.
+    /// What the task holds of the node or quota in question.
     pub resources: Resources,
 }
 
-/// `prey` is by cost. `surcharge` says what one costs more beside others, or with `None` that it cannot be had then.
+/// One level of the depth-first search. Each level below the first has chosen one more victim.
+#[derive(Clone, Copy)]
+struct SubsetSearchFrame {
+    /// The position of the next victim to try at this level.
+    next_victim: usize,
+    /// What is free with the victims that have been chosen.
+    available: Resources,
+    /// What `next_victim` and all victims after it hold together.
+    untried_resources: Resources,
+    /// The cost of the victims that have been chosen.
+    cost: u64,
+}
+
+/// The cheapest subset of `victims` that brings `free` up to `need`, with its cost. `victims` must be sorted by cost.
+///
+/// `extra_cost` says how much more a victim costs next to those already chosen, or with `None` that it may not join
+/// them.
 pub fn cheapest_victim_subset(
-    prey: &[VictimCandidate],
-    have: Resources,
+    victims: &[VictimCandidate],
+    free: Resources,
     need: Resources,
-    surcharge: impl Fn(&VictimCandidate, &[VictimCandidate]) -> Option<u64>,
+    extra_cost: impl Fn(&VictimCandidate, &[VictimCandidate]) -> Option<u64>,
 ) -> Option<(u64, Vec<VictimCandidate>)> {
-    /// The next to try at one depth, with what there is so far and what it and those after it could add.
-    #[derive(Clone, Copy)]
-    struct SubsetSearchFrame {
-        next_victim: usize,
-        available: Resources,
-        untried_resources: Resources,
-        cost: u64,
-    }
-    let mut steps = vec![SubsetSearchFrame {
+    let mut stack = vec![SubsetSearchFrame {
         next_victim: 0,
-        available: have,
-        untried_resources: prey.iter().map(|it| it.resources).sum(),
+        available: free,
+        untried_resources: victims.iter().map(|victim| victim.resources).sum(),
         cost: 0,
     }];
-    let (mut chosen, mut best, mut tries) =
-        (Vec::new(), None::<(u64, Vec<VictimCandidate>)>, MAX_SUBSETS_TRIED + prey.len());
-    while let Some(step) = steps.last_mut() {
-        let (SubsetSearchFrame { next_victim: next, available: have, untried_resources: rest, cost }, least) =
-            (*step, best.as_ref().map_or(u64::MAX, |(least, _)| *least));
-        let is_enough = have.covers(need);
-        if is_enough && cost < least {
+    let mut chosen = Vec::new();
+    let mut best: Option<(u64, Vec<VictimCandidate>)> = None;
+    let mut tries_left = MAX_SUBSETS_TRIED + victims.len();
+
+    while let Some(frame) = stack.last_mut() {
+        let SubsetSearchFrame { next_victim, available, untried_resources, cost } = *frame;
+        let best_cost = best.as_ref().map_or(u64::MAX, |(best_cost, _)| *best_cost);
+        let is_enough = available.covers(need);
+        if is_enough && cost < best_cost {
             best = Some((cost, chosen.clone()));
         }
-        let could_help = |it: &&VictimCandidate| {
-            !is_enough && tries > 0 && (have + rest).covers(need) && cost.saturating_add(it.cost) < least
+
+        // The victims are sorted by cost, so if the next one cannot lead to a better set, no later one can.
+        let could_improve = |victim: &&VictimCandidate| {
+            !is_enough
+                && tries_left > 0
+                && (available + untried_resources).covers(need)
+                && cost.saturating_add(victim.cost) < best_cost
         };
-        let Some(it) = prey.get(next).filter(could_help) else {
-            steps.pop();
+        let Some(victim) = victims.get(next_victim).filter(could_improve) else {
+            stack.pop();
             chosen.pop();
             continue;
         };
-        (step.next_victim, step.untried_resources) = (next + 1, rest - it.resources);
-        tries -= 1;
-        if let Some(more) = have.is_shortfall_reduced_by(it.resources, need).then(|| surcharge(it, &chosen)).flatten() {
-            let deeper = SubsetSearchFrame {
-                available: have + it.resources,
-                cost: cost.saturating_add(it.cost + more),
-                ..*step
+
+        frame.next_victim += 1;
+        frame.untried_resources -= victim.resources;
+        tries_left -= 1;
+        if available.is_shortfall_reduced_by(victim.resources, need)
+            && let Some(extra) = extra_cost(victim, &chosen)
+        {
+            let with_victim = SubsetSearchFrame {
+                available: available + victim.resources,
+                cost: cost.saturating_add(victim.cost + extra),
+                ..*frame
             };
-            steps.push(deeper);
-            chosen.push(*it);
+            stack.push(with_victim);
+            chosen.push(*victim);
         }
     }
     best
@@ -75,27 +102,29 @@ mod tests {
     fn among_up_to_eight_tasks_no_set_is_cheaper_than_the_one_that_is_found() {
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..500 {
-            let mut room = |most| {
+            let mut random_resources = |limit| {
                 Resources::from(ResourceAmount {
-                    gpus: rng.u64(..most),
-                    cpu_millis: rng.u64(..most),
+                    gpus: rng.u64(..limit),
+                    cpu_millis: rng.u64(..limit),
                     ..ResourceAmount::default()
                 })
             };
-            let (have, need, rooms) = (room(2), room(12), [(); 8].map(|()| room(4)));
-            let mut prey = Vec::from_iter(rooms.into_iter().map(|room| VictimCandidate {
-                cost: rng.u64(1..50),
-                task_index: 0,
-                resources: room,
-            }));
-            prey.sort_by_key(|it| it.cost);
-            let cost_of = |set: u16| {
-                let members = || prey.iter().enumerate().filter(|(index, _)| set >> index & 1 == 1).map(|(_, it)| it);
-                (have + members().map(|it| it.resources).sum()).covers(need).then(|| members().map(|it| it.cost).sum())
+            let free = random_resources(2);
+            let need = random_resources(12);
+            let holdings = [(); 8].map(|()| random_resources(4));
+            let mut victims =
+                holdings.map(|resources| VictimCandidate { cost: rng.u64(1..50), task_index: 0, resources });
+            victims.sort_by_key(|victim| victim.cost);
+
+            // Each bit of `subset` stands for one victim.
+            let cost_if_enough = |subset: u16| {
+                let members = || (0..8).filter(|index| (subset >> index) & 1 == 1).map(|index: usize| victims[index]);
+                let freed = members().map(|victim| victim.resources).sum();
+                (free + freed).covers(need).then(|| members().map(|victim| victim.cost).sum())
             };
             assert_eq!(
-                cheapest_victim_subset(&prey, have, need, |_, _| Some(0)).map(|(cost, _)| cost),
-                (0..256).filter_map(cost_of).min()
+                cheapest_victim_subset(&victims, free, need, |_, _| Some(0)).map(|(cost, _)| cost),
+                (0..256).filter_map(cost_if_enough).min()
             );
         }
     }

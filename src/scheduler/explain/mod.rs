@@ -1,4 +1,7 @@
-//! Why a task waits, from what a round has left.
+//! The explainer says why a task waits, from the state that a scheduling cycle has left.
+//!
+//! It asks the same questions as the cycle did, so an explanation agrees with the decisions. `shortage.rs` says what
+//! the task lacks, `start_estimate.rs` when it would start, and `remedies.rs` which changes would start it sooner.
 
 mod remedies;
 mod shortage;
@@ -10,10 +13,10 @@ use std::{
 };
 
 use super::{
-    SchedulingDecision, TaskLocation, WaitingTask,
-    cycle::{AdmissionStage, AdmittedTask, Candidate, CandidateVerdict, Reservation, SchedulingCycle},
+    SchedulingDecision, SchedulingRequest, TaskLocation, WaitingTask,
+    cycle::{AdmissionStage, AdmittedTask, Candidate, CandidateVerdict, Reservation, SchedulingCycle, fair_share_key},
     millis_to_timestamp,
-    queue::QueueKey,
+    queue::{EquivalenceClass, QueueKey},
     unschedulable::find_unschedulable_cause,
 };
 use crate::{
@@ -24,43 +27,51 @@ use crate::{
     proto::{Blocker, Explanation, Shortage, Wait},
 };
 
-/// Answers hold up the round, so a list gets no more different ones.
+/// The limit on the different brief answers that one query gets about queued tasks, because answers hold up the cycle.
 const MAX_DISTINCT_BRIEF_ANSWERS: usize = 32;
 
+/// The task to explain.
 #[derive(Debug, Clone)]
 pub enum ExplainSubject {
     Existing(TaskId),
-    /// As if it were submitted now.
+    /// A task that does not exist yet. It is explained as if it were submitted now.
     Proposed(WaitingTask),
 }
 
+/// How much an explanation says.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum ExplainDepth {
-    /// Only the wait, the summary and the shortage, and only for the first few kinds of task.
+    /// Only the wait, the summary and the shortage, and only for the first few different kinds of task in the query.
     Brief,
-    /// With the highest priority that the asker could give.
+    /// Everything. The number is the highest priority that the caller could give the task, which limits the remedies.
     Full(i32),
 }
 
-/// The explanation names no other task. Its caller adds those of `blockers` that its reader may see.
+/// Why one task waits.
 #[derive(Debug, Clone, Default)]
 pub struct ExplainAnswer {
+    /// The explanation, which names no other task.
     pub explanation: Explanation,
+    /// The tasks that are in the way. The API adds to the explanation those that its reader may see.
     pub blockers: Vec<(TaskIdentity, Blocker)>,
 }
 
+/// A request to explain some tasks. It gets one answer for each subject, in the same order.
 pub struct ExplainQuery {
     pub subjects: Vec<ExplainSubject>,
     pub depth: ExplainDepth,
 }
 
+/// Answers queries from a scheduling cycle that has finished.
 pub struct WaitExplainer<'r, 'a>(pub &'r SchedulingCycle<'a>);
 
+/// What a task waits for, and what is in its way.
 #[derive(Default)]
 struct WaitDiagnosis<'a> {
     wait: Wait,
     summary: String,
     shortage: Option<Shortage>,
+    /// The tasks that hold what the task needs, as indexes into the cycle's `admitted_tasks`.
     blocking_tasks: BTreeSet<usize>,
     blocking_reservations: Vec<Reservation<'a>>,
 }
@@ -72,142 +83,153 @@ impl WaitDiagnosis<'_> {
 }
 
 impl<'a> WaitExplainer<'_, 'a> {
-    pub fn answer_query(&self, question: &ExplainQuery) -> Vec<Option<ExplainAnswer>> {
-        let (subjects, depth) = (&question.subjects, question.depth);
-        // Most tasks of a long list are alike. They differ only in their priority, and in the holds that bind them.
-        let mut briefs = HashMap::new();
+    pub fn answer_query(&self, query: &ExplainQuery) -> Vec<Option<ExplainAnswer>> {
+        let cycle = self.0;
+        let depth = query.depth;
+        // Most tasks of a long list are alike, so they share a brief answer. Tasks with the same demand differ only in
+        // their priority, and in the reservations that hold them back.
+        let mut brief_answers = HashMap::new();
         let explain = |subject: &ExplainSubject| {
             let ExplainSubject::Existing(task) = subject else { return self.explain_subject(subject, depth) };
-            match self.0.scheduler.queue.find_task(*task).map(|(line, slot)| self.0.candidate_in_class(line, slot)) {
-                Some(bid) if depth == ExplainDepth::Brief && self.allocation_in_this_cycle(&bid).is_none() => {
-                    let kept = self
-                        .0
-                        .gpu_choices(&bid)
-                        .into_iter()
-                        .map(|choice| self.0.blocking_quota_reservation(&bid, choice).is_some());
-                    let key = (
-                        bid.request.shape.id,
-                        &bid.request.demand,
-                        bid.queue_key.priority,
-                        self.0.blocking_reservations(&bid),
-                        Vec::from_iter(kept),
-                    );
-                    let has_time = briefs.len() < MAX_DISTINCT_BRIEF_ANSWERS;
-                    briefs
-                        .entry(key)
-                        .or_insert_with(|| has_time.then(|| self.explain_subject(subject, depth)).flatten())
-                        .clone()
-                }
-                _ => self.explain_subject(subject, depth),
-            }
+            let queued =
+                cycle.scheduler.queue.find_task(*task).map(|(class, key)| cycle.candidate_in_class(class, key));
+            let may_share_answer = |candidate: &Candidate| {
+                depth == ExplainDepth::Brief && self.allocation_in_this_cycle(candidate).is_none()
+            };
+            let Some(candidate) = queued.filter(may_share_answer) else { return self.explain_subject(subject, depth) };
+
+            let is_quota_reserved_by_choice = cycle
+                .gpu_choices(&candidate)
+                .into_iter()
+                .map(|choice| cycle.blocking_quota_reservation(&candidate, choice).is_some());
+            let key = (
+                candidate.request.shape.id,
+                &candidate.request.demand,
+                candidate.queue_key.priority,
+                cycle.blocking_reservations(&candidate),
+                Vec::from_iter(is_quota_reserved_by_choice),
+            );
+            let is_within_limit = brief_answers.len() < MAX_DISTINCT_BRIEF_ANSWERS;
+            let new_answer = || if is_within_limit { self.explain_subject(subject, depth) } else { None };
+            brief_answers.entry(key).or_insert_with(new_answer).clone()
         };
-        subjects.iter().map(explain).collect()
+        query.subjects.iter().map(explain).collect()
     }
 
+    /// Explains one task. Returns `None` if the task is live, or is unknown to the scheduler.
     fn explain_subject(&self, subject: &ExplainSubject, depth: ExplainDepth) -> Option<ExplainAnswer> {
-        let (round, scheduler) = (self.0, self.0.scheduler);
-        let (bid, not_before) = match subject {
-            ExplainSubject::Proposed(claim) => (round.candidate_for_task(TaskId::default(), claim), None),
+        let cycle = self.0;
+        let scheduler = cycle.scheduler;
+        let (candidate, not_before) = match subject {
+            ExplainSubject::Proposed(waiting) => (cycle.candidate_for_task(TaskId::default(), waiting), None),
             ExplainSubject::Existing(task) => match scheduler.task_locations.get(task) {
                 Some(TaskLocation::LiveTasks(..)) => return None,
-                Some(TaskLocation::Preemptors(place)) => {
-                    (round.candidate_for_task(*task, &scheduler.preemptors[place].1), None)
+                Some(TaskLocation::Preemptors(order)) => {
+                    (cycle.candidate_for_task(*task, &scheduler.preemptors[order].1), None)
                 }
                 Some(TaskLocation::BackingOff(time)) => {
-                    (round.candidate_for_task(*task, &scheduler.backing_off[&(*time, *task)]), Some(*time))
+                    (cycle.candidate_for_task(*task, &scheduler.backing_off[&(*time, *task)]), Some(*time))
                 }
                 None => {
-                    scheduler.queue.find_task(*task).map(|(line, slot)| (round.candidate_in_class(line, slot), None))?
+                    let (class, queue_key) = scheduler.queue.find_task(*task)?;
+                    (cycle.candidate_in_class(class, queue_key), None)
                 }
             },
         };
-        let seat = self.allocation_in_this_cycle(&bid);
-        let finding = match (seat, not_before) {
-            (Some(seat), _) => self.explain_allocated_task(seat),
+
+        let allocation = self.allocation_in_this_cycle(&candidate);
+        let diagnosis = match (allocation, not_before) {
+            (Some(allocation), _) => self.explain_allocated_task(allocation),
             (None, Some(time)) => {
-                let left = std::time::Duration::from_secs(time::duration_until(time, scheduler.now).as_secs() + 1);
-                WaitDiagnosis::new(
-                    Wait::Backoff,
-                    format!("It backs off for {} before its next attempt.", time::format_duration(left)),
-                )
+                let delay = std::time::Duration::from_secs(time::duration_until(time, scheduler.now).as_secs() + 1);
+                let summary = format!("It backs off for {} before its next attempt.", time::format_duration(delay));
+                WaitDiagnosis::new(Wait::Backoff, summary)
             }
-            (None, None) => self.diagnose_wait(&bid, matches!(subject, ExplainSubject::Proposed(_))),
+            (None, None) => self.diagnose_wait(&candidate, matches!(subject, ExplainSubject::Proposed(_))),
         };
-        let WaitDiagnosis { wait, summary, shortage, .. } = &finding;
         let mut explanation = Explanation {
-            wait: (*wait).into(),
-            summary: summary.clone(),
-            shortage: shortage.clone(),
+            wait: diagnosis.wait.into(),
+            summary: diagnosis.summary.clone(),
+            shortage: diagnosis.shortage.clone(),
             ..Explanation::default()
         };
-        let ExplainDepth::Full(top_priority) = depth else {
+        let ExplainDepth::Full(max_priority) = depth else {
             return Some(ExplainAnswer { explanation, blockers: Vec::new() });
         };
-        if bid.queue_key.has_reservation.0 && seat.is_none() {
+
+        if candidate.queue_key.has_reservation.0 && allocation.is_none() {
             explanation.summary += " It has a reservation.";
         }
-        let start = match wait {
-            Wait::Nothing => Some(round.now),
+        let start = match diagnosis.wait {
+            Wait::Nothing => Some(cycle.now),
             Wait::Change | Wait::StoppingTasks => None,
             _ => {
-                (explanation.position, explanation.queue_length) = self.queue_position_and_length(&bid);
-                self.estimate_start_time(&bid, not_before.map_or(round.now, |time| time.as_millisecond()))
+                (explanation.position, explanation.queue_length) = self.queue_position_and_length(&candidate);
+                self.estimate_start_time(&candidate, not_before.map_or(cycle.now, |time| time.as_millisecond()))
             }
         };
         explanation.estimated_start_time = start.map(|start| time::to_proto(millis_to_timestamp(start)));
-        if seat.is_none() && not_before.is_none() {
-            explanation.remedies = self.suggest_remedies(&bid, &finding, top_priority);
+        if allocation.is_none() && not_before.is_none() {
+            explanation.remedies = self.suggest_remedies(&candidate, &diagnosis, max_priority);
         }
-        Some(ExplainAnswer { explanation, blockers: self.describe_blockers(&finding) })
+        Some(ExplainAnswer { explanation, blockers: self.describe_blockers(&diagnosis) })
     }
 
-    /// The room that this round has given or promised it. Those come last among its team's.
-    fn allocation_in_this_cycle(&self, bid: &Candidate) -> Option<&AdmittedTask<'a>> {
-        let tenants =
-            self.0.vc_usage[bid.vc_index].admitted_tasks.iter().rev().map(|index| &self.0.admitted_tasks[*index]);
-        tenants
-            .take_while(|it| matches!(it.stage, AdmissionStage::JustAdmitted | AdmissionStage::AwaitingResources))
-            .find(|it| it.task == bid.task)
+    /// The candidate as an admitted task, if this cycle has given or promised it resources.
+    fn allocation_in_this_cycle(&self, candidate: &Candidate) -> Option<&AdmittedTask<'a>> {
+        // The tasks that the cycle has added come last among those of their virtual cluster.
+        self.0
+            .admitted_tasks_of(candidate.vc_index)
+            .rev()
+            .take_while(|task| matches!(task.stage, AdmissionStage::JustAdmitted | AdmissionStage::AwaitingResources))
+            .find(|admitted| admitted.task == candidate.task)
     }
 
-    fn explain_allocated_task(&self, seat: &AdmittedTask) -> WaitDiagnosis<'a> {
-        if seat.stage == AdmissionStage::JustAdmitted {
+    /// Explains a task that this cycle has given or promised resources.
+    fn explain_allocated_task(&self, task: &AdmittedTask) -> WaitDiagnosis<'a> {
+        let cycle = self.0;
+        if task.stage == AdmissionStage::JustAdmitted {
             return WaitDiagnosis::new(Wait::Nothing, "It is starting.");
         }
-        let mut holders = self.tasks_releasing_nodes(seat.allocations.iter().map(|(node, _)| *node));
-        if holders.is_empty() {
-            holders.extend(
-                self.0.vc_usage[seat.vc_index]
-                    .admitted_tasks
-                    .iter()
-                    .filter(|index| self.0.admitted_tasks[**index].is_releasing_resources()),
-            );
+        let mut blocking_tasks = self.tasks_releasing_nodes(task.allocations.iter().map(|(node, _)| *node));
+        // If its nodes are clear, the task waits for tasks elsewhere to release their part of its virtual cluster's
+        // limit.
+        if blocking_tasks.is_empty() {
+            let tasks_of_vc = cycle.vc_usage[task.vc_index].admitted_tasks.iter();
+            blocking_tasks.extend(tasks_of_vc.filter(|index| cycle.admitted_tasks[**index].is_releasing_resources()));
         }
-        let summary = format!("It starts once {} stopped; that room is kept for it.", tasks_have_phrase(holders.len()));
-        WaitDiagnosis { blocking_tasks: holders, ..WaitDiagnosis::new(Wait::StoppingTasks, summary) }
+        let summary =
+            format!("It starts once {} stopped; that room is kept for it.", tasks_have_phrase(blocking_tasks.len()));
+        WaitDiagnosis { blocking_tasks, ..WaitDiagnosis::new(Wait::StoppingTasks, summary) }
     }
 
+    /// The indexes of the tasks on `nodes` that are stopping or about to end.
     fn tasks_releasing_nodes(&self, nodes: impl Iterator<Item = usize>) -> BTreeSet<usize> {
-        let tenants = nodes.flat_map(|node| &self.0.node_usage[node].task_allocations).map(|(index, _)| *index);
-        tenants.filter(|index| self.0.admitted_tasks[*index].is_releasing_resources()).collect()
+        let tasks = nodes.flat_map(|node| &self.0.node_usage[node].task_allocations).map(|(index, _)| *index);
+        tasks.filter(|index| self.0.admitted_tasks[*index].is_releasing_resources()).collect()
     }
 
-    fn diagnose_wait(&self, bid: &Candidate, is_proposed: bool) -> WaitDiagnosis<'a> {
-        let scheduler = self.0.scheduler;
-        if let Some(cause) = find_unschedulable_cause(&scheduler.node_index, &scheduler.vc_policies, bid.request) {
+    /// Explains a task that the cycle has left waiting, or a proposed task, by evaluating it against the cycle's
+    /// result.
+    fn diagnose_wait(&self, candidate: &Candidate, is_proposed: bool) -> WaitDiagnosis<'a> {
+        let cycle = self.0;
+        if let Some(cause) = find_unschedulable_cause(cycle.node_index, &cycle.scheduler.vc_policies, candidate.request)
+        {
             return WaitDiagnosis::new(Wait::Change, cause.message);
         }
-        let is_restored = || self.0.decisions.contains(&SchedulingDecision::ReturnToQueue(bid.task));
-        match self.0.evaluate_candidate(bid) {
-            CandidateVerdict::Wait => self.explain_shortage(bid),
-            _ if !is_proposed && !is_restored() => {
+        let was_just_requeued = || cycle.decisions.contains(&SchedulingDecision::ReturnToQueue(candidate.task));
+        match cycle.evaluate_candidate(candidate) {
+            CandidateVerdict::Wait => self.explain_shortage(candidate),
+            // The task was queued and could start, so the cycle stopped reading its subqueue before it reached the
+            // task.
+            _ if !is_proposed && !was_just_requeued() => {
                 WaitDiagnosis::new(Wait::Turn, "There is room for it, but too many tasks ahead of it cannot start.")
             }
             CandidateVerdict::Start(_) => WaitDiagnosis::new(Wait::Nothing, "It would start now."),
-            CandidateVerdict::AwaitRelease(spot) => {
-                let holders = self.tasks_releasing_nodes(spot.nodes.into_iter());
-                let summary = format!("It would start once {} stopped.", tasks_have_phrase(holders.len()));
-                WaitDiagnosis { blocking_tasks: holders, ..WaitDiagnosis::new(Wait::StoppingTasks, summary) }
+            CandidateVerdict::AwaitRelease(placement) => {
+                let blocking_tasks = self.tasks_releasing_nodes(placement.nodes.into_iter());
+                let summary = format!("It would start once {} stopped.", tasks_have_phrase(blocking_tasks.len()));
+                WaitDiagnosis { blocking_tasks, ..WaitDiagnosis::new(Wait::StoppingTasks, summary) }
             }
             CandidateVerdict::Preempt(_, victims) => {
                 let summary = format!(
@@ -222,80 +244,97 @@ impl<'a> WaitExplainer<'_, 'a> {
         }
     }
 
-    /// The tasks that wait in its virtual cluster's lanes and go before it, line by line.
+    /// Each class in the subqueues of the candidate's virtual cluster, with the keys of the tasks in that class that go
+    /// before the candidate.
     fn queued_tasks_ahead<'s>(
         &'s self,
-        bid: &'s Candidate,
-    ) -> impl Iterator<Item = (&'a super::queue::EquivalenceClass, impl Iterator<Item = QueueKey> + use<'a>)> {
-        let (round, queue) = (self.0, &self.0.scheduler.queue);
-        let lanes = queue.subqueues.iter().filter(|(key, _)| key.vc == bid.request.demand.vc);
-        lanes.flat_map(move |(key, owners)| {
+        candidate: &'s Candidate,
+    ) -> impl Iterator<Item = (&'a EquivalenceClass, impl Iterator<Item = QueueKey> + use<'a>)> {
+        let cycle = self.0;
+        let queue = &cycle.scheduler.queue;
+        let subqueues = queue.subqueues.iter().filter(|(key, _)| key.vc == candidate.request.demand.vc);
+        subqueues.flat_map(move |(subqueue_key, owners)| {
             owners.iter().flat_map(move |(owner, heads)| {
-                let (used, order, preemptible) =
-                    (round.owner_fair_share_usage(bid.vc_index, owner), bid.fair_share_key(), key.preemptible);
-                heads.values().map(move |line| {
-                    let slots = queue.classes[*line].tasks.keys().copied();
-                    (
-                        &queue.classes[*line],
-                        slots.take_while(move |slot| super::cycle::fair_share_key(preemptible, *slot, used) < order),
-                    )
+                let owner_usage = cycle.owner_fair_share_usage(candidate.vc_index, owner);
+                let candidate_key = candidate.fair_share_key();
+                let preemptible = subqueue_key.preemptible;
+                let is_ahead = move |key: &QueueKey| fair_share_key(preemptible, *key, owner_usage) < candidate_key;
+                heads.values().map(move |class_index| {
+                    let class = &queue.classes[*class_index];
+                    (class, class.tasks.keys().copied().take_while(is_ahead))
                 })
             })
         })
     }
 
-    fn queue_position_and_length(&self, bid: &Candidate) -> (i64, i64) {
-        let (ahead, all) = self
-            .queued_tasks_ahead(bid)
-            .fold((0, 0), |(ahead, all), (line, slots)| (ahead + slots.count(), all + line.tasks.len()));
-        // Those that start in this round are still in their lines.
-        let team = self.0.vc_usage[bid.vc_index].admitted_tasks.iter().map(|index| &self.0.admitted_tasks[*index]);
-        let started = team
-            .filter(|it| it.stage == AdmissionStage::JustAdmitted)
-            .filter_map(|it| self.0.scheduler.queue.find_task(it.task));
-        let started = Vec::from_iter(
-            started.map(|(line, slot)| self.0.candidate_in_class(line, slot).fair_share_key() < bid.fair_share_key()),
-        );
-        let is_counted = self.0.scheduler.queue.find_task(bid.task).is_some();
-        let position = ahead + 1 - started.iter().filter(|is_ahead| **is_ahead).count();
-        (position as i64, (all + usize::from(!is_counted) - started.len()) as i64)
+    /// The candidate's position in its virtual cluster's queue, counted from 1, and the length of that queue.
+    fn queue_position_and_length(&self, candidate: &Candidate) -> (i64, i64) {
+        let cycle = self.0;
+        let queue = &cycle.scheduler.queue;
+        let mut position = 1;
+        let mut length = usize::from(queue.find_task(candidate.task).is_none());
+        for (class, keys_ahead) in self.queued_tasks_ahead(candidate) {
+            position += keys_ahead.count();
+            length += class.tasks.len();
+        }
+
+        // The tasks that this cycle has admitted are still in the queue, but no longer count.
+        let just_admitted =
+            cycle.admitted_tasks_of(candidate.vc_index).filter(|task| task.stage == AdmissionStage::JustAdmitted);
+        for (class, queue_key) in just_admitted.filter_map(|admitted| queue.find_task(admitted.task)) {
+            if cycle.candidate_in_class(class, queue_key).fair_share_key() < candidate.fair_share_key() {
+                position -= 1;
+            }
+            length -= 1;
+        }
+        (position as i64, length as i64)
     }
 
-    fn describe_blockers(&self, finding: &WaitDiagnosis) -> Vec<(TaskIdentity, Blocker)> {
-        let describe = |task: TaskId, ask: &super::SchedulingRequest, team: usize| {
+    /// Describes the tasks that are in the way: first those with a reservation, and then those that hold resources, in
+    /// the order in which they end.
+    fn describe_blockers(&self, diagnosis: &WaitDiagnosis) -> Vec<(TaskIdentity, Blocker)> {
+        let cycle = self.0;
+        let describe = |task: TaskId, request: &SchedulingRequest, vc_index: usize| {
+            let identity =
+                TaskIdentity { id: task, kind: request.kind, owner: request.owner.clone(), vc: request.demand.vc };
             let blocker = Blocker {
                 task_id: task.to_string(),
-                owner: ask.owner.clone(),
-                virtual_cluster: self.0.vc_usage[team].name().to_owned(),
-                gpus: ask.demand.requested.gpus as i64,
-                preemptible: ask.demand.is_preemptible,
+                owner: request.owner.clone(),
+                virtual_cluster: cycle.vc_usage[vc_index].name().to_owned(),
+                gpus: request.demand.requested.gpus as i64,
+                preemptible: request.demand.is_preemptible,
                 queued: true,
                 ..Blocker::default()
             };
-            (TaskIdentity { id: task, kind: ask.kind, owner: ask.owner.clone(), vc: ask.demand.vc }, blocker)
+            (identity, blocker)
         };
-        let mut holders = Vec::from_iter(finding.blocking_tasks.iter().map(|index| &self.0.admitted_tasks[*index]));
-        holders.sort_by_key(|it| {
-            (it.latest_end.is_none(), it.latest_end, Reverse(it.resources.gpus()), it.queue_key.submission_order)
-        });
-        let holder = |it: &AdmittedTask| {
-            let ((head, blocker), stopping) =
-                (describe(it.task, it.request, it.vc_index), it.stage == AdmissionStage::Stopping);
+        let describe_reservation = |Reservation { candidate, .. }: &Reservation| {
+            describe(candidate.task, candidate.request, candidate.vc_index)
+        };
+        let describe_admitted = |admitted: &AdmittedTask| {
+            let (identity, blocker) = describe(admitted.task, admitted.request, admitted.vc_index);
+            let queued = admitted.stage == AdmissionStage::AwaitingResources;
+            let stopping = admitted.stage == AdmissionStage::Stopping;
             let latest_end_time =
-                it.latest_end.filter(|_| !stopping).map(|end| time::to_proto(millis_to_timestamp(end)));
-            (
-                head,
-                Blocker { queued: it.stage == AdmissionStage::AwaitingResources, stopping, latest_end_time, ..blocker },
-            )
+                admitted.latest_end.filter(|_| !stopping).map(|end| time::to_proto(millis_to_timestamp(end)));
+            (identity, Blocker { queued, stopping, latest_end_time, ..blocker })
         };
-        let keepers = finding
-            .blocking_reservations
-            .iter()
-            .map(|hold| describe(hold.candidate.task, hold.candidate.request, hold.candidate.vc_index));
-        keepers.chain(holders.into_iter().map(holder)).collect()
+
+        let mut admitted = Vec::from_iter(diagnosis.blocking_tasks.iter().map(|index| &cycle.admitted_tasks[*index]));
+        admitted.sort_by_key(|task| {
+            (
+                task.latest_end.is_none(),
+                task.latest_end,
+                Reverse(task.resources.gpus()),
+                task.queue_key.submission_order,
+            )
+        });
+        let reserving = diagnosis.blocking_reservations.iter().map(describe_reservation);
+        reserving.chain(admitted.into_iter().map(describe_admitted)).collect()
     }
 }
 
+/// A count with its verb, such as "1 task has" or "2 tasks have".
 fn tasks_have_phrase(tasks: usize) -> String {
     format!("{} {}", format_count(tasks as u64, "task"), if tasks == 1 { "has" } else { "have" })
 }

@@ -1,4 +1,7 @@
-//! What would help a waiting task. Each is tried against the round, as a task that differs in one thing.
+//! This module suggests changes that would let a waiting task start.
+//!
+//! Each change is tried against the finished scheduling cycle, as a candidate that differs from the task in one thing.
+//! It is suggested only if that candidate would start now, or once other tasks have stopped.
 
 use std::{cmp::Reverse, sync::Arc, time::Duration};
 
@@ -17,112 +20,147 @@ use crate::{
     },
 };
 
-/// Smaller counts that are tried.
+/// The limit on the smaller GPU counts that are tried for one task.
 const MAX_GPU_COUNTS_TRIED: usize = 16;
 
-impl<'a> WaitExplainer<'_, 'a> {
-    /// When such a task would start, if soon.
-    fn start_time_phrase(&self, bid: &Candidate) -> Option<&'static str> {
-        let when = match self.0.evaluate_candidate(bid) {
-            CandidateVerdict::Start(_) => "now",
-            CandidateVerdict::AwaitRelease(_) | CandidateVerdict::Preempt(..) => "once other tasks have stopped",
-            CandidateVerdict::Wait => return None,
-        };
-        find_unschedulable_cause(self.0.node_index, &self.0.scheduler.vc_policies, bid.request)
-            .is_none()
-            .then_some(when)
-    }
-
-    pub(super) fn suggest_remedies(&self, bid: &Candidate, finding: &WaitDiagnosis, top_priority: i32) -> Vec<String> {
-        if matches!(finding.wait, Wait::Nothing | Wait::StoppingTasks) {
+impl WaitExplainer<'_, '_> {
+    /// One sentence for each change that would start the candidate. None suggests a priority above `max_priority`.
+    pub(super) fn suggest_remedies(
+        &self,
+        candidate: &Candidate,
+        diagnosis: &WaitDiagnosis,
+        max_priority: i32,
+    ) -> Vec<String> {
+        if matches!(diagnosis.wait, Wait::Nothing | Wait::StoppingTasks) {
             return Vec::new();
         }
-        let (round, ask, demand) = (self.0, bid.request, &bid.request.demand);
-        let say = |how: String, other: &Candidate| {
-            self.start_time_phrase(other).map(|when| format!("{how} it would start {when}."))
-        };
-        // A changed spec is a new task.
-        let slot = QueueKey { has_reservation: Reverse(false), submission_order: i64::MAX, ..bid.queue_key };
-        let with =
-            |how: String, ask: SchedulingRequest| say(how, &Candidate { request: &ask, queue_key: slot, ..*bid });
-        let reshaped = |how: String, gpus, gpu_type: &str| {
-            let shape = Arc::new(ask.shape.with_gpus(gpus, gpu_type));
-            with(
-                how,
-                SchedulingRequest::new(
-                    (demand.vc, ask.owner.clone()),
-                    ask.kind,
-                    demand.is_preemptible,
-                    shape,
-                    ask.max_run_time,
-                ),
-            )
-        };
+        let remedies = [
+            self.suggest_other_preemptibility(candidate),
+            self.suggest_shorter_run_time(candidate, diagnosis),
+            self.suggest_higher_priority(candidate, diagnosis, max_priority),
+            self.suggest_other_gpu_type(candidate),
+            self.suggest_fewer_gpus(candidate, diagnosis),
+        ];
+        remedies.into_iter().flatten().collect()
+    }
 
-        let class = match round.vc_usage[bid.vc_index].active_quota().and_then(|quota| quota.gpus_per_user) {
+    /// Tries a task within quota as preemptible, or a preemptible task within quota.
+    fn suggest_other_preemptibility(&self, candidate: &Candidate) -> Option<String> {
+        let demand = &candidate.request.demand;
+        let quota = self.0.vc_usage[candidate.vc_index].active_quota();
+        let change = match quota.and_then(|quota| quota.gpus_per_user) {
             _ if !demand.is_preemptible => "As preemptible",
             None => "Within the quota, not as preemptible,",
             Some(_) => "Within the quota, not as preemptible, and if it then needs no approval,",
         };
         let flipped = SchedulingRequest {
             demand: TaskDemand { is_preemptible: !demand.is_preemptible, ..demand.clone() },
-            ..ask.clone()
+            ..candidate.request.clone()
         };
-        // Where others are promised GPUs, a virtual cluster without a quota has only preemptible GPU tasks.
-        let only_borrows = round.vc_usage[bid.vc_index].active_quota().is_some_and(VcQuota::is_unlimited)
-            && round.scheduler.vc_policies.iter().any(|rules| rules.quota.total_gpus() > 0);
-        let mut remedies = vec![with(class.into(), flipped).filter(|_| !only_borrows)];
-        let gap = finding.blocking_reservations.iter().map(|hold| (hold.expected_start.time - round.now) / 1000).min();
-        // Rounded down, so that it still holds when the task is sent again.
-        let limit = gap
-            .map(|seconds| if seconds >= 180 { seconds / 60 * 60 - 60 } else { seconds * 2 / 3 })
-            .filter(|seconds| *seconds > 0);
-        remedies.extend(limit.map(|seconds| Duration::from_secs(seconds.unsigned_abs())).map(|limit| {
-            with(
-                format!("With a max_run_time of {} or less", format_duration(limit)),
-                SchedulingRequest { max_run_time: Some(limit), ..ask.clone() },
-            )
-        }));
-        let own = finding.blocking_reservations.iter().map(|hold| (hold.candidate.vc_index, hold.candidate.queue_key));
-        let evictable =
-            finding.blocking_tasks.iter().map(|index| &round.admitted_tasks[*index]).filter(|it| it.preemptible);
-        let rivals =
-            own.chain(evictable.map(|it| (it.vc_index, it.queue_key))).filter(|(team, _)| *team == bid.vc_index);
-        remedies.extend(
-            rivals
-                .map(|(_, slot)| slot.priority.0)
-                .max()
-                .filter(|top| (bid.queue_key.priority.0..top_priority).contains(top))
-                .map(|top| {
-                    let slot = QueueKey { priority: Reverse(top.saturating_add(1)), ..bid.queue_key };
-                    say(format!("With a priority above {top}"), &Candidate { queue_key: slot, ..*bid })
-                }),
-        );
-        if !demand.gpu_type.is_empty() && demand.requested.gpus > 0 {
-            let other = |(gpu_type, _): (String, _)| reshaped(format!("With GPU type {gpu_type}"), None, &gpu_type);
-            remedies.push(
-                round
-                    .node_index
-                    .gpu_types()
-                    .into_iter()
-                    .filter(|(other, _)| !["", &demand.gpu_type].contains(&other.as_str()))
-                    .find_map(other),
-            );
+        // While any virtual cluster has a GPU quota, one without a quota has only preemptible GPU tasks.
+        let only_borrows = quota.is_some_and(VcQuota::is_unlimited)
+            && self.0.scheduler.vc_policies.iter().any(|policy| policy.quota.total_gpus() > 0);
+        self.try_resubmission(change, candidate, &flipped).filter(|_| !only_borrows)
+    }
+
+    /// Tries a `max_run_time` that ends before the reservations in the way are due, so that the task can backfill.
+    fn suggest_shorter_run_time(&self, candidate: &Candidate, diagnosis: &WaitDiagnosis) -> Option<String> {
+        let reservations = diagnosis.blocking_reservations.iter();
+        let gap_seconds =
+            reservations.map(|reservation| (reservation.expected_start.time - self.0.now) / 1000).min()?;
+        // The limit is rounded down, so that it is still short enough when the task is submitted again.
+        let seconds = if gap_seconds >= 180 { gap_seconds / 60 * 60 - 60 } else { gap_seconds * 2 / 3 };
+        if seconds <= 0 {
+            return None;
         }
-        if demand.requested.replicas == 1 {
-            let most = finding
-                .shortage
-                .as_ref()
-                .filter(|short| short.resource() == ResourceKind::Gpus)
-                .map(|short| short.available.unsigned_abs());
-            let fewer = |gpus| reshaped(format!("With {}", format_gpus(gpus)), Some(gpus), &demand.gpu_type);
-            remedies.push(
-                (1..demand.requested.gpus.min(most.map_or(u64::MAX, |most| most + 1)))
-                    .rev()
-                    .take(MAX_GPU_COUNTS_TRIED)
-                    .find_map(fewer),
-            );
+        let limit = Duration::from_secs(seconds.unsigned_abs());
+        let request = SchedulingRequest { max_run_time: Some(limit), ..candidate.request.clone() };
+        self.try_resubmission(
+            &format!("With a max_run_time of {} or less", format_duration(limit)),
+            candidate,
+            &request,
+        )
+    }
+
+    /// Tries a priority above that of every reservation and preemptible task of the same virtual cluster in the way.
+    fn suggest_higher_priority(
+        &self,
+        candidate: &Candidate,
+        diagnosis: &WaitDiagnosis,
+        max_priority: i32,
+    ) -> Option<String> {
+        let reserving = diagnosis
+            .blocking_reservations
+            .iter()
+            .map(|reservation| (reservation.candidate.vc_index, reservation.candidate.queue_key));
+        let preemptible = diagnosis
+            .blocking_tasks
+            .iter()
+            .map(|index| &self.0.admitted_tasks[*index])
+            .filter(|task| task.preemptible)
+            .map(|task| (task.vc_index, task.queue_key));
+        let in_same_vc = reserving.chain(preemptible).filter(|(vc_index, _)| *vc_index == candidate.vc_index);
+        let highest = in_same_vc.map(|(_, queue_key)| queue_key.priority.0).max()?;
+        if !(candidate.queue_key.priority.0..max_priority).contains(&highest) {
+            return None;
         }
-        remedies.into_iter().flatten().collect()
+        let queue_key = QueueKey { priority: Reverse(highest.saturating_add(1)), ..candidate.queue_key };
+        self.try_candidate(&format!("With a priority above {highest}"), &Candidate { queue_key, ..*candidate })
+    }
+
+    fn suggest_other_gpu_type(&self, candidate: &Candidate) -> Option<String> {
+        let demand = &candidate.request.demand;
+        if demand.gpu_type.is_empty() || demand.requested.gpus == 0 {
+            return None;
+        }
+        let gpu_types = self.0.node_index.gpu_types().into_iter().map(|(gpu_type, _)| gpu_type);
+        gpu_types
+            .filter(|gpu_type| !gpu_type.is_empty() && *gpu_type != demand.gpu_type)
+            .find_map(|gpu_type| self.try_other_gpus(&format!("With GPU type {gpu_type}"), candidate, None, &gpu_type))
+    }
+
+    /// Finds the largest GPU count with which a task of one replica would start.
+    fn suggest_fewer_gpus(&self, candidate: &Candidate, diagnosis: &WaitDiagnosis) -> Option<String> {
+        let demand = &candidate.request.demand;
+        if demand.requested.replicas != 1 {
+            return None;
+        }
+        let too_many = match &diagnosis.shortage {
+            Some(shortage) if shortage.resource() == ResourceKind::Gpus => {
+                demand.requested.gpus.min(shortage.available.unsigned_abs() + 1)
+            }
+            _ => demand.requested.gpus,
+        };
+        (1..too_many).rev().take(MAX_GPU_COUNTS_TRIED).find_map(|gpus| {
+            self.try_other_gpus(&format!("With {}", format_gpus(gpus)), candidate, Some(gpus), &demand.gpu_type)
+        })
+    }
+
+    /// Tries the task with `gpu_type`, and with another GPU count if one is given.
+    fn try_other_gpus(&self, change: &str, candidate: &Candidate, gpus: Option<u64>, gpu_type: &str) -> Option<String> {
+        let SchedulingRequest { demand, owner, kind, shape, max_run_time } = candidate.request;
+        let shape = Arc::new(shape.with_gpus(gpus, gpu_type));
+        let request =
+            SchedulingRequest::new((demand.vc, owner.clone()), *kind, demand.is_preemptible, shape, *max_run_time);
+        self.try_resubmission(change, candidate, &request)
+    }
+
+    /// Tries the task with another request. A changed spec makes a new task, which is the youngest and has no
+    /// reservation.
+    fn try_resubmission(&self, change: &str, candidate: &Candidate, request: &SchedulingRequest) -> Option<String> {
+        let queue_key = QueueKey { has_reservation: Reverse(false), submission_order: i64::MAX, ..candidate.queue_key };
+        self.try_candidate(change, &Candidate { request, queue_key, ..*candidate })
+    }
+
+    /// A sentence that begins with `change` and says when the changed candidate would start, or `None` if it would
+    /// wait.
+    fn try_candidate(&self, change: &str, changed: &Candidate) -> Option<String> {
+        let when = match self.0.evaluate_candidate(changed) {
+            CandidateVerdict::Start(_) => "now",
+            CandidateVerdict::AwaitRelease(_) | CandidateVerdict::Preempt(..) => "once other tasks have stopped",
+            CandidateVerdict::Wait => return None,
+        };
+        let obstacle = find_unschedulable_cause(self.0.node_index, &self.0.scheduler.vc_policies, changed.request);
+        obstacle.is_none().then(|| format!("{change} it would start {when}."))
     }
 }

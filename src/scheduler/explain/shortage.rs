@@ -1,9 +1,12 @@
-//! What exactly a task that cannot start is short of, and who has that.
+//! This module explains what a task that cannot start is short of, and which tasks have it. The answer is the first of
+//! these that applies: too little quota, a reservation for another task, or too little room on the nodes.
+
+use std::collections::BTreeSet;
 
 use super::{WaitDiagnosis, WaitExplainer};
 use crate::{
     domain::{
-        base::amount::{ResourceDimension, format_count},
+        base::amount::{ResourceAmount, ResourceDimension, format_count},
         tenancy::quota::{ANY_GPU_TYPE, counts_against, limit_name},
     },
     proto::{Shortage, Wait},
@@ -25,207 +28,225 @@ fn build_shortage(
     Some(Shortage { resource: resource.to_proto().into(), gpu_type, needed, available, on_one_node })
 }
 
+/// The first resource of which `need` asks for any, which is the one that a message names.
+fn main_resource(need: ResourceAmount) -> ResourceDimension {
+    ResourceDimension::ALL.into_iter().find(|resource| need.get(*resource) > 0).unwrap_or(ResourceDimension::Gpus)
+}
+
 impl<'a> WaitExplainer<'_, 'a> {
-    /// Of the GPU type on which it comes furthest.
-    pub(super) fn explain_shortage(&self, bid: &Candidate) -> WaitDiagnosis<'a> {
-        let (round, team) = (self.0, &self.0.vc_usage[bid.vc_index]);
-        let is_possible = |choice: &GpuTypeChoice| {
-            team.quota_limit(bid.request, choice.gpu_type).covers(bid.resources())
-                && round.node_index.fits_empty_cluster(&bid.request.shape, *choice)
+    /// Explains what the candidate lacks, on the GPU type where it comes closest to starting.
+    pub(super) fn explain_shortage(&self, candidate: &Candidate) -> WaitDiagnosis<'a> {
+        let cycle = self.0;
+        let request = candidate.request;
+        let vc = &cycle.vc_usage[candidate.vc_index];
+        let could_ever_fit = |choice: &GpuTypeChoice| {
+            vc.quota_limit(request, choice.gpu_type).covers(candidate.resources())
+                && cycle.node_index.fits_empty_cluster(&request.shape, *choice)
         };
-        let (within, beyond): (Vec<_>, Vec<_>) = round
-            .gpu_choices(bid)
+        let (with_quota, without_quota): (Vec<_>, Vec<_>) = cycle
+            .gpu_choices(candidate)
             .into_iter()
-            .filter(is_possible)
-            .partition(|choice| team.remaining_quota(bid.request, choice.gpu_type).covers(bid.resources()));
-        if within.is_empty() {
-            let roomiest =
-                beyond.into_iter().max_by_key(|choice| team.remaining_quota(bid.request, choice.gpu_type).gpus());
-            return roomiest
-                .and_then(|choice| self.explain_quota_shortage(bid, choice))
+            .filter(could_ever_fit)
+            .partition(|choice| vc.remaining_quota(request, choice.gpu_type).covers(candidate.resources()));
+        if with_quota.is_empty() {
+            return without_quota
+                .into_iter()
+                .max_by_key(|choice| vc.remaining_quota(request, choice.gpu_type).gpus())
+                .and_then(|choice| self.explain_quota_shortage(candidate, choice))
                 .unwrap_or_else(|| WaitDiagnosis::new(Wait::Turn, "It waits for its turn."));
         }
-        let mut lacks = Vec::new();
-        for choice in &within {
-            match round
-                .node_index
-                .find_shortfall(&bid.request.shape, *choice, |node| round.node_usage[node].usable_now())
-            {
-                Some(lack) => lacks.push(lack),
-                None => return self.explain_blocking_reservation(bid, *choice),
+
+        let mut shortfalls = Vec::new();
+        for choice in with_quota {
+            match cycle.node_index.find_shortfall(&request.shape, choice, |node| cycle.node_usage[node].usable_now()) {
+                Some(shortfall) => shortfalls.push(shortfall),
+                None => return self.explain_blocking_reservation(candidate, choice),
             }
         }
-        lacks
+        shortfalls
             .into_iter()
             .max_by_key(NodeShortfall::closeness_to_fitting)
-            .map(|lack| self.explain_node_shortage(bid, &lack))
+            .map(|shortfall| self.explain_node_shortage(candidate, shortfall))
             .unwrap_or_default()
     }
 
-    fn explain_quota_shortage(&self, bid: &Candidate, choice: GpuTypeChoice) -> Option<WaitDiagnosis<'a>> {
-        let (round, team, demand) = (self.0, &self.0.vc_usage[bid.vc_index], &bid.request.demand);
-        let (limit, left) = (
-            team.quota_limit(bid.request, choice.gpu_type).to_amount(),
-            team.remaining_quota(bid.request, choice.gpu_type).to_amount(),
-        );
-        let (short, key) =
-            (demand.requested.first_lacking_resource(left)?, team.quota_key(demand.is_preemptible, choice.gpu_type));
-        let gpu_type = if key == ANY_GPU_TYPE || short != ResourceDimension::Gpus { "" } else { key };
-        let holds_it = |index: &usize| {
-            let it = &round.admitted_tasks[*index];
-            it.preemptible == demand.is_preemptible
-                && it.resources.to_amount().get(short) > 0
-                && (short != ResourceDimension::Gpus || counts_against(key, it.gpu_type))
+    fn explain_quota_shortage(&self, candidate: &Candidate, choice: GpuTypeChoice) -> Option<WaitDiagnosis<'a>> {
+        let cycle = self.0;
+        let vc = &cycle.vc_usage[candidate.vc_index];
+        let demand = &candidate.request.demand;
+        let limit = vc.quota_limit(candidate.request, choice.gpu_type).to_amount();
+        let remaining = vc.remaining_quota(candidate.request, choice.gpu_type).to_amount();
+        let lacking = demand.requested.first_lacking_resource(remaining)?;
+        let quota_key = vc.quota_key(demand.is_preemptible, choice.gpu_type);
+        let gpu_type = if quota_key == ANY_GPU_TYPE || lacking != ResourceDimension::Gpus { "" } else { quota_key };
+
+        let holds_lacking_quota = |index: &usize| {
+            let task = &cycle.admitted_tasks[*index];
+            task.preemptible == demand.is_preemptible
+                && task.resources.to_amount().get(lacking) > 0
+                && (lacking != ResourceDimension::Gpus || counts_against(quota_key, task.gpu_type))
         };
         let summary = format!(
             "It needs {}{}, and the {} of {} has {} left of {}.",
-            short.format_with_unit(demand.requested.get(short)),
+            lacking.format_with_unit(demand.requested.get(lacking)),
             if gpu_type.is_empty() { String::new() } else { format!(" of type {gpu_type}") },
             limit_name(demand.is_preemptible),
-            team.name(),
-            short.format_number(left.get(short)),
-            short.format_number(limit.get(short)),
+            vc.name(),
+            lacking.format_number(remaining.get(lacking)),
+            lacking.format_number(limit.get(lacking)),
         );
         Some(WaitDiagnosis {
-            shortage: build_shortage(short, gpu_type, demand.requested.get(short), left.get(short), false),
-            blocking_tasks: team.admitted_tasks.iter().copied().filter(holds_it).collect(),
+            shortage: build_shortage(lacking, gpu_type, demand.requested.get(lacking), remaining.get(lacking), false),
+            blocking_tasks: vc.admitted_tasks.iter().copied().filter(holds_lacking_quota).collect(),
             ..WaitDiagnosis::new(Wait::Quota, summary)
         })
     }
 
-    /// For a task that has the quota and the room.
-    fn explain_blocking_reservation(&self, bid: &Candidate, choice: GpuTypeChoice) -> WaitDiagnosis<'a> {
-        let round = self.0;
-        let (what, keepers): (_, Vec<Reservation>) = match round.blocking_quota_reservation(bid, choice) {
-            Some(hold) => {
-                (format!("What is left of the {}", limit_name(bid.request.demand.is_preemptible)), vec![*hold])
+    /// Explains a candidate that fits both its quota and the nodes, so that only a reservation can be holding it back.
+    fn explain_blocking_reservation(&self, candidate: &Candidate, choice: GpuTypeChoice) -> WaitDiagnosis<'a> {
+        let (what, blocking_reservations) = match self.0.blocking_quota_reservation(candidate, choice) {
+            Some(reservation) => {
+                let limit = limit_name(candidate.request.demand.is_preemptible);
+                (format!("What is left of the {limit}"), vec![*reservation])
             }
-            None => {
-                let nodes = round
-                    .find_gang_placement(bid, choice, CapacityView::FreeNow, 0)
-                    .into_iter()
-                    .flat_map(|spot| spot.allocations(&bid.request.shape));
-                let short = nodes.flat_map(|(node, need)| {
-                    round.node_usage[node].backfill_limits.iter().filter(move |(_, spare)| !spare.covers(need))
-                });
-                let holds = std::collections::BTreeSet::from_iter(short.map(|(hold, _)| *hold));
-                (
-                    "The free room".to_owned(),
-                    holds
-                        .into_iter()
-                        .map(|hold| round.node_reservations[hold])
-                        .filter(|hold| round.blocks_backfill(hold, bid))
-                        .collect(),
-                )
-            }
+            None => ("The free room".to_owned(), self.node_reservations_in_the_way(candidate, choice)),
         };
-        let need = keepers.first().map(|hold| hold.candidate.request.demand.requested).unwrap_or_default();
-        let most = ResourceDimension::ALL
-            .into_iter()
-            .find(|resource| need.get(*resource) > 0)
-            .unwrap_or(ResourceDimension::Gpus);
-        let summary =
-            format!("{what} is held for a task ahead of it that needs {}.", most.format_with_unit(need.get(most)));
-        WaitDiagnosis { blocking_reservations: keepers, ..WaitDiagnosis::new(Wait::Reservation, summary) }
+        let need =
+            blocking_reservations.first().map(|first| first.candidate.request.demand.requested).unwrap_or_default();
+        let resource = main_resource(need);
+        let amount = resource.format_with_unit(need.get(resource));
+        let summary = format!("{what} is held for a task ahead of it that needs {amount}.");
+        WaitDiagnosis { blocking_reservations, ..WaitDiagnosis::new(Wait::Reservation, summary) }
     }
 
-    fn explain_node_shortage(&self, bid: &Candidate, lack: &NodeShortfall) -> WaitDiagnosis<'a> {
-        let round = self.0;
-        // One type is worth naming only where the task, or its quota, tells types apart.
-        let names_type = !bid.request.demand.gpu_type.is_empty() || round.gpu_choices(bid).len() > 1;
-        let lack =
-            &NodeShortfall { gpu_type: if names_type { lack.gpu_type.clone() } else { String::new() }, ..lack.clone() };
-        let plain = lack.node_qualifier(ResourceDimension::Gpus);
-        let (short, text, shortage) = match (
-            lack.total_need.first_lacking_resource(lack.total_free),
-            lack.need_per_replica.first_lacking_resource(lack.free_on_best_node),
-        ) {
-            (Some(short), _) => {
-                let (need, have) = (lack.total_need.get(short), lack.total_free.get(short));
-                let nodes = if round.node_index.is_single_pool() {
-                    "all quotas together".into()
-                } else {
-                    format!("the nodes{plain}")
-                };
-                let text = format!(
-                    "{} {}, and {nodes} have {} free",
-                    lack.needs_phrase(true),
-                    short.format_with_unit(need),
-                    short.format_number(have)
-                );
-                (short, text, build_shortage(short, &lack.gpu_type, need, have, false))
-            }
-            (None, Some(short)) => {
-                let (need, have, total) = (
-                    lack.need_per_replica.get(short),
-                    lack.free_on_best_node.get(short),
-                    short.format_number(lack.total_free.get(short)),
-                );
-                let most =
-                    format!("no node{} has more than {} free", lack.node_qualifier(short), short.format_number(have));
-                let text = format!(
-                    "{} {} on one node, and {most}, of {total} in all",
-                    lack.needs_phrase(false),
-                    short.format_with_unit(need)
-                );
-                (short, text, build_shortage(short, &lack.gpu_type, need, have, true))
-            }
-            (None, None) => {
-                let text = format!(
-                    "the nodes{plain} have room for {} of {}",
-                    lack.fitting_replicas,
-                    format_count(lack.total_need.replicas, "replica")
-                );
-                let short = ResourceDimension::ALL
-                    .into_iter()
-                    .find(|resource| lack.need_per_replica.get(*resource) > 0)
-                    .unwrap_or(ResourceDimension::Gpus);
-                (
-                    short,
-                    text,
-                    build_shortage(
-                        ResourceDimension::Replicas,
-                        "",
-                        lack.total_need.replicas,
-                        lack.fitting_replicas,
-                        false,
-                    ),
-                )
-            }
-        };
-        let foreign = lack
+    /// The reservations that keep the candidate off the nodes that it would otherwise take.
+    fn node_reservations_in_the_way(&self, candidate: &Candidate, choice: GpuTypeChoice) -> Vec<Reservation<'a>> {
+        let cycle = self.0;
+        let placement = cycle.find_gang_placement(candidate, choice, CapacityView::FreeNow, 0);
+        let allocations = placement.into_iter().flat_map(|placement| placement.allocations(&candidate.request.shape));
+        let exceeded_limits = allocations.flat_map(|(node, need)| {
+            cycle.node_usage[node].backfill_limits.iter().filter(move |(_, limit)| !limit.covers(need))
+        });
+        BTreeSet::from_iter(exceeded_limits.map(|(index, _)| *index))
+            .into_iter()
+            .map(|index| cycle.node_reservations[index])
+            .filter(|reservation| cycle.blocks_backfill(reservation, candidate))
+            .collect()
+    }
+
+    fn explain_node_shortage(&self, candidate: &Candidate, mut shortfall: NodeShortfall) -> WaitDiagnosis<'a> {
+        let cycle = self.0;
+        // The GPU type is worth naming only if the task asks for one, or could have had another.
+        if candidate.request.demand.gpu_type.is_empty() && cycle.gpu_choices(candidate).len() <= 1 {
+            shortfall.gpu_type.clear();
+        }
+        let (lacking, text, shortage) = self.describe_shortfall(&shortfall);
+
+        let blocking_tasks: BTreeSet<_> = shortfall
             .large_enough_nodes
             .iter()
-            .map(|node| round.node_index.nodes()[*node].used_by_other_pods.get(short))
+            .flat_map(|node| &cycle.node_usage[*node].task_allocations)
+            .filter(|(_, resources)| resources.to_amount().get(lacking) > 0)
+            .map(|(index, _)| *index)
+            .collect();
+        let other_pods = self.other_pods_sentence(candidate, &shortfall, lacking);
+        let protected_tasks = self.protected_tasks_sentence(candidate, &blocking_tasks);
+        let summary = format!(
+            "{}{}{}.{other_pods}{protected_tasks}",
+            text[..1].to_uppercase(),
+            &text[1..],
+            shortfall.excluded_nodes_clause()
+        );
+        WaitDiagnosis { shortage, blocking_tasks, ..WaitDiagnosis::new(Wait::Nodes, summary) }
+    }
+
+    /// The resource that the nodes lack, a clause that says so, and the same as numbers for the API.
+    fn describe_shortfall(&self, shortfall: &NodeShortfall) -> (ResourceDimension, String, Option<Shortage>) {
+        let of_type = shortfall.node_qualifier(ResourceDimension::Gpus);
+
+        // All eligible nodes together have too little.
+        if let Some(lacking) = shortfall.total_need.first_lacking_resource(shortfall.total_free) {
+            let needed = shortfall.total_need.get(lacking);
+            let free = shortfall.total_free.get(lacking);
+            let nodes = if self.0.node_index.is_single_pool() {
+                "all quotas together".into()
+            } else {
+                format!("the nodes{of_type}")
+            };
+            let text = format!(
+                "{} {}, and {nodes} have {} free",
+                shortfall.needs_phrase(true),
+                lacking.format_with_unit(needed),
+                lacking.format_number(free)
+            );
+            return (lacking, text, build_shortage(lacking, &shortfall.gpu_type, needed, free, false));
+        }
+
+        // There is enough in all, but no single node has enough for a replica.
+        if let Some(lacking) = shortfall.need_per_replica.first_lacking_resource(shortfall.free_on_best_node) {
+            let needed = shortfall.need_per_replica.get(lacking);
+            let free = shortfall.free_on_best_node.get(lacking);
+            let total = lacking.format_number(shortfall.total_free.get(lacking));
+            let best_node = format!(
+                "no node{} has more than {} free",
+                shortfall.node_qualifier(lacking),
+                lacking.format_number(free)
+            );
+            let text = format!(
+                "{} {} on one node, and {best_node}, of {total} in all",
+                shortfall.needs_phrase(false),
+                lacking.format_with_unit(needed)
+            );
+            return (lacking, text, build_shortage(lacking, &shortfall.gpu_type, needed, free, true));
+        }
+
+        // Some replicas fit, but not all.
+        let needed = shortfall.total_need.replicas;
+        let fitting = shortfall.fitting_replicas;
+        let text = format!("the nodes{of_type} have room for {fitting} of {}", format_count(needed, "replica"));
+        let shortage = build_shortage(ResourceDimension::Replicas, "", needed, fitting, false);
+        (main_resource(shortfall.need_per_replica), text, shortage)
+    }
+
+    /// A sentence on how much of the lacking resource other people's pods hold. It is empty if they hold none.
+    fn other_pods_sentence(
+        &self,
+        candidate: &Candidate,
+        shortfall: &NodeShortfall,
+        lacking: ResourceDimension,
+    ) -> String {
+        let cycle = self.0;
+        let held = shortfall
+            .large_enough_nodes
+            .iter()
+            .map(|node| cycle.node_index.nodes()[*node].used_by_other_pods.get(lacking))
             .fold(0, u64::saturating_add);
-        let others = if foreign > 0 {
-            let could_start = round
-                .gpu_choices(bid)
-                .into_iter()
-                .any(|choice| round.fits_ignoring_reservations(bid, choice, CapacityView::AfterAllTasksEnd));
-            format!(
-                " Pods that are not Marshalyard's hold {}{}.",
-                short.format_number(foreign),
-                if could_start { "" } else { ", and it cannot start until some of them go" }
-            )
-        } else {
-            String::new()
-        };
-        let tenants = lack.large_enough_nodes.iter().flat_map(|node| &round.node_usage[*node].task_allocations);
-        let holders: std::collections::BTreeSet<_> =
-            tenants.filter(|(_, room)| room.to_amount().get(short) > 0).map(|(index, _)| *index).collect();
-        let is_young = |index: &&usize| {
-            let it = &round.admitted_tasks[**index];
-            it.evictable_at > round.now && round.release_time(bid, it) == Some(it.evictable_at)
-        };
-        let young = match holders.iter().filter(is_young).count() {
+        if held == 0 {
+            return String::new();
+        }
+        let fits_beside_them = cycle
+            .gpu_choices(candidate)
+            .into_iter()
+            .any(|choice| cycle.fits_ignoring_reservations(candidate, choice, CapacityView::AfterAllTasksEnd));
+        format!(
+            " Pods that are not Marshalyard's hold {}{}.",
+            lacking.format_number(held),
+            if fits_beside_them { "" } else { ", and it cannot start until some of them go" }
+        )
+    }
+
+    /// A sentence that counts the blocking tasks which only `min_run_time` keeps the candidate from preempting. It is
+    /// empty if there are none.
+    fn protected_tasks_sentence(&self, candidate: &Candidate, blocking_tasks: &BTreeSet<usize>) -> String {
+        let cycle = self.0;
+        let protected = blocking_tasks.iter().map(|index| &cycle.admitted_tasks[*index]).filter(|task| {
+            task.evictable_at > cycle.now && cycle.release_time(candidate, task) == Some(task.evictable_at)
+        });
+        match protected.count() {
             0 => String::new(),
             count => {
                 format!(" The minimum run time still protects {}.", format_count(count as u64, "preemptible task"))
             }
-        };
-        let summary =
-            format!("{}{}{}.{others}{young}", text[..1].to_uppercase(), &text[1..], lack.excluded_nodes_clause());
-        WaitDiagnosis { shortage, blocking_tasks: holders, ..WaitDiagnosis::new(Wait::Nodes, summary) }
+        }
     }
 }

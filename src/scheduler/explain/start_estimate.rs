@@ -1,4 +1,8 @@
-//! When a task would start: it and those ahead of it are placed in order, while run-time limits free the room.
+//! This module estimates when a waiting task starts, by simulating the tasks that are ahead of it.
+//!
+//! The simulation places those tasks in order, and then the task itself. Whenever the next task does not fit, the clock
+//! jumps to the next time at which a task releases its resources. For example, a job holds a node's 8 GPUs until 12:00,
+//! and a job with 8 GPUs and a `max_run_time` of an hour is first in the queue. The job behind it starts at 13:00.
 
 use std::{borrow::Cow, cmp::Reverse, collections::BinaryHeap};
 
@@ -11,17 +15,19 @@ use crate::scheduler::{
     resources::Resources,
 };
 
+/// A task that has more tasks of its virtual cluster ahead of it than this gets no estimate.
 const MAX_SIMULATED_TASKS_AHEAD: usize = 200;
-/// Ends after which the nodes are tried again.
+/// The simulation gives up once a placement fails after this many tries.
 const MAX_PLACEMENT_TRIES: usize = 2000;
 
-/// What a task gives back when it ends.
+/// What a simulated task holds, and gives back when it ends.
 struct SimulatedAllocation<'a> {
     allocations: Cow<'a, [NodeAllocation]>,
-    /// If it counts against the same quota.
+    /// The task's GPU type and resources, if it counts against the same quota as the task that is being explained.
     quota_charge: Option<(&'a str, Resources)>,
 }
 
+/// Whether two requests could be after the same resources: both need GPUs or neither does, and their types may match.
 fn compete_for_resources(one: &SchedulingRequest, other: &SchedulingRequest) -> bool {
     let (one, other) = (&one.demand, &other.demand);
     let may_share_type = one.gpu_type.is_empty() || other.gpu_type.is_empty() || one.gpu_type == other.gpu_type;
@@ -29,93 +35,128 @@ fn compete_for_resources(one: &SchedulingRequest, other: &SchedulingRequest) -> 
 }
 
 impl<'a> WaitExplainer<'_, 'a> {
-    /// Those of its virtual cluster, after those of others that have a hold. `None` if they are too many.
-    fn competing_candidates_ahead(&self, bid: &Candidate) -> Option<Vec<Candidate<'a>>> {
-        let round = self.0;
-        let could_start = |ask| {
-            round.gpu_choices(&Candidate { request: ask, ..*bid }).into_iter().any(|choice| {
-                round.fits_ignoring_reservations(
-                    &Candidate { request: ask, ..*bid },
-                    choice,
-                    CapacityView::AfterAllTasksEnd,
-                )
-            })
+    /// The competing tasks that start before the candidate, in order: those of other virtual clusters that have a
+    /// reservation, and then those of its own. Returns `None` if they are too many to simulate.
+    fn competing_candidates_ahead(&self, candidate: &Candidate) -> Option<Vec<Candidate<'a>>> {
+        let cycle = self.0;
+        let could_ever_start = |request| {
+            let other = Candidate { request, ..*candidate };
+            let mut choices = cycle.gpu_choices(&other).into_iter();
+            choices.any(|choice| cycle.fits_ignoring_reservations(&other, choice, CapacityView::AfterAllTasksEnd))
         };
-        let lines = self.queued_tasks_ahead(bid).map(|(line, slots)| (line, slots.peekable()));
-        let lines = lines.filter_map(|(line, mut slots)| {
-            (slots.peek().is_some() && compete_for_resources(&line.request, bid.request) && could_start(&line.request))
-                .then_some((line, slots))
+        let competing_classes = self.queued_tasks_ahead(candidate).filter_map(|(class, keys_ahead)| {
+            let mut keys_ahead = keys_ahead.peekable();
+            let competes = keys_ahead.peek().is_some()
+                && compete_for_resources(&class.request, candidate.request)
+                && could_ever_start(&class.request);
+            competes.then_some((class, keys_ahead))
         });
-        let all = lines.flat_map(|(line, slots)| slots.map(|slot| round.candidate_in_class(line, slot)));
-        let mut own = Vec::from_iter(
-            all.filter(|other| self.allocation_in_this_cycle(other).is_none()).take(MAX_SIMULATED_TASKS_AHEAD + 1),
-        );
-        own.sort_by_key(Candidate::fair_share_key);
-        let others = round.node_reservations.iter().filter(|hold| {
-            hold.candidate.vc_index != bid.vc_index && compete_for_resources(hold.candidate.request, bid.request)
+        let mut of_own_vc: Vec<_> = competing_classes
+            .flat_map(|(class, keys_ahead)| keys_ahead.map(|key| cycle.candidate_in_class(class, key)))
+            .filter(|other| self.allocation_in_this_cycle(other).is_none())
+            .take(MAX_SIMULATED_TASKS_AHEAD + 1)
+            .collect();
+        if of_own_vc.len() > MAX_SIMULATED_TASKS_AHEAD {
+            return None;
+        }
+        of_own_vc.sort_by_key(Candidate::fair_share_key);
+
+        let goes_first = |other: &Candidate| {
+            candidate.request.demand.is_preemptible
+                || (!other.request.demand.is_preemptible
+                    && other.queue_key.submission_order < candidate.queue_key.submission_order)
+        };
+        let of_other_vcs = cycle.node_reservations.iter().map(|reservation| reservation.candidate).filter(|other| {
+            other.vc_index != candidate.vc_index
+                && compete_for_resources(other.request, candidate.request)
+                && goes_first(other)
         });
-        let first = others.filter(|hold| {
-            bid.request.demand.is_preemptible
-                || (!hold.candidate.request.demand.is_preemptible
-                    && hold.candidate.queue_key.submission_order < bid.queue_key.submission_order)
-        });
-        (own.len() <= MAX_SIMULATED_TASKS_AHEAD).then(|| first.map(|hold| hold.candidate).chain(own).collect())
+        Some(of_other_vcs.chain(of_own_vc).collect())
     }
 
-    pub(super) fn estimate_start_time(&self, bid: &Candidate, not_before: Millis) -> Option<Millis> {
-        let (round, team, preemptible) = (self.0, &self.0.vc_usage[bid.vc_index], bid.request.demand.is_preemptible);
-        let is_peer = |other, is_preemptible| other == bid.vc_index && is_preemptible == preemptible;
-        let mut rooms = Vec::from_iter(round.node_usage.iter().map(|site| site.free - site.promised));
-        let mut held = team.allocated[usize::from(preemptible)].clone_with_shorter_lifetime();
-        let (mut leases, mut ends) = (Vec::new(), BinaryHeap::new());
-        for it in &round.admitted_tasks {
-            let end =
-                if it.stage == AdmissionStage::AwaitingResources { it.latest_end } else { round.release_time(bid, it) };
-            ends.extend(end.map(|end| Reverse((end, leases.len()))));
-            let quota = is_peer(it.vc_index, it.preemptible).then_some((it.gpu_type, it.resources));
-            leases.push(SimulatedAllocation { allocations: it.allocations[..].into(), quota_charge: quota });
+    /// When the candidate would start, at `not_before` or later. Returns `None` if that depends on a task without a
+    /// `max_run_time`, or if the simulation would be too long.
+    pub(super) fn estimate_start_time(&self, candidate: &Candidate, not_before: Millis) -> Option<Millis> {
+        let cycle = self.0;
+        let vc = &cycle.vc_usage[candidate.vc_index];
+        let preemptible = candidate.request.demand.is_preemptible;
+        let shares_quota = |vc_index, is_preemptible| vc_index == candidate.vc_index && is_preemptible == preemptible;
+
+        let mut free_by_node = Vec::from_iter(cycle.node_usage.iter().map(|usage| usage.free - usage.promised));
+        let mut used_quota = vc.allocated[usize::from(preemptible)].clone_with_shorter_lifetime();
+        let mut simulated = Vec::new();
+        // Each release is a time and an index into `simulated`, with the earliest on top.
+        let mut releases = BinaryHeap::new();
+        for task in &cycle.admitted_tasks {
+            let end = if task.stage == AdmissionStage::AwaitingResources {
+                task.latest_end
+            } else {
+                cycle.release_time(candidate, task)
+            };
+            releases.extend(end.map(|end| Reverse((end, simulated.len()))));
+            let quota_charge = shares_quota(task.vc_index, task.preemptible).then_some((task.gpu_type, task.resources));
+            simulated.push(SimulatedAllocation { allocations: task.allocations[..].into(), quota_charge });
         }
 
-        let (mut now, mut tries) = (round.now, 0);
-        for next in self.competing_candidates_ahead(bid)?.iter().chain([bid]) {
-            let (shape, counts) = (&next.request.shape, is_peer(next.vc_index, next.request.demand.is_preemptible));
-            now = if next.task == bid.task { now.max(not_before) } else { now };
-            let spot = loop {
-                while let Some(Reverse((_, lease))) = ends.peek().copied().filter(|Reverse((end, _))| *end <= now) {
-                    ends.pop();
-                    leases[lease].allocations.iter().for_each(|(node, room)| rooms[*node] += *room);
-                    leases[lease]
-                        .quota_charge
-                        .iter()
-                        .for_each(|(gpu_type, room)| *held.entry_for_type(gpu_type) -= *room);
+        let mut now = cycle.now;
+        let mut tries = 0;
+        for next in self.competing_candidates_ahead(candidate)?.iter().chain([candidate]) {
+            let shape = &next.request.shape;
+            let is_charged = shares_quota(next.vc_index, next.request.demand.is_preemptible);
+            if next.task == candidate.task {
+                now = now.max(not_before);
+            }
+
+            let placement = loop {
+                while let Some(&Reverse((end, index))) = releases.peek()
+                    && end <= now
+                {
+                    releases.pop();
+                    for (node, resources) in simulated[index].allocations.iter() {
+                        free_by_node[*node] += *resources;
+                    }
+                    if let Some((gpu_type, resources)) = simulated[index].quota_charge {
+                        *used_quota.entry_for_type(gpu_type) -= resources;
+                    }
                 }
-                let has_quota = |gpu_type| {
-                    !counts
-                        || (team.quota_limit(next.request, gpu_type)
-                            - held.counted_against_quota(team.quota_key(preemptible, gpu_type)))
-                        .covers(next.resources())
+
+                let fits_quota = |gpu_type| {
+                    let used = used_quota.counted_against_quota(vc.quota_key(preemptible, gpu_type));
+                    (vc.quota_limit(next.request, gpu_type) - used).covers(next.resources())
                 };
-                let mut choices = round.gpu_choices(next).into_iter().filter(|choice| has_quota(choice.gpu_type));
+                let mut choices =
+                    cycle.gpu_choices(next).into_iter().filter(|choice| !is_charged || fits_quota(choice.gpu_type));
                 let found = choices.find_map(|choice| {
                     tries += 1;
-                    round.node_index.place_gang(shape, choice, &round.node_index.all_nodes, |node| rooms[node]).ok()
+                    cycle
+                        .node_index
+                        .place_gang(shape, choice, &cycle.node_index.all_nodes, |node| free_by_node[node])
+                        .ok()
                 });
                 match found {
-                    Some(spot) => break spot,
+                    Some(placement) => break placement,
                     None if tries > MAX_PLACEMENT_TRIES => return None,
-                    None => now = ends.peek()?.0.0,
+                    None => {
+                        let Reverse((next_release, _)) = releases.peek()?;
+                        now = *next_release;
+                    }
                 }
             };
-            let lease = SimulatedAllocation {
-                allocations: spot.allocations(shape).into_vec().into(),
-                quota_charge: counts.then_some((spot.gpu_choice.gpu_type, next.resources())),
+
+            let started = SimulatedAllocation {
+                allocations: placement.allocations(shape).into_vec().into(),
+                quota_charge: is_charged.then_some((placement.gpu_choice.gpu_type, next.resources())),
             };
-            lease.allocations.iter().for_each(|(node, room)| rooms[*node] -= *room);
-            lease.quota_charge.iter().for_each(|(gpu_type, room)| *held.entry_for_type(gpu_type) += *room);
-            ends.extend(
-                next.request.max_run_time.map(|limit| Reverse((now + duration_to_millis(limit), leases.len()))),
-            );
-            leases.push(lease);
+            for (node, resources) in started.allocations.iter() {
+                free_by_node[*node] -= *resources;
+            }
+            if let Some((gpu_type, resources)) = started.quota_charge {
+                *used_quota.entry_for_type(gpu_type) += resources;
+            }
+            if let Some(limit) = next.request.max_run_time {
+                releases.push(Reverse((now + duration_to_millis(limit), simulated.len())));
+            }
+            simulated.push(started);
         }
         Some(now)
     }

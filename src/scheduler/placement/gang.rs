@@ -1,4 +1,21 @@
-//! Packing a task's replicas onto nodes.
+//! Gang placement finds a node for every replica of a task, or for none. This is what makes a gang start together.
+//!
+//! A gang is the replicas of one task. A distributed job does no work until all its replicas run, so two jobs that each
+//! got half of their replicas would hold GPUs and wait for each other for ever. The scheduler therefore never admits a
+//! partial gang. `place_gang` returns a node for each replica or fails, and the whole placement is stored as one
+//! admission before any pod is created.
+//!
+//! For example, three nodes of 8 GPUs have 8, 6 and 2 GPUs free. A job of four replicas with 4 GPUs each needs 16 GPUs,
+//! and 16 are free, but only three of its replicas fit, so none starts. A job of three such replicas starts: one goes
+//! to the node with 6 free, because partly used nodes are filled first, and two go to the empty node.
+//!
+//! Replicas that are alike form a group. The groups are placed one after another without backtracking, those with the
+//! fewest eligible nodes first, so a gang that would fit only in another order does not start.
+//!
+//! Three other steps keep the gang together. While it waits, a reservation keeps smaller tasks from taking its nodes
+//! one by one (`cycle/backfill.rs`). After admission to Kubernetes, no replica's program starts until all replicas have
+//! their nodes (`control/attempt_reconciler/code_delivery.rs`). And if Kubernetes leaves a replica without a node
+//! past a deadline, the whole attempt ends and frees its resources (`control/attempt_reconciler/deadlines.rs`).
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
@@ -8,95 +25,111 @@ use crate::{
     scheduler::resources::Resources,
 };
 
-/// Where a task could start.
+/// A GPU type, and a node for every replica of a task.
 #[derive(Debug, Clone)]
 pub struct GangPlacement<'a> {
     pub gpu_choice: GpuTypeChoice<'a>,
-    /// By replica.
+    /// The node of each replica, indexed by the replica's rank.
     pub nodes: Vec<usize>,
 }
 
 impl<'a> GangPlacement<'a> {
-    /// With no node chosen yet.
-    pub fn unassigned(shape: &TaskShape, choice: GpuTypeChoice<'a>) -> Self {
-        Self { gpu_choice: choice, nodes: vec![0; shape.requested.replicas as usize] }
+    /// A placement for the caller to fill in. Every replica begins on node 0.
+    pub fn unassigned(shape: &TaskShape, gpu_choice: GpuTypeChoice<'a>) -> Self {
+        Self { gpu_choice, nodes: vec![0; shape.requested.replicas as usize] }
     }
 
+    /// The resources that the placement takes on each of its nodes.
     pub fn allocations(&self, shape: &TaskShape) -> NodeAllocations {
         sum_allocations_by_node(shape, |rank| self.nodes.get(rank).copied())
     }
 }
 
-/// The group that found no room, and what those before it had taken.
+/// The first replica group that did not fit, and what the groups before it had taken on each node.
 pub struct GangPlacementFailure<'a> {
     pub unplaced_group: &'a ReplicaGroup,
     pub taken_by_earlier_groups: BTreeMap<usize, Resources>,
 }
 
 impl NodeIndex {
-    pub fn has_all_gpus_free(&self, node: usize, room: Resources) -> bool {
-        room.gpus() > 0 && room.gpus() >= self.allocatable[node].gpus()
+    /// Whether the node has GPUs, and `available` includes all of them.
+    pub fn has_all_gpus_free(&self, node: usize, available: Resources) -> bool {
+        available.gpus() > 0 && available.gpus() >= self.allocatable[node].gpus()
     }
 
-    /// Whether `fit` would find a spot. Replicas that are alike need no packing for that.
+    /// Whether `place_gang` would succeed. If all replicas are alike, counting is enough, and no node is chosen.
     pub fn gang_fits(
         &self,
         shape: &TaskShape,
         choice: GpuTypeChoice,
-        with_gpus: &[usize],
-        room: impl Fn(usize) -> Resources,
+        nodes_with_gpus: &[usize],
+        available_on: impl Fn(usize) -> Resources,
     ) -> bool {
-        let [group] = &shape.groups[..] else { return self.place_gang(shape, choice, with_gpus, room).is_ok() };
-        let (sites, mut left) = (self.eligible_nodes(shape, group, choice), group.ranks.len());
-        let nodes = if group.requested.gpus > 0 { with_gpus } else { &self.all_nodes };
-        nodes.iter().filter(|node| sites.score(**node).is_some()).any(|node| {
-            left -= room(*node).count_fitting(group.requested.into(), left);
-            left == 0
-        })
+        let [group] = &shape.groups[..] else {
+            return self.place_gang(shape, choice, nodes_with_gpus, available_on).is_ok();
+        };
+        let eligible = self.eligible_nodes(shape, group, choice);
+        let nodes = if group.requested.gpus > 0 { nodes_with_gpus } else { &self.all_nodes };
+        let mut unplaced = group.ranks.len();
+        for &node in nodes.iter().filter(|node| eligible.score(**node).is_some()) {
+            unplaced -= available_on(node).count_fitting(group.requested.into(), unplaced);
+            if unplaced == 0 {
+                return true;
+            }
+        }
+        false
     }
 
-    /// Each replica goes where it would most like to; then where it breaks into no whole node; then where the least is
-    /// free. `with_gpus` has at least the nodes whose `room` has a GPU, each once.
+    /// Chooses a node for every replica, or fails if any replica does not fit.
+    ///
+    /// `available_on` gives the resources that the task may use on a node. `nodes_with_gpus` must list at least the
+    /// nodes where those include a GPU, each once.
     pub fn place_gang<'a, 's>(
         &'s self,
         shape: &'s TaskShape,
         choice: GpuTypeChoice<'a>,
-        with_gpus: &[usize],
-        room: impl Fn(usize) -> Resources,
+        nodes_with_gpus: &[usize],
+        available_on: impl Fn(usize) -> Resources,
     ) -> Result<GangPlacement<'a>, GangPlacementFailure<'s>> {
-        let (mut taken, mut placed) = (BTreeMap::<usize, Resources>::new(), Vec::new());
-        for (group, sites) in self.groups_in_placement_order(shape, choice) {
-            let (need, count) = (Resources::from(group.requested), group.ranks.len());
-            let offer = |&node: &usize| {
-                let appeal = sites.score(node)?;
-                let room = taken.get(&node).map_or_else(|| room(node), |taken| room(node) - *taken);
-                let times = Some(room.count_fitting(need, count)).filter(|times| *times > 0)?;
+        let mut taken_by_node = BTreeMap::<usize, Resources>::new();
+        let mut ranks_and_nodes = Vec::new();
+        for (group, eligible) in self.groups_in_placement_order(shape, choice) {
+            let need = Resources::from(group.requested);
+            let replica_count = group.ranks.len();
+
+            // A node's offer is its sort key, and how many of the group's replicas fit on it.
+            let offer_of = |&node: &usize| {
+                let score = eligible.score(node)?;
+                let available = match taken_by_node.get(&node) {
+                    Some(taken) => available_on(node) - *taken,
+                    None => available_on(node),
+                };
+                let fitting = available.count_fitting(need, replica_count);
+                if fitting == 0 {
+                    return None;
+                }
+                // The preferred affinity decides first. The rest keeps whole nodes free for large jobs: a partly used
+                // node wins, then the fewest free GPUs, then a node that has no GPUs at all, then the least free CPU.
+                let is_whole = self.has_all_gpus_free(node, available);
                 let has_gpus = self.allocatable[node].gpus() > 0;
-                Some((
-                    (
-                        Reverse(appeal),
-                        self.has_all_gpus_free(node, room),
-                        room.gpus(),
-                        has_gpus,
-                        room.cpu_millis(),
-                        node,
-                    ),
-                    times,
-                ))
+                let sort_key = (Reverse(score), is_whole, available.gpus(), has_gpus, available.cpu_millis(), node);
+                Some((sort_key, fitting))
             };
-            let offers = if need.gpus() > 0 { with_gpus } else { &self.all_nodes }.iter().filter_map(offer);
-            let mut offers = if count == 1 { Vec::from_iter(offers.min()) } else { Vec::from_iter(offers) };
-            if offers.iter().map(|(_, times)| times).sum::<usize>() < count {
-                return Err(GangPlacementFailure { unplaced_group: group, taken_by_earlier_groups: taken });
+            let nodes = if need.gpus() > 0 { nodes_with_gpus } else { &self.all_nodes };
+            let offers = nodes.iter().filter_map(offer_of);
+            let mut offers = if replica_count == 1 { Vec::from_iter(offers.min()) } else { Vec::from_iter(offers) };
+            if offers.iter().map(|(_, fitting)| fitting).sum::<usize>() < replica_count {
+                return Err(GangPlacementFailure { unplaced_group: group, taken_by_earlier_groups: taken_by_node });
             }
+
             offers.sort_unstable();
-            let nodes = offers.into_iter().flat_map(|((.., node), times)| std::iter::repeat_n(node, times));
-            for (rank, node) in group.ranks.iter().zip(nodes) {
-                *taken.entry(node).or_default() += need;
-                placed.push((*rank, node));
+            let best_nodes = offers.into_iter().flat_map(|((.., node), fitting)| std::iter::repeat_n(node, fitting));
+            for (rank, node) in group.ranks.iter().zip(best_nodes) {
+                *taken_by_node.entry(node).or_default() += need;
+                ranks_and_nodes.push((*rank, node));
             }
         }
-        placed.sort_unstable();
-        Ok(GangPlacement { gpu_choice: choice, nodes: placed.into_iter().map(|(_, node)| node).collect() })
+        ranks_and_nodes.sort_unstable();
+        Ok(GangPlacement { gpu_choice: choice, nodes: ranks_and_nodes.into_iter().map(|(_, node)| node).collect() })
     }
 }

@@ -1,4 +1,8 @@
-//! The nodes as the scheduler sees them: numbered, by GPU type, and with how much each kind of replica likes each.
+//! The node index is the scheduler's view of the nodes: their capacity, their GPU types, and which replicas may use
+//! which of them.
+//!
+//! Throughout the scheduler, a node is a `usize`: its position in `NodeIndex::nodes`. `gang.rs` chooses the nodes for a
+//! task, and `shortfall.rs` says why a task does not fit.
 
 mod gang;
 mod shortfall;
@@ -27,33 +31,37 @@ use crate::{
     proto::Assignment,
 };
 
-/// Likings that are kept, and shapes.
+/// The size past which `NodeIndex::score_cache` is emptied.
 const MAX_CACHED_NODE_SCORES: usize = 2048;
+/// The size at which `NodeIndex::empty_cluster_fit_cache` stops growing.
 const MAX_CACHED_SHAPES: usize = 4096;
 
-/// A node, and what a task has of it.
+/// A node, and the resources that a task takes on it.
 pub type NodeAllocation = (usize, Resources);
+/// A task's allocations, one for each of its nodes.
 pub type NodeAllocations = SmallVec<[NodeAllocation; 1]>;
 
 /// A GPU type that a task could start on.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct GpuTypeChoice<'a> {
     pub gpu_type: &'a str,
-    /// The number of that type; `None` if any node will do.
+    /// The type's position in `NodeIndex::gpu_types`. It is `None` if any node will do, and `usize::MAX` if no node has
+    /// the type.
     pub type_index: Option<usize>,
 }
 
-/// A shape, and the number of a GPU type.
+/// A task's shape, and the index of a GPU type.
 type ShapeAndGpuType = (Arc<TaskShape>, Option<usize>);
 
+/// How well each node suits a replica group, whatever the node's GPU type and free resources are.
 struct NodeScores {
-    /// By node. `None` where it may not go.
+    /// How well each node matches the group's preferred affinity, or `None` if the group may not use the node.
     score_by_node: Vec<Option<i16>>,
     eligible_node_count: usize,
     excluded_node_counts: BTreeMap<NodeRejection, u64>,
 }
 
-/// The nodes of one `Choice` as one group sees them.
+/// The nodes that one replica group may use with one choice of GPU type.
 pub struct EligibleNodes<'a> {
     scores: Arc<NodeScores>,
     type_index_by_node: &'a [Option<usize>],
@@ -61,28 +69,34 @@ pub struct EligibleNodes<'a> {
 }
 
 impl EligibleNodes<'_> {
+    /// How well the node matches the group's preferred affinity, or `None` if the node is not eligible.
     pub fn score(&self, node: usize) -> Option<i16> {
-        self.scores.score_by_node[node].filter(|_| {
-            self.wanted_type_index.zip(self.type_index_by_node[node]).is_none_or(|(wanted, own)| wanted == own)
-        })
+        let score = self.scores.score_by_node[node]?;
+        match (self.wanted_type_index, self.type_index_by_node[node]) {
+            (Some(wanted), Some(actual)) if wanted != actual => None,
+            _ => Some(score),
+        }
     }
 }
 
+/// The cluster's nodes, with caches of what has been worked out about them.
 #[derive(Default)]
 pub struct NodeIndex {
     pub capacity: ClusterCapacity,
-    /// One node with no name stands for all.
+    /// Whether one nameless node stands for the whole cluster, as it does when `node_fit` is off.
     is_single_pool: bool,
+    /// The allocatable resources of each node.
     pub allocatable: Vec<Resources>,
-    /// Every node's number.
+    /// The position of every node, for functions that take a list of nodes to search.
     pub all_nodes: Vec<usize>,
-    /// In order. A type's number is its place here.
+    /// The nodes' GPU types, sorted. A type index is a position in this list.
     gpu_types: Vec<String>,
-    /// By node. `None` passes for any.
+    /// The GPU type of each node. A node with `None` matches every type.
     type_index_by_node: Vec<Option<usize>>,
     type_indexes_with_gpus: BTreeSet<usize>,
+    /// The node scores of replica groups, by each group's `placement_hash`.
     score_cache: RefCell<HashMap<u128, Arc<NodeScores>>>,
-    /// By shape and type: whether the empty nodes could hold it. It has all that were asked about, unless it is full.
+    /// The answers of `fits_empty_cluster`. Unless the cache is full, it holds every answer that was given.
     empty_cluster_fit_cache: RefCell<HashMap<ShapeAndGpuType, bool>>,
 }
 
@@ -91,12 +105,12 @@ impl NodeIndex {
         self.capacity.nodes()
     }
 
-    /// In the order of their numbers, each with whether it has GPUs.
+    /// The GPU types in the order of their indexes, each with whether any node of that type has GPUs.
     pub fn gpu_types(&self) -> Vec<(String, bool)> {
         self.gpu_types
             .iter()
             .enumerate()
-            .map(|(kind, name)| (name.clone(), self.type_indexes_with_gpus.contains(&kind)))
+            .map(|(type_index, name)| (name.clone(), self.type_indexes_with_gpus.contains(&type_index)))
             .collect()
     }
 
@@ -104,73 +118,81 @@ impl NodeIndex {
         self.is_single_pool
     }
 
-    /// Returns whether more has changed than other people's pods.
+    /// Takes in the current nodes. Returns whether anything has changed besides the usage of other people's pods.
     pub fn update_nodes(&mut self, capacity: &ClusterCapacity) -> bool {
-        let (before, nodes) = (std::mem::replace(&mut self.capacity, capacity.clone()), capacity.nodes());
-        let are_alike = || {
-            before.nodes().len() == nodes.len()
-                && before.nodes().iter().zip(nodes).all(|(a, b)| a.is_equivalent_for_placement(b))
+        let old_capacity = std::mem::replace(&mut self.capacity, capacity.clone());
+        let nodes = capacity.nodes();
+        let are_nodes_equivalent = || {
+            old_capacity.nodes().len() == nodes.len()
+                && old_capacity.nodes().iter().zip(nodes).all(|(old, new)| old.is_equivalent_for_placement(new))
         };
-        if before.is_same_snapshot(capacity) || are_alike() {
+        if old_capacity.is_same_snapshot(capacity) || are_nodes_equivalent() {
             return false;
         }
-        let types = BTreeSet::from_iter(nodes.iter().filter_map(|node| node.gpu_type.as_ref()));
-        let types = Vec::from_iter(types.into_iter().cloned());
-        let kinds = Vec::from_iter(nodes.iter().map(|node| types.binary_search(node.gpu_type.as_ref()?).ok()));
+
+        let distinct_types = BTreeSet::from_iter(nodes.iter().filter_map(|node| node.gpu_type.as_ref()));
+        let gpu_types = Vec::from_iter(distinct_types.into_iter().cloned());
+        let type_index_by_node =
+            Vec::from_iter(nodes.iter().map(|node| gpu_types.binary_search(node.gpu_type.as_ref()?).ok()));
+        let type_indexes_with_gpus = nodes
+            .iter()
+            .zip(&type_index_by_node)
+            .filter(|(node, _)| node.allocatable.gpus > 0)
+            .filter_map(|(_, type_index)| *type_index)
+            .collect();
         *self = Self {
             capacity: capacity.clone(),
             is_single_pool: self.is_single_pool,
             allocatable: nodes.iter().map(|node| node.allocatable.into()).collect(),
             all_nodes: (0..nodes.len()).collect(),
-            type_indexes_with_gpus: nodes
-                .iter()
-                .zip(&kinds)
-                .filter(|(node, _)| node.allocatable.gpus > 0)
-                .filter_map(|(_, kind)| *kind)
-                .collect(),
-            gpu_types: types,
-            type_index_by_node: kinds,
+            gpu_types,
+            type_index_by_node,
+            type_indexes_with_gpus,
             score_cache: RefCell::default(),
             empty_cluster_fit_cache: self.empty_cluster_fit_cache.take().into(),
         };
         true
     }
 
-    /// A cluster that grows on demand is taken to have all that the quotas promise; with no quota, no bound.
+    /// Like `update_nodes`, but treats the cluster as one pool, for a cluster that grows on demand.
+    ///
+    /// The pool has the sum of all GPU quotas, or the GPUs of the schedulable nodes if those are more. If no virtual
+    /// cluster has a GPU quota, the pool is unlimited.
     pub fn update_single_pool<'a>(
         &mut self,
         capacity: &ClusterCapacity,
         quotas: impl Iterator<Item = &'a VcQuota>,
     ) -> bool {
-        let promised =
+        let quota_gpus =
             quotas.filter(|quota| !quota.gpus.is_empty()).map(VcQuota::total_gpus).reduce(u64::saturating_add);
-        let working = capacity.nodes().iter().filter(|node| node.is_schedulable());
-        let present = working
+        let schedulable_nodes = capacity.nodes().iter().filter(|node| node.is_schedulable());
+        let node_gpus = schedulable_nodes
             .map(|node| node.allocatable.gpus.saturating_sub(node.used_by_other_pods.gpus))
             .fold(0, u64::saturating_add);
-        let offer = ResourceAmount { gpus: promised.unwrap_or(u64::MAX).max(present), ..ResourceAmount::UNLIMITED };
+        let gpus = quota_gpus.unwrap_or(u64::MAX).max(node_gpus);
+        let allocatable = ResourceAmount { gpus, ..ResourceAmount::UNLIMITED };
+
         self.is_single_pool = true;
-        self.update_nodes(&ClusterCapacity::from_nodes([ClusterNode {
-            allocatable: offer,
-            is_ready: true,
-            ..ClusterNode::default()
-        }]))
+        let pool = ClusterNode { allocatable, is_ready: true, ..ClusterNode::default() };
+        self.update_nodes(&ClusterCapacity::from_nodes([pool]))
     }
 
+    /// Looks up a GPU type by name. An empty name stands for any type.
     pub fn gpu_choice_for<'a>(&self, gpu_type: &'a str) -> GpuTypeChoice<'a> {
-        let kind = || self.gpu_types.binary_search_by(|known| known.as_str().cmp(gpu_type)).unwrap_or(usize::MAX);
-        GpuTypeChoice { gpu_type, type_index: (!gpu_type.is_empty()).then(kind) }
+        let find_index = || self.gpu_types.binary_search_by(|name| name.as_str().cmp(gpu_type)).unwrap_or(usize::MAX);
+        GpuTypeChoice { gpu_type, type_index: (!gpu_type.is_empty()).then(find_index) }
     }
 
-    /// All GPUs of a task are of one type.
-    pub fn gpu_choices<'a>(&'a self, ask: &'a SchedulingRequest, quota: &'a VcQuota) -> Vec<GpuTypeChoice<'a>> {
-        if ask.demand.requested.gpus == 0 || !ask.demand.gpu_type.is_empty() {
-            vec![self.gpu_choice_for(&ask.demand.gpu_type)]
+    /// The GPU types that a request may start on. Each is tried separately, because all GPUs of a task are of one type.
+    pub fn gpu_choices<'a>(&'a self, request: &'a SchedulingRequest, quota: &'a VcQuota) -> Vec<GpuTypeChoice<'a>> {
+        let demand = &request.demand;
+        if demand.requested.gpus == 0 || !demand.gpu_type.is_empty() {
+            vec![self.gpu_choice_for(&demand.gpu_type)]
         } else if quota.is_by_type() {
             quota
                 .gpus
                 .iter()
-                .filter(|(_, gpus)| **gpus > 0 || ask.demand.is_preemptible)
+                .filter(|(_, gpus)| **gpus > 0 || demand.is_preemptible)
                 .map(|(gpu_type, _)| self.gpu_choice_for(gpu_type))
                 .collect()
         } else if self.type_indexes_with_gpus.is_empty() {
@@ -178,37 +200,41 @@ impl NodeIndex {
         } else {
             self.type_indexes_with_gpus
                 .iter()
-                .map(|kind| GpuTypeChoice { gpu_type: &self.gpu_types[*kind], type_index: Some(*kind) })
+                .map(|index| GpuTypeChoice { gpu_type: &self.gpu_types[*index], type_index: Some(*index) })
                 .collect()
         }
     }
 
     pub fn eligible_nodes(&self, shape: &TaskShape, group: &ReplicaGroup, choice: GpuTypeChoice) -> EligibleNodes<'_> {
-        let mut likings = self.score_cache.borrow_mut();
-        if likings.len() > MAX_CACHED_NODE_SCORES {
-            likings.clear();
+        let mut cache = self.score_cache.borrow_mut();
+        if cache.len() > MAX_CACHED_NODE_SCORES {
+            cache.clear();
         }
-        let liking = likings.entry(group.placement_hash).or_insert_with(|| {
-            let (mut appeals, mut refusals) = (Vec::new(), BTreeMap::new());
-            for appeal in self.nodes().iter().map(|node| group.preference_score(node)) {
-                appeals.push(appeal.ok().map(|appeal| appeal.clamp(-30_000, 30_000) as i16));
-                appeal.err().into_iter().for_each(|refusal| *refusals.entry(refusal).or_default() += 1);
-            }
-            NodeScores {
-                eligible_node_count: appeals.iter().flatten().count(),
-                score_by_node: appeals,
-                excluded_node_counts: refusals,
-            }
-            .into()
-        });
+        let scores = cache.entry(group.placement_hash).or_insert_with(|| self.score_nodes(group).into());
         EligibleNodes {
-            scores: liking.clone(),
+            scores: scores.clone(),
             type_index_by_node: &self.type_index_by_node,
             wanted_type_index: choice.type_index.filter(|_| shape.is_bound_to_gpu_type(group)),
         }
     }
 
-    /// The groups in the order that they are placed: those with the fewest nodes first, and then the largest.
+    fn score_nodes(&self, group: &ReplicaGroup) -> NodeScores {
+        let mut score_by_node = Vec::new();
+        let mut excluded_node_counts = BTreeMap::new();
+        for node in self.nodes() {
+            match group.preference_score(node) {
+                Ok(score) => score_by_node.push(Some(score.clamp(-30_000, 30_000) as i16)),
+                Err(rejection) => {
+                    score_by_node.push(None);
+                    *excluded_node_counts.entry(rejection).or_default() += 1;
+                }
+            }
+        }
+        NodeScores { eligible_node_count: score_by_node.iter().flatten().count(), score_by_node, excluded_node_counts }
+    }
+
+    /// A task's replica groups in the order in which they are placed: those with the fewest eligible nodes first, and
+    /// then those with the largest replicas.
     pub fn groups_in_placement_order<'a>(
         &'a self,
         shape: &'a TaskShape,
@@ -216,33 +242,35 @@ impl NodeIndex {
     ) -> Vec<(&'a ReplicaGroup, EligibleNodes<'a>)> {
         let mut groups =
             Vec::from_iter(shape.groups.iter().map(|group| (group, self.eligible_nodes(shape, group, choice))));
-        groups.sort_by_key(|(ReplicaGroup { requested: need, .. }, sites)| {
-            (sites.scores.eligible_node_count, std::cmp::Reverse((need.gpus, need.cpu_millis, need.memory_bytes)))
+        groups.sort_by_key(|(ReplicaGroup { requested, .. }, eligible)| {
+            let size = (requested.gpus, requested.cpu_millis, requested.memory_bytes);
+            (eligible.scores.eligible_node_count, std::cmp::Reverse(size))
         });
         groups
     }
 
-    /// If nothing ran.
+    /// Whether a task would fit the nodes if nothing ran on them.
     pub fn fits_empty_cluster(&self, shape: &Arc<TaskShape>, choice: GpuTypeChoice) -> bool {
-        let (mut fitting, key) = (self.empty_cluster_fit_cache.borrow_mut(), (shape.clone(), choice.type_index));
-        let fits = fitting
-            .get(&key)
-            .copied()
-            .unwrap_or_else(|| self.gang_fits(shape, choice, &self.all_nodes, |node| self.allocatable[node]));
-        if fitting.len() < MAX_CACHED_SHAPES {
-            fitting.insert(key, fits);
+        let mut cache = self.empty_cluster_fit_cache.borrow_mut();
+        let key = (shape.clone(), choice.type_index);
+        let fits = match cache.get(&key) {
+            Some(fits) => *fits,
+            None => self.gang_fits(shape, choice, &self.all_nodes, |node| self.allocatable[node]),
+        };
+        if cache.len() < MAX_CACHED_SHAPES {
+            cache.insert(key, fits);
         }
         fits
     }
 
-    /// After an update: whether `could_hold` would answer all as before. If not, or with `has_new_types`, it starts
-    /// anew.
-    pub fn revalidate_fit_cache(&mut self, has_new_types: bool) -> bool {
-        let known = self.empty_cluster_fit_cache.take();
-        let is_same = |((shape, kind), fits): (&ShapeAndGpuType, &bool)| {
-            self.fits_empty_cluster(shape, GpuTypeChoice { gpu_type: "", type_index: *kind }) == *fits
+    /// Empties the cache of `fits_empty_cluster` after the nodes have changed, and asks its questions again. Returns
+    /// true only if every earlier answer is known to hold still.
+    pub fn revalidate_fit_cache(&mut self, have_gpu_types_changed: bool) -> bool {
+        let old_answers = self.empty_cluster_fit_cache.take();
+        let still_holds = |((shape, type_index), fits): (&ShapeAndGpuType, &bool)| {
+            self.fits_empty_cluster(shape, GpuTypeChoice { gpu_type: "", type_index: *type_index }) == *fits
         };
-        !has_new_types && known.len() < MAX_CACHED_SHAPES && known.iter().all(is_same)
+        !have_gpu_types_changed && old_answers.len() < MAX_CACHED_SHAPES && old_answers.iter().all(still_holds)
     }
 
     fn node_position(&self, name: &str) -> Option<usize> {
@@ -253,34 +281,34 @@ impl NodeIndex {
         }
     }
 
-    /// On the nodes that still exist.
-    pub fn attempt_allocations(&self, LiveAttempt { request: ask, assignment, .. }: &LiveAttempt) -> NodeAllocations {
-        sum_allocations_by_node(&ask.shape, |rank| self.node_position(assignment.nodes.get(rank)?))
+    /// The resources that a live attempt holds on each of its nodes that still exist.
+    pub fn attempt_allocations(&self, LiveAttempt { request, assignment, .. }: &LiveAttempt) -> NodeAllocations {
+        sum_allocations_by_node(&request.shape, |rank| self.node_position(assignment.nodes.get(rank)?))
     }
 
-    pub fn placement_to_assignment(&self, spot: &GangPlacement) -> Assignment {
-        let nodes = spot.nodes.iter().map(|node| self.nodes()[*node].name.clone()).collect();
-        Assignment { gpu_type: spot.gpu_choice.gpu_type.to_owned(), nodes }
+    /// Converts a placement to the form that is stored, which refers to nodes by name.
+    pub fn placement_to_assignment(&self, placement: &GangPlacement) -> Assignment {
+        let nodes = placement.nodes.iter().map(|node| self.nodes()[*node].name.clone()).collect();
+        Assignment { gpu_type: placement.gpu_choice.gpu_type.to_owned(), nodes }
     }
 
-    /// `None` if a replica may no longer use its node.
+    /// Converts a stored assignment back. Returns `None` if a replica's node is gone or no longer eligible.
     pub fn assignment_to_placement<'a>(
         &self,
         shape: &TaskShape,
         assignment: &'a Assignment,
     ) -> Option<GangPlacement<'a>> {
         let nodes: Vec<_> = assignment.nodes.iter().map(|name| self.node_position(name)).collect::<Option<_>>()?;
-        let choice = self.gpu_choice_for(&assignment.gpu_type);
-        let may_stay = |(group, sites): (&ReplicaGroup, EligibleNodes)| {
-            group.ranks.iter().all(|rank| nodes.get(*rank).is_some_and(|node| sites.score(*node).is_some()))
+        let gpu_choice = self.gpu_choice_for(&assignment.gpu_type);
+        let is_on_eligible_nodes = |(group, eligible): (&ReplicaGroup, EligibleNodes)| {
+            group.ranks.iter().all(|rank| nodes.get(*rank).is_some_and(|node| eligible.score(*node).is_some()))
         };
-        self.groups_in_placement_order(shape, choice)
-            .into_iter()
-            .all(may_stay)
-            .then_some(GangPlacement { gpu_choice: choice, nodes })
+        let is_valid = self.groups_in_placement_order(shape, gpu_choice).into_iter().all(is_on_eligible_nodes);
+        is_valid.then_some(GangPlacement { gpu_choice, nodes })
     }
 }
 
+/// Adds up what a task's replicas request on each node. `node_of` gives a replica's node by its rank, if it has one.
 fn sum_allocations_by_node(shape: &TaskShape, node_of: impl Fn(usize) -> Option<usize>) -> NodeAllocations {
     let mut sums = BTreeMap::<_, Resources>::new();
     for group in &shape.groups {

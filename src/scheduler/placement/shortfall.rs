@@ -1,4 +1,4 @@
-//! What keeps a task off the nodes, in numbers and in words.
+//! This module works out why a task does not fit the nodes, as numbers and as phrases for messages.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
@@ -11,92 +11,92 @@ use crate::{
     scheduler::resources::Resources,
 };
 
-/// Of the first group of a task that finds no room.
+/// What the first replica group that does not fit needs, and what its eligible nodes have.
 #[derive(Clone)]
 pub struct NodeShortfall {
-    /// What each of the group needs, and all of it.
     pub need_per_replica: ResourceAmount,
+    /// What all replicas of the group need together.
     pub total_need: ResourceAmount,
-    /// Of the node that comes closest, and of all that it may use.
+    /// What is free on the eligible node that comes closest to fitting one replica.
     pub free_on_best_node: ResourceAmount,
+    /// What is free on all eligible nodes together.
     pub total_free: ResourceAmount,
-    /// How many of the group would fit.
+    /// How many of the group's replicas would fit.
     pub fitting_replicas: u64,
-    /// Those that it may use, and that are large enough. The closest come first.
+    /// The eligible nodes that could hold a replica if they were empty. Those closest to fitting one now come first.
     pub large_enough_nodes: Vec<usize>,
-    /// How many it may use.
     pub eligible_node_count: usize,
-    /// Empty if any will do.
+    /// The GPU type that the group needs. It is empty if any type will do.
     pub gpu_type: String,
+    /// Whether the whole task has more than one replica.
     pub has_several_replicas: bool,
+    /// How many nodes the group may not use, for each reason.
     pub excluded_node_counts: BTreeMap<NodeRejection, u64>,
 }
 
 impl NodeIndex {
-    /// `None` if it fits.
+    /// Why a task does not fit the resources that `available_on` gives for each node. Returns `None` if the task fits.
     pub fn find_shortfall(
         &self,
         shape: &TaskShape,
         choice: GpuTypeChoice,
-        room: impl Fn(usize) -> Resources,
+        available_on: impl Fn(usize) -> Resources,
     ) -> Option<NodeShortfall> {
-        let misfit = self.place_gang(shape, choice, &self.all_nodes, &room).err()?;
-        let (group, sites) = (misfit.unplaced_group, self.eligible_nodes(shape, misfit.unplaced_group, choice));
-        let room = |node: usize| {
-            (room(node) - misfit.taken_by_earlier_groups.get(&node).copied().unwrap_or_default()).to_amount()
+        let failure = self.place_gang(shape, choice, &self.all_nodes, &available_on).err()?;
+        let group = failure.unplaced_group;
+        let eligible = self.eligible_nodes(shape, group, choice);
+        let free_on = |node: usize| {
+            let taken = failure.taken_by_earlier_groups.get(&node).copied().unwrap_or_default();
+            (available_on(node) - taken).to_amount()
         };
-        let mut nodes = Vec::from_iter(self.all_nodes.iter().copied().filter(|node| sites.score(*node).is_some()));
-        nodes.sort_by_cached_key(|node| {
-            Reverse(
-                group
-                    .requested
-                    .first_lacking_resource(room(*node))
-                    .map_or((usize::MAX, 0), |short| (short as usize, room(*node).get(short))),
-            )
-        });
-        let (count, refusals) = (group.ranks.len(), sites.scores.excluded_node_counts.clone());
+
+        // A node is closer to fitting if the first resource that it lacks comes later, or if it has more of that.
+        let closeness = |node: usize| match group.requested.first_lacking_resource(free_on(node)) {
+            Some(lacking) => (lacking as usize, free_on(node).get(lacking)),
+            None => (usize::MAX, 0),
+        };
+        let mut nodes = Vec::from_iter(self.all_nodes.iter().copied().filter(|node| eligible.score(*node).is_some()));
+        nodes.sort_by_cached_key(|node| Reverse(closeness(*node)));
+
+        let need = Resources::from(group.requested);
+        let replica_count = group.ranks.len();
+        let free_amounts = || nodes.iter().map(|node| free_on(*node));
         Some(NodeShortfall {
             need_per_replica: group.requested,
-            total_need: group.requested.checked_mul(count as u64).unwrap_or(ResourceAmount::UNLIMITED),
-            free_on_best_node: nodes.first().map(|node| room(*node)).unwrap_or_default(),
-            total_free: nodes
-                .iter()
-                .map(|node| room(*node))
-                .fold(ResourceAmount::default(), ResourceAmount::saturating_add),
-            fitting_replicas: nodes
-                .iter()
-                .map(|node| Resources::from(room(*node)).count_fitting(group.requested.into(), count) as u64)
+            total_need: group.requested.checked_mul(replica_count as u64).unwrap_or(ResourceAmount::UNLIMITED),
+            free_on_best_node: free_amounts().next().unwrap_or_default(),
+            total_free: free_amounts().fold(ResourceAmount::default(), ResourceAmount::saturating_add),
+            fitting_replicas: free_amounts()
+                .map(|free| Resources::from(free).count_fitting(need, replica_count) as u64)
                 .sum(),
             eligible_node_count: nodes.len(),
-            large_enough_nodes: nodes
-                .into_iter()
-                .filter(|node| self.allocatable[*node].covers(group.requested.into()))
-                .collect(),
+            large_enough_nodes: nodes.into_iter().filter(|node| self.allocatable[*node].covers(need)).collect(),
             gpu_type: if shape.is_bound_to_gpu_type(group) { choice.gpu_type.to_owned() } else { String::new() },
             has_several_replicas: shape.requested.replicas > 1,
-            excluded_node_counts: refusals,
+            excluded_node_counts: eligible.scores.excluded_node_counts.clone(),
         })
     }
 }
 
 impl NodeShortfall {
-    /// Larger is closer to fitting.
+    /// A key for comparing shortfalls. The shortfall with the larger key is closer to fitting.
     pub fn closeness_to_fitting(&self) -> impl Ord + use<> {
         (self.fitting_replicas, self.free_on_best_node.gpus, self.total_free.gpus, self.eligible_node_count)
     }
 
-    /// With its verb.
-    pub fn needs_phrase(&self, all: bool) -> &'static str {
-        match (self.has_several_replicas, all) {
+    /// The subject and verb of a sentence about what one replica needs, or about what all replicas need.
+    pub fn needs_phrase(&self, of_all_replicas: bool) -> &'static str {
+        match (self.has_several_replicas, of_all_replicas) {
             (false, _) => "it needs",
             (true, false) => "one of its replicas needs",
             (true, true) => "its replicas need",
         }
     }
 
-    /// What follows "node" or "nodes", where `short` is what they lack.
-    pub fn node_qualifier(&self, short: ResourceDimension) -> String {
-        match (&self.gpu_type[..], short != ResourceDimension::Gpus && self.need_per_replica.gpus > 0) {
+    /// The words that follow "node" or "nodes" in a sentence about the resource `lacking`, such as " with enough GPUs".
+    pub fn node_qualifier(&self, lacking: ResourceDimension) -> String {
+        let has_enough_gpus = lacking != ResourceDimension::Gpus && self.need_per_replica.gpus > 0;
+        match (&self.gpu_type[..], has_enough_gpus) {
             ("", false) => String::new(),
             ("", true) => " with enough GPUs".into(),
             (gpu_type, false) => format!(" with GPU type {gpu_type}"),
@@ -104,10 +104,10 @@ impl NodeShortfall {
         }
     }
 
-    /// The nodes that it may not use, as a clause in brackets.
+    /// A clause in brackets that counts the nodes which the task may not use. It is empty if there are none.
     pub fn excluded_nodes_clause(&self) -> String {
-        let clause = |(refusal, count): (&NodeRejection, &u64)| {
-            let why = match refusal {
+        let clause = |(rejection, count): (&NodeRejection, &u64)| {
+            let why = match rejection {
                 NodeRejection::NotReady => "not ready",
                 NodeRejection::Cordoned => "cordoned",
                 NodeRejection::NotSelected => "outside its selector or affinity",
@@ -119,34 +119,23 @@ impl NodeShortfall {
         if clauses.is_empty() { String::new() } else { format!(" (left out: {})", clauses.join(", ")) }
     }
 
-    /// For a lack on empty nodes.
+    /// Describes a shortfall that was found on empty nodes, which no amount of waiting would cure.
     pub fn exceeds_capacity_message(&self) -> String {
-        let plain = self.node_qualifier(ResourceDimension::Gpus);
-        let excess = match (
-            self.need_per_replica.first_lacking_resource(self.free_on_best_node),
-            self.total_need.describe_shortfall(self.total_free),
-        ) {
-            _ if self.eligible_node_count == 0 => format!("no node{plain} can take it"),
-            (Some(short), _) => {
-                let (need, have) = (
-                    short.format_with_unit(self.need_per_replica.get(short)),
-                    short.format_with_unit(self.free_on_best_node.get(short)),
-                );
-                format!(
-                    "{} {need}, and the largest node{} has {have}",
-                    self.needs_phrase(false),
-                    self.node_qualifier(short)
-                )
-            }
-            (None, Some((need, have))) => {
-                format!("{} {need}, and all nodes{plain} together have {have}", self.needs_phrase(true))
-            }
-            (None, None) => {
-                format!(
-                    "the nodes{plain} have room for {} of {} replicas",
-                    self.fitting_replicas, self.total_need.replicas
-                )
-            }
+        let of_type = self.node_qualifier(ResourceDimension::Gpus);
+        let excess = if self.eligible_node_count == 0 {
+            format!("no node{of_type} can take it")
+        } else if let Some(lacking) = self.need_per_replica.first_lacking_resource(self.free_on_best_node) {
+            let need = lacking.format_with_unit(self.need_per_replica.get(lacking));
+            let have = lacking.format_with_unit(self.free_on_best_node.get(lacking));
+            let qualifier = self.node_qualifier(lacking);
+            format!("{} {need}, and the largest node{qualifier} has {have}", self.needs_phrase(false))
+        } else if let Some((need, have)) = self.total_need.describe_shortfall(self.total_free) {
+            format!("{} {need}, and all nodes{of_type} together have {have}", self.needs_phrase(true))
+        } else {
+            format!(
+                "the nodes{of_type} have room for {} of {} replicas",
+                self.fitting_replicas, self.total_need.replicas
+            )
         };
         excess + &self.excluded_nodes_clause()
     }

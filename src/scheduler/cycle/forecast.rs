@@ -1,0 +1,130 @@
+//! A forecast says when a node, or a virtual cluster's quota, will have enough free resources for a waiting task.
+//!
+//! It assumes that each task runs until its `max_run_time` and then stops at once, unless the waiting task may preempt
+//! it earlier. Reservations take their expected start and their backfill limits from forecasts.
+
+use smallvec::SmallVec;
+
+use super::{
+    AdmissionStage, AdmittedTask, Candidate, SchedulingCycle, preemption::may_preempt_by_priority,
+    vc_usage::part_counted_against_quota,
+};
+use crate::scheduler::{Millis, placement::GpuTypeChoice, resources::Resources};
+
+/// When a waiting task is expected to have its resources. Any known time sorts before any open-ended one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ExpectedStart {
+    /// Whether the start also depends on a task that has no `max_run_time`. If so, `time` is only a lower bound.
+    pub is_open_ended: bool,
+    pub time: Millis,
+}
+
+/// What is free now, and what comes free when.
+pub struct ResourceForecast {
+    pub free_now: Resources,
+    /// The resources that come free at a known time, earliest first.
+    timed_releases: SmallVec<[(Millis, Resources); 8]>,
+    /// The resources of tasks that may run for ever.
+    pub open_ended_releases: Resources,
+}
+
+impl ResourceForecast {
+    fn new(free_now: Resources, releases: impl Iterator<Item = (Option<Millis>, Resources)>) -> Self {
+        let mut forecast =
+            Self { free_now, timed_releases: SmallVec::new(), open_ended_releases: Resources::default() };
+        for (time, resources) in releases {
+            match time {
+                Some(time) => forecast.timed_releases.push((time, resources)),
+                None => forecast.open_ended_releases += resources,
+            }
+        }
+        forecast.timed_releases.sort_by_key(|(time, _)| *time);
+        forecast
+    }
+
+    /// When `need` is first free. Returns `None` if all releases together would not be enough.
+    pub fn earliest_start(&self, need: Resources, now: Millis) -> Option<ExpectedStart> {
+        let starting_with = |mut free: Resources, is_open_ended| {
+            let mut time = now;
+            let mut releases = self.timed_releases.iter();
+            while !free.covers(need) {
+                let (release_time, resources) = releases.next()?;
+                time = *release_time;
+                free += *resources;
+            }
+            Some(ExpectedStart { is_open_ended, time })
+        };
+        starting_with(self.free_now, false).or_else(|| starting_with(self.free_now + self.open_ended_releases, true))
+    }
+
+    /// What is certainly free at `time`.
+    pub fn free_at(&self, time: Millis) -> Resources {
+        let released = self.timed_releases.iter().take_while(|(release_time, _)| *release_time <= time);
+        self.free_now + released.map(|(_, resources)| *resources).sum()
+    }
+}
+
+impl SchedulingCycle<'_> {
+    /// When the candidate can have an admitted task's resources, because that task has ended or the candidate may
+    /// preempt it. Returns `None` if no such time is known.
+    pub fn release_time(&self, candidate: &Candidate, task: &AdmittedTask) -> Option<Millis> {
+        let may_preempt = task.preemptible
+            && !task.is_releasing_resources()
+            && task.stage != AdmissionStage::AwaitingResources
+            && may_preempt_by_priority(candidate, task.vc_index, task.queue_key.priority.0);
+        if !may_preempt {
+            return task.latest_end;
+        }
+        let preemptible_at = task.evictable_at.max(self.now);
+        Some(task.latest_end.map_or(preemptible_at, |end| end.min(preemptible_at)))
+    }
+
+    /// Forecasts the quota that the candidate counts against.
+    pub(super) fn forecast_quota(&self, candidate: &Candidate, choice: GpuTypeChoice) -> ResourceForecast {
+        let vc = &self.vc_usage[candidate.vc_index];
+        let preemptible = candidate.request.demand.is_preemptible;
+        let quota_key = vc.quota_key(preemptible, choice.gpu_type);
+        let sharing_quota = self.admitted_tasks_of(candidate.vc_index).filter(|task| task.preemptible == preemptible);
+        let releases = sharing_quota.map(|task| {
+            (self.release_time(candidate, task), part_counted_against_quota(quota_key, task.gpu_type, task.resources))
+        });
+        ResourceForecast::new(vc.remaining_quota(candidate.request, choice.gpu_type), releases)
+    }
+
+    /// Forecasts the part of a node that is neither promised to another task nor reserved for one.
+    pub(super) fn forecast_node(&self, candidate: &Candidate, node: usize) -> ResourceForecast {
+        let usage = &self.node_usage[node];
+        let releases = usage
+            .task_allocations
+            .iter()
+            .map(|(index, resources)| (self.release_time(candidate, &self.admitted_tasks[*index]), *resources));
+        ResourceForecast::new(usage.free - usage.promised - usage.reserved, releases)
+    }
+
+    /// Whether `need` is certainly free on a node at `time`. This is cheaper than building a forecast.
+    ///
+    /// `can_preempt_nothing` says that the candidate is known to outrank no task on the node.
+    pub(super) fn node_fits_by_time(
+        &self,
+        candidate: &Candidate,
+        node: usize,
+        need: Resources,
+        time: Millis,
+        can_preempt_nothing: bool,
+    ) -> bool {
+        let usage = &self.node_usage[node];
+        // Large tasks need whole nodes, and a node can be ruled out for those without reading its tasks.
+        let needs_all_gpus = need.gpus() >= usage.schedulable.gpus().max(1);
+        if needs_all_gpus && usage.all_gpus_free_at[usize::from(can_preempt_nothing)] > time {
+            return false;
+        }
+
+        let mut free = usage.free - usage.promised - usage.reserved;
+        for (index, resources) in &usage.task_allocations {
+            if self.release_time(candidate, &self.admitted_tasks[*index]).is_some_and(|release| release <= time) {
+                free += *resources;
+            }
+        }
+        free.covers(need)
+    }
+}
