@@ -1,4 +1,7 @@
-//! Runs the commands that were added to jobs, each at most once, and stores what becomes of them.
+//! This loop runs the commands that users have added to running jobs, and stores their output and outcome.
+//!
+//! A command runs at most once. It is stored as running before it starts, and a new leader marks the commands that it
+//! finds in that state as lost.
 
 use std::{sync::Arc, time::Duration};
 
@@ -19,23 +22,30 @@ use crate::{
     proto::{CommandState, JobCommand},
 };
 
+/// How much of the end of a command's output is kept.
 const KEPT_OUTPUT_BYTES: usize = 64 << 10;
 const OUTPUT_FLUSH_INTERVAL: Duration = Duration::from_secs(1);
 
+/// Starts each pending command. Runs until it is dropped.
 pub async fn run(control: &Arc<Controller>) {
-    let (mut added, mut running, mut retry) =
-        (control.store.subscribe_to_commands(), JoinSet::new(), RetryBackoff::default());
+    let mut added_commands = control.store.subscribe_to_commands();
+    let mut running = JoinSet::new();
+    let mut retry = RetryBackoff::default();
     while let Err(error) = mark_running_commands_lost(control).await {
         sleep(retry.delay_after_failure("read the added commands", &error)).await;
     }
+
     loop {
-        match control.store.commands_in_state(CommandState::Pending).await.inspect(|_| retry = RetryBackoff::default())
-        {
-            Ok(pending) if pending.is_empty() => added.notified().await,
+        match control.store.commands_in_state(CommandState::Pending).await {
             Ok(pending) => {
+                retry = RetryBackoff::default();
+                if pending.is_empty() {
+                    added_commands.notified().await;
+                }
                 for (job, command) in pending {
                     let command = JobCommand { state: CommandState::Running.into(), ..command };
-                    // Nobody else claims commands, so a claim that seems to fail has worked before.
+                    // Only this loop claims commands. If the command is no longer pending, an earlier try of this very
+                    // write has succeeded, so the command is started either way.
                     save_command_progress(control, job, CommandState::Pending, &command).await;
                     running.spawn(execute_and_record(control.clone(), job, command));
                 }
@@ -46,7 +56,7 @@ pub async fn run(control: &Arc<Controller>) {
     }
 }
 
-/// Those that a server before us had started.
+/// Marks the commands that an earlier leader had started as lost.
 async fn mark_running_commands_lost(control: &Controller) -> Result<()> {
     mark_commands_lost(
         control,
@@ -66,7 +76,7 @@ async fn mark_commands_lost(control: &Controller, state: CommandState, why: &str
     Ok(())
 }
 
-/// After a restore, a command that is stored as pending may have run.
+/// Marks every pending command as lost. After a restore, a command that is stored as pending may have run already.
 pub async fn mark_pending_commands_lost(control: &Controller) -> Result<()> {
     mark_commands_lost(
         control,
@@ -80,9 +90,10 @@ fn with_final_state(command: JobCommand, state: CommandState, why: &str) -> JobC
     JobCommand { state: state.into(), message: why.into(), end_time: Some(time::to_proto(Timestamp::now())), ..command }
 }
 
-async fn save_command_progress(control: &Controller, job: TaskId, was: CommandState, command: &JobCommand) {
+/// Stores `command` if its stored state is still `expected`. It retries until the store answers.
+async fn save_command_progress(control: &Controller, job: TaskId, expected: CommandState, command: &JobCommand) {
     let mut retry = RetryBackoff::default();
-    while let Err(error) = control.store.update_command_if_in_state(job, was, command).await {
+    while let Err(error) = control.store.update_command_if_in_state(job, expected, command).await {
         sleep(retry.delay_after_failure("store a command's progress", &error)).await;
     }
 }
@@ -92,14 +103,14 @@ async fn execute_and_record(control: Arc<Controller>, job: TaskId, mut command: 
     save_command_progress(&control, job, CommandState::Running, &with_final_state(command, state, &why)).await;
 }
 
-/// Its replica, if that runs.
+/// The job's replica with this name, if it belongs to `attempt` and is running.
 async fn find_running_replica(control: &Controller, job: TaskId, attempt: i32, name: &str) -> Option<ReplicaHandle> {
     let mut retry = RetryBackoff::default();
     loop {
         match control.store.get_task(job).await {
             Ok(job) => {
                 return ReplicaHandle::in_latest_attempt(&job, name)
-                    .filter(|it| it.attempt.number == attempt && it.is_running_in(&job));
+                    .filter(|replica| replica.attempt.number == attempt && replica.is_running_in(&job));
             }
             Err(Error::NotFound(_)) => return None,
             Err(error) => sleep(retry.delay_after_failure("read a task", &error)).await,
@@ -107,37 +118,41 @@ async fn find_running_replica(control: &Controller, job: TaskId, attempt: i32, n
     }
 }
 
-/// Returns the command's last state, and why it has no exit code.
+/// Runs a command in its replica, and stores its output as it arrives. Returns the command's final state and, if the
+/// command has no exit code, a message that says why.
 async fn execute_command(control: &Controller, job: TaskId, command: &mut JobCommand) -> (CommandState, String) {
-    let (mut changed, attempt, name) =
-        (control.store.subscribe_to_task_changes(Some(job)), command.attempt, command.replica.clone());
-    let Some(replica) = find_running_replica(control, job, attempt, &name).await else {
+    let mut task_changes = control.store.subscribe_to_task_changes(Some(job));
+    let attempt = command.attempt;
+    let replica_name = command.replica.clone();
+    let Some(replica) = find_running_replica(control, job, attempt, &replica_name).await else {
         return (CommandState::NotRun, "Its replica had stopped.".into());
     };
+
     let target = SessionTarget::Command { argv: command.command.clone(), terminal: None };
     let privilege = control
         .store
         .directory()
         .await
-        .map_or(SessionPrivilege::User, |it| SessionPrivilege::for_user(&it, &command.user));
-    let outflows = match control.launcher.open_session(&replica, target, privilege, stream::empty().boxed()).await {
-        Ok(outflows) => outflows,
+        .map_or(SessionPrivilege::User, |directory| SessionPrivilege::for_user(&directory, &command.user));
+    let outputs = match control.launcher.open_session(&replica, target, privilege, stream::empty().boxed()).await {
+        Ok(outputs) => outputs,
         Err(LaunchError::Transient(why)) => return (CommandState::Lost, format!("It may not have started: {why}.")),
         Err(refusal) => return (CommandState::NotRun, format!("It was not started: {refusal}.")),
     };
-    let stopped = async {
-        while find_running_replica(control, job, attempt, &name).await.is_some() {
-            changed.notified().await;
+
+    let replica_stopped = async {
+        while find_running_replica(control, job, attempt, &replica_name).await.is_some() {
+            task_changes.notified().await;
         }
-        // Its exit code may be on its way.
+        // The command's exit code may still be on its way.
         sleep(OUTPUT_FLUSH_INTERVAL).await;
     };
-    let (mut outflows, mut flush) =
-        (std::pin::pin!(outflows.take_until(stopped)), tokio::time::interval(OUTPUT_FLUSH_INTERVAL));
+    let mut outputs = std::pin::pin!(outputs.take_until(replica_stopped));
+    let mut flush = tokio::time::interval(OUTPUT_FLUSH_INTERVAL);
     let mut stored_size = 0;
     loop {
-        let outflow = tokio::select! {
-            outflow = outflows.next() => outflow,
+        let output = tokio::select! {
+            output = outputs.next() => output,
             _ = flush.tick(), if stored_size < command.output_size => {
                 save_command_progress(control, job, CommandState::Running, command).await;
                 stored_size = command.output_size;
@@ -145,7 +160,7 @@ async fn execute_command(control: &Controller, job: TaskId, command: &mut JobCom
                 continue;
             }
         };
-        match outflow {
+        match output {
             Some(Ok(SessionOutput::Data(data) | SessionOutput::Stderr(data))) => {
                 command.output_size += data.len() as i64;
                 command.output.extend(data);

@@ -1,21 +1,23 @@
-//! Tells waiting jobs what has become of those in their `after`.
+//! This loop tells each job that waits for other jobs, through its `after`, what has become of those jobs.
 
 use tokio::time::sleep;
 
 use super::{Controller, RetryBackoff};
 
+/// Runs until it is dropped.
 pub async fn run(control: &Controller) {
-    let (mut fates, mut retry) = (control.store.subscribe_to_resolved_dependencies(), RetryBackoff::default());
+    let mut resolved_dependencies = control.store.subscribe_to_resolved_dependencies();
+    let mut retry = RetryBackoff::default();
     loop {
-        let told = match control.store.unapplied_dependency_outcomes().await {
-            Ok(untold) if untold.is_empty() => {
-                fates.notified().await;
+        let applied = match control.store.unapplied_dependency_outcomes().await {
+            Ok(outcomes) if outcomes.is_empty() => {
+                resolved_dependencies.notified().await;
                 continue;
             }
-            Ok(untold) => control.store.apply_dependency_outcomes(&untold).await,
+            Ok(outcomes) => control.store.apply_dependency_outcomes(&outcomes).await,
             Err(error) => Err(error),
         };
-        match told {
+        match applied {
             Ok(()) => retry = RetryBackoff::default(),
             Err(error) => sleep(retry.delay_after_failure("release waiting jobs", &error)).await,
         }

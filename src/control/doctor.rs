@@ -1,4 +1,5 @@
-//! Diagnose: what is wrong with an installation, and what would mend it. It changes nothing.
+//! These are the checks behind `yard doctor`. They say what is wrong with an installation and how to fix it, and they
+//! change nothing.
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
@@ -26,39 +27,36 @@ use crate::{
     proto::{Assignment, Check, Reason, ReplicaState, Task, TaskState},
 };
 
-/// Store and cluster differ for a moment after every change, so only a difference that lasts this long counts.
+/// The store and the cluster differ for a moment after every change, so only a difference that lasts this long counts.
 const MISMATCH_GRACE_PERIOD: Duration = Duration::from_secs(2);
-/// A dry run that takes longer says nothing.
+/// A dry run that takes longer than this counts as neither a success nor a refusal.
 const DRY_RUN_TIMEOUT: Duration = Duration::from_secs(5);
 const CONCURRENT_DRY_RUNS: usize = 16;
 const MAX_ORPHANS_LISTED: usize = 1000;
 const LEADER_LOG_ADVICE: &str = "If it lasts, read the leader's log.";
 
-/// The names of replicas.
+/// How the stored replicas compare with those that the launcher finds.
 #[derive(Default)]
 struct ReplicaComparison {
+    /// The names of replicas that should exist but do not.
     missing: HashSet<String>,
+    /// The names of replicas that exist but belong to no live attempt.
     orphaned: HashSet<String>,
     matching_count: usize,
 }
 
 impl Controller {
+    /// Runs every check.
     pub async fn diagnose(&self, _: &Permit<DiagnosisAccess>) -> Result<Vec<Check>> {
         let directory = self.store.directory().await?;
-        let (launcher, comparison) =
+        let (launcher_checks, replica_checks) =
             tokio::join!(self.launcher.run_diagnostic_checks(&directory), self.check_replicas(&directory));
         let capacity = self.launcher.capacity().borrow().clone();
-        let gpus = diagnosis::diagnose_gpus(&directory, capacity.as_ref(), self.scheduler_settings.node_fit);
-        let restore = self.check_restore(&directory).await?;
-        Ok([
-            vec![self.check_database().await?],
-            restore,
-            launcher,
-            self.check_pods(&directory).await,
-            gpus,
-            comparison?,
-        ]
-        .concat())
+        let gpu_checks = diagnosis::diagnose_gpus(&directory, capacity.as_ref(), self.scheduler_settings.node_fit);
+        let restore_checks = self.check_restore(&directory).await?;
+        let database_check = self.check_database().await?;
+        let pod_checks = self.check_pods(&directory).await;
+        Ok([vec![database_check], restore_checks, launcher_checks, pod_checks, gpu_checks, replica_checks?].concat())
     }
 
     /// Why the cluster would refuse the replicas of `task` however long it waited, if a dry run shows that.
@@ -66,6 +64,7 @@ impl Controller {
         self.dry_run_refusal(&plan::plan_next_attempt(task, directory, &Assignment::default()).ok()?).await
     }
 
+    /// The cause with which a dry run of `plan` is refused, if waiting would not help.
     async fn dry_run_refusal(&self, plan: &AttemptPlan) -> Option<Cause> {
         let names_account = plan.vc.message().pod.as_ref().is_some_and(|pod| !pod.service_account.is_empty());
         match timeout(DRY_RUN_TIMEOUT, self.launcher.dry_run(plan)).await.ok()?.err()? {
@@ -80,7 +79,7 @@ impl Controller {
         }
     }
 
-    /// Tries the plainest job of each virtual cluster, as a user who has no uid.
+    /// Makes a dry run of the simplest job in each virtual cluster, as a user who has no uid.
     async fn check_pods(&self, directory: &Arc<Directory>) -> Vec<Check> {
         let check = async |vc: Vc| {
             let cause = self.dry_run_refusal(&plan::plan_sample_job(directory, &vc).ok()?).await?;
@@ -104,7 +103,9 @@ impl Controller {
         if !self.store.is_postgres() {
             return Ok(Check::fine("database", "SQLite answers."));
         }
-        let (servers, leader) = (self.store.connected_servers().await?, self.store.last_leader().await?);
+
+        let servers = self.store.connected_servers().await?;
+        let leader = self.store.last_leader().await?;
         let answers = format!("PostgreSQL answers. Servers: {}.", servers.len());
         Ok(if servers.contains(&leader) {
             Check::fine("database", format!("{answers} Server {leader} leads."))
@@ -117,18 +118,22 @@ impl Controller {
         })
     }
 
-    /// What a restore has left for people to decide.
+    /// Reports the tokens and tasks that a restore has left for people to decide about.
     async fn check_restore(&self, directory: &Directory) -> Result<Vec<Check>> {
         let mut checks = Vec::new();
         if let count @ 1.. = directory.unconfirmed_tokens().count() {
             let message = format!("The database was restored, and its tokens are refused. Tokens: {count}.");
-            let fix = "See them with `yard token confirm --dry-run`, revoke any that was revoked after the backup, and run `yard token confirm`.";
+            let fix = "See them with `yard token confirm --dry-run`, revoke any that was revoked after the backup, \
+                and run `yard token confirm`.";
             checks.push(Check::fault("restore", message, fix));
         }
+
         let mut paused = Vec::new();
         self.store
             .visit_tasks_in_states(&[TaskState::Paused], |task| {
-                paused.extend((task.reason == Reason::Restored).then(|| task.id.to_string()))
+                if task.reason == Reason::Restored {
+                    paused.push(task.id.to_string());
+                }
             })
             .await?;
         if !paused.is_empty() {
@@ -145,31 +150,32 @@ impl Controller {
         Ok(checks)
     }
 
+    /// Reports replicas that are missing or orphaned, and a broken watch of Kubernetes.
     async fn check_replicas(&self, directory: &Directory) -> Result<Vec<Check>> {
-        let mut found = match self.compare_store_with_launcher(directory).await {
+        let mut comparison = match self.compare_store_with_launcher(directory).await {
             Err(Error::LauncherFailed(why)) => {
                 let message = format!("The store cannot be compared with what runs: {why}.");
                 return Ok(vec![Check::fault("tasks", message, "Mend the launcher's faults first.")]);
             }
-            found => found?,
+            result => result?,
         };
-        if !found.missing.is_empty() || !found.orphaned.is_empty() {
+        if !comparison.missing.is_empty() || !comparison.orphaned.is_empty() {
             tokio::time::sleep(MISMATCH_GRACE_PERIOD).await;
             let later = self.compare_store_with_launcher(directory).await?;
-            (found.missing, found.orphaned) = (&found.missing & &later.missing, &found.orphaned & &later.orphaned);
+            comparison.missing = &comparison.missing & &later.missing;
+            comparison.orphaned = &comparison.orphaned & &later.orphaned;
         }
+        let ReplicaComparison { missing, orphaned, matching_count } = comparison;
+
         let mut checks = Vec::new();
-        if !found.missing.is_empty() {
+        if !missing.is_empty() {
             let message =
-                format!("These run as far as the store knows, but do not exist: {}.", summarize_names(&found.missing));
-            checks.push(Check::fault(
-                "tasks",
-                message,
-                format!("The leader should retry their tasks. {LEADER_LOG_ADVICE}"),
-            ));
+                format!("These run as far as the store knows, but do not exist: {}.", summarize_names(&missing));
+            let fix = format!("The leader should retry their tasks. {LEADER_LOG_ADVICE}");
+            checks.push(Check::fault("tasks", message, fix));
         }
-        if !found.orphaned.is_empty() && self.store.restore_status().await?.was_restored {
-            let mut names = Vec::from_iter(found.orphaned.iter().map(String::as_str));
+        if !orphaned.is_empty() && self.store.restore_status().await?.was_restored {
+            let mut names = Vec::from_iter(orphaned.iter().map(String::as_str));
             names.sort();
             let listed = names[..names.len().min(MAX_ORPHANS_LISTED)].join(", ");
             let message = format!(
@@ -177,32 +183,32 @@ impl Controller {
                 names.len()
             );
             let fix = "They keep running, and are removed when they end. Their output is not stored. \
-                To stop one, delete its pod; or with the local launcher, run `pkill -P \"$(pgrep -f '^keeper.*NAME')\"`.";
+                To stop one, delete its pod; or with the local launcher, \
+                run `pkill -P \"$(pgrep -f '^keeper.*NAME')\"`.";
             checks.push(Check::warning("restore", message, fix));
-        } else if !found.orphaned.is_empty() {
-            let message = format!("These exist, but belong to no live task: {}.", summarize_names(&found.orphaned));
-            checks.push(Check::fault(
-                "tasks",
-                message,
-                "Check the server's right to delete them, and that their nodes are up.",
-            ));
+        } else if !orphaned.is_empty() {
+            let message = format!("These exist, but belong to no live task: {}.", summarize_names(&orphaned));
+            let fix = "Check the server's right to delete them, and that their nodes are up.";
+            checks.push(Check::fault("tasks", message, fix));
         }
-        if let Some(stale) = Some(METRICS.max_watch_staleness()).filter(|stale| *stale > MISMATCH_GRACE_PERIOD) {
-            let stale = format_duration(Duration::from_secs(stale.as_secs()));
+
+        let staleness = METRICS.max_watch_staleness();
+        if staleness > MISMATCH_GRACE_PERIOD {
+            let stale = format_duration(Duration::from_secs(staleness.as_secs()));
             let message = format!("A watch of Kubernetes has been broken for {stale}, so changes go unseen.");
             checks.push(Check::fault("tasks", message, "The server's log says why, after `a watch broke`."));
         }
+
         if checks.is_empty() {
-            checks.push(Check::fine(
-                "tasks",
-                format!("The store agrees with what runs. Replicas: {}.", found.matching_count),
-            ));
+            checks.push(Check::fine("tasks", format!("The store agrees with what runs. Replicas: {matching_count}.")));
         }
         Ok(checks)
     }
 
     async fn compare_store_with_launcher(&self, directory: &Directory) -> Result<ReplicaComparison> {
-        let (mut allowed, mut expected) = (HashSet::new(), HashSet::new());
+        // Every replica of a live attempt may exist, and those that were created and have not exited must exist.
+        let mut may_exist = HashSet::new();
+        let mut must_exist = HashSet::new();
         for id in self.store.task_ids_in_states(&TaskState::LIVE).await? {
             let task = match self.store.get_task(id).await {
                 Err(Error::NotFound(_)) => continue,
@@ -210,20 +216,23 @@ impl Controller {
             };
             let Some(attempt) = task.attempts.last().filter(|_| task.state().is_live()) else { continue };
             for (replica, handle) in attempt.replicas.iter().zip(ReplicaHandle::all_in_attempt(id, attempt)) {
-                let must_exist = (ReplicaState::Created..ReplicaState::Exited).contains(&replica.state());
-                expected.extend(must_exist.then(|| handle.clone()));
-                allowed.insert(handle);
+                if (ReplicaState::Created..ReplicaState::Exited).contains(&replica.state()) {
+                    must_exist.insert(handle.clone());
+                }
+                may_exist.insert(handle);
             }
         }
-        let of_vcs = directory.all_vcs().map(|vc| vc.message().namespace.as_str());
-        let namespaces = Vec::from_iter(of_vcs.chain(allowed.iter().map(|handle| handle.namespace.as_str())));
+
+        let vc_namespaces = directory.all_vcs().map(|vc| vc.message().namespace.as_str());
+        let namespaces = Vec::from_iter(vc_namespaces.chain(may_exist.iter().map(|handle| handle.namespace.as_str())));
         let existing =
             self.launcher.list_replicas(&namespaces).await.map_err(|error| Error::LauncherFailed(error.to_string()))?;
-        let stray = existing.difference(&allowed).filter(|handle| plan::file_access_server(handle.attempt).is_none());
+        let orphans =
+            existing.difference(&may_exist).filter(|handle| plan::file_access_server(handle.attempt).is_none());
         Ok(ReplicaComparison {
-            missing: expected.difference(&existing).map(ReplicaHandle::object_name).collect(),
-            orphaned: stray.map(ReplicaHandle::object_name).collect(),
-            matching_count: existing.intersection(&allowed).count(),
+            missing: must_exist.difference(&existing).map(ReplicaHandle::object_name).collect(),
+            orphaned: orphans.map(ReplicaHandle::object_name).collect(),
+            matching_count: existing.intersection(&may_exist).count(),
         })
     }
 }

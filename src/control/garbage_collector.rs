@@ -1,5 +1,5 @@
-//! Removes what is left over: replicas of attempts that are not live, the logs and folders of deleted tasks, and
-//! code that no task uses.
+//! The garbage collector removes what is left over: orphaned replicas, whose attempts are not live, the logs and
+//! folders of deleted tasks, and uploaded code that no task uses.
 
 use std::{collections::HashSet, time::Duration};
 
@@ -13,44 +13,48 @@ use crate::{
     proto::{ReplicaState, Task},
 };
 
-/// How often the sweep asks whether the tasks of a restored database have been adopted.
+/// How often the garbage collector asks whether the tasks of a restored database have been adopted.
 const ADOPTION_POLL_INTERVAL: Duration = Duration::from_millis(500);
-/// How long another server's visit is left alone.
+/// How long another server's file-access replica is left alone before it is checked again.
 const FILE_ACCESS_RECHECK_INTERVAL: Duration = Duration::from_secs(10);
 
-/// Every server does this, since each knows what it may have left.
+/// Checks each replica that is reported as a possible orphan, and removes it if it is one. Runs until it is dropped.
+///
+/// Every server runs this, not only the leader, because each server knows which replicas it may have left behind.
 pub async fn remove_orphaned_replicas(control: &Controller) {
-    let (strays, mut retry) = (&control.launcher.notifications().possible_orphans, RetryBackoff::default());
-    let (mut visits, mut again) = (HashSet::new(), tokio::time::interval(FILE_ACCESS_RECHECK_INTERVAL));
+    let possible_orphans = &control.launcher.notifications().possible_orphans;
+    let mut retry = RetryBackoff::default();
+    let mut of_other_servers = HashSet::new();
+    let mut recheck = tokio::time::interval(FILE_ACCESS_RECHECK_INTERVAL);
     loop {
         let replicas = tokio::select! {
-        strays = strays.wait_and_take() => strays,
-        _ = again.tick(), if !visits.is_empty() => {
-        again.reset();
-        std::mem::take(&mut visits)
-        }
+            replicas = possible_orphans.wait_and_take() => replicas,
+            _ = recheck.tick(), if !of_other_servers.is_empty() => {
+                recheck.reset();
+                std::mem::take(&mut of_other_servers)
+            }
         };
         for replica in replicas {
-            let swept = match is_other_servers_file_access(control, &replica).await {
+            let outcome = match is_other_servers_file_access(control, &replica).await {
                 Ok(true) => {
-                    visits.insert(replica);
+                    of_other_servers.insert(replica);
                     continue;
                 }
                 Ok(false) => remove_if_orphaned(control, &replica).await,
-                Err(setback) => Err(setback),
+                Err(error) => Err(error),
             };
-            match swept {
+            match outcome {
                 Ok(()) => retry = RetryBackoff::default(),
-                Err(setback) => {
-                    strays.add(replica);
-                    sleep(retry.delay_after_failure("remove a left-over replica", &setback)).await;
+                Err(error) => {
+                    possible_orphans.add(replica);
+                    sleep(retry.delay_after_failure("remove a left-over replica", &error)).await;
                 }
             }
         }
     }
 }
 
-/// Whether it is there, for another server that is there too.
+/// Whether the replica exists, and gives file access to another server that is still connected.
 async fn is_other_servers_file_access(control: &Controller, replica: &ReplicaHandle) -> Result<bool, ControlLoopError> {
     let Some(server) = plan::file_access_server(replica.attempt).filter(|server| *server != control.store.server_id())
     else {
@@ -60,7 +64,8 @@ async fn is_other_servers_file_access(control: &Controller, replica: &ReplicaHan
         && control.launcher.observe_replica(replica, ObserveOptions::default()).await?.is_some())
 }
 
-/// Intent is stored before anything is launched, so an attempt that is not live now never will be.
+/// Removes a replica unless its attempt is live. An attempt is stored before anything is launched for it, so an attempt
+/// that is not live now never will be.
 async fn remove_if_orphaned(control: &Controller, replica: &ReplicaHandle) -> Result<(), ControlLoopError> {
     let mut restore = control.store.restore_status().await?;
     while restore.last_backup_event.is_some() {
@@ -68,6 +73,7 @@ async fn remove_if_orphaned(control: &Controller, replica: &ReplicaHandle) -> Re
         sleep(ADOPTION_POLL_INTERVAL).await;
         restore = control.store.restore_status().await?;
     }
+
     let task = control.store.get_task(replica.attempt.task).await;
     let is_live = task.as_ref().is_ok_and(|task| task.is_live_attempt(replica.attempt.number));
     if is_live || (restore.was_restored && is_running_but_not_stored(control, replica, &task).await?) {
@@ -75,6 +81,7 @@ async fn remove_if_orphaned(control: &Controller, replica: &ReplicaHandle) -> Re
     }
     match task {
         Ok(_) | Err(Error::NotFound(_)) => {
+            // A distributed job has a peer service, which is deleted along with the first replica of any role.
             if replica.replica.strip_suffix("-0").is_some_and(|role| role != MAIN_ROLE) {
                 control.launcher.delete_peer_service(replica).await?;
             }
@@ -84,8 +91,8 @@ async fn remove_if_orphaned(control: &Controller, replica: &ReplicaHandle) -> Re
     }
 }
 
-/// Whether the replica still runs although the store has no record of its attempt. After a restore, that is someone's
-/// work from after the backup.
+/// Whether the replica still runs although the store has no record of its attempt. After a restore, such a replica is
+/// someone's work from after the backup.
 async fn is_running_but_not_stored(
     control: &Controller,
     replica: &ReplicaHandle,
@@ -98,10 +105,11 @@ async fn is_running_but_not_stored(
     if !is_unknown || plan::file_access_server(replica.attempt).is_some() {
         return Ok(false);
     }
-    let seen = control.launcher.observe_replica(replica, ObserveOptions::default()).await?;
-    Ok(seen.is_some_and(|seen| seen.state != ReplicaState::Exited))
+    let observation = control.launcher.observe_replica(replica, ObserveOptions::default()).await?;
+    Ok(observation.is_some_and(|observation| observation.state != ReplicaState::Exited))
 }
 
+/// Removes uploaded code that no task has used for `retention.code`. Runs until it is dropped.
 pub async fn remove_expired_code(control: &Controller) {
     let expiry = control.retention.code;
     loop {
@@ -112,8 +120,10 @@ pub async fn remove_expired_code(control: &Controller) {
     }
 }
 
+/// Removes the data of tasks that users have deleted. Runs until it is dropped.
 pub async fn purge_deleted_tasks(control: &Controller) {
-    let (mut deletions, mut retry) = (control.store.subscribe_to_deletions(), RetryBackoff::default());
+    let mut deletions = control.store.subscribe_to_deletions();
+    let mut retry = RetryBackoff::default();
     loop {
         match purge_deleted_batch(control).await {
             Ok(0) => deletions.notified().await,
@@ -123,10 +133,11 @@ pub async fn purge_deleted_tasks(control: &Controller) {
     }
 }
 
+/// Purges one batch of deleted tasks, and returns how many the batch had.
 async fn purge_deleted_batch(control: &Controller) -> Result<usize, Error> {
     let deleted = control.store.unpurged_deleted_tasks().await?;
     for &task in &deleted {
-        // A folder that cannot be removed now would block the others for ever.
+        // The task is purged even if its folder cannot be removed, or it would block the other tasks for ever.
         if let Err(error) = control.launcher.remove_task_data(task).await {
             tracing::warn!(%task, %error, "cannot remove a deleted task's folder; remove it by hand");
         }

@@ -1,5 +1,6 @@
-//! Takes an OpenID Connect provider's groups from users who have stopped presenting tokens that list them.
-//! A provider does not tell when it deletes a user, so that silence is the only sign.
+//! This loop removes an OpenID Connect provider's groups from users who have stopped presenting tokens that list them.
+//!
+//! A provider does not announce that it has deleted a user, so the absence of new tokens is the only sign.
 
 use std::time::Duration;
 
@@ -28,22 +29,23 @@ pub async fn run(control: &Controller) {
     }
 }
 
-/// Returns how long it is until the next user's groups lapse.
+/// Removes the groups that have expired, and returns how long it is until the next user's groups expire.
 async fn remove_expired_groups(control: &Controller) -> Result<Duration> {
     let lifetime = control.session_lifetime;
     let directory = control.store.watch_directory().borrow().clone();
     let mut until_next = Duration::MAX;
     for user in directory.all_users() {
-        match user.provider_groups_expiry(lifetime).map(|end| time::duration_until(end, Timestamp::now())) {
-            Some(Duration::ZERO) => {
-                let name = user.name.clone();
-                let deed = AuditEntry::for_operator("LapseGroups", format!("user {name}"));
-                control
-                    .store
-                    .edit_directory(Some(deed), move |edit| edit.expire_provider_groups(&name, lifetime))
-                    .await?;
-            }
-            left => until_next = until_next.min(left.unwrap_or(Duration::MAX)),
+        let Some(expiry) = user.provider_groups_expiry(lifetime) else { continue };
+        let time_left = time::duration_until(expiry, Timestamp::now());
+        if time_left.is_zero() {
+            let name = user.name.clone();
+            let audit_entry = AuditEntry::for_operator("LapseGroups", format!("user {name}"));
+            control
+                .store
+                .edit_directory(Some(audit_entry), move |edit| edit.expire_provider_groups(&name, lifetime))
+                .await?;
+        } else {
+            until_next = until_next.min(time_left);
         }
     }
     Ok(until_next)

@@ -1,4 +1,8 @@
-//! The background loops. They take no input but the store and the launcher, so recovery is the normal path.
+//! The control loops run in the background and make what runs agree with what is stored.
+//!
+//! Their only inputs are the store and the launcher, so recovery from a crash takes the same path as normal work.
+//! `admission` decides which tasks start, and `attempt_reconciler` takes each admitted attempt from launch to removal.
+//! When several servers share a database, only the leader decides anything.
 
 mod admission;
 mod attempt_reconciler;
@@ -30,13 +34,14 @@ use crate::{
     store::{LeaderTerm, SystemStore},
 };
 
-/// How often a loop that waits for room on a full disk looks again.
+/// How often a loop that waits for space on a full disk checks again.
 const DISK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The `tasks` section of the configuration.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct TaskControlSettings {
+    /// How long an admitted attempt may take to start.
     #[serde(deserialize_with = "yaml::duration")]
     pub start_deadline: Duration,
     /// How long some replicas of a job may hold their resources while another has no node.
@@ -45,20 +50,22 @@ pub struct TaskControlSettings {
     /// How long Kubernetes may leave a pod off the node that it is pinned to.
     #[serde(deserialize_with = "yaml::duration")]
     pub pin_deadline: Duration,
-    /// How long after its grace period a replica may take to go.
+    /// How long a replica may take to stop once its grace period is over.
     #[serde(deserialize_with = "yaml::duration")]
     pub stop_deadline: Duration,
+    /// How many faults a task survives. A fault is an unannounced eviction, a lost pod or a lost node.
     #[serde(deserialize_with = "yaml::count")]
     pub max_faults: u16,
     /// How long an attempt must run for the count of faults to start again.
     #[serde(deserialize_with = "yaml::duration")]
     pub fault_reset_after: Duration,
+    /// The first delay before a task is retried.
     #[serde(deserialize_with = "yaml::duration")]
     pub retry_backoff: Duration,
-    /// For a notebook or a TensorBoard that answers.
+    /// How often a notebook or a TensorBoard is probed while it answers.
     #[serde(deserialize_with = "yaml::duration")]
     pub probe_interval: Duration,
-    /// Where a job can reach this server, if it can.
+    /// The address at which jobs can reach this server, if they can.
     pub report_address: Option<String>,
 }
 
@@ -88,6 +95,7 @@ impl TaskControlSettings {
     }
 }
 
+/// The store, the launcher and the settings that all control loops share.
 #[derive(Clone)]
 pub struct Controller {
     pub store: SystemStore,
@@ -95,24 +103,27 @@ pub struct Controller {
     pub prober: Arc<dyn TaskProber>,
     pub settings: TaskControlSettings,
     pub scheduler_settings: scheduler::SchedulerSettings,
+    /// The limit on the size of a stored log.
     pub log_limit_bytes: u64,
     pub retention: RetentionSettings,
-    /// How long a provider's groups outlast the last token that listed them.
+    /// How long a user keeps an identity provider's groups after the last token that listed them.
     pub session_lifetime: Duration,
 }
 
 impl Controller {
-    /// Refuses live attempts that the launcher cannot see: it would take them for lost, and run them again.
-    /// Since every start checks this, one task of each state speaks for all.
+    /// Fails if a live attempt is out of this launcher's sight, because the server would take that attempt for lost and
+    /// run it again. Every start of a server makes this check, so it is enough to sample one task in each live state.
     pub async fn check_launcher_can_adopt(&self) -> Result<()> {
         for state in TaskState::LIVE {
             let Some(task) = self.store.task_ids_in_states(&[state]).await?.pop() else { continue };
             let number = self.store.get_task(task).await?.attempt_number();
             let Some(intent) = self.store.admitted_attempt(AttemptId { task, number }).await? else { continue };
-            let other = (intent.launcher != self.launcher.name()).then(|| format!("--launcher {}", intent.launcher));
-            if let Some(flag) =
-                other.or_else(|| self.launcher.flag_needed_to_adopt(&intent.replicas.first()?.definition))
-            {
+            let needed_flag = if intent.launcher == self.launcher.name() {
+                intent.replicas.first().and_then(|replica| self.launcher.flag_needed_to_adopt(&replica.definition))
+            } else {
+                Some(format!("--launcher {}", intent.launcher))
+            };
+            if let Some(flag) = needed_flag {
                 return Err(Error::internal(format!(
                     "task {task} is still live; start with {flag} until it has ended"
                 )));
@@ -121,40 +132,46 @@ impl Controller {
         Ok(())
     }
 
-    /// Never returns. Dropping it stops every loop, and leaves the tasks running.
-    pub async fn run(self, mut questions: ExplainQueryReceiver) {
-        let mut roll = self.store.watch_membership();
+    /// Runs all control loops, and never returns. Dropping the future stops the loops, and leaves the tasks running.
+    pub async fn run(self, mut explain_queries: ExplainQueryReceiver) {
+        let mut membership = self.store.watch_membership();
         // The term in which this server has made sure that it does not act on a restored database.
         let mut restore_checked_term = None;
         let lead_or_follow = async {
             loop {
-                let held_term = roll.borrow_and_update().term;
+                let held_term = membership.borrow_and_update().term;
+                // A new leader acts as a follower until its restore check is done.
                 let term = held_term.filter(|_| restore_checked_term == held_term);
-                // A follower's is the term 0, in which nothing can be written.
-                let control =
-                    Arc::new(Self { store: self.store.fenced_by_term(term.unwrap_or_default()), ..self.clone() });
+                let control = Arc::new(self.fenced_by_term(term));
                 METRICS.is_leader.set(held_term.is_some().into());
                 tokio::select! {
                     () = self.finish_restore_check(held_term), if term != held_term => restore_checked_term = held_term,
                     () = control.run_leader_loops(), if term.is_some() => {}
-                    () = admission::run(&control, &mut questions, term.is_some()) => {}
-                    Ok(_) = roll.wait_for(|roll| roll.term != held_term) => {}
+                    () = admission::run(&control, &mut explain_queries, term.is_some()) => {}
+                    Ok(_) = membership.wait_for(|membership| membership.term != held_term) => {}
                 }
                 if term.is_some() {
                     tracing::warn!("this server no longer leads");
                 }
             }
         };
-        let sweep = async {
+        let remove_orphans = async {
             restore::wait_for_restore_check(&self).await;
             garbage_collector::remove_orphaned_replicas(&self).await;
         };
-        tokio::join!(lead_or_follow, sweep);
+        tokio::join!(lead_or_follow, remove_orphans);
     }
 
-    /// Returns once a leader may decide in `term`: the database has not gone back, or its tasks have been dealt with.
+    /// A copy whose writes commit only while `term` is the leader's term. A follower passes `None` and gets the term 0,
+    /// in which nothing can be written.
+    fn fenced_by_term(&self, term: Option<LeaderTerm>) -> Self {
+        Self { store: self.store.fenced_by_term(term.unwrap_or_default()), ..self.clone() }
+    }
+
+    /// Returns once a leader may make decisions in `term`: either the database was not restored from a backup, or the
+    /// restored tasks have been adopted or paused.
     async fn finish_restore_check(&self, term: Option<LeaderTerm>) {
-        let control = Self { store: self.store.fenced_by_term(term.unwrap_or_default()), ..self.clone() };
+        let control = self.fenced_by_term(term);
         restore::wait_for_restore_check(&control).await;
         restore::reconcile_restored_tasks(&control).await;
     }
@@ -164,15 +181,11 @@ impl Controller {
     }
 
     async fn record_warnings(&self, id: AttemptId, replica: &str, warnings: Vec<String>) -> Result<()> {
-        self.store
-            .apply_change(
-                id.task,
-                TaskChange::AddReplicaWarnings { attempt: id.number, replica: replica.into(), warnings },
-            )
-            .await
-            .map(drop)
+        let change = TaskChange::AddReplicaWarnings { attempt: id.number, replica: replica.into(), warnings };
+        self.store.apply_change(id.task, change).await.map(drop)
     }
 
+    /// Runs the loops that only the leader runs.
     async fn run_leader_loops(self: &Arc<Self>) {
         tracing::info!(server = %self.store.server_id(), "this server leads");
         METRICS.leader_terms.inc();
@@ -188,7 +201,7 @@ impl Controller {
     }
 }
 
-/// Why one turn of a loop failed. The next turn starts from what is stored.
+/// Why one pass of a control loop failed. The next pass starts again from what is stored.
 #[derive(Debug, thiserror::Error)]
 enum ControlLoopError {
     #[error(transparent)]
@@ -197,14 +210,17 @@ enum ControlLoopError {
     Launcher(#[from] LaunchError),
 }
 
-/// Counts failures in a row, and logs them.
+/// Counts a loop's consecutive failures, so that the loop waits longer after each.
 #[derive(Default)]
-struct RetryBackoff(u32);
+struct RetryBackoff {
+    failures: u32,
+}
 
 impl RetryBackoff {
-    fn delay_after_failure(&mut self, what: &str, error: &dyn std::fmt::Display) -> Duration {
-        self.0 = self.0.saturating_add(1);
-        tracing::warn!(%error, "cannot {what}; trying again");
-        backoff(Duration::from_millis(100), Duration::from_secs(10), self.0)
+    /// Logs a failure to do `action`, and returns how long to wait before the next try.
+    fn delay_after_failure(&mut self, action: &str, error: &dyn std::fmt::Display) -> Duration {
+        self.failures = self.failures.saturating_add(1);
+        tracing::warn!(%error, "cannot {action}; trying again");
+        backoff(Duration::from_millis(100), Duration::from_secs(10), self.failures)
     }
 }

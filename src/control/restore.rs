@@ -1,8 +1,9 @@
-//! Makes sure that a restored database repeats no work.
+//! This module makes sure that a database which was restored from a backup repeats no work.
 //!
-//! A backup may say that a job is queued although it has long since finished. So the leader keeps a high-water mark
-//! outside the database, by which `store::restore` notices a restore. Before the leader then decides anything, it
-//! adopts each unfinished task whose replicas all exist, and pauses every other one with the reason `RESTORED`.
+//! A backup may say that a job is queued although the job has long since finished. So the leader keeps a high-water
+//! mark outside the database, and the store notices a restore when it finds itself behind that mark. Before the leader
+//! then decides anything, it adopts each unfinished task whose replicas all exist, and pauses every other unfinished
+//! task with the reason `RESTORED`.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -21,9 +22,9 @@ use crate::{
     proto::{Assignment, ReplicaState, Task, TaskState},
 };
 
-/// The least time between two writes of the mark.
+/// The least time between two writes of the high-water mark.
 const HIGH_WATER_MARK_INTERVAL: Duration = Duration::from_millis(250);
-/// Changes in flight together share a commit.
+/// How many restored tasks are handled at once. Changes that are in flight together share a commit.
 const CONCURRENT_TASKS: usize = 64;
 
 impl Controller {
@@ -65,16 +66,16 @@ pub async fn wait_for_restore_check(control: &Controller) {
         Ok(control.store.check_high_water_mark(mark).await?)
     };
     let mut retry = RetryBackoff::default();
-    while let Err(setback) = check().await {
-        sleep(retry.delay_after_failure("tell whether the database was restored", &setback)).await;
+    while let Err(error) = check().await {
+        sleep(retry.delay_after_failure("tell whether the database was restored", &error)).await;
     }
 }
 
-/// Returns once no task from a backup is left that has been neither adopted nor paused.
+/// Returns once every unfinished task from a backup has been adopted or paused.
 pub async fn reconcile_restored_tasks(control: &Controller) {
     let mut retry = RetryBackoff::default();
-    while let Err(setback) = try_reconcile_restored_tasks(control).await {
-        sleep(retry.delay_after_failure("compare the restored tasks with what runs", &setback)).await;
+    while let Err(error) = try_reconcile_restored_tasks(control).await {
+        sleep(retry.delay_after_failure("compare the restored tasks with what runs", &error)).await;
     }
 }
 
@@ -85,7 +86,9 @@ async fn try_reconcile_restored_tasks(control: &Controller) -> Result<(), Contro
     control
         .store
         .visit_tasks_in_states(&states, |task| {
-            restored.extend((task.rank.submission_order <= last_backup_event).then_some(task.id))
+            if task.rank.submission_order <= last_backup_event {
+                restored.push(task.id);
+            }
         })
         .await?;
 
@@ -117,7 +120,8 @@ async fn try_reconcile_restored_tasks(control: &Controller) -> Result<(), Contro
     Ok(())
 }
 
-/// `existing` are the task's replicas that exist, of any attempt.
+/// Adopts the task's newest attempt if its replicas exist, and otherwise pauses the task. `existing` has the task's
+/// replicas that exist, of any attempt.
 async fn adopt_or_pause(control: &Controller, id: TaskId, existing: HashSet<ReplicaHandle>) -> Result<(), Error> {
     let task = control.store.get_task(id).await?;
     let newest_attempt = existing.iter().map(|replica| replica.attempt.number).max().unwrap_or(0);
@@ -129,7 +133,8 @@ async fn adopt_or_pause(control: &Controller, id: TaskId, existing: HashSet<Repl
         return Ok(());
     }
 
-    // The attempt began after the backup. Its plan follows from the spec, apart from the nodes, which the replicas tell.
+    // The newest attempt began after the backup. Its plan follows from the spec, except for the nodes, which are learnt
+    // by observing the replicas.
     let directory = control.store.directory().await?;
     let Ok(mut plan) = plan::plan_next_attempt(&task, &directory, &Assignment::default()) else { return Ok(()) };
     plan.attempt.number = newest_attempt;
@@ -141,7 +146,7 @@ async fn adopt_or_pause(control: &Controller, id: TaskId, existing: HashSet<Repl
     Ok(())
 }
 
-/// Whether the stored attempt is starting or running, and every replica of it that has not exited exists.
+/// Whether the stored attempt is starting or running, and each of its replicas exists or is stored as exited.
 fn is_stored_attempt_intact(id: TaskId, task: &Task, existing: &HashSet<ReplicaHandle>) -> bool {
     let Some(attempt) = task.attempts.last() else { return false };
     let mut replicas = attempt.replicas.iter().zip(ReplicaHandle::all_in_attempt(id, attempt));

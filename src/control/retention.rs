@@ -1,4 +1,4 @@
-//! Has the store forget ended tasks, events and logs once they are as old as the configuration says.
+//! This loop removes ended tasks, their events and their logs once they are older than the configuration allows.
 
 use std::time::Duration;
 
@@ -9,20 +9,22 @@ use tokio::time::sleep;
 use super::Controller;
 use crate::domain::{Result, base::yaml};
 
+/// The longest time between two checks for what has expired.
 const MAX_EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
 
-/// The `retention` section of the configuration. All but `code` count from a task's end, and `None` is for ever.
+/// The `retention` section of the configuration. Each period but `code` counts from a task's end, and `None` means for
+/// ever.
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct RetentionSettings {
     #[serde(deserialize_with = "yaml::some_duration")]
     tasks: Option<Duration>,
-    /// By default as for tasks.
+    /// How long events are kept. The default is the period for tasks.
     #[serde(deserialize_with = "yaml::some_duration")]
     events: Option<Duration>,
     #[serde(deserialize_with = "yaml::some_duration")]
     logs: Option<Duration>,
-    /// For an upload that no task uses.
+    /// How long uploaded code that no task uses is kept.
     #[serde(deserialize_with = "yaml::duration")]
     pub(super) code: Duration,
 }
@@ -33,6 +35,7 @@ impl Default for RetentionSettings {
     }
 }
 
+/// Runs until it is dropped, or returns at once if everything is kept for ever.
 pub async fn run(control: &Controller) {
     let RetentionSettings { tasks, events, logs, .. } = control.retention;
     let Some(shortest) = [tasks, events, logs].into_iter().flatten().min() else { return };
@@ -46,16 +49,18 @@ pub async fn run(control: &Controller) {
     }
 }
 
+/// Removes one batch each of expired tasks, logs and events. Returns whether more may be left.
 async fn remove_expired_batch(Controller { store, retention, .. }: &Controller) -> Result<bool> {
-    let (horizon, mut has_more) = (|age: Option<Duration>| Timestamp::now().checked_sub(age?).ok(), false);
-    if let Some(horizon) = horizon(retention.tasks) {
-        has_more |= store.expire_tasks(horizon).await?;
+    let cutoff_for = |period: Option<Duration>| Timestamp::now().checked_sub(period?).ok();
+    let mut has_more = false;
+    if let Some(cutoff) = cutoff_for(retention.tasks) {
+        has_more |= store.expire_tasks(cutoff).await?;
     }
-    if let Some(horizon) = horizon(retention.logs) {
-        has_more |= store.expire_logs(horizon).await?;
+    if let Some(cutoff) = cutoff_for(retention.logs) {
+        has_more |= store.expire_logs(cutoff).await?;
     }
-    if let Some(horizon) = horizon(retention.events.or(retention.tasks)) {
-        has_more |= store.expire_events(horizon).await?;
+    if let Some(cutoff) = cutoff_for(retention.events.or(retention.tasks)) {
+        has_more |= store.expire_events(cutoff).await?;
     }
     Ok(has_more)
 }

@@ -1,4 +1,4 @@
-//! From a decision to the write that makes it true.
+//! This module turns each decision of the admission loop into a write to the store.
 
 use std::sync::Arc;
 
@@ -21,73 +21,79 @@ use crate::{
 const RESERVATION_MESSAGE: &str =
     "It has a reservation: what comes free is kept for it, unless a task ahead of it needs that.";
 
+/// Something that the admission loop has decided to do about one task.
 pub enum AdmissionAction {
+    /// Approve a task that has come to fit its owner's quota.
     Approve(TaskId),
+    /// Give a job one of its sweep's `max_parallel` slots.
     TakeSweepSlot(TaskId),
+    /// Check whether a task with the reason `NOT_ALLOWED` may start by now.
     RecheckNotAllowed(TaskId),
     ApplyDecision(SchedulingDecision),
 }
 
-/// A task that has changed meanwhile ignores the step, and its event corrects the scheduler.
-pub async fn commit_action(control: &Controller, directory: &Arc<Directory>, step: AdmissionAction) -> Result<()> {
-    let committed = async {
-        let (id, change) = match step {
-            AdmissionAction::Approve(id) => return control.store.approve_if_within_quota(id).await,
-            AdmissionAction::TakeSweepSlot(id) => return control.store.take_sweep_turn(id).await,
-            AdmissionAction::RecheckNotAllowed(id) => (
-                id,
-                plan_next_attempt(control, directory, &control.store.get_task(id).await?, &Assignment::default())
-                    .err()
-                    .unwrap_or(TaskChange::SetWaitReason(None)),
-            ),
-            AdmissionAction::ApplyDecision(SchedulingDecision::Admit(id, assignment)) => {
-                let task = control.store.get_task(id).await?;
-                match plan_next_attempt(control, directory, &task, &assignment) {
-                    Ok(plan) => return commit_admission(control, &task, &plan).await,
-                    Err(instead) => (id, instead),
-                }
-            }
-            // Nobody is evicted for a task that would then not be allowed to start.
-            AdmissionAction::ApplyDecision(SchedulingDecision::Preempt(eviction)) => {
-                match plan_next_attempt(
-                    control,
-                    directory,
-                    &control.store.get_task(eviction.preemptor).await?,
-                    &eviction.assignment,
-                ) {
-                    Ok(_) => return control.store.preempt(eviction).await,
-                    Err(instead) => (eviction.preemptor, instead),
-                }
-            }
-            AdmissionAction::ApplyDecision(SchedulingDecision::Reserve(id)) => {
-                (id, TaskChange::SetWaitReason(Some(Cause::new(Reason::Reserved, RESERVATION_MESSAGE))))
-            }
-            AdmissionAction::ApplyDecision(SchedulingDecision::SetAside(id, cause)) => {
-                (id, TaskChange::SetWaitReason(Some(cause)))
-            }
-            AdmissionAction::ApplyDecision(SchedulingDecision::ReturnToQueue(id)) => {
-                (id, TaskChange::SetWaitReason(None))
-            }
-        };
-        control.store.apply_change(id, change).await.map(drop)
+/// Stores an action. A task that has changed or was deleted meanwhile ignores the action, and the event of that change
+/// corrects the scheduler.
+pub async fn commit_action(control: &Controller, directory: &Arc<Directory>, action: AdmissionAction) -> Result<()> {
+    let committed = match action {
+        AdmissionAction::Approve(id) => control.store.approve_if_within_quota(id).await,
+        AdmissionAction::TakeSweepSlot(id) => control.store.take_sweep_turn(id).await,
+        AdmissionAction::RecheckNotAllowed(id) => recheck_not_allowed(control, directory, id).await,
+        AdmissionAction::ApplyDecision(decision) => commit_decision(control, directory, decision).await,
     };
-    match committed.await {
+    match committed {
         Ok(()) | Err(Error::NotFound(_)) => Ok(()),
         Err(error) => Err(error),
     }
 }
 
+async fn recheck_not_allowed(control: &Controller, directory: &Arc<Directory>, id: TaskId) -> Result<()> {
+    let task = control.store.get_task(id).await?;
+    let refusal = plan_next_attempt(control, directory, &task, &Assignment::default()).err();
+    control.store.apply_change(id, refusal.unwrap_or(TaskChange::SetWaitReason(None))).await.map(drop)
+}
+
+async fn commit_decision(control: &Controller, directory: &Arc<Directory>, decision: SchedulingDecision) -> Result<()> {
+    let id = decision.task();
+    let change = match decision {
+        SchedulingDecision::Admit(_, assignment) => {
+            let task = control.store.get_task(id).await?;
+            match plan_next_attempt(control, directory, &task, &assignment) {
+                Ok(plan) => return commit_admission(control, &task, &plan).await,
+                Err(refusal) => refusal,
+            }
+        }
+        SchedulingDecision::Preempt(preemption) => {
+            // No task is preempted for a task that would then not be allowed to start.
+            let preemptor = control.store.get_task(id).await?;
+            match plan_next_attempt(control, directory, &preemptor, &preemption.assignment) {
+                Ok(_) => return control.store.preempt(preemption).await,
+                Err(refusal) => refusal,
+            }
+        }
+        SchedulingDecision::Reserve(_) => {
+            TaskChange::SetWaitReason(Some(Cause::new(Reason::Reserved, RESERVATION_MESSAGE)))
+        }
+        SchedulingDecision::SetAside(_, cause) => TaskChange::SetWaitReason(Some(cause)),
+        SchedulingDecision::ReturnToQueue(_) => TaskChange::SetWaitReason(None),
+    };
+    control.store.apply_change(id, change).await.map(drop)
+}
+
+/// Stores the new attempt with all its replicas, and measures how long the task waited for it.
 async fn commit_admission(control: &Controller, task: &Task, plan: &AttemptPlan) -> Result<()> {
     let admitted =
         control.store.apply_change(plan.attempt.task, launcher::admission_change(&*control.launcher, plan)).await?;
-    let since = time::from_proto(task.attempts.last().map_or(task.create_time, |last| last.end_time));
-    if let Some(since) = since.filter(|_| admitted.attempt_number() > task.attempt_number()) {
-        METRICS.queue_wait_durations.observe(time::duration_until(jiff::Timestamp::now(), since).as_secs_f64());
+    let queued_at = time::from_proto(task.attempts.last().map_or(task.create_time, |last| last.end_time));
+    if let Some(queued_at) = queued_at
+        && admitted.attempt_number() > task.attempt_number()
+    {
+        METRICS.queue_wait_durations.observe(time::duration_until(jiff::Timestamp::now(), queued_at).as_secs_f64());
     }
     Ok(())
 }
 
-/// The plan of the task's next attempt, or the change that says why it has none.
+/// Plans the task's next attempt. If the task may not start, the error is the change that records why.
 fn plan_next_attempt(
     control: &Controller,
     directory: &Arc<Directory>,

@@ -1,20 +1,25 @@
-//! Asking the scheduler why tasks wait. It answers in its next round, and nothing is stored.
+//! This channel carries queries about why tasks wait from the API to the admission loop.
+//!
+//! The scheduler answers them in its next scheduling cycle, and no answer is stored.
 
 use tokio::sync::{mpsc, oneshot};
 
 use crate::scheduler::{ExplainAnswer, ExplainQuery};
 
-/// So many share a round. Then the scheduler's own work goes on.
+/// How many queries one scheduling cycle answers. The rest wait, so that they cannot hold up the scheduler's own work.
 const MAX_QUERIES_PER_CYCLE: usize = 8;
 
 type ExplainAnswers = Vec<Option<ExplainAnswer>>;
 type PendingExplainQuery = (ExplainQuery, oneshot::Sender<ExplainAnswers>);
 
+/// The API's end of the channel.
 #[derive(Clone)]
 pub struct ExplainQuerySender(mpsc::Sender<PendingExplainQuery>);
 
+/// The admission loop's end of the channel.
 pub struct ExplainQueryReceiver {
     incoming: mpsc::Receiver<PendingExplainQuery>,
+    /// The queries that the next cycle will answer.
     received: Vec<PendingExplainQuery>,
 }
 
@@ -24,29 +29,31 @@ impl ExplainQuerySender {
         (Self(sender), ExplainQueryReceiver { incoming, received: Vec::new() })
     }
 
-    /// An answer for each subject that is in a line. `None` while the scheduler knows of no nodes.
-    pub async fn explain(&self, question: ExplainQuery) -> Option<ExplainAnswers> {
+    /// Returns an answer for each of the query's subjects that waits in the scheduler. The whole result is `None` while
+    /// the scheduler does not know the nodes yet.
+    pub async fn explain(&self, query: ExplainQuery) -> Option<ExplainAnswers> {
         let (reply, answers) = oneshot::channel();
-        self.0.send((question, reply)).await.ok()?;
+        self.0.send((query, reply)).await.ok()?;
         answers.await.ok()
     }
 }
 
 impl ExplainQueryReceiver {
-    /// Safe to cancel.
+    /// Waits for one query, and keeps it for the next cycle. It is safe to cancel.
     pub(super) async fn wait_for_query(&mut self) {
         match self.incoming.recv().await {
-            Some(question) => self.received.push(question),
+            Some(query) => self.received.push(query),
             None => std::future::pending().await,
         }
     }
 
+    /// Keeps for the next cycle the queries that have arrived already, up to the limit for one cycle.
     pub(super) fn receive_waiting_queries(&mut self) {
-        let room = MAX_QUERIES_PER_CYCLE.saturating_sub(self.received.len());
-        self.received.extend(std::iter::from_fn(|| self.incoming.try_recv().ok()).take(room));
+        let free_places = MAX_QUERIES_PER_CYCLE.saturating_sub(self.received.len());
+        self.received.extend(std::iter::from_fn(|| self.incoming.try_recv().ok()).take(free_places));
     }
 
-    /// Those whose askers still wait, and where their answers go.
+    /// Takes the received queries whose callers still wait, with the senders for their answers.
     pub(super) fn take_queries(&mut self) -> (Vec<ExplainQuery>, Vec<oneshot::Sender<ExplainAnswers>>) {
         self.received.drain(..).filter(|(_, reply)| !reply.is_closed()).unzip()
     }

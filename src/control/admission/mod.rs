@@ -1,5 +1,10 @@
-//! Feeds the scheduler from the event log, asks it after each change, and keeps a driver for every live task.
-//! A server that does not lead feeds it too, and asks it only to answer questions.
+//! The admission loop connects the scheduler to the store.
+//!
+//! It follows the event log, tells the scheduler about each task that has changed, runs a scheduling cycle, and commits
+//! the decisions. Those commits come back as events, which is the only way that the scheduler learns of them. The loop
+//! also keeps one attempt reconciler running for every live task.
+//!
+//! A server that is not the leader keeps a scheduler up to date too, but runs a cycle only to explain why tasks wait.
 
 mod commit;
 mod explain_queries;
@@ -26,24 +31,26 @@ use crate::{
         tenancy::vc::VcId,
     },
     proto::{Reason, TaskState},
-    scheduler::{ApprovalTracker, CycleOutcome, Scheduler, SchedulingState, SweepLimiter, SweepSlot, UserQuotaCharge},
+    scheduler::{
+        ApprovalTracker, CycleOutcome, Scheduler, SchedulingState, SweepLimiter, SweepSlot, UserInVc, UserQuotaCharge,
+    },
     store::TaskSummary,
 };
 
-/// Decisions in flight together share a commit.
+/// How many decisions are committed at once. Decisions that are in flight together share a commit.
 const CONCURRENT_DECISIONS: usize = 64;
 const NOT_ALLOWED_RECHECKS_PER_CYCLE: usize = 256;
 
-/// All that is derived from the store.
+/// The state that the loop derives from the store. It can be thrown away and rebuilt at any time.
 struct AdmissionState {
     scheduler: Scheduler,
     approvals: ApprovalTracker,
     sweeps: SweepLimiter,
-    /// Queued tasks that their owners may not run as things stand. They are out of the scheduler.
+    /// The queued tasks that their owners may not run at present. The scheduler does not know of them.
     not_allowed_tasks: HashSet<TaskId>,
-    /// Those of them that have not been tried against the directory as it is.
+    /// The tasks in `not_allowed_tasks` that have not been checked against the current directory.
     tasks_to_recheck: HashSet<TaskId>,
-    /// The virtual clusters whose GPU tasks the scheduler is told are preemptible.
+    /// The virtual clusters whose GPU tasks are all given to the scheduler as preemptible.
     borrowing_vcs: BTreeSet<VcId>,
 }
 
@@ -51,18 +58,20 @@ struct AdmissionLoop<'a> {
     control: Arc<Controller>,
     is_leader: bool,
     explain_queries: &'a mut ExplainQueryReceiver,
-    /// For each live task; a follower's are `None`.
+    /// The reconciler of each live task. A follower has an entry for each live task too, but runs no reconciler.
     reconcilers: HashMap<TaskId, Option<AbortOnDropHandle<()>>>,
-    /// For each queued task that its namespace's ResourceQuota has refused. Only the leader has any.
+    /// The loop that watches over each queued task which its namespace's ResourceQuota has refused. Only the leader has
+    /// any.
     namespace_quota_waits: HashMap<TaskId, AbortOnDropHandle<()>>,
     retry: RetryBackoff,
 }
 
-pub async fn run(control: &Arc<Controller>, questions: &mut ExplainQueryReceiver, leads: bool) {
+/// Runs until it is dropped. Dropping it also stops the reconcilers.
+pub async fn run(control: &Arc<Controller>, explain_queries: &mut ExplainQueryReceiver, is_leader: bool) {
     let mut admission = AdmissionLoop {
         control: control.clone(),
-        is_leader: leads,
-        explain_queries: questions,
+        is_leader,
+        explain_queries,
         reconcilers: HashMap::new(),
         namespace_quota_waits: HashMap::new(),
         retry: RetryBackoff::default(),
@@ -75,161 +84,176 @@ pub async fn run(control: &Arc<Controller>, questions: &mut ExplainQueryReceiver
 }
 
 impl AdmissionLoop<'_> {
+    /// Builds the state from all waiting and live tasks in the store. Reconcilers of tasks that are still live go on.
     async fn load_state(&mut self) -> Result<AdmissionState> {
-        let (approvals, sweeps, barred, to_retry) = Default::default();
         let borrowing_vcs = self.control.store.directory().await?.borrowing_vcs();
-        let scheduler = Scheduler::new(self.control.scheduler_settings.clone());
-        let mut queue = AdmissionState {
-            scheduler,
-            approvals,
-            sweeps,
-            not_allowed_tasks: barred,
-            tasks_to_recheck: to_retry,
+        let mut state = AdmissionState {
+            scheduler: Scheduler::new(self.control.scheduler_settings.clone()),
+            approvals: ApprovalTracker::default(),
+            sweeps: SweepLimiter::default(),
+            not_allowed_tasks: HashSet::new(),
+            tasks_to_recheck: HashSet::new(),
             borrowing_vcs,
         };
-        let mut earlier = std::mem::take(&mut self.reconcilers);
+        let mut earlier_reconcilers = std::mem::take(&mut self.reconcilers);
         self.namespace_quota_waits.clear();
-        let (store, waiting) = (self.control.store.clone(), [TaskState::Queued, TaskState::Unapproved]);
-        let note = |summary: &TaskSummary| {
-            self.reconcilers.extend(earlier.remove_entry(&summary.id));
-            self.apply_task_change(&mut queue, summary.id, Some(summary));
+
+        let store = self.control.store.clone();
+        let task_states = [&TaskState::LIVE[..], &[TaskState::Queued, TaskState::Unapproved]].concat();
+        let add_task = |summary: &TaskSummary| {
+            self.reconcilers.extend(earlier_reconcilers.remove_entry(&summary.id));
+            self.apply_task_change(&mut state, summary.id, Some(summary));
         };
-        store.visit_tasks_in_states(&[&TaskState::LIVE[..], &waiting].concat(), note).await?;
-        Ok(queue)
+        store.visit_tasks_in_states(&task_states, add_task).await?;
+        Ok(state)
     }
 
-    /// Returns when the queue must be built anew: after an error, since nobody knows what was committed, and when the
-    /// set of `borrowing_vcs` changes.
+    /// Loads the state, and then schedules after every change. Returns when the state must be rebuilt: after an error,
+    /// because it is then unknown what was committed, and when the set of `borrowing_vcs` changes.
     async fn schedule_until_rebuild(&mut self) -> Result<()> {
-        let (control, store) = (self.control.clone(), self.control.store.clone());
-        let (mut bell, mut capacity) = (store.subscribe_to_task_changes(None), control.launcher.capacity());
-        let (mut directories, mut revision) = (store.watch_directory(), None);
-        let mut cursor = store.last_event_seq().await?;
-        let horizon = Timestamp::now().checked_sub(control.scheduler_settings.fair_share_window()).unwrap_or_default();
-        let (mut spans, mut has_new_spans) = (store.gpu_usage_cursor_at(horizon, cursor).await?, true);
-        let mut queue = self.load_state().await?;
+        let control = self.control.clone();
+        let store = self.control.store.clone();
+        let mut task_changes = store.subscribe_to_task_changes(None);
+        let mut capacity_changes = control.launcher.capacity();
+        let mut directory_changes = store.watch_directory();
+        let mut directory_revision = None;
+        let mut event_cursor = store.last_event_seq().await?;
+        let usage_since =
+            Timestamp::now().checked_sub(control.scheduler_settings.fair_share_window()).unwrap_or_default();
+        let mut usage_cursor = store.gpu_usage_cursor_at(usage_since, event_cursor).await?;
+        let mut may_have_new_usage = true;
+        let mut state = self.load_state().await?;
         let mut disk_problem = None;
         loop {
-            // Whoever asks now is answered from all that was committed before.
+            // Queries are received before the store is read, so that an answer reflects all that was committed before
+            // its query was sent.
             self.explain_queries.receive_waiting_queries();
-            let note = |id, summary: Option<&TaskSummary>| {
-                has_new_spans |= self.reconcilers.contains_key(&id);
-                self.apply_task_change(&mut queue, id, summary);
+            let apply_change = |id, summary: Option<&TaskSummary>| {
+                // Only a task that was live can have ended an attempt, and so have added GPU usage.
+                may_have_new_usage |= self.reconcilers.contains_key(&id);
+                self.apply_task_change(&mut state, id, summary);
             };
-            store.visit_changed_tasks(&mut cursor, note).await?;
-            while has_new_spans {
-                let (page, more) = store.read_gpu_usage(&mut spans).await?;
-                page.iter().for_each(|span| queue.scheduler.record_fair_share_usage(span));
-                has_new_spans = more;
+            store.visit_changed_tasks(&mut event_cursor, apply_change).await?;
+            while may_have_new_usage {
+                let (spans, has_more) = store.read_gpu_usage(&mut usage_cursor).await?;
+                spans.iter().for_each(|span| state.scheduler.record_fair_share_usage(span));
+                may_have_new_usage = has_more;
             }
-            let (known, directory) = (capacity.borrow_and_update().clone(), directories.borrow_and_update().clone());
-            let AdmissionState {
-                scheduler,
-                approvals,
-                sweeps,
-                not_allowed_tasks: barred,
-                tasks_to_recheck: to_retry,
-                borrowing_vcs,
-            } = &mut queue;
-            if revision.replace(directory.revision()) != Some(directory.revision()) {
-                if *borrowing_vcs != directory.borrowing_vcs() {
+
+            let capacity = capacity_changes.borrow_and_update().clone();
+            let directory = directory_changes.borrow_and_update().clone();
+            if directory_revision != Some(directory.revision()) {
+                directory_revision = Some(directory.revision());
+                if state.borrowing_vcs != directory.borrowing_vcs() {
                     return Ok(());
                 }
-                to_retry.clone_from(barred);
-                scheduler.set_vc_policies(directory.all_vcs());
-                control
-                    .launcher
-                    .watch_namespaces(&Vec::from_iter(directory.all_vcs().map(|vc| vc.message().namespace.as_str())));
+                state.tasks_to_recheck.clone_from(&state.not_allowed_tasks);
+                state.scheduler.set_vc_policies(directory.all_vcs());
+                let namespaces = Vec::from_iter(directory.all_vcs().map(|vc| vc.message().namespace.as_str()));
+                control.launcher.watch_namespaces(&namespaces);
             }
-            // What is left of a full disk is for stopping and deleting tasks, so nothing is decided until there is room.
+
+            // The last space on a full disk is kept for stopping and deleting tasks, so nothing is decided until there
+            // is more.
             match (store.check_disk_space(), disk_problem.take()) {
-                // The disk has room again. Returning the old error makes `run` rebuild the queue, which repeats the
+                // The disk has space again. Returning the old error makes `run` rebuild the state, which repeats the
                 // decisions that were skipped.
-                (Ok(()), Some(earlier)) => return Err(earlier),
-                (checked, _) => disk_problem = checked.err(),
+                (Ok(()), Some(earlier_problem)) => return Err(earlier_problem),
+                (disk_check, _) => disk_problem = disk_check.err(),
             }
-            let decides = self.is_leader && disk_problem.is_none();
-            let (questions, replies) = self.explain_queries.take_queries();
-            let decide = |capacity| scheduler.run_cycle_and_explain(capacity, Timestamp::now(), &questions);
-            let (CycleOutcome { decisions, next_cycle_at: wake }, answers) =
-                known.as_ref().filter(|_| decides || !questions.is_empty()).map(decide).unwrap_or_default();
-            replies.into_iter().zip(answers).for_each(|(reply, answers)| _ = reply.send(answers));
-            let mut steps: Vec<_> = decisions.into_iter().map(AdmissionAction::ApplyDecision).collect();
-            steps.extend(
-                approvals.take_approvable_tasks(&directory).into_iter().map(AdmissionAction::Approve).chain(
-                    to_retry
-                        .extract_if(|_| true)
-                        .take(NOT_ALLOWED_RECHECKS_PER_CYCLE)
-                        .map(AdmissionAction::RecheckNotAllowed),
-                ),
-            );
-            steps.extend(sweeps.grant_free_slots().into_iter().map(AdmissionAction::TakeSweepSlot));
-            steps.retain(|_| decides);
+            let may_decide = self.is_leader && disk_problem.is_none();
+
+            let (queries, replies) = self.explain_queries.take_queries();
+            let (CycleOutcome { decisions, next_cycle_at }, answers) = match &capacity {
+                Some(capacity) if may_decide || !queries.is_empty() => {
+                    state.scheduler.run_cycle_and_explain(capacity, Timestamp::now(), &queries)
+                }
+                _ => Default::default(),
+            };
+            for (reply, answers) in replies.into_iter().zip(answers) {
+                _ = reply.send(answers);
+            }
+
+            let mut actions: Vec<_> = decisions.into_iter().map(AdmissionAction::ApplyDecision).collect();
+            actions.extend(state.approvals.take_approvable_tasks(&directory).into_iter().map(AdmissionAction::Approve));
+            let rechecks = state.tasks_to_recheck.extract_if(|_| true).take(NOT_ALLOWED_RECHECKS_PER_CYCLE);
+            actions.extend(rechecks.map(AdmissionAction::RecheckNotAllowed));
+            actions.extend(state.sweeps.grant_free_slots().into_iter().map(AdmissionAction::TakeSweepSlot));
+            if !may_decide {
+                actions.clear();
+            }
             let wait = match disk_problem {
                 Some(_) => DISK_CHECK_INTERVAL,
-                None => wake.map_or(Duration::MAX, |wake| time::duration_until(wake, Timestamp::now())),
+                None => next_cycle_at.map_or(Duration::MAX, |next| time::duration_until(next, Timestamp::now())),
             };
-            let commit = |step| commit_action(&control, &directory, step);
-            stream::iter(steps).map(Ok).try_for_each_concurrent(CONCURRENT_DECISIONS, commit).await?;
+            let commit = |action| commit_action(&control, &directory, action);
+            stream::iter(actions).map(Ok).try_for_each_concurrent(CONCURRENT_DECISIONS, commit).await?;
             self.retry = RetryBackoff::default();
 
             tokio::select! {
-                () = bell.notified() => {}
-                () = tokio::task::yield_now(), if !to_retry.is_empty() => {}
-                Ok(()) = capacity.changed() => {}
-                Ok(()) = directories.changed() => {}
+                () = task_changes.notified() => {}
+                () = tokio::task::yield_now(), if !state.tasks_to_recheck.is_empty() => {}
+                Ok(()) = capacity_changes.changed() => {}
+                Ok(()) = directory_changes.changed() => {}
                 () = self.explain_queries.wait_for_query() => {}
                 () = sleep(wait) => {}
             }
         }
     }
 
-    fn apply_task_change(&mut self, queue: &mut AdmissionState, id: TaskId, summary: Option<&TaskSummary>) {
-        let is_barred =
-            summary.is_some_and(|task| task.state == TaskState::Queued && task.reason == Reason::NotAllowed);
-        for set in [&mut queue.not_allowed_tasks, &mut queue.tasks_to_recheck] {
-            _ = if is_barred { set.insert(id) } else { set.remove(&id) };
-        }
-        let stake = |task: &TaskSummary| {
-            let stake = match task.request.demand.charged_gpus() {
-                gpus @ 1.. if task.state.counts_towards_user_quota(task.reason) => UserQuotaCharge::Charged(gpus),
-                gpus if task.state == TaskState::Unapproved => UserQuotaCharge::Unapproved(gpus, task.rank),
-                _ => return None,
-            };
-            Some(((task.request.demand.vc, task.request.owner.clone()), stake))
-        };
-        queue.approvals.set_task_charge(id, summary.and_then(stake));
-
+    /// Brings the state and the task's background loops up to date with one task. A deleted task has no `summary`.
+    fn apply_task_change(&mut self, state: &mut AdmissionState, id: TaskId, summary: Option<&TaskSummary>) {
         let queued_reason = summary.filter(|task| task.state == TaskState::Queued).map(|task| task.reason);
+        if queued_reason == Some(Reason::NotAllowed) {
+            state.not_allowed_tasks.insert(id);
+            state.tasks_to_recheck.insert(id);
+        } else {
+            state.not_allowed_tasks.remove(&id);
+            state.tasks_to_recheck.remove(&id);
+        }
+        state.approvals.set_task_charge(id, summary.and_then(user_quota_charge));
+
         if queued_reason == Some(Reason::NamespaceQuota) && self.is_leader {
-            let wait = || {
-                AbortOnDropHandle::new(tokio::spawn(namespace_quota::wait_for_namespace_quota(
-                    self.control.clone(),
-                    id,
-                )))
-            };
-            self.namespace_quota_waits.entry(id).or_insert_with(wait);
+            self.namespace_quota_waits.entry(id).or_insert_with(|| {
+                let wait = namespace_quota::wait_for_namespace_quota(self.control.clone(), id);
+                AbortOnDropHandle::new(tokio::spawn(wait))
+            });
         } else {
             self.namespace_quota_waits.remove(&id);
         }
+
         let is_for_scheduler = !queued_reason.is_some_and(Reason::waits_outside_scheduler);
-        let standing =
-            summary.filter(|_| is_for_scheduler).map_or(SchedulingState::Absent, TaskSummary::scheduling_state);
-        let standing = standing.with_replaced_request(|ask| ask.preemptible_if_borrowing(&queue.borrowing_vcs));
-        if let SchedulingState::Live(_) = standing {
-            let driver = || AbortOnDropHandle::new(tokio::spawn(attempt_reconciler::run(self.control.clone(), id)));
-            self.reconcilers.entry(id).or_insert_with(|| self.is_leader.then(driver));
+        let scheduling_state = summary
+            .filter(|_| is_for_scheduler)
+            .map_or(SchedulingState::Absent, TaskSummary::scheduling_state)
+            .with_replaced_request(|request| request.preemptible_if_borrowing(&state.borrowing_vcs));
+        if let SchedulingState::Live(_) = scheduling_state {
+            let spawn_reconciler =
+                || AbortOnDropHandle::new(tokio::spawn(attempt_reconciler::run(self.control.clone(), id)));
+            self.reconcilers.entry(id).or_insert_with(|| self.is_leader.then(spawn_reconciler));
         } else {
             self.reconcilers.remove(&id);
         }
-        queue.scheduler.set_task_state(id, standing);
-        let turn = |task: &TaskSummary| match task.reason {
-            Reason::AwaitingSweep => Some(SweepSlot::Awaited(task.rank)),
-            reason => {
-                let has_turn = matches!(task.state, TaskState::Unapproved | TaskState::Queued) || task.state.is_live();
-                (has_turn && !reason.waits_for_other_tasks()).then_some(SweepSlot::Taken)
-            }
-        };
-        queue.sweeps.set_job_slot(id, summary.and_then(|task| task.sweep_limit.zip(turn(task))));
+        state.scheduler.set_task_state(id, scheduling_state);
+        state.sweeps.set_job_slot(id, summary.and_then(|task| task.sweep_limit.zip(sweep_slot(task))));
     }
+}
+
+/// How a task counts against its owner's quota, if it counts or waits for approval.
+fn user_quota_charge(task: &TaskSummary) -> Option<(UserInVc, UserQuotaCharge)> {
+    let charge = match task.request.demand.charged_gpus() {
+        gpus @ 1.. if task.state.counts_towards_user_quota(task.reason) => UserQuotaCharge::Charged(gpus),
+        gpus if task.state == TaskState::Unapproved => UserQuotaCharge::Unapproved(gpus, task.rank),
+        _ => return None,
+    };
+    Some(((task.request.demand.vc, task.request.owner.clone()), charge))
+}
+
+/// Whether a job waits for one of its sweep's slots, has one, or does neither.
+fn sweep_slot(task: &TaskSummary) -> Option<SweepSlot> {
+    if task.reason == Reason::AwaitingSweep {
+        return Some(SweepSlot::Awaited(task.rank));
+    }
+    let is_under_way = matches!(task.state, TaskState::Unapproved | TaskState::Queued) || task.state.is_live();
+    (is_under_way && !task.reason.waits_for_other_tasks()).then_some(SweepSlot::Taken)
 }

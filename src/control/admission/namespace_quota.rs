@@ -1,6 +1,6 @@
-//! Holds back a task that its namespace's ResourceQuota has refused, until a dry run shows that it would fit.
+//! This loop holds back a task that its namespace's ResourceQuota has refused, until a dry run shows that it would fit.
 //!
-//! A quota may stay full for weeks. A real try each minute would add an attempt and its events each time.
+//! A ResourceQuota may stay full for weeks, and a real try every minute would add an attempt and its events each time.
 
 use std::{sync::Arc, time::Duration};
 
@@ -32,17 +32,18 @@ pub async fn wait_for_namespace_quota(control: Arc<Controller>, id: TaskId) {
     }
 }
 
+/// Returns the task to the scheduler, unless a dry run shows that the ResourceQuota would still refuse it.
 async fn requeue_if_quota_allows(control: &Controller, id: TaskId) -> Result<()> {
     let task = control.store.get_task(id).await?;
     if task.state() != TaskState::Queued || task.reason() != Reason::NamespaceQuota {
         return Ok(());
     }
-    // The quota counts the pods of the last attempt for a moment after they are gone.
-    sleep(
-        time::from_proto(task.retry_time).map_or(Duration::ZERO, |retry| time::duration_until(retry, Timestamp::now())),
-    )
-    .await;
-    // Any other problem shows when the scheduler has the task again.
+
+    // The ResourceQuota counts the pods of the last attempt for a moment after they are gone.
+    let retry_time = time::from_proto(task.retry_time);
+    sleep(retry_time.map_or(Duration::ZERO, |retry_time| time::duration_until(retry_time, Timestamp::now()))).await;
+
+    // Any other problem comes to light once the scheduler has the task again.
     if let Ok(plan) = plan::plan_next_attempt(&task, &control.store.directory().await?, &Assignment::default())
         && let Err(LaunchError::Permanent(cause)) = control.launcher.dry_run(&plan).await
         && matches!(cause.reason, Reason::NamespaceQuota | Reason::ExceedsCapacity)

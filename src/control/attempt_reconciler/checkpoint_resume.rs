@@ -1,4 +1,7 @@
-//! Finds the checkpoint that a job's later attempt goes on from, before anything of that attempt is launched.
+//! This module finds the checkpoint from which a job's later attempt resumes, before any of its replicas is launched.
+//!
+//! If the job has a checkpoint folder, a file-access replica lists that folder, and the listing is compared with the
+//! stored checkpoints. Otherwise the newest checkpoint is used if the job itself reported it.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -25,8 +28,12 @@ const LISTING_TIMEOUT: Duration = Duration::from_secs(240);
 const MAX_LISTING_TRIES: u32 = 3;
 const MAX_LISTING_BYTES: usize = 32 << 20;
 
-/// Takes the absolute top, the state file, and folders. Prints that file, then each name, with a NUL after each.
-/// It only reads. The top is missing only if a folder above it can be searched.
+/// A shell script that lists checkpoints, and changes nothing. Its arguments are the absolute path of the checkpoint
+/// folder, the name of TensorFlow's state file, and the subfolders to list.
+///
+/// It prints the state file, and then the name of each file and non-empty folder, with a NUL after each. If the
+/// checkpoint folder is missing it prints nothing, but only if the nearest folder above can be searched, which proves
+/// the absence.
 const LIST_CHECKPOINTS_SCRIPT: &str = r#"top=$1
 until [ -e "${top:-/}" ]; do top=${top%/*}; done
 cd -- "${top:-/}" || exit
@@ -45,54 +52,53 @@ for folder; do
   done
 done"#;
 
+/// Whether the task is a job on its second or a later attempt, whose checkpoint has not been determined yet.
 pub fn needs_checkpoint_lookup(task: &Task) -> bool {
     task.kind() == TaskKind::Job
         && task.attempts.last().is_some_and(|attempt| attempt.number > 1 && attempt.latest_checkpoint.is_none())
 }
 
+/// Stores the checkpoint from which the attempt resumes, or interrupts the attempt if the folder cannot be read.
 pub async fn resolve_resume_checkpoint(control: &Controller, task: &Task, id: AttemptId) -> Result<()> {
-    let known = control.store.list_checkpoints(id.task).await?;
-    let has_run = task.start_time.is_some() || !known.is_empty();
-    let ReconciledCheckpoints { checkpoints, latest_path: latest, warning } =
-        match task.spec.as_ref().and_then(|spec| spec.checkpoint_folder()).filter(|_| has_run) {
-            None => {
-                let latest = known.first().filter(|newest| newest.reported).map(|newest| newest.path.clone());
-                ReconciledCheckpoints { latest_path: latest.unwrap_or_default(), checkpoints: known, warning: None }
+    let stored = control.store.list_checkpoints(id.task).await?;
+    let has_run = task.start_time.is_some() || !stored.is_empty();
+    let folder = task.spec.as_ref().and_then(|spec| spec.checkpoint_folder()).filter(|_| has_run);
+    let ReconciledCheckpoints { checkpoints, latest_path, warning } = match folder {
+        None => {
+            let latest_path = stored.first().filter(|newest| newest.reported).map(|newest| newest.path.clone());
+            ReconciledCheckpoints { latest_path: latest_path.unwrap_or_default(), checkpoints: stored, warning: None }
+        }
+        Some(folder) => match reconcile_with_retries(control, task, &folder, &stored).await {
+            Ok(reconciled) => {
+                control.store.set_checkpoints(id.task, reconciled.checkpoints.clone()).await?;
+                reconciled
             }
-            Some(folder) => match reconcile_with_retries(control, task, &folder, &known).await {
-                Ok(reconciled) => {
-                    control.store.set_checkpoints(id.task, reconciled.checkpoints.clone()).await.map(|()| reconciled)?
-                }
-                // A job that started from nothing could write over all that it has saved.
-                Err(cause) => return control.interrupt_attempt(id, cause).await,
-            },
-        };
-    // The number in a name may only count saves.
-    let step = checkpoints.iter().find(|it| it.path == latest && !it.from_state_file).and_then(|it| it.step);
-    control.store.record_resume_step(id, step).await?;
-    control
-        .store
-        .apply_change(id.task, TaskChange::SetStartCheckpoint { attempt: id.number, checkpoint: latest, warning })
-        .await
-        .map(drop)
+            // The job must not start from nothing, because it could overwrite all that it has saved.
+            Err(cause) => return control.interrupt_attempt(id, cause).await,
+        },
+    };
+
+    // The number in a name from TensorFlow's state file may count saves and not steps, so it is not used.
+    let latest = checkpoints.iter().find(|checkpoint| checkpoint.path == latest_path && !checkpoint.from_state_file);
+    control.store.record_resume_step(id, latest.and_then(|checkpoint| checkpoint.step)).await?;
+    let change = TaskChange::SetStartCheckpoint { attempt: id.number, checkpoint: latest_path, warning };
+    control.store.apply_change(id.task, change).await.map(drop)
 }
 
+/// Tries `reconcile_checkpoints` a few times. The error is the cause with which the attempt ends.
 async fn reconcile_with_retries(
     control: &Controller,
     task: &Task,
     folder: &str,
-    known: &[Checkpoint],
+    stored: &[Checkpoint],
 ) -> Result<ReconciledCheckpoints, Cause> {
     let mut tries = 0;
     loop {
         tries += 1;
-        let late = |_| Err(Error::refused("listing it took too long"));
-        let error = match timeout(LISTING_TIMEOUT, reconcile_checkpoints(control, task, folder, known))
-            .await
-            .unwrap_or_else(late)
-        {
-            Ok(reconciled) => return Ok(reconciled),
-            Err(error) => error,
+        let error = match timeout(LISTING_TIMEOUT, reconcile_checkpoints(control, task, folder, stored)).await {
+            Ok(Ok(reconciled)) => return Ok(reconciled),
+            Ok(Err(error)) => error,
+            Err(_) => Error::refused("listing it took too long"),
         };
         let is_over_namespace_quota = matches!(error, Error::Refused { reason: Reason::NamespaceQuota, .. });
         if is_over_namespace_quota || tries == MAX_LISTING_TRIES {
@@ -107,11 +113,12 @@ async fn reconcile_with_retries(
     }
 }
 
+/// Lists the checkpoint folder, and brings the `stored` checkpoints into line with what is there.
 async fn reconcile_checkpoints(
     control: &Controller,
     task: &Task,
     folder: &str,
-    known: &[Checkpoint],
+    stored: &[Checkpoint],
 ) -> Result<ReconciledCheckpoints> {
     let plan = &plan::plan_file_access(
         task,
@@ -121,49 +128,52 @@ async fn reconcile_checkpoints(
         uuid::Uuid::new_v4().as_fields().1,
     )?;
     let spec = &task.spec.clone().unwrap_or_default();
-    let at = &control
+    let location = &control
         .launcher
         .locate_path(plan.attempt.task, spec, &plan.inputs, folder)
         .ok_or_else(|| Error::refused("it is on no storage"))?;
-    let folder = CheckpointFolder { spec, location: at };
-    let listing = list_checkpoint_folders(control, plan, &at.real_path, folder.folders_to_list(known)).await?;
-    let last = control.store.last_resumed_attempt(AttemptId { number: task.attempt_number(), ..plan.attempt }).await?;
-    Ok(folder.reconcile(known, &listing, last, Timestamp::now()))
+    let folder = CheckpointFolder { spec, location };
+
+    let listing = list_checkpoint_folders(control, plan, &location.real_path, folder.folders_to_list(stored)).await?;
+    let current_attempt = AttemptId { number: task.attempt_number(), ..plan.attempt };
+    let last_resumed = control.store.last_resumed_attempt(current_attempt).await?;
+    Ok(folder.reconcile(stored, &listing, last_resumed, Timestamp::now()))
 }
 
+/// Runs `LIST_CHECKPOINTS_SCRIPT` in a file-access replica, for `folders` under `root`.
 async fn list_checkpoint_folders(
     control: &Controller,
     plan: &AttemptPlan,
-    top: &str,
+    root: &str,
     folders: BTreeSet<String>,
 ) -> Result<CheckpointListing> {
-    let argv = ["sh", "-c", LIST_CHECKPOINTS_SCRIPT, "sh", top, TENSORFLOW_STATE_FILE]
+    let argv = ["sh", "-c", LIST_CHECKPOINTS_SCRIPT, "sh", root, TENSORFLOW_STATE_FILE]
         .map(str::to_owned)
         .into_iter()
         .chain(folders.clone())
         .collect();
-    let mut outflows = file_access::run_command(&control.launcher, plan, argv).await?;
-    let (mut output, mut complaint) = (Vec::new(), String::new());
+    let mut outputs = file_access::run_command(&control.launcher, plan, argv).await?;
+    let mut stdout = Vec::new();
+    let mut stderr = String::new();
     loop {
-        match outflows.try_next().await? {
-            Some(SessionOutput::Data(_)) if output.len() > MAX_LISTING_BYTES => {
+        match outputs.try_next().await? {
+            Some(SessionOutput::Data(_)) if stdout.len() > MAX_LISTING_BYTES => {
                 let limit = format_bytes(MAX_LISTING_BYTES as u64);
                 return Err(Error::refused(format!("its files' names are longer than the limit of {limit} together")));
             }
-            Some(SessionOutput::Data(data)) => output.extend(data),
-            Some(SessionOutput::Stderr(text)) => {
-                complaint = excerpt(&(complaint + &String::from_utf8_lossy(&text)), 300)
-            }
+            Some(SessionOutput::Data(data)) => stdout.extend(data),
+            Some(SessionOutput::Stderr(text)) => stderr = excerpt(&(stderr + &String::from_utf8_lossy(&text)), 300),
             Some(SessionOutput::Exit(0)) => break,
-            _ if !complaint.trim().is_empty() => return Err(Error::refused(complaint.trim())),
+            _ if !stderr.trim().is_empty() => return Err(Error::refused(stderr.trim())),
             Some(SessionOutput::Exit(code)) => {
                 return Err(Error::refused(format!("listing it ended with exit code {code}")));
             }
             _ => return Err(Error::refused("listing it was cut short")),
         }
     }
-    let output = String::from_utf8_lossy(&output);
-    let mut parts = output.split_terminator('\0').map(str::to_owned);
+
+    let stdout = String::from_utf8_lossy(&stdout);
+    let mut parts = stdout.split_terminator('\0').map(str::to_owned);
     Ok(CheckpointListing {
         listed_folders: folders,
         state_file_text: parts.next().unwrap_or_default(),

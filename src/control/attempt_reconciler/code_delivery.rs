@@ -1,4 +1,8 @@
-//! Brings the replicas of a starting attempt what they wait for.
+//! This loop gives the replicas of a starting attempt what they wait for before their programs start.
+//!
+//! A replica may wait for its task's uploaded code, and a replica of a gang for the signal that all its peers are
+//! there. Replicas need no route back to the server, so the server pushes both through the launcher. Before any replica
+//! of a job's later attempt is launched, this loop also finds the checkpoint to resume from.
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
@@ -21,17 +25,19 @@ use crate::{
 };
 
 const CONCURRENT_DELIVERIES: usize = 8;
-/// A delivery that takes nothing for this long has lost its connection.
+/// A delivery of code that takes no bytes for this long has lost its connection.
 const CODE_STALL_TIMEOUT: Duration = Duration::from_secs(120);
-/// The same for a mere signal, which the other replicas wait behind.
+/// The same limit for a signal. It is shorter because the other replicas wait behind the signal.
 const SIGNAL_STALL_TIMEOUT: Duration = Duration::from_secs(20);
-/// How long the first replica has to unpack code for all: this, and a second for so many packed bytes.
+/// The first replica has this long to unpack the code for all replicas, plus a second for each
+/// `UNPACK_BYTES_PER_SECOND` of the archive.
 const SHARED_UNPACK_BASE_TIME: Duration = Duration::from_secs(3);
 const UNPACK_BYTES_PER_SECOND: u64 = 8 << 20;
-/// How long deliveries fail before the owner is told. Some failures are usual: a pod's wait may have ended, and a busy
-/// kubelet takes many seconds to say so.
+/// How long deliveries must fail before the task's owner is warned. Some failures are normal: a pod may have stopped
+/// waiting already, and a busy kubelet takes many seconds to say so.
 const FAILURE_WARNING_DELAY: Duration = Duration::from_secs(45);
 
+/// Whether the task's latest attempt needs this loop while it starts.
 pub fn needs_delivery(task: &Task) -> bool {
     let has_peers = task.attempts.last().is_some_and(|attempt| attempt.replicas.len() > 1);
     has_peers
@@ -41,118 +47,134 @@ pub fn needs_delivery(task: &Task) -> bool {
 
 /// Runs until it is dropped.
 pub async fn run(control: Arc<Controller>, id: AttemptId) {
-    let (mut changed, mut news) = (
-        control.store.subscribe_to_task_changes(Some(id.task)),
-        control.launcher.notifications().attempt_changes.subscribe(id),
-    );
-    let (mut served, mut retry, mut failing_since) = (HashSet::new(), RetryBackoff::default(), None::<Instant>);
+    let mut task_changes = control.store.subscribe_to_task_changes(Some(id.task));
+    let mut replica_changes = control.launcher.notifications().attempt_changes.subscribe(id);
+    let mut delivered = HashSet::new();
+    let mut retry = RetryBackoff::default();
+    let mut failing_since: Option<Instant> = None;
     loop {
-        match deliver_to_waiting_replicas(
-            &control,
-            id,
-            &mut served,
-            failing_since.is_some_and(|then| then.elapsed() >= FAILURE_WARNING_DELAY),
-        )
-        .await
-        {
+        let should_warn = failing_since.is_some_and(|since| since.elapsed() >= FAILURE_WARNING_DELAY);
+        match deliver_to_waiting_replicas(&control, id, &mut delivered, should_warn).await {
             Ok(wait) => {
-                (retry, failing_since) = (RetryBackoff::default(), None);
-                tokio::select! { () = changed.notified() => {}, () = news.notified() => {}, () = sleep(wait) => {} }
+                retry = RetryBackoff::default();
+                failing_since = None;
+                tokio::select! {
+                    () = task_changes.notified() => {}
+                    () = replica_changes.notified() => {}
+                    () = sleep(wait) => {}
+                }
             }
-            Err(setback) => {
+            Err(error) => {
                 failing_since.get_or_insert_with(Instant::now);
-                // News may be that the delivery is no longer needed, and that another is.
-                tokio::select! { () = news.notified() => {}, () = sleep(retry.delay_after_failure("prepare a replica", &setback)) => {} }
+                // A replica that has changed may no longer need the failed delivery, and may need another.
+                tokio::select! {
+                    () = replica_changes.notified() => {}
+                    () = sleep(retry.delay_after_failure("prepare a replica", &error)) => {}
+                }
             }
         }
     }
 }
 
-/// How long the others still wait for the copy in the job folder. They get their own if they turn out not to share
-/// that.
+/// How much longer the other replicas wait for the first replica to unpack the code in the job folder. After that time
+/// they get their own copies, because they may turn out not to share that folder.
 async fn shared_unpack_time_left(
     control: &Controller,
     task: &Task,
-    first: &Replica,
+    first_replica: &Replica,
 ) -> Result<Duration, ControlLoopError> {
     let Some(spec) = task.spec.as_ref().filter(|spec| spec.job_path.is_some() && spec.code.is_some()) else {
         return Ok(Duration::ZERO);
     };
-    let Some(start) = time::from_proto(first.start_time) else { return Ok(Duration::MAX) };
+    let Some(started_at) = time::from_proto(first_replica.start_time) else { return Ok(Duration::MAX) };
     let size = control.store.open_code_archive(&task.owner, spec.code()).await?.map_or(0, |code| code.size);
-    Ok(time::duration_until(
-        time::saturating_add(start, SHARED_UNPACK_BASE_TIME + Duration::from_secs(size / UNPACK_BYTES_PER_SECOND)),
-        Timestamp::now(),
-    ))
+    let unpack_time = SHARED_UNPACK_BASE_TIME + Duration::from_secs(size / UNPACK_BYTES_PER_SECOND);
+    Ok(time::duration_until(time::saturating_add(started_at, unpack_time), Timestamp::now()))
 }
 
-/// Returns how long nothing needs doing, unless there is news.
+/// Makes every delivery that is due, and adds those that succeed to `delivered`. Returns how long to wait for the next
+/// pass if nothing changes.
 async fn deliver_to_waiting_replicas(
     control: &Controller,
     id: AttemptId,
-    served: &mut HashSet<(ReplicaHandle, AwaitedDelivery)>,
-    warn: bool,
+    delivered: &mut HashSet<(ReplicaHandle, AwaitedDelivery)>,
+    should_warn: bool,
 ) -> Result<Duration, ControlLoopError> {
     let task = control.store.get_task(id.task).await?;
     let Some(attempt) = task.attempts.last().filter(|_| task.is_live_attempt(id.number)) else {
         return Ok(Duration::MAX);
     };
     if checkpoint_resume::needs_checkpoint_lookup(&task) {
-        return Ok(checkpoint_resume::resolve_resume_checkpoint(control, &task, id).await.map(|()| Duration::MAX)?);
+        checkpoint_resume::resolve_resume_checkpoint(control, &task, id).await?;
+        return Ok(Duration::MAX);
     }
-    let (first, shares_code) = (&attempt.replicas[0], task.spec.as_ref().is_some_and(|spec| spec.job_path.is_some()));
-    let (mut wants, mut all_are_there) = (Vec::new(), true);
+
+    let first_replica = &attempt.replicas[0];
+    let shares_code = task.spec.as_ref().is_some_and(|spec| spec.job_path.is_some());
+    let mut due = Vec::new();
+    let mut are_all_peers_there = true;
     for (replica, handle) in attempt.replicas.iter().zip(ReplicaHandle::all_in_attempt(id.task, attempt)) {
         let may_wait = (ReplicaState::Created..ReplicaState::Running).contains(&replica.state());
-        let want = if may_wait { control.launcher.awaited_delivery(&handle).await? } else { None };
-        // Those that share the code wait for their peers before they wait for that.
-        let has_passed =
-            replica.start_time.is_some() || (want == Some(AwaitedDelivery::Code) && shares_code && replica != first);
-        all_are_there &= want == Some(AwaitedDelivery::ResolvePeers)
-            || has_passed
-            || served.contains(&(handle.clone(), AwaitedDelivery::ResolvePeers));
-        wants.extend(want.map(|want| (handle, want)));
+        let awaited = if may_wait { control.launcher.awaited_delivery(&handle).await? } else { None };
+        // A replica that shares the first replica's code waits for its peers before it waits for the code.
+        let is_past_peer_wait = replica.start_time.is_some()
+            || (awaited == Some(AwaitedDelivery::Code) && shares_code && replica != first_replica);
+        are_all_peers_there &= awaited == Some(AwaitedDelivery::ResolvePeers)
+            || is_past_peer_wait
+            || delivered.contains(&(handle.clone(), AwaitedDelivery::ResolvePeers));
+        due.extend(awaited.map(|delivery| (handle, delivery)));
     }
-    // A replica that has finished has no name any more, and had seen those of all the others.
+
+    // The host name of a replica that has completed no longer resolves. But that replica had resolved the names of all
+    // its peers, so the others need not check.
     if attempt.replicas.iter().any(|replica| replica.reason() == Reason::Completed) {
-        wants
-            .iter_mut()
-            .filter(|(_, want)| *want == AwaitedDelivery::ResolvePeers)
-            .for_each(|(_, want)| *want = AwaitedDelivery::SkipPeerResolution);
+        for (_, delivery) in &mut due {
+            if *delivery == AwaitedDelivery::ResolvePeers {
+                *delivery = AwaitedDelivery::SkipPeerResolution;
+            }
+        }
     }
-    wants.retain(|want| !served.contains(want) && (want.1 != AwaitedDelivery::ResolvePeers || all_are_there));
+    due.retain(|handle_and_delivery| !delivered.contains(handle_and_delivery));
+    due.retain(|(_, delivery)| *delivery != AwaitedDelivery::ResolvePeers || are_all_peers_there);
+
     let task = &task;
-    let wait = shared_unpack_time_left(control, task, first).await?;
-    wants.retain(|(handle, want)| *want != AwaitedDelivery::Code || wait.is_zero() || handle.replica == first.name);
-    let deliver =
-        |(handle, want)| async move { (deliver_to_replica(control, task, &handle, want).await, handle, want) };
-    let (mut deliveries, mut outcome) =
-        (stream::iter(wants).map(deliver).buffer_unordered(CONCURRENT_DELIVERIES), Ok(()));
-    while let Some((delivered, handle, want)) = deliveries.next().await {
-        match delivered {
-            Ok(()) => drop(served.insert((handle, want))),
-            Err(ControlLoopError::Launcher(error)) if warn && want == AwaitedDelivery::Code => {
+    let unpack_wait = shared_unpack_time_left(control, task, first_replica).await?;
+    due.retain(|(handle, delivery)| {
+        *delivery != AwaitedDelivery::Code || unpack_wait.is_zero() || handle.replica == first_replica.name
+    });
+
+    let deliver = |(handle, delivery)| async move {
+        let result = deliver_to_replica(control, task, &handle, delivery).await;
+        (result, handle, delivery)
+    };
+    let mut results = stream::iter(due).map(deliver).buffer_unordered(CONCURRENT_DELIVERIES);
+    let mut outcome = Ok(());
+    while let Some((result, handle, delivery)) = results.next().await {
+        match result {
+            Ok(()) => _ = delivered.insert((handle, delivery)),
+            Err(ControlLoopError::Launcher(error)) if should_warn && delivery == AwaitedDelivery::Code => {
                 let warnings = vec![format!("its code has not reached it yet: {error}")];
                 control.record_warnings(id, &handle.replica, warnings).await?;
                 outcome = Err(error.into());
             }
-            Err(setback) => outcome = Err(setback),
+            Err(error) => outcome = Err(error),
         }
     }
-    outcome.map(|()| if wait.is_zero() { Duration::MAX } else { wait })
+    outcome.map(|()| if unpack_wait.is_zero() { Duration::MAX } else { unpack_wait })
 }
 
+/// Sends one replica its code or a signal, and fails if the transfer stalls.
 async fn deliver_to_replica(
     control: &Controller,
     task: &Task,
     replica: &ReplicaHandle,
-    want: AwaitedDelivery,
+    delivery: AwaitedDelivery,
 ) -> Result<(), ControlLoopError> {
-    // Another replica may have unpacked it for all meanwhile.
-    if want == AwaitedDelivery::Code && control.launcher.awaited_delivery(replica).await? != Some(want) {
+    // Another replica may have unpacked the code for all replicas meanwhile.
+    if delivery == AwaitedDelivery::Code && control.launcher.awaited_delivery(replica).await? != Some(delivery) {
         return Ok(());
     }
-    let (size, bytes) = match want {
+    let (size, bytes) = match delivery {
         AwaitedDelivery::ResolvePeers | AwaitedDelivery::SkipPeerResolution => (0, stream::empty().boxed()),
         AwaitedDelivery::Code => {
             let Some(code) =
@@ -161,23 +183,21 @@ async fn deliver_to_replica(
                 let cause = Cause::new(Reason::CommandNotStarted, "Its uploaded code is gone; submit it again.");
                 return Ok(control.interrupt_attempt(replica.attempt, cause).await?);
             };
-            // A delivery that ends short takes no effect, and is tried again.
+            // A read error ends the stream early. A delivery that is too short takes no effect, and is tried again.
             let chunks = code.chunks.inspect_err(|error| tracing::warn!(%error, "cannot read uploaded code"));
             (code.size, chunks.scan((), |(), chunk| ready(chunk.ok().map(SessionInput::Data))).boxed())
         }
     };
-    let (taken, stall) = (
-        Arc::new(Notify::new()),
-        if want == AwaitedDelivery::Code { CODE_STALL_TIMEOUT } else { SIGNAL_STALL_TIMEOUT },
-    );
+
+    let stall_timeout = if delivery == AwaitedDelivery::Code { CODE_STALL_TIMEOUT } else { SIGNAL_STALL_TIMEOUT };
+    let progress = Arc::new(Notify::new());
     let bytes = bytes.inspect({
-        let taken = taken.clone();
-        move |_| taken.notify_one()
+        let progress = progress.clone();
+        move |_| progress.notify_one()
     });
+    let stalled = async { while timeout(stall_timeout, progress.notified()).await.is_ok() {} };
     tokio::select! {
-        delivered = control.launcher.deliver_to_replica(replica, want, size, bytes.boxed()) => Ok(delivered?),
-        () = async { while timeout(stall, taken.notified()).await.is_ok() {} } => {
-            Err(LaunchError::Transient("the transfer stalled".into()).into())
-        }
+        result = control.launcher.deliver_to_replica(replica, delivery, size, bytes.boxed()) => Ok(result?),
+        () = stalled => Err(LaunchError::Transient("the transfer stalled".into()).into()),
     }
 }

@@ -1,9 +1,11 @@
-//! How long an attempt may take to start, run and stop, and what is done when it takes longer.
+//! This module sets how long an attempt may take to start, to run and to stop, and acts when it takes longer.
+//!
+//! An attempt that starts or runs for too long is interrupted. Replicas that take too long to stop are removed by
+//! force.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
-use tokio::time::Instant;
 
 use super::{AttemptReconciler, ReconcilerPhase, map_concurrently};
 use crate::{
@@ -17,11 +19,11 @@ use crate::{
     proto::{Reason, Replica, ReplicaState, TaskState},
 };
 
-/// Nothing is due: wait for news.
+/// The time left when no deadline applies.
 const NO_DEADLINE: Duration = Duration::MAX;
 
 impl AttemptReconciler {
-    /// A replica that Kubernetes keeps off the node that it is pinned to.
+    /// A replica that is pinned to a node, and that Kubernetes has given a reason for not placing there.
     pub(super) fn misplaced_replica(&self) -> Option<&Replica> {
         let attempt = self.attempt().filter(|attempt| attempt.pinned)?;
         attempt
@@ -30,49 +32,65 @@ impl AttemptReconciler {
             .find(|replica| replica.state() == ReplicaState::Created && replica.reason() != Reason::Unspecified)
     }
 
+    /// How much longer a misplaced replica may wait for its node.
     fn pin_time_left(&self) -> Duration {
         self.misplaced_since
             .map_or(NO_DEADLINE, |since| self.control.settings.pin_deadline.saturating_sub(since.elapsed()))
     }
 
+    /// How much longer a job whose chief has succeeded waits for its evaluator.
     fn evaluator_time_left(&self) -> Duration {
         let timeout = self.spec.as_ref().map(ParsedSpec::evaluator_timeout).unwrap_or_default();
         self.chief_succeeded_at.map_or(NO_DEADLINE, |since| timeout.saturating_sub(since.elapsed()))
     }
 
+    /// How long the attempt may take to start. A gang with a replica that has no node may get less time, because its
+    /// other replicas hold their resources meanwhile.
     fn start_deadline(&self) -> Duration {
         let settings = &self.control.settings;
-        let is_unplaced = |replica: &Replica| replica.reason() == Reason::Unschedulable;
-        let is_split = self.handles.len() > 1 && self.replicas().any(|(_, replica, _)| is_unplaced(replica));
-        if is_split { settings.start_deadline.min(settings.placement_deadline) } else { settings.start_deadline }
+        let is_partly_placed =
+            self.handles.len() > 1 && self.replicas().any(|(_, replica, _)| replica.reason() == Reason::Unschedulable);
+        if is_partly_placed {
+            settings.start_deadline.min(settings.placement_deadline)
+        } else {
+            settings.start_deadline
+        }
     }
 
-    /// Until the deadline of the task's present state.
-    pub(super) fn time_until_deadline(&self) -> Duration {
-        let (settings, (phase, since)) = (&self.control.settings, self.phase);
-        let to_stop = settings.stop_deadline + self.spec.as_ref().map(ParsedSpec::grace_period).unwrap_or_default();
-        match (self.task.state(), phase) {
-            (TaskState::Starting, _) => self.start_deadline().saturating_sub(since.elapsed()).min(self.pin_time_left()),
-            (TaskState::Running, _) => {
-                let start = time::from_proto(self.attempt().and_then(|attempt| attempt.start_time));
-                let limit = self.spec.as_ref().and_then(ParsedSpec::max_run_time);
-                let left = start
-                    .zip(limit)
-                    .map(|(start, limit)| time::duration_until(time::saturating_add(start, limit), Timestamp::now()));
-                left.unwrap_or(NO_DEADLINE).min(self.evaluator_time_left())
+    /// How much longer the attempt may run before it reaches its `max_run_time`.
+    fn run_time_left(&self) -> Duration {
+        let started_at = time::from_proto(self.attempt().and_then(|attempt| attempt.start_time));
+        match started_at.zip(self.spec.as_ref().and_then(ParsedSpec::max_run_time)) {
+            Some((started_at, limit)) => {
+                time::duration_until(time::saturating_add(started_at, limit), Timestamp::now())
             }
-            // Collecting the rest of a log takes as long as it takes.
+            None => NO_DEADLINE,
+        }
+    }
+
+    /// The time until the deadline that applies in the task's current state. It is zero once that has passed.
+    pub(super) fn time_until_deadline(&self) -> Duration {
+        let stop_deadline = self.control.settings.stop_deadline;
+        let grace_period = self.spec.as_ref().map(ParsedSpec::grace_period).unwrap_or_default();
+        let time_in_phase = self.phase_started_at.elapsed();
+        let stop_time_left = (stop_deadline + grace_period).saturating_sub(time_in_phase);
+        match (self.task.state(), self.phase) {
+            (TaskState::Starting, _) => self.start_deadline().saturating_sub(time_in_phase).min(self.pin_time_left()),
+            (TaskState::Running, _) => self.run_time_left().min(self.evaluator_time_left()),
+            // All replicas have exited, and collecting the rest of their logs has no deadline.
             (TaskState::Stopping, ReconcilerPhase::StopSignalled) if self.unexited_replicas().is_empty() => NO_DEADLINE,
-            // A pod confirms its end only after its log has been read, so the time for that does not count.
+            // A pod confirms its end only after its log has been read, so the deadline waits while output still
+            // arrives.
             (TaskState::Stopping, ReconcilerPhase::StopSignalled) => {
                 let since_output = self.log_collectors.last_stored_at().map_or(NO_DEADLINE, |stored| stored.elapsed());
-                to_stop.saturating_sub(since.elapsed()).max(settings.stop_deadline.saturating_sub(since_output))
+                stop_time_left.max(stop_deadline.saturating_sub(since_output))
             }
-            (TaskState::Stopping, ReconcilerPhase::Removing) => to_stop.saturating_sub(since.elapsed()),
+            (TaskState::Stopping, ReconcilerPhase::Removing) => stop_time_left,
             _ => NO_DEADLINE,
         }
     }
 
+    /// Interrupts an attempt that is starting or running, or removes the replicas of a stopping attempt by force.
     pub(super) async fn handle_missed_deadline(&mut self) -> Result<(), ControlLoopError> {
         let cause = match self.task.state() {
             TaskState::Starting
@@ -85,12 +103,13 @@ impl AttemptReconciler {
                 )
             }
             TaskState::Starting => {
-                let late =
-                    self.replicas().map(|(_, replica, _)| replica).filter(|replica| replica.start_time.is_none());
-                let (reason, why) = match late
-                    .filter(|replica| !replica.message.is_empty())
-                    .min_by_key(|replica| replica.reason() != Reason::Unschedulable)
-                {
+                // The cause comes from a replica that has not started and says why, preferably one without a node.
+                let late_replica = self
+                    .replicas()
+                    .map(|(_, replica, _)| replica)
+                    .filter(|replica| replica.start_time.is_none() && !replica.message.is_empty())
+                    .min_by_key(|replica| replica.reason() != Reason::Unschedulable);
+                let (reason, why) = match late_replica {
                     Some(replica) => (replica.reason(), replica.message.as_str()),
                     None => (Reason::Unspecified, "The cluster gave no reason; tell an admin."),
                 };
@@ -114,7 +133,8 @@ impl AttemptReconciler {
         Ok(self.commit_change(TaskChange::Interrupt { attempt: self.id.number, cause }).await?)
     }
 
-    /// Removes the replicas of a stopping attempt whose nodes have fallen silent, since those would never confirm a stop.
+    /// Removes the replicas of a stopping attempt whose nodes are unreachable, because those would never confirm a
+    /// stop.
     pub(super) async fn abandon_unreachable_replicas(&mut self) -> Result<(), ControlLoopError> {
         let Some(nodes) = self.control.launcher.capacity().borrow().clone() else { return Ok(()) };
         let is_unreachable = |replica: &Replica| nodes.node(&replica.node).is_some_and(ClusterNode::is_unreachable);
@@ -127,35 +147,39 @@ impl AttemptReconciler {
         if lost.is_empty() {
             return Ok(());
         }
-        // The verdict is stored first. Afterwards the replica's absence would look like the stop that was asked for.
-        self.record_observations(lost.iter().map(|(position, _, sighting)| (*position, sighting.clone())).collect())
-            .await?;
+
+        // The loss is stored before the removal. Afterwards, a replica's absence would look like an ordinary stop.
+        let observations = lost.iter().map(|(position, _, observation)| (*position, observation.clone())).collect();
+        self.record_observations(observations).await?;
         self.control.store.confirm_term().await?;
         let launcher = &self.control.launcher;
-        let removed =
-            map_concurrently(lost, |(_, handle, _)| async move { launcher.remove_replica(&handle, true).await }).await;
-        Ok(removed.into_iter().try_for_each(|removed| removed.map(drop))?)
+        let force_remove = |(_, handle, _)| async move { launcher.remove_replica(&handle, true).await };
+        for outcome in map_concurrently(lost, force_remove).await {
+            outcome?;
+        }
+        Ok(())
     }
 
-    /// A node that is gone never confirms that its pods have stopped.
+    /// Removes the replicas that have missed the stop deadline without waiting for their nodes, because a node that is
+    /// gone never confirms that its pods have stopped.
     async fn force_remove_replicas(&mut self) -> Result<(), ControlLoopError> {
-        // To a server that was frozen, every deadline seems to have passed.
+        // To a server that was frozen, every deadline seems to have passed. So it first checks that it still leads.
         self.control.store.confirm_term().await?;
-        let (phase, unended) = (self.phase.0, self.unexited_replicas());
-        let stuck: Vec<_> = match phase {
+        let unexited = self.unexited_replicas();
+        let stuck: Vec<_> = match self.phase {
             ReconcilerPhase::Removing => self.handles.iter().collect(),
-            _ => unended.iter().map(|(_, handle)| handle).collect(),
+            _ => unexited.iter().map(|(_, handle)| handle).collect(),
         };
         for handle in stuck {
             self.control.launcher.remove_replica(handle, true).await?;
         }
-        self.phase = (phase, Instant::now());
+        self.begin_phase(self.phase);
+
         let forced = ReplicaObservation::ended(Cause::new(
             Reason::NodeLost,
             "did not confirm that it had stopped, and was removed by force",
         ));
-        Ok(self
-            .record_observations(unended.into_iter().map(|(position, _)| (position, forced.clone())).collect())
-            .await?)
+        let observations = unexited.into_iter().map(|(position, _)| (position, forced.clone())).collect();
+        Ok(self.record_observations(observations).await?)
     }
 }

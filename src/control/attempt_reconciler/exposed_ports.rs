@@ -1,4 +1,6 @@
-//! Keeps the exposed ports of a running attempt open for as long as that is allowed. Its driver closes them at the end.
+//! This loop keeps the exposed ports of a running attempt open for as long as its virtual cluster allows that.
+//!
+//! The attempt reconciler closes the ports when the attempt stops.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -12,50 +14,62 @@ use crate::{
 
 /// Runs until it is dropped.
 pub async fn run(control: Arc<Controller>, id: AttemptId) {
-    let (mut changed, mut directories) =
-        (control.store.subscribe_to_task_changes(Some(id.task)), control.store.watch_directory());
-    let (mut open, mut retry) = (HashMap::new(), RetryBackoff::default());
+    let mut task_changes = control.store.subscribe_to_task_changes(Some(id.task));
+    let mut directory_changes = control.store.watch_directory();
+    let mut is_open_by_port = HashMap::new();
+    let mut retry = RetryBackoff::default();
     loop {
-        match reconcile_exposed_ports(&control, id, &mut open).await.inspect(|()| retry = RetryBackoff::default()) {
-            Ok(()) => tokio::select! { () = changed.notified() => {}, Ok(()) = directories.changed() => {} },
-            Err(setback) => sleep(retry.delay_after_failure("expose a port", &setback)).await,
+        match reconcile_exposed_ports(&control, id, &mut is_open_by_port).await {
+            Ok(()) => {
+                retry = RetryBackoff::default();
+                tokio::select! {
+                    () = task_changes.notified() => {}
+                    Ok(()) = directory_changes.changed() => {}
+                }
+            }
+            Err(error) => sleep(retry.delay_after_failure("expose a port", &error)).await,
         }
     }
 }
 
-/// `open` says by their places which ports are known to be open or closed. One that fails holds up no other.
+/// Opens each port that is allowed, and closes each that is not. A port that fails holds up no other port.
+///
+/// `is_open_by_port` has an entry, by port index, for each port that is known to be open or known to be closed.
 async fn reconcile_exposed_ports(
     control: &Controller,
     id: AttemptId,
-    open: &mut HashMap<usize, bool>,
+    is_open_by_port: &mut HashMap<usize, bool>,
 ) -> Result<(), ControlLoopError> {
-    let (task, directory) = (control.store.get_task(id.task).await?, control.store.directory().await?);
+    let task = control.store.get_task(id.task).await?;
+    let directory = control.store.directory().await?;
+    let ports = ExposedPort::all_in_latest_attempt(&task).into_iter().filter(|(replica, _)| replica.attempt == id);
     let mut outcome = Ok(());
-    for (replica, exposure) in
-        ExposedPort::all_in_latest_attempt(&task).into_iter().filter(|(replica, _)| replica.attempt == id)
-    {
-        let denial = directory.vc(&task.virtual_cluster).and_then(|vc| vc.check_exposure(&exposure.service_type).err());
-        if open.get(&exposure.port_index) == Some(&denial.is_none()) {
+    for (replica, port) in ports {
+        let denial = directory.vc(&task.virtual_cluster).and_then(|vc| vc.check_exposure(&port.service_type).err());
+        let should_be_open = denial.is_none();
+        if is_open_by_port.get(&port.port_index) == Some(&should_be_open) {
             continue;
         }
-        open.remove(&exposure.port_index);
-        let done = match denial {
-            None => control.launcher.expose(&replica, &exposure).await,
-            Some(_) => control.launcher.unexpose(&replica, &exposure).await,
+
+        is_open_by_port.remove(&port.port_index);
+        let port_outcome = if should_be_open {
+            control.launcher.expose(&replica, &port).await
+        } else {
+            control.launcher.unexpose(&replica, &port).await
         };
-        let problem = match (&done, &denial) {
+        let problem = match (&port_outcome, &denial) {
             (Err(error), None) => Some(format!("is not exposed yet: {error}")),
             (Ok(()), Some(denial)) => Some(format!("is not exposed: {denial}")),
             _ => None,
         };
         if let Some(problem) = problem {
-            let warnings = vec![format!("port {} {problem}", exposure.port)];
+            let warnings = vec![format!("port {} {problem}", port.port)];
             control.record_warnings(id, &replica.replica, warnings).await?;
         }
-        outcome = done
-            .map(|()| _ = open.insert(exposure.port_index, denial.is_none()))
-            .map_err(ControlLoopError::from)
-            .and(outcome);
+        match port_outcome {
+            Ok(()) => _ = is_open_by_port.insert(port.port_index, should_be_open),
+            Err(error) => outcome = Err(error.into()),
+        }
     }
     outcome
 }

@@ -1,4 +1,4 @@
-//! Creating an attempt's replicas, and looking at them.
+//! This part of the attempt reconciler creates an attempt's replicas, and observes what becomes of them.
 
 use std::time::Duration;
 
@@ -16,13 +16,15 @@ use crate::{
     store::ReplicaLogId,
 };
 
-/// Between so many, a kill or a refusal is noticed.
+/// How many replicas one pass launches. A kill or a refusal is noticed between batches.
 const LAUNCH_BATCH_SIZE: usize = 64;
-/// How much later than a failure its cause may be seen. A kubelet looks at its containers once a second.
+/// How long to wait, after a replica has failed, for another replica's failure that may have caused it. A kubelet
+/// checks its containers once a second, so the cause can be seen later than its effect.
 const ROOT_CAUSE_WAIT: Duration = Duration::from_secs(2);
 
-fn observation_from_launch(started: &Result<(), LaunchError>) -> ReplicaObservation {
-    match started {
+/// What the outcome of starting a replica says about that replica.
+fn observation_from_launch(outcome: &Result<(), LaunchError>) -> ReplicaObservation {
+    match outcome {
         Ok(()) => ReplicaObservation { state: ReplicaState::Created, ..ReplicaObservation::default() },
         Err(LaunchError::Permanent(cause)) => ReplicaObservation::ended(cause.clone()),
         Err(LaunchError::Transient(why) | LaunchError::Forbidden(why)) => {
@@ -40,13 +42,12 @@ impl LeadershipCheck for Controller {
 }
 
 impl AttemptReconciler {
-    fn launch_inputs(&self, replica: &ReplicaHandle) -> StartParameters {
+    /// The tokens and variables that a replica gets at its start, and that its stored definition leaves out.
+    fn start_parameters(&self, replica: &ReplicaHandle) -> StartParameters {
         let keys = self.control.store.keys();
+        let log_id = ReplicaLogId { attempt: self.id, replica: replica.replica.clone() };
         let variables = [
-            (
-                report::REPORT_TOKEN_VARIABLE,
-                keys.report_token(&ReplicaLogId { attempt: self.id, replica: replica.replica.clone() }),
-            ),
+            (report::REPORT_TOKEN_VARIABLE, keys.report_token(&log_id)),
             (report::REPORT_ADDRESS_VARIABLE, self.control.settings.report_address.clone().unwrap_or_default()),
             (LATEST_CHECKPOINT_VARIABLE, self.attempt().map_or("", |attempt| attempt.latest_checkpoint()).to_owned()),
         ];
@@ -59,7 +60,7 @@ impl AttemptReconciler {
         }
     }
 
-    /// Returns whether there is more to launch.
+    /// Launches one batch of the replicas that are still pending. Returns whether more remain to be launched.
     pub(super) async fn launch_pending_replicas(&mut self) -> Result<bool, ControlLoopError> {
         let pending = self.replicas().filter(|(_, replica, _)| replica.state() == ReplicaState::Pending);
         let mut pending = Vec::from_iter(pending.map(|(position, ..)| position));
@@ -70,75 +71,83 @@ impl AttemptReconciler {
             self.intent = None;
             return Ok(false);
         }
-        let later = pending.split_off(pending.len().min(LAUNCH_BATCH_SIZE));
-        let (launcher, is_first_round) = (self.control.launcher.clone(), self.intent.is_none());
-        let gathered = if is_first_round && self.handles.len() > 1 {
+        let later_batches = pending.split_off(pending.len().min(LAUNCH_BATCH_SIZE));
+
+        // Before its first batch, a gang gets the peer service through which its replicas find each other.
+        let launcher = self.control.launcher.clone();
+        let is_first_batch = self.intent.is_none();
+        let peer_service_outcome = if is_first_batch && self.handles.len() > 1 {
             launcher.create_peer_service(&self.handles[0]).await
         } else {
             Ok(())
         };
-        if is_first_round && gathered.is_ok() {
+        if is_first_batch && peer_service_outcome.is_ok() {
             self.intent = Some(self.control.store.admitted_attempt(self.id).await?.unwrap_or_default());
         }
+
         let outcomes = match &self.intent {
-            None => vec![gathered],
+            // The peer service could not be created. That is recorded as the outcome of the first pending replica.
+            None => vec![peer_service_outcome],
             Some(intent) => {
                 let start = |position: usize| {
-                    let (launcher, handle) = (&launcher, &self.handles[position]);
-                    let (definition, given) = (
-                        intent.replicas.get(position).map_or("", |replica| &replica.definition),
-                        self.launch_inputs(handle),
-                    );
-                    async move { launcher.start_replica(handle, definition, &given).await }
+                    let launcher = &launcher;
+                    let handle = &self.handles[position];
+                    let definition = intent.replicas.get(position).map_or("", |replica| &replica.definition);
+                    let parameters = self.start_parameters(handle);
+                    async move { launcher.start_replica(handle, definition, &parameters).await }
                 };
                 map_concurrently(pending.clone(), start).await
             }
         };
-        self.record_observations(pending.into_iter().zip(outcomes.iter().map(observation_from_launch)).collect())
-            .await?;
-        let passing =
+        let observations = pending.into_iter().zip(outcomes.iter().map(observation_from_launch)).collect();
+        self.record_observations(observations).await?;
+
+        let retryable_error =
             outcomes.into_iter().filter_map(Result::err).find(|error| !matches!(error, LaunchError::Permanent(_)));
-        match passing {
+        match retryable_error {
             Some(error) if self.task.state() == TaskState::Starting => Err(error.into()),
-            _ => Ok(!later.is_empty()),
+            _ => Ok(!later_batches.is_empty()),
         }
     }
 
-    async fn fetch_observations(&self, fresh: bool) -> Result<Vec<(usize, ReplicaObservation)>, LaunchError> {
-        let (stopping, launcher) = (self.task.state() == TaskState::Stopping, &self.control.launcher);
-        let gone = || {
-            ReplicaObservation::ended(Cause::new(Reason::ReplicaLost, "was lost: its pod or process no longer exists"))
-        };
-        let mut looks = Vec::new();
+    /// Asks the launcher about each replica that has not exited. A pending replica is included only while the attempt
+    /// stops, because a create that seemed to fail may have taken effect.
+    async fn fetch_observations(
+        &self,
+        should_bypass_cache: bool,
+    ) -> Result<Vec<(usize, ReplicaObservation)>, LaunchError> {
+        let is_stopping = self.task.state() == TaskState::Stopping;
+        let mut requests = Vec::new();
         for (position, replica, handle) in self.replicas() {
-            let unconfirmed = replica.state() == ReplicaState::Pending;
-            if replica.state() != ReplicaState::Exited && (stopping || !unconfirmed) {
-                looks.push((
-                    position,
-                    handle.clone(),
-                    ObserveOptions {
-                        may_be_stopping: stopping,
-                        should_bypass_cache: fresh,
-                        is_start_unconfirmed: unconfirmed,
-                    },
-                ));
+            let is_start_unconfirmed = replica.state() == ReplicaState::Pending;
+            if replica.state() != ReplicaState::Exited && (is_stopping || !is_start_unconfirmed) {
+                let options =
+                    ObserveOptions { may_be_stopping: is_stopping, should_bypass_cache, is_start_unconfirmed };
+                requests.push((position, handle.clone(), options));
             }
         }
-        let look = |(position, handle, look)| async move {
-            Ok((position, launcher.observe_replica(&handle, look).await?.unwrap_or_else(gone)))
+
+        let launcher = &self.control.launcher;
+        let lost = || {
+            ReplicaObservation::ended(Cause::new(Reason::ReplicaLost, "was lost: its pod or process no longer exists"))
         };
-        map_concurrently(looks, look).await.into_iter().collect()
+        let observe = |(position, handle, options)| async move {
+            Ok((position, launcher.observe_replica(&handle, options).await?.unwrap_or_else(lost)))
+        };
+        map_concurrently(requests, observe).await.into_iter().collect()
     }
 
-    pub(super) async fn observe_replicas(&mut self, fresh: bool) -> Result<(), ControlLoopError> {
-        let mut sightings = self.fetch_observations(fresh).await?;
-        // The failure that caused this one may not have been seen yet.
-        let may_have_cause = self.handles.len() > 1 && self.task.state() != TaskState::Stopping;
-        if may_have_cause && sightings.iter().any(|(_, sighting)| sighting.has_failed()) {
+    /// Stores the replicas' current states, and starts a log collector for each replica that has started.
+    pub(super) async fn observe_replicas(&mut self, should_bypass_cache: bool) -> Result<(), ControlLoopError> {
+        let mut observations = self.fetch_observations(should_bypass_cache).await?;
+        // One replica's failure may be the effect of another's that has not been seen yet.
+        let may_have_root_cause = self.handles.len() > 1 && self.task.state() != TaskState::Stopping;
+        if may_have_root_cause && observations.iter().any(|(_, observation)| observation.has_failed()) {
             sleep(ROOT_CAUSE_WAIT).await;
-            sightings = self.fetch_observations(fresh).await?;
+            observations = self.fetch_observations(should_bypass_cache).await?;
         }
-        self.record_observations(sightings).await?;
+        self.record_observations(observations).await?;
+
         let started = self.replicas().filter(|(_, replica, _)| replica.start_time.is_some());
         for handle in Vec::from_iter(started.map(|(.., handle)| handle.clone())) {
             self.log_collectors.ensure_started(&self.control, handle);

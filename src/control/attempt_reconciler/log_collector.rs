@@ -1,4 +1,15 @@
-//! Moves each started replica's output into the store, in chunks that are flushed by size and by time.
+//! The log collector copies each started replica's output into the store, so that the log outlives the replica.
+//!
+//! A write for every line would swamp the database, and a server that restarts must neither lose nor repeat a line. So
+//! output is gathered into chunks, and each chunk is stored in one transaction with the position in the replica's
+//! output at which it ends. A collector always resumes from the stored position, and tells the launcher that it may
+//! discard output only after that output is stored.
+//!
+//! For example, a replica prints 1,000 short lines a second. A chunk closes 100 ms after its first output, or earlier
+//! if it is full, so the store gets about 10 writes a second, of 100 lines each. If the server crashes while it holds
+//! lines 301 to 350, the stored position is the end of line 300, and the next collector reads on from line 301.
+//!
+//! Where output is missing, because the launcher lost it or the server's disk was full, the log gets a gap notice.
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
@@ -18,11 +29,12 @@ use crate::{
     store::{LogCollectionState, ReplicaLogId},
 };
 
+/// How long a chunk waits for more output after its first.
 const LOG_FLUSH_DELAY: Duration = Duration::from_millis(100);
 
 const DISK_FULL_MESSAGE: &str = "the rest of this log is missing: the server's disk was full";
 
-/// The collectors of one attempt. Dropping it stops them.
+/// The log collectors of one attempt, one for each started replica. Dropping this stops them.
 #[derive(Default)]
 pub struct LogCollectors {
     started_replicas: HashSet<ReplicaHandle>,
@@ -38,11 +50,13 @@ struct AttemptLog {
 }
 
 impl LogCollectors {
+    /// Starts a collector for the replica, unless one was started before. It retries until the whole log is stored.
     pub fn ensure_started(&mut self, control: &Arc<Controller>, replica: ReplicaHandle) {
         if !self.started_replicas.insert(replica.clone()) {
             return;
         }
-        let (control, log) = (control.clone(), self.log.clone());
+        let control = control.clone();
+        let log = self.log.clone();
         let collector = async move {
             let mut retry = RetryBackoff::default();
             while let Err(error) = collect_replica_log(&control, &replica, &log).await {
@@ -57,6 +71,7 @@ impl LogCollectors {
         *self.log.last_stored_at.lock()
     }
 
+    /// Returns when a collector finishes. It never returns while none is running.
     pub async fn wait_for_any_to_finish(&mut self) {
         match self.running.join_next().await {
             Some(Ok(())) => {}
@@ -65,74 +80,87 @@ impl LogCollectors {
         }
     }
 
+    /// Whether `wait_for_any_to_finish` has seen every collector finish.
     pub fn is_done(&self) -> bool {
         self.running.is_empty()
     }
 }
 
-/// Starts from the stored position, so after an error or a restart nothing is stored twice.
+/// Stores a replica's output until it ends. It starts from the stored position, so nothing is stored twice after an
+/// error or a restart.
 async fn collect_replica_log(control: &Controller, replica: &ReplicaHandle, log: &AttemptLog) -> Result<()> {
-    let source = ReplicaLogId { attempt: replica.attempt, replica: replica.replica.clone() };
-    let LogCollectionState { resume_position: mut position, is_complete: mut complete } =
-        control.store.log_collection_state(&source).await?;
-    if complete {
+    let log_id = ReplicaLogId { attempt: replica.attempt, replica: replica.replica.clone() };
+    let LogCollectionState { resume_position: mut position, mut is_complete } =
+        control.store.log_collection_state(&log_id).await?;
+    if is_complete {
         return Ok(());
     }
+
     let mut outputs = control.launcher.stream_output(replica, &position).fuse();
-    // An output with a gap before it, which must open the next chunk.
-    let (mut held, mut told) = (None, HashSet::new());
-    // A small limit needs small chunks, since they are dropped whole.
-    let full = MAX_OUTPUT_BYTES.min(control.log_limit_bytes as usize / 16);
-    while !complete {
-        let (mut gap, mut text) = (LogText::default(), LogText::default());
-        let mut next = if held.is_some() { held.take() } else { outputs.next().await };
-        if let Some(what) = next.as_mut().and_then(|first| first.gap_message.take()) {
-            gap = LogText::gap_notice(jiff::Timestamp::now().as_millisecond(), what);
+    // A gap notice can only stand before a chunk, so an output that follows a gap is kept here to open the next chunk.
+    let mut output_after_gap = None;
+    let mut recorded_warnings = HashSet::new();
+    // A log that exceeds its limit loses whole chunks, so a small limit needs small chunks.
+    let full_chunk_bytes = MAX_OUTPUT_BYTES.min(control.log_limit_bytes as usize / 16);
+    while !is_complete {
+        // Gather one chunk, until it is full, its time is up, a gap comes, or the output ends.
+        let mut gap_notice = LogText::default();
+        let mut chunk = LogText::default();
+        let mut next = if output_after_gap.is_some() { output_after_gap.take() } else { outputs.next().await };
+        if let Some(message) = next.as_mut().and_then(|first| first.gap_message.take()) {
+            gap_notice = LogText::gap_notice(jiff::Timestamp::now().as_millisecond(), message);
         }
-        let flush = Instant::now() + LOG_FLUSH_DELAY;
+        let flush_at = Instant::now() + LOG_FLUSH_DELAY;
         while let Some(output) = next.take() {
             if output.gap_message.is_some() {
-                held = Some(output);
+                output_after_gap = Some(output);
                 break;
             }
-            text.append(&output.text);
+            chunk.append(&output.text);
             position = output.position;
-            if text.data().len() < full && Instant::now() < flush {
-                next = timeout_at(flush, outputs.next()).await.unwrap_or_default();
+            if chunk.data().len() < full_chunk_bytes && Instant::now() < flush_at {
+                next = timeout_at(flush_at, outputs.next()).await.unwrap_or_default();
             }
         }
-        let mut state = LogCollectionState { resume_position: position.clone(), is_complete: outputs.is_done() };
-        if !text.data().is_empty() && !wait_for_disk_space(control, &source).await? {
-            gap = LogText::gap_notice(jiff::Timestamp::now().as_millisecond(), DISK_FULL_MESSAGE);
-            text = LogText::default();
-            // A launcher keeps a replica until it has been told that the last output is dealt with.
+        is_complete = outputs.is_done();
+
+        if !chunk.data().is_empty() && !wait_for_disk_space(control, &log_id).await? {
+            gap_notice = LogText::gap_notice(jiff::Timestamp::now().as_millisecond(), DISK_FULL_MESSAGE);
+            chunk = LogText::default();
+            // The rest is read and dropped, because a launcher keeps a replica until its last output is acknowledged.
             control.launcher.acknowledge_stored_output(replica, &position).await;
             while let Some(dropped) = outputs.next().await {
                 control.launcher.acknowledge_stored_output(replica, &dropped.position).await;
             }
-            state.is_complete = true;
+            is_complete = true;
         }
-        complete = state.is_complete;
-        let turn = log.append_lock.lock().await;
-        let mut warnings = control.store.append_log(&source, gap, text, state, control.log_limit_bytes).await?;
-        drop(turn);
+
+        let state = LogCollectionState { resume_position: position.clone(), is_complete };
+        let append_guard = log.append_lock.lock().await;
+        let mut warnings = control.store.append_log(&log_id, gap_notice, chunk, state, control.log_limit_bytes).await?;
+        drop(append_guard);
         *log.last_stored_at.lock() = Some(Instant::now());
-        // A job can print any number of bad reports, and only so many are told.
-        warnings.retain(|warning| told.len() < MAX_WARNINGS_PER_REPLICA && told.insert(warning.clone()));
+
+        // A job can print any number of malformed reports, so only the first few distinct warnings are recorded.
+        warnings.retain(|warning| {
+            recorded_warnings.len() < MAX_WARNINGS_PER_REPLICA && recorded_warnings.insert(warning.clone())
+        });
         if !warnings.is_empty() {
-            control.record_warnings(source.attempt, &source.replica, warnings).await?;
+            control.record_warnings(log_id.attempt, &log_id.replica, warnings).await?;
         }
         control.launcher.acknowledge_stored_output(replica, &position).await;
     }
     Ok(())
 }
 
-/// Waits until the database's disk has room for more output, and returns whether it has. The wait ends without room
-/// once the task is killed or has been stopping for `tasks.stop_deadline`, since only an ended task can be deleted.
-async fn wait_for_disk_space(control: &Controller, source: &ReplicaLogId) -> Result<bool> {
+/// Waits until the database's disk has space for more output, and returns whether it has.
+///
+/// It gives up once the task is killed, or has been stopping for `tasks.stop_deadline`. A task must be able to end on a
+/// full disk, because only an ended task can be deleted to free space.
+async fn wait_for_disk_space(control: &Controller, log_id: &ReplicaLogId) -> Result<bool> {
     let mut stopping_since = None;
     while control.store.check_disk_space().is_err() {
-        let task = control.store.get_task(source.attempt.task).await?;
+        let task = control.store.get_task(log_id.attempt.task).await?;
         if task.state() == TaskState::Stopping {
             let waited = stopping_since.get_or_insert_with(Instant::now).elapsed();
             if task.next_state() == TaskState::Killed || waited >= control.settings.stop_deadline {

@@ -1,4 +1,16 @@
-//! Drives one task's live attempt: launch what is stored, store what is seen, enforce deadlines, leave nothing behind.
+//! The attempt reconciler takes one task's live attempt from admission until its last replica is gone.
+//!
+//! The server may crash between any two steps, and a call to the launcher may time out and still take effect. So the
+//! reconciler follows no script. Each pass compares the stored attempt with what the launcher reports, and takes the
+//! next step: it creates missing replicas, stores what it observes, enforces deadlines, or stops and removes replicas.
+//! Every step can be repeated, so a new leader simply starts a new reconciler.
+//!
+//! For example, a job of 4 replicas is admitted, and the server crashes after it has created 2 of them. The next
+//! reconciler finds all 4 still stored as pending, and starts all 4, which adopts the 2 that exist. Later a replica
+//! fails, and storing that observation moves the task to STOPPING. The reconciler signals the other 3, waits until they
+//! have exited and all 4 logs are stored, and removes the replicas. Only then does it release the attempt's GPUs.
+//!
+//! The reconciler does not decide what an observation means for the task. `domain::lifecycle` does that.
 
 pub(crate) mod checkpoint_resume;
 pub(crate) mod code_delivery;
@@ -34,37 +46,40 @@ use crate::{
 };
 use log_collector::LogCollectors;
 
-/// Calls to the launcher that one attempt has in flight.
+/// How many calls to the launcher one attempt has in flight at once.
 const CONCURRENT_LAUNCHER_CALLS: usize = 8;
 
-/// The outcomes, in the order of `items`.
+/// Runs `work` on several items at once, and returns the outcomes in the order of `items`.
 async fn map_concurrently<T, F: Future>(items: Vec<T>, work: impl FnMut(T) -> F) -> Vec<F::Output> {
     stream::iter(items).map(work).buffered(CONCURRENT_LAUNCHER_CALLS).collect().await
 }
 
-/// Runs until it is dropped.
+/// Reconciles each live attempt of a task in turn, and starts again after an error or a panic. Runs until it is
+/// dropped.
 pub async fn run(control: Arc<Controller>, id: TaskId) {
-    let turns = async {
-        let (mut bell, mut retry) = (control.store.subscribe_to_task_changes(Some(id)), RetryBackoff::default());
+    let reconcile_attempts = async {
+        let mut task_changes = control.store.subscribe_to_task_changes(Some(id));
+        let mut retry = RetryBackoff::default();
         loop {
-            let turn = AssertUnwindSafe(reconcile_live_attempt(&control, id)).catch_unwind().await;
-            match turn.unwrap_or_else(|_| Err(Error::internal("the driver panicked"))) {
+            let outcome = AssertUnwindSafe(reconcile_live_attempt(&control, id)).catch_unwind().await;
+            match outcome.unwrap_or_else(|_| Err(Error::internal("the driver panicked"))) {
                 Ok(()) | Err(Error::NotFound(_)) => {
                     retry = RetryBackoff::default();
-                    bell.notified().await
+                    task_changes.notified().await
                 }
                 Err(error) => sleep(retry.delay_after_failure("drive a task", &error)).await,
             }
         }
     };
-    turns.instrument(tracing::info_span!("task", %id)).await;
+    reconcile_attempts.instrument(tracing::info_span!("task", %id)).await;
 }
 
+/// Reconciles the task's live attempt, if it has one, until that attempt is no longer live.
 async fn reconcile_live_attempt(control: &Arc<Controller>, id: TaskId) -> Result<(), Error> {
-    let mut changed = control.store.subscribe_to_task_changes(Some(id));
+    let mut task_changes = control.store.subscribe_to_task_changes(Some(id));
     let task = control.store.get_task(id).await?;
     let Some(attempt) = task.attempts.last().filter(|_| task.state().is_live()) else { return Ok(()) };
-    let mut driver = AttemptReconciler {
+    let mut reconciler = AttemptReconciler {
         control: control.clone(),
         id: AttemptId { task: id, number: attempt.number },
         handles: ReplicaHandle::all_in_attempt(id, attempt),
@@ -74,80 +89,97 @@ async fn reconcile_live_attempt(control: &Arc<Controller>, id: TaskId) -> Result
         delivery_loop: None,
         probe_loop: None,
         port_exposure_loop: None,
-        phase: (ReconcilerPhase::Launching, Instant::now()),
+        phase: ReconcilerPhase::Launching,
+        phase_started_at: Instant::now(),
         misplaced_since: None,
         chief_succeeded_at: None,
         task,
     };
-    let (mut news, mut retry) =
-        (control.launcher.notifications().attempt_changes.subscribe(driver.id), RetryBackoff::default());
-    let mut nodes = control.launcher.capacity();
-    while driver.task.is_live_attempt(driver.id.number) {
-        let wait = match driver.reconcile_once().await {
+    let mut replica_changes = control.launcher.notifications().attempt_changes.subscribe(reconciler.id);
+    let mut retry = RetryBackoff::default();
+    let mut node_changes = control.launcher.capacity();
+
+    while reconciler.task.is_live_attempt(reconciler.id.number) {
+        let wait = match reconciler.reconcile_once().await {
             Ok(wait) => {
                 retry = RetryBackoff::default();
                 wait
             }
-            Err(setback) => {
-                // Recording a setback rings the bell too, so only a change of state cuts the wait short.
-                let (until, state) =
-                    (Instant::now() + retry.delay_after_failure("drive a task", &setback), driver.task.state());
-                while driver.task.state() == state && timeout_at(until, changed.notified()).await.is_ok() {
-                    driver.reload_task().await;
+            Err(error) => {
+                // A pass that fails may record why, and that notifies this loop too. So only a change of the task's
+                // state cuts the delay short.
+                let retry_at = Instant::now() + retry.delay_after_failure("drive a task", &error);
+                let state = reconciler.task.state();
+                while reconciler.task.state() == state && timeout_at(retry_at, task_changes.notified()).await.is_ok() {
+                    reconciler.reload_task().await;
                 }
                 Duration::ZERO
             }
         };
         tokio::select! {
             biased;
-            () = changed.notified() => driver.reload_task().await,
-            () = news.notified() => {}
-            Ok(()) = nodes.changed(), if driver.task.state() == TaskState::Stopping => {}
-            () = driver.log_collectors.wait_for_any_to_finish() => {}
-            () = sleep(wait) => driver.reload_task().await,
+            () = task_changes.notified() => reconciler.reload_task().await,
+            () = replica_changes.notified() => {}
+            Ok(()) = node_changes.changed(), if reconciler.task.state() == TaskState::Stopping => {}
+            () = reconciler.log_collectors.wait_for_any_to_finish() => {}
+            () = sleep(wait) => reconciler.reload_task().await,
         }
     }
     Ok(())
 }
 
+/// How far this reconciler has come with stopping the attempt. The phase is not stored, so a new reconciler repeats the
+/// steps.
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum ReconcilerPhase {
+    /// The replicas have not been told to stop. They are starting or running.
     Launching,
+    /// The replicas have been told to stop.
     StopSignalled,
+    /// The replicas have exited, their logs are stored, and the launcher has been told to remove them.
     Removing,
 }
 
+/// What the reconciler keeps in memory about one live attempt.
 struct AttemptReconciler {
     control: Arc<Controller>,
     id: AttemptId,
+    /// The task as it was last read from the store or written to it.
     task: Task,
+    /// The handle of each replica, in the order of the attempt's replicas.
     handles: Vec<ReplicaHandle>,
+    /// The task's spec, or `None` if the stored spec cannot be parsed.
     spec: Option<ParsedSpec>,
     log_collectors: LogCollectors,
-    /// With its definitions, while some replicas are still to be launched.
+    /// The attempt as it was admitted, with its replicas' definitions. It is kept only while replicas remain to launch.
     intent: Option<Attempt>,
-    /// Runs while the task is STARTING, if it needs one.
+    /// The `code_delivery` loop, which runs while the task is STARTING if the task needs it.
     delivery_loop: Option<AbortOnDropHandle<()>>,
-    /// These two run while the task is RUNNING, if it needs them.
+    /// The `probes_and_idle` loop, which runs while a task that is not a job is RUNNING.
     probe_loop: Option<AbortOnDropHandle<()>>,
+    /// The `exposed_ports` loop, which runs while a task that exposes ports is RUNNING.
     port_exposure_loop: Option<AbortOnDropHandle<()>>,
-    /// Deadlines count from when this server began a phase: its own downtime is no replica's fault.
-    phase: (ReconcilerPhase, Instant),
-    /// Since when a replica has been `misplaced`.
+    phase: ReconcilerPhase,
+    /// When this server began the phase. Deadlines count from here, because a server's downtime is no replica's fault.
+    phase_started_at: Instant,
+    /// Since when `misplaced_replica` has found a replica.
     misplaced_since: Option<Instant>,
-    /// Since when the job has only been waiting for its evaluator.
+    /// When the job's chief was seen to have succeeded. Since then the job has only been waiting for its evaluator.
     chief_succeeded_at: Option<Instant>,
 }
 
 impl Drop for AttemptReconciler {
-    /// A create that timed out may land at any moment, also while nobody listens.
+    /// Hands the replicas to the garbage collector, because a create that timed out may still take effect after the
+    /// reconciler has gone.
     fn drop(&mut self) {
-        self.handles.drain(..).for_each(|replica| self.control.launcher.notifications().possible_orphans.add(replica));
+        for replica in self.handles.drain(..) {
+            self.control.launcher.notifications().possible_orphans.add(replica);
+        }
     }
 }
 
 impl AttemptReconciler {
-    /// The collectors go on meanwhile.
+    /// Reads the task again. It retries instead of failing, so that the log collectors keep running meanwhile.
     async fn reload_task(&mut self) {
         let mut retry = RetryBackoff::default();
         self.task = loop {
@@ -163,117 +195,139 @@ impl AttemptReconciler {
         self.task.attempts.last()
     }
 
+    /// Each replica's position in the attempt, its stored state, and its handle.
     fn replicas(&self) -> impl Iterator<Item = (usize, &Replica, &ReplicaHandle)> {
         let replicas = self.attempt().into_iter().flat_map(|attempt| &attempt.replicas);
         replicas.zip(&self.handles).enumerate().map(|(position, (replica, handle))| (position, replica, handle))
     }
 
     fn unexited_replicas(&self) -> Vec<(usize, ReplicaHandle)> {
-        let unended = self.replicas().filter(|(_, replica, _)| replica.state() != ReplicaState::Exited);
-        unended.map(|(position, _, handle)| (position, handle.clone())).collect()
+        let unexited = self.replicas().filter(|(_, replica, _)| replica.state() != ReplicaState::Exited);
+        unexited.map(|(position, _, handle)| (position, handle.clone())).collect()
     }
 
-    /// Returns how long nothing needs doing, unless there is news.
+    /// Enters a phase, or enters the current phase again, and starts the phase's deadline anew.
+    fn begin_phase(&mut self, phase: ReconcilerPhase) {
+        self.phase = phase;
+        self.phase_started_at = Instant::now();
+    }
+
+    /// Makes one pass. Returns how long to wait for the next pass if nothing changes.
     async fn reconcile_once(&mut self) -> Result<Duration, ControlLoopError> {
-        let overdue = self.time_until_deadline().is_zero();
-        let launched = self.launch_pending_replicas().await;
-        if launched.is_ok() {
-            self.observe_replicas(overdue).await?;
+        // A deadline is enforced only if it had passed before this pass, which then observes past the launcher's cache.
+        let is_overdue = self.time_until_deadline().is_zero();
+        let launch_outcome = self.launch_pending_replicas().await;
+        if launch_outcome.is_ok() {
+            self.observe_replicas(is_overdue).await?;
         }
+
         self.misplaced_since = self.misplaced_replica().map(|_| self.misplaced_since.unwrap_or_else(Instant::now));
         if self.task.has_chief_succeeded() {
             self.chief_succeeded_at.get_or_insert_with(Instant::now);
         }
-        if overdue && self.time_until_deadline().is_zero() {
+        if is_overdue && self.time_until_deadline().is_zero() {
             self.handle_missed_deadline().await?;
         }
-        let has_more = launched?;
+        // A launch error is returned only now, so that the start deadline also ends an attempt that never launches.
+        let has_more_to_launch = launch_outcome?;
+
         self.sync_background_loops();
         if self.task.state() == TaskState::Stopping {
             self.stop_and_remove_replicas().await?;
         }
-        Ok(if has_more { Duration::ZERO } else { self.time_until_deadline() })
+        Ok(if has_more_to_launch { Duration::ZERO } else { self.time_until_deadline() })
     }
 
+    /// Starts the background loops that the task needs in its current state, and stops the others.
     fn sync_background_loops(&mut self) {
         fn spawn_or_abort(
-            slot: &mut Option<AbortOnDropHandle<()>>,
-            needed: bool,
+            handle: &mut Option<AbortOnDropHandle<()>>,
+            is_needed: bool,
             work: impl Future<Output = ()> + Send + 'static,
         ) {
-            *slot = needed
-                .then(|| slot.take().unwrap_or_else(|| AbortOnDropHandle::new(tokio::spawn(work.in_current_span()))));
+            if !is_needed {
+                *handle = None;
+            } else if handle.is_none() {
+                *handle = Some(AbortOnDropHandle::new(tokio::spawn(work.in_current_span())));
+            }
         }
-        let (runs, control) = (self.task.state() == TaskState::Running, || self.control.clone());
-        let starts = self.task.state() == TaskState::Starting;
+
+        let is_starting = self.task.state() == TaskState::Starting;
+        let is_running = self.task.state() == TaskState::Running;
         spawn_or_abort(
             &mut self.delivery_loop,
-            starts && code_delivery::needs_delivery(&self.task),
-            code_delivery::run(control(), self.id),
+            is_starting && code_delivery::needs_delivery(&self.task),
+            code_delivery::run(self.control.clone(), self.id),
         );
         spawn_or_abort(
             &mut self.probe_loop,
-            runs && self.task.kind() != TaskKind::Job,
-            probes_and_idle::run(control(), self.id),
+            is_running && self.task.kind() != TaskKind::Job,
+            probes_and_idle::run(self.control.clone(), self.id),
         );
         spawn_or_abort(
             &mut self.port_exposure_loop,
-            runs && !ExposedPort::all_in_latest_attempt(&self.task).is_empty(),
-            exposed_ports::run(control(), self.id),
+            is_running && !ExposedPort::all_in_latest_attempt(&self.task).is_empty(),
+            exposed_ports::run(self.control.clone(), self.id),
         );
     }
 
-    /// Writes only what changes the task: most news is none.
+    /// Stores a change. Most observations change nothing, so the change is first tried on a copy of the task, and is
+    /// written only if it makes a difference.
     async fn commit_change(&mut self, change: TaskChange) -> Result<(), Error> {
         let mut changed = self.task.clone();
         lifecycle::apply(&mut changed, change.clone(), self.control.settings.retry_rules(), Timestamp::now())?;
-        if changed != self.task {
-            let before =
-                std::mem::replace(&mut self.task, self.control.store.apply_change(self.id.task, change).await?);
-            let admitted = time::from_proto(self.attempt().and_then(|attempt| attempt.create_time));
-            let has_started =
-                before.state() == TaskState::Starting && self.attempt().is_some_and(|it| it.start_time.is_some());
-            if let Some(admitted) = admitted.filter(|_| has_started) {
-                METRICS.launch_durations.observe(time::duration_until(Timestamp::now(), admitted).as_secs_f64());
-            }
+        if changed == self.task {
+            return Ok(());
+        }
+
+        let was_starting = self.task.state() == TaskState::Starting;
+        self.task = self.control.store.apply_change(self.id.task, change).await?;
+        if was_starting
+            && let Some(attempt) = self.attempt()
+            && attempt.start_time.is_some()
+            && let Some(admitted_at) = time::from_proto(attempt.create_time)
+        {
+            METRICS.launch_durations.observe(time::duration_until(Timestamp::now(), admitted_at).as_secs_f64());
         }
         Ok(())
     }
 
-    async fn record_observations(&mut self, sightings: Vec<(usize, ReplicaObservation)>) -> Result<(), Error> {
-        self.commit_change(TaskChange::Observe { attempt: self.id.number, observations: sightings }).await
+    /// Stores observations, each of which comes with its replica's position in the attempt.
+    async fn record_observations(&mut self, observations: Vec<(usize, ReplicaObservation)>) -> Result<(), Error> {
+        self.commit_change(TaskChange::Observe { attempt: self.id.number, observations }).await
     }
 
-    /// The outcome and the whole log are stored before anything is removed.
+    /// Takes a stopping attempt as far as it can go now: it signals the replicas, removes them, and releases the
+    /// attempt. A reachable replica is removed only once the outcomes and the whole logs of all replicas are stored.
     async fn stop_and_remove_replicas(&mut self) -> Result<(), ControlLoopError> {
         self.abandon_unreachable_replicas().await?;
-        let unended = self.unexited_replicas();
-        if self.phase.0 == ReconcilerPhase::Launching {
+        let unexited = self.unexited_replicas();
+        if self.phase == ReconcilerPhase::Launching {
             let launcher = &self.control.launcher;
             let stop = |(_, handle)| async move { launcher.stop_replica(&handle).await };
-            map_concurrently(unended.clone(), stop).await.into_iter().collect::<Result<(), _>>()?;
-            for (handle, exposure) in ExposedPort::all_in_latest_attempt(&self.task) {
-                self.control.launcher.unexpose(&handle, &exposure).await?;
+            map_concurrently(unexited.clone(), stop).await.into_iter().collect::<Result<(), _>>()?;
+            for (handle, port) in ExposedPort::all_in_latest_attempt(&self.task) {
+                self.control.launcher.unexpose(&handle, &port).await?;
             }
-            self.phase = (ReconcilerPhase::StopSignalled, Instant::now());
+            self.begin_phase(ReconcilerPhase::StopSignalled);
         }
-        if !unended.is_empty() || !self.log_collectors.is_done() {
+        if !unexited.is_empty() || !self.log_collectors.is_done() {
             return Ok(());
         }
+
         let launcher = &self.control.launcher;
-        let removed =
-            map_concurrently(
-                self.handles.clone(),
-                |handle| async move { launcher.remove_replica(&handle, false).await },
-            )
-            .await;
-        let gone = removed.into_iter().try_fold(true, |all, gone| gone.map(|gone| all && gone))?;
-        if self.phase.0 == ReconcilerPhase::StopSignalled {
-            self.phase = (ReconcilerPhase::Removing, Instant::now());
+        let remove = |handle| async move { launcher.remove_replica(&handle, false).await };
+        let mut are_all_gone = true;
+        for is_gone in map_concurrently(self.handles.clone(), remove).await {
+            are_all_gone &= is_gone?;
         }
-        if gone {
-            if let [first, _, ..] = self.handles.as_slice() {
-                self.control.launcher.delete_peer_service(first).await?;
+        if self.phase == ReconcilerPhase::StopSignalled {
+            self.begin_phase(ReconcilerPhase::Removing);
+        }
+
+        if are_all_gone {
+            if self.handles.len() > 1 {
+                self.control.launcher.delete_peer_service(&self.handles[0]).await?;
             }
             self.commit_change(TaskChange::ReleaseAttempt { attempt: self.id.number }).await?;
         }

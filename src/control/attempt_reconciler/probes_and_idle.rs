@@ -1,4 +1,7 @@
-//! Looks after a notebook, a shell or a TensorBoard while it runs: whether it answers, and whether anyone uses it.
+//! This loop monitors a notebook, a shell or a TensorBoard while it runs.
+//!
+//! It probes whether the task answers, which decides the task's readiness. It stops a task that nobody has used for its
+//! idle timeout, after a warning. It also checks that the owner still has the access that the task needs.
 
 use std::{sync::Arc, time::Duration};
 
@@ -25,67 +28,70 @@ use crate::{
 };
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
-/// Failures in a row that end readiness.
+/// After this many failed probes in a row, a task is no longer ready.
 const PROBE_FAILURE_THRESHOLD: u32 = 3;
-/// How long before an idle task is stopped it is warned, unless its timeout is short.
+/// How long before an idle task is stopped its owner is warned. With a short idle timeout it is half of that timeout.
 const IDLE_WARNING_PERIOD: Duration = Duration::from_secs(5 * 60);
 const MIN_PROBE_INTERVAL: Duration = Duration::from_millis(100);
 
+/// What the loop remembers about one attempt between checks.
 struct InteractiveTaskMonitor {
     control: Arc<Controller>,
     id: AttemptId,
+    /// The record of users' connections to the task.
     activity: Arc<TaskActivity>,
     started_at: Instant,
     last_used_at: Instant,
-    /// Of the last probe, if it was answered.
+    /// What the last probe reported, or `None` if it failed.
     last_probe_result: Option<ProbedActivity>,
     consecutive_failures: u32,
 }
 
 /// Runs until it is dropped.
 pub async fn run(control: Arc<Controller>, id: AttemptId) {
-    let (presence, began, mut retry) = (control.store.task_activity(id.task), Instant::now(), RetryBackoff::default());
-    let mut directories = control.store.watch_directory();
-    let mut attendant = InteractiveTaskMonitor {
+    let activity = control.store.task_activity(id.task);
+    let started_at = Instant::now();
+    let mut retry = RetryBackoff::default();
+    let mut directory_changes = control.store.watch_directory();
+    let mut monitor = InteractiveTaskMonitor {
         control,
         id,
-        activity: presence,
-        started_at: began,
-        last_used_at: began,
+        activity,
+        started_at,
+        last_used_at: started_at,
         last_probe_result: None,
         consecutive_failures: 0,
     };
     loop {
-        let wait = attendant.check_task().await.inspect(|_| retry = RetryBackoff::default());
-        let _ = timeout(
-            wait.unwrap_or_else(|error| retry.delay_after_failure("look after a task", &error)),
-            directories.changed(),
-        )
-        .await;
+        let wait = match monitor.check_task().await {
+            Ok(wait) => {
+                retry = RetryBackoff::default();
+                wait
+            }
+            Err(error) => retry.delay_after_failure("look after a task", &error),
+        };
+        // A change of the directory may take access from the owner, so it is checked at once.
+        let _ = timeout(wait, directory_changes.changed()).await;
     }
 }
 
 impl InteractiveTaskMonitor {
     async fn record_finding(&self, finding: MonitorFinding) -> Result<()> {
-        self.control
-            .store
-            .apply_change(self.id.task, TaskChange::RecordFinding { attempt: self.id.number, finding })
-            .await
-            .map(drop)
+        let change = TaskChange::RecordFinding { attempt: self.id.number, finding };
+        self.control.store.apply_change(self.id.task, change).await.map(drop)
     }
 
-    /// Returns how long to wait for the next look.
+    /// Checks the owner's access, the task's readiness and its idleness. Returns how long to wait for the next check.
     async fn check_task(&mut self) -> Result<Duration> {
         let task = self.control.store.get_task(self.id.task).await?;
         if let Err(why) =
             require_owner_in_vc(&*self.control.store.directory().await?, &task.virtual_cluster, &task.owner)
         {
-            return self
-                .record_finding(MonitorFinding::OwnerLostAccess(why.to_string()))
-                .await
-                .map(|()| self.control.settings.probe_interval);
+            self.record_finding(MonitorFinding::OwnerLostAccess(why.to_string())).await?;
+            return Ok(self.control.settings.probe_interval);
         }
         self.check_log_folder_access(&task).await?;
+
         let answer = self.probe(&task).await;
         self.consecutive_failures = if answer.is_ok() { 0 } else { self.consecutive_failures.saturating_add(1) };
         match &answer {
@@ -100,43 +106,51 @@ impl InteractiveTaskMonitor {
         }
 
         let idle_timeout = ParsedSpec::parse_partial(task.spec.clone().unwrap_or_default())?.idle_timeout();
-        let (earlier, signs) = (std::mem::replace(&mut self.last_probe_result, answer.clone().ok()), answer.ok());
+        let previous_result = std::mem::replace(&mut self.last_probe_result, answer.ok());
         if let Some(idle_timeout) = idle_timeout {
-            // Without an answer nobody knows what its kernels do.
-            let stirs = signs.as_ref().is_none_or(|signs| signs.is_busy) || signs != earlier;
-            let is_used = stirs | self.is_parent_job_active(&task).await? | self.activity.was_used_since_last_check();
+            // A task that does not answer counts as used, because nobody knows what its kernels are doing.
+            let result = &self.last_probe_result;
+            let probe_shows_use = result.as_ref().is_none_or(|result| result.is_busy) || *result != previous_result;
+            // Both are always asked, because `was_used_since_last_check` also resets its record.
+            let is_parent_job_active = self.is_parent_job_active(&task).await?;
+            let had_connections = self.activity.was_used_since_last_check();
+            let is_used = probe_shows_use || is_parent_job_active || had_connections;
             self.enforce_idle_timeout(&task, idle_timeout, is_used).await?;
         }
-        let usual = self.control.settings.probe_interval.min(idle_timeout.unwrap_or(Duration::MAX) / 10);
+
+        let interval = self.control.settings.probe_interval.min(idle_timeout.unwrap_or(Duration::MAX) / 10);
         Ok(match self.consecutive_failures {
-            0 => usual.max(MIN_PROBE_INTERVAL),
-            // Most programs answer within a few seconds of their start.
-            failures => backoff(2 * MIN_PROBE_INTERVAL, usual, failures / 20).max(MIN_PROBE_INTERVAL),
+            0 => interval.max(MIN_PROBE_INTERVAL),
+            // Most programs answer within a few seconds of their start, so the first probes come quickly.
+            failures => backoff(2 * MIN_PROBE_INTERVAL, interval, failures / 20).max(MIN_PROBE_INTERVAL),
         })
     }
 
-    /// A TensorBoard would go on showing what a job writes, also once that is no longer shared with its owner.
+    /// Interrupts a TensorBoard whose owner may no longer read one of the jobs that it shows. It would otherwise go on
+    /// showing what that job writes.
     async fn check_log_folder_access(&self, task: &Task) -> Result<()> {
         let owner = Caller::from_user_name(self.control.store.directory().await?, &task.owner);
-        let mut theirs =
+        let mut jobs_of_others =
             task.log_folders.iter().filter(|folder| folder.job_owner != task.owner).filter_map(LogFolder::source_job);
-        let Some(job) = theirs.find(|job| !owner.as_ref().is_ok_and(|owner| owner.authorize_read(job).is_ok())) else {
-            return Ok(());
-        };
+        let unreadable =
+            jobs_of_others.find(|job| !owner.as_ref().is_ok_and(|owner| owner.authorize_read(job).is_ok()));
+        let Some(job) = unreadable else { return Ok(()) };
         let cause = Cause::new(Reason::NotAllowed, format!("Its owner may no longer read job {}.", job.id));
         self.control.interrupt_attempt(self.id, cause).await
     }
 
+    /// Probes the task once. An error says, for the task's owner, how the probe failed.
     async fn probe(&self, task: &Task) -> Result<ProbedActivity, String> {
         // A shell has nothing that could stop answering.
         if task.kind() == TaskKind::Shell && task.ready {
             return Ok(ProbedActivity::default());
         }
         let replica = ReplicaHandle::in_latest_attempt(task, "").ok_or("it has no replica")?;
-        let late = |_| Err(format!("no answer came within {}", format_duration(PROBE_TIMEOUT)));
-        timeout(PROBE_TIMEOUT, self.control.prober.probe(task, &replica)).await.unwrap_or_else(late)
+        let timed_out = |_| Err(format!("no answer came within {}", format_duration(PROBE_TIMEOUT)));
+        timeout(PROBE_TIMEOUT, self.control.prober.probe(task, &replica)).await.unwrap_or_else(timed_out)
     }
 
+    /// Interrupts a task that has never answered, once `start_deadline` has passed. `why` is the last probe's error.
     async fn enforce_start_deadline(&self, why: &str) -> Result<()> {
         let deadline = self.control.settings.start_deadline;
         if self.started_at.elapsed() >= deadline {
@@ -147,7 +161,7 @@ impl InteractiveTaskMonitor {
         Ok(())
     }
 
-    /// Whether `task` is the own TensorBoard of a job that is queued or live.
+    /// Whether `task` is a job's own TensorBoard, and that job is queued or live.
     async fn is_parent_job_active(&self, task: &Task) -> Result<bool> {
         let parent = task.parent_id.parse().ok().filter(|_| task.kind() == TaskKind::Tensorboard);
         let Some(parent) = parent else { return Ok(false) };
@@ -159,19 +173,23 @@ impl InteractiveTaskMonitor {
         }
     }
 
+    /// Warns about a task that is nearly idle for long enough, withdraws the warning if the task is used again, and
+    /// stops the task when the time in the warning has come.
     async fn enforce_idle_timeout(&mut self, task: &Task, idle_timeout: Duration, is_used: bool) -> Result<()> {
         if is_used {
             self.last_used_at = Instant::now();
         }
-        let (unused, warning, now) =
-            (self.last_used_at.elapsed(), IDLE_WARNING_PERIOD.min(idle_timeout / 2), Timestamp::now());
-        match time::from_proto(task.idle_stop_time) {
-            Some(_) if unused < idle_timeout - warning => self.record_finding(MonitorFinding::UsedAgain).await,
-            Some(stop) if stop <= now => self.record_finding(MonitorFinding::IdleTimeoutExpired(idle_timeout)).await,
-            None if unused >= idle_timeout - warning => {
-                self.record_finding(MonitorFinding::IdleWarning(unused, time::saturating_add(now, warning))).await
-            }
-            _ => Ok(()),
-        }
+        let idle_time = self.last_used_at.elapsed();
+        let warning_period = IDLE_WARNING_PERIOD.min(idle_timeout / 2);
+        let is_warning_due = idle_time >= idle_timeout - warning_period;
+        let now = Timestamp::now();
+
+        let finding = match time::from_proto(task.idle_stop_time) {
+            Some(_) if !is_warning_due => MonitorFinding::UsedAgain,
+            Some(stop_time) if stop_time <= now => MonitorFinding::IdleTimeoutExpired(idle_timeout),
+            None if is_warning_due => MonitorFinding::IdleWarning(idle_time, time::saturating_add(now, warning_period)),
+            _ => return Ok(()),
+        };
+        self.record_finding(finding).await
     }
 }
