@@ -1,4 +1,5 @@
-//! Headless Chromium at the real JupyterLab and TensorBoard. It leaves its screenshots in `target/tmp`.
+//! This test drives headless Chromium against the real JupyterLab and TensorBoard, and leaves screenshots in
+//! `target/tmp`.
 
 use std::{panic::AssertUnwindSafe, path::Path, process::Stdio};
 
@@ -13,13 +14,14 @@ use tokio::{
 };
 use tokio_tungstenite::WebSocketStream;
 
-use crate::{site::Site, support::*, tensorboards::training};
+use crate::{site::Site, support::*, tensorboards::training_spec};
 
-/// The newest tab of a browser that has a profile of its own.
+/// A Chromium with a fresh profile, controlled over the DevTools protocol. Commands go to its newest tab.
 struct Browser {
     socket: WebSocketStream<TcpStream>,
-    tab: Value,
-    calls: u64,
+    /// The DevTools session of the newest tab, or null to address the browser itself.
+    tab_session: Value,
+    last_call_id: u64,
     _process: (Child, tempfile::TempDir),
 }
 
@@ -28,7 +30,7 @@ impl Browser {
         let profile = tempfile::tempdir().unwrap();
         let mut chromium = Command::new("chromium");
         chromium.args(["--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage", "--no-proxy-server"]);
-        // It resolves nothing but our own hosts, so that it calls nobody else.
+        // Chromium resolves only the test's own host names, so that it contacts nobody else.
         chromium.args([
             "--disable-background-networking",
             "--host-resolver-rules=MAP *.localhost 127.0.0.1, MAP * ~NOTFOUND",
@@ -38,6 +40,7 @@ impl Browser {
             .arg(format!("--user-data-dir={}", profile.path().display()));
         let mut process =
             chromium.stderr(Stdio::piped()).stdout(Stdio::null()).kill_on_drop(true).spawn().expect("chromium");
+
         let mut lines = BufReader::new(process.stderr.take().unwrap()).lines();
         let url = loop {
             let line = with_timeout("Chromium to start", lines.next_line()).await.unwrap().expect("Chromium exited");
@@ -45,32 +48,36 @@ impl Browser {
                 break url.to_owned();
             }
         };
+        // Keep reading stderr, so that Chromium never blocks on a full pipe.
         tokio::spawn(async move { while let Ok(Some(_)) = lines.next_line().await {} });
+
         let connection = TcpStream::connect(url.split('/').nth(2).unwrap()).await.unwrap();
         let (socket, _) = tokio_tungstenite::client_async(url, connection).await.unwrap();
-        let mut browser = Self { socket, tab: Value::Null, calls: 0, _process: (process, profile) };
+        let mut browser = Self { socket, tab_session: Value::Null, last_call_id: 0, _process: (process, profile) };
         browser.new_tab().await;
         browser
     }
 
     async fn new_tab(&mut self) {
-        self.tab = Value::Null;
+        self.tab_session = Value::Null;
         let target = self.call("Target.createTarget", json!({"url": "about:blank"})).await["targetId"].take();
-        self.tab =
+        self.tab_session =
             self.call("Target.attachToTarget", json!({"targetId": target, "flatten": true})).await["sessionId"].take();
     }
 
+    /// Calls a DevTools method and returns its result, skipping the events that arrive meanwhile.
     async fn call(&mut self, method: &str, params: Value) -> Value {
-        self.calls += 1;
-        let mut call = json!({"id": self.calls, "method": method, "params": params});
-        if !self.tab.is_null() {
-            call["sessionId"] = self.tab.clone();
+        self.last_call_id += 1;
+        let mut call = json!({"id": self.last_call_id, "method": method, "params": params});
+        if !self.tab_session.is_null() {
+            call["sessionId"] = self.tab_session.clone();
         }
         self.socket.send(call.to_string().into()).await.unwrap();
+
         loop {
             let message = with_timeout(method, self.socket.next()).await.unwrap().unwrap();
             let mut message: Value = serde_json::from_slice(&message.into_data()).unwrap();
-            if message["id"] == self.calls {
+            if message["id"] == self.last_call_id {
                 return message["result"].take();
             }
         }
@@ -81,37 +88,35 @@ impl Browser {
     }
 
     async fn evaluate(&mut self, expression: &str) -> Value {
-        let how = json!({"expression": expression, "returnByValue": true, "awaitPromise": true});
-        self.call("Runtime.evaluate", how).await["result"]["value"].take()
+        let params = json!({"expression": expression, "returnByValue": true, "awaitPromise": true});
+        self.call("Runtime.evaluate", params).await["result"]["value"].take()
     }
 
-    async fn until(&mut self, expression: &str) {
-        let shown = wait_until(expression, async || self.evaluate(&format!("!!({expression})")).await == true);
-        if let Err(failure) = AssertUnwindSafe(shown).catch_unwind().await {
+    /// Waits until the JavaScript expression is truthy. If the wait fails, saves a screenshot named `failure`.
+    async fn wait_for_expression(&mut self, expression: &str) {
+        let wait = wait_until(expression, async || self.evaluate(&format!("!!({expression})")).await == true);
+        if let Err(failure) = AssertUnwindSafe(wait).catch_unwind().await {
             self.screenshot("failure").await;
             std::panic::resume_unwind(failure);
         }
     }
 
-    async fn shows(&mut self, text: &str) {
-        self.until(&format!("document.body.innerText.includes({})", json!(text))).await;
+    async fn wait_for_text(&mut self, text: &str) {
+        self.wait_for_expression(&format!("document.body.innerText.includes({})", json!(text))).await;
     }
 
     async fn click(&mut self, selector: &str) {
         let element = format!("document.querySelector({})", json!(selector));
-        self.until(&format!("{element}.offsetWidth")).await;
-        let place = self.evaluate(&format!("{element}.getBoundingClientRect().toJSON()")).await;
-        let [x, y] = ["x", "y"].map(|axis| place[axis].as_f64().unwrap() + 8.0);
+        self.wait_for_expression(&format!("{element}.offsetWidth")).await;
+        let bounds = self.evaluate(&format!("{element}.getBoundingClientRect().toJSON()")).await;
+        let [x, y] = ["x", "y"].map(|axis| bounds[axis].as_f64().unwrap() + 8.0);
         for kind in ["mousePressed", "mouseReleased"] {
-            self.call(
-                "Input.dispatchMouseEvent",
-                json!({"type": kind, "x": x, "y": y, "button": "left", "clickCount": 1}),
-            )
-            .await;
+            let event = json!({"type": kind, "x": x, "y": y, "button": "left", "clickCount": 1});
+            self.call("Input.dispatchMouseEvent", event).await;
         }
     }
 
-    /// Types into the cell that has the focus.
+    /// Types `code` into the notebook cell that has the focus, and runs the cell.
     async fn run_cell(&mut self, code: &str) {
         self.call("Input.insertText", json!({"text": code})).await;
         for kind in ["rawKeyDown", "keyUp"] {
@@ -121,8 +126,8 @@ impl Browser {
         }
     }
 
-    /// Pixels of the first run's colour in the chart, as the screen has them.
-    async fn dots_of_the_curve(&mut self) -> u64 {
+    /// Counts the pixels in a screenshot of TensorBoard's chart that have the first run's colour.
+    async fn count_curve_pixels(&mut self) -> u64 {
         let screen = self.call("Page.captureScreenshot", json!({})).await["data"].take();
         let count = format!(
             "createImageBitmap(new Blob([Uint8Array.from(atob({screen}), c => c.charCodeAt(0))])).then(screen => {{
@@ -137,7 +142,8 @@ impl Browser {
     }
 
     async fn screenshot(&mut self, name: &str) {
-        // Proto JSON has bytes in base64 too.
+        // The picture comes in base64. Proto JSON encodes bytes the same way, so a message with a `data` field serves
+        // as the decoder.
         let picture = json!({"data": self.call("Page.captureScreenshot", json!({})).await["data"]});
         let descriptor = marshalyard::proto::descriptor::<marshalyard::proto::TunnelResponse>();
         let picture = DynamicMessage::deserialize(descriptor, picture).unwrap();
@@ -151,55 +157,58 @@ async fn a_link_lands_in_jupyterlab_and_tensorboard_and_neither_a_stranger_nor_a
     let mut site = Site::new().await;
     site.server.address = "127.0.0.1:0".into();
     let (mut site, _, ana) = site.start_with_user_ana().await;
-    let job = ana.try_submit(training("resnet", "/job/logs", 0.1), "").await.unwrap();
-    let link = FinishedCommand::run(
-        site.server.yard_command(&["notebook", "start"]).env("YARD_TOKEN", ana.token()).env_remove("BROWSER"),
-    )
-    .await
-    .expect_success();
-    let (lab, mut browser) = (HttpTestClient::anonymous(&site.server, &link).origin, Browser::start().await);
+    let job = ana.try_submit(training_spec("resnet", "/job/logs", 0.1), "").await.unwrap();
+    let mut start_notebook = site.server.yard_command(&["notebook", "start"]);
+    start_notebook.env("YARD_TOKEN", ana.token()).env_remove("BROWSER");
+    let link = FinishedCommand::run(&mut start_notebook).await.expect_success();
+    let lab_origin = HttpTestClient::anonymous(&site.server, &link).origin;
+    let mut browser = Browser::start().await;
 
     browser.visit(&link).await;
     browser.click(".jp-LauncherCard[data-category=Notebook]").await;
-    browser.shows("| Idle").await;
+    browser.wait_for_text("| Idle").await;
     browser.click(".jp-Notebook .cm-content").await;
     browser.run_cell("import os; kept = 6 * 7; f'{kept} as uid {os.getuid()}'").await;
-    browser.shows("42 as uid 1000").await;
+    browser.wait_for_text("42 as uid 1000").await;
     site.server.crash().await;
     site.server.start().await;
     browser.run_cell("f'still {kept} after a restart'").await;
-    browser.shows("still 42 after a restart").await;
+    browser.wait_for_text("still 42 after a restart").await;
     browser.screenshot("jupyterlab").await;
 
     ana.wait_for_state(&job.id, TaskState::Succeeded).await;
-    let board = ana.open_in_browser(&site.server, &job.tensorboard_id).await;
-    wait_until("the loss", async || board.get("/data/plugin/scalars/tags").await.contains("loss")).await;
+    let tensorboard = ana.open_in_browser(&site.server, &job.tensorboard_id).await;
+    wait_until("the loss", async || tensorboard.get("/data/plugin/scalars/tags").await.contains("loss")).await;
     browser.new_tab().await;
     browser.visit(&ana.create_open_link(&job.tensorboard_id, "").await).await;
-    browser.shows("resnet").await;
-    // The curve is on a canvas. Below it stands its last step.
-    browser.until("document.querySelector('scalar-card line-chart').offsetWidth").await;
-    browser.until("/resnet[^]*\\b49\\b/.test(document.querySelector('scalar-card-data-table').innerText)").await;
-    wait_until("the curve", async || browser.dots_of_the_curve().await > 100).await;
+    browser.wait_for_text("resnet").await;
+    // The curve is drawn on a canvas. The table below the curve shows its last step.
+    browser.wait_for_expression("document.querySelector('scalar-card line-chart').offsetWidth").await;
+    browser
+        .wait_for_expression("/resnet[^]*\\b49\\b/.test(document.querySelector('scalar-card-data-table').innerText)")
+        .await;
+    wait_until("the curve", async || browser.count_curve_pixels().await > 100).await;
     browser.screenshot("tensorboard").await;
 
-    // This page is of the same site as the notebook, whose cookie the browser has.
-    let tries = format!(
-        "fetch('{lab}/api/contents', {{method: 'POST', mode: 'no-cors', credentials: 'include'}}).catch(() => {{}}).then(() =>
+    // TensorBoard's page is same-site with the notebook, and the browser holds the notebook's cookie. Even so, a script
+    // on that page must not reach the notebook.
+    let cross_origin_requests = format!(
+        "fetch('{lab_origin}/api/contents', {{method: 'POST', mode: 'no-cors', credentials: 'include'}}).catch(() => {{}}).then(() =>
          new Promise(end => {{ const socket = new WebSocket('{}/api/events/subscribe');
              socket.onopen = () => end('open'); socket.onerror = () => end('refused'); }}))",
-        lab.replace("http", "ws")
+        lab_origin.replace("http", "ws")
     );
     browser.call("Page.setBypassCSP", json!({"enabled": true})).await;
-    browser.visit(&format!("{}/data/runs", board.origin)).await;
-    browser.shows("resnet").await;
-    assert_eq!(browser.evaluate(&tries).await, "refused");
+    browser.visit(&format!("{}/data/runs", tensorboard.origin)).await;
+    browser.wait_for_text("resnet").await;
+    assert_eq!(browser.evaluate(&cross_origin_requests).await, "refused");
     assert!(!site.server.folder.path().join("homes/ana/untitled").exists());
 
     let mut stranger = Browser::start().await;
-    for (url, text) in [(&link, "used already"), (&lab, "needs a login"), (&board.origin, "needs a login")] {
+    for (url, text) in [(&link, "used already"), (&lab_origin, "needs a login"), (&tensorboard.origin, "needs a login")]
+    {
         stranger.visit(url).await;
-        stranger.shows(text).await;
+        stranger.wait_for_text(text).await;
     }
     stranger.screenshot("stranger").await;
 }

@@ -1,4 +1,4 @@
-//! Storages that are buckets, against rclone's own S3 server in a pod.
+//! These tests cover storages that are buckets. The S3 server is rclone's, running in a pod.
 
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::json;
@@ -20,10 +20,10 @@ async fn a_probe_of_an_s3_bucket_passes_only_with_the_right_credentials() {
             .await
             .expect_success();
     }
-    assert_contains(
-        site.server.run_yard(&["storage", "probe", "right"]).await.expect_success(),
-        "to s3://runs/a team, read it back and deleted it",
-    );
+
+    let report = site.server.run_yard(&["storage", "probe", "right"]).await.expect_success();
+    assert_contains(report, "to s3://runs/a team, read it back and deleted it");
+
     let refused = site.server.run_yard(&["storage", "probe", "wrong"]).await;
     assert!(refused.exit_code != Some(0) && refused.stdout.contains("SignatureDoesNotMatch"), "{refused:?}");
 }
@@ -37,7 +37,8 @@ async fn a_job_gets_a_buckets_url_and_its_credentials() {
         site.create::<Secret>(json!({"metadata": {"name": name}, "stringData": keys})).await;
         admin.call("CreateStorage", json!({"storage": {"name": name, "url": url, "credentialsSecret": name}})).await;
     }
-    let show = "echo $YARD_STORAGE_S3 $AWS_ACCESS_KEY_ID $YARD_STORAGE_MY_GCS $(cat $GOOGLE_APPLICATION_CREDENTIALS)";
-    let job = json!({"script": show, "mounts": [{"storage": "s3", "subPath": "x"}, {"storage": "my-gcs"}]});
+
+    let script = "echo $YARD_STORAGE_S3 $AWS_ACCESS_KEY_ID $YARD_STORAGE_MY_GCS $(cat $GOOGLE_APPLICATION_CREDENTIALS)";
+    let job = json!({"script": script, "mounts": [{"storage": "s3", "subPath": "x"}, {"storage": "my-gcs"}]});
     assert_eq!(admin.run_and_get_log(job).await, "s3://a/b/x id gs://c {}\n");
 }

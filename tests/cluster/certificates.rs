@@ -1,4 +1,4 @@
-//! Certificates as OpenSSL makes them.
+//! This test makes certificates with the OpenSSL commands in the docs, and uses them for mutual TLS.
 
 use serde_json::json;
 use tokio::process::Command;
@@ -13,11 +13,14 @@ async fn the_documented_certificates_work_also_with_a_byte_order_mark() {
     let bash = async |script: &str| {
         FinishedCommand::run(Command::new("bash").args(["-ec", script]).current_dir(&folder)).await
     };
+
     let recipe =
         doc_code_blocks("docs/admins/security.md", "sh").into_iter().find(|block| block.contains("openssl")).unwrap();
     bash(&recipe.replace("127.0.0.1", server.address.split(':').next().unwrap())).await.expect_success();
+    // Add a byte order mark and CRLF line ends, as a Windows editor would.
     bash(r"sed -i '1s/^/\xef\xbb\xbf/; s/$/\r/' tls.* ana.* ca.crt").await.expect_success();
     server.start().await;
+
     let mut yard = server.unconfigured_yard_command(&["whoami"]);
     yard.env("YARD_ADDRESS", format!("https://{}", server.address));
     yard.envs([("YARD_CA_FILE", "ca.crt"), ("YARD_CERT_FILE", "ana.crt"), ("YARD_KEY_FILE", "ana.key")]);

@@ -1,5 +1,5 @@
-//! Jobs on real nodes that lose power, are cut off or are drained, with the server's default settings.
-//! The tests print how long each recovery took.
+//! These tests run jobs on real nodes that lose power, are cut off or are drained, with the server's default settings.
+//! They print how long each recovery took.
 
 use std::time::{Duration, Instant};
 
@@ -9,10 +9,11 @@ use serde_json::json;
 use crate::{
     site::{Site, named_image},
     support::*,
-    workers::Workers,
+    workers::WorkerNodes,
 };
 
-/// Two replicas that call each other, and exit with 1 as a collective does when its peer stops answering.
+/// A script for two replicas that call each other. A replica exits with 1 when its peer stops answering, as a
+/// collective operation does.
 const COLLECTIVE: &str = r#"trap 'echo saved; exit 0' TERM
 nc -ll -p 7000 -e true &
 peer=$(echo "$YARD_PEERS" | cut -d , -f $((2 - YARD_RANK)) | cut -d : -f 1)
@@ -20,6 +21,7 @@ until nc -w 2 "$peer" 7000 </dev/null; do sleep 0.2; done 2>/dev/null
 echo "joined in attempt $YARD_ATTEMPT"
 while sleep 1; do nc -w 5 "$peer" 7000 </dev/null 2>/dev/null || exit 1; done"#;
 
+/// Returns the node of a replica in the task's latest attempt.
 fn node_of(task: &Task, replica: usize) -> String {
     task.attempts.last().unwrap().replicas[replica].node.clone()
 }
@@ -29,8 +31,8 @@ async fn log_of(client: &Client, id: &str, attempt: i32, replica: &str) -> Strin
     String::from_utf8(client.log_bytes(request).await).unwrap()
 }
 
-/// Waits until both workers of that attempt have logged `text`.
-async fn both_have_logged(client: &Client, id: &str, attempt: i32, text: &str) -> Task {
+/// Waits until both workers of the attempt have logged `text`, and checks that they are on different nodes.
+async fn wait_for_both_workers_to_log(client: &Client, id: &str, attempt: i32, text: &str) -> Task {
     let task = client.wait_for_ready_attempt(id, attempt).await;
     for replica in ["worker-0", "worker-1"] {
         wait_until(text, async || log_of(client, id, attempt, replica).await.contains(text)).await;
@@ -42,12 +44,12 @@ async fn both_have_logged(client: &Client, id: &str, attempt: i32, text: &str) -
 #[tokio::test]
 async fn a_job_on_two_nodes_survives_six_drains_and_blames_a_power_cut_on_the_node() {
     let (site, client) = Site::started().await;
-    let workers = Workers::boot(&site, &client, 3, &[]).await;
+    let workers = WorkerNodes::boot(&site, &client, 3, &[]).await;
     let job = json!({"script": COLLECTIVE, "roles": {"worker": {"count": 2}}, "resources": workers.whole_node()});
     let id = client.submit(job).await;
 
     for attempt in 1..=6 {
-        let task = both_have_logged(&client, &id, attempt, "joined").await;
+        let task = wait_for_both_workers_to_log(&client, &id, attempt, "joined").await;
         assert_eq!((task.retries, task.faults), (0, 0));
         workers.drain(&node_of(&task, 0)).await;
         assert_eq!(
@@ -56,11 +58,12 @@ async fn a_job_on_two_nodes_survives_six_drains_and_blames_a_power_cut_on_the_no
         );
     }
 
-    let lost_node = node_of(&both_have_logged(&client, &id, 7, "joined").await, 1);
+    let lost_node = node_of(&wait_for_both_workers_to_log(&client, &id, 7, "joined").await, 1);
     let power_cut = Instant::now();
     workers.power_off(&lost_node).await;
     let task = client.wait_for_ready_attempt(&id, 8).await;
     println!("the job ran again {:.0?} after the power cut", power_cut.elapsed());
+
     let lost = task.attempts.iter().find(|attempt| attempt.number == 7).unwrap();
     assert_eq!((lost.reason(), lost.replicas[0].exit_code), (Reason::NodeLost, Some(1)));
     assert_contains(&lost.message, &lost_node);
@@ -72,21 +75,21 @@ async fn a_job_on_two_nodes_survives_six_drains_and_blames_a_power_cut_on_the_no
 async fn a_job_goes_on_if_its_node_returns_within_a_minute_and_otherwise_runs_elsewhere() {
     let (site, client) = Site::started().await;
     site.add_start_record_storage(&client).await;
-    let workers = Workers::boot(&site, &client, 3, &[]).await;
+    let workers = WorkerNodes::boot(&site, &client, 3, &[]).await;
     let count = r#"trap 'echo "YARD_REPORT {\"step\": 1, \"metrics\": {\"late\": 1}}"; touch /mnt/notes/stopped; exit 0' TERM
         n=0; until [ -e /mnt/notes/finish ]; do echo $((n += 1)); sleep 1; done"#;
     let job = json!({"script": count, "resources": workers.whole_node(), "mounts": [{"storage": "notes"}]});
     let returning = client.wait_for_ready_attempt(&client.submit(job.clone()).await, 1).await;
     let lost = client.wait_for_ready_attempt(&client.submit(job).await, 1).await;
 
-    let cut = Instant::now();
+    let unplugged_at = Instant::now();
     workers.unplug(&node_of(&lost, 0)).await;
     workers.unplug(&node_of(&returning, 0)).await;
     // The length of the outage is what is being tested.
     tokio::time::sleep(Duration::from_secs(58)).await;
     workers.plug_in(&node_of(&returning, 0)).await;
     let moved = client.wait_for_ready_attempt(&lost.id, 2).await;
-    println!("the job ran again {:.0?} after its node was cut off", cut.elapsed());
+    println!("the job ran again {:.0?} after its node was cut off", unplugged_at.elapsed());
     assert_eq!((moved.attempts[0].reason(), moved.retries, moved.faults), (Reason::NodeLost, 0, 1));
 
     workers.plug_in(&node_of(&lost, 0)).await;
@@ -95,6 +98,7 @@ async fn a_job_goes_on_if_its_node_returns_within_a_minute_and_otherwise_runs_el
     std::fs::write(site.server.folder.path().join("finish"), "").unwrap();
     let moved = client.wait_for_state(&lost.id, TaskState::Succeeded).await;
     assert_eq!((moved.attempts.len(), moved.attempts[0].replicas[0].exit_code), (2, None));
+    // The metric that the old attempt reported as it was stopped has not been stored.
     assert_eq!(client.call("ListMetrics", json!({"id": lost.id})).await, json!({}));
 
     assert_eq!(client.wait_for_state(&returning.id, TaskState::Succeeded).await.attempts.len(), 1);
@@ -102,7 +106,8 @@ async fn a_job_goes_on_if_its_node_returns_within_a_minute_and_otherwise_runs_el
     assert!(log.lines().count() > 60 && log.lines().zip(1..).all(|(line, number)| line == number.to_string()), "{log}");
 }
 
-/// Trains with two processes, and saves after each step. It ends once the file `finish` is beside its checkpoints.
+/// A program that trains with two processes and saves after each step. It ends once a file named `finish` appears
+/// beside its checkpoints.
 const TRAINING: &str = r#"#!/usr/bin/env python
 import json, os, time, torch
 import torch.distributed as dist
@@ -141,24 +146,26 @@ while True:
 async fn pytorch_on_three_nodes_survives_a_power_cut_and_six_drains_with_a_whole_log() {
     let (site, client) = Site::started().await;
     site.add_start_record_storage(&client).await;
-    let workers = Workers::boot(&site, &client, 3, &["ml"]).await;
+    let workers = WorkerNodes::boot(&site, &client, 3, &["ml"]).await;
     let job = json!({
         "image": named_image("ml"), "script": TRAINING, "pytorch": {"nodes": 2}, "resources": workers.whole_node(),
         "mounts": [{"storage": "notes"}], "checkpoint_dir": "/mnt/notes/checkpoints",
     });
     let id = client.submit(job).await;
 
-    let lost_node = node_of(&both_have_logged(&client, &id, 1, "step 3\n").await, 1);
+    let lost_node = node_of(&wait_for_both_workers_to_log(&client, &id, 1, "step 3\n").await, 1);
     let power_cut = Instant::now();
     workers.power_off(&lost_node).await;
     client.wait_for_ready_attempt(&id, 2).await;
     println!("the job ran again {:.0?} after the power cut", power_cut.elapsed());
     workers.power_on(&lost_node).await;
+
     for attempt in 2..=7 {
-        let task = both_have_logged(&client, &id, attempt, "step ").await;
+        let task = wait_for_both_workers_to_log(&client, &id, attempt, "step ").await;
         workers.drain(&node_of(&task, attempt as usize % 2)).await;
     }
-    both_have_logged(&client, &id, 8, "step ").await;
+
+    wait_for_both_workers_to_log(&client, &id, 8, "step ").await;
     std::fs::write(site.server.folder.path().join("checkpoints/finish"), "").unwrap();
     let task = client.wait_for_state(&id, TaskState::Succeeded).await;
     assert_eq!(
@@ -166,12 +173,12 @@ async fn pytorch_on_three_nodes_survives_a_power_cut_and_six_drains_with_a_whole
         (Reason::NodeLost, 8, 0, 1)
     );
 
-    // Each attempt goes on from the last checkpoint that the one before reported, and logs every step once.
+    // Each attempt resumes from the last checkpoint that the previous attempt reported, and logs every step once.
     let mut last_reported = 0;
     for attempt in 1..=8 {
         let log = log_of(&client, &id, attempt, "worker-0").await;
-        let numbers_after = |start: &str| {
-            Vec::from_iter(log.lines().filter_map(|line| line.strip_prefix(start)?.parse::<usize>().ok()))
+        let numbers_after = |prefix: &str| {
+            Vec::from_iter(log.lines().filter_map(|line| line.strip_prefix(prefix)?.parse::<usize>().ok()))
         };
         let steps = numbers_after("step ");
         assert_eq!(numbers_after("resumed at "), [last_reported], "{log}");

@@ -1,4 +1,5 @@
-//! A server on SQLite whose disk is full. The test is in this suite because mounting a small disk needs root.
+//! This test fills the disk of a server that runs on SQLite. It is in this suite because mounting a small disk needs
+//! root.
 
 use std::{fs, path::PathBuf, process::Command};
 
@@ -34,7 +35,7 @@ async fn on_a_full_disk_the_server_names_the_cause_restarts_and_lets_tasks_be_ki
     let with_large_log = client.submit(script_spec("head -c 30000000 /dev/urandom")).await;
     client.wait_for_state(&with_large_log, TaskState::Succeeded).await;
 
-    // This job takes every byte that comes free, for as long as it runs.
+    // This job takes every byte that becomes free, for as long as it runs.
     let fill = "set +e; while :; do cat /dev/zero >>filler 2>/dev/null; echo full; sleep 0.01; done";
     let filler = client.submit(script_spec(fill)).await;
     wait_until("a full disk", async || nix::sys::statvfs::statvfs(&server.data_dir()).unwrap().blocks_available() == 0)

@@ -1,4 +1,4 @@
-//! The hostile requests of the other suite, on both databases.
+//! This test sends the local suite's malformed requests to a server on each database, and compares the answers.
 
 use crate::{
     site::Site,
@@ -12,6 +12,9 @@ async fn postgresql_answers_hostile_values_as_sqlite_does() {
         fuzz_all_rpcs(start_fuzz_server(None).await),
         fuzz_all_rpcs(start_fuzz_server(Some(&site.database_url)).await)
     );
+
     assert_eq!(sqlite.len(), postgres.len());
-    sqlite.iter().zip(&postgres).for_each(|(sqlite, postgres)| assert_eq!(sqlite, postgres));
+    for (sqlite_answer, postgres_answer) in sqlite.iter().zip(&postgres) {
+        assert_eq!(sqlite_answer, postgres_answer);
+    }
 }

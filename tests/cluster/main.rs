@@ -1,4 +1,4 @@
-//! The suite that needs a Kubernetes cluster, PostgreSQL, and the real programs that talk to the server. It fails if
+//! This test suite needs a Kubernetes cluster, PostgreSQL, and the real programs that talk to the server. It fails if
 //! any is missing. `tests/cluster/run` provides them all; `docs/reference/testing.md` says how to bring your own.
 
 #[path = "../contract/mod.rs"]
@@ -10,22 +10,25 @@ mod api_faults;
 mod browser;
 mod buckets;
 mod certificates;
+mod chaos;
 mod chart;
 mod clients;
+mod crash_injector;
 mod crashes;
 mod distributed;
-mod endings;
 mod endpoints;
 mod examples;
 mod failing_nodes;
 mod failover;
 mod full_disk;
 mod grpcurl;
+mod homes;
 mod hostile;
 mod log_faults;
 mod managed_clusters;
 mod no_landlock;
 mod notebooks;
+mod pod_endings;
 mod pods;
 mod postgres;
 mod proxy;
@@ -34,9 +37,7 @@ mod scheduling;
 mod servers;
 mod site;
 mod ssh;
-mod starting;
-mod teams;
+mod start_failures;
 mod tensorboards;
-mod tripwire;
-mod turmoil;
+mod virtual_clusters;
 mod workers;

@@ -1,4 +1,5 @@
-//! What managed clusters have and a bare one lacks: tainted GPU nodes, namespace policies, autoscalers and proxies.
+//! These tests cover what managed clusters have and a bare cluster lacks: tainted GPU nodes, namespace policies,
+//! autoscalers and proxies.
 
 use k8s_openapi::api::core::v1::{LimitRange, ResourceQuota};
 use kube::Api;
@@ -10,12 +11,13 @@ use tokio::{
 };
 
 use crate::{
-    proxy::Call,
+    proxy::ApiCall,
     site::{Site, kubectl, main_container, pod_name},
     support::*,
-    workers::Workers,
+    workers::WorkerNodes,
 };
 
+/// Creates the ResourceQuota `team`, and waits until Kubernetes has computed its usage.
 async fn add_quota(site: &Site, hard: Value) {
     site.create::<ResourceQuota>(json!({"metadata": {"name": "team"}, "spec": {"hard": hard}})).await;
     let quotas = Api::<ResourceQuota>::namespaced(site.cluster.clone(), site.namespace());
@@ -23,12 +25,13 @@ async fn add_quota(site: &Site, hard: Value) {
         .await;
 }
 
-/// Runs a job with uploaded code, which has an init container, and returns its program's resources.
+/// Runs a job with uploaded code, so that its pod has an init container. Returns the main container's resources.
 async fn resources_of_a_job_with_code(site: &Site, client: &Client, flags: &[&str]) -> Value {
     std::fs::create_dir_all(site.server.folder.path().join("code")).unwrap();
     let arguments = [&["run", "--detach", "--code", "code"], flags, &["--", "sleep", "300"]].concat();
-    let task =
-        client.wait_for_state(site.server.run_yard(&arguments).await.expect_success().trim(), TaskState::Running).await;
+    let output = site.server.run_yard(&arguments).await.expect_success();
+    let task = client.wait_for_state(output.trim(), TaskState::Running).await;
+
     let pod = json!(site.pods.get(&pod_name(&task)).await.unwrap());
     client.kill(&task.id).await;
     main_container(&pod)["resources"].clone()
@@ -44,6 +47,7 @@ async fn pods_are_admitted_under_a_limit_range() {
         "default": {"cpu": "50m", "memory": "256Mi"},
     }]);
     site.create::<LimitRange>(json!({"metadata": {"name": "team"}, "spec": {"limits": limits}})).await;
+
     let resources = resources_of_a_job_with_code(&site, &client, &["--cpu", "100m"]).await;
     assert_eq!((&resources["requests"]["cpu"], &resources["limits"]["cpu"]), (&json!("100m"), &json!("100m")));
     site.server.run_yard(&["shell", "start", "--detach"]).await.expect_success();
@@ -56,11 +60,14 @@ async fn pods_are_admitted_under_a_limit_range() {
 async fn pods_are_admitted_under_a_quota_on_cpu_limits_and_a_spec_can_set_its_limit() {
     let (site, client) = Site::started().await;
     add_quota(&site, json!({"limits.cpu": "20"})).await;
+
     assert_eq!(resources_of_a_job_with_code(&site, &client, &[]).await["limits"]["cpu"], "1");
     let warnings = client.warnings(&client.list().await[0].id).await;
     assert_contains(warnings.concat(), "the limits CPU 1000m and memory none");
+
     let resources = resources_of_a_job_with_code(&site, &client, &["--set", "resources.cpu_limit=3"]).await;
     assert_eq!(resources, json!({"requests": {"cpu": "0"}, "limits": {"cpu": "3"}}));
+
     let too_much = site.server.run_yard(&["run", "--dry-run", "--set", "resources.cpu_limit=20", "--", "true"]).await;
     assert_contains(
         too_much.expect_failure(),
@@ -74,22 +81,25 @@ async fn a_quota_that_stays_full_adds_nothing_to_the_waiting_tasks() {
     let proxy = site.add_proxy().await;
     let client = site.server.start().await;
     add_quota(&site, json!({"pods": "1", "requests.cpu": "10m"})).await;
-    let alone = client.submit(json!({"command": ["true"], "resources": {"cpu": "20m"}})).await;
-    let group = client.submit(json!({"command": ["true"], "resources": {"cpu": "1m"}, "jax": {"processes": 2}})).await;
+    let single_job = client.submit(json!({"command": ["true"], "resources": {"cpu": "20m"}})).await;
+    let gang_job =
+        client.submit(json!({"command": ["true"], "resources": {"cpu": "1m"}, "jax": {"processes": 2}})).await;
 
     let mut waiting = Vec::new();
-    for id in [&alone, &group] {
+    for id in [&single_job, &gang_job] {
         let is_refused = |task: &Task| task.state() == TaskState::Queued && task.reason() == Reason::NamespaceQuota;
         waiting.push(client.wait_for_task(id, "refused", is_refused).await);
     }
-    let creates = proxy.count(Call::CreatePod);
-    wait_until("more tries", async || proxy.count(Call::CreatePod) >= creates + 6).await;
+
+    // Further refused creates must leave the stored tasks unchanged.
+    let creates = proxy.call_count(ApiCall::CreatePod);
+    wait_until("more tries", async || proxy.call_count(ApiCall::CreatePod) >= creates + 6).await;
     for task in waiting {
         assert_eq!(client.get(&task.id).await, task);
     }
 
     kubectl(&["delete", "resourcequota", "team", "--namespace", site.namespace()]).await;
-    for id in [&alone, &group] {
+    for id in [&single_job, &gang_job] {
         assert_eq!(client.wait_for_state(id, TaskState::Succeeded).await.attempts.len(), 2);
     }
 }
@@ -99,7 +109,8 @@ async fn the_doctor_and_a_dry_run_find_a_team_whose_pods_would_be_refused() {
     let (site, client) = Site::started().await;
     client.run_and_get_log(script_spec("true")).await;
     site.server.run_yard(&["run", "--dry-run", "--", "true"]).await.expect_success();
-    let is_refused_for = async |cause: &str| {
+
+    let assert_refused_for = async |cause: &str| {
         assert_contains(site.server.run_yard(&["run", "--dry-run", "--", "true"]).await.expect_failure(), cause);
         let doctor = site.server.run_yard(&["doctor"]).await;
         assert_eq!(doctor.exit_code, Some(1));
@@ -110,22 +121,23 @@ async fn the_doctor_and_a_dry_run_find_a_team_whose_pods_would_be_refused() {
         (json!({"serviceAccount": "missing"}), "service account"),
     ] {
         client.update_vc(json!({"name": "default", "pod": settings}), "pod").await;
-        is_refused_for(cause).await;
+        assert_refused_for(cause).await;
     }
+
     client.update_vc(json!({"name": "default"}), "pod").await;
     kubectl(&["label", "namespace", site.namespace(), "pod-security.kubernetes.io/enforce=restricted"]).await;
     wait_until("the label to count", async || site.server.run_yard(&["doctor"]).await.stdout.contains("PodSecurity"))
         .await;
-    is_refused_for("PodSecurity").await;
+    assert_refused_for("PodSecurity").await;
 }
 
 #[tokio::test]
 async fn only_a_task_with_gpus_goes_to_a_node_with_the_gpu_taint_and_autoscalers_leave_it_alone() {
     let mut site = Site::new().await;
-    // A resource of its own, so that no other test counts on these GPUs.
+    // The GPU resource has its own name, so that no other test counts these GPUs.
     site.server.config["kubernetes"]["gpu_resource"] = json!("example.com/gpu");
     let client = site.server.start().await;
-    let workers = Workers::boot(&site, &client, 1, &[]).await;
+    let workers = WorkerNodes::boot(&site, &client, 1, &[]).await;
     let node = &workers.names()[0];
     kubectl(&["taint", "node", node, "example.com/gpu=present:NoSchedule"]).await;
     let gpus =
@@ -134,8 +146,8 @@ async fn only_a_task_with_gpus_goes_to_a_node_with_the_gpu_taint_and_autoscalers
 
     let with_gpu = client.submit(json!({"command": ["sleep", "300"], "resources": {"gpus": 1}})).await;
     let task = client.wait_for_state(&with_gpu, TaskState::Running).await;
-    let without = client.submit(script_spec("true")).await;
-    client.wait_for_task(&without, "set aside", |task| task.reason() == Reason::ExceedsCapacity).await;
+    let without_gpu = client.submit(script_spec("true")).await;
+    client.wait_for_task(&without_gpu, "unplaceable", |task| task.reason() == Reason::ExceedsCapacity).await;
 
     let metadata = json!(site.pods.get(&pod_name(&task)).await.unwrap().metadata);
     assert_eq!(metadata["annotations"]["karpenter.sh/do-not-disrupt"], "true");
@@ -149,10 +161,12 @@ async fn the_server_reaches_kubernetes_through_the_proxy_that_its_environment_na
     let mut site = Site::new().await;
     site.server.env.push(("HTTPS_PROXY", format!("http://{}", listener.local_addr().unwrap())));
     site.server.env.extend(["NO_PROXY", "no_proxy"].map(|name| (name, String::new())));
-    let (tunnelled, tunnels) = tokio::sync::watch::channel(false);
+
+    // This is a minimal HTTP CONNECT proxy, which records that it was used.
+    let (proxy_used_sender, proxy_used) = tokio::sync::watch::channel(false);
     tokio::spawn(async move {
         while let Ok((socket, _)) = listener.accept().await {
-            tunnelled.send_replace(true);
+            proxy_used_sender.send_replace(true);
             tokio::spawn(async move {
                 let mut lines = BufReader::new(socket).lines();
                 let request = lines.next_line().await.unwrap().unwrap();
@@ -164,19 +178,22 @@ async fn the_server_reaches_kubernetes_through_the_proxy_that_its_environment_na
             });
         }
     });
+
     assert_eq!(site.server.start().await.run_and_get_log(script_spec("echo through")).await, "through\n");
-    assert!(*tunnels.borrow());
+    assert!(*proxy_used.borrow());
 }
 
 #[tokio::test]
 async fn a_task_that_can_never_run_is_warned_of_and_uses_none_of_its_owners_quota() {
     let (site, admin) = Site::started().await;
     admin.update_vc(json!({"name": "default", "quota": {"gpusPerUser": 1}}), "").await;
-    let ran = site
+
+    let submission = site
         .server
         .run_yard(&["run", "--detach", "--gpus", "1", "--set", "resources.gpu_type=a1000", "--", "true"])
         .await;
-    assert_contains(&ran.stderr, "warning: it cannot start");
-    admin.wait_for_task(ran.stdout.trim(), "set aside", |task| task.reason() == Reason::ExceedsCapacity).await;
+
+    assert_contains(&submission.stderr, "warning: it cannot start");
+    admin.wait_for_task(submission.stdout.trim(), "unplaceable", |task| task.reason() == Reason::ExceedsCapacity).await;
     admin.run_and_get_log(json!({"script": "true", "resources": {"gpus": 1}})).await;
 }

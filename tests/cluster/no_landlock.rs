@@ -1,4 +1,4 @@
-//! The local launcher on a kernel that has no Landlock. The test is in this suite because it needs `strace`.
+//! This test runs the local launcher as if the kernel had no Landlock. It is in this suite because it needs `strace`.
 
 use std::process::Stdio;
 
@@ -7,7 +7,7 @@ use tokio::process::Command;
 
 use crate::support::*;
 
-/// Makes Landlock's first system call fail for the command that follows, which keeps its process id.
+/// These flags make Landlock's first system call fail for the traced command, which keeps its process id.
 const STRACE_FLAGS: &str = "--daemonize --follow-forks --seccomp-bpf --output=/dev/null \
     --trace=landlock_create_ruleset --inject=landlock_create_ruleset:error=ENOSYS";
 

@@ -1,4 +1,4 @@
-//! The real JupyterLab through the gateway.
+//! These tests reach the real JupyterLab through the gateway.
 
 use axum::body::Body;
 use futures::{SinkExt, StreamExt};
@@ -12,113 +12,104 @@ use tokio::{
 use tokio_tungstenite::WebSocketStream;
 
 use crate::{
-    site::{Site, node_command, pod_name, required_env},
+    site::{ALL_GPUS_LOCK, Site, node_command, pod_name, required_env},
     support::*,
 };
 
+/// A WebSocket connection to a Jupyter kernel.
 struct Kernel(WebSocketStream<TcpStream>);
 
 impl Kernel {
+    /// Starts a kernel and returns its id.
     async fn start(lab: &HttpTestClient) -> String {
         lab.request(Method::POST, "/api/kernels", "{}").await.json()["id"].as_str().unwrap().into()
     }
 
-    async fn join(lab: &HttpTestClient, id: &str) -> Self {
-        Self(
-            lab.with_header("origin", &lab.origin)
-                .open_websocket(&format!("/api/kernels/{id}/channels"))
-                .await
-                .unwrap(),
-        )
+    async fn connect(lab: &HttpTestClient, id: &str) -> Self {
+        let same_origin = lab.with_header("origin", &lab.origin);
+        Self(same_origin.open_websocket(&format!("/api/kernels/{id}/channels")).await.unwrap())
     }
 
-    /// Returns what the cell prints first.
+    /// Runs `code` as a cell, and returns the first text that it prints.
     async fn run(&mut self, code: &str) -> String {
-        let header = json!({"msg_id": uuid::Uuid::new_v4().to_string(), "msg_type": "execute_request", "session": "s", "version": "5.3"});
+        let header = json!({
+            "msg_id": uuid::Uuid::new_v4().to_string(),
+            "msg_type": "execute_request",
+            "session": "s",
+            "version": "5.3",
+        });
         let content = json!({"code": code, "silent": false});
         let request =
             json!({"channel": "shell", "header": header, "parent_header": {}, "metadata": {}, "content": content});
         self.0.send(request.to_string().into()).await.unwrap();
+
         loop {
             let message = with_timeout("a cell's output", self.0.next()).await.unwrap().unwrap();
             let message: Value = serde_json::from_slice(&message.into_data()).unwrap_or_default();
             assert_ne!(message["msg_type"], "error", "{message}");
-            if let Some(text) =
-                message["content"]["text"].as_str().filter(|_| message["parent_header"]["msg_id"] == header["msg_id"])
-            {
+            let is_reply = message["parent_header"]["msg_id"] == header["msg_id"];
+            if is_reply && let Some(text) = message["content"]["text"].as_str() {
                 return text.trim().into();
             }
         }
     }
 }
 
-/// Runs a cell, kills the server, and runs another in the same kernel with the same cookie.
-async fn outlives_a_restart(server: &mut Server, lab: &HttpTestClient) {
+/// Runs a cell, crashes the server, and then runs another cell in the same kernel with the same cookie.
+async fn assert_kernel_outlives_a_restart(server: &mut Server, lab: &HttpTestClient) {
     let id = Kernel::start(lab).await;
-    assert_eq!(Kernel::join(lab, &id).await.run("kept = 6 * 7; print('set')").await, "set");
+    assert_eq!(Kernel::connect(lab, &id).await.run("kept = 6 * 7; print('set')").await, "set");
     server.crash().await;
     server.start().await;
-    assert_eq!(Kernel::join(lab, &id).await.run("print(kept)").await, "42");
+    assert_eq!(Kernel::connect(lab, &id).await.run("print(kept)").await, "42");
 }
 
 #[tokio::test]
-async fn a1_a_cell_runs_an_odd_name_is_saved_200_mb_are_uploaded_and_the_kernel_outlives_a_restart() {
-    let (_gpus, (mut site, _, ana)) =
-        (crate::site::ALL_GPUS_LOCK.lock().await, Site::new().await.start_with_user_ana().await);
+async fn a_cell_runs_an_odd_name_is_saved_200_mb_are_uploaded_and_the_kernel_outlives_a_restart() {
+    let _gpus = ALL_GPUS_LOCK.lock().await;
+    let (mut site, _, ana) = Site::new().await.start_with_user_ana().await;
     let id = ana.launch("Notebook", json!({"resources": {"gpus": 1}})).await;
-    let (lab, home) = (ana.open_in_browser(&site.server, &id).await, site.server.folder.path().join("homes/ana"));
+    let lab = ana.open_in_browser(&site.server, &id).await;
+    let home = site.server.folder.path().join("homes/ana");
+
     let notebook =
         json!({"type": "notebook", "content": {"cells": [], "metadata": {}, "nbformat": 4, "nbformat_minor": 5}});
     let saved = lab.request(Method::PUT, "/api/contents/a%20b%25.ipynb", notebook.to_string()).await.json();
     assert!(saved["name"] == "a b%.ipynb" && home.join("a b%.ipynb").exists(), "{saved}");
 
-    let (start, rest) =
-        (r#"{"type": "file", "format": "text", "content": ""#, std::iter::repeat_n("0123456789".repeat(100_000), 200));
-    let upload = [start.to_owned()].into_iter().chain(rest).chain([r#""}"#.into()]).map(std::io::Result::Ok);
-    assert_eq!(
-        lab.request(Method::PUT, "/api/contents/big", Body::from_stream(futures::stream::iter(upload))).await.json()["size"],
-        200_000_000
-    );
+    let json_start = r#"{"type": "file", "format": "text", "content": ""#;
+    let megabytes = std::iter::repeat_n("0123456789".repeat(100_000), 200);
+    let upload = [json_start.to_owned()].into_iter().chain(megabytes).chain([r#""}"#.into()]).map(std::io::Result::Ok);
+    let body = Body::from_stream(futures::stream::iter(upload));
+    assert_eq!(lab.request(Method::PUT, "/api/contents/big", body).await.json()["size"], 200_000_000);
     assert!(std::fs::read(home.join("big")).unwrap().chunks(10).all(|digits| digits == b"0123456789"));
-    outlives_a_restart(&mut site.server, &lab).await;
+
+    assert_kernel_outlives_a_restart(&mut site.server, &lab).await;
 }
 
 #[tokio::test]
-async fn no_other_pod_walks_in_and_the_token_shows_only_in_the_container() {
+async fn a_notebook_refuses_direct_callers_and_its_token_is_neither_stored_nor_logged() {
     let (site, admin) = Site::started().await;
     let id = admin.launch("Notebook", json!({})).await;
     let task = admin.wait_for_task(&id, "ready", |task| task.ready).await;
     let address = site.pods.get(&pod_name(&task)).await.unwrap().status.unwrap().pod_ip.unwrap();
-    let url = format!("http://{address}:8888/api/kernels");
-    assert_eq!(
-        FinishedCommand::run(&mut node_command(&[
-            "curl",
-            "--noproxy",
-            "*",
-            "-so",
-            "/dev/null",
-            "-w",
-            "%{http_code}",
-            &url
-        ]))
-        .await
-        .expect_success(),
-        "403"
-    );
 
+    // A caller that goes straight to the pod lacks Jupyter's token.
+    let url = format!("http://{address}:8888/api/kernels");
+    let mut direct = node_command(&["curl", "--noproxy", "*", "-so", "/dev/null", "-w", "%{http_code}", &url]);
+    assert_eq!(FinishedCommand::run(&mut direct).await.expect_success(), "403");
+
+    // `yard forward` prints a URL that holds the token.
     let mut forward = site.server.yard_command(&["forward", &id]).spawn().unwrap();
-    let mut told = BufReader::new(forward.stderr.take().unwrap()).lines();
-    told.next_line().await.unwrap();
-    let url = with_timeout("a URL", told.next_line()).await.unwrap().unwrap().replace("Open ", "");
+    let mut stderr_lines = BufReader::new(forward.stderr.take().unwrap()).lines();
+    stderr_lines.next_line().await.unwrap();
+    let url = with_timeout("a URL", stderr_lines.next_line()).await.unwrap().unwrap().replace("Open ", "");
     let mut curl = tokio::process::Command::new("curl");
-    assert_eq!(
-        FinishedCommand::run(curl.args(["--noproxy", "*", "-s", &url.replace("/?", "/api/kernels?")]))
-            .await
-            .expect_success(),
-        "[]"
-    );
-    let shown = [site.dump().await, admin.log(&id).await, site.server.log()].concat();
-    assert!(!shown.contains(url.split_once("token=").unwrap().1));
+    curl.args(["--noproxy", "*", "-s", &url.replace("/?", "/api/kernels?")]);
+    assert_eq!(FinishedCommand::run(&mut curl).await.expect_success(), "[]");
+
+    let stored_and_logged = [site.dump().await, admin.log(&id).await, site.server.log()].concat();
+    assert!(!stored_and_logged.contains(url.split_once("token=").unwrap().1));
 
     site.server.run_yard(&["kill", &id]).await.expect_success();
     admin.wait_for_state(&id, TaskState::Killed).await;
@@ -126,12 +117,13 @@ async fn no_other_pod_walks_in_and_the_token_shows_only_in_the_container() {
 }
 
 #[tokio::test]
-async fn a3_a_silent_cell_outlasts_the_idle_timeout_with_the_tab_closed_and_the_paused_notebook_keeps_its_files() {
+async fn a_silent_cell_outlasts_the_idle_timeout_with_the_tab_closed_and_the_paused_notebook_keeps_its_files() {
     let (site, _, ana) = Site::new().await.start_with_user_ana().await;
     let id = ana.launch("Notebook", json!({"idleTimeout": "8s"})).await;
     let lab = ana.open_in_browser(&site.server, &id).await;
+
     let cell = "import time; print('begun', flush=True); time.sleep(20); open('result', 'w').write('done')";
-    assert_eq!(Kernel::join(&lab, &Kernel::start(&lab).await).await.run(cell).await, "begun");
+    assert_eq!(Kernel::connect(&lab, &Kernel::start(&lab).await).await.run(cell).await, "begun");
     assert_eq!(ana.wait_for_state(&id, TaskState::Paused).await.reason(), Reason::Idle);
     assert_contains(ana.warnings(&id).await.concat(), "It will be paused");
 
@@ -144,6 +136,7 @@ async fn a3_a_silent_cell_outlasts_the_idle_timeout_with_the_tab_closed_and_the_
 async fn an_image_that_lacks_the_program_says_so_and_a_uid_needs_no_home() {
     let (site, admin) = Site::started().await;
     let busybox = site.server.config["kubernetes"]["helper_image"].as_str().unwrap();
+
     let failed = site.server.run_yard(&["notebook", "start", "--image", busybox]).await.expect_failure();
     assert_contains(failed, &format!("its image {busybox} has no jupyter-lab"));
     let failed =
@@ -152,10 +145,8 @@ async fn an_image_that_lacks_the_program_says_so_and_a_uid_needs_no_home() {
 
     admin.call("UpdateUser", json!({"user": {"name": "admin", "uid": 1000}})).await;
     let lab = admin.open_in_browser(&site.server, &admin.launch("Notebook", json!({})).await).await;
-    assert_eq!(
-        Kernel::join(&lab, &Kernel::start(&lab).await).await.run("open('x', 'w'); print('written')").await,
-        "written"
-    );
+    let kernel_id = Kernel::start(&lab).await;
+    assert_eq!(Kernel::connect(&lab, &kernel_id).await.run("open('x', 'w'); print('written')").await, "written");
 }
 
 #[tokio::test]
@@ -167,8 +158,10 @@ async fn the_local_launcher_runs_the_real_programs_too() {
     let job =
         json!({"name": "a,b:c", "command": ["python", "-c", crate::tensorboards::WRITE_EVENTS], "logDir": "/job/logs"});
     let job = admin.try_submit(job, "").await.unwrap();
+
     let lab = admin.open_in_browser(&server, &admin.launch("Notebook", json!({})).await).await;
-    outlives_a_restart(&mut server, &lab).await;
-    let board = admin.open_in_browser(&server, &job.tensorboard_id).await;
-    wait_until("the run", async || board.get("/data/runs").await.json() == json!(["a,b:c"])).await;
+    assert_kernel_outlives_a_restart(&mut server, &lab).await;
+
+    let tensorboard = admin.open_in_browser(&server, &job.tensorboard_id).await;
+    wait_until("the run", async || tensorboard.get("/data/runs").await.json() == json!(["a,b:c"])).await;
 }

@@ -1,4 +1,4 @@
-//! What the pods are like, and how many run at once.
+//! These tests check what the server's pods contain, and how many of them run at once.
 
 use k8s_openapi::api::core::v1::{Node, Service};
 use kube::{
@@ -15,7 +15,7 @@ use marshalyard::{
 use serde_json::{Value, json};
 
 use crate::{
-    proxy::{ALWAYS, Call, Fault},
+    proxy::{ALWAYS, ApiCall, Fault},
     site::{ALL_GPUS_LOCK, Site, main_container, object_from_json, pod_name},
     support::*,
 };
@@ -31,11 +31,11 @@ async fn on_sqlite_too_a_job_survives_a_crash_and_its_log_outlives_its_pod() {
     site.server.crash().await;
     site.open_gate(&task).await;
 
+    // The server refuses to change launchers while a task is live on Kubernetes.
     site.server.config["launcher"] = json!("local");
-    assert_contains(
-        FinishedCommand::run(&mut site.server.serve_command("127.0.0.1:0")).await.expect_failure(),
-        "start with --launcher kubernetes",
-    );
+    let refusal = FinishedCommand::run(&mut site.server.serve_command("127.0.0.1:0")).await.expect_failure();
+    assert_contains(refusal, "start with --launcher kubernetes");
+
     site.server.config["launcher"] = json!("kubernetes");
     let client = site.server.start().await;
     assert_eq!(client.wait_for_state(&id, TaskState::Succeeded).await.attempts.len(), 1);
@@ -43,39 +43,48 @@ async fn on_sqlite_too_a_job_survives_a_crash_and_its_log_outlives_its_pod() {
 }
 
 #[tokio::test]
-async fn i2_resources_and_placement_reach_the_pod_exactly() {
+async fn resources_and_placement_reach_the_pod_exactly() {
     let mut site = Site::new().await;
     site.server.config["kubernetes"]["gpu_type_label"] = json!("kubernetes.io/os");
     let client = site.server.start().await;
+
     let exists = json!([{"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]}]);
     let apart = json!({"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"a": "b"}}});
     let affinity = json!({
         "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": exists}},
-        "podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 5, "podAffinityTerm": apart}]},
+        "podAntiAffinity": {
+            "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 5, "podAffinityTerm": apart}],
+        },
     });
     let toleration = json!({"key": "spot", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 60});
     let resources = json!({"cpu": "0.5", "memory": "1.5Gi", "gpu_type": "linux"});
-    let job = json!({"script": "sleep 300", "resources": resources, "affinity": affinity, "tolerations": [toleration], "grace_period": "2m"});
+    let job = json!({
+        "script": "sleep 300",
+        "resources": resources,
+        "affinity": affinity,
+        "tolerations": [toleration],
+        "grace_period": "2m",
+    });
     let task = client.wait_for_state(&client.submit(job).await, TaskState::Running).await;
 
-    let whole_pod = json!(site.pods.get(&pod_name(&task)).await.unwrap());
-    let pod = &whole_pod["spec"];
+    let pod = json!(site.pods.get(&pod_name(&task)).await.unwrap());
+    let pod_spec = &pod["spec"];
     let memory = "1610612736";
     assert_eq!(
-        main_container(&whole_pod)["resources"],
+        main_container(&pod)["resources"],
         json!({"requests": {"cpu": "500m", "memory": memory}, "limits": {"memory": memory}})
     );
-    assert_eq!((&pod["affinity"], &pod["tolerations"][0]), (&affinity, &toleration));
+    assert_eq!((&pod_spec["affinity"], &pod_spec["tolerations"][0]), (&affinity, &toleration));
     assert_eq!(
-        (&pod["nodeSelector"], &pod["terminationGracePeriodSeconds"]),
+        (&pod_spec["nodeSelector"], &pod_spec["terminationGracePeriodSeconds"]),
         (&json!({"kubernetes.io/os": "linux"}), &json!(125))
     );
     let stored: Value = serde_json::from_str(&task.attempts[0].replicas[0].definition).unwrap();
-    assert_eq!(main_container(&stored)["command"], main_container(&whole_pod)["command"]);
+    assert_eq!(main_container(&stored)["command"], main_container(&pod)["command"]);
 }
 
 #[tokio::test]
-async fn l11_a_pod_has_shared_memory_and_neither_service_links_nor_a_token() {
+async fn a_pod_has_shared_memory_and_neither_service_links_nor_a_token() {
     let mut site = Site::new().await;
     site.server.config["kubernetes"]["shared_memory"] = json!("200Mi");
     let service = object_from_json(json!({"metadata": {"name": "neighbour"}, "spec": {"ports": [{"port": 80}]}}));
@@ -84,29 +93,31 @@ async fn l11_a_pod_has_shared_memory_and_neither_service_links_nor_a_token() {
         .await
         .unwrap();
     let client = site.server.start().await;
-    let seen = client
-        .run_and_get_log(script_spec("grep ' /dev/shm ' /proc/mounts; env; ! grep serviceaccount /proc/mounts"))
-        .await;
-    assert!(seen.contains("/dev/shm tmpfs") && seen.contains("size=204800k") && !seen.contains("NEIGHBOUR"), "{seen}");
+
+    let script = "grep ' /dev/shm ' /proc/mounts; env; ! grep serviceaccount /proc/mounts";
+    let log = client.run_and_get_log(script_spec(script)).await;
+    assert!(log.contains("/dev/shm tmpfs") && log.contains("size=204800k") && !log.contains("NEIGHBOUR"), "{log}");
 }
 
 #[tokio::test]
-async fn l8_a_job_ends_with_its_own_container_while_a_sidecar_runs_on() {
+async fn a_job_ends_with_its_own_container_while_a_sidecar_runs_on() {
     let mut site = Site::new().await;
     let proxy = site.add_proxy().await;
     let inject_sidecar = |pod: &mut Value| {
         let containers = pod["spec"]["containers"].as_array_mut().unwrap();
         containers.insert(0, json!({"name": "a-proxy", "image": containers[0]["image"], "command": ["sleep", "300"]}));
     };
-    proxy.inject(Call::CreatePod, ALWAYS, Fault::Rewrite(inject_sidecar));
+    proxy.inject(ApiCall::CreatePod, ALWAYS, Fault::Rewrite(inject_sidecar));
     let client = site.server.start().await;
+
     assert_eq!(client.run_and_get_log(json!({"command": ["echo", "ours"]})).await, "ours\n");
     assert_eq!(site.replicas().await, Vec::<String>::new());
 }
 
 #[tokio::test]
 async fn jobs_wait_their_turn_for_gpus_and_one_that_fits_no_node_blocks_nobody() {
-    let (_gpus, (site, client)) = (ALL_GPUS_LOCK.lock().await, Site::started().await);
+    let _gpus = ALL_GPUS_LOCK.lock().await;
+    let (site, client) = Site::started().await;
     let nodes = Api::<Node>::all(site.cluster.clone()).list(&ListParams::default()).await.unwrap();
     let gpus_of = |node: &Node| json!(node)["status"]["allocatable"]["nvidia.com/gpu"].as_str()?.parse::<i32>().ok();
     let gpus: Vec<_> = nodes.iter().filter_map(gpus_of).collect();
@@ -114,8 +125,8 @@ async fn jobs_wait_their_turn_for_gpus_and_one_that_fits_no_node_blocks_nobody()
 
     let too_big = client.submit(job(gpus.iter().max().expect("no node has GPUs") + 1)).await;
     let mut holders = Vec::new();
-    for all_of_a_node in gpus {
-        holders.push(client.wait_for_state(&client.submit(job(all_of_a_node)).await, TaskState::Running).await);
+    for node_gpus in gpus {
+        holders.push(client.wait_for_state(&client.submit(job(node_gpus)).await, TaskState::Running).await);
     }
     let waiting = client.submit(job(1)).await;
     client.wait_for_log_text(&holders[0].id, "]").await;
@@ -136,12 +147,14 @@ async fn jobs_wait_their_turn_for_gpus_and_one_that_fits_no_node_blocks_nobody()
 async fn pods_in_a_former_namespace_are_still_followed_and_a_missing_namespace_is_created() {
     let (mut site, client) = Site::started().await;
     let task = client.wait_for_state(&client.submit(script_spec(WAIT_FOR_GATE)).await, TaskState::Running).await;
+
     site.server.crash().await;
     let namespaces = Api::<k8s_openapi::api::core::v1::Namespace>::all(site.cluster.clone());
     let new = format!("{}-new", site.namespace());
     site.server.config["kubernetes"]["namespace"] = json!(new);
     let client = site.server.start().await;
     namespaces.delete(&new, &Default::default()).await.unwrap();
+
     site.open_gate(&task).await;
     client.wait_for_state(&task.id, TaskState::Succeeded).await;
     assert_eq!(site.replicas().await, Vec::<String>::new());
@@ -159,20 +172,22 @@ async fn the_gpu_resource_has_the_name_that_the_configuration_gives_it() {
         ..KubernetesSettings::default()
     };
     let launcher = KubernetesLauncher::connect(&settings, store.installation_id()).await.unwrap();
-    assert_contains(
-        &launcher.define_replicas(&plan_next_attempt(&store, &task).await).replicas[0],
-        r#""limits":{"example.com/tpu":"1"}"#,
-    );
+
+    let plan = plan_next_attempt(&store, &task).await;
+    assert_contains(&launcher.define_replicas(&plan).replicas[0], r#""limits":{"example.com/tpu":"1"}"#);
 
     let client = site.server.start().await;
-    let task = client.wait_for_task(&task.id, "set aside", |task| task.reason() == Reason::ExceedsCapacity).await;
+    let task = client.wait_for_task(&task.id, "unplaceable", |task| task.reason() == Reason::ExceedsCapacity).await;
     assert_contains(task.message, "it needs 1 GPU, and the largest node has 0 GPUs");
 }
 
 #[tokio::test]
-async fn the_mark_that_ends_a_commands_output_waits_for_a_full_pipe_while_its_input_ends() {
+async fn a_commands_end_marker_is_written_even_if_its_input_ends_while_the_output_pipe_is_full() {
     let (_site, client) = Site::started().await;
-    let keeper = include_str!("../../src/launcher/kubernetes/session/exec_wrapper.sh").replace("sleep 60", "true");
+    let exec_wrapper =
+        include_str!("../../src/launcher/kubernetes/session/exec_wrapper.sh").replace("sleep 60", "true");
+    // The command fills the pipe, and its input ends before anything reads from the pipe. The wrapper must still write
+    // its end marker, which is `word` and the exit code.
     let fill = r#"sleep 1 | sh -c "$KEEPER" sh word head -c 65536 /dev/zero 2>/dev/null | (sleep 2; tail -c 7)"#;
-    assert_eq!(client.run_and_get_log(json!({"script": fill, "env": {"KEEPER": keeper}})).await, "word000");
+    assert_eq!(client.run_and_get_log(json!({"script": fill, "env": {"KEEPER": exec_wrapper}})).await, "word000");
 }

@@ -1,4 +1,5 @@
-//! A PostgreSQL that one test may stop, and a tap on the line to one.
+//! This module provides a private PostgreSQL server that a test may crash, and a proxy for connections to any
+//! PostgreSQL.
 
 use std::{
     fs,
@@ -18,14 +19,15 @@ use tokio::{
 };
 
 use crate::{
+    crash_injector::{CrashInjector, WriteAction},
     site::{node_command, required_env},
     support::*,
-    tripwire::{Tripwire, Verdict},
 };
 
-/// Where pods reach the test cluster's node.
-const NODE: &str = "10.240.0.1";
+/// The address at which pods reach the test cluster's node.
+const NODE_ADDRESS: &str = "10.240.0.1";
 
+/// A PostgreSQL server that belongs to one test, and stops when this value is dropped.
 pub struct Postgres {
     folder: tempfile::TempDir,
     host: String,
@@ -34,28 +36,32 @@ pub struct Postgres {
 }
 
 impl Postgres {
-    /// On a loopback address of its own.
-    pub async fn here() -> Self {
+    /// Starts a PostgreSQL on a random loopback address.
+    pub async fn start_on_loopback() -> Self {
         Self::create(format!("127.{}.{}.3", fastrand::u8(..), fastrand::u8(..))).await
     }
 
-    pub async fn for_pods() -> Self {
-        Self::create(NODE.into()).await
+    /// Starts a PostgreSQL on the node's network, where pods can reach it.
+    pub async fn start_for_pods() -> Self {
+        Self::create(NODE_ADDRESS.into()).await
     }
 
     async fn create(host: String) -> Self {
         let folder = tempfile::tempdir().unwrap();
         fs::set_permissions(&folder, fs::Permissions::from_mode(0o777)).unwrap();
         let mut postgres = Self { folder, host, port: fastrand::u16(10_000..16_000), process: None };
+
         let initdb = ["--pgdata=data", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync"];
         FinishedCommand::run(postgres.program("initdb").args(initdb)).await.expect_success();
         fs::write(postgres.folder.path().join("data/pg_hba.conf"), "host all all samenet trust\n").unwrap();
+
         postgres.start().await;
         postgres
     }
 
+    /// Builds a command that runs one of PostgreSQL's programs as the user `postgres`, on the database's network.
     fn program(&self, name: &str) -> Command {
-        let mut command = if self.host == NODE { node_command(&["setpriv"]) } else { Command::new("setpriv") };
+        let mut command = if self.host == NODE_ADDRESS { node_command(&["setpriv"]) } else { Command::new("setpriv") };
         command.args(["--reuid=postgres", "--regid=postgres", "--clear-groups"]);
         command
             .arg(format!("{}/{name}", required_env("YARD_TEST_POSTGRES_BIN")))
@@ -68,21 +74,24 @@ impl Postgres {
         format!("postgres://postgres@{}:{}/postgres", self.host, self.port)
     }
 
+    /// Starts the server, and waits until it accepts connections.
     pub async fn start(&mut self) {
-        let (mut postgres, port) = (self.program("postgres"), self.port.to_string());
+        let mut postgres = self.program("postgres");
+        let port = self.port.to_string();
         postgres.args(["-D", "data", "-k", "", "-h", &self.host, "-p", &port]).stderr(Stdio::null());
         self.process = Some(postgres.spawn().unwrap());
+
         wait_until("PostgreSQL", async || {
             FinishedCommand::run(self.program("pg_isready").args(["-d", &self.url()])).await.exit_code == Some(0)
         })
         .await;
     }
 
-    /// Without a checkpoint or a word to its clients.
+    /// Tells PostgreSQL to exit at once, without a checkpoint or an orderly end of its sessions. Returns its process.
     fn quit(&mut self) -> Option<Child> {
-        self.process
-            .take()
-            .inspect(|process| kill(Pid::from_raw(process.id().unwrap() as i32), Signal::SIGQUIT).unwrap())
+        let process = self.process.take()?;
+        kill(Pid::from_raw(process.id().unwrap() as i32), Signal::SIGQUIT).unwrap();
+        Some(process)
     }
 
     pub async fn crash(&mut self) {
@@ -96,52 +105,81 @@ impl Drop for Postgres {
     }
 }
 
-/// Returns the URL of the same database by a line that shows `tripwire` each commit, and passes no notification on.
-pub async fn tap(url: &str, tripwire: Arc<Tripwire>) -> String {
-    let (listener, mut url) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), url.parse::<reqwest::Url>().unwrap());
-    let real = format!("{}:{}", url.host_str().unwrap(), url.port().unwrap_or(5432));
+/// Starts a proxy in front of the database at `url`, and returns the URL that leads through the proxy. The proxy
+/// reports each commit to `crash_injector`, and discards every `NOTIFY` message.
+pub async fn start_database_proxy(url: &str, crash_injector: Arc<CrashInjector>) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let mut url = url.parse::<reqwest::Url>().unwrap();
+    let database_address = format!("{}:{}", url.host_str().unwrap(), url.port().unwrap_or(5432));
     url.set_host(Some("127.0.0.1")).unwrap();
     url.set_port(Some(listener.local_addr().unwrap().port())).unwrap();
     url.query_pairs_mut().append_pair("sslmode", "disable");
+
     tokio::spawn(async move {
         while let Ok((server, _)) = listener.accept().await {
-            tokio::spawn(carry(server, TcpStream::connect(&real).await.unwrap(), tripwire.clone()));
+            tokio::spawn(relay_connection(
+                server,
+                TcpStream::connect(&database_address).await.unwrap(),
+                crash_injector.clone(),
+            ));
         }
     });
     url.into()
 }
 
-async fn carry(mut server: TcpStream, mut database: TcpStream, tripwire: Arc<Tripwire>) -> Option<()> {
+/// Relays one connection between the Marshalyard server and the database.
+async fn relay_connection(
+    mut server: TcpStream,
+    mut database: TcpStream,
+    crash_injector: Arc<CrashInjector>,
+) -> Option<()> {
     server.set_nodelay(true).and(database.set_nodelay(true)).ok()?;
-    let ((mut from_server, mut to_server), (from_database, mut to_database)) = (server.split(), database.split());
-    let (doomed, mut from_database) = (Mutex::new(None), BufReader::new(from_database));
-    let ask = async {
+    let (mut from_server, mut to_server) = server.split();
+    let (from_database, mut to_database) = database.split();
+    // This holds the server's pid once the commit after which the server must die has been forwarded.
+    let kill_on_reply = Mutex::new(None);
+    let mut from_database = BufReader::new(from_database);
+
+    let relay_requests = async {
         let mut bytes = vec![0; 1 << 16];
         loop {
             let size = from_server.read(&mut bytes).await.ok().filter(|size| *size > 0)?;
-            match if bytes[..size].ends_with(b"COMMIT\0") { tripwire.judge() } else { Verdict::Pass } {
-                Verdict::Pass => {}
-                Verdict::Drop => return None,
-                Verdict::Last(server) => *doomed.lock().unwrap() = Some(server),
+            let is_commit = bytes[..size].ends_with(b"COMMIT\0");
+            let action = if is_commit { crash_injector.on_write() } else { WriteAction::Forward };
+            match action {
+                WriteAction::Forward => {}
+                WriteAction::Discard => return None,
+                WriteAction::ForwardThenKill(server) => *kill_on_reply.lock().unwrap() = Some(server),
             }
             to_database.write_all(&bytes[..size]).await.ok()?;
         }
     };
-    let answer = async {
+
+    let relay_replies = async {
         loop {
-            let (kind, size) = (from_database.read_u8().await.ok()?, from_database.read_u32().await.ok()?);
+            // A message is a type byte, a length that counts its own four bytes, and a body.
+            let kind = from_database.read_u8().await.ok()?;
+            let size = from_database.read_u32().await.ok()?;
             let mut body = vec![0; size as usize - 4];
             from_database.read_exact(&mut body).await.ok()?;
-            if let Some(server) = *doomed.lock().unwrap() {
-                tripwire.trip(server);
+
+            if let Some(server) = *kill_on_reply.lock().unwrap() {
+                crash_injector.kill_server(server);
                 return None;
             }
+            // The type `A` is a notification.
             if kind != b'A' {
                 to_server.write_all(&[&[kind], &size.to_be_bytes()[..], &body].concat()).await.ok()?;
             }
         }
     };
-    let mut silence = tripwire.silence.subscribe();
-    tokio::select! { end = ask => return end, end = answer => return end, _ = silence.changed() => {} }
+
+    let mut silence = crash_injector.silence.subscribe();
+    tokio::select! {
+        end = relay_requests => return end,
+        end = relay_replies => return end,
+        _ = silence.changed() => {}
+    }
+    // A silenced connection stays open, but carries nothing more.
     std::future::pending().await
 }

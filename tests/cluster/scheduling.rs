@@ -1,4 +1,5 @@
-//! The scheduler beside Kubernetes' own: borrowing and giving back, packing, pinning, and other people's pods.
+//! These tests run Marshalyard's scheduler beside Kubernetes' own: borrowing and preemption, packing, pinning, and pods
+//! of other workloads.
 
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
@@ -9,20 +10,24 @@ use marshalyard::proto::{Reason, Task, TaskState};
 use serde_json::{Value, json};
 
 use crate::{
-    proxy::{Call, Fault},
+    proxy::{ApiCall, Fault},
     site::{ALL_GPUS_LOCK, Site, object_from_json, pod_name},
     support::*,
 };
 
 #[tokio::test]
-async fn a_team_borrows_all_gpus_gives_back_just_enough_and_carries_on_from_its_checkpoints() {
-    let (_gpus, mut site) = (ALL_GPUS_LOCK.lock().await, Site::new().await);
+async fn a_vc_borrows_all_gpus_gives_back_just_enough_and_resumes_from_its_checkpoints() {
+    let _gpus = ALL_GPUS_LOCK.lock().await;
+    let mut site = Site::new().await;
     site.server.config["scheduler"] = json!({"min_run_time": "1s"});
     let admin = site.server.start().await;
     admin.add_folder_storages(&site.server).await;
     admin.update_vc(json!({"name": "default", "quota": {"gpus": {"any": 2}}}), "").await;
     admin.add_vc(json!({"name": "b", "quota": {"gpus": {"any": 6}}})).await;
-    let (ana, ben) = (admin.add_member("ana", "USER", "default").await, admin.add_member("ben", "USER", "b").await);
+    let ana = admin.add_member("ana", "USER", "default").await;
+    let ben = admin.add_member("ben", "USER", "b").await;
+
+    // Ana's four preemptible jobs take all eight GPUs.
     let train = with_report_functions(
         r#"step=$(cat "${YARD_LATEST_CHECKPOINT:-/dev/null}"); step=${step:-0}
         trap 'echo $step >"$YARD_CHECKPOINT_DIR/at-$step"; report $step "\"checkpoint\": \"at-$step\""; echo "saved $step"; exit' TERM
@@ -40,17 +45,16 @@ async fn a_team_borrows_all_gpus_gives_back_just_enough_and_carries_on_from_its_
     let usage = admin.call("GetVirtualCluster", json!({"name": "default"})).await["usage"]["gpus"][0].take();
     assert_eq!(usage["preemptible"], "8");
 
-    let owed = ben
-        .wait_for_state(
-            &ben.submit(json!({"script": WAIT_FOR_GATE, "resources": {"gpus": 3}})).await,
-            TaskState::Running,
-        )
-        .await;
+    // Ben's job needs three GPUs within his quota, so exactly two of ana's jobs are preempted.
+    let preemptor_id = ben.submit(json!({"script": WAIT_FOR_GATE, "resources": {"gpus": 3}})).await;
+    let preemptor = ben.wait_for_state(&preemptor_id, TaskState::Running).await;
     let tasks = futures::future::join_all(borrowers.iter().map(|id| ana.get(id))).await;
     let (victims, spared): (Vec<Task>, Vec<_>) = tasks.into_iter().partition(|task| task.state() == TaskState::Queued);
     assert_eq!((victims.len(), spared.len()), (2, 2));
-    site.open_gate(&owed).await;
-    ben.wait_for_state(&owed.id, TaskState::Succeeded).await;
+
+    // Once ben's job has ended, each victim resumes from the step that it saved.
+    site.open_gate(&preemptor).await;
+    ben.wait_for_state(&preemptor.id, TaskState::Succeeded).await;
     for victim in &victims {
         let log = ana.log(&victim.id).await;
         let step = log.lines().find_map(|line| line.strip_prefix("saved ")).unwrap_or_else(|| panic!("{log}"));
@@ -65,41 +69,53 @@ async fn a_team_borrows_all_gpus_gives_back_just_enough_and_carries_on_from_its_
         assert_eq!((ana.get(&task.id).await.attempt_number(), &*ana.log(&task.id).await), (1, "from 0\n"));
     }
 
-    let attempt = ben.get(&owed.id).await.attempts.remove(0);
+    // Ben's GPU hours cover exactly the time of his attempt.
+    let attempt = ben.get(&preemptor.id).await.attempts.remove(0);
     let [start, end] =
         [attempt.create_time, attempt.end_time].map(|time| marshalyard::domain::base::time::from_proto(time).unwrap());
     let hours = ben.call("ListUsage", json!({"since": "2020-01-01T00:00:00Z"})).await["records"][0]["gpuHours"].take();
     assert_eq!(hours, json!((3 * (end.as_millisecond() - start.as_millisecond())) as f64 / 3_600_000.0));
+
     for id in &borrowers {
         ana.kill(id).await;
     }
     wait_until("the pods to go", async || site.replicas().await.is_empty()).await;
 }
 
-/// The node that Kubernetes binds the task's pod to.
-async fn bound(site: &Site, client: &Client, id: &str) -> String {
+/// Waits until Kubernetes has bound the task's pod, and returns the node's name.
+async fn wait_for_bound_node(site: &Site, client: &Client, id: &str) -> String {
     let is_placed = |task: &Task| task.attempts.last().is_some_and(|attempt| !attempt.replicas[0].node.is_empty());
     let task = client.wait_for_task(id, "placed", is_placed).await;
     site.pods.get(&pod_name(&task)).await.unwrap().spec.unwrap().node_name.unwrap()
 }
 
-/// Left to itself, Kubernetes spreads pods. These GPUs have a name of their own, so that no other test counts them.
+/// Left to itself, Kubernetes would spread the pods. The GPU resource has its own name, so that no other test counts
+/// these GPUs.
 #[tokio::test]
 async fn small_jobs_are_bound_to_one_node_which_leaves_the_other_whole_and_other_peoples_pods_count() {
     let mut site = Site::new().await;
-    let (resource, names) =
-        (format!("example.com/{}", site.namespace()), [site.namespace().to_owned(), site.second_namespace()]);
+    let resource = format!("example.com/{}", site.namespace());
+    let node_names = [site.namespace().to_owned(), site.second_namespace()];
     site.server.config["kubernetes"]["gpu_resource"] = json!(resource);
     let client = site.server.start().await;
     client.run_and_get_log(script_spec("true")).await;
-    let offer = json!({"pods": "20", "cpu": "16", &resource: "8"});
-    let status = json!({"capacity": offer, "allocatable": offer, "conditions": [{"type": "Ready", "status": "True"}]});
-    for name in &names {
+
+    let capacity = json!({"pods": "20", "cpu": "16", &resource: "8"});
+    let status =
+        json!({"capacity": capacity, "allocatable": capacity, "conditions": [{"type": "Ready", "status": "True"}]});
+    for name in &node_names {
         let taints = json!([{"key": "pretend", "effect": "NoSchedule"}]);
-        let node = json!({"metadata": {"name": name, "labels": {"pretend": name}}, "spec": {"taints": taints}, "status": status});
+        let node = json!({
+            "metadata": {"name": name, "labels": {"pretend": name}},
+            "spec": {"taints": taints},
+            "status": status,
+        });
         Api::<Node>::all(site.cluster.clone()).create(&PostParams::default(), &object_from_json(node)).await.unwrap();
     }
-    let job = |gpus: u8| json!({"command": ["true"], "resources": {"gpus": gpus, "cpu": "1"}, "tolerations": [{"operator": "Exists"}]});
+
+    let tolerations = json!([{"operator": "Exists"}]);
+    let job =
+        |gpus: u8| json!({"command": ["true"], "resources": {"gpus": gpus, "cpu": "1"}, "tolerations": tolerations});
     let explain = async |spec| {
         client.call("SubmitJob", json!({"spec": spec, "validateOnly": true})).await["job"]["task"]["explanation"].take()
     };
@@ -107,19 +123,21 @@ async fn small_jobs_are_bound_to_one_node_which_leaves_the_other_whole_and_other
     gang["pytorch"] = json!({"nodes": 2});
     wait_until("both nodes to be known", async || explain(gang.clone()).await["wait"] == "WAIT_NOTHING").await;
     for gpus in [1, 2, 1, 2] {
-        assert_eq!(bound(&site, &client, &client.submit(job(gpus)).await).await, names[0]);
+        assert_eq!(wait_for_bound_node(&site, &client, &client.submit(job(gpus)).await).await, node_names[0]);
     }
 
+    // Another workload's pod takes one GPU of the empty node, so a job of eight has to wait.
     let container = json!({"name": "c", "image": "none", "resources": {"limits": {&resource: "1"}}});
-    let spec = json!({"nodeName": names[1], "containers": [container], "tolerations": [{"operator": "Exists"}]});
+    let spec = json!({"nodeName": node_names[1], "containers": [container], "tolerations": [{"operator": "Exists"}]});
     site.create::<Pod>(json!({"metadata": {"name": "foreign"}, "spec": spec})).await;
     wait_until("the other pod to count", async || explain(job(8)).await["wait"] == "WAIT_NODES").await;
     let large = client.submit(job(8)).await;
-    let told = client.call("ExplainTask", json!({"id": large})).await["explanation"]["summary"].to_string();
-    assert_contains(&told, "It needs 8 GPUs on one node, and no node has more than 7 free, of 9 in all");
-    assert_contains(told, "Pods that are not Marshalyard's hold 1.");
+    let summary = client.call("ExplainTask", json!({"id": large})).await["explanation"]["summary"].to_string();
+    assert_contains(&summary, "It needs 8 GPUs on one node, and no node has more than 7 free, of 9 in all");
+    assert_contains(summary, "Pods that are not Marshalyard's hold 1.");
+
     site.pods.delete("foreign", &DeleteParams::default().grace_period(0)).await.unwrap();
-    assert_eq!(bound(&site, &client, &large).await, names[1]);
+    assert_eq!(wait_for_bound_node(&site, &client, &large).await, node_names[1]);
 }
 
 #[tokio::test]
@@ -129,12 +147,11 @@ async fn a_pod_that_kubernetes_keeps_off_its_node_is_tried_again_unpinned_at_no_
     let proxy = site.add_proxy().await;
     let client = site.server.start().await;
     client.run_and_get_log(script_spec("true")).await;
-    proxy.inject(
-        Call::CreatePod,
-        1,
-        Fault::Rewrite(|pod: &mut Value| pod["spec"]["nodeSelector"] = json!({"no": "such"})),
-    );
+
+    let make_unplaceable = |pod: &mut Value| pod["spec"]["nodeSelector"] = json!({"no": "such"});
+    proxy.inject(ApiCall::CreatePod, 1, Fault::Rewrite(make_unplaceable));
     let task = client.wait_for_state(&client.submit(script_spec("true")).await, TaskState::Succeeded).await;
+
     let [first, second] = &task.attempts[..] else { panic!("{task:?}") };
     assert_eq!(
         (first.pinned, first.reason(), second.pinned, task.retries, task.faults),

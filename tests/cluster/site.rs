@@ -1,4 +1,7 @@
-//! Where tests run in this suite: a namespace and a PostgreSQL database of their own.
+//! A `Site` is the environment of one test: a server with a Kubernetes namespace and a PostgreSQL database of its own.
+//!
+//! The tests in `tests/contract` are compiled into both suites. They run against this `Site` here, and against the one
+//! in `tests/local` there, so the two types offer the same methods to those tests.
 
 use std::{
     any::Any,
@@ -26,37 +29,40 @@ use serde_json::{Value, json};
 
 use crate::{proxy::Proxy, support::*};
 
-/// Held by a test that needs all of the cluster's GPUs, or that runs near one that does.
+/// The lock that a test holds if it needs all of the cluster's GPUs, or if it would take GPUs from a test that does.
 pub static ALL_GPUS_LOCK: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
-/// Every site reads it, but for that of a test which disturbs the whole cluster.
+/// Every site holds this lock for reading. A test that disturbs the whole cluster holds it for writing instead.
 static CLUSTER_LOCK: tokio::sync::RwLock<()> = tokio::sync::RwLock::const_new(());
 
 thread_local! {
-    /// A test's second site must not queue behind one who waits for its first.
+    /// The guard of `CLUSTER_LOCK` that this thread's test already holds. A test's second site shares the guard,
+    /// because otherwise it could queue behind a writer that is waiting for the test's first site.
     static HELD_CLUSTER_LOCK: RefCell<Option<Weak<dyn Any>>> = const { RefCell::new(None) };
 }
 
+/// Reads an environment variable that the suite cannot run without.
 pub fn required_env(name: &str) -> String {
     std::env::var(name)
         .unwrap_or_else(|_| panic!("{name} is not set; use tests/cluster/run, or see docs/reference/testing.md"))
 }
 
-/// Any image with busybox's commands.
+/// Returns the name of an image that has busybox's commands.
 fn busybox_image() -> String {
     std::env::var("YARD_TEST_IMAGE").unwrap_or_else(|_| "test/busybox:1".into())
 }
 
-/// One of those that `test-cluster image` builds.
+/// Returns the full name of an image that `test-cluster image NAME` builds, unless the environment overrides it.
 pub fn named_image(name: &str) -> String {
     std::env::var(format!("YARD_TEST_{}_IMAGE", name.to_uppercase())).unwrap_or_else(|_| format!("test/{name}:1"))
 }
 
-/// Runs a program on the node's network.
+/// Builds a command that runs on the node's network, where pod and Service addresses answer.
 pub fn node_command(arguments: &[&str]) -> tokio::process::Command {
     test_cluster_command(&[&["exec"], arguments].concat())
 }
 
+/// Builds a call of the `test-cluster` script.
 pub fn test_cluster_command(arguments: &[&str]) -> tokio::process::Command {
     let mut command = tokio::process::Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cluster/test-cluster"));
     command.args(arguments).kill_on_drop(true);
@@ -76,78 +82,103 @@ pub fn object_from_json<T: DeserializeOwned>(fields: Value) -> T {
     serde_json::from_value(fields).unwrap()
 }
 
+/// Runs `kubectl`, which must succeed, and returns its output.
 pub async fn kubectl(arguments: &[&str]) -> String {
     FinishedCommand::run(tokio::process::Command::new("kubectl").args(arguments)).await.expect_success()
 }
 
-/// A job whose starts `Site::starts` tells of, whatever the server believes.
+/// Returns the spec of a job whose replicas record each of their starts in a file, and then run `script`.
+/// `Site::recorded_starts` reads the file, so a test learns what really ran, whatever the server believes.
 pub fn start_recording_spec(script: &str) -> Value {
     let note = "echo $YARD_ATTEMPT/${YARD_RANK:-0} >>/mnt/notes/$YARD_TASK_ID";
     json!({"script": format!("{note}; {script}"), "mounts": [{"storage": "notes", "readOnly": false}]})
 }
 
-/// The container of a pod, in JSON, that runs the task's program.
+/// Finds the container that runs the task's program in a pod's JSON.
 pub fn main_container(pod: &Value) -> &Value {
     pod["spec"]["containers"].as_array().unwrap().iter().find(|container| container["name"] == "main").unwrap()
 }
 
+/// Returns the name of the first replica's pod in the task's latest attempt.
 pub fn pod_name(task: &Task) -> String {
     ReplicaHandle::all_in_attempt(task_id_of(task), task.attempts.last().unwrap())[0].object_name()
 }
 
+/// One test's server, namespace and database. Dropping the site removes them all.
 pub struct Site {
     pub server: Server,
     pub cluster: kube::Client,
+    /// The pods in the site's namespace.
     pub pods: Api<Pod>,
-    /// Of the namespace, the database, the pretend node and the volume.
+    /// The name of the namespace and of the database, and of the fake node and the volume if the test creates them.
     name: String,
     pub database_url: String,
     _cluster_lock: Rc<dyn Any>,
 }
 
 impl Site {
+    /// The kind of database that this suite's sites use.
     pub const DATABASE: &str = "postgresql";
 
+    /// Creates a site whose server has not started yet, so that the test can still change its configuration.
     pub async fn new() -> Self {
-        let held = HELD_CLUSTER_LOCK.with_borrow(|turn| turn.as_ref()?.upgrade());
-        Self::with_cluster_lock(match held {
-            Some(turn) => turn,
+        let held_guard = HELD_CLUSTER_LOCK.with_borrow(|guard| guard.as_ref()?.upgrade());
+        let guard = match held_guard {
+            Some(guard) => guard,
             None => Rc::new(CLUSTER_LOCK.read().await),
-        })
-        .await
+        };
+        Self::with_cluster_lock(guard).await
     }
 
-    /// Waits until no other test has a site, and keeps it so.
+    /// Creates a site once no other test has one. No other test gets a site until this site is dropped.
     pub async fn new_exclusive() -> Self {
         Self::with_cluster_lock(Rc::new(CLUSTER_LOCK.write().await)).await
     }
 
-    async fn with_cluster_lock(turn: Rc<dyn Any>) -> Self {
-        HELD_CLUSTER_LOCK.set(Some(Rc::downgrade(&turn)));
+    async fn with_cluster_lock(cluster_lock: Rc<dyn Any>) -> Self {
+        HELD_CLUSTER_LOCK.set(Some(Rc::downgrade(&cluster_lock)));
         let name = format!("yard-test-{}", &uuid::Uuid::new_v4().to_string()[..8]);
-        let (cluster, given) = (connect_to_cluster().await, required_env("YARD_TEST_DATABASE_URL"));
-        let (address, options) = given.split_once('?').unwrap_or((&given, ""));
+        let cluster = connect_to_cluster().await;
+
+        let base_url = required_env("YARD_TEST_DATABASE_URL");
+        let (address, options) = base_url.split_once('?').unwrap_or((&base_url, ""));
         let database_url = format!("{}/{name}?{options}", address.rsplit_once('/').unwrap().0);
         connect_to_postgres().await.execute_unprepared(&format!(r#"CREATE DATABASE "{name}""#)).await.unwrap();
+
         Api::<Namespace>::all(cluster.clone())
             .create(&PostParams::default(), &object_from_json(json!({"metadata": {"name": name}})))
             .await
             .unwrap();
 
-        let kubernetes = json!({"namespace": name, "helper_image": busybox_image(), "notebook_image": named_image("ml"), "tensorboard_image": named_image("ml")});
+        let kubernetes = json!({
+            "namespace": name,
+            "helper_image": busybox_image(),
+            "notebook_image": named_image("ml"),
+            "tensorboard_image": named_image("ml"),
+        });
         let server =
             Server::new(json!({"launcher": "kubernetes", "database_url": database_url, "kubernetes": kubernetes}));
         std::fs::create_dir(server.data_dir()).unwrap();
-        Self { server, pods: Api::namespaced(cluster.clone(), &name), cluster, name, database_url, _cluster_lock: turn }
+
+        Self {
+            server,
+            pods: Api::namespaced(cluster.clone(), &name),
+            cluster,
+            name,
+            database_url,
+            _cluster_lock: cluster_lock,
+        }
     }
 
+    /// Creates a site and starts its server. The returned client is the admin's.
     pub async fn started() -> (Self, Client) {
         let mut site = Self::new().await;
         let client = site.server.start().await;
         (site, client)
     }
 
-    /// With the storages `homes` and `sets`, and a user whose uid is 1000.
+    /// Starts the server, and adds the storages `homes` and `sets` and the user `ana`, whose uid is 1000. Returns the
+    /// site, the admin's client and ana's client.
     pub async fn start_with_user_ana(mut self) -> (Self, Client, Client) {
         let admin = self.server.start().await;
         admin.add_folder_storages(&self.server).await;
@@ -156,16 +187,23 @@ impl Site {
         (self, admin, ana)
     }
 
-    /// Starts rclone's S3 server with the bucket `runs`, and the Secrets `right` and `wrong` for it.
+    /// Starts rclone's S3 server with the bucket `runs`. The Secret `right` holds valid credentials for the server, and
+    /// the Secret `wrong` holds invalid credentials.
     pub async fn add_s3(&self, client: &Client) {
         let serve = "mkdir -p /tmp/s3/runs; exec rclone serve s3 /tmp/s3 --addr :9000 --auth-key tester,right";
-        let ready = json!({"tcpSocket": {"port": 9000}, "periodSeconds": 1});
-        let server = json!({"name": "s3", "image": named_image("rclone"), "command": ["sh", "-c", serve], "readinessProbe": ready});
-        // Only a namespace that has run a pod surely takes one.
+        let probe = json!({"tcpSocket": {"port": 9000}, "periodSeconds": 1});
+        let container = json!({
+            "name": "s3",
+            "image": named_image("rclone"),
+            "command": ["sh", "-c", serve],
+            "readinessProbe": probe,
+        });
+        // A new namespace may refuse pods at first. Once a job has run there, it is sure to accept them.
         client.run_and_get_log(script_spec("true")).await;
-        self.create::<Pod>(json!({"metadata": {"name": "s3"}, "spec": {"containers": [server]}})).await;
+        self.create::<Pod>(json!({"metadata": {"name": "s3"}, "spec": {"containers": [container]}})).await;
         let status = async || json!(self.pods.get("s3").await.unwrap().status);
         wait_until("the S3 server", async || status().await["containerStatuses"][0]["ready"] == true).await;
+
         let endpoint = format!("http://{}:9000", status().await["podIP"].as_str().unwrap());
         for key in ["right", "wrong"] {
             let keys =
@@ -174,16 +212,17 @@ impl Site {
         }
     }
 
-    /// Makes the server, once started, reach the cluster through a proxy that can misbehave.
+    /// Makes the server, once started, reach the cluster through a proxy that can inject faults.
     pub async fn add_proxy(&mut self) -> Proxy {
         let proxy = Proxy::start(self.cluster.clone()).await;
         self.server.use_kubernetes_at(&proxy.url());
         proxy
     }
 
-    /// Adds a node that has no kubelet, so that a test can play one. Returns a spec that only fits there.
+    /// Adds a node that has no kubelet, so that the test can report pod statuses itself. Returns the spec of a job that
+    /// fits only that node.
     pub async fn add_fake_node(&mut self) -> Value {
-        // It is never ready.
+        // The node never becomes ready, so the server's scheduler would not count it.
         self.disable_node_fit();
         let node = json!({
             "metadata": {"name": self.name, "labels": {"pretend": self.name}},
@@ -191,9 +230,11 @@ impl Site {
             "status": {"capacity": {"pods": "20"}, "allocatable": {"pods": "20"}},
         });
         Api::<Node>::all(self.cluster.clone()).create(&PostParams::default(), &object_from_json(node)).await.unwrap();
+
         json!({"command": ["true"], "node_selector": {"pretend": self.name}, "tolerations": [{"operator": "Exists"}]})
     }
 
+    /// Makes the server admit tasks without checking that they fit a node.
     pub fn disable_node_fit(&mut self) {
         self.server.config["scheduler"]["node_fit"] = json!(false);
     }
@@ -202,11 +243,12 @@ impl Site {
         &self.name
     }
 
-    /// One that does not exist yet, and that is cleaned up too.
+    /// Returns the name of a namespace that does not exist yet, and that is also removed when the site is dropped.
     pub fn second_namespace(&self) -> String {
         format!("{}-2", self.name)
     }
 
+    /// Creates a Kubernetes object in the site's namespace.
     pub async fn create<K>(&self, fields: Value) -> K
     where
         K: kube::Resource<Scope = kube::core::NamespaceResourceScope, DynamicType = ()>
@@ -225,23 +267,28 @@ impl Site {
         Database::Postgres(self.database_url.clone())
     }
 
+    /// Opens the site's database as a `Store`, without a server.
     pub async fn store(&self) -> Store {
         Store::open(&self.database(), RETRY_RULES).await.unwrap()
     }
 
+    /// Connects to the site's database, for raw SQL.
     pub async fn connection(&self) -> DatabaseConnection {
         sea_orm::Database::connect(&self.database_url).await.unwrap()
     }
 
-    /// As plain statements, which need no psql.
+    /// Writes the database to `dump.sql` in `folder`, as plain SQL statements that can be loaded without psql.
     pub async fn export(&self, folder: &Path) {
-        let mut dump = tokio::process::Command::new(required_env("YARD_TEST_POSTGRES_BIN") + "/pg_dump");
-        let dump =
-            FinishedCommand::run(dump.args(["--no-owner", "--inserts", &self.database_url])).await.expect_success();
+        let mut pg_dump = tokio::process::Command::new(required_env("YARD_TEST_POSTGRES_BIN") + "/pg_dump");
+        pg_dump.args(["--no-owner", "--inserts", &self.database_url]);
+        let dump = FinishedCommand::run(&mut pg_dump).await.expect_success();
+
         let is_sql = |line: &&str| !line.starts_with("--") && !line.starts_with('\\');
-        std::fs::write(folder.join("dump.sql"), Vec::from_iter(dump.lines().filter(is_sql)).join("\n") + "\n").unwrap();
+        let sql = Vec::from_iter(dump.lines().filter(is_sql)).join("\n");
+        std::fs::write(folder.join("dump.sql"), sql + "\n").unwrap();
     }
 
+    /// Loads the file that `export` wrote to `folder`.
     pub async fn import(&self, folder: &Path) {
         let dump = std::fs::read_to_string(folder.join("dump.sql")).unwrap();
         self.connection().await.execute_unprepared(&dump).await.unwrap();
@@ -249,33 +296,33 @@ impl Site {
 
     async fn run_postgres_program(&self, name: &str, arguments: &[&str]) {
         let mut program = tokio::process::Command::new(format!("{}/{name}", required_env("YARD_TEST_POSTGRES_BIN")));
-        FinishedCommand::run(
-            program.args(["--dbname", &self.database_url]).args(arguments).current_dir(&self.server.folder),
-        )
-        .await
-        .expect_success();
+        program.args(["--dbname", &self.database_url]).args(arguments).current_dir(&self.server.folder);
+        FinishedCommand::run(&mut program).await.expect_success();
     }
 
+    /// Dumps the database to a file in the server's folder.
     pub async fn back_up(&self) {
         self.run_postgres_program("pg_dump", &["--format=custom", "--file=backup"]).await;
     }
 
-    /// Puts back what `back_up` has dumped.
+    /// Restores the database from the file that `back_up` wrote.
     pub async fn restore(&self) {
         self.run_postgres_program("pg_restore", &["--clean", "--single-transaction", "backup"]).await;
     }
 
-    /// All that the database holds, as text where it is text.
+    /// Returns everything in the database as one string, to search in. Binary columns are decoded and appended as text.
     pub async fn dump(&self) -> String {
         let sql = "SELECT string_agg(query_to_xml(format('TABLE %I', tablename), true, false, '')::text, '') \
                    FROM pg_tables, set_config('xmlbinary', 'hex', true) WHERE schemaname = 'public'";
         let row =
             self.connection().await.query_one_raw(Statement::from_string(DbBackend::Postgres, sql)).await.unwrap();
         let xml: String = row.unwrap().try_get_by_index(0).unwrap();
+
         let blobs: Vec<_> = xml.split(['<', '>']).filter_map(|text| hex::decode(text).ok()).flatten().collect();
         xml + &String::from_utf8_lossy(&blobs)
     }
 
+    /// Connects a launcher to the site's namespace, once the namespace accepts pods.
     pub async fn launcher(&self, store: &Store) -> Box<dyn Launcher> {
         let settings = KubernetesSettings {
             namespace: Some(self.name.clone()),
@@ -287,26 +334,27 @@ impl Site {
         Box::new(KubernetesLauncher::connect(&settings, store.installation_id()).await.unwrap())
     }
 
-    /// One entry for each pod, which would differ if it were made again.
+    /// Lists the name and uid of each pod in the namespace, so a pod that was created again gives a different entry.
     pub async fn replicas(&self) -> Vec<String> {
         let pods = self.pods.list_metadata(&ListParams::default()).await.unwrap();
         pods.iter().map(|pod| format!("{} {:?}", pod.name_any(), pod.uid())).collect()
     }
 
+    /// Lets the script of the task's first replica continue past `WAIT_FOR_GATE`.
     pub async fn open_gate(&self, task: &Task) {
         let exec = self.pods.exec(&pod_name(task), ["touch", "gate"], &AttachParams::default().container("main")).await;
-        // The job may end, and take this command with it, before it has reported.
+        // The job may end, and take this command with it, before the command has reported its status.
         let _ = exec.unwrap().join().await;
     }
 
-    /// How many Secrets the server's namespace has, apart from the high-water mark.
+    /// Counts the Secrets in the server's namespace, apart from the high-water mark.
     pub async fn secret_count(&self) -> usize {
         let secrets = Api::<Secret>::namespaced(self.cluster.clone(), self.namespace());
         let listed = secrets.list_metadata(&Default::default()).await.unwrap();
         listed.iter().filter(|secret| !secret.name_any().starts_with("yard-high-water-mark-")).count()
     }
 
-    /// Waits until the pod's status says that the task's program has ended.
+    /// Waits until the pod's status says that the task's program has ended, or until the pod is gone.
     pub async fn wait_for_program_end(&self, task: &Task) {
         let has_ended = async || {
             let Some(pod) = self.pods.get_opt(&pod_name(task)).await.unwrap() else { return true };
@@ -316,7 +364,7 @@ impl Site {
         wait_until("the program to end", has_ended).await;
     }
 
-    /// A running job, and a port on its loopback that echoes.
+    /// Starts a job that echoes whatever is sent to a port. Returns the job's id and the port.
     pub async fn echoing_job(&self, client: &Client) -> (String, u16) {
         let serve = "nc -ll -p 7007 -e cat & until netstat -ltn | grep -q 7007; do sleep 0.1; done; echo up; wait";
         let id = client.submit(script_spec(serve)).await;
@@ -324,26 +372,27 @@ impl Site {
         (id, 7007)
     }
 
+    /// Returns a port on which nothing listens in the pod of `echoing_job`.
     pub fn closed_port(&self) -> u16 {
         7008
     }
 
-    /// The names of all that the server has made for tasks, and that is still there.
+    /// Returns the names of the remaining Kubernetes objects that the server created for tasks, separated by spaces.
     pub async fn task_object_names(&self) -> String {
-        let ours = ["--selector", "marshalyard.io/installation", "--namespace", &self.name, "--output", "name"];
-        let names = kubectl(&[&["get", "pods,services,secrets,networkpolicies"], &ours[..]].concat()).await;
-        Vec::from_iter(
-            names.lines().filter(|name| !name.contains("yard-personal-") && !name.contains("yard-high-water-mark-")),
-        )
-        .join(" ")
+        let flags = ["--selector", "marshalyard.io/installation", "--namespace", &self.name, "--output", "name"];
+        let names = kubectl(&[&["get", "pods,services,secrets,networkpolicies"], &flags[..]].concat()).await;
+        let belongs_to_a_task =
+            |name: &&str| !name.contains("yard-personal-") && !name.contains("yard-high-water-mark-");
+        Vec::from_iter(names.lines().filter(belongs_to_a_task)).join(" ")
     }
 
-    /// Gives the virtual cluster `default` a storage on which `noting` jobs leave a line whenever they start.
+    /// Gives the virtual cluster `default` the storage `notes`, on which `start_recording_spec` jobs record their
+    /// starts. The storage is the server's folder.
     pub async fn add_start_record_storage(&self, admin: &Client) {
         admin.add_storage("default", "notes", self.server.folder.path().to_str().unwrap()).await;
     }
 
-    /// Each start of the task's replicas as `ATTEMPT/REPLICA`, in order.
+    /// Returns each recorded start of the task's replicas as `ATTEMPT/RANK`, sorted.
     pub fn recorded_starts(&self, id: &str) -> Vec<String> {
         let notes = std::fs::read_to_string(self.server.folder.path().join(id)).unwrap_or_default();
         let mut starts = Vec::from_iter(notes.lines().map(str::to_owned));
@@ -351,7 +400,7 @@ impl Site {
         starts
     }
 
-    /// Makes the task's pod vanish in one step, finalizer or not.
+    /// Removes the pod of the task's first replica at once, despite its finalizer and grace period.
     pub async fn destroy(&self, task: &Task) {
         force_delete_pod(&self.pods, &pod_name(task)).await.unwrap();
     }
@@ -365,30 +414,34 @@ async fn force_delete_pod(pods: &Api<Pod>, name: &str) -> kube::Result<()> {
 impl Drop for Site {
     fn drop(&mut self) {
         self.server.kill_without_waiting();
+
         let name = self.name.clone();
         let clean_up = async move {
             let cluster = connect_to_cluster().await;
-            let second = format!("{name}-2");
-            for namespace in [&name, &second] {
+            let second_name = format!("{name}-2");
+            for namespace in [&name, &second_name] {
                 let pods = Api::<Pod>::namespaced(cluster.clone(), namespace);
                 for pod in pods.list_metadata(&ListParams::default()).await.unwrap() {
                     let _ = force_delete_pod(&pods, &pod.name_any()).await;
                 }
             }
-            let now = DeleteParams::default();
-            for node in [&name, &second] {
-                let _ = Api::<Node>::all(cluster.clone()).delete(node, &now).await;
+
+            let delete_params = DeleteParams::default();
+            for node in [&name, &second_name] {
+                let _ = Api::<Node>::all(cluster.clone()).delete(node, &delete_params).await;
             }
-            let _ = Api::<PersistentVolume>::all(cluster.clone()).delete(&name, &now).await;
-            let _ = Api::<Namespace>::all(cluster.clone()).delete(&second, &now).await;
-            Api::<Namespace>::all(cluster).delete(&name, &now).await.unwrap();
+            let _ = Api::<PersistentVolume>::all(cluster.clone()).delete(&name, &delete_params).await;
+            let _ = Api::<Namespace>::all(cluster.clone()).delete(&second_name, &delete_params).await;
+            Api::<Namespace>::all(cluster).delete(&name, &delete_params).await.unwrap();
+
             connect_to_postgres()
                 .await
                 .execute_unprepared(&format!(r#"DROP DATABASE "{name}" WITH (FORCE)"#))
                 .await
                 .unwrap();
         };
-        // The test's own runtime cannot be blocked on.
+
+        // Blocking on a future inside the test's own runtime would panic, so another thread does the work.
         let cleaned = std::thread::spawn(|| tokio::runtime::Runtime::new().unwrap().block_on(clean_up)).join();
         assert!(cleaned.is_ok() || std::thread::panicking(), "cannot clean up {}", self.name);
     }

@@ -1,4 +1,4 @@
-//! The real TensorBoard, on what real jobs have written.
+//! These tests run the real TensorBoard on event files that real jobs have written.
 
 use std::{fs, os::unix::fs::PermissionsExt};
 
@@ -10,6 +10,7 @@ use crate::{
     support::*,
 };
 
+/// A PyTorch program that trains for 50 steps, and writes each step's loss to an event file.
 const TRAIN: &str = "
 import os, torch
 from torch.utils.tensorboard import SummaryWriter
@@ -25,7 +26,7 @@ with SummaryWriter(os.environ['YARD_LOG_DIR']) as writer:
         writer.add_scalar('loss', loss.item(), step)
 ";
 
-/// Needs no PyTorch.
+/// A program that writes a single loss value to an event file, and needs no PyTorch.
 pub const WRITE_EVENTS: &str = "
 import os
 from tensorboard.summary import Writer
@@ -34,68 +35,71 @@ writer.add_scalar('loss', 1.0, 0)
 writer.close()
 ";
 
-pub fn training(name: &str, log_dir: &str, rate: f64) -> Value {
-    let env = json!({"LR": rate.to_string()});
+/// Returns the spec of a job that runs `TRAIN`.
+pub fn training_spec(name: &str, log_dir: &str, learning_rate: f64) -> Value {
+    let env = json!({"LR": learning_rate.to_string()});
     json!({"name": name, "image": named_image("ml"), "command": ["python", "-c", TRAIN], "env": env, "logDir": log_dir})
 }
 
-fn writing(name: &str, log_dir: &str) -> Value {
+/// Returns the spec of a job that runs `WRITE_EVENTS`.
+fn event_writer_spec(name: &str, log_dir: &str) -> Value {
     json!({"name": name, "image": named_image("extras"), "command": ["python", "-c", WRITE_EVENTS], "logDir": log_dir})
 }
 
-/// Waits until it has `count` values.
-async fn losses(board: &HttpTestClient, run: &str, count: usize) -> Vec<f64> {
-    let (run, mut losses) = (String::from_iter(run.bytes().map(|byte| format!("%{byte:02X}"))), Vec::new());
-    let complete = async || {
-        let page = board.get(&format!("/data/plugin/scalars/scalars?tag=loss&run={run}")).await;
+/// Waits until TensorBoard has `count` loss values for the run, and returns them.
+async fn wait_for_losses(tensorboard: &HttpTestClient, run: &str, count: usize) -> Vec<f64> {
+    let run = String::from_iter(run.bytes().map(|byte| format!("%{byte:02X}")));
+    let mut losses = Vec::new();
+    let is_complete = async || {
+        let page = tensorboard.get(&format!("/data/plugin/scalars/scalars?tag=loss&run={run}")).await;
         let points: Vec<(f64, u64, f64)> = serde_json::from_str(&page.text).unwrap_or_default();
         losses = points.into_iter().map(|(.., loss)| loss).collect();
         losses.len() == count
     };
-    wait_until("the loss", complete).await;
+    wait_until("the loss", is_complete).await;
     losses
 }
 
-async fn finished(client: &Client, spec: Value) -> Task {
+async fn run_to_success(client: &Client, spec: Value) -> Task {
     client.wait_for_state(&client.submit(spec).await, TaskState::Succeeded).await
 }
 
 #[tokio::test]
-async fn a4_a_pytorch_job_serves_its_loss_and_a_second_tensorboard_compares_two_of_one_name() {
-    let ((site, admin, ana), name) = (Site::new().await.start_with_user_ana().await, "lr=0.1,bs:32");
+async fn a_pytorch_job_serves_its_loss_and_a_second_tensorboard_compares_two_jobs_with_the_same_name() {
+    let (site, admin, ana) = Site::new().await.start_with_user_ana().await;
+    let name = "lr=0.1,bs:32";
     fs::set_permissions(site.server.folder.path().join("sets"), fs::Permissions::from_mode(0o777)).unwrap();
-    let mut on_storage = training(name, "/mnt/sets/runs/slow", 0.01);
+    let mut on_storage = training_spec(name, "/mnt/sets/runs/slow", 0.01);
     on_storage["mounts"] = json!([{"storage": "sets"}]);
-    let (fast, slow) = tokio::join!(finished(&ana, training(name, "/job/logs", 0.1)), finished(&ana, on_storage));
-    let own = losses(&ana.open_in_browser(&site.server, &fast.tensorboard_id).await, name, 50).await;
-    assert!(own[49] < own[0] / 100.0, "{own:?}");
 
+    let (fast, slow) =
+        tokio::join!(run_to_success(&ana, training_spec(name, "/job/logs", 0.1)), run_to_success(&ana, on_storage));
+    let fast_losses = wait_for_losses(&ana.open_in_browser(&site.server, &fast.tensorboard_id).await, name, 50).await;
+    assert!(fast_losses[49] < fast_losses[0] / 100.0, "{fast_losses:?}");
+
+    // A collaborator starts a second TensorBoard that shows both jobs.
     let bo = admin.add_member("bo", "COLLABORATOR", "default").await;
     let mut start =
         site.server.yard_command(&["tensorboard", "start", "--print", "--job", &fast.id[..8], "--job", &slow.id]);
-    let board = HttpTestClient::from_link(
-        &site.server,
-        &FinishedCommand::run(start.env("YARD_TOKEN", bo.token())).await.expect_success(),
-    )
-    .await;
+    let link = FinishedCommand::run(start.env("YARD_TOKEN", bo.token())).await.expect_success();
+    let tensorboard = HttpTestClient::from_link(&site.server, &link).await;
     let [fast_run, slow_run] = [&fast, &slow].map(|job| format!("{name}-{}", &job.id[..8]));
-    assert_eq!(losses(&board, &fast_run, 50).await, own);
-    assert!(losses(&board, &slow_run, 50).await[49] > own[49]);
+    assert_eq!(wait_for_losses(&tensorboard, &fast_run, 50).await, fast_losses);
+    assert!(wait_for_losses(&tensorboard, &slow_run, 50).await[49] > fast_losses[49]);
 
+    // That TensorBoard cannot write to the runs, is not reachable at its pod's address, and has no GPU.
     let id = &bo.list().await[0].id;
     let written = site.server.run_yard(&["exec", id, "sh", "-c", "for run in runs/*; do touch \"$run/x\"; done"]).await;
     assert_eq!(written.stderr.matches("Read-only file system").count(), 2, "{written:?}");
     let pod = site.pods.get(&pod_name(&bo.get(id).await)).await.unwrap();
     let url = format!("http://{}:6006/", pod.status.as_ref().unwrap().pod_ip.as_ref().unwrap());
-    assert_eq!(
-        FinishedCommand::run(&mut node_command(&["curl", "--noproxy", "*", "-s", &url])).await.exit_code,
-        Some(7)
-    );
+    let direct = FinishedCommand::run(&mut node_command(&["curl", "--noproxy", "*", "-s", &url])).await;
+    assert_eq!(direct.exit_code, Some(7));
     assert!(!json!(pod.spec).to_string().contains("nvidia.com/gpu"));
 }
 
 #[tokio::test]
-async fn of_a_home_a_tensorboard_gets_only_event_files_and_follows_them_as_they_change() {
+async fn a_tensorboard_sees_only_the_event_files_of_a_home_and_follows_their_changes() {
     let (site, admin, ana) = Site::new().await.start_with_user_ana().await;
     let homes = site.server.folder.path().join("homes");
     fs::create_dir_all(homes.join("eve/logs")).unwrap();
@@ -105,39 +109,46 @@ async fn of_a_home_a_tensorboard_gets_only_event_files_and_follows_them_as_they_
     let job = ana
         .submit(json!({"script": prepare, "logDir": "/work", "tensorboard": {"image": named_image("extras")}}))
         .await;
-    let board = ana.get(&job).await.tensorboard_id;
-    ana.wait_for_task(&board, "ready", |task| task.ready).await;
-    let look = "cd runs/*/; grep '' run/*; find /work /proc/[0-9]*/root/work -type f; find . -name key -o -name notes -o -name '*private' -o -name 'gone*'";
-    let seen = async || site.server.run_yard(&["exec", &board, "/.yard/tools/busybox", "sh", "-c", look]).await.stdout;
+    let tensorboard = ana.get(&job).await.tensorboard_id;
+    ana.wait_for_task(&tensorboard, "ready", |task| task.ready).await;
+
+    let list_visible_files = "cd runs/*/; grep '' run/*; find /work /proc/[0-9]*/root/work -type f; find . -name key -o -name notes -o -name '*private' -o -name 'gone*'";
+    let visible_files = async || {
+        site.server
+            .run_yard(&["exec", &tensorboard, "/.yard/tools/busybox", "sh", "-c", list_visible_files])
+            .await
+            .stdout
+    };
     wait_until("the first copies", async || {
-        seen().await == "run/a.tfevents:one\nrun/tensors.tsv:first\n./run/gone.tfevents\n"
+        visible_files().await == "run/a.tfevents:one\nrun/tensors.tsv:first\n./run/gone.tfevents\n"
     })
     .await;
+
     let change = "cd /work/run; echo two >>a.tfevents; echo replaced >tensors.tsv; rm gone.tfevents";
     site.server.run_yard(&["exec", &job, "sh", "-c", change]).await.expect_success();
     wait_until("the changes", async || {
-        seen().await == "run/a.tfevents:one\nrun/a.tfevents:two\nrun/tensors.tsv:replaced\n"
+        visible_files().await == "run/a.tfevents:one\nrun/a.tfevents:two\nrun/tensors.tsv:replaced\n"
     })
     .await;
 
     let through_link = ana.launch("Tensorboard", json!({"logDir": "/work/stolen"})).await;
-    assert_contains(
-        admin.wait_for_state(&through_link, TaskState::Failed).await.message,
-        "the home ana has no folder stolen",
-    );
+    let failed = admin.wait_for_state(&through_link, TaskState::Failed).await;
+    assert_contains(failed.message, "the home ana has no folder stolen");
 }
 
 #[tokio::test]
 async fn a_log_dir_on_no_storage_is_refused_or_shared_on_the_jobs_node() {
     let (site, admin, ana) = Site::new().await.start_with_user_ana().await;
-    let refusal = ana.call_expecting_error("SubmitJob", json!({"spec": writing("near", "/logs")})).await;
+    let refusal = ana.call_expecting_error("SubmitJob", json!({"spec": event_writer_spec("near", "/logs")})).await;
     assert_contains(refusal, "Put it in one of /job, /work");
+
     let root = site.server.folder.path().join("node");
     fs::create_dir(&root).unwrap();
     fs::set_permissions(&root, fs::Permissions::from_mode(0o1777)).unwrap();
     admin.update_vc(json!({"name": "default", "nodeLogRoot": root}), "").await;
-    let job = finished(&ana, writing("near", "/logs")).await;
-    assert_eq!(losses(&ana.open_in_browser(&site.server, &job.tensorboard_id).await, "near", 1).await, [1.0]);
+    let job = run_to_success(&ana, event_writer_spec("near", "/logs")).await;
+
+    assert_eq!(wait_for_losses(&ana.open_in_browser(&site.server, &job.tensorboard_id).await, "near", 1).await, [1.0]);
     assert_eq!(fs::read_dir(root.join(&job.id)).unwrap().count(), 1);
     let pod = site.pods.get(&pod_name(&ana.get(&job.tensorboard_id).await)).await.unwrap();
     assert_contains(
@@ -155,13 +166,20 @@ async fn a_bucket_shows_beside_a_folder_with_the_credentials_of_its_storage() {
         .run_yard(&["storage", "create", "bucket", "--url", "s3://runs", "--secret", "right"])
         .await
         .expect_success();
-    let mut remote = writing("far, away", "s3://runs/first");
-    // TensorBoard's own writer starts with an object named as a folder, which rclone's server cannot have.
+
+    let mut remote = event_writer_spec("far, away", "s3://runs/first");
+    // TensorBoard's own writer first creates an object named like a folder, which rclone's server cannot store. So the
+    // job writes locally and uploads the files.
     let upload = "import boto3\nfor name in os.listdir('/tmp/l'): boto3.client('s3').upload_file('/tmp/l/' + name, 'runs', 'first/' + name)";
     remote["command"][2] = json!(WRITE_EVENTS.replace("os.environ['YARD_LOG_DIR']", "'/tmp/l'") + upload);
     remote["mounts"] = json!([{"storage": "bucket"}]);
-    let (remote, near) = tokio::join!(finished(&admin, remote), finished(&admin, writing("near", "/job")));
-    let both = json!({"tensorboard": {"sources": [{"job": remote.id}, {"job": near.id}]}});
-    let board = admin.open_in_browser(&site.server, &admin.launch("Tensorboard", both).await).await;
-    assert_eq!([losses(&board, "far_ away/.", 1).await, losses(&board, "near", 1).await], [[1.0], [1.0]]);
+    let (remote, local) =
+        tokio::join!(run_to_success(&admin, remote), run_to_success(&admin, event_writer_spec("near", "/job")));
+
+    let both = json!({"tensorboard": {"sources": [{"job": remote.id}, {"job": local.id}]}});
+    let tensorboard = admin.open_in_browser(&site.server, &admin.launch("Tensorboard", both).await).await;
+    assert_eq!(
+        [wait_for_losses(&tensorboard, "far_ away/.", 1).await, wait_for_losses(&tensorboard, "near", 1).await],
+        [[1.0], [1.0]]
+    );
 }

@@ -1,4 +1,5 @@
-//! Further nodes of the test cluster, each with a real kubelet. A taint keeps other tests' pods off them.
+//! This module boots extra nodes for the test cluster, each with a real kubelet. A taint keeps other tests' pods off
+//! them.
 
 use std::sync::atomic::{AtomicU8, Ordering};
 
@@ -11,11 +12,13 @@ use crate::{
     support::*,
 };
 
-const POOL: &str = "test-pool";
+/// The key of the label and of the taint that reserve a node for one test.
+const POOL_KEY: &str = "test-pool";
 static NEXT_NUMBER: AtomicU8 = AtomicU8::new(1);
 
-/// The nodes of one test. They are powered off and deleted with this value.
-pub struct Workers {
+/// The nodes of one test. They are powered off and deleted when this value is dropped.
+pub struct WorkerNodes {
+    /// The value of the nodes' `POOL_KEY` label.
     pool: String,
     numbers: Vec<u8>,
     images: Vec<&'static str>,
@@ -25,7 +28,7 @@ fn node_name(number: u8) -> String {
     format!("test-node-{number}")
 }
 
-impl Workers {
+impl WorkerNodes {
     /// Boots `count` nodes that have busybox and `images`, and lets the virtual cluster `default` use them.
     pub async fn boot(site: &Site, admin: &Client, count: u8, images: &[&'static str]) -> Self {
         let first = NEXT_NUMBER.fetch_add(count, Ordering::Relaxed);
@@ -34,11 +37,12 @@ impl Workers {
             numbers: Vec::from_iter(first..first + count),
             images: images.into(),
         };
+
         for name in workers.names() {
-            // The node is there before its kubelet, so that it is never without the taint.
+            // The Node object is created before its kubelet starts, so that the node is never without the taint.
             let node = json!({
-                "metadata": {"name": name, "labels": {POOL: workers.pool}},
-                "spec": {"taints": [{"key": POOL, "effect": "NoSchedule"}]},
+                "metadata": {"name": name, "labels": {POOL_KEY: workers.pool}},
+                "spec": {"taints": [{"key": POOL_KEY, "effect": "NoSchedule"}]},
             });
             Api::<Node>::all(site.cluster.clone())
                 .create(&PostParams::default(), &object_from_json(node))
@@ -46,8 +50,9 @@ impl Workers {
                 .unwrap();
             workers.power_on(&name).await;
         }
+
         let defaults =
-            json!({"nodeSelector": {POOL: workers.pool}, "tolerations": [{"key": POOL, "operator": "Exists"}]});
+            json!({"nodeSelector": {POOL_KEY: workers.pool}, "tolerations": [{"key": POOL_KEY, "operator": "Exists"}]});
         admin.update_vc(json!({"name": "default", "defaults": {"job": defaults}}), "").await;
         workers
     }
@@ -56,31 +61,33 @@ impl Workers {
         self.numbers.iter().copied().map(node_name).collect()
     }
 
-    /// Resources of which each node has enough for only one replica.
+    /// Returns a resource request so large that only one replica fits on each node.
     pub fn whole_node(&self) -> Value {
         let cores = std::thread::available_parallelism().unwrap().get();
         json!({"cpu": format!("{}m", cores * 500 + 100)})
     }
 
-    async fn run(&self, action: &str, node: &str, arguments: &[&str]) {
+    /// Runs `test-cluster node ACTION` for one node.
+    async fn run_node_action(&self, action: &str, node: &str, arguments: &[&str]) {
         let mut command = test_cluster_command(&["node", action, node.rsplit('-').next().unwrap()]);
         FinishedCommand::run(command.args(arguments).env("TEST_CLUSTER_NO_GPUS", "1")).await.expect_success();
     }
 
     pub async fn power_on(&self, node: &str) {
-        self.run("up", node, &self.images).await;
+        self.run_node_action("up", node, &self.images).await;
     }
 
     pub async fn power_off(&self, node: &str) {
-        self.run("off", node, &[]).await;
+        self.run_node_action("off", node, &[]).await;
     }
 
+    /// Cuts the node off from the network, while its pods keep running.
     pub async fn unplug(&self, node: &str) {
-        self.run("cut", node, &[]).await;
+        self.run_node_action("cut", node, &[]).await;
     }
 
     pub async fn plug_in(&self, node: &str) {
-        self.run("join", node, &[]).await;
+        self.run_node_action("join", node, &[]).await;
     }
 
     /// Drains the node as a cluster upgrade does, and then lets it take pods again.
@@ -90,7 +97,7 @@ impl Workers {
     }
 }
 
-impl Drop for Workers {
+impl Drop for WorkerNodes {
     fn drop(&mut self) {
         for number in &self.numbers {
             let _ = test_cluster_command(&["node", "off", &number.to_string()]).into_std().output();
