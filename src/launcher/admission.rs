@@ -1,4 +1,4 @@
-//! From a plan to the attempt that is stored before anything is launched.
+//! Turns the plan of an admitted task into the attempt that is stored before anything is launched.
 
 use super::{Launcher, ReplicaDefinitions};
 use crate::{
@@ -7,19 +7,20 @@ use crate::{
     proto::{Attempt, Replica, ReplicaState},
 };
 
-/// The change that stores the intent to launch `plan`.
+/// Returns the change to the task that stores the intent to launch `plan`.
 pub fn admission_change(launcher: &dyn Launcher, plan: &AttemptPlan) -> TaskChange {
-    let (attempt, notes) = attempt_from_plan(launcher, plan);
-    TaskChange::Admit { attempt: attempt.into(), warnings: notes }
+    let (attempt, warnings) = attempt_from_plan(launcher, plan);
+    TaskChange::Admit { attempt: attempt.into(), warnings }
 }
 
-/// The attempt that `plan` describes, and what its owner should know about it.
+/// Returns the attempt that `plan` describes, and warnings for the task's owner. Only a first attempt has warnings.
 pub fn attempt_from_plan(launcher: &dyn Launcher, plan: &AttemptPlan) -> (Attempt, Vec<String>) {
     let mut plan = plan.clone();
-    let ignored =
-        plan.add_peer_variables(&if plan.needs_peer_addresses() { launcher.peer_addresses(&plan) } else { Vec::new() });
-    let ReplicaDefinitions { namespace, http_port: port, replicas, notes } = launcher.define_replicas(&plan);
-    let replicas = plan.replicas.iter().zip(replicas).map(|(replica, definition)| Replica {
+    let peer_addresses = if plan.needs_peer_addresses() { launcher.peer_addresses(&plan) } else { Vec::new() };
+    let peer_warnings = plan.add_peer_variables(&peer_addresses);
+    let ReplicaDefinitions { namespace, http_port, replicas: definitions, notes } = launcher.define_replicas(&plan);
+
+    let replicas = plan.replicas.iter().zip(definitions).map(|(replica, definition)| Replica {
         name: replica.name(),
         id: plan.attempt.replica_id(&replica.name()).to_string(),
         role: replica.role.clone(),
@@ -33,18 +34,18 @@ pub fn attempt_from_plan(launcher: &dyn Launcher, plan: &AttemptPlan) -> (Attemp
         definition,
         ..Replica::default()
     });
-    let (number, launcher) = (plan.attempt.number, launcher.name().to_owned());
     let attempt = Attempt {
-        number,
-        launcher,
+        number: plan.attempt.number,
+        launcher: launcher.name().to_owned(),
         namespace,
-        port: port.into(),
+        port: http_port.into(),
         gpu_type: plan.gpu_type.clone(),
         avoided_node: plan.node_steering.avoided_node.clone(),
         pinned: plan.is_pinned,
         replicas: replicas.collect(),
         ..Attempt::default()
     };
-    let notes = if number == 1 { [ignored, notes].concat() } else { Vec::new() };
-    (attempt, notes)
+
+    let warnings = if attempt.number == 1 { [peer_warnings, notes].concat() } else { Vec::new() };
+    (attempt, warnings)
 }

@@ -1,4 +1,7 @@
-//! Running one command among a task's folders while the task does not run.
+//! Runs one command among a task's folders while the task itself is not running.
+//!
+//! The server cannot mount a task's storage. To list or copy the files of a task that has ended, for example, it starts
+//! a short-lived file-access replica with the task's mounts, and runs the command in that replica.
 
 use std::{sync::Arc, time::Duration};
 
@@ -21,12 +24,15 @@ use crate::{
 
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// While it listens, its replica is no stray. Afterwards, or after a crash, that is swept like any other.
+/// A file-access replica that is in use.
+///
+/// While `changes` is subscribed, the garbage collector does not take the replica for an orphan. Once this value is
+/// dropped, or after a crash, the replica is removed like any other orphan.
 struct FileAccessReplica {
     launcher: Arc<dyn Launcher>,
     replica: ReplicaHandle,
     changes: Subscription<AttemptId>,
-    /// The last thing that held it up.
+    /// The latest reason why the replica has not started, for the message of a timeout.
     last_obstacle: String,
 }
 
@@ -37,34 +43,42 @@ impl Drop for FileAccessReplica {
 }
 
 impl FileAccessReplica {
+    /// Starts the replica, and waits for its first output, which shows that its folders are ready.
     async fn start_and_wait_until_ready(&mut self, definition: &str) -> Result<(), LaunchError> {
-        let failed = |reason, why: &str| {
+        let failure = |reason, why: &str| {
             LaunchError::Permanent(Cause::new(reason, format!("the helper that reads its folders {why}")))
         };
-        let lost = || failed(Reason::ReplicaLost, "was lost");
+        let lost_error = || failure(Reason::ReplicaLost, "was lost");
+
         while let Err(error) = self.launcher.start_replica(&self.replica, definition, &StartParameters::default()).await
         {
             self.last_obstacle = match error {
-                LaunchError::Permanent(cause) => return Err(failed(cause.reason, &cause.message)),
-                passing => passing.to_string(),
+                LaunchError::Permanent(cause) => return Err(failure(cause.reason, &cause.message)),
+                retryable => retryable.to_string(),
             };
             sleep(Duration::from_secs(1)).await;
         }
+
         loop {
-            let seen =
-                self.launcher.observe_replica(&self.replica, ObserveOptions::default()).await?.ok_or_else(lost)?;
-            if let Some(verdict) = seen.end_cause {
-                return Err(failed(verdict.reason, &verdict.message));
-            } else if seen.start_time.is_some() {
-                return self.launcher.stream_output(&self.replica, &[]).next().await.map(drop).ok_or_else(lost);
+            let observation = self
+                .launcher
+                .observe_replica(&self.replica, ObserveOptions::default())
+                .await?
+                .ok_or_else(lost_error)?;
+            if let Some(cause) = observation.end_cause {
+                return Err(failure(cause.reason, &cause.message));
             }
-            self.last_obstacle = seen.start_obstacle.map(|obstacle| obstacle.message).unwrap_or_default();
+            if observation.start_time.is_some() {
+                return self.launcher.stream_output(&self.replica, &[]).next().await.map(drop).ok_or_else(lost_error);
+            }
+            self.last_obstacle = observation.start_obstacle.map(|obstacle| obstacle.message).unwrap_or_default();
             self.changes.notified().await;
         }
     }
 }
 
-/// `plan` is from `plan::visit`. The command has no input.
+/// Starts the file-access replica that `plan` describes, and runs `argv` in it with no input. `plan` comes from
+/// `plan_file_access`. The replica stays until the returned stream is dropped.
 pub async fn run_command(
     launcher: &Arc<dyn Launcher>,
     plan: &AttemptPlan,
@@ -73,22 +87,24 @@ pub async fn run_command(
     let definitions = launcher.define_replicas(plan);
     let replica =
         ReplicaHandle { attempt: plan.attempt, replica: plan.replicas[0].name(), namespace: definitions.namespace };
-    let news = launcher.notifications().attempt_changes.subscribe(plan.attempt);
-    let mut visitor =
-        FileAccessReplica { launcher: launcher.clone(), replica, changes: news, last_obstacle: String::new() };
-    timeout(START_TIMEOUT, visitor.start_and_wait_until_ready(&definitions.replicas[0])).await.unwrap_or_else(
-        |_| {
-            let patience = format_duration(START_TIMEOUT);
-            Err(LaunchError::permanent(format!(
-                "the helper that reads its folders did not start within {patience}. {}",
-                visitor.last_obstacle
-            )))
-        },
-    )?;
-    // The command is the server's own, and is confined if the helper is.
+    let changes = launcher.notifications().attempt_changes.subscribe(plan.attempt);
+    let mut file_access =
+        FileAccessReplica { launcher: launcher.clone(), replica, changes, last_obstacle: String::new() };
+
+    let started = timeout(START_TIMEOUT, file_access.start_and_wait_until_ready(&definitions.replicas[0])).await;
+    started.unwrap_or_else(|_| {
+        let time_limit = format_duration(START_TIMEOUT);
+        Err(LaunchError::permanent(format!(
+            "the helper that reads its folders did not start within {time_limit}. {}",
+            file_access.last_obstacle
+        )))
+    })?;
+
+    // The command is the server's own, so it is confined only if the file-access replica is.
     let target = SessionTarget::Command { argv, terminal: None };
-    let outflows = launcher
-        .open_session(&visitor.replica, target, SessionPrivilege::ClusterAdmin, stream::empty().boxed())
+    let output = launcher
+        .open_session(&file_access.replica, target, SessionPrivilege::ClusterAdmin, stream::empty().boxed())
         .await?;
-    Ok(outflows.inspect(move |_| _ = &visitor).boxed())
+    // The closure owns `file_access`, which keeps the replica for as long as the stream lives.
+    Ok(output.inspect(move |_| _ = &file_access).boxed())
 }

@@ -7,7 +7,7 @@ use kube::{
 };
 use marshalyard::{
     launcher::{
-        Launcher,
+        ReplicaDefiner,
         kubernetes::{KubernetesLauncher, KubernetesSettings},
     },
     proto::{Reason, TaskState},

@@ -1,29 +1,25 @@
-//! For a diagnosis: the server's rights, the storages' claims, and the pods that are there.
+//! Checks for `yard doctor` that the server has its RBAC permissions, and that each storage has its claim or Secret.
 
 use futures::future::try_join_all;
 use k8s_openapi::api::{
     authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec},
     core::v1::{PersistentVolumeClaim, Secret},
 };
-use kube::{
-    Api, ResourceExt,
-    api::{ListParams, PostParams},
-};
+use kube::{Api, api::PostParams};
 
 use super::{
     KubernetesLauncher,
     api::{ClusterClient, errors::describe_kube_error},
-    pod::INSTALLATION_LABEL,
 };
 use crate::{
     domain::tenancy::{directory::Directory, storage::StorageLocation},
-    launcher::{LaunchError, ReplicaHandle},
     proto::{Check, Storage},
 };
 
-/// A resource as `kubectl auth can-i` takes it, and verbs.
+/// A resource, written as `kubectl auth can-i` takes it, and the verbs that the server needs on it.
 type RbacPermission = (&'static str, &'static [&'static str]);
 
+/// What the server needs in every namespace in which tasks run.
 const TASK_NAMESPACE_PERMISSIONS: [RbacPermission; 10] = [
     ("pods", &["create", "get", "list", "watch", "patch", "delete"]),
     ("pods/log", &["get"]),
@@ -36,12 +32,17 @@ const TASK_NAMESPACE_PERMISSIONS: [RbacPermission; 10] = [
     ("resourcequotas", &["list"]),
     ("namespaces", &["get"]),
 ];
+/// What the server also needs in its own namespace, for personal secrets and the high-water mark.
 const OWN_NAMESPACE_PERMISSION: RbacPermission = ("secrets", &["get", "patch"]);
+/// What the server also needs in tasks' namespaces if `kubernetes.network_policies` is on.
 const NETWORK_POLICY_PERMISSION: RbacPermission = ("networkpolicies.networking.k8s.io", &["create", "delete"]);
+/// What the server always needs across the cluster.
 const NODE_PERMISSION: RbacPermission = ("nodes", &["list", "watch"]);
+/// What the server also needs across the cluster if `scheduler.node_fit` is on.
 const ALL_PODS_PERMISSION: RbacPermission = ("pods", &["list", "watch"]);
 
 impl KubernetesLauncher {
+    /// Runs all checks. If the Kubernetes API fails, that failure is the only result.
     pub(super) async fn diagnose_cluster(&self, directory: &Directory) -> Vec<Check> {
         let checks =
             async { Ok([self.check_permissions(directory).await?, self.check_storages(directory).await?].concat()) };
@@ -55,48 +56,68 @@ impl KubernetesLauncher {
         })
     }
 
+    /// Returns a fault for each scope in which the server lacks a permission, or else one passed check.
     async fn check_permissions(&self, directory: &Directory) -> kube::Result<Vec<Check>> {
-        let namespaces =
-            self.namespaces_with_own(&Vec::from_iter(directory.all_vcs().map(|vc| vc.message().namespace.as_str())));
+        let vc_namespaces = Vec::from_iter(directory.all_vcs().map(|vc| vc.message().namespace.as_str()));
+        let namespaces = self.namespaces_with_own(&vc_namespaces);
+
         let mut checks = Vec::new();
         for namespace in [""].into_iter().chain(namespaces.iter().copied()) {
-            let (mut rights, place) = match namespace {
-                "" => (vec![NODE_PERMISSION], "the whole cluster".to_owned()),
-                _ => (TASK_NAMESPACE_PERMISSIONS.to_vec(), format!("namespace {namespace}")),
-            };
-            rights.extend((namespace.is_empty() && self.settings.counts_other_pods).then_some(ALL_PODS_PERMISSION));
-            rights
-                .extend((!namespace.is_empty() && self.settings.network_policies).then_some(NETWORK_POLICY_PERMISSION));
-            rights.extend((namespace == self.namespace).then_some(OWN_NAMESPACE_PERMISSION));
-            let each = rights.into_iter().flat_map(|(resource, verbs)| verbs.iter().map(move |verb| (resource, *verb)));
-            let lacks =
-                try_join_all(each.map(|(resource, verb)| self.cluster.missing_permission(namespace, resource, verb)))
-                    .await?;
-            if let lacking @ [_, ..] = Vec::from_iter(lacks.into_iter().flatten()).as_slice() {
-                let message = format!("In {place} the server may not {}.", lacking.join(", "));
-                let fix = "Give its account those rights. With the Helm chart, name every namespace in tasks.otherNamespaces.";
+            let reviews = self.needed_permissions(namespace).into_iter().flat_map(|(resource, verbs)| {
+                verbs.iter().map(move |verb| self.cluster.missing_permission(namespace, resource, verb))
+            });
+            let missing = Vec::from_iter(try_join_all(reviews).await?.into_iter().flatten());
+            if !missing.is_empty() {
+                let scope = if namespace.is_empty() {
+                    "the whole cluster".to_owned()
+                } else {
+                    format!("namespace {namespace}")
+                };
+                let message = format!("In {scope} the server may not {}.", missing.join(", "));
+                let fix = "Give its account those rights. With the Helm chart, name every namespace in \
+                           tasks.otherNamespaces.";
                 checks.push(Check::fault("rights", message, fix));
             }
         }
-        let fine =
-            || Check::fine("rights", format!("The server has all that it needs. Namespaces: {}.", namespaces.len()));
-        Ok(if checks.is_empty() { vec![fine()] } else { checks })
+
+        if checks.is_empty() {
+            let message = format!("The server has all that it needs. Namespaces: {}.", namespaces.len());
+            checks.push(Check::fine("rights", message));
+        }
+        Ok(checks)
     }
 
+    /// The permissions that the server needs in `namespace`, or across the cluster if `namespace` is empty.
+    fn needed_permissions(&self, namespace: &str) -> Vec<RbacPermission> {
+        let mut permissions = Vec::new();
+        if namespace.is_empty() {
+            permissions.push(NODE_PERMISSION);
+            permissions.extend(self.settings.counts_other_pods.then_some(ALL_PODS_PERMISSION));
+        } else {
+            permissions.extend(TASK_NAMESPACE_PERMISSIONS);
+            permissions.extend(self.settings.network_policies.then_some(NETWORK_POLICY_PERMISSION));
+        }
+        if namespace == self.namespace {
+            permissions.push(OWN_NAMESPACE_PERMISSION);
+        }
+        permissions
+    }
+
+    /// Checks that each storage's claim or Secret exists in the namespace of its virtual cluster.
     async fn check_storages(&self, directory: &Directory) -> kube::Result<Vec<Check>> {
         let mut checks = Vec::new();
         for storage in directory.all_storages() {
             let namespace = directory.vc(&storage.virtual_cluster).map_or("", |vc| &vc.message().namespace);
-            let (namespace, which) =
-                (self.namespace_or_own(namespace), format!("{} in {}", storage.name, storage.virtual_cluster));
+            let namespace = self.namespace_or_own(namespace);
+            let subject = format!("{} in {}", storage.name, storage.virtual_cluster);
             match self.cluster.missing_storage_object(namespace, storage).await {
                 Ok(None) => {}
-                Ok(Some(lack)) => {
-                    let message = format!("{which}: namespace {namespace} has no {lack}.");
+                Ok(Some(missing_object)) => {
+                    let message = format!("{subject}: namespace {namespace} has no {missing_object}.");
                     checks.push(Check::fault("storages", message, "Create it there, or use `yard storage update`."));
                 }
                 Err(kube::Error::Api(status)) if status.code == 403 => {
-                    let message = format!("{which}: the server may not look at its claim or Secret.");
+                    let message = format!("{subject}: the server may not look at its claim or Secret.");
                     checks.push(Check::warning("storages", message, "Try it with `yard storage probe`."));
                 }
                 Err(error) => return Err(error),
@@ -107,52 +128,43 @@ impl KubernetesLauncher {
 }
 
 impl ClusterClient {
-    /// The right in words, if we lack it.
+    /// Returns the permission in words, such as `list pods`, if the server lacks it.
     async fn missing_permission(&self, namespace: &str, resource: &str, verb: &str) -> kube::Result<Option<String>> {
-        let (kind, subresource) = resource.split_once('/').unwrap_or((resource, ""));
-        let (kind, group) = kind.split_once('.').unwrap_or((kind, ""));
-        let [namespace, group, kind, subresource, asked] =
-            [namespace, group, kind, subresource, verb].map(|text| Some(text.to_owned()));
-        let attributes =
-            ResourceAttributes { namespace, group, resource: kind, subresource, verb: asked, ..Default::default() };
+        let (kind_and_group, subresource) = resource.split_once('/').unwrap_or((resource, ""));
+        let (kind, group) = kind_and_group.split_once('.').unwrap_or((kind_and_group, ""));
+        let attributes = ResourceAttributes {
+            namespace: Some(namespace.to_owned()),
+            group: Some(group.to_owned()),
+            resource: Some(kind.to_owned()),
+            subresource: Some(subresource.to_owned()),
+            verb: Some(verb.to_owned()),
+            ..Default::default()
+        };
         let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(attributes), ..Default::default() };
-        let review = SelfSubjectAccessReview { spec, ..Default::default() };
+        let request = SelfSubjectAccessReview { spec, ..Default::default() };
+
         let review =
-            self.call_with_timeout(Api::all(self.client.clone()).create(&PostParams::default(), &review)).await?;
-        Ok((!review.status.is_some_and(|status| status.allowed)).then(|| format!("{verb} {resource}")))
+            self.call_with_timeout(Api::all(self.client.clone()).create(&PostParams::default(), &request)).await?;
+        let is_allowed = review.status.is_some_and(|status| status.allowed);
+        Ok((!is_allowed).then(|| format!("{verb} {resource}")))
     }
 
+    /// Names the claim or Secret that `storage` needs, if `namespace` lacks it.
     async fn missing_storage_object(&self, namespace: &str, storage: &Storage) -> kube::Result<Option<String>> {
         if let Ok(StorageLocation::VolumeClaim(name)) = StorageLocation::from_storage(storage) {
-            let claim = self
-                .call_with_timeout(
-                    Api::<PersistentVolumeClaim>::namespaced(self.client.clone(), namespace).get_opt(&name),
-                )
-                .await?;
-            // One that is Pending may only wait for its first pod.
+            let claims = Api::<PersistentVolumeClaim>::namespaced(self.client.clone(), namespace);
+            let claim = self.call_with_timeout(claims.get_opt(&name)).await?;
             let phase = claim.map(|claim| claim.status.and_then(|status| status.phase).unwrap_or_default());
-            return Ok(phase
-                .is_none_or(|phase| phase == "Lost")
-                .then(|| format!("usable PersistentVolumeClaim {name}")));
-        } else if storage.credentials_secret.is_empty() {
+            // A Pending claim counts as usable, because it may only be waiting for its first pod.
+            let is_unusable = phase.is_none_or(|phase| phase == "Lost");
+            return Ok(is_unusable.then(|| format!("usable PersistentVolumeClaim {name}")));
+        }
+
+        if storage.credentials_secret.is_empty() {
             return Ok(None);
         }
-        let secret = self
-            .call_with_timeout(
-                Api::<Secret>::namespaced(self.client.clone(), namespace).get_metadata_opt(&storage.credentials_secret),
-            )
-            .await?;
+        let secrets = Api::<Secret>::namespaced(self.client.clone(), namespace);
+        let secret = self.call_with_timeout(secrets.get_metadata_opt(&storage.credentials_secret)).await?;
         Ok(secret.is_none().then(|| format!("Secret {}", storage.credentials_secret)))
-    }
-
-    /// None where we may not look, which is a fault of its own.
-    pub async fn list_replicas(&self, namespace: &str) -> Result<Vec<ReplicaHandle>, LaunchError> {
-        let ours = ListParams::default().labels(&format!("{INSTALLATION_LABEL}={}", self.installation()));
-        match self.call_with_timeout(self.pod_api(namespace).list_metadata(&ours)).await {
-            Err(kube::Error::Api(status)) if status.code == 403 => Ok(Vec::new()),
-            pods => {
-                Ok(pods?.iter().filter_map(|pod| ReplicaHandle::from_object_name(namespace, &pod.name_any())).collect())
-            }
-        }
     }
 }

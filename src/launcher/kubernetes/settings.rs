@@ -1,4 +1,4 @@
-//! The `kubernetes` section of the configuration.
+//! Parses and validates the `kubernetes` section of the server's configuration.
 
 use std::time::Duration;
 
@@ -14,47 +14,62 @@ use crate::domain::{
     spec::{check_dns_label, check_image, check_label_key},
 };
 
+/// The `kubernetes` section of the server's configuration.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct KubernetesSettings {
+    /// The server's own namespace. By default it is the namespace of the kubeconfig or the service account.
     pub namespace: Option<String>,
+    /// The image of the helper containers, which must hold a static busybox.
     pub helper_image: String,
-    /// For probing buckets.
+    /// The image of the job that probes a bucket.
     pub rclone_image: String,
+    /// The image of a notebook whose spec names none.
     pub notebook_image: String,
+    /// The image of a TensorBoard whose spec names none.
     pub tensorboard_image: String,
+    /// How the gateway connects to a pod's port.
     pub reach: PodConnectionMode,
+    /// The name of the extended resource under which nodes offer GPUs.
     pub gpu_resource: String,
+    /// The node label that names a node's type of GPU.
     pub gpu_type_label: String,
+    /// The size of a pod's `/dev/shm` in bytes. By default it may grow up to the pod's memory limit.
     #[serde(deserialize_with = "yaml::some_size")]
     pub shared_memory: Option<u64>,
+    /// The deadline of a single call to the Kubernetes API.
     #[serde(deserialize_with = "yaml::duration")]
     pub request_timeout: Duration,
+    /// How often a watch is renewed.
     #[serde(deserialize_with = "yaml::duration")]
     pub watch_timeout: Duration,
+    /// How long a replica waits for the names of the other replicas to resolve.
     #[serde(deserialize_with = "yaml::duration")]
     pub peer_timeout: Duration,
     /// How long a pod stays on a node after Kubernetes has found that node silent or not ready.
     #[serde(deserialize_with = "yaml::duration")]
     pub node_timeout: Duration,
-    /// Whether a NetworkPolicy keeps all but the server from our pods, so that we must let in whoever else may come.
+    /// Whether a NetworkPolicy lets only the server reach tasks' pods. If so, the launcher creates further policies for
+    /// everyone else who may connect.
     pub network_policies: bool,
-    /// Follows `scheduler.node_fit`.
+    /// Whether pods that are not this installation's count against a node's resources. Copied from
+    /// `scheduler.node_fit`.
     #[serde(skip)]
     pub counts_other_pods: bool,
-    /// Follows `limits.log_size_per_task`.
+    /// The most bytes of log that a task may keep. Copied from `limits.log_size_per_task`.
     #[serde(skip)]
     pub log_limit: u64,
 }
 
-/// How the gateway gets to a pod's port.
+/// How the gateway connects to a pod's port.
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum PodConnectionMode {
-    /// Directly if the server is a pod itself.
+    /// Like `Direct` if the server runs in a pod itself, and like `Forward` otherwise.
     Auto,
+    /// To the pod's IP address.
     Direct,
-    /// Through the API server.
+    /// Through the API server's port forwarding.
     Forward,
 }
 

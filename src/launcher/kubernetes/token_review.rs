@@ -1,4 +1,4 @@
-//! Asks Kubernetes whose service-account token this is.
+//! Asks Kubernetes which service account a token belongs to.
 
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use crate::domain::{Error, Result};
 
 const TOKEN_REVIEW_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// A client of the TokenReview API.
 pub struct TokenReviewer(Api<TokenReview>);
 
 impl TokenReviewer {
@@ -17,18 +18,24 @@ impl TokenReviewer {
         Ok(Self(Api::all(super::infer_client().await?)))
     }
 
-    /// `NAMESPACE:NAME`, if it is an account's valid token for one of `audiences`; with none, for the API server.
+    /// Returns `NAMESPACE:NAME` if `token` is a valid token of a service account for one of `audiences`. If `audiences`
+    /// is empty, the token must be valid for the API server.
     pub async fn service_account_for_token(&self, token: &str, audiences: &[String]) -> Result<Option<String>> {
         let spec = TokenReviewSpec { token: Some(token.to_owned()), audiences: Some(audiences.to_vec()) };
-        let (options, review) = (PostParams::default(), TokenReview { spec, ..TokenReview::default() });
-        let failed = |why| Error::IssuerUnavailable(format!("TokenReview failed: {why}"));
-        let review = tokio::time::timeout(TOKEN_REVIEW_TIMEOUT, self.0.create(&options, &review)).await;
-        let review =
-            review.map_err(|_| failed("no answer".into()))?.map_err(|error| failed(describe_kube_error(&error)))?;
+        let request = TokenReview { spec, ..TokenReview::default() };
+        let unavailable = |why| Error::IssuerUnavailable(format!("TokenReview failed: {why}"));
+        let review = tokio::time::timeout(TOKEN_REVIEW_TIMEOUT, self.0.create(&PostParams::default(), &request))
+            .await
+            .map_err(|_| unavailable("no answer".into()))?
+            .map_err(|error| unavailable(describe_kube_error(&error)))?;
+
         let status = review.status.unwrap_or_default();
-        let is_for_us = audiences.is_empty() || status.audiences.iter().flatten().any(|it| audiences.contains(it));
-        let user =
-            status.user.filter(|_| is_for_us && status.authenticated == Some(true)).and_then(|user| user.username);
-        Ok(user.and_then(|name| name.strip_prefix("system:serviceaccount:").map(str::to_owned)))
+        let has_right_audience =
+            audiences.is_empty() || status.audiences.iter().flatten().any(|audience| audiences.contains(audience));
+        if !has_right_audience || status.authenticated != Some(true) {
+            return Ok(None);
+        }
+        let username = status.user.and_then(|user| user.username);
+        Ok(username.and_then(|name| name.strip_prefix("system:serviceaccount:").map(str::to_owned)))
     }
 }

@@ -1,9 +1,9 @@
-//! Keeps the local processes of everyone but cluster admins from what is not theirs.
+//! Decides which paths a confined local process may use. The processes of everyone but cluster admins are confined.
 //!
 //! All local tasks run as the server's user, so file permissions protect nothing. A confined process may read and run
 //! the system's programs, and use its task's own folders and mounts. It cannot open anything else, such as the data
-//! folder or the server user's home, and it cannot signal or trace a process that it has not started.
-//! This file decides which paths those are, and `landlock` has the kernel enforce that.
+//! folder or the server user's home, and it cannot signal or trace a process that it has not started. The module
+//! `landlock` has the kernel enforce these rules.
 
 use std::{
     fs, io,
@@ -27,13 +27,16 @@ const ALLOWED_DEVICE_PREFIXES: &[&str] =
 /// What one replica may reach when it is confined.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Confinement {
-    /// Whether the replica's own program is confined. If it is not, a confined session may only read its folders.
+    /// Whether the replica's own program is confined. If it is not, a confined session may read the task's folders but
+    /// not write to them.
     pub confines_program: bool,
     /// The task's own folder, inside the data folder.
     pub own_folder: PathBuf,
     /// The replica's `TMPDIR`. It is not in `own_folder`, since the path of a Unix socket must be short.
     pub temporary_folder: PathBuf,
+    /// The mounted folders that the task may write to.
     pub writable: Vec<HostFolder>,
+    /// The mounted folders that the task may only read.
     pub read_only: Vec<HostFolder>,
     /// Where the programs and libraries on the server's search paths are installed.
     pub program_folders: Vec<PathBuf>,
@@ -43,7 +46,8 @@ pub struct Confinement {
     pub server_home: Option<PathBuf>,
 }
 
-/// The folders that hold what a search path such as `PATH` names. For a `bin`, that is the whole installation.
+/// Returns the folders to open so that the entries of a search path such as `PATH` work. For a `bin` folder beside a
+/// `lib` folder, that is their parent, unless the parent is the root.
 pub fn installation_folders(search_path: &str) -> impl Iterator<Item = PathBuf> {
     std::env::split_paths(search_path).filter(|folder| folder.is_absolute()).map(|folder| {
         let installation = folder.parent().filter(|parent| folder.ends_with("bin") && parent.join("lib").is_dir());
@@ -52,19 +56,20 @@ pub fn installation_folders(search_path: &str) -> impl Iterator<Item = PathBuf> 
 }
 
 impl Confinement {
-    /// Makes the folders that the rules will name, since a confined process could not.
+    /// Creates the task's own folder and its temporary folder, which a confined process could not do itself.
     pub fn make_folders(&self) -> io::Result<()> {
         fs::create_dir_all(&self.own_folder)?;
         crate::private_file::make_folder(&self.temporary_folder)
     }
 
-    /// The rules for a process of this replica.
+    /// Builds the Landlock rules for a process of this replica.
     pub fn landlock_rules(&self) -> io::Result<Rules> {
         let mut rules = Rules::new()?;
         let private = Vec::from_iter(self.private_paths.iter().filter_map(|path| path.canonicalize().ok()));
         let home = self.server_home.as_ref().and_then(|home| home.canonicalize().ok());
         let private_and_home =
             Vec::from_iter(private.iter().cloned().chain(home.filter(|home| home.parent().is_some())));
+
         for path in SYSTEM_PATHS.iter().map(PathBuf::from).chain(self.program_folders.clone()) {
             if let Ok(path) = path.canonicalize() {
                 allow_except(&mut rules, &path, Rights::Read, &private_and_home)?;
@@ -72,11 +77,11 @@ impl Confinement {
         }
         allow_devices(&mut rules)?;
 
-        let on_own_folders = if self.confines_program { Rights::Write } else { Rights::Read };
-        rules.allow(&self.own_folder.canonicalize()?, on_own_folders)?;
+        let own_folder_rights = if self.confines_program { Rights::Write } else { Rights::Read };
+        rules.allow(&self.own_folder.canonicalize()?, own_folder_rights)?;
         rules.allow(&self.temporary_folder.canonicalize()?, Rights::Write)?;
-        for (places, rights) in [(&self.writable, on_own_folders), (&self.read_only, Rights::Read)] {
-            for path in places.iter().filter_map(HostFolder::real_path) {
+        for (folders, rights) in [(&self.writable, own_folder_rights), (&self.read_only, Rights::Read)] {
+            for path in folders.iter().filter_map(HostFolder::real_path) {
                 allow_except(&mut rules, &path, rights, &private)?;
             }
         }
@@ -84,29 +89,33 @@ impl Confinement {
     }
 }
 
+/// Allows the harmless devices, the GPUs, shared memory and `/proc`.
 fn allow_devices(rules: &mut Rules) -> io::Result<()> {
     for entry in fs::read_dir("/dev")? {
         let entry = entry?;
         let name = entry.file_name().to_string_lossy().into_owned();
-        if name == "tty" || ALLOWED_DEVICE_PREFIXES.iter().any(|start| name.starts_with(start)) {
+        if name == "tty" || ALLOWED_DEVICE_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) {
             rules.allow(&entry.path(), Rights::ReadWriteExisting)?;
         }
     }
+
     // Data loaders pass batches through shared memory. Its files have random names, which stay unknown to others.
     if let Ok(shared_memory) = Path::new("/dev/shm").canonicalize() {
         rules.allow(&shared_memory, Rights::WriteWithoutListing)?;
     }
+
     // CUDA names its threads by writing to `/proc`. For root, that right would include the kernel's settings.
-    let on_proc = if rustix::process::geteuid().is_root() { Rights::Read } else { Rights::ReadWriteExisting };
-    rules.allow(Path::new("/proc"), on_proc)
+    let proc_rights = if rustix::process::geteuid().is_root() { Rights::Read } else { Rights::ReadWriteExisting };
+    rules.allow(Path::new("/proc"), proc_rights)
 }
 
-/// Allows `path` apart from the `closed` paths. A rule covers all that lies beneath it, so a folder that holds a closed
-/// path is allowed entry by entry. All paths are canonical.
+/// Allows `path` apart from the `closed` paths. A rule covers everything beneath its path, so a folder that holds a
+/// closed path is allowed entry by entry. All paths must be canonical.
 fn allow_except(rules: &mut Rules, path: &Path, rights: Rights, closed: &[PathBuf]) -> io::Result<()> {
     if closed.iter().any(|closed| path.starts_with(closed)) {
         return Ok(());
-    } else if !closed.iter().any(|closed| closed.starts_with(path)) {
+    }
+    if !closed.iter().any(|closed| closed.starts_with(path)) {
         return rules.allow(path, rights);
     }
     fs::read_dir(path)?.try_for_each(|entry| allow_except(rules, &entry?.path(), rights, closed))

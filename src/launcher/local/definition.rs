@@ -1,4 +1,4 @@
-//! From a plan to the processes that run it.
+//! Turns an attempt's plan into the definitions of the local processes that run it.
 
 use std::{
     collections::BTreeMap,
@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     domain::{
-        artifacts::{checkpoints, code::CODE_DIR_VARIABLE, log_folders::LOG_DIR_VARIABLE},
+        artifacts::{checkpoints::CHECKPOINT_DIR_VARIABLE, code::CODE_DIR_VARIABLE, log_folders::LOG_DIR_VARIABLE},
         base::id::TaskId,
         lifecycle::Cause,
         spec::replicas::PlacementSpec,
@@ -29,10 +29,12 @@ use crate::{
     proto::TaskKind,
 };
 
-/// All that a task gets of the server's environment.
+/// The only variables that a task inherits from the server's environment.
 const INHERITED_VARIABLES: [&str; 8] = ["PATH", "LD_LIBRARY_PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TZ"];
 const CUDA_DEVICES_VARIABLE: &str = "CUDA_VISIBLE_DEVICES";
 
+/// Everything that a supervisor needs to run one replica. It is stored as JSON, with the attempt and in the replica's
+/// folder.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ProcessDefinition {
     pub command: Vec<String>,
@@ -40,28 +42,32 @@ pub struct ProcessDefinition {
     pub script_file: Option<(String, String)>,
     pub env: BTreeMap<String, String>,
     pub working_dir: String,
-    /// The folder is the task's own, rather than one that the spec names.
+    /// Whether to create `working_dir`. That is so if it is the task's own folder, and not a folder that the spec
+    /// names.
     pub create_working_dir: bool,
-    /// To make or to check before it starts.
+    /// The folders to create or check before the program starts.
     pub places: Vec<HostFolder>,
-    /// Where its uploaded code goes.
+    /// The folder into which the task's uploaded code is unpacked.
     pub code: Option<HostFolder>,
-    /// Symlinks to make in `RUNS`, from their names to their targets.
+    /// For a TensorBoard, the symlinks to create in `TENSORBOARD_RUNS_DIR`, as a map from name to target.
     pub links: Option<BTreeMap<String, String>>,
     pub is_notebook: bool,
-    /// Variables, and the names of the owner's secrets that they get.
+    /// A map from each variable to the name of the owner's personal secret that gives its value.
     pub secrets: BTreeMap<String, String>,
     pub owner: String,
+    /// Where the values of personal secrets are kept.
     pub vault: PersonalSecretFiles,
     pub gpus: usize,
+    /// How long the program has between SIGTERM and SIGKILL.
     pub grace_millis: u64,
-    /// The server's, which holds the replica's folder.
+    /// The server's data folder, which holds the replica's folder.
     pub data_dir: String,
-    /// Absent in a definition that release 0.1.0 stored.
+    /// What confined processes of this replica may reach. It is absent in a definition that release 0.1.0 stored.
     pub confinement: Option<Confinement>,
 }
 
 impl ProcessDefinition {
+    /// The GPUs that `set_gpu_devices` has recorded.
     pub fn gpu_devices(&self) -> Vec<String> {
         self.env
             .get(CUDA_DEVICES_VARIABLE)
@@ -71,12 +77,12 @@ impl ProcessDefinition {
             .collect()
     }
 
-    /// What the replica's own program may reach, if that is confined.
+    /// What the replica's own program may reach, or `None` if the program is not confined.
     pub fn program_confinement(&self) -> Option<&Confinement> {
         self.confinement.as_ref().filter(|confinement| confinement.confines_program)
     }
 
-    /// With the values of its secrets.
+    /// Returns the program's whole environment, including the values of its personal secrets.
     pub fn env_with_secrets(&self) -> Result<BTreeMap<String, String>, Cause> {
         let mut env = self.env.clone();
         env.extend(self.vault.read_secrets(&self.owner, &self.secrets)?);
@@ -84,22 +90,27 @@ impl ProcessDefinition {
         Ok(env)
     }
 
-    /// Only in the replica's folder, not in what is stored.
-    pub fn add_start_parameters(&mut self, given: &StartParameters) {
-        self.env.extend(self.is_notebook.then(|| (JUPYTER_TOKEN_VARIABLE.into(), given.notebook_token.clone())));
-        self.env.extend(given.env.clone());
+    /// Adds the start parameters to the environment. They go only into the copy of the definition in the replica's
+    /// folder, and never into the database.
+    pub fn add_start_parameters(&mut self, parameters: &StartParameters) {
+        if self.is_notebook {
+            self.env.insert(JUPYTER_TOKEN_VARIABLE.into(), parameters.notebook_token.clone());
+        }
+        self.env.extend(parameters.env.clone());
     }
 
+    /// Makes `devices` the only GPUs that the program sees.
     pub fn set_gpu_devices(&mut self, devices: &[String]) {
         self.env.insert(CUDA_DEVICES_VARIABLE.into(), devices.join(","));
     }
 }
 
-/// Where a task works unless its spec names a folder.
+/// The task's own folder, in which the task works unless its spec names another.
 pub fn task_folder(data_dir: &Path, task: TaskId) -> PathBuf {
     data_dir.join("work").join(task.to_string())
 }
 
+/// Claims a port on localhost for each of the plan's replicas.
 pub fn claim_peer_addresses(plan: &AttemptPlan) -> Vec<PeerAddress> {
     claim_free_ports(plan)
         .take(plan.replicas.len())
@@ -107,118 +118,161 @@ pub fn claim_peer_addresses(plan: &AttemptPlan) -> Vec<PeerAddress> {
         .collect()
 }
 
-/// What a replica of `plan` may reach. Each call names a new temporary folder.
+/// Describes what a replica of `plan` may reach. Each call chooses a new name for the temporary folder.
 fn build_confinement(
     plan: &AttemptPlan,
     own_folder: &Path,
     mappings: &[MountMapping],
     private_paths: &[PathBuf],
 ) -> Confinement {
-    let places =
-        |read_only| mappings.iter().filter(move |it| it.is_read_only == read_only).map(|it| it.host_folder.clone());
+    let mounted_folders = |is_read_only| {
+        mappings
+            .iter()
+            .filter(move |mapping| mapping.is_read_only == is_read_only)
+            .map(|mapping| mapping.host_folder.clone())
+    };
     let search_paths = ["PATH", "LD_LIBRARY_PATH"].map(|name| std::env::var(name).unwrap_or_default()).join(":");
     Confinement {
         confines_program: plan.inputs.needs_confinement,
         own_folder: own_folder.to_owned(),
         temporary_folder: std::env::temp_dir().join(format!("yard-{}", uuid::Uuid::new_v4().simple())),
-        writable: places(false).collect(),
-        read_only: places(true).collect(),
+        writable: mounted_folders(false).collect(),
+        read_only: mounted_folders(true).collect(),
         program_folders: installation_folders(&search_paths).collect(),
         private_paths: private_paths.to_vec(),
         server_home: std::env::home_dir(),
     }
 }
 
-/// The variables that keep a confined program out of the folders that it cannot use.
+/// The variables that steer a confined program away from the folders that it cannot use.
 fn confined_variables(confinement: &Confinement, mappings: &[MountMapping]) -> Vec<(String, String)> {
     if !confinement.confines_program {
         return Vec::new();
     }
-    let text = |path: &Path| path.to_string_lossy().into_owned();
+
+    let to_string = |path: &Path| path.to_string_lossy().into_owned();
     let work_folder = mappings.iter().find(|mapping| mapping.variable == WORK_DIR_VARIABLE);
-    let home = work_folder.map_or_else(|| text(&confinement.own_folder), |mapping| mapping.host_folder.path.clone());
+    let home =
+        work_folder.map_or_else(|| to_string(&confinement.own_folder), |mapping| mapping.host_folder.path.clone());
+
     let closed_home = confinement.server_home.as_ref().filter(|home| home.parent().is_some());
     let search_path = std::env::var("PATH").unwrap_or_default();
-    let usable =
+    let usable_folders =
         search_path.split(':').filter(|folder| closed_home.is_none_or(|home| !Path::new(folder).starts_with(home)));
     vec![
         ("HOME".into(), home),
-        ("TMPDIR".into(), text(&confinement.temporary_folder)),
-        ("PATH".into(), Vec::from_iter(usable).join(":")),
+        ("TMPDIR".into(), to_string(&confinement.temporary_folder)),
+        ("PATH".into(), Vec::from_iter(usable_folders).join(":")),
     ]
 }
 
+/// The folders on this machine that all replicas of an attempt use.
+struct AttemptFolders<'a> {
+    /// The result of `task_folder`.
+    own: PathBuf,
+    mappings: Vec<MountMapping<'a>>,
+    /// The spec's working directory, if it lies on a mount or in the task's own folder.
+    working_dir: Option<HostFolder>,
+    logs: Option<HostFolder>,
+    code: Option<HostFolder>,
+    checkpoints: Option<HostFolder>,
+}
+
+impl<'a> AttemptFolders<'a> {
+    fn for_plan(plan: &'a AttemptPlan, data_dir: &Path) -> Self {
+        let spec = plan.spec.message();
+        let own = task_folder(data_dir, plan.attempt.task);
+        let mappings = mount_mappings(&plan.inputs);
+
+        let locate = |folder: &String| locate_on_mounts_or_task_folder(&mappings, &own, spec, folder);
+        let working_dir = spec.working_dir.as_ref().and_then(locate);
+        let logs = plan.log_dir.as_ref().and_then(|folder| locate_on_mounts(&mappings, folder));
+        let code = plan.inputs.code_folder.as_ref().and_then(locate);
+        let checkpoints =
+            spec.checkpoint_folder().map(|folder| locate(&folder).unwrap_or_else(|| HostFolder::unrestricted(&folder)));
+        Self { own, mappings, working_dir, logs, code, checkpoints }
+    }
+
+    /// The variables that name the folders which a pod would have mounted, and the log folder.
+    fn mount_variables(&self) -> impl Iterator<Item = (&str, &HostFolder)> {
+        let mounts = self.mappings.iter().map(|mapping| (mapping.variable, &mapping.host_folder));
+        mounts.chain(self.logs.iter().map(|folder| (LOG_DIR_VARIABLE, folder)))
+    }
+
+    /// All variables that name folders, with their values.
+    fn variables(&self) -> impl Iterator<Item = (String, String)> {
+        self.mount_variables()
+            .chain(self.code.iter().map(|folder| (CODE_DIR_VARIABLE, folder)))
+            .chain(self.checkpoints.iter().map(|folder| (CHECKPOINT_DIR_VARIABLE, folder)))
+            .map(|(variable, folder)| (variable.to_owned(), folder.path.clone()))
+    }
+
+    /// The folders that the supervisor creates or checks before the program starts.
+    fn to_prepare(&self) -> Vec<HostFolder> {
+        let mounts = self.mappings.iter().map(|mapping| &mapping.host_folder);
+        mounts.chain(&self.working_dir).chain(&self.logs).chain(&self.checkpoints).cloned().collect()
+    }
+}
+
+/// Defines one process for each of the plan's replicas. For a task that serves HTTP, this claims a port.
 pub fn define_processes(
     plan: &AttemptPlan,
     data_dir: &Path,
-    vault: &PersonalSecretFiles,
+    secret_files: &PersonalSecretFiles,
     private_paths: &[PathBuf],
 ) -> ReplicaDefinitions {
-    let own_folder = task_folder(data_dir, plan.attempt.task);
     let spec = plan.spec.message();
-    let inherited =
+    let folders = AttemptFolders::for_plan(plan, data_dir);
+    let working_dir = match (&folders.working_dir, &spec.working_dir) {
+        (Some(folder), _) => folder.path.clone(),
+        (None, Some(path)) => path.clone(),
+        (None, None) => folders.own.to_string_lossy().into_owned(),
+    };
+    let http_port =
+        plan.kind.http_program().map_or(0, |program| claim_free_ports(plan).next().unwrap_or(program.default_port));
+
+    let inherited_variables =
         INHERITED_VARIABLES.into_iter().filter_map(|name| Some((name.to_owned(), std::env::var(name).ok()?)));
-    let mappings = mount_mappings(&plan.inputs);
-    let folders = mappings.iter().map(|mapping| (mapping.variable.to_owned(), mapping.host_folder.path.clone()));
-    let logs = plan.log_dir.as_ref().and_then(|folder| locate_on_mounts(&mappings, folder));
-    let folders = folders.chain(logs.iter().map(|place| (LOG_DIR_VARIABLE.to_owned(), place.path.clone())));
-    let is_board = plan.kind == TaskKind::Tensorboard;
-    let links = plan
+    let tensorboard_links = plan
         .tensorboard_links
         .iter()
-        .filter_map(|link| Some((link.name.clone(), locate_on_mounts(&mappings, &link.target)?.path)));
-
-    let port =
-        plan.kind.http_program().map_or(0, |service| claim_free_ports(plan).next().unwrap_or(service.default_port));
-    let place = |folder: &String| locate_on_mounts_or_task_folder(&mappings, &own_folder, spec, folder);
-    let (start, code) = (spec.working_dir.as_ref().and_then(place), plan.inputs.code_folder.as_ref().and_then(place));
-    let saved =
-        spec.checkpoint_folder().map(|folder| place(&folder).unwrap_or_else(|| HostFolder::unrestricted(&folder)));
-    let research = [(CODE_DIR_VARIABLE, &code), (checkpoints::CHECKPOINT_DIR_VARIABLE, &saved)];
-    let research =
-        research.into_iter().filter_map(|(variable, place)| Some((variable.to_owned(), place.as_ref()?.path.clone())));
-    let named = start.as_ref().map(|place| &place.path).or(spec.working_dir.as_ref());
-    let secrets = plan
+        .filter_map(|link| Some((link.name.clone(), locate_on_mounts(&folders.mappings, &link.target)?.path)));
+    let personal_secrets = plan
         .inputs
         .secrets
         .iter()
         .filter_map(|(variable, source)| Some((variable.clone(), source.personal_name()?.to_owned())));
+
     let replicas = plan.replicas.iter().map(|replica| {
-        let script_file = own_folder.join(format!(".yard-script-{}", replica.name())).to_string_lossy().into_owned();
-        let confinement = build_confinement(plan, &own_folder, &mappings, private_paths);
+        let script_path = folders.own.join(format!(".yard-script-{}", replica.name())).to_string_lossy().into_owned();
+        let command = match &replica.program {
+            ReplicaProgram::Command(command) => [command.clone(), plan.listening_flags(true, http_port)].concat(),
+            ReplicaProgram::SleepUntilStopped => vec!["/bin/sleep".into(), i32::MAX.to_string()],
+            ReplicaProgram::Script(script) => script.command(&script_path),
+        };
+        let confinement = build_confinement(plan, &folders.own, &folders.mappings, private_paths);
+        // A later value of a variable replaces an earlier one. GPUs are assigned only when the replica starts.
+        let env = inherited_variables
+            .clone()
+            .chain(confined_variables(&confinement, &folders.mappings))
+            .chain(replica.env.clone())
+            .chain(folders.variables())
+            .filter(|(name, _)| name != CUDA_DEVICES_VARIABLE)
+            .collect();
+
         let definition = ProcessDefinition {
-            command: match &replica.program {
-                ReplicaProgram::Command(command) => [command.clone(), plan.listening_flags(true, port)].concat(),
-                ReplicaProgram::SleepUntilStopped => vec!["/bin/sleep".into(), i32::MAX.to_string()],
-                ReplicaProgram::Script(script) => script.command(&script_file),
-            },
-            script_file: replica
-                .program
-                .script_file_contents()
-                .map(|contents| (script_file.clone(), contents.to_owned())),
-            env: inherited
-                .clone()
-                .chain(confined_variables(&confinement, &mappings))
-                .chain(replica.env.clone())
-                .chain(folders.clone())
-                .chain(research.clone())
-                .filter(|(name, _)| name != CUDA_DEVICES_VARIABLE)
-                .collect(),
-            working_dir: named.cloned().unwrap_or_else(|| own_folder.to_string_lossy().into_owned()),
+            command,
+            script_file: replica.program.script_file_contents().map(|contents| (script_path, contents.to_owned())),
+            env,
+            working_dir: working_dir.clone(),
             create_working_dir: spec.working_dir.is_none(),
-            places: mappings
-                .iter()
-                .map(|mapping| mapping.host_folder.clone())
-                .chain(start.clone())
-                .chain(logs.clone())
-                .chain(saved.clone())
-                .collect(),
-            code: code.clone(),
-            links: is_board.then(|| links.clone().collect()),
+            places: folders.to_prepare(),
+            code: folders.code.clone(),
+            links: (plan.kind == TaskKind::Tensorboard).then(|| tensorboard_links.clone().collect()),
             is_notebook: plan.kind == TaskKind::Notebook,
-            secrets: secrets.clone().collect(),
+            secrets: personal_secrets.clone().collect(),
             owner: plan.owner.name.clone(),
-            vault: vault.clone(),
+            vault: secret_files.clone(),
             gpus: replica.requirements.requested.gpus as usize,
             grace_millis: plan.spec.grace_period().as_millis() as u64,
             data_dir: data_dir.to_string_lossy().into_owned(),
@@ -227,39 +281,58 @@ pub fn define_processes(
         serde_json::json!(definition).to_string()
     });
 
-    let any = |is_set: fn(&PlacementSpec) -> bool| {
-        plan.spec.replicas().requirements_with_counts().any(|(seat, _)| is_set(&seat.placement))
-    };
-    let is_confined = plan.inputs.needs_confinement;
-    let ignorable = [
-        ("image", spec.image.is_some()),
-        ("resources.cpu", any(|it| it.resources.cpu.is_some())),
-        ("resources.cpu_limit", any(|it| it.resources.cpu_limit.is_some())),
-        ("resources.memory", any(|it| it.resources.memory.is_some())),
-        ("resources.gpu_type", any(|it| it.resources.gpu_type.is_some())),
-        ("node_selector", any(|it| !it.node_selector.is_empty())),
-        ("affinity", any(|it| it.affinity.is_some())),
-        ("tolerations", any(|it| !it.tolerations.is_empty())),
-        (
-            "that a storage is read-only",
-            !is_board && !is_confined && plan.inputs.volumes.iter().any(|volume| volume.read_only),
-        ),
-        ("a bucket's Secret", plan.inputs.volumes.iter().any(|volume| !volume.credentials_secret.is_empty())),
-        ("the owner's uid and gid", plan.owner.uid.or(plan.owner.gid).is_some()),
-        ("env.CUDA_VISIBLE_DEVICES", spec.env.contains_key(CUDA_DEVICES_VARIABLE)),
-    ];
-    let ignored: Vec<_> = ignorable.into_iter().filter_map(|(field, given)| given.then_some(field)).collect();
-    let note = format!("The local launcher runs a plain process, and ignores: {}.", ignored.join(", "));
-    let mut notes = if ignored.is_empty() { Vec::new() } else { vec![note] };
-    if !mappings.is_empty() && !is_board {
-        let mut variables: Vec<_> = folders.clone().map(|(variable, _)| format!("${variable}")).collect();
+    let notes = notes_for_owner(plan, &folders);
+    ReplicaDefinitions { namespace: String::new(), http_port, replicas: replicas.collect(), notes }
+}
+
+/// Tells the task's owner where a local process differs from the pod that the spec describes.
+fn notes_for_owner(plan: &AttemptPlan, folders: &AttemptFolders) -> Vec<String> {
+    let mut notes = Vec::new();
+    let ignored = ignored_settings(plan);
+    if !ignored.is_empty() {
+        notes.push(format!("The local launcher runs a plain process, and ignores: {}.", ignored.join(", ")));
+    }
+
+    if !folders.mappings.is_empty() && plan.kind != TaskKind::Tensorboard {
+        let mut variables: Vec<_> = folders.mount_variables().map(|(variable, _)| format!("${variable}")).collect();
         variables.dedup();
         notes.push(format!("The local launcher mounts nothing. The folders are at {}.", variables.join(", ")));
     }
-    if let Some(folder) = spec.working_dir.as_ref().filter(|_| is_confined && start.is_none()) {
+
+    if let Some(folder) = &plan.spec.message().working_dir
+        && plan.inputs.needs_confinement
+        && folders.working_dir.is_none()
+    {
         notes.push(format!(
             "{folder} is on no storage. The task can use only its own folders, its mounts and the system's programs."
         ));
     }
-    ReplicaDefinitions { namespace: String::new(), http_port: port, replicas: replicas.collect(), notes }
+    notes
+}
+
+/// Names the settings of this task that have no effect on a local process.
+fn ignored_settings(plan: &AttemptPlan) -> Vec<&'static str> {
+    let spec = plan.spec.message();
+    let any_role = |is_set: fn(&PlacementSpec) -> bool| {
+        plan.spec.replicas().requirements_with_counts().any(|(requirements, _)| is_set(&requirements.placement))
+    };
+    let is_read_only_ignored = plan.kind != TaskKind::Tensorboard
+        && !plan.inputs.needs_confinement
+        && plan.inputs.volumes.iter().any(|volume| volume.read_only);
+
+    let settings = [
+        ("image", spec.image.is_some()),
+        ("resources.cpu", any_role(|role| role.resources.cpu.is_some())),
+        ("resources.cpu_limit", any_role(|role| role.resources.cpu_limit.is_some())),
+        ("resources.memory", any_role(|role| role.resources.memory.is_some())),
+        ("resources.gpu_type", any_role(|role| role.resources.gpu_type.is_some())),
+        ("node_selector", any_role(|role| !role.node_selector.is_empty())),
+        ("affinity", any_role(|role| role.affinity.is_some())),
+        ("tolerations", any_role(|role| !role.tolerations.is_empty())),
+        ("that a storage is read-only", is_read_only_ignored),
+        ("a bucket's Secret", plan.inputs.volumes.iter().any(|volume| !volume.credentials_secret.is_empty())),
+        ("the owner's uid and gid", plan.owner.uid.or(plan.owner.gid).is_some()),
+        ("env.CUDA_VISIBLE_DEVICES", spec.env.contains_key(CUDA_DEVICES_VARIABLE)),
+    ];
+    settings.into_iter().filter_map(|(name, is_set)| is_set.then_some(name)).collect()
 }

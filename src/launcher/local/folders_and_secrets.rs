@@ -1,5 +1,8 @@
-//! Job folders, storages and secrets for a plain process. Nothing can be mounted for it, so its variables name the
-//! folders where they really are.
+//! Gives a local process its job folders, storages and personal secrets.
+//!
+//! Nothing can be mounted for a plain process, so its variables name the folders where they really are. For example, a
+//! pod finds its job folder at `/job`, while a local process finds the folder's path on this machine in
+//! `$YARD_JOB_DIR`.
 
 use std::{
     collections::BTreeMap,
@@ -23,31 +26,35 @@ use crate::{
     proto::{Check, Reason, Storage, TaskSpec},
 };
 
-/// A folder that a process is given.
+/// A folder on this machine that a task uses.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct HostFolder {
-    /// The storage's folder, which must exist.
+    /// The folder of the storage on which `path` lies. It must exist already.
     root: String,
-    /// What no symlink may lead out of.
+    /// The folder that `path` must stay inside after all symlinks are resolved.
     fence: String,
     pub path: String,
+    /// Whether to create the folder if it is missing.
     create: bool,
 }
 
-/// What a pod would have at `mounted`, and `variable` names.
+/// Maps a path at which a pod would have a mount to the folder on this machine that stands in for the mount.
 pub struct MountMapping<'a> {
+    /// The environment variable that tells the program where the folder is.
     pub variable: &'a str,
     container_path: &'a str,
     pub host_folder: HostFolder,
     pub is_read_only: bool,
 }
 
-pub fn check_inputs_supported(supplies: &TaskInputs) -> Result<(), String> {
-    if supplies.is_exposed {
+/// Refuses the inputs that only Kubernetes can provide: exposed ports, volume claims, NFS and Kubernetes Secrets.
+pub fn check_inputs_supported(inputs: &TaskInputs) -> Result<(), String> {
+    if inputs.is_exposed {
         return Err("`expose` makes a Kubernetes Service, and this server runs no pods".into());
     }
-    let storages = supplies.volumes.iter().map(|volume| (&volume.storage, &volume.location));
-    for (name, location) in supplies.home.iter().map(|home| (&home.storage, &home.location)).chain(storages) {
+
+    let storages = inputs.volumes.iter().map(|volume| (&volume.storage, &volume.location));
+    for (name, location) in inputs.home.iter().map(|home| (&home.storage, &home.location)).chain(storages) {
         if let StorageLocation::VolumeClaim(_) | StorageLocation::Nfs { .. } = location {
             return Err(format!(
                 "storage {name} is of type {}, which needs --launcher kubernetes",
@@ -55,7 +62,8 @@ pub fn check_inputs_supported(supplies: &TaskInputs) -> Result<(), String> {
             ));
         }
     }
-    match supplies.secrets.iter().find(|(_, source)| matches!(source, SecretSource::Kubernetes { .. })) {
+
+    match inputs.secrets.iter().find(|(_, source)| matches!(source, SecretSource::Kubernetes { .. })) {
         Some((variable, _)) => {
             Err(format!("secret_env.{variable} names a Kubernetes Secret, and this server runs no pods"))
         }
@@ -63,10 +71,11 @@ pub fn check_inputs_supported(supplies: &TaskInputs) -> Result<(), String> {
     }
 }
 
+/// Checks for `yard doctor` that local processes can use each storage.
 pub fn check_storages(directory: &Directory) -> Vec<Check> {
     let fault = |storage: &Storage| {
         let (problem, fix) = match StorageLocation::from_storage(storage).ok()? {
-            StorageLocation::HostPath(path) if !std::path::Path::new(&path).is_dir() => {
+            StorageLocation::HostPath(path) if !Path::new(&path).is_dir() => {
                 (format!("{path} is no folder"), "Make the folder.")
             }
             StorageLocation::VolumeClaim(_) | StorageLocation::Nfs { .. } => {
@@ -79,34 +88,36 @@ pub fn check_storages(directory: &Directory) -> Vec<Check> {
     Check::storage_checks_or_fine(directory, directory.all_storages().filter_map(fault).collect())
 }
 
-/// Of two with one variable, the last counts.
-pub fn mount_mappings(supplies: &TaskInputs) -> Vec<MountMapping<'_>> {
+/// Maps the task's job folder, work folder and volumes, as far as they lie on host paths. If two mappings have the same
+/// variable, the later mapping sets it.
+pub fn mount_mappings(inputs: &TaskInputs) -> Vec<MountMapping<'_>> {
     let mut mappings = Vec::new();
-    if let Some(home) = &supplies.home
+    if let Some(home) = &inputs.home
         && let StorageLocation::HostPath(root) = &home.location
     {
         let fence = format!("{}/{}", root.trim_end_matches('/'), home.folder);
-        for (variable, mounted, path) in
+        for (variable, container_path, path) in
             [(JOB_DIR_VARIABLE, JOB_DIR, &home.job_path), (WORK_DIR_VARIABLE, WORK_DIR, &home.work_path)]
         {
-            let place =
+            let host_folder =
                 HostFolder { root: root.clone(), fence: fence.clone(), path: path.joined_to(&fence), create: true };
-            mappings.push(MountMapping { variable, container_path: mounted, host_folder: place, is_read_only: false });
+            mappings.push(MountMapping { variable, container_path, host_folder, is_read_only: false });
         }
     }
-    for volume in supplies.volumes.iter().rev() {
+
+    for volume in inputs.volumes.iter().rev() {
         if let StorageLocation::HostPath(root) = &volume.location {
             let fence = volume
                 .home_owner
                 .as_ref()
                 .map_or(root.clone(), |user| format!("{}/{}", root.trim_end_matches('/'), user.home));
-            let (path, create) =
-                (volume.sub_path.joined_to(&fence), !volume.read_only || volume.should_wait_if_missing);
-            let place = HostFolder { root: root.clone(), fence, path, create };
+            let path = volume.sub_path.joined_to(&fence);
+            let create = !volume.read_only || volume.should_wait_if_missing;
+            let host_folder = HostFolder { root: root.clone(), fence, path, create };
             mappings.push(MountMapping {
                 variable: &volume.path_variable,
                 container_path: &volume.mount_path,
-                host_folder: place,
+                host_folder,
                 is_read_only: volume.read_only,
             });
         }
@@ -114,35 +125,42 @@ pub fn mount_mappings(supplies: &TaskInputs) -> Vec<MountMapping<'_>> {
     mappings
 }
 
-/// Where a path of a container's is, if it lies on one of the mappings.
+/// Translates a path inside a container to this machine, if the path lies on one of the mappings. The innermost mapping
+/// wins.
 pub fn locate_on_mounts(mappings: &[MountMapping], path: &str) -> Option<HostFolder> {
     let path = parse_absolute(path).ok()?;
-    let holding = mappings
+    let containing_mounts = mappings
         .iter()
         .filter_map(|mapping| Some((strip_folder_prefix(&path, mapping.container_path)?, &mapping.host_folder)));
-    let (rest, place) = holding.min_by_key(|(rest, _)| rest.len())?;
-    Some(HostFolder { path: format!("{}/{rest}", place.path).trim_end_matches('/').to_owned(), ..place.clone() })
+    let (rest, host_folder) = containing_mounts.min_by_key(|(rest, _)| rest.len())?;
+    Some(HostFolder {
+        path: format!("{}/{rest}", host_folder.path).trim_end_matches('/').to_owned(),
+        ..host_folder.clone()
+    })
 }
 
-/// As `locate`, and also for what lies in the task's `own` folder: its code, and a path that stays relative.
+/// Like `locate_on_mounts`, but also translates the paths that belong in the task's own folder: a path that stays
+/// relative, and the code of a task that has no job folder.
 pub fn locate_on_mounts_or_task_folder(
     mappings: &[MountMapping],
-    own: &Path,
+    task_folder: &Path,
     spec: &TaskSpec,
     path: &str,
 ) -> Option<HostFolder> {
-    let (path, fence) = (spec.resolve_in_working_dir(path), own.to_string_lossy().into_owned());
-    let is_own = !path.starts_with('/')
+    let path = spec.resolve_in_working_dir(path);
+    let is_in_task_folder = !path.starts_with('/')
         || (spec.code.is_some() && spec.job_path.is_none() && strip_folder_prefix(&path, CODE_DIR).is_some());
-    if !is_own {
+    if !is_in_task_folder {
         return locate_on_mounts(mappings, &path);
     }
+
+    let fence = task_folder.to_string_lossy().into_owned();
     let path = RelativePath::parse(path.trim_start_matches('/')).ok()?.joined_to(&fence);
     Some(HostFolder { root: "/".into(), fence, path, create: true })
 }
 
 impl HostFolder {
-    /// One that the spec names on no storage.
+    /// A folder that the spec names and that lies on no storage, so that it may be anywhere.
     pub fn unrestricted(path: &str) -> Self {
         Self { root: "/".into(), fence: "/".into(), path: path.to_owned(), create: true }
     }
@@ -151,15 +169,17 @@ impl HostFolder {
         Self { path: self.path.rsplit_once('/').map_or("/", |(parent, _)| parent).to_owned(), ..self.clone() }
     }
 
-    /// The canonical path, if the folder exists and no symlink leads it out of its fence.
+    /// The canonical path, if the folder exists and no symlink leads out of `fence`.
     pub fn real_path(&self) -> Option<PathBuf> {
         let fence = Path::new(&self.fence).canonicalize().ok()?;
         Path::new(&self.path).canonicalize().ok().filter(|path| path.starts_with(fence))
     }
 
+    /// Creates the folder if `create` is set, and otherwise checks that it can be listed. Fails if the storage is
+    /// missing, or if a symlink leads out of `fence`.
     pub fn create_or_check(&self) -> Result<(), Cause> {
         let prepare = || {
-            // A confined thread may not list the storage itself.
+            // This checks the storage's folder without listing it, which a confined thread may not do.
             fs::metadata(Path::new(&self.root).join("."))?;
             fs::create_dir_all(&self.fence)?;
             let existing = Path::new(&self.path).ancestors().find(|folder| folder.exists()).unwrap_or(Path::new("/"));
@@ -174,7 +194,7 @@ impl HostFolder {
     }
 }
 
-/// The values of personal secrets, one to a file, in a folder of the data folder.
+/// The values of personal secrets, each in a file of its own inside the data folder.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct PersonalSecretFiles {
     pub folder: PathBuf,
@@ -186,6 +206,7 @@ impl PersonalSecretFiles {
         self.folder.join(personal_secret_object_name(&self.installation, user, name))
     }
 
+    /// Writes the value of a user's secret. A `value` of `None` deletes the secret.
     pub fn set_secret(&self, user: &str, name: &str, value: Option<&str>) -> io::Result<()> {
         let Some(value) = value else {
             return none_if_not_found(fs::remove_file(self.secret_path(user, name))).map(drop);
@@ -193,7 +214,8 @@ impl PersonalSecretFiles {
         private_file::write(&self.secret_path(user, name), value)
     }
 
-    /// From the names of `user`'s secrets to their values.
+    /// Takes a map from variables to the names of `user`'s secrets, and returns a map from the same variables to the
+    /// secrets' values.
     pub fn read_secrets(
         &self,
         user: &str,

@@ -1,4 +1,4 @@
-//! Which of the machine's GPUs each replica has.
+//! Assigns the machine's GPUs to local replicas.
 
 use std::io;
 
@@ -6,21 +6,25 @@ use super::LocalLauncher;
 use crate::launcher::ReplicaHandle;
 
 impl LocalLauncher {
+    /// Assigns `count` free GPUs to `replica`, in place of any that it had, and returns their names.
     pub(super) fn assign_gpus(&self, replica: &ReplicaHandle, count: usize) -> io::Result<Vec<String>> {
         let mut assigned = self.0.assigned_gpus.lock();
         assigned.remove(replica);
+
         let free =
             self.0.gpu_devices.iter().filter(|device| !assigned.values().flatten().any(|taken| taken == *device));
         let devices: Vec<_> = free.take(count).cloned().collect();
         if devices.len() < count {
             return Err(io::Error::other(format!("only {} of the {count} GPUs that it needs are free", devices.len())));
         }
+
         assigned.insert(replica.clone(), devices.clone());
         Ok(devices)
     }
 }
 
-/// The first `count` of the devices that the server itself may use.
+/// Returns the first `count` of the GPUs that the server itself may use. `visible` is the server's value of
+/// `CUDA_VISIBLE_DEVICES`, if that is set.
 pub fn usable_gpus(count: u16, visible: Option<String>) -> io::Result<Vec<String>> {
     let Some(visible) = visible else { return Ok((0..count).map(|index| index.to_string()).collect()) };
     let named = visible.split(',').map(str::trim).filter(|device| !device.is_empty());

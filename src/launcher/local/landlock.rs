@@ -1,4 +1,4 @@
-//! Has Linux's Landlock enforce a list of paths and rights on a process and all that it starts.
+//! Uses Linux's Landlock to limit a process, and all that it starts, to a list of paths and rights.
 
 use std::{
     fs::File,
@@ -26,7 +26,9 @@ pub enum Rights {
     Read,
     /// Reading, and also writing and ioctl on the files that exist. Nothing can be created or deleted.
     ReadWriteExisting,
+    /// Everything but creating device files.
     Write,
+    /// The same as `Write`, but folders cannot be listed.
     WriteWithoutListing,
 }
 
@@ -48,7 +50,7 @@ impl Rights {
 pub struct Rules(RulesetCreated);
 
 impl Rules {
-    /// Rules that allow nothing. It fails if the kernel cannot enforce all that is required.
+    /// Creates rules that allow nothing. Fails if the kernel cannot enforce everything in `REQUIRED_ABI`.
     pub fn new() -> io::Result<Self> {
         let create = || {
             Ruleset::default()
@@ -62,7 +64,8 @@ impl Rules {
         create().map(Self).map_err(|_| io::Error::other("that needs Linux 6.12 or later with Landlock enabled"))
     }
 
-    /// Allows the canonical `path`. It does nothing if that is missing or a symlink, or has been replaced by one.
+    /// Grants `rights` beneath the canonical `path`. Does nothing if the path is missing, or if any part of it is a
+    /// symlink by the time it is opened.
     pub fn allow(&mut self, path: &Path, rights: Rights) -> io::Result<()> {
         let Ok(opened) = File::options().read(true).custom_flags(OFlag::O_PATH.bits()).open(path) else {
             return Ok(());
@@ -73,8 +76,8 @@ impl Rules {
         (&mut self.0).add_rule(PathBeneath::new(opened, rights.access_flags())).map(drop).map_err(io::Error::other)
     }
 
-    /// Confines the calling thread for good, and takes its capabilities, with which root could undo that.
-    /// It only makes system calls, so it may run between `fork` and `exec`.
+    /// Confines the calling thread for good, and drops its capabilities, with which root could undo the confinement.
+    /// This function only makes system calls, so it may run between `fork` and `exec`.
     pub fn enforce(&self) -> io::Result<()> {
         self.0.try_clone()?.restrict_self().map_err(|_| io::Error::last_os_error())?;
         let none = CapabilitySet::empty();

@@ -11,7 +11,7 @@ pub enum Rights {
     WriteWithoutListing,
 }
 
-/// A set of rules, of which there is none here.
+/// A set of rules. No value of this type can exist, because `new` always fails.
 pub struct Rules(Infallible);
 
 impl Rules {

@@ -1,4 +1,4 @@
-//! What a replica's folder and keeper say of its state.
+//! Observes a local replica, from the status in its folder and from whether its supervisor is alive.
 
 use std::io;
 
@@ -10,49 +10,48 @@ use crate::{
 };
 
 impl LocalLauncher {
+    /// Returns the replica's state, or `None` if the replica has neither a status nor a supervisor.
     pub(super) fn read_observation(&self, replica: &ReplicaHandle) -> io::Result<Option<ReplicaObservation>> {
-        // A keeper writes its last status before it exits, so liveness is read first.
-        let alive = self.is_supervisor_alive(replica);
+        // A supervisor writes its last status before it exits, so liveness must be read before the status.
+        let is_alive = self.is_supervisor_alive(replica);
         let status = self.replica_folder(replica).read_status()?;
-        let end_time = if let Some(SupervisorStatus::Exited { end, .. }) = status {
-            jiff::Timestamp::from_millisecond(end).ok()
-        } else {
-            None
+
+        let to_timestamp = |millis| jiff::Timestamp::from_millisecond(millis).ok();
+        let lost = || {
+            Cause::new(Reason::ReplicaLost, "was lost: the machine restarted, or the process that kept it was killed")
         };
-        let (start_time, exit_code, verdict) = match status {
-            None if !alive => return Ok(None),
-            None | Some(SupervisorStatus::Starting | SupervisorStatus::AwaitingCode) if alive => (None, None, None),
-            Some(SupervisorStatus::Running { start, .. }) if alive => (Some(start), None, None),
+        let mut observation =
+            ReplicaObservation { state: ReplicaState::Exited, node: NODE_NAME.into(), ..ReplicaObservation::default() };
+        match status {
+            None if !is_alive => return Ok(None),
+            None | Some(SupervisorStatus::Starting | SupervisorStatus::AwaitingCode) => {
+                if is_alive {
+                    observation.state = ReplicaState::Placed;
+                } else {
+                    observation.end_cause = Some(lost());
+                }
+            }
+            Some(SupervisorStatus::Running { start, .. }) => {
+                observation.start_time = to_timestamp(start);
+                if is_alive {
+                    observation.state = ReplicaState::Running;
+                } else {
+                    observation.end_cause = Some(lost());
+                }
+            }
             Some(SupervisorStatus::NotStarted { reason, why }) => {
-                (None, None, Some(Cause::new(reason.try_into().unwrap_or_default(), why)))
+                observation.end_cause = Some(Cause::new(reason.try_into().unwrap_or_default(), why));
             }
-            Some(SupervisorStatus::Exited { start, code, stopped, .. }) => {
-                let verdict =
+            Some(SupervisorStatus::Exited { start, end, code, stopped }) => {
+                let cause =
                     if stopped { Cause::new(Reason::Stopped, "was stopped") } else { Cause::from_exit_code(code) };
-                (Some(start), Some(code), Some(verdict))
+                observation.start_time = to_timestamp(start);
+                observation.end_time = to_timestamp(end);
+                observation.last_output_time = self.replica_folder(replica).last_output_time();
+                observation.exit_code = Some(code);
+                observation.end_cause = Some(cause);
             }
-            orphaned => {
-                let start =
-                    if let Some(SupervisorStatus::Running { start, .. }) = orphaned { Some(start) } else { None };
-                let why = "was lost: the machine restarted, or the process that kept it was killed";
-                (start, None, Some(Cause::new(Reason::ReplicaLost, why)))
-            }
-        };
-        let state = match (&verdict, start_time) {
-            (Some(_), _) => ReplicaState::Exited,
-            (None, Some(_)) => ReplicaState::Running,
-            (None, None) => ReplicaState::Placed,
-        };
-        let start_time = start_time.and_then(|time| jiff::Timestamp::from_millisecond(time).ok());
-        Ok(Some(ReplicaObservation {
-            state,
-            node: NODE_NAME.into(),
-            start_time,
-            end_time,
-            last_output_time: exit_code.and_then(|_| self.replica_folder(replica).last_output_time()),
-            exit_code,
-            end_cause: verdict,
-            ..ReplicaObservation::default()
-        }))
+        }
+        Ok(Some(observation))
     }
 }

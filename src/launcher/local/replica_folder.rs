@@ -1,8 +1,11 @@
-//! The folder that a keeper and the server share.
+//! Reads and writes the folder through which a replica's supervisor and the server communicate.
 //!
-//! `definition.json` is what to run, `status.json` how far that has come, and `output.N` what it wrote.
-//! Two named pipes carry only wake-ups: `bell` to the server, `stop` to the keeper. The keeper holds `bell` open
-//! from the moment that it is forked, so end-of-file there means that it is gone. No process id is trusted for that.
+//! `definition.json` says what to run, `status.json` says how far the program has come, and the files `output.N` hold
+//! what it wrote. Two named pipes carry only wake-ups: the pipe named `bell` notifies the server, and the pipe named
+//! `stop` asks the supervisor to stop the program.
+//!
+//! The supervisor holds the notification pipe open from the moment that it is forked, so end-of-file on that pipe means
+//! that the supervisor is gone. A process id could not prove that, because ids are reused.
 
 use std::{
     fs::{self, File, OpenOptions},
@@ -21,73 +24,89 @@ use crate::private_file;
 /// A file of blanks that becomes the last status if the disk is full by then.
 const SPARE_STATUS_FILE: &str = "status.spare";
 
+/// The byte that a supervisor sends through the notification pipe after it has written its status.
 pub const STATUS_CHANGED: u8 = b's';
+/// The byte that a supervisor sends through the notification pipe after it has recorded output.
 pub const OUTPUT_GREW: u8 = b'o';
 
-/// Times are Unix milliseconds.
+/// How far a replica has come, as its supervisor writes it to `status.json`. Times are in Unix milliseconds.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum SupervisorStatus {
-    /// Written before the program is started, so that it never starts twice.
+    /// The supervisor is preparing. It writes this status before it starts the program, so that the program never
+    /// starts twice.
     Starting,
-    /// Until the server has put its archive in `code`.
+    /// The supervisor waits for the server to put the code archive in the folder.
     AwaitingCode,
+    /// The program could not be started, or was stopped before its start.
     NotStarted {
-        /// A `Reason`.
+        /// The number of a `Reason`.
         reason: i32,
         why: String,
     },
     Running {
         start: i64,
+        /// The id of the program's process group.
         group: i32,
     },
     Exited {
         start: i64,
         end: i64,
         code: i32,
+        /// Whether the program was asked to stop before it exited.
         stopped: bool,
     },
 }
 
+/// The path of one replica's folder.
 #[derive(Clone)]
 pub struct ReplicaFolder(pub PathBuf);
 
 impl ReplicaFolder {
-    /// Returns the keeper's ends of `stop` and `bell`.
+    /// Creates the folder and its files. Returns the supervisor's ends of the stop pipe and the notification pipe.
     pub fn create(&self, definition: &ProcessDefinition) -> io::Result<(File, File)> {
         fs::create_dir_all(&self.0)?;
         fs::write(self.0.join("definition.json"), serde_json::to_vec(definition)?)?;
         fs::write(self.0.join(SPARE_STATUS_FILE), [b' '; 4096])?;
-        // Opened both ways, a pipe neither waits for the other side nor breaks without it.
-        let pipe = |name, flags: OFlag| match nix::unistd::mkfifo(&self.0.join(name), Mode::S_IRUSR | Mode::S_IWUSR) {
-            Ok(()) | Err(Errno::EEXIST) => open_with_flags(&self.0.join(name), true, true, flags),
-            Err(error) => Err(error.into()),
+
+        let create_pipe = |name, flags: OFlag| {
+            let path = self.0.join(name);
+            match nix::unistd::mkfifo(&path, Mode::S_IRUSR | Mode::S_IWUSR) {
+                // Opened for both reading and writing, a pipe neither waits for the other side nor breaks without it.
+                Ok(()) | Err(Errno::EEXIST) => open_with_flags(&path, true, true, flags),
+                Err(error) => Err(error.into()),
+            }
         };
-        Ok((pipe("stop", OFlag::empty())?, pipe("bell", OFlag::O_NONBLOCK)?))
+        Ok((create_pipe("stop", OFlag::empty())?, create_pipe("bell", OFlag::O_NONBLOCK)?))
     }
 
     pub fn read_definition(&self) -> io::Result<ProcessDefinition> {
         Ok(serde_json::from_slice(&fs::read(self.0.join("definition.json"))?)?)
     }
 
-    /// Notes that a command is run beside the program, and returns what that is to share with it.
+    /// Records that a command is being run beside the program, and returns the definition, whose environment and
+    /// working directory the command shares.
     pub fn mark_session_and_read_definition(&self) -> io::Result<ProcessDefinition> {
         fs::write(self.0.join("entered"), "")?;
         self.read_definition()
     }
 
+    /// Whether a command was ever run beside the program, and may have left processes behind.
     pub fn has_had_session(&self) -> bool {
         self.0.join("entered").exists()
     }
 
-    /// A damaged status tells only that the program may have started.
+    /// Reads the status, if one was written. A damaged file reads as `Starting`, since it shows only that the program
+    /// may have started.
     pub fn read_status(&self) -> io::Result<Option<SupervisorStatus>> {
         let status = none_if_not_found(fs::read(self.0.join("status.json")))?;
         Ok(status.map(|status| serde_json::from_slice(&status).unwrap_or(SupervisorStatus::Starting)))
     }
 
+    /// Replaces the status atomically. The status `Exited` can be written even if the disk is full.
     pub fn write_status(&self, status: &SupervisorStatus) -> io::Result<()> {
-        let (path, json) = (self.0.join("status.json"), serde_json::to_vec(status)?);
+        let path = self.0.join("status.json");
+        let json = serde_json::to_vec(status)?;
         match private_file::replace(&path, &json) {
             Err(error)
                 if error.kind() == ErrorKind::StorageFull && matches!(status, SupervisorStatus::Exited { .. }) =>
@@ -106,41 +125,44 @@ impl ReplicaFolder {
         self.0.join("code")
     }
 
+    /// The path of the output file with this number.
     pub fn segment_path(&self, number: u64) -> PathBuf {
         self.0.join(format!("output.{number}"))
     }
 
+    /// When the newest output file was last written to.
     pub fn last_output_time(&self) -> Option<jiff::Timestamp> {
         let newest = self.segment_numbers().ok()?.into_iter().max()?;
         fs::metadata(self.segment_path(newest)).ok()?.modified().ok()?.try_into().ok()
     }
 
-    /// The numbers of the output files.
+    /// The numbers of the output files, in no particular order.
     pub fn segment_numbers(&self) -> io::Result<Vec<u64>> {
         let number = |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("output.")?.parse().ok();
         Ok(fs::read_dir(&self.0)?.flatten().filter_map(number).collect())
     }
 
-    /// The server's end of `bell`, if a keeper holds the other. Read the status afterwards: a ring may be swallowed.
+    /// Opens the server's end of the notification pipe, or returns `None` if no supervisor holds the other end.
+    ///
+    /// The check consumes any notifications that are waiting, so read the status afterwards.
     pub fn open_notification_pipe(&self) -> io::Result<Option<pipe::Receiver>> {
-        let Some(mut bell) = none_if_not_found(open_with_flags(&self.0.join("bell"), true, false, OFlag::O_NONBLOCK))?
-        else {
-            return Ok(None);
-        };
-        match bell.read_to_end(&mut Vec::new()) {
+        let opened = open_with_flags(&self.0.join("bell"), true, false, OFlag::O_NONBLOCK);
+        let Some(mut file) = none_if_not_found(opened)? else { return Ok(None) };
+        match file.read_to_end(&mut Vec::new()) {
             Ok(_) => Ok(None),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => pipe::Receiver::from_file(bell).map(Some),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => pipe::Receiver::from_file(file).map(Some),
             Err(error) => Err(error),
         }
     }
 
-    /// Does nothing if there is no keeper.
+    /// Asks the supervisor to stop the program. Does nothing if there is no supervisor.
     pub fn request_stop(&self) -> io::Result<()> {
-        let asked =
-            open_with_flags(&self.0.join("stop"), false, true, OFlag::O_NONBLOCK).and_then(|mut stop| stop.write(b"."));
-        match asked.map_err(|error| (error.raw_os_error().map(Errno::from_raw), error)) {
-            Ok(_) | Err((Some(Errno::ENOENT | Errno::ENXIO | Errno::EPIPE | Errno::EAGAIN), _)) => Ok(()),
-            Err((_, error)) => Err(error),
+        let opened = open_with_flags(&self.0.join("stop"), false, true, OFlag::O_NONBLOCK);
+        let Err(error) = opened.and_then(|mut stop_pipe| stop_pipe.write(b".")) else { return Ok(()) };
+        match error.raw_os_error().map(Errno::from_raw) {
+            // The pipe is missing, has no reader, or is full of earlier requests.
+            Some(Errno::ENOENT | Errno::ENXIO | Errno::EPIPE | Errno::EAGAIN) => Ok(()),
+            _ => Err(error),
         }
     }
 }

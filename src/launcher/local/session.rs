@@ -1,7 +1,8 @@
-//! A command beside a local replica's program, or a connection to one of this machine's ports.
+//! Runs a command beside a local replica's program, or connects to a port on this machine.
 
 use std::{fmt::Display, io, net::Ipv4Addr, os::unix::process::ExitStatusExt, process::Stdio, time::Duration};
 
+use async_trait::async_trait;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use nix::{
     sys::signal::{Signal, killpg},
@@ -15,23 +16,53 @@ use tokio::{
 };
 use tokio_util::{io::ReaderStream, sync::CancellationToken};
 
-use super::{definition::ProcessDefinition, landlock::Rules};
+use super::{LocalLauncher, definition::ProcessDefinition, landlock::Rules};
 use crate::{
     domain::quoted,
     launcher::{
-        LaunchError,
+        LaunchError, ReplicaHandle, ReplicaSessions,
         session::{
-            CHUNK_BYTES, HALF_CLOSE_TIMEOUT, SessionInput, SessionInputStream, SessionOutput, SessionOutputStream,
-            SessionPrivilege, TerminalDimensions, with_input_task,
+            CHUNK_BYTES, HALF_CLOSE_TIMEOUT, PortConnection, SessionInput, SessionInputStream, SessionOutput,
+            SessionOutputStream, SessionPrivilege, SessionTarget, TerminalDimensions, with_input_task,
         },
     },
     plan::JUPYTER_TOKEN_VARIABLE,
 };
 
-/// How long what a command left running may hold its output open.
+/// How long to wait for more output after a command has exited. A process that it left running may hold its pipes open.
 const OUTPUT_DRAIN_TIMEOUT: Duration = Duration::from_millis(200);
+/// How many chunks to read after a command has exited. All that it wrote fits in its pipes, so any more output than
+/// this comes from another process.
+const MAX_CHUNKS_AFTER_EXIT: usize = 64;
 
-pub async fn connect_to_localhost(port: u16) -> Result<TcpStream, LaunchError> {
+#[async_trait]
+impl ReplicaSessions for LocalLauncher {
+    async fn open_session(
+        &self,
+        replica: &ReplicaHandle,
+        target: SessionTarget,
+        privilege: SessionPrivilege,
+        input: SessionInputStream,
+    ) -> Result<SessionOutputStream, LaunchError> {
+        match target {
+            SessionTarget::Port(port) => Ok(relay_socket(connect_to_localhost(port).await?, input)),
+            SessionTarget::Command { argv, terminal } => {
+                let definition = self
+                    .run_blocking(replica, |launcher, replica| {
+                        launcher.replica_folder(replica).mark_session_and_read_definition()
+                    })
+                    .await?;
+                run_command(&definition, privilege, &argv, terminal, input)
+            }
+        }
+    }
+
+    async fn connect_to_port(&self, _: &ReplicaHandle, port: u16) -> Result<Box<dyn PortConnection>, LaunchError> {
+        Ok(Box::new(connect_to_localhost(port).await?))
+    }
+}
+
+async fn connect_to_localhost(port: u16) -> Result<TcpStream, LaunchError> {
     let connected = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await;
     let socket =
         connected.map_err(|error| LaunchError::permanent(format!("cannot connect to its port {port}: {error}")))?;
@@ -39,27 +70,42 @@ pub async fn connect_to_localhost(port: u16) -> Result<TcpStream, LaunchError> {
     Ok(socket)
 }
 
-/// Ends when both directions have.
-pub fn relay_socket(socket: TcpStream, mut inflows: SessionInputStream) -> SessionOutputStream {
-    let ((from, to), finished, fed) = (socket.into_split(), CancellationToken::new(), CancellationToken::new());
-    let (quiet, feeding) = (finished.clone(), fed.clone().drop_guard());
-    let inflows = async_stream::stream! {
+/// Relays a session through `socket`. The returned stream ends when both directions have ended.
+fn relay_socket(socket: TcpStream, mut input: SessionInputStream) -> SessionOutputStream {
+    let (reader, writer) = socket.into_split();
+    let output_ended = CancellationToken::new();
+    let input_ended = CancellationToken::new();
+
+    let output_ended_for_input = output_ended.clone();
+    let input_until_silence = async_stream::stream! {
         loop {
-            let silence = async { quiet.cancelled().await; sleep(HALF_CLOSE_TIMEOUT).await };
-            let Some(inflow) = (tokio::select! { inflow = inflows.next() => inflow, () = silence => None }) else { break };
-            yield inflow;
+            let silence_after_output = async {
+                output_ended_for_input.cancelled().await;
+                sleep(HALF_CLOSE_TIMEOUT).await;
+            };
+            let item = tokio::select! {
+                item = input.next() => item,
+                () = silence_after_output => None,
+            };
+            let Some(item) = item else { break };
+            yield item;
         }
     };
-    let feed = async move { (write_input(inflows.boxed(), to, |_, _| {}).await, drop(feeding)) };
-    let rest = async_stream::stream! {
-        finished.cancel();
-        yield Ok(SessionOutput::PortEof);
-        fed.cancelled().await;
+    let input_guard = input_ended.clone().drop_guard();
+    let send_input = async move {
+        let _ = write_input(input_until_silence.boxed(), writer, |_, _| {}).await;
+        drop(input_guard);
     };
-    with_input_task(feed, read_chunks(from, SessionOutput::Data).err_into().chain(rest))
+
+    let after_eof = async_stream::stream! {
+        output_ended.cancel();
+        yield Ok(SessionOutput::PortEof);
+        input_ended.cancelled().await;
+    };
+    with_input_task(send_input, read_chunks(reader, SessionOutput::Data).err_into().chain(after_eof))
 }
 
-/// The rules for a session, unless both the task and the session are a cluster admin's.
+/// Returns the rules that confine a session. There are none if a cluster admin enters a task that is not confined.
 fn session_landlock_rules(
     definition: &ProcessDefinition,
     privilege: SessionPrivilege,
@@ -67,18 +113,19 @@ fn session_landlock_rules(
     if privilege == SessionPrivilege::ClusterAdmin && definition.program_confinement().is_none() {
         return Ok(None);
     }
+
     let refused = |why: &dyn Display| LaunchError::permanent(format!("the command cannot be confined: {why}"));
     let confinement = definition.confinement.as_ref().ok_or_else(|| refused(&"an earlier version started the task"))?;
     confinement.make_folders().and_then(|()| confinement.landlock_rules()).map(Some).map_err(|error| refused(&error))
 }
 
-/// With the environment and the folder of the replica's own program.
-pub fn run_command(
+/// Runs `argv` with the environment and the working directory of the replica's own program.
+fn run_command(
     definition: &ProcessDefinition,
     privilege: SessionPrivilege,
     argv: &[String],
     terminal: Option<TerminalDimensions>,
-    inflows: SessionInputStream,
+    input: SessionInputStream,
 ) -> Result<SessionOutputStream, LaunchError> {
     let mut env = definition.env_with_secrets().map_err(LaunchError::Permanent)?;
     let rules = session_landlock_rules(definition, privilege)?;
@@ -86,9 +133,11 @@ pub fn run_command(
         // With Jupyter's token, the session could have the notebook run a command that is not confined.
         env.remove(JUPYTER_TOKEN_VARIABLE);
     }
+
     let (program, arguments) = argv.split_first().ok_or_else(|| LaunchError::permanent("there is no command"))?;
-    let failed =
+    let spawn_error =
         |error: &dyn std::error::Error| LaunchError::permanent(format!("could not run {}: {error}", quoted(program)));
+
     let Some(size) = terminal else {
         let mut command = Command::new(program);
         command.args(arguments).env_clear().envs(env).current_dir(&definition.working_dir).process_group(0);
@@ -97,52 +146,60 @@ pub fn run_command(
             // SAFETY: `enforce` only makes system calls.
             unsafe { command.pre_exec(move || rules.enforce()) };
         }
-        let mut child = command.spawn().map_err(|error| failed(&error))?;
+
+        let mut child = command.spawn().map_err(|error| spawn_error(&error))?;
         let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
         let ((stdin, stdout), stderr) = pipes.ok_or_else(|| io::Error::other("a pipe is missing"))?;
         let output =
             stream::select(read_chunks(stdout, SessionOutput::Data), read_chunks(stderr, SessionOutput::Stderr));
         return Ok(with_input_task(
-            write_input(inflows, stdin, |_, _| {}),
+            write_input(input, stdin, |_, _| {}),
             output_until_exit(ProcessGroupGuard(child), output),
         ));
     };
-    let (pty, pts) = pty_process::open().map_err(|error| failed(&error))?;
-    let size_of = |TerminalDimensions { columns, rows }| pty_process::Size::new(rows, columns);
-    pty.resize(size_of(size)).map_err(|error| failed(&error))?;
+
+    let (pty, pts) = pty_process::open().map_err(|error| spawn_error(&error))?;
+    let to_pty_size = |TerminalDimensions { columns, rows }| pty_process::Size::new(rows, columns);
+    pty.resize(to_pty_size(size)).map_err(|error| spawn_error(&error))?;
     let mut command = pty_process::Command::new(program).args(arguments).env_clear().env("TERM", "xterm").envs(env);
     if let Some(rules) = rules {
         // SAFETY: `enforce` only makes system calls.
         command = unsafe { command.pre_exec(move || rules.enforce()) };
     }
-    let child = command.current_dir(&definition.working_dir).spawn(pts).map_err(|error| failed(&error))?;
-    let (from, to) = pty.into_split();
-    let feed = write_input(inflows, to, move |to, size| drop(to.resize(size_of(size))));
-    Ok(with_input_task(feed, output_until_exit(ProcessGroupGuard(child), read_chunks(from, SessionOutput::Data))))
+    let child = command.current_dir(&definition.working_dir).spawn(pts).map_err(|error| spawn_error(&error))?;
+
+    let (reader, writer) = pty.into_split();
+    let send_input = write_input(input, writer, move |writer, size| drop(writer.resize(to_pty_size(size))));
+    Ok(with_input_task(
+        send_input,
+        output_until_exit(ProcessGroupGuard(child), read_chunks(reader, SessionOutput::Data)),
+    ))
 }
 
+/// Reads `reader` to its end, and makes an item of output from each chunk with `wrap`.
 fn read_chunks(
-    from: impl AsyncRead,
+    reader: impl AsyncRead,
     wrap: fn(bytes::Bytes) -> SessionOutput,
 ) -> impl Stream<Item = io::Result<SessionOutput>> {
-    ReaderStream::with_capacity(from, CHUNK_BYTES).map_ok(wrap)
+    ReaderStream::with_capacity(reader, CHUNK_BYTES).map_ok(wrap)
 }
 
+/// Writes a session's input to `writer`, calls `resize` for each new terminal size, and shuts `writer` down at the end.
 async fn write_input<W: AsyncWrite + Unpin>(
-    mut inflows: SessionInputStream,
-    mut to: W,
+    mut input: SessionInputStream,
+    mut writer: W,
     resize: impl Fn(&W, TerminalDimensions),
 ) -> io::Result<()> {
-    while let Some(inflow) = inflows.next().await {
-        match inflow {
-            SessionInput::Data(data) => to.write_all(&data).await?,
-            SessionInput::Resize(size) => resize(&to, size),
+    while let Some(item) = input.next().await {
+        match item {
+            SessionInput::Data(data) => writer.write_all(&data).await?,
+            SessionInput::Resize(size) => resize(&writer, size),
         }
     }
-    to.shutdown().await
+    writer.shutdown().await
 }
 
-/// A child that leads a process group, which is killed if it is dropped before it has exited.
+/// A child that leads a process group. Dropping the guard before the child has exited kills the whole group.
 struct ProcessGroupGuard(Child);
 
 impl Drop for ProcessGroupGuard {
@@ -153,6 +210,7 @@ impl Drop for ProcessGroupGuard {
     }
 }
 
+/// Passes a command's output on until the command has exited, and ends with its exit code.
 fn output_until_exit(
     mut group: ProcessGroupGuard,
     output: impl Stream<Item = io::Result<SessionOutput>> + Send + 'static,
@@ -166,8 +224,8 @@ fn output_until_exit(
                 status = group.0.wait() => break status,
             }
         }?;
-        // All that it wrote fits in its pipes, so anything past this much is another process's.
-        for _ in 0..64 {
+
+        for _ in 0..MAX_CHUNKS_AFTER_EXIT {
             let Ok(Some(chunk)) = timeout(OUTPUT_DRAIN_TIMEOUT, output.next()).await else { break };
             yield chunk;
         }

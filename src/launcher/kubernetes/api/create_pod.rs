@@ -1,4 +1,4 @@
-//! Creating a pod, for real or as a dry run, in a form that its namespace admits.
+//! Creates a pod, for real or as a dry run, in a form that its namespace admits.
 
 use std::time::{Duration, Instant};
 
@@ -15,24 +15,31 @@ use crate::{
     proto::Reason,
 };
 
-/// How long a namespace's uid is believed. Deleting a namespace and making another of its name takes longer.
+/// How long a namespace's uid is cached. Deleting a namespace and creating another of the same name takes longer.
 const OWNER_CACHE_TIME: Duration = Duration::from_secs(3);
 
 impl ClusterClient {
-    /// Returns the pod as the API has it. Creates a missing namespace, if the server may.
+    /// Creates `pod`, or adopts it if an earlier call created it, and returns the pod as the API has it.
+    ///
+    /// If the namespace is missing and the server may create it, this call creates the namespace and returns a
+    /// transient error, so that the next try creates the pod.
     pub async fn create_or_adopt_pod(&self, replica: &ReplicaHandle, mut pod: Pod) -> Result<Pod, LaunchError> {
         pod.metadata.owner_references = self.owner_of_pods(&replica.namespace).await?.map(|owner| vec![owner]);
         let error = match self.post_pod(&replica.namespace, &pod, &PostParams::default()).await {
             Ok(created) => return Ok(created),
             Err(error) => error,
         };
+
         if matches!(&error, KubeError::Api(status) if status.is_not_found()) {
             match self.call_with_timeout(self.create_namespace(&replica.namespace)).await {
+                Ok(()) => return Err(error.into()),
                 Err(denied) if permanent_refusal(&denied).is_some() => {}
-                created => return created.and(Err(error)).map_err(Into::into),
+                Err(namespace_error) => return Err(namespace_error.into()),
             }
         }
-        // Admission comes before the check for a duplicate, so a repeat can meet any error.
+
+        // The API runs admission before it checks for a duplicate, so a repeated create can fail with any error
+        // although the pod exists.
         match (self.get_pod(replica).await, permanent_refusal(&error)) {
             (Ok(Some(adopted)), _) => Ok(adopted),
             (Ok(None) | Err(LaunchError::Forbidden(_)), Some(refusal)) => Err(LaunchError::Permanent(refusal)),
@@ -40,14 +47,16 @@ impl ClusterClient {
         }
     }
 
-    /// Asks the API whether it would admit `pods` together. Each comes with its number of copies. The reason is
-    /// `NamespaceQuota` if a ResourceQuota is too full for them, and `ExceedsCapacity` if it is too small.
+    /// Asks the API whether it would admit `pods` together. Each pod comes with its number of copies.
+    ///
+    /// The error's reason is `NamespaceQuota` if a ResourceQuota is too full for the pods now, and `ExceedsCapacity` if
+    /// the quota is too small ever to hold them.
     pub async fn dry_run_pods(&self, namespace: &str, pods: Vec<(Pod, u64)>) -> Result<(), LaunchError> {
         let outcome = self.dry_run_each_pod(namespace, &pods).await;
         if matches!(&outcome, Err(LaunchError::Permanent(cause)) if cause.reason == Reason::NamespaceQuota) {
             let policy = self.read_resource_policy(namespace).await.unwrap_or_default();
-            let fitted = Vec::from_iter(pods.iter().map(|(pod, copies)| (policy.adjusted_pod(pod), *copies)));
-            if let Some(excess) = policy.hard_limit_excess(&fitted) {
+            let adjusted = Vec::from_iter(pods.iter().map(|(pod, copies)| (policy.adjusted_pod(pod), *copies)));
+            if let Some(excess) = policy.hard_limit_excess(&adjusted) {
                 let message = format!("can never fit the namespace's ResourceQuota: {excess}");
                 return Err(LaunchError::Permanent(Cause::new(Reason::ExceedsCapacity, message)));
             }
@@ -55,6 +64,7 @@ impl ClusterClient {
         outcome
     }
 
+    /// Posts one copy of each pod as a dry run, and then checks that the ResourceQuotas have room for all copies.
     async fn dry_run_each_pod(&self, namespace: &str, pods: &[(Pod, u64)]) -> Result<(), LaunchError> {
         let options = PostParams { dry_run: true, ..PostParams::default() };
         let mut admitted = Vec::new();
@@ -66,7 +76,9 @@ impl ClusterClient {
                 }
             }
         }
-        if admitted.iter().map(|(_, copies)| copies).sum::<u64>() > 1
+
+        let total_copies: u64 = admitted.iter().map(|(_, copies)| copies).sum();
+        if total_copies > 1
             && let Some(shortage) =
                 self.read_resource_policy(namespace).await.unwrap_or_default().quota_shortage(&admitted)
         {
@@ -76,24 +88,27 @@ impl ClusterClient {
         Ok(())
     }
 
-    /// Posts `pod`. If that is refused, posts it once more with the requests and limits that the namespace demands.
+    /// Posts `pod`. If the namespace's resource policy refuses it, posts it again with the requests and limits that the
+    /// policy demands.
     async fn post_pod(&self, namespace: &str, pod: &Pod, options: &PostParams) -> kube::Result<Pod> {
         let pods = self.pod_api(namespace);
         let mut status = match self.call_with_timeout(pods.create(options, pod)).await {
             Err(KubeError::Api(status)) if is_resource_policy_refusal(status.code, &status.message) => status,
             outcome => return outcome,
         };
+
         match self.read_resource_policy(namespace).await {
             Ok(policy) => self.call_with_timeout(pods.create(options, &policy.adjusted_pod(pod))).await,
             Err(KubeError::Api(denial)) if denial.code == 403 => {
-                status.message += ". Let the server list limitranges and resourcequotas, and it adjusts the pod's requests and limits";
+                status.message += ". Let the server list limitranges and resourcequotas, and it adjusts the pod's \
+                                   requests and limits";
                 Err(KubeError::Api(status))
             }
             Err(error) => Err(error),
         }
     }
 
-    /// The reference that makes a namespace the owner of its pods. `None` if the server may not read the namespace.
+    /// Returns the reference that makes a namespace the owner of its pods, or `None` if it is missing or unreadable.
     ///
     /// EKS enforces NetworkPolicies only on pods that have an owner, and `kubectl drain` needs `--force` for pods with
     /// no owner. The namespace is a safe owner, because deleting it deletes its pods anyway.
@@ -103,6 +118,7 @@ impl ClusterClient {
         {
             return Ok(owner.clone());
         }
+
         let read_at = Instant::now();
         let owner = match self.call_with_timeout(Api::<Namespace>::all(self.client.clone()).get_opt(namespace)).await {
             Ok(None) => return Ok(None),
@@ -115,9 +131,9 @@ impl ClusterClient {
     }
 }
 
-/// Whether a LimitRange, or a ResourceQuota that wants a request or a limit, has refused a pod.
+/// Whether a pod was refused by a LimitRange, or by a ResourceQuota that demands a request or a limit.
 fn is_resource_policy_refusal(code: u16, message: &str) -> bool {
     const MESSAGE_FRAGMENTS: [&str; 4] =
         [" usage per ", "limit to request ratio", "must specify", "resources.requests"];
-    matches!(code, 403 | 422) && MESSAGE_FRAGMENTS.iter().any(|words| message.contains(words))
+    matches!(code, 403 | 422) && MESSAGE_FRAGMENTS.iter().any(|fragment| message.contains(fragment))
 }

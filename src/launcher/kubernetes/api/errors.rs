@@ -1,4 +1,4 @@
-//! What the API's errors mean, and whose problem they are.
+//! Classifies the Kubernetes API's errors: whether trying again can help, and who has to fix the problem.
 
 use kube::{Error as KubeError, core::Status};
 
@@ -8,8 +8,10 @@ use crate::{
     proto::Reason,
 };
 
+/// The words with which the API refuses a pod whose service account does not exist.
 const MISSING_SERVICE_ACCOUNT_MESSAGE: &str = "error looking up service account";
 
+/// Discards the result of a call, and counts "not found" as success.
 pub fn ignore_not_found<T>(outcome: kube::Result<T>) -> Result<(), LaunchError> {
     match outcome {
         Err(KubeError::Api(status)) if status.is_not_found() => Ok(()),
@@ -19,22 +21,24 @@ pub fn ignore_not_found<T>(outcome: kube::Result<T>) -> Result<(), LaunchError> 
 
 impl From<KubeError> for LaunchError {
     fn from(error: KubeError) -> Self {
-        let said = describe_kube_error(&error);
-        let why = if said.contains(MISSING_SERVICE_ACCOUNT_MESSAGE) {
+        let description = describe_kube_error(&error);
+        let message = if description.contains(MISSING_SERVICE_ACCOUNT_MESSAGE) {
             format!(
-                "its service account is missing. Create that, or change the virtual cluster's `pod.service_account`: {said}"
+                "its service account is missing. Create that, or change the virtual cluster's \
+                 `pod.service_account`: {description}"
             )
         } else {
-            format!("the Kubernetes API failed: {said}")
+            format!("the Kubernetes API failed: {description}")
         };
         if matches!(error, KubeError::Api(status) if status.code == 403) {
-            Self::Forbidden(why)
+            Self::Forbidden(message)
         } else {
-            Self::Transient(why)
+            Self::Transient(message)
         }
     }
 }
 
+/// Describes an error in one line: the API's message and status code, or else the innermost cause.
 pub fn describe_kube_error(error: &KubeError) -> String {
     match error {
         KubeError::Api(status) => format!("{} ({})", status.message, status.code),
@@ -45,37 +49,41 @@ pub fn describe_kube_error(error: &KubeError) -> String {
     }
 }
 
-/// Why a pod will not be created however often we ask, and whose problem that is. `None` if it may pass.
+/// Returns why a pod will not be created however often the server asks, or `None` if a later try may succeed.
 pub fn permanent_refusal(error: &KubeError) -> Option<Cause> {
-    let ours = |what: &str| {
+    let internal_fault = |detail: &str| {
         Cause::new(
             Reason::Internal,
-            format!("could not be created because of a fault in Marshalyard; please report it: {what}"),
+            format!("could not be created because of a fault in Marshalyard; please report it: {detail}"),
         )
     };
     let status: &Status = match error {
         KubeError::Api(status) => status,
-        KubeError::BuildRequest(_) | KubeError::HttpError(_) => return Some(ours(&describe_kube_error(error))),
+        KubeError::BuildRequest(_) | KubeError::HttpError(_) => {
+            return Some(internal_fault(&describe_kube_error(error)));
+        }
         _ => return None,
     };
+
     let message = &status.message;
-    let says = |words: &str| message.contains(words);
+    let mentions = |words: &str| message.contains(words);
     let mut fields = status.details.iter().flat_map(|details| &details.causes).map(|cause| &cause.field);
-    let about_volumes = fields.any(|field| field.starts_with("spec.volumes") || field.contains(".volumeMounts"));
+    let is_about_volumes = fields.any(|field| field.starts_with("spec.volumes") || field.contains(".volumeMounts"));
+
     Some(match status.code {
-        // A new namespace gets its service account and its quota's figures a moment later.
-        403 if says(MISSING_SERVICE_ACCOUNT_MESSAGE) || says("status unknown for quota") => return None,
-        403 if says("exceeded quota") => {
+        // A new namespace gets its service account and its quota's status a moment after it is created.
+        403 if mentions(MISSING_SERVICE_ACCOUNT_MESSAGE) || mentions("status unknown for quota") => return None,
+        403 if mentions("exceeded quota") => {
             Cause::new(Reason::NamespaceQuota, format!("did not fit the namespace's ResourceQuota: {message}"))
         }
-        403 if says("violates PodSecurity") => {
+        403 if mentions("violates PodSecurity") => {
             let advice = "An admin can give its virtual cluster `pod.restricted=true`. Kubernetes says";
             Cause::new(Reason::ApiRefused, format!("was refused by the Kubernetes API. {advice}: {message}"))
         }
-        403 | 422 if about_volumes || says("persistentvolumeclaim") => {
+        403 | 422 if is_about_volumes || mentions("persistentvolumeclaim") => {
             Cause::new(Reason::VolumeProblem, format!("has a volume problem: {message}"))
         }
-        400 | 405 | 406 | 415 if !says("admission webhook") => ours(message),
+        400 | 405 | 406 | 415 if !mentions("admission webhook") => internal_fault(message),
         401 | 408 | 429 => return None,
         409 if !status.is_already_exists() => return None,
         400..500 => Cause::new(Reason::ApiRefused, format!("was refused by the Kubernetes API: {message}")),

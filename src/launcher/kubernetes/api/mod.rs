@@ -1,4 +1,4 @@
-//! Single calls to the Kubernetes API: each with a deadline, each only on pods of this installation.
+//! Makes single calls to the Kubernetes API. Each call has a deadline, and touches only this installation's pods.
 
 pub(crate) mod create_pod;
 pub(crate) mod errors;
@@ -25,6 +25,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 use uuid::Uuid;
 
+use self::errors::{describe_kube_error, ignore_not_found};
 use super::{
     KubernetesSettings,
     pod::{FINALIZER, INSTALLATION_LABEL},
@@ -33,19 +34,22 @@ use crate::{
     domain::{Error, Result, base::time::format_duration},
     launcher::{LaunchError, ReplicaHandle},
 };
-use errors::{describe_kube_error, ignore_not_found};
 
+/// A Kubernetes client for one installation of the server. Other files add the methods for their own kinds of object.
 #[derive(Clone)]
 pub struct ClusterClient {
     pub client: Client,
     pub request_timeout: Duration,
     pub watch_timeout: Duration,
+    /// The value of the setting `kubernetes.network_policies`.
     pub uses_network_policies: bool,
-    /// By namespace, when the owner of its pods was last read, and what it was.
+    /// For each namespace, the owner reference that its pods get.
     pub pod_owner_cache: Arc<Mutex<HashMap<String, CachedPodOwner>>>,
+    /// The installation's id, with which the server labels the objects that it creates.
     installation: String,
 }
 
+/// When a namespace was last read, and the owner reference to it. The reference is `None` if the read was forbidden.
 type CachedPodOwner = (Instant, Option<OwnerReference>);
 
 impl ClusterClient {
@@ -73,23 +77,28 @@ impl ClusterClient {
         Api::namespaced(self.client.clone(), namespace)
     }
 
+    /// Runs `call`, and fails it if it takes longer than `request_timeout`.
     pub async fn call_with_timeout<T>(&self, call: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
-        let late = |_| KubeError::Service(format!("no answer within {}", format_duration(self.request_timeout)).into());
-        tokio::time::timeout(self.request_timeout, call).await.map_err(late)?
+        let timed_out =
+            |_| KubeError::Service(format!("no answer within {}", format_duration(self.request_timeout)).into());
+        tokio::time::timeout(self.request_timeout, call).await.map_err(timed_out)?
     }
 
-    /// Fails if our credentials are refused, but not if the cluster is only out of reach. Creates a missing namespace.
-    pub async fn check_access(&self, namespace: &str, to_all_pods: bool) -> Result<()> {
-        let one = ListParams::default().limit(1);
+    /// Checks at startup that the server may list what it watches, and creates `namespace` if it is missing.
+    ///
+    /// It fails if the server's credentials are refused, but not if the cluster is merely unreachable.
+    pub async fn check_access(&self, namespace: &str, needs_all_pods: bool) -> Result<()> {
+        let first_only = ListParams::default().limit(1);
         let check = async {
-            self.pod_api(namespace).list_metadata(&one).await?;
-            self.event_api(namespace).list_metadata(&one).await?;
-            Api::<Node>::all(self.client.clone()).list_metadata(&one).await?;
-            if to_all_pods {
-                Api::<Pod>::all(self.client.clone()).list_metadata(&one).await?;
+            self.pod_api(namespace).list_metadata(&first_only).await?;
+            self.event_api(namespace).list_metadata(&first_only).await?;
+            Api::<Node>::all(self.client.clone()).list_metadata(&first_only).await?;
+            if needs_all_pods {
+                Api::<Pod>::all(self.client.clone()).list_metadata(&first_only).await?;
             }
             self.ensure_namespace(namespace).await
         };
+
         match self.call_with_timeout(check).await {
             Err(KubeError::Api(status)) if matches!(status.code, 401 | 403) => {
                 let is_about_all_pods =
@@ -108,13 +117,25 @@ impl ClusterClient {
         }
     }
 
-    /// `None` also if the name is taken by a pod that is not ours.
+    /// Reads a replica's pod from the API. Returns `None` also if a pod of another installation has the name.
     pub async fn get_pod(&self, replica: &ReplicaHandle) -> Result<Option<Pod>, LaunchError> {
         let pod = self.call_with_timeout(self.pod_api(&replica.namespace).get_opt(&replica.object_name())).await?;
         Ok(pod.filter(|pod| pod.labels().get(INSTALLATION_LABEL) == Some(&self.installation)))
     }
 
-    /// Reading namespaces is a right that we can do without.
+    /// Lists this installation's replicas in `namespace`. The list is empty if the server may not list pods there,
+    /// which `yard doctor` reports as a fault of its own.
+    pub async fn list_replicas(&self, namespace: &str) -> Result<Vec<ReplicaHandle>, LaunchError> {
+        let own_pods = ListParams::default().labels(&format!("{INSTALLATION_LABEL}={}", self.installation()));
+        let pods = match self.call_with_timeout(self.pod_api(namespace).list_metadata(&own_pods)).await {
+            Err(KubeError::Api(status)) if status.code == 403 => return Ok(Vec::new()),
+            listed => listed?,
+        };
+        Ok(pods.iter().filter_map(|pod| ReplicaHandle::from_object_name(namespace, &pod.name_any())).collect())
+    }
+
+    /// Creates `namespace` if it is known to be missing. A failure to read the namespace is ignored, because the server
+    /// can work without that permission.
     pub async fn ensure_namespace(&self, namespace: &str) -> kube::Result<()> {
         match Api::<Namespace>::all(self.client.clone()).get_metadata_opt(namespace).await {
             Ok(None) => self.create_namespace(namespace).await,
@@ -122,6 +143,7 @@ impl ClusterClient {
         }
     }
 
+    /// Creates `namespace`, and succeeds also if it exists already.
     pub async fn create_namespace(&self, namespace: &str) -> kube::Result<()> {
         tracing::info!(namespace, "creating the namespace");
         let metadata = ObjectMeta { name: Some(namespace.to_owned()), ..ObjectMeta::default() };
@@ -132,7 +154,9 @@ impl ClusterClient {
         }
     }
 
-    /// Without `grace_seconds`, the pod's own grace period applies. With 0, the API does not wait for its node.
+    /// Deletes exactly `pod`, and never a later pod of the same name.
+    ///
+    /// Without `grace_seconds`, the pod's own grace period applies. With 0, the API does not wait for the pod's node.
     pub async fn delete_pod(
         &self,
         replica: &ReplicaHandle,
@@ -142,27 +166,23 @@ impl ClusterClient {
         if pod.metadata.deletion_timestamp.is_some() && grace_seconds != Some(0) {
             return Ok(());
         }
+
         let preconditions = Some(Preconditions { uid: pod.uid(), resource_version: None });
         let options = DeleteParams { preconditions, grace_period_seconds: grace_seconds, ..DeleteParams::default() };
-        ignore_not_found(
-            self.call_with_timeout(self.pod_api(&replica.namespace).delete(&replica.object_name(), &options)).await,
-        )
+        let pods = self.pod_api(&replica.namespace);
+        ignore_not_found(self.call_with_timeout(pods.delete(&replica.object_name(), &options)).await)
     }
 
+    /// Removes the server's finalizer from `pod`, so that Kubernetes can finish deleting the pod.
     pub async fn remove_finalizer(&self, replica: &ReplicaHandle, pod: &Pod) -> Result<(), LaunchError> {
         if !pod.finalizers().iter().any(|finalizer| finalizer == FINALIZER) {
             return Ok(());
         }
-        let patch = Patch::Strategic(
-            json!({"metadata": {"uid": pod.uid(), "$deleteFromPrimitiveList/finalizers": [FINALIZER]}}),
-        );
-        ignore_not_found(
-            self.call_with_timeout(self.pod_api(&replica.namespace).patch(
-                &replica.object_name(),
-                &PatchParams::default(),
-                &patch,
-            ))
-            .await,
-        )
+
+        let metadata = json!({"uid": pod.uid(), "$deleteFromPrimitiveList/finalizers": [FINALIZER]});
+        let patch = Patch::Strategic(json!({"metadata": metadata}));
+        let pods = self.pod_api(&replica.namespace);
+        let name = replica.object_name();
+        ignore_not_found(self.call_with_timeout(pods.patch(&name, &PatchParams::default(), &patch)).await)
     }
 }

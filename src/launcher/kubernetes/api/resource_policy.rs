@@ -1,7 +1,8 @@
 //! Makes a pod meet its namespace's LimitRanges and ResourceQuotas.
 //!
 //! A pod is first created as it is defined: with no CPU limit, and with helper containers that request nothing. Only if
-//! the API refuses that does the launcher read the namespace's policy, and try again with the least change that meets it.
+//! the API refuses that pod does the launcher read the namespace's policy, and try again with the smallest change that
+//! meets the policy. For example, under a LimitRange with a minimum of 100m CPU, each helper container requests 100m.
 
 use std::collections::BTreeMap;
 
@@ -17,7 +18,7 @@ use crate::{
     launcher::kubernetes::pod::MAIN_CONTAINER,
 };
 
-/// The CPU limit, in thousandths, of a program that must have one and requests less.
+/// The CPU limit of a container that must have a limit, has none, and requests less than this.
 const FALLBACK_CPU_LIMIT_MILLIS: u64 = 1000;
 
 /// On a pod that was changed to meet the policy, this annotation says how.
@@ -32,7 +33,7 @@ pub struct ResourcePolicy {
     quotas: Vec<ResourceQuota>,
 }
 
-/// What a policy asks of each container for one resource. CPU is in thousandths, and memory in bytes.
+/// What a policy demands of each container for one resource. CPU is in millicores, and memory in bytes.
 struct ContainerBounds {
     min: u64,
     max: u64,
@@ -42,14 +43,17 @@ struct ContainerBounds {
     max_ratio: Option<u64>,
     /// The least that the pod's containers must request together.
     pod_min: u64,
+    /// Whether the policy makes every container have a limit.
     needs_limit: bool,
 }
 
+/// Reads the entry `name`, in millicores for CPU and in whole units for anything else.
 fn get_amount(quantities: &Option<QuantityMap>, name: &str) -> Option<u64> {
     let quantity = Quantity::parse(&quantities.as_ref()?.get(name)?.0)?;
     Some(if name.ends_with("cpu") { quantity.millis() } else { quantity.units() })
 }
 
+/// Sets the entry `name`, in the units of `get_amount`. An entry that has this value already keeps its spelling.
 fn set_amount(quantities: &mut Option<QuantityMap>, name: &str, value: u64) {
     if get_amount(quantities, name) != Some(value) {
         let text = if name == "cpu" { format!("{value}m") } else { value.to_string() };
@@ -64,12 +68,14 @@ impl ClusterClient {
         let all = ListParams::default();
         let (ranges, quotas) =
             tokio::try_join!(self.call_with_timeout(ranges.list(&all)), self.call_with_timeout(quotas.list(&all)))?;
-        let limits = ranges.into_iter().filter_map(|range| range.spec).flat_map(|spec| spec.limits).collect();
-        Ok(ResourcePolicy { limit_ranges: limits, quotas: quotas.items })
+
+        let limit_ranges = ranges.into_iter().filter_map(|range| range.spec).flat_map(|spec| spec.limits).collect();
+        Ok(ResourcePolicy { limit_ranges, quotas: quotas.items })
     }
 }
 
 impl ResourcePolicy {
+    /// Combines all LimitRanges and ResourceQuotas into the strictest bounds for the resource `name`.
     fn container_bounds(&self, name: &str) -> ContainerBounds {
         let of_type = |kind: &'static str| self.limit_ranges.iter().filter(move |limit| limit.type_ == kind);
         let ratio = |limit: &LimitRangeItem| Quantity::parse(&limit.max_limit_request_ratio.as_ref()?.get(name)?.0);
@@ -77,6 +83,7 @@ impl ResourcePolicy {
         let counts_limits = |quota: &ResourceQuota| {
             quota.spec.as_ref().is_some_and(|spec| get_amount(&spec.hard, &format!("limits.{name}")).is_some())
         };
+
         let default_limit = of_type("Container").find_map(|limit| get_amount(&limit.default, name));
         ContainerBounds {
             min: of_type("Container").filter_map(|limit| get_amount(&limit.min, name)).max().unwrap_or(0),
@@ -91,7 +98,7 @@ impl ResourcePolicy {
         }
     }
 
-    /// `pod` with the requests and limits that the policy demands. A request is never lowered.
+    /// Returns `pod` with the requests and limits that the policy demands. A request is never lowered.
     pub fn adjusted_pod(&self, pod: &Pod) -> Pod {
         let mut pod = pod.clone();
         let spec = pod.spec.get_or_insert_default();
@@ -101,6 +108,7 @@ impl ResourcePolicy {
                 bounds.adjust_container(container, name);
             }
         }
+
         if let Some(program) = spec.containers.iter().find(|container| container.name == MAIN_CONTAINER) {
             let change = describe_resources(program);
             pod.annotations_mut().insert(RESOURCE_CHANGE_ANNOTATION.into(), change);
@@ -108,20 +116,23 @@ impl ResourcePolicy {
         pod
     }
 
-    /// Why the quotas have no room for all of `pods` together, each of which comes with its number of copies.
-    /// The API judges one pod at a time. Quotas with scopes are left to it.
+    /// Says why the quotas have no room now for all of `pods` together, if they have none. Each pod comes with its
+    /// number of copies.
+    ///
+    /// The API cannot answer this, because it judges one pod at a time. Quotas with scopes are left to the API.
     pub fn quota_shortage(&self, pods: &[(Pod, u64)]) -> Option<String> {
         let (quota, key) = self.exceeded_quota(pods, |status, key| get_amount(&status.used, key).unwrap_or(0))?;
         Some(format!("{quota} has too little of {key} left for all of the replicas"))
     }
 
-    /// Why the quotas would have no room for `pods` even if nothing else ran.
+    /// Says why the quotas would have no room for `pods` even if nothing else ran, if that is so.
     pub fn hard_limit_excess(&self, pods: &[(Pod, u64)]) -> Option<String> {
         let (quota, key) = self.exceeded_quota(pods, |_, _| 0)?;
         Some(format!("{quota} allows less of {key} in all than the task and its helper containers need"))
     }
 
-    /// The name of a quota, and its entry that has no room for `pods` beside what `used` returns.
+    /// Finds a quota entry that has no room for `pods` on top of the amount that `used` returns for the entry. Returns
+    /// the quota's name and the entry's key.
     fn exceeded_quota(
         &self,
         pods: &[(Pod, u64)],
@@ -130,41 +141,45 @@ impl ResourcePolicy {
         let is_unscoped = |quota: &&ResourceQuota| {
             quota.spec.as_ref().is_some_and(|spec| spec.scopes.is_none() && spec.scope_selector.is_none())
         };
+
         self.quotas.iter().filter(is_unscoped).find_map(|quota| {
             let status = quota.status.as_ref()?;
-            let is_short = |key: &&String| {
+            let is_exceeded = |key: &&String| {
                 let needed =
                     pods.iter().map(|(pod, copies)| quota_usage(pod, key).saturating_mul(*copies)).sum::<u64>();
                 needed > 0
                     && used(status, key).saturating_add(needed) > get_amount(&status.hard, key).unwrap_or(u64::MAX)
             };
-            let key = status.hard.as_ref()?.keys().find(is_short)?;
+            let key = status.hard.as_ref()?.keys().find(is_exceeded)?;
             Some((quota.name_any(), key.as_str()))
         })
     }
 }
 
 impl ContainerBounds {
+    /// Brings `container`'s request and limit for the resource `name` within these bounds, as far as that is possible
+    /// without lowering the request.
     fn adjust_container(&self, container: &mut Container, name: &str) {
         let is_program = container.name == MAIN_CONTAINER;
         let resources = container.resources.get_or_insert_default();
-        let given_limit = get_amount(&resources.limits, name);
-        let least = if is_program { self.min.max(self.pod_min) } else { self.min };
-        let mut request = get_amount(&resources.requests, name).or(self.default_request).unwrap_or(0).max(least);
+        let own_limit = get_amount(&resources.limits, name);
+        let min_request = if is_program { self.min.max(self.pod_min) } else { self.min };
+        let mut request = get_amount(&resources.requests, name).or(self.default_request).unwrap_or(0).max(min_request);
 
-        // A memory limit that nobody chose would only get the program killed, so the API's refusal stands then.
+        // Only CPU has a fallback. A memory limit that nobody chose would get the program killed, so it is better that
+        // the API refuses the pod.
         let fallback = (name == "cpu" && self.needs_limit).then_some(FALLBACK_CPU_LIMIT_MILLIS);
-        if let Some(limit) = given_limit.or(self.default_limit).or(fallback) {
+        if let Some(limit) = own_limit.or(self.default_limit).or(fallback) {
             let limit = limit.min(self.max).max(request);
-            let least_for_ratio = |ratio: u64| (u128::from(limit) * 1000).div_ceil(ratio.max(1000).into()) as u64;
-            request = request.max(self.max_ratio.map_or(0, least_for_ratio));
+            let min_request_for_ratio = |ratio: u64| (u128::from(limit) * 1000).div_ceil(ratio.max(1000).into()) as u64;
+            request = request.max(self.max_ratio.map_or(0, min_request_for_ratio));
             set_amount(&mut resources.limits, name, limit);
         }
         set_amount(&mut resources.requests, name, request);
     }
 }
 
-/// Tells the task's owner of the CPU and memory that `program` has after `ResourcePolicy::fit`.
+/// Tells the task's owner what CPU and memory `program` has after `ResourcePolicy::adjusted_pod`.
 fn describe_resources(program: &Container) -> String {
     let resources = program.resources.clone().unwrap_or_default();
     let describe = |quantities: &Option<QuantityMap>| {
@@ -185,15 +200,15 @@ fn quota_usage(pod: &Pod, key: &str) -> u64 {
     if matches!(key, "pods" | "count/pods") {
         return 1;
     }
-    let of_container = |container: &Container| {
+    let container_usage = |container: &Container| {
         let resources = container.resources.as_ref()?;
         match key.strip_prefix("limits.") {
             Some(name) => get_amount(&resources.limits, name),
             None => get_amount(&resources.requests, key.strip_prefix("requests.").unwrap_or(key)),
         }
     };
-    let running: u64 = spec.containers.iter().filter_map(of_container).sum();
-    spec.init_containers.iter().flatten().filter_map(of_container).fold(running, u64::max)
+    let running: u64 = spec.containers.iter().filter_map(container_usage).sum();
+    spec.init_containers.iter().flatten().filter_map(container_usage).fold(running, u64::max)
 }
 
 #[cfg(test)]
@@ -219,17 +234,17 @@ mod tests {
             (json!({"default": {"cpu": "500m"}}), &two_cores, (2000, Some(2000))),
             (json!({"default": {"cpu": "4"}}), &two_cores, (2000, Some(4000))),
             (json!({"maxLimitRequestRatio": {"cpu": "2"}}), &helper, (250, Some(500))),
-            // The API then refuses it, and says why.
+            // The request is above the maximum and stays, so the API refuses the pod and says why.
             (json!({"max": {"cpu": "1"}}), &two_cores, (2000, Some(2000))),
         ];
-        for (mut limit, given, expected) in cases {
+        for (mut limit, resources, expected) in cases {
             limit["type"] = json!("Container");
             let policy =
                 ResourcePolicy { limit_ranges: vec![serde_json::from_value(limit.clone()).unwrap()], quotas: vec![] };
-            let fitted =
-                policy.adjusted_pod(&pod_with(given.clone())).spec.unwrap().containers.remove(0).resources.unwrap();
+            let adjusted =
+                policy.adjusted_pod(&pod_with(resources.clone())).spec.unwrap().containers.remove(0).resources.unwrap();
             assert_eq!(
-                (get_amount(&fitted.requests, "cpu").unwrap(), get_amount(&fitted.limits, "cpu")),
+                (get_amount(&adjusted.requests, "cpu").unwrap(), get_amount(&adjusted.limits, "cpu")),
                 expected,
                 "{limit}"
             );

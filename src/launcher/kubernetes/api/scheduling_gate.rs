@@ -1,6 +1,9 @@
-//! The scheduling gate that each pod is made with. It is lifted only after a check in the store, and only from the very
-//! pod that was there before that check. So a create that lands late, or comes from a leader that was frozen, starts
-//! nothing.
+//! Keeps a pod from being scheduled until the server that created it has confirmed that it still leads.
+//!
+//! A leader can freeze in the middle of creating a pod, and its request can arrive after another server has taken over
+//! and ended the attempt. So each pod is created with a scheduling gate. The server then checks its leadership in the
+//! store, and removes the gate only from the very pod, by uid, that existed before the check. A create that arrives
+//! late, or that comes from a former leader, therefore starts nothing.
 
 use k8s_openapi::api::core::v1::{Pod, PodSchedulingGate};
 use kube::{
@@ -14,6 +17,7 @@ use crate::launcher::{LaunchError, ReplicaHandle};
 
 const LEADER_GATE: &str = "marshalyard.io/leader";
 
+/// Makes the leader gate the only scheduling gate of a pod that is about to be created.
 pub fn add_leader_gate(pod: &mut Pod) {
     pod.spec.get_or_insert_default().scheduling_gates = Some(vec![PodSchedulingGate { name: LEADER_GATE.into() }]);
 }
@@ -26,16 +30,18 @@ pub fn has_leader_gate(pod: &Pod) -> bool {
     scheduling_gates(pod).any(|gate| gate.name == LEADER_GATE)
 }
 
+/// Whether someone other than the server, such as a queueing controller, has put a scheduling gate on `pod`.
 pub fn has_foreign_gate(pod: &Pod) -> bool {
     scheduling_gates(pod).any(|gate| gate.name != LEADER_GATE)
 }
 
 impl ClusterClient {
-    /// Other people's gates stay.
+    /// Removes the leader gate from exactly `pod`, and leaves any other gates in place.
     pub async fn remove_leader_gate(&self, replica: &ReplicaHandle, pod: &Pod) -> Result<(), LaunchError> {
         let gates = json!([{"name": LEADER_GATE, "$patch": "delete"}]);
         let patch = Patch::Strategic(json!({"metadata": {"uid": pod.uid()}, "spec": {"schedulingGates": gates}}));
-        let (pods, name) = (self.pod_api(&replica.namespace), replica.object_name());
+        let pods = self.pod_api(&replica.namespace);
+        let name = replica.object_name();
         Ok(self.call_with_timeout(pods.patch(&name, &PatchParams::default(), &patch)).await.map(drop)?)
     }
 }

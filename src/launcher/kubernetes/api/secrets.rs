@@ -1,6 +1,8 @@
-//! Personal secrets. Each is a Secret in the server's namespace. A pod, which may be in another, gets a Secret of its
-//! own with copies of those that it names, and for a notebook its token. The pod owns that, so it cannot be left
-//! behind.
+//! Keeps users' personal secrets in Kubernetes Secrets, and hands their values to pods.
+//!
+//! Each personal secret is one Secret in the server's namespace. A pod may run in another namespace, from which it
+//! cannot read those Secrets. So the pod gets a Secret of its own, with copies of the values that it needs and, for a
+//! notebook, Jupyter's token. The pod owns that Secret, so the Secret cannot be left behind.
 
 use std::collections::BTreeMap;
 
@@ -26,10 +28,12 @@ use crate::{
     proto::TaskKind,
 };
 
+/// The key of the value in a personal secret's Secret.
 const VALUE_KEY: &str = "value";
-/// Keys of a pod's own Secret.
+/// The key of Jupyter's token in a pod's own Secret.
 pub const NOTEBOOK_TOKEN_KEY: &str = "token";
 
+/// The key of the personal secret `name` in a pod's own Secret.
 pub fn personal_secret_key(name: &str) -> String {
     format!("personal.{name}")
 }
@@ -45,6 +49,7 @@ impl ClusterClient {
         Api::namespaced(self.client.clone(), namespace)
     }
 
+    /// Builds a Secret that is labelled as this installation's.
     pub(crate) fn build_secret(&self, name: String, values: SecretData) -> Secret {
         let labels = Some([(INSTALLATION_LABEL.to_owned(), self.installation().to_owned())].into());
         Secret {
@@ -54,6 +59,7 @@ impl ClusterClient {
         }
     }
 
+    /// Creates or replaces the Secret of a user's personal secret. A `value` of `None` deletes the Secret.
     pub async fn set_personal_secret(
         &self,
         namespace: &str,
@@ -61,47 +67,46 @@ impl ClusterClient {
         name: &str,
         value: Option<&str>,
     ) -> Result<(), LaunchError> {
-        let (secrets, object) =
-            (self.secret_api(namespace), personal_secret_object_name(self.installation(), user, name));
+        let secrets = self.secret_api(namespace);
+        let object_name = personal_secret_object_name(self.installation(), user, name);
         let Some(value) = value else {
-            return ignore_not_found(self.call_with_timeout(secrets.delete(&object, &DeleteParams::default())).await);
+            let deleted = self.call_with_timeout(secrets.delete(&object_name, &DeleteParams::default())).await;
+            return ignore_not_found(deleted);
         };
-        let secret = self.build_secret(object.clone(), [(VALUE_KEY.to_owned(), ByteString(value.into()))].into());
-        self.call_with_timeout(secrets.patch(
-            &object,
-            &PatchParams::apply("marshalyard").force(),
-            &Patch::Apply(secret),
-        ))
-        .await?;
+
+        let secret = self.build_secret(object_name.clone(), [(VALUE_KEY.to_owned(), ByteString(value.into()))].into());
+        let options = PatchParams::apply("marshalyard").force();
+        self.call_with_timeout(secrets.patch(&object_name, &options, &Patch::Apply(secret))).await?;
         Ok(())
     }
 
-    /// The values that `pod` needs, from the server's `namespace`.
+    /// Collects the contents of `pod`'s own Secret: a notebook's token, and the personal secrets that the pod names.
     pub async fn read_pod_secret_data(
         &self,
-        namespace: &str,
+        server_namespace: &str,
         pod: &Pod,
-        token: &str,
+        notebook_token: &str,
     ) -> Result<SecretData, LaunchError> {
+        let mut values = SecretData::new();
+        if is_notebook(pod) {
+            values.insert(NOTEBOOK_TOKEN_KEY.to_owned(), ByteString(notebook_token.into()));
+        }
+
+        let secrets = self.secret_api(server_namespace);
         let annotation = |key| pod.annotations().get(key).map_or("", String::as_str);
-        let mut values =
-            SecretData::from_iter(is_notebook(pod).then(|| (NOTEBOOK_TOKEN_KEY.to_owned(), ByteString(token.into()))));
         for name in annotation(SECRETS_ANNOTATION).split_terminator(',') {
-            let object = personal_secret_object_name(self.installation(), annotation(OWNER_ANNOTATION), name);
-            let secret = self
-                .call_with_timeout(self.secret_api(namespace).get_opt(&object))
-                .await
-                .map_err(permanent_if_refused)?;
-            let value = secret.and_then(|secret| secret.data?.remove(VALUE_KEY));
-            values.insert(
-                personal_secret_key(name),
-                value.ok_or_else(|| LaunchError::Permanent(missing_secret_cause(name)))?,
-            );
+            let object_name = personal_secret_object_name(self.installation(), annotation(OWNER_ANNOTATION), name);
+            let secret = self.call_with_timeout(secrets.get_opt(&object_name)).await.map_err(permanent_if_refused)?;
+            let Some(value) = secret.and_then(|secret| secret.data?.remove(VALUE_KEY)) else {
+                return Err(LaunchError::Permanent(missing_secret_cause(name)));
+            };
+            values.insert(personal_secret_key(name), value);
         }
         Ok(values)
     }
 
-    /// `pod` is as the API has it. The kubelet waits for a Secret that is not there yet.
+    /// Creates the pod's own Secret, unless `values` is empty. `pod` must come from the API, because the owner
+    /// reference needs its uid. Creating the Secret after the pod is safe: the kubelet waits for a missing Secret.
     pub async fn create_pod_secret(
         &self,
         replica: &ReplicaHandle,
@@ -111,32 +116,32 @@ impl ClusterClient {
         if values.is_empty() {
             return Ok(());
         }
+
         let mut secret = self.build_secret(replica.object_name(), values);
         secret.metadata.owner_references = pod.owner_ref(&()).map(|owner| vec![owner]);
-        match self.call_with_timeout(self.secret_api(&replica.namespace).create(&PostParams::default(), &secret)).await
-        {
+        let secrets = self.secret_api(&replica.namespace);
+        match self.call_with_timeout(secrets.create(&PostParams::default(), &secret)).await {
             Err(KubeError::Api(status)) if status.is_already_exists() => Ok(()),
             created => created.map(drop).map_err(permanent_if_refused),
         }
     }
 
-    /// If we may not, we could not have made it either.
+    /// Deletes the pod's own Secret, if the pod has one.
     pub async fn delete_pod_secret(&self, replica: &ReplicaHandle, pod: &Pod) -> Result<(), LaunchError> {
         if !pod.annotations().contains_key(SECRETS_ANNOTATION) && !is_notebook(pod) {
             return Ok(());
         }
-        match self
-            .call_with_timeout(
-                self.secret_api(&replica.namespace).delete(&replica.object_name(), &DeleteParams::default()),
-            )
-            .await
-        {
+
+        let secrets = self.secret_api(&replica.namespace);
+        match self.call_with_timeout(secrets.delete(&replica.object_name(), &DeleteParams::default())).await {
+            // A server that may not delete the Secret could not have created it either.
             Err(KubeError::Api(status)) if status.code == 403 => Ok(()),
             deleted => ignore_not_found(deleted),
         }
     }
 }
 
+/// Converts an API error, and makes it permanent if trying again cannot help.
 fn permanent_if_refused(error: KubeError) -> LaunchError {
     permanent_refusal(&error).map_or_else(|| error.into(), LaunchError::Permanent)
 }

@@ -1,39 +1,49 @@
-//! Turns a pod's timestamped log back into the bytes that were written, and finds our place in it again.
+//! Turns a pod's timestamped log back into the bytes that the program wrote, and finds where an earlier read stopped.
 //!
-//! The kubelet can only resume at a whole second. Many lines may share a time, and stdout and stderr are stamped
-//! apart, so times do not even ascend. Our place is therefore an anchor, the first line with the highest time so
-//! far, and the lines and bytes that we have had since it began.
+//! The kubelet can resume a log only at a whole second, so a resumed response repeats some lines. A timestamp cannot
+//! identify a line either: many lines may share one, and stdout and stderr are stamped separately, so timestamps do not
+//! even ascend. A position is therefore an anchor, which is the first line with the highest timestamp so far, and the
+//! number of lines and bytes read since the anchor began. After lines with the times 5, 7, 6 and 7, for example, the
+//! anchor is the first 7, and a resumed response is skipped up to that line and for three lines from there.
 //!
-//! At the end of a rotated file the kubelet goes on with the newest one. If it is far behind, it skips those between
-//! without a word. That shows only as a leap in time after a line that came late.
+//! At the end of a rotated file, the kubelet goes on with the newest file. If the reader is far behind, the files
+//! between are skipped silently. The only sign of that is a jump in time after a line that arrived late.
 
 use bytes::Buf;
 use jiff::{SignedDuration, Timestamp};
 
 use crate::launcher::ReplicaOutput;
 
-/// More than lines are ever out of order by.
+/// An upper bound on how far the timestamps of lines are out of order.
 const MAX_TIMESTAMP_DISORDER: SignedDuration = SignedDuration::from_secs(2);
-/// The least time between two rotations that a kubelet can be set to, in nanoseconds.
+/// The shortest time between two rotations that a kubelet can be configured with.
 const MIN_ROTATION_INTERVAL_NANOS: i64 = 3_000_000_000;
+/// A line with no space in its first so many bytes has no timestamp.
 const MAX_TIMESTAMP_BYTES: usize = 40;
 pub const ROTATED_GAP_MESSAGE: &str = "output may be missing here: the node rotated the log before it was collected";
 
+/// How far a kubelet's log has been read.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct KubeletLogPosition {
-    /// Unix nanoseconds; 0 before the first line.
+    /// The anchor's timestamp in Unix nanoseconds, or 0 before the first line.
     anchor_nanos: i64,
+    /// How many whole lines have been read from the anchor on, including the anchor itself.
     lines_since_anchor: i64,
-    /// Into the line that follows those.
+    /// How many bytes have been read of the line after those whole lines.
     bytes_into_line: i64,
-    /// When we last got any, in Unix nanoseconds.
+    /// When the server last received any output, in Unix nanoseconds.
     last_received_nanos: i64,
 }
 
 impl From<&[u8]> for KubeletLogPosition {
     fn from(mut bytes: &[u8]) -> Self {
-        let [anchor, lines, bytes, received] = [(); 4].map(|()| bytes.try_get_i64_le().unwrap_or(0));
-        Self { anchor_nanos: anchor, lines_since_anchor: lines, bytes_into_line: bytes, last_received_nanos: received }
+        let mut next_field = || bytes.try_get_i64_le().unwrap_or(0);
+        Self {
+            anchor_nanos: next_field(),
+            lines_since_anchor: next_field(),
+            bytes_into_line: next_field(),
+            last_received_nanos: next_field(),
+        }
     }
 }
 
@@ -44,43 +54,44 @@ impl KubeletLogPosition {
             .concat()
     }
 
-    /// Where to ask the kubelet to begin.
+    /// The time from which to request the log so that the response includes the anchor. `None` asks for the whole log.
     pub fn since_time(self) -> Option<Timestamp> {
-        Timestamp::from_nanosecond(self.anchor_nanos.into())
-            .ok()
-            .filter(|_| self.anchor_nanos > 0)?
-            .checked_sub(MAX_TIMESTAMP_DISORDER)
-            .ok()
+        if self.anchor_nanos <= 0 {
+            return None;
+        }
+        let anchor = Timestamp::from_nanosecond(self.anchor_nanos.into()).ok()?;
+        anchor.checked_sub(MAX_TIMESTAMP_DISORDER).ok()
     }
 }
 
+/// What the decoder does with the text that it reads next.
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum DecoderMode {
-    /// The anchor is still to come.
+    /// Skips text, because the response has not reached the anchor yet.
     SeekingAnchor,
-    /// So much is still to be passed over.
-    SkippingRepeated {
-        lines: i64,
-        bytes: i64,
-    },
-    /// The rest of a line whose beginning was rotated away, and of which we may have had any part.
+    /// Skips this many lines and then this many bytes, which an earlier response has delivered.
+    SkippingRepeated { lines: i64, bytes: i64 },
+    /// Skips the rest of a line whose beginning was rotated away, because any part of it may have been delivered.
     DroppingPartialLine,
+    /// Passes text on as new output.
     Live,
 }
 
-/// Reads one response.
+/// Decodes one response of the kubelet's log endpoint.
 pub struct KubeletLogDecoder {
     pub position: KubeletLogPosition,
     mode: DecoderMode,
+    /// The bytes read so far of the current line's timestamp. After a kubelet error, it holds the error's first word.
     partial_timestamp: Vec<u8>,
-    /// The time of the line under way, in Unix milliseconds, once its stamp has been read.
+    /// The time of the current line in Unix milliseconds, once its timestamp has been read.
     line_time_millis: Option<i64>,
     has_kubelet_error: bool,
-    /// When the response began, in Unix nanoseconds. No rotation before that can have made it skip.
+    /// When the response began, in Unix nanoseconds. A rotation before that time cannot make the response skip a file.
     opened_at_nanos: i64,
-    /// The anchor came so late that whole files may have come and gone since it was written.
+    /// Whether the anchor arrived so late that whole files may have come and gone since it was written.
     pub is_behind: bool,
-    /// The time of the last line before a leap. `feed` stops there, for its caller to take this.
+    /// The anchor's time before a suspicious jump in time. `decode` stops at the jump until its caller has taken this
+    /// value.
     pub time_before_jump: Option<Timestamp>,
 }
 
@@ -99,24 +110,27 @@ impl KubeletLogDecoder {
         }
     }
 
-    /// Whether everything before the point that the response has reached is accounted for.
+    /// Whether the response has passed all the text that earlier responses delivered.
     pub fn has_caught_up(&self) -> bool {
         matches!(self.mode, DecoderMode::Live | DecoderMode::DroppingPartialLine)
     }
 
-    /// Whether the kubelet wrote an error into the response. It has no stamp, and is not the job's output.
+    /// Whether the kubelet wrote an error into the response. Such an error has no timestamp, and is not the job's
+    /// output.
     pub fn has_failed(&self) -> bool {
         self.has_kubelet_error || !self.partial_timestamp.is_empty()
     }
 
-    /// Whether that error came from the container runtime, which the kubelet asks only at the end of the file.
+    /// Whether the error in the response came from the container runtime. The kubelet asks the runtime only at the end
+    /// of the file, so no output was lost.
     pub fn has_runtime_error(&self) -> bool {
         self.has_kubelet_error && self.partial_timestamp == b"rpc"
     }
 
-    /// Takes all of `bytes`, or those up to a leap.
+    /// Consumes all of `bytes`, or those up to a jump in time, and returns the new output in them.
     pub fn decode(&mut self, bytes: &mut &[u8], now: Timestamp) -> ReplicaOutput {
-        let (mut output, now) = (ReplicaOutput::default(), now.as_nanosecond() as i64);
+        let mut output = ReplicaOutput::default();
+        let now = now.as_nanosecond() as i64;
         while !bytes.is_empty() && self.time_before_jump.is_none() {
             *bytes = match self.line_time_millis {
                 _ if self.has_kubelet_error => &[],
@@ -124,23 +138,27 @@ impl KubeletLogDecoder {
                 Some(time) => self.read_text(bytes, time, &mut output),
             };
         }
+
         if !output.text.data().is_empty() {
             self.position.last_received_nanos = now;
         }
         ReplicaOutput { position: self.position.encode(), ..output }
     }
 
+    /// Reads the timestamp at the start of a line, or as much of it as `bytes` holds. Returns the bytes that remain.
     fn read_timestamp<'a>(&mut self, bytes: &'a [u8], now: i64, output: &mut ReplicaOutput) -> &'a [u8] {
         let end = bytes.iter().take(MAX_TIMESTAMP_BYTES).position(|byte| matches!(byte, b' ' | b'\n'));
         if end.is_none() && self.partial_timestamp.len() + bytes.len() < MAX_TIMESTAMP_BYTES {
             self.partial_timestamp.extend(bytes);
             return &[];
         }
-        let (stamp, rest) = bytes.split_at(end.unwrap_or(0));
-        self.partial_timestamp.extend(stamp);
-        let time = str::from_utf8(&self.partial_timestamp).ok().and_then(|stamp| stamp.parse::<Timestamp>().ok());
+
+        let (timestamp, rest) = bytes.split_at(end.unwrap_or(0));
+        self.partial_timestamp.extend(timestamp);
+        let time =
+            str::from_utf8(&self.partial_timestamp).ok().and_then(|timestamp| timestamp.parse::<Timestamp>().ok());
         let Some((time, text)) = time.zip(rest.strip_prefix(b" ")) else {
-            // A response can begin inside a long line. Later, only an error has no stamp.
+            // A response can begin inside a long line, before the anchor. After that, only an error has no timestamp.
             self.has_kubelet_error = self.mode != DecoderMode::SeekingAnchor;
             if !self.has_kubelet_error {
                 self.partial_timestamp.clear();
@@ -150,51 +168,69 @@ impl KubeletLogDecoder {
         };
         self.partial_timestamp.clear();
         self.line_time_millis = Some(time.as_millisecond());
+
         let time = time.as_nanosecond() as i64;
         if time > self.position.anchor_nanos {
-            if self.is_behind && time - self.position.anchor_nanos >= MIN_ROTATION_INTERVAL_NANOS {
-                self.time_before_jump = Timestamp::from_nanosecond(self.position.anchor_nanos.into()).ok();
-            }
-            self.is_behind = now - time.max(self.opened_at_nanos) >= MIN_ROTATION_INTERVAL_NANOS;
-            let torn = self.position.bytes_into_line > 0 && time <= self.position.last_received_nanos;
-            let in_place = self.mode == DecoderMode::Live;
-            output.gap_message = output.gap_message.or((!in_place).then_some(ROTATED_GAP_MESSAGE));
-            self.mode = if torn && !in_place { DecoderMode::DroppingPartialLine } else { DecoderMode::Live };
-            self.position =
-                KubeletLogPosition { anchor_nanos: time, lines_since_anchor: 0, bytes_into_line: 0, ..self.position };
+            self.move_anchor(time, now, output);
         } else if time == self.position.anchor_nanos && self.mode == DecoderMode::SeekingAnchor {
             self.skip_repeated(self.position.lines_since_anchor, self.position.bytes_into_line);
         }
         text
     }
 
+    /// Makes the line that begins here the anchor, and notes any sign that output before it was lost.
+    fn move_anchor(&mut self, time: i64, now: i64, output: &mut ReplicaOutput) {
+        if self.is_behind && time - self.position.anchor_nanos >= MIN_ROTATION_INTERVAL_NANOS {
+            self.time_before_jump = Timestamp::from_nanosecond(self.position.anchor_nanos.into()).ok();
+        }
+        self.is_behind = now - time.max(self.opened_at_nanos) >= MIN_ROTATION_INTERVAL_NANOS;
+
+        // If a newer line comes before the old position was found, a rotation has taken that position away.
+        let is_position_lost = self.mode != DecoderMode::Live;
+        if is_position_lost {
+            output.gap_message.get_or_insert(ROTATED_GAP_MESSAGE);
+        }
+        let may_be_partly_delivered = self.position.bytes_into_line > 0 && time <= self.position.last_received_nanos;
+        self.mode = if is_position_lost && may_be_partly_delivered {
+            DecoderMode::DroppingPartialLine
+        } else {
+            DecoderMode::Live
+        };
+        self.position =
+            KubeletLogPosition { anchor_nanos: time, lines_since_anchor: 0, bytes_into_line: 0, ..self.position };
+    }
+
+    /// Sets how much repeated text is left to skip, and goes live if that is none.
     fn skip_repeated(&mut self, lines: i64, bytes: i64) {
         self.mode =
             if (lines, bytes) == (0, 0) { DecoderMode::Live } else { DecoderMode::SkippingRepeated { lines, bytes } };
     }
 
+    /// Reads text up to the end of the current line at most, and skips or outputs it. Returns the bytes that remain.
     fn read_text<'a>(&mut self, bytes: &'a [u8], time: i64, output: &mut ReplicaOutput) -> &'a [u8] {
         let mut length = bytes.iter().position(|byte| *byte == b'\n').map_or(bytes.len(), |end| end + 1);
         if let DecoderMode::SkippingRepeated { lines: 0, bytes } = self.mode {
             length = length.min(bytes as usize);
         }
         let (text, rest) = bytes.split_at(length);
-        let whole = text.ends_with(b"\n");
-        if whole {
+        let ends_line = text.ends_with(b"\n");
+        if ends_line {
             self.line_time_millis = None;
         }
+
         match self.mode {
             DecoderMode::SeekingAnchor => {}
             DecoderMode::SkippingRepeated { lines: 0, bytes } => self.skip_repeated(0, bytes - length as i64),
-            DecoderMode::SkippingRepeated { lines, bytes } => self.skip_repeated(lines - i64::from(whole), bytes),
+            DecoderMode::SkippingRepeated { lines, bytes } => self.skip_repeated(lines - i64::from(ends_line), bytes),
             DecoderMode::DroppingPartialLine | DecoderMode::Live => {
                 if self.mode == DecoderMode::Live {
                     output.text.push(time, text);
                 }
                 self.position.bytes_into_line += length as i64;
-                if whole {
-                    (self.mode, self.position.lines_since_anchor, self.position.bytes_into_line) =
-                        (DecoderMode::Live, self.position.lines_since_anchor + 1, 0);
+                if ends_line {
+                    self.mode = DecoderMode::Live;
+                    self.position.lines_since_anchor += 1;
+                    self.position.bytes_into_line = 0;
                 }
             }
         }
@@ -214,13 +250,14 @@ mod tests {
         [format!("{:.9} ", Timestamp::from_second(second).unwrap()).as_bytes(), text].concat()
     }
 
-    /// Feeds responses one after another, as reconnects would.
-    fn decode_responses(responses: &[&[u8]], piece: usize) -> Vec<u8> {
-        let (mut collected, mut position) = (Vec::new(), Vec::new());
+    /// Decodes responses one after another, as after reconnects, and returns the output with `<gap>` at each gap.
+    fn decode_responses(responses: &[&[u8]], chunk_size: usize) -> Vec<u8> {
+        let mut collected = Vec::new();
+        let mut position = Vec::new();
         for response in responses {
             let mut decoder = KubeletLogDecoder::new(position.as_slice().into(), NOW);
-            for mut piece in response.chunks(piece) {
-                let output = decoder.decode(&mut piece, NOW);
+            for mut chunk in response.chunks(chunk_size) {
+                let output = decoder.decode(&mut chunk, NOW);
                 collected.extend(output.gap_message.map_or(&b""[..], |_| b"<gap>"));
                 collected.extend(output.text.data());
                 position = output.position;
@@ -230,19 +267,29 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(7),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
 
         #[test]
         fn responses_that_break_anywhere_add_up_to_the_output_exactly_once(
-            lines in prop::collection::vec((1..4i64, prop::collection::vec(prop::sample::select(b"a \r\0\xff".to_vec()), 0..60)), 1..12),
+            lines in prop::collection::vec(
+                (1..4i64, prop::collection::vec(prop::sample::select(b"a \r\0\xff".to_vec()), 0..60)),
+                1..12,
+            ),
             breaks in prop::collection::vec(any::<prop::sample::Index>(), 0..4),
-            piece in 1..90usize,
+            chunk_size in 1..90usize,
         ) {
-            let lines: Vec<_> = lines.into_iter().map(|(second, text)| (second, [text, vec![b'\n']].concat())).collect();
+            let lines: Vec<_> =
+                lines.into_iter().map(|(second, text)| (second, [text, vec![b'\n']].concat())).collect();
             let log: Vec<u8> = lines.iter().flat_map(|(second, text)| timestamped_line(*second, text)).collect();
             let mut responses: Vec<_> = breaks.iter().map(|at| &log[..at.index(log.len())]).collect();
             responses.extend([&log[..], &log[..]]);
-            prop_assert_eq!(decode_responses(&responses, piece), lines.into_iter().flat_map(|(_, text)| text).collect::<Vec<_>>());
+
+            let written: Vec<_> = lines.into_iter().flat_map(|(_, text)| text).collect();
+            prop_assert_eq!(decode_responses(&responses, chunk_size), written);
         }
     }
 
@@ -253,21 +300,21 @@ mod tests {
     }
 
     #[test]
-    fn a_leap_in_time_counts_only_after_a_line_that_began_late_and_costs_no_output() {
+    fn a_jump_in_time_counts_only_after_a_line_that_arrived_late_and_loses_no_output() {
         let at = |second| Timestamp::from_second(second).unwrap();
-        for (began, leap) in [(2, None), (30, Some(at(1)))] {
+        for (arrival_second, expected_jump) in [(2, None), (30, Some(at(1)))] {
             let mut decoder = KubeletLogDecoder::new(KubeletLogPosition::default(), at(1));
-            decoder.decode(&mut timestamped_line(1, b"10%\r").as_slice(), at(began));
+            decoder.decode(&mut timestamped_line(1, b"10%\r").as_slice(), at(arrival_second));
             let bytes = [b"100%\n".to_vec(), timestamped_line(25, b"saved\n")].concat();
             let mut rest = bytes.as_slice();
             let before = decoder.decode(&mut rest, at(31));
-            assert_eq!(decoder.time_before_jump.take(), leap);
+            assert_eq!(decoder.time_before_jump.take(), expected_jump);
             assert_eq!([before.text.data(), decoder.decode(&mut rest, at(31)).text.data()].concat(), b"100%\nsaved\n");
         }
     }
 
     #[test]
-    fn a_line_that_a_rotation_tore_is_not_repeated() {
+    fn a_line_that_a_rotation_split_is_not_repeated() {
         let after = [timestamped_line(5, b"20%\r30%\n"), timestamped_line(6, b"done\n")].concat();
         assert_eq!(decode_responses(&[&timestamped_line(1, b"10%\r20%\r"), &after], 7), b"10%\r20%\r<gap>done\n");
     }

@@ -1,7 +1,7 @@
-//! Reads the log that the kubelet keeps of a pod, through broken connections and rotation.
+//! Reads the log that the kubelet keeps of a pod, across broken connections and log rotation.
 //!
-//! A task's pod has a spool, from which its output is read instead. This log serves for a pod that has none: a helper
-//! that reads a task's folders, and a pod that an earlier release defined and that still runs.
+//! A task's pod has a log spool, from which its output is read instead. The kubelet's log serves the pods that have no
+//! spool: file-access pods, and pods that an earlier release defined and that still run.
 
 mod decoder;
 
@@ -26,90 +26,109 @@ use crate::{
 };
 
 const READ_BUFFER_BYTES: usize = 64 << 10;
-/// A stream that has carried less is not in the midst of a file that has been rotated away.
+/// When its container ends, a response that has carried fewer bytes than this is dropped and requested again. Such a
+/// response cannot be in the middle of a file that has been rotated away.
 const MAX_BYTES_FOR_EARLY_REOPEN: usize = 1 << 20;
-/// The longest stamp: with nanoseconds and a zone's offset.
+/// The length of the longest timestamp, which has nanoseconds and a time zone's offset.
 const LONGEST_TIMESTAMP_BYTES: i64 = 35;
-/// How often a node may fail to give the log of an ended container.
+/// How many times a node may fail to return the log of an ended container before the server gives up.
 const MAX_TRIES_AFTER_END: u32 = 5;
 const LOST_END_GAP_MESSAGE: &str = "the end of this log may be missing: the node no longer had it";
 
+/// How far a pod has come, as far as it matters for reading its log.
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum PodStage {
+    /// The container has not ended.
     Running,
+    /// The container has ended, and its log can still be read.
     Ended,
-    /// Ended and deleted. The node drops the log at once, and only a stream that is already open gets the rest.
+    /// The container has ended and the pod is being deleted. The node drops the log at once, and only a response that
+    /// is already open gets the rest.
     Deleted,
+    /// The pod no longer exists.
     Gone,
 }
 
-/// `None` while the API is out of reach.
+/// Returns the stage of the replica's pod, or `None` while the API is unreachable.
 async fn pod_stage(pods: &PodCache, replica: &ReplicaHandle) -> Option<PodStage> {
     Some(match pods.get(replica, false).await.ok()? {
         None => PodStage::Gone,
-        Some(known) if !observation::has_ended(&known.pod) => PodStage::Running,
-        Some(known) if observation::is_deleted(&known.pod) => PodStage::Deleted,
+        Some(cached) if !observation::has_ended(&cached.pod) => PodStage::Running,
+        Some(cached) if observation::is_deleted(&cached.pod) => PodStage::Deleted,
         Some(_) => PodStage::Ended,
     })
 }
 
-async fn wait_for_pod_end(pods: &PodCache, replica: &ReplicaHandle, bell: &mut Subscription<AttemptId>) -> PodStage {
+/// Waits until the pod is past `PodStage::Running`, and returns its stage.
+async fn wait_for_pod_end(
+    pods: &PodCache,
+    replica: &ReplicaHandle,
+    pod_changed: &mut Subscription<AttemptId>,
+) -> PodStage {
     loop {
         match pod_stage(pods, replica).await {
-            Some(PodStage::Running) => bell.notified().await,
+            Some(PodStage::Running) => pod_changed.notified().await,
             Some(ended) => return ended,
             None => sleep(Duration::from_secs(1)).await,
         }
     }
 }
 
-/// Whether the newest file of the log reaches back to `time`. If so, there has been no rotation since.
+/// Whether the newest file of the log reaches back to `time`. If so, the log has not been rotated since then.
 async fn log_reaches_back_to(cluster: &ClusterClient, replica: &ReplicaHandle, time: Timestamp) -> bool {
     first_line_timestamp(cluster, replica, None).await.is_some_and(|first| first <= time)
 }
 
-/// When the first line was written: of the newest file, or of so many last lines.
+/// Returns when the first line of the log's newest file was written. With `tail_lines`, it is the first of that many
+/// last lines.
 pub async fn first_line_timestamp(
     cluster: &ClusterClient,
     replica: &ReplicaHandle,
     tail_lines: Option<i64>,
 ) -> Option<Timestamp> {
-    let first = LogParams {
+    let options = LogParams {
         container: Some(MAIN_CONTAINER.into()),
         timestamps: true,
         tail_lines,
         limit_bytes: Some(LONGEST_TIMESTAMP_BYTES),
         ..LogParams::default()
     };
+
     let mut head = Vec::new();
     let read = async {
-        let response = cluster.pod_api(&replica.namespace).log_stream(&replica.object_name(), &first).await?;
+        let response = cluster.pod_api(&replica.namespace).log_stream(&replica.object_name(), &options).await?;
         pin!(response).read_to_end(&mut head).await.map_err(kube::Error::ReadEvents)
     };
-    // With no answer there is no stamp, and so no assurance.
+    // If the call fails, there is no timestamp to parse, and the result is `None`.
     let _ = cluster.call_with_timeout(read).await;
-    String::from_utf8_lossy(&head).split(' ').next().and_then(|stamp| stamp.parse().ok())
+    String::from_utf8_lossy(&head).split(' ').next().and_then(|timestamp| timestamp.parse().ok())
 }
 
+/// Streams the main container's log from `position` until the container has ended, with as many requests as that takes.
+/// Wherever output may have been lost, the stream carries a gap message.
 pub fn stream_log(
     cluster: ClusterClient,
     pods: Arc<PodCache>,
     replica: ReplicaHandle,
     mut position: KubeletLogPosition,
-    mut bell: Subscription<AttemptId>,
+    mut pod_changed: Subscription<AttemptId>,
 ) -> impl Stream<Item = ReplicaOutput> + Send {
     async_stream::stream! {
-        let (api, name) = (cluster.pod_api(&replica.namespace), replica.object_name());
+        let api = cluster.pod_api(&replica.namespace);
+        let name = replica.object_name();
         let mut buffer = vec![0; READ_BUFFER_BYTES];
-        // Whether the last stream that followed the container was in order up to its own end.
-        let mut followed_to_end = false;
-        let (mut failures, mut last_tries) = (0, 0);
-        let whole = loop {
-            let now = pod_stage(&pods, &replica).await.unwrap_or(PodStage::Running);
-            if now == PodStage::Gone {
-                break followed_to_end;
+        // Whether the last response that followed the running container ended cleanly, with nothing missing at its end.
+        let mut has_followed_to_end = false;
+        let mut failures = 0;
+        let mut tries_after_end = 0;
+
+        // Each pass makes one request, and reads its response.
+        let is_log_complete = loop {
+            let stage = pod_stage(&pods, &replica).await.unwrap_or(PodStage::Running);
+            if stage == PodStage::Gone {
+                break has_followed_to_end;
             }
-            let follow = now == PodStage::Running;
+            let follow = stage == PodStage::Running;
             let options = LogParams {
                 container: Some(MAIN_CONTAINER.into()),
                 follow,
@@ -117,31 +136,41 @@ pub fn stream_log(
                 timestamps: true,
                 ..LogParams::default()
             };
+
             let mut decoder = KubeletLogDecoder::new(position, Timestamp::now());
-            let (mut answered, mut finished, mut refused, mut carried) = (true, false, false, 0);
+            let mut is_api_reachable = true;
+            let mut has_reached_eof = false;
+            let mut was_refused = false;
+            let mut bytes_read = 0;
             match cluster.call_with_timeout(api.log_stream(&name, &options)).await {
                 Ok(response) => {
-                    let (mut response, mut ended) = (pin!(response), pin!(wait_for_pod_end(&pods, &replica, &mut bell)));
-                    let mut running = follow;
+                    let mut response = pin!(response);
+                    let mut pod_end = pin!(wait_for_pod_end(&pods, &replica, &mut pod_changed));
+                    let mut is_running = follow;
                     loop {
-                        // A connection that was dropped without a word looks like a silent job.
-                        let patience = if running { cluster.watch_timeout * 5 } else { cluster.request_timeout };
+                        // A connection that was dropped silently looks just like a job that writes nothing.
+                        let read_timeout = if is_running { cluster.watch_timeout * 5 } else { cluster.request_timeout };
                         let read = tokio::select! {
-                            read = timeout(patience, response.read(&mut buffer)) => read,
-                            stage = &mut ended, if running => {
-                                running = false;
-                                // The kubelet takes up to a second to end the stream. A new read is quicker.
-                                if stage == PodStage::Ended && carried < MAX_BYTES_FOR_EARLY_REOPEN { break } else { continue }
+                            read = timeout(read_timeout, response.read(&mut buffer)) => read,
+                            end_stage = &mut pod_end, if is_running => {
+                                is_running = false;
+                                // The kubelet takes up to a second to end the response. A new request is quicker.
+                                if end_stage == PodStage::Ended && bytes_read < MAX_BYTES_FOR_EARLY_REOPEN {
+                                    break;
+                                }
+                                continue;
                             }
                         };
                         let Ok(Ok(count @ 1..)) = read else {
-                            finished = matches!(read, Ok(Ok(_)));
-                            if read.is_err() {
+                            has_reached_eof = matches!(read, Ok(Ok(_)));
+                            let has_timed_out = read.is_err();
+                            if has_timed_out {
                                 failures = 0;
                             }
                             break;
                         };
-                        carried += count;
+
+                        bytes_read += count;
                         let mut bytes = &buffer[..count];
                         while !bytes.is_empty() {
                             let output = decoder.decode(&mut bytes, Timestamp::now());
@@ -149,48 +178,69 @@ pub fn stream_log(
                                 failures = 0;
                                 yield output;
                             }
-                            // A response that does not follow stays in one file.
-                            if let Some(before) = decoder.time_before_jump.take().filter(|_| follow)
-                                && !log_reaches_back_to(&cluster, &replica, before).await
+                            // A response that does not follow stays in one file, so it cannot have skipped any.
+                            if let Some(time_before_jump) = decoder.time_before_jump.take().filter(|_| follow)
+                                && !log_reaches_back_to(&cluster, &replica, time_before_jump).await
                             {
-                                let position = decoder.position.encode();
-                                yield ReplicaOutput { gap_message: Some(ROTATED_GAP_MESSAGE), position, ..ReplicaOutput::default() };
+                                yield gap_at(decoder.position, ROTATED_GAP_MESSAGE);
                             }
                         }
                     }
                 }
                 Err(error) => {
                     tracing::debug!(pod = name, error = describe_kube_error(&error), "cannot read a log");
-                    refused = matches!(&error, kube::Error::Api(status) if matches!(status.code, 400 | 404));
-                    // An outage of the API says nothing about the log; the pod waits for us.
-                    answered = matches!(&error, kube::Error::Api(status) if status.code <= 500 && status.code != 429)
-                        || cluster.get_pod(&replica).await.is_ok();
+                    was_refused = matches!(&error, kube::Error::Api(status) if matches!(status.code, 400 | 404));
+                    // An outage of the API says nothing about the log, and the finalizer keeps the pod meanwhile.
+                    let is_real_answer =
+                        matches!(&error, kube::Error::Api(status) if status.code <= 500 && status.code != 429);
+                    is_api_reachable = is_real_answer || cluster.get_pod(&replica).await.is_ok();
                 }
             }
-            let nothing_left = refused || (finished && decoder.position == position);
+
+            let had_nothing_new = was_refused || (has_reached_eof && decoder.position == position);
             position = decoder.position;
-            tracing::debug!(pod = name, ?now, finished, carried, failed = decoder.has_failed(), "a log response ended");
-            let in_order = finished && decoder.has_caught_up();
+            tracing::debug!(
+                pod = name,
+                now = ?stage,
+                finished = has_reached_eof,
+                carried = bytes_read,
+                failed = decoder.has_failed(),
+                "a log response ended"
+            );
+            let has_ended_caught_up = has_reached_eof && decoder.has_caught_up();
             failures += 1;
             let pause = backoff(Duration::from_millis(200), Duration::from_secs(10), failures);
+
             if follow {
-                let sound = in_order && !decoder.is_behind && (!decoder.has_failed() || decoder.has_runtime_error());
-                // A slow watch makes us ask again when the container is gone. That casts no doubt on the stream before.
-                followed_to_end = sound || (followed_to_end && nothing_left);
-                // A stream usually ends because its container has, which the watch tells a moment later.
-                let _ = timeout(pause.max(Duration::from_secs(finished.into())), wait_for_pod_end(&pods, &replica, &mut bell)).await;
+                let has_ended_cleanly =
+                    has_ended_caught_up && !decoder.is_behind && (!decoder.has_failed() || decoder.has_runtime_error());
+                // A slow watch causes another request after the container is gone. That request finds nothing new,
+                // and casts no doubt on the response before it.
+                has_followed_to_end = has_ended_cleanly || (has_followed_to_end && had_nothing_new);
+                // A response usually ends because its container has ended, which the watch reports a moment later.
+                let pause = if has_reached_eof { pause.max(Duration::from_secs(1)) } else { pause };
+                let _ = timeout(pause, wait_for_pod_end(&pods, &replica, &mut pod_changed)).await;
                 continue;
             }
-            last_tries += u32::from(answered);
-            if in_order && !decoder.has_failed() {
+
+            tries_after_end += u32::from(is_api_reachable);
+            if has_ended_caught_up && !decoder.has_failed() {
                 break true;
-            } else if (finished && (now == PodStage::Deleted || !decoder.has_failed())) || last_tries >= MAX_TRIES_AFTER_END {
-                break followed_to_end;
+            }
+            let is_retry_useless = has_reached_eof && (stage == PodStage::Deleted || !decoder.has_failed());
+            if is_retry_useless || tries_after_end >= MAX_TRIES_AFTER_END {
+                break has_followed_to_end;
             }
             sleep(pause).await;
         };
-        if !whole {
-            yield ReplicaOutput { gap_message: Some(LOST_END_GAP_MESSAGE), position: position.encode(), ..ReplicaOutput::default() };
+
+        if !is_log_complete {
+            yield gap_at(position, LOST_END_GAP_MESSAGE);
         }
     }
+}
+
+/// A chunk with no text, which only says that output may be missing at `position`.
+fn gap_at(position: KubeletLogPosition, message: &'static str) -> ReplicaOutput {
+    ReplicaOutput { gap_message: Some(message), position: position.encode(), ..ReplicaOutput::default() }
 }

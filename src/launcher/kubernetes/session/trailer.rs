@@ -1,21 +1,25 @@
-//! Finding where a command's output ends. If a command exits while output is on its way, Kubernetes may drop that and
-//! still report success. So a shell around the command ends each output with a mark and the exit code, and stays.
+//! Finds where a command's output really ends.
+//!
+//! If a command exits while its output is on the way, Kubernetes may drop that output and still report success. So
+//! `exec_wrapper.sh` runs the command, ends both stdout and stderr with a trailer, and then stays alive. A trailer is a
+//! marker, made of the byte 0xF5 and a random word, followed by the exit code in three digits. Once the trailer has
+//! arrived, so has everything before it.
 
 use std::mem::take;
 
 use bytes::Bytes;
 use memchr::memmem;
 
-/// No UTF-8 text has it, so text is never held back.
+/// The first byte of a marker. It never occurs in UTF-8, so text is never withheld.
 const MARKER_FIRST_BYTE: u8 = 0o365;
 const EXIT_CODE_DIGITS: usize = 3;
 
-/// One output of one command.
+/// Looks for the trailer in one output stream, stdout or stderr, of one command.
 pub struct TrailerScanner {
     marker: Vec<u8>,
-    /// What may be the beginning of the mark.
+    /// The bytes that are held back because they may be the beginning of the trailer.
     withheld: Vec<u8>,
-    /// Once the output has ended.
+    /// The command's exit code, once the whole trailer has arrived.
     pub exit_code: Option<i32>,
 }
 
@@ -24,24 +28,35 @@ impl TrailerScanner {
         Self { marker: [&[MARKER_FIRST_BYTE], word.as_bytes()].concat(), withheld: Vec::new(), exit_code: None }
     }
 
-    /// Returns what is certainly the command's.
+    /// Takes the next chunk of the stream, and returns the bytes that are certainly the command's own output.
     pub fn strip_trailer(&mut self, data: &[u8]) -> Bytes {
-        let mut all = take(&mut self.withheld);
-        all.extend_from_slice(if self.exit_code.is_none() { data } else { &[] });
-        let begun = || (1..self.marker.len()).rev().find(|length| all.ends_with(&self.marker[..*length])).unwrap_or(0);
-        self.withheld = all.split_off(memmem::find(&all, &self.marker).unwrap_or_else(|| all.len() - begun()));
+        let mut output = take(&mut self.withheld);
+        if self.exit_code.is_none() {
+            output.extend_from_slice(data);
+        }
+
+        let trailer_start =
+            memmem::find(&output, &self.marker).unwrap_or_else(|| output.len() - self.partial_marker_length(&output));
+        self.withheld = output.split_off(trailer_start);
         if let Some(digits) = self.withheld.get(self.marker.len()..self.marker.len() + EXIT_CODE_DIGITS) {
             self.exit_code = Some(String::from_utf8_lossy(digits).parse().unwrap_or(255));
             self.withheld.clear();
         }
-        all.into()
+        output.into()
     }
 
+    /// The length of the longest beginning of the marker that `bytes` ends with.
+    fn partial_marker_length(&self, bytes: &[u8]) -> usize {
+        (1..self.marker.len()).rev().find(|length| bytes.ends_with(&self.marker[..*length])).unwrap_or(0)
+    }
+
+    /// Whether bytes are withheld that may still turn out not to be the marker.
     pub fn has_partial_marker(&self) -> bool {
         (1..self.marker.len()).contains(&self.withheld.len())
     }
 
-    /// For when no more has come: the command may be waiting for an answer to it.
+    /// Releases a partial marker as ordinary output. Call it when nothing more has arrived for a while, because the
+    /// command may be waiting for an answer to those bytes.
     pub fn flush_partial_marker(&mut self) -> Bytes {
         if self.has_partial_marker() { take(&mut self.withheld).into() } else { Bytes::new() }
     }
@@ -55,13 +70,13 @@ mod tests {
     fn the_output_and_the_code_are_the_same_wherever_they_are_cut() {
         let sent = b"a\xf5wo\xf5\xf5word007 and more";
         for size in 1..=sent.len() {
-            let mut trailer = TrailerScanner::new("word");
-            let passed = Vec::from_iter(sent.chunks(size).flat_map(|chunk| trailer.strip_trailer(chunk)));
-            assert_eq!((&passed[..], trailer.exit_code), (&b"a\xf5wo\xf5"[..], Some(7)), "in chunks of {size}");
+            let mut scanner = TrailerScanner::new("word");
+            let passed = Vec::from_iter(sent.chunks(size).flat_map(|chunk| scanner.strip_trailer(chunk)));
+            assert_eq!((&passed[..], scanner.exit_code), (&b"a\xf5wo\xf5"[..], Some(7)), "in chunks of {size}");
         }
-        let mut trailer = TrailerScanner::new("word");
+        let mut scanner = TrailerScanner::new("word");
         assert_eq!(
-            (&*trailer.strip_trailer(b"a\xf5w"), &*trailer.flush_partial_marker(), trailer.has_partial_marker()),
+            (&*scanner.strip_trailer(b"a\xf5w"), &*scanner.flush_partial_marker(), scanner.has_partial_marker()),
             (&b"a"[..], &b"\xf5w"[..], false)
         );
     }

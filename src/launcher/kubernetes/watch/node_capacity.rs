@@ -1,10 +1,14 @@
-//! The cluster's capacity, from a watch of its nodes and one of other people's pods.
+//! Keeps the cluster's capacity current, by watching the nodes and the pods that are not this installation's.
 
-use std::{collections::HashMap, pin::pin, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    pin::pin,
+    sync::Arc,
+};
 
 use futures::{StreamExt, stream};
 use k8s_openapi::{
-    api::core::v1::{Container, Node, Pod},
+    api::core::v1::{Container, Node, Pod, ResourceRequirements},
     apimachinery::pkg::api::resource,
 };
 use kube::{
@@ -17,134 +21,161 @@ use super::watch_forever;
 use crate::{
     domain::{
         base::{amount::ResourceAmount, quantity::Quantity},
-        cluster::{
-            node,
-            node::{ClusterCapacity, Taint},
-        },
+        cluster::node::{ClusterCapacity, ClusterNode, Taint},
     },
     launcher::kubernetes::{KubernetesSettings, api::ClusterClient, pod::INSTALLATION_LABEL},
 };
 
-/// Events that are waiting together are published once.
+/// Up to this many waiting events are applied together, and the capacity is published once for all of them.
 const MAX_EVENTS_PER_BATCH: usize = 256;
 
-/// What is kept of each object of one kind.
+/// A summary of type `T` for each watched object of one kind, by namespace and name.
 struct WatchCache<T> {
-    /// `None` until they have been listed.
+    /// The current summaries, or `None` until the first list is complete.
     objects: Option<HashMap<String, T>>,
+    /// The list that is being received. It replaces `objects` once it is complete.
     partial_list: HashMap<String, T>,
 }
 
 impl<T: PartialEq + Clone> WatchCache<T> {
-    /// Returns whether that has changed.
-    fn apply_event<K: ResourceExt>(&mut self, event: Event<K>, keep: impl Fn(&K) -> T) -> bool {
+    /// Applies one event of the watch, and returns whether `objects` may have changed.
+    fn apply_event<K: ResourceExt>(&mut self, event: Event<K>, summarize: impl Fn(&K) -> T) -> bool {
         let key = |object: &K| format!("{}/{}", object.namespace().unwrap_or_default(), object.name_any());
         match (event, &mut self.objects) {
-            (Event::Init, _) => self.partial_list.clear(),
-            (Event::InitApply(object), _) => drop(self.partial_list.insert(key(&object), keep(&object))),
-            (Event::InitDone, known) => {
-                *known = Some(std::mem::take(&mut self.partial_list));
-                return true;
+            (Event::Init, _) => {
+                self.partial_list.clear();
+                false
             }
-            (Event::Apply(object), Some(known)) => {
-                let kept = keep(&object);
-                return known.insert(key(&object), kept.clone()) != Some(kept);
+            (Event::InitApply(object), _) => {
+                self.partial_list.insert(key(&object), summarize(&object));
+                false
             }
-            (Event::Delete(object), Some(known)) => return known.remove(&key(&object)).is_some(),
-            (_, None) => {}
+            (Event::InitDone, objects) => {
+                *objects = Some(std::mem::take(&mut self.partial_list));
+                true
+            }
+            (Event::Apply(object), Some(objects)) => {
+                let summary = summarize(&object);
+                objects.insert(key(&object), summary.clone()) != Some(summary)
+            }
+            (Event::Delete(object), Some(objects)) => objects.remove(&key(&object)).is_some(),
+            (_, None) => false,
         }
-        false
     }
 }
 
+/// An event from either of the two watches.
 enum CapacityEvent {
     Node(Box<Event<Node>>),
     Pod(Box<Event<Pod>>),
 }
 
-/// The capacity, and the work that keeps it current.
+/// Returns a receiver of the cluster's capacity, and the future that keeps the capacity current while it runs.
 pub fn watch_capacity(
     cluster: &ClusterClient,
     settings: KubernetesSettings,
 ) -> (Receiver<Option<ClusterCapacity>>, impl Future<Output = ()> + use<>) {
-    let (publish, capacity) = channel(None);
-    let nodes = watch_forever(cluster, Api::<Node>::all(cluster.client.clone()), Config::default());
-    let foreign = Config::default()
+    let (sender, receiver) = channel(None);
+    let node_events = watch_forever(cluster, Api::<Node>::all(cluster.client.clone()), Config::default());
+    let other_pods = Config::default()
         .labels(&format!("{INSTALLATION_LABEL}!={}", cluster.installation()))
         .fields("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed");
-    let pods =
-        settings.counts_other_pods.then(|| watch_forever(cluster, Api::<Pod>::all(cluster.client.clone()), foreign));
-    let news = stream::select(
-        nodes.map(|event| CapacityEvent::Node(event.into())),
-        stream::iter(pods).flatten().map(|event| CapacityEvent::Pod(event.into())),
+    let pod_events =
+        settings.counts_other_pods.then(|| watch_forever(cluster, Api::<Pod>::all(cluster.client.clone()), other_pods));
+    let events = stream::select(
+        node_events.map(|event| CapacityEvent::Node(event.into())),
+        stream::iter(pod_events).flatten().map(|event| CapacityEvent::Pod(event.into())),
     );
-    let work = async move {
-        let mut news = pin!(news.ready_chunks(MAX_EVENTS_PER_BATCH));
+
+    let keep_current = async move {
+        let mut batches = pin!(events.ready_chunks(MAX_EVENTS_PER_BATCH));
         let mut nodes = WatchCache { objects: None, partial_list: HashMap::new() };
+        // If other pods are not watched, their list is complete and empty from the start.
         let mut pods =
             WatchCache { objects: (!settings.counts_other_pods).then(HashMap::new), partial_list: HashMap::new() };
-        while let Some(events) = news.next().await {
-            let apply = |event| match event {
-                CapacityEvent::Node(event) => nodes.apply_event(*event, |node| to_domain_node(node, &settings)),
-                CapacityEvent::Pod(event) => pods.apply_event(*event, |pod| node_and_requests(pod, &settings)),
-            };
-            let changes = events.into_iter().map(apply).filter(|changed| *changed).count();
-            if let (1.., Some(nodes), Some(pods)) = (changes, &nodes.objects, &pods.objects) {
-                let mut taken = HashMap::<_, ResourceAmount>::new();
-                for (node, amount) in pods.values() {
-                    taken.entry(node).and_modify(|sum| *sum = sum.saturating_add(*amount)).or_insert(*amount);
-                }
-                let loaded = |it: &node::ClusterNode| node::ClusterNode {
-                    used_by_other_pods: taken.get(&it.name).copied().unwrap_or_default(),
-                    ..it.clone()
+        while let Some(batch) = batches.next().await {
+            let mut has_changed = false;
+            for event in batch {
+                has_changed |= match event {
+                    CapacityEvent::Node(event) => nodes.apply_event(*event, |node| to_domain_node(node, &settings)),
+                    CapacityEvent::Pod(event) => pods.apply_event(*event, |pod| node_and_requests(pod, &settings)),
                 };
-                publish.send_replace(Some(ClusterCapacity::from_nodes(nodes.values().map(loaded))));
+            }
+            if has_changed && let (Some(nodes), Some(pods)) = (&nodes.objects, &pods.objects) {
+                sender.send_replace(Some(build_capacity(nodes, pods)));
             }
         }
     };
-    (capacity, work)
+    (receiver, keep_current)
 }
 
+/// Combines the nodes with what other pods request on them. Each value of `pods` is from `node_and_requests`.
+fn build_capacity(
+    nodes: &HashMap<String, ClusterNode>,
+    pods: &HashMap<String, (String, ResourceAmount)>,
+) -> ClusterCapacity {
+    let mut used_by_node = HashMap::<_, ResourceAmount>::new();
+    for (node, amount) in pods.values() {
+        used_by_node.entry(node).and_modify(|sum| *sum = sum.saturating_add(*amount)).or_insert(*amount);
+    }
+
+    let with_usage = |node: &ClusterNode| ClusterNode {
+        used_by_other_pods: used_by_node.get(&node.name).copied().unwrap_or_default(),
+        ..node.clone()
+    };
+    ClusterCapacity::from_nodes(nodes.values().map(with_usage))
+}
+
+/// Converts a Kubernetes resource list. A missing or malformed quantity counts as 0.
 fn amount_from_quantities(
-    quantities: Option<&std::collections::BTreeMap<String, resource::Quantity>>,
+    quantities: Option<&BTreeMap<String, resource::Quantity>>,
     settings: &KubernetesSettings,
 ) -> ResourceAmount {
-    let has = |resource: &str| Quantity::parse(&quantities?.get(resource)?.0);
+    let quantity = |resource: &str| Quantity::parse(&quantities?.get(resource)?.0);
     ResourceAmount {
-        gpus: has(&settings.gpu_resource).map_or(0, Quantity::units),
-        cpu_millis: has("cpu").map_or(0, Quantity::millis),
-        memory_bytes: has("memory").map_or(0, Quantity::units),
-        replicas: has("pods").map_or(0, Quantity::units),
+        gpus: quantity(&settings.gpu_resource).map_or(0, Quantity::units),
+        cpu_millis: quantity("cpu").map_or(0, Quantity::millis),
+        memory_bytes: quantity("memory").map_or(0, Quantity::units),
+        replicas: quantity("pods").map_or(0, Quantity::units),
     }
 }
 
-/// Its node, and what Kubernetes' scheduler counts for it there.
+/// Returns the name of the pod's node, and the resources that Kubernetes' scheduler counts for the pod there.
 fn node_and_requests(pod: &Pod, settings: &KubernetesSettings) -> (String, ResourceAmount) {
     let Some(spec) = &pod.spec else { return Default::default() };
-    let of = |container: &Container| {
-        amount_from_quantities(container.resources.as_ref().and_then(|it| it.requests.as_ref()), settings)
+    let requests_in = |resources: Option<&ResourceRequirements>| {
+        amount_from_quantities(resources.and_then(|resources| resources.requests.as_ref()), settings)
     };
-    // An init container runs beside the sidecars before it, and the others beside all of those.
-    let (mut sidecars, mut peak) = (ResourceAmount::default(), ResourceAmount::default());
+    let requests_of = |container: &Container| requests_in(container.resources.as_ref());
+
+    // An init container runs beside the sidecars that come before it. Ordinary containers run beside all sidecars.
+    let mut sidecars = ResourceAmount::default();
+    let mut init_peak = ResourceAmount::default();
     for container in spec.init_containers.iter().flatten() {
-        let sum = sidecars.saturating_add(of(container));
-        (peak, sidecars) =
-            (peak.max(sum), if container.restart_policy.as_deref() == Some("Always") { sum } else { sidecars });
+        let with_sidecars = sidecars.saturating_add(requests_of(container));
+        init_peak = init_peak.max(with_sidecars);
+        let is_sidecar = container.restart_policy.as_deref() == Some("Always");
+        if is_sidecar {
+            sidecars = with_sidecars;
+        }
     }
-    let running = spec.containers.iter().map(of).fold(sidecars, ResourceAmount::saturating_add);
-    let own = amount_from_quantities(spec.resources.as_ref().and_then(|it| it.requests.as_ref()), settings);
-    let all = running.max(peak).max(own).saturating_add(amount_from_quantities(spec.overhead.as_ref(), settings));
-    (spec.node_name.clone().unwrap_or_default(), ResourceAmount { replicas: 1, ..all })
+
+    let running = spec.containers.iter().map(requests_of).fold(sidecars, ResourceAmount::saturating_add);
+    let pod_level = requests_in(spec.resources.as_ref());
+    let overhead = amount_from_quantities(spec.overhead.as_ref(), settings);
+    let total = running.max(init_peak).max(pod_level).saturating_add(overhead);
+    (spec.node_name.clone().unwrap_or_default(), ResourceAmount { replicas: 1, ..total })
 }
 
-fn to_domain_node(node: &Node, settings: &KubernetesSettings) -> node::ClusterNode {
+/// Describes a node for the scheduler, leaving out what other pods use on it.
+fn to_domain_node(node: &Node, settings: &KubernetesSettings) -> ClusterNode {
     let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
     let address = |kind: &str| {
         let found = node.status.as_ref()?.addresses.as_ref()?.iter().find(|address| address.type_ == kind)?;
         Some(found.address.clone())
     };
     let taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten()).cloned();
-    node::ClusterNode {
+    ClusterNode {
         name: node.name_any(),
         address: ["ExternalIP", "InternalIP", "Hostname"].into_iter().find_map(address),
         gpu_type: Some(node.labels().get(&settings.gpu_type_label).cloned().unwrap_or_default()),
@@ -158,7 +189,7 @@ fn to_domain_node(node: &Node, settings: &KubernetesSettings) -> node::ClusterNo
         labels: Arc::new(node.labels().clone()),
         gpu_taint_key: settings.gpu_resource.clone(),
         taints: taints
-            .map(|it| Taint { key: it.key, value: it.value.unwrap_or_default(), effect: it.effect })
+            .map(|taint| Taint { key: taint.key, value: taint.value.unwrap_or_default(), effect: taint.effect })
             .collect(),
     }
 }
@@ -171,11 +202,22 @@ mod tests {
 
     #[test]
     fn a_pod_counts_with_its_sidecars_its_largest_init_container_and_its_overhead() {
-        let with = |cpu: &str, policy: Option<&str>| json!({"name": "c", "restartPolicy": policy, "resources": {"requests": {"cpu": cpu}}});
+        let container = |cpu: &str, restart_policy: Option<&str>| {
+            json!({
+                "name": "c",
+                "restartPolicy": restart_policy,
+                "resources": {"requests": {"cpu": cpu}},
+            })
+        };
         let gpus = json!({"name": "g", "resources": {"requests": {"nvidia.com/gpu": "2", "memory": "1Ki"}}});
         for (init, expected) in [(["1", "500m", "2"], 3010), (["1", "500m", "4"], 4510), (["7", "500m", "4"], 7010)] {
-            let init = [with(init[0], None), with(init[1], Some("Always")), with(init[2], None)];
-            let spec = json!({"nodeName": "n", "initContainers": init, "containers": [with("2500m", None), gpus], "overhead": {"cpu": "10m"}});
+            let init = [container(init[0], None), container(init[1], Some("Always")), container(init[2], None)];
+            let spec = json!({
+                "nodeName": "n",
+                "initContainers": init,
+                "containers": [container("2500m", None), gpus],
+                "overhead": {"cpu": "10m"},
+            });
             let (node, amount) = node_and_requests(
                 &serde_json::from_value(json!({"spec": spec})).unwrap(),
                 &KubernetesSettings::default(),

@@ -1,4 +1,7 @@
-//! Our pods in one namespace, and what the cluster says about them, from one shared watch of each.
+//! Caches this installation's pods in one namespace, together with the events about them.
+//!
+//! One watch of the pods and one of the events serve all replicas in the namespace, so that observing a replica seldom
+//! needs an API call. Each change notifies the subscribers of the pod's attempt.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -21,14 +24,18 @@ use crate::launcher::{
     kubernetes::{api::ClusterClient, observation, observation::PodEventSummary, pod::INSTALLATION_LABEL},
 };
 
+/// A pod, and what the watches have learned about it that its status does not show.
 #[derive(Clone, Default)]
 pub struct CachedPod {
+    /// The pod, with most of its spec removed.
     pub pod: Arc<Pod>,
     pub event_summary: PodEventSummary,
-    /// Whether its container still ran when it was told to stop, if the watch saw which came first.
+    /// Whether the program still ran when the pod was told to stop. It is `None` until the watch has seen which came
+    /// first.
     pub was_interrupted: Option<bool>,
 }
 
+/// This installation's pods in one namespace. The cache is current only while `run_watches` runs.
 pub struct PodCache {
     cluster: ClusterClient,
     namespace: String,
@@ -37,15 +44,20 @@ pub struct PodCache {
 }
 
 impl PodCache {
-    pub fn new(cluster: ClusterClient, namespace: &str, news: Arc<LauncherNotifications>) -> Self {
-        Self { cluster, namespace: namespace.to_owned(), notifications: news, pods_by_name: Mutex::default() }
+    pub fn new(cluster: ClusterClient, namespace: &str, notifications: Arc<LauncherNotifications>) -> Self {
+        Self { cluster, namespace: namespace.to_owned(), notifications, pods_by_name: Mutex::default() }
     }
 
-    /// A pod that the watch has not shown may be just behind, so only the API can say that there is none.
-    pub async fn get(&self, replica: &ReplicaHandle, fresh: bool) -> Result<Option<CachedPod>, LaunchError> {
+    /// Returns the replica's pod. A pod that is not in the cache is looked up in the API, because the watch may be
+    /// behind and only the API can say that there is no such pod.
+    pub async fn get(
+        &self,
+        replica: &ReplicaHandle,
+        should_bypass_cache: bool,
+    ) -> Result<Option<CachedPod>, LaunchError> {
         let cached = || self.pods_by_name.lock().get(&replica.object_name()).cloned();
-        if !fresh && let Some(known) = cached() {
-            return Ok(Some(known));
+        if !should_bypass_cache && let Some(entry) = cached() {
+            return Ok(Some(entry));
         }
         Ok(self.cluster.get_pod(replica).await?.map(|pod| updated_cache_entry(cached(), pod)))
     }
@@ -54,36 +66,38 @@ impl PodCache {
         self.pods_by_name.lock().is_empty()
     }
 
+    /// Keeps the cache current. It never returns.
     pub async fn run_watches(self: Arc<Self>) {
-        let listed = Notify::new();
+        let pods_listed = Notify::new();
         let events = async {
-            // Events are kept only for known pods.
-            listed.notified().await;
+            // Events about pods that are not in the cache are dropped, so the pods must be listed first.
+            pods_listed.notified().await;
             self.watch_events().await;
         };
-        tokio::join!(self.watch_pods(&listed), events);
+        tokio::join!(self.watch_pods(&pods_listed), events);
     }
 
-    async fn watch_pods(&self, listed: &Notify) {
-        let ours = Config::default().labels(&format!("{INSTALLATION_LABEL}={}", self.cluster.installation()));
-        let mut events = pin!(watch_forever(&self.cluster, self.cluster.pod_api(&self.namespace), ours));
-        let mut unlisted = HashSet::new();
+    async fn watch_pods(&self, pods_listed: &Notify) {
+        let own_pods = Config::default().labels(&format!("{INSTALLATION_LABEL}={}", self.cluster.installation()));
+        let mut events = pin!(watch_forever(&self.cluster, self.cluster.pod_api(&self.namespace), own_pods));
+        // The cached pods that the list in progress has not shown yet. Those that remain at its end are gone.
+        let mut not_listed_again = HashSet::new();
         while let Some(event) = events.next().await {
             match event {
-                Event::Init => unlisted = self.pods_by_name.lock().keys().cloned().collect(),
+                Event::Init => not_listed_again = self.pods_by_name.lock().keys().cloned().collect(),
                 Event::InitApply(pod) | Event::Apply(pod) => {
                     let name = pod.name_any();
-                    unlisted.remove(&name);
-                    let mut known = self.pods_by_name.lock();
-                    let earlier = known.remove(&name);
-                    known.insert(name.clone(), updated_cache_entry(earlier, pod));
+                    not_listed_again.remove(&name);
+                    let mut pods = self.pods_by_name.lock();
+                    let earlier = pods.remove(&name);
+                    pods.insert(name.clone(), updated_cache_entry(earlier, pod));
                     self.notify_pod_changed(&name);
                 }
                 Event::InitDone => {
-                    self.pods_by_name.lock().retain(|name, _| !unlisted.contains(name));
+                    self.pods_by_name.lock().retain(|name, _| !not_listed_again.contains(name));
                     // Any pod may have come and gone while the watch was broken.
                     self.notifications.attempt_changes.notify_all();
-                    listed.notify_one();
+                    pods_listed.notify_one();
                 }
                 Event::Delete(pod) => {
                     self.pods_by_name.lock().remove(&pod.name_any());
@@ -105,11 +119,12 @@ impl PodCache {
         }
     }
 
+    /// Adds a Kubernetes event to the summary of its pod, unless the event is about another pod of the same name.
     fn record_event(&self, event: &ClusterEvent) {
         let name = event.involved_object.name.as_deref().unwrap_or_default();
-        let mut known = self.pods_by_name.lock();
-        let about = known.get_mut(name).filter(|known| known.pod.metadata.uid == event.involved_object.uid);
-        if about.is_some_and(|known| known.event_summary.add_event(event)) {
+        let mut pods = self.pods_by_name.lock();
+        let entry = pods.get_mut(name).filter(|entry| entry.pod.metadata.uid == event.involved_object.uid);
+        if entry.is_some_and(|entry| entry.event_summary.add_event(event)) {
             self.notify_pod_changed(name);
         }
     }
@@ -121,17 +136,18 @@ impl PodCache {
     }
 }
 
-/// Of the spec, which is most of a pod's size, only the node, the network and the gates are kept.
+/// Builds the cache entry for a new version of a pod. What `earlier` had learned is kept if it is about the same pod.
 fn updated_cache_entry(earlier: Option<CachedPod>, mut pod: Pod) -> CachedPod {
-    let CachedPod { event_summary: notices, was_interrupted: interrupted, .. } =
-        earlier.filter(|known| known.pod.metadata.uid == pod.metadata.uid).unwrap_or_default();
+    let CachedPod { event_summary, mut was_interrupted, .. } =
+        earlier.filter(|entry| entry.pod.metadata.uid == pod.metadata.uid).unwrap_or_default();
+
+    // The spec is most of a pod's size, so only the fields that the launcher reads are kept.
     pod.metadata.managed_fields = None;
     let PodSpec { node_name, host_network, subdomain, scheduling_gates, .. } = pod.spec.unwrap_or_default();
     pod.spec = Some(PodSpec { node_name, host_network, subdomain, scheduling_gates, ..PodSpec::default() });
-    CachedPod {
-        was_interrupted: interrupted
-            .or_else(|| observation::was_interrupted(&pod).filter(|_| observation::has_ended_or_is_deleted(&pod))),
-        event_summary: notices,
-        pod: Arc::new(pod),
+
+    if was_interrupted.is_none() && observation::has_ended_or_is_deleted(&pod) {
+        was_interrupted = observation::was_interrupted(&pod);
     }
+    CachedPod { pod: Arc::new(pod), event_summary, was_interrupted }
 }

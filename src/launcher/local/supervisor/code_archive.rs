@@ -1,4 +1,4 @@
-//! Uploaded code on its way into a replica's folder, and from there into the task's.
+//! Receives a task's uploaded code into a replica's folder, and unpacks it from there into the task's code folder.
 
 use std::{
     fs::{self, File},
@@ -13,43 +13,49 @@ use tokio::io::AsyncWriteExt;
 use crate::{
     domain::artifacts::code::UNPACKED_MARKER_FILE,
     launcher::{
-        local::replica_folder::ReplicaFolder,
+        local::replica_folder::{ReplicaFolder, none_if_not_found},
         session::{SessionInput, SessionInputStream},
     },
 };
 
+/// Writes the archive into the replica's folder. The file gets its final name only if exactly `size` bytes arrived.
 pub async fn receive_archive(folder: &ReplicaFolder, size: u64, mut bytes: SessionInputStream) -> io::Result<()> {
-    let part = folder.code_archive_path().with_extension("part");
-    let mut file = tokio::fs::File::create(&part).await?;
+    let partial_path = folder.code_archive_path().with_extension("part");
+    let mut file = tokio::fs::File::create(&partial_path).await?;
     while let Some(SessionInput::Data(data)) = bytes.next().await {
         file.write_all(&data).await?;
     }
     file.flush().await?;
+
     if file.metadata().await?.len() != size {
         return Err(io::Error::other("not all of it could be read"));
     }
-    tokio::fs::rename(part, folder.code_archive_path()).await
+    tokio::fs::rename(partial_path, folder.code_archive_path()).await
 }
 
-pub fn is_unpacked(copy: &Path) -> bool {
-    copy.join(UNPACKED_MARKER_FILE).exists()
+/// Whether the code has been unpacked completely into `code_folder`.
+pub fn is_unpacked(code_folder: &Path) -> bool {
+    code_folder.join(UNPACKED_MARKER_FILE).exists()
 }
 
-/// The task's replicas share one `copy`, which appears whole. Only a folder that something else has made is filled in
-/// place.
-pub fn unpack_archive(folder: &ReplicaFolder, copy: &Path) -> io::Result<()> {
+/// Unpacks the replica's archive into `code_folder`, and deletes the archive.
+///
+/// The task's replicas share one code folder, so the archive is unpacked beside it and renamed into place. Only a
+/// folder that something else has created is filled in place.
+pub fn unpack_archive(folder: &ReplicaFolder, code_folder: &Path) -> io::Result<()> {
     let untar = |into: &Path| {
         tar::Archive::new(MultiGzDecoder::new(File::open(folder.code_archive_path())?)).unpack(into)?;
         fs::write(into.join(UNPACKED_MARKER_FILE), "")
     };
-    if !copy.exists() {
-        let beside = tempfile::tempdir_in(copy.parent().unwrap_or(copy))?;
-        untar(&beside.path().join("code"))?;
+
+    if !code_folder.exists() {
+        let staging = tempfile::tempdir_in(code_folder.parent().unwrap_or(code_folder))?;
+        untar(&staging.path().join("code"))?;
         // Another replica may have been quicker.
-        let _ = fs::rename(beside.path().join("code"), copy);
+        let _ = fs::rename(staging.path().join("code"), code_folder);
     }
-    if !is_unpacked(copy) {
-        untar(copy)?;
+    if !is_unpacked(code_folder) {
+        untar(code_folder)?;
     }
-    crate::launcher::local::replica_folder::none_if_not_found(fs::remove_file(folder.code_archive_path())).map(drop)
+    none_if_not_found(fs::remove_file(folder.code_archive_path())).map(drop)
 }

@@ -1,5 +1,8 @@
-//! The process that runs one replica for the server: it starts the program, records its output and exit code,
-//! and stops it when asked. Its standard input is the folder's `stop` pipe, its standard output the `bell`.
+//! Implements the supervisor, the process that runs one local replica for the server.
+//!
+//! The supervisor starts the program, records its output and exit code in the replica's folder, and stops the program
+//! when asked. It outlives the server, so a restart of the server loses neither the program nor its outcome. The
+//! supervisor's standard input is the folder's stop pipe, and its standard output is the folder's notification pipe.
 
 pub(crate) mod code_archive;
 pub(crate) mod output;
@@ -22,6 +25,7 @@ use rustix::{
     process::{WaitOptions, wait},
 };
 
+use self::{output::OutputRecorder, processes::signal_descendants};
 use super::{
     confinement::Confinement,
     definition::ProcessDefinition,
@@ -35,109 +39,120 @@ use crate::{
     private_file,
     proto::{Reason, TaskKind},
 };
-use output::OutputRecorder;
-use processes::signal_descendants;
 
-/// The name that our program is a keeper under. It is not `yard`, so that stopping the server by name spares it.
+/// The process name under which the server's executable acts as a supervisor. It is not `yard`, so that killing the
+/// server by name spares the supervisors.
 pub const PROGRAM_NAME: &str = "keeper";
 
-/// How often to try before leaving alone a process that cannot be killed, such as another user's.
+/// How many times to send SIGKILL before giving up on a process that cannot be killed, such as another user's.
 const MAX_KILL_TRIES: u32 = 50;
-/// How long such a process may hold the output open.
+/// How long to wait for the end of the output, which a process that could not be killed may hold open.
 const OUTPUT_DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// Creates the replica's folder, and starts a supervisor for it. The server calls this, with its own executable as
+/// `program`.
 pub(super) fn spawn_supervisor(
     program: &Path,
     folder: &ReplicaFolder,
     definition: &ProcessDefinition,
 ) -> io::Result<tokio::process::Child> {
-    let (stop, bell) = folder.create(definition)?;
-    let mut keeper = tokio::process::Command::new(program);
-    keeper
+    let (stop_pipe, notification_pipe) = folder.create(definition)?;
+    let mut command = tokio::process::Command::new(program);
+    command
         .arg0(PROGRAM_NAME)
         .arg(&folder.0)
         .env_clear()
         .current_dir("/")
-        .stdin(stop)
-        .stdout(bell)
+        .stdin(stop_pipe)
+        .stdout(notification_pipe)
         .stderr(Stdio::null())
         .spawn()
 }
 
+/// What the supervisor's other threads report to its main thread.
 enum SupervisorEvent {
     StopRequested,
     ProgramExited(i32),
+    /// The program and all of its descendants have exited.
     AllProcessesExited,
 }
 
-/// The keeper's `main`.
+/// The `main` function of a supervisor process.
 pub fn run_supervisor(folder: PathBuf) -> io::Result<()> {
-    // Leaves the server's terminal, and with it the signals of Ctrl-C and hang-up.
+    // A new session detaches the supervisor from the server's terminal, and so from Ctrl-C and hang-up signals.
     nix::unistd::setsid()?;
-    // Orphans of the program become our children, so that we know when the last is gone.
+    // The program's orphans become the supervisor's children, so that the supervisor knows when the last is gone.
     #[cfg(target_os = "linux")]
     nix::sys::prctl::set_child_subreaper(true)?;
 
     let folder = ReplicaFolder(folder);
     let definition = folder.read_definition()?;
-    let report = |status| {
-        // A full disk may pass. Giving up would make a finished job look lost, and run again.
+    let report_status = |status| {
+        // A full disk may get space again. Giving up would make a finished job look lost, and run again.
         while folder.write_status(&status).is_err() && folder.0.exists() {
             thread::sleep(Duration::from_secs(1));
         }
         notify_server(STATUS_CHANGED);
     };
     folder.write_status(&SupervisorStatus::Starting)?;
-    let (tell, mut happenings) = mpsc::channel();
-    let asked = tell.clone();
-    thread::spawn(move || io::stdin().read_exact(&mut [0]).map(|()| asked.send(SupervisorEvent::StopRequested)));
-    let prepared = prepare_files(&folder, &definition, &mut happenings, report);
+
+    let (event_sender, mut events) = mpsc::channel();
+    let stop_sender = event_sender.clone();
+    thread::spawn(move || io::stdin().read_exact(&mut [0]).map(|()| stop_sender.send(SupervisorEvent::StopRequested)));
+
+    let prepared = prepare_files(&folder, &definition, &mut events, report_status);
     let start = jiff::Timestamp::now().as_millisecond();
     let (group, output) = match prepared.and_then(|()| start_program(&definition)) {
         Ok(started) => started,
         Err(Cause { reason, message }) => {
-            report(SupervisorStatus::NotStarted { reason: reason.into(), why: message });
+            report_status(SupervisorStatus::NotStarted { reason: reason.into(), why: message });
             return Ok(());
         }
     };
 
-    let (recording, recorded) = mpsc::channel::<()>();
+    let (recorder_running, recorder_finished) = mpsc::channel::<()>();
     let recorder = OutputRecorder::new(folder.clone());
     thread::spawn(move || {
         recorder.record_until_eof(output, || notify_server(OUTPUT_GREW));
-        drop(recording);
+        drop(recorder_running);
     });
-    // Apart from the report, so that a full disk cannot keep the program from being stopped.
+
+    // The status is written on a thread of its own, so that a full disk cannot keep the program from being stopped.
     let (code, stopped) = thread::scope(|scope| {
-        scope.spawn(|| report(SupervisorStatus::Running { start, group: group.as_raw() }));
-        thread::spawn(move || reap_children(group, &tell));
-        supervise_until_exit(group, &happenings, Duration::from_millis(definition.grace_millis))
+        scope.spawn(|| report_status(SupervisorStatus::Running { start, group: group.as_raw() }));
+        thread::spawn(move || reap_children(group, &event_sender));
+        supervise_until_exit(group, &events, Duration::from_millis(definition.grace_millis))
     });
+
     let end = jiff::Timestamp::now().as_millisecond();
-    let _ = recorded.recv_timeout(OUTPUT_DRAIN_TIMEOUT);
-    report(SupervisorStatus::Exited { start, end, code, stopped });
+    let _ = recorder_finished.recv_timeout(OUTPUT_DRAIN_TIMEOUT);
+    report_status(SupervisorStatus::Exited { start, end, code, stopped });
     Ok(())
 }
 
-/// A full pipe means that no server listens; the next one reads the folder when it starts.
-fn notify_server(why: u8) {
-    let _ = nix::unistd::write(io::stdout(), &[why]);
+/// Sends the server one byte that says what has changed. A failure is ignored: a full pipe means that no server is
+/// listening, and the next server reads the folder when it starts.
+fn notify_server(change: u8) {
+    let _ = nix::unistd::write(io::stdout(), &[change]);
 }
 
-/// Makes the folders and files that the program needs. The spec chooses their paths, so for a confined program that is
-/// done on a thread which is confined too.
+/// Creates the folders and files that the program needs. The spec chooses their paths, so for a confined program the
+/// work is done on a thread that is confined too.
 fn prepare_files(
     folder: &ReplicaFolder,
     definition: &ProcessDefinition,
-    happenings: &mut Receiver<SupervisorEvent>,
-    report: impl Fn(SupervisorStatus) + Send,
+    events: &mut Receiver<SupervisorEvent>,
+    report_status: impl Fn(SupervisorStatus) + Send,
 ) -> Result<(), Cause> {
     let make_files = move || {
-        definition.code.iter().try_for_each(|copy| await_and_unpack_code(folder, copy, happenings, &report))?;
+        if let Some(code_folder) = &definition.code {
+            await_and_unpack_code(folder, code_folder, events, &report_status)?;
+        }
         definition.places.iter().try_for_each(HostFolder::create_or_check)?;
         enter_working_dir(definition).map_err(|why| Cause::new(Reason::CommandNotStarted, why))
     };
     let Some(confinement) = definition.program_confinement() else { return make_files() };
+
     confinement.writable.iter().chain(&confinement.read_only).try_for_each(HostFolder::create_or_check)?;
     let confine = || {
         confinement.make_folders()?;
@@ -153,28 +168,35 @@ fn confinement_failure(error: io::Error) -> Cause {
     Cause::new(Reason::CommandNotStarted, format!("could not be confined: {error}"))
 }
 
+/// Waits for the server to deliver the code archive, and unpacks it, unless `code_folder` already holds the code. A
+/// stop request ends the wait.
 fn await_and_unpack_code(
     folder: &ReplicaFolder,
-    copy: &HostFolder,
-    happenings: &Receiver<SupervisorEvent>,
-    report: impl Fn(SupervisorStatus),
+    code_folder: &HostFolder,
+    events: &Receiver<SupervisorEvent>,
+    report_status: impl Fn(SupervisorStatus),
 ) -> Result<(), Cause> {
-    copy.parent().create_or_check()?;
-    let path = Path::new(&copy.path);
+    code_folder.parent().create_or_check()?;
+    let path = Path::new(&code_folder.path);
     if code_archive::is_unpacked(path) {
         return Ok(());
     }
-    report(SupervisorStatus::AwaitingCode);
+
+    report_status(SupervisorStatus::AwaitingCode);
     while !folder.code_archive_path().exists() && !code_archive::is_unpacked(path) {
-        if happenings.recv_timeout(Duration::from_millis(20)).is_ok() {
+        if events.recv_timeout(Duration::from_millis(20)).is_ok() {
             return Err(Cause::new(Reason::Stopped, "was stopped"));
         }
     }
-    report(SupervisorStatus::Starting);
-    code_archive::unpack_archive(folder, path)
-        .map_err(|error| Cause::new(Reason::VolumeProblem, format!("cannot unpack its code in {}: {error}", copy.path)))
+
+    report_status(SupervisorStatus::Starting);
+    code_archive::unpack_archive(folder, path).map_err(|error| {
+        Cause::new(Reason::VolumeProblem, format!("cannot unpack its code in {}: {error}", code_folder.path))
+    })
 }
 
+/// Starts the program, confined if it must be. Returns its process group, and the pipe that carries its stdout and
+/// stderr.
 fn start_program(definition: &ProcessDefinition) -> Result<(Pid, PipeReader), Cause> {
     let rules =
         definition.program_confinement().map(Confinement::landlock_rules).transpose().map_err(confinement_failure)?;
@@ -182,7 +204,7 @@ fn start_program(definition: &ProcessDefinition) -> Result<(Pid, PipeReader), Ca
         .map_err(|why| Cause::new(Reason::CommandNotStarted, why))
 }
 
-/// Changes to the folder that the program starts in, and writes its script and its links.
+/// Changes to the program's working directory, and writes the program's script and TensorBoard links.
 fn enter_working_dir(definition: &ProcessDefinition) -> Result<(), String> {
     let folder = &definition.working_dir;
     let entered = if definition.create_working_dir { std::fs::create_dir_all(folder) } else { Ok(()) };
@@ -200,6 +222,7 @@ fn enter_working_dir(definition: &ProcessDefinition) -> Result<(), String> {
     Ok(())
 }
 
+/// Spawns the program as the leader of a new process group. An error is a message for the task's owner.
 fn spawn_program(
     definition: &ProcessDefinition,
     env: &BTreeMap<String, String>,
@@ -207,32 +230,37 @@ fn spawn_program(
 ) -> Result<(Pid, PipeReader), String> {
     let folder = &definition.working_dir;
     let (program, arguments) = definition.command.split_first().ok_or("has no command")?;
-    let start = || {
-        // A pipe rather than a file, which `echo >/dev/stderr` would truncate.
-        let (output, input) = io::pipe()?;
+    let spawn = || {
+        // The output goes to a pipe and not to a file, because `echo >/dev/stderr` would truncate a file.
+        let (reader, writer) = io::pipe()?;
         let mut command = Command::new(program);
         command.args(arguments).env_clear().envs(env).process_group(0);
         if let Some(rules) = rules {
             // SAFETY: `enforce` only makes system calls.
             unsafe { command.pre_exec(move || rules.enforce()) };
         }
-        let child = command.stdin(Stdio::null()).stdout(input.try_clone()?).stderr(input).spawn()?;
-        Ok((Pid::from_raw(child.id() as i32), output))
+        let child = command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).spawn()?;
+        Ok((Pid::from_raw(child.id() as i32), reader))
     };
-    let service =
-        TaskKind::ALL.into_iter().filter_map(TaskKind::http_program).find(|service| service.executable == program);
+
+    let http_program = TaskKind::ALL
+        .into_iter()
+        .filter_map(TaskKind::http_program)
+        .find(|http_program| http_program.executable == program);
     let hint = match program {
-        _ if let Some(service) = service => format!(". The server's PATH has no {program}; install {}", service.title),
+        _ if let Some(http_program) = http_program => {
+            format!(". The server's PATH has no {program}; install {}", http_program.title)
+        }
         _ if program.contains(' ') => ". Give each argument by itself, or use `script` for a shell line".to_owned(),
         _ if program.contains('/') && !program.starts_with('/') => {
             format!(". It starts in {folder}; set `working_dir` for another")
         }
         _ => String::new(),
     };
-    start().map_err(|error: io::Error| format!("could not run {}: {error}{hint}", quoted(program)))
+    spawn().map_err(|error: io::Error| format!("could not run {}: {error}{hint}", quoted(program)))
 }
 
-/// An earlier attempt may have made them.
+/// Creates TensorBoard's folder of symlinks, replacing any that an earlier attempt left.
 fn make_tensorboard_links(links: &BTreeMap<String, String>) -> io::Result<()> {
     none_if_not_found(std::fs::remove_dir_all(TENSORBOARD_RUNS_DIR))?;
     std::fs::create_dir(TENSORBOARD_RUNS_DIR)?;
@@ -241,49 +269,57 @@ fn make_tensorboard_links(links: &BTreeMap<String, String>) -> io::Result<()> {
         .try_for_each(|(name, target)| std::os::unix::fs::symlink(target, Path::new(TENSORBOARD_RUNS_DIR).join(name)))
 }
 
-fn reap_children(leader: Pid, tell: &Sender<SupervisorEvent>) -> Result<(), mpsc::SendError<SupervisorEvent>> {
+/// Reaps children until none is left. Reports the exit of `leader`, which is the program, and then that all have
+/// exited.
+fn reap_children(leader: Pid, event_sender: &Sender<SupervisorEvent>) -> Result<(), mpsc::SendError<SupervisorEvent>> {
     loop {
         // nix's `wait` would lose the status of a process that a real-time signal ended.
         match wait(WaitOptions::empty()) {
             Ok(Some((pid, status))) if pid.as_raw_pid() == leader.as_raw() => {
-                // A signal is reported as shells and container runtimes do.
+                // Death by a signal is reported as 128 plus the signal's number, as shells and container runtimes do.
                 let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
-                code.map_or(Ok(()), |code| tell.send(SupervisorEvent::ProgramExited(code)))?;
+                if let Some(code) = code {
+                    event_sender.send(SupervisorEvent::ProgramExited(code))?;
+                }
             }
-            Err(Errno::CHILD) => return tell.send(SupervisorEvent::AllProcessesExited),
+            Err(Errno::CHILD) => return event_sender.send(SupervisorEvent::AllProcessesExited),
             _ => {}
         }
     }
 }
 
-/// Returns the program's exit code, and whether it was told to stop. All that it started is dead by then.
-fn supervise_until_exit(group: Pid, happenings: &Receiver<SupervisorEvent>, grace: Duration) -> (i32, bool) {
-    let exit = |happening| if let SupervisorEvent::ProgramExited(code) = happening { Some(code) } else { None };
-    let mut code = happenings.recv().ok().and_then(exit);
-    let stopped = code.is_none();
-    let mut all_exit_within = |time: Duration| {
-        let end = Instant::now() + time;
+/// Waits until the program exits or a stop is requested, and then ends every process that the program started. Returns
+/// the program's exit code, and whether the program was asked to stop.
+fn supervise_until_exit(group: Pid, events: &Receiver<SupervisorEvent>, grace_period: Duration) -> (i32, bool) {
+    let exit_code_of = |event| if let SupervisorEvent::ProgramExited(code) = event { Some(code) } else { None };
+    let mut exit_code = events.recv().ok().and_then(exit_code_of);
+    let was_stopped = exit_code.is_none();
+    if was_stopped {
+        // A script's shell dies at once, but its children have the whole grace period to save their work.
+        signal_descendants(group, Signal::SIGTERM);
+    }
+
+    let mut all_exit_within = |time_limit: Duration| {
+        let deadline = Instant::now() + time_limit;
         loop {
-            match happenings.recv_timeout(end.saturating_duration_since(Instant::now())) {
-                Ok(SupervisorEvent::ProgramExited(exited)) => code = Some(exited),
+            match events.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+                Ok(SupervisorEvent::ProgramExited(code)) => exit_code = Some(code),
                 Ok(SupervisorEvent::StopRequested) => {}
                 Ok(SupervisorEvent::AllProcessesExited) => return true,
                 Err(_) => return false,
             }
         }
     };
-    if stopped {
-        // A script's shell dies at once, but its children have the whole grace period to save.
-        signal_descendants(group, Signal::SIGTERM);
-    }
-    let mut wait = if stopped { grace } else { Duration::from_millis(5) };
-    // Again and again, since a process may fork while it is being found.
+    let mut time_limit = if was_stopped { grace_period } else { Duration::from_millis(5) };
+    // SIGKILL is sent repeatedly, because a process may fork while the descendants are being listed.
     for _ in 0..MAX_KILL_TRIES {
-        if all_exit_within(std::mem::replace(&mut wait, Duration::from_millis(100))) {
+        if all_exit_within(time_limit) {
             break;
         }
         signal_descendants(group, Signal::SIGKILL);
+        time_limit = Duration::from_millis(100);
     }
-    let code = code.or_else(|| happenings.iter().find_map(exit));
-    (code.unwrap_or(128 + Signal::SIGKILL as i32), stopped)
+
+    let exit_code = exit_code.or_else(|| events.iter().find_map(exit_code_of));
+    (exit_code.unwrap_or(128 + Signal::SIGKILL as i32), was_stopped)
 }

@@ -1,4 +1,5 @@
-//! Finding and signalling all of a job's processes, also those that left its group, as `timeout` and `torchrun` do.
+//! Finds and signals all of a job's processes, including those that left its process group, as `timeout` and `torchrun`
+//! make them do.
 
 use std::{collections::HashMap, fs};
 
@@ -9,7 +10,7 @@ use nix::{
 
 use crate::domain::base::id::AttemptId;
 
-/// Every process, with its file of that name in `/proc`.
+/// Yields the id of every process, with the contents of its file `/proc/PID/FILE`.
 fn read_proc_files(file: &str) -> impl Iterator<Item = (Pid, Vec<u8>)> {
     fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(move |entry| {
         let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?);
@@ -21,30 +22,37 @@ fn read_proc_files(file: &str) -> impl Iterator<Item = (Pid, Vec<u8>)> {
 pub fn signal_descendants(group: Pid, signal: Signal) {
     let mut children = HashMap::<Pid, Vec<Pid>>::new();
     for (pid, stat) in read_proc_files("stat") {
-        // The name in brackets may hold anything. The state and the parent follow it.
+        // The command's name, in parentheses, may hold any character. The state and the parent's id follow it.
         let stat = String::from_utf8_lossy(&stat);
         let parent = stat.rsplit(')').next().and_then(|rest| rest.split_whitespace().nth(1)?.parse().ok());
         children.entry(Pid::from_raw(parent.unwrap_or(0))).or_default().push(pid);
     }
-    let (mut descendants, mut group_is_ours) = (children.remove(&Pid::this()).unwrap_or_default(), false);
+
+    let mut descendants = children.remove(&Pid::this()).unwrap_or_default();
+    let mut has_descendant_in_group = false;
     while let Some(pid) = descendants.pop() {
         descendants.extend(children.remove(&pid).unwrap_or_default());
         match getpgid(Some(pid)) {
-            Ok(own) if own == group => group_is_ours = true,
+            Ok(process_group) if process_group == group => has_descendant_in_group = true,
             _ => _ = kill(pid, signal),
         }
     }
-    // The id of a group that has emptied may be someone else's by now.
-    if group_is_ours {
+
+    // The id of a group that has emptied may belong to someone else's group by now.
+    if has_descendant_in_group {
         let _ = killpg(group, signal);
     }
 }
 
-/// Kills what no keeper watches over. Process ids are reused, so only the environment proves whose a process is.
+/// Kills the attempt's processes that no supervisor watches over. Process ids are reused, so only a process's
+/// environment proves that it belongs to the attempt. If such a process is in `group`, the whole group is killed.
 pub fn kill_orphaned_processes(group: Option<Pid>, attempt: AttemptId) {
-    let marks = [format!("YARD_TASK_ID={}", attempt.task), format!("YARD_ATTEMPT={}", attempt.number)];
+    let attempt_variables = [format!("YARD_TASK_ID={}", attempt.task), format!("YARD_ATTEMPT={}", attempt.number)];
     for (pid, env) in read_proc_files("environ") {
-        if marks.iter().all(|mark| env.split(|byte| *byte == 0).any(|entry| entry == mark.as_bytes())) {
+        if attempt_variables
+            .iter()
+            .all(|variable| env.split(|byte| *byte == 0).any(|entry| entry == variable.as_bytes()))
+        {
             let _ = match group.filter(|group| getpgid(Some(pid)) == Ok(*group)) {
                 Some(group) => killpg(group, Signal::SIGKILL),
                 None => kill(pid, Signal::SIGKILL),
