@@ -1,4 +1,4 @@
-//! Adds a summary of each job's reports. `store::entities` says what each column holds.
+//! Adds a summary of each job's reports. `store::db::entities` says what each column holds.
 
 use sea_orm_migration::{prelude::*, schema::*};
 

@@ -1,7 +1,7 @@
 //! Marshalyard is a gRPC control plane that lets teams share a GPU cluster.
 //!
 //! `docs/reference/architecture.md` describes the modules. A module may import only from the layers below its own, and
-//! `tests/local/floors.rs` checks that.
+//! `tests/local/layers.rs` checks that.
 
 pub mod api;
 pub mod auth;

@@ -162,7 +162,7 @@ impl Api {
         let replicas = demand.requested.replicas;
         let max_replicas = self.limits.replicas;
         require(replicas <= max_replicas, || format!("{replicas} replicas are more than the limit of {max_replicas}"))
-            .at_field(format_args!("spec.{}", message.framework().unwrap_or("roles")))?;
+            .at_field(format_args!("spec.{}", message.framework_name().unwrap_or("roles")))?;
 
         if let Some(folder) = message.checkpoint_folder()
             && self.launcher.locate_path(*id, message, inputs, &folder).is_none()

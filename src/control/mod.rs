@@ -86,7 +86,7 @@ impl Default for TaskControlSettings {
 }
 
 impl TaskControlSettings {
-    pub fn retry_rules(&self) -> RetryPolicy {
+    pub fn retry_policy(&self) -> RetryPolicy {
         RetryPolicy {
             max_faults: self.max_faults,
             initial_backoff: self.retry_backoff,

@@ -15,7 +15,7 @@ use crate::{
 
 impl Gateway {
     pub async fn list_endpoints(&self, permit: &Permit<EndpointAccess>) -> Result<Vec<Endpoint>> {
-        let task = self.store.get_task(&permit.reading()).await?;
+        let task = self.store.get_task(&permit.to_read_permit()).await?;
         try_join_all(
             task.ports().iter().enumerate().map(|(port_index, port)| self.describe_endpoint(&task, port_index, port)),
         )

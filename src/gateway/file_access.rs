@@ -34,7 +34,7 @@ impl Gateway {
         replica: &str,
         path: &str,
     ) -> Result<(FileAccessRoute, String)> {
-        let task = self.store.get_task(&permit.reading()).await?;
+        let task = self.store.get_task(&permit.to_read_permit()).await?;
         let directory = self.store.directory().await?;
         let mut plan = plan::plan_file_access(&task, replica, &directory, self.store.server_id(), fastrand::u16(..));
         if let Ok(plan) = &mut plan {

@@ -102,7 +102,7 @@ impl Gateway {
         permit: &Permit<EndpointAccess>,
         endpoint: &str,
     ) -> Result<CreateOpenLinkResponse> {
-        let task = self.store.get_task(&permit.reading()).await?;
+        let task = self.store.get_task(&permit.to_read_permit()).await?;
         if !task.ready {
             let problem = format!("this {} is not ready. {}", task.kind().as_str(), task.message);
             return Err(wrong_state_error(&task, &problem));

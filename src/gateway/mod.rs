@@ -71,7 +71,7 @@ impl Gateway {
 
     /// Looks up the running replica named `replica_name`. An empty name stands for the task's first replica.
     pub async fn authorize_replica(&self, permit: Permit<ExecAccess>, replica_name: &str) -> Result<AuthorizedReplica> {
-        let task = self.store.get_task(&permit.reading()).await?;
+        let task = self.store.get_task(&permit.to_read_permit()).await?;
         task.replica(replica_name)?;
         let privilege = SessionPrivilege::for_user(&*self.store.directory().await?, permit.user());
         match ReplicaHandle::in_latest_attempt(&task, replica_name).filter(|handle| handle.is_running_in(&task)) {
@@ -109,7 +109,7 @@ impl Gateway {
 
     /// Waits until sessions in the replica must end, and returns the reason.
     pub fn wait_for_session_end(&self, replica: &AuthorizedReplica) -> impl Future<Output = Error> + use<> {
-        self.wait_for_replica_stop(replica.permit.reading(), replica.handle.clone())
+        self.wait_for_replica_stop(replica.permit.to_read_permit(), replica.handle.clone())
     }
 
     /// Waits until the replica has stopped or its task can no longer be read, and returns the reason.

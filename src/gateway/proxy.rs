@@ -96,7 +96,7 @@ impl Gateway {
         let (mut request, body) = request.into_parts();
         let caller = self.authenticate_request(origin, &mut request).await?;
         let identity = self.access.resolve_task(&caller, None, "host", &origin.task.to_string()).await?;
-        let permit = caller.authorize_endpoint_access(&identity)?.reading();
+        let permit = caller.authorize_endpoint_access(&identity)?.to_read_permit();
 
         let task = self.store.get_task(&permit).await?;
         let port = task.find_port(&origin.endpoint)?;

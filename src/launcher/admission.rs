@@ -40,7 +40,7 @@ pub fn attempt_from_plan(launcher: &dyn Launcher, plan: &AttemptPlan) -> (Attemp
         namespace,
         port: http_port.into(),
         gpu_type: plan.gpu_type.clone(),
-        avoided_node: plan.node_steering.avoided_node.clone(),
+        avoided_node: plan.node_hints.avoided_node.clone(),
         pinned: plan.is_pinned,
         replicas: replicas.collect(),
         ..Attempt::default()

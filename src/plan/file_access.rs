@@ -65,7 +65,7 @@ pub fn plan_file_access(
 
     let mut plan = plan_next_attempt(&stand_in_job, directory, &Default::default())?;
     plan.attempt.number = FIRST_FILE_ACCESS_ATTEMPT + (i32::from(server.0) << 16) + i32::from(random);
-    plan.node_steering.log_folder_node = last_replica.map(|replica| replica.node.clone()).unwrap_or_default();
+    plan.node_hints.log_folder_node = last_replica.map(|replica| replica.node.clone()).unwrap_or_default();
     plan.inputs.volumes.retain(|volume| !volume.location.is_bucket());
     for replica in &mut plan.replicas {
         replica.env.insert("YARD_ATTEMPT".into(), plan.attempt.number.to_string());

@@ -61,7 +61,7 @@ pub struct AttemptPlan {
     /// For a TensorBoard, the symlinks that the launcher must create in [`TENSORBOARD_RUNS_DIR`].
     pub tensorboard_links: Vec<TensorboardLink>,
     /// The nodes that the attempt should prefer or avoid.
-    pub node_steering: NodeHints,
+    pub node_hints: NodeHints,
     /// Whether each replica must run on its [`ReplicaPlan::node`].
     pub is_pinned: bool,
 }
@@ -164,7 +164,7 @@ pub fn plan_next_attempt(task: &Task, directory: &Arc<Directory>, assignment: &A
         kind,
         log_dir: log_dir.filter(|text| !is_url(text)),
         tensorboard_links,
-        node_steering: NodeHints::from_task(task),
+        node_hints: NodeHints::from_task(task),
         is_pinned,
         owner: vc.effective_pod_user(owner),
         vc: vc.clone(),

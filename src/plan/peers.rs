@@ -12,7 +12,7 @@ use crate::{
 impl AttemptPlan {
     /// Whether the replicas need addresses at which to reach each other. Under a framework, even a single replica does.
     pub fn needs_peer_addresses(&self) -> bool {
-        self.replicas.len() > 1 || self.spec.message().framework().is_some()
+        self.replicas.len() > 1 || self.spec.message().framework_name().is_some()
     }
 
     /// Gives each replica of a job its rank, the addresses of its peers and the variables of its framework. Returns a

@@ -43,7 +43,7 @@ pub fn plan_sample_job(directory: &Directory, vc: &Vc) -> Result<AttemptPlan> {
         replicas: vec![replica],
         log_dir: None,
         tensorboard_links: Vec::new(),
-        node_steering: Default::default(),
+        node_hints: Default::default(),
         is_pinned: false,
     })
 }

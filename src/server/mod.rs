@@ -86,7 +86,7 @@ impl Server {
         // processes.
         let election = LeaderElection::join(&database, is_local).await?;
         let listeners = ServerListeners::bind(config)?;
-        let store = Store::open_as_server(&election, &database, config.tasks.retry_rules()).await?;
+        let store = Store::open_as_server(&election, &database, config.tasks.retry_policy()).await?;
 
         let launcher: Arc<dyn Launcher> = match config.launcher {
             LauncherKind::Kubernetes => {

@@ -96,7 +96,7 @@ fn existing_database(config: &ServerSettings) -> Result<Database> {
 
 /// Implements `yard mint-admin-token`. Running servers accept the token by the time this returns.
 pub async fn mint_admin_token(config: &ServerSettings, user: &str) -> Result<String> {
-    let store = Store::open(&existing_database(config)?, config.tasks.retry_rules()).await?;
+    let store = Store::open(&existing_database(config)?, config.tasks.retry_policy()).await?;
     let token = auth::new_token()?;
     grant_admin_with_token(&store, "MintAdminToken", user, &token, "minted").await?;
     tokio::time::sleep(DIRECTORY_MAX_AGE).await;

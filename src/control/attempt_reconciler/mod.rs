@@ -275,7 +275,7 @@ impl AttemptReconciler {
     /// written only if it makes a difference.
     async fn commit_change(&mut self, change: TaskChange) -> Result<(), Error> {
         let mut changed = self.task.clone();
-        lifecycle::apply(&mut changed, change.clone(), self.control.settings.retry_rules(), Timestamp::now())?;
+        lifecycle::apply(&mut changed, change.clone(), self.control.settings.retry_policy(), Timestamp::now())?;
         if changed == self.task {
             return Ok(());
         }

@@ -50,7 +50,7 @@ impl TaskKind {
             !is_used && std::mem::take(field) != T::default()
         }
 
-        let unused_framework = spec.framework().filter(|_| self != Job);
+        let unused_framework = spec.framework_name().filter(|_| self != Job);
         if unused_framework.is_some() {
             spec.clear_frameworks();
         }

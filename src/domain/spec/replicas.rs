@@ -170,7 +170,7 @@ impl TaskSpec {
     /// A template may describe roles that a job does not have, but in the user's own spec such a role is a mistake.
     pub(in crate::domain) fn check_sent_roles_exist(&self, sent: &Self) -> Result<()> {
         let role_names = Vec::from_iter(self.role_counts()?.into_iter().map(|(name, _)| name));
-        let hint = if self.framework().is_some() { "" } else { ". Give a `count`, or a framework" };
+        let hint = if self.framework_name().is_some() { "" } else { ". Give a `count`, or a framework" };
         sent.roles.keys().try_for_each(|name| {
             let problem = || format!("the job has no such role; it has {}{hint}", role_names.join(", "));
             require(role_names.contains(&canonical_name(name).as_str()), problem).at_field(role_field_path(name))
@@ -225,7 +225,7 @@ fn check_layout_size(spec: &TaskSpec, total: usize) -> Result<()> {
     require(spec.roles.len() <= MAX_ROLES, || format!("there are more than the limit of {MAX_ROLES}"))
         .at_field("roles")?;
 
-    let field = spec.framework().unwrap_or("roles");
+    let field = spec.framework_name().unwrap_or("roles");
     require(total > 0, || "every `count` is 0, so there is nothing to run".into()).at_field(field)?;
     for framework in spec.frameworks() {
         framework.check_total_replicas(total).at_field(field)?;

@@ -72,11 +72,9 @@ fn merge_specs(mut base: TaskSpec, mut top: TaskSpec) -> Result<TaskSpec> {
 
     // Replicas come either from one framework or from the roles' counts, so the choice in `top` replaces the other.
     let has_role_counts = top.roles.values().any(|role| role.count.is_some());
-    let has_other_framework = top.framework().is_some_and(|framework| Some(framework) != base.framework());
+    let has_other_framework = top.framework_name().is_some_and(|framework| Some(framework) != base.framework_name());
     if has_role_counts || has_other_framework {
-        base.tensorflow = None;
-        base.pytorch = None;
-        base.jax = None;
+        base.clear_frameworks();
         for role in base.roles.values_mut() {
             role.count = None;
         }

@@ -187,10 +187,10 @@ impl ReplicaDefiner for KubernetesLauncher {
     }
 
     fn define_replicas(&self, plan: &AttemptPlan) -> ReplicaDefinitions {
-        let site = self.pod_context(plan);
-        let replicas = (0..plan.replicas.len()).map(|rank| pod::define_pod(plan, rank, &site));
+        let context = self.pod_context(plan);
+        let replicas = (0..plan.replicas.len()).map(|rank| pod::define_pod(plan, rank, &context));
         ReplicaDefinitions {
-            namespace: site.namespace.to_owned(),
+            namespace: context.namespace.to_owned(),
             http_port: pod::http_port(plan),
             replicas: replicas.collect(),
             notes: Vec::new(),
@@ -199,16 +199,16 @@ impl ReplicaDefiner for KubernetesLauncher {
 
     /// The first replica of each role stands for the others.
     async fn dry_run(&self, plan: &AttemptPlan) -> Result<(), LaunchError> {
-        let site = self.pod_context(plan);
+        let context = self.pod_context(plan);
         let mut pods = Vec::new();
         let mut rank = 0;
         for (_, count) in plan.spec.replicas().roles() {
-            pods.push((pod::build_pod(plan, rank, &site), count as u64));
+            pods.push((pod::build_pod(plan, rank, &context), count as u64));
             rank += count as usize;
         }
-        self.cluster.dry_run_pods(site.namespace, pods).await?;
+        self.cluster.dry_run_pods(context.namespace, pods).await?;
         if plan.replicas.len() > 1 {
-            let namespace = site.namespace.to_owned();
+            let namespace = context.namespace.to_owned();
             let first = ReplicaHandle { attempt: plan.attempt, replica: plan.replicas[0].name(), namespace };
             self.cluster.dry_run_peer_service(&first).await?;
         }

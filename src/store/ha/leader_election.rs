@@ -146,7 +146,7 @@ impl LeaderElection {
                     is_candidate: is_candidate_receiver,
                 };
                 // The session has a thread of its own, so that a server that is only busy is not taken for frozen.
-                crate::store::spawn_on_own_thread("seat", session.run(reply))?;
+                crate::store::spawn_on_own_thread("election", session.run(reply))?;
                 Ok(Self {
                     server_id: joined.await.map_err(Error::internal)??,
                     membership,

@@ -92,7 +92,7 @@ impl TaskSpec {
     }
 
     /// Returns the field name of this spec's framework, such as `pytorch`, if the spec has a framework.
-    pub fn framework(&self) -> Option<&'static str> {
+    pub fn framework_name(&self) -> Option<&'static str> {
         self.frameworks().next().map(|framework| framework.field_name())
     }
 

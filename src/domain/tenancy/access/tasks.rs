@@ -90,14 +90,14 @@ pub struct AddPortAccess(pub TaskId, pub Port);
 
 impl Permit<ExecAccess> {
     /// The permit to read the same task, which the right to exec includes.
-    pub fn reading(&self) -> Permit<TaskId> {
+    pub fn to_read_permit(&self) -> Permit<TaskId> {
         Permit { user: self.user.clone(), rpc_name: self.rpc_name, subject: self.subject.0 }
     }
 }
 
 impl Permit<EndpointAccess> {
     /// The permit to read the same task, which the right to open its endpoints includes.
-    pub fn reading(&self) -> Permit<TaskId> {
+    pub fn to_read_permit(&self) -> Permit<TaskId> {
         Permit { user: self.user.clone(), rpc_name: self.rpc_name, subject: self.subject.0 }
     }
 }

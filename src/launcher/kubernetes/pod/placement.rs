@@ -44,7 +44,7 @@ pub fn tolerations(
     let spec_tolerations = &requirements.placement.tolerations;
     let mut tolerations: Vec<Toleration> = spec_tolerations.iter().map(to_kubernetes_type).collect();
 
-    if plan.node_steering.tolerates_gpu_taint(requirements.requested) {
+    if plan.node_hints.tolerates_gpu_taint(requirements.requested) {
         tolerations.push(toleration_of_any_value(&settings.gpu_resource, "NoSchedule"));
     }
 
@@ -79,7 +79,7 @@ pub fn affinity(plan: &AttemptPlan, rank: usize) -> Option<Affinity> {
         return affinity;
     }
 
-    let hints = &plan.node_steering;
+    let hints = &plan.node_hints;
     if rank == 0 && !hints.log_folder_node.is_empty() {
         if hints.requires_log_folder_node {
             require_node(&mut affinity, &hints.log_folder_node);
