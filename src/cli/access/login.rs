@@ -1,62 +1,25 @@
-//! Implements `yard login`, `yard logout` and `yard whoami`, and reads and writes the saved login.
+//! Implements `yard login`, `yard logout` and `yard whoami`.
 
-use std::{
-    fs,
-    io::{self, IsTerminal, Read},
-    path::PathBuf,
-    process::ExitCode,
-};
+use std::{fs, process::ExitCode};
 
 use crate::{
     cli::{
         ApiClient, CliError, ConnectionSettings, GlobalFlags, Result,
-        client::{is_same_server, tls::ClientTlsFiles, trimmed_non_empty},
+        client::{
+            is_same_server,
+            saved_login::{load_saved_login, login_file_path, save_login},
+            tls::ClientTlsFiles,
+            trimmed_non_empty,
+        },
+        input::secret_input::read_secret_input,
         output::{
             print,
             print::{FULL_TIME_FORMAT, format_local_time},
         },
         ssh::delete_saved_ssh_token,
     },
-    private_file,
     proto::WhoAmIRequest,
-    text_file,
 };
-
-/// The most bytes that are read from standard input, which is more than any token or secret has.
-const MAX_INPUT_BYTES: u64 = 1 << 20;
-
-fn login_file_path() -> Option<PathBuf> {
-    Some(dirs::config_dir()?.join("marshalyard/login.json"))
-}
-
-/// Reads the login that `yard login` saved, if there is one.
-pub fn load_saved_login() -> Result<Option<ConnectionSettings>> {
-    let Some(file) = login_file_path().filter(|file| file.exists()) else { return Ok(None) };
-    let login = fs::read(&file).and_then(|bytes| Ok(serde_json::from_slice(&bytes)?));
-    login.map_err(|error| CliError::Message(format!("{}: {error}; `yard logout` removes it", file.display())))
-}
-
-/// Saves a login in a file that only the user can read, and returns the file's path.
-fn save_login(login: &ConnectionSettings) -> io::Result<PathBuf> {
-    let file = login_file_path().ok_or_else(|| io::Error::other("there is no home folder"))?;
-    private_file::write(&file, serde_json::to_string(login)? + "\n").map(|()| file)
-}
-
-/// Reads a secret from a prompt that does not echo. If standard input is not a terminal, reads all of it except the
-/// last line end.
-pub fn read_secret_input(prompt: &str) -> Result<String> {
-    let read = || {
-        if io::stdin().is_terminal() {
-            let terminal = console::Term::stderr();
-            terminal.write_str(&format!("{prompt}: "))?;
-            return terminal.read_secure_line();
-        }
-        let text = text_file::decode(io::stdin().take(MAX_INPUT_BYTES))?;
-        let line = text.strip_suffix('\n').map_or(text.as_str(), |line| line.strip_suffix('\r').unwrap_or(line));
-        Ok(line.to_owned())
-    };
-    read().map_err(|error: io::Error| CliError::Message(format!("cannot read standard input: {error}")))
-}
 
 /// The arguments of `yard login`.
 #[derive(clap::Args)]

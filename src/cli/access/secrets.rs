@@ -2,10 +2,10 @@
 
 use std::process::ExitCode;
 
-use super::login;
 use crate::{
     cli::{
         ApiClient, CliError, ExecutableSubcommand, GlobalFlags, Result, all_pages,
+        input::secret_input::read_secret_input,
         output::print::{FULL_TIME_FORMAT, format_local_time, format_table},
     },
     proto::*,
@@ -44,8 +44,7 @@ impl ExecutableSubcommand for SecretCommand {
                 "give only the name, and the value on standard input: others can see a command line".into(),
             )),
             Self::Set { name, .. } => {
-                let reply =
-                    identity.set_secret(SetSecretRequest { name, value: login::read_secret_input("Value")? }).await;
+                let reply = identity.set_secret(SetSecretRequest { name, value: read_secret_input("Value")? }).await;
                 common.print_reply(&client.check_reply(reply)?, |reply| secrets_table(&reply.secret))
             }
             Self::List => {

@@ -1,6 +1,7 @@
 //! Holds the commands for virtual clusters, storages, templates, GPU usage and checking the installation.
 
 pub(crate) mod doctor;
+mod gpu_tables;
 pub(crate) mod storages;
 pub(crate) mod templates;
 pub(crate) mod top;

@@ -4,7 +4,7 @@ use std::{path::PathBuf, process::ExitCode};
 
 use serde_json::Value;
 
-use super::top;
+use super::gpu_tables::{nodes_table, user_gpus_table, vc_gpus_table};
 use crate::{
     cli::{
         ApiClient, CliError, ExecutableSubcommand, GlobalFlags, Result, all_pages,
@@ -191,7 +191,7 @@ fn format_vc_details(reply: &GetVirtualClusterResponse, settings: &str) -> Strin
     let vcs = std::slice::from_ref(reply);
     let nodes = reply.usage.iter().flat_map(|usage| &usage.nodes);
     let summary = vcs_table(&reply.virtual_cluster);
-    [&summary, &top::vc_gpus_table(vcs), &top::user_gpus_table(vcs), &top::nodes_table(nodes), settings].join("\n\n")
+    [&summary, &vc_gpus_table(vcs), &user_gpus_table(vcs), &nodes_table(nodes), settings].join("\n\n")
 }
 
 impl ExecutableSubcommand for VcCommand {

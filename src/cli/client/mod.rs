@@ -1,7 +1,9 @@
 //! Finds the server's address and the user's token, and builds gRPC clients that send the token with every call.
 
 pub(crate) mod rate_limit_retry;
+pub(crate) mod relay;
 pub(crate) mod resumable_streams;
+pub(crate) mod saved_login;
 pub(crate) mod tls;
 
 use std::{error::Error as _, path::Path, time::Duration};
@@ -14,7 +16,7 @@ use tonic::{
 };
 use tonic_types::StatusExt;
 
-use super::{CliError, GlobalFlags, Result, access::login};
+use super::{CliError, GlobalFlags, Result};
 use crate::{
     domain::{ADDRESS_FILE, ADMIN_TOKEN_FILE, DEFAULT_ADDRESS, quoted},
     proto::{self, GetTaskRequest, Task},
@@ -62,9 +64,9 @@ impl GlobalFlags {
         let token = trimmed_non_empty(std::env::var("YARD_TOKEN").ok());
         // A damaged login file must not stop a user who has given both the address and the token.
         let login = if address.is_some() && token.is_some() {
-            login::load_saved_login().unwrap_or_default()
+            saved_login::load_saved_login().unwrap_or_default()
         } else {
-            login::load_saved_login()?
+            saved_login::load_saved_login()?
         };
 
         let read_data_file = |name| trimmed_non_empty(crate::text_file::read(&data_dir?.join(name)).ok());

@@ -3,10 +3,10 @@
 
 use std::{io::Write, process::ExitCode};
 
-use super::exec::ReplicaArgs;
 use crate::{
     cli::{
         ApiClient, CliError, GlobalFlags, Result, all_pages,
+        input::replica_args::ReplicaArgs,
         output::{
             print,
             print::{FULL_TIME_FORMAT, display_or_blank, format_local_time, format_table},

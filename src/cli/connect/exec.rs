@@ -5,34 +5,19 @@ use std::{
     process::ExitCode,
 };
 
-use futures::{Stream, StreamExt, channel::mpsc, future::ready, stream};
+use futures::{StreamExt, future::ready, stream};
 use nix::sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
 use tokio::{
-    io::{AsyncRead, AsyncWriteExt},
+    io::AsyncWriteExt,
     signal::unix::{SignalKind, signal},
 };
-use tokio_util::io::ReaderStream;
 use tonic::Streaming;
 
 use super::detached_commands;
 use crate::{
-    cli::{ApiClient, CliError, GlobalFlags, Result},
+    cli::{ApiClient, CliError, Result, client::relay::read_chunks, input::replica_args::ReplicaArgs},
     proto::{ExecRequest, ExecResponse, TerminalSize},
 };
-
-const CHUNK_BYTES: usize = 64 << 10;
-
-/// The arguments that identify one replica of a task.
-#[derive(clap::Args)]
-pub struct ReplicaArgs {
-    /// The task's id, or its first four or more characters
-    pub id: String,
-    /// The replica (one pod or process of the task) to connect to, such as main-0 [default: the first]
-    #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
-    pub replica: String,
-    #[command(flatten)]
-    pub common: GlobalFlags,
-}
 
 /// The arguments of `yard exec`.
 #[derive(clap::Args)]
@@ -54,21 +39,6 @@ pub struct ExecArgs {
     /// The program to run and its arguments
     #[arg(trailing_var_arg = true, value_name = "ARGV", default_value = "sh", required_if_eq("detach", "true"))]
     argv: Vec<String>,
-}
-
-/// Returns the chunks that `reader` yields, and a future that completes only if a read fails.
-///
-/// After a failure the chunks stall instead of ending, because their end would tell the server that all input was read.
-pub fn read_chunks(reader: impl AsyncRead) -> (impl Stream<Item = Vec<u8>>, impl Future<Output = io::Error>) {
-    let (error_sender, errors) = mpsc::unbounded();
-    let chunks = ReaderStream::with_capacity(reader, CHUNK_BYTES).flat_map(move |chunk| match chunk {
-        Ok(chunk) => stream::iter([chunk.into()]).left_stream(),
-        Err(error) => {
-            let _ = error_sender.unbounded_send(error);
-            stream::pending().right_stream()
-        }
-    });
-    (chunks, async { errors.chain(stream::pending()).fuse().select_next_some().await })
 }
 
 /// Keeps the terminal in raw mode until it is dropped, so that every key, even Ctrl-C, goes to the remote command.

@@ -1,17 +1,15 @@
-//! Implements `yard forward`, and the tunnel to a task's port that SSH uses too.
+//! Implements `yard forward`, which tunnels a port of this machine to a port of a task.
 
 use std::{net::Ipv4Addr, process::ExitCode};
 
-use futures::{StreamExt, future::ready, stream};
-use tokio::{
-    io::{AsyncRead, AsyncWrite, AsyncWriteExt},
-    net::{TcpListener, TcpStream},
-};
+use futures::{StreamExt, stream};
+use tokio::net::{TcpListener, TcpStream};
 
-use super::exec::{ReplicaArgs, read_chunks};
 use crate::{
     cli::{
         ApiClient, CliError, Result,
+        client::relay::run_tunnel,
+        input::replica_args::ReplicaArgs,
         output::{print, print::abbreviate_id},
         report_error,
     },
@@ -117,32 +115,4 @@ async fn tunnel_socket(client: &ApiClient, first_request: TunnelRequest, socket:
     socket.set_nodelay(true)?;
     let (reader, writer) = socket.into_split();
     run_tunnel(client, first_request, reader, writer).await
-}
-
-/// Opens the tunnel that `first_request` describes, and relays `reader` to it and its output to `writer` until it ends.
-pub async fn run_tunnel(
-    client: &ApiClient,
-    first_request: TunnelRequest,
-    reader: impl AsyncRead + Send + 'static,
-    mut writer: impl AsyncWrite + Unpin,
-) -> Result<()> {
-    let (input, read_error) = read_chunks(reader);
-    // The input is aborted when the output ends. Otherwise the socket would stay open for a peer that sends no more.
-    let (input, input_handle) = stream::abortable(input.map(|data| TunnelRequest { data, ..TunnelRequest::default() }));
-    let copy = async {
-        let mut replies =
-            client.check_reply(client.tasks().tunnel(stream::once(ready(first_request)).chain(input)).await)?;
-        while let Some(reply) = replies.message().await.map_err(|status| client.rpc_error(status))? {
-            writer.write_all(&reply.data).await?;
-            if reply.finished { writer.shutdown().await } else { writer.flush().await }?;
-        }
-        Ok(())
-    };
-
-    let outcome = tokio::select! {
-        outcome = copy => outcome,
-        error = read_error => Err(error.into()),
-    };
-    input_handle.abort();
-    outcome
 }

@@ -1,5 +1,7 @@
-//! Turns spec files, settings files and flag values into API messages.
+//! Reads what the user gives to a command: spec files, settings files, arguments and secrets.
 
 pub(crate) mod draft;
 pub(crate) mod message_reader;
+pub(crate) mod replica_args;
+pub(crate) mod secret_input;
 pub(crate) mod time_flag;

@@ -12,7 +12,7 @@ use ssh_key::PrivateKey;
 use crate::{
     cli::{
         ApiClient, CliError, ExecutableSubcommand, GlobalFlags, Result,
-        access::login::read_secret_input,
+        input::secret_input::read_secret_input,
         output::{
             print,
             print::{FULL_TIME_FORMAT, format_local_time, format_table},

@@ -12,8 +12,8 @@ pub use openssh_login::{OpenSshLogin, delete_saved_ssh_token};
 use self::openssh_login::{HOST_SUFFIX, ssh_host_name};
 use super::{
     ApiClient, CliError, ConnectionSettings, GlobalFlags, Result,
-    client::trimmed_non_empty,
-    connect::{exec::ReplicaArgs, port_forward::run_tunnel},
+    client::{relay::run_tunnel, trimmed_non_empty},
+    input::replica_args::ReplicaArgs,
     output::{print, print::abbreviate_id},
 };
 use crate::{domain::lifecycle::wrong_state_error, proto::*};

@@ -20,8 +20,8 @@
 
 use super::{
     Candidate, SchedulingCycle,
+    candidate::may_preempt_by_priority,
     forecast::ExpectedStart,
-    preemption::may_preempt_by_priority,
     vc_usage::{QuotaReservation, part_counted_against_quota},
 };
 use crate::scheduler::{

@@ -21,14 +21,14 @@ use std::{
 
 use super::{
     AdmissionStage, CandidateVerdict, SchedulingCycle,
+    candidate::{Candidate, FairShareKey, VcTurnKey, fair_share_key},
     scan_cache::{BlockedRequest, InfeasibleRequestHashes, QueueScanResult},
 };
 use crate::{
     domain::base::id::TaskId,
     scheduler::{
-        Millis, SchedulingDecision, SchedulingRequest, WaitingTask, duration_to_millis,
+        Millis, SchedulingDecision, WaitingTask, duration_to_millis,
         queue::{ClassHeads, EquivalenceClass, QueueKey, SubqueueKey},
-        resources::Resources,
     },
 };
 
@@ -36,40 +36,6 @@ use crate::{
 const MAX_BLOCKED_CLASSES_PER_CYCLE: usize = 2048;
 /// The least and the most that one subqueue gets of that budget.
 const BLOCKED_CLASSES_PER_SUBQUEUE_RANGE: (usize, usize) = (3, 256);
-
-/// A waiting task that the cycle considers for admission.
-#[derive(Clone, Copy)]
-pub struct Candidate<'a> {
-    pub task: TaskId,
-    pub request: &'a SchedulingRequest,
-    pub vc_index: usize,
-    pub queue_key: QueueKey,
-    pub submitted_at: Millis,
-    /// The recent GPU usage of the task's owner in the task's VC.
-    pub fair_share_usage: u64,
-}
-
-/// The part of the order between VCs that comes from a VC's queue. The smaller key goes first. It says whether the VC
-/// lacks a reservation, which is always false for preemptible tasks, and has the submission order of its next task.
-pub type VcTurnKey = (bool, i64);
-
-/// The order inside a VC. The smaller key goes first. Its parts are whether the task is preemptible, its priority,
-/// whether it has a reservation, its owner's usage, and its submission order.
-pub type FairShareKey = (bool, Reverse<i32>, Reverse<bool>, u64, i64);
-
-pub fn fair_share_key(preemptible: bool, queue_key: QueueKey, owner_usage: u64) -> FairShareKey {
-    (preemptible, queue_key.priority, queue_key.has_reservation, owner_usage, queue_key.submission_order)
-}
-
-impl Candidate<'_> {
-    pub fn fair_share_key(&self) -> FairShareKey {
-        fair_share_key(self.request.demand.is_preemptible, self.queue_key, self.fair_share_usage)
-    }
-
-    pub fn resources(&self) -> Resources {
-        self.request.demand.requested.into()
-    }
-}
 
 /// What the tasks of one subqueue that could not start have used up in this cycle.
 #[derive(Default)]

@@ -6,7 +6,7 @@
 use smallvec::SmallVec;
 
 use super::{
-    AdmissionStage, AdmittedTask, Candidate, SchedulingCycle, preemption::may_preempt_by_priority,
+    AdmissionStage, AdmittedTask, Candidate, SchedulingCycle, candidate::may_preempt_by_priority,
     vc_usage::part_counted_against_quota,
 };
 use crate::scheduler::{Millis, placement::GpuTypeChoice, resources::Resources};

@@ -18,6 +18,7 @@
 //! promises B those 4 GPUs. C finds nothing left, and waits. Once the victim has stopped, a later cycle admits B.
 
 mod backfill;
+mod candidate;
 mod fair_share_order;
 mod feasibility;
 mod forecast;
@@ -34,7 +35,7 @@ use std::{
 };
 
 pub use backfill::Reservation;
-pub use fair_share_order::{Candidate, fair_share_key};
+pub use candidate::{Candidate, fair_share_key};
 pub use feasibility::{CandidateVerdict, CapacityView};
 use foldhash::HashSet;
 pub use scan_cache::QueueScanCache;

@@ -21,6 +21,7 @@ use std::collections::BTreeSet;
 use super::{
     AdmissionStage, AdmittedTask, Candidate, CapacityView, SchedulingCycle,
     backfill::ReservationMask,
+    candidate::may_preempt_by_priority,
     feasibility::PlacementSearchKey,
     victim_selection::{PreemptionPlan, VictimSearch},
 };
@@ -36,13 +37,6 @@ use crate::{
 
 /// How many matching subqueues are read to find VCs that wait for their quota.
 const MAX_SUBQUEUES_AWAITING_QUOTA: usize = 16;
-
-/// Whether the candidate outranks a preemptible task of the given VC and priority, and so may preempt it however much
-/// each VC has borrowed.
-pub fn may_preempt_by_priority(candidate: &Candidate, victim_vc_index: usize, victim_priority: i32) -> bool {
-    !candidate.request.demand.is_preemptible
-        || (candidate.vc_index == victim_vc_index && candidate.queue_key.priority.0 > victim_priority)
-}
 
 impl<'a> SchedulingCycle<'a> {
     /// Finds victims that make room for the candidate on one GPU type, within the backfill limits of the reservations

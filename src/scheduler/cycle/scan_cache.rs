@@ -8,7 +8,7 @@ use std::{hash::BuildHasher, sync::Arc};
 
 use foldhash::{HashSet, quality::FixedState};
 
-use super::{Candidate, CapacityView, SchedulingCycle, fair_share_order::VcTurnKey};
+use super::{Candidate, CapacityView, SchedulingCycle, candidate::VcTurnKey};
 use crate::{
     domain::base::id::TaskId,
     scheduler::{Millis, SchedulingRequest, placement::GpuTypeChoice, queue::QueueKey},

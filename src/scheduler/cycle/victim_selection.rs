@@ -24,7 +24,7 @@ use std::{
 use super::{
     AdmittedTask, Candidate, SchedulingCycle,
     backfill::ReservationMask,
-    preemption::may_preempt_by_priority,
+    candidate::may_preempt_by_priority,
     victim_subsets::{VictimCandidate, cheapest_victim_subset},
 };
 use crate::{
