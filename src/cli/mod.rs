@@ -135,12 +135,12 @@ pub struct CommandGroup<C: clap::Subcommand> {
     #[command(subcommand)]
     command: C,
     #[command(flatten)]
-    common: GlobalFlags,
+    global_flags: GlobalFlags,
 }
 
 /// The subcommands of a [`CommandGroup`].
 trait ExecutableSubcommand: clap::Subcommand + Sized {
-    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode>;
+    async fn execute(self, client: &ApiClient, global_flags: &GlobalFlags) -> Result<ExitCode>;
 }
 
 /// Builds the field mask of an update. It refuses an empty mask, which would update every field that has a value.
@@ -153,46 +153,46 @@ fn non_empty_field_mask(paths: Vec<String>) -> Result<Option<FieldMask>> {
 }
 
 async fn execute_command_group(
-    CommandGroup { command, common }: CommandGroup<impl ExecutableSubcommand>,
+    CommandGroup { command, global_flags }: CommandGroup<impl ExecutableSubcommand>,
     data_dir: Option<&Path>,
 ) -> Result<ExitCode> {
-    command.execute(&ApiClient::new(&common.connection_settings(data_dir)?)?, &common).await
+    command.execute(&ApiClient::new(&global_flags.connection_settings(data_dir)?)?, &global_flags).await
 }
 
 /// Runs a client command. `data_dir` is the default data folder of a server on this machine.
 pub async fn execute(command: ClientCommand, data_dir: Option<&Path>) -> Result<ExitCode> {
-    let connect = |common: &GlobalFlags| ApiClient::new(&common.connection_settings(data_dir)?);
+    let connect = |global_flags: &GlobalFlags| ApiClient::new(&global_flags.connection_settings(data_dir)?);
     match command {
-        ClientCommand::Run(run) => run.execute(run.build_draft()?, &run.common.connection_settings(data_dir)?).await,
+        ClientCommand::Run(run) => run.execute(run.build_draft()?, &run.global_flags.connection_settings(data_dir)?).await,
         ClientCommand::Notebook(notebook) => execute_command_group(*notebook, data_dir).await,
         ClientCommand::Tensorboard(tensorboard) => execute_command_group(*tensorboard, data_dir).await,
         ClientCommand::Shell(shell) => execute_command_group(*shell, data_dir).await,
-        ClientCommand::Open(open) => open.execute(&connect(&open.common)?).await,
-        ClientCommand::Ssh(ssh) => ssh.execute(&connect(&ssh.which.common)?).await,
-        ClientCommand::SshConfig(config) => config.execute(&connect(&config.common)?).await,
+        ClientCommand::Open(open) => open.execute(&connect(&open.global_flags)?).await,
+        ClientCommand::Ssh(ssh) => ssh.execute(&connect(&ssh.target.global_flags)?).await,
+        ClientCommand::SshConfig(config) => config.execute(&connect(&config.global_flags)?).await,
         ClientCommand::SshKey(key) => execute_command_group(key, data_dir).await,
-        ClientCommand::SshProxy(proxy) => proxy.execute(proxy.common.connection_settings(data_dir)?).await,
-        ClientCommand::Commands(commands) => commands.execute(&connect(&commands.common)?).await,
+        ClientCommand::SshProxy(proxy) => proxy.execute(proxy.global_flags.connection_settings(data_dir)?).await,
+        ClientCommand::Commands(commands) => commands.execute(&connect(&commands.global_flags)?).await,
         ClientCommand::Endpoint(endpoint) => execute_command_group(endpoint, data_dir).await,
-        ClientCommand::List(list) => list.execute(&connect(&list.common)?).await,
-        ClientCommand::Get(get) => get.execute(&connect(&get.common)?).await,
-        ClientCommand::Explain(explain) => explain.execute(&connect(&explain.common)?).await,
-        ClientCommand::Usage(usage) => usage.execute(&connect(&usage.common)?).await,
-        ClientCommand::Logs(logs) => logs.execute(&connect(&logs.common)?).await,
-        ClientCommand::Events(events) => events.execute(&connect(&events.common)?).await,
-        ClientCommand::Metrics(metrics) => metrics.execute(&connect(&metrics.common)?).await,
-        ClientCommand::Checkpoints(checkpoints) => checkpoints.execute(&connect(&checkpoints.common)?).await,
-        ClientCommand::Cp(copy) => copy.execute(&connect(&copy.common)?).await,
-        ClientCommand::Wait(ids) => ids.wait_for_all(&connect(&ids.common)?).await,
-        ClientCommand::Exec(exec) => exec.execute(&connect(&exec.which.common)?).await,
-        ClientCommand::Forward(forward) => forward.execute(&connect(&forward.which.common)?).await,
-        ClientCommand::Kill(kill) => kill.execute(&connect(&kill.ids.common)?).await,
-        ClientCommand::Pause(ids) => ids.apply_to_all(&connect(&ids.common)?, TaskAction::Pause).await,
-        ClientCommand::Resume(ids) => ids.apply_to_all(&connect(&ids.common)?, TaskAction::Resume).await,
-        ClientCommand::Approve(ids) => ids.apply_to_all(&connect(&ids.common)?, TaskAction::Approve).await,
-        ClientCommand::Priority(priority) => priority.execute(&connect(&priority.ids.common)?).await,
-        ClientCommand::Delete(ids) => ids.apply_to_all(&connect(&ids.common)?, TaskAction::Delete).await,
-        ClientCommand::Top(top) => top.execute(&connect(&top.common)?).await,
+        ClientCommand::List(list) => list.execute(&connect(&list.global_flags)?).await,
+        ClientCommand::Get(get) => get.execute(&connect(&get.global_flags)?).await,
+        ClientCommand::Explain(explain) => explain.execute(&connect(&explain.global_flags)?).await,
+        ClientCommand::Usage(usage) => usage.execute(&connect(&usage.global_flags)?).await,
+        ClientCommand::Logs(logs) => logs.execute(&connect(&logs.global_flags)?).await,
+        ClientCommand::Events(events) => events.execute(&connect(&events.global_flags)?).await,
+        ClientCommand::Metrics(metrics) => metrics.execute(&connect(&metrics.global_flags)?).await,
+        ClientCommand::Checkpoints(checkpoints) => checkpoints.execute(&connect(&checkpoints.global_flags)?).await,
+        ClientCommand::Cp(copy) => copy.execute(&connect(&copy.global_flags)?).await,
+        ClientCommand::Wait(ids) => ids.wait_for_all(&connect(&ids.global_flags)?).await,
+        ClientCommand::Exec(exec) => exec.execute(&connect(&exec.target.global_flags)?).await,
+        ClientCommand::Forward(forward) => forward.execute(&connect(&forward.target.global_flags)?).await,
+        ClientCommand::Kill(kill) => kill.execute(&connect(&kill.ids.global_flags)?).await,
+        ClientCommand::Pause(ids) => ids.apply_to_all(&connect(&ids.global_flags)?, TaskAction::Pause).await,
+        ClientCommand::Resume(ids) => ids.apply_to_all(&connect(&ids.global_flags)?, TaskAction::Resume).await,
+        ClientCommand::Approve(ids) => ids.apply_to_all(&connect(&ids.global_flags)?, TaskAction::Approve).await,
+        ClientCommand::Priority(priority) => priority.execute(&connect(&priority.ids.global_flags)?).await,
+        ClientCommand::Delete(ids) => ids.apply_to_all(&connect(&ids.global_flags)?, TaskAction::Delete).await,
+        ClientCommand::Top(top) => top.execute(&connect(&top.global_flags)?).await,
         ClientCommand::Vc(vc) => execute_command_group(*vc, data_dir).await,
         ClientCommand::Storage(storage) => execute_command_group(storage, data_dir).await,
         ClientCommand::Template(template) => execute_command_group(template, data_dir).await,
@@ -201,10 +201,10 @@ pub async fn execute(command: ClientCommand, data_dir: Option<&Path>) -> Result<
         ClientCommand::User(user) => execute_command_group(user, data_dir).await,
         ClientCommand::Group(group) => execute_command_group(group, data_dir).await,
         ClientCommand::Token(token) => execute_command_group(token, data_dir).await,
-        ClientCommand::Audit(audit) => audit.execute(&connect(&audit.common)?).await,
-        ClientCommand::Login(login) => login.execute(|| login.common.connection_settings(data_dir)).await,
-        ClientCommand::Doctor(common) => admin::doctor::run_doctor(&connect(&common)?, &common).await,
+        ClientCommand::Audit(audit) => audit.execute(&connect(&audit.global_flags)?).await,
+        ClientCommand::Login(login) => login.execute(|| login.global_flags.connection_settings(data_dir)).await,
+        ClientCommand::Doctor(global_flags) => admin::doctor::run_doctor(&connect(&global_flags)?, &global_flags).await,
         ClientCommand::Logout => access::login::logout(),
-        ClientCommand::Whoami(common) => access::login::whoami(&connect(&common)?, &common).await,
+        ClientCommand::Whoami(global_flags) => access::login::whoami(&connect(&global_flags)?, &global_flags).await,
     }
 }

@@ -25,9 +25,9 @@ pub enum AclCommand {
         #[arg(ignore_case = true, value_parser = level_parser())]
         level: Level,
         #[command(flatten)]
-        who: PrincipalFlags,
+        principal: PrincipalFlags,
         #[command(flatten)]
-        on: ScopeFlags,
+        scope: ScopeFlags,
     },
     /// Remove the access that was granted to a user or a group
     Revoke {
@@ -35,9 +35,9 @@ pub enum AclCommand {
         #[arg(ignore_case = true, value_parser = level_parser())]
         level: Option<Level>,
         #[command(flatten)]
-        who: PrincipalFlags,
+        principal: PrincipalFlags,
         #[command(flatten)]
-        on: ScopeFlags,
+        scope: ScopeFlags,
     },
     /// List the access entries of a virtual cluster or a task. By default, list the entries of everything that you
     /// administer, except tasks
@@ -51,7 +51,7 @@ pub enum AclCommand {
         #[arg(long)]
         user: Option<String>,
         #[command(flatten)]
-        on: ScopeFlags,
+        scope: ScopeFlags,
     },
 }
 
@@ -105,10 +105,10 @@ fn describe_ace_change(verb: &str, ace: &Option<Ace>) -> String {
 }
 
 impl ExecutableSubcommand for AclCommand {
-    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
+    async fn execute(self, client: &ApiClient, global_flags: &GlobalFlags) -> Result<ExitCode> {
         let mut acl = client.acl();
         match self {
-            Self::Grant { level, who: principal, on: scope } => {
+            Self::Grant { level, principal, scope } => {
                 let remark = match (&scope.vc, &scope.task) {
                     (None, None) => Some("That reaches every virtual cluster. For one only, revoke it and add --vc."),
                     (_, Some(_)) if level == Level::User => {
@@ -120,9 +120,9 @@ impl ExecutableSubcommand for AclCommand {
                     Ace { principal: principal.into(), scope: scope.into(), level: level.into(), ..Ace::default() };
                 let reply = client.check_reply(acl.set_ace(SetAceRequest { ace: Some(ace) }).await)?;
                 remark.iter().for_each(print::stderr_line);
-                common.print_reply(&reply, |reply| describe_ace_change("Granted", &reply.ace))
+                global_flags.print_reply(&reply, |reply| describe_ace_change("Granted", &reply.ace))
             }
-            Self::Revoke { level, who: principal, on: scope } => {
+            Self::Revoke { level, principal, scope } => {
                 let request = DeleteAceRequest {
                     principal: principal.into(),
                     scope: scope.into(),
@@ -130,7 +130,7 @@ impl ExecutableSubcommand for AclCommand {
                 };
                 let reply = client.check_reply(acl.delete_ace(request).await)?;
                 super::users_and_groups::warn_about_running_jobs(&reply.running_jobs);
-                common.print_reply(&reply, |reply| describe_ace_change("Revoked", &reply.ace))
+                global_flags.print_reply(&reply, |reply| describe_ace_change("Revoked", &reply.ace))
             }
             Self::List(scope) => {
                 let scope = Option::<Scope>::from(scope).filter(|scope| !scope.cluster);
@@ -144,11 +144,11 @@ impl ExecutableSubcommand for AclCommand {
                         format_local_time(ace.update_time, FULL_TIME_FORMAT),
                     ]
                 };
-                common.print_reply(&reply, |reply| {
+                global_flags.print_reply(&reply, |reply| {
                     format_table(["ON", "FOR", "LEVEL", "UPDATED BY", "UPDATED"], reply.aces.iter().map(row))
                 })
             }
-            Self::Check { level, user, on: scope } => {
+            Self::Check { level, user, scope } => {
                 let request = CheckAccessRequest {
                     user: user.unwrap_or_default(),
                     scope: scope.into(),
@@ -156,7 +156,7 @@ impl ExecutableSubcommand for AclCommand {
                 };
                 let reply = client.check_reply(acl.check_access(request).await)?;
                 let verdict = if reply.allowed { "Allowed" } else { "Not allowed" };
-                common.print_reply(&reply, |reply| sanitize_for_terminal(&format!("{verdict}. {}", reply.message)))?;
+                global_flags.print_reply(&reply, |reply| sanitize_for_terminal(&format!("{verdict}. {}", reply.message)))?;
                 Ok(if reply.allowed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
             }
         }
@@ -177,7 +177,7 @@ pub struct AuditArgs {
     #[arg(value_parser = clap::value_parser!(i32).range(1..))]
     limit: i32,
     #[command(flatten)]
-    pub common: GlobalFlags,
+    pub global_flags: GlobalFlags,
 }
 
 impl AuditArgs {
@@ -197,10 +197,10 @@ impl AuditArgs {
             let outcome = if message.is_empty() { outcome } else { format!("{outcome}: {message}") };
             [format_local_time(record.time, FULL_TIME_FORMAT), user, action, virtual_cluster, target, outcome]
         };
-        let outcome = self.common.print_reply(&reply, |reply| {
+        let outcome = self.global_flags.print_reply(&reply, |reply| {
             format_table(["TIME", "USER", "ACTION", "VC", "TARGET", "OUTCOME"], reply.records.iter().map(row))
         });
-        if !reply.next_page_token.is_empty() && !self.common.is_json() {
+        if !reply.next_page_token.is_empty() && !self.global_flags.is_json() {
             print::stderr_line("There are more; raise --limit, or filter by --vc or --user.");
         }
         outcome

@@ -32,7 +32,7 @@ pub struct LoginArgs {
     #[arg(long)]
     token: Option<String>,
     #[command(flatten)]
-    pub common: GlobalFlags,
+    pub global_flags: GlobalFlags,
 }
 
 impl LoginArgs {
@@ -67,7 +67,7 @@ impl LoginArgs {
         if env_names_another_server || (env_token.is_some() && env_token != login.token) {
             print::stderr_line("YARD_ADDRESS and YARD_TOKEN come before a login, for as long as they are set.");
         }
-        self.common.print_reply(&reply, |reply| {
+        self.global_flags.print_reply(&reply, |reply| {
             let user = reply.user.as_ref().map_or("", |user| &user.name);
             print::sanitize_for_terminal(&format!(
                 "Logged in to {} as {user}; saved in {}.",
@@ -94,9 +94,9 @@ pub fn logout() -> Result<ExitCode> {
 }
 
 /// Prints the user that the server authenticates the caller as, with their groups and access entries.
-pub async fn whoami(client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
+pub async fn whoami(client: &ApiClient, global_flags: &GlobalFlags) -> Result<ExitCode> {
     let reply = client.check_reply(client.identity().who_am_i(WhoAmIRequest {}).await)?;
-    common.print_reply(&reply, |reply| {
+    global_flags.print_reply(&reply, |reply| {
         let user = reply.user.clone().unwrap_or_default();
         let fields = [
             ("User", user.name),

@@ -37,7 +37,7 @@ fn secrets_table<'a>(secrets: impl IntoIterator<Item = &'a Secret>) -> String {
 }
 
 impl ExecutableSubcommand for SecretCommand {
-    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
+    async fn execute(self, client: &ApiClient, global_flags: &GlobalFlags) -> Result<ExitCode> {
         let mut identity = client.identity();
         match self {
             Self::Set { name, stray } if !stray.is_empty() || name.contains('=') => Err(CliError::Message(
@@ -45,15 +45,15 @@ impl ExecutableSubcommand for SecretCommand {
             )),
             Self::Set { name, .. } => {
                 let reply = identity.set_secret(SetSecretRequest { name, value: read_secret_input("Value")? }).await;
-                common.print_reply(&client.check_reply(reply)?, |reply| secrets_table(&reply.secret))
+                global_flags.print_reply(&client.check_reply(reply)?, |reply| secrets_table(&reply.secret))
             }
             Self::List => {
                 let reply = all_pages!(client, identity.list_secrets(ListSecretsRequest {}), secrets);
-                common.print_reply(&reply, |reply| secrets_table(&reply.secrets))
+                global_flags.print_reply(&reply, |reply| secrets_table(&reply.secrets))
             }
             Self::Delete { name } => {
                 let reply = identity.delete_secret(DeleteSecretRequest { name: name.clone() }).await;
-                common.print_deleted(&client.check_reply(reply)?, "secret", &name)
+                global_flags.print_deleted(&client.check_reply(reply)?, "secret", &name)
             }
         }
     }

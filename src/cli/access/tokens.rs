@@ -61,7 +61,7 @@ fn tokens_table(tokens: &[Token]) -> String {
 }
 
 impl ExecutableSubcommand for TokenCommand {
-    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
+    async fn execute(self, client: &ApiClient, global_flags: &GlobalFlags) -> Result<ExitCode> {
         let mut identity = client.identity();
         match self {
             Self::Create { user, lifetime, note } => {
@@ -81,7 +81,7 @@ impl ExecutableSubcommand for TokenCommand {
                         format_local_time(expire_time, FULL_TIME_FORMAT)
                     ));
                 }
-                common.print_reply(&reply, |reply| reply.secret.clone())
+                global_flags.print_reply(&reply, |reply| reply.secret.clone())
             }
             Self::List { user } => {
                 let reply = all_pages!(
@@ -89,13 +89,13 @@ impl ExecutableSubcommand for TokenCommand {
                     identity.list_tokens(ListTokensRequest { user: user.unwrap_or_default() }),
                     tokens
                 );
-                common.print_reply(&reply, |reply| tokens_table(&reply.tokens))
+                global_flags.print_reply(&reply, |reply| tokens_table(&reply.tokens))
             }
             Self::Confirm { dry_run } => {
                 let reply = client
                     .check_reply(identity.confirm_tokens(ConfirmTokensRequest { validate_only: dry_run }).await)?;
                 let count = format_count(reply.count.unsigned_abs().into(), "token");
-                common.print_reply(&reply, |reply| match (reply.count, dry_run) {
+                global_flags.print_reply(&reply, |reply| match (reply.count, dry_run) {
                     (0, _) => "No token needs to be confirmed.".into(),
                     (_, true) => {
                         format!("{}\n\nWithout --dry-run, {count} would be confirmed.", tokens_table(&reply.tokens))
@@ -106,7 +106,7 @@ impl ExecutableSubcommand for TokenCommand {
             Self::Revoke { id } => {
                 let id = if id.starts_with(TOKEN_PREFIX) { token_id(id.trim()) } else { id };
                 let reply = client.check_reply(identity.revoke_token(RevokeTokenRequest { id }).await)?;
-                common.print_reply(&reply, |reply| {
+                global_flags.print_reply(&reply, |reply| {
                     let token = reply.token.clone().unwrap_or_default();
                     let message = format!("Revoked token {} of {}.", short_token_id(&token.id), token.user);
                     print::sanitize_for_terminal(&message)

@@ -94,20 +94,20 @@ pub fn warn_about_running_jobs(jobs: &[RunningJob]) {
 }
 
 impl ExecutableSubcommand for UserCommand {
-    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
+    async fn execute(self, client: &ApiClient, global_flags: &GlobalFlags) -> Result<ExitCode> {
         let mut identity = client.identity();
         let (user, paths) = match self {
             Self::Create { name, ids } => {
                 let reply = identity.create_user(CreateUserRequest { user: Some(user_with_ids(name, ids)) }).await;
-                return common.print_reply(&client.check_reply(reply)?, |reply| users_table(&reply.user));
+                return global_flags.print_reply(&client.check_reply(reply)?, |reply| users_table(&reply.user));
             }
             Self::List => {
                 let reply = all_pages!(client, identity.list_users(ListUsersRequest {}), users);
-                return common.print_reply(&reply, |reply| users_table(&reply.users));
+                return global_flags.print_reply(&reply, |reply| users_table(&reply.users));
             }
             Self::Get { name } => {
                 let reply = identity.get_user(GetUserRequest { name }).await;
-                return common.print_reply(&client.check_reply(reply)?, |reply| users_table(&reply.user));
+                return global_flags.print_reply(&client.check_reply(reply)?, |reply| users_table(&reply.user));
             }
             Self::Update { name, ids, unset } => {
                 let mut paths = unset;
@@ -127,7 +127,7 @@ impl ExecutableSubcommand for UserCommand {
         let request = UpdateUserRequest { user: Some(user), update_mask: non_empty_field_mask(paths)? };
         let reply = client.check_reply(identity.update_user(request).await)?;
         warn_about_running_jobs(&reply.running_jobs);
-        common.print_reply(&reply, |reply| users_table(&reply.user))
+        global_flags.print_reply(&reply, |reply| users_table(&reply.user))
     }
 }
 
@@ -174,27 +174,27 @@ fn groups_table<'a>(groups: impl IntoIterator<Item = &'a Group>) -> String {
 }
 
 impl ExecutableSubcommand for GroupCommand {
-    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
+    async fn execute(self, client: &ApiClient, global_flags: &GlobalFlags) -> Result<ExitCode> {
         let mut identity = client.identity();
         let request = match self {
             Self::Create { name, users } => {
                 let reply =
                     identity.create_group(CreateGroupRequest { group: Some(Group { name, members: users }) }).await;
-                return common.print_reply(&client.check_reply(reply)?, |reply| groups_table(&reply.group));
+                return global_flags.print_reply(&client.check_reply(reply)?, |reply| groups_table(&reply.group));
             }
             Self::List => {
                 let reply = all_pages!(client, identity.list_groups(ListGroupsRequest {}), groups);
-                return common.print_reply(&reply, |reply| groups_table(&reply.groups));
+                return global_flags.print_reply(&reply, |reply| groups_table(&reply.groups));
             }
             Self::Get { name } => {
                 let reply = identity.get_group(GetGroupRequest { name }).await;
-                return common.print_reply(&client.check_reply(reply)?, |reply| groups_table(&reply.group));
+                return global_flags.print_reply(&client.check_reply(reply)?, |reply| groups_table(&reply.group));
             }
             Self::Delete { name } => {
                 let reply = identity.delete_group(DeleteGroupRequest { name: name.clone() }).await;
                 let reply = client.check_reply(reply)?;
                 warn_about_running_jobs(&reply.running_jobs);
-                return common.print_deleted(&reply, "group", &name);
+                return global_flags.print_deleted(&reply, "group", &name);
             }
             Self::Add(GroupMembersArgs { group, users }) => {
                 ChangeGroupMembersRequest { name: group, add: users, remove: vec![] }
@@ -206,6 +206,6 @@ impl ExecutableSubcommand for GroupCommand {
 
         let reply = client.check_reply(identity.change_group_members(request).await)?;
         warn_about_running_jobs(&reply.running_jobs);
-        common.print_reply(&reply, |reply| groups_table(&reply.group))
+        global_flags.print_reply(&reply, |reply| groups_table(&reply.group))
     }
 }

@@ -8,7 +8,7 @@ use crate::{
 };
 
 /// Prints each check with its verdict and its fix, and exits with 1 if any check found a fault.
-pub async fn run_doctor(client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
+pub async fn run_doctor(client: &ApiClient, global_flags: &GlobalFlags) -> Result<ExitCode> {
     let reply = match client.cluster().diagnose(DiagnoseRequest {}).await {
         // The server is reachable, but without its database it cannot even authenticate the caller.
         Err(status) if status.message().starts_with("the database is unavailable") => {
@@ -17,7 +17,7 @@ pub async fn run_doctor(client: &ApiClient, common: &GlobalFlags) -> Result<Exit
         }
         reply => client.check_reply(reply)?,
     };
-    common.print_reply(&reply, |reply| Vec::from_iter(reply.checks.iter().map(format_check)).join("\n"))?;
+    global_flags.print_reply(&reply, |reply| Vec::from_iter(reply.checks.iter().map(format_check)).join("\n"))?;
 
     let has_fault = reply.checks.iter().any(|check| check.verdict() == Verdict::Fault);
     Ok(if has_fault { ExitCode::FAILURE } else { ExitCode::SUCCESS })

@@ -44,7 +44,7 @@ pub enum StorageCommand {
     /// Test a storage with a job that writes a random id to it, reads the id back and deletes it
     Probe {
         #[command(flatten)]
-        which: StorageNameArgs,
+        name_args: StorageNameArgs,
         /// How long to wait before killing the job. Kubernetes would wait for a missing volume for ever
         #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = time::parse_duration)]
         timeout: Duration,
@@ -65,7 +65,7 @@ pub struct StorageNameArgs {
 #[derive(clap::Args)]
 pub struct StorageFlags {
     #[command(flatten)]
-    which: StorageNameArgs,
+    name_args: StorageNameArgs,
     /// Where the files are: pvc://CLAIM, nfs://SERVER/PATH, file:///PATH, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX
     #[arg(long)]
     url: Option<String>,
@@ -90,8 +90,8 @@ impl StorageFlags {
     /// Applies the flags over the `stored` settings.
     fn build_draft(&self, stored: Storage) -> Result<MessageDraft<Storage>> {
         let mut draft = MessageDraft::from_message(Storage {
-            name: self.which.name.clone(),
-            virtual_cluster: self.which.vc.clone(),
+            name: self.name_args.name.clone(),
+            virtual_cluster: self.name_args.vc.clone(),
             ..stored
         });
         let [read_only, holds_homes] = [self.read_only, self.holds_homes].map(|flag| flag.then(|| "true".into()));
@@ -130,14 +130,14 @@ async fn fetch_storage(
 }
 
 impl ExecutableSubcommand for StorageCommand {
-    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
+    async fn execute(self, client: &ApiClient, global_flags: &GlobalFlags) -> Result<ExitCode> {
         let mut cluster = client.cluster();
         match self {
             Self::Create(settings) => {
                 let draft = settings.build_draft(Storage::default())?;
                 let reply = cluster.create_storage(CreateStorageRequest { storage: Some(draft.message.clone()) }).await;
                 let reply = draft.check_reply(client, "storage", reply)?;
-                common.print_reply(&reply, |reply| storages_table(&reply.storage))
+                global_flags.print_reply(&reply, |reply| storages_table(&reply.storage))
             }
             Self::List { vc } => {
                 let reply = all_pages!(
@@ -145,15 +145,15 @@ impl ExecutableSubcommand for StorageCommand {
                     cluster.list_storages(ListStoragesRequest { virtual_cluster: vc.unwrap_or_default() }),
                     storages
                 );
-                common.print_reply(&reply, |reply| storages_table(&reply.storages))
+                global_flags.print_reply(&reply, |reply| storages_table(&reply.storages))
             }
             Self::Get(name_args) => {
                 let reply = fetch_storage(client, &name_args).await?;
                 let yaml = print::format_yaml(&reply.storage.clone().unwrap_or_default())?;
-                common.print_reply(&reply, |_| yaml)
+                global_flags.print_reply(&reply, |_| yaml)
             }
             Self::Update { settings, writable, unset } => {
-                let stored = fetch_storage(client, &settings.which).await?.storage.unwrap_or_default();
+                let stored = fetch_storage(client, &settings.name_args).await?.storage.unwrap_or_default();
                 let mut draft = settings.build_draft(stored)?;
                 for path in &unset {
                     draft.unset_field(path)?;
@@ -167,18 +167,18 @@ impl ExecutableSubcommand for StorageCommand {
                     update_mask: non_empty_field_mask(draft.changed_paths())?,
                 };
                 let reply = draft.check_reply(client, "storage", cluster.update_storage(request).await)?;
-                common.print_reply(&reply, |reply| storages_table(&reply.storage))
+                global_flags.print_reply(&reply, |reply| storages_table(&reply.storage))
             }
             Self::Delete(StorageNameArgs { name, vc }) => {
                 let reply =
                     cluster.delete_storage(DeleteStorageRequest { name: name.clone(), virtual_cluster: vc }).await;
-                common.print_deleted(&client.check_reply(reply)?, "storage", &name)
+                global_flags.print_deleted(&client.check_reply(reply)?, "storage", &name)
             }
-            Self::Probe { which: StorageNameArgs { name, vc }, timeout } => {
+            Self::Probe { name_args: StorageNameArgs { name, vc }, timeout } => {
                 let reply = client
                     .check_reply(cluster.probe_storage(ProbeStorageRequest { name, virtual_cluster: vc }).await)?;
                 let id = reply.task.unwrap_or_default().id;
-                if let Ok(outcome) = tokio::time::timeout(timeout, run::print_job_until_end(client, &id, common)).await
+                if let Ok(outcome) = tokio::time::timeout(timeout, run::print_job_until_end(client, &id, global_flags)).await
                 {
                     return outcome;
                 }

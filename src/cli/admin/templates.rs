@@ -20,7 +20,7 @@ pub enum TemplateCommand {
     /// Create or replace a template. It is your personal template unless you give --vc or --cluster
     Put {
         #[command(flatten)]
-        which: TemplateNameArgs,
+        name_args: TemplateNameArgs,
         /// A spec file in YAML or JSON, which may leave out the command; - reads standard input
         #[arg(required_unless_present = "set")]
         file: Option<PathBuf>,
@@ -78,10 +78,10 @@ fn templates_table<'a>(templates: impl IntoIterator<Item = &'a Template>) -> Str
 }
 
 impl ExecutableSubcommand for TemplateCommand {
-    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
+    async fn execute(self, client: &ApiClient, global_flags: &GlobalFlags) -> Result<ExitCode> {
         let mut service = client.templates();
         match self {
-            Self::Put { which: name_args, file, set } => {
+            Self::Put { name_args, file, set } => {
                 let mut draft = match file {
                     Some(file) => MessageDraft::from_non_empty_file(&file)?,
                     None => MessageDraft::<TaskSpec>::default(),
@@ -93,7 +93,7 @@ impl ExecutableSubcommand for TemplateCommand {
                     Template { name, scope, virtual_cluster, spec: Some(draft.message.clone()), ..Template::default() };
                 let reply = service.put_template(PutTemplateRequest { template: Some(template) }).await;
                 let reply = draft.check_reply(client, "template.spec", reply)?;
-                common.print_reply(&reply, |reply| templates_table(&reply.template))
+                global_flags.print_reply(&reply, |reply| templates_table(&reply.template))
             }
             Self::Get(name_args) => {
                 let (name, scope, virtual_cluster) = name_args.into_name_scope_and_vc();
@@ -101,7 +101,7 @@ impl ExecutableSubcommand for TemplateCommand {
                 let reply = client.check_reply(service.get_template(request).await)?;
                 let spec = reply.template.clone().and_then(|template| template.spec).unwrap_or_default();
                 let yaml = print::format_yaml(&spec)?;
-                common.print_reply(&reply, |_| yaml)
+                global_flags.print_reply(&reply, |_| yaml)
             }
             Self::List { vc } => {
                 let reply = all_pages!(
@@ -109,13 +109,13 @@ impl ExecutableSubcommand for TemplateCommand {
                     service.list_templates(ListTemplatesRequest { virtual_cluster: vc.unwrap_or_default() }),
                     templates
                 );
-                common.print_reply(&reply, |reply| templates_table(&reply.templates))
+                global_flags.print_reply(&reply, |reply| templates_table(&reply.templates))
             }
             Self::Delete(name_args) => {
                 let (name, scope, virtual_cluster) = name_args.into_name_scope_and_vc();
                 let reply =
                     service.delete_template(DeleteTemplateRequest { name: name.clone(), scope, virtual_cluster }).await;
-                common.print_deleted(&client.check_reply(reply)?, "template", &name)
+                global_flags.print_deleted(&client.check_reply(reply)?, "template", &name)
             }
         }
     }

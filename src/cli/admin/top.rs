@@ -36,7 +36,7 @@ pub struct TopArgs {
     #[arg(long)]
     vc: Option<String>,
     #[command(flatten)]
-    pub common: GlobalFlags,
+    pub global_flags: GlobalFlags,
 }
 
 impl TopArgs {
@@ -59,7 +59,7 @@ impl TopArgs {
             None
         };
 
-        if self.common.is_json() {
+        if self.global_flags.is_json() {
             all_nodes.iter().try_for_each(print::json_line)?;
             replies.iter().try_for_each(print::json_line)?;
             return Ok(ExitCode::SUCCESS);

@@ -42,7 +42,7 @@ pub struct UsageArgs {
     #[arg(long, conflicts_with = "output")]
     csv: bool,
     #[command(flatten)]
-    pub common: GlobalFlags,
+    pub global_flags: GlobalFlags,
 }
 
 impl UsageGroupKey {
@@ -108,7 +108,7 @@ impl UsageArgs {
         };
         if !self.csv {
             let header = header(["VC", "USER", "GPU TYPE", "GPU-HOURS", "OF WHICH PREEMPTIBLE"]);
-            return self.common.print_reply(&reply, |_| print::format_dynamic_table(header, rows(str::to_owned, 2)));
+            return self.global_flags.print_reply(&reply, |_| print::format_dynamic_table(header, rows(str::to_owned, 2)));
         }
 
         let mut csv = csv::Writer::from_writer(Vec::new());

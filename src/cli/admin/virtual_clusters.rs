@@ -195,7 +195,7 @@ fn format_vc_details(reply: &GetVirtualClusterResponse, settings: &str) -> Strin
 }
 
 impl ExecutableSubcommand for VcCommand {
-    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
+    async fn execute(self, client: &ApiClient, global_flags: &GlobalFlags) -> Result<ExitCode> {
         let mut cluster = client.cluster();
         match self {
             Self::Create { name, settings } => {
@@ -203,14 +203,14 @@ impl ExecutableSubcommand for VcCommand {
                 let request = CreateVirtualClusterRequest { virtual_cluster: Some(draft.message.clone()) };
                 let reply =
                     draft.check_reply(client, "virtual_cluster", cluster.create_virtual_cluster(request).await)?;
-                common.print_reply(&reply, |reply| vcs_table(&reply.virtual_cluster))
+                global_flags.print_reply(&reply, |reply| vcs_table(&reply.virtual_cluster))
             }
-            Self::List => common.print_reply(&fetch_all_vcs(client).await?, |reply| vcs_table(&reply.virtual_clusters)),
+            Self::List => global_flags.print_reply(&fetch_all_vcs(client).await?, |reply| vcs_table(&reply.virtual_clusters)),
             Self::Get { name, settings: only_settings } => {
                 let reply = fetch_vc(client, name.unwrap_or_default()).await?;
                 let vc = reply.virtual_cluster.clone().unwrap_or_default();
                 let settings = print::format_yaml(&VirtualCluster { uid: 0, caller_level: 0, ..vc })?;
-                common.print_reply(
+                global_flags.print_reply(
                     &reply,
                     |reply| if only_settings { settings } else { format_vc_details(reply, &settings) },
                 )
@@ -246,11 +246,11 @@ impl ExecutableSubcommand for VcCommand {
                         cleared.join(", ")
                     ));
                 }
-                common.print_reply(&reply, |reply| vcs_table(&reply.virtual_cluster))
+                global_flags.print_reply(&reply, |reply| vcs_table(&reply.virtual_cluster))
             }
             Self::Delete { name } => {
                 let reply = cluster.delete_virtual_cluster(DeleteVirtualClusterRequest { name: name.clone() }).await;
-                common.print_deleted(&client.check_reply(reply)?, "virtual cluster", &name)
+                global_flags.print_deleted(&client.check_reply(reply)?, "virtual cluster", &name)
             }
         }
     }

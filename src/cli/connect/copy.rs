@@ -31,7 +31,7 @@ pub struct CopyArgs {
     #[arg(long, value_name = "NAME")]
     replica: Option<String>,
     #[command(flatten)]
-    pub common: GlobalFlags,
+    pub global_flags: GlobalFlags,
 }
 
 /// Calls `place` with each file or new folder under `from` and its destination under `to`. Symbolic links are never

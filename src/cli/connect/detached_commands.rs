@@ -30,7 +30,7 @@ pub async fn add_detached_command(
         request_id: request_id.unwrap_or_default(),
     };
     let reply = client.check_reply(client.jobs().add_command(request).await)?;
-    target.common.print_reply(&reply, |reply| display_or_blank(reply.command.as_ref().map(|command| command.number)))
+    target.global_flags.print_reply(&reply, |reply| display_or_blank(reply.command.as_ref().map(|command| command.number)))
 }
 
 /// The arguments of `yard commands`.
@@ -41,7 +41,7 @@ pub struct ListCommandsArgs {
     /// The number of a command, to print its output instead of the list
     number: Option<i32>,
     #[command(flatten)]
-    pub common: GlobalFlags,
+    pub global_flags: GlobalFlags,
 }
 
 fn command_row(command: &JobCommand) -> [String; 7] {
@@ -63,7 +63,7 @@ impl ListCommandsArgs {
                 "job {0} has no command {number}; `yard commands {0}` lists them",
                 self.id
             ))),
-            (Some(_), Some(command)) if !self.common.is_json() => {
+            (Some(_), Some(command)) if !self.global_flags.is_json() => {
                 if command.output_size > command.output.len() as i64 {
                     print::stderr_line(format_args!(
                         "It wrote {} bytes, of which these are the last:",
@@ -75,7 +75,7 @@ impl ListCommandsArgs {
             }
             _ => {
                 let header = ["NUMBER", "USER", "ADDED", "STATE", "EXIT", "COMMAND", "MESSAGE"];
-                self.common.print_reply(&reply, |reply| format_table(header, reply.commands.iter().map(command_row)))
+                self.global_flags.print_reply(&reply, |reply| format_table(header, reply.commands.iter().map(command_row)))
             }
         }
     }

@@ -29,7 +29,7 @@ pub struct OpenArgs {
     #[arg(long)]
     print: bool,
     #[command(flatten)]
-    pub common: GlobalFlags,
+    pub global_flags: GlobalFlags,
 }
 
 impl OpenArgs {
@@ -50,7 +50,7 @@ impl OpenArgs {
             )));
         }
         let id = if opens_tensorboard { task.tensorboard_id } else { task.id };
-        open_or_print_link(client, &self.common, id, self.endpoint.clone().unwrap_or_default(), self.print).await
+        open_or_print_link(client, &self.global_flags, id, self.endpoint.clone().unwrap_or_default(), self.print).await
     }
 }
 
@@ -66,7 +66,7 @@ fn has_browser() -> bool {
 /// `print_only` is set, if the output is JSON, or if no browser can be opened.
 pub async fn open_or_print_link(
     client: &ApiClient,
-    common: &GlobalFlags,
+    global_flags: &GlobalFlags,
     task_id: String,
     endpoint: String,
     print_only: bool,
@@ -74,12 +74,12 @@ pub async fn open_or_print_link(
     let new_link_hint = format!("For another: yard open {} {endpoint}", abbreviate_id(&task_id));
     let link =
         client.check_reply(client.tasks().create_open_link(CreateOpenLinkRequest { task_id, endpoint }).await)?;
-    if !print_only && !common.is_json() && has_browser() && webbrowser::open(&link.url).is_ok() {
+    if !print_only && !global_flags.is_json() && has_browser() && webbrowser::open(&link.url).is_ok() {
         print::stderr_line("Opened it in your browser.");
         return Ok(ExitCode::SUCCESS);
     }
 
-    let code = common.print_reply(&link, |link| link.url.clone())?;
+    let code = global_flags.print_reply(&link, |link| link.url.clone())?;
     if stdout().is_terminal() {
         let until = print::format_local_time(link.expire_time, "%H:%M:%S");
         print::stderr_line(format_args!("That link works once, until {until}. {}", new_link_hint.trim_end()));
@@ -122,16 +122,16 @@ fn endpoints_table<'a>(endpoints: impl IntoIterator<Item = &'a Endpoint>) -> Str
 }
 
 impl ExecutableSubcommand for EndpointCommand {
-    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
+    async fn execute(self, client: &ApiClient, global_flags: &GlobalFlags) -> Result<ExitCode> {
         match self {
             Self::Add { id, name, port, replica, expose } => {
                 let port = Some(Port { name: Some(name), port: Some(port), replica, expose });
                 let reply = client.check_reply(client.jobs().add_endpoint(AddEndpointRequest { id, port }).await)?;
-                common.print_reply(&reply, |reply| endpoints_table(&reply.endpoint))
+                global_flags.print_reply(&reply, |reply| endpoints_table(&reply.endpoint))
             }
             Self::List { id } => {
                 let reply = client.check_reply(client.jobs().list_endpoints(ListEndpointsRequest { id }).await)?;
-                common.print_reply(&reply, |reply| endpoints_table(&reply.endpoints))
+                global_flags.print_reply(&reply, |reply| endpoints_table(&reply.endpoints))
             }
         }
     }

@@ -23,7 +23,7 @@ use crate::{
 #[derive(clap::Args)]
 pub struct ExecArgs {
     #[command(flatten)]
-    pub which: ReplicaArgs,
+    pub target: ReplicaArgs,
     /// Give the command a terminal [default: only if standard input and standard output are both terminals]
     #[arg(short, long, conflicts_with = "no_tty")]
     tty: bool,
@@ -69,7 +69,7 @@ impl ExecArgs {
         if self.detach {
             return detached_commands::add_detached_command(
                 client,
-                &self.which,
+                &self.target,
                 self.argv.clone(),
                 self.request_id.clone(),
             )
@@ -77,7 +77,7 @@ impl ExecArgs {
         }
 
         let has_terminal = self.tty || (!self.no_tty && io::stdin().is_terminal() && io::stdout().is_terminal());
-        let ReplicaArgs { id, replica, .. } = &self.which;
+        let ReplicaArgs { id, replica, .. } = &self.target;
         let terminal = terminal_size().filter(|_| has_terminal);
         let first_request = ExecRequest {
             task_id: id.clone(),

@@ -20,7 +20,7 @@ use crate::{
 #[derive(clap::Args)]
 pub struct ForwardArgs {
     #[command(flatten)]
-    pub which: ReplicaArgs,
+    pub target: ReplicaArgs,
     /// The task's port. Put LOCAL: before it to listen on a different port of this machine, or 0: for any free port
     /// [default: the port of Jupyter, of TensorBoard, or of the task's only endpoint]
     #[arg(value_name = "[LOCAL:]PORT", value_parser = parse_port_pair)]
@@ -37,7 +37,7 @@ fn parse_port_pair(text: &str) -> std::result::Result<(u16, u16), &'static str> 
 impl ForwardArgs {
     /// Returns the local port to listen on, the task's port, and the replica that has the port.
     fn resolve_ports_and_replica(&self, task: &Task) -> Result<(u16, u16, String)> {
-        let named_replica = &self.which.replica;
+        let named_replica = &self.target.replica;
         if let Some((local, port)) = self.ports {
             return Ok((local, port, named_replica.clone()));
         }
@@ -51,7 +51,7 @@ impl ForwardArgs {
 
     /// Forwards connections until the process is interrupted. Each connection goes to the attempt that is running then.
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
-        let task = client.get_task(&self.which.id).await?;
+        let task = client.get_task(&self.target.id).await?;
         if task.state().has_ended() {
             return Err(CliError::Message(format!(
                 "task {} is {}, so it has no ports",

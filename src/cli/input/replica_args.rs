@@ -11,5 +11,5 @@ pub struct ReplicaArgs {
     #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
     pub replica: String,
     #[command(flatten)]
-    pub common: GlobalFlags,
+    pub global_flags: GlobalFlags,
 }

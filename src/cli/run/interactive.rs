@@ -102,14 +102,14 @@ impl StartFlags {
     async fn launch_and_wait_until_ready<R: prost::Name + Clone>(
         &self,
         client: &ApiClient,
-        common: &GlobalFlags,
+        global_flags: &GlobalFlags,
         draft: &MessageDraft,
         submit: impl AsyncFn(Option<TaskSpec>, String, bool) -> std::result::Result<Response<R>, Status>,
         task_of: fn(R) -> Option<Task>,
     ) -> Result<LaunchOutcome> {
         let reply = self.flags.submit_with_retries(client, draft, submit).await?;
         let task = task_of(reply.clone()).unwrap_or_default();
-        if self.flags.print_if_dry_run_or_detached(client, common, &reply, &task).await? {
+        if self.flags.print_if_dry_run_or_detached(client, global_flags, &reply, &task).await? {
             return Ok(LaunchOutcome::Exit(ExitCode::SUCCESS));
         }
 
@@ -149,14 +149,14 @@ async fn print_log_tail(client: &ApiClient, id: &str) -> Result<()> {
 }
 
 impl ExecutableSubcommand for NotebookCommand {
-    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
+    async fn execute(self, client: &ApiClient, global_flags: &GlobalFlags) -> Result<ExitCode> {
         let Self::Start { start, print } = self;
         let submit = async |spec, request_id, validate_only| {
             client.notebooks().launch_notebook(LaunchNotebookRequest { spec, request_id, validate_only }).await
         };
         let draft = start.build_draft(TaskKind::Notebook)?;
-        match start.launch_and_wait_until_ready(client, common, &draft, submit, |reply| reply.notebook?.task).await? {
-            LaunchOutcome::Ready(id) => open_or_print_link(client, common, id, String::new(), print).await,
+        match start.launch_and_wait_until_ready(client, global_flags, &draft, submit, |reply| reply.notebook?.task).await? {
+            LaunchOutcome::Ready(id) => open_or_print_link(client, global_flags, id, String::new(), print).await,
             LaunchOutcome::Exit(code) => Ok(code),
         }
     }
@@ -172,7 +172,7 @@ fn parse_log_source(path: String) -> LogSource {
 }
 
 impl ExecutableSubcommand for TensorboardCommand {
-    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
+    async fn execute(self, client: &ApiClient, global_flags: &GlobalFlags) -> Result<ExitCode> {
         let Self::Start { job, sweep, path, start, print } = self;
         let submit = async |spec, request_id, validate_only| {
             client.tensorboards().launch_tensorboard(LaunchTensorboardRequest { spec, request_id, validate_only }).await
@@ -183,16 +183,16 @@ impl ExecutableSubcommand for TensorboardCommand {
         sources.extend(sweep.into_iter().map(|id| LogSource { sweep: Some(id), ..LogSource::default() }));
         sources.extend(path.into_iter().map(parse_log_source));
 
-        match start.launch_and_wait_until_ready(client, common, &draft, submit, |reply| reply.tensorboard?.task).await?
+        match start.launch_and_wait_until_ready(client, global_flags, &draft, submit, |reply| reply.tensorboard?.task).await?
         {
-            LaunchOutcome::Ready(id) => open_or_print_link(client, common, id, String::new(), print).await,
+            LaunchOutcome::Ready(id) => open_or_print_link(client, global_flags, id, String::new(), print).await,
             LaunchOutcome::Exit(code) => Ok(code),
         }
     }
 }
 
 impl ExecutableSubcommand for ShellCommand {
-    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
+    async fn execute(self, client: &ApiClient, global_flags: &GlobalFlags) -> Result<ExitCode> {
         let Self::Start { start, passphrase } = self;
         if start.flags.detach && !start.flags.argv.is_empty() {
             return Err(CliError::Message("--detach does not log in, so nothing would run what follows --".into()));
@@ -211,7 +211,7 @@ impl ExecutableSubcommand for ShellCommand {
             client.shells().launch_shell(request).await
         };
         let outcome =
-            start.launch_and_wait_until_ready(client, common, &draft, submit, |reply| reply.shell?.task).await?;
+            start.launch_and_wait_until_ready(client, global_flags, &draft, submit, |reply| reply.shell?.task).await?;
         let id = match outcome {
             LaunchOutcome::Ready(id) => id,
             LaunchOutcome::Exit(code) => return Ok(code),

@@ -33,7 +33,7 @@ pub struct RunArgs {
     #[arg(long, conflicts_with = "detach")]
     pub local: bool,
     #[command(flatten)]
-    pub common: GlobalFlags,
+    pub global_flags: GlobalFlags,
 }
 
 impl RunArgs {
@@ -85,7 +85,7 @@ impl RunArgs {
         };
 
         let task = reply.job.clone().and_then(|job| job.task).unwrap_or_default();
-        if self.flags.print_if_dry_run_or_detached(&client, &self.common, &reply, &task).await? {
+        if self.flags.print_if_dry_run_or_detached(&client, &self.global_flags, &reply, &task).await? {
             return Ok(ExitCode::SUCCESS);
         }
         if !task.tensorboard_id.is_empty() {
@@ -130,12 +130,12 @@ impl RunArgs {
             explanation: reply.first_explanation.clone(),
             ..Task::default()
         };
-        if self.flags.print_if_dry_run_or_detached(client, &self.common, &reply, &sweep_as_task).await? {
+        if self.flags.print_if_dry_run_or_detached(client, &self.global_flags, &reply, &sweep_as_task).await? {
             return Ok(ExitCode::SUCCESS);
         }
 
         tokio::select! {
-            code = sweep::wait_for_sweep(client, &self.common, &reply.sweep_id) => code,
+            code = sweep::wait_for_sweep(client, &self.global_flags, &reply.sweep_id) => code,
             () = interrupts.wait_for_signal() => {
                 let next_steps = format!("  Come back: yard wait {id}\n  Kill it:   yard kill {id}");
                 print::stderr_line(format_args!("\nDetached; it runs on.\n{next_steps}"));
@@ -147,7 +147,7 @@ impl RunArgs {
     /// Prints a job's output and events until it ends. After an interrupt or an error, a job on a real server is left
     /// running, and a `--local` job is killed.
     async fn attach_to_job(&self, client: &ApiClient, id: &str, interrupts: &mut InterruptSignals) -> Result<ExitCode> {
-        let mut printing = pin!(print_job_until_end(client, id, &self.common));
+        let mut printing = pin!(print_job_until_end(client, id, &self.global_flags));
         let printing_error = tokio::select! {
             outcome = &mut printing => match outcome {
                 Ok(code) => return Ok(code),
@@ -180,7 +180,7 @@ impl RunArgs {
 /// Prints a job's events on stderr and its log on stdout until the job ends, and returns its exit code.
 ///
 /// The event of a replica's exit is held back while the job is live, so that it appears after the end of the log.
-pub async fn print_job_until_end(client: &ApiClient, id: &str, common: &GlobalFlags) -> Result<ExitCode> {
+pub async fn print_job_until_end(client: &ApiClient, id: &str, global_flags: &GlobalFlags) -> Result<ExitCode> {
     let mut held_events = Vec::new();
     let on_event = |event: &Event| {
         // A job's readiness events say no more than the changes of state around them.
@@ -194,12 +194,12 @@ pub async fn print_job_until_end(client: &ApiClient, id: &str, common: &GlobalFl
     };
     let copy_log = async {
         let request = StreamLogsRequest { task_id: id.to_owned(), follow: true, ..StreamLogsRequest::default() };
-        if common.is_json() { Ok(()) } else { copy_log_to_stdout(client, &client.get_task(id).await?, request).await }
+        if global_flags.is_json() { Ok(()) } else { copy_log_to_stdout(client, &client.get_task(id).await?, request).await }
     };
     let (final_event, ()) = tokio::try_join!(resumable_streams::wait_for_task_end(client, id, on_event), copy_log)?;
 
     held_events.iter().chain([&final_event]).for_each(print::event_to_stderr);
-    if common.is_json() {
+    if global_flags.is_json() {
         print::pretty_json(&GetJobResponse { job: Some(Job { task: Some(client.get_task(id).await?) }) })?;
     }
     Ok(print::task_exit_code(final_event.state(), final_event.exit_code))

@@ -211,20 +211,20 @@ impl SpecFlags {
     pub async fn print_if_dry_run_or_detached(
         &self,
         client: &ApiClient,
-        common: &GlobalFlags,
+        global_flags: &GlobalFlags,
         reply: &impl prost::Name,
         task: &Task,
     ) -> Result<bool> {
         match (self.dry_run, self.detach) {
             (false, false) => return Ok(false),
-            _ if common.is_json() => print::pretty_json(reply)?,
+            _ if global_flags.is_json() => print::pretty_json(reply)?,
             (true, _) => print::stdout_line(print::format_yaml(&task.spec.clone().unwrap_or_default())?)?,
             (_, true) => print::stdout_line(&task.id)?,
         }
 
         task.notices.iter().for_each(|notice| print::stderr_line(print::sanitize_for_terminal(notice)));
         if let Some(explanation) = &task.explanation
-            && !common.is_json()
+            && !global_flags.is_json()
         {
             print::stderr_line(explain::format_explanation(explanation));
         }

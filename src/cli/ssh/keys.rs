@@ -110,7 +110,7 @@ fn ssh_keys_table<'a>(keys: impl IntoIterator<Item = &'a SshKey>) -> String {
 }
 
 impl ExecutableSubcommand for SshKeyCommand {
-    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
+    async fn execute(self, client: &ApiClient, global_flags: &GlobalFlags) -> Result<ExitCode> {
         let mut identity = client.identity();
         match self {
             Self::Add { file } => {
@@ -120,15 +120,15 @@ impl ExecutableSubcommand for SshKeyCommand {
                 let key = ssh::parse_public_key(&text.map_err(file_error(&file))?);
                 let key = key.map_err(|problem| CliError::Message(format!("{} {problem}", file.display())))?;
                 let reply = identity.add_ssh_key(AddSshKeyRequest { public_key: ssh::format_public_key(&key) }).await;
-                common.print_reply(&client.check_reply(reply)?, |reply| ssh_keys_table(&reply.ssh_key))
+                global_flags.print_reply(&client.check_reply(reply)?, |reply| ssh_keys_table(&reply.ssh_key))
             }
             Self::List => {
                 let reply = client.check_reply(identity.list_ssh_keys(ListSshKeysRequest {}).await)?;
-                common.print_reply(&reply, |reply| ssh_keys_table(&reply.ssh_keys))
+                global_flags.print_reply(&reply, |reply| ssh_keys_table(&reply.ssh_keys))
             }
             Self::Delete { fingerprint } => {
                 let reply = identity.delete_ssh_key(DeleteSshKeyRequest { fingerprint: fingerprint.clone() }).await;
-                common.print_deleted(&client.check_reply(reply)?, "SSH key", &fingerprint)
+                global_flags.print_deleted(&client.check_reply(reply)?, "SSH key", &fingerprint)
             }
         }
     }

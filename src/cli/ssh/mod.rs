@@ -34,7 +34,7 @@ const RESTORED_OPENSSH_DEFAULTS: [&str; 7] = [
 #[derive(clap::Args)]
 pub struct SshArgs {
     #[command(flatten)]
-    pub which: ReplicaArgs,
+    pub target: ReplicaArgs,
     /// Print the ssh command instead of running it
     #[arg(long)]
     show_command: bool,
@@ -47,8 +47,8 @@ pub struct SshArgs {
 
 impl SshArgs {
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
-        let task = client.get_task(&self.which.id).await?;
-        let replica = &self.which.replica;
+        let task = client.get_task(&self.target.id).await?;
+        let replica = &self.target.replica;
         let found = task.replica(replica).map_err(|error| CliError::Message(error.to_string()))?;
         let is_running =
             task.state().is_live() && found.is_some_and(|replica| replica.state() == ReplicaState::Running);
@@ -80,7 +80,7 @@ pub struct SshConfigArgs {
     #[command(flatten)]
     passphrase: PassphraseFlag,
     #[command(flatten)]
-    pub common: GlobalFlags,
+    pub global_flags: GlobalFlags,
 }
 
 impl SshConfigArgs {
@@ -118,7 +118,7 @@ pub struct SshProxyArgs {
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
     #[command(flatten)]
-    pub common: GlobalFlags,
+    pub global_flags: GlobalFlags,
 }
 
 impl SshProxyArgs {

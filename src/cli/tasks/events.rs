@@ -29,7 +29,7 @@ pub struct EventsArgs {
     #[arg(long)]
     cursor: Option<String>,
     #[command(flatten)]
-    pub common: GlobalFlags,
+    pub global_flags: GlobalFlags,
 }
 
 impl EventsArgs {
@@ -47,7 +47,7 @@ impl EventsArgs {
         let mut messages = pin!(resumable_streams::watch_events(client, request, contact));
         while let Some(message) = messages.try_next().await? {
             match &message.event {
-                Some(event) if !self.common.is_json() => {
+                Some(event) if !self.global_flags.is_json() => {
                     print::stdout_line(print::format_event(event, "%F %T", false))?
                 }
                 _ => print::json_line(&message)?,

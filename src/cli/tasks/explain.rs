@@ -26,14 +26,14 @@ pub struct ExplainArgs {
     /// The task's id, or its first four or more characters
     id: String,
     #[command(flatten)]
-    pub common: GlobalFlags,
+    pub global_flags: GlobalFlags,
 }
 
 impl ExplainArgs {
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
         let reply = client.check_reply(client.tasks().explain_task(ExplainTaskRequest { id: self.id.clone() }).await);
         let reply = sweep::with_sweep_hint(client, &self.id, reply).await?;
-        self.common.print_reply(&reply, |reply| reply.explanation.as_ref().map(format_explanation).unwrap_or_default())
+        self.global_flags.print_reply(&reply, |reply| reply.explanation.as_ref().map(format_explanation).unwrap_or_default())
     }
 }
 

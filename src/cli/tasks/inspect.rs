@@ -59,7 +59,7 @@ pub struct ListArgs {
     #[arg(value_parser = clap::value_parser!(i32).range(1..))]
     limit: i32,
     #[command(flatten)]
-    pub common: GlobalFlags,
+    pub global_flags: GlobalFlags,
 }
 
 fn state_parser() -> impl TypedValueParser<Value = TaskState> {
@@ -97,8 +97,8 @@ impl ListArgs {
         let reply = all_pages!(client, tasks.list_tasks(ListTasksRequest { filter: Some(filter) }), tasks, self.limit);
 
         let header = ["ID", "NAME", "KIND", "OWNER", "VC", "STATE", "GPUS", "PRIORITY", "AGE", "MESSAGE"];
-        let outcome = self.common.print_reply(&reply, |reply| format_table(header, reply.tasks.iter().map(task_row)));
-        if !reply.next_page_token.is_empty() && !self.common.is_json() {
+        let outcome = self.global_flags.print_reply(&reply, |reply| format_table(header, reply.tasks.iter().map(task_row)));
+        if !reply.next_page_token.is_empty() && !self.global_flags.is_json() {
             print::stderr_line("There are more; raise --limit, or filter by --state or --label.");
         }
         outcome
@@ -146,7 +146,7 @@ pub struct GetArgs {
     #[arg(long, conflicts_with_all = ["output", "definition"])]
     spec: bool,
     #[command(flatten)]
-    pub common: GlobalFlags,
+    pub global_flags: GlobalFlags,
 }
 
 impl GetArgs {
@@ -160,7 +160,7 @@ impl GetArgs {
                 if self.spec {
                     return Err(CliError::Message("a sweep keeps no spec; name one of its jobs".into()));
                 }
-                return sweep::print_sweep(&self.common, sweep);
+                return sweep::print_sweep(&self.global_flags, sweep);
             }
             reply => client.check_reply(reply)?,
         };
@@ -178,7 +178,7 @@ impl GetArgs {
                 }
             }
             Some(task) if self.spec => print_spec(task)?,
-            Some(task) if !self.common.is_json() => {
+            Some(task) if !self.global_flags.is_json() => {
                 print_task_details(task, metrics::refused_reports_notice(client, task).await?)?
             }
             _ => print::pretty_json(&reply)?,

@@ -43,7 +43,7 @@ pub struct LogsArgs {
     #[arg(long)]
     raw: bool,
     #[command(flatten)]
-    pub common: GlobalFlags,
+    pub global_flags: GlobalFlags,
 }
 
 impl LogsArgs {
@@ -64,7 +64,7 @@ impl LogsArgs {
             cursor: String::new(),
         };
 
-        if self.common.is_json() {
+        if self.global_flags.is_json() {
             resumable_streams::stream_logs(client, request)
                 .try_for_each(async |message| Ok(print::json_line(&message)?))
                 .await?;

@@ -27,7 +27,7 @@ pub struct TaskIdsArgs {
     #[arg(required = true, value_name = "ID")]
     ids: Vec<String>,
     #[command(flatten)]
-    pub common: GlobalFlags,
+    pub global_flags: GlobalFlags,
 }
 
 /// The arguments of `yard kill`.
@@ -50,7 +50,7 @@ impl KillArgs {
         let virtual_cluster = self.vc.clone().unwrap_or_default();
         let request = KillTasksRequest { owner: owner.clone(), virtual_cluster, ..KillTasksRequest::default() };
         let reply = client.check_reply(client.tasks().kill_tasks(request).await)?;
-        self.ids.common.print_reply(&reply, |reply| {
+        self.ids.global_flags.print_reply(&reply, |reply| {
             let tasks = format_count(reply.killed_count.unsigned_abs().into(), "task");
             sanitize_for_terminal(&format!("Killed {tasks} of {owner}."))
         })
@@ -148,7 +148,7 @@ impl TaskIdsArgs {
 
     /// Prints a reply on one line, as JSON or as `format_text` formats it.
     fn print_reply_line<M: prost::Name>(&self, reply: M, format_text: impl Fn(M) -> String) -> Result<()> {
-        if self.common.is_json() {
+        if self.global_flags.is_json() {
             print::json_line(&reply)?;
         } else {
             print::stdout_line(format_text(reply))?;
@@ -158,7 +158,7 @@ impl TaskIdsArgs {
 
     async fn wait_for_task(&self, client: &ApiClient, id: &str) -> Result<ExitCode> {
         let final_event = resumable_streams::wait_for_task_end(client, id, |_| {}).await?;
-        if self.common.is_json() {
+        if self.global_flags.is_json() {
             print::json_line(&GetTaskResponse { task: Some(client.get_task(id).await?) })?;
         } else {
             print::event_to_stderr(&final_event);
@@ -182,7 +182,7 @@ impl TaskIdsArgs {
         for target in targets {
             let target_code = match target {
                 TaskOrSweep::Task(task) => self.wait_for_task(client, &task.id).await,
-                TaskOrSweep::Sweep(sweep) => sweep::wait_for_sweep(client, &self.common, &sweep.id).await,
+                TaskOrSweep::Sweep(sweep) => sweep::wait_for_sweep(client, &self.global_flags, &sweep.id).await,
             }?;
             if code == ExitCode::SUCCESS {
                 code = target_code;
@@ -218,7 +218,7 @@ impl PriorityArgs {
             };
             format!("{} has priority {priority}{remark}", abbreviate_id(id))
         };
-        self.ids.common.print_reply(&reply, |reply| Vec::from_iter(reply.priorities.iter().map(format_line)).join("\n"))
+        self.ids.global_flags.print_reply(&reply, |reply| Vec::from_iter(reply.priorities.iter().map(format_line)).join("\n"))
     }
 }
 

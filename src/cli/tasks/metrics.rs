@@ -38,7 +38,7 @@ pub struct MetricsArgs {
     #[arg(long)]
     highest: bool,
     #[command(flatten)]
-    pub common: GlobalFlags,
+    pub global_flags: GlobalFlags,
 }
 
 fn unknown_metric_error<'a>(name: &str, reported_names: impl IntoIterator<Item = &'a String>) -> CliError {
@@ -112,16 +112,16 @@ impl MetricsArgs {
 
     async fn print_job_metrics(&self, client: &ApiClient, id: &str) -> Result<ExitCode> {
         let columns = usize::from(console::Term::stdout().size().1).clamp(40, 120) - 14;
-        let max_points = if self.common.is_json() { 0 } else { 2 * columns as i32 };
+        let max_points = if self.global_flags.is_json() { 0 } else { 2 * columns as i32 };
         let series = fetch_metric_series(client, id, self.name.as_ref(), max_points).await?;
-        if series.is_empty() && (self.name.is_some() || !self.common.is_json()) {
+        if series.is_empty() && (self.name.is_some() || !self.global_flags.is_json()) {
             let reported = fetch_metric_series(client, id, None, 1).await?;
             let name = self.name.as_deref().unwrap_or_default();
             return Err(unknown_metric_error(name, reported.iter().map(|series| &series.name)));
         }
 
         let reply = ListMetricsResponse { series, ..ListMetricsResponse::default() };
-        self.common.print_reply(&reply, |reply| format_charts_and_table(&reply.series, columns))
+        self.global_flags.print_reply(&reply, |reply| format_charts_and_table(&reply.series, columns))
     }
 
     /// Returns the metric to rank by: the one that the user named, or else the jobs' only metric, or else `loss`.
@@ -154,7 +154,7 @@ impl MetricsArgs {
         let last_point = |series: &[MetricSeries]| series.first().and_then(|series| series.points.last().copied());
         let mut ranking = Vec::from_iter(series_by_job.iter().map(|(job, series)| (job, last_point(series))));
         self.sort_best_first(&mut ranking);
-        if self.common.is_json() {
+        if self.global_flags.is_json() {
             print_ranking_as_json(&ranking)?;
         } else {
             self.print_ranking_as_text(name, &ranking)?;
@@ -267,7 +267,7 @@ pub struct CheckpointsArgs {
     /// The job's id, or its first four or more characters
     id: String,
     #[command(flatten)]
-    pub common: GlobalFlags,
+    pub global_flags: GlobalFlags,
 }
 
 impl CheckpointsArgs {
@@ -275,7 +275,7 @@ impl CheckpointsArgs {
         let mut jobs = client.jobs();
         let reply =
             all_pages!(client, jobs.list_checkpoints(ListCheckpointsRequest { id: self.id.clone() }), checkpoints);
-        if reply.checkpoints.is_empty() && !self.common.is_json() {
+        if reply.checkpoints.is_empty() && !self.global_flags.is_json() {
             print::stderr_line("None is reported. Its checkpoint_dir is listed only before a retry or a resume.");
         }
 
@@ -289,7 +289,7 @@ impl CheckpointsArgs {
                 checkpoint.path.clone(),
             ]
         };
-        self.common.print_reply(&reply, |reply| {
+        self.global_flags.print_reply(&reply, |reply| {
             format_table(["STEP", "ATTEMPT", "STATUS", "TIME", "PATH"], reply.checkpoints.iter().map(row))
         })
     }

@@ -64,7 +64,7 @@ fn format_job_counts(sweep: &Sweep) -> String {
         .join(", ")
 }
 
-pub fn print_sweep(common: &GlobalFlags, sweep: Sweep) -> Result<ExitCode> {
+pub fn print_sweep(global_flags: &GlobalFlags, sweep: Sweep) -> Result<ExitCode> {
     let fields = print::format_fields([
         ("Sweep", sweep.id.clone()),
         ("Owner", sweep.owner.clone()),
@@ -73,12 +73,12 @@ pub fn print_sweep(common: &GlobalFlags, sweep: Sweep) -> Result<ExitCode> {
         ("At once", print::display_or_blank(Some(sweep.max_parallel).filter(|limit| *limit > 0))),
         ("Jobs", format!("{}: {}", sweep.count, format_job_counts(&sweep))),
     ]);
-    common.print_reply(&GetSweepResponse { sweep: Some(sweep) }, |_| fields)
+    global_flags.print_reply(&GetSweepResponse { sweep: Some(sweep) }, |_| fields)
 }
 
 /// Polls a sweep until it ends, and prints its progress whenever that changes. The exit code is 0 only if all its jobs
 /// succeeded.
-pub async fn wait_for_sweep(client: &ApiClient, common: &GlobalFlags, id: &str) -> Result<ExitCode> {
+pub async fn wait_for_sweep(client: &ApiClient, global_flags: &GlobalFlags, id: &str) -> Result<ExitCode> {
     let mut printed_counts = String::new();
     let mut polls_since_change = 0;
     loop {
@@ -107,7 +107,7 @@ pub async fn wait_for_sweep(client: &ApiClient, common: &GlobalFlags, id: &str) 
                         ));
                     }
                     let code = if sweep.succeeded == sweep.count { ExitCode::SUCCESS } else { ExitCode::FAILURE };
-                    if common.is_json() {
+                    if global_flags.is_json() {
                         print::json_line(&GetSweepResponse { sweep: Some(sweep) })?;
                     }
                     return Ok(code);

@@ -28,29 +28,8 @@ const LISTING_TIMEOUT: Duration = Duration::from_secs(240);
 const MAX_LISTING_TRIES: u32 = 3;
 const MAX_LISTING_BYTES: usize = 32 << 20;
 
-/// A shell script that lists checkpoints, and changes nothing. Its arguments are the absolute path of the checkpoint
-/// folder, the name of TensorFlow's state file, and the subfolders to list.
-///
-/// It prints the state file, and then the name of each file and non-empty folder, with a NUL after each. If the
-/// checkpoint folder is missing it prints nothing, but only if the nearest folder above can be searched, which proves
-/// the absence.
-const LIST_CHECKPOINTS_SCRIPT: &str = r#"top=$1
-until [ -e "${top:-/}" ]; do top=${top%/*}; done
-cd -- "${top:-/}" || exit
-[ "$top" = "$1" ] || exit 0
-[ ! -f "$2" ] || head -c 1048576 -- "$2" | tr -d '\000'
-printf '\0'
-shift 2
-is_filled() {
-  for inner in "$1"/* "$1"/.[!.]*; do [ ! -e "$inner" ] || return 0; done
-  [ ! -r "$1" ]
-}
-for folder; do
-  [ ! -d "./$folder" ] || [ -r "./$folder" ] || { echo "cannot read $PWD/$folder" >&2; exit 1; }
-  for name in "${folder:+$folder/}"* "${folder:+$folder/}".[!.]*; do
-    if [ -f "$name" ] || { [ -d "$name" ] && is_filled "$name"; }; then printf '%s\0' "$name"; fi
-  done
-done"#;
+/// The shell script that lists a checkpoint folder. Its header describes its arguments and its output.
+const LIST_CHECKPOINTS_SCRIPT: &str = include_str!("list_checkpoints.sh");
 
 /// Whether the task is a job on its second or a later attempt, whose checkpoint has not been determined yet.
 pub fn needs_checkpoint_lookup(task: &Task) -> bool {
