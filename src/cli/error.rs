@@ -36,7 +36,8 @@ fn describe_rpc_error(status: &Status, address: &str) -> String {
     match status.code() {
         // The server's message mentions the authorization header only if the client had no token to send.
         Code::Unauthenticated if status.message().contains("header") => {
-            let hint = "Use `yard login`, or set YARD_TOKEN; the admin's is admin.token in the server's data folder";
+            let hint =
+                "Use `yard login`, or set YARD_TOKEN; the admin's token is admin.token in the server's data folder";
             format!("{address} did not let us in: {}. {hint}", status.message())
         }
         Code::Unauthenticated => {
@@ -51,7 +52,7 @@ fn describe_rpc_error(status: &Status, address: &str) -> String {
             } else if is_connect_error(status) {
                 "Start one with `yard serve`, or set YARD_ADDRESS"
             } else {
-                "If it has TLS, write https://"
+                "If the server uses TLS, write https:// before the address"
             };
             format!("cannot reach a server at {address}: {cause}. {hint}")
         }
@@ -64,16 +65,16 @@ fn tls_hint(cause: &str) -> &'static str {
     let mentions = |words| cause.to_lowercase().contains(words);
     if mentions("invalid peer certificate") {
         if mentions("expired") {
-            "Its admin must renew its certificate"
+            "The server's admin must renew its certificate"
         } else if mentions("causedasendentity") {
-            "It needs a certificate that an authority has signed, not the authority's own"
+            "The server needs a certificate that an authority has signed, not the authority's own"
         } else {
-            "Use a name that its certificate has, and YARD_CA_FILE for a private authority"
+            "Use a host name that the server's certificate has, and set YARD_CA_FILE for a private authority"
         }
     } else if mentions("alert") {
-        "It wants a valid certificate from its authority, in YARD_CERT_FILE and YARD_KEY_FILE"
+        "The server wants a valid client certificate from its authority, in YARD_CERT_FILE and YARD_KEY_FILE"
     } else {
-        "If it has no TLS, write http://; if it has, it may want a valid certificate in YARD_CERT_FILE"
+        "If the server has no TLS, write http://; otherwise it may want a valid certificate in YARD_CERT_FILE"
     }
 }
 

@@ -163,7 +163,9 @@ async fn execute_command_group(
 pub async fn execute(command: ClientCommand, data_dir: Option<&Path>) -> Result<ExitCode> {
     let connect = |global_flags: &GlobalFlags| ApiClient::new(&global_flags.connection_settings(data_dir)?);
     match command {
-        ClientCommand::Run(run) => run.execute(run.build_draft()?, &run.global_flags.connection_settings(data_dir)?).await,
+        ClientCommand::Run(run) => {
+            run.execute(run.build_draft()?, &run.global_flags.connection_settings(data_dir)?).await
+        }
         ClientCommand::Notebook(notebook) => execute_command_group(*notebook, data_dir).await,
         ClientCommand::Tensorboard(tensorboard) => execute_command_group(*tensorboard, data_dir).await,
         ClientCommand::Shell(shell) => execute_command_group(*shell, data_dir).await,

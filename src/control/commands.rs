@@ -61,7 +61,7 @@ async fn mark_running_commands_lost(control: &Controller) -> Result<()> {
     mark_commands_lost(
         control,
         CommandState::Running,
-        "The server stopped while it ran. It may run on, and is not started again.",
+        "The server stopped while the command ran. The command may still be running, and is not started again.",
     )
     .await
 }
@@ -81,7 +81,7 @@ pub async fn mark_pending_commands_lost(control: &Controller) -> Result<()> {
     mark_commands_lost(
         control,
         CommandState::Pending,
-        "The database was restored. It may have run, and is not started.",
+        "The database was restored. The command may have run, and is not started.",
     )
     .await
 }
@@ -136,8 +136,10 @@ async fn execute_command(control: &Controller, job: TaskId, command: &mut JobCom
         .map_or(SessionPrivilege::User, |directory| SessionPrivilege::for_user(&directory, &command.user));
     let outputs = match control.launcher.open_session(&replica, target, privilege, stream::empty().boxed()).await {
         Ok(outputs) => outputs,
-        Err(LaunchError::Transient(why)) => return (CommandState::Lost, format!("It may not have started: {why}.")),
-        Err(refusal) => return (CommandState::NotRun, format!("It was not started: {refusal}.")),
+        Err(LaunchError::Transient(why)) => {
+            return (CommandState::Lost, format!("The command may not have started: {why}."));
+        }
+        Err(refusal) => return (CommandState::NotRun, format!("The command was not started: {refusal}.")),
     };
 
     let replica_stopped = async {

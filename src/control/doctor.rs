@@ -33,7 +33,7 @@ const MISMATCH_GRACE_PERIOD: Duration = Duration::from_secs(2);
 const DRY_RUN_TIMEOUT: Duration = Duration::from_secs(5);
 const CONCURRENT_DRY_RUNS: usize = 16;
 const MAX_ORPHANS_LISTED: usize = 1000;
-const LEADER_LOG_ADVICE: &str = "If it lasts, read the leader's log.";
+const LEADER_LOG_ADVICE: &str = "If the problem lasts, read the leader's log.";
 
 /// How the stored replicas compare with those that the launcher finds.
 #[derive(Default)]
@@ -97,7 +97,7 @@ impl Controller {
             return Ok(Check::fault(
                 "database",
                 message,
-                "Free space there, or kill and delete tasks, which still works.",
+                "Free some space on that disk, or kill and delete tasks, which works on a full disk.",
             ));
         }
         if !self.store.is_postgres() {
@@ -112,8 +112,8 @@ impl Controller {
         } else {
             Check::fault(
                 "database",
-                format!("{answers} None leads."),
-                "If it lasts ten seconds, read the servers' logs.",
+                format!("{answers} No server leads."),
+                "If no server leads within ten seconds, read the servers' logs.",
             )
         })
     }
@@ -144,7 +144,7 @@ impl Controller {
             checks.push(Check::warning(
                 "restore",
                 message,
-                "Resume or kill each; see `yard list --all --state paused`.",
+                "Resume or kill each task; see `yard list --all --state paused`.",
             ));
         }
         Ok(checks)
@@ -154,8 +154,8 @@ impl Controller {
     async fn check_replicas(&self, directory: &Directory) -> Result<Vec<Check>> {
         let mut comparison = match self.compare_store_with_launcher(directory).await {
             Err(Error::LauncherFailed(why)) => {
-                let message = format!("The store cannot be compared with what runs: {why}.");
-                return Ok(vec![Check::fault("tasks", message, "Mend the launcher's faults first.")]);
+                let message = format!("The store cannot be compared with the running replicas: {why}.");
+                return Ok(vec![Check::fault("tasks", message, "Fix the launcher's faults first.")]);
             }
             result => result?,
         };
@@ -169,8 +169,10 @@ impl Controller {
 
         let mut checks = Vec::new();
         if !missing.is_empty() {
-            let message =
-                format!("These run as far as the store knows, but do not exist: {}.", summarize_names(&missing));
+            let message = format!(
+                "These replicas are running according to the store, but do not exist: {}.",
+                summarize_names(&missing)
+            );
             let fix = format!("The leader should retry their tasks. {LEADER_LOG_ADVICE}");
             checks.push(Check::fault("tasks", message, fix));
         }
@@ -183,11 +185,11 @@ impl Controller {
                 names.len()
             );
             let fix = "They keep running, and are removed when they end. Their output is not stored. \
-                To stop one, delete its pod; or with the local launcher, \
+                To stop a replica, delete its pod; or with the local launcher, \
                 run `pkill -P \"$(pgrep -f '^keeper.*NAME')\"`.";
             checks.push(Check::warning("restore", message, fix));
         } else if !orphaned.is_empty() {
-            let message = format!("These exist, but belong to no live task: {}.", summarize_names(&orphaned));
+            let message = format!("These replicas exist, but belong to no live task: {}.", summarize_names(&orphaned));
             let fix = "Check the server's right to delete them, and that their nodes are up.";
             checks.push(Check::fault("tasks", message, fix));
         }

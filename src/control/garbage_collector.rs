@@ -47,7 +47,7 @@ pub async fn remove_orphaned_replicas(control: &Controller) {
                 Ok(()) => retry = RetryBackoff::default(),
                 Err(error) => {
                     possible_orphans.add(replica);
-                    sleep(retry.delay_after_failure("remove a left-over replica", &error)).await;
+                    sleep(retry.delay_after_failure("remove an orphaned replica", &error)).await;
                 }
             }
         }

@@ -24,7 +24,7 @@ pub async fn run(control: &Controller) {
                 let _ = timeout(until_next, directories.changed()).await;
                 sleep(MIN_SCAN_INTERVAL).await;
             }
-            Err(error) => sleep(retry.delay_after_failure("take lapsed groups from users", &error)).await,
+            Err(error) => sleep(retry.delay_after_failure("remove expired group memberships", &error)).await,
         }
     }
 }

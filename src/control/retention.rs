@@ -42,7 +42,7 @@ pub async fn run(control: &Controller) {
     loop {
         let has_more = remove_expired_batch(control)
             .await
-            .inspect_err(|error| tracing::warn!(%error, "cannot remove what has expired"));
+            .inspect_err(|error| tracing::warn!(%error, "cannot remove expired records"));
         if has_more != Ok(true) {
             sleep(MAX_EXPIRY_INTERVAL.min(shortest / 4)).await;
         }

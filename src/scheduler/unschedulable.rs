@@ -34,7 +34,7 @@ pub(super) fn find_unschedulable_cause(
     }
     let excess =
         quota.describe_excess(&request.demand).or_else(|| describe_excess_over_nodes(node_index, quota, request))?;
-    let message = format!("It cannot start: {excess}. It waits until that changes; or kill it and change its spec.");
+    let message = format!("It cannot start: {excess}. Wait for that to change, or kill the task and change its spec.");
     Some(Cause::new(Reason::ExceedsCapacity, message))
 }
 

@@ -110,9 +110,11 @@ impl ExecutableSubcommand for AclCommand {
         match self {
             Self::Grant { level, principal, scope } => {
                 let remark = match (&scope.vc, &scope.task) {
-                    (None, None) => Some("That reaches every virtual cluster. For one only, revoke it and add --vc."),
+                    (None, None) => {
+                        Some("This grant reaches every virtual cluster. To limit it, revoke it and add --vc.")
+                    }
                     (_, Some(_)) if level == Level::User => {
-                        Some("On a task the level user allows nothing; a collaborator can read it.")
+                        Some("On a task the level user allows nothing; a collaborator can read the task.")
                     }
                     _ => None,
                 };
@@ -156,7 +158,8 @@ impl ExecutableSubcommand for AclCommand {
                 };
                 let reply = client.check_reply(acl.check_access(request).await)?;
                 let verdict = if reply.allowed { "Allowed" } else { "Not allowed" };
-                global_flags.print_reply(&reply, |reply| sanitize_for_terminal(&format!("{verdict}. {}", reply.message)))?;
+                global_flags
+                    .print_reply(&reply, |reply| sanitize_for_terminal(&format!("{verdict}. {}", reply.message)))?;
                 Ok(if reply.allowed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
             }
         }
@@ -201,7 +204,7 @@ impl AuditArgs {
             format_table(["TIME", "USER", "ACTION", "VC", "TARGET", "OUTCOME"], reply.records.iter().map(row))
         });
         if !reply.next_page_token.is_empty() && !self.global_flags.is_json() {
-            print::stderr_line("There are more; raise --limit, or filter by --vc or --user.");
+            print::stderr_line("There are more records; raise --limit, or filter by --vc or --user.");
         }
         outcome
     }

@@ -65,7 +65,7 @@ impl LoginArgs {
         let env_names_another_server = trimmed_non_empty(std::env::var("YARD_ADDRESS").ok())
             .is_some_and(|address| !is_same_server(&address, &login.address));
         if env_names_another_server || (env_token.is_some() && env_token != login.token) {
-            print::stderr_line("YARD_ADDRESS and YARD_TOKEN come before a login, for as long as they are set.");
+            print::stderr_line("YARD_ADDRESS and YARD_TOKEN override the saved login for as long as they are set.");
         }
         self.global_flags.print_reply(&reply, |reply| {
             let user = reply.user.as_ref().map_or("", |user| &user.name);

@@ -41,7 +41,7 @@ impl ExecutableSubcommand for SecretCommand {
         let mut identity = client.identity();
         match self {
             Self::Set { name, stray } if !stray.is_empty() || name.contains('=') => Err(CliError::Message(
-                "give only the name, and the value on standard input: others can see a command line".into(),
+                "give only the name, and pass the value on standard input: others can see a command line".into(),
             )),
             Self::Set { name, .. } => {
                 let reply = identity.set_secret(SetSecretRequest { name, value: read_secret_input("Value")? }).await;

@@ -77,7 +77,7 @@ impl ExecutableSubcommand for TokenCommand {
                     .map(|(end, start)| time::duration_until(end, start));
                 if granted_lifetime != requested_lifetime {
                     print::stderr_line(format_args!(
-                        "It expires at {}, as does the token that made it.",
+                        "The new token expires at {}, as does the token that made it.",
                         format_local_time(expire_time, FULL_TIME_FORMAT)
                     ));
                 }

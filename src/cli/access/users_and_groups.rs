@@ -117,7 +117,7 @@ impl ExecutableSubcommand for UserCommand {
             }
             Self::Delete { name } => {
                 return Err(CliError::Message(format!(
-                    "users are kept, so that nobody inherits a home; run `yard user disable {name}`"
+                    "users are kept, so that nobody inherits another user's home folder; run `yard user disable {name}`"
                 )));
             }
             Self::Disable { name } => (User { name, disabled: true, ..User::default() }, vec!["disabled".into()]),

@@ -12,8 +12,8 @@ pub async fn run_doctor(client: &ApiClient, global_flags: &GlobalFlags) -> Resul
     let reply = match client.cluster().diagnose(DiagnoseRequest {}).await {
         // The server is reachable, but without its database it cannot even authenticate the caller.
         Err(status) if status.message().starts_with("the database is unavailable") => {
-            let fix = "Start it, or check database_url. The server's log has the error; it recovers by itself.";
-            DiagnoseResponse { checks: vec![Check::fault("database", "The server cannot reach it.", fix)] }
+            let fix = "Start the database, or check database_url. The server logs the error, and recovers by itself.";
+            DiagnoseResponse { checks: vec![Check::fault("database", "The server cannot reach the database.", fix)] }
         }
         reply => client.check_reply(reply)?,
     };

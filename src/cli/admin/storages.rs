@@ -178,7 +178,8 @@ impl ExecutableSubcommand for StorageCommand {
                 let reply = client
                     .check_reply(cluster.probe_storage(ProbeStorageRequest { name, virtual_cluster: vc }).await)?;
                 let id = reply.task.unwrap_or_default().id;
-                if let Ok(outcome) = tokio::time::timeout(timeout, run::print_job_until_end(client, &id, global_flags)).await
+                if let Ok(outcome) =
+                    tokio::time::timeout(timeout, run::print_job_until_end(client, &id, global_flags)).await
                 {
                     return outcome;
                 }

@@ -108,7 +108,9 @@ impl UsageArgs {
         };
         if !self.csv {
             let header = header(["VC", "USER", "GPU TYPE", "GPU-HOURS", "OF WHICH PREEMPTIBLE"]);
-            return self.global_flags.print_reply(&reply, |_| print::format_dynamic_table(header, rows(str::to_owned, 2)));
+            return self
+                .global_flags
+                .print_reply(&reply, |_| print::format_dynamic_table(header, rows(str::to_owned, 2)));
         }
 
         let mut csv = csv::Writer::from_writer(Vec::new());

@@ -110,7 +110,7 @@ impl VcSettingsFlags {
         if let Some(field) =
             draft.changed_paths().iter().find(|field| ["uid", "caller_level"].contains(&field.as_str()))
         {
-            return Err(CliError::Message(format!("{field}: only the server sets this")));
+            return Err(CliError::Message(format!("{field}: only the server sets this field")));
         }
 
         if !self.gpus.is_empty() {
@@ -205,15 +205,16 @@ impl ExecutableSubcommand for VcCommand {
                     draft.check_reply(client, "virtual_cluster", cluster.create_virtual_cluster(request).await)?;
                 global_flags.print_reply(&reply, |reply| vcs_table(&reply.virtual_cluster))
             }
-            Self::List => global_flags.print_reply(&fetch_all_vcs(client).await?, |reply| vcs_table(&reply.virtual_clusters)),
+            Self::List => {
+                global_flags.print_reply(&fetch_all_vcs(client).await?, |reply| vcs_table(&reply.virtual_clusters))
+            }
             Self::Get { name, settings: only_settings } => {
                 let reply = fetch_vc(client, name.unwrap_or_default()).await?;
                 let vc = reply.virtual_cluster.clone().unwrap_or_default();
                 let settings = print::format_yaml(&VirtualCluster { uid: 0, caller_level: 0, ..vc })?;
-                global_flags.print_reply(
-                    &reply,
-                    |reply| if only_settings { settings } else { format_vc_details(reply, &settings) },
-                )
+                global_flags.print_reply(&reply, |reply| {
+                    if only_settings { settings } else { format_vc_details(reply, &settings) }
+                })
             }
             Self::Update { name, settings, unset, drain, undrain } => {
                 // A field mask cannot name one key of a map, so the stored map is fetched, changed and sent whole.

@@ -170,8 +170,8 @@ impl ApiClient {
             .initial_connection_window_size(32 << 20);
 
         let header = token.as_ref().map(|token| format!("Bearer {token}").parse()).transpose();
-        let header = header
-            .map_err(|_| CliError::Message("the token has characters that no token has; check YARD_TOKEN".into()))?;
+        let header =
+            header.map_err(|_| CliError::Message("the token has invalid characters; check YARD_TOKEN".into()))?;
 
         let endpoints = [endpoint.clone().timeout(Duration::from_secs(60)), endpoint];
         let [channel, channel_without_timeout] = endpoints.map(|endpoint| {

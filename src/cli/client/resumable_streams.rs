@@ -64,7 +64,7 @@ pub async fn wait_for_event(
         }
     }
 
-    let status = Status::data_loss(format!("the events of task {id} stop before its end; see `yard get {id}`"));
+    let status = Status::data_loss(format!("the events of task {id} stop before the task's end; see `yard get {id}`"));
     Err(client.rpc_error(status))
 }
 

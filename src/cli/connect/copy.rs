@@ -72,7 +72,7 @@ fn unpack_archive(archive: impl Read, to: &Path) -> io::Result<()> {
         merge_folders(&unpacked, to, |_, _| Ok(()))?;
         return merge_folders(&unpacked, to, |from, to| fs::rename(from, to));
     }
-    let file = fs::read_dir(&unpacked)?.next().ok_or_else(|| io::Error::other("nothing came"))??;
+    let file = fs::read_dir(&unpacked)?.next().ok_or_else(|| io::Error::other("the server sent no file"))??;
     fs::rename(file.path(), to)
 }
 

@@ -30,7 +30,9 @@ pub async fn add_detached_command(
         request_id: request_id.unwrap_or_default(),
     };
     let reply = client.check_reply(client.jobs().add_command(request).await)?;
-    target.global_flags.print_reply(&reply, |reply| display_or_blank(reply.command.as_ref().map(|command| command.number)))
+    target
+        .global_flags
+        .print_reply(&reply, |reply| display_or_blank(reply.command.as_ref().map(|command| command.number)))
 }
 
 /// The arguments of `yard commands`.
@@ -60,13 +62,13 @@ impl ListCommandsArgs {
 
         match (self.number, reply.commands.first()) {
             (Some(number), None) => Err(CliError::Message(format!(
-                "job {0} has no command {number}; `yard commands {0}` lists them",
+                "job {0} has no command {number}; `yard commands {0}` lists its commands",
                 self.id
             ))),
             (Some(_), Some(command)) if !self.global_flags.is_json() => {
                 if command.output_size > command.output.len() as i64 {
                     print::stderr_line(format_args!(
-                        "It wrote {} bytes, of which these are the last:",
+                        "The command wrote {} bytes, of which these are the last:",
                         command.output_size
                     ));
                 }
@@ -75,7 +77,8 @@ impl ListCommandsArgs {
             }
             _ => {
                 let header = ["NUMBER", "USER", "ADDED", "STATE", "EXIT", "COMMAND", "MESSAGE"];
-                self.global_flags.print_reply(&reply, |reply| format_table(header, reply.commands.iter().map(command_row)))
+                self.global_flags
+                    .print_reply(&reply, |reply| format_table(header, reply.commands.iter().map(command_row)))
             }
         }
     }

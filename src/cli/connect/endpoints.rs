@@ -43,7 +43,7 @@ impl OpenArgs {
 
         let opens_tensorboard = has_no_endpoint && !task.tensorboard_id.is_empty();
         if opens_tensorboard && client.get_task(&task.tensorboard_id).await.is_err_and(|error| error.is_not_found()) {
-            let problem = "its TensorBoard is deleted, or is not shared with you";
+            let problem = "the job's TensorBoard is deleted, or is not shared with you";
             return Err(CliError::Message(format!(
                 "{problem}; start your own: yard tensorboard start --job {}",
                 abbreviate_id(&task.id)
@@ -71,18 +71,18 @@ pub async fn open_or_print_link(
     endpoint: String,
     print_only: bool,
 ) -> Result<ExitCode> {
-    let new_link_hint = format!("For another: yard open {} {endpoint}", abbreviate_id(&task_id));
+    let new_link_hint = format!("For a new link: yard open {} {endpoint}", abbreviate_id(&task_id));
     let link =
         client.check_reply(client.tasks().create_open_link(CreateOpenLinkRequest { task_id, endpoint }).await)?;
     if !print_only && !global_flags.is_json() && has_browser() && webbrowser::open(&link.url).is_ok() {
-        print::stderr_line("Opened it in your browser.");
+        print::stderr_line("Opened the link in your browser.");
         return Ok(ExitCode::SUCCESS);
     }
 
     let code = global_flags.print_reply(&link, |link| link.url.clone())?;
     if stdout().is_terminal() {
         let until = print::format_local_time(link.expire_time, "%H:%M:%S");
-        print::stderr_line(format_args!("That link works once, until {until}. {}", new_link_hint.trim_end()));
+        print::stderr_line(format_args!("The link works once, until {until}. {}", new_link_hint.trim_end()));
     }
     Ok(code)
 }

@@ -62,12 +62,14 @@ impl ForwardArgs {
 
         let (local, port, replica) = self.resolve_ports_and_replica(&task)?;
         let listen_error = |error| {
-            CliError::Message(format!("cannot listen on port {local}: {error}; choose another, as in 0:{port}"))
+            CliError::Message(format!(
+                "cannot listen on port {local}: {error}; choose another local port, as in 0:{port}"
+            ))
         };
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local)).await.map_err(listen_error)?;
         print::stdout_line(listener.local_addr()?)?;
         print::stderr_line(format_args!(
-            "That leads to port {port} of {}, for anyone on this machine. Ctrl-C ends it.",
+            "Forwarding to port {port} of task {}, for anyone on this machine. Press Ctrl-C to stop.",
             abbreviate_id(&task.id)
         ));
         if task.kind() == TaskKind::Notebook && task.builtin_port().is_some_and(|builtin| builtin.number() == port) {

@@ -28,7 +28,7 @@ pub fn draw_chart(points: &[MetricPoint], columns: usize, rows: usize) -> String
     let finite_values =
         || points.iter().flat_map(|point| [point.value, point.low, point.high]).filter(|value| value.is_finite());
     let (Some(low), Some(high)) = (finite_values().reduce(f64::min), finite_values().reduce(f64::max)) else {
-        return "It has no finite value.".into();
+        return "The metric has no finite value.".into();
     };
     let first_step = points[0].step;
     let last_step = points[points.len() - 1].step;
@@ -108,7 +108,7 @@ mod tests {
         for values in [&[1.0][..], &[2.0, 2.0], &[f64::MAX, f64::MIN], &[0.0, 5e-324], &[f64::INFINITY, 1.0]] {
             assert!(draw_chart(&points_from_values(values), 10, 3).contains('└'), "{values:?}");
         }
-        assert_eq!(draw_chart(&points_from_values(&[f64::NAN]), 10, 3), "It has no finite value.");
+        assert_eq!(draw_chart(&points_from_values(&[f64::NAN]), 10, 3), "The metric has no finite value.");
         assert_eq!(
             [0.123456, 1234.56, 100.0, 1e-5, -0.5].map(format_metric_value),
             ["0.1235", "1235", "100", "1.000e-5", "-0.5"]

@@ -169,8 +169,11 @@ pub fn warn_if_paused(task: &Task) {
 pub fn report_connection_state(is_connected: bool) {
     static IS_CONNECTED: AtomicBool = AtomicBool::new(true);
     if IS_CONNECTED.swap(is_connected, Ordering::Relaxed) != is_connected {
-        let message =
-            if is_connected { "Connected again." } else { "Lost the server; tasks run on. Trying to reconnect…" };
+        let message = if is_connected {
+            "Connected again."
+        } else {
+            "Lost the server; tasks keep running. Trying to reconnect…"
+        };
         stderr_line(style(message).for_stderr().dim());
     }
 }

@@ -48,7 +48,7 @@ pub fn entries_to_upload(folder: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
         }
         if entries.len() > MAX_ARCHIVE_ENTRIES {
             return Err(io::Error::other(format!(
-                "it has more than the limit of {MAX_ARCHIVE_ENTRIES} files. {YARDIGNORE_HINT}"
+                "the folder has more than the limit of {MAX_ARCHIVE_ENTRIES} files. {YARDIGNORE_HINT}"
             )));
         }
     }
@@ -125,7 +125,7 @@ fn collect_git_listed_paths(folder: &Path, listed: &mut HashSet<PathBuf>) -> io:
     let mut git = git_command_in(folder);
     git.args(["ls-files", "-z", "--cached", "--others", "--exclude-standard"]);
     let git_error = |problem: &str| {
-        io::Error::other(format!("it is in a git repository, and git cannot list its files: {problem}"))
+        io::Error::other(format!("the folder is in a git repository, and git cannot list its files: {problem}"))
     };
     let output = git.output().map_err(|error| git_error(&format!("{error}; install git")))?;
     if !output.status.success() {

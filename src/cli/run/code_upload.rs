@@ -63,7 +63,11 @@ fn pack_archive(folder: &Path, entries: &[(PathBuf, u64)]) -> io::Result<(File, 
             header.set_metadata_in_mode(&metadata, tar::HeaderMode::Deterministic);
             let mut contents = File::open(source)?.take(metadata.len());
             archive.append_data(&mut header, path, progress.wrap_read(&mut contents))?;
-            if contents.limit() > 0 { Err(io::Error::other("it shrank while it was being packed")) } else { Ok(()) }
+            if contents.limit() > 0 {
+                Err(io::Error::other("the file shrank while it was being packed"))
+            } else {
+                Ok(())
+            }
         };
         append_entry().map_err(|error| io::Error::other(format!("{}: {error}", path.display())))?;
     }
@@ -90,7 +94,10 @@ pub async fn upload_folder(client: &ApiClient, given_path: &Path, dry_run: bool)
         .await
         .map_err(folder_error)?;
     if entries.is_empty() {
-        print::stderr_line(format_args!("{} has nothing that is not ignored.", given_path.display()));
+        print::stderr_line(format_args!(
+            "{} has nothing to upload: it is empty, or all its files are ignored.",
+            given_path.display()
+        ));
     }
 
     let largest_file =

@@ -121,7 +121,7 @@ impl StartFlags {
             event = resumable_streams::wait_for_event(client, &task.id, is_ready, print::event_to_stderr) => event?,
             () = interrupts.wait_for_signal() => {
                 print::stderr_line(format_args!(
-                    "\nDetached; it goes on.\n  Come back: yard open {id}\n  Kill it:   yard kill {id}"
+                    "\nDetached; the task keeps running.\n  Come back: yard open {id}\n  Kill it:   yard kill {id}"
                 ));
                 return Ok(LaunchOutcome::Exit(INTERRUPTED_EXIT_CODE.into()));
             }
@@ -155,7 +155,10 @@ impl ExecutableSubcommand for NotebookCommand {
             client.notebooks().launch_notebook(LaunchNotebookRequest { spec, request_id, validate_only }).await
         };
         let draft = start.build_draft(TaskKind::Notebook)?;
-        match start.launch_and_wait_until_ready(client, global_flags, &draft, submit, |reply| reply.notebook?.task).await? {
+        match start
+            .launch_and_wait_until_ready(client, global_flags, &draft, submit, |reply| reply.notebook?.task)
+            .await?
+        {
             LaunchOutcome::Ready(id) => open_or_print_link(client, global_flags, id, String::new(), print).await,
             LaunchOutcome::Exit(code) => Ok(code),
         }
@@ -183,7 +186,9 @@ impl ExecutableSubcommand for TensorboardCommand {
         sources.extend(sweep.into_iter().map(|id| LogSource { sweep: Some(id), ..LogSource::default() }));
         sources.extend(path.into_iter().map(parse_log_source));
 
-        match start.launch_and_wait_until_ready(client, global_flags, &draft, submit, |reply| reply.tensorboard?.task).await?
+        match start
+            .launch_and_wait_until_ready(client, global_flags, &draft, submit, |reply| reply.tensorboard?.task)
+            .await?
         {
             LaunchOutcome::Ready(id) => open_or_print_link(client, global_flags, id, String::new(), print).await,
             LaunchOutcome::Exit(code) => Ok(code),
@@ -220,7 +225,9 @@ impl ExecutableSubcommand for ShellCommand {
         let login = OpenSshLogin::prepare(client, &PassphraseFlag::default()).await?;
         let code = login.run_ssh(&id, "", &start.flags.argv).await;
         let id = abbreviate_id(&id);
-        print::stderr_line(format_args!("The shell runs on.\n  Come back: yard ssh {id}\n  Kill it:   yard kill {id}"));
+        print::stderr_line(format_args!(
+            "The shell keeps running.\n  Come back: yard ssh {id}\n  Kill it:   yard kill {id}"
+        ));
         code
     }
 }

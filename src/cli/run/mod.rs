@@ -16,7 +16,10 @@ use super::{
     tasks::{logs::copy_log_to_stdout, sweep},
 };
 use crate::{
-    domain::artifacts::{code::CODE_DIR_VARIABLE, log_folders::LOG_DIR_VARIABLE},
+    domain::{
+        artifacts::{code::CODE_DIR_VARIABLE, log_folders::LOG_DIR_VARIABLE},
+        base::amount::format_count,
+    },
     proto::{
         Event, EventType, GetJobResponse, Job, KillJobRequest, ReplicaState, StreamLogsRequest, SubmitJobRequest,
         SubmitJobsRequest, Task, TaskKind,
@@ -116,11 +119,11 @@ impl RunArgs {
         };
 
         let id = abbreviate_id(&reply.sweep_id);
-        let count = reply.count;
+        let jobs = format_count(reply.count.unsigned_abs().into(), "job");
         print::stderr_line(if self.flags.dry_run {
-            format!("{count} jobs, of which this is the first:")
+            format!("{jobs}, of which this is the first:")
         } else {
-            format!("Sweep {id} has {count} jobs: yard list --sweep {id}")
+            format!("Sweep {id} has {jobs}: yard list --sweep {id}")
         });
 
         let sweep_as_task = Task {
@@ -138,7 +141,7 @@ impl RunArgs {
             code = sweep::wait_for_sweep(client, &self.global_flags, &reply.sweep_id) => code,
             () = interrupts.wait_for_signal() => {
                 let next_steps = format!("  Come back: yard wait {id}\n  Kill it:   yard kill {id}");
-                print::stderr_line(format_args!("\nDetached; it runs on.\n{next_steps}"));
+                print::stderr_line(format_args!("\nDetached; the sweep keeps running.\n{next_steps}"));
                 Ok(INTERRUPTED_EXIT_CODE.into())
             }
         }
@@ -159,7 +162,7 @@ impl RunArgs {
         if self.local {
             // The temporary server stops with this process, so the user could not come back to the job.
             print::stderr_line(
-                "Stopping the job, which may take its grace period. Ctrl-C again leaves without waiting.",
+                "Stopping the job, which may take its grace period. Press Ctrl-C again to exit without waiting.",
             );
             client.check_reply(client.jobs().kill_job(KillJobRequest { id: id.to_owned() }).await)?;
             tokio::select! {
@@ -170,7 +173,7 @@ impl RunArgs {
         } else {
             let id = abbreviate_id(id);
             print::stderr_line(format_args!(
-                "\nDetached; the job runs on.\n  Come back: yard logs -f {id}\n  Kill it:   yard kill {id}"
+                "\nDetached; the job keeps running.\n  Come back: yard logs -f {id}\n  Kill it:   yard kill {id}"
             ));
         }
         printing_error.map_or(Ok(INTERRUPTED_EXIT_CODE.into()), Err)
@@ -194,7 +197,11 @@ pub async fn print_job_until_end(client: &ApiClient, id: &str, global_flags: &Gl
     };
     let copy_log = async {
         let request = StreamLogsRequest { task_id: id.to_owned(), follow: true, ..StreamLogsRequest::default() };
-        if global_flags.is_json() { Ok(()) } else { copy_log_to_stdout(client, &client.get_task(id).await?, request).await }
+        if global_flags.is_json() {
+            Ok(())
+        } else {
+            copy_log_to_stdout(client, &client.get_task(id).await?, request).await
+        }
     };
     let (final_event, ()) = tokio::try_join!(resumable_streams::wait_for_task_end(client, id, on_event), copy_log)?;
 

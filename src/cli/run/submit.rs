@@ -198,7 +198,7 @@ impl SpecFlags {
             }
             if tries == MAX_SUBMIT_TRIES {
                 print::stderr_line(format_args!(
-                    "The task may have been submitted. To be sure of exactly one, add --request-id {request_id}"
+                    "The task may have been submitted. To retry without a duplicate, add --request-id {request_id}"
                 ));
                 return Err(client.rpc_error(status));
             }

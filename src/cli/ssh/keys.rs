@@ -72,7 +72,7 @@ impl PassphraseFlag {
 
         if key.is_encrypted() && passphrase.is_some() {
             print::stderr_line(format_args!(
-                "{} keeps the passphrase that it has; `ssh-keygen -p` changes that.",
+                "{} keeps its current passphrase; change the passphrase with `ssh-keygen -p`.",
                 file.display()
             ));
         } else if stored.is_none() || passphrase.is_some() {

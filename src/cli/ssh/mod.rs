@@ -100,7 +100,7 @@ impl SshConfigArgs {
 
         if self.install {
             let file = config_file::install_host_block(&hosts, &block)?;
-            print::stderr_line(format_args!("Installed the block for {hosts} in {}.", file.display()));
+            print::stderr_line(format_args!("Installed the Host block for {hosts} in {}.", file.display()));
         } else {
             // The file that this is appended to may lack its last line feed.
             print::stdout_line(format_args!("\n{block}"))?;

@@ -89,7 +89,7 @@ impl OpenSshLogin {
             Ok(pinned) if pinned == line => {}
             Ok(_) => {
                 return Err(CliError::Message(format!(
-                    "{} has another SSH host key than before. If you know that it has a new database, delete {}",
+                    "{} has another SSH host key than before. If you know that its database is new, delete {}",
                     login.server_address,
                     file.display()
                 )));

@@ -33,7 +33,8 @@ impl ExplainArgs {
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
         let reply = client.check_reply(client.tasks().explain_task(ExplainTaskRequest { id: self.id.clone() }).await);
         let reply = sweep::with_sweep_hint(client, &self.id, reply).await?;
-        self.global_flags.print_reply(&reply, |reply| reply.explanation.as_ref().map(format_explanation).unwrap_or_default())
+        self.global_flags
+            .print_reply(&reply, |reply| reply.explanation.as_ref().map(format_explanation).unwrap_or_default())
     }
 }
 
@@ -83,7 +84,7 @@ fn format_blockers(explanation: &Explanation) -> String {
             format!("It waits for {} with {gpus} that you may not see.", format_count(tasks, "task"))
         } else {
             format!(
-                "And for {} with {gpus}, which you may not see or which are past the first 20.",
+                "It also waits for {} with {gpus}, hidden from you or past the first 20.",
                 format_count(tasks, "more task")
             )
         });

@@ -97,9 +97,10 @@ impl ListArgs {
         let reply = all_pages!(client, tasks.list_tasks(ListTasksRequest { filter: Some(filter) }), tasks, self.limit);
 
         let header = ["ID", "NAME", "KIND", "OWNER", "VC", "STATE", "GPUS", "PRIORITY", "AGE", "MESSAGE"];
-        let outcome = self.global_flags.print_reply(&reply, |reply| format_table(header, reply.tasks.iter().map(task_row)));
+        let outcome =
+            self.global_flags.print_reply(&reply, |reply| format_table(header, reply.tasks.iter().map(task_row)));
         if !reply.next_page_token.is_empty() && !self.global_flags.is_json() {
-            print::stderr_line("There are more; raise --limit, or filter by --state or --label.");
+            print::stderr_line("There are more tasks; raise --limit, or filter by --state or --label.");
         }
         outcome
     }

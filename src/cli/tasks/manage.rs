@@ -213,12 +213,14 @@ impl PriorityArgs {
         let format_line = |TaskPriority { id, priority }: &TaskPriority| {
             let remark = match *priority {
                 actual if actual == self.priority => "",
-                1 | 1000 => " (the range is 1 to 1000, and a task that has ended keeps its own)",
-                _ => " (all but admins have the range 100 to 200, and a task that has ended keeps its own)",
+                1 | 1000 => " (the range is 1 to 1000, and a task that has ended keeps its priority)",
+                _ => " (the range is 100 to 200 unless you are an admin, and a task that has ended keeps its priority)",
             };
             format!("{} has priority {priority}{remark}", abbreviate_id(id))
         };
-        self.ids.global_flags.print_reply(&reply, |reply| Vec::from_iter(reply.priorities.iter().map(format_line)).join("\n"))
+        self.ids
+            .global_flags
+            .print_reply(&reply, |reply| Vec::from_iter(reply.priorities.iter().map(format_line)).join("\n"))
     }
 }
 

@@ -57,8 +57,9 @@ pub async fn refused_reports_notice(client: &ApiClient, task: &Task) -> Result<O
     let request = ListMetricsRequest { id: task.id.clone(), page_size: 1, ..ListMetricsRequest::default() };
     let reply = client.check_reply(client.jobs().list_metrics(request).await)?;
     let count = reply.refused_reports;
-    Ok((count > 0)
-        .then(|| format!("Refused reports: {count}. The last: {}.", sanitize_for_terminal(&reply.last_refusal))))
+    Ok((count > 0).then(|| {
+        format!("Refused reports: {count}. The last refusal: {}.", sanitize_for_terminal(&reply.last_refusal))
+    }))
 }
 
 /// Fetches the metric `name` of a job, or all its metrics, with at most `max_points` points each. 0 means all points.
@@ -276,7 +277,9 @@ impl CheckpointsArgs {
         let reply =
             all_pages!(client, jobs.list_checkpoints(ListCheckpointsRequest { id: self.id.clone() }), checkpoints);
         if reply.checkpoints.is_empty() && !self.global_flags.is_json() {
-            print::stderr_line("None is reported. Its checkpoint_dir is listed only before a retry or a resume.");
+            print::stderr_line(
+                "No checkpoint is reported. The job's checkpoint_dir is listed only before a retry or a resume.",
+            );
         }
 
         let row = |checkpoint: &Checkpoint| {

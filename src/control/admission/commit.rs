@@ -19,7 +19,7 @@ use crate::{
 };
 
 const RESERVATION_MESSAGE: &str =
-    "It has a reservation: what comes free is kept for it, unless a task ahead of it needs that.";
+    "It has a reservation: freed resources are kept for it, unless a task ahead of it needs them.";
 
 /// Something that the admission loop has decided to do about one task.
 pub enum AdmissionAction {
@@ -108,7 +108,7 @@ fn plan_next_attempt(
             TaskChange::Reject(Cause::new(Reason::Unreadable, format!("Its stored spec cannot be run: {error}.")))
         }
         _ => {
-            let message = format!("It may not start: {error}. It waits until that changes; or kill it.");
+            let message = format!("It may not start: {error}. Wait for that to change, or kill the task.");
             TaskChange::SetWaitReason(Some(Cause::new(Reason::NotAllowed, message)))
         }
     })

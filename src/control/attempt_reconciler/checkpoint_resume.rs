@@ -77,7 +77,7 @@ async fn reconcile_with_retries(
         let error = match timeout(LISTING_TIMEOUT, reconcile_checkpoints(control, task, folder, stored)).await {
             Ok(Ok(reconciled)) => return Ok(reconciled),
             Ok(Err(error)) => error,
-            Err(_) => Error::refused("listing it took too long"),
+            Err(_) => Error::refused("listing the folder took too long"),
         };
         let is_over_namespace_quota = matches!(error, Error::Refused { reason: Reason::NamespaceQuota, .. });
         if is_over_namespace_quota || tries == MAX_LISTING_TRIES {
@@ -110,7 +110,7 @@ async fn reconcile_checkpoints(
     let location = &control
         .launcher
         .locate_path(plan.attempt.task, spec, &plan.inputs, folder)
-        .ok_or_else(|| Error::refused("it is on no storage"))?;
+        .ok_or_else(|| Error::refused("the folder is on no storage"))?;
     let folder = CheckpointFolder { spec, location };
 
     let listing = list_checkpoint_folders(control, plan, &location.real_path, folder.folders_to_list(stored)).await?;
@@ -145,9 +145,9 @@ async fn list_checkpoint_folders(
             Some(SessionOutput::Exit(0)) => break,
             _ if !stderr.trim().is_empty() => return Err(Error::refused(stderr.trim())),
             Some(SessionOutput::Exit(code)) => {
-                return Err(Error::refused(format!("listing it ended with exit code {code}")));
+                return Err(Error::refused(format!("listing the folder ended with exit code {code}")));
             }
-            _ => return Err(Error::refused("listing it was cut short")),
+            _ => return Err(Error::refused("listing the folder was cut short")),
         }
     }
 

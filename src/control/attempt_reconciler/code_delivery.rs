@@ -180,7 +180,7 @@ async fn deliver_to_replica(
             let Some(code) =
                 control.store.open_code_archive(&task.owner, task.spec.as_ref().map_or("", |spec| spec.code())).await?
             else {
-                let cause = Cause::new(Reason::CommandNotStarted, "Its uploaded code is gone; submit it again.");
+                let cause = Cause::new(Reason::CommandNotStarted, "Its uploaded code is gone; submit the task again.");
                 return Ok(control.interrupt_attempt(replica.attempt, cause).await?);
             };
             // A read error ends the stream early. A delivery that is too short takes no effect, and is tried again.

@@ -99,7 +99,7 @@ impl AttemptReconciler {
             {
                 Cause::new(
                     Reason::Misplaced,
-                    format!("Kubernetes would not use {assigned_node}, so next time it chooses. {message}"),
+                    format!("Kubernetes would not use {assigned_node}, so it picks the node next time. {message}"),
                 )
             }
             TaskState::Starting => {
@@ -125,7 +125,7 @@ impl AttemptReconciler {
                 let limit = self.task.spec.as_ref().map_or("", |spec| spec.max_run_time());
                 Cause::new(
                     Reason::RunTimeExceeded,
-                    format!("It ran past its max_run_time of {limit}. Raise that to give it longer."),
+                    format!("It ran past its max_run_time of {limit}. Raise max_run_time to let it run longer."),
                 )
             }
             _ => return self.force_remove_replicas().await,

@@ -62,12 +62,12 @@ pub async fn run(control: Arc<Controller>, id: TaskId) {
         let mut retry = RetryBackoff::default();
         loop {
             let outcome = AssertUnwindSafe(reconcile_live_attempt(&control, id)).catch_unwind().await;
-            match outcome.unwrap_or_else(|_| Err(Error::internal("the driver panicked"))) {
+            match outcome.unwrap_or_else(|_| Err(Error::internal("the attempt reconciler panicked"))) {
                 Ok(()) | Err(Error::NotFound(_)) => {
                     retry = RetryBackoff::default();
                     task_changes.notified().await
                 }
-                Err(error) => sleep(retry.delay_after_failure("drive a task", &error)).await,
+                Err(error) => sleep(retry.delay_after_failure("reconcile a task's attempt", &error)).await,
             }
         }
     };
@@ -108,7 +108,7 @@ async fn reconcile_live_attempt(control: &Arc<Controller>, id: TaskId) -> Result
             Err(error) => {
                 // A pass that fails may record why, and that notifies this loop too. So only a change of the task's
                 // state cuts the delay short.
-                let retry_at = Instant::now() + retry.delay_after_failure("drive a task", &error);
+                let retry_at = Instant::now() + retry.delay_after_failure("reconcile a task's attempt", &error);
                 let state = reconciler.task.state();
                 while reconciler.task.state() == state && timeout_at(retry_at, task_changes.notified()).await.is_ok() {
                     reconciler.reload_task().await;

@@ -68,7 +68,7 @@ pub async fn run(control: Arc<Controller>, id: AttemptId) {
                 retry = RetryBackoff::default();
                 wait
             }
-            Err(error) => retry.delay_after_failure("look after a task", &error),
+            Err(error) => retry.delay_after_failure("check a task's readiness and idle time", &error),
         };
         // A change of the directory may take access from the owner, so it is checked at once.
         let _ = timeout(wait, directory_changes.changed()).await;
@@ -145,7 +145,7 @@ impl InteractiveTaskMonitor {
         if task.kind() == TaskKind::Shell && task.ready {
             return Ok(ProbedActivity::default());
         }
-        let replica = ReplicaHandle::in_latest_attempt(task, "").ok_or("it has no replica")?;
+        let replica = ReplicaHandle::in_latest_attempt(task, "").ok_or("the task has no replica")?;
         let timed_out = |_| Err(format!("no answer came within {}", format_duration(PROBE_TIMEOUT)));
         timeout(PROBE_TIMEOUT, self.control.prober.probe(task, &replica)).await.unwrap_or_else(timed_out)
     }

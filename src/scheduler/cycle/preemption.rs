@@ -233,9 +233,9 @@ fn preemption_cause(preemptor: &Candidate, victim: &AdmittedTask) -> Cause {
     let why = if victim.vc_index != preemptor.vc_index {
         "another virtual cluster needs its quota back".to_owned()
     } else if preemptor.request.demand.is_preemptible {
-        format!("a task of its virtual cluster with priority {} needs the room", preemptor.queue_key.priority.0)
+        format!("a task of its virtual cluster with priority {} needs the resources", preemptor.queue_key.priority.0)
     } else {
-        "a task within its virtual cluster's quota needs the room".to_owned()
+        "a task within its virtual cluster's quota needs the resources".to_owned()
     };
     Cause::new(Reason::Preempted, format!("Preempted: {why}"))
 }

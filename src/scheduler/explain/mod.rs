@@ -198,8 +198,10 @@ impl<'a> WaitExplainer<'_, 'a> {
             let tasks_of_vc = cycle.vc_usage[task.vc_index].admitted_tasks.iter();
             blocking_tasks.extend(tasks_of_vc.filter(|index| cycle.admitted_tasks[**index].is_releasing_resources()));
         }
-        let summary =
-            format!("It starts once {} stopped; that room is kept for it.", tasks_have_phrase(blocking_tasks.len()));
+        let summary = format!(
+            "It starts once {} stopped; the freed resources are kept for it.",
+            tasks_have_phrase(blocking_tasks.len())
+        );
         WaitDiagnosis { blocking_tasks, ..WaitDiagnosis::new(Wait::StoppingTasks, summary) }
     }
 
@@ -233,7 +235,7 @@ impl<'a> WaitExplainer<'_, 'a> {
             }
             CandidateVerdict::Preempt(_, victims) => {
                 let summary = format!(
-                    "It would evict {}, and then start.",
+                    "It would preempt {}, and then start.",
                     format_count(victims.len() as u64, "preemptible task")
                 );
                 WaitDiagnosis {

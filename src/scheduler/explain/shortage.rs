@@ -231,7 +231,7 @@ impl<'a> WaitExplainer<'_, 'a> {
         format!(
             " Pods that are not Marshalyard's hold {}{}.",
             lacking.format_number(held),
-            if fits_beside_them { "" } else { ", and it cannot start until some of them go" }
+            if fits_beside_them { "" } else { ", and it cannot start until some of those pods end" }
         )
     }
 
