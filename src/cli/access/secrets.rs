@@ -2,10 +2,10 @@
 
 use std::process::ExitCode;
 
-use super::login;
 use crate::{
     cli::{
         ApiClient, CliError, ExecutableSubcommand, GlobalFlags, Result, all_pages,
+        input::secret_input::read_secret_input,
         output::print::{FULL_TIME_FORMAT, format_local_time, format_table},
     },
     proto::*,
@@ -37,24 +37,23 @@ fn secrets_table<'a>(secrets: impl IntoIterator<Item = &'a Secret>) -> String {
 }
 
 impl ExecutableSubcommand for SecretCommand {
-    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
+    async fn execute(self, client: &ApiClient, global_flags: &GlobalFlags) -> Result<ExitCode> {
         let mut identity = client.identity();
         match self {
             Self::Set { name, stray } if !stray.is_empty() || name.contains('=') => Err(CliError::Message(
-                "give only the name, and the value on standard input: others can see a command line".into(),
+                "give only the name, and pass the value on standard input: others can see a command line".into(),
             )),
             Self::Set { name, .. } => {
-                let reply =
-                    identity.set_secret(SetSecretRequest { name, value: login::read_secret_input("Value")? }).await;
-                common.print_reply(&client.check_reply(reply)?, |reply| secrets_table(&reply.secret))
+                let reply = identity.set_secret(SetSecretRequest { name, value: read_secret_input("Value")? }).await;
+                global_flags.print_reply(&client.check_reply(reply)?, |reply| secrets_table(&reply.secret))
             }
             Self::List => {
                 let reply = all_pages!(client, identity.list_secrets(ListSecretsRequest {}), secrets);
-                common.print_reply(&reply, |reply| secrets_table(&reply.secrets))
+                global_flags.print_reply(&reply, |reply| secrets_table(&reply.secrets))
             }
             Self::Delete { name } => {
                 let reply = identity.delete_secret(DeleteSecretRequest { name: name.clone() }).await;
-                common.print_deleted(&client.check_reply(reply)?, "secret", &name)
+                global_flags.print_deleted(&client.check_reply(reply)?, "secret", &name)
             }
         }
     }

@@ -8,16 +8,16 @@ use crate::{
 };
 
 /// Prints each check with its verdict and its fix, and exits with 1 if any check found a fault.
-pub async fn run_doctor(client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
+pub async fn run_doctor(client: &ApiClient, global_flags: &GlobalFlags) -> Result<ExitCode> {
     let reply = match client.cluster().diagnose(DiagnoseRequest {}).await {
         // The server is reachable, but without its database it cannot even authenticate the caller.
         Err(status) if status.message().starts_with("the database is unavailable") => {
-            let fix = "Start it, or check database_url. The server's log has the error; it recovers by itself.";
-            DiagnoseResponse { checks: vec![Check::fault("database", "The server cannot reach it.", fix)] }
+            let fix = "Start the database, or check database_url. The server logs the error, and recovers by itself.";
+            DiagnoseResponse { checks: vec![Check::fault("database", "The server cannot reach the database.", fix)] }
         }
         reply => client.check_reply(reply)?,
     };
-    common.print_reply(&reply, |reply| Vec::from_iter(reply.checks.iter().map(format_check)).join("\n"))?;
+    global_flags.print_reply(&reply, |reply| Vec::from_iter(reply.checks.iter().map(format_check)).join("\n"))?;
 
     let has_fault = reply.checks.iter().any(|check| check.verdict() == Verdict::Fault);
     Ok(if has_fault { ExitCode::FAILURE } else { ExitCode::SUCCESS })

@@ -4,7 +4,7 @@ use std::{path::PathBuf, process::ExitCode};
 
 use serde_json::Value;
 
-use super::top;
+use super::gpu_tables::{nodes_table, user_gpus_table, vc_gpus_table};
 use crate::{
     cli::{
         ApiClient, CliError, ExecutableSubcommand, GlobalFlags, Result, all_pages,
@@ -110,7 +110,7 @@ impl VcSettingsFlags {
         if let Some(field) =
             draft.changed_paths().iter().find(|field| ["uid", "caller_level"].contains(&field.as_str()))
         {
-            return Err(CliError::Message(format!("{field}: only the server sets this")));
+            return Err(CliError::Message(format!("{field}: only the server sets this field")));
         }
 
         if !self.gpus.is_empty() {
@@ -191,11 +191,11 @@ fn format_vc_details(reply: &GetVirtualClusterResponse, settings: &str) -> Strin
     let vcs = std::slice::from_ref(reply);
     let nodes = reply.usage.iter().flat_map(|usage| &usage.nodes);
     let summary = vcs_table(&reply.virtual_cluster);
-    [&summary, &top::vc_gpus_table(vcs), &top::user_gpus_table(vcs), &top::nodes_table(nodes), settings].join("\n\n")
+    [&summary, &vc_gpus_table(vcs), &user_gpus_table(vcs), &nodes_table(nodes), settings].join("\n\n")
 }
 
 impl ExecutableSubcommand for VcCommand {
-    async fn execute(self, client: &ApiClient, common: &GlobalFlags) -> Result<ExitCode> {
+    async fn execute(self, client: &ApiClient, global_flags: &GlobalFlags) -> Result<ExitCode> {
         let mut cluster = client.cluster();
         match self {
             Self::Create { name, settings } => {
@@ -203,17 +203,18 @@ impl ExecutableSubcommand for VcCommand {
                 let request = CreateVirtualClusterRequest { virtual_cluster: Some(draft.message.clone()) };
                 let reply =
                     draft.check_reply(client, "virtual_cluster", cluster.create_virtual_cluster(request).await)?;
-                common.print_reply(&reply, |reply| vcs_table(&reply.virtual_cluster))
+                global_flags.print_reply(&reply, |reply| vcs_table(&reply.virtual_cluster))
             }
-            Self::List => common.print_reply(&fetch_all_vcs(client).await?, |reply| vcs_table(&reply.virtual_clusters)),
+            Self::List => {
+                global_flags.print_reply(&fetch_all_vcs(client).await?, |reply| vcs_table(&reply.virtual_clusters))
+            }
             Self::Get { name, settings: only_settings } => {
                 let reply = fetch_vc(client, name.unwrap_or_default()).await?;
                 let vc = reply.virtual_cluster.clone().unwrap_or_default();
                 let settings = print::format_yaml(&VirtualCluster { uid: 0, caller_level: 0, ..vc })?;
-                common.print_reply(
-                    &reply,
-                    |reply| if only_settings { settings } else { format_vc_details(reply, &settings) },
-                )
+                global_flags.print_reply(&reply, |reply| {
+                    if only_settings { settings } else { format_vc_details(reply, &settings) }
+                })
             }
             Self::Update { name, settings, unset, drain, undrain } => {
                 // A field mask cannot name one key of a map, so the stored map is fetched, changed and sent whole.
@@ -246,11 +247,11 @@ impl ExecutableSubcommand for VcCommand {
                         cleared.join(", ")
                     ));
                 }
-                common.print_reply(&reply, |reply| vcs_table(&reply.virtual_cluster))
+                global_flags.print_reply(&reply, |reply| vcs_table(&reply.virtual_cluster))
             }
             Self::Delete { name } => {
                 let reply = cluster.delete_virtual_cluster(DeleteVirtualClusterRequest { name: name.clone() }).await;
-                common.print_deleted(&client.check_reply(reply)?, "virtual cluster", &name)
+                global_flags.print_deleted(&client.check_reply(reply)?, "virtual cluster", &name)
             }
         }
     }

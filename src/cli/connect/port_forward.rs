@@ -1,17 +1,15 @@
-//! Implements `yard forward`, and the tunnel to a task's port that SSH uses too.
+//! Implements `yard forward`, which tunnels a port of this machine to a port of a task.
 
 use std::{net::Ipv4Addr, process::ExitCode};
 
-use futures::{StreamExt, future::ready, stream};
-use tokio::{
-    io::{AsyncRead, AsyncWrite, AsyncWriteExt},
-    net::{TcpListener, TcpStream},
-};
+use futures::{StreamExt, stream};
+use tokio::net::{TcpListener, TcpStream};
 
-use super::exec::{ReplicaArgs, read_chunks};
 use crate::{
     cli::{
         ApiClient, CliError, Result,
+        client::relay::run_tunnel,
+        input::replica_args::ReplicaArgs,
         output::{print, print::abbreviate_id},
         report_error,
     },
@@ -22,7 +20,7 @@ use crate::{
 #[derive(clap::Args)]
 pub struct ForwardArgs {
     #[command(flatten)]
-    pub which: ReplicaArgs,
+    pub target: ReplicaArgs,
     /// The task's port. Put LOCAL: before it to listen on a different port of this machine, or 0: for any free port
     /// [default: the port of Jupyter, of TensorBoard, or of the task's only endpoint]
     #[arg(value_name = "[LOCAL:]PORT", value_parser = parse_port_pair)]
@@ -39,7 +37,7 @@ fn parse_port_pair(text: &str) -> std::result::Result<(u16, u16), &'static str> 
 impl ForwardArgs {
     /// Returns the local port to listen on, the task's port, and the replica that has the port.
     fn resolve_ports_and_replica(&self, task: &Task) -> Result<(u16, u16, String)> {
-        let named_replica = &self.which.replica;
+        let named_replica = &self.target.replica;
         if let Some((local, port)) = self.ports {
             return Ok((local, port, named_replica.clone()));
         }
@@ -53,7 +51,7 @@ impl ForwardArgs {
 
     /// Forwards connections until the process is interrupted. Each connection goes to the attempt that is running then.
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
-        let task = client.get_task(&self.which.id).await?;
+        let task = client.get_task(&self.target.id).await?;
         if task.state().has_ended() {
             return Err(CliError::Message(format!(
                 "task {} is {}, so it has no ports",
@@ -64,12 +62,14 @@ impl ForwardArgs {
 
         let (local, port, replica) = self.resolve_ports_and_replica(&task)?;
         let listen_error = |error| {
-            CliError::Message(format!("cannot listen on port {local}: {error}; choose another, as in 0:{port}"))
+            CliError::Message(format!(
+                "cannot listen on port {local}: {error}; choose another local port, as in 0:{port}"
+            ))
         };
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local)).await.map_err(listen_error)?;
         print::stdout_line(listener.local_addr()?)?;
         print::stderr_line(format_args!(
-            "That leads to port {port} of {}, for anyone on this machine. Ctrl-C ends it.",
+            "Forwarding to port {port} of task {}, for anyone on this machine. Press Ctrl-C to stop.",
             abbreviate_id(&task.id)
         ));
         if task.kind() == TaskKind::Notebook && task.builtin_port().is_some_and(|builtin| builtin.number() == port) {
@@ -117,32 +117,4 @@ async fn tunnel_socket(client: &ApiClient, first_request: TunnelRequest, socket:
     socket.set_nodelay(true)?;
     let (reader, writer) = socket.into_split();
     run_tunnel(client, first_request, reader, writer).await
-}
-
-/// Opens the tunnel that `first_request` describes, and relays `reader` to it and its output to `writer` until it ends.
-pub async fn run_tunnel(
-    client: &ApiClient,
-    first_request: TunnelRequest,
-    reader: impl AsyncRead + Send + 'static,
-    mut writer: impl AsyncWrite + Unpin,
-) -> Result<()> {
-    let (input, read_error) = read_chunks(reader);
-    // The input is aborted when the output ends. Otherwise the socket would stay open for a peer that sends no more.
-    let (input, input_handle) = stream::abortable(input.map(|data| TunnelRequest { data, ..TunnelRequest::default() }));
-    let copy = async {
-        let mut replies =
-            client.check_reply(client.tasks().tunnel(stream::once(ready(first_request)).chain(input)).await)?;
-        while let Some(reply) = replies.message().await.map_err(|status| client.rpc_error(status))? {
-            writer.write_all(&reply.data).await?;
-            if reply.finished { writer.shutdown().await } else { writer.flush().await }?;
-        }
-        Ok(())
-    };
-
-    let outcome = tokio::select! {
-        outcome = copy => outcome,
-        error = read_error => Err(error.into()),
-    };
-    input_handle.abort();
-    outcome
 }

@@ -12,8 +12,8 @@ pub use openssh_login::{OpenSshLogin, delete_saved_ssh_token};
 use self::openssh_login::{HOST_SUFFIX, ssh_host_name};
 use super::{
     ApiClient, CliError, ConnectionSettings, GlobalFlags, Result,
-    client::trimmed_non_empty,
-    connect::{exec::ReplicaArgs, port_forward::run_tunnel},
+    client::{relay::run_tunnel, trimmed_non_empty},
+    input::replica_args::ReplicaArgs,
     output::{print, print::abbreviate_id},
 };
 use crate::{domain::lifecycle::wrong_state_error, proto::*};
@@ -34,7 +34,7 @@ const RESTORED_OPENSSH_DEFAULTS: [&str; 7] = [
 #[derive(clap::Args)]
 pub struct SshArgs {
     #[command(flatten)]
-    pub which: ReplicaArgs,
+    pub target: ReplicaArgs,
     /// Print the ssh command instead of running it
     #[arg(long)]
     show_command: bool,
@@ -47,8 +47,8 @@ pub struct SshArgs {
 
 impl SshArgs {
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
-        let task = client.get_task(&self.which.id).await?;
-        let replica = &self.which.replica;
+        let task = client.get_task(&self.target.id).await?;
+        let replica = &self.target.replica;
         let found = task.replica(replica).map_err(|error| CliError::Message(error.to_string()))?;
         let is_running =
             task.state().is_live() && found.is_some_and(|replica| replica.state() == ReplicaState::Running);
@@ -80,7 +80,7 @@ pub struct SshConfigArgs {
     #[command(flatten)]
     passphrase: PassphraseFlag,
     #[command(flatten)]
-    pub common: GlobalFlags,
+    pub global_flags: GlobalFlags,
 }
 
 impl SshConfigArgs {
@@ -100,7 +100,7 @@ impl SshConfigArgs {
 
         if self.install {
             let file = config_file::install_host_block(&hosts, &block)?;
-            print::stderr_line(format_args!("Installed the block for {hosts} in {}.", file.display()));
+            print::stderr_line(format_args!("Installed the Host block for {hosts} in {}.", file.display()));
         } else {
             // The file that this is appended to may lack its last line feed.
             print::stdout_line(format_args!("\n{block}"))?;
@@ -118,7 +118,7 @@ pub struct SshProxyArgs {
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
     #[command(flatten)]
-    pub common: GlobalFlags,
+    pub global_flags: GlobalFlags,
 }
 
 impl SshProxyArgs {

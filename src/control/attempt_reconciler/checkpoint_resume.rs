@@ -28,29 +28,8 @@ const LISTING_TIMEOUT: Duration = Duration::from_secs(240);
 const MAX_LISTING_TRIES: u32 = 3;
 const MAX_LISTING_BYTES: usize = 32 << 20;
 
-/// A shell script that lists checkpoints, and changes nothing. Its arguments are the absolute path of the checkpoint
-/// folder, the name of TensorFlow's state file, and the subfolders to list.
-///
-/// It prints the state file, and then the name of each file and non-empty folder, with a NUL after each. If the
-/// checkpoint folder is missing it prints nothing, but only if the nearest folder above can be searched, which proves
-/// the absence.
-const LIST_CHECKPOINTS_SCRIPT: &str = r#"top=$1
-until [ -e "${top:-/}" ]; do top=${top%/*}; done
-cd -- "${top:-/}" || exit
-[ "$top" = "$1" ] || exit 0
-[ ! -f "$2" ] || head -c 1048576 -- "$2" | tr -d '\000'
-printf '\0'
-shift 2
-is_filled() {
-  for inner in "$1"/* "$1"/.[!.]*; do [ ! -e "$inner" ] || return 0; done
-  [ ! -r "$1" ]
-}
-for folder; do
-  [ ! -d "./$folder" ] || [ -r "./$folder" ] || { echo "cannot read $PWD/$folder" >&2; exit 1; }
-  for name in "${folder:+$folder/}"* "${folder:+$folder/}".[!.]*; do
-    if [ -f "$name" ] || { [ -d "$name" ] && is_filled "$name"; }; then printf '%s\0' "$name"; fi
-  done
-done"#;
+/// The shell script that lists a checkpoint folder. Its header describes its arguments and its output.
+const LIST_CHECKPOINTS_SCRIPT: &str = include_str!("list_checkpoints.sh");
 
 /// Whether the task is a job on its second or a later attempt, whose checkpoint has not been determined yet.
 pub fn needs_checkpoint_lookup(task: &Task) -> bool {
@@ -98,7 +77,7 @@ async fn reconcile_with_retries(
         let error = match timeout(LISTING_TIMEOUT, reconcile_checkpoints(control, task, folder, stored)).await {
             Ok(Ok(reconciled)) => return Ok(reconciled),
             Ok(Err(error)) => error,
-            Err(_) => Error::refused("listing it took too long"),
+            Err(_) => Error::refused("listing the folder took too long"),
         };
         let is_over_namespace_quota = matches!(error, Error::Refused { reason: Reason::NamespaceQuota, .. });
         if is_over_namespace_quota || tries == MAX_LISTING_TRIES {
@@ -131,7 +110,7 @@ async fn reconcile_checkpoints(
     let location = &control
         .launcher
         .locate_path(plan.attempt.task, spec, &plan.inputs, folder)
-        .ok_or_else(|| Error::refused("it is on no storage"))?;
+        .ok_or_else(|| Error::refused("the folder is on no storage"))?;
     let folder = CheckpointFolder { spec, location };
 
     let listing = list_checkpoint_folders(control, plan, &location.real_path, folder.folders_to_list(stored)).await?;
@@ -166,9 +145,9 @@ async fn list_checkpoint_folders(
             Some(SessionOutput::Exit(0)) => break,
             _ if !stderr.trim().is_empty() => return Err(Error::refused(stderr.trim())),
             Some(SessionOutput::Exit(code)) => {
-                return Err(Error::refused(format!("listing it ended with exit code {code}")));
+                return Err(Error::refused(format!("listing the folder ended with exit code {code}")));
             }
-            _ => return Err(Error::refused("listing it was cut short")),
+            _ => return Err(Error::refused("listing the folder was cut short")),
         }
     }
 
