@@ -8,10 +8,7 @@ use futures::{
     stream::{self, BoxStream},
 };
 
-use super::{
-    KubernetesLauncher, kubelet_log,
-    log_spool::{self, SpoolReader},
-};
+use super::{KubernetesLauncher, kubelet_log, log_spool::SpoolReader, pod::spool_sidecar};
 use crate::launcher::{ReplicaHandle, ReplicaLogs, ReplicaOutput};
 
 #[async_trait]
@@ -32,7 +29,7 @@ impl ReplicaLogs for KubernetesLauncher {
                 }
             };
             match cached {
-                Some(cached) if log_spool::pod_has_spool(&cached.pod) => {
+                Some(cached) if spool_sidecar::pod_has_spool(&cached.pod) => {
                     SpoolReader { cluster, pods, replica, pod_changed, stored_position }.stream_output().boxed()
                 }
                 Some(_) => kubelet_log::stream_log(cluster, pods, replica, position[..].into(), pod_changed).boxed(),

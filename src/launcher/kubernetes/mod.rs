@@ -183,7 +183,7 @@ impl StorageAndSecrets for KubernetesLauncher {
 #[async_trait]
 impl ReplicaDefiner for KubernetesLauncher {
     fn peer_addresses(&self, plan: &AttemptPlan) -> Vec<PeerAddress> {
-        network::peer_service::peer_addresses(plan)
+        pod::peer_addresses::peer_addresses(plan)
     }
 
     fn define_replicas(&self, plan: &AttemptPlan) -> ReplicaDefinitions {

@@ -6,8 +6,11 @@ use async_trait::async_trait;
 use k8s_openapi::api::core::v1::{EnvVar, Pod};
 
 use super::{
-    KubernetesLauncher, api::scheduling_gate, kubelet_log, log_spool, network::peer_service::peer_service_name,
-    observation, pod, watch::pod_cache::CachedPod,
+    KubernetesLauncher,
+    api::scheduling_gate,
+    kubelet_log, observation, pod,
+    pod::{peer_addresses::peer_service_name, spool_sidecar},
+    watch::pod_cache::CachedPod,
 };
 use crate::{
     domain::lifecycle::ReplicaObservation,
@@ -151,7 +154,7 @@ impl ReplicaRunner for KubernetesLauncher {
         match self.pod_cache(&replica.namespace).get(replica, true).await? {
             // Deleting a pod that has ended would lose its log, and make its exit look like the server's doing.
             Some(CachedPod { pod, .. }) if !observation::has_ended(&pod) => {
-                let is_supervised = log_spool::pod_has_spool(&pod) && observation::is_running(&pod);
+                let is_supervised = spool_sidecar::pod_has_spool(&pod) && observation::is_running(&pod);
                 self.cluster.delete_pod(replica, &pod, is_supervised.then_some(SPOOL_GRACE_SECONDS)).await
             }
             _ => Ok(()),

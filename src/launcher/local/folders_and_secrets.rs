@@ -12,7 +12,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::replica_folder::none_if_not_found;
+use super::missing_file::none_if_not_found;
 use crate::{
     domain::{
         base::path::{CODE_DIR, JOB_DIR, RelativePath, WORK_DIR, parse_absolute, strip_folder_prefix},

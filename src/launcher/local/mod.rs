@@ -10,6 +10,7 @@ mod folders_and_secrets;
 mod gpus;
 #[cfg_attr(not(target_os = "linux"), path = "no_landlock.rs")]
 mod landlock;
+mod missing_file;
 mod observation;
 mod ports;
 mod replica_folder;
@@ -33,9 +34,8 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use uuid::Uuid;
 
 use self::{
-    definition::ProcessDefinition,
-    folders_and_secrets::PersonalSecretFiles,
-    replica_folder::{ReplicaFolder, none_if_not_found},
+    definition::ProcessDefinition, folders_and_secrets::PersonalSecretFiles, missing_file::none_if_not_found,
+    replica_folder::ReplicaFolder,
 };
 use super::{
     InstallationState, LaunchError, Launcher, LauncherNotifications, NodeView, ReplicaDefiner, ReplicaDefinitions,

@@ -18,7 +18,7 @@ use nix::{errno::Errno, fcntl::OFlag, sys::stat::Mode};
 use serde::{Deserialize, Serialize};
 use tokio::net::unix::pipe;
 
-use super::definition::ProcessDefinition;
+use super::{definition::ProcessDefinition, missing_file::none_if_not_found};
 use crate::private_file;
 
 /// A file of blanks that becomes the last status if the disk is full by then.
@@ -169,11 +169,4 @@ impl ReplicaFolder {
 
 fn open_with_flags(path: &Path, read: bool, write: bool, flags: OFlag) -> io::Result<File> {
     OpenOptions::new().read(read).write(write).custom_flags(flags.bits()).open(path)
-}
-
-pub fn none_if_not_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        result => result.map(Some),
-    }
 }

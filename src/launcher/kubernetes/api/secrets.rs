@@ -22,7 +22,10 @@ use super::{
 use crate::{
     launcher::{
         LaunchError, ReplicaHandle,
-        kubernetes::pod::{INSTALLATION_LABEL, KIND_LABEL, OWNER_ANNOTATION, SECRETS_ANNOTATION},
+        kubernetes::pod::{
+            INSTALLATION_LABEL, KIND_LABEL, OWNER_ANNOTATION, SECRETS_ANNOTATION,
+            volumes::{NOTEBOOK_TOKEN_KEY, personal_secret_key},
+        },
         missing_secret_cause, personal_secret_object_name,
     },
     proto::TaskKind,
@@ -30,13 +33,6 @@ use crate::{
 
 /// The key of the value in a personal secret's Secret.
 const VALUE_KEY: &str = "value";
-/// The key of Jupyter's token in a pod's own Secret.
-pub const NOTEBOOK_TOKEN_KEY: &str = "token";
-
-/// The key of the personal secret `name` in a pod's own Secret.
-pub fn personal_secret_key(name: &str) -> String {
-    format!("personal.{name}")
-}
 
 fn is_notebook(pod: &Pod) -> bool {
     pod.labels().get(KIND_LABEL).is_some_and(|kind| kind == TaskKind::Notebook.as_str())

@@ -14,8 +14,7 @@
 use bytes::{Buf, Bytes};
 use jiff::Timestamp;
 
-use super::FIRST_OFFSET;
-use crate::launcher::ReplicaOutput;
+use crate::launcher::{ReplicaOutput, kubernetes::pod::spool_sidecar::FIRST_OFFSET};
 
 const MAX_HEADER_BYTES: usize = 128;
 /// The line that the log gets where the reader skips offsets.

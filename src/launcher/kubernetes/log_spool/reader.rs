@@ -15,15 +15,17 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{
-    SIDECAR_CONTAINER,
-    frames::{FrameDecoder, SpoolPosition},
-};
+use super::frames::{FrameDecoder, SpoolPosition};
 use crate::{
     domain::base::{id::AttemptId, time::backoff},
     launcher::{
         LaunchError, ReplicaHandle, ReplicaOutput,
-        kubernetes::{api::ClusterClient, observation, pod::script::minify_script, watch::pod_cache::PodCache},
+        kubernetes::{
+            api::ClusterClient,
+            observation,
+            pod::{script::minify_script, spool_sidecar::SIDECAR_CONTAINER},
+            watch::pod_cache::PodCache,
+        },
         session::{SessionInput, SessionInputStream, SessionOutput, SessionOutputStream},
     },
     notify::Subscription,

@@ -8,12 +8,10 @@ use super::pod_status::{
 };
 use crate::{
     domain::lifecycle::Cause,
-    launcher::kubernetes::{
-        log_spool,
-        pod::{
-            entrypoint::{FOLDER_ERROR_PREFIX, PROGRAM_ERROR_PREFIX},
-            startup_gates::PEER_ERROR_PREFIX,
-        },
+    launcher::kubernetes::pod::{
+        entrypoint::{FOLDER_ERROR_PREFIX, PROGRAM_ERROR_PREFIX},
+        spool_sidecar,
+        startup_gates::PEER_ERROR_PREFIX,
     },
     proto::Reason,
 };
@@ -121,7 +119,9 @@ pub(super) fn interruption_cause(pod: &Pod) -> Cause {
             Cause::new(Reason::NodeLost, format!("lost its node {node}, which has restarted"))
         }
         None if is_deleted(pod) => Cause::new(Reason::ReplicaLost, "was lost: someone deleted its pod"),
-        None if main_termination(pod).is_some_and(|exit| str_or_empty(&exit.message) == log_spool::STOPPED_MESSAGE) => {
+        None if main_termination(pod)
+            .is_some_and(|exit| str_or_empty(&exit.message) == spool_sidecar::STOPPED_MESSAGE) =>
+        {
             Cause::new(Reason::ReplicaLost, "was told to stop by its node, and the cluster does not say why")
         }
         None => match blocking_init_container_state(pod).and_then(|state| state.terminated.as_ref()) {

@@ -27,7 +27,7 @@ pub use self::{
 };
 use super::{
     api::{resource_policy::RESOURCE_CHANGE_ANNOTATION, scheduling_gate},
-    log_spool,
+    pod::spool_sidecar,
 };
 use crate::{
     domain::{
@@ -100,7 +100,7 @@ fn scheduling_obstacle(pod: &Pod) -> Option<Cause> {
 fn add_waiting_cause(pod: &Pod, events: &PodEventSummary, observation: &mut ReplicaObservation) {
     // The program's container cannot start while the sidecar, which comes before it, has a problem.
     let has_problem = |state: &&ContainerState| state.waiting.as_ref().is_some_and(|waiting| waiting.message.is_some());
-    let sidecar = container_state(pod, log_spool::SIDECAR_CONTAINER).filter(has_problem);
+    let sidecar = container_state(pod, spool_sidecar::SIDECAR_CONTAINER).filter(has_problem);
     let waiting = blocking_init_container_state(pod)
         .or(sidecar)
         .or(main_container_state(pod))

@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::{ContainerState, ContainerStateTerminated, Pod, 
 
 use crate::{
     domain::base::path::BUSYBOX_PATH,
-    launcher::kubernetes::{log_spool, pod::MAIN_CONTAINER},
+    launcher::kubernetes::pod::{MAIN_CONTAINER, spool_sidecar},
 };
 
 pub(super) fn str_or_empty(field: &Option<String>) -> &str {
@@ -22,7 +22,7 @@ pub(super) fn main_container_state(pod: &Pod) -> Option<&ContainerState> {
 
 /// How the log spool's sidecar ended, if it has.
 pub(super) fn sidecar_termination(pod: &Pod) -> Option<&ContainerStateTerminated> {
-    container_state(pod, log_spool::SIDECAR_CONTAINER)?.terminated.as_ref()
+    container_state(pod, spool_sidecar::SIDECAR_CONTAINER)?.terminated.as_ref()
 }
 
 /// Whether the sidecar that keeps the pod's output no longer runs.
@@ -52,7 +52,7 @@ pub(super) fn was_started_before_sidecar(exit: &ContainerStateTerminated) -> boo
 /// the task shows the sidecar's problem until then.
 pub(super) fn main_termination(pod: &Pod) -> Option<&ContainerStateTerminated> {
     let is_sidecar_waiting =
-        container_state(pod, log_spool::SIDECAR_CONTAINER).is_some_and(|state| state.waiting.is_some());
+        container_state(pod, spool_sidecar::SIDECAR_CONTAINER).is_some_and(|state| state.waiting.is_some());
     main_container_state(pod)?
         .terminated
         .as_ref()
@@ -104,8 +104,8 @@ pub fn was_interrupted(pod: &Pod) -> Option<bool> {
     // The supervisor's termination message is the best evidence: it stays in the pod's status, and needs no comparison
     // of times.
     match str_or_empty(&exit.message) {
-        log_spool::FINISHED_MESSAGE if exit.exit_code == 0 => return Some(false),
-        log_spool::STOPPED_MESSAGE => return Some(true),
+        spool_sidecar::FINISHED_MESSAGE if exit.exit_code == 0 => return Some(false),
+        spool_sidecar::STOPPED_MESSAGE => return Some(true),
         _ => {}
     }
 
@@ -113,7 +113,7 @@ pub fn was_interrupted(pod: &Pod) -> Option<bool> {
         .is_some_and(|disruption| exit.finished_at.is_none() || disruption.last_transition_time <= exit.finished_at);
     if was_disrupted_first || pod_failure(pod).is_some() {
         Some(true)
-    } else if str_or_empty(&exit.message) == log_spool::FINISHED_MESSAGE {
+    } else if str_or_empty(&exit.message) == spool_sidecar::FINISHED_MESSAGE {
         Some(false)
     } else if is_deleted(pod) {
         // These are the exit codes of SIGKILL and SIGTERM.

@@ -10,9 +10,9 @@ use k8s_openapi::{
 use super::{
     MAIN_CONTAINER,
     entrypoint::{Entrypoint, SCRIPT_FILE},
-    escape_variable_expansion, has_log_spool, http_port, listens_only_on_loopback,
+    escape_variable_expansion, has_log_spool, http_port, listens_only_on_loopback, peer_addresses,
     pod_security::user_security_context,
-    program_grace_seconds,
+    program_grace_seconds, spool_sidecar,
     volumes::{PodVolumesAndEnv, env_var},
 };
 use crate::{
@@ -20,7 +20,7 @@ use crate::{
         base::{path::BUSYBOX_PATH, quantity},
         spec::replicas::ReplicaRequirements,
     },
-    launcher::kubernetes::{KubernetesSettings, log_spool, network::peer_service},
+    launcher::kubernetes::KubernetesSettings,
     plan::{AttemptPlan, ReplicaPlan, ReplicaProgram},
     proto::{TaskKind, User},
 };
@@ -64,7 +64,7 @@ fn listening_port(plan: &AttemptPlan, rank: usize) -> Option<u16> {
     if plan.kind.http_program().is_some() {
         Some(http_port(plan))
     } else {
-        plan.needs_peer_addresses().then(|| peer_service::peer_port(plan, rank))
+        plan.needs_peer_addresses().then(|| peer_addresses::peer_port(plan, rank))
     }
 }
 
@@ -83,7 +83,7 @@ fn command_line(plan: &AttemptPlan, replica: &ReplicaPlan, entrypoint: Option<&E
         command = entrypoint.wrap_command(command, &replica.env);
     }
     if has_log_spool(plan) {
-        command = log_spool::supervised_command(command, &replica.program, program_grace_seconds(plan));
+        command = spool_sidecar::supervised_command(command, &replica.program, program_grace_seconds(plan));
     }
     command
 }

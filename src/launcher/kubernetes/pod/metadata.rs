@@ -4,13 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use kube::api::ObjectMeta;
 
-use super::{MAIN_CONTAINER, entrypoint::Entrypoint, has_log_spool, non_empty};
-use crate::{
-    domain::spec::SecretSource,
-    launcher::{ReplicaHandle, kubernetes::log_spool::SPOOL_ANNOTATION},
-    plan::AttemptPlan,
-    proto::PodSettings,
-};
+use super::{MAIN_CONTAINER, entrypoint::Entrypoint, has_log_spool, non_empty, spool_sidecar::SPOOL_ANNOTATION};
+use crate::{domain::spec::SecretSource, launcher::ReplicaHandle, plan::AttemptPlan, proto::PodSettings};
 
 /// The finalizer that keeps a pod until the server has stored the pod's outcome.
 pub const FINALIZER: &str = "marshalyard.io/outcome";

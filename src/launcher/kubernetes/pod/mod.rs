@@ -1,16 +1,16 @@
-//! Builds the pod of one replica from its attempt's plan.
+//! Builds the pod of one replica from its attempt's plan. Nothing here calls the Kubernetes API.
 //!
 //! The task's program runs in the container `main`, whose image needs nothing from Marshalyard. Helper containers,
 //! which run shell scripts in a stock busybox image, do everything else. A pod has only the helpers that it needs:
 //!
 //! | Container | Kind | Job | Module |
 //! |---|---|---|---|
-//! | `check` | init | Checks that the folders to be read exist | `volumes` |
+//! | `check` | init | Checks that the folders to be read exist | `folder_check` |
 //! | `copy-N-once` | init | Copies a TensorBoard's event files out of a home | `event_file_copier` |
 //! | `prepare` | init | Installs busybox, and gives a new home to its owner | `entrypoint` |
 //! | `pull` | init | Pulls the task's image before the pod waits for code | `entrypoint` |
 //! | `await-code`, `await-peers` | init | Wait for uploaded code and for the peers' DNS names | `startup_gates` |
-//! | `log-spool` | ordinary | Installs busybox, and keeps the program's output | `log_spool` |
+//! | `log-spool` | ordinary | Installs busybox, and keeps the program's output | `spool_sidecar` |
 //! | `main` | ordinary | Runs the supervisor, the entrypoint and the program | `main_container` |
 //! | `link` | ordinary | Makes the symlinks `/job` and `/work` in `main` | `entrypoint` |
 //! | `copy-N-always` | ordinary | Keeps the copied event files current | `event_file_copier` |
@@ -19,18 +19,21 @@
 
 pub(crate) mod entrypoint;
 mod event_file_copier;
-pub(crate) mod helper_container;
+mod folder_check;
+mod helper_container;
 mod main_container;
 mod metadata;
+pub(crate) mod peer_addresses;
 mod placement;
-pub(crate) mod pod_security;
+mod pod_security;
 pub(crate) mod script;
+pub(crate) mod spool_sidecar;
 pub(crate) mod startup_gates;
 pub(crate) mod volumes;
 
 use k8s_openapi::api::core::v1::{Container, LocalObjectReference, Pod, PodSpec};
 
-use super::{KubernetesSettings, log_spool, network::peer_service};
+use super::KubernetesSettings;
 use crate::{
     launcher::ReplicaHandle,
     plan::{AttemptPlan, file_access_server},
@@ -75,11 +78,15 @@ pub fn build_pod(plan: &AttemptPlan, rank: usize, context: &PodContext) -> Pod {
     let entrypoint = entrypoint.as_ref();
     let sidecar = entrypoint.filter(|_| has_log_spool(plan)).map(|entrypoint| {
         let tools_mount = entrypoint.tools_mount.clone();
-        log_spool::sidecar_container(plan, helper_image, settings.log_limit, tools_mount, &mut volumes_and_env)
+        spool_sidecar::sidecar_container(plan, helper_image, settings.log_limit, tools_mount, &mut volumes_and_env)
     });
     let copiers = event_file_copier::copier_containers(&plan.inputs, helper_image, &mut volumes_and_env);
-    let folder_check =
-        volumes_and_env.folder_check_container(&plan.inputs, helper_image, user_security_context(&plan.owner));
+    let folder_check = folder_check::folder_check_container(
+        &plan.inputs,
+        helper_image,
+        user_security_context(&plan.owner),
+        &mut volumes_and_env,
+    );
 
     let link_container = entrypoint.and_then(|entrypoint| entrypoint.link_container.clone());
     // The link container reaches `main` through `/proc`. A program with no supervisor needs a shared process namespace
@@ -104,7 +111,7 @@ pub fn build_pod(plan: &AttemptPlan, rank: usize, context: &PodContext) -> Pod {
     let mut spec = PodSpec {
         restart_policy: Some("Never".into()),
         hostname: has_peers.then(|| replica.name()),
-        subdomain: has_peers.then(|| peer_service::peer_service_name(plan.attempt)),
+        subdomain: has_peers.then(|| peer_addresses::peer_service_name(plan.attempt)),
         service_account_name: non_empty(&vc_settings.service_account).map(str::to_owned),
         automount_service_account_token: vc_settings.service_account.is_empty().then_some(false),
         runtime_class_name: non_empty(&vc_settings.runtime_class).map(str::to_owned),
@@ -161,7 +168,7 @@ fn program_grace_seconds(plan: &AttemptPlan) -> u64 {
 
 /// The pod's grace period, which also leaves the server time to read the last output from the log spool.
 fn pod_grace_seconds(plan: &AttemptPlan) -> u64 {
-    let drain_seconds = if has_log_spool(plan) { log_spool::DRAIN_TIME.as_secs() } else { 0 };
+    let drain_seconds = if has_log_spool(plan) { spool_sidecar::DRAIN_TIME.as_secs() } else { 0 };
     program_grace_seconds(plan) + drain_seconds
 }
 

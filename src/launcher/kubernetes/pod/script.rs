@@ -28,7 +28,7 @@ mod tests {
     #[test]
     fn every_script_follows_the_rules_that_make_minifying_safe() {
         let launcher_folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/launcher/kubernetes");
-        for folder in ["pod", "pod/entrypoint", "pod/startup_gates", "log_spool"] {
+        for folder in ["pod", "pod/entrypoint", "pod/spool_sidecar", "pod/startup_gates", "log_spool"] {
             let paths = fs::read_dir(launcher_folder.join(folder)).unwrap().map(|entry| entry.unwrap().path());
             for path in paths.filter(|path| path.extension().is_some_and(|extension| extension == "sh")) {
                 assert_safe_to_minify(&path);

@@ -2,27 +2,28 @@
 
 use k8s_openapi::{
     api::core::v1::{
-        Container, EmptyDirVolumeSource, EnvFromSource, EnvVar, EnvVarSource, HostPathVolumeSource, NFSVolumeSource,
-        PersistentVolumeClaimVolumeSource, SecretEnvSource, SecretKeySelector, SecretVolumeSource, SecurityContext,
-        Volume, VolumeMount,
+        EmptyDirVolumeSource, EnvFromSource, EnvVar, EnvVarSource, HostPathVolumeSource, NFSVolumeSource,
+        PersistentVolumeClaimVolumeSource, SecretEnvSource, SecretKeySelector, SecretVolumeSource, Volume, VolumeMount,
     },
     apimachinery::pkg::api::resource::Quantity,
 };
 
-use super::{helper_container::helper_container, non_empty};
+use super::non_empty;
 use crate::{
     domain::{
-        base::path::YARD_DIR,
-        spec::SecretSource,
-        submit::task_inputs::{TaskInputs, TaskVolume},
-        tenancy::storage::StorageLocation,
+        base::path::YARD_DIR, spec::SecretSource, submit::task_inputs::TaskVolume, tenancy::storage::StorageLocation,
     },
-    launcher::kubernetes::api::secrets::{NOTEBOOK_TOKEN_KEY, personal_secret_key},
     plan::{AttemptPlan, JUPYTER_TOKEN_VARIABLE},
     proto::{StorageType, TaskKind},
 };
 
-const CHECK_FOLDERS_SCRIPT: &str = include_str!("check_folders.sh");
+/// The key of Jupyter's token in a pod's own Secret.
+pub const NOTEBOOK_TOKEN_KEY: &str = "token";
+
+/// The key of the personal secret `name` in a pod's own Secret.
+pub fn personal_secret_key(name: &str) -> String {
+    format!("personal.{name}")
+}
 
 /// The volumes of a pod that is being built, and the mounts and variables that its main container gets from them and
 /// from Secrets.
@@ -64,40 +65,6 @@ impl PodVolumesAndEnv {
             collected.env.push(secret_env_var(JUPYTER_TOKEN_VARIABLE, pod_secret, NOTEBOOK_TOKEN_KEY));
         }
         collected
-    }
-
-    /// The init container that checks that the sub-paths of read-only mounts exist, or `None` if there are none.
-    ///
-    /// Without this check the kubelet would create a missing folder, even on a storage that is read-only, and the task
-    /// would run on no data.
-    pub fn folder_check_container(
-        &mut self,
-        inputs: &TaskInputs,
-        image: &str,
-        security_context: Option<SecurityContext>,
-    ) -> Option<Container> {
-        let needs_check =
-            |volume: &&TaskVolume| volume.read_only && !volume.sub_path.is_empty() && volume.home_owner.is_none();
-
-        let mut mounts = Vec::new();
-        let mut arguments = Vec::new();
-        for volume in inputs.volumes.iter().filter(needs_check) {
-            let Some(source) = volume_source(&volume.location) else { continue };
-            let storage_root = format!("{YARD_DIR}/{}", mounts.len());
-            mounts.push(read_only_mount(&self.find_or_add_volume(source), &storage_root));
-
-            let error_message = if volume.should_wait_if_missing {
-                String::new()
-            } else {
-                format!("storage {} has no folder {}", volume.storage, volume.sub_path)
-            };
-            arguments.extend([volume.sub_path.joined_to(&storage_root), error_message]);
-        }
-
-        if mounts.is_empty() {
-            return None;
-        }
-        Some(helper_container("check", image, CHECK_FOLDERS_SCRIPT, &arguments, mounts, security_context))
     }
 
     /// Gives the main container a memory-backed `/dev/shm`.

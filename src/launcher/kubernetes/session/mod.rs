@@ -1,5 +1,6 @@
 //! Runs commands in pods, connects to their ports, and exposes those ports.
 
+mod gate_delivery;
 mod trailer;
 mod websocket;
 

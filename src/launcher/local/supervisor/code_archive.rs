@@ -13,7 +13,7 @@ use tokio::io::AsyncWriteExt;
 use crate::{
     domain::artifacts::code::UNPACKED_MARKER_FILE,
     launcher::{
-        local::replica_folder::{ReplicaFolder, none_if_not_found},
+        local::{missing_file::none_if_not_found, replica_folder::ReplicaFolder},
         session::{SessionInput, SessionInputStream},
     },
 };

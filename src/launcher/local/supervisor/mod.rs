@@ -31,7 +31,8 @@ use super::{
     definition::ProcessDefinition,
     folders_and_secrets::HostFolder,
     landlock::{Rights, Rules},
-    replica_folder::{OUTPUT_GREW, ReplicaFolder, STATUS_CHANGED, SupervisorStatus, none_if_not_found},
+    missing_file::none_if_not_found,
+    replica_folder::{OUTPUT_GREW, ReplicaFolder, STATUS_CHANGED, SupervisorStatus},
 };
 use crate::{
     domain::{lifecycle::Cause, quoted},

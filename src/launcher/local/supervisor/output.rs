@@ -16,7 +16,7 @@ use futures::Stream;
 use crate::{
     launcher::{
         MAX_OUTPUT_BYTES, ReplicaHandle, ReplicaOutput,
-        local::replica_folder::{ReplicaFolder, none_if_not_found},
+        local::{missing_file::none_if_not_found, replica_folder::ReplicaFolder},
     },
     notify::Subscription,
 };

@@ -4,17 +4,15 @@
 //! server sees in the pod's status which gate is running, and writes the file through an exec session. For example,
 //! `await-code` ends once the server has written the code's archive to `/.yard/tools/code`.
 
-use futures::TryStreamExt;
 use k8s_openapi::api::core::v1::{Container, Pod, VolumeMount};
 
-use super::{helper_container::helper_container, pod_security::user_security_context, script::minify_script};
+use super::{
+    helper_container::helper_container, peer_addresses::peer_service_name, pod_security::user_security_context,
+    script::minify_script,
+};
 use crate::{
     domain::{artifacts::code::UNPACKED_MARKER_FILE, spec::replicas::MAX_LISTED_PEERS},
-    launcher::{
-        AwaitedDelivery, LaunchError, ReplicaHandle,
-        kubernetes::{KubernetesSettings, api::ClusterClient, network::peer_service::peer_service_name},
-        session::{SessionInputStream, SessionOutput, SessionTarget},
-    },
+    launcher::{AwaitedDelivery, kubernetes::KubernetesSettings},
     plan::AttemptPlan,
 };
 
@@ -27,7 +25,7 @@ const RECEIVE_FILE_SCRIPT: &str = include_str!("receive_file.sh");
 
 impl AwaitedDelivery {
     /// The name of the init container that waits for this delivery.
-    fn container_name(self) -> &'static str {
+    pub(in crate::launcher::kubernetes) fn container_name(self) -> &'static str {
         match self {
             Self::Code => "await-code",
             Self::ResolvePeers | Self::SkipPeerResolution => "await-peers",
@@ -97,32 +95,10 @@ pub fn awaited_delivery(pod: &Pod) -> Option<AwaitedDelivery> {
         .find(|delivery| delivery.container_name() == running.name)
 }
 
-impl ClusterClient {
-    /// Writes `contents`, which must be `size` bytes long, to the file that the replica's gate is waiting for.
-    pub async fn deliver_to_gate(
-        &self,
-        replica: &ReplicaHandle,
-        delivery: AwaitedDelivery,
-        size: u64,
-        contents: SessionInputStream,
-    ) -> Result<(), LaunchError> {
-        let script = minify_script(RECEIVE_FILE_SCRIPT);
-        let argv = ["sh", "-c", &script, "sh", delivery.file_path(), &size.to_string()].map(str::to_owned).into();
-        let target = SessionTarget::Command { argv, terminal: None };
-        let mut outputs = self.open_session(replica, delivery.container_name(), target, contents).await?;
-
-        let mut first_error = String::new();
-        while let Some(output) = outputs.try_next().await? {
-            match output {
-                SessionOutput::Exit(0) => return Ok(()),
-                SessionOutput::Stderr(text) if first_error.is_empty() => {
-                    first_error = String::from_utf8_lossy(&text).into_owned()
-                }
-                _ => {}
-            }
-        }
-        Err(LaunchError::Transient(format!("its pod did not take all of it. {}", first_error.trim())))
-    }
+/// The command that writes its input, which must be `size` bytes long, to the file of `delivery`.
+pub fn receive_file_command(delivery: AwaitedDelivery, size: u64) -> Vec<String> {
+    let script = minify_script(RECEIVE_FILE_SCRIPT);
+    ["sh", "-c", &script, "sh", delivery.file_path(), &size.to_string()].map(str::to_owned).into()
 }
 
 #[cfg(test)]
