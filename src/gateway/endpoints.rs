@@ -52,9 +52,11 @@ impl Gateway {
             }
             ExposedAddress::Url(_) => (EndpointState::Running, String::new()),
             ExposedAddress::Pending => {
-                (EndpointState::Pending, "Its Service has no address yet; see the task's events.".into())
+                (EndpointState::Pending, "The task's Service has no address yet; see the task's events.".into())
             }
-            ExposedAddress::NoReadyNode => (EndpointState::NoReadyNode, "No node is ready to take its traffic.".into()),
+            ExposedAddress::NoReadyNode => {
+                (EndpointState::NoReadyNode, "No node is ready to take the task's traffic.".into())
+            }
         };
 
         let replica = task.replica(port.replica()).ok().flatten().filter(|_| task.state().is_live());

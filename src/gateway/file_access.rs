@@ -53,7 +53,8 @@ impl Gateway {
             }
             Err(Error::Refused { .. }) => {
                 let not_on_storage = || {
-                    let problem = format!("{} is on no storage, so it lasted only as long as its pod", quoted(path));
+                    let problem =
+                        format!("{} is on no storage, so it lasted only as long as the task's pod", quoted(path));
                     wrong_state_error(&task, &problem)
                 };
                 Ok((FileAccessRoute::FileAccessReplica(plan?.into()), real_path.ok_or_else(not_on_storage)?))

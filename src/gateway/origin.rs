@@ -55,7 +55,7 @@ impl GatewaySettings {
     pub fn normalize_and_validate(&mut self) -> Result<()> {
         self.apps_domain = self.apps_domain.trim_start_matches("*.").trim_matches('.').to_ascii_lowercase();
         let is_name = self.apps_domain.parse::<std::net::IpAddr>().is_err();
-        require(is_name, || "must be a name, since each endpoint gets a host below it".into())
+        require(is_name, || "must be a name, not an IP address, since each endpoint gets a subdomain".into())
             .at_field("apps_domain")?;
         check_dns_name(&self.apps_domain).at_field("apps_domain")
     }

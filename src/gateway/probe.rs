@@ -79,8 +79,10 @@ impl TaskProber for Gateway {
     async fn probe(&self, task: &Task, replica: &ReplicaHandle) -> Result<ProbedActivity, String> {
         match task.kind() {
             TaskKind::Notebook => {
-                let mut sessions =
-                    self.list_kernels_or_terminals(task, replica, "/api/kernels").await?.ok_or("it is not Jupyter")?;
+                let mut sessions = self
+                    .list_kernels_or_terminals(task, replica, "/api/kernels")
+                    .await?
+                    .ok_or("the program on its port is not Jupyter")?;
                 // Terminals can be turned off.
                 let terminals = self.list_kernels_or_terminals(task, replica, "/api/terminals").await?;
                 sessions.extend(terminals.unwrap_or_default());
@@ -90,7 +92,9 @@ impl TaskProber for Gateway {
                 return Ok(ProbedActivity { is_busy, last_active: last_active.unwrap_or_default() });
             }
             TaskKind::Tensorboard => {
-                self.fetch_probe_path(task, replica, "/data/environment").await?.ok_or("it is not TensorBoard")?;
+                self.fetch_probe_path(task, replica, "/data/environment")
+                    .await?
+                    .ok_or("the program on its port is not TensorBoard")?;
             }
             _ => self.probe_shell(replica).await?,
         }

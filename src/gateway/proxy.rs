@@ -64,7 +64,7 @@ fn require_admin_for_unconfined_notebook(caller: &Caller, task: &Task) -> Result
     if task.ready && !replicas.all(|replica| local::is_confined(&replica.definition)) {
         return Err(Error::PermissionDenied(
             "this notebook was started unconfined, so only a cluster admin may open it. \
-             If its owner is no cluster admin, pause and resume it"
+             If its owner is not a cluster admin, pause and resume the notebook"
                 .into(),
         ));
     }

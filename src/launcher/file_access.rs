@@ -46,7 +46,7 @@ impl FileAccessReplica {
     /// Starts the replica, and waits for its first output, which shows that its folders are ready.
     async fn start_and_wait_until_ready(&mut self, definition: &str) -> Result<(), LaunchError> {
         let failure = |reason, why: &str| {
-            LaunchError::Permanent(Cause::new(reason, format!("the helper that reads its folders {why}")))
+            LaunchError::Permanent(Cause::new(reason, format!("the helper that reads the task's folders {why}")))
         };
         let lost_error = || failure(Reason::ReplicaLost, "was lost");
 
@@ -95,7 +95,7 @@ pub async fn run_command(
     started.unwrap_or_else(|_| {
         let time_limit = format_duration(START_TIMEOUT);
         Err(LaunchError::permanent(format!(
-            "the helper that reads its folders did not start within {time_limit}. {}",
+            "the helper that reads the task's folders did not start within {time_limit}. {}",
             file_access.last_obstacle
         )))
     })?;

@@ -38,6 +38,6 @@ pub(super) fn personal_secret_object_name(installation: &str, user: &str, name: 
 pub(super) fn missing_secret_cause(name: &str) -> Cause {
     Cause::new(
         Reason::CommandNotStarted,
-        format!("needs the personal secret {name}, whose value is gone; set it again"),
+        format!("needs the personal secret {name}, whose value is gone; set the secret again"),
     )
 }

@@ -149,7 +149,7 @@ impl SshChannelServer {
                 let arguments = [BUSYBOX_PATH.into(), host, port.to_string()];
                 self.run_script(TCP_CONNECT_SCRIPT, &arguments, None, inputs.boxed()).await
             }
-            _ => Err(Error::invalid("host", "is no address")),
+            _ => Err(Error::invalid("host", "is not an address")),
         };
         if opened.is_err() {
             return reply.reject(ChannelOpenFailure::ConnectFailed).await;

@@ -51,7 +51,7 @@ impl KubernetesLauncher {
             vec![Check::fault(
                 "rights",
                 message,
-                "Check the API server, and the server's way to it. Tasks wait meanwhile.",
+                "Check the API server, and this server's connection to it. Tasks wait meanwhile.",
             )]
         })
     }
@@ -74,8 +74,8 @@ impl KubernetesLauncher {
                     format!("namespace {namespace}")
                 };
                 let message = format!("In {scope} the server may not {}.", missing.join(", "));
-                let fix = "Give its account those rights. With the Helm chart, name every namespace in \
-                           tasks.otherNamespaces.";
+                let fix = "Give the server's service account those rights. With the Helm chart, name every \
+                           namespace in tasks.otherNamespaces.";
                 checks.push(Check::fault("rights", message, fix));
             }
         }
@@ -114,11 +114,15 @@ impl KubernetesLauncher {
                 Ok(None) => {}
                 Ok(Some(missing_object)) => {
                     let message = format!("{subject}: namespace {namespace} has no {missing_object}.");
-                    checks.push(Check::fault("storages", message, "Create it there, or use `yard storage update`."));
+                    checks.push(Check::fault(
+                        "storages",
+                        message,
+                        "Create the missing object in that namespace, or use `yard storage update`.",
+                    ));
                 }
                 Err(kube::Error::Api(status)) if status.code == 403 => {
-                    let message = format!("{subject}: the server may not look at its claim or Secret.");
-                    checks.push(Check::warning("storages", message, "Try it with `yard storage probe`."));
+                    let message = format!("{subject}: the server may not read the storage's claim or Secret.");
+                    checks.push(Check::warning("storages", message, "Test the storage with `yard storage probe`."));
                 }
                 Err(error) => return Err(error),
             }

@@ -329,7 +329,7 @@ fn ignored_settings(plan: &AttemptPlan) -> Vec<&'static str> {
         ("node_selector", any_role(|role| !role.node_selector.is_empty())),
         ("affinity", any_role(|role| role.affinity.is_some())),
         ("tolerations", any_role(|role| !role.tolerations.is_empty())),
-        ("that a storage is read-only", is_read_only_ignored),
+        ("a storage's read-only setting", is_read_only_ignored),
         ("a bucket's Secret", plan.inputs.volumes.iter().any(|volume| !volume.credentials_secret.is_empty())),
         ("the owner's uid and gid", plan.owner.uid.or(plan.owner.gid).is_some()),
         ("env.CUDA_VISIBLE_DEVICES", spec.env.contains_key(CUDA_DEVICES_VARIABLE)),

@@ -76,11 +76,12 @@ pub fn check_storages(directory: &Directory) -> Vec<Check> {
     let fault = |storage: &Storage| {
         let (problem, fix) = match StorageLocation::from_storage(storage).ok()? {
             StorageLocation::HostPath(path) if !Path::new(&path).is_dir() => {
-                (format!("{path} is no folder"), "Make the folder.")
+                (format!("{path} is not a folder"), "Make the folder.")
             }
-            StorageLocation::VolumeClaim(_) | StorageLocation::Nfs { .. } => {
-                ("it needs --launcher kubernetes".into(), "Give it a folder's URL.")
-            }
+            StorageLocation::VolumeClaim(_) | StorageLocation::Nfs { .. } => (
+                "this type of storage needs --launcher kubernetes".into(),
+                "Set the storage's URL to a folder on this machine.",
+            ),
             _ => return None,
         };
         Some(Check::fault("storages", format!("{} in {}: {problem}.", storage.name, storage.virtual_cluster), fix))
@@ -189,7 +190,7 @@ impl HostFolder {
             if self.create { fs::create_dir_all(&self.path) } else { fs::read_dir(&self.path).map(drop) }
         };
         prepare().map_err(|error| {
-            Cause::new(Reason::VolumeProblem, format!("cannot have its folder {}: {error}", self.path))
+            Cause::new(Reason::VolumeProblem, format!("cannot set up its folder {}: {error}", self.path))
         })
     }
 }

@@ -15,7 +15,7 @@ impl LocalLauncher {
             self.0.gpu_devices.iter().filter(|device| !assigned.values().flatten().any(|taken| taken == *device));
         let devices: Vec<_> = free.take(count).cloned().collect();
         if devices.len() < count {
-            return Err(io::Error::other(format!("only {} of the {count} GPUs that it needs are free", devices.len())));
+            return Err(io::Error::other(format!("too few GPUs are free ({} free, {count} needed)", devices.len())));
         }
 
         assigned.insert(replica.clone(), devices.clone());
@@ -31,7 +31,7 @@ pub fn usable_gpus(count: u16, visible: Option<String>) -> io::Result<Vec<String
     let devices: Vec<_> = named.take(count.into()).map(str::to_owned).collect();
     if devices.len() < count.into() {
         return Err(io::Error::other(format!(
-            "{count} GPUs are wanted, but CUDA_VISIBLE_DEVICES names {}; lower --local-gpus, or name more there",
+            "--local-gpus is {count}, but CUDA_VISIBLE_DEVICES names {}; lower --local-gpus, or name more GPUs",
             devices.len()
         )));
     }

@@ -61,7 +61,7 @@ impl Rules {
                 .handle_access(AccessFs::from_all(PREFERRED_ABI))?
                 .create()
         };
-        create().map(Self).map_err(|_| io::Error::other("that needs Linux 6.12 or later with Landlock enabled"))
+        create().map(Self).map_err(|_| io::Error::other("confinement needs Linux 6.12 or later with Landlock enabled"))
     }
 
     /// Grants `rights` beneath the canonical `path`. Does nothing if the path is missing, or if any part of it is a

@@ -16,7 +16,7 @@ pub struct Rules(Infallible);
 
 impl Rules {
     pub fn new() -> io::Result<Self> {
-        Err(io::Error::other("that needs Linux"))
+        Err(io::Error::other("confinement needs Linux"))
     }
 
     pub fn allow(&mut self, _: &Path, _: Rights) -> io::Result<()> {

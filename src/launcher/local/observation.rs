@@ -17,9 +17,8 @@ impl LocalLauncher {
         let status = self.replica_folder(replica).read_status()?;
 
         let to_timestamp = |millis| jiff::Timestamp::from_millisecond(millis).ok();
-        let lost = || {
-            Cause::new(Reason::ReplicaLost, "was lost: the machine restarted, or the process that kept it was killed")
-        };
+        let lost =
+            || Cause::new(Reason::ReplicaLost, "was lost: the machine restarted, or its supervisor process was killed");
         let mut observation =
             ReplicaObservation { state: ReplicaState::Exited, node: NODE_NAME.into(), ..ReplicaObservation::default() };
         match status {

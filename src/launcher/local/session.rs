@@ -64,8 +64,8 @@ impl ReplicaSessions for LocalLauncher {
 
 async fn connect_to_localhost(port: u16) -> Result<TcpStream, LaunchError> {
     let connected = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await;
-    let socket =
-        connected.map_err(|error| LaunchError::permanent(format!("cannot connect to its port {port}: {error}")))?;
+    let socket = connected
+        .map_err(|error| LaunchError::permanent(format!("cannot connect to the task's port {port}: {error}")))?;
     socket.set_nodelay(true)?;
     Ok(socket)
 }
@@ -115,7 +115,8 @@ fn session_landlock_rules(
     }
 
     let refused = |why: &dyn Display| LaunchError::permanent(format!("the command cannot be confined: {why}"));
-    let confinement = definition.confinement.as_ref().ok_or_else(|| refused(&"an earlier version started the task"))?;
+    let confinement =
+        definition.confinement.as_ref().ok_or_else(|| refused(&"an earlier version of the server started the task"))?;
     confinement.make_folders().and_then(|()| confinement.landlock_rules()).map(Some).map_err(|error| refused(&error))
 }
 

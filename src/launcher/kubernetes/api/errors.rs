@@ -24,7 +24,7 @@ impl From<KubeError> for LaunchError {
         let description = describe_kube_error(&error);
         let message = if description.contains(MISSING_SERVICE_ACCOUNT_MESSAGE) {
             format!(
-                "its service account is missing. Create that, or change the virtual cluster's \
+                "its service account is missing. Create the account, or change the virtual cluster's \
                  `pod.service_account`: {description}"
             )
         } else {

@@ -103,13 +103,17 @@ impl ClusterClient {
             Err(KubeError::Api(status)) if matches!(status.code, 401 | 403) => {
                 let is_about_all_pods =
                     status.message.contains(r#""pods""#) && status.message.contains("cluster scope");
-                let hint = if is_about_all_pods { "; allow that, or set scheduler.node_fit to false" } else { "" };
+                let hint = if is_about_all_pods {
+                    "; let the server list pods in all namespaces, or set scheduler.node_fit to false"
+                } else {
+                    ""
+                };
                 Err(Error::internal(format!("Kubernetes refuses this server: {}{hint}", status.message)))
             }
             Err(error) => {
                 tracing::warn!(
                     error = describe_kube_error(&error),
-                    "Kubernetes is out of reach; tasks wait until it answers"
+                    "cannot reach Kubernetes; tasks wait until it answers"
                 );
                 Ok(())
             }

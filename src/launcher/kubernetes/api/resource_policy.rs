@@ -128,7 +128,7 @@ impl ResourcePolicy {
     /// Says why the quotas would have no room for `pods` even if nothing else ran, if that is so.
     pub fn hard_limit_excess(&self, pods: &[(Pod, u64)]) -> Option<String> {
         let (quota, key) = self.exceeded_quota(pods, |_, _| 0)?;
-        Some(format!("{quota} allows less of {key} in all than the task and its helper containers need"))
+        Some(format!("{quota} allows less of {key} in total than the task and its helper containers need"))
     }
 
     /// Finds a quota entry that has no room for `pods` on top of the amount that `used` returns for the entry. Returns

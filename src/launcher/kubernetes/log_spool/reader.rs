@@ -39,7 +39,7 @@ const ACKNOWLEDGE_EVERY_BYTES: u64 = 4 << 20;
 /// counts only if the API server itself answers, so that the fault is the node's.
 const MAX_FAILURES_AFTER_END: u32 = 20;
 const POD_REMOVED_GAP_MESSAGE: &str = "the end of this log may be missing: its pod was removed, or its node was lost";
-const NODE_SILENT_GAP_MESSAGE: &str = "the end of this log may be missing: its node did not hand it over";
+const NODE_SILENT_GAP_MESSAGE: &str = "the end of this log may be missing: the pod's node did not send the rest";
 
 /// For each spool that is being read, the position up to which the store has its output.
 #[derive(Default)]
@@ -127,7 +127,7 @@ impl SpoolReader {
                 };
 
                 match started {
-                    Err(error) => tracing::debug!(pod = self.replica.object_name(), %error, "cannot read a spool"),
+                    Err(error) => tracing::debug!(pod = self.replica.object_name(), %error, "cannot read a log spool"),
                     Ok(mut session) => {
                         'session: while let Some(mut chunk) = self.next_chunk(&mut session, &mut state).await {
                             while !chunk.is_empty() {
@@ -183,7 +183,7 @@ impl SpoolReader {
                     match output {
                         SessionOutput::Data(chunk) => return Some(chunk),
                         SessionOutput::Stderr(text) => {
-                            tracing::debug!(text = %String::from_utf8_lossy(&text), "a spool's reader complains");
+                            tracing::debug!(text = %String::from_utf8_lossy(&text), "reader.sh wrote to stderr");
                         }
                         SessionOutput::Exit(_) | SessionOutput::PortEof => return None,
                     }

@@ -64,7 +64,7 @@ pub(super) fn exit_code_and_cause(exit: &ContainerStateTerminated) -> (Option<i3
     // The entrypoint reports its own failures in the termination message.
     if code != 0 {
         if let Some(why) = message.strip_prefix(FOLDER_ERROR_PREFIX) {
-            return (None, Cause::new(Reason::VolumeProblem, format!("cannot have its folders: {why}")));
+            return (None, Cause::new(Reason::VolumeProblem, format!("cannot set up its folders: {why}")));
         }
         if let Some(why) = message.strip_prefix(PROGRAM_ERROR_PREFIX) {
             return (None, Cause::new(Reason::CommandNotStarted, format!("could not run: {why}")));
@@ -106,7 +106,7 @@ pub(super) fn interruption_cause(pod: &Pod) -> Cause {
         Some(("Evicted", message)) if is_about_own_storage_limit(message) => Cause::new(
             Reason::StorageLimitExceeded,
             format!(
-                "passed its limit on local storage; write large files to a mounted storage. The node says: {message}"
+                "exceeded its limit on local storage; write large files to a mounted storage. The node says: {message}"
             ),
         ),
         Some((reason, message)) if matches!(reason, "Evicted" | "Preempting") || pod_failure(pod).is_none() => {
@@ -127,7 +127,7 @@ pub(super) fn interruption_cause(pod: &Pod) -> Cause {
         None => match blocking_init_container_state(pod).and_then(|state| state.terminated.as_ref()) {
             Some(exit) if str_or_empty(&exit.message).starts_with(FOLDER_ERROR_PREFIX) => exit_code_and_cause(exit).1,
             Some(exit) if let Some(name) = str_or_empty(&exit.message).strip_prefix(PEER_ERROR_PREFIX) => {
-                Cause::new(Reason::PeerUnreachable, format!("waited in vain for the name {name} to resolve"))
+                Cause::new(Reason::PeerUnreachable, format!("timed out waiting for the name {name} to resolve"))
             }
             Some(exit) if !str_or_empty(&exit.reason).ends_with("Unknown") => {
                 let why = format!("could not be prepared: an init container failed. {}", str_or_empty(&exit.message));

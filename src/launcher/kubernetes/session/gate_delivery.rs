@@ -30,6 +30,6 @@ impl ClusterClient {
                 _ => {}
             }
         }
-        Err(LaunchError::Transient(format!("its pod did not take all of it. {}", first_error.trim())))
+        Err(LaunchError::Transient(format!("the pod did not receive the whole file. {}", first_error.trim())))
     }
 }

@@ -166,7 +166,7 @@ impl ClusterClient {
                 }
             }
             if !is_port {
-                Err(broken_connection_error(is_port, &"it was closed"))?;
+                Err(broken_connection_error(is_port, &"the connection was closed"))?;
             }
         };
         Ok(with_input_task(send_input, output))
@@ -216,9 +216,9 @@ fn read_until_trailers(
 fn broken_connection_error(is_port: bool, cause: &dyn std::fmt::Display) -> LaunchError {
     tracing::debug!(%cause, "a session's connection broke");
     LaunchError::permanent(if is_port {
-        "the connection to its port broke"
+        "the connection to the task's port broke"
     } else {
-        "the connection to the command broke before its exit code came, as it can if much of its input is left unread"
+        "the connection to the command broke before its exit code came; this can happen if much input is left unread"
     })
 }
 
@@ -226,7 +226,10 @@ fn broken_connection_error(is_port: bool, cause: &dyn std::fmt::Display) -> Laun
 fn decode_frame(mut message: Bytes, is_port: bool) -> Result<SessionOutput, LaunchError> {
     match (message.split_to(1)[0], is_port) {
         (PORT_DATA_CHANNEL, true) | (STDOUT_CHANNEL, false) => Ok(SessionOutput::Data(message)),
-        (_, true) => Err(LaunchError::permanent(format!("its port failed: {}", String::from_utf8_lossy(&message)))),
+        (_, true) => Err(LaunchError::permanent(format!(
+            "forwarding to the task's port failed: {}",
+            String::from_utf8_lossy(&message)
+        ))),
         (STDERR_CHANNEL, false) => Ok(SessionOutput::Stderr(message)),
         (STATUS_CHANNEL, false) => {
             let status: Status = serde_json::from_slice(&message).unwrap_or_default();

@@ -28,7 +28,7 @@ pub async fn receive_archive(folder: &ReplicaFolder, size: u64, mut bytes: Sessi
     file.flush().await?;
 
     if file.metadata().await?.len() != size {
-        return Err(io::Error::other("not all of it could be read"));
+        return Err(io::Error::other("the code archive arrived incomplete"));
     }
     tokio::fs::rename(partial_path, folder.code_archive_path()).await
 }

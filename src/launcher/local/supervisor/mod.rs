@@ -254,7 +254,7 @@ fn spawn_program(
         }
         _ if program.contains(' ') => ". Give each argument by itself, or use `script` for a shell line".to_owned(),
         _ if program.contains('/') && !program.starts_with('/') => {
-            format!(". It starts in {folder}; set `working_dir` for another")
+            format!(". The task starts in {folder}; set `working_dir` to start elsewhere")
         }
         _ => String::new(),
     };

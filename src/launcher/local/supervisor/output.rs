@@ -128,7 +128,7 @@ pub fn follow_output(
                 Ok(None) if was_alive => output_changed.notified().await,
                 Ok(None) => break,
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                    let gap_message = Some("the rest of this log is missing: its folder was removed");
+                    let gap_message = Some("the rest of this log is missing: the replica's folder was removed");
                     yield ReplicaOutput { gap_message, position: position.encode(), ..ReplicaOutput::default() };
                     break;
                 }
