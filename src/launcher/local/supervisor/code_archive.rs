@@ -13,7 +13,7 @@ use tokio::io::AsyncWriteExt;
 use crate::{
     domain::artifacts::code::UNPACKED_MARKER_FILE,
     launcher::{
-        local::replica_folder::{ReplicaFolder, none_if_not_found},
+        local::{missing_file::none_if_not_found, replica_folder::ReplicaFolder},
         session::{SessionInput, SessionInputStream},
     },
 };
@@ -28,7 +28,7 @@ pub async fn receive_archive(folder: &ReplicaFolder, size: u64, mut bytes: Sessi
     file.flush().await?;
 
     if file.metadata().await?.len() != size {
-        return Err(io::Error::other("not all of it could be read"));
+        return Err(io::Error::other("the code archive arrived incomplete"));
     }
     tokio::fs::rename(partial_path, folder.code_archive_path()).await
 }

@@ -31,7 +31,8 @@ use super::{
     definition::ProcessDefinition,
     folders_and_secrets::HostFolder,
     landlock::{Rights, Rules},
-    replica_folder::{OUTPUT_GREW, ReplicaFolder, STATUS_CHANGED, SupervisorStatus, none_if_not_found},
+    missing_file::none_if_not_found,
+    replica_folder::{OUTPUT_GREW, ReplicaFolder, STATUS_CHANGED, SupervisorStatus},
 };
 use crate::{
     domain::{lifecycle::Cause, quoted},
@@ -253,7 +254,7 @@ fn spawn_program(
         }
         _ if program.contains(' ') => ". Give each argument by itself, or use `script` for a shell line".to_owned(),
         _ if program.contains('/') && !program.starts_with('/') => {
-            format!(". It starts in {folder}; set `working_dir` for another")
+            format!(". The task starts in {folder}; set `working_dir` to start elsewhere")
         }
         _ => String::new(),
     };
