@@ -1,7 +1,9 @@
 //! The store keeps all durable state, in SQLite or PostgreSQL.
 //!
 //! Calls made for a user go through [`Store`] and take a `Permit`. The control loops act for no user, and go through
-//! [`SystemStore`]. Each folder adds the methods for its own subject to those two types.
+//! [`SystemStore`]. `tasks/`, `artifacts/`, `tenancy/` and `ha/` each add the methods for their own subject to those
+//! two types. Below those methods lie `writer/`, then `rows/` and `directory_cache.rs`, then `db/` and
+//! `notifications/`.
 //!
 //! The hard parts are explained at the top of their files:
 //!
@@ -12,35 +14,36 @@
 
 mod artifacts;
 mod db;
+mod directory_cache;
 mod ha;
 #[path = "../../migrations/mod.rs"]
 mod migrations;
 mod monitoring;
 mod notifications;
+mod rows;
 mod system;
-mod task_activity;
 mod tasks;
 mod tenancy;
 mod writer;
 
-use std::{borrow::Cow, sync::Arc};
+use std::sync::Arc;
 
 pub use artifacts::{
     code::CodeArchiveStream,
-    logs::{DecodedLogChunk, LogCollectionState, LogFilter, LogOffset, MetricCursor, ReplicaLogId},
+    logs::{DecodedLogChunk, LogCollectionState, LogFilter, LogOffset},
+    metrics::MetricCursor,
+    replica_log_id::ReplicaLogId,
 };
 pub use db::connect::Database;
 pub use ha::leader_election::{LeaderElection, LeaderTerm, Membership};
-use sea_orm::{DbErr, EntityTrait, RuntimeErr, Set, sea_query::OnConflict, sqlx};
+pub use notifications::task_activity::{TaskActivity, TaskUseGuard};
+pub use rows::dependencies::ResolvedDependency;
+use sea_orm::{EntityTrait, Set, sea_query::OnConflict};
 pub use system::SystemStore;
-pub use task_activity::{TaskActivity, TaskUseGuard};
 pub use tasks::{
-    TaskSubmission,
-    dependencies::ResolvedDependency,
     events::{EventPage, EventScope},
     list::{TaskListQuery, TaskPage},
     summary::TaskSummary,
-    sweeps::SweepSubmission,
 };
 pub use tenancy::{
     browser_sessions::{BrowserSessionKey, BrowserSessionOwner},
@@ -50,13 +53,14 @@ pub use tenancy::{
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
+pub use writer::submission::{SweepSubmission, TaskSubmission};
 
 use self::{
     artifacts::logs::LogDatabase,
     db::{entities::installation, pool::DatabasePool},
+    directory_cache::DirectoryCache,
     ha::notification_relay::NotificationRelay,
     notifications::StoreNotifications,
-    tenancy::directory::DirectoryCache,
     writer::TaskWriter,
 };
 use crate::domain::{
@@ -106,8 +110,9 @@ impl Store {
         retry_policy: RetryPolicy,
         election: Option<&LeaderElection>,
     ) -> Result<Self> {
-        let server_id = election.map(|election| election.server_id);
-        let task_pools = database.connect_task_database(election).await?;
+        let pool_context = election.map(|election| &election.pool_context);
+        let server_id = pool_context.map(|context| context.server_id);
+        let task_pools = database.connect_task_database(pool_context).await?;
         let membership = match election {
             Some(election) => election.membership.clone(),
             None => watch::channel(Membership::default()).1,
@@ -157,7 +162,7 @@ impl Store {
             writer: TaskWriter::start(task_pools.writer, notifications.clone(), directory_cache.clone(), retry_policy)?,
             notifications,
             directory_cache,
-            logs: LogDatabase::new(database.connect_log_database(election).await?),
+            logs: LogDatabase::new(database.connect_log_database(pool_context).await?),
         };
         Ok(Self { inner: Arc::new(inner) })
     }
@@ -188,50 +193,6 @@ impl Store {
     /// Returns a handle that needs no permits. It is for the control loops, never for a caller's request.
     pub fn system(&self) -> SystemStore {
         SystemStore { store: self.clone(), term: None }
-    }
-}
-
-/// SQLite's codes for a full disk and for shared memory that cannot grow, and PostgreSQL's for a full disk.
-const DISK_FULL_CODES: [&str; 3] = ["13", "4874", "53100"];
-
-/// PostgreSQL's code for a write to a server that is read-only, as the old primary is after a failover.
-const READ_ONLY_CODE: &str = "25006";
-
-/// Returns the code with which the database itself refused a statement, or `None` for any other kind of error.
-fn database_error_code(error: &DbErr) -> Option<Cow<'_, str>> {
-    let (DbErr::Conn(RuntimeErr::SqlxError(cause))
-    | DbErr::Exec(RuntimeErr::SqlxError(cause))
-    | DbErr::Query(RuntimeErr::SqlxError(cause))) = error
-    else {
-        return None;
-    };
-    cause.as_database_error()?.code()
-}
-
-impl From<DbErr> for Error {
-    fn from(error: DbErr) -> Self {
-        if database_error_code(&error).is_some_and(|code| DISK_FULL_CODES.contains(&&*code)) {
-            return Self::DiskFull(error.to_string());
-        }
-
-        let is_transient = match &error {
-            DbErr::ConnectionAcquire(_) | DbErr::Conn(_) => true,
-            DbErr::Exec(RuntimeErr::SqlxError(cause)) | DbErr::Query(RuntimeErr::SqlxError(cause)) => match &**cause {
-                sqlx::Error::Io(_)
-                | sqlx::Error::PoolTimedOut
-                | sqlx::Error::PoolClosed
-                | sqlx::Error::Tls(_)
-                | sqlx::Error::Protocol(_) => true,
-                // PostgreSQL's codes for a broken connection, a standby, a conflict, a lack of room and a shutdown.
-                sqlx::Error::Database(cause) => cause.code().is_some_and(|code| {
-                    code.len() == 5
-                        && ["08", "25006", "25P03", "40", "53", "57"].iter().any(|class| code.starts_with(class))
-                }),
-                _ => false,
-            },
-            _ => false,
-        };
-        if is_transient { Self::DatabaseUnavailable(error.to_string()) } else { Self::internal(error) }
     }
 }
 

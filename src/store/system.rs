@@ -8,16 +8,18 @@ use tokio::sync::watch;
 use uuid::Uuid;
 
 use super::{
-    InstallationKeys, LeaderTerm, Membership, Store, TaskActivity,
+    Store,
     db::{
         entities::{attempt, deleted_task, event, task},
         pool::Transaction,
     },
-    notifications::ChangeSignal,
+    ha::leader_election::{LeaderTerm, Membership},
+    notifications::{change_signal::ChangeSignal, task_activity::TaskActivity},
     tasks::{
         summary,
         summary::{SUMMARIES_PER_PAGE, TaskSummary},
     },
+    tenancy::keys::InstallationKeys,
     writer::{batch::WriteOperation, single_task},
 };
 use crate::{

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use sea_orm::{ColumnTrait, ConnectionTrait, EntityTrait, PaginatorTrait, QueryFilter};
 
-use super::reports::lock_task_reports;
 use crate::{
     domain::{
         Result,
@@ -24,6 +23,7 @@ use crate::{
             entities::{checkpoint, checkpoint::Column},
             pool::Transaction,
         },
+        rows::reports::lock_task_reports,
     },
 };
 

@@ -4,13 +4,10 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::{
-    Stream, StreamExt, TryStreamExt,
-    stream::{self, BoxStream},
-};
+use futures::{Stream, StreamExt, TryStreamExt, stream, stream::BoxStream};
 use jiff::Timestamp;
 use sea_orm::{
-    ColumnTrait, ConnectionTrait, EntityTrait, IntoActiveModel, QueryFilter, QueryOrder, QuerySelect, Set,
+    ColumnTrait, ConnectionTrait, EntityTrait, IntoActiveModel, QueryFilter, QuerySelect, Set,
     sea_query::{Expr, Func},
 };
 use uuid::Uuid;
@@ -27,6 +24,7 @@ use crate::{
             bulk_insert::insert_rows,
             entities::{code_chunk, code_upload, code_upload::Column, task},
         },
+        rows::code_uploads::find_complete_upload,
     },
 };
 
@@ -38,20 +36,6 @@ pub struct CodeArchiveStream {
 
 /// How long an upload may take to write its chunks before it counts as abandoned.
 const UPLOAD_WRITE_TIMEOUT: Duration = Duration::from_secs(3600);
-
-/// Finds the upload of `owner` with the id `code`, if all its chunks are stored.
-pub(in crate::store) async fn find_complete_upload(
-    connection: &impl ConnectionTrait,
-    owner: &str,
-    code: &str,
-) -> Result<Option<code_upload::Model>> {
-    let query = code_upload::Entity::find()
-        .filter(Column::Whole.eq(true))
-        .filter(Column::Owner.eq(owner))
-        .filter(Column::Code.eq(code))
-        .order_by_asc(Column::Id);
-    Ok(query.one(connection).await?)
-}
 
 async fn set_upload_state(connection: &impl ConnectionTrait, id: Uuid, whole: bool, use_time: i64) -> Result<()> {
     let row = code_upload::ActiveModel { whole: Set(whole), use_time: Set(use_time), ..Default::default() };

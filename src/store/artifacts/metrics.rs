@@ -8,7 +8,6 @@ use sea_orm::{
     sea_query::{Expr, Func},
 };
 
-use super::reports::series_points_condition;
 use crate::{
     domain::{
         Result,
@@ -20,6 +19,7 @@ use crate::{
     store::{
         Store,
         db::entities::{metric_point, metric_point::Column, metric_series, report_status},
+        rows::reports::series_points_condition,
     },
 };
 

@@ -4,4 +4,5 @@ pub(in crate::store) mod checkpoints;
 pub(in crate::store) mod code;
 pub(in crate::store) mod logs;
 pub(in crate::store) mod metrics;
+pub(in crate::store) mod replica_log_id;
 pub(in crate::store) mod reports;

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, HashMap};
 use jiff::Timestamp;
 use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QueryOrder};
 
-use super::{checkpoints, logs::ReplicaLogId};
+use super::{checkpoints, replica_log_id::ReplicaLogId};
 use crate::{
     domain::{
         Error, Result,
@@ -30,6 +30,7 @@ use crate::{
             entities::{checkpoint, metric_point, metric_series, replica_progress, report_status},
             pool::{DatabasePool, Transaction},
         },
+        rows::reports::{lock_task_reports, series_points_condition},
         writer::batch::WriteOperation,
     },
 };
@@ -38,13 +39,6 @@ use crate::{
 const MAX_POINTS_PER_SERIES: i64 = 1_000_000;
 /// Stands for a missing step, and is lower than any real step.
 const NO_STEP: i64 = -1;
-
-/// Makes all other writers of the task's reports wait for this transaction.
-pub(super) async fn lock_task_reports(transaction: &Transaction, task: TaskId) -> Result<()> {
-    let row =
-        replica_progress::Model { task_id: task.0, attempt: 0, replica: String::new(), step: 0, names: String::new() };
-    upsert_rows(transaction, vec![row]).await
-}
 
 /// Checks one replica's reports, and collects their values until they are stored.
 struct ReportAccumulator {
@@ -129,12 +123,6 @@ impl ReportAccumulator {
         }
         outcome
     }
-}
-
-pub(super) fn series_points_condition(series: &metric_series::Model) -> sea_orm::Condition {
-    sea_orm::Condition::all()
-        .add(metric_point::Column::TaskId.eq(series.task_id))
-        .add(metric_point::Column::Name.eq(&series.name))
 }
 
 /// Reduces one replica's `values` into the series' points. An earlier attempt's point at the same step is replaced.

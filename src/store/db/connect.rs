@@ -1,29 +1,27 @@
 //! Locates the database, opens its connection pools and migrates its schema.
 
-use std::{
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use sea_orm::{
-    ConnectOptions, ConnectionTrait, DbBackend,
+    ConnectOptions, ConnectionTrait, DbBackend, sqlx,
     sqlx::{
-        self,
         postgres::PgConnectOptions,
         sqlite::{SqliteAutoVacuum, SqliteJournalMode, SqliteSynchronous},
     },
 };
 use sea_orm_migration::MigratorTrait;
 
-use super::pool::DatabasePool;
+use super::{
+    disk_reserve::DiskReserve,
+    pool::{ConnectionResetter, DatabasePool},
+    sqlite_files::{LOGS_EXTENSION, log_database_path, resolve_database_path},
+};
 use crate::{
     domain::{
         Error, Result,
         base::{error::AtField, id::ServerId},
     },
-    store::{
-        LeaderElection, ha::leader_election::application_name_for, migrations, tasks::summary::SUMMARIES_PER_PAGE,
-    },
+    store::migrations,
 };
 
 /// Lets one process migrate at a time. The other advisory locks are in `ha::leader_election`.
@@ -31,7 +29,8 @@ const TAKE_MIGRATION_LOCK: &str = "SELECT pg_advisory_xact_lock(2036429412, 1)";
 
 /// How many prepared statements a connection keeps. The writer has different statements for each number of rows.
 const STATEMENT_CACHE_CAPACITY: usize = 256;
-const LOGS_EXTENSION: &str = "logs.db";
+/// How many rows SQLite may read ahead of the code that consumes them.
+pub(in crate::store) const SQLITE_ROW_BUFFER_SIZE: usize = 2000;
 
 /// Where the database is: a SQLite file or a PostgreSQL URL. It is not `Debug`, because a URL may hold a password.
 #[derive(Clone)]
@@ -44,6 +43,14 @@ pub enum Database {
 pub(in crate::store) struct ConnectionPools {
     pub writer: DatabasePool,
     pub readers: DatabasePool,
+}
+
+/// What all the pools of one server share. A process that is not a server opens its pools without this context.
+pub(in crate::store) struct ServerPoolContext {
+    pub server_id: ServerId,
+    pub connection_resetter: ConnectionResetter,
+    /// The space that is set aside on SQLite's disk. `None` on PostgreSQL.
+    pub disk_reserve: Option<Arc<DiskReserve>>,
 }
 
 impl Database {
@@ -68,19 +75,19 @@ impl Database {
 
     pub(in crate::store) async fn connect_task_database(
         &self,
-        election: Option<&LeaderElection>,
+        server: Option<&ServerPoolContext>,
     ) -> Result<ConnectionPools> {
-        self.connect::<migrations::Tasks>(1, election).await
+        self.connect::<migrations::Tasks>(1, server).await
     }
 
     /// Connects to the log tables. They have their own file or connections, so that a noisy job slows no call.
     pub(in crate::store) async fn connect_log_database(
         &self,
-        election: Option<&LeaderElection>,
+        server: Option<&ServerPoolContext>,
     ) -> Result<ConnectionPools> {
         match self {
-            Self::Sqlite(file) => Self::Sqlite(log_database_path(file)?).connect::<migrations::Logs>(1, election).await,
-            Self::Postgres(_) => self.connect::<migrations::Logs>(4, election).await,
+            Self::Sqlite(file) => Self::Sqlite(log_database_path(file)?).connect::<migrations::Logs>(1, server).await,
+            Self::Postgres(_) => self.connect::<migrations::Logs>(4, server).await,
         }
     }
 
@@ -88,9 +95,9 @@ impl Database {
     async fn connect<M: MigratorTrait>(
         &self,
         writers: u32,
-        election: Option<&LeaderElection>,
+        server: Option<&ServerPoolContext>,
     ) -> Result<ConnectionPools> {
-        self.connect_and_migrate::<M>(writers, election).await.map_err(|error| match (self, error) {
+        self.connect_and_migrate::<M>(writers, server).await.map_err(|error| match (self, error) {
             (Self::Sqlite(file), Error::Internal(cause) | Error::DatabaseUnavailable(cause)) => {
                 Error::Internal(format!("cannot open {}: {cause}. If it is damaged, restore a backup", file.display()))
             }
@@ -106,10 +113,10 @@ impl Database {
     async fn connect_and_migrate<M: MigratorTrait>(
         &self,
         writers: u32,
-        election: Option<&LeaderElection>,
+        server: Option<&ServerPoolContext>,
     ) -> Result<ConnectionPools> {
-        let writer = self.open_pool(writers, election).await?;
-        let writer = writer.with_disk_reserve(election.and_then(|election| election.disk_reserve.clone()));
+        let writer = self.open_pool(writers, server).await?;
+        let writer = writer.with_disk_reserve(server.and_then(|server| server.disk_reserve.clone()));
         let transaction = writer.begin_write().await?;
         if writer.get_database_backend() == DbBackend::Postgres {
             transaction.execute_unprepared(TAKE_MIGRATION_LOCK).await?;
@@ -127,18 +134,18 @@ impl Database {
 
         M::up(&transaction.inner, None).await?;
         transaction.commit().await?;
-        Ok(ConnectionPools { writer, readers: self.open_pool(4, election).await? })
+        Ok(ConnectionPools { writer, readers: self.open_pool(4, server).await? })
     }
 
     /// Opens a pool of `size` connections. On SQLite, a pool of one connection is tuned as the writer.
     pub(in crate::store) async fn open_pool(
         &self,
         size: u32,
-        election: Option<&LeaderElection>,
+        server: Option<&ServerPoolContext>,
     ) -> Result<DatabasePool> {
         let mut options = match self {
             Self::Postgres(url) => {
-                let postgres_options = postgres_options(url, election.map(|election| election.server_id))?;
+                let postgres_options = postgres_options(url, server.map(|server| server.server_id))?;
                 let mut options = ConnectOptions::new(url);
                 options
                     .test_before_acquire_if_idle_for(Duration::from_secs(1))
@@ -154,7 +161,7 @@ impl Database {
                 options.test_before_acquire(false).map_sqlx_sqlite_opts(move |options| {
                     let options = options
                         .filename(&file)
-                        .row_buffer_size(2 * SUMMARIES_PER_PAGE as usize)
+                        .row_buffer_size(SQLITE_ROW_BUFFER_SIZE)
                         .statement_cache_capacity(STATEMENT_CACHE_CAPACITY)
                         .create_if_missing(true)
                         .pragma("journal_size_limit", "67108864");
@@ -172,7 +179,7 @@ impl Database {
         options.max_connections(size).sqlx_logging(false).acquire_timeout(Duration::from_secs(10));
         Ok(DatabasePool::new(
             sea_orm::Database::connect(options).await?,
-            election.map(|election| election.connection_resetter.clone()).unwrap_or_default(),
+            server.map(|server| server.connection_resetter.clone()).unwrap_or_default(),
         ))
     }
 }
@@ -185,18 +192,9 @@ pub(in crate::store) fn postgres_options(url: &str, server: Option<ServerId>) ->
     Ok(options.application_name(&server.map_or("marshalyard".into(), application_name_for)))
 }
 
-pub(in crate::store) fn log_database_path(database: &Path) -> Result<PathBuf> {
-    Ok(resolve_database_path(database).map_err(Error::internal)?.with_extension(LOGS_EXTENSION))
-}
-
-/// Returns the path of a file beside the SQLite database, such as `yard.db.lock` for the extension `lock`.
-pub(in crate::store) fn companion_file_path(database: &Path, extension: &str) -> std::io::Result<PathBuf> {
-    Ok(resolve_database_path(database)?.with_added_extension(extension))
-}
-
-/// Follows links, so that one database has one lock and one log file whatever it is called.
-fn resolve_database_path(file: &Path) -> std::io::Result<PathBuf> {
-    if file.exists() { file.canonicalize() } else { std::path::absolute(file) }
+/// Returns the `application_name` of a server's pooled connections, by which the leader election finds them.
+pub(in crate::store) fn application_name_for(server: ServerId) -> String {
+    format!("marshalyard {server}")
 }
 
 #[cfg(test)]

@@ -18,7 +18,7 @@ use std::{
 use nix::sys::statvfs::fstatvfs;
 use parking_lot::Mutex;
 
-use super::connect::companion_file_path;
+use super::sqlite_files::companion_file_path;
 use crate::domain::{Error, Result, base::quantity::format_bytes};
 
 const RESERVE_BYTES: u64 = 32 << 20;

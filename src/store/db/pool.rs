@@ -12,8 +12,10 @@ use sea_orm::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::disk_reserve::DiskReserve;
-use crate::store::{READ_ONLY_CODE, database_error_code};
+use super::{
+    disk_reserve::DiskReserve,
+    errors::{READ_ONLY_CODE, database_error_code},
+};
 
 /// Resets all of one server's connection pools at once.
 #[derive(Clone, Default)]

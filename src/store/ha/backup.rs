@@ -5,14 +5,17 @@
 
 use std::{fs::File, path::Path};
 
-use sea_orm::sqlx::{
-    self, AssertSqlSafe, Connection, SqliteConnection,
-    sqlite::{SqliteAutoVacuum, SqliteConnectOptions, SqliteJournalMode},
+use sea_orm::{
+    sqlx,
+    sqlx::{
+        AssertSqlSafe, Connection, SqliteConnection,
+        sqlite::{SqliteAutoVacuum, SqliteConnectOptions, SqliteJournalMode},
+    },
 };
 
 use crate::{
     domain::{Error, Result},
-    store::{Database, db::connect::log_database_path},
+    store::db::{connect::Database, sqlite_files::log_database_path},
 };
 
 /// Lists the original's schema with the tables first, because indexes are quicker to build once the rows are there.

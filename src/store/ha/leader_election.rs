@@ -26,8 +26,8 @@ use std::{
 };
 
 use sea_orm::{
-    ConnectionTrait, DbBackend, EntityTrait, QuerySelect,
-    sqlx::{self, Connection, PgConnection, postgres::PgConnectOptions},
+    ConnectionTrait, DbBackend, EntityTrait, QuerySelect, sqlx,
+    sqlx::{Connection, PgConnection, postgres::PgConnectOptions},
 };
 use tokio::{
     sync::{oneshot, watch},
@@ -37,13 +37,14 @@ use tokio::{
 use crate::{
     domain::{Error, Result, base::id::ServerId},
     store::{
-        Database,
         db::{
-            connect::{companion_file_path, postgres_options},
+            connect::{Database, ServerPoolContext, application_name_for, postgres_options},
             disk_reserve::DiskReserve,
             entities::leadership,
             pool::ConnectionResetter,
+            sqlite_files::companion_file_path,
         },
+        spawn_on_own_thread,
     },
 };
 
@@ -94,11 +95,8 @@ pub struct Membership {
 
 /// A server's part in the election. The server leaves when this value is dropped or its process ends.
 pub struct LeaderElection {
-    pub(in crate::store) server_id: ServerId,
+    pub(in crate::store) pool_context: ServerPoolContext,
     pub(in crate::store) membership: watch::Receiver<Membership>,
-    pub(in crate::store) connection_resetter: ConnectionResetter,
-    /// The space that is set aside on SQLite's disk. `None` on PostgreSQL.
-    pub(in crate::store) disk_reserve: Option<Arc<DiskReserve>>,
     is_candidate: watch::Sender<bool>,
     /// On SQLite, the locked file that keeps other servers out, and the sender that keeps `membership` open.
     _sqlite_lock: Option<(File, watch::Sender<Membership>)>,
@@ -126,10 +124,8 @@ impl LeaderElection {
                     |error| Error::internal(format!("cannot keep a reserve beside {}: {error}", file.display()));
                 let disk_reserve = Some(Arc::new(DiskReserve::open(file).map_err(failed)?));
                 Ok(Self {
-                    server_id,
+                    pool_context: ServerPoolContext { server_id, connection_resetter, disk_reserve },
                     membership,
-                    connection_resetter,
-                    disk_reserve,
                     is_candidate,
                     _sqlite_lock: Some((lock, membership_sender)),
                 })
@@ -146,12 +142,11 @@ impl LeaderElection {
                     is_candidate: is_candidate_receiver,
                 };
                 // The session has a thread of its own, so that a server that is only busy is not taken for frozen.
-                crate::store::spawn_on_own_thread("election", session.run(reply))?;
+                spawn_on_own_thread("election", session.run(reply))?;
+                let server_id = joined.await.map_err(Error::internal)??;
                 Ok(Self {
-                    server_id: joined.await.map_err(Error::internal)??,
+                    pool_context: ServerPoolContext { server_id, connection_resetter, disk_reserve: None },
                     membership,
-                    connection_resetter,
-                    disk_reserve: None,
                     is_candidate,
                     _sqlite_lock: None,
                 })
@@ -337,11 +332,6 @@ impl MembershipSession {
         self.membership_sender.send_if_modified(|membership| std::mem::replace(membership, latest) != *membership);
         Ok(())
     }
-}
-
-/// Returns the `application_name` of a server's pooled connections, by which `TERMINATE_STALE_SESSIONS` finds them.
-pub(in crate::store) fn application_name_for(server: ServerId) -> String {
-    format!("marshalyard {server}")
 }
 
 impl LeaderTerm {

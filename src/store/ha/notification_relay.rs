@@ -5,9 +5,9 @@
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use sea_orm::sqlx::{
-    self,
-    postgres::{PgConnectOptions, PgListener, PgPoolOptions},
+use sea_orm::{
+    sqlx,
+    sqlx::postgres::{PgConnectOptions, PgListener, PgPoolOptions},
 };
 use tokio::{
     sync::watch,
@@ -15,11 +15,11 @@ use tokio::{
 };
 use uuid::Uuid;
 
+use super::leader_election::Membership;
 use crate::store::{
-    Membership,
     db::{planner_statistics, pool::DatabasePool},
-    notifications::{ChangeSignal, StoreNotifications},
-    tenancy::directory::DirectoryCache,
+    directory_cache::DirectoryCache,
+    notifications::{StoreNotifications, change_signal::ChangeSignal},
 };
 
 const NOTIFY_CHANNEL: &str = "marshalyard";

@@ -5,82 +5,24 @@
 //! because its caches hold changes that the restore undid. `control::restore` deals with the tasks.
 
 use jiff::Timestamp;
-use parking_lot::Mutex;
-use sea_orm::{ConnectionTrait, EntityTrait, QuerySelect, Set};
-use tokio_util::sync::CancellationToken;
+use sea_orm::{EntityTrait, QuerySelect, Set};
 
 use crate::{
-    domain::{Error, Result, base::high_water_mark::HighWaterMark, tenancy::audit::AuditEntry},
+    domain::{Result, base::high_water_mark::HighWaterMark, tenancy::audit::AuditEntry},
     store::{
         Store, SystemStore,
         db::{
             bulk_insert::insert_rows,
             entities::{browser_session, installation},
         },
-        notifications::ChangeSignal,
-        tenancy::audit,
+        notifications::change_signal::ChangeSignal,
+        rows::audit,
     },
 };
 
 /// How many numbers of events and audit records are skipped after a restore. The saved mark can lag, and a number that
 /// a client holds as a cursor must never be used again.
 const NUMBERING_GAP: i64 = 1 << 20;
-
-impl installation::Model {
-    pub(in crate::store) fn high_water_mark(&self) -> HighWaterMark {
-        HighWaterMark { last_event: self.last_event, last_record: self.last_record }
-    }
-}
-
-/// Remembers how far this process has seen the database advance, so that it can tell when the database goes back.
-#[derive(Default)]
-pub struct RestoreDetector {
-    seen: Mutex<DatabaseProgress>,
-    /// Cancelled for good once a restore has been detected.
-    detected: CancellationToken,
-}
-
-#[derive(Clone, Copy, Default)]
-struct DatabaseProgress {
-    mark: HighWaterMark,
-    /// The `restore_time` column, once it has been read. It changes when another server has dealt with a restore.
-    restore_time: Option<Option<i64>>,
-}
-
-impl RestoreDetector {
-    /// Reads the `installation` row, and fails if the database has gone back. With `take_lock` it also locks the row,
-    /// which is the write lock.
-    pub(in crate::store) async fn read_installation_row(
-        &self,
-        connection: &impl ConnectionTrait,
-        take_lock: bool,
-    ) -> Result<installation::Model> {
-        // The progress is copied before the read, so that a commit in between cannot look like a loss.
-        let before = *self.seen.lock();
-        let query = installation::Entity::find();
-        let query = if take_lock { query.lock_exclusive() } else { query };
-        let row = query.require_one(connection).await?;
-
-        let another_server_handled_a_restore = before.restore_time.is_some_and(|seen| seen != row.restore_time)
-            && self.seen.lock().restore_time != Some(row.restore_time);
-        if before.mark.is_ahead_of(row.high_water_mark()) || another_server_handled_a_restore {
-            self.detected.cancel();
-        }
-        if self.detected.is_cancelled() {
-            return Err(Error::Restored);
-        }
-
-        self.raise_expected_mark(row.high_water_mark());
-        self.seen.lock().restore_time.get_or_insert(row.restore_time);
-        Ok(row)
-    }
-
-    /// Notes that the database has reached `mark`, so that a later read which is behind it counts as a restore.
-    pub(in crate::store) fn raise_expected_mark(&self, mark: HighWaterMark) {
-        let mut seen = self.seen.lock();
-        seen.mark = seen.mark.max(mark);
-    }
-}
 
 /// What the `installation` row says about restores.
 pub struct RestoreStatus {
@@ -94,9 +36,7 @@ pub struct RestoreStatus {
 impl Store {
     /// Waits until the database is seen to go back, and returns the highest mark that it had reached.
     pub async fn wait_for_restore(&self) -> HighWaterMark {
-        let detector = &self.inner.directory_cache.restore_detector;
-        detector.detected.cancelled().await;
-        detector.seen.lock().mark
+        self.inner.directory_cache.restore_detector.wait_for_restore().await
     }
 }
 
@@ -120,7 +60,7 @@ impl SystemStore {
         let mut row = installation::Entity::find().lock_exclusive().require_one(&transaction).await?;
         if !is_restored(&row) {
             // Another server was quicker.
-            detector.seen.lock().restore_time = Some(row.restore_time);
+            detector.expect_restore_time(row.restore_time);
             return Ok(true);
         }
 
@@ -140,7 +80,7 @@ impl SystemStore {
             ..Default::default()
         };
         installation::Entity::update_many().set(restored).exec(&transaction).await?;
-        detector.seen.lock().restore_time = Some(Some(now.as_millisecond()));
+        detector.expect_restore_time(Some(now.as_millisecond()));
         transaction.commit().await?;
         store.inner.notifications.notify_other_servers(ChangeSignal::DirectoryChanged);
         Ok(true)

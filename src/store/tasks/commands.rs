@@ -5,7 +5,6 @@ use jiff::Timestamp;
 use prost::Message;
 use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, Set};
 
-use super::record::{TaskRecord, TaskRecordRow};
 use crate::{
     domain::{
         Error, Result,
@@ -26,8 +25,11 @@ use crate::{
             bulk_insert::insert_rows,
             entities::{installation, job_command, task},
         },
-        notifications::ChangeSignal,
-        tenancy::audit,
+        notifications::change_signal::ChangeSignal,
+        rows::{
+            audit,
+            task_record::{TaskRecord, TaskRecordRow},
+        },
     },
 };
 

@@ -3,86 +3,19 @@
 //! A dependency's outcome is recorded in the commit that decides it, and applied to the waiting job in a later commit.
 //! So neither a crash nor a deletion loses the outcome, and a long chain of jobs does not make a long transaction.
 
-use std::collections::{HashMap, HashSet};
-
-use sea_orm::{ColumnTrait, Condition, EntityTrait, QueryFilter, QuerySelect, Set};
-use uuid::Uuid;
+use sea_orm::{ColumnTrait, Condition, EntityTrait, QueryFilter, QuerySelect};
 
 use crate::{
     domain::{Error, Result, base::id::TaskId, spec::dependency::DependencyOutcome},
     notify::Subscription,
-    proto::TaskState,
     store::{
         SystemStore,
-        db::{
-            entities::{pending_dependency, pending_dependency::Column, sweep, task},
-            pool::Transaction,
-        },
-        notifications::ChangeSignal,
+        db::entities::{pending_dependency, pending_dependency::Column},
+        notifications::change_signal::ChangeSignal,
+        rows::dependencies::ResolvedDependency,
         writer::batch::WriteOperation,
     },
 };
-
-/// The outcome of a dependency, which has yet to be applied to the job that waits.
-#[derive(Debug, Clone, Copy)]
-pub struct ResolvedDependency {
-    pub waiter: TaskId,
-    pub awaited: TaskId,
-    pub outcome: DependencyOutcome,
-}
-
-/// Returns the outcome of the job or sweep `id` twice: first for waiters that need its success, then for waiters that
-/// accept any end. `None` means that the outcome is not decided yet.
-async fn dependency_outcomes(
-    transaction: &Transaction,
-    id: Uuid,
-    ended_tasks: &HashMap<TaskId, TaskState>,
-) -> Result<[Option<DependencyOutcome>; 2]> {
-    if let Some(state) = ended_tasks.get(&TaskId(id)) {
-        return Ok([DependencyOutcome::from_job_state(*state); 2]);
-    }
-    if let Some(sweep) = sweep::Entity::find_by_id(id).one(transaction).await? {
-        return Ok([false, true].map(|any_end| DependencyOutcome::from_sweep(&sweep.to_proto(), any_end)));
-    }
-    let state = task::Entity::find().select_only().column(task::Column::State).filter(task::Column::Id.eq(id));
-    let outcome = match state.into_tuple::<i32>().one(transaction).await? {
-        Some(state) => DependencyOutcome::from_job_state(state.try_into().unwrap_or_default()),
-        None => Some(DependencyOutcome::Deleted),
-    };
-    Ok([outcome; 2])
-}
-
-/// Records the outcome of each of `candidate_ids` that has one now and that a job waits for. Returns whether it
-/// recorded any.
-pub(in crate::store) async fn record_dependency_outcomes(
-    transaction: &Transaction,
-    candidate_ids: HashSet<Uuid>,
-    ended_tasks: &HashMap<TaskId, TaskState>,
-) -> Result<bool> {
-    let mut has_recorded = false;
-    for candidate_ids in Vec::from_iter(candidate_ids).chunks(1000) {
-        let undecided = pending_dependency::Entity::find()
-            .select_only()
-            .column(Column::Awaited)
-            .distinct()
-            .filter(Column::Fate.is_null())
-            .filter(Column::Awaited.is_in(candidate_ids.to_vec()));
-        for id in undecided.into_tuple::<Uuid>().all(transaction).await? {
-            let outcomes = dependency_outcomes(transaction, id, ended_tasks).await?;
-            for (any_end, outcome) in [false, true].into_iter().zip(outcomes) {
-                let Some(outcome) = outcome else { continue };
-                let update = pending_dependency::Entity::update_many()
-                    .set(pending_dependency::ActiveModel { fate: Set(Some(outcome as i32)), ..Default::default() });
-                let update = update
-                    .filter(Column::Awaited.eq(id))
-                    .filter(Column::AnyEnd.eq(any_end))
-                    .filter(Column::Fate.is_null());
-                has_recorded |= update.exec(transaction).await?.rows_affected > 0;
-            }
-        }
-    }
-    Ok(has_recorded)
-}
 
 impl SystemStore {
     /// Returns a subscription that is notified after a dependency's outcome is recorded.

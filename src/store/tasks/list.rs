@@ -15,14 +15,11 @@ use std::{
 
 use jiff::Timestamp;
 use sea_orm::{
-    ColumnTrait, ConnectionTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect,
-    sea_query::{self, Expr, ExprTrait, Order, SelectStatement},
+    ColumnTrait, ConnectionTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, sea_query,
+    sea_query::{Expr, ExprTrait, Order, SelectStatement},
 };
 
-use super::{
-    rows::unix_nanos,
-    visibility::{VisibilityPartition, visible_partitions},
-};
+use super::visibility::{VisibilityPartition, visible_partitions};
 use crate::{
     domain::{
         Error, Result,
@@ -39,6 +36,7 @@ use crate::{
             entities::{installation, label, sweep, task},
             padded_list::in_padded_list,
         },
+        rows::tasks::unix_nanos,
     },
 };
 

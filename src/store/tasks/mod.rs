@@ -4,9 +4,7 @@ pub(in crate::store) mod commands;
 pub(in crate::store) mod dependencies;
 pub(in crate::store) mod events;
 pub(in crate::store) mod list;
-pub(in crate::store) mod record;
 pub(in crate::store) mod retention;
-pub(in crate::store) mod rows;
 pub(in crate::store) mod summary;
 pub(in crate::store) mod sweeps;
 pub(in crate::store) mod visibility;
@@ -15,21 +13,25 @@ use std::sync::Arc;
 
 use prost::Message;
 use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, QueryTrait, Select};
-use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
 use super::{
     Store,
     db::entities::{attempt, task},
-    writer::{batch::WriteOperation, prepared_task::SubmissionPrerequisites},
+    rows::{
+        task_record::{TaskRecord, TaskRecordRow},
+        tasks::request_key,
+    },
+    writer::{
+        batch::WriteOperation,
+        submission::{TaskSubmission, digest_spec},
+    },
 };
 use crate::{
     domain::{
         Error, Result,
         base::id::{IdPrefix, TaskId},
         lifecycle::TaskChange,
-        quoted,
-        submit::NewTask,
         tenancy::{
             access::{AddPortAccess, Caller, Permit, TaskIdentity, TaskOperationAccess},
             vc::VcId,
@@ -37,50 +39,11 @@ use crate::{
     },
     proto::{Attempt, Task, TaskKind, TaskSpec},
 };
-use record::{TaskRecord, TaskRecordRow};
-use rows::request_key;
 
 const MAX_SHOWN_ATTEMPTS: u64 = 10;
 /// The budget of one reply for launch details, and also its budget for older attempts without their launch details. The
 /// reply must fit a client's usual size limit.
 const MAX_SHOWN_BYTES: usize = 1 << 20;
-
-/// An authorized new task, with what the writer needs to check it and to recognize a repeated request.
-pub struct TaskSubmission {
-    pub(super) permit: Permit<NewTask>,
-    pub(super) prerequisites: SubmissionPrerequisites,
-    request_id: String,
-    pub(super) request_key: Option<Uuid>,
-    pub(super) request_digest: Vec<u8>,
-}
-
-/// Hashes a spec as the client sent it. Repeated requests are compared by this digest, so a change of templates or
-/// defaults does not make them differ.
-fn digest_spec(kind: TaskKind, sent_spec: &TaskSpec) -> Vec<u8> {
-    Sha256::new_with_prefix(kind.as_str_name()).chain_update(sent_spec.encode_to_vec()).finalize().to_vec()
-}
-
-impl TaskSubmission {
-    /// Prepares a submission. An empty `request_id` means that the request has none.
-    pub fn new(permit: Permit<NewTask>, request_id: &str, sent_spec: &TaskSpec) -> Self {
-        let request_key = request_key(permit.user(), request_id);
-        let request_digest = request_key.map(|_| digest_spec(permit.subject().kind, sent_spec)).unwrap_or_default();
-        Self {
-            prerequisites: SubmissionPrerequisites::for_task(&permit),
-            permit,
-            request_id: request_id.to_owned(),
-            request_key,
-            request_digest,
-        }
-    }
-
-    /// Returns the error for a request id that was used with another spec. It does not name the earlier task, which its
-    /// owner may no longer be allowed to see.
-    pub(super) fn request_id_conflict(&self) -> Error {
-        let request = quoted(&self.request_id);
-        Error::AlreadyExists(format!("request_id {request} has made a task from another spec; use a new one"))
-    }
-}
 
 impl Store {
     pub async fn submit_task(&self, submission: TaskSubmission) -> Result<Task> {

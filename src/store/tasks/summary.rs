@@ -19,11 +19,14 @@ use crate::{
     },
     proto::{Assignment, Reason, Replica, Task, TaskState},
     scheduler::{LastDecision, LiveAttempt, QueueRank, SchedulingRequest, SchedulingState, SweepLimit, WaitingTask},
-    store::db::{entities::task, padded_list::in_padded_list, pool::DatabasePool},
+    store::db::{connect::SQLITE_ROW_BUFFER_SIZE, entities::task, padded_list::in_padded_list, pool::DatabasePool},
 };
 
 /// The most rows that one query reads.
 pub const SUMMARIES_PER_PAGE: u64 = 1000;
+
+// A whole page must fit in SQLite's row buffer, with room to spare.
+const _: () = assert!(2 * SUMMARIES_PER_PAGE as usize <= SQLITE_ROW_BUFFER_SIZE);
 
 /// What admission and the scheduler need to know about a task.
 #[derive(Debug, Clone)]

@@ -1,7 +1,6 @@
 //! Writes and lists the audit log. The record of a change commits with that change, and the record of a refusal commits
 //! before the caller is told.
 
-use jiff::Timestamp;
 use prost::Message;
 use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, QueryTrait};
 
@@ -14,27 +13,8 @@ use crate::{
         },
     },
     proto::AuditRecord,
-    store::{
-        Store,
-        db::entities::{audit_record, installation},
-        writer::batch::WriteOperation,
-    },
+    store::{Store, db::entities::audit_record, writer::batch::WriteOperation},
 };
-
-/// Builds the next row of the audit log, and advances `last_record`. The caller must hold the write lock, and save the
-/// new `last_record`.
-pub fn next_audit_row(
-    installation_row: &mut installation::Model,
-    audit_entry: &AuditEntry,
-    refusal: Option<&Error>,
-    now: Timestamp,
-) -> audit_record::Model {
-    let record = audit_entry.to_record(refusal, now);
-    installation_row.last_record += 1;
-    let vc = audit_entry.vc().map(|vc| vc.0);
-    let body = record.encode_to_vec();
-    audit_record::Model { seq: installation_row.last_record, vc, user_name: record.user, body }
-}
 
 impl Store {
     /// Commits an audit record by itself, for an action that was refused or that changes nothing in the store.

@@ -1,19 +1,14 @@
-//! Stores the directory, and caches it in memory for every permission check to read.
+//! Serves the directory from `DirectoryCache`, and commits edits to it.
 //!
-//! The directory is the users, groups, tokens, ACL entries, virtual clusters, storages and templates. Each row carries
-//! the revision of the edit that last changed it, so the cache catches up by reading the rows above its own revision.
-//! An edit runs on the newest directory under the write lock, so two edits cannot together remove the last admin.
+//! The directory is the users, groups, tokens, ACL entries, virtual clusters, storages and templates. An edit runs on
+//! the newest directory under the write lock, so two edits cannot together remove the last admin.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use sea_orm::{ColumnTrait, ConnectionTrait, EntityTrait, IntoActiveModel, QueryFilter, Set, sea_query::OnConflict};
-use tokio::sync::{Mutex, watch};
+use sea_orm::{EntityTrait, IntoActiveModel, Set, sea_query::OnConflict};
+use tokio::sync::watch;
 
-use super::{audit, quota_usage::count_active_tasks};
 use crate::{
     domain::{
         Error, Result,
@@ -30,10 +25,9 @@ use crate::{
         db::{
             bulk_insert::{ROWS_PER_INSERT, insert_rows},
             entities::{directory_entry, installation},
-            pool::Transaction,
         },
-        ha::restore::RestoreDetector,
-        notifications::ChangeSignal,
+        notifications::change_signal::ChangeSignal,
+        rows::{audit, quota_usage::count_active_tasks},
     },
 };
 
@@ -44,113 +38,6 @@ pub const DIRECTORY_MAX_AGE: Duration = Duration::from_millis(750);
 // A stream may check just before the cache grows old, and again `DIRECTORY_MAX_AGE` later. An edit is promised to show
 // within two seconds.
 const _: () = assert!(2 * DIRECTORY_MAX_AGE.as_millis() < 2000);
-
-/// This server's copy of the directory.
-#[derive(Default)]
-pub struct DirectoryCache {
-    current: watch::Sender<Arc<Directory>>,
-    /// The time from which the last refresh counts, and its outcome. The lock makes concurrent callers share a refresh.
-    last_refresh: Mutex<Option<(Instant, Result<()>)>>,
-    /// Edits queue here, where they can still be cancelled, so that the task writer gets every other turn at the write
-    /// lock.
-    edit_lock: Arc<Mutex<()>>,
-    pub(in crate::store) restore_detector: RestoreDetector,
-}
-
-impl DirectoryCache {
-    fn cached(&self) -> Arc<Directory> {
-        self.current.borrow().clone()
-    }
-
-    /// Puts `directory` into the cache, unless the cache is already as new. Returns `directory` either way.
-    fn publish_if_newer(&self, directory: Directory) -> Arc<Directory> {
-        let directory = Arc::new(directory);
-        self.current.send_if_modified(|current| {
-            let is_newer = directory.revision() > current.revision();
-            if is_newer {
-                *current = directory.clone();
-            }
-            is_newer
-        });
-        directory
-    }
-
-    /// Brings the cache up to date. The last query reads every row that has changed, so the result is the directory of
-    /// one moment.
-    async fn load_changed_rows(&self, connection: &impl ConnectionTrait) -> Result<Arc<Directory>> {
-        let mut directory = Directory::clone(&self.cached());
-        let mut rows = Vec::new();
-        if directory.revision() == 0 {
-            // The first load skips deleted entries. Those deleted before the newest of these rows never need to be
-            // read.
-            rows = directory_entry::Entity::find()
-                .filter(directory_entry::Column::Body.is_not_null())
-                .all(connection)
-                .await?;
-        }
-        let loaded_revision = rows.iter().map(|row| row.revision).fold(directory.revision(), i64::max);
-        rows.extend(
-            directory_entry::Entity::find()
-                .filter(directory_entry::Column::Revision.gt(loaded_revision))
-                .all(connection)
-                .await?,
-        );
-
-        for directory_entry::Model { kind, key, revision, body } in rows {
-            let row = DirectoryRow { kind, key, body };
-            if let Err(error) = directory.apply_row(revision, &row) {
-                tracing::error!(kind = row.kind, key = ?row.key, error, "a stored entry is damaged, so it is left out");
-            }
-        }
-        Ok(self.publish_if_newer(directory))
-    }
-
-    /// Returns the directory, after reading what has changed unless the last refresh began less than `max_age` before
-    /// this call. A failed refresh is remembered too, and counts from its end.
-    pub(in crate::store) async fn refresh_if_older_than(
-        &self,
-        connection: &impl ConnectionTrait,
-        max_age: Duration,
-    ) -> Result<Arc<Directory>> {
-        let called_at = Instant::now();
-        let mut last_refresh = self.last_refresh.lock().await;
-        if last_refresh.as_ref().is_none_or(|(since, _)| *since + max_age <= called_at) {
-            let began = Instant::now();
-            tracing::debug!("looking for changes to the directory");
-            let outcome = self.read_installation_and_directory(connection, false).await.map(drop);
-            *last_refresh = Some((if outcome.is_ok() { began } else { Instant::now() }, outcome));
-        }
-
-        match &*last_refresh {
-            Some((_, Err(error))) => Err(error.clone()),
-            _ => Ok(self.cached()),
-        }
-    }
-
-    /// Takes the store's write lock, which is the lock on the `installation` row. Returns that row and the directory,
-    /// and no other transaction can change either until this one ends.
-    pub(in crate::store) async fn take_write_lock(
-        &self,
-        transaction: &Transaction,
-    ) -> Result<(installation::Model, Arc<Directory>)> {
-        self.read_installation_and_directory(transaction, true).await
-    }
-
-    async fn read_installation_and_directory(
-        &self,
-        connection: &impl ConnectionTrait,
-        take_lock: bool,
-    ) -> Result<(installation::Model, Arc<Directory>)> {
-        let installation_row = self.restore_detector.read_installation_row(connection, take_lock).await?;
-        let cached = self.cached();
-        let directory = if cached.revision() == installation_row.revision {
-            cached
-        } else {
-            self.load_changed_rows(connection).await?
-        };
-        Ok((installation_row, directory))
-    }
-}
 
 impl Store {
     /// Returns a directory that is at most `DIRECTORY_MAX_AGE` old. The database is asked once in that time, however
@@ -175,7 +62,7 @@ impl Store {
     /// Watches the directory. The value changes with each edit by this process, and with each edit by another process
     /// once a refresh or a write has noticed it.
     pub fn watch_directory(&self) -> watch::Receiver<Arc<Directory>> {
-        self.inner.directory_cache.current.subscribe()
+        self.inner.directory_cache.subscribe()
     }
 
     /// Runs `apply_edit` on the newest directory for `caller`, and commits its changes together with `audit_entry`.

@@ -4,7 +4,7 @@
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-use crate::{domain::base::id::AttemptId, store::ReplicaLogId};
+use crate::{domain::base::id::AttemptId, store::artifacts::replica_log_id::ReplicaLogId};
 
 const REPORT_TOKEN_PREFIX: &str = "yardreport_";
 

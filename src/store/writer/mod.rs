@@ -18,6 +18,7 @@
 
 pub(in crate::store) mod batch;
 pub(in crate::store) mod prepared_task;
+pub(in crate::store) mod submission;
 pub(in crate::store) mod task_tree;
 
 use std::sync::Arc;
@@ -25,11 +26,11 @@ use std::sync::Arc;
 use tokio::sync::{mpsc, oneshot};
 
 use super::{
-    LeaderTerm,
     db::pool::{DatabasePool, Transaction},
-    notifications::{ChangeSignal, StoreNotifications},
+    directory_cache::DirectoryCache,
+    ha::leader_election::LeaderTerm,
+    notifications::{StoreNotifications, change_signal::ChangeSignal},
     spawn_on_own_thread,
-    tenancy::directory::DirectoryCache,
 };
 use crate::{
     domain::{Error, Result, lifecycle::RetryPolicy},

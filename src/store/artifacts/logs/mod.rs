@@ -6,7 +6,6 @@ mod read;
 
 use std::collections::HashMap;
 
-pub use super::metrics::MetricCursor;
 use prost::Message;
 pub use read::{DecodedLogChunk, LogFilter, LogOffset};
 use sea_orm::{
@@ -14,11 +13,12 @@ use sea_orm::{
     QuerySelect, Set, Statement,
 };
 
+use super::{replica_log_id::ReplicaLogId, reports};
 use crate::{
     domain::{
         Error, Result,
         artifacts::{log_text::LogText, report},
-        base::id::{AttemptId, TaskId},
+        base::id::TaskId,
     },
     store::{
         SystemStore,
@@ -28,7 +28,7 @@ use crate::{
             entities::{log_chunk, log_chunk::Column, log_source},
             pool::{DatabasePool, Transaction},
         },
-        notifications::ChangeSignal,
+        notifications::change_signal::ChangeSignal,
     },
 };
 
@@ -50,19 +50,6 @@ enum LogChunkKind {
     Dropped = 2,
     /// A note that is all that is left of a replica's output once the log has expired.
     Expired = 3,
-}
-
-/// Identifies one replica of one attempt, as the source of output and reports.
-#[derive(Debug, Clone)]
-pub struct ReplicaLogId {
-    pub attempt: AttemptId,
-    pub replica: String,
-}
-
-impl ReplicaLogId {
-    pub(super) fn primary_key(&self) -> (uuid::Uuid, i32, String) {
-        (self.attempt.task.0, self.attempt.number, self.replica.clone())
-    }
 }
 
 /// How far one replica's output has been collected.
@@ -130,7 +117,7 @@ impl SystemStore {
             pending,
         };
         upsert_rows(&transaction, vec![source_row]).await?;
-        let refusals = super::reports::store_reports(&transaction, source, reports).await?;
+        let refusals = reports::store_reports(&transaction, source, reports).await?;
         transaction.commit().await?;
 
         self.store.inner.notifications.notify_all_servers(ChangeSignal::LogAppended(task));
@@ -191,7 +178,7 @@ impl LogDatabase {
         let writer = &self.pools.writer;
         self.remove_chunks(task, Condition::all()).await?;
         log_source::Entity::delete_many().filter(log_source::Column::TaskId.eq(task.0)).exec(writer).await?;
-        super::reports::remove_reports(writer, task).await?;
+        reports::remove_reports(writer, task).await?;
         self.return_free_pages().await
     }
 

@@ -13,10 +13,12 @@ use crate::{
     proto::Task,
     scheduler::UserInVc,
     store::{
-        TaskSubmission,
         db::entities::task,
-        tasks::{record::TaskRecord, rows},
-        writer::prepared_task::{PreparedTask, SubmissionPrerequisites},
+        rows::{task_record::TaskRecord, tasks},
+        writer::{
+            prepared_task::{PreparedTask, SubmissionPrerequisites},
+            submission::TaskSubmission,
+        },
     },
 };
 
@@ -37,7 +39,7 @@ pub fn initialize_task(
 
     let events = lifecycle::submit(&mut record.task, approval, now);
     event_buffer.append_events(&record, events);
-    let row = rows::new_task_row(&mut record, gpus, now);
+    let row = tasks::new_task_row(&mut record, gpus, now);
     (record, row)
 }
 
@@ -112,8 +114,8 @@ impl WriteBatch {
             .map(|submission| (submission.request_key, submission.request_digest.clone()))
             .unwrap_or_default();
         self.new_task_rows.push(task::Model { request_key, request_digest, ..row });
-        self.new_label_rows.extend(rows::label_rows(&record));
-        self.new_dependency_rows.extend(rows::dependency_rows(&record));
+        self.new_label_rows.extend(tasks::label_rows(&record));
+        self.new_dependency_rows.extend(tasks::dependency_rows(&record));
 
         let entry = BatchTask { stored_version: record.task.version, record, save_action: SaveAction::Nothing };
         &self.tasks.entry(new_task.id).insert_entry(Box::new(entry)).into_mut().record.task

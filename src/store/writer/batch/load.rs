@@ -16,10 +16,9 @@ use crate::{
         tenancy::access::{AddPortAccess, Permit, TaskOperation, TaskOperationAccess},
     },
     store::{
-        artifacts::code,
         db::{entities::task, padded_list::in_padded_list, pool::Transaction},
-        tasks::record::TaskRecordRow,
-        tenancy::{directory::DirectoryCache, quota_usage::load_user_quota_usage},
+        directory_cache::DirectoryCache,
+        rows::{code_uploads, quota_usage::load_user_quota_usage, task_record::TaskRecordRow},
         writer::{prepared_task::SubmissionPrerequisites, task_tree::TaskTree},
     },
 };
@@ -138,7 +137,7 @@ impl WriteBatch {
             uploads.extend(code_ids.iter().map(|code_id| (owner.clone(), code_id.clone())));
         }
         for (owner, code_id) in uploads {
-            if code::find_complete_upload(transaction, &owner, &code_id).await?.is_some() {
+            if code_uploads::find_complete_upload(transaction, &owner, &code_id).await?.is_some() {
                 self.existing_uploads.insert((owner, code_id));
             }
         }

@@ -22,7 +22,10 @@ use jiff::Timestamp;
 use prost::Message;
 use sea_orm::Set;
 
-use super::task_tree::TaskTree;
+use super::{
+    submission::{SweepSubmission, TaskSubmission},
+    task_tree::TaskTree,
+};
 use crate::{
     domain::{
         Error, Result,
@@ -39,13 +42,13 @@ use crate::{
     proto::{Attempt, Event, Reason, Replica, Task, TaskState},
     scheduler::{Preemption, PreemptionVictim, UserInVc},
     store::{
-        ResolvedDependency, SweepSubmission, TaskSubmission,
         db::{
             entities,
             entities::{attempt, event, installation, label, pending_dependency, task},
         },
-        tasks::record::TaskRecord,
-        tenancy::{audit, gpu_usage, quota_usage::UserQuotaUsage},
+        rows::{
+            audit, dependencies::ResolvedDependency, gpu_usage, quota_usage::UserQuotaUsage, task_record::TaskRecord,
+        },
     },
 };
 

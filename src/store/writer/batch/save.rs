@@ -17,7 +17,7 @@ use crate::{
             planner_statistics,
             pool::Transaction,
         },
-        tasks::{dependencies, rows, sweeps},
+        rows::{dependencies, sweeps, tasks},
     },
 };
 
@@ -27,7 +27,7 @@ impl WriteBatch {
         insert_rows(transaction, take(&mut self.admitted_attempts)).await?;
         insert_rows(transaction, take(&mut self.new_gpu_usage_rows)).await?;
         for attempt in take(&mut self.ended_attempts) {
-            rows::save_attempt_outcome(transaction, attempt).await?;
+            tasks::save_attempt_outcome(transaction, attempt).await?;
         }
         for superseded in take(&mut self.superseded_attempts) {
             attempt::Entity::delete_by_id((superseded.task.0, superseded.number)).exec(transaction).await?;
@@ -35,7 +35,7 @@ impl WriteBatch {
 
         // Deletions go first, since a new task may take over a deleted one's request id.
         for entry in self.tasks.values().filter(|entry| entry.save_action == SaveAction::Delete) {
-            rows::delete_task_rows(transaction, entry.record.id.0, entry.record.seq).await?;
+            tasks::delete_task_rows(transaction, entry.record.id.0, entry.record.seq).await?;
         }
         self.save_sweep(transaction).await?;
         execute_statements(transaction, self.take_insert_statements(transaction.get_database_backend())).await?;
@@ -44,7 +44,7 @@ impl WriteBatch {
         for entry in self.tasks.values_mut() {
             if matches!(entry.save_action, SaveAction::Status | SaveAction::StateOnly) {
                 let include_status = entry.save_action == SaveAction::Status;
-                rows::update_task_row(transaction, &mut entry.record, entry.stored_version, include_status).await?;
+                tasks::update_task_row(transaction, &mut entry.record, entry.stored_version, include_status).await?;
             }
         }
         self.save_task_outcomes(transaction).await
@@ -63,7 +63,7 @@ impl WriteBatch {
             ..Default::default()
         };
         if !self.new_task_rows.is_empty() || self.new_sweep.is_some() {
-            let now = rows::unix_nanos(self.now);
+            let now = tasks::unix_nanos(self.now);
             counters.latest_create_nanos = Set(self.installation_row.latest_create_nanos.max(now));
             counters.clock_lag_nanos =
                 Set(self.installation_row.clock_lag_nanos.max(self.installation_row.latest_create_nanos - now));

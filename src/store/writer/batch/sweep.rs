@@ -13,12 +13,12 @@ use super::{EventBuffer, WriteBatch, create};
 use crate::{
     domain::{Error, Result, tenancy::quota::VcQuota},
     store::{
-        SweepSubmission,
         db::{
             bulk_insert::{ROWS_PER_INSERT, insert_rows, insert_statements},
             pool::Transaction,
         },
-        tasks::rows,
+        rows::tasks,
+        writer::submission::SweepSubmission,
     },
 };
 
@@ -46,8 +46,8 @@ impl SweepStatementBuilder {
                 let (record, row) =
                     create::initialize_task(prepared, account, Some(approval), &mut self.event_buffer, self.now);
                 self.charged_gpus += record.charged_gpus().unwrap_or(0);
-                label_rows.extend(rows::label_rows(&record));
-                dependency_rows.extend(rows::dependency_rows(&record));
+                label_rows.extend(tasks::label_rows(&record));
+                dependency_rows.extend(tasks::dependency_rows(&record));
                 task_rows.push(row);
             }
 

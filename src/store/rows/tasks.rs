@@ -6,7 +6,7 @@ use sea_orm::{ColumnTrait, Condition, EntityTrait, QueryFilter, QuerySelect, Set
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-use super::record::{TaskRecord, encode_status};
+use super::task_record::{TaskRecord, encode_status};
 use crate::{
     domain::{Error, Result, base::time, cluster::shape::TaskShape, spec::dependency},
     proto::TaskSpec,

@@ -14,7 +14,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::notifications::{ChangeSignal, SignalOutbox};
+use super::change_signal::{ChangeSignal, SignalOutbox};
 use crate::domain::base::id::TaskId;
 
 /// How often the other servers are told of use that goes on.
@@ -74,7 +74,7 @@ impl ActivityTracker {
     }
 
     /// Tells the other servers, once in each interval, of every task that has an open use. Never returns.
-    pub(super) async fn broadcast_open_uses(&self) {
+    pub async fn broadcast_open_uses(&self) {
         loop {
             tokio::time::sleep(ACTIVITY_BROADCAST_INTERVAL).await;
             for activity in Vec::from_iter(self.by_task.lock().values().filter_map(Weak::upgrade)) {

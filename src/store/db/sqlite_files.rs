@@ -1,0 +1,21 @@
+//! Names the files that belong to a SQLite database: the log database, the lock and the disk reserve.
+
+use std::path::{Path, PathBuf};
+
+use crate::domain::{Error, Result};
+
+pub const LOGS_EXTENSION: &str = "logs.db";
+
+pub fn log_database_path(database: &Path) -> Result<PathBuf> {
+    Ok(resolve_database_path(database).map_err(Error::internal)?.with_extension(LOGS_EXTENSION))
+}
+
+/// Returns the path of a file beside the SQLite database, such as `yard.db.lock` for the extension `lock`.
+pub fn companion_file_path(database: &Path, extension: &str) -> std::io::Result<PathBuf> {
+    Ok(resolve_database_path(database)?.with_added_extension(extension))
+}
+
+/// Follows links, so that one database has one lock and one log file whatever it is called.
+pub fn resolve_database_path(file: &Path) -> std::io::Result<PathBuf> {
+    if file.exists() { file.canonicalize() } else { std::path::absolute(file) }
+}

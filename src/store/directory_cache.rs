@@ -1,0 +1,131 @@
+//! Caches the directory in memory for every permission check to read, and takes the store's write lock.
+//!
+//! Each row of the directory carries the revision of the edit that last changed it, so the cache catches up by reading
+//! the rows above its own revision. The newest revision is in the `installation` row, whose lock is the write lock. So
+//! whoever takes the write lock also gets the newest directory.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use sea_orm::{ColumnTrait, ConnectionTrait, EntityTrait, QueryFilter};
+use tokio::sync::{Mutex, watch};
+
+use super::db::{
+    entities::{directory_entry, installation},
+    pool::Transaction,
+    restore_detector::RestoreDetector,
+};
+use crate::domain::{
+    Result,
+    tenancy::directory::{Directory, DirectoryRow},
+};
+
+/// This server's copy of the directory.
+#[derive(Default)]
+pub struct DirectoryCache {
+    current: watch::Sender<Arc<Directory>>,
+    /// The time from which the last refresh counts, and its outcome. The lock makes concurrent callers share a refresh.
+    last_refresh: Mutex<Option<(Instant, Result<()>)>>,
+    /// Edits queue here, where they can still be cancelled, so that the task writer gets every other turn at the write
+    /// lock.
+    pub edit_lock: Arc<Mutex<()>>,
+    pub restore_detector: RestoreDetector,
+}
+
+impl DirectoryCache {
+    pub fn cached(&self) -> Arc<Directory> {
+        self.current.borrow().clone()
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<Arc<Directory>> {
+        self.current.subscribe()
+    }
+
+    /// Puts `directory` into the cache, unless the cache is already as new. Returns `directory` either way.
+    pub fn publish_if_newer(&self, directory: Directory) -> Arc<Directory> {
+        let directory = Arc::new(directory);
+        self.current.send_if_modified(|current| {
+            let is_newer = directory.revision() > current.revision();
+            if is_newer {
+                *current = directory.clone();
+            }
+            is_newer
+        });
+        directory
+    }
+
+    /// Brings the cache up to date. The last query reads every row that has changed, so the result is the directory of
+    /// one moment.
+    async fn load_changed_rows(&self, connection: &impl ConnectionTrait) -> Result<Arc<Directory>> {
+        let mut directory = Directory::clone(&self.cached());
+        let mut rows = Vec::new();
+        if directory.revision() == 0 {
+            // The first load skips deleted entries. Those deleted before the newest of these rows never need to be
+            // read.
+            rows = directory_entry::Entity::find()
+                .filter(directory_entry::Column::Body.is_not_null())
+                .all(connection)
+                .await?;
+        }
+        let loaded_revision = rows.iter().map(|row| row.revision).fold(directory.revision(), i64::max);
+        rows.extend(
+            directory_entry::Entity::find()
+                .filter(directory_entry::Column::Revision.gt(loaded_revision))
+                .all(connection)
+                .await?,
+        );
+
+        for directory_entry::Model { kind, key, revision, body } in rows {
+            let row = DirectoryRow { kind, key, body };
+            if let Err(error) = directory.apply_row(revision, &row) {
+                tracing::error!(kind = row.kind, key = ?row.key, error, "a stored entry is damaged, so it is left out");
+            }
+        }
+        Ok(self.publish_if_newer(directory))
+    }
+
+    /// Returns the directory, after reading what has changed unless the last refresh began less than `max_age` before
+    /// this call. A failed refresh is remembered too, and counts from its end.
+    pub async fn refresh_if_older_than(
+        &self,
+        connection: &impl ConnectionTrait,
+        max_age: Duration,
+    ) -> Result<Arc<Directory>> {
+        let called_at = Instant::now();
+        let mut last_refresh = self.last_refresh.lock().await;
+        if last_refresh.as_ref().is_none_or(|(since, _)| *since + max_age <= called_at) {
+            let began = Instant::now();
+            tracing::debug!("looking for changes to the directory");
+            let outcome = self.read_installation_and_directory(connection, false).await.map(drop);
+            *last_refresh = Some((if outcome.is_ok() { began } else { Instant::now() }, outcome));
+        }
+
+        match &*last_refresh {
+            Some((_, Err(error))) => Err(error.clone()),
+            _ => Ok(self.cached()),
+        }
+    }
+
+    /// Takes the store's write lock, which is the lock on the `installation` row. Returns that row and the directory,
+    /// and no other transaction can change either until this one ends.
+    pub async fn take_write_lock(&self, transaction: &Transaction) -> Result<(installation::Model, Arc<Directory>)> {
+        self.read_installation_and_directory(transaction, true).await
+    }
+
+    async fn read_installation_and_directory(
+        &self,
+        connection: &impl ConnectionTrait,
+        take_lock: bool,
+    ) -> Result<(installation::Model, Arc<Directory>)> {
+        let installation_row = self.restore_detector.read_installation_row(connection, take_lock).await?;
+        let cached = self.cached();
+        let directory = if cached.revision() == installation_row.revision {
+            cached
+        } else {
+            self.load_changed_rows(connection).await?
+        };
+        Ok((installation_row, directory))
+    }
+}

@@ -1,0 +1,12 @@
+//! These modules build, read and write rows for both the writer and the store's methods. They work on the connection or
+//! transaction that they are given, and commit nothing.
+
+pub(in crate::store) mod audit;
+pub(in crate::store) mod code_uploads;
+pub(in crate::store) mod dependencies;
+pub(in crate::store) mod gpu_usage;
+pub(in crate::store) mod quota_usage;
+pub(in crate::store) mod reports;
+pub(in crate::store) mod sweeps;
+pub(in crate::store) mod task_record;
+pub(in crate::store) mod tasks;

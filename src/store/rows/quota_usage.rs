@@ -1,0 +1,44 @@
+//! Counts the tasks that have not ended, and the GPUs that they charge to their owners.
+
+use sea_orm::{
+    ColumnTrait, ConnectionTrait, EntityTrait, PaginatorTrait, QueryFilter, QuerySelect, Select,
+    sea_query::{Expr, ExprTrait, Func},
+};
+
+use crate::{
+    domain::{
+        Result,
+        tenancy::vc::{Vc, VcId},
+    },
+    store::db::entities::task,
+};
+
+/// What one user has in one virtual cluster. A field is loaded only if the virtual cluster has a limit on it.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct UserQuotaUsage {
+    pub active_tasks: u64,
+    pub charged_gpus: u64,
+}
+
+fn active_tasks_query(vc: VcId) -> Select<task::Entity> {
+    task::Entity::find().select_only().filter(task::Column::Vc.eq(vc.0)).filter(task::Column::Charge.is_not_null())
+}
+
+pub async fn count_active_tasks(connection: &impl ConnectionTrait, vc: VcId) -> Result<u64> {
+    Ok(active_tasks_query(vc).column(task::Column::Vc).count(connection).await?)
+}
+
+/// Counts what `owner` has in `vc`. The limits themselves bound how many index entries this reads.
+pub async fn load_user_quota_usage(connection: &impl ConnectionTrait, vc: &Vc, owner: &str) -> Result<UserQuotaUsage> {
+    let mut usage = UserQuotaUsage::default();
+    let owned = || active_tasks_query(vc.id()).filter(task::Column::Owner.eq(owner));
+    if vc.maximums.active_tasks_per_user.is_some() {
+        usage.active_tasks = owned().column(task::Column::Vc).count(connection).await?;
+    }
+    if vc.quota.gpus_per_user.is_some() {
+        let sum = Expr::from(Func::sum(Expr::col(task::Column::Charge))).cast_as("bigint");
+        let sum = owned().filter(task::Column::Charge.gt(0)).expr(sum).into_tuple::<Option<i64>>().one(connection);
+        usage.charged_gpus = sum.await?.flatten().map_or(0, i64::unsigned_abs);
+    }
+    Ok(usage)
+}

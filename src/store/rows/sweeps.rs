@@ -1,0 +1,84 @@
+//! Finds and converts the row of a sweep, and counts the sweep's jobs as they end.
+
+use jiff::Timestamp;
+use sea_orm::{
+    ColumnTrait, ConnectionTrait, EntityTrait, QueryFilter,
+    sea_query::{Expr, ExprTrait},
+};
+use uuid::Uuid;
+
+use crate::{
+    domain::{
+        Result,
+        base::{id::TaskId, time},
+        tenancy::{access::TaskIdentity, vc::VcId},
+    },
+    proto::{Sweep, TaskKind, TaskState},
+    store::db::{
+        entities::{sweep, sweep::Column},
+        pool::Transaction,
+    },
+};
+
+impl sweep::Model {
+    pub fn to_task_identity(&self) -> TaskIdentity {
+        TaskIdentity { id: TaskId(self.id), kind: TaskKind::Unspecified, owner: self.owner.clone(), vc: VcId(self.vc) }
+    }
+
+    /// Converts the row to a message. The virtual cluster's name is left empty, because the row has only its id.
+    pub fn to_proto(&self) -> Sweep {
+        let Self { max_parallel, count, succeeded, failed, killed, .. } = *self;
+        let create_time = Timestamp::from_millisecond(self.create_time).ok().map(time::to_proto);
+        let id = self.id.to_string();
+        let owner = self.owner.clone();
+        Sweep { id, owner, virtual_cluster: String::new(), create_time, max_parallel, count, succeeded, failed, killed }
+    }
+}
+
+pub async fn find_sweep_by_request_key(
+    connection: &impl ConnectionTrait,
+    key: Option<Uuid>,
+) -> Result<Option<sweep::Model>> {
+    let Some(key) = key else { return Ok(None) };
+    Ok(sweep::Entity::find().filter(ColumnTrait::eq(&Column::RequestKey, key)).one(connection).await?)
+}
+
+/// What one commit adds to a sweep's counts of jobs.
+#[derive(Default)]
+pub struct SweepCountDelta {
+    succeeded: i32,
+    failed: i32,
+    killed: i32,
+    pub deleted: i32,
+}
+
+impl SweepCountDelta {
+    /// Counts a job that this commit has ended (in `end_state`), deleted, or both.
+    pub fn count_job(&mut self, end_state: Option<TaskState>, is_deleted: bool) {
+        self.succeeded += i32::from(end_state == Some(TaskState::Succeeded));
+        self.failed += i32::from(end_state == Some(TaskState::Failed));
+        self.killed += i32::from(end_state == Some(TaskState::Killed));
+        self.deleted += i32::from(is_deleted);
+    }
+}
+
+pub async fn add_to_sweep_counts(transaction: &Transaction, id: Uuid, delta: &SweepCountDelta) -> Result<()> {
+    let columns = [
+        (Column::Succeeded, delta.succeeded),
+        (Column::Failed, delta.failed),
+        (Column::Killed, delta.killed),
+        (Column::Deleted, delta.deleted),
+    ];
+    let mut update = sweep::Entity::update_many().filter(ColumnTrait::eq(&Column::Id, id));
+    for (column, increment) in columns {
+        update = update.col_expr(column, Expr::col(column).add(increment));
+    }
+    Ok(update.exec(transaction).await.map(drop)?)
+}
+
+/// Deletes the sweep's row if all of its jobs have been deleted.
+pub async fn delete_sweep_if_empty(transaction: &Transaction, id: Uuid) -> Result<()> {
+    let is_empty = Expr::col(Column::Deleted).eq(Expr::col(Column::Count));
+    sweep::Entity::delete_many().filter(ColumnTrait::eq(&Column::Id, id)).filter(is_empty).exec(transaction).await?;
+    Ok(())
+}

@@ -1,0 +1,143 @@
+//! The submissions of a task and of a sweep, in the form in which they are queued for the writer.
+
+use std::ops::RangeInclusive;
+
+use jiff::Timestamp;
+use prost::Message;
+use sha2::{Digest, Sha256};
+use uuid::Uuid;
+
+use super::prepared_task::{EncodedPreparedTask, PreparedTask, SubmissionPrerequisites};
+use crate::{
+    domain::{
+        Error, Result,
+        base::{
+            error::{AtField, require},
+            id::TaskId,
+        },
+        quoted,
+        submit::NewTask,
+        tenancy::{access::Permit, audit::AuditEntry},
+    },
+    proto::{TaskKind, TaskSpec},
+    store::{
+        db::{entities::sweep, pool::Transaction},
+        rows::{sweeps::find_sweep_by_request_key, tasks::request_key},
+    },
+};
+
+/// An authorized new task, with what the writer needs to check it and to recognize a repeated request.
+pub struct TaskSubmission {
+    pub(super) permit: Permit<NewTask>,
+    pub(super) prerequisites: SubmissionPrerequisites,
+    request_id: String,
+    pub(super) request_key: Option<Uuid>,
+    pub(super) request_digest: Vec<u8>,
+}
+
+/// Hashes a spec as the client sent it. Repeated requests are compared by this digest, so a change of templates or
+/// defaults does not make them differ.
+pub(in crate::store) fn digest_spec(kind: TaskKind, sent_spec: &TaskSpec) -> Vec<u8> {
+    Sha256::new_with_prefix(kind.as_str_name()).chain_update(sent_spec.encode_to_vec()).finalize().to_vec()
+}
+
+impl TaskSubmission {
+    /// Prepares a submission. An empty `request_id` means that the request has none.
+    pub fn new(permit: Permit<NewTask>, request_id: &str, sent_spec: &TaskSpec) -> Self {
+        let request_key = request_key(permit.user(), request_id);
+        let request_digest = request_key.map(|_| digest_spec(permit.subject().kind, sent_spec)).unwrap_or_default();
+        Self {
+            prerequisites: SubmissionPrerequisites::for_task(&permit),
+            permit,
+            request_id: request_id.to_owned(),
+            request_key,
+            request_digest,
+        }
+    }
+
+    /// Returns the error for a request id that was used with another spec. It does not name the earlier task, which its
+    /// owner may no longer be allowed to see.
+    pub(super) fn request_id_conflict(&self) -> Error {
+        let request = quoted(&self.request_id);
+        Error::AlreadyExists(format!("request_id {request} has made a task from another spec; use a new one"))
+    }
+}
+
+/// The authorized jobs of a new sweep. They all have one owner and one virtual cluster.
+pub struct SweepSubmission {
+    pub(super) id: TaskId,
+    first_job: Permit<NewTask>,
+    pub(super) jobs: Vec<EncodedPreparedTask>,
+    pub(super) prerequisites: SubmissionPrerequisites,
+    request_key: Option<Uuid>,
+    request_digest: Vec<u8>,
+}
+
+/// Hashes the specs as the client sent them, to recognize a repeated request.
+pub(in crate::store) fn digest_specs(sent_specs: &[TaskSpec]) -> Vec<u8> {
+    sent_specs
+        .iter()
+        .fold(Sha256::new(), |hash, spec| hash.chain_update(spec.encode_length_delimited_to_vec()))
+        .finalize()
+        .to_vec()
+}
+
+impl SweepSubmission {
+    /// Starts a submission with its first job. An empty `request_id` means that the request has none.
+    pub fn new(id: TaskId, first_job: Permit<NewTask>, request_id: &str, sent_specs: &[TaskSpec]) -> Self {
+        let jobs = vec![PreparedTask::from_new_task(first_job.user(), first_job.subject()).encode()];
+        let prerequisites = SubmissionPrerequisites::for_task(&first_job);
+        let request_key = request_key(first_job.user(), request_id);
+        Self { id, first_job, jobs, prerequisites, request_key, request_digest: digest_specs(sent_specs) }
+    }
+
+    /// Adds a job. Fails if it is in another virtual cluster than the first job.
+    pub fn add_job(&mut self, job: &Permit<NewTask>) -> Result<()> {
+        let new_task = job.subject();
+        let sweep_vc = &self.prerequisites.vc_name;
+        let job_vc = new_task.spec.message().virtual_cluster();
+        let problem = || format!("a sweep is in one virtual cluster, not in {sweep_vc} and {job_vc}");
+        require(new_task.demand.vc == self.prerequisites.account.0, problem).at_field("specs")?;
+
+        self.prerequisites.add_task(new_task);
+        self.jobs.push(PreparedTask::from_new_task(job.user(), new_task).encode());
+        Ok(())
+    }
+
+    pub fn first_job(&self) -> &Permit<NewTask> {
+        &self.first_job
+    }
+
+    pub fn job_count(&self) -> i32 {
+        self.jobs.len() as i32
+    }
+
+    pub(super) fn audit_entry(&self) -> AuditEntry {
+        self.first_job.audit_entry(format!("sweep {}, of {} jobs", self.id, self.job_count()))
+    }
+
+    pub(super) async fn is_repeated_request(&self, transaction: &Transaction) -> Result<bool> {
+        Ok(find_sweep_by_request_key(transaction, self.request_key).await?.is_some())
+    }
+
+    /// Builds the sweep's row. `seqs` are the numbers of the events that creating its jobs made.
+    pub(super) fn to_row(&self, seqs: RangeInclusive<i64>, now: Timestamp) -> sweep::Model {
+        let (vc, _) = &self.prerequisites.account;
+        sweep::Model {
+            id: self.id.0,
+            vc: vc.0,
+            owner: self.first_job.user().to_owned(),
+            request_key: self.request_key,
+            create_time: now.as_millisecond(),
+            first_seq: *seqs.start(),
+            last_seq: *seqs.end(),
+            max_parallel: self.first_job.subject().spec.message().max_parallel(),
+            count: self.job_count(),
+            succeeded: 0,
+            failed: 0,
+            killed: 0,
+            deleted: 0,
+            request_digest: self.request_digest.clone(),
+        }
+    }
+}
