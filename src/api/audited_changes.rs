@@ -26,7 +26,7 @@ fn check_kill_request(request: &KillTasksRequest) -> Result<()> {
     let KillTasksRequest { ids, sweep_id, owner, virtual_cluster } = request;
     let selectors = [!ids.is_empty(), !sweep_id.is_empty(), !owner.is_empty()];
     let has_one_selector = selectors.into_iter().filter(|is_set| *is_set).count() == 1;
-    let problem = || format!("give from 1 to {MAX_TASKS_PER_REQUEST}, or else a sweep_id or an owner");
+    let problem = || format!("give from 1 to {MAX_TASKS_PER_REQUEST} task ids, or else a sweep_id or an owner");
     require(has_one_selector && ids.len() <= MAX_TASKS_PER_REQUEST, problem).at_field("ids")?;
     require(virtual_cluster.is_empty() || !owner.is_empty(), || "needs an owner".into()).at_field("virtual_cluster")
 }
@@ -143,7 +143,7 @@ impl Api {
         requested: Vec<TaskPriority>,
     ) -> Result<Vec<TaskPriority>> {
         let audit_entry = caller.audit_entry(format!("{} tasks", requested.len()));
-        let problem = || format!("give from 1 to {MAX_TASKS_PER_REQUEST}");
+        let problem = || format!("give from 1 to {MAX_TASKS_PER_REQUEST} priorities");
         let count_check =
             require((1..=MAX_TASKS_PER_REQUEST).contains(&requested.len()), problem).at_field("priorities");
         self.audit_if_refused(audit_entry.clone(), count_check).await?;

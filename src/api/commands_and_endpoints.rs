@@ -26,7 +26,7 @@ impl Api {
         let added = async {
             let permit = caller.authorize_add_command(&job)?;
             require(job.kind == TaskKind::Job, || {
-                format!("it is a {}, and only a job takes added commands", job.kind.as_str())
+                format!("the task is a {}, and only a job takes added commands", job.kind.as_str())
             })
             .at_field("id")?;
             check_command(&command).at_field("command")?;
@@ -67,7 +67,7 @@ impl Api {
 
         let stored = task.ports().into_iter().enumerate().find(|(_, stored_port)| stored_port.name == port.name);
         let (port_index, port) =
-            stored.ok_or_else(|| Error::internal("a port that was added is not among the task's"))?;
+            stored.ok_or_else(|| Error::internal("a port that was added is not among the task's ports"))?;
         self.gateway.describe_endpoint(&task, port_index, &port).await
     }
 

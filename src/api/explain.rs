@@ -82,7 +82,7 @@ impl Api {
             Some(mut answers) => answers.pop()?.map(|answer| with_visible_blockers(caller, answer)),
             None => Some(summary_only_explanation(
                 Wait::Change,
-                "The server has not heard of the cluster's nodes yet. If that lasts, tell an admin.",
+                "The server has not received the list of the cluster's nodes yet. If this continues, tell an admin.",
             )),
         }
     }
@@ -157,7 +157,7 @@ impl Api {
         let explanation = match vc.quota.decide_approval(caller.user(), charged, new_task.demand.charged_gpus()) {
             _ if !task.awaited.is_empty() => Some(summary_only_explanation(
                 Wait::OutsideQueue,
-                "It would first wait for what `after` names, and fail if a success that it needs does not come.",
+                "It would first wait for what `after` names, and fail if a dependency that must succeed does not.",
             )),
             Approval::Needed(approval_reason) => {
                 Some(self.explain_unapproved_task(caller, &task, new_task.demand.clone(), approval_reason).await)

@@ -29,12 +29,16 @@ impl Api {
         caller: &Caller,
         request: ListMetricsRequest,
     ) -> Result<ListMetricsResponse> {
-        let bad_token =
-            || Error::invalid("page_token", "it did not come from this call; pass the value from its last reply");
+        let bad_token = || {
+            Error::invalid(
+                "page_token",
+                "the token did not come from this call; pass next_page_token from the previous reply",
+            )
+        };
         let cursor = parse_metric_page_token(&request.page_token).ok_or_else(bad_token)?;
         let max_rows = self.effective_page_size(request.page_size)?;
         require(request.names.len() <= MAX_METRIC_NAMES, || {
-            format!("there are more than the limit of {MAX_METRIC_NAMES}")
+            format!("there are more than the limit of {MAX_METRIC_NAMES} metric names")
         })
         .at_field("names")?;
         let max_points =

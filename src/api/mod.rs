@@ -94,14 +94,18 @@ type RpcResult<T> = Result<Response<T>, Status>;
 fn caller_and_message<T: prost::Name>(request: Request<T>) -> Result<(Caller, T), Error> {
     let (_, mut extensions, message) = request.into_parts();
     let mut caller_watch: CallerWatch =
-        extensions.remove().ok_or_else(|| Error::internal("a request passed no authentication"))?;
+        extensions.remove().ok_or_else(|| Error::internal("a request reached its handler without authentication"))?;
     let rpc_name = T::NAME.trim_end_matches("Request");
     Ok((caller_watch.current_caller()?.clone().with_rpc_name(rpc_name), message))
 }
 
 /// Returns the account that the reply's output is charged to.
 fn output_account<T>(request: &Request<T>) -> Result<OutputAccount, Error> {
-    request.extensions().get().cloned().ok_or_else(|| Error::internal("a request passed no authentication"))
+    request
+        .extensions()
+        .get()
+        .cloned()
+        .ok_or_else(|| Error::internal("a request reached its handler without authentication"))
 }
 
 fn ok_response<T>(message: T) -> RpcResult<T> {

@@ -20,7 +20,7 @@ impl Api {
         page_token: &str,
     ) -> Result<(Vec<E>, String)> {
         let max_rows = self.effective_page_size(page_size)?;
-        let problem = "it did not come from this call; pass the value from its last reply";
+        let problem = "the token did not come from this call; pass next_page_token from the previous reply";
         let after_key = hex::decode(page_token).map_err(|_| Error::invalid("page_token", problem))?;
 
         let mut page = Vec::<E>::new();

@@ -172,7 +172,7 @@ impl Api {
             } else {
                 "Put it on a mount, or have an admin give the virtual cluster a home storage"
             };
-            let problem = format!("{} is on no storage, so it would not last. {remedy}", quoted(&folder));
+            let problem = format!("{} is on no storage, so the checkpoints would be lost. {remedy}", quoted(&folder));
             return Err(Error::invalid("spec.checkpoint_dir", problem));
         }
 
@@ -190,7 +190,7 @@ impl Api {
     pub(super) fn check_spec_size(&self, spec: &TaskSpec) -> Result<(), String> {
         let size = spec.encoded_len() as u64;
         let limit = self.limits.spec_size;
-        require(size <= limit, || format!("it has {size} bytes, more than the limit of {}", format_bytes(limit)))
+        require(size <= limit, || format!("the spec has {size} bytes, more than the limit of {}", format_bytes(limit)))
     }
 }
 

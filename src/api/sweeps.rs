@@ -63,8 +63,10 @@ impl Api {
     async fn validate_sweep_specs(&self, caller: &Caller, specs: &[TaskSpec]) -> Result<Vec<UnexpandedSweepSpec>> {
         let max_specs = self.limits.specs_per_batch;
         let max_jobs = self.limits.jobs_per_sweep;
-        require((1..=max_specs).contains(&(specs.len() as u64)), || format!("give from 1 to the limit of {max_specs}"))
-            .at_field("specs")?;
+        require((1..=max_specs).contains(&(specs.len() as u64)), || {
+            format!("give from 1 to the limit of {max_specs} specs")
+        })
+        .at_field("specs")?;
 
         let max_parallel = specs.iter().find_map(|spec| spec.max_parallel);
         let mut parts = Vec::new();
@@ -74,11 +76,11 @@ impl Api {
             let part = async {
                 self.check_spec_size(submitted_spec).at_field("spec")?;
                 require(submitted_spec.max_parallel.is_none() || submitted_spec.max_parallel == max_parallel, || {
-                    "differs from an earlier spec's".into()
+                    "differs from an earlier spec's value; a sweep has only one".into()
                 })
                 .at_field("max_parallel")?;
                 require(submitted_spec.tensorboard.is_none(), || {
-                    "the jobs of a sweep have none of their own; start one for the sweep".into()
+                    "the jobs of a sweep cannot have their own TensorBoards; start one for the sweep".into()
                 })
                 .at_field("tensorboard")?;
 
@@ -292,8 +294,11 @@ impl Api {
             let permit = self.access.authorize_sweep_read(caller, &field, id).await?;
             let count = self.store.get_sweep(&permit).await?.count as usize;
             let limit = MAX_TENSORBOARD_SOURCES;
-            let too_many =
-                || format!("its {count} jobs pass the limit of {limit} sources; name some of them, or their folder");
+            let too_many = || {
+                format!(
+                    "the sweep's jobs ({count}) pass the limit of {limit} sources; name some of them, or their folder"
+                )
+            };
             require(tensorboard.sources.len() + count <= limit, too_many).at_field(&field)?;
 
             let (mut jobs, mut before) = self.sweep_jobs_page(caller, *permit.subject(), None).await?;
@@ -302,8 +307,10 @@ impl Api {
                 jobs.extend(page);
                 before = next_cursor;
             }
-            require(jobs.iter().any(|job| !job.log_folders.is_empty()), || "none of its jobs has a log_dir".into())
-                .at_field(&field)?;
+            require(jobs.iter().any(|job| !job.log_folders.is_empty()), || {
+                "none of the sweep's jobs has a log_dir".into()
+            })
+            .at_field(&field)?;
             jobs.retain(Task::has_logs_to_show);
             if jobs.is_empty() {
                 return Err(Error::refused(format!("no job of sweep {} has run, so it has no logs", permit.subject())));

@@ -97,6 +97,6 @@ pub fn parse_timestamp(time: Option<prost_types::Timestamp>) -> Result<Option<Ti
 
 /// Checks an attempt number from a request. Returns `None` for 0, which means that the request left the number out.
 pub fn parse_attempt_number(number: i32) -> Result<Option<i32>, String> {
-    require(number >= 0, || format!("{number} is no attempt; they count from 1"))?;
+    require(number >= 0, || format!("{number} is not an attempt number; attempts count from 1"))?;
     Ok((number > 0).then_some(number))
 }

@@ -73,8 +73,8 @@ impl IdentitySettings {
     /// Checks the settings. `has_tls_without_client_cert` says that the server speaks TLS and accepts clients that have
     /// no certificate.
     pub fn validate(&self, has_tls_without_client_cert: bool) -> Result<()> {
-        let problem = "a sidecar passes TLS through, and with it a forged header; leave `tls` out, and the mesh \
-                   encrypts, or set tls.require_client_cert";
+        let problem = "a sidecar passes TLS through, so a client could forge the identity header; leave `tls` \
+                   out and let the mesh encrypt, or set tls.require_client_cert";
         require(self.mesh.is_none() || !has_tls_without_client_cert, || problem.into()).at_field("mesh")?;
 
         for (index, provider) in self.oidc.iter().enumerate() {
@@ -117,7 +117,7 @@ impl ConnectionPeer {
 /// Takes a client's name from its certificate: the first URI, or else the first DNS name, or else the common name.
 fn identity_from_certificate(der: &[u8]) -> Result<ExternalIdentity> {
     let (_, certificate) =
-        parse_x509_certificate(der).map_err(|_| Error::Unauthenticated("cannot read that certificate"))?;
+        parse_x509_certificate(der).map_err(|_| Error::Unauthenticated("cannot read the client certificate"))?;
 
     let alternative_names = certificate.subject_alternative_name().ok().flatten();
     let names = || alternative_names.iter().flat_map(|names| &names.value.general_names);

@@ -86,7 +86,7 @@ impl OidcSettings {
         require(!self.audience.is_empty(), || "give the client id that tokens are issued for".into())
             .at_field("audience")?;
 
-        let duplicate = || "is that of an earlier provider".into();
+        let duplicate = || "is already used by an earlier provider".into();
         require(earlier.iter().all(|other| other.name != self.name), duplicate).at_field("name")?;
         require(earlier.iter().all(|other| other.issuer != self.issuer), duplicate).at_field("issuer")
     }
@@ -237,7 +237,7 @@ impl OidcProvider {
         let discovery_url = format!("{}/.well-known/openid-configuration", self.issuer().trim_end_matches('/'));
         let discovery: DiscoveryDocument = self.get_json(&discovery_url).await?;
         require(discovery.issuer == self.issuer(), || {
-            format!("it calls itself {:?}; use that as `issuer`", discovery.issuer)
+            format!("the provider calls itself {:?}; use that as `issuer`", discovery.issuer)
         })?;
 
         let keys = self.get_json::<JsonWebKeySet>(&discovery.jwks_uri).await?.keys.into_iter();

@@ -99,7 +99,11 @@ impl OutputLedger {
                 break;
             }
             let reply = &mut self.replies[key];
-            tracing::debug!(user = reply.user, bytes = reply.bytes, "resetting a reply for limits.buffered_output");
+            tracing::debug!(
+                user = reply.user,
+                bytes = reply.bytes,
+                "resetting a reply to stay within limits.buffered_output"
+            );
             self.total_bytes -= std::mem::take(&mut reply.bytes);
             reply.reset.0.cancel();
         }

@@ -49,10 +49,10 @@ pub enum LauncherKind {
 
 #[derive(Default, clap::Args)]
 pub struct DatabaseFlags {
-    /// The folder for the admin's token, SQLite and local tasks [default: marshalyard in your data folder]
+    /// The folder for the admin's token, the SQLite database and local tasks [default: marshalyard in your data folder]
     #[arg(long, value_name = "DIR")]
     pub data_dir: Option<PathBuf>,
-    /// postgres://USER:PASSWORD@HOST/DATABASE [default: SQLite in the data folder]
+    /// The database, as postgres://USER:PASSWORD@HOST/DATABASE [default: SQLite in the data folder]
     #[arg(long, value_name = "URL", env = "YARD_DATABASE_URL", hide_env_values = true)]
     pub database_url: Option<String>,
     /// A YAML or JSON configuration file; flags override it
@@ -62,7 +62,7 @@ pub struct DatabaseFlags {
 
 #[derive(Default, clap::Args)]
 pub struct ServeFlags {
-    /// Where to listen [default: 127.0.0.1:50051]
+    /// The address to listen on [default: 127.0.0.1:50051]
     #[arg(long, value_name = "HOST:PORT")]
     pub listen: Option<String>,
     #[command(flatten)]
@@ -70,13 +70,13 @@ pub struct ServeFlags {
     /// What runs the tasks [default: local]
     #[arg(long)]
     pub launcher: Option<LauncherKind>,
-    /// The Kubernetes namespace for pods [default: that of the kubeconfig's context]
+    /// The Kubernetes namespace for pods [default: the namespace of the kubeconfig's context]
     #[arg(long, value_name = "NS")]
     pub namespace: Option<String>,
     /// How many of this machine's GPUs the local launcher hands out [default: 0]
     #[arg(long, value_name = "N")]
     pub local_gpus: Option<u16>,
-    /// Accept that with the local launcher, anyone who reaches --listen with a token runs programs on this machine
+    /// Let the local launcher listen beyond loopback, although anyone with a token can run programs on this machine
     #[arg(long)]
     pub allow_remote_without_isolation: bool,
 }
@@ -271,7 +271,7 @@ impl ServerSettings {
         let address = resolve_listen_address(listen).at_field(config_key)?;
         if self.launcher == LauncherKind::Local && !address.ip().is_loopback() && !self.allow_remote_without_isolation {
             let problem = format!(
-                "{address} is not a loopback address, and with the local launcher whoever has a token runs programs on \
+                "{address} is not a loopback address, and with the local launcher anyone with a token runs programs on \
                  this machine and its network. Listen on 127.0.0.1, or accept that with --allow-remote-without-isolation"
             );
             return Err(Error::invalid(config_key, problem));

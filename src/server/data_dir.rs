@@ -22,7 +22,7 @@ pub fn file_error(path: &Path) -> impl Fn(io::Error) -> Error {
 /// Creates a data folder that only the server's user can open, because specs and logs can hold secrets.
 pub fn create_private_folder(folder: &Path) -> Result<()> {
     private_file::make_folder(folder)
-        .map_err(|error| format!("cannot make {} a folder: {error}", folder.display()))
+        .map_err(|error| format!("cannot create the folder {}: {error}", folder.display()))
         .at_field("data_dir")
 }
 

@@ -187,8 +187,9 @@ async fn enforce_deadline(State(max_timeout): State<Duration>, request: Request,
     // client the right code.
     let limit =
         requested.map_or(max_timeout, |requested| requested.saturating_sub(Duration::from_millis(2)).min(max_timeout));
-    let deadline_exceeded =
-        |_| Status::deadline_exceeded("the call ran out of time; what it asked for may still happen").into_http();
+    let deadline_exceeded = |_| {
+        Status::deadline_exceeded("the call ran out of time; the requested change may still take effect").into_http()
+    };
     timeout(limit, next.run(request)).await.unwrap_or_else(deadline_exceeded)
 }
 

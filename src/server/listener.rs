@@ -30,7 +30,7 @@ use crate::{
     gateway::Gateway,
 };
 
-const NO_PAGE_MESSAGE: &str = "Marshalyard: this host has no pages. `yard open ID` leads to a task's.\n";
+const NO_PAGE_MESSAGE: &str = "Marshalyard: this host has no pages. `yard open ID` opens a task's page.\n";
 
 const TOO_MANY_CONNECTIONS_MESSAGE: &str =
     "the server has as many connections as limits.connections and its limit on open files allow; call again";
@@ -170,7 +170,7 @@ impl PortListener {
                     });
                 }
                 Ok(socket) if refusals.len() < MAX_REFUSED_CONNECTIONS => {
-                    tracing::debug!("refusing a connection past the limit");
+                    tracing::debug!("refusing a connection: too many are open");
                     let connection = self.transport.clone().serve_connection(
                         socket,
                         ListenerService::TooManyConnections,
@@ -178,7 +178,7 @@ impl PortListener {
                     );
                     refusals.spawn(timeout(REFUSED_CONNECTION_TIMEOUT, run_until_reply_reset(connection)));
                 }
-                Ok(_) => tracing::debug!("closing a connection past the limit"),
+                Ok(_) => tracing::debug!("closing a connection: too many are open"),
                 Err(error) => {
                     // The process has most likely run out of file descriptors.
                     tracing::warn!(%error, "cannot accept a connection");

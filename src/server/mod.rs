@@ -68,7 +68,7 @@ impl Server {
         loop {
             match Self::try_start(config, previous_mark).await {
                 Err(Error::Restored) => {
-                    tracing::info!("another server has dealt with the restore meanwhile, so this one starts again");
+                    tracing::info!("another server has already handled the restore, so this server starts again");
                 }
                 started => return started,
             }
@@ -211,12 +211,12 @@ pub async fn serve(config: &ServerSettings) -> Result<()> {
             ended = &mut server.control_loops_task => return ended.map_err(Error::internal),
             previous_mark = server.store.wait_for_restore() => previous_mark,
         };
-        tracing::warn!("the database has gone back in time, so the server starts again");
+        tracing::warn!("the database was restored to an earlier state, so the server starts again");
         server.stop().await;
         server = Server::start_with_high_water_mark(config, previous_mark).await?;
     }
 
-    tracing::info!("shutting down; tasks run on, and the next start adopts them");
+    tracing::info!("shutting down; tasks keep running, and the next start adopts them");
     server.stop().await;
     telemetry.stop().await;
     Ok(())

@@ -46,8 +46,10 @@ pub async fn bootstrap_admin_token(config: &ServerSettings, store: &Store) -> Re
     let saved_token = data_dir::read_admin_token(&token_file)?;
     let directory = store.directory().await?;
     if saved_token.is_none() && config.admin_token_file.is_some() {
-        let problem =
-            format!("there is no {}; put a token there, or leave the key out to get one", token_file.display());
+        let problem = format!(
+            "there is no {}; put a token there, or leave this setting out to have a token created",
+            token_file.display()
+        );
         return Err(Error::invalid("admin_token_file", problem));
     }
 

@@ -65,14 +65,14 @@ fn parse_certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>, String>
 /// loops even while no client can connect.
 fn check_server_certificate(der: &[u8]) -> Result<(), String> {
     let (_, certificate) =
-        parse_x509_certificate(der).map_err(|error| format!("its first certificate is damaged: {error}"))?;
+        parse_x509_certificate(der).map_err(|error| format!("the file's first certificate is damaged: {error}"))?;
     let validity = certificate.validity();
     if !validity.is_valid() {
         let from = validity.not_before;
         let until = validity.not_after;
         tracing::warn!(%from, %until, "tls.cert_file is not valid now, so clients will refuse it; renew it");
     }
-    let advice = "its first certificate is not X.509 version 3; issue it with a subjectAltName";
+    let advice = "the file's first certificate is not X.509 version 3; issue it with a subjectAltName";
     require(certificate.version() == X509Version::V3, || advice.into())
 }
 
@@ -126,8 +126,9 @@ impl ServerTlsSettings {
         let config =
             ServerConfig::builder_with_provider(crypto_provider().into()).with_safe_default_protocol_versions();
         let config = config.map_err(Error::internal)?.with_client_cert_verifier(verifier).with_single_cert(chain, key);
-        let mut config =
-            config.map_err(|error| format!("it does not go with tls.cert_file: {error}")).at_field("tls.key_file")?;
+        let mut config = config
+            .map_err(|error| format!("the key does not go with tls.cert_file: {error}"))
+            .at_field("tls.key_file")?;
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
         Ok(Arc::new(config).into())
     }
@@ -168,10 +169,10 @@ impl ReloadingTlsAcceptor {
                     contents.as_ref().map_err(Error::clone).and_then(|contents| self.settings.build_acceptor(contents));
                 match reloaded {
                     Ok(acceptor) => {
-                        tracing::info!("the TLS files have changed, and are in use");
+                        tracing::info!("the TLS files have changed, and the new files are in use");
                         loaded.acceptor = acceptor;
                     }
-                    Err(error) => tracing::warn!(%error, "the TLS files are unusable; going on with the earlier ones"),
+                    Err(error) => tracing::warn!(%error, "the TLS files are unusable; still using the earlier ones"),
                 }
             }
             loaded.last_contents = contents;

@@ -51,7 +51,8 @@ impl JobService for JobApi {
     async fn report_progress(&self, request: Request<ReportProgressRequest>) -> RpcResult<ReportProgressResponse> {
         let (_, extensions, request) = request.into_parts();
         // The caller is a replica, which the middleware has authenticated by its report token.
-        let replica = extensions.get().ok_or_else(|| Error::internal("a request passed no authentication"))?;
+        let replica =
+            extensions.get().ok_or_else(|| Error::internal("a request reached its handler without authentication"))?;
         self.0.store.report_progress(replica, request.report.unwrap_or_default()).await?;
         ok_response(ReportProgressResponse {})
     }

@@ -31,7 +31,7 @@ const CHUNK_BYTES: usize = 1 << 20;
 async fn next_upload_message(messages: &mut Streaming<UploadCodeRequest>) -> Result<Option<UploadCodeRequest>> {
     let message = timeout(UPLOAD_IDLE_TIMEOUT, messages.message())
         .await
-        .map_err(|_| Error::invalid("data", "none came for a minute; upload it again"))?;
+        .map_err(|_| Error::invalid("data", "no data came for a minute; upload the code again"))?;
     message.map_err(|status| Error::invalid("data", format!("a message could not be read: {}", status.message())))
 }
 
@@ -108,7 +108,8 @@ async fn receive_and_store_code(
     }
     file.flush().await.map_err(file_error)?;
     let id = code::code_id_from_hash(&hash.finalize());
-    require(first.id.is_empty() || first.id == id, || format!("the data that came is {id}")).at_field("id")?;
+    require(first.id.is_empty() || first.id == id, || format!("does not match the uploaded data, whose id is {id}"))
+        .at_field("id")?;
 
     let mut file = file.into_std().await;
     let max_unpacked_size = api.limits.code_size_unpacked;

@@ -63,7 +63,7 @@ pub async fn watch_events(
     let mut cursor = requested_cursor.unwrap_or(if request.skip_history { last_seq } else { 0 });
     if cursor > last_seq {
         return Err(Error::OutOfRange(format!(
-            "cursor {cursor} is not in this server's event log; start again without one"
+            "cursor {cursor} is not in this server's event log; start again without a cursor"
         )));
     }
 
@@ -90,7 +90,7 @@ pub async fn watch_events(
             let may_have_gap = scanned < expired_up_to;
             allows_gaps &= may_have_gap;
             if may_have_gap && !allows_gaps {
-                Err(Error::OutOfRange(format!("events after cursor {cursor} have expired; start again without one")))?;
+                Err(Error::OutOfRange(format!("events after cursor {cursor} have expired; start again without a cursor")))?;
             }
             let format_cursor = |cursor: i64| {
                 let suffix = if allows_gaps && cursor < expired_up_to { GAPS_ALLOWED_CURSOR_SUFFIX } else { "" };

@@ -64,7 +64,7 @@ impl SessionRequest for TunnelRequest {
     fn target(&self) -> Result<Option<SessionTarget>> {
         match (self.ssh, u16::try_from(self.port)) {
             (true, Ok(0)) => Ok(None),
-            (true, _) => Err(Error::invalid("port", "goes without `ssh`")),
+            (true, _) => Err(Error::invalid("port", "cannot be set together with `ssh`")),
             (false, Ok(port @ 1..)) => Ok(Some(SessionTarget::Port(port))),
             (false, _) => Err(Error::invalid("port", "must be from 1 to 65535")),
         }

@@ -61,7 +61,7 @@ pub async fn stream_logs(
     let mut cursor = match (requested_cursor, request.tail) {
         (Some(cursor), _) if cursor > log_end => {
             return Err(Error::OutOfRange(format!(
-                "cursor {cursor} is not in this task's log; start again without one"
+                "cursor {cursor} is not in this task's log; start again without a cursor"
             )));
         }
         (Some(cursor), _) => cursor,

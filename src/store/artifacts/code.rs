@@ -84,7 +84,7 @@ impl Store {
         let used = used.one(&transaction).await?.flatten().unwrap_or(0).unsigned_abs();
         if used + size > max_total_bytes {
             return Err(Error::ResourceExhausted(format!(
-                "your uploads have {used} bytes, and {size} more would pass the limit of {}; unused ones expire",
+                "your uploads have {used} bytes, and {size} more would pass the limit of {}; unused uploads expire",
                 format_bytes(max_total_bytes)
             )));
         }

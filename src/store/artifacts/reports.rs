@@ -81,7 +81,7 @@ impl ReportAccumulator {
         let requested_reduction = |name: &String| report.reduce.get(name).and_then(|text| Reduction::parse(text).ok());
         let new_name_count = report.metrics.keys().filter(|name| !self.series.contains_key(*name)).count();
         require(self.series.len() + new_name_count <= MAX_METRIC_NAMES, || {
-            format!("a report was refused: a job has at most {MAX_METRIC_NAMES} names")
+            format!("a report was refused: a job has at most {MAX_METRIC_NAMES} metric names")
         })?;
         for series in report.metrics.keys().filter_map(|name| self.series.get(name)) {
             let name = quoted(&series.name);
@@ -92,7 +92,7 @@ impl ReportAccumulator {
             // An attempt's first report may make room, by replacing the points of earlier attempts.
             let has_room = series.points < MAX_POINTS_PER_SERIES || !self.last_steps.contains_key(&series.name);
             require(has_room, || {
-                format!("a report was refused: {name} has the limit of {MAX_POINTS_PER_SERIES} points")
+                format!("a report was refused: {name} has reached the limit of {MAX_POINTS_PER_SERIES} points")
             })?;
         }
 
@@ -300,7 +300,7 @@ impl Store {
         match self.load_task(id).await {
             Ok(task) if task.is_live_attempt(attempt) => {}
             Ok(_) | Err(Error::NotFound(_)) => {
-                return Err(Error::Unauthenticated("the attempt of that token has ended"));
+                return Err(Error::Unauthenticated("the attempt that this token belongs to has ended"));
             }
             Err(error) => return Err(error),
         }

@@ -102,7 +102,7 @@ impl Database {
                 Error::Internal(format!("cannot open {}: {cause}. If it is damaged, restore a backup", file.display()))
             }
             (Self::Sqlite(file), Error::DiskFull(_)) => Error::Internal(format!(
-                "cannot open {}: its disk is full, and so is the server's reserve. Free a few MiB there",
+                "cannot open {}: its disk is full, and the server's reserved space is used up. Free a few MiB there",
                 file.display()
             )),
             (_, error) => error,

@@ -23,7 +23,7 @@ pub async fn analyze_on_request(notifications: &StoreNotifications, connection: 
     loop {
         notifications.analyze_requests.notified().await;
         if let Err(error) = connection.execute_unprepared("ANALYZE (SKIP_LOCKED) tasks, events").await {
-            tracing::warn!(%error, "cannot analyze the tables, so that is left to autovacuum");
+            tracing::warn!(%error, "cannot update the tables' statistics; autovacuum will update them later");
         }
     }
 }

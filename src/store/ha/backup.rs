@@ -65,7 +65,7 @@ impl Database {
     /// Copies the database to the SQLite file `to`, which must not exist. The copy is not migrated.
     pub async fn back_up(&self, to: &Path) -> Result<()> {
         let Self::Sqlite(from) = self else {
-            return Err(Error::refused("this is for SQLite; back PostgreSQL up with pg_dump"));
+            return Err(Error::refused("this command backs up only SQLite; back PostgreSQL up with pg_dump"));
         };
         let failed = |error: sqlx::Error| Error::internal(format!("cannot back {} up: {error}", from.display()));
         let logs = log_database_path(from)?;

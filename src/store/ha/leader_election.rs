@@ -121,7 +121,7 @@ impl LeaderElection {
                     term: Some(LeaderTerm(1)),
                 });
                 let failed =
-                    |error| Error::internal(format!("cannot keep a reserve beside {}: {error}", file.display()));
+                    |error| Error::internal(format!("cannot reserve disk space beside {}: {error}", file.display()));
                 let disk_reserve = Some(Arc::new(DiskReserve::open(file).map_err(failed)?));
                 Ok(Self {
                     pool_context: ServerPoolContext { server_id, connection_resetter, disk_reserve },
@@ -172,7 +172,9 @@ async fn lock_sqlite_database(database: &Path) -> Result<File> {
         }
     }
     let file = database.display();
-    Err(Error::AlreadyExists(format!("another server is using {file}; stop it, or give this one its own --data-dir")))
+    Err(Error::AlreadyExists(format!(
+        "another server is using {file}; stop it, or give this server its own --data-dir"
+    )))
 }
 
 /// Keeps a server's session with PostgreSQL alive, and runs the election on it.
@@ -198,7 +200,7 @@ async fn query_connected_servers(session: &mut PgConnection) -> sqlx::Result<Vec
 /// Fails on a standby, and on a primary that a failover has made read-only. The server then opens a new session.
 async fn check_writable(session: &mut PgConnection) -> sqlx::Result<()> {
     if sqlx::query_scalar(SELECT_IS_READ_ONLY).fetch_one(session).await? {
-        return Err(sqlx::Error::Configuration("the server is read-only; name the primary".into()));
+        return Err(sqlx::Error::Configuration("the server is read-only; give the primary's address".into()));
     }
     Ok(())
 }
@@ -257,7 +259,7 @@ impl MembershipSession {
         if has_changed {
             match &joined {
                 Ok(_) => tracing::info!("PostgreSQL answers again"),
-                Err(error) => tracing::warn!(%error, "calls are refused until PostgreSQL answers; tasks run on"),
+                Err(error) => tracing::warn!(%error, "calls are refused until PostgreSQL answers; tasks keep running"),
             }
         }
 
@@ -283,7 +285,7 @@ impl MembershipSession {
         };
 
         let (session, server_id) = with_query_timeout(self.try_join()).await.map_err(failed)?.ok_or_else(|| {
-            let why = "servers can share one only if all have --launcher kubernetes";
+            let why = "servers can share a database only if all have --launcher kubernetes";
             Error::AlreadyExists(format!("another server is using this PostgreSQL database, and {why}"))
         })?;
         Ok((session, *self.server_id.insert(server_id)))

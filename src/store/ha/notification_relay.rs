@@ -47,7 +47,7 @@ impl NotificationRelay {
         let listen = async {
             loop {
                 let Err(error) = self.receive_signals(&sender_id).await;
-                tracing::debug!(%error, "cannot listen to the other servers");
+                tracing::debug!(%error, "cannot receive notifications from the other servers");
                 sleep(RETRY_DELAY).await;
             }
         };

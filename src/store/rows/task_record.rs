@@ -94,7 +94,8 @@ impl From<TaskRecordRow> for TaskRecord {
             virtual_cluster: spec.as_ref().map(|spec| spec.virtual_cluster().to_owned()).unwrap_or_default(),
             state: end_state.unwrap_or(TaskState::Failed).into(),
             reason: Reason::Unreadable.into(),
-            message: "Its stored record is damaged. Delete it, and submit it again if it did not finish.".into(),
+            message: "The task's stored record is damaged. Delete the task, and submit it again if it did not finish."
+                .into(),
             spec,
             create_time: status.and_then(|status| status.create_time),
             version: row.version,

@@ -127,7 +127,10 @@ pub async fn update_task_row(
     let guard = Condition::all().add(task::Column::Seq.eq(record.seq)).add(task::Column::Version.eq(stored_version));
     match task::Entity::update_many().set(row).filter(guard).exec(transaction).await?.rows_affected {
         1 => Ok(()),
-        _ => Err(Error::internal(format!("task {} changed behind the writer's back", task.id))),
+        _ => Err(Error::internal(format!(
+            "task {} was changed in the database by something other than the task writer",
+            task.id
+        ))),
     }
 }
 

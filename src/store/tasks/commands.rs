@@ -36,7 +36,7 @@ use crate::{
 const MAX_COMMANDS_PER_JOB: i32 = 1000;
 
 fn decode_command(row: job_command::Model) -> JobCommand {
-    let damaged = || JobCommand { message: "Its stored record is damaged.".into(), ..JobCommand::default() };
+    let damaged = || JobCommand { message: "The command's stored record is damaged.".into(), ..JobCommand::default() };
     let stored = JobCommand::decode(row.body.as_slice()).unwrap_or_else(|_| damaged());
     JobCommand { number: row.number, state: row.state, ..stored }
 }
@@ -62,7 +62,9 @@ impl Store {
             let is_same_request = earlier.user == permit.user()
                 && earlier.command == argv
                 && ["", &earlier.replica].contains(&&*canonical_name(replica));
-            let conflict = || format!("request_id {} has made another command; use a new one", quoted(request_id));
+            let conflict = || {
+                format!("request_id {} was already used for another command; use a new request_id", quoted(request_id))
+            };
             return if is_same_request { Ok(earlier) } else { Err(Error::AlreadyExists(conflict())) };
         }
 

@@ -41,7 +41,7 @@ impl Store {
     ) -> Result<Option<TaskIdentity>> {
         match find_sweep_by_request_key(&self.inner.readers, request_key(caller.user(), request_id)).await? {
             Some(earlier) if earlier.request_digest != digest_specs(sent_specs) => Err(Error::AlreadyExists(format!(
-                "request_id {} has made a sweep from other specs; use a new one",
+                "request_id {} has made a sweep from other specs; use a new request_id",
                 quoted(request_id)
             ))),
             earlier => Ok(earlier.map(|sweep| sweep.to_task_identity())),

@@ -118,7 +118,9 @@ impl Store {
         if let Some(vc) = edit.deleted_vc()
             && let active @ 1.. = count_active_tasks(&transaction, vc).await?
         {
-            return Err(Error::refused(format!("it still has tasks that have not ended ({active}); kill them first")));
+            return Err(Error::refused(format!(
+                "the virtual cluster still has tasks that have not ended ({active}); kill them first"
+            )));
         }
         let target = edit.audit_target().map(str::to_owned);
         let (rows, directory) = edit.finish()?;

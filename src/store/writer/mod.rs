@@ -97,7 +97,7 @@ impl TaskWriter {
 
 /// Takes the task out of the outcome of a write that concerns exactly one.
 pub fn single_task(outcome: WriteOutcome) -> Result<Task> {
-    outcome?.pop().ok_or_else(|| Error::internal("a write concerned no task"))
+    outcome?.pop().ok_or_else(|| Error::internal("a write to one task returned no task"))
 }
 
 struct WriterThread {

@@ -59,7 +59,7 @@ impl TaskSubmission {
     /// owner may no longer be allowed to see.
     pub(super) fn request_id_conflict(&self) -> Error {
         let request = quoted(&self.request_id);
-        Error::AlreadyExists(format!("request_id {request} has made a task from another spec; use a new one"))
+        Error::AlreadyExists(format!("request_id {request} has made a task from another spec; use a new request_id"))
     }
 }
 
@@ -96,7 +96,7 @@ impl SweepSubmission {
         let new_task = job.subject();
         let sweep_vc = &self.prerequisites.vc_name;
         let job_vc = new_task.spec.message().virtual_cluster();
-        let problem = || format!("a sweep is in one virtual cluster, not in {sweep_vc} and {job_vc}");
+        let problem = || format!("all jobs of a sweep must be in one virtual cluster, not in {sweep_vc} and {job_vc}");
         require(new_task.demand.vc == self.prerequisites.account.0, problem).at_field("specs")?;
 
         self.prerequisites.add_task(new_task);

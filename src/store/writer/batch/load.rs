@@ -200,7 +200,7 @@ impl WriteBatch {
         let mut entry =
             Box::new(BatchTask { stored_version: row.version, record: row.into(), save_action: SaveAction::Nothing });
         if entry.record.is_newly_damaged {
-            tracing::error!(task = %id, "the stored task is damaged, so it has failed");
+            tracing::error!(task = %id, "the stored task is damaged, so it is marked as failed");
             entry.save_action = SaveAction::StateOnly;
             entry.record.task.version += 1;
             self.ended_tasks.insert(id, entry.record.task.state());

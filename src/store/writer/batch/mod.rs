@@ -192,7 +192,7 @@ impl WriteBatch {
                 self.record_audit_entry(permit.audit_entry(format!("task {id}")).with_detail(port), vc);
                 Ok(task)
             }
-            WriteOperation::DeleteExpired(id) => self.delete_task(*id, "the server, for its age"),
+            WriteOperation::DeleteExpired(id) => self.delete_task(*id, "the server, after the retention period"),
             WriteOperation::TakeSweepTurn(id) => {
                 let approval = self.approval_for_task(*id)?;
                 self.apply_change(*id, TaskChange::TakeSweepTurn(approval))
