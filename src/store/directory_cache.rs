@@ -80,7 +80,7 @@ impl DirectoryCache {
         for directory_entry::Model { kind, key, revision, body } in rows {
             let row = DirectoryRow { kind, key, body };
             if let Err(error) = directory.apply_row(revision, &row) {
-                tracing::error!(kind = row.kind, key = ?row.key, error, "a stored directory entry is damaged, so it is ignored");
+                tracing::error!(kind = row.kind, key = ?row.key, error, "ignoring a damaged entry of the directory");
             }
         }
         Ok(self.publish_if_newer(directory))

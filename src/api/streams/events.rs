@@ -90,7 +90,7 @@ pub async fn watch_events(
             let may_have_gap = scanned < expired_up_to;
             allows_gaps &= may_have_gap;
             if may_have_gap && !allows_gaps {
-                Err(Error::OutOfRange(format!("events after cursor {cursor} have expired; start again without a cursor")))?;
+                Err(Error::OutOfRange(format!("events after cursor {cursor} have expired; retry without a cursor")))?;
             }
             let format_cursor = |cursor: i64| {
                 let suffix = if allows_gaps && cursor < expired_up_to { GAPS_ALLOWED_CURSOR_SUFFIX } else { "" };
