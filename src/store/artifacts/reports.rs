@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, HashMap};
 use jiff::Timestamp;
 use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QueryOrder};
 
-use super::{checkpoints, logs::ReplicaLogId};
+use super::{checkpoints, replica_log_id::ReplicaLogId};
 use crate::{
     domain::{
         Error, Result,
@@ -30,6 +30,7 @@ use crate::{
             entities::{checkpoint, metric_point, metric_series, replica_progress, report_status},
             pool::{DatabasePool, Transaction},
         },
+        rows::reports::{lock_task_reports, series_points_condition},
         writer::batch::WriteOperation,
     },
 };
@@ -38,13 +39,6 @@ use crate::{
 const MAX_POINTS_PER_SERIES: i64 = 1_000_000;
 /// Stands for a missing step, and is lower than any real step.
 const NO_STEP: i64 = -1;
-
-/// Makes all other writers of the task's reports wait for this transaction.
-pub(super) async fn lock_task_reports(transaction: &Transaction, task: TaskId) -> Result<()> {
-    let row =
-        replica_progress::Model { task_id: task.0, attempt: 0, replica: String::new(), step: 0, names: String::new() };
-    upsert_rows(transaction, vec![row]).await
-}
 
 /// Checks one replica's reports, and collects their values until they are stored.
 struct ReportAccumulator {
@@ -87,7 +81,7 @@ impl ReportAccumulator {
         let requested_reduction = |name: &String| report.reduce.get(name).and_then(|text| Reduction::parse(text).ok());
         let new_name_count = report.metrics.keys().filter(|name| !self.series.contains_key(*name)).count();
         require(self.series.len() + new_name_count <= MAX_METRIC_NAMES, || {
-            format!("a report was refused: a job has at most {MAX_METRIC_NAMES} names")
+            format!("a report was refused: a job has at most {MAX_METRIC_NAMES} metric names")
         })?;
         for series in report.metrics.keys().filter_map(|name| self.series.get(name)) {
             let name = quoted(&series.name);
@@ -98,7 +92,7 @@ impl ReportAccumulator {
             // An attempt's first report may make room, by replacing the points of earlier attempts.
             let has_room = series.points < MAX_POINTS_PER_SERIES || !self.last_steps.contains_key(&series.name);
             require(has_room, || {
-                format!("a report was refused: {name} has the limit of {MAX_POINTS_PER_SERIES} points")
+                format!("a report was refused: {name} has reached the limit of {MAX_POINTS_PER_SERIES} points")
             })?;
         }
 
@@ -129,12 +123,6 @@ impl ReportAccumulator {
         }
         outcome
     }
-}
-
-pub(super) fn series_points_condition(series: &metric_series::Model) -> sea_orm::Condition {
-    sea_orm::Condition::all()
-        .add(metric_point::Column::TaskId.eq(series.task_id))
-        .add(metric_point::Column::Name.eq(&series.name))
 }
 
 /// Reduces one replica's `values` into the series' points. An earlier attempt's point at the same step is replaced.
@@ -312,7 +300,7 @@ impl Store {
         match self.load_task(id).await {
             Ok(task) if task.is_live_attempt(attempt) => {}
             Ok(_) | Err(Error::NotFound(_)) => {
-                return Err(Error::Unauthenticated("the attempt of that token has ended"));
+                return Err(Error::Unauthenticated("the attempt that this token belongs to has ended"));
             }
             Err(error) => return Err(error),
         }

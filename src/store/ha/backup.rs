@@ -5,14 +5,17 @@
 
 use std::{fs::File, path::Path};
 
-use sea_orm::sqlx::{
-    self, AssertSqlSafe, Connection, SqliteConnection,
-    sqlite::{SqliteAutoVacuum, SqliteConnectOptions, SqliteJournalMode},
+use sea_orm::{
+    sqlx,
+    sqlx::{
+        AssertSqlSafe, Connection, SqliteConnection,
+        sqlite::{SqliteAutoVacuum, SqliteConnectOptions, SqliteJournalMode},
+    },
 };
 
 use crate::{
     domain::{Error, Result},
-    store::{Database, db::connect::log_database_path},
+    store::db::{connect::Database, sqlite_files::log_database_path},
 };
 
 /// Lists the original's schema with the tables first, because indexes are quicker to build once the rows are there.
@@ -62,7 +65,7 @@ impl Database {
     /// Copies the database to the SQLite file `to`, which must not exist. The copy is not migrated.
     pub async fn back_up(&self, to: &Path) -> Result<()> {
         let Self::Sqlite(from) = self else {
-            return Err(Error::refused("this is for SQLite; back PostgreSQL up with pg_dump"));
+            return Err(Error::refused("this command backs up only SQLite; back PostgreSQL up with pg_dump"));
         };
         let failed = |error: sqlx::Error| Error::internal(format!("cannot back {} up: {error}", from.display()));
         let logs = log_database_path(from)?;

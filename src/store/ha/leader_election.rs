@@ -26,8 +26,8 @@ use std::{
 };
 
 use sea_orm::{
-    ConnectionTrait, DbBackend, EntityTrait, QuerySelect,
-    sqlx::{self, Connection, PgConnection, postgres::PgConnectOptions},
+    ConnectionTrait, DbBackend, EntityTrait, QuerySelect, sqlx,
+    sqlx::{Connection, PgConnection, postgres::PgConnectOptions},
 };
 use tokio::{
     sync::{oneshot, watch},
@@ -37,13 +37,14 @@ use tokio::{
 use crate::{
     domain::{Error, Result, base::id::ServerId},
     store::{
-        Database,
         db::{
-            connect::{companion_file_path, postgres_options},
+            connect::{Database, ServerPoolContext, application_name_for, postgres_options},
             disk_reserve::DiskReserve,
             entities::leadership,
             pool::ConnectionResetter,
+            sqlite_files::companion_file_path,
         },
+        spawn_on_own_thread,
     },
 };
 
@@ -94,11 +95,8 @@ pub struct Membership {
 
 /// A server's part in the election. The server leaves when this value is dropped or its process ends.
 pub struct LeaderElection {
-    pub(in crate::store) server_id: ServerId,
+    pub(in crate::store) pool_context: ServerPoolContext,
     pub(in crate::store) membership: watch::Receiver<Membership>,
-    pub(in crate::store) connection_resetter: ConnectionResetter,
-    /// The space that is set aside on SQLite's disk. `None` on PostgreSQL.
-    pub(in crate::store) disk_reserve: Option<Arc<DiskReserve>>,
     is_candidate: watch::Sender<bool>,
     /// On SQLite, the locked file that keeps other servers out, and the sender that keeps `membership` open.
     _sqlite_lock: Option<(File, watch::Sender<Membership>)>,
@@ -123,13 +121,11 @@ impl LeaderElection {
                     term: Some(LeaderTerm(1)),
                 });
                 let failed =
-                    |error| Error::internal(format!("cannot keep a reserve beside {}: {error}", file.display()));
+                    |error| Error::internal(format!("cannot reserve disk space beside {}: {error}", file.display()));
                 let disk_reserve = Some(Arc::new(DiskReserve::open(file).map_err(failed)?));
                 Ok(Self {
-                    server_id,
+                    pool_context: ServerPoolContext { server_id, connection_resetter, disk_reserve },
                     membership,
-                    connection_resetter,
-                    disk_reserve,
                     is_candidate,
                     _sqlite_lock: Some((lock, membership_sender)),
                 })
@@ -146,12 +142,11 @@ impl LeaderElection {
                     is_candidate: is_candidate_receiver,
                 };
                 // The session has a thread of its own, so that a server that is only busy is not taken for frozen.
-                crate::store::spawn_on_own_thread("election", session.run(reply))?;
+                spawn_on_own_thread("election", session.run(reply))?;
+                let server_id = joined.await.map_err(Error::internal)??;
                 Ok(Self {
-                    server_id: joined.await.map_err(Error::internal)??,
+                    pool_context: ServerPoolContext { server_id, connection_resetter, disk_reserve: None },
                     membership,
-                    connection_resetter,
-                    disk_reserve: None,
                     is_candidate,
                     _sqlite_lock: None,
                 })
@@ -177,7 +172,9 @@ async fn lock_sqlite_database(database: &Path) -> Result<File> {
         }
     }
     let file = database.display();
-    Err(Error::AlreadyExists(format!("another server is using {file}; stop it, or give this one its own --data-dir")))
+    Err(Error::AlreadyExists(format!(
+        "another server is using {file}; stop it, or give this server its own --data-dir"
+    )))
 }
 
 /// Keeps a server's session with PostgreSQL alive, and runs the election on it.
@@ -203,7 +200,7 @@ async fn query_connected_servers(session: &mut PgConnection) -> sqlx::Result<Vec
 /// Fails on a standby, and on a primary that a failover has made read-only. The server then opens a new session.
 async fn check_writable(session: &mut PgConnection) -> sqlx::Result<()> {
     if sqlx::query_scalar(SELECT_IS_READ_ONLY).fetch_one(session).await? {
-        return Err(sqlx::Error::Configuration("the server is read-only; name the primary".into()));
+        return Err(sqlx::Error::Configuration("the server is read-only; give the primary's address".into()));
     }
     Ok(())
 }
@@ -262,7 +259,7 @@ impl MembershipSession {
         if has_changed {
             match &joined {
                 Ok(_) => tracing::info!("PostgreSQL answers again"),
-                Err(error) => tracing::warn!(%error, "calls are refused until PostgreSQL answers; tasks run on"),
+                Err(error) => tracing::warn!(%error, "calls are refused until PostgreSQL answers; tasks keep running"),
             }
         }
 
@@ -288,7 +285,7 @@ impl MembershipSession {
         };
 
         let (session, server_id) = with_query_timeout(self.try_join()).await.map_err(failed)?.ok_or_else(|| {
-            let why = "servers can share one only if all have --launcher kubernetes";
+            let why = "servers can share a database only if all have --launcher kubernetes";
             Error::AlreadyExists(format!("another server is using this PostgreSQL database, and {why}"))
         })?;
         Ok((session, *self.server_id.insert(server_id)))
@@ -337,11 +334,6 @@ impl MembershipSession {
         self.membership_sender.send_if_modified(|membership| std::mem::replace(membership, latest) != *membership);
         Ok(())
     }
-}
-
-/// Returns the `application_name` of a server's pooled connections, by which `TERMINATE_STALE_SESSIONS` finds them.
-pub(in crate::store) fn application_name_for(server: ServerId) -> String {
-    format!("marshalyard {server}")
 }
 
 impl LeaderTerm {

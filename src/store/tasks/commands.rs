@@ -5,7 +5,6 @@ use jiff::Timestamp;
 use prost::Message;
 use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, Set};
 
-use super::record::{TaskRecord, TaskRecordRow};
 use crate::{
     domain::{
         Error, Result,
@@ -26,15 +25,18 @@ use crate::{
             bulk_insert::insert_rows,
             entities::{installation, job_command, task},
         },
-        notifications::ChangeSignal,
-        tenancy::audit,
+        notifications::change_signal::ChangeSignal,
+        rows::{
+            audit,
+            task_record::{TaskRecord, TaskRecordRow},
+        },
     },
 };
 
 const MAX_COMMANDS_PER_JOB: i32 = 1000;
 
 fn decode_command(row: job_command::Model) -> JobCommand {
-    let damaged = || JobCommand { message: "Its stored record is damaged.".into(), ..JobCommand::default() };
+    let damaged = || JobCommand { message: "The command's stored record is damaged.".into(), ..JobCommand::default() };
     let stored = JobCommand::decode(row.body.as_slice()).unwrap_or_else(|_| damaged());
     JobCommand { number: row.number, state: row.state, ..stored }
 }
@@ -60,7 +62,9 @@ impl Store {
             let is_same_request = earlier.user == permit.user()
                 && earlier.command == argv
                 && ["", &earlier.replica].contains(&&*canonical_name(replica));
-            let conflict = || format!("request_id {} has made another command; use a new one", quoted(request_id));
+            let conflict = || {
+                format!("request_id {} was already used for another command; use a new request_id", quoted(request_id))
+            };
             return if is_same_request { Ok(earlier) } else { Err(Error::AlreadyExists(conflict())) };
         }
 
