@@ -20,20 +20,20 @@ pub use crate::domain::spec::frameworks::PeerAddress;
 use crate::{
     domain::{
         Error, Result,
-        artifacts::{
-            checkpoints, code,
-            code::CODE_DIR_VARIABLE,
-            log_folders::{LOG_DIR_VARIABLE, is_url},
-            report,
-        },
+        artifacts::{checkpoints, code, code::CODE_DIR_VARIABLE, log_folders::LOG_DIR_VARIABLE, report},
         base::{
             id::AttemptId,
-            path::{JOB_DIR, WORK_DIR},
+            path::{JOB_DIR, WORK_DIR, is_url},
         },
         cluster::shape::NodeHints,
         spec::{ParsedSpec, replicas::ReplicaRequirements, script::Script},
-        submit::task_inputs::{JOB_DIR_VARIABLE, TaskInputs, WORK_DIR_VARIABLE, require_owner_in_vc},
-        tenancy::{access::Caller, directory::Directory, storage::StorageLocation, vc::Vc},
+        tenancy::{
+            access::Caller,
+            directory::Directory,
+            storage::StorageLocation,
+            task_inputs::{JOB_DIR_VARIABLE, TaskInputs, WORK_DIR_VARIABLE, require_owner_in_vc},
+            vc::Vc,
+        },
     },
     proto::{Assignment, Attempt, Reason, Task, TaskKind, User},
 };

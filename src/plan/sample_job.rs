@@ -7,8 +7,7 @@ use crate::{
         Result,
         base::id::AttemptId,
         spec::ParsedSpec,
-        submit::task_inputs::TaskInputs,
-        tenancy::{directory::Directory, vc::Vc},
+        tenancy::{directory::Directory, task_inputs::TaskInputs, vc::Vc},
     },
     proto::{TaskKind, TaskSpec, User},
 };

@@ -17,15 +17,11 @@ use std::{
 
 use jiff::Timestamp;
 
-use super::log_folders::{check_log_dir, is_url};
 use crate::{
-    domain::{
-        base::{
-            error::require,
-            path::{RelativePath, ResolvedTaskPath, parse_absolute, strip_folder_prefix},
-            time,
-        },
-        spec::check_single_line,
+    domain::base::{
+        path::{RelativePath, ResolvedTaskPath, is_url, parse_absolute, strip_folder_prefix},
+        text::check_single_line,
+        time,
     },
     proto::{Checkpoint, TaskSpec},
 };
@@ -38,12 +34,6 @@ pub const MAX_CHECKPOINTS: usize = 10_000;
 pub const TENSORFLOW_STATE_FILE: &str = "checkpoint";
 /// The limit on the total length of the names of the folders to list, so that the names fit in one command.
 const MAX_LISTED_FOLDER_BYTES: usize = 8 << 10;
-
-/// Checks a `checkpoint_dir`, which is an absolute path, a relative path or a URL.
-pub(crate) fn check_checkpoint_dir(text: &str) -> Result<(), String> {
-    require(!text.starts_with(['$', '~']), || "no shell reads it; write a path such as /job/checkpoints".into())?;
-    if text.starts_with('/') || is_url(text) { check_log_dir(text) } else { RelativePath::parse(text).map(drop) }
-}
 
 impl TaskSpec {
     /// Resolves a relative `path` against the spec's `working_dir`. The path stays relative if the spec has none.

@@ -12,9 +12,11 @@ use serde::Deserialize;
 use crate::{
     domain::{
         Error, Result,
-        base::error::{AtField, require},
+        base::{
+            error::{AtField, require},
+            text::check_single_line,
+        },
         excerpt, quoted,
-        spec::check_single_line,
     },
     proto::Report,
 };

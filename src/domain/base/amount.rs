@@ -3,6 +3,9 @@
 use super::quantity::{format_bytes, format_cores};
 use crate::proto::ResourceKind;
 
+/// The word for any type of GPU. It is the key of a GPU quota that is not by type.
+pub const ANY_GPU_TYPE: &str = "any";
+
 /// An amount of each resource that the scheduler counts: what a task requests, a node offers or a quota allows.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct ResourceAmount {

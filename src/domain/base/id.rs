@@ -1,5 +1,5 @@
-//! This module defines the ids of tasks, attempts and servers, and parses the id prefixes and cursors that clients
-//! send.
+//! This module defines the ids of tasks, attempts, servers and virtual clusters, and parses the id prefixes and
+//! cursors that clients send.
 
 use std::{fmt, ops::RangeInclusive, str::FromStr};
 
@@ -110,6 +110,15 @@ impl fmt::Display for ServerId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
+}
+
+/// The id of a virtual cluster. Unlike a name, an id is never used again after its virtual cluster is deleted.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct VcId(pub i64);
+
+impl VcId {
+    /// In a set of ids, this stands for every virtual cluster, including the deleted ones.
+    pub const ANY: Self = Self(0);
 }
 
 #[cfg(test)]

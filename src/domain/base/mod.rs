@@ -11,5 +11,6 @@ pub(crate) mod pasted_text;
 pub mod path;
 pub mod quantity;
 pub(crate) mod reply_size;
+pub mod text;
 pub mod time;
 pub mod yaml;

@@ -6,8 +6,8 @@ use std::fmt;
 
 use sha2::{Digest, Sha256};
 
-use super::error::require;
-use crate::domain::{quoted, spec::check_single_line};
+use super::{error::require, text::check_single_line};
+use crate::domain::quoted;
 
 /// Where a pod has the task's job folder (`job_path`).
 pub const JOB_DIR: &str = "/job";
@@ -121,6 +121,11 @@ pub fn home_folder_name(user: &str) -> String {
     let simplified: String =
         user.to_ascii_lowercase().chars().map(|c| if is_allowed(c) { c } else { '_' }).take(64).collect();
     format!("{}~{}", simplified.trim_start_matches(['.', '-']), hex::encode(&Sha256::digest(user)[..8]))
+}
+
+/// Whether `text` is a URL, such as `s3://bucket/logs`, and not a path.
+pub fn is_url(text: &str) -> bool {
+    text.split_once("://").is_some_and(|(scheme, _)| !scheme.is_empty() && scheme.chars().all(char::is_alphanumeric))
 }
 
 #[cfg(test)]

@@ -4,10 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::node::ClusterCapacity;
 use crate::{
-    domain::{
-        summarize_names,
-        tenancy::{directory::Directory, quota::ANY_GPU_TYPE},
-    },
+    domain::{base::amount::ANY_GPU_TYPE, summarize_names, tenancy::directory::Directory},
     proto::{Check, Verdict},
 };
 

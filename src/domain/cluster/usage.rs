@@ -5,14 +5,18 @@ use std::collections::{BTreeMap, HashMap};
 use super::node::{ClusterCapacity, ClusterNode};
 use crate::{
     domain::{
-        base::quantity::{format_bytes, format_cores},
+        base::{
+            amount::ANY_GPU_TYPE,
+            quantity::{format_bytes, format_cores},
+        },
         tenancy::{
             directory::Directory,
-            quota::{ANY_GPU_TYPE, GpusByType, TaskDemand},
+            quota::{GpusByType, TaskDemand},
             vc::Vc,
         },
     },
-    proto::{self, GpuUsage, Usage, UserUsage},
+    proto,
+    proto::{GpuUsage, Usage, UserUsage},
 };
 
 /// A live task that has GPUs.

@@ -50,36 +50,14 @@ use super::{
     base::{amount::format_count, time},
     quoted,
     spec::replicas::canonical_name,
-    submit::NewTask,
 };
 use crate::proto::{Event, EventType, Reason, Replica, Task, TaskState};
 
+pub use crate::domain::submit::initial_task; // MOVED
+
 const WAITING_MESSAGE: &str = "Waiting for its turn; `yard explain` says for what.";
 
-/// Builds the fields of a task that follow from what was submitted. [`submit`] then gives the task its first state.
-pub fn initial_task(owner: &str, new_task: &NewTask) -> Task {
-    let spec = new_task.spec.message();
-    Task {
-        id: new_task.id.to_string(),
-        kind: new_task.kind.into(),
-        name: spec.name().to_owned(),
-        owner: owner.to_owned(),
-        virtual_cluster: spec.virtual_cluster().to_owned(),
-        priority: spec.priority(),
-        spec: Some(spec.clone()),
-        submitted_spec: Some(new_task.submitted_spec.clone()),
-        parent_id: spec.parent().to_owned(),
-        tensorboard_id: new_task.tensorboard.as_ref().map(|tensorboard| tensorboard.id.to_string()).unwrap_or_default(),
-        log_folders: new_task.log_folders.clone(),
-        notices: new_task.notices.clone(),
-        ssh_public_key: new_task.ssh_public_key.clone(),
-        sweep_id: new_task.sweep.map(|sweep| sweep.to_string()).unwrap_or_default(),
-        awaited: spec.after.clone(),
-        ..Task::default()
-    }
-}
-
-/// Puts a task from [`initial_task`] in its first state, and returns its first events.
+/// Puts a task from `submit::initial_task` in its first state, and returns its first events.
 ///
 /// `approval` is `None` for a job's own TensorBoard, which waits for its job instead.
 pub fn submit(task: &mut Task, approval: Option<Approval>, now: Timestamp) -> Vec<Event> {

@@ -5,8 +5,10 @@ mod files;
 pub mod frameworks;
 pub mod kind;
 mod names;
+pub mod output_folders;
 mod placement;
 pub mod ports;
+mod references;
 pub mod replicas;
 mod roles;
 pub mod script;
@@ -24,19 +26,16 @@ pub use placement::check_tolerations;
 use self::replicas::ReplicaLayout;
 use super::{
     Error, Result,
-    artifacts::{checkpoints, log_folders},
     base::{
-        amount::ResourceAmount,
+        amount::{ANY_GPU_TYPE, ResourceAmount},
         error::{AtField, require},
-        quantity, time,
+        quantity, text, time,
     },
     excerpt, quoted,
-    tenancy::{
-        quota::{ANY_GPU_TYPE, TaskDemand},
-        vc::VcId,
-    },
 };
 use crate::proto::{Resources, TaskSpec, TensorboardSpec};
+
+pub use crate::domain::base::text::check_single_line; // MOVED
 
 const MAX_NAME_CHARS: usize = 256;
 const MAX_LABELS: usize = 64;
@@ -88,7 +87,7 @@ impl ParsedSpec {
         if let Some(folder) = &message.working_dir {
             require(folder.starts_with('/'), || format!("{} must start with /", quoted(folder)))
                 .at_field("working_dir")?;
-            check_single_line(folder, 4096).at_field("working_dir")?;
+            text::check_single_line(folder, 4096).at_field("working_dir")?;
         }
 
         message.rename_master_to_chief()?;
@@ -109,14 +108,14 @@ impl ParsedSpec {
         let evaluator_timeout = frameworks::tensorflow::parse_evaluator_timeout(&message)?;
 
         if let Some(log_dir) = &message.log_dir {
-            log_folders::check_log_dir(log_dir).at_field("log_dir")?;
+            output_folders::check_log_dir(log_dir).at_field("log_dir")?;
         }
         if let Some(tensorboard) = &message.tensorboard {
             check_tensorboard(tensorboard)?;
         }
         ports::check_ports(&mut message.ports, &replicas)?;
         if let Some(checkpoint_dir) = &message.checkpoint_dir {
-            checkpoints::check_checkpoint_dir(checkpoint_dir).at_field("checkpoint_dir")?;
+            output_folders::check_checkpoint_dir(checkpoint_dir).at_field("checkpoint_dir")?;
         }
         dependency::check_dependencies(&message.after)?;
         sweep::check_sweep_fields(&message)?;
@@ -182,16 +181,6 @@ impl ParsedSpec {
     pub fn secrets(&self) -> &BTreeMap<String, SecretSource> {
         &self.secrets
     }
-
-    /// Returns what a task with this spec asks of the quota of the virtual cluster `vc`.
-    pub fn demand(&self, vc: VcId) -> TaskDemand {
-        TaskDemand {
-            vc,
-            requested: self.requested,
-            gpu_type: self.replicas.gpu_type().to_owned(),
-            is_preemptible: self.message.preemptible(),
-        }
-    }
 }
 
 impl TaskSpec {
@@ -205,7 +194,7 @@ impl TaskSpec {
 fn check_tensorboard(tensorboard: &TensorboardSpec) -> Result<()> {
     tensorboard.image.as_deref().map_or(Ok(()), check_image).at_field("tensorboard.image")?;
     tensorboard.expose.as_deref().map_or(Ok(()), ports::check_service_type).at_field("tensorboard.expose")?;
-    log_folders::check_tensorboard_sources(&tensorboard.sources)
+    output_folders::check_tensorboard_sources(&tensorboard.sources)
 }
 
 /// Checks a command to execute in a running replica. Its size is limited because Kubernetes takes it in a URL.
@@ -243,7 +232,7 @@ fn check_task_name(name: &str) -> Result<(), String> {
     require(name.chars().count() <= MAX_NAME_CHARS, || {
         format!("is longer than the limit of {MAX_NAME_CHARS} characters")
     })?;
-    check_single_line(name, usize::MAX)
+    text::check_single_line(name, usize::MAX)
 }
 
 /// Checks labels, or another map of short texts.
@@ -251,16 +240,10 @@ pub fn check_tags(field: &str, tags: &BTreeMap<String, String>) -> Result<()> {
     require(tags.len() <= MAX_LABELS, || format!("there are more than the limit of {MAX_LABELS}")).at_field(field)?;
     tags.iter().try_for_each(|(key, value)| {
         require(!key.is_empty(), || "a key is empty".into()).at_field(field)?;
-        check_single_line(key, 128)
-            .and_then(|()| check_single_line(value, 256))
+        text::check_single_line(key, 128)
+            .and_then(|()| text::check_single_line(value, 256))
             .at_field(format_args!("{field}.{}", excerpt(key, 60)))
     })
-}
-
-/// Checks that `text` is short and has no control characters, so that it can be shown in tables and stored in indexes.
-pub fn check_single_line(text: &str, max_bytes: usize) -> Result<(), String> {
-    require(text.len() <= max_bytes, || format!("{} is longer than the limit of {max_bytes} bytes", quoted(text)))?;
-    require(!text.contains(char::is_control), || format!("{} has a line break or control character", quoted(text)))
 }
 
 /// Checks that Linux can pass `text` to a program. For a variable's value, `prefix_bytes` is the length of `NAME=`.

@@ -2,17 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::{
-    names::{check_label_key, check_label_value},
-    replicas::PlacementSpec,
-};
+use super::names::{check_label_key, check_label_value};
 use crate::{
     domain::{
         Error, Result,
         base::error::{AtField, require},
         excerpt, quoted,
     },
-    proto::{NodeAffinity, NodeSelectorTerm, PodAffinity, PodAffinityTerm, Requirement, Toleration},
+    proto::{Affinity, NodeAffinity, NodeSelectorTerm, PodAffinity, PodAffinityTerm, Requirement, Toleration},
 };
 
 const REQUIRED_TERMS_FIELD: &str = "required_during_scheduling_ignored_during_execution";
@@ -20,10 +17,14 @@ const PREFERRED_TERMS_FIELD: &str = "preferred_during_scheduling_ignored_during_
 const NODE_OPERATORS: &[&str] = &["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"];
 const POD_OPERATORS: &[&str] = &["In", "NotIn", "Exists", "DoesNotExist"];
 
-pub fn check_placement(spec: &PlacementSpec) -> Result<()> {
-    check_labels("node_selector", &spec.node_selector)?;
-    check_tolerations("tolerations", &spec.tolerations)?;
-    check_optional("affinity", &spec.affinity, |affinity| {
+pub fn check_placement(
+    node_selector: &BTreeMap<String, String>,
+    affinity: &Option<Affinity>,
+    tolerations: &[Toleration],
+) -> Result<()> {
+    check_labels("node_selector", node_selector)?;
+    check_tolerations("tolerations", tolerations)?;
+    check_optional("affinity", affinity, |affinity| {
         check_optional("node_affinity", &affinity.node_affinity, check_node_affinity)?;
         check_optional("pod_affinity", &affinity.pod_affinity, check_pod_affinity)?;
         check_optional("pod_anti_affinity", &affinity.pod_anti_affinity, check_pod_affinity)

@@ -103,7 +103,7 @@ pub struct ReplicaRequirements {
 
 impl ReplicaRequirements {
     fn from_placement(placement: PlacementSpec) -> Result<Self> {
-        placement::check_placement(&placement)?;
+        placement::check_placement(&placement.node_selector, &placement.affinity, &placement.tolerations)?;
         let requested =
             parse_requested_resources(&placement.resources).map_err(|error| error.under_field("resources"))?;
         Ok(Self { placement, requested })

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use super::task_inputs::TaskInputs;
 use crate::{
     domain::{
         Result,
@@ -12,7 +11,7 @@ use crate::{
             time::format_duration,
         },
         spec::ParsedSpec,
-        tenancy::vc::Vc,
+        tenancy::{task_inputs::TaskInputs, vc::Vc},
     },
     proto::{TaskKind, TaskSpec},
 };

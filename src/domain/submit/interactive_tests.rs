@@ -2,12 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::{tests::submit_as, *};
+use super::{initial_task, tests::submit_as, *};
 use crate::{
     domain::{
         fixtures::{DirectoryFixture, NOW, message_from_json},
         lifecycle,
-        lifecycle::{RetryPolicy, TaskChange, initial_task},
+        lifecycle::{RetryPolicy, TaskChange},
         tenancy::edit::ADMIN_USER,
     },
     proto::TaskState,

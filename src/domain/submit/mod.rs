@@ -12,7 +12,6 @@ mod interactive_tests;
 mod job_fields;
 mod merge;
 pub mod storage_probe;
-pub mod task_inputs;
 mod tensorboard;
 #[cfg(test)]
 mod tests;
@@ -21,28 +20,24 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use self::{
-    storage_probe::DefaultImages,
-    task_inputs::{TaskInputs, require_owner_in_vc},
-};
+use self::storage_probe::DefaultImages;
 use super::{
     Error, Result,
-    artifacts::{code, log_folders::source_field_path},
-    base::{
-        error::{AtField, require},
-        id::TaskId,
-        path::RelativePath,
-    },
+    artifacts::code,
+    base::{error::AtField, id::TaskId, path::RelativePath},
     lifecycle::{FinalState, LifecycleState, NextState},
     spec::{ParsedSpec, script},
     tenancy::{
         access::{Caller, Permit, TaskIdentity},
         directory::Directory,
         quota::TaskDemand,
+        task_inputs::{TaskInputs, require_owner_in_vc},
         vc::Vc,
     },
 };
 use crate::proto::{Level, LogFolder, Reason, Task, TaskKind, TaskSpec, TemplateScope};
+
+pub use crate::domain::tenancy::task_inputs; // MOVED
 
 /// The text that stands for the task's id in a path.
 const ID_PLACEHOLDER: &str = "{id}";
@@ -92,41 +87,6 @@ impl ProposedTask<'_> {
     }
 }
 
-impl TaskSpec {
-    /// The spec's parent and the jobs among its TensorBoard's sources, each as the path of the field and the id in it.
-    pub fn task_references(&self) -> impl Iterator<Item = (String, &str)> {
-        let parent = self.parent.as_deref().map(|parent| ("parent".to_owned(), parent));
-        let sources = self.tensorboard.iter().flat_map(|tensorboard| &tensorboard.sources).enumerate();
-        let jobs =
-            sources.filter_map(|(index, source)| Some((source_field_path(index) + ".job", source.job.as_deref()?)));
-        parent.into_iter().chain(jobs)
-    }
-
-    /// Checks that the spec can serve as a template or as defaults. Both outlast any task, so they must not name a
-    /// task, or have a field that belongs to a single submission.
-    pub(super) fn check_reusable_as_template(&self) -> Result<()> {
-        let names_a_task = |field: &str| Err(Error::invalid(field, "only a task's own spec can name another task"));
-        if let Some((field, _)) = self.task_references().next() {
-            return names_a_task(&field);
-        }
-        if !self.after.is_empty() {
-            return names_a_task("after");
-        }
-        if self.tensorboard.iter().flat_map(|tensorboard| &tensorboard.sources).any(|source| source.sweep.is_some()) {
-            return names_a_task("tensorboard.sources");
-        }
-
-        for (field, is_set) in [
-            ("code", self.code.is_some()),
-            ("matrix", !self.matrix.is_empty()),
-            ("max_parallel", self.max_parallel.is_some()),
-        ] {
-            require(!is_set, || "belongs in a task's own spec".into()).at_field(field)?;
-        }
-        Ok(())
-    }
-}
-
 impl Task {
     /// Returns the stored spec without the paths of this task's own folders, so that a new task made from the spec gets
     /// folders of its own. The result stands in for `submitted_spec` where the task has none stored.
@@ -168,6 +128,30 @@ impl NewTask {
     /// This task, followed by its own TensorBoard if it has one.
     pub fn with_own_tensorboard(&self) -> impl Iterator<Item = &Self> {
         [self].into_iter().chain(self.tensorboard.as_deref())
+    }
+}
+
+/// Builds the fields of a task that follow from what was submitted. `lifecycle::submit` then gives the task its first
+/// state.
+pub fn initial_task(owner: &str, new_task: &NewTask) -> Task {
+    let spec = new_task.spec.message();
+    Task {
+        id: new_task.id.to_string(),
+        kind: new_task.kind.into(),
+        name: spec.name().to_owned(),
+        owner: owner.to_owned(),
+        virtual_cluster: spec.virtual_cluster().to_owned(),
+        priority: spec.priority(),
+        spec: Some(spec.clone()),
+        submitted_spec: Some(new_task.submitted_spec.clone()),
+        parent_id: spec.parent().to_owned(),
+        tensorboard_id: new_task.tensorboard.as_ref().map(|tensorboard| tensorboard.id.to_string()).unwrap_or_default(),
+        log_folders: new_task.log_folders.clone(),
+        notices: new_task.notices.clone(),
+        ssh_public_key: new_task.ssh_public_key.clone(),
+        sweep_id: new_task.sweep.map(|sweep| sweep.to_string()).unwrap_or_default(),
+        awaited: spec.after.clone(),
+        ..Task::default()
     }
 }
 

@@ -1,11 +1,10 @@
 //! Builds the job that tests a storage, by writing a file there, reading it back and deleting it. A read-only storage
 //! is only listed.
 
-use super::task_inputs;
 use crate::{
     domain::{
         Result,
-        tenancy::{access::Caller, storage::StorageLocation},
+        tenancy::{access::Caller, storage::StorageLocation, task_inputs},
     },
     proto::{Mount, Resources, StorageType, TaskKind, TaskSpec},
 };

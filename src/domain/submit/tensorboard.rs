@@ -5,26 +5,22 @@
 
 use std::collections::BTreeMap;
 
-use super::{
-    NewTask, ProposedTask, ReferencedTask,
-    task_inputs::{TaskInputs, resolve_volume},
-};
+use super::{NewTask, ProposedTask, ReferencedTask, initial_task};
 use crate::{
     domain::{
         Error, Result,
-        artifacts::log_folders::{assign_unique_names, source_field_path},
+        artifacts::log_folders::assign_unique_names,
         base::{
             error::{AtField, require},
             id::{TaskId, derive_uuid},
             path::{RelativePath, WORK_DIR},
         },
-        excerpt,
-        lifecycle::initial_task,
-        quoted,
-        spec::ParsedMount,
+        excerpt, quoted,
+        spec::{ParsedMount, output_folders::source_field_path},
         tenancy::{
             access::{Caller, TaskIdentity},
             storage::StorageLocation,
+            task_inputs::{TaskInputs, resolve_volume},
             vc::Vc,
         },
     },

@@ -3,13 +3,13 @@
 use jiff::Timestamp;
 use prost_reflect::SerializeOptions;
 
-use super::{
-    directory::Directory,
-    external_identity::ExternalIdentity,
-    vc::{Vc, VcId},
-};
+use super::{directory::Directory, external_identity::ExternalIdentity, vc::Vc};
 use crate::{
-    domain::{Error, base::time, excerpt},
+    domain::{
+        Error,
+        base::{id::VcId, time},
+        excerpt,
+    },
     proto::{AuditRecord, to_json},
 };
 

@@ -14,8 +14,7 @@ use super::directory::Directory;
 use crate::{
     domain::{
         Error, Result,
-        base::{error::require, time},
-        spec::check_single_line,
+        base::{error::require, text::check_single_line, time},
         summarize_names,
     },
     proto::User,

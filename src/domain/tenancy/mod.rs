@@ -1,6 +1,6 @@
 //! Describes who shares the cluster and what each of them may use: users, groups, tokens, permissions, virtual
 //! clusters, quotas and storages. `directory` holds them, `access` checks a caller against them, and `edit` changes
-//! them.
+//! them. `task_inputs` finds the folders, storages and secrets that a task may be given.
 
 pub mod access;
 pub mod audit;
@@ -10,5 +10,6 @@ pub mod external_identity;
 pub mod quota;
 pub mod ssh;
 pub mod storage;
+pub mod task_inputs;
 pub mod token;
 pub mod vc;

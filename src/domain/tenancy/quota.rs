@@ -5,25 +5,25 @@
 
 use std::collections::BTreeMap;
 
-use super::vc::VcId;
 use crate::{
     domain::{
         Result,
         base::{
+            amount,
             amount::{ResourceAmount, format_gpus},
             error::{AtField, require},
+            id::VcId,
             quantity,
         },
         excerpt,
         lifecycle::Approval,
-        spec::{check_count, check_gpu_type},
+        spec::{ParsedSpec, check_count, check_gpu_type},
         summarize_names,
     },
     proto,
 };
 
-/// The key of a GPU quota that is not by type.
-pub const ANY_GPU_TYPE: &str = "any";
+pub use crate::domain::base::amount::ANY_GPU_TYPE; // MOVED
 
 /// What a task asks of the cluster, or holds of it.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
@@ -34,6 +34,18 @@ pub struct TaskDemand {
     /// The type of GPU, or `""` if any type will do.
     pub gpu_type: String,
     pub is_preemptible: bool,
+}
+
+impl ParsedSpec {
+    /// Returns what a task with this spec asks of the quota of the virtual cluster `vc`.
+    pub fn demand(&self, vc: VcId) -> TaskDemand {
+        TaskDemand {
+            vc,
+            requested: self.requested(),
+            gpu_type: self.replicas().gpu_type().to_owned(),
+            is_preemptible: self.message().preemptible(),
+        }
+    }
 }
 
 /// The GPUs of a task that count towards its owner's quota.
@@ -60,7 +72,7 @@ impl GpusByType {
         *gpus = gpus.saturating_add(demand.requested.gpus);
     }
 
-    /// How many of the GPUs count against the quota with this key, which is a type or [`ANY_GPU_TYPE`].
+    /// How many of the GPUs count against the quota with this key, which is a type or [`amount::ANY_GPU_TYPE`].
     pub fn counted_against(&self, key: &str) -> u64 {
         self.gpus
             .iter()
@@ -72,13 +84,13 @@ impl GpusByType {
 /// Whether GPUs of this type count against the quota with this key. GPUs of an unknown type could be of any type, so
 /// they count against every key.
 pub fn counts_against(key: &str, gpu_type: &str) -> bool {
-    key == ANY_GPU_TYPE || key == gpu_type || gpu_type.is_empty()
+    key == amount::ANY_GPU_TYPE || key == gpu_type || gpu_type.is_empty()
 }
 
 /// A virtual cluster's `Quota`, parsed and validated.
 #[derive(Debug, Clone, PartialEq)]
 pub struct VcQuota {
-    /// The GPUs for each type, or a single count under [`ANY_GPU_TYPE`]. Empty if GPUs are not limited.
+    /// The GPUs for each type, or a single count under [`amount::ANY_GPU_TYPE`]. Empty if GPUs are not limited.
     pub gpus: BTreeMap<String, u64>,
     /// This and `total_gpus` follow from `gpus`. They are kept because every scheduling decision reads them.
     is_by_type: bool,
@@ -98,7 +110,7 @@ impl VcQuota {
             let count = check_gpu_type(key).and_then(|()| check_count(*count, i32::MAX));
             gpus.insert(key.clone(), count.at_field(format_args!("gpus.{}", excerpt(key, 60)))?);
         }
-        let has_any_type = gpus.contains_key(ANY_GPU_TYPE);
+        let has_any_type = gpus.contains_key(amount::ANY_GPU_TYPE);
         require(gpus.len() < 2 || !has_any_type, || "give one count for any type, or one for each".into())
             .at_field("gpus")?;
 
@@ -139,7 +151,7 @@ impl VcQuota {
     /// The key of the limit that a task with this type of GPU counts against. The cap for preemptible tasks is never by
     /// type.
     pub fn quota_key<'a>(&self, is_preemptible: bool, gpu_type: &'a str) -> &'a str {
-        if self.is_by_type() && !is_preemptible { gpu_type } else { ANY_GPU_TYPE }
+        if self.is_by_type() && !is_preemptible { gpu_type } else { amount::ANY_GPU_TYPE }
     }
 
     /// The limit that applies to a task with this type of GPU: the cap for a preemptible task, and otherwise the quota.
@@ -162,8 +174,8 @@ impl VcQuota {
         let limit = self.limit(demand.is_preemptible, gpu_type);
         let (needed, available) = demand.requested.describe_shortfall(limit)?;
 
-        let exceeds_quota_of_type =
-            self.quota_key(demand.is_preemptible, gpu_type) != ANY_GPU_TYPE && demand.requested.gpus > limit.gpus;
+        let exceeds_quota_of_type = self.quota_key(demand.is_preemptible, gpu_type) != amount::ANY_GPU_TYPE
+            && demand.requested.gpus > limit.gpus;
         let of_type = if !exceeds_quota_of_type {
             String::new()
         } else if self.gpus.contains_key(gpu_type) {

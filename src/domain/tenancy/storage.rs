@@ -1,15 +1,14 @@
 //! Validates a storage, and parses its URL into the volume claim, NFS export, host folder or bucket that it points at.
 
-use super::vc::Vc;
 use crate::{
     domain::{
         Error, Result,
         base::{
             error::{AtField, require},
             path,
-            path::strip_folder_prefix,
+            text::check_single_line,
         },
-        spec::{check_dns_label, check_dns_name, check_single_line, check_tags},
+        spec::{check_dns_label, check_dns_name, check_tags},
     },
     proto::{Storage, StorageType},
 };
@@ -122,32 +121,6 @@ pub fn validate_storage(mut storage: Storage) -> Result<Storage> {
     }
     storage.mount_path = path::parse_mount_point(&storage.mount_path).at_field("mount_path")?;
     Ok(storage)
-}
-
-impl Vc {
-    /// Whether `location` in this virtual cluster and `other_location` in `other_vc` share files, as far as their URLs
-    /// tell.
-    pub(crate) fn locations_overlap(
-        &self,
-        location: &StorageLocation,
-        other_vc: &Vc,
-        other_location: &StorageLocation,
-    ) -> bool {
-        let are_nested = |a: &str, b: &str| strip_folder_prefix(a, b).or(strip_folder_prefix(b, a)).is_some();
-        match (location, other_location) {
-            (StorageLocation::VolumeClaim(a), StorageLocation::VolumeClaim(b)) => {
-                // An empty namespace means the server's own, which could be any namespace.
-                let namespaces = [self, other_vc].map(|vc| vc.message().namespace.as_str());
-                a == b && (namespaces[0] == namespaces[1] || namespaces.contains(&""))
-            }
-            (
-                StorageLocation::Nfs { server, path },
-                StorageLocation::Nfs { server: other_server, path: other_path },
-            ) => server == other_server && are_nested(path, other_path),
-            (StorageLocation::HostPath(a), StorageLocation::HostPath(b)) => are_nested(a, b),
-            _ => false,
-        }
-    }
 }
 
 #[cfg(test)]

@@ -10,7 +10,9 @@ use crate::{
         Error, Result,
         base::{
             error::{AtField, require},
-            path, quantity,
+            id, path,
+            path::strip_folder_prefix,
+            quantity,
             quantity::{format_bytes, format_cores},
             time,
             time::format_duration,
@@ -24,21 +26,14 @@ use crate::{
     proto::{Maximums, PodSettings, Resources, TaskKind, TaskSpec, Toleration, User, VirtualCluster},
 };
 
+pub use crate::domain::base::id::VcId; // MOVED
+
 /// The virtual cluster that the server's first start creates.
 pub const DEFAULT_VC: &str = "default";
 /// The uid that a restricted pod runs as if its owner has no uid, or has uid 0. Most images that have a user of their
 /// own give it this uid.
 const RESTRICTED_UID: i64 = 1000;
 const MAX_VC_BYTES: usize = 256 << 10;
-
-/// The id of a virtual cluster. Unlike a name, an id is never used again after its virtual cluster is deleted.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct VcId(pub i64);
-
-impl VcId {
-    /// In a set of ids, this stands for every virtual cluster, including the deleted ones.
-    pub const ANY: Self = Self(0);
-}
 
 /// A virtual cluster whose settings have been validated, with its quota and maximums parsed.
 #[derive(Debug, Clone)]
@@ -98,8 +93,8 @@ impl Vc {
         &self.message
     }
 
-    pub fn id(&self) -> VcId {
-        VcId(self.message.uid)
+    pub fn id(&self) -> id::VcId {
+        id::VcId(self.message.uid)
     }
 
     pub fn name(&self) -> &str {
@@ -127,6 +122,30 @@ impl Vc {
         let problem =
             || format!("storage {storage} is of type {kind}, and the restricted pods of {vc} can mount only claims");
         require(is_allowed, problem).map_err(Error::PermissionDenied)
+    }
+
+    /// Whether `location` in this virtual cluster and `other_location` in `other_vc` share files, as far as their URLs
+    /// tell.
+    pub(crate) fn locations_overlap(
+        &self,
+        location: &StorageLocation,
+        other_vc: &Vc,
+        other_location: &StorageLocation,
+    ) -> bool {
+        let are_nested = |a: &str, b: &str| strip_folder_prefix(a, b).or(strip_folder_prefix(b, a)).is_some();
+        match (location, other_location) {
+            (StorageLocation::VolumeClaim(a), StorageLocation::VolumeClaim(b)) => {
+                // An empty namespace means the server's own, which could be any namespace.
+                let namespaces = [self, other_vc].map(|vc| vc.message().namespace.as_str());
+                a == b && (namespaces[0] == namespaces[1] || namespaces.contains(&""))
+            }
+            (
+                StorageLocation::Nfs { server, path },
+                StorageLocation::Nfs { server: other_server, path: other_path },
+            ) => server == other_server && are_nested(path, other_path),
+            (StorageLocation::HostPath(a), StorageLocation::HostPath(b)) => are_nested(a, b),
+            _ => false,
+        }
     }
 
     /// The partial spec that every task of this kind is merged over.

@@ -5,8 +5,8 @@ use super::{Caller, Permit, TaskIdentity};
 use crate::{
     domain::{
         Error, Result,
-        base::time,
-        tenancy::vc::{Vc, VcId},
+        base::{id::VcId, time},
+        tenancy::vc::Vc,
     },
     proto::{Ace, Group, Level, Scope, Secret, Storage, Template, TemplateScope, Token, User, WhoAmIResponse},
 };

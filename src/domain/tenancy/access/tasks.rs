@@ -24,9 +24,8 @@ use crate::{
         Error, Result,
         base::{
             error::{AtField, require},
-            id::TaskId,
+            id::{TaskId, VcId},
         },
-        tenancy::vc::VcId,
     },
     proto::{Ace, Level, Port, TaskKind},
 };

@@ -13,12 +13,10 @@ use prost::{Message, Name};
 
 pub use self::entries::{DirectoryEntry, DirectoryRow};
 use self::table::DirectoryTable;
-use super::{
-    storage::StorageLocation,
-    vc::{Vc, VcId},
-};
-use crate::proto::{
-    Ace, Group, Level, Principal, Scope, Secret, SshKey, Storage, Template, Token, User, VirtualCluster,
+use super::{storage::StorageLocation, vc::Vc};
+use crate::{
+    domain::base::id::VcId,
+    proto::{Ace, Group, Level, Principal, Scope, Secret, SshKey, Storage, Template, Token, User, VirtualCluster},
 };
 
 /// A snapshot of the directory. A clone is cheap, because it shares everything that it does not change.

@@ -21,12 +21,12 @@ use jiff::Timestamp;
 use super::{
     access::Caller,
     directory::{Directory, DirectoryEntry, DirectoryRow},
-    vc::{DEFAULT_VC, VcId},
+    vc::DEFAULT_VC,
 };
 use crate::{
     domain::{
         Error, Result,
-        base::{error::require, time},
+        base::{error::require, id::VcId, time},
     },
     proto::{Ace, Level, Principal, Scope, Token, Toleration, User, VirtualCluster},
 };

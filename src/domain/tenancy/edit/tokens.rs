@@ -8,10 +8,10 @@ use crate::{
         Error, Result,
         base::{
             error::{AtField, require},
+            text::check_single_line,
             time,
         },
         quoted,
-        spec::check_single_line,
         tenancy::{
             access::Caller,
             external_identity::is_external_name,

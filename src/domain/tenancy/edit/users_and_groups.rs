@@ -11,9 +11,9 @@ use crate::{
         base::{
             error::{AtField, require},
             overlay, path,
+            text::check_single_line,
         },
         quoted,
-        spec::check_single_line,
         tenancy::external_identity::{ExternalIdentity, is_external_name},
     },
     proto::{Group, User},

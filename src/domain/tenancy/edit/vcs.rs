@@ -14,8 +14,7 @@ use crate::{
             overlay,
         },
         spec::ParsedSpec,
-        submit::task_inputs::TaskInputs,
-        tenancy::{directory::Directory, storage::StorageLocation, vc::Vc},
+        tenancy::{directory::Directory, storage::StorageLocation, task_inputs::TaskInputs, vc::Vc},
     },
     proto::{Storage, TaskKind, TaskSpec, TemplateScope, User, VirtualCluster},
 };

@@ -1,6 +1,8 @@
 //! Resolves what a task is given beside its program: folders, storages and secrets. Whether the task's owner may have
 //! them is checked when the task is submitted, and again before each attempt.
 
+mod log_volumes;
+
 use std::collections::BTreeMap;
 
 use crate::{
