@@ -214,7 +214,7 @@ impl CheckpointFolder<'_> {
             let was_listed = self.is_present(newest, listing).is_some();
             let problem = if was_listed { "has vanished" } else { "is not in checkpoint_dir" };
             let fallback = if latest_path.is_empty() {
-                "has none to go on from".into()
+                "has no checkpoint to resume from".into()
             } else {
                 format!("goes back to {latest_path}")
             };

@@ -68,7 +68,7 @@ impl<R: Read> Read for ByteLimitedReader<'_, R> {
         let count = self.inner.read(buffer)?;
         let remaining = self.remaining_bytes.get().checked_sub(count as u64);
         self.remaining_bytes
-            .set(remaining.ok_or_else(|| io::Error::other("it has more than 1Mi that belongs to no file"))?);
+            .set(remaining.ok_or_else(|| io::Error::other("the archive has more than 1Mi that belongs to no file"))?);
         Ok(count)
     }
 }
@@ -103,7 +103,7 @@ pub fn check_symlink(path: &Path, target: &Path) -> Result<(), String> {
 }
 
 fn unreadable_archive_message(error: io::Error) -> String {
-    format!("it is not a whole tar archive that is compressed with gzip: {error}")
+    format!("the upload is not a whole tar archive that is compressed with gzip: {error}")
 }
 
 /// Returns the kind of an archive's entry, or refuses an entry that is not safe to unpack. A hard link must lead to a
@@ -117,13 +117,13 @@ fn check_entry_kind(
     match entry.header().entry_type() {
         EntryType::Regular => Ok(ArchiveEntryKind::File),
         // Programs disagree on whether such an entry's size counts, and so on where the next entry starts.
-        _ if entry.size() > 0 => Err(format!("{} has contents, but is no plain file", quoted_path(path))),
+        _ if entry.size() > 0 => Err(format!("{} has contents, but is not a regular file", quoted_path(path))),
         EntryType::Directory => Ok(ArchiveEntryKind::Folder),
         EntryType::Symlink => check_symlink(path, &target).map(|()| ArchiveEntryKind::Symlink),
         EntryType::Link => match contained_path(&target).and_then(|target| earlier_entries.get(&target)) {
             Some(ArchiveEntryKind::File) => Ok(ArchiveEntryKind::File),
             _ => Err(format!(
-                "the link {} leads to {}, which is no file of the folder",
+                "the link {} leads to {}, which is not a file in the archive",
                 quoted_path(path),
                 quoted_path(&target)
             )),
@@ -154,7 +154,7 @@ pub fn check_archive(packed: impl Read, max_unpacked_bytes: u64) -> Result<(), S
         let raw_path = entry.path().map_err(unreadable_archive_message)?;
         name_bytes += raw_path.as_os_str().len();
         require(index < MAX_ARCHIVE_ENTRIES && name_bytes <= MAX_TOTAL_NAME_BYTES, || {
-            format!("it has more than the limit of {MAX_ARCHIVE_ENTRIES} files, or of 32Mi in their names")
+            format!("the archive has more than the limit of {MAX_ARCHIVE_ENTRIES} files, or over 32Mi of file names")
         })?;
 
         // `git archive` starts with a global header, which names the commit.
@@ -168,7 +168,9 @@ pub fn check_archive(packed: impl Read, max_unpacked_bytes: u64) -> Result<(), S
         let existing_kind =
             kinds_by_path.get(&path).copied().or((path == Path::new("")).then_some(ArchiveEntryKind::Folder));
         let is_repeated_folder = existing_kind == Some(ArchiveEntryKind::Folder) && kind == ArchiveEntryKind::Folder;
-        require(existing_kind.is_none() || is_repeated_folder, || format!("it has {} twice", quoted_path(&raw_path)))?;
+        require(existing_kind.is_none() || is_repeated_folder, || {
+            format!("the archive has {} twice", quoted_path(&raw_path))
+        })?;
         kinds_by_path.insert(path, kind);
     }
 
@@ -179,7 +181,7 @@ pub fn check_archive(packed: impl Read, max_unpacked_bytes: u64) -> Result<(), S
     let mut neighbours = kinds_by_path.iter().zip(kinds_by_path.keys().skip(1));
     match neighbours.find(|((path, kind), next)| **kind != ArchiveEntryKind::Folder && next.starts_with(path)) {
         Some(((path, _), next)) => {
-            Err(format!("the path {} leads through {}, which is no folder", quoted_path(next), quoted_path(path)))
+            Err(format!("the path {} leads through {}, which is not a folder", quoted_path(next), quoted_path(path)))
         }
         None => Ok(()),
     }
@@ -233,11 +235,11 @@ mod tests {
             (&[(Symlink, "a/b", "../..")], "outside the folder"),
             (&[(Symlink, "a", "."), (Symlink, "b", "a/..")], "outside the folder"),
             (&[(Symlink, "a", "."), (Regular, "a-b", ""), (Symlink, "a/b", "..")], "leads through"),
-            (&[(Symlink, "a/b", ".."), (Link, "c", "a/b")], "no file of the folder"),
+            (&[(Symlink, "a/b", ".."), (Link, "c", "a/b")], "not a file in the archive"),
             (&[(Symlink, "a", "b"), (Regular, "a", "")], "twice"),
             (&[(Symlink, ".", "b")], "outside the folder"),
             (&[(Char, "a", "")], "not a file"),
-            (&[(Directory, "a", "hidden")], "no plain file"),
+            (&[(Directory, "a", "hidden")], "not a regular file"),
             (&[(Regular, "a", "123456"), (Regular, "b", "123456")], "larger than the limit"),
             (&[(GNULongName, "././@LongLink", &long), (Regular, "a", "")], "belongs to no file"),
         ];

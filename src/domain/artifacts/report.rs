@@ -112,11 +112,13 @@ impl Report {
         require((0..=MAX_STEP).contains(&step), || format!("must be from 0 to {MAX_STEP}")).at_field("step")?;
 
         require(self.metrics.len().max(self.reduce.len()) <= MAX_METRIC_NAMES, || {
-            format!("there are more than the limit of {MAX_METRIC_NAMES}")
+            format!("there are more than the limit of {MAX_METRIC_NAMES} metrics")
         })
         .at_field("metrics")?;
-        require(!self.metrics.is_empty() || !self.checkpoint.is_empty(), || "give some, or a `checkpoint`".into())
-            .at_field("metrics")?;
+        require(!self.metrics.is_empty() || !self.checkpoint.is_empty(), || {
+            "give at least one metric, or a `checkpoint`".into()
+        })
+        .at_field("metrics")?;
         for name in self.metrics.keys() {
             require(!name.is_empty(), || "a name is empty".into())
                 .and_then(|()| check_single_line(name, 128))
@@ -147,7 +149,7 @@ struct ReportLine {
 
 /// Parses and checks the text after a marker. The text is read as JSON5, because Python writes a bare NaN or Infinity.
 fn parse_report_line(json: &[u8]) -> Result<Report, String> {
-    require(json.len() <= MAX_LINE_BYTES, || "it is longer than the limit of 64Ki".into())?;
+    require(json.len() <= MAX_LINE_BYTES, || "the line is longer than the limit of 64Ki".into())?;
     // Text after the object is ignored, because another process may have written it.
     let line: ReportLine =
         serde_path_to_error::deserialize(&mut json5::Deserializer::from_str(&String::from_utf8_lossy(json)))

@@ -113,7 +113,7 @@ impl Error {
     pub fn client_message(&self) -> String {
         match self {
             Self::LauncherFailed(_) => {
-                "the launcher is unavailable, or was refused; the server's log has the details".into()
+                "the launcher is unavailable, or its request was refused; the server's log has the details".into()
             }
             Self::DatabaseUnavailable(_) => "the database is unavailable; call again".into(),
             Self::IssuerUnavailable(_) => {

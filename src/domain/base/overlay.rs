@@ -89,7 +89,7 @@ fn copy_field_path(target: &mut DynamicMessage, source: &DynamicMessage, path: &
                 .as_message_mut()
                 .map_or(Ok(()), |target| copy_field_path(target, source, rest));
         }
-        (Some(_), _) => return Err(format!("`{name}` can only be set whole")),
+        (Some(_), _) => return Err(format!("`{name}` can only be set whole, not field by field")),
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use regex_lite::Regex;
 
-const JSON_COMMENT_MESSAGE: &str = "JSON has no comments; remove this one, or write # in place of //";
+const JSON_COMMENT_MESSAGE: &str = "JSON has no comments; remove the comment, or write # in place of //";
 
 /// A fault in pasted text, and the line that it is on, counting from 1.
 pub struct PastedTextFault {
@@ -17,8 +17,9 @@ pub struct PastedTextFault {
 fn describe_unusual_space(character: char) -> Option<String> {
     let name = if character == '\u{a0}' { "a no-break space" } else { "an unusual space" };
     let is_unusual = (character.is_whitespace() && !character.is_ascii()) || character == '\u{200b}';
-    is_unusual
-        .then(|| format!("there is {name} (U+{:04X}), as from a web page; type a plain one", u32::from(character)))
+    is_unusual.then(|| {
+        format!("there is {name} (U+{:04X}), perhaps pasted from a web page; type a plain space", u32::from(character))
+    })
 }
 
 /// Finds the first unusual space or JavaScript comment outside strings, if `text` is written as JSON.

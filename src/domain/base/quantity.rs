@@ -101,7 +101,7 @@ pub fn parse_bytes(text: &str) -> Result<u64, String> {
     let quantity = Quantity::parse(text.trim()).ok_or_else(|| problem("is not a quantity"))?;
     require(!quantity.is_negative, || problem("is negative"))?;
     require(unit != "m", || problem("means thousandths of a byte"))?;
-    require(!(1..1000).contains(&quantity.units()), || problem("means bytes, and is too few"))?;
+    require(!(1..1000).contains(&quantity.units()), || problem("means bytes, which is too small"))?;
     require(quantity.units() <= MAX_BYTES, || format!("{} is more than the limit of 1Pi", quoted(text)))?;
     Ok(quantity.units())
 }
@@ -143,7 +143,7 @@ mod tests {
             ("16 GiB", "write 16G or 16Gi"),
             ("4g", "write 4G or 4Gi"),
             ("512m", "thousandths of a byte; write 512M or 512Mi"),
-            ("16", "means bytes, and is too few; write 16G or 16Gi"),
+            ("16", "means bytes, which is too small; write 16G or 16Gi"),
             ("-1Gi", "is negative"),
             ("2Ei", "limit of 1Pi"),
             ("", "is not a quantity"),

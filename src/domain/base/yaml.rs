@@ -234,7 +234,7 @@ pub fn some_positive<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Optio
 /// Builds the message for an unknown `key`. It suggests the most similar of the `valid_keys`, or lists all of them.
 pub fn unknown_key_message(key: &str, valid_keys: &[&str]) -> String {
     if key.starts_with('\u{a0}') {
-        return "the line is indented with no-break spaces; use plain ones".into();
+        return "the line is indented with no-break spaces; use plain spaces".into();
     }
 
     let similarity = |name: &str| strsim::normalized_damerau_levenshtein(&key.to_lowercase(), name);

@@ -4,7 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::node::ClusterCapacity;
 use crate::{
-    domain::{base::amount::ANY_GPU_TYPE, summarize_names, tenancy::directory::Directory},
+    domain::{
+        base::amount::{ANY_GPU_TYPE, format_gpus},
+        summarize_names,
+        tenancy::directory::Directory,
+    },
     proto::{Check, Verdict},
 };
 
@@ -22,8 +26,10 @@ impl Check {
     /// Returns the `problems` that were found with storages, or one check that says that there were none.
     pub fn storage_checks_or_fine(directory: &Directory, problems: Vec<Self>) -> Vec<Self> {
         let message = match directory.all_storages().count() {
-            0 => "There are none.".into(),
-            count => format!("None of {count} is known to be missing. `yard storage probe` tries one from a task."),
+            0 => "There are no storages.".into(),
+            count => format!(
+                "No storage is known to be missing ({count} in all). `yard storage probe` tests a storage from a task."
+            ),
         };
         if problems.is_empty() { vec![Self::fine("storages", message)] } else { problems }
     }
@@ -41,8 +47,8 @@ pub fn diagnose_gpus(directory: &Directory, capacity: Option<&ClusterCapacity>, 
     let Some(nodes) = capacity.map(ClusterCapacity::nodes) else {
         return vec![Check::fault(
             "GPUs",
-            "The server has not heard of the nodes.",
-            "Mend the launcher's faults first.",
+            "The server has no information about the nodes.",
+            "Fix the launcher's problems first.",
         )];
     };
 
@@ -59,14 +65,16 @@ pub fn diagnose_gpus(directory: &Directory, capacity: Option<&ClusterCapacity>, 
     let mut checks = vec![match schedulable_gpus(ANY_GPU_TYPE) {
         0 if has_fixed_size => Check::warning(
             "GPUs",
-            "No node that takes work has a GPU.",
-            "On Kubernetes, install the device plugin and check kubernetes.gpu_resource; else give --local-gpus.",
+            "No schedulable node has a GPU.",
+            "On Kubernetes, install the device plugin and check kubernetes.gpu_resource; otherwise give --local-gpus.",
         ),
-        total => Check::fine("GPUs", format!("GPUs that take work: {total}. Nodes with them: {}.", schedulable.len())),
+        total => {
+            Check::fine("GPUs", format!("Schedulable GPUs: {total}. Nodes with these GPUs: {}.", schedulable.len()))
+        }
     }];
     if !unschedulable.is_empty() {
         let message = format!(
-            "These nodes have GPUs, but take no work: {}.",
+            "These nodes have GPUs, but are not schedulable: {}.",
             summarize_names(unschedulable.iter().map(|node| &node.name))
         );
         checks.push(Check::warning("GPUs", message, "Uncordon them, or find out why they are not ready."));
@@ -83,7 +91,8 @@ pub fn diagnose_gpus(directory: &Directory, capacity: Option<&ClusterCapacity>, 
         promised_gpus.into_iter().filter(|(gpu_type, gpus)| has_fixed_size && *gpus > schedulable_gpus(gpu_type))
     {
         let message = format!(
-            "The quotas promise {gpus} GPUs of type {gpu_type}, and the nodes have {}.",
+            "The quotas promise {} of type {gpu_type}, and the nodes have {}.",
+            format_gpus(gpus),
             schedulable_gpus(gpu_type)
         );
         let fix = "Lower quotas with `yard vc update`, or compare the type with those in `yard top nodes`.";

@@ -38,7 +38,7 @@ impl TaskTransition<'_> {
         if let Some(failure) = outcome.failure_message(dependency_id)
             && !entry.accepts_any_end
         {
-            let message = format!("It did not run, since it waited for a success and {failure}.");
+            let message = format!("The job did not run, since it waited for a success and {failure}.");
             return self.enter_state(LifecycleState::Ended(FinalState::Failed), Reason::DependencyFailed, message);
         }
 

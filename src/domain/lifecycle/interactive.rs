@@ -56,7 +56,7 @@ impl TaskTransition<'_> {
             MonitorFinding::ProbeSucceeded if !self.task.ready => self.become_ready(),
             MonitorFinding::ProbeFailed(problem) if self.task.ready => {
                 self.task.ready = false;
-                self.task.message = format!("It has stopped answering: {problem}.");
+                self.task.message = format!("The task has stopped answering: {problem}.");
                 self.emit_event(EventType::Readiness, Reason::Unspecified, self.task.message.clone());
             }
             MonitorFinding::ProbeSucceeded | MonitorFinding::ProbeFailed(_) => {}
@@ -66,7 +66,7 @@ impl TaskTransition<'_> {
                 let time_left = format_whole_seconds(time::duration_until(stop_time, self.now));
                 let action = if self.task.kind() == TaskKind::Notebook { "paused" } else { "stopped" };
                 let message = format!(
-                    "Nobody has used it for {idle_time}. It will be {action} in {time_left} unless someone does."
+                    "Nobody has used this task for {idle_time}. It will be {action} in {time_left} unless someone uses it."
                 );
                 self.emit_event(EventType::Warning, Reason::Idle, message);
             }
@@ -81,7 +81,9 @@ impl TaskTransition<'_> {
     /// Pauses a running notebook, whose files are worth coming back to, and kills a shell or a TensorBoard.
     fn pause_or_kill(&mut self, reason: Reason, explanation: &str) {
         match LifecycleState::Running.after_pause().filter(|_| self.task.kind() == TaskKind::Notebook) {
-            Some(next) => self.enter_state(next, reason, format!("Paused, since {explanation}. Resume it to go on.")),
+            Some(next) => {
+                self.enter_state(next, reason, format!("Paused, since {explanation}. Resume the task to continue."))
+            }
             None => {
                 self.enter_state(LifecycleState::Running.after_kill(), reason, format!("Stopped, since {explanation}."))
             }
@@ -113,7 +115,11 @@ impl TaskTransition<'_> {
         if is_awaiting_job {
             self.enqueue(Approval::Given);
         } else if has_moved && matches!(state, LifecycleState::Starting | LifecycleState::Running) {
-            self.stop_attempt(&Cause::new(Reason::Preempted, format!("It follows its job to {node}")), None, policy);
+            self.stop_attempt(
+                &Cause::new(Reason::Preempted, format!("The TensorBoard follows its job to {node}")),
+                None,
+                policy,
+            );
         } else if has_moved && state == LifecycleState::Queued {
             // The event makes the scheduler read the task again, and so learn of the new node.
             self.events.push(super::state_event(self.task, self.now));

@@ -88,7 +88,8 @@ pub fn apply(task: &mut Task, change: TaskChange, policy: RetryPolicy, now: Time
     match change {
         // Requests from users.
         TaskChange::Approve { by } if state == LifecycleState::Unapproved => {
-            let approved = by.map_or("Its owner is within the quota now".into(), |by| format!("Approved by {by}"));
+            let approved =
+                by.map_or("The owner is within the per-user quota now".into(), |by| format!("Approved by {by}"));
             let message = join_sentences(&approved, WAITING_MESSAGE);
             transition.enter_state(LifecycleState::Queued, Reason::AwaitingCapacity, message);
         }
@@ -121,7 +122,7 @@ pub fn apply(task: &mut Task, change: TaskChange, policy: RetryPolicy, now: Time
             transition.enter_state(state.after_kill(), Reason::Killed, format!("Killed by {by}."));
         }
         TaskChange::AddPort(_) if transition.task.state().has_ended() => {
-            return Err(wrong_state_error(transition.task, "it takes no endpoint"));
+            return Err(wrong_state_error(transition.task, "an ended task cannot get a new endpoint"));
         }
         TaskChange::AddPort(port) => transition.task.add_port(port)?,
 

@@ -281,7 +281,7 @@ impl TaskTransition<'_> {
                 Some(Cause::new(Reason::Stopped, "was stopped"))
             }
             None if observation.state == ReplicaState::Exited => {
-                Some(Cause::new(Reason::ReplicaLost, "ended without a trace"))
+                Some(Cause::new(Reason::ReplicaLost, "disappeared without an exit code"))
             }
             cause => cause.clone(),
         }
@@ -319,7 +319,9 @@ impl TaskTransition<'_> {
 
         let previous_node = std::mem::replace(&mut folder.node, node.clone());
         if !previous_node.is_empty() && previous_node != node {
-            let message = format!("Its log_dir starts empty on {node}; what it wrote before stays on {previous_node}.");
+            let message = format!(
+                "The job's log_dir starts empty on {node}; what the job wrote before stays on {previous_node}."
+            );
             self.emit_event(EventType::Warning, Reason::Unspecified, message);
         }
     }

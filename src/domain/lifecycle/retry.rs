@@ -149,7 +149,7 @@ impl TaskTransition<'_> {
             StopCategory::Success => (NextState::End(FinalState::Succeeded), String::new()),
             StopCategory::NotRetryable => (failed, String::new()),
             StopCategory::Scheduler | StopCategory::NamespaceQuota => {
-                (NextState::Requeue, "It goes back to the queue, and keeps its retries.".into())
+                (NextState::Requeue, "The task goes back to the queue, and keeps its retries.".into())
             }
             StopCategory::Program if self.task.retries < max_retries => {
                 self.task.retries += 1;
@@ -162,10 +162,10 @@ impl TaskTransition<'_> {
                 let faults = self.task.faults;
                 if faults <= max_faults {
                     let explanation =
-                        format!("It will run again, and keeps its retries (fault {faults} of {max_faults}).");
+                        format!("The task will run again, and keeps its retries (fault {faults} of {max_faults}).");
                     (NextState::Requeue, explanation)
                 } else {
-                    (failed, format!("That is fault {faults}, past the limit of {max_faults}; tell an admin."))
+                    (failed, format!("That is cluster fault {faults}, past the limit of {max_faults}; tell an admin."))
                 }
             }
         };

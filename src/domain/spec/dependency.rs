@@ -44,8 +44,10 @@ impl fmt::Display for Dependency<'_> {
 }
 
 pub fn check_dependencies(after: &[String]) -> Result<()> {
-    require(after.len() <= MAX_DEPENDENCIES, || format!("there are more than the limit of {MAX_DEPENDENCIES}"))
-        .at_field("after")?;
+    require(after.len() <= MAX_DEPENDENCIES, || {
+        format!("there are more than the limit of {MAX_DEPENDENCIES} dependencies")
+    })
+    .at_field("after")?;
     after
         .iter()
         .enumerate()

@@ -57,7 +57,7 @@ impl SecretSource {
 }
 
 pub fn parse_mounts(spec: &TaskSpec) -> Result<Vec<ParsedMount>> {
-    require(spec.mounts.len() <= MAX_MOUNTS, || format!("there are more than the limit of {MAX_MOUNTS}"))
+    require(spec.mounts.len() <= MAX_MOUNTS, || format!("there are more than the limit of {MAX_MOUNTS} mounts"))
         .at_field("mounts")?;
 
     let mut used_paths = HashSet::new();
@@ -96,7 +96,7 @@ pub fn parse_folders(spec: &TaskSpec) -> Result<TaskFolders> {
 /// No error quotes a source, because a user may have written the secret itself there by mistake.
 pub fn parse_secrets(spec: &TaskSpec) -> Result<BTreeMap<String, SecretSource>> {
     require(spec.secret_env.len() <= MAX_SECRETS_PER_SPEC, || {
-        format!("there are more than the limit of {MAX_SECRETS_PER_SPEC}")
+        format!("there are more than the limit of {MAX_SECRETS_PER_SPEC} secrets")
     })
     .at_field("secret_env")?;
 

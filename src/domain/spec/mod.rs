@@ -237,7 +237,8 @@ fn check_task_name(name: &str) -> Result<(), String> {
 
 /// Checks labels, or another map of short texts.
 pub fn check_tags(field: &str, tags: &BTreeMap<String, String>) -> Result<()> {
-    require(tags.len() <= MAX_LABELS, || format!("there are more than the limit of {MAX_LABELS}")).at_field(field)?;
+    require(tags.len() <= MAX_LABELS, || format!("there are more than the limit of {MAX_LABELS} entries"))
+        .at_field(field)?;
     tags.iter().try_for_each(|(key, value)| {
         require(!key.is_empty(), || "a key is empty".into()).at_field(field)?;
         text::check_single_line(key, 128)

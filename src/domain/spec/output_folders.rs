@@ -18,7 +18,9 @@ pub const MAX_TENSORBOARD_SOURCES: usize = 256;
 
 /// Checks a `checkpoint_dir`, which is an absolute path, a relative path or a URL.
 pub(super) fn check_checkpoint_dir(text: &str) -> Result<(), String> {
-    require(!text.starts_with(['$', '~']), || "no shell reads it; write a path such as /job/checkpoints".into())?;
+    require(!text.starts_with(['$', '~']), || {
+        "`$` and `~` are not expanded; write a path such as /job/checkpoints".into()
+    })?;
     if text.starts_with('/') || is_url(text) { check_log_dir(text) } else { RelativePath::parse(text).map(drop) }
 }
 
@@ -36,7 +38,7 @@ pub(super) fn check_log_dir(text: &str) -> Result<(), String> {
 /// Checks the form of `tensorboard.sources`. Whether the jobs and storages exist is checked later.
 pub fn check_tensorboard_sources(sources: &[LogSource]) -> Result<()> {
     require(sources.len() <= MAX_TENSORBOARD_SOURCES, || {
-        format!("there are more than the limit of {MAX_TENSORBOARD_SOURCES}")
+        format!("there are more than the limit of {MAX_TENSORBOARD_SOURCES} sources")
     })
     .at_field("tensorboard.sources")?;
     for (index, source) in sources.iter().enumerate() {
@@ -49,12 +51,14 @@ fn check_source(source: &LogSource) -> Result<()> {
     check_single_line(source.name(), 1024).at_field("name")?;
     if source.sweep.is_some() {
         let has_only_sweep = LogSource { sweep: None, ..source.clone() } == LogSource::default();
-        return require(has_only_sweep, || "goes alone; its jobs are shown under their own names".into())
-            .at_field("sweep");
+        return require(has_only_sweep, || {
+            "cannot be combined with other fields; a sweep's jobs are shown under their own names".into()
+        })
+        .at_field("sweep");
     }
     match (&source.job, &source.storage, &source.path) {
         (Some(_), None, None) => Ok(()),
-        (Some(_), ..) => Err(Error::invalid("job", "goes without `storage` and `path`")),
+        (Some(_), ..) => Err(Error::invalid("job", "cannot be combined with `storage` or `path`")),
         (None, Some(_), _) => RelativePath::parse(source.path()).map(drop).at_field("path"),
         (None, None, Some(path)) => check_log_dir(path).at_field("path"),
         (None, None, None) => Err(Error::invalid("path", "give a `job`, a `sweep`, a `path` or a `storage`")),

@@ -78,11 +78,11 @@ fn check_toleration(toleration: &Toleration) -> Result<()> {
     }
 
     match toleration.key() {
-        "" => require(is_exists_operator, || "is missing; only the operator Exists goes without".into()),
+        "" => require(is_exists_operator, || "is missing; only the operator Exists needs no key".into()),
         key => check_label_key(key),
     }
     .at_field("key")?;
-    require(!is_exists_operator || toleration.value().is_empty(), || "the operator Exists takes none".into())
+    require(!is_exists_operator || toleration.value().is_empty(), || "the operator Exists takes no value".into())
         .at_field("value")?;
     check_label_value(toleration.value()).at_field("value")?;
 
@@ -93,7 +93,7 @@ fn check_toleration(toleration: &Toleration) -> Result<()> {
 
 fn check_node_affinity(affinity: &NodeAffinity) -> Result<()> {
     check_optional(REQUIRED_TERMS_FIELD, &affinity.required_during_scheduling_ignored_during_execution, |selector| {
-        require(!selector.node_selector_terms.is_empty(), || "needs at least one".into())
+        require(!selector.node_selector_terms.is_empty(), || "needs at least one term".into())
             .at_field("node_selector_terms")?;
         check_each("node_selector_terms", &selector.node_selector_terms, check_node_term)
     })?;

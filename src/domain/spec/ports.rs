@@ -51,7 +51,8 @@ impl Port {
 
 /// Checks a spec's ports, and rewrites the replicas that they name to their canonical names.
 pub(crate) fn check_ports(ports: &mut [Port], replicas: &ReplicaLayout) -> Result<()> {
-    require(ports.len() <= MAX_PORTS, || format!("there are more than the limit of {MAX_PORTS}")).at_field("ports")?;
+    require(ports.len() <= MAX_PORTS, || format!("there are more than the limit of {MAX_PORTS} ports"))
+        .at_field("ports")?;
 
     let mut names = HashSet::new();
     ports.iter_mut().enumerate().try_for_each(|(index, port)| {

@@ -132,7 +132,7 @@ impl TaskSpec {
     /// Renames the role `master` to `chief`, and refuses a spec that has both.
     pub(in crate::domain) fn rename_master_to_chief(&mut self) -> Result<()> {
         let replaced_chief = self.roles.remove("master").and_then(|role| self.roles.insert(CHIEF_ROLE.into(), role));
-        require(replaced_chief.is_none(), || "is another name for `chief`; give one of them".into())
+        require(replaced_chief.is_none(), || "is another name for `chief`; give only one of the two".into())
             .at_field("roles.master")
     }
 
@@ -222,7 +222,7 @@ impl RoleLayout {
 
 /// Checks the limits on a spec's number of roles, and on its `total` number of replicas.
 fn check_layout_size(spec: &TaskSpec, total: usize) -> Result<()> {
-    require(spec.roles.len() <= MAX_ROLES, || format!("there are more than the limit of {MAX_ROLES}"))
+    require(spec.roles.len() <= MAX_ROLES, || format!("there are more than the limit of {MAX_ROLES} roles"))
         .at_field("roles")?;
 
     let field = spec.framework_name().unwrap_or("roles");
@@ -261,7 +261,7 @@ impl ReplicaLayout {
             return Ok(());
         };
         let [first, other] = [first_type, other_type].map(|name| if name.is_empty() { "any" } else { name });
-        Err(Error::invalid("roles", format!("all GPUs of a job are of one type, not {first} and {other}")))
+        Err(Error::invalid("roles", format!("all GPUs of a job must be of one type, not {first} and {other}")))
     }
 
     /// Yields the GPU type of each set of requirements that has GPUs.
@@ -411,7 +411,7 @@ mod tests {
             (json!({"roles": {"chief": {}, "master": {}}}), "roles.master: is another name"),
             (
                 json!({"roles": {"a": role_with_gpu("a100"), "b": role_with_gpu("h100")}}),
-                "roles: all GPUs of a job are of one type",
+                "roles: all GPUs of a job must be of one type",
             ),
             (
                 json!({"jax": {"processes": 2}, "ports": [{"name": "a", "port": 1, "replica": "worker-02"}]}),

@@ -31,7 +31,7 @@ pub fn canonical_name(name: &str) -> String {
 pub fn check_custom_role_name(name: &str) -> Result<(), String> {
     let is_word = (1..=MAX_ROLE_NAME_BYTES).contains(&name.len()) && name.bytes().all(|c| c.is_ascii_lowercase());
     require(is_word && name != MAIN_ROLE, || {
-        format!("a role's name is up to {MAX_ROLE_NAME_BYTES} lower-case letters, and not `{MAIN_ROLE}`")
+        format!("a role's name must be up to {MAX_ROLE_NAME_BYTES} lower-case letters, and not `{MAIN_ROLE}`")
     })
 }
 

@@ -44,7 +44,7 @@ fn parse_matrix_values(name: &str, list: &ListValue) -> Result<Vec<String>, Stri
 
 /// Checks `max_parallel` and `matrix`.
 pub(crate) fn check_sweep_fields(spec: &TaskSpec) -> Result<()> {
-    let problem = || "must be at least 1; leave it out to run as many as fit".into();
+    let problem = || "must be at least 1; leave it out to run as many jobs as fit".into();
     require(spec.max_parallel.is_none_or(|limit| limit > 0), problem).at_field("max_parallel")?;
     SweepMatrix::from_spec(spec).map(drop)
 }

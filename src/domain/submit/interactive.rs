@@ -18,7 +18,7 @@ use crate::{
 
 const DEFAULT_TENSORBOARD_IDLE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const EPHEMERAL_FILES_NOTICE: &str =
-    "Its files are on no storage, so they will not last: download what you want to keep.";
+    "This task's files are on no storage, so they will not last: download what you want to keep.";
 
 /// Fills in the spec's `working_dir` and `idle_timeout`, and checks the timeout against the virtual cluster's maximum.
 /// Returns a warning for the owner if a notebook's files will not last.
@@ -41,7 +41,9 @@ pub fn apply_interactive_defaults(
     // A pause would lose this notebook's files, so it is paused when idle only if the virtual cluster insists.
     if loses_files && max_idle_timeout.is_none() {
         spec.idle_timeout = Some("0".into());
-        return Ok(Some(format!("{EPHEMERAL_FILES_NOTICE} It is not stopped when idle; kill it when you are done.")));
+        return Ok(Some(format!(
+            "{EPHEMERAL_FILES_NOTICE} The task is not stopped when idle; kill it when you are done."
+        )));
     }
 
     if spec.idle_timeout.is_none() {
@@ -53,8 +55,9 @@ pub fn apply_interactive_defaults(
     }
 
     let idle_timeout = spec.idle_timeout();
-    Ok(loses_files
-        .then(|| format!("{EPHEMERAL_FILES_NOTICE} They are lost when it is paused after {idle_timeout} without use.")))
+    Ok(loses_files.then(|| {
+        format!("{EPHEMERAL_FILES_NOTICE} The files are lost when the task is paused after {idle_timeout} without use.")
+    }))
 }
 
 /// The work folder, if the task has one. Otherwise a notebook starts in the first of its mounts that it can write to.

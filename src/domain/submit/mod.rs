@@ -160,7 +160,7 @@ pub fn initial_task(owner: &str, new_task: &NewTask) -> Task {
 pub fn check_parent_not_killed(parent: &Task) -> Result<()> {
     match LifecycleState::from_task(parent) {
         LifecycleState::Ended(FinalState::Killed) | LifecycleState::Stopping(NextState::End(FinalState::Killed)) => {
-            Err(Error::refused(format!("its parent {} has been killed", parent.id)))
+            Err(Error::refused(format!("the task's parent {} has been killed", parent.id)))
         }
         _ => Ok(()),
     }
@@ -245,7 +245,7 @@ impl Caller {
         inputs.add_log_volumes(self, vc, log_dir, &log_folders)?;
         inputs.code_folder = code_folder;
         if kind == TaskKind::Job && log_dir.is_none() && proposal.sent_spec.tensorboard.is_some() {
-            return Err(Error::invalid("tensorboard", "a job has none without a `log_dir`"));
+            return Err(Error::invalid("tensorboard", "a job has no TensorBoard without a `log_dir`"));
         }
 
         // Compare the task with the quota.

@@ -152,7 +152,7 @@ impl Caller {
             ..*proposal
         };
         self.build_new_task(&proposal, true).map_err(|error| match error {
-            Error::Invalid { .. } => Error::invalid("log_dir", format!("its TensorBoard is refused: {error}")),
+            Error::Invalid { .. } => Error::invalid("log_dir", format!("the job's TensorBoard is refused: {error}")),
             other => other,
         })
     }

@@ -162,7 +162,7 @@ fn a_user_with_one_virtual_cluster_need_not_name_it() {
     assert_refused(
         vc_of(&fixture, "ana"),
         "INVALID_ARGUMENT",
-        "spec.virtual_cluster: name one (--vc); yours include speech, vision",
+        "spec.virtual_cluster: name a virtual cluster (--vc); yours include speech, vision",
     );
     fixture.edit("admin", |editor| editor.create_user(message_from_json(json!({"name": "new"})))).unwrap();
     assert_refused(vc_of(&fixture, "new"), "PERMISSION_DENIED", "a user of no virtual cluster");

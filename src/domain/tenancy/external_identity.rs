@@ -104,7 +104,7 @@ pub fn timestamp_claim(claims: &Value, name: &str) -> Option<Timestamp> {
 impl ExternalIdentity {
     fn from_prefixed_name(prefix: &str, name: &str) -> Result<Self> {
         let unusable =
-            Error::Unauthenticated("those credentials have no name, or one that is too long or not one line");
+            Error::Unauthenticated("those credentials have no name, or a name that is too long or not one line");
         Ok(Self {
             user: prefixed_name(prefix, name).ok_or(unusable)?,
             groups: None,
@@ -157,7 +157,10 @@ impl ExternalIdentity {
             (MeshHeader::Istio, [.., last]) => last_forwarded_uri(last),
             _ => None,
         };
-        Self::from_prefixed_name("mesh:", name.ok_or(Error::Unauthenticated("the mesh names no single caller"))?)
+        Self::from_prefixed_name(
+            "mesh:",
+            name.ok_or(Error::Unauthenticated("the service mesh names no single caller"))?,
+        )
     }
 
     pub fn with_expiry(self, expiry: Option<Timestamp>) -> Self {

@@ -111,7 +111,7 @@ impl VcQuota {
             gpus.insert(key.clone(), count.at_field(format_args!("gpus.{}", excerpt(key, 60)))?);
         }
         let has_any_type = gpus.contains_key(amount::ANY_GPU_TYPE);
-        require(gpus.len() < 2 || !has_any_type, || "give one count for any type, or one for each".into())
+        require(gpus.len() < 2 || !has_any_type, || "give one count for any type, or one for each type".into())
             .at_field("gpus")?;
 
         let cpu_and_memory = ResourceAmount {

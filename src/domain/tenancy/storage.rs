@@ -46,7 +46,7 @@ impl StorageLocation {
         let bucket = |kind, scheme: &str| {
             let is_valid_name =
                 !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
-            require(is_valid_name, || "has no bucket's name after `://`".into())?;
+            require(is_valid_name, || "has no valid bucket name after `://`".into())?;
             Ok(Self::Bucket { kind, url: format!("{scheme}://{}", rest.trim_end_matches('/')) })
         };
         match scheme.to_ascii_lowercase().as_str() {
@@ -108,7 +108,7 @@ pub fn validate_storage(mut storage: Storage) -> Result<Storage> {
 
     if !storage.credentials_secret.is_empty() {
         if !location.is_bucket() {
-            return Err(Error::invalid("credentials_secret", "only S3 and GCS take one"));
+            return Err(Error::invalid("credentials_secret", "only S3 and GCS storages take a Secret"));
         }
         check_dns_name(&storage.credentials_secret).at_field("credentials_secret")?;
     }

@@ -72,7 +72,7 @@ impl Vc {
         if !message.node_log_root.is_empty() {
             path::parse_absolute(&message.node_log_root).at_field("node_log_root")?;
             let is_restricted = message.pod.as_ref().is_some_and(|pod| pod.restricted);
-            require(!is_restricted, || "cannot go with `pod.restricted`".into()).at_field("node_log_root")?;
+            require(!is_restricted, || "cannot be combined with `pod.restricted`".into()).at_field("node_log_root")?;
         }
         for service_type in &message.allowed_service_types {
             check_service_type(service_type).at_field("allowed_service_types")?;
@@ -240,10 +240,11 @@ impl Vc {
 
         let added_note = match added {
             1 => String::new(),
-            2 => ". These are 2 more: a job with a log_dir counts twice".into(),
-            _ => format!(". These are {added} more"),
+            2 => ". This submission adds 2 more: a job with a log_dir counts twice".into(),
+            _ => format!(". This submission adds {added} more"),
         };
-        let usage = format!("{user} has {active} tasks in {} that have not ended", self.name());
+        let (tasks, have) = if active == 1 { ("task", "has") } else { ("tasks", "have") };
+        let usage = format!("{user} has {active} {tasks} in {} that {have} not ended", self.name());
         Err(Error::ResourceExhausted(format!("{usage}, and the maximum is {maximum}; wait, or kill one{added_note}")))
     }
 
@@ -311,14 +312,15 @@ fn parse_maximums(maximums: &Maximums) -> Result<VcMaximums> {
 }
 
 fn check_pod_settings(pod: &PodSettings) -> Result<()> {
-    require(!(pod.restricted && pod.host_network), || "cannot go with `restricted`".into()).at_field("host_network")?;
+    require(!(pod.restricted && pod.host_network), || "cannot be combined with `restricted`".into())
+        .at_field("host_network")?;
     for (field, name) in [("service_account", &pod.service_account), ("runtime_class", &pod.runtime_class)] {
         if !name.is_empty() {
             check_dns_name(name).at_field(field)?;
         }
     }
     for key in pod.annotations.keys() {
-        require(!key.starts_with("marshalyard.io/"), || "is Marshalyard's own".into())
+        require(!key.starts_with("marshalyard.io/"), || "has a prefix that is Marshalyard's own".into())
             .and_then(|()| check_label_key(key))
             .at_field(format_args!("annotations.{}", excerpt(key, 60)))?;
     }

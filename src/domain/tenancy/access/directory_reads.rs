@@ -73,7 +73,9 @@ impl Caller {
         let mut scopes: Vec<_> = [""].into_iter().chain(self.usable_vcs().into_iter().map(Vc::name)).collect();
         scopes.retain(|scope| self.level_on(scope) == Level::Admin);
         if scopes.is_empty() {
-            return Err(Error::PermissionDenied("only an admin may list entries; `yard whoami` shows your own".into()));
+            return Err(Error::PermissionDenied(
+                "only an admin may list access entries; `yard whoami` shows your own".into(),
+            ));
         }
         Ok(scopes.into_iter().flat_map(|scope| aces.values_under(&[scope, ""])).collect())
     }
@@ -95,7 +97,12 @@ impl Caller {
         let vc = match (vc, administered_vcs.as_slice()) {
             ("", []) => return Err(Error::PermissionDenied("only an admin may read the audit log".into())),
             ("", [only]) => only,
-            ("", _) => return Err(Error::invalid("virtual_cluster", "name one (--vc); you are an admin of several")),
+            ("", _) => {
+                return Err(Error::invalid(
+                    "virtual_cluster",
+                    "name a virtual cluster (--vc); you are an admin of several",
+                ));
+            }
             (vc, _) => self.require_vc_admin(vc, "read its audit log")?,
         };
         Ok(self.issue_permit(AuditLogAccess(Some(vc.id()))))
@@ -158,7 +165,7 @@ impl Caller {
         let place = if scope == TemplateScope::Unspecified {
             String::new()
         } else {
-            format!(" in the {} scope; `yard template list` shows each one's", scope.as_str())
+            format!(" in the {} scope; `yard template list` shows each template's scope", scope.as_str())
         };
         Err(Error::NotFound(format!("{}{place}", Error::not_found("template", name))))
     }

@@ -78,7 +78,7 @@ impl Caller {
         let unknown = Error::Unauthenticated("this server does not know that token, or it was revoked");
         let token = directory.tokens.get(&[id]).ok_or(unknown)?.clone();
         if time::from_proto(token.expire_time).is_some_and(|expiry| expiry <= now) {
-            return Err(Error::Unauthenticated("that token has expired; ask an admin for another"));
+            return Err(Error::Unauthenticated("that token has expired; ask an admin for a new token"));
         }
         if token.unconfirmed {
             return Err(Error::Unauthenticated(
@@ -104,7 +104,7 @@ impl Caller {
     pub fn from_browser_session(directory: Arc<Directory>, user: &str, now: Timestamp) -> Result<Self> {
         let expiry = directory.user(user).and_then(|user| time::from_proto(user.session_expire_time));
         if expiry.is_none_or(|expiry| expiry <= now) {
-            return Err(Error::Unauthenticated("this login has lapsed; run `yard open ID` again"));
+            return Err(Error::Unauthenticated("this browser session has expired; run `yard open ID` again"));
         }
         Ok(Self { expiry, is_browser_session: true, ..Self::from_user_name(directory, user)? })
     }
@@ -221,7 +221,7 @@ impl Caller {
         match self.directory.grants_for_user(&self.user).next() {
             Some(_) => Ok(()),
             None => Err(Error::PermissionDenied(format!(
-                "{} is a user of no virtual cluster; ask an admin of one",
+                "{} is a user of no virtual cluster; ask an admin for access",
                 self.user
             ))),
         }
@@ -242,7 +242,10 @@ impl Caller {
             [] => Err(Error::NotFound("there is no virtual cluster; create one".into())),
             several => {
                 let names: Vec<_> = several.iter().take(10).map(|vc| vc.name()).collect();
-                Err(Error::invalid("virtual_cluster", format!("name one (--vc); yours include {}", names.join(", "))))
+                Err(Error::invalid(
+                    "virtual_cluster",
+                    format!("name a virtual cluster (--vc); yours include {}", names.join(", ")),
+                ))
             }
         }
     }
@@ -252,7 +255,8 @@ impl Caller {
     pub fn resolve_vc(&self, name: &str) -> Result<&Vc> {
         let name = self.resolve_vc_name(name)?;
         if self.level_on(name) < Level::User {
-            let message = format!("{} is not a user of virtual cluster {}, or there is none", self.user, quoted(name));
+            let message =
+                format!("{} is not a user of virtual cluster {}, or it does not exist", self.user, quoted(name));
             return Err(Error::PermissionDenied(message));
         }
         self.directory.vc(name).ok_or_else(|| Error::not_found("virtual cluster", name))

@@ -83,7 +83,7 @@ impl Directory {
                 let vc = decode_row(row)?.map(Vc::parse).transpose().map_err(|error| error.to_string())?;
                 self.set_vc(&row.key, vc);
             }
-            other => return Err(format!("this version knows no {other}")),
+            other => return Err(format!("this version does not know directory entries of the kind {other}")),
         }
         Ok(())
     }

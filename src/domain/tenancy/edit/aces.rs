@@ -59,7 +59,7 @@ impl DirectoryEditor<'_> {
             let principal = ace.describe_principal();
             let scope = ace.describe_scope();
             return Err(Error::NotFound(format!(
-                "{principal} has no entry of its own on {scope}; `yard acl check` tells which one counts"
+                "{principal} has no entry of its own on {scope}; `yard acl check` shows which entry applies"
             )));
         };
         if ace.level != i32::from(Level::Unspecified) && ace.level != stored.level {

@@ -19,11 +19,13 @@ impl DirectoryEditor<'_> {
 
         let spec = template.spec.clone().unwrap_or_default();
         check_simple_name(&template.name).at_field("template.name")?;
-        require(spec.template.is_none(), || "a template cannot name another".into())
+        require(spec.template.is_none(), || "a template cannot name another template".into())
             .at_field("template.spec.template")?;
         let is_personal = template.scope() == TemplateScope::User;
-        require(is_personal || spec.virtual_cluster.is_none(), || "only a user's own template may name one".into())
-            .at_field("template.spec.virtual_cluster")?;
+        require(is_personal || spec.virtual_cluster.is_none(), || {
+            "only a user's own template may name a virtual cluster".into()
+        })
+        .at_field("template.spec.virtual_cluster")?;
         spec.check_reusable_as_template()
             .and_then(|()| ParsedSpec::parse_partial(spec))
             .map_err(|error| error.under_field("template.spec"))?;
@@ -56,7 +58,7 @@ impl DirectoryEditor<'_> {
             TemplateScope::Cluster if !names_vc => {
                 self.caller.require_cluster_admin("change the cluster's templates")?
             }
-            _ => return Err(Error::invalid("virtual_cluster", "goes only with the scope VIRTUAL_CLUSTER")),
+            _ => return Err(Error::invalid("virtual_cluster", "is allowed only with the scope VIRTUAL_CLUSTER")),
         }
         Ok(Template { updated_by: self.caller.user().to_owned(), update_time: self.edit.timestamp(), ..template })
     }

@@ -26,7 +26,7 @@ const MAX_TOKENS_PER_USER: usize = 1000;
 /// Refuses a token for a user from another identity system. The token would still work after that system had stopped
 /// vouching for the user.
 pub(super) fn check_user_is_internal(user: &str) -> Result<()> {
-    let problem = || format!("{} gets credentials from another system, and no token here", quoted(user));
+    let problem = || format!("{} gets credentials from another system, and can have no token here", quoted(user));
     require(!is_external_name(user), problem).at_field("user")
 }
 
@@ -64,8 +64,10 @@ impl DirectoryEditor<'_> {
         check_single_line(&request.note, 256).at_field("note")?;
         let lifetime = Some(request.lifetime.as_str()).filter(|text| !text.is_empty());
         let lifetime = lifetime.map(time::parse_duration).transpose().at_field("lifetime")?;
-        require(lifetime != Some(Duration::ZERO), || "must be more than 0; leave it out for no end".into())
-            .at_field("lifetime")?;
+        require(lifetime != Some(Duration::ZERO), || {
+            "must be more than 0; leave it out for a token that never expires".into()
+        })
+        .at_field("lifetime")?;
 
         // A token for the caller expires no later than the caller's credentials, or anyone could outlast their expiry.
         let now = self.edit.now;
@@ -92,7 +94,8 @@ impl DirectoryEditor<'_> {
     pub fn revoke_token(&mut self, id: &str) -> Result<Token> {
         let prefix = id.trim().to_lowercase();
         // The message does not repeat the text, which may be a token itself.
-        require(is_token_id(&prefix), || "is not a token's id; `yard token list` shows those".into()).at_field("id")?;
+        require(is_token_id(&prefix), || "is not a token's id; `yard token list` shows the ids".into())
+            .at_field("id")?;
 
         let is_admin = self.caller.level_on("") == Level::Admin;
         let may_revoke = |token: &&Token| is_admin || token.user == self.caller.user();

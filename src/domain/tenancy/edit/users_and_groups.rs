@@ -25,7 +25,8 @@ const MAX_GROUP_MEMBERS: usize = 10_000;
 pub(super) fn check_principal_name(name: &str) -> Result<()> {
     require(!name.is_empty(), || "is empty".into()).at_field("name")?;
     require(name.trim() == name, || format!("{} starts or ends with a space", quoted(name))).at_field("name")?;
-    require(name != OPERATOR_USER, || "stands for whoever has the database".into()).at_field("name")?;
+    require(name != OPERATOR_USER, || "is reserved for the operator who works directly on the database".into())
+        .at_field("name")?;
     check_single_line(name, 256).at_field("name")
 }
 
@@ -86,7 +87,7 @@ impl DirectoryEditor<'_> {
     pub fn create_group(&mut self, Group { name, members }: Group) -> Result<Group> {
         self.caller.require_cluster_admin("create groups")?;
         check_principal_name(&name).map_err(|error| error.under_field("group"))?;
-        let problem = || "starts like a group from another system, and those need not be created".into();
+        let problem = || "has the prefix of a group from another system; such groups need not be created".into();
         require(!is_external_name(&name), problem).at_field("group.name")?;
         check_name_is_free(self.directory.groups.get(&[&name]), "group", &name)?;
         self.put_members(&Group { name, members: Vec::new() }, &members, &[])

@@ -84,7 +84,7 @@ impl DirectoryEditor<'_> {
                 && was_usable(vc)
             {
                 return Err(Error::refused(format!(
-                    "that would break virtual cluster {}, so change its settings first. The fault would be: {error}",
+                    "this change would break virtual cluster {}, so change its settings first. The error would be: {error}",
                     vc.name()
                 )));
             }
@@ -103,12 +103,18 @@ impl Vc {
                 .home_locations()
                 .any(|(other_vc, homes)| location != *homes && self.locations_overlap(&location, other_vc, homes))
         {
-            return Err(Error::invalid("home_storage", "it lies inside or around another storage that holds homes"));
+            return Err(Error::invalid(
+                "home_storage",
+                "the storage lies inside or around another storage that holds homes",
+            ));
         }
         if let Some(location) = self.folder_storage_location(directory, "data_storage", &self.message().data_storage)?
             && directory.home_locations().any(|(other_vc, homes)| self.locations_overlap(&location, other_vc, homes))
         {
-            return Err(Error::invalid("data_storage", "it would lead into users' homes; give it a place of its own"));
+            return Err(Error::invalid(
+                "data_storage",
+                "the storage overlaps users' homes; give it a place of its own",
+            ));
         }
 
         for kind in TaskKind::ALL {

@@ -227,7 +227,7 @@ fn source_volume(reader: &Caller, reader_vc: &Vc, folder_vc: &Vc, folder: &LogFo
     let problem = match volume.location {
         StorageLocation::Bucket { .. } => "has become a bucket",
         StorageLocation::VolumeClaim(_) if reader_vc.message().namespace != folder_vc.message().namespace => {
-            "is a claim in another namespace; start the TensorBoard in that virtual cluster"
+            "is a volume claim in another namespace; start the TensorBoard in that virtual cluster"
         }
         _ => return Ok(volume),
     };

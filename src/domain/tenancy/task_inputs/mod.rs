@@ -162,7 +162,10 @@ impl TaskInputs {
         if let Some(folder) =
             reserved_folders.iter().find(|folder| strip_folder_prefix(&volume.mount_path, folder).is_some())
         {
-            return Err(Error::invalid("path", format!("{folder} is one of the job folders; mount it elsewhere")));
+            return Err(Error::invalid(
+                "path",
+                format!("{folder} is one of the job folders; mount the storage elsewhere"),
+            ));
         }
 
         // A program can find only one set of credentials for each kind of object store.
@@ -172,7 +175,10 @@ impl TaskInputs {
         };
         match self.volumes.iter().find(has_other_credentials) {
             Some(other) => {
-                let problem = format!("{} and {} need different credentials; use one", other.storage, volume.storage);
+                let problem = format!(
+                    "{} and {} need different credentials; use only one of them",
+                    other.storage, volume.storage
+                );
                 Err(Error::invalid("storage", problem))
             }
             None => Ok(volume),
@@ -221,7 +227,7 @@ pub(crate) fn resolve_volume(directory: &Directory, vc: &Vc, mount: &ParsedMount
     if directory.home_locations().any(|(other_vc, homes)| vc.locations_overlap(&location, other_vc, homes)) {
         let name = &storage.name;
         return Err(Error::PermissionDenied(format!(
-            "storage {name} holds users' homes, and cannot be mounted; yours is {WORK_DIR}"
+            "storage {name} holds users' homes, and cannot be mounted; your home is at {WORK_DIR}"
         )));
     }
 
