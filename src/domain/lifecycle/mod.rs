@@ -50,36 +50,14 @@ use super::{
     base::{amount::format_count, time},
     quoted,
     spec::replicas::canonical_name,
-    submit::NewTask,
 };
 use crate::proto::{Event, EventType, Reason, Replica, Task, TaskState};
 
+pub use crate::domain::submit::initial_task; // MOVED
+
 const WAITING_MESSAGE: &str = "Waiting for its turn; `yard explain` says for what.";
 
-/// Builds the fields of a task that follow from what was submitted. [`submit`] then gives the task its first state.
-pub fn initial_task(owner: &str, new_task: &NewTask) -> Task {
-    let spec = new_task.spec.message();
-    Task {
-        id: new_task.id.to_string(),
-        kind: new_task.kind.into(),
-        name: spec.name().to_owned(),
-        owner: owner.to_owned(),
-        virtual_cluster: spec.virtual_cluster().to_owned(),
-        priority: spec.priority(),
-        spec: Some(spec.clone()),
-        submitted_spec: Some(new_task.submitted_spec.clone()),
-        parent_id: spec.parent().to_owned(),
-        tensorboard_id: new_task.tensorboard.as_ref().map(|tensorboard| tensorboard.id.to_string()).unwrap_or_default(),
-        log_folders: new_task.log_folders.clone(),
-        notices: new_task.notices.clone(),
-        ssh_public_key: new_task.ssh_public_key.clone(),
-        sweep_id: new_task.sweep.map(|sweep| sweep.to_string()).unwrap_or_default(),
-        awaited: spec.after.clone(),
-        ..Task::default()
-    }
-}
-
-/// Puts a task from [`initial_task`] in its first state, and returns its first events.
+/// Puts a task from `submit::initial_task` in its first state, and returns its first events.
 ///
 /// `approval` is `None` for a job's own TensorBoard, which waits for its job instead.
 pub fn submit(task: &mut Task, approval: Option<Approval>, now: Timestamp) -> Vec<Event> {
@@ -110,7 +88,8 @@ pub fn apply(task: &mut Task, change: TaskChange, policy: RetryPolicy, now: Time
     match change {
         // Requests from users.
         TaskChange::Approve { by } if state == LifecycleState::Unapproved => {
-            let approved = by.map_or("Its owner is within the quota now".into(), |by| format!("Approved by {by}"));
+            let approved =
+                by.map_or("The owner is within the per-user quota now".into(), |by| format!("Approved by {by}"));
             let message = join_sentences(&approved, WAITING_MESSAGE);
             transition.enter_state(LifecycleState::Queued, Reason::AwaitingCapacity, message);
         }
@@ -143,7 +122,7 @@ pub fn apply(task: &mut Task, change: TaskChange, policy: RetryPolicy, now: Time
             transition.enter_state(state.after_kill(), Reason::Killed, format!("Killed by {by}."));
         }
         TaskChange::AddPort(_) if transition.task.state().has_ended() => {
-            return Err(wrong_state_error(transition.task, "it takes no endpoint"));
+            return Err(wrong_state_error(transition.task, "an ended task cannot get a new endpoint"));
         }
         TaskChange::AddPort(port) => transition.task.add_port(port)?,
 

@@ -10,7 +10,9 @@ use crate::{
         Error, Result,
         base::{
             error::{AtField, require},
-            path, quantity,
+            id, path,
+            path::strip_folder_prefix,
+            quantity,
             quantity::{format_bytes, format_cores},
             time,
             time::format_duration,
@@ -24,21 +26,14 @@ use crate::{
     proto::{Maximums, PodSettings, Resources, TaskKind, TaskSpec, Toleration, User, VirtualCluster},
 };
 
+pub use crate::domain::base::id::VcId; // MOVED
+
 /// The virtual cluster that the server's first start creates.
 pub const DEFAULT_VC: &str = "default";
 /// The uid that a restricted pod runs as if its owner has no uid, or has uid 0. Most images that have a user of their
 /// own give it this uid.
 const RESTRICTED_UID: i64 = 1000;
 const MAX_VC_BYTES: usize = 256 << 10;
-
-/// The id of a virtual cluster. Unlike a name, an id is never used again after its virtual cluster is deleted.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct VcId(pub i64);
-
-impl VcId {
-    /// In a set of ids, this stands for every virtual cluster, including the deleted ones.
-    pub const ANY: Self = Self(0);
-}
 
 /// A virtual cluster whose settings have been validated, with its quota and maximums parsed.
 #[derive(Debug, Clone)]
@@ -77,7 +72,7 @@ impl Vc {
         if !message.node_log_root.is_empty() {
             path::parse_absolute(&message.node_log_root).at_field("node_log_root")?;
             let is_restricted = message.pod.as_ref().is_some_and(|pod| pod.restricted);
-            require(!is_restricted, || "cannot go with `pod.restricted`".into()).at_field("node_log_root")?;
+            require(!is_restricted, || "cannot be combined with `pod.restricted`".into()).at_field("node_log_root")?;
         }
         for service_type in &message.allowed_service_types {
             check_service_type(service_type).at_field("allowed_service_types")?;
@@ -98,8 +93,8 @@ impl Vc {
         &self.message
     }
 
-    pub fn id(&self) -> VcId {
-        VcId(self.message.uid)
+    pub fn id(&self) -> id::VcId {
+        id::VcId(self.message.uid)
     }
 
     pub fn name(&self) -> &str {
@@ -127,6 +122,30 @@ impl Vc {
         let problem =
             || format!("storage {storage} is of type {kind}, and the restricted pods of {vc} can mount only claims");
         require(is_allowed, problem).map_err(Error::PermissionDenied)
+    }
+
+    /// Whether `location` in this virtual cluster and `other_location` in `other_vc` share files, as far as their URLs
+    /// tell.
+    pub(crate) fn locations_overlap(
+        &self,
+        location: &StorageLocation,
+        other_vc: &Vc,
+        other_location: &StorageLocation,
+    ) -> bool {
+        let are_nested = |a: &str, b: &str| strip_folder_prefix(a, b).or(strip_folder_prefix(b, a)).is_some();
+        match (location, other_location) {
+            (StorageLocation::VolumeClaim(a), StorageLocation::VolumeClaim(b)) => {
+                // An empty namespace means the server's own, which could be any namespace.
+                let namespaces = [self, other_vc].map(|vc| vc.message().namespace.as_str());
+                a == b && (namespaces[0] == namespaces[1] || namespaces.contains(&""))
+            }
+            (
+                StorageLocation::Nfs { server, path },
+                StorageLocation::Nfs { server: other_server, path: other_path },
+            ) => server == other_server && are_nested(path, other_path),
+            (StorageLocation::HostPath(a), StorageLocation::HostPath(b)) => are_nested(a, b),
+            _ => false,
+        }
     }
 
     /// The partial spec that every task of this kind is merged over.
@@ -221,10 +240,11 @@ impl Vc {
 
         let added_note = match added {
             1 => String::new(),
-            2 => ". These are 2 more: a job with a log_dir counts twice".into(),
-            _ => format!(". These are {added} more"),
+            2 => ". This submission adds 2 more: a job with a log_dir counts twice".into(),
+            _ => format!(". This submission adds {added} more"),
         };
-        let usage = format!("{user} has {active} tasks in {} that have not ended", self.name());
+        let (tasks, have) = if active == 1 { ("task", "has") } else { ("tasks", "have") };
+        let usage = format!("{user} has {active} {tasks} in {} that {have} not ended", self.name());
         Err(Error::ResourceExhausted(format!("{usage}, and the maximum is {maximum}; wait, or kill one{added_note}")))
     }
 
@@ -292,14 +312,15 @@ fn parse_maximums(maximums: &Maximums) -> Result<VcMaximums> {
 }
 
 fn check_pod_settings(pod: &PodSettings) -> Result<()> {
-    require(!(pod.restricted && pod.host_network), || "cannot go with `restricted`".into()).at_field("host_network")?;
+    require(!(pod.restricted && pod.host_network), || "cannot be combined with `restricted`".into())
+        .at_field("host_network")?;
     for (field, name) in [("service_account", &pod.service_account), ("runtime_class", &pod.runtime_class)] {
         if !name.is_empty() {
             check_dns_name(name).at_field(field)?;
         }
     }
     for key in pod.annotations.keys() {
-        require(!key.starts_with("marshalyard.io/"), || "is Marshalyard's own".into())
+        require(!key.starts_with("marshalyard.io/"), || "has a prefix that is Marshalyard's own".into())
             .and_then(|()| check_label_key(key))
             .at_field(format_args!("annotations.{}", excerpt(key, 60)))?;
     }
