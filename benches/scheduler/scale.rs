@@ -9,7 +9,7 @@ use std::{
 
 use fastrand::Rng;
 use marshalyard::{
-    domain::{cluster::node::ClusterCapacity, tenancy::vc::VcId},
+    domain::{base::id::VcId, cluster::node::ClusterCapacity},
     proto::TaskKind,
     scheduler::{LastDecision, SchedulerSettings, SchedulingRequest, SchedulingState},
 };

@@ -9,8 +9,7 @@ use crate::{
             id::parse_cursor,
         },
         spec::check_command,
-        submit::task_inputs::TaskInputs,
-        tenancy::access::Caller,
+        tenancy::{access::Caller, task_inputs::TaskInputs},
     },
     proto::*,
 };

@@ -11,9 +11,8 @@ use crate::{
         Error, Result,
         base::time,
         cluster::shape::TaskShape,
-        lifecycle,
         lifecycle::Approval,
-        submit::NewTask,
+        submit::{NewTask, initial_task},
         tenancy::{
             access::{Caller, Permit},
             quota::TaskDemand,
@@ -99,8 +98,8 @@ impl Api {
         let as_preemptible = self.ask_scheduler_to_explain(caller, task, subject).await;
         let remedy = as_preemptible.and_then(|explanation| match explanation.wait() {
             Wait::Change => None,
-            Wait::Nothing => Some("As preemptible it would need no approval, and would start now.".into()),
-            _ => Some("As preemptible it would need no approval.".into()),
+            Wait::Nothing => Some("As a preemptible task it would need no approval, and would start now.".into()),
+            _ => Some("As a preemptible task it would need no approval.".into()),
         });
         Explanation {
             remedies: Vec::from_iter(remedy),
@@ -136,20 +135,14 @@ impl Api {
     /// for.
     pub(super) async fn preview_task(&self, caller: &Caller, permit: &Permit<NewTask>) -> Result<Task> {
         let new_task = permit.subject();
-        let task = Task {
-            id: String::new(),
-            tensorboard_id: String::new(),
-            ..lifecycle::initial_task(caller.user(), new_task)
-        };
+        let task = Task { id: String::new(), tensorboard_id: String::new(), ..initial_task(caller.user(), new_task) };
         let vc = caller
             .directory()
             .vc_by_id(new_task.demand.vc)
             .ok_or_else(|| Error::not_found("virtual cluster", &task.virtual_cluster))?;
 
         let directory = self.store.directory().await?;
-        if let Some(cause) =
-            self.control.admission_refusal(&lifecycle::initial_task(caller.user(), new_task), &directory).await
-        {
+        if let Some(cause) = self.control.admission_refusal(&initial_task(caller.user(), new_task), &directory).await {
             return Err(Error::Refused { reason: cause.reason, message: format!("its pod {}", cause.message) });
         }
 

@@ -7,10 +7,11 @@ use super::Api;
 use crate::{
     domain::{
         Error, Result,
-        base::error::AtField,
-        spec::check_single_line,
-        submit::task_inputs::require_owner_in_vc,
-        tenancy::access::{Caller, TaskIdentity, TaskOperation},
+        base::{error::AtField, text::check_single_line},
+        tenancy::{
+            access::{Caller, TaskIdentity, TaskOperation},
+            task_inputs::require_owner_in_vc,
+        },
     },
     proto::{Level, RunningJob, TaskKind, TaskState},
     store::{TaskListQuery, TaskSummary},

@@ -9,16 +9,16 @@ use super::Api;
 use crate::{
     domain::{
         Error, Result,
-        artifacts::log_folders::check_tensorboard_sources,
         base::{
             amount::{ResourceAmount, ResourceDimension},
             error::{AtField, require},
             id::TaskId,
             quantity::format_bytes,
+            text::check_single_line,
             time::format_duration,
         },
         quoted,
-        spec::{check_single_line, dependency, dependency::Dependency},
+        spec::{dependency, dependency::Dependency, output_folders::check_tensorboard_sources},
         submit::{NewTask, ProposedTask, ReferencedTask},
         tenancy::{
             access::{Caller, Permit},

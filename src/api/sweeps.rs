@@ -10,13 +10,15 @@ use super::{Api, submit::check_request_id};
 use crate::{
     domain::{
         Error, Result,
-        artifacts::log_folders::{MAX_TENSORBOARD_SOURCES, check_tensorboard_sources, source_field_path},
         base::{
             error::{AtField, require},
             id::TaskId,
             quantity::format_bytes,
         },
-        spec::sweep::{MAX_SWEEP_BYTES, SweepMatrix},
+        spec::{
+            output_folders::{MAX_TENSORBOARD_SOURCES, check_tensorboard_sources, source_field_path},
+            sweep::{MAX_SWEEP_BYTES, SweepMatrix},
+        },
         submit::{ProposedTask, ReferencedTask, SweepMember},
         tenancy::access::{Caller, TaskIdentity, TaskOperation},
     },

@@ -9,9 +9,10 @@ use crate::{
         base::{
             error::{AtField, require},
             id::parse_cursor,
+            text::check_single_line,
             time,
         },
-        spec::{check_single_line, check_tags},
+        spec::check_tags,
         tenancy::access::Caller,
     },
     proto::{Task, TaskFilter, TaskKind, TaskState},

@@ -38,10 +38,10 @@ fn describe_rpc_error(status: &Status, address: &str) -> String {
         Code::Unauthenticated if status.message().contains("header") => {
             let hint =
                 "Use `yard login`, or set YARD_TOKEN; the admin's token is admin.token in the server's data folder";
-            format!("{address} did not let us in: {}. {hint}", status.message())
+            format!("{address} refused the login: {}. {hint}", status.message())
         }
         Code::Unauthenticated => {
-            format!("{address} did not let us in: {}. Check YARD_TOKEN, or use `yard login`", status.message())
+            format!("{address} refused the login: {}. Check YARD_TOKEN, or use `yard login`", status.message())
         }
         // A status with a source comes from the client's own transport, and not from the server.
         _ if status.source().is_some() => {

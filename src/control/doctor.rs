@@ -202,7 +202,10 @@ impl Controller {
         }
 
         if checks.is_empty() {
-            checks.push(Check::fine("tasks", format!("The store agrees with what runs. Replicas: {matching_count}.")));
+            checks.push(Check::fine(
+                "tasks",
+                format!("The database agrees with the running replicas. Replicas: {matching_count}."),
+            ));
         }
         Ok(checks)
     }

@@ -9,7 +9,7 @@ use async_trait::async_trait;
 
 use super::{LaunchError, ReplicaHandle, session::SessionInputStream};
 use crate::{
-    domain::{base::id::AttemptId, lifecycle::ReplicaObservation, submit::task_inputs::TaskInputs},
+    domain::{base::id::AttemptId, lifecycle::ReplicaObservation, tenancy::task_inputs::TaskInputs},
     notify::{Notifier, PendingSet},
     plan::{AttemptPlan, PeerAddress},
 };

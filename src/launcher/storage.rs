@@ -8,7 +8,7 @@ use crate::{
     domain::{
         base::{id::TaskId, path::ResolvedTaskPath},
         lifecycle::Cause,
-        submit::task_inputs::TaskInputs,
+        tenancy::task_inputs::TaskInputs,
     },
     proto::{Reason, TaskSpec},
 };

@@ -9,8 +9,8 @@ use slab::Slab;
 
 use super::QueueRank;
 use crate::domain::{
-    base::id::TaskId,
-    tenancy::{directory::Directory, vc::VcId},
+    base::id::{TaskId, VcId},
+    tenancy::directory::Directory,
 };
 
 /// One user in one virtual cluster.

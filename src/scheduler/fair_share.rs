@@ -12,7 +12,7 @@ use std::{
 use jiff::Timestamp;
 
 use super::{Millis, duration_to_millis};
-use crate::domain::tenancy::vc::VcId;
+use crate::domain::base::id::VcId;
 
 /// Each GPU in use counts as if it had been in use this much longer. An admission thus raises its owner's usage at
 /// once, and users take turns even within one scheduling cycle.

@@ -56,15 +56,12 @@ use crate::{
     domain::{
         base::{
             error::{AtField, require},
-            id::TaskId,
+            id::{TaskId, VcId},
             yaml,
         },
         cluster::node::ClusterCapacity,
         lifecycle::Cause,
-        tenancy::{
-            quota::VcQuota,
-            vc::{Vc, VcId},
-        },
+        tenancy::{quota::VcQuota, vc::Vc},
     },
     proto::Assignment,
 };

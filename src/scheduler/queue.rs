@@ -17,7 +17,10 @@ use slab::Slab;
 
 use super::{LastDecision, Millis, SchedulingDecision, SchedulingRequest, WaitingTask};
 use crate::{
-    domain::{base::id::TaskId, lifecycle::Cause, tenancy::vc::VcId},
+    domain::{
+        base::id::{TaskId, VcId},
+        lifecycle::Cause,
+    },
     proto::Reason,
 };
 

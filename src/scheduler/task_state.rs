@@ -5,10 +5,7 @@ use std::{cmp::Reverse, collections::BTreeSet, sync::Arc, time::Duration};
 use jiff::Timestamp;
 
 use crate::{
-    domain::{
-        cluster::shape::TaskShape,
-        tenancy::{quota::TaskDemand, vc::VcId},
-    },
+    domain::{base::id::VcId, cluster::shape::TaskShape, tenancy::quota::TaskDemand},
     proto::{Assignment, Reason, TaskKind},
 };
 

@@ -10,7 +10,10 @@ use super::{
     ha::leader_election::SELECT_CONNECTED_SERVERS,
 };
 use crate::{
-    domain::{Result, base::id::ServerId, tenancy::vc::VcId},
+    domain::{
+        Result,
+        base::id::{ServerId, VcId},
+    },
     proto::TaskState,
 };
 

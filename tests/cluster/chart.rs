@@ -113,7 +113,7 @@ async fn two_replicas_on_postgresql_serve_every_kind_outlast_a_rolling_restart_a
     site.create::<Secret>(json!({"metadata": {"name": "database"}, "stringData": {"url": postgres.url()}})).await;
     let (admin, gateway) = install(&mut site, json!({"replicas": 2, "database": {"secretName": "database"}})).await;
     let report = site.server.run_yard(&["doctor"]).await.expect_success();
-    assert!(report.contains("Servers: 2.") && report.contains("has all that it needs"), "{report}");
+    assert!(report.contains("Servers: 2.") && report.contains("has all the rights that it needs"), "{report}");
 
     // Start a job, a notebook and a shell.
     let job = admin

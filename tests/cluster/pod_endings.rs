@@ -65,7 +65,7 @@ async fn five_ways_to_die_have_five_reasons_and_no_invented_exit_code() {
             "no healthy devices",
         ),
         (over_limit, Reason::StorageLimitExceeded, Some(137), 0, "exceeds the total limit of containers 10Mi"),
-        (json!({"containerStatuses": killed("Error")}), Reason::Sigkill, Some(137), 0, "nothing says why"),
+        (json!({"containerStatuses": killed("Error")}), Reason::Sigkill, Some(137), 0, "for an unknown reason"),
     ] {
         let id = client.submit(job.clone()).await;
         status["phase"] = json!("Failed");

@@ -43,7 +43,7 @@ async fn every_kind_of_task_of_a_restricted_virtual_cluster_passes_that_level() 
 
     admin.add_storage("vision", "host", "/srv").await;
     let host_mount_request = json!({"spec": {"script": "true", "mounts": [{"storage": "host"}]}});
-    assert_contains(ana.call_expecting_error("SubmitJob", host_mount_request).await, "can mount only claims");
+    assert_contains(ana.call_expecting_error("SubmitJob", host_mount_request).await, "can mount only volume claims");
 }
 
 #[tokio::test]

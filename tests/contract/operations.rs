@@ -59,7 +59,7 @@ async fn the_doctor_passes_a_healthy_installation_and_says_what_to_fix_in_a_faul
     admin.wait_for_ready_attempt(&admin.submit(script_spec("sleep 300")).await, 1).await;
     assert_contains(
         site.server.run_yard(&["doctor"]).await.expect_success(),
-        "The store agrees with what runs. Replicas: 1.",
+        "The database agrees with the running replicas. Replicas: 1.",
     );
 
     admin.add_storage("default", "sets", "pvc://missing").await;

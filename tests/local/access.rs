@@ -177,7 +177,7 @@ async fn the_last_cluster_admin_cannot_be_removed_by_any_route() {
     let expect_refusal = async |client: &Client, rpc, request| {
         assert_eq!(
             client.call_expecting_error(rpc, request).await,
-            "FailedPrecondition: that would leave no cluster admin; make another first"
+            "FailedPrecondition: that would leave no cluster admin; make another user a cluster admin first"
         );
     };
 
@@ -267,7 +267,7 @@ async fn a_check_names_the_entry_that_decided() {
 
     // Ana may not see the cluster's entries, so her answer does not name the entry.
     let reply = ana.call("CheckAccess", json!({"user": "ben", "scope": ace_scope(&id)})).await;
-    let message = "ben has the level admin by an entry above the task.";
+    let message = "ben has the level admin by an entry on the task's virtual cluster or on the cluster.";
     assert_eq!(reply, json!({"allowed": true, "level": "LEVEL_ADMIN", "message": message}));
 }
 
@@ -281,7 +281,7 @@ async fn an_owner_cannot_keep_a_task_by_sharing_it_and_its_entries_go_with_it() 
 
     let share =
         |principal| json!({"ace": {"principal": principal, "scope": {"taskId": &id[..6]}, "level": "LEVEL_ADMIN"}});
-    assert_contains(ana.call_expecting_error("SetAce", share(json!({"user": "ana"}))).await, "with oneself");
+    assert_contains(ana.call_expecting_error("SetAce", share(json!({"user": "ana"}))).await, "with yourself");
     ana.call("SetAce", share(json!({"group": "friends"}))).await;
 
     admin.revoke("ana", "default").await;

@@ -16,6 +16,7 @@ mod grpc_web;
 mod hostile_input;
 mod identity;
 mod idle;
+mod import_cycles;
 mod launcher;
 mod layers;
 mod matrix;

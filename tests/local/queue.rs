@@ -106,7 +106,7 @@ async fn a_job_that_a_reservation_blocks_is_told_so_and_a_short_job_backfills() 
     let small = ben.submit(job(1, json!({}))).await;
     let output = run_yard_as(&site, &ben, &["explain", &small[..8]]).await.expect_success();
     assert!(
-        output.starts_with("The free room is held for a task ahead of it that needs 8 GPUs.\n")
+        output.starts_with("The free capacity is held for a task ahead of it that needs 8 GPUs.\n")
             && !output.contains(&large[..8]),
         "{output}"
     );
@@ -143,7 +143,7 @@ async fn a_wait_is_explained_alike_before_and_after_submitting_and_in_a_list_and
         summary,
         "Position:  1 of 31",
         "Start:     in about 1h59m",
-        "Hint:      As preemptible it would start now.",
+        "Hint:      As a preemptible task it would start now.",
         &holder.id[..8],
     ] {
         assert_contains(&output, part);
@@ -161,7 +161,7 @@ async fn a_wait_is_explained_alike_before_and_after_submitting_and_in_a_list_and
     admin.update_vc(json!({"name": "a", "quota": {"gpusPerUser": 1}}), "quota.gpusPerUser").await;
     let sweep = json!({"specs": [job(1, json!({"matrix": {"X": ["1", "2"]}}))], "validateOnly": true});
     let before = ana.call("SubmitJobs", sweep).await["firstExplanation"].take();
-    assert_eq!(before["remedies"], json!(["As preemptible it would need no approval, and would start now."]));
+    assert_eq!(before["remedies"], json!(["As a preemptible task it would need no approval, and would start now."]));
     let unapproved = ana.submit(job(1, json!({}))).await;
     assert_eq!(explain(&ana, &unapproved).await, before);
 

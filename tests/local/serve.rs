@@ -141,7 +141,7 @@ async fn a_bad_configuration_is_refused_with_its_line_and_key() {
         ("kubernetes: {helper_image: Busy Box}", "kubernetes.helper_image: \"Busy Box\" is not an image name"),
         ("database_url: mysql://secret@host", "database_url: write postgres://"),
         ("database_url: postgres://a:secret@127.0.0.1:1/b", "database_url: cannot use PostgreSQL at 127.0.0.1:1"),
-        ("database_url: sqlite://c.yaml", "file is not a database. If it is damaged, restore a backup"),
+        ("database_url: sqlite://c.yaml", "file is not a database. If the file is damaged, restore a backup"),
         ("admin_token_file: none", "admin_token_file: there is no"),
         ("retention: {logs: 0}", "c.yaml:1: retention.logs: the duration must be more than 0"),
         ("limits: {replicas: 5000000000}", "is not a whole number from 1 to 4294967295"),

@@ -52,7 +52,7 @@ async fn a_login_is_checked_and_saved_for_its_owner_alone_and_goes_to_no_other_s
 
     fs::write(&login_file, "{").unwrap();
     let error = FinishedCommand::run(&mut server.unconfigured_yard_command(&["list"])).await.expect_failure();
-    assert_contains(error, "`yard logout` removes it");
+    assert_contains(error, "`yard logout` removes this file");
     FinishedCommand::run(&mut server.unconfigured_yard_command(&["logout"])).await.expect_success();
     assert!(!login_file.exists());
 }
@@ -119,7 +119,7 @@ async fn a_virtual_clusters_flags_change_only_what_they_name_and_its_settings_ma
     let replaced = run(server, "vc update v -f v.yaml").await;
     assert_eq!(
         replaced.stderr,
-        "Cleared, since the file leaves them out: allow_pod_affinity, pod, quota.gpus_per_user.\n"
+        "Cleared the settings that the file leaves out: allow_pod_affinity, pod, quota.gpus_per_user.\n"
     );
     assert_contains(replaced.expect_success(), "drained");
 

@@ -56,7 +56,7 @@ async fn a_certificate_names_its_holder_and_a_token_takes_precedence() {
     let site = TlsSite::start(false).await;
     let token = site.server.token();
     assert_eq!(site.yard(&["run", "--", "echo", "hi"], &[("YARD_TOKEN", &token)]).await.expect_success(), "hi\n");
-    assert_contains(site.yard(&["whoami"], &[]).await.expect_failure(), "did not let us in");
+    assert_contains(site.yard(&["whoami"], &[]).await.expect_failure(), "refused the login");
     assert_contains(site.server.run_yard(&["whoami"]).await.expect_failure(), "write https://");
 
     // The user is named by the certificate's URI, else by its DNS name, else by its common name.

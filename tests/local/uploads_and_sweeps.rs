@@ -178,7 +178,7 @@ async fn a_copy_that_cannot_be_merged_changes_nothing_and_names_what_is_in_the_w
     fs::create_dir_all(destination.join("m")).unwrap();
 
     let error = site.server.run_yard(&["cp", &format!("{id}:r")]).await.expect_failure();
-    assert_contains(error, "r/m is a folder on one side only");
+    assert_contains(error, "r/m is a folder on one side of the copy and a file on the other");
     assert_eq!(fs::read_dir(destination).unwrap().count(), 1);
 
     let request = json!({"spec": {"script": "true", "checkpointDir": "/job/saved"}});

@@ -14,12 +14,16 @@ use std::{
 use jiff::Timestamp;
 use marshalyard::{
     domain::{
-        base::{amount::ResourceAmount, id::TaskId, time},
+        base::{
+            amount::ResourceAmount,
+            id::{TaskId, VcId},
+            time,
+        },
         cluster::{
             node::{ClusterCapacity, ClusterNode},
             shape::TaskShape,
         },
-        tenancy::vc::{Vc, VcId},
+        tenancy::vc::Vc,
     },
     proto::{Task, TaskKind, TaskSpec, VirtualCluster},
     scheduler::{

@@ -11,8 +11,8 @@ use crate::{
         base::{
             error::{AtField, require},
             id::parse_cursor,
+            text::check_single_line,
         },
-        spec::check_single_line,
         tenancy::{
             access::{Caller, TaskIdentity},
             edit::DirectoryEditor,

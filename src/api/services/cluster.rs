@@ -8,9 +8,11 @@ use tonic::Request;
 use crate::{
     api::{Api, RpcResult, caller_and_message, ok_response, submit::SubmissionRequest, task_queries::parse_timestamp},
     domain::{
-        base::error::{AtField, require},
+        base::{
+            error::{AtField, require},
+            text::check_single_line,
+        },
         cluster::{node::ClusterCapacity, usage},
-        spec::check_single_line,
         tenancy::{access::Caller, audit::AuditEntry},
     },
     proto::{cluster_service_server::ClusterService, *},

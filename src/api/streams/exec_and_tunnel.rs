@@ -12,9 +12,9 @@ use crate::{
     api::{Api, caller_and_message, output_account},
     domain::{
         Error, Result,
-        base::error::AtField,
+        base::{error::AtField, text::check_single_line},
         excerpt,
-        spec::{check_command, check_single_line},
+        spec::check_command,
         tenancy::access::Caller,
     },
     launcher::session::{SessionInput, SessionOutput, SessionOutputStream, SessionTarget, TerminalDimensions},

@@ -8,7 +8,12 @@ use super::{HeartbeatTimer, ResponseStream, exec_and_tunnel::with_heartbeats};
 use crate::{
     api::Api,
     auth::OutputAccount,
-    domain::{Error, Result, base::error::AtField, excerpt, quoted, spec::check_single_line, tenancy::access::Caller},
+    domain::{
+        Error, Result,
+        base::{error::AtField, text::check_single_line},
+        excerpt, quoted,
+        tenancy::access::Caller,
+    },
     launcher::session::SessionOutput,
     proto::{DownloadFilesRequest, DownloadFilesResponse},
 };

@@ -23,9 +23,10 @@ use crate::{
         base::{
             error::{AtField, require},
             id::{TaskId, parse_cursor},
+            text::check_single_line,
         },
         quoted,
-        spec::{check_single_line, replicas::canonical_name},
+        spec::replicas::canonical_name,
         tenancy::access::Permit,
     },
     proto::{StreamLogsRequest, StreamLogsResponse, Task},

@@ -15,7 +15,7 @@ use crate::{
             print::{display_or_blank, format_table},
         },
     },
-    domain::{quoted, tenancy::quota::ANY_GPU_TYPE},
+    domain::{base::amount::ANY_GPU_TYPE, quoted},
     proto::*,
 };
 
@@ -243,7 +243,7 @@ impl ExecutableSubcommand for VcCommand {
                     removed_setting_paths(&json(&stored), &json(&reply.virtual_cluster.clone().unwrap_or_default()));
                 if settings.file.is_some() && !cleared.is_empty() {
                     print::stderr_line(format_args!(
-                        "Cleared, since the file leaves them out: {}.",
+                        "Cleared the settings that the file leaves out: {}.",
                         cleared.join(", ")
                     ));
                 }

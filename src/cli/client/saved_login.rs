@@ -17,7 +17,7 @@ pub fn login_file_path() -> Option<PathBuf> {
 pub fn load_saved_login() -> Result<Option<ConnectionSettings>> {
     let Some(file) = login_file_path().filter(|file| file.exists()) else { return Ok(None) };
     let login = fs::read(&file).and_then(|bytes| Ok(serde_json::from_slice(&bytes)?));
-    login.map_err(|error| CliError::Message(format!("{}: {error}; `yard logout` removes it", file.display())))
+    login.map_err(|error| CliError::Message(format!("{}: {error}; `yard logout` removes this file", file.display())))
 }
 
 /// Saves a login in a file that only the user can read, and returns the file's path.

@@ -41,9 +41,10 @@ fn merge_folders(from: &Path, to: &Path, place: fn(&Path, &Path) -> io::Result<(
         [Some(true), Some(true)] => fs::read_dir(from)?.try_for_each(|entry| {
             entry.and_then(|entry| merge_folders(&entry.path(), &to.join(entry.file_name()), place))
         }),
-        [Some(from_is_folder), Some(to_is_folder)] if from_is_folder != to_is_folder => {
-            Err(io::Error::other(format!("{} is a folder on one side only", to.display())))
-        }
+        [Some(from_is_folder), Some(to_is_folder)] if from_is_folder != to_is_folder => Err(io::Error::other(format!(
+            "{} is a folder on one side of the copy and a file on the other",
+            to.display()
+        ))),
         _ => place(from, to),
     }
 }

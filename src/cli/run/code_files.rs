@@ -59,7 +59,7 @@ pub fn entries_to_upload(folder: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
 fn check_ignore_files(folder: &Path) -> io::Result<()> {
     for file in [".gitignore", YARDIGNORE_FILE].map(|name| folder.join(name)) {
         let problem = match fs::read(&file).map(String::from_utf8) {
-            Ok(Err(_)) => "is not UTF-8 text; save it as that",
+            Ok(Err(_)) => "is not UTF-8 text; save it as UTF-8",
             Ok(Ok(text)) if text.trim_end().contains('\r') && !text.contains('\n') => {
                 "ends its lines with carriage returns alone; save it with line feeds"
             }

@@ -16,7 +16,7 @@ use crate::{
         output::{print, print::abbreviate_id},
         ssh::{OpenSshLogin, PassphraseFlag},
     },
-    domain::artifacts::log_folders::is_url,
+    domain::base::path::is_url,
     proto::*,
 };
 

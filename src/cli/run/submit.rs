@@ -235,7 +235,7 @@ impl SpecFlags {
                 tokio::time::timeout(CANNOT_START_CHECK_TIMEOUT, cannot_start_reason(client, task)).await
         {
             print::stderr_line(format_args!(
-                "warning: it cannot start as things stand. {}",
+                "warning: the task cannot start as things stand. {}",
                 print::sanitize_for_terminal(&reason)
             ));
         }

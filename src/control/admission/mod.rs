@@ -27,8 +27,10 @@ use super::{Controller, DISK_CHECK_INTERVAL, RetryBackoff, attempt_reconciler};
 use crate::{
     domain::{
         Result,
-        base::{id::TaskId, time},
-        tenancy::vc::VcId,
+        base::{
+            id::{TaskId, VcId},
+            time,
+        },
     },
     proto::{Reason, TaskState},
     scheduler::{

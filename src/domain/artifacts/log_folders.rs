@@ -5,11 +5,6 @@ use std::collections::HashSet;
 
 use crate::{domain::base::path::YARD_DIR, proto::LogFolder};
 
-pub use crate::domain::base::path::is_url; // MOVED
-pub use crate::domain::spec::output_folders::MAX_TENSORBOARD_SOURCES; // MOVED
-pub use crate::domain::spec::output_folders::check_tensorboard_sources; // MOVED
-pub use crate::domain::spec::output_folders::source_field_path; // MOVED
-
 pub const LOG_DIR_VARIABLE: &str = "YARD_LOG_DIR";
 /// The longest name for a log folder. It leaves room in a file name for the suffix that makes the name unique.
 const MAX_LABEL_BYTES: usize = 200;

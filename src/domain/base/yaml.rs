@@ -61,7 +61,7 @@ impl From<serde_saphyr::Error> for YamlError {
         let problem = match error.original_error() {
             serde_saphyr::Error::SerdeUnknownField { field, expected, .. } => unknown_key_message(field, expected),
             // The bytes are in memory, so only decoding them can fail.
-            serde_saphyr::Error::IOError { .. } => "the file is not UTF-8 text; save it as that".into(),
+            serde_saphyr::Error::IOError { .. } => "the file is not UTF-8 text; save it as UTF-8".into(),
             other => other.render_with_formatter(&UserMessageFormatter),
         };
         let problem = excerpt(problem.rsplit_once(" at line ").map_or(&problem, |(problem, _)| problem), 600);
@@ -149,7 +149,7 @@ pub fn scalar_text(scalar: Spanned<String>) -> Result<String, String> {
     let has_curly_quotes =
         [('“', '”'), ('‘', '’')].iter().any(|(open, close)| value.starts_with(*open) && value.ends_with(*close));
     if is_unquoted && has_curly_quotes {
-        Err(format!("{} is in curly quotes; write straight ones", excerpt(&value, 60)))
+        Err(format!("{} is in curly quotes; write straight quotes", excerpt(&value, 60)))
     } else {
         Ok(value)
     }

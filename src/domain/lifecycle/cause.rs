@@ -23,7 +23,7 @@ impl Cause {
             0 => Self::new(Reason::Completed, "exited with code 0"),
             137 => Self::new(
                 Reason::Sigkill,
-                "exited with code 137: it got SIGKILL, and nothing says why. Lack of memory is the usual cause",
+                "exited with code 137: it got SIGKILL for an unknown reason. Lack of memory is the usual cause",
             ),
             _ => Self::new(Reason::NonzeroExit, format!("exited with code {code}")),
         }

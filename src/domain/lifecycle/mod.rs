@@ -53,8 +53,6 @@ use super::{
 };
 use crate::proto::{Event, EventType, Reason, Replica, Task, TaskState};
 
-pub use crate::domain::submit::initial_task; // MOVED
-
 const WAITING_MESSAGE: &str = "Waiting for its turn; `yard explain` says for what.";
 
 /// Puts a task from `submit::initial_task` in its first state, and returns its first events.

@@ -35,8 +35,6 @@ use super::{
 };
 use crate::proto::{Resources, TaskSpec, TensorboardSpec};
 
-pub use crate::domain::base::text::check_single_line; // MOVED
-
 const MAX_NAME_CHARS: usize = 256;
 const MAX_LABELS: usize = 64;
 const MAX_GPUS: i32 = 4096;

@@ -37,8 +37,6 @@ use super::{
 };
 use crate::proto::{Level, LogFolder, Reason, Task, TaskKind, TaskSpec, TemplateScope};
 
-pub use crate::domain::tenancy::task_inputs; // MOVED
-
 /// The text that stands for the task's id in a path.
 const ID_PLACEHOLDER: &str = "{id}";
 

@@ -23,8 +23,6 @@ use crate::{
     proto,
 };
 
-pub use crate::domain::base::amount::ANY_GPU_TYPE; // MOVED
-
 /// What a task asks of the cluster, or holds of it.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct TaskDemand {

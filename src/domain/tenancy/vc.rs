@@ -26,8 +26,6 @@ use crate::{
     proto::{Maximums, PodSettings, Resources, TaskKind, TaskSpec, Toleration, User, VirtualCluster},
 };
 
-pub use crate::domain::base::id::VcId; // MOVED
-
 /// The virtual cluster that the server's first start creates.
 pub const DEFAULT_VC: &str = "default";
 /// The uid that a restricted pod runs as if its owner has no uid, or has uid 0. Most images that have a user of their
@@ -119,8 +117,9 @@ impl Vc {
             || matches!(location, StorageLocation::VolumeClaim(_) | StorageLocation::Bucket { .. });
         let kind = location.storage_type().as_str();
         let vc = self.name();
-        let problem =
-            || format!("storage {storage} is of type {kind}, and the restricted pods of {vc} can mount only claims");
+        let problem = || {
+            format!("storage {storage} is of type {kind}, and the restricted pods of {vc} can mount only volume claims")
+        };
         require(is_allowed, problem).map_err(Error::PermissionDenied)
     }
 

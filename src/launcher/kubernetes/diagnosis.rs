@@ -81,7 +81,7 @@ impl KubernetesLauncher {
         }
 
         if checks.is_empty() {
-            let message = format!("The server has all that it needs. Namespaces: {}.", namespaces.len());
+            let message = format!("The server has all the rights that it needs. Namespaces: {}.", namespaces.len());
             checks.push(Check::fine("rights", message));
         }
         Ok(checks)

@@ -22,7 +22,7 @@ use crate::{
         base::id::TaskId,
         lifecycle::Cause,
         spec::replicas::PlacementSpec,
-        submit::task_inputs::WORK_DIR_VARIABLE,
+        tenancy::task_inputs::WORK_DIR_VARIABLE,
     },
     launcher::{ReplicaDefinitions, StartParameters},
     plan::{AttemptPlan, JUPYTER_TOKEN_VARIABLE, PeerAddress, ReplicaProgram},

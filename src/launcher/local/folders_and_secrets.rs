@@ -18,8 +18,11 @@ use crate::{
         base::path::{CODE_DIR, JOB_DIR, RelativePath, WORK_DIR, parse_absolute, strip_folder_prefix},
         lifecycle::Cause,
         spec::SecretSource,
-        submit::task_inputs::{JOB_DIR_VARIABLE, TaskInputs, WORK_DIR_VARIABLE},
-        tenancy::{directory::Directory, storage::StorageLocation},
+        tenancy::{
+            directory::Directory,
+            storage::StorageLocation,
+            task_inputs::{JOB_DIR_VARIABLE, TaskInputs, WORK_DIR_VARIABLE},
+        },
     },
     launcher::{missing_secret_cause, personal_secret_object_name},
     private_file,

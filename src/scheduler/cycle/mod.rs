@@ -49,7 +49,10 @@ use super::{
     resources::Resources,
     vc_index_of,
 };
-use crate::domain::{base::id::TaskId, cluster::node::ClusterNode, tenancy::vc::VcId};
+use crate::domain::{
+    base::id::{TaskId, VcId},
+    cluster::node::ClusterNode,
+};
 
 /// How far a task that holds resources, or is promised some, has come.
 #[derive(Debug, Clone, Copy, PartialEq)]

@@ -9,9 +9,9 @@ use smallvec::SmallVec;
 
 use super::{AdmittedTask, Reservation};
 use crate::{
-    domain::tenancy::{
-        quota::{VcQuota, counts_against},
-        vc::VcId,
+    domain::{
+        base::id::VcId,
+        tenancy::quota::{VcQuota, counts_against},
     },
     scheduler::{Scheduler, SchedulingRequest, VcPolicy, resources::Resources},
 };

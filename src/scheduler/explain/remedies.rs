@@ -49,7 +49,7 @@ impl WaitExplainer<'_, '_> {
         let demand = &candidate.request.demand;
         let quota = self.0.vc_usage[candidate.vc_index].active_quota();
         let change = match quota.and_then(|quota| quota.gpus_per_user) {
-            _ if !demand.is_preemptible => "As preemptible",
+            _ if !demand.is_preemptible => "As a preemptible task",
             None => "Within the quota, not as preemptible,",
             Some(_) => "Within the quota, not as preemptible, and if it then needs no approval,",
         };

@@ -6,8 +6,8 @@ use std::collections::BTreeSet;
 use super::{WaitDiagnosis, WaitExplainer};
 use crate::{
     domain::{
-        base::amount::{ResourceAmount, ResourceDimension, format_count},
-        tenancy::quota::{ANY_GPU_TYPE, counts_against, limit_name},
+        base::amount::{ANY_GPU_TYPE, ResourceAmount, ResourceDimension, format_count},
+        tenancy::quota::{counts_against, limit_name},
     },
     proto::{Shortage, Wait},
     scheduler::{
@@ -109,7 +109,7 @@ impl<'a> WaitExplainer<'_, 'a> {
                 let limit = limit_name(candidate.request.demand.is_preemptible);
                 (format!("What is left of the {limit}"), vec![*reservation])
             }
-            None => ("The free room".to_owned(), self.node_reservations_in_the_way(candidate, choice)),
+            None => ("The free capacity".to_owned(), self.node_reservations_in_the_way(candidate, choice)),
         };
         let need =
             blocking_reservations.first().map(|first| first.candidate.request.demand.requested).unwrap_or_default();

@@ -98,9 +98,9 @@ impl Database {
         server: Option<&ServerPoolContext>,
     ) -> Result<ConnectionPools> {
         self.connect_and_migrate::<M>(writers, server).await.map_err(|error| match (self, error) {
-            (Self::Sqlite(file), Error::Internal(cause) | Error::DatabaseUnavailable(cause)) => {
-                Error::Internal(format!("cannot open {}: {cause}. If it is damaged, restore a backup", file.display()))
-            }
+            (Self::Sqlite(file), Error::Internal(cause) | Error::DatabaseUnavailable(cause)) => Error::Internal(
+                format!("cannot open {}: {cause}. If the file is damaged, restore a backup", file.display()),
+            ),
             (Self::Sqlite(file), Error::DiskFull(_)) => Error::Internal(format!(
                 "cannot open {}: its disk is full, and the server's reserved space is used up. Free a few MiB there",
                 file.display()

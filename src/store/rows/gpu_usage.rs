@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use crate::{
-    domain::{base::time, tenancy::vc::VcId},
+    domain::base::{id::VcId, time},
     proto::{Attempt, Task},
     store::db::entities::gpu_usage_span,
 };

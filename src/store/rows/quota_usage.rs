@@ -6,10 +6,7 @@ use sea_orm::{
 };
 
 use crate::{
-    domain::{
-        Result,
-        tenancy::vc::{Vc, VcId},
-    },
+    domain::{Result, base::id::VcId, tenancy::vc::Vc},
     store::db::entities::task,
 };
 

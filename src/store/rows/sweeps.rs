@@ -10,8 +10,11 @@ use uuid::Uuid;
 use crate::{
     domain::{
         Result,
-        base::{id::TaskId, time},
-        tenancy::{access::TaskIdentity, vc::VcId},
+        base::{
+            id::{TaskId, VcId},
+            time,
+        },
+        tenancy::access::TaskIdentity,
     },
     proto::{Sweep, TaskKind, TaskState},
     store::db::{

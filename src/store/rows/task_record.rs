@@ -6,8 +6,8 @@ use uuid::Uuid;
 
 use crate::{
     domain::{
-        base::id::TaskId,
-        tenancy::{quota::gpus_charged_to_owner, vc::VcId},
+        base::id::{TaskId, VcId},
+        tenancy::quota::gpus_charged_to_owner,
     },
     proto::{Reason, Task, TaskSpec, TaskState},
     store::db::entities::task,

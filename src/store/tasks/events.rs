@@ -172,7 +172,7 @@ mod tests {
     use sea_orm::{ConnectionTrait, DbBackend};
 
     use super::*;
-    use crate::{domain::tenancy::vc::VcId, store::Database};
+    use crate::{domain::base::id::VcId, store::Database};
 
     #[tokio::test]
     async fn each_partition_of_visible_events_is_read_from_its_own_index() {

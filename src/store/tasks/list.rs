@@ -23,11 +23,8 @@ use super::visibility::{VisibilityPartition, visible_partitions};
 use crate::{
     domain::{
         Error, Result,
-        base::id::TaskId,
-        tenancy::{
-            access::{Permit, VisibleTasks},
-            vc::VcId,
-        },
+        base::id::{TaskId, VcId},
+        tenancy::access::{Permit, VisibleTasks},
     },
     proto::{Task, TaskKind, TaskState},
     store::{

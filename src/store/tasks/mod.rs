@@ -30,12 +30,9 @@ use super::{
 use crate::{
     domain::{
         Error, Result,
-        base::id::{IdPrefix, TaskId},
+        base::id::{IdPrefix, TaskId, VcId},
         lifecycle::TaskChange,
-        tenancy::{
-            access::{AddPortAccess, Caller, Permit, TaskIdentity, TaskOperationAccess},
-            vc::VcId,
-        },
+        tenancy::access::{AddPortAccess, Caller, Permit, TaskIdentity, TaskOperationAccess},
     },
     proto::{Attempt, Task, TaskKind, TaskSpec},
 };

@@ -13,9 +13,11 @@ use uuid::Uuid;
 use crate::{
     domain::{
         Error, Result,
-        base::{id::TaskId, time},
+        base::{
+            id::{TaskId, VcId},
+            time,
+        },
         cluster::shape::TaskShape,
-        tenancy::vc::VcId,
     },
     proto::{Assignment, Reason, Replica, Task, TaskState},
     scheduler::{LastDecision, LiveAttempt, QueueRank, SchedulingRequest, SchedulingState, SweepLimit, WaitingTask},

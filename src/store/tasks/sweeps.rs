@@ -7,12 +7,9 @@ use sea_orm::{ColumnTrait, EntityTrait, QueryFilter};
 use crate::{
     domain::{
         Error, Result,
-        base::id::{IdPrefix, TaskId},
+        base::id::{IdPrefix, TaskId, VcId},
         quoted,
-        tenancy::{
-            access::{Caller, Permit, TaskIdentity},
-            vc::VcId,
-        },
+        tenancy::access::{Caller, Permit, TaskIdentity},
     },
     proto::{Sweep, TaskSpec},
     store::{

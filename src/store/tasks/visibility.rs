@@ -12,9 +12,9 @@
 
 use sea_orm::sea_query::{BinOper, Expr, ExprTrait, Query};
 
-use crate::domain::tenancy::{
-    access::{Permit, VisibleTasks},
-    vc::VcId,
+use crate::domain::{
+    base::id::VcId,
+    tenancy::access::{Permit, VisibleTasks},
 };
 
 /// Keeps a statement well below both databases' limits on parameters.

@@ -12,10 +12,7 @@ use sea_orm::{
 };
 
 use crate::{
-    domain::{
-        Result,
-        tenancy::{access::Permit, vc::VcId},
-    },
+    domain::{Result, base::id::VcId, tenancy::access::Permit},
     proto::{Task, TaskState, UsageRecord},
     scheduler::GpuUsageSpan,
     store::{

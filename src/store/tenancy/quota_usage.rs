@@ -8,14 +8,10 @@ use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QuerySelect, QueryTrait};
 use crate::{
     domain::{
         Result,
-        base::amount::ResourceAmount,
+        base::{amount::ResourceAmount, id::VcId},
         cluster::usage::GpuHolder,
         submit::NewTask,
-        tenancy::{
-            access::Permit,
-            quota::TaskDemand,
-            vc::{Vc, VcId},
-        },
+        tenancy::{access::Permit, quota::TaskDemand, vc::Vc},
     },
     proto::{Task, TaskState},
     store::{

@@ -9,9 +9,8 @@ use crate::{
     domain::{
         Error, Result,
         base::id::TaskId,
-        lifecycle,
         spec::dependency,
-        submit::NewTask,
+        submit::{NewTask, initial_task},
         tenancy::{access::Permit, quota},
     },
     proto::Task,
@@ -35,7 +34,7 @@ pub struct EncodedPreparedTask {
 
 impl PreparedTask {
     pub fn from_new_task(owner: &str, new_task: &NewTask) -> Self {
-        Self { id: new_task.id, task: lifecycle::initial_task(owner, new_task), gpus: new_task.demand.requested.gpus }
+        Self { id: new_task.id, task: initial_task(owner, new_task), gpus: new_task.demand.requested.gpus }
     }
 
     /// Returns the GPUs that will count towards the owner's quota.

@@ -54,7 +54,7 @@ fn a_task_that_is_short_of_quota_is_told_the_numbers_the_holders_its_place_and_w
         on_one_node: false,
     };
     assert_eq!(explanation.shortage, Some(shortage));
-    assert_eq!(explanation.remedies, ["As preemptible it would start now.", "With 1 GPU it would start now."]);
+    assert_eq!(explanation.remedies, ["As a preemptible task it would start now.", "With 1 GPU it would start now."]);
 
     let later = scenario.explain(3).0;
     assert_eq!(
@@ -116,8 +116,8 @@ fn a_task_that_is_held_back_is_told_for_whom_and_how_it_could_pass() {
         (explanation.wait(), blockers, estimated_start(&explanation)),
         (Wait::Reservation, vec![1], Some(2 * HOUR))
     );
-    assert_eq!(explanation.summary, "The free room is held for a task ahead of it that needs 8 GPUs.");
-    let remedies = ["As preemptible", "With a max_run_time of 58m or less", "With a priority above 100"];
+    assert_eq!(explanation.summary, "The free capacity is held for a task ahead of it that needs 8 GPUs.");
+    let remedies = ["As a preemptible task", "With a max_run_time of 58m or less", "With a priority above 100"];
     assert_eq!(explanation.remedies, remedies.map(|how| format!("{how} it would start now.")));
 }
 

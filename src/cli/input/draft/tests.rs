@@ -70,7 +70,7 @@ fn a_bad_file_gets_its_line_its_field_and_a_hint() {
             "name: a\ncommand: python train.py",
             "job.yaml:2: command: is a single value; write a list such as [python, train.py]",
         ),
-        ("command: [a]\nenv:\n  A: “0.1”", "job.yaml:3: env.A: “0.1” is in curly quotes; write straight ones"),
+        ("command: [a]\nenv:\n  A: “0.1”", "job.yaml:3: env.A: “0.1” is in curly quotes; write straight quotes"),
         ("command: [‘echo’, ‘hi’]", "job.yaml:1: command[0]: ‘echo’ is in curly quotes"),
         ("command: [a]\nenv:\n\u{a0}\u{a0}A: b", "is indented with no-break spaces"),
         ("command: [a]\nenv:\n\tA: b", "indent with spaces"),
@@ -98,7 +98,7 @@ fn a_bad_file_gets_its_line_its_field_and_a_hint() {
     }
     assert_eq!(
         read_and_validate(b"script: caf\xe9").unwrap_err(),
-        "job.yaml: the file is not UTF-8 text; save it as that"
+        "job.yaml: the file is not UTF-8 text; save it as UTF-8"
     );
 }
 

@@ -47,7 +47,10 @@ impl Caller {
         let shown_ace = deciding_ace.filter(|ace| may_read_grants || user == self.user || !ace.task_id().is_empty());
         let message = match shown_ace.map(Ace::describe) {
             None if deciding_ace.is_some() => {
-                format!("{user} has the level {} by an entry above the task.", level.as_str())
+                format!(
+                    "{user} has the level {} by an entry on the task's virtual cluster or on the cluster.",
+                    level.as_str()
+                )
             }
             None => format!("No entry gives {user} any level there."),
             Some(entry) if as_owner => format!("{user} owns the task, which counts while this entry lasts: {entry}."),

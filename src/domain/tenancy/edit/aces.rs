@@ -39,7 +39,7 @@ impl DirectoryEditor<'_> {
     fn check_ace_principal(&self, ace: &Ace, is_on_task: bool) -> Result<()> {
         match ace.user_and_group() {
             [user, ""] if is_on_task && user == self.caller.user() => {
-                Err(Error::invalid("ace.principal.user", "a task cannot be shared with oneself"))
+                Err(Error::invalid("ace.principal.user", "you cannot share a task with yourself"))
             }
             // Users and groups from another identity system need not exist yet. Nobody creates them, and they are given
             // access before their first call.

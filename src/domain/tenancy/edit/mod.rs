@@ -94,7 +94,7 @@ impl DirectoryEdit {
     pub fn finish(self) -> Result<(Vec<DirectoryRow>, Directory)> {
         let after = self.resulting_directory()?;
         if self.directory.has_cluster_admin() && !after.has_cluster_admin() {
-            return Err(Error::refused("that would leave no cluster admin; make another first"));
+            return Err(Error::refused("that would leave no cluster admin; make another user a cluster admin first"));
         }
         Ok((self.rows, after))
     }

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::domain::{
     base::path::WORK_DIR,
-    submit::task_inputs::{TaskInputs, TaskVolume},
+    tenancy::task_inputs::{TaskInputs, TaskVolume},
 };
 
 const COPIER_SCRIPT: &str = include_str!("event_file_copier.sh");

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::domain::{
     base::path::YARD_DIR,
-    submit::task_inputs::{TaskInputs, TaskVolume},
+    tenancy::task_inputs::{TaskInputs, TaskVolume},
 };
 
 const CHECK_FOLDERS_SCRIPT: &str = include_str!("check_folders.sh");

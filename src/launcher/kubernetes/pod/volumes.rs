@@ -11,7 +11,9 @@ use k8s_openapi::{
 use super::non_empty;
 use crate::{
     domain::{
-        base::path::YARD_DIR, spec::SecretSource, submit::task_inputs::TaskVolume, tenancy::storage::StorageLocation,
+        base::path::YARD_DIR,
+        spec::SecretSource,
+        tenancy::{storage::StorageLocation, task_inputs::TaskVolume},
     },
     plan::{AttemptPlan, JUPYTER_TOKEN_VARIABLE},
     proto::{StorageType, TaskKind},

@@ -29,14 +29,13 @@ use super::{
 use crate::{
     domain::{
         Error, Result,
-        base::id::{AttemptId, TaskId},
+        base::id::{AttemptId, TaskId, VcId},
         lifecycle,
         lifecycle::{Approval, RetryPolicy, TaskChange},
         tenancy::{
             access::{AddPortAccess, Permit, TaskOperation, TaskOperationAccess},
             audit::AuditEntry,
             directory::Directory,
-            vc::VcId,
         },
     },
     proto::{Attempt, Event, Reason, Replica, Task, TaskState},

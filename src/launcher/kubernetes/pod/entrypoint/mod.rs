@@ -29,7 +29,7 @@ use crate::{
         artifacts::code::UNPACKED_MARKER_FILE,
         base::path::{BUSYBOX_PATH, CODE_DIR, JOB_DIR, WORK_DIR, parse_absolute, strip_folder_prefix},
         spec::check_shell_variable_name,
-        submit::task_inputs::{HomeFolder, TaskInputs},
+        tenancy::task_inputs::{HomeFolder, TaskInputs},
     },
     plan::{AttemptPlan, TENSORBOARD_RUNS_DIR},
     proto::{TaskKind, User},
