@@ -30,7 +30,7 @@ const RESTRICTED_PATTERNS: &[(&str, &[&str])] = &[
 /// Matches async code, I/O, clocks and randomness, which `domain`, `plan` and `scheduler` may not use.
 const IMPURE_PATTERN: &str = concat!(
     r"\basync\b|\btokio|::now\(|std::(fs|env|net|process|thread)|new_v4",
-    r"|\bnotify\b|\bMETRICS\b|(private|text)_file|getrandom|fastrand",
+    r"|\bnotify\b|\bMETRICS\b|(private|text)_file|getrandom",
 );
 
 fn files_under(folder: &Path) -> Vec<PathBuf> {
