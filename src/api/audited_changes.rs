@@ -1,7 +1,7 @@
 //! Holds the steps that are shared by the calls that change something.
 //!
-//! Each such call is recorded in the audit log. The store commits the entry of a change together with the change. The
-//! entry of a refusal is written here, before the caller gets the error.
+//! Each such call is recorded in the audit log. If the call succeeds, the store commits its audit entry together with
+//! the change. If the call is refused, the code in this file writes the audit entry before the caller gets the error.
 
 use super::Api;
 use crate::{
@@ -40,7 +40,8 @@ impl Api {
         outcome
     }
 
-    /// Commits `edit` to the directory, and audits the change or its refusal.
+    /// Commits `edit` to the `Directory`, which holds users, virtual clusters and access rights, and audits the change
+    /// or its refusal.
     pub(super) async fn edit_directory<T: Send + 'static>(
         &self,
         caller: &Caller,
@@ -118,8 +119,8 @@ impl Api {
         self.audit_if_refused(audit_entry, self.store.kill_tasks(permits).await).await
     }
 
-    /// Authorizes all operations, or fails at the first refusal. Each item of `requested` is the request's field that
-    /// names a task, the id in that field, and the operation.
+    /// Authorizes all operations, or fails at the first refusal. Each item of `requested` is `(field, id, operation)`,
+    /// where `field` is the name of the request's field that held the task's `id`.
     async fn authorize_task_operations(
         &self,
         caller: &Caller,

@@ -27,7 +27,7 @@ use crate::{
 
 /// The most blocking tasks that an explanation names.
 const MAX_BLOCKERS: usize = 20;
-/// How long a list waits for a busy scheduler before it replies without explanations.
+/// How long a call that lists tasks waits for a busy scheduler before it replies without explanations.
 const LIST_EXPLANATION_TIMEOUT: Duration = Duration::from_secs(1);
 
 fn summary_only_explanation(wait: Wait, summary: impl Into<String>) -> Explanation {

@@ -46,18 +46,20 @@ pub struct Api {
     pub gateway: Arc<Gateway>,
     pub limits: Limits,
     pub shutdown: CancellationToken,
-    /// The longest time that a stream stays silent.
+    /// The longest time that a stream stays silent before it sends a heartbeat.
     pub heartbeat_interval: Duration,
-    /// The API uses the launcher for secrets, checks and the list of nodes. Only the control loops launch tasks.
+    /// The API uses the launcher to keep personal secrets, to check submissions and to list the nodes. Only the control
+    /// loops launch tasks.
     pub launcher: Arc<dyn Launcher>,
     pub images: DefaultImages,
-    /// Held while a personal secret changes.
+    /// A call holds this lock while it changes a personal secret.
     pub secret_change_lock: Arc<tokio::sync::Mutex<()>>,
-    /// Asks the scheduler why a task waits.
+    /// The channel through which the API asks the scheduler why a task waits.
     pub explainer: ExplainQuerySender,
     /// The API uses the controller for diagnoses and other reads. It does not run the control loops.
     pub control: Controller,
-    /// The launcher's capacity, if it cannot grow. A task that exceeds it is refused, because it would wait forever.
+    /// The capacity of the local launcher's machine, or `None` on Kubernetes, where a cluster can grow. A task that
+    /// exceeds this capacity is refused, because the task would wait forever.
     pub fixed_capacity: Option<ResourceAmount>,
 }
 
@@ -99,7 +101,7 @@ fn caller_and_message<T: prost::Name>(request: Request<T>) -> Result<(Caller, T)
     Ok((caller_watch.current_caller()?.clone().with_rpc_name(rpc_name), message))
 }
 
-/// Returns the account that the reply's output is charged to.
+/// Returns the account that counts the reply's buffered bytes towards `limits.buffered_output`.
 fn output_account<T>(request: &Request<T>) -> Result<OutputAccount, Error> {
     request
         .extensions()

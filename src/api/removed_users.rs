@@ -21,8 +21,8 @@ use crate::{
 const MAX_TASKS_PER_BATCH: usize = 1000;
 
 impl Api {
-    /// Returns the live jobs whose owners lost access to the job's virtual cluster through the caller's change. Only
-    /// jobs that the caller may read are listed.
+    /// Returns each live job whose owner lost access to the job's virtual cluster through the change that the caller
+    /// has just made. Only jobs that the caller may read are listed.
     pub(super) async fn running_jobs_of_removed_users(&self, caller: &Caller) -> Result<Vec<RunningJob>> {
         // The caller still holds the directory from before the change.
         let before = caller.directory();

@@ -26,8 +26,8 @@ use crate::{
     store::{SweepSubmission, TaskListQuery},
 };
 
-/// The most labels and dependencies of all jobs of a sweep together. Each is a row in the sweep's single commit, for
-/// which all other writes wait.
+/// The most labels and dependencies of all jobs of a sweep together. Each label or dependency is a row in the sweep's
+/// single commit, and all other writes wait for that commit.
 const MAX_LABEL_AND_DEPENDENCY_ROWS: usize = 500_000;
 
 /// One spec of a request, with its matrix split off.
@@ -181,8 +181,8 @@ impl Api {
         Ok(SubmitJobsResponse { sweep_id: id.to_string(), count, ..Default::default() })
     }
 
-    /// Returns the reply for the sweep that the request's id has already created, if any. A repeated request gets it
-    /// even if the request would be refused now, as long as the caller may still see the sweep.
+    /// Returns the reply for the sweep that the request's id has already created, if any. A repeated request gets that
+    /// reply even if the request would be refused now, as long as the caller may still see the sweep.
     async fn find_sweep_by_request_id(
         &self,
         caller: &Caller,

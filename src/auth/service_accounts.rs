@@ -27,7 +27,8 @@ const REVIEW_LIFETIME: Duration = Duration::from_secs(30);
 const REVIEW_LIFETIME_IN_OUTAGE: Duration = Duration::from_secs(3600);
 const MAX_CACHED_REVIEWS: usize = 10_000;
 const MAX_CONCURRENT_REVIEWS: usize = 16;
-/// The most calls that may wait for the first review of their token. Anyone can send something that looks like a token.
+/// The most calls that may wait for the first review of their token. These calls need a limit because anyone can send
+/// something that looks like a token.
 const MAX_UNVERIFIED_CALLS: usize = 128;
 
 /// The `identity.service_accounts` section of the configuration.
@@ -96,8 +97,8 @@ impl ServiceAccountVerifier {
 
     /// Returns the token's service account, or `None` if the API server rejects the token.
     async fn account_for_token(self: &Arc<Self>, token: &str) -> Result<Option<String>> {
-        // A review runs in a separate task. The caller's deadline may come before the review times out, and the failure
-        // must still be recorded.
+        // A review runs in a Tokio task of its own, so that its outcome is recorded even if the caller's deadline comes
+        // before the review times out.
         let spawn_review = |slot| tokio::spawn(self.clone().review_and_cache(token.to_owned(), slot));
         let _unverified_call_slot = match self.cached_review(&token_id(token)) {
             Some(cached) if cached.is_fresh() => return Ok(Some(cached.account.clone())),

@@ -22,7 +22,8 @@ impl Gateway {
         .await
     }
 
-    /// Returns the URL of a notebook or TensorBoard. It is empty for other kinds, and for a preview, which has no id.
+    /// Returns the URL of a notebook or TensorBoard. The URL is empty for other kinds of task, and for the task in a
+    /// `validate_only` reply, which has no id.
     pub fn builtin_endpoint_url(&self, task: &Task) -> String {
         let program = task.kind().http_program().filter(|_| !task.id.is_empty());
         program.map(|program| self.endpoint_url(&task.id, program.endpoint_name)).unwrap_or_default()

@@ -1,5 +1,5 @@
-//! The gateway gives users access to running tasks: commands and ports, HTTP at a separate origin for each endpoint,
-//! and SSH.
+//! The gateway gives users access to running tasks. It runs commands in them, connects to their ports, serves SSH, and
+//! proxies HTTP to their endpoints. An endpoint is a named port of a task, and has a web origin of its own.
 
 mod endpoints;
 mod file_access;
@@ -35,7 +35,8 @@ use crate::{
 /// How long after a replica's end its last output may take to arrive.
 const FINAL_OUTPUT_GRACE_PERIOD: Duration = Duration::from_secs(1);
 
-/// A local command takes three pipes, and one more descriptor that reports its exit.
+/// How many file descriptors are reserved for a command. With the local launcher, a command takes three pipes and one
+/// more descriptor that reports its exit.
 const FILE_DESCRIPTORS_PER_COMMAND: u32 = 4;
 
 /// Connects users to the replicas of tasks, through the launcher.
@@ -130,8 +131,8 @@ impl Gateway {
                     }
                     Ok(_) => task_changes.notified().await,
                     Err(error) if error.is_refusal() => return error,
-                    // A session can outlast a database outage. Read again without waiting, because the notification
-                    // that led to this read will not be repeated.
+                    // A session can outlast a database outage. Read again after the sleep, without waiting for a
+                    // notification, because the notification that led to this read will not be repeated.
                     Err(_) => {}
                 }
             }

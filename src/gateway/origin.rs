@@ -82,8 +82,8 @@ pub struct EndpointOrigin {
 }
 
 impl Gateway {
-    /// Returns the endpoint that the request's host names, or `None` if the host does not have the form of an
-    /// endpoint's.
+    /// Returns the endpoint that the request's host names, or `None` if the host does not have the form
+    /// `NAME-TASK.DOMAIN`.
     pub fn endpoint_origin<B>(&self, request: &Request<B>) -> Option<EndpointOrigin> {
         let host_header = || Authority::try_from(request.headers().get(HOST)?.as_bytes()).ok();
         let authority = request.uri().authority().cloned().or_else(host_header)?;

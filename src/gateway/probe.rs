@@ -83,7 +83,7 @@ impl TaskProber for Gateway {
                     .list_kernels_or_terminals(task, replica, "/api/kernels")
                     .await?
                     .ok_or("the program on its port is not Jupyter")?;
-                // Terminals can be turned off.
+                // Jupyter's terminals can be turned off, so a 404 here is not an error.
                 let terminals = self.list_kernels_or_terminals(task, replica, "/api/terminals").await?;
                 sessions.extend(terminals.unwrap_or_default());
 

@@ -53,8 +53,8 @@ struct ProxiedRequest {
     _permits: Arc<(OwnedSemaphorePermit, [OwnedSemaphorePermit; 2])>,
 }
 
-/// Lets only cluster admins open a local notebook that is not confined, because its user can read everything that the
-/// server can.
+/// Lets only cluster admins open a local notebook that is not confined, because whoever uses such a notebook can read
+/// everything that the server can.
 fn require_admin_for_unconfined_notebook(caller: &Caller, task: &Task) -> Result<()> {
     if task.kind() != TaskKind::Notebook || caller.directory().is_cluster_admin(caller.user()) {
         return Ok(());
@@ -112,7 +112,7 @@ impl Gateway {
             .wait_for_access_loss(move |caller| caller.authorize_endpoint_access(&identity).map(drop));
         let replica_stopped = self.wait_for_replica_stop(permit, replica.clone());
         let shutdown = self.shutdown.clone();
-        // The watcher is a separate task because it reads the store, and a body is not polled while its client is
+        // The watcher is a separate Tokio task because it reads the store, and a body is not polled while its client is
         // stalled.
         let watcher = tokio::spawn(async move {
             tokio::select! {
@@ -164,8 +164,8 @@ impl Gateway {
         let headers = response.headers_mut();
         rewrite_hop_by_hop_headers(headers, client_upgrade.is_some());
         sanitize_response_cookies(headers);
-        // A browser does not name the sender of every request. With these headers, the browser itself keeps the
-        // response from other origins.
+        // A browser does not always say which origin made a request. With these headers, the browser itself keeps pages
+        // of other origins from embedding the response.
         headers.insert("cross-origin-resource-policy", HeaderValue::from_static("same-origin"));
         headers.append(CONTENT_SECURITY_POLICY, HeaderValue::from_static("frame-ancestors 'self'"));
 

@@ -28,7 +28,8 @@ use crate::{
 
 /// Two HTTP clients, which differ in how long they keep an idle connection.
 pub struct UpstreamClients {
-    /// The client for Jupyter, which keeps an idle connection open for an hour.
+    /// The client for Jupyter. Jupyter leaves an idle connection open for an hour, so this client can safely keep one
+    /// for 90 seconds.
     long_keepalive: Client<ReplicaConnector, Body>,
     /// The client for all other servers. A forwarded port reports late that it was closed, so this client drops an idle
     /// connection before any common server would.

@@ -7,7 +7,7 @@ use crate::{
     proto::{Attempt, Replica, ReplicaState},
 };
 
-/// Returns the change to the task that stores the intent to launch `plan`.
+/// Returns the `TaskChange` that records the intent to launch `plan`.
 pub fn admission_change(launcher: &dyn Launcher, plan: &AttemptPlan) -> TaskChange {
     let (attempt, warnings) = attempt_from_plan(launcher, plan);
     TaskChange::Admit { attempt: attempt.into(), warnings }

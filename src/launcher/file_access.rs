@@ -1,4 +1,4 @@
-//! Runs one command among a task's folders while the task itself is not running.
+//! Runs one command with access to a task's folders while the task itself is not running.
 //!
 //! The server cannot mount a task's storage. To list or copy the files of a task that has ended, for example, it starts
 //! a short-lived file-access replica with the task's mounts, and runs the command in that replica.
@@ -26,8 +26,8 @@ const START_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A file-access replica that is in use.
 ///
-/// While `changes` is subscribed, the garbage collector does not take the replica for an orphan. Once this value is
-/// dropped, or after a crash, the replica is removed like any other orphan.
+/// As long as the subscription in `changes` exists, the garbage collector does not treat the replica as an orphan. Once
+/// this value is dropped, or after a crash, the replica is removed like any other orphan.
 struct FileAccessReplica {
     launcher: Arc<dyn Launcher>,
     replica: ReplicaHandle,

@@ -47,7 +47,8 @@ pub trait ReplicaRunner: Send + Sync {
     /// Lists the replicas that exist now, without using a cache. `namespaces` are as for `watch_namespaces`.
     async fn list_replicas(&self, namespaces: &[&str]) -> Result<HashSet<ReplicaHandle>, LaunchError>;
 
-    /// If this launcher could not see a live replica with this definition, returns the server flag that would let it.
+    /// Returns the flag with which the server must be started to find a live replica that has this definition, or
+    /// `None` if no flag is needed.
     fn flag_needed_to_adopt(&self, _definition: &str) -> Option<String> {
         None
     }
@@ -120,8 +121,8 @@ pub struct StartParameters {
     pub leadership_check: Option<Arc<dyn LeadershipCheck>>,
 }
 
-/// Confirms that this server still leads. A launcher that several servers share asks after it has created a replica,
-/// and before it lets the replica run.
+/// Confirms that this server still leads. A launcher that several servers share makes this check after it has created a
+/// replica, and before it lets the replica run.
 #[async_trait]
 pub trait LeadershipCheck: Send + Sync {
     async fn confirm_still_leader(&self) -> Result<(), LaunchError>;

@@ -33,8 +33,8 @@ use crate::{
 pub const SQLITE_FILE: &str = "yard.db";
 /// The highest value of `limits.page_rows`. Each row of a page becomes a parameter of one SQL statement.
 const MAX_PAGE_ROWS: u64 = 10_000;
-/// The lowest value of `limits.buffered_output`. The budget must hold the largest reply, or that reply would always be
-/// reset.
+/// The lowest value of `limits.buffered_output`. The server aborts replies when its buffered output passes that limit,
+/// so a reply that is larger than the limit could never be sent.
 const MIN_BUFFERED_OUTPUT_BYTES: u64 = 16 << 20;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, clap::ValueEnum)]
@@ -89,7 +89,8 @@ pub struct ServerSettings {
     #[serde(deserialize_with = "yaml::some_path")]
     data_dir: Option<PathBuf>,
     database_url: Option<String>,
-    /// The configuration file, unless a flag set `database_url`. A relative SQLite path starts at this file's folder.
+    /// The path of the configuration file, against whose folder a relative SQLite path in `database_url` is resolved.
+    /// It is `None` if there is no such file, or if the URL came from a flag or the environment.
     #[serde(skip)]
     database_named_in: Option<PathBuf>,
     #[serde(deserialize_with = "yaml::some_path")]

@@ -40,8 +40,8 @@ const MAX_REFUSED_CONNECTIONS: usize = 16;
 const REFUSED_CONNECTION_TIMEOUT: Duration = Duration::from_secs(2);
 
 tokio::task_local! {
-    /// The token that ends the task which serves the current request. That task serves one HTTP/2 stream, or one HTTP/1
-    /// connection.
+    /// The token that cancels the Tokio task which serves the current request. That Tokio task serves one HTTP/2
+    /// stream, or one HTTP/1 connection.
     static REPLY_RESET: ReplyReset;
 }
 
@@ -51,7 +51,8 @@ async fn run_until_reply_reset(work: impl Future) {
     REPLY_RESET.scope(reset.clone(), reset.0.run_until_cancelled(work)).await;
 }
 
-/// Runs each HTTP/2 stream in a task that can be reset. hyper has no other way to end a reply that is not being read.
+/// Runs each HTTP/2 stream in a Tokio task that can be cancelled. hyper has no other way to end a reply that is not
+/// being read.
 #[derive(Clone)]
 struct ResettableExecutor;
 
@@ -141,8 +142,8 @@ impl PortListener {
             // By default one stream that is not read could take its connection's whole window.
             .initial_stream_window_size(1 << 20)
             .initial_connection_window_size(32 << 20)
-            // The real limit is per user. This limit is higher, because a mesh carries many users' streams on one
-            // connection.
+            // The real limit is per user. This limit is higher, because a service mesh carries many users' streams on
+            // one connection.
             .max_concurrent_streams(u32::try_from(config.limits.streams_per_user + 1000).ok());
 
         Ok(Self {

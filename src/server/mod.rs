@@ -62,8 +62,9 @@ impl Server {
         Self::start_with_high_water_mark(config, HighWaterMark::default()).await
     }
 
-    /// Starts the server, and starts over if another server handles a restore of the database meanwhile.
-    /// `previous_mark` is the highest mark that this process read before it restarted the server.
+    /// Starts the server. If the database was restored from a backup and another server handles that restore during the
+    /// start, the start begins again. `previous_mark` is the highest mark that this process read before it restarted
+    /// the server.
     async fn start_with_high_water_mark(config: &ServerSettings, previous_mark: HighWaterMark) -> Result<Self> {
         loop {
             match Self::try_start(config, previous_mark).await {
@@ -121,8 +122,8 @@ impl Server {
             launcher: launcher.clone(),
             prober: gateway.clone(),
             settings,
-            // The local launcher always fits tasks to its node: one machine has no use for a pool, and could not give
-            // what a pool promises.
+            // Without `node_fit`, the scheduler treats the cluster as one pool of GPUs and lets Kubernetes choose the
+            // nodes. The local launcher has no Kubernetes to do that, so it always uses `node_fit`.
             scheduler_settings: scheduler::SchedulerSettings {
                 node_fit: config.scheduler.node_fit || is_local,
                 ..config.scheduler.clone()

@@ -14,7 +14,8 @@ use super::{
 };
 use crate::{api::Api, auth::OpenFileBudget, domain::Result};
 
-/// The telemetry port has a limit of its own, so that probes and scrapes get in when clients have filled the others.
+/// The telemetry port has a limit of its own, so that probes and scrapes get in when clients have used up the
+/// connections of the other ports.
 const MAX_TELEMETRY_CONNECTIONS: usize = 32;
 
 /// Returns how many connections clients may have, on the main port and the gateway's port together.

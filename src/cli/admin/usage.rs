@@ -10,7 +10,8 @@ use crate::{
     proto::{ListUsageRequest, UsageRecord},
 };
 
-/// A column that usage can be grouped by. The variants are in the order of the column names in a header.
+/// A column that usage can be grouped by. The order of the variants matters, because `UsageArgs::execute` uses a
+/// variant as an index into its lists of column names.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum UsageGroupKey {
     Vc,

@@ -1,6 +1,6 @@
 //! Repeats calls that the server has rate-limited, after the delay that the server asks for.
 //!
-//! A rate-limited call has had no effect, so it is safe to repeat whatever the RPC is.
+//! A rate-limited call has had no effect, so repeating it is safe for every RPC.
 
 use std::{
     task::{Context, Poll},

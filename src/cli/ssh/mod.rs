@@ -18,8 +18,8 @@ use super::{
 };
 use crate::{domain::lifecycle::wrong_state_error, proto::*};
 
-/// Options that the generated Host block sets, because a user's own `Host *` block could otherwise change them from
-/// OpenSSH's defaults in a way that breaks the login.
+/// The options that the generated Host block pins to values with which the login works. OpenSSH's defaults would work
+/// too, but a user's own `Host *` block could override the defaults.
 const RESTORED_OPENSSH_DEFAULTS: [&str; 7] = [
     "CanonicalizeHostname no",
     "HostKeyAlgorithms ssh-ed25519",

@@ -106,15 +106,15 @@ impl SshConnection {
         }
     }
 
-    /// Runs a channel in a task that ends with the connection, and reaps the tasks of closed channels.
+    /// Runs a channel in a Tokio task that ends with the connection, and reaps the Tokio tasks of closed channels.
     fn spawn_channel(&mut self, channel: impl Future<Output = ()> + Send + 'static) {
         while self.channels.try_join_next().is_some() {}
         self.channels.spawn(channel);
     }
 }
 
-/// These methods only acknowledge a channel's requests. The channel's own task receives the requests too, in order with
-/// the channel's data, and acts on them.
+/// These methods only acknowledge a channel's requests. The channel's own Tokio task receives the requests too, in
+/// order with the channel's data, and acts on them.
 impl Handler for SshConnection {
     type Error = russh::Error;
 

@@ -196,7 +196,8 @@ impl ReplicaDefiner for KubernetesLauncher {
         }
     }
 
-    /// The first replica of each role stands for the others.
+    /// Asks the API whether it would admit the plan's pods and their peer Service. Only the first pod of each role is
+    /// sent, and it stands for the role's other pods.
     async fn dry_run(&self, plan: &AttemptPlan) -> Result<(), LaunchError> {
         let context = self.pod_context(plan);
         let mut pods = Vec::new();

@@ -1,9 +1,9 @@
 //! Decides which paths a confined local process may use. The processes of everyone but cluster admins are confined.
 //!
 //! All local tasks run as the server's user, so file permissions protect nothing. A confined process may read and run
-//! the system's programs, and use its task's own folders and mounts. It cannot open anything else, such as the data
-//! folder or the server user's home, and it cannot signal or trace a process that it has not started. The module
-//! `landlock` has the kernel enforce these rules.
+//! the system's programs, and use its task's own folders and mounts, the GPUs and a few other devices, shared memory
+//! and `/proc`. It cannot open anything else, such as the data folder or the server user's home, and it cannot signal
+//! or trace a process that it has not started. The module `landlock` has the kernel enforce these rules.
 
 use std::{
     fs, io,
@@ -27,7 +27,8 @@ const ALLOWED_DEVICE_PREFIXES: &[&str] =
 /// What one replica may reach when it is confined.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Confinement {
-    /// Whether the replica's own program is confined. If it is not, a confined session may read the task's folders but
+    /// Whether the replica's own program is confined. If the program is not confined, a command that a user other than
+    /// a cluster admin runs beside it is still confined. Such a command may read the task's own folder and mounts, but
     /// not write to them.
     pub confines_program: bool,
     /// The task's own folder, inside the data folder.

@@ -42,8 +42,8 @@ pub struct ProcessDefinition {
     pub script_file: Option<(String, String)>,
     pub env: BTreeMap<String, String>,
     pub working_dir: String,
-    /// Whether to create `working_dir`. That is so if it is the task's own folder, and not a folder that the spec
-    /// names.
+    /// Whether to create `working_dir`. It is created only if it is the task's own folder, which is the default when
+    /// the spec names no folder.
     pub create_working_dir: bool,
     /// The folders to create or check before the program starts.
     pub places: Vec<HostFolder>,

@@ -92,8 +92,8 @@ pub fn check_storages(directory: &Directory) -> Vec<Check> {
     Check::storage_checks_or_fine(directory, directory.all_storages().filter_map(fault).collect())
 }
 
-/// Maps the task's job folder, work folder and volumes, as far as they lie on host paths. If two mappings have the same
-/// variable, the later mapping sets it.
+/// Maps the task's job folder, work folder and volumes, leaving out any that do not lie on a host path. If two mappings
+/// have the same variable, the later mapping sets it.
 pub fn mount_mappings(inputs: &TaskInputs) -> Vec<MountMapping<'_>> {
     let mut mappings = Vec::new();
     if let Some(home) = &inputs.home

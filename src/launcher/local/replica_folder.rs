@@ -21,7 +21,8 @@ use tokio::net::unix::pipe;
 use super::{definition::ProcessDefinition, missing_file::none_if_not_found};
 use crate::private_file;
 
-/// A file of blanks that becomes the last status if the disk is full by then.
+/// A file of blanks that reserves disk space. If the disk is full when the program exits, the status `Exited` is
+/// written over the blanks, and the file is renamed to `status.json`.
 const SPARE_STATUS_FILE: &str = "status.spare";
 
 /// The byte that a supervisor sends through the notification pipe after it has written its status.

@@ -32,8 +32,8 @@ impl ReplicaRunner for LocalLauncher {
         Ok(names.filter_map(|name| ReplicaHandle::from_object_name("", name.to_str()?)).collect())
     }
 
-    /// Names the data folder in which the replica was started, if that is another folder and still exists. A folder
-    /// that is gone was either moved here or deleted along with its replicas.
+    /// Returns `--data-dir` with the data folder in which the replica was started, if that folder still exists and is
+    /// not this server's data folder. A folder that is gone was either moved here or deleted along with its replicas.
     fn flag_needed_to_adopt(&self, definition: &str) -> Option<String> {
         let ProcessDefinition { data_dir, .. } = parse_definition(definition).ok()?;
         let original_run_dir =

@@ -29,7 +29,8 @@ use crate::{
     plan::JUPYTER_TOKEN_VARIABLE,
 };
 
-/// How long to wait for more output after a command has exited. A process that it left running may hold its pipes open.
+/// How long to wait for more output after a command has exited. A process that the command left running may hold the
+/// pipes open.
 const OUTPUT_DRAIN_TIMEOUT: Duration = Duration::from_millis(200);
 /// How many chunks to read after a command has exited. All that it wrote fits in its pipes, so any more output than
 /// this comes from another process.

@@ -1,4 +1,6 @@
-//! Keeps the database's high-water mark in a Secret in the server's namespace, where it outlives a restore.
+//! Keeps the database's high-water mark in a Secret in the server's namespace, where it outlives a restore. The mark
+//! records how far the database has advanced, so a database that is behind the saved mark has been restored from a
+//! backup.
 
 use k8s_openapi::ByteString;
 use kube::api::{Patch, PatchParams};

@@ -1,4 +1,5 @@
-//! Makes single calls to the Kubernetes API. Each call has a deadline, and touches only this installation's pods.
+//! Makes single calls to the Kubernetes API. Each call has a deadline, and no call changes a pod of another
+//! installation. An installation is one database together with the servers that use it.
 
 pub(crate) mod create_pod;
 pub(crate) mod errors;
@@ -127,8 +128,8 @@ impl ClusterClient {
         Ok(pod.filter(|pod| pod.labels().get(INSTALLATION_LABEL) == Some(&self.installation)))
     }
 
-    /// Lists this installation's replicas in `namespace`. The list is empty if the server may not list pods there,
-    /// which `yard doctor` reports as a fault of its own.
+    /// Lists this installation's replicas in `namespace`. The list is empty if the server may not list pods there, and
+    /// `yard doctor` reports the missing permission.
     pub async fn list_replicas(&self, namespace: &str) -> Result<Vec<ReplicaHandle>, LaunchError> {
         let own_pods = ListParams::default().labels(&format!("{INSTALLATION_LABEL}={}", self.installation()));
         let pods = match self.call_with_timeout(self.pod_api(namespace).list_metadata(&own_pods)).await {

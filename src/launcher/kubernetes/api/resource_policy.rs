@@ -1,8 +1,9 @@
 //! Makes a pod meet its namespace's LimitRanges and ResourceQuotas.
 //!
-//! A pod is first created as it is defined: with no CPU limit, and with helper containers that request nothing. Only if
-//! the API refuses that pod does the launcher read the namespace's policy, and try again with the smallest change that
-//! meets the policy. For example, under a LimitRange with a minimum of 100m CPU, each helper container requests 100m.
+//! A pod is first created as it is defined: its program has no CPU limit unless the spec gives one, and its helper
+//! containers request nothing. Only if the API refuses that pod does the launcher read the namespace's policy, and try
+//! again with the smallest change that meets the policy. For example, under a LimitRange with a minimum of 100m CPU,
+//! each helper container requests 100m.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +19,8 @@ use crate::{
     launcher::kubernetes::pod::MAIN_CONTAINER,
 };
 
-/// The CPU limit of a container that must have a limit, has none, and requests less than this.
+/// The CPU limit that a container gets if the policy demands a limit and neither the container nor a LimitRange gives
+/// one. It is lowered to the policy's maximum, and then raised to the container's request.
 const FALLBACK_CPU_LIMIT_MILLIS: u64 = 1000;
 
 /// On a pod that was changed to meet the policy, this annotation says how.
@@ -116,8 +118,8 @@ impl ResourcePolicy {
         pod
     }
 
-    /// Says why the quotas have no room now for all of `pods` together, if they have none. Each pod comes with its
-    /// number of copies.
+    /// Returns a message that names a quota with too little left for all of `pods` together, or `None` if they fit.
+    /// Each pod comes with its number of copies.
     ///
     /// The API cannot answer this, because it judges one pod at a time. Quotas with scopes are left to the API.
     pub fn quota_shortage(&self, pods: &[(Pod, u64)]) -> Option<String> {
@@ -125,7 +127,8 @@ impl ResourcePolicy {
         Some(format!("{quota} has too little of {key} left for all of the replicas"))
     }
 
-    /// Says why the quotas would have no room for `pods` even if nothing else ran, if that is so.
+    /// Returns a message that names a quota too small for `pods` even if nothing else ran, or `None` if there is no
+    /// such quota.
     pub fn hard_limit_excess(&self, pods: &[(Pod, u64)]) -> Option<String> {
         let (quota, key) = self.exceeded_quota(pods, |_, _| 0)?;
         Some(format!("{quota} allows less of {key} in total than the task and its helper containers need"))

@@ -4,10 +4,12 @@
 //! identify a line either: many lines may share one, and stdout and stderr are stamped separately, so timestamps do not
 //! even ascend. A position is therefore an anchor, which is the first line with the highest timestamp so far, and the
 //! number of lines and bytes read since the anchor began. After lines with the times 5, 7, 6 and 7, for example, the
-//! anchor is the first 7, and a resumed response is skipped up to that line and for three lines from there.
+//! anchor is the first 7, and three lines have been read since it began. The decoder skips a resumed response up to the
+//! anchor, and then skips those three lines.
 //!
 //! At the end of a rotated file, the kubelet goes on with the newest file. If the reader is far behind, the files
-//! between are skipped silently. The only sign of that is a jump in time after a line that arrived late.
+//! between are skipped silently. The only sign of skipped files is that a line arrives long after it was written, and
+//! the next line's timestamp is much later.
 
 use bytes::Buf;
 use jiff::{SignedDuration, Timestamp};
@@ -18,7 +20,7 @@ use crate::launcher::ReplicaOutput;
 const MAX_TIMESTAMP_DISORDER: SignedDuration = SignedDuration::from_secs(2);
 /// The shortest time between two rotations that a kubelet can be configured with.
 const MIN_ROTATION_INTERVAL_NANOS: i64 = 3_000_000_000;
-/// A line with no space in its first so many bytes has no timestamp.
+/// A line has no timestamp unless a space occurs within this many bytes of its start.
 const MAX_TIMESTAMP_BYTES: usize = 40;
 pub const ROTATED_GAP_MESSAGE: &str = "output may be missing here: the node rotated the log before it was collected";
 

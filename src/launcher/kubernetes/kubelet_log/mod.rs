@@ -79,8 +79,8 @@ async fn log_reaches_back_to(cluster: &ClusterClient, replica: &ReplicaHandle, t
     first_line_timestamp(cluster, replica, None).await.is_some_and(|first| first <= time)
 }
 
-/// Returns when the first line of the log's newest file was written. With `tail_lines`, it is the first of that many
-/// last lines.
+/// Returns when the first line of the log's newest file was written. With `tail_lines`, only that many lines at the end
+/// of the file are considered.
 pub async fn first_line_timestamp(
     cluster: &ClusterClient,
     replica: &ReplicaHandle,
@@ -178,7 +178,7 @@ pub fn stream_log(
                                 failures = 0;
                                 yield output;
                             }
-                            // A response that does not follow stays in one file, so it cannot have skipped any.
+                            // Without `follow`, a response stays in one file, so it cannot have skipped a file.
                             if let Some(time_before_jump) = decoder.time_before_jump.take().filter(|_| follow)
                                 && !log_reaches_back_to(&cluster, &replica, time_before_jump).await
                             {

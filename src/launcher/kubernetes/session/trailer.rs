@@ -10,7 +10,8 @@ use std::mem::take;
 use bytes::Bytes;
 use memchr::memmem;
 
-/// The first byte of a marker. It never occurs in UTF-8, so text is never withheld.
+/// The first byte of a marker. This byte never occurs in UTF-8, so the scanner never holds text back as the possible
+/// start of a marker.
 const MARKER_FIRST_BYTE: u8 = 0o365;
 const EXIT_CODE_DIGITS: usize = 3;
 

@@ -30,8 +30,8 @@ pub struct CachedPod {
     /// The pod, with most of its spec removed.
     pub pod: Arc<Pod>,
     pub event_summary: PodEventSummary,
-    /// Whether the program still ran when the pod was told to stop. It is `None` until the watch has seen which came
-    /// first.
+    /// Whether the program still ran when the pod was told to stop. It is `None` until the watch has seen whether the
+    /// program's end or the request to stop came first.
     pub was_interrupted: Option<bool>,
 }
 
@@ -49,7 +49,7 @@ impl PodCache {
     }
 
     /// Returns the replica's pod. A pod that is not in the cache is looked up in the API, because the watch may be
-    /// behind and only the API can say that there is no such pod.
+    /// behind and only the API can say that there is no such pod. With `should_bypass_cache`, the API is always asked.
     pub async fn get(
         &self,
         replica: &ReplicaHandle,
