@@ -14,9 +14,11 @@ use crate::{
     proto::{Resources, Task, TaskKind, TaskSpec},
 };
 
-/// The lowest attempt number of a file-access replica. The number also holds the server's id, above 16 random bits.
+/// The lowest attempt number of a file-access replica. The low 16 bits of such a number are random, and the next 14
+/// bits are the id of the server that started the replica.
 ///
-/// No real attempt has a number this high, so a file-access replica is an orphan as soon as no server subscribes to it.
+/// No real attempt has a number this high, so a file-access replica never belongs to a live attempt. The garbage
+/// collector removes it once no server subscribes to its changes.
 const FIRST_FILE_ACCESS_ATTEMPT: i32 = 1 << 30;
 
 /// Returns the server that started the file-access replica with this attempt id, or `None` for a real attempt.

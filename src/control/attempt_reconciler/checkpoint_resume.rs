@@ -1,7 +1,8 @@
 //! This module finds the checkpoint from which a job's later attempt resumes, before any of its replicas is launched.
 //!
-//! If the job has a checkpoint folder, a file-access replica lists that folder, and the listing is compared with the
-//! stored checkpoints. Otherwise the newest checkpoint is used if the job itself reported it.
+//! If the job has a checkpoint folder and has run before, that folder is listed, and the listing is compared with the
+//! stored checkpoints. The listing comes from a file-access replica, which mounts the job's folders but does not run
+//! its program. Without a checkpoint folder, the newest stored checkpoint is used if the job itself reported it.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -57,7 +58,8 @@ pub async fn resolve_resume_checkpoint(control: &Controller, task: &Task, id: At
         },
     };
 
-    // The number in a name from TensorFlow's state file may count saves and not steps, so it is not used.
+    // A checkpoint from TensorFlow's state file gives no resume step, because the number in its name may count saves
+    // and not steps.
     let latest = checkpoints.iter().find(|checkpoint| checkpoint.path == latest_path && !checkpoint.from_state_file);
     control.store.record_resume_step(id, latest.and_then(|checkpoint| checkpoint.step)).await?;
     let change = TaskChange::SetStartCheckpoint { attempt: id.number, checkpoint: latest_path, warning };

@@ -1,8 +1,10 @@
 //! This loop gives the replicas of a starting attempt what they wait for before their programs start.
 //!
-//! A replica may wait for its task's uploaded code, and a replica of a gang for the signal that all its peers are
-//! there. Replicas need no route back to the server, so the server pushes both through the launcher. Before any replica
-//! of a job's later attempt is launched, this loop also finds the checkpoint to resume from.
+//! A replica may wait for its task's uploaded code. A replica of a gang may also wait for a signal, which is sent once
+//! every replica has reached that wait, so that the gang's programs start together. The server pushes the code and the
+//! signal through the launcher, so that replicas need no route back to the server.
+//!
+//! Before any replica of a job's later attempt is launched, this loop also finds the checkpoint to resume from.
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
@@ -25,12 +27,13 @@ use crate::{
 };
 
 const CONCURRENT_DELIVERIES: usize = 8;
-/// A delivery of code that takes no bytes for this long has lost its connection.
+/// A delivery of code counts as stalled, and fails, if the launcher accepts no bytes for this long.
 const CODE_STALL_TIMEOUT: Duration = Duration::from_secs(120);
-/// The same limit for a signal. It is shorter because the other replicas wait behind the signal.
+/// How long the delivery of a signal may take. The limit is shorter than for code, because the other replicas of the
+/// gang wait meanwhile.
 const SIGNAL_STALL_TIMEOUT: Duration = Duration::from_secs(20);
-/// The first replica has this long to unpack the code for all replicas, plus a second for each
-/// `UNPACK_BYTES_PER_SECOND` of the archive.
+/// If a task has a job folder, its first replica unpacks the code there for all replicas. The others wait this long for
+/// that, plus the time that the archive takes at `UNPACK_BYTES_PER_SECOND`.
 const SHARED_UNPACK_BASE_TIME: Duration = Duration::from_secs(3);
 const UNPACK_BYTES_PER_SECOND: u64 = 8 << 20;
 /// How long deliveries must fail before the task's owner is warned. Some failures are normal: a pod may have stopped
@@ -45,7 +48,7 @@ pub fn needs_delivery(task: &Task) -> bool {
         || task.spec.as_ref().is_some_and(|spec| spec.code.is_some())
 }
 
-/// Runs until it is dropped.
+/// Makes the attempt's deliveries as they become due, and retries those that fail. Runs until it is dropped.
 pub async fn run(control: Arc<Controller>, id: AttemptId) {
     let mut task_changes = control.store.subscribe_to_task_changes(Some(id.task));
     let mut replica_changes = control.launcher.notifications().attempt_changes.subscribe(id);

@@ -23,7 +23,8 @@ use crate::{
 const NO_DEADLINE: Duration = Duration::MAX;
 
 impl AttemptReconciler {
-    /// A replica that is pinned to a node, and that Kubernetes has given a reason for not placing there.
+    /// Finds a replica that is pinned to its assigned node, but for which Kubernetes reports an obstacle instead of
+    /// placing it there.
     pub(super) fn misplaced_replica(&self) -> Option<&Replica> {
         let attempt = self.attempt().filter(|attempt| attempt.pinned)?;
         attempt
@@ -79,7 +80,7 @@ impl AttemptReconciler {
             (TaskState::Running, _) => self.run_time_left().min(self.evaluator_time_left()),
             // All replicas have exited, and collecting the rest of their logs has no deadline.
             (TaskState::Stopping, ReconcilerPhase::StopSignalled) if self.unexited_replicas().is_empty() => NO_DEADLINE,
-            // A pod confirms its end only after its log has been read, so the deadline waits while output still
+            // A pod confirms its end only after its log has been read, so the deadline is extended while output still
             // arrives.
             (TaskState::Stopping, ReconcilerPhase::StopSignalled) => {
                 let since_output = self.log_collectors.last_stored_at().map_or(NO_DEADLINE, |stored| stored.elapsed());
@@ -133,8 +134,8 @@ impl AttemptReconciler {
         Ok(self.commit_change(TaskChange::Interrupt { attempt: self.id.number, cause }).await?)
     }
 
-    /// Removes the replicas of a stopping attempt whose nodes are unreachable, because those would never confirm a
-    /// stop.
+    /// Removes the replicas of a stopping attempt whose nodes are unreachable, because such a node would never confirm
+    /// a stop.
     pub(super) async fn abandon_unreachable_replicas(&mut self) -> Result<(), ControlLoopError> {
         let Some(nodes) = self.control.launcher.capacity().borrow().clone() else { return Ok(()) };
         let is_unreachable = |replica: &Replica| nodes.node(&replica.node).is_some_and(ClusterNode::is_unreachable);

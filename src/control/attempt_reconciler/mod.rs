@@ -162,7 +162,8 @@ struct AttemptReconciler {
     phase: ReconcilerPhase,
     /// When this server began the phase. Deadlines count from here, because a server's downtime is no replica's fault.
     phase_started_at: Instant,
-    /// Since when `misplaced_replica` has found a replica.
+    /// When `misplaced_replica` began to find a replica that Kubernetes will not place on its assigned node. It is
+    /// `None` while there is no such replica.
     misplaced_since: Option<Instant>,
     /// When the job's chief was seen to have succeeded. Since then the job has only been waiting for its evaluator.
     chief_succeeded_at: Option<Instant>,
@@ -214,7 +215,8 @@ impl AttemptReconciler {
 
     /// Makes one pass. Returns how long to wait for the next pass if nothing changes.
     async fn reconcile_once(&mut self) -> Result<Duration, ControlLoopError> {
-        // A deadline is enforced only if it had passed before this pass, which then observes past the launcher's cache.
+        // A deadline is enforced only if it had expired before this pass began. Such a pass bypasses the launcher's
+        // cache, so that no attempt is ended on stale observations.
         let is_overdue = self.time_until_deadline().is_zero();
         let launch_outcome = self.launch_pending_replicas().await;
         if launch_outcome.is_ok() {

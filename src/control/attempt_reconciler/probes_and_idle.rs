@@ -29,7 +29,8 @@ use crate::{
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 /// After this many failed probes in a row, a task is no longer ready.
 const PROBE_FAILURE_THRESHOLD: u32 = 3;
-/// How long before an idle task is stopped its owner is warned. With a short idle timeout it is half of that timeout.
+/// The time between the warning to an idle task's owner and the stop. It is cut to half of the idle timeout if that is
+/// less.
 const IDLE_WARNING_PERIOD: Duration = Duration::from_secs(5 * 60);
 const MIN_PROBE_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -110,7 +111,8 @@ impl InteractiveTaskMonitor {
             // A task that does not answer counts as used, because nobody knows what its kernels are doing.
             let result = &self.last_probe_result;
             let probe_shows_use = result.as_ref().is_none_or(|result| result.is_busy) || *result != previous_result;
-            // Both are always asked, because `was_used_since_last_check` also resets its record.
+            // `was_used_since_last_check` is called even if the task is known to be in use, because the call also
+            // resets the record of connections.
             let is_parent_job_active = self.is_parent_job_active(&task).await?;
             let had_connections = self.activity.was_used_since_last_check();
             let is_used = probe_shows_use || is_parent_job_active || had_connections;
@@ -172,8 +174,8 @@ impl InteractiveTaskMonitor {
         }
     }
 
-    /// Warns about a task that is nearly idle for long enough, withdraws the warning if the task is used again, and
-    /// stops the task when the time in the warning has come.
+    /// Warns about a task that has nearly reached its idle timeout, withdraws the warning if the task is used again,
+    /// and stops the task when the time in the warning has come.
     async fn enforce_idle_timeout(&mut self, task: &Task, idle_timeout: Duration, is_used: bool) -> Result<()> {
         if is_used {
             self.last_used_at = Instant::now();

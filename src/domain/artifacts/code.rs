@@ -46,8 +46,8 @@ pub fn check_code_id(id: &str) -> Result<(), String> {
 /// Returns the folder in which a task has its copy of the uploaded code, or `None` if the spec has no code.
 ///
 /// The copy is in the job folder if there is one, so that what the task writes there lasts. A job folder that is not
-/// named after the task may be shared, so there the copy's name includes the task's id. The paths in `spec` must
-/// already be filled in.
+/// named after the task may be shared, so there the copy's name includes the start of the task's id. The paths in
+/// `spec` must already be filled in.
 pub fn code_folder(spec: &TaskSpec, task_id: &str) -> Option<String> {
     spec.code.as_ref().map(|_| match &spec.job_path {
         None => CODE_DIR.to_owned(),
@@ -116,7 +116,8 @@ fn check_entry_kind(
     let target = entry.link_name().map_err(unreadable_archive_message)?.unwrap_or_default();
     match entry.header().entry_type() {
         EntryType::Regular => Ok(ArchiveEntryKind::File),
-        // Programs disagree on whether such an entry's size counts, and so on where the next entry starts.
+        // If an entry that is not a regular file has a size, tar programs disagree about where the next entry starts.
+        // The program that unpacks the archive could then see entries that were never checked.
         _ if entry.size() > 0 => Err(format!("{} has contents, but is not a regular file", quoted_path(path))),
         EntryType::Directory => Ok(ArchiveEntryKind::Folder),
         EntryType::Symlink => check_symlink(path, &target).map(|()| ArchiveEntryKind::Symlink),

@@ -19,8 +19,8 @@ pub const NOT_READY_TAINT: &str = "node.kubernetes.io/not-ready";
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct ClusterNode {
     pub name: String,
-    /// The type of the node's GPUs. It is `None` if the launcher knows neither types nor labels, and such a node
-    /// matches every type and every placement rule.
+    /// The type of the node's GPUs. It is `None` if the launcher knows neither GPU types nor node labels. Such a node
+    /// matches every GPU type, node selector and affinity, and its taints are ignored.
     pub gpu_type: Option<String>,
     /// The resources that the node offers when nothing runs on it.
     pub allocatable: ResourceAmount,

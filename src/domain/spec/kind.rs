@@ -96,8 +96,8 @@ impl TaskKind {
         }
     }
 
-    /// Returns the part of a template that this kind uses. The template may have been written for another kind, and its
-    /// `command` and `log_dir` always count as a job's.
+    /// Returns the part of a template that this kind uses. The template may have been written for another kind. Its
+    /// `command` and `log_dir` are taken to be meant for jobs, so no other kind gets them.
     pub(crate) fn adapt_template(self, mut template: TaskSpec) -> TaskSpec {
         if self != Self::Job {
             template.command = Vec::new();

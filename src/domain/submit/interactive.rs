@@ -38,7 +38,8 @@ pub fn apply_interactive_defaults(
     let max_idle_timeout = vc.maximums.idle_timeout;
     let loses_files = kind == TaskKind::Notebook
         && !inputs.locate_on_storage(spec.working_dir()).is_some_and(|(_, is_writable)| is_writable);
-    // A pause would lose this notebook's files, so it is paused when idle only if the virtual cluster insists.
+    // A pause would lose this notebook's files, so it is paused when idle only if the virtual cluster has a maximum
+    // idle timeout. Otherwise even an `idle_timeout` that the spec sets is turned off.
     if loses_files && max_idle_timeout.is_none() {
         spec.idle_timeout = Some("0".into());
         return Ok(Some(format!(

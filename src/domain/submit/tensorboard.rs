@@ -91,8 +91,10 @@ impl ObjectStoreVariables {
 impl Task {
     /// Whether a TensorBoard could show this job now, because the job has run or its log folder can be waited for.
     ///
-    /// A folder in a home or at a URL can be waited for until the job ends. A folder that is mounted must exist, so its
-    /// job must at least be starting. A folder on a node's own disk needs that node, which is known once the job runs.
+    /// For a job that has not run, the answer depends on where the log folder is. If it is in a user's home or at a
+    /// URL, a TensorBoard can wait for it until the job ends. On another storage the folder must exist to be mounted,
+    /// so the job must be starting. On a node's own disk it cannot be shown yet, because the node is known only once
+    /// the job runs.
     pub fn has_logs_to_show(&self) -> bool {
         let Some(folder) = self.log_folders.first() else { return false };
         let can_wait = if !folder.home.is_empty() || !folder.url.is_empty() {

@@ -16,8 +16,8 @@ use crate::{
 /// The place that a storage's URL points at.
 #[derive(Debug, Clone, PartialEq)]
 pub enum StorageLocation {
-    /// A PersistentVolumeClaim. It is always a whole claim, because the kubelet keeps symlinks inside a volume, but not
-    /// inside a part of a volume.
+    /// A PersistentVolumeClaim. A storage is always a whole claim, and never a folder in one. The kubelet stops a
+    /// symlink in a mount's sub-path from leading out of the volume, but not from leading out of a folder.
     VolumeClaim(String),
     Nfs {
         server: String,

@@ -20,8 +20,9 @@ pub struct Candidate<'a> {
     pub fair_share_usage: u64,
 }
 
-/// The part of the order between VCs that comes from a VC's queue. The smaller key goes first. It says whether the VC
-/// lacks a reservation, which is always false for preemptible tasks, and has the submission order of its next task.
+/// The key that orders the turns of VCs that otherwise rank equally. The smaller key goes first. The first part is
+/// whether the VC lacks a reservation, which is always false for preemptible tasks. The second is the submission order
+/// of the VC's next task.
 pub type VcTurnKey = (bool, i64);
 
 /// The order inside a VC. The smaller key goes first. Its parts are whether the task is preemptible, its priority,

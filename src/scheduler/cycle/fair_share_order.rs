@@ -9,9 +9,9 @@
 //! and then Ben each queue three equal jobs, and neither has used a GPU before. Ana's first job starts because it is
 //! the oldest. That raises her usage, so Ben's first job is next, and they go on taking turns.
 //!
-//! The queue is therefore never sorted. One heap picks the next VC, and a heap for each VC picks its next task. Only
-//! the first task of each equivalence class, which is a set of tasks with equal requests, is read unless that task
-//! starts.
+//! The queue is therefore never sorted. One heap picks the next VC, and a heap for each VC picks its next task. Tasks
+//! with equal requests form an equivalence class. If the first task of a class cannot start, the rest of the class is
+//! skipped.
 
 use std::{
     cmp::Reverse,
@@ -37,7 +37,8 @@ const MAX_BLOCKED_CLASSES_PER_CYCLE: usize = 2048;
 /// The least and the most that one subqueue gets of that budget.
 const BLOCKED_CLASSES_PER_SUBQUEUE_RANGE: (usize, usize) = (3, 256);
 
-/// What the tasks of one subqueue that could not start have used up in this cycle.
+/// How many classes of one subqueue could not start in this cycle, and which reservations they have made. A subqueue
+/// has one VC's preemptible tasks, or its tasks within quota, that ask for the same GPU type.
 #[derive(Default)]
 struct SubqueueProgress {
     blocked_classes: usize,
@@ -107,7 +108,8 @@ impl<'a> SchedulingCycle<'a> {
 
         let mut infeasible = InfeasibleRequestHashes::default();
         while let Some(Reverse((_, turn, vc_index))) = vc_turns.pop() {
-            // A VC with a cached result is scanned only once the turn has come of a request that might now succeed.
+            // A VC with a cached result is scanned only if one of its blocked requests might now succeed, and only when
+            // that request's turn comes.
             let cached =
                 scheduler.scan_cache.get(vc_index, preemptible, self.now).filter(|_| !scans.contains_key(&vc_index));
             let next_turn = match cached

@@ -1,7 +1,8 @@
 //! This module decides whether one waiting task can start, given what the scheduling cycle has decided so far.
 //!
 //! `evaluate_candidate` tries three ways in order: resources that are free now, resources that stopping tasks are about
-//! to release, and preemption. It decides nothing for the cycle, so explanations use it too.
+//! to release, and preemption. It allocates nothing and records no decision, so the explanations of why a task waits
+//! use it too.
 
 use super::{Candidate, SchedulingCycle, backfill::ReservationMask};
 use crate::scheduler::{

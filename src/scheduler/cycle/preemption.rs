@@ -1,7 +1,8 @@
 //! Preemption stops running preemptible tasks, the victims, to make room for a waiting task, the preemptor.
 //!
-//! A virtual cluster (VC) may borrow idle GPUs only because their owners can take them back. This module decides when a
-//! waiting task may do that, and applies the result to the scheduling cycle. `victim_selection.rs` chooses the victims.
+//! A virtual cluster (VC) may borrow idle GPUs only because the VCs that lend them can take them back. This module
+//! decides when a waiting task may preempt, and applies the result to the scheduling cycle. `victim_selection.rs`
+//! chooses the victims.
 //!
 //! - A task within quota may preempt the preemptible tasks of any VC.
 //! - A preemptible task may preempt those of its own VC that have a lower priority.
@@ -79,9 +80,9 @@ impl<'a> SchedulingCycle<'a> {
                 .or_else(|| search_by_priority.plan_for_placement(with_all_preempted));
         }
 
-        // A failed search of all nodes is remembered for every VC. It could also take this VC's tasks of lower
-        // priority, so it would fail for another VC too, unless that VC's own tasks help. The last step covers that
-        // case, and searches only the nodes where those tasks run or GPUs are free.
+        // If the search of all nodes fails, this cycle skips it for every later task of the same shape, in any VC. A
+        // task of another VC could do better only by preempting its own VC's tasks of lower priority. The last search
+        // below covers that case, and reads only the nodes where those tasks run or GPUs are free.
         let search = VictimSearch { may_reclaim, ..search_by_priority };
         let could_reclaim = may_reclaim
             && vc.remaining_quota_soon(candidate.request, choice.gpu_type).covers(candidate.resources())

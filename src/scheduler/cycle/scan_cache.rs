@@ -1,8 +1,10 @@
 //! The scan cache lets a scheduling cycle skip the queue of a virtual cluster (VC) in which nothing can start.
 //!
-//! With a thousand VCs, most queues are as blocked as they were in the last cycle. So when a scan starts none of a VC's
-//! tasks, the cache keeps the requests that had their quota and lacked only nodes. Later cycles scan that queue again
-//! only once the VC has changed, the result has expired, or the nodes have what one of those requests lacked.
+//! A scan gives each of a VC's queued tasks its turn to start, in the order of `fair_share_order.rs`. With a thousand
+//! VCs, most queues are as blocked as they were in the last cycle. So when a scan starts none of a VC's tasks, the
+//! cache keeps the requests that had their quota and lacked only nodes. Later cycles scan that queue again once the VC
+//! has changed, the result has expired, or the nodes have what one of those requests lacked. Each cycle also drops the
+//! results of one VC, in rotation.
 
 use std::{hash::BuildHasher, sync::Arc};
 
@@ -19,12 +21,14 @@ const MAX_VCS_WITHOUT_SCAN_CACHE: usize = 16;
 
 /// A request that had its quota, but did not fit the nodes of one GPU type.
 pub struct BlockedRequest {
-    /// A hash of all that decides whether the request could succeed, in a VC that has no reservation.
+    /// A hash of the request's shape, run-time limit and GPU type, and of whether it may reserve or reclaim. Blocked
+    /// requests with equal hashes share one check, even if they belong to different VCs.
     feasibility_hash: u64,
     gpu_type_index: Option<usize>,
     request: Arc<SchedulingRequest>,
     queue_key: QueueKey,
-    /// The largest turn key of the scan up to this request, because a scan reaches the request only after those turns.
+    /// The request's place in the order between VCs. It is the largest turn key of the scan up to this request, because
+    /// a scan reaches the request only after the VC's earlier turns.
     pub turn_key: VcTurnKey,
     /// Whether the request's reservation of nodes would be firm, or `None` if it would make no reservation.
     reservation_firmness: Option<bool>,
@@ -59,7 +63,7 @@ impl BlockedRequest {
 pub struct QueueScanResult {
     /// The requests that lacked only nodes, in the order of their turns.
     pub blocked_requests: Vec<BlockedRequest>,
-    /// When time alone changes what the VC's tasks may do.
+    /// When the result expires: one of the VC's tasks is then old enough to be preempted, or to get a firm reservation.
     pub valid_until: Millis,
 }
 
@@ -68,7 +72,7 @@ pub struct QueueScanResult {
 pub struct QueueScanCache {
     /// For each VC index, the result for its tasks within quota and the result for its preemptible tasks.
     results_by_vc: Vec<[Option<QueueScanResult>; 2]>,
-    /// The VC whose results `store_results` dropped last. It goes round all VCs.
+    /// The VC whose results `store_results` dropped last. The index advances by one with each call, and wraps around.
     next_vc_to_rescan: usize,
 }
 
@@ -93,8 +97,8 @@ impl QueueScanCache {
         *self = Self::new(self.results_by_vc.len());
     }
 
-    /// Keeps the results of a cycle's scans. It also drops the results of one VC each time, because the usage of a VC's
-    /// owners and the other tasks on its nodes drift without marking the VC as changed.
+    /// Keeps the results of a cycle's scans. It also drops the results of one VC each time, because two things change
+    /// without marking a VC as changed: the fair-share usage of its tasks' owners, and the other tasks on its nodes.
     pub fn store_results(&mut self, new_results: Vec<(usize, bool, Option<QueueScanResult>)>) {
         for (vc_index, preemptible, result) in new_results {
             if let Some(results) = self.results_by_vc.get_mut(vc_index) {
@@ -106,8 +110,9 @@ impl QueueScanCache {
     }
 }
 
-/// The feasibility hashes of the requests that this cycle has found to be still blocked. They get no second check,
-/// because within a cycle only a preemption can add to the available resources.
+/// The feasibility hashes of the requests that this cycle has found to be still blocked. They get no second check in
+/// the same pass over the queues. Only a preemption could add to the available resources meanwhile, and a later cycle
+/// sees what it has freed.
 pub type InfeasibleRequestHashes = HashSet<u64>;
 
 impl SchedulingCycle<'_> {

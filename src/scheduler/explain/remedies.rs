@@ -44,7 +44,7 @@ impl WaitExplainer<'_, '_> {
         remedies.into_iter().flatten().collect()
     }
 
-    /// Tries a task within quota as preemptible, or a preemptible task within quota.
+    /// Tries the task as preemptible if it is not, and as not preemptible if it is.
     fn suggest_other_preemptibility(&self, candidate: &Candidate) -> Option<String> {
         let demand = &candidate.request.demand;
         let quota = self.0.vc_usage[candidate.vc_index].active_quota();
@@ -57,7 +57,8 @@ impl WaitExplainer<'_, '_> {
             demand: TaskDemand { is_preemptible: !demand.is_preemptible, ..demand.clone() },
             ..candidate.request.clone()
         };
-        // While any virtual cluster has a GPU quota, one without a quota has only preemptible GPU tasks.
+        // While any virtual cluster has a GPU quota, all GPU tasks of a virtual cluster without a quota are
+        // preemptible, so its users have no such choice.
         let only_borrows = quota.is_some_and(VcQuota::is_unlimited)
             && self.0.scheduler.vc_policies.iter().any(|policy| policy.quota.total_gpus() > 0);
         self.try_resubmission(change, candidate, &flipped).filter(|_| !only_borrows)

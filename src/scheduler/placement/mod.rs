@@ -45,8 +45,8 @@ pub type NodeAllocations = SmallVec<[NodeAllocation; 1]>;
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct GpuTypeChoice<'a> {
     pub gpu_type: &'a str,
-    /// The type's position in `NodeIndex::gpu_types`. It is `None` if any node will do, and `usize::MAX` if no node has
-    /// the type.
+    /// The type's position in `NodeIndex::gpu_types`. It is `None` if any node will do, and `Some(usize::MAX)` if no
+    /// node has the type.
     pub type_index: Option<usize>,
 }
 
@@ -118,7 +118,8 @@ impl NodeIndex {
         self.is_single_pool
     }
 
-    /// Takes in the current nodes. Returns whether anything has changed besides the usage of other people's pods.
+    /// Replaces the nodes with those of `capacity`. Returns whether a node was added or removed, or has changed in a
+    /// way that `ClusterNode::is_equivalent_for_placement` compares. The usage of other people's pods does not count.
     pub fn update_nodes(&mut self, capacity: &ClusterCapacity) -> bool {
         let old_capacity = std::mem::replace(&mut self.capacity, capacity.clone());
         let nodes = capacity.nodes();
@@ -263,8 +264,8 @@ impl NodeIndex {
         fits
     }
 
-    /// Empties the cache of `fits_empty_cluster` after the nodes have changed, and asks its questions again. Returns
-    /// true only if every earlier answer is known to hold still.
+    /// Empties the cache of `fits_empty_cluster` after the nodes have changed, and works out the cached answers again.
+    /// Returns true only if every earlier answer is known to hold still.
     pub fn revalidate_fit_cache(&mut self, have_gpu_types_changed: bool) -> bool {
         let old_answers = self.empty_cluster_fit_cache.take();
         let still_holds = |((shape, type_index), fits): (&ShapeAndGpuType, &bool)| {

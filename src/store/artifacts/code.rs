@@ -1,5 +1,5 @@
-//! Stores uploaded code. An upload's row is in the task database, so that the write lock keeps a submission and an
-//! expiry apart. Its bytes are in the log database.
+//! Stores uploaded code. An upload's row is in the task database, so that the write lock stops the upload from expiring
+//! while a task that uses it is submitted. The upload's bytes are in the log database.
 
 use std::time::Duration;
 

@@ -1,9 +1,9 @@
 //! Stores the metrics and checkpoints that replicas report.
 //!
-//! A replica's values are reduced with those of the other replicas as they arrive, so one metric at one step is one
-//! row. When a later attempt resumes from a checkpoint, its points replace those that earlier attempts reported after
-//! that checkpoint: if attempt 1 reached step 900 and attempt 2 resumes from step 500, attempt 1's points above step
-//! 500 go.
+//! The values that replicas report for one metric at one step are combined as they arrive, by the metric's reduction,
+//! such as the mean. The result is one row, called a point. When a later attempt resumes from a checkpoint, its points
+//! replace those that earlier attempts reported after that checkpoint: if attempt 1 reached step 900 and attempt 2
+//! resumes from step 500, attempt 1's points above step 500 are deleted.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -35,7 +35,7 @@ use crate::{
     },
 };
 
-/// Bounds the work of downsampling one series.
+/// The limit on the points of one metric, which bounds the work of downsampling it.
 const MAX_POINTS_PER_SERIES: i64 = 1_000_000;
 /// Stands for a missing step, and is lower than any real step.
 const NO_STEP: i64 = -1;
@@ -89,7 +89,8 @@ impl ReportAccumulator {
             require(requested_reduction(&series.name).is_none_or(|requested| requested == reduction), || {
                 format!("a report was refused: {name} is reduced by {}", reduction.as_str())
             })?;
-            // An attempt's first report may make room, by replacing the points of earlier attempts.
+            // A replica's first report of a metric is accepted even at the limit, because it may make room by replacing
+            // the points of earlier attempts.
             let has_room = series.points < MAX_POINTS_PER_SERIES || !self.last_steps.contains_key(&series.name);
             require(has_room, || {
                 format!("a report was refused: {name} has reached the limit of {MAX_POINTS_PER_SERIES} points")
@@ -167,8 +168,9 @@ async fn add_points(
     Ok(())
 }
 
-/// Stores reports that have been checked, and counts each `Err`, a report that could not be read, as refused. Returns
-/// the reason for each refusal. The checkpoint of a report whose metrics were refused is stored all the same.
+/// Stores reports that have been checked. An `Err` in `reports` stands for a report that could not be read, and counts
+/// as refused. Returns the reason for each refusal. The checkpoint of a report whose metrics were refused is stored all
+/// the same.
 pub(super) async fn store_reports(
     transaction: &Transaction,
     source: &ReplicaLogId,
@@ -224,7 +226,8 @@ async fn store_metric_values(
     let AttemptId { task, number: attempt } = source.attempt;
     let Some(first_step) = accumulator.new_values.values().map(|values| values[0].0).min() else { return Ok(()) };
 
-    // If the metrics count their steps differently, nothing tells which count the checkpoint's step belongs to.
+    // The row with no replica name has the step from `record_resume_step`. That step is ignored if the metrics count
+    // their steps differently, such as by batch and by epoch, because it could belong to either count.
     let resume_row = if is_first && !accumulator.status.has_several_step_counts {
         replica_progress::Entity::find_by_id((task.0, attempt, String::new())).one(transaction).await?
     } else {
@@ -253,7 +256,8 @@ async fn store_metric_values(
     upsert_rows(transaction, vec![replica_progress_row(source, &accumulator.last_steps)]).await
 }
 
-/// Removes all that a task has reported. Points go one metric at a time, so that other writes get their turns.
+/// Removes all that a task has reported. Points are deleted one metric at a time, so that other writes are not held up
+/// for long.
 pub(super) async fn remove_reports(writer: &DatabasePool, task: TaskId) -> Result<()> {
     for series in metric_series::Entity::find().filter(metric_series::Column::TaskId.eq(task.0)).all(writer).await? {
         metric_point::Entity::delete_many().filter(series_points_condition(&series)).exec(writer).await?;
@@ -266,8 +270,8 @@ pub(super) async fn remove_reports(writer: &DatabasePool, task: TaskId) -> Resul
 }
 
 impl SystemStore {
-    /// Returns the last attempt before the given one that got as far as `record_resume_step` or a report, or else 1. No
-    /// attempt between the two can have run.
+    /// Returns the number of the last earlier attempt that recorded a resume step or reported a metric, or 1 if none
+    /// did. No attempt between that attempt and the given attempt can have run.
     pub async fn last_resumed_attempt(&self, AttemptId { task, number }: AttemptId) -> Result<i32> {
         let rows = replica_progress::Entity::find()
             .filter(replica_progress::Column::TaskId.eq(task.0))

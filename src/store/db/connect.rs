@@ -154,8 +154,8 @@ impl Database {
             }
             Self::Sqlite(file) => {
                 let file = file.clone();
-                // `auto_vacuum` has an effect only on a new file, and setting it would take the write lock on any
-                // other.
+                // `auto_vacuum` has an effect only on a new file. On an existing file, setting it would take the write
+                // lock for nothing.
                 let is_new_logs_file = !file.exists() && file.to_string_lossy().ends_with(LOGS_EXTENSION) && size == 1;
                 let mut options = ConnectOptions::new("sqlite:");
                 options.test_before_acquire(false).map_sqlx_sqlite_opts(move |options| {
@@ -165,7 +165,8 @@ impl Database {
                         .statement_cache_capacity(STATEMENT_CACHE_CAPACITY)
                         .create_if_missing(true)
                         .pragma("journal_size_limit", "67108864");
-                    // A page that is written again and again is copied from the write-ahead log only once in 32 MiB.
+                    // A checkpoint runs only after 32 MiB of write-ahead log, so a page that changes often is copied to
+                    // the database file less often.
                     let options = options.pragma("temp_store", "memory").pragma("wal_autocheckpoint", "8192");
                     // The writer's cache is larger, to hold the index pages that new tasks are scattered over.
                     let options = options.pragma("cache_size", if size == 1 { "-32768" } else { "-4096" });

@@ -8,10 +8,11 @@ use crate::store::notifications::StoreNotifications;
 
 /// Up to this many events, any plan is fast enough.
 const MIN_EVENTS_TO_ANALYZE: i64 = 256;
-/// A commit with this many events is a large sweep, which may dwarf the tasks that retention has left.
+/// A commit with this many events is a large sweep. It may multiply the size of tables that retention keeps small, even
+/// though the number of the last event does not double.
 const LARGE_COMMIT_EVENTS: i64 = 10_000;
 
-/// Returns whether to analyze after a commit that took the number of the last event from `before` to `after`. That is
+/// Returns whether to analyze after a commit that raised the number of the last event from `before` to `after`. That is
 /// due whenever the number passes a power of two, and after a large commit.
 pub fn is_analyze_due(before: i64, after: i64) -> bool {
     after.max(MIN_EVENTS_TO_ANALYZE).ilog2() > before.max(MIN_EVENTS_TO_ANALYZE).ilog2()

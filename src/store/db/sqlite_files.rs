@@ -15,7 +15,7 @@ pub fn companion_file_path(database: &Path, extension: &str) -> std::io::Result<
     Ok(resolve_database_path(database)?.with_added_extension(extension))
 }
 
-/// Follows links, so that one database has one lock and one log file whatever it is called.
+/// Follows symlinks, so that a database has the same lock and the same log database by whichever path it is opened.
 pub fn resolve_database_path(file: &Path) -> std::io::Result<PathBuf> {
     if file.exists() { file.canonicalize() } else { std::path::absolute(file) }
 }

@@ -38,8 +38,8 @@ use crate::{
 };
 
 const MAX_SHOWN_ATTEMPTS: u64 = 10;
-/// The budget of one reply for launch details, and also its budget for older attempts without their launch details. The
-/// reply must fit a client's usual size limit.
+/// The size of each of two budgets that keep a reply within a client's usual size limit. One is for the replicas'
+/// launch details, which are their definitions and placement rules. The other is for the rest of the older attempts.
 const MAX_SHOWN_BYTES: usize = 1 << 20;
 
 impl Store {
@@ -47,8 +47,8 @@ impl Store {
         self.inner.writer.write_one_task(WriteOperation::Submit(Arc::new(submission))).await
     }
 
-    /// Finds the tasks whose ids start with `prefix`, so that the caller's rights to them can be checked. The shortest
-    /// prefix matches one task in 65,536.
+    /// Finds the tasks whose ids start with `prefix`, so that the caller's rights to them can be checked. The query
+    /// needs no limit, because even the shortest prefix, of four hex digits, matches only about one task in 65,536.
     pub async fn find_tasks_by_prefix(&self, prefix: &IdPrefix, kind: Option<TaskKind>) -> Result<Vec<TaskIdentity>> {
         let query = task::Entity::find()
             .filter(task::Column::Id.between(*prefix.id_range().start(), *prefix.id_range().end()))

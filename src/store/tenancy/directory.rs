@@ -1,7 +1,8 @@
 //! Serves the directory from `DirectoryCache`, and commits edits to it.
 //!
-//! The directory is the users, groups, tokens, ACL entries, virtual clusters, storages and templates. An edit runs on
-//! the newest directory under the write lock, so two edits cannot together remove the last admin.
+//! The directory is the users, groups, tokens, SSH keys, names of secrets, access-control entries, virtual clusters,
+//! storages and templates. An edit runs on the newest directory under the write lock, so two edits cannot together
+//! remove the last admin.
 
 use std::{sync::Arc, time::Duration};
 
@@ -35,8 +36,8 @@ use crate::{
 /// takes this long to show.
 pub const DIRECTORY_MAX_AGE: Duration = Duration::from_millis(750);
 
-// A stream may check just before the cache grows old, and again `DIRECTORY_MAX_AGE` later. An edit is promised to show
-// within two seconds.
+// An edit must take effect within two seconds. A stream may read the cache just before the cache expires, and not again
+// until `DIRECTORY_MAX_AGE` later, so the worst delay is twice that age.
 const _: () = assert!(2 * DIRECTORY_MAX_AGE.as_millis() < 2000);
 
 impl Store {

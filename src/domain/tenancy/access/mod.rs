@@ -6,8 +6,9 @@
 //! the highest level that reaches a caller counts.
 //!
 //! A handler must not be able to forget a check. So the store acts for a user only when it is given a [`Permit`], and
-//! only the checks in `domain` can make a permit. For example, a handler that kills a task calls
-//! `caller.authorize_operation(&task, TaskOperation::Kill)`, and hands the store the permit that it gets back.
+//! every permit comes from `Caller::issue_permit`, which only the checks in `domain` may call. For example, a handler
+//! that kills a task calls `caller.authorize_operation(&task, TaskOperation::Kill)`, and hands the store the permit
+//! that it gets back.
 
 mod directory_reads;
 mod explain;

@@ -10,7 +10,8 @@ use crate::{
 };
 
 const MAX_ACES_PER_TASK: usize = 100;
-/// How many tasks can be shared with one user or group. Every search reads all the shares of its caller.
+/// How many tasks can be shared with one user or group. A share is an entry on one task. The limit exists because
+/// listing tasks reads all of the caller's shares.
 const MAX_SHARES_PER_PRINCIPAL: usize = 10_000;
 
 impl DirectoryEditor<'_> {

@@ -40,7 +40,7 @@ pub(super) fn validate_user(user: User) -> Result<User> {
     Ok(User { home: path::home_folder_name(&user.name), ..user })
 }
 
-/// Returns `user` with the fields that only verified credentials can set taken from `stored`.
+/// Returns `user` with the claims of `stored`. The claims are the fields that only verified credentials may set.
 fn with_claims_of(stored: &User, user: User) -> User {
     let User { claimed_groups, claim_time, session_expire_time, groups_expire_time, .. } = stored.clone();
     User { claimed_groups, claim_time, session_expire_time, groups_expire_time, ..user }
@@ -62,7 +62,7 @@ impl DirectoryEdit {
         let has_lapsed =
             |user: &&User| user.provider_groups_expiry(session_lifetime).is_some_and(|expiry| expiry <= self.now);
         if let Some(user) = self.directory.user(name).filter(has_lapsed).cloned() {
-            // Without a `claim_time`, the next valid token brings the groups back, however old it is.
+            // Without a `claim_time`, the next valid token brings the groups back, however long ago it was issued.
             self.put(User { claimed_groups: Vec::new(), claim_time: None, groups_expire_time: None, ..user });
         }
         Ok(())

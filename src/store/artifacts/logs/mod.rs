@@ -32,7 +32,8 @@ use crate::{
     },
 };
 
-/// One step of shrinking SQLite's file: 1 MiB, which fits in what the disk reserve gives back at a time.
+/// How many pages one step of shrinking SQLite's file frees. That is 1 MiB, so that on a full disk a step fits in the
+/// space that the disk reserve releases at a time.
 const PAGES_PER_VACUUM: i64 = 256;
 
 /// The connections to the tables that hold logs, reports and the bytes of uploaded code.
@@ -44,7 +45,7 @@ pub struct LogDatabase {
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum LogChunkKind {
     Output = 0,
-    /// A note that the launcher could not get some output.
+    /// A note that some output is missing, because the launcher could not get it or the server's disk was full.
     Gap = 1,
     /// Stands where output was dropped for the size limit. Each replica of an attempt has at most one.
     Dropped = 2,
@@ -70,8 +71,8 @@ impl SystemStore {
     }
 
     /// Stores a `gap` note, then `text`, then the replica's `state`, all or nothing, and keeps the task's log within
-    /// `limit` bytes. Appends to one task must take turns. Returns the reason for each report in `text` that was
-    /// refused.
+    /// `limit` bytes. The caller must not run two appends to one task at once. Returns the reason for each report in
+    /// `text` that was refused.
     pub async fn append_log(
         &self,
         source: &ReplicaLogId,

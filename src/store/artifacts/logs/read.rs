@@ -59,8 +59,8 @@ impl Store {
         Ok(last.one(&self.inner.logs.pools.readers).await?.unwrap_or(0))
     }
 
-    /// Returns an offset before all that was written since `time` (Unix milliseconds), or `None` if nothing was.
-    /// Finding it reads nothing older.
+    /// Returns an offset from which a reader gets all output since `time` (Unix milliseconds), or `None` if there is no
+    /// such output. The query reads no older chunks.
     pub async fn log_offset_since(&self, permit: &Permit<TaskId>, time: i64) -> Result<Option<LogOffset>> {
         let start = Func::min(sea_orm::ExprTrait::sub(Expr::col(Column::EndOffset), Expr::col(Column::Size)));
         let since =

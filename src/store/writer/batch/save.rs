@@ -33,7 +33,7 @@ impl WriteBatch {
             attempt::Entity::delete_by_id((superseded.task.0, superseded.number)).exec(transaction).await?;
         }
 
-        // Deletions go first, since a new task may take over a deleted one's request id.
+        // Deletions go before the new tasks' inserts, since a new task may take over a deleted one's request id.
         for entry in self.tasks.values().filter(|entry| entry.save_action == SaveAction::Delete) {
             tasks::delete_task_rows(transaction, entry.record.id.0, entry.record.seq).await?;
         }
