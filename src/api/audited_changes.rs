@@ -61,12 +61,12 @@ impl Api {
         describe_target: impl Fn(String) -> String,
     ) -> Result<(TaskIdentity, AuditEntry)> {
         let matches = self.access.find_task_matches(kind, field, id).await;
-        self.pick_match_for_change(caller, matches, id, describe_target).await
+        self.select_task_and_audit_entry(caller, matches, id, describe_target).await
     }
 
     /// Picks the caller's task or sweep among `matches`, as `resolve_task_for_change` does. The audit entry goes into
     /// the log of the match's virtual cluster, even if the caller cannot see the match.
-    pub(super) async fn pick_match_for_change(
+    pub(super) async fn select_task_and_audit_entry(
         &self,
         caller: &Caller,
         matches: Result<IdMatches>,

@@ -243,7 +243,8 @@ impl Api {
     /// starts in the place of a job that was killed.
     pub(super) async fn kill_sweep(&self, caller: &Caller, id: &str) -> Result<usize> {
         let matches = self.access.find_sweep_matches("sweep_id", id).await;
-        let (sweep, audit_entry) = self.pick_match_for_change(caller, matches, id, |id| format!("sweep {id}")).await?;
+        let (sweep, audit_entry) =
+            self.select_task_and_audit_entry(caller, matches, id, |id| format!("sweep {id}")).await?;
         self.audit_if_refused(audit_entry.clone(), caller.authorize_operation(&sweep, TaskOperation::Kill)).await?;
 
         let mut killed = 0;

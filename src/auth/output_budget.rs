@@ -1,7 +1,7 @@
 //! Enforces one limit on all the output that the server holds in memory for its clients.
 //!
 //! When a client stops reading, the server is left holding the client's next output: a page of a log, say, and the
-//! message that the transport is sending. Each reply therefore has an `OutputAccount`, to which those bytes are
+//! message that the transport is sending. Each reply therefore has an `ReplyBufferUsage`, to which those bytes are
 //! charged.
 //!
 //! No reply ever waits for memory, because stalled readers would then hold up everybody else. Instead, when the total
@@ -64,10 +64,10 @@ impl OutputBudget {
     }
 
     /// Opens the account of one reply to `user`.
-    pub fn open_account(&self, user: &str, reset: ReplyReset) -> OutputAccount {
+    pub fn open_account(&self, user: &str, reset: ReplyReset) -> ReplyBufferUsage {
         let reply = BufferedReply { user: user.to_owned(), reset, bytes: 0, waiting_since: Instant::now() };
         let key = self.0.lock().replies.insert(reply);
-        OutputAccount(Arc::new(OutputLedgerEntry { ledger: self.0.clone(), key }))
+        ReplyBufferUsage(Arc::new(OutputLedgerEntry { ledger: self.0.clone(), key }))
     }
 
     pub fn buffered_bytes(&self) -> u64 {
@@ -112,7 +112,7 @@ impl OutputLedger {
 
 /// The account that the output of one reply is charged to.
 #[derive(Clone)]
-pub struct OutputAccount(Arc<OutputLedgerEntry>);
+pub struct ReplyBufferUsage(Arc<OutputLedgerEntry>);
 
 /// Removes a reply from the ledger when the last clone of its account is dropped.
 struct OutputLedgerEntry {
@@ -126,7 +126,7 @@ impl Drop for OutputLedgerEntry {
     }
 }
 
-impl OutputAccount {
+impl ReplyBufferUsage {
     /// Charges `bytes` until the result is dropped. If the total passes the limit, replies are reset, and this reply
     /// may be among them.
     pub fn charge(&self, bytes: usize) -> OutputCharge {
@@ -154,7 +154,7 @@ impl OutputAccount {
 
 /// Bytes that count towards the budget for as long as this value lives.
 pub struct OutputCharge {
-    account: OutputAccount,
+    account: ReplyBufferUsage,
     bytes: u64,
 }
 
@@ -172,7 +172,7 @@ impl Drop for OutputCharge {
 /// A response body that charges each frame to an account, and splits frames larger than `MAX_FRAME_BYTES`.
 struct MeteredBody {
     body: Body,
-    account: OutputAccount,
+    account: ReplyBufferUsage,
     /// The rest of a frame that was too large to hand over at once.
     unsent: Bytes,
     charge: Option<OutputCharge>,

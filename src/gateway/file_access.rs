@@ -46,7 +46,7 @@ impl Gateway {
             |plan: &AttemptPlan| self.launcher.locate_path(plan.attempt.task, task.spec.as_ref()?, &plan.inputs, path);
         let real_path = plan.as_ref().ok().and_then(locate).map(|location| location.real_path);
 
-        match self.authorize_replica(permit, replica).await {
+        match self.find_running_replica(permit, replica).await {
             Ok(replica) => Ok((FileAccessRoute::RunningReplica(replica), real_path.unwrap_or_else(|| path.to_owned()))),
             Err(Error::Refused { .. }) if task.attempts.is_empty() => {
                 Err(wrong_state_error(&task, "it has not run, so it has no files"))

@@ -71,7 +71,11 @@ impl Gateway {
     }
 
     /// Looks up the running replica named `replica_name`. An empty name stands for the task's first replica.
-    pub async fn authorize_replica(&self, permit: Permit<ExecAccess>, replica_name: &str) -> Result<AuthorizedReplica> {
+    pub async fn find_running_replica(
+        &self,
+        permit: Permit<ExecAccess>,
+        replica_name: &str,
+    ) -> Result<AuthorizedReplica> {
         let task = self.store.get_task(&permit.to_read_permit()).await?;
         task.replica(replica_name)?;
         let privilege = SessionPrivilege::for_user(&*self.store.directory().await?, permit.user());

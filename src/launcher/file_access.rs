@@ -33,7 +33,7 @@ struct FileAccessReplica {
     replica: ReplicaHandle,
     changes: Subscription<AttemptId>,
     /// The latest reason why the replica has not started, for the message of a timeout.
-    last_obstacle: String,
+    last_wait_reason: String,
 }
 
 impl Drop for FileAccessReplica {
@@ -52,7 +52,7 @@ impl FileAccessReplica {
 
         while let Err(error) = self.launcher.start_replica(&self.replica, definition, &StartParameters::default()).await
         {
-            self.last_obstacle = match error {
+            self.last_wait_reason = match error {
                 LaunchError::Permanent(cause) => return Err(failure(cause.reason, &cause.message)),
                 retryable => retryable.to_string(),
             };
@@ -71,7 +71,7 @@ impl FileAccessReplica {
             if observation.start_time.is_some() {
                 return self.launcher.stream_output(&self.replica, &[]).next().await.map(drop).ok_or_else(lost_error);
             }
-            self.last_obstacle = observation.start_obstacle.map(|obstacle| obstacle.message).unwrap_or_default();
+            self.last_wait_reason = observation.start_obstacle.map(|obstacle| obstacle.message).unwrap_or_default();
             self.changes.notified().await;
         }
     }
@@ -89,14 +89,14 @@ pub async fn run_command(
         ReplicaHandle { attempt: plan.attempt, replica: plan.replicas[0].name(), namespace: definitions.namespace };
     let changes = launcher.notifications().attempt_changes.subscribe(plan.attempt);
     let mut file_access =
-        FileAccessReplica { launcher: launcher.clone(), replica, changes, last_obstacle: String::new() };
+        FileAccessReplica { launcher: launcher.clone(), replica, changes, last_wait_reason: String::new() };
 
     let started = timeout(START_TIMEOUT, file_access.start_and_wait_until_ready(&definitions.replicas[0])).await;
     started.unwrap_or_else(|_| {
         let time_limit = format_duration(START_TIMEOUT);
         Err(LaunchError::permanent(format!(
             "the helper that reads the task's folders did not start within {time_limit}. {}",
-            file_access.last_obstacle
+            file_access.last_wait_reason
         )))
     })?;
 

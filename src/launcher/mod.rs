@@ -42,14 +42,14 @@ use crate::{
 
 /// Everything that the server needs from the system that runs its replicas. Each supertrait serves one kind of caller.
 pub trait Launcher:
-    ReplicaDefiner + ReplicaRunner + ReplicaLogs + ReplicaSessions + StorageAndSecrets + NodeView + InstallationState
+    ReplicaDefiner + ReplicaRunner + ReplicaLogs + ReplicaSessions + StorageAndSecrets + CapacitySource + InstallationState
 {
     /// The launcher's name as `--launcher` takes it. Each attempt stores the name of the launcher that ran it.
     fn name(&self) -> &'static str;
 }
 
 /// Shows the nodes on which replicas can run.
-pub trait NodeView: Send + Sync {
+pub trait CapacitySource: Send + Sync {
     /// Subscribes to the nodes and their resources. The value is `None` until the launcher has listed the nodes.
     fn capacity(&self) -> watch::Receiver<Option<ClusterCapacity>>;
 }

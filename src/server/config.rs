@@ -92,7 +92,7 @@ pub struct ServerSettings {
     /// The path of the configuration file, against whose folder a relative SQLite path in `database_url` is resolved.
     /// It is `None` if there is no such file, or if the URL came from a flag or the environment.
     #[serde(skip)]
-    database_named_in: Option<PathBuf>,
+    database_url_source_file: Option<PathBuf>,
     #[serde(deserialize_with = "yaml::some_path")]
     pub admin_token_file: Option<PathBuf>,
     allow_remote_without_isolation: bool,
@@ -162,7 +162,7 @@ impl ServerSettings {
         config.data_dir = flags.database.data_dir.or(config.data_dir).or(default_data_dir);
         let url_from_flags = flags.database.database_url.filter(|url| !url.is_empty());
         config.local.private_paths = config.credential_paths(flags.database.config.clone());
-        config.database_named_in = flags.database.config.filter(|_| url_from_flags.is_none());
+        config.database_url_source_file = flags.database.config.filter(|_| url_from_flags.is_none());
         config.database_url = url_from_flags.or(config.database_url.filter(|url| !url.is_empty()));
         config.allow_remote_without_isolation |= flags.allow_remote_without_isolation;
         config.launcher = flags.launcher.unwrap_or(config.launcher);
@@ -237,7 +237,7 @@ impl ServerSettings {
 
     pub fn database(&self) -> Result<Database> {
         let Some(url) = &self.database_url else { return Ok(Database::Sqlite(self.data_dir()?.join(SQLITE_FILE))) };
-        Ok(match (Database::from_url(url).at_field("database_url")?, &self.database_named_in) {
+        Ok(match (Database::from_url(url).at_field("database_url")?, &self.database_url_source_file) {
             (Database::Sqlite(sqlite_path), Some(file)) => {
                 Database::Sqlite(yaml::resolve_relative_to_file(file, &sqlite_path, std::env::home_dir()))
             }

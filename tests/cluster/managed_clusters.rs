@@ -193,7 +193,7 @@ async fn a_task_that_can_never_run_is_warned_of_and_uses_none_of_its_owners_quot
         .run_yard(&["run", "--detach", "--gpus", "1", "--set", "resources.gpu_type=a1000", "--", "true"])
         .await;
 
-    assert_contains(&submission.stderr, "warning: it cannot start");
+    assert_contains(&submission.stderr, "warning: the task cannot start");
     admin.wait_for_task(submission.stdout.trim(), "unplaceable", |task| task.reason() == Reason::ExceedsCapacity).await;
     admin.run_and_get_log(json!({"script": "true", "resources": {"gpus": 1}})).await;
 }

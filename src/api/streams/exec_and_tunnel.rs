@@ -126,7 +126,7 @@ async fn open_session<R: SessionRequest, T: prost::Message + 'static>(
         let permit = caller.authorize_exec(&task)?;
         let target = target?;
         let slot = api.access.user_limiter.acquire_stream_slot(caller.user())?;
-        let replica = api.gateway.authorize_replica(permit, replica_name).await?;
+        let replica = api.gateway.find_running_replica(permit, replica_name).await?;
         Ok((slot, replica, target))
     };
     let (slot, replica, target) = api.audit_if_refused(audit_entry.clone(), authorize.await).await?;

@@ -7,7 +7,7 @@ use futures::TryStreamExt;
 use super::{HeartbeatTimer, ResponseStream, exec_and_tunnel::with_heartbeats};
 use crate::{
     api::Api,
-    auth::OutputAccount,
+    auth::ReplyBufferUsage,
     domain::{
         Error, Result,
         base::{error::AtField, text::check_single_line},
@@ -28,7 +28,7 @@ const TAR_SCRIPT: &str = include_str!("file_download.sh");
 pub async fn download_files(
     api: &Arc<Api>,
     caller: &Caller,
-    output: OutputAccount,
+    output: ReplyBufferUsage,
     request: DownloadFilesRequest,
 ) -> Result<ResponseStream<DownloadFilesResponse>> {
     let DownloadFilesRequest { task_id, path, replica } = request;

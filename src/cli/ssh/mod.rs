@@ -20,7 +20,7 @@ use crate::{domain::lifecycle::wrong_state_error, proto::*};
 
 /// The options that the generated Host block pins to values with which the login works. OpenSSH's defaults would work
 /// too, but a user's own `Host *` block could override the defaults.
-const RESTORED_OPENSSH_DEFAULTS: [&str; 7] = [
+const PINNED_OPENSSH_OPTIONS: [&str; 7] = [
     "CanonicalizeHostname no",
     "HostKeyAlgorithms ssh-ed25519",
     "PubkeyAcceptedKeyTypes +ssh-ed25519",
@@ -95,8 +95,7 @@ impl SshConfigArgs {
 
         let options = OpenSshLogin::prepare(client, &self.passphrase).await?.persist_env_token()?.ssh_options()?;
         let options = String::from_iter(options.iter().map(|(name, value)| format!("\n  {name} {value}")));
-        let block =
-            format!("Host {hosts}\n  HostName {host_name}{options}\n  {}", RESTORED_OPENSSH_DEFAULTS.join("\n  "));
+        let block = format!("Host {hosts}\n  HostName {host_name}{options}\n  {}", PINNED_OPENSSH_OPTIONS.join("\n  "));
 
         if self.install {
             let file = config_file::install_host_block(&hosts, &block)?;

@@ -25,7 +25,7 @@ const NO_DEADLINE: Duration = Duration::MAX;
 impl AttemptReconciler {
     /// Finds a replica that is pinned to its assigned node, but for which Kubernetes reports an obstacle instead of
     /// placing it there.
-    pub(super) fn misplaced_replica(&self) -> Option<&Replica> {
+    pub(super) fn unplaceable_pinned_replica(&self) -> Option<&Replica> {
         let attempt = self.attempt().filter(|attempt| attempt.pinned)?;
         attempt
             .replicas
@@ -96,7 +96,7 @@ impl AttemptReconciler {
         let cause = match self.task.state() {
             TaskState::Starting
                 if let Some(Replica { assigned_node, message, .. }) =
-                    self.misplaced_replica().filter(|_| self.pin_time_left().is_zero()) =>
+                    self.unplaceable_pinned_replica().filter(|_| self.pin_time_left().is_zero()) =>
             {
                 Cause::new(
                     Reason::Misplaced,

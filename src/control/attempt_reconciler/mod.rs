@@ -162,7 +162,7 @@ struct AttemptReconciler {
     phase: ReconcilerPhase,
     /// When this server began the phase. Deadlines count from here, because a server's downtime is no replica's fault.
     phase_started_at: Instant,
-    /// When `misplaced_replica` began to find a replica that Kubernetes will not place on its assigned node. It is
+    /// When `unplaceable_pinned_replica` began to find a replica that Kubernetes will not place on its assigned node. It is
     /// `None` while there is no such replica.
     misplaced_since: Option<Instant>,
     /// When the job's chief was seen to have succeeded. Since then the job has only been waiting for its evaluator.
@@ -223,7 +223,8 @@ impl AttemptReconciler {
             self.observe_replicas(is_overdue).await?;
         }
 
-        self.misplaced_since = self.misplaced_replica().map(|_| self.misplaced_since.unwrap_or_else(Instant::now));
+        self.misplaced_since =
+            self.unplaceable_pinned_replica().map(|_| self.misplaced_since.unwrap_or_else(Instant::now));
         if self.task.has_chief_succeeded() {
             self.chief_succeeded_at.get_or_insert_with(Instant::now);
         }

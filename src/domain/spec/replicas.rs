@@ -53,7 +53,7 @@ pub struct PlacementSpec {
 }
 
 /// Implements `From<&Message>` for each of the messages that have the fields of a [`PlacementSpec`].
-macro_rules! placement_of {
+macro_rules! impl_placement_spec_from {
     ($($message:ty),*) => {$(
         impl From<&$message> for PlacementSpec {
             fn from(message: &$message) -> Self {
@@ -67,7 +67,7 @@ macro_rules! placement_of {
         }
     )*};
 }
-placement_of!(TaskSpec, RoleSpec, ReplicaSpec);
+impl_placement_spec_from!(TaskSpec, RoleSpec, ReplicaSpec);
 
 impl PlacementSpec {
     /// Whether the placement depends on other pods, through pod affinity or anti-affinity.

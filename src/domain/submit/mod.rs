@@ -194,9 +194,9 @@ impl Caller {
         }
     }
 
-    /// Completes and checks the proposed task. `is_own_tensorboard` is true for the TensorBoard of a job that is being
+    /// Completes and checks the proposed task. `is_child_tensorboard` is true for the TensorBoard of a job that is being
     /// submitted.
-    fn build_new_task(&self, proposal: &ProposedTask, is_own_tensorboard: bool) -> Result<NewTask> {
+    fn build_new_task(&self, proposal: &ProposedTask, is_child_tensorboard: bool) -> Result<NewTask> {
         let id = proposal.id.unwrap_or_default();
         let kind = proposal.kind;
         let directory = self.directory();
@@ -223,7 +223,8 @@ impl Caller {
             let inputs = TaskInputs::resolve(directory, vc, owner, &parsed)?;
             notices.extend(interactive::apply_interactive_defaults(kind, vc, &mut spec, &parsed, &inputs)?);
             if kind == TaskKind::Tensorboard {
-                log_folders = self.resolve_tensorboard_sources(vc, &mut spec, &inputs, proposal, is_own_tensorboard)?;
+                log_folders =
+                    self.resolve_tensorboard_sources(vc, &mut spec, &inputs, proposal, is_child_tensorboard)?;
             }
         }
         spec.image = spec.image.or_else(|| proposal.images.for_kind(kind).cloned());
@@ -270,7 +271,7 @@ impl Caller {
             tensorboard: None,
         };
         if task.spec.message().log_dir.is_some() && task.sweep.is_none() {
-            task.tensorboard = Some(self.build_own_tensorboard(vc, &task, proposal)?.into());
+            task.tensorboard = Some(self.build_child_tensorboard(vc, &task, proposal)?.into());
         }
         Ok(task)
     }

@@ -119,7 +119,7 @@ fn check_on_same_node(earlier: &[LogFolder], folder: &LogFolder) -> Result<()> {
 
 impl Caller {
     /// Builds the TensorBoard that shows the `log_dir` of `job`, as if the caller had submitted it as the job's child.
-    pub(super) fn build_own_tensorboard(&self, vc: &Vc, job: &NewTask, proposal: &ProposedTask) -> Result<NewTask> {
+    pub(super) fn build_child_tensorboard(&self, vc: &Vc, job: &NewTask, proposal: &ProposedTask) -> Result<NewTask> {
         let job_spec = job.spec.message();
         let job_id = job.id.to_string();
         let source = LogSource { job: Some(job_id.clone()), ..LogSource::default() };
@@ -170,7 +170,7 @@ impl Caller {
         spec: &mut TaskSpec,
         inputs: &TaskInputs,
         proposal: &ProposedTask,
-        is_own_tensorboard: bool,
+        is_child_tensorboard: bool,
     ) -> Result<Vec<LogFolder>> {
         // A `log_dir` becomes one more source, after the listed sources.
         let mut tensorboard = spec.tensorboard.take().unwrap_or_default();
@@ -187,7 +187,7 @@ impl Caller {
             let folder = match source.job.clone() {
                 Some(id) => proposal.referenced_task("job", &id).and_then(|job| {
                     source.job = Some(job.task.id.clone());
-                    let folder = self.resolve_job_source(job, spec, proposal, is_own_tensorboard)?;
+                    let folder = self.resolve_job_source(job, spec, proposal, is_child_tensorboard)?;
                     if !folder.url.is_empty() && job.task.owner == self.user() {
                         credentials.copy_from_job(&job.task, spec)?;
                     }
@@ -225,13 +225,13 @@ impl Caller {
         job: &ReferencedTask,
         spec: &mut TaskSpec,
         proposal: &ProposedTask,
-        is_own_tensorboard: bool,
+        is_child_tensorboard: bool,
     ) -> Result<LogFolder> {
         self.authorize_read(&job.identity)?;
         let task = &job.task;
         let folder = task.log_folders.first().filter(|_| task.kind() == TaskKind::Job);
         let folder = folder.ok_or_else(|| Error::invalid("job", format!("{} is not a job with a log_dir", task.id)))?;
-        if !(is_own_tensorboard || task.has_logs_to_show()) {
+        if !(is_child_tensorboard || task.has_logs_to_show()) {
             let state = task.state().as_str();
             return Err(Error::refused(format!("job {} is {state} and has not run, so it has no logs", task.id)));
         }

@@ -108,7 +108,7 @@ impl KubernetesLauncher {
         let mut checks = Vec::new();
         for storage in directory.all_storages() {
             let namespace = directory.vc(&storage.virtual_cluster).map_or("", |vc| &vc.message().namespace);
-            let namespace = self.namespace_or_own(namespace);
+            let namespace = self.namespace_or_default(namespace);
             let subject = format!("{} in {}", storage.name, storage.virtual_cluster);
             match self.cluster.missing_storage_object(namespace, storage).await {
                 Ok(None) => {}

@@ -34,8 +34,8 @@ pub use self::{
     token_review::TokenReviewer,
 };
 use super::{
-    InstallationState, LaunchError, Launcher, LauncherNotifications, NodeView, ReplicaDefiner, ReplicaDefinitions,
-    ReplicaHandle, StorageAndSecrets,
+    CapacitySource, InstallationState, LaunchError, Launcher, LauncherNotifications, ReplicaDefiner,
+    ReplicaDefinitions, ReplicaHandle, StorageAndSecrets,
 };
 use crate::{
     domain::{
@@ -112,17 +112,17 @@ impl KubernetesLauncher {
     }
 
     /// Returns `namespace`, or the server's own namespace if `namespace` is empty.
-    fn namespace_or_own<'a>(&'a self, namespace: &'a str) -> &'a str {
+    fn namespace_or_default<'a>(&'a self, namespace: &'a str) -> &'a str {
         if namespace.is_empty() { &self.namespace } else { namespace }
     }
 
     /// Returns `others` together with the server's own namespace.
     fn namespaces_with_own<'a>(&'a self, others: &[&'a str]) -> BTreeSet<&'a str> {
-        others.iter().chain([&""]).map(|namespace| self.namespace_or_own(namespace)).collect()
+        others.iter().chain([&""]).map(|namespace| self.namespace_or_default(namespace)).collect()
     }
 
     fn pod_context<'a>(&'a self, plan: &'a AttemptPlan) -> pod::PodContext<'a> {
-        let namespace = self.namespace_or_own(&plan.vc.message().namespace);
+        let namespace = self.namespace_or_default(&plan.vc.message().namespace);
         pod::PodContext { settings: &self.settings, namespace, installation: self.cluster.installation() }
     }
 
@@ -144,7 +144,7 @@ impl Launcher for KubernetesLauncher {
     }
 }
 
-impl NodeView for KubernetesLauncher {
+impl CapacitySource for KubernetesLauncher {
     fn capacity(&self) -> tokio::sync::watch::Receiver<Option<ClusterCapacity>> {
         self.capacity.clone()
     }

@@ -38,8 +38,8 @@ use self::{
     replica_folder::ReplicaFolder,
 };
 use super::{
-    InstallationState, LaunchError, Launcher, LauncherNotifications, NodeView, ReplicaDefiner, ReplicaDefinitions,
-    ReplicaHandle, ReplicaLogs, ReplicaOutput, StorageAndSecrets,
+    CapacitySource, InstallationState, LaunchError, Launcher, LauncherNotifications, ReplicaDefiner,
+    ReplicaDefinitions, ReplicaHandle, ReplicaLogs, ReplicaOutput, StorageAndSecrets,
 };
 use crate::{
     domain::{
@@ -198,7 +198,7 @@ impl Launcher for LocalLauncher {
     }
 }
 
-impl NodeView for LocalLauncher {
+impl CapacitySource for LocalLauncher {
     fn capacity(&self) -> watch::Receiver<Option<ClusterCapacity>> {
         self.0.capacity.subscribe()
     }

@@ -68,7 +68,7 @@ struct VcQueueScan<'a> {
     /// reserved.
     cacheable_result: Option<QueueScanResult>,
     /// The largest turn key that the scan has had so far.
-    latest_turn: VcTurnKey,
+    largest_turn_key: VcTurnKey,
 }
 
 impl VcQueueScan<'_> {
@@ -98,7 +98,7 @@ impl<'a> SchedulingCycle<'a> {
         for vc_index in 0..self.vc_usage.len() {
             let first_turn = match scheduler.scan_cache.get(vc_index, preemptible, self.now) {
                 Some(cached) => {
-                    self.next_reservation_at = self.next_reservation_at.min(cached.valid_until);
+                    self.next_rescan_at = self.next_rescan_at.min(cached.valid_until);
                     cached.blocked_requests.first().map(|blocked| blocked.turn_key)
                 }
                 None => scans.entry(vc_index).or_insert(self.start_queue_scan(vc_index, preemptible)).next_turn_key(),
@@ -154,7 +154,7 @@ impl<'a> SchedulingCycle<'a> {
             heads_by_owner: Vec::new(),
             pending_entries: BinaryHeap::new(),
             cacheable_result: None,
-            latest_turn: VcTurnKey::default(),
+            largest_turn_key: VcTurnKey::default(),
         };
         let vc = self.vc_usage[vc_index].vc;
         let is_active = self.vc_usage[vc_index].active_quota().is_some();
@@ -188,7 +188,7 @@ impl<'a> SchedulingCycle<'a> {
     /// Gives the scan's next task its turn, and adds the tasks that follow it to the scan. A subqueue leaves the scan
     /// once `max_blocked_classes` of its classes could not start.
     fn schedule_next_candidate(&mut self, scan: &mut VcQueueScan<'a>, max_blocked_classes: usize) {
-        scan.latest_turn = scan.latest_turn.max(scan.next_turn_key().unwrap_or_default());
+        scan.largest_turn_key = scan.largest_turn_key.max(scan.next_turn_key().unwrap_or_default());
         let Some(Reverse(entry)) = scan.pending_entries.pop() else { return };
         let (subqueue_index, heads) = scan.heads_by_owner[entry.owner_index];
         let class = &self.scheduler.queue.classes[entry.class_index];
@@ -218,7 +218,7 @@ impl<'a> SchedulingCycle<'a> {
             self.handle_blocked_candidate(
                 &candidate,
                 class,
-                scan.latest_turn,
+                scan.largest_turn_key,
                 &mut scan.subqueues[subqueue_index],
                 &mut scan.cacheable_result,
             );
@@ -268,7 +268,7 @@ impl<'a> SchedulingCycle<'a> {
 
         let becomes_firm_later = firm_at > self.now && !subqueue.has_firm_reservation;
         if becomes_firm_later {
-            self.next_reservation_at = self.next_reservation_at.min(firm_at);
+            self.next_rescan_at = self.next_rescan_at.min(firm_at);
         }
         if let Some(result) = cacheable_result {
             if becomes_firm_later {

@@ -154,7 +154,7 @@ pub struct SchedulingCycle<'a> {
     /// Some of the VCs that have both unused GPU quota and preemptible tasks in the queue.
     vcs_awaiting_quota: OnceCell<Vec<usize>>,
     /// When the next waiting task becomes old enough for a firm reservation, or a cached scan result expires.
-    next_reservation_at: Millis,
+    next_rescan_at: Millis,
     /// The updates for the scan cache: a VC's index, whether its preemptible tasks were scanned, and the result.
     pub scan_results: Vec<(usize, bool, Option<scan_cache::QueueScanResult>)>,
     pub decisions: Vec<SchedulingDecision>,
@@ -190,7 +190,7 @@ impl<'a> SchedulingCycle<'a> {
             failed_searches: RefCell::default(),
             reclaimable_cache: OnceCell::new(),
             vcs_awaiting_quota: OnceCell::new(),
-            next_reservation_at: Millis::MAX,
+            next_rescan_at: Millis::MAX,
             scan_results: Vec::new(),
             decisions: Vec::new(),
         }
@@ -203,7 +203,7 @@ impl<'a> SchedulingCycle<'a> {
             .admitted_tasks
             .iter()
             .filter(|task| task.preemptible && task.stage == AdmissionStage::Active && task.evictable_at > self.now);
-        let earliest = too_young_to_preempt.map(|task| task.evictable_at).fold(self.next_reservation_at, Millis::min);
+        let earliest = too_young_to_preempt.map(|task| task.evictable_at).fold(self.next_rescan_at, Millis::min);
         let has_queued_tasks = !self.scheduler.queue.subqueues.is_empty();
         (earliest < Millis::MAX && has_queued_tasks).then_some(earliest)
     }

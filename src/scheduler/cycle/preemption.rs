@@ -58,16 +58,16 @@ impl<'a> SchedulingCycle<'a> {
             return None;
         }
 
-        let of_other_vcs_borrowers = self.node_reservations_where(|reservation| {
+        let other_vcs_preemptible_reservations = self.node_reservations_where(|reservation| {
             reservation.candidate.request.demand.is_preemptible && reservation.candidate.vc_index != candidate.vc_index
         });
-        let lenient_reservations = blocking & of_other_vcs_borrowers;
+        let free_gpu_only_reservations = blocking & other_vcs_preemptible_reservations;
         let search_by_priority = VictimSearch {
             cycle: self,
             preemptor: candidate,
             gpu_choice: choice,
-            blocking_reservations: blocking & !lenient_reservations,
-            lenient_reservations,
+            blocking_reservations: blocking & !free_gpu_only_reservations,
+            free_gpu_only_reservations,
             may_reclaim: false,
         };
         let all_nodes = &self.node_index.all_nodes;

@@ -73,14 +73,14 @@ pub struct QueueScanCache {
     /// For each VC index, the result for its tasks within quota and the result for its preemptible tasks.
     results_by_vc: Vec<[Option<QueueScanResult>; 2]>,
     /// The VC whose results `store_results` dropped last. The index advances by one with each call, and wraps around.
-    next_vc_to_rescan: usize,
+    last_invalidated_vc: usize,
 }
 
 impl QueueScanCache {
     /// An empty cache. `vc_index_count` is the number of VCs plus one, for the index that stands for unknown VCs.
     pub fn new(vc_index_count: usize) -> Self {
         let size = if vc_index_count > MAX_VCS_WITHOUT_SCAN_CACHE + 1 { vc_index_count } else { 0 };
-        Self { results_by_vc: std::iter::repeat_with(Default::default).take(size).collect(), next_vc_to_rescan: 0 }
+        Self { results_by_vc: std::iter::repeat_with(Default::default).take(size).collect(), last_invalidated_vc: 0 }
     }
 
     pub fn get(&self, vc_index: usize, preemptible: bool, now: Millis) -> Option<&QueueScanResult> {
@@ -105,8 +105,8 @@ impl QueueScanCache {
                 results[usize::from(preemptible)] = result;
             }
         }
-        self.next_vc_to_rescan = (self.next_vc_to_rescan + 1) % self.results_by_vc.len().max(1);
-        self.invalidate_vc(self.next_vc_to_rescan);
+        self.last_invalidated_vc = (self.last_invalidated_vc + 1) % self.results_by_vc.len().max(1);
+        self.invalidate_vc(self.last_invalidated_vc);
     }
 }
 

@@ -60,7 +60,7 @@ pub struct VictimSearch<'r, 'a, 'b> {
     pub blocking_reservations: ReservationMask,
     /// The reservations of other VCs' preemptible tasks. These keep free GPUs from the preemptor, but not the resources
     /// of its victims.
-    pub lenient_reservations: ReservationMask,
+    pub free_gpu_only_reservations: ReservationMask,
     /// Whether a preemptible preemptor may also take what other VCs hold past their quotas.
     pub may_reclaim: bool,
 }
@@ -192,7 +192,7 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
 
     /// What is free on a node once the chosen victims have stopped, less the GPUs that lenient reservations keep.
     fn free_after_preemption(&self, chosen: &VictimSet, node: usize) -> Resources {
-        let unreserved_gpus = self.cycle.node_backfill_limit(node, self.lenient_reservations).gpus().max(0);
+        let unreserved_gpus = self.cycle.node_backfill_limit(node, self.free_gpu_only_reservations).gpus().max(0);
         let free = self.cycle.node_usage[node].free_soon().with_gpus_at_most(unreserved_gpus);
         free + chosen.freed_by_node.get(&node).copied().unwrap_or_default()
     }

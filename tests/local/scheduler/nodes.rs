@@ -77,7 +77,7 @@ fn foreign_pods_cordons_taints_and_selectors_all_count() {
 #[test]
 fn a_task_that_no_nodes_could_hold_is_told_both_numbers() {
     for (gpus, fields, words) in [
-        (9, plain(), "it needs 9 GPUs, and the largest node with GPU type a100 has 8 GPUs. It"),
+        (9, plain(), "it needs 9 GPUs, and the largest node with GPU type a100 has 8 GPUs. Wait"),
         (
             1,
             json!({"resources": {"cpu": "65"}}),

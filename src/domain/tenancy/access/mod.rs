@@ -178,7 +178,7 @@ impl Caller {
     }
 
     /// Makes a permit without checking anything. Call this only after the check that the permit stands for.
-    pub(crate) fn issue_permit<T>(&self, subject: T) -> Permit<T> {
+    pub(in crate::domain) fn issue_permit<T>(&self, subject: T) -> Permit<T> {
         Permit { user: self.user.clone(), rpc_name: self.rpc_name, subject }
     }
 

@@ -90,15 +90,15 @@ impl DirectoryEditor<'_> {
         let problem = || "has the prefix of a group from another system; such groups need not be created".into();
         require(!is_external_name(&name), problem).at_field("group.name")?;
         check_name_is_free(self.directory.groups.get(&[&name]), "group", &name)?;
-        self.put_members(&Group { name, members: Vec::new() }, &members, &[])
+        self.store_group_with_members(&Group { name, members: Vec::new() }, &members, &[])
     }
 
     pub fn change_members(&mut self, group: &str, add: &[String], remove: &[String]) -> Result<Group> {
-        self.put_members(self.caller.find_group(group)?, add, remove)
+        self.store_group_with_members(self.caller.find_group(group)?, add, remove)
     }
 
     /// Stores `group` with the users in `add` added, and those in `remove` removed.
-    fn put_members(&mut self, group: &Group, add: &[String], remove: &[String]) -> Result<Group> {
+    fn store_group_with_members(&mut self, group: &Group, add: &[String], remove: &[String]) -> Result<Group> {
         // A mistyped name must not look like a removal that worked.
         if let Some(unknown) = add.iter().chain(remove).find(|user| self.directory.user(user).is_none()) {
             return Err(Error::user_not_found(unknown));

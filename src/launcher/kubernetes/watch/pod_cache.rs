@@ -81,20 +81,20 @@ impl PodCache {
         let own_pods = Config::default().labels(&format!("{INSTALLATION_LABEL}={}", self.cluster.installation()));
         let mut events = pin!(watch_forever(&self.cluster, self.cluster.pod_api(&self.namespace), own_pods));
         // The cached pods that the list in progress has not shown yet. Those that remain at its end are gone.
-        let mut not_listed_again = HashSet::new();
+        let mut pods_missing_from_relist = HashSet::new();
         while let Some(event) = events.next().await {
             match event {
-                Event::Init => not_listed_again = self.pods_by_name.lock().keys().cloned().collect(),
+                Event::Init => pods_missing_from_relist = self.pods_by_name.lock().keys().cloned().collect(),
                 Event::InitApply(pod) | Event::Apply(pod) => {
                     let name = pod.name_any();
-                    not_listed_again.remove(&name);
+                    pods_missing_from_relist.remove(&name);
                     let mut pods = self.pods_by_name.lock();
                     let earlier = pods.remove(&name);
                     pods.insert(name.clone(), updated_cache_entry(earlier, pod));
                     self.notify_pod_changed(&name);
                 }
                 Event::InitDone => {
-                    self.pods_by_name.lock().retain(|name, _| !not_listed_again.contains(name));
+                    self.pods_by_name.lock().retain(|name, _| !pods_missing_from_relist.contains(name));
                     // Any pod may have come and gone while the watch was broken.
                     self.notifications.attempt_changes.notify_all();
                     pods_listed.notify_one();

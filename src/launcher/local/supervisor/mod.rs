@@ -150,7 +150,7 @@ fn prepare_files(
             await_and_unpack_code(folder, code_folder, events, &report_status)?;
         }
         definition.places.iter().try_for_each(HostFolder::create_or_check)?;
-        enter_working_dir(definition).map_err(|why| Cause::new(Reason::CommandNotStarted, why))
+        prepare_working_dir(definition).map_err(|why| Cause::new(Reason::CommandNotStarted, why))
     };
     let Some(confinement) = definition.program_confinement() else { return make_files() };
 
@@ -206,7 +206,7 @@ fn start_program(definition: &ProcessDefinition) -> Result<(Pid, PipeReader), Ca
 }
 
 /// Changes to the program's working directory, and writes the program's script and TensorBoard links.
-fn enter_working_dir(definition: &ProcessDefinition) -> Result<(), String> {
+fn prepare_working_dir(definition: &ProcessDefinition) -> Result<(), String> {
     let folder = &definition.working_dir;
     let entered = if definition.create_working_dir { std::fs::create_dir_all(folder) } else { Ok(()) };
     entered
