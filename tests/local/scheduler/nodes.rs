@@ -92,7 +92,7 @@ fn a_task_that_no_nodes_could_hold_is_told_both_numbers() {
         (
             1,
             json!({"resources": {"gpuType": "t4"}}),
-            "no node with GPU type t4 can take it; the nodes' types are a100. It",
+            "no node with GPU type t4 can take it; the nodes' types are a100. Wait",
         ),
         (
             5,
