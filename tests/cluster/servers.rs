@@ -67,6 +67,11 @@ async fn a_follower_serves_calls_streams_sessions_and_endpoints_and_is_woken_by_
     site.server.config["grpc"]["heartbeat"] = json!("1h");
     let (leader_client, follower, follower_client) = start_leader_and_follower(&mut site, |_| ()).await;
     let ana = follower_client.with_token(leader_client.add_member("ana", "USER", "default").await.token());
+    // The follower may learn of ana's access a moment later than of her token.
+    wait_until("ana's access to reach the follower", async || {
+        ana.try_call("GetVirtualCluster", json!({"name": "default"})).await.is_ok()
+    })
+    .await;
 
     let serve = format!(
         "mkdir /tmp/w; echo page >/tmp/w/index.html; httpd -h /tmp/w -p 8000; echo up; {WAIT_FOR_GATE}; echo done"
