@@ -1,8 +1,6 @@
 //! Checks the source's layering: a module imports only from the layers below its own, and each outside library is used
 //! only where it belongs.
 
-use std::path::{Path, PathBuf};
-
 use regex_lite::Regex;
 
 /// The top-level modules of `src`, from the lowest layer to the highest.
@@ -32,11 +30,6 @@ const IMPURE_PATTERN: &str = concat!(
     r"\basync\b|\btokio|::now\(|std::(fs|env|net|process|thread)|new_v4",
     r"|\bnotify\b|\bMETRICS\b|(private|text)_file|getrandom",
 );
-
-fn files_under(folder: &Path) -> Vec<PathBuf> {
-    let entries = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
-    entries.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
-}
 
 fn layer_of(module: &str) -> usize {
     LAYERS.iter().position(|layer| layer.contains(&module)).unwrap_or_else(|| panic!("give `{module}` a layer"))
@@ -96,7 +89,8 @@ fn violations(path: &str, code: &str) -> Vec<String> {
 
 #[test]
 fn every_module_keeps_to_its_layer() {
-    let files = files_under(Path::new("src"));
+    let paths = ignore::WalkBuilder::new("src").standard_filters(false).build().map(|entry| entry.unwrap().into_path());
+    let files = Vec::from_iter(paths.filter(|path| !path.is_dir()));
     assert!(files.len() > LAYERS.len());
 
     for file in files {
