@@ -3,7 +3,7 @@
 use super::quantity::{format_bytes, format_cores};
 use crate::proto::ResourceKind;
 
-/// The word for any type of GPU. It is the key of a GPU quota that is not by type.
+/// The word for any type of GPU. A GPU quota that is not divided by type is listed under this key.
 pub const ANY_GPU_TYPE: &str = "any";
 
 /// An amount of each resource that the scheduler counts: what a task requests, a node offers or a quota allows.
@@ -12,7 +12,7 @@ pub struct ResourceAmount {
     pub gpus: u64,
     pub cpu_millis: u64,
     pub memory_bytes: u64,
-    /// The number of pods, or of processes under the local launcher.
+    /// The number of pods, or the number of processes if tasks run on the server's own machine.
     pub replicas: u64,
 }
 
@@ -20,7 +20,8 @@ impl ResourceAmount {
     pub const UNLIMITED: Self =
         Self { gpus: u64::MAX, cpu_millis: u64::MAX, memory_bytes: u64::MAX, replicas: u64::MAX };
 
-    /// Applies `combine` to each resource of the two amounts. Returns `None` if `combine` does for any resource.
+    /// Applies `combine` to each resource of the two amounts. Returns `None` if `combine` returns `None` for
+    /// any resource.
     fn combine_with(self, other: Self, combine: impl Fn(u64, u64) -> Option<u64>) -> Option<Self> {
         Some(Self {
             gpus: combine(self.gpus, other.gpus)?,

@@ -1,9 +1,11 @@
-//! This module defines the one error type that crosses module borders. `api::status` turns it into a gRPC status.
+//! This module defines the one error type that modules return to each other. `api::status` turns it into a gRPC
+//! status.
 
 use std::{fmt::Display, time::Duration};
 
 use crate::{domain::quoted, proto::Reason};
 
+/// A result whose error type is [`Error`] by default.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed. Each variant has one gRPC status code; see [`Error::grpc_code_name`].
@@ -23,6 +25,7 @@ pub enum Error {
     /// The request is valid, but the current state of the task or other object does not allow it.
     #[error("{message}")]
     Refused { reason: Reason, message: String },
+    /// The request asks for a position that a stream does not have, such as a cursor whose events have expired.
     #[error("{0}")]
     OutOfRange(String),
     #[error("{0}")]
@@ -37,13 +40,15 @@ pub enum Error {
     IssuerUnavailable(String),
     #[error("the server is shutting down; call again")]
     ShuttingDown,
-    /// A call to the launcher failed. The detail is for the log, not for clients.
+    /// A call to the launcher, which runs tasks as pods or as local processes, failed. The detail is for the log, not
+    /// for clients.
     #[error("the launcher failed: {0}")]
     LauncherFailed(String),
     /// The database could not be used. The detail is for the log, not for clients.
     #[error("the database is unavailable: {0}")]
     DatabaseUnavailable(String),
-    /// The store has noticed that the database went back in time, so the store must be opened again.
+    /// The store has noticed that the database went back in time, as it does when a backup is restored. The store must
+    /// be opened again.
     #[error("the database was restored, and the server is starting again; call again")]
     Restored,
     /// The database has no space left. The detail is for the log and `yard doctor`, not for other clients.
@@ -71,6 +76,7 @@ impl Error {
         Self::NotFound(format!("there is no user {}; `yard user create` adds one", quoted(name)))
     }
 
+    /// Returns the error for a missing object. `noun` is the kind of object, such as `storage`.
     pub fn not_found(noun: &str, name: &str) -> Self {
         Self::NotFound(format!("there is no {noun} {}", quoted(name)))
     }
@@ -79,6 +85,7 @@ impl Error {
         Self::NotFound(format!("there is no {noun} {} in virtual cluster {vc}", quoted(name)))
     }
 
+    /// Returns an [`Error::Refused`] that has no machine-readable reason.
     pub fn refused(message: impl Into<String>) -> Self {
         Self::Refused { reason: Reason::Unspecified, message: message.into() }
     }
@@ -148,7 +155,7 @@ impl<T> AtField<T> for Result<T, String> {
     }
 }
 
-/// Returns `Ok` if `condition` is true, and otherwise the text that `problem` builds.
+/// Returns `Ok` if `condition` is true, and otherwise an error with the text that `problem` builds.
 pub fn require(condition: bool, problem: impl FnOnce() -> String) -> Result<(), String> {
     if condition { Ok(()) } else { Err(problem()) }
 }

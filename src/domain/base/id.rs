@@ -8,7 +8,7 @@ use uuid::Uuid;
 
 use crate::domain::quoted;
 
-/// The id of a task or a sweep.
+/// The id of a task, or of a sweep, which is a set of jobs that were submitted together.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct TaskId(pub Uuid);
 
@@ -26,7 +26,7 @@ impl FromStr for TaskId {
     }
 }
 
-/// Identifies one attempt of a task.
+/// Identifies one attempt of a task. An attempt is one try at running the task.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct AttemptId {
     pub task: TaskId,
@@ -68,7 +68,7 @@ impl FromStr for IdPrefix {
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim();
         let digits = text.replace('-', "");
-        let pad_with = |digit: &str| Uuid::parse_str(&(digits.clone() + &digit.repeat(32 - digits.len()))).ok();
+        let pad_with = |filler: &str| Uuid::parse_str(&(digits.clone() + &filler.repeat(32 - digits.len()))).ok();
         if (4..=32).contains(&digits.len())
             && let Some(lowest) = pad_with("0")
             && let Some(highest) = pad_with("f")
@@ -100,7 +100,7 @@ pub struct ServerId(pub u16);
 
 impl ServerId {
     /// Makes an id from the top 14 bits of `random`. The id must fit in 14 bits, because it becomes part of the attempt
-    /// number of a file-access replica.
+    /// number of a file-access replica, which lets users read a stopped task's files. See `plan::file_access`.
     pub fn from_random(random: u32) -> Self {
         Self((random >> 18) as u16)
     }
@@ -117,7 +117,7 @@ impl fmt::Display for ServerId {
 pub struct VcId(pub i64);
 
 impl VcId {
-    /// In a set of ids, this stands for every virtual cluster, including the deleted ones.
+    /// In a set of ids, this id stands for every virtual cluster, including those that were deleted.
     pub const ANY: Self = Self(0);
 }
 

@@ -25,7 +25,7 @@ pub struct Limits {
     /// How much of a task's log is kept, measured before compression.
     #[serde(deserialize_with = "yaml::size")]
     pub log_size_per_task: u64,
-    /// How many streams a user may have open. Open requests to endpoints count too.
+    /// How many streams a user may have open. The user's open requests to the ports of tasks count too.
     #[serde(deserialize_with = "yaml::positive")]
     pub streams_per_user: u64,
     /// The rate limit for each user on each server. `None` means no limit.
@@ -34,9 +34,10 @@ pub struct Limits {
     /// How many calls a user may make in a burst. The default is ten seconds' worth of `calls_per_second`.
     #[serde(deserialize_with = "yaml::some_positive")]
     pub call_burst: Option<u64>,
-    /// How many calls a server handles at once. One user may have half of them.
+    /// How many calls a server handles at once. One user may have at most half of these calls.
     #[serde(deserialize_with = "yaml::positive")]
     pub calls_in_flight: u64,
+    /// How many connections clients may have to one server, on the main port and the gateway's port together.
     #[serde(deserialize_with = "yaml::positive")]
     pub connections: u64,
     /// How much unread output one server holds in memory, for all clients together.
@@ -49,15 +50,19 @@ pub struct Limits {
     /// The most replicas in one job.
     #[serde(deserialize_with = "yaml::positive")]
     pub replicas: u64,
+    /// The most specs in one request to submit a sweep, which is a set of jobs that are submitted together.
     #[serde(deserialize_with = "yaml::positive")]
     pub specs_per_batch: u64,
+    /// The most jobs in one sweep, after the `matrix` of each spec is expanded.
     #[serde(deserialize_with = "yaml::positive")]
     pub jobs_per_sweep: u64,
     /// The size of the largest code upload, while it is packed.
     #[serde(deserialize_with = "yaml::size")]
     pub code_size: u64,
+    /// The size of the largest code upload, after it is unpacked.
     #[serde(deserialize_with = "yaml::size")]
     pub code_size_unpacked: u64,
+    /// The total size of the packed code uploads that one user may have stored.
     #[serde(deserialize_with = "yaml::size")]
     pub code_size_per_user: u64,
 }

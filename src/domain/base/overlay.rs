@@ -1,6 +1,6 @@
 //! This module lays one protobuf message over another: a spec over its template, or an update over the stored message.
 //!
-//! It works through the messages' descriptors, so a field that is added to the API needs no code here.
+//! The module works through the messages' descriptors, so a field that is added to the API needs no code here.
 
 use prost_reflect::{DynamicMessage, ReflectMessage, Value};
 use prost_types::FieldMask;
@@ -34,7 +34,7 @@ pub fn merge<M: prost::Name + Default>(base: &M, top: &M) -> Result<M> {
     merged.transcode_to().map_err(Error::internal)
 }
 
-/// Returns the fields of `message` that `other` lacks, or has with another value.
+/// Returns the fields of `message` that are unset in `other`, or that have a different value in `other`.
 pub fn difference<M: prost::Name + Default>(message: &M, other: &M) -> Result<M> {
     let mut differing = to_dynamic(message)?;
     for (field, value) in to_dynamic(other)?.fields() {

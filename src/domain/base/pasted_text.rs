@@ -13,7 +13,8 @@ pub struct PastedTextFault {
     pub problem: String,
 }
 
-/// Returns the message for a character that looks like a space but is not a plain one, and `None` for any other.
+/// Returns the message for a character that looks like a space but is not an ASCII space. Returns `None` for any
+/// other character.
 fn describe_unusual_space(character: char) -> Option<String> {
     let name = if character == '\u{a0}' { "a no-break space" } else { "an unusual space" };
     let is_unusual = (character.is_whitespace() && !character.is_ascii()) || character == '\u{200b}';

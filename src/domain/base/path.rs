@@ -9,20 +9,20 @@ use sha2::{Digest, Sha256};
 use super::{error::require, text::check_single_line};
 use crate::domain::quoted;
 
-/// Where a pod has the task's job folder (`job_path`).
+/// The path in a pod of the task's job folder, which the spec's `job_path` names.
 pub const JOB_DIR: &str = "/job";
-/// Where a pod has the task's work folder (`work_path`).
+/// The path in a pod of the task's work folder, which the spec's `work_path` names.
 pub const WORK_DIR: &str = "/work";
-/// Where a pod has the task's data folder (`data_path`).
+/// The path in a pod of the task's data folder, which the spec's `data_path` names.
 pub const DATA_DIR: &str = "/data";
-/// Where a pod has the uploaded code, if the task has no job folder.
+/// The path in a pod of the uploaded code, if the task has no job folder.
 pub const CODE_DIR: &str = "/code";
 /// The folder in a pod for Marshalyard's own tools and mounts.
 pub const YARD_DIR: &str = "/.yard";
-/// Where BusyBox is in a pod that starts through Marshalyard's entrypoint, whatever the pod's image contains.
+/// The path of BusyBox in a pod that starts through Marshalyard's entrypoint, whatever the pod's image contains.
 pub const BUSYBOX_PATH: &str = "/.yard/tools/busybox";
 
-/// One of a task's paths, as a launcher has resolved it.
+/// One of a task's paths, as resolved by the launcher, which runs tasks as pods or as local processes.
 #[derive(Debug, Clone, PartialEq)]
 pub struct ResolvedTaskPath {
     /// The path that the task is given.
@@ -59,7 +59,7 @@ impl RelativePath {
     }
 
     /// Returns this path relative to the folder `home`. A path that does not start with `home` is taken to be relative
-    /// to it already.
+    /// to `home` already.
     pub fn relative_to(&self, home: &str) -> Self {
         Self(strip_folder_prefix(&self.0, home).unwrap_or(&self.0).to_owned())
     }

@@ -9,8 +9,8 @@ const MAX_CORES: u64 = 1_000_000;
 const MAX_BYTES: u64 = 1 << 50;
 const BINARY_UNITS: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
 
-/// A Kubernetes quantity, held in billionths of a unit. As in Kubernetes, finer parts round up and huge values are
-/// capped.
+/// A Kubernetes quantity, held in billionths of a unit. As in Kubernetes, a fraction of a billionth is rounded up, and
+/// a huge value is capped.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Quantity {
     nanos: u128,
@@ -51,6 +51,7 @@ impl Quantity {
         self.count_in_unit(NANOS_PER_UNIT / 1000)
     }
 
+    /// Returns the quantity as a count of units that have `nanos_per_unit` billionths each, rounded up.
     fn count_in_unit(self, nanos_per_unit: u128) -> u64 {
         if self.is_negative { 0 } else { self.nanos.div_ceil(nanos_per_unit).try_into().unwrap_or(u64::MAX) }
     }

@@ -10,8 +10,9 @@ const MAX_TASK_BYTES: usize = 3 << 20;
 impl Task {
     /// Leaves out details until the task fits in a reply.
     ///
-    /// Older attempts go first. Then the replicas lose their launch details, their warnings and their messages, in that
-    /// order and from the last replica back. The task's events still have every warning and message.
+    /// Older attempts go first. Then the replicas lose their launch details (such as the pod definition), their
+    /// warnings and their messages, in that order, starting with the last replica. The task's events still have every
+    /// warning and message.
     pub fn fitted_to_reply(mut self) -> Self {
         while self.attempts.len() > 1 && self.encoded_len() > MAX_TASK_BYTES {
             self.attempts.remove(0);

@@ -35,8 +35,8 @@ const PARSER_ERROR_HINTS: [(&str, &str); 4] = [
 pub struct YamlError {
     line: Option<u64>,
     problem: String,
-    /// Whether `pasted_text` found this problem. If so, it is reported instead of the parser's errors, which follow
-    /// from it.
+    /// Whether `pasted_text` found this problem. Such a problem causes the parser's errors, so it is reported instead
+    /// of them.
     pub is_root_cause: bool,
 }
 
@@ -64,6 +64,7 @@ impl From<serde_saphyr::Error> for YamlError {
             serde_saphyr::Error::IOError { .. } => "the file is not UTF-8 text; save it as UTF-8".into(),
             other => other.render_with_formatter(&UserMessageFormatter),
         };
+        // The parser's own mention of the line is cut off, because the line is reported separately.
         let problem = excerpt(problem.rsplit_once(" at line ").map_or(&problem, |(problem, _)| problem), 600);
         let hint =
             PARSER_ERROR_HINTS.iter().find(|(phrase, _)| problem.contains(phrase)).map(|(_, hint)| format!("; {hint}"));
@@ -141,10 +142,11 @@ fn parse_document<T>(
     })
 }
 
-/// Returns a scalar's text, but refuses text in curly quotes. Word processors and web pages make such quotes, and YAML
-/// would take them as part of the value.
+/// Returns a YAML scalar's text, but refuses text in curly quotes. Word processors and web pages make such quotes, and
+/// YAML would take them as part of the value.
 pub fn scalar_text(scalar: Spanned<String>) -> Result<String, String> {
     let Spanned { value, defined, .. } = scalar;
+    // A scalar in straight quotes takes more characters in the file than its value has.
     let is_unquoted = defined.span().len() == value.chars().count() as u64;
     let has_curly_quotes =
         [('“', '”'), ('‘', '’')].iter().any(|(open, close)| value.starts_with(*open) && value.ends_with(*close));
