@@ -1,4 +1,5 @@
-//! This module parses the entries of a spec's `after`, which name the jobs and sweeps that a job waits for.
+//! This module parses the entries of a spec's `after`, which name the jobs and sweeps that a job waits for. A sweep
+//! is a set of jobs that were submitted together.
 
 use std::fmt;
 
@@ -21,7 +22,7 @@ const MAX_DEPENDENCIES: usize = 64;
 pub struct Dependency<'a> {
     /// The id of a job or a sweep. A user may give a prefix, and a stored spec has the whole id.
     pub id: &'a str,
-    /// Whether any end satisfies the dependency, and not only success.
+    /// Whether the dependency is met however the job or sweep ends. Otherwise only success meets it.
     pub accepts_any_end: bool,
 }
 
@@ -91,8 +92,8 @@ impl DependencyOutcome {
         }
     }
 
-    /// Returns the outcome of a sweep, or `None` while the dependent job must still wait. A job that needs the sweep to
-    /// succeed gets the outcome at the first failure.
+    /// Returns the outcome of a sweep, or `None` while the dependent job must still wait. If the dependent job needs
+    /// the sweep to succeed, the outcome is known as soon as one of the sweep's jobs has failed or was killed.
     pub fn from_sweep(sweep: &Sweep, accepts_any_end: bool) -> Option<Self> {
         match sweep.failed + sweep.killed {
             0 => sweep.has_ended().then_some(Self::Succeeded),

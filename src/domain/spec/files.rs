@@ -1,5 +1,5 @@
 //! This module parses a spec's mounts, job folders and secrets. Whether the storages and secrets exist is checked
-//! later, against the directory.
+//! later, in `domain::tenancy`.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -51,6 +51,7 @@ pub enum SecretSource {
 }
 
 impl SecretSource {
+    /// Returns the name of the personal secret, or `None` if the source is a Kubernetes Secret.
     pub fn personal_name(&self) -> Option<&str> {
         if let Self::Personal(name) = self { Some(name) } else { None }
     }
@@ -69,7 +70,7 @@ pub fn parse_mounts(spec: &TaskSpec) -> Result<Vec<ParsedMount>> {
     Ok(mounts)
 }
 
-/// Parses one mount, and adds its mount point to the `used_paths`, where it must not be yet.
+/// Parses one mount, and adds its mount point to `used_paths`. A mount point that is already in use is refused.
 fn parse_mount(mount: &proto::Mount, used_paths: &mut HashSet<String>) -> Result<ParsedMount> {
     require(!mount.storage().is_empty(), || "is missing".into()).at_field("storage")?;
     let path = mount.path.as_deref().map(path::parse_mount_point).transpose().at_field("path")?;
@@ -93,7 +94,7 @@ pub fn parse_folders(spec: &TaskSpec) -> Result<TaskFolders> {
 
 /// Parses `secret_env` into the source of each variable.
 ///
-/// No error quotes a source, because a user may have written the secret itself there by mistake.
+/// No error message quotes a source, because a user may have written the secret's value in its place by mistake.
 pub fn parse_secrets(spec: &TaskSpec) -> Result<BTreeMap<String, SecretSource>> {
     require(spec.secret_env.len() <= MAX_SECRETS_PER_SPEC, || {
         format!("there are more than the limit of {MAX_SECRETS_PER_SPEC} secrets")

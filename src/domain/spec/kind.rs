@@ -1,5 +1,5 @@
-//! This module says what sets the kinds of task apart: their names, their programs, and the spec fields that each kind
-//! uses.
+//! This module defines how the kinds of task (job, notebook, shell and TensorBoard) differ: in their names, in their
+//! programs, and in the spec fields that they use.
 
 use crate::{
     domain::{Error, Result},
@@ -31,7 +31,7 @@ impl TaskKind {
         }
     }
 
-    /// Returns the HTTP server that this kind of task runs, if it runs one.
+    /// Returns the HTTP server that this kind of task runs, or `None` for a job or a shell.
     pub fn http_program(self) -> Option<HttpProgram> {
         let (title, executable, endpoint_name, default_port) = match self {
             Self::Notebook => ("JupyterLab", "jupyter-lab", "jupyter", 8888),
@@ -45,7 +45,7 @@ impl TaskKind {
     fn clear_unused_fields(self, spec: &mut TaskSpec) -> Option<&'static str> {
         use TaskKind::*;
 
-        /// Clears `field` unless it is used, and returns whether a value was removed.
+        /// Clears `field` unless `is_used` is true, and returns whether a value was removed.
         fn clear_unless<T: Default + PartialEq>(is_used: bool, field: &mut T) -> bool {
             !is_used && std::mem::take(field) != T::default()
         }
@@ -96,8 +96,8 @@ impl TaskKind {
         }
     }
 
-    /// Returns the part of a template that this kind uses. The template may have been written for another kind. Its
-    /// `command` and `log_dir` are taken to be meant for jobs, so no other kind gets them.
+    /// Returns the part of a template that this kind uses. The template may have been written for another kind. A
+    /// template's `command` and `log_dir` are assumed to be for jobs, so no other kind gets them.
     pub(crate) fn adapt_template(self, mut template: TaskSpec) -> TaskSpec {
         if self != Self::Job {
             template.command = Vec::new();

@@ -66,7 +66,8 @@ impl ParsedSpec {
         Self::parse_partial(message)
     }
 
-    /// Parses a spec that need not say what to run, because another spec completes it or its kind has a program.
+    /// Parses a spec that need not say what to run, because it is only a part of a spec, such as a template, or
+    /// because its kind of task has a program of its own, as a notebook does.
     pub fn parse_partial(mut message: TaskSpec) -> Result<Self> {
         check_program(&message)?;
         if message.name.as_deref().is_none_or(str::is_empty) {
@@ -162,7 +163,7 @@ impl ParsedSpec {
         self.idle_timeout
     }
 
-    /// Returns how long a TensorFlow evaluator may go on after the chief has succeeded.
+    /// Returns how long a TensorFlow evaluator may keep running after the chief has succeeded.
     pub fn evaluator_timeout(&self) -> Duration {
         self.evaluator_timeout
     }
@@ -182,7 +183,7 @@ impl ParsedSpec {
 }
 
 impl TaskSpec {
-    /// Yields the type of each Kubernetes Service that the spec asks for, for its ports and its TensorBoard.
+    /// Yields the type of each Kubernetes Service that the spec requests for one of its ports or for its TensorBoard.
     pub fn exposed_service_types(&self) -> impl Iterator<Item = &str> {
         let tensorboard_type = self.tensorboard.iter().filter_map(|tensorboard| tensorboard.expose.as_deref());
         self.ports.iter().filter_map(|port| port.expose.as_deref()).chain(tensorboard_type)
@@ -195,7 +196,8 @@ fn check_tensorboard(tensorboard: &TensorboardSpec) -> Result<()> {
     output_folders::check_tensorboard_sources(&tensorboard.sources)
 }
 
-/// Checks a command to execute in a running replica. Its size is limited because Kubernetes takes it in a URL.
+/// Checks a command to execute in a running replica. The size is limited because Kubernetes takes the command in a
+/// URL.
 pub fn check_command(argv: &[String]) -> Result<(), String> {
     require(argv.first().is_some_and(|program| !program.is_empty()), || "names no program".into())?;
     let bytes: usize = argv.iter().map(|word| word.len() + 1).sum();
@@ -220,7 +222,7 @@ fn check_program(spec: &TaskSpec) -> Result<()> {
     }
 }
 
-/// Returns the name for a task that has none: the file name of its program, or else `script`.
+/// Returns the name for a task that has none: the file name of its program, or else the word `script`.
 pub(super) fn default_task_name(spec: &TaskSpec) -> String {
     let program = spec.command.first().and_then(|program| program.rsplit('/').next());
     program.filter(|name| !name.is_empty() && check_task_name(name).is_ok()).unwrap_or("script").to_owned()
@@ -233,7 +235,7 @@ fn check_task_name(name: &str) -> Result<(), String> {
     text::check_single_line(name, usize::MAX)
 }
 
-/// Checks labels, or another map of short texts.
+/// Checks a map of short texts, such as a task's labels or a storage's metadata. `field` names the map in errors.
 pub fn check_tags(field: &str, tags: &BTreeMap<String, String>) -> Result<()> {
     require(tags.len() <= MAX_LABELS, || format!("there are more than the limit of {MAX_LABELS} entries"))
         .at_field(field)?;
@@ -259,7 +261,7 @@ pub(super) fn check_count(count: i32, max: i32) -> Result<u64, String> {
     Ok(count as u64)
 }
 
-/// Checks the name of a GPU type, which must be a label value. The word for any type must be in its exact spelling.
+/// Checks the name of a GPU type, which must be a valid Kubernetes label value. `any` must be in lower case.
 pub(super) fn check_gpu_type(gpu_type: &str) -> Result<(), String> {
     require(!gpu_type.is_empty(), || "is empty".into())?;
     require(gpu_type == ANY_GPU_TYPE || !gpu_type.eq_ignore_ascii_case(ANY_GPU_TYPE), || {
@@ -276,8 +278,8 @@ fn parse_requested_resources(resources: &Resources) -> Result<ResourceAmount> {
     }
     if let Some(limit) = &resources.cpu_limit {
         let request = resources.cpu.as_deref().map_or(Ok(0), quantity::parse_cpu_millis).at_field("cpu")?;
-        let is_enough = quantity::parse_cpu_millis(limit).at_field("cpu_limit")? >= request.max(1);
-        require(is_enough, || "must be more than 0, and at least `cpu`".into()).at_field("cpu_limit")?;
+        let limit = quantity::parse_cpu_millis(limit).at_field("cpu_limit")?;
+        require(limit >= request.max(1), || "must be more than 0, and at least `cpu`".into()).at_field("cpu_limit")?;
     }
     Ok(ResourceAmount {
         gpus: check_count(resources.gpus(), MAX_GPUS).at_field("gpus")?,

@@ -77,7 +77,7 @@ pub fn check_env_name(name: &str) -> Result<(), String> {
     })
 }
 
-/// Checks that a variable's name is one that every shell passes on, which rules out dots and dashes.
+/// Checks that every shell would pass a variable with this name on to programs, which rules out dots and dashes.
 pub fn check_shell_variable_name(name: &str) -> Result<(), String> {
     check_env_name(name)?;
     require(!name.contains(['.', '-']), || format!("{} has `.` or `-`; use letters, digits and `_`", quoted(name)))

@@ -65,6 +65,7 @@ fn check_source(source: &LogSource) -> Result<()> {
     }
 }
 
+/// Returns the field path that error messages use for the TensorBoard source with the given index.
 pub fn source_field_path(index: usize) -> String {
     format!("tensorboard.sources[{index}]")
 }

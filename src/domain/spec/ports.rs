@@ -16,7 +16,7 @@ use crate::{
 };
 
 pub const MAX_PORTS: usize = 32;
-/// The longest name of a port. With a task's id, the name must fit the 63 characters of a label in a host name.
+/// The longest name of a port. The name and a task's id together must fit in one DNS label of 63 characters.
 const MAX_PORT_NAME_BYTES: usize = 24;
 /// The types of Kubernetes Service that a port's `expose` may name.
 pub const SERVICE_TYPES: [&str; 2] = ["NodePort", "LoadBalancer"];
@@ -37,7 +37,8 @@ impl Port {
         self.expose.as_deref().map_or(Ok(()), check_service_type).at_field("expose")
     }
 
-    /// Rewrites the port's `replica` to its canonical name, and checks that the replica exists.
+    /// Rewrites the port's `replica` to its canonical name, such as `chief-0` for `master-0`, and checks that the
+    /// replica exists.
     fn normalize_replica_name(&mut self, replicas: &ReplicaLayout) -> Result<()> {
         self.replica = self.replica.as_deref().map(canonical_name);
         replicas.check_replica_name(self.replica()).at_field("replica")
@@ -66,7 +67,7 @@ pub(crate) fn check_ports(ports: &mut [Port], replicas: &ReplicaLayout) -> Resul
 }
 
 impl TaskKind {
-    /// Refuses a port that has the name of this kind's built-in endpoint.
+    /// Refuses a port that has the name of this kind's built-in endpoint, such as `jupyter` for a notebook.
     pub(crate) fn check_port_name(self, port: &Port) -> Result<(), String> {
         match self.http_program() {
             Some(program) if program.endpoint_name == port.name() => {
@@ -78,7 +79,7 @@ impl TaskKind {
 }
 
 impl Task {
-    /// Returns the port of JupyterLab or TensorBoard, if the task is of a kind that runs one of the two.
+    /// Returns the port of JupyterLab or TensorBoard, if the task is a notebook or a TensorBoard.
     pub fn builtin_port(&self) -> Option<Port> {
         let program = self.kind().http_program()?;
         Some(Port {

@@ -1,4 +1,5 @@
-//! This module finds the other tasks that a spec names, and checks that a template or a default names no task.
+//! This module finds the other tasks that a spec names, and checks that a template or a virtual cluster's default spec
+//! names no task.
 
 use super::output_folders::source_field_path;
 use crate::{
@@ -10,7 +11,8 @@ use crate::{
 };
 
 impl TaskSpec {
-    /// The spec's parent and the jobs among its TensorBoard's sources, each as the path of the field and the id in it.
+    /// Yields the spec's `parent` and the jobs in `tensorboard.sources`. Each item is the path of a field and the task
+    /// id in that field.
     pub fn task_references(&self) -> impl Iterator<Item = (String, &str)> {
         let parent = self.parent.as_deref().map(|parent| ("parent".to_owned(), parent));
         let sources = self.tensorboard.iter().flat_map(|tensorboard| &tensorboard.sources).enumerate();
@@ -19,18 +21,18 @@ impl TaskSpec {
         parent.into_iter().chain(jobs)
     }
 
-    /// Checks that the spec can serve as a template or as defaults. Both outlast any task, so they must not name a
-    /// task, or have a field that belongs to a single submission.
+    /// Checks that the spec can serve as a template or as defaults. Templates and defaults outlast any task, so they
+    /// must neither name a task nor have a field that belongs to a single submission.
     pub(in crate::domain) fn check_reusable_as_template(&self) -> Result<()> {
-        let names_a_task = |field: &str| Err(Error::invalid(field, "only a task's own spec can name another task"));
+        let refuse = |field: &str| Err(Error::invalid(field, "only a task's own spec can name another task"));
         if let Some((field, _)) = self.task_references().next() {
-            return names_a_task(&field);
+            return refuse(&field);
         }
         if !self.after.is_empty() {
-            return names_a_task("after");
+            return refuse("after");
         }
         if self.tensorboard.iter().flat_map(|tensorboard| &tensorboard.sources).any(|source| source.sweep.is_some()) {
-            return names_a_task("tensorboard.sources");
+            return refuse("tensorboard.sources");
         }
 
         for (field, is_set) in [

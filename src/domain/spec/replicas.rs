@@ -1,4 +1,5 @@
-//! This module works out which replicas a spec has, what each replica needs, and where each may run.
+//! This module works out which replicas a spec has, what each replica needs, and where each may run. A replica is one
+//! pod, or one local process, of a task. Its rank is its position among all the task's replicas, counting from 0.
 //!
 //! A spec does not list its replicas. Either a framework such as `tensorflow` implies the roles and their counts, or
 //! `roles` gives a `count` for each role, or the task is the single replica `main-0`. Resources and placement can then
@@ -16,7 +17,7 @@
 //! This spec has `chief-0`, `worker-0`, `worker-1` and `ps-0`, with the ranks 0 to 3. Each has one CPU and one GPU,
 //! except that `worker-1` has three CPUs and `ps-0` has no GPU.
 //!
-//! [`ReplicaLayout`] holds the result by role and not by replica, so a role of thousands of equal replicas is small.
+//! [`ReplicaLayout`] holds the result by role and not by replica, so thousands of equal replicas take little memory.
 
 use std::collections::BTreeMap;
 
@@ -40,7 +41,8 @@ use crate::{
 };
 
 const MAX_ROLES: usize = 32;
-/// The limit on the spec's size times its number of replicas. Each replica's definition repeats the spec.
+/// The limit on the spec's size times its number of replicas. Each replica's pod or process definition repeats
+/// the spec.
 const MAX_TOTAL_DEFINITION_BYTES: usize = 64 << 20;
 
 /// The fields of a spec that decide where a replica may run: its resources and its rules for nodes.
@@ -165,7 +167,8 @@ impl TaskSpec {
         Ok(counts)
     }
 
-    /// Checks that this merged spec has every role that the user's own spec, `sent`, mentions.
+    /// Checks that this spec has every role that `sent` mentions. `sent` is the spec as the user sent it, and this spec
+    /// is the result of merging `sent` with its template and defaults.
     ///
     /// A template may describe roles that a job does not have, but in the user's own spec such a role is a mistake.
     pub(in crate::domain) fn check_sent_roles_exist(&self, sent: &Self) -> Result<()> {
@@ -215,8 +218,8 @@ impl RoleLayout {
         .at_field("index")?;
 
         let placement = PlacementSpec::from(replica).with_defaults_from(&self.default_requirements.placement);
-        let replaced = self.overrides_by_index.insert(index, ReplicaRequirements::from_placement(placement)?);
-        require(replaced.is_none(), || format!("{index} is given twice")).at_field("index")
+        let earlier_override = self.overrides_by_index.insert(index, ReplicaRequirements::from_placement(placement)?);
+        require(earlier_override.is_none(), || format!("{index} is given twice")).at_field("index")
     }
 }
 
@@ -264,7 +267,7 @@ impl ReplicaLayout {
         Err(Error::invalid("roles", format!("all GPUs of a job must be of one type, not {first} and {other}")))
     }
 
-    /// Yields the GPU type of each set of requirements that has GPUs.
+    /// Yields the GPU types that the replicas with GPUs ask for. A type may be yielded more than once.
     fn requested_gpu_types(&self) -> impl Iterator<Item = &str> {
         self.requirements_with_counts()
             .filter(|(requirements, _)| requirements.requested.gpus > 0)
@@ -301,8 +304,8 @@ impl ReplicaLayout {
         counted.filter(|(_, count)| *count > 0)
     }
 
-    /// Returns the GPU type that the replicas with GPUs ask for, or the first replica's if no replica has GPUs. It is
-    /// empty if any type will do.
+    /// Returns the GPU type that the replicas with GPUs ask for, or the first replica's type if no replica has GPUs.
+    /// The result is empty if any type will do.
     pub fn gpu_type(&self) -> &str {
         let (_, _, first_requirements) = self.first();
         self.requested_gpu_types().next().unwrap_or(first_requirements.placement.resources.gpu_type())

@@ -1,4 +1,5 @@
-//! This module has the well-known names of roles, and the limits on how many replicas a role may have.
+//! This module has the well-known names of roles, and the limits on how many replicas a role may have. A role is a
+//! named group of a task's replicas, such as its workers.
 
 use crate::domain::{
     Result,
@@ -7,15 +8,15 @@ use crate::domain::{
 
 /// The only role of a task that is not distributed.
 pub const MAIN_ROLE: &str = "main";
-/// The role that takes the first ranks, in a job that has it.
+/// The role whose replicas come first in rank order, if a job has this role.
 pub const CHIEF_ROLE: &str = "chief";
 pub const WORKER_ROLE: &str = "worker";
 pub const EVALUATOR_ROLE: &str = "evaluator";
-/// The most replicas for which each replica gets a list of all the others. Together, the lists grow with the square
-/// of the number of replicas.
+/// The most replicas that a job may have and still give each replica a list of all addresses. The total size of these
+/// lists grows with the square of the number of replicas.
 pub const MAX_LISTED_PEERS: usize = 512;
-/// The most replicas in a role, whatever limit an admin sets. Together with `MAX_ROLE_NAME_BYTES`, it keeps a pod's
-/// name within 63 characters.
+/// The most replicas in a role, whatever limit an admin sets. Together with `MAX_ROLE_NAME_BYTES`, this bound keeps a
+/// pod's name within 63 characters.
 const MAX_REPLICA_COUNT: i32 = 65_536;
 const MAX_ROLE_NAME_BYTES: usize = 12;
 

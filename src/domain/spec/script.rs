@@ -29,7 +29,7 @@ impl Script {
     pub fn parse(text: &str) -> Self {
         let shebang = text.trim_start().lines().next().and_then(|line| line.strip_prefix("#!"));
         let mut interpreter = Vec::from_iter(shebang.unwrap_or_default().split_whitespace().map(str::to_owned));
-        // `env -S` asks for the words to be split. They are split already, and not every `env` knows the flag.
+        // `env -S` asks for the words to be split. They are split already, and not every `env` knows that flag.
         if matches!(&interpreter[..], [env, flag, ..] if file_name(env) == "env" && flag == "-S") {
             interpreter.remove(1);
         }
@@ -61,7 +61,7 @@ impl Script {
     }
 }
 
-/// Refuses a new spec whose script would lose some of its variables.
+/// Refuses a new spec if the shell that runs its script may drop a variable in the spec's `env`.
 pub fn check_script_variables(spec: &TaskSpec) -> Result<()> {
     let Some(script) = spec.script.as_deref().map(Script::parse) else { return Ok(()) };
     if !SHELLS_THAT_DROP_VARIABLES.contains(&script.interpreter_name()) {

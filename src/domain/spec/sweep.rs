@@ -13,7 +13,8 @@ use crate::{
 };
 
 const MAX_MATRIX_VARIABLES: usize = 64;
-/// The limit on the total size of the specs of a sweep's jobs, which are held in memory for one commit.
+/// The limit on the total size of the specs of a sweep's jobs. All these specs are in memory at once, because they
+/// are stored in one commit.
 pub const MAX_SWEEP_BYTES: u64 = 128 << 20;
 
 impl Sweep {
@@ -66,13 +67,13 @@ impl SweepMatrix {
         Ok(Self(variables))
     }
 
-    /// Returns the number of combinations, capped at `u64::MAX`. A matrix without variables has one.
+    /// Returns the number of combinations, capped at `u64::MAX`. A matrix without variables has one combination.
     pub fn job_count(&self) -> u64 {
         self.0.iter().fold(1, |count, (_, values)| count.saturating_mul(values.len() as u64))
     }
 
-    /// Returns each variable's name and value for the job with the given number, counting from 0. The variable whose
-    /// name sorts last changes fastest.
+    /// Returns each variable's name and value for the job with the given number, counting from 0. From one job to the
+    /// next, the variable whose name sorts last changes fastest.
     pub fn combination(&self, mut number: u64) -> Vec<(String, String)> {
         let mut combination = Vec::new();
         for (name, values) in self.0.iter().rev() {

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::proto::descriptor;
 
+/// Parses a spec from its JSON form, after adding a `command` if the spec has none.
 fn parse(mut fields: Value) -> Result<ParsedSpec> {
     fields.as_object_mut().unwrap().entry("command").or_insert(json!(["/usr/bin/python", "train.py"]));
     ParsedSpec::parse(DynamicMessage::deserialize(descriptor::<TaskSpec>(), fields).unwrap().transcode_to().unwrap())

@@ -7,7 +7,7 @@
 //! 2. Add a file to this folder that implements [`Framework`]. `jax.rs` is the smallest example.
 //! 3. In this file, declare the module and add the framework to [`FRAMEWORKS`].
 //!
-//! Validation, the scheduler's shape of a task and the replicas' variables all go through that list.
+//! Validation, scheduling and the replicas' environment variables all find the framework through that list.
 
 mod jax;
 mod pytorch;
@@ -31,7 +31,7 @@ pub trait Framework {
     /// Whether `spec` sets the framework's field.
     fn is_set(&self, spec: &TaskSpec) -> bool;
 
-    /// Overwrites the framework's field in `target` with the field of `source`, even if that is unset.
+    /// Overwrites the framework's field in `target` with the same field of `source`, even if `source` leaves it unset.
     fn copy_settings(&self, source: &TaskSpec, target: &mut TaskSpec);
 
     /// Checks the framework's settings, and returns each of its roles with its number of replicas, in rank order.
@@ -42,7 +42,7 @@ pub trait Framework {
         Ok(())
     }
 
-    /// Whether a job has done its work once its first replica has, whatever the other replicas are still doing.
+    /// Whether a job's work is done once its first replica, the chief, has finished, even if other replicas still run.
     fn ends_with_chief(&self) -> bool {
         false
     }
@@ -96,12 +96,12 @@ impl TaskSpec {
         self.frameworks().next().map(|framework| framework.field_name())
     }
 
-    /// Whether the job has done its work once its first replica has, whatever the other replicas are still doing.
+    /// Whether the job's work is done once its first replica, the chief, has finished, even if others still run.
     pub fn ends_with_its_chief(&self) -> bool {
         self.frameworks().any(|framework| framework.ends_with_chief())
     }
 
-    /// Overwrites the field of every framework with the field of `source`.
+    /// Overwrites the field of every framework with the same field of `source`.
     pub fn copy_frameworks_from(&mut self, source: &Self) {
         for framework in FRAMEWORKS {
             framework.copy_settings(source, self);

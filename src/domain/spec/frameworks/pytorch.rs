@@ -1,7 +1,7 @@
 //! A PyTorch job is a group of workers, each of which runs either `torchrun` or a single process.
 //!
-//! `torchrun` reads its flags from the `PET_*` variables, and sets the other variables anew for each process that it
-//! starts. A program that runs without `torchrun` reads those other variables as they are set here.
+//! `torchrun` reads its flags from the `PET_*` variables, and sets variables such as `RANK` and `WORLD_SIZE` anew for
+//! each process that it starts. A program that runs without `torchrun` gets the values that are set here.
 
 use super::{Framework, FrameworkVariables, PeerGroup};
 use crate::{
@@ -54,7 +54,7 @@ impl Framework for Pytorch {
             ("NODE_RANK", group.rank.to_string()),
             ("RANK", group.rank.to_string()),
         ];
-        // Lightning takes LOCAL_RANK to mean that something else starts the other processes of the replica.
+        // PyTorch Lightning takes LOCAL_RANK to mean that something else starts the other processes of the replica.
         if processes_per_node == 1 {
             variables.push(("LOCAL_RANK", "0".into()));
         }

@@ -1,5 +1,5 @@
 //! A TensorFlow job has one chief, and may have workers, parameter servers and an evaluator. TensorFlow's distribution
-//! strategies read that cluster from the variable `TF_CONFIG`.
+//! strategies read the roles and addresses of these replicas from the variable `TF_CONFIG`.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -60,7 +60,7 @@ impl Framework for Tensorflow {
     fn variables(&self, _spec: &TaskSpec, group: &PeerGroup) -> FrameworkVariables {
         let mut cluster = BTreeMap::<_, Vec<_>>::new();
         for (replica, address) in group.replicas.iter().zip(group.addresses) {
-            // An evaluator serves nothing, and the other replicas would wait for it if the cluster listed it.
+            // An evaluator serves nothing, and the other replicas would wait for it if `TF_CONFIG` listed it.
             if replica.role != EVALUATOR_ROLE {
                 cluster.entry(&replica.role).or_default().push(address.to_string());
             }
@@ -72,7 +72,7 @@ impl Framework for Tensorflow {
     }
 }
 
-/// Parses how long the evaluator may go on after the chief has succeeded, or returns the default.
+/// Parses how long the evaluator may keep running after the chief has succeeded, or returns the default.
 pub fn parse_evaluator_timeout(spec: &TaskSpec) -> Result<Duration> {
     match spec.tensorflow.as_ref().and_then(|settings| settings.evaluator_timeout.as_deref()) {
         Some(text) => time::parse_duration(text).at_field("tensorflow.evaluator_timeout"),
