@@ -23,7 +23,7 @@ impl Check {
         Self { verdict: Verdict::Warning.into(), fix: fix.into(), ..Self::fine(area, message) }
     }
 
-    /// Returns the `problems` that were found with storages, or one check that says that there were none.
+    /// Returns the `problems` that were found with storages, or a single passing check if there are no problems.
     pub fn storage_checks_or_fine(directory: &Directory, problems: Vec<Self>) -> Vec<Self> {
         let message = match directory.all_storages().count() {
             0 => "There are no storages.".into(),
@@ -40,7 +40,7 @@ impl Check {
     }
 }
 
-/// Checks that there are GPUs, that their nodes take work, and that the quotas promise no more GPUs than exist.
+/// Checks that there are GPUs, that their nodes are schedulable, and that the quotas promise no more GPUs than exist.
 ///
 /// `has_fixed_size` is false for a cluster that autoscales, where missing GPUs may still appear.
 pub fn diagnose_gpus(directory: &Directory, capacity: Option<&ClusterCapacity>, has_fixed_size: bool) -> Vec<Check> {
@@ -82,8 +82,9 @@ pub fn diagnose_gpus(directory: &Directory, capacity: Option<&ClusterCapacity>, 
 
     // A quota for one type also counts towards the total of all types.
     let mut promised_gpus = BTreeMap::<_, u64>::new();
-    for (gpu_type, gpus) in directory.all_vcs().flat_map(|vc| vc.message().quota.iter().flat_map(|quota| &quota.gpus)) {
-        for gpu_type in BTreeSet::from([gpu_type.as_str(), ANY_GPU_TYPE]) {
+    let gpu_quotas = directory.all_vcs().flat_map(|vc| vc.message().quota.iter().flat_map(|quota| &quota.gpus));
+    for (quota_key, gpus) in gpu_quotas {
+        for gpu_type in BTreeSet::from([quota_key.as_str(), ANY_GPU_TYPE]) {
             *promised_gpus.entry(gpu_type).or_default() += u64::from(gpus.unsigned_abs());
         }
     }

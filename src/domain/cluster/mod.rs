@@ -1,5 +1,5 @@
-//! This module describes the cluster's nodes, the shape of a task that is placed on them, and the reports of their use
-//! and health.
+//! This module describes the cluster's nodes, what a task needs from nodes (the task's shape), and the reports on the
+//! use and health of the nodes.
 
 pub mod diagnosis;
 pub mod node;

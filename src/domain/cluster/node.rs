@@ -1,5 +1,5 @@
 //! This module describes the nodes that a launcher offers, and decides by Kubernetes' rules which nodes a replica may
-//! use.
+//! use. A launcher runs each replica of a task as a Kubernetes pod or as a local process.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -10,7 +10,7 @@ use crate::{
 
 /// The greatest weight of a preference in Kubernetes.
 pub const MAX_PREFERENCE_WEIGHT: i32 = 100;
-/// The taint that Kubernetes gives a node that it no longer hears from.
+/// The taint that Kubernetes gives a node that has stopped sending heartbeats.
 pub const UNREACHABLE_TAINT: &str = "node.kubernetes.io/unreachable";
 /// The taint that Kubernetes gives a node that reports that it cannot run pods.
 pub const NOT_READY_TAINT: &str = "node.kubernetes.io/not-ready";
@@ -30,7 +30,8 @@ pub struct ClusterNode {
     pub is_cordoned: bool,
     pub labels: Arc<BTreeMap<String, String>>,
     pub taints: Vec<Taint>,
-    /// The key of the taint with which managed clusters keep a node for GPU work. It is the name of the GPU resource.
+    /// The key of the taint with which managed clusters reserve a node for GPU work. The key is the name of the GPU
+    /// resource, such as `nvidia.com/gpu`.
     pub gpu_taint_key: String,
     /// The best address at which to reach the node from outside the cluster.
     pub address: Option<String>,
@@ -70,7 +71,7 @@ impl ClusterNode {
         gpu_type.is_empty() || self.gpu_type.as_ref().is_none_or(|node_type| node_type == gpu_type)
     }
 
-    /// Whether `other` is the same node and would accept the same replicas, if nothing ran on it.
+    /// Whether `other` is the same node and would accept the same replicas. What other pods use is ignored.
     pub fn is_equivalent_for_placement(&self, other: &Self) -> bool {
         self.name == other.name
             && self.gpu_type == other.gpu_type
@@ -88,6 +89,7 @@ impl ClusterNode {
         if !self.is_schedulable() {
             return Err(if self.is_ready { NodeRejection::Cordoned } else { NodeRejection::NotReady });
         }
+        // The launcher knows no labels for this node, so the placement rules do not apply.
         if self.gpu_type.is_none() {
             return Ok(0);
         }
@@ -143,7 +145,7 @@ fn meets_requirement(value: Option<&String>, requirement: &Requirement) -> bool 
     }
 }
 
-/// Whether `toleration` matches `taint`. An empty key or effect in the toleration matches any.
+/// Whether `toleration` matches `taint`. An empty key or effect in the toleration matches every key or effect.
 pub fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
     ["", &taint.key].contains(&toleration.key())
         && ["", &taint.effect].contains(&toleration.effect())
@@ -169,7 +171,7 @@ impl ClusterCapacity {
         self.0.binary_search_by(|node| node.name.as_str().cmp(name)).ok().map(|index| &self.0[index])
     }
 
-    /// Whether both are clones of one snapshot. This compares pointers, not nodes.
+    /// Whether `self` and `other` are clones of one snapshot. This compares pointers, not nodes.
     pub fn is_same_snapshot(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }

@@ -1,9 +1,11 @@
 //! A task's shape is everything that decides where its next attempt can run: its replicas' resources and placement
-//! rules, and what earlier attempts say about nodes.
+//! rules, and the nodes that it should prefer or avoid.
 //!
 //! The shape is stored beside the spec, so that the scheduler's queue never has to read a spec. Equal shapes have equal
-//! ids, as the jobs of a sweep usually do. Within a shape, equal replicas form a group: a TensorFlow job with a chief
-//! and seven workers of one GPU each, and a parameter server with none, has a group of eight and a group of one.
+//! ids, and the jobs of a sweep usually share one shape.
+//!
+//! Within a shape, equal replicas form a group. For example, a TensorFlow job has a chief and seven workers with one
+//! GPU each, and a parameter server with no GPU. Its shape has a group of eight replicas and a group of one replica.
 
 use std::hash::{Hash, Hasher};
 
@@ -19,14 +21,14 @@ use crate::{
     proto::{Attempt, Reason, Resources, Task, TaskKind, TaskSpec},
 };
 
-/// How many of the latest groups a replica is compared with. The bound keeps grouping from taking quadratic time when
+/// How many of the newest groups a replica is compared with. The bound keeps grouping from taking quadratic time when
 /// all replicas differ.
 const MAX_GROUPS_COMPARED: usize = 8;
 
-/// What a task's history says about the nodes for its next attempt. An empty name means no node.
+/// The nodes that a task's next attempt should prefer or avoid. An empty name means no node.
 #[derive(Clone, PartialEq, Message)]
 pub struct NodeHints {
-    /// The node that has the task's log folder on its disk.
+    /// The node that has the task's log folder, which holds TensorBoard's event files, on its own disk.
     #[prost(string, tag = "1")]
     pub log_folder_node: String,
     /// Whether the task must run on `log_folder_node`. A TensorBoard must, and a job's first replica only prefers to.
@@ -38,8 +40,8 @@ pub struct NodeHints {
 }
 
 impl NodeHints {
-    /// Whether a replica with the `requested` resources may use nodes that are kept for GPU work. A replica with GPUs
-    /// may, and so may a replica that is sent to the node of a log folder.
+    /// Whether a replica with the `requested` resources may use nodes that a taint reserves for GPU work. It may if it
+    /// has GPUs, or if it is sent to the node of a log folder.
     pub fn tolerates_gpu_taint(&self, requested: ResourceAmount) -> bool {
         requested.gpus > 0 || !self.log_folder_node.is_empty()
     }
@@ -48,6 +50,7 @@ impl NodeHints {
         let avoided_node = task.attempts.last().map(node_to_avoid_after).unwrap_or_default();
         let log_folder_node = task.log_folders.iter().map(|folder| &folder.node).find(|node| !node.is_empty());
         let requires_log_folder_node = log_folder_node.is_some() && task.kind() != TaskKind::Job;
+        // A job gives up its preference for the log folder's node if that is also the node to avoid.
         let log_folder_node = log_folder_node.filter(|node| requires_log_folder_node || **node != avoided_node);
         Self { log_folder_node: log_folder_node.cloned().unwrap_or_default(), requires_log_folder_node, avoided_node }
     }
@@ -56,10 +59,11 @@ impl NodeHints {
 /// Returns the node that the attempt after `last` should avoid, or an empty name.
 fn node_to_avoid_after(last: &Attempt) -> String {
     if last.reason() == Reason::Misplaced {
+        // Kubernetes would not put a pod on the node that the scheduler chose, so that node is avoided.
         let unplaced = last.replicas.iter().find(|replica| replica.node.is_empty());
         unplaced.map(|replica| replica.assigned_node.clone()).unwrap_or_default()
     } else if last.failed_node.is_empty() && last.start_time.is_none() {
-        // An attempt that never ran passes on the node that it was meant to avoid.
+        // The last attempt never ran, so the next attempt avoids the same node as the last attempt did.
         last.avoided_node.clone()
     } else {
         last.failed_node.clone()
@@ -88,15 +92,15 @@ pub struct TaskShape {
     /// The GPU type that the task asks for, or empty if any type will do.
     pub gpu_type: String,
     pub groups: Vec<ReplicaGroup>,
-    /// Whether the task may preempt others. It may not after its namespace's ResourceQuota refused the last attempt,
-    /// because the next attempt is likely to be refused too.
+    /// Whether the task may preempt other tasks. It may not after its namespace's ResourceQuota refused the last
+    /// attempt, because the next attempt is likely to be refused too.
     pub may_preempt: bool,
 }
 
 /// Replicas of one task that have the same requirements.
 #[derive(Debug, Clone)]
 pub struct ReplicaGroup {
-    /// The replicas' positions in an attempt.
+    /// The replicas' positions among all the replicas of an attempt, counting from 0.
     pub ranks: Vec<usize>,
     /// What each replica of the group requests.
     pub requested: ResourceAmount,
@@ -127,10 +131,10 @@ fn layout_fields(spec: &TaskSpec) -> TaskSpec {
 /// Sorts the replicas into groups of equal requirements.
 fn group_replicas(layout: &ReplicaLayout, node_hints: &NodeHints) -> Vec<ReplicaGroup> {
     // Only the first replica follows the log folder to its node, so no other replica may then join its group.
-    let closed_groups = usize::from(!node_hints.log_folder_node.is_empty());
+    let skipped_group_count = usize::from(!node_hints.log_folder_node.is_empty());
     let mut groups = Vec::<(&ReplicaRequirements, Vec<usize>)>::new();
     for (rank, (_, _, requirements)) in layout.iter().enumerate() {
-        let mut recent_groups = groups.iter_mut().skip(closed_groups).rev().take(MAX_GROUPS_COMPARED);
+        let mut recent_groups = groups.iter_mut().skip(skipped_group_count).rev().take(MAX_GROUPS_COMPARED);
         match recent_groups.find(|(group_requirements, _)| *group_requirements == requirements) {
             Some((_, ranks)) => ranks.push(rank),
             None => groups.push((requirements, vec![rank])),
@@ -157,8 +161,8 @@ impl TaskShape {
 
     /// Decodes a stored shape.
     ///
-    /// A damaged shape decodes as one that requests nothing. Its task then gets its turn in the queue, and the attempt
-    /// to admit it shows what is wrong.
+    /// Damaged bytes decode as a shape that requests nothing. The task then still gets its turn in the queue, and the
+    /// fault is reported when the scheduler tries to admit the task.
     pub fn decode(bytes: &[u8]) -> Self {
         let id = hash_to_u128(bytes);
         Self::try_decode(id, bytes).unwrap_or_else(|| Self {
@@ -197,8 +201,8 @@ impl TaskShape {
         Self { id, requested: resized(self.requested), gpu_type: gpu_type.to_owned(), groups, ..*self }
     }
 
-    /// Whether `group` must run on nodes of the task's GPU type. In a task that has GPUs, a group without any need not,
-    /// such as the parameter servers.
+    /// Whether `group` must run on nodes of the task's GPU type. Every group must, except a group without GPUs (such as
+    /// the parameter servers) in a task that has GPUs.
     pub fn is_bound_to_gpu_type(&self, group: &ReplicaGroup) -> bool {
         group.requested.gpus > 0 || self.requested.gpus == 0
     }
@@ -220,6 +224,7 @@ impl Hash for TaskShape {
 
 impl ReplicaGroup {
     fn new(requirements: &ReplicaRequirements, ranks: Vec<usize>, task_hints: &NodeHints) -> Self {
+        // Only the first replica's group follows the log folder to its node.
         let node_hints = if ranks[0] == 0 {
             task_hints.clone()
         } else {
@@ -229,19 +234,19 @@ impl ReplicaGroup {
         let PlacementSpec { node_selector, affinity, tolerations, .. } = requirements.placement.clone();
         // The hash covers whether the group has GPUs, because that decides whether it tolerates the GPU taint.
         let resources = (requirements.requested.gpus > 0).then(|| Resources { gpus: Some(1), ..Resources::default() });
-        let rules = StoredShape {
+        let hashed_fields = StoredShape {
             spec: TaskSpec { resources, node_selector, affinity, tolerations, ..TaskSpec::default() },
             node_hints,
             was_refused_by_namespace_quota: false,
         };
-        let placement_hash = hash_to_u128(&rules.encode_to_vec());
+        let placement_hash = hash_to_u128(&hashed_fields.encode_to_vec());
 
         Self {
             ranks,
             requested: requirements.requested,
             placement_hash,
             placement: requirements.placement.clone(),
-            node_hints: rules.node_hints,
+            node_hints: hashed_fields.node_hints,
         }
     }
 
@@ -251,7 +256,7 @@ impl ReplicaGroup {
     pub fn preference_score(&self, node: &ClusterNode) -> Result<i32, NodeRejection> {
         let hints = &self.node_hints;
         let mut score = node.preference_score(&self.placement, hints.tolerates_gpu_taint(self.requested))?;
-        // Like the placement rules, the hints do not apply when the launcher knows neither types nor labels.
+        // Like the placement rules, the hints do not apply when the launcher knows neither GPU types nor node labels.
         if node.gpu_type.is_none() {
             return Ok(score);
         }

@@ -1,4 +1,5 @@
-//! This module reports to users which GPUs a virtual cluster has, and who is using them.
+//! This module reports to users which GPUs a virtual cluster has, and who is using them. A virtual cluster is a
+//! team's share of the real cluster. Its GPU quota is a map whose keys are GPU types, or `any` for all types.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -19,7 +20,7 @@ use crate::{
     proto::{GpuUsage, Usage, UserUsage},
 };
 
-/// A live task that has GPUs.
+/// A task that currently holds GPUs.
 #[derive(Debug, Clone)]
 pub struct GpuHolder {
     pub owner: String,
@@ -41,13 +42,13 @@ pub fn summarize_vc_usage(
     active_tasks: u64,
 ) -> Usage {
     let mut used = GpusByType::default();
-    let mut borrowed = GpusByType::default();
+    let mut preemptible = GpusByType::default();
     let mut users = BTreeMap::<_, UserUsage>::new();
     for GpuHolder { owner, demand, .. } in holders {
         let user = users.entry(owner).or_insert_with(|| UserUsage { user: owner.clone(), ..UserUsage::default() });
         let gpus = saturating_i64(demand.requested.gpus);
         if demand.is_preemptible {
-            borrowed.add(demand);
+            preemptible.add(demand);
             user.preemptible_gpus += gpus;
         } else {
             used.add(demand);
@@ -60,8 +61,9 @@ pub fn summarize_vc_usage(
         let cluster_gpus = capacity.nodes().iter().fold(0, |sum: u64, node| sum.saturating_add(node.allocatable.gpus));
         quotas.insert(ANY_GPU_TYPE, cluster_gpus);
     } else if !quotas.contains_key(ANY_GPU_TYPE) {
-        // A type in use gets a row even without quota: the virtual cluster borrows it, or has lost its quota for it.
-        for gpu_type in used.gpus.keys().chain(borrowed.gpus.keys()).filter(|gpu_type| !gpu_type.is_empty()) {
+        // A GPU type that is in use gets a row even if there is no quota for it. That happens when preemptible tasks
+        // use the type, or when the quota was removed.
+        for gpu_type in used.gpus.keys().chain(preemptible.gpus.keys()).filter(|gpu_type| !gpu_type.is_empty()) {
             quotas.entry(gpu_type).or_insert(0);
         }
     }
@@ -73,29 +75,30 @@ pub fn summarize_vc_usage(
             gpu_type: (*key).to_owned(),
             capacity: saturating_i64(*quota),
             used: saturating_i64(used),
-            preemptible: saturating_i64(borrowed.counted_against(key)),
+            preemptible: saturating_i64(preemptible.counted_against(key)),
             unschedulable: saturating_i64(unschedulable),
             available: saturating_i64(quota.saturating_sub(used).saturating_sub(unschedulable)),
         }
     };
-    let is_usable =
+    let is_usable_by_vc =
         |node: &&ClusterNode| node.allocatable.gpus == 0 || quotas.keys().any(|key| matches_quota_key(node, key));
     Usage {
         gpus: quotas.iter().map(usage_of_type).collect(),
         active_tasks: saturating_i64(active_tasks),
         users: users.into_values().collect(),
-        nodes: describe_nodes(capacity.nodes().iter().filter(is_usable), holders),
+        nodes: describe_nodes(capacity.nodes().iter().filter(is_usable_by_vc), holders),
     }
 }
 
+/// Whether the node's GPUs count towards the quota under `quota_key`, which is a GPU type or `any`.
 fn matches_quota_key(node: &ClusterNode, quota_key: &str) -> bool {
     quota_key == ANY_GPU_TYPE || node.has_gpu_type(quota_key)
 }
 
 /// Returns how many of the GPUs on unschedulable nodes count against the quota that `vc` has under `quota_key`.
 ///
-/// The lost GPUs of each type are shared among the virtual clusters in proportion to their quotas for that type,
-/// rounded up. A virtual cluster without such a quota is charged all of them.
+/// The GPUs on these nodes are lost for now. The loss of each type is shared among the virtual clusters in proportion
+/// to their quotas for that type, rounded up. A virtual cluster without such a quota bears the whole loss.
 fn unschedulable_gpu_share(vc: &Vc, quota_key: &str, directory: &Directory, capacity: &ClusterCapacity) -> u64 {
     // Each entry also keeps one node of its type, to match quota keys against.
     let mut lost_by_type = BTreeMap::<_, (&ClusterNode, u128)>::new();
@@ -122,6 +125,7 @@ pub fn describe_nodes<'a>(nodes: impl IntoIterator<Item = &'a ClusterNode>, hold
         }
     }
 
+    // `u64::MAX` means that the node has no limit on the resource.
     let format_if_limited =
         |amount, format: fn(u64) -> String| if amount == u64::MAX { String::new() } else { format(amount) };
     let describe = |node: &ClusterNode| proto::Node {
