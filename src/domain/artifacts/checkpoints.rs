@@ -28,11 +28,12 @@ use crate::{
 
 pub const CHECKPOINT_DIR_VARIABLE: &str = "YARD_CHECKPOINT_DIR";
 pub const LATEST_CHECKPOINT_VARIABLE: &str = "YARD_LATEST_CHECKPOINT";
-/// The most checkpoints in a job's list. Beyond this number, the list forgets the oldest.
+/// The most checkpoints in a job's list. Beyond this number, the oldest checkpoints are dropped from the list.
 pub const MAX_CHECKPOINTS: usize = 10_000;
 /// The file in which TensorFlow keeps its own list of checkpoints.
 pub const TENSORFLOW_STATE_FILE: &str = "checkpoint";
-/// The limit on the total length of the names of the folders to list, so that the names fit in one command.
+/// The limit on the total length of the names of the folders to list, so that the names fit in the one command that
+/// lists the folders.
 const MAX_LISTED_FOLDER_BYTES: usize = 8 << 10;
 
 impl TaskSpec {
@@ -50,7 +51,8 @@ impl TaskSpec {
     }
 }
 
-/// Sorts reported checkpoints before unreported ones, and each group by latest attempt, highest step and latest time.
+/// Sorts reported checkpoints before unreported ones. Within each group, the latest attempt comes first, then the
+/// highest step, then the latest time.
 pub fn sort_newest_first(checkpoints: &mut [Checkpoint]) {
     checkpoints.sort_by_cached_key(|checkpoint| {
         let recency = (checkpoint.reported, checkpoint.attempt, checkpoint.step, time::from_proto(checkpoint.time));
@@ -64,7 +66,7 @@ pub struct CheckpointFolder<'a> {
     pub location: &'a ResolvedTaskPath,
 }
 
-/// What was found in some of the folders of a `checkpoint_dir`.
+/// The result of listing a `checkpoint_dir` and some of its subfolders.
 #[derive(Default)]
 pub struct CheckpointListing {
     /// The folders that were listed, relative to `checkpoint_dir`, which is itself `""`.
@@ -166,7 +168,8 @@ impl CheckpointFolder<'_> {
         Some(path.relative_to(checkpoint_dir.as_str()).as_str().to_owned())
     }
 
-    /// Returns an absolute `path` relative to `checkpoint_dir`, trying each of the three spellings of that folder.
+    /// Returns an absolute `path` relative to `checkpoint_dir`, or `None` if the path lies outside that folder. The
+    /// folder has three spellings: the path that the task is given, the path without symlinks, and the spec's path.
     fn strip_checkpoint_dir(&self, path: &str) -> Option<String> {
         let path = parse_absolute(path).ok()?;
         let folder_in_spec = self.spec.checkpoint_folder()?;
@@ -222,7 +225,7 @@ impl CheckpointFolder<'_> {
         });
         checkpoints.retain(|checkpoint| self.is_present(checkpoint, listing) != Some(false));
 
-        // An unreported checkpoint that was found before keeps the attempt and the time of that first finding.
+        // An unreported checkpoint that was found before keeps the attempt and the time of its first discovery.
         let stored_unreported = stored.iter().filter(|checkpoint| !checkpoint.reported);
         let found_before = BTreeMap::from_iter(stored_unreported.map(|checkpoint| (&checkpoint.path, checkpoint)));
         for name in self.unreported_names(&checkpoints, listing) {
@@ -241,7 +244,8 @@ impl CheckpointFolder<'_> {
     }
 
     /// Returns the checkpoints that the job reported or that TensorFlow's state file names, newest first and each path
-    /// once. A report wins over the state file, whose entries take their attempt and time from `found_now`.
+    /// once. If both name a path, the report is used. A checkpoint from the state file takes its attempt and time from
+    /// `found_now`.
     fn reported_checkpoints(
         &self,
         stored: &[Checkpoint],

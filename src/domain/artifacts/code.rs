@@ -1,5 +1,5 @@
-//! This module has the rules for uploaded code: its ids, where a task has its copy, and which archives are safe to
-//! unpack.
+//! This module has the rules for uploaded code: its ids, where a task's copy of the code is, and which archives are
+//! safe to unpack.
 
 use std::{
     cell::Cell,
@@ -45,9 +45,9 @@ pub fn check_code_id(id: &str) -> Result<(), String> {
 
 /// Returns the folder in which a task has its copy of the uploaded code, or `None` if the spec has no code.
 ///
-/// The copy is in the job folder if there is one, so that what the task writes there lasts. A job folder that is not
-/// named after the task may be shared, so there the copy's name includes the start of the task's id. The paths in
-/// `spec` must already be filled in.
+/// The copy is in the task's job folder (`job_path`) if there is one, so that files written into the copy outlast the
+/// task. A job folder that is not named after the task may be shared with other tasks, so in such a folder the copy's
+/// name includes the start of the task's id. The default paths in `spec` must already be filled in.
 pub fn code_folder(spec: &TaskSpec, task_id: &str) -> Option<String> {
     spec.code.as_ref().map(|_| match &spec.job_path {
         None => CODE_DIR.to_owned(),
@@ -84,15 +84,16 @@ fn quoted_path(path: &Path) -> String {
     quoted(&path.to_string_lossy())
 }
 
-/// Returns `path` without `.` components, or `None` if it is absolute or has `..` and so could leave the folder.
+/// Returns `path` without `.` components, or `None` if it is absolute or has `..` and so could leave the folder that
+/// the archive is unpacked in.
 fn contained_path(path: &Path) -> Option<PathBuf> {
     let names = path.components().filter(|part| *part != Component::CurDir);
     names.map(|part| matches!(part, Component::Normal(_)).then_some(part)).collect()
 }
 
-/// Checks that a symlink at `path` to `target` stays inside the folder.
+/// Checks that a symlink at `path` to `target` stays inside the folder that the archive is unpacked in.
 ///
-/// `..` may only come at the start of the target. After a name, which may be another link, it could lead anywhere.
+/// `..` may only come at the start of the target. After a name, which may be another link, `..` could lead anywhere.
 pub fn check_symlink(path: &Path, target: &Path) -> Result<(), String> {
     let mut parts = target.components().skip_while(|part| *part == Component::CurDir).peekable();
     let levels_up = std::iter::from_fn(|| parts.next_if_eq(&Component::ParentDir)).count();
@@ -145,6 +146,7 @@ pub fn check_archive(packed: impl Read, max_unpacked_bytes: u64) -> Result<(), S
 
     for (index, entry) in archive.entries().map_err(unreadable_archive_message)?.enumerate() {
         let entry = entry.map_err(unreadable_archive_message)?;
+        // Everything before this entry's contents that is not the contents of a file is headers and padding.
         let header_bytes = entry.raw_file_position().saturating_sub(unpacked_bytes);
         unpacked_bytes = unpacked_bytes.saturating_add(entry.size());
         require(unpacked_bytes <= max_unpacked_bytes && header_bytes <= MAX_ARCHIVE_ENTRIES as u64 * 4096, || {
@@ -178,7 +180,8 @@ pub fn check_archive(packed: impl Read, max_unpacked_bytes: u64) -> Result<(), S
     // The gzip checksum is at the very end, so the rest must be read too.
     io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(unreadable_archive_message)?;
 
-    // Paths sort by component, so whatever lies below a path comes directly after that path.
+    // No entry may lie below a file or a symlink. Paths sort by component, so whatever lies below a path comes
+    // directly after that path.
     let mut neighbours = kinds_by_path.iter().zip(kinds_by_path.keys().skip(1));
     match neighbours.find(|((path, kind), next)| **kind != ArchiveEntryKind::Folder && next.starts_with(path)) {
         Some(((path, _), next)) => {

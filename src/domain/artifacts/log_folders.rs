@@ -1,15 +1,15 @@
-//! This module names the folders that hold TensorBoard's event files: the variable that a job finds its folder in, and
-//! the path and the label that a TensorBoard gives each folder.
+//! This module names log folders, which hold TensorBoard's event files. It defines the variable that tells a job its
+//! log folder, and the mount path and the label that a TensorBoard gives each log folder.
 
 use std::collections::HashSet;
 
 use crate::{domain::base::path::YARD_DIR, proto::LogFolder};
 
 pub const LOG_DIR_VARIABLE: &str = "YARD_LOG_DIR";
-/// The longest name for a log folder. It leaves room in a file name for the suffix that makes the name unique.
+/// The longest name for a log folder. The limit leaves room in a file name for the suffix that makes the name unique.
 const MAX_LABEL_BYTES: usize = 200;
 
-/// Returns the path at which a TensorBoard has its log folder with the given index mounted.
+/// Returns the path at which a TensorBoard's log folder is mounted. `index` is the folder's position in the task.
 pub fn source_mount_path(index: usize) -> String {
     format!("{YARD_DIR}/sources/{index}")
 }

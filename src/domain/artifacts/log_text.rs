@@ -23,7 +23,8 @@ impl LogText {
         text
     }
 
-    /// Appends `bytes` that were written at `time`. A time earlier than the last time counts as the last time.
+    /// Appends `bytes` that were written at `time`. If `time` is before [`Self::last_time`], the bytes get that later
+    /// time instead.
     pub fn push(&mut self, time: i64, bytes: &[u8]) {
         if bytes.is_empty() {
             return;
@@ -46,6 +47,7 @@ impl LogText {
         &self.data
     }
 
+    /// Returns when the last byte was written, in Unix milliseconds, or `None` if the text is empty.
     pub fn last_time(&self) -> Option<i64> {
         self.times.last().copied()
     }

@@ -1,5 +1,5 @@
-//! This module finds the metric reports in a replica's output, checks them, and reduces the values of several replicas
-//! to one.
+//! This module finds the metric reports in a replica's output, checks them, and combines the values that several
+//! replicas report into one value.
 //!
 //! A replica reports by printing a line such as `YARD_REPORT {"step": 1, "metrics": {"loss": 0.5}}`. The output arrives
 //! in chunks that may be cut anywhere, so the scanner carries an unfinished report over to the next chunk.
@@ -21,7 +21,9 @@ use crate::{
     proto::Report,
 };
 
+/// The variable that gives a job's replica the token with which it can send reports through the API.
 pub const REPORT_TOKEN_VARIABLE: &str = "YARD_REPORT_TOKEN";
+/// The variable that gives a job's replica the server address to which it can send reports.
 pub const REPORT_ADDRESS_VARIABLE: &str = "YARD_REPORT_ADDRESS";
 /// The word that introduces a report. It need not start its line: a progress bar or a label may come before it.
 const REPORT_MARKER: &[u8] = b"YARD_REPORT";
@@ -29,7 +31,8 @@ const REPORT_MARKER: &[u8] = b"YARD_REPORT";
 const MAX_GAP_AFTER_MARKER: usize = 4;
 const MAX_LINE_BYTES: usize = 64 << 10;
 pub const MAX_METRIC_NAMES: usize = 256;
-/// The highest step. JSON's numbers hold every step up to it exactly, and no difference of two steps overflows.
+/// The highest step that a report may have. A JSON number holds every step up to this limit exactly, and the difference
+/// of two steps cannot overflow.
 const MAX_STEP: i64 = 1 << 53;
 
 /// How the values that several replicas report for one metric and step are combined. The numbers are stored, so they
@@ -71,7 +74,7 @@ impl Reduction {
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct ReducedMetric {
     pub value: f64,
-    /// The sum of the weights of the reported values.
+    /// The sum of the weights of the reported values. A value's weight is the `batches` of its report.
     pub weight: f64,
     pub replica_count: i32,
 }
@@ -79,8 +82,8 @@ pub struct ReducedMetric {
 impl ReducedMetric {
     /// Combines one more replica's `value` into the metric.
     ///
-    /// NaN spreads, so that a divergence shows. An average leaves out the values without weight, unless no value has
-    /// any.
+    /// A NaN value makes the result NaN, so that diverged training is noticed. An average leaves out the values whose
+    /// weight is 0, unless all weights are 0.
     pub fn with_value(self, reduction: Reduction, value: f64, weight: f64) -> Self {
         let weighted_average = |old_weight: f64, new_weight: f64| {
             // Equal values must not pick up a rounding error.
@@ -107,6 +110,7 @@ impl ReducedMetric {
 }
 
 impl Report {
+    /// Checks the report's step, metric names, reductions, batch count and checkpoint path.
     pub fn check(&self) -> Result<()> {
         let step = self.step.ok_or_else(|| Error::invalid("step", "is missing"))?;
         require((0..=MAX_STEP).contains(&step), || format!("must be from 0 to {MAX_STEP}")).at_field("step")?;
@@ -166,7 +170,7 @@ fn parse_report_line(json: &[u8]) -> Result<Report, String> {
     report.check().map(|()| report).map_err(|error| error.to_string())
 }
 
-/// Returns what follows the marker at the start of `text`, and the gap after that marker.
+/// Returns `text` without the marker that it starts with, and without the spaces, tabs and colons after the marker.
 fn skip_marker(text: &[u8]) -> &[u8] {
     let after_marker = &text[REPORT_MARKER.len()..];
     let gap = after_marker.iter().take(MAX_GAP_AFTER_MARKER).take_while(|byte| b" \t:".contains(byte)).count();
