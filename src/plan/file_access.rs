@@ -18,7 +18,7 @@ use crate::{
 /// bits are the id of the server that started the replica.
 ///
 /// No real attempt has a number this high, so a file-access replica never belongs to a live attempt. The garbage
-/// collector removes it once no server subscribes to its changes.
+/// collector removes the replica once no server subscribes to its changes.
 const FIRST_FILE_ACCESS_ATTEMPT: i32 = 1 << 30;
 
 /// Returns the server that started the file-access replica with this attempt id, or `None` for a real attempt.
@@ -29,7 +29,7 @@ pub fn file_access_server(attempt: AttemptId) -> Option<ServerId> {
     Some(ServerId(((attempt.number - FIRST_FILE_ACCESS_ATTEMPT) >> 16) as u16))
 }
 
-/// Plans a file-access replica for `task`, which prefers the node on which the named `replica` last ran.
+/// Plans a file-access replica for `task`. It prefers the node on which the task's replica named `replica` last ran.
 ///
 /// `random` tells apart the file-access replicas that one server starts for one task.
 pub fn plan_file_access(
@@ -42,6 +42,7 @@ pub fn plan_file_access(
     let spec = task.spec.clone().unwrap_or_default();
     let last_replica = task.replica(replica)?;
     let PlacementSpec { node_selector, tolerations, .. } = spec.first_replica_placement();
+    // Of the log folders, only those that a job has on a node's own disk are mounted.
     let log_folders = Vec::from_iter(
         task.log_folders.iter().filter(|folder| task.kind() == TaskKind::Job && !folder.node_path.is_empty()).cloned(),
     );

@@ -1,5 +1,6 @@
-//! This module turns a task into a plan of what each of its replicas runs, in terms that any launcher understands. It
-//! is pure: it does no I/O and reads no clock.
+//! This module turns a task into a plan of what each of its replicas runs, in terms that any launcher understands. A
+//! launcher runs each replica as a Kubernetes pod or as a local process. This module is pure: it does no I/O and reads
+//! no clock.
 //!
 //! Planning has two steps. [`plan_next_attempt`] works out the programs, volumes and variables. Once the launcher has
 //! chosen the replicas' addresses, [`AttemptPlan::add_peer_variables`] tells the replicas about each other. The
@@ -38,8 +39,8 @@ use crate::{
     proto::{Assignment, Attempt, Reason, Task, TaskKind, User},
 };
 
-/// The variable that decides which GPUs a container sees. It follows from the GPUs that a replica was given, so a
-/// spec's own value is dropped: a task must not reach other GPUs through it.
+/// The variable that decides which GPUs a container sees. Its value must follow from the GPUs that a replica was given.
+/// A value in the spec is dropped, so that a task cannot use the variable to reach other GPUs.
 const VISIBLE_GPUS_VARIABLE: &str = "NVIDIA_VISIBLE_DEVICES";
 
 /// Everything that a launcher needs to start one attempt of a task.
@@ -49,10 +50,12 @@ pub struct AttemptPlan {
     pub kind: TaskKind,
     /// The task's owner, with the user and group ids that the replicas run as.
     pub owner: User,
+    /// The virtual cluster that the task belongs to.
     pub vc: Vc,
     pub spec: ParsedSpec,
     /// The GPU type that the replicas must get, or empty if any type will do.
     pub gpu_type: String,
+    /// The folders, storages and secrets that the replicas are given.
     pub inputs: TaskInputs,
     /// The replicas, in rank order.
     pub replicas: Vec<ReplicaPlan>,
@@ -92,7 +95,7 @@ pub struct ReplicaPlan {
 pub enum ReplicaProgram {
     Command(Vec<String>),
     Script(Script),
-    /// The replica does nothing until it is stopped. Shells run this.
+    /// The replica does nothing until it is stopped. A task of the kind `shell` has this program.
     SleepUntilStopped,
 }
 
@@ -113,7 +116,7 @@ impl ReplicaPlan {
 /// Plans the task's next attempt on the nodes of `assignment`.
 ///
 /// `Error::Internal` means that the task can never run. Any other error means that the task may not run with the
-/// directory as it is now.
+/// users, access rights, virtual clusters and storages that `directory` has now.
 pub fn plan_next_attempt(task: &Task, directory: &Arc<Directory>, assignment: &Assignment) -> Result<AttemptPlan> {
     let attempt = AttemptId { task: task.id.parse().map_err(Error::internal)?, number: task.attempt_number() + 1 };
     let spec = ParsedSpec::parse_partial(task.spec.clone().unwrap_or_default()).map_err(Error::internal)?;
@@ -175,7 +178,8 @@ pub fn plan_next_attempt(task: &Task, directory: &Arc<Directory>, assignment: &A
     })
 }
 
-/// Adds the variables that every replica gets to those from the spec, and removes the ones that the launcher sets.
+/// Adds the variables that every replica gets to the variables from the spec, and removes the variables that the
+/// launcher sets.
 fn apply_standard_variables(
     replica: &mut ReplicaPlan,
     task: &Task,
@@ -187,7 +191,7 @@ fn apply_standard_variables(
     // Without this variable Python buffers its output, and the log is neither live nor complete.
     env.entry("PYTHONUNBUFFERED".into()).or_insert_with(|| "1".into());
     env.remove(VISIBLE_GPUS_VARIABLE);
-    // CUDA images ask for all of a node's GPUs by default.
+    // CUDA images ask for all of a node's GPUs by default. The value `void` gives the container no GPU.
     if replica.requirements.requested.gpus == 0 {
         env.insert(VISIBLE_GPUS_VARIABLE.into(), "void".into());
     }
@@ -228,8 +232,10 @@ fn can_pin_to_node(replica: &ReplicaPlan) -> bool {
     !replica.node.is_empty() && !replica.requirements.placement.has_pod_affinity()
 }
 
-/// Whether the `last` attempt could not run on the nodes that the scheduler chose. An attempt that was not pinned and
-/// never started counts too, so that the attempts after a misplaced one stay unpinned until one of them runs.
+/// Whether the `last` attempt was misplaced: it could not run on the nodes that the scheduler chose.
+///
+/// An attempt that was not pinned to nodes and never started counts too. After a misplaced attempt, the next attempts
+/// therefore stay unpinned until one of them runs.
 fn was_misplaced(last: &Attempt) -> bool {
     last.reason() == Reason::Misplaced || (!last.pinned && last.start_time.is_none())
 }

@@ -10,13 +10,14 @@ use crate::{
 };
 
 impl AttemptPlan {
-    /// Whether the replicas need addresses at which to reach each other. Under a framework, even a single replica does.
+    /// Whether the replicas need addresses at which to reach each other. In a job that uses a training framework, even
+    /// a single replica needs an address.
     pub fn needs_peer_addresses(&self) -> bool {
         self.replicas.len() > 1 || self.spec.message().framework_name().is_some()
     }
 
     /// Gives each replica of a job its rank, the addresses of its peers and the variables of its framework. Returns a
-    /// warning for each variable in the spec's `env` that some replica does not get as it was written.
+    /// warning for each variable in the spec's `env` that Marshalyard has replaced or removed for some replica.
     ///
     /// `addresses` is in rank order, and is empty unless [`Self::needs_peer_addresses`] is true.
     pub fn add_peer_variables(&mut self, addresses: &[PeerAddress]) -> Vec<String> {

@@ -7,7 +7,8 @@ use crate::{
     proto::{LogFolder, TaskKind, TaskSpec},
 };
 
-/// The variable from which Jupyter reads its token. The launcher sets it, so that the token is in no stored definition.
+/// The variable from which Jupyter reads its token. The launcher sets the variable, so that the token is not in the
+/// replica's stored pod or process definition.
 pub const JUPYTER_TOKEN_VARIABLE: &str = "JUPYTER_TOKEN";
 /// The folder that holds a TensorBoard's links to its log folders, relative to the TensorBoard's working directory.
 pub const TENSORBOARD_RUNS_DIR: &str = "runs";
@@ -17,7 +18,7 @@ const JUPYTER_FLAGS: [&str; 5] = [
     "--allow-root",
     "--ServerApp.base_url=/",
     "--ServerApp.port_retries=0",
-    // Requests keep the gateway's host name, which Jupyter would otherwise refuse.
+    // Requests come through the server's HTTP gateway and keep its host name, which Jupyter would otherwise refuse.
     "--ServerApp.allow_remote_access=True",
 ];
 
@@ -35,8 +36,8 @@ pub fn interactive_program(kind: TaskKind, spec: &TaskSpec, folders: &[LogFolder
 
 /// Returns the flag that tells TensorBoard what to read.
 ///
-/// Mounted folders are named by their links, which may have any name. Only URLs need the comma-separated list that
-/// `--logdir_spec` takes, and that list cannot hold a URL with a comma.
+/// TensorBoard shows a mounted folder under the name of its symlink in [`TENSORBOARD_RUNS_DIR`], so any name works.
+/// Only URLs need the comma-separated list that `--logdir_spec` takes, and that list cannot hold a URL with a comma.
 fn logdir_flag(folders: &[LogFolder]) -> String {
     let (urls, linked): (Vec<_>, Vec<_>) = folders.iter().partition(|folder| !folder.url.is_empty());
     match urls.as_slice() {
@@ -75,8 +76,8 @@ impl AttemptPlan {
 
     /// Yields the ports to try on a network that is shared with other tasks.
     ///
-    /// They are 20000 to 29999, below the ranges that Kubernetes and Linux hand out, and the first port depends on the
-    /// task and the attempt.
+    /// The ports are 20000 to 29999, below the ranges that Kubernetes and Linux hand out, and the first port depends
+    /// on the task and the attempt.
     pub fn candidate_host_ports(&self) -> impl Iterator<Item = u16> + use<> {
         let first = (self.attempt.task.0.as_u128() >> 96) + self.attempt.number.unsigned_abs() as u128;
         (first..first + 10_000).map(|number| 20_000 + (number % 10_000) as u16)
