@@ -35,7 +35,7 @@ pub static METRICS: LazyLock<ProcessMetrics> = LazyLock::new(|| ProcessMetrics {
     stale_watches: Mutex::default(),
 });
 
-/// The metrics that are kept in memory. `build_registry` has the help text of each.
+/// The metrics that are kept in memory. `build_registry` has the help text of each metric.
 pub struct ProcessMetrics {
     call_counts: Family<MetricLabels, Counter>,
     call_durations: Family<MetricLabels, Histogram, fn() -> Histogram>,
@@ -43,7 +43,8 @@ pub struct ProcessMetrics {
     pub launch_durations: Histogram,
     pub is_leader: Gauge,
     pub leader_terms: Counter,
-    /// When each broken Kubernetes watch became stale, by the key of its `StaleWatchGuard`.
+    /// For each broken Kubernetes watch, the time since which it has been stale. The key is the number in the watch's
+    /// [`StaleWatchGuard`].
     stale_watches: Mutex<HashMap<u64, Instant>>,
 }
 

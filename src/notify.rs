@@ -1,4 +1,4 @@
-//! Wakes tasks that wait for something to change.
+//! Wakes async tasks that wait for something to change.
 //!
 //! A notification carries no data: the subscriber reads the current state when it wakes. Notifications can therefore be
 //! merged, and a slow subscriber costs nothing.
@@ -59,7 +59,7 @@ impl<K: Hash + Eq + Clone> Notifier<K> {
 pub struct Subscription<K: Hash + Eq> {
     notifier: Notifier<K>,
     key: K,
-    /// This is `None` only while the subscription is being dropped.
+    /// The receiver is `None` only while the subscription is being dropped.
     receiver: Option<watch::Receiver<()>>,
 }
 
@@ -101,8 +101,8 @@ impl<T: Hash + Eq> PendingSet<T> {
         self.item_added.notify_one();
     }
 
-    /// Waits until an item is added, and takes all items. The result can be empty if the last call already took the
-    /// item.
+    /// Waits until an item is added, and takes all items. The result is empty if the previous call already took the
+    /// added item.
     pub async fn wait_and_take(&self) -> HashSet<T> {
         self.item_added.notified().await;
         std::mem::take(&mut self.items.lock())

@@ -1,4 +1,4 @@
-//! Writes files atomically, so that only their owner can read them.
+//! Writes files that only their owner can read. Each write is atomic.
 
 use std::{
     fs::{DirBuilder, File},

@@ -15,10 +15,12 @@ const DESCRIPTORS_WITHOUT_COMMENTS: &[u8] = include_bytes!(concat!(env!("OUT_DIR
 static DESCRIPTOR_POOL: LazyLock<DescriptorPool> =
     LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS_WITHOUT_COMMENTS).expect("build.rs wrote valid descriptors"));
 
+/// Returns the protobuf descriptor of the message type `M`.
 pub fn descriptor<M: prost::Name>() -> MessageDescriptor {
     DESCRIPTOR_POOL.get_message_by_name(&M::full_name()).expect("every generated message has a descriptor")
 }
 
+/// Yields the protobuf descriptor of each gRPC service.
 pub fn services() -> impl Iterator<Item = ServiceDescriptor> {
     DESCRIPTOR_POOL.services()
 }

@@ -1,4 +1,5 @@
-//! These fixtures build the messages, nodes and directories that the unit tests of the pure modules use.
+//! These fixtures build the messages, nodes and directories that the unit tests of the pure modules use. A directory
+//! is the in-memory set of users, access rights, virtual clusters, storages and templates.
 
 use std::sync::Arc;
 
@@ -42,7 +43,8 @@ pub fn node(name: &str, gpu_type: &str, gpu_count: u64) -> ClusterNode {
     }
 }
 
-/// A directory for a test to edit. It begins in the state that a server's first start leaves.
+/// A directory for a test to edit. As after a server's first start, it begins with the admin user and the virtual
+/// cluster `default`.
 pub struct DirectoryFixture {
     pub directory: Arc<Directory>,
 }
@@ -51,7 +53,8 @@ impl Default for DirectoryFixture {
     fn default() -> Self {
         let mut edit = DirectoryEdit::new(Arc::default(), NOW);
         edit.bootstrap_admin(ADMIN_USER, "0".repeat(64), "").unwrap();
-        Self { directory: edit.finish().unwrap().1.into() }
+        let (_, directory) = edit.finish().unwrap();
+        Self { directory: directory.into() }
     }
 }
 
@@ -64,14 +67,17 @@ impl DirectoryFixture {
     pub fn edit<T>(&mut self, user: &str, change: impl FnOnce(&mut DirectoryEditor) -> Result<T>) -> Result<T> {
         let mut edit = DirectoryEdit::new(self.directory.clone(), NOW);
         let outcome = DirectoryEditor::run(&self.caller(user), &mut edit, change)?;
-        self.directory = edit.finish()?.1.into();
+        let (_, directory) = edit.finish()?;
+        self.directory = directory.into();
         Ok(outcome)
     }
 
+    /// Creates a virtual cluster from its JSON form, as the admin.
     pub fn add_vc(&mut self, vc: Value) {
         self.edit(ADMIN_USER, |editor| editor.create_vc(message_from_json(vc))).unwrap();
     }
 
+    /// Updates a virtual cluster with the fields in the JSON object `vc`, as the admin.
     pub fn update_vc(&mut self, vc: Value) -> Result<()> {
         self.edit(ADMIN_USER, |editor| editor.update_vc(&message_from_json(vc), None)).map(drop)
     }

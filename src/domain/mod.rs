@@ -15,9 +15,9 @@ pub use base::error::{Error, Result};
 
 /// The address that the server listens on, and that clients try, when no other is configured.
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:50051";
-/// The file in the data folder that holds the admin's token.
+/// The file in the server's data folder that holds the admin's token.
 pub const ADMIN_TOKEN_FILE: &str = "admin.token";
-/// The file in the data folder that says where the server last listened.
+/// The file in the server's data folder that says where the server last listened.
 pub const ADDRESS_FILE: &str = "address";
 
 /// Cuts `text` to `limit` characters and marks a cut with `…`, for messages that quote input of any length.
