@@ -1,4 +1,4 @@
-//! Builds the audit log's record of a call that changes something, or that would have if it had not been refused.
+//! Builds the audit log's record of a call that changes something, whether the call succeeds or is refused.
 
 use jiff::Timestamp;
 use prost_reflect::SerializeOptions;
@@ -15,13 +15,14 @@ use crate::{
 
 const ENROL_ACTION: &str = "Enrol";
 
-/// Who tries to do what. It becomes an `AuditRecord` once the call's outcome is known.
+/// An action that a user attempts, and the action's target. The entry becomes an `AuditRecord` once the call's outcome
+/// is known.
 #[derive(Debug, Clone)]
 pub struct AuditEntry {
     record: AuditRecord,
     /// The virtual cluster whose admins may read the record.
     vc: Option<VcId>,
-    /// The name of a virtual cluster that the call creates, and that so has no id yet.
+    /// The name of a virtual cluster that the call creates, and that therefore has no id yet.
     new_vc_name: Option<String>,
 }
 
@@ -79,10 +80,12 @@ impl AuditEntry {
         self
     }
 
+    /// Whether the entry was made by [`Self::for_enrolment`].
     pub fn is_enrolment(&self) -> bool {
         self.record.action == ENROL_ACTION
     }
 
+    /// The virtual cluster whose admins may read the record, if any.
     pub fn vc(&self) -> Option<VcId> {
         self.vc
     }
@@ -93,7 +96,7 @@ impl AuditEntry {
             time: Some(time::to_proto(now)),
             outcome: refusal.map_or("OK", Error::grpc_code_name).to_owned(),
             message: refusal.map(|error| excerpt(&error.to_string(), 500)).unwrap_or_default(),
-            // A refused request is cut short, because anyone can be refused, with a request of any size.
+            // The JSON of a refused request is truncated, because a caller with no rights can send one of any size.
             detail: excerpt(&self.record.detail, refusal.map_or(usize::MAX, |_| 2000)),
             ..self.record.clone()
         }

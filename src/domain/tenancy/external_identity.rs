@@ -1,8 +1,8 @@
 //! Turns the verified credentials of another identity system into a user and that user's groups.
 //!
 //! Each source of identity has its own prefix: `oidc:PROVIDER:`, `k8s:`, `cert:` or `mesh:`. The server makes no token
-//! of its own for a name with such a prefix, so no source can speak for the users of another. For example, a
-//! certificate for `admin` identifies the user `cert:admin`, who has none of the rights of `admin`.
+//! of its own for a name with such a prefix. So no source can identify a caller as a user of another source. For
+//! example, a certificate for `admin` identifies the user `cert:admin`, who has none of the rights of `admin`.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -20,14 +20,15 @@ use crate::{
     proto::User,
 };
 
-/// How long browser sessions and a provider's groups outlast a user's last valid credentials, by default.
+/// The default for how long a user keeps their browser sessions, and the groups that an OpenID Connect provider gave
+/// them, after they last presented valid credentials.
 pub const DEFAULT_SESSION_LIFETIME: Duration = Duration::from_secs(12 * 3600);
-/// A stored expiry is rewritten only when it is off by more than this or a twentieth of the lifetime, whichever is
-/// less, so most calls write nothing.
+/// How far a user's stored expiry times may be off before they are rewritten, so that most calls write nothing. If a
+/// twentieth of the session lifetime is shorter, that applies instead.
 const MAX_EXPIRY_STALENESS: Duration = Duration::from_secs(5 * 60);
 const EXTERNAL_NAME_PREFIXES: [&str; 4] = ["oidc:", "k8s:", "cert:", "mesh:"];
 
-/// Whether `name` is that of a user or a group from another identity system.
+/// Whether `name` belongs to a user or a group from another identity system.
 pub fn is_external_name(name: &str) -> bool {
     EXTERNAL_NAME_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
@@ -60,7 +61,7 @@ pub struct ExternalIdentity {
     pub(crate) expiry: Option<Timestamp>,
 }
 
-/// The names of the claims in which a provider's tokens have the user and the user's groups.
+/// The names of the two claims in an OpenID Connect token that hold the user and the user's groups.
 pub struct ClaimNames<'a> {
     pub user: &'a str,
     pub groups: &'a str,
@@ -114,8 +115,8 @@ impl ExternalIdentity {
         })
     }
 
-    /// Reads the user and the groups from the claims of an OpenID Connect token. A group whose name no access-control
-    /// entry could have is left out.
+    /// Reads the user and the groups from the claims of an OpenID Connect token. A group whose name is not valid here,
+    /// such as a name with a line break, is left out.
     pub fn from_oidc_claims(provider: &str, claims: &Value, names: ClaimNames) -> Result<Self> {
         let prefix = format!("oidc:{provider}:");
         let no_user_claim =
@@ -146,6 +147,7 @@ impl ExternalIdentity {
         Ok(Self { groups: Some(groups), ..Self::from_prefixed_name("k8s:", account)? })
     }
 
+    /// Identifies the holder of a client certificate that was issued for `name`.
     pub fn from_certificate(name: &str) -> Result<Self> {
         Self::from_prefixed_name("cert:", name)
     }
@@ -175,8 +177,9 @@ impl ExternalIdentity {
         &self.user
     }
 
-    /// Whether the credentials name a new user, or other groups than the stored ones. Older credentials do not undo
-    /// what newer credentials said.
+    /// Whether the credentials name a new user, or list groups that differ from the user's stored groups. The groups
+    /// count only if these credentials are newer than the stored `claim_time`, or have no issue time, so that old
+    /// credentials cannot undo a change.
     pub fn has_changes_for(&self, directory: &Directory) -> bool {
         let Some(stored) = directory.user(&self.user) else { return true };
         let has_other_groups = self.groups.as_ref().is_some_and(|groups| *groups != stored.claimed_groups);
@@ -186,6 +189,9 @@ impl ExternalIdentity {
 
     /// Returns the user as the directory must store them now that these credentials have been presented, or `None` if
     /// nothing has to change.
+    ///
+    /// `claimed_groups` are the groups that the user's newest credentials listed, and `claim_time` is when those
+    /// credentials were issued.
     pub fn updated_user(&self, directory: &Directory, now: Timestamp) -> Option<User> {
         let stored = directory.user(&self.user);
         let mut user = stored.cloned().unwrap_or_else(|| User { name: self.user.clone(), ..User::default() });
@@ -209,7 +215,7 @@ impl ExternalIdentity {
                 user.claim_time = self.issued_at.map(time::to_proto);
             }
 
-            // The groups hold at least for as long as the token that lists them.
+            // The groups stay valid at least for as long as the token that lists them.
             let groups_end = session_end.max(self.expiry.unwrap_or(now));
             let is_stale = time::from_proto(user.groups_expire_time)
                 .is_none_or(|stored_end| time::duration_until(groups_end, stored_end) > max_staleness);
@@ -223,19 +229,22 @@ impl ExternalIdentity {
 }
 
 impl User {
+    /// Whether the user comes from an OpenID Connect provider, and that provider has listed groups for the user.
     fn has_provider_groups(&self) -> bool {
         self.name.starts_with("oidc:") && !self.claimed_groups.is_empty()
     }
 
-    /// When the groups that the user has from an OpenID Connect provider lapse, if they have any.
+    /// When the user loses the groups that an OpenID Connect provider listed for them. `None` if there are no such
+    /// groups.
     pub fn provider_groups_expiry(&self, session_lifetime: Duration) -> Option<Timestamp> {
-        let since_claim =
+        let lifetime_after_claim =
             || time::saturating_add(time::from_proto(self.claim_time).unwrap_or_default(), session_lifetime);
-        self.has_provider_groups().then(|| time::from_proto(self.groups_expire_time).unwrap_or_else(since_claim))
+        self.has_provider_groups()
+            .then(|| time::from_proto(self.groups_expire_time).unwrap_or_else(lifetime_after_claim))
     }
 }
 
-/// Returns the `URI` of the last element of an `x-forwarded-client-cert` header, if that element has exactly one.
+/// Returns the `URI` of the last element of an `x-forwarded-client-cert` header, if that element has exactly one `URI`.
 ///
 /// The header looks like `Hash=ab;URI=spiffe://a,Hash=cd;Subject="CN=b,O=c";URI=spiffe://b`: commas separate elements,
 /// and semicolons separate pairs. Each proxy on the way appends an element, so only the last element comes from the

@@ -1,7 +1,8 @@
-//! Defines a virtual cluster's quota, which limits what its tasks may hold together, and what a task counts against it.
+//! Defines a virtual cluster's quota, which limits the resources that its tasks may hold together, and says how much of
+//! the quota a task uses.
 //!
-//! A GPU quota is either one count for any type (`any: 8`) or a count for each type (`a100: 4, t4: 2`). Preemptible
-//! tasks count against neither this quota nor their owner's, and have a separate cap.
+//! A GPU quota is either one count for any type (`any: 8`) or a count for each type (`a100: 4, t4: 2`). A virtual
+//! cluster may also have a per-user GPU quota. Preemptible tasks count against neither quota, and have a separate cap.
 
 use std::collections::BTreeMap;
 
@@ -23,7 +24,7 @@ use crate::{
     proto,
 };
 
-/// What a task asks of the cluster, or holds of it.
+/// The resources that a task asks for or holds, with the facts that decide which quota they count against.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct TaskDemand {
     pub vc: VcId,
@@ -46,13 +47,14 @@ impl ParsedSpec {
     }
 }
 
-/// The GPUs of a task that count towards its owner's quota.
+/// How many of a task's `gpus` count towards its owner's per-user quota: all of them, or none if the task is
+/// preemptible.
 pub fn gpus_charged_to_owner(gpus: u64, is_preemptible: bool) -> u64 {
     if is_preemptible { 0 } else { gpus }
 }
 
 impl TaskDemand {
-    /// The GPUs that count towards the owner's quota. A preemptible task has none.
+    /// The GPUs that count towards the owner's per-user quota. A preemptible task has none.
     pub fn charged_gpus(&self) -> u64 {
         gpus_charged_to_owner(self.requested.gpus, self.is_preemptible)
     }
@@ -70,7 +72,7 @@ impl GpusByType {
         *gpus = gpus.saturating_add(demand.requested.gpus);
     }
 
-    /// How many of the GPUs count against the quota with this key, which is a type or [`amount::ANY_GPU_TYPE`].
+    /// How many of the GPUs count against the quota's entry `key`, which is a GPU type or [`amount::ANY_GPU_TYPE`].
     pub fn counted_against(&self, key: &str) -> u64 {
         self.gpus
             .iter()
@@ -79,8 +81,8 @@ impl GpusByType {
     }
 }
 
-/// Whether GPUs of this type count against the quota with this key. GPUs of an unknown type could be of any type, so
-/// they count against every key.
+/// Whether GPUs of this type count against the quota's entry `key`, which is a GPU type or `any`. GPUs of an unknown
+/// type could be of any type, so they count against every key.
 pub fn counts_against(key: &str, gpu_type: &str) -> bool {
     key == amount::ANY_GPU_TYPE || key == gpu_type || gpu_type.is_empty()
 }
@@ -90,10 +92,11 @@ pub fn counts_against(key: &str, gpu_type: &str) -> bool {
 pub struct VcQuota {
     /// The GPUs for each type, or a single count under [`amount::ANY_GPU_TYPE`]. Empty if GPUs are not limited.
     pub gpus: BTreeMap<String, u64>,
-    /// This and `total_gpus` follow from `gpus`. They are kept because every scheduling decision reads them.
+    /// Whether `gpus` has a count for each type. This field and `total_gpus` are derived from `gpus`, and are cached
+    /// because every scheduling decision reads them.
     is_by_type: bool,
     total_gpus: u64,
-    /// The limits on CPU and memory. Its other resources are unlimited.
+    /// The limits on CPU and memory. The other resources in this amount are unlimited.
     cpu_and_memory: ResourceAmount,
     /// How many GPUs one user's tasks may have queued or running before the next task needs an approval.
     pub gpus_per_user: Option<u64>,
@@ -146,8 +149,8 @@ impl VcQuota {
         if self.is_by_type { self.gpus.get(gpu_type).copied().unwrap_or(0) } else { self.total_gpus }
     }
 
-    /// The key of the limit that a task with this type of GPU counts against. The cap for preemptible tasks is never by
-    /// type.
+    /// The entry of the quota that a task with this type of GPU counts against: the type itself, or `any`. The cap for
+    /// preemptible tasks is never by type.
     pub fn quota_key<'a>(&self, is_preemptible: bool, gpu_type: &'a str) -> &'a str {
         if self.is_by_type() && !is_preemptible { gpu_type } else { amount::ANY_GPU_TYPE }
     }
@@ -163,8 +166,8 @@ impl VcQuota {
         }
     }
 
-    /// Explains, with both numbers, why a task would exceed its limit even if nothing else ran. `None` if the task
-    /// fits.
+    /// Explains why a task would exceed its limit even if nothing else ran, giving the requested amount and the limit.
+    /// `None` if the task fits.
     pub fn describe_excess(&self, demand: &TaskDemand) -> Option<String> {
         // A task that takes any type of GPU is compared with the type that has the largest quota.
         let largest_type = self.gpus.iter().max_by_key(|(_, gpus)| **gpus).map_or("", |(key, _)| key);
@@ -189,7 +192,8 @@ impl VcQuota {
 
     /// Decides whether a task needs an approval because it would take its owner past the per-user quota.
     ///
-    /// `requested_gpus` are the task's charged GPUs, and `owners_gpus` are those of the owner's approved tasks.
+    /// `requested_gpus` are the GPUs that the task would add to the owner's use, and `owners_gpus` are the GPUs of the
+    /// owner's approved tasks. Neither number includes preemptible tasks.
     pub fn decide_approval(&self, owner: &str, owners_gpus: u64, requested_gpus: u64) -> Approval {
         let Some(limit) = self.gpus_per_user else { return Approval::Given };
         if requested_gpus == 0 || owners_gpus.saturating_add(requested_gpus) <= limit {

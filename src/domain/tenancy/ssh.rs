@@ -25,18 +25,22 @@ pub fn parse_public_key(text: &str) -> Result<PublicKey, String> {
     Ok(key)
 }
 
+/// Writes a key as the line of a `.pub` file.
 pub fn format_public_key(key: &PublicKey) -> String {
     key.to_string()
 }
 
+/// The key's SHA-256 fingerprint, in the form `SHA256:…`.
 pub fn fingerprint(key: &PublicKey) -> String {
     key.fingerprint(HashAlg::Sha256).to_string()
 }
 
+/// Derives an Ed25519 key from `seed`. The same seed always gives the same key.
 pub fn key_from_seed(seed: &[u8; 32]) -> PrivateKey {
     Ed25519Keypair::from_seed(seed).into()
 }
 
+/// Generates a random Ed25519 key.
 pub fn generate_key(random: &mut impl TryCryptoRng) -> Result<PrivateKey, String> {
     let mut seed = [0; 32];
     random.try_fill_bytes(&mut seed).map_err(|error| error.to_string())?;

@@ -1,4 +1,5 @@
-//! Validates a storage, and parses its URL into the volume claim, NFS export, host folder or bucket that it points at.
+//! Validates a storage, and parses its URL into the volume claim, NFS export, host folder or bucket that the URL points
+//! at. A storage is a named place for files that the tasks of one virtual cluster can use.
 
 use crate::{
     domain::{
@@ -16,8 +17,9 @@ use crate::{
 /// The place that a storage's URL points at.
 #[derive(Debug, Clone, PartialEq)]
 pub enum StorageLocation {
-    /// A PersistentVolumeClaim. A storage is always a whole claim, and never a folder in one. The kubelet stops a
-    /// symlink in a mount's sub-path from leading out of the volume, but not from leading out of a folder.
+    /// A PersistentVolumeClaim. A storage is always a whole claim, and never a folder in a claim, because such a folder
+    /// would not confine a task. The kubelet stops a symlink in a mount's sub-path from leading out of the volume, but
+    /// not from leading to the volume's other folders.
     VolumeClaim(String),
     Nfs {
         server: String,
@@ -84,14 +86,14 @@ impl StorageLocation {
 }
 
 impl Storage {
-    /// A copy of the storage for the audit log. An invalid URL is left out, because it may be invalid for having a
-    /// password in it.
+    /// A copy of the storage for the audit log. An invalid URL is left out, because it may contain a password.
     pub fn redacted_for_audit(&self) -> Self {
         Self { url: StorageLocation::from_storage(self).map(|_| self.url.clone()).unwrap_or_default(), ..self.clone() }
     }
 }
 
 impl StorageType {
+    /// The type's name as users see it, such as `NFS`.
     pub fn as_str(self) -> &'static str {
         self.as_str_name().trim_start_matches("STORAGE_TYPE_")
     }
@@ -102,8 +104,8 @@ pub fn validate_storage(mut storage: Storage) -> Result<Storage> {
     check_dns_label(&storage.name).at_field("name")?;
     let location = StorageLocation::from_storage(&storage)?;
     let kind = location.storage_type();
-    require([0, kind.into()].contains(&storage.r#type), || format!("the URL is of type {}", kind.as_str()))
-        .at_field("type")?;
+    let is_type_unset_or_matching = [0, kind.into()].contains(&storage.r#type);
+    require(is_type_unset_or_matching, || format!("the URL is of type {}", kind.as_str())).at_field("type")?;
     storage.set_type(kind);
 
     if !storage.credentials_secret.is_empty() {

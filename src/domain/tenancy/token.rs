@@ -10,8 +10,8 @@ pub fn token_id(token: &str) -> String {
     hex::encode(Sha256::digest(token))
 }
 
-/// The start of an id, which is all that messages show. A user may send a token in place of an id by mistake, and this
-/// much of a token is harmless.
+/// The start of an id, which is all that messages show. A user may send a token in place of an id by mistake, and
+/// showing only the start of a token is harmless.
 pub fn short_token_id(id: &str) -> &str {
     id.get(..12).unwrap_or(id)
 }

@@ -1,4 +1,5 @@
-//! Validates the settings of a virtual cluster, which is a team's share of the cluster, and checks a task against them.
+//! Validates the settings of a virtual cluster, which is a team's share of the cluster, and checks a task against those
+//! settings.
 
 use std::time::Duration;
 
@@ -105,7 +106,8 @@ impl Vc {
         self.message.pod.as_ref().is_some_and(|pod| pod.restricted)
     }
 
-    /// Returns `user` with the uid that their pods have in this virtual cluster. A restricted pod never runs as root.
+    /// Returns `user` with the uid that the user's pods run as in this virtual cluster. A restricted pod never runs as
+    /// root.
     pub fn effective_pod_user(&self, user: &User) -> User {
         let must_replace_root = self.is_restricted() && user.uid.unwrap_or(0) == 0;
         User { uid: if must_replace_root { Some(RESTRICTED_UID) } else { user.uid }, ..user.clone() }
@@ -180,6 +182,7 @@ impl Vc {
             .at_field("max_run_time")
     }
 
+    /// Fails if `value` is above `maximum`. `format` writes both amounts for the message.
     fn check_at_most<T: Ord + Copy>(
         &self,
         value: T,
@@ -194,8 +197,9 @@ impl Vc {
         }
     }
 
-    /// The default CPU and memory for a kind of task, as far as the quota limits them. A kind without such a default
-    /// takes a job's default, or that kind would be a way around the quota.
+    /// The default CPU and memory for a kind of task. Each is set only if the quota limits that resource. A kind
+    /// without a default of its own takes the default for jobs, because its tasks would otherwise ask for nothing and
+    /// so escape the quota.
     fn quota_resource_defaults(&self, kind: TaskKind) -> Resources {
         let quota = self.message.quota.clone().unwrap_or_default();
         let defaults = || [kind, TaskKind::Job].into_iter().filter_map(|kind| self.defaults(kind)?.resources.as_ref());
@@ -206,7 +210,7 @@ impl Vc {
         }
     }
 
-    /// Gives `spec` the default CPU and memory that the quota counts, where the spec asks for none.
+    /// Fills in the default CPU and memory where `spec` leaves them unset and the quota limits them.
     pub(crate) fn apply_quota_resource_defaults(&self, kind: TaskKind, spec: &mut TaskSpec) {
         let defaults = self.quota_resource_defaults(kind);
         if defaults != Resources::default() {
@@ -217,7 +221,8 @@ impl Vc {
     }
 
     /// Refuses a request for 0 CPU or memory if that resource has both a quota and a default. A quota counts only what
-    /// tasks ask for. The default makes every task ask for some, and a 0 would undo that.
+    /// tasks ask for. The default makes every task ask for some of the resource, and an explicit 0 would let a task
+    /// escape the quota.
     pub(crate) fn check_quota_resources_nonzero(&self, kind: TaskKind, spec: &ParsedSpec) -> Result<()> {
         let defaults = self.quota_resource_defaults(kind);
         let check_nonzero = |default: &Option<String>, amount: u64| {
@@ -231,7 +236,8 @@ impl Vc {
         Ok(())
     }
 
-    /// Checks that a user who has `active` tasks that have not ended may submit `added` more.
+    /// Checks that a user may submit `added` more tasks. `active` is the number of the user's tasks that have not
+    /// ended.
     pub fn check_active_tasks(&self, user: &str, active: u64, added: u64) -> Result<()> {
         let Some(maximum) = self.maximums.active_tasks_per_user.filter(|maximum| active + added > *maximum) else {
             return Ok(());
@@ -341,7 +347,7 @@ mod tests {
         let other = json!({"key": "spot2", "operator": "Exists"});
         let for_ever = json!({"key": "spot", "value": "yes", "effect": "NoExecute"});
         let any_effect = json!({"key": "spot", "value": "yes"});
-        // Each toleration covers those before it, and none after it.
+        // Each toleration covers itself and the earlier tolerations in this list, and none of the later ones.
         let widening = [spot, for_ever, any_effect, any_spot.clone(), all].map(message_from_json::<Toleration>);
         for (row, allowed) in widening.iter().enumerate() {
             for (column, requested) in widening.iter().enumerate() {

@@ -1,5 +1,8 @@
 //! Decides what a caller may read apart from tasks: users, groups, tokens, access-control entries, storages, templates,
 //! usage and the audit log.
+//!
+//! The `authorize_*` methods return a [`Permit`], the proof of access that the store asks for. A permit's subject says
+//! what is allowed. `level_on("")` is the caller's level on the whole cluster.
 
 use super::{Caller, Permit, TaskIdentity};
 use crate::{
@@ -19,6 +22,7 @@ pub struct AuditLogAccess(pub Option<VcId>);
 pub struct DiagnosisAccess;
 
 impl Caller {
+    /// Describes the caller: their user, groups, access-control entries and credentials.
     pub fn who_am_i(&self) -> WhoAmIResponse {
         WhoAmIResponse {
             user: self.directory.user(&self.user).cloned(),
@@ -29,6 +33,7 @@ impl Caller {
         }
     }
 
+    /// Finds a user, or the caller if `name` is empty. Only a cluster admin may look up another user.
     pub fn find_user(&self, name: &str) -> Result<&User> {
         let name = self.require_self_or_admin(name, "see other users")?;
         self.directory.user(name).ok_or_else(|| Error::user_not_found(name))
@@ -49,6 +54,7 @@ impl Caller {
         Ok(self.directory.groups.values_under(&[]))
     }
 
+    /// Lists the tokens of `user`, or of the caller if `user` is empty. Only a cluster admin may name another user.
     pub fn list_tokens<'a>(&'a self, user: &'a str) -> Result<impl Iterator<Item = &'a Token>> {
         let user = self.require_self_or_admin(user, "list others' tokens")?;
         Ok(self.directory.tokens_by_user.values_under(&[user]))
@@ -60,7 +66,8 @@ impl Caller {
     }
 
     /// Lists the access-control entries on `scope`, for an admin of the scope. `task` is the task that `scope` names,
-    /// if any. An empty scope means the cluster and every virtual cluster, as far as the caller is an admin of them.
+    /// if any. An empty scope means every scope that the caller is an admin of, among the cluster and the virtual
+    /// clusters.
     pub fn list_aces(&self, scope: &Scope, task: Option<&TaskIdentity>) -> Result<Vec<&Ace>> {
         let aces = &self.directory.aces;
         if *scope != Scope::default() {
@@ -113,7 +120,7 @@ impl Caller {
         if name.is_empty() { Ok(self.usable_vcs()) } else { Ok(vec![self.resolve_vc(name)?]) }
     }
 
-    /// Lets a user of the virtual cluster see how much it uses now.
+    /// Lets a user of the virtual cluster see which resources its tasks hold now.
     pub fn authorize_vc_usage(&self, vc: &Vc) -> Result<Permit<VcId>> {
         Ok(self.issue_permit(self.resolve_vc(vc.name())?.id()))
     }
@@ -141,6 +148,7 @@ impl Caller {
         self.directory.storages.get(&[vc, name]).ok_or_else(|| Error::not_found_in_vc("storage", name, vc))
     }
 
+    /// Lists the storages of `vc`, or of every virtual cluster that the caller may use if `vc` is empty.
     pub fn list_storages(&self, vc: &str) -> Result<impl Iterator<Item = &Storage>> {
         Ok(self.named_or_usable_vcs(vc)?.into_iter().flat_map(|vc| self.directory.storages.values_under(&[vc.name()])))
     }
@@ -162,12 +170,12 @@ impl Caller {
             }
         }
 
-        let place = if scope == TemplateScope::Unspecified {
+        let scope_hint = if scope == TemplateScope::Unspecified {
             String::new()
         } else {
             format!(" in the {} scope; `yard template list` shows each template's scope", scope.as_str())
         };
-        Err(Error::NotFound(format!("{}{place}", Error::not_found("template", name))))
+        Err(Error::NotFound(format!("{}{scope_hint}", Error::not_found("template", name))))
     }
 
     /// Lists the cluster's templates, the caller's own, and those of `vc`. An empty `vc` means every virtual cluster

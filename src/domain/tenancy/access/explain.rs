@@ -1,4 +1,5 @@
-//! Explains which level a user has on the cluster, a virtual cluster or a task, and which entry decided the level.
+//! Explains which level a user has on the cluster, a virtual cluster or a task, and which access-control entry decided
+//! the level.
 
 use super::{Caller, TaskIdentity};
 use crate::{
@@ -23,14 +24,15 @@ impl Caller {
             self.require_scope_admin(vc, task, "check others' access to")?;
             self.directory.user(user).ok_or_else(|| Error::user_not_found(user))?;
         } else if !vc.is_empty() && self.level_on(vc) >= Level::User {
-            // A user of the whole cluster has a level on any name, so check that the virtual cluster exists.
+            // A user of the whole cluster has a level on every virtual cluster's name, even an unknown one, so check
+            // that the virtual cluster exists.
             self.resolve_vc(vc)?;
         }
-        let Ok(subject) = Self::from_user_name(self.directory.clone(), user) else {
+        let Ok(checked_user) = Self::from_user_name(self.directory.clone(), user) else {
             return Ok(CheckAccessResponse { message: format!("{user} is disabled."), ..Default::default() });
         };
 
-        let (level, deciding_ace, as_owner) = match task.map(|task| subject.rights_on_task(task)) {
+        let (level, deciding_ace, as_owner) = match task.map(|task| checked_user.rights_on_task(task)) {
             Some(rights) if rights.is_owner && Level::from_ace(rights.vc_grant) < Level::Admin => {
                 (rights.level(), rights.vc_grant, true)
             }
@@ -38,7 +40,7 @@ impl Caller {
                 let highest = rights.task_share.into_iter().chain(rights.vc_grant).max_by_key(|ace| ace.level);
                 (rights.level(), highest, false)
             }
-            None => (subject.level_on(vc), subject.directory.highest_grant(user, vc), false),
+            None => (checked_user.level_on(vc), checked_user.directory.highest_grant(user, vc), false),
         };
 
         // Owning a task gives no right to read the entries on its virtual cluster.
@@ -68,7 +70,7 @@ impl Caller {
     }
 
     /// Fails unless the caller may see and edit the entries on a scope, which is given as for [`Self::explain_access`].
-    /// In the message, `action` is followed by the scope.
+    /// `action` is the verb for the error message, such as "list the entries on".
     pub(in crate::domain) fn require_scope_admin(
         &self,
         vc: &str,

@@ -3,7 +3,7 @@
 //!
 //! An access-control entry (`Ace`) gives a user or a group a level on one scope: the cluster, a virtual cluster or a
 //! task. The levels are `User` < `Collaborator` < `Admin`. An entry also applies to everything inside its scope, and
-//! the highest level that reaches a caller counts.
+//! the highest level that applies to a caller counts.
 //!
 //! A handler must not be able to forget a check. So the store acts for a user only when it is given a [`Permit`], and
 //! every permit comes from `Caller::issue_permit`, which only the checks in `domain` may call. For example, a handler
@@ -34,14 +34,15 @@ use crate::{
     proto::{Level, Token},
 };
 
-/// A user whose credentials have been verified, together with the snapshot of the directory that judges their call.
+/// A user whose credentials have been verified, together with the snapshot of the directory (users, permissions and
+/// virtual clusters) against which their call is checked.
 #[derive(Debug, Clone)]
 pub struct Caller {
     user: String,
     /// The token that the caller presented, or `None` if they were identified in another way.
     token: Option<Token>,
     expiry: Option<Timestamp>,
-    /// Whether `expiry` is the user's `session_expire_time`, which moves while the call lasts.
+    /// Whether `expiry` is the user's `session_expire_time`, which can be extended during the call.
     is_browser_session: bool,
     /// The RPC that is being called, for the audit log.
     rpc_name: &'static str,
@@ -49,7 +50,7 @@ pub struct Caller {
 }
 
 /// Proof that a caller has passed an access check. The type of `subject` says what the caller may do, and its value
-/// says to what.
+/// names the object of the action. For example, a `Permit<ExecAccess>` allows running a program in one task.
 #[derive(Debug, Clone)]
 pub struct Permit<T> {
     user: String,
@@ -73,8 +74,8 @@ impl<T> Permit<T> {
 }
 
 impl Caller {
-    /// Identifies the holder of the token with this id. Fails if the token is unknown, expired or suspended by a
-    /// restore, or if its user is disabled.
+    /// Identifies the holder of the token with this id. Fails if the token is unknown, expired or suspended since the
+    /// database was restored from a backup, or if its user is disabled.
     pub fn from_token(directory: Arc<Directory>, id: &str, now: Timestamp) -> Result<Self> {
         let unknown = Error::Unauthenticated("this server does not know that token, or it was revoked");
         let token = directory.tokens.get(&[id]).ok_or(unknown)?.clone();
@@ -100,7 +101,7 @@ impl Caller {
         Self::from_user_name(directory, &identity.user)?.with_expiry(identity.expiry, now)
     }
 
-    /// Identifies the user from another identity system who is behind a browser cookie. Fails once that user's
+    /// Identifies a user from another identity system who presented a browser session's cookie. Fails once that user's
     /// `session_expire_time` has passed.
     pub fn from_browser_session(directory: Arc<Directory>, user: &str, now: Timestamp) -> Result<Self> {
         let expiry = directory.user(user).and_then(|user| time::from_proto(user.session_expire_time));
@@ -110,6 +111,7 @@ impl Caller {
         Ok(Self { expiry, is_browser_session: true, ..Self::from_user_name(directory, user)? })
     }
 
+    /// Sets when the caller's credentials expire. Fails if that time has passed.
     fn with_expiry(self, expiry: Option<Timestamp>, now: Timestamp) -> Result<Self> {
         if expiry.is_some_and(|expiry| expiry <= now) {
             return Err(Error::Unauthenticated("those credentials have expired; get new ones"));
@@ -170,8 +172,8 @@ impl Caller {
         AuditEntry::new(&self.user, self.rpc_name, target)
     }
 
-    /// Starts an audit entry for the log of the virtual cluster that a request's `vc` means, whether or not the caller
-    /// may use that virtual cluster.
+    /// Starts an audit entry that the admins of the virtual cluster `vc` may read, whether or not the caller may use
+    /// that virtual cluster. An empty `vc` is resolved as in `resolve_vc_name`.
     pub fn audit_entry_in_vc(&self, vc: &str, target: String) -> AuditEntry {
         let vc = self.resolve_vc_name(vc).ok().and_then(|name| self.directory.vc(name));
         self.audit_entry(target).in_vc(vc)
@@ -218,6 +220,7 @@ impl Caller {
         vcs
     }
 
+    /// Fails unless the caller has some level on the cluster or on at least one virtual cluster.
     pub(crate) fn require_user_of_any_vc(&self) -> Result<()> {
         match self.directory.grants_for_user(&self.user).next() {
             Some(_) => Ok(()),
@@ -251,8 +254,8 @@ impl Caller {
         }
     }
 
-    /// Finds the virtual cluster that a request means, and checks that the caller is a user of it. A caller who is not
-    /// a user is not told whether the virtual cluster exists.
+    /// Finds the virtual cluster `name`, or the caller's default if `name` is empty, and checks that the caller is a
+    /// user of it. A caller who is not a user is not told whether the virtual cluster exists.
     pub fn resolve_vc(&self, name: &str) -> Result<&Vc> {
         let name = self.resolve_vc_name(name)?;
         if self.level_on(name) < Level::User {

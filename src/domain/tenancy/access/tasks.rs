@@ -15,6 +15,9 @@
 //! For example, ana shares her notebook with ben as a collaborator. Ben can read its spec and its log, but cannot open
 //! it, because code in the notebook runs with ana's files and secrets. Cy is only a user of the same virtual cluster,
 //! and gets NOT_FOUND: a task that a caller may not read does not exist for them.
+//!
+//! Each `authorize_*` method returns a [`Permit`], the proof of access that the store asks for. A permit's subject says
+//! what is allowed.
 
 use std::collections::BTreeSet;
 
@@ -30,7 +33,8 @@ use crate::{
     proto::{Ace, Level, Port, TaskKind},
 };
 
-/// The part of a task that decides who may use it. It never changes. A sweep has an identity too, with no kind.
+/// The part of a task that decides who may use it. These fields never change. A sweep, which is a set of jobs submitted
+/// together, has an identity too, whose `kind` is `Unspecified`.
 #[derive(Debug, Clone, PartialEq)]
 pub struct TaskIdentity {
     pub id: TaskId,
@@ -134,7 +138,7 @@ impl TaskRights<'_> {
 
 impl Caller {
     pub(super) fn rights_on_task(&self, task: &TaskIdentity) -> TaskRights<'_> {
-        // If the virtual cluster has been deleted, only the entries on the whole cluster still reach the task.
+        // If the virtual cluster has been deleted, the empty name finds only the entries on the whole cluster.
         let vc = self.directory.vc_by_id(task.vc).map_or("", |vc| vc.name());
         let vc_grant = self.directory.highest_grant(&self.user, vc);
         let task_share = self.directory.highest_share(&self.user, &task.id.to_string());
@@ -157,6 +161,7 @@ impl Caller {
         }
     }
 
+    /// Lets the task's owner or an admin run a program in the task, or copy its files.
     pub fn authorize_exec(&self, task: &TaskIdentity) -> Result<Permit<ExecAccess>> {
         self.require_owner_or_admin(task, "enter it")?;
         Ok(self.issue_permit(ExecAccess(task.id)))
@@ -177,8 +182,8 @@ impl Caller {
         Ok(self.issue_permit(EndpointAccess(task.id)))
     }
 
-    /// Lets the task's owner or an admin add an endpoint, if `port` is valid and the virtual cluster allows its
-    /// exposure.
+    /// Lets the task's owner or an admin add an endpoint, if `port` is valid and the virtual cluster allows the type of
+    /// Kubernetes Service, if any, that `port` asks for.
     pub fn authorize_add_port(&self, task: &TaskIdentity, mut port: Port) -> Result<Permit<AddPortAccess>> {
         self.require_owner_or_admin(task, "add endpoints")?;
         require(task.kind != TaskKind::Tensorboard, || "a TensorBoard has only its own endpoint".into())
@@ -196,6 +201,7 @@ impl Caller {
         Ok(self.issue_permit(AddPortAccess(task.id, port)))
     }
 
+    /// Lets the task's owner, an admin, or a collaborator of its virtual cluster have a command run in the task.
     pub fn authorize_add_command(&self, task: &TaskIdentity) -> Result<Permit<AddCommandAccess>> {
         self.require_collaborator(task, "add commands to")?;
         Ok(self.issue_permit(AddCommandAccess(task.id)))
@@ -212,8 +218,8 @@ impl Caller {
             .map_err(Error::PermissionDenied)
     }
 
-    /// Checks that the caller may do `operation` to the task. A priority in the permit is clamped to the caller's
-    /// range.
+    /// Checks that the caller may do `operation` to the task. For `SetPriority`, the permit holds the priority after
+    /// [`Level::clamp_priority`] has been applied.
     pub fn authorize_operation(
         &self,
         task: &TaskIdentity,
@@ -240,6 +246,7 @@ impl Caller {
         Ok(self.issue_permit(TaskOperationAccess { task: task.id, operation }))
     }
 
+    /// Lets a user of any virtual cluster upload code.
     pub fn authorize_code_upload(&self) -> Result<Permit<CodeUploadAccess>> {
         self.require_user_of_any_vc()?;
         Ok(self.issue_permit(CodeUploadAccess))
@@ -260,7 +267,7 @@ impl Caller {
                 own_tasks_in.insert(vc.id());
             }
         }
-        // A user of the whole cluster also keeps their tasks in virtual clusters that were deleted.
+        // A user of the whole cluster also still sees their own tasks in virtual clusters that were deleted.
         if self.level_on("") == Level::User {
             own_tasks_in.insert(VcId::ANY);
         }

@@ -1,4 +1,5 @@
-//! Defines the kinds of entry that the directory holds, the key of each kind, and the row in which an entry is stored.
+//! Defines the kinds of entry that the directory (the in-memory copy of users, permissions and settings) holds, the key
+//! of each kind, and the row in which an entry is stored.
 
 use super::table::join_key;
 use crate::proto::{
@@ -15,7 +16,7 @@ pub struct DirectoryRow {
     pub body: Option<Vec<u8>>,
 }
 
-/// A protobuf message that the directory stores, or that is listed in pages in the same way.
+/// A protobuf message that has a key, either because the directory stores it or because the API lists it in pages.
 pub trait DirectoryEntry: prost::Name + Clone {
     /// The key that identifies the entry among those of its kind. Lists are sorted by this key.
     fn key(&self) -> String;

@@ -1,8 +1,9 @@
 //! Holds the directory in memory: the users, groups, tokens, access-control entries, virtual clusters, storages and
-//! templates. The directory is small compared with the tasks, so no access check needs the database.
+//! templates. Unlike the tasks, the directory is small enough to keep in memory, so no access check needs the database.
 //!
-//! An access-control entry (`Ace`) gives a principal, which is a user or a group, a level on one scope. An entry on the
-//! cluster or on a virtual cluster is called a grant, and an entry on a task is called a share.
+//! An access-control entry (`Ace`) gives a principal, which is a user or a group, a level (user, collaborator or admin)
+//! on one scope. An entry on the cluster or on a virtual cluster is called a grant, and an entry on a task is called a
+//! share.
 
 mod entries;
 mod table;
@@ -36,13 +37,14 @@ pub struct Directory {
     pub(crate) templates: DirectoryTable<Template>,
     /// The tokens, keyed by user and id.
     pub(crate) tokens_by_user: DirectoryTable<Token>,
-    /// The storages that hold homes, each with the name of its virtual cluster.
+    /// For each storage that holds users' home folders, the name of its virtual cluster and its location.
     home_storages: DirectoryTable<(String, StorageLocation)>,
     /// The names of groups, keyed by member and group.
     groups_by_member: DirectoryTable<String>,
-    /// The entries on the cluster and on virtual clusters, keyed by user, group, virtual cluster and an empty task.
+    /// The access-control entries on the cluster and on virtual clusters, keyed by user, group, virtual cluster and an
+    /// empty task.
     grants_by_principal: DirectoryTable<Ace>,
-    /// The entries on tasks, keyed by user, group, an empty virtual cluster and task.
+    /// The access-control entries on tasks, keyed by user, group, an empty virtual cluster and task.
     shares_by_principal: DirectoryTable<Ace>,
     /// The names of virtual clusters, keyed by uid.
     vc_names_by_uid: DirectoryTable<String>,
@@ -58,8 +60,8 @@ impl Directory {
         self.revision
     }
 
-    /// Applies a row that edit number `revision` wrote. A damaged row is an error and counts as deleted, so that it
-    /// allows nothing.
+    /// Applies a row that edit number `revision` wrote. A damaged row is an error and counts as deleted, so that a
+    /// damaged token or access-control entry gives no access.
     pub fn apply_row(&mut self, revision: i64, row: &DirectoryRow) -> Result<(), String> {
         self.revision = self.revision.max(revision);
         let result = self.set_row(row);
@@ -168,7 +170,7 @@ impl Directory {
     }
 
     /// The virtual clusters that have no quota while others are promised GPUs. Their tasks only borrow GPUs, and are
-    /// scheduled as preemptible, so that a team within its quota gets what it was promised.
+    /// scheduled as preemptible, so that a virtual cluster within its quota gets the GPUs that it was promised.
     pub fn borrowing_vcs(&self) -> BTreeSet<VcId> {
         let has_gpu_quotas = self.all_vcs().any(|vc| vc.quota.total_gpus() > 0);
         self.all_vcs().filter(|vc| has_gpu_quotas && vc.quota.is_unlimited()).map(Vc::id).collect()
@@ -188,12 +190,13 @@ impl Directory {
         self.home_storages.values_under(&[]).filter_map(|(vc, location)| Some((self.vc(vc)?, location)))
     }
 
+    /// Whether the task with this id has any access-control entry of its own.
     pub fn is_task_shared(&self, task: &str) -> bool {
         self.aces.values_under(&["", task]).next().is_some()
     }
 
-    /// The groups that the user is a member of, followed by those that another identity system has claimed for the
-    /// user.
+    /// The groups that the user is a member of, followed by the groups that the user's credentials from another
+    /// identity system list.
     pub(crate) fn groups_of(&self, user: &str) -> impl Iterator<Item = &str> + use<'_> {
         let claimed_groups = self.user(user).into_iter().flat_map(|user| &user.claimed_groups);
         self.groups_by_member.values_under(&[user]).chain(claimed_groups).map(String::as_str)
@@ -204,10 +207,13 @@ impl Directory {
         [[user, ""]].into_iter().chain(self.groups_of(user).map(|group| ["", group]))
     }
 
+    /// The entries on the cluster and on virtual clusters that name exactly this principal, which is `[user, ""]` or
+    /// `["", group]`.
     pub(crate) fn grants_to_principal(&self, principal: [&str; 2]) -> impl Iterator<Item = &Ace> + use<'_> {
         self.grants_by_principal.values_under(&principal)
     }
 
+    /// The entries on tasks that name exactly this principal, which is `[user, ""]` or `["", group]`.
     pub(crate) fn shares_with_principal(&self, principal: [&str; 2]) -> impl Iterator<Item = &Ace> + use<'_> {
         self.shares_by_principal.values_under(&principal)
     }
@@ -217,8 +223,9 @@ impl Directory {
         self.principals_of(user).flat_map(|principal| self.grants_to_principal(principal))
     }
 
-    /// The entries on tasks that apply to the user, directly or through a group. The entries that the user set do not
-    /// count, or an owner could keep access to a task after leaving its virtual cluster.
+    /// The entries on tasks that apply to the user, directly or through a group. Entries that the user set themselves
+    /// do not count. Otherwise an owner could share a task with their own group, and keep access after leaving the
+    /// task's virtual cluster.
     pub(crate) fn shares_for_user<'a>(&'a self, user: &'a str) -> impl Iterator<Item = &'a Ace> {
         self.principals_of(user)
             .flat_map(|principal| self.shares_with_principal(principal))
@@ -235,8 +242,8 @@ impl Directory {
         grants_on(vc).chain(grants_on("")).max_by_key(|ace| ace.level)
     }
 
-    /// The entry on this task that gives the user the highest level. As in [`Self::shares_for_user`], the entries that
-    /// the user set do not count.
+    /// The entry on this task that gives the user the highest level. As in [`Self::shares_for_user`], entries that the
+    /// user set themselves do not count.
     pub(crate) fn highest_share<'a>(&'a self, user: &'a str, task: &str) -> Option<&'a Ace> {
         let entries =
             self.principals_of(user).filter_map(|[user, group]| self.shares_by_principal.get(&[user, group, "", task]));
@@ -264,8 +271,8 @@ impl Ace {
         self.principal.as_ref().map_or(["", ""], |Principal { user, group }| [user, group])
     }
 
-    /// The virtual cluster and the task that the entry is on. At least one is empty, and both are for the whole
-    /// cluster.
+    /// The virtual cluster and the task that the entry is on. At least one of the two is empty. Both are empty for an
+    /// entry on the whole cluster.
     pub fn vc_and_task(&self) -> [&str; 2] {
         self.scope.as_ref().map_or(["", ""], |Scope { virtual_cluster, task_id, .. }| [virtual_cluster, task_id])
     }
@@ -311,7 +318,7 @@ impl Level {
         }
     }
 
-    /// The level that an entry gives. No entry gives `Unspecified`, which is lower than every other level.
+    /// The level that an entry gives. `None` gives `Unspecified`, which is lower than every other level.
     pub(crate) fn from_ace(ace: Option<&Ace>) -> Self {
         ace.map_or(Self::Unspecified, Ace::level)
     }

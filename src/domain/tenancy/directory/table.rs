@@ -1,4 +1,5 @@
-//! Provides the ordered map in which the directory keeps each kind of entry. A key is a list of names.
+//! Provides the ordered map in which the directory keeps each kind of entry, such as users or tokens. A key is a list
+//! of names.
 
 use rpds::RedBlackTreeMapSync;
 
@@ -29,7 +30,8 @@ impl<T> DirectoryTable<T> {
         self.get_by_key(&join_key(parts))
     }
 
-    /// The values whose keys start with these whole `parts`, in the order of their keys. No parts means all values.
+    /// The values whose keys start with these whole `parts`, in the order of their keys. An empty `parts` yields all
+    /// values.
     pub fn values_under(&self, parts: &[&str]) -> impl Iterator<Item = &T> + use<'_, T> {
         self.values_with_prefix(join_key(parts))
     }

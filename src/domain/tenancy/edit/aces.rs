@@ -10,8 +10,8 @@ use crate::{
 };
 
 const MAX_ACES_PER_TASK: usize = 100;
-/// How many tasks can be shared with one user or group. A share is an entry on one task. The limit exists because
-/// listing tasks reads all of the caller's shares.
+/// How many tasks can be shared with one principal, which is a user or a group. A share is an entry on one task. The
+/// limit exists because listing tasks reads all of the caller's shares.
 const MAX_SHARES_PER_PRINCIPAL: usize = 10_000;
 
 impl DirectoryEditor<'_> {
@@ -42,8 +42,8 @@ impl DirectoryEditor<'_> {
             [user, ""] if is_on_task && user == self.caller.user() => {
                 Err(Error::invalid("ace.principal.user", "you cannot share a task with yourself"))
             }
-            // Users and groups from another identity system need not exist yet. Nobody creates them, and they are given
-            // access before their first call.
+            // Users and groups from another identity system need not exist yet. No admin creates them, and they must be
+            // given access before their first call.
             [name, ""] | ["", name] if is_external_name(name) => {
                 check_principal_name(name).map_err(|error| error.under_field("ace.principal"))
             }

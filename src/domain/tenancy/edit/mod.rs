@@ -33,7 +33,8 @@ use crate::{
 
 /// The user that the server's first start creates.
 pub const ADMIN_USER: &str = "admin";
-/// The name, in entries and audit records, of whoever has direct access to the database. No user can have this name.
+/// The name, in access-control entries and audit records, of whoever has direct access to the database. No user can
+/// have this name.
 pub const OPERATOR_USER: &str = "(operator)";
 
 /// The rows that one edit writes. Only the rules in this module can add rows.
@@ -73,6 +74,7 @@ impl DirectoryEdit {
         }
     }
 
+    /// The time of the edit, in the form that a message's field takes.
     fn timestamp(&self) -> Option<prost_types::Timestamp> {
         Some(time::to_proto(self.now))
     }
@@ -82,6 +84,7 @@ impl DirectoryEdit {
         self.audit_target.as_deref()
     }
 
+    /// The directory as it would be with the rows that have been added so far.
     fn resulting_directory(&self) -> Result<Directory> {
         let mut after = Directory::clone(&self.directory);
         for row in &self.rows {
@@ -99,8 +102,9 @@ impl DirectoryEdit {
         Ok((self.rows, after))
     }
 
-    /// Makes `user` an enabled cluster admin with this token. An empty directory also gets the virtual cluster
-    /// `default`. This checks no rights, and is only for the operator.
+    /// Makes `user` an enabled cluster admin, and gives them the token with the id `token_id`. An empty directory also
+    /// gets the virtual cluster `default`. This checks no rights, and is only for the operator, who has direct access
+    /// to the database.
     pub fn bootstrap_admin(&mut self, user: &str, token_id: String, note: &str) -> Result<()> {
         tokens::check_user_is_internal(user)?;
         let stored = self.directory.user(user).cloned().unwrap_or_default();
@@ -135,7 +139,8 @@ impl DirectoryEdit {
         Ok(())
     }
 
-    /// Deletes the entries on a task that has been deleted. This checks no rights, and is only for the server itself.
+    /// Deletes the access-control entries on a task that has been deleted. This checks no rights, and is only for the
+    /// server itself.
     pub fn remove_task_shares(&mut self, task: &str) {
         self.remove(self.directory.clone().aces.values_under(&["", task]));
     }
@@ -144,7 +149,7 @@ impl DirectoryEdit {
 /// An edit on behalf of a caller. Its methods are the rules that check the caller's rights.
 pub struct DirectoryEditor<'a> {
     caller: &'a Caller,
-    /// The directory before the edit. The caller's rights are judged by the same directory.
+    /// The directory before the edit. The caller's rights are checked against the same directory.
     directory: &'a Directory,
     edit: &'a mut DirectoryEdit,
 }

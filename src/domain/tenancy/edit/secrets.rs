@@ -1,4 +1,5 @@
-//! Keeps the names of users' personal secrets. The launcher holds their values, which never enter the directory.
+//! Keeps the names of users' personal secrets. The values are held by the launcher, the component that starts tasks,
+//! and are never stored with the names.
 
 use super::{DirectoryEditor, check_below_limit};
 use crate::{

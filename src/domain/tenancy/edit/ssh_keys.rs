@@ -13,8 +13,7 @@ use crate::{
 const MAX_SSH_KEYS_PER_USER: usize = 100;
 
 impl DirectoryEditor<'_> {
-    /// Adds the key in `text`, which is the line of a `.pub` file. Adding a key that the caller has already changes
-    /// nothing.
+    /// Adds the key in `text`, which is the line of a `.pub` file. If the caller already has the key, nothing changes.
     pub fn add_ssh_key(&mut self, text: &str) -> Result<SshKey> {
         let key = ssh::parse_public_key(text).at_field("public_key")?;
         let fingerprint = ssh::fingerprint(&key);

@@ -1,4 +1,5 @@
-//! Creates, changes and deletes the storages of a virtual cluster.
+//! Creates, changes and deletes the storages of a virtual cluster: the named volumes and buckets that its tasks can
+//! use.
 
 use prost_types::FieldMask;
 
@@ -40,6 +41,7 @@ impl DirectoryEditor<'_> {
         self.put_storage(storage)
     }
 
+    /// Stores `storage`. Fails if that would make some virtual cluster refuse every task.
     fn put_storage(&mut self, storage: Storage) -> Result<Storage> {
         let storage = self.edit.put(storage);
         self.check_edit_breaks_no_vc()?;

@@ -47,8 +47,9 @@ impl DirectoryEditor<'_> {
     /// Fills in the template's scope and owner, and checks that the caller may change the templates of that scope.
     fn authorize_template_scope(&self, mut template: Template) -> Result<Template> {
         let names_vc = !template.virtual_cluster.is_empty();
-        let unknown = |_| format!("{} is not a scope; give USER, VIRTUAL_CLUSTER or CLUSTER", template.scope);
-        match TemplateScope::try_from(template.scope).map_err(unknown).at_field("scope")? {
+        let describe_unknown_scope =
+            |_| format!("{} is not a scope; give USER, VIRTUAL_CLUSTER or CLUSTER", template.scope);
+        match TemplateScope::try_from(template.scope).map_err(describe_unknown_scope).at_field("scope")? {
             TemplateScope::Unspecified | TemplateScope::User if !names_vc => template.set_scope(TemplateScope::User),
             TemplateScope::Unspecified | TemplateScope::VirtualCluster => {
                 let vc = self.caller.require_vc_admin(&template.virtual_cluster, "change its templates")?;

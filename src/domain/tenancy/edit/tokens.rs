@@ -31,8 +31,8 @@ pub(super) fn check_user_is_internal(user: &str) -> Result<()> {
 }
 
 impl DirectoryEdit {
-    /// Suspends every token but the admin's until an admin confirms them, because a token may have been revoked after
-    /// the restored backup was made. This checks no rights, and is only for the server itself.
+    /// Suspends every token except `admin_token_id` until an admin confirms the tokens, because a token may have been
+    /// revoked after the restored backup was made. This checks no rights, and is only for the server itself.
     pub fn suspend_tokens(&mut self, admin_token_id: Option<&str>) -> Result<()> {
         let directory = self.directory.clone();
         for token in directory.tokens.values_under(&[]).filter(|token| Some(token.id.as_str()) != admin_token_id) {
@@ -43,7 +43,7 @@ impl DirectoryEdit {
 }
 
 impl Caller {
-    /// The tokens that ConfirmTokens would accept again.
+    /// The tokens that a restore has suspended, and that the RPC ConfirmTokens would make valid again.
     pub fn tokens_to_confirm(&self) -> Result<Vec<Token>> {
         self.require_cluster_admin("confirm tokens")?;
         Ok(self.directory().unconfirmed_tokens().cloned().collect())
@@ -51,7 +51,7 @@ impl Caller {
 }
 
 impl DirectoryEditor<'_> {
-    /// Accepts again the tokens that a restore has suspended, and returns them.
+    /// Makes the tokens that a restore has suspended valid again, and returns them.
     pub fn confirm_tokens(&mut self) -> Result<Vec<Token>> {
         let tokens = self.caller.tokens_to_confirm()?.into_iter();
         Ok(tokens.map(|token| self.edit.put(Token { unconfirmed: false, ..token })).collect())
@@ -69,7 +69,8 @@ impl DirectoryEditor<'_> {
         })
         .at_field("lifetime")?;
 
-        // A token for the caller expires no later than the caller's credentials, or anyone could outlast their expiry.
+        // A token for the caller expires no later than the caller's credentials. Otherwise a user could extend their
+        // own access by making a new token.
         let now = self.edit.now;
         let requested_expiry = lifetime.map(|lifetime| time::saturating_add(now, lifetime));
         let latest_expiry = self.caller.expiry().filter(|_| user == self.caller.user());

@@ -40,7 +40,8 @@ pub(super) fn validate_user(user: User) -> Result<User> {
     Ok(User { home: path::home_folder_name(&user.name), ..user })
 }
 
-/// Returns `user` with the claims of `stored`. The claims are the fields that only verified credentials may set.
+/// Returns `user` with the claims of `stored`. The claims are the groups and times that come from another identity
+/// system's credentials. No request may set them.
 fn with_claims_of(stored: &User, user: User) -> User {
     let User { claimed_groups, claim_time, session_expire_time, groups_expire_time, .. } = stored.clone();
     User { claimed_groups, claim_time, session_expire_time, groups_expire_time, ..user }
@@ -56,13 +57,14 @@ impl DirectoryEdit {
         Ok(())
     }
 
-    /// Removes the groups that a user has from an OpenID Connect provider, if no token has listed them for too long.
-    /// This checks no rights, and is only for the server itself.
+    /// Removes the groups that a user has from an OpenID Connect provider, if the groups have expired because no recent
+    /// token has listed them. This checks no rights, and is only for the server itself.
     pub fn expire_provider_groups(&mut self, name: &str, session_lifetime: Duration) -> Result<()> {
         let has_lapsed =
             |user: &&User| user.provider_groups_expiry(session_lifetime).is_some_and(|expiry| expiry <= self.now);
         if let Some(user) = self.directory.user(name).filter(has_lapsed).cloned() {
-            // Without a `claim_time`, the next valid token brings the groups back, however long ago it was issued.
+            // Credentials older than `claim_time` cannot change the groups. With that time cleared, the next valid
+            // token brings the groups back, however long ago it was issued.
             self.put(User { claimed_groups: Vec::new(), claim_time: None, groups_expire_time: None, ..user });
         }
         Ok(())

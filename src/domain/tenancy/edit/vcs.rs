@@ -1,7 +1,7 @@
 //! Creates, changes and deletes virtual clusters, and refuses any edit that would make a virtual cluster unusable.
 //!
 //! A virtual cluster's settings refer to its storages, and its defaults go into every task. So one bad edit, such as
-//! deleting a storage that the defaults mount, would have every submission refused. Such an edit is refused instead.
+//! deleting a storage that the defaults mount, would make every submission fail. Such an edit is refused instead.
 
 use prost_types::FieldMask;
 
@@ -74,8 +74,8 @@ impl DirectoryEditor<'_> {
         self.check_vcs_stay_usable(after.all_vcs(), &after)
     }
 
-    /// Fails if one of `vcs` is usable now and is not usable in the directory `after`. A virtual cluster that is broken
-    /// already, for example by a damaged row, holds up no edit.
+    /// Fails if one of `vcs` is usable now and is not usable in `after`, the directory after the edit. A virtual
+    /// cluster that is broken already, for example by a damaged row, blocks no edit.
     fn check_vcs_stay_usable<'a>(&self, vcs: impl Iterator<Item = &'a Vc>, after: &Directory) -> Result<()> {
         let was_usable =
             |vc: &Vc| self.directory.vc(vc.name()).is_none_or(|before| before.check_usable_in(self.directory).is_ok());
@@ -97,7 +97,8 @@ impl Vc {
     /// Checks that a task which asks for nothing of its own could have the storages and defaults that these settings
     /// give it.
     fn check_usable_in(&self, directory: &Directory) -> Result<()> {
-        // Teams may share one set of homes, but a set of homes inside another would be in somebody's folder.
+        // Virtual clusters may keep their users' home folders in the same place. But if one home storage lay inside
+        // another, its homes would be in some user's folder.
         if let Some(location) = self.folder_storage_location(directory, "home_storage", &self.message().home_storage)?
             && directory
                 .home_locations()

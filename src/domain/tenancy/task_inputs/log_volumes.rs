@@ -1,8 +1,8 @@
-//! This module finds the folders in which jobs write TensorBoard's event files, and mounts them for a TensorBoard.
+//! Finds the folders in which jobs write TensorBoard's event files, and mounts them for a TensorBoard.
 //!
 //! A path in a spec, such as `log_dir: /job/logs`, only has a meaning with that task's mounts, and a TensorBoard has
 //! other mounts. So the path is resolved once, at submit, into a `LogFolder` that depends on no mount: a folder on a
-//! storage, a folder on a node, or a URL. Each attempt then checks again that its owner may use that folder.
+//! storage, a folder on a node, or a URL. Each attempt then checks again that the task's owner may use that folder.
 
 use super::{TaskInputs, TaskVolume, resolve_volume};
 use crate::{
@@ -67,7 +67,7 @@ impl TaskInputs {
         Some((folder, mount.is_writable))
     }
 
-    /// Yields the job folder, the work folder, and every volume that is not a bucket.
+    /// Yields the job folder (`/job`), the work folder (`/work`), and every volume that is not a bucket.
     fn mounted_folders(&self) -> impl Iterator<Item = MountedFolder<'_>> {
         let home_folders = self.home.iter().flat_map(|home| {
             [(JOB_DIR, &home.job_path), (WORK_DIR, &home.work_path)].map(|(mount_path, sub_path)| MountedFolder {
@@ -91,7 +91,8 @@ impl TaskInputs {
     /// Resolves a path or a URL, as a task with these inputs sees it, into a log folder.
     ///
     /// `writing_job` is the job that will write to the folder, and `None` for a TensorBoard, which only reads. A job
-    /// whose path is on no storage gets a folder on its node, if the virtual cluster has a `node_log_root`.
+    /// whose path is on no storage gets a folder on its node, if the virtual cluster has a `node_log_root`, which is
+    /// the folder on every node that holds such logs.
     pub(crate) fn resolve_log_folder(
         &self,
         vc: &Vc,
@@ -122,8 +123,9 @@ impl TaskInputs {
         Ok(LogFolder { virtual_cluster_uid: vc.id().0, ..folder })
     }
 
-    /// Adds the volumes for a task's log folders. A job, which has a `log_dir`, gets the node's folder that it writes
-    /// to, if it has one. A TensorBoard gets every folder that it reads.
+    /// Adds the volumes for a task's log folders. `log_dir` is set for a job, which needs a volume only if its log
+    /// folder is on a node's own disk. Without a `log_dir`, the task gets a volume for each of `folders`, which only a
+    /// TensorBoard has.
     pub fn add_log_volumes(
         &mut self,
         owner: &Caller,

@@ -1,5 +1,9 @@
 //! Resolves what a task is given beside its program: folders, storages and secrets. Whether the task's owner may have
 //! them is checked when the task is submitted, and again before each attempt.
+//!
+//! A task can have three standard folders. The job folder (`/job`) and the work folder (`/work`) are in the owner's
+//! home, which is the owner's folder on the virtual cluster's home storage. The data folder (`/data`) is on the virtual
+//! cluster's data storage.
 
 mod log_volumes;
 
@@ -30,15 +34,15 @@ pub struct TaskInputs {
     pub is_exposed: bool,
     /// The folder that holds the task's copy of its uploaded code.
     pub code_folder: Option<String>,
-    /// Whether the task must be kept from the rest of the machine, if it runs as a local process.
-    /// Only a cluster admin's tasks need not be.
+    /// Whether the task must be isolated from the rest of the machine if it runs as a local process. This is true
+    /// unless the owner is a cluster admin.
     pub needs_confinement: bool,
 }
 
 /// The owner's folder on the home storage, with the task's job and work folders inside it.
 ///
-/// Only the home as a whole may be mounted. Its owner can put a symlink at any path inside it, and a mount of that path
-/// would follow the link.
+/// Only the home as a whole may be mounted. The owner can put a symlink at any path inside the home, and a mount of
+/// that path would follow the link.
 #[derive(Debug, Clone)]
 pub struct HomeFolder {
     pub storage: String,
@@ -63,8 +67,8 @@ pub struct TaskVolume {
     pub read_only: bool,
     /// The environment variable that tells the task where the volume is.
     pub path_variable: String,
-    /// The user in whose home `sub_path` starts, if it starts in a home. The folder must then not be mounted as a
-    /// sub-path: see [`HomeFolder`].
+    /// The user whose home `sub_path` is relative to, or `None` if `sub_path` is relative to the storage's root. A
+    /// folder in a home must not be mounted as a sub-path: see [`HomeFolder`].
     pub home_owner: Option<User>,
     /// Whether the task waits for a read-only folder that does not exist yet, instead of failing.
     pub should_wait_if_missing: bool,
@@ -240,9 +244,10 @@ pub(crate) fn resolve_volume(directory: &Directory, vc: &Vc, mount: &ParsedMount
     })
 }
 
-/// Checks that the owner has a personal secret, or that the virtual cluster allows a Kubernetes Secret.
+/// Checks the source of one secret variable. A personal secret must exist and be the owner's, and a Kubernetes Secret
+/// must be allowed by the virtual cluster.
 ///
-/// No message quotes the secret's name, because someone may have put the secret's value there by mistake.
+/// No message quotes the secret's name, because someone may have written the secret's value in place of its name.
 fn check_secret(directory: &Directory, vc: &Vc, owner: &User, variable: &str, source: &SecretSource) -> Result<()> {
     match source {
         SecretSource::Personal(name) => require(directory.secrets.get(&[&owner.name, name]).is_some(), || {
