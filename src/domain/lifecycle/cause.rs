@@ -1,4 +1,5 @@
-//! Describes why a task or a replica waits or has stopped. `retry.rs` decides what each reason costs a task.
+//! Describes why a task or a replica waits or has stopped. `retry.rs` decides whether a reason uses up one of the
+//! task's retries.
 
 use crate::{domain::excerpt, proto::Reason};
 
@@ -36,12 +37,14 @@ impl Reason {
         matches!(self, Self::AwaitingJob | Self::AwaitingDependency | Self::AwaitingSweep)
     }
 
-    /// Whether a queued task with this reason cannot start as things stand, and so holds up no task behind it.
+    /// Whether a queued task with this reason is set aside: it cannot start until the cluster or the settings change,
+    /// and so it blocks no task behind it in the queue.
     pub fn is_set_aside(self) -> bool {
         matches!(self, Self::ExceedsCapacity | Self::Drained | Self::NotAllowed)
     }
 
-    /// Whether a queued task with this reason waits for a change that the scheduler knows nothing of.
+    /// Whether a queued task with this reason waits for a change that the scheduler does not track: in what the owner
+    /// is allowed, or in the namespace's ResourceQuota.
     pub fn waits_outside_scheduler(self) -> bool {
         matches!(self, Self::NotAllowed | Self::NamespaceQuota)
     }

@@ -10,13 +10,15 @@ use crate::{
 #[derive(Debug, Clone, PartialEq)]
 pub enum Approval {
     Given,
-    /// The task must wait as UNAPPROVED. The message tells its owner why, with the numbers.
+    /// The task must wait as UNAPPROVED. The message tells the owner why, and gives their use and their quota.
     Needed(String),
 }
 
 /// Something that happens to a task. A field `by` names the user who asked for the change.
 ///
-/// A change with an `attempt` number does nothing unless that attempt is live, so a late report is harmless.
+/// A change with an `attempt` number does nothing unless that attempt is live, which means starting, running or
+/// stopping. So a late report is harmless. A change that carries an [`Approval`] applies it when the task joins the
+/// scheduler's queue.
 #[derive(Debug, Clone)]
 pub enum TaskChange {
     /// Lets an UNAPPROVED task join the queue. `by` is the admin, or `None` if the owner's use of GPUs has dropped.
@@ -26,8 +28,10 @@ pub enum TaskChange {
     Pause {
         by: String,
     },
+    /// Queues a PAUSED task again.
     Resume(Approval),
-    /// Lets a job go on to the scheduler's queue, because its sweep now runs fewer than `max_parallel` jobs.
+    /// Lets a job go on to the scheduler's queue, because its sweep (the set of jobs that it was submitted with) now
+    /// runs fewer than `max_parallel` jobs.
     TakeSweepTurn(Approval),
     Kill {
         by: String,
@@ -36,8 +40,8 @@ pub enum TaskChange {
         priority: i32,
         by: String,
     },
-    /// Says why a queued task waits. `None` returns a task that was set aside, or that waited for a preemption, to the
-    /// usual reason, AWAITING_CAPACITY.
+    /// Says why a queued task waits. `None` restores the usual reason, AWAITING_CAPACITY, for a task that was found
+    /// unable to start or that waited for a preemption.
     SetWaitReason(Option<Cause>),
     /// Returns a task that no longer exceeds the capacity to the queue, or to waiting for approval.
     FitsCapacityAgain(Approval),
@@ -48,7 +52,7 @@ pub enum TaskChange {
     },
     /// Fails a queued task that cannot be launched.
     Reject(Cause),
-    /// Stores the intent to launch `attempt`. Each of the `warnings` becomes an event.
+    /// Makes the task STARTING, and stores `attempt` as the attempt to launch. Each of the `warnings` becomes an event.
     Admit {
         attempt: Box<Attempt>,
         warnings: Vec<String>,
@@ -68,7 +72,7 @@ pub enum TaskChange {
         attempt: i32,
         finding: MonitorFinding,
     },
-    /// Gives a job's own TensorBoard the present state of its job.
+    /// Tells the TensorBoard that was created for a job's `log_dir` about that job's present state.
     FollowJob(Box<Task>),
     /// Adds an endpoint to a task that has not ended.
     AddPort(Port),
@@ -103,7 +107,8 @@ pub enum TaskChange {
 }
 
 impl TaskChange {
-    /// Whether this change may make an EXCEEDS_CAPACITY task count towards its owner's quota again.
+    /// Whether this change may make a task count towards its owner's quota again, if the task's reason is
+    /// EXCEEDS_CAPACITY. A task with that reason does not count.
     pub fn may_need_approval_again(&self) -> bool {
         match self {
             Self::SetWaitReason(cause) => cause.as_ref().is_none_or(|cause| cause.reason != Reason::ExceedsCapacity),

@@ -1,4 +1,5 @@
-//! Keeps a job out of the scheduler's queue until the jobs and sweeps in its spec's `after` have ended.
+//! Keeps a job out of the scheduler's queue until the jobs and sweeps in its spec's `after` have ended. The task's
+//! field `awaited` holds the entries of `after` that the job still waits for.
 
 use super::{Approval, FinalState, LifecycleState, TaskTransition};
 use crate::{

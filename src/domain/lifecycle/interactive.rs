@@ -1,5 +1,7 @@
 //! Handles the changes that notebooks, shells and TensorBoards go through: readiness probes, idleness, and waiting for
 //! a job.
+//!
+//! A job with a `log_dir` gets a TensorBoard as its child, which is called the job's own TensorBoard.
 
 use std::time::Duration;
 
@@ -17,7 +19,7 @@ pub enum MonitorFinding {
     ProbeSucceeded,
     /// A probe failed. The text says how.
     ProbeFailed(String),
-    /// The task has been unused for the duration, and will be stopped at the timestamp.
+    /// The task will soon be stopped for being idle. The fields are how long it has been unused, and when it will stop.
     IdleWarning(Duration, Timestamp),
     /// The task was used after an idle warning, which cancels the stop.
     UsedAgain,
@@ -40,6 +42,7 @@ fn format_whole_seconds(duration: Duration) -> String {
 }
 
 impl TaskTransition<'_> {
+    /// Marks a running task as ready, and emits the event that says so.
     pub(super) fn become_ready(&mut self) {
         let now = time::to_proto(self.now);
         if let Some(attempt) = self.task.attempts.last_mut() {
@@ -78,7 +81,7 @@ impl TaskTransition<'_> {
         }
     }
 
-    /// Pauses a running notebook, whose files are worth coming back to, and kills a shell or a TensorBoard.
+    /// Pauses a running notebook, so that its owner can resume work on its files, and kills a shell or a TensorBoard.
     fn pause_or_kill(&mut self, reason: Reason, explanation: &str) {
         match LifecycleState::Running.after_pause().filter(|_| self.task.kind() == TaskKind::Notebook) {
             Some(next) => {

@@ -11,10 +11,11 @@
 //!      +-- resume -- PAUSED <------- pause ---------+
 //! ```
 //!
+//! An attempt is one try at running a task, and its replicas are the pods or processes that start and stop together.
 //! For example, `Admit` gives a QUEUED job its first attempt and makes the job STARTING. `Observe` makes it RUNNING
 //! once every replica has started. When a later `Observe` reports exit code 1, the job becomes STOPPING, and the state
 //! that follows is decided at once: QUEUED if a retry is left, and otherwise FAILED. The job holds its resources until
-//! `ReleaseAttempt` says that its replicas are gone, and only then enters that state.
+//! `ReleaseAttempt` says that its replicas are gone, and only then becomes QUEUED or FAILED.
 //!
 //! `state.rs` has the states, `outcome.rs` decides why an attempt stops, and `retry.rs` says when a failure spends a
 //! retry.
@@ -57,7 +58,8 @@ const WAITING_MESSAGE: &str = "Waiting for its turn; `yard explain` says for wha
 
 /// Puts a task from `submit::initial_task` in its first state, and returns its first events.
 ///
-/// `approval` is `None` for a job's own TensorBoard, which waits for its job instead.
+/// `approval` is `None` for the TensorBoard that is created together with a job, because that TensorBoard first waits
+/// for the job to start.
 pub fn submit(task: &mut Task, approval: Option<Approval>, now: Timestamp) -> Vec<Event> {
     task.create_time = Some(time::to_proto(now));
 
@@ -76,11 +78,11 @@ pub fn submit(task: &mut Task, approval: Option<Approval>, now: Timestamp) -> Ve
 
 /// Applies `change` to `task`, and returns the events that the change causes. An error leaves the task as it was.
 ///
-/// Only the task's latest attempt has to be loaded, and a new attempt replaces it in `task.attempts`.
+/// Only the task's latest attempt has to be loaded, and a new attempt replaces the previous attempt in `task.attempts`.
 pub fn apply(task: &mut Task, change: TaskChange, policy: RetryPolicy, now: Timestamp) -> Result<Vec<Event>> {
     let state = LifecycleState::from_task(task);
     let is_awaiting_scheduler = task.is_awaiting_scheduler();
-    let is_set_aside = task.reason().is_set_aside() || task.reason().waits_outside_scheduler();
+    let was_unable_to_start = task.reason().is_set_aside() || task.reason().waits_outside_scheduler();
     let mut transition = TaskTransition { task, events: Vec::new(), now };
 
     match change {
@@ -110,7 +112,8 @@ pub fn apply(task: &mut Task, change: TaskChange, policy: RetryPolicy, now: Time
             transition.task.exit_code = None;
             transition.enter_state(next, Reason::Paused, format!("Paused by {by}. Resume it to run it again."));
         }
-        // The kill overrides the failure, which may yet turn out to be the cluster's. The task would then run again.
+        // The task is stopping for a program's failure that may yet turn out to be the cluster's fault, and the task
+        // would then run again. So the kill replaces that failure.
         TaskChange::Kill { by } if transition.task.is_failure_provisional() => {
             transition.task.exit_code = None;
             transition.enter_state(LifecycleState::Running.after_kill(), Reason::Killed, format!("Killed by {by}."));
@@ -129,7 +132,7 @@ pub fn apply(task: &mut Task, change: TaskChange, policy: RetryPolicy, now: Time
             transition.enter_state(LifecycleState::Queued, cause.reason, cause.message);
         }
         TaskChange::SetWaitReason(None)
-            if is_awaiting_scheduler && (is_set_aside || transition.task.assignment.is_some()) =>
+            if is_awaiting_scheduler && (was_unable_to_start || transition.task.assignment.is_some()) =>
         {
             transition.join_scheduler_queue(Approval::Given);
         }
@@ -255,7 +258,7 @@ impl Task {
         self.attempts.last().map_or(0, |attempt| attempt.number)
     }
 
-    /// Sets the priority of the task and of its spec, which also shows the priority in effect.
+    /// Sets the task's priority, and the copy of the priority in the task's spec.
     pub fn set_priority(&mut self, priority: i32) {
         self.priority = priority;
         if let Some(spec) = &mut self.spec {

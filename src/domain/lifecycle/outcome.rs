@@ -1,7 +1,8 @@
-//! Decides from the ends of its replicas whether an attempt has succeeded or failed, and which failure is to blame.
+//! Decides from how its replicas ended whether an attempt (one try at running a task) has succeeded or failed, and
+//! which failure is to blame.
 //!
-//! When one replica of a distributed job fails, its peers soon fail too. The task must be charged for the root cause,
-//! which is not always the failure that is observed first.
+//! When one replica of a distributed job fails, its peers soon fail too. Whether the task spends a retry must depend on
+//! the root cause, which is not always the failure that is observed first.
 //!
 //! For example, `worker-1` loses its node. Seconds later `worker-0` exits with code 1, but Kubernetes takes most of a
 //! minute to report the node. The exit stops the attempt and spends a retry, but the failure stays provisional until
@@ -22,6 +23,7 @@ use crate::{
 /// The failure of one replica, as it was just observed.
 pub(super) struct ReplicaFailure {
     pub cause: Cause,
+    /// Whether the cluster announced the failure beforehand, as it does for a drain.
     pub is_announced_disruption: bool,
     pub exit_code: Option<i32>,
     pub node: String,
@@ -43,7 +45,8 @@ impl ReplicaFailure {
 }
 
 impl Task {
-    /// Whether the task has done its work because its chief has, although other replicas may still run.
+    /// Whether the task's chief, which is its first replica, has succeeded in a framework where that completes the job.
+    /// Other replicas may still run.
     pub fn has_chief_succeeded(&self) -> bool {
         self.spec.as_ref().is_some_and(TaskSpec::ends_with_its_chief)
             && self.latest_replicas().first().is_some_and(|chief| chief.reason() == Reason::Completed)
@@ -101,6 +104,8 @@ impl TaskTransition<'_> {
         self.stop_attempt(&failure.cause, exit_code, policy);
     }
 
+    /// Stops a starting or running attempt for `failure`. If there is no failure and the work is complete, stops the
+    /// attempt as a success.
     fn stop_if_failed_or_complete(&mut self, failure: Option<ReplicaFailure>, policy: RetryPolicy) {
         let state = LifecycleState::from_task(self.task);
         let replicas = self.task.latest_replicas();
@@ -116,7 +121,7 @@ impl TaskTransition<'_> {
             (LifecycleState::Starting | LifecycleState::Running, Some(failure)) => {
                 self.stop_for_failure(failure, policy)
             }
-            // The evaluator may still be scoring the last checkpoint. A deadline bounds the wait.
+            // The evaluator, a TensorFlow role, may still be scoring the last checkpoint. A deadline bounds the wait.
             (LifecycleState::Starting | LifecycleState::Running, None) if is_complete && is_evaluator_running => {
                 self.task.message = "The chief exited with code 0. Waiting for the evaluator to finish.".into();
             }

@@ -36,8 +36,9 @@ fn any_observation() -> impl Strategy<Value = ReplicaObservation> {
     ])
 }
 
-/// Generates a change, or `None` for the admission of the next attempt. The change's `attempt` is an age that the test
-/// turns into a number: 0 is the latest attempt, and 1 the attempt before it.
+/// Generates a change, or `None` for the admission of the next attempt. The change's `attempt` counts back from the
+/// latest attempt, and the test turns it into an attempt's number: 0 is the latest attempt, and 1 the attempt before
+/// it.
 fn any_change() -> impl Strategy<Value = Option<TaskChange>> {
     let age = || prop::sample::select(vec![0, 0, 0, 0, 1]);
     let reason = prop::sample::select(vec![Reason::Preempted, Reason::Preempted, Reason::StartDeadline]);
@@ -72,6 +73,7 @@ fn is_allowed_transition(from: TaskState, to: TaskState) -> bool {
     }
 }
 
+/// Asserts what must hold after `change` has turned the task `before` into `after` and caused `events`.
 fn check_transition_invariants(before: &Task, change: &TaskChange, after: &Task, events: &[Event]) {
     let mut state = before.state();
     let mut ready = before.ready;

@@ -1,9 +1,9 @@
 //! Records the launcher's observations of each replica in the task, and emits an event for everything that is new.
 //!
-//! An observation describes a replica as it is now, so it may repeat an earlier observation or skip several steps. For
-//! example, a short program may first be observed when it has already exited, and its events must still say "placed",
-//! "started" and "exited", once each and in that order. `outcome.rs` decides what the replicas' ends mean for the
-//! attempt.
+//! A replica is one pod or process of a task, and the launcher is the component that runs it. An observation describes
+//! a replica as it is now, so it may repeat an earlier observation or skip several steps. For example, a short program
+//! may first be observed when it has already exited, and its events must still say "placed", "started" and "exited",
+//! once each and in that order. `outcome.rs` decides what the replicas' ends mean for the attempt.
 
 use std::{mem::swap, time::Duration};
 
@@ -19,10 +19,11 @@ use crate::{
     domain::base::time,
     proto::{Event, EventType, Reason, Replica, ReplicaState, Task, TaskKind, TaskSpec},
 };
+
 pub const MAX_WARNINGS_PER_REPLICA: usize = 16;
 
-/// Output dates a program's failure if it comes less than this long before the exit, and more than this long after the
-/// start.
+/// A failed program's last output is taken as the time of its failure if the output comes less than this long before
+/// the exit, and more than this long after the start.
 const FINAL_OUTPUT_WINDOW: Duration = Duration::from_secs(2);
 /// If the server learns of an attempt's start at least this late, the run time counts from the replicas' start times.
 const LATE_START_THRESHOLD: Duration = Duration::from_secs(5);
@@ -53,7 +54,8 @@ impl ReplicaObservation {
     /// Estimates when the program failed, so that the failures of several replicas can be ordered.
     ///
     /// A program prints its error before it disconnects from its peers, and may then take longer to exit than they do.
-    /// So its last output dates the failure, unless that output came long before the exit or just after the start.
+    /// So the time of its last output is taken as the time of the failure, unless that output came long before the exit
+    /// or just after the start.
     fn failure_time(&self) -> Option<Timestamp> {
         let is_error_output = |written: &Timestamp| {
             self.end_time.is_some_and(|end| end < time::saturating_add(*written, FINAL_OUTPUT_WINDOW))
@@ -73,8 +75,8 @@ impl ReplicaObservation {
 }
 
 impl Replica {
-    /// Swaps with `other` the bulky fields that never change. The store keeps these fields only in the attempt's
-    /// intent, which it writes once, at admission.
+    /// Swaps the large fields that never change with those of `other`. The store writes these fields only once, when
+    /// the attempt is admitted, and leaves them out of later updates.
     pub fn swap_launch_details(&mut self, other: &mut Self) {
         swap(&mut self.definition, &mut other.definition);
         swap(&mut self.node_selector, &mut other.node_selector);
@@ -91,12 +93,14 @@ impl Replica {
         !self.node.is_empty() && !self.assigned_node.is_empty() && self.node != self.assigned_node
     }
 
-    /// Whether the replica's outcome is known. `Stopped` does not count, since its node may still turn out to be lost.
+    /// Whether the replica's outcome is known. The reason `Stopped`, for a replica that the server itself removes, does
+    /// not count, since the replica's node may still turn out to be lost.
     pub(super) fn is_outcome_known(&self) -> bool {
         self.state() == ReplicaState::Exited || (self.has_end_cause() && self.reason() != Reason::Stopped)
     }
 
-    /// Whether the replica has exited, or is bound to end because of a fault.
+    /// Whether the replica has exited, or is bound to end because of a fault of the infrastructure, such as an
+    /// eviction.
     pub(super) fn has_end_cause(&self) -> bool {
         self.state() == ReplicaState::Exited || categorize_reason(self.reason()) == StopCategory::Infrastructure
     }
@@ -123,7 +127,8 @@ impl TaskTransition<'_> {
 
         let mut exited_replicas = Vec::new();
         let mut failures = Vec::new();
-        // `Some` if these observations show that the chief has succeeded. The time inside may be unknown.
+        // `Some` if these observations show that the chief, the first replica, has succeeded and so completed the job.
+        // The time inside may be unknown.
         let mut chief_end_time = None;
         for (position, observation) in observations {
             let Some(mut replica) = self.task.latest_replicas().get(position).cloned() else { continue };
@@ -164,7 +169,8 @@ impl TaskTransition<'_> {
         {
             self.enter_running();
         } else if self.task.count_replicas_on_unassigned_nodes() > misplaced_before {
-            // The scheduler still counts the replica on another node. The event makes it read the task again.
+            // The scheduler still counts the replica on another node. The event makes the scheduler read the task
+            // again.
             self.events.push(state_event(self.task, self.now));
         }
         for replica in exited_replicas {
@@ -242,8 +248,8 @@ impl TaskTransition<'_> {
         }
     }
 
-    /// Moves a starting replica to `state`, and clears its start obstacle. `progress` words the step for an event, and
-    /// is `None` for a step that gets no event.
+    /// Moves a starting replica to `state`, and clears its start obstacle. `progress` describes the step for an event,
+    /// as in "started", and is `None` for a step that gets no event.
     fn enter_replica_state(&mut self, replica: &mut Replica, state: ReplicaState, progress: Option<String>) {
         if !replica.has_end_cause() {
             replica.set_reason(Reason::Unspecified);
@@ -260,8 +266,8 @@ impl TaskTransition<'_> {
         self.emit_replica_event(replica, EventType::Replica, cause);
     }
 
-    /// Emits a warning unless the replica has had the same warning, or too many. Clusters repeat their warnings, and
-    /// the stored list of them prevents repeated events across restarts too.
+    /// Emits a warning unless the replica has had the same warning, or too many. Clusters repeat their warnings, so
+    /// each replica stores the warnings that it has had. That also prevents repeated events after the server restarts.
     fn warn_once(&mut self, replica: &mut Replica, cause: Cause) {
         if replica.warnings.len() < MAX_WARNINGS_PER_REPLICA && !replica.warnings.contains(&cause.message) {
             replica.warnings.push(cause.message.clone());
@@ -276,7 +282,7 @@ impl TaskTransition<'_> {
         match &observation.end_cause {
             Some(cause) if cause.reason == Reason::NodeLost && !replica.is_outcome_known() => Some(cause.clone()),
             _ if replica.has_end_cause() => None,
-            // The launcher cannot tell the server's own deletion from someone else's.
+            // The launcher reports every deleted replica as lost, because it cannot tell who deleted the replica.
             Some(cause) if is_stopping && cause.reason == Reason::ReplicaLost => {
                 Some(Cause::new(Reason::Stopped, "was stopped"))
             }
@@ -310,7 +316,8 @@ impl TaskTransition<'_> {
         }
     }
 
-    /// If the job's log folder is on a node's own disk, records which node that is now, and warns if it has changed.
+    /// If the job's log folder is on a node's own disk, records which node that is now, and warns if the node has
+    /// changed.
     fn record_log_folder_node(&mut self) {
         let node = self.task.latest_replicas().first().map(|replica| replica.node.clone()).unwrap_or_default();
         let Some(folder) = self.task.log_folders.first_mut().filter(|folder| !folder.node_path.is_empty()) else {

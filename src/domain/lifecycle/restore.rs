@@ -1,4 +1,5 @@
-//! Pauses an unfinished task after the database has been restored from a backup, or adopts its running attempt.
+//! Pauses an unfinished task after the database has been restored from a backup, or adopts an attempt of the task that
+//! began after the backup and whose replicas still exist.
 
 use super::{LifecycleState, NextState, TaskTransition};
 use crate::proto::{Attempt, Reason, ReplicaState};
@@ -13,7 +14,8 @@ impl TaskTransition<'_> {
     pub(super) fn pause_after_restore(&mut self) {
         let state = LifecycleState::from_task(self.task);
         let next = match state {
-            // A RESTORED task has been paused already, and a job's own TensorBoard starts only with its job.
+            // A RESTORED task has been paused already, and a TensorBoard that waits for its job starts only when the
+            // job does.
             _ if matches!(self.task.reason(), Reason::Restored | Reason::AwaitingJob) => None,
             // A paused task gets the reason too, because it may have been resumed after the backup.
             LifecycleState::Paused | LifecycleState::Stopping(NextState::Pause) => Some(state),
@@ -32,7 +34,8 @@ impl TaskTransition<'_> {
         for replica in &mut attempt.replicas {
             replica.set_state(ReplicaState::Created);
         }
-        // Nothing is launched, so no checkpoint has to be found.
+        // The replicas exist already, so no checkpoint has to be found for them. An empty string means "no checkpoint",
+        // while `None` in a later attempt would mean "not known yet".
         attempt.latest_checkpoint = (attempt.number > 1).then(String::new);
         self.task.awaited.clear();
         self.admit(attempt, vec![ADOPTED_MESSAGE.into()]);

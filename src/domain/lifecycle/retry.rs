@@ -60,8 +60,9 @@ pub(super) enum StopCategory {
 
 /// Returns the category that a reason has by itself. `categorize_for_attempt` adds two exceptions.
 ///
-/// The reason of a start obstacle must never be `Infrastructure` here. A replica with such a reason counts as having
-/// ended (see `Replica::has_end_cause`), and would keep the reason after the obstacle had passed.
+/// A start obstacle is a problem that delays a replica's start and may yet pass, such as an image that cannot be
+/// pulled. Its reason must never be `Infrastructure` here. A replica with such a reason counts as having ended (see
+/// `Replica::has_end_cause`), and would keep the reason after the obstacle had passed.
 pub(super) fn categorize_reason(reason: Reason) -> StopCategory {
     use Reason::*;
     match reason {
@@ -87,21 +88,21 @@ impl TaskTransition<'_> {
         let attempt = self.task.attempts.last();
         let category = categorize_reason(reason);
 
-        // A disruption that the cluster announced, such as a drain, is as free as a preemption.
+        // A disruption that the cluster announced, such as a drain, spends nothing, like a preemption.
         let was_announced = attempt.is_some_and(|attempt| attempt.announced_disruption);
         if was_announced && category == StopCategory::Infrastructure {
             return StopCategory::Scheduler;
         }
 
-        // Two start obstacles may still pass after the deadline, and so count as faults: the launcher's outage ends, or
-        // other tasks leave room for all of a gang's replicas.
+        // Two start obstacles may still pass after the start deadline, and so count as faults. An unavailable launcher
+        // may come back, and other tasks may free enough room for a gang, whose replicas must all start together.
         let is_gang = attempt.is_some_and(|attempt| attempt.replicas.len() > 1);
         let may_pass = reason == Reason::LauncherUnavailable || (is_gang && reason == Reason::Unschedulable);
         if may_pass { StopCategory::Infrastructure } else { category }
     }
 
-    /// Stops the attempt for a cause that no replica has reported, such as a deadline or a preemption. A job whose
-    /// chief has succeeded has done its work, and succeeds anyway.
+    /// Stops the attempt for a cause that no replica has reported, such as a deadline or a preemption. A job that is
+    /// complete because its chief (its first replica) has succeeded ends as a success anyway.
     pub(super) fn interrupt_attempt(&mut self, cause: &Cause, policy: RetryPolicy) {
         if self.task.has_chief_succeeded() {
             return self.stop_as_succeeded(&join_sentences("The chief exited with code 0", &cause.message));
@@ -110,6 +111,7 @@ impl TaskTransition<'_> {
         self.stop_attempt(cause, None, policy);
     }
 
+    /// Makes the task STOPPING, on its way to SUCCEEDED.
     pub(super) fn stop_as_succeeded(&mut self, message: &str) {
         self.task.exit_code = Some(0);
         self.enter_state(

@@ -1,4 +1,5 @@
-//! Defines the states of a task, and the state that a pause, a kill or the end of an attempt leads to from each.
+//! Defines the states of a task, and the state that follows each of them after a pause, a kill or the end of an
+//! attempt. An attempt is one try at running the task.
 
 use self::LifecycleState::*;
 use crate::proto::{Reason, Task, TaskState};
@@ -84,7 +85,8 @@ impl LifecycleState {
 
     /// The state that a pause leads to, or `None` if the task cannot be paused.
     ///
-    /// Quota stays held while pods exist, so only a task that has launched nothing skips `Stopping`.
+    /// A task holds its resources for as long as its pods exist, so only a task that has launched nothing skips
+    /// `Stopping`.
     pub fn after_pause(self) -> Option<Self> {
         match self {
             Unapproved | Queued => Some(Paused),
@@ -106,7 +108,7 @@ impl LifecycleState {
 }
 
 impl TaskState {
-    /// The states in which a task has a live attempt.
+    /// The states in which a task has a live attempt, which means that its replicas may exist.
     pub const LIVE: [Self; 3] = [Self::Starting, Self::Running, Self::Stopping];
 
     /// Whether a task in this state has a live attempt, and so holds its resources.
@@ -116,8 +118,8 @@ impl TaskState {
 
     /// Whether a task with this state and reason counts towards its owner's quota.
     ///
-    /// A task that waits for another task must not count, or it could keep the awaited task from being approved. A task
-    /// with the reason EXCEEDS_CAPACITY does not count either.
+    /// A task that waits for another task must not count, because it could otherwise keep the awaited task from being
+    /// approved. A task with the reason EXCEEDS_CAPACITY does not count either.
     pub fn counts_towards_user_quota(self, reason: Reason) -> bool {
         (self == Self::Queued && !reason.waits_for_other_tasks() && reason != Reason::ExceedsCapacity) || self.is_live()
     }

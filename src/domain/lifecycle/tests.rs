@@ -298,7 +298,8 @@ fn among_failures_observed_together_a_fault_or_else_the_earliest_is_blamed_with_
 #[test]
 fn the_last_output_dates_a_failure_unless_it_came_long_before_the_exit_or_just_after_the_start() {
     let at = |millis| Some(time::saturating_add(NOW, Duration::from_millis(millis)));
-    // For each of two replicas, the milliseconds of its last output and of its exit. The second replica is the cause.
+    // Each case has, for two replicas, the times of the last output and of the exit, in milliseconds after `NOW`. The
+    // second replica is the one that must be blamed.
     for times in [[(9600, 9000), (9400, 10_000)], [(5000, 10_000), (9400, 9000)], [(10, 1000), (20, 0)]] {
         let mut task = submitted_task(0, true);
         start_attempt(&mut task, 2);

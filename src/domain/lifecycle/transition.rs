@@ -21,7 +21,8 @@ impl TaskTransition<'_> {
         self.events.push(build_event(self.task, kind, reason, message, self.now));
     }
 
-    /// Moves the task to `state`, clears what held only in the previous state, and emits the events for the move.
+    /// Moves the task to `state`, clears the fields that applied only to the previous state, and emits the events for
+    /// the move.
     pub(super) fn enter_state(&mut self, state: LifecycleState, reason: Reason, message: String) {
         if self.task.ready {
             self.task.ready = false;
@@ -53,7 +54,8 @@ impl TaskTransition<'_> {
         self.events.push(state_event(self.task, self.now));
     }
 
-    /// Makes the task wait for the first of these that applies: its dependencies, its turn in its sweep, the scheduler.
+    /// Makes the task wait for the first of these that applies: its dependencies (`awaited`), its turn among the jobs
+    /// of its sweep, or the scheduler.
     pub(super) fn enqueue(&mut self, approval: Approval) {
         if !self.task.awaited.is_empty() {
             self.wait_for_dependencies();
