@@ -38,8 +38,8 @@ pub fn apply_interactive_defaults(
     let max_idle_timeout = vc.maximums.idle_timeout;
     let loses_files = kind == TaskKind::Notebook
         && !inputs.locate_on_storage(spec.working_dir()).is_some_and(|(_, is_writable)| is_writable);
-    // A pause would lose this notebook's files, so it is paused when idle only if the virtual cluster has a maximum
-    // idle timeout. Otherwise even an `idle_timeout` that the spec sets is turned off.
+    // A pause would lose this notebook's files, so the notebook is paused when idle only if the virtual cluster has a
+    // maximum idle timeout. Otherwise even an `idle_timeout` that the spec sets is turned off.
     if loses_files && max_idle_timeout.is_none() {
         spec.idle_timeout = Some("0".into());
         return Ok(Some(format!(
@@ -61,7 +61,8 @@ pub fn apply_interactive_defaults(
     }))
 }
 
-/// The work folder, if the task has one. Otherwise a notebook starts in the first of its mounts that it can write to.
+/// Returns the work folder, `/work`, if the task has one. Otherwise a notebook starts in the first of its mounts that
+/// it can write to, and other kinds of task get no default.
 fn default_working_dir(kind: TaskKind, parsed: &ParsedSpec, inputs: &TaskInputs) -> Option<String> {
     if inputs.home.is_some() {
         return Some(WORK_DIR.to_owned());
@@ -70,7 +71,7 @@ fn default_working_dir(kind: TaskKind, parsed: &ParsedSpec, inputs: &TaskInputs)
         return None;
     }
 
-    // The data folder, if there is one, is the first volume. The spec's mounts follow it.
+    // The data folder, `/data`, if there is one, is the first volume. The spec's mounts follow it.
     let mut mounts = inputs.volumes.iter().skip(usize::from(parsed.folders().data.is_some()));
     let writable = mounts.find(|volume| !volume.read_only && !volume.location.is_bucket());
     writable.map(|volume| volume.mount_path.clone())

@@ -1,4 +1,5 @@
-//! Completes the fields of a submitted spec that concern uploaded code, sweeps and dependencies.
+//! Completes the fields of a submitted spec that concern uploaded code, sweeps and dependencies. A sweep is a set of
+//! jobs that are submitted together, such as one job for each combination of the values in a `matrix`.
 
 use std::collections::BTreeMap;
 
@@ -25,7 +26,7 @@ pub fn apply_code_defaults(spec: &mut TaskSpec, proposal: &ProposedTask) -> Resu
     }
     let folder = code::code_folder(spec, &proposal.id_or_placeholder());
 
-    // A spec that a dry run printed may have the placeholder in its `working_dir`, where the id belongs.
+    // A spec that a dry run printed has no task id yet, so its `working_dir` may still have the placeholder `{id}`.
     let is_from_dry_run = folder.is_some() && spec.working_dir == Some(format!("{JOB_DIR}/code-{ID_PLACEHOLDER}"));
     if spec.working_dir.is_none() || is_from_dry_run {
         spec.working_dir.clone_from(&folder);
@@ -70,7 +71,7 @@ impl Caller {
             let field = format!("after[{index}]");
             let Dependency { id, accepts_any_end } = Dependency::parse(text).at_field(&field)?;
             let permit = self.authorize_read(&proposal.referenced_task(&field, id)?.identity)?;
-            // Of two entries for the same job, the stricter entry counts.
+            // Of two entries for the same job, an entry that needs a success wins over an entry that accepts any end.
             *accepts_any_end_by_id.entry(permit.subject().to_string()).or_insert(true) &= accepts_any_end;
         }
         Ok(accepts_any_end_by_id

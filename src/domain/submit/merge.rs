@@ -1,4 +1,5 @@
-//! Merges the spec that a caller sent over the template that it names, and both over the virtual cluster's defaults.
+//! Merges the spec that a caller sent over the template that it names, and the result over the virtual cluster's
+//! defaults.
 
 use std::collections::HashSet;
 
@@ -15,8 +16,8 @@ use crate::{
 const DEFAULT_PRIORITY: i32 = 100;
 
 impl Caller {
-    /// Returns the sent spec merged over its template and the defaults, with its virtual cluster, priority and run time
-    /// settled. The caller of this function still has to validate the result.
+    /// Returns the sent spec merged over its template and the defaults, with its virtual cluster, priority and maximum
+    /// run time filled in. The result has not been validated yet.
     pub(super) fn merge_template_and_defaults(&self, vc: &Vc, proposal: &ProposedTask) -> Result<TaskSpec> {
         let &ProposedTask { kind, sent_spec, .. } = proposal;
         kind.check_no_unused_fields(sent_spec)?;
@@ -70,7 +71,8 @@ fn merge_specs(mut base: TaskSpec, mut top: TaskSpec) -> Result<TaskSpec> {
         base.working_dir = None;
     }
 
-    // Replicas come either from one framework or from the roles' counts, so the choice in `top` replaces the other.
+    // A job's replicas are defined either by one framework's field, such as `tensorflow`, or by the counts in `roles`.
+    // If `top` has counts or another framework, it replaces the definition in `base`.
     let has_role_counts = top.roles.values().any(|role| role.count.is_some());
     let has_other_framework = top.framework_name().is_some_and(|framework| Some(framework) != base.framework_name());
     if has_role_counts || has_other_framework {
@@ -87,7 +89,7 @@ fn merge_specs(mut base: TaskSpec, mut top: TaskSpec) -> Result<TaskSpec> {
 
     let top_paths: HashSet<_> = top.mounts.iter().filter_map(|mount| mount.path.clone()).collect();
     let is_overridden = |mount: &Mount| mount.path.as_ref().is_some_and(|path| top_paths.contains(path));
-    // The caller's own mounts come first, so that the index in an error is the index in their file.
+    // The caller's own mounts come first, so that the index in an error is the index in the caller's spec.
     top.mounts.extend(base.mounts.drain(..).filter(|mount| !is_overridden(mount)));
 
     overlay::merge(&base, &top)

@@ -40,7 +40,7 @@ use crate::proto::{Level, LogFolder, Reason, Task, TaskKind, TaskSpec, TemplateS
 /// The text that stands for the task's id in a path.
 const ID_PLACEHOLDER: &str = "{id}";
 
-/// A request to submit one task, with everything from the store and the server that is needed to judge it.
+/// A request to submit one task, with everything from the store and the server that is needed to check the request.
 #[derive(Debug, Clone, Copy)]
 pub struct ProposedTask<'a> {
     /// The id that the task will have, or `None` in a dry run, which stores nothing.
@@ -58,7 +58,7 @@ pub struct ProposedTask<'a> {
     pub notices: &'a [String],
 }
 
-/// A job's place in a sweep.
+/// A job's place in a sweep, which is a set of jobs that are submitted together.
 #[derive(Debug, Clone, Copy)]
 pub struct SweepMember<'a> {
     pub sweep: TaskId,
@@ -86,8 +86,9 @@ impl ProposedTask<'_> {
 }
 
 impl Task {
-    /// Returns the stored spec without the paths of this task's own folders, so that a new task made from the spec gets
-    /// folders of its own. The result stands in for `submitted_spec` where the task has none stored.
+    /// Returns the stored spec with this task's id in its folder paths replaced by `{id}`, and without a `working_dir`
+    /// that is the task's code folder, so that a new task made from the spec gets folders of its own. The result stands
+    /// in for `submitted_spec` where the task has none stored.
     pub fn spec_without_own_folders(&self) -> Option<TaskSpec> {
         let mut spec = self.spec.clone()?;
         if spec.working_dir == code::code_folder(&spec, &self.id) {
@@ -108,9 +109,11 @@ pub struct NewTask {
     pub kind: TaskKind,
     /// The spec in effect, with the template and all defaults merged in.
     pub spec: ParsedSpec,
-    /// The spec as the caller sent it, without what belongs to a sweep as a whole.
+    /// The spec as the caller sent it, without `max_parallel`, which belongs to a sweep as a whole.
     pub submitted_spec: TaskSpec,
+    /// The resources that the task counts against its virtual cluster's quota.
     pub demand: TaskDemand,
+    /// The folders, storages and secrets that the task is given.
     pub inputs: TaskInputs,
     pub parent: Option<TaskId>,
     pub sweep: Option<TaskId>,
@@ -153,8 +156,8 @@ pub fn initial_task(owner: &str, new_task: &NewTask) -> Task {
     }
 }
 
-/// Refuses a new child for a task that has been killed. A kill ends a task's descendants, and a later child would
-/// escape it.
+/// Refuses a new child for a task that has been killed. A kill also ends a task's descendants, and a child that was
+/// submitted afterwards would keep running.
 pub fn check_parent_not_killed(parent: &Task) -> Result<()> {
     match LifecycleState::from_task(parent) {
         LifecycleState::Ended(FinalState::Killed) | LifecycleState::Stopping(NextState::End(FinalState::Killed)) => {
@@ -172,8 +175,8 @@ impl Caller {
             .map_err(|error| error.under_field("spec"))
     }
 
-    /// The virtual cluster that the spec names, or else that the caller's own template for the spec names. Empty if
-    /// neither names a virtual cluster.
+    /// The virtual cluster that the spec names, or else the one in the spec's template, if that is a personal template
+    /// of the caller. Empty if neither names a virtual cluster.
     pub fn vc_named_by<'a>(&'a self, spec: &'a TaskSpec) -> &'a str {
         let from_template = || {
             let template = self.find_template(TemplateScope::User, "", spec.template.as_ref()?).ok()?;
@@ -182,8 +185,8 @@ impl Caller {
         spec.virtual_cluster.as_deref().or_else(from_template).unwrap_or_default()
     }
 
-    /// Chooses the task's virtual cluster. A spec that names no virtual cluster goes where the first of its
-    /// `task_references` is, if the caller is a user there.
+    /// Chooses the task's virtual cluster. A spec that names none takes the virtual cluster of its parent, or else of
+    /// its first TensorBoard source that is a job, if the caller is a user there.
     fn choose_vc<'a>(&'a self, proposal: &ProposedTask<'a>) -> Result<&'a Vc> {
         let first_reference =
             proposal.sent_spec.task_references().find_map(|(_, id)| proposal.referenced_tasks.get(id));
@@ -285,7 +288,8 @@ impl Caller {
     }
 }
 
-/// Warns the owner if the task can only borrow its GPUs, and so may be preempted although it is not preemptible.
+/// Returns a warning for the owner if the task can only borrow its GPUs, because its virtual cluster has no quota while
+/// others do. Such a task may be preempted although its spec is not `preemptible`.
 fn borrowing_notice(directory: &Directory, vc: &Vc, demand: &TaskDemand) -> Option<String> {
     let borrows = demand.charged_gpus() > 0 && vc.quota.is_unlimited() && directory.borrowing_vcs().contains(&vc.id());
     borrows.then(|| {

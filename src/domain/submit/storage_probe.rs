@@ -35,7 +35,7 @@ echo "Wrote $YARD_TASK_ID to $place, read it back and deleted it.""#;
 const READ_PROBE_SCRIPT: &str = r#"list >/dev/null
 echo "Listed $place. It is read-only, so nothing was written.""#;
 
-/// The images from the server's configuration. They are `None` if the launcher uses no images.
+/// The default container images from the server's configuration. They are `None` if tasks run without images.
 #[derive(Debug, Clone, Default)]
 pub struct DefaultImages {
     /// A stock image that has `sh`.
@@ -64,7 +64,7 @@ impl Caller {
         let storage = self.find_storage(vc, name)?;
         let vc = self.resolve_vc(vc)?;
 
-        // The home storage cannot be mounted, so it is probed through the caller's work folder.
+        // The home storage cannot be mounted, so it is probed through `/work`, which is in the caller's home.
         let is_home = vc.message().home_storage == storage.name;
         let variable =
             if is_home { task_inputs::WORK_DIR_VARIABLE.to_owned() } else { task_inputs::storage_variable(name) };
@@ -85,7 +85,7 @@ impl Caller {
             image: image.clone(),
             script: Some(format!("set -eu\nplace=${variable} backend={backend}\n{shell_functions}\n{probe_script}\n")),
             mounts: (!is_home).then_some(mount).into_iter().collect(),
-            // The home itself serves as the job folder, so that the probe leaves no folder behind.
+            // The home itself serves as the job folder, `/job`, so that the probe leaves no folder behind.
             job_path: has_home.then(|| ".".to_owned()),
             resources: Some(Resources { gpus: Some(0), ..Resources::default() }),
             max_retries: Some(0),

@@ -1,7 +1,8 @@
 //! Finds the log folders that a submitted TensorBoard shows, and builds the TensorBoard that a job gets as its child.
 //!
 //! A TensorBoard has a list of sources. Each source is a job, a folder or a URL, and becomes one `LogFolder`. The
-//! TensorBoard is given those folders and nothing else: its spec loses its own mounts and job folders.
+//! TensorBoard is given those folders and nothing else: the mounts and the folders `/job`, `/work` and `/data` are
+//! removed from its spec.
 
 use std::collections::BTreeMap;
 
@@ -37,10 +38,12 @@ fn tensorboard_image_for(job: &TaskSpec, proposal: &ProposedTask) -> Option<Stri
 /// The prefixes of the environment variables that tell a program how to reach an object store.
 const OBJECT_STORE_VARIABLE_PREFIXES: [&str; 5] = ["AWS_", "S3_", "GOOGLE_", "GCS_", "AZURE_"];
 
-/// The object-store variables that a TensorBoard inherits from those of its source jobs that the caller owns, by name.
+/// The object-store variables that a TensorBoard inherits, by name. They come only from source jobs that the caller
+/// owns.
 #[derive(Default)]
 struct ObjectStoreVariables(BTreeMap<String, InheritedVariable>);
 
+/// One environment variable that a TensorBoard inherits from a job.
 struct InheritedVariable {
     /// Whether the variable is in `secret_env`, and not in `env`.
     is_secret: bool,
@@ -134,7 +137,8 @@ impl Caller {
             ..TaskSpec::default()
         };
 
-        // Unless the defaults place TensorBoards, use the job's nodes: they can run its image and reach its storage.
+        // Unless the virtual cluster's defaults say where TensorBoards run, copy the job's placement, because those
+        // nodes can run the job's image and reach its storage.
         let has_placement = |defaults: &TaskSpec| {
             !defaults.node_selector.is_empty() || !defaults.tolerations.is_empty() || defaults.affinity.is_some()
         };
@@ -162,8 +166,8 @@ impl Caller {
     /// Returns the log folder of each source in a TensorBoard's `spec`, and rewrites the spec to need only these
     /// folders.
     ///
-    /// `inputs` has the mounts and job folders that the spec would have if it were not a TensorBoard's. They only serve
-    /// to find where a source's path leads, and are removed from the spec.
+    /// `inputs` has the mounts and job folders that the spec would have if it were not a TensorBoard's. These serve
+    /// only to find where a source's path leads, and are then removed from the spec.
     pub(super) fn resolve_tensorboard_sources(
         &self,
         vc: &Vc,
@@ -242,7 +246,8 @@ impl Caller {
             spec.image = spec.image.take().or_else(|| tensorboard_image_for(&job_spec, proposal));
         }
 
-        // A folder on a node's own disk can be read only on that node, so nothing may keep the TensorBoard off it.
+        // A folder on a node's own disk can be read only on that node, so the TensorBoard drops its own node
+        // constraints, and tolerates the taints that the job tolerates.
         if !folder.node_path.is_empty() {
             spec.node_selector.clear();
             spec.affinity = None;
