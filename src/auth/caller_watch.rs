@@ -1,4 +1,5 @@
-//! Keeps a caller's permissions current during a long call, while the directory changes and credentials expire.
+//! Keeps a caller's permissions current during a long call, such as a stream. Meanwhile the directory, which holds the
+//! users and their permissions, may change, and the caller's credentials may expire.
 
 use std::{sync::Arc, time::Duration};
 
@@ -28,7 +29,8 @@ impl AccessControl {
         }
     }
 
-    /// Polls the directory while any call is open, so that edits by other processes are noticed. It never returns.
+    /// Polls the directory while any call is open, so that edits by other processes are noticed. This function never
+    /// returns.
     pub async fn poll_directory_during_calls(&self) {
         loop {
             if self.open_calls.is_closed() {
@@ -51,6 +53,7 @@ impl AccessControl {
 pub struct CallerWatch {
     caller: Caller,
     directory_updates: watch::Receiver<Arc<Directory>>,
+    /// Makes this call count as open in `AccessControl::open_calls` until the watch is dropped.
     _open_call_guard: watch::Receiver<()>,
 }
 
@@ -94,6 +97,7 @@ impl CallerWatch {
                 match next {
                     Some(Some(message)) => yield message?,
                     Some(None) => break,
+                    // The directory changed or the credentials expired, and the check above has passed.
                     None => {}
                 }
             }

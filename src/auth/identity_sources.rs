@@ -28,7 +28,8 @@ pub struct IdentitySettings {
     pub oidc: Vec<oidc::OidcSettings>,
     service_accounts: Option<service_accounts::ServiceAccountSettings>,
     mesh: Option<MeshSettings>,
-    /// How long a user's browser sessions and provider groups stay valid after the user's last valid credentials.
+    /// How long a user's browser sessions, and the groups from an OIDC provider, stay valid after the user last
+    /// presented valid credentials.
     #[serde(deserialize_with = "yaml::duration")]
     pub session_lifetime: Duration,
 }
@@ -52,8 +53,8 @@ struct MeshSettings {
 #[serde(try_from = "String")]
 enum MeshProxyAddress {
     Network(IpNet),
-    /// A sidecar, which connects from the address that it connects to. Loopback never matches, because a port-forward
-    /// comes from there too.
+    /// A sidecar in the server's own pod, written `self`. Its connections have the same address at both ends. Loopback
+    /// never matches, because a port-forward comes from loopback too.
     Sidecar,
 }
 

@@ -37,7 +37,7 @@ fn parse_bearer_token(authorization: Option<&str>) -> Result<&str> {
     bearer.map(|(_, token)| token.trim()).ok_or(Error::Unauthenticated("send the header `authorization: Bearer TOKEN`"))
 }
 
-/// Returns the cryptography for TLS. The clients for Kubernetes and PostgreSQL use the same library.
+/// Returns the provider of cryptography for TLS. The clients for Kubernetes and PostgreSQL use the same library.
 #[expect(
     deprecated,
     reason = "ring has no post-quantum key exchange, but a second library would double the C to build"
@@ -58,10 +58,11 @@ pub fn new_secret() -> Result<String> {
     Ok(hex::encode(secret))
 }
 
-/// Authenticates and limits callers. The gRPC API and the gateway share one instance.
+/// Authenticates and limits callers. The gRPC API and the HTTP gateway to tasks' endpoints share one instance.
 pub struct AccessControl {
     store: Store,
-    /// Counts the open calls: each `CallerWatch` holds a receiver of this channel.
+    /// Counts the open calls: each `CallerWatch` holds a receiver of this channel. A value is sent whenever a call
+    /// opens.
     open_calls: watch::Sender<()>,
     pub identity_sources: IdentitySources,
     pub user_limiter: UserLimiter,
@@ -72,7 +73,8 @@ impl AccessControl {
         Self { store, open_calls: watch::Sender::default(), identity_sources, user_limiter: UserLimiter::new(limits) }
     }
 
-    /// Returns the replica whose report token is in the `authorization` header. The replica's attempt may have ended.
+    /// Returns the replica whose report token is in the `authorization` header. A report token is what a job's replica
+    /// uses to call ReportProgress. This does not check that the replica is still running.
     pub fn authenticate_replica(&self, authorization: Option<&str>) -> Result<ReplicaLogId> {
         let unknown_token = Error::Unauthenticated("this call takes only a job's own token, from YARD_REPORT_TOKEN");
         self.store.keys().verify_report_token(parse_bearer_token(authorization)?).ok_or(unknown_token)
@@ -116,7 +118,7 @@ impl AccessControl {
         self.authenticate_token(authorization).await
     }
 
-    /// Records an externally verified user in the directory, and returns that user as a caller.
+    /// Stores an externally verified user, or updates the stored user, and returns that user as a caller.
     async fn enrol_external_caller(&self, identity: ExternalIdentity) -> Result<Caller> {
         let identity = &identity.with_session_lifetime(self.identity_sources.session_lifetime);
         let directory = self.store.enrol_external_user(identity).await?;
@@ -124,7 +126,7 @@ impl AccessControl {
     }
 
     /// Returns whether an `authorization` header looks like a credential for this or another Marshalyard server. The
-    /// gateway must not pass such a header to an endpoint.
+    /// gateway must not pass such a header on to a task's endpoint.
     pub fn is_credential(&self, authorization: &str) -> bool {
         authorization.contains(TOKEN_PREFIX)
             || parse_bearer_token(Some(authorization))

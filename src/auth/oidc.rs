@@ -92,6 +92,7 @@ impl OidcSettings {
     }
 }
 
+/// A provider's signing keys, and the outcome of the last attempt to fetch them.
 #[derive(Default)]
 struct SigningKeyCache {
     /// The keys with their ids. They are kept when a later fetch fails.
@@ -112,7 +113,7 @@ pub struct OidcProvider {
     settings: OidcSettings,
     http_client: reqwest::Client,
     key_cache: Mutex<Arc<SigningKeyCache>>,
-    /// Held during a fetch, so that only one runs at a time.
+    /// Held during a fetch, so that only one fetch runs at a time.
     fetch_lock: Arc<tokio::sync::Mutex<()>>,
 }
 
@@ -193,13 +194,14 @@ impl OidcProvider {
         })
     }
 
-    /// Refreshes the keys in a separate task. The caller's deadline may come before the fetch times out, and the
-    /// failure must still be recorded.
+    /// Refreshes the keys in a separate Tokio task, so that a failure is recorded even if the caller's deadline comes
+    /// before the fetch times out.
     async fn refresh_keys(self: &Arc<Self>) -> Result<Arc<SigningKeyCache>> {
         let fetch_guard = self.fetch_lock.clone().lock_owned().await;
         tokio::spawn(self.clone().refresh_keys_under_lock(fetch_guard)).await.map_err(Error::internal)
     }
 
+    /// Fetches and caches the keys, unless the last fetch ended less than `MIN_KEY_FETCH_INTERVAL` ago.
     async fn refresh_keys_under_lock(
         self: Arc<Self>,
         _fetch_guard: tokio::sync::OwnedMutexGuard<()>,
@@ -223,6 +225,7 @@ impl OidcProvider {
         keys
     }
 
+    /// Fetches the keys that the provider's discovery document points to, each with its id.
     async fn fetch_signing_keys(&self) -> Result<Vec<(Option<String>, DecodingKey)>, String> {
         #[derive(Deserialize)]
         struct DiscoveryDocument {

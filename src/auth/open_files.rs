@@ -1,10 +1,11 @@
-//! Divides the process's limit on open files, so that clients cannot use up what the store and the launcher need.
+//! Divides the process's limit on open files, so that clients cannot use up the file descriptors that the server needs
+//! for its database and for launching tasks.
 
 use nix::sys::resource::{Resource, getrlimit};
 
 /// The fewest file descriptors that are kept for the database, the launcher and the server's own files.
 const MIN_FILES_FOR_SERVER: u64 = 128;
-/// The file descriptors that clients get however low the limit is.
+/// The fewest file descriptors that clients get, however low the limit is.
 const MIN_FILES_FOR_CLIENTS: u64 = 24;
 
 /// The file descriptors that clients may cause to be open.
@@ -12,7 +13,7 @@ const MIN_FILES_FOR_CLIENTS: u64 = 24;
 pub struct OpenFileBudget {
     /// The share for connections to the server's ports.
     pub connections: u64,
-    /// The share for commands and connections that lead into tasks.
+    /// The share for sessions: the commands that clients run in tasks, and the connections forwarded to tasks.
     pub sessions: u64,
 }
 

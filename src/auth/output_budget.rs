@@ -1,12 +1,13 @@
 //! Enforces one limit on all the output that the server holds in memory for its clients.
 //!
 //! When a client stops reading, the server is left holding the client's next output: a page of a log, say, and the
-//! message that the transport is sending. Each reply therefore has an `ReplyBufferUsage`, to which those bytes are
-//! charged.
+//! message that the transport is sending. Each reply therefore has an account, an [`OutputAccount`], to which those
+//! bytes are charged for as long as they are in memory.
 //!
 //! No reply ever waits for memory, because stalled readers would then hold up everybody else. Instead, when the total
-//! passes the limit, the server resets replies until an eighth of the limit is free. Stalled replies go first, starting
-//! with those of the user who holds the most. A client resumes a reset stream from its last cursor.
+//! passes the limit, the server resets replies until an eighth of the limit is free. A reset ends the reply at once and
+//! frees its buffers. Stalled replies go first, starting with the replies of the user who has the most bytes buffered.
+//! A client resumes a reset stream from its last cursor.
 //!
 //! For example, Ana opens hundreds of log streams and suspends her laptop, while Ben reads one log. When the limit is
 //! reached, Ana's longest-stalled streams are reset, and Ben's stream goes on.
@@ -29,12 +30,12 @@ use tokio_util::sync::CancellationToken;
 
 /// A reply counts as stalled once its client has taken nothing for this long.
 const STALLED_AFTER: Duration = Duration::from_secs(1);
-/// The most bytes that are handed to the transport at once. Bytes that it has been handed cannot always be freed by a
-/// reset.
+/// The most bytes that are handed to the transport at once. The limit is needed because a reset cannot always free
+/// bytes that the transport already has.
 pub const MAX_FRAME_BYTES: usize = 64 << 10;
 
-/// A token that ends one reply at once when cancelled, which frees the transport's buffers for that reply. The listener
-/// puts one into each request.
+/// A token that ends one reply at once when cancelled, which frees the transport's buffers for that reply. The server's
+/// listener puts such a token into each request.
 #[derive(Clone, Default)]
 pub struct ReplyReset(pub CancellationToken);
 
@@ -49,6 +50,7 @@ struct OutputLedger {
     replies: Slab<BufferedReply>,
 }
 
+/// The ledger's record of one open reply.
 struct BufferedReply {
     user: String,
     reset: ReplyReset,
@@ -175,6 +177,7 @@ struct MeteredBody {
     account: ReplyBufferUsage,
     /// The rest of a frame that was too large to hand over at once.
     unsent: Bytes,
+    /// The charge for the frame that is being sent.
     charge: Option<OutputCharge>,
 }
 

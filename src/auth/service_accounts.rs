@@ -1,5 +1,5 @@
-//! Verifies the tokens of Kubernetes service accounts. The API server reviews each token, and accepted tokens are
-//! cached.
+//! Verifies the tokens of Kubernetes service accounts. The Kubernetes API server checks each token in a TokenReview,
+//! and accepted tokens are cached.
 
 use std::{
     collections::HashMap,
@@ -47,6 +47,7 @@ impl Default for ServiceAccountSettings {
 /// A review in which the API server accepted a token.
 struct CachedTokenReview {
     account: String,
+    /// When the API server last answered a request to review this token.
     last_answered_at: Instant,
     /// When the last request for a review ended. It is later than `last_answered_at` if that request failed.
     last_asked_at: Instant,
@@ -62,7 +63,9 @@ impl CachedTokenReview {
 pub struct ServiceAccountVerifier {
     reviewer: TokenReviewer,
     audiences: Vec<String>,
+    /// Limits the reviews that are in progress to `MAX_CONCURRENT_REVIEWS`.
     review_slots: Arc<Semaphore>,
+    /// Limits the calls whose token has no cached review to `MAX_UNVERIFIED_CALLS`.
     unverified_call_slots: Semaphore,
     /// The reviews of accepted tokens, by the token's hash.
     review_cache: Mutex<HashMap<String, Arc<CachedTokenReview>>>,
@@ -79,14 +82,15 @@ impl ServiceAccountVerifier {
         })
     }
 
-    /// Verifies a token and returns its identity. `claims` come from the token itself, so they can be trusted once it
-    /// is accepted.
+    /// Verifies a token and returns its identity. `claims` were read from the token without verification, and can be
+    /// trusted once the API server has accepted the token.
     pub async fn verify(self: &Arc<Self>, token: &str, claims: &Value) -> Result<ExternalIdentity> {
         let refusal = "Kubernetes does not accept that token, or it is not for this server's audience";
         let account = self.account_for_token(token).await?.ok_or(Error::Unauthenticated(refusal))?;
         Ok(ExternalIdentity::from_service_account(&account)?.with_expiry(timestamp_claim(claims, "exp")))
     }
 
+    /// The cached review of the token with this hash, unless it is too old to use even during an outage.
     fn cached_review(&self, id: &str) -> Option<Arc<CachedTokenReview>> {
         self.review_cache
             .lock()
@@ -117,6 +121,8 @@ impl ServiceAccountVerifier {
         spawn_review(slot).await.map_err(Error::internal)?
     }
 
+    /// Asks the API server for the token's service account, and caches the answer. If the request fails, an earlier
+    /// review of the token stays in use.
     async fn review_and_cache(self: Arc<Self>, token: String, _slot: OwnedSemaphorePermit) -> Result<Option<String>> {
         let id = token_id(&token);
         let cached = self.cached_review(&id);

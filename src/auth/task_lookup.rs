@@ -1,4 +1,5 @@
-//! Resolves an id in a request, which may be only a prefix, to a task or sweep that the caller can see.
+//! Resolves an id in a request, which may be only a prefix, to a task or a sweep that the caller can see. A sweep is a
+//! set of jobs that were submitted together.
 
 use super::AccessControl;
 use crate::{
@@ -24,8 +25,8 @@ pub struct IdMatches {
 }
 
 impl IdMatches {
-    /// Returns the single match that the caller can see. Hidden matches never affect the result, so it reveals nothing
-    /// about them.
+    /// Returns the single match that the caller can see. The matches that the caller cannot see never affect the
+    /// result, so an error reveals nothing about them.
     pub fn only_visible_match(&self, caller: &Caller) -> Result<&TaskIdentity> {
         let prefix = &self.prefix;
         let mut visible = self.identities.iter().filter(|task| caller.authorize_read(task).is_ok());
@@ -39,8 +40,8 @@ impl IdMatches {
         }
     }
 
-    /// Returns the match that the audit log should name: the single visible match, or else the only match even if it is
-    /// hidden.
+    /// Returns the match that the audit log should name: the single visible match, or else the only match, even if the
+    /// caller cannot see it.
     pub fn audit_target(&self, caller: &Caller) -> Option<&TaskIdentity> {
         self.only_visible_match(caller).ok().or(self.identities.first().filter(|_| self.identities.len() == 1))
     }

@@ -1,5 +1,5 @@
 //! Limits each user's share of one server: calls per second, concurrent calls and streams, open files, and heavy
-//! operations.
+//! operations (uploads, downloads and sweeps).
 
 use std::{collections::HashMap, num::NonZeroU32, sync::Arc, time::Duration};
 
@@ -14,10 +14,11 @@ const HEAVY_OPERATIONS_PER_USER: u64 = 4;
 /// How many seconds' worth of calls a user may make at once, unless `limits.call_burst` is set.
 const BURST_SECONDS: u64 = 10;
 
-/// Hands out slots for calls, streams and sessions. A slot is free again when its permit is dropped.
+/// Hands out slots for calls, streams and sessions. A session is a command or a connection that leads into a task. A
+/// slot is free again when its permit is dropped.
 pub struct UserLimiter {
     rate_limiter: Option<DefaultKeyedRateLimiter<String>>,
-    /// How many callers `rate_limiter` may track before it forgets the idle ones.
+    /// How many callers `rate_limiter` may track before it forgets the idle callers.
     rate_limiter_prune_threshold: Mutex<usize>,
     server_call_slots: Arc<Semaphore>,
     user_call_slots: PerUserSemaphores,
@@ -100,7 +101,7 @@ impl UserLimiter {
         }
     }
 
-    /// Takes one of the user's slots for streams. A request to an endpoint counts as a stream.
+    /// Takes one of the user's slots for streams. An HTTP request to a task's endpoint counts as a stream.
     pub fn acquire_stream_slot(&self, user: &str) -> Result<OwnedSemaphorePermit> {
         let limit = self.user_stream_slots.permits_per_user;
         let exhausted =
