@@ -1,4 +1,7 @@
 //! Implements `yard acl`, which manages access entries, and `yard audit`, which lists the audit log.
+//!
+//! An access entry, `Ace` in the API, gives a principal (a user or a group) a level of access to a scope (the cluster,
+//! a virtual cluster or a task).
 
 use std::process::ExitCode;
 
@@ -55,10 +58,11 @@ pub enum AclCommand {
     },
 }
 
+/// Returns the parser for an argument that names a level of access.
 fn level_parser() -> impl TypedValueParser<Value = Level> {
     let levels = [Level::User, Level::Collaborator, Level::Admin];
-    let level = move |word: String| levels.into_iter().find(|level| word.eq_ignore_ascii_case(level.as_str()));
-    PossibleValuesParser::new(levels.map(Level::as_str)).map(move |word| level(word).unwrap_or_default())
+    let parse_level = move |word: String| levels.into_iter().find(|level| word.eq_ignore_ascii_case(level.as_str()));
+    PossibleValuesParser::new(levels.map(Level::as_str)).map(move |word| parse_level(word).unwrap_or_default())
 }
 
 /// The flags that name the user or the group of an access entry.
@@ -79,8 +83,8 @@ impl From<PrincipalFlags> for Option<Principal> {
     }
 }
 
-/// The flags that name what an access entry applies to. They refuse an empty value, such as an unset shell variable
-/// gives, so that it cannot come to mean the whole cluster.
+/// The flags that name what an access entry applies to. An empty value is refused, so that an unset shell variable
+/// cannot widen the scope to the whole cluster.
 #[derive(clap::Args)]
 #[group(multiple = false)]
 pub struct ScopeFlags {
@@ -200,12 +204,12 @@ impl AuditArgs {
             let outcome = if message.is_empty() { outcome } else { format!("{outcome}: {message}") };
             [format_local_time(record.time, FULL_TIME_FORMAT), user, action, virtual_cluster, target, outcome]
         };
-        let outcome = self.global_flags.print_reply(&reply, |reply| {
+        let exit_code = self.global_flags.print_reply(&reply, |reply| {
             format_table(["TIME", "USER", "ACTION", "VC", "TARGET", "OUTCOME"], reply.records.iter().map(row))
         });
         if !reply.next_page_token.is_empty() && !self.global_flags.is_json() {
             print::stderr_line("There are more records; raise --limit, or filter by --vc or --user.");
         }
-        outcome
+        exit_code
     }
 }

@@ -80,7 +80,7 @@ impl LoginArgs {
 
 /// Removes the saved login, and the token that was saved for SSH to the same server.
 pub fn logout() -> Result<ExitCode> {
-    // A damaged login names no server, but its file is still removed.
+    // A damaged login file gives no address whose SSH token could be deleted, but the file itself is still removed.
     if let Ok(Some(login)) = load_saved_login() {
         delete_saved_ssh_token(&login.address)?;
     }
@@ -93,7 +93,7 @@ pub fn logout() -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Prints the user that the server authenticates the caller as, with their groups and access entries.
+/// Prints which user the server takes the caller to be, with that user's groups and access entries.
 pub async fn whoami(client: &ApiClient, global_flags: &GlobalFlags) -> Result<ExitCode> {
     let reply = client.check_reply(client.identity().who_am_i(WhoAmIRequest {}).await)?;
     global_flags.print_reply(&reply, |reply| {

@@ -104,6 +104,7 @@ impl ExecutableSubcommand for TokenCommand {
                 })
             }
             Self::Revoke { id } => {
+                // If the user gave the token itself, its id is computed here, so that the token is not sent.
                 let id = if id.starts_with(TOKEN_PREFIX) { token_id(id.trim()) } else { id };
                 let reply = client.check_reply(identity.revoke_token(RevokeTokenRequest { id }).await)?;
                 global_flags.print_reply(&reply, |reply| {

@@ -96,6 +96,7 @@ pub fn warn_about_running_jobs(jobs: &[RunningJob]) {
 impl ExecutableSubcommand for UserCommand {
     async fn execute(self, client: &ApiClient, global_flags: &GlobalFlags) -> Result<ExitCode> {
         let mut identity = client.identity();
+        // The commands that update a user share the call at the end. The other commands return early.
         let (user, paths) = match self {
             Self::Create { name, ids } => {
                 let reply = identity.create_user(CreateUserRequest { user: Some(user_with_ids(name, ids)) }).await;
@@ -176,6 +177,7 @@ fn groups_table<'a>(groups: impl IntoIterator<Item = &'a Group>) -> String {
 impl ExecutableSubcommand for GroupCommand {
     async fn execute(self, client: &ApiClient, global_flags: &GlobalFlags) -> Result<ExitCode> {
         let mut identity = client.identity();
+        // `add` and `remove` share the call at the end. The other commands return early.
         let request = match self {
             Self::Create { name, users } => {
                 let reply =
