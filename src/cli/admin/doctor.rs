@@ -1,4 +1,4 @@
-//! Implements `yard doctor`, which prints the server's checks of its installation.
+//! Implements `yard doctor`, which asks the server to check its installation and prints the results.
 
 use std::process::ExitCode;
 

@@ -1,4 +1,6 @@
 //! Formats the tables of current GPU use that `yard top` and `yard vc get` print.
+//!
+//! A virtual cluster (`vc` in names) is a team's share of the cluster.
 
 use crate::{
     cli::output::print::format_table,

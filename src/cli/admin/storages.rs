@@ -1,4 +1,4 @@
-//! Implements `yard storage`, which manages the volumes and buckets that tasks can mount.
+//! Implements `yard storage`. A storage is a volume or a bucket that an admin has registered for tasks to mount.
 
 use std::{process::ExitCode, time::Duration};
 
@@ -87,7 +87,7 @@ pub struct StorageFlags {
 }
 
 impl StorageFlags {
-    /// Applies the flags over the `stored` settings.
+    /// Returns the `stored` settings with the flags applied over them.
     fn build_draft(&self, stored: Storage) -> Result<MessageDraft<Storage>> {
         let mut draft = MessageDraft::from_message(Storage {
             name: self.name_args.name.clone(),

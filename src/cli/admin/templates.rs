@@ -54,6 +54,7 @@ pub struct TemplateNameArgs {
 }
 
 impl TemplateNameArgs {
+    /// Returns the three request fields that identify the template. The `i32` is a `TemplateScope`.
     fn into_name_scope_and_vc(self) -> (String, i32, String) {
         let scope = match (&self.vc, self.cluster) {
             (Some(_), _) => TemplateScope::VirtualCluster,

@@ -42,16 +42,16 @@ pub struct TopArgs {
 impl TopArgs {
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
         let is_shown = |view| self.view.is_none_or(|chosen| chosen == view);
-        let names = match &self.vc {
+        let vc_names = match &self.vc {
             Some(name) => vec![name.clone()],
             None if self.view == Some(TopView::Nodes) => Vec::new(),
             None => {
                 virtual_clusters::fetch_all_vcs(client).await?.virtual_clusters.into_iter().map(|vc| vc.name).collect()
             }
         };
-        let replies =
-            stream::iter(names).map(|name| virtual_clusters::fetch_vc(client, name)).buffered(CONCURRENT_CALLS);
-        let replies: Vec<_> = replies.try_collect().await?;
+        let vc_fetches =
+            stream::iter(vc_names).map(|name| virtual_clusters::fetch_vc(client, name)).buffered(CONCURRENT_CALLS);
+        let vcs: Vec<_> = vc_fetches.try_collect().await?;
         let mut cluster = client.cluster();
         let all_nodes = if is_shown(TopView::Nodes) && self.vc.is_none() {
             Some(all_pages!(client, cluster.list_nodes(ListNodesRequest {}), nodes))
@@ -61,18 +61,18 @@ impl TopArgs {
 
         if self.global_flags.is_json() {
             all_nodes.iter().try_for_each(print::json_line)?;
-            replies.iter().try_for_each(print::json_line)?;
+            vcs.iter().try_for_each(print::json_line)?;
             return Ok(ExitCode::SUCCESS);
         }
 
         let nodes = match &all_nodes {
             Some(reply) => nodes_table(&reply.nodes),
-            None => nodes_table(usage_by_vc(&replies).flat_map(|(_, usage)| &usage.nodes)),
+            None => nodes_table(usage_by_vc(&vcs).flat_map(|(_, usage)| &usage.nodes)),
         };
         let tables = [
             (TopView::Nodes, nodes),
-            (TopView::Vcs, vc_gpus_table(&replies)),
-            (TopView::Users, user_gpus_table(&replies)),
+            (TopView::Vcs, vc_gpus_table(&vcs)),
+            (TopView::Users, user_gpus_table(&vcs)),
         ];
         let shown_tables = tables.into_iter().filter_map(|(view, table)| is_shown(view).then_some(table));
         print::stdout_line(Vec::from_iter(shown_tables).join("\n\n"))?;

@@ -97,27 +97,27 @@ impl UsageArgs {
             *preemptible_hours += record.preemptible_gpu_hours;
         }
 
-        // The first three names are for the group keys, and the last two for the sums.
-        let header = |names: [&'static str; 5]| {
+        // Of the five names, the first three are for the variants of `UsageGroupKey`, and the last two for the sums.
+        let build_header = |names: [&'static str; 5]| {
             Vec::from_iter(self.by.iter().map(|key| names[*key as usize]).chain(names[3..].to_vec()))
         };
-        let rows = |format_name: fn(&str) -> String, decimals: usize| {
+        let build_rows = |format_name: fn(&str) -> String, decimals: usize| {
             hours_by_group.iter().map(move |(group, sums)| {
                 let names = group.iter().map(|name| format_name(name));
                 Vec::from_iter(names.chain(sums.map(|hours| format!("{hours:.decimals$}"))))
             })
         };
         if !self.csv {
-            let header = header(["VC", "USER", "GPU TYPE", "GPU-HOURS", "OF WHICH PREEMPTIBLE"]);
+            let header = build_header(["VC", "USER", "GPU TYPE", "GPU-HOURS", "OF WHICH PREEMPTIBLE"]);
             return self
                 .global_flags
-                .print_reply(&reply, |_| print::format_dynamic_table(header, rows(str::to_owned, 2)));
+                .print_reply(&reply, |_| print::format_dynamic_table(header, build_rows(str::to_owned, 2)));
         }
 
         let mut csv = csv::Writer::from_writer(Vec::new());
-        let header = header(["virtual_cluster", "user", "gpu_type", "gpu_hours", "preemptible_gpu_hours"]);
+        let header = build_header(["virtual_cluster", "user", "gpu_type", "gpu_hours", "preemptible_gpu_hours"]);
         csv.write_record(header)
-            .and_then(|()| rows(escape_for_spreadsheet, 6).try_for_each(|row| csv.write_record(row)))
+            .and_then(|()| build_rows(escape_for_spreadsheet, 6).try_for_each(|row| csv.write_record(row)))
             .map_err(io::Error::from)?;
         io::Write::write_all(&mut io::stdout(), &csv.into_inner().map_err(|error| error.into_error())?)?;
         Ok(ExitCode::SUCCESS)

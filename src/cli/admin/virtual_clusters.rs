@@ -1,4 +1,4 @@
-//! Implements `yard vc`, which manages virtual clusters and their quotas.
+//! Implements `yard vc`. A virtual cluster (`vc` in names) is a team's share of the cluster, with its quota and rules.
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -211,6 +211,7 @@ impl ExecutableSubcommand for VcCommand {
             Self::Get { name, settings: only_settings } => {
                 let reply = fetch_vc(client, name.unwrap_or_default()).await?;
                 let vc = reply.virtual_cluster.clone().unwrap_or_default();
+                // Only the server sets `uid` and `caller_level`, so they are left out of the printed settings.
                 let settings = print::format_yaml(&VirtualCluster { uid: 0, caller_level: 0, ..vc })?;
                 global_flags.print_reply(&reply, |reply| {
                     if only_settings { settings } else { format_vc_details(reply, &settings) }
@@ -231,6 +232,7 @@ impl ExecutableSubcommand for VcCommand {
                 }
                 draft.apply_flags([("drained", &(drain || undrain).then(|| drain.to_string()))])?;
 
+                // A file replaces all the settings, which the mask `*` asks for.
                 let paths = if settings.file.is_some() { vec!["*".into()] } else { draft.changed_paths() };
                 let update_mask = non_empty_field_mask(paths)?;
                 let request = UpdateVirtualClusterRequest { virtual_cluster: Some(draft.message.clone()), update_mask };
@@ -238,9 +240,9 @@ impl ExecutableSubcommand for VcCommand {
                     draft.check_reply(client, "virtual_cluster", cluster.update_virtual_cluster(request).await)?;
 
                 let options = prost_reflect::SerializeOptions::new().use_proto_field_name(true);
-                let json = |vc: &VirtualCluster| to_json(vc, &options).unwrap_or_default();
-                let cleared =
-                    removed_setting_paths(&json(&stored), &json(&reply.virtual_cluster.clone().unwrap_or_default()));
+                let as_json = |vc: &VirtualCluster| to_json(vc, &options).unwrap_or_default();
+                let updated = reply.virtual_cluster.clone().unwrap_or_default();
+                let cleared = removed_setting_paths(&as_json(&stored), &as_json(&updated));
                 if settings.file.is_some() && !cleared.is_empty() {
                     print::stderr_line(format_args!(
                         "Cleared the settings that the file leaves out: {}.",
