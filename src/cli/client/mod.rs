@@ -57,8 +57,8 @@ pub fn is_same_server(a: &str, b: &str) -> bool {
 }
 
 impl GlobalFlags {
-    /// Chooses the server and the credentials. The flag and the environment come first, then the saved login, and last
-    /// the files that a server on this machine wrote to `data_dir`.
+    /// Chooses the server and the credentials. `--address` and the environment come first, then the saved login, and
+    /// last the files that a server on this machine wrote to `data_dir`.
     pub fn connection_settings(&self, data_dir: Option<&Path>) -> Result<ConnectionSettings> {
         let address = trimmed_non_empty(self.address.clone());
         let token = trimmed_non_empty(std::env::var("YARD_TOKEN").ok());
@@ -77,11 +77,12 @@ impl GlobalFlags {
         };
         let address = address.unwrap_or_else(|| login.as_ref().unwrap_or(&local_server).address.clone());
 
-        // A saved token goes to no server but the one that it belongs to.
+        // A saved token is sent only to the server that it was saved for.
         let saved = login.into_iter().chain([local_server]).find(|saved| is_same_server(&saved.address, &address));
         let saved = saved.unwrap_or_default();
         let tls = ClientTlsFiles::from_env();
-        // The server prefers a token to a certificate, so a saved token would override the certificate just given.
+        // The server prefers a token to a certificate, so a saved token would override a certificate that the user has
+        // named in the environment.
         let token = token.or(saved.token.filter(|_| !tls.has_certificate()));
         Ok(ConnectionSettings { address, token, tls: tls.with_fallback(saved.tls) })
     }
@@ -155,6 +156,7 @@ impl ApiClient {
         let url = if address.contains("://") { address.clone() } else { format!("http://{address}") };
         let mut endpoint = transport::Endpoint::from_shared(url).map_err(|_| invalid_address())?;
         match endpoint.uri().scheme_str() {
+            // An address that was written without a scheme must have a port.
             Some("http") if address.contains("://") || endpoint.uri().port().is_some() => {}
             Some("https") => {
                 endpoint = tls.configure_endpoint(endpoint)?;
@@ -165,7 +167,8 @@ impl ApiClient {
         let endpoint = endpoint
             .connect_timeout(Duration::from_secs(10))
             .http2_keep_alive_interval(Duration::from_secs(20))
-            // These sizes keep a few forwarded connections that nobody reads from stalling the others.
+            // The connection's window is much larger than a stream's, so that a few streams that are not being read,
+            // such as forwarded connections, cannot stall the other streams.
             .initial_stream_window_size(1 << 20)
             .initial_connection_window_size(32 << 20);
 
@@ -203,6 +206,7 @@ impl ApiClient {
         &self.address
     }
 
+    /// Turns the status of a failed call into a [`CliError`] that also records the server's address.
     pub fn rpc_error(&self, status: Status) -> CliError {
         CliError::Rpc(Box::new(status), self.address.clone())
     }
@@ -218,7 +222,8 @@ impl ApiClient {
     }
 }
 
-/// Returns whether a failed call may succeed later. A status with a source comes from the client's own transport.
+/// Returns whether a failed call may succeed later. A status that has a source error comes from the client's own
+/// transport, and is always retryable.
 pub fn is_retryable(status: &Status) -> bool {
     matches!(status.code(), Code::Unavailable | Code::DeadlineExceeded | Code::Cancelled | Code::Unknown)
         || status.source().is_some()

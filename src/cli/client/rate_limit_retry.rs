@@ -22,7 +22,7 @@ const MAX_RATE_LIMITED_TRIES: u32 = 20;
 #[derive(Clone)]
 pub struct RateLimitRetryChannel(pub Channel);
 
-/// Returns whether the RPC at `path` streams its request, in which case the channel cannot keep it for another try.
+/// Returns whether the RPC at `path` streams its request. The channel cannot keep such a request for another try.
 fn is_client_streaming_rpc(path: &str) -> bool {
     let name = path.rsplit('/').next();
     proto::services().any(|service| service.methods().any(|rpc| rpc.is_client_streaming() && Some(rpc.name()) == name))
@@ -48,13 +48,14 @@ async fn retry_with_delay<T, F: Future<Output = T>>(
     call().await
 }
 
-/// Repeats a rate-limited call that streams its request. The channel cannot do so, but `call` can rebuild the stream.
+/// Repeats a rate-limited call that streams its request. The channel cannot repeat such a call by itself, so `call`
+/// must build the request stream again for each try.
 pub async fn retry_if_rate_limited<T>(call: impl AsyncFn() -> Result<T, Status>) -> Result<T, Status> {
     retry_with_delay(|| call(), |outcome| rate_limit_delay(outcome.as_ref().err()?)).await
 }
 
-/// Turns an answer that is not gRPC, such as a proxy's page for a server that restarts, into the status that it means.
-/// tonic would try to decode the page as a message.
+/// Turns an answer that is not gRPC, such as a proxy's error page while the server restarts, into the matching gRPC
+/// status. Otherwise tonic would try to decode the page as a message.
 fn error_page_to_status(response: Response<Body>) -> Response<Body> {
     let is_grpc =
         response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));

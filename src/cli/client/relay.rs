@@ -13,7 +13,8 @@ const CHUNK_BYTES: usize = 64 << 10;
 
 /// Returns the chunks that `reader` yields, and a future that completes only if a read fails.
 ///
-/// After a failure the chunks stall instead of ending, because their end would tell the server that all input was read.
+/// After a failed read the stream of chunks stalls instead of ending, because its end would tell the server that all
+/// the input was read.
 pub fn read_chunks(reader: impl AsyncRead) -> (impl Stream<Item = Vec<u8>>, impl Future<Output = io::Error>) {
     let (error_sender, errors) = mpsc::unbounded();
     let chunks = ReaderStream::with_capacity(reader, CHUNK_BYTES).flat_map(move |chunk| match chunk {
@@ -26,7 +27,8 @@ pub fn read_chunks(reader: impl AsyncRead) -> (impl Stream<Item = Vec<u8>>, impl
     (chunks, async { errors.chain(stream::pending()).fuse().select_next_some().await })
 }
 
-/// Opens the tunnel that `first_request` describes, and relays `reader` to it and its output to `writer` until it ends.
+/// Opens the tunnel that `first_request` describes. Until the tunnel ends, the bytes from `reader` are sent into it,
+/// and the bytes that come back are written to `writer`.
 pub async fn run_tunnel(
     client: &ApiClient,
     first_request: TunnelRequest,
@@ -36,7 +38,7 @@ pub async fn run_tunnel(
     let (input, read_error) = read_chunks(reader);
     // The input is aborted when the output ends. Otherwise the socket would stay open for a peer that sends no more.
     let (input, input_handle) = stream::abortable(input.map(|data| TunnelRequest { data, ..TunnelRequest::default() }));
-    let copy = async {
+    let relay = async {
         let mut replies =
             client.check_reply(client.tasks().tunnel(stream::once(ready(first_request)).chain(input)).await)?;
         while let Some(reply) = replies.message().await.map_err(|status| client.rpc_error(status))? {
@@ -47,7 +49,7 @@ pub async fn run_tunnel(
     };
 
     let outcome = tokio::select! {
-        outcome = copy => outcome,
+        outcome = relay => outcome,
         error = read_error => Err(error.into()),
     };
     input_handle.abort();

@@ -1,4 +1,6 @@
 //! Keeps event and log streams going across lost connections, by reopening each stream at its last cursor.
+//!
+//! Each message of a stream carries a cursor, which tells the server where to continue after that message.
 
 use std::time::Duration;
 
@@ -12,11 +14,12 @@ use crate::{
     proto::{Event, StreamLogsRequest, StreamLogsResponse, WatchEventsRequest, WatchEventsResponse},
 };
 
-/// Whether the server has answered this command before. If it has, a stream waits for the server to come back. If it
-/// has not, the address may be wrong, so the stream fails at once.
+/// Whether the server has already answered a call of this command, which decides what a stream does when it fails.
 #[derive(Clone, Copy, PartialEq)]
 pub enum ServerContact {
+    /// The server has answered, so the stream waits for the server to come back.
     Established,
+    /// The server has not answered yet. The address may be wrong, so the stream fails at once.
     NotEstablished,
 }
 
@@ -68,7 +71,8 @@ pub async fn wait_for_event(
     Err(client.rpc_error(status))
 }
 
-/// Yields the messages of the stream that `open` starts, and reopens it at the last cursor after a retryable failure.
+/// Yields the messages of the stream that `open` starts. After a retryable failure, `open` is called again with the
+/// last message's cursor.
 ///
 /// `cursor_and_heartbeat` returns a message's cursor and whether the message is only a heartbeat, which is not yielded.
 fn reconnecting_stream<M, F>(
@@ -99,8 +103,8 @@ where
                                 }
                             }
                             Ok(None) => break 'calls,
-                            // A stream that a proxy cuts in mid-message also fails with INTERNAL. Unlike a fault in
-                            // the server, that does not repeat, so it is retried once.
+                            // INTERNAL can mean a fault in the server, or that a proxy cut the stream in mid-message. A
+                            // cut does not repeat, so the stream is reopened once.
                             Err(status) if status.code() == tonic::Code::Internal && failures == 0 => {
                                 break Status::unavailable(status.message());
                             }

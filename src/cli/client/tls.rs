@@ -36,7 +36,7 @@ impl ClientTlsFiles {
         self.cert_file.is_some()
     }
 
-    /// Takes from `saved` whatever is not set here. A certificate and its key always come from the same source.
+    /// Fills in the paths that `self` lacks from `saved`. A certificate and its key always come from the same source.
     pub fn with_fallback(self, saved: Self) -> Self {
         let ca_file = self.ca_file.clone().or(saved.ca_file.clone());
         let certificate_source = if self.has_certificate() { self } else { saved };
