@@ -34,8 +34,8 @@ pub struct CopyArgs {
     pub global_flags: GlobalFlags,
 }
 
-/// Calls `place` with each file or new folder under `from` and its destination under `to`. Symbolic links are never
-/// followed, not even those that already exist under `to`.
+/// Walks `from` and `to` together, and calls `place` with the source and the destination of each file, and of each
+/// folder that `to` lacks. Symbolic links are never followed, not even links that already exist under `to`.
 fn merge_folders(from: &Path, to: &Path, place: fn(&Path, &Path) -> io::Result<()>) -> io::Result<()> {
     match [from, to].map(|path| path.symlink_metadata().ok().map(|metadata| metadata.is_dir())) {
         [Some(true), Some(true)] => fs::read_dir(from)?.try_for_each(|entry| {
@@ -49,7 +49,7 @@ fn merge_folders(from: &Path, to: &Path, place: fn(&Path, &Path) -> io::Result<(
     }
 }
 
-/// Unpacks the archive of one file or folder to `to`.
+/// Unpacks an archive that holds one file or one folder, and puts that file or folder at the path `to`.
 ///
 /// The task wrote the archive, so it cannot be trusted. It is first unpacked into a temporary folder, where it can
 /// overwrite nothing, and `to` changes only after the whole archive has arrived.
@@ -94,8 +94,9 @@ impl CopyArgs {
         let task = client.get_task(id).await?;
         let path = if path.is_empty() { "." } else { path };
         let name = Path::new(path).file_name().map_or(abbreviate_id(&task.id).into(), PathBuf::from);
-        let is_folder = self.destination.is_dir() || self.destination.as_os_str().as_encoded_bytes().ends_with(b"/");
-        let to = if is_folder { self.destination.join(name) } else { self.destination.clone() };
+        let copies_into_folder =
+            self.destination.is_dir() || self.destination.as_os_str().as_encoded_bytes().ends_with(b"/");
+        let to = if copies_into_folder { self.destination.join(name) } else { self.destination.clone() };
 
         let request = DownloadFilesRequest {
             task_id: task.id,
@@ -115,13 +116,13 @@ impl CopyArgs {
         let archive = progress.wrap_read(SyncIoBridge::new(StreamReader::new(bytes)));
 
         let target = to.clone();
-        let unpacked = tokio::task::spawn_blocking(move || {
-            if is_folder && let Some(parent) = target.parent() {
+        let unpacking = tokio::task::spawn_blocking(move || {
+            if copies_into_folder && let Some(parent) = target.parent() {
                 fs::create_dir_all(parent)?;
             }
             unpack_archive(archive, &target)
         });
-        match (unpacked.await.map_err(io::Error::from)?, stream_error.get()) {
+        match (unpacking.await.map_err(io::Error::from)?, stream_error.get()) {
             (_, Some(status)) => Err(client.rpc_error(status.clone())),
             (Err(error), None) => Err(CliError::Message(format!("{}: {error}", to.display()))),
             (Ok(()), None) => Ok(ExitCode::SUCCESS),

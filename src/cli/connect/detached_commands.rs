@@ -16,7 +16,8 @@ use crate::{
     proto::*,
 };
 
-/// Stores a command for the server to run in a job's replica, and prints the command's number.
+/// Asks the server to run `command` in the background in a replica (one pod or process) of a job, and prints the number
+/// that the server gives the command.
 pub async fn add_detached_command(
     client: &ApiClient,
     target: &ReplicaArgs,

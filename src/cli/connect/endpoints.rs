@@ -33,7 +33,8 @@ pub struct OpenArgs {
 }
 
 impl OpenArgs {
-    /// Opens an endpoint of the task. If the task has no endpoint, logs in to a shell or opens a job's TensorBoard.
+    /// Opens an endpoint of the task in a browser. For a task with no endpoint, the command instead logs in with SSH if
+    /// the task is a shell, or opens the task's TensorBoard if it has one.
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
         let task = client.get_task(&self.id).await?;
         let has_no_endpoint = self.endpoint.is_none() && task.ports().is_empty();
@@ -54,8 +55,8 @@ impl OpenArgs {
     }
 }
 
-/// Returns whether a graphical browser can be opened. Without a desktop, a text browser would start, in which these
-/// pages do not work.
+/// Returns whether a graphical browser can be opened. Without a desktop a text browser would start, and pages such as
+/// JupyterLab do not work in a text browser.
 fn has_browser() -> bool {
     let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
     let has_desktop = cfg!(target_os = "macos") || is_set("DISPLAY") || is_set("WAYLAND_DISPLAY");

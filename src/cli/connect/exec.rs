@@ -41,10 +41,12 @@ pub struct ExecArgs {
     argv: Vec<String>,
 }
 
-/// Keeps the terminal in raw mode until it is dropped, so that every key, even Ctrl-C, goes to the remote command.
+/// A guard that keeps the terminal in raw mode, so that every key, even Ctrl-C, goes to the remote command. Dropping
+/// the guard restores the terminal's original settings.
 struct RawTerminalGuard(Termios);
 
 impl RawTerminalGuard {
+    /// Puts the terminal into raw mode. Returns `None` if that fails, as it does when standard input is not a terminal.
     fn enter() -> Option<Self> {
         let original = tcgetattr(io::stdin()).ok()?;
         let mut raw = original.clone();
@@ -104,7 +106,8 @@ impl ExecArgs {
     }
 
     async fn print_output_until_exit(client: &ApiClient, mut replies: Streaming<ExecResponse>) -> Result<ExitCode> {
-        let (mut stdout, mut stderr) = (tokio::io::stdout(), tokio::io::stderr());
+        let mut stdout = tokio::io::stdout();
+        let mut stderr = tokio::io::stderr();
         while let Some(reply) = replies.message().await.map_err(|status| client.rpc_error(status))? {
             stdout.write_all(&reply.stdout).await?;
             stderr.write_all(&reply.stderr).await?;

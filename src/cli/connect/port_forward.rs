@@ -35,7 +35,8 @@ fn parse_port_pair(text: &str) -> std::result::Result<(u16, u16), &'static str> 
 }
 
 impl ForwardArgs {
-    /// Returns the local port to listen on, the task's port, and the replica that has the port.
+    /// Returns the local port to listen on (0 for any free port), the task's port, and the replica (one pod or process
+    /// of the task) that has the port.
     fn resolve_ports_and_replica(&self, task: &Task) -> Result<(u16, u16, String)> {
         let named_replica = &self.target.replica;
         if let Some((local, port)) = self.ports {
@@ -46,10 +47,12 @@ impl ForwardArgs {
             let endpoints = if task.ports().is_empty() { "no endpoint" } else { "several endpoints" };
             CliError::Message(format!("task {id} has {endpoints}; name the port, as in `yard forward {id} 8000`"))
         })?;
-        Ok((0, port.number(), if named_replica.is_empty() { port.replica() } else { named_replica }.to_owned()))
+        let replica = if named_replica.is_empty() { port.replica() } else { named_replica.as_str() };
+        Ok((0, port.number(), replica.to_owned()))
     }
 
-    /// Forwards connections until the process is interrupted. Each connection goes to the attempt that is running then.
+    /// Forwards connections until the process is interrupted. If the task is retried or resumed in the meantime, new
+    /// connections go to its new run.
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
         let task = client.get_task(&self.target.id).await?;
         if task.state().has_ended() {
@@ -99,8 +102,8 @@ impl ForwardArgs {
     }
 }
 
-/// Reads a notebook's Jupyter token from its environment. The gateway normally adds the token to each request, but a
-/// forwarded port bypasses the gateway.
+/// Reads a notebook's Jupyter token from the notebook's environment. The gateway, which is the server's HTTP proxy,
+/// normally adds the token to each request, but a forwarded port bypasses the gateway.
 async fn fetch_jupyter_token(client: &ApiClient, notebook: &Task) -> Result<String> {
     let command = ["/bin/sh", "-c", r#"printf %s "$JUPYTER_TOKEN""#].map(str::to_owned).into();
     let request = ExecRequest { task_id: notebook.id.clone(), command, ..ExecRequest::default() };
