@@ -30,7 +30,7 @@ pub struct MessageDraft<M = TaskSpec> {
     pub message: M,
     /// The name of the file that the message was read from, or empty if there was no file.
     file_name: String,
-    /// The line in the file of each field that no flag has overridden, by the field's path.
+    /// For each field that came from the file and that no flag has overridden, its line number, by the field's path.
     line_by_field: HashMap<String, u64>,
     /// The fields that flags have set or cleared.
     changed_fields: BTreeSet<String>,
@@ -134,8 +134,8 @@ impl<M: prost::Name + Default + PartialEq> MessageDraft<M> {
         self.changed_fields.iter().cloned().collect()
     }
 
-    /// Builds an error about `field`. It names the file's line for that field, or for the nearest field that encloses
-    /// it.
+    /// Builds an error about `field`. The error names the line of the file that set the field, or else the line of the
+    /// nearest enclosing field.
     pub fn field_error(&self, field: &str, problem: &str) -> CliError {
         let enclosing = self.line_by_field.iter().filter(|(path, _)| is_field_within(field, path));
         CliError::Message(match enclosing.max_by_key(|(path, _)| path.len()) {
@@ -169,9 +169,10 @@ impl<M: prost::Name + Default + PartialEq> MessageDraft<M> {
 }
 
 impl MessageDraft {
-    /// Checks the spec without a server, which finds most of what the server would refuse.
+    /// Checks the spec without calling a server. This check finds most of the problems that the server would refuse.
     pub fn validate(&self, kind: TaskKind) -> Result<()> {
-        // The server completes the spec from a template, or from the defaults of an interactive kind.
+        // The spec may be incomplete if it names a template or is not a job's. The server then fills in the rest from
+        // the template, or from the defaults for notebooks, shells and TensorBoards.
         let is_complete = kind == TaskKind::Job && self.message.template.is_none();
         let parse = if is_complete { ParsedSpec::parse } else { ParsedSpec::parse_partial };
         match kind.check_no_unused_fields(&self.message).and_then(|()| parse(self.message.clone())) {
@@ -214,8 +215,8 @@ fn parse_yaml_value(
 
 /// Sets the field at `path` to `text`, or clears the field if `text` is `None`.
 ///
-/// Returns the path of the changed field. For a key of a map that is the map's path, since a field mask cannot name a
-/// key.
+/// Returns the path of the changed field. If `path` names a key of a map, the map's own path is returned, since a field
+/// mask cannot name a key.
 fn set_or_clear_dynamic_field(
     message: &mut DynamicMessage,
     path: &str,
@@ -225,7 +226,8 @@ fn set_or_clear_dynamic_field(
     let field = find_field(&message.descriptor(), name)?;
     match (message.get_field_mut(&field), rest, text) {
         (Value::Map(entries), Some(rest), Some(text)) if let Kind::Message(value_type) = map_value_kind(&field) => {
-            // A matrix variable, whose value is a protobuf `ListValue`, may have a dot in its name.
+            // A dot normally separates the map's key from a path inside the entry. The exception is a sweep's `matrix`,
+            // whose keys are variable names that may contain dots, and whose values are protobuf `ListValue`s.
             let (key, path_in_entry) = match rest.split_once('.') {
                 Some((key, path)) if value_type.package_name() != "google.protobuf" => (key, Some(path)),
                 _ => (rest, None),

@@ -1,8 +1,8 @@
 //! Reads YAML or JSON into a protobuf message, guided by the message's descriptor.
 //!
 //! The descriptor says which type each field has, so scalars keep their text: `VERSION: 3.10` in `env` stays "3.10" and
-//! does not become the number 3.1. Every field that the API gains works in files at once, and the reader records the
-//! line of each field for error messages.
+//! does not become the number 3.1. A field that is added to the API works in files with no change here. The reader
+//! also records the line of each field, for error messages.
 
 use std::{cell::RefCell, collections::HashMap, fmt};
 
@@ -69,7 +69,7 @@ impl<'a> ProtoValueReader<'a> {
         if self.path.is_empty() { name } else { format!("{}.{name}", self.path) }
     }
 
-    /// Records a problem unless an earlier one is recorded, and returns it as a serde error.
+    /// Records a problem unless an earlier problem is already recorded, and returns the new problem as a serde error.
     fn record_error<E: Error>(&self, path: &str, problem: impl fmt::Display) -> E {
         self.diagnostics.first_problem.borrow_mut().get_or_insert_with(|| (path.to_owned(), problem.to_string()));
         E::custom(problem)
@@ -160,6 +160,7 @@ pub fn find_field(message: &MessageDescriptor, key: &str) -> Result<FieldDescrip
     })
 }
 
+/// Returns the protobuf type of the values of the map field `map`.
 pub fn map_value_kind(map: &FieldDescriptor) -> Kind {
     map.kind().as_message().map_or(Kind::String, |entry| entry.map_entry_value_field().kind())
 }
@@ -193,13 +194,13 @@ impl<'de> DeserializeSeed<'de> for ProtoValueReader<'_> {
                 Ok(scalar) => scalar_text(scalar)
                     .and_then(|text| parse_scalar(kind, text))
                     .map_err(|problem| self.record_error(&self.path, problem)),
-                // Only the error's text tells a wrong shape from the parser's other errors.
+                // The parser reports a wrong shape like any other error, so only the error's text identifies it.
                 Err(error) if error.to_string().contains("expected string") => {
                     Err(self.wrong_shape_error("a list or a map"))
                 }
                 Err(error) => Err(error),
             },
-            // The values of a matrix variable are a `ListValue`, which a file writes as a plain list.
+            // In a sweep's `matrix`, each variable's values are a `ListValue`, which a file writes as a plain list.
             ValueShape::Single(Kind::Message(list)) if list.full_name() == "google.protobuf.ListValue" => {
                 let texts =
                     deserializer.deserialize_any(Self { shape: ValueShape::List(Kind::String), ..self.clone() })?;

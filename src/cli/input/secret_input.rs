@@ -10,8 +10,8 @@ use crate::{
 /// The most bytes that are read from standard input, which is more than any token or secret has.
 const MAX_INPUT_BYTES: u64 = 1 << 20;
 
-/// Reads a secret from a prompt that does not echo. If standard input is not a terminal, reads all of it except the
-/// last line end.
+/// Reads a secret from a prompt that does not echo. If standard input is not a terminal, the secret is all of standard
+/// input, without its last line end.
 pub fn read_secret_input(prompt: &str) -> Result<String> {
     let read = || {
         if io::stdin().is_terminal() {
