@@ -23,7 +23,7 @@ pub fn format_metric_value(value: f64) -> String {
 /// Draws `points` in an area of `columns` by `rows` characters, with labelled axes.
 ///
 /// The line breaks at a value that is not finite. A point that summarizes several steps is drawn as a vertical stroke
-/// from their lowest value to their highest.
+/// from the lowest value in those steps to the highest.
 pub fn draw_chart(points: &[MetricPoint], columns: usize, rows: usize) -> String {
     let finite_values =
         || points.iter().flat_map(|point| [point.value, point.low, point.high]).filter(|value| value.is_finite());
@@ -33,7 +33,8 @@ pub fn draw_chart(points: &[MetricPoint], columns: usize, rows: usize) -> String
     let first_step = points[0].step;
     let last_step = points[points.len() - 1].step;
 
-    // Positions are in dots from the top left. Values are halved so that their difference cannot overflow.
+    // Positions are in dots from the top left. Metric values are halved before they are subtracted, so that the
+    // difference cannot overflow.
     let x_of =
         |step: i64| (step - first_step) as f64 / (last_step - first_step).max(1) as f64 * (2 * columns - 1) as f64;
     let y_of = |value: f64| {
@@ -53,6 +54,7 @@ pub fn draw_chart(points: &[MetricPoint], columns: usize, rows: usize) -> String
             cells[y / 4][x / 2] |= BRAILLE_DOT_BITS[x % 2][y % 4];
         }
     };
+    // Each point is joined to the next point. The last point is paired with itself.
     for (point, next) in points.iter().zip(points.iter().skip(1).chain(points.last())) {
         draw_line((point.step, point.low), (point.step, point.high));
         if !next.has_nan {

@@ -114,10 +114,12 @@ pub fn sanitize_for_terminal(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
+/// Returns the first eight characters of an id, which is how the client shows ids.
 pub fn abbreviate_id(id: &str) -> &str {
     id.get(..8).unwrap_or(id)
 }
 
+/// Returns the colour in which a task's state is printed.
 pub fn state_style(state: TaskState) -> Style {
     match state {
         TaskState::Running | TaskState::Succeeded => Style::new().green(),
@@ -133,7 +135,8 @@ pub fn format_local_time(time: Option<prost_types::Timestamp>, format: &str) -> 
         .unwrap_or_default()
 }
 
-/// Formats an event as one line. `on_stderr` says which stream must be a terminal for colour to be used.
+/// Formats an event as one line. `on_stderr` says whether the line goes to stderr or to stdout, since colour is used
+/// only if that stream is a terminal.
 pub fn format_event(event: &Event, time_format: &str, on_stderr: bool) -> String {
     let (label, colour) = match event.r#type() {
         EventType::State => (event.state().as_str(), state_style(event.state())),
@@ -154,6 +157,7 @@ pub fn format_event(event: &Event, time_format: &str, on_stderr: bool) -> String
     )
 }
 
+/// Prints an event on stderr, with its time of day.
 pub fn event_to_stderr(event: &Event) {
     stderr_line(format_event(event, "%H:%M:%S", true));
 }
@@ -178,7 +182,8 @@ pub fn report_connection_state(is_connected: bool) {
     }
 }
 
-/// Returns the exit code that mirrors a task's end: 0 for success, otherwise the task's own code, or 1 if it has none.
+/// Returns the command's exit code for a task that has ended: 0 if the task succeeded, otherwise the task's own `code`,
+/// or 1 if that code is missing or is not from 1 to 255.
 pub fn task_exit_code(state: TaskState, code: Option<i32>) -> ExitCode {
     let failure_code = code.and_then(|code| u8::try_from(code).ok()).filter(|code| *code != 0);
     if state == TaskState::Succeeded {

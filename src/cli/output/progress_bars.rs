@@ -1,4 +1,4 @@
-//! Leaves out of a stored log the states of a progress bar that a terminal would have overwritten.
+//! Collapses the progress bars in a stored log, so that only the last state of each bar remains, as on a terminal.
 //!
 //! A bar redraws its line after a carriage return, so `10%\r20%\r30%\n` becomes `30%\n`. Nested bars also move the
 //! cursor up to the line of the outer bar.
@@ -6,12 +6,13 @@
 use std::collections::VecDeque;
 
 const CURSOR_UP: &[u8] = b"\x1b[A";
-/// How many lines above the cursor are held back once the output has moved the cursor up, since they may still change.
+/// How many lines above the cursor are held back, because a nested bar may still redraw them. This applies only after
+/// the output has moved the cursor up.
 const HELD_BACK_LINES: usize = 8;
 /// A line longer than this is not a progress bar, and is passed on in parts.
 const MAX_LINE_BYTES: usize = 64 << 10;
 
-/// Collapses the progress bars in one replica's output.
+/// Collapses the progress bars in the output of one replica (one pod or process of a task).
 #[derive(Default)]
 pub struct ProgressBarCollapser {
     /// The lines that may still change, without their line feeds.
@@ -35,6 +36,7 @@ impl ProgressBarCollapser {
         let mut output =
             Vec::from_iter(self.pending_lines.drain(..final_count).flat_map(|line| line.into_iter().chain([b'\n'])));
 
+        // So much pending output cannot be a progress bar, so it is passed on to keep the memory bounded.
         if self.pending_lines.iter().any(|line| line.len() > MAX_LINE_BYTES)
             || self.pending_lines.len() > 100 * HELD_BACK_LINES
         {
