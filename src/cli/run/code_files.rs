@@ -55,7 +55,8 @@ pub fn entries_to_upload(folder: &Path) -> io::Result<Vec<(PathBuf, u64)>> {
     Ok(entries.into_iter().collect())
 }
 
-/// Fails if an ignore file is saved in a form that the walk would silently misread, and so upload excluded files.
+/// Fails if an ignore file in `folder` is not UTF-8 or has only carriage returns as line ends. The directory walk would
+/// silently misread such a file, and files that it excludes would be uploaded.
 fn check_ignore_files(folder: &Path) -> io::Result<()> {
     for file in [".gitignore", YARDIGNORE_FILE].map(|name| folder.join(name)) {
         let problem = match fs::read(&file).map(String::from_utf8) {
@@ -70,11 +71,11 @@ fn check_ignore_files(folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Builds the directory walks that together find every entry. In a git repository, one walk finds what git lists, and a
-/// second adds what git does not list.
+/// Builds the directory walks that together find every entry to upload. In a git repository, one walk finds the paths
+/// that `git ls-files` lists, and a second walk adds the uploads that git does not list.
 fn build_folder_walks(folder: &Path) -> io::Result<Vec<Walk>> {
     let in_repository = folder.ancestors().any(is_repository_root);
-    let builder = || {
+    let new_builder = || {
         let mut walk = WalkBuilder::new(folder);
         walk.hidden(false).ignore(false).require_git(in_repository).parents(in_repository);
         walk.add_custom_ignore_filename(YARDIGNORE_FILE);
@@ -82,7 +83,7 @@ fn build_folder_walks(folder: &Path) -> io::Result<Vec<Walk>> {
     };
     let is_content = |entry: &DirEntry| entry.file_name() != ".git" && entry.file_name() != UNPACKED_MARKER_FILE;
     if !in_repository {
-        return Ok(vec![builder().filter_entry(is_content).build()]);
+        return Ok(vec![new_builder().filter_entry(is_content).build()]);
     }
 
     let mut listed = HashSet::new();
@@ -94,11 +95,11 @@ fn build_folder_walks(folder: &Path) -> io::Result<Vec<Walk>> {
         ignored_by_git: Mutex::default(),
     };
 
-    let mut git_files_walk = builder();
+    let mut git_files_walk = new_builder();
     git_files_walk.git_ignore(false).git_global(false).git_exclude(false);
     git_files_walk.filter_entry(move |entry| is_content(entry) && listed.contains(entry.path()));
     let unlisted_files_walk =
-        builder().filter_entry(move |entry| is_content(entry) && unlisted_uploads.should_visit(entry)).build();
+        new_builder().filter_entry(move |entry| is_content(entry) && unlisted_uploads.should_visit(entry)).build();
     Ok(vec![git_files_walk.build(), unlisted_files_walk])
 }
 
@@ -108,7 +109,7 @@ fn is_repository_root(folder: &Path) -> bool {
 
 fn git_command_in(folder: &Path) -> Command {
     let mut git = Command::new("git");
-    // In a git hook these name one repository, whichever folder git runs in.
+    // A git hook sets these variables, which would make git use the hook's repository whichever folder it runs in.
     git.current_dir(folder).env_remove("GIT_DIR").env_remove("GIT_WORK_TREE").env_remove("GIT_INDEX_FILE");
     git
 }
@@ -146,7 +147,8 @@ fn collect_git_listed_paths(folder: &Path, listed: &mut HashSet<PathBuf>) -> io:
     Ok(())
 }
 
-/// Finds what is uploaded although git does not list it: empty folders, and what a `!` line of a `.yardignore` names.
+/// A filter that finds the unlisted uploads, which are the entries that are uploaded although `git ls-files` does not
+/// list them: empty folders, and the paths that a `!` line of a `.yardignore` names.
 struct UnlistedUploadFilter {
     listed_by_git: Arc<HashSet<PathBuf>>,
     /// A cache of each folder's parsed `.yardignore`.
@@ -166,14 +168,14 @@ impl UnlistedUploadFilter {
             || is_empty_folder()
     }
 
-    /// Returns whether git does not list `path` or ignores it. Git lists an ignored folder if it has a tracked file,
-    /// such as a `.gitkeep`.
+    /// Returns whether git leaves `path` out, by not listing it or by ignoring it. Both checks are needed, because an
+    /// ignored folder still counts as listed if it holds a tracked file, such as a `.gitkeep`.
     fn is_left_out_by_git(&self, path: &Path) -> bool {
         let mut ignored = self.ignored_by_git.lock();
         !self.listed_by_git.contains(path) || *ignored.entry(path.to_owned()).or_insert_with(|| is_ignored_by_git(path))
     }
 
-    /// Returns whether a `!` line of a `.yardignore` in a folder above `path` matches it.
+    /// Returns whether a `!` line of a `.yardignore` in one of the folders above `path` matches `path`.
     fn is_reincluded_by_yardignore(&self, path: &Path) -> bool {
         let mut by_folder = self.yardignore_by_folder.lock();
         path.ancestors().skip(1).any(|folder| {

@@ -86,7 +86,8 @@ async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + 
     tokio::task::spawn_blocking(work).await?
 }
 
-/// Uploads a folder and returns its code id. With `dry_run`, the server checks the size but receives no files.
+/// Uploads a folder and returns its code id, the hash by which a spec names the archive. With `dry_run`, the server
+/// checks the size but receives no files.
 pub async fn upload_folder(client: &ApiClient, given_path: &Path, dry_run: bool) -> Result<String> {
     let folder_error = |error: io::Error| CliError::Message(format!("code: {}: {error}", given_path.display()));
     let folder = given_path.canonicalize().map_err(folder_error)?;
@@ -149,7 +150,7 @@ pub async fn upload_folder(client: &ApiClient, given_path: &Path, dry_run: bool)
     Ok(id)
 }
 
-/// Sends `header` and then the archive in `file`, with a progress bar. `folder` is named in the message of success.
+/// Sends `header` and then the archive in `file`, with a progress bar. `folder` is used only in the printed message.
 async fn send_archive(
     client: &ApiClient,
     header: &UploadCodeRequest,
@@ -158,7 +159,7 @@ async fn send_archive(
 ) -> std::result::Result<Response<UploadCodeResponse>, Status> {
     let size = header.size as u64;
     let progress = byte_progress_bar("Uploading", size);
-    // A failed read can be dropped here, because the server refuses an archive that does not match its id.
+    // A failed read can be ignored here, because the server refuses an archive whose hash does not match its id.
     let chunks = ReaderStream::with_capacity(tokio::fs::File::from_std(file), CHUNK_BYTES)
         .filter_map(|chunk| ready(chunk.ok()))
         .map(move |data| {

@@ -20,7 +20,7 @@ use crate::{
     proto::*,
 };
 
-/// How many of the last lines of its log are shown when a task ends before it is ready.
+/// How many lines from the end of a task's log are shown when the task ends before it is ready.
 const FAILURE_LOG_TAIL_LINES: i64 = 20;
 
 /// The flags that the three `start` commands share.
@@ -82,7 +82,7 @@ pub enum ShellCommand {
     },
 }
 
-/// How a `start` command goes on after it has submitted its task.
+/// What a `start` command does next, after it has submitted its task.
 enum LaunchOutcome {
     /// The task with this id is ready to be opened.
     Ready(String),
@@ -98,7 +98,8 @@ impl StartFlags {
         Ok(draft)
     }
 
-    /// Submits the task with `submit`, and prints its events until it is ready or has ended.
+    /// Submits the task with `submit`, and prints the task's events until the task is ready or has ended. `task_of`
+    /// takes the task out of the server's reply.
     async fn launch_and_wait_until_ready<R: prost::Name + Clone>(
         &self,
         client: &ApiClient,
@@ -115,7 +116,8 @@ impl StartFlags {
 
         let mut interrupts = InterruptSignals::listen()?;
         let id = abbreviate_id(&task.id);
-        // A repeated request id finds an existing task, whose earlier attempts may have been ready too.
+        // A repeated `--request-id` returns an existing task. Its earlier attempts (runs) may have been ready too, so
+        // their events are not taken as readiness.
         let is_ready = |event: &Event| event.ready && event.attempt >= task.attempt_number();
         let last_event = tokio::select! {
             event = resumable_streams::wait_for_event(client, &task.id, is_ready, print::event_to_stderr) => event?,

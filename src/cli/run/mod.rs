@@ -1,4 +1,7 @@
 //! Implements `yard run`, which submits a job or a sweep and follows it until it ends.
+//!
+//! A sweep is a set of jobs submitted together. A spec with a `matrix` gives one job for each combination of the
+//! matrix's values. With `--local`, `main` starts a temporary server in this process, and the job runs on that server.
 
 pub(crate) mod code_files;
 pub(crate) mod code_upload;
@@ -47,8 +50,8 @@ impl RunArgs {
             return Err(draft.field_error("matrix", "--local runs one job; for a sweep, start `yard serve`"));
         }
 
-        // A local job runs in the user's folder. The temporary server's folder is deleted when the job ends, and the
-        // results would be deleted with it.
+        // A local job runs in the user's own folder, and not in a copy. A copy would be in the temporary server's
+        // folder, which is deleted when the job ends, and the job's results would be deleted with it.
         if self.local {
             let code = draft.message.code.take();
             let given_path = code.as_deref().unwrap_or(".");
@@ -60,7 +63,8 @@ impl RunArgs {
         }
         draft.validate(TaskKind::Job)?;
 
-        // A TensorBoard would end with the temporary server too, so a local job gets only the log folder's variable.
+        // A TensorBoard would end with the temporary server, so a local job gets none. The job gets only the
+        // environment variable that names its log folder.
         if let Some(folder) = draft.message.log_dir.take_if(|_| self.local) {
             draft.message.env.insert(LOG_DIR_VARIABLE.into(), folder);
             draft.message.tensorboard = None;
@@ -100,6 +104,7 @@ impl RunArgs {
         self.attach_to_job(&client, &task.id, &mut interrupts).await
     }
 
+    /// Submits the sweep and, unless the flags say otherwise, prints its progress until it ends or the user interrupts.
     async fn run_sweep(
         &self,
         client: &ApiClient,
@@ -126,6 +131,7 @@ impl RunArgs {
             format!("Sweep {id} has {jobs}: yard list --sweep {id}")
         });
 
+        // `print_if_dry_run_or_detached` takes a task, so the sweep is described as a task whose id is the sweep's id.
         let sweep_as_task = Task {
             id: reply.sweep_id.clone(),
             sweep_id: reply.sweep_id.clone(),
@@ -180,9 +186,10 @@ impl RunArgs {
     }
 }
 
-/// Prints a job's events on stderr and its log on stdout until the job ends, and returns its exit code.
+/// Prints a job's events on stderr and its log on stdout until the job ends, and returns the job's exit code.
 ///
-/// The event of a replica's exit is held back while the job is live, so that it appears after the end of the log.
+/// When a replica (one pod or process of the job) exits, that event and the later ones are held back for as long as the
+/// job is starting, running or stopping, so that they appear after the end of the log.
 pub async fn print_job_until_end(client: &ApiClient, id: &str, global_flags: &GlobalFlags) -> Result<ExitCode> {
     let mut held_events = Vec::new();
     let on_event = |event: &Event| {
@@ -190,8 +197,9 @@ pub async fn print_job_until_end(client: &ApiClient, id: &str, global_flags: &Gl
         if event.r#type() != EventType::Readiness {
             held_events.push(event.clone());
         }
-        let has_exited = held_events.first().is_some_and(|first| first.replica_state() == ReplicaState::Exited);
-        if !has_exited || !event.state().is_live() {
+        let holds_replica_exit =
+            held_events.first().is_some_and(|first| first.replica_state() == ReplicaState::Exited);
+        if !holds_replica_exit || !event.state().is_live() {
             held_events.drain(..).for_each(|event| print::event_to_stderr(&event));
         }
     };

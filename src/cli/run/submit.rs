@@ -20,7 +20,7 @@ use crate::{
 
 /// The most times that a submission is sent while it is unknown whether the server received it.
 const MAX_SUBMIT_TRIES: u32 = 8;
-/// How long `--detach` waits to learn whether the task could ever start.
+/// How long `--detach` waits for the server to say whether the task could ever start.
 const CANNOT_START_CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The flags that describe a task and say how to submit it.
@@ -128,8 +128,10 @@ impl SpecFlags {
         }
 
         draft.apply_assignments(&self.set)?;
-        let mut set_variables = self.set.iter().filter_map(|text| text.split_once('=')?.0.strip_prefix("env."));
-        if let Some(name) = set_variables.find(|name| draft.message.matrix.contains_key(*name)) {
+        // A `matrix` makes the spec a sweep, with one job for each combination of its variables' values. A variable
+        // that the matrix sets cannot also be set with `--set env.NAME`.
+        let mut assigned_variables = self.set.iter().filter_map(|text| text.split_once('=')?.0.strip_prefix("env."));
+        if let Some(name) = assigned_variables.find(|name| draft.message.matrix.contains_key(*name)) {
             let problem =
                 format!("the matrix gives {name} its values; set matrix.{name} instead, as a list such as [0.5]");
             return Err(CliError::Message(print::sanitize_for_terminal(&format!("env.{name}: {problem}"))));
@@ -152,7 +154,8 @@ impl SpecFlags {
         ])?;
 
         for mount in &self.mount {
-            // A flag replaces an earlier mount at the same path or, if neither has a path, of the same storage.
+            // A `--mount` replaces an earlier mount at the same path. If neither mount has a path, it replaces an
+            // earlier mount of the same storage.
             let is_replaced =
                 |other: &Mount| other.path == mount.path && (mount.path.is_some() || other.storage == mount.storage);
             draft.message.mounts.retain(|other| !is_replaced(other));
@@ -243,8 +246,10 @@ impl SpecFlags {
     }
 }
 
-/// Returns the reason why a new task could not start even if nothing else ran, if there is one. For a sweep, the last
-/// job is checked on behalf of all its jobs.
+/// Returns why a new task could not start even if nothing else ran. Returns `None` if it could, or if a call fails.
+///
+/// A sweep is passed as a task whose `id` equals its `sweep_id`. The sweep's newest job is then checked on behalf of
+/// all its jobs.
 async fn cannot_start_reason(client: &ApiClient, task: &Task) -> Option<String> {
     let mut id = task.id.clone();
     if task.sweep_id == id {
@@ -261,7 +266,8 @@ pub struct InterruptSignals(Vec<Signal>);
 
 impl InterruptSignals {
     pub fn listen() -> std::io::Result<Self> {
-        // `nohup` redirects stderr and ignores SIGHUP, and installing a handler would undo that.
+        // SIGHUP is handled only if stderr is a terminal. `nohup` redirects stderr and makes the process ignore SIGHUP,
+        // and installing a handler would stop the signal from being ignored.
         let hangup = std::io::stderr().is_terminal().then(SignalKind::hangup);
         let kinds = [SignalKind::interrupt(), SignalKind::terminate()].into_iter().chain(hangup);
         kinds.map(signal).collect::<std::io::Result<_>>().map(Self)
