@@ -1,7 +1,7 @@
 //! Puts a Host block into the user's `~/.ssh/config`.
 //!
-//! Of two values for an option OpenSSH takes the first, so the block goes to the top. It ends with `Host *`, so that
-//! the user's own first lines still apply to every host.
+//! When an option is set twice OpenSSH takes the first value, so the block goes to the top of the file. The block is
+//! followed by `Host *`, so that options at the start of the user's own text still apply to every host.
 
 use std::{fs, io, path::PathBuf};
 
@@ -17,7 +17,7 @@ use crate::{
 pub fn install_host_block(hosts: &str, block: &str) -> Result<PathBuf> {
     let home = std::env::home_dir().ok_or_else(|| CliError::Message("there is no home folder; set HOME".into()))?;
     let file = home.join(".ssh/config");
-    // The file may be a link into a repository of dotfiles.
+    // The file may be a symbolic link into a repository of dotfiles, so the link's target is what gets replaced.
     let target = file.canonicalize().unwrap_or(file.clone());
     let contents = match fs::read(&target) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),

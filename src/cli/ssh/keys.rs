@@ -1,4 +1,4 @@
-//! Manages this machine's SSH key pair, whose private half never leaves it, and implements `yard ssh-key`.
+//! Manages this machine's SSH key pair, and implements `yard ssh-key`. The private key never leaves this machine.
 
 use std::{
     fs, io,
@@ -48,7 +48,8 @@ pub struct PassphraseFlag {
 }
 
 impl PassphraseFlag {
-    /// Returns this machine's public key. Creates the key pair if there is none, and encrypts it if the flag was given.
+    /// Returns this machine's public key, and creates the key pair if there is none. With `--passphrase`, a private key
+    /// that is not yet encrypted is encrypted.
     pub fn ensure_local_key(&self) -> Result<String> {
         let folder = ssh_folder()?;
         let file = private_key_path()?;

@@ -1,4 +1,6 @@
 //! Implements `yard ssh` and `yard ssh-config`, and the ProxyCommand that carries OpenSSH's connection to the server.
+//!
+//! A task runs as one or more replicas, each a pod or a process, and an SSH login goes to one replica.
 
 mod config_file;
 mod keys;
@@ -18,8 +20,8 @@ use super::{
 };
 use crate::{domain::lifecycle::wrong_state_error, proto::*};
 
-/// The options that the generated Host block pins to values with which the login works. OpenSSH's defaults would work
-/// too, but a user's own `Host *` block could override the defaults.
+/// The options that the generated Host block sets explicitly, because the login depends on them. OpenSSH's defaults
+/// would work too, but a user's own `Host *` block could override the defaults.
 const PINNED_OPENSSH_OPTIONS: [&str; 7] = [
     "CanonicalizeHostname no",
     "HostKeyAlgorithms ssh-ed25519",
@@ -49,9 +51,9 @@ impl SshArgs {
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
         let task = client.get_task(&self.target.id).await?;
         let replica = &self.target.replica;
-        let found = task.replica(replica).map_err(|error| CliError::Message(error.to_string()))?;
+        let found_replica = task.replica(replica).map_err(|error| CliError::Message(error.to_string()))?;
         let is_running =
-            task.state().is_live() && found.is_some_and(|replica| replica.state() == ReplicaState::Running);
+            task.state().is_live() && found_replica.is_some_and(|replica| replica.state() == ReplicaState::Running);
         if task.state().has_ended() || !(is_running || self.show_command) {
             return Err(CliError::Message(
                 wrong_state_error(&task, "only a replica that runs can be entered").to_string(),
@@ -101,7 +103,7 @@ impl SshConfigArgs {
             let file = config_file::install_host_block(&hosts, &block)?;
             print::stderr_line(format_args!("Installed the Host block for {hosts} in {}.", file.display()));
         } else {
-            // The file that this is appended to may lack its last line feed.
+            // The block starts on a new line, because the user may append it to a file that lacks its last line feed.
             print::stdout_line(format_args!("\n{block}"))?;
         }
         Ok(ExitCode::SUCCESS)
@@ -121,6 +123,7 @@ pub struct SshProxyArgs {
 }
 
 impl SshProxyArgs {
+    /// Relays standard input and output to the SSH server of the task that `host` names, until the connection ends.
     pub async fn execute(&self, mut connection: ConnectionSettings) -> Result<ExitCode> {
         let saved_token =
             self.token_file.as_ref().and_then(|file| trimmed_non_empty(crate::text_file::read(file).ok()));

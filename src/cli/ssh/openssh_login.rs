@@ -25,6 +25,7 @@ use crate::{
 pub const HOST_SUFFIX: &str = ".yard";
 /// The name of the server's host key in `known_hosts`, which is the same for every task.
 const HOST_KEY_ALIAS: &str = "marshalyard";
+/// The name of the file in which [`OpenSshLogin::persist_env_token`] saves the token.
 const SSH_TOKEN_FILE: &str = "token";
 
 /// Returns `REPLICA.ID.yard`, or `ID.yard` if `replica` is empty.
@@ -32,6 +33,7 @@ pub fn ssh_host_name(id: &str, replica: &str) -> String {
     format!("{replica}.{id}{HOST_SUFFIX}").trim_start_matches('.').to_owned()
 }
 
+/// Joins `words` into one command line, quoted for a shell.
 pub fn join_shell_words(words: &[impl AsRef<str>]) -> Result<String> {
     shlex::try_join(words.iter().map(AsRef::as_ref)).map_err(|error| CliError::Message(error.to_string()))
 }
@@ -41,6 +43,7 @@ fn escape_percent(text: &str) -> String {
     text.replace('%', "%%")
 }
 
+/// Quotes and escapes a path, so that it can be the value of an OpenSSH option.
 fn quote_path_option(path: &Path) -> String {
     format!("\"{}\"", escape_percent(&path.to_string_lossy()).replace('\\', r"\\").replace('"', "\\\""))
 }
@@ -50,8 +53,8 @@ fn server_folder(address: &str) -> Result<PathBuf> {
     Ok(ssh_folder()?.join(short_token_id(&token_id(&canonical_address(address)))))
 }
 
-/// Deletes the token that [`OpenSshLogin::persist_env_token`] saved, which would otherwise take precedence over a later
-/// login and outlast a logout.
+/// Deletes the token that [`OpenSshLogin::persist_env_token`] saved. Otherwise SSH would keep using that token after
+/// a later `yard login` or `yard logout`.
 pub fn delete_saved_ssh_token(address: &str) -> Result<()> {
     let file = server_folder(address)?.join(SSH_TOKEN_FILE);
     if file.exists() {
@@ -106,8 +109,8 @@ impl OpenSshLogin {
         self.server_folder.join("known_hosts")
     }
 
-    /// Saves `YARD_TOKEN` in a file, if it is set. This is for options that will be used later by a program, such as an
-    /// editor, that does not have this environment.
+    /// Saves `YARD_TOKEN`, if it is set, in a file for the ProxyCommand to read. That is needed when the options will
+    /// be used later by a program, such as an editor, that lacks this process's environment.
     pub fn persist_env_token(self) -> Result<Self> {
         let Some(token) = trimmed_non_empty(std::env::var("YARD_TOKEN").ok()) else { return Ok(self) };
         let file = self.server_folder.join(SSH_TOKEN_FILE);
@@ -138,7 +141,7 @@ impl OpenSshLogin {
     /// Returns the arguments for `ssh`.
     ///
     /// No configuration file is read, so that the user's settings cannot interfere. The login's options come before
-    /// `user_arguments`, because OpenSSH takes the first of two values for an option.
+    /// `user_arguments`, because OpenSSH takes the first value when an option is set twice.
     pub fn ssh_arguments(&self, id: &str, replica: &str, user_arguments: &[String]) -> Result<Vec<String>> {
         let options =
             self.ssh_options()?.into_iter().flat_map(|(name, value)| ["-o".to_owned(), format!("{name}={value}")]);
@@ -150,7 +153,8 @@ impl OpenSshLogin {
             .collect())
     }
 
-    /// Runs `ssh` to a task's replica, and returns its exit code.
+    /// Runs `ssh` to log in to a replica (one pod or process) of the task `id`, and returns the exit code of `ssh`. An
+    /// empty `replica` means the first replica.
     pub async fn run_ssh(&self, id: &str, replica: &str, user_arguments: &[String]) -> Result<ExitCode> {
         let status =
             tokio::process::Command::new("ssh").args(self.ssh_arguments(id, replica, user_arguments)?).status().await;
