@@ -38,7 +38,8 @@ impl ExplainArgs {
     }
 }
 
-/// Formats why a task waits: a summary, its place in the queue, its estimated start, hints, and the tasks it waits for.
+/// Formats why a task waits: a summary, the task's place in the queue, its estimated start, hints, and the tasks that
+/// block it.
 pub fn format_explanation(explanation: &Explanation) -> String {
     let position = (explanation.position > 0)
         .then(|| format!("{} of {} in its virtual cluster", explanation.position, explanation.queue_length));
@@ -70,7 +71,8 @@ fn format_estimated_start(explanation: &Explanation) -> String {
     }
 }
 
-/// Formats a table of the tasks that the task waits for, and a count of those that the server did not list.
+/// Formats a table of the blockers, which are the tasks that the explained task waits for, and a count of the blockers
+/// that the server did not list.
 fn format_blockers(explanation: &Explanation) -> String {
     let mut parts = Vec::new();
     if !explanation.blockers.is_empty() {

@@ -1,4 +1,7 @@
 //! Implements `yard list` and `yard get`, which show tasks and their details.
+//!
+//! `yard get` also shows a sweep, which is a set of jobs submitted together. Each run of a task is an attempt, and each
+//! pod or process of an attempt is a replica.
 
 use std::process::ExitCode;
 
@@ -62,18 +65,20 @@ pub struct ListArgs {
     pub global_flags: GlobalFlags,
 }
 
+/// Returns the parser for `--state`, which accepts the name of every `TaskState` except the unspecified value 0.
 fn state_parser() -> impl TypedValueParser<Value = TaskState> {
     let words = (1..).map_while(|number| TaskState::try_from(number).ok()).map(TaskState::as_str);
-    let state =
+    let parse_state =
         |word: String| TaskState::from_str_name(&format!("TASK_STATE_{}", word.to_uppercase())).unwrap_or_default();
-    PossibleValuesParser::new(words).map(state)
+    PossibleValuesParser::new(words).map(parse_state)
 }
 
+/// Returns the parser for `--kind`, which accepts the name of every `TaskKind` except the unspecified value 0.
 fn kind_parser() -> impl TypedValueParser<Value = TaskKind> {
     let kinds = (1..).map_while(|number| TaskKind::try_from(number).ok());
-    let kind =
+    let parse_kind =
         |word: String| TaskKind::from_str_name(&format!("TASK_KIND_{}", word.to_uppercase())).unwrap_or_default();
-    PossibleValuesParser::new(kinds.map(|kind| kind.as_str_name().trim_start_matches("TASK_KIND_"))).map(kind)
+    PossibleValuesParser::new(kinds.map(|kind| kind.as_str_name().trim_start_matches("TASK_KIND_"))).map(parse_kind)
 }
 
 fn parse_label(text: &str) -> std::result::Result<(String, String), &'static str> {
@@ -97,12 +102,12 @@ impl ListArgs {
         let reply = all_pages!(client, tasks.list_tasks(ListTasksRequest { filter: Some(filter) }), tasks, self.limit);
 
         let header = ["ID", "NAME", "KIND", "OWNER", "VC", "STATE", "GPUS", "PRIORITY", "AGE", "MESSAGE"];
-        let outcome =
+        let exit_code =
             self.global_flags.print_reply(&reply, |reply| format_table(header, reply.tasks.iter().map(task_row)));
         if !reply.next_page_token.is_empty() && !self.global_flags.is_json() {
             print::stderr_line("There are more tasks; raise --limit, or filter by --state or --label.");
         }
-        outcome
+        exit_code
     }
 }
 
@@ -188,6 +193,8 @@ impl GetArgs {
     }
 }
 
+/// Prints a task's fields, a table of its replicas, and its spec. `refused_reports` is the notice about lines of
+/// reported metrics that the server refused, if there were any.
 fn print_task_details(task: &Task, refused_reports: Option<String>) -> std::io::Result<()> {
     let reason = Some(task.reason()).filter(|reason| *reason != Reason::Unspecified);
     let blank_if_zero = |count: i32| if count > 0 { count.to_string() } else { String::new() };
@@ -228,8 +235,8 @@ fn print_task_details(task: &Task, refused_reports: Option<String>) -> std::io::
     print_spec(task)
 }
 
-/// Prints the spec as it was submitted. The values that the server filled in follow as comments, because they name this
-/// task's own folders, which a new task that is submitted from this output must not get.
+/// Prints the spec as it was submitted. The values that the server filled in follow as comments. They name this task's
+/// own folders, so they must not take effect if the user submits the output as a new task.
 fn print_spec(task: &Task) -> std::io::Result<()> {
     let (Some(submitted), Some(resolved)) = (&task.submitted_spec, &task.spec) else { return Ok(()) };
     print::stdout_line(format_args!("\n# As submitted:\n{}", print::format_yaml(submitted)?))?;

@@ -1,4 +1,7 @@
 //! Implements `yard logs`, and writes a task's log to stdout for `yard run` too.
+//!
+//! Each run of a task is an attempt, and each pod or process of an attempt is a replica. A task's log holds the output
+//! of all its attempts and replicas.
 
 use std::{collections::BTreeMap, pin::pin, process::ExitCode};
 
@@ -101,7 +104,7 @@ impl ReplicaNamePrefixer {
         let line = self.unfinished_lines.entry((attempt, replica.to_owned())).or_default();
         for part in data.split_inclusive(|byte| b"\r\n".contains(byte)) {
             line.extend(part);
-            // The line feed of a CRLF needs no prefix, since the line before the carriage return had one.
+            // The line feed of a CRLF gets no prefix, since it ends a line that was already written with a prefix.
             if *line == b"\n" && output.ends_with(b"\r") {
                 output.append(line);
             }
@@ -134,7 +137,7 @@ pub async fn copy_log_to_stdout(client: &ApiClient, task: &Task, request: Stream
 /// Writes a log to stdout.
 struct LogOutput {
     stdout: Stdout,
-    /// Present only when the logs of several replicas are merged.
+    /// The prefixer, which is present only when the logs of several replicas are merged.
     prefixer: Option<ReplicaNamePrefixer>,
 }
 
@@ -151,6 +154,7 @@ impl LogOutput {
         Ok(self.stdout.flush().await?)
     }
 
+    /// Writes the log stream that `request` asks for until the stream ends. Progress bars are not collapsed.
     async fn write_stream(&mut self, client: &ApiClient, request: StreamLogsRequest) -> Result<()> {
         let mut messages = pin!(resumable_streams::stream_logs(client, request));
         while let Some(message) = messages.try_next().await? {
@@ -159,8 +163,8 @@ impl LogOutput {
         Ok(())
     }
 
-    /// Writes the log that is stored so far, with only the last state of each progress bar. Returns the cursor at its
-    /// end.
+    /// Writes the log that is stored so far, with only the last state of each progress bar. Returns the cursor from
+    /// which a later stream continues the log.
     async fn write_stored_log(&mut self, client: &ApiClient, request: StreamLogsRequest) -> Result<String> {
         let mut messages = pin!(resumable_streams::stream_logs(client, StreamLogsRequest { follow: false, ..request }));
         let mut collapsers = BTreeMap::<(i32, String), ProgressBarCollapser>::new();
@@ -182,6 +186,7 @@ impl LogOutput {
         }
     }
 
+    /// Writes the unfinished lines that the prefixer still holds, and flushes stdout.
     async fn finish(mut self) -> Result<()> {
         self.stdout.write_all(&self.prefixer.as_mut().map(ReplicaNamePrefixer::finish).unwrap_or_default()).await?;
         Ok(self.stdout.flush().await?)

@@ -1,5 +1,7 @@
 //! Implements the commands that take several ids: `wait`, `kill`, `pause`, `resume`, `approve`, `priority` and
 //! `delete`.
+//!
+//! `wait` and `kill` also take the id of a sweep, which is a set of jobs submitted together.
 
 use std::process::ExitCode;
 
@@ -68,7 +70,8 @@ pub enum TaskAction {
 }
 
 impl TaskIdsArgs {
-    /// Applies `action` to each id in turn. A failure is reported and makes the exit code 1, but the other ids go on.
+    /// Applies `action` to each id in turn. A failure is reported and makes the exit code 1, but the remaining ids are
+    /// still processed.
     pub async fn apply_to_all(&self, client: &ApiClient, action: TaskAction) -> Result<ExitCode> {
         let mut code = ExitCode::SUCCESS;
         for id in &self.ids {
@@ -90,7 +93,7 @@ impl TaskIdsArgs {
             };
         }
 
-        // Each kind of task has its own service for these actions, so the kind must be looked up first.
+        // Each kind of task has its own service for killing, pausing and resuming, so the kind is looked up first.
         let kind = if matches!(action, TaskAction::Kill | TaskAction::Pause | TaskAction::Resume) {
             match sweep::find_task_or_sweep(client, &id).await? {
                 TaskOrSweep::Task(task) => task.kind(),
@@ -156,6 +159,7 @@ impl TaskIdsArgs {
         Ok(())
     }
 
+    /// Waits for a task to end, prints its result, and returns the exit code for that result.
     async fn wait_for_task(&self, client: &ApiClient, id: &str) -> Result<ExitCode> {
         let final_event = resumable_streams::wait_for_task_end(client, id, |_| {}).await?;
         if self.global_flags.is_json() {

@@ -1,4 +1,7 @@
 //! Implements `yard metrics` and `yard checkpoints`, which show what jobs have reported.
+//!
+//! A job reports metrics and checkpoints by printing report lines such as [`EXAMPLE_REPORT_LINE`]. For a sweep, which
+//! is a set of jobs submitted together, `yard metrics` ranks the jobs.
 
 use std::process::ExitCode;
 
@@ -41,6 +44,7 @@ pub struct MetricsArgs {
     pub global_flags: GlobalFlags,
 }
 
+/// Builds the error for a metric that was never reported. The message lists the metrics that were reported.
 fn unknown_metric_error<'a>(name: &str, reported_names: impl IntoIterator<Item = &'a String>) -> CliError {
     let reported_names = Vec::from_iter(reported_names.into_iter().map(String::as_str)).join(", ");
     CliError::Message(match reported_names.as_str() {
@@ -49,7 +53,7 @@ fn unknown_metric_error<'a>(name: &str, reported_names: impl IntoIterator<Item =
     })
 }
 
-/// Returns a sentence about the report lines of a job that the server refused, if there were any.
+/// Returns a notice of how many of a job's report lines the server refused, or `None` if it refused none.
 pub async fn refused_reports_notice(client: &ApiClient, task: &Task) -> Result<Option<String>> {
     if task.kind() != TaskKind::Job || task.attempts.is_empty() {
         return Ok(None);
@@ -62,7 +66,8 @@ pub async fn refused_reports_notice(client: &ApiClient, task: &Task) -> Result<O
     }))
 }
 
-/// Fetches the metric `name` of a job, or all its metrics, with at most `max_points` points each. 0 means all points.
+/// Fetches the metric `name` of a job, or all the job's metrics, with at most `max_points` points each. A `max_points`
+/// of 0 means all points.
 async fn fetch_metric_series(
     client: &ApiClient,
     id: &str,
@@ -113,6 +118,7 @@ impl MetricsArgs {
 
     async fn print_job_metrics(&self, client: &ApiClient, id: &str) -> Result<ExitCode> {
         let columns = usize::from(console::Term::stdout().size().1).clamp(40, 120) - 14;
+        // Each character of a chart has two columns of dots, and so shows two points.
         let max_points = if self.global_flags.is_json() { 0 } else { 2 * columns as i32 };
         let series = fetch_metric_series(client, id, self.name.as_ref(), max_points).await?;
         if series.is_empty() && (self.name.is_some() || !self.global_flags.is_json()) {
@@ -125,7 +131,8 @@ impl MetricsArgs {
         self.global_flags.print_reply(&reply, |reply| format_charts_and_table(&reply.series, columns))
     }
 
-    /// Returns the metric to rank by: the one that the user named, or else the jobs' only metric, or else `loss`.
+    /// Returns the name of the metric to rank by: the name that the user gave, or else the name of the jobs' only
+    /// metric, or else `loss`.
     async fn ranking_metric_name(&self, client: &ApiClient, jobs: &[Task]) -> Result<String> {
         if let Some(name) = &self.name {
             return Ok(name.clone());
@@ -163,10 +170,10 @@ impl MetricsArgs {
         Ok(ExitCode::SUCCESS)
     }
 
-    /// Sorts jobs by their last value. Jobs that have succeeded come first, then the other jobs that have a value, and
-    /// last the jobs with no value. Within each group, NaN comes after all numbers.
-    fn sort_best_first(&self, ranking: &mut [JobResult]) {
-        let sort_key = |(job, point): &JobResult| {
+    /// Sorts jobs by their last value, in three groups: the jobs that have a value and have succeeded, then the other
+    /// jobs that have a value, and last the jobs with no value. Within each group, NaN comes after all numbers.
+    fn sort_best_first(&self, ranking: &mut [JobWithLastPoint]) {
+        let sort_key = |(job, point): &JobWithLastPoint| {
             let number = point
                 .map(|point| if self.highest { -point.value } else { point.value })
                 .filter(|value| !value.is_nan());
@@ -181,8 +188,8 @@ impl MetricsArgs {
     }
 
     /// Prints the ranking as a table, and names the best job. Only a job that has succeeded gets a rank.
-    fn print_ranking_as_text(&self, name: &str, ranking: &[JobResult]) -> std::io::Result<()> {
-        let row = |(index, &(job, point)): (usize, &JobResult)| {
+    fn print_ranking_as_text(&self, name: &str, ranking: &[JobWithLastPoint]) -> std::io::Result<()> {
+        let row = |(index, &(job, point)): (usize, &JobWithLastPoint)| {
             let rank = match point {
                 Some(_) if has_succeeded(job) => (index + 1).to_string(),
                 Some(_) => "-".into(),
@@ -219,13 +226,13 @@ impl MetricsArgs {
 }
 
 /// A job of a sweep, with the last point that it reported for the ranking's metric.
-type JobResult<'a> = (&'a Task, Option<MetricPoint>);
+type JobWithLastPoint<'a> = (&'a Task, Option<MetricPoint>);
 
 fn has_succeeded(job: &Task) -> bool {
     job.state() == TaskState::Succeeded
 }
 
-fn print_ranking_as_json(ranking: &[JobResult]) -> std::io::Result<()> {
+fn print_ranking_as_json(ranking: &[JobWithLastPoint]) -> std::io::Result<()> {
     for (job, point) in ranking {
         let point = point.map(|point| to_json(&point, &SerializeOptions::new())).transpose()?;
         let line = json!({"id": job.id, "name": job.name, "state": job.state().as_str_name(), "last": point});

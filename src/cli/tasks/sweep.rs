@@ -1,4 +1,6 @@
-//! Tells a sweep's id from a task's, prints a sweep, and waits for it. A sweep is a set of jobs submitted together.
+//! Finds out whether an id names a task or a sweep, prints a sweep, and waits for a sweep to end.
+//!
+//! A sweep is a set of jobs submitted together.
 
 use std::{process::ExitCode, time::Duration};
 
@@ -43,7 +45,7 @@ pub fn id_is_a_sweep_error(id: &str) -> CliError {
     CliError::Message(format!("{id} is a sweep; name its jobs, from `yard list --sweep {id}`"))
 }
 
-/// Passes on the `outcome` of a call about the task `id`, but replaces NOT_FOUND with a hint if `id` is a sweep.
+/// Returns the `outcome` of a call about the task `id`, but replaces NOT_FOUND with a hint if `id` names a sweep.
 pub async fn with_sweep_hint<T>(client: &ApiClient, id: &str, outcome: Result<T>) -> Result<T> {
     let is_sweep = async || client.jobs().get_sweep(GetSweepRequest { id: id.to_owned() }).await.is_ok();
     match outcome {
