@@ -43,7 +43,7 @@ fn describe_rpc_error(status: &Status, address: &str) -> String {
         Code::Unauthenticated => {
             format!("{address} refused the login: {}. Check YARD_TOKEN, or use `yard login`", status.message())
         }
-        // A status with a source comes from the client's own transport, and not from the server.
+        // A status that has a source error comes from the client's own transport, and not from the server.
         _ if status.source().is_some() => {
             let cause = std::iter::successors(status.source(), |&cause| cause.source()).last();
             let cause = cause.map(ToString::to_string).unwrap_or_default();
@@ -60,7 +60,8 @@ fn describe_rpc_error(status: &Status, address: &str) -> String {
     }
 }
 
-/// Chooses advice for a failed TLS connection. It matches the wording of rustls, whose errors arrive only as text.
+/// Chooses advice for a failed TLS connection by looking for words in `cause`, because the errors of rustls arrive only
+/// as text.
 fn tls_hint(cause: &str) -> &'static str {
     let mentions = |words| cause.to_lowercase().contains(words);
     if mentions("invalid peer certificate") {

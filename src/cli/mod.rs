@@ -143,7 +143,8 @@ trait ExecutableSubcommand: clap::Subcommand + Sized {
     async fn execute(self, client: &ApiClient, global_flags: &GlobalFlags) -> Result<ExitCode>;
 }
 
-/// Builds the field mask of an update. It refuses an empty mask, which would update every field that has a value.
+/// Builds the field mask of an update. An empty mask is refused, because the server would take it to mean every field
+/// that has a value.
 fn non_empty_field_mask(paths: Vec<String>) -> Result<Option<FieldMask>> {
     if paths.is_empty() {
         Err(CliError::Message("nothing to change; see --help".into()))
@@ -152,6 +153,7 @@ fn non_empty_field_mask(paths: Vec<String>) -> Result<Option<FieldMask>> {
     }
 }
 
+/// Creates a client for the server that the global flags select, and runs the subcommand with that client.
 async fn execute_command_group(
     CommandGroup { command, global_flags }: CommandGroup<impl ExecutableSubcommand>,
     data_dir: Option<&Path>,
