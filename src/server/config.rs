@@ -37,6 +37,7 @@ const MAX_PAGE_ROWS: u64 = 10_000;
 /// so a reply that is larger than the limit could never be sent.
 const MIN_BUFFERED_OUTPUT_BYTES: u64 = 16 << 20;
 
+/// The choice of launcher, which is the part of the server that starts and stops tasks.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum LauncherKind {
@@ -47,6 +48,7 @@ pub enum LauncherKind {
     Kubernetes,
 }
 
+/// The flags that locate the server's data, for `yard serve`, `yard mint-admin-token` and `yard backup`.
 #[derive(Default, clap::Args)]
 pub struct DatabaseFlags {
     /// The folder for the admin's token, the SQLite database and local tasks [default: marshalyard in your data folder]
@@ -60,6 +62,7 @@ pub struct DatabaseFlags {
     pub config: Option<PathBuf>,
 }
 
+/// The flags of `yard serve`.
 #[derive(Default, clap::Args)]
 pub struct ServeFlags {
     /// The address to listen on [default: 127.0.0.1:50051]
@@ -89,8 +92,8 @@ pub struct ServerSettings {
     #[serde(deserialize_with = "yaml::some_path")]
     data_dir: Option<PathBuf>,
     database_url: Option<String>,
-    /// The path of the configuration file, against whose folder a relative SQLite path in `database_url` is resolved.
-    /// It is `None` if there is no such file, or if the URL came from a flag or the environment.
+    /// The configuration file that `database_url` came from. A relative SQLite path in the URL starts in that file's
+    /// folder. This is `None` if there is no configuration file, or if the URL came from a flag or the environment.
     #[serde(skip)]
     database_url_source_file: Option<PathBuf>,
     #[serde(deserialize_with = "yaml::some_path")]
@@ -114,10 +117,13 @@ pub struct ServerSettings {
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct GrpcSettings {
+    /// How long a call may take to reply, or a stream to open.
     #[serde(deserialize_with = "yaml::duration")]
     pub call_timeout: Duration,
+    /// How often an idle stream gets a heartbeat message.
     #[serde(deserialize_with = "yaml::duration")]
     pub heartbeat: Duration,
+    /// The interval of HTTP/2 pings and of TCP keepalive.
     #[serde(deserialize_with = "yaml::duration")]
     pub keepalive: Duration,
     /// The origins whose pages may call the API by gRPC-Web.
@@ -210,10 +216,10 @@ impl ServerSettings {
         let mut config: Self =
             yaml::read_settings(file).map_err(|error| Error::Internal(error.format_with_file_name(&name)))?;
 
-        let tls = config.tls.iter_mut().flat_map(tls::ServerTlsSettings::file_paths_mut);
+        let tls_files = config.tls.iter_mut().flat_map(tls::ServerTlsSettings::file_paths_mut);
         let ca_files = config.identity.oidc.iter_mut().flat_map(|provider| &mut provider.ca_file);
-        for configured_path in config.data_dir.iter_mut().chain(&mut config.admin_token_file).chain(tls).chain(ca_files)
-        {
+        let data_paths = config.data_dir.iter_mut().chain(&mut config.admin_token_file);
+        for configured_path in data_paths.chain(tls_files).chain(ca_files) {
             *configured_path = yaml::resolve_relative_to_file(path, configured_path, std::env::home_dir());
         }
         Ok(config)
@@ -227,6 +233,7 @@ impl ServerSettings {
         files.filter_map(|file| std::path::absolute(file).ok()).collect()
     }
 
+    /// Returns the absolute path of the data folder.
     pub fn data_dir(&self) -> Result<PathBuf> {
         let folder = self
             .data_dir
@@ -235,6 +242,7 @@ impl ServerSettings {
         std::path::absolute(folder).map_err(|error| error.to_string()).at_field("data_dir")
     }
 
+    /// Returns the database that `database_url` names, or else the SQLite file in the data folder.
     pub fn database(&self) -> Result<Database> {
         let Some(url) = &self.database_url else { return Ok(Database::Sqlite(self.data_dir()?.join(SQLITE_FILE))) };
         Ok(match (Database::from_url(url).at_field("database_url")?, &self.database_url_source_file) {
@@ -245,6 +253,7 @@ impl ServerSettings {
         })
     }
 
+    /// Returns the path of the admin's token file: `admin_token_file`, or else the default file in the data folder.
     pub fn admin_token_path(&self) -> Result<PathBuf> {
         let configured = self.admin_token_file.as_ref().and_then(|file| std::path::absolute(file).ok());
         configured.map_or_else(|| Ok(self.data_dir()?.join(ADMIN_TOKEN_FILE)), Ok)
@@ -254,6 +263,7 @@ impl ServerSettings {
         self.checked_listen_address("listen", self.listen.as_deref().unwrap_or(DEFAULT_ADDRESS))
     }
 
+    /// Returns the address of the gateway's own port, if it has one. The gateway is the HTTP proxy to tasks' web pages.
     pub fn gateway_address(&self) -> Result<Option<SocketAddr>> {
         self.gateway.listen.as_ref().map(|listen| self.checked_listen_address("gateway.listen", listen)).transpose()
     }
@@ -266,8 +276,8 @@ impl ServerSettings {
             .transpose()
     }
 
-    /// Resolves an address through which users reach tasks. With the local launcher it must be loopback, unless the
-    /// operator has accepted the risk.
+    /// Resolves an address through which users reach tasks. With the local launcher the address must be a loopback
+    /// address, unless the operator has set `allow_remote_without_isolation`.
     fn checked_listen_address(&self, config_key: &str, listen: &str) -> Result<SocketAddr> {
         let address = resolve_listen_address(listen).at_field(config_key)?;
         if self.launcher == LauncherKind::Local && !address.ip().is_loopback() && !self.allow_remote_without_isolation {

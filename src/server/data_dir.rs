@@ -42,9 +42,10 @@ pub fn read_admin_token(path: &Path) -> Result<Option<String>> {
     Ok(Some(token))
 }
 
-/// Writes the server's address into the folder, unless another running server has already done so. The returned file
-/// holds a lock on the folder if this server was the first, and no other server replaces the address while that file
-/// stays open.
+/// Writes the server's address into the folder, unless another running server has already done so.
+///
+/// The first server to get here locks the folder through the returned file. No other server replaces the address for as
+/// long as that file stays open.
 pub fn record_address(folder: &Path, address: &str) -> Result<File> {
     let lock = File::open(folder).map_err(file_error(folder))?;
     if !matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) {

@@ -49,7 +49,8 @@ const REQUEST_ID_HEADER: HeaderName = HeaderName::from_static("x-request-id");
 /// The prefix of the health and reflection services, which need no token.
 const PUBLIC_PATH_PREFIX: &str = "/grpc.";
 const HEALTH_CHECK_PATH: &str = "/grpc.health.v1.Health/Check";
-/// The only call that a replica makes, with its report token in place of a user's token.
+/// The only call that a job's replica (one of its pods or processes) makes. The replica authenticates with a report
+/// token of its own, in place of a user's token.
 const REPORT_PROGRESS_PATH: &str = "/marshalyard.v1.JobService/ReportProgress";
 /// The call that gets a longer deadline, because its reply comes only after the whole upload.
 const UPLOAD_CODE_PATH: &str = "/marshalyard.v1.TaskService/UploadCode";
@@ -87,9 +88,9 @@ static KNOWN_METHOD_PATHS: LazyLock<HashSet<String>> = LazyLock::new(|| {
 static REFLECTION_ROUTER: LazyLock<Router> = LazyLock::new(|| {
     let sets = [proto::DESCRIPTORS, tonic_health::pb::FILE_DESCRIPTOR_SET, tonic_types::pb::FILE_DESCRIPTOR_SET];
     let builder = || sets.into_iter().fold(Builder::configure(), Builder::register_encoded_file_descriptor_set);
-    let expectation = "the descriptors are part of the program";
-    Routes::new(builder().build_v1().expect(expectation))
-        .add_service(builder().build_v1alpha().expect(expectation))
+    let why_valid = "the descriptors are part of the program";
+    Routes::new(builder().build_v1().expect(why_valid))
+        .add_service(builder().build_v1alpha().expect(why_valid))
         .into_axum_router()
 });
 
@@ -106,7 +107,8 @@ impl GrpcHealth {
         Self { reporter: HealthReporter::default(), public_stream_slots: Semaphore::new(max_public_streams).into() }
     }
 
-    /// Sets the status of every service, and of the whole server, whose name is the empty string.
+    /// Sets the health status of every service, and of the whole server, which the health protocol names with the empty
+    /// string.
     pub async fn set_serving_status(&self, status: ServingStatus) {
         let mut services = Vec::from_iter(proto::services().map(|service| service.full_name().to_owned()));
         services.push(String::new());
@@ -150,8 +152,8 @@ pub fn grpc_router(api: &Arc<Api>, settings: &GrpcSettings, health: &GrpcHealth)
     if settings.web_origins.is_empty() { router } else { router.layer(cors) }
 }
 
-/// Records a span, a log line and metrics for each call. The call's id comes from `x-request-id` or is generated, and
-/// is returned in the reply. A stream is logged when it opens.
+/// Records a span, a log line and metrics for each call, except calls to the health and reflection services. The call's
+/// id comes from `x-request-id` or is generated, and is returned in the reply. A stream is logged when it opens.
 async fn trace_call(request: Request, next: Next) -> Response {
     let caller_chosen_id =
         request.headers().get(REQUEST_ID_HEADER).and_then(|id| id.to_str().ok()).filter(|id| id.len() <= 64);
@@ -178,7 +180,8 @@ async fn trace_call(request: Request, next: Next) -> Response {
     response
 }
 
-/// Limits the time until a reply is sent, or until a stream opens.
+/// Limits the time until a reply is sent, or until a stream opens, to `max_timeout` or to the client's own deadline,
+/// whichever is shorter.
 async fn enforce_deadline(State(max_timeout): State<Duration>, request: Request, next: Next) -> Response {
     let max_timeout =
         if request.uri().path() == UPLOAD_CODE_PATH { Duration::from_secs(3600).max(max_timeout) } else { max_timeout };
@@ -208,12 +211,14 @@ fn parse_grpc_timeout(value: &str) -> Option<Duration> {
     unit.checked_mul(count.parse().ok()?)
 }
 
-/// Limits the streams that need no token. Each holds a slot until its response body is dropped.
+/// Limits how many streams that need no token are open at once. Each stream holds a slot until its response body is
+/// dropped.
 async fn limit_public_streams(State(slots): State<Arc<Semaphore>>, request: Request, next: Next) -> Response {
     if !request.uri().path().starts_with(PUBLIC_PATH_PREFIX) || request.uri().path() == HEALTH_CHECK_PATH {
         return next.run(request).await;
     }
     let Ok(slot) = slots.try_acquire_owned() else { return Status::from(Error::Overloaded).into_http() };
+    // The closure passes each frame on unchanged. It exists only to own the slot for as long as the body lives.
     let hold_slot = move |frame| {
         let _held = &slot;
         frame
@@ -221,8 +226,8 @@ async fn limit_public_streams(State(slots): State<Arc<Semaphore>>, request: Requ
     next.run(request).await.map(|body| Body::new(body.map_frame(hold_slot)))
 }
 
-/// Authenticates a call, applies the limits on calls, and opens the account for its output. This runs before the
-/// request's body is read, so a refused call costs no decoding.
+/// Authenticates a call, applies the limits on calls, and counts the buffered bytes of the reply towards
+/// `limits.buffered_output`. This runs before the request's body is read, so a refused call costs no decoding.
 async fn authenticate_and_limit(
     State(api): State<Arc<Api>>,
     Extension(peer): Extension<Arc<ConnectionPeer>>,
@@ -242,7 +247,7 @@ async fn authenticate_and_limit(
         let caller_name = if parts.uri.path() == REPORT_PROGRESS_PATH {
             let replica = access.authenticate_replica(authorization)?;
             parts.extensions.insert(replica.clone());
-            // The line feed keeps this name apart from every user's name.
+            // The limits are kept by caller name. No user's name has a line feed, so this name cannot match a user's.
             format!("{}\n{}", replica.attempt.task, replica.replica)
         } else {
             let caller = access.authenticate_request(authorization, &parts.headers, &peer).await?;
@@ -253,9 +258,9 @@ async fn authenticate_and_limit(
         let _user_call_slot = access.user_limiter.acquire_user_call_slot(&caller_name)?;
 
         let reply_reset = parts.extensions.remove().unwrap_or_default();
-        let output = access.user_limiter.output_budget.open_account(&caller_name, reply_reset);
-        parts.extensions.insert(output.clone());
-        Ok(next.run(Request::from_parts(parts, body)).await.map(|body| output.meter_body(body)))
+        let output_account = access.user_limiter.output_budget.open_account(&caller_name, reply_reset);
+        parts.extensions.insert(output_account.clone());
+        Ok(next.run(Request::from_parts(parts, body)).await.map(|body| output_account.meter_body(body)))
     };
     handled.await.unwrap_or_else(|error: Error| Status::from(error).into_http())
 }

@@ -1,5 +1,7 @@
-//! Accepts and serves the connections of one port. On the main port, a request for an endpoint's host goes to the
-//! gateway, and any other request goes to gRPC.
+//! Accepts and serves the connections of one port.
+//!
+//! The main port serves both gRPC and the gateway, which is the HTTP proxy to tasks' endpoints (their named HTTP
+//! ports). A request whose host name belongs to an endpoint goes to the gateway, and gRPC requests go to the API.
 
 use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -40,19 +42,19 @@ const MAX_REFUSED_CONNECTIONS: usize = 16;
 const REFUSED_CONNECTION_TIMEOUT: Duration = Duration::from_secs(2);
 
 tokio::task_local! {
-    /// The token that cancels the Tokio task which serves the current request. That Tokio task serves one HTTP/2
-    /// stream, or one HTTP/1 connection.
+    /// The cancellation token of the Tokio task that serves the current request. Such a task serves one HTTP/2 stream,
+    /// or one HTTP/1 connection.
     static REPLY_RESET: ReplyReset;
 }
 
-/// Runs `work` until it ends, or until one of the replies that it sends is reset.
+/// Runs `work` until it ends, or until the server aborts one of its replies by cancelling [`REPLY_RESET`].
 async fn run_until_reply_reset(work: impl Future) {
     let reset = ReplyReset::default();
     REPLY_RESET.scope(reset.clone(), reset.0.run_until_cancelled(work)).await;
 }
 
-/// Runs each HTTP/2 stream in a Tokio task that can be cancelled. hyper has no other way to end a reply that is not
-/// being read.
+/// Runs each HTTP/2 stream in a Tokio task that can be cancelled. hyper offers no other way to end a reply that the
+/// client is not reading.
 #[derive(Clone)]
 struct ResettableExecutor;
 
@@ -68,7 +70,7 @@ pub enum ListenerService {
     GatewayAndGrpc(Arc<Gateway>, Router),
     GatewayOnly(Arc<Gateway>),
     Telemetry(Router),
-    /// Serves a connection past the limit, by answering every request with the reason for the refusal.
+    /// Answers every request with the reason for refusing it. This serves connections past the limit on connections.
     TooManyConnections,
 }
 
@@ -117,7 +119,7 @@ struct ConnectionTransport {
 }
 
 impl PortListener {
-    /// Binds `address`. `config_key` is the key of the configuration that errors name.
+    /// Binds `address`. `config_key` is the setting that the address came from, and is named in errors.
     pub fn bind(
         config_key: &str,
         address: SocketAddr,
@@ -142,8 +144,8 @@ impl PortListener {
             // By default one stream that is not read could take its connection's whole window.
             .initial_stream_window_size(1 << 20)
             .initial_connection_window_size(32 << 20)
-            // The real limit is per user. This limit is higher, because a service mesh carries many users' streams on
-            // one connection.
+            // The limit on streams that matters is enforced for each user. This limit for a connection is higher,
+            // because a service mesh carries many users' streams on one connection.
             .max_concurrent_streams(u32::try_from(config.limits.streams_per_user + 1000).ok());
 
         Ok(Self {
@@ -153,8 +155,8 @@ impl PortListener {
         })
     }
 
-    /// Serves one connection for each permit of `connection_slots`. After `shutdown` it takes no more requests, and
-    /// returns when the open requests are answered.
+    /// Accepts and serves connections, each of which holds one permit of `connection_slots`. After `shutdown` is
+    /// cancelled no more requests are accepted, and the function returns when the open requests are answered.
     pub async fn serve(self, service: ListenerService, connection_slots: Arc<Semaphore>, shutdown: CancellationToken) {
         let mut sockets = Box::pin(self.incoming.take_until(shutdown.cancelled()));
         let mut connections = JoinSet::new();
@@ -194,7 +196,7 @@ impl PortListener {
 }
 
 impl ConnectionTransport {
-    /// Serves one connection until it closes. The result is an `Option` only so that `?` can end it early.
+    /// Serves one connection until it closes. The result is an `Option` only so that `?` can return early.
     async fn serve_connection(
         self: Arc<Self>,
         socket: TcpStream,

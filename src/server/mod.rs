@@ -1,4 +1,8 @@
 //! Builds a running server from its configuration, and shuts it down.
+//!
+//! Several servers may share one database, and they elect a leader. A server also starts again by itself when the
+//! database is restored from a backup. It detects a restore by the high-water mark, which records how far the database
+//! has advanced, and of which a copy is kept outside the database.
 
 mod config;
 mod data_dir;
@@ -34,7 +38,7 @@ use crate::{
     store::{LeaderElection, Store},
 };
 
-/// How long a shutdown waits for clients that do not read.
+/// How long a shutdown waits for open calls to finish. A client that does not read its reply would delay it for ever.
 const SHUTDOWN_DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// How long a shutdown waits for the high-water mark to be saved.
@@ -52,8 +56,8 @@ pub struct Server {
     store: Store,
     control: Controller,
     control_loops_task: AbortOnDropHandle<()>,
-    /// The server's place in the leader election, and the lock from `data_dir::record_address`. Dropping them releases
-    /// them.
+    /// The server's membership in the leader election, and the lock from `data_dir::record_address`. Both are released
+    /// when the server is dropped.
     _held_locks: (LeaderElection, std::fs::File),
 }
 
@@ -62,9 +66,10 @@ impl Server {
         Self::start_with_high_water_mark(config, HighWaterMark::default()).await
     }
 
-    /// Starts the server. If the database was restored from a backup and another server handles that restore during the
-    /// start, the start begins again. `previous_mark` is the highest mark that this process read before it restarted
-    /// the server.
+    /// Starts the server. The start is repeated if the database was restored from a backup and another server handles
+    /// that restore in the meantime.
+    ///
+    /// `previous_mark` is the highest high-water mark that this process has read from the database before this start.
     async fn start_with_high_water_mark(config: &ServerSettings, previous_mark: HighWaterMark) -> Result<Self> {
         loop {
             match Self::try_start(config, previous_mark).await {
@@ -76,6 +81,7 @@ impl Server {
         }
     }
 
+    /// Opens the store and the launcher, which runs the tasks, and then starts the listeners and the control loops.
     async fn try_start(config: &ServerSettings, previous_mark: HighWaterMark) -> Result<Self> {
         let folder = config.data_dir()?;
         let database = config.database()?;
@@ -83,8 +89,8 @@ impl Server {
         let identity_sources = IdentitySources::new(config.identity.clone()).await?;
         data_dir::create_private_folder(&folder)?;
 
-        // With the local launcher a server must run alone, because another server could not see this server's
-        // processes.
+        // With the local launcher, no other server may share the database, because another server could not see the
+        // tasks' processes on this machine.
         let election = LeaderElection::join(&database, is_local).await?;
         let listeners = ServerListeners::bind(config)?;
         let store = Store::open_as_server(&election, &database, config.tasks.retry_policy()).await?;
@@ -94,10 +100,11 @@ impl Server {
                 Arc::new(KubernetesLauncher::connect(&config.kubernetes, store.installation_id()).await?)
             }
             LauncherKind::Local => {
-                let mut settings = config.local.clone();
-                settings.private_paths.extend(database.files()?);
-                let local = own_executable_path()
-                    .and_then(|program| LocalLauncher::open(&settings, &folder, store.installation_id(), program));
+                let mut local_settings = config.local.clone();
+                local_settings.private_paths.extend(database.files()?);
+                let local = own_executable_path().and_then(|program| {
+                    LocalLauncher::open(&local_settings, &folder, store.installation_id(), program)
+                });
                 Arc::new(local.map_err(|error| Error::internal(format!("cannot start the local launcher: {error}")))?)
             }
         };
@@ -115,13 +122,13 @@ impl Server {
 
         let scheme = if config.tls.is_some() { "https://" } else { "" };
         let address = format!("{scheme}{}", local_client_address(listen_address));
-        let mut settings = config.tasks.clone();
-        settings.report_address = settings.report_address.or(is_local.then(|| address.clone()));
+        let mut task_settings = config.tasks.clone();
+        task_settings.report_address = task_settings.report_address.or(is_local.then(|| address.clone()));
         let control = Controller {
             store: store.system(),
             launcher: launcher.clone(),
             prober: gateway.clone(),
-            settings,
+            settings: task_settings,
             // Without `node_fit`, the scheduler treats the cluster as one pool of GPUs and lets Kubernetes choose the
             // nodes. The local launcher has no Kubernetes to do that, so it always uses `node_fit`.
             scheduler_settings: scheduler::SchedulerSettings {
@@ -135,7 +142,7 @@ impl Server {
         control.check_launcher_can_adopt().await?;
 
         let (explainer, explain_queries) = ExplainQuerySender::new();
-        let image = |image: &String| (!is_local).then(|| image.clone());
+        let image_unless_local = |image: &String| (!is_local).then(|| image.clone());
         let fixed_capacity =
             launcher.capacity().borrow().as_ref().filter(|_| is_local).map(|capacity| capacity.nodes()[0].allocatable);
         let api = Api {
@@ -149,10 +156,10 @@ impl Server {
             heartbeat_interval: config.grpc.heartbeat,
             secret_change_lock: Default::default(),
             images: DefaultImages {
-                helper: image(&config.kubernetes.helper_image),
-                rclone: image(&config.kubernetes.rclone_image),
-                notebook: image(&config.kubernetes.notebook_image),
-                tensorboard: image(&config.kubernetes.tensorboard_image),
+                helper: image_unless_local(&config.kubernetes.helper_image),
+                rclone: image_unless_local(&config.kubernetes.rclone_image),
+                notebook: image_unless_local(&config.kubernetes.notebook_image),
+                tensorboard: image_unless_local(&config.kubernetes.tensorboard_image),
             },
             fixed_capacity,
             launcher: launcher.clone(),
@@ -180,7 +187,8 @@ impl Server {
         self.shutdown.cancel();
         self.control_loops_task.abort();
         let _ = tokio::time::timeout(SHUTDOWN_DRAIN_TIMEOUT, self.listeners_task).await;
-        if self.control.store.watch_membership().borrow().term.is_some() {
+        let is_leader = self.control.store.watch_membership().borrow().term.is_some();
+        if is_leader {
             let _ = tokio::time::timeout(HIGH_WATER_MARK_SAVE_TIMEOUT, self.control.raise_high_water_mark()).await;
         }
     }
@@ -189,15 +197,15 @@ impl Server {
 /// Implements `yard serve`: runs the server until SIGTERM or Ctrl-C, and restarts it if the database is restored.
 pub async fn serve(config: &ServerSettings) -> Result<()> {
     let telemetry = Telemetry::start(&config.telemetry)?;
-    // Each connection and each running task takes a descriptor, and the usual soft limit is 1,024.
+    // Each connection and each running task takes a file descriptor, and the usual soft limit is 1,024.
     let raised =
         getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
     if let Err(error) = raised {
         tracing::debug!(%error, "cannot raise the limit on open files");
     }
-    let listen = |kind| signal(kind).map_err(Error::internal);
-    let mut terminate = listen(SignalKind::terminate())?;
-    let mut interrupt = listen(SignalKind::interrupt())?;
+    let listen_for = |kind| signal(kind).map_err(Error::internal);
+    let mut terminate = listen_for(SignalKind::terminate())?;
+    let mut interrupt = listen_for(SignalKind::interrupt())?;
 
     let mut server = Server::start(config).await?;
     let banner = startup_banner(&server, &config.admin_token_path()?);
@@ -228,7 +236,8 @@ fn own_executable_path() -> std::io::Result<PathBuf> {
     if cfg!(target_os = "linux") { Ok("/proc/self/exe".into()) } else { std::env::current_exe() }
 }
 
-/// Replaces a wildcard address, such as `0.0.0.0`, with loopback.
+/// Returns the address at which a client on this machine reaches `listen_address`. A wildcard address, such as
+/// `0.0.0.0`, is replaced with loopback.
 fn local_client_address(listen_address: SocketAddr) -> SocketAddr {
     match listen_address {
         SocketAddr::V4(any) if any.ip().is_unspecified() => (Ipv4Addr::LOCALHOST, any.port()).into(),

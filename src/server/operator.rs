@@ -1,5 +1,7 @@
 //! Implements what an operator with access to the database can do: give the first admin a token, mint a new token when
 //! all are lost, back the database up, and start again after a restore.
+//!
+//! The directory is the part of the store that holds users, tokens, virtual clusters and access rights.
 
 use std::{fs, path::Path, time::Duration};
 
@@ -19,6 +21,7 @@ use crate::{
     store::{DIRECTORY_MAX_AGE, Database, Store},
 };
 
+/// How long the server's start waits for the launcher to load its copy of the high-water mark.
 const HIGH_WATER_MARK_LOAD_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Makes `user` a cluster admin who can log in with `token`, and records `action` in the audit log.
@@ -36,8 +39,8 @@ async fn grant_admin_with_token(
     store.system().edit_directory(Some(audit_entry), move |editor| editor.bootstrap_admin(&user, id, note)).await
 }
 
-/// Returns the token in the admin's token file, and registers that token in a new database. If the file is missing and
-/// `admin` is still a cluster admin, a new token is created.
+/// Returns the token in the admin's token file, and registers that token if the database is new. If the file is
+/// missing, a new token is created, provided that the database is new or the user `admin` is still a cluster admin.
 ///
 /// Starting the server never brings back a token that was revoked, or a right that `admin` has lost.
 pub async fn bootstrap_admin_token(config: &ServerSettings, store: &Store) -> Result<Option<String>> {
@@ -55,7 +58,8 @@ pub async fn bootstrap_admin_token(config: &ServerSettings, store: &Store) -> Re
 
     let is_admin =
         Caller::from_user_name(directory.clone(), ADMIN_USER).is_ok_and(|admin| admin.level_on("") == Level::Admin);
-    if directory.revision() > 0 && (saved_token.is_some() || !is_admin) {
+    let is_new_database = directory.revision() == 0;
+    if !is_new_database && (saved_token.is_some() || !is_admin) {
         return Ok(saved_token);
     }
 
@@ -67,15 +71,18 @@ pub async fn bootstrap_admin_token(config: &ServerSettings, store: &Store) -> Re
     Ok(Some(token))
 }
 
-/// Detects whether the database was restored from a backup, and if so puts the store into its restored state.
-/// `previous_mark` is the highest mark that this process has read from the database.
+/// Detects whether the database was restored from a backup. If it was, every token but the admin's is suspended, and
+/// all browser sessions end.
+///
+/// A high-water mark records how far the database has advanced, so a database that is behind an earlier mark was
+/// restored. The launcher keeps one such mark, and `previous_mark` is the highest that this process has read.
 pub async fn check_for_restore(
     config: &ServerSettings,
     store: &Store,
     launcher: &dyn Launcher,
     previous_mark: HighWaterMark,
 ) -> Result<()> {
-    // If Kubernetes does not answer now, the control loops ask again before they act.
+    // If the launcher cannot load its mark from Kubernetes now, the control loops try again before they act.
     let saved_mark =
         timeout(HIGH_WATER_MARK_LOAD_TIMEOUT, launcher.load_high_water_mark()).await.ok().and_then(Result::ok);
     let admin_token = data_dir::read_admin_token(&config.admin_token_path()?)?;
@@ -96,7 +103,8 @@ fn existing_database(config: &ServerSettings) -> Result<Database> {
     }
 }
 
-/// Implements `yard mint-admin-token`. Running servers accept the token by the time this returns.
+/// Implements `yard mint-admin-token`. It waits until the running servers' caches of the directory have expired, so
+/// that those servers accept the token by the time it returns.
 pub async fn mint_admin_token(config: &ServerSettings, user: &str) -> Result<String> {
     let store = Store::open(&existing_database(config)?, config.tasks.retry_policy()).await?;
     let token = auth::new_token()?;
@@ -105,7 +113,8 @@ pub async fn mint_admin_token(config: &ServerSettings, user: &str) -> Result<Str
     Ok(token)
 }
 
-/// Implements `yard backup`. It creates `destination` as a data folder, which appears complete or not at all.
+/// Implements `yard backup`. It creates `destination` as a data folder that a server can start from. The folder appears
+/// complete or not at all.
 pub async fn back_up_database(config: &ServerSettings, destination: &Path) -> Result<()> {
     let database = existing_database(config)?;
     let io_error = data_dir::file_error(destination);

@@ -1,4 +1,7 @@
 //! Binds the server's ports, and decides what each port serves.
+//!
+//! The main port serves gRPC and the gateway, which is the HTTP proxy to tasks' web pages. The gateway may also have a
+//! port of its own, and the optional telemetry port serves metrics and health checks.
 
 use std::sync::Arc;
 
@@ -14,8 +17,8 @@ use super::{
 };
 use crate::{api::Api, auth::OpenFileBudget, domain::Result};
 
-/// The telemetry port has a limit of its own, so that probes and scrapes get in when clients have used up the
-/// connections of the other ports.
+/// The most connections to the telemetry port. That port has a limit of its own, so that health probes and metric
+/// scrapes still get in when clients have used up the connections of the other ports.
 const MAX_TELEMETRY_CONNECTIONS: usize = 32;
 
 /// Returns how many connections clients may have, on the main port and the gateway's port together.
@@ -39,15 +42,15 @@ pub struct ServerListeners {
 
 impl ServerListeners {
     pub fn bind(config: &ServerSettings) -> Result<Self> {
-        let gateway = |address| {
+        let bind_gateway = |address| {
             let tls = config.tls.as_ref().map(tls::ServerTlsSettings::without_client_certificates);
             PortListener::bind("gateway.listen", address, tls, config)
         };
-        let telemetry = |address| PortListener::bind("telemetry.listen", address, None, config);
+        let bind_telemetry = |address| PortListener::bind("telemetry.listen", address, None, config);
         Ok(Self {
             main: PortListener::bind("listen", config.listen_address()?, config.tls.clone(), config)?,
-            gateway: config.gateway_address()?.map(gateway).transpose()?,
-            telemetry: config.telemetry_address()?.map(telemetry).transpose()?,
+            gateway: config.gateway_address()?.map(bind_gateway).transpose()?,
+            telemetry: config.telemetry_address()?.map(bind_telemetry).transpose()?,
         })
     }
 

@@ -46,6 +46,7 @@ pub struct TelemetrySettings {
     /// The address that serves metrics and health checks, with neither TLS nor authentication.
     pub listen: Option<String>,
     log_format: LogFormat,
+    /// The URL of the OpenTelemetry collector that traces are exported to.
     otlp_endpoint: Option<String>,
 }
 
@@ -91,8 +92,8 @@ impl Telemetry {
     }
 }
 
-/// Parses `YARD_LOG`. The parser of `Targets` is not used: it takes a mistyped level for a target, which would silence
-/// everything else.
+/// Parses `YARD_LOG`. The parser of `Targets` is not used, because it reads a mistyped level as the name of a target,
+/// which would silence all other logging.
 fn parse_log_filter(directives: &str) -> Result<Targets, String> {
     let directives = match directives.trim() {
         "" => "warn,marshalyard=info,kube=off",

@@ -46,6 +46,7 @@ pub struct ServerTlsSettings {
     pub require_client_cert: bool,
 }
 
+/// The PEM text of the TLS files, which is compared between reads to notice a change.
 #[derive(PartialEq)]
 struct TlsFileContents {
     certificate_chain: String,
@@ -61,8 +62,8 @@ fn parse_certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>, String>
         .ok_or_else(|| "the file holds no certificates in PEM".into())
 }
 
-/// Checks the server's own certificate. An expired certificate causes only a warning, because tasks need the control
-/// loops even while no client can connect.
+/// Checks the server's own certificate. An expired certificate causes only a warning, because the server must keep
+/// scheduling and watching tasks even while no client can connect.
 fn check_server_certificate(der: &[u8]) -> Result<(), String> {
     let (_, certificate) =
         parse_x509_certificate(der).map_err(|error| format!("the file's first certificate is damaged: {error}"))?;
@@ -81,8 +82,8 @@ impl ServerTlsSettings {
         [&mut self.cert_file, &mut self.key_file].into_iter().chain(&mut self.client_ca_file)
     }
 
-    /// Returns the settings for the gateway's own port. The gateway accepts no client certificates, and a browser would
-    /// prompt its user for one.
+    /// Returns the settings for the separate port of the gateway, the HTTP proxy to tasks' web pages. The gateway does
+    /// not use client certificates, and a browser would prompt its user if the port asked for one.
     pub fn without_client_certificates(&self) -> Self {
         Self { client_ca_file: None, require_client_cert: false, ..self.clone() }
     }
@@ -134,9 +135,10 @@ impl ServerTlsSettings {
     }
 }
 
+/// The last acceptor that could be built, and the result of the latest check of the files.
 struct LoadedTlsState {
     acceptor: TlsAcceptor,
-    /// What the files held at the last check, even if it was unusable.
+    /// The result of reading the files at the last check, even if the read failed or the contents were unusable.
     last_contents: Result<TlsFileContents>,
     last_checked_at: Instant,
 }
@@ -158,8 +160,8 @@ impl ReloadingTlsAcceptor {
         Ok(Self { settings, loaded: loaded.into() })
     }
 
-    /// Returns an acceptor for the current files. While the files are unusable, such as between two renames, it returns
-    /// the last good acceptor.
+    /// Returns an acceptor for the current files. While the files are unusable, as when the certificate has been
+    /// replaced and its key has not, the last good acceptor is returned.
     pub fn current_acceptor(&self) -> TlsAcceptor {
         let mut loaded = self.loaded.lock();
         if loaded.last_checked_at.elapsed() >= RELOAD_CHECK_INTERVAL {
