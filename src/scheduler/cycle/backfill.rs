@@ -3,7 +3,7 @@
 //! If small jobs could always pass, they would take each GPU as it came free, and a large job would never start. If
 //! they could never pass, GPUs would stand idle while the large job waited. So a task that has waited for
 //! `reserve_after` gets a reservation: quota and nodes are kept for it, with the time at which they are expected to be
-//! free (`reservations.rs`). A task behind it may still start first, or backfill, in any of these cases:
+//! free (`reservation_planning.rs`). A task behind it may still start first, or backfill, in any of these cases:
 //!
 //! - Its `max_run_time` ends by the reservation's expected start.
 //! - It is preemptible, and the waiting task may preempt it by then.
@@ -21,32 +21,14 @@
 use super::{
     Candidate, SchedulingCycle,
     candidate::may_preempt_by_priority,
-    forecast::ExpectedStart,
-    vc_usage::{QuotaReservation, part_counted_against_quota},
+    reservation::{QuotaReservation, Reservation, ReservationMask},
+    vc_usage::part_counted_against_quota,
 };
 use crate::scheduler::{
     duration_to_millis,
     placement::{GpuTypeChoice, NodeAllocation},
     resources::Resources,
 };
-
-/// A set of reservations, with one bit for each index in `SchedulingCycle::node_reservations`.
-pub type ReservationMask = u64;
-
-/// A waiting task's claim on nodes or on quota. Every scheduling cycle makes its reservations anew.
-#[derive(Clone, Copy)]
-pub struct Reservation<'a> {
-    /// The task that waits.
-    pub candidate: Candidate<'a>,
-    pub expected_start: ExpectedStart,
-    /// Whether the reservation holds back all tasks behind it. If not, it holds back only preemptible tasks.
-    pub(super) is_firm: bool,
-    /// Whether the waiting task is preemptible, and would take its VC past its quota.
-    pub(super) is_borrowing: bool,
-    /// The `fair_share_ratio` of the waiting task's VC when the reservation was made.
-    pub(super) vc_fair_share_ratio: (i64, i64),
-    pub(super) gpu_type_index: Option<usize>,
-}
 
 impl<'a> SchedulingCycle<'a> {
     /// Whether a reservation holds the candidate back. If so, the candidate may use only the reservation's backfill

@@ -4,7 +4,7 @@
 //! to release, and preemption. It allocates nothing and records no decision, so the explanations of why a task waits
 //! use it too.
 
-use super::{Candidate, SchedulingCycle, backfill::ReservationMask};
+use super::{Candidate, SchedulingCycle, reservation::ReservationMask};
 use crate::scheduler::{
     placement::{GangPlacement, GpuTypeChoice, NodeAllocation},
     resources::Resources,

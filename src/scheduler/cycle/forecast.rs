@@ -7,17 +7,9 @@ use smallvec::SmallVec;
 
 use super::{
     AdmissionStage, AdmittedTask, Candidate, SchedulingCycle, candidate::may_preempt_by_priority,
-    vc_usage::part_counted_against_quota,
+    reservation::ExpectedStart, vc_usage::part_counted_against_quota,
 };
 use crate::scheduler::{Millis, placement::GpuTypeChoice, resources::Resources};
-
-/// When a waiting task is expected to have its resources. Any known time sorts before any open-ended one.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct ExpectedStart {
-    /// Whether the start also depends on a task that has no `max_run_time`. If so, `time` is only a lower bound.
-    pub is_open_ended: bool,
-    pub time: Millis,
-}
 
 /// What is free now, and what comes free when.
 pub struct ResourceForecast {

@@ -10,8 +10,8 @@
 //! 4. Go through the queued preemptible tasks.
 //!
 //! In the last two steps, `fair_share_order.rs` picks the next candidate, and `feasibility.rs` says whether the
-//! candidate starts, preempts or waits. A candidate that waits may get a reservation (`reservations.rs`), which later
-//! candidates must respect (`backfill.rs`).
+//! candidate starts, preempts or waits. A candidate that waits may get a reservation (`reservation_planning.rs`), which
+//! later candidates must respect (`backfill.rs`).
 //!
 //! For example, a preemptible task has long held 4 of a node's 8 GPUs. Tasks A and B wait within quota for 4 GPUs each,
 //! and the preemptible task C waits for 2. The cycle admits A to the free GPUs. It preempts the running task for B, and
@@ -23,7 +23,8 @@ mod fair_share_order;
 mod feasibility;
 mod forecast;
 mod preemption;
-mod reservations;
+mod reservation;
+mod reservation_planning;
 mod scan_cache;
 mod vc_usage;
 mod victim_selection;
@@ -34,10 +35,10 @@ use std::{
     cell::{OnceCell, RefCell},
 };
 
-pub use backfill::Reservation;
 pub use candidate::{Candidate, fair_share_key};
 pub use feasibility::{CandidateVerdict, CapacityView};
 use foldhash::HashSet;
+pub use reservation::Reservation;
 pub use scan_cache::QueueScanCache;
 use smallvec::SmallVec;
 pub use vc_usage::VcUsage;

@@ -21,9 +21,9 @@ use std::collections::BTreeSet;
 
 use super::{
     AdmissionStage, AdmittedTask, Candidate, CapacityView, SchedulingCycle,
-    backfill::ReservationMask,
     candidate::may_preempt_by_priority,
     feasibility::PlacementSearchKey,
+    reservation::ReservationMask,
     victim_selection::{PreemptionPlan, VictimSearch},
 };
 use crate::{

@@ -7,7 +7,7 @@ use std::{cell::OnceCell, collections::BTreeMap};
 
 use smallvec::SmallVec;
 
-use super::{AdmittedTask, Reservation};
+use super::{AdmittedTask, reservation::QuotaReservation};
 use crate::{
     domain::{
         base::id::VcId,
@@ -51,14 +51,6 @@ impl<'a> UsageByGpuType<'a> {
 /// The part of `resources` that counts against the quota with this key. GPUs of another type do not count.
 pub fn part_counted_against_quota(quota_key: &str, gpu_type: &str, resources: Resources) -> Resources {
     if counts_against(quota_key, gpu_type) { resources } else { resources.without_gpus() }
-}
-
-/// A part of a quota that is kept for a waiting task.
-pub struct QuotaReservation<'a> {
-    pub reservation: Reservation<'a>,
-    pub quota_key: &'a str,
-    /// The quota that tasks behind the reservation may still use without delaying it.
-    pub backfill_limit: Resources,
 }
 
 /// What one VC holds, as the cycle's decisions so far leave it.

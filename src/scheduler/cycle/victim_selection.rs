@@ -23,8 +23,8 @@ use std::{
 
 use super::{
     AdmittedTask, Candidate, SchedulingCycle,
-    backfill::ReservationMask,
     candidate::may_preempt_by_priority,
+    reservation::ReservationMask,
     victim_subsets::{VictimCandidate, cheapest_victim_subset},
 };
 use crate::{

@@ -11,10 +11,9 @@ use std::collections::{BTreeMap, BinaryHeap};
 use foldhash::HashSet;
 
 use super::{
-    AdmittedTask, Candidate, CapacityView, Reservation, SchedulingCycle,
-    backfill::ReservationMask,
-    forecast::{ExpectedStart, ResourceForecast},
-    vc_usage::QuotaReservation,
+    AdmittedTask, Candidate, CapacityView, SchedulingCycle,
+    forecast::ResourceForecast,
+    reservation::{ExpectedStart, QuotaReservation, Reservation, ReservationMask},
 };
 use crate::{
     proto::TaskKind,
